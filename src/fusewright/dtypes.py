@@ -1,0 +1,69 @@
+"""Element types. Narrower integers are bit fields of these, and need no type of their own."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from fusewright.errors import UnsupportedError
+
+Array = NDArray[Any]
+
+
+class DType(Enum):
+    BOOL = "bool"
+    I8 = "int8"
+    I16 = "int16"
+    I32 = "int32"
+    I64 = "int64"
+    U8 = "uint8"
+    U16 = "uint16"
+    U32 = "uint32"
+    U64 = "uint64"
+    F16 = "float16"
+    BF16 = "bfloat16"
+    F32 = "float32"
+    F64 = "float64"
+
+    def __init__(self, name: str) -> None:
+        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+        self.bytes: int = self.numpy.itemsize
+        self.bits: int = 8 * self.bytes
+        self.is_float: bool = "float" in name
+        self.is_integer: bool = "int" in name
+        self.is_signed: bool = name.startswith("int")
+
+    @staticmethod
+    def of(dtype: DTypeLike) -> DType:
+        name = np.dtype(dtype).name
+        try:
+            return DType(name)
+        except ValueError:
+            raise UnsupportedError(f"the element type {name} is not supported") from None
+
+    @property
+    def wide(self) -> DType:
+        """The type that arithmetic on this one is done in."""
+        return DType.F32 if self in (DType.F16, DType.BF16) else self
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The least and the greatest value, infinities included."""
+        if self.is_float:
+            return -np.inf, np.inf
+        if self is DType.BOOL:
+            return 0, 1
+        info = np.iinfo(self.numpy)
+        return int(info.min), int(info.max)
+
+    @property
+    def mantissa_bits(self) -> int:
+        """How many bits of a float's significand are stored."""
+        return int(ml_dtypes.finfo(self.numpy).nmant)
+
+    def __str__(self) -> str:
+        return self.name.lower()

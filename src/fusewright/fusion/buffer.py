@@ -1,0 +1,45 @@
+"""Buffers: the tensors that are stored in global memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+
+from fusewright.dtypes import Array, DType
+
+
+class Role(Enum):
+    INPUT = "input"  # named as in the model
+    OUTPUT = "output"  # named as in the model; one launch writes it, and later ones may read it
+    CONSTANT = "constant"  # holds `data`
+    PACKED = "packed"  # a constant in another layout, written once when the program is loaded
+    TEMPORARY = "temporary"  # lives from the launch that writes it to the last that reads it
+    COUNTER = "counter"  # zero at load, and zero again after each launch that uses it
+    FAULT = "fault"  # one uint32 that its launch sets when an index is out of range
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Buffer:
+    """A dense row-major array."""
+
+    name: str
+    role: Role
+    dtype: DType
+    shape: tuple[int, ...]
+    data: Array | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.bytes
+
+    @property
+    def is_constant(self) -> bool:
+        return self.role in (Role.CONSTANT, Role.PACKED)
+
+    def __repr__(self) -> str:
+        return self.name

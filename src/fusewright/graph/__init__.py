@@ -1,0 +1,1 @@
+"""A few tensor primitives, and their reference evaluation. Internal."""

@@ -1,0 +1,171 @@
+"""The graph: seven tensor primitives. Every operator of a frontend expands to these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from fusewright.dtypes import Array, DType
+from fusewright.index import Axis, Index
+from fusewright.scalar import Op
+
+Shape = tuple[int, ...]
+
+
+def axes_of(extents: Sequence[Index | int]) -> tuple[Axis, ...]:
+    """The axes in which a tensor of these extents states its indices."""
+    return tuple(Axis.of(f"i{place}", extent) for place, extent in enumerate(extents))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    dtype: DType
+    extents: tuple[Index, ...]
+    origin: str  # the model's node that this came from
+
+    @cached_property
+    def shape(self) -> Shape:
+        return tuple(map(int, self.extents))
+
+    @cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        return axes_of(self.extents)
+
+    @property
+    def rank(self) -> int:
+        return len(self.extents)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Node):
+    name: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Node):
+    value: Array  # of this node's type and shape; it may be mapped from a file
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Iota(Node):
+    """An index over this node's axes, as int64 data."""
+
+    index: Index
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Read(Node):
+    """`source` at other coordinates: reshape, transpose, slice, broadcast and gather.
+
+    A coordinate is an index over this node's axes that stays within the source, or an integer
+    node of this node's shape. In those, a negative value counts from the end, and a value out of
+    range is an error at run time.
+    """
+
+    source: Node
+    coordinates: tuple[Index | Node, ...]
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.source, *(each for each in self.coordinates if isinstance(each, Node)))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Map(Node):
+    """A scalar operation on arguments that all have this node's shape."""
+
+    op: Op
+    arguments: tuple[Node, ...]
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return self.arguments
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Node):
+    """Folds the last axis of a numeric `source` away, by ADD, MUL, MAX or MIN."""
+
+    op: Op
+    source: Node
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.source,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TopK(Node):
+    """The int64 positions of the best values along the last axis of `source`, best first.
+
+    The earlier of two equal values wins, -0 equals 0, and NaN is larger than any number.
+    """
+
+    source: Node
+    largest: bool
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.source,)
+
+
+def in_order(roots: Iterable[Node]) -> list[Node]:
+    """The roots and all that they need, operands first."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(node.operands))
+    return order
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Input, ...]
+    outputs: Mapping[str, Node]
+
+    def __str__(self) -> str:
+        nodes = in_order([*self.inputs, *self.outputs.values()])
+        names = {node: f"%{place}" for place, node in enumerate(nodes)}
+        lines = [
+            f"{names[node]}: {node.dtype}{list(node.extents)} = {_describe(node, names)}"
+            for node in nodes
+        ]
+        lines += [f"output {name!r} = {names[node]}" for name, node in self.outputs.items()]
+        return "\n".join(lines)
+
+
+def _describe(node: Node, names: Mapping[Node, str]) -> str:
+    match node:
+        case Input():
+            return f"input {node.name!r}"
+        case Constant():
+            return f"constant {node.value.tolist() if node.size <= 8 else '...'}"
+        case Iota():
+            return str(node.index)
+        case Read():
+            parts = (names[c] if isinstance(c, Node) else str(c) for c in node.coordinates)
+            return f"{names[node.source]}[{', '.join(parts)}]"
+        case Map():
+            return f"{node.op.value}({', '.join(names[each] for each in node.arguments)})"
+        case Reduce():
+            return f"reduce {node.op.value}({names[node.source]})"
+        case TopK():
+            return f"{'largest' if node.largest else 'smallest'}({names[node.source]})"
+    raise TypeError(node)

@@ -1,0 +1,1 @@
+"""The kernel IR, its passes and its simulator. Internal."""

@@ -1,0 +1,340 @@
+"""The kernel IR: what one thread does, as typed operations in structured control flow.
+
+A kernel runs as `blocks` blocks of `threads` threads, in warps of `lanes`. On a CPU both
+`threads` and `lanes` are 1. A value is defined once, and is visible to the end of the body that
+defines it; state that outlives a body is kept in a `Variable`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from fusewright.dtypes import DType
+from fusewright.kernel.atom import MmaAtom
+from fusewright.scalar import Op
+
+
+@dataclass(frozen=True)
+class Type:
+    """A scalar, or a vector of any `width` within one thread."""
+
+    dtype: DType
+    width: int = 1
+
+    def __str__(self) -> str:
+        return str(self.dtype) if self.width == 1 else f"{self.dtype}x{self.width}"
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    type: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A thread's own mutable register."""
+
+    type: Type
+
+
+class Access(Enum):
+    CONSTANT = "constant"  # never changes once the program is loaded
+    READ = "read"
+    WRITE = "write"  # and read
+    FLAG = "flag"  # any thread may store to it at any time, but all store the same value
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """A flat array of `size` elements. A bool takes a byte, which is 0 or 1."""
+
+    name: str
+    dtype: DType
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter(Memory):
+    """Global memory, passed as a pointer: aligned to 16 bytes on a GPU, an element on a CPU."""
+
+    access: Access
+
+
+@dataclass(frozen=True, eq=False)
+class Shared(Memory):
+    """A block's own memory, aligned to 128 bytes. It starts uninitialised."""
+
+    per_warp: bool  # no element is used by two warps, so a warp's barrier orders its accesses
+
+
+@dataclass(frozen=True, eq=False)
+class Signals(Shared):
+    """Shared uint64 slots that count completed bulk copies. Only the signal operations use them."""
+
+
+class Cache(Enum):
+    DEFAULT = "default"
+    STREAM = "stream"  # read once: the first to be evicted
+    COHERENT = "coherent"  # past any cache that another block's stores do not reach
+
+
+class Place(Enum):
+    THREAD = "thread"  # within its block
+    BLOCK = "block"
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    line: str = field(default="", kw_only=True)  # "file:line" of the source that traced it
+
+
+Body = tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Definition(Statement):
+    result: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(Definition):
+    elements: tuple[float, ...]  # one for each of the width; each is exact in the type
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Definition):
+    """The number of this thread or block, as an int32."""
+
+    place: Place
+
+
+@dataclass(frozen=True, eq=False)
+class Compute(Definition):
+    """An elementwise operation, in just its operands' type: never widened, fused or reordered.
+
+    Operands have the result's width, except that BITCAST keeps the number of bits instead.
+    """
+
+    op: Op
+    operands: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class MergeBits(Definition):
+    """`(word & mask) ^ fill` on a uint32, which is one instruction on most GPUs."""
+
+    word: Value
+    mask: int
+    fill: int
+
+
+@dataclass(frozen=True, eq=False)
+class Permute(Definition):
+    """Picks elements from the concatenation of `sources`: splat, extract, join and shuffle."""
+
+    sources: tuple[Value, ...]
+    picks: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Get(Definition):
+    variable: Variable
+
+
+@dataclass(frozen=True, eq=False)
+class Set(Statement):
+    variable: Variable
+    value: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Definition):
+    """Reads consecutive elements from a scalar `offset`, or one from each of a vector of offsets.
+
+    Offsets count elements, and are 32- or 64-bit integers that are not negative.
+    """
+
+    memory: Memory
+    offset: Value
+    alignment: int  # a power of two that divides a scalar offset
+    cache: Cache
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Statement):
+    """Addresses memory as `Load` does."""
+
+    memory: Memory
+    offset: Value
+    alignment: int
+    value: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch(Statement):
+    """Hints that global memory at `offset` is read soon. The offset may be out of bounds."""
+
+    memory: Parameter
+    offset: Value
+
+
+@dataclass(frozen=True, eq=False)
+class If(Statement):
+    condition: Value
+    then: Body
+    otherwise: Body
+
+
+@dataclass(frozen=True, eq=False)
+class For(Statement):
+    """Counts from `start` while below `stop`. The bounds may differ between threads."""
+
+    counter: Value
+    start: Value
+    stop: Value
+    step: int
+    unroll: int  # how many iterations to unroll; 1 forbids it
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Statement):
+    """Every thread of the block, or of the warp, waits here; it orders their memory accesses."""
+
+    warp_only: bool
+
+
+@dataclass(frozen=True, eq=False)
+class LaneRead(Definition):
+    """The scalar `value` of another lane. The whole warp takes part."""
+
+    value: Value
+    lane: Value
+
+
+@dataclass(frozen=True, eq=False)
+class LaneReduce(Definition):
+    """Combines a scalar by ADD, MUL, MAX or MIN within each aligned group of `lanes` lanes.
+
+    The whole warp takes part, `lanes` is a power of two, and a group's lanes get the same bits.
+    """
+
+    op: Op
+    value: Value
+    lanes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Mma(Definition):
+    """`c + a @ b.T` on fragments in the atom's layouts. The whole warp takes part."""
+
+    atom: MmaAtom
+    a: Value
+    b: Value
+    c: Value
+
+
+@dataclass(frozen=True, eq=False)
+class InitSignal(Statement):
+    """One thread prepares a slot, and may use it at once. Others need a barrier first."""
+
+    signals: Signals
+    slot: Value
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """`count` elements. Both offsets and the count are multiples of 16 bytes."""
+
+    destination: Shared
+    to: Value
+    source: Parameter
+    start: Value
+    count: int
+
+
+@dataclass(frozen=True, eq=False)
+class BulkCopy(Statement):
+    """One thread starts transfers that together complete the next phase of a signal slot.
+
+    A thread may touch their destinations only after it has awaited that phase.
+    """
+
+    signals: Signals
+    slot: Value
+    transfers: tuple[Transfer, ...]
+    cache: Cache
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitSignal(Statement):
+    """Waits for a slot's `phase`, counted from 0, which is its current phase or the one before."""
+
+    signals: Signals
+    slot: Value
+    phase: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Arrive(Definition):
+    """Counts this thread in at a uint32 counter, and gives true to the last of `expected`.
+
+    That one resets the counter to zero, and its COHERENT loads see what each arriving thread
+    stored before it arrived. A barrier passes this on to other threads.
+    """
+
+    counters: Parameter
+    offset: Value
+    expected: int
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitProducer(Statement):
+    """Waits until the launch before this one has finished, and its stores are visible."""
+
+
+@dataclass(frozen=True, eq=False)
+class ReleaseConsumer(Statement):
+    """The next launch may start once every block has come here or finished."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str  # a C identifier
+    parameters: tuple[Parameter, ...]
+    shared: tuple[Shared, ...]
+    body: Body
+    blocks: int
+    threads: int
+    lanes: int
+    resident_blocks: int = 1  # how many should fit one processor at a time, which caps registers
+
+    @property
+    def shared_offsets(self) -> dict[Shared, int]:
+        """Where each shared array starts in the block's memory, in bytes."""
+        offsets, end = {}, 0
+        for array in self.shared:
+            offsets[array] = end
+            end += _footprint(array)
+        return offsets
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(map(_footprint, self.shared))
+
+
+def _footprint(array: Shared) -> int:
+    return -(-array.size * array.dtype.bytes // 128) * 128
+
+
+def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+    """Every statement, nested ones too, in source order."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, If):
+            yield from walk(statement.then)
+            yield from walk(statement.otherwise)
+        elif isinstance(statement, For):
+            yield from walk(statement.body)

@@ -1,0 +1,1 @@
+"""Weights, memory and launches. Internal."""

@@ -1,0 +1,1 @@
+"""A loop nest and a config become a kernel. Internal."""

@@ -1,0 +1,1 @@
+"""What is known about each chip, and code generation through LLVM. Internal."""

@@ -1,0 +1,29 @@
+"""The facts about a chip that schedules may use."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from fusewright.kernel.atom import MmaAtom
+
+
+class Family(Enum):
+    CPU = "cpu"
+    NVIDIA = "nvidia"
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str  # "sm_90", or LLVM's name for a CPU
+    family: Family
+    lanes: int  # threads in a warp
+    max_threads: int  # in a block
+    processors: int  # multiprocessors, or cores
+    vector_bytes: int  # one thread's widest memory access
+    arithmetic_bytes: int  # one thread's widest arithmetic
+    shared_bytes: int = 0  # the most that a block can have
+    atoms: tuple[MmaAtom, ...] = ()
+    bulk_copy: bool = False
+    overlaps_launches: bool = False
+    features: str = ""  # as LLVM spells them
