@@ -27,3 +27,4 @@ class Chip:
     bulk_copy: bool = False
     overlaps_launches: bool = False
     features: str = ""  # as LLVM spells them
+    triple: str = ""  # LLVM's name for the architecture and system

@@ -1,0 +1,28 @@
+"""Finds a chip: the processor that this runs on, or a GPU by name."""
+
+from __future__ import annotations
+
+import functools
+
+import llvmlite.binding as llvm
+
+from fusewright.errors import InputError
+from fusewright.target.chip import Chip
+from fusewright.target.cpu.chips import cpu_chip, usable_cores
+from fusewright.target.nvidia.chips import GENERATIONS
+
+
+@functools.cache
+def host_cpu() -> Chip:
+    features = llvm.get_host_cpu_features().flatten()
+    return cpu_chip(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, usable_cores())
+
+
+def named_chip(name: str) -> Chip:
+    """A GPU such as "sm_90", which need not be present."""
+    if name in GENERATIONS:
+        return GENERATIONS[name].chip
+    known = ", ".join(GENERATIONS)
+    if name == "hip" or name.startswith("gfx"):
+        raise InputError(f"AMD GPUs ({name!r}) are not supported yet; the known chips are {known}")
+    raise InputError(f"there is no chip named {name!r}; the known chips are {known}")

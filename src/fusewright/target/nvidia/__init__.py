@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: their tables, and their PTX."""

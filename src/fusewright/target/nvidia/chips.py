@@ -1,0 +1,60 @@
+"""What each generation of NVIDIA GPU has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusewright.target.chip import Chip, Family
+from fusewright.target.nvidia.atoms import WARP_ATOMS
+
+LANES = 32
+
+
+@dataclass(frozen=True)
+class Generation:
+    capability: int
+    ptx: int  # the lowest version that has the chip and every instruction used on it
+    processors: int  # of a well-known card; the runtime knows the real number
+    shared_kib: int  # the most that a block can have
+    resident_threads: int  # on one multiprocessor
+    resident_blocks: int
+
+    @property
+    def is_ampere_or_later(self) -> bool:
+        """It has bf16, NaN-propagating max and min, redux and the m16n8k16 instructions."""
+        return self.capability >= 80
+
+    @property
+    def is_hopper_or_later(self) -> bool:
+        """It has bulk copies and overlapped launches."""
+        return self.capability >= 90
+
+    @property
+    def chip(self) -> Chip:
+        return Chip(
+            name=f"sm_{self.capability}",
+            family=Family.NVIDIA,
+            lanes=LANES,
+            max_threads=1024,
+            processors=self.processors,
+            vector_bytes=16,
+            arithmetic_bytes=4,
+            shared_bytes=self.shared_kib * 1024,
+            atoms=WARP_ATOMS if self.is_ampere_or_later else (),
+            bulk_copy=self.is_hopper_or_later,
+            overlaps_launches=self.is_hopper_or_later,
+            features=f"+ptx{self.ptx}",
+            triple="nvptx64-nvidia-cuda",
+        )
+
+
+GENERATIONS = {
+    "sm_75": Generation(75, 74, 40, 64, 1024, 16),  # T4
+    "sm_80": Generation(80, 74, 108, 163, 2048, 32),  # A100
+    "sm_86": Generation(86, 74, 82, 99, 1536, 16),  # RTX 3090
+    "sm_87": Generation(87, 74, 16, 163, 1536, 16),  # AGX Orin
+    "sm_89": Generation(89, 78, 128, 99, 1536, 24),  # RTX 4090
+    "sm_90": Generation(90, 80, 132, 227, 2048, 32),  # H100
+    "sm_100": Generation(100, 86, 148, 227, 2048, 32),  # B200
+    "sm_120": Generation(120, 87, 170, 99, 1536, 24),  # RTX 5090
+}
