@@ -63,7 +63,7 @@ class DType(Enum):
     @property
     def mantissa_bits(self) -> int:
         """How many bits of a float's significand are stored."""
-        return int(ml_dtypes.finfo(self.numpy).nmant)
+        return 7 if self is DType.BF16 else int(np.finfo(self.numpy).nmant)
 
     def __str__(self) -> str:
         return self.name.lower()

@@ -1,0 +1,69 @@
+"""Control flow on run-time values, and the state that crosses it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from fusewright.dtypes import DType
+from fusewright.kernel import ir
+from fusewright.lang.tracer import current, error
+from fusewright.lang.values import Operand, Value, spread
+
+
+class Variable:
+    """A thread's own register, which keeps what is assigned inside `when` and `loop`."""
+
+    def __init__(self, initial: Value) -> None:
+        self._variable = ir.Variable(initial.ir.type)
+        self.set(initial)
+
+    def get(self) -> Value:
+        return Value(current().define(ir.Get, self._variable.type, self._variable))
+
+    def set(self, value: Operand) -> None:
+        type_ = self._variable.type
+        current().add(ir.Set, self._variable, spread(value, type_.dtype, type_.width).ir)
+
+
+@contextmanager
+def when(condition: Value | bool) -> Iterator[None]:
+    if condition is True:
+        yield
+        return
+    trace, test = current(), spread(condition, DType.BOOL)
+    with trace.nested() as body:
+        yield
+    trace.add(ir.If, test.ir, tuple(body), ())
+
+
+@contextmanager
+def otherwise() -> Iterator[None]:
+    """The other branch of the `when` just before."""
+    trace = current()
+    branch = trace.statements[-1] if trace.statements else None
+    if not isinstance(branch, ir.If) or branch.otherwise:
+        raise error("`otherwise` must directly follow a `when` on a run-time value")
+    with trace.nested() as body:
+        yield
+    trace.statements[-1] = replace(branch, otherwise=tuple(body))
+
+
+@contextmanager
+def loop(
+    start: Value | int, stop: Value | int, step: int = 1, *, unroll: int = 1
+) -> Iterator[Value]:
+    """Counts as `range` does. The counter is an int32 unless a bound needs more."""
+    if step < 1:
+        raise error(f"a loop's step is positive, not {step}")
+    wide = any(
+        bound.dtype is DType.I64 if isinstance(bound, Value) else bound + step >= 2**31
+        for bound in (start, stop)
+    )
+    dtype = DType.I64 if wide else DType.I32
+    first, last = (spread(b.to(dtype) if isinstance(b, Value) else b, dtype) for b in (start, stop))
+    trace, counter = current(), ir.Value(ir.Type(dtype))
+    with trace.nested() as body:
+        yield Value(counter)
+    trace.add(ir.For, counter, first.ir, last.ir, step, unroll, tuple(body))

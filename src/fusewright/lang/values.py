@@ -1,0 +1,164 @@
+"""Run-time values and their arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from fusewright.dtypes import DType
+from fusewright.kernel import ir
+from fusewright.lang.tracer import current, error
+from fusewright.scalar import Op, result_type
+
+Operand: TypeAlias = "Value | float"
+
+
+def _operator(op: Op, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: compute(op, *((other, self) if swapped else (self, other)))
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """One thread's scalar or short vector. Scalars and Python numbers spread over vectors.
+
+    `//` and `%` truncate, as the hardware does. Compare for equality with `eq`.
+    """
+
+    ir: ir.Value
+
+    @property
+    def dtype(self) -> DType:
+        return self.ir.type.dtype
+
+    @property
+    def width(self) -> int:
+        return self.ir.type.width
+
+    __add__ = __radd__ = _operator(Op.ADD)
+    __mul__ = __rmul__ = _operator(Op.MUL)
+    __sub__ = _operator(Op.SUB)
+    __rsub__ = _operator(Op.SUB, swapped=True)
+    __truediv__ = __floordiv__ = _operator(Op.DIV)
+    __rtruediv__ = _operator(Op.DIV, swapped=True)
+    __mod__ = _operator(Op.REM)
+    __and__ = _operator(Op.AND)
+    __or__ = _operator(Op.OR)
+    __xor__ = _operator(Op.XOR)
+    __lshift__ = _operator(Op.SHL)
+    __rshift__ = _operator(Op.SHR)
+    __lt__ = _operator(Op.LT)
+    __le__ = _operator(Op.LE)
+    __gt__ = _operator(Op.LT, swapped=True)
+    __ge__ = _operator(Op.LE, swapped=True)
+    eq = _operator(Op.EQ)
+
+    def __neg__(self) -> Value:
+        return compute(Op.NEG, self)
+
+    def __invert__(self) -> Value:
+        return compute(Op.NOT, self)
+
+    def __bool__(self) -> bool:
+        raise error("this value is known only at run time: use `when` or `select`")
+
+    def __getitem__(self, picks: int | slice | Sequence[int]) -> Value:
+        if isinstance(picks, slice):
+            picks = range(self.width)[picks]
+        return permute([self], [picks] if isinstance(picks, int) else picks)
+
+    def to(self, dtype: DType) -> Value:
+        return self if dtype is self.dtype else self._convert(Op.CAST, dtype, self.width)
+
+    def view(self, dtype: DType) -> Value:
+        """The same bits as another type, whose width follows from its size."""
+        width, spare = divmod(self.width * self.dtype.bits, dtype.bits)
+        if spare:
+            raise error(f"{self.ir.type} is not a whole number of {dtype}")
+        return self if dtype is self.dtype else self._convert(Op.BITCAST, dtype, width)
+
+    def _convert(self, op: Op, dtype: DType, width: int) -> Value:
+        return Value(current().define_pure(ir.Compute, ir.Type(dtype, width), op, (self.ir,)))
+
+
+def literal(elements: float | Iterable[float], dtype: DType) -> Value:
+    listed = list(elements) if isinstance(elements, Iterable) else [elements]
+    exact = np.array(listed, dtype.numpy)
+    numbers = tuple((exact.astype(np.float64) if dtype.is_float else exact).tolist())
+    return Value(current().define_pure(ir.Literal, ir.Type(dtype, len(numbers)), numbers))
+
+
+def spread(value: Operand, dtype: DType, width: int = 1) -> Value:
+    """A number or a scalar repeated to a width, or a vector of that width as it is."""
+    if not isinstance(value, Value):
+        if not dtype.is_float and value != int(value):
+            raise error(f"expected {dtype}, got {value}")
+        return literal([value] * width, dtype)
+    if value.dtype is not dtype or value.width not in (1, width):
+        raise error(f"expected {ir.Type(dtype, width)}, got {value.ir.type}")
+    return value if value.width == width else value[[0] * width]
+
+
+def permute(sources: Sequence[Value], picks: Iterable[int]) -> Value:
+    """Picks elements from the concatenation of `sources`."""
+    chosen, total = tuple(picks), sum(source.width for source in sources)
+    if len({source.dtype for source in sources}) != 1:
+        raise error("a vector is made from values of one type")
+    if not all(0 <= pick < total for pick in chosen):
+        raise error(f"picks {chosen} do not lie within {total} elements")
+    if len(sources) == 1 and chosen == tuple(range(total)):
+        return sources[0]
+    type_ = ir.Type(sources[0].dtype, len(chosen))
+    return Value(current().define_pure(ir.Permute, type_, tuple(s.ir for s in sources), chosen))
+
+
+def join(parts: Sequence[Value]) -> Value:
+    return permute(parts, range(sum(part.width for part in parts)))
+
+
+def compute(op: Op, *operands: Operand) -> Value:
+    """Any elementwise operation but a cast, for which there are `to` and `view`."""
+    conditions = 1 if op is Op.SELECT else 0
+    typed = [each for each in operands[conditions:] if isinstance(each, Value)]
+    if not typed:
+        raise error(f"{op.value} needs a run-time operand to take its type from")
+    width = max(each.width for each in operands if isinstance(each, Value))
+    dtypes = [DType.BOOL] * conditions + [typed[0].dtype] * (len(operands) - conditions)
+    values = tuple(spread(*pair, width).ir for pair in zip(operands, dtypes, strict=True))
+    type_ = ir.Type(result_type(op, dtypes), width)
+    return Value(current().define_pure(ir.Compute, type_, op, values))
+
+
+def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    return compute(Op.SELECT, condition, if_true, if_false)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """`a * b + c`, with one rounding for floats."""
+    dtype = next(each.dtype for each in (a, b, c) if isinstance(each, Value))
+    return compute(Op.FMA, a, b, c) if dtype.is_float else compute(Op.MUL, a, b) + c
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    return compute(Op.MIN, a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    return compute(Op.MAX, a, b)
+
+
+def merge_bits(word: Value, mask: int, fill: int) -> Value:
+    """`(word & mask) ^ fill` on a uint32."""
+    source = spread(word, DType.U32).ir
+    return Value(current().define_pure(ir.MergeBits, source.type, source, mask, fill))
+
+
+def fold(op: Op, value: Value) -> Value:
+    """Combines a vector's elements, pairwise."""
+    while value.width > 1:
+        half = value.width // 2
+        folded = compute(op, value[:half], value[half : 2 * half])
+        value = join([folded, value[2 * half]]) if value.width % 2 else folded
+    return value
