@@ -1,0 +1,197 @@
+"""Derives barriers from the reads and writes of shared arrays, each taken as a whole."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from fusewright.errors import KernelError
+from fusewright.kernel import ir
+from fusewright.kernel.uniformity import Scope, Uniformity
+
+
+class _Kind(Enum):
+    READ = "read"
+    WRITE = "write"
+    COPY = "bulk copy"
+    INIT = "initialisation"
+
+
+@dataclass(frozen=True, eq=False)
+class _Use:
+    array: ir.Shared
+    kind: _Kind
+    scope: Scope  # of the barrier that orders it
+    statement: ir.Statement
+    branches: tuple[ir.Body, ...]  # the If bodies around it, outermost first
+
+    @property
+    def key(self) -> object:
+        """All reads of an array have the same hazards, so one stands for the rest."""
+        return self.array if self.kind is _Kind.READ else self
+
+
+# The uses that no barrier has ordered yet.
+_Pending = dict[object, _Use]
+
+
+def insert_barriers(kernel: ir.Kernel) -> ir.Kernel:
+    """Adds a barrier wherever one use of a shared array could race with a later one."""
+    if kernel.threads == 1 or not kernel.shared:
+        return kernel
+    body, _ = _Placer(kernel).place(kernel.body, {}, Scope.BLOCK)
+    return replace(kernel, body=body)
+
+
+def _is_hazard(earlier: _Use, later: _Use) -> bool:
+    if earlier.array is not later.array or earlier.statement is later.statement:
+        return False
+    match earlier.kind, later.kind:
+        case (_Kind.READ, _Kind.READ) | (_Kind.INIT, _Kind.INIT):
+            return False
+        case _Kind.COPY, _:  # whoever comes next awaits the signal
+            return False
+        case _Kind.INIT, _ if isinstance(later.statement, ir.BulkCopy) and earlier.branches:
+            return not any(branch is earlier.branches[-1] for branch in later.branches)
+    return True
+
+
+def _touches(statement: ir.Statement) -> Iterator[tuple[ir.Shared, _Kind]]:
+    match statement:
+        case ir.Load(memory=ir.Shared() as array) | ir.AwaitSignal(signals=array):
+            yield array, _Kind.READ
+        case ir.Store(memory=ir.Shared() as array):
+            yield array, _Kind.WRITE
+        case ir.InitSignal(signals=array):
+            yield array, _Kind.INIT
+        case ir.BulkCopy(signals=array, transfers=transfers):
+            yield array, _Kind.READ
+            for transfer in transfers:
+                yield transfer.destination, _Kind.COPY
+
+
+def _scope(barrier: ir.Barrier) -> Scope:
+    return Scope.WARP if barrier.warp_only else Scope.BLOCK
+
+
+class _Placer:
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self._kernel = kernel
+        self._uniformity = Uniformity(kernel)
+        self._uses: dict[ir.Statement, list[_Use]] = {}
+        self._collect(kernel.body, ())
+
+    def place(self, body: ir.Body, pending: _Pending, control: Scope) -> tuple[ir.Body, _Pending]:
+        """Guards a body that groups of `control` run together, and gives what it leaves pending."""
+        placed: list[ir.Statement] = []
+        for statement in body:
+            inner = Scope.THREAD
+            if isinstance(statement, ir.For):
+                statement = self._close_loop(statement, control)
+            elif isinstance(statement, ir.If):
+                inner = min(control, self._uniformity.of_control(statement))
+            # A branch guards what it can itself. A loop does not, or it would wait on every trip.
+            exposed = [use for use in self._exposed(statement) if use.scope > inner]
+            if exposed and (barrier := self._guard(pending, exposed, control)):
+                placed.append(barrier)
+                pending = self._after(barrier, pending)
+            if isinstance(statement, ir.If):
+                then, after_then = self.place(statement.then, pending, inner)
+                otherwise, after_otherwise = self.place(statement.otherwise, pending, inner)
+                statement = replace(statement, then=then, otherwise=otherwise)
+                pending = after_then | after_otherwise
+            else:
+                pending = self._after(statement, pending)
+            placed.append(statement)
+        return tuple(placed), pending
+
+    def _close_loop(self, loop: ir.For, control: Scope) -> ir.For:
+        """Guards the hazards within an iteration, and from one to the next."""
+        control = min(control, self._uniformity.of_control(loop))
+        once, carried = self.place(loop.body, {}, control)
+        trips = self._uniformity.trips(loop)
+        if not carried or (trips and trips[1] <= 1):
+            return replace(loop, body=once)
+        # A back edge's barrier may do the work of a later one, so try starting afresh.
+        body, left = self.place(loop.body, carried, control)
+        if not left.keys() <= carried.keys():
+            body, _ = self.place(once, carried, control)
+        return replace(loop, body=body)
+
+    def _guard(self, pending: _Pending, uses: list[_Use], control: Scope) -> ir.Barrier | None:
+        hazards = [(a, b) for a in pending.values() for b in uses if _is_hazard(a, b)]
+        if not hazards:
+            return None
+        earlier, later = max(hazards, key=lambda hazard: hazard[1].scope)
+        if later.scope > control:
+            raise KernelError(
+                f"kernel {self._kernel.name}: the {earlier.kind.value} of {earlier.array.name} at "
+                f"{earlier.statement.line} and the {later.kind.value} at {later.statement.line} "
+                f"need a barrier between them, but both are in control flow that the threads of a "
+                f"{later.scope.name.lower()} may not take together"
+            )
+        return ir.Barrier(later.scope is Scope.WARP, line=later.statement.line)
+
+    def _exposed(self, statement: ir.Statement) -> list[_Use]:
+        """The uses in a statement that can be reached with no barrier to order them."""
+        match statement:
+            case ir.If():
+                return [*self._exposed_in(statement.then), *self._exposed_in(statement.otherwise)]
+            case ir.For():
+                return list(self._exposed_in(statement.body))
+        return self._uses.get(statement, [])
+
+    def _exposed_in(self, body: ir.Body) -> Iterator[_Use]:
+        ordered = Scope.THREAD
+        for statement in body:
+            yield from (use for use in self._exposed(statement) if use.scope > ordered)
+            ordered = max(ordered, self._orders([statement]))
+
+    def _orders(self, body: Iterable[ir.Statement]) -> Scope:
+        """The widest barrier that every path through a body meets."""
+        widest = Scope.THREAD
+        for statement in body:
+            match statement:
+                case ir.Barrier():
+                    widest = max(widest, _scope(statement))
+                case ir.If(then=then, otherwise=otherwise):
+                    widest = max(widest, min(self._orders(then), self._orders(otherwise)))
+                case ir.For() if self._always_runs(statement):
+                    widest = max(widest, self._orders(statement.body))
+        return widest
+
+    def _after(self, statement: ir.Statement, pending: _Pending) -> _Pending:
+        match statement:
+            case ir.Barrier():
+                return {key: use for key, use in pending.items() if use.scope > _scope(statement)}
+            case ir.If(then=then, otherwise=otherwise):
+                return self._after_all(then, pending) | self._after_all(otherwise, pending)
+            case ir.For(body=body):
+                after = self._after_all(body, pending)
+                return after if self._always_runs(statement) else pending | after
+        if uses := self._uses.get(statement):
+            return pending | {use.key: use for use in uses}
+        return pending
+
+    def _after_all(self, body: ir.Body, pending: _Pending) -> _Pending:
+        for statement in body:
+            pending = self._after(statement, pending)
+        return pending
+
+    def _always_runs(self, loop: ir.For) -> bool:
+        trips = self._uniformity.trips(loop)
+        return trips is not None and trips[0] > 0
+
+    def _collect(self, body: ir.Body, branches: tuple[ir.Body, ...]) -> None:
+        one_warp = self._kernel.threads <= self._kernel.lanes
+        for statement in body:
+            if isinstance(statement, ir.If):
+                for branch in (statement.then, statement.otherwise):
+                    self._collect(branch, (*branches, branch))
+            elif isinstance(statement, ir.For):
+                self._collect(statement.body, branches)
+            for array, kind in _touches(statement):
+                scope = Scope.WARP if one_warp or array.per_warp else Scope.BLOCK
+                use = _Use(array, kind, scope, statement, branches)
+                self._uses.setdefault(statement, []).append(use)

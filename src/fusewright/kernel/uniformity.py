@@ -1,0 +1,108 @@
+"""Which values are the same in every thread of a warp, or of a block."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+import numpy as np
+
+from fusewright.dtypes import Array
+from fusewright.kernel import ir
+from fusewright.scalar import evaluate
+
+
+class Scope(IntEnum):
+    """A group of threads. A value's scope is the largest group that agrees on it."""
+
+    THREAD = 0
+    WARP = 1
+    BLOCK = 2
+
+
+class Uniformity:
+    """A value made of only literals and the thread's number is judged by evaluating it."""
+
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self._threads = np.arange(kernel.threads)
+        self._lanes = kernel.lanes
+        self._scopes: dict[ir.Value | ir.Variable, Scope] = {}
+        self._by_thread: dict[ir.Value, Array] = {}
+        self._changed = True
+        while self._changed:
+            self._changed = False
+            self._visit(kernel.body, Scope.BLOCK)
+
+    def of(self, *values: ir.Value | ir.Variable) -> Scope:
+        return min((self._scopes.get(value, Scope.BLOCK) for value in values), default=Scope.BLOCK)
+
+    def of_control(self, statement: ir.If | ir.For) -> Scope:
+        """The group of threads that take one path through the statement."""
+        if isinstance(statement, ir.If):
+            return self.of(statement.condition)
+        return self.of(statement.start, statement.stop)
+
+    def trips(self, loop: ir.For) -> tuple[int, int] | None:
+        """The fewest and the most iterations of any thread, where they are known."""
+        if loop.start not in self._by_thread or loop.stop not in self._by_thread:
+            return None
+        start, stop = (self._by_thread[end].astype(np.int64) for end in (loop.start, loop.stop))
+        trips = np.maximum(0, -((start - stop) // loop.step))
+        return int(trips.min()), int(trips.max())
+
+    def _visit(self, body: ir.Body, control: Scope) -> None:
+        for statement in body:
+            match statement:
+                case ir.Definition(result=result):
+                    if result not in self._by_thread:
+                        self._scopes[result] = self._define(statement)
+                case ir.Set(variable=variable, value=value):
+                    scope = min(control, self.of(value))
+                    if scope < self.of(variable):
+                        self._scopes[variable], self._changed = scope, True
+                case ir.If():
+                    inner = min(control, self.of_control(statement))
+                    self._visit(statement.then + statement.otherwise, inner)
+                case ir.For():
+                    self._scopes[statement.counter] = self.of(statement.start)
+                    self._visit(statement.body, min(control, self.of_control(statement)))
+
+    def _define(self, statement: ir.Definition) -> Scope:
+        table = self._evaluate(statement)
+        if table is not None:
+            self._by_thread[statement.result] = table
+            if (table == table[0]).all():
+                return Scope.BLOCK
+            first_lanes = table[self._threads - self._threads % self._lanes]
+            return Scope.WARP if (table == first_lanes).all() else Scope.THREAD
+        match statement:
+            case ir.Literal() | ir.Position(place=ir.Place.BLOCK):
+                return Scope.BLOCK
+            case ir.Compute(operands=values) | ir.Permute(sources=values):
+                return self.of(*values)
+            case ir.MergeBits(word=word):
+                return self.of(word)
+            case ir.Get(variable=variable):
+                return self.of(variable)
+            case ir.Load(memory=ir.Parameter(access=ir.Access.FLAG)):
+                return Scope.THREAD
+            case ir.Load(offset=offset):
+                return self.of(offset)
+            case ir.LaneRead(value=value, lane=lane):
+                return max(self.of(value), min(self.of(lane), Scope.WARP))
+            case ir.LaneReduce(value=value, lanes=lanes):
+                return max(self.of(value), Scope.WARP if lanes == self._lanes else Scope.THREAD)
+        return Scope.THREAD
+
+    def _evaluate(self, statement: ir.Definition) -> Array | None:
+        dtype = statement.result.type.dtype
+        if statement.result.type.width != 1 or dtype.is_float:
+            return None
+        match statement:
+            case ir.Literal(elements=elements):
+                return np.full(self._threads.size, elements[0], dtype.numpy)
+            case ir.Position(place=ir.Place.THREAD):
+                return self._threads.astype(dtype.numpy)
+            case ir.Compute(op=op, operands=operands):
+                if all(operand in self._by_thread for operand in operands):
+                    return evaluate(op, [self._by_thread[operand] for operand in operands], dtype)
+        return None
