@@ -1,0 +1,142 @@
+"""Prints a kernel as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fusewright.dtypes import DType
+from fusewright.kernel import ir
+from fusewright.scalar import Op
+
+_INDENT = "  "
+
+
+def show(kernel: ir.Kernel) -> str:
+    """Values are `%0`, `%1` and so on, variables are `$0`, and scalar literals are inline."""
+    header = (
+        f"kernel {kernel.name}(blocks={kernel.blocks}, threads={kernel.threads}, "
+        f"lanes={kernel.lanes}, resident_blocks={kernel.resident_blocks}):"
+    )
+    memories = (_INDENT + _declaration(memory) for memory in (*kernel.parameters, *kernel.shared))
+    return "\n".join([header, *memories, *_Printer().body(kernel.body)])
+
+
+def _declaration(memory: ir.Parameter | ir.Shared) -> str:
+    array = f"{memory.name}: {memory.dtype}[{memory.size}]"
+    if isinstance(memory, ir.Parameter):
+        return f"parameter {array} {memory.access.value}"
+    kind = "signals" if isinstance(memory, ir.Signals) else "shared"
+    return f"{kind} {array}" + " per_warp" * memory.per_warp
+
+
+def _number(element: float, dtype: DType) -> str:
+    if dtype is DType.BOOL:
+        return "true" if element else "false"
+    if dtype is DType.F32:  # the shortest text that gives it back
+        return str(dtype.numpy.type(element))
+    return repr(float(element) if dtype.is_float else int(element))
+
+
+def _hints(alignment: int = 1, cache: ir.Cache = ir.Cache.DEFAULT) -> str:
+    aligned = f" align {alignment}" if alignment > 1 else ""
+    return aligned if cache is ir.Cache.DEFAULT else f"{aligned} {cache.value}"
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self._literals: dict[ir.Value, str] = {}
+        self._values: dict[ir.Value, int] = {}
+        self._variables: dict[ir.Variable, int] = {}
+
+    def body(self, body: ir.Body) -> list[str]:
+        lines = [line for statement in body for line in self._lines(statement)]
+        return [_INDENT + line for line in lines or ["pass"]]
+
+    def _lines(self, statement: ir.Statement) -> Iterator[str]:
+        name = self._name
+        match statement:
+            case ir.Literal(result=result, elements=(element,)):
+                self._literals[result] = _number(element, result.type.dtype)
+            case ir.Definition(result=result):
+                yield f"{name(result)}: {result.type} = {self._expression(statement)}"
+            case ir.If(condition=condition, then=then, otherwise=otherwise):
+                yield f"if {name(condition)}:"
+                yield from self.body(then)
+                if otherwise:
+                    yield "else:"
+                    yield from self.body(otherwise)
+            case ir.For(counter=counter, start=start, stop=stop, step=step, unroll=unroll):
+                bounds = name(start, stop) + (f", {step}" if step != 1 else "")
+                unrolled = f" unroll {unroll}" if unroll != 1 else ""
+                yield f"for {name(counter)}: {counter.type} in range({bounds}){unrolled}:"
+                yield from self.body(statement.body)
+            case ir.BulkCopy(signals=signals, slot=slot, transfers=transfers, cache=cache):
+                yield f"bulk_copy {self._element(signals, slot)}{_hints(cache=cache)}:"
+                for each in transfers:
+                    to = self._element(each.destination, each.to, each.count)
+                    yield f"{_INDENT}{to} = {self._element(each.source, each.start, each.count)}"
+            case _:
+                yield self._action(statement)
+
+    def _expression(self, statement: ir.Definition) -> str:
+        name, type_ = self._name, statement.result.type
+        match statement:
+            case ir.Literal(elements=elements):
+                return f"[{', '.join(_number(each, type_.dtype) for each in elements)}]"
+            case ir.Position(place=place):
+                return place.value
+            case ir.Compute(op=Op.CAST | Op.BITCAST as op, operands=(operand,)):
+                return f"{op.value}({name(operand)}: {operand.type})"
+            case ir.Compute(op=op, operands=operands):
+                return f"{op.value}({name(*operands)})"
+            case ir.MergeBits(word=word, mask=mask, fill=fill):
+                return f"merge_bits({name(word)}, mask={mask:#010x}, fill={fill:#010x})"
+            case ir.Permute(sources=sources, picks=picks):
+                return f"permute({name(*sources)}){list(picks)}"
+            case ir.Get(variable=variable):
+                return self._variable(variable)
+            case ir.Load(memory=memory, offset=offset, alignment=alignment, cache=cache):
+                return self._element(memory, offset, type_.width) + _hints(alignment, cache)
+            case ir.LaneRead(value=value, lane=lane):
+                return f"lane_read({name(value)}, lane={name(lane)})"
+            case ir.LaneReduce(op=op, value=value, lanes=lanes):
+                return f"lane_reduce({op.value}, {name(value)}, lanes={lanes})"
+            case ir.Mma(atom=atom, a=a, b=b, c=c):
+                return f"mma({atom.name}, {name(a, b, c)})"
+            case ir.Arrive(counters=counters, offset=offset, expected=expected):
+                return f"arrive({self._element(counters, offset)}, expected={expected})"
+        raise NotImplementedError(type(statement).__name__)
+
+    def _action(self, statement: ir.Statement) -> str:
+        match statement:
+            case ir.Set(variable=variable, value=value):
+                return f"{self._variable(variable)} = {self._name(value)}"
+            case ir.Store(memory=memory, offset=offset, alignment=alignment, value=value):
+                place = self._element(memory, offset, value.type.width)
+                return f"{place} = {self._name(value)}{_hints(alignment)}"
+            case ir.Prefetch(memory=memory, offset=offset):
+                return f"prefetch {self._element(memory, offset)}"
+            case ir.Barrier(warp_only=warp_only):
+                return "barrier warp" if warp_only else "barrier block"
+            case ir.InitSignal(signals=signals, slot=slot):
+                return f"init_signal {self._element(signals, slot)}"
+            case ir.AwaitSignal(signals=signals, slot=slot, phase=phase):
+                return f"await_signal {self._element(signals, slot)} phase {self._name(phase)}"
+            case ir.AwaitProducer():
+                return "await_producer"
+            case ir.ReleaseConsumer():
+                return "release_consumer"
+        raise NotImplementedError(type(statement).__name__)
+
+    def _name(self, *values: ir.Value) -> str:
+        return ", ".join(
+            self._literals.get(value) or f"%{self._values.setdefault(value, len(self._values))}"
+            for value in values
+        )
+
+    def _variable(self, variable: ir.Variable) -> str:
+        return f"${self._variables.setdefault(variable, len(self._variables))}"
+
+    def _element(self, memory: ir.Memory, offset: ir.Value, count: int = 1) -> str:
+        run = f" +: {count}" if count > offset.type.width else ""
+        return f"{memory.name}[{self._name(offset)}{run}]"

@@ -1,0 +1,94 @@
+"""What the simulator works out about a kernel once, before running it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from weakref import WeakKeyDictionary
+
+from fusewright.kernel import ir
+
+COPY_ALIGNMENT_BYTES = 16
+
+
+class Survey:
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.granules: dict[ir.Memory, int] = {}  # elements that every access moves together
+        self.changed: set[ir.Memory] = set()
+        self.awaits_producer = False
+        self.dying: dict[ir.Statement, list[ir.Value]] = {}  # after their last use
+        for statement in ir.walk(kernel.body):
+            self._note(statement)
+        _, self.live_bytes = self._find_lifetimes(kernel.body)
+        variables = {each.variable for each in ir.walk(kernel.body) if isinstance(each, ir.Set)}
+        self.live_bytes += sum(map(_bytes, variables))
+
+    def _note(self, statement: ir.Statement) -> None:
+        match statement:
+            case (
+                ir.Load(memory=memory, offset=offset, alignment=alignment, result=value)
+                | ir.Store(memory=memory, offset=offset, alignment=alignment, value=value)
+            ):
+                self._moves(memory, math.gcd(value.type.width // offset.type.width, alignment))
+                if isinstance(statement, ir.Store):
+                    self.changed.add(memory)
+            case ir.BulkCopy(transfers=transfers):
+                for transfer in transfers:
+                    for memory in (transfer.source, transfer.destination):
+                        self._moves(memory, COPY_ALIGNMENT_BYTES // memory.dtype.bytes)
+            case ir.Arrive(counters=counters):
+                self._moves(counters, 1)
+                self.changed.add(counters)
+            case ir.AwaitProducer():
+                self.awaits_producer = True
+
+    def _moves(self, memory: ir.Memory, elements: int) -> None:
+        self.granules[memory] = math.gcd(self.granules.get(memory, 0), elements)
+
+    def _find_lifetimes(self, body: ir.Body) -> tuple[set[ir.Value], int]:
+        """The outer values that a body uses, and the most bytes of its own that live at once."""
+        own = {each.result for each in body if isinstance(each, ir.Definition)}
+        used: set[ir.Value] = set()
+        live = peak = 0
+        for statement in reversed(body):
+            touched, nested_peak = set(_values(statement)), 0
+            for nested in _bodies(statement):
+                outer, nested_bytes = self._find_lifetimes(nested)
+                touched |= outer
+                nested_peak = max(nested_peak, nested_bytes)
+            if dying := [value for value in touched if value in own and value not in used]:
+                self.dying[statement] = dying
+                live += sum(map(_bytes, dying))
+            used |= touched
+            peak = max(peak, live + nested_peak)
+            if isinstance(statement, ir.Definition):
+                live -= _bytes(statement.result)
+        return used - own, peak
+
+
+_surveys: WeakKeyDictionary[ir.Kernel, Survey] = WeakKeyDictionary()
+
+
+def survey(kernel: ir.Kernel) -> Survey:
+    if kernel not in _surveys:
+        _surveys[kernel] = Survey(kernel)
+    return _surveys[kernel]
+
+
+def _bytes(value: ir.Value | ir.Variable) -> int:
+    return value.type.width * value.type.dtype.bytes
+
+
+def _bodies(statement: ir.Statement) -> tuple[ir.Body, ...]:
+    if isinstance(statement, ir.If):
+        return statement.then, statement.otherwise
+    return (statement.body,) if isinstance(statement, ir.For) else ()
+
+
+def _values(holder: ir.Statement | ir.Transfer) -> Iterator[ir.Value]:
+    for field in vars(holder).values():
+        for part in field if isinstance(field, tuple) else (field,):
+            if isinstance(part, ir.Value):
+                yield part
+            elif isinstance(part, ir.Transfer):
+                yield from _values(part)
