@@ -8,6 +8,8 @@ from pathlib import Path
 
 from fusewright.target.chip import Chip, Family
 
+_STACK_BYTES = 1 << 20  # a block's shared arrays live on its thread's stack
+
 
 def has_feature(features: str, name: str) -> bool:
     return f"+{name}" in features.split(",")
@@ -23,6 +25,7 @@ def cpu_chip(triple: str, name: str, features: str, cores: int) -> Chip:
         processors=cores,
         vector_bytes=width,
         arithmetic_bytes=width,
+        shared_bytes=_STACK_BYTES,
         features=features,
         triple=triple,
     )

@@ -49,9 +49,9 @@ class Generation:
 
 
 GENERATIONS = {
-    "sm_75": Generation(75, 74, 40, 64, 1024, 16),  # T4
-    "sm_80": Generation(80, 74, 108, 163, 2048, 32),  # A100
-    "sm_86": Generation(86, 74, 82, 99, 1536, 16),  # RTX 3090
+    "sm_75": Generation(75, 63, 40, 64, 1024, 16),  # T4
+    "sm_80": Generation(80, 70, 108, 163, 2048, 32),  # A100
+    "sm_86": Generation(86, 71, 82, 99, 1536, 16),  # RTX 3090
     "sm_87": Generation(87, 74, 16, 163, 1536, 16),  # AGX Orin
     "sm_89": Generation(89, 78, 128, 99, 1536, 24),  # RTX 4090
     "sm_90": Generation(90, 80, 132, 227, 2048, 32),  # H100

@@ -1,0 +1,50 @@
+"""From kernels to code that a device can load."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from fusewright.kernel.ir import Kernel
+from fusewright.target.chip import Chip, Family
+from fusewright.target.chips import host_cpu
+from fusewright.target.cpu.lowering import CpuLowering
+from fusewright.target.nvidia.lowering import NvidiaLowering
+from fusewright.target.nvidia.ptx import LLVM_OPTIONS
+from fusewright.target.workers import POOL, Job
+
+
+@dataclass(frozen=True)
+class Code:
+    name: str  # of the entry point
+    assembly: str = field(repr=False)
+    binary: bytes = field(repr=False)  # PTX with a closing NUL, or a relocatable object
+    llvm_ir: str = field(default="", repr=False)  # before optimisation
+
+
+def generate(kernels: Sequence[Kernel], chip: Chip) -> list[Code]:
+    """Compiles the kernels in parallel. The chip need not be present."""
+    jobs = {kernel: _job(lower(kernel, chip), chip) for kernel in dict.fromkeys(kernels)}
+    outputs = POOL.run({job: f"kernel {k.name} for {chip.name}" for k, job in jobs.items()})
+    codes = {}
+    for kernel, job in jobs.items():
+        assembly, binary = outputs[job]
+        codes[kernel] = Code(kernel.name, assembly, binary or assembly.encode() + b"\0", job.text)
+    return [codes[kernel] for kernel in kernels]
+
+
+def lower(kernel: Kernel, chip: Chip) -> str:
+    """The kernel as LLVM IR."""
+    lowering = NvidiaLowering if chip.family is Family.NVIDIA else CpuLowering
+    return lowering(kernel, chip).module()
+
+
+def cpu_object(text: str) -> bytes:
+    """Optimises a module of LLVM IR, and makes a relocatable object of it for this processor."""
+    job = _job(text, host_cpu())
+    return POOL.run({job: "a module for this processor"})[job].object
+
+
+def _job(text: str, chip: Chip) -> Job:
+    is_cpu = chip.family is Family.CPU
+    return Job(text, chip.triple, chip.name, chip.features, () if is_cpu else LLVM_OPTIONS, is_cpu)

@@ -1,0 +1,103 @@
+"""A kernel as `void name(ptr arguments, i32 first_block, i32 end_block)`.
+
+`arguments` is an array of one pointer for each parameter. The code calls nothing outside itself.
+"""
+
+from __future__ import annotations
+
+from fusewright.dtypes import DType
+from fusewright.kernel import ir
+from fusewright.target.chip import Chip
+from fusewright.target.cpu.chips import has_feature
+from fusewright.target.llvm.arithmetic import Arithmetic
+from fusewright.target.llvm.builder import Operand, Raw, spell
+from fusewright.target.llvm.loops import CountedLoop
+from fusewright.target.llvm.lowering import INVARIANT, Lowering, is_constant
+from fusewright.target.llvm.offsets import advance
+
+_INT32 = ir.Type(DType.I32)
+_SHARED_ALIGNMENT = 128
+
+
+def _arithmetic(chip: Chip) -> Arithmetic:
+    def has(x86_feature: str) -> bool:
+        is_arm = chip.triple.startswith(("aarch64", "arm64"))
+        return is_arm or has_feature(chip.features, x86_feature)
+
+    converts = frozenset({DType.F16} if has("f16c") else ())
+    return Arithmetic(has_fma=has("fma"), has_rounding=has("sse4.1"), converts=converts)
+
+
+class CpuLowering(Lowering):
+    def __init__(self, kernel: ir.Kernel, chip: Chip) -> None:
+        super().__init__(kernel, chip, _arithmetic(chip))
+        self._block = self.builder.slot(_INT32)
+
+    def module(self) -> str:
+        builder = self.builder
+        for index, parameter in enumerate(self.kernel.parameters):
+            argument = advance(Raw("ptr", "%arguments"), builder.int32(index), 8)
+            self.bases[parameter] = builder.raw("ptr", f"load ptr, {argument.typed}")
+        for array in self.kernel.shared:
+            size = array.size * array.dtype.bytes
+            self.bases[array] = builder.allocate(f"[{size} x i8], align {_SHARED_ALIGNMENT}")
+        first, end = (Operand(builder, _INT32, name) for name in ("%first_block", "%end_block"))
+        # Clamping tells LLVM the range of a block's number.
+        first, end = first.at_least(0), end.at_most(self.kernel.blocks)
+        CountedLoop(self.offsets, 1, self._run_block).emit(first, end, unroll=1)
+        bits = 8 * self.chip.vector_bytes
+        return builder.module(
+            f"void @{self.kernel.name}(ptr %arguments, i32 %first_block, i32 %end_block) nounwind "
+            f'"no-builtins" "probe-stack"="inline-asm" '
+            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+        )
+
+    def _run_block(self, block: Operand) -> None:
+        self._block.set(block)
+        self.lower(self.kernel.body)
+
+    def position(self, place: ir.Place) -> Operand:
+        return self._block.get() if place is ir.Place.BLOCK else self.builder.int32(0)
+
+    def load(self, load: ir.Load, type: ir.Type) -> Operand:
+        address = self.address(load.memory, load.offset)
+        if load.offset.type.width > 1:
+            unused = Raw(spell(type), "poison")
+            return self.builder.call(type, "llvm.masked.gather", address, _all(type), unused)
+        suffix = f", align {_alignment(load)}{INVARIANT if is_constant(load.memory) else ''}"
+        return self.builder.define(type, f"load {spell(type)}, {address.typed}{suffix}")
+
+    def store(self, store: ir.Store, value: Operand) -> None:
+        address = self.address(store.memory, store.offset)
+        if store.offset.type.width > 1:
+            self.builder.run("llvm.masked.scatter", value, address, _all(value.type))
+        else:
+            self.builder.emit(f"store {value.typed}, {address.typed}, align {_alignment(store)}")
+
+    def count_in(self, counter: Raw, last: Operand) -> Operand:
+        instruction = f"atomicrmw uinc_wrap {counter.typed}, {last.typed} acq_rel"
+        return self.builder.define(last.type, instruction)
+
+    def define_on_target(self, definition: ir.Definition) -> Operand:
+        if isinstance(definition, ir.LaneRead | ir.LaneReduce):
+            return self.values[definition.value]
+        raise self.lacks(definition)
+
+    def run_on_target(self, statement: ir.Statement) -> None:
+        if isinstance(statement, ir.Prefetch):
+            for_reading, into_every_level, as_data = map(self.builder.int32, (0, 3, 1))
+            address = self.address(statement.memory, statement.offset)
+            self.builder.run("llvm.prefetch", address, for_reading, into_every_level, as_data)
+        elif not isinstance(statement, ir.Barrier | ir.AwaitProducer | ir.ReleaseConsumer):
+            raise self.lacks(statement)
+
+
+def _all(type: ir.Type) -> Raw:
+    return Raw(spell(ir.Type(DType.BOOL, type.width)), "splat (i1 true)")
+
+
+def _alignment(access: ir.Load | ir.Store) -> int:
+    size = access.memory.dtype.bytes
+    if isinstance(access.memory, ir.Shared):
+        return min(access.alignment * size, _SHARED_ALIGNMENT)
+    return size

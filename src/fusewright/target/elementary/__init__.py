@@ -1,0 +1,1 @@
+"""Elementary functions built from arithmetic alone, since a GPU has no math library."""

@@ -1,0 +1,27 @@
+"""The hyperbolic tangent and the error function, in f32 and f64."""
+
+from __future__ import annotations
+
+from fusewright.dtypes import DType
+from fusewright.target.elementary import polynomials
+from fusewright.target.elementary.primitives import Primitives, polynomial
+from fusewright.target.llvm.builder import Operand
+
+_ERF_IS_ONE_FROM = {DType.F32: 4.0, DType.F64: 6.0}
+
+
+def tanh(unit: Primitives, x: Operand) -> Operand:
+    """Within 2 ulp."""
+    size, square = abs(x), x * x
+    series = polynomial(unit, square, polynomials.TANH[x.dtype])
+    near = unit.multiply_add(size * square, series, size)
+    far = 1 - unit.quick_divide(x.like(2), unit.exp(size * 2) + 1)
+    return (size < 0.625).select(near, far).intrinsic("copysign", x)
+
+
+def erf(unit: Primitives, x: Operand) -> Operand:
+    """Within 2 ulp."""
+    size = abs(x).at_most(_ERF_IS_ONE_FROM[x.dtype])
+    near = unit.multiply_add(size, polynomial(unit, x * x, polynomials.ERF[x.dtype]), size)
+    far = 1 - unit.exp(polynomial(unit, size - 1, polynomials.LOG_ERFC[x.dtype]))
+    return (size < 1).select(near, far).intrinsic("copysign", x)

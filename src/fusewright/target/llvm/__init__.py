@@ -1,0 +1,1 @@
+"""Lowers kernel IR to LLVM IR: all that the targets share."""

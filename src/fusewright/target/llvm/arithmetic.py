@@ -1,0 +1,192 @@
+"""Every scalar operation, with the meaning that `scalar` gives it and no undefined behaviour."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from fusewright.dtypes import DType
+from fusewright.errors import KernelError
+from fusewright.kernel.ir import Type
+from fusewright.scalar import COMPARISONS, Op
+from fusewright.target.elementary import exponential, remainder, sigmoidal, trigonometric
+from fusewright.target.llvm import conversions
+from fusewright.target.llvm.builder import Operand, Term, spell
+
+_Rule = Callable[..., Operand]
+
+
+def _divide(a: Operand, b: Operand) -> Operand:
+    quotient = a / _safe_divisor(b)
+    if a.dtype.is_signed:
+        quotient = b.equals(-1).select(-a, quotient)
+    return b.equals(0).select(0, quotient)
+
+
+def _safe_divisor(b: Operand) -> Operand:
+    traps = b.equals(0) | b.equals(-1) if b.dtype.is_signed else b.equals(0)
+    return traps.select(1, b)
+
+
+def _shift_left(a: Operand, count: Operand) -> Operand:
+    return (count.bits() < a.dtype.bits).select(a << count, 0)
+
+
+def _shift_right(a: Operand, count: Operand) -> Operand:
+    if a.dtype.is_signed:
+        return a >> count.bits().at_most(a.dtype.bits - 1)
+    return (count < a.dtype.bits).select(a >> count, 0)
+
+
+_COMMON: dict[Op, _Rule] = {
+    Op.LT: Operand.__lt__,
+    Op.LE: Operand.__le__,
+    Op.EQ: Operand.equals,
+    Op.NE: Operand.differs,
+    Op.ABS: Operand.__abs__,
+}
+_RING: dict[Op, _Rule] = {
+    Op.ADD: Operand.__add__,
+    Op.SUB: Operand.__sub__,
+    Op.MUL: Operand.__mul__,
+    Op.NEG: Operand.__neg__,
+}
+_BITWISE: dict[Op, _Rule] = {
+    Op.AND: Operand.__and__,
+    Op.OR: Operand.__or__,
+    Op.XOR: Operand.__xor__,
+    Op.NOT: Operand.__invert__,
+}
+_BOOL: dict[Op, _Rule] = {
+    **_COMMON,
+    **_BITWISE,
+    Op.ADD: Operand.__or__,
+    Op.MAX: Operand.__or__,
+    Op.MUL: Operand.__and__,
+    Op.MIN: Operand.__and__,
+}
+_INTEGER: dict[Op, _Rule] = {
+    **_COMMON,
+    **_RING,
+    **_BITWISE,
+    Op.DIV: _divide,
+    Op.REM: lambda a, b: a % _safe_divisor(b),
+    Op.MAX: Operand.at_least,
+    Op.MIN: Operand.at_most,
+    Op.SHL: _shift_left,
+    Op.SHR: _shift_right,
+}
+_ROUNDINGS = {Op.FLOOR: "floor", Op.CEIL: "ceil", Op.ROUND: "roundeven"}
+
+
+class Arithmetic:
+    """A target says what its chip has, and overrides what the chip does better."""
+
+    def __init__(self, *, has_fma: bool, has_rounding: bool, converts: frozenset[DType]) -> None:
+        self._has_fma = has_fma
+        self._has_rounding = has_rounding
+        self._converts = converts  # the 16-bit floats that it converts to and from f32
+        self._floating: dict[Op, _Rule] = {
+            **_COMMON,
+            **_RING,
+            Op.DIV: Operand.__truediv__,
+            Op.REM: remainder.fmod,
+            Op.MAX: self.maximum,
+            Op.MIN: self.minimum,
+            Op.FMA: self.multiply_add,
+            Op.SQRT: lambda x: x.intrinsic("sqrt"),
+            Op.EXP: self.exp,
+            Op.LOG: lambda x: exponential.log(self, x),
+            Op.POW: lambda x, y: exponential.power(self, x, y),
+            Op.TANH: lambda x: sigmoidal.tanh(self, x),
+            Op.ERF: lambda x: sigmoidal.erf(self, x),
+            Op.SIN: lambda x: trigonometric.sin(self, x),
+            Op.COS: lambda x: trigonometric.cos(self, x),
+            Op.FLOOR: lambda x: self.round(x, Op.FLOOR),
+            Op.CEIL: lambda x: self.round(x, Op.CEIL),
+            Op.ROUND: self.round,
+        }
+
+    def compute(self, op: Op, operands: Sequence[Operand], result: DType) -> Operand:
+        first = operands[0]
+        dtype = first.dtype
+        if op is Op.SELECT:
+            return first.select(operands[1], operands[2])
+        if op is Op.CAST:
+            return self.cast(first, result)
+        if op is Op.BITCAST:
+            return conversions.from_stored(conversions.to_stored(first), result)
+        rules = self._floating if dtype.is_float else _INTEGER if dtype.is_integer else _BOOL
+        if op not in rules:
+            raise KernelError(f"{op.value} is not defined on {dtype}")
+        if dtype.wide is not dtype:
+            return self.compute_narrow(op, operands)
+        return rules[op](*operands)
+
+    def compute_narrow(self, op: Op, operands: Sequence[Operand]) -> Operand:
+        """An operation on f16 or bf16. f32 is wide enough that rounding twice does no harm."""
+        first = operands[0]
+        if op is Op.NEG:
+            return (first.bits() ^ 0x8000).view(first.dtype)
+        if op is Op.ABS:
+            return (first.bits() & 0x7FFF).view(first.dtype)
+        wide = DType.F64 if op is Op.FMA else DType.F32
+        result = self._floating[op](*(self.cast(operand, wide) for operand in operands))
+        return result if op in COMPARISONS else self.cast(result, first.dtype)
+
+    def cast(self, x: Operand, dtype: DType) -> Operand:
+        if x.dtype is dtype:
+            return x
+        if x.dtype.wide is not x.dtype:
+            return self.cast(self._widen(x), dtype)
+        if dtype is DType.BOOL:
+            return x.differs(0)
+        if dtype.wide is not dtype:
+            # An integer that f32 would round is infinite in f16 anyway.
+            if x.dtype is DType.F64 or (dtype is DType.BF16 and x.dtype.is_integer):
+                x = conversions.to_odd_f32(x) if x.dtype.bits >= 32 else x
+            return self._narrow(self.cast(x, DType.F32), dtype)
+        if x.dtype.is_float and dtype.is_integer:
+            return conversions.saturate(x, dtype)
+        return x.convert(dtype)
+
+    def _widen(self, x: Operand) -> Operand:
+        if x.dtype is DType.BF16:
+            return conversions.bf16_to_f32(x)
+        if x.dtype not in self._converts:
+            return conversions.f16_to_f32(x)
+        result = Type(DType.F32, x.width)
+        return x.builder.define(
+            result, f"fpext {conversions.to_native(x).typed} to {spell(result)}"
+        )
+
+    def _narrow(self, x: Operand, dtype: DType) -> Operand:
+        if dtype in self._converts:
+            native = conversions.native_spelling(Type(dtype, x.width))
+            return conversions.from_native(x, dtype, f"fptrunc {x.typed} to {native}")
+        return conversions.f32_to_f16(x) if dtype is DType.F16 else conversions.f32_to_bf16(x)
+
+    def maximum(self, a: Operand, b: Operand) -> Operand:
+        return b.is_nan().select(b, a.at_least(b))
+
+    def minimum(self, a: Operand, b: Operand) -> Operand:
+        return b.is_nan().select(b, a.at_most(b))
+
+    def multiply_add(self, a: Operand, b: Term, c: Term) -> Operand:
+        return a.intrinsic("fma", b, c) if self._has_fma else a * b + c
+
+    def quick_divide(self, a: Operand, b: Operand) -> Operand:
+        return a / b
+
+    def exp(self, x: Operand) -> Operand:
+        return exponential.exp(self, x)
+
+    def round(self, x: Operand, direction: Op = Op.ROUND) -> Operand:
+        if self._has_rounding:
+            return x.intrinsic(_ROUNDINGS[direction])
+        whole = 2.0**x.dtype.mantissa_bits  # from here up there are only integers
+        nearest = ((abs(x) + whole) - whole).intrinsic("copysign", x)
+        if direction is Op.FLOOR:
+            nearest = (nearest > x).select(nearest - 1, nearest)
+        elif direction is Op.CEIL:
+            nearest = (nearest < x).select(nearest + 1, nearest)
+        return (abs(x) < whole).select(nearest.intrinsic("copysign", x), x)

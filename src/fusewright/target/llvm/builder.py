@@ -1,0 +1,344 @@
+"""Writes one LLVM function as text, from typed operands that overload Python's operators.
+
+The operators are LLVM's own, so the caller rules out a zero divisor or an oversized shift. f16 and
+bf16 are held as i16, because LLVM calls helpers for them on some chips wherever it sees them.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from fusewright.dtypes import DType
+from fusewright.kernel.ir import Type
+
+UNSIGNED = {8: DType.U8, 16: DType.U16, 32: DType.U32, 64: DType.U64}
+SIGNED = {8: DType.I8, 16: DType.I16, 32: DType.I32, 64: DType.I64}
+_ELEMENTS = {DType.BOOL: "i1", DType.F32: "float", DType.F64: "double"}
+
+Term: TypeAlias = "Operand | float"
+
+
+def vector_of(element: str, width: int) -> str:
+    return element if width == 1 else f"<{width} x {element}>"
+
+
+def spell(type: Type) -> str:
+    return vector_of(_ELEMENTS.get(type.dtype, f"i{type.dtype.bits}"), type.width)
+
+
+def _spell_number(number: float, dtype: DType) -> str:
+    if dtype is DType.BOOL:
+        return "true" if number else "false"
+    if dtype.is_integer:
+        half = 1 << (dtype.bits - 1)
+        return str((int(number) + half) % (2 * half) - half)
+    rounded = np.array(number, dtype.numpy)
+    if dtype.bits == 16:
+        return str(rounded.view(np.int16))
+    return "0x" + struct.pack(">d", float(rounded)).hex()
+
+
+class Argument(Protocol):
+    @property
+    def typed(self) -> str:
+        """The type and then the value, as in `i32 %v7`."""
+
+
+@dataclass(frozen=True)
+class Raw:
+    """A value whose type the kernel IR has no name for."""
+
+    spelling: str
+    text: str
+
+    @property
+    def typed(self) -> str:
+        return f"{self.spelling} {self.text}"
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    builder: Builder
+    type: Type
+    text: str
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def width(self) -> int:
+        return self.type.width
+
+    @property
+    def typed(self) -> str:
+        return f"{spell(self.type)} {self.text}"
+
+    def like(self, term: Term) -> Operand:
+        """A number becomes a constant of this operand's type."""
+        return term if isinstance(term, Operand) else self.builder.constant(self.type, [term])
+
+    def binary(self, instruction: str, other: Term) -> Operand:
+        return self.builder.define(
+            self.type, f"{instruction} {self.typed}, {self.like(other).text}"
+        )
+
+    def _pick(self, floating: str, signed: str, unsigned: str = "") -> str:
+        if self.dtype.is_float:
+            return floating
+        return signed if self.dtype.is_signed else unsigned or signed
+
+    def __add__(self, other: Term) -> Operand:
+        return self.binary(self._pick("fadd", "add"), other)
+
+    def __sub__(self, other: Term) -> Operand:
+        return self.binary(self._pick("fsub", "sub"), other)
+
+    def __rsub__(self, other: float) -> Operand:
+        return self.like(other) - self
+
+    def __mul__(self, other: Term) -> Operand:
+        return self.binary(self._pick("fmul", "mul"), other)
+
+    def __truediv__(self, other: Term) -> Operand:
+        return self.binary(self._pick("fdiv", "sdiv", "udiv"), other)
+
+    def __mod__(self, other: Term) -> Operand:
+        return self.binary("srem" if self.dtype.is_signed else "urem", other)
+
+    def __and__(self, other: Term) -> Operand:
+        return self.binary("and", other)
+
+    def __or__(self, other: Term) -> Operand:
+        return self.binary("or", other)
+
+    def __xor__(self, other: Term) -> Operand:
+        return self.binary("xor", other)
+
+    def __lshift__(self, other: Term) -> Operand:
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: Term) -> Operand:
+        return self.binary("ashr" if self.dtype.is_signed else "lshr", other)
+
+    def __invert__(self) -> Operand:
+        return self ^ -1
+
+    def __neg__(self) -> Operand:
+        if self.dtype.is_float:
+            return self.builder.define(self.type, f"fneg {self.typed}")
+        return 0 - self
+
+    def __abs__(self) -> Operand:
+        if self.dtype.is_float:
+            return self.intrinsic("fabs")
+        return (self < 0).select(-self, self) if self.dtype.is_signed else self
+
+    def _compare(self, instruction: str, other: Term) -> Operand:
+        return replace(self.binary(instruction, other), type=Type(DType.BOOL, self.width))
+
+    def __lt__(self, other: Term) -> Operand:
+        return self._compare(self._pick("fcmp olt", "icmp slt", "icmp ult"), other)
+
+    def __le__(self, other: Term) -> Operand:
+        return self._compare(self._pick("fcmp ole", "icmp sle", "icmp ule"), other)
+
+    def __gt__(self, other: Term) -> Operand:
+        return self._compare(self._pick("fcmp ogt", "icmp sgt", "icmp ugt"), other)
+
+    def __ge__(self, other: Term) -> Operand:
+        return self._compare(self._pick("fcmp oge", "icmp sge", "icmp uge"), other)
+
+    def equals(self, other: Term) -> Operand:
+        return self._compare(self._pick("fcmp oeq", "icmp eq"), other)
+
+    def differs(self, other: Term) -> Operand:
+        return self._compare(self._pick("fcmp une", "icmp ne"), other)
+
+    def is_nan(self) -> Operand:
+        return self.differs(self)
+
+    def at_most(self, limit: Term) -> Operand:
+        """A NaN stays."""
+        return (self > limit).select(limit, self)
+
+    def at_least(self, limit: Term) -> Operand:
+        """A NaN stays."""
+        return (self < limit).select(limit, self)
+
+    def select(self, if_true: Term, if_false: Term) -> Operand:
+        """At least one of the choices is an operand, which gives the type."""
+        model = next(choice for choice in (if_true, if_false) if isinstance(choice, Operand))
+        choices = f"{model.like(if_true).typed}, {model.like(if_false).typed}"
+        return self.builder.define(model.type, f"select {self.typed}, {choices}")
+
+    def any(self) -> Operand:
+        if self.width == 1:
+            return self
+        return self.builder.call(Type(DType.BOOL), "llvm.vector.reduce.or", self)
+
+    def intrinsic(self, name: str, *others: Term) -> Operand:
+        """One of LLVM's elementwise intrinsics whose operands all have the result's type."""
+        return self.builder.call(self.type, f"llvm.{name}", self, *map(self.like, others))
+
+    def convert(self, dtype: DType) -> Operand:
+        """As in C: a float that is out of an integer's range gives poison. Not for f16 or bf16."""
+        source, result = self.dtype, Type(dtype, self.width)
+        if spell(result) == spell(self.type):
+            return replace(self, type=result)
+        if source.is_float and dtype.is_float:
+            instruction = "fpext" if dtype.bits > source.bits else "fptrunc"
+        elif source.is_float:
+            instruction = "fptosi" if dtype.is_signed else "fptoui"
+        elif dtype.is_float:
+            instruction = "sitofp" if source.is_signed else "uitofp"
+        elif dtype.bits < source.bits:
+            instruction = "trunc"
+        else:
+            instruction = "sext" if source.is_signed else "zext"
+        return self.builder.define(result, f"{instruction} {self.typed} to {spell(result)}")
+
+    def view(self, dtype: DType) -> Operand:
+        """The same bits as another type. Not for bool."""
+        result = Type(dtype, self.width * self.dtype.bits // dtype.bits)
+        if spell(result) == spell(self.type):
+            return replace(self, type=result)
+        return self.builder.define(result, f"bitcast {self.typed} to {spell(result)}")
+
+    def bits(self) -> Operand:
+        return self.view(UNSIGNED[self.dtype.bits])
+
+    def element(self, index: int) -> Operand:
+        if self.width == 1:
+            return self
+        return self.builder.define(Type(self.dtype), f"extractelement {self.typed}, i32 {index}")
+
+    def elements(self) -> list[Operand]:
+        return [self.element(index) for index in range(self.width)]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A mutable register: stack memory until LLVM promotes it."""
+
+    builder: Builder
+    type: Type
+    pointer: Raw
+
+    def get(self) -> Operand:
+        return self.builder.define(self.type, f"load {spell(self.type)}, {self.pointer.typed}")
+
+    def set(self, value: Operand) -> None:
+        self.builder.emit(f"store {value.typed}, {self.pointer.typed}")
+
+
+class Builder:
+    """LLVM's parser declares the intrinsics, and adds the types to their names."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._globals: dict[str, None] = {}
+        self._allocations: list[str] = []
+        self._lines: list[str] = []
+
+    def _fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def emit(self, instruction: str) -> None:
+        self._lines.append(f"  {instruction}")
+
+    def raw(self, spelling: str, instruction: str) -> Raw:
+        name = self._fresh("%v")
+        self.emit(f"{name} = {instruction}")
+        return Raw(spelling, name)
+
+    def define(self, type: Type, instruction: str) -> Operand:
+        return Operand(self, type, self.raw("", instruction).text)
+
+    def constant(self, type: Type, numbers: Sequence[float]) -> Operand:
+        """One number fills the whole width."""
+        texts = [_spell_number(number, type.dtype) for number in numbers]
+        if type.width == 1:
+            return Operand(self, type, texts[0])
+        element = spell(Type(type.dtype))
+        if len(set(texts)) == 1:
+            return Operand(self, type, f"splat ({element} {texts[0]})")
+        return Operand(self, type, "<" + ", ".join(f"{element} {text}" for text in texts) + ">")
+
+    def int32(self, number: int) -> Operand:
+        return self.constant(Type(DType.I32), [number])
+
+    def call(self, result: Type, function: str, *arguments: Argument) -> Operand:
+        return self.define(result, f"call {spell(result)} @{function}({listed(arguments)})")
+
+    def run(self, function: str, *arguments: Argument) -> None:
+        self.emit(f"call void @{function}({listed(arguments)})")
+
+    def fields(self, aggregate: Raw, dtype: DType, count: int) -> list[Operand]:
+        extract = f"extractvalue {aggregate.typed}"
+        return [self.define(Type(dtype), f"{extract}, {index}") for index in range(count)]
+
+    def add_global(self, text: str) -> None:
+        self._globals[text] = None
+
+    def allocate(self, spelling: str) -> Raw:
+        name = self._fresh("%v")
+        self._allocations.append(f"  {name} = alloca {spelling}")
+        return Raw("ptr", name)
+
+    def slot(self, type: Type) -> Slot:
+        return Slot(self, type, self.allocate(spell(type)))
+
+    def slot_holding(self, value: Operand) -> Slot:
+        slot = self.slot(value.type)
+        slot.set(value)
+        return slot
+
+    def label(self) -> str:
+        return self._fresh("b")
+
+    def start_block(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+
+    def jump(self, label: str) -> None:
+        self.emit(f"br label %{label}")
+
+    def branch(self, condition: Operand, if_true: str, if_false: str, suffix: str = "") -> None:
+        self.emit(f"br {condition.typed}, label %{if_true}, label %{if_false}{suffix}")
+
+    @contextmanager
+    def when(self, condition: Operand) -> Iterator[None]:
+        inside, after = self.label(), self.label()
+        self.branch(condition, inside, after)
+        self.start_block(inside)
+        yield
+        self.jump(after)
+        self.start_block(after)
+
+    def begin_loop(self) -> str:
+        top = self.label()
+        self.jump(top)
+        self.start_block(top)
+        return top
+
+    def repeat_if(self, condition: Operand, top: str) -> None:
+        """Ends the loop that began at `top`. No later stage may unroll it."""
+        after, loop = self.label(), self._fresh("!")
+        self.add_global(f'{loop} = distinct !{{{loop}, !{{!"llvm.loop.unroll.disable"}}}}')
+        self.branch(condition, top, after, f", !llvm.loop {loop}")
+        self.start_block(after)
+
+    def module(self, signature: str) -> str:
+        body = [*self._allocations, *self._lines, "  ret void"]
+        return "\n".join([f"define {signature} {{", *body, "}", *self._globals, ""])
+
+
+def listed(arguments: Sequence[Argument]) -> str:
+    return ", ".join(argument.typed for argument in arguments)

@@ -1,0 +1,94 @@
+"""Conversions between element types that need no instruction beyond f32, f64 and integers."""
+
+from __future__ import annotations
+
+from fusewright.dtypes import DType
+from fusewright.kernel.ir import Type
+from fusewright.target.llvm.builder import Operand, Raw, spell, vector_of
+
+_NATIVE = {DType.F16: "half", DType.BF16: "bfloat"}
+_F32_INFINITY = 0x7F800000
+_F16_REBIAS = (127 - 15) << 23
+_F16_LEAST_NORMAL = _F16_REBIAS + (1 << 23)  # as the bits of an f32
+
+
+def native_spelling(type: Type) -> str:
+    """LLVM's floating-point type for f16 or bf16, which only chips that have it may see."""
+    return vector_of(_NATIVE[type.dtype], type.width)
+
+
+def to_native(x: Operand) -> Raw:
+    spelling = native_spelling(x.type)
+    return x.builder.raw(spelling, f"bitcast {x.typed} to {spelling}")
+
+
+def from_native(model: Operand, dtype: DType, instruction: str) -> Operand:
+    """The result of an instruction that gives a native f16 or bf16, as wide as `model`."""
+    result = Type(dtype, model.width)
+    native = model.builder.raw(native_spelling(result), instruction)
+    return model.builder.define(result, f"bitcast {native.typed} to {spell(result)}")
+
+
+def to_stored(x: Operand) -> Operand:
+    """A bool is a byte in memory."""
+    return x.convert(DType.U8) if x.dtype is DType.BOOL else x
+
+
+def from_stored(x: Operand, dtype: DType) -> Operand:
+    return x.view(DType.U8).differs(0) if dtype is DType.BOOL else x.view(dtype)
+
+
+def stored_type(dtype: DType) -> DType:
+    return DType.U8 if dtype is DType.BOOL else dtype
+
+
+def saturate(x: Operand, dtype: DType) -> Operand:
+    """Truncates an f32 or f64 to the nearest integer that `dtype` holds. NaN gives 0."""
+    lowest, highest = dtype.limits
+    truncated = (x > float(lowest)).select(x.convert(dtype), lowest)
+    return x.is_nan().select(0, (x >= float(highest)).select(highest, truncated))
+
+
+def bf16_to_f32(x: Operand) -> Operand:
+    return (x.bits().convert(DType.U32) << 16).view(DType.F32)
+
+
+def f32_to_bf16(x: Operand) -> Operand:
+    rounded = x.is_nan().select(0x7FC0, _shift_to_nearest_even(x.bits(), 16))
+    return rounded.convert(DType.U16).view(DType.BF16)
+
+
+def f16_to_f32(x: Operand) -> Operand:
+    bits = x.bits().convert(DType.U32)
+    magnitude = bits & 0x7FFF
+    normal = (magnitude << 13) + _F16_REBIAS
+    subnormal = (magnitude.view(DType.I32).convert(DType.F32) * 2.0**-24).bits()
+    finite = (magnitude < 0x400).select(subnormal, normal)
+    unsigned = (magnitude < 0x7C00).select(finite, normal | _F32_INFINITY)
+    return (unsigned | ((bits & 0x8000) << 16)).view(DType.F32)
+
+
+def f32_to_f16(x: Operand) -> Operand:
+    magnitude = abs(x).bits()
+    normal = _shift_to_nearest_even(magnitude - _F16_REBIAS, 13).at_most(0x7C00)
+    # Floats from 0.5 up are as far apart as f16's subnormals, so the addition rounds to one.
+    subnormal = (abs(x) + 0.5).bits() & 0x7FF
+    number = (magnitude < _F16_LEAST_NORMAL).select(subnormal, normal)
+    unsigned = x.is_nan().select(0x7E00, number)
+    return (unsigned | ((x.bits() >> 16) & 0x8000)).convert(DType.U16).view(DType.F16)
+
+
+def to_odd_f32(x: Operand) -> Operand:
+    """An inexact result gets an odd significand, so that rounding it again is not wrong."""
+    if x.dtype.is_integer and x.dtype.bits == 64:
+        sticky = (x | ((x & 0x7FF) + 0x7FF)) & ~0x7FF
+        x = (abs(x).bits() < 2**53).select(x, sticky)
+    x = x.convert(DType.F64)
+    nearest = x.convert(DType.F32)
+    back = nearest.convert(DType.F64)
+    towards_zero = nearest.bits() - (abs(back) > abs(x)).convert(DType.U32)
+    return (towards_zero | back.differs(x).convert(DType.U32)).view(DType.F32)
+
+
+def _shift_to_nearest_even(bits: Operand, count: int) -> Operand:
+    return (bits + ((1 << (count - 1)) - 1) + ((bits >> count) & 1)) >> count

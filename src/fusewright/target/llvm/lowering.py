@@ -1,0 +1,175 @@
+"""The walk over a kernel's statements. A target supplies memory access and cooperation."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from fusewright.errors import KernelError
+from fusewright.kernel import ir
+from fusewright.target.chip import Chip
+from fusewright.target.llvm import conversions, vectors
+from fusewright.target.llvm.arithmetic import Arithmetic
+from fusewright.target.llvm.builder import Builder, Operand, Raw, Slot
+from fusewright.target.llvm.loops import CountedLoop
+from fusewright.target.llvm.offsets import Offsets, Sum
+
+INVARIANT = ", !invariant.load !{}"
+
+
+def is_constant(memory: ir.Memory) -> bool:
+    return isinstance(memory, ir.Parameter) and memory.access is ir.Access.CONSTANT
+
+
+class Lowering(ABC):
+    def __init__(self, kernel: ir.Kernel, chip: Chip, arithmetic: Arithmetic) -> None:
+        _check(kernel, chip)
+        self.kernel = kernel
+        self.chip = chip
+        self.arithmetic = arithmetic
+        self.builder = Builder()
+        self.offsets = Offsets()
+        self.values: dict[ir.Value, Operand] = {}
+        self.bases: dict[ir.Memory, Raw] = {}
+        self._slots: dict[ir.Variable, Slot] = {}
+
+    @abstractmethod
+    def module(self) -> str:
+        """The whole kernel, as LLVM IR."""
+
+    @abstractmethod
+    def position(self, place: ir.Place) -> Operand: ...
+
+    @abstractmethod
+    def load(self, load: ir.Load, type: ir.Type) -> Operand:
+        """Reads a value of `type`, in which a bool has become a byte."""
+
+    @abstractmethod
+    def store(self, store: ir.Store, value: Operand) -> None: ...
+
+    @abstractmethod
+    def count_in(self, counter: Raw, last: Operand) -> Operand:
+        """Atomically counts up, or from `last` to zero, and gives the count before."""
+
+    @abstractmethod
+    def define_on_target(self, definition: ir.Definition) -> Operand:
+        """Lowers a definition that involves a warp's other lanes."""
+
+    @abstractmethod
+    def run_on_target(self, statement: ir.Statement) -> None:
+        """Lowers a barrier, a signal, a copy or a hint."""
+
+    def merge_bits(self, word: Operand, mask: int, fill: int) -> Operand:
+        return (word & mask) ^ fill
+
+    def permute(self, sources: Sequence[Operand], picks: Sequence[int]) -> Operand:
+        return vectors.permute(sources, picks)
+
+    def address(self, memory: ir.Memory, offset: ir.Value) -> Raw:
+        return self.offsets.address(self.bases[memory], memory, self.values[offset])
+
+    def lower(self, body: ir.Body) -> None:
+        for statement in body:
+            if isinstance(statement, ir.If):
+                self._if(statement)
+            elif isinstance(statement, ir.For):
+                self._for(statement)
+            else:
+                try:
+                    self._simple(statement)
+                except KernelError as error:
+                    raise _error(self.kernel, str(error), statement.line) from None
+
+    def _simple(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Definition():
+                self.values[statement.result] = self._define(statement)
+            case ir.Set():
+                self._slot(statement.variable).set(self.values[statement.value])
+            case ir.Store():
+                self.store(statement, conversions.to_stored(self.values[statement.value]))
+            case _:
+                self.run_on_target(statement)
+
+    def _define(self, definition: ir.Definition) -> Operand:
+        type = definition.result.type
+        match definition:
+            case ir.Literal(elements=elements):
+                result = self.builder.constant(type, elements)
+                if type.dtype.is_integer:
+                    self.offsets.note(result, Sum(constant=int(elements[0])))
+                return result
+            case ir.Compute():
+                operands = [self.values[operand] for operand in definition.operands]
+                result = self.arithmetic.compute(definition.op, operands, type.dtype)
+                self.offsets.follow(definition.op, operands, result)
+                return result
+            case ir.Position():
+                return self.position(definition.place)
+            case ir.MergeBits():
+                word = self.values[definition.word]
+                return self.merge_bits(word, definition.mask, definition.fill)
+            case ir.Permute():
+                sources = [self.values[source] for source in definition.sources]
+                return self.permute(sources, definition.picks)
+            case ir.Get():
+                return self._slot(definition.variable).get()
+            case ir.Load():
+                stored = ir.Type(conversions.stored_type(type.dtype), type.width)
+                return conversions.from_stored(self.load(definition, stored), type.dtype)
+            case ir.Arrive():
+                last = self.builder.int32(definition.expected - 1)
+                counter = self.address(definition.counters, definition.offset)
+                return self.count_in(counter, last).equals(last)
+            case ir.Mma(atom=atom) if atom not in self.chip.atoms:
+                raise KernelError(f"{self.chip.name} has no matrix instruction {atom.name}")
+            case _:
+                return self.define_on_target(definition)
+
+    def lacks(self, statement: ir.Statement) -> KernelError:
+        return KernelError(f"{self.chip.name} has no {type(statement).__name__}")
+
+    def _slot(self, variable: ir.Variable) -> Slot:
+        if variable not in self._slots:
+            self._slots[variable] = self.builder.slot(variable.type)
+        return self._slots[variable]
+
+    def _if(self, statement: ir.If) -> None:
+        builder = self.builder
+        then, otherwise, after = builder.label(), builder.label(), builder.label()
+        builder.branch(self.values[statement.condition], then, otherwise)
+        for label, body in ((then, statement.then), (otherwise, statement.otherwise)):
+            builder.start_block(label)
+            self.lower(body)
+            builder.jump(after)
+        builder.start_block(after)
+
+    def _for(self, loop: ir.For) -> None:
+        if loop.step < 1 or loop.unroll < 1:
+            raise _error(self.kernel, "a loop's step and unroll must be positive", loop.line)
+
+        def iteration(counter: Operand) -> None:
+            self.values[loop.counter] = counter
+            self.lower(loop.body)
+
+        start, stop = self.values[loop.start], self.values[loop.stop]
+        CountedLoop(self.offsets, loop.step, iteration).emit(start, stop, loop.unroll)
+
+
+def _error(kernel: ir.Kernel, problem: str, line: str = "") -> KernelError:
+    return KernelError(f"{line}{': ' if line else ''}in kernel {kernel.name}: {problem}")
+
+
+def _check(kernel: ir.Kernel, chip: Chip) -> None:
+    if not re.fullmatch(r"[A-Za-z]\w*|_\w+", kernel.name, re.ASCII):
+        raise KernelError(f"a kernel's name must be a C identifier, and {kernel.name!r} is not")
+    if kernel.lanes != chip.lanes:
+        raise _error(kernel, f"warps have {kernel.lanes} lanes, but {chip.lanes} on {chip.name}")
+    for count, least, most, what in (
+        (kernel.threads, 1, chip.max_threads, "threads in a block"),
+        (kernel.blocks, 0, 2**31 - 1, "blocks"),
+        (kernel.shared_bytes, 0, chip.shared_bytes, "bytes of shared memory"),
+    ):
+        if not least <= count <= most:
+            raise _error(kernel, f"{count} {what}, but {chip.name} allows {least} to {most}")

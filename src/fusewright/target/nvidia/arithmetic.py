@@ -1,0 +1,86 @@
+"""The operations that NVIDIA GPUs do better than the shared arithmetic would."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from fusewright.dtypes import DType
+from fusewright.kernel.ir import Type
+from fusewright.scalar import Op
+from fusewright.target.llvm import conversions
+from fusewright.target.llvm.arithmetic import Arithmetic
+from fusewright.target.llvm.builder import UNSIGNED, Operand, listed
+from fusewright.target.llvm.vectors import join
+from fusewright.target.nvidia import ptx
+from fusewright.target.nvidia.chips import Generation
+
+_PACKED_INSTRUCTIONS = {Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul"}
+_PACKED_INTRINSICS = {Op.FMA: "llvm.fma", Op.MAX: "llvm.maximum", Op.MIN: "llvm.minimum"}
+
+# The least f32 whose exponential overflows. Its correction is positive, so infinity stays.
+_EXP_OVERFLOW = 88.72283935546875
+_EXP_UNDERFLOW = -105.0
+_LN2_NEAREST = float(DType.F32.numpy.type(math.log(2)))
+
+
+class NvidiaArithmetic(Arithmetic):
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._packed = frozenset({DType.F16, DType.BF16})
+        if not generation.is_ampere_or_later:
+            self._packed -= {DType.BF16}
+        super().__init__(has_fma=True, has_rounding=True, converts=self._packed)
+
+    def compute_narrow(self, op: Op, operands: Sequence[Operand]) -> Operand:
+        first = operands[0]
+        is_packed = op in _PACKED_INSTRUCTIONS or op in _PACKED_INTRINSICS
+        if op in (Op.MAX, Op.MIN):
+            is_packed = self._generation.is_ampere_or_later
+        if not is_packed or first.dtype not in self._packed:
+            return super().compute_narrow(op, operands)
+        natives = [conversions.to_native(operand) for operand in operands]
+        if op in _PACKED_INSTRUCTIONS:
+            instruction = f"{_PACKED_INSTRUCTIONS[op]} {natives[0].typed}, {natives[1].text}"
+        else:
+            instruction = f"call {natives[0].spelling} @{_PACKED_INTRINSICS[op]}({listed(natives)})"
+        return conversions.from_native(first, first.dtype, instruction)
+
+    def cast(self, x: Operand, dtype: DType) -> Operand:
+        """Small integers avoid the conversion unit, which has an eighth of the adder's rate."""
+        is_fast = dtype in (DType.F16, DType.F32) and x.dtype.is_integer
+        if not is_fast or x.dtype.bits > dtype.mantissa_bits:
+            return super().cast(x, dtype)
+        # In a float of this size, the significand's last bit is worth one.
+        whole, bias = 2.0**dtype.mantissa_bits, -int(x.dtype.limits[0])
+        exponent = x.builder.constant(Type(dtype, x.width), [whole])
+        digits = x.bits().convert(UNSIGNED[dtype.bits])
+        shifted = (digits ^ (exponent.bits() | bias)).view(dtype)
+        return self.compute(Op.SUB, [shifted, shifted.like(whole + bias)], dtype)
+
+    def maximum(self, a: Operand, b: Operand) -> Operand:
+        return a.intrinsic("maximum", b)
+
+    def minimum(self, a: Operand, b: Operand) -> Operand:
+        return a.intrinsic("minimum", b)
+
+    def quick_divide(self, a: Operand, b: Operand) -> Operand:
+        return _each(ptx.QUICK_DIVIDE, a, b) if a.dtype is DType.F32 else a / b
+
+    def exp(self, x: Operand) -> Operand:
+        """The hardware's power of two, corrected for the rounding of its argument."""
+        if x.dtype is not DType.F32:
+            return super().exp(x)
+        x = self.minimum(self.maximum(x, x.like(_EXP_UNDERFLOW)), x.like(_EXP_OVERFLOW))
+        exponent = x * math.log2(math.e)
+        lost = x
+        for part in (_LN2_NEAREST, math.log(2) - _LN2_NEAREST):
+            lost = self.multiply_add(exponent, -part, lost)
+        power = _each(ptx.EXP2, exponent)
+        return self.multiply_add(power, lost, power)
+
+
+def _each(intrinsic: str, *operands: Operand) -> Operand:
+    builder, result = operands[0].builder, Type(operands[0].dtype)
+    columns = zip(*(operand.elements() for operand in operands), strict=True)
+    return join([builder.call(result, intrinsic, *column) for column in columns])

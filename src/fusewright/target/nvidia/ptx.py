@@ -1,0 +1,100 @@
+"""PTX that is written as inline assembly, and the names of LLVM's NVVM intrinsics."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusewright.kernel.ir import Cache, Place, Type
+from fusewright.target.llvm.builder import Argument, Builder, Operand, Raw, listed, spell
+
+GLOBAL = "ptr addrspace(1)"
+SHARED = "ptr addrspace(3)"
+LLVM_OPTIONS = ("--nvptx-short-ptr",)  # shared memory has 32-bit addresses
+
+POSITIONS = {
+    Place.THREAD: "llvm.nvvm.read.ptx.sreg.tid.x",
+    Place.BLOCK: "llvm.nvvm.read.ptx.sreg.ctaid.x",
+}
+SHUFFLE_FROM = "llvm.nvvm.shfl.sync.idx.i32"
+SHUFFLE_BUTTERFLY = "llvm.nvvm.shfl.sync.bfly.i32"
+REDUX = "llvm.nvvm.redux.sync.{}"
+EXP2 = "llvm.nvvm.ex2.approx.f32"
+QUICK_DIVIDE = "llvm.nvvm.div.approx.ftz.f"
+
+MERGE_BITS = "lop3.b32 $0, $1, {mask:#x}, {fill:#x}, 0x6a;"  # the truth table of (a & b) ^ c
+CACHE_OPERATORS = {Cache.STREAM: ".cs", Cache.COHERENT: ".cg"}
+PREFETCH = "prefetch.global.L2 [$0];"
+COUNT_IN = "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;"
+BLOCK_BARRIER = "bar.sync 0;"
+WARP_BARRIER = "bar.warp.sync 0xffffffff;"
+AWAIT_PRODUCER = "griddepcontrol.wait;"
+RELEASE_CONSUMER = "griddepcontrol.launch_dependents;"
+INIT_SIGNAL = "mbarrier.init.shared::cta.b64 [$0], 1; fence.proxy.async.shared::cta;"
+PROXY_FENCE = "fence.proxy.async;"
+EXPECT_BYTES = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
+EVICT_FIRST_POLICY = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
+_BULK_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+BULK_COPY = _BULK_COPY + " [$0], [$1], $2, [$3];"
+BULK_COPY_WITH_POLICY = _BULK_COPY + ".L2::cache_hint [$0], [$1], $2, [$3], $4;"
+AWAIT_SIGNAL = (
+    "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
+    "@!done bra again; }"
+)
+
+_REGISTER_CLASSES = {"i16": "h", "i32": "r", "i64": "l", "float": "f", GLOBAL: "l", SHARED: "r"}
+
+
+def registers(first: int, count: int) -> str:
+    """A braced list of an instruction's operands."""
+    return "{" + ", ".join(f"${index}" for index in range(first, first + count)) + "}"
+
+
+def pure(
+    builder: Builder, text: str, result: Type, *arguments: Argument, warp_wide: bool = False
+) -> list[Operand]:
+    """Assembly that only computes, so that LLVM may move, share or drop it.
+
+    It writes `result.width` registers, which are its first operands.
+    """
+    attributes = "nounwind willreturn memory(none)" + (" convergent" if warp_wide else "")
+    return _assembly(builder, text, result, arguments, attributes, is_ordered=False)
+
+
+def ordered(builder: Builder, text: str, result: Type, *arguments: Argument) -> list[Operand]:
+    """Assembly that keeps its place among all accesses to memory that may change."""
+    return _assembly(builder, text, result, arguments, "nounwind", is_ordered=True)
+
+
+def effect(builder: Builder, text: str, *arguments: Argument) -> None:
+    """Ordered assembly with no result, which threads that reach it together also run together."""
+    constraints = ",".join([*_classes(arguments), "~{memory}"])
+    call = f'"{text}", "{constraints}"({listed(arguments)})'
+    builder.emit(f"call void asm sideeffect {call} nounwind convergent")
+
+
+def _classes(arguments: Sequence[Argument]) -> list[str]:
+    return [
+        _REGISTER_CLASSES[a.spelling if isinstance(a, Raw) else a.typed.split()[0]]
+        for a in arguments
+    ]
+
+
+def _assembly(
+    builder: Builder,
+    text: str,
+    result: Type,
+    arguments: Sequence[Argument],
+    attributes: str,
+    *,
+    is_ordered: bool,
+) -> list[Operand]:
+    dtype = result.dtype
+    element = spell(Type(dtype))
+    outputs = [f"={_REGISTER_CLASSES[element]}"] * result.width
+    constraints = ",".join([*outputs, *_classes(arguments), *(["~{memory}"] * is_ordered)])
+    kind = "asm sideeffect" if is_ordered else "asm"
+    call = f'{kind} "{text}", "{constraints}"({listed(arguments)}) {attributes}'
+    if result.width == 1:
+        return [builder.define(result, f"call {element} {call}")]
+    aggregate = "{" + ", ".join([element] * result.width) + "}"
+    return builder.fields(builder.raw(aggregate, f"call {aggregate} {call}"), dtype, result.width)

@@ -1,0 +1,69 @@
+"""What the lanes of a warp do together: shuffles, reductions and matrix instructions."""
+
+from __future__ import annotations
+
+from fusewright.dtypes import DType
+from fusewright.kernel.atom import MmaAtom
+from fusewright.kernel.ir import Type
+from fusewright.scalar import Op
+from fusewright.target.llvm import conversions
+from fusewright.target.llvm.arithmetic import Arithmetic
+from fusewright.target.llvm.builder import UNSIGNED, Operand
+from fusewright.target.llvm.vectors import join
+from fusewright.target.nvidia import ptx
+from fusewright.target.nvidia.chips import LANES, Generation
+
+_EVERY_LANE = -1
+_REDUX = {
+    (Op.ADD, DType.I32): "add",
+    (Op.ADD, DType.U32): "add",
+    (Op.MAX, DType.I32): "max",
+    (Op.MAX, DType.U32): "umax",
+    (Op.MIN, DType.I32): "min",
+    (Op.MIN, DType.U32): "umin",
+}
+
+
+def read_lane(value: Operand, lane: Operand) -> Operand:
+    return _shuffle(ptx.SHUFFLE_FROM, value, lane.convert(DType.I32))
+
+
+def reduce(
+    generation: Generation, arithmetic: Arithmetic, op: Op, value: Operand, lanes: int
+) -> Operand:
+    builder = value.builder
+    if lanes == LANES and generation.is_ampere_or_later and (op, value.dtype) in _REDUX:
+        intrinsic = ptx.REDUX.format(_REDUX[op, value.dtype])
+        return builder.call(value.type, intrinsic, value, builder.int32(_EVERY_LANE))
+    distance = 1
+    while distance < lanes:
+        other = _shuffle(ptx.SHUFFLE_BUTTERFLY, value, builder.int32(distance))
+        value = arithmetic.compute(op, [value, other], value.dtype)
+        distance *= 2
+    if value.dtype is DType.F64 and lanes > 1:
+        # Only f64 arithmetic passes on an operand's NaN, whose bits may differ between lanes.
+        return value.is_nan().select(float("nan"), value)
+    return value
+
+
+def mma(atom: MmaAtom, a: Operand, b: Operand, c: Operand) -> Operand:
+    fragments = [a.view(DType.U32).elements(), b.view(DType.U32).elements(), c.elements()]
+    lists, first = [], 0
+    for count in (c.width, *map(len, fragments)):
+        lists.append(ptx.registers(first, count))
+        first += count
+    inputs = [register for fragment in fragments for register in fragment]
+    text = f"{atom.name} {', '.join(lists)};"
+    return join(ptx.pure(c.builder, text, c.type, *inputs, warp_wide=True))
+
+
+def _shuffle(intrinsic: str, value: Operand, lane: Operand) -> Operand:
+    builder, bits = value.builder, value.dtype.bits
+    words = conversions.to_stored(value).bits().convert(UNSIGNED[max(bits, 32)]).view(DType.U32)
+    members, last_lane = builder.int32(_EVERY_LANE), builder.int32(LANES - 1)
+    moved = [
+        builder.call(Type(DType.U32), intrinsic, members, word, lane, last_lane)
+        for word in words.elements()
+    ]
+    whole = join(moved).view(UNSIGNED[max(bits, 32)]).convert(UNSIGNED[bits])
+    return conversions.from_stored(whole, value.dtype)

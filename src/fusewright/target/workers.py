@@ -1,0 +1,172 @@
+"""Runs LLVM in other processes: it ends the one it is in when it fails, and they run in parallel.
+
+They are plain subprocesses, because `multiprocessing` would import the user's script again.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import io
+import os
+import pickle
+import selectors
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import llvmlite
+
+from fusewright.errors import FusewrightError
+from fusewright.target.cpu.chips import usable_cores
+
+_MOST_WORKERS = 16
+_REMEMBERED_BYTES = 64 << 20
+
+
+class Job(NamedTuple):
+    text: str  # LLVM IR
+    triple: str
+    cpu: str
+    features: str
+    options: tuple[str, ...]  # for LLVM's command line; they stay set, so each names its target
+    wants_object: bool
+
+
+class Output(NamedTuple):
+    assembly: str
+    object: bytes
+
+
+class _Worker:
+    def __init__(self) -> None:
+        script, packages = Path(__file__).with_name("worker.py"), Path(llvmlite.__file__).parents[1]
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed by `release`)
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-S", script, packages],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            start_new_session=True,  # Ctrl-C is for the parent to handle
+        )
+        self._jobs = cast(io.BufferedWriter, self.process.stdin)
+        self.replies = cast(io.BufferedReader, self.process.stdout)
+
+    def send(self, job: Job) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `receive` says why
+            pickle.dump(tuple(job), self._jobs)
+            self._jobs.flush()
+
+    def receive(self) -> Output | str:
+        """The output, or what went wrong."""
+        try:
+            reply = pickle.load(self.replies)
+        except (EOFError, pickle.UnpicklingError):
+            status = self.process.wait()
+            self._log.seek(0)
+            last_words = self._log.read().decode(errors="replace").strip()[-2000:]
+            return f"its process ended with status {status}. {last_words}"
+        return reply if isinstance(reply, str) else Output(*reply)
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.release()
+
+    def release(self) -> None:
+        """Closes the files without flushing them or taking their locks."""
+        for file in (self._jobs.raw, self.replies.raw, self._log):
+            file.close()
+
+
+class Pool:
+    """Starts workers when they are first needed, keeps them, and remembers what they made."""
+
+    def __init__(self, size: int, remembered_bytes: int = _REMEMBERED_BYTES) -> None:
+        self._size = size
+        self._room = remembered_bytes
+        self._lock = threading.Lock()  # one batch at a time, since each can fill every core
+        self._workers: list[_Worker] = []
+        self._outputs: OrderedDict[Job, Output] = OrderedDict()
+
+    @property
+    def process_ids(self) -> list[int]:
+        return [worker.process.pid for worker in self._workers]
+
+    def run(self, jobs: Mapping[Job, str]) -> dict[Job, Output]:
+        """Each job comes with the words that name it in an error."""
+        with self._lock:
+            outputs = {job: self._outputs[job] for job in jobs if job in self._outputs}
+            for job in outputs:
+                self._outputs.move_to_end(job)
+            missing = {job: name for job, name in jobs.items() if job not in outputs}
+            try:
+                outputs.update(self._dispatch(missing))
+            except BaseException:
+                self.close()  # some are still at work on what nobody will ask for
+                raise
+            return outputs
+
+    def _dispatch(self, jobs: Mapping[Job, str]) -> dict[Job, Output]:
+        waiting = sorted(jobs, key=lambda job: len(job.text))  # the longest is taken first
+        idle = self._hire(min(len(jobs), self._size))
+        outputs: dict[Job, Output] = {}
+        with selectors.DefaultSelector() as busy:
+            while len(outputs) < len(jobs):
+                while idle and waiting:
+                    worker, job = idle.pop(), waiting.pop()
+                    worker.send(job)
+                    busy.register(worker.replies, selectors.EVENT_READ, (worker, job))
+                for ready, _ in busy.select():
+                    worker, job = ready.data
+                    busy.unregister(worker.replies)
+                    output = worker.receive()
+                    if isinstance(output, str):
+                        raise FusewrightError(f"LLVM could not compile {jobs[job]}: {output}")
+                    outputs[job] = output
+                    self._remember(job, output)
+                    idle.append(worker)
+        return outputs
+
+    def _hire(self, count: int) -> list[_Worker]:
+        for worker in [worker for worker in self._workers if worker.process.poll() is not None]:
+            self._workers.remove(worker)
+            worker.release()
+        try:
+            while len(self._workers) < count:
+                self._workers.append(_Worker())
+        except OSError as error:
+            raise FusewrightError(f"cannot start a process to generate code: {error}") from error
+        return self._workers[:count]
+
+    def _remember(self, job: Job, output: Output) -> None:
+        self._outputs[job] = output
+        self._room -= _footprint(job, output)
+        while self._room < 0 and self._outputs:
+            self._room += _footprint(*self._outputs.popitem(last=False))
+
+    def close(self) -> None:
+        """Ends the workers. A later job starts new ones."""
+        while self._workers:
+            self._workers.pop().stop()
+
+    def disown(self) -> None:
+        """After a fork, the child leaves the parent's workers to the parent."""
+        for worker in self._workers:
+            worker.release()
+            worker.process.poll()  # finds that it is not our child, and stops tracking it
+        self._workers, self._lock = [], threading.Lock()
+
+
+def _footprint(job: Job, output: Output) -> int:
+    return len(job.text) + len(output.assembly) + len(output.object)
+
+
+POOL = Pool(min(usable_cores(), _MOST_WORKERS))
+atexit.register(POOL.close)
+os.register_at_fork(after_in_child=POOL.disown)
