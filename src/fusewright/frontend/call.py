@@ -1,0 +1,200 @@
+"""One use of an operator, as its handler sees it, and the table of handlers.
+
+A call records what the handler asks for. An attribute, input or output that is left over is
+refused, so a handler cannot ignore one by forgetting it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, TypeVar
+
+from fusewright.dtypes import Array, DType
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontend.folding import value_of
+from fusewright.frontend.onnx_file import OnnxNode
+from fusewright.frontend.onnx_tensors import Weight, element_type
+from fusewright.graph.builder import Tensor
+
+T = TypeVar("T")
+
+MICROSOFT = "com.microsoft"
+
+
+@dataclass(frozen=True)
+class Value:
+    tensor: Tensor
+    bits: int | None = None  # where the model's type is narrower than the tensor's byte
+
+
+class Call:
+    def __init__(self, node: OnnxNode, opset: int, values: Mapping[str, Value]) -> None:
+        self.opset = opset
+        self.output_count = len(node.outputs)
+        self._node = node
+        self._inputs = {place: values[name] for place, name in enumerate(node.inputs) if name}
+        self._unread_inputs = set(self._inputs)
+        self._unread_attributes = set(node.attributes)
+
+    def has_input(self, place: int) -> bool:
+        return place in self._inputs
+
+    def input(self, place: int) -> Tensor:
+        if place not in self._inputs:
+            raise ModelError(f"input {place} is missing")
+        self._unread_inputs.discard(place)
+        return self._inputs[place].tensor
+
+    def optional(self, place: int) -> Tensor | None:
+        return self.input(place) if self.has_input(place) else None
+
+    def inputs(self) -> list[Tensor]:
+        """All the inputs of an operator that takes one or more."""
+        return [self.input(place) for place in range(max(len(self._node.inputs), 1))]
+
+    def packed_bits(self, place: int) -> int | None:
+        """The width of an input whose type is narrower than a byte."""
+        return self._inputs[place].bits if self.has_input(place) else None
+
+    def value(self, place: int) -> Array:
+        """An input that has to be known at import."""
+        return value_of(self.input(place))
+
+    def integers(self, place: int) -> list[int]:
+        tensor = self.input(place)
+        if not tensor.dtype.is_integer or tensor.rank > 1:
+            raise ModelError(f"input {place} must be a list of integers, not {tensor}")
+        return [int(each) for each in self.value(place).reshape(-1)]
+
+    def number(self, place: int) -> int | float:
+        tensor = self.input(place)
+        if tensor.size != 1:
+            raise ModelError(f"input {place} must be one number, not {tensor}")
+        value = self.value(place).item()
+        return float(value) if tensor.dtype.is_float else int(value)
+
+    def listed(self, name: str, place: int, since: int) -> list[int] | None:
+        """Optional integers that were an attribute, and are an input from opset `since`."""
+        if self.opset >= since:
+            return self.integers(place) if self.has_input(place) else None
+        return self.ints(name) if self.has(name) else None
+
+    def has(self, name: str) -> bool:
+        return name in self._node.attributes
+
+    def _attribute(self, name: str, kind: type[T], default: T | None) -> T:
+        self._unread_attributes.discard(name)
+        value = self._node.attributes.get(name, default)
+        if value is None:
+            raise ModelError(f"the attribute {name!r} is missing")
+        if not isinstance(value, kind):
+            raise ModelError(f"the attribute {name!r} has the wrong type ({type(value).__name__})")
+        return value
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        return self._attribute(name, int, default)
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.integer(name, default))
+
+    def real(self, name: str, default: float | None = None) -> float:
+        return self._attribute(name, float, default)
+
+    def text(self, name: str, default: str | None = None) -> str:
+        return self._attribute(name, str, default)
+
+    def weight(self, name: str) -> Weight:
+        return self._attribute(name, Weight, None)
+
+    def numbers(self, name: str) -> list[Any]:
+        return list(self._attribute(name, tuple, None))
+
+    def ints(self, name: str) -> list[int]:
+        values = self.numbers(name)
+        if not all(isinstance(value, int) for value in values):
+            raise ModelError(f"the attribute {name!r} must be a list of integers")
+        return values
+
+    def dtype(self, name: str, default: DType | None = None) -> DType:
+        code = self.integer(name, None if default is None else 0)
+        return element_type(code) if code or default is None else default
+
+    def choice(self, name: str, options: Mapping[Any, T], default: int | str | None = None) -> T:
+        """What an attribute's value stands for."""
+        kind: type[Any] = type(next(iter(options)))
+        value = self._attribute(name, kind, default)
+        if value not in options:
+            allowed = ", ".join(map(repr, options))
+            raise UnsupportedError(f"{name}={value!r} is not supported, only {allowed}")
+        return options[value]
+
+    def require(self, name: str, *allowed: float | str) -> None:
+        """Accepts an attribute only if it is absent or has one of these values."""
+        if self.has(name):
+            self.choice(name, dict.fromkeys(allowed))
+
+    def without_effect(self, *names: str) -> None:
+        """Accepts attributes that cannot change the result."""
+        self._unread_attributes.difference_update(names)
+
+    def refuse_leftovers(self, results: int) -> None:
+        node = self._node
+        extra = [f"the attribute {name!r}" for name in sorted(self._unread_attributes)]
+        extra += [f"input {at} ({node.inputs[at]!r})" for at in sorted(self._unread_inputs)]
+        extra += [
+            f"output {at} ({name!r})"
+            for at, name in enumerate(node.outputs)
+            if name and at >= results
+        ]
+        if extra:
+            verb = "are" if len(extra) > 1 else "is"
+            raise UnsupportedError(f"{' and '.join(extra)} {verb} not supported")
+
+
+class Packed(Enum):
+    """What an operator does with integers narrower than a byte."""
+
+    REFUSES = auto()
+    READS = auto()
+    MOVES = auto()  # its results have the type of its first input
+
+
+Result = Tensor | Value | Sequence[Tensor]
+Handler = Callable[[Call], Result]
+H = TypeVar("H", bound=Handler)
+
+
+@dataclass(frozen=True)
+class Operator:
+    handler: Handler
+    packed: Packed
+
+    def expand(self, node: OnnxNode, opset: int, values: Mapping[str, Value]) -> list[Value]:
+        call = Call(node, opset, values)
+        widths = [bits for at in range(len(node.inputs)) if (bits := call.packed_bits(at))]
+        if widths and self.packed is Packed.REFUSES:
+            raise UnsupportedError(f"{widths[0]}-bit inputs are not supported")
+        result = self.handler(call)
+        bits = call.packed_bits(0) if self.packed is Packed.MOVES else None
+        if isinstance(result, Value):
+            results = [result]
+        else:
+            tensors = [result] if isinstance(result, Tensor) else result
+            results = [Value(tensor, bits) for tensor in tensors]
+        call.refuse_leftovers(len(results))
+        return results
+
+
+OPERATORS: dict[tuple[str, str], Operator] = {}
+
+
+def operator(name: str, domain: str = "", packed: Packed = Packed.REFUSES) -> Callable[[H], H]:
+    """Registers a handler, which expands one operator to primitives."""
+
+    def register(handler: H) -> H:
+        OPERATORS[domain, name] = Operator(handler, packed)
+        return handler
+
+    return register

@@ -1,0 +1,136 @@
+"""ONNX's element types and tensors, wherever their bytes are kept."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from fusewright.dtypes import Array, DType
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.graph.builder import Tensor, constant, reshape
+from fusewright.graph.builder.quantized import unpack
+from fusewright.graph.nodes import Shape
+
+_DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+_FIELDS: dict[int, tuple[int, bool]] = {  # width, and whether it is signed
+    TensorProto.INT4: (4, True),
+    TensorProto.UINT4: (4, False),
+    TensorProto.INT2: (2, True),
+    TensorProto.UINT2: (2, False),
+}
+
+
+def element_type(code: int) -> DType:
+    if code in _DTYPES:
+        return _DTYPES[code]
+    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
+        raise ModelError(f"{code} is not an element type")
+    name = TensorProto.DataType.Name(code).lower()
+    place = ", except in weights" if code in _FIELDS else ""
+    raise UnsupportedError(f"the element type {name} is not supported{place}")
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A tensor of the model. Integers narrower than a byte stay packed."""
+
+    array: Array
+    shape: Shape
+    bits: int | None = None  # the width of a packed integer
+    signed: bool = False
+
+    def tensor(self) -> Tensor:
+        stored = constant(self.array)
+        if self.bits is None:
+            return stored
+        count = None if self.array.ndim > 1 else math.prod(self.shape)
+        return reshape(unpack(stored, self.bits, count, self.signed), self.shape)
+
+
+class WeightReader:
+    """Reads tensors, and maps each external file once. `model` is the path that they are near."""
+
+    def __init__(self, model: Path | None) -> None:
+        self.model = model
+        self.files: dict[str, Array] = {}
+
+    def read(self, proto: TensorProto) -> Weight:
+        shape = tuple(proto.dims)
+        if any(extent < 0 for extent in shape):
+            raise ModelError(f"the shape {list(shape)} has a negative extent")
+        if proto.data_type not in _FIELDS:
+            dtype = element_type(proto.data_type)
+            return Weight(self._elements(proto, dtype, shape), shape)
+        bits, signed = _FIELDS[proto.data_type]
+        fields = 8 // bits
+        if shape and shape[-1] % fields == 0:
+            stored = (*shape[:-1], shape[-1] // fields)
+        else:  # rows do not begin on bytes
+            stored = (-(-math.prod(shape) // fields),)
+        return Weight(self._elements(proto, DType.U8, stored), shape, bits, signed)
+
+    def _elements(self, proto: TensorProto, dtype: DType, shape: Shape) -> Array:
+        size = math.prod(shape) * dtype.bytes
+        if proto.data_location == TensorProto.EXTERNAL:
+            data = self._external(proto, size)
+        elif proto.HasField("raw_data"):
+            data = np.frombuffer(proto.raw_data, np.uint8)
+        elif proto.data_type in _FIELDS:
+            data = np.array(proto.int32_data, np.int32).astype(np.uint8)
+        else:
+            try:
+                data = numpy_helper.to_array(proto).reshape(-1).view(np.uint8)
+            except ValueError as error:
+                raise ModelError(f"its values do not fill the shape {list(shape)}") from error
+        if data.size != size:
+            raise ModelError(f"it has {data.size} bytes, but its type and shape need {size}")
+        array: Array = np.require(data.view(dtype.numpy).reshape(shape), requirements="A")
+        array.flags.writeable = False
+        return array
+
+    def _external(self, proto: TensorProto, size: int) -> Array:
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        location = entries.get("location", "")
+        offset, length = entries.get("offset", "0"), entries.get("length", str(size))
+        if not (offset.isdecimal() and length.isdecimal()):
+            raise ModelError(f"{offset!r} and {length!r} are not an offset and a length")
+        if location not in self.files:
+            self.files[location] = _map_file(self._locate(location))
+        data, end = self.files[location], int(offset) + int(length)
+        if data.size < end:
+            raise ModelError(
+                f"the external data file {location!r} is cut short: "
+                f"it has {data.size} bytes, and {end} are needed"
+            )
+        return data[int(offset) : end]
+
+    def _locate(self, location: str) -> Path:
+        if self.model is None:
+            raise ModelError(
+                f"its data is in the external file {location!r}; "
+                "pass the model's path, or load the data into the ModelProto"
+            )
+        try:
+            path = (self.model.parent / location).resolve()
+        except (OSError, RuntimeError, ValueError) as error:
+            raise ModelError(f"cannot find the external data file {location!r}: {error}") from error
+        # A download cache links the model and its data to one folder of blobs.
+        folders = (self.model.parent.resolve(), self.model.resolve().parent)
+        if not any(path.is_relative_to(folder) for folder in folders):
+            raise ModelError(f"the external data file {location!r} is outside the model's folder")
+        return path
+
+
+def _map_file(path: Path) -> Array:
+    try:
+        if not path.is_file():
+            raise ModelError(f"the external data file {path} is missing")
+        if not path.stat().st_size:
+            return np.zeros(0, np.uint8)
+        return np.asarray(np.memmap(path, np.uint8, "r"))
+    except OSError as error:
+        raise ModelError(f"cannot read the external data file {path}: {error.strerror}") from error

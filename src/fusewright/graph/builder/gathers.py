@@ -1,0 +1,83 @@
+"""Reads at positions that are data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusewright.dtypes import Array
+from fusewright.errors import ModelError
+from fusewright.graph.builder.shapes import resolve_axis
+from fusewright.graph.builder.tensor import Tensor, arrange, constant, indices_of, read
+from fusewright.graph.builder.views import slice_axis, squeeze
+from fusewright.graph.nodes import Constant
+from fusewright.index import Index, weighted_sum
+
+
+def _as_progression(values: Array, indices: Sequence[Index]) -> Index | None:
+    """The values as a linear function of their coordinate, if they are one."""
+    steps = [np.diff(values, axis=axis) for axis in range(values.ndim)]
+    if any(step.size and step.min() != step.max() for step in steps):
+        return None
+    factors = [int(step.flat[0]) if step.size else 0 for step in steps]
+    return weighted_sum(list(zip(indices, factors, strict=True))) + int(values.flat[0])
+
+
+def _coordinate(
+    chosen: Tensor, extent: int, shape: Sequence[int], places: Sequence[int]
+) -> Index | Tensor:
+    """Positions along an axis of `extent`, laid along `places` of the result."""
+    if not chosen.dtype.is_integer:
+        raise ModelError(f"indices must be integers, not {chosen.dtype}")
+    if isinstance(chosen.node, Constant) and chosen.size:
+        for value in (int(chosen.node.value.min()), int(chosen.node.value.max())):
+            if not -extent <= value < extent:
+                raise ModelError(f"index {value} is out of range for an axis of extent {extent}")
+        indices = indices_of(shape)
+        values = chosen.node.value.astype(np.int64) % extent
+        if (index := _as_progression(values, [indices[at] for at in places])) is not None:
+            return index
+    return arrange(chosen, shape, places)
+
+
+def gather(x: Tensor, chosen: Tensor, axis: int = 0) -> Tensor:
+    """NumPy's `take`."""
+    axis = resolve_axis(axis, x.rank)
+    shape = (*x.shape[:axis], *chosen.shape, *x.shape[axis + 1 :])
+    indices, end = indices_of(shape), axis + chosen.rank
+    coordinate = _coordinate(chosen, x.shape[axis], shape, range(axis, end))
+    return read(x, shape, [*indices[:axis], coordinate, *indices[end:]])
+
+
+def gather_elements(x: Tensor, chosen: Tensor, axis: int) -> Tensor:
+    """NumPy's `take_along_axis`, without broadcasting. The result has the shape of `chosen`."""
+    axis = resolve_axis(axis, x.rank)
+    others = (place for place in range(x.rank) if place != axis)
+    if chosen.rank != x.rank or any(chosen.shape[place] > x.shape[place] for place in others):
+        raise ModelError(f"the indices {chosen} do not fit the data {x}")
+    coordinates: list[Index | Tensor] = [*indices_of(chosen.shape)]
+    coordinates[axis] = _coordinate(chosen, x.shape[axis], chosen.shape, range(x.rank))
+    return read(x, chosen.shape, coordinates)
+
+
+def _component(tuples: Tensor, place: int) -> Tensor:
+    if isinstance(tuples.node, Constant):
+        return constant(tuples.node.value[..., place])
+    return squeeze(slice_axis(tuples, -1, place, place + 1), -1)
+
+
+def gather_nd(x: Tensor, tuples: Tensor, batch_rank: int = 0) -> Tensor:
+    """The last axis of `tuples` holds positions along the axes of `x` that follow the batch."""
+    if (
+        not 0 <= batch_rank < tuples.rank
+        or not 1 <= tuples.shape[-1] <= x.rank - batch_rank
+        or tuples.shape[:batch_rank] != x.shape[:batch_rank]
+    ):
+        raise ModelError(f"the indices {tuples} do not fit {x} with {batch_rank} batch axes")
+    *outer, depth = tuples.shape
+    shape = (*outer, *x.shape[batch_rank + depth :])
+    indices = indices_of(shape)
+    chosen = [
+        _coordinate(_component(tuples, at), x.shape[batch_rank + at], shape, range(len(outer)))
+        for at in range(depth)
+    ]
+    return read(x, shape, [*indices[:batch_rank], *chosen, *indices[len(outer) :]])

@@ -1,0 +1,65 @@
+"""Bit fields in bytes, and linear quantisation."""
+
+from fusewright.dtypes import DType
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.graph.builder.functions import clip
+from fusewright.graph.builder.tensor import Tensor, apply, indices_of, iota
+from fusewright.graph.builder.views import repeat
+from fusewright.scalar import Op
+
+
+def fields_per_byte(bits: int) -> int:
+    if bits not in (2, 4, 8):
+        raise UnsupportedError(f"{bits}-bit weights are not supported, only 2, 4 and 8 bits")
+    return 8 // bits
+
+
+def unpack(packed: Tensor, bits: int, count: int | None = None, signed: bool = False) -> Tensor:
+    """The first `count` fields along the last axis, lowest bits first, as uint8 or int8."""
+    if packed.dtype is not DType.U8 or not packed.rank:
+        raise ModelError(f"packed values must be rows of uint8, not {packed}")
+    fields = fields_per_byte(bits)
+    words = repeat(packed, -1, fields, packed.shape[-1] * fields if count is None else count)
+    if fields == 1:
+        return words.bitcast(DType.I8) if signed else words
+    shifts = iota(words.shape, indices_of(words.shape)[-1] % fields * bits).cast(DType.U8)
+    field = (words >> shifts) & ((1 << bits) - 1)
+    half = 1 << (bits - 1)
+    return (field ^ half).cast(DType.I8) - half if signed else field
+
+
+def dequantize(codes: Tensor, scale: Tensor, zero_point: Tensor | int | None = None) -> Tensor:
+    """`(codes - zero_point) * scale` in the scale's type, with an exact difference."""
+    if not codes.dtype.is_integer or not scale.dtype.is_float:
+        raise ModelError(f"cannot dequantize {codes.dtype} with a scale of {scale.dtype}")
+    if codes.dtype.bits > 16 and isinstance(zero_point, Tensor):
+        return dequantize(codes.cast(DType.I64) - zero_point.cast(DType.I64), scale)
+    dtype = scale.dtype if codes.dtype.bits == 8 else scale.dtype.wide
+    centred = codes.cast(dtype)
+    if zero_point is not None:
+        centred -= zero_point.cast(dtype) if isinstance(zero_point, Tensor) else zero_point
+    return (centred * scale.cast(dtype)).cast(scale.dtype)
+
+
+def dequantize_blocks(
+    codes: Tensor, scales: Tensor, zero_points: Tensor | int | None, block: int, axis: int = -1
+) -> Tensor:
+    """With a scale, and perhaps a zero point, for each `block` elements along an axis."""
+
+    def spread(per_block: Tensor) -> Tensor:
+        if per_block.rank == codes.rank:
+            per_element = repeat(per_block, axis, block, codes.shape[axis])
+            if per_element.shape == codes.shape:
+                return per_element
+        raise ModelError(f"{per_block} does not have one value for each block of {codes}")
+
+    zero = spread(zero_points) if isinstance(zero_points, Tensor) else zero_points
+    return dequantize(codes, spread(scales), zero)
+
+
+def quantize(x: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
+    """Divides in the scale's type, rounds ties to even, and saturates."""
+    steps = apply(Op.ROUND, x.cast(scale.dtype) / scale).widened()
+    if zero_point is not None:
+        steps += zero_point.cast(steps.dtype)
+    return clip(steps, *dtype.limits).cast(dtype)

@@ -1,0 +1,43 @@
+"""The rules for shapes and axis numbers."""
+
+from collections.abc import Sequence
+
+from fusewright.errors import ModelError
+from fusewright.graph.nodes import Shape
+from fusewright.index import Index
+
+
+def extents_of(shape: Sequence[int]) -> tuple[Index, ...]:
+    if any(extent < 0 for extent in shape):
+        raise ModelError(f"the shape {list(shape)} has a negative extent")
+    return tuple(map(Index.of, shape))
+
+
+def resolve_axis(axis: int, rank: int) -> int:
+    """An axis counted from the front; a negative one counts from the back."""
+    if not -rank <= axis < rank:
+        raise ModelError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def resolve_axes(axes: Sequence[int], rank: int) -> list[int]:
+    resolved = [resolve_axis(axis, rank) for axis in axes]
+    if len(set(resolved)) < len(resolved):
+        raise ModelError(f"the axes {list(axes)} name one axis twice")
+    return resolved
+
+
+def with_extent(shape: Shape, axis: int, extent: int) -> Shape:
+    return (*shape[:axis], extent, *shape[axis + 1 :])
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    """What shapes broadcast to."""
+    result = []
+    for place in range(-max(map(len, shapes)), 0):
+        extents = {shape[place] for shape in shapes if len(shape) >= -place} - {1}
+        if len(extents) > 1:
+            listed = " and ".join(str(list(shape)) for shape in shapes)
+            raise ModelError(f"the shapes {listed} do not broadcast")
+        result.append(extents.pop() if extents else 1)
+    return tuple(result)

@@ -1,0 +1,253 @@
+"""A handle on a node, with arithmetic; and leaves, reads and elementwise operations.
+
+A result with no elements is always an empty constant, so later stages never compute one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fusewright.dtypes import DType
+from fusewright.errors import ModelError
+from fusewright.graph.builder.shapes import common_shape, extents_of
+from fusewright.graph.nodes import Constant, Graph, Input, Iota, Map, Node, Read, Shape, axes_of
+from fusewright.index import Index
+from fusewright.scalar import TRANSCENDENTALS, Op, result_type
+
+ORIGIN: ContextVar[str] = ContextVar("origin", default="")
+
+_FOR_FLOATS = TRANSCENDENTALS | {Op.FMA, Op.SQRT, Op.FLOOR, Op.CEIL, Op.ROUND}
+_FOR_BITS = frozenset({Op.AND, Op.OR, Op.XOR, Op.NOT, Op.SHL, Op.SHR})
+_FOR_BOOL = frozenset({Op.AND, Op.OR, Op.XOR, Op.NOT, Op.EQ, Op.NE})
+
+
+@contextmanager
+def originating_in(origin: str) -> Iterator[None]:
+    """Gives this origin to the nodes that are built inside."""
+    token = ORIGIN.set(origin)
+    try:
+        yield
+    finally:
+        ORIGIN.reset(token)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Operators broadcast and never promote; a Python number takes the tensor's type."""
+
+    node: Node
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.shape
+
+    @property
+    def rank(self) -> int:
+        return self.node.rank
+
+    @property
+    def size(self) -> int:
+        return self.node.size
+
+    def cast(self, dtype: DType) -> Tensor:
+        return self if dtype is self.dtype else _map(Op.CAST, dtype, [self])
+
+    def bitcast(self, dtype: DType) -> Tensor:
+        if dtype.bits != self.dtype.bits:
+            raise ModelError(f"{self.dtype} and {dtype} differ in width")
+        return self if dtype is self.dtype else _map(Op.BITCAST, dtype, [self])
+
+    def widened(self) -> Tensor:
+        return self.cast(self.dtype.wide)
+
+    def equals(self, other: Operand) -> Tensor:
+        return apply(Op.EQ, self, other)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return apply(Op.ADD, self, other)
+
+    def __radd__(self, other: float) -> Tensor:
+        return apply(Op.ADD, other, self)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return apply(Op.SUB, self, other)
+
+    def __rsub__(self, other: float) -> Tensor:
+        return apply(Op.SUB, other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return apply(Op.MUL, self, other)
+
+    def __rmul__(self, other: float) -> Tensor:
+        return apply(Op.MUL, other, self)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return apply(Op.DIV, self, other)
+
+    def __rtruediv__(self, other: float) -> Tensor:
+        return apply(Op.DIV, other, self)
+
+    def __neg__(self) -> Tensor:
+        return apply(Op.NEG, self)
+
+    def __abs__(self) -> Tensor:
+        return apply(Op.ABS, self)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return apply(Op.AND, self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return apply(Op.OR, self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return apply(Op.XOR, self, other)
+
+    def __invert__(self) -> Tensor:
+        return apply(Op.NOT, self)
+
+    def __rshift__(self, other: Operand) -> Tensor:
+        return apply(Op.SHR, self, other)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return apply(Op.LT, self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return apply(Op.LE, self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return apply(Op.LT, other, self)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return apply(Op.LE, other, self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a tensor has no truth value while the graph is built; use where()")
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+Operand = Tensor | float
+
+
+def placeholder(name: str, dtype: DType, shape: Sequence[int]) -> Tensor:
+    return Tensor(Input(dtype, extents_of(shape), name, name))
+
+
+def constant(value: ArrayLike, dtype: DType | None = None) -> Tensor:
+    """An array that has the right type already is shared, not copied."""
+    with np.errstate(over="ignore"):
+        array = np.asarray(value, dtype.numpy if dtype else None)
+    return Tensor(Constant(DType.of(array.dtype), extents_of(array.shape), ORIGIN.get(), array))
+
+
+def empty(shape: Sequence[int], dtype: DType) -> Tensor:
+    return constant(np.zeros([int(extent) for extent in extents_of(shape)], dtype.numpy))
+
+
+def full(shape: Sequence[int], value: float, dtype: DType) -> Tensor:
+    return broadcast_to(constant(value, dtype), shape)
+
+
+def indices_of(shape: Sequence[int]) -> list[Index]:
+    """The coordinate of an element in a tensor of this shape."""
+    return [axis.index for axis in axes_of(shape)]
+
+
+def iota(shape: Sequence[int], index: Index) -> Tensor:
+    """An expression in `indices_of(shape)`, as int64 data."""
+    if 0 in shape:
+        return empty(shape, DType.I64)
+    return Tensor(Iota(DType.I64, extents_of(shape), ORIGIN.get(), index))
+
+
+def positions(shape: Sequence[int], axis: int) -> Tensor:
+    """Each element's position along one axis."""
+    return iota(shape, indices_of(shape)[axis])
+
+
+def read(x: Tensor, shape: Sequence[int], coordinates: Sequence[Index | Tensor]) -> Tensor:
+    """`x` at expressions in `indices_of(shape)`, or at integer tensors of that shape."""
+    if 0 in shape:
+        return empty(shape, x.dtype)
+    if not x.size:
+        raise ModelError(f"cannot read elements of the empty tensor {x}")
+    if tuple(shape) == x.shape and list(coordinates) == indices_of(shape):
+        return x
+    places = tuple(each.node if isinstance(each, Tensor) else each for each in coordinates)
+    return Tensor(Read(x.dtype, extents_of(shape), ORIGIN.get(), x.node, places))
+
+
+def arrange(x: Tensor, shape: Sequence[int], places: Sequence[int]) -> Tensor:
+    """Lays axis `i` of `x` along axis `places[i]` of `shape`, and broadcasts over the rest."""
+    pairs = list(zip(x.shape, places, strict=True))
+    if any(extent not in (1, shape[place]) for extent, place in pairs):
+        raise ModelError(f"the shape {list(x.shape)} does not broadcast to {list(shape)}")
+    indices = indices_of(shape)
+    return read(x, shape, [Index.of(0) if extent == 1 else indices[at] for extent, at in pairs])
+
+
+def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
+    if x.shape == tuple(shape):
+        return x
+    if x.rank > len(shape):
+        raise ModelError(f"the shape {list(x.shape)} does not broadcast to {list(shape)}")
+    return arrange(x, shape, range(len(shape) - x.rank, len(shape)))
+
+
+def _map(op: Op, dtype: DType, arguments: Sequence[Tensor]) -> Tensor:
+    shape = common_shape(*(each.shape for each in arguments))
+    if 0 in shape:
+        return empty(shape, dtype)
+    nodes = tuple(broadcast_to(each, shape).node for each in arguments)
+    return Tensor(Map(dtype, extents_of(shape), ORIGIN.get(), op, nodes))
+
+
+def of_one_type(*operands: Operand) -> list[Tensor]:
+    dtypes = list(dict.fromkeys(each.dtype for each in operands if isinstance(each, Tensor)))
+    if len(dtypes) != 1:
+        raise ModelError(f"operands must have one type, not {' and '.join(map(str, dtypes))}")
+    return [each if isinstance(each, Tensor) else constant(each, dtypes[0]) for each in operands]
+
+
+def apply(op: Op, *operands: Operand) -> Tensor:
+    """Any scalar operation but a select or a cast, elementwise."""
+    tensors = of_one_type(*operands)
+    dtype = tensors[0].dtype
+    refused = _FOR_BITS if dtype.is_float else _FOR_FLOATS
+    if op in refused or (dtype is DType.BOOL and op not in _FOR_BOOL):
+        raise ModelError(f"{op.value} is not defined for {dtype}")
+    return _map(op, result_type(op, [dtype]), tensors)
+
+
+def where(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
+    if condition.dtype is not DType.BOOL:
+        raise ModelError(f"a condition must be bool, not {condition.dtype}")
+    choices = of_one_type(if_true, if_false)
+    return _map(Op.SELECT, choices[0].dtype, [condition, *choices])
+
+
+def maximum(a: Operand, b: Operand) -> Tensor:
+    return apply(Op.MAX, a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Tensor:
+    return apply(Op.MIN, a, b)
+
+
+def finish(inputs: Sequence[Tensor], outputs: Mapping[str, Tensor]) -> Graph:
+    """The graph from these placeholders to these outputs."""
+    nodes = tuple(each.node for each in inputs if isinstance(each.node, Input))
+    if len(nodes) < len(inputs):
+        raise ModelError("the inputs of a graph must be placeholders")
+    return Graph(nodes, {name: tensor.node for name, tensor in outputs.items()})

@@ -1,0 +1,158 @@
+"""Operations that only move elements, to places that are known at compile time."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.graph.builder.shapes import resolve_axes, resolve_axis, with_extent
+from fusewright.graph.builder.tensor import (
+    Operand,
+    Tensor,
+    arrange,
+    broadcast_to,
+    empty,
+    indices_of,
+    of_one_type,
+    positions,
+    read,
+    where,
+)
+from fusewright.index import Index, flatten, unflatten
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """One extent may be -1, and is then whatever is left."""
+    target = list(shape)
+    known = math.prod(extent for extent in shape if extent != -1)
+    if target.count(-1) == 1 and known > 0:
+        target[target.index(-1)] = x.size // known
+    if math.prod(target) != x.size or any(extent < 0 for extent in target):
+        raise ModelError(f"cannot reshape {list(x.shape)} to {list(shape)}")
+    if tuple(target) == x.shape:
+        return x
+    return read(x, target, unflatten(flatten(indices_of(target), target), x.shape))
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    """Axis `i` of the result is axis `order[i]` of `x`."""
+    axes = resolve_axes(order, x.rank)
+    if len(axes) != x.rank:
+        raise ModelError(f"{list(order)} is not a permutation of {x.rank} axes")
+    return arrange(x, [x.shape[axis] for axis in axes], [*map(axes.index, range(x.rank))])
+
+
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(x.rank))
+    moved = order.pop(resolve_axis(source, x.rank))
+    order.insert(resolve_axis(destination, x.rank), moved)
+    return transpose(x, order)
+
+
+def unsqueeze(x: Tensor, *axes: int) -> Tensor:
+    shape = list(x.shape)
+    for axis in sorted(resolve_axes(axes, x.rank + len(axes))):
+        shape.insert(axis, 1)
+    return reshape(x, shape)
+
+
+def squeeze(x: Tensor, *axes: int) -> Tensor:
+    dropped = resolve_axes(axes, x.rank)
+    if any(x.shape[axis] != 1 for axis in dropped):
+        raise ModelError(f"the axes {list(axes)} of {list(x.shape)} do not all have extent 1")
+    return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
+
+
+def _along(x: Tensor, axis: int, extent: int) -> tuple[Sequence[int], list[Index]]:
+    """The shape of `x` with one extent changed, and a coordinate in that shape."""
+    shape = with_extent(x.shape, axis, extent)
+    return shape, indices_of(shape)
+
+
+def slice_axis(
+    x: Tensor, axis: int, start: int | None = None, stop: int | None = None, step: int = 1
+) -> Tensor:
+    """Python's `start:stop:step` along one axis."""
+    if not step:
+        raise ModelError("a slice's step cannot be 0")
+    axis = resolve_axis(axis, x.rank)
+    taken = range(x.shape[axis])[start:stop:step]
+    shape, indices = _along(x, axis, len(taken))
+    indices[axis] = indices[axis] * taken.step + taken.start
+    return read(x, shape, indices)
+
+
+def repeat(x: Tensor, axis: int, times: int, extent: int) -> Tensor:
+    """`x[i // times]` along one axis, for `i` up to `extent`: the last run may be short."""
+    axis = resolve_axis(axis, x.rank)
+    if times < 1 or x.shape[axis] != -(-extent // times):
+        raise ModelError(f"{extent} elements in blocks of {times} are not {x.shape[axis]} blocks")
+    shape, indices = _along(x, axis, extent)
+    indices[axis] //= times
+    return read(x, shape, indices)
+
+
+def _cycle(x: Tensor, axis: int, start: int, extent: int) -> Tensor:
+    """`x` over and over along one axis, with one copy beginning at `start`."""
+    shape, indices = _along(x, axis, extent)
+    indices[axis] = (indices[axis] - start) % max(x.shape[axis], 1)
+    return read(x, shape, indices)
+
+
+def tile(x: Tensor, repeats: Sequence[int]) -> Tensor:
+    if len(repeats) != x.rank or any(count < 0 for count in repeats):
+        raise ModelError(f"cannot tile {list(x.shape)} by {list(repeats)}")
+    for axis, count in enumerate(repeats):
+        x = _cycle(x, axis, 0, x.shape[axis] * count)
+    return x
+
+
+def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    """A balanced tree of selects, whose every read stays within its piece."""
+    first = of_one_type(*pieces)[0]
+    axis = resolve_axis(axis, first.rank)
+    outlines = {(piece.rank, with_extent(piece.shape, axis, 0)) for piece in pieces}
+    if len(outlines) > 1:
+        listed = ", ".join(str(list(piece.shape)) for piece in pieces)
+        raise ModelError(f"cannot join {listed} along axis {axis}")
+    filled = [piece for piece in pieces if piece.shape[axis]]
+    starts = [0, *accumulate(piece.shape[axis] for piece in filled)]
+    shape = with_extent(first.shape, axis, starts[-1])
+    if 0 in shape:
+        return empty(shape, first.dtype)
+    position = positions(shape, axis)
+
+    def join(low: int, high: int) -> Tensor:
+        if high - low == 1:
+            return _cycle(filled[low], axis, starts[low], starts[-1])
+        middle = (low + high) // 2
+        return where(position < starts[middle], join(low, middle), join(middle, high))
+
+    return join(0, len(filled))
+
+
+def pad(
+    x: Tensor, axis: int, before: int, after: int, mode: str = "constant", fill: Operand = 0
+) -> Tensor:
+    """The modes are NumPy's constant, edge, reflect and wrap. A negative amount crops."""
+    if mode not in ("constant", "edge", "reflect", "wrap"):
+        raise UnsupportedError(f"the padding mode {mode!r} is not supported")
+    axis = resolve_axis(axis, x.rank)
+    total = before + x.shape[axis] + after
+    if total < 0:
+        raise ModelError(f"cannot pad an extent of {x.shape[axis]} by {before} and {after}")
+    x = slice_axis(x, axis, max(-before, 0), max(x.shape[axis] + min(after, 0), 0))
+    before = min(max(before, 0), total)
+    after = total - before - x.shape[axis]
+    if not before and not after:
+        return x
+    if mode == "reflect":
+        return _cycle(concat([x, slice_axis(x, axis, -2, 0, -1)], axis), axis, before, total)
+    if mode == "wrap":
+        return _cycle(x, axis, before, total)
+    if mode == "edge":
+        head, tail = slice_axis(x, axis, 0, 1), slice_axis(x, axis, -1)
+    else:
+        head = tail = of_one_type(x, fill)[1]
+    head = broadcast_to(head, with_extent(x.shape, axis, before))
+    return concat([head, x, broadcast_to(tail, with_extent(x.shape, axis, after))], axis)
