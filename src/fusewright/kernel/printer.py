@@ -21,10 +21,11 @@ def show(kernel: ir.Kernel) -> str:
     return "\n".join([header, *memories, *_Printer().body(kernel.body)])
 
 
-def _declaration(memory: ir.Parameter | ir.Shared) -> str:
+def _declaration(memory: ir.Memory) -> str:
     array = f"{memory.name}: {memory.dtype}[{memory.size}]"
     if isinstance(memory, ir.Parameter):
         return f"parameter {array} {memory.access.value}"
+    assert isinstance(memory, ir.Shared)
     kind = "signals" if isinstance(memory, ir.Signals) else "shared"
     return f"{kind} {array}" + " per_warp" * memory.per_warp
 

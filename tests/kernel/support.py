@@ -1,0 +1,51 @@
+"""Short ways to trace and simulate the kernels of these tests."""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+
+from fusewright import lang
+from fusewright.dtypes import DType
+from fusewright.errors import KernelError
+from fusewright.kernel.simulator import simulate
+
+
+def tracing(chip, *, warps=2, blocks=3):
+    return lang.tracing("probe", chip, blocks=blocks, threads=warps * chip.lanes)
+
+
+def ints(name, size, access=lang.Access.WRITE):
+    return lang.parameter(name, DType.I32, size, access)
+
+
+def shared_ints(size, name="tile", **options):
+    return lang.shared(name, DType.I32, size, **options)
+
+
+def here():
+    """The caller's line, as a traced statement names it."""
+    frame = sys._getframe(1)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def run(kernel, **given):
+    """Gives every argument by name. Those not given start as 0, 1, 2 and so on."""
+    arguments = {
+        each.name: np.array(given.get(each.name, range(each.size))).astype(each.dtype.numpy)
+        for each in kernel.parameters
+    }
+    simulate(kernel, list(arguments.values()))
+    return arguments
+
+
+def fault(kernel, pattern, **given):
+    """The message of the fault that a kernel must have."""
+    with pytest.raises(KernelError, match=f"^kernel probe: .*{pattern}") as caught:
+        run(kernel, **given)
+    return str(caught.value)
+
+
+def lines_in(message):
+    return set(re.findall(r"\S+\.py:\d+", message))

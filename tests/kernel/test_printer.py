@@ -1,0 +1,87 @@
+from kernel.support import ints, shared_ints, tracing
+
+from fusewright import lang
+from fusewright.dtypes import DType
+from fusewright.kernel import ir
+from fusewright.kernel.printer import show
+from fusewright.scalar import Op
+from fusewright.target.chips import named_chip
+
+EXPECTED = """\
+kernel probe(blocks=3, threads=64, lanes=32, resident_blocks=1):
+  parameter x: i32[64] constant
+  parameter y: f32[8] write
+  parameter count: u32[1] write
+  shared tile: i32[64]
+  signals full: u64[1]
+  shared own: i32[2] per_warp
+  %0: i32 = thread
+  %1: bool = eq(%0, 0)
+  if %1:
+    init_signal full[0]
+    bulk_copy full[0] stream:
+      tile[0 +: 64] = x[0 +: 64]
+  else:
+    %2: i32 = block
+    prefetch x[%2]
+  await_producer
+  release_consumer
+  barrier block
+  await_signal full[0] phase 0
+  %3: f32x4 = [0.0, 0.1, -1.0, inf]
+  $0 = %3
+  for %4: i32 in range(0, 64, 4) unroll 2:
+    %5: i32x4 = tile[%4 +: 4] align 4
+    %6: f16x8 = bitcast(%5: i32x4)
+    %7: f16x4 = permute(%6)[4, 5, 6, 7]
+    %8: f32x4 = $0
+    %9: f32x4 = mma(mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32, %6, %7, %8)
+    $0 = %9
+  %10: bool = arrive(count[0], expected=3)
+  if %10:
+    %11: u32 = count[0] coherent
+    %12: u32 = merge_bits(%11, mask=0x000f000f, fill=0x64006400)
+  if false:
+    pass
+  %13: f32 = y[0]
+  %14: f32 = mul(%13, 0.5)
+  %15: f32 = lane_reduce(max, %14, lanes=8)
+  %16: f32 = lane_read(%15, lane=3)
+  y[4] = %16 align 4
+  barrier warp"""
+
+
+def _kinds(base):
+    return {kind for sub in base.__subclasses__() for kind in _kinds(sub)} or {base}
+
+
+def test_every_statement_prints():
+    chip = named_chip("sm_90")
+    with tracing(chip) as trace:
+        x, y = (
+            ints("x", 64, lang.Access.CONSTANT),
+            lang.parameter("y", DType.F32, 8, ir.Access.WRITE),
+        )
+        count = lang.parameter("count", DType.U32, 1, ir.Access.WRITE)
+        tile, full = shared_ints(64), lang.Signals("full", 1)
+        shared_ints(2, "own", per_warp=True)
+        with lang.when(lang.thread().eq(0)):
+            full.init(0)
+            full.copy(0, [lang.Transfer(tile, 0, x, 0, 64)], lang.Cache.STREAM)
+        with lang.otherwise():
+            x.prefetch(lang.block())
+        lang.await_producer()
+        lang.release_consumer()
+        full.wait(0)
+        total = lang.Variable(lang.literal([0, 0.1, -1, float("inf")], DType.F32))
+        with lang.loop(0, 64, 4, unroll=2) as at:
+            words = tile.load(at, 4, alignment=4).view(DType.F16)
+            total.set(lang.mma(chip.atoms[0], words, words[4:], total.get()))
+        with lang.when(count.arrive(0, 3)):
+            lang.merge_bits(count.load(0, cache=lang.Cache.COHERENT), 0xF000F, 0x64006400)
+        with lang.when(False):
+            pass
+        y.store(4, lang.lane_read(lang.lane_reduce(Op.MAX, y.load(0) * 0.5, 8), 3), alignment=4)
+        lang.barrier(warp_only=True)
+    assert {type(each) for each in ir.walk(trace.kernel.body)} == _kinds(ir.Statement)
+    assert show(trace.kernel) == EXPECTED
