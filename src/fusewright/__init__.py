@@ -1,1 +1,21 @@
 """Fusewright compiles a neural network into a few fused kernels and runs them."""
+
+from typing import TYPE_CHECKING
+
+from fusewright.errors import FusewrightError
+
+__all__ = ["FusewrightError", "Program", "compile"]
+
+if TYPE_CHECKING:
+    from fusewright.program import Program, compile
+else:
+    # Loaded on first use, so that importing one part of the package does not import all of it.
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from fusewright import program
+
+        return getattr(program, name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,134 @@
+"""A model on a target, compiled for each set of shapes that it meets. Internal."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from fusewright import pipeline
+from fusewright.dtypes import Array
+from fusewright.errors import InputError
+from fusewright.frontend.onnx_model import InputSpec, NeedsValues
+from fusewright.graph.nodes import Graph, Shape
+from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor
+from fusewright.runtime.targets import Target
+from fusewright.schedule.plan import Plan
+from fusewright.signature import Signature
+
+MOST_SPECIALISATIONS = 32
+
+GraphBuilder = Callable[[Mapping[str, Shape], Mapping[str, Array]], Graph]
+
+# Compiling and loading share tables across programs. A run of what is ready takes no part in this.
+_preparing = threading.RLock()
+
+
+def _after_fork_in_child() -> None:
+    global _preparing
+    _preparing = threading.RLock()  # its holder may not have been copied
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)
+
+
+class Specialisation:
+    """The model at one set of shapes, and of values that are used as shapes."""
+
+    def __init__(self, compiled: CompiledPlan) -> None:
+        self.compiled = compiled
+        self.loaded: LoadedPlan | None = None
+
+
+class Executable:
+    def __init__(self, signature: Signature, build: GraphBuilder, target: Target) -> None:
+        self.signature, self.target, self._build = signature, target, build
+        self._used_as_shapes: tuple[str, ...] = ()
+        self._recent: OrderedDict[Hashable, Specialisation] = OrderedDict()
+        self._latest: Specialisation | None = None
+        if (shapes := signature.static_shapes) is not None:
+            with _preparing, suppress(NeedsValues):
+                self._latest = self._compile(shapes, {})
+                if not target.named:
+                    self._load(self._latest)
+
+    @classmethod
+    def from_graph(cls, graph: Graph, target: Target) -> Executable:
+        specs = [InputSpec(each.name, each.dtype, each.shape, False) for each in graph.inputs]
+        return cls(Signature(specs), lambda shapes, values: graph, target)
+
+    @cached_property
+    def device(self) -> Device:
+        return self.target.open()
+
+    @property
+    def latest(self) -> Specialisation:
+        if self._latest is None:
+            raise InputError(
+                "the program has no kernels yet, because they depend on its inputs: run it "
+                "first, or pin its dynamic dimensions with `shapes`"
+            )
+        return self._latest
+
+    @property
+    def plan(self) -> Plan:
+        return self.latest.compiled.plan
+
+    @property
+    def loaded(self) -> LoadedPlan:
+        return self._load(self.latest)
+
+    def prepare(self, feeds: Mapping[str, object]) -> tuple[LoadedPlan, dict[str, Tensor]]:
+        """Checks a caller's feeds. Gives the plan for them, and the feeds as it takes them."""
+        tensors = self.signature.accept(feeds, self.device.accept)
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        key = _key(shapes, self._values(tensors))
+        try:
+            self._recent.move_to_end(key)
+            found = self._recent[key]
+        except KeyError:
+            self.signature.check_shapes(shapes)
+            found = self._specialise(shapes, tensors)
+        self._latest = found
+        return found.loaded or self._load(found), tensors
+
+    def _values(self, tensors: Feeds) -> dict[str, Array]:
+        """Copies, since a graph may keep them as constants."""
+        specs = self.signature.inputs
+        return {n: np.array(tensors[n], specs[n].dtype.numpy) for n in self._used_as_shapes}
+
+    def _specialise(self, shapes: Mapping[str, Shape], tensors: Feeds) -> Specialisation:
+        with _preparing:
+            while True:
+                values = self._values(tensors)
+                try:
+                    return self._recent.get(_key(shapes, values)) or self._compile(shapes, values)
+                except NeedsValues as needed:
+                    if values.keys() >= set(needed.names):
+                        raise
+                    self._used_as_shapes = tuple(sorted({*values, *needed.names}))
+
+    def _compile(self, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Specialisation:
+        chip = self.target.chip
+        compiled = CompiledPlan(pipeline.plan(self._build(shapes, values), chip), chip)
+        if not self.target.simulate:
+            _ = compiled.code  # so that a chip that is absent gets its errors now too
+        made = self._recent[_key(shapes, values)] = Specialisation(compiled)
+        if len(self._recent) > MOST_SPECIALISATIONS:
+            self._recent.popitem(last=False)
+        return made
+
+    def _load(self, specialisation: Specialisation) -> LoadedPlan:
+        with _preparing:
+            if specialisation.loaded is None:
+                specialisation.loaded = self.device.load(specialisation.compiled)
+            return specialisation.loaded
+
+
+def _key(shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Hashable:
+    return (*shapes.values(), *[(name, value.tobytes()) for name, value in values.items()])

@@ -1,0 +1,70 @@
+"""The public surface: `compile`, and the `Program` that it gives."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+
+from fusewright.executable import Executable
+from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.runtime.targets import find_target
+from fusewright.signature import Signature
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    name: str
+    assembly: str = field(repr=False)
+    binary: bytes = field(repr=False)
+
+
+class Program:
+    """A compiled model, as `compile` gives it."""
+
+    def __init__(self, executable: Executable) -> None:
+        self._executable = executable
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Gives the outputs by name, which no later run overwrites. Any thread may call it.
+
+        NumPy arrays in give NumPy arrays out. If any input is on the GPU (through DLPack), the
+        outputs stay there, and the call does not wait for them.
+        """
+        loaded, tensors = self._executable.prepare(feeds)
+        return loaded.run(tensors)
+
+    @property
+    def kernels(self) -> tuple[CompiledKernel, ...]:
+        """Every launch of one run, in order. Where shapes vary, those of the latest run."""
+        compiled = self._executable.latest.compiled
+        codes = (compiled.code[launch.kernel] for launch in compiled.plan.launches)
+        return tuple(CompiledKernel(code.name, code.assembly, code.binary) for code in codes)
+
+    def __repr__(self) -> str:
+        return f"<fusewright.Program for {self._executable.target.chip.name}>"
+
+
+def compile(
+    model: str | os.PathLike[str] | onnx.ModelProto,
+    target: str = "auto",
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    simulate: bool = False,
+) -> Program:
+    """Compiles an ONNX model.
+
+    `target` is "auto", "cpu", "cuda", or a chip such as "sm_90", which only `run` needs present.
+    `shapes` pins dynamic dimensions, by input name; without it the model is compiled for the
+    shapes that `run` meets. `simulate` runs the kernels in the simulator, which checks them.
+    """
+    found, source = find_target(target, simulate=simulate), OnnxModel(model)
+    return Program(Executable(Signature(source.inputs, shapes), source.graph, found))
+
+
+def executable_of(program: Program) -> Executable:
+    """Internal: the way to a program's plan, and to that plan on its device."""
+    return program._executable

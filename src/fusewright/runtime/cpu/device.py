@@ -1,0 +1,89 @@
+"""The CPU as a device. One foreign call runs all of a plan's launches."""
+
+from __future__ import annotations
+
+import statistics
+import time
+
+import numpy as np
+
+from fusewright.dtypes import Array
+from fusewright.fusion.buffer import Buffer
+from fusewright.runtime import host
+from fusewright.runtime.constants import Constants
+from fusewright.runtime.cpu.jit import Library
+from fusewright.runtime.cpu.pool import TURN, launch_table, launcher
+from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor
+from fusewright.runtime.faults import Faults
+from fusewright.runtime.workspace import Workspace, address_table
+from fusewright.schedule.plan import Launch
+
+_WARM_UP = 2
+
+
+class CpuDevice(Device):
+    name = "the CPU"
+
+    def __init__(self) -> None:
+        self._constants = Constants(host.allocate, lambda data: host.HostBlock(host.dense(data)))
+
+    def load(self, compiled: CompiledPlan) -> LoadedPlan:
+        return CpuPlan(compiled, self._constants)
+
+
+class CpuPlan(LoadedPlan):
+    def __init__(self, compiled: CompiledPlan, constants: Constants) -> None:
+        self._plan, self._threads = compiled.plan, compiled.chip.processors
+        self._libraries = {k: Library(code.binary, k.name) for k, code in compiled.code.items()}
+        self._faults = Faults(compiled, host.allocate)
+        placed = constants.place(compiled, self._launch_once)
+        self._workspace = Workspace(compiled, placed, self._faults, host.allocate)
+        rows = map(self._row, self._plan.launches, self._workspace.arguments)
+        self._table = host.HostBlock(launch_table(rows))
+
+    def run(self, feeds: Feeds) -> dict[str, Tensor]:
+        arrays = self._arrays(feeds)
+        with TURN:
+            self._bind(arrays)
+            launcher(self._threads)(self._table.address, len(self._plan.launches))
+            self._faults.check()
+        return {buffer.name: arrays[buffer] for buffer in self._plan.outputs}
+
+    def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
+        return self._time(feeds, [(self._table.address, len(self._plan.launches))], repeats)[0]
+
+    def time_launches(self, feeds: Feeds, repeats: int = 30) -> list[float]:
+        return self._time(feeds, [(row.ctypes.data, 1) for row in self._table.array], repeats)
+
+    def _time(self, feeds: Feeds, parts: list[tuple[int, int]], repeats: int) -> list[float]:
+        """Runs the parts in order, so that each reads what it would in a run."""
+        samples: list[list[float]] = [[] for _ in parts]
+        arrays = self._arrays(feeds)
+        with TURN:
+            self._bind(arrays)
+            run = launcher(self._threads)
+            for _ in range(_WARM_UP + repeats):
+                for seconds, (address, count) in zip(samples, parts, strict=True):
+                    start = time.perf_counter()
+                    run(address, count)
+                    seconds.append(time.perf_counter() - start)
+                self._faults.check()
+        return [statistics.median(seconds[_WARM_UP:]) for seconds in samples]
+
+    def _arrays(self, feeds: Feeds) -> dict[Buffer, Array]:
+        inputs = {b: host.dense(np.asarray(feeds[b.name])) for b in self._workspace.inputs}
+        return inputs | {b: np.empty(b.shape, b.dtype.numpy) for b in self._plan.outputs}
+
+    def _bind(self, arrays: dict[Buffer, Array]) -> None:
+        for buffer, array in arrays.items():
+            self._workspace.bind(buffer, array.ctypes.data)
+
+    def _row(self, launch: Launch, arguments: Array) -> tuple[int, Array, int]:
+        kernel = launch.kernel
+        return self._libraries[kernel][kernel.name], arguments, kernel.blocks
+
+    def _launch_once(self, launch: Launch, addresses: list[int]) -> None:
+        arguments = address_table(addresses)
+        table = launch_table([self._row(launch, arguments)])
+        with TURN:
+            launcher(self._threads)(table.ctypes.data, 1)

@@ -1,0 +1,1 @@
+"""Runs plans on an NVIDIA GPU, through its driver alone."""

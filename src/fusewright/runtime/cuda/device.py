@@ -1,0 +1,156 @@
+"""An NVIDIA GPU as a device. A run replays one CUDA graph."""
+
+from __future__ import annotations
+
+import threading
+from functools import partial
+
+import numpy as np
+
+from fusewright.errors import DeviceError, InputError
+from fusewright.runtime import dlpack
+from fusewright.runtime.constants import Constants
+from fusewright.runtime.cuda import memory, timing
+from fusewright.runtime.cuda.arrays import DeviceArray, OutputPool, address_of, is_borrowed
+from fusewright.runtime.cuda.driver import DEFAULT_STREAM, Gpu
+from fusewright.runtime.cuda.launch import Call, Function, LaunchGraph, uses_bulk_copies
+from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor
+from fusewright.runtime.faults import Faults
+from fusewright.runtime.workspace import Workspace, address_table
+from fusewright.schedule.plan import Launch
+from fusewright.target.nvidia.chips import GENERATIONS
+
+_PARAMETER_ALIGNMENT = 16
+
+
+class CudaDevice(Device):
+    def __init__(self, gpu: Gpu) -> None:
+        self.name, self._gpu = f"the {gpu.name}", gpu
+        self._constants = Constants(partial(memory.DeviceBlock, gpu), partial(memory.upload, gpu))
+
+    def load(self, compiled: CompiledPlan) -> LoadedPlan:
+        if GENERATIONS[compiled.chip.name].capability > self._gpu.capability:
+            raise DeviceError(
+                f"the program is compiled for {compiled.chip.name}, but {self.name} is "
+                f'sm_{self._gpu.capability}; compile it with target="cuda"'
+            )
+        with self._gpu:
+            return CudaPlan(self._gpu, compiled, self._constants)
+
+    def accept(self, value: object) -> Tensor:
+        if isinstance(value, DeviceArray):
+            return value
+        if not isinstance(value, np.ndarray | np.generic):
+            kind, ordinal = dlpack.place_of(value)
+            if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED) and ordinal == self._gpu.place.ordinal:
+                view = dlpack.borrow(value, DEFAULT_STREAM)
+                if not view.is_contiguous:
+                    raise InputError("an array on the GPU must be contiguous; pass a copy that is")
+                return DeviceArray(self._gpu, view)
+        return super().accept(value)
+
+
+class CudaPlan(LoadedPlan):
+    def __init__(self, gpu: Gpu, compiled: CompiledPlan, constants: Constants) -> None:
+        plan = self._plan = compiled.plan
+        self._gpu, self._lock = gpu, threading.Lock()
+        # Two kernels share a multiprocessor only if they divide its L1 in the same way.
+        self._prefer_shared = uses_bulk_copies({launch.kernel for launch in plan.launches})
+        self._functions = {
+            kernel: Function(gpu, kernel, code.binary, prefer_shared=self._prefer_shared)
+            for kernel, code in compiled.code.items()
+        }
+        self._faults = Faults(compiled, partial(memory.PinnedBlock, gpu))
+        placed = constants.place(compiled, self._launch_once)
+        self._workspace = Workspace(compiled, placed, self._faults, partial(memory.zeroed, gpu))
+        tables = zip(plan.launches, self._workspace.arguments, strict=True)
+        self._calls = [Call(gpu, self._functions[each.kernel], table) for each, table in tables]
+        self._staging = {b: memory.Staging(gpu, b) for b in (*plan.inputs, *plan.outputs)}
+        self._pools = {buffer: OutputPool(gpu, buffer, self._faults) for buffer in plan.outputs}
+        self._sent = gpu.call(gpu.api.cuEventCreate, 0)  # after it, pinned inputs may be rewritten
+        gpu.release_with(self, gpu.api.cuEventDestroy, self._sent)
+        self._sending = False
+        self.graph: LaunchGraph | None = None  # captured by the first run, with its addresses
+        gpu.wait()
+
+    def run(self, feeds: Feeds) -> dict[str, Tensor]:
+        with self._lock, self._gpu:
+            if self._faults.any_set:
+                self._gpu.wait()
+                self._faults.check("in an earlier run, ")
+            on_device = [each for each in feeds.values() if isinstance(each, DeviceArray)]
+            return self._queue(feeds, on_device) if on_device else self._run_from_host(feeds)
+
+    def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
+        with self._lock, self._gpu:
+            self._run_staged(feeds)
+            seconds = timing.time_whole(self._gpu, self._replay, repeats)
+            self._faults.check()
+        return seconds
+
+    def time_launches(self, feeds: Feeds, repeats: int = 30) -> list[float]:
+        with self._lock, self._gpu:
+            self._run_staged(feeds)
+            seconds = timing.time_each_cold(
+                self._gpu, self._calls, repeats, prefer_shared=self._prefer_shared
+            )
+            self._faults.check()
+        return seconds
+
+    def _queue(self, feeds: Feeds, on_device: list[DeviceArray]) -> dict[str, Tensor]:
+        outputs: dict[str, Tensor] = {}
+        for buffer, pool in self._pools.items():
+            array = outputs[buffer.name] = pool.take()
+            self._workspace.bind(buffer, address_of(array))
+        if self._bind_inputs(feeds):
+            self._gpu.call(self._gpu.api.cuEventRecord, self._sent, self._gpu.stream)
+            self._sending = True
+        self._replay()
+        if any(map(is_borrowed, on_device)):
+            self._gpu.hold(on_device)
+        return outputs
+
+    def _run_from_host(self, feeds: Feeds) -> dict[str, Tensor]:
+        self._run_staged(feeds)
+        for buffer in self._plan.outputs:
+            self._staging[buffer].fetch()
+        self._gpu.wait()
+        self._faults.check()
+        return {buffer.name: self._staging[buffer].array.copy() for buffer in self._plan.outputs}
+
+    def _run_staged(self, feeds: Feeds) -> None:
+        for buffer in self._plan.outputs:
+            self._workspace.bind(buffer, self._staging[buffer].block.address)
+        self._bind_inputs(feeds)
+        self._replay()
+
+    def _bind_inputs(self, feeds: Feeds) -> bool:
+        """Says whether any came from the host."""
+        from_host = False
+        for buffer in self._workspace.inputs:
+            value, staging = feeds[buffer.name], self._staging[buffer]
+            if not isinstance(value, DeviceArray):
+                if self._sending:
+                    self._gpu.call(self._gpu.api.cuEventSynchronize, self._sent)
+                    self._sending = False
+                staging.send(np.asarray(value))
+                from_host, address = True, staging.block.address
+            elif (address := address_of(value)) % _PARAMETER_ALIGNMENT:
+                staging.align(address)
+                address = staging.block.address
+            self._workspace.bind(buffer, address)
+        return from_host
+
+    def _replay(self) -> None:
+        if not self._calls:
+            return
+        if self.graph is None:
+            self.graph = LaunchGraph(self._gpu, self._calls)
+        else:
+            self.graph.patch(self._workspace.changed)
+        self._workspace.changed.clear()
+        self.graph.replay()
+
+    def _launch_once(self, launch: Launch, addresses: list[int]) -> None:
+        call = Call(self._gpu, self._functions[launch.kernel], address_table(addresses))
+        call.launch(self._gpu.stream)

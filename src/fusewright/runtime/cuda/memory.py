@@ -1,0 +1,99 @@
+"""The GPU's memory, pinned host memory, and the copies between them. All need the context."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fusewright.dtypes import Array
+from fusewright.errors import DeviceError
+from fusewright.fusion.buffer import Buffer
+from fusewright.runtime import host
+from fusewright.runtime.cuda.driver import Gpu
+
+
+class DeviceBlock:
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        status, pointer = gpu.api.cuMemAlloc(max(size, 1))
+        if status:
+            raise DeviceError(f"the {gpu.name} cannot allocate {size:,} more bytes: {status.name}")
+        self.address = int(pointer)
+        gpu.release_with(self, gpu.api.cuMemFree, self.address)
+
+
+class PinnedBlock:
+    """Host memory that the copy engines, and kernels too, can reach."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        api = gpu.api
+        pointer = gpu.call(api.cuMemHostAlloc, max(size, 1), int(api.CU_MEMHOSTALLOC_DEVICEMAP))
+        self.host_address = int(pointer)
+        memory = (ctypes.c_uint8 * size).from_address(self.host_address)
+        gpu.release_with(memory, api.cuMemFreeHost, self.host_address)  # every view holds it
+        self.array: Array = np.frombuffer(memoryview(memory), np.uint8)
+        self.address = int(gpu.call(api.cuMemHostGetDevicePointer, self.host_address, 0))
+
+
+def zeroed(gpu: Gpu, size: int) -> DeviceBlock:
+    block = DeviceBlock(gpu, size)
+    if size:
+        gpu.call(gpu.api.cuMemsetD8Async, block.address, 0, size, gpu.stream)
+    return block
+
+
+def upload(gpu: Gpu, array: Array) -> DeviceBlock:
+    block, dense = DeviceBlock(gpu, array.nbytes), host.dense(array)
+    if array.nbytes:
+        gpu.call(gpu.api.cuMemcpyHtoD, block.address, dense.ctypes.data, array.nbytes)
+    return block
+
+
+def download(gpu: Gpu, address: int, array: Array) -> None:
+    """Fills a dense array, once all the work queued so far is done."""
+    gpu.wait()
+    if array.nbytes:
+        gpu.call(gpu.api.cuMemcpyDtoH, array.ctypes.data, address, array.nbytes)
+
+
+class Staging:
+    """A place on the GPU for an input or output that the caller has elsewhere.
+
+    Each side is allocated when it is first needed.
+    """
+
+    def __init__(self, gpu: Gpu, buffer: Buffer) -> None:
+        self._gpu, self._buffer, self._bytes = gpu, buffer, buffer.bytes
+
+    @cached_property
+    def block(self) -> DeviceBlock:
+        return DeviceBlock(self._gpu, self._bytes)
+
+    @cached_property
+    def _pinned(self) -> PinnedBlock:
+        return PinnedBlock(self._gpu, self._bytes)
+
+    @cached_property
+    def array(self) -> Array:
+        """The pinned side."""
+        return self._pinned.array.view(self._buffer.dtype.numpy).reshape(self._buffer.shape)
+
+    def send(self, array: Array) -> None:
+        """Queues a copy from the host. The one before it must be done."""
+        np.copyto(self.array, array)
+        self._copy(self._gpu.api.cuMemcpyHtoDAsync, self.block.address, self._pinned.host_address)
+
+    def align(self, address: int) -> None:
+        """Queues a copy from elsewhere on the GPU."""
+        self._copy(self._gpu.api.cuMemcpyDtoDAsync, self.block.address, address)
+
+    def fetch(self) -> None:
+        """Queues a copy to `array`."""
+        self._copy(self._gpu.api.cuMemcpyDtoHAsync, self._pinned.host_address, self.block.address)
+
+    def _copy(self, function: Callable[..., Any], to: int, source: int) -> None:
+        if self._bytes:
+            self._gpu.call(function, to, source, self._bytes, self._gpu.stream)

@@ -1,0 +1,56 @@
+"""The flags that kernels set when an index is out of range. They lie in the host's memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from fusewright.dtypes import Array
+from fusewright.errors import InputError
+from fusewright.fusion.buffer import Role
+from fusewright.runtime.device import CompiledPlan
+
+_STRIDE = 16  # a GPU kernel's parameters are aligned to this
+_MOST_NAMED = 12
+
+
+class SharedBlock(Protocol):
+    """Memory that both the host and the device reach."""
+
+    @property
+    def address(self) -> int:
+        """As the device sees it."""
+
+    @property
+    def array(self) -> Array:
+        """Its bytes, as the host sees them."""
+
+
+class Faults:
+    def __init__(self, compiled: CompiledPlan, allocate: Callable[[int], SharedBlock]) -> None:
+        buffers = compiled.buffers(Role.FAULT)
+        self._launches = compiled.plan.launches
+        self._block = allocate(len(buffers) * _STRIDE)
+        self._words = self._block.array.view(np.uint32)[:: _STRIDE // 4]
+        self._words.fill(0)
+        self.flags = {b: self._words[place : place + 1] for place, b in enumerate(buffers)}
+        self.addresses = {b: self._block.address + i * _STRIDE for i, b in enumerate(buffers)}
+
+    @property
+    def any_set(self) -> bool:
+        return bool(self.flags and np.count_nonzero(self._words))
+
+    def check(self, when: str = "") -> None:
+        """Raises if a flag is set, and clears them all. No launch may be running."""
+        if not self.any_set:
+            return
+        raised = {buffer for buffer, flag in self.flags.items() if flag[0]}
+        self._words.fill(0)
+        # Later launches may only be passing on what the first one read in place of the element.
+        launch = next(each for each in self._launches if raised.intersection(each.arguments))
+        names = ", ".join(launch.origins[:_MOST_NAMED]) or f"kernel {launch.kernel.name}"
+        more = len(launch.origins) - _MOST_NAMED
+        others = f" and {more} more" if more > 0 else ""
+        raise InputError(f"{when}an index is out of range in {names}{others}")

@@ -1,0 +1,124 @@
+"""A model's inputs, and the checks on the shapes and arrays that a caller gives for them."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from fusewright.errors import InputError
+from fusewright.frontend.onnx_model import InputSpec
+from fusewright.graph.nodes import Shape
+from fusewright.runtime.device import Tensor
+
+
+class Signature:
+    """`inputs` holds those that must be fed, with the dimensions that `shapes` pins filled in."""
+
+    def __init__(
+        self, specs: Iterable[InputSpec], shapes: Mapping[str, Sequence[int]] | None = None
+    ) -> None:
+        self._specs = {spec.name: spec for spec in specs}
+        self.inputs = {name: spec for name, spec in self._specs.items() if not spec.optional}
+        if shapes is None:
+            return
+        if not isinstance(shapes, Mapping):
+            raise InputError(f"shapes is a dict by input name, not a {type(shapes).__name__}")
+        self.check_names(shapes)
+        pinned = {name: _shape(name, shape) for name, shape in shapes.items()}
+        sizes = self.check_shapes(pinned)
+        for name, spec in self.inputs.items():
+            if name in pinned:
+                self.inputs[name] = replace(spec, shape=pinned[name])
+            elif spec.shape is not None:
+                shape = tuple(sizes.get(d, d) if isinstance(d, str) else d for d in spec.shape)
+                self.inputs[name] = replace(spec, shape=shape)
+
+    @property
+    def static_shapes(self) -> dict[str, Shape] | None:
+        """Every input's shape, unless a dimension is still open."""
+        shapes = {}
+        for name, spec in self.inputs.items():
+            known = tuple(size for size in spec.shape or () if isinstance(size, int))
+            if known != spec.shape:
+                return None
+            shapes[name] = known
+        return shapes
+
+    def check_names(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in self.inputs:
+                continue
+            if name in self._specs:
+                raise InputError(
+                    f"input {name!r} has an initializer, which is compiled in as a constant; "
+                    "to feed it, remove the initializer from the model"
+                )
+            nearest = difflib.get_close_matches(str(name), self.inputs, 1, cutoff=0.4)
+            hint = f"did you mean {nearest[0]!r}? It" if nearest else "it"
+            raise InputError(
+                f"the model has no input {name!r}; {hint} takes {_listed(self.inputs)}"
+            )
+
+    def check_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
+        """Gives the sizes of the named dimensions."""
+        sizes: dict[str, tuple[int, str]] = {}
+        for name, shape in shapes.items():
+            declared = self.inputs[name].shape
+            if declared is None:
+                continue
+            expected = f"input {name!r} must have shape {_spelled(declared)}, not {_spelled(shape)}"
+            if len(shape) != len(declared):
+                raise InputError(f"{expected}: its rank is {len(declared)}, not {len(shape)}")
+            for axis, (size, dimension) in enumerate(zip(shape, declared, strict=True)):
+                if isinstance(dimension, str):
+                    first, where = sizes.setdefault(dimension, (size, name))
+                    if size != first:
+                        raise InputError(
+                            f"dimension {dimension!r} is {first} in input {where!r}, "
+                            f"but {size} in input {name!r}"
+                        )
+                elif dimension is not None and size != dimension:
+                    raise InputError(f"{expected}: the size of axis {axis} differs")
+        return {dimension: size for dimension, (size, _) in sizes.items()}
+
+    def accept(
+        self, feeds: Mapping[str, object], as_tensor: Callable[[object], Tensor]
+    ) -> dict[str, Tensor]:
+        """The feeds in the model's order, with their names and types checked."""
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"feeds are a dict by input name, not a {type(feeds).__name__}")
+        if feeds.keys() != self.inputs.keys():
+            self.check_names(feeds)
+            missing = [name for name in self.inputs if name not in feeds]
+            raise InputError(f"missing input{'s' * (len(missing) > 1)}: {_listed(missing)}")
+        tensors = {}
+        for name, spec in self.inputs.items():
+            try:
+                tensor = tensors[name] = as_tensor(feeds[name])
+            except InputError as error:
+                raise InputError(f"input {name!r} cannot be used: {error}") from error
+            wanted = spec.dtype.numpy
+            if tensor.dtype != wanted and tensor.dtype.name != wanted.name:  # any byte order
+                raise InputError(f"input {name!r} must be {wanted}, not {tensor.dtype.name}")
+        return tensors
+
+
+def _shape(name: str, sizes: Sequence[int]) -> Shape:
+    problem = InputError(f"the shape of {name!r} must be a sequence of sizes, not {sizes!r}")
+    try:
+        shape = tuple(map(operator.index, sizes))
+    except TypeError:
+        raise problem from None
+    if any(size < 0 for size in shape):
+        raise problem
+    return shape
+
+
+def _spelled(shape: Sequence[int | str | None]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names)) or "none"

@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from fusewright.errors import DeviceError
+from fusewright.runtime.cuda.driver import first_gpu
+
+settings.register_profile("repeatable", derandomize=True, deadline=None)
+settings.load_profile("repeatable")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        try:
+            first_gpu()
+        except DeviceError as error:
+            pytest.skip(str(error))
+
+
+@pytest.fixture(
+    params=[
+        pytest.param({"target": "cpu"}, id="cpu"),
+        pytest.param({"target": "sm_90", "simulate": True}, id="simulator"),
+        pytest.param({"target": "cuda"}, id="gpu", marks=pytest.mark.gpu),
+    ]
+)
+def target(request):
+    """Keyword arguments for `fw.compile`."""
+    return dict(request.param)
+
+
+@pytest.fixture
+def child_environment():
+    """Lets a subprocess import the package and the tests' helpers, installed or not."""
+    tests = Path(__file__).parent
+    paths = [str(tests.parent / "src"), str(tests), os.environ.get("PYTHONPATH")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}

@@ -1,0 +1,96 @@
+"""Small plans made by hand, which test the runtime apart from the compiler."""
+
+import numpy as np
+
+from fusewright import lang
+from fusewright.dtypes import DType
+from fusewright.fusion.buffer import Buffer, Role
+from fusewright.lang import Access
+from fusewright.runtime.device import CompiledPlan
+from fusewright.schedule.plan import Launch, Plan
+
+SIZE = 128
+
+
+def buffer(name, role, size=SIZE, dtype=DType.F32):
+    return Buffer(name, role, dtype, (size,))
+
+
+def constant(name, data):
+    return Buffer(name, Role.CONSTANT, DType.of(data.dtype), data.shape, data)
+
+
+def load(target, plan, device=None):
+    return (device or target.open()).load(CompiledPlan(plan, target.chip))
+
+
+def tracing(name, chip, size=SIZE):
+    """One thread for each element."""
+    return lang.tracing(name, chip, blocks=size // chip.lanes, threads=chip.lanes)
+
+
+def element(chip):
+    return lang.block() * chip.lanes + lang.thread()
+
+
+def add_kernel(chip, size=SIZE):
+    """c = a + b, which overlaps its neighbours where the chip can."""
+    with tracing("add", chip, size) as trace:
+        a, b = (lang.parameter(name, DType.F32, size, Access.READ) for name in "ab")
+        c, at = lang.parameter("c", DType.F32, size, Access.WRITE), element(chip)
+        lang.await_producer()
+        lang.release_consumer()
+        c.store(at, a.load(at) + b.load(at))
+    return trace.kernel
+
+
+def doubling(chip, launches=4, size=SIZE):
+    """y = x * 2**launches, through a chain of temporaries."""
+    x, y = buffer("x", Role.INPUT, size), buffer("y", Role.OUTPUT, size)
+    chain = [x, *(buffer(f"t{i}", Role.TEMPORARY, size) for i in range(launches - 1)), y]
+    kernel = add_kernel(chip, size)
+    steps = (Launch(kernel, (chain[i], chain[i], chain[i + 1])) for i in range(launches))
+    return Plan((x,), (y,), (), tuple(steps))
+
+
+def adding(chip):
+    """y = a + b."""
+    a, b, y = buffer("a", Role.INPUT), buffer("b", Role.INPUT), buffer("y", Role.OUTPUT)
+    return Plan((a, b), (y,), (), (Launch(add_kernel(chip), (a, b, y)),))
+
+
+def adding_reversed(chip, weights):
+    """y = x + the sum of the weights, each of which is reversed when the plan is loaded."""
+    size = weights[0].size
+    with tracing("reverse", chip, size) as trace:
+        source = lang.parameter("source", DType.F32, size, Access.CONSTANT)
+        packed, at = lang.parameter("packed", DType.F32, size, Access.WRITE), element(chip)
+        packed.store(at, source.load(size - 1 - at))
+    x, y = buffer("x", Role.INPUT, size), buffer("y", Role.OUTPUT, size)
+    sums = [x, *(buffer(f"t{i}", Role.TEMPORARY, size) for i in range(len(weights) - 1)), y]
+    add, setup, launches = add_kernel(chip, size), [], []
+    for i, data in enumerate(weights):
+        packed = buffer(f"p{i}", Role.PACKED, size)
+        setup.append(Launch(trace.kernel, (constant(f"w{i}", data), packed)))
+        launches.append(Launch(add, (sums[i], packed, sums[i + 1])))
+    return Plan((x,), (y,), tuple(setup), tuple(launches))
+
+
+def gathering(chip, table):
+    """y = table[indices], with a flag for an index past the end."""
+    with tracing("gather", chip) as trace:
+        values = lang.parameter("table", DType.F32, table.size, Access.CONSTANT)
+        indices = lang.parameter("indices", DType.I32, SIZE, Access.READ)
+        out = lang.parameter("y", DType.F32, SIZE, Access.WRITE)
+        fault, at = lang.parameter("fault", DType.U32, 1, Access.FLAG), element(chip)
+        index = indices.load(at)
+        with lang.when(index >= table.size):
+            fault.store(0, 1)
+        out.store(at, values.load(lang.minimum(index, table.size - 1)))
+    x, y = buffer("indices", Role.INPUT, dtype=DType.I32), buffer("y", Role.OUTPUT)
+    arguments = constant("table", table), x, y, buffer("fault", Role.FAULT, 1, DType.U32)
+    return Plan((x,), (y,), (), (Launch(trace.kernel, arguments, ("embed/Gather",)),))
+
+
+def ramp(start=0, size=SIZE):
+    return np.arange(start, start + size, dtype=np.float32)

@@ -1,0 +1,297 @@
+"""A stand-in for cuda-bindings' driver module, with its real structures and enumerations.
+
+Work is queued, and runs only when the host waits, so a missing wait gives a wrong answer.
+Kernels run in the simulator, and every address must lie in a live allocation.
+"""
+
+import ctypes
+import functools
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+from cuda.bindings import driver
+
+from fusewright.kernel.simulator import simulate
+from fusewright.runtime import host
+
+OK = driver.CUresult.CUDA_SUCCESS
+ATTRIBUTES = {
+    "COMPUTE_CAPABILITY_MAJOR": 9,
+    "COMPUTE_CAPABILITY_MINOR": 0,
+    "MULTIPROCESSOR_COUNT": 114,
+    "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 * 1024,
+    "L2_CACHE_SIZE": 1024,
+}
+
+
+@dataclass
+class Node:
+    function: int
+    addresses: list[int]
+    early: bool = False
+
+
+@dataclass
+class Function:
+    kernel: object  # None for one that the test did not announce, which is not run
+    attributes: dict = field(default_factory=dict)
+
+
+def entry(method):
+    """Counts the call, insists on a current context, and puts the status before the results."""
+
+    @functools.wraps(method)
+    def call(self, *arguments):
+        assert self.depth > 0, f"{method.__name__} needs a context"
+        self.calls[method.__name__] += 1
+        results = method(self, *arguments)
+        return (OK,) if results is None else (OK, *results)
+
+    return call
+
+
+class StandInDriver:
+    def __init__(self, status=OK, capacity=1 << 30, **attributes):
+        self.status, self.capacity, self.attributes = status, capacity, ATTRIBUTES | attributes
+        self.kernels, self.functions, self.graphs, self.events = {}, {}, {}, {}
+        self.memory, self.pinned, self.peak = {}, {}, 0
+        self.queue, self.done, self.captured = [], 0, None
+        self.calls, self.stream_waits, self.depth = Counter(), [], 0
+        self.handles = itertools.count(100)
+
+    def __getattr__(self, name):
+        if name.startswith("cu"):
+            raise AttributeError(f"the stand-in has no {name}")
+        return getattr(driver, name)
+
+    @property
+    def allocated(self):
+        return sum(block.array.size for block in self.memory.values())
+
+    def bytes_at(self, address, size):
+        for start, block in (*self.memory.items(), *self.pinned.items()):
+            if start <= address and address + size <= start + block.array.size:
+                return block.array[address - start : address - start + size]
+        raise AssertionError(f"{size} bytes at {address:#x} are not allocated")
+
+    def finish(self, count=None):
+        while self.done < (len(self.queue) if count is None else count):
+            self.done += 1
+            self.queue[self.done - 1]()
+
+    def _node(self, function, geometry, pointers):
+        kernel = self.functions[int(function)].kernel
+        if kernel is None:
+            return Node(int(function), [])
+        sizes = [getattr(geometry, f"{what}Dim{a}") for what in ("grid", "block") for a in "XYZ"]
+        assert sizes == [kernel.blocks, 1, 1, kernel.threads, 1, 1]
+        assert geometry.sharedMemBytes == kernel.shared_bytes
+        slots = (ctypes.c_void_p * len(kernel.parameters)).from_address(pointers)
+        return Node(int(function), [ctypes.c_uint64.from_address(slot).value for slot in slots])
+
+    def _execute(self, node):
+        if kernel := self.functions[node.function].kernel:
+            assert all(address % 16 == 0 for address in node.addresses)
+            bound = zip(kernel.parameters, node.addresses, strict=True)
+            arrays = [
+                self.bytes_at(at, p.size * p.dtype.bytes).view(p.dtype.numpy) for p, at in bound
+            ]
+            simulate(kernel, arrays)
+
+    def _copy(self, to, source, size, stream):
+        assert int(stream) == 1
+        self.queue.append(lambda: np.copyto(self.bytes_at(to, size), self.bytes_at(source, size)))
+
+    def cuInit(self, flags):
+        return (self.status,)
+
+    def cuDeviceGet(self, ordinal):
+        return OK, driver.CUdevice(ordinal)
+
+    def cuDeviceGetName(self, length, device):
+        return OK, b"Stand-in\0".ljust(length)
+
+    def cuDeviceGetAttribute(self, which, device):
+        return OK, self.attributes[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return OK, driver.CUcontext(7)
+
+    def cuCtxPushCurrent(self, context):
+        self.depth += 1
+        return (OK,)
+
+    def cuCtxPopCurrent(self):
+        self.depth -= 1
+        return OK, driver.CUcontext(7)
+
+    def cuMemAlloc(self, size):
+        assert self.depth > 0
+        self.calls["cuMemAlloc"] += 1
+        if self.allocated + size > self.capacity:
+            return driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
+        block = host.allocate(size)
+        block.array.fill(0xAB)
+        self.memory[block.address] = block
+        self.peak = max(self.peak, self.allocated)
+        return OK, driver.CUdeviceptr(block.address)
+
+    @entry
+    def cuMemFree(self, address):
+        del self.memory[address]
+
+    @entry
+    def cuMemHostAlloc(self, size, flags):
+        block = host.allocate(size)
+        block.array.fill(0xAB)
+        self.pinned[block.address] = block
+        return (block.address,)
+
+    @entry
+    def cuMemHostGetDevicePointer(self, address, flags):
+        return (driver.CUdeviceptr(address),)
+
+    @entry
+    def cuMemFreeHost(self, address):
+        del self.pinned[address]
+
+    @entry
+    def cuMemsetD8Async(self, address, byte, size, stream):
+        self.queue.append(lambda: self.bytes_at(address, size).fill(byte))
+
+    @entry
+    def cuMemcpyHtoD(self, to, source, size):
+        self.finish()
+        ctypes.memmove(self.bytes_at(to, size).ctypes.data, source, size)
+
+    @entry
+    def cuMemcpyDtoH(self, to, source, size):
+        self.finish()
+        ctypes.memmove(to, self.bytes_at(source, size).ctypes.data, size)
+
+    cuMemcpyHtoDAsync = cuMemcpyDtoHAsync = cuMemcpyDtoDAsync = entry(_copy)
+
+    @entry
+    def cuModuleLoadData(self, image):
+        assert image.endswith(b"\0")
+        self.functions[handle := next(self.handles)] = Function(self.kernels.get(image))
+        return (driver.CUmodule(handle),)
+
+    @entry
+    def cuModuleGetFunction(self, module, name):
+        kernel = self.functions[int(module)].kernel
+        assert kernel is None or name == kernel.name.encode()
+        return (driver.CUfunction(int(module)),)
+
+    @entry
+    def cuModuleUnload(self, module):
+        del self.functions[int(module)]
+
+    @entry
+    def cuFuncSetAttribute(self, function, which, value):
+        name = which.name.removeprefix("CU_FUNC_ATTRIBUTE_")
+        self.functions[int(function)].attributes[name] = value
+
+    @entry
+    def cuLaunchKernelEx(self, config, function, pointers, extra):
+        node = self._node(function, config, pointers)
+        if config.numAttrs:
+            (attribute,) = config.attrs
+            assert attribute.id.name == "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"
+            node.early = bool(attribute.value.programmaticStreamSerializationAllowed)
+        if int(config.hStream) == 1:
+            self.queue.append(lambda: self._execute(node))
+        else:
+            self.captured.append(node)
+
+    @entry
+    def cuStreamCreate(self, flags):
+        return (driver.CUstream(next(self.handles)),)
+
+    @entry
+    def cuStreamDestroy(self, stream):
+        assert self.captured is None
+
+    @entry
+    def cuStreamSynchronize(self, stream):
+        self.finish()
+
+    @entry
+    def cuStreamWaitEvent(self, stream, event, flags):
+        assert self.events[int(event)] is not None
+        self.stream_waits.append(int(stream))
+
+    @entry
+    def cuStreamBeginCapture(self, stream, mode):
+        self.captured = []
+
+    @entry
+    def cuStreamEndCapture(self, stream):
+        handle = next(self.handles)
+        self.graphs[handle] = {next(self.handles): node for node in self.captured}
+        self.captured = None
+        return (driver.CUgraph(handle),)
+
+    @entry
+    def cuGraphGetNodes(self, graph, count):
+        nodes = [driver.CUgraphNode(node) for node in reversed(self.graphs[int(graph)])]
+        return nodes[:count], len(nodes)
+
+    @entry
+    def cuGraphGetEdges(self, graph, count):
+        nodes = [driver.CUgraphNode(node) for node in reversed(self.graphs[int(graph)])]
+        return nodes[1:][:count], nodes[:-1][:count], [None] * count, len(nodes) - 1
+
+    @entry
+    def cuGraphInstantiate(self, graph, flags):
+        self.graphs[handle := next(self.handles)] = dict(self.graphs[int(graph)])
+        return (driver.CUgraphExec(handle),)
+
+    @entry
+    def cuGraphExecKernelNodeSetParams(self, executable, node, parameters):
+        nodes = self.graphs[int(executable)]
+        assert nodes[int(node)].function == int(parameters.func)
+        nodes[int(node)] = self._node(parameters.func, parameters, int(parameters.kernelParams))
+
+    @entry
+    def cuGraphLaunch(self, executable, stream):
+        nodes = self.graphs[int(executable)].values()
+        self.queue.extend(functools.partial(self._execute, node) for node in nodes)
+
+    @entry
+    def cuGraphDestroy(self, graph):
+        del self.graphs[int(graph)]
+
+    cuGraphExecDestroy = cuGraphDestroy
+
+    @entry
+    def cuEventCreate(self, flags):
+        self.events[handle := next(self.handles)] = None
+        return (driver.CUevent(handle),)
+
+    @entry
+    def cuEventDestroy(self, event):
+        del self.events[int(event)]
+
+    @entry
+    def cuEventRecord(self, event, stream):
+        self.events[int(event)] = len(self.queue)
+
+    @entry
+    def cuCtxRecordEvent(self, context, event):
+        self.events[int(event)] = len(self.queue)
+
+    @entry
+    def cuEventSynchronize(self, event):
+        self.finish(self.events[int(event)])
+
+    @entry
+    def cuEventElapsedTime(self, start, stop):
+        """A millisecond for each piece of work between them."""
+        return (float(self.events[int(stop)] - self.events[int(start)]),)
+
+    def cuEventQuery(self, event):
+        is_done = self.events[int(event)] <= self.done
+        return (OK if is_done else driver.CUresult.CUDA_ERROR_NOT_READY,)

@@ -1,0 +1,238 @@
+"""The CUDA runtime against a stand-in driver, which needs no GPU."""
+
+import gc
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from runtime import plans
+from runtime.plans import SIZE, ramp
+
+from fusewright import lang
+from fusewright.dtypes import DType
+from fusewright.errors import DeviceError, InputError
+from fusewright.runtime import dlpack
+from fusewright.runtime.cuda.arrays import DeviceArray
+from fusewright.runtime.cuda.device import CudaDevice
+from fusewright.runtime.cuda.driver import Gpu
+from fusewright.runtime.device import CompiledPlan
+from fusewright.target.chips import named_chip
+
+driver = pytest.importorskip("cuda.bindings.driver")
+StandInDriver = pytest.importorskip("runtime.stand_in_driver").StandInDriver
+
+
+class Foreign:
+    """Another library's array on the stand-in GPU."""
+
+    def __init__(self, machine, array, skew=0, strides=None, ordinal=0):
+        with machine.gpu:
+            self.address = int(machine.api.cuMemAlloc(array.nbytes + skew)[1]) + skew
+        machine.api.bytes_at(self.address, array.nbytes)[:] = array.view(np.uint8)
+        self.layout, self.streams = (array.dtype, array.shape, strides), []
+        self.place = dlpack.Place(dlpack.CUDA, ordinal)
+
+    def __dlpack_device__(self):
+        return self.place
+
+    def __dlpack__(self, stream=None):
+        self.streams.append(stream)
+        return dlpack.lend(dlpack.View(self.address, *self.layout, self), self.place)
+
+
+class Machine:
+    def __init__(self, **options):
+        self.api = StandInDriver(**options)
+        self.gpu = Gpu(self.api)
+        self.chip, self.device = self.gpu.chip, CudaDevice(self.gpu)
+
+    def load(self, plan):
+        compiled = CompiledPlan(plan, self.chip)
+        self.api.kernels |= {code.binary: kernel for kernel, code in compiled.code.items()}
+        return self.device.load(compiled)
+
+    def run(self, loaded, **feeds):
+        return loaded.run({name: self.device.accept(each) for name, each in feeds.items()})["y"]
+
+
+@pytest.fixture
+def machine():
+    made = Machine()
+    yield made
+    assert made.api.depth == 0
+
+
+def test_the_chip_has_the_real_number_of_multiprocessors(machine):
+    assert machine.chip == replace(named_chip("sm_90"), processors=114)
+
+
+def test_an_unlisted_chip_runs_the_code_of_the_one_before_it():
+    assert Machine(COMPUTE_CAPABILITY_MAJOR=12, COMPUTE_CAPABILITY_MINOR=1).chip.name == "sm_120"
+    with pytest.raises(DeviceError, match="is sm_60, and sm_75 is the oldest"):
+        Machine(COMPUTE_CAPABILITY_MAJOR=6)
+
+
+def test_a_driver_without_a_device_is_reported():
+    with pytest.raises(DeviceError, match=r"no NVIDIA GPU can be used.*NO_DEVICE"):
+        Machine(status=driver.CUresult.CUDA_ERROR_NO_DEVICE)
+
+
+def test_code_for_a_newer_chip_is_refused():
+    chip = named_chip("sm_90")
+    with pytest.raises(DeviceError, match="compiled for sm_90, but the Stand-in is sm_80"):
+        Machine(COMPUTE_CAPABILITY_MAJOR=8).device.load(CompiledPlan(plans.adding(chip), chip))
+
+
+def test_running_out_of_memory_is_reported():
+    machine = Machine(capacity=100)
+    with pytest.raises(DeviceError, match="cannot allocate 512 more bytes"):
+        machine.load(plans.gathering(machine.chip, ramp()))
+
+
+def test_host_runs_replay_one_graph_and_patch_nothing(machine):
+    loaded = machine.load(plans.doubling(machine.chip))
+    results = [machine.run(loaded, x=ramp(i)) for i in range(3)]
+    for i, result in enumerate(results):
+        assert isinstance(result, np.ndarray)
+        np.testing.assert_array_equal(result, 16 * ramp(i))
+    calls = machine.api.calls
+    assert (calls["cuGraphInstantiate"], calls["cuGraphLaunch"]) == (1, 3)
+    assert calls["cuGraphExecKernelNodeSetParams"] == 0
+
+
+@pytest.mark.parametrize(("major", "early"), [(9, [False, True, True]), (8, [False] * 3)])
+def test_launches_that_wait_for_their_producer_start_early(major, early):
+    machine = Machine(COMPUTE_CAPABILITY_MAJOR=major)
+    loaded = machine.load(plans.doubling(machine.chip, 3))
+    machine.run(loaded, x=ramp())
+    assert [node.early for node in machine.api.graphs[int(loaded.graph.graph)].values()] == early
+
+
+def test_one_bulk_copy_gives_every_kernel_the_largest_carve_out(machine):
+    with plans.tracing("staged", machine.chip) as trace:
+        x = lang.parameter("x", DType.F32, SIZE, lang.Access.READ)
+        tile, signals = lang.shared("tile", DType.F32, 16384), lang.Signals("arrived", 1)
+        with lang.when(lang.thread().eq(0)):
+            signals.init(0)
+            signals.copy(0, [lang.Transfer(tile, 0, x, 0, SIZE)])
+        signals.wait(0)
+    plan = plans.doubling(machine.chip)
+    staged = plans.Launch(trace.kernel, plan.inputs)
+    held = [machine.load(plan), machine.load(replace(plan, launches=(*plan.launches, staged)))]
+    limit, carve_out = "MAX_DYNAMIC_SHARED_SIZE_BYTES", "PREFERRED_SHARED_MEMORY_CARVEOUT"
+    assert [function.attributes for function in machine.api.functions.values()] == [
+        {limit: 0},
+        {limit: 0, carve_out: 100},
+        {limit: 65536 + 128, carve_out: 100},
+    ]
+    del held
+
+
+def test_device_runs_do_not_wait_and_patch_only_what_moved(machine):
+    loaded, calls = machine.load(plans.doubling(machine.chip)), machine.api.calls
+    first, second = Foreign(machine, ramp(0)), Foreign(machine, ramp(1))
+    machine.run(loaded, x=first)
+    done = machine.api.done
+    machine.run(loaded, x=first)
+    assert calls["cuGraphExecKernelNodeSetParams"] == 0
+    kept = machine.run(loaded, x=second)
+    assert calls["cuGraphExecKernelNodeSetParams"] == 1
+    other = machine.run(loaded, x=first)
+    assert calls["cuGraphExecKernelNodeSetParams"] == 3
+    assert (machine.api.done, first.streams) == (done, [1, 1, 1])
+    assert isinstance(kept, DeviceArray)
+    np.testing.assert_array_equal(kept, 16 * ramp(1))
+    np.testing.assert_array_equal(other, 16 * ramp(0))
+
+
+def test_steady_runs_allocate_nothing(machine):
+    loaded, x = machine.load(plans.doubling(machine.chip, 1)), Foreign(machine, ramp())
+    counts = []
+    for _ in range(6):
+        y = machine.run(loaded, x=x)
+        machine.api.finish()
+        counts.append((machine.api.calls["cuMemAlloc"], machine.api.calls["cuEventCreate"]))
+    assert len(set(counts[1:])) == 1
+    np.testing.assert_array_equal(machine.run(loaded, x=y), 4 * ramp())
+
+
+def test_an_input_lives_until_the_gpu_is_done_with_it(machine):
+    loaded, x = machine.load(plans.doubling(machine.chip, 1)), Foreign(machine, ramp())
+    alive, y = weakref.ref(x), machine.run(loaded, x=x)
+    del x
+    assert alive()
+    np.asarray(y)
+    assert not alive()
+
+
+def test_a_consumer_keeps_an_output_beyond_its_program(machine):
+    loaded = machine.load(plans.doubling(machine.chip, 1))
+    view = dlpack.borrow(machine.run(loaded, x=Foreign(machine, ramp())), stream=1)
+    machine.run(loaded, x=Foreign(machine, ramp(5)))
+    del loaded
+    machine.api.finish()
+    np.testing.assert_array_equal(machine.api.bytes_at(view.address, 512).view("f4"), 2 * ramp())
+    address = view.address
+    del view
+    assert address not in machine.api.memory
+
+
+def test_another_stream_is_ordered_after_a_run_and_before_the_next(machine):
+    loaded, x = machine.load(plans.doubling(machine.chip, 1)), Foreign(machine, ramp())
+    dlpack.borrow(machine.run(loaded, x=x), stream=1)
+    dlpack.borrow(machine.run(loaded, x=x), stream=77)
+    assert machine.api.stream_waits == [77]
+    machine.run(loaded, x=x)
+    assert (machine.api.stream_waits, machine.api.calls["cuCtxRecordEvent"]) == ([77, 1], 1)
+
+
+def test_misaligned_and_host_inputs_mix_with_device_ones(machine):
+    loaded = machine.load(plans.adding(machine.chip))
+    results = [machine.run(loaded, a=Foreign(machine, ramp(i), 4), b=ramp(i)) for i in range(3)]
+    for i, result in enumerate(results):
+        np.testing.assert_array_equal(result, 2 * ramp(i))
+
+
+def test_device_arrays_that_cannot_be_used_are_refused(machine):
+    with pytest.raises(InputError, match="must be contiguous"):
+        machine.device.accept(Foreign(machine, ramp(), strides=(2,)))
+    with pytest.raises(InputError, match="on CUDA device 1, but the program runs on the Stand-in"):
+        machine.device.accept(Foreign(machine, ramp(), ordinal=1))
+
+
+def test_a_fault_is_raised_at_the_next_wait_or_run(machine):
+    loaded, good = machine.load(plans.gathering(machine.chip, ramp())), np.arange(SIZE, dtype="i4")
+    late = machine.run(loaded, indices=Foreign(machine, good + 1))
+    with pytest.raises(InputError, match=r"^an index is out of range in embed/Gather"):
+        np.asarray(late)
+    machine.run(loaded, indices=Foreign(machine, good + 1))
+    machine.api.finish()
+    with pytest.raises(InputError, match="in an earlier run, an index is out of range"):
+        machine.run(loaded, indices=good)
+    with pytest.raises(InputError, match=r"^an index is out of range"):
+        machine.run(loaded, indices=good + 1)
+    np.testing.assert_array_equal(machine.run(loaded, indices=good), ramp())
+
+
+def test_repacked_weights_are_on_the_device_once(machine):
+    weights = [ramp(i, 1024) for i in range(8)]
+    first = machine.load(plans.adding_reversed(machine.chip, weights))
+    assert machine.api.peak <= (8 + 2) * 4096  # two temporaries, or one source
+    uploads = machine.api.calls["cuMemcpyHtoD"]
+    second = machine.load(plans.adding_reversed(machine.chip, [each[:] for each in weights]))
+    assert machine.api.calls["cuMemcpyHtoD"] == uploads == 8
+    del first
+    np.testing.assert_array_equal(machine.run(second, x=0 * weights[0]), sum(weights)[::-1])
+    del second
+    gc.collect()
+    api = machine.api
+    assert not (api.memory or api.pinned or api.functions or api.graphs)
+
+
+def test_timings_span_the_launches_and_nothing_else(machine):
+    loaded = machine.load(plans.doubling(machine.chip, 2))
+    assert loaded.time_run({"x": ramp()}, 1) == 2e-3
+    before = machine.api.calls["cuLaunchKernelEx"]
+    assert loaded.time_launches({"x": ramp()}, 1) == [1e-3, 1e-3]
+    assert machine.api.calls["cuLaunchKernelEx"] - before == 2 * 2 * 4  # each follows a flush
