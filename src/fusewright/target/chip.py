@@ -23,6 +23,7 @@ class Chip:
     vector_bytes: int  # one thread's widest memory access
     arithmetic_bytes: int  # one thread's widest arithmetic
     shared_bytes: int = 0  # the most that a block can have
+    registers: int = 0  # of 32 bits, that a processor's resident threads share
     atoms: tuple[MmaAtom, ...] = ()
     bulk_copy: bool = False
     overlaps_launches: bool = False

@@ -40,6 +40,7 @@ class Generation:
             vector_bytes=16,
             arithmetic_bytes=4,
             shared_bytes=self.shared_kib * 1024,
+            registers=65536,
             atoms=WARP_ATOMS if self.is_ampere_or_later else (),
             bulk_copy=self.is_hopper_or_later,
             overlaps_launches=self.is_hopper_or_later,

@@ -1,0 +1,88 @@
+"""A sum of products is a contraction, found by which axes each factor uses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusewright.fusion import expr as e
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.splitting import periods
+from fusewright.fusion.sums import SHORT_LOOP, factors
+from fusewright.index import Axis
+from fusewright.scalar import Op
+
+
+@dataclass(frozen=True)
+class Term:
+    """One sum: `outer * matrix * vector`, over slices and columns."""
+
+    reduce: e.Reduce
+    matrix: tuple[e.Expr, ...]  # constant factors that vary along rows and columns
+    vector: e.Expr  # the factor that varies along columns but not along rows
+    outer: tuple[e.Expr, ...]  # factors that do not vary along columns
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Sibling sums of constant matrices times vectors.
+
+    The summed axis is split into slices and columns, such that looked-up indices, which choose a
+    matrix, are the same all along a slice.
+    """
+
+    rows: tuple[Axis, ...]  # output axes that only the matrices use
+    vectors: tuple[Axis, ...]  # output axes that the matrices do not use
+    batch: tuple[Axis, ...]  # the other output axes
+    slice: Axis
+    column: Axis
+    terms: tuple[Term, ...]
+
+
+def find_contraction(nest: Nest) -> Contraction | None:
+    sums = [
+        loop
+        for loop in nest.loops
+        if isinstance(loop, e.Reduce) and loop.op is Op.ADD and loop.axis.size > SHORT_LOOP
+    ]
+    sums = [each for each in sums if each.free == set(nest.axes)]
+    if len({each.axis for each in sums}) != 1:
+        return None
+    summed = sums[0].axis
+    looked_up = [each.value for each in e.lookups(*sums) if summed in each.free]
+    width = min(periods(summed, e.indices(*looked_up)), default=summed.size)
+    slice_, column = Axis.of("slice", summed.size // width), Axis.of("column", width)
+    bodies = [each.at(slice_.index * width + column.index) for each in sums]
+
+    along = [f for body in bodies for f in factors(body) if column in f.free]
+    choices = e.lookups(*(f for f in along if is_constant(f)))
+    if any(column in choice.free for choice in choices):
+        return None
+    others = {axis for f in along if not is_constant(f) for axis in f.free}
+    others |= {axis for choice in choices for axis in choice.free}
+    rows = tuple(axis for axis in nest.axes if axis not in others)
+
+    def varies_by_row(part: e.Expr) -> bool:
+        return not part.free.isdisjoint(rows)
+
+    terms = []
+    for reduce, body in zip(sums, bodies, strict=True):
+        parts = factors(body, lambda part: varies_by_row(part) and column in part.free)
+        matrix = tuple(f for f in parts if column in f.free and varies_by_row(f))
+        vector = [f for f in parts if column in f.free and f not in matrix]
+        if not matrix or len(vector) != 1:
+            return None
+        outer = tuple(f for f in parts if column not in f.free)
+        terms.append(Term(reduce, matrix, vector[0], outer))
+    used = {axis for term in terms for factor in term.matrix for axis in factor.free}
+    vectors = tuple(axis for axis in nest.axes if axis not in used and axis not in rows)
+    batch = tuple(axis for axis in nest.axes if axis not in (*rows, *vectors))
+    return Contraction(rows, vectors, batch, slice_, column, tuple(terms))
+
+
+def is_constant(value: e.Expr) -> bool:
+    """Whether a value is known at load time, for each value of the indices that it looks up."""
+    nodes = e.walk(value, enter=lambda node: isinstance(node, e.Apply))
+    return not any(
+        isinstance(node, e.Loop) or (isinstance(node, e.Load) and not node.tensor.is_constant)
+        for node in nodes
+    )

@@ -1,0 +1,56 @@
+"""How much work a loop nest does, counted in iterations of its loops."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from fusewright.fusion.expr import Apply, Expr, Load, Loop, lookups, walk
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.splitting import size_of
+from fusewright.scalar import TRANSCENDENTALS
+
+FEW_ROWS = 16  # a dot with no more rows than this is bound by reading its weights
+_ROWS_PER_LOOKUP, _ROWS_PER_BLOCK = 32, 8
+
+
+def operations(value: Expr) -> int:
+    """A rough instruction count for one element, loops aside."""
+    nodes = walk(value, enter=lambda node: isinstance(node, Apply))
+    return sum(
+        8 if isinstance(node, Apply) and node.op in TRANSCENDENTALS else 1
+        for node in nodes
+        if isinstance(node, Apply | Load)
+    )
+
+
+def inner_loops(loop: Loop) -> Iterator[Loop]:
+    """The loops that run again on each iteration of this one."""
+
+    def varies(node: Expr) -> bool:
+        return loop.axis in node.free
+
+    nodes = walk(loop.body, enter=lambda node: varies(node) and not isinstance(node, Loop))
+    return (node for node in nodes if isinstance(node, Loop) and varies(node))
+
+
+def work(nest: Nest) -> Counter[int]:
+    """The iterations of the nest's loops, by their origins.
+
+    Every loop runs once for each row, except that neighbouring rows share those that resolve an
+    index, or that have few results.
+    """
+    rows = size_of(nest.rows)
+    resolving = set(walk(*(lookup.value for lookup in lookups(nest.value))))
+    total: Counter[int] = Counter()
+
+    def count(loop: Loop, runs: int) -> None:
+        total[loop.origin] += runs * loop.axis.size
+        for inner in inner_loops(loop):
+            count(inner, runs * loop.axis.size)
+
+    for loop in nest.loops:
+        results = size_of(loop.free)
+        sharing = _ROWS_PER_BLOCK if results <= FEW_ROWS else 1
+        count(loop, max(results, rows // (_ROWS_PER_LOOKUP if loop in resolving else sharing)))
+    return total

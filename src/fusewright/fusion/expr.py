@@ -1,0 +1,414 @@
+"""Scalar expressions of indices. A tensor is one of these over its axes.
+
+Every expression is defined at every point of its axes, so it may be evaluated early, or twice.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from fusewright.dtypes import Array, DType
+from fusewright.index import Atom, Axis, Index, Substitution, coarsen
+from fusewright.interning import Interned
+from fusewright.scalar import Op, evaluate, identity, result_type
+
+
+class Tensor(Protocol):
+    """What can be loaded from."""
+
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def is_constant(self) -> bool: ...
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr(Interned):
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        _ = self.free, self.depth  # cached bottom up, so that asking later never recurses
+
+    @property
+    def parts(self) -> tuple[Expr | Index, ...]:
+        return ()
+
+    @cached_property
+    def children(self) -> tuple[Expr, ...]:
+        """The operands, and the expressions that the indices look up."""
+        found: list[Expr] = []
+        for part in self.parts:
+            if isinstance(part, Expr):
+                found.append(part)
+            else:
+                found += (atom.value for atom in part.atoms() if isinstance(atom, Lookup))
+        return tuple(found)
+
+    @cached_property
+    def free(self) -> frozenset[Axis]:
+        return frozenset().union(*(part.free for part in self.parts))
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((child.depth for child in self.children), default=0)
+
+    def __repr__(self) -> str:
+        return show(self)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Expr):
+    bits: bytes
+
+    @property
+    def array(self) -> Array:
+        return np.frombuffer(self.bits, self.dtype.numpy).reshape(())
+
+    @property
+    def number(self) -> float:
+        return float(self.array) if self.dtype.is_float else int(self.array)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class IndexValue(Expr):
+    index: Index
+
+    @property
+    def parts(self) -> tuple[Index]:
+        return (self.index,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Negative(Expr):
+    """Whether an index is below zero."""
+
+    index: Index
+
+    @property
+    def parts(self) -> tuple[Index]:
+        return (self.index,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Expr):
+    tensor: Tensor
+    offset: Index
+
+    @property
+    def parts(self) -> tuple[Index]:
+        return (self.offset,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Expr):
+    op: Op
+    operands: tuple[Expr, ...]
+
+    @property
+    def parts(self) -> tuple[Expr, ...]:
+        return self.operands
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loop(Expr):
+    """An expression that visits `body` all along an axis of its own."""
+
+    axis: Axis
+    body: Expr
+    origin: int  # tells placement whose work this is
+
+    @property
+    def parts(self) -> tuple[Expr]:
+        return (self.body,)
+
+    @cached_property
+    def free(self) -> frozenset[Axis]:
+        return self.body.free - {self.axis}
+
+    def at(self, position: Index | int) -> Expr:
+        return substitute(self.body, {self.axis: position})
+
+    def over(self, axis: Axis, body: Expr, origin: int) -> Loop:
+        """The same kind of loop over something else."""
+        details = (getattr(self, field.name) for field in fields(self)[len(fields(Loop)) :])
+        return type(self)(self.dtype, axis, body, origin, *details)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Loop):
+    op: Op
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ranking(Loop):
+    """The positions of the `count` best values of `body`. Only a `Pick` uses one."""
+
+    count: int
+    largest: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pick(Expr):
+    ranking: Ranking
+    place: Index
+
+    @property
+    def parts(self) -> tuple[Expr, Index]:
+        return self.ranking, self.place
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Atom):
+    """An integer from data, as an index below `extent`. A negative one counts from the end.
+
+    One that is out of range is a fault, and reads as some index that is in range.
+    """
+
+    value: Expr
+    extent: int
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return 0, self.extent - 1
+
+    @property
+    def index(self) -> Index:
+        return Index(((self, 1),), 0)  # even with one possible value, since it must be checked
+
+    @property
+    def free(self) -> frozenset[Axis]:
+        return self.value.free
+
+    def substituted(self, substitution: Substitution) -> Index:
+        return lookup(_substitute(self.value, substitution), self.extent)
+
+    def __str__(self) -> str:
+        return f"<{show(self.value)}>"
+
+
+Change: TypeAlias = Callable[[Any], Any]
+
+
+def const(value: float | Array, dtype: DType) -> Const:
+    return Const(dtype, np.asarray(value, dtype.numpy).tobytes())
+
+
+def index_value(index: Index, dtype: DType = DType.I64) -> Expr:
+    return IndexValue(dtype, index) if index.terms else const(index.constant, dtype)
+
+
+def negative(index: Index) -> Expr:
+    low, high = index.bounds
+    if high < 0 or low >= 0:
+        return const(high < 0, DType.BOOL)
+    found = coarsen(index)
+    return negative(found[0]) if found else Negative(DType.BOOL, index)
+
+
+def load(tensor: Tensor, offset: Index) -> Load:
+    return Load(tensor.dtype, tensor, offset)
+
+
+def as_index(value: Expr) -> Index | None:
+    if isinstance(value, Const) and value.dtype.is_integer:
+        return Index.of(int(value.number))
+    return value.index if isinstance(value, IndexValue) else None
+
+
+def lookup(value: Expr, extent: int) -> Index:
+    index = as_index(value)
+    if index is not None and -extent <= index.bounds[0] and index.bounds[1] < extent:
+        return index % extent
+    return Lookup(value, extent).index
+
+
+def apply(op: Op, *operands: Expr, dtype: DType | None = None) -> Expr:
+    """A scalar operation, simplified. Only casts need `dtype`."""
+    dtype = dtype or result_type(op, [operand.dtype for operand in operands])
+    constants = [operand.array for operand in operands if isinstance(operand, Const)]
+    if len(constants) == len(operands):
+        return const(evaluate(op, constants, dtype), dtype)
+    match op, operands:
+        case Op.SELECT, (Const() as condition, if_true, if_false):
+            return if_true if condition.number else if_false
+        case Op.SELECT, (_, if_true, if_false) if if_true is if_false:
+            return if_true
+        case Op.CAST, (source,) if source.dtype is dtype:
+            return source
+        case (Op.MUL, (Const() as one, other)) | (Op.MUL | Op.DIV, (other, Const() as one)):
+            if one.number == 1:
+                return other
+    return _on_indices(op, operands, dtype) or Apply(dtype, op, operands)
+
+
+def _on_indices(op: Op, operands: tuple[Expr, ...], dtype: DType) -> Expr | None:
+    """Keeps integer arithmetic in the index algebra, wherever it cannot wrap."""
+    if not any(isinstance(operand, IndexValue) for operand in operands):
+        return None
+    match op, [as_index(operand) for operand in operands]:
+        case Op.LT, [Index() as a, Index() as b]:
+            return negative(a - b)
+        case Op.LE, [Index() as a, Index() as b]:
+            return negative(a - b - 1)
+        case Op.CAST, [Index() as a] if dtype.is_integer:
+            result = a
+        case Op.ADD, [Index() as a, Index() as b]:
+            result = a + b
+        case Op.SUB, [Index() as a, Index() as b]:
+            result = a - b
+        case Op.MUL, [Index() as a, Index((), factor)] | [Index((), factor), Index() as a]:
+            result = a * factor
+        case Op.DIV | Op.REM, [Index() as a, Index((), divisor)] if divisor > 0 <= a.bounds[0]:
+            result = a // divisor if op is Op.DIV else a % divisor
+        case _:
+            return None
+    (low, high), (least, most) = result.bounds, dtype.limits
+    fits = max(least, -(2**48)) <= low and high <= min(most, 2**48)
+    return index_value(result, dtype) if fits else None
+
+
+def cast(value: Expr, dtype: DType) -> Expr:
+    return apply(Op.CAST, value, dtype=dtype)
+
+
+def fresh_axis(extent: Index | int, taken: Iterable[Axis]) -> Axis:
+    """A loop's axis is named by what is free around it, so equal loops are the same node."""
+    names = {axis.name for axis in taken}
+    return Axis.of(next(f"k{n}" for n in itertools.count() if f"k{n}" not in names), extent)
+
+
+def reduce(op: Op, axis: Axis, body: Expr, origin: int) -> Expr:
+    if axis.extent.bounds[1] == 0:
+        return const(identity(op, body.dtype), body.dtype)
+    if axis.extent.bounds == (1, 1):
+        return substitute(body, {axis: 0})
+    own = fresh_axis(axis.extent, body.free - {axis})
+    return Reduce(body.dtype, own, substitute(body, {axis: own.index}), origin, op)
+
+
+def rank(axis: Axis, body: Expr, origin: int, count: int, largest: bool) -> Ranking:
+    own = fresh_axis(axis.extent, body.free - {axis})
+    return Ranking(DType.I64, own, substitute(body, {axis: own.index}), origin, count, largest)
+
+
+def rebuilt(expr: Expr, change: Change) -> Expr:
+    """The same kind of node with each of its parts changed, simplified again."""
+    match expr:
+        case IndexValue(dtype, index):
+            return index_value(change(index), dtype)
+        case Negative(_, index):
+            return negative(change(index))
+        case Load(dtype, tensor, offset):
+            return Load(dtype, tensor, change(offset))
+        case Apply(dtype, op, operands):
+            return apply(op, *map(change, operands), dtype=dtype)
+        case Loop(_, axis, body, origin):
+            return expr.over(axis, change(body), origin)
+        case Pick(dtype, ranking, place):
+            return Pick(dtype, change(ranking), change(place))
+    return expr
+
+
+def substitute(expr: Expr, mapping: Mapping[Axis, Index | int]) -> Expr:
+    """The expression at other indices. This is every view and every gather."""
+    changed = {axis: to for axis, to in mapping.items() if to is not axis.index or not to.terms}
+    return _substitute(expr, Substitution(changed))
+
+
+def _substitute(expr: Expr, substitution: Substitution) -> Expr:
+    if substitution.axes.isdisjoint(expr.free):
+        return expr
+    result: Expr | None = substitution.done.get(expr)
+    if result is None:
+        if isinstance(expr, Loop):
+            result = _substitute_in_loop(expr, substitution)
+        else:
+            result = rebuilt(
+                expr,
+                lambda part: (
+                    substitution.index(part)
+                    if isinstance(part, Index)
+                    else _substitute(part, substitution)
+                ),
+            )
+        substitution.done[expr] = result
+    return result
+
+
+def _substitute_in_loop(loop: Loop, substitution: Substitution) -> Expr:
+    mapping = {axis: substitution.mapping.get(axis, axis.index) for axis in loop.free}
+    own = fresh_axis(loop.axis.extent, (a for index in mapping.values() for a in index.free))
+    return loop.over(own, substitute(loop.body, {**mapping, loop.axis: own.index}), loop.origin)
+
+
+def walk(*roots: Expr, enter: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:
+    """Each node once, children first. It stays outside the nodes that `enter` refuses."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if enter(node):
+                stack.extend((child, False) for child in reversed(node.children))
+
+
+def indices(*roots: Expr) -> Iterator[Index]:
+    return (part for node in walk(*roots) for part in node.parts if isinstance(part, Index))
+
+
+def lookups(*roots: Expr) -> list[Lookup]:
+    atoms = (atom for index in indices(*roots) for atom in index.atoms())
+    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Lookup)))
+
+
+def tensors(*roots: Expr) -> list[Tensor]:
+    return list(dict.fromkeys(node.tensor for node in walk(*roots) if isinstance(node, Load)))
+
+
+def show(root: Expr) -> str:
+    """Readable text, in which a large part with several uses is named once."""
+    nodes = list(walk(root, enter=lambda node: not isinstance(node, Load | IndexValue | Negative)))
+    uses = [part for node in nodes for part in node.parts]
+    texts: dict[Expr, str] = {}
+    named: list[str] = []
+    for node in nodes:
+        texts[node] = _text(node, texts)
+        if uses.count(node) > 1 and len(texts[node]) > 24:
+            named.append(f"t{len(named)} = {texts[node]}")
+            texts[node] = f"t{len(named) - 1}"
+    return f"{texts[root]} where {'; '.join(named)}" if named else texts[root]
+
+
+def _text(node: Expr, texts: Mapping[Expr, str]) -> str:
+    match node:
+        case Const():
+            return f"{node.number:g}"
+        case IndexValue(_, index):
+            return f"({index})"
+        case Negative(_, index):
+            return f"({index} < 0)"
+        case Load(_, tensor, offset):
+            return f"{tensor}[{offset}]"
+        case Apply(dtype, op, operands):
+            name = dtype if op is Op.CAST else op.value
+            return f"{name}({', '.join(texts[operand] for operand in operands)})"
+        case Reduce(_, axis, body, _, op):
+            return f"{op.value}[{axis} < {axis.extent}]({texts[body]})"
+        case Ranking(_, axis, body, _, count, largest):
+            name = "top" if largest else "bottom"
+            return f"{name}{count}[{axis} < {axis.extent}]({texts[body]})"
+        case Pick(_, ranking, place):
+            return f"{texts[ranking]}[{place}]"
+    raise TypeError(node)

@@ -1,0 +1,121 @@
+"""Each graph node as an expression of the tensors that are stored."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+
+from fusewright.fusion import expr as e
+from fusewright.fusion.buffer import Buffer, Role
+from fusewright.fusion.splitting import position_of
+from fusewright.fusion.sums import flat_reduce
+from fusewright.graph import nodes as g
+from fusewright.index import Index, weighted_sum
+
+_MOST_INSPECTED = 1 << 16
+
+
+class Inliner:
+    """Keeps what is stored so far, and what every other node is made of given that."""
+
+    def __init__(self, graph: g.Graph) -> None:
+        self.order = g.in_order([*graph.inputs, *graph.outputs.values()])
+        self.number = {node: place for place, node in enumerate(self.order)}
+        self.users: defaultdict[g.Node, list[g.Node]] = defaultdict(list)
+        for node in self.order:
+            for operand in node.operands:
+                self.users[operand].append(node)
+        self.stored: dict[g.Node, Buffer] = {
+            node: Buffer(node.name, Role.INPUT, node.dtype, node.shape) for node in graph.inputs
+        }
+        self._definitions: dict[g.Node, e.Expr] = {}
+
+    def store(self, node: g.Node, buffer: Buffer) -> None:
+        self.stored[node] = buffer
+        stale = list(self.users[node])
+        while stale:
+            user = stale.pop()
+            if self._definitions.pop(user, None) and user not in self.stored:
+                stale += self.users[user]
+
+    def use(self, node: g.Node) -> e.Expr:
+        """What a consumer sees: a load, or the node's definition."""
+        if node.size == 0:
+            return e.const(0, node.dtype)
+        if node in self.stored:
+            return e.load(self.stored[node], position_of(node.axes))
+        return self.definition(node)
+
+    def definition(self, root: g.Node) -> e.Expr:
+        pending = [root]
+        while pending:
+            node = pending.pop()
+            if node in self._definitions:
+                continue
+            missing = [
+                operand
+                for operand in node.operands
+                if operand.size and operand not in self.stored and operand not in self._definitions
+            ]
+            if missing:
+                pending += [node, *missing]
+            else:
+                self._definitions[node] = self._define(node)
+        return self._definitions[root]
+
+    def cone(self, root: g.Node) -> list[g.Node]:
+        """The nodes that are inlined into `root`, and itself, latest first."""
+        found, pending = {root}, [root]
+        while pending:
+            fresh = {each for each in pending.pop().operands if each not in self.stored} - found
+            found |= fresh
+            pending += fresh
+        return sorted(found, key=self.number.__getitem__, reverse=True)
+
+    def _define(self, node: g.Node) -> e.Expr:
+        origin = self.number[node]
+        match node:
+            case g.Constant():
+                return _constant(node, f"c{origin}")
+            case g.Iota():
+                return e.index_value(node.index)
+            case g.Map():
+                return e.apply(node.op, *map(self.use, node.arguments), dtype=node.dtype)
+            case g.Read():
+                source = node.source
+                at = {
+                    axis: each if isinstance(each, Index) else e.lookup(self.use(each), axis.size)
+                    for axis, each in zip(source.axes, node.coordinates, strict=True)
+                }
+                return e.substitute(self.use(source), at)
+            case g.Reduce():
+                return flat_reduce(node.op, node.source.axes[-1], self.use(node.source), origin)
+            case g.TopK():
+                axis, keys = node.source.axes[-1], self.use(node.source)
+                if axis.size == 1:
+                    return e.const(0, node.dtype)
+                ranking = e.rank(axis, keys, origin, node.shape[-1], node.largest)
+                pick = e.Pick(node.dtype, ranking, node.axes[-1].index)
+                return e.index_value(e.lookup(pick, axis.size))
+        raise TypeError(node)
+
+
+def _constant(node: g.Constant, name: str) -> e.Expr:
+    """A number or an index where the data is that regular, and otherwise a load."""
+    data = node.value
+    if node.size <= _MOST_INSPECTED:
+        first = data.reshape(-1)[0]
+        if data.tobytes() == first.tobytes() * node.size:
+            return e.const(first, node.dtype)
+        if node.dtype.is_integer and max(-int(data.min()), int(data.max())) < 2**31:
+            steps = [
+                int(data.take(1, place).flat[0]) - int(first) if extent > 1 else 0
+                for place, extent in enumerate(node.shape)
+            ]
+            index = weighted_sum([(a.index, s) for a, s in zip(node.axes, steps, strict=True)])
+            points = dict(zip(node.axes, np.indices(node.shape, sparse=True), strict=True))
+            if (index.evaluate(points) + int(first) == data).all():  # type: ignore[arg-type]
+                return e.index_value(index + int(first), node.dtype)
+    buffer = Buffer(name, Role.CONSTANT, node.dtype, node.shape, data)
+    return e.load(buffer, position_of(node.axes))

@@ -1,0 +1,111 @@
+"""A loop nest: all that one kernel computes, apart from the buffers that it is given."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from fusewright.dtypes import DType
+from fusewright.fusion.expr import (
+    Expr,
+    Load,
+    Lookup,
+    Loop,
+    Pick,
+    Tensor,
+    indices,
+    tensors,
+    walk,
+)
+from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.splitting import size_of, split
+from fusewright.index import Atom, Axis, Index
+from fusewright.interning import Interned
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slot(Interned):
+    """Stands for a nest's nth operand, so that repeated layers are the same nest."""
+
+    number: int
+    dtype: DType
+    size: int
+    is_constant: bool
+
+    def __repr__(self) -> str:
+        return f"{'const' if self.is_constant else 'in'}{self.number}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Nest(Interned):
+    """`value` at every point of `axes`, stored in row-major order."""
+
+    axes: tuple[Axis, ...]
+    value: Expr
+
+    @staticmethod
+    def over(axes: Sequence[Axis], value: Expr) -> Nest:
+        value, digits = split(value, axes)
+        return Nest(digits, value)
+
+    @property
+    def size(self) -> int:
+        return size_of(self.axes)
+
+    @cached_property
+    def loops(self) -> tuple[Loop, ...]:
+        """The loops that need no other loop's axis, inner ones first."""
+        axes = frozenset(self.axes)
+        return tuple(n for n in walk(self.value) if isinstance(n, Loop) and n.free <= axes)
+
+    @cached_property
+    def rows(self) -> tuple[Axis, ...]:
+        """The axes that some loop uses. Each loop has one result for each row."""
+        return tuple(axis for axis in self.axes if any(axis in loop.free for loop in self.loops))
+
+    @property
+    def columns(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.axes if axis not in self.rows)
+
+    def abstracted(self) -> tuple[Nest, tuple[Tensor, ...]]:
+        """This nest over slots, and the tensor for each slot."""
+        operands = tensors(self.value)
+        slots = {t: Slot(n, t.dtype, t.size, t.is_constant) for n, t in enumerate(operands)}
+
+        def anonymous(node: Expr) -> Expr:
+            if isinstance(node, Load):
+                return Load(node.dtype, slots[node.tensor], node.offset)
+            return node.over(node.axis, node.body, 0) if isinstance(node, Loop) else node
+
+        return Nest(self.axes, rewrite(self.value, anonymous)), tuple(operands)
+
+    @property
+    def traffic(self) -> int:
+        """An estimate of the bytes read and written, each counted once."""
+        touched: dict[Tensor, int] = {}
+        for node in walk(self.value):
+            if isinstance(node, Load):
+                touched[node.tensor] = touched.get(node.tensor, 0) + _distinct(node.offset)
+        read = sum(min(count, t.size) * t.dtype.bytes for t, count in touched.items())
+        return read + self.size * self.value.dtype.bytes
+
+    def __repr__(self) -> str:
+        domain = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
+        return f"out[{domain}] = {self.value}"
+
+
+def _distinct(index: Index) -> int:
+    """At most how many values an index takes."""
+    return min(size_of(index.free), math.prod(_distinct_atom(atom) for atom, _ in index.terms))
+
+
+def _distinct_atom(atom: Atom) -> int:
+    low, high = atom.bounds
+    count = high - low + 1
+    if not isinstance(atom, Lookup):
+        return count
+    if isinstance(atom.value, Pick):
+        return min(count, size_of(atom.value.ranking.free) * _distinct(atom.value.place))
+    return min(count, math.prod(map(_distinct, indices(atom.value))))

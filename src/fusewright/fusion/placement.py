@@ -1,0 +1,239 @@
+"""Placement: which tensors are stored, judged by how much work inlining them would repeat.
+
+Nodes are taken in order, and each is inlined into its consumer until that gives a bad kernel.
+Then the latest tensor that avoids the trouble is stored, so that epilogues stay fused.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusewright.fusion import expr as e
+from fusewright.fusion.buffer import Buffer, Role
+from fusewright.fusion.cost import inner_loops, operations, work
+from fusewright.fusion.inlining import Inliner
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.splitting import position_of, size_of
+from fusewright.fusion.sums import SHORT_LOOP
+from fusewright.graph import nodes as g
+from fusewright.index import Index, flatten
+
+_MOST_DEPTH, _MOST_NODES = 64, 400  # they bound compile time and registers
+_CHEAP_OPERATIONS = 64  # pointwise work that is cheaper to repeat than to store
+_LONGEST_RANKING = 1024  # candidates that every block can rank for itself
+_LONGEST_ROW = 1 << 22  # elements that one block can normalise alone
+
+
+@dataclass(frozen=True)
+class Group:
+    """One kernel's worth of the graph."""
+
+    nest: Nest
+    buffer: Buffer
+    origins: tuple[str, ...]
+    reason: str  # why its result is stored
+
+    def __str__(self) -> str:
+        return f"{self.buffer}: {self.nest}  # {self.reason}"
+
+
+@dataclass(frozen=True)
+class Fused:
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    groups: tuple[Group, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.groups))
+
+
+def fuse(graph: g.Graph, launch_cost: int) -> Fused:
+    """`launch_cost` is the number of loop iterations that take as long as one more kernel."""
+    placer = _Placer(Inliner(graph), launch_cost)
+    outputs = {
+        Buffer(name, Role.OUTPUT, node.dtype, node.shape): _unreshaped(node)
+        for name, node in graph.outputs.items()
+    }
+    homes = {
+        node: buffer
+        for buffer, node in outputs.items()
+        if node.size and not isinstance(node, g.Input | g.Constant)
+    }
+    inliner = placer.inliner
+    for node in inliner.order:
+        if node.size and node not in inliner.stored:
+            placer.visit(node)
+            if node in homes:
+                placer.store(node, "it is an output", homes[node])
+    groups = [
+        Group(placer.nest(node), inliner.stored[node], placer.origins(node), placer.reasons[node])
+        for node in inliner.order
+        if node in placer.reasons
+    ]
+    groups += [
+        Group(Nest.over(node.axes, inliner.use(node)), buffer, (), "it is an output")
+        for buffer, node in outputs.items()
+        if node.size and homes.get(node) is not buffer
+    ]
+    inputs = tuple(inliner.stored[node] for node in graph.inputs)
+    return Fused(inputs, tuple(outputs), _needed(groups))
+
+
+def _needed(groups: list[Group]) -> tuple[Group, ...]:
+    read: set[e.Tensor] = set()
+    kept = []
+    for group in reversed(groups):
+        if group.buffer.role is Role.OUTPUT or group.buffer in read:
+            kept.append(group)
+            read.update(e.tensors(group.nest.value))
+    return tuple(reversed(kept))
+
+
+def _unreshaped(node: g.Node) -> g.Node:
+    """The tensor that has the same elements in the same order."""
+    while isinstance(node, g.Read) and node.size == node.source.size:
+        at = [each for each in node.coordinates if isinstance(each, Index)]
+        if len(at) < node.source.rank or flatten(at, node.source.shape) != position_of(node.axes):
+            break
+        node = node.source
+    return node
+
+
+def _repeats(node: g.Node) -> bool:
+    return isinstance(node, g.Read) and node.size > node.source.size
+
+
+class _Placer:
+    def __init__(self, inliner: Inliner, launch_cost: int) -> None:
+        self.inliner, self.launch_cost = inliner, launch_cost
+        self.reasons: dict[g.Node, str] = {}
+
+    def nest(self, node: g.Node) -> Nest:
+        return Nest.over(node.axes, self.inliner.definition(node))
+
+    def origins(self, node: g.Node) -> tuple[str, ...]:
+        computed = (each for each in reversed(self.inliner.cone(node)) if each.operands)
+        return tuple(dict.fromkeys(each.origin for each in computed if each.origin))
+
+    def visit(self, node: g.Node) -> None:
+        """Stores whatever it takes for `node` to make a good kernel."""
+        while found := self._objection(node):
+            self.store(*found)
+        if isinstance(node, g.TopK) and (
+            node.shape[-1] > SHORT_LOOP or node.source.shape[-1] > _LONGEST_RANKING
+        ):
+            self.store(node, "the ranking is too long to repeat")
+
+    def store(self, node: g.Node, reason: str, buffer: Buffer | None = None) -> None:
+        if node not in self.inliner.stored:
+            while shared := next(filter(self._is_costly, self._shared(node)), None):
+                self.store(shared, "several kernels need it, and it is costly")
+        name = f"t{self.inliner.number[node]}"
+        self.inliner.store(node, buffer or Buffer(name, Role.TEMPORARY, node.dtype, node.shape))
+        self.reasons[node] = reason
+
+    def _objection(self, node: g.Node) -> tuple[g.Node, str] | None:
+        """A tensor that should be stored before `node` uses it, and why."""
+        inlined = [each for each in node.operands if each not in self.inliner.stored and each.size]
+        if not inlined:
+            return None
+        value = self.inliner.definition(node)
+        parts = list(e.walk(value))
+        if value.depth > _MOST_DEPTH or len(parts) > _MOST_NODES:
+            found = self._largest_part(node)
+            if found is not None:
+                return found, "the expression grew too large"
+        if _repeats(node) and node.operands[0] in inlined:
+            source = node.operands[0]
+            cost = operations(self.inliner.use(source))
+            if cost > _CHEAP_OPERATIONS and cost * (node.size - source.size) > self.launch_cost:
+                return source, "a broadcast would repeat its arithmetic"
+        looping = [each for each in inlined if self._loop_origins(each)]
+        if not looping or (isinstance(node, g.Map) and len(looping) == 1):
+            return None
+        for origin, reason in self._bad_loops(self.nest(node)):
+            if any(origin in self._loop_origins(each) for each in looping):
+                return self._cut(node, origin), reason
+        return None
+
+    def _bad_loops(self, nest: Nest) -> list[tuple[int, str]]:
+        """The origins of loops that do not belong in this nest, the worst first."""
+        loops = [node for node in e.walk(nest.value) if isinstance(node, e.Loop)]
+        found = [
+            (inner.origin, "its loop would run inside another")
+            for loop in loops
+            for inner in inner_loops(loop)
+            if inner.axis.size > SHORT_LOOP
+        ]
+        if size_of(nest.columns) > _LONGEST_ROW:
+            long = (loop for loop in nest.loops if loop.axis.size > _LONGEST_ROW)
+            found += [(loop.origin, "its row is too long for one block") for loop in long]
+        done = work(nest)
+        repeated = {o: count - self.inliner.order[o].operands[0].size for o, count in done.items()}
+        excess = sum(count for count in repeated.values() if count > 0)
+        if excess > (done.total() - excess) // 2 + self.launch_cost:
+            worst = sorted(repeated, key=repeated.__getitem__, reverse=True)
+            found += [(o, "inlining would repeat its loop") for o in worst if repeated[o] > 0]
+        return found
+
+    def _loop_origins(self, node: g.Node) -> set[int]:
+        return {each.origin for each in e.walk(self.inliner.use(node)) if isinstance(each, e.Loop)}
+
+    def _cut(self, node: g.Node, origin: int) -> g.Node:
+        """The latest tensor before `node` that holds a loop's work without repeating it."""
+
+        def holds(each: g.Node) -> bool:
+            return origin in self._loop_origins(each)
+
+        cut = next(filter(holds, node.operands))
+        if not isinstance(node, g.Read):
+            # A reduction's operand may be an outer product, which must never be stored.
+            broadcasts = (n for n in self.inliner.cone(cut) if _repeats(n) and holds(n))
+            broadcast = next(broadcasts, None)
+            if broadcast and (not isinstance(node, g.Map) or self._is_inflated(cut)):
+                cut = broadcast
+        while isinstance(cut, g.Read) and (cut.size >= cut.source.size or not holds(cut.source)):
+            cut = next(filter(holds, cut.operands))
+        return next(filter(holds, self._shared(cut)), cut)
+
+    def _is_inflated(self, node: g.Node) -> bool:
+        """Whether a tensor is larger than each tensor and reduction that it is made from."""
+        value = self.inliner.use(node)
+        sizes = [size_of(each.free) for each in e.walk(value) if isinstance(each, e.Loop)]
+        sizes += [tensor.size for tensor in e.tensors(value)]
+        return _repeats(node) or node.size > max(sizes, default=0)
+
+    def _largest_part(self, node: g.Node) -> g.Node | None:
+        """The inlined tensor that shrinks the expression most, sparing broadcasts if it can."""
+
+        def nodes(each: g.Node) -> int:
+            return sum(1 for _ in e.walk(self.inliner.use(each)))
+
+        parts = [each for each in self.inliner.cone(node)[1:] if each.operands and each.size]
+        compact = [each for each in parts[:32] if not self._is_inflated(each) and nodes(each) > 8]
+        return max(compact or parts[:32], key=nodes, default=None)
+
+    def _shared(self, node: g.Node) -> list[g.Node]:
+        """The nodes inlined into `node` that something else needs too, latest first."""
+        cone = self.inliner.cone(node)
+        inside = set(cone)
+        return [
+            each
+            for each in cone[1:]
+            if each.size and not _repeats(each) and not inside.issuperset(self.inliner.users[each])
+        ]
+
+    def _is_costly(self, node: g.Node) -> bool:
+        value = self.inliner.use(node)
+        if self._is_inflated(node):
+            return False
+        if self._loop_origins(node):
+            done = work(self.nest(node))
+            repeatable = {o for o in done if self._is_routing(o)}
+            return sum(done[o] for o in done.keys() - repeatable) > self.launch_cost
+        return operations(value) > _CHEAP_OPERATIONS
+
+    def _is_routing(self, origin: int) -> bool:
+        """Whether a loop is a short ranking or one of the reductions around it."""
+        node = self.inliner.order[origin]
+        return isinstance(node, g.TopK) or node.operands[0].shape[-1] <= SHORT_LOOP

@@ -1,0 +1,20 @@
+"""The way from a graph to a plan. Internal."""
+
+from __future__ import annotations
+
+from fusewright.fusion.placement import fuse
+from fusewright.graph.nodes import Graph
+from fusewright.schedule.plan import Plan
+from fusewright.schedule.planner import schedule
+from fusewright.target.chip import Chip
+
+_LAUNCH_ITERATIONS = 1 << 13  # of one processor's loops, in the time that a launch takes
+
+
+def plan(graph: Graph, chip: Chip) -> Plan:
+    return schedule(fuse(graph, launch_cost(chip)), chip)
+
+
+def launch_cost(chip: Chip) -> int:
+    # A CPU's core count stays out of it, so that every machine rounds at the same places.
+    return _LAUNCH_ITERATIONS * (chip.processors if chip.lanes > 1 else 2)

@@ -1,0 +1,243 @@
+"""Turns expressions and indices into values of the kernel language."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fusewright import lang
+from fusewright.dtypes import DType
+from fusewright.fusion import expr as e
+from fusewright.fusion.ranges import is_exact
+from fusewright.index import Atom, Axis, Index, Quotient, Remainder
+from fusewright.scalar import COMPARISONS, Op
+from fusewright.schedule.frame import FAULT, Frame
+from fusewright.schedule.vectors import VectorAxis, pattern, power_of_two_in, vector_axis, window
+
+# A jump in these would tell a widened operand from the same one stored and loaded.
+_DISCONTINUOUS = {*COMPARISONS, Op.FLOOR, Op.CEIL, Op.ROUND, Op.REM, Op.BITCAST}
+
+
+class Emitter:
+    """Emits each expression once for each scope. 16-bit floats are held as float32.
+
+    A value is a vector if its expression uses a `VectorAxis`. Loops are run by `loops.py`, which
+    leaves their results in `known`.
+    """
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.chip = frame, frame.chip
+        self.known: ChainMap[Hashable, Any] = ChainMap()
+        self._numbers = itertools.count()
+
+    def axis(self, name: str, extent: int) -> Axis:
+        """A new axis, for `loop` or `known` to give a value."""
+        return Axis.of(f"{name}_{next(self._numbers)}", extent)
+
+    def bind(self, name: str, value: lang.Value, extent: int) -> Index:
+        """A run-time value below `extent`, as an index."""
+        axis = self.axis(name, extent)
+        self.known[axis] = value
+        return axis.index
+
+    def is_bound(self, free: frozenset[Axis]) -> bool:
+        return all(isinstance(axis, VectorAxis) or axis in self.known for axis in free)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        outer, self.known = self.known, self.known.new_child()
+        try:
+            yield
+        finally:
+            self.known = outer
+
+    @contextmanager
+    def loop(self, axis: Axis, stop: lang.Value | None = None, unroll: int = 1) -> Iterator[None]:
+        if axis.extent.bounds == (1, 1):
+            yield
+            return
+        end = stop if stop is not None else self.index(axis.extent)
+        with lang.loop(0, end, unroll=unroll) as counter, self.scope():
+            self.known[axis] = counter
+            yield
+
+    def below(self, index: Index, limit: Index | int) -> lang.Value | bool:
+        """`index < limit`, as a Python bool where the ranges decide it."""
+        test = e.negative(index - limit)
+        return bool(test.number) if isinstance(test, e.Const) else self.value(test)
+
+    @contextmanager
+    def when(self, *conditions: lang.Value | bool) -> Iterator[None]:
+        with lang.when(all_of(*conditions)), self.scope():
+            yield
+
+    def index(self, index: Index, dtype: DType = DType.I32) -> lang.Value:
+        """The value of an index, in `dtype` or in int64 if it needs that."""
+        reach = sum(abs(factor) * max(map(abs, atom.bounds)) for atom, factor in index.terms)
+        dtype = dtype if reach + abs(index.constant) < 2**31 else DType.I64
+        if not index.terms:
+            return lang.literal(index.constant, dtype)
+        # Outer axes come first, so that their sum can leave the loops.
+        terms = sorted(index.terms, key=lambda term: self._depth(term[0]))
+        parts = [_scaled(self.atom(atom).to(dtype), factor) for atom, factor in terms]
+        total = sum(parts[1:], parts[0])
+        return total + index.constant if index.constant else total
+
+    def atom(self, atom: Atom) -> lang.Value:
+        if atom not in self.known:
+            self.known[atom] = self._atom(atom)
+        value: lang.Value = self.known[atom]
+        return value
+
+    def value(self, expr: e.Expr) -> lang.Value:
+        if expr not in self.known:
+            self.known[expr] = self._value(expr)
+        value: lang.Value = self.known[expr]
+        return value
+
+    def rounded(self, expr: e.Expr) -> lang.Value:
+        """The value as it would be after a store and a load."""
+        return self.value(expr).to(expr.dtype).to(expr.dtype.wide)
+
+    def store(self, offset: Index, expr: e.Expr) -> None:
+        """Writes part of the kernel's result."""
+        array, axis = self.frame.array(self.frame.output), vector_axis(offset.free)
+        value = lang.spread(self.value(expr).to(expr.dtype), expr.dtype, axis.size if axis else 1)
+        found = pattern(offset, axis) if axis else (offset, [0])
+        if found and found[1] == list(range(value.width)):
+            array.store(self.index(found[0]), value, alignment=self._alignment(found[0]))
+        else:
+            array.store(self.index(offset), value)
+
+    def load(self, array: lang.Array, start: Index, count: int = 1, **options: Any) -> lang.Value:
+        return array.load(self.index(start), count, alignment=self._alignment(start), **options)
+
+    def _alignment(self, offset: Index) -> int:
+        return power_of_two_in(offset.alignment, self.chip.vector_bytes)
+
+    def _depth(self, atom: Atom) -> int:
+        scopes = self.known.maps[::-1]
+        depths = (next((d for d, s in enumerate(scopes) if a in s), len(scopes)) for a in atom.free)
+        return max(depths, default=0)
+
+    def _atom(self, atom: Atom) -> lang.Value:
+        axis = vector_axis(atom.free)
+        if axis and (found := pattern(atom.index, axis)):
+            steps = found[1]
+            return lang.literal(steps, DType.I32 if max(map(abs, steps)) < 2**31 else DType.I64)
+        match atom:
+            case Quotient(dividend, divisor) | Remainder(dividend, divisor):
+                lift = max(0, -(dividend.bounds[0] // divisor))
+                signed = self.index(dividend + lift * divisor)
+                if divisor >= 2**31:
+                    signed = signed.to(DType.I64)
+                unsigned = signed.to(DType.U32 if signed.dtype is DType.I32 else DType.U64)
+                if isinstance(atom, Remainder):
+                    return (unsigned % divisor).to(signed.dtype)
+                quotient = (unsigned // divisor).to(signed.dtype)
+                return quotient - lift if lift else quotient
+            case e.Lookup(e.Pick() as pick):
+                return self._pick(pick)
+            case e.Lookup():
+                return self._checked(atom)
+        raise AssertionError(f"{atom} has no value here")
+
+    def _checked(self, lookup: e.Lookup) -> lang.Value:
+        raw, extent = self.value(lookup.value), lookup.extent
+        value = raw.to(DType.I32 if raw.dtype.bits <= 32 and extent < 2**31 else DType.I64)
+        if raw.dtype.is_signed:
+            value = lang.select(value < 0, value + extent, value)
+        valid = value.to(DType.U32 if value.dtype is DType.I32 else DType.U64) < extent
+        with lang.when(~lang.fold(Op.AND, valid)):
+            self.frame.array(FAULT).store(0, 1)
+        return lang.select(valid, value, 0).to(DType.I32 if extent < 2**31 else DType.I64)
+
+    def _pick(self, pick: e.Pick) -> lang.Value:
+        winners: list[lang.Value] = self.known[pick.ranking]
+        low, high = pick.place.bounds
+        chosen = winners[max(low, 0)]
+        for place in range(max(low, 0) + 1, min(high + 1, len(winners))):
+            chosen = lang.select(self.index(pick.place).eq(place), winners[place], chosen)
+        axis = vector_axis(pick.free)
+        return lang.spread(chosen, chosen.dtype, axis.size if axis else 1)
+
+    def _value(self, expr: e.Expr) -> lang.Value:
+        match expr:
+            case e.Const():
+                return lang.literal(expr.number, expr.dtype.wide)
+            case e.IndexValue(dtype, index):
+                return self.index(index).to(dtype)
+            case e.Negative(_, index):
+                return self.index(index) < 0
+            case e.Pick():
+                return self._pick(expr).to(expr.dtype)
+            case e.Load():
+                return self._load(expr).to(expr.dtype.wide)
+            case e.Apply(dtype, Op.CAST, (source,)):
+                value = self.value(source) if dtype.is_float else self.rounded(source)
+                exact = dtype.wide is not dtype and is_exact(source, dtype)
+                return (value if exact else value.to(dtype)).to(dtype.wide)
+            case e.Apply(dtype, Op.BITCAST, (source,)):
+                return self.value(source).to(source.dtype).view(dtype).to(dtype.wide)
+            case e.Apply(_, Op.SELECT, (test, first, second)) if self._branches(*expr.operands):
+                return self._branch(test, first, second)
+            case e.Apply(_, op, operands):
+                emit = self.rounded if op in _DISCONTINUOUS else self.value
+                return lang.compute(op, *map(emit, operands))
+        raise AssertionError(f"{expr} has not been run")
+
+    def _load(self, load: e.Load) -> lang.Value:
+        array, cache = self.frame.array(load.tensor), self.frame.cache(load.tensor)
+        axis = vector_axis(load.free)
+        if axis is None:
+            return self.load(array, load.offset, cache=cache)
+        run = window(load, axis, self.chip)
+        if run is None:
+            return array.load(self.index(load.offset), cache=cache)
+        key = (load.tensor, run.start, run.count)
+        if key not in self.known:
+            self.known[key] = self.load(array, run.start, run.count, cache=cache)
+        whole: lang.Value = self.known[key]
+        return whole[run.picks]
+
+    def _branches(self, test: e.Expr, first: e.Expr, second: e.Expr) -> bool:
+        """Whether a select is a concatenation, whose other piece should not be read."""
+        if not isinstance(test, e.Negative) or vector_axis(test.free):
+            return False
+        a, b = (
+            {n for n in e.walk(side, enter=lambda n: n not in self.known) if isinstance(n, e.Load)}
+            for side in (first, second)
+        )
+        return a.isdisjoint(b) and all(any(n not in self.known for n in side) for side in (a, b))
+
+    def _branch(self, test: e.Expr, first: e.Expr, second: e.Expr) -> lang.Value:
+        axis = vector_axis(first.free | second.free)
+        result = lang.Variable(lang.spread(0, first.dtype.wide, axis.size if axis else 1))
+        with self.when(self.value(test)):
+            result.set(self.value(first))
+        with lang.otherwise(), self.scope():
+            result.set(self.value(second))
+        return result.get()
+
+
+def all_of(*conditions: lang.Value | bool) -> lang.Value | bool:
+    result: lang.Value | bool = True
+    for condition in conditions:
+        if condition is False:
+            return False
+        if isinstance(condition, lang.Value):
+            result = condition & result if isinstance(result, lang.Value) else condition
+    return result
+
+
+def masked(condition: lang.Value | bool, value: lang.Value, otherwise: lang.Value) -> lang.Value:
+    if isinstance(condition, bool):
+        return value if condition else otherwise
+    return lang.select(condition, value, otherwise)
+
+
+def _scaled(value: lang.Value, factor: int) -> lang.Value:
+    return value if factor == 1 else value * factor

@@ -1,0 +1,93 @@
+"""A kernel's surroundings: its arguments, and its place between the launches beside it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from fusewright import lang
+from fusewright.dtypes import DType
+from fusewright.fusion.buffer import Role
+from fusewright.fusion.expr import Tensor
+from fusewright.fusion.nest import Nest
+from fusewright.interning import Interned
+from fusewright.lang import Access, Cache
+from fusewright.target.chip import Chip
+
+
+@dataclass(frozen=True)
+class Own:
+    """A buffer that belongs to one launch: its result, or working memory."""
+
+    role: Role
+    name: str
+    dtype: DType
+    size: int
+    is_constant: bool = False
+
+
+FAULT = Own(Role.FAULT, "fault", DType.U32, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Packed(Interned):
+    """A constant in the layout that a kernel wants, which `nest` makes at load time."""
+
+    nest: Nest
+    is_constant = True
+
+    @property
+    def dtype(self) -> DType:
+        return self.nest.value.dtype
+
+    @property
+    def size(self) -> int:
+        return self.nest.size
+
+    def __str__(self) -> str:
+        return f"packed{self.digest % 10**6}"
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """What a launch may do while the one before it still runs, and what the next one needs."""
+
+    settled: frozenset[Tensor] = frozenset()  # complete before the previous launch is
+    release_late: bool = False  # the next launch counts on the previous one being complete
+
+
+@dataclass
+class Frame:
+    """Declares a parameter for each tensor when the kernel first uses it."""
+
+    chip: Chip
+    output: Own
+    overlap: Overlap
+    arrays: dict[Tensor, lang.Array] = field(default_factory=dict)
+    waited: bool = False
+
+    def array(self, tensor: Tensor) -> lang.Array:
+        if tensor not in self.arrays:
+            if isinstance(tensor, Own):
+                name, access = tensor.name, Access.FLAG if tensor is FAULT else Access.WRITE
+            else:
+                name, access = str(tensor), Access.CONSTANT if tensor.is_constant else Access.READ
+            self.arrays[tensor] = lang.parameter(name, tensor.dtype, tensor.size, access)
+        return self.arrays[tensor]
+
+    def may_read(self, tensor: Tensor) -> bool:
+        return self.waited or tensor.is_constant or tensor in self.overlap.settled
+
+    def cache(self, tensor: Tensor) -> Cache:
+        # Only the wait is sure to drop stale lines from a processor's own cache.
+        return Cache.DEFAULT if self.waited or tensor.is_constant else Cache.COHERENT
+
+    def wait(self) -> None:
+        """Waits for the previous launch, once, and lets the next start as early as it may."""
+        if self.waited:
+            return
+        self.waited = True
+        if not self.overlap.release_late:
+            lang.release_consumer()
+        lang.await_producer()
+        if self.overlap.release_late:
+            lang.release_consumer()

@@ -1,0 +1,116 @@
+"""Chooses a schedule and its config for a loop nest, at once and without measuring."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Protocol
+
+from fusewright.fusion.cost import FEW_ROWS, operations
+from fusewright.fusion.expr import Loop
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.splitting import size_of
+from fusewright.fusion.sums import SHORT_LOOP
+from fusewright.index import Axis
+from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.matvec import Matvec
+from fusewright.schedule.pointwise import Pointwise
+from fusewright.schedule.reduction import Reduction, longest_loops
+from fusewright.schedule.selection import Selection
+from fusewright.schedule.vectors import contiguous_bytes, floor_power_of_two, vector_width
+from fusewright.target.chip import Chip
+
+_GPU_THREADS = 256
+_RESIDENT_THREADS = 1024  # for each processor, enough to hide memory latency
+_SPLIT_WORK = 1 << 14  # iterations that pay for a block's trip through global memory
+
+
+class Schedule(Protocol):
+    """A printable config, and the kernel that it stands for."""
+
+    @property
+    def threads(self) -> int: ...
+    def blocks(self, nest: Nest) -> int: ...
+    def emit(self, nest: Nest, emitter: Emitter) -> None: ...
+
+
+def choose(nest: Nest, chip: Chip) -> Schedule:
+    if not nest.loops:
+        return Pointwise.choose(nest, chip)
+    if special := Selection.choose(nest, chip) or Matvec.choose(nest, chip):
+        return special
+    main = max(nest.loops, key=lambda loop: (loop.axis.size, len(loop.free)))
+    rows, columns = size_of(nest.rows), size_of(nest.columns)
+    if main.axis.size <= SHORT_LOOP and columns <= SHORT_LOOP:
+        return Pointwise.choose(nest, chip)
+    if not nest.rows or nest.rows[-1] is not nest.axes[-1] or not _lies_across(main, nest.rows[-1]):
+        return _along(nest, main, chip)
+    enough = chip.processors * (_RESIDENT_THREADS if chip.lanes > 1 else 64)
+    if columns == 1 and (rows >= enough or (chip.lanes == 1 and main.axis.size < _SPLIT_WORK)):
+        return Pointwise.choose(nest, chip)
+    return _across(nest, main, chip)
+
+
+def _lies_across(loop: Loop, row: Axis) -> bool:
+    """Whether more of a loop's data is contiguous from row to row than from step to step."""
+
+    def jumps(axis: Axis) -> int:
+        steps = contiguous_bytes(loop.body, axis)
+        return sum(size_of(load.free) for load, step in steps.items() if step is None)
+
+    return jumps(row) < jumps(loop.axis)
+
+
+def _along(nest: Nest, main: Loop, chip: Chip) -> Reduction:
+    rows, columns = size_of(nest.rows), size_of(nest.columns)
+    width = vector_width(main.body, main.axis, chip)
+    if columns > main.axis.size:
+        width = vector_width(nest.value, nest.columns[-1], chip)
+    vectors = -(-max(main.axis.size, columns) // width)
+    last = nest.rows[-1].size if nest.rows else 1
+    siblings = sum(loop.axis.size == main.axis.size for loop in nest.loops)
+    # Neighbouring rows share the operand that does not vary between them.
+    shares = columns == 1 and operations(main.body) > 2 and main.axis.size > SHORT_LOOP
+    registers = math.gcd(last, floor_power_of_two(4 // siblings)) if shares else 1
+    if chip.lanes == 1:
+        work = registers * max(main.axis.size, columns)
+        most = min(max(FEW_ROWS, _SPLIT_WORK // work), rows // registers // (4 * chip.processors))
+        repeats = max(n for n in range(1, max(most, 1) + 1) if last // registers % n == 0)
+        return _shared_out(nest, main, chip, Reduction(1, 1, width, registers, repeats=repeats))
+    wanted = chip.processors * _RESIDENT_THREADS
+    if rows * chip.lanes < wanted * registers:
+        registers = 1
+    team = floor_power_of_two(2 * vectors - 1)
+    # A thread takes up to four vectors, which stay in registers, or more if there is nothing to keep.
+    while team > chip.lanes and rows * team > wanted and (columns == 1 or vectors <= 2 * team):
+        team //= 2
+    team = min(team, chip.max_threads if columns > 1 else _GPU_THREADS)
+    teams = min(_GPU_THREADS // team, floor_power_of_two(rows // registers // chip.processors))
+    teams = max(teams, chip.lanes // team, 1)
+    return _shared_out(nest, main, chip, Reduction(team, teams, width, registers))
+
+
+def _across(nest: Nest, main: Loop, chip: Chip) -> Reduction:
+    rows, last = size_of(nest.rows), nest.rows[-1]
+    registers = math.gcd(last.size, vector_width(main.body, last, chip))
+    if chip.lanes == 1:
+        return _shared_out(nest, main, chip, Reduction(1, 1, 1, registers, interleaved=True))
+    team = min(32, floor_power_of_two(max(main.axis.size, size_of(nest.columns)) // 2))
+    teams = min(_GPU_THREADS // team, floor_power_of_two(2 * rows // registers - 1))
+    teams = max(teams, chip.lanes // team)
+    return _shared_out(nest, main, chip, Reduction(team, teams, 1, registers, interleaved=True))
+
+
+def _shared_out(nest: Nest, main: Loop, chip: Chip, config: Reduction) -> Reduction:
+    """Spreads few long rows over more blocks."""
+    spare = chip.processors * (4 if chip.lanes > 1 else 2) // config.blocks(nest)
+    columns = size_of(nest.columns)
+    if columns > 1:
+        share = max(4 * main.axis.size, 4 * config.team * config.width, 1024)
+        return replace(config, column_blocks=max(1, min(spare, columns // share)))
+    if config.repeats > 1 or not longest_loops([nest.value]):
+        return config
+    work = main.axis.size * config.teams * config.registers
+    splits = min(spare, work // _SPLIT_WORK, main.axis.size // (4 * config.team * config.width))
+    whole_warps = config.interleaved or config.team >= chip.lanes
+    return replace(config, splits=floor_power_of_two(splits)) if whole_warps else config

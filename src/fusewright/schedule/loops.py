@@ -1,0 +1,219 @@
+"""Runs the loops inside expressions, siblings together, and keeps invariant work outside them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusewright import lang
+from fusewright.fusion import expr as e
+from fusewright.fusion.splitting import periods
+from fusewright.fusion.sums import SHORT_LOOP, factors, product
+from fusewright.index import Axis, Index
+from fusewright.scalar import Op, identity
+from fusewright.schedule.emitter import Emitter, masked
+from fusewright.schedule.ranking import Candidate, Ranker
+from fusewright.schedule.team import SOLO, Team
+from fusewright.schedule.vectors import contiguous_bytes, vector_axis, vector_index, vector_width
+
+WRITTEN_OUT = 4  # steps up to which a loop is written out, so that later ones reuse its loads
+
+
+def evaluate(emitter: Emitter, value: e.Expr, team: Team = SOLO) -> lang.Value:
+    run_loops(emitter, [value], team)
+    return emitter.value(value)
+
+
+def hoist(emitter: Emitter, values: Sequence[e.Expr], team: Team = SOLO) -> None:
+    """Emits every part of these that needs nothing but what is known and readable by now."""
+    run_loops(emitter, values, team)
+    ready: dict[e.Expr, bool] = {}
+    nodes = list(e.walk(*values, enter=lambda node: node not in emitter.known))
+    for node in nodes:
+        ready[node] = node in emitter.known or (
+            not isinstance(node, e.Loop)
+            and emitter.is_bound(node.free)
+            and (not isinstance(node, e.Load) or emitter.frame.may_read(node.tensor))
+            and all(ready[child] for child in node.children)
+        )
+    waiting = [node for node in nodes if not ready[node]]
+    for node in (*values, *(child for node in waiting for child in node.children)):
+        if ready[node] and not isinstance(node, e.Const | e.Loop):
+            emitter.value(node)
+    for index in (part for node in waiting for part in node.parts if isinstance(part, Index)):
+        for atom in index.atoms():
+            if isinstance(atom, e.Lookup) and ready[atom.value]:
+                emitter.atom(atom)
+
+
+def next_wave(emitter: Emitter, values: Sequence[e.Expr]) -> list[e.Loop]:
+    """The loops that can run now, and need no other loop's result."""
+    blocked: dict[e.Expr, bool] = {}
+    wave = []
+    for node in e.walk(*values, enter=lambda node: node not in emitter.known):
+        if node in emitter.known:
+            blocked[node] = False
+            continue
+        blocked[node] = any(blocked[child] for child in node.children) or (
+            isinstance(node, e.Load) and not emitter.frame.may_read(node.tensor)
+        )
+        if isinstance(node, e.Loop) and emitter.is_bound(node.free):
+            if not blocked[node]:
+                wave.append(node)
+            blocked[node] = True
+    return wave
+
+
+def run_loops(emitter: Emitter, values: Sequence[e.Expr], team: Team = SOLO) -> None:
+    """Runs every loop that can run. Short ones are not worth sharing with the team."""
+    while wave := next_wave(emitter, values):
+        siblings: dict[tuple[int, bool], list[e.Reduce]] = {}
+        for loop in wave:
+            if isinstance(loop, e.Reduce):
+                key = loop.axis.size, vector_axis(loop.free) is None
+                siblings.setdefault(key, []).append(loop)
+            elif isinstance(loop, e.Ranking):
+                _rank(emitter, loop, team)
+        for (extent, _), group in siblings.items():
+            runners = team if extent > SHORT_LOOP else SOLO
+            for loop, partial in zip(group, accumulate(emitter, group, runners), strict=True):
+                emitter.known[loop] = runners.combine(emitter, loop.op, partial)
+
+
+def _rank(emitter: Emitter, ranking: e.Ranking, team: Team) -> None:
+    hoist(emitter, [ranking.body])
+    ranker = Ranker(emitter, ranking, team, evaluate)
+    winners: list[Candidate] = []
+    for _ in range(ranking.count):
+        winners.append(ranker.best_after(winners[-1] if winners else None))
+    emitter.known[ranking] = [winner.position for winner in winners]
+
+
+def accumulate(emitter: Emitter, loops: Sequence[e.Reduce], team: Team) -> list[lang.Value]:
+    """This thread's share of reductions of one extent, which it expands to (steps, team, width)."""
+    extent, across = loops[0].axis.size, vector_axis(loops[0].free)
+    width = 1 if across else min(team.width or natural_width(emitter, loops), extent)
+    inner = _slice_length(loops, width, team.size)
+    slices = emitter.axis("slice", extent // inner)
+    totals = [_Total(emitter, loop, width) for loop in loops]
+
+    def step(position: Index, valid: lang.Value | bool = True) -> None:
+        terms = [total.terms(slices.index * inner + position) for total in totals]
+        run_loops(emitter, [term for each in terms for term in each])
+        for total, each in zip(totals, terms, strict=True):
+            total.add(each, valid)
+
+    vectors, tail = divmod(inner, width)
+    rounds, left_over = divmod(vectors, team.size)
+    counter = emitter.axis("step", max(rounds, 1))
+
+    def vector_at(number: Index) -> Index:
+        return number * width + vector_index(width)
+
+    hoist(emitter, [loop.body for loop in loops])
+    with emitter.loop(slices):
+        if rounds <= (SHORT_LOOP if extent <= SHORT_LOOP and len(loops) <= 4 else WRITTEN_OUT):
+            for done in range(rounds):
+                step(vector_at(team.rank + done * team.size))
+        else:
+            position = vector_at(counter.index * team.size + team.rank)
+            hoist(emitter, [loop.at(slices.index * inner + position) for loop in loops])
+            with emitter.loop(counter, unroll=_unrolling(emitter, loops, width)):
+                step(position)
+        # Threads past the end repeat an element and drop it, so that no load sits in a branch.
+        if left_over:
+            number = team.rank % left_over + rounds * team.size
+            step(vector_at(number), emitter.below(team.rank, left_over))
+        if tail:
+            step(vector_index(tail) + vectors * width, emitter.below(team.rank, 1))
+    return [total.result() for total in totals]
+
+
+def natural_width(emitter: Emitter, loops: Sequence[e.Loop]) -> int:
+    if loops[0].axis.size <= SHORT_LOOP and not any(
+        step for loop in loops for step in contiguous_bytes(loop.body, loop.axis).values()
+    ):
+        return 1
+    return max(vector_width(loop.body, loop.axis, emitter.chip) for loop in loops)
+
+
+def _unrolling(emitter: Emitter, loops: Sequence[e.Reduce], width: int) -> int:
+    """A GPU hides latency with loads in flight, as long as registers last."""
+    return max(1, min(4, 128 // (width * len(loops)))) if emitter.chip.lanes > 1 else 1
+
+
+def _slice_length(loops: Sequence[e.Reduce], width: int, threads: int) -> int:
+    """An inner extent within which looked-up indices stay put and vectors stay contiguous."""
+    axis, extent = loops[0].axis, loops[0].axis.size
+    looked_up = [each.value for each in e.lookups(*loops) if axis in each.free]
+    lengths = periods(axis, e.indices(*looked_up))
+    lengths += [length for length in periods(axis, e.indices(*loops)) if length % width]
+    return min((n for n in lengths if n >= max(width * threads // 2, width, 8)), default=extent)
+
+
+class _Total:
+    """One reduction's accumulator. A sum of products is a chain of FMAs into it."""
+
+    def __init__(self, emitter: Emitter, loop: e.Reduce, width: int) -> None:
+        self.emitter, self.loop, self.dtype = emitter, loop, loop.dtype.wide
+        self.across = vector_axis(loop.free)
+        register = max(1, emitter.chip.arithmetic_bytes // self.dtype.bytes)
+        self.width = self.across.size if self.across else min(width, register)
+        self.blank = lang.spread(identity(loop.op, self.dtype), self.dtype, self.width)
+        self.total = lang.Variable(self.blank)
+        self.length = 1
+
+    def terms(self, position: Index) -> list[e.Expr]:
+        """What to add at a position: one value, or a scale for all its elements and two factors."""
+        loop, axis = self.loop, vector_axis(position.free)
+        self.length = axis.size if axis else 1
+        if loop.op is not Op.ADD or not self.dtype.is_float:
+            return [loop.at(position)]
+        placed = {part: e.substitute(part, {loop.axis: position}) for part in factors(loop.body)}
+        shared = {
+            part
+            for part, value in placed.items()
+            if axis and loop.axis in part.free and axis not in value.free
+        }
+        parts = factors(
+            loop.body, lambda part: part is loop.body or not shared.isdisjoint(factors(part))
+        )
+        scale = product([placed[part] for part in parts if part in shared], self.dtype)
+        rest = [e.substitute(p, {loop.axis: position}) for p in parts if p not in shared]
+        return [scale, product(rest[:-1], self.dtype), product(rest[-1:], self.dtype)]
+
+    def add(self, terms: Sequence[e.Expr], valid: lang.Value | bool) -> None:
+        old, one = self.total.get(), e.const(1, self.dtype)
+        scale, *operands = terms if len(terms) > 1 else (one, *terms)
+        values = [self.emitter.value(each) for each in operands if each is not one]
+        total: lang.Value | None = old if scale is one else None
+        for pieces in self._pieces(values or [self.emitter.value(one)]):
+            if total is None:
+                total = pieces[0] * pieces[1] if len(pieces) == 2 else pieces[0]
+            elif len(pieces) == 2:
+                total = lang.fma(pieces[0], pieces[1], total)
+            else:
+                total = lang.compute(self.loop.op, total, pieces[0])
+        assert total is not None
+        if scale is not one:
+            total = lang.fma(total, self.emitter.value(scale), old)
+        self.total.set(masked(valid, total, old))
+
+    def _pieces(self, values: list[lang.Value]) -> list[list[lang.Value]]:
+        """Cuts vectors to the accumulator's width, and pads the last piece to no effect."""
+        if self.across:
+            return [values]
+        whole = [lang.spread(value, self.dtype, self.length) for value in values]
+        return [
+            [
+                lang.permute(
+                    [value, self.blank], (min(start + n, self.length) for n in range(self.width))
+                )
+                if start + self.width > self.length
+                else value[start : start + self.width]
+                for value in whole
+            ]
+            for start in range(0, self.length, self.width)
+        ]
+
+    def result(self) -> lang.Value:
+        return self.total.get() if self.across else lang.fold(self.loop.op, self.total.get())

@@ -1,0 +1,348 @@
+"""The matvec schedule's kernel.
+
+A block makes a few tiles of rows. Each row is cut into pieces, which its warps take in turn: a
+warp resolves which matrix it needs, asks for the piece, and multiplies it when it arrives. If the
+previous launch has no say in that choice, the weights travel while that launch still runs.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from fusewright import lang
+from fusewright.dtypes import DType
+from fusewright.fusion import expr as e
+from fusewright.fusion.buffer import Role
+from fusewright.fusion.contraction import Contraction
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.splitting import point_at, position_of, size_of
+from fusewright.fusion.sums import product
+from fusewright.index import Axis, Index, unflatten
+from fusewright.scalar import Op
+from fusewright.schedule.emitter import Emitter, all_of, masked
+from fusewright.schedule.feed import BulkFeed, DirectFeed, Starts
+from fusewright.schedule.frame import Own
+from fusewright.schedule.loops import evaluate, hoist
+from fusewright.schedule.packing import ACCESS_BYTES, Packing, Table, Weights
+from fusewright.schedule.team import Team
+from fusewright.schedule.tiling import GROUP, TILE_ROWS, Tiling
+from fusewright.schedule.vectors import vector_index
+from fusewright.schedule.widening import widen
+
+
+@dataclass(frozen=True)
+class Shares:
+    """How the work is dealt out."""
+
+    tiles: int  # for each block
+    vectors: int  # for each block; they share the widened weights
+    warps: int
+    chunks: int  # in a piece
+    stages: int  # pieces that a warp has on their way
+
+    def grid(self, contraction: Contraction, packing: Packing) -> tuple[int, int, int]:
+        vectors = -(-size_of(contraction.vectors) // self.vectors)
+        return size_of(contraction.batch), -(-packing.tiles // self.tiles), vectors
+
+    def blocks(self, contraction: Contraction, packing: Packing) -> int:
+        return math.prod(self.grid(contraction, packing))
+
+    def steps(self, contraction: Contraction, packing: Packing) -> int:
+        return -(-contraction.slice.size * -(-packing.chunks // self.chunks) // self.warps)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A row's last piece moves back to keep its size, and skips the chunks that it repeats."""
+
+    slice: Index
+    first: Index  # chunk
+    skipped: Index
+    exists: lang.Value | bool
+    starts: Starts
+
+
+class MatvecKernel:
+    def __init__(
+        self,
+        nest: Nest,
+        contraction: Contraction,
+        tiling: Tiling,
+        packing: Packing,
+        shares: Shares,
+        emitter: Emitter,
+    ) -> None:
+        self.nest, self.contraction, self.tiling = nest, contraction, tiling
+        self.packing, self.shares, self.emitter = packing, shares, emitter
+        block = emitter.bind("block", lang.block(), shares.blocks(contraction, packing))
+        batch, tiles, vectors = unflatten(block, shares.grid(contraction, packing))
+        self.batch = point_at(batch, contraction.batch)
+        self.first_tile, self.first_vector = tiles * shares.tiles, vectors * shares.vectors
+        self.warp = emitter.bind("warp", lang.warp(), shares.warps)
+        self.lane = emitter.bind("lane", lang.lane(), tiling.lanes)
+        self.team = Team(tiling.lanes, self.lane)
+        self.sums = tiling.sums(self.lane)
+        self.parts = list(itertools.product(packing.streams, range(shares.tiles)))
+        counts = len(contraction.terms), shares.tiles, shares.vectors
+        self.outputs = list(itertools.product(*map(range, counts)))
+
+    def emit(self) -> None:
+        emitter, shares = self.emitter, self.shares
+        steps = shares.steps(self.contraction, self.packing)
+        self.feed = (
+            BulkFeed(emitter, self.parts, self.warp, shares.stages, shares.chunks)
+            if emitter.chip.bulk_copy
+            else DirectFeed(emitter)
+        )
+        choices = [e.index_value(s.matrix.substitute(self.batch)) for s in self.packing.streams]
+        if not all(map(emitter.frame.may_read, e.tensors(*choices))):
+            emitter.frame.wait()
+        hoist(emitter, choices, self.team)
+        pieces = [self._piece(Index.of(stage)) for stage in range(shares.stages)]
+        for stage, piece in enumerate(pieces):
+            self.feed.request(Index.of(stage), piece.starts)
+
+        epilogue = _Epilogue(self)
+        for _ in range(2):  # what can be read before the wait, and then the rest
+            uniform = (loop for loop in self.nest.loops if loop.free <= self.batch.keys())
+            hoist(emitter, [e.substitute(loop, self.batch) for loop in uniform], self.team)
+            hoist(emitter, self._operands(pieces[0].slice if steps == 1 else None), self.team)
+            hoist(emitter, [epilogue.value])
+            emitter.frame.wait()
+
+        zero = lang.literal(0, DType.F32)
+        totals = {key: [lang.Variable(zero) for _ in self.sums] for key in self.outputs}
+        step = emitter.axis("step", steps)
+        with emitter.loop(step):
+            piece = self._piece(step.index) if steps > 1 else pieces[0]
+            for key, sums in self._multiply(step.index, piece).items():
+                for total, part in zip(totals[key], sums, strict=True):
+                    total.set(masked(piece.exists, total.get() + part, total.get()))
+            if steps > shares.stages:
+                with emitter.when(emitter.below(step.index + shares.stages, steps)):
+                    later = step.index + shares.stages
+                    self.feed.request(later, self._piece(later).starts)
+        epilogue.emit({key: [each.get() for each in sums] for key, sums in totals.items()})
+
+    def point(self, row: Index, vector: Index | int) -> dict[Axis, Index]:
+        """The output's axes at one of the block's rows and vectors."""
+        rows = point_at(self.first_tile * TILE_ROWS + row, self.contraction.rows)
+        return self.batch | rows | point_at(self.first_vector + vector, self.contraction.vectors)
+
+    def _operands(self, slice_: Index | None) -> list[e.Expr]:
+        """The factors that the whole warp shares, with columns left open."""
+        points = [self.point(Index.of(0), vector) for vector in range(self.shares.vectors)]
+        within = {self.contraction.slice: slice_} if slice_ else {}
+        shared = (f for term in self.contraction.terms for f in (term.vector, *term.outer))
+        uniform = [f for f in shared if f.free.isdisjoint(self.contraction.rows)]
+        return [e.substitute(factor, point | within) for factor in uniform for point in points]
+
+    def _piece(self, step: Index) -> _Piece:
+        emitter, packing, length = self.emitter, self.packing, self.shares.chunks
+        in_slice, slices = -(-packing.chunks // length), self.contraction.slice.size
+        number = step * self.shares.warps + self.warp
+        slice_, first = number // in_slice % slices, number % in_slice * length
+        skipped = Index.of(0)
+        if overhang := in_slice * length - packing.chunks:
+            moved = lang.minimum(emitter.index(first), packing.chunks - length)
+            skipped = emitter.bind("skipped", emitter.index(first) - moved, overhang + 1)
+            first = emitter.bind("first", moved, packing.chunks - length + 1)
+        starts = {}
+        for stream, tile in self.parts:
+            matrix = stream.matrix.substitute(self.batch | {self.contraction.slice: slice_})
+            hoist(emitter, [e.index_value(matrix)], self.team)
+            row = matrix * packing.tiles + (self.first_tile + tile) % packing.tiles
+            starts[stream, tile] = (row * packing.chunks + first) * stream.per_chunk
+        return _Piece(slice_, first, skipped, emitter.below(number, in_slice * slices), starts)
+
+    def _multiply(self, step: Index, piece: _Piece) -> dict[tuple[int, ...], list[lang.Value]]:
+        """This lane's sums over a piece, for each term, tile and vector."""
+        emitter, contraction = self.emitter, self.contraction
+        groups = self.shares.chunks * self.packing.chunk // GROUP
+        units = range(0, groups, self.tiling.atom.n)
+        fragments = {
+            (term, vector, unit): self._fragment(term, vector, piece, unit)
+            for unit in units
+            for term, tile, vector in self.outputs
+            if tile == 0
+        }
+        outer = {
+            (term, tile, vector): [
+                e.substitute(
+                    product(contraction.terms[term].outer, DType.F32),
+                    self.point(each.row + tile * TILE_ROWS, vector)
+                    | {contraction.slice: piece.slice},
+                )
+                for each in self.sums
+            ]
+            for term, tile, vector in self.outputs
+        }
+        hoist(emitter, [factor for factors in outer.values() for factor in factors])
+        self.feed.receive(step, piece.starts)
+
+        sums = {key: [lang.literal(0, DType.F32)] * len(self.sums) for key in self.outputs}
+        for unit, (term, weights), tile in itertools.product(
+            units, enumerate(self.packing.terms), range(self.shares.tiles)
+        ):
+            vectors = [fragments[term, vector, unit] for vector in range(self.shares.vectors)]
+            dots = self._unit(weights, tile, unit, min(groups - unit, self.tiling.atom.n), vectors)
+            for number, each in enumerate(self.sums):
+                group = each.group + unit
+                skipped = piece.skipped * (self.packing.chunk // GROUP)
+                counts = all_of(emitter.below(group, groups), emitter.below(skipped, group + 1))
+                scales = [self._entry(t, tile, each.row, group % groups) for t in weights.scales]
+                scale = math.prod(
+                    (s.to(DType.F32) for s in scales), start=lang.literal(1, DType.F32)
+                )
+                for vector, dot in enumerate(dots):
+                    old = sums[term, tile, vector][number]
+                    sums[term, tile, vector][number] = masked(
+                        counts, lang.fma(dot[number], scale, old), old
+                    )
+        return {
+            key: [
+                part * emitter.value(factor) for part, factor in zip(parts, outer[key], strict=True)
+            ]
+            for key, parts in sums.items()
+        }
+
+    def _fragment(self, term: int, vector: int, piece: _Piece, unit: int) -> lang.Value:
+        """This lane's share of a vector for a unit, with zeros past its end."""
+        tiling, columns = self.tiling, self.contraction.column
+        column = piece.first * self.packing.chunk + unit * GROUP + tiling.vector_start(self.lane)
+        column += vector_index(width := tiling.steps * tiling.vector_values)
+        point = {self.contraction.slice: piece.slice, columns: column % columns.size}
+        value = e.substitute(
+            self.contraction.terms[term].vector, self.point(Index.of(0), vector) | point
+        )
+        narrow = lang.spread(evaluate(self.emitter, value).to(value.dtype), value.dtype, width)
+        return masked(
+            self.emitter.below(column, columns.size), narrow, lang.spread(0, value.dtype, width)
+        )
+
+    def _unit(
+        self, weights: Weights, tile: int, unit: int, groups: int, vectors: list[lang.Value]
+    ) -> list[list[lang.Value]]:
+        """For each vector, this lane's unscaled sums over one unit."""
+        tiling, share = self.tiling, self.tiling.vector_values
+        dots: list[list[lang.Value]] = [[] for _ in vectors]
+        first, products = unit // tiling.stacked, groups // tiling.stacked
+        matrix = self._matrix(weights, tile, first, products)
+        for number in range(products):
+            for vector, fragment in enumerate(vectors):
+                result: lang.Value = lang.spread(0, DType.F32, tiling.atom.c.modes[1].size)
+                for step in range(tiling.steps):
+                    at = (number * tiling.steps + step) * tiling.matrix_values
+                    a = matrix[at : at + tiling.matrix_values]
+                    result = lang.mma(
+                        tiling.atom, a, fragment[step * share : (step + 1) * share], result
+                    )
+                earlier = (
+                    self.emitter.below(each.group // tiling.stacked, number) for each in self.sums
+                )
+                dots[vector] = [
+                    masked(keep, dots[vector][n], result[each.value])
+                    if number
+                    else result[each.value]
+                    for n, (each, keep) in enumerate(zip(self.sums, earlier, strict=True))
+                ]
+        return dots
+
+    def _matrix(self, weights: Weights, tile: int, first: int, products: int) -> lang.Value:
+        """This lane's weights for some products of the piece, in the atom's operand type."""
+        tiling, operand = self.tiling, self.tiling.atom.operand
+        per_product, per_load = (
+            tiling.steps * tiling.matrix_values,
+            8 * ACCESS_BYTES // weights.bits,
+        )
+        words = ACCESS_BYTES // weights.codes.packed.dtype.bytes
+        loaded = []
+        for start in range(first * per_product, (first + products) * per_product, per_load):
+            at = (self.lane + start // per_load * tiling.lanes) * words
+            codes = self.feed.read((weights.codes, tile), at, words)
+            if weights.bits < operand.bits:
+                offsets = self._offsets(weights, tile, range(start, start + per_load))
+                codes = widen(codes, weights.bits, offsets, operand)
+            loaded.append(codes)
+        return lang.join(loaded)
+
+    def _offsets(self, weights: Weights, tile: int, elements: range) -> lang.Value:
+        operand = self.tiling.atom.operand
+        if weights.zero is None:
+            return lang.spread(weights.offset, operand, len(elements))
+        located = (self.tiling.matrix_element(self.lane, Index.of(n)) for n in elements)
+        places = [(row, column // GROUP) for row, column in located]
+        zeros = {
+            place: (self._entry(weights.zero, tile, *place).to(DType.F32) + weights.offset).to(
+                operand
+            )
+            for place in dict.fromkeys(places)
+        }
+        return lang.permute(list(zeros.values()), map(list(zeros).index, places))
+
+    def _entry(self, table: Table, tile: int, row: Index, group: Index) -> lang.Value:
+        return self.feed.read(
+            (table.stream, tile), group // (table.columns // GROUP) * TILE_ROWS + row
+        )
+
+
+class _Epilogue:
+    """The first warp adds up all warps' sums, a few lanes to a result, and finishes each."""
+
+    def __init__(self, kernel: MatvecKernel) -> None:
+        self.kernel, shares = kernel, kernel.shares
+        self.results = shares.tiles * shares.vectors * TILE_ROWS
+        self.team = Team.of(kernel.lane, kernel.tiling.lanes // self.results)
+        tile, self.vector, row = unflatten(
+            self.team.number, (shares.tiles, shares.vectors, TILE_ROWS)
+        )
+        self.row = tile * TILE_ROWS + row
+        # Until this axis is given a value, nothing that needs a sum counts as ready.
+        self.pending = kernel.emitter.axis("summed", 2)
+        self.sums: dict[e.Expr, e.Expr] = {
+            term.reduce: e.load(
+                Own(Role.TEMPORARY, f"sum{n}", term.reduce.dtype, 2), self.pending.index
+            )
+            for n, term in enumerate(kernel.contraction.terms)
+        }
+        self.point = kernel.point(self.row, self.vector)
+        value = rewrite(kernel.nest.value, lambda node: self.sums.get(node, node))
+        self.value = e.substitute(value, self.point)
+
+    def emit(self, totals: dict[tuple[int, ...], list[lang.Value]]) -> None:
+        kernel, team, emitter = self.kernel, self.team, self.kernel.emitter
+        shares, groups = kernel.shares, kernel.tiling.atom.n
+        parts = shares.warps * groups
+        width = math.gcd(parts // team.size, ACCESS_BYTES // DType.F32.bytes)
+        stride = parts + width * team.size  # padded against bank conflicts
+        board = lang.shared("sums", DType.F32, len(self.sums) * self.results * stride)
+        places = (
+            emitter.index((each.row + n * TILE_ROWS) * stride + kernel.warp * groups + each.group)
+            for n in range(len(kernel.outputs))
+            for each in kernel.sums
+        )
+        board.store(lang.join(list(places)), lang.join([v for sums in totals.values() for v in sums]))
+        with emitter.when(emitter.below(kernel.warp, 1)):
+            emitter.known[self.pending] = lang.literal(0, DType.I32)
+            for term, placeholder in enumerate(self.sums.values()):
+                start = (team.number + term * self.results) * stride + team.rank * width
+                pieces = [
+                    emitter.load(board, start + n, width)
+                    for n in range(0, parts, width * team.size)
+                ]
+                total = lang.fold(Op.ADD, lang.join(pieces))
+                emitter.known[placeholder] = lang.lane_reduce(Op.ADD, total, team.size)
+            evaluate(emitter, self.value)
+            with emitter.when(
+                emitter.below(team.rank, 1),
+                emitter.below(
+                    kernel.first_tile * TILE_ROWS + self.row, size_of(kernel.contraction.rows)
+                ),
+                emitter.below(
+                    kernel.first_vector + self.vector, size_of(kernel.contraction.vectors)
+                ),
+            ):
+                emitter.store(position_of(kernel.nest.axes).substitute(self.point), self.value)

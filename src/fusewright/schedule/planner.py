@@ -1,0 +1,118 @@
+"""Schedules each distinct loop nest once, and lays the launches out as a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusewright import lang
+from fusewright.fusion import expr as e
+from fusewright.fusion.buffer import Buffer, Role
+from fusewright.fusion.nest import Nest, Slot
+from fusewright.fusion.placement import Fused, Group
+from fusewright.fusion.rewrite import rewrite
+from fusewright.kernel.ir import Kernel
+from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.frame import Frame, Overlap, Own, Packed
+from fusewright.schedule.heuristics import Schedule, choose
+from fusewright.schedule.matvec import Matvec
+from fusewright.schedule.plan import Launch, Plan
+from fusewright.target.chip import Chip
+
+
+def schedule(fused: Fused, chip: Chip) -> Plan:
+    planner = _Planner(chip)
+    steps = [planner.step(group) for group in fused.groups]
+    launches = tuple(map(planner.launch, steps, _overlaps(steps, chip)))
+    return Plan(fused.inputs, fused.outputs, tuple(planner.setup), launches)
+
+
+def build(
+    nest: Nest, config: Schedule, chip: Chip, overlap: Overlap
+) -> tuple[Kernel, tuple[e.Tensor, ...]]:
+    """A nest's kernel, and the tensor that each of its parameters stands for."""
+    frame = Frame(chip, Own(Role.OUTPUT, "out", nest.value.dtype, nest.size), overlap)
+    extents = [axis.size for axis in nest.axes] or [1]
+    longest = max((loop.axis.size for loop in nest.loops), default=None)
+    name = f"{type(config).__name__.lower()}_{'x'.join(map(str, extents))}"
+    name += f"_k{longest}" if longest else ""
+    resident = config.resident_blocks if isinstance(config, Matvec) else 1
+    with lang.tracing(
+        name, chip, blocks=config.blocks(nest), threads=config.threads, resident_blocks=resident
+    ) as trace:
+        config.emit(nest, Emitter(frame))
+    return trace.kernel, tuple(frame.arrays)
+
+
+@dataclass(frozen=True)
+class _Step:
+    group: Group
+    nest: Nest  # over slots
+    operands: tuple[e.Tensor, ...]
+    config: Schedule
+
+
+def _overlaps(steps: Sequence[_Step], chip: Chip) -> list[Overlap]:
+    """A launch starts copying weights early if the one just before it has no say in which."""
+    settled: list[frozenset[e.Tensor]] = [frozenset() for _ in steps]
+    late = [False] * len(steps)
+    for place, step in enumerate(steps):
+        if place and chip.overlaps_launches and isinstance(step.config, Matvec):
+            needed = {s: _operand(step, s) for s in step.config.choosers(step.nest)}
+            if steps[place - 1].group.buffer not in needed.values():
+                settled[place] = frozenset(needed)
+                late[place - 1] = any(buffer.role is not Role.INPUT for buffer in needed.values())
+    return list(map(Overlap, settled, late))
+
+
+def _operand(step: _Step, slot: e.Tensor) -> Buffer:
+    assert isinstance(slot, Slot)
+    buffer = step.operands[slot.number]
+    assert isinstance(buffer, Buffer)
+    return buffer
+
+
+class _Planner:
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+        self.setup: list[Launch] = []
+        self._configs: dict[Nest, Schedule] = {}
+        self._kernels: dict[tuple[Nest, Overlap], tuple[Kernel, tuple[e.Tensor, ...]]] = {}
+        self._packed: dict[Nest, Buffer] = {}
+
+    def step(self, group: Group) -> _Step:
+        nest, operands = group.nest.abstracted()
+        if nest not in self._configs:
+            self._configs[nest] = choose(nest, self.chip)
+        return _Step(group, nest, operands, self._configs[nest])
+
+    def launch(self, step: _Step, overlap: Overlap) -> Launch:
+        key = step.nest, overlap
+        if key not in self._kernels:
+            self._kernels[key] = build(step.nest, step.config, self.chip, overlap)
+        kernel, tensors = self._kernels[key]
+        arguments = tuple(self._buffer(step, tensor) for tensor in tensors)
+        return Launch(kernel, arguments, step.group.origins, step.nest.traffic)
+
+    def _buffer(self, step: _Step, tensor: e.Tensor) -> Buffer:
+        match tensor:
+            case Own(Role.OUTPUT):
+                return step.group.buffer
+            case Own(role, name, dtype, size):
+                return Buffer(f"{step.group.buffer}.{name}", role, dtype, (size,))
+            case Packed(nest):
+                return self._pack(step, nest)
+        return _operand(step, tensor)
+
+    def _pack(self, step: _Step, recipe: Nest) -> Buffer:
+        def concrete(node: e.Expr) -> e.Expr:
+            is_load = isinstance(node, e.Load)
+            return e.load(_operand(step, node.tensor), node.offset) if is_load else node
+
+        nest = Nest(recipe.axes, rewrite(recipe.value, concrete))
+        if nest not in self._packed:
+            name = f"packed{len(self._packed)}"
+            buffer = self._packed[nest] = Buffer(name, Role.PACKED, nest.value.dtype, (nest.size,))
+            group = Group(nest, buffer, step.group.origins, "a kernel reads it in this layout")
+            self.setup.append(self.launch(self.step(group), Overlap()))
+        return self._packed[nest]
