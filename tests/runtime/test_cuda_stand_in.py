@@ -230,6 +230,16 @@ def test_repacked_weights_are_on_the_device_once(machine):
     assert not (api.memory or api.pinned or api.functions or api.graphs)
 
 
+def test_memory_is_not_freed_during_a_capture(machine):
+    loaded = machine.load(plans.gathering(machine.chip, ramp()))
+    with machine.gpu.capture_lock:
+        del loaded
+        assert machine.api.memory
+    with machine.gpu:
+        machine.gpu.wait()
+    assert not machine.api.memory
+
+
 def test_timings_span_the_launches_and_nothing_else(machine):
     loaded = machine.load(plans.doubling(machine.chip, 2))
     assert loaded.time_run({"x": ramp()}, 1) == 2e-3

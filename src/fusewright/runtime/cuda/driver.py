@@ -49,8 +49,9 @@ class Gpu:
         self.capability = 10 * major + minor
         self._context = self.call(api.cuDevicePrimaryCtxRetain, self._device)
         self.stream = api.CUstream(DEFAULT_STREAM)
-        self.capture_lock = threading.Lock()  # recording the whole context breaks a capture
+        self.capture_lock = threading.Lock()  # calls that involve every stream break a capture
         self._process = os.getpid()
+        self._unreleased: deque[tuple[Callable[[Any], Any], Any]] = deque()
         self._held: deque[tuple[Any, object]] = deque()
         self._held_lock = threading.Lock()
         self._spare_events: list[Any] = []
@@ -90,15 +91,29 @@ class Gpu:
         weakref.finalize(owner, self._release, release, handle).atexit = False
 
     def _release(self, release: Callable[[Any], Any], handle: Any) -> None:
-        # A context that has failed refuses these too, and the next real call reports that.
-        if os.getpid() == self._process and not self.api.cuCtxPushCurrent(self._context)[0]:
-            self.api.cuStreamSynchronize(self.stream)
-            release(handle)
-            self.api.cuCtxPopCurrent()
+        if os.getpid() == self._process:
+            self._unreleased.append((release, handle))
+            self._release_all()
+
+    def _release_all(self) -> None:
+        """The collector may call at any time. During a capture, this is left to a later call."""
+        if not self.capture_lock.acquire(blocking=False):
+            return
+        try:
+            # A context that has failed refuses these too, and the next real call reports that.
+            while self._unreleased and not self.api.cuCtxPushCurrent(self._context)[0]:
+                release, handle = self._unreleased.popleft()
+                self.api.cuStreamSynchronize(self.stream)
+                release(handle)
+                self.api.cuCtxPopCurrent()
+        finally:
+            self.capture_lock.release()
 
     def wait(self) -> None:
         self.call(self.api.cuStreamSynchronize, self.stream)
         self._let_go()
+        if self._unreleased:
+            self._release_all()
 
     def hold(self, owner: object) -> None:
         """Keeps `owner` alive until the work queued so far is done, and lets earlier ones go."""

@@ -96,7 +96,7 @@ class LaunchGraph:
 
 def _capture(gpu: Gpu, calls: Sequence[Call]) -> Any:
     api = gpu.api
-    # The default stream cannot be captured. A relaxed capture lets the collector free memory.
+    # The default stream cannot be captured. A relaxed capture restricts no other thread.
     stream = gpu.call(api.cuStreamCreate, int(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
     relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     try:
@@ -118,8 +118,7 @@ def _nodes_in_order(gpu: Gpu, graph: Any, count: int) -> list[Any]:
     api = gpu.api
     nodes, _ = gpu.call(api.cuGraphGetNodes, graph, count)
     chain: TopologicalSorter[int] = TopologicalSorter({int(node): () for node in nodes})
-    if edges := gpu.call(api.cuGraphGetEdges, graph, 0)[-1]:
-        earlier, later, *_ = gpu.call(api.cuGraphGetEdges, graph, edges)
-        for before, after in zip(earlier, later, strict=True):
-            chain.add(int(after), int(before))
+    earlier, later, _, edges = gpu.call(api.cuGraphGetEdges, graph, 4 * count)  # room to spare
+    for before, after in zip(earlier[:edges], later[:edges], strict=True):
+        chain.add(int(after), int(before))
     return [api.CUgraphNode(node) for node in chain.static_order()]

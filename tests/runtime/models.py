@@ -1,0 +1,29 @@
+"""Small ONNX models for the tests of the public surface and the command line."""
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+TABLE = np.arange(12, dtype=np.float32).reshape(3, 4)
+
+
+def parsed(text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> model {text}')
+    model.graph.initializer.extend(numpy_helper.from_array(v, name) for name, v in weights.items())
+    return model
+
+
+def difference(shape="[2, 3]", dtype="float"):
+    tensor = f"{dtype}{shape}"
+    return parsed(f"({tensor} left, {tensor} right) => ({tensor} y) {{ y = Sub(left, right) }}")
+
+
+def embedding():
+    text = "(int64[batch, seq] ids) => (float[batch, seq, 4] y) { y = Gather(table, ids) }"
+    model = parsed(text, table=TABLE)
+    model.graph.node[0].name = "embed"
+    return model
+
+
+def reshaping():
+    return parsed("(float[6] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }")
