@@ -1,0 +1,128 @@
+"""A model's feeds from the command line: read from files, or else made up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fusewright.cli.files import read_arrays
+from fusewright.dtypes import Array, DType
+from fusewright.errors import InputError
+from fusewright.frontend.onnx_model import InputSpec, NeedsValues, OnnxModel
+from fusewright.graph.nodes import Graph, Input, Map, Node, Read, Shape, in_order
+from fusewright.scalar import Op
+from fusewright.signature import Signature
+
+
+def gather_feeds(
+    model: OnnxModel, sources: Sequence[str], shape_options: Sequence[str], seed: int
+) -> tuple[dict[str, Array], list[str]]:
+    """The feeds, and the names of those that were made up."""
+    feeds = _read(sources, list(Signature(model.inputs).inputs))
+    shapes = {name: array.shape for name, array in feeds.items()}
+    for name, shape in map(_parse_shape, shape_options):
+        if shapes.setdefault(name, shape) != shape:
+            raise InputError(f"input {name!r} has shape {list(shapes[name])}, not {list(shape)}")
+    specs = Signature(model.inputs, shapes).inputs
+    shapes = {name: _smallest_shape(spec) for name, spec in specs.items()}
+    missing = [name for name in specs if name not in feeds]
+    bounds = {}
+    if any(specs[name].dtype.is_integer for name in missing):
+        bounds = _index_bounds(_graph(model, shapes, feeds))
+    random = np.random.default_rng(seed)
+    for name in missing:
+        feeds[name] = _made_up(specs[name], shapes[name], bounds.get(name), random)
+    return feeds, missing
+
+
+def _read(sources: Iterable[str], names: Sequence[str]) -> dict[str, Array]:
+    feeds: dict[str, Array] = {}
+    for source in sources:
+        name, path = _name_and_path(source, names)
+        arrays = read_arrays(path)
+        if isinstance(arrays, dict):
+            if name is not None:
+                raise InputError(f"{path} names its own arrays, so give it without {name}=")
+        elif name is not None:
+            arrays = {name: arrays}
+        elif len(names) == 1:
+            arrays = {names[0]: arrays}
+        else:
+            raise InputError(f"say which input {path} is, as NAME={path}: one of {list(names)}")
+        if repeated := feeds.keys() & arrays.keys():
+            raise InputError(f"input {min(repeated)!r} is given twice")
+        feeds |= arrays
+    return feeds
+
+
+def _name_and_path(source: str, names: Sequence[str]) -> tuple[str | None, Path]:
+    """Both a name and a path may have "=" in them."""
+    if known := [name for name in names if source.startswith(f"{name}=")]:
+        name = max(known, key=len)
+    elif "=" in source and not Path(source).exists():
+        name = source.partition("=")[0]
+    else:
+        return None, Path(source)
+    return name, Path(source[len(name) + 1 :])
+
+
+def _parse_shape(option: str) -> tuple[str, Shape]:
+    name, _, text = option.rpartition("=")
+    sizes = text.split("x") if text else []
+    if not name or not all(size.isdecimal() for size in sizes):
+        raise InputError(f"--shape takes a name and sizes, such as x=1x128, not {option!r}")
+    return name, tuple(map(int, sizes))
+
+
+def _smallest_shape(spec: InputSpec) -> Shape:
+    if spec.shape is None:
+        raise InputError(f"the model gives no rank for input {spec.name!r}; pass its --shape")
+    return tuple(size if isinstance(size, int) else 1 for size in spec.shape)
+
+
+def _graph(model: OnnxModel, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]) -> Graph:
+    values: dict[str, Array] = {}
+    while True:
+        try:
+            return model.graph(shapes, values)
+        except NeedsValues as needed:
+            if absent := sorted(set(needed.names) - feeds.keys()):
+                raise InputError(
+                    f"input {absent[0]!r} is used as a shape, so it cannot be random; "
+                    "pass it with --input"
+                ) from None
+            if values.keys() >= set(needed.names):
+                raise
+            values |= {name: feeds[name] for name in needed.names}
+
+
+def _index_bounds(graph: Graph) -> dict[str, int]:
+    """For each input that is used as an index, the shortest axis that it indexes."""
+    bounds: dict[str, int] = {}
+    for node in in_order(graph.outputs.values()):
+        if isinstance(node, Read):
+            for extent, index in zip(node.source.shape, node.coordinates, strict=True):
+                if isinstance(index, Node) and isinstance(source := _viewed(index), Input):
+                    bounds[source.name] = min(extent, bounds.get(source.name, extent))
+    return bounds
+
+
+def _viewed(node: Node) -> Node:
+    while isinstance(node, Read) or (isinstance(node, Map) and node.op is Op.CAST):
+        node = node.operands[0]
+    return node
+
+
+def _made_up(
+    spec: InputSpec, shape: Shape, bound: int | None, random: np.random.Generator
+) -> Array:
+    """Integers that are not plain indices are 0 or 1, which is safe for most other uses."""
+    dtype = spec.dtype
+    if "mask" in spec.name.lower() and bound is None:
+        return np.ones(shape, dtype.numpy)
+    if dtype.is_float:
+        return np.asarray(random.standard_normal(shape, np.float32), dtype.numpy)
+    stop = 2 if bound is None or dtype is DType.BOOL else min(bound, int(dtype.limits[1]) + 1)
+    return np.asarray(random.integers(0, max(stop, 1), shape), dtype.numpy)

@@ -1,0 +1,143 @@
+"""The `fusewright` command."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from runtime import models
+
+from fusewright.cli import commands, files, main
+from fusewright.errors import InputError
+
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+@pytest.fixture
+def fusewright(tmp_path, monkeypatch, capsys):
+    """Runs a command line beside a few models and arrays. Gives its status and what it printed."""
+    monkeypatch.chdir(tmp_path)
+    for build in (models.difference, models.embedding, models.reshaping):
+        onnx.save(build(), f"{build.__name__}.onnx")
+    np.save("x.npy", X)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["fusewright", *line.split()])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        printed = capsys.readouterr()
+        return ended.value.code, printed.out, printed.err
+
+    return run
+
+
+def output(name="y", path="outputs.npz"):
+    with np.load(path) as archive:
+        return archive[name]
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_demo_checks_and_times_the_layer(name, child_environment):
+    command = [sys.executable, "-m", "fusewright", "demo", "--small", "--target", name]
+    ran = subprocess.run(command, env=child_environment, capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr) == (0, "")
+    for words in ("Matched the float64 reference", "GB/s", "whole run"):
+        assert words in ran.stdout
+
+
+def test_the_demo_fails_on_a_mismatch(fusewright, monkeypatch):
+    exact = commands.evaluate
+    monkeypatch.setattr(commands, "evaluate", lambda *given: {"y": exact(*given)["y"] * 1.01})
+    status, _, error = fusewright("demo --small --target cpu")
+    assert status == 1 and "differs from the float64 reference in y: relative error" in error
+
+
+@pytest.mark.parametrize("where", ["--target cpu", "--target sm_90 --simulate"])
+def test_inputs_come_from_npy_and_npz_files(fusewright, where):
+    np.savez("more.npz", left=3 * X)
+    status, printed, _ = fusewright(f"run difference.onnx -i right=x.npy -i more.npz -o y {where}")
+    assert status == 0 and "Filled in" not in printed
+    np.testing.assert_array_equal(output(path="y"), 2 * X, strict=True)
+
+
+def test_a_bare_file_feeds_the_only_input(fusewright):
+    np.save("a=b.npy", np.array([[2, 0]]))
+    assert fusewright("run embedding.onnx -i a=b.npy")[0] == 0
+    np.testing.assert_array_equal(output(), models.TABLE[[[2, 0]]])
+
+
+def test_random_indices_are_seeded_and_cover_their_range(fusewright):
+    results = []
+    for seed in (0, 0, 1):
+        _, printed, _ = fusewright(f"run embedding.onnx --shape ids=2x16 --seed {seed}")
+        assert f"Filled in input ids: int64[2, 16], random, seed {seed}" in printed
+        results.append(output().tolist())
+    assert results[0] == results[1] != results[2]
+    assert set(output()[..., 0].flat) == set(models.TABLE[:, 0])
+
+
+def test_masks_are_ones_and_dynamic_dimensions_follow_or_are_one(fusewright):
+    text = "(float[n] x, int64[m, n] attention_mask) => (int64[m, n] y) { y = Neg(attention_mask) }"
+    onnx.save(models.parsed(text), "masked.onnx")
+    assert fusewright("run masked.onnx --shape x=9")[0] == 0
+    assert output().tolist() == [[-1] * 9]
+
+
+@pytest.mark.parametrize("name", ["file", "allow_pickle", "a/b:0", "[bold]x[/red] :smile:"])
+def test_any_name_and_bfloat16_survive(fusewright, name):
+    model, x = models.difference(dtype="bfloat16"), X.astype("bfloat16")
+    model.graph.node[0].output[0] = model.graph.output[0].name = name
+    onnx.save(model, "named.onnx")
+    np.save("x.npy", x)
+    files.write_archive(Path("twice.npz"), {"left": x + x})
+    status, printed, _ = fusewright("run named.onnx -i twice.npz -i right=x.npy")
+    assert status == 0 and f"{name}: bfloat16[2, 3]" in printed
+    np.testing.assert_array_equal(output(name), x, strict=True)
+
+
+def test_an_archive_is_written_whole_or_not_at_all(tmp_path, monkeypatch):
+    def fill_the_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    path, arrays = tmp_path / "out.npz", {"scalar": np.array(True), "empty": X[:0]}
+    files.write_archive(path, arrays)
+    monkeypatch.setattr(files.npy, "write_array_header_1_0", fill_the_disk)
+    with pytest.raises(InputError, match="No space left"):
+        files.write_archive(path, {"y": X})
+    assert list(tmp_path.iterdir()) == [path]
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(output(name, path), array, strict=True)
+
+
+def test_bench_times_each_kernel_and_the_whole(fusewright):
+    status, printed, _ = fusewright("bench difference.onnx --target cpu --repeats 3")
+    rows = printed.split("GB/s")[1].strip().splitlines()[1:]
+    assert status == 0 and "Median of 3 runs on the CPU" in printed
+    assert len(rows) == 2 and "whole run" in rows[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("absent.onnx", "absent.onnx"),
+        ("difference.onnx -i left=absent.npy", "No such file or directory: 'absent.npy'"),
+        ("difference.onnx -i x.npy", "say which input x.npy is"),
+        ("difference.onnx -i lefty=x.npy", "did you mean 'left'"),
+        ("difference.onnx -i left=x.npy -i left=x.npy", "'left' is given twice"),
+        ("difference.onnx -i left=difference.onnx", "is not an .npy or .npz file"),
+        ("difference.onnx -i left=objects.npy", "is not an .npy or .npz file of numbers"),
+        ("difference.onnx --shape left=2,3", "such as x=1x128"),
+        ("difference.onnx --shape left=2x4", "must have shape [2, 3], not [2, 4]"),
+        ("difference.onnx --target gpu", "no chip named 'gpu'"),
+        ("difference.onnx -o absent/y.npz", "cannot write absent/y.npz"),
+        ("embedding.onnx -i x.npy", "must be int64, not float32"),
+        ("reshaping.onnx", "'shape' is used as a shape, so it cannot be random"),
+    ],
+)
+def test_a_mistake_is_one_plain_line(fusewright, line, message):
+    np.save("objects.npy", np.array([{}]), allow_pickle=True)
+    status, _, error = fusewright(f"run {line}")
+    assert status == 1 and error.startswith("error: ") and error.count("\n") == 1
+    assert message in error and not Path("outputs.npz").exists()
