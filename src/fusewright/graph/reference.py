@@ -125,14 +125,14 @@ def _strided_view(node: Read, source: Array) -> Array:
             strides[axis] += factor * stride
     corner = np.asarray(source[tuple(slice(index.constant, None) for index in indices)])
     raw = corner.view(f"u{source.itemsize}")  # as_strided does not know bfloat16
-    view: Array = as_strided(raw, node.shape, list(strides.values()), writeable=False)
-    return view.view(source.dtype)
+    view = as_strided(raw, node.shape, list(strides.values()), writeable=False)
+    return np.asarray(view.view(source.dtype))
 
 
 def _sum_of_product(a: Array, b: Array, count: int) -> Array:
     a, b = (np.broadcast_to(each, (*each.shape[:-1], count)) for each in (a, b))
-    if a.dtype.kind == "V":  # bfloat16
-        a, b = a.astype(np.float32), b.astype(np.float32)
+    wide = DType.of(a.dtype).wide.numpy
+    a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
     return np.asarray(np.einsum("...k,...k->...", a, b, optimize=True))
 
 
@@ -140,7 +140,7 @@ def _best(values: Array, count: int, largest: bool) -> Array:
     if not largest:
         return np.argsort(values, axis=-1, kind="stable")[..., :count]
     backwards = np.argsort(values[..., ::-1], axis=-1, kind="stable")  # keeps earlier ties first
-    return values.shape[-1] - 1 - backwards[..., ::-1][..., :count]
+    return np.asarray(values.shape[-1] - 1 - backwards[..., ::-1][..., :count])
 
 
 class _Evaluator:

@@ -4,6 +4,7 @@ from fusewright.errors import ModelError
 from fusewright.frontend.call import MICROSOFT, Call, operator
 from fusewright.graph.builder import Tensor, broadcast_to, functions, reshape, where
 from fusewright.graph.builder.functions import Unary, clip, exp
+from fusewright.graph.builder.tensor import of_one_type
 
 
 def _floats(call: Call) -> Tensor:
@@ -50,10 +51,14 @@ def _quick_gelu(call: Call) -> Tensor:
     return functions.swish(_floats(call), call.real("alpha", 1.702))
 
 
+def _gelu_form(call: Call) -> Unary:
+    forms: dict[str, Unary] = {"none": functions.gelu, "tanh": functions.gelu_tanh}
+    return call.choice("approximate", forms, "none")
+
+
 @operator("Gelu")
 def _gelu(call: Call) -> Tensor:
-    forms: dict[str, Unary] = {"none": functions.gelu, "tanh": functions.gelu_tanh}
-    return call.choice("approximate", forms, "none")(_floats(call))
+    return _gelu_form(call)(_floats(call))
 
 
 @operator("Gelu", MICROSOFT)
@@ -86,7 +91,8 @@ def _swiglu(call: Call) -> Tensor:
 
 @operator("GeGLU")
 def _geglu(call: Call) -> Tensor:
-    return _gated(_gelu(call), call.input(1))
+    x, linear = of_one_type(_floats(call), call.input(1))
+    return _gated(_gelu_form(call)(x.widened()), linear.widened()).cast(x.dtype)
 
 
 @operator("Elu")

@@ -96,7 +96,7 @@ def _softmax(call: Call) -> Tensor:
 @operator("LogSoftmax")
 def _log_softmax(call: Call) -> Tensor:
     x = call.input(0)
-    return builder.softmax(x, _softmax_axes(call, x.rank), log=True)
+    return builder.log_softmax(x, _softmax_axes(call, x.rank))
 
 
 @operator("Hardmax")

@@ -5,7 +5,15 @@ composites that are built from them.
 """
 
 from fusewright.graph.builder.gathers import gather, gather_elements, gather_nd
-from fusewright.graph.builder.reductions import einsum, matmul, mean, reduce, softmax, top_k
+from fusewright.graph.builder.reductions import (
+    einsum,
+    log_softmax,
+    matmul,
+    mean,
+    reduce,
+    softmax,
+    top_k,
+)
 from fusewright.graph.builder.tensor import (
     Tensor,
     apply,
@@ -37,7 +45,8 @@ from fusewright.graph.builder.views import (
 
 __all__ = [
     "Tensor", "apply", "arrange", "broadcast_to", "concat", "constant", "einsum", "finish", "full",
-    "gather", "gather_elements", "gather_nd", "iota", "matmul", "maximum", "mean", "minimum",
-    "move_axis", "originating_in", "pad", "placeholder", "read", "reduce", "repeat", "reshape",
-    "slice_axis", "softmax", "squeeze", "tile", "top_k", "transpose", "unsqueeze", "where",
+    "gather", "gather_elements", "gather_nd", "iota", "log_softmax", "matmul", "maximum", "mean",
+    "minimum", "move_axis", "originating_in", "pad", "placeholder", "read", "reduce", "repeat",
+    "reshape", "slice_axis", "softmax", "squeeze", "tile", "top_k", "transpose", "unsqueeze",
+    "where",
 ]  # fmt: skip

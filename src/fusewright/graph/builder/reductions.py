@@ -9,17 +9,18 @@ import numpy as np
 
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError
+from fusewright.graph.builder.functions import exp, log1p
 from fusewright.graph.builder.gathers import gather_elements
 from fusewright.graph.builder.shapes import common_shape, extents_of, resolve_axes
 from fusewright.graph.builder.tensor import (
     ORIGIN,
     Tensor,
-    apply,
     arrange,
     empty,
     full,
     indices_of,
     read,
+    where,
 )
 from fusewright.graph.builder.views import move_axis, unsqueeze
 from fusewright.graph.nodes import Reduce, TopK
@@ -60,14 +61,21 @@ def mean(x: Tensor, axes: Axes, keep: bool = False) -> Tensor:
     return (reduce(Op.ADD, wide, axes, keep) / count).cast(x.dtype)
 
 
-def softmax(x: Tensor, axes: Axes, log: bool = False) -> Tensor:
+def softmax(x: Tensor, axes: Axes) -> Tensor:
     count = math.prod(x.shape[axis] for axis in _resolve(axes, x.rank))
     if x.dtype is DType.F16 and count > float(np.finfo(np.float16).max):
-        return softmax(x.widened(), axes, log).cast(x.dtype)  # the sum can reach the count
-    shifted = x - reduce(Op.MAX, x, axes, keep=True)
-    powers = apply(Op.EXP, shifted)
-    total = reduce(Op.ADD, powers, axes, keep=True)
-    return shifted - apply(Op.LOG, total) if log else powers / total
+        return softmax(x.widened(), axes).cast(x.dtype)  # the sum can reach the count
+    powers = exp(x - reduce(Op.MAX, x, axes, keep=True))
+    return powers / reduce(Op.ADD, powers, axes, keep=True)
+
+
+def log_softmax(x: Tensor, axes: Axes) -> Tensor:
+    """Leaves the maximum's own 1 out of the sum, which would swallow a near-certainty's log."""
+    shifted = (x - reduce(Op.MAX, x, axes, keep=True)).widened()
+    is_peak = shifted.equals(0)
+    ties = reduce(Op.ADD, is_peak.cast(shifted.dtype), axes, keep=True) - 1
+    rest = reduce(Op.ADD, where(is_peak, 0, exp(shifted)), axes, keep=True)
+    return (shifted - log1p(ties + rest)).cast(x.dtype)
 
 
 def top_k(x: Tensor, count: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
