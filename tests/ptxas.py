@@ -28,7 +28,7 @@ def _tool(name: str) -> str:
 
 
 def assemble(ptx: str, chip_name: str, *, optimise: bool = True) -> Resources:
-    """Fails on an error or a warning. Without `optimise` it is quicker, and the figures are moot."""
+    """Fails on an error or a warning. Without `optimise` it is quicker, but only a check."""
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx)

@@ -71,6 +71,10 @@ class CpuLowering(Lowering):
         address = self.address(store.memory, store.offset)
         if store.offset.type.width > 1:
             self.builder.run("llvm.masked.scatter", value, address, _all(value.type))
+        elif value.width * value.dtype.bytes == 3:  # AArch64's back end fails on some of these
+            for index, byte in enumerate(value.elements()):
+                place = advance(address, self.builder.int32(index))
+                self.builder.emit(f"store {byte.typed}, {place.typed}")
         else:
             self.builder.emit(f"store {value.typed}, {address.typed}, align {_alignment(store)}")
 

@@ -41,7 +41,7 @@ def exp(unit: Primitives, x: Operand, tail: Operand | None = None) -> Operand:
 
 
 def log(unit: Primitives, x: Operand) -> Operand:
-    """Within 1.5 ulp."""
+    """Within 1.5 ulp, or 3 in f32 on NVIDIA GPUs."""
     exponent, significand = _decompose(x)
     # log(1 + f) = 2 atanh(s) for s = f / (2 + f), and 2 s = f - s f keeps the large term exact.
     f = significand - 1
@@ -54,7 +54,7 @@ def log(unit: Primitives, x: Operand) -> Operand:
 
 
 def power(unit: Primitives, x: Operand, y: Operand) -> Operand:
-    """C's `pow`, within 1 ulp in f32 and 1e-14 in f64."""
+    """C's `pow`, within 1 ulp in f32 and about 1e-14 in f64."""
     y = y.at_most(_HUGE_EXPONENT).at_least(-_HUGE_EXPONENT)
     if x.dtype is DType.F32:
         logarithm = log(unit, abs(x).convert(DType.F64))

@@ -11,7 +11,7 @@ _ERF_IS_ONE_FROM = {DType.F32: 4.0, DType.F64: 6.0}
 
 
 def tanh(unit: Primitives, x: Operand) -> Operand:
-    """Within 2 ulp."""
+    """Within 2 ulp, or 5 in f32 on NVIDIA GPUs."""
     size, square = abs(x), x * x
     series = polynomial(unit, square, polynomials.TANH[x.dtype])
     near = unit.multiply_add(size * square, series, size)
@@ -20,7 +20,7 @@ def tanh(unit: Primitives, x: Operand) -> Operand:
 
 
 def erf(unit: Primitives, x: Operand) -> Operand:
-    """Within 2 ulp."""
+    """Within 2 ulp, or 3 in f32 on NVIDIA GPUs."""
     size = abs(x).at_most(_ERF_IS_ONE_FROM[x.dtype])
     near = unit.multiply_add(size, polynomial(unit, x * x, polynomials.ERF[x.dtype]), size)
     far = 1 - unit.exp(polynomial(unit, size - 1, polynomials.LOG_ERFC[x.dtype]))

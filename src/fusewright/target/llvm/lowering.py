@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
+from fusewright.scalar import Op
 from fusewright.target.chip import Chip
 from fusewright.target.llvm import conversions, vectors
 from fusewright.target.llvm.arithmetic import Arithmetic
@@ -33,6 +34,7 @@ class Lowering(ABC):
         self.values: dict[ir.Value, Operand] = {}
         self.bases: dict[ir.Memory, Raw] = {}
         self._slots: dict[ir.Variable, Slot] = {}
+        self._loaded = _loaded_values(kernel.body)
 
     @abstractmethod
     def module(self) -> str:
@@ -86,7 +88,11 @@ class Lowering(ABC):
             case ir.Definition():
                 self.values[statement.result] = self._define(statement)
             case ir.Set():
-                self._slot(statement.variable).set(self.values[statement.value])
+                value = self.values[statement.value]
+                if statement.value in self._loaded:
+                    # Or LLVM carries the address round a loop instead, and loads an iteration late.
+                    value = self.builder.define(value.type, f"freeze {value.typed}")
+                self._slot(statement.variable).set(value)
             case ir.Store():
                 self.store(statement, conversions.to_stored(self.values[statement.value]))
             case _:
@@ -155,6 +161,19 @@ class Lowering(ABC):
 
         start, stop = self.values[loop.start], self.values[loop.stop]
         CountedLoop(self.offsets, loop.step, iteration).emit(start, stop, loop.unroll)
+
+
+def _loaded_values(body: ir.Body) -> set[ir.Value]:
+    """The results of loads, also after they have been rearranged or converted."""
+    loaded: set[ir.Value] = set()
+    for statement in ir.walk(body):
+        match statement:
+            case ir.Load():
+                loaded.add(statement.result)
+            case ir.Permute(sources=inputs) | ir.Compute(op=Op.CAST | Op.BITCAST, operands=inputs):
+                if loaded.issuperset(inputs):
+                    loaded.add(statement.result)
+    return loaded
 
 
 def _error(kernel: ir.Kernel, problem: str, line: str = "") -> KernelError:

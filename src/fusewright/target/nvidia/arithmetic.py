@@ -10,13 +10,19 @@ from fusewright.kernel.ir import Type
 from fusewright.scalar import Op
 from fusewright.target.llvm import conversions
 from fusewright.target.llvm.arithmetic import Arithmetic
-from fusewright.target.llvm.builder import UNSIGNED, Operand, listed
+from fusewright.target.llvm.builder import Operand, listed
 from fusewright.target.llvm.vectors import join
 from fusewright.target.nvidia import ptx
 from fusewright.target.nvidia.chips import Generation
 
 _PACKED_INSTRUCTIONS = {Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul"}
 _PACKED_INTRINSICS = {Op.FMA: "llvm.fma", Op.MAX: "llvm.maximum", Op.MIN: "llvm.minimum"}
+
+# A register of 2**mantissa_bits, and selectors whose digits pick a word's bytes (0-3) or its (4-7).
+_BYTE_SPREADS = {
+    DType.F32: (0x4B000000, (0x7650, 0x7651, 0x7652, 0x7653)),
+    DType.F16: (0x64006400, (0x7150, 0x7352)),
+}
 
 # The least f32 whose exponential overflows. Its correction is positive, so infinity stays.
 _EXP_OVERFLOW = 88.72283935546875
@@ -47,15 +53,17 @@ class NvidiaArithmetic(Arithmetic):
         return conversions.from_native(first, first.dtype, instruction)
 
     def cast(self, x: Operand, dtype: DType) -> Operand:
-        """Small integers avoid the conversion unit, which has an eighth of the adder's rate."""
+        """Small integers avoid the conversion unit, which is far slower than the adder."""
         is_fast = dtype in (DType.F16, DType.F32) and x.dtype.is_integer
         if not is_fast or x.dtype.bits > dtype.mantissa_bits:
             return super().cast(x, dtype)
         # In a float of this size, the significand's last bit is worth one.
         whole, bias = 2.0**dtype.mantissa_bits, -int(x.dtype.limits[0])
-        exponent = x.builder.constant(Type(dtype, x.width), [whole])
-        digits = x.bits().convert(UNSIGNED[dtype.bits])
-        shifted = (digits ^ (exponent.bits() | bias)).view(dtype)
+        if x.dtype.bits == 8 and x.width % 4 == 0:
+            shifted = _spread_bytes(x.view(DType.U32) ^ bias * 0x01010101, dtype)
+        else:
+            exponent = x.builder.constant(Type(dtype, x.width), [whole]).bits()
+            shifted = (x.bits().convert(exponent.dtype) ^ (exponent | bias)).view(dtype)
         return self.compute(Op.SUB, [shifted, shifted.like(whole + bias)], dtype)
 
     def maximum(self, a: Operand, b: Operand) -> Operand:
@@ -68,7 +76,10 @@ class NvidiaArithmetic(Arithmetic):
         return _each(ptx.QUICK_DIVIDE, a, b) if a.dtype is DType.F32 else a / b
 
     def exp(self, x: Operand) -> Operand:
-        """The hardware's power of two, corrected for the rounding of its argument."""
+        """The hardware's power of two, corrected for the rounding of its argument.
+
+        Within 5 ulp, which only subnormal results come near.
+        """
         if x.dtype is not DType.F32:
             return super().exp(x)
         x = self.minimum(self.maximum(x, x.like(_EXP_UNDERFLOW)), x.like(_EXP_OVERFLOW))
@@ -78,6 +89,17 @@ class NvidiaArithmetic(Arithmetic):
             lost = self.multiply_add(exponent, -part, lost)
         power = _each(ptx.EXP2, exponent)
         return self.multiply_add(power, lost, power)
+
+
+def _spread_bytes(words: Operand, dtype: DType) -> Operand:
+    """Makes each byte the end of a float's significand, with one instruction for each register."""
+    builder, (exponents, selectors) = words.builder, _BYTE_SPREADS[dtype]
+    registers = [
+        builder.call(word.type, ptx.PICK_BYTES, word, word.like(exponents), word.like(selector))
+        for word in words.elements()
+        for selector in selectors
+    ]
+    return join(registers).view(dtype)
 
 
 def _each(intrinsic: str, *operands: Operand) -> Operand:

@@ -18,6 +18,7 @@ POSITIONS = {
 SHUFFLE_FROM = "llvm.nvvm.shfl.sync.idx.i32"
 SHUFFLE_BUTTERFLY = "llvm.nvvm.shfl.sync.bfly.i32"
 REDUX = "llvm.nvvm.redux.sync.{}"
+PICK_BYTES = "llvm.nvvm.prmt"
 EXP2 = "llvm.nvvm.ex2.approx.f32"
 QUICK_DIVIDE = "llvm.nvvm.div.approx.ftz.f"
 

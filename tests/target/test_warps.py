@@ -1,0 +1,111 @@
+"""Kernels that need a warp. Each is assembled, checked in the simulator, and run on a GPU."""
+
+import itertools
+
+import numpy as np
+import ptxas
+import pytest
+from target.machines import GPU, machine_named, random_bits, sink, source
+
+from fusewright import lang
+from fusewright.dtypes import DType
+from fusewright.kernel.simulator import simulate
+from fusewright.scalar import Op, evaluate
+from fusewright.target.chips import named_chip
+from fusewright.target.compile import generate
+
+
+class AssembledAndSimulated:
+    """Shows without a GPU that the PTX is valid, and that a test expects the right thing."""
+
+    chip = named_chip("sm_90")
+
+    def run(self, kernel, *arrays):
+        assert ptxas.assemble(generate([kernel], self.chip)[0].assembly, "sm_90").spills == 0
+        zeros = [np.zeros(p.size, p.dtype.numpy) for p in kernel.parameters[len(arrays) :]]
+        simulate(kernel, [*arrays, *zeros])
+        return [*arrays, *zeros]
+
+
+@pytest.fixture(params=["simulator", GPU])
+def machine(request):
+    return machine_named("gpu") if request.param == "gpu" else AssembledAndSimulated()
+
+
+def test_lanes_read_and_reduce_every_type(machine):
+    cases = list(itertools.product([Op.ADD, Op.MUL, Op.MAX, Op.MIN], [4, 32]))
+    with lang.tracing("lanes", machine.chip, blocks=1, threads=64) as trace:
+        at = lang.thread()
+        for x in [source(dtype, 64).load(at) for dtype in DType]:
+            sink(x.dtype, 64).store(at, lang.lane_read(x, (at * 5 + 3) % 32))
+            for op, lanes in cases:
+                sink(x.dtype, 64).store(at, lang.lane_reduce(op, x, lanes))
+    exact_in_any_order = np.random.default_rng(0).choice([-1, 1, 0.5, 2, 1], 64)
+    exact_in_any_order[45] = np.nan
+    inputs = [
+        exact_in_any_order.astype(d.numpy) if d.is_float else random_bits(d, 64) for d in DType
+    ]
+    results = iter(machine.run(trace.kernel, *inputs)[len(inputs) :])
+    for dtype, x in zip(DType, inputs, strict=True):
+        wanted = [x.reshape(2, 32)[:, (np.arange(32) * 5 + 3) % 32].ravel()]
+        for op, lanes in cases:
+            total, *rest = x.reshape(-1, lanes).T
+            for column in rest:
+                total = evaluate(op, [total, column], dtype)
+            wanted.append(np.repeat(total, lanes))
+        for each in wanted:
+            compared = np.float64 if dtype.is_float else dtype.numpy
+            np.testing.assert_array_equal(next(results).astype(compared), each.astype(compared))
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["f16", "bf16"])
+def test_a_matrix_instruction_multiplies_in_its_layouts(machine, index):
+    if not machine.chip.atoms:
+        pytest.skip("needs a matrix instruction")
+    atom, random = machine.chip.atoms[index], np.random.default_rng(0)
+    with lang.tracing("multiply", machine.chip, blocks=1, threads=32) as trace:
+        layouts, dtypes = (atom.a, atom.b, atom.c), (atom.operand, atom.operand, atom.accumulator)
+        places = [
+            lang.join([each(lang.lane(), v) for v in range(each.size // 32)]) for each in layouts
+        ]
+        fragments = [source(dtype, 256).load(at) for dtype, at in zip(dtypes, places, strict=True)]
+        sink(atom.accumulator, 128).store(places[2], lang.mma(atom, *fragments))
+    a, b, c = (random.integers(-8, 8, 256) for _ in range(3))
+    inputs = (each.astype(dtype.numpy) for each, dtype in zip((a, b, c), dtypes, strict=True))
+    wanted = c[:128].reshape(8, 16) + b[:128].reshape(16, 8).T @ a.reshape(16, 16)
+    assert machine.run(trace.kernel, *inputs)[-1].tolist() == wanted.ravel().tolist()
+
+
+@pytest.mark.parametrize("cache", [lang.Cache.DEFAULT, lang.Cache.STREAM], ids=lambda c: c.value)
+def test_bulk_copies_fill_two_stages_phase_after_phase(machine, cache):
+    if not machine.chip.bulk_copy:
+        pytest.skip("needs bulk copies")
+    steps, tile = 7, 256
+    with lang.tracing("stages", machine.chip, blocks=2, threads=64) as trace:
+        x, y = source(DType.U32, 2 * steps * tile, lang.Access.CONSTANT), sink(DType.U32, 2 * tile)
+        stages, arrived = lang.shared("stages", DType.U32, 2 * tile), lang.Signals("arrived", 2)
+
+        def fetch(step):
+            to, start = step % 2 * tile, (lang.block() * steps + step) * tile
+            halves = [lang.Transfer(stages, to + at, x, start + at, 128) for at in (0, 128)]
+            arrived.copy(step % 2, halves, cache)
+
+        with lang.when(lang.thread().eq(0)):
+            arrived.init(0)
+            arrived.init(1)
+            fetch(0)
+        lang.release_consumer()
+        lang.await_producer()
+        total = lang.Variable(lang.literal([0] * 4, DType.U32))
+        with lang.loop(0, steps, unroll=2) as step:
+            lang.barrier()
+            with lang.when(lang.thread().eq(0) & (step + 1 < steps)):
+                fetch(step + 1)
+            arrived.wait(step % 2, step // 2)
+            total.set(
+                total.get() + stages.load(step % 2 * tile + lang.thread() * 4, 4, alignment=4)
+            )
+        y.store(lang.block() * tile + lang.thread() * 4, total.get(), alignment=4)
+    data = random_bits(DType.U32, 2 * steps * tile)
+    wanted = data.reshape(2, steps, tile).sum(axis=1, dtype=np.uint32)
+    assert machine.run(trace.kernel, data)[-1].tolist() == wanted.ravel().tolist()
