@@ -25,6 +25,7 @@ class Op(Enum):
     FMA = "fma"  # floats only, as is everything down to ROUND
     POW = "pow"
     EXP = "exp"
+    EXP2 = "exp2"  # of float32, and quick: a result below the normal range may be zero
     LOG = "log"
     SQRT = "sqrt"
     TANH = "tanh"
@@ -105,6 +106,7 @@ _MEANINGS: dict[Op, Callable[..., Any]] = {
     Op.FMA: lambda a, b, c: a.astype(np.float64) * b.astype(np.float64) + c.astype(np.float64),
     Op.POW: np.power,
     Op.EXP: np.exp,
+    Op.EXP2: np.exp2,
     Op.LOG: np.log,
     Op.SQRT: np.sqrt,
     Op.TANH: np.tanh,

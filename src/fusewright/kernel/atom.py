@@ -25,3 +25,27 @@ class MmaAtom:
     a: Layout
     b: Layout
     c: Layout
+    other_operand: DType | None = None  # the type of `b`, if it is not that of `a`
+
+    @property
+    def operands(self) -> tuple[DType, DType]:
+        return self.operand, self.other_operand or self.operand
+
+
+@dataclass(frozen=True)
+class GroupAtom:
+    """An asynchronous product by `warps` neighbouring warps, with `b` in shared memory.
+
+    Each warp has `warp.m` consecutive rows. Its accumulator is a run of `warp`'s `c` fragments,
+    one for each `warp.n` columns, and `a` is either in shared memory or `warp`'s `a` fragment.
+    """
+
+    name: str
+    warp: MmaAtom
+    warps: int
+    widths: tuple[int, ...]  # the numbers of columns that it can have
+    transposes: bool  # whether an operand in shared memory may be `transposed`
+
+    @property
+    def m(self) -> int:
+        return self.warps * self.warp.m

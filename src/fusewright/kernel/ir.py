@@ -7,12 +7,13 @@ defines it; state that outlives a body is kept in a `Variable`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
 from fusewright.dtypes import DType
-from fusewright.kernel.atom import MmaAtom
+from fusewright.kernel.atom import GroupAtom, MmaAtom
 from fusewright.scalar import Op
 
 
@@ -63,10 +64,31 @@ class Parameter(Memory):
 
 
 @dataclass(frozen=True, eq=False)
+class TileSource(Parameter):
+    """A buffer as the copy engine sees it: an array of up to five dimensions, cut into boxes.
+
+    The kernel's argument is the engine's description of it, which the runtime makes from the
+    buffer's address. Only a `TileTransfer` uses one. Dimensions are innermost first, and may
+    overlap. The first stride is 1, the others are multiples of 16 bytes, and a box is one swizzle
+    row wide and at most 256 long.
+    """
+
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+SWIZZLE_ROW, SWIZZLE_UNIT, SWIZZLE_ROWS = 128, 16, 8
+"""In a swizzled array, the 16-byte unit `u` of the 128-byte row `r` lies at unit `u ^ r % 8`."""
+
+
+@dataclass(frozen=True, eq=False)
 class Shared(Memory):
     """A block's own memory, aligned to 128 bytes. It starts uninitialised."""
 
     per_warp: bool  # no element is used by two warps, so a warp's barrier orders its accesses
+    disjoint: bool = False  # between two barriers, no element is stored twice
+    swizzled: bool = False  # aligned to 1,024 bytes. A `Load` or `Store` gives the true offset
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,6 +259,85 @@ class Mma(Definition):
 
 
 @dataclass(frozen=True, eq=False)
+class LoadMatrices(Definition):
+    """A warp reads 1, 2 or 4 matrices of 8 rows of 16 bytes from shared memory.
+
+    Lane `8*i + r` gives the aligned `offset` of row `r` of matrix `i`. From each matrix in turn,
+    lane `4*r + c` gets the 4 bytes at place `c` of row `r`: of the transpose, if `transposed`,
+    which takes 16-bit elements. The result is a vector of the memory's type.
+    """
+
+    memory: Shared
+    offset: Value
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class SharedOperand:
+    """One instruction's operand in a swizzled array. `offset` is before swizzling, and uniform.
+
+    With `w` elements in a swizzle row, element `(mn, k)` is at `offset + mn*w + k`, or if
+    `transposed`, at `offset + mn // w * panel + k*w + mn % w`. The offset lies in a row that is a
+    multiple of 8, a multiple of 32 bytes into it; at its start, if `transposed`.
+    """
+
+    memory: Shared
+    offset: Value
+    transposed: bool = False
+    panel: int = 0
+
+
+@dataclass(frozen=True)
+class GroupProduct:
+    accumulator: Variable  # its width gives the number of columns
+    a: Value | SharedOperand
+    b: SharedOperand
+    overwrites: bool = False  # the accumulator's old value is ignored, and need not be set
+
+
+@dataclass(frozen=True, eq=False)
+class GroupMma(Statement):
+    """A group of warps starts a batch of products, which run in order, after earlier batches.
+
+    Until the batch is awaited, its shared operands are being read, and only another batch may
+    touch its accumulators.
+    """
+
+    atom: GroupAtom
+    products: tuple[GroupProduct, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitMma(Statement):
+    """Waits until at most the latest `pending` of this warp's batches are unfinished."""
+
+    pending: int
+
+
+@dataclass(frozen=True, eq=False)
+class AsyncCopy(Statement):
+    """This thread starts to copy 4, 8 or 16 aligned bytes, or to write zeros unless `valid`.
+
+    The source's offset is in bounds even then. Other threads need a barrier after the wait.
+    """
+
+    transfer: Transfer
+    valid: Value | None
+
+
+@dataclass(frozen=True, eq=False)
+class CommitCopies(Statement):
+    """Closes a batch of this thread's `AsyncCopy`s, which may be empty."""
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitCopies(Statement):
+    """Waits until at most the latest `pending` of this thread's batches are unfinished."""
+
+    pending: int
+
+
+@dataclass(frozen=True, eq=False)
 class InitSignal(Statement):
     """One thread prepares a slot, and may use it at once. Others need a barrier first."""
 
@@ -246,13 +347,30 @@ class InitSignal(Statement):
 
 @dataclass(frozen=True)
 class Transfer:
-    """`count` elements. Both offsets and the count are multiples of 16 bytes."""
+    """`count` elements. In a bulk copy, both offsets and the count are multiples of 16 bytes."""
 
     destination: Shared
     to: Value
     source: Parameter
     start: Value
     count: int
+
+
+@dataclass(frozen=True)
+class TileTransfer:
+    """The box at int32 `corner`, to a swizzled array from a row that is a multiple of 8.
+
+    Elements outside the source's extents arrive as zeros.
+    """
+
+    destination: Shared
+    to: Value
+    source: TileSource
+    corner: tuple[Value, ...]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.source.box)
 
 
 @dataclass(frozen=True, eq=False)
@@ -264,7 +382,7 @@ class BulkCopy(Statement):
 
     signals: Signals
     slot: Value
-    transfers: tuple[Transfer, ...]
+    transfers: tuple[Transfer | TileTransfer, ...]
     cache: Cache
 
 
@@ -315,7 +433,7 @@ class Kernel:
     def shared_offsets(self) -> dict[Shared, int]:
         """Where each shared array starts in the block's memory, in bytes."""
         offsets, end = {}, 0
-        for array in self.shared:
+        for array in sorted(self.shared, key=lambda each: not each.swizzled):
             offsets[array] = end
             end += _footprint(array)
         return offsets
@@ -326,7 +444,8 @@ class Kernel:
 
 
 def _footprint(array: Shared) -> int:
-    return -(-array.size * array.dtype.bytes // 128) * 128
+    unit = SWIZZLE_ROW * SWIZZLE_ROWS if array.swizzled else 128
+    return -(-array.size * array.dtype.bytes // unit) * unit
 
 
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:

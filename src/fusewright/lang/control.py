@@ -16,15 +16,15 @@ class Variable:
     """A thread's own register, which keeps what is assigned inside `when` and `loop`."""
 
     def __init__(self, initial: Value) -> None:
-        self._variable = ir.Variable(initial.ir.type)
+        self.ir = ir.Variable(initial.ir.type)
         self.set(initial)
 
     def get(self) -> Value:
-        return Value(current().define(ir.Get, self._variable.type, self._variable))
+        return Value(current().define(ir.Get, self.ir.type, self.ir))
 
     def set(self, value: Operand) -> None:
-        type_ = self._variable.type
-        current().add(ir.Set, self._variable, spread(value, type_.dtype, type_.width).ir)
+        type_ = self.ir.type
+        current().add(ir.Set, self.ir, spread(value, type_.dtype, type_.width).ir)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from fusewright.dtypes import DType
 from fusewright.kernel import ir
-from fusewright.kernel.atom import MmaAtom
 from fusewright.lang.tracer import current, error
 from fusewright.lang.values import Value, literal, spread
 from fusewright.scalar import Op
@@ -54,19 +53,6 @@ def lane_reduce(op: Op, value: Value, lanes: int) -> Value:
         return value
     scalar = spread(value, value.dtype).ir
     return Value(current().define(ir.LaneReduce, scalar.type, op, scalar, lanes))
-
-
-def mma(atom: MmaAtom, a: Value, b: Value, c: Value | float) -> Value:
-    """`c + a @ b.T`, on fragments in the atom's layouts. The whole warp takes part."""
-    chip = current().chip
-    if atom not in chip.atoms:
-        raise error(f"{chip.name} has no {atom.name}")
-    fragments = (
-        spread(a, atom.operand, atom.a.size // chip.lanes).ir,
-        spread(b, atom.operand, atom.b.size // chip.lanes).ir,
-        spread(c, atom.accumulator, atom.c.size // chip.lanes).ir,
-    )
-    return Value(current().define(ir.Mma, fragments[2].type, atom, *fragments))
 
 
 def await_producer() -> None:

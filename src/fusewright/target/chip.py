@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
-from fusewright.kernel.atom import MmaAtom
+from fusewright.kernel.atom import GroupAtom, MmaAtom
 
 
 class Family(Enum):
@@ -25,7 +25,10 @@ class Chip:
     shared_bytes: int = 0  # the most that a block can have
     registers: int = 0  # of 32 bits, that a processor's resident threads share
     atoms: tuple[MmaAtom, ...] = ()
-    bulk_copy: bool = False
+    group_atoms: tuple[GroupAtom, ...] = ()
+    matrix_loads: bool = False
+    async_copy: bool = False  # by each thread
+    bulk_copy: bool = False  # by a copy engine: runs, and boxes of a `TileSource`
     overlaps_launches: bool = False
     features: str = ""  # as LLVM spells them
     triple: str = ""  # LLVM's name for the architecture and system

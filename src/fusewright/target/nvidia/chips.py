@@ -42,6 +42,8 @@ class Generation:
             shared_bytes=self.shared_kib * 1024,
             registers=65536,
             atoms=WARP_ATOMS if self.is_ampere_or_later else (),
+            matrix_loads=True,
+            async_copy=self.is_ampere_or_later,
             bulk_copy=self.is_hopper_or_later,
             overlaps_launches=self.is_hopper_or_later,
             features=f"+ptx{self.ptx}",
