@@ -24,13 +24,15 @@ class DType(Enum):
     U16 = "uint16"
     U32 = "uint32"
     U64 = "uint64"
+    F8E4M3 = "float8_e4m3fn"  # has no infinity: what overflows is NaN
+    F8E5M2 = "float8_e5m2"
     F16 = "float16"
     BF16 = "bfloat16"
     F32 = "float32"
     F64 = "float64"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+        self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
         self.bytes: int = self.numpy.itemsize
         self.bits: int = 8 * self.bytes
         self.is_float: bool = "float" in name
@@ -48,11 +50,13 @@ class DType(Enum):
     @property
     def wide(self) -> DType:
         """The type that arithmetic on this one is done in."""
-        return DType.F32 if self in (DType.F16, DType.BF16) else self
+        return DType.F32 if self.is_float and self.bits < 32 else self
 
     @property
     def limits(self) -> tuple[float, float]:
         """The least and the greatest value, infinities included."""
+        if self is DType.F8E4M3:
+            return -448.0, 448.0
         if self.is_float:
             return -np.inf, np.inf
         if self is DType.BOOL:
@@ -63,7 +67,10 @@ class DType(Enum):
     @property
     def mantissa_bits(self) -> int:
         """How many bits of a float's significand are stored."""
-        return 7 if self is DType.BF16 else int(np.finfo(self.numpy).nmant)
+        return _MANTISSA_BITS.get(self) or int(np.finfo(self.numpy).nmant)
 
     def __str__(self) -> str:
         return self.name.lower()
+
+
+_MANTISSA_BITS = {DType.F8E4M3: 3, DType.F8E5M2: 2, DType.BF16: 7}  # NumPy knows the rest

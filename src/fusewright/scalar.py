@@ -48,7 +48,7 @@ class Op(Enum):
     EQ = "eq"
     NE = "ne"
     SELECT = "select"  # (bool, if true, if false)
-    CAST = "cast"  # rounds to nearest even; float to integer truncates and saturates, NaN is 0
+    CAST = "cast"  # rounds once, to nearest even; to an integer truncates and saturates, NaN is 0
     BITCAST = "bitcast"  # the same bits as another type, little-endian
 
 
@@ -83,11 +83,33 @@ def _divide(a: Array, b: Array) -> Any:
     return np.where(b == 0, 0, (a - _remainder(a, b)) // np.where(b == 0, 1, b).astype(b.dtype))
 
 
+def _to_odd_float32(value: Array) -> Array:
+    """An inexact result gets an odd significand, so that rounding it again is not wrong."""
+    if _is_integer(value) and value.itemsize == 8:
+        low = value.dtype.type(0x7FF)  # what float64 may lose
+        sticky = (value | ((value & low) + low)) & ~low
+        value = np.where(np.abs(value.astype(np.float64)) < 2.0**53, value, sticky)
+    exact = value.astype(np.float64, copy=False)
+    nearest = exact.astype(np.float32)
+    towards_zero = nearest.view(np.uint32) - (np.abs(nearest) > np.abs(exact))
+    return np.asarray(towards_zero | (nearest != exact)).view(np.float32)
+
+
+def _rounded(value: Array, dtype: DType) -> Array:
+    """Some versions of ml_dtypes go through float32, and so round twice."""
+    is_from_ml_dtypes = dtype.wide is not dtype and dtype is not DType.F16
+    if is_from_ml_dtypes and value.itemsize >= 4 and value.dtype != np.float32:
+        value = _to_odd_float32(value)
+    elif dtype.wide is not dtype and value.itemsize <= 2 and value.dtype != dtype.numpy:
+        value = value.astype(np.float32)  # not every pair of narrow types has a conversion
+    return value.astype(dtype.numpy, copy=False)
+
+
 def _cast(value: Array, dtype: DType) -> Any:
     if dtype is DType.BOOL:
         return value != 0
     if not (dtype.is_integer and DType.of(value.dtype).is_float):
-        return value.astype(dtype.numpy)
+        return _rounded(value.copy() if value.dtype == dtype.numpy else value, dtype)
     lowest, highest = (dtype.numpy.type(limit) for limit in dtype.limits)
     exact = value.astype(np.float64)
     inside = np.where((exact > float(lowest)) & (exact < float(highest)), exact, 0)
@@ -138,4 +160,4 @@ def evaluate(op: Op, operands: Sequence[Array], dtype: DType) -> Array:
         if op is Op.BITCAST:
             return np.asarray(operands[0], order="C").view(dtype.numpy)
         result = _cast(operands[0], dtype) if op is Op.CAST else _MEANINGS[op](*operands)
-        return np.asarray(result).astype(dtype.numpy, copy=False)
+        return _rounded(np.asarray(result), dtype)

@@ -15,8 +15,8 @@ CPU, CUDA, CUDA_HOST, ROCM, CUDA_MANAGED = 1, 2, 3, 10, 13
 HOST_KINDS = (CPU, CUDA_HOST)
 _KIND_NAMES = {CUDA: "CUDA device", CUDA_MANAGED: "CUDA device", ROCM: "ROCm device"}
 
-_FAMILIES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
-_CODES = {dtype.numpy: (_FAMILIES[dtype.value.rstrip("0123456789")], dtype.bits) for dtype in DType}
+_FAMILIES = {"i": 0, "u": 1, "f": 2, "bf": 4, "bool": 6, "f8e4m3": 10, "f8e5m2": 12}
+_CODES = {d.numpy: (_FAMILIES[str(d).removesuffix(str(d.bits))], d.bits) for d in DType}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 

@@ -2,23 +2,65 @@
 
 from __future__ import annotations
 
+import itertools
+
 from fusewright.dtypes import DType
-from fusewright.kernel.atom import MmaAtom
+from fusewright.kernel.atom import GroupAtom, MmaAtom
 from fusewright.kernel.layout import Layout
 
+TYPE_NAMES = {
+    DType.F16: "f16",
+    DType.BF16: "bf16",
+    DType.F32: "f32",
+    DType.I8: "s8",
+    DType.U8: "u8",
+    DType.I32: "s32",
+    DType.F8E4M3: "e4m3",
+    DType.F8E5M2: "e5m2",
+}
 
-def _m16n8k16(operand: DType) -> MmaAtom:
+
+def _names(*dtypes: DType) -> str:
+    return ".".join(TYPE_NAMES[dtype] for dtype in dtypes)
+
+
+def _warp_atom(a: DType, b: DType) -> MmaAtom:
+    """A register holds a run along `k`, and eight registers make a row of 32 bytes."""
+    run, total = 4 // a.bytes, DType.F32 if a.is_float else DType.I32
     return MmaAtom(
-        name=f"mma.sync.aligned.m16n8k16.row.col.f32.{operand}.{operand}.f32",
+        name=f"mma.sync.aligned.m16n8k{8 * run}.row.col.{_names(total, a, b, total)}",
         m=16,
         n=8,
-        k=16,
-        operand=operand,
-        accumulator=DType.F32,
-        a=Layout(((4, 8), (2, 2, 2)), ((32, 1), (16, 8, 128))),
-        b=Layout(((4, 8), (2, 2)), ((16, 1), (8, 64))),
+        k=8 * run,
+        operand=a,
+        accumulator=total,
+        a=Layout(((4, 8), (run, 2, 2)), ((16 * run, 1), (16, 8, 64 * run))),
+        b=Layout(((4, 8), (run, 2)), ((8 * run, 1), (8, 32 * run))),
         c=Layout(((4, 8), (2, 2)), ((32, 1), (16, 8))),
+        other_operand=None if b is a else b,
     )
 
 
-WARP_ATOMS = (_m16n8k16(DType.F16), _m16n8k16(DType.BF16))
+def _group_atom(warp: MmaAtom) -> GroupAtom:
+    """The `N` in its name stands for the number of columns."""
+    types = _names(warp.accumulator, *warp.operands)
+    return GroupAtom(
+        name=f"wgmma.mma_async.sync.aligned.m64nNk{warp.k}.{types}",
+        warp=warp,
+        warps=4,
+        widths=tuple(n for n in range(8, 257, 8) if warp.operand.is_float or n < 32 or n % 16 == 0),
+        transposes=warp.operand.bits == 16,
+    )
+
+
+def _every_pairing(*dtypes: DType) -> tuple[MmaAtom, ...]:
+    return tuple(itertools.starmap(_warp_atom, itertools.product(dtypes, repeat=2)))
+
+
+AMPERE_ATOMS = (
+    _warp_atom(DType.F16, DType.F16),
+    _warp_atom(DType.BF16, DType.BF16),
+    *_every_pairing(DType.I8, DType.U8),
+)
+ADA_ATOMS = AMPERE_ATOMS + _every_pairing(DType.F8E4M3, DType.F8E5M2)
+HOPPER_GROUP_ATOMS = tuple(map(_group_atom, ADA_ATOMS))

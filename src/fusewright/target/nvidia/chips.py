@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusewright.target.chip import Chip, Family
-from fusewright.target.nvidia.atoms import WARP_ATOMS
+from fusewright.target.nvidia.atoms import ADA_ATOMS, AMPERE_ATOMS, HOPPER_GROUP_ATOMS
 
 LANES = 32
 
@@ -25,12 +25,18 @@ class Generation:
         return self.capability >= 80
 
     @property
+    def is_ada_or_later(self) -> bool:
+        """It converts and multiplies 8-bit floats."""
+        return self.capability >= 89
+
+    @property
     def is_hopper_or_later(self) -> bool:
         """It has bulk copies and overlapped launches."""
         return self.capability >= 90
 
     @property
     def chip(self) -> Chip:
+        atoms = ADA_ATOMS if self.is_ada_or_later else AMPERE_ATOMS
         return Chip(
             name=f"sm_{self.capability}",
             family=Family.NVIDIA,
@@ -41,7 +47,8 @@ class Generation:
             arithmetic_bytes=4,
             shared_bytes=self.shared_kib * 1024,
             registers=65536,
-            atoms=WARP_ATOMS if self.is_ampere_or_later else (),
+            atoms=atoms if self.is_ampere_or_later else (),
+            group_atoms=HOPPER_GROUP_ATOMS if self.capability == 90 else (),
             matrix_loads=True,
             async_copy=self.is_ampere_or_later,
             bulk_copy=self.is_hopper_or_later,
@@ -56,8 +63,8 @@ GENERATIONS = {
     "sm_80": Generation(80, 70, 108, 163, 2048, 32),  # A100
     "sm_86": Generation(86, 71, 82, 99, 1536, 16),  # RTX 3090
     "sm_87": Generation(87, 74, 16, 163, 1536, 16),  # AGX Orin
-    "sm_89": Generation(89, 78, 128, 99, 1536, 24),  # RTX 4090
-    "sm_90": Generation(90, 80, 132, 227, 2048, 32),  # H100
+    "sm_89": Generation(89, 84, 128, 99, 1536, 24),  # RTX 4090
+    "sm_90": Generation(90, 84, 132, 227, 2048, 32),  # H100
     "sm_100": Generation(100, 86, 148, 227, 2048, 32),  # B200
     "sm_120": Generation(120, 87, 170, 99, 1536, 24),  # RTX 5090
 }
