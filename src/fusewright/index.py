@@ -28,6 +28,11 @@ class Atom(Interned):
     def free(self) -> frozenset[Axis]:
         raise NotImplementedError
 
+    @property
+    def depth(self) -> int:
+        """How deeply other atoms are nested in this one."""
+        return 0
+
     def substituted(self, substitution: Substitution) -> Index:
         raise NotImplementedError
 
@@ -89,18 +94,25 @@ class Size(Atom):
 
 
 @dataclass(frozen=True, eq=False)
-class Quotient(Atom):
+class Division(Atom):
     dividend: Index
     divisor: int
-
-    @cached_property
-    def bounds(self) -> tuple[int, int]:
-        low, high = self.dividend.bounds
-        return low // self.divisor, high // self.divisor
 
     @property
     def free(self) -> frozenset[Axis]:
         return self.dividend.free
+
+    @property
+    def depth(self) -> int:
+        return 1 + self.dividend.depth
+
+
+@dataclass(frozen=True, eq=False)
+class Quotient(Division):
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        low, high = self.dividend.bounds
+        return low // self.divisor, high // self.divisor
 
     def substituted(self, substitution: Substitution) -> Index:
         return substitution.index(self.dividend) // self.divisor
@@ -110,17 +122,10 @@ class Quotient(Atom):
 
 
 @dataclass(frozen=True, eq=False)
-class Remainder(Atom):
-    dividend: Index
-    divisor: int
-
+class Remainder(Division):
     @property
     def bounds(self) -> tuple[int, int]:
         return 0, self.divisor - 1
-
-    @property
-    def free(self) -> frozenset[Axis]:
-        return self.dividend.free
 
     def substituted(self, substitution: Substitution) -> Index:
         return substitution.index(self.dividend) % self.divisor
@@ -156,6 +161,15 @@ class Index(Interned):
     def free(self) -> frozenset[Axis]:
         return frozenset().union(*(atom.free for atom, _ in self.terms))
 
+    @cached_property
+    def depth(self) -> int:
+        return max((atom.depth for atom, _ in self.terms), default=0)
+
+    @cached_property
+    def divisions(self) -> int:
+        """How many it has when it is written out, which each reshape can multiply."""
+        return sum(1 + a.dividend.divisions for a, _ in self.terms if isinstance(a, Division))
+
     @property
     def alignment(self) -> int:
         """A number that divides every value, and 0 if the only value is 0."""
@@ -165,7 +179,7 @@ class Index(Interned):
         """Every atom, those inside quotients and remainders too, outermost first."""
         for atom, _ in self.terms:
             yield atom
-            if isinstance(atom, Quotient | Remainder):
+            if isinstance(atom, Division):
                 yield from atom.dividend.atoms()
 
     def separate(self, axis: Axis) -> tuple[Index, Index]:
@@ -243,6 +257,15 @@ class Substitution:
         self.mapping = {axis: Index.of(value) for axis, value in mapping.items()}
         self.axes = frozenset(mapping)
         self.done: dict[Any, Any] = {}
+        self._family: dict[frozenset[tuple[Axis, Index]], Substitution] = {}
+
+    def nested(self, mapping: Mapping[Axis, Index]) -> Substitution:
+        """A substitution for use within this one. Equal ones share what they have done."""
+        key = frozenset(mapping.items())
+        if key not in self._family:
+            self._family[key] = Substitution(mapping)
+            self._family[key]._family = self._family
+        return self._family[key]
 
     def index(self, index: Index) -> Index:
         if self.axes.isdisjoint(index.free):

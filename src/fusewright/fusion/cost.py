@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from fusewright.fusion.expr import Apply, Expr, Load, Loop, lookups, walk
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
+from fusewright.index import Index
 from fusewright.scalar import TRANSCENDENTALS
 
 FEW_ROWS = 16  # a dot with no more rows than this is bound by reading its weights
@@ -22,6 +23,18 @@ def operations(value: Expr) -> int:
         for node in nodes
         if isinstance(node, Apply | Load)
     )
+
+
+def bulk(value: Expr) -> int:
+    """The size of an expression, as compile time and registers feel it."""
+    nodes = list(walk(value))
+    indices = (part for node in nodes for part in node.parts if isinstance(part, Index))
+    return len(nodes) + max((index.divisions for index in indices), default=0)
+
+
+def iterations(loop: Loop) -> int:
+    """How often one run of a loop reaches an innermost body."""
+    return loop.axis.size * (sum(map(iterations, inner_loops(loop))) or 1)
 
 
 def inner_loops(loop: Loop) -> Iterator[Loop]:

@@ -58,7 +58,7 @@ class Expr(Interned):
 
     @cached_property
     def depth(self) -> int:
-        return 1 + max((child.depth for child in self.children), default=0)
+        return 1 + max((part.depth for part in self.parts), default=0)
 
     def __repr__(self) -> str:
         return show(self)
@@ -187,6 +187,10 @@ class Lookup(Atom):
     def free(self) -> frozenset[Axis]:
         return self.value.free
 
+    @property
+    def depth(self) -> int:
+        return 1 + self.value.depth
+
     def substituted(self, substitution: Substitution) -> Index:
         return lookup(_substitute(self.value, substitution), self.extent)
 
@@ -241,6 +245,13 @@ def apply(op: Op, *operands: Expr, dtype: DType | None = None) -> Expr:
             return if_true if condition.number else if_false
         case Op.SELECT, (_, if_true, if_false) if if_true is if_false:
             return if_true
+        case Op.SELECT, (test, Const(DType.BOOL) as if_true, Const()):
+            return test if if_true.number else apply(Op.NOT, test)
+        case Op.AND | Op.OR, (Const(DType.BOOL) as known, other) | (
+            other,
+            Const(DType.BOOL) as known,
+        ):
+            return other if bool(known.number) == (op is Op.AND) else known
         case Op.CAST, (source,) if source.dtype is dtype:
             return source
         case (Op.MUL, (Const() as one, other)) | (Op.MUL | Op.DIV, (other, Const() as one)):
@@ -319,8 +330,12 @@ def rebuilt(expr: Expr, change: Change) -> Expr:
 
 def substitute(expr: Expr, mapping: Mapping[Axis, Index | int]) -> Expr:
     """The expression at other indices. This is every view and every gather."""
-    changed = {axis: to for axis, to in mapping.items() if to is not axis.index or not to.terms}
-    return _substitute(expr, Substitution(changed))
+    return _substitute(expr, Substitution(_changes(mapping)))
+
+
+def _changes(mapping: Mapping[Axis, Index | int]) -> dict[Axis, Index]:
+    pairs = ((axis, Index.of(to)) for axis, to in mapping.items())
+    return {axis: to for axis, to in pairs if to is not axis.index or not to.terms}
 
 
 def _substitute(expr: Expr, substitution: Substitution) -> Expr:
@@ -346,7 +361,8 @@ def _substitute(expr: Expr, substitution: Substitution) -> Expr:
 def _substitute_in_loop(loop: Loop, substitution: Substitution) -> Expr:
     mapping = {axis: substitution.mapping.get(axis, axis.index) for axis in loop.free}
     own = fresh_axis(loop.axis.extent, (a for index in mapping.values() for a in index.free))
-    return loop.over(own, substitute(loop.body, {**mapping, loop.axis: own.index}), loop.origin)
+    inside = substitution.nested(_changes({**mapping, loop.axis: own.index}))
+    return loop.over(own, _substitute(loop.body, inside), loop.origin)
 
 
 def walk(*roots: Expr, enter: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:

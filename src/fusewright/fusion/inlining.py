@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-import numpy as np
-
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.regular import formula
 from fusewright.fusion.splitting import position_of
 from fusewright.fusion.sums import flat_reduce
 from fusewright.graph import nodes as g
-from fusewright.index import Index, weighted_sum
-
-_MOST_INSPECTED = 1 << 16
+from fusewright.index import Index
 
 
 class Inliner:
@@ -73,6 +71,26 @@ class Inliner:
             pending += fresh
         return sorted(found, key=self.number.__getitem__, reverse=True)
 
+    def idle_lookups(self) -> dict[Nest, str]:
+        """Indices that no gather checks, as they choose among equal values; and their origins."""
+        idle: dict[Nest, str] = {}
+        checked: set[Nest] = set()
+        for node in self.order:
+            if not (isinstance(node, g.Read) and node.size):
+                continue
+            for axis, chosen in zip(node.source.axes, node.coordinates, strict=True):
+                if isinstance(chosen, Index):
+                    continue
+                index = e.lookup(self.use(chosen), axis.size)
+                if index is not e.Lookup(self.use(chosen), axis.size).index:
+                    continue  # it is known to be in range
+                nest = Nest.over([a for a in node.axes if a in index.free], e.index_value(index))
+                if axis in self.use(node.source).free:
+                    checked.add(nest)
+                else:
+                    idle[nest] = node.origin
+        return {nest: origin for nest, origin in idle.items() if nest not in checked}
+
     def _define(self, node: g.Node) -> e.Expr:
         origin = self.number[node]
         match node:
@@ -102,20 +120,5 @@ class Inliner:
 
 
 def _constant(node: g.Constant, name: str) -> e.Expr:
-    """A number or an index where the data is that regular, and otherwise a load."""
-    data = node.value
-    if node.size <= _MOST_INSPECTED:
-        first = data.reshape(-1)[0]
-        if data.tobytes() == first.tobytes() * node.size:
-            return e.const(first, node.dtype)
-        if node.dtype.is_integer and max(-int(data.min()), int(data.max())) < 2**31:
-            steps = [
-                int(data.take(1, place).flat[0]) - int(first) if extent > 1 else 0
-                for place, extent in enumerate(node.shape)
-            ]
-            index = weighted_sum([(a.index, s) for a, s in zip(node.axes, steps, strict=True)])
-            points = dict(zip(node.axes, np.indices(node.shape, sparse=True), strict=True))
-            if (index.evaluate(points) + int(first) == data).all():  # type: ignore[arg-type]
-                return e.index_value(index + int(first), node.dtype)
-    buffer = Buffer(name, Role.CONSTANT, node.dtype, node.shape, data)
-    return e.load(buffer, position_of(node.axes))
+    buffer = Buffer(name, Role.CONSTANT, node.dtype, node.shape, node.value)
+    return formula(node.value, node.axes) or e.load(buffer, position_of(node.axes))

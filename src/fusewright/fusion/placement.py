@@ -6,22 +6,29 @@ Then the latest tensor that avoids the trouble is stored, so that epilogues stay
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fusewright.dtypes import DType
 from fusewright.fusion import expr as e
+from fusewright.fusion.attention import find_attention
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.fusion.cost import inner_loops, operations, work
+from fusewright.fusion.cost import bulk, inner_loops, iterations, operations, work
 from fusewright.fusion.inlining import Inliner
+from fusewright.fusion.matmul import find_matmul, find_sides, long_sums
 from fusewright.fusion.nest import Nest
+from fusewright.fusion.online import softmax_stretch
 from fusewright.fusion.splitting import position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP
 from fusewright.graph import nodes as g
 from fusewright.index import Index, flatten
 
 _MOST_DEPTH, _MOST_NODES = 64, 400  # they bound compile time and registers
+_MOST_NESTED = 64  # iterations of the short loops that one thread runs within another loop
 _CHEAP_OPERATIONS = 64  # pointwise work that is cheaper to repeat than to store
 _LONGEST_RANKING = 1024  # candidates that every block can rank for itself
 _LONGEST_ROW = 1 << 22  # elements that one block can normalise alone
+_CHECKS = "no result depends on these indices, but they must be in range"
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class Fused:
 
 def fuse(graph: g.Graph, launch_cost: int) -> Fused:
     """`launch_cost` is the number of loop iterations that take as long as one more kernel."""
-    placer = _Placer(Inliner(graph), launch_cost)
+    placer = _Placer(Inliner(graph), launch_cost, set(graph.outputs.values()))
     outputs = {
         Buffer(name, Role.OUTPUT, node.dtype, node.shape): _unreshaped(node)
         for name, node in graph.outputs.items()
@@ -75,15 +82,19 @@ def fuse(graph: g.Graph, launch_cost: int) -> Fused:
         for buffer, node in outputs.items()
         if node.size and homes.get(node) is not buffer
     ]
+    checks = [
+        Group(nest, Buffer(f"checked{n}", Role.TEMPORARY, DType.I64, (nest.size,)), (at,), _CHECKS)
+        for n, (nest, at) in enumerate(inliner.idle_lookups().items())
+    ]
     inputs = tuple(inliner.stored[node] for node in graph.inputs)
-    return Fused(inputs, tuple(outputs), _needed(groups))
+    needed = _needed(groups + checks, {*outputs, *(group.buffer for group in checks)})
+    return Fused(inputs, tuple(outputs), needed)
 
 
-def _needed(groups: list[Group]) -> tuple[Group, ...]:
-    read: set[e.Tensor] = set()
+def _needed(groups: list[Group], read: set[e.Tensor]) -> tuple[Group, ...]:
     kept = []
     for group in reversed(groups):
-        if group.buffer.role is Role.OUTPUT or group.buffer in read:
+        if group.buffer in read:
             kept.append(group)
             read.update(e.tensors(group.nest.value))
     return tuple(reversed(kept))
@@ -104,9 +115,12 @@ def _repeats(node: g.Node) -> bool:
 
 
 class _Placer:
-    def __init__(self, inliner: Inliner, launch_cost: int) -> None:
-        self.inliner, self.launch_cost = inliner, launch_cost
+    def __init__(self, inliner: Inliner, launch_cost: int, outputs: set[g.Node]) -> None:
+        self.inliner, self.launch_cost, self.outputs = inliner, launch_cost, outputs
         self.reasons: dict[g.Node, str] = {}
+        self._postponed: set[g.Node] = set()  # until the sum that may make them attention
+        self._stretches: dict[g.Node, set[g.Node]] = {}  # by that sum
+        self._attentions: set[int] = set()  # the origins of the sums that did
 
     def nest(self, node: g.Node) -> Nest:
         return Nest.over(node.axes, self.inliner.definition(node))
@@ -116,7 +130,29 @@ class _Placer:
         return tuple(dict.fromkeys(each.origin for each in computed if each.origin))
 
     def visit(self, node: g.Node) -> None:
-        """Stores whatever it takes for `node` to make a good kernel."""
+        """Stores whatever it takes for `node` to make a good kernel, unless that can wait."""
+        found = softmax_stretch(node, self.inliner.users)
+        if found and self.outputs.isdisjoint(found[0]) and self._loop_origins(node.operands[0]):
+            self._postponed |= found[0]
+            self._stretches.setdefault(found[1], set()).update(found[0])
+        if node in self._stretches:
+            self._settle_stretch(node, self._stretches.pop(node))
+        if node not in self._postponed:
+            self._settle(node)
+
+    def _settle_stretch(self, end: g.Node, stretch: set[g.Node]) -> None:
+        ordered = sorted(stretch, key=self.inliner.number.__getitem__)
+        own = self._loop_origins(ordered[0]) | {self.inliner.number[each] for each in ordered}
+        while foreign := self._loop_origins(end.operands[0]) - own:
+            self.store(self._cut(end.operands[0], max(foreign)), "attention reads it many times")
+        if find_attention(self.nest(end)):
+            self._attentions.add(self.inliner.number[end])
+            return
+        self._postponed -= stretch
+        for node in ordered:
+            self._settle(node)
+
+    def _settle(self, node: g.Node) -> None:
         while found := self._objection(node):
             self.store(*found)
         if isinstance(node, g.TopK) and (
@@ -125,9 +161,15 @@ class _Placer:
             self.store(node, "the ranking is too long to repeat")
 
     def store(self, node: g.Node, reason: str, buffer: Buffer | None = None) -> None:
-        if node not in self.inliner.stored:
-            while shared := next(filter(self._is_costly, self._shared(node)), None):
-                self.store(shared, "several kernels need it, and it is costly")
+        pending = [] if node in self.inliner.stored else [node]
+        while pending:
+            if shared := next(filter(self._is_costly, self._shared(pending[-1])), None):
+                pending.append(shared)
+            elif (ready := pending.pop()) is not node:
+                self._store(ready, "several kernels need it, and it is costly")
+        self._store(node, reason, buffer)
+
+    def _store(self, node: g.Node, reason: str, buffer: Buffer | None = None) -> None:
         name = f"t{self.inliner.number[node]}"
         self.inliner.store(node, buffer or Buffer(name, Role.TEMPORARY, node.dtype, node.shape))
         self.reasons[node] = reason
@@ -138,8 +180,7 @@ class _Placer:
         if not inlined:
             return None
         value = self.inliner.definition(node)
-        parts = list(e.walk(value))
-        if value.depth > _MOST_DEPTH or len(parts) > _MOST_NODES:
+        if value.depth > _MOST_DEPTH or bulk(value) > _MOST_NODES:
             found = self._largest_part(node)
             if found is not None:
                 return found, "the expression grew too large"
@@ -159,11 +200,14 @@ class _Placer:
     def _bad_loops(self, nest: Nest) -> list[tuple[int, str]]:
         """The origins of loops that do not belong in this nest, the worst first."""
         loops = [node for node in e.walk(nest.value) if isinstance(node, e.Loop)]
+        if attentions := [loop.origin for loop in loops if loop.origin in self._attentions]:
+            whole = len(attentions) == 1 and find_attention(nest)
+            return [] if whole else [(o, "attention is a kernel of its own") for o in attentions]
         found = [
             (inner.origin, "its loop would run inside another")
             for loop in loops
             for inner in inner_loops(loop)
-            if inner.axis.size > SHORT_LOOP
+            if inner.axis.size > SHORT_LOOP or iterations(inner) > _MOST_NESTED
         ]
         if size_of(nest.columns) > _LONGEST_ROW:
             long = (loop for loop in nest.loops if loop.axis.size > _LONGEST_ROW)
@@ -174,7 +218,22 @@ class _Placer:
         if excess > (done.total() - excess) // 2 + self.launch_cost:
             worst = sorted(repeated, key=repeated.__getitem__, reverse=True)
             found += [(o, "inlining would repeat its loop") for o in worst if repeated[o] > 0]
-        return found
+        return found + self._spoiled_products(nest, repeated)
+
+    def _spoiled_products(self, nest: Nest, repeated: Mapping[int, int]) -> list[tuple[int, str]]:
+        """A large matrix product is worth a kernel that is shaped for it, and no work twice."""
+        large = [
+            loop.origin
+            for loop in long_sums(nest)
+            if size_of(loop.free) * loop.axis.size > self.launch_cost
+            and find_sides([loop], [axis for axis in nest.axes if axis in loop.free])
+        ]
+        if large and not find_matmul(nest):
+            long = {loop.origin for loop in nest.loops if loop.axis.size > SHORT_LOOP}
+            ordered = sorted(long, key=lambda origin: (origin in large, origin))
+            return [(origin, "a matrix product needs a kernel of its own") for origin in ordered]
+        again = (origin for origin in large if repeated[origin] > self.launch_cost)
+        return [(origin, "inlining would repeat part of a matrix product") for origin in again]
 
     def _loop_origins(self, node: g.Node) -> set[int]:
         return {each.origin for each in e.walk(self.inliner.use(node)) if isinstance(each, e.Loop)}
@@ -207,7 +266,7 @@ class _Placer:
         """The inlined tensor that shrinks the expression most, sparing broadcasts if it can."""
 
         def nodes(each: g.Node) -> int:
-            return sum(1 for _ in e.walk(self.inliner.use(each)))
+            return bulk(self.inliner.use(each))
 
         parts = [each for each in self.inliner.cone(node)[1:] if each.operands and each.size]
         compact = [each for each in parts[:32] if not self._is_inflated(each) and nodes(each) > 8]

@@ -13,8 +13,9 @@ def rewrite(
     root: Expr,
     rule: Callable[[Expr], Expr] = lambda expr: expr,
     atoms: Mapping[Lookup, Index] | None = None,
+    replaced: Mapping[Expr, Expr] | None = None,
 ) -> Expr:
-    """Applies `rule` to every node, children first, and replaces the given lookups."""
+    """Applies `rule` to every node, children first, and replaces the given lookups and nodes."""
 
     def atom_of(atom: Atom) -> Index:
         match atom:
@@ -34,6 +35,8 @@ def rewrite(
 
     @cache
     def expr_of(expr: Expr) -> Expr:
+        if replaced and expr in replaced:
+            return replaced[expr]
         return rule(rebuilt(expr, lambda p: index_of(p) if isinstance(p, Index) else expr_of(p)))
 
     return expr_of(root)

@@ -8,6 +8,7 @@ from fusewright import lang
 from fusewright.dtypes import DType
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.expr import Tensor
+from fusewright.fusion.held import Held
 from fusewright.fusion.nest import Nest
 from fusewright.interning import Interned
 from fusewright.lang import Access, Cache
@@ -75,19 +76,21 @@ class Frame:
         return self.arrays[tensor]
 
     def may_read(self, tensor: Tensor) -> bool:
+        if isinstance(tensor, Held):
+            return False
         return self.waited or tensor.is_constant or tensor in self.overlap.settled
 
     def cache(self, tensor: Tensor) -> Cache:
         # Only the wait is sure to drop stale lines from a processor's own cache.
         return Cache.DEFAULT if self.waited or tensor.is_constant else Cache.COHERENT
 
-    def wait(self) -> None:
+    def wait(self, *, release: bool = True) -> None:
         """Waits for the previous launch, once, and lets the next start as early as it may."""
         if self.waited:
             return
         self.waited = True
-        if not self.overlap.release_late:
+        if release and not self.overlap.release_late:
             lang.release_consumer()
         lang.await_producer()
-        if self.overlap.release_late:
+        if release and self.overlap.release_late:
             lang.release_consumer()

@@ -1,0 +1,192 @@
+"""Finds attention in a loop nest: a softmax has an online form, so its scores need no storing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fusewright.dtypes import DType
+from fusewright.fusion import expr as e
+from fusewright.fusion.held import held, held_in
+from fusewright.fusion.matmul import Dot, split_dot, stand_in
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.splitting import point_at, position_of, size_of
+from fusewright.fusion.sums import SHORT_LOOP, factors, product, unwidened
+from fusewright.index import Axis, Index
+from fusewright.scalar import Op
+
+DOT, PEAK, MIXED, TOTAL = range(4)
+"""The held tensors: a query times a key; a row's greatest score; and with `w = exp(score - peak)`,
+the sums over keys of `w * values` and of `w`. Both are NaN for a row whose peak is not finite."""
+
+WIDEST_HEAD = 256
+_LONG_AXIS = 32
+_HOPELESS = -6e4  # a score that is this much lower has no weight in any type
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`value`, made from PEAK, MIXED and TOTAL, is stored at `place`. No other loop is long."""
+
+    batch: Axis
+    row: Axis
+    key: Axis
+    column: Axis
+    depth: Axis
+    dot: Dot  # the queries and the keys, whose "column" is `key`
+    score: e.Expr  # of DOT, batch, row and key
+    values: e.Expr  # of batch, key and column
+    value: e.Expr
+    place: Index
+    band: tuple[int | None, int | None]  # a key outside this range of `key - row` has no weight
+
+
+def find_attention(nest: Nest) -> Attention | None:
+    sums = [loop for loop in nest.loops if isinstance(loop, e.Reduce)]
+    for peak in (loop for loop in sums if loop.op is Op.MAX and loop.dtype.wide is DType.F32):
+        same = [loop for loop in sums if loop.op is Op.ADD and loop.axis.size == peak.axis.size]
+        totals = [loop for loop in same if loop.free == peak.free]
+        mixes = [loop for loop in same if loop.free == set(nest.axes) != peak.free]
+        if len(totals) == len(mixes) == 1 and (found := _match(nest, peak, *totals, *mixes)):
+            return found
+    return None
+
+
+def _match(nest: Nest, peak: e.Reduce, total: e.Reduce, mix: e.Reduce) -> Attention | None:
+    key = Axis.of("key", peak.axis.extent)
+    score = _uncast(peak.at(key.index))
+
+    def is_weight(part: e.Expr) -> bool:
+        match _uncast(part):
+            case e.Apply(_, Op.EXP, (exponent,)):
+                match _uncast(exponent):
+                    case e.Apply(_, Op.SUB, (minuend, subtrahend)):
+                        return _uncast(minuend) is score and _uncast(subtrahend) is peak
+        return False
+
+    body = mix.at(key.index)
+    parts = factors(
+        body, lambda part: part is body or peak in e.walk(part) or _is_scaled(part, key)
+    )
+    weights = [part for part in parts if key in part.free and peak in e.walk(part)]
+    values = [part for part in parts if key in part.free and part not in weights]
+    dots = [n for n in e.walk(score) if isinstance(n, e.Reduce) and key in n.free]
+    if (len(weights), len(values), len(dots)) != (1, 1, 1) or not is_weight(total.at(key.index)):
+        return None
+    mixed = _normalised(weights[0], held(MIXED, DType.F32, nest.axes), key, total, is_weight)
+    columns = [axis for axis in nest.axes if axis not in peak.free]
+    depth = Axis.of("depth", dots[0].axis.extent)
+    found = split_dot(dots[0], depth, [a for a in peak.free if a not in values[0].free], [key])
+    if not mixed or not found or dots[0].op is not Op.ADD or not dots[0].dtype.is_float:
+        return None
+    dot, factor = found
+    rows = [a for a in nest.axes if a not in {*columns, *values[0].free, *dot.right.free}]
+    if rows and (longest := max(rows, key=lambda axis: axis.size)).size >= _LONG_AXIS:
+        rows = [longest]  # heads that share keys stay apart, so that a mask keeps its shape
+    batches = [axis for axis in nest.axes if axis not in (*rows, *columns)]
+    sizes = map(size_of, (batches, rows, columns))
+    batch, row, column = map(Axis.of, ("batch", "row", "column"), sizes)
+    point = point_at(batch.index, batches) | point_at(row.index, rows)
+    point |= point_at(column.index, columns)
+
+    outer = product([mixed, *(part for part in parts if key not in part.free)], DType.F32)
+    stand_ins: dict[e.Expr, e.Expr] = {
+        peak: held(PEAK, peak.dtype, peak.free),
+        total: held(TOTAL, total.dtype, peak.free),
+        dots[0]: stand_in(DOT, dots[0], factor, [*peak.free, key]),
+    }
+    stand_ins[mix] = rewrite(outer, replaced=stand_ins)
+    score, value = (rewrite(each, replaced=stand_ins) for each in (score, nest.value))
+    pieces = [e.substitute(each, point) for each in (dot.left, dot.right, score, values[0], value)]
+    loops = [node for node in e.walk(*pieces) if isinstance(node, e.Loop)]
+    if max(depth.size, column.size) > WIDEST_HEAD or DOT in held_in(value).values():
+        return None
+    if any(loop.axis.size > SHORT_LOOP or held_in(loop) for loop in loops):
+        return None
+    place, band = position_of(nest.axes).substitute(point), _band(pieces[2], row, key)
+    return Attention(batch, row, key, column, depth, Dot(*pieces[:2]), *pieces[2:], place, band)
+
+
+def _is_scaled(part: e.Expr, key: Axis) -> bool:
+    return sum(key in factor.free for factor in factors(part)) == 1
+
+
+def _uncast(value: e.Expr) -> e.Expr:
+    """The value under casts between floats. A weight is rounded for its product in any case."""
+    while isinstance(value, e.Apply) and value.op is Op.CAST and value.dtype.bits in (16, 32):
+        if not (value.dtype.is_float and value.operands[0].dtype.wide is DType.F32):
+            break
+        value = value.operands[0]
+    return value
+
+
+def _normalised(
+    share: e.Expr, mixed: e.Expr, key: Axis, total: e.Reduce, is_weight: Callable[[e.Expr], bool]
+) -> e.Expr | None:
+    """Does to the sum of weighted values what `share` does to each weight, if that is the same."""
+    if is_weight(share):
+        return mixed
+
+    def inner(part: e.Expr) -> e.Expr | None:
+        return _normalised(part, mixed, key, total, is_weight)
+
+    def is_zero(part: e.Expr) -> bool:
+        return isinstance(part, e.Const) and part.number == 0
+
+    zero = e.const(0, DType.F32)
+    match _uncast(share):
+        case e.Apply(_, Op.DIV | Op.MUL as op, (part, other)) if key not in other.free:
+            return (result := inner(part)) and e.apply(op, result, e.cast(other, DType.F32))
+        case e.Apply(_, Op.MUL, (other, part)) if key not in other.free:
+            return (result := inner(part)) and e.apply(Op.MUL, result, e.cast(other, DType.F32))
+        case e.Apply(_, Op.SELECT, (test, part, other)) if is_zero(other) and key not in test.free:
+            return (result := inner(part)) and e.apply(Op.SELECT, test, result, zero)
+        case e.Apply(_, Op.SELECT, (test, other, part)) if is_zero(other):
+            if test is e.apply(Op.NE, part, part) and total in e.walk(part):
+                test = e.apply(Op.NE, total, total)  # one NaN share makes all of its row NaN
+            if key not in test.free:
+                return (result := inner(part)) and e.apply(Op.SELECT, test, zero, result)
+    return None
+
+
+def _band(score: e.Expr, row: Axis, key: Axis) -> tuple[int | None, int | None]:
+    """The range of `key - row` outside which a test on indices masks the score."""
+    lowest = highest = None
+    for test in (node for node in e.walk(score) if isinstance(node, e.Negative)):
+        for sign, outcome in ((1, True), (1, False), (-1, True), (-1, False)):
+            rest = test.index - (key.index - row.index) * sign
+            known: dict[e.Expr, e.Expr] = {test: e.const(outcome, DType.BOOL)}
+            if rest.terms or not (floor := _masked(rewrite(score, replaced=known))):
+                continue
+            # A finite mask loses only to a key that it leaves alone, which every row must have.
+            edge = -rest.constant * sign
+            if (sign == 1) != outcome:
+                last = edge - 1 if sign == 1 else edge
+                if floor == -float("inf") or last >= 0:
+                    highest = last if highest is None else min(highest, last)
+            elif floor == -float("inf"):
+                first = edge if sign == 1 else edge + 1
+                lowest = first if lowest is None else max(lowest, first)
+    return lowest, highest
+
+
+def _masked(score: e.Expr) -> float | None:
+    """The constant that sinks a score, if one does."""
+    match unwidened(_uncast(score)):
+        case e.Const() as constant if constant.number <= _HOPELESS:
+            return constant.number
+        case e.Apply(_, Op.ADD, (a, b)):
+            for mask, rest in ((a, b), (b, a)):
+                floor = _masked(mask)
+                # Another mask, from data, could sink the other keys as far.
+                if floor == -float("inf") or (floor and set(e.tensors(rest)) == _held(rest)):
+                    return floor
+        case e.Apply(_, Op.SELECT, (_, a, b)):
+            floors = [floor for floor in (_masked(a), _masked(b)) if floor == -float("inf")]
+            return floors[0] if len(floors) == 2 else None
+    return None
+
+
+def _held(value: e.Expr) -> set[e.Tensor]:
+    return {load.tensor for load in held_in(value)}

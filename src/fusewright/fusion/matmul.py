@@ -1,0 +1,134 @@
+"""Finds a matrix product in a loop nest, by which axes each factor uses.
+
+A convolution is one too: its input is a matrix with an index map.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fusewright.fusion import expr as e
+from fusewright.fusion.cost import FEW_ROWS
+from fusewright.fusion.held import held
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.splitting import point_at, position_of, size_of
+from fusewright.fusion.sums import SHORT_LOOP, factors, product
+from fusewright.index import Axis, Index
+from fusewright.scalar import Op
+
+_MOST_SIBLINGS = 2
+
+
+@dataclass(frozen=True)
+class Dot:
+    """The sum over `depth` of `left * right`, each in the narrowest type that the model gave it."""
+
+    left: e.Expr  # of batch, row and depth
+    right: e.Expr  # of batch, column and depth
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """`value` is stored at `place`. In it, the nth held tensor is the nth dot.
+
+    Any other loop in the operands or the value is short.
+    """
+
+    batch: Axis
+    row: Axis
+    column: Axis  # holds the output's innermost axis, unless the batch does
+    depth: Axis
+    dots: tuple[Dot, ...]
+    value: e.Expr
+    place: Index
+
+
+def long_sums(nest: Nest) -> list[e.Reduce]:
+    return [
+        loop
+        for loop in nest.loops
+        if isinstance(loop, e.Reduce) and loop.op is Op.ADD and loop.axis.size > SHORT_LOOP
+    ]
+
+
+def find_sides(
+    sums: Sequence[e.Reduce], axes: Sequence[Axis]
+) -> tuple[list[Axis], list[Axis]] | None:
+    """The axes of only one operand and of only the other, if both are more than a few."""
+    uses = {f.free for each in sums for f in factors(each.body) if each.axis in f.free}
+    best: tuple[list[Axis], list[Axis]] | None = None
+    for a, b in itertools.combinations(axes, 2):
+        if any({a, b} <= used for used in uses):
+            continue
+        left, right = ({x for used in uses if axis in used for x in used} for axis in (a, b))
+        neither = {x for used in uses if not used <= left and not used <= right for x in used}
+        rows = [x for x in axes if x in left - right - neither]
+        columns = [x for x in axes if x in right - left - neither]
+        if not best or min(size_of(rows), size_of(columns)) > min(map(size_of, best)):
+            best = rows, columns
+    if best is None or min(map(size_of, best)) <= FEW_ROWS:
+        return None
+    return best if axes.index(best[0][-1]) < axes.index(best[1][-1]) else best[::-1]
+
+
+def split_dot(
+    total: e.Reduce, depth: Axis, rows: Sequence[Axis], columns: Sequence[Axis]
+) -> tuple[Dot, e.Expr] | None:
+    """A sum as a dot, and the factor that moves out of it."""
+
+    def divisible(part: e.Expr) -> bool:
+        mixed = not part.free.isdisjoint(rows) and not part.free.isdisjoint(columns)
+        return mixed or sum(depth in factor.free for factor in factors(part)) == 1
+
+    body = total.at(depth.index)
+    parts = factors(body, lambda part: part is body or divisible(part))
+    along = [part for part in parts if depth in part.free]
+    right = [part for part in along if not part.free.isdisjoint(columns)]
+    left = [part for part in along if part not in right]
+    if not left or not right or any(not part.free.isdisjoint(rows) for part in right):
+        return None
+    sides = (
+        product(side, side[0].dtype if len({f.dtype for f in side}) == 1 else total.dtype)
+        for side in (left, right)
+    )
+    return Dot(*sides), product(
+        [part for part in parts if depth not in part.free], total.dtype.wide
+    )
+
+
+def stand_in(number: int, total: e.Reduce, factor: e.Expr, axes: Iterable[Axis]) -> e.Expr:
+    """A held dot times its factor. It has the sum's type, which rounds nothing until a store."""
+    dot = held(number, total.dtype, axes)
+    is_one = isinstance(factor, e.Const) and factor.number == 1
+    return dot if is_one else e.Apply(total.dtype, Op.MUL, (factor, dot))
+
+
+def find_matmul(nest: Nest) -> Matmul | None:
+    sums = long_sums(nest)
+    long = [n for n in e.walk(nest.value) if isinstance(n, e.Loop) and n.axis.size > SHORT_LOOP]
+    if (
+        not 0 < len(sums) == len(long) <= _MOST_SIBLINGS
+        or any(each.free != set(nest.axes) or each.axis != sums[0].axis for each in sums)
+        or not (sides := find_sides(sums, nest.axes))
+    ):
+        return None
+    rows, columns = sides
+    groups = [axis for axis in nest.axes if axis not in (*rows, *columns)], rows, columns
+    batch, row, column = map(Axis.of, ("batch", "row", "column"), map(size_of, groups))
+    point = point_at(batch.index, groups[0]) | point_at(row.index, rows)
+    point |= point_at(column.index, columns)
+    depth = Axis.of("depth", sums[0].axis.extent)
+    dots: list[Dot] = []
+    stand_ins: dict[e.Expr, e.Expr] = {}
+    for number, total in enumerate(sums):
+        if not (found := split_dot(total, depth, rows, columns)):
+            return None
+        dot, factor = found
+        dots.append(Dot(e.substitute(dot.left, point), e.substitute(dot.right, point)))
+        stand_ins[total] = stand_in(number, total, factor, nest.axes)
+    value = e.substitute(rewrite(nest.value, replaced=stand_ins), point)
+    place = position_of(nest.axes).substitute(point)
+    return Matmul(batch, row, column, depth, tuple(dots), value, place)
