@@ -32,12 +32,14 @@ def assemble(ptx: str, chip_name: str, *, optimise: bool = True) -> Resources:
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx)
-        options = ["-v", "--warning-as-error", f"-arch={chip_name}", "-O3" if optimise else "-O0"]
+        arch = f"{chip_name}a" if f".target {chip_name}a" in ptx else chip_name
+        options = ["-v", "--warning-as-error", f"-arch={arch}", "-O3" if optimise else "-O0"]
         done = subprocess.run(
             [_tool("ptxas"), *options, source, "-o", cubin], capture_output=True, text=True
         )
         report = done.stdout + done.stderr
         assert done.returncode == 0, report
+        assert not re.search(r"\(C75\d\d\)", report), report  # it has slowed down group products
 
         def figure(pattern: str) -> int:
             return max(map(int, re.findall(pattern, report)))
@@ -51,7 +53,7 @@ def assemble(ptx: str, chip_name: str, *, optimise: bool = True) -> Resources:
 
 
 def disassemble(ptx: str, chip_name: str) -> list[str]:
-    """The machine's instructions. Needs `pip install nvidia-cuda-nvdisasm`."""
+    """The machine's instructions."""
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(assemble(ptx, chip_name).cubin)

@@ -92,5 +92,27 @@ def gathering(chip, table):
     return Plan((x,), (y,), (), (Launch(trace.kernel, arguments, ("embed/Gather",)),))
 
 
+def doubling_by_tiles(chip):
+    """y = x + x, read once through each of two tensor maps."""
+    with lang.tracing("tiles", chip, blocks=1, threads=SIZE) as trace:
+        shapes = [((32, 4), (1, 32), (32, 4)), ((32, 2, 2), (1, 32, 64), (32, 2, 2))]
+        sources = [
+            lang.tile_source("x", DType.F32, SIZE, Access.READ, extents=e, strides=s, box=b)
+            for e, s, b in shapes
+        ]
+        y, at = lang.parameter("y", DType.F32, SIZE, Access.WRITE), lang.thread()
+        tiles = [lang.shared("tile", DType.F32, 2 * SIZE, swizzled=True) for _ in sources]
+        arrived = lang.Signals("arrived", 1)
+        with lang.when(at.eq(0)):
+            arrived.init(0)
+            pairs = zip(tiles, sources, strict=True)
+            arrived.copy(0, [lang.TileTransfer(t, 0, x, [0] * len(x.box)) for t, x in pairs])
+        arrived.wait(0)
+        first, second = (tile.load(at ^ at // 32 * 4) for tile in tiles)
+        y.store(at, first + second)
+    x, y = buffer("x", Role.INPUT), buffer("y", Role.OUTPUT)
+    return Plan((x,), (y,), (), (Launch(trace.kernel, (x, x, y)),))
+
+
 def ramp(start=0, size=SIZE):
     return np.arange(start, start + size, dtype=np.float32)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from cuda.bindings import driver
 
+from fusewright.kernel.ir import SWIZZLE_ROW, TileSource
 from fusewright.kernel.simulator import simulate
 from fusewright.runtime import host
 
@@ -59,10 +60,11 @@ class StandInDriver:
         self.memory, self.pinned, self.peak = {}, {}, 0
         self.queue, self.done, self.captured = [], 0, None
         self.calls, self.stream_waits, self.depth = Counter(), [], 0
+        self.tensor_maps = {}
         self.handles = itertools.count(100)
 
     def __getattr__(self, name):
-        if name.startswith("cu"):
+        if name.startswith("cu") and not name.endswith("_t"):
             raise AttributeError(f"the stand-in has no {name}")
         return getattr(driver, name)
 
@@ -89,7 +91,16 @@ class StandInDriver:
         assert sizes == [kernel.blocks, 1, 1, kernel.threads, 1, 1]
         assert geometry.sharedMemBytes == kernel.shared_bytes
         slots = (ctypes.c_void_p * len(kernel.parameters)).from_address(pointers)
-        return Node(int(function), [ctypes.c_uint64.from_address(slot).value for slot in slots])
+        return Node(int(function), list(map(self._address, kernel.parameters, slots)))
+
+    def _address(self, parameter, slot):
+        word = ctypes.c_uint64.from_address(slot).value
+        if not isinstance(parameter, TileSource):
+            return word
+        address, *shape = self.tensor_maps[word]
+        strides = tuple(stride * parameter.dtype.bytes for stride in parameter.strides[1:])
+        assert shape == [parameter.extents, strides, parameter.box]
+        return address
 
     def _execute(self, node):
         if kernel := self.functions[node.function].kernel:
@@ -193,6 +204,20 @@ class StandInDriver:
     def cuFuncSetAttribute(self, function, which, value):
         name = which.name.removeprefix("CU_FUNC_ATTRIBUTE_")
         self.functions[int(function)].attributes[name] = value
+
+    @entry
+    def cuTensorMapEncodeTiled(self, element, rank, address, extents, strides, box, steps, *modes):
+        """The map's first word names what it describes."""
+        assert all(isinstance(each, driver.cuuint64_t) for each in (*extents, *strides))
+        assert all(isinstance(each, driver.cuuint32_t) for each in (*box, *steps))
+        assert [int(step) for step in steps] == [1] * rank
+        assert int(element.name.split("UINT")[1]) * int(box[0]) == 8 * SWIZZLE_ROW
+        assert modes[1].name == "CU_TENSOR_MAP_SWIZZLE_128B"
+        shape = (tuple(map(int, each)) for each in (extents, strides[: rank - 1], box))
+        self.tensor_maps[handle := next(self.handles)] = (address, *shape)
+        encoded = driver.CUtensorMap()
+        ctypes.c_uint64.from_address(encoded.getPtr()).value = handle
+        return (encoded,)
 
     @entry
     def cuLaunchKernelEx(self, config, function, pointers, extra):

@@ -39,6 +39,18 @@ def test_the_graph_has_programmatic_edges():
     assert [int(edge.type) for edge in edges[:count]].count(programmatic) == 3
 
 
+def test_tensor_maps_in_a_graph_follow_the_callers_arrays(torch):
+    target = find_target("cuda")
+    if not target.chip.bulk_copy:
+        pytest.skip(f"{target.chip.name} has no copy engine")
+    device = target.open()
+    loaded = plans.load(target, plans.doubling_by_tiles(target.chip), device)
+    inputs = [torch.tensor(plans.ramp(i), device="cuda") for i in range(3)]
+    results = [loaded.run({"x": device.accept(x)})["y"] for x in inputs]
+    for i, result in enumerate(results):
+        np.testing.assert_array_equal(np.asarray(result), 2 * plans.ramp(i))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64"])
 def test_tensors_go_in_and_come_out(torch, dtype):
     program = fw.compile(models.difference(dtype=dtype.replace("float32", "float")), "cuda")

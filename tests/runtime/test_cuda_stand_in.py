@@ -13,7 +13,7 @@ from fusewright import lang
 from fusewright.dtypes import DType
 from fusewright.errors import DeviceError, InputError
 from fusewright.runtime import dlpack
-from fusewright.runtime.cuda.arrays import DeviceArray
+from fusewright.runtime.cuda.arrays import DeviceArray, address_of
 from fusewright.runtime.cuda.device import CudaDevice
 from fusewright.runtime.cuda.driver import Gpu
 from fusewright.runtime.device import CompiledPlan
@@ -84,6 +84,17 @@ def test_code_for_a_newer_chip_is_refused():
         Machine(COMPUTE_CAPABILITY_MAJOR=8).device.load(CompiledPlan(plans.adding(chip), chip))
 
 
+def test_a_later_chip_runs_older_code_unless_it_has_group_products():
+    chip, later = named_chip("sm_90"), Machine(COMPUTE_CAPABILITY_MAJOR=10).device
+    with lang.tracing("grouped", chip, blocks=1, threads=128) as trace:
+        lang.await_mma()
+    plan = plans.adding(chip)
+    later.load(CompiledPlan(plan, chip))
+    grouped = replace(plan, launches=(*plan.launches, plans.Launch(trace.kernel, ())))
+    with pytest.raises(DeviceError, match="that only sm_90 has, but the Stand-in is sm_100"):
+        later.load(CompiledPlan(grouped, chip))
+
+
 def test_running_out_of_memory_is_reported():
     machine = Machine(capacity=100)
     with pytest.raises(DeviceError, match="cannot allocate 512 more bytes"):
@@ -144,6 +155,24 @@ def test_device_runs_do_not_wait_and_patch_only_what_moved(machine):
     assert isinstance(kept, DeviceArray)
     np.testing.assert_array_equal(kept, 16 * ramp(1))
     np.testing.assert_array_equal(other, 16 * ramp(0))
+
+
+def test_tensor_maps_are_encoded_again_only_when_their_buffer_moves(machine):
+    loaded = machine.load(plans.doubling_by_tiles(machine.chip))
+    inputs, order = [Foreign(machine, ramp(i)) for i in range(2)], [0, 0, 1, 1, 0]
+    results = [machine.run(loaded, x=inputs[i]) for i in order]
+    assert machine.api.calls["cuTensorMapEncodeTiled"] == 2 * 3
+    np.testing.assert_array_equal(list(map(np.asarray, results)), [2 * ramp(i) for i in order])
+
+
+def test_an_output_that_is_fed_back_is_not_held_with_a_borrowed_input(machine):
+    loaded, step = machine.load(plans.adding(machine.chip)), Foreign(machine, ramp())
+    y, addresses = step, set()
+    for _ in range(9):
+        y = machine.run(loaded, a=y, b=step)
+        addresses.add(address_of(y))
+    assert len(addresses) == 2
+    np.testing.assert_array_equal(y, 10 * ramp())
 
 
 def test_steady_runs_allocate_nothing(machine):

@@ -27,7 +27,7 @@ class Lender:
 def test_every_type_survives_lending_and_borrowing(dtype):
     array = np.arange(6).reshape(2, 3).astype(dtype.numpy)
     np.testing.assert_array_equal(dlpack.borrow(Lender(array)).as_host_array(), array, strict=True)
-    if dtype is not DType.BF16:  # NumPy's own reader lacks it
+    if dtype.numpy.type.__module__ == "numpy":  # its own reader lacks the others
         np.testing.assert_array_equal(np.from_dlpack(Lender(array)), array, strict=True)
 
 

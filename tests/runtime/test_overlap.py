@@ -31,6 +31,7 @@ def launch(steps, source, result):
             "load": lambda: x.load(0),
             "prefetch": lambda: x.prefetch(0),
             "copy": lambda: signals.copy(0, [lang.Transfer(tile, 0, x, 0, SIZE)]),
+            "fetch": lambda: lang.copy_async(lang.Transfer(tile, 4 * lang.thread(), x, 0, 4)),
             "store": lambda: y.store(0, 1),
             "arrive": lambda: y.arrive(0, 4),
             "flag": lambda: flag.store(0, 1),
@@ -57,7 +58,7 @@ def test_inputs_and_constants_may_be_read_early(source):
     assert check(first, launch("load copy? flag? stash wait store", source, B)) is None
 
 
-@pytest.mark.parametrize("read", ["load", "load?", "copy?"])
+@pytest.mark.parametrize("read", ["load", "load?", "copy?", "fetch"])
 def test_the_producers_result_may_not(read):
     problem = check(launch("wait store", X, A), launch(f"{read} wait store", A, B))
     assert "launch 1 (step) reads a before its wait, while launch 0 (step) may write" in problem

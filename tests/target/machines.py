@@ -5,23 +5,26 @@ import platform
 from dataclasses import dataclass
 
 import numpy as np
+import ptxas
 import pytest
 
 from fusewright import lang
 from fusewright.dtypes import DType
 from fusewright.kernel.ir import Access
+from fusewright.kernel.simulator import simulate
 from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cuda import memory
 from fusewright.runtime.cuda.driver import first_gpu
 from fusewright.runtime.cuda.launch import Call, Function
 from fusewright.runtime.workspace import address_table
 from fusewright.target.chip import Chip, Family
-from fusewright.target.chips import host_cpu
+from fusewright.target.chips import host_cpu, named_chip
 from fusewright.target.compile import generate
 from fusewright.target.cpu.chips import cpu_chip, has_feature
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 EVERY_MACHINE = ["host", "avx2", "sse2", GPU]
+WARP_MACHINES = ["simulator", GPU]
 
 _X86 = "x86_64-unknown-linux-gnu"
 SSE2 = cpu_chip(_X86, "x86-64", "+sse2", 1)
@@ -50,7 +53,21 @@ class Machine:
         return given + zeros
 
 
+class AssembledAndSimulated:
+    """Shows without a GPU that the PTX is valid, and that a test expects the right thing."""
+
+    chip = named_chip("sm_90")
+
+    def run(self, kernel, *arrays):
+        assert ptxas.assemble(generate([kernel], self.chip)[0].assembly, "sm_90").spills == 0
+        zeros = [np.zeros(p.size, p.dtype.numpy) for p in kernel.parameters[len(arrays) :]]
+        simulate(kernel, [*arrays, *zeros])
+        return [*arrays, *zeros]
+
+
 def machine_named(name):
+    if name == "simulator":
+        return AssembledAndSimulated()
     if name == "gpu":
         return Machine(first_gpu().chip)
     if name == "host":
@@ -86,6 +103,15 @@ def source(dtype, size=1 << 16, access=Access.READ):
 
 def sink(dtype, size=1 << 16):
     return lang.parameter("sink", dtype, size, Access.WRITE)
+
+
+def operand_names(atom):
+    return "-".join(map(str, atom.operands))
+
+
+def small_integers(dtype, shape, seed=0):
+    """Sums of their products are exact. Unsigned ones use the top bit, which shows their type."""
+    return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype.numpy)
 
 
 def random_bits(dtype, count, seed=0):

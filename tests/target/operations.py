@@ -20,18 +20,26 @@ _NUMERIC = [Op.SUB, Op.NEG, Op.DIV, Op.REM]
 _BITWISE = [Op.AND, Op.OR, Op.XOR, Op.NOT]
 _ROUNDED = [Op.SQRT, Op.FLOOR, Op.CEIL, Op.ROUND]
 FUNCTIONS = [op for op in Op if op in TRANSCENDENTALS]
-_UNARY = {Op.ABS, Op.NEG, Op.NOT, Op.CAST, Op.BITCAST, *_ROUNDED, *FUNCTIONS} - {Op.POW}
+_UNARY = {Op.ABS, Op.NEG, Op.NOT, Op.CAST, Op.BITCAST, Op.EXP2, *_ROUNDED, *FUNCTIONS} - {Op.POW}
 
 # The bounds that the docstrings state, in units in the last place.
 _ULPS = {Op.EXP: 1.5, Op.LOG: 1.5, Op.TANH: 2, Op.ERF: 2, Op.SIN: 2, Op.COS: 2, Op.POW: 1}
+_ULPS[Op.EXP2] = 1.5
 _F64_ULPS = _ULPS | {Op.SIN: 3, Op.COS: 3, Op.POW: 45}  # 45 ulp are 1e-14 at most
-_NVIDIA_F32_ULPS = _ULPS | {Op.EXP: 5, Op.TANH: 5, Op.LOG: 3, Op.ERF: 3}
+_NVIDIA_F32_ULPS = _ULPS | {
+    Op.EXP: 5,
+    Op.TANH: 5,
+    Op.LOG: 3,
+    Op.ERF: 3,
+    Op.EXP2: 2.5,
+}  # 2 from the nearest
 
 
 def cases(dtype, *, functions=True):
     """Every operation on the type, with its result's type."""
     if dtype.is_float:
         ops = [*_ANY, *_NUMERIC, *_ROUNDED, Op.FMA, *(FUNCTIONS if functions else ())]
+        ops += [Op.EXP2] if dtype is DType.F32 else []
     else:
         ops = [*_ANY, *_BITWISE, *([*_NUMERIC, Op.SHL, Op.SHR] if dtype.is_integer else ())]
     return [
@@ -69,7 +77,7 @@ def edges(dtype):
     if dtype.is_integer:
         lowest, highest = dtype.limits
         near_ties = [2**24 + 1, 2**30 + 2**22 + 1, 2**62 + 2**54 + 1, -(2**62) - 2**54 - 1, 65520]
-        shifts = [dtype.bits - 1, dtype.bits, dtype.bits + 1]
+        shifts = [dtype.bits - 1, dtype.bits, dtype.bits + 1, 2**32 + 1]
         numbers = [0, 1, 2, 3, 7, -1, -2, -7, lowest, lowest + 1, highest, *shifts, *near_ties]
         return np.array([n for n in numbers if lowest <= n <= highest], dtype.numpy)
     info = ml_dtypes.finfo(dtype.numpy)
@@ -98,10 +106,12 @@ def check(machine, op, inputs, got):
     )
     with np.errstate(all="ignore"):
         wanted = evaluate(op, inputs, dtype)
-        if op in TRANSCENDENTALS:
+        if op in TRANSCENDENTALS or op is Op.EXP2:
             right = ulps_off(op, inputs, got) <= _bound(machine, op, dtype)
         else:
             right = _same(got, wanted)
+        if op is Op.EXP2:
+            right |= (got == 0) & (a < -126)
         if op in (Op.MAX, Op.MIN):
             right |= got == wanted  # either zero may win
         if op is Op.FMA:  # the reference rounds twice, and a chip without it may too
@@ -123,11 +133,11 @@ def _fused(a, b, c, dtype):
     nearest = np.float64(exact)
     if dtype is not DType.F64 and exact != nearest and nearest.view(np.uint64) % 2 == 0:
         nearest = np.nextafter(nearest, math.inf if exact > nearest else -math.inf)
-    return nearest.astype(dtype.numpy)
+    return evaluate(Op.CAST, [np.array(nearest)], dtype)
 
 
 def _bound(machine, op, dtype):
-    if dtype.bits == 16:
+    if dtype.bits <= 16:
         return 0.501
     if dtype is DType.F64:
         return _F64_ULPS[op]
@@ -146,7 +156,7 @@ def ulps_off(op, inputs, got):
     exponent = np.frexp(np.maximum(np.abs(exact), float(info.tiny)))[1]
     value = got.astype(np.float64)
     error = np.abs(value - exact) / np.ldexp(np.longdouble(1), exponent - 1 - info.nmant)
-    rounded = exact.astype(np.float64).astype(got.dtype)
+    rounded = evaluate(Op.CAST, [exact.astype(np.float64)], DType.of(got.dtype))
     is_special = (
         ~np.isfinite(rounded) | ~np.isfinite(value) | (np.signbit(value) != np.signbit(exact))
     )

@@ -38,8 +38,9 @@ def elementwise(function, dtype, width, arity=1):
     return body
 
 
+@pytest.mark.parametrize(("operand_bytes", "resident"), [(2, 99), (1, 1)])
 @pytest.mark.parametrize("name", GENERATIONS)
-def test_every_chip_assembles_all_that_it_has(name):
+def test_every_chip_assembles_all_that_it_has(name, operand_bytes, resident):
     chip = named_chip(name)
 
     def body():
@@ -53,13 +54,18 @@ def test_every_chip_assembles_all_that_it_has(name):
             arrived.wait(0)
         lang.await_producer()
         lang.barrier(warp_only=True)
-        for atom in chip.atoms:
-            fragment = value.to(atom.operand)
-            sink(DType.F32).store(0, lang.mma(atom, fragment, fragment[:4], 0))
+        for atom in (atom for atom in chip.atoms if atom.operand.bytes == operand_bytes):
+            a, b = value.view(atom.operands[0]), value[:4].view(atom.operands[1])
+            sink(atom.accumulator).store(0, lang.mma(atom, a, b, 0))
+        if chip.async_copy:
+            lang.copy_async(lang.Transfer(tile, 0, x, 0, 8), lang.thread() < 9)
+            lang.commit_copies()
+            lang.await_copies()
+        sink(DType.F16).store(0, lang.load_matrices(tile, lang.lane() * 8, 4, transposed=True))
         count = sink(DType.U32).arrive(0, 9).to(DType.I32) + tile.load(0).to(DType.I32)
         sink(DType.I32).store(0, lang.lane_reduce(Op.ADD, count, 32))
 
-    assert ptxas.assemble(assembly(body, chip, resident_blocks=99), name).stack == 0
+    assert ptxas.assemble(assembly(body, chip, resident_blocks=resident), name).stack == 0
 
 
 def test_the_entry_states_its_bounds_and_has_only_dynamic_shared_memory():
@@ -277,6 +283,29 @@ def test_f32_arithmetic_is_exact_except_for_the_exponential():
     exact = {f"{name}.rn.f32" for name in ("mul", "add", "div", "sqrt", "fma")}
     floating = {name for name in names if name.endswith(".f32")}
     assert floating == exact | {"min.NaN.f32", "max.NaN.f32", "ex2.approx.f32"}
+
+
+def test_a_power_of_two_is_one_instruction():
+    names = opcodes(assembly(elementwise(lambda x: lang.compute(Op.EXP2, x), DType.F32, 4)))
+    assert [name for name in names if name.endswith(".f32")] == ["ex2.approx.ftz.f32"] * 4
+
+
+@pytest.mark.parametrize("one_by_one", [False, True])
+@pytest.mark.parametrize("dtype", [DType.F16, DType.BF16, DType.F8E4M3, DType.F8E5M2], ids=str)
+def test_floats_are_narrowed_in_pairs(dtype, one_by_one):
+    def narrow(x):
+        return lang.join([x[at].to(dtype) for at in range(8)]) if one_by_one else x.to(dtype)
+
+    listing = ptxas.disassemble(assembly(elementwise(narrow, DType.F32, 8)), "sm_90")
+    wanted = 8 if one_by_one and dtype.bits == 8 else 4
+    assert sum(line.startswith("F2F") for line in listing) == wanted
+
+
+@pytest.mark.parametrize("dtype", [DType.I64, DType.U64], ids=str)
+@pytest.mark.parametrize("op", [Op.SHL, Op.SHR], ids=lambda op: op.value)
+def test_a_64_bit_count_is_limited_before_a_shift_takes_its_low_half(op, dtype):
+    ptx = assembly(elementwise(lambda a, b: lang.compute(op, a, b), dtype, 1, arity=2))
+    assert re.search(r"min\.u64.*, 64;", ptx)
 
 
 def test_arriving_is_one_ordered_atomic():

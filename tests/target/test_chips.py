@@ -44,8 +44,24 @@ def test_other_chips_are_refused(name, message):
         named_chip(name)
 
 
+def test_each_generation_has_its_atoms():
+    chips = map(named_chip, ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100"])
+    counts = [(len(chip.atoms), len(chip.group_atoms)) for chip in chips]
+    assert counts == [(0, 0), (6, 0), (10, 0), (10, 10), (10, 0)]
+
+
+def test_8_bit_layouts_are_those_of_the_ptx_manual():
+    for atom, lane in itertools.product(named_chip("sm_89").atoms[2:], range(32)):
+        group, run = lane >> 2, lane % 4 * 4
+        for i in range(16):
+            row = group if i < 4 or 8 <= i < 12 else group + 8
+            assert divmod(atom.a(lane, i), atom.m) == (run + (i & 3) + 16 * (i >= 8), row)
+        for i in range(8):
+            assert divmod(atom.b(lane, i), atom.n) == (run + (i & 3) + 16 * (i >= 4), group)
+
+
 def test_atom_layouts_are_those_of_the_ptx_manual():
-    atoms = named_chip("sm_80").atoms
+    atoms = named_chip("sm_80").atoms[:2]
     assert [atom.operand for atom in atoms] == [DType.F16, DType.BF16]
     for atom, lane in itertools.product(atoms, range(32)):
         group, pair = lane >> 2, lane % 4 * 2

@@ -45,15 +45,33 @@ def test_every_operation_means_what_the_reference_says(name, dtype):
 
 
 @pytest.mark.parametrize("name", EVERY_MACHINE)
-@pytest.mark.parametrize("narrow", [DType.F16, DType.BF16], ids=str)
-def test_every_16_bit_float_and_every_tie_between_two_converts_rightly(name, narrow):
-    machine, every = machine_named(name), np.arange(1 << 16, dtype=np.uint16).view(narrow.numpy)
+@pytest.mark.parametrize("narrow", [dtype for dtype in DType if dtype.wide is not dtype], ids=str)
+def test_every_narrow_float_and_every_tie_between_two_converts_rightly(name, narrow):
+    machine = machine_named(name)
+    every = np.arange(1 << narrow.bits, dtype=f"u{narrow.bytes}").view(narrow.numpy)
     wide = evaluate(Op.CAST, [every], DType.F32).view(np.uint32)
     tie = 1 << (22 - narrow.mantissa_bits)
     near = np.concatenate([wide + np.uint32(step) for step in (0, tie - 1, tie, tie + 1)])
     for x, dtype, to in ((every, narrow, DType.F32), (near.view(np.float32), DType.F32, narrow)):
         kernel = operations.elementwise_kernel(machine.chip, dtype, 8, [(Op.CAST, to)], x.size)
         operations.check(machine, Op.CAST, [x] * 3, machine.run(kernel, x, x, x)[-1])
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "nearest"),
+    [
+        (np.float64(1 + 2**-8 + 2**-40), DType.BF16, 1 + 2**-7),
+        (np.float64(1 + 2**-11 + 2**-40), DType.F16, 1 + 2**-10),
+        (np.float64(-1 - 2**-4 - 2**-40), DType.F8E4M3, -1.125),
+        (np.float64(61440 - 2**-30), DType.F8E5M2, 57344),
+        (np.int32(2**30 + 2**22 + 1), DType.BF16, 2**30 + 2**23),
+        (np.int64(-(2**62) - 2**54 - 1), DType.BF16, -(2**62) - 2**55),
+        (np.uint64(2**63 + 2**55 + 1), DType.BF16, 2**63 + 2**56),
+    ],
+    ids=str,
+)
+def test_the_reference_rounds_once(value, dtype, nearest):
+    assert float(evaluate(Op.CAST, [np.array(value)], dtype)) == nearest
 
 
 @pytest.mark.parametrize("dtype", [DType.F16, DType.BF16, DType.F32, DType.F64], ids=str)
@@ -125,11 +143,11 @@ def test_cpu_objects_need_no_library(chip, widths):
 
 
 @pytest.mark.parametrize(
-    ("name", "width"), [("sm_75", 1), ("sm_80", 3), ("sm_90", 1), ("sm_90", 8)]
+    ("name", "width"), [("sm_75", 1), ("sm_80", 3), ("sm_89", 3), ("sm_90", 1), ("sm_90", 8)]
 )
 def test_ptxas_accepts_every_operation(name, width):
     chip = named_chip(name)
-    dtypes = [dtype for dtype in DType if name != "sm_75" or dtype.is_float]
+    dtypes = [dtype for dtype in DType if name not in ("sm_75", "sm_89") or dtype.is_float]
     kernels = [kernel for dtype in dtypes for _, kernel in kernels_of(chip, dtype, [width])]
     for code in generate(kernels, chip):
         assert ".extern .func" not in code.assembly

@@ -3,33 +3,26 @@
 import itertools
 
 import numpy as np
-import ptxas
 import pytest
-from target.machines import GPU, machine_named, random_bits, sink, source
+from target.machines import (
+    WARP_MACHINES,
+    machine_named,
+    operand_names,
+    random_bits,
+    sink,
+    small_integers,
+    source,
+)
 
 from fusewright import lang
 from fusewright.dtypes import DType
-from fusewright.kernel.simulator import simulate
 from fusewright.scalar import Op, evaluate
 from fusewright.target.chips import named_chip
-from fusewright.target.compile import generate
 
 
-class AssembledAndSimulated:
-    """Shows without a GPU that the PTX is valid, and that a test expects the right thing."""
-
-    chip = named_chip("sm_90")
-
-    def run(self, kernel, *arrays):
-        assert ptxas.assemble(generate([kernel], self.chip)[0].assembly, "sm_90").spills == 0
-        zeros = [np.zeros(p.size, p.dtype.numpy) for p in kernel.parameters[len(arrays) :]]
-        simulate(kernel, [*arrays, *zeros])
-        return [*arrays, *zeros]
-
-
-@pytest.fixture(params=["simulator", GPU])
+@pytest.fixture(params=WARP_MACHINES)
 def machine(request):
-    return machine_named("gpu") if request.param == "gpu" else AssembledAndSimulated()
+    return machine_named(request.param)
 
 
 def test_lanes_read_and_reduce_every_type(machine):
@@ -42,8 +35,12 @@ def test_lanes_read_and_reduce_every_type(machine):
                 sink(x.dtype, 64).store(at, lang.lane_reduce(op, x, lanes))
     exact_in_any_order = np.random.default_rng(0).choice([-1, 1, 0.5, 2, 1], 64)
     exact_in_any_order[45] = np.nan
+    few_signs = np.sign(exact_in_any_order) * (np.arange(64) % 16 < 4)  # e5m2 counts only to 8
     inputs = [
-        exact_in_any_order.astype(d.numpy) if d.is_float else random_bits(d, 64) for d in DType
+        (few_signs if d.bits == 8 else exact_in_any_order).astype(d.numpy)
+        if d.is_float
+        else random_bits(d, 64)
+        for d in DType
     ]
     results = iter(machine.run(trace.kernel, *inputs)[len(inputs) :])
     for dtype, x in zip(DType, inputs, strict=True):
@@ -58,21 +55,20 @@ def test_lanes_read_and_reduce_every_type(machine):
             np.testing.assert_array_equal(next(results).astype(compared), each.astype(compared))
 
 
-@pytest.mark.parametrize("index", [0, 1], ids=["f16", "bf16"])
-def test_a_matrix_instruction_multiplies_in_its_layouts(machine, index):
-    if not machine.chip.atoms:
-        pytest.skip("needs a matrix instruction")
-    atom, random = machine.chip.atoms[index], np.random.default_rng(0)
+@pytest.mark.parametrize("atom", named_chip("sm_90").atoms, ids=operand_names)
+def test_a_matrix_instruction_multiplies_in_its_layouts(machine, atom):
+    if atom not in machine.chip.atoms:
+        pytest.skip("needs this matrix instruction")
     with lang.tracing("multiply", machine.chip, blocks=1, threads=32) as trace:
-        layouts, dtypes = (atom.a, atom.b, atom.c), (atom.operand, atom.operand, atom.accumulator)
+        layouts, dtypes = (atom.a, atom.b, atom.c), (*atom.operands, atom.accumulator)
         places = [
             lang.join([each(lang.lane(), v) for v in range(each.size // 32)]) for each in layouts
         ]
-        fragments = [source(dtype, 256).load(at) for dtype, at in zip(dtypes, places, strict=True)]
+        fragments = [source(dtype, 512).load(at) for dtype, at in zip(dtypes, places, strict=True)]
         sink(atom.accumulator, 128).store(places[2], lang.mma(atom, *fragments))
-    a, b, c = (random.integers(-8, 8, 256) for _ in range(3))
-    inputs = (each.astype(dtype.numpy) for each, dtype in zip((a, b, c), dtypes, strict=True))
-    wanted = c[:128].reshape(8, 16) + b[:128].reshape(16, 8).T @ a.reshape(16, 16)
+    inputs = [small_integers(dtype, 512, seed) for seed, dtype in enumerate(dtypes)]
+    a, b, c = (each.astype(np.float64) for each in inputs)
+    wanted = c[:128].reshape(8, 16) + b.reshape(-1, 8)[: atom.k].T @ a.reshape(-1, 16)[: atom.k]
     assert machine.run(trace.kernel, *inputs)[-1].tolist() == wanted.ravel().tolist()
 
 

@@ -70,6 +70,8 @@ def _prologue(kernel: ir.Kernel) -> _Prologue:
         match statement:
             case ir.Load():
                 reads.add(statement.memory)
+            case ir.AsyncCopy():
+                reads.add(statement.transfer.source)
             case ir.BulkCopy():
                 reads.update(transfer.source for transfer in statement.transfers)
             case ir.ReleaseConsumer():

@@ -9,6 +9,7 @@ from fusewright.kernel.ir import Kernel
 from fusewright.target.chip import Chip, Family
 from fusewright.target.chips import host_cpu
 from fusewright.target.cpu.lowering import CpuLowering
+from fusewright.target.nvidia.group import uses_groups
 from fusewright.target.nvidia.lowering import NvidiaLowering
 from fusewright.target.nvidia.ptx import LLVM_OPTIONS
 from fusewright.target.workers import POOL, Job
@@ -24,7 +25,7 @@ class Code:
 
 def generate(kernels: Sequence[Kernel], chip: Chip) -> list[Code]:
     """Compiles the kernels in parallel. The chip need not be present."""
-    jobs = {kernel: _job(lower(kernel, chip), chip) for kernel in dict.fromkeys(kernels)}
+    jobs = {kernel: _kernel_job(kernel, chip) for kernel in dict.fromkeys(kernels)}
     outputs = POOL.run({job: f"kernel {k.name} for {chip.name}" for k, job in jobs.items()})
     codes = {}
     for kernel, job in jobs.items():
@@ -43,6 +44,12 @@ def cpu_object(text: str) -> bytes:
     """Optimises a module of LLVM IR, and makes a relocatable object of it for this processor."""
     job = _job(text, host_cpu())
     return POOL.run({job: "a module for this processor"})[job].object
+
+
+def _kernel_job(kernel: Kernel, chip: Chip) -> Job:
+    job = _job(lower(kernel, chip), chip)
+    # Code for "sm_90a" runs on no later chip, so only a kernel that needs it asks for it.
+    return job._replace(cpu=f"{chip.name}a") if uses_groups(kernel) else job
 
 
 def _job(text: str, chip: Chip) -> Job:

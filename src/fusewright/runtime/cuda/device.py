@@ -19,6 +19,7 @@ from fusewright.runtime.faults import Faults
 from fusewright.runtime.workspace import Workspace, address_table
 from fusewright.schedule.plan import Launch
 from fusewright.target.nvidia.chips import GENERATIONS
+from fusewright.target.nvidia.group import uses_groups
 
 _PARAMETER_ALIGNMENT = 16
 
@@ -33,6 +34,13 @@ class CudaDevice(Device):
             raise DeviceError(
                 f"the program is compiled for {compiled.chip.name}, but {self.name} is "
                 f'sm_{self._gpu.capability}; compile it with target="cuda"'
+            )
+        if compiled.chip.group_atoms != self._gpu.chip.group_atoms and any(
+            map(uses_groups, compiled.code)
+        ):
+            raise DeviceError(
+                f"the program uses matrix instructions that only {compiled.chip.name} has, but "
+                f'{self.name} is sm_{self._gpu.capability}; compile it with target="cuda"'
             )
         with self._gpu:
             return CudaPlan(self._gpu, compiled, self._constants)
@@ -106,8 +114,8 @@ class CudaPlan(LoadedPlan):
             self._gpu.call(self._gpu.api.cuEventRecord, self._sent, self._gpu.stream)
             self._sending = True
         self._replay()
-        if any(map(is_borrowed, on_device)):
-            self._gpu.hold(on_device)
+        if borrowed := list(filter(is_borrowed, on_device)):
+            self._gpu.hold(borrowed)
         return outputs
 
     def _run_from_host(self, feeds: Feeds) -> dict[str, Tensor]:

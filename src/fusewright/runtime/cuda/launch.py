@@ -9,6 +9,7 @@ from typing import Any
 from fusewright.dtypes import Array
 from fusewright.kernel import ir
 from fusewright.runtime.cuda.driver import Gpu
+from fusewright.runtime.cuda.tensor_map import TensorMap
 from fusewright.runtime.overlap import awaits_producer
 from fusewright.runtime.workspace import address_table
 
@@ -45,10 +46,23 @@ class Call:
         self._gpu, self.function, self._arguments = gpu, function, arguments
         start = arguments.ctypes.data
         self._pointers = address_table(range(start, start + arguments.nbytes, arguments.itemsize))
+        self._maps = {
+            position: TensorMap(gpu, parameter)
+            for position, parameter in enumerate(function.kernel.parameters)
+            if isinstance(parameter, ir.TileSource)
+        }
+        for position, tensor_map in self._maps.items():
+            self._pointers[position] = tensor_map.address
+
+    def refresh(self) -> None:
+        """Brings the tensor maps up to date with the table."""
+        for position, tensor_map in self._maps.items():
+            tensor_map.describe(int(self._arguments[position]))
 
     def launch(self, stream: Any, *, early: bool = False) -> None:
         """An `early` launch may start before the one before it ends."""
         api = self._gpu.api
+        self.refresh()
         config = self._with_geometry(api.CUlaunchConfig())
         config.hStream = stream
         if early:
@@ -88,6 +102,7 @@ class LaunchGraph:
         """Reads these calls' arguments again. Replays that are already queued keep the old."""
         patch = self._gpu.api.cuGraphExecKernelNodeSetParams
         for place in places:
+            self._calls[place].refresh()
             self._gpu.call(patch, self._executable, self._nodes[place], self._parameters[place])
 
     def replay(self) -> None:

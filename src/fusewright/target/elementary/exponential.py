@@ -33,11 +33,25 @@ def exp(unit: Primitives, x: Operand, tail: Operand | None = None) -> Operand:
     if tail is not None:
         x = x + tail
     result = polynomial(unit, x, (1, 1, *polynomials.EXP[dtype]))
-    # Two factors, since one would be out of range near overflow and for subnormal results.
-    count = count.view(SIGNED[dtype.bits])
+    return vanishes.select(0, _doubled(result, count))
+
+
+def exp2(unit: Primitives, x: Operand) -> Operand:
+    """Within 1.5 ulp, but a result below the normal range is zero."""
+    bias = EXPONENT_BIAS[x.dtype]
+    vanishes = x < 1 - bias
+    x = vanishes.select(0, x.at_most(bias + 1))
+    doublings, count = nearest_multiple(unit, x, 1)
+    series = (1, 1, *polynomials.EXP[x.dtype])
+    result = polynomial(unit, x - doublings, [c * math.log(2) ** n for n, c in enumerate(series)])
+    return vanishes.select(0, _doubled(result, count))
+
+
+def _doubled(x: Operand, count: Operand) -> Operand:
+    """Two factors, since one would be out of range near overflow and for subnormal results."""
+    count = count.view(SIGNED[x.dtype.bits])
     half = count >> 1
-    result = result * power_of_two(half, dtype) * power_of_two(count - half, dtype)
-    return vanishes.select(0, result)
+    return x * power_of_two(half, x.dtype) * power_of_two(count - half, x.dtype)
 
 
 def log(unit: Primitives, x: Operand) -> Operand:

@@ -95,6 +95,7 @@ class Arithmetic:
             Op.FMA: self.multiply_add,
             Op.SQRT: lambda x: x.intrinsic("sqrt"),
             Op.EXP: self.exp,
+            Op.EXP2: self.exp2,
             Op.LOG: lambda x: exponential.log(self, x),
             Op.POW: lambda x, y: exponential.power(self, x, y),
             Op.TANH: lambda x: sigmoidal.tanh(self, x),
@@ -123,12 +124,13 @@ class Arithmetic:
         return rules[op](*operands)
 
     def compute_narrow(self, op: Op, operands: Sequence[Operand]) -> Operand:
-        """An operation on f16 or bf16. f32 is wide enough that rounding twice does no harm."""
+        """An operation on narrow floats. f32 is wide enough that rounding twice does no harm."""
         first = operands[0]
+        sign = 1 << first.dtype.bits - 1
         if op is Op.NEG:
-            return (first.bits() ^ 0x8000).view(first.dtype)
+            return (first.bits() ^ sign).view(first.dtype)
         if op is Op.ABS:
-            return (first.bits() & 0x7FFF).view(first.dtype)
+            return (first.bits() & sign - 1).view(first.dtype)
         wide = DType.F64 if op is Op.FMA else DType.F32
         result = self._floating[op](*(self.cast(operand, wide) for operand in operands))
         return result if op in COMPARISONS else self.cast(result, first.dtype)
@@ -137,33 +139,37 @@ class Arithmetic:
         if x.dtype is dtype:
             return x
         if x.dtype.wide is not x.dtype:
-            return self.cast(self._widen(x), dtype)
+            return self.cast(self.widen(x), dtype)
         if dtype is DType.BOOL:
             return x.differs(0)
         if dtype.wide is not dtype:
-            # An integer that f32 would round is infinite in f16 anyway.
+            # An integer that f32 would round overflows all of these but bf16 anyway.
             if x.dtype is DType.F64 or (dtype is DType.BF16 and x.dtype.is_integer):
                 x = conversions.to_odd_f32(x) if x.dtype.bits >= 32 else x
-            return self._narrow(self.cast(x, DType.F32), dtype)
+            return self.narrow(self.cast(x, DType.F32), dtype)
         if x.dtype.is_float and dtype.is_integer:
             return conversions.saturate(x, dtype)
         return x.convert(dtype)
 
-    def _widen(self, x: Operand) -> Operand:
+    def widen(self, x: Operand) -> Operand:
+        """A narrow float as an f32."""
         if x.dtype is DType.BF16:
             return conversions.bf16_to_f32(x)
         if x.dtype not in self._converts:
-            return conversions.f16_to_f32(x)
+            return conversions.small_float_to_f32(x)
         result = Type(DType.F32, x.width)
         return x.builder.define(
             result, f"fpext {conversions.to_native(x).typed} to {spell(result)}"
         )
 
-    def _narrow(self, x: Operand, dtype: DType) -> Operand:
+    def narrow(self, x: Operand, dtype: DType) -> Operand:
+        """An f32 as a narrow float."""
         if dtype in self._converts:
             native = conversions.native_spelling(Type(dtype, x.width))
             return conversions.from_native(x, dtype, f"fptrunc {x.typed} to {native}")
-        return conversions.f32_to_f16(x) if dtype is DType.F16 else conversions.f32_to_bf16(x)
+        if dtype is DType.BF16:
+            return conversions.f32_to_bf16(x)
+        return conversions.f32_to_small_float(x, dtype)
 
     def maximum(self, a: Operand, b: Operand) -> Operand:
         return b.is_nan().select(b, a.at_least(b))
@@ -179,6 +185,9 @@ class Arithmetic:
 
     def exp(self, x: Operand) -> Operand:
         return exponential.exp(self, x)
+
+    def exp2(self, x: Operand) -> Operand:
+        return exponential.exp2(self, x)
 
     def round(self, x: Operand, direction: Op = Op.ROUND) -> Operand:
         if self._has_rounding:

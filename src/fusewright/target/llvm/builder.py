@@ -1,7 +1,7 @@
 """Writes one LLVM function as text, from typed operands that overload Python's operators.
 
-The operators are LLVM's own, so the caller rules out a zero divisor or an oversized shift. f16 and
-bf16 are held as i16, because LLVM calls helpers for them on some chips wherever it sees them.
+The operators are LLVM's own, so the caller rules out a zero divisor or an oversized shift. Narrow
+floats are held as integers, because LLVM calls helpers for them on some chips wherever they occur.
 """
 
 from __future__ import annotations
@@ -39,8 +39,8 @@ def _spell_number(number: float, dtype: DType) -> str:
         half = 1 << (dtype.bits - 1)
         return str((int(number) + half) % (2 * half) - half)
     rounded = np.array(number, dtype.numpy)
-    if dtype.bits == 16:
-        return str(rounded.view(np.int16))
+    if dtype.wide is not dtype:
+        return str(rounded.view(SIGNED[dtype.bits].numpy))
     return "0x" + struct.pack(">d", float(rounded)).hex()
 
 
@@ -188,7 +188,7 @@ class Operand:
         return self.builder.call(self.type, f"llvm.{name}", self, *map(self.like, others))
 
     def convert(self, dtype: DType) -> Operand:
-        """As in C: a float that is out of an integer's range gives poison. Not for f16 or bf16."""
+        """As in C: a float out of an integer's range gives poison. Not for narrow floats."""
         source, result = self.dtype, Type(dtype, self.width)
         if spell(result) == spell(self.type):
             return replace(self, type=result)
@@ -246,6 +246,7 @@ class Builder:
         self._globals: dict[str, None] = {}
         self._allocations: list[str] = []
         self._lines: list[str] = []
+        self._types: dict[str, str] = {}
 
     def _fresh(self, prefix: str) -> str:
         self._count += 1
@@ -280,6 +281,12 @@ class Builder:
 
     def run(self, function: str, *arguments: Argument) -> None:
         self.emit(f"call void @{function}({listed(arguments)})")
+
+    def structure(self, element: str, count: int) -> str:
+        """Gives the type of several results a name, because each use of one spells it."""
+        name = f"%{element}.{count}"
+        self._types[name] = f"{name} = type {{{', '.join([element] * count)}}}"
+        return name
 
     def fields(self, aggregate: Raw, dtype: DType, count: int) -> list[Operand]:
         extract = f"extractvalue {aggregate.typed}"
@@ -337,7 +344,8 @@ class Builder:
 
     def module(self, signature: str) -> str:
         body = [*self._allocations, *self._lines, "  ret void"]
-        return "\n".join([f"define {signature} {{", *body, "}", *self._globals, ""])
+        head = [*self._types.values(), f"define {signature} {{"]
+        return "\n".join([*head, *body, "}", *self._globals, ""])
 
 
 def listed(arguments: Sequence[Argument]) -> str:

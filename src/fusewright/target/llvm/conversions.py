@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from fusewright.dtypes import DType
 from fusewright.kernel.ir import Type
-from fusewright.target.llvm.builder import Operand, Raw, spell, vector_of
+from fusewright.target.llvm.builder import UNSIGNED, Operand, Raw, spell, vector_of
 
 _NATIVE = {DType.F16: "half", DType.BF16: "bfloat"}
 _F32_INFINITY = 0x7F800000
-_F16_REBIAS = (127 - 15) << 23
-_F16_LEAST_NORMAL = _F16_REBIAS + (1 << 23)  # as the bits of an f32
+_F32_BIAS, _F32_PLACES = 127, 23
+# The bits of the least magnitude that is not finite, and of a NaN.
+_SPECIALS = {DType.F16: (0x7C00, 0x7E00), DType.F8E5M2: (0x7C, 0x7E), DType.F8E4M3: (0x7F, 0x7F)}
 
 
 def native_spelling(type: Type) -> str:
@@ -58,24 +59,32 @@ def f32_to_bf16(x: Operand) -> Operand:
     return rounded.convert(DType.U16).view(DType.BF16)
 
 
-def f16_to_f32(x: Operand) -> Operand:
+def small_float_to_f32(x: Operand) -> Operand:
+    """From f16 or an 8-bit float."""
+    places, bias, sign = x.dtype.mantissa_bits, _bias(x.dtype), 1 << x.dtype.bits - 1
     bits = x.bits().convert(DType.U32)
-    magnitude = bits & 0x7FFF
-    normal = (magnitude << 13) + _F16_REBIAS
-    subnormal = (magnitude.view(DType.I32).convert(DType.F32) * 2.0**-24).bits()
-    finite = (magnitude < 0x400).select(subnormal, normal)
-    unsigned = (magnitude < 0x7C00).select(finite, normal | _F32_INFINITY)
-    return (unsigned | ((bits & 0x8000) << 16)).view(DType.F32)
+    magnitude = bits & sign - 1
+    normal = (magnitude << _F32_PLACES - places) + (_F32_BIAS - bias << _F32_PLACES)
+    subnormal = (magnitude.view(DType.I32).convert(DType.F32) * 2.0 ** (1 - bias - places)).bits()
+    finite = (magnitude < 1 << places).select(subnormal, normal)
+    unsigned = (magnitude < _SPECIALS[x.dtype][0]).select(finite, normal | _F32_INFINITY)
+    return (unsigned | (bits & sign) << 32 - x.dtype.bits).view(DType.F32)
 
 
-def f32_to_f16(x: Operand) -> Operand:
-    magnitude = abs(x).bits()
-    normal = _shift_to_nearest_even(magnitude - _F16_REBIAS, 13).at_most(0x7C00)
-    # Floats from 0.5 up are as far apart as f16's subnormals, so the addition rounds to one.
-    subnormal = (abs(x) + 0.5).bits() & 0x7FF
-    number = (magnitude < _F16_LEAST_NORMAL).select(subnormal, normal)
-    unsigned = x.is_nan().select(0x7E00, number)
-    return (unsigned | ((x.bits() >> 16) & 0x8000)).convert(DType.U16).view(DType.F16)
+def f32_to_small_float(x: Operand, dtype: DType) -> Operand:
+    """To f16 or an 8-bit float."""
+    places, bias, (overflow, nan) = dtype.mantissa_bits, _bias(dtype), _SPECIALS[dtype]
+    magnitude, rebias = abs(x).bits(), _F32_BIAS - bias << _F32_PLACES
+    normal = _shift_to_nearest_even(magnitude - rebias, _F32_PLACES - places).at_most(overflow)
+    # Floats of this size are as far apart as the subnormals, so the addition rounds to one.
+    subnormal = (abs(x) + 2.0 ** (_F32_PLACES + 1 - bias - places)).bits() & (2 << places) - 1
+    number = (magnitude < rebias + (1 << _F32_PLACES)).select(subnormal, normal)
+    sign = (x.bits() >> 32 - dtype.bits) & 1 << dtype.bits - 1
+    return (x.is_nan().select(nan, number) | sign).convert(UNSIGNED[dtype.bits]).view(dtype)
+
+
+def _bias(dtype: DType) -> int:
+    return (1 << dtype.bits - dtype.mantissa_bits - 2) - 1
 
 
 def to_odd_f32(x: Operand) -> Operand:

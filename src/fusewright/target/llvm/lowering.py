@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Protocol
 
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
@@ -12,7 +13,7 @@ from fusewright.scalar import Op
 from fusewright.target.chip import Chip
 from fusewright.target.llvm import conversions, vectors
 from fusewright.target.llvm.arithmetic import Arithmetic
-from fusewright.target.llvm.builder import Builder, Operand, Raw, Slot
+from fusewright.target.llvm.builder import Builder, Operand, Raw
 from fusewright.target.llvm.loops import CountedLoop
 from fusewright.target.llvm.offsets import Offsets, Sum
 
@@ -21,6 +22,14 @@ INVARIANT = ", !invariant.load !{}"
 
 def is_constant(memory: ir.Memory) -> bool:
     return isinstance(memory, ir.Parameter) and memory.access is ir.Access.CONSTANT
+
+
+class Storage(Protocol):
+    """Where a variable is kept."""
+
+    def get(self) -> Operand: ...
+
+    def set(self, value: Operand) -> None: ...
 
 
 class Lowering(ABC):
@@ -33,7 +42,7 @@ class Lowering(ABC):
         self.offsets = Offsets()
         self.values: dict[ir.Value, Operand] = {}
         self.bases: dict[ir.Memory, Raw] = {}
-        self._slots: dict[ir.Variable, Slot] = {}
+        self.variables: dict[ir.Variable, Storage] = {}
         self._loaded = _loaded_values(kernel.body)
 
     @abstractmethod
@@ -136,10 +145,10 @@ class Lowering(ABC):
     def lacks(self, statement: ir.Statement) -> KernelError:
         return KernelError(f"{self.chip.name} has no {type(statement).__name__}")
 
-    def _slot(self, variable: ir.Variable) -> Slot:
-        if variable not in self._slots:
-            self._slots[variable] = self.builder.slot(variable.type)
-        return self._slots[variable]
+    def _slot(self, variable: ir.Variable) -> Storage:
+        if variable not in self.variables:
+            self.variables[variable] = self.builder.slot(variable.type)
+        return self.variables[variable]
 
     def _if(self, statement: ir.If) -> None:
         builder = self.builder

@@ -12,11 +12,12 @@ from fusewright.target.llvm import conversions
 from fusewright.target.llvm.arithmetic import Arithmetic
 from fusewright.target.llvm.builder import Operand, listed
 from fusewright.target.llvm.vectors import join
-from fusewright.target.nvidia import ptx
+from fusewright.target.nvidia import float8, ptx
 from fusewright.target.nvidia.chips import Generation
 
 _PACKED_INSTRUCTIONS = {Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul"}
 _PACKED_INTRINSICS = {Op.FMA: "llvm.fma", Op.MAX: "llvm.maximum", Op.MIN: "llvm.minimum"}
+_SHIFTS = {Op.SHL: Operand.__lshift__, Op.SHR: Operand.__rshift__}
 
 # A register of 2**mantissa_bits, and selectors whose digits pick a word's bytes (0-3) or its (4-7).
 _BYTE_SPREADS = {
@@ -38,6 +39,13 @@ class NvidiaArithmetic(Arithmetic):
             self._packed -= {DType.BF16}
         super().__init__(has_fma=True, has_rounding=True, converts=self._packed)
 
+    def compute(self, op: Op, operands: Sequence[Operand], result: DType) -> Operand:
+        if op in _SHIFTS and result.is_integer and result.bits == 64:
+            # LLVM drops a guard for PTX's own, which sees only the count's low 32 bits.
+            value, count = operands[0], operands[1].bits().at_most(64)
+            return _SHIFTS[op](_SHIFTS[op](value, count >> 1), count - (count >> 1))
+        return super().compute(op, operands, result)
+
     def compute_narrow(self, op: Op, operands: Sequence[Operand]) -> Operand:
         first = operands[0]
         is_packed = op in _PACKED_INSTRUCTIONS or op in _PACKED_INTRINSICS
@@ -53,7 +61,9 @@ class NvidiaArithmetic(Arithmetic):
         return conversions.from_native(first, first.dtype, instruction)
 
     def cast(self, x: Operand, dtype: DType) -> Operand:
-        """Small integers avoid the conversion unit, which is far slower than the adder."""
+        if dtype is DType.F16 and self._converts_float8(x.dtype):
+            return float8.to_f16(x)
+        # Small integers avoid the conversion unit, which is far slower than the adder.
         is_fast = dtype in (DType.F16, DType.F32) and x.dtype.is_integer
         if not is_fast or x.dtype.bits > dtype.mantissa_bits:
             return super().cast(x, dtype)
@@ -66,6 +76,17 @@ class NvidiaArithmetic(Arithmetic):
             shifted = (x.bits().convert(exponent.dtype) ^ (exponent | bias)).view(dtype)
         return self.compute(Op.SUB, [shifted, shifted.like(whole + bias)], dtype)
 
+    def widen(self, x: Operand) -> Operand:
+        return super().widen(float8.to_f16(x) if self._converts_float8(x.dtype) else x)
+
+    def narrow(self, x: Operand, dtype: DType) -> Operand:
+        return (
+            float8.from_f32(x, dtype) if self._converts_float8(dtype) else super().narrow(x, dtype)
+        )
+
+    def _converts_float8(self, dtype: DType) -> bool:
+        return dtype.is_float and dtype.bits == 8 and self._generation.is_ada_or_later
+
     def maximum(self, a: Operand, b: Operand) -> Operand:
         return a.intrinsic("maximum", b)
 
@@ -74,6 +95,9 @@ class NvidiaArithmetic(Arithmetic):
 
     def quick_divide(self, a: Operand, b: Operand) -> Operand:
         return _each(ptx.QUICK_DIVIDE, a, b) if a.dtype is DType.F32 else a / b
+
+    def exp2(self, x: Operand) -> Operand:
+        return _each(ptx.QUICK_EXP2, x) if x.dtype is DType.F32 else super().exp2(x)
 
     def exp(self, x: Operand) -> Operand:
         """The hardware's power of two, corrected for the rounding of its argument.

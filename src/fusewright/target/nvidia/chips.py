@@ -59,7 +59,7 @@ class Generation:
 
 
 GENERATIONS = {
-    "sm_75": Generation(75, 63, 40, 64, 1024, 16),  # T4
+    "sm_75": Generation(75, 65, 40, 64, 1024, 16),  # T4
     "sm_80": Generation(80, 70, 108, 163, 2048, 32),  # A100
     "sm_86": Generation(86, 71, 82, 99, 1536, 16),  # RTX 3090
     "sm_87": Generation(87, 74, 16, 163, 1536, 16),  # AGX Orin

@@ -1,4 +1,4 @@
-"""A kernel as a PTX entry with one pointer for each parameter, and dynamic shared memory."""
+"""A kernel as a PTX entry with a pointer or tensor map per parameter, and dynamic shared memory."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fusewright.target.llvm.builder import Operand, Raw
 from fusewright.target.llvm.lowering import Lowering, is_constant
 from fusewright.target.llvm.offsets import advance
 from fusewright.target.llvm.vectors import join
-from fusewright.target.nvidia import memory, ptx, warp
+from fusewright.target.nvidia import copies, group, hazards, memory, ptx, warp
 from fusewright.target.nvidia.arithmetic import NvidiaArithmetic
 from fusewright.target.nvidia.chips import GENERATIONS
 
@@ -25,19 +25,22 @@ class NvidiaLowering(Lowering):
         super().__init__(kernel, chip, NvidiaArithmetic(self._generation))
         waits = (ir.AwaitSignal, ir.AwaitProducer) if chip.overlaps_launches else (ir.AwaitSignal,)
         self._early = _before_a_wait(kernel.body, waits)
-        self._stored = {s.memory for s in ir.walk(kernel.body) if isinstance(s, ir.Store)}
+        self._fenced = hazards.fenced_barriers(kernel.body)
+        self._written = hazards.written_before_copies(kernel.body)
+        self._overwriting = hazards.overwriting_batches(kernel.body)
+        batches = [each for each in ir.walk(kernel.body) if isinstance(each, ir.GroupMma)]
+        totals = dict.fromkeys(p.accumulator for batch in batches for p in batch.products)
+        self._accumulators = {each: group.Accumulator(self.builder, each.type) for each in totals}
+        self.variables.update(self._accumulators)
+        self._thread = self._special_register(ir.Place.THREAD, kernel.threads)
+        if batches:  # their descriptors belong in uniform registers
+            self._thread = warp.with_uniform_warp(self._thread, kernel.threads)
 
     def module(self) -> str:
         kernel, builder, generation = self.kernel, self.builder, self._generation
-        for index, parameter in enumerate(kernel.parameters):
-            self.bases[parameter] = Raw(ptx.GLOBAL, f"%parameter{index}")
-        for array, offset in kernel.shared_offsets.items():
-            builder.add_global(
-                f"{_SHARED_MEMORY} = external addrspace(3) global [0 x i8], align 128"
-            )
-            self.bases[array] = advance(Raw(ptx.SHARED, _SHARED_MEMORY), builder.int32(offset))
+        parameters = ", ".join(self._bind_parameters())
+        self._bind_shared()
         self.lower(kernel.body)
-        parameters = ", ".join(self.bases[parameter].typed for parameter in kernel.parameters)
         warps = -(-kernel.threads // kernel.lanes)
         fit = min(generation.resident_blocks, generation.resident_threads // kernel.lanes // warps)
         return builder.module(
@@ -46,8 +49,35 @@ class NvidiaLowering(Lowering):
             f'"nvvm.minctasm"="{max(1, min(kernel.resident_blocks, fit))}"'
         )
 
+    def _bind_parameters(self) -> list[str]:
+        """Gives their declarations."""
+        declarations = []
+        for index, parameter in enumerate(self.kernel.parameters):
+            name, is_map = f"%parameter{index}", isinstance(parameter, ir.TileSource)
+            self.bases[parameter] = Raw(ptx.GENERIC if is_map else ptx.GLOBAL, name)
+            declarations.append(f"{ptx.TENSOR_MAP if is_map else ptx.GLOBAL} {name}")
+        maps = [base for base in self.bases.values() if base.spelling == ptx.GENERIC]
+        if maps and self.chip.bulk_copy:
+            with self.builder.when(self._thread < self.kernel.lanes):
+                for each in maps:
+                    ptx.effect(self.builder, ptx.PREFETCH_TENSOR_MAP, each)
+        return declarations
+
+    def _bind_shared(self) -> None:
+        is_swizzled = any(array.swizzled for array in self.kernel.shared)
+        alignment = ir.SWIZZLE_ROW * (ir.SWIZZLE_ROWS if is_swizzled else 1)
+        for array, offset in self.kernel.shared_offsets.items():
+            self.builder.add_global(
+                f"{_SHARED_MEMORY} = external addrspace(3) global [0 x i8], align {alignment}"
+            )
+            self.bases[array] = advance(Raw(ptx.SHARED, _SHARED_MEMORY), self.builder.int32(offset))
+
     def position(self, place: ir.Place) -> Operand:
-        count = self.kernel.threads if place is ir.Place.THREAD else max(self.kernel.blocks, 1)
+        if place is ir.Place.THREAD:
+            return self._thread
+        return self._special_register(place, max(self.kernel.blocks, 1))
+
+    def _special_register(self, place: ir.Place, count: int) -> Operand:
         call = f"call range(i32 0, {count}) i32 @{ptx.POSITIONS[place]}()"
         return self.builder.define(ir.Type(DType.I32), call)
 
@@ -94,6 +124,9 @@ class NvidiaLowering(Lowering):
                 return warp.reduce(self._generation, self.arithmetic, op, values[value], lanes)
             case ir.Mma(atom=atom, a=a, b=b, c=c):
                 return warp.mma(atom, values[a], values[b], values[c])
+            case ir.LoadMatrices(result=result, transposed=transposed):
+                row = self.address(definition.memory, definition.offset)
+                return warp.load_matrices(self.builder, row, result.type, transposed)
             case _:
                 raise self.lacks(definition)
 
@@ -101,6 +134,8 @@ class NvidiaLowering(Lowering):
         builder = self.builder
         match statement:
             case ir.Barrier():
+                if statement in self._fenced and self.chip.group_atoms:
+                    ptx.effect(builder, ptx.SHARED_PROXY_FENCE)
                 ptx.effect(builder, ptx.WARP_BARRIER if statement.warp_only else ptx.BLOCK_BARRIER)
             case ir.AwaitProducer() | ir.ReleaseConsumer() if not self.chip.overlaps_launches:
                 pass
@@ -118,28 +153,39 @@ class NvidiaLowering(Lowering):
                     builder, ptx.INIT_SIGNAL, self.address(statement.signals, statement.slot)
                 )
             case ir.BulkCopy() if self.chip.bulk_copy:
-                self._bulk_copy(statement)
+                copies.bulk_copy(self, statement, self._written[statement])
             case ir.AwaitSignal() if self.chip.bulk_copy:
                 signal = self.address(statement.signals, statement.slot)
                 parity = self.values[statement.phase].convert(DType.U32) & 1
                 ptx.effect(builder, ptx.AWAIT_SIGNAL, signal, parity)
+            case ir.AsyncCopy() if self.chip.async_copy:
+                copies.thread_copy(self, statement)
+            case ir.CommitCopies() if self.chip.async_copy:
+                ptx.effect(builder, ptx.COMMIT_COPIES)
+            case ir.AwaitCopies() if self.chip.async_copy:
+                ptx.effect(builder, ptx.AWAIT_COPIES.format(pending=statement.pending))
+            case ir.GroupMma():
+                self._start_products(statement)
+            case ir.AwaitMma() if self.chip.group_atoms:
+                ptx.effect(builder, ptx.AWAIT_PRODUCTS.format(pending=statement.pending))
             case _:
                 raise self.lacks(statement)
 
-    def _bulk_copy(self, copy: ir.BulkCopy) -> None:
-        builder, signal = self.builder, self.address(copy.signals, copy.slot)
-        if any({t.destination, t.source} & self._stored for t in copy.transfers):
-            ptx.effect(builder, ptx.PROXY_FENCE)  # barriers do not order stores before the engine
-        sizes = [transfer.count * transfer.source.dtype.bytes for transfer in copy.transfers]
-        ptx.effect(builder, ptx.EXPECT_BYTES, signal, builder.int32(sum(sizes)))
-        text, policy = ptx.BULK_COPY, []
-        if copy.cache is ir.Cache.STREAM:
-            text = ptx.BULK_COPY_WITH_POLICY
-            policy = ptx.pure(builder, ptx.EVICT_FIRST_POLICY, ir.Type(DType.U64))
-        for transfer, size in zip(copy.transfers, sizes, strict=True):
-            destination = self.address(transfer.destination, transfer.to)
-            source = self.address(transfer.source, transfer.start)
-            ptx.effect(builder, text, destination, source, builder.int32(size), signal, *policy)
+    def _start_products(self, batch: ir.GroupMma) -> None:
+        if batch.atom not in self.chip.group_atoms:
+            raise KernelError(f"{self.chip.name} has no matrix instruction {batch.atom.name}")
+        if batch in self._overwriting:
+            raise KernelError(
+                "these products' registers are computed anew before the products are awaited; "
+                "wait first, or let two batches take turns in each iteration"
+            )
+        group.start_batch(self.builder, batch, self._accumulators, self._product_operand)
+
+    def _product_operand(self, operand: ir.Value | ir.SharedOperand) -> Operand:
+        if isinstance(operand, ir.Value):
+            return self.values[operand]
+        base, offset = self.bases[operand.memory], self.values[operand.offset]
+        return group.descriptor_word(base, operand, offset, self.offsets)
 
 
 def _before_a_wait(body: ir.Body, waits: tuple[type[ir.Statement], ...]) -> set[ir.Statement]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from fusewright.kernel.ir import Cache, Place, Type
-from fusewright.target.llvm.builder import Argument, Builder, Operand, Raw, listed, spell
+from fusewright.target.llvm.builder import Argument, Builder, Operand, Raw, Slot, listed, spell
 
 GLOBAL = "ptr addrspace(1)"
 SHARED = "ptr addrspace(3)"
+GENERIC = "ptr"
+TENSOR_MAP_BYTES = 128
+TENSOR_MAP = f'{GENERIC} byval([{TENSOR_MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'
 LLVM_OPTIONS = ("--nvptx-short-ptr",)  # shared memory has 32-bit addresses
 
 POSITIONS = {
@@ -20,6 +23,7 @@ SHUFFLE_BUTTERFLY = "llvm.nvvm.shfl.sync.bfly.i32"
 REDUX = "llvm.nvvm.redux.sync.{}"
 PICK_BYTES = "llvm.nvvm.prmt"
 EXP2 = "llvm.nvvm.ex2.approx.f32"
+QUICK_EXP2 = "llvm.nvvm.ex2.approx.ftz.f32"
 QUICK_DIVIDE = "llvm.nvvm.div.approx.ftz.f"
 
 MERGE_BITS = "lop3.b32 $0, $1, {mask:#x}, {fill:#x}, 0x6a;"  # the truth table of (a & b) ^ c
@@ -30,19 +34,35 @@ BLOCK_BARRIER = "bar.sync 0;"
 WARP_BARRIER = "bar.warp.sync 0xffffffff;"
 AWAIT_PRODUCER = "griddepcontrol.wait;"
 RELEASE_CONSUMER = "griddepcontrol.launch_dependents;"
-INIT_SIGNAL = "mbarrier.init.shared::cta.b64 [$0], 1; fence.proxy.async.shared::cta;"
 PROXY_FENCE = "fence.proxy.async;"
+SHARED_PROXY_FENCE = "fence.proxy.async.shared::cta;"
+INIT_SIGNAL = "mbarrier.init.shared::cta.b64 [$0], 1; " + SHARED_PROXY_FENCE
 EXPECT_BYTES = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
 EVICT_FIRST_POLICY = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
-_BULK_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-BULK_COPY = _BULK_COPY + " [$0], [$1], $2, [$3];"
-BULK_COPY_WITH_POLICY = _BULK_COPY + ".L2::cache_hint [$0], [$1], $2, [$3], $4;"
+BULK_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+TILE_COPY = "cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+PREFETCH_TENSOR_MAP = "prefetch.tensormap [$0];"
 AWAIT_SIGNAL = (
     "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
     "@!done bra again; }"
 )
 
-_REGISTER_CLASSES = {"i16": "h", "i32": "r", "i64": "l", "float": "f", GLOBAL: "l", SHARED: "r"}
+THREAD_COPIES = {  # only the widest can bypass L1
+    4: "cp.async.ca.shared.global",
+    8: "cp.async.ca.shared.global",
+    16: "cp.async.cg.shared.global",
+}
+COMMIT_COPIES = "cp.async.commit_group;"
+AWAIT_COPIES = "cp.async.wait_group {pending};"
+LOAD_MATRICES = "ldmatrix.sync.aligned.m8n8.x{count}{transpose}.shared.b16"
+GROUP_FENCE = "wgmma.fence.sync.aligned;"
+COMMIT_PRODUCTS = "wgmma.commit_group.sync.aligned;"
+AWAIT_PRODUCTS = "wgmma.wait_group.sync.aligned {pending};"
+TO_FLOAT8_PAIR = "cvt.rn.satfinite.{type}x2.f32 $0, $2, $1;"
+FROM_FLOAT8_PAIR = "cvt.rn.f16x2.{type}x2 $0, $1;"
+
+_REGISTER_CLASSES = {"i16": "h", "i32": "r", "i64": "l", "float": "f"}
+_REGISTER_CLASSES |= {GLOBAL: "l", GENERIC: "l", SHARED: "r"}
 
 
 def registers(first: int, count: int) -> str:
@@ -61,9 +81,12 @@ def pure(
     return _assembly(builder, text, result, arguments, attributes, is_ordered=False)
 
 
-def ordered(builder: Builder, text: str, result: Type, *arguments: Argument) -> list[Operand]:
+def ordered(
+    builder: Builder, text: str, result: Type, *arguments: Argument, warp_wide: bool = False
+) -> list[Operand]:
     """Assembly that keeps its place among all accesses to memory that may change."""
-    return _assembly(builder, text, result, arguments, "nounwind", is_ordered=True)
+    attributes = "nounwind" + (" convergent" if warp_wide else "")
+    return _assembly(builder, text, result, arguments, attributes, is_ordered=True)
 
 
 def effect(builder: Builder, text: str, *arguments: Argument) -> None:
@@ -71,6 +94,25 @@ def effect(builder: Builder, text: str, *arguments: Argument) -> None:
     constraints = ",".join([*_classes(arguments), "~{memory}"])
     call = f'"{text}", "{constraints}"({listed(arguments)})'
     builder.emit(f"call void asm sideeffect {call} nounwind convergent")
+
+
+def update(
+    builder: Builder,
+    text: str,
+    slots: Sequence[Slot],
+    arguments: Sequence[Argument],
+    unset: Collection[Slot] = (),
+) -> None:
+    """An effect on registers of one type, its first operands. It reads all but the `unset`."""
+    kept = {index: slot.get() for index, slot in enumerate(slots) if slot not in unset}
+    dtype, element = slots[0].type.dtype, spell(slots[0].type)
+    outputs = [f"={_REGISTER_CLASSES[element]}"] * len(slots)
+    constraints = ",".join([*outputs, *_classes(arguments), *map(str, kept), "~{memory}"])
+    call = f'"{text}", "{constraints}"({listed([*arguments, *kept.values()])}) nounwind convergent'
+    aggregate = builder.structure(element, len(slots))
+    result = builder.raw(aggregate, f"call {aggregate} asm sideeffect {call}")
+    for slot, field in zip(slots, builder.fields(result, dtype, len(slots)), strict=True):
+        slot.set(field)
 
 
 def _classes(arguments: Sequence[Argument]) -> list[str]:
@@ -97,5 +139,5 @@ def _assembly(
     call = f'{kind} "{text}", "{constraints}"({listed(arguments)}) {attributes}'
     if result.width == 1:
         return [builder.define(result, f"call {element} {call}")]
-    aggregate = "{" + ", ".join([element] * result.width) + "}"
+    aggregate = builder.structure(element, result.width)
     return builder.fields(builder.raw(aggregate, f"call {aggregate} {call}"), dtype, result.width)

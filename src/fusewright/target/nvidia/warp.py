@@ -8,7 +8,7 @@ from fusewright.kernel.ir import Type
 from fusewright.scalar import Op
 from fusewright.target.llvm import conversions
 from fusewright.target.llvm.arithmetic import Arithmetic
-from fusewright.target.llvm.builder import UNSIGNED, Operand
+from fusewright.target.llvm.builder import UNSIGNED, Builder, Operand, Raw
 from fusewright.target.llvm.vectors import join
 from fusewright.target.nvidia import ptx
 from fusewright.target.nvidia.chips import LANES, Generation
@@ -55,6 +55,21 @@ def mma(atom: MmaAtom, a: Operand, b: Operand, c: Operand) -> Operand:
     inputs = [register for fragment in fragments for register in fragment]
     text = f"{atom.name} {', '.join(lists)};"
     return join(ptx.pure(c.builder, text, c.type, *inputs, warp_wide=True))
+
+
+def load_matrices(builder: Builder, row: Raw, type: Type, transposed: bool) -> Operand:
+    count = type.width * type.dtype.bytes // 4
+    name = ptx.LOAD_MATRICES.format(count=count, transpose=".trans" * transposed)
+    text = f"{name} {ptx.registers(0, count)}, [${count}];"
+    words = ptx.ordered(builder, text, Type(DType.U32, count), row, warp_wide=True)
+    return conversions.from_stored(join(words), type.dtype)
+
+
+def with_uniform_warp(thread: Operand, threads: int) -> Operand:
+    """The same number, from which ptxas can tell that a warp's lanes agree on `thread // 32`."""
+    builder, shift = thread.builder, LANES.bit_length() - 1
+    warp = _shuffle(ptx.SHUFFLE_FROM, thread >> shift, builder.int32(0))
+    return (warp & (1 << (threads // LANES - 1).bit_length()) - 1) << shift | thread & LANES - 1
 
 
 def _shuffle(intrinsic: str, value: Operand, lane: Operand) -> Operand:

@@ -1,0 +1,43 @@
+"""The copy engine's description of a buffer, which a kernel takes by value. Needs the context."""
+
+from __future__ import annotations
+
+import ctypes
+
+from fusewright.kernel.ir import TileSource
+from fusewright.runtime import host
+from fusewright.runtime.cuda.driver import Gpu
+from fusewright.target.nvidia.ptx import TENSOR_MAP_BYTES
+
+_ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}  # a copy only moves bits
+
+
+class TensorMap:
+    """Its bytes are in host memory at `address`, which never changes."""
+
+    def __init__(self, gpu: Gpu, source: TileSource) -> None:
+        api, size = gpu.api, source.dtype.bytes
+        self._gpu, self._block = gpu, host.allocate(TENSOR_MAP_BYTES)
+        self._described: int | None = None
+        self.address = self._block.address
+        element = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[size]}")
+        self._kind = element, len(source.extents)
+        # The first stride is implied, but the driver wants an array even if that leaves none.
+        strides = [stride * size for stride in source.strides[1:]] or [0]
+        self._shape = (
+            [api.cuuint64_t(extent) for extent in source.extents],
+            [api.cuuint64_t(stride) for stride in strides],
+            [api.cuuint32_t(length) for length in source.box],
+            [api.cuuint32_t(1) for _ in source.box],
+            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
+        )
+
+    def describe(self, buffer_address: int) -> None:
+        if buffer_address != self._described:
+            encode = self._gpu.api.cuTensorMapEncodeTiled
+            encoded = self._gpu.call(encode, *self._kind, buffer_address, *self._shape)
+            ctypes.memmove(self.address, encoded.getPtr(), TENSOR_MAP_BYTES)
+            self._described = buffer_address

@@ -1,0 +1,53 @@
+"""Asynchronous copies to shared memory, by a thread or by the copy engine, and their waits."""
+
+from __future__ import annotations
+
+from fusewright.dtypes import DType
+from fusewright.kernel import ir
+from fusewright.target.llvm.builder import Argument
+from fusewright.target.llvm.lowering import Lowering
+from fusewright.target.nvidia import ptx
+
+
+def thread_copy(lowering: Lowering, copy: ir.AsyncCopy) -> None:
+    builder, transfer = lowering.builder, copy.transfer
+    size = transfer.count * transfer.source.dtype.bytes
+    arguments: list[Argument] = [
+        lowering.address(transfer.destination, transfer.to),
+        lowering.address(transfer.source, transfer.start),
+    ]
+    text = f"{ptx.THREAD_COPIES[size]} [$0], [$1], {size}"
+    if copy.valid is not None:
+        arguments.append(lowering.values[copy.valid].select(builder.int32(size), 0))
+        text += ", $2"  # how many bytes to read; the rest are zeros
+    ptx.effect(builder, text + ";", *arguments)
+
+
+def bulk_copy(lowering: Lowering, copy: ir.BulkCopy, written: frozenset[ir.Memory]) -> None:
+    """`written` are those of its memories that need a fence first."""
+    builder, signal = lowering.builder, lowering.address(copy.signals, copy.slot)
+    if written:
+        is_shared = all(isinstance(memory, ir.Shared) for memory in written)
+        ptx.effect(builder, ptx.SHARED_PROXY_FENCE if is_shared else ptx.PROXY_FENCE)
+    sizes = [transfer.count * transfer.source.dtype.bytes for transfer in copy.transfers]
+    ptx.effect(builder, ptx.EXPECT_BYTES, signal, builder.int32(sum(sizes)))
+    policy = []
+    if copy.cache is ir.Cache.STREAM:
+        policy = ptx.pure(builder, ptx.EVICT_FIRST_POLICY, ir.Type(DType.U64))
+    for transfer, size in zip(copy.transfers, sizes, strict=True):
+        source: list[Argument]
+        if isinstance(transfer, ir.TileTransfer):
+            rank = len(transfer.corner)
+            source = [
+                lowering.bases[transfer.source],
+                *map(lowering.values.__getitem__, transfer.corner),
+            ]
+            name, place = ptx.TILE_COPY.format(rank=rank), f"[$2, {ptx.registers(3, rank)}]"
+        else:
+            source = [lowering.address(transfer.source, transfer.start), builder.int32(size)]
+            name, place = ptx.BULK_COPY, "[$2], $3"
+        hint, last = (".L2::cache_hint", f", ${2 + len(source)}") if policy else ("", "")
+        to = lowering.address(transfer.destination, transfer.to)
+        ptx.effect(
+            builder, f"{name}{hint} [$0], {place}, [$1]{last};", to, signal, *source, *policy
+        )
