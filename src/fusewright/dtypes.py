@@ -65,6 +65,11 @@ class DType(Enum):
         return int(info.min), int(info.max)
 
     @property
+    def largest_finite(self) -> float:
+        """The greatest number of a float type."""
+        return float(ml_dtypes.finfo(self.numpy).max)  # type: ignore[no-untyped-call,unused-ignore]
+
+    @property
     def mantissa_bits(self) -> int:
         """How many bits of a float's significand are stored."""
         return _MANTISSA_BITS.get(self) or int(np.finfo(self.numpy).nmant)

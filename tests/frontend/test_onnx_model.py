@@ -136,7 +136,7 @@ def test_one_error_lists_every_unsupported_operator():
         (one_node("Relu", X, outputs=2), UnsupportedError, r"output 1 \('y1'\)"),
         (one_node("ReduceSum", X, axes=[0]), UnsupportedError, "attribute 'axes'"),
         (one_node("Gelu", X, approximate="fast"), UnsupportedError, "approximate='fast'"),
-        (one_node("Cast", X, to=17), UnsupportedError, "float8e4m3fn"),
+        (one_node("Cast", X, to=18), UnsupportedError, "float8e4m3fnuz"),
         (one_node("Neg", np.ones(2, ml_dtypes.int4), fed=0), UnsupportedError, "4-bit inputs"),
         (one_node("Add", X), ModelError, "input 1 is missing"),
         (one_node("Add", X, X.T), ModelError, r"\[2, 3\] and \[3, 2\] do not broadcast"),

@@ -43,6 +43,14 @@ def value_of(tensor: Tensor) -> Array:
     return _fold(tensor.node)
 
 
+def is_zero(tensor: Tensor) -> bool:
+    """Whether every element is known at import to be zero."""
+    try:
+        return not value_of(tensor).any()
+    except NeedsValues:
+        return False
+
+
 class Folder:
     """Replaces small results by constants. It never looks below a result that it has left."""
 

@@ -3,7 +3,9 @@
 from fusewright.frontend.call import OPERATORS
 from fusewright.frontend.operators import (  # noqa: F401
     activations,
+    attention,
     constants,
+    convolutions,
     elementwise,
     experts,
     indexing,

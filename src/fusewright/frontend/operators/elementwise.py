@@ -8,6 +8,7 @@ from fusewright.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.call import Call, Packed, operator
 from fusewright.graph.builder import Tensor, apply, full, functions, where
+from fusewright.graph.builder.quantized import FLOAT8, saturating_cast
 from fusewright.scalar import Op
 
 _UNARY_OPS = {
@@ -94,18 +95,23 @@ def _is_inf(call: Call) -> Tensor:
     return full(x.shape, False, DType.BOOL)
 
 
+def _cast_to(call: Call, dtype: DType) -> Tensor:
+    call.without_effect("round_mode")  # it is for float8e8m0
+    if call.flag("saturate", True) and dtype in FLOAT8:
+        return saturating_cast(call.input(0), dtype)
+    return call.input(0).cast(dtype)
+
+
 @operator("Cast", packed=Packed.READS)
 def _cast(call: Call) -> Tensor:
-    call.without_effect("saturate", "round_mode")  # these are for 8-bit floats
-    return call.input(0).cast(call.dtype("to"))
+    return _cast_to(call, call.dtype("to"))
 
 
 @operator("CastLike", packed=Packed.READS)
 def _cast_like(call: Call) -> Tensor:
-    call.without_effect("saturate", "round_mode")
     if bits := call.packed_bits(1):
         raise UnsupportedError(f"a cast to {bits} bits is not supported")
-    return call.input(0).cast(call.input(1).dtype)
+    return _cast_to(call, call.input(1).dtype)
 
 
 @operator("BitCast")

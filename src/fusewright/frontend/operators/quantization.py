@@ -3,16 +3,21 @@
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.call import MICROSOFT, Call, Packed, operator
+from fusewright.frontend.folding import is_zero
 from fusewright.graph import builder
 from fusewright.graph.builder import Tensor, arrange, reshape, where
 from fusewright.graph.builder.quantized import (
+    FLOAT8,
     dequantize,
     dequantize_blocks,
     fields_per_byte,
+    integer_dot,
     quantize,
     unpack,
 )
-from fusewright.graph.builder.shapes import resolve_axis
+from fusewright.graph.builder.reductions import matmul_factors
+from fusewright.graph.builder.shapes import common_shape, resolve_axis
+from fusewright.scalar import Op
 
 
 def _spread(call: Call, values: Tensor, x: Tensor) -> Tensor:
@@ -30,6 +35,11 @@ def _spread(call: Call, values: Tensor, x: Tensor) -> Tensor:
     raise ModelError(f"{values} does not fit {x} with axis={axis} and block_size={block}")
 
 
+def _spread_zero_point(call: Call, zero: Tensor | None, x: Tensor) -> Tensor | None:
+    spread = None if zero is None else _spread(call, zero, x)
+    return None if zero is None or is_zero(zero) else spread
+
+
 @operator("DequantizeLinear", packed=Packed.READS)
 @operator("DequantizeLinear", MICROSOFT, packed=Packed.READS)
 def _dequantize_linear(call: Call) -> Tensor:
@@ -37,21 +47,68 @@ def _dequantize_linear(call: Call) -> Tensor:
     if zero is not None and (zero.dtype, call.packed_bits(2)) != (codes.dtype, call.packed_bits(0)):
         raise ModelError("the zero point must have the type of the input")
     scale = _spread(call, scale.cast(call.dtype("output_dtype", scale.dtype)), codes)
-    return dequantize(codes, scale, None if zero is None else _spread(call, zero, codes))
+    return dequantize(codes, scale, _spread_zero_point(call, zero, codes))
 
 
 @operator("QuantizeLinear")
 @operator("QuantizeLinear", MICROSOFT)
 def _quantize_linear(call: Call) -> Tensor:
-    call.without_effect("saturate")  # it is for 8-bit floats
     x, scale, zero = call.input(0), call.input(1), call.optional(2)
     dtype = call.dtype("output_dtype", DType.U8 if zero is None else zero.dtype)
-    if not dtype.is_integer or dtype.bits > 16:
+    if dtype not in FLOAT8 and (not dtype.is_integer or dtype.bits > 16):
         raise UnsupportedError(f"quantizing to {dtype} is not supported")
     if zero is not None and zero.dtype is not dtype:
         raise ModelError(f"the zero point is {zero.dtype}, but the output is {dtype}")
     scale = _spread(call, scale.cast(call.dtype("precision", scale.dtype)), x)
-    return quantize(x, scale, None if zero is None else _spread(call, zero, x), dtype)
+    return quantize(x, scale, _spread_zero_point(call, zero, x), dtype, call.flag("saturate", True))
+
+
+def eight_bit_operand(call: Call, place: int) -> Tensor:
+    x = call.input(place)
+    if x.dtype not in (DType.I8, DType.U8):
+        raise ModelError(f"input {place} must be int8 or uint8, not {x}")
+    return x
+
+
+def zero_point(call: Call, place: int, codes: Tensor) -> Tensor | None:
+    """An optional zero point, unless it is known to be zero."""
+    zero = call.optional(place)
+    if zero is not None and zero.dtype is not codes.dtype:
+        raise ModelError(f"the zero point {zero} must have the type of {codes}")
+    return None if zero is None or is_zero(zero) else zero
+
+
+def _beside_product(zero: Tensor | None, x: Tensor, other: Tensor, summed: int) -> Tensor | None:
+    """Shapes one zero point for each row or column of `x` to broadcast against the product."""
+    if zero is None:
+        return None
+    if zero.size == 1:
+        return reshape(zero, ())
+    if zero.rank == 1:
+        zero = builder.unsqueeze(zero, summed)
+    if x.rank < 2 or zero.shape[summed] != 1 or common_shape(zero.shape, x.shape) != x.shape:
+        raise ModelError(f"the zero point {zero} does not fit {x}")
+    return zero if other.rank > 1 else builder.squeeze(zero, summed)
+
+
+@operator("MatMulInteger")
+def _matmul_integer(call: Call) -> Tensor:
+    a, b = eight_bit_operand(call, 0), eight_bit_operand(call, 1)
+    a_zero = _beside_product(zero_point(call, 2, a), a, b, summed=-1)
+    b_zero = _beside_product(zero_point(call, 3, b), b, a, summed=-2)
+    return integer_dot(*matmul_factors(a, b), a_zero, b_zero)
+
+
+@operator("DynamicQuantizeLinear")
+def _dynamic_quantize_linear(call: Call) -> list[Tensor]:
+    x = call.input(0)
+    if x.dtype is not DType.F32:
+        raise ModelError(f"the input must be float32, not {x.dtype}")
+    low = builder.minimum(builder.reduce(Op.MIN, x, range(x.rank)), 0)
+    high = builder.maximum(builder.reduce(Op.MAX, x, range(x.rank)), 0)
+    scale = where(high.equals(low), 1, (high - low) / 255)
+    zero = quantize(-low, scale, None, DType.U8)
+    return [quantize(x, scale, zero, DType.U8), scale, zero]
 
 
 def _as_rows(x: Tensor, name: str, rows: int, columns: int) -> Tensor:

@@ -3,9 +3,14 @@
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.graph.builder.functions import clip
-from fusewright.graph.builder.tensor import Tensor, apply, indices_of, iota
+from fusewright.graph.builder.reductions import reduce
+from fusewright.graph.builder.tensor import Tensor, apply, indices_of, iota, read
 from fusewright.graph.builder.views import repeat
+from fusewright.graph.nodes import Read
+from fusewright.index import Index
 from fusewright.scalar import Op
+
+FLOAT8 = (DType.F8E4M3, DType.F8E5M2)
 
 
 def fields_per_byte(bits: int) -> int:
@@ -30,7 +35,7 @@ def unpack(packed: Tensor, bits: int, count: int | None = None, signed: bool = F
 
 def dequantize(codes: Tensor, scale: Tensor, zero_point: Tensor | int | None = None) -> Tensor:
     """`(codes - zero_point) * scale` in the scale's type, with an exact difference."""
-    if not codes.dtype.is_integer or not scale.dtype.is_float:
+    if not (codes.dtype.is_integer or codes.dtype in FLOAT8) or not scale.dtype.is_float:
         raise ModelError(f"cannot dequantize {codes.dtype} with a scale of {scale.dtype}")
     if codes.dtype.bits > 16 and isinstance(zero_point, Tensor):
         return dequantize(codes.cast(DType.I64) - zero_point.cast(DType.I64), scale)
@@ -57,9 +62,48 @@ def dequantize_blocks(
     return dequantize(codes, spread(scales), zero)
 
 
-def quantize(x: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
-    """Divides in the scale's type, rounds ties to even, and saturates."""
-    steps = apply(Op.ROUND, x.cast(scale.dtype) / scale).widened()
+def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
+    """To a float type, with its largest finite value in place of any that is larger."""
+    largest = dtype.largest_finite
+    return clip(x.widened() if x.dtype.is_float else x.cast(DType.F32), -largest, largest).cast(
+        dtype
+    )
+
+
+def quantize(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType, saturate: bool = True
+) -> Tensor:
+    """Divides in the scale's type, and rounds ties to even. Integers always saturate."""
+    steps = x.cast(scale.dtype) / scale
+    steps = (steps if dtype.is_float else apply(Op.ROUND, steps)).widened()
     if zero_point is not None:
         steps += zero_point.cast(steps.dtype)
+    if dtype.is_float:
+        return saturating_cast(steps, dtype) if saturate else steps.cast(dtype)
     return clip(steps, *dtype.limits).cast(dtype)
+
+
+def _row_sums(x: Tensor) -> Tensor:
+    """Int32 sums along the last axis, with extent 1 where a read repeats the same row."""
+    if isinstance(x.node, Read) and len(x.node.operands) == 1:
+        used = {a for each in x.node.coordinates if isinstance(each, Index) for a in each.free}
+        shape = [axis.size if axis in used else 1 for axis in x.node.axes[:-1]] + [x.shape[-1]]
+        x = read(x, shape, indices_of(shape))
+    return reduce(Op.ADD, x.cast(DType.I32), -1)
+
+
+def integer_dot(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    """The int32 sum of `(a - a_zero) * (b - b_zero)` along the last axis.
+
+    The zero points broadcast against the result. They are multiplied out, which leaves a product
+    of raw 8-bit values for a matrix instruction.
+    """
+    total = reduce(Op.ADD, a.cast(DType.I32) * b.cast(DType.I32), -1)
+    if b_zero is not None:
+        total -= _row_sums(a) * b_zero.cast(DType.I32)
+    if a_zero is not None:
+        centred = _row_sums(b)
+        if b_zero is not None:
+            centred -= b_zero.cast(DType.I32) * b.shape[-1]
+        total -= centred * a_zero.cast(DType.I32)
+    return total

@@ -91,8 +91,8 @@ def top_k(x: Tensor, count: int, axis: int = -1, largest: bool = True) -> tuple[
     return move_axis(gather_elements(rows, chosen, -1), -1, axis), move_axis(chosen, -1, axis)
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """NumPy's: a vector is a row on the left and a column on the right, and batches broadcast."""
+def matmul_factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Both operands, laid over the axes of their product and then the summed axis."""
     if not a.rank or not b.rank or a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
         raise ModelError(f"cannot multiply the matrices {list(a.shape)} and {list(b.shape)}")
     batch = common_shape(a.shape[:-2], b.shape[:-2])
@@ -100,7 +100,13 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     row, column, inner = len(batch), len(shape) - 2, len(shape) - 1
     left = [*range(row - a.rank + 2, row), row, inner] if a.rank > 1 else [inner]
     right = [*range(row - b.rank + 2, row), inner, column] if b.rank > 1 else [inner]
-    return reduce(Op.ADD, arrange(a, shape, left) * arrange(b, shape, right), -1)
+    return arrange(a, shape, left), arrange(b, shape, right)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """NumPy's: a vector is a row on the left and a column on the right, and batches broadcast."""
+    left, right = matmul_factors(a, b)
+    return reduce(Op.ADD, left * right, -1)
 
 
 def _labels(term: str, rank: int) -> list[str]:
