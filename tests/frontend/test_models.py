@@ -6,14 +6,15 @@ import numpy as np
 import oracle
 import pitfalls
 import pytest
+import real_models
 from moe_spellings import MATVECS, SPELLINGS
 from onnx_runner import import_graph, run
+from seeded_weights import with_seeded_weights, without_weights
 
 from fusewright import workloads
 from fusewright.graph.nodes import Constant, Map, Read, Reduce, TopK, in_order
 from fusewright.graph.reference import evaluate
 
-NEED_CONV = {"conv_residual_from_split", "old_opset_with_weights_as_inputs"}
 SMALL = {"tokens": 3, "experts": 8, "hidden": 64, "inner": 96}
 
 
@@ -21,7 +22,7 @@ def assert_matches(model, feeds):
     assert oracle.mismatch(run(model, feeds), oracle.expected(model, feeds)) is None
 
 
-@pytest.mark.parametrize("name", sorted(set(pitfalls.CASES) - NEED_CONV - {"offsets_past_int32"}))
+@pytest.mark.parametrize("name", sorted(set(pitfalls.CASES) - {"offsets_past_int32"}))
 def test_pitfall(name):
     assert_matches(*pitfalls.CASES[name]())
 
@@ -85,9 +86,35 @@ def test_real_size_experts_are_checked_without_dequantizing_them_whole():
 
 @pytest.mark.hub
 def test_minilm():
-    from huggingface_hub import hf_hub_download
-
     ids = np.random.default_rng(0).integers(0, 30000, (2, 9))
     mask = (np.arange(9) < [[9], [5]]).astype(np.int64)
     feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": 1 - mask}
-    assert_matches(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), feeds)
+    assert_matches(real_models.minilm(), feeds)
+
+
+@pytest.mark.hub
+def test_quantized_minilm_multiplies_integers():
+    graph = import_graph(real_models.minilm_int8(), real_models.minilm_feeds(9))
+    sums = [node for node in in_order(graph.outputs.values()) if isinstance(node, Reduce)]
+    assert sum(node.dtype.is_integer and node.shape[-2:] == (9, 1536) for node in sums) == 6
+
+
+@pytest.mark.hub
+def test_resnet50():
+    assert_matches(real_models.resnet50(), real_models.image_feeds())
+
+
+def test_gpt2_as_pytorch_exports_it():
+    assert_matches(real_models.tiny_gpt2(), real_models.tiny_gpt2_feeds())
+
+
+def test_a_weight_free_copy_keeps_its_masks_and_gets_well_scaled_weights():
+    b = workloads.Builder(np.float32, seed=0)
+    mask = np.triu(np.full((96, 96), np.finfo(np.float32).min), 1)
+    scores = b.op("MatMul", b.input("x", 96, 512), b.normal(512, 96, scale=100))
+    model, feeds = b.finish(b.op("Add", scores, mask), 96, 96)
+    copy = without_weights(model)
+    assert copy.ByteSize() < mask.nbytes + 1024
+    y = run(with_seeded_weights(copy), feeds)["y"]
+    np.testing.assert_array_equal(y[mask < 0], mask[mask < 0])
+    assert y[mask == 0].std() == pytest.approx(1, rel=0.1)
