@@ -16,6 +16,17 @@ class _Kind(Enum):
     WRITE = "write"
     COPY = "bulk copy"
     INIT = "initialisation"
+    # Asynchronous work is two uses: a start that follows what came before, and a wait that
+    # precedes what comes after. What happens in between is left to the simulator.
+    COPY_START = "asynchronous copy"
+    COPY_END = "wait for copies"
+    PRODUCT_START = "group product"
+    PRODUCT_END = "wait for products"
+
+
+_STARTS = _Kind.COPY_START, _Kind.PRODUCT_START
+_ENDS = _Kind.COPY_END, _Kind.PRODUCT_END
+_READS = _Kind.READ, _Kind.PRODUCT_START, _Kind.PRODUCT_END
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +40,7 @@ class _Use:
     @property
     def key(self) -> object:
         """All reads of an array have the same hazards, so one stands for the rest."""
-        return self.array if self.kind is _Kind.READ else self
+        return self.array if self.kind in _READS else self
 
 
 # The uses that no barrier has ordered yet.
@@ -47,9 +58,13 @@ def insert_barriers(kernel: ir.Kernel) -> ir.Kernel:
 def _is_hazard(earlier: _Use, later: _Use) -> bool:
     if earlier.array is not later.array or earlier.statement is later.statement:
         return False
+    if later.kind in _ENDS or (earlier.kind in _READS and later.kind in _READS):
+        return False
     match earlier.kind, later.kind:
-        case (_Kind.READ, _Kind.READ) | (_Kind.INIT, _Kind.INIT):
+        case (_Kind.INIT, _Kind.INIT) | (_Kind.COPY_END, _Kind.COPY_START):
             return False
+        case _Kind.WRITE | _Kind.COPY_END, _Kind.WRITE | _Kind.COPY_START:
+            return not earlier.array.disjoint
         case _Kind.COPY, _:  # whoever comes next awaits the signal
             return False
         case _Kind.INIT, _ if isinstance(later.statement, ir.BulkCopy) and earlier.branches:
@@ -61,6 +76,8 @@ def _touches(statement: ir.Statement) -> Iterator[tuple[ir.Shared, _Kind]]:
     match statement:
         case ir.Load(memory=ir.Shared() as array) | ir.AwaitSignal(signals=array):
             yield array, _Kind.READ
+        case ir.LoadMatrices(memory=array):
+            yield array, _Kind.READ
         case ir.Store(memory=ir.Shared() as array):
             yield array, _Kind.WRITE
         case ir.InitSignal(signals=array):
@@ -69,6 +86,27 @@ def _touches(statement: ir.Statement) -> Iterator[tuple[ir.Shared, _Kind]]:
             yield array, _Kind.READ
             for transfer in transfers:
                 yield transfer.destination, _Kind.COPY
+        case ir.AsyncCopy(transfer=transfer):
+            yield transfer.destination, _Kind.COPY_START
+        case ir.GroupMma():
+            for operand in ir.shared_operands(statement):
+                yield operand.memory, _Kind.PRODUCT_START
+
+
+def _awaited(kernel: ir.Kernel) -> dict[type[ir.Statement], list[tuple[ir.Shared, _Kind]]]:
+    """What each kind of wait touches: every array of the work that it could end."""
+    touched = dict.fromkeys(touch for each in ir.walk(kernel.body) for touch in _touches(each))
+    return {
+        wait: [(array, end) for array, kind in touched if kind is start]
+        for wait, start, end in (
+            (ir.AwaitCopies, _Kind.COPY_START, _Kind.COPY_END),
+            (ir.AwaitMma, _Kind.PRODUCT_START, _Kind.PRODUCT_END),
+        )
+    }
+
+
+def _hazards(pending: _Pending, uses: Iterable[_Use]) -> list[tuple[_Use, _Use]]:
+    return [(a, b) for b in uses for a in pending.values() if _is_hazard(a, b)]
 
 
 def _scope(barrier: ir.Barrier) -> Scope:
@@ -80,19 +118,25 @@ class _Placer:
         self._kernel = kernel
         self._uniformity = Uniformity(kernel)
         self._uses: dict[ir.Statement, list[_Use]] = {}
+        self._awaited = _awaited(kernel)
         self._collect(kernel.body, ())
 
     def place(self, body: ir.Body, pending: _Pending, control: Scope) -> tuple[ir.Body, _Pending]:
         """Guards a body that groups of `control` run together, and gives what it leaves pending."""
         placed: list[ir.Statement] = []
-        for statement in body:
+        for position, statement in enumerate(body):
             inner = Scope.THREAD
             if isinstance(statement, ir.For):
                 statement = self._close_loop(statement, control)
             elif isinstance(statement, ir.If):
                 inner = min(control, self._uniformity.of_control(statement))
             # A branch guards what it can itself. A loop does not, or it would wait on every trip.
-            exposed = [use for use in self._exposed(statement) if use.scope > inner]
+            exposed = self._exposed(statement)
+            if inner > Scope.THREAD and _hazards(pending, exposed):
+                # But if what follows needs a barrier too, one before the branch serves both.
+                later = _hazards(pending, self._exposed_in(body[position + 1 :]))
+                due = max((use.scope for _, use in later), default=Scope.THREAD)
+                exposed = [use for use in exposed if use.scope > inner or use.scope <= due]
             if exposed and (barrier := self._guard(pending, exposed, control)):
                 placed.append(barrier)
                 pending = self._after(barrier, pending)
@@ -120,7 +164,7 @@ class _Placer:
         return replace(loop, body=body)
 
     def _guard(self, pending: _Pending, uses: list[_Use], control: Scope) -> ir.Barrier | None:
-        hazards = [(a, b) for a in pending.values() for b in uses if _is_hazard(a, b)]
+        hazards = _hazards(pending, uses)
         if not hazards:
             return None
         earlier, later = max(hazards, key=lambda hazard: hazard[1].scope)
@@ -171,7 +215,7 @@ class _Placer:
                 after = self._after_all(body, pending)
                 return after if self._always_runs(statement) else pending | after
         if uses := self._uses.get(statement):
-            return pending | {use.key: use for use in uses}
+            return pending | {use.key: use for use in uses if use.kind not in _STARTS}
         return pending
 
     def _after_all(self, body: ir.Body, pending: _Pending) -> _Pending:
@@ -191,7 +235,7 @@ class _Placer:
                     self._collect(branch, (*branches, branch))
             elif isinstance(statement, ir.For):
                 self._collect(statement.body, branches)
-            for array, kind in _touches(statement):
+            for array, kind in self._awaited.get(type(statement)) or _touches(statement):
                 scope = Scope.WARP if one_warp or array.per_warp else Scope.BLOCK
                 use = _Use(array, kind, scope, statement, branches)
                 self._uses.setdefault(statement, []).append(use)

@@ -360,7 +360,8 @@ class Transfer:
 class TileTransfer:
     """The box at int32 `corner`, to a swizzled array from a row that is a multiple of 8.
 
-    Elements outside the source's extents arrive as zeros.
+    Elements outside the source's extents arrive as zeros. The corner's first coordinate is a
+    multiple of 16 bytes.
     """
 
     destination: Shared
@@ -446,6 +447,11 @@ class Kernel:
 def _footprint(array: Shared) -> int:
     unit = SWIZZLE_ROW * SWIZZLE_ROWS if array.swizzled else 128
     return -(-array.size * array.dtype.bytes // unit) * unit
+
+
+def shared_operands(mma: GroupMma) -> list[SharedOperand]:
+    operands = (operand for product in mma.products for operand in (product.a, product.b))
+    return [operand for operand in operands if isinstance(operand, SharedOperand)]
 
 
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:

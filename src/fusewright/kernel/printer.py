@@ -23,11 +23,15 @@ def show(kernel: ir.Kernel) -> str:
 
 def _declaration(memory: ir.Memory) -> str:
     array = f"{memory.name}: {memory.dtype}[{memory.size}]"
+    if isinstance(memory, ir.TileSource):
+        shape = f"extents={list(memory.extents)} strides={list(memory.strides)}"
+        return f"tile_source {array} {memory.access.value} {shape} box={list(memory.box)}"
     if isinstance(memory, ir.Parameter):
         return f"parameter {array} {memory.access.value}"
     assert isinstance(memory, ir.Shared)
     kind = "signals" if isinstance(memory, ir.Signals) else "shared"
-    return f"{kind} {array}" + " per_warp" * memory.per_warp
+    promises = " per_warp" * memory.per_warp + " disjoint" * memory.disjoint
+    return f"{kind} {array}{promises}" + " swizzled" * memory.swizzled
 
 
 def _number(element: float, dtype: DType) -> str:
@@ -73,9 +77,10 @@ class _Printer:
                 yield from self.body(statement.body)
             case ir.BulkCopy(signals=signals, slot=slot, transfers=transfers, cache=cache):
                 yield f"bulk_copy {self._element(signals, slot)}{_hints(cache=cache)}:"
-                for each in transfers:
-                    to = self._element(each.destination, each.to, each.count)
-                    yield f"{_INDENT}{to} = {self._element(each.source, each.start, each.count)}"
+                yield from (_INDENT + self._transfer(each) for each in transfers)
+            case ir.GroupMma(atom=atom, products=products):
+                yield f"group_mma {atom.name}:"
+                yield from (_INDENT + self._product(each) for each in products)
             case _:
                 yield self._action(statement)
 
@@ -104,6 +109,10 @@ class _Printer:
                 return f"lane_reduce({op.value}, {name(value)}, lanes={lanes})"
             case ir.Mma(atom=atom, a=a, b=b, c=c):
                 return f"mma({atom.name}, {name(a, b, c)})"
+            case ir.LoadMatrices(memory=memory, offset=offset, transposed=transposed):
+                return (
+                    f"load_matrices({self._element(memory, offset)})" + " transposed" * transposed
+                )
             case ir.Arrive(counters=counters, offset=offset, expected=expected):
                 return f"arrive({self._element(counters, offset)}, expected={expected})"
         raise NotImplementedError(type(statement).__name__)
@@ -123,11 +132,36 @@ class _Printer:
                 return f"init_signal {self._element(signals, slot)}"
             case ir.AwaitSignal(signals=signals, slot=slot, phase=phase):
                 return f"await_signal {self._element(signals, slot)} phase {self._name(phase)}"
+            case ir.AsyncCopy(transfer=transfer, valid=valid):
+                condition = "" if valid is None else f" if {self._name(valid)} else 0"
+                return f"async_copy {self._transfer(transfer)}{condition}"
+            case ir.CommitCopies():
+                return "commit_copies"
+            case ir.AwaitCopies(pending=pending):
+                return f"await_copies pending {pending}"
+            case ir.AwaitMma(pending=pending):
+                return f"await_mma pending {pending}"
             case ir.AwaitProducer():
                 return "await_producer"
             case ir.ReleaseConsumer():
                 return "release_consumer"
         raise NotImplementedError(type(statement).__name__)
+
+    def _transfer(self, transfer: ir.Transfer | ir.TileTransfer) -> str:
+        to = self._element(transfer.destination, transfer.to, transfer.count)
+        if isinstance(transfer, ir.TileTransfer):
+            return f"{to} = {transfer.source.name}.box({self._name(*transfer.corner)})"
+        return f"{to} = {self._element(transfer.source, transfer.start, transfer.count)}"
+
+    def _product(self, product: ir.GroupProduct) -> str:
+        total, assign = self._variable(product.accumulator), "=" if product.overwrites else "+="
+        return f"{total} {assign} {self._operand(product.a)} @ {self._operand(product.b)}"
+
+    def _operand(self, operand: ir.Value | ir.SharedOperand) -> str:
+        if isinstance(operand, ir.Value):
+            return self._name(operand)
+        start = self._element(operand.memory, operand.offset)
+        return f"transposed({start}, panel={operand.panel})" if operand.transposed else start
 
     def _name(self, *values: ir.Value) -> str:
         return ", ".join(

@@ -56,15 +56,20 @@ class Uniformity:
                     if result not in self._by_thread:
                         self._scopes[result] = self._define(statement)
                 case ir.Set(variable=variable, value=value):
-                    scope = min(control, self.of(value))
-                    if scope < self.of(variable):
-                        self._scopes[variable], self._changed = scope, True
+                    self._assign(variable, min(control, self.of(value)))
+                case ir.GroupMma(products=products):
+                    for product in products:
+                        self._assign(product.accumulator, Scope.THREAD)
                 case ir.If():
                     inner = min(control, self.of_control(statement))
                     self._visit(statement.then + statement.otherwise, inner)
                 case ir.For():
                     self._scopes[statement.counter] = self.of(statement.start)
                     self._visit(statement.body, min(control, self.of_control(statement)))
+
+    def _assign(self, variable: ir.Variable, scope: Scope) -> None:
+        if scope < self.of(variable):
+            self._scopes[variable], self._changed = scope, True
 
     def _define(self, statement: ir.Definition) -> Scope:
         table = self._evaluate(statement)

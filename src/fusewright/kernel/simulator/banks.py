@@ -20,17 +20,23 @@ class Banks:
         self.conflicts: Counter[str] = Counter()
 
     def access(
-        self, threads: Threads, access: ir.Load | ir.Store, offset: Array, width: int
+        self,
+        threads: Threads,
+        memory: ir.Memory,
+        offset: Array,
+        width: int,
+        alignment: int,
+        line: str,
     ) -> None:
         """A vector takes as many instructions as its alignment forces."""
         blocks, lanes = threads.grid.shape
         if offset.shape[1] == 1:  # a broadcast
             return
-        piece = access.memory.dtype.bytes
+        piece = memory.dtype.bytes
         addresses = offset.astype(np.int64) * piece
         if offset.shape[2] == 1:
             length = width * piece
-            piece = math.gcd(length, access.alignment * piece, _WIDEST_ACCESS_BYTES)
+            piece = math.gcd(length, alignment * piece, _WIDEST_ACCESS_BYTES)
             addresses = addresses + np.arange(0, length, piece)
         # A piece covers whole banks, so count in runs of banks: a phase has one lane for each.
         run_bytes = max(piece, self._width_bytes)
@@ -41,7 +47,7 @@ class Banks:
         phases = np.full((len(words), words.shape[2], lanes + -lanes % runs), -1)
         phases[..., :lanes] = words.transpose(0, 2, 1)
         if extra := _extra_wavefronts(phases.reshape(-1, runs)):
-            self.conflicts[access.line] += extra * (blocks // len(words))
+            self.conflicts[line] += extra * (blocks // len(words))
 
 
 def _extra_wavefronts(phases: Array) -> int:

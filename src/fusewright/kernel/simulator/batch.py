@@ -10,11 +10,14 @@ import numpy as np
 from fusewright.dtypes import Array
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
+from fusewright.kernel.simulator import collectives
 from fusewright.kernel.simulator.banks import Banks
-from fusewright.kernel.simulator.memory import GlobalStorage, SharedStorage, Storage
+from fusewright.kernel.simulator.groups import Groups
+from fusewright.kernel.simulator.memory import GlobalStorage, Storage
 from fusewright.kernel.simulator.ordering import Ordering
 from fusewright.kernel.simulator.phases import Phases
-from fusewright.kernel.simulator.survey import COPY_ALIGNMENT_BYTES, Survey
+from fusewright.kernel.simulator.shared import SharedStorage
+from fusewright.kernel.simulator.survey import MATRIX_ROW_BYTES, Survey
 from fusewright.kernel.simulator.threads import Threads
 
 
@@ -35,7 +38,8 @@ class Batch:
         self.launch, self.blocks = launch, blocks
         kernel, ordering, granules = launch.kernel, launch.ordering, launch.survey.granules
         self.phases = Phases(kernel, ordering, len(blocks))
-        self._shared = {
+        self.groups = Groups(ordering.numbering)
+        self.shared = {
             array: SharedStorage(array, granules.get(array, 1), ordering, self.phases, len(blocks))
             for array in kernel.shared
         }
@@ -43,13 +47,26 @@ class Batch:
     def load(self, threads: Threads, load: ir.Load, offset: Array) -> Array:
         value = self._storage(load.memory).load(threads, load, offset)
         if isinstance(load.memory, ir.Shared):
-            self.launch.banks.access(threads, load, offset, load.result.type.width)
+            width = load.result.type.width
+            self.launch.banks.access(threads, load.memory, offset, width, load.alignment, load.line)
         return value
+
+    def load_matrices(self, threads: Threads, load: ir.LoadMatrices, offset: Array) -> Array:
+        """Each row counts as read by the lane that names it."""
+        storage, width = self.shared[load.memory], MATRIX_ROW_BYTES // load.memory.dtype.bytes
+        rows = load.result.type.width * self.launch.kernel.lanes // width
+        namers = threads.only(list(range(rows)))
+        offset = np.broadcast_to(offset[:, :rows], (len(offset), rows, 1))
+        cells = storage.cells(storage.locate(namers, offset, width, width, load.line), width)
+        storage.check_read(namers, namers.select(cells), load.line, ir.Cache.DEFAULT)
+        self.launch.banks.access(namers, load.memory, offset, width, width, load.line)
+        return collectives.distribute_matrices(storage.gather(cells), transposed=load.transposed)
 
     def store(self, threads: Threads, store: ir.Store, offset: Array, value: Array) -> None:
         self._storage(store.memory).store(threads, store, offset, value)
         if isinstance(store.memory, ir.Shared):
-            self.launch.banks.access(threads, store, offset, store.value.type.width)
+            width, alignment = store.value.type.width, store.alignment
+            self.launch.banks.access(threads, store.memory, offset, width, alignment, store.line)
 
     def pass_barrier(self, threads: Threads, *, warp_only: bool) -> None:
         """For a block's barrier, any one of its warps stands for the rest."""
@@ -58,7 +75,7 @@ class Batch:
         ordering.synchronise(threads.grid[blocks, 0], warp_only=warp_only)
         self.phases.share(blocks, threads.warp if warp_only else None)
         if blocks.all():
-            for array, storage in self._shared.items():
+            for array, storage in self.shared.items():
                 if not warp_only:
                     storage.history.settle()
                 elif array.per_warp:
@@ -89,7 +106,7 @@ class Batch:
         self, threads: Threads, use: ir.InitSignal | ir.BulkCopy | ir.AwaitSignal, slot: Array
     ) -> Array:
         """Checks that each thread may use its slot, and gives the slots' numbers in `phases`."""
-        storage = self._shared[use.signals]
+        storage = self.shared[use.signals]
         cells = threads.select(storage.locate(threads, slot, 1, 1, use.line))
         if isinstance(use, ir.InitSignal):
             storage.check_write(threads, cells, use.line)
@@ -97,33 +114,8 @@ class Batch:
             storage.check_read(threads, cells, use.line, ir.Cache.DEFAULT)
         return self.phases.slots(threads, use.signals, slot)
 
-    def copy(self, threads: Threads, copy: ir.BulkCopy, values: Mapping[ir.Value, Array]) -> None:
-        slots = self.use_signal(threads, copy, values[copy.slot])
-        self.phases.start(threads, slots, copy.line)
-        for transfer in copy.transfers:
-            source = self.launch.parameters[transfer.source]
-            destination = self._shared[transfer.destination]
-            read = _copied_cells(source, threads, values[transfer.start], transfer.count, copy.line)
-            to = _copied_cells(destination, threads, values[transfer.to], transfer.count, copy.line)
-            source.check_read(threads, read, copy.line, copy.cache)
-            destination.receive(threads, to, slots, copy.line)
-            destination.rows[to] = source.rows.take(read, axis=0).reshape(*to.shape, -1)
-
     def _storage(self, memory: ir.Memory) -> Storage:
         if isinstance(memory, ir.Shared):
-            return self._shared[memory]
+            return self.shared[memory]
         assert isinstance(memory, ir.Parameter)
         return self.launch.parameters[memory]
-
-
-def _copied_cells(
-    storage: Storage, threads: Threads, offset: Array, count: int, line: str
-) -> Array:
-    alignment = COPY_ALIGNMENT_BYTES // storage.memory.dtype.bytes
-    if count % alignment:
-        raise KernelError(
-            f"the bulk copy at {line} moves {count} elements of {storage.memory.name}, "
-            f"which is not a multiple of {COPY_ALIGNMENT_BYTES} bytes"
-        )
-    first = storage.locate(threads, offset, count, alignment, line)
-    return storage.cells(threads.select(first), count)

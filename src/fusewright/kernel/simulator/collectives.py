@@ -11,6 +11,9 @@ from fusewright.kernel.atom import MmaAtom
 from fusewright.kernel.layout import Layout
 from fusewright.scalar import Op, evaluate
 
+_MATRIX_ROWS = 8
+_MATRIX_LANES = 32
+
 
 def _every_lane(value: Array, lanes: int) -> Array:
     if value.shape[1] == lanes:
@@ -33,18 +36,38 @@ def lane_reduce(op: Op, value: Array, dtype: DType, group: int, lanes: int) -> A
     return groups if group == lanes else np.repeat(groups, group, axis=1)
 
 
+def distribute_matrices(rows: Array, *, transposed: bool) -> Array:
+    """Hands out `[blocks, rows, elements]` as `LoadMatrices` does."""
+    blocks, count = len(rows), rows.shape[1] // _MATRIX_ROWS
+    matrices = rows.reshape(blocks, count, _MATRIX_ROWS, -1)
+    if transposed:
+        matrices = matrices.swapaxes(2, 3)
+    words = matrices.reshape(blocks, count, _MATRIX_LANES, -1)
+    return words.swapaxes(1, 2).reshape(blocks, _MATRIX_LANES, -1)
+
+
 def mma(atom: MmaAtom, a: Array, b: Array, c: Array, lanes: int) -> Array:
-    """Sums in float64, or int64, and rounds once."""
-    exact = np.float64 if atom.accumulator.is_float else np.int64
+    a, b = matrix(a, atom.a, atom.m, lanes), matrix(b, atom.b, atom.n, lanes)
+    return multiply_add(atom, a, b, c, lanes)
 
-    def transposed_matrix(fragment: Array, layout: Layout, rows: int) -> Array:
-        flat = _every_lane(fragment.astype(exact), lanes).reshape(len(fragment), -1)
-        return flat.take(_holders(layout, lanes), axis=1).reshape(len(fragment), atom.k, rows)
 
+def matrix(fragment: Array, layout: Layout, rows: int, lanes: int) -> Array:
+    """An operand's fragments as `[blocks, rows, k]`."""
+    flat = _every_lane(fragment, lanes).reshape(len(fragment), -1)
+    return flat.take(_holders(layout, lanes), axis=1).reshape(len(flat), -1, rows).swapaxes(1, 2)
+
+
+def multiply_add(atom: MmaAtom, a: Array, b: Array, c: Array | None, lanes: int) -> Array:
+    """`c + a @ b.T` as a run of `c` fragments. Floats round once, and integers wrap around."""
     with np.errstate(all="ignore"):
-        a, b = transposed_matrix(a, atom.a, atom.m), transposed_matrix(b, atom.b, atom.n)
-        product = (b.transpose(0, 2, 1) @ a).reshape(-1, atom.n * atom.m)
-        total = c.astype(exact) + product.take(_elements(atom.c, lanes), axis=1)
+        # Sums of products of 8-bit integers are exact in float64 too.
+        product = b.astype(np.float64) @ a.astype(np.float64).swapaxes(1, 2)
+        elements = _run_elements(atom.c, b.shape[1] // atom.n, lanes)
+        total = product.reshape(len(product), -1).take(elements, axis=1)
+        if not atom.accumulator.is_float:
+            total = total.astype(np.int64)
+        if c is not None:
+            total = total + c.astype(total.dtype)
         return np.asarray(total.astype(atom.accumulator.numpy))
 
 
@@ -53,6 +76,12 @@ def _elements(layout: Layout, lanes: int) -> Array:
     """Which element of the matrix each lane has in each place of its fragment."""
     lane, value = np.indices((lanes, layout.size // lanes))
     return np.asarray(layout(lane, value))
+
+
+@cache
+def _run_elements(layout: Layout, count: int, lanes: int) -> Array:
+    """The same for `count` matrices side by side."""
+    return np.hstack([_elements(layout, lanes) + n * layout.cosize for n in range(count)])
 
 
 @cache

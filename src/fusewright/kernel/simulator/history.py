@@ -39,10 +39,16 @@ class History:
             if not coherent and (stale := self._ordering.in_other_block(writers, ids)).any():
                 race = self._describe(stale, writers, "written", cells, ids, "read", now)
                 raise RaceError(f"{race}, which needs Cache.COHERENT")
-        self._log.append((threads, cells, now))
-        self._logged_cells += max(cells.size, _LEAST_CELLS_PER_READ)
-        if self._logged_cells > _MOST_LOGGED_CELLS:
-            self._enter_reads()
+        self._log_read(threads, cells, now)
+
+    def prolong_read(self, threads: Threads, cells: Array, line: str) -> None:
+        """A read that nothing has overwritten lasted until now."""
+        self._log_read(threads, cells, self._ordering.tick(line))
+
+    def prolong_write(self, threads: Threads, cells: Array, line: str) -> None:
+        """A write that nothing has touched lasted until now."""
+        self.writers[cells] = self._ordering.tick(line) + threads.ids[:, None]
+        self._has_recent_writes = True
 
     def write(self, threads: Threads, cells: Array, line: str, *, by_copy: bool = False) -> None:
         now, ids = self._ordering.tick(line), threads.ids[:, None]
@@ -71,6 +77,12 @@ class History:
     def settle_warp(self, warp: int) -> None:
         """One warp's reads are ordered before any write to their cells."""
         self._log = [read for read in self._log if read[0].warp != warp]
+
+    def _log_read(self, threads: Threads, cells: Array, now: int) -> None:
+        self._log.append((threads, cells, now))
+        self._logged_cells += max(cells.size, _LEAST_CELLS_PER_READ)
+        if self._logged_cells > _MOST_LOGGED_CELLS:
+            self._enter_reads()
 
     def _enter_reads(self) -> None:
         ordering = self._ordering

@@ -37,8 +37,11 @@ class Ordering:
         return stamps & ((1 << self.numbering.bits) - 1)
 
     def describe(self, stamp: int) -> str:
-        time, thread = divmod(abs(int(stamp)), 1 << self.numbering.bits)
-        return f"{self.numbering.describe(thread)} at {self._lines[time]}"
+        thread = abs(int(stamp)) % (1 << self.numbering.bits)
+        return f"{self.numbering.describe(thread)} at {self.line_of(stamp)}"
+
+    def line_of(self, stamp: int) -> str:
+        return self._lines[abs(int(stamp)) >> self.numbering.bits]
 
     def synchronise(self, members: Array, *, warp_only: bool) -> None:
         """Passes a barrier in the warps, or the blocks, that these threads belong to."""

@@ -9,6 +9,9 @@ from weakref import WeakKeyDictionary
 from fusewright.kernel import ir
 
 COPY_ALIGNMENT_BYTES = 16
+MATRIX_ROW_BYTES = 16
+
+_Part = ir.Transfer | ir.TileTransfer | ir.GroupProduct | ir.SharedOperand
 
 
 class Survey:
@@ -36,6 +39,16 @@ class Survey:
                 for transfer in transfers:
                     for memory in (transfer.source, transfer.destination):
                         self._moves(memory, COPY_ALIGNMENT_BYTES // memory.dtype.bytes)
+                    if isinstance(transfer, ir.TileTransfer):  # no cell straddles the edge
+                        self._moves(transfer.source, transfer.source.extents[0])
+            case ir.AsyncCopy(transfer=transfer):
+                for memory in (transfer.source, transfer.destination):
+                    self._moves(memory, transfer.count)
+            case ir.LoadMatrices(memory=memory):
+                self._moves(memory, MATRIX_ROW_BYTES // memory.dtype.bytes)
+            case ir.GroupMma():
+                for operand in ir.shared_operands(statement):
+                    self._moves(operand.memory, ir.SWIZZLE_UNIT // operand.memory.dtype.bytes)
             case ir.Arrive(counters=counters):
                 self._moves(counters, 1)
                 self.changed.add(counters)
@@ -85,10 +98,10 @@ def _bodies(statement: ir.Statement) -> tuple[ir.Body, ...]:
     return (statement.body,) if isinstance(statement, ir.For) else ()
 
 
-def _values(holder: ir.Statement | ir.Transfer) -> Iterator[ir.Value]:
+def _values(holder: ir.Statement | _Part) -> Iterator[ir.Value]:
     for field in vars(holder).values():
         for part in field if isinstance(field, tuple) else (field,):
             if isinstance(part, ir.Value):
                 yield part
-            elif isinstance(part, ir.Transfer):
+            elif isinstance(part, _Part):
                 yield from _values(part)

@@ -52,6 +52,17 @@ class Threads:
             return self
         return replace(self, mask=mask) if mask.any() else None
 
+    def among(self, chosen: Array) -> Threads | None:
+        """Like `where`, with one flag for each active thread."""
+        mask = np.zeros(self.grid.shape, bool)
+        mask[self.active] = chosen
+        return self.where(mask)
+
+    def only(self, lanes: list[int]) -> Threads:
+        """Some lanes of whole warps, as if they were all that a warp has."""
+        mask = None if self.mask is None else self.mask[:, :1]
+        return Threads(self.warp, self.grid[:, lanes], mask)
+
     @cached_property
     def active(self) -> Array:
         return np.broadcast_to(True if self.mask is None else self.mask, self.grid.shape)

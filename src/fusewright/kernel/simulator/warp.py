@@ -10,8 +10,10 @@ import numpy as np
 from fusewright.dtypes import Array
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.kernel.simulator import collectives
+from fusewright.kernel.simulator import collectives, copies
 from fusewright.kernel.simulator.batch import Batch
+from fusewright.kernel.simulator.products import GroupProducts
+from fusewright.kernel.simulator.registers import Registers
 from fusewright.kernel.simulator.threads import Threads
 from fusewright.scalar import evaluate
 
@@ -32,8 +34,6 @@ class AtSignal:
 
 Wait = AtBarrier | AtSignal
 
-_NOBODY = np.zeros((1, 1), bool)
-
 
 class Warp:
     def __init__(self, batch: Batch, number: int) -> None:
@@ -49,8 +49,9 @@ class Warp:
         grid = self._numbering.ids(batch.blocks, number)
         self._all = Threads(number, grid, None if self._exists.all() else self._exists)
         self._values: dict[ir.Value, Array] = {}
-        self._variables: dict[ir.Variable, Array] = {}
-        self._unset: dict[ir.Variable, Array] = {}  # only where some threads have set it
+        self._registers = Registers(self._numbering)
+        self._products = GroupProducts(batch, self._registers)
+        self._copies = copies.AsyncCopies(batch)
         # The threads that have yet to pass AwaitProducer.
         self._early = self._all if batch.launch.survey.awaits_producer else None
 
@@ -58,6 +59,8 @@ class Warp:
         """Yields at a block's barrier, and at a signal that has not completed."""
         body = self._launch.kernel.body
         yield from self._run(body, self._all)
+        self._copies.check_finished()
+        self._products.check_finished()
         if self._early is not None:
             line = next(each.line for each in ir.walk(body) if isinstance(each, ir.AwaitProducer))
             thread = self._numbering.describe(self._early.ids[0])
@@ -117,8 +120,9 @@ class Warp:
             case ir.Load():
                 self._note_read(statement.memory, threads)
                 return self._batch.load(threads, statement, values[statement.offset])
-            case ir.Get():
-                return self._get(statement, threads)
+            case ir.Get(variable=variable):
+                self._products.check_idle(threads, variable, "read", statement.line)
+                return self._registers.get(threads, variable, statement.line)
             case ir.MergeBits(word=word, mask=mask, fill=fill):
                 return np.asarray(values[word] & np.uint32(mask) ^ np.uint32(fill))
             case ir.Position(place=place):
@@ -134,6 +138,8 @@ class Warp:
         match statement:
             case ir.Mma(atom=atom, a=a, b=b, c=c):
                 return collectives.mma(atom, values[a], values[b], values[c], self._lanes)
+            case ir.LoadMatrices(offset=offset):
+                return self._batch.load_matrices(threads, statement, values[offset])
             case ir.LaneReduce(op=op, value=value, lanes=group):
                 return collectives.lane_reduce(op, values[value], dtype, group, self._lanes)
             case ir.LaneRead(value=value, lane=lane):
@@ -150,8 +156,9 @@ class Warp:
     def _act(self, statement: ir.Statement, threads: Threads) -> None:
         values = self._values
         match statement:
-            case ir.Set():
-                self._set(statement.variable, values[statement.value], threads)
+            case ir.Set(variable=variable, value=value):
+                self._products.check_idle(threads, variable, "set", statement.line)
+                self._registers.set(threads, variable, values[value])
             case ir.Store(memory=memory, offset=offset, value=value):
                 self._check_may_store(memory, threads, statement.line)
                 self._batch.store(threads, statement, values[offset], values[value])
@@ -161,35 +168,27 @@ class Warp:
             case ir.BulkCopy(transfers=transfers):
                 for transfer in transfers:
                     self._note_read(transfer.source, threads)
-                self._batch.copy(threads, statement, values)
+                copies.bulk_copy(self._batch, threads, statement, values)
+            case ir.AsyncCopy(transfer=transfer):
+                if readers := copies.threads_that_read(threads, statement, values):
+                    self._note_read(transfer.source, readers)
+                self._copies.start(threads, statement, values)
+            case ir.CommitCopies():
+                self._copies.commit(threads)
+            case ir.AwaitCopies():
+                self._copies.wait(threads, statement)
+            case ir.GroupMma():
+                self._require_whole(threads, np.ones_like(self._exists), statement)
+                self._products.start(threads, statement, values)
+            case ir.AwaitMma():
+                self._require_whole(threads, np.ones_like(self._exists), statement)
+                self._products.wait(threads, statement)
             case ir.AwaitProducer():
                 self._early = self._early and self._early.where(~threads.active)
             case ir.Prefetch() | ir.ReleaseConsumer():
                 pass
             case _:
                 raise NotImplementedError(type(statement).__name__)
-
-    def _get(self, get: ir.Get, threads: Threads) -> Array:
-        value = self._variables.get(get.variable)
-        if value is not None and get.variable not in self._unset:
-            return value
-        thread = threads.first(self._unset.get(get.variable, ~_NOBODY))
-        if value is None or thread is not None:
-            who = self._numbering.describe(thread or 0)
-            raise KernelError(f"a variable is uninitialised when read by {who} at {get.line}")
-        return value
-
-    def _set(self, variable: ir.Variable, value: Array, threads: Threads) -> None:
-        old = self._variables.get(variable)
-        if threads.mask is None:
-            self._unset.pop(variable, None)
-        elif old is None:
-            self._unset[variable] = ~threads.mask
-        else:
-            value = np.where(threads.mask[..., None], value, old)
-            if variable in self._unset:
-                self._unset[variable] = self._unset[variable] & ~threads.mask
-        self._variables[variable] = value
 
     def _first_early(self, threads: Threads) -> int | None:
         return None if self._early is None else threads.first(self._early.active)
