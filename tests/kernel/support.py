@@ -9,7 +9,19 @@ import pytest
 from fusewright import lang
 from fusewright.dtypes import DType
 from fusewright.errors import KernelError
+from fusewright.kernel import ir
 from fusewright.kernel.simulator import simulate
+
+_WORDS = {
+    ir.InitSignal: "init",
+    ir.BulkCopy: "copy",
+    ir.AwaitSignal: "await",
+    ir.AsyncCopy: "async",
+    ir.AwaitCopies: "land",
+    ir.LoadMatrices: "read",
+    ir.GroupMma: "multiply",
+    ir.AwaitMma: "finish",
+}
 
 
 def tracing(chip, *, warps=2, blocks=3):
@@ -45,6 +57,26 @@ def fault(kernel, pattern, **given):
     with pytest.raises(KernelError, match=f"^kernel probe: .*{pattern}") as caught:
         run(kernel, **given)
     return str(caught.value)
+
+
+def outline(body):
+    """The uses of shared memory, the barriers and the control flow around them."""
+    words = []
+    for statement in body:
+        match statement:
+            case ir.Load(memory=ir.Shared()):
+                words.append("read")
+            case ir.Store(memory=ir.Shared()):
+                words.append("write")
+            case ir.Barrier(warp_only=warp_only):
+                words.append("WARP" if warp_only else "BLOCK")
+            case ir.If(then=then, otherwise=otherwise):
+                words.append(f"if({outline(then)}{' | ' * bool(otherwise)}{outline(otherwise)})")
+            case ir.For():
+                words.append(f"for({outline(statement.body)})")
+            case _ if type(statement) in _WORDS:
+                words.append(_WORDS[type(statement)])
+    return " ".join(words)
 
 
 def lines_in(message):

@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from kernel.support import fault, here, ints, lines_in, run, shared_ints, tracing
+from kernel.support import fault, here, ints, lines_in, outline, run, shared_ints, tracing
 
 from fusewright import lang
 from fusewright.dtypes import DType
@@ -12,28 +12,6 @@ from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.kernel.barriers import insert_barriers
 from fusewright.scalar import Op
-
-_WORDS = {ir.InitSignal: "init", ir.BulkCopy: "copy", ir.AwaitSignal: "await"}
-
-
-def outline(body):
-    """The uses of shared memory, the barriers and the control flow around them."""
-    words = []
-    for statement in body:
-        match statement:
-            case ir.Load(memory=ir.Shared()):
-                words.append("read")
-            case ir.Store(memory=ir.Shared()):
-                words.append("write")
-            case ir.Barrier(warp_only=warp_only):
-                words.append("WARP" if warp_only else "BLOCK")
-            case ir.If(then=then, otherwise=otherwise):
-                words.append(f"if({outline(then)}{' | ' * bool(otherwise)}{outline(otherwise)})")
-            case ir.For():
-                words.append(f"for({outline(statement.body)})")
-            case _ if type(statement) in _WORDS:
-                words.append(_WORDS[type(statement)])
-    return " ".join(words)
 
 
 def _check(trace, expected):
@@ -261,6 +239,65 @@ def test_a_copy_in_another_branch_waits_for_the_initialisation(chip):
         full.wait(0)
         tile.load(0)
     _check(trace, "if(init) BLOCK if(copy) await read")
+
+
+def test_stores_to_a_disjoint_array_need_none(chip):
+    with tracing(chip) as trace:
+        tile = shared_ints(3 * trace.threads, disjoint=True)
+        with lang.loop(0, 2):
+            tile.store(lang.thread(), 1)
+            with lang.when(lang.thread() % 2 < 1):
+                tile.store(trace.threads + lang.thread(), 2)
+                tile.store(2 * trace.threads + lang.thread(), 3)
+            tile.load(lang.thread() ^ (trace.threads - 1))
+    _check(trace, "for(BLOCK write if(write write) BLOCK read)")
+
+
+@pytest.mark.parametrize(
+    ("steps", "disjoint", "expected"),
+    [
+        ("write async land read", False, "write BLOCK async land BLOCK read"),
+        ("write async land read", True, "write async land BLOCK read"),
+        ("write read async read land", True, "write BLOCK read BLOCK async read land"),
+        ("async land async land read", False, "async land async land BLOCK read"),
+        ("async land write", False, "async land BLOCK write"),
+        ("async land write", True, "async land write"),
+    ],
+)
+def test_a_copy_follows_at_its_start_and_precedes_at_its_wait(chip, steps, disjoint, expected):
+    with tracing(chip) as trace:
+        x, tile = ints("x", 1), shared_ints(2 * trace.threads, disjoint=disjoint)
+        for step in steps.split():
+            if step == "write":
+                tile.store(lang.thread(), 1)
+            elif step == "async":
+                lang.copy_async(lang.Transfer(tile, trace.threads + lang.thread(), x, 0, 1))
+                lang.commit_copies()
+            elif step == "land":
+                lang.await_copies()
+            else:
+                tile.load(0 if "write" in steps else trace.threads)
+    _check(trace, expected)
+
+
+def test_one_barrier_serves_a_branch_and_what_follows(chip):
+    with tracing(chip) as trace:
+        tile = Tile(trace)
+        tile.write()
+        with lang.when(lang.block() < 1):
+            tile.read()
+        tile.read()
+    _check(trace, "write BLOCK if(read) read")
+
+
+@pytest.mark.parametrize("uniform", [lang.warp, lambda: lang.lane_read(_loaded(lang.thread()), 0)])
+def test_a_warps_hazard_inside_a_branch_that_warps_take_whole(chip, uniform):
+    with tracing(chip) as trace:
+        tile = Tile(trace, per_warp=True)
+        with lang.when(uniform() < 1):
+            tile.write()
+            tile.read()
+    _check(trace, "if(write WARP read)")
 
 
 def test_random_kernels_have_no_races(chip):

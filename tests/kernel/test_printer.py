@@ -8,19 +8,22 @@ from fusewright.scalar import Op
 from fusewright.target.chips import named_chip
 
 EXPECTED = """\
-kernel probe(blocks=3, threads=64, lanes=32, resident_blocks=1):
+kernel probe(blocks=3, threads=128, lanes=32, resident_blocks=1):
   parameter x: i32[64] constant
   parameter y: f32[8] write
   parameter count: u32[1] write
+  tile_source z: f16[4096] read extents=[64, 64] strides=[1, 64] box=[64, 8]
   shared tile: i32[64]
   signals full: u64[1]
   shared own: i32[2] per_warp
+  shared panel: f16[4096] disjoint swizzled
   %0: i32 = thread
   %1: bool = eq(%0, 0)
   if %1:
     init_signal full[0]
     bulk_copy full[0] stream:
       tile[0 +: 64] = x[0 +: 64]
+      panel[0 +: 512] = z.box(0, -8)
   else:
     %2: i32 = block
     prefetch x[%2]
@@ -48,7 +51,16 @@ kernel probe(blocks=3, threads=64, lanes=32, resident_blocks=1):
   %15: f32 = lane_reduce(max, %14, lanes=8)
   %16: f32 = lane_read(%15, lane=3)
   y[4] = %16 align 4
-  barrier warp"""
+  barrier warp
+  barrier block
+  async_copy tile[0 +: 4] = x[8 +: 4] if %1 else 0
+  commit_copies
+  await_copies pending 1
+  %17: f16x8 = load_matrices(panel[%0]) transposed
+  group_mma wgmma.mma_async.sync.aligned.m64nNk16.f32.f16.f16:
+    $0 = panel[0] @ panel[16]
+    $0 += %17 @ transposed(panel[0], panel=512)
+  await_mma pending 0"""
 
 
 def _kinds(base):
@@ -57,7 +69,7 @@ def _kinds(base):
 
 def test_every_statement_prints():
     chip = named_chip("sm_90")
-    with tracing(chip) as trace:
+    with tracing(chip, warps=4) as trace:
         x, y = (
             ints("x", 64, lang.Access.CONSTANT),
             lang.parameter("y", DType.F32, 8, ir.Access.WRITE),
@@ -65,9 +77,13 @@ def test_every_statement_prints():
         count = lang.parameter("count", DType.U32, 1, ir.Access.WRITE)
         tile, full = shared_ints(64), lang.Signals("full", 1)
         shared_ints(2, "own", per_warp=True)
+        panel = lang.shared("panel", DType.F16, 4096, disjoint=True, swizzled=True)
+        shape = {"extents": (64, 64), "strides": (1, 64), "box": (64, 8)}
+        z = lang.tile_source("z", DType.F16, 4096, ir.Access.READ, **shape)
+        box = lang.TileTransfer(panel, 0, z, (0, -8))
         with lang.when(lang.thread().eq(0)):
             full.init(0)
-            full.copy(0, [lang.Transfer(tile, 0, x, 0, 64)], lang.Cache.STREAM)
+            full.copy(0, [lang.Transfer(tile, 0, x, 0, 64), box], lang.Cache.STREAM)
         with lang.otherwise():
             x.prefetch(lang.block())
         lang.await_producer()
@@ -83,5 +99,14 @@ def test_every_statement_prints():
             pass
         y.store(4, lang.lane_read(lang.lane_reduce(Op.MAX, y.load(0) * 0.5, 8), 3), alignment=4)
         lang.barrier(warp_only=True)
+        lang.copy_async(lang.Transfer(tile, 0, x, 8, 4), lang.thread().eq(0))
+        lang.commit_copies()
+        lang.await_copies(1)
+        a = lang.load_matrices(panel, lang.thread(), 4, transposed=True)
+        operands = (lang.SharedOperand(panel, offset) for offset in (0, 16))
+        first = lang.GroupProduct(total, *operands, overwrites=True)
+        second = lang.GroupProduct(total, a, lang.SharedOperand(panel, 0, True, 512))
+        lang.group_mma(chip.group_atoms[0], [first, second])
+        lang.await_mma()
     assert {type(each) for each in ir.walk(trace.kernel.body)} == _kinds(ir.Statement)
     assert show(trace.kernel) == EXPECTED

@@ -103,7 +103,8 @@ def test_a_store_to_a_read_only_parameter(chip, access):
         ints("x", trace.threads).store(lang.thread(), 7)
     assert set(run(trace.kernel)["x"]) == {7}
     with tracing(chip, blocks=1) as trace:
-        ints("x", trace.threads, access).store(lang.thread(), 7)
+        x, at = ints("x", trace.threads, access), lang.thread().ir
+        trace.add(ir.Store, x.memory, at, 1, at)  # the language itself would refuse
     fault(trace.kernel, rf"x\[0\] is written .* access is {access.name}")
 
 

@@ -104,14 +104,15 @@ def test_mma_multiplies_by_the_atoms_layouts(atom, lanes):
 
     with tracing(replace(named_chip("sm_90"), lanes=lanes, atoms=(atom,)), warps=1) as trace:
         a = lang.parameter("a", atom.operand, 3 * atom.m * atom.k, READ)
-        b = lang.parameter("b", atom.operand, atom.n * atom.k, READ)
+        b = lang.parameter("b", atom.operands[1], atom.n * atom.k, READ)
         c = lang.parameter("c", atom.accumulator, 3 * atom.m * atom.n, WRITE)
         own_a = a.load(offsets(atom.a) + lang.block() * (atom.m * atom.k))
         at = offsets(atom.c) + lang.block() * (atom.m * atom.n)
         c.store(at, lang.mma(atom, own_a, b.load(offsets(atom.b)), c.load(at)))
     shapes = (3, atom.k, atom.m), (atom.k, atom.n), (3, atom.n, atom.m)
     random = np.random.default_rng(0)
-    a, b, c = (random.integers(-8, 8, shape) for shape in shapes)
+    least = [0 if dtype is DType.U8 else -8 for dtype in (*atom.operands, atom.accumulator)]
+    a, b, c = (random.integers(low, 8, shape) for low, shape in zip(least, shapes, strict=True))
     result = run(trace.kernel, a=a.ravel(), b=b.ravel(), c=c.ravel())
     assert_array_equal(result["c"], (c + np.einsum("bkm,kn->bnm", a, b)).ravel())
 
