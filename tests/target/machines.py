@@ -118,3 +118,10 @@ def random_bits(dtype, count, seed=0):
     """Every bit pattern is as likely as any other."""
     raw = np.random.default_rng(seed).integers(0, 256, count * dtype.bytes, np.uint8)
     return raw > 127 if dtype is DType.BOOL else raw.view(dtype.numpy)
+
+
+def swizzled(array):
+    """Its elements in a row, with the 128-byte swizzle, which is its own inverse."""
+    units = np.ascontiguousarray(array).reshape(-1, 8, 16 // array.itemsize)
+    rows = np.arange(len(units))[:, None]
+    return units[rows, np.arange(8) ^ rows % 8].ravel()

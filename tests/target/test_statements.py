@@ -157,7 +157,8 @@ def test_what_a_chip_lacks_is_refused_with_its_line():
         zero = lang.literal(0, DType.F16)
         lang.mma(hopper.atoms[0], zero, zero, 0)
     with lang.tracing("shifting", hopper, blocks=1, threads=32) as shifting:
-        lang.compute(Op.SHL, lang.literal(1, DType.F32), 1)
+        one = lang.literal(1, DType.F32).ir
+        shifting.define(ir.Compute, one.type, Op.SHL, (one, one))  # the language would refuse it
     here, large = (
         r"test_statements.py:\d+: in kernel \w+: ",
         ir.Shared("a", DType.U8, 1 << 18, False),

@@ -37,7 +37,8 @@ class Matvec:
         if contraction is None or not _suits(nest, contraction):
             return None
         dtypes = {term.vector.dtype for term in contraction.terms}
-        atom = next((a for a in chip.atoms if dtypes == {a.operand} and Tiling(a).works), None)
+        atoms = (atom for atom in chip.atoms if atom.operand.bits == 16)
+        atom = next((a for a in atoms if dtypes == {a.operand} and Tiling(a).works), None)
         packing = pack(contraction, Tiling(atom)) if atom else None
         if atom is None or packing is None:
             return None

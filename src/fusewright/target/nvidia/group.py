@@ -23,6 +23,20 @@ def uses_groups(kernel: ir.Kernel) -> bool:
     return any(isinstance(each, ir.GroupMma | ir.AwaitMma) for each in ir.walk(kernel.body))
 
 
+def waits_after_work(body: ir.Body) -> set[ir.Statement]:
+    """The waits with arithmetic before them to hide. ptxas would rather wait first."""
+    found: set[ir.Statement] = set()
+    has_worked = False
+    for statement in ir.walk(body):
+        if isinstance(statement, ir.Compute):
+            has_worked |= statement.result.type.dtype.is_float
+        elif isinstance(statement, ir.GroupMma | ir.AwaitMma):
+            if has_worked and isinstance(statement, ir.AwaitMma):
+                found.add(statement)
+            has_worked = False
+    return found
+
+
 class Accumulator:
     """A variable as single registers, which products update in place while they are in flight."""
 

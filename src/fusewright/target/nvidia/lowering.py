@@ -28,6 +28,7 @@ class NvidiaLowering(Lowering):
         self._fenced = hazards.fenced_barriers(kernel.body)
         self._written = hazards.written_before_copies(kernel.body)
         self._overwriting = hazards.overwriting_batches(kernel.body)
+        self._pinned = group.waits_after_work(kernel.body)
         batches = [each for each in ir.walk(kernel.body) if isinstance(each, ir.GroupMma)]
         totals = dict.fromkeys(p.accumulator for batch in batches for p in batch.products)
         self._accumulators = {each: group.Accumulator(self.builder, each.type) for each in totals}
@@ -167,6 +168,8 @@ class NvidiaLowering(Lowering):
             case ir.GroupMma():
                 self._start_products(statement)
             case ir.AwaitMma() if self.chip.group_atoms:
+                if statement in self._pinned:
+                    ptx.effect(builder, ptx.SCHEDULING_FENCE)
                 ptx.effect(builder, ptx.AWAIT_PRODUCTS.format(pending=statement.pending))
             case _:
                 raise self.lacks(statement)

@@ -58,6 +58,7 @@ LOAD_MATRICES = "ldmatrix.sync.aligned.m8n8.x{count}{transpose}.shared.b16"
 GROUP_FENCE = "wgmma.fence.sync.aligned;"
 COMMIT_PRODUCTS = "wgmma.commit_group.sync.aligned;"
 AWAIT_PRODUCTS = "wgmma.wait_group.sync.aligned {pending};"
+SCHEDULING_FENCE = "pmevent 0;"  # only a profiler sees it, but ptxas moves no work across it
 TO_FLOAT8_PAIR = "cvt.rn.satfinite.{type}x2.f32 $0, $2, $1;"
 FROM_FLOAT8_PAIR = "cvt.rn.f16x2.{type}x2 $0, $1;"
 

@@ -1,0 +1,260 @@
+"""Products by a group of warps: their results, and what ptxas makes of their loops."""
+
+import re
+
+import numpy as np
+import ptxas
+import pytest
+from target.machines import (
+    WARP_MACHINES,
+    machine_named,
+    operand_names,
+    sink,
+    small_integers,
+    source,
+    swizzled,
+)
+
+from fusewright import lang
+from fusewright.dtypes import DType
+from fusewright.errors import KernelError
+from fusewright.lang import Access, GroupProduct, SharedOperand
+from fusewright.scalar import Op
+from fusewright.target.chips import named_chip
+from fusewright.target.compile import generate
+
+HOPPER = named_chip("sm_90")
+F16, BF16, INT8 = HOPPER.group_atoms[:3]
+STEPS = 4  # of an instruction's k in a swizzle row
+
+
+@pytest.fixture(params=WARP_MACHINES)
+def machine(request):
+    made = machine_named(request.param)
+    if not made.chip.group_atoms:
+        pytest.skip("needs group products")
+    return made
+
+
+def staged(dtype, size):
+    """The next parameter, copied to shared memory as it is."""
+    x, tile, run = (
+        source(dtype, size),
+        lang.shared("tile", dtype, size, swizzled=True),
+        16 // dtype.bytes,
+    )
+    with lang.loop(lang.thread() * run, size, 128 * run) as at:
+        tile.store(at, x.load(at, run, alignment=run), alignment=run)
+    return tile
+
+
+def in_panels(matrix):
+    """64 columns of the transpose after another."""
+    padded = np.pad(matrix, ((0, -len(matrix) % 64), (0, 0)))
+    return padded.reshape(-1, 64, 64).swapaxes(1, 2)
+
+
+def places(layout, count, stride):
+    """Where `count` fragments, side by side, lie in rows of `stride`. A warp has 16 rows."""
+    found = [layout(lang.lane(), value) for value in range(layout.size // 32)]
+    first = lang.join([(lang.warp() * 16 + at % 16) * stride + at // 16 for at in found])
+    return [first + each * layout.size // 16 for each in range(count)]
+
+
+def store_result(atom, total, columns, rows=64):
+    y, values = sink(atom.warp.accumulator, rows * columns), total.get()
+    for index, at in enumerate(places(atom.warp.c, columns // 8, columns)):
+        y.store(at, values[4 * index : 4 * index + 4])
+
+
+@pytest.mark.parametrize(
+    ("atom", "columns", "a_form", "b_form"),
+    [
+        *((atom, 16, "rows", "rows") for atom in HOPPER.group_atoms),
+        *((atom, 48, "registers", "rows") for atom in (F16, INT8, HOPPER.group_atoms[-2])),
+        (F16, 8, "rows", "rows"),
+        (F16, 256, "rows", "rows"),
+        (F16, 24, "panels", "rows"),
+        (F16, 40, "rows", "panels"),
+        (BF16, 128, "registers", "panels"),
+        (BF16, 200, "panels", "panels"),
+    ],
+    ids=lambda each: operand_names(each.warp) if hasattr(each, "warp") else str(each),
+)
+def test_a_group_multiplies_in_its_layouts(machine, atom, columns, a_form, b_form):
+    warp, depth = atom.warp, STEPS * atom.warp.k
+    a, b = map(small_integers, warp.operands, [(64, depth), (columns, depth)], [1, 2])
+    inputs = [
+        x.ravel() if form == "registers" else swizzled(in_panels(x) if form == "panels" else x)
+        for x, form in ((a, a_form), (b, b_form))
+    ]
+
+    def operands(data, form):
+        dtype = DType.of(data.dtype)
+        if form == "registers":
+            return list(map(source(dtype, data.size).load, places(warp.a, STEPS, depth)))
+        tile, starts = staged(dtype, data.size), range(0, depth, warp.k)
+        if form == "panels":
+            return [SharedOperand(tile, k * 64, transposed=True, panel=64 * 64) for k in starts]
+        return [SharedOperand(tile, k) for k in starts]
+
+    with lang.tracing("product", machine.chip, blocks=1, threads=128) as trace:
+        pairs = enumerate(zip(*map(operands, inputs, (a_form, b_form)), strict=True))
+        total = lang.Variable(lang.spread(99, warp.accumulator, columns // 2))
+        lang.group_mma(atom, [GroupProduct(total, *both, overwrites=k == 0) for k, both in pairs])
+        lang.await_mma()
+        store_result(atom, total, columns)
+    wanted = a.astype(np.float64) @ b.astype(np.float64).T
+    assert machine.run(trace.kernel, *inputs)[-1].tolist() == wanted.ravel().tolist()
+
+
+def pipeline(columns, copier, tiles=5):
+    """Two groups multiply 128 rows by `columns` rows, in three stages that hold both."""
+    rows, depth = 128 + columns, 64 * tiles
+    with lang.tracing("pipeline", HOPPER, blocks=1, threads=256) as trace:
+        stages, thread = (
+            lang.shared("stages", DType.F16, 3 * rows * 64, swizzled=True),
+            lang.thread(),
+        )
+        if copier == "engine":
+            shape = {"extents": (depth, rows), "strides": (1, depth), "box": (64, 32)}
+            x = lang.tile_source("x", DType.F16, rows * depth, Access.READ, **shape)
+            arrived = lang.Signals("arrived", 3)
+            with lang.when(thread.eq(0)):
+                for slot in range(3):
+                    arrived.init(slot)
+        else:
+            x = source(DType.F16, rows * depth)
+
+        def fetch(k):
+            tops, stage = range(0, rows, 32), k % 3 * rows
+            if copier == "engine":
+                with lang.when(thread.eq(0) & (k < tiles)):
+                    boxes = [
+                        lang.TileTransfer(stages, (stage + top) * 64, x, (k * 64, top))
+                        for top in tops
+                    ]
+                    arrived.copy(k % 3, boxes)
+                return
+            with lang.when(k < tiles):
+                for row in (top + thread // 8 for top in tops):
+                    to, start = (stage + row) * 64 + (thread ^ row) % 8 * 8, row * depth + k * 64
+                    lang.copy_async(lang.Transfer(stages, to, x, start + thread % 8 * 8, 8))
+            lang.commit_copies()
+
+        fetch(0)
+        fetch(1)
+        total = lang.Variable(lang.spread(0, DType.F32, columns // 2))
+        with lang.loop(0, tiles) as k:
+            if copier == "engine":
+                arrived.wait(k % 3, k // 3)
+            else:
+                lang.await_copies(1)
+                lang.barrier()
+            starts = [(k % 3 * rows + top) * 64 for top in (thread // 128 * 64, 128)]
+            pairs = [
+                [SharedOperand(stages, at + 16 * step) for at in starts] for step in range(STEPS)
+            ]
+            lang.group_mma(F16, [GroupProduct(total, *both) for both in pairs])
+            lang.await_mma(1)
+            lang.barrier()
+            fetch(k + 2)
+        lang.await_mma()
+        lang.await_copies()
+        store_result(F16, total, columns, rows=128)
+    return trace.kernel
+
+
+@pytest.mark.parametrize("copier", ["engine", "threads"])
+def test_products_stay_in_flight_across_a_loop(machine, copier):
+    x = small_integers(DType.F16, (128 + 64, 5 * 64))
+    wanted = x[:128].astype(np.float64) @ x[128:].astype(np.float64).T
+    assert machine.run(pipeline(64, copier), x.ravel())[-1].tolist() == wanted.ravel().tolist()
+
+
+def listing_of(kernel):
+    return ptxas.disassemble(generate([kernel], HOPPER)[0].assembly, "sm_90")
+
+
+def lines_with(listing, text):
+    return [place for place, line in enumerate(listing) if text in line]
+
+
+@pytest.mark.parametrize(("copier", "fences"), [("engine", 0), ("threads", 1)])
+def test_a_main_loop_has_uniform_descriptors_and_only_the_fences_it_needs(copier, fences):
+    kernel = pipeline(256, copier, tiles=64)
+    ptx, listing = generate([kernel], HOPPER)[0].assembly, listing_of(kernel)
+    assert ".target sm_90a" in ptx and ".extern .shared .align 1024" in ptx
+    assert ptx.count("prefetch.tensormap") == (copier == "engine")
+    assert ptx[ptx.index("nounroll") :].count("fence.proxy.async") == fences
+    (start,), (stop, _) = (
+        lines_with(listing, "WARPGROUP.ARRIVE"),
+        lines_with(listing, "DEPBAR.LE gsb0"),
+    )
+    batch = listing[start:stop]
+    assert [line.split()[1] for line in batch if "HGMMA" in line] == ["R24,"] * STEPS
+    assert not lines_with(batch, "R2UR")
+    assert not [line for line in batch if re.search(r"MOV\S* R\d+, (RZ, RZ, )?R\d", line)]
+
+
+def looping(body, accumulators=2, width=64):
+    with lang.tracing("looping", HOPPER, blocks=1, threads=128) as trace:
+        tile = staged(DType.F16, 1 << 14)
+        totals = [lang.Variable(lang.spread(0, DType.F32, width)) for _ in range(accumulators)]
+        with lang.loop(0, 100) as k:
+            body(tile, k, *totals)
+        lang.await_mma()
+        for total in totals:
+            sink(DType.F32).store(lang.thread() * width, total.get(), alignment=4)
+    return trace.kernel
+
+
+def test_arithmetic_before_a_wait_runs_beside_the_products():
+    def body(tile, k, scores, total):
+        operand = SharedOperand(tile, k % 2 * 8192)
+        lang.group_mma(F16, [GroupProduct(scores, operand, operand, overwrites=True)])
+        lang.group_mma(F16, [GroupProduct(total, operand, operand)])
+        lang.await_mma(1)
+        weight = lang.fold(Op.ADD, lang.compute(Op.EXP2, scores.get()))
+        lang.await_mma(0)
+        total.set(total.get() * weight)
+
+    listing = listing_of(looping(body))
+    first, second, *_ = lines_with(listing, "DEPBAR.LE gsb0")
+    assert len(lines_with(listing[first:second], "MUFU.EX2")) == 64
+
+
+def from_registers(batches, pending):
+    def body(tile, k, total):
+        for step in range(batches):
+            a = lang.load_matrices(tile, (k % 4 * batches + step) * 1024 + lang.thread() * 8, 4)
+            lang.group_mma(F16, [GroupProduct(total, a, SharedOperand(tile, 0))])
+            lang.await_mma(pending)
+
+    return looping(body, accumulators=1)
+
+
+@pytest.mark.parametrize(("batches", "pending"), [(1, 1), (2, 2)])
+def test_registers_that_are_being_read_may_not_be_computed_anew(batches, pending):
+    with pytest.raises(KernelError, match=r"test_groups.py:\d+: .* computed anew before"):
+        generate([from_registers(batches, pending)], HOPPER)
+
+
+@pytest.mark.parametrize("batches", [1, 2, 3])
+def test_batches_that_take_turns_have_registers_of_their_own(batches):
+    listing = listing_of(from_registers(batches, batches - 1))
+    assert len({line.split()[2] for line in listing if "HGMMA" in line}) == batches
+
+
+def test_ordinary_stores_are_fenced_once_before_products_read_them():
+    ptx = generate([from_registers(1, 0)], HOPPER)[0].assembly
+    order = re.findall(r"st\.shared|fence\.proxy\.async|bar\.sync|wgmma\.mma", ptx)
+    assert order == ["st.shared", "fence.proxy.async", "bar.sync", "wgmma.mma"]
+
+
+def test_only_group_products_tie_a_kernel_to_one_chip():
+    with lang.tracing("plain", HOPPER, blocks=1, threads=128) as trace:
+        staged(DType.F16, 1024)
+    assert ".target sm_90\n" in generate([trace.kernel], HOPPER)[0].assembly
+    with pytest.raises(KernelError, match="sm_100 has no matrix instruction wgmma"):
+        generate([from_registers(1, 0)], named_chip("sm_100"))
