@@ -104,8 +104,10 @@ def _match(nest: Nest, peak: e.Reduce, total: e.Reduce, mix: e.Reduce) -> Attent
         return None
     if any(loop.axis.size > SHORT_LOOP or held_in(loop) for loop in loops):
         return None
-    place, band = position_of(nest.axes).substitute(point), _band(pieces[2], row, key)
-    return Attention(batch, row, key, column, depth, Dot(*pieces[:2]), *pieces[2:], place, band)
+    left, right, score, mixing, value = pieces
+    place, band = position_of(nest.axes).substitute(point), _band(score, row, key)
+    axes = batch, row, key, column, depth
+    return Attention(*axes, Dot(left, right), score, mixing, value, place, band)
 
 
 def _is_scaled(part: e.Expr, key: Axis) -> bool:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from fusewright.dtypes import DType
 from fusewright.fusion import expr as e
-from fusewright.index import Axis, weighted_sum
+from fusewright.fusion.splitting import position_of
+from fusewright.index import Axis
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Held:
 
 
 def held(number: int, dtype: DType, axes: Iterable[Axis]) -> e.Load:
-    """A stand-in that varies along `axes`."""
-    return e.load(Held(number, dtype), weighted_sum([(axis.index, 1) for axis in axes]))
+    """A stand-in that is a different node at each point of `axes`."""
+    return e.load(Held(number, dtype), position_of(sorted(axes, key=str)))
 
 
 def held_in(*values: e.Expr) -> dict[e.Load, int]:

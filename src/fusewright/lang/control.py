@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from fusewright.dtypes import DType
 from fusewright.kernel import ir
@@ -18,6 +19,13 @@ class Variable:
     def __init__(self, initial: Value) -> None:
         self.ir = ir.Variable(initial.ir.type)
         self.set(initial)
+
+    @classmethod
+    def unset(cls, dtype: DType, width: int = 1) -> Variable:
+        """One that is written before it is read."""
+        variable = cls.__new__(cls)
+        variable.ir = ir.Variable(ir.Type(dtype, width))
+        return variable
 
     def get(self) -> Value:
         return Value(current().define(ir.Get, self.ir.type, self.ir))
@@ -57,13 +65,16 @@ def loop(
     """Counts as `range` does. The counter is an int32 unless a bound needs more."""
     if step < 1:
         raise error(f"a loop's step is positive, not {step}")
+    if any(isinstance(bound, Value) and not bound.dtype.is_integer for bound in (start, stop)):
+        raise error("a loop's bounds are integers")
     wide = any(
         bound.dtype is DType.I64 if isinstance(bound, Value) else bound + step >= 2**31
         for bound in (start, stop)
     )
     dtype = DType.I64 if wide else DType.I32
     first, last = (spread(b.to(dtype) if isinstance(b, Value) else b, dtype) for b in (start, stop))
-    trace, counter = current(), ir.Value(ir.Type(dtype))
+    trace = current()
     with trace.nested() as body:
+        counter = trace.new_value(ir.Type(dtype))
         yield Value(counter)
-    trace.add(ir.For, counter, first.ir, last.ir, step, unroll, tuple(body))
+    trace.add(partial(ir.For, counter), first.ir, last.ir, step, unroll, tuple(body))

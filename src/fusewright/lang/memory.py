@@ -19,6 +19,11 @@ def as_offset(offset: Value | int) -> Value:
     return offset
 
 
+def _check_alignment(alignment: int) -> None:
+    if alignment < 1 or alignment & alignment - 1:
+        raise error(f"an alignment is a power of two, not {alignment}")
+
+
 @dataclass(frozen=True)
 class Array:
     """A flat array. Offsets count elements; `alignment` is a power of two that divides them."""
@@ -39,11 +44,15 @@ class Array:
     ) -> Value:
         """`width` consecutive elements, or one element for each of a vector of offsets."""
         at = as_offset(offset)
+        _check_alignment(alignment)
+        if at.width > 1 and width not in (1, at.width):
+            raise error(f"{at.width} offsets cannot load {width} elements")
         type_ = ir.Type(self.dtype, max(width, at.width))
         return Value(current().define(ir.Load, type_, self.memory, at.ir, alignment, cache))
 
     def store(self, offset: Value | int, value: Operand, *, alignment: int = 1) -> None:
         at = as_offset(offset)
+        _check_alignment(alignment)
         width = max(at.width, value.width if isinstance(value, Value) else 1)
         stored = spread(value, self.dtype, width)
         current().add(ir.Store, self.memory, at.ir, alignment, stored.ir)

@@ -29,12 +29,33 @@ class Trace:
         self.shared: list[ir.Shared] = []
         self.statements: list[ir.Statement] = []
         self._known: ChainMap[Hashable, ir.Value] = ChainMap()
+        self._visible: dict[ir.Value, None] = {}  # in the order of their definitions
 
     def add(self, kind: Callable[..., ir.Statement], *fields: Any) -> None:
+        self._check_visible(fields)
         self.statements.append(kind(*fields, line=source_line()))
 
+    def _check_visible(self, fields: tuple[Any, ...]) -> None:
+        for field in fields:
+            if isinstance(field, ir.Value):
+                if field not in self._visible:
+                    raise error(
+                        "this value was made in a `when`, a `loop` or a kernel that has ended: "
+                        "keep it in a `Variable`"
+                    )
+            elif isinstance(field, ir.Transfer):
+                self._check_visible((field.to, field.start))
+            elif isinstance(field, tuple):
+                self._check_visible(field)
+
+    def new_value(self, type_: ir.Type) -> ir.Value:
+        """A value that is visible to the end of the current body."""
+        value = ir.Value(type_)
+        self._visible[value] = None
+        return value
+
     def define(self, kind: Callable[..., ir.Statement], type_: ir.Type, *fields: Any) -> ir.Value:
-        result = ir.Value(type_)
+        result = self.new_value(type_)
         self.add(kind, result, *fields)
         return result
 
@@ -52,12 +73,14 @@ class Trace:
     @contextmanager
     def nested(self) -> Iterator[list[ir.Statement]]:
         """Collects the body of an `If` or a `For`."""
-        outer = self.statements, self._known
+        outer, visible = (self.statements, self._known), len(self._visible)
         self.statements, self._known = [], self._known.new_child()
         try:
             yield self.statements
         finally:
             self.statements, self._known = outer
+            while len(self._visible) > visible:
+                self._visible.popitem()
 
 
 def current() -> Trace:
@@ -84,7 +107,7 @@ def tracing(
     name: str, chip: Chip, *, blocks: int, threads: int, resident_blocks: int = 1
 ) -> Iterator[Trace]:
     """Traces the body of the `with` statement as one thread's work. Barriers are derived."""
-    if threads > chip.max_threads or threads % chip.lanes:
+    if not 0 < threads <= chip.max_threads or threads % chip.lanes:
         raise error(
             f"a block on {chip.name} is a multiple of {chip.lanes} threads, "
             f"up to {chip.max_threads}, not {threads}"

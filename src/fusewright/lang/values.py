@@ -42,13 +42,16 @@ class Value:
     __sub__ = _operator(Op.SUB)
     __rsub__ = _operator(Op.SUB, swapped=True)
     __truediv__ = __floordiv__ = _operator(Op.DIV)
-    __rtruediv__ = _operator(Op.DIV, swapped=True)
+    __rtruediv__ = __rfloordiv__ = _operator(Op.DIV, swapped=True)
     __mod__ = _operator(Op.REM)
-    __and__ = _operator(Op.AND)
-    __or__ = _operator(Op.OR)
-    __xor__ = _operator(Op.XOR)
+    __rmod__ = _operator(Op.REM, swapped=True)
+    __and__ = __rand__ = _operator(Op.AND)
+    __or__ = __ror__ = _operator(Op.OR)
+    __xor__ = __rxor__ = _operator(Op.XOR)
     __lshift__ = _operator(Op.SHL)
+    __rlshift__ = _operator(Op.SHL, swapped=True)
     __rshift__ = _operator(Op.SHR)
+    __rrshift__ = _operator(Op.SHR, swapped=True)
     __lt__ = _operator(Op.LT)
     __le__ = _operator(Op.LE)
     __gt__ = _operator(Op.LT, swapped=True)
@@ -64,10 +67,17 @@ class Value:
     def __bool__(self) -> bool:
         raise error("this value is known only at run time: use `when` or `select`")
 
+    def __eq__(self, other: object) -> bool:
+        raise error("`==` and `!=` would compare while tracing: use `eq`")
+
+    __hash__ = object.__hash__
+
     def __getitem__(self, picks: int | slice | Sequence[int]) -> Value:
         if isinstance(picks, slice):
             picks = range(self.width)[picks]
-        return permute([self], [picks] if isinstance(picks, int) else picks)
+        elif isinstance(picks, int):
+            picks = [picks + self.width if picks < 0 else picks]
+        return permute([self], picks)
 
     def to(self, dtype: DType) -> Value:
         return self if dtype is self.dtype else self._convert(Op.CAST, dtype, self.width)
@@ -85,6 +95,10 @@ class Value:
 
 def literal(elements: float | Iterable[float], dtype: DType) -> Value:
     listed = list(elements) if isinstance(elements, Iterable) else [elements]
+    least, most = dtype.limits
+    for number in () if dtype.is_float else listed:
+        if not least <= number <= most or number != int(number):
+            raise error(f"expected {dtype}, got {number}")
     exact = np.array(listed, dtype.numpy)
     numbers = tuple((exact.astype(np.float64) if dtype.is_float else exact).tolist())
     return Value(current().define_pure(ir.Literal, ir.Type(dtype, len(numbers)), numbers))
@@ -93,8 +107,6 @@ def literal(elements: float | Iterable[float], dtype: DType) -> Value:
 def spread(value: Operand, dtype: DType, width: int = 1) -> Value:
     """A number or a scalar repeated to a width, or a vector of that width as it is."""
     if not isinstance(value, Value):
-        if not dtype.is_float and value != int(value):
-            raise error(f"expected {dtype}, got {value}")
         return literal([value] * width, dtype)
     if value.dtype is not dtype or value.width not in (1, width):
         raise error(f"expected {ir.Type(dtype, width)}, got {value.ir.type}")
@@ -104,6 +116,8 @@ def spread(value: Operand, dtype: DType, width: int = 1) -> Value:
 def permute(sources: Sequence[Value], picks: Iterable[int]) -> Value:
     """Picks elements from the concatenation of `sources`."""
     chosen, total = tuple(picks), sum(source.width for source in sources)
+    if not chosen:
+        raise error("a vector has at least one element")
     if len({source.dtype for source in sources}) != 1:
         raise error("a vector is made from values of one type")
     if not all(0 <= pick < total for pick in chosen):
@@ -137,8 +151,9 @@ def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """`a * b + c`, with one rounding for floats."""
-    dtype = next(each.dtype for each in (a, b, c) if isinstance(each, Value))
-    return compute(Op.FMA, a, b, c) if dtype.is_float else compute(Op.MUL, a, b) + c
+    if any(isinstance(each, Value) and each.dtype.is_float for each in (a, b, c)):
+        return compute(Op.FMA, a, b, c)
+    return compute(Op.ADD, a * b, c)
 
 
 def minimum(a: Operand, b: Operand) -> Value:

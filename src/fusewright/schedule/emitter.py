@@ -15,10 +15,12 @@ from fusewright.fusion.ranges import is_exact
 from fusewright.index import Atom, Axis, Index, Quotient, Remainder
 from fusewright.scalar import COMPARISONS, Op
 from fusewright.schedule.frame import FAULT, Frame
+from fusewright.schedule.swizzle import Xor
 from fusewright.schedule.vectors import VectorAxis, pattern, power_of_two_in, vector_axis, window
 
 # A jump in these would tell a widened operand from the same one stored and loaded.
 _DISCONTINUOUS = {*COMPARISONS, Op.FLOOR, Op.CEIL, Op.ROUND, Op.REM, Op.BITCAST}
+_FRESH_BOARD_BYTES = 16 << 10
 
 
 class Emitter:
@@ -32,6 +34,7 @@ class Emitter:
         self.frame, self.chip = frame, frame.chip
         self.known: ChainMap[Hashable, Any] = ChainMap()
         self._numbers = itertools.count()
+        self._boards: list[lang.Array] = []
 
     def axis(self, name: str, extent: int) -> Axis:
         """A new axis, for `loop` or `known` to give a value."""
@@ -42,6 +45,16 @@ class Emitter:
         axis = self.axis(name, extent)
         self.known[axis] = value
         return axis.index
+
+    def board(self, dtype: DType, size: int) -> lang.Array:
+        """Shared memory for one exchange. A fresh array spares a barrier, while they are few."""
+        taken = sum(each.memory.size * each.dtype.bytes for each in self._boards)
+        if taken + size * dtype.bytes > _FRESH_BOARD_BYTES:
+            for each in self._boards:
+                if each.dtype is dtype and each.memory.size >= size:
+                    return each
+        self._boards.append(lang.shared("partials", dtype, size))
+        return self._boards[-1]
 
     def is_bound(self, free: frozenset[Axis]) -> bool:
         return all(isinstance(axis, VectorAxis) or axis in self.known for axis in free)
@@ -104,8 +117,19 @@ class Emitter:
 
     def store(self, offset: Index, expr: e.Expr) -> None:
         """Writes part of the kernel's result."""
-        array, axis = self.frame.array(self.frame.output), vector_axis(offset.free)
-        value = lang.spread(self.value(expr).to(expr.dtype), expr.dtype, axis.size if axis else 1)
+        self.write(self.frame.array(self.frame.output), offset, self.value(expr))
+
+    def read(self, array: lang.Array, offset: Index) -> lang.Value:
+        """An element, or one for each place on the offset's vector axis."""
+        axis = vector_axis(offset.free)
+        found = pattern(offset, axis) if axis else (offset, [0])
+        if found and found[1] == list(range(len(found[1]))):
+            return self.load(array, found[0], len(found[1]))
+        return array.load(self.index(offset))
+
+    def write(self, array: lang.Array, offset: Index, value: lang.Value) -> None:
+        axis = vector_axis(offset.free)
+        value = lang.spread(value.to(array.dtype), array.dtype, axis.size if axis else 1)
         found = pattern(offset, axis) if axis else (offset, [0])
         if found and found[1] == list(range(value.width)):
             array.store(self.index(found[0]), value, alignment=self._alignment(found[0]))
@@ -139,6 +163,8 @@ class Emitter:
                     return (unsigned % divisor).to(signed.dtype)
                 quotient = (unsigned // divisor).to(signed.dtype)
                 return quotient - lift if lift else quotient
+            case Xor(a, b):
+                return self.index(a) ^ self.index(b)
             case e.Lookup(e.Pick() as pick):
                 return self._pick(pick)
             case e.Lookup():

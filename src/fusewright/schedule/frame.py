@@ -10,8 +10,11 @@ from fusewright.fusion.buffer import Role
 from fusewright.fusion.expr import Tensor
 from fusewright.fusion.held import Held
 from fusewright.fusion.nest import Nest
+from fusewright.graph.nodes import Shape
 from fusewright.interning import Interned
+from fusewright.kernel.ir import TileSource
 from fusewright.lang import Access, Cache
+from fusewright.schedule.swizzle import SharedTiles
 from fusewright.target.chip import Chip
 
 
@@ -63,20 +66,37 @@ class Frame:
     chip: Chip
     output: Own
     overlap: Overlap
-    arrays: dict[Tensor, lang.Array] = field(default_factory=dict)
+    arguments: list[Tensor] = field(default_factory=list)  # one for each parameter
     waited: bool = False
+    _arrays: dict[Tensor, lang.Array] = field(default_factory=dict)
+    _sources: dict[tuple[Tensor, Shape, Shape, Shape], TileSource] = field(default_factory=dict)
 
     def array(self, tensor: Tensor) -> lang.Array:
-        if tensor not in self.arrays:
-            if isinstance(tensor, Own):
-                name, access = tensor.name, Access.FLAG if tensor is FAULT else Access.WRITE
-            else:
-                name, access = str(tensor), Access.CONSTANT if tensor.is_constant else Access.READ
-            self.arrays[tensor] = lang.parameter(name, tensor.dtype, tensor.size, access)
-        return self.arrays[tensor]
+        if isinstance(tensor, SharedTiles):
+            return tensor.array
+        if tensor not in self._arrays:
+            self._arrays[tensor] = lang.parameter(*self._declare(tensor))
+        return self._arrays[tensor]
+
+    def tile_source(self, tensor: Tensor, extents: Shape, strides: Shape, box: Shape) -> TileSource:
+        key = tensor, extents, strides, box
+        if key not in self._sources:
+            declared = self._declare(tensor)
+            self._sources[key] = lang.tile_source(
+                *declared, extents=extents, strides=strides, box=box
+            )
+        return self._sources[key]
+
+    def _declare(self, tensor: Tensor) -> tuple[str, DType, int, Access]:
+        self.arguments.append(tensor)
+        if isinstance(tensor, Own):
+            name, access = tensor.name, Access.FLAG if tensor is FAULT else Access.WRITE
+        else:
+            name, access = str(tensor), Access.CONSTANT if tensor.is_constant else Access.READ
+        return name, tensor.dtype, tensor.size, access
 
     def may_read(self, tensor: Tensor) -> bool:
-        if isinstance(tensor, Held):
+        if isinstance(tensor, Held | SharedTiles):
             return False
         return self.waited or tensor.is_constant or tensor in self.overlap.settled
 

@@ -17,6 +17,8 @@ from fusewright.schedule.matvec import Matvec
 from fusewright.schedule.pointwise import Pointwise
 from fusewright.schedule.reduction import Reduction, longest_loops
 from fusewright.schedule.selection import Selection
+from fusewright.schedule.tiled.attention import attention_configs
+from fusewright.schedule.tiled.matmul_configs import matmul_configs
 from fusewright.schedule.vectors import contiguous_bytes, floor_power_of_two, vector_width
 from fusewright.target.chip import Chip
 
@@ -39,6 +41,8 @@ def choose(nest: Nest, chip: Chip) -> Schedule:
         return Pointwise.choose(nest, chip)
     if special := Selection.choose(nest, chip) or Matvec.choose(nest, chip):
         return special
+    if tiled := attention_configs(nest, chip) or matmul_configs(nest, chip):
+        return tiled[0]
     main = max(nest.loops, key=lambda loop: (loop.axis.size, len(loop.free)))
     rows, columns = size_of(nest.rows), size_of(nest.columns)
     if main.axis.size <= SHORT_LOOP and columns <= SHORT_LOOP:
@@ -81,7 +85,7 @@ def _along(nest: Nest, main: Loop, chip: Chip) -> Reduction:
     if rows * chip.lanes < wanted * registers:
         registers = 1
     team = floor_power_of_two(2 * vectors - 1)
-    # A thread takes up to four vectors, which stay in registers, or more if there is nothing to keep.
+    # A thread takes up to four vectors, which stay in registers, or more if it keeps nothing.
     while team > chip.lanes and rows * team > wanted and (columns == 1 or vectors <= 2 * team):
         team //= 2
     team = min(team, chip.max_threads if columns > 1 else _GPU_THREADS)

@@ -98,8 +98,10 @@ class MatvecKernel:
             else DirectFeed(emitter)
         )
         choices = [e.index_value(s.matrix.substitute(self.batch)) for s in self.packing.streams]
+        # The next launch's weights must not overtake these, so it starts after the last request.
+        refills = steps - shares.stages
         if not all(map(emitter.frame.may_read, e.tensors(*choices))):
-            emitter.frame.wait()
+            emitter.frame.wait(release=not refills)
         hoist(emitter, choices, self.team)
         pieces = [self._piece(Index.of(stage)) for stage in range(shares.stages)]
         for stage, piece in enumerate(pieces):
@@ -111,7 +113,7 @@ class MatvecKernel:
             hoist(emitter, [e.substitute(loop, self.batch) for loop in uniform], self.team)
             hoist(emitter, self._operands(pieces[0].slice if steps == 1 else None), self.team)
             hoist(emitter, [epilogue.value])
-            emitter.frame.wait()
+            emitter.frame.wait(release=not refills)
 
         zero = lang.literal(0, DType.F32)
         totals = {key: [lang.Variable(zero) for _ in self.sums] for key in self.outputs}
@@ -121,10 +123,12 @@ class MatvecKernel:
             for key, sums in self._multiply(step.index, piece).items():
                 for total, part in zip(totals[key], sums, strict=True):
                     total.set(masked(piece.exists, total.get() + part, total.get()))
-            if steps > shares.stages:
-                with emitter.when(emitter.below(step.index + shares.stages, steps)):
+            if refills:
+                with emitter.when(emitter.below(step.index, refills)):
                     later = step.index + shares.stages
                     self.feed.request(later, self._piece(later).starts)
+                with emitter.when(emitter.index(step.index).eq(refills - 1)):
+                    lang.release_consumer()
         epilogue.emit({key: [each.get() for each in sums] for key, sums in totals.items()})
 
     def point(self, row: Index, vector: Index | int) -> dict[Axis, Index]:
@@ -169,7 +173,7 @@ class MatvecKernel:
             for term, tile, vector in self.outputs
             if tile == 0
         }
-        outer = {
+        outer: dict[tuple[int, ...], list[e.Expr]] = {
             (term, tile, vector): [
                 e.substitute(
                     product(contraction.terms[term].outer, DType.F32),
@@ -324,7 +328,9 @@ class _Epilogue:
             for n in range(len(kernel.outputs))
             for each in kernel.sums
         )
-        board.store(lang.join(list(places)), lang.join([v for sums in totals.values() for v in sums]))
+        board.store(
+            lang.join(list(places)), lang.join([v for sums in totals.values() for v in sums])
+        )
         with emitter.when(emitter.below(kernel.warp, 1)):
             emitter.known[self.pending] = lang.literal(0, DType.I32)
             for term, placeholder in enumerate(self.sums.values()):

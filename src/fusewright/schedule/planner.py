@@ -34,14 +34,14 @@ def build(
     frame = Frame(chip, Own(Role.OUTPUT, "out", nest.value.dtype, nest.size), overlap)
     extents = [axis.size for axis in nest.axes] or [1]
     longest = max((loop.axis.size for loop in nest.loops), default=None)
-    name = f"{type(config).__name__.lower()}_{'x'.join(map(str, extents))}"
+    name = f"{type(config).__name__.lower().removeprefix('tiled')}_{'x'.join(map(str, extents))}"
     name += f"_k{longest}" if longest else ""
-    resident = config.resident_blocks if isinstance(config, Matvec) else 1
+    resident = getattr(config, "resident_blocks", 1)
     with lang.tracing(
         name, chip, blocks=config.blocks(nest), threads=config.threads, resident_blocks=resident
     ) as trace:
         config.emit(nest, Emitter(frame))
-    return trace.kernel, tuple(frame.arrays)
+    return trace.kernel, tuple(frame.arguments)
 
 
 @dataclass(frozen=True)
@@ -106,8 +106,9 @@ class _Planner:
 
     def _pack(self, step: _Step, recipe: Nest) -> Buffer:
         def concrete(node: e.Expr) -> e.Expr:
-            is_load = isinstance(node, e.Load)
-            return e.load(_operand(step, node.tensor), node.offset) if is_load else node
+            if isinstance(node, e.Load):
+                return e.load(_operand(step, node.tensor), node.offset)
+            return node
 
         nest = Nest(recipe.axes, rewrite(recipe.value, concrete))
         if nest not in self._packed:

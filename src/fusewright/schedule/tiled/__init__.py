@@ -1,0 +1,1 @@
+"""Matrix products and attention on a GPU, through tiles in shared memory. Internal."""

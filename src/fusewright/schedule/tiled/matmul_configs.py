@@ -1,0 +1,131 @@
+"""The configs that a matmul may have, the likeliest first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusewright.fusion import expr as e
+from fusewright.fusion.matmul import Dot, Matmul, find_matmul, long_sums
+from fusewright.fusion.nest import Nest
+from fusewright.kernel.atom import GroupAtom
+from fusewright.kernel.ir import SWIZZLE_ROW
+from fusewright.schedule.tiled.atoms import as_operand, choose_atom
+from fusewright.schedule.tiled.engines import Shape, is_fma, warp_atom
+from fusewright.schedule.tiled.matmul import Product, TiledMatmul
+from fusewright.schedule.tiled.order import TileOrder
+from fusewright.schedule.tiled.staging import Copy, Operand, repacked
+from fusewright.target.chip import Chip
+
+_MOST_ACCUMULATORS, _MOST_STAGES, _OTHER_REGISTERS = 128, 12, 56
+_RESERVED_BYTES = 1024  # of shared memory, for each resident block
+_WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256)
+_SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
+
+
+def matmul_configs(nest: Nest, chip: Chip) -> list[TiledMatmul]:
+    matmul = find_matmul(nest) if chip.lanes > 1 else None
+    if matmul is None:
+        return []
+    product = product_of(matmul, nest, chip)
+    return sorted((c for shape in _shapes(product) for c in _variants(product, shape)), key=clocks)
+
+
+def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
+    def prepared(matmul: Matmul) -> Product:
+        lefts, rights = [d.left for d in matmul.dots], [d.right for d in matmul.dots]
+        total = max((each.dtype for each in long_sums(nest)), key=lambda dtype: dtype.bits)
+        atom = choose_atom(lefts, rights, total, matmul.depth.size, chip)
+        sides = zip(
+            (lefts, rights), (matmul.row, matmul.column), warp_atom(atom).operands, strict=True
+        )
+        left, right = (
+            [repacked(Operand(as_operand(v, dtype), outer, matmul.depth), dtype) for v in values]
+            for values, outer, dtype in sides
+        )
+        return Product(matmul, atom, tuple(zip(left, right, strict=True)), chip)
+
+    product = prepared(matmul)
+    left, right = (isinstance(operand.value, e.Load) for operand in product.operands[0])
+    # Only the first operand can come from registers, so it should be the one that is computed.
+    if left and not right and isinstance(product.atom, GroupAtom):
+        dots = tuple(Dot(dot.right, dot.left) for dot in matmul.dots)
+        return prepared(replace(matmul, row=matmul.column, column=matmul.row, dots=dots))
+    return product
+
+
+def _shapes(product: Product) -> Iterator[Shape]:
+    atom, warp, matmul = product.atom, warp_atom(product.atom), product.matmul
+    if isinstance(atom, GroupAtom):
+        stacks = ((1, 1), (2, 1), (3, 1), (2, 2))
+        layouts = [(groups * atom.warps, 1, bands) for groups, bands in stacks]
+    else:
+        layouts = [(2, 1, 1), (2, 2, 1), (2, 2, 2), (4, 1, 2), (4, 2, 2), (2, 2, 4), (2, 4, 4)]
+    most = _MOST_ACCUMULATORS // (2 if is_fma(atom) else 1) * 4 // warp.accumulator.bytes
+    for down, across, bands in layouts:
+        for columns in _WIDTHS:
+            shape = Shape(down * bands * warp.m, columns, (down, across))
+            fits = columns % (across * warp.n) == 0 and _accumulators(product, shape) <= most
+            small = shape.rows <= 64 or shape.rows < 2 * matmul.row.size
+            if fits and small and (columns == _WIDTHS[0] or columns < 2 * matmul.column.size):
+                yield shape
+
+
+def _accumulators(product: Product, shape: Shape) -> int:
+    threads = math.prod(shape.warps) * product.chip.lanes
+    return shape.rows * shape.columns * len(product.operands) // threads
+
+
+def _variants(product: Product, shape: Shape) -> Iterator[TiledMatmul]:
+    chip, warp = product.chip, warp_atom(product.atom)
+    base = TiledMatmul(shape, SWIZZLE_ROW // warp.operand.bytes, 0, 1, TileOrder(8), product)
+    per_stage = sum(staging.stage_bytes for staging in base.stagings.values())
+    registers = _accumulators(product, shape) * warp.accumulator.bytes // 4 + _OTHER_REGISTERS
+    registers += 0 if isinstance(product.atom, GroupAtom) else _OTHER_REGISTERS
+    for splits in _SPLITS:
+        crowded = base.blocks() * splits > 2 * chip.processors
+        if splits > 1 and (crowded or base.steps % splits or base.steps < 4 * splits):
+            continue
+        steps, seen = base.steps // splits, set()
+        for resident in (3, 2, 1):
+            room = (chip.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
+            stages = min((room - base.shared_bytes) // max(per_stage, 1), steps, _MOST_STAGES)
+            fits = resident * base.threads * registers <= chip.registers or resident == 1
+            if fits and stages >= min(steps, 3 if resident > 1 else 2) and stages not in seen:
+                seen.add(stages)
+                config = replace(base, stages=stages, splits=splits, resident_blocks=resident)
+                config.__dict__["stagings"] = base.stagings  # they depend on the shape alone
+                yield config
+
+
+def clocks(config: TiledMatmul) -> float:
+    """A rough model of the time that a config takes, in the clocks of one processor."""
+    product, shape, chip = config.product, config.shape, config.product.chip
+    warp, area = warp_atom(product.atom), shape.rows * shape.columns * len(product.operands)
+    if isinstance(product.atom, GroupAtom):
+        arithmetic = max(area / 32, shape.rows * (64 + shape.columns) / 64)
+    elif is_fma(product.atom):
+        arithmetic = area * config.depth / 128 * (1 + 24 / _accumulators(product, shape))
+    else:
+        fragments = shape.rows * shape.warps[1] + shape.columns * shape.warps[0]
+        arithmetic = max(area / 20, fragments)
+    stagings = config.stagings.values()
+    for staging in stagings:
+        if not staging.is_direct:
+            slow = staging.copy is Copy.THREADS
+            arithmetic += staging.shape.outer * config.depth / (6 if slow else 16)
+    arithmetic *= max(1, 128 / config.threads / config.resident_blocks)
+
+    blocks = config.blocks()
+    busy, rounds = min(blocks, chip.processors), -(-blocks // chip.processors)
+    together = min(rounds, config.resident_blocks)
+    moved = sum(staging.stage_bytes or staging.shape.bytes for staging in stagings)
+    latency = 1000 / max(config.stages - 1, 1) / together if config.stages < config.steps else 0
+    step = max(arithmetic, moved / min(64, 48 * chip.processors / busy), latency) + 40 / together
+    epilogue = area * (1 + len(list(e.walk(product.matmul.value))) / 8) / 16
+    epilogue *= math.sqrt(max(1, 256 / config.threads / together))
+    if config.splits > 1:
+        epilogue += 2000 + area * warp.accumulator.bytes * (1 + config.splits) / 48
+    crowding = 1000 if config.resident_blocks == 1 else 0  # the next launch cannot move in early
+    return rounds * (config.steps * step + (1500 + epilogue) / math.sqrt(together)) + crowding

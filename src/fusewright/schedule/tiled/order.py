@@ -1,0 +1,37 @@
+"""The order in which blocks take tiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusewright import lang
+from fusewright.index import Index
+from fusewright.schedule.emitter import Emitter
+
+
+@dataclass(frozen=True)
+class TileOrder:
+    """Sweeps the columns with `group` rows at a time, so that a wave shares operands in cache.
+
+    It is a bijection for any grid: the last group is as tall as what is left.
+    """
+
+    group: int
+
+    def locate(
+        self, emitter: Emitter, number: Index, rows: int, columns: int
+    ) -> tuple[Index, Index]:
+        """The row and the column of the nth tile."""
+        group = min(self.group, rows)
+        whole, left = rows // group * group, rows % group
+        place = number // (group * columns) * group + number % group, number // group % columns
+        if not left:
+            return place
+        rest = number - whole * columns
+        last = rest % left + whole, rest // left % columns
+        early = emitter.index(rest) < 0
+        row, column = (
+            lang.select(early, emitter.index(a), emitter.index(b))
+            for a, b in zip(place, last, strict=True)
+        )
+        return emitter.bind("row", row, rows), emitter.bind("column", column, columns)
