@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -81,13 +82,14 @@ class Nest(Interned):
 
         return Nest(self.axes, rewrite(self.value, anonymous)), tuple(operands)
 
-    @property
+    @cached_property
     def traffic(self) -> int:
         """An estimate of the bytes read and written, each counted once."""
-        touched: dict[Tensor, int] = {}
+        touched: Counter[Tensor] = Counter()
+        known: dict[Index, int] = {}
         for node in walk(self.value):
             if isinstance(node, Load):
-                touched[node.tensor] = touched.get(node.tensor, 0) + _distinct(node.offset)
+                touched[node.tensor] += _distinct(node.offset, known)
         read = sum(min(count, t.size) * t.dtype.bytes for t, count in touched.items())
         return read + self.size * self.value.dtype.bytes
 
@@ -96,16 +98,19 @@ class Nest(Interned):
         return f"out[{domain}] = {self.value}"
 
 
-def _distinct(index: Index) -> int:
+def _distinct(index: Index, known: dict[Index, int]) -> int:
     """At most how many values an index takes."""
-    return min(size_of(index.free), math.prod(_distinct_atom(atom) for atom, _ in index.terms))
+    if index not in known:
+        counts = (_distinct_atom(atom, known) for atom, _ in index.terms)
+        known[index] = min(size_of(index.free), math.prod(counts))
+    return known[index]
 
 
-def _distinct_atom(atom: Atom) -> int:
+def _distinct_atom(atom: Atom, known: dict[Index, int]) -> int:
     low, high = atom.bounds
     count = high - low + 1
     if not isinstance(atom, Lookup):
         return count
     if isinstance(atom.value, Pick):
-        return min(count, size_of(atom.value.ranking.free) * _distinct(atom.value.place))
-    return min(count, math.prod(map(_distinct, indices(atom.value))))
+        return min(count, size_of(atom.value.ranking.free) * _distinct(atom.value.place, known))
+    return min(count, math.prod(_distinct(index, known) for index in indices(atom.value)))

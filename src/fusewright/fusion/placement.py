@@ -22,6 +22,7 @@ from fusewright.fusion.splitting import position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP
 from fusewright.graph import nodes as g
 from fusewright.index import Index, flatten
+from fusewright.scalar import Op
 
 _MOST_DEPTH, _MOST_NODES = 64, 400  # they bound compile time and registers
 _MOST_NESTED = 64  # iterations of the short loops that one thread runs within another loop
@@ -132,7 +133,7 @@ class _Placer:
     def visit(self, node: g.Node) -> None:
         """Stores whatever it takes for `node` to make a good kernel, unless that can wait."""
         found = softmax_stretch(node, self.inliner.users)
-        if found and self.outputs.isdisjoint(found[0]) and self._loop_origins(node.operands[0]):
+        if found and self.outputs.isdisjoint(found[0]) and self._has_sum(node.operands[0]):
             self._postponed |= found[0]
             self._stretches.setdefault(found[1], set()).update(found[0])
         if node in self._stretches:
@@ -237,6 +238,11 @@ class _Placer:
 
     def _loop_origins(self, node: g.Node) -> set[int]:
         return {each.origin for each in e.walk(self.inliner.use(node)) if isinstance(each, e.Loop)}
+
+    def _has_sum(self, node: g.Node) -> bool:
+        """Whether its values come from a sum, as scores do. One behind an index does not count."""
+        parts = e.walk(self.inliner.use(node), enter=lambda part: isinstance(part, e.Apply))
+        return any(isinstance(part, e.Reduce) and part.op is Op.ADD for part in parts)
 
     def _cut(self, node: g.Node, origin: int) -> g.Node:
         """The latest tensor before `node` that holds a loop's work without repeating it."""

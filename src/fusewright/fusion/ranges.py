@@ -14,35 +14,57 @@ _MOST_CASES = 1 << 18
 
 
 def integer_range(value: Expr) -> tuple[int, int] | None:
-    """The least and greatest value, if all are integers and there are few enough to try."""
-
-    def computed(node: Expr) -> bool:
-        return isinstance(node, Apply) and _domain(node) is None
-
-    nodes = list(walk(value, enter=computed))
-    leaves = {n: _domain(n) for n in nodes if not computed(n) and not isinstance(n, Const)}
-    domains = [domain for domain in leaves.values() if domain is not None]
-    if len(domains) < len(leaves) or math.prod(map(len, domains)) > _MOST_CASES:
-        return None
-    cases: dict[Expr, Array] = {
-        leaf: grid.astype(leaf.dtype.numpy)
-        for leaf, grid in zip(leaves, np.meshgrid(*domains, sparse=True), strict=True)
-    }
+    """Bounds on a value, if it is always an integer and there are few enough cases to try."""
+    nodes = list(walk(value, enter=_is_computed))
+    outcomes: dict[Expr, Array] = {}
     for node in nodes:
         if isinstance(node, Const):
-            cases[node] = node.array
-        elif isinstance(node, Apply) and node not in cases:
-            cases[node] = evaluate(node.op, [cases[each] for each in node.operands], node.dtype)
-    outcomes = cases[value].astype(np.float64)
-    if not (np.isfinite(outcomes).all() and (outcomes == np.floor(outcomes)).all()):
+            outcomes[node] = node.array.reshape(1)
+        elif not _is_computed(node):
+            if (domain := _domain(node)) is None:
+                return None
+            outcomes[node] = np.array(domain).astype(node.dtype.numpy)
+    found = _outcomes(value, outcomes)
+    if found is None:
         return None
-    return int(outcomes.min()), int(outcomes.max())
+    found = found.astype(np.float64)
+    if not (np.isfinite(found).all() and (found == np.floor(found)).all()):
+        return None
+    return int(found.min()), int(found.max())
 
 
 def is_exact(value: Expr, dtype: DType) -> bool:
     """Whether every value is an integer that a float type holds without rounding."""
     found = integer_range(value)
     return found is not None and max(map(abs, found)) <= 2 << dtype.mantissa_bits
+
+
+def _is_computed(node: Expr) -> bool:
+    return isinstance(node, Apply) and _domain(node) is None
+
+
+def _outcomes(value: Expr, known: dict[Expr, Array]) -> Array | None:
+    """Tries every case of the known parts. If those are too many, it first narrows the operands."""
+    nodes = list(walk(value, enter=lambda node: node not in known))
+    if _count(known, nodes) > _MOST_CASES:
+        for operand in value.children:
+            if (found := _outcomes(operand, known)) is None:
+                return None
+            known[operand] = np.unique(found.view(f"u{found.itemsize}")).view(found.dtype)
+        nodes = [*dict.fromkeys(value.children), value]
+        if _count(known, nodes) > _MOST_CASES:
+            return None
+    varying = [node for node in nodes if node in known and known[node].size > 1]
+    cases = {node: known[node] for node in nodes if node in known}
+    cases |= zip(varying, np.meshgrid(*map(known.__getitem__, varying), sparse=True), strict=True)
+    for node in nodes:
+        if isinstance(node, Apply) and node not in cases:
+            cases[node] = evaluate(node.op, [cases[each] for each in node.operands], node.dtype)
+    return cases[value].reshape(-1)
+
+
+def _count(known: dict[Expr, Array], nodes: list[Expr]) -> int:
+    return math.prod(known[node].size for node in nodes if node in known)
 
 
 def _domain(node: Expr) -> range | None:

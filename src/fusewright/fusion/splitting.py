@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from fusewright.fusion.expr import Expr, Loop, indices, substitute, walk
-from fusewright.index import Axis, Index, Quotient, Remainder, flatten, unflatten
+from fusewright.index import Axis, Division, Index, flatten, unflatten
 
 
 def periods(axis: Axis, among: Iterable[Index]) -> list[int]:
@@ -16,7 +16,7 @@ def periods(axis: Axis, among: Iterable[Index]) -> list[int]:
         for index in among
         if axis in index.free
         for atom in index.atoms()
-        if isinstance(atom, Quotient | Remainder)
+        if isinstance(atom, Division)
         for term, factor in atom.dividend.terms
         if term is axis
     }

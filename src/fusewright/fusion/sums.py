@@ -14,6 +14,7 @@ from fusewright.fusion.expr import (
     cast,
     const,
     fresh_axis,
+    lookups,
     reduce,
     substitute,
     walk,
@@ -74,7 +75,9 @@ def flat_reduce(op: Op, axis: Axis, body: Expr, origin: int) -> Expr:
         return reduce(op, axis, body, origin)
     inner = long[0]
     sums = op is Op.ADD and inner.op is Op.ADD and body.dtype.is_float
-    if sums and len(long) == 1 and axis.size <= _MOST_FOLDED and (line := _line(body, inner)):
+    # A long axis may be one side of a matrix product, unless it runs over gathered matrices.
+    may_fold = axis.size <= _MOST_FOLDED or any(axis in each.free for each in lookups(inner))
+    if sums and len(long) == 1 and may_fold and (line := _line(body, inner)):
         slope, rest = line
         both = fresh_axis(axis.size * inner.axis.size, {*body.free, inner.axis})
         outer = both.index // inner.axis.size

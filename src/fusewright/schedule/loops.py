@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from fusewright import lang
 from fusewright.fusion import expr as e
+from fusewright.fusion.cost import iterations
 from fusewright.fusion.splitting import periods
 from fusewright.fusion.sums import SHORT_LOOP, factors, product
 from fusewright.index import Axis, Index
@@ -111,7 +112,7 @@ def accumulate(emitter: Emitter, loops: Sequence[e.Reduce], team: Team) -> list[
 
     hoist(emitter, [loop.body for loop in loops])
     with emitter.loop(slices):
-        if rounds <= (SHORT_LOOP if extent <= SHORT_LOOP and len(loops) <= 4 else WRITTEN_OUT):
+        if rounds <= _written_out(loops):
             for done in range(rounds):
                 step(vector_at(team.rank + done * team.size))
         else:
@@ -134,6 +135,12 @@ def natural_width(emitter: Emitter, loops: Sequence[e.Loop]) -> int:
     ):
         return 1
     return max(vector_width(loop.body, loop.axis, emitter.chip) for loop in loops)
+
+
+def _written_out(loops: Sequence[e.Reduce]) -> int:
+    """How many steps need no loop. Nested loops would multiply the code."""
+    short = len(loops) <= 4 and all(iterations(loop) <= SHORT_LOOP for loop in loops)
+    return SHORT_LOOP if short else WRITTEN_OUT
 
 
 def _unrolling(emitter: Emitter, loops: Sequence[e.Reduce], width: int) -> int:

@@ -23,7 +23,7 @@ from fusewright.schedule.vectors import vector_index
 
 @dataclass(frozen=True)
 class Reduction:
-    """Rows are bound to (block, repeat, team, register), and loops to (step, split, team, width)."""
+    """Binds rows to (block, repeat, team, register), and loops to (step, split, team, width)."""
 
     team: int  # threads for each row
     teams: int  # in a block
@@ -142,7 +142,7 @@ class Reduction:
         counters = emitter.frame.array(Own(Role.COUNTER, "arrived", DType.U32, row_blocks))
         verdict = lang.shared("is_last", DType.I32, 1)
         lang.barrier()
-        with lang.when(lang.thread().eq(0)):
+        with emitter.when(lang.thread().eq(0)):
             is_last = counters.arrive(emitter.index(block // self.splits), self.splits)
             verdict.store(0, is_last.to(DType.I32))
         readers = 1 if team.interleaved else math.gcd(team.size, emitter.chip.lanes)

@@ -44,7 +44,7 @@ class Team:
             return value
         # 8- and 16-bit values widen, so that neighbours do not share a bank.
         dtype = value.dtype if value.dtype.bytes >= 4 else DType.I32
-        board = lang.shared("partials", dtype, parts * self.teams * width)
+        board = emitter.board(dtype, parts * self.teams * width)
         across, down = (1, self.teams) if self.interleaved else (parts, 1)
 
         def place(part: Index | int) -> Index:

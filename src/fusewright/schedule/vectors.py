@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -92,10 +93,16 @@ def contiguous_bytes(value: e.Expr, axis: Axis) -> dict[e.Load, float | None]:
     return found
 
 
+def _aligned_step(step: float, element: int) -> float:
+    """Only the even part of a stride brings a vector's end closer to an aligned address."""
+    stride = math.ceil(step / element)
+    return element * (stride & -stride) if stride > 1 else step
+
+
 def vector_width(value: e.Expr, axis: Axis, chip: Chip) -> int:
     """How many steps along an axis fill the chip's widest load from the densest stream."""
     streams = [
-        step
+        _aligned_step(step, load.dtype.bytes)
         for load, step in contiguous_bytes(value, axis).items()
         if step is not None and step * 4 >= load.dtype.bytes  # not a scale that a group shares
     ]
