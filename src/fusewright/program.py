@@ -9,8 +9,9 @@ from typing import Any
 
 import onnx
 
-from fusewright.executable import Executable
+from fusewright.executable import Executable, GraphBuilder
 from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.graph.precision import Narrower
 from fusewright.runtime.targets import find_target
 from fusewright.signature import Signature
 
@@ -53,16 +54,29 @@ def compile(
     target: str = "auto",
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str | None = None,
     simulate: bool = False,
 ) -> Program:
     """Compiles an ONNX model.
 
     `target` is "auto", "cpu", "cuda", or a chip such as "sm_90", which only `run` needs present.
     `shapes` pins dynamic dimensions, by input name; without it the model is compiled for the
-    shapes that `run` meets. `simulate` runs the kernels in the simulator, which checks them.
+    shapes that `run` meets. `precision` is "f16" or "bf16", and runs a float32 model in that type,
+    with the same inputs and outputs. `simulate` runs the kernels in the simulator, which checks
+    them.
     """
     found, source = find_target(target, simulate=simulate), OnnxModel(model)
-    return Program(Executable(Signature(source.inputs, shapes), source.graph, found))
+    return Program(
+        Executable(Signature(source.inputs, shapes), graphs_of(source, precision), found)
+    )
+
+
+def graphs_of(model: OnnxModel, precision: str | None) -> GraphBuilder:
+    """Internal: what builds a model's graph for each set of shapes."""
+    if precision is None:
+        return model.graph
+    narrow = Narrower(precision)
+    return lambda shapes, values: narrow(model.graph(shapes, values))
 
 
 def executable_of(program: Program) -> Executable:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx_runner import one_node
 from runtime import models
 
 from fusewright.cli import commands, files, main
@@ -45,6 +46,17 @@ def test_the_demo_checks_and_times_the_layer(name, child_environment):
     assert (ran.returncode, ran.stderr) == (0, "")
     for words in ("Matched the float64 reference", "GB/s", "whole run"):
         assert words in ran.stdout
+
+
+def test_precision_rounds_the_weights_and_keeps_the_types(fusewright):
+    model, feeds = one_node("MatMul", np.eye(3, dtype="f4"), np.full((3, 2), 1 / 3, "f4"))
+    onnx.save(model, "third.onnx")
+    np.savez("eye.npz", **feeds)
+    assert fusewright("run third.onnx -i eye.npz --target cpu --precision f16")[0] == 0
+    rounded = np.full((3, 2), 1 / 3, "f2").astype("f4")
+    np.testing.assert_array_equal(output("y0"), rounded, strict=True)
+    status, _, error = fusewright("bench third.onnx --target cpu --precision f8")
+    assert status == 1 and 'must be "f16" or "bf16"' in error
 
 
 def test_the_demo_fails_on_a_mismatch(fusewright, monkeypatch):

@@ -14,6 +14,7 @@ from fusewright.errors import KernelError
 from fusewright.executable import Executable
 from fusewright.frontend.onnx_model import OnnxModel
 from fusewright.graph.reference import evaluate
+from fusewright.program import graphs_of
 from fusewright.runtime.targets import Target, find_target
 from fusewright.signature import Signature
 from fusewright.target.chip import Family
@@ -45,6 +46,9 @@ Shapes = Annotated[
         metavar="NAME=1x128",
         help="The shape of a random input. Other dynamic dimensions are 1.",
     ),
+]
+Precision = Annotated[
+    str | None, typer.Option(metavar="f16|bf16", help="Run a float32 model in this type.")
 ]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the random inputs.")]
 Repeats = Annotated[int, typer.Option(min=1, help="How many timed runs to take the median of.")]
@@ -83,6 +87,7 @@ def run(
     ] = Path("outputs.npz"),
     shapes: Shapes = None,
     target: TargetName = "auto",
+    precision: Precision = None,
     simulate: Annotated[
         bool, typer.Option("--simulate", help="Run the kernels in the simulator.")
     ] = False,
@@ -90,7 +95,7 @@ def run(
 ) -> None:
     """Run a model once, and write its outputs."""
     found = find_target(target, simulate=simulate)
-    executable, feeds = _compile(model, found, inputs or [], shapes or [], seed)
+    executable, feeds = _compile(model, found, precision, inputs or [], shapes or [], seed)
     outputs = _run(executable, feeds)
     files.write_archive(output, outputs)
     for name, array in outputs.items():
@@ -104,16 +109,23 @@ def bench(
     inputs: Inputs = None,
     shapes: Shapes = None,
     target: TargetName = "auto",
+    precision: Precision = None,
     repeats: Repeats = 30,
     seed: Seed = 0,
 ) -> None:
     """Time a model, and each of its kernels."""
-    executable, feeds = _compile(model, find_target(target), inputs or [], shapes or [], seed)
+    found = find_target(target)
+    executable, feeds = _compile(model, found, precision, inputs or [], shapes or [], seed)
     _time(executable, feeds, repeats)
 
 
 def _compile(
-    path: Path, target: Target, inputs: list[str], shapes: list[str], seed: int
+    path: Path,
+    target: Target,
+    precision: str | None,
+    inputs: list[str],
+    shapes: list[str],
+    seed: int,
 ) -> tuple[Executable, dict[str, Array]]:
     model = OnnxModel(path)
     feeds, invented = gather_feeds(model, inputs, shapes, seed)
@@ -122,7 +134,7 @@ def _compile(
         how = "all ones" if array.size > 1 and (array == 1).all() else f"random, seed {seed}"
         display.say(f"Filled in input {name}: {array.dtype}{list(array.shape)}, {how}.")
     with display.stage(f"Compiled for {target.chip.name}"):
-        executable = Executable(Signature(model.inputs), model.graph, target)
+        executable = Executable(Signature(model.inputs), graphs_of(model, precision), target)
         executable.prepare(feeds)
     return executable, feeds
 

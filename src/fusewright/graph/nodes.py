@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fusewright.dtypes import Array, DType
@@ -117,6 +117,24 @@ class TopK(Node):
     @property
     def operands(self) -> tuple[Node, ...]:
         return (self.source,)
+
+
+def with_operands(node: Node, operands: Sequence[Node]) -> Node:
+    """The same operation on other operands, or the node itself if they are its own."""
+    if tuple(operands) == node.operands:
+        return node
+    match node:
+        case Map():
+            return replace(node, arguments=tuple(operands))
+        case Read():
+            others = iter(operands[1:])
+            at = tuple(
+                next(others) if isinstance(each, Node) else each for each in node.coordinates
+            )
+            return replace(node, source=operands[0], coordinates=at)
+        case Reduce() | TopK():
+            return replace(node, source=operands[0])
+    raise TypeError(node)
 
 
 def in_order(roots: Iterable[Node]) -> list[Node]:
