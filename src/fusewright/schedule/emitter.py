@@ -132,14 +132,14 @@ class Emitter:
         value = lang.spread(value.to(array.dtype), array.dtype, axis.size if axis else 1)
         found = pattern(offset, axis) if axis else (offset, [0])
         if found and found[1] == list(range(value.width)):
-            array.store(self.index(found[0]), value, alignment=self._alignment(found[0]))
+            array.store(self.index(found[0]), value, alignment=self.alignment(found[0]))
         else:
             array.store(self.index(offset), value)
 
     def load(self, array: lang.Array, start: Index, count: int = 1, **options: Any) -> lang.Value:
-        return array.load(self.index(start), count, alignment=self._alignment(start), **options)
+        return array.load(self.index(start), count, alignment=self.alignment(start), **options)
 
-    def _alignment(self, offset: Index) -> int:
+    def alignment(self, offset: Index) -> int:
         return power_of_two_in(offset.alignment, self.chip.vector_bytes)
 
     def _depth(self, atom: Atom) -> int:

@@ -24,6 +24,7 @@ class Chip:
     arithmetic_bytes: int  # one thread's widest arithmetic
     shared_bytes: int = 0  # the most that a block can have
     registers: int = 0  # of 32 bits, that a processor's resident threads share
+    cache_bytes: int = 0  # of a core's largest cache that it does not share
     atoms: tuple[MmaAtom, ...] = ()
     group_atoms: tuple[GroupAtom, ...] = ()
     matrix_loads: bool = False

@@ -15,8 +15,13 @@ def has_feature(features: str, name: str) -> bool:
     return f"+{name}" in features.split(",")
 
 
+def is_arm(triple: str) -> bool:
+    return triple.startswith(("aarch64", "arm64"))
+
+
 def cpu_chip(triple: str, name: str, features: str, cores: int) -> Chip:
     width = 64 if has_feature(features, "avx512bw") else 32 if has_feature(features, "avx2") else 16
+    vector_registers = 32 if width == 64 or is_arm(triple) else 16
     return Chip(
         name=name,
         family=Family.CPU,
@@ -26,6 +31,8 @@ def cpu_chip(triple: str, name: str, features: str, cores: int) -> Chip:
         vector_bytes=width,
         arithmetic_bytes=width,
         shared_bytes=_STACK_BYTES,
+        registers=vector_registers * width // 4,
+        cache_bytes=(1 << 20) if width == 64 else (1 << 19),
         features=features,
         triple=triple,
     )

@@ -8,7 +8,7 @@ from __future__ import annotations
 from fusewright.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.target.chip import Chip
-from fusewright.target.cpu.chips import has_feature
+from fusewright.target.cpu.chips import has_feature, is_arm
 from fusewright.target.llvm.arithmetic import Arithmetic
 from fusewright.target.llvm.builder import Operand, Raw, spell
 from fusewright.target.llvm.loops import CountedLoop
@@ -21,8 +21,7 @@ _SHARED_ALIGNMENT = 128
 
 def _arithmetic(chip: Chip) -> Arithmetic:
     def has(x86_feature: str) -> bool:
-        is_arm = chip.triple.startswith(("aarch64", "arm64"))
-        return is_arm or has_feature(chip.features, x86_feature)
+        return is_arm(chip.triple) or has_feature(chip.features, x86_feature)
 
     converts = frozenset({DType.F16} if has("f16c") else ())
     return Arithmetic(has_fma=has("fma"), has_rounding=has("sse4.1"), converts=converts)
@@ -64,6 +63,11 @@ class CpuLowering(Lowering):
         if load.offset.type.width > 1:
             unused = Raw(spell(type), "poison")
             return self.builder.call(type, "llvm.masked.gather", address, _all(type), unused)
+        if whole := self._masked_type(type):
+            zeros = Raw(spell(whole), "zeroinitializer")
+            mask = self._first(type.width, whole)
+            loaded = self.builder.call(whole, "llvm.masked.load", address, mask, zeros)
+            return self.permute([loaded], range(type.width))
         suffix = f", align {_alignment(load)}{INVARIANT if is_constant(load.memory) else ''}"
         return self.builder.define(type, f"load {spell(type)}, {address.typed}{suffix}")
 
@@ -71,12 +75,26 @@ class CpuLowering(Lowering):
         address = self.address(store.memory, store.offset)
         if store.offset.type.width > 1:
             self.builder.run("llvm.masked.scatter", value, address, _all(value.type))
+        elif whole := self._masked_type(value.type):
+            padded = self.permute([value], [min(n, value.width - 1) for n in range(whole.width)])
+            self.builder.run("llvm.masked.store", padded, address, self._first(value.width, whole))
         elif value.width * value.dtype.bytes == 3:  # AArch64's back end fails on some of these
             for index, byte in enumerate(value.elements()):
                 place = advance(address, self.builder.int32(index))
                 self.builder.emit(f"store {byte.typed}, {place.typed}")
         else:
             self.builder.emit(f"store {value.typed}, {address.typed}, align {_alignment(store)}")
+
+    def _masked_type(self, type: ir.Type) -> ir.Type | None:
+        """The whole vector that serves an odd width in one access, where masks cost nothing."""
+        whole = 1 << (type.width - 1).bit_length()
+        if whole == type.width or not has_feature(self.chip.features, "avx512bw"):
+            return None
+        return ir.Type(type.dtype, whole)
+
+    def _first(self, count: int, type: ir.Type) -> Operand:
+        mask = [n < count for n in range(type.width)]
+        return self.builder.constant(ir.Type(DType.BOOL, type.width), mask)
 
     def count_in(self, counter: Raw, last: Operand) -> Operand:
         instruction = f"atomicrmw uinc_wrap {counter.typed}, {last.typed} acq_rel"

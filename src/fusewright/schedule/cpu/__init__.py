@@ -1,0 +1,1 @@
+"""The CPU's own schedules: vectors, register tiles, and panels that stay in a core's cache."""

@@ -1,0 +1,207 @@
+"""The CPU's attention: an online softmax between two products of the same micro-kernel.
+
+Vectors lie along the queries throughout. So a row's peak and total are elementwise, and keys and
+values are a tile's scalars, which are read where they lie.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from fusewright import lang
+from fusewright.dtypes import DType
+from fusewright.fusion import expr as e
+from fusewright.fusion.attention import MIXED, PEAK, TOTAL, Attention, find_attention
+from fusewright.fusion.held import Held, held_in
+from fusewright.fusion.nest import Nest
+from fusewright.index import Index
+from fusewright.scalar import Op
+from fusewright.schedule.cpu.epilogue import Epilogue
+from fusewright.schedule.cpu.matrix import Matrix
+from fusewright.schedule.cpu.panel import Panel, Read, copy, lanes_of
+from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling
+from fusewright.schedule.cpu.staging import in_place, staged
+from fusewright.schedule.cpu.tile import Product, Tile, multiply
+from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.loops import evaluate
+from fusewright.schedule.vectors import vector_index
+from fusewright.target.chip import Chip
+
+_F32 = DType.F32
+_SCORES = 4096  # in a chunk, so that they stay in the nearest cache
+_SOFTMAX_CYCLES = 16  # for a vector of scores
+_ONLY = Index.of(0)  # the line of a panel that has one
+
+
+@dataclass(frozen=True)
+class CpuAttention:
+    """A block takes one tile's width of queries, and `chunk` keys at a time."""
+
+    tile: Tile
+    chunk: int
+    threads = 1
+
+    @staticmethod
+    def choose(nest: Nest, chip: Chip) -> CpuAttention | None:
+        found = find_attention(nest)
+        if found is None:
+            return None
+        rows, keys = found.row.size, found.key.size
+
+        def cycles(tile: Tile) -> float:
+            total = found.depth.size * tile.cycles(keys, rows)
+            total += keys * tile.cycles(found.column.size, rows)
+            total += keys * ceiling(rows, tile.lanes) * _SOFTMAX_CYCLES
+            # A wider block computes more of what the band masks.
+            return total * (1 + tile.width / keys if found.band != (None, None) else 1)
+
+        tile = min(Tile.fitting(chip, lanes_of(_F32, chip)), key=cycles)
+        return CpuAttention(tile, _SCORES // tile.width // tile.scalars * tile.scalars)
+
+    def blocks(self, nest: Nest) -> int:
+        found = _found(nest)
+        return found.batch.size * ceiling(found.row.size, self.tile.width)
+
+    def emit(self, nest: Nest, emitter: Emitter) -> None:
+        emitter.frame.wait()
+        found, width = _found(nest), self.tile.width
+        batch, down = block_coordinates(emitter, found.batch.size, ceiling(found.row.size, width))
+        emitter.known[found.batch] = emitter.index(batch)
+        _Block(self, found, emitter, Span.of(found.row.size).piece(emitter, width, down)).emit()
+
+
+class _Block:
+    def __init__(
+        self, config: CpuAttention, found: Attention, emitter: Emitter, rows: Span
+    ) -> None:
+        self.tile, self.found, self.emitter, self.rows = config.tile, found, emitter, rows
+        self.chunk, self.columns = config.chunk, Span.of(found.column.size)
+        self.peak, self.total, self.mixed, self.scores = (
+            Panel.new(emitter, name, _F32, lines, rows.most).at(_ONLY, rows.first)
+            for name, lines in (
+                ("peak", 1),
+                ("total", 1),
+                ("mixed", found.column.size),
+                ("scores", config.chunk),
+            )
+        )
+
+    def emit(self) -> None:
+        emitter, found, rows = self.emitter, self.found, self.rows
+        depths = Span.of(found.depth.size)
+        queries = Matrix(found.dot.left, found.row, found.depth)
+        read_queries = staged(emitter, queries, _F32, (depths, rows), for_vectors=True)
+        self._fill(self.peak, Span.of(1), -math.inf)
+        self._fill(self.total, Span.of(1), 0)
+        self._fill(self.mixed, self.columns, 0)
+        with self._keys().pieces(emitter, self.chunk) as keys:
+            scores = self.scores.at(keys.first, rows.first)
+            read_keys = self._scalars(Matrix(found.dot.right, found.key, found.depth), depths, keys)
+            self._multiply(Product(read_keys, read_queries, scores), keys, depths, resumes=False)
+            self._weigh(keys, scores)
+            values = Matrix(found.values, found.column, found.key)
+            product = Product(self._scalars(values, keys, self.columns), scores.read, self.mixed)
+            self._multiply(product, self.columns, keys, resumes=True)
+        self._finish()
+
+    def _keys(self) -> Span:
+        """The whole tiles of keys that the band leaves to these rows, and at least one."""
+        emitter, rows, step = self.emitter, self.rows, self.tile.scalars
+        size, (lowest, highest) = self.found.key.size, self.found.band
+        if lowest is None and highest is None:
+            return Span.of(size)
+        tiles, first, end = ceiling(size, step), Index.of(0), lang.literal(size, DType.I32)
+        if lowest is not None:
+            number = lang.maximum(emitter.index((rows.first + lowest) // step), 0)
+            first = emitter.bind("first", lang.minimum(number, tiles - 1), tiles) * step
+        if highest is not None:
+            last = emitter.index((rows.first + rows.count - 1 + highest) // step * step)
+            end = lang.minimum(lang.maximum(last, emitter.index(first)) + step, size)
+        count = emitter.bind("keys", end - emitter.index(first), size + 1)
+        counts = {*range(step, size + 1, step), *range(size, 0, -step)}
+        return Span(first, count, frozenset(counts))
+
+    def _scalars(self, matrix: Matrix, depths: Span, lines: Span) -> Read:
+        if matrix.is_plain(_F32):
+            return in_place(self.emitter, matrix, _F32)
+        return staged(self.emitter, matrix, _F32, (depths, lines), for_vectors=False)
+
+    def _multiply(self, product: Product, lines: Span, depths: Span, *, resumes: bool) -> None:
+        with lines.pieces(self.emitter, self.tile.scalars) as scalars:
+            spans = scalars, self.rows, depths
+            multiply(self.emitter, product, spans, self.tile.lanes, resumes=resumes)
+
+    def _fill(self, panel: Panel, lines: Span, number: float) -> None:
+        def read(line: Index, row: Index, width: int) -> lang.Value:
+            return lang.spread(number, _F32, width)
+
+        copy(self.emitter, lines, self.rows, self.tile.lanes, read, panel.write)
+
+    def _weigh(self, keys: Span, scores: Panel) -> None:
+        """Turns dots into weights, and scales what came before to the new peak."""
+        emitter, masks = self.emitter, self._masks(keys)
+        for row, width in self.rows.vectors(emitter, self.tile.lanes, unroll=1):
+            before = self.peak.read(_ONLY, row, width)
+            peak = lang.Variable(before)
+            with keys.positions(emitter, unroll=2) as key:
+                point = {self.found.key: key, self.found.row: row + vector_index(width)}
+                score = e.substitute(self.found.score, point)
+                for load in held_in(score):
+                    emitter.known[load] = scores.read(key, row, width)
+                for mask, read in masks.items():
+                    value = read(key, row, width)
+                    emitter.known[e.substitute(mask, point)] = value
+                value = lang.spread(evaluate(emitter, score), _F32, width)
+                scores.write(key, row, value)
+                # A NaN is passed over here, and reaches the total through its weight.
+                peak.set(lang.select(value > peak.get(), value, peak.get()))
+            self.peak.write(_ONLY, row, peak.get())
+            base = lang.select(peak.get().eq(-math.inf), 0, peak.get())
+            fading = lang.compute(Op.EXP, before - base)
+            total = lang.Variable(self.total.read(_ONLY, row, width) * fading)
+            with keys.positions(emitter, unroll=2) as key:
+                weight = lang.compute(Op.EXP, scores.read(key, row, width) - base)
+                scores.write(key, row, weight)
+                total.set(total.get() + weight)
+            self.total.write(_ONLY, row, total.get())
+            with self.columns.positions(emitter, unroll=4) as column:
+                self.mixed.write(column, row, self.mixed.read(column, row, width) * fading)
+
+    def _masks(self, keys: Span) -> dict[e.Expr, Read]:
+        """Stages the score's loads that lie along the keys, which would be gathers otherwise."""
+        found = self.found
+        loads = Matrix(found.score, found.row, found.key).loads
+        matrices = (
+            Matrix(load, found.row, found.key)
+            for load in loads
+            if not isinstance(load.tensor, Held)
+            and load.free <= {found.batch, found.row, found.key}
+        )
+        return {
+            each.value: staged(
+                self.emitter, each, each.value.dtype.wide, (keys, self.rows), for_vectors=True
+            )
+            for each in matrices
+            if each.lies_along_depth
+        }
+
+    def _finish(self) -> None:
+        emitter, found = self.emitter, self.found
+        for row, width in self.rows.vectors(emitter, self.tile.lanes, unroll=1):
+            peak, total = (each.read(_ONLY, row, width) for each in (self.peak, self.total))
+            peak = lang.select(total.eq(total) | peak.eq(math.inf), peak, math.nan)
+            self.peak.write(_ONLY, row, peak)
+            spoiled = peak - peak  # NaN unless the peak is finite
+            self.total.write(_ONLY, row, total + spoiled)
+            with self.columns.positions(emitter, unroll=4) as column:
+                self.mixed.write(column, row, self.mixed.read(column, row, width) + spoiled)
+        per_row = {PEAK: self.peak, TOTAL: self.total}
+        epilogue = Epilogue(emitter, found.value, found.place, found.row, found.column, per_row)
+        epilogue.store_turned(self.columns, self.rows, {MIXED: self.mixed})
+
+
+def _found(nest: Nest) -> Attention:
+    found = find_attention(nest)
+    assert found is not None
+    return found

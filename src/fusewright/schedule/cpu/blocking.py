@@ -1,0 +1,136 @@
+"""Cuts a matrix product into blocks and register tiles, by an estimate of the cycles it takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fusewright.schedule.cpu.panel import pitch_of
+from fusewright.schedule.cpu.spans import ceiling, rounded_up
+from fusewright.schedule.cpu.tile import Tile
+from fusewright.target.chip import Chip
+
+_LONGEST_CHUNK = 768
+_BLOCK_CYCLES, _TILE_CYCLES = 1000, 40
+_COPY_CYCLES, _TURN_CYCLES = 4, 4  # for a vector
+_MEMORY_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE = 5, 32
+_JITTER = 0.03  # of a block: how long the others wait for the core that is last
+
+
+@dataclass(frozen=True)
+class Side:
+    """What matters about an operand."""
+
+    lines: int
+    is_columns: bool
+    along_depth: bool
+    plain_scalars: bool  # a tile can read it where it lies, as its scalars
+    plain_vectors: bool
+    run: int | None
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A block keeps `resident` lines of one operand in its cache, `chunk` deep.
+
+    It passes `streamed` lines of the other over them, a tile at a time.
+    """
+
+    tile: Tile
+    streams_vectors: bool  # the tile's vectors come from the streamed operand
+    resident: int
+    streamed: int
+    chunk: int
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """A tile's resident and streamed lines."""
+        sizes = self.tile.scalars, self.tile.width
+        return sizes if self.streams_vectors else sizes[::-1]
+
+    def resident_blocks(self, lines: int, run: int | None) -> tuple[int, int]:
+        """The stretches that no block may straddle, and the blocks in each."""
+        stretch = run if run and self.resident < run else lines
+        return lines // stretch, ceiling(stretch, self.resident)
+
+
+@dataclass(frozen=True)
+class Problem:
+    resident: Side
+    streamed: Side
+    batch: int
+    depth: int
+    taps: int  # divides every chunk
+    dots: int
+    lanes: int
+    item_bytes: int
+
+    def best(self, chip: Chip) -> Blocking:
+        return min(self._candidates(chip), key=lambda each: self._cycles(each, chip.processors))
+
+    def _candidates(self, chip: Chip) -> Iterator[Blocking]:
+        room = chip.cache_bytes // (self.item_bytes * self.dots)
+        chunks = ceiling(self.depth, min(_LONGEST_CHUNK, room // (16 * self.lanes)))
+        for chunk in {self._chunk(chunks), self._chunk(2 * chunks)}:
+            for tile in Tile.fitting(chip, self.lanes):
+                for streams_vectors in (True, False):
+                    steps = Blocking(tile, streams_vectors, 0, 0, 0).steps
+                    keeps_sums = chunk < self.depth or streams_vectors != self.streamed.is_columns
+                    most = 7 * room // (16 * chunk)
+                    for resident in self._resident_sizes(steps[0], most, chip.processors):
+                        widest = room // (4 * pitch_of(resident, self.lanes))
+                        widest = widest if keeps_sums else self.streamed.lines
+                        for size in _sizes(self.streamed.lines, steps[1], widest, chip.processors):
+                            yield Blocking(tile, streams_vectors, resident, size, chunk)
+
+    def _chunk(self, chunks: int) -> int:
+        unit = self.taps if self.resident.run else 2 * self.lanes
+        return min(self.depth, rounded_up(ceiling(self.depth, chunks), unit))
+
+    def _resident_sizes(self, step: int, most: int, cores: int) -> set[int]:
+        lines, run = self.resident.lines, self.resident.run
+        if not run:
+            return _sizes(lines, step, most, cores)
+        if run > most:
+            return _sizes(run, step, most, cores)
+        fitting = min(most, lines) // run
+        return _sizes(lines, run, most, cores) | {n * run for n in range(1, min(fitting, 8) + 1)}
+
+    def _cycles(self, blocking: Blocking, cores: int) -> float:
+        tile, streams_vectors = blocking.tile, blocking.streams_vectors
+        resident = min(blocking.resident, self.resident.lines)
+        streamed = min(blocking.streamed, self.streamed.lines)
+        scalars, width = (resident, streamed) if streams_vectors else (streamed, resident)
+        tiles = ceiling(scalars, tile.scalars) * ceiling(width, tile.width)
+        arithmetic = self.depth * tile.cycles(scalars, width)
+        arithmetic += ceiling(self.depth, blocking.chunk) * tiles * _TILE_CYCLES
+        fetched = streamed * self.depth * self.item_bytes
+        cycles = max(arithmetic, fetched / _MEMORY_BYTES_PER_CYCLE)
+        cycles += fetched / _CACHE_BYTES_PER_CYCLE / 4 + _BLOCK_CYCLES
+        cycles += self._staging(self.resident, resident, as_vectors=not streams_vectors)
+        if not (self.streamed.plain_vectors if streams_vectors else self.streamed.plain_scalars):
+            cycles += self._staging(self.streamed, streamed, as_vectors=streams_vectors)
+        if streams_vectors != self.streamed.is_columns:
+            squares = ceiling(scalars, self.lanes) * ceiling(width, self.lanes)
+            cycles += squares * self.lanes * (_TURN_CYCLES + _COPY_CYCLES)
+        blocks = math.prod(blocking.resident_blocks(self.resident.lines, self.resident.run))
+        blocks *= self.batch * ceiling(self.streamed.lines, streamed)
+        return cycles * (ceiling(blocks, cores) + _JITTER)
+
+    def _staging(self, side: Side, lines: int, *, as_vectors: bool) -> float:
+        if side.plain_vectors if as_vectors else side.plain_scalars:
+            return lines * self.depth * self.item_bytes / _CACHE_BYTES_PER_CYCLE / 4
+        if side.along_depth:
+            cycles = _COPY_CYCLES + _TURN_CYCLES * as_vectors
+            return lines * ceiling(self.depth, self.lanes) * cycles
+        run = min(side.run or lines, lines)
+        return self.depth * lines / run * ceiling(run, self.lanes) * _COPY_CYCLES
+
+
+def _sizes(lines: int, step: int, most: int, cores: int) -> set[int]:
+    """Multiples of `step` that cut the lines evenly, and are at most `most` if any is."""
+    fewest = ceiling(lines, max(most // step, 1) * step)
+    even = rounded_up(fewest, cores)
+    counts = {fewest, fewest + 1, 2 * fewest, *(even << n for n in range(4))}
+    return {rounded_up(ceiling(lines, count), step) for count in counts}

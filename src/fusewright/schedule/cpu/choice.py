@@ -1,0 +1,15 @@
+"""Which of the CPU's own schedules suits a loop nest, if any does."""
+
+from __future__ import annotations
+
+from fusewright.fusion.expr import Tensor
+from fusewright.fusion.nest import Nest
+from fusewright.schedule.cpu.attention import CpuAttention
+from fusewright.schedule.cpu.matmul import CpuMatmul
+from fusewright.target.chip import Chip, Family
+
+
+def cpu_config(nest: Nest, chip: Chip, kept: frozenset[Tensor]) -> CpuAttention | CpuMatmul | None:
+    if chip.family is not Family.CPU:
+        return None
+    return CpuAttention.choose(nest, chip) or CpuMatmul.choose(nest, chip, kept)

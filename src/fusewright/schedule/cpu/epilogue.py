@@ -1,0 +1,57 @@
+"""Turns sums in panels into a kernel's results."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fusewright.fusion import expr as e
+from fusewright.fusion.held import held_in
+from fusewright.index import Axis, Index
+from fusewright.schedule.cpu.panel import Panel, Turner, lanes_of
+from fusewright.schedule.cpu.spans import Span, rounded_up
+from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.loops import evaluate
+from fusewright.schedule.vectors import vector_index
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """`value` is stored at `place`. Held tensors are given by their numbers."""
+
+    emitter: Emitter
+    value: e.Expr
+    place: Index
+    row: Axis
+    column: Axis
+    per_row: Mapping[int, Panel] = field(default_factory=dict)  # each is one line, of all rows
+
+    def store(self, rows: Span, columns: Span, sums: Mapping[int, Panel]) -> None:
+        emitter = self.emitter
+        lanes = min(lanes_of(each.array.dtype, emitter.chip) for each in sums.values())
+        for count in columns.cases(emitter):
+            with rows.positions(emitter) as row:
+                for column, width in Span.of(count, columns.first).vectors(emitter, lanes):
+                    point = {self.row: row, self.column: column + vector_index(width)}
+                    value = e.substitute(self.value, point)
+                    for load, number in held_in(value).items():
+                        emitter.known[load] = (
+                            sums[number].read(row, column, width)
+                            if number in sums
+                            else self.per_row[number].read(Index.of(0), row, 1)
+                        )
+                    evaluate(emitter, value)
+                    emitter.store(self.place.substitute(point), value)
+
+    def store_turned(self, columns: Span, rows: Span, sums: Mapping[int, Panel]) -> None:
+        """From sums whose vectors lie along the rows."""
+        emitter, dtype = self.emitter, next(iter(sums.values())).array.dtype
+        turner = Turner(emitter, dtype)
+        with rows.pieces(emitter, turner.lanes) as band:
+            turned = {}
+            for number, panel in sums.items():
+                size = turner.lanes, rounded_up(columns.most, turner.lanes)
+                strip = Panel.new(emitter, "turned", dtype, *size).at(band.first, columns.first)
+                turner.turn(columns, band, panel.read, strip)
+                turned[number] = strip
+            self.store(band, columns, turned)

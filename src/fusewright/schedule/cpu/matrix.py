@@ -1,0 +1,119 @@
+"""An operand of a product as a matrix: how it lies in memory, and its layout if it is constant."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from fusewright.dtypes import DType
+from fusewright.fusion import expr as e
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.splitting import periods, position_of, size_of
+from fusewright.index import Atom, Axis, Division, Index
+from fusewright.schedule.cpu.spans import ceiling
+from fusewright.schedule.frame import Packed
+
+_NEAR = 4  # elements between neighbours that one wide load and a shuffle still serve
+_SHORTEST_RUN, _MOST_TAPS = 4, 11
+_MOST_GROWTH = 1.25
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """`value` at each line, which is a row or a column of the product, and each depth."""
+
+    value: e.Expr
+    line: Axis
+    depth: Axis
+
+    def at(self, depth: Index, line: Index) -> e.Expr:
+        return e.substitute(self.value, {self.depth: depth, self.line: line})
+
+    @cached_property
+    def loads(self) -> list[e.Load]:
+        """Those that move along both axes."""
+        loads = (node for node in e.walk(self.value) if isinstance(node, e.Load))
+        return [load for load in loads if {self.line, self.depth} <= load.free]
+
+    @cached_property
+    def lies_along_depth(self) -> bool:
+        return jumps(self.value, self.depth) < jumps(self.value, self.line)
+
+    @cached_property
+    def run(self) -> int | None:
+        """The length of an image's rows, if lines are pixels that do not follow on in memory."""
+        if self.lies_along_depth:
+            return None
+        found = (p for p in periods(self.line, e.indices(self.value)) if p >= _SHORTEST_RUN)
+        return next(found, self.line.size if tests_on(self.value, self.line) else None)
+
+    @cached_property
+    def taps(self) -> int:
+        """How many consecutive depths slide along a run, and so meet its padding apart."""
+        found = periods(self.depth, tests_on(self.value, self.line))
+        return found[0] if self.run and found and found[0] <= _MOST_TAPS else 1
+
+    def is_plain(self, dtype: DType) -> bool:
+        """Whether an element takes only a load, at a line's offset plus a depth's."""
+        if not isinstance(self.value, e.Load) or self.value.dtype is not dtype:
+            return False
+        both = {self.line, self.depth}
+        return not any(
+            both <= atom.free or (isinstance(atom, e.Lookup) and both & atom.free)
+            for atom in self.value.offset.atoms()
+        )
+
+    def packed(self, size: int, kept: frozenset[e.Tensor]) -> Matrix:
+        """With constants laid out as [tile of `size` lines, depth, line], unless they grow."""
+
+        def repacked(node: e.Expr) -> e.Expr:
+            if not {self.line, self.depth} <= node.free:
+                return node
+            if _may_pack(node, kept):
+                return self._tiled(node, size)
+            if isinstance(node, e.Apply):
+                return e.apply(node.op, *map(repacked, node.operands), dtype=node.dtype)
+            return node
+
+        return replace(self, value=repacked(self.value))
+
+    def _tiled(self, value: e.Expr, size: int) -> e.Expr:
+        size, line = min(size, self.line.size), self.line.index
+        tile, within = Axis.of("tile", ceiling(self.line.size, size)), Axis.of("within", size)
+        batches = sorted(value.free - {self.line, self.depth}, key=str)
+        axes = [*batches, tile, self.depth, within]
+        wrapped = (tile.index * size + within.index) % self.line.size
+        packed = Packed(Nest.over(axes, e.substitute(value, {self.line: wrapped})))
+        point = {tile: line // size, within: line % size}
+        return e.load(packed, position_of(axes).substitute(point))
+
+
+def _may_pack(value: e.Expr, kept: frozenset[e.Tensor]) -> bool:
+    sources = e.tensors(value)
+    if e.lookups(value) or not all(each.is_constant and each not in kept for each in sources):
+        return False
+    before = sum(each.size * each.dtype.bytes for each in sources)
+    return size_of(value.free) * value.dtype.bytes <= _MOST_GROWTH * before
+
+
+def tests_on(value: e.Expr, axis: Axis) -> list[Index]:
+    """The indices that move along an axis, and whose signs the value depends on."""
+    return [n.index for n in e.walk(value) if isinstance(n, e.Negative) and axis in n.free]
+
+
+def jumps(value: e.Expr, axis: Axis) -> float:
+    """How many of a value's loads leap at an average step along an axis."""
+    total = 0.0
+    for load in e.walk(value):
+        if not isinstance(load, e.Load) or axis not in load.free:
+            continue
+        atoms = [atom for atom in load.offset.atoms() if not isinstance(atom, Division)]
+        if any(isinstance(atom, e.Lookup) and axis in atom.free for atom in atoms):
+            total += 1
+            continue
+        point: dict[Atom, object] = {atom: atom.bounds[1] // 2 for atom in atoms}
+        point[axis] = np.arange(min(axis.size, 256))
+        total += float(np.mean(np.abs(np.diff(load.offset.evaluate(point))) > _NEAR))
+    return total

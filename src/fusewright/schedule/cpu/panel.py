@@ -1,0 +1,103 @@
+"""Matrices in a block's own memory, and their transposition in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from fusewright import lang
+from fusewright.dtypes import DType
+from fusewright.index import Index
+from fusewright.schedule.cpu.spans import Span, ceiling
+from fusewright.schedule.emitter import Emitter
+from fusewright.target.chip import Chip
+
+Read = Callable[[Index, Index, int], lang.Value]
+"""Gives so many elements of a matrix, from a major position and along the minor axis."""
+
+Write = Callable[[Index, Index, lang.Value], None]
+
+
+def lanes_of(dtype: DType, chip: Chip) -> int:
+    return chip.arithmetic_bytes // max(dtype.wide.bytes, 4)
+
+
+def pitch_of(minors: int, lanes: int) -> int:
+    """Whole vectors. Long rows get an odd number, so that they fall in different cache sets."""
+    vectors = ceiling(minors, lanes)
+    return (vectors | 1 if vectors > 4 else vectors) * lanes
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A window on a matrix, which is addressed by the matrix's own positions."""
+
+    emitter: Emitter
+    array: lang.Array
+    pitch: int
+    origin: Index
+
+    @staticmethod
+    def new(emitter: Emitter, name: str, dtype: DType, majors: int, minors: int) -> Panel:
+        pitch = pitch_of(minors, lanes_of(dtype, emitter.chip))
+        return Panel(emitter, lang.shared(name, dtype, majors * pitch), pitch, Index.of(0))
+
+    def at(self, major: Index, minor: Index) -> Panel:
+        """The same memory, with this position in its corner."""
+        return replace(self, origin=major * self.pitch + minor)
+
+    def read(self, major: Index, minor: Index, width: int) -> lang.Value:
+        return self.emitter.load(self.array, self._offset(major, minor), width)
+
+    def write(self, major: Index, minor: Index, value: lang.Value) -> None:
+        offset = self._offset(major, minor)
+        alignment = self.emitter.alignment(offset)
+        self.array.store(self.emitter.index(offset), value, alignment=alignment)
+
+    def _offset(self, major: Index, minor: Index) -> Index:
+        return major * self.pitch + minor - self.origin
+
+
+def copy(
+    emitter: Emitter, majors: Span, minors: Span, lanes: int, read: Read, write: Write
+) -> None:
+    with majors.positions(emitter) as major:
+        for minor, width in minors.vectors(emitter, lanes):
+            write(major, minor, read(major, minor, width))
+
+
+class Turner:
+    """Transposes a matrix one square of vectors at a time."""
+
+    def __init__(self, emitter: Emitter, dtype: DType) -> None:
+        self.emitter, self.lanes = emitter, lanes_of(dtype, emitter.chip)
+        self.square = Panel.new(emitter, "square", dtype, self.lanes, self.lanes)
+        # A ragged square is turned whole.
+        with Span.of(self.lanes).positions(emitter) as major:
+            self.square.write(major, Index.of(0), lang.spread(0, dtype, self.lanes))
+
+    def turn(self, majors: Span, minors: Span, read: Read, turned: Panel) -> None:
+        """Fills a panel whose major axis is the source's minor one, in whole squares."""
+        emitter, lanes = self.emitter, self.lanes
+        with majors.pieces(emitter, lanes) as rows, minors.pieces(emitter, lanes) as columns:
+            square = self.square.at(rows.first, columns.first)
+            for width in columns.cases(emitter):
+                with rows.positions(emitter, unroll=4) as row:
+                    square.write(row, columns.first, read(row, columns.first, width))
+            vectors = [square.read(rows.first + n, columns.first, lanes) for n in range(lanes)]
+            for n, vector in enumerate(transposed(vectors)):
+                turned.write(columns.first + n, rows.first, vector)
+
+
+def transposed(rows: Sequence[lang.Value]) -> list[lang.Value]:
+    """A square whose side is a power of two. Each round swaps one bit of row and column."""
+    side, bit = len(rows), 1
+    while bit < side:
+        low = [side + n - bit if n & bit else n for n in range(side)]
+        high = [pick + bit for pick in low]
+        rows = [
+            lang.permute([rows[n & ~bit], rows[n | bit]], high if n & bit else low)
+            for n in range(side)
+        ]
+        bit *= 2
+    return list(rows)

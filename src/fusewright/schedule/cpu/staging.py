@@ -1,0 +1,102 @@
+"""Evaluates an operand into a panel, once for each element, in vectors that follow its memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from fusewright import lang
+from fusewright.dtypes import DType
+from fusewright.fusion import expr as e
+from fusewright.index import Axis, Index
+from fusewright.schedule.cpu.matrix import Matrix, tests_on
+from fusewright.schedule.cpu.panel import Panel, Read, Turner, copy, lanes_of
+from fusewright.schedule.cpu.spans import Span, ceiling, rounded_up
+from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.loops import evaluate
+from fusewright.schedule.vectors import vector_index
+
+
+def in_place(emitter: Emitter, matrix: Matrix, dtype: DType) -> Read:
+    """Evaluates a matrix wherever it is asked for, in vectors along its lines."""
+
+    def read(depth: Index, line: Index, width: int) -> lang.Value:
+        value = evaluate(emitter, matrix.at(depth, line + vector_index(width)))
+        return lang.spread(value.to(dtype), dtype, width)
+
+    return read
+
+
+def staged(
+    emitter: Emitter,
+    matrix: Matrix,
+    dtype: DType,
+    spans: tuple[Span, Span],
+    *,
+    for_vectors: bool,
+    by_runs: bool = False,
+) -> Read:
+    """Fills a panel over spans of depths and lines.
+
+    `by_runs` promises that the lines are whole runs, or one of the equal pieces of a run.
+    """
+    depths, lines = spans
+    lanes = lanes_of(dtype, emitter.chip)
+    crosswise = in_place(emitter, Matrix(matrix.value, matrix.depth, matrix.line), dtype)
+    if matrix.lies_along_depth and not for_vectors:
+        rows = Panel.new(emitter, "panel", dtype, lines.most, depths.most)
+        rows = rows.at(lines.first, depths.first)
+        copy(emitter, lines, depths, lanes, crosswise, rows.write)
+        return lambda depth, line, _: rows.read(line, depth, 1)
+    panel = Panel.new(emitter, "panel", dtype, rounded_up(depths.most, lanes), lines.most)
+    panel = panel.at(depths.first, lines.first)
+    if matrix.lies_along_depth:
+        Turner(emitter, dtype).turn(lines, depths, crosswise, panel)
+    elif by_runs and matrix.run:
+        _stage_runs(emitter, matrix, matrix.run, spans, panel)
+    else:
+        copy(emitter, depths, lines, lanes, in_place(emitter, matrix, dtype), panel.write)
+    return panel.read
+
+
+def _stage_runs(
+    emitter: Emitter, matrix: Matrix, run: int, spans: tuple[Span, Span], panel: Panel
+) -> None:
+    """Within an interval of one run, the index algebra drops every division and padding test."""
+    depths, lines = spans
+    dtype = panel.array.dtype
+    read, lanes = in_place(emitter, matrix, dtype), lanes_of(dtype, emitter.chip)
+    with depths.pieces(emitter, matrix.taps) as taps:
+        for first, known, count in _runs(emitter, lines, run):
+            along = emitter.axis("along", count)
+            for depth in (taps.first + tap for tap in range(matrix.taps)):
+                for start, end in intervals(matrix.at(depth, known + along.index), along):
+                    for at, width in Span.of(end - start, start).vectors(emitter, lanes):
+                        panel.write(depth, first + at, read(depth, known + at, width))
+
+
+def _runs(emitter: Emitter, lines: Span, run: int) -> Iterator[tuple[Index, Index, int]]:
+    """Each stretch within one run: its first line, that with a tighter range, and its length."""
+    size = lines.most
+    if size >= run:
+        with lines.pieces(emitter, run) as whole:
+            yield whole.first, whole.first, run
+        return
+    start, pieces = lines.first % run, ceiling(run, size)
+    number = emitter.index(start // size)
+    for low, high in itertools.pairwise(sorted({0, 1, pieces - 1, pieces})):
+        with emitter.when(number >= low, number < high):
+            known = (emitter.bind("piece", number - low, high - low) + low) * size
+            yield lines.first, lines.first - start + known, min(size, run - low * size)
+
+
+def intervals(value: e.Expr, axis: Axis) -> list[tuple[int, int]]:
+    """Cuts an axis wherever a test on it starts or stops being the same for all other indices."""
+    cuts = {0, axis.size}
+    for test in tests_on(value, axis):
+        rest, moving = test.separate(axis)
+        match moving.terms:
+            case [(atom, step)] if atom is axis:
+                for edge in rest.bounds:
+                    cuts.add(ceiling(-edge, step) if step > 0 else edge // -step + 1)
+    return list(itertools.pairwise(sorted(cut for cut in cuts if 0 <= cut <= axis.size)))

@@ -1,0 +1,108 @@
+"""The micro-kernel: a tile of sums in registers, which adds one outer product at each step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from fusewright import lang
+from fusewright.index import Index
+from fusewright.schedule.cpu.panel import Panel, Read
+from fusewright.schedule.cpu.spans import Span, ceiling
+from fusewright.schedule.emitter import Emitter
+from fusewright.target.chip import Chip
+
+_PORTS, _LATENCY = 2, 4  # of a core's multiply-adds; it loads as many vectors in a cycle
+_CACHE_BYTES_PER_CYCLE = 512  # what streaming adds to a step, of which most is hidden
+_MOST_VECTORS, _MOST_SCALARS = 4, 14
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Each of `scalars` lines of one operand is spread, and multiplies `vectors` of the other."""
+
+    scalars: int
+    vectors: int
+    lanes: int
+
+    @staticmethod
+    def fitting(chip: Chip, lanes: int) -> Iterator[Tile]:
+        """The tiles that use a fair part of the chip's registers."""
+        registers = chip.registers * 4 // chip.vector_bytes
+        for vectors in range(1, _MOST_VECTORS + 1):
+            most = min((registers - vectors - 1) // vectors, _MOST_SCALARS)
+            for scalars in range(most, most // 2, -1):
+                yield Tile(scalars, vectors, lanes)
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def cycles(self, scalars: int, width: int) -> float:
+        """An estimate for one step over a whole matrix of this size."""
+        return sum(
+            across * down * _step_cycles(rows, ceiling(columns, self.lanes))
+            for down, rows in _cut(scalars, self.scalars)
+            for across, columns in _cut(width, self.width)
+        )
+
+
+def _cut(count: int, size: int) -> list[tuple[int, int]]:
+    return [(count // size, size), (count % size > 0, count % size)]
+
+
+def _step_cycles(scalars: int, vectors: int) -> float:
+    # One vector's scalars are operands in memory, which keeps both kinds of port full.
+    loads = 1.25 * (scalars + vectors)
+    streamed = (4 * scalars + 64 * vectors) / _CACHE_BYTES_PER_CYCLE
+    return max(scalars * vectors / _PORTS, loads / _PORTS, _LATENCY) + streamed
+
+
+@dataclass(frozen=True)
+class Product:
+    """Both operands are read by depth and line, and `sums` by a line of each."""
+
+    scalars: Read
+    vectors: Read
+    sums: Panel
+
+
+def multiply(
+    emitter: Emitter,
+    product: Product,
+    spans: tuple[Span, Span, Span],
+    lanes: int,
+    *,
+    resumes: lang.Value | bool = False,
+    each_step: Callable[[Index], None] = lambda _: None,
+) -> None:
+    """One tile, over spans of scalars, vectors and depth.
+
+    A sum is one chain of multiply-adds in the order of depth, so no tiling changes its bits.
+    """
+    rows, columns, depths = spans
+    sums = product.sums
+    for height in rows.cases(emitter):
+        for width in columns.cases(emitter):
+            lines = [rows.first + n for n in range(height)]
+            parts = [(columns.first + n, min(lanes, width - n)) for n in range(0, width, lanes)]
+            totals = {
+                (line, part): lang.Variable(lang.spread(0, sums.array.dtype, part[1]))
+                for line in lines
+                for part in parts
+            }
+            if resumes is not False:
+                with emitter.when(resumes):
+                    for (line, part), total in totals.items():
+                        total.set(sums.read(line, *part))
+            is_whole = (height, width) == (rows.most, columns.most)
+            with depths.positions(emitter, unroll=2 if is_whole else 1) as depth:
+                each_step(depth)
+                vectors = [product.vectors(depth, *part) for part in parts]
+                for line in lines:
+                    scalar = product.scalars(depth, line, 1)
+                    for part, vector in zip(parts, vectors, strict=True):
+                        total = totals[line, part]
+                        total.set(lang.fma(scalar, vector, total.get()))
+            for (line, part), total in totals.items():
+                sums.write(line, part[0], total.get())
