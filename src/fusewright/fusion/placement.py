@@ -259,7 +259,9 @@ class _Placer:
                 cut = broadcast
         while isinstance(cut, g.Read) and (cut.size >= cut.source.size or not holds(cut.source)):
             cut = next(filter(holds, cut.operands))
-        return next(filter(holds, self._shared(cut)), cut)
+        cut = next(filter(holds, self._shared(cut)), cut)
+        is_cast = isinstance(cut, g.Map) and cut.op is Op.CAST
+        return cut.operands[0] if is_cast and cut.operands[0].dtype.bits < cut.dtype.bits else cut
 
     def _is_inflated(self, node: g.Node) -> bool:
         """Whether a tensor is larger than each tensor and reduction that it is made from."""
