@@ -7,11 +7,11 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from fusewright import pipeline
+from fusewright import pipeline, tuning
 from fusewright.dtypes import Array
 from fusewright.errors import InputError
 from fusewright.frontend.onnx_model import InputSpec, NeedsValues
@@ -46,8 +46,13 @@ class Specialisation:
 
 
 class Executable:
-    def __init__(self, signature: Signature, build: GraphBuilder, target: Target) -> None:
+    def __init__(
+        self, signature: Signature, build: GraphBuilder, target: Target, *, tune: bool = False
+    ) -> None:
         self.signature, self.target, self._build = signature, target, build
+        if tune and target.simulate:
+            raise InputError("`tune` times kernels on a device, so it cannot go with `simulate`")
+        self._tuner = partial(tuning.tune, chip=target.chip, device=self.device) if tune else None
         self._used_as_shapes: tuple[str, ...] = ()
         self._recent: OrderedDict[Hashable, Specialisation] = OrderedDict()
         self._latest: Specialisation | None = None
@@ -115,7 +120,7 @@ class Executable:
 
     def _compile(self, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Specialisation:
         chip = self.target.chip
-        compiled = CompiledPlan(pipeline.plan(self._build(shapes, values), chip), chip)
+        compiled = CompiledPlan(pipeline.plan(self._build(shapes, values), chip, self._tuner), chip)
         if not self.target.simulate:
             _ = compiled.code  # so that a chip that is absent gets its errors now too
         made = self._recent[_key(shapes, values)] = Specialisation(compiled)

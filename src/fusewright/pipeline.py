@@ -5,14 +5,14 @@ from __future__ import annotations
 from fusewright.fusion.placement import fuse
 from fusewright.graph.nodes import Graph
 from fusewright.schedule.plan import Plan
-from fusewright.schedule.planner import schedule
+from fusewright.schedule.planner import Tuner, schedule
 from fusewright.target.chip import Chip
 
 _LAUNCH_ITERATIONS = 1 << 13  # of one processor's loops, in the time that a launch takes
 
 
-def plan(graph: Graph, chip: Chip) -> Plan:
-    return schedule(fuse(graph, launch_cost(chip)), chip)
+def plan(graph: Graph, chip: Chip, tuner: Tuner | None = None) -> Plan:
+    return schedule(fuse(graph, launch_cost(chip)), chip, tuner)
 
 
 def launch_cost(chip: Chip) -> int:

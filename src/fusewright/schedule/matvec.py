@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fusewright.fusion import expr as e
 from fusewright.fusion.contraction import Contraction, find_contraction
@@ -46,10 +46,16 @@ class Matvec:
         all_tiles = packing.tiles * size_of(contraction.batch)
         if tile_bytes > _LONGEST_LONE_BLOCK and all_tiles < chip.processors // 2:
             return None
-        shares = _shares(contraction, packing, chip)
+        shares = next(iter(_shares(contraction, packing, chip)), None)
         if shares is None:
             return None
         return Matvec(shares, _resident(shares, packing, chip), contraction, Tiling(atom), packing)
+
+    def variants(self, chip: Chip) -> list[Matvec]:
+        return [
+            replace(self, shares=shares, resident_blocks=_resident(shares, self.packing, chip))
+            for shares in _shares(self.contraction, self.packing, chip)
+        ]
 
     @property
     def threads(self) -> int:
@@ -80,7 +86,8 @@ def _suits(nest: Nest, contraction: Contraction) -> bool:
     )
 
 
-def _shares(contraction: Contraction, packing: Packing, chip: Chip) -> Shares | None:
+def _shares(contraction: Contraction, packing: Packing, chip: Chip) -> list[Shares]:
+    """The likeliest first."""
     outputs = chip.lanes // TILE_ROWS
     vectors = min(outputs, floor_power_of_two(2 * size_of(contraction.vectors) - 1))
     tile_bytes = packing.chunk_bytes * packing.chunks * contraction.slice.size
@@ -94,7 +101,7 @@ def _shares(contraction: Contraction, packing: Packing, chip: Chip) -> Shares | 
         tiles *= 2
     chunk_bytes = tiles * packing.chunk_bytes
     if chunk_bytes > _BLOCK_BYTES // 2:
-        return None
+        return []
     held = vectors * len({term.vector for term in contraction.terms}) * packing.chunk
     longest = max(1, min(_HELD_COLUMNS // held, _PIECE_BYTES // chunk_bytes, packing.chunks))
 
@@ -111,12 +118,13 @@ def _shares(contraction: Contraction, packing: Packing, chip: Chip) -> Shares | 
         return stalls * (steps * each.warps * (each.chunks + 1) + latency)
 
     options = (shares(w, c) for w in range(1, _MOST_WARPS + 1) for c in range(1, longest + 1))
-    return min((each for each in options if each.stages), key=cost)
+    return sorted((each for each in options if each.stages), key=cost)
 
 
 def _resident(shares: Shares, packing: Packing, chip: Chip) -> int:
     """As many blocks as shared memory holds, as long as their registers fit too."""
     staged = shares.warps * shares.stages * shares.chunks * shares.tiles * packing.chunk_bytes
-    registers = 40 + shares.vectors * (8 + shares.chunks * packing.chunk // (2 * chip.lanes))
+    # A spill costs more than a block that waits, so this errs on the high side.
+    registers = 40 + shares.vectors * (8 + shares.chunks * packing.chunk // chip.lanes)
     by_registers = chip.registers // (registers * shares.warps * chip.lanes)
     return max(1, min(chip.shared_bytes // (staged + 2048), by_registers, 8))

@@ -29,7 +29,11 @@ def matmul_configs(nest: Nest, chip: Chip) -> list[TiledMatmul]:
     if matmul is None:
         return []
     product = product_of(matmul, nest, chip)
-    return sorted((c for shape in _shapes(product) for c in _variants(product, shape)), key=clocks)
+    configs = (config for shape in _shapes(product) for config in _variants(product, shape))
+    best, *others = sorted(configs, key=clocks)
+    waves = best.blocks() > chip.processors * best.resident_blocks
+    groups = (group for group in (4, 16) if waves and min(group, best.order.group) < best.grid[0])
+    return [best, *(replace(best, order=TileOrder(group)) for group in groups), *others]
 
 
 def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:

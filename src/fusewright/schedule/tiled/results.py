@@ -21,7 +21,7 @@ _LOOKAHEAD = 2  # patches whose own loads are under way before they are needed
 
 def staging_bytes(rows: int, element_bytes: int) -> int:
     """What one warp needs for each held matrix."""
-    return max(rows * (_PATCH_COLUMNS + 8), _PATCH_COLUMNS * (rows + 4)) * element_bytes
+    return rows * _PATCH_COLUMNS * element_bytes
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,7 @@ class Results:
         ]
         self.along_rows = runs[0] > runs[1] or (runs[0] == runs[1] and 0 < steps[0] < steps[1])
         self.width = runs[0 if self.along_rows else 1]
-        # The padding keeps the fragments' stores free of bank conflicts.
-        self.pitch = engine.atom.m + 4 if self.along_rows else _PATCH_COLUMNS + 8
-        self.area = self.pitch * (_PATCH_COLUMNS if self.along_rows else engine.atom.m)
+        self.area = engine.atom.m * _PATCH_COLUMNS
         self.patches = [
             self._patch(band, first, count)
             for band in range(engine.bands)
@@ -126,7 +124,10 @@ class Results:
 
     def _offset(self, row: Index, column: Index) -> Index:
         line, along = flipped(self.along_rows, row, column)
-        return self.engine.warp * self.area + line * self.pitch + along
+        length = self.engine.atom.m if self.along_rows else _PATCH_COLUMNS
+        # Each line is rotated, so that a fragment's rows fall in different banks.
+        turned = (along // _WIDEST + line // (_PATCH_COLUMNS // length)) % (length // _WIDEST)
+        return self.engine.warp * self.area + line * length + turned * _WIDEST + along % _WIDEST
 
     def _patch(self, band: int, first: int, columns: int) -> _Patch:
         engine, lanes = self.engine, self.emitter.chip.lanes

@@ -1,0 +1,111 @@
+"""Finds the fastest config for each loop nest by timing them on the device. Internal."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+from fusewright.errors import InputError
+from fusewright.fusion import expr as e
+from fusewright.fusion.buffer import Buffer, Role
+from fusewright.fusion.nest import Nest, Slot
+from fusewright.runtime.device import CompiledPlan, Device
+from fusewright.schedule.heuristics import Schedule, candidates
+from fusewright.schedule.planner import repeated
+from fusewright.target.chip import Chip
+from fusewright.target.compile import generate
+
+_MOST_TRIED = 16
+_MOST_LAUNCHES, _COLD_BYTES = 16, 96 << 20  # enough distinct weights that none stays in a cache
+_REPEATS, _NOISE = 10, 0.01
+
+
+def tune(nests: Sequence[Nest], chip: Chip, device: Device) -> dict[Nest, Schedule]:
+    """The best config for each nest that has a choice. Winners are remembered on disk."""
+    winners: dict[Nest, Schedule] = {}
+    unknown: dict[Nest, Sequence[Schedule]] = {}
+    for nest in nests:
+        if len(options := candidates(nest, chip)[:_MOST_TRIED]) > 1:
+            remembered = _recall(_path(nest, chip, device))
+            if known := next((each for each in options if repr(each) == remembered), None):
+                winners[nest] = known
+            else:
+                unknown[nest] = options
+    with Progress(console=Console(stderr=True), transient=True, disable=not unknown) as progress:
+        bar = progress.add_task("Tuning", total=sum(map(len, unknown.values())))
+        for nest, options in unknown.items():
+            times = []
+            for seconds in timings(nest, options, chip, device):
+                times.append(seconds)
+                progress.advance(bar)
+            good_enough = min(times) * (1 + _NOISE)
+            winners[nest] = next(c for c, t in zip(options, times, strict=True) if t <= good_enough)
+            _remember(_path(nest, chip, device), repr(winners[nest]))
+    return winners
+
+
+def timings(nest: Nest, options: Sequence[Schedule], chip: Chip, device: Device) -> Iterator[float]:
+    """Each config's seconds for one launch, in a row of launches as a model has them."""
+    operands = _operands(nest)
+    plans = [repeated(nest, config, chip, operands) for config in options]
+    generate([plan.launches[0].kernel for plan in plans], chip)  # all at once, in parallel
+    loaded = None
+    for plan in plans:
+        loaded = device.load(CompiledPlan(plan, chip))  # the last one still holds the weights
+        try:
+            yield loaded.time_run({}, _REPEATS) / len(operands)
+        except InputError:  # made-up indices were out of range
+            yield float("inf")
+
+
+def _operands(nest: Nest) -> list[Mapping[Slot, Buffer]]:
+    """Made-up operands for each launch, with weights of its own."""
+    slots = [tensor for tensor in e.tensors(nest.value) if isinstance(tensor, Slot)]
+    indices = set(e.tensors(*(lookup.value for lookup in e.lookups(nest.value))))
+    random = np.random.default_rng(0)
+
+    def made_up(slot: Slot) -> Buffer:
+        count = min(slot.size, 1 << 20)
+        if slot.dtype.is_float:
+            sample = random.standard_normal(count, np.float32)
+        else:
+            sample = random.integers(0, 1 if slot in indices else 256, count).astype(np.float32)
+        with np.errstate(all="ignore"):
+            data = np.resize(sample.astype(slot.dtype.numpy), slot.size)
+        return Buffer(str(slot), Role.CONSTANT, slot.dtype, data.shape, data)
+
+    shared = {slot: made_up(slot) for slot in slots if not slot.is_constant}
+    weights = sum(slot.size * slot.dtype.bytes for slot in slots if slot.is_constant)
+    launches = max(2, min(_MOST_LAUNCHES, -(-_COLD_BYTES // max(weights, nest.traffic // 8, 1))))
+    return [shared | {s: made_up(s) for s in slots if s.is_constant} for _ in range(launches)]
+
+
+def _path(nest: Nest, chip: Chip, device: Device) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
+    folder = Path(os.environ.get("FUSEWRIGHT_CACHE") or Path(home, "fusewright"))
+    key = f"{device.name} {chip.name} {chip.processors} {nest.digest} {nest}"
+    return folder / "tuning" / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def _recall(path: Path) -> str | None:
+    """A winner is known by its text, so one that no longer exists is simply searched for again."""
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return None
+
+
+def _remember(path: Path, winner: str) -> None:
+    with suppress(OSError):  # a read-only home costs only the next search
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            file.write(winner)
+        os.replace(file.name, path)
