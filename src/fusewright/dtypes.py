@@ -26,6 +26,8 @@ class DType(Enum):
     U64 = "uint64"
     F8E4M3 = "float8_e4m3fn"  # has no infinity: what overflows is NaN
     F8E5M2 = "float8_e5m2"
+    F8E4M3FNUZ = "float8_e4m3fnuz"  # gfx942's: no infinity, and NaN has the bits of -0
+    F8E5M2FNUZ = "float8_e5m2fnuz"
     F16 = "float16"
     BF16 = "bfloat16"
     F32 = "float32"
@@ -38,6 +40,7 @@ class DType(Enum):
         self.is_float: bool = "float" in name
         self.is_integer: bool = "int" in name
         self.is_signed: bool = name.startswith("int")
+        self.is_fnuz: bool = name.endswith("fnuz")
 
     @staticmethod
     def of(dtype: DTypeLike) -> DType:
@@ -55,8 +58,8 @@ class DType(Enum):
     @property
     def limits(self) -> tuple[float, float]:
         """The least and the greatest value, infinities included."""
-        if self is DType.F8E4M3:
-            return -448.0, 448.0
+        if self is DType.F8E4M3 or self.is_fnuz:
+            return -self.largest_finite, self.largest_finite
         if self.is_float:
             return -np.inf, np.inf
         if self is DType.BOOL:
@@ -78,4 +81,10 @@ class DType(Enum):
         return self.name.lower()
 
 
-_MANTISSA_BITS = {DType.F8E4M3: 3, DType.F8E5M2: 2, DType.BF16: 7}  # NumPy knows the rest
+_MANTISSA_BITS = {  # NumPy knows the rest
+    DType.F8E4M3: 3,
+    DType.F8E5M2: 2,
+    DType.F8E4M3FNUZ: 3,
+    DType.F8E5M2FNUZ: 2,
+    DType.BF16: 7,
+}

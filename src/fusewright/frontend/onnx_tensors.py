@@ -15,7 +15,9 @@ from fusewright.graph.builder import Tensor, constant, reshape
 from fusewright.graph.builder.quantized import unpack
 from fusewright.graph.nodes import Shape
 
-_DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+_DTYPES: dict[int, DType] = {
+    helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType if not dtype.is_fnuz
+}
 _FIELDS: dict[int, tuple[int, bool]] = {  # width, and whether it is signed
     TensorProto.INT4: (4, True),
     TensorProto.UINT4: (4, False),

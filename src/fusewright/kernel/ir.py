@@ -319,10 +319,12 @@ class AsyncCopy(Statement):
     """This thread starts to copy 4, 8 or 16 aligned bytes, or to write zeros unless `valid`.
 
     The source's offset is in bounds even then. Other threads need a barrier after the wait.
+    If `in_order`, the whole warp takes part, and lane `l` writes `l` copies' length after lane 0.
     """
 
     transfer: Transfer
     valid: Value | None
+    in_order: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -74,10 +74,11 @@ def copy_async(transfer: Transfer, valid: Value | bool = True) -> None:
     trace = current()
     if not trace.chip.async_copy:
         raise error(f"{trace.chip.name} has no asynchronous copies")
-    if transfer.count * transfer.source.dtype.bytes not in (4, 8, 16):
-        raise error("a thread copies 4, 8 or 16 bytes")
+    if transfer.count * transfer.source.dtype.bytes not in trace.chip.async_copy_bytes:
+        sizes = " or ".join(", ".join(map(str, trace.chip.async_copy_bytes)).rsplit(", ", 1))
+        raise error(f"a thread copies {sizes} bytes on {trace.chip.name}")
     test = None if valid is True else spread(valid, DType.BOOL).ir
-    trace.add(ir.AsyncCopy, transfer._traced(4), test)
+    trace.add(ir.AsyncCopy, transfer._traced(4), test, trace.chip.async_copy_in_order)
 
 
 def commit_copies() -> None:

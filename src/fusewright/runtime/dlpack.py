@@ -16,6 +16,7 @@ HOST_KINDS = (CPU, CUDA_HOST)
 _KIND_NAMES = {CUDA: "CUDA device", CUDA_MANAGED: "CUDA device", ROCM: "ROCm device"}
 
 _FAMILIES = {"i": 0, "u": 1, "f": 2, "bf": 4, "bool": 6, "f8e4m3": 10, "f8e5m2": 12}
+_FAMILIES |= {"f8e4m3fnuz": 11, "f8e5m2fnuz": 13}
 _CODES = {d.numpy: (_FAMILIES[str(d).removesuffix(str(d.bits))], d.bits) for d in DType}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 

@@ -31,7 +31,7 @@ class SimulatedPlan(LoadedPlan):
 
     def __init__(self, compiled: CompiledPlan) -> None:
         self._plan, self._arena, self._lock = compiled.plan, compiled.arena, threading.Lock()
-        self._faults = Faults(compiled, host.allocate)
+        self._faults, self._banks = Faults(compiled, host.allocate), compiled.chip.banks
         launches = (*self._plan.setup, *self._plan.launches)
         used = dict.fromkeys(buffer for launch in launches for buffer in launch.arguments)
         self._resident = {b: _flat(b.data) for b in used if b.data is not None}
@@ -40,7 +40,7 @@ class SimulatedPlan(LoadedPlan):
         self._counters = compiled.buffers(Role.COUNTER)
         self._packed = _unwritten(compiled.buffers(Role.PACKED))
         self.setup_reports = [
-            _launch(each, self._resident, self._packed) for each in self._plan.setup
+            _launch(each, self._resident, self._packed, self._banks) for each in self._plan.setup
         ]
         self.reports: list[Report] = []
 
@@ -54,7 +54,9 @@ class SimulatedPlan(LoadedPlan):
         written = self._packed | _unwritten([*self._arena.offsets, *plan.outputs])
         with self._lock:
             try:
-                self.reports = [_launch(launch, arrays, written) for launch in plan.launches]
+                self.reports = [
+                    _launch(each, arrays, written, self._banks) for each in plan.launches
+                ]
             finally:
                 self._faults.check()
         for buffer in plan.outputs:
@@ -72,9 +74,11 @@ class SimulatedPlan(LoadedPlan):
         raise DeviceError(_NO_CLOCK)
 
 
-def _launch(launch: Launch, arrays: dict[Buffer, Array], written: dict[Buffer, Array]) -> Report:
+def _launch(
+    launch: Launch, arrays: dict[Buffer, Array], written: dict[Buffer, Array], banks: int
+) -> Report:
     masks = [written.get(buffer) for buffer in launch.arguments]
-    report = simulate(launch.kernel, [arrays[b] for b in launch.arguments], initialised=masks)
+    report = simulate(launch.kernel, [arrays[b] for b in launch.arguments], masks, banks=banks)
     for buffer in launch.arguments:
         if buffer.role is Role.COUNTER and arrays[buffer].any():
             raise KernelError(f"{launch.kernel.name} does not leave its counter {buffer} at zero")

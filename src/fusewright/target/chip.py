@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
+from fusewright.dtypes import DType
 from fusewright.kernel.atom import GroupAtom, MmaAtom
 
 
 class Family(Enum):
     CPU = "cpu"
     NVIDIA = "nvidia"
+    AMD = "amd"
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,17 @@ class Chip:
     vector_bytes: int  # one thread's widest memory access
     arithmetic_bytes: int  # one thread's widest arithmetic
     shared_bytes: int = 0  # the most that a block can have
+    banks: int = 32  # of shared memory, each 4 bytes wide
+    chiplets: int = 1  # each has its own L2 cache, and block `b` runs on chiplet `b % chiplets`
     registers: int = 0  # of 32 bits, that a processor's resident threads share
     cache_bytes: int = 0  # of a core's largest cache that it does not share
     atoms: tuple[MmaAtom, ...] = ()
     group_atoms: tuple[GroupAtom, ...] = ()
+    packed_dots: tuple[DType, ...] = ()  # the types whose `Dot2` is one instruction
     matrix_loads: bool = False
     async_copy: bool = False  # by each thread
+    async_copy_bytes: tuple[int, ...] = (4, 8, 16)  # the sizes that such a copy can have
+    async_copy_in_order: bool = False  # lane `l` of a whole warp writes the `l`th run of a row
     bulk_copy: bool = False  # by a copy engine: runs, and boxes of a `TileSource`
     overlaps_launches: bool = False
     features: str = ""  # as LLVM spells them

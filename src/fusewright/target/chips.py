@@ -7,6 +7,7 @@ import functools
 import llvmlite.binding as llvm
 
 from fusewright.errors import InputError
+from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chip import Chip
 from fusewright.target.cpu.chips import cpu_chip, usable_cores
 from fusewright.target.nvidia.chips import GENERATIONS
@@ -19,10 +20,10 @@ def host_cpu() -> Chip:
 
 
 def named_chip(name: str) -> Chip:
-    """A GPU such as "sm_90", which need not be present."""
+    """A GPU such as "sm_90" or "gfx942", which need not be present."""
     if name in GENERATIONS:
         return GENERATIONS[name].chip
-    known = ", ".join(GENERATIONS)
-    if name == "hip" or name.startswith("gfx"):
-        raise InputError(f"AMD GPUs ({name!r}) are not supported yet; the known chips are {known}")
+    if name in ARCHITECTURES:
+        return ARCHITECTURES[name].chip
+    known = ", ".join([*GENERATIONS, *ARCHITECTURES])
     raise InputError(f"there is no chip named {name!r}; the known chips are {known}")

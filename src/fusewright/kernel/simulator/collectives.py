@@ -51,6 +51,15 @@ def mma(atom: MmaAtom, a: Array, b: Array, c: Array, lanes: int) -> Array:
     return multiply_add(atom, a, b, c, lanes)
 
 
+def unlike_copies(fragment: Array, layout: Layout, lanes: int) -> Array | None:
+    """The lanes that disagree with an element's first holder, if the layout has copies."""
+    if layout.size == layout.cosize:
+        return None
+    bits = _every_lane(fragment, lanes).view(f"u{fragment.itemsize}")
+    firsts = _holders(layout, lanes)[_elements(layout, lanes)]
+    return np.asarray((bits != bits.reshape(len(bits), -1)[:, firsts]).any(axis=2))
+
+
 def matrix(fragment: Array, layout: Layout, rows: int, lanes: int) -> Array:
     """An operand's fragments as `[blocks, rows, k]`."""
     flat = _every_lane(fragment, lanes).reshape(len(fragment), -1)

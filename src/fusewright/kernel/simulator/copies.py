@@ -39,6 +39,8 @@ class AsyncCopies:
         transfer, count, line = copy.transfer, copy.transfer.count, copy.line
         source = self._batch.launch.parameters[transfer.source]
         destination, offset = self._batch.shared[transfer.destination], values[transfer.to]
+        if copy.in_order:
+            self._check_in_order(threads, offset[..., 0], count, line)
         read = source.cells(
             source.locate(threads, values[transfer.start], count, count, line), count
         )
@@ -53,6 +55,15 @@ class AsyncCopies:
         destination.scatter(cells, threads.select(data))
         self._batch.launch.banks.access(threads, transfer.destination, offset, count, count, line)
         self._flights.start(threads, _Copy(destination, to, line))
+
+    def _check_in_order(self, threads: Threads, offsets: Array, count: int, line: str) -> None:
+        expected = offsets[:, :1] + count * np.arange(threads.grid.shape[1])
+        if (thread := threads.first(offsets != expected)) is not None:
+            who = self._batch.launch.ordering.numbering.describe(thread)
+            raise KernelError(
+                f"{who} at {line} does not copy to just after the lane before it, "
+                "as this chip needs: permute the source's offsets instead"
+            )
 
     def commit(self, threads: Threads) -> None:
         self._flights.commit(threads)

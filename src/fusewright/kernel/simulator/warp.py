@@ -137,6 +137,13 @@ class Warp:
         self._require_whole(threads, np.ones_like(self._exists), statement)
         match statement:
             case ir.Mma(atom=atom, a=a, b=b, c=c):
+                for operand, layout in ((a, atom.a), (b, atom.b)):
+                    unlike = collectives.unlike_copies(values[operand], layout, self._lanes)
+                    if unlike is not None and (thread := threads.first(unlike)) is not None:
+                        raise KernelError(
+                            f"{self._numbering.describe(thread)} at {statement.line} differs from "
+                            f"another lane in an element that {atom.name} needs in both"
+                        )
                 return collectives.mma(atom, values[a], values[b], values[c], self._lanes)
             case ir.LoadMatrices(offset=offset):
                 return self._batch.load_matrices(threads, statement, values[offset])
@@ -170,6 +177,8 @@ class Warp:
                     self._note_read(transfer.source, threads)
                 copies.bulk_copy(self._batch, threads, statement, values)
             case ir.AsyncCopy(transfer=transfer):
+                if statement.in_order:
+                    self._require_whole(threads, np.ones_like(self._exists), statement)
                 if readers := copies.threads_that_read(threads, statement, values):
                     self._note_read(transfer.source, readers)
                 self._copies.start(threads, statement, values)

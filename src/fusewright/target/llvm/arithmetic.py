@@ -127,9 +127,10 @@ class Arithmetic:
         """An operation on narrow floats. f32 is wide enough that rounding twice does no harm."""
         first = operands[0]
         sign = 1 << first.dtype.bits - 1
-        if op is Op.NEG:
+        has_sign_bit = not first.dtype.is_fnuz  # where it is all that tells NaN from zero
+        if op is Op.NEG and has_sign_bit:
             return (first.bits() ^ sign).view(first.dtype)
-        if op is Op.ABS:
+        if op is Op.ABS and has_sign_bit:
             return (first.bits() & sign - 1).view(first.dtype)
         wide = DType.F64 if op is Op.FMA else DType.F32
         result = self._floating[op](*(self.cast(operand, wide) for operand in operands))

@@ -11,6 +11,8 @@ _F32_INFINITY = 0x7F800000
 _F32_BIAS, _F32_PLACES = 127, 23
 # The bits of the least magnitude that is not finite, and of a NaN.
 _SPECIALS = {DType.F16: (0x7C00, 0x7E00), DType.F8E5M2: (0x7C, 0x7E), DType.F8E4M3: (0x7F, 0x7F)}
+_FNUZ_NAN = 0x80
+_SPECIALS |= {dtype: (_FNUZ_NAN, _FNUZ_NAN) for dtype in DType if dtype.is_fnuz}
 
 
 def native_spelling(type: Type) -> str:
@@ -68,6 +70,8 @@ def small_float_to_f32(x: Operand) -> Operand:
     subnormal = (magnitude.view(DType.I32).convert(DType.F32) * 2.0 ** (1 - bias - places)).bits()
     finite = (magnitude < 1 << places).select(subnormal, normal)
     unsigned = (magnitude < _SPECIALS[x.dtype][0]).select(finite, normal | _F32_INFINITY)
+    if x.dtype.is_fnuz:
+        unsigned = bits.differs(_FNUZ_NAN).select(finite, _F32_INFINITY | 1 << _F32_PLACES - 1)
     return (unsigned | (bits & sign) << 32 - x.dtype.bits).view(DType.F32)
 
 
@@ -80,11 +84,13 @@ def f32_to_small_float(x: Operand, dtype: DType) -> Operand:
     subnormal = (abs(x) + 2.0 ** (_F32_PLACES + 1 - bias - places)).bits() & (2 << places) - 1
     number = (magnitude < rebias + (1 << _F32_PLACES)).select(subnormal, normal)
     sign = (x.bits() >> 32 - dtype.bits) & 1 << dtype.bits - 1
+    if dtype.is_fnuz:
+        sign = number.differs(0).select(sign, 0)
     return (x.is_nan().select(nan, number) | sign).convert(UNSIGNED[dtype.bits]).view(dtype)
 
 
 def _bias(dtype: DType) -> int:
-    return (1 << dtype.bits - dtype.mantissa_bits - 2) - 1
+    return (1 << dtype.bits - dtype.mantissa_bits - 2) - (0 if dtype.is_fnuz else 1)
 
 
 def to_odd_f32(x: Operand) -> Operand:

@@ -1,0 +1,1 @@
+"""AMD GPUs: the chips, their instructions, the lowering and the linker."""

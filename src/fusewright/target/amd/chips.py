@@ -1,0 +1,177 @@
+"""What each AMD GPU has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from fusewright.dtypes import DType
+from fusewright.kernel.atom import MmaAtom
+from fusewright.target.amd import atoms
+from fusewright.target.chip import Chip, Family
+
+SIMDS = 4  # in a processor: a compute unit on CDNA, and a work-group processor on the others
+
+
+class Isa(Enum):
+    """The generation of the encoding, which decides counters, barriers and cache bits."""
+
+    GFX9 = 9
+    GFX11 = 11
+    GFX12 = 12
+
+
+@dataclass(frozen=True)
+class CacheBits:
+    """The cache operand of buffer instructions and copies."""
+
+    stream: int  # the line is the first to be evicted
+    coherent: int  # the access is seen by, or sees, the whole device
+    atomic_stream: int  # `stream` for an atomic, where the bits mean something else
+
+
+_SC0_NT_SC1 = CacheBits(stream=0b00010, coherent=0b10000, atomic_stream=0b00010)
+_GLC_SLC_DLC = CacheBits(stream=0b110, coherent=0b001, atomic_stream=0b010)
+_HINT_AND_SCOPE = CacheBits(stream=0b00001, coherent=0b10000, atomic_stream=0b00010)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    isa: Isa
+    lanes: int
+    processors: int  # of a well-known card; the runtime knows the real number
+    chiplets: int
+    lds_kib: int  # the most that a block can have
+    processor_lds_kib: int
+    banks: int
+    simd_registers: int  # for each lane of a SIMD, which its resident waves share
+    register_granule: int  # a wave's registers are allocated this many at a time
+    thread_registers: int  # accumulation registers included
+    resident_waves: int  # on one SIMD
+    cache_bits: CacheBits
+    atoms: tuple[MmaAtom, ...]
+    float8: tuple[DType, ...] = ()  # the flavour that it converts and multiplies
+    packed_dots: tuple[DType, ...] = ()
+    copy_bytes: tuple[int, ...] = ()  # the sizes of a lane's copy from global memory to LDS
+
+    @property
+    def is_cdna(self) -> bool:
+        return self.isa is Isa.GFX9
+
+    @property
+    def chip(self) -> Chip:
+        return Chip(
+            name=self.name,
+            family=Family.AMD,
+            lanes=self.lanes,
+            max_threads=1024,
+            processors=self.processors,
+            chiplets=self.chiplets,
+            vector_bytes=16,
+            arithmetic_bytes=4,
+            shared_bytes=self.lds_kib * 1024,
+            banks=self.banks,
+            registers=SIMDS * self.simd_registers * self.lanes,
+            atoms=self.atoms,
+            packed_dots=self.packed_dots,
+            async_copy=bool(self.copy_bytes),
+            async_copy_bytes=self.copy_bytes,
+            async_copy_in_order=self.is_cdna,
+            triple="amdgcn-amd-amdhsa",
+        )
+
+
+_MI300X = Architecture(
+    "gfx942",
+    Isa.GFX9,
+    lanes=64,
+    processors=304,
+    chiplets=8,
+    lds_kib=64,
+    processor_lds_kib=64,
+    banks=32,
+    simd_registers=512,
+    register_granule=8,
+    thread_registers=512,
+    resident_waves=8,
+    cache_bits=_SC0_NT_SC1,
+    atoms=atoms.CDNA3_ATOMS,
+    float8=atoms.FNUZ,
+    packed_dots=(DType.F16,),
+    copy_bytes=(4,),
+)
+_MI355X = Architecture(
+    "gfx950",
+    Isa.GFX9,
+    lanes=64,
+    processors=256,
+    chiplets=8,
+    lds_kib=160,
+    processor_lds_kib=160,
+    banks=64,
+    simd_registers=512,
+    register_granule=8,
+    thread_registers=512,
+    resident_waves=8,
+    cache_bits=_SC0_NT_SC1,
+    atoms=atoms.CDNA4_ATOMS,
+    float8=atoms.OCP,
+    packed_dots=(DType.F16, DType.BF16),
+    copy_bytes=(4, 16),
+)
+_RX_7900_XTX = Architecture(
+    "gfx1100",
+    Isa.GFX11,
+    lanes=32,
+    processors=48,  # 96 compute units, in pairs
+    chiplets=1,
+    lds_kib=64,
+    processor_lds_kib=128,
+    banks=32,
+    simd_registers=1536,
+    register_granule=24,
+    thread_registers=256,
+    resident_waves=16,
+    cache_bits=_GLC_SLC_DLC,
+    atoms=atoms.RDNA3_ATOMS,
+    packed_dots=(DType.F16, DType.BF16),
+)
+_RX_9070_XT = Architecture(
+    "gfx1201",
+    Isa.GFX12,
+    lanes=32,
+    processors=32,  # 64 compute units, in pairs
+    chiplets=1,
+    lds_kib=64,
+    processor_lds_kib=128,
+    banks=32,
+    simd_registers=1536,
+    register_granule=24,
+    thread_registers=256,
+    resident_waves=16,
+    cache_bits=_HINT_AND_SCOPE,
+    atoms=atoms.RDNA4_ATOMS,
+    float8=atoms.OCP,
+    packed_dots=(DType.F16, DType.BF16),
+)
+_MI455X = Architecture(
+    "gfx1250",
+    Isa.GFX12,
+    lanes=32,
+    processors=256,
+    chiplets=8,
+    lds_kib=320,
+    processor_lds_kib=320,
+    banks=64,
+    simd_registers=1024,
+    register_granule=16,
+    thread_registers=1024,
+    resident_waves=16,
+    cache_bits=_HINT_AND_SCOPE,
+    atoms=atoms.GFX1250_ATOMS,
+    float8=atoms.OCP,
+    copy_bytes=(4, 8, 16),
+)
+
+ARCHITECTURES = {each.name: each for each in (_MI300X, _MI355X, _RX_7900_XTX, _RX_9070_XT, _MI455X)}
