@@ -55,7 +55,7 @@ def long_sums(nest: Nest) -> list[e.Reduce]:
 
 
 def find_sides(
-    sums: Sequence[e.Reduce], axes: Sequence[Axis]
+    sums: Sequence[e.Reduce], axes: Sequence[Axis], few: int = FEW_ROWS
 ) -> tuple[list[Axis], list[Axis]] | None:
     """The axes of only one operand and of only the other, if both are more than a few."""
     uses = {f.free for each in sums for f in factors(each.body) if each.axis in f.free}
@@ -69,7 +69,7 @@ def find_sides(
         columns = [x for x in axes if x in right - left - neither]
         if not best or min(size_of(rows), size_of(columns)) > min(map(size_of, best)):
             best = rows, columns
-    if best is None or min(map(size_of, best)) <= FEW_ROWS:
+    if best is None or min(map(size_of, best)) <= few:
         return None
     return best if axes.index(best[0][-1]) < axes.index(best[1][-1]) else best[::-1]
 
@@ -106,16 +106,23 @@ def stand_in(number: int, total: e.Reduce, factor: e.Expr, axes: Iterable[Axis])
     return dot if is_one else e.Apply(total.dtype, Op.MUL, (factor, dot))
 
 
-def find_matmul(nest: Nest) -> Matmul | None:
+def sibling_sums(nest: Nest) -> list[e.Reduce]:
+    """The nest's long loops, if they are a few sums of one length for each result."""
     sums = long_sums(nest)
     long = [n for n in e.walk(nest.value) if isinstance(n, e.Loop) and n.axis.size > SHORT_LOOP]
-    if (
-        not 0 < len(sums) == len(long) <= _MOST_SIBLINGS
-        or any(each.free != set(nest.axes) or each.axis != sums[0].axis for each in sums)
-        or not (sides := find_sides(sums, nest.axes))
-    ):
-        return None
-    rows, columns = sides
+    alike = all(each.free == set(nest.axes) and each.axis == sums[0].axis for each in sums)
+    return sums if alike and len(sums) == len(long) <= _MOST_SIBLINGS else []
+
+
+def find_matmul(nest: Nest) -> Matmul | None:
+    sums = sibling_sums(nest)
+    sides = find_sides(sums, nest.axes) if sums else None
+    return matmul_over(nest, sums, *sides) if sides else None
+
+
+def matmul_over(
+    nest: Nest, sums: Sequence[e.Reduce], rows: Sequence[Axis], columns: Sequence[Axis]
+) -> Matmul | None:
     groups = [axis for axis in nest.axes if axis not in (*rows, *columns)], rows, columns
     batch, row, column = map(Axis.of, ("batch", "row", "column"), map(size_of, groups))
     point = point_at(batch.index, groups[0]) | point_at(row.index, rows)

@@ -78,6 +78,10 @@ class Frame:
             self._arrays[tensor] = lang.parameter(*self._declare(tensor))
         return self._arrays[tensor]
 
+    def provide(self, tensor: Tensor, array: lang.Array) -> None:
+        """Makes a block's own array stand for a tensor, which then needs no parameter."""
+        self._arrays[tensor] = array
+
     def tile_source(self, tensor: Tensor, extents: Shape, strides: Shape, box: Shape) -> TileSource:
         key = tensor, extents, strides, box
         if key not in self._sources:

@@ -22,7 +22,7 @@ from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.panel import Panel, Read, copy, lanes_of
 from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling
 from fusewright.schedule.cpu.staging import in_place, staged
-from fusewright.schedule.cpu.tile import Product, Tile, multiply
+from fusewright.schedule.cpu.tile import Factors, Tile, multiply
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate
 from fusewright.schedule.vectors import vector_index
@@ -98,11 +98,11 @@ class _Block:
         with self._keys().pieces(emitter, self.chunk) as keys:
             scores = self.scores.at(keys.first, rows.first)
             read_keys = self._scalars(Matrix(found.dot.right, found.key, found.depth), depths, keys)
-            self._multiply(Product(read_keys, read_queries, scores), keys, depths, resumes=False)
+            self._multiply(Factors(read_keys, read_queries), keys, depths, scores)
             self._weigh(keys, scores)
             values = Matrix(found.values, found.column, found.key)
-            product = Product(self._scalars(values, keys, self.columns), scores.read, self.mixed)
-            self._multiply(product, self.columns, keys, resumes=True)
+            factors = Factors(self._scalars(values, keys, self.columns), scores.read)
+            self._multiply(factors, self.columns, keys, self.mixed)
         self._finish()
 
     def _keys(self) -> Span:
@@ -127,10 +127,10 @@ class _Block:
             return in_place(self.emitter, matrix, _F32)
         return staged(self.emitter, matrix, _F32, (depths, lines), for_vectors=False)
 
-    def _multiply(self, product: Product, lines: Span, depths: Span, *, resumes: bool) -> None:
+    def _multiply(self, factors: Factors, lines: Span, depths: Span, sums: Panel) -> None:
         with lines.pieces(self.emitter, self.tile.scalars) as scalars:
             spans = scalars, self.rows, depths
-            multiply(self.emitter, product, spans, self.tile.lanes, resumes=resumes)
+            multiply(self.emitter, factors, spans, sums, resumes=sums is self.mixed)
 
     def _fill(self, panel: Panel, lines: Span, number: float) -> None:
         def read(line: Index, row: Index, width: int) -> lang.Value:

@@ -6,10 +6,17 @@ from fusewright.fusion.expr import Tensor
 from fusewright.fusion.nest import Nest
 from fusewright.schedule.cpu.attention import CpuAttention
 from fusewright.schedule.cpu.matmul import CpuMatmul
+from fusewright.schedule.cpu.sliding import Sliding
 from fusewright.target.chip import Chip, Family
 
 
-def cpu_config(nest: Nest, chip: Chip, kept: frozenset[Tensor]) -> CpuAttention | CpuMatmul | None:
+def cpu_config(
+    nest: Nest, chip: Chip, kept: frozenset[Tensor]
+) -> CpuAttention | CpuMatmul | Sliding | None:
     if chip.family is not Family.CPU:
         return None
-    return CpuAttention.choose(nest, chip) or CpuMatmul.choose(nest, chip, kept)
+    return (
+        CpuAttention.choose(nest, chip)
+        or CpuMatmul.choose(nest, chip, kept)
+        or Sliding.choose(nest, chip)
+    )

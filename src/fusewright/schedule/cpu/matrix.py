@@ -65,37 +65,53 @@ class Matrix:
             for atom in self.value.offset.atoms()
         )
 
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.loads) and all(isinstance(load.tensor, Packed) for load in self.loads)
+
     def packed(self, size: int, kept: frozenset[e.Tensor]) -> Matrix:
-        """With constants laid out as [tile of `size` lines, depth, line], unless they grow."""
+        """With constants laid out as [tile of `size` lines, depth, line].
+
+        What is packed is the largest part that does not grow, so quantised weights stay narrow.
+        """
 
         def repacked(node: e.Expr) -> e.Expr:
             if not {self.line, self.depth} <= node.free:
                 return node
-            if _may_pack(node, kept):
-                return self._tiled(node, size)
+            if tiled := self._tiled(node, min(size, self.line.size), kept):
+                return tiled
             if isinstance(node, e.Apply):
                 return e.apply(node.op, *map(repacked, node.operands), dtype=node.dtype)
             return node
 
         return replace(self, value=repacked(self.value))
 
-    def _tiled(self, value: e.Expr, size: int) -> e.Expr:
-        size, line = min(size, self.line.size), self.line.index
-        tile, within = Axis.of("tile", ceiling(self.line.size, size)), Axis.of("within", size)
+    def _tiled(self, value: e.Expr, size: int, kept: frozenset[e.Tensor]) -> e.Expr | None:
+        sources = e.tensors(value)
+        if e.lookups(value) or not all(each.is_constant and each not in kept for each in sources):
+            return None
+        shared = self._depths_sharing(value)
         batches = sorted(value.free - {self.line, self.depth}, key=str)
-        axes = [*batches, tile, self.depth, within]
+        group = Axis.of("group", ceiling(self.depth.size, shared))
+        needed = size_of([*batches, group, self.line]) * value.dtype.bytes
+        if needed > _MOST_GROWTH * sum(each.size * each.dtype.bytes for each in sources):
+            return None
+        tile, within = Axis.of("tile", ceiling(self.line.size, size)), Axis.of("within", size)
+        axes = [*batches, tile, group, within]
         wrapped = (tile.index * size + within.index) % self.line.size
-        packed = Packed(Nest.over(axes, e.substitute(value, {self.line: wrapped})))
-        point = {tile: line // size, within: line % size}
-        return e.load(packed, position_of(axes).substitute(point))
+        placed = e.substitute(value, {self.line: wrapped, self.depth: group.index * shared})
+        line, depth = self.line.index, self.depth.index
+        point = {tile: line // size, group: depth // shared, within: line % size}
+        return e.load(Packed(Nest.over(axes, placed)), position_of(axes).substitute(point))
 
-
-def _may_pack(value: e.Expr, kept: frozenset[e.Tensor]) -> bool:
-    sources = e.tensors(value)
-    if e.lookups(value) or not all(each.is_constant and each not in kept for each in sources):
-        return False
-    before = sum(each.size * each.dtype.bytes for each in sources)
-    return size_of(value.free) * value.dtype.bytes <= _MOST_GROWTH * before
+    def _depths_sharing(self, value: e.Expr) -> int:
+        """How many consecutive depths have one value, as those of a byte or of a scale do."""
+        for period in reversed(periods(self.depth, e.indices(value))):
+            group, within = Axis.of("group", self.depth.size // period), Axis.of("within", period)
+            split = e.substitute(value, {self.depth: group.index * period + within.index})
+            if within not in split.free:
+                return period
+        return 1
 
 
 def tests_on(value: e.Expr, axis: Axis) -> list[Index]:
@@ -107,7 +123,7 @@ def jumps(value: e.Expr, axis: Axis) -> float:
     """How many of a value's loads leap at an average step along an axis."""
     total = 0.0
     for load in e.walk(value):
-        if not isinstance(load, e.Load) or axis not in load.free:
+        if not isinstance(load, e.Load) or axis not in load.free or axis.size == 1:
             continue
         atoms = [atom for atom in load.offset.atoms() if not isinstance(atom, Division)]
         if any(isinstance(atom, e.Lookup) and axis in atom.free for atom in atoms):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fusewright import lang
 from fusewright.index import Index
-from fusewright.schedule.cpu.panel import Panel, Read
+from fusewright.schedule.cpu.panel import Panel, Read, lanes_of
 from fusewright.schedule.cpu.spans import Span, ceiling
 from fusewright.schedule.emitter import Emitter
 from fusewright.target.chip import Chip
@@ -59,19 +59,18 @@ def _step_cycles(scalars: int, vectors: int) -> float:
 
 
 @dataclass(frozen=True)
-class Product:
-    """Both operands are read by depth and line, and `sums` by a line of each."""
+class Factors:
+    """Both are read by depth and line."""
 
     scalars: Read
     vectors: Read
-    sums: Panel
 
 
 def multiply(
     emitter: Emitter,
-    product: Product,
+    factors: Factors,
     spans: tuple[Span, Span, Span],
-    lanes: int,
+    sums: Panel,
     *,
     resumes: lang.Value | bool = False,
     each_step: Callable[[Index], None] = lambda _: None,
@@ -81,7 +80,7 @@ def multiply(
     A sum is one chain of multiply-adds in the order of depth, so no tiling changes its bits.
     """
     rows, columns, depths = spans
-    sums = product.sums
+    lanes = lanes_of(sums.array.dtype, emitter.chip)
     for height in rows.cases(emitter):
         for width in columns.cases(emitter):
             lines = [rows.first + n for n in range(height)]
@@ -98,9 +97,9 @@ def multiply(
             is_whole = (height, width) == (rows.most, columns.most)
             with depths.positions(emitter, unroll=2 if is_whole else 1) as depth:
                 each_step(depth)
-                vectors = [product.vectors(depth, *part) for part in parts]
+                vectors = [factors.vectors(depth, *part) for part in parts]
                 for line in lines:
-                    scalar = product.scalars(depth, line, 1)
+                    scalar = factors.scalars(depth, line, 1)
                     for part, vector in zip(parts, vectors, strict=True):
                         total = totals[line, part]
                         total.set(lang.fma(scalar, vector, total.get()))

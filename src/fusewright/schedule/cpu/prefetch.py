@@ -1,0 +1,58 @@
+"""Asks for the next tile of a streamed operand, evenly over the steps that use this one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusewright import lang
+from fusewright.fusion import expr as e
+from fusewright.index import Index
+from fusewright.schedule.cpu.matrix import Matrix
+from fusewright.schedule.cpu.spans import Span, ceiling
+from fusewright.schedule.emitter import Emitter
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A tile of `size` lines by `chunk` depths is used in `passes` passes."""
+
+    emitter: Emitter
+    matrix: Matrix
+    size: int
+    chunk: int
+    passes: int
+
+    def following(self, depths: Span, tile: Span, block: Span) -> tuple[Index, Index]:
+        """The depth and the line where streaming goes on, in this block or the next."""
+        emitter, extent = self.emitter, self.matrix.depth.size
+        depth, line = depths.first, tile.first + self.size
+        if self.chunk >= extent:
+            return depth, line
+        in_block = emitter.index(line - block.first - block.count) < 0
+        in_depth = emitter.index(depth + self.chunk) < extent
+        deeper = lang.select(in_depth, emitter.index(depth + self.chunk), 0)
+        next_depth = lang.select(in_block, emitter.index(depth), deeper)
+        back = lang.select(in_depth & ~in_block, emitter.index(line - block.first), 0)
+        next_tile = (emitter.index(line) - back) // self.size
+        return (
+            emitter.bind("depth", next_depth, extent),
+            emitter.bind("tile", next_tile, line.bounds[1] // self.size + 1) * self.size,
+        )
+
+    def prefetch(self, corner: tuple[Index, Index], step: Index) -> None:
+        """The share of the tile at `corner` that falls to a step, counted over all passes."""
+        matrix, steps = self.matrix, self.passes * self.chunk
+        for load in matrix.loads:
+            last = self.chunk - 1, min(self.size, matrix.line.size) - 1
+            extent = (self._offset(load, *last) - self._offset(load, 0, 0)).bounds[1] + 1
+            if e.lookups(load) or not 0 < extent <= self.size * self.chunk:
+                continue  # the tile is not in one piece
+            stride, array = ceiling(extent, steps), self.emitter.frame.array(load.tensor)
+            start = self._offset(load, *corner) + step * stride
+            for skip in range(0, stride, CACHE_LINE // load.dtype.bytes):
+                array.prefetch(self.emitter.index(start + skip))
+
+    def _offset(self, load: e.Load, depth: Index | int, line: Index | int) -> Index:
+        return load.offset.substitute({self.matrix.depth: depth, self.matrix.line: line})
