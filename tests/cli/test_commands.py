@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -57,6 +58,13 @@ def test_precision_rounds_the_weights_and_keeps_the_types(fusewright):
     np.testing.assert_array_equal(output("y0"), rounded, strict=True)
     status, _, error = fusewright("bench third.onnx --target cpu --precision f8")
     assert status == 1 and 'must be "f16" or "bf16"' in error
+
+
+@pytest.mark.parametrize("kind", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+def test_float8_keeps_its_type_in_an_archive(kind, tmp_path):
+    files.write_archive(tmp_path / "y.npz", {"y": X.astype(kind)})
+    read = files.read_arrays(tmp_path / "y.npz")["y"]
+    np.testing.assert_array_equal(read, X.astype(kind), strict=True)
 
 
 def test_the_demo_fails_on_a_mismatch(fusewright, monkeypatch):

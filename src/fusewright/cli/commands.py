@@ -50,6 +50,9 @@ Shapes = Annotated[
 Precision = Annotated[
     str | None, typer.Option(metavar="f16|bf16", help="Run a float32 model in this type.")
 ]
+Tune = Annotated[
+    bool, typer.Option("--tune", help="Time several configs of each kernel, and keep the best.")
+]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the random inputs.")]
 Repeats = Annotated[int, typer.Option(min=1, help="How many timed runs to take the median of.")]
 
@@ -88,6 +91,7 @@ def run(
     shapes: Shapes = None,
     target: TargetName = "auto",
     precision: Precision = None,
+    tune: Tune = False,
     simulate: Annotated[
         bool, typer.Option("--simulate", help="Run the kernels in the simulator.")
     ] = False,
@@ -95,7 +99,7 @@ def run(
 ) -> None:
     """Run a model once, and write its outputs."""
     found = find_target(target, simulate=simulate)
-    executable, feeds = _compile(model, found, precision, inputs or [], shapes or [], seed)
+    executable, feeds = _compile(model, found, precision, tune, inputs or [], shapes or [], seed)
     outputs = _run(executable, feeds)
     files.write_archive(output, outputs)
     for name, array in outputs.items():
@@ -110,12 +114,13 @@ def bench(
     shapes: Shapes = None,
     target: TargetName = "auto",
     precision: Precision = None,
+    tune: Tune = False,
     repeats: Repeats = 30,
     seed: Seed = 0,
 ) -> None:
     """Time a model, and each of its kernels."""
     found = find_target(target)
-    executable, feeds = _compile(model, found, precision, inputs or [], shapes or [], seed)
+    executable, feeds = _compile(model, found, precision, tune, inputs or [], shapes or [], seed)
     _time(executable, feeds, repeats)
 
 
@@ -123,6 +128,7 @@ def _compile(
     path: Path,
     target: Target,
     precision: str | None,
+    tune: bool,
     inputs: list[str],
     shapes: list[str],
     seed: int,
@@ -134,7 +140,8 @@ def _compile(
         how = "all ones" if array.size > 1 and (array == 1).all() else f"random, seed {seed}"
         display.say(f"Filled in input {name}: {array.dtype}{list(array.shape)}, {how}.")
     with display.stage(f"Compiled for {target.chip.name}"):
-        executable = Executable(Signature(model.inputs), graphs_of(model, precision), target)
+        graphs = graphs_of(model, precision)
+        executable = Executable(Signature(model.inputs), graphs, target, tune=tune)
         executable.prepare(feeds)
     return executable, feeds
 

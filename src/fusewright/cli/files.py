@@ -14,6 +14,8 @@ from numpy.lib import format as npy
 from fusewright.dtypes import Array, DType
 from fusewright.errors import InputError
 
+_ADDED = 2  # NumPy's mark on a type from another package, which has a name but no code
+
 
 def read_arrays(path: Path) -> Array | dict[str, Array]:
     """The array of an .npy file, or those of an .npz file by name."""
@@ -47,7 +49,7 @@ def write_archive(path: Path, arrays: Mapping[str, Array]) -> None:
     try:
         with zipfile.ZipFile(partial, "w") as archive:
             for name, array in arrays.items():
-                type_ = "bfloat16" if array.dtype == DType.BF16.numpy else array.dtype.str
+                type_ = array.dtype.str if array.dtype.isbuiltin != _ADDED else array.dtype.name
                 header = {"descr": type_, "fortran_order": False, "shape": array.shape}
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     npy.write_array_header_1_0(member, header)
