@@ -143,11 +143,15 @@ def tiny_gpt2_feeds():
     return token_feeds(40, 300)
 
 
-def tiny_gpt2(folder=None):
+def tiny_gpt2_module():
     """Two narrow layers, spelled as DistilGPT2's are."""
     sizes = {"n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 300, "n_positions": 64}
     options = {"initializer_range": 0.1, "bos_token_id": 0, "eos_token_id": 0}
-    return _cached("tiny_gpt2", folder, lambda: random_gpt2(**sizes, **options), tiny_gpt2_feeds())
+    return random_gpt2(**sizes, **options)
+
+
+def tiny_gpt2(folder=None):
+    return _cached("tiny_gpt2", folder, tiny_gpt2_module, tiny_gpt2_feeds())
 
 
 def resnet50(folder=None):

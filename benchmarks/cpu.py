@@ -1,0 +1,104 @@
+"""Times Fusewright beside ONNX Runtime, with its optimizations on, in float32 on the CPU.
+
+The two take turns, and each figure is the median of the whole call. The models come from
+huggingface.co, and two of them are exported with PyTorch on first use.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import time
+
+import checkout  # noqa: F401
+import numpy as np
+import onnx
+import onnxruntime as ort
+import real_models
+from report import Figure, Report, parse_suites
+
+import fusewright as fw
+from fusewright import workloads
+from fusewright.tolerance import mismatch
+
+_QUIET_SECONDS = 0.05  # in which the other side's spinning threads go to sleep
+_RUNS_IN_A_TURN = 3
+
+
+def _onnx_runtime(model, feeds):
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # only between runs
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    runner = ort.InferenceSession(source, options, ["CPUExecutionProvider"])
+    names = [output.name for output in runner.get_outputs()]
+    return lambda: dict(zip(names, runner.run(None, feeds), strict=True))
+
+
+def _medians(sides, turns):
+    """A turn begins with a run that is not timed, which wakes threads and fills caches."""
+    samples = [[] for _ in sides]
+    for _ in range(turns):
+        for work, seconds in zip(sides, samples, strict=True):
+            time.sleep(_QUIET_SECONDS)
+            work()
+            for _ in range(_RUNS_IN_A_TURN):
+                start = time.perf_counter()
+                work()
+                seconds.append(time.perf_counter() - start)
+    return [statistics.median(seconds) for seconds in samples]
+
+
+def compare(report, peer_model, model, feeds, turns, **options):
+    peer, start = _onnx_runtime(peer_model, feeds), time.perf_counter()
+    shapes = {name: value.shape for name, value in feeds.items()}
+    program = fw.compile(model, "cpu", shapes=shapes, **options)
+    notes = f"kernels {len(program.kernels)}; compiled in {time.perf_counter() - start:.1f} s"
+    problem = mismatch(program.run(feeds), peer())
+    theirs, ours = _medians([peer, lambda: program.run(feeds)], turns)
+    report.peer(Figure("ONNX Runtime", theirs))
+    report.ours(Figure("fusewright", ours, notes, problem))
+
+
+def _expert_layers():
+    """ONNX Runtime is at its best with its own operator, so it gets that for both spellings."""
+    fused, feeds = workloads.moe("qmoe", dtype=np.float32)
+    yield "int4 expert layer as qmoe, one token", fused, fused, feeds
+    standard, _ = workloads.moe("standard", dtype=np.float32)
+    yield "int4 expert layer as standard operators, one token", fused, standard, feeds
+
+
+def _real(title, make_path, make_feeds):
+    def cases():
+        path = make_path()
+        yield title, path, path, make_feeds()
+
+    return cases
+
+
+SUITES = {
+    "moe": _expert_layers,
+    "minilm": _real("MiniLM 1x128", real_models.minilm, real_models.minilm_feeds),
+    "distilgpt2": _real("DistilGPT2 1x348", real_models.distilgpt2, real_models.token_feeds),
+    "resnet50": _real("ResNet-50 1x3x224x224", real_models.resnet50, real_models.image_feeds),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=5, help="how many each side gets")
+    parser.add_argument("--tune", action="store_true", help="compile with tune=True")
+    arguments, report = parse_suites(parser, SUITES), Report()
+    options = {"tune": True} if arguments.tune else {}
+    print(f"{len(os.sched_getaffinity(0))} threads, ONNX Runtime {ort.__version__}")
+    for name in arguments.suites:
+        with report.attempt(name):
+            for title, *case in SUITES[name]():
+                report.begin(title)
+                compare(report, *case, arguments.turns, **options)
+    return report.close()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,100 @@
+"""Runs one small program of each kind once, and checks it against the reference.
+
+compute-sanitizer --tool memcheck python benchmarks/sanitize.py
+compute-sanitizer --tool racecheck python benchmarks/sanitize.py
+"""
+
+import argparse
+import sys
+from functools import partial
+
+import checkout  # noqa: F401
+import numpy as np
+from report import Report, parse_suites
+
+import fusewright as fw
+from fusewright import workloads
+from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.graph.reference import evaluate
+from fusewright.tolerance import mismatch
+from fusewright.workloads import Builder
+
+
+def _split_sum():
+    b = Builder(np.float32, seed=0)
+    return b.finish(b.op("ReduceSum", b.input("x", 3, 400_003), [1]), 3, 1)
+
+
+def _norm_and_softmax():
+    b = Builder(np.float16, seed=0)
+    normed = b.op("LayerNormalization", b.input("x", 37, 3001), b.normal(3001))
+    return b.finish(b.op("Softmax", normed), 37, 3001)
+
+
+def _gathers():
+    b = Builder(np.float16, seed=0)
+    b.feeds |= {"rows": np.array([499, 0, -1, 7, 7]), "columns": b.rng.integers(-77, 77, (5, 19))}
+    rows = b.op("Gather", b.normal(500, 77), "rows")
+    return b.finish(b.op("GatherElements", rows, "columns", axis=1), 5, 19)
+
+
+def _gemm(m, n, k, dtype=np.float16):
+    b = Builder(dtype, seed=0)
+    weights = b.normal(k, n, scale=k**-0.5)
+    return b.finish(b.op("Gemm", b.input("x", m, k), weights, b.normal(n)), m, n)
+
+
+def _convolution():
+    b = Builder(np.float16, seed=0)
+    x, weights = b.input("x", 1, 24, 15, 17), b.normal(40, 24, 3, 3, scale=0.1)
+    return b.finish(b.op("Conv", x, weights, pads=[1] * 4, strides=[2, 1]), 1, 40, 8, 17)
+
+
+def _attention(heads, shared_heads, length, width, causal):
+    b = Builder(np.float16, seed=0)
+    q = b.input("q", 1, heads, length, width)
+    k, v = (b.input(name, 1, shared_heads, length, width) for name in "kv")
+    y = b.op("Attention", q, k, v, is_causal=int(causal))
+    return b.finish_several({"y": y}, (1, heads, length, width), opset=23)
+
+
+PROGRAMS = {
+    "experts": partial(workloads.moe, experts=5, layers=2),
+    "fed_experts": workloads.fed_expert_sum,
+    "matvec_long": partial(workloads.matvec, 1000, 14336),
+    "matvec_long_int4": partial(workloads.matvec, 1000, 14336, bits=4),
+    "matvec_tails": partial(workloads.matvec, 77, 1003),
+    "matvec_tails_int4": partial(workloads.interleaved_input, 77, 2880),
+    "split_sum": _split_sum,
+    "norm_and_softmax": _norm_and_softmax,
+    "gathers": _gathers,
+    "gemm_gelu": workloads.gemm_reshape_gelu,
+    "gemm_residual": workloads.gemm_reshape_residual,
+    "gemm_deep": partial(_gemm, 64, 128, 4096),
+    "gemm_ragged": partial(_gemm, 131, 75, 203),
+    "gemm_float32": partial(_gemm, 70, 90, 100, np.float32),
+    "convolution": _convolution,
+    "attention_causal": partial(_attention, 2, 2, 348, 64, causal=True),
+    "attention_grouped": partial(_attention, 4, 2, 520, 128, causal=False),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--target", default="cuda")
+    parser.add_argument("--simulate", action="store_true")
+    arguments, report = parse_suites(parser, PROGRAMS), Report()
+    for name in arguments.suites:
+        with report.attempt(name):
+            model, feeds = PROGRAMS[name]()
+            program = fw.compile(model, arguments.target, simulate=arguments.simulate)
+            if problem := mismatch(program.run(feeds), evaluate(OnnxModel(model).graph({}), feeds)):
+                raise AssertionError(problem)
+            print(f"  {name} matches the reference", flush=True)
+    return report.close()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
