@@ -223,7 +223,7 @@ class Emitter:
         run = window(load, axis, self.chip)
         if run is None:
             return array.load(self.index(load.offset), cache=cache)
-        key = (load.tensor, run.start, run.count)
+        key: Any = (load.tensor, run.start, run.count)
         if key not in self.known:
             self.known[key] = self.load(array, run.start, run.count, cache=cache)
         whole: lang.Value = self.known[key]

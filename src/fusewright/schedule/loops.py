@@ -9,7 +9,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.cost import iterations
 from fusewright.fusion.splitting import periods
 from fusewright.fusion.sums import SHORT_LOOP, factors, product
-from fusewright.index import Axis, Index
+from fusewright.index import Index
 from fusewright.scalar import Op, identity
 from fusewright.schedule.emitter import Emitter, masked
 from fusewright.schedule.ranking import Candidate, Ranker
@@ -37,7 +37,7 @@ def hoist(emitter: Emitter, values: Sequence[e.Expr], team: Team = SOLO) -> None
             and all(ready[child] for child in node.children)
         )
     waiting = [node for node in nodes if not ready[node]]
-    for node in (*values, *(child for node in waiting for child in node.children)):
+    for node in (*values, *(child for each in waiting for child in each.children)):
         if ready[node] and not isinstance(node, e.Const | e.Loop):
             emitter.value(node)
     for index in (part for node in waiting for part in node.parts if isinstance(part, Index)):

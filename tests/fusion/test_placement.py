@@ -1,0 +1,145 @@
+"""What is stored, and why."""
+
+import numpy as np
+import pytest
+from graph_runner import SM_90, Sketch, groups
+
+from fusewright import pipeline
+from fusewright.dtypes import DType
+from fusewright.fusion import expr as e
+from fusewright.fusion.placement import fuse
+from fusewright.graph import builder as b
+from fusewright.graph.builder import functions as f
+from fusewright.scalar import Op
+
+OUTPUT = "it is an output"
+
+
+def stored(graph):
+    return [(group.buffer.shape, group.reason) for group in groups(graph)]
+
+
+def costly(x):
+    for _ in range(10):
+        x = f.tanh(x)
+    return x
+
+
+def test_views_and_arithmetic_are_one_kernel():
+    s = Sketch()
+    x = b.transpose(b.reshape(s.unfed(6, 35), [10, 21]), [1, 0])
+    x = b.concat([f.exp(b.pad(x, 0, 2, 1)), b.slice_axis(x, 0, step=-2)], 0)
+    y = b.gather(x, s.unfed(7, dtype=DType.I32)) + s.weights(10)
+    assert stored(s.graph(y)) == [((7, 10), OUTPUT)]
+
+
+def test_an_epilogue_stays_with_its_dot_through_a_reshape_with_no_common_split():
+    s = Sketch()
+    dot = b.matmul(s.unfed(60, 512), s.unfed(512, 350))
+    assert stored(s.graph(f.gelu(b.reshape(dot, [100, 210]) + s.weights(210)))) == [
+        ((100, 210), OUTPUT)
+    ]
+
+
+def test_a_dot_is_stored_after_its_epilogue_and_before_the_next_dot():
+    s = Sketch()
+    hidden = f.relu(b.matmul(s.unfed(4, 64), s.weights(64, 96)) + s.weights(96))
+    graph = s.graph(b.matmul(hidden, s.weights(96, 32)))
+    assert stored(graph) == [((4, 96), "its loop would run inside another"), ((4, 32), OUTPUT)]
+    assert groups(graph)[0].nest.value.op is Op.MAX
+
+
+def test_disjoint_slices_of_a_dot_inline_for_free():
+    s = Sketch()
+    dot = b.matmul(s.unfed(1, 4096), s.unfed(4096, 8192))
+    gate, up = (b.slice_axis(dot, 1, start, step=2) for start in (0, 1))
+    assert stored(s.graph(f.swish(gate) * up)) == [((1, 4096), OUTPUT)]
+
+
+def test_overlapping_slices_of_a_dot_store_it():
+    s = Sketch()
+    dot = b.matmul(s.unfed(1, 4096), s.unfed(4096, 8192))
+    y = b.slice_axis(dot, 1, 2) + b.slice_axis(dot, 1, 1, -1) + b.slice_axis(dot, 1, 0, -2)
+    first, last = stored(s.graph(y))
+    assert first == ((1, 8192), "inlining would repeat its loop")
+    assert last == ((1, 8190), OUTPUT)
+
+
+def test_a_broadcast_repeats_cheap_arithmetic_but_not_costly():
+    s = Sketch()
+    row, table = s.unfed(1024), s.unfed(1024, 1024)
+    assert len(stored(s.graph(f.exp(row) + table))) == 1
+    assert stored(s.graph(costly(row) + table))[0] == (
+        (1024,),
+        "a broadcast would repeat its arithmetic",
+    )
+
+
+def test_two_outputs_share_a_costly_dot_and_repeat_a_cheap_sum():
+    s = Sketch()
+    dot = b.matmul(s.unfed(8, 1024), s.unfed(1024, 1024))
+    assert stored(s.graph(dot + 1, dot * 2))[0] == (
+        (8, 1024),
+        "several kernels need it, and it is costly",
+    )
+    total = b.reduce(Op.ADD, s.unfed(8, 64), -1)
+    assert len(stored(s.graph(total + 1, total * 2))) == 2
+
+
+@pytest.mark.parametrize(("candidates", "count", "kept"), [(32, 4, 0), (5000, 4, 1), (64, 20, 1)])
+def test_only_a_short_ranking_is_repeated(candidates, count, kept):
+    s = Sketch()
+    chosen = b.top_k(s.unfed(candidates), count)[1]
+    found = stored(s.graph(b.gather(s.unfed(candidates, 256), chosen)))
+    assert found[:-1] == [((count,), "the ranking is too long to repeat")] * kept
+
+
+def test_a_row_too_long_for_one_block_has_its_statistic_stored():
+    s = Sketch()
+    x = s.unfed(1 << 24)
+    assert stored(s.graph(x / b.reduce(Op.ADD, x, 0)))[0] == (
+        (),
+        "its row is too long for one block",
+    )
+
+
+def test_an_outer_product_is_never_stored():
+    s = Sketch()
+    left = b.matmul(s.unfed(64, 128), s.unfed(128, 96))
+    right = b.softmax(b.matmul(s.unfed(96, 128), s.unfed(128, 80)), -1)
+    assert max(group.buffer.size for group in groups(s.graph(b.matmul(left, right)))) <= 96 * 80
+
+
+def test_unused_work_and_reshaped_outputs_need_no_kernel():
+    s = Sketch()
+    x = s.unfed(4, 64)
+    dropped = b.matmul(b.matmul(x, s.weights(64, 64)), s.weights(64, 64))
+    y = b.slice_axis(b.concat([dropped, x + 1], 0), 0, 4)
+    assert stored(s.graph(b.reshape(y, [16, 16]))) == [((16, 16), OUTPUT)]
+
+
+def test_regular_constants_are_not_loaded():
+    s = Sketch()
+    ramp = b.constant(np.arange(12).reshape(3, 4) * 2 + 5)
+    y = b.where(ramp < 11, s.unfed(3, 4), b.constant(np.full((3, 4), 0.5, np.float32)))
+    (group,) = groups(s.graph(y))
+    assert [tensor.name for tensor in e.tensors(group.nest.value)] == ["x0"]
+
+
+def test_identical_layers_compile_once():
+    s = Sketch(DType.F16)
+    x = s.unfed(1, 128)
+    for _ in range(6):
+        x = x + b.matmul(f.gelu(b.matmul(x, s.weights(128, 256))), s.weights(256, 128))
+    plan = pipeline.plan(s.graph(x), SM_90)
+    assert (len(plan.launches), len(plan.setup)) == (12, 12)
+    assert len({launch.kernel for launch in plan.launches}) == 2
+    assert len({launch.kernel for launch in plan.setup}) == 2
+
+
+def test_fused_groups_print_with_their_reasons():
+    s = Sketch()
+    y = b.reduce(Op.MAX, b.slice_axis(s.unfed(3, 40), 1, 1, step=2), 1) * 2
+    assert str(fuse(s.graph(y), 0)) == (
+        "y0: out[i0 < 3] = mul(max[k0 < 20](x0[40*i0 + 2*k0 + 1]), 2)  # it is an output"
+    )

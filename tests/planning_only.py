@@ -1,0 +1,84 @@
+"""Workloads of any size as graphs to plan: their large weights are zeros that take no memory."""
+
+import math
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import moe_spellings
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from fusewright import workloads
+from fusewright.frontend.onnx_model import OnnxModel
+
+_LARGE = 1 << 17  # elements; fusion would notice that a smaller constant is all zeros
+_ZEROS = "zeros"
+
+
+def weightless(build, *arguments, **sizes):
+    """The graph of a function in `workloads` or `moe_spellings`."""
+    with tempfile.TemporaryDirectory() as folder:
+        with open(Path(folder, _ZEROS), "wb") as file:
+            file.truncate(1 << 36)
+        zeros = np.memmap(file.name, np.uint8, "r")
+
+        def builder(dtype, seed, data=None):
+            return _Builder(dtype, seed, zeros)
+
+        with (
+            patch.object(workloads, "Builder", builder),
+            patch.multiple(moe_spellings, Builder=builder, _codes=_codes),
+        ):
+            model, feeds = build(*arguments, **sizes)
+        onnx.save(model, path := Path(folder, "model.onnx"))
+        return OnnxModel(path).graph({name: value.shape for name, value in feeds.items()}, {})
+
+
+class _Random:
+    def __init__(self, rng, zeros):
+        self.rng, self.zeros = rng, zeros
+
+    def __getattr__(self, name):
+        return getattr(self.rng, name)
+
+    def bytes(self, count):
+        return self.rng.bytes(count) if count < _LARGE else self.zeros[:count]
+
+    def integers(self, low, high, shape, dtype):
+        if math.prod(shape) < _LARGE:
+            return self.rng.integers(low, high, shape, dtype)
+        return np.broadcast_to(dtype(0), shape)
+
+
+class _Builder(workloads.Builder):
+    def __init__(self, dtype, seed, zeros):
+        super().__init__(dtype, seed)
+        self.rng = _Random(self.rng, zeros)
+
+    def normal(self, *shape, scale=1.0):
+        if math.prod(shape) < _LARGE:
+            return super().normal(*shape, scale=scale)
+        return np.broadcast_to(self.dtype.type(0), shape)
+
+    def constant(self, value):
+        if np.size(value) < _LARGE:
+            return super().constant(value)
+        return self.zeros(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape, value.nbytes)
+
+    def zeros(self, kind, shape, length):
+        tensor = TensorProto(name=f"c{len(self.weights)}", data_type=kind, dims=shape)
+        tensor.data_location = TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=_ZEROS)
+        tensor.external_data.add(key="length", value=str(length))
+        self.weights.append(tensor)
+        return tensor.name
+
+
+def _codes(b, storage, shape, random_codes=moe_spellings._codes):
+    if math.prod(shape) < 2 * _LARGE:
+        with patch.object(b, "rng", b.rng.rng):
+            return random_codes(b, storage, shape)
+    length = -(-math.prod(shape) * int(storage[-1]) // 8)
+    return b.zeros(getattr(TensorProto, storage.upper()), shape, length)

@@ -1,0 +1,130 @@
+"""Dots of a few rows with constant matrices, on matrix instructions."""
+
+import numpy as np
+import ptxas
+import pytest
+from graph_runner import SM_80, SM_90, SMALL_GPU, Sketch, configs, executable, statements
+
+from fusewright.dtypes import DType
+from fusewright.graph import builder as b
+from fusewright.graph.builder import functions as f
+from fusewright.graph.builder.quantized import dequantize_blocks, unpack
+from fusewright.kernel import ir
+from fusewright.scalar import Op
+from fusewright.schedule.matvec import Matvec
+
+# Bits, group, and whether there are zero points.
+FORMATS = [
+    *((16, None, False), (8, None, False), (8, 32, True), (4, 32, False), (4, 32, True)),
+    *((4, 64, False), (4, 128, True), (4, 256, False), (4, None, True), (2, 64, False)),
+    (2, 32, True),
+]
+# Tokens, rows and columns.
+SIZES = [(1, 64, 512), (2, 9, 1056), (3, 40, 100), (16, 24, 288), (5, 17, 2880), (1, 200, 33)]
+EVERY_FORMAT = pytest.mark.parametrize("form", FORMATS, ids=str)
+EVERY_TYPE = pytest.mark.parametrize("dtype", [DType.F16, DType.BF16], ids=str)
+
+
+def matrices(s, form, *shape):
+    bits, group, zero_points = form
+    *outer, columns = shape
+    if bits == 16:
+        return s.weights(*shape, scale=columns**-0.5)
+
+    def fields(count):
+        packed = s.rng.integers(0, 256, (*outer, -(-count * bits // 8)), np.uint8)
+        return unpack(b.constant(packed), bits, count)
+
+    group = group or columns
+    groups = -(-columns // group)
+    scales = s.weights(*outer, groups, scale=columns**-0.5 / 2**bits)
+    zeros = fields(groups) if zero_points else 1 << bits - 1
+    return dequantize_blocks(fields(columns), scales, zeros, group)
+
+
+def projection(s, form, tokens, rows, columns):
+    x = s.input(tokens, columns)
+    return b.matmul(x, b.transpose(matrices(s, form, rows, columns), [1, 0]))
+
+
+def is_matvec(s, y, chip=SM_90):
+    return [type(config) for config in configs(s.graph(y), chip)] == [Matvec]
+
+
+@EVERY_TYPE
+@EVERY_FORMAT
+def test_few_rows_are_a_matvec(form, dtype):
+    for tokens in (1, 2, 7, 16):
+        s = Sketch(dtype)
+        assert is_matvec(s, projection(s, form, tokens, 256, 1024)), tokens
+
+
+@pytest.mark.parametrize("number", range(len(FORMATS)), ids=list(map(str, FORMATS)))
+def test_right(number, target):
+    for turn, dtype in enumerate([DType.F16, DType.BF16]):
+        s, size = Sketch(dtype), SIZES[(number + 3 * turn) % len(SIZES)]
+        y = f.relu(projection(s, FORMATS[number], *size) + s.weights(size[1], scale=0.1))
+        assert is_matvec(s, y)
+        s.check(target, y)
+
+
+@pytest.mark.parametrize("chip", [SM_80, SMALL_GPU], ids=["sm_80", "2-processors"])
+@pytest.mark.parametrize("size", [(1, 300, 256), (2, 17, 9000), (9, 8, 1056)], ids=str)
+def test_right_with_other_shares(chip, size):
+    s = Sketch(DType.F16)
+    y = projection(s, (4, 32, True), *size)
+    assert is_matvec(s, y, chip)
+    s.check(chip, y)
+
+
+def test_siblings_with_chosen_matrices_and_a_mixture(target):
+    s = Sketch(DType.F16)
+    chosen, x = s.fed(s.rng.integers(-5, 5, (2, 3))), s.input(2, 1, 96, 1)
+    gate, up = (
+        b.matmul(b.gather(matrices(s, form, 5, 72, 96), chosen), x) for form in FORMATS[3:5]
+    )
+    down = b.matmul(b.gather(matrices(s, FORMATS[0], 5, 20, 72), chosen), f.swish(gate) * up)
+    y = b.reduce(Op.ADD, down * s.input(2, 3, 1, 1), 1)
+    assert [type(config) for config in configs(s.graph(y))] == [Matvec] * 2
+    s.check(target, y)
+
+
+@EVERY_FORMAT
+def test_staged_weights_are_read_without_bank_conflicts(form):
+    s = Sketch(DType.F16)
+    compiled = s.check(SM_90, projection(s, form, 1, 16, 2048))
+    (launch,), (report,) = compiled.plan.launches, compiled.loaded.reports
+    copies = statements(launch.kernel.body, ir.BulkCopy)
+    staged = {transfer.destination for copy in copies for transfer in copy.transfers}
+    loads = statements(launch.kernel.body, ir.Load)
+    lines = {load.line for load in loads if load.memory in staged}
+    assert lines and lines.isdisjoint(report.bank_conflicts)
+
+
+@EVERY_TYPE
+@pytest.mark.parametrize("form", [FORMATS[0], FORMATS[4]], ids=str)
+def test_the_ptx_has_bulk_copies_and_matrix_instructions(form, dtype):
+    s = Sketch(dtype)
+    graph = s.graph(projection(s, form, 1, 256, 2880))
+    compiled = executable(graph, {"target": "sm_90"}).latest.compiled
+    (launch,) = compiled.plan.launches
+    ptx = compiled.code[launch.kernel].assembly
+    assert "cp.async.bulk" in ptx and "mma.sync" in ptx
+    assert ptxas.assemble(ptx, "sm_90").spills == 0
+
+
+@pytest.mark.parametrize("form", FORMATS[:5], ids=str)
+def test_packing_keeps_the_weights_as_small(form):
+    s = Sketch(DType.F16)
+    plan = executable(s.graph(projection(s, form, 1, 256, 1024)), SM_90).plan
+    packed = sum(each.bytes for each in plan.launches[0].arguments if each.is_constant)
+    assert packed <= 256 * 1024 * (form[0] + 0.75) / 8
+
+
+def test_infinity_and_nan_reach_their_own_results_only(target):
+    s = Sketch(DType.F16)
+    x, weights = abs(s.normal(4, 100)) + np.float16(0.1), abs(s.normal(100, 12)) + np.float16(0.1)
+    x[0, 0], x[1, 99], weights[3, 2], weights[98, 11] = np.inf, np.nan, np.nan, np.inf
+    y = b.matmul(s.fed(x), b.constant(weights))
+    assert is_matvec(s, y)
+    s.check(target, y)

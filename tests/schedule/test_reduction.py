@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+from graph_runner import SM_90, WIDE_WARPS, Sketch, configs, loads_from, only_launch, statements
+
+from fusewright.dtypes import DType
+from fusewright.fusion.buffer import Role
+from fusewright.graph import builder as b
+from fusewright.kernel import ir
+from fusewright.program import Program
+from fusewright.scalar import Op
+from fusewright.schedule.reduction import Reduction
+from fusewright.target.chips import host_cpu, named_chip
+
+CHIPS = pytest.mark.parametrize("chip", [SM_90, host_cpu()], ids=["sm_90", "cpu"])
+LENGTHS = [1, 2, 3, 15, 16, 17, 31, 33, 63, 65, 127, 257, 1021, 4099]
+
+
+def loops_that_read(launch, name):
+    loops = statements(launch.kernel.body, ir.For)
+    innermost = (loop for loop in loops if not statements(loop.body, ir.For))
+    return [loop for loop in innermost if loads_from(launch, name, loop.body)]
+
+
+def check_every_length(target, axis):
+    """Small integers, so that a single element dropped or counted twice shows."""
+    s, outputs = Sketch(), []
+    for number, length in enumerate(LENGTHS):
+        shape = [[1, 3, 8][number % 3], 1]
+        shape.insert(axis, length)
+        x, y = (s.fed(s.rng.integers(1, 9, shape, np.int16)) for _ in range(2))
+        outputs.append(b.reduce(Op.ADD, x * y, axis))
+    s.check(target, *outputs)
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_unit_axes_tails_and_odd_lengths(target, axis):
+    check_every_length(target, axis)
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_the_same_on_64_lanes(axis):
+    check_every_length(WIDE_WARPS, axis)
+
+
+@CHIPS
+def test_a_dot_is_a_chain_of_fmas(chip):
+    s = Sketch()
+    launch = only_launch(s.graph(b.matmul(s.unfed(2048, 8192), s.unfed(8192))), chip)
+    (loop,) = loops_that_read(launch, "x0")
+    computed = statements(loop.body, ir.Compute)
+    assert {each.op for each in computed if each.result.type.dtype.is_float} == {Op.FMA}
+
+
+@CHIPS
+def test_siblings_share_a_loop_and_its_loads(chip):
+    s = Sketch()
+    x = s.unfed(2048, 16384)
+    y = b.reduce(Op.MAX, x, 1) - b.reduce(Op.ADD, x * x, 1) * b.reduce(Op.ADD, x, 1)
+    launch = only_launch(s.graph(y), chip)
+    (loop,) = loops_that_read(launch, "x0")
+    assert len(loads_from(launch, "x0", loop.body)) == 1
+
+
+def test_many_siblings_fit_in_shared_memory():
+    s = Sketch()
+    x = y = s.input(4, 64)
+    for _ in range(40):
+        y = y + b.matmul(x, s.input(64, 64))
+    assert len(s.check(named_chip("sm_75"), y).plan.launches) == 1
+
+
+FEW_LONG_ROWS = {
+    "one": lambda s: b.reduce(Op.ADD, abs(s.input(200003)), 0),
+    "three": lambda s: b.reduce(Op.MAX, s.input(3, 70001), 1) * 2,
+    "columns": lambda s: b.reduce(Op.ADD, abs(s.input(40001, 8)), 0),
+    "odd_columns": lambda s: b.matmul(s.input(65536), s.input(65536, 3)),
+    "siblings": lambda s: b.mean(x := s.input(2, 65536), 1) + b.mean(x * x, 1),
+}
+
+
+@pytest.mark.parametrize("name", FEW_LONG_ROWS)
+def test_few_long_rows_are_split_in_one_launch_with_the_same_bits(name, target):
+    s = Sketch()
+    y = FEW_LONG_ROWS[name](s)
+    (config,) = configs(s.graph(y))
+    assert isinstance(config, Reduction) and config.splits > 1
+    compiled = s.check(target, y)
+    assert len(compiled.plan.launches) == 1
+    assert len({Program(compiled).run(s.feeds)["y0"].tobytes() for _ in range(3)}) == 1
+
+
+def test_many_rows_are_not_split():
+    s = Sketch()
+    launch = only_launch(s.graph(b.reduce(Op.ADD, s.unfed(4096, 65536), 1)))
+    assert {each.role for each in launch.arguments} == {Role.INPUT, Role.OUTPUT}
+
+
+@pytest.mark.parametrize("length", [5, 37, 1030])
+def test_infinity_and_nan_reach_their_own_rows_only(length, target):
+    s = Sketch()
+    data = 1 + s.normal(6, length, scale=0.01)
+    data[0, -1], data[1, 0], data[2, length // 2] = np.nan, np.inf, -np.inf
+    data[3, [0, -1]], data[4] = (np.inf, -np.inf), -np.inf
+    x, turned = s.fed(data), s.fed(data.T.copy())
+    folds = [b.reduce(op, x, 1) for op in (Op.ADD, Op.MUL, Op.MAX, Op.MIN)]
+    s.check(target, *folds, b.softmax(x, 1), b.reduce(Op.MAX, turned, 0), b.matmul(x, turned))
+
+
+def test_sums_of_halves_accumulate_in_float32(target):
+    s = Sketch(DType.F16)
+    s.check(target, b.reduce(Op.ADD, s.fed(np.ones((70, 20001), np.float16)), 1))
+
+
+def test_a_cast_that_the_model_spells_is_honoured(target):
+    s = Sketch()
+    x = s.input(4, 100)
+    s.check(target, b.reduce(Op.ADD, abs(x - x.cast(DType.BF16).cast(DType.F32)), 1))
+
+
+def test_a_split_row_whose_epilogue_needs_the_other_rows():
+    s = Sketch(DType.F64)
+    dots = b.matmul(s.weights(65536), s.input(65536, 3))
+    (launch,) = s.check(SM_90, dots - b.reduce(Op.MAX, dots, 0)).plan.launches
+    assert Role.COUNTER in {each.role for each in launch.arguments}

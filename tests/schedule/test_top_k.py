@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+from graph_runner import WIDE_WARPS, Sketch, configs
+
+from fusewright.dtypes import DType
+from fusewright.graph import builder as b
+from fusewright.schedule.selection import Selection
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "count"), [(1, 2, 2), (3, 33, 4), (2, 5003, 3), (3, 1500, 40), (1, 70, 70)]
+)
+def test_ties_go_to_the_earlier(rows, length, count, target):
+    s = Sketch()
+    x = s.fed(s.rng.integers(-20, 20, (rows, length)).astype(np.float32))
+    s.check(target, *b.top_k(x, count), b.top_k(x, count, largest=False)[1])
+
+
+@pytest.mark.parametrize("count", [9, 18])
+def test_extreme_values(count, target):
+    s, outputs = Sketch(), []
+    for dtype in (DType.F16, DType.F64, DType.I8, DType.I64, DType.U32, DType.U64):
+        odd = [np.nan, -np.nan, -0.0] if dtype.is_float else [1, 2, 3]
+        values = np.array([*dtype.limits, *odd, 0] * 3, dtype.numpy)
+        outputs.append(b.top_k(s.fed(values), count, largest=len(outputs) % 2 == count % 2)[1])
+    s.check(target, *outputs)
+
+
+def test_a_long_ranking_is_a_loop_over_its_winners():
+    s = Sketch()
+    y = b.top_k(s.input(300, 2), 25, axis=0)[1]
+    assert isinstance(configs(s.graph(y))[0], Selection)
+    s.check(WIDE_WARPS, y)
