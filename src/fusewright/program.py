@@ -55,6 +55,7 @@ def compile(
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: str | None = None,
+    tune: bool = False,
     simulate: bool = False,
 ) -> Program:
     """Compiles an ONNX model.
@@ -62,13 +63,12 @@ def compile(
     `target` is "auto", "cpu", "cuda", or a chip such as "sm_90", which only `run` needs present.
     `shapes` pins dynamic dimensions, by input name; without it the model is compiled for the
     shapes that `run` meets. `precision` is "f16" or "bf16", and runs a float32 model in that type,
-    with the same inputs and outputs. `simulate` runs the kernels in the simulator, which checks
-    them.
+    with the same inputs and outputs. `tune` times several configs of each kernel on the device,
+    and remembers the winners. `simulate` runs the kernels in the simulator, which checks them.
     """
     found, source = find_target(target, simulate=simulate), OnnxModel(model)
-    return Program(
-        Executable(Signature(source.inputs, shapes), graphs_of(source, precision), found)
-    )
+    signature = Signature(source.inputs, shapes)
+    return Program(Executable(signature, graphs_of(source, precision), found, tune=tune))
 
 
 def graphs_of(model: OnnxModel, precision: str | None) -> GraphBuilder:

@@ -233,7 +233,7 @@ class _Placer:
             long = {loop.origin for loop in nest.loops if loop.axis.size > SHORT_LOOP}
             ordered = sorted(long, key=lambda origin: (origin in large, origin))
             return [(origin, "a matrix product needs a kernel of its own") for origin in ordered]
-        again = (origin for origin in large if repeated[origin] > self.launch_cost)
+        again = (origin for origin in large if repeated[origin] > 0)
         return [(origin, "inlining would repeat part of a matrix product") for origin in again]
 
     def _loop_origins(self, node: g.Node) -> set[int]:

@@ -78,4 +78,5 @@ def _domain(node: Expr) -> range | None:
         case Apply() | Const():
             return None
     least, most = node.dtype.limits
-    return range(int(least), int(most) + 1) if node.dtype.bytes == 1 else None
+    is_small = node.dtype.bytes == 1 and not node.dtype.is_float
+    return range(int(least), int(most) + 1) if is_small else None

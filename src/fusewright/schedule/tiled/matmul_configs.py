@@ -20,6 +20,7 @@ from fusewright.target.chip import Chip
 
 _MOST_ACCUMULATORS, _MOST_STAGES, _OTHER_REGISTERS = 128, 12, 56
 _RESERVED_BYTES = 1024  # of shared memory, for each resident block
+_SMALL_TILE = 128 * 64
 _WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256)
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
 
@@ -29,7 +30,7 @@ def matmul_configs(nest: Nest, chip: Chip) -> list[TiledMatmul]:
     if matmul is None:
         return []
     product = product_of(matmul, nest, chip)
-    configs = (config for shape in _shapes(product) for config in _variants(product, shape))
+    configs = (c for shape, depth in _tiles(product) for c in _variants(product, shape, depth))
     best, *others = sorted(configs, key=clocks)
     waves = best.blocks() > chip.processors * best.resident_blocks
     groups = (group for group in (4, 16) if waves and min(group, best.order.group) < best.grid[0])
@@ -59,6 +60,16 @@ def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
     return product
 
 
+def _tiles(product: Product) -> Iterator[tuple[Shape, int]]:
+    """A step is a swizzle row deep, or two where one would be too little work for its waits."""
+    row = SWIZZLE_ROW // warp_atom(product.atom).operand.bytes
+    deep = isinstance(product.atom, GroupAtom) and product.matmul.depth.size >= 8 * row
+    for shape in _shapes(product):
+        yield shape, row
+        if deep and shape.rows * shape.columns <= _SMALL_TILE:
+            yield shape, 2 * row
+
+
 def _shapes(product: Product) -> Iterator[Shape]:
     atom, warp, matmul = product.atom, warp_atom(product.atom), product.matmul
     if isinstance(atom, GroupAtom):
@@ -81,9 +92,9 @@ def _accumulators(product: Product, shape: Shape) -> int:
     return shape.rows * shape.columns * len(product.operands) // threads
 
 
-def _variants(product: Product, shape: Shape) -> Iterator[TiledMatmul]:
+def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmul]:
     chip, warp = product.chip, warp_atom(product.atom)
-    base = TiledMatmul(shape, SWIZZLE_ROW // warp.operand.bytes, 0, 1, TileOrder(8), product)
+    base = TiledMatmul(shape, depth, 0, 1, TileOrder(8), product)
     per_stage = sum(staging.stage_bytes for staging in base.stagings.values())
     registers = _accumulators(product, shape) * warp.accumulator.bytes // 4 + _OTHER_REGISTERS
     registers += 0 if isinstance(product.atom, GroupAtom) else _OTHER_REGISTERS
@@ -92,7 +103,8 @@ def _variants(product: Product, shape: Shape) -> Iterator[TiledMatmul]:
         if splits > 1 and (crowded or base.steps % splits or base.steps < 4 * splits):
             continue
         steps, seen = base.steps // splits, set()
-        for resident in (3, 2, 1):
+        # Blocks that could share a processor will, even while others are idle.
+        for resident in range(min(3, -(-base.blocks() * splits // chip.processors)), 0, -1):
             room = (chip.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
             stages = min((room - base.shared_bytes) // max(per_stage, 1), steps, _MOST_STAGES)
             fits = resident * base.threads * registers <= chip.registers or resident == 1
@@ -107,8 +119,9 @@ def clocks(config: TiledMatmul) -> float:
     """A rough model of the time that a config takes, in the clocks of one processor."""
     product, shape, chip = config.product, config.shape, config.product.chip
     warp, area = warp_atom(product.atom), shape.rows * shape.columns * len(product.operands)
+    rows_deep = config.depth * warp.operand.bytes // SWIZZLE_ROW
     if isinstance(product.atom, GroupAtom):
-        arithmetic = max(area / 32, shape.rows * (64 + shape.columns) / 64)
+        arithmetic = rows_deep * max(area / 32, shape.rows * (64 + shape.columns) / 64)
     elif is_fma(product.atom):
         arithmetic = area * config.depth / 128 * (1 + 24 / _accumulators(product, shape))
     else:
@@ -126,10 +139,10 @@ def clocks(config: TiledMatmul) -> float:
     together = min(rounds, config.resident_blocks)
     moved = sum(staging.stage_bytes or staging.shape.bytes for staging in stagings)
     latency = 1000 / max(config.stages - 1, 1) / together if config.stages < config.steps else 0
-    step = max(arithmetic, moved / min(64, 48 * chip.processors / busy), latency) + 40 / together
+    transfer = moved / min(64, 48 * chip.processors / busy)
+    step = max(arithmetic, transfer, latency, (240 + arithmetic / 2) / together) + 40 / together
     epilogue = area * (1 + len(list(e.walk(product.matmul.value))) / 8) / 16
     epilogue *= math.sqrt(max(1, 256 / config.threads / together))
     if config.splits > 1:
         epilogue += 2000 + area * warp.accumulator.bytes * (1 + config.splits) / 48
-    crowding = 1000 if config.resident_blocks == 1 else 0  # the next launch cannot move in early
-    return rounds * (config.steps * step + (1500 + epilogue) / math.sqrt(together)) + crowding
+    return rounds * (config.steps * step + (1500 + epilogue) / math.sqrt(together))

@@ -11,11 +11,11 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
 from fusewright.index import Axis, Index
 from fusewright.schedule.loops import evaluate, hoist
-from fusewright.schedule.swizzle import flipped
+from fusewright.schedule.swizzle import flipped, xor
 from fusewright.schedule.tiled.engines import Engine
-from fusewright.schedule.vectors import pattern, vector_index
+from fusewright.schedule.vectors import pattern, vector_axis, vector_index
 
-_PATCH_COLUMNS, _WIDEST = 32, 8
+_PATCH_COLUMNS, _WIDEST, _UNIT = 32, 8, 4
 _LOOKAHEAD = 2  # patches whose own loads are under way before they are needed
 
 
@@ -112,9 +112,7 @@ class Results:
                 for turn in patch.turns:
                     for load, number in held_in(turn.value).items():
                         if number in boards:
-                            value = emitter.read(
-                                boards[number], self._offset(turn.row, turn.column)
-                            )
+                            value = self._read(boards[number], turn)
                         else:
                             value = emitter.read(lists[number], engine.warp * rows + turn.row)
                         emitter.known[load] = value.to(load.dtype.wide)
@@ -125,9 +123,18 @@ class Results:
     def _offset(self, row: Index, column: Index) -> Index:
         line, along = flipped(self.along_rows, row, column)
         length = self.engine.atom.m if self.along_rows else _PATCH_COLUMNS
-        # Each line is rotated, so that a fragment's rows fall in different banks.
-        turned = (along // _WIDEST + line // (_PATCH_COLUMNS // length)) % (length // _WIDEST)
-        return self.engine.warp * self.area + line * length + turned * _WIDEST + along % _WIDEST
+        # Units are swizzled so that neither a fragment's stores nor a vector's loads share a bank.
+        turn = line // (_PATCH_COLUMNS // length) % (length // (2 * _UNIT))
+        unit = xor(along // _UNIT, turn * 2 + turn % 2)
+        return self.engine.warp * self.area + line * length + unit * _UNIT + along % _UNIT
+
+    def _read(self, board: lang.Array, turn: _Turn) -> lang.Value:
+        axis, count = vector_axis(turn.row.free | turn.column.free), min(self.width, _UNIT)
+        pieces: list[dict[Axis, Index]] = [
+            {axis: vector_index(count) + n} for n in range(0, self.width, count) if axis
+        ]
+        places = ((turn.row.substitute(at), turn.column.substitute(at)) for at in pieces or [{}])
+        return lang.join([self.emitter.read(board, self._offset(*place)) for place in places])
 
     def _patch(self, band: int, first: int, columns: int) -> _Patch:
         engine, lanes = self.engine, self.emitter.chip.lanes

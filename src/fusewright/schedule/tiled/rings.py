@@ -113,25 +113,25 @@ class Ring:
 
     def _copy(self, leaf: Leaf, step: Index) -> None:
         emitter, shape, tiles = self.emitter, leaf.shape, self.staged[leaf]
-        in_line = shape.length // leaf.width
-        for number in self._turns(shape.lines * in_line):
-            line, along = number // in_line, number % in_line * leaf.width
+        in_line, threads = shape.length // leaf.width, self.thread.bounds[1] + 1
+        # Threads are dealt whole swizzle rows, even if some idle, so that no two share a bank.
+        dealt = shape.panels * shape.pitch // leaf.width
+        for first in range(0, shape.lines * dealt, threads):
+            number = self.thread + first
+            line, along = number // dealt % shape.lines, number % dealt % in_line * leaf.width
             point, past = self._at(step, *flipped(shape.transposed, line, along * leaf.sharing))
             start = evaluate(emitter, e.index_value(leaf.load.offset.substitute(point)))
             guard = evaluate(emitter, e.substitute(leaf.guard, point)) if leaf.guard else True
             to = emitter.index(
                 tiles.offset(step % self.stages, *flipped(shape.transposed, line, along))
             )
-            source = emitter.frame.array(leaf.load.tensor)
-            transfer = lang.Transfer(tiles.array, to, source, start, leaf.width)
-            lang.copy_async(transfer, all_of(guard, emitter.below(past, 0)))
-
-    def _turns(self, count: int) -> Iterator[Index]:
-        """Deals so many things out to the block's threads."""
-        threads = self.thread.bounds[1] + 1
-        for first in range(0, count, threads):
-            with self.emitter.when(self.emitter.below(self.thread + first, count)):
-                yield self.thread % min(threads, count - first) + first
+            transfer = lang.Transfer(
+                tiles.array, to, emitter.frame.array(leaf.load.tensor), start, leaf.width
+            )
+            with emitter.when(
+                emitter.below(number, shape.lines * dealt), emitter.below(number % dealt, in_line)
+            ):
+                lang.copy_async(transfer, all_of(guard, emitter.below(past, 0)))
 
     def _element(self, step: Index, outer: Index, depth: Index) -> e.Expr:
         """The operand's arithmetic on its staged loads, and zero past the end of depth."""

@@ -1,0 +1,188 @@
+import random
+
+import numpy as np
+import oracle
+import ptxas
+import pytest
+from graph_runner import (
+    SM_80,
+    SM_90,
+    Sketch,
+    check,
+    check_config,
+    configs,
+    groups,
+    only_launch,
+    run,
+)
+from onnx_runner import one_node
+
+import fusewright as fw
+from fusewright.dtypes import DType
+from fusewright.fusion.attention import find_attention
+from fusewright.graph import builder as b
+from fusewright.scalar import Op
+from fusewright.schedule.tiled.attention import TiledAttention
+from fusewright.target.compile import generate
+
+F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
+
+
+def scores_of(q, k):
+    return b.matmul(q, b.move_axis(k, -1, -2))
+
+
+def additive(s, keep, low=-np.inf):
+    return b.constant(np.where(keep, 0, low).astype(s.dtype.numpy))
+
+
+def causal(scores):
+    rows, keys = scores.shape[-2:]
+    return np.tri(rows, keys, keys - rows, dtype=bool)
+
+
+def guarded(shares):
+    return b.where(b.apply(Op.NE, shares, shares), 0, shares)
+
+
+def window(x):
+    return causal(x) & ~np.tri(*x.shape[-2:], x.shape[-1] - x.shape[-2] - 70, dtype=bool)
+
+
+SPELLINGS = {
+    "plain": lambda s, q, k: b.softmax(scores_of(q, k) * 0.125, -1),
+    "divided": lambda s, q, k: b.softmax(scores_of(q, k) / 8, -1),
+    "split scale": lambda s, q, k: b.softmax(scores_of(q * 0.35, k * 0.35), -1),
+    "float32 softmax": lambda s, q, k: b.softmax(scores_of(q, k).cast(F32) / 8, -1).cast(s.dtype),
+    "softcap": lambda s, q, k: b.softmax(b.apply(Op.TANH, scores_of(q, k) / 40) * 5, -1),
+    "fed bias": lambda s, q, k: b.softmax((x := scores_of(q, k) / 8) + s.input(*x.shape[1:]), -1),
+    "padding": lambda s, q, k: b.softmax(
+        b.where(s.fed(np.arange(k.shape[-2]) % 3 > 0), scores_of(q, k) / 8, -np.inf), -1
+    ),
+    "dense causal": lambda s, q, k: guarded(
+        b.softmax((x := scores_of(q, k) / 8) + additive(s, causal(x), -65504), -1)
+    ),
+    "selected causal": lambda s, q, k: b.softmax(
+        b.where(b.constant(causal(x := scores_of(q, k) / 8)), x, -np.inf), -1
+    ),
+    "window": lambda s, q, k: b.softmax((x := scores_of(q, k) / 8) + additive(s, window(x)), -1),
+}
+
+
+def attention(spelling, rows=70, keys=150, depth=64, width=64, dtype=F16, heads=2):
+    s = Sketch(dtype)
+    q, k, v = (s.input(1, heads, *each) for each in [(rows, depth), (keys, depth), (keys, width)])
+    return s.graph(b.matmul(SPELLINGS[spelling](s, q, k), v)), s.feeds
+
+
+def only_attention(graph):
+    (group,) = groups(graph)
+    return find_attention(group.nest)
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_each_spelling_is_one_kernel(spelling, target):
+    graph, feeds = attention(spelling)
+    assert len(check(graph, feeds, target).plan.launches) == 1
+    assert isinstance(configs(graph)[0], TiledAttention)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 300, 128, 128), (33, 37, 20, 37), (130, 130, 80, 256)])
+def test_any_size_and_type(sizes, dtype, target):
+    assert len(check(*attention("selected causal", *sizes, dtype), target).plan.launches) == 1
+
+
+@pytest.mark.parametrize("chip", [SM_90, SM_80], ids=lambda chip: chip.name)
+@pytest.mark.parametrize("seed", range(6))
+def test_every_config_is_right(seed, chip):
+    rng = random.Random(seed)
+    spelling = rng.choice(["plain", "window", "dense causal"])
+    graph, feeds = attention(spelling, rng.choice([40, 200]), 400, heads=1)
+    _, report = check_config(graph, feeds, chip, rng.choice)
+    assert report.bank_conflicts == {}
+
+
+@pytest.mark.parametrize(
+    ("spelling", "band"),
+    [("dense causal", (None, 80)), ("selected causal", (None, 80)), ("window", (11, 80))],
+)
+def test_a_constant_mask_is_seen_to_be_a_band(spelling, band):
+    assert only_attention(attention(spelling)[0]).band == band
+
+
+def test_masked_tiles_are_not_read(target):
+    graph, feeds = attention("selected causal", 512, 512, heads=1)
+    feeds["x2"][:, :, 384:] = np.nan
+    assert np.isfinite(run(graph, feeds, target)["y0"][:, :, :192]).all()
+
+
+def test_a_finite_mask_is_no_band_beside_a_mask_from_data():
+    s = Sketch(F16)
+    q, k, v = (s.input(2, 70, 64) for _ in range(3))
+    scores = scores_of(q, k)
+    shares = b.softmax(scores + additive(s, causal(scores), -65504) + s.input(70), -1)
+    assert only_attention(s.graph(b.matmul(shares, v))).band == (None, None)
+
+
+@pytest.mark.parametrize("guard", [False, True])
+def test_a_row_with_no_key_is_nan_unless_the_model_guards_it(guard, target):
+    s = Sketch(F16)
+    q, k, v = (s.input(2, 200, 32) for _ in range(3))
+    keep = s.rng.random((200, 200)) < 0.5
+    keep[3], keep[5, :150] = False, False
+    shares = b.softmax(b.where(s.fed(keep), scores_of(q, k) / 8, -np.inf), -1)
+    result = b.matmul(guarded(shares) if guard else shares, v)
+    assert len(s.check(target, result).plan.launches) == 1
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_grouped_heads_and_views_around_it(rows, target):
+    s = Sketch(F16)
+    q = b.transpose(b.reshape(s.input(rows, 256), [rows, 8, 32]), [1, 0, 2])
+    k, v = (b.repeat(s.input(2, 90, 32), 0, 4, 8) for _ in range(2))
+    mixed = b.matmul(b.softmax(scores_of(q, k) / 6, -1), v)
+    merged = b.reshape(b.transpose(mixed, [1, 0, 2]), [rows, 256]) + s.weights(256)
+    assert len(s.check(target, merged).plan.launches) == 1
+
+
+def test_projections_before_and_after_are_kernels_of_their_own(target):
+    s = Sketch(F16)
+    x = s.input(70, 64)
+    q, k, v = (b.matmul(x, s.weights(64, 64, scale=0.1)) for _ in range(3))
+    result = b.matmul(b.matmul(b.softmax(scores_of(q, k), -1), v), s.weights(64, 64))
+    assert len(s.check(target, result).plan.launches) == 5
+
+
+def test_shares_that_are_an_output_are_stored(target):
+    s = Sketch(F16)
+    q, k, v = (s.input(2, 70, 32) for _ in range(3))
+    shares = b.softmax(scores_of(q, k) / 6, -1)
+    assert len(s.check(target, b.matmul(shares, v), shares).plan.launches) == 3
+
+
+def test_a_softmax_that_is_changed_before_its_product_is_no_attention(target):
+    s = Sketch(F16)
+    q, k, v = (s.input(2, 70, 32) for _ in range(3))
+    shares = b.apply(Op.SQRT, b.softmax(scores_of(q, k) / 6, -1))
+    result = b.matmul(shares, v)
+    s.check(target, result)
+    assert not any(find_attention(group.nest) for group in groups(s.graph(result)))
+
+
+@pytest.mark.parametrize("is_causal", [0, 1])
+def test_the_operator(is_causal, target):
+    s = Sketch(F16)
+    inputs = (s.normal(1, heads, 70, 64) for heads in (4, 2, 2))
+    model, feeds = one_node("Attention", *inputs, opset=23, fed=3, is_causal=is_causal)
+    program = fw.compile(model, **target)
+    assert oracle.mismatch(program.run(feeds), oracle.expected(model, feeds)) is None
+    assert len(program.kernels) == 1
+
+
+def test_a_long_head_runs_on_group_products_without_spills():
+    s = Sketch(BF16)
+    q, k, v = (s.unfed(64, 8192, 128) for _ in range(3))
+    kernel = only_launch(s.graph(b.matmul(b.softmax(scores_of(q, k) / 11, -1), v))).kernel
+    text = generate([kernel], SM_90)[0].assembly
+    assert "wgmma" in text and ptxas.assemble(text, "sm_90").spills == 0

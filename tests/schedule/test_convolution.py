@@ -1,0 +1,46 @@
+import numpy as np
+import oracle
+import pytest
+from graph_runner import configs
+from onnx_runner import import_graph
+
+import fusewright as fw
+from fusewright.fusion.buffer import Role
+from fusewright.program import executable_of
+from fusewright.schedule.tiled.matmul import TiledMatmul
+from fusewright.workloads import Builder
+
+CASES = {
+    "1-D": ((2, 12, 50), (24, 12, 5), {"pads": [2, 1], "strides": [2]}),
+    "2-D": ((2, 8, 9, 11), (24, 8, 3, 3), {"pads": [1, 1, 1, 1]}),
+    "pointwise": ((2, 32, 8, 8), (40, 32, 1, 1), {}),
+    "dilated": ((1, 8, 14, 14), (20, 8, 3, 2), {"dilations": [2, 3], "strides": [1, 2]}),
+    "grouped": ((1, 12, 8, 8), (60, 4, 3, 3), {"group": 3, "auto_pad": "SAME_UPPER"}),
+    "3-D": ((1, 4, 5, 6, 7), (18, 4, 2, 3, 2), {"pads": [1, 0, 1, 0, 1, 1]}),
+    "depthwise": ((2, 24, 9, 9), (24, 1, 5, 5), {"group": 24, "pads": [2, 2, 2, 2]}),
+}
+
+
+def convolution(name, dtype):
+    image, filters, attributes = CASES[name]
+    b = Builder(dtype, 0)
+    result = b.op(
+        "Conv", b.input("x", *image), b.normal(*filters), b.normal(filters[0]), **attributes
+    )
+    return b.finish(b.op("Relu", result), *[None] * len(image))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("name", CASES)
+def test_a_convolution_is_one_kernel_with_no_buffer_of_patches(name, dtype, target):
+    model, feeds = convolution(name, dtype)
+    program = fw.compile(model, **target)
+    assert oracle.mismatch(program.run(feeds), oracle.expected(model, feeds)) is None
+    (launch,) = executable_of(program).plan.launches
+    assert all(buffer.role is not Role.TEMPORARY for buffer in launch.arguments)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_all_but_depthwise_are_matrix_products(name):
+    (config,) = configs(import_graph(*convolution(name, np.float16)))
+    assert isinstance(config, TiledMatmul) == (name != "depthwise")
