@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fusewright.errors import KernelError
+from fusewright.kernel.algebra import right_inverse
 from fusewright.kernel.layout import Layout
 
 NESTED = Layout(((2, 3), 4), ((12, 1), 3))
@@ -31,7 +32,7 @@ def test_sizes_modes_and_text():
     [(NESTED, 24), (Layout((2, 4), (8, 1)), 4), (Layout((3, 5), (0, 1)), 5), (Layout(4, 2), 1)],
 )
 def test_right_inverse(layout, reach):
-    inverse = layout.right_inverse()
+    inverse = right_inverse(layout)
     assert [layout(inverse(offset)) for offset in range(inverse.size)] == list(range(reach))
 
 

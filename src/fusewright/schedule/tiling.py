@@ -12,6 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusewright.index import Axis, Index
+from fusewright.kernel.algebra import right_inverse
 from fusewright.kernel.atom import MmaAtom
 
 TILE_ROWS = 8
@@ -77,7 +78,7 @@ class Tiling:
 
     def _column(self, k: Index, step: Index) -> Index:
         """The order of a sum is free, so columns are dealt out to give each lane a run of them."""
-        holder, n = self.atom.b.right_inverse(), self.atom.n
+        holder, n = right_inverse(self.atom.b), self.atom.n
         lanes = {holder(each * n) % self.lanes for each in range(self.atom.k)}
         place = Index.of(holder(k * n))
         run = place % self.lanes // min(lanes - {0}, default=1)
