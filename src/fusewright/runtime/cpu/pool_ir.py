@@ -12,6 +12,8 @@ POOL_BYTES = 1024
 # About 0.1 ms, which spans the gap between two runs from Python.
 _SPINS = 4000
 
+_STACK_BYTES = 8 << 20  # panels live on it, and some C libraries give a thread only 128 KB
+
 _PAUSES = {
     "x86_64": ("declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"),
     "aarch64": ("declare void @llvm.aarch64.hint(i32)", "call void @llvm.aarch64.hint(i32 1)"),
@@ -24,6 +26,9 @@ _POOL = """
 %Pool = type { %Gate, %Gate, ptr, i64 }  ; unclaimed, unfinished, launch, threads
 
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_attr_init(ptr)
+declare i32 @pthread_attr_setstacksize(ptr, i64)
+declare i32 @pthread_attr_destroy(ptr)
 declare i32 @pthread_detach(ptr)
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
@@ -159,6 +164,9 @@ again:
 define void @start_pool(ptr %pool, i64 %threads) nounwind {
 entry:
   %handle_at = alloca ptr
+  %attributes = alloca [16 x i64], align 16
+  call i32 @pthread_attr_init(ptr %attributes)
+  call i32 @pthread_attr_setstacksize(ptr %attributes, i64 STACK_BYTES)
   %unfinished = getelementptr %Pool, ptr %pool, i32 0, i32 1
   %threads_at = getelementptr %Pool, ptr %pool, i32 0, i32 3
   call void @init_gate(ptr %pool)
@@ -170,7 +178,7 @@ test:
   %more = icmp ult i64 %started, %threads
   br i1 %more, label %create, label %done
 create:
-  %status = call i32 @pthread_create(ptr %handle_at, ptr null, ptr @worker, ptr %pool)
+  %status = call i32 @pthread_create(ptr %handle_at, ptr %attributes, ptr @worker, ptr %pool)
   %created = icmp eq i32 %status, 0
   br i1 %created, label %detach, label %done
 detach:
@@ -179,6 +187,7 @@ detach:
   %next = add i64 %started, 1
   br label %test
 done:
+  call i32 @pthread_attr_destroy(ptr %attributes)
   ret void
 }
 
@@ -223,4 +232,4 @@ def pool_ir(triple: str) -> str:
     architecture = triple.split("-")[0].replace("arm64", "aarch64")
     declaration, call = _PAUSES.get(architecture, ("", ""))
     text = _POOL.replace("DECLARE_PAUSE", declaration).replace("CALL_PAUSE", call)
-    return text.replace("SPINS", str(_SPINS))
+    return text.replace("SPINS", str(_SPINS)).replace("STACK_BYTES", str(_STACK_BYTES))

@@ -20,7 +20,7 @@ from fusewright.scalar import Op
 from fusewright.schedule.cpu.epilogue import Epilogue
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.panel import Panel, Read, copy, lanes_of
-from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling
+from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling, rounded_up
 from fusewright.schedule.cpu.staging import in_place, staged
 from fusewright.schedule.cpu.tile import Factors, Tile, multiply
 from fusewright.schedule.emitter import Emitter
@@ -29,7 +29,7 @@ from fusewright.schedule.vectors import vector_index
 from fusewright.target.chip import Chip
 
 _F32 = DType.F32
-_SCORES = 4096  # in a chunk, so that they stay in the nearest cache
+_SCORES = 6144  # in a chunk, so that they stay in the nearest cache
 _SOFTMAX_CYCLES = 16  # for a vector of scores
 _ONLY = Index.of(0)  # the line of a panel that has one
 
@@ -57,7 +57,8 @@ class CpuAttention:
             return total * (1 + tile.width / keys if found.band != (None, None) else 1)
 
         tile = min(Tile.fitting(chip, lanes_of(_F32, chip)), key=cycles)
-        return CpuAttention(tile, _SCORES // tile.width // tile.scalars * tile.scalars)
+        chunks = ceiling(keys * tile.width, _SCORES)
+        return CpuAttention(tile, rounded_up(ceiling(keys, chunks), tile.scalars))
 
     def blocks(self, nest: Nest) -> int:
         found = _found(nest)
@@ -141,7 +142,7 @@ class _Block:
     def _weigh(self, keys: Span, scores: Panel) -> None:
         """Turns dots into weights, and scales what came before to the new peak."""
         emitter, masks = self.emitter, self._masks(keys)
-        for row, width in self.rows.vectors(emitter, self.tile.lanes, unroll=1):
+        for row, width in self.rows.vectors(emitter, self.tile.width):
             before = self.peak.read(_ONLY, row, width)
             peak = lang.Variable(before)
             with keys.positions(emitter, unroll=2) as key:
@@ -188,7 +189,7 @@ class _Block:
 
     def _finish(self) -> None:
         emitter, found = self.emitter, self.found
-        for row, width in self.rows.vectors(emitter, self.tile.lanes, unroll=1):
+        for row, width in self.rows.vectors(emitter, self.tile.width):
             peak, total = (each.read(_ONLY, row, width) for each in (self.peak, self.total))
             peak = lang.select(total.eq(total) | peak.eq(math.inf), peak, math.nan)
             self.peak.write(_ONLY, row, peak)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusewright.schedule.cpu.panel import pitch_of
 from fusewright.schedule.cpu.spans import ceiling, rounded_up
@@ -12,9 +14,11 @@ from fusewright.schedule.cpu.tile import Tile
 from fusewright.target.chip import Chip
 
 _LONGEST_CHUNK = 768
+_PANEL_SHARE, _SUMS_SHARE = 7 / 16, 1 / 4  # of the cache; the rest is for what streams
 _BLOCK_CYCLES, _TILE_CYCLES = 1000, 40
 _COPY_CYCLES, _TURN_CYCLES = 4, 4  # for a vector
-_MEMORY_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE = 5, 32
+_MEMORY_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE = 5, 64
+_WAITING = 0.9  # short of all, so that less arithmetic wins even where memory sets the pace
 _JITTER = 0.03  # of a block: how long the others wait for the core that is last
 
 
@@ -49,7 +53,7 @@ class Blocking:
         sizes = self.tile.scalars, self.tile.width
         return sizes if self.streams_vectors else sizes[::-1]
 
-    def resident_blocks(self, lines: int, run: int | None) -> tuple[int, int]:
+    def resident_grid(self, lines: int, run: int | None) -> tuple[int, int]:
         """The stretches that no block may straddle, and the blocks in each."""
         stretch = run if run and self.resident < run else lines
         return lines // stretch, ceiling(stretch, self.resident)
@@ -72,17 +76,21 @@ class Problem:
     def _candidates(self, chip: Chip) -> Iterator[Blocking]:
         room = chip.cache_bytes // (self.item_bytes * self.dots)
         chunks = ceiling(self.depth, min(_LONGEST_CHUNK, room // (16 * self.lanes)))
-        for chunk in {self._chunk(chunks), self._chunk(2 * chunks)}:
-            for tile in Tile.fitting(chip, self.lanes):
-                for streams_vectors in (True, False):
-                    steps = Blocking(tile, streams_vectors, 0, 0, 0).steps
-                    keeps_sums = chunk < self.depth or streams_vectors != self.streamed.is_columns
-                    most = 7 * room // (16 * chunk)
-                    for resident in self._resident_sizes(steps[0], most, chip.processors):
-                        widest = room // (4 * pitch_of(resident, self.lanes))
-                        widest = widest if keeps_sums else self.streamed.lines
-                        for size in _sizes(self.streamed.lines, steps[1], widest, chip.processors):
-                            yield Blocking(tile, streams_vectors, resident, size, chunk)
+        depths = sorted({self._chunk(chunks), self._chunk(2 * chunks)}, reverse=True)
+        tiles = Tile.fitting(chip, self.lanes)
+        for chunk, tile, streams_vectors in itertools.product(depths, tiles, (True, False)):
+            yield from self._sized(Blocking(tile, streams_vectors, 0, 0, chunk), room, chip)
+
+    def _sized(self, outline: Blocking, room: int, chip: Chip) -> Iterator[Blocking]:
+        """Blocks whose panel and sums fit the cache, which has `room` for so many elements."""
+        resident_step, step = outline.steps
+        is_turned = outline.streams_vectors != self.streamed.is_columns
+        sums = int(_SUMS_SHARE * room) if is_turned or outline.chunk < self.depth else sys.maxsize
+        most = min(int(_PANEL_SHARE * room) // outline.chunk, sums // step)
+        for resident in sorted(self._resident_sizes(resident_step, most, chip.processors)):
+            widest = sums // pitch_of(resident, self.lanes)
+            for streamed in sorted(_sizes(self.streamed.lines, step, widest, chip.processors)):
+                yield replace(outline, resident=resident, streamed=streamed)
 
     def _chunk(self, chunks: int) -> int:
         unit = self.taps if self.resident.run else 2 * self.lanes
@@ -93,7 +101,7 @@ class Problem:
         if not run:
             return _sizes(lines, step, most, cores)
         if run > most:
-            return _sizes(run, step, most, cores)
+            return {min(size, run) for size in _sizes(run, step, most, cores)}
         fitting = min(most, lines) // run
         return _sizes(lines, run, most, cores) | {n * run for n in range(1, min(fitting, 8) + 1)}
 
@@ -106,21 +114,22 @@ class Problem:
         arithmetic = self.depth * tile.cycles(scalars, width)
         arithmetic += ceiling(self.depth, blocking.chunk) * tiles * _TILE_CYCLES
         fetched = streamed * self.depth * self.item_bytes
-        cycles = max(arithmetic, fetched / _MEMORY_BYTES_PER_CYCLE)
-        cycles += fetched / _CACHE_BYTES_PER_CYCLE / 4 + _BLOCK_CYCLES
+        cycles = arithmetic + _WAITING * max(fetched / _MEMORY_BYTES_PER_CYCLE - arithmetic, 0)
+        cycles += fetched / _CACHE_BYTES_PER_CYCLE + _BLOCK_CYCLES
         cycles += self._staging(self.resident, resident, as_vectors=not streams_vectors)
         if not (self.streamed.plain_vectors if streams_vectors else self.streamed.plain_scalars):
             cycles += self._staging(self.streamed, streamed, as_vectors=streams_vectors)
         if streams_vectors != self.streamed.is_columns:
             squares = ceiling(scalars, self.lanes) * ceiling(width, self.lanes)
             cycles += squares * self.lanes * (_TURN_CYCLES + _COPY_CYCLES)
-        blocks = math.prod(blocking.resident_blocks(self.resident.lines, self.resident.run))
-        blocks *= self.batch * ceiling(self.streamed.lines, streamed)
-        return cycles * (ceiling(blocks, cores) + _JITTER)
+        blocks = math.prod(blocking.resident_grid(self.resident.lines, self.resident.run))
+        blocks *= ceiling(self.streamed.lines, streamed)
+        filled = self.resident.lines * self.streamed.lines / (blocks * resident * streamed)
+        return cycles * (1 + _JITTER + (ceiling(self.batch * blocks, cores) - 1) * filled)
 
     def _staging(self, side: Side, lines: int, *, as_vectors: bool) -> float:
         if side.plain_vectors if as_vectors else side.plain_scalars:
-            return lines * self.depth * self.item_bytes / _CACHE_BYTES_PER_CYCLE / 4
+            return lines * self.depth * self.item_bytes / _CACHE_BYTES_PER_CYCLE
         if side.along_depth:
             cycles = _COPY_CYCLES + _TURN_CYCLES * as_vectors
             return lines * ceiling(self.depth, self.lanes) * cycles

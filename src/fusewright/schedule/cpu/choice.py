@@ -7,16 +7,18 @@ from fusewright.fusion.nest import Nest
 from fusewright.schedule.cpu.attention import CpuAttention
 from fusewright.schedule.cpu.matmul import CpuMatmul
 from fusewright.schedule.cpu.sliding import Sliding
+from fusewright.schedule.cpu.transposing import Transposing
 from fusewright.target.chip import Chip, Family
 
 
 def cpu_config(
     nest: Nest, chip: Chip, kept: frozenset[Tensor]
-) -> CpuAttention | CpuMatmul | Sliding | None:
+) -> CpuAttention | CpuMatmul | Transposing | Sliding | None:
     if chip.family is not Family.CPU:
         return None
     return (
         CpuAttention.choose(nest, chip)
         or CpuMatmul.choose(nest, chip, kept)
+        or Transposing.choose(nest, chip)
         or Sliding.choose(nest, chip)
     )

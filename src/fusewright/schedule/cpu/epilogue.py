@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
+from fusewright.fusion.splitting import periods
 from fusewright.index import Axis, Index
-from fusewright.schedule.cpu.panel import Panel, Turner, lanes_of
+from fusewright.schedule.cpu.panel import INTERLEAVED, Panel, Turner, lanes_of
 from fusewright.schedule.cpu.spans import Span, rounded_up
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate
@@ -29,9 +30,11 @@ class Epilogue:
     def store(self, rows: Span, columns: Span, sums: Mapping[int, Panel]) -> None:
         emitter = self.emitter
         lanes = min(lanes_of(each.array.dtype, emitter.chip) for each in sums.values())
+        if not periods(self.column, [self.place, *e.indices(self.value)]):
+            lanes *= INTERLEAVED
         for count in columns.cases(emitter):
             with rows.positions(emitter) as row:
-                for column, width in Span.of(count, columns.first).vectors(emitter, lanes):
+                for column, width in Span.of(count, columns.first).vectors(emitter, lanes, 1):
                     point = {self.row: row, self.column: column + vector_index(width)}
                     value = e.substitute(self.value, point)
                     for load, number in held_in(value).items():

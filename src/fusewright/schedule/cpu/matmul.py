@@ -65,7 +65,7 @@ class CpuMatmul:
 
     def _grid(self, product: Product) -> tuple[int, int, int, int]:
         resident, streamed = self._axes(product)
-        stretches, down = self.blocking.resident_blocks(resident.size, self.run)
+        stretches, down = self.blocking.resident_grid(resident.size, self.run)
         across = ceiling(streamed.size, self.blocking.streamed)
         return product.matmul.batch.size, stretches, down, across
 

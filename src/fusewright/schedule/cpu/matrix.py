@@ -31,6 +31,10 @@ class Matrix:
     def at(self, depth: Index, line: Index) -> e.Expr:
         return e.substitute(self.value, {self.depth: depth, self.line: line})
 
+    @property
+    def crosswise(self) -> Matrix:
+        return Matrix(self.value, self.depth, self.line)
+
     @cached_property
     def loads(self) -> list[e.Load]:
         """Those that move along both axes."""

@@ -12,6 +12,8 @@ from fusewright.schedule.cpu.spans import Span, ceiling
 from fusewright.schedule.emitter import Emitter
 from fusewright.target.chip import Chip
 
+INTERLEAVED = 4  # registers that are worked on as one vector, so that long chains overlap
+
 Read = Callable[[Index, Index, int], lang.Value]
 """Gives so many elements of a matrix, from a major position and along the minor axis."""
 

@@ -5,12 +5,13 @@ With few rows, a norm is fused into the product. Each block works out its few su
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 from fusewright import lang
 from fusewright.dtypes import DType
 from fusewright.fusion import expr as e
-from fusewright.fusion.contraction import find_contraction
+from fusewright.fusion.contraction import find_contraction, is_constant
 from fusewright.fusion.cost import FEW_ROWS
 from fusewright.fusion.held import held_in
 from fusewright.fusion.matmul import Matmul, find_sides, long_sums, matmul_over, sibling_sums
@@ -22,6 +23,8 @@ from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.spans import Span
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, run_loops
+
+_ALIGNED = 16  # elements, which the widest vector holds
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,17 @@ def _matmul(nest: Nest) -> Matmul | None:
     if not (sums := sibling_sums(nest)):
         return None
     if sides := find_sides(sums, nest.axes, few=1):
-        return matmul_over(nest, sums, *sides) if max(map(size_of, sides)) > FEW_ROWS else None
+        rows, columns = sides
+        if max(size_of(rows), size_of(columns)) <= FEW_ROWS:
+            return None
+        whole = matmul_over(nest, sums, rows, columns)
+        # Vectors must not straddle a jump in the output, so the images of a batch stay apart.
+        inner = [*itertools.takewhile(columns.__contains__, reversed(nest.axes))][::-1]
+        if not whole or inner == columns or size_of(inner) <= FEW_ROWS:
+            return whole
+        if size_of(inner) % _ALIGNED == 0 and is_constant(whole.dots[0].right):
+            return whole
+        return matmul_over(nest, sums, rows, inner)
     matvec = find_contraction(nest)
     if matvec and size_of(matvec.rows) > FEW_ROWS and matvec.rows[-1] is nest.axes[-1]:
         return matmul_over(nest, sums, [], matvec.rows)

@@ -42,21 +42,29 @@ def staged(
     """
     depths, lines = spans
     lanes = lanes_of(dtype, emitter.chip)
-    crosswise = in_place(emitter, Matrix(matrix.value, matrix.depth, matrix.line), dtype)
-    if matrix.lies_along_depth and not for_vectors:
+    if matrix.lies_along_depth and for_vectors:
+        return turned(emitter, matrix, dtype, spans).read
+    if matrix.lies_along_depth:
         rows = Panel.new(emitter, "panel", dtype, lines.most, depths.most)
         rows = rows.at(lines.first, depths.first)
-        copy(emitter, lines, depths, lanes, crosswise, rows.write)
+        copy(emitter, lines, depths, lanes, in_place(emitter, matrix.crosswise, dtype), rows.write)
         return lambda depth, line, _: rows.read(line, depth, 1)
-    panel = Panel.new(emitter, "panel", dtype, rounded_up(depths.most, lanes), lines.most)
+    panel = Panel.new(emitter, "panel", dtype, depths.most, lines.most)
     panel = panel.at(depths.first, lines.first)
-    if matrix.lies_along_depth:
-        Turner(emitter, dtype).turn(lines, depths, crosswise, panel)
-    elif by_runs and matrix.run:
+    if by_runs and matrix.run:
         _stage_runs(emitter, matrix, matrix.run, spans, panel)
     else:
         copy(emitter, depths, lines, lanes, in_place(emitter, matrix, dtype), panel.write)
     return panel.read
+
+
+def turned(emitter: Emitter, matrix: Matrix, dtype: DType, spans: tuple[Span, Span]) -> Panel:
+    """A panel with vectors along the lines, from vectors along the depth."""
+    (depths, lines), turner = spans, Turner(emitter, dtype)
+    panel = Panel.new(emitter, "panel", dtype, rounded_up(depths.most, turner.lanes), lines.most)
+    panel = panel.at(depths.first, lines.first)
+    turner.turn(lines, depths, in_place(emitter, matrix.crosswise, dtype), panel)
+    return panel
 
 
 def _stage_runs(

@@ -13,7 +13,7 @@ from fusewright.schedule.emitter import Emitter
 from fusewright.target.chip import Chip
 
 _PORTS, _LATENCY = 2, 4  # of a core's multiply-adds; it loads as many vectors in a cycle
-_CACHE_BYTES_PER_CYCLE = 512  # what streaming adds to a step, of which most is hidden
+_LOAD_CYCLES = 0.025  # what a scalar's load adds to a step even so, and a vector's twice
 _MOST_VECTORS, _MOST_SCALARS = 4, 14
 
 
@@ -52,10 +52,8 @@ def _cut(count: int, size: int) -> list[tuple[int, int]]:
 
 
 def _step_cycles(scalars: int, vectors: int) -> float:
-    # One vector's scalars are operands in memory, which keeps both kinds of port full.
-    loads = 1.25 * (scalars + vectors)
-    streamed = (4 * scalars + 64 * vectors) / _CACHE_BYTES_PER_CYCLE
-    return max(scalars * vectors / _PORTS, loads / _PORTS, _LATENCY) + streamed
+    busiest = max(scalars * vectors, 1.25 * (scalars + vectors))
+    return max(busiest / _PORTS, _LATENCY) + (scalars + 2 * vectors) * _LOAD_CYCLES
 
 
 @dataclass(frozen=True)

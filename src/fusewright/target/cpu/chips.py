@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fusewright.target.chip import Chip, Family
 
-_STACK_BYTES = 1 << 20  # a block's shared arrays live on its thread's stack
+_STACK_BYTES = 2 << 20  # a block's shared arrays live on its thread's stack
 
 
 def has_feature(features: str, name: str) -> bool:

@@ -8,8 +8,8 @@ from __future__ import annotations
 from fusewright.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.target.chip import Chip
-from fusewright.target.cpu.chips import has_feature, is_arm
-from fusewright.target.llvm.arithmetic import Arithmetic
+from fusewright.target.cpu.arithmetic import CpuArithmetic
+from fusewright.target.cpu.chips import has_feature
 from fusewright.target.llvm.builder import Operand, Raw, spell
 from fusewright.target.llvm.loops import CountedLoop
 from fusewright.target.llvm.lowering import INVARIANT, Lowering, is_constant
@@ -19,17 +19,9 @@ _INT32 = ir.Type(DType.I32)
 _SHARED_ALIGNMENT = 128
 
 
-def _arithmetic(chip: Chip) -> Arithmetic:
-    def has(x86_feature: str) -> bool:
-        return is_arm(chip.triple) or has_feature(chip.features, x86_feature)
-
-    converts = frozenset({DType.F16} if has("f16c") else ())
-    return Arithmetic(has_fma=has("fma"), has_rounding=has("sse4.1"), converts=converts)
-
-
 class CpuLowering(Lowering):
     def __init__(self, kernel: ir.Kernel, chip: Chip) -> None:
-        super().__init__(kernel, chip, _arithmetic(chip))
+        super().__init__(kernel, chip, CpuArithmetic(chip))
         self._block = self.builder.slot(_INT32)
 
     def module(self) -> str:
@@ -88,7 +80,10 @@ class CpuLowering(Lowering):
     def _masked_type(self, type: ir.Type) -> ir.Type | None:
         """The whole vector that serves an odd width in one access, where masks cost nothing."""
         whole = 1 << (type.width - 1).bit_length()
-        if whole == type.width or not has_feature(self.chip.features, "avx512bw"):
+        is_whole = (
+            whole == type.width or type.width * type.dtype.bytes % self.chip.vector_bytes == 0
+        )
+        if is_whole or not has_feature(self.chip.features, "avx512bw"):
             return None
         return ir.Type(type.dtype, whole)
 

@@ -1,0 +1,77 @@
+"""Pointwise work on operands that lie across the output: squares are turned in registers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from fusewright.fusion import expr as e
+from fusewright.fusion.held import held
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.splitting import point_at, position_of, size_of
+from fusewright.index import Axis
+from fusewright.schedule.cpu.epilogue import Epilogue
+from fusewright.schedule.cpu.matrix import Matrix, jumps
+from fusewright.schedule.cpu.panel import lanes_of
+from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling
+from fusewright.schedule.cpu.staging import turned
+from fusewright.schedule.emitter import Emitter
+from fusewright.target.chip import Chip
+
+_ROWS, _COLUMNS = 32, 128  # of a block
+_MOST_OPERANDS = 4
+
+
+@dataclass(frozen=True)
+class Transposing:
+    """`row` is the axis along which the operands that need turning are contiguous."""
+
+    row: Axis
+    threads = 1
+
+    @staticmethod
+    def choose(nest: Nest, chip: Chip) -> Transposing | None:
+        if nest.loops or not nest.axes or nest.value.dtype.wide.bytes < 4:
+            return None
+        long = [axis for axis in nest.axes if 2 * axis.size >= lanes_of(nest.value.dtype, chip)]
+        if nest.axes[-1] not in long:
+            return None
+        rows = (axis for axis in long[:-1] if 0 < len(_crosswise(nest, axis)) <= _MOST_OPERANDS)
+        return next(map(Transposing, rows), None)
+
+    def _batches(self, nest: Nest) -> list[Axis]:
+        return [axis for axis in nest.axes[:-1] if axis is not self.row]
+
+    def _grid(self, nest: Nest) -> tuple[int, int, int]:
+        down, across = ceiling(self.row.size, _ROWS), ceiling(nest.axes[-1].size, _COLUMNS)
+        return size_of(self._batches(nest)), down, across
+
+    def blocks(self, nest: Nest) -> int:
+        return math.prod(self._grid(nest))
+
+    def emit(self, nest: Nest, emitter: Emitter) -> None:
+        emitter.frame.wait()
+        row, column = self.row, nest.axes[-1]
+        batch, down, across = block_coordinates(emitter, *self._grid(nest))
+        point = point_at(batch, self._batches(nest))
+        rows = Span.of(row.size).piece(emitter, _ROWS, down)
+        columns = Span.of(column.size).piece(emitter, _COLUMNS, across)
+        panels, stand_ins = {}, dict[e.Expr, e.Expr]()
+        for number, load in enumerate(_crosswise(nest, row)):
+            matrix = Matrix(e.substitute(load, point), column, row)
+            panels[number] = turned(emitter, matrix, load.dtype.wide, (rows, columns))
+            stand_ins[load] = held(number, load.dtype, (row, column))
+        value = e.substitute(rewrite(nest.value, replaced=stand_ins), point)
+        place = position_of(nest.axes).substitute(point)
+        Epilogue(emitter, value, place, row, column).store(rows, columns, panels)
+
+
+def _crosswise(nest: Nest, row: Axis) -> list[e.Load]:
+    column = nest.axes[-1]
+    return [
+        node
+        for node in e.walk(nest.value, enter=lambda node: isinstance(node, e.Apply))
+        if isinstance(node, e.Load) and {row, column} <= node.free
+        if jumps(node, row) == 0 and jumps(node, column) > 0.5
+    ]
