@@ -116,7 +116,6 @@ def pair(t):
 
 MISTAKES = [
     (lambda out, t: 1 if t < 3 else 0, "known only at run time"),
-    (lambda out, t: lang.when(t == 0).__enter__(), "use `eq`"),
     (escapes_a_branch, "keep it in a `Variable`"),
     (escapes_a_loop, "keep it in a `Variable`"),
     (comes_from_another_kernel, "keep it in a `Variable`"),
@@ -142,7 +141,6 @@ MISTAKES = [
     (lambda out, t: out.store(t, t.to(DType.U32)), "expected i32, got u32"),
     (lambda out, t: lang.shared("big", DType.F32, 1 << 20), "bytes of shared memory"),
     (lambda out, t: lang.lane_reduce(Op.ADD, t, 3), "do not divide a warp"),
-    (lambda out, t: lang.lane_read(pair(t), 0), "expected i32, got i32x2"),
     (lambda out, t: lang.mma(SM_90.atoms[0], t, t, 0), "expected"),
     (lambda out, t: copies(out, out, 4), "from global to shared"),
     (lambda out, t: copies(lang.shared("s", DType.I32, 4), out, 3), "multiple of 16 bytes"),

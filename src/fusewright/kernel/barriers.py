@@ -14,6 +14,7 @@ from fusewright.kernel.uniformity import Scope, Uniformity
 class _Kind(Enum):
     READ = "read"
     WRITE = "write"
+    UPDATE = "atomic update"
     COPY = "bulk copy"
     INIT = "initialisation"
     # Asynchronous work is two uses: a start that follows what came before, and a wait that
@@ -63,6 +64,8 @@ def _is_hazard(earlier: _Use, later: _Use) -> bool:
     match earlier.kind, later.kind:
         case (_Kind.INIT, _Kind.INIT) | (_Kind.COPY_END, _Kind.COPY_START):
             return False
+        case _Kind.UPDATE, _Kind.UPDATE:
+            return False
         case _Kind.WRITE | _Kind.COPY_END, _Kind.WRITE | _Kind.COPY_START:
             return not earlier.array.disjoint
         case _Kind.COPY, _:  # whoever comes next awaits the signal
@@ -80,13 +83,15 @@ def _touches(statement: ir.Statement) -> Iterator[tuple[ir.Shared, _Kind]]:
             yield array, _Kind.READ
         case ir.Store(memory=ir.Shared() as array):
             yield array, _Kind.WRITE
+        case ir.Atomic(memory=ir.Shared() as array):
+            yield array, _Kind.UPDATE
         case ir.InitSignal(signals=array):
             yield array, _Kind.INIT
         case ir.BulkCopy(signals=array, transfers=transfers):
             yield array, _Kind.READ
             for transfer in transfers:
                 yield transfer.destination, _Kind.COPY
-        case ir.AsyncCopy(transfer=transfer):
+        case ir.AsyncCopy(transfer=transfer) | ir.TensorCopy(transfer=transfer):
             yield transfer.destination, _Kind.COPY_START
         case ir.GroupMma():
             for operand in ir.shared_operands(statement):
@@ -100,6 +105,7 @@ def _awaited(kernel: ir.Kernel) -> dict[type[ir.Statement], list[tuple[ir.Shared
         wait: [(array, end) for array, kind in touched if kind is start]
         for wait, start, end in (
             (ir.AwaitCopies, _Kind.COPY_START, _Kind.COPY_END),
+            (ir.AwaitTensorCopies, _Kind.COPY_START, _Kind.COPY_END),
             (ir.AwaitMma, _Kind.PRODUCT_START, _Kind.PRODUCT_END),
         )
     }
@@ -126,7 +132,7 @@ class _Placer:
         placed: list[ir.Statement] = []
         for position, statement in enumerate(body):
             inner = Scope.THREAD
-            if isinstance(statement, ir.For):
+            if isinstance(statement, ir.Loop):
                 statement = self._close_loop(statement, control)
             elif isinstance(statement, ir.If):
                 inner = min(control, self._uniformity.of_control(statement))
@@ -150,7 +156,7 @@ class _Placer:
             placed.append(statement)
         return tuple(placed), pending
 
-    def _close_loop(self, loop: ir.For, control: Scope) -> ir.For:
+    def _close_loop(self, loop: ir.Loop, control: Scope) -> ir.Loop:
         """Guards the hazards within an iteration, and from one to the next."""
         control = min(control, self._uniformity.of_control(loop))
         once, carried = self.place(loop.body, {}, control)
@@ -182,7 +188,7 @@ class _Placer:
         match statement:
             case ir.If():
                 return [*self._exposed_in(statement.then), *self._exposed_in(statement.otherwise)]
-            case ir.For():
+            case ir.For() | ir.While():
                 return list(self._exposed_in(statement.body))
         return self._uses.get(statement, [])
 
@@ -211,7 +217,7 @@ class _Placer:
                 return {key: use for key, use in pending.items() if use.scope > _scope(statement)}
             case ir.If(then=then, otherwise=otherwise):
                 return self._after_all(then, pending) | self._after_all(otherwise, pending)
-            case ir.For(body=body):
+            case ir.For(body=body) | ir.While(body=body):
                 after = self._after_all(body, pending)
                 return after if self._always_runs(statement) else pending | after
         if uses := self._uses.get(statement):
@@ -223,7 +229,7 @@ class _Placer:
             pending = self._after(statement, pending)
         return pending
 
-    def _always_runs(self, loop: ir.For) -> bool:
+    def _always_runs(self, loop: ir.Loop) -> bool:
         trips = self._uniformity.trips(loop)
         return trips is not None and trips[0] > 0
 
@@ -233,7 +239,7 @@ class _Placer:
             if isinstance(statement, ir.If):
                 for branch in (statement.then, statement.otherwise):
                     self._collect(branch, (*branches, branch))
-            elif isinstance(statement, ir.For):
+            elif isinstance(statement, ir.Loop):
                 self._collect(statement.body, branches)
             for array, kind in self._awaited.get(type(statement)) or _touches(statement):
                 scope = Scope.WARP if one_warp or array.per_warp else Scope.BLOCK

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from fusewright.dtypes import DType
-from fusewright.kernel.atom import GroupAtom, MmaAtom
+from fusewright.kernel.atom import GroupAtom, MmaAtom, ScaledAtom, ScaleSet
 from fusewright.scalar import Op
 
 
@@ -96,10 +96,42 @@ class Signals(Shared):
     """Shared uint64 slots that count completed bulk copies. Only the signal operations use them."""
 
 
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    """A 32- or 64-bit number that each launch passes by value."""
+
+    name: str
+    dtype: DType
+
+
 class Cache(Enum):
     DEFAULT = "default"
     STREAM = "stream"  # read once: the first to be evicted
     COHERENT = "coherent"  # past any cache that another block's stores do not reach
+
+
+class CacheLevel(Enum):
+    L1 = "L1"
+    L2 = "L2"
+
+
+class Crossing(Enum):
+    """What may still move across a scheduling barrier. A chip may let less through."""
+
+    NOTHING = "nothing"
+    ARITHMETIC = "arithmetic"  # matrix instructions are not included
+    MEMORY = "memory"  # loads and stores, global and shared
+
+
+class AtomicOp(Enum):
+    ADD = "add"
+    MIN = "min"
+    MAX = "max"
+    AND = "and"
+    OR = "or"
+    XOR = "xor"
+    EXCHANGE = "exchange"
+    COMPARE_EXCHANGE = "compare_exchange"
 
 
 class Place(Enum):
@@ -133,14 +165,23 @@ class Position(Definition):
 
 
 @dataclass(frozen=True, eq=False)
+class Argument(Definition):
+    """The value of one of the kernel's `scalars`."""
+
+    scalar: Scalar
+
+
+@dataclass(frozen=True, eq=False)
 class Compute(Definition):
     """An elementwise operation, in just its operands' type: never widened, fused or reordered.
 
     Operands have the result's width, except that BITCAST keeps the number of bits instead.
+    A `fast` one on floats may be fused or reordered with other fast ones, or approximated.
     """
 
     op: Op
     operands: tuple[Value, ...]
+    fast: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,6 +233,25 @@ class Store(Statement):
     offset: Value
     alignment: int
     value: Value
+    cache: Cache = Cache.DEFAULT  # a hint, for global memory
+
+
+@dataclass(frozen=True, eq=False)
+class Atomic(Definition):
+    """Combines the scalar `value` into one element as one step, and gives the element as it was.
+
+    It is atomic among all threads that reach the memory, and relaxed: it orders no other access.
+    Elements have 32 or 64 bits, or 16 for ADD, MIN and MAX of floats. Floats take no AND, OR or
+    XOR, and may lose subnormals in ADD. COMPARE_EXCHANGE stores only if the element has the bits
+    of `expected`.
+    """
+
+    op: AtomicOp
+    memory: Memory
+    offset: Value
+    value: Value
+    expected: Value | None = None
+    cache: Cache = Cache.DEFAULT  # STREAM only for global memory, where `Chip.streams_atomics`
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,6 +260,22 @@ class Prefetch(Statement):
 
     memory: Parameter
     offset: Value
+    level: CacheLevel = CacheLevel.L2
+
+
+@dataclass(frozen=True, eq=False)
+class SchedulingBarrier(Statement):
+    """Hints that the compiler moves no instruction across it, but those of `crossing`."""
+
+    crossing: Crossing
+
+
+@dataclass(frozen=True, eq=False)
+class Print(Statement):
+    """C's `printf`. Each value is a scalar: int64 for `%lld`, uint64 `%llu`, and float64 `%g`."""
+
+    format: str
+    values: tuple[Value, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,6 +295,20 @@ class For(Statement):
     step: int
     unroll: int  # how many iterations to unroll; 1 forbids it
     body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class While(Statement):
+    """Runs `body` for as long as the scalar bool `going` is true, which it reads before each trip.
+
+    The number of trips may differ between threads.
+    """
+
+    going: Variable
+    body: Body
+
+
+Loop = For | While
 
 
 @dataclass(frozen=True, eq=False)
@@ -253,6 +343,27 @@ class Mma(Definition):
     """`c + a @ b.T` on fragments in the atom's layouts. The whole warp takes part."""
 
     atom: MmaAtom
+    a: Value
+    b: Value
+    c: Value
+
+
+@dataclass(frozen=True, eq=False)
+class ScaledMma(Definition):
+    """An `Mma` with scales for `a` and for `b`, each four uint8. The whole warp takes part."""
+
+    atom: ScaledAtom
+    a: Value
+    b: Value
+    c: Value
+    scales: tuple[Value, Value]
+    sets: tuple[ScaleSet, ScaleSet]
+
+
+@dataclass(frozen=True, eq=False)
+class Dot2(Definition):
+    """`c + a[0]*b[0] + a[1]*b[1]` of 16-bit floats into a float32. Subnormals may be lost."""
+
     a: Value
     b: Value
     c: Value
@@ -335,6 +446,33 @@ class CommitCopies(Statement):
 @dataclass(frozen=True, eq=False)
 class AwaitCopies(Statement):
     """Waits until at most the latest `pending` of this thread's batches are unfinished."""
+
+    pending: int
+
+
+@dataclass(frozen=True, eq=False)
+class TensorCopy(Statement):
+    """A whole warp, whose lanes agree on every operand, starts to copy one box of rows.
+
+    The transfer gives the first row. The others lie `stride` elements apart in the source, and are
+    followed by a gap of `padding` in the destination. Only the first `inside` rows and columns,
+    two int32, are read: the rest arrive as zeros. Lane 0 counts as the thread that copies.
+    """
+
+    transfer: Transfer
+    rows: int
+    stride: int
+    padding: int
+    inside: tuple[Value, Value]
+
+    @property
+    def columns(self) -> int:
+        return self.transfer.count
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitTensorCopies(Statement):
+    """Waits until at most the latest `pending` of this warp's `TensorCopy`s are unfinished."""
 
     pending: int
 
@@ -427,10 +565,12 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     shared: tuple[Shared, ...]
     body: Body
-    blocks: int
+    blocks: int  # a launch that is not part of a plan may have fewer
     threads: int
     lanes: int
     resident_blocks: int = 1  # how many should fit one processor at a time, which caps registers
+    scalars: tuple[Scalar, ...] = ()  # passed after the parameters, each aligned to its size
+    most_registers: int = 0  # a cap for each thread, or 0 for none
 
     @property
     def shared_offsets(self) -> dict[Shared, int]:
@@ -463,5 +603,5 @@ def walk(body: Sequence[Statement]) -> Iterator[Statement]:
         if isinstance(statement, If):
             yield from walk(statement.then)
             yield from walk(statement.otherwise)
-        elif isinstance(statement, For):
+        elif isinstance(statement, Loop):
             yield from walk(statement.body)

@@ -13,12 +13,14 @@ _INDENT = "  "
 
 def show(kernel: ir.Kernel) -> str:
     """Values are `%0`, `%1` and so on, variables are `$0`, and scalar literals are inline."""
+    cap = f", most_registers={kernel.most_registers}" if kernel.most_registers else ""
     header = (
         f"kernel {kernel.name}(blocks={kernel.blocks}, threads={kernel.threads}, "
-        f"lanes={kernel.lanes}, resident_blocks={kernel.resident_blocks}):"
+        f"lanes={kernel.lanes}, resident_blocks={kernel.resident_blocks}{cap}):"
     )
     memories = (_INDENT + _declaration(memory) for memory in (*kernel.parameters, *kernel.shared))
-    return "\n".join([header, *memories, *_Printer().body(kernel.body)])
+    scalars = (f"{_INDENT}scalar {each.name}: {each.dtype}" for each in kernel.scalars)
+    return "\n".join([header, *memories, *scalars, *_Printer().body(kernel.body)])
 
 
 def _declaration(memory: ir.Memory) -> str:
@@ -75,6 +77,9 @@ class _Printer:
                 unrolled = f" unroll {unroll}" if unroll != 1 else ""
                 yield f"for {name(counter)}: {counter.type} in range({bounds}){unrolled}:"
                 yield from self.body(statement.body)
+            case ir.While(going=going, body=body):
+                yield f"while {self._variable(going)}:"
+                yield from self.body(body)
             case ir.BulkCopy(signals=signals, slot=slot, transfers=transfers, cache=cache):
                 yield f"bulk_copy {self._element(signals, slot)}{_hints(cache=cache)}:"
                 yield from (_INDENT + self._transfer(each) for each in transfers)
@@ -93,8 +98,14 @@ class _Printer:
                 return place.value
             case ir.Compute(op=Op.CAST | Op.BITCAST as op, operands=(operand,)):
                 return f"{op.value}({name(operand)}: {operand.type})"
-            case ir.Compute(op=op, operands=operands):
-                return f"{op.value}({name(*operands)})"
+            case ir.Compute(op=op, operands=operands, fast=fast):
+                return f"{op.value}({name(*operands)})" + " fast" * fast
+            case ir.Argument(scalar=scalar):
+                return scalar.name
+            case ir.Atomic(op=op, memory=memory, offset=offset, value=value, expected=expected):
+                only = "" if expected is None else f", expected={name(expected)}"
+                arguments = f"{self._element(memory, offset)}, {name(value)}{only}"
+                return f"atomic_{op.value}({arguments}){_hints(cache=statement.cache)}"
             case ir.MergeBits(word=word, mask=mask, fill=fill):
                 return f"merge_bits({name(word)}, mask={mask:#010x}, fill={fill:#010x})"
             case ir.Permute(sources=sources, picks=picks):
@@ -109,6 +120,14 @@ class _Printer:
                 return f"lane_reduce({op.value}, {name(value)}, lanes={lanes})"
             case ir.Mma(atom=atom, a=a, b=b, c=c):
                 return f"mma({atom.name}, {name(a, b, c)})"
+            case ir.ScaledMma(atom=atom, a=a, b=b, c=c, scales=scales, sets=sets):
+                formats = " ".join(each.value for each in atom.formats)
+                chosen = ", ".join(
+                    f"{name(x)}.{s.value}" for x, s in zip(scales, sets, strict=True)
+                )
+                return f"scaled_mma({atom.name} {formats}, {name(a, b, c)}, scales=[{chosen}])"
+            case ir.Dot2(a=a, b=b, c=c):
+                return f"dot2({name(a, b, c)})"
             case ir.LoadMatrices(memory=memory, offset=offset, transposed=transposed):
                 return (
                     f"load_matrices({self._element(memory, offset)})" + " transposed" * transposed
@@ -123,9 +142,14 @@ class _Printer:
                 return f"{self._variable(variable)} = {self._name(value)}"
             case ir.Store(memory=memory, offset=offset, alignment=alignment, value=value):
                 place = self._element(memory, offset, value.type.width)
-                return f"{place} = {self._name(value)}{_hints(alignment)}"
-            case ir.Prefetch(memory=memory, offset=offset):
-                return f"prefetch {self._element(memory, offset)}"
+                return f"{place} = {self._name(value)}{_hints(alignment, statement.cache)}"
+            case ir.Prefetch(memory=memory, offset=offset, level=level):
+                into = "" if level is ir.CacheLevel.L2 else f" into {level.value}"
+                return f"prefetch {self._element(memory, offset)}{into}"
+            case ir.SchedulingBarrier(crossing=crossing):
+                return f"scheduling_barrier crossing {crossing.value}"
+            case ir.Print(format=text, values=values):
+                return f"print({', '.join([repr(text), *map(self._name, values)])})"
             case ir.Barrier(warp_only=warp_only):
                 return "barrier warp" if warp_only else "barrier block"
             case ir.InitSignal(signals=signals, slot=slot):
@@ -135,6 +159,12 @@ class _Printer:
             case ir.AsyncCopy(transfer=transfer, valid=valid):
                 condition = "" if valid is None else f" if {self._name(valid)} else 0"
                 return f"async_copy {self._transfer(transfer)}{condition}"
+            case ir.TensorCopy(transfer=transfer, rows=rows, stride=stride, padding=padding):
+                box = f"rows {rows} stride {stride} padding {padding}"
+                inside = self._name(*statement.inside)
+                return f"tensor_copy {self._transfer(transfer)} {box} inside [{inside}]"
+            case ir.AwaitTensorCopies(pending=pending):
+                return f"await_tensor_copies pending {pending}"
             case ir.CommitCopies():
                 return "commit_copies"
             case ir.AwaitCopies(pending=pending):

@@ -35,14 +35,18 @@ class Uniformity:
     def of(self, *values: ir.Value | ir.Variable) -> Scope:
         return min((self._scopes.get(value, Scope.BLOCK) for value in values), default=Scope.BLOCK)
 
-    def of_control(self, statement: ir.If | ir.For) -> Scope:
+    def of_control(self, statement: ir.If | ir.Loop) -> Scope:
         """The group of threads that take one path through the statement."""
         if isinstance(statement, ir.If):
             return self.of(statement.condition)
+        if isinstance(statement, ir.While):
+            return self.of(statement.going)
         return self.of(statement.start, statement.stop)
 
-    def trips(self, loop: ir.For) -> tuple[int, int] | None:
+    def trips(self, loop: ir.Loop) -> tuple[int, int] | None:
         """The fewest and the most iterations of any thread, where they are known."""
+        if isinstance(loop, ir.While):
+            return None
         if loop.start not in self._by_thread or loop.stop not in self._by_thread:
             return None
         start, stop = (self._by_thread[end].astype(np.int64) for end in (loop.start, loop.stop))
@@ -63,6 +67,8 @@ class Uniformity:
                 case ir.If():
                     inner = min(control, self.of_control(statement))
                     self._visit(statement.then + statement.otherwise, inner)
+                case ir.While():
+                    self._visit(statement.body, min(control, self.of_control(statement)))
                 case ir.For():
                     self._scopes[statement.counter] = self.of(statement.start)
                     self._visit(statement.body, min(control, self.of_control(statement)))
@@ -80,7 +86,7 @@ class Uniformity:
             first_lanes = table[self._threads - self._threads % self._lanes]
             return Scope.WARP if (table == first_lanes).all() else Scope.THREAD
         match statement:
-            case ir.Literal() | ir.Position(place=ir.Place.BLOCK):
+            case ir.Literal() | ir.Argument() | ir.Position(place=ir.Place.BLOCK):
                 return Scope.BLOCK
             case ir.Compute(operands=values) | ir.Permute(sources=values):
                 return self.of(*values)

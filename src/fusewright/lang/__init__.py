@@ -1,15 +1,59 @@
-"""The kernel language that schedules are written in. Internal: its names may still change.
+"""The kernel language, which users and the compiler's own schedules both write in.
 
-with lang.tracing("double", chip, blocks=4, threads=128) as trace:
-    x = lang.parameter("x", DType.F32, 512, lang.Access.WRITE)
-    at = lang.block() * 128 + lang.thread()
-    x.store(at, x.load(at) * 2)
-trace.kernel
+from fusewright import lang as fl
+
+@fl.kernel
+def add(x: fl.Tensor, y: fl.Tensor, out: fl.Tensor, n: fl.Int32):
+    i = fl.block() * fl.threads_per_block() + fl.thread()
+    if i < n:
+        out[i] = x[i] + y[i]
+
+add[blocks, threads](x, y, out, n)
 """
 
-from fusewright.kernel.ir import Access, Cache
-from fusewright.kernel.layout import Layout
-from fusewright.lang.control import Variable, loop, otherwise, when
+from fusewright.kernel.algebra import (
+    blocked_product,
+    coalesce,
+    complement,
+    composition,
+    cosize,
+    flat_divide,
+    left_inverse,
+    logical_divide,
+    logical_product,
+    raked_product,
+    recast_layout,
+    right_inverse,
+    size,
+    tiled_divide,
+    zipped_divide,
+)
+from fusewright.kernel.atom import Format, ScaleSet
+from fusewright.kernel.ir import Access, Cache, CacheLevel, Crossing
+from fusewright.kernel.layout import Layout, make_layout, row_major, slice_and_offset
+from fusewright.kernel.swizzle import Swizzle
+from fusewright.lang.annotations import (
+    Bool,
+    Const,
+    DynamicTensor,
+    Float32,
+    Float64,
+    Int32,
+    Int64,
+    UInt32,
+    UInt64,
+)
+from fusewright.lang.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_compare_exchange,
+    atomic_exchange,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xor,
+)
+from fusewright.lang.control import Variable, loop, otherwise, repeat, when
 from fusewright.lang.copies import (
     Signals,
     TileTransfer,
@@ -19,6 +63,42 @@ from fusewright.lang.copies import (
     copy_async,
     tile_source,
 )
+from fusewright.lang.decorators import function, kernel
+from fusewright.lang.element_types import (
+    bfloat16,
+    bool_,
+    float8_e4m3fn,
+    float8_e4m3fnuz,
+    float8_e5m2,
+    float8_e5m2fnuz,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from fusewright.lang.functions import (
+    ceil,
+    cos,
+    erf,
+    exp,
+    exp2,
+    fast_math,
+    floor,
+    log,
+    rint,
+    rsqrt,
+    sin,
+    sqrt,
+    tanh,
+)
+from fusewright.lang.hints import Occupancy, occupancy, prefetch, scheduling_barrier
 from fusewright.lang.matrices import (
     GroupProduct,
     SharedOperand,
@@ -28,17 +108,38 @@ from fusewright.lang.matrices import (
     mma,
 )
 from fusewright.lang.memory import Array, parameter, shared
+from fusewright.lang.pipeline import Pipeline
+from fusewright.lang.printing import print
+from fusewright.lang.scaled import dot2, scaled_mma
+from fusewright.lang.syntax.loops import unrolled
+from fusewright.lang.tensor import (
+    Tensor,
+    local_tile,
+    make_identity_tensor,
+    register_tensor,
+    shared_tensor,
+)
+from fusewright.lang.tensor_copies import await_tensor_copies, copy_tensor
 from fusewright.lang.threads import (
     await_producer,
     barrier,
     block,
+    blocks,
+    chip,
     lane,
     lane_read,
     lane_reduce,
+    manual_barriers,
     release_consumer,
+    shuffle_down,
+    shuffle_up,
+    shuffle_xor,
     thread,
+    threads_per_block,
     warp,
 )
+from fusewright.lang.tiled_copy import CopyAtom, TiledCopy, copy
+from fusewright.lang.tiled_mma import TiledMma
 from fusewright.lang.tracer import Trace, tracing
 from fusewright.lang.values import (
     Value,
@@ -54,52 +155,154 @@ from fusewright.lang.values import (
     select,
     spread,
 )
+from fusewright.scalar import Op
 
 __all__ = [
     "Access",
     "Array",
+    "Bool",
     "Cache",
+    "CacheLevel",
+    "Const",
+    "CopyAtom",
+    "Crossing",
+    "DynamicTensor",
+    "Float32",
+    "Float64",
+    "Format",
     "GroupProduct",
+    "Int32",
+    "Int64",
     "Layout",
+    "Occupancy",
+    "Op",
+    "Pipeline",
+    "ScaleSet",
     "SharedOperand",
     "Signals",
+    "Swizzle",
+    "Tensor",
     "TileTransfer",
+    "TiledCopy",
+    "TiledMma",
     "Trace",
     "Transfer",
+    "UInt32",
+    "UInt64",
     "Value",
     "Variable",
+    "atomic_add",
+    "atomic_and",
+    "atomic_compare_exchange",
+    "atomic_exchange",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
+    "atomic_xor",
     "await_copies",
     "await_mma",
     "await_producer",
+    "await_tensor_copies",
     "barrier",
+    "bfloat16",
     "block",
+    "blocked_product",
+    "blocks",
+    "bool_",
+    "ceil",
+    "chip",
+    "coalesce",
     "commit_copies",
+    "complement",
+    "composition",
     "compute",
+    "copy",
     "copy_async",
+    "copy_tensor",
+    "cos",
+    "cosize",
+    "dot2",
+    "erf",
+    "exp",
+    "exp2",
+    "fast_math",
+    "flat_divide",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float16",
+    "float32",
+    "float64",
+    "floor",
     "fma",
     "fold",
+    "function",
     "group_mma",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
     "join",
+    "kernel",
     "lane",
     "lane_read",
     "lane_reduce",
+    "left_inverse",
     "literal",
     "load_matrices",
+    "local_tile",
+    "log",
+    "logical_divide",
+    "logical_product",
     "loop",
+    "make_identity_tensor",
+    "make_layout",
+    "manual_barriers",
     "maximum",
     "merge_bits",
     "minimum",
     "mma",
+    "occupancy",
     "otherwise",
     "parameter",
     "permute",
+    "prefetch",
+    "print",
+    "raked_product",
+    "recast_layout",
+    "register_tensor",
     "release_consumer",
+    "repeat",
+    "right_inverse",
+    "rint",
+    "row_major",
+    "rsqrt",
+    "scaled_mma",
+    "scheduling_barrier",
     "select",
     "shared",
+    "shared_tensor",
+    "shuffle_down",
+    "shuffle_up",
+    "shuffle_xor",
+    "sin",
+    "size",
+    "slice_and_offset",
     "spread",
+    "sqrt",
+    "tanh",
     "thread",
+    "threads_per_block",
     "tile_source",
+    "tiled_divide",
     "tracing",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "unrolled",
     "warp",
     "when",
+    "zipped_divide",
 ]

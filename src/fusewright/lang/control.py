@@ -76,5 +76,17 @@ def loop(
     trace = current()
     with trace.nested() as body:
         counter = trace.new_value(ir.Type(dtype))
+        trace.definitions[counter] = ir.For(counter, first.ir, last.ir, step, unroll, ())
         yield Value(counter)
     trace.add(partial(ir.For, counter), first.ir, last.ir, step, unroll, tuple(body))
+
+
+@contextmanager
+def repeat(going: Variable) -> Iterator[None]:
+    """Runs its body for as long as a bool variable, which the body sets, is true."""
+    if going.ir.type != ir.Type(DType.BOOL):
+        raise error(f"a loop's condition is one bool, not {going.ir.type}")
+    trace = current()
+    with trace.nested() as body:
+        yield
+    trace.add(ir.While, going.ir, tuple(body))

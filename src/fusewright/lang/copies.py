@@ -99,7 +99,7 @@ class Signals:
         if not trace.chip.bulk_copy:
             raise error(f"{trace.chip.name} has no bulk copies")
         self._memory = ir.Signals(name, DType.U64, slots, per_warp)
-        trace.shared.append(self._memory)
+        trace.add_shared(self._memory)
 
     def init(self, slot: Value | int) -> None:
         current().add(ir.InitSignal, self._memory, as_offset(slot).ir)

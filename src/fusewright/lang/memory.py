@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from fusewright.dtypes import DType
 from fusewright.kernel import ir
-from fusewright.kernel.ir import Access, Cache
-from fusewright.lang.tracer import current, error
+from fusewright.kernel.ir import Access, Cache, CacheLevel
+from fusewright.lang.control import Variable, when
+from fusewright.lang.tracer import current, error, expect
 from fusewright.lang.values import Operand, Value, literal, spread
 
 
@@ -22,6 +24,12 @@ def as_offset(offset: Value | int) -> Value:
 def _check_alignment(alignment: int) -> None:
     if alignment < 1 or alignment & alignment - 1:
         raise error(f"an alignment is a power of two, not {alignment}")
+
+
+def checked_cache(cache: Cache, array: Array) -> Cache:
+    """Shared memory has no cache, so one source may name a policy for either kind."""
+    expect(cache, Cache)
+    return Cache.DEFAULT if isinstance(array.memory, ir.Shared) else cache
 
 
 @dataclass(frozen=True)
@@ -48,22 +56,49 @@ class Array:
         if at.width > 1 and width not in (1, at.width):
             raise error(f"{at.width} offsets cannot load {width} elements")
         type_ = ir.Type(self.dtype, max(width, at.width))
-        return Value(current().define(ir.Load, type_, self.memory, at.ir, alignment, cache))
+        fields = self.memory, at.ir, alignment, checked_cache(cache, self)
+        return self.guarded(at, type_, lambda: Value(current().define(ir.Load, type_, *fields)))
 
-    def store(self, offset: Value | int, value: Operand, *, alignment: int = 1) -> None:
+    def store(
+        self,
+        offset: Value | int,
+        value: Operand,
+        *,
+        alignment: int = 1,
+        cache: Cache = Cache.DEFAULT,
+    ) -> None:
         at = as_offset(offset)
         _check_alignment(alignment)
         width = max(at.width, value.width if isinstance(value, Value) else 1)
         stored = spread(value, self.dtype, width)
-        current().add(ir.Store, self.memory, at.ir, alignment, stored.ir)
+        with when(self._exists(at, width)):
+            policy = checked_cache(cache, self)
+            current().add(ir.Store, self.memory, at.ir, alignment, stored.ir, policy)
 
-    def prefetch(self, offset: Value | int) -> None:
-        current().add(ir.Prefetch, self.memory, as_offset(offset).ir)
+    def guarded(self, at: Value, type_: ir.Type, access: Callable[[], Value]) -> Value:
+        """Where the trace checks bounds, an access outside them is skipped, and gives zero."""
+        exists = self._exists(at, type_.width)
+        if exists is True:
+            return access()
+        result = Variable(spread(0, type_.dtype, type_.width))
+        with when(exists):
+            result.set(access())
+        return result.get()
+
+    def _exists(self, at: Value, width: int) -> Value | bool:
+        guard = current().guard
+        return Value(guard(self.memory, at.ir, width // at.width)) if guard else True
+
+    def prefetch(self, offset: Value | int, level: CacheLevel = CacheLevel.L2) -> None:
+        if not isinstance(self.memory, ir.Parameter):
+            raise error("only global memory is prefetched")
+        current().add(ir.Prefetch, self.memory, as_offset(offset).ir, expect(level, CacheLevel))
 
     def arrive(self, offset: Value | int, expected: int) -> Value:
         """Counts this thread in. True for the last one, which then sees the others' stores."""
-        fields = self.memory, as_offset(offset).ir, expected
-        return Value(current().define(ir.Arrive, ir.Type(DType.BOOL), *fields))
+        at, type_ = as_offset(offset), ir.Type(DType.BOOL)
+        fields = self.memory, at.ir, expected
+        return self.guarded(at, type_, lambda: Value(current().define(ir.Arrive, type_, *fields)))
 
 
 def parameter(name: str, dtype: DType, size: int, access: Access) -> Array:
@@ -88,5 +123,5 @@ def shared(
     stored twice without a read between. Both spare barriers. `swizzled` aligns it for tiles.
     """
     memory = ir.Shared(name, dtype, size, per_warp, disjoint, swizzled)
-    current().shared.append(memory)
+    current().add_shared(memory)
     return Array(memory)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
@@ -16,6 +16,22 @@ from fusewright.kernel.barriers import insert_barriers
 from fusewright.target.chip import Chip
 
 _current: ContextVar[Trace] = ContextVar("trace")
+_T = TypeVar("_T")
+_PARTS = ir.Transfer | ir.TileTransfer | ir.GroupProduct | ir.SharedOperand
+OWN_MODULES = ("fusewright.lang", "fusewright.kernel", "contextlib")
+
+
+class Guard(Protocol):
+    def __call__(self, memory: ir.Memory, offset: ir.Value, count: int) -> ir.Value:
+        """Whether `count` elements from `offset` exist. The access is skipped if they do not."""
+
+
+class Body(list[ir.Statement]):
+    """The statements of a branch or a loop, and the values that only they see."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: list[ir.Value] = []
 
 
 class Trace:
@@ -27,7 +43,16 @@ class Trace:
         self.chip, self.blocks, self.threads = chip, blocks, threads
         self.parameters: list[ir.Parameter] = []
         self.shared: list[ir.Shared] = []
+        self.scalars: list[ir.Scalar] = []
         self.statements: list[ir.Statement] = []
+        self.grid: Sequence[ir.Value] = ()  # the blocks along each axis, if the launch says
+        self.resident_blocks, self.most_registers = 1, 0
+        self.fast_math, self.derives_barriers = False, True
+        self.guard: Guard | None = None
+        self.lost_names: dict[str, str] = {}  # why control flow left a Python name unbound
+        self.unread: list[str] = []  # the functions called whose source could not be rewritten
+        self._outermost = self.statements
+        self.definitions: dict[ir.Value, ir.Statement] = {}  # a counter's is its empty loop
         self._known: ChainMap[Hashable, ir.Value] = ChainMap()
         self._visible: dict[ir.Value, None] = {}  # in the order of their definitions
 
@@ -35,16 +60,32 @@ class Trace:
         self._check_visible(fields)
         self.statements.append(kind(*fields, line=source_line()))
 
+    def add_shared(self, array: ir.Shared) -> None:
+        self.shared.append(array)
+        needed = ir.Kernel("", (), tuple(self.shared), (), 1, 1, 1).shared_bytes
+        if self.chip.shared_bytes and needed > self.chip.shared_bytes:
+            raise error(
+                f"with {array.name}, the kernel needs {needed} bytes of shared memory, "
+                f"and {self.chip.name} has {self.chip.shared_bytes}"
+            )
+
+    def zero_at_start(self, variable: ir.Variable) -> None:
+        zero = ir.Literal(ir.Value(variable.type), (0,) * variable.type.width)
+        self._outermost[:0] = zero, ir.Set(variable, zero.result)
+
+    def sees(self, value: ir.Value) -> bool:
+        return value in self._visible
+
     def _check_visible(self, fields: tuple[Any, ...]) -> None:
         for field in fields:
             if isinstance(field, ir.Value):
                 if field not in self._visible:
                     raise error(
-                        "this value was made in a `when`, a `loop` or a kernel that has ended: "
+                        "this value was made in a branch, a loop or a kernel that has ended: "
                         "keep it in a `Variable`"
                     )
-            elif isinstance(field, ir.Transfer):
-                self._check_visible((field.to, field.start))
+            elif isinstance(field, _PARTS):
+                self._check_visible(tuple(vars(field).values()))
             elif isinstance(field, tuple):
                 self._check_visible(field)
 
@@ -57,6 +98,7 @@ class Trace:
     def define(self, kind: Callable[..., ir.Statement], type_: ir.Type, *fields: Any) -> ir.Value:
         result = self.new_value(type_)
         self.add(kind, result, *fields)
+        self.definitions[result] = self.statements[-1]
         return result
 
     def define_pure(
@@ -71,16 +113,22 @@ class Trace:
         return result
 
     @contextmanager
-    def nested(self) -> Iterator[list[ir.Statement]]:
-        """Collects the body of an `If` or a `For`."""
+    def nested(self, resumed: Body | None = None) -> Iterator[Body]:
+        """Collects the body of a branch or a loop, or adds to the end of one."""
         outer, visible = (self.statements, self._known), len(self._visible)
-        self.statements, self._known = [], self._known.new_child()
+        body = Body() if resumed is None else resumed
+        self.statements, self._known = body, self._known.new_child()
+        self._visible.update(dict.fromkeys(body.values))
         try:
-            yield self.statements
+            yield body
         finally:
             self.statements, self._known = outer
-            while len(self._visible) > visible:
-                self._visible.popitem()
+            body.values = [self._visible.popitem()[0] for _ in range(len(self._visible) - visible)]
+
+    def inline(self, body: Body) -> None:
+        """Makes a body's statements unconditional."""
+        self.statements += body
+        self._visible.update(dict.fromkeys(body.values))
 
 
 def current() -> Trace:
@@ -93,13 +141,19 @@ def current() -> Trace:
 def source_line() -> str:
     """The innermost line outside the language's own code."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith((__package__, "contextlib")):
+    while frame and frame.f_globals.get("__name__", "").startswith(OWN_MODULES):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
 def error(message: str) -> KernelError:
     return KernelError(f"{source_line()}: {message}")
+
+
+def expect(thing: object, kind: type[_T]) -> _T:
+    if not isinstance(thing, kind):
+        raise error(f"expected {kind.__name__}, got {type(thing).__name__}")
+    return thing
 
 
 @contextmanager
@@ -113,6 +167,7 @@ def tracing(
             f"up to {chip.max_threads}, not {threads}"
         )
     trace = Trace(chip, blocks, threads)
+    trace.resident_blocks = resident_blocks
     token = _current.set(trace)
     try:
         yield trace
@@ -120,10 +175,15 @@ def tracing(
         _current.reset(token)
     memories = tuple(trace.parameters), tuple(trace.shared)
     body = tuple(trace.statements)
-    kernel = ir.Kernel(name, *memories, body, blocks, threads, chip.lanes, resident_blocks)
-    if chip.shared_bytes and kernel.shared_bytes > chip.shared_bytes:
-        raise error(
-            f"{name} needs {kernel.shared_bytes} bytes of shared memory, "
-            f"and {chip.name} has {chip.shared_bytes}"
-        )
-    trace.kernel = insert_barriers(kernel)
+    kernel = ir.Kernel(
+        name,
+        *memories,
+        body,
+        blocks,
+        threads,
+        chip.lanes,
+        resident_blocks=trace.resident_blocks,
+        scalars=tuple(trace.scalars),
+        most_registers=trace.most_registers,
+    )
+    trace.kernel = insert_barriers(kernel) if trace.derives_barriers else kernel

@@ -2,29 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import numpy as np
 
 from fusewright.dtypes import DType
+from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.lang.tracer import current, error
-from fusewright.scalar import Op, result_type
+from fusewright.lang.tracer import current, error, source_line
+from fusewright.scalar import TRANSCENDENTALS, Op, result_type
 
 Operand: TypeAlias = "Value | float"
+
+_OF_FLOATS = TRANSCENDENTALS | {Op.FMA, Op.EXP2, Op.SQRT, Op.FLOOR, Op.CEIL, Op.ROUND}
+_OF_INTEGERS = {Op.SHL, Op.SHR}
+_OF_BITS = {Op.AND, Op.OR, Op.XOR, Op.NOT}
+_OF_NUMBERS = {Op.SUB, Op.NEG, Op.DIV, Op.REM}
+
+
+class RunTimeValueError(KernelError):
+    """Python asked for what only the device will know."""
+
+
+def _is_operand(thing: object) -> TypeGuard[Operand]:
+    return isinstance(thing, Value | int | float | np.number | np.bool_)
 
 
 def _operator(op: Op, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
     return lambda self, other: compute(op, *((other, self) if swapped else (self, other)))
 
 
+def _division(*, of_floats: bool, swapped: bool = False) -> Callable[[Value, Operand], Value]:
+    def divide(self: Value, other: Operand) -> Value:
+        if self.dtype.is_float != of_floats:
+            raise error(f"`/` divides floats and `//` integers, and this is {self.dtype}")
+        return _operator(Op.DIV, swapped=swapped)(self, other)
+
+    return divide
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """One thread's scalar or short vector. Scalars and Python numbers spread over vectors.
 
-    `//` and `%` truncate, as the hardware does. Compare for equality with `eq`.
+    `//` and `%` truncate, as the hardware does.
     """
 
     ir: ir.Value
@@ -41,8 +64,12 @@ class Value:
     __mul__ = __rmul__ = _operator(Op.MUL)
     __sub__ = _operator(Op.SUB)
     __rsub__ = _operator(Op.SUB, swapped=True)
-    __truediv__ = __floordiv__ = _operator(Op.DIV)
-    __rtruediv__ = __rfloordiv__ = _operator(Op.DIV, swapped=True)
+    __truediv__ = _division(of_floats=True)
+    __rtruediv__ = _division(of_floats=True, swapped=True)
+    __floordiv__ = _division(of_floats=False)
+    __rfloordiv__ = _division(of_floats=False, swapped=True)
+    __pow__ = _operator(Op.POW)
+    __rpow__ = _operator(Op.POW, swapped=True)
     __mod__ = _operator(Op.REM)
     __rmod__ = _operator(Op.REM, swapped=True)
     __and__ = __rand__ = _operator(Op.AND)
@@ -64,15 +91,39 @@ class Value:
     def __invert__(self) -> Value:
         return compute(Op.NOT, self)
 
-    def __bool__(self) -> bool:
-        raise error("this value is known only at run time: use `when` or `select`")
+    def __pos__(self) -> Value:
+        return self
 
-    def __eq__(self, other: object) -> bool:
-        raise error("`==` and `!=` would compare while tracing: use `eq`")
+    def __abs__(self) -> Value:
+        return compute(Op.ABS, self)
+
+    def __bool__(self) -> bool:
+        raise RunTimeValueError(
+            f"{source_line()}: this value is known only at run time, so Python cannot test it: "
+            "mark this function with `@fl.function`, or use `when` or `select`"
+        )
+
+    def __index__(self) -> int:
+        raise RunTimeValueError(
+            f"{source_line()}: this value is known only at run time, and Python needs a number "
+            "here; a loop over `fl.unrolled` counts in Python's integers"
+        )
+
+    def __eq__(self, other: object) -> Value:  # type: ignore[override]
+        return compute(Op.EQ, self, other) if _is_operand(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Value:  # type: ignore[override]
+        return compute(Op.NE, self, other) if _is_operand(other) else NotImplemented
+
+    def __iter__(self) -> Iterator[Value]:
+        return (self[place] for place in range(self.width))
 
     __hash__ = object.__hash__
+    __array_ufunc__ = None  # so NumPy's scalars defer to these operators
 
     def __getitem__(self, picks: int | slice | Sequence[int]) -> Value:
+        if isinstance(picks, Value):
+            picks = picks.__index__()
         if isinstance(picks, slice):
             picks = range(self.width)[picks]
         elif isinstance(picks, int):
@@ -107,6 +158,8 @@ def literal(elements: float | Iterable[float], dtype: DType) -> Value:
 def spread(value: Operand, dtype: DType, width: int = 1) -> Value:
     """A number or a scalar repeated to a width, or a vector of that width as it is."""
     if not isinstance(value, Value):
+        if not _is_operand(value):
+            raise error(f"expected {ir.Type(dtype, width)}, got a {type(value).__name__}")
         return literal([value] * width, dtype)
     if value.dtype is not dtype or value.width not in (1, width):
         raise error(f"expected {ir.Type(dtype, width)}, got {value.ir.type}")
@@ -140,9 +193,18 @@ def compute(op: Op, *operands: Operand) -> Value:
         raise error(f"{op.value} needs a run-time operand to take its type from")
     width = max(each.width for each in operands if isinstance(each, Value))
     dtypes = [DType.BOOL] * conditions + [typed[0].dtype] * (len(operands) - conditions)
+    if not _is_defined(op, dtypes[-1]):
+        raise error(f"{op.value} is not defined on {dtypes[-1]}; convert with `to`")
     values = tuple(spread(*pair, width).ir for pair in zip(operands, dtypes, strict=True))
     type_ = ir.Type(result_type(op, dtypes), width)
-    return Value(current().define_pure(ir.Compute, type_, op, values))
+    fast = current().fast_math and type_.dtype.is_float
+    return Value(current().define_pure(ir.Compute, type_, op, values, fast))
+
+
+def _is_defined(op: Op, dtype: DType) -> bool:
+    if dtype.is_float:
+        return op not in _OF_INTEGERS and op not in _OF_BITS
+    return op not in _OF_FLOATS and (dtype.is_integer or op not in _OF_INTEGERS | _OF_NUMBERS)
 
 
 def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:

@@ -39,6 +39,8 @@ class _DLTensor(ctypes.Structure):
 # Where the tensor starts in the structure that each kind of capsule points to.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 
+_READ_ONLY = 1  # among the flags that lie just before a versioned capsule's tensor
+
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
@@ -78,6 +80,7 @@ class View:
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None  # in elements; None is row-major
     owner: object
+    is_writable: bool = True
 
     @property
     def is_contiguous(self) -> bool:
@@ -125,7 +128,11 @@ def borrow(value: Any, stream: int | None = None) -> View:
     strides = tuple(tensor.strides[:rank]) if tensor.strides else None
     # The capsule is left unconsumed, so its own destructor gives the memory back.
     address = tensor.data + tensor.byte_offset
-    return View(address, dtype, tuple(tensor.shape[:rank]), strides, capsule)
+    is_versioned = _capsule_name(capsule) == b"dltensor_versioned"
+    flags = ctypes.c_uint64.from_address(ctypes.addressof(tensor) - 8).value if is_versioned else 0
+    return View(
+        address, dtype, tuple(tensor.shape[:rank]), strides, capsule, not flags & _READ_ONLY
+    )
 
 
 def lend(view: View, place: Place) -> object:

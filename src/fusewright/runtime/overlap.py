@@ -76,9 +76,11 @@ def _prologue(kernel: ir.Kernel) -> _Prologue:
                 reads.update(transfer.source for transfer in statement.transfers)
             case ir.ReleaseConsumer():
                 releases = True
-            case ir.Store(memory=ir.Parameter() as memory) | ir.Arrive(counters=memory) if (
-                memory.access is not ir.Access.FLAG
-            ):
+            case (
+                ir.Store(memory=ir.Parameter() as memory)
+                | ir.Atomic(memory=ir.Parameter() as memory)
+                | ir.Arrive(counters=memory)
+            ) if memory.access is not ir.Access.FLAG:
                 raise KernelError(
                     f"{statement.line}: {kernel.name} stores to {memory.name} before its wait"
                 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from fusewright.dtypes import DType
-from fusewright.kernel.atom import GroupAtom, MmaAtom
+from fusewright.kernel.atom import GroupAtom, MmaAtom, ScaledAtom
 
 
 class Family(Enum):
@@ -28,15 +28,22 @@ class Chip:
     banks: int = 32  # of shared memory, each 4 bytes wide
     chiplets: int = 1  # each has its own L2 cache, and block `b` runs on chiplet `b % chiplets`
     registers: int = 0  # of 32 bits, that a processor's resident threads share
+    thread_registers: int = 0  # the most that one thread can have
+    resident_warps: int = 0  # the most on one processor
+    execution_units: int = 4  # in a processor, among which its warps are divided
     cache_bytes: int = 0  # of a core's largest cache that it does not share
     atoms: tuple[MmaAtom, ...] = ()
     group_atoms: tuple[GroupAtom, ...] = ()
+    scaled_atoms: tuple[ScaledAtom, ...] = ()
     packed_dots: tuple[DType, ...] = ()  # the types whose `Dot2` is one instruction
+    buffer_accesses: bool = False  # a guarded access to global memory needs no branch
     matrix_loads: bool = False
     async_copy: bool = False  # by each thread
     async_copy_bytes: tuple[int, ...] = (4, 8, 16)  # the sizes that such a copy can have
     async_copy_in_order: bool = False  # lane `l` of a whole warp writes the `l`th run of a row
     bulk_copy: bool = False  # by a copy engine: runs, and boxes of a `TileSource`
+    tensor_copy: bool = False  # by an engine that each warp instructs: padded boxes
+    streams_atomics: bool = False  # an atomic can have a cache policy
     overlaps_launches: bool = False
     features: str = ""  # as LLVM spells them
     triple: str = ""  # LLVM's name for the architecture and system

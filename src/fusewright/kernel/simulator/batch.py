@@ -30,6 +30,7 @@ class Launch:
     ordering: Ordering
     parameters: Mapping[ir.Parameter, GlobalStorage]
     banks: Banks
+    scalars: Mapping[ir.Scalar, float]
     early_reads: set[ir.Parameter] = field(default_factory=set)
 
 
@@ -45,7 +46,7 @@ class Batch:
         }
 
     def load(self, threads: Threads, load: ir.Load, offset: Array) -> Array:
-        value = self._storage(load.memory).load(threads, load, offset)
+        value = self.storage(load.memory).load(threads, load, offset)
         if isinstance(load.memory, ir.Shared):
             width = load.result.type.width
             self.launch.banks.access(threads, load.memory, offset, width, load.alignment, load.line)
@@ -63,7 +64,7 @@ class Batch:
         return collectives.distribute_matrices(storage.gather(cells), transposed=load.transposed)
 
     def store(self, threads: Threads, store: ir.Store, offset: Array, value: Array) -> None:
-        self._storage(store.memory).store(threads, store, offset, value)
+        self.storage(store.memory).store(threads, store, offset, value)
         if isinstance(store.memory, ir.Shared):
             width, alignment = store.value.type.width, store.alignment
             self.launch.banks.access(threads, store.memory, offset, width, alignment, store.line)
@@ -114,7 +115,7 @@ class Batch:
             storage.check_read(threads, cells, use.line, ir.Cache.DEFAULT)
         return self.phases.slots(threads, use.signals, slot)
 
-    def _storage(self, memory: ir.Memory) -> Storage:
+    def storage(self, memory: ir.Memory) -> Storage:
         if isinstance(memory, ir.Shared):
             return self.shared[memory]
         assert isinstance(memory, ir.Parameter)

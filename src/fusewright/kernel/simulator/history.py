@@ -11,6 +11,7 @@ from fusewright.kernel.simulator.faults import RaceError
 from fusewright.kernel.simulator.ordering import Ordering
 from fusewright.kernel.simulator.threads import Threads
 
+_UPDATED = "updated atomically"
 _MOST_LOGGED_CELLS = 1 << 22
 _LEAST_CELLS_PER_READ = 1 << 8  # what a log entry's own memory counts as
 
@@ -30,6 +31,8 @@ class History:
         self._logged_cells = 0
         # The last reader, and the farthest from it of the readers that are not ordered before it.
         self._readers: Array | None = None
+        # Atomic updates do not race with each other, so a second history keeps them as its reads.
+        self._updates: History | None = None
 
     def read(self, threads: Threads, cells: Array, line: str, *, coherent: bool = True) -> None:
         now = self._ordering.tick(line)
@@ -39,7 +42,22 @@ class History:
             if not coherent and (stale := self._ordering.in_other_block(writers, ids)).any():
                 race = self._describe(stale, writers, "written", cells, ids, "read", now)
                 raise RaceError(f"{race}, which needs Cache.COHERENT")
+        if self._updates:
+            self._updates._check_readers(threads, cells, _UPDATED, "read", now)
         self._log_read(threads, cells, now)
+
+    def update(self, threads: Threads, cells: Array, line: str) -> None:
+        now = self._ordering.tick(line)
+        if self._has_recent_writes:
+            self._check(self.writers[cells], "written", cells, threads.ids[:, None], _UPDATED, now)
+        self._check_readers(threads, cells, "read", _UPDATED, now)
+        self._updates = self._updates or History(self.writers.size, self._ordering, self._name_cell)
+        self._updates._log_read(threads, cells, now)
+
+    def _check_readers(self, threads: Threads, cells: Array, did: str, does: str, now: int) -> None:
+        self._enter_reads()
+        for readers in () if self._readers is None else self._readers:
+            self._check(readers[cells], did, cells, threads.ids[:, None], does, now)
 
     def prolong_read(self, threads: Threads, cells: Array, line: str) -> None:
         """A read that nothing has overwritten lasted until now."""
@@ -55,6 +73,8 @@ class History:
         verb = "overwritten by a bulk copy" if by_copy else "written"
         if self._has_recent_writes and (writers := self.writers[cells]).any():
             self._check(writers, "written", cells, ids, verb, now)
+        if self._updates:
+            self._updates._check_readers(threads, cells, _UPDATED, verb, now)
         self._enter_reads()
         if self._readers is not None:
             for readers in self._readers:
@@ -71,7 +91,7 @@ class History:
 
     def settle(self) -> None:
         """Every access so far is ordered before all that follow."""
-        self._has_recent_writes, self._readers = False, None
+        self._has_recent_writes, self._readers, self._updates = False, None, None
         self._log, self._logged_cells = [], 0
 
     def settle_warp(self, warp: int) -> None:

@@ -38,22 +38,27 @@ def simulate(
     *,
     banks: int = 32,
     bank_bytes: int = 4,
+    scalars: Sequence[float] = (),
 ) -> Report:
     """Runs a kernel on flat arrays, in place, and raises `KernelError` at its first fault.
 
     `initialised[i]` says which elements of argument `i` have been written, and stores update it.
     """
     written = [None] * len(arguments) if initialised is None else initialised
+
+    def run(batch_size: int) -> Report:
+        return _run(kernel, arguments, written, scalars, Banks(banks, bank_bytes), batch_size)
+
     try:
         _check_arguments(kernel, arguments, written)
         backups = _back_up(kernel, arguments, written)
         try:
-            return _run(kernel, arguments, written, Banks(banks, bank_bytes), _batch_size(kernel))
+            return run(_batch_size(kernel))
         except DeadlockError:
             # A batch moves in lockstep, so blocks whose warps swap roles can hold each other up.
             for array, backup in backups:
                 array[:] = backup
-        return _run(kernel, arguments, written, Banks(banks, bank_bytes), 1)
+        return run(1)
     except KernelError as fault:
         raise KernelError(f"kernel {kernel.name}: {fault}") from None
 
@@ -62,6 +67,7 @@ def _run(
     kernel: ir.Kernel,
     arguments: Sequence[Array],
     initialised: Sequence[Array | None],
+    scalars: Sequence[float],
     banks: Banks,
     batch_size: int,
 ) -> Report:
@@ -77,7 +83,8 @@ def _run(
         )
         for parameter, data, written in zip(kernel.parameters, arguments, initialised, strict=True)
     }
-    launch = Launch(kernel, facts, ordering, parameters, banks)
+    numbers = dict(zip(kernel.scalars, scalars, strict=True))
+    launch = Launch(kernel, facts, ordering, parameters, banks, numbers)
     for start in range(0, kernel.blocks, batch_size):
         Scheduler(Batch(launch, range(start, min(start + batch_size, kernel.blocks)))).run()
     return Report(dict(banks.conflicts), frozenset(launch.early_reads))

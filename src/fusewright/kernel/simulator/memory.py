@@ -77,6 +77,9 @@ class Storage(ABC):
     @abstractmethod
     def check_write(self, threads: Threads, cells: Array, line: str) -> None: ...
 
+    @abstractmethod
+    def check_update(self, threads: Threads, cells: Array, line: str) -> None: ...
+
     def who(self, threads: Threads, row: int, line: str) -> str:
         return f"{self._ordering.numbering.describe(threads.ids[row])} at {line}"
 
@@ -121,6 +124,15 @@ class GlobalStorage(Storage):
     def check_read(self, threads: Threads, cells: Array, line: str, cache: ir.Cache) -> None:
         if self._history:
             self._history.read(threads, cells, line, coherent=cache is ir.Cache.COHERENT)
+        self._check_initialised(threads, cells, line)
+
+    def check_update(self, threads: Threads, cells: Array, line: str) -> None:
+        self.check_writable(threads, cells, line)
+        if self._history:
+            self._history.update(threads, cells, line)
+        self._check_initialised(threads, cells, line)
+
+    def _check_initialised(self, threads: Threads, cells: Array, line: str) -> None:
         if self._initialised is not None and not (known := self._initialised.take(cells, 0)).all():
             row, column, within = np.argwhere(~known)[0]
             raise UninitialisedError(

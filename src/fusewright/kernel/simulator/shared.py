@@ -47,6 +47,14 @@ class SharedStorage(Storage):
         self._check_arrived(threads, cells, line, self._phases.awaited, "read")
         self._check_landed(threads, cells, line, "read")
         self.history.read(threads, cells, line)
+        self._check_initialised(threads, cells, line)
+
+    def check_update(self, threads: Threads, cells: Array, line: str) -> None:
+        self._check_may_change(threads, cells, line)
+        self.history.update(threads, cells, line)
+        self._check_initialised(threads, cells, line)
+
+    def _check_initialised(self, threads: Threads, cells: Array, line: str) -> None:
         if not (writers := self.history.writers[cells]).all():
             row, column = np.argwhere(writers == 0)[0]
             use = "used before InitSignal" if isinstance(self.memory, ir.Signals) else "read"
@@ -55,11 +63,14 @@ class SharedStorage(Storage):
                 f"{self.who(threads, row, line)}"
             )
 
-    def check_write(self, threads: Threads, cells: Array, line: str) -> None:
+    def _check_may_change(self, threads: Threads, cells: Array, line: str) -> None:
         self._claim(threads, cells, line)
         self._check_arrived(threads, cells, line, self._phases.awaited, "written")
         self._check_landed(threads, cells, line, "written")
         self._check_unread(threads, cells, line, "written")
+
+    def check_write(self, threads: Threads, cells: Array, line: str) -> None:
+        self._check_may_change(threads, cells, line)
         self.history.write(threads, cells, line)
         if self._copies is not None:
             self._copies[1][cells] = 0

@@ -44,12 +44,15 @@ class Survey:
             case ir.AsyncCopy(transfer=transfer):
                 for memory in (transfer.source, transfer.destination):
                     self._moves(memory, transfer.count)
+            case ir.TensorCopy(transfer=transfer):
+                for memory in (transfer.source, transfer.destination):
+                    self._moves(memory, 1)
             case ir.LoadMatrices(memory=memory):
                 self._moves(memory, MATRIX_ROW_BYTES // memory.dtype.bytes)
             case ir.GroupMma():
                 for operand in ir.shared_operands(statement):
                     self._moves(operand.memory, ir.SWIZZLE_UNIT // operand.memory.dtype.bytes)
-            case ir.Arrive(counters=counters):
+            case ir.Arrive(counters=counters) | ir.Atomic(memory=counters):
                 self._moves(counters, 1)
                 self.changed.add(counters)
             case ir.AwaitProducer():
@@ -95,7 +98,7 @@ def _bytes(value: ir.Value | ir.Variable) -> int:
 def _bodies(statement: ir.Statement) -> tuple[ir.Body, ...]:
     if isinstance(statement, ir.If):
         return statement.then, statement.otherwise
-    return (statement.body,) if isinstance(statement, ir.For) else ()
+    return (statement.body,) if isinstance(statement, ir.Loop) else ()
 
 
 def _values(holder: ir.Statement | _Part) -> Iterator[ir.Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,12 +11,16 @@ import numpy as np
 from fusewright.dtypes import Array
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.kernel.simulator import collectives, copies
+from fusewright.kernel.simulator import atomics, collectives, copies
 from fusewright.kernel.simulator.batch import Batch
 from fusewright.kernel.simulator.products import GroupProducts
 from fusewright.kernel.simulator.registers import Registers
+from fusewright.kernel.simulator.scaled import dot2, scaled_mma
+from fusewright.kernel.simulator.tensor_copies import TensorCopies
 from fusewright.kernel.simulator.threads import Threads
 from fusewright.scalar import evaluate
+
+_MOST_TRIPS = 100_000  # of a While
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Warp:
         self._registers = Registers(self._numbering)
         self._products = GroupProducts(batch, self._registers)
         self._copies = copies.AsyncCopies(batch)
+        self._tensor_copies = TensorCopies(batch)
         # The threads that have yet to pass AwaitProducer.
         self._early = self._all if batch.launch.survey.awaits_producer else None
 
@@ -60,6 +66,7 @@ class Warp:
         body = self._launch.kernel.body
         yield from self._run(body, self._all)
         self._copies.check_finished()
+        self._tensor_copies.check_finished()
         self._products.check_finished()
         if self._early is not None:
             line = next(each.line for each in ir.walk(body) if isinstance(each, ir.AwaitProducer))
@@ -80,6 +87,8 @@ class Warp:
                         yield from self._run(statement.otherwise, others)
                 case ir.For():
                     yield from self._loop(statement, threads)
+                case ir.While():
+                    yield from self._repeat(statement, threads)
                 case ir.Barrier():
                     self._require_whole(threads, self._exists, statement)
                     if statement.warp_only:
@@ -99,6 +108,24 @@ class Warp:
             self._values[loop.counter] = counter.astype(loop.counter.type.dtype.numpy)
             yield from self._run(loop.body, going)
             counter = counter + loop.step
+
+    def _repeat(self, loop: ir.While, threads: Threads) -> Iterator[Wait]:
+        for _ in range(_MOST_TRIPS):
+            going = threads.where(self._registers.get(threads, loop.going, loop.line)[..., 0])
+            if going is None:
+                return
+            threads = going
+            yield from self._run(loop.body, threads)
+        raise KernelError(
+            f"the loop at {loop.line} has not ended after {_MOST_TRIPS:,} trips in "
+            f"{self._numbering.describe(threads.ids[0])}; it may not wait for another thread"
+        )
+
+    def _print(self, statement: ir.Print, threads: Threads) -> None:
+        text = re.sub("%(%|ll)", lambda found: found[0].removesuffix("ll"), statement.format)
+        columns = [threads.select(self._values[each])[:, 0].tolist() for each in statement.values]
+        for row in range(threads.ids.size):
+            print(text % tuple(column[row] for column in columns), end="")
 
     def _await(self, wait: ir.AwaitSignal, threads: Threads) -> Iterator[Wait]:
         phases = self._batch.phases
@@ -125,8 +152,15 @@ class Warp:
                 return self._registers.get(threads, variable, statement.line)
             case ir.MergeBits(word=word, mask=mask, fill=fill):
                 return np.asarray(values[word] & np.uint32(mask) ^ np.uint32(fill))
+            case ir.Dot2(a=a, b=b, c=c):
+                return dot2(values[a], values[b], values[c])
             case ir.Position(place=place):
                 return self._positions[place]
+            case ir.Argument(scalar=scalar):
+                return np.full((1, 1, 1), self._launch.scalars[scalar], dtype.numpy)
+            case ir.Atomic(memory=memory):
+                self._check_may_store(memory, threads, statement.line)
+                return atomics.update(self._batch.storage(memory), threads, statement, values)
             case ir.Arrive(counters=counters, offset=offset):
                 self._check_may_store(counters, threads, statement.line)
                 return self._batch.arrive(threads, statement, values[offset])
@@ -145,6 +179,8 @@ class Warp:
                             f"another lane in an element that {atom.name} needs in both"
                         )
                 return collectives.mma(atom, values[a], values[b], values[c], self._lanes)
+            case ir.ScaledMma():
+                return scaled_mma(statement, values, self._lanes)
             case ir.LoadMatrices(offset=offset):
                 return self._batch.load_matrices(threads, statement, values[offset])
             case ir.LaneReduce(op=op, value=value, lanes=group):
@@ -186,6 +222,13 @@ class Warp:
                 self._copies.commit(threads)
             case ir.AwaitCopies():
                 self._copies.wait(threads, statement)
+            case ir.TensorCopy(transfer=transfer):
+                self._require_whole(threads, np.ones_like(self._exists), statement)
+                self._note_read(transfer.source, threads)
+                self._tensor_copies.start_box(threads, statement, values)
+            case ir.AwaitTensorCopies():
+                self._require_whole(threads, np.ones_like(self._exists), statement)
+                self._tensor_copies.wait_for_boxes(threads, statement)
             case ir.GroupMma():
                 self._require_whole(threads, np.ones_like(self._exists), statement)
                 self._products.start(threads, statement, values)
@@ -194,7 +237,9 @@ class Warp:
                 self._products.wait(threads, statement)
             case ir.AwaitProducer():
                 self._early = self._early and self._early.where(~threads.active)
-            case ir.Prefetch() | ir.ReleaseConsumer():
+            case ir.Print():
+                self._print(statement, threads)
+            case ir.Prefetch() | ir.ReleaseConsumer() | ir.SchedulingBarrier():
                 pass
             case _:
                 raise NotImplementedError(type(statement).__name__)

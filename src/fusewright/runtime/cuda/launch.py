@@ -54,6 +54,11 @@ class Call:
         for position, tensor_map in self._maps.items():
             self._pointers[position] = tensor_map.address
 
+    @property
+    def pointers(self) -> int:
+        """The address of what the driver takes as a launch's parameters."""
+        return int(self._pointers.ctypes.data)
+
     def refresh(self) -> None:
         """Brings the tensor maps up to date with the table."""
         for position, tensor_map in self._maps.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from fusewright import lang
 from fusewright.dtypes import DType
@@ -18,6 +19,10 @@ from fusewright.target.compile import generate
 
 _WARM_UP = 3
 _THREADS, _WORDS = 256, 4
+
+
+class Launchable(Protocol):
+    def launch(self, stream: Any) -> None: ...
 
 
 class _Stopwatch:
@@ -42,7 +47,7 @@ def time_whole(gpu: Gpu, work: Callable[[], None], repeats: int) -> float:
 
 
 def time_each_cold(
-    gpu: Gpu, calls: Sequence[Call], repeats: int, *, prefer_shared: bool
+    gpu: Gpu, calls: Sequence[Launchable], repeats: int, *, prefer_shared: bool
 ) -> list[float]:
     """Runs the calls in order, so that each reads what it would in a run, but not from L2.
 

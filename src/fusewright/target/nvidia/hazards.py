@@ -27,7 +27,7 @@ def fenced_barriers(body: ir.Body) -> set[ir.Statement]:
 
     def step(statement: ir.Statement, written: _Written) -> _Written:
         match statement:
-            case ir.Store(memory=memory) if memory in read:
+            case ir.Store(memory=memory) | ir.Atomic(memory=memory) if memory in read:
                 return written | {memory}
             case ir.AwaitCopies():
                 return written | copied & read
@@ -48,6 +48,8 @@ def written_before_copies(body: ir.Body) -> dict[ir.Statement, _Written]:
     def step(statement: ir.Statement, written: _Written) -> _Written:
         match statement:
             case ir.Store(memory=memory) | ir.AsyncCopy(transfer=ir.Transfer(destination=memory)):
+                return written | {memory}
+            case ir.Atomic(memory=memory):
                 return written | {memory}
             case ir.BulkCopy(transfers=transfers):
                 used = {memory for each in transfers for memory in (each.destination, each.source)}
@@ -111,7 +113,7 @@ def _follow(
         if isinstance(statement, ir.If):
             branches = statement.then, statement.otherwise
             facts = frozenset().union(*(_follow(each, facts, step) for each in branches))
-        elif isinstance(statement, ir.For):
+        elif isinstance(statement, ir.Loop):
             while not (after := _follow(statement.body, facts, step)) <= facts:
                 facts |= after
         else:

@@ -1,0 +1,89 @@
+"""What a kernel asks of the arrays that it is launched on."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from fusewright.dtypes import DType
+from fusewright.kernel import ir
+
+_WIDEST_ACCESS = 16  # bytes
+_MOST_ELEMENTS = 2**31 - 1  # so that offsets have 32 bits
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements, and not negative
+
+    @staticmethod
+    def dense(dtype: DType, shape: tuple[int, ...]) -> TensorType:
+        return TensorType(dtype, shape, tuple(math.prod(shape[n + 1 :]) for n in range(len(shape))))
+
+    @property
+    def bytes(self) -> int:
+        return self.span * self.dtype.bytes
+
+    @property
+    def span(self) -> int:
+        """The elements from its first to its last."""
+        reach = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return 0 if 0 in self.shape else reach + 1
+
+    @property
+    def row_span(self) -> int:
+        return TensorType(self.dtype, self.shape[1:], self.strides[1:]).span
+
+    def with_most_rows(self) -> TensorType:
+        """The one type that serves every first extent, or every one that needs 64-bit offsets."""
+        rows = (_MOST_ELEMENTS - self.row_span) // max(self.strides[0], 1) + 1
+        rows = min(rows, _MOST_ELEMENTS) if self.span <= _MOST_ELEMENTS else _MOST_ELEMENTS
+        return replace(self, shape=(rows, *self.shape[1:]))
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """A user's kernel. Its first parameters are its tensors, and any others describe them again.
+
+    Its scalars are the user's, then the rows of each dynamic tensor, then the grid's extents.
+    """
+
+    kernel: ir.Kernel
+    sources: tuple[int, ...]  # the tensor that each parameter stands for
+    alignments: tuple[int, ...]  # the bytes that must divide each tensor's address on a GPU
+    # If its accesses are checked: a last parameter gets the number, from 1, of one that failed.
+    checked: tuple[str, ...] = ()
+
+    def writes(self, tensor: int) -> bool:
+        return self.kernel.parameters[tensor].access is ir.Access.WRITE
+
+
+def written(kernel: ir.Kernel) -> set[ir.Memory]:
+    return {
+        each.counters if isinstance(each, ir.Arrive) else each.memory
+        for each in ir.walk(kernel.body)
+        if isinstance(each, ir.Store | ir.Atomic | ir.Arrive)
+    }
+
+
+def alignments(kernel: ir.Kernel) -> dict[ir.Memory, int]:
+    """In bytes, as the widest access to each parameter has it."""
+    found: dict[ir.Memory, int] = {each: each.dtype.bytes for each in kernel.parameters}
+
+    def note(memory: ir.Memory, elements: int) -> None:
+        needed = min(1 << (elements * memory.dtype.bytes).bit_length() - 1, _WIDEST_ACCESS)
+        found[memory] = max(found.get(memory, 1), needed)
+
+    for statement in ir.walk(kernel.body):
+        match statement:
+            case ir.Load(result=value) | ir.Store(value=value):
+                run = value.type.width // statement.offset.type.width
+                note(statement.memory, min(run, statement.alignment))
+            case ir.AsyncCopy(transfer=transfer):
+                note(transfer.source, transfer.count)
+            case ir.BulkCopy(transfers=transfers):
+                for each in transfers:
+                    note(each.source, _WIDEST_ACCESS)
+    return found

@@ -1,0 +1,118 @@
+"""`kernel` and `function`, and what a kernel is to its caller."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+import operator
+import re
+from collections.abc import Callable
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+
+from fusewright.errors import InputError, KernelError
+from fusewright.lang.annotations import formals
+from fusewright.lang.specialise import MOST_BLOCKS, Definition
+from fusewright.lang.syntax.source import rewritten
+from fusewright.lang.tracer import current
+
+if TYPE_CHECKING:
+    from fusewright.kernel.simulator import Report
+    from fusewright.lang.launcher import Launcher
+    from fusewright.target.compile import Code
+
+_P, _R = ParamSpec("_P"), TypeVar("_R")
+Grid = int | tuple[int, ...]
+
+
+def kernel(function: Callable[..., None]) -> Kernel:
+    """Makes a kernel of a function that says what one thread does."""
+    plain = _plain(function)
+    traceable = rewritten(plain)
+    name = re.sub(r"\W", "_", plain.__name__, flags=re.ASCII)
+    name = name if name.strip("_") else "kernel"
+    return Kernel(Definition(name, traceable or plain, formals(plain), bool(traceable)), plain)
+
+
+def function(helper: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Lets a kernel's helper use `if`, `for` and `while` on run-time values. It is inlined."""
+    plain = _plain(helper)
+    traceable = rewritten(plain)
+
+    @functools.wraps(plain)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> _R:
+        if traceable is None:
+            current().unread.append(plain.__name__)
+        result: _R = (traceable or plain)(*arguments, **keywords)
+        return result
+
+    return call
+
+
+def _plain(function: object) -> FunctionType:
+    if not isinstance(function, FunctionType):
+        raise KernelError(f"this decorates a Python function, not a {type(function).__name__}")
+    return function
+
+
+class Kernel:
+    """`kernel[blocks, threads](*arguments)` launches it, and traces it first if need be."""
+
+    def __init__(self, definition: Definition, source: FunctionType) -> None:
+        # The runtime is itself a user of the language, so it cannot be imported along with it.
+        from fusewright.lang.launcher import Launcher
+
+        self._launcher = Launcher(definition, source, "auto", simulate=False)
+        self._others: dict[tuple[str, bool], Any] = {}
+        functools.update_wrapper(self, source, updated=())
+
+    def on(self, target: str, *, simulate: bool = False) -> Self:
+        """The same kernel for "cuda", "cpu" or a chip's name, or for the simulator."""
+        if (target, simulate) not in self._others:
+            other = self._others[target, simulate] = copy.copy(self)
+            other._launcher = self._launcher.on(target, simulate=simulate)
+        found: Self = self._others[target, simulate]
+        return found
+
+    def __getitem__(self, geometry: tuple[Grid, int]) -> Launch:
+        return Launch(self._launcher, geometry)
+
+    def __call__(self, *arguments: object, **keywords: object) -> None:
+        name = self._launcher.definition.name
+        raise InputError(f"a kernel is launched as `{name}[blocks, threads](...)`")
+
+
+class Launch:
+    """A kernel with its grid and its block. It can be kept, and called many times."""
+
+    __slots__ = ("blocks", "grid", "launcher", "threads")
+
+    def __init__(self, launcher: Launcher, geometry: Any) -> None:
+        try:
+            extents, threads = geometry
+            if isinstance(extents, tuple):
+                self.grid = tuple(map(operator.index, extents))
+                self.blocks = (
+                    math.prod(self.grid) if 0 < len(extents) <= 3 and min(extents) >= 0 else -1
+                )
+            else:
+                self.blocks = operator.index(extents)
+                self.grid = (self.blocks,)
+            self.launcher, self.threads = launcher, operator.index(threads)
+        except (TypeError, ValueError):
+            self.blocks = -1
+        if not 0 <= self.blocks <= MOST_BLOCKS:
+            raise InputError(
+                f"a launch is `[blocks, threads]`, where `blocks` is an integer or up to three, "
+                f"for 0 to {MOST_BLOCKS:,} blocks in all, and not {geometry!r}"
+            )
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Report | None:
+        """Only the simulator gives a report."""
+        launcher = self.launcher
+        return launcher.run(self, *launcher.read(arguments, keywords))
+
+    def compile(self, *arguments: Any, **keywords: Any) -> Code:
+        """Its `name`, `assembly` and `binary`. Only the arrays' types and strides are looked at."""
+        return self.launcher.compile(self, self.launcher.read(arguments, keywords)[0])

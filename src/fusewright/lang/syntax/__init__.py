@@ -1,0 +1,1 @@
+"""Python's own control flow on run-time values: a rewrite of the source, onto the tracer."""

@@ -1,0 +1,1 @@
+"""Launches one kernel on the caller's own arrays, outside any plan."""
