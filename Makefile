@@ -23,4 +23,5 @@ $(BIN)/pip:
 
 .venv/installed-for-tests: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps nvidia-cutlass==4.2.0.0
 	@touch $@ .venv/installed

@@ -260,7 +260,9 @@ def _compose(outer: Layout, inner: Layout) -> Layout:
 
 
 def _divide(layout: Layout, tile: Layout) -> Layout:
-    both = make_layout(tile, complement(tile, layout.size))
+    rest = complement(tile, layout.size)
+    # Even a single tile has a stride, so that a tile number past the end lies past the end.
+    both = make_layout(tile, rest if rest.size > 1 else Layout(1, tile.size))
     if right_inverse(both).size < layout.size:
         raise KernelError(f"copies of the tile {tile} cannot cover {layout}: they leave gaps")
     return _compose(layout, both)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from fusewright.index import Axis, Index
 from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
-from fusewright.lang.boxes import standard_swizzle
 from fusewright.lang.indices import thread_axis, to_value
 from fusewright.lang.matrices import SharedOperand, load_matrices
+from fusewright.lang.staging import standard_swizzle
 from fusewright.lang.tensor import Tensor
 from fusewright.lang.tracer import current
 from fusewright.lang.values import Value, join

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from fusewright.dtypes import DType
 from fusewright.lang import access
-from fusewright.lang.boxes import Boxes, find_boxes, staged_layout
 from fusewright.lang.control import when
 from fusewright.lang.copies import Signals, await_copies, commit_copies
 from fusewright.lang.indices import assume_within, to_index
+from fusewright.lang.staging import Boxes, find_boxes, staged_layout
 from fusewright.lang.tensor import Tensor, register_tensor, shared_tensor
 from fusewright.lang.threads import thread
 from fusewright.lang.tiled_copy import CopyAtom, TiledCopy, contiguous_mode, copy, extents

@@ -11,11 +11,11 @@ from fusewright.kernel.atom import MmaAtom
 from fusewright.kernel.ir import SWIZZLE_ROW
 from fusewright.kernel.layout import Layout
 from fusewright.kernel.swizzle import SwizzledLayout
-from fusewright.lang.boxes import standard_swizzle
 from fusewright.lang.indices import thread_axis
 from fusewright.lang.memory import Array, shared
 from fusewright.lang.operands import load_together
 from fusewright.lang.partitions import Arrangement, Side
+from fusewright.lang.staging import standard_swizzle
 from fusewright.lang.tensor import Tensor
 from fusewright.lang.tiled_copy import coalesced, contiguous_mode, copy, extents
 from fusewright.lang.tracer import current, error

@@ -80,6 +80,13 @@ class Tensor:
         else:
             chosen.store(stored)
 
+    def element(self, key: Any) -> Tensor:
+        """The view of one element."""
+        view, is_element = self._select(key)
+        if not is_element:
+            raise error(f"this takes one element of {self}, and {key} names more")
+        return self._seen_through(view)
+
     def __iter__(self) -> None:
         raise error("a tensor cannot be iterated over: index it, or load it")
 

@@ -61,6 +61,14 @@ class Bound:
     def always_holds(self) -> bool:
         return all(is_within(end, self.extent) for end in self.position.ends)
 
+    def confines(self, mode: Layout) -> bool:
+        """Whether it fails wherever the index in one mode of its position is out of range."""
+        if len(mode.leaves) != 1:
+            return False
+        ((count, step),), (low, high) = mode.leaves, self.position.ends
+        after, before = low + count * step - self.extent, high - count * step
+        return step > 0 and after.bounds[0] >= 0 and before.bounds[1] < 0
+
 
 @dataclass(frozen=True)
 class View:
@@ -90,7 +98,13 @@ class View:
             return Map(whole.start + offset, layout)
 
         with at_users_line():
-            return self._with_maps([cut(each) for each in self._maps])
+            view = self._with_maps([cut(each) for each in self._maps])
+        bounds = (*self.axes, *self.limits)
+        layouts = [self.layout, *(bound.position.layout for bound in bounds)]
+        for number, (mode, *moves) in _fixed_modes(coordinate, layouts):
+            if not any(b.confines(move) for b, move in zip(bounds, moves, strict=True)):
+                view = view.only_if(number, mode.size)
+        return view._pruned()
 
     def windowed(self, mode: int, start: Any, stop: Any) -> View:
         """`start:stop` of a mode. If its length is known only at run time, the extent stays."""
@@ -169,6 +183,17 @@ class View:
             rest = [(number - digit) // _RADIX for number, digit in zip(rest, digits, strict=True)]
             unpacked.append(Map(each.start, changed.with_strides(digits)))
         return self._with_maps(unpacked)
+
+
+def _fixed_modes(
+    coordinate: Any, layouts: Sequence[Layout]
+) -> Iterator[tuple[Index, Sequence[Layout]]]:
+    """Each number of a coordinate that may be out of range, with its mode in every layout."""
+    if isinstance(coordinate, tuple):
+        for part, *modes in zip(coordinate, *(each.modes for each in layouts), strict=True):
+            yield from _fixed_modes(part, modes)
+    elif coordinate is not None and not is_within(Index.of(coordinate), Index.of(layouts[0].size)):
+        yield Index.of(coordinate), layouts
 
 
 def _mode_bounds(layout: Layout) -> tuple[Bound, ...]:

@@ -1,0 +1,55 @@
+"""Traces a function of tensors as one block's work, and simulates it on NumPy arrays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusewright import lang as fl
+from fusewright.dtypes import DType
+from fusewright.kernel import ir
+from fusewright.kernel.simulator import simulate
+from fusewright.target.chips import named_chip
+
+CHIPS = ["sm_90", "sm_80", "gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1250"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kernel: ir.Kernel
+    report: object
+
+    def all(self, kind):
+        return [each for each in ir.walk(self.kernel.body) if isinstance(each, kind)]
+
+    def widths(self, kind, name):
+        """Of each load or store of the array with that name."""
+        accesses = (each for each in self.all(kind) if each.memory.name == name)
+        return [(a.result if kind is ir.Load else a.value).type.width for a in accesses]
+
+
+def run(body, chip="sm_90", threads=64, **arrays):
+    """An array may be a strided view that starts where its base does."""
+    flat = {
+        name: (array if array.base is None else array.base).ravel("K")
+        for name, array in arrays.items()
+    }
+    with fl.tracing("probe", named_chip(chip), blocks=1, threads=threads) as trace:
+        tensors = {
+            name: fl.Tensor(
+                fl.parameter(name, DType.of(array.dtype), flat[name].size, fl.Access.WRITE),
+                fl.Layout(array.shape, tuple(step // array.itemsize for step in array.strides)),
+            )
+            for name, array in arrays.items()
+        }
+        body(**tensors)
+    report = simulate(trace.kernel, [flat[each.name] for each in trace.kernel.parameters])
+    return Outcome(trace.kernel, report)
+
+
+def counting(*shape, dtype=np.float32):
+    return np.arange(1, np.prod(shape) + 1).reshape(shape).astype(dtype)
+
+
+def small_integers(*shape, dtype=np.float16):
+    """Their products and sums are exact."""
+    return np.random.default_rng(shape).integers(-3, 4, shape).astype(dtype)
