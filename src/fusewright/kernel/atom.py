@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum
 
 from fusewright.dtypes import DType
 from fusewright.kernel.layout import Layout
@@ -49,3 +50,56 @@ class GroupAtom:
     @property
     def m(self) -> int:
         return self.warps * self.warp.m
+
+
+SCALE_BLOCK = 32
+"""How many elements along `k` share a scale. A scale is a byte `s`, worth `2**(s - 127)` or NaN."""
+
+
+class Format(Enum):
+    """Of a scaled product's operand."""
+
+    E4M3 = "e4m3"
+    E5M2 = "e5m2"
+    E2M1 = "e2m1"  # two in a uint8, the first in the low bits
+
+    @property
+    def bits(self) -> int:
+        return 4 if self is Format.E2M1 else 8
+
+    @property
+    def dtype(self) -> DType:
+        """What a fragment is a vector of."""
+        return {Format.E4M3: DType.F8E4M3, Format.E5M2: DType.F8E5M2}.get(self, DType.U8)
+
+
+class ScaleSet(Enum):
+    """The scale registers have room for several products' scales. This selects one product's."""
+
+    FIRST = 0
+    SECOND = 1
+    THIRD = 2
+    FOURTH = 3
+
+
+@dataclass(frozen=True)
+class ScaledAtom:
+    """An `MmaAtom` into float32 whose operands are multiplied by a scale for each block of `k`.
+
+    Each lane has four bytes of scales for each operand. `scales` maps `(row, block, set)` to four
+    times the lane plus the byte that holds that scale.
+    """
+
+    name: str
+    m: int
+    n: int
+    k: int
+    formats: tuple[Format, Format]
+    a: Layout
+    b: Layout
+    c: Layout
+    scales: Layout
+
+    @property
+    def scale_sets(self) -> tuple[ScaleSet, ...]:
+        return tuple(ScaleSet)[: self.scales.modes[2].size]

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from fusewright.kernel.ir import Kernel
+from fusewright.target.amd import linker, occupancy
+from fusewright.target.amd.chips import ARCHITECTURES
+from fusewright.target.amd.lowering import AmdLowering
 from fusewright.target.chip import Chip, Family
 from fusewright.target.chips import host_cpu
 from fusewright.target.cpu.lowering import CpuLowering
+from fusewright.target.llvm.lowering import Lowering
 from fusewright.target.nvidia.group import uses_groups
 from fusewright.target.nvidia.lowering import NvidiaLowering
 from fusewright.target.nvidia.ptx import LLVM_OPTIONS
 from fusewright.target.workers import POOL, Job
+
+_LOWERINGS: dict[Family, Callable[[Kernel, Chip], Lowering]] = {
+    Family.CPU: CpuLowering,
+    Family.NVIDIA: NvidiaLowering,
+    Family.AMD: AmdLowering,
+}
 
 
 @dataclass(frozen=True)
 class Code:
     name: str  # of the entry point
     assembly: str = field(repr=False)
-    binary: bytes = field(repr=False)  # PTX with a closing NUL, or a relocatable object
+    binary: bytes = field(repr=False)  # PTX with a closing NUL, or an ELF object
     llvm_ir: str = field(default="", repr=False)  # before optimisation
 
 
@@ -30,14 +40,26 @@ def generate(kernels: Sequence[Kernel], chip: Chip) -> list[Code]:
     codes = {}
     for kernel, job in jobs.items():
         assembly, binary = outputs[job]
+        binary = linker.link(binary) if chip.family is Family.AMD else binary
         codes[kernel] = Code(kernel.name, assembly, binary or assembly.encode() + b"\0", job.text)
+    if chip.family is Family.AMD:
+        codes |= _with_more_registers(codes, chip)
     return [codes[kernel] for kernel in kernels]
+
+
+def _with_more_registers(codes: dict[Kernel, Code], chip: Chip) -> dict[Kernel, Code]:
+    """Compiles again those that spill to keep blocks resident, which costs more than it gains."""
+    relaxed = {
+        kernel: fewer
+        for kernel, code in codes.items()
+        if (fewer := occupancy.relaxed(kernel, ARCHITECTURES[chip.name], code.assembly))
+    }
+    return dict(zip(relaxed, generate([*relaxed.values()], chip), strict=True)) if relaxed else {}
 
 
 def lower(kernel: Kernel, chip: Chip) -> str:
     """The kernel as LLVM IR."""
-    lowering = NvidiaLowering if chip.family is Family.NVIDIA else CpuLowering
-    return lowering(kernel, chip).module()
+    return _LOWERINGS[chip.family](kernel, chip).module()
 
 
 def cpu_object(text: str) -> bytes:
@@ -53,5 +75,6 @@ def _kernel_job(kernel: Kernel, chip: Chip) -> Job:
 
 
 def _job(text: str, chip: Chip) -> Job:
-    is_cpu = chip.family is Family.CPU
-    return Job(text, chip.triple, chip.name, chip.features, () if is_cpu else LLVM_OPTIONS, is_cpu)
+    is_ptx = chip.family is Family.NVIDIA
+    options = LLVM_OPTIONS if is_ptx else ()
+    return Job(text, chip.triple, chip.name, chip.features, options, wants_object=not is_ptx)

@@ -33,7 +33,7 @@ def _set_option(option: str) -> None:
 @functools.cache
 def _machine(triple: str, cpu: str, features: str) -> Any:
     # The large code model, because a JIT may put constants gigabytes away from their code.
-    model = "default" if triple.startswith("nvptx") else "jitdefault"
+    model = "default" if triple.startswith(("nvptx", "amdgcn")) else "jitdefault"
     target = _llvm().Target.from_triple(triple)
     return target.create_target_machine(cpu=cpu, features=features, opt=2, codemodel=model)
 

@@ -22,7 +22,7 @@ Values = Mapping[ir.Value, Array]
 
 
 @dataclass(frozen=True)
-class _Copy:
+class Copy:
     destination: SharedStorage
     cells: Array
     line: str
@@ -33,7 +33,7 @@ class AsyncCopies:
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._flights: Flights[_Copy] = Flights()
+        self._flights: Flights[Copy] = Flights()
 
     def start(self, threads: Threads, copy: ir.AsyncCopy, values: Values) -> None:
         transfer, count, line = copy.transfer, copy.transfer.count, copy.line
@@ -54,7 +54,7 @@ class AsyncCopies:
         destination.start_copy(threads, cells, line)
         destination.scatter(cells, threads.select(data))
         self._batch.launch.banks.access(threads, transfer.destination, offset, count, count, line)
-        self._flights.start(threads, _Copy(destination, to, line))
+        self._flights.start(threads, Copy(destination, to, line))
 
     def _check_in_order(self, threads: Threads, offsets: Array, count: int, line: str) -> None:
         expected = offsets[:, :1] + count * np.arange(threads.grid.shape[1])
@@ -68,7 +68,7 @@ class AsyncCopies:
     def commit(self, threads: Threads) -> None:
         self._flights.commit(threads)
 
-    def wait(self, threads: Threads, wait: ir.AwaitCopies) -> None:
+    def wait(self, threads: Threads, wait: ir.AwaitCopies | ir.AwaitTensorCopies) -> None:
         for owners, copy in self._flights.finish(threads, wait.pending):
             copy.destination.end_copy(owners, owners.select(copy.cells), wait.line)
 

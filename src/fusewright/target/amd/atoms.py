@@ -1,7 +1,7 @@
 """The matrix instructions. An atom's name is its mnemonic, and its values are in register order.
 
-`a` and `b` always share one layout, so the order of `k` cannot change a product. RDNA 4 and
-gfx1250 interleave the half-waves more finely than is said here, where a run is one 16-byte load.
+Without scales, `a` and `b` share one layout, so the order of `k` cannot change a product. gfx12
+may interleave the half-waves more finely than is said here, where a run is one 16-byte load.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 
 from fusewright.dtypes import DType
-from fusewright.kernel.atom import MmaAtom
+from fusewright.kernel.atom import SCALE_BLOCK, Format, MmaAtom, ScaledAtom
 from fusewright.kernel.layout import Layout
 
 OCP = (DType.F8E4M3, DType.F8E5M2)
@@ -79,8 +79,32 @@ def _replicated_wmma(a: DType, b: DType | None = None) -> tuple[MmaAtom]:
     return (_atom("wmma", 16, 16, a, b or a, inputs, sum_layout(16, 32, 1)),)
 
 
+def _scaled(
+    name: str, size: int, k: int, lanes: int, c: Layout, scales: Layout
+) -> list[ScaledAtom]:
+    """One for each pair of formats. Here the order of `k` matters, and is the hardware's own."""
+    inputs = {each: fragment_layout(size, k, lanes, 8 * _RUN_BYTES // each.bits) for each in Format}
+    return [
+        ScaledAtom(name, size, size, k, (a, b), inputs[a], inputs[b], c, scales)
+        for a, b in itertools.product(Format, repeat=2)
+    ]
+
+
+def _scaled_mfma(size: int, k: int) -> list[ScaledAtom]:
+    """A lane has one block's scale, and a selector picks the byte."""
+    scales = Layout((size, k // SCALE_BLOCK, 4), (4, 4 * size, 1))
+    name = f"v_mfma_scale_f32_{size}x{size}x{k}_f8f6f4"
+    return _scaled(name, size, k, 64, sum_layout(size, 64, 4), scales)
+
+
+def _scaled_wmma() -> list[ScaledAtom]:
+    """A lane has all four scales of its row, and a selector picks the half-wave."""
+    scales = Layout((16, 4, 2), (4, 1, 64))
+    return _scaled("v_wmma_scale_f32_16x16x128_f8f6f4", 16, 128, 32, sum_layout(16, 32, 8), scales)
+
+
 def _pairings(dtypes: tuple[DType, DType]) -> list[tuple[DType, DType]]:
-    return list(itertools.product(dtypes, repeat=2))
+    return list(itertools.product(dtypes, dtypes))
 
 
 def _joined(*groups: tuple[MmaAtom, ...]) -> tuple[MmaAtom, ...]:
@@ -110,3 +134,5 @@ GFX1250_ATOMS = _joined(
     _wmma(4, DType.F32),
     *(_wmma(64, a, b) for a, b in _pairings(_BYTES) + _pairings(OCP)),
 )
+CDNA4_SCALED_ATOMS = (*_scaled_mfma(16, 128), *_scaled_mfma(32, 64))
+GFX1250_SCALED_ATOMS = tuple(_scaled_wmma())

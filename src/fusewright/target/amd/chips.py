@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from fusewright.dtypes import DType
-from fusewright.kernel.atom import MmaAtom
+from fusewright.kernel.atom import MmaAtom, ScaledAtom
+from fusewright.kernel.ir import Cache
 from fusewright.target.amd import atoms
 from fusewright.target.chip import Chip, Family
 
@@ -21,18 +23,35 @@ class Isa(Enum):
     GFX12 = 12
 
 
-@dataclass(frozen=True)
-class CacheBits:
-    """The cache operand of buffer instructions and copies."""
+class Policies(NamedTuple):
+    """The cache operand of one kind of buffer instruction, for each `Cache`."""
 
-    stream: int  # the line is the first to be evicted
-    coherent: int  # the access is seen by, or sees, the whole device
-    atomic_stream: int  # `stream` for an atomic, where the bits mean something else
+    default: int
+    stream: int
+    coherent: int
+
+    def of(self, cache: Cache) -> int:
+        return {Cache.STREAM: self.stream, Cache.COHERENT: self.coherent}.get(cache, self.default)
 
 
-_SC0_NT_SC1 = CacheBits(stream=0b00010, coherent=0b10000, atomic_stream=0b00010)
-_GLC_SLC_DLC = CacheBits(stream=0b110, coherent=0b001, atomic_stream=0b010)
-_HINT_AND_SCOPE = CacheBits(stream=0b00001, coherent=0b10000, atomic_stream=0b00010)
+class CacheBits(NamedTuple):
+    load: Policies
+    store: Policies
+    atomic: Policies  # always one among the whole device
+
+
+_NT, _SC1 = 2, 16
+_GFX9_BITS = CacheBits(Policies(0, _NT, _SC1), Policies(0, _NT, _SC1), Policies(0, _NT, 0))
+_GLC, _SLC, _DLC = 1, 2, 4
+_GFX11_BITS = CacheBits(
+    Policies(0, _SLC | _DLC, _GLC), Policies(0, _GLC | _SLC | _DLC, 0), Policies(0, _SLC, 0)
+)
+_TH_NT, _TH_ATOMIC_NT, _SCOPE_DEV = 1, 2, 16
+_GFX12_BITS = CacheBits(
+    Policies(0, _TH_NT, _SCOPE_DEV),
+    Policies(0, _TH_NT, _SCOPE_DEV),
+    Policies(_SCOPE_DEV, _SCOPE_DEV | _TH_ATOMIC_NT, _SCOPE_DEV),
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +70,8 @@ class Architecture:
     resident_waves: int  # on one SIMD
     cache_bits: CacheBits
     atoms: tuple[MmaAtom, ...]
+    scaled_atoms: tuple[ScaledAtom, ...] = ()
+    converts_bf16: bool = False  # from f32, in one instruction
     float8: tuple[DType, ...] = ()  # the flavour that it converts and multiplies
     packed_dots: tuple[DType, ...] = ()
     copy_bytes: tuple[int, ...] = ()  # the sizes of a lane's copy from global memory to LDS
@@ -58,6 +79,11 @@ class Architecture:
     @property
     def is_cdna(self) -> bool:
         return self.isa is Isa.GFX9
+
+    @property
+    def is_gfx1250(self) -> bool:
+        """It has copy engines, and its own buffer descriptors and matrix operands."""
+        return self.name == "gfx1250"
 
     @property
     def chip(self) -> Chip:
@@ -73,11 +99,17 @@ class Architecture:
             shared_bytes=self.lds_kib * 1024,
             banks=self.banks,
             registers=SIMDS * self.simd_registers * self.lanes,
+            thread_registers=self.thread_registers,
+            resident_warps=SIMDS * self.resident_waves,
+            streams_atomics=True,
             atoms=self.atoms,
+            scaled_atoms=self.scaled_atoms,
             packed_dots=self.packed_dots,
+            buffer_accesses=True,
             async_copy=bool(self.copy_bytes),
             async_copy_bytes=self.copy_bytes,
             async_copy_in_order=self.is_cdna,
+            tensor_copy=self.is_gfx1250,
             triple="amdgcn-amd-amdhsa",
         )
 
@@ -95,7 +127,7 @@ _MI300X = Architecture(
     register_granule=8,
     thread_registers=512,
     resident_waves=8,
-    cache_bits=_SC0_NT_SC1,
+    cache_bits=_GFX9_BITS,
     atoms=atoms.CDNA3_ATOMS,
     float8=atoms.FNUZ,
     packed_dots=(DType.F16,),
@@ -114,8 +146,10 @@ _MI355X = Architecture(
     register_granule=8,
     thread_registers=512,
     resident_waves=8,
-    cache_bits=_SC0_NT_SC1,
+    cache_bits=_GFX9_BITS,
     atoms=atoms.CDNA4_ATOMS,
+    scaled_atoms=atoms.CDNA4_SCALED_ATOMS,
+    converts_bf16=True,
     float8=atoms.OCP,
     packed_dots=(DType.F16, DType.BF16),
     copy_bytes=(4, 16),
@@ -133,7 +167,7 @@ _RX_7900_XTX = Architecture(
     register_granule=24,
     thread_registers=256,
     resident_waves=16,
-    cache_bits=_GLC_SLC_DLC,
+    cache_bits=_GFX11_BITS,
     atoms=atoms.RDNA3_ATOMS,
     packed_dots=(DType.F16, DType.BF16),
 )
@@ -150,7 +184,7 @@ _RX_9070_XT = Architecture(
     register_granule=24,
     thread_registers=256,
     resident_waves=16,
-    cache_bits=_HINT_AND_SCOPE,
+    cache_bits=_GFX12_BITS,
     atoms=atoms.RDNA4_ATOMS,
     float8=atoms.OCP,
     packed_dots=(DType.F16, DType.BF16),
@@ -168,8 +202,10 @@ _MI455X = Architecture(
     register_granule=16,
     thread_registers=1024,
     resident_waves=16,
-    cache_bits=_HINT_AND_SCOPE,
+    cache_bits=_GFX12_BITS,
     atoms=atoms.GFX1250_ATOMS,
+    scaled_atoms=atoms.GFX1250_SCALED_ATOMS,
+    converts_bf16=True,
     float8=atoms.OCP,
     copy_bytes=(4, 8, 16),
 )

@@ -51,7 +51,7 @@ def _reduce(unit: Primitives, x: Operand) -> tuple[Operand, Operand]:
     quadrant, angle = builder.slot_holding(count), builder.slot_holding(left)
     is_large = (x >= _LARGE) & (x < math.inf)
     with builder.when(is_large.any()):
-        builder.add_global(_large_reduction())
+        builder.add_global(_large_reduction(builder.rare_function))
         pairs = [
             builder.call(Type(DType.U64, 2), "reduce.large", element)
             for element in is_large.select(wide, _LARGE).elements()
@@ -63,7 +63,7 @@ def _reduce(unit: Primitives, x: Operand) -> tuple[Operand, Operand]:
 
 
 @functools.cache
-def _large_reduction() -> str:
+def _large_reduction(attributes: str) -> str:
     """A function that gives a large f64's quadrant, and the bits of the angle that is left.
 
     It multiplies the significand by the 192 bits of 2/pi that matter at its exponent: higher ones
@@ -73,7 +73,7 @@ def _large_reduction() -> str:
     words = ", ".join(f"i64 {(digits >> 64 * index) % 2**64}" for index in range(20))
     return f"""
 @two.over.pi = internal constant [20 x i64] [{words}]
-define internal <2 x i64> @reduce.large(double %x) nounwind noinline cold {{
+define internal <2 x i64> @reduce.large(double %x) nounwind {attributes} {{
   %bits = bitcast double %x to i64
   %stored = and i64 %bits, {2**52 - 1}
   %significand = or i64 %stored, {2**52}

@@ -10,7 +10,7 @@ from fusewright.kernel.ir import Type
 from fusewright.scalar import COMPARISONS, Op
 from fusewright.target.elementary import exponential, remainder, sigmoidal, trigonometric
 from fusewright.target.llvm import conversions
-from fusewright.target.llvm.builder import Operand, Term, spell
+from fusewright.target.llvm.builder import Operand, Term, listed, spell
 
 _Rule = Callable[..., Operand]
 
@@ -76,6 +76,19 @@ _INTEGER: dict[Op, _Rule] = {
     Op.SHR: _shift_right,
 }
 _ROUNDINGS = {Op.FLOOR: "floor", Op.CEIL: "ceil", Op.ROUND: "roundeven"}
+_PACKED_INSTRUCTIONS = {Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul"}
+_PACKED_INTRINSICS = {Op.FMA: "llvm.fma", Op.MAX: "llvm.maximum", Op.MIN: "llvm.minimum"}
+PACKED_OPERATIONS = frozenset({*_PACKED_INSTRUCTIONS, *_PACKED_INTRINSICS})
+
+
+def compute_packed(op: Op, operands: Sequence[Operand]) -> Operand:
+    """In the operands' own 16-bit type, of which a GPU's instruction takes two at a time."""
+    first, natives = operands[0], [conversions.to_native(operand) for operand in operands]
+    if op in _PACKED_INSTRUCTIONS:
+        instruction = f"{_PACKED_INSTRUCTIONS[op]} {natives[0].typed}, {natives[1].text}"
+    else:
+        instruction = f"call {natives[0].spelling} @{_PACKED_INTRINSICS[op]}({listed(natives)})"
+    return conversions.from_native(first, first.dtype, instruction)
 
 
 class Arithmetic:
@@ -186,6 +199,9 @@ class Arithmetic:
 
     def exp(self, x: Operand) -> Operand:
         return exponential.exp(self, x)
+
+    def doubled(self, x: Operand, times: Operand, count: Operand) -> Operand:
+        return exponential.doubled(x, count)
 
     def exp2(self, x: Operand) -> Operand:
         return exponential.exp2(self, x)

@@ -242,6 +242,8 @@ class Builder:
     """LLVM's parser declares the intrinsics, and adds the types to their names."""
 
     def __init__(self) -> None:
+        self.stack_space = 0  # the address space that variables start in
+        self.rare_function = "noinline cold"  # the attributes of a helper that seldom runs
         self._count = 0
         self._globals: dict[str, None] = {}
         self._allocations: list[str] = []
@@ -276,6 +278,18 @@ class Builder:
     def int32(self, number: int) -> Operand:
         return self.constant(Type(DType.I32), [number])
 
+    def int16(self, number: int) -> Operand:
+        return self.constant(Type(DType.I16), [number])
+
+    def flag(self, is_set: bool) -> Operand:
+        return self.constant(Type(DType.BOOL), [is_set])
+
+    def distinct_metadata(self, *fields: str) -> str:
+        """Names a node that refers to itself, which makes it unlike any other."""
+        name = self._fresh("!")
+        self.add_global(f"{name} = distinct !{{{', '.join([name, *fields])}}}")
+        return name
+
     def call(self, result: Type, function: str, *arguments: Argument) -> Operand:
         return self.define(result, f"call {spell(result)} @{function}({listed(arguments)})")
 
@@ -297,8 +311,9 @@ class Builder:
 
     def allocate(self, spelling: str) -> Raw:
         name = self._fresh("%v")
-        self._allocations.append(f"  {name} = alloca {spelling}")
-        return Raw("ptr", name)
+        space = f"addrspace({self.stack_space})" if self.stack_space else ""
+        self._allocations.append(f"  {name} = alloca {spelling}{space and ', '}{space}")
+        return Raw(f"ptr {space}".rstrip(), name)
 
     def slot(self, type: Type) -> Slot:
         return Slot(self, type, self.allocate(spell(type)))
@@ -337,8 +352,7 @@ class Builder:
 
     def repeat_if(self, condition: Operand, top: str) -> None:
         """Ends the loop that began at `top`. No later stage may unroll it."""
-        after, loop = self.label(), self._fresh("!")
-        self.add_global(f'{loop} = distinct !{{{loop}, !{{!"llvm.loop.unroll.disable"}}}}')
+        after, loop = self.label(), self.distinct_metadata('!{!"llvm.loop.unroll.disable"}')
         self.branch(condition, top, after, f", !llvm.loop {loop}")
         self.start_block(after)
 

@@ -39,6 +39,12 @@ def join(parts: Sequence[Operand]) -> Operand:
     return permute(parts, range(sum(part.width for part in parts)))
 
 
+def padded(x: Operand, multiple: int) -> Operand:
+    """Widened with copies of its first element."""
+    extra = -x.width % multiple
+    return permute([x], [*range(x.width), *[0] * extra]) if extra else x
+
+
 def _poison(model: Operand, width: int) -> Operand:
     return Operand(model.builder, Type(model.dtype, width), "poison")
 

@@ -1,0 +1,80 @@
+"""Accesses through a buffer descriptor. Out of its range, a load gives zeros and a store is lost.
+
+That makes a predicate cost one select, with no branch to cut the code into small blocks.
+"""
+
+from __future__ import annotations
+
+from fusewright.dtypes import DType
+from fusewright.kernel import ir
+from fusewright.kernel.ir import Cache, Type
+from fusewright.target.amd import gcn
+from fusewright.target.amd.chips import Architecture
+from fusewright.target.llvm.builder import Builder, Operand, Raw, listed
+from fusewright.target.llvm.pieces import accesses, words_of
+from fusewright.target.llvm.vectors import join, permute
+
+_OUT_OF_RANGE = 2**31
+
+
+def fits(memory: ir.Memory) -> bool:
+    """Offsets have 32 bits, and half of them must be out of range."""
+    return isinstance(memory, ir.Parameter) and memory.size * memory.dtype.bytes < _OUT_OF_RANGE
+
+
+class Buffer:
+    def __init__(
+        self, builder: Builder, architecture: Architecture, memory: ir.Memory, base: Raw
+    ) -> None:
+        self._builder, self._bits, self._dtype = builder, architecture.cache_bits, memory.dtype
+        size = builder.constant(Type(DType.I64), [memory.size * memory.dtype.bytes])
+        flags = gcn.buffer_flags(architecture.isa, has_long_descriptors=architecture.is_gfx1250)
+        arguments = listed([base, builder.int16(0), size, builder.int32(flags)])
+        self._descriptor = builder.raw(
+            gcn.BUFFER, f"call {gcn.BUFFER} @{gcn.MAKE_BUFFER}({arguments})"
+        )
+
+    def load(
+        self, offset: Operand, valid: Operand | None, type: Type, alignment: int, cache: Cache
+    ) -> Operand:
+        at, parts = self._bytes(offset, valid), []
+        policy = self._builder.int32(self._bits.load.of(cache))
+        for start, count in accesses(type, alignment):
+            place = self._place(at + start * type.dtype.bytes)
+            words = words_of(type.dtype, count)
+            part = self._builder.call(words, gcn.BUFFER_LOAD, *place, policy)
+            parts.append(part.view(type.dtype))
+        return join(parts)
+
+    def store(
+        self, offset: Operand, valid: Operand | None, value: Operand, alignment: int, cache: Cache
+    ) -> None:
+        at, policy = self._bytes(offset, valid), self._builder.int32(self._bits.store.of(cache))
+        for start, count in accesses(value.type, alignment):
+            part = permute([value], range(start, start + count))
+            words = part.view(words_of(value.dtype, count).dtype)
+            place = self._place(at + start * value.dtype.bytes)
+            self._builder.run(gcn.BUFFER_STORE, words, *place, policy)
+
+    def update(
+        self, name: str, offset: Operand, valid: Operand | None, values: list[Operand], cache: Cache
+    ) -> Operand:
+        policy = self._builder.int32(self._bits.atomic.of(cache))
+        place, function = self._place(self._bytes(offset, valid)), gcn.BUFFER_ATOMIC.format(name)
+        return self._builder.call(values[0].type, function, *values, *place, policy)
+
+    def copy_to_lds(
+        self, offset: Operand, valid: Operand | None, row: Raw, size: int, notes: str
+    ) -> None:
+        """Each lane's `size` bytes go to its own place in `row`."""
+        builder, zero = self._builder, self._builder.int32(0)
+        at = self._bytes(offset, valid)
+        arguments = (self._descriptor, row, builder.int32(size), at, zero, zero, zero)
+        builder.emit(f"call void @{gcn.BUFFER_TO_LDS}({listed(arguments)}){notes}")
+
+    def _bytes(self, offset: Operand, valid: Operand | None) -> Operand:
+        at = offset.convert(DType.U32) * self._dtype.bytes
+        return at if valid is None else valid.select(at, _OUT_OF_RANGE)
+
+    def _place(self, at: Operand) -> tuple[Raw, Operand, Operand]:
+        return self._descriptor, at, self._builder.int32(0)

@@ -1,0 +1,91 @@
+"""Copies from global memory to LDS that pass no register, and the waits for them."""
+
+from __future__ import annotations
+
+from fusewright.errors import KernelError
+from fusewright.kernel import ir
+from fusewright.target.amd import buffers, gcn, in_flight, lanes
+from fusewright.target.amd.chips import Architecture
+from fusewright.target.llvm.builder import Operand, Raw, listed
+from fusewright.target.llvm.lowering import Lowering
+
+_ZEROS = "@__fusewright_zeros"
+
+
+class Copies:
+    def __init__(self, lowering: Lowering, architecture: Architecture) -> None:
+        self._lowering, self._architecture = lowering, architecture
+        self._builder = builder = lowering.builder
+        self._spared = in_flight.spared_copies(lowering.kernel)
+        # Where the number depends on the path, the thread keeps count. LLVM drops what is unused.
+        self._counts = [
+            builder.slot_holding(builder.int32(gcn.MOST_PENDING))
+            for _ in range(in_flight.depth(lowering.kernel))
+        ]
+        # LLVM would wait for every copy before any use of LDS, unless told that they are apart.
+        self.lds_notes = self._copy_notes = ""
+        if self._spared and architecture.is_cdna:
+            domain = builder.distinct_metadata()
+            scope = builder.distinct_metadata(domain)
+            self.lds_notes = f", !noalias !{{{scope}}}"
+            self._copy_notes = f", !alias.scope !{{{scope}}}"
+
+    def start(self, copy: ir.AsyncCopy) -> None:
+        lowering, builder, transfer = self._lowering, self._builder, copy.transfer
+        size, chip = transfer.count * transfer.source.dtype.bytes, lowering.chip
+        if size not in chip.async_copy_bytes or copy.in_order < chip.async_copy_in_order:
+            raise KernelError(f"{chip.name} cannot copy {size} bytes to any place in shared memory")
+        valid = None if copy.valid is None else lowering.values[copy.valid]
+        zero = builder.int32(0)
+        if not self._architecture.is_cdna:
+            to = lowering.address(transfer.destination, transfer.to)
+            name = gcn.ASYNC_TO_LDS.format(bits=8 * size)
+            builder.run(name, self._source(transfer, valid), to, zero, zero)
+        elif buffers.fits(transfer.source):
+            base = lowering.bases[transfer.source]
+            buffer = buffers.Buffer(builder, self._architecture, transfer.source, base)
+            start = lowering.values[transfer.start]
+            buffer.copy_to_lds(start, valid, self._row(transfer), size, self._copy_notes)
+        else:
+            source, row = self._source(transfer, valid), self._row(transfer)
+            arguments = listed([source, row, builder.int32(size), zero, zero])
+            builder.emit(f"call void @{gcn.GLOBAL_TO_LDS}({arguments}){self._copy_notes}")
+        for count in self._counts:
+            count.set(count.get() + 1)
+
+    def commit(self) -> None:
+        counts = [self._builder.int32(0), *(count.get() for count in self._counts)]
+        for slot, count in zip(self._counts, counts, strict=False):
+            slot.set(count)
+
+    def wait(self, wait: ir.AwaitCopies) -> None:
+        builder, (least, most) = self._builder, self._spared[wait]
+        self._spare(most)
+        if least < most:
+            with builder.when(self._counts[wait.pending].get() < most):
+                self._spare(least)
+        builder.emit(f"fence {gcn.WAVE} acq_rel")  # no access to LDS moves across the wait
+
+    def _spare(self, copies: int) -> None:
+        builder = self._builder
+        if self._architecture.is_cdna:
+            builder.run(gcn.WAIT, builder.int32(gcn.cdna_wait(memory=copies)))
+        else:
+            builder.run(gcn.WAIT_FOR_ASYNC, builder.int16(copies))
+
+    def _row(self, transfer: ir.Transfer) -> Raw:
+        """Where lane 0 writes. The hardware adds each lane's distance."""
+        lowering, array = self._lowering, transfer.destination
+        first = lanes.uniform(lowering.values[transfer.to])
+        return lowering.offsets.address(lowering.bases[array], array, first)
+
+    def _source(self, transfer: ir.Transfer, valid: Operand | None) -> Raw:
+        """With no range to fall out of, a lane that is not valid copies constant zeros."""
+        address = self._lowering.address(transfer.source, transfer.start)
+        if valid is None:
+            return address
+        self._builder.add_global(
+            f"{_ZEROS} = internal addrspace(1) constant [16 x i8] zeroinitializer, align 16"
+        )
+        choices = f"{address.typed}, {gcn.GLOBAL} {_ZEROS}"
+        return self._builder.raw(gcn.GLOBAL, f"select {valid.typed}, {choices}")

@@ -1,0 +1,79 @@
+"""How LLVM spells AMD's address spaces, intrinsics and operands. Products are in `products`."""
+
+from __future__ import annotations
+
+from fusewright.dtypes import DType
+from fusewright.kernel.ir import CacheLevel, Crossing
+from fusewright.target.amd.chips import Isa
+
+GLOBAL, SHARED, BUFFER = "ptr addrspace(1)", "ptr addrspace(3)", "ptr addrspace(8)"
+STACK_SPACE = 5
+CODE_OBJECT_VERSION = (
+    '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}'
+)
+
+THREAD = "llvm.amdgcn.workitem.id.x"
+BLOCK = "llvm.amdgcn.workgroup.id.x"
+
+EXP2 = "llvm.amdgcn.exp2"  # within 1 ulp; a subnormal result is zero
+RECIPROCAL = "llvm.amdgcn.rcp"  # within 1 ulp
+FROM_FLOAT8_PAIR = "llvm.amdgcn.cvt.pk.f32.{type}"
+TO_FLOAT8_PAIR = "llvm.amdgcn.cvt.pk.{type}.f32"
+PACKED_DOTS = {DType.F16: "llvm.amdgcn.fdot2", DType.BF16: "llvm.amdgcn.fdot2.f32.bf16"}
+
+READ_LANE = "llvm.amdgcn.readlane"
+READ_FIRST_LANE = "llvm.amdgcn.readfirstlane"
+GATHER_LANES = "llvm.amdgcn.ds.bpermute"  # takes four times the lane's number
+SWIZZLE = "llvm.amdgcn.ds.swizzle"
+SWIZZLE_OTHER_ROW = 16 << 10 | 0b11111  # lane ^ 16
+OTHER_ROW = "llvm.amdgcn.permlanex16"
+SAME_PLACES = 0x76543210, 0xFEDCBA98
+DPP = "llvm.amdgcn.update.dpp"
+# Each pairs a lane with one in the other half of its group of 2, 4, 8 and 16.
+DPP_PARTNERS = 0b10_11_00_01, 0b01_00_11_10, 0x141, 0x140
+DPP_BROADCASTS = 0x142, 0x143  # on CDNA: lane 15 to the next row, and lane 31 to the last two
+
+MAKE_BUFFER = "llvm.amdgcn.make.buffer.rsrc.p8.p1"
+BUFFER_LOAD = "llvm.amdgcn.raw.ptr.buffer.load"
+BUFFER_STORE = "llvm.amdgcn.raw.ptr.buffer.store"
+BUFFER_ATOMIC = "llvm.amdgcn.raw.ptr.buffer.atomic.{}"
+BUFFER_TO_LDS = "llvm.amdgcn.raw.ptr.buffer.load.lds"
+GLOBAL_TO_LDS = "llvm.amdgcn.global.load.lds"
+ASYNC_TO_LDS = "llvm.amdgcn.global.load.async.to.lds.b{bits}"
+TENSOR_TO_LDS = "llvm.amdgcn.tensor.load.to.lds.d2"
+PREFETCH = "llvm.amdgcn.global.prefetch"
+PREFETCH_SCOPES = {CacheLevel.L1: 0, CacheLevel.L2: 1 << 3}
+
+NON_TEMPORAL = ", !nontemporal !{i32 1}"
+DEVICE, WORK_GROUP, WAVE = (f'syncscope("{name}")' for name in ("agent", "workgroup", "wavefront"))
+LDS_ONLY = ', !mmra !{!"amdgpu-synchronize-as", !"local"}'
+# Without these promises, most atomics become loops of compare-and-swap.
+IN_DEVICE_MEMORY = ", !amdgpu.no.fine.grained.memory !{}, !amdgpu.no.remote.memory !{}"
+MAY_LOSE_SUBNORMALS = ", !amdgpu.ignore.denormal.mode !{}"
+
+BLOCK_BARRIER = "llvm.amdgcn.s.barrier"
+WAVE_BARRIER = "llvm.amdgcn.wave.barrier"
+SCHEDULING_BARRIER = "llvm.amdgcn.sched.barrier"
+CROSSINGS = {  # a bit for each kind of instruction that may cross it
+    Crossing.NOTHING: 0,
+    Crossing.ARITHMETIC: 0x002 | 0x004 | 0x400,  # vector, scalar and transcendental
+    Crossing.MEMORY: 0x070 | 0x380,  # vector memory and LDS, reads and writes
+}
+WAIT = "llvm.amdgcn.s.waitcnt"
+WAIT_FOR_ASYNC = "llvm.amdgcn.s.wait.asynccnt"
+WAIT_FOR_TENSORS = "llvm.amdgcn.s.wait.tensorcnt"
+WAIT_FOR_LDS = "llvm.amdgcn.s.wait.dscnt"
+MOST_PENDING = 63  # that a wait can name
+
+
+def cdna_wait(*, memory: int = MOST_PENDING, lds: int = 15) -> int:
+    """The operand of `WAIT`: how many operations of each kind may stay in flight."""
+    no_wait_for_exports = 7 << 4
+    return memory >> 4 << 14 | lds << 8 | no_wait_for_exports | memory & 15
+
+
+def buffer_flags(isa: Isa, *, has_long_descriptors: bool) -> int:
+    """A descriptor's last word: 32-bit data, with offsets checked against its size in bytes."""
+    if has_long_descriptors:
+        return 0
+    return 4 << 15 if isa is Isa.GFX9 else 3 << 28 | 1 << 24 | 4 << 12

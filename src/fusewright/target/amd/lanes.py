@@ -1,0 +1,82 @@
+"""Moves and combines values between the lanes of a wave. A row is 16 lanes."""
+
+from __future__ import annotations
+
+from fusewright.dtypes import DType
+from fusewright.scalar import Op
+from fusewright.target.amd import gcn
+from fusewright.target.amd.chips import Architecture
+from fusewright.target.llvm.arithmetic import Arithmetic
+from fusewright.target.llvm.builder import Operand
+from fusewright.target.llvm.pieces import move_words
+
+_ROW = 16
+
+
+def uniform(value: Operand) -> Operand:
+    """The first active lane's value, which LLVM then keeps in scalar registers."""
+    builder = value.builder
+    return move_words(value, lambda word: builder.call(word.type, gcn.READ_FIRST_LANE, word))
+
+
+def with_uniform_wave(thread: Operand, threads: int, lanes: int) -> Operand:
+    """The same number, from which LLVM can tell that a wave's lanes agree on `thread // lanes`."""
+    if threads <= lanes:
+        return thread
+    shift = lanes.bit_length() - 1
+    wave = uniform(thread >> shift) & (1 << ((threads - 1) // lanes).bit_length()) - 1
+    return wave << shift | thread & lanes - 1
+
+
+def read_fixed(value: Operand, lane: int) -> Operand:
+    builder = value.builder
+    number = builder.int32(lane)
+    return move_words(value, lambda word: builder.call(word.type, gcn.READ_LANE, word, number))
+
+
+def read(value: Operand, lane: Operand) -> Operand:
+    builder, address = value.builder, lane.convert(DType.I32) << 2
+    return move_words(value, lambda word: builder.call(word.type, gcn.GATHER_LANES, address, word))
+
+
+def reduce(
+    architecture: Architecture, arithmetic: Arithmetic, op: Op, value: Operand, lanes: int
+) -> Operand:
+    def with_(other: Operand) -> Operand:
+        return arithmetic.compute(op, [value, other], value.dtype)
+
+    for control in gcn.DPP_PARTNERS[: lanes.bit_length() - 1]:
+        value = with_(_dpp(value, control))
+    if lanes == 4 * _ROW:
+        for control in gcn.DPP_BROADCASTS:
+            value = with_(_dpp(value, control))
+    elif lanes == 2 * _ROW:
+        value = with_(_other_row(architecture, value))
+    if lanes == architecture.lanes:
+        return read_fixed(value, lanes - 1)
+    if not value.dtype.is_float:
+        return value
+    # Arithmetic passes on the bits of its first NaN, and partners have the operands swapped.
+    return arithmetic.compute(Op.NE, [value, value], DType.BOOL).select(float("nan"), value)
+
+
+def _dpp(value: Operand, control: int) -> Operand:
+    """LLVM folds this move into the instruction that uses it."""
+    builder = value.builder
+    every_row = every_bank = builder.int32(0b1111)
+    operands = builder.int32(control), every_row, every_bank, builder.flag(True)
+    return move_words(
+        value, lambda word: builder.call(word.type, gcn.DPP, word.like(0), word, *operands)
+    )
+
+
+def _other_row(architecture: Architecture, value: Operand) -> Operand:
+    builder = value.builder
+
+    def move(word: Operand) -> Operand:
+        if architecture.is_cdna:
+            return builder.call(word.type, gcn.SWIZZLE, word, builder.int32(gcn.SWIZZLE_OTHER_ROW))
+        places, off = map(builder.int32, gcn.SAME_PLACES), builder.flag(False)
+        return builder.call(word.type, gcn.OTHER_ROW, word, word, *places, off, off)
+
+    return move_words(value, move)
