@@ -1,10 +1,14 @@
 """Transposes and reductions on the CPU: how they move through memory."""
 
+import re
+
 import pytest
 from cpu_chips import AVX512, TARGETS, check
 from graph_runner import Sketch, only_launch, statements
 
+from fusewright.dtypes import DType
 from fusewright.graph import builder as b
+from fusewright.graph.builder import quantized
 from fusewright.kernel import ir
 from fusewright.schedule.cpu.transposing import Transposing
 from fusewright.target.compile import generate
@@ -48,3 +52,13 @@ def test_a_ragged_vector_is_one_masked_access():
     kernel = only_launch(s.graph(s.unfed(5, 29) + s.unfed(29)), AVX512).kernel
     assembly = generate([kernel], AVX512)[0].assembly
     assert "{%k" in assembly and "vinsert" not in assembly and "vextract" not in assembly
+
+
+def test_int4_is_widened_without_shuffling_bytes():
+    s = Sketch()
+    codes = quantized.unpack(s.unfed(64, 256, dtype=DType.U8), 4)
+    weights = quantized.dequantize_blocks(codes, s.unfed(64, 16), 8, 32)
+    kernel = only_launch(s.graph(b.matmul(weights, s.unfed(512))), AVX512).kernel
+    assembly = generate([kernel], AVX512)[0].assembly
+    assert "vpmovzxbd" in assembly
+    assert not re.search("vpunpck|vpshufb|vpsrlv|vextracti", assembly)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from fusewright.dtypes import DType
+from fusewright.scalar import Op
 from fusewright.target.chip import Chip
 from fusewright.target.cpu.chips import has_feature, is_arm
 from fusewright.target.llvm import vectors
 from fusewright.target.llvm.arithmetic import Arithmetic
 from fusewright.target.llvm.builder import Operand, Raw
 
-_SCALE, _SCALE_LANES = "llvm.x86.avx512.mask.scalef.ps.512", 16
+_LANES = 16
+_SCALE = "llvm.x86.avx512.mask.scalef.ps.512"
 _EVERY_LANE, _CURRENT_ROUNDING = Raw("i16", "-1"), Raw("i32", "4")
 
 
@@ -22,11 +26,22 @@ class CpuArithmetic(Arithmetic):
         super().__init__(has_fma=has("fma"), has_rounding=has("sse4.1"), converts=converts)
         self._scales = has_feature(chip.features, "avx512bw")
 
+    def compute(self, op: Op, operands: Sequence[Operand], result: DType) -> Operand:
+        width = operands[0].width
+        if op is not Op.SHR or result.bits != 8 or width % _LANES:
+            return super().compute(op, operands, result)
+        # x86 cannot shift bytes by different counts, and within a piece they are often the same.
+        compute = super().compute
+        return vectors.join([compute(op, piece, result) for piece in _pieces(operands)])
+
     def doubled(self, x: Operand, times: Operand, count: Operand) -> Operand:
-        if not self._scales or x.dtype is not DType.F32 or x.width % _SCALE_LANES:
+        if not self._scales or x.dtype is not DType.F32 or x.width % _LANES:
             return super().doubled(x, times, count)
-        parts = []
-        for first in range(0, x.width, _SCALE_LANES):
-            a, b = (vectors.permute([v], range(first, first + _SCALE_LANES)) for v in (x, times))
-            parts.append(x.builder.call(a.type, _SCALE, a, b, a, _EVERY_LANE, _CURRENT_ROUNDING))
-        return vectors.join(parts)
+        options = _EVERY_LANE, _CURRENT_ROUNDING
+        pieces = _pieces([x, times])
+        return vectors.join([x.builder.call(a.type, _SCALE, a, b, a, *options) for a, b in pieces])
+
+
+def _pieces(operands: Sequence[Operand]) -> list[list[Operand]]:
+    firsts = range(0, operands[0].width, _LANES)
+    return [[vectors.permute([x], range(n, n + _LANES)) for x in operands] for n in firsts]
