@@ -7,7 +7,6 @@ import numpy as np
 from fusewright import pipeline
 from fusewright.dtypes import DType
 from fusewright.executable import Executable
-from fusewright.fusion.placement import fuse
 from fusewright.graph import builder as b
 from fusewright.graph.reference import evaluate
 from fusewright.kernel import ir
@@ -80,7 +79,7 @@ def check(graph, feeds, target):
 
 def groups(graph, chip=SM_90):
     """One for each launch, found without scheduling."""
-    return fuse(graph, pipeline.launch_cost(chip)).groups
+    return pipeline.fused(graph, chip).groups
 
 
 def configs(graph, chip=SM_90):

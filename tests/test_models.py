@@ -17,7 +17,7 @@ from seeded_weights import with_seeded_weights, without_weights
 
 import fusewright as fw
 from fusewright import pipeline, workloads
-from fusewright.schedule.matvec import Matvec
+from fusewright.schedule.matvec.config import Matvec
 from fusewright.target.chips import host_cpu
 
 MOE = {spelling: partial(workloads.moe, spelling) for spelling in ("qmoe", "standard")}

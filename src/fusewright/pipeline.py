@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from fusewright.fusion.placement import fuse
+from fusewright.fusion.placement import Fused, fuse
+from fusewright.graph.decisions import widen_decisions
 from fusewright.graph.nodes import Graph
 from fusewright.schedule.plan import Plan
 from fusewright.schedule.planner import Tuner, schedule
@@ -12,7 +13,11 @@ _LAUNCH_ITERATIONS = 1 << 13  # of one processor's loops, in the time that a lau
 
 
 def plan(graph: Graph, chip: Chip, tuner: Tuner | None = None) -> Plan:
-    return schedule(fuse(graph, launch_cost(chip)), chip, tuner)
+    return schedule(fused(graph, chip), chip, tuner)
+
+
+def fused(graph: Graph, chip: Chip) -> Fused:
+    return fuse(widen_decisions(graph), launch_cost(chip))
 
 
 def launch_cost(chip: Chip) -> int:

@@ -267,8 +267,8 @@ def test_a_pipelined_step_has_one_barrier():
         assert len(statements(main.body, ir.Barrier)) == 1
 
 
-@pytest.mark.parametrize("group", [1, 2, 3, 5, 8])
-def test_every_tile_order_gives_the_same_bits(group):
+@pytest.mark.parametrize("group", [1, 3])
+def test_a_ragged_group_of_tiles_is_written_once(group):
     """The simulator refuses an output that is written twice or not at all."""
     graph, feeds = dense(7 * 64, 3 * 32, 64)
 

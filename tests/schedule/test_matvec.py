@@ -11,7 +11,7 @@ from fusewright.graph.builder import functions as f
 from fusewright.graph.builder.quantized import dequantize_blocks, unpack
 from fusewright.kernel import ir
 from fusewright.scalar import Op
-from fusewright.schedule.matvec import Matvec
+from fusewright.schedule.matvec.config import Matvec
 
 # Bits, group, and whether there are zero points.
 FORMATS = [

@@ -111,6 +111,12 @@ class Emitter:
         value: lang.Value = self.known[expr]
         return value
 
+    def narrow(self, expr: e.Expr) -> lang.Value:
+        """The value in its own type, which a load never leaves."""
+        if isinstance(expr, e.Load) and expr not in self.known:
+            return self._load(expr)
+        return self.value(expr).to(expr.dtype)
+
     def rounded(self, expr: e.Expr) -> lang.Value:
         """The value as it would be after a store and a load."""
         return self.value(expr).to(expr.dtype).to(expr.dtype.wide)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
 from fusewright.fusion.cost import FEW_ROWS, operations
-from fusewright.fusion.expr import Loop
+from fusewright.fusion.expr import Loop, Tensor
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import SHORT_LOOP
 from fusewright.index import Axis
+from fusewright.schedule.cpu.choice import cpu_config
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.matvec import Matvec
+from fusewright.schedule.matvec.config import Matvec
 from fusewright.schedule.pointwise import Pointwise
 from fusewright.schedule.reduction import Reduction, longest_loops
 from fusewright.schedule.selection import Selection
@@ -36,7 +38,18 @@ class Schedule(Protocol):
     def emit(self, nest: Nest, emitter: Emitter) -> None: ...
 
 
-def choose(nest: Nest, chip: Chip) -> Schedule:
+def candidates(nest: Nest, chip: Chip) -> Sequence[Schedule]:
+    """The configs that are worth timing, of which the first is the one that `choose` gives."""
+    chosen = choose(nest, chip)
+    if isinstance(chosen, Matvec):
+        return chosen.variants(chip)
+    return attention_configs(nest, chip) or matmul_configs(nest, chip) or [chosen]
+
+
+def choose(nest: Nest, chip: Chip, kept: frozenset[Tensor] = frozenset()) -> Schedule:
+    """`kept` are constants that other kernels read too, which repacking would store twice."""
+    if own := cpu_config(nest, chip, kept):
+        return own
     if not nest.loops:
         return Pointwise.choose(nest, chip)
     if special := Selection.choose(nest, chip) or Matvec.choose(nest, chip):
@@ -77,6 +90,8 @@ def _along(nest: Nest, main: Loop, chip: Chip) -> Reduction:
     shares = columns == 1 and operations(main.body) > 2 and main.axis.size > SHORT_LOOP
     registers = math.gcd(last, floor_power_of_two(4 // siblings)) if shares else 1
     if chip.lanes == 1:
+        if registers == 1 and vectors >= 8 and width * 4 == chip.arithmetic_bytes:
+            width *= 4  # several registers at a time, so that long chains overlap
         work = registers * max(main.axis.size, columns)
         most = min(max(FEW_ROWS, _SPLIT_WORK // work), rows // registers // (4 * chip.processors))
         repeats = max(n for n in range(1, max(most, 1) + 1) if last // registers % n == 0)

@@ -8,7 +8,7 @@ from fusewright import lang
 from fusewright.fusion import expr as e
 from fusewright.fusion.cost import iterations
 from fusewright.fusion.splitting import periods
-from fusewright.fusion.sums import SHORT_LOOP, factors, product
+from fusewright.fusion.sums import SHORT_LOOP, factors, product, unwidened
 from fusewright.index import Index
 from fusewright.scalar import Op, identity
 from fusewright.schedule.emitter import Emitter, masked
@@ -17,11 +17,19 @@ from fusewright.schedule.team import SOLO, Team
 from fusewright.schedule.vectors import contiguous_bytes, vector_axis, vector_index, vector_width
 
 WRITTEN_OUT = 4  # steps up to which a loop is written out, so that later ones reuse its loads
+_PREFETCH_BYTES = 8192
+_UNCACHED = 4  # times a core's cache, from which a tensor is taken to come from memory
 
 
 def evaluate(emitter: Emitter, value: e.Expr, team: Team = SOLO) -> lang.Value:
     run_loops(emitter, [value], team)
     return emitter.value(value)
+
+
+def evaluate_narrow(emitter: Emitter, value: e.Expr) -> lang.Value:
+    """In the expression's own type, as an operand of a matrix instruction is."""
+    run_loops(emitter, [value])
+    return emitter.narrow(value)
 
 
 def hoist(emitter: Emitter, values: Sequence[e.Expr], team: Team = SOLO) -> None:
@@ -108,7 +116,7 @@ def accumulate(emitter: Emitter, loops: Sequence[e.Reduce], team: Team) -> list[
     counter = emitter.axis("step", max(rounds, 1))
 
     def vector_at(number: Index) -> Index:
-        return number * width + vector_index(width)
+        return number * width + _element_order(emitter, loops, width)
 
     hoist(emitter, [loop.body for loop in loops])
     with emitter.loop(slices):
@@ -120,6 +128,7 @@ def accumulate(emitter: Emitter, loops: Sequence[e.Reduce], team: Team) -> list[
             hoist(emitter, [loop.at(slices.index * inner + position) for loop in loops])
             with emitter.loop(counter, unroll=_unrolling(emitter, loops, width)):
                 step(position)
+                _prefetch(emitter, loops, slices.index * inner + position)
         # Threads past the end repeat an element and drop it, so that no load sits in a branch.
         if left_over:
             number = team.rank % left_over + rounds * team.size
@@ -127,6 +136,28 @@ def accumulate(emitter: Emitter, loops: Sequence[e.Reduce], team: Team) -> list[
         if tail:
             step(vector_index(tail) + vectors * width, emitter.below(team.rank, 1))
     return [total.result() for total in totals]
+
+
+def _element_order(emitter: Emitter, loops: Sequence[e.Reduce], width: int) -> Index:
+    """On a CPU, a register takes the same field of each byte in a run, which spares shuffles."""
+    element, fields = vector_index(width), min(periods(loops[0].axis, e.indices(*loops)), default=1)
+    if emitter.chip.lanes > 1 or width % fields or 4 * width < fields * emitter.chip.vector_bytes:
+        return element
+    return element % (width // fields) * fields + element // (width // fields)
+
+
+def _prefetch(emitter: Emitter, loops: Sequence[e.Reduce], position: Index) -> None:
+    """A core's own prefetcher loses a matrix that is read as several short rows at a time."""
+    chip, axis = emitter.chip, vector_axis(position.free)
+    if chip.lanes > 1 or axis is None:
+        return
+    for loop in loops:
+        for load, step in contiguous_bytes(loop.body, loop.axis).items():
+            is_large = load.tensor.size * load.dtype.bytes > _UNCACHED * chip.cache_bytes
+            if step and is_large and emitter.is_bound(load.free - {loop.axis}):
+                start = load.offset.substitute({loop.axis: position.substitute({axis: 0})})
+                ahead = start + _PREFETCH_BYTES // load.dtype.bytes
+                emitter.frame.array(load.tensor).prefetch(emitter.index(ahead))
 
 
 def natural_width(emitter: Emitter, loops: Sequence[e.Loop]) -> int:
@@ -164,6 +195,8 @@ class _Total:
         self.emitter, self.loop, self.dtype = emitter, loop, loop.dtype.wide
         self.across = vector_axis(loop.free)
         register = max(1, emitter.chip.arithmetic_bytes // self.dtype.bytes)
+        if emitter.chip.lanes == 1 and width > 2 * register:
+            register = width  # one chain of additions would set the pace
         self.width = self.across.size if self.across else min(width, register)
         self.blank = lang.spread(identity(loop.op, self.dtype), self.dtype, self.width)
         self.total = lang.Variable(self.blank)
@@ -186,14 +219,22 @@ class _Total:
         )
         scale = product([placed[part] for part in parts if part in shared], self.dtype)
         rest = [e.substitute(p, {loop.axis: position}) for p in parts if p not in shared]
+        if len(rest) == 1:
+            rest = factors(rest[0], lambda part: part is unwidened(rest[0]))
         return [scale, product(rest[:-1], self.dtype), product(rest[-1:], self.dtype)]
 
     def add(self, terms: Sequence[e.Expr], valid: lang.Value | bool) -> None:
         old, one = self.total.get(), e.const(1, self.dtype)
         scale, *operands = terms if len(terms) > 1 else (one, *terms)
-        values = [self.emitter.value(each) for each in operands if each is not one]
         total: lang.Value | None = old if scale is one else None
-        for pieces in self._pieces(values or [self.emitter.value(one)]):
+        if pairs := self._packed_pairs(operands):
+            cut: list[list[lang.Value]] = []
+            for a, b in pairs:
+                total = lang.dot2(a, b, 0 if total is None else total)
+        else:
+            values = [self.emitter.value(each) for each in operands if each is not one]
+            cut = self._pieces(values or [self.emitter.value(one)])
+        for pieces in cut:
             if total is None:
                 total = pieces[0] * pieces[1] if len(pieces) == 2 else pieces[0]
             elif len(pieces) == 2:
@@ -204,6 +245,16 @@ class _Total:
         if scale is not one:
             total = lang.fma(total, self.emitter.value(scale), old)
         self.total.set(masked(valid, total, old))
+
+    def _packed_pairs(self, operands: Sequence[e.Expr]) -> list[tuple[lang.Value, lang.Value]]:
+        """Two loaded 16-bit factors in pairs, if the chip multiplies and adds those at once."""
+        narrow = [unwidened(each) for each in operands]
+        dtypes = {each.dtype if isinstance(each, e.Load) else None for each in narrow}
+        suits = len(narrow) == 2 and len(dtypes) == 1 and dtypes <= {*self.emitter.chip.packed_dots}
+        if not suits or self.length % 2 or self.across:
+            return []
+        a, b = (lang.spread(self.emitter.narrow(x), x.dtype, self.length) for x in narrow)
+        return [(a[n : n + 2], b[n : n + 2]) for n in range(0, self.length, 2)]
 
     def _pieces(self, values: list[lang.Value]) -> list[list[lang.Value]]:
         """Cuts vectors to the accumulator's width, and pads the last piece to no effect."""

@@ -2,29 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusewright import lang
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest, Slot
+from fusewright.fusion.opaque import OpaqueGroup
 from fusewright.fusion.placement import Fused, Group
 from fusewright.fusion.rewrite import rewrite
 from fusewright.kernel.ir import Kernel
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Frame, Overlap, Own, Packed
 from fusewright.schedule.heuristics import Schedule, choose
-from fusewright.schedule.matvec import Matvec
+from fusewright.schedule.matvec.config import Matvec
+from fusewright.schedule.opaque import opaque_launch
 from fusewright.schedule.plan import Launch, Plan
 from fusewright.target.chip import Chip
 
+Tuner = Callable[[Sequence[Nest]], Mapping[Nest, Schedule]]
 
-def schedule(fused: Fused, chip: Chip) -> Plan:
-    planner = _Planner(chip)
-    steps = [planner.step(group) for group in fused.groups]
-    launches = tuple(map(planner.launch, steps, _overlaps(steps, chip)))
-    return Plan(fused.inputs, fused.outputs, tuple(planner.setup), launches)
+
+def schedule(fused: Fused, chip: Chip, tuner: Tuner | None = None) -> Plan:
+    """`tuner` gives configs for any of the distinct nests; heuristics choose for the rest."""
+    groups = [group for group in fused.groups if isinstance(group, Group)]
+    planner = _Planner(chip, _shared_constants(groups))
+    if tuner:
+        planner.configs.update(tuner(list(dict.fromkeys(g.nest.abstracted()[0] for g in groups))))
+    launches: list[Launch] = []
+    traced = functools.cache(lambda trace: trace(chip))
+    # No launch starts early on the strength of what lies beyond a user's kernel.
+    for _, alike in itertools.groupby(fused.groups, type):
+        run = list(alike)
+        steps = [planner.step(group) for group in run if isinstance(group, Group)]
+        launches += map(planner.launch, steps, _overlaps(steps, chip))
+        opaque = (group for group in run if isinstance(group, OpaqueGroup))
+        launches += (opaque_launch(group, traced(group.routine.trace)) for group in opaque)
+    return Plan(fused.inputs, fused.outputs, tuple(planner.setup), tuple(launches))
+
+
+def repeated(
+    nest: Nest, config: Schedule, chip: Chip, operands: Sequence[Mapping[Slot, Buffer]]
+) -> Plan:
+    """One nest, launched once for each set of operands."""
+    planner, result = (
+        _Planner(chip),
+        Buffer("result", Role.TEMPORARY, nest.value.dtype, (nest.size,)),
+    )
+    group = Group(nest, result, (), "it is being timed")
+    ordered = (
+        tuple(each[slot] for slot in sorted(each, key=lambda s: s.number)) for each in operands
+    )
+    launches = tuple(
+        planner.launch(_Step(group, nest, each, config), Overlap()) for each in ordered
+    )
+    return Plan((), (), tuple(planner.setup), launches)
+
+
+def _shared_constants(groups: Sequence[Group]) -> frozenset[e.Tensor]:
+    """The constants that different loop nests read, such as a tied embedding."""
+    readers: dict[e.Tensor, set[Nest]] = {}
+    for nest, operands in (group.nest.abstracted() for group in groups):
+        for operand in operands:
+            readers.setdefault(operand, set()).add(nest)
+    return frozenset(t for t, nests in readers.items() if t.is_constant and len(nests) > 1)
 
 
 def build(
@@ -34,7 +78,8 @@ def build(
     frame = Frame(chip, Own(Role.OUTPUT, "out", nest.value.dtype, nest.size), overlap)
     extents = [axis.size for axis in nest.axes] or [1]
     longest = max((loop.axis.size for loop in nest.loops), default=None)
-    name = f"{type(config).__name__.lower().removeprefix('tiled')}_{'x'.join(map(str, extents))}"
+    kind = type(config).__name__.lower().removeprefix("tiled").removeprefix("cpu")
+    name = f"{kind}_{'x'.join(map(str, extents))}"
     name += f"_k{longest}" if longest else ""
     resident = getattr(config, "resident_blocks", 1)
     with lang.tracing(
@@ -73,18 +118,20 @@ def _operand(step: _Step, slot: e.Tensor) -> Buffer:
 
 
 class _Planner:
-    def __init__(self, chip: Chip) -> None:
-        self.chip = chip
+    def __init__(self, chip: Chip, shared: frozenset[e.Tensor] = frozenset()) -> None:
+        self.chip, self._shared = chip, shared
         self.setup: list[Launch] = []
-        self._configs: dict[Nest, Schedule] = {}
+        self.configs: dict[Nest, Schedule] = {}
         self._kernels: dict[tuple[Nest, Overlap], tuple[Kernel, tuple[e.Tensor, ...]]] = {}
         self._packed: dict[Nest, Buffer] = {}
 
     def step(self, group: Group) -> _Step:
         nest, operands = group.nest.abstracted()
-        if nest not in self._configs:
-            self._configs[nest] = choose(nest, self.chip)
-        return _Step(group, nest, operands, self._configs[nest])
+        if nest not in self.configs:
+            slots = (each for each in e.tensors(nest.value) if isinstance(each, Slot))
+            kept = frozenset(slot for slot in slots if operands[slot.number] in self._shared)
+            self.configs[nest] = choose(nest, self.chip, kept)
+        return _Step(group, nest, operands, self.configs[nest])
 
     def launch(self, step: _Step, overlap: Overlap) -> Launch:
         key = step.nest, overlap

@@ -98,8 +98,19 @@ class TileShape:
         return along // self.pitch * self.panel + line * self.pitch + along % self.pitch
 
     def offset(self, outer: Index, depth: Index) -> Index:
-        plain, unit = self.plain(outer, depth), SWIZZLE_UNIT // self.dtype.bytes
-        row, within = plain // self.row, plain % self.row
+        return self._swizzled(self.plain(outer, depth))
+
+    def element_at(self, offset: Index) -> tuple[Index, Index]:
+        """The line that an offset holds, and the place along it. Either may be padding."""
+        plain = self._swizzled(offset)
+        return (
+            plain % self.panel // self.pitch,
+            plain // self.panel * self.pitch + plain % self.pitch,
+        )
+
+    def _swizzled(self, offset: Index) -> Index:
+        """It is its own inverse."""
+        row, within, unit = offset // self.row, offset % self.row, SWIZZLE_UNIT // self.dtype.bytes
         return row * self.row + xor(within // unit, row % SWIZZLE_ROWS) * unit + within % unit
 
 

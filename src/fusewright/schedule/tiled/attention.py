@@ -29,6 +29,7 @@ from fusewright.schedule.tiled.engines import (
     transposes,
     warp_atom,
 )
+from fusewright.schedule.tiled.order import by_chiplet
 from fusewright.schedule.tiled.results import Results, staging_bytes
 from fusewright.schedule.tiled.rings import Corner, Ring, Tile, await_commits, commit
 from fusewright.schedule.tiled.softmax import OnlineSoftmax
@@ -44,6 +45,7 @@ class TiledAttention:
     warps: int  # each has one band of rows
     keys: int  # in a step
     stages: int
+    chiplets: int  # among which heads are shared out
     attention: Attention = field(repr=False)
     atom: Atom = field(repr=False)
     chip: Chip = field(repr=False)
@@ -79,7 +81,7 @@ class TiledAttention:
                 Operand(as_operand(value, dtype), outer, along),
                 TileShape(dtype, lines, length),
                 self.chip,
-                transposes=transposes(self.atom),
+                transposes=transposes(self.atom, self.chip),
             )
             for value, outer, along, lines, length in operands
         )
@@ -122,7 +124,7 @@ def _configs(found: Attention, atom: Atom, chip: Chip) -> Iterator[TiledAttentio
     for count in warps:
         for keys in (32,) if is_fma(atom) else (64, 128):
             for stages in (2, 3, 1):
-                config = TiledAttention(count, keys, stages, found, atom, chip)
+                config = TiledAttention(count, keys, stages, chip.chiplets, found, atom, chip)
                 registers = config.columns // 2 + keys * 3 // 4 + 48
                 by_registers = chip.registers // (config.threads * registers)
                 by_memory = (chip.shared_bytes + _RESERVED_BYTES) // (
@@ -152,11 +154,11 @@ class _Kernel:
     def __init__(self, config: TiledAttention, emitter: Emitter) -> None:
         self.config, self.emitter, found = config, emitter, config.attention
         thread = emitter.bind("thread", lang.thread(), config.threads)
-        block = emitter.bind("block", lang.block(), config.blocks())
+        block = by_chiplet(emitter, config.blocks(), config.chiplets)
         tiles, batches = config.blocks() // found.batch.size, found.batch.size
         # Under a causal mask the last rows have the most to do, so they go first.
-        if found.band[1] is None:
-            batch, tile = block // tiles, block % tiles
+        if found.band[1] is None or config.chiplets > 1:
+            batch, tile = block // tiles, tiles - 1 - block % tiles
         else:
             batch, tile = block % batches, tiles - 1 - block // batches
         self.first_row, self.point = tile * config.rows, {found.batch: batch}

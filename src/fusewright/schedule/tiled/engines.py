@@ -6,6 +6,7 @@ variable is a run of the atom's `c` fragments, one for each `atom.n` columns.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,11 +15,13 @@ from fusewright.dtypes import DType
 from fusewright.index import Index
 from fusewright.kernel.atom import GroupAtom, MmaAtom
 from fusewright.kernel.ir import SWIZZLE_UNIT
-from fusewright.kernel.layout import Layout
+from fusewright.kernel.layout import Layout, Nested
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.loops import evaluate
+from fusewright.schedule.loops import evaluate, evaluate_narrow
+from fusewright.schedule.swizzle import flipped
 from fusewright.schedule.tiled.rings import Elements, Tile
 from fusewright.schedule.vectors import vector_index
+from fusewright.target.chip import Chip
 
 Atom = MmaAtom | GroupAtom
 Accumulator = list[lang.Variable]
@@ -35,19 +38,43 @@ def fma_atom(dtype: DType, lanes: int) -> MmaAtom:
     return MmaAtom(_FMA, m, 8, SWIZZLE_UNIT // dtype.bytes, dtype, dtype.wide, none, none, c)
 
 
+@functools.cache
 def warp_atom(atom: Atom) -> MmaAtom:
-    return atom.warp if isinstance(atom, GroupAtom) else atom
+    """One warp's part, as the engines see it: a lane's sums lie along rows.
+
+    An instruction whose sums lie down columns computes the transpose, with its operands exchanged.
+    """
+    if isinstance(atom, GroupAtom):
+        return atom.warp
+    if not is_exchanged(atom):
+        return atom
+    lanes, values = (Layout(mode.shape, _transposed(mode.stride, atom)) for mode in atom.c.modes)
+    c = Layout((lanes.shape, values.shape), (lanes.stride, values.stride))
+    right, left = atom.operands
+    return MmaAtom(
+        atom.name, atom.n, atom.m, atom.k, left, atom.accumulator, atom.b, atom.a, c, right
+    )
+
+
+def is_exchanged(atom: MmaAtom) -> bool:
+    return bool(atom.c(0, 1) < atom.m)
+
+
+def _transposed(stride: Nested, atom: MmaAtom) -> Nested:
+    if isinstance(stride, int):
+        return stride * atom.n if stride < atom.m else stride // atom.m
+    return tuple(_transposed(each, atom) for each in stride)
 
 
 def is_fma(atom: Atom) -> bool:
     return atom.name == _FMA
 
 
-def transposes(atom: Atom) -> bool:
+def transposes(atom: Atom, chip: Chip) -> bool:
     """Whether it can be fed from a tile whose lines run across depth."""
-    return (
-        atom.transposes if isinstance(atom, GroupAtom) else is_fma(atom) or atom.operand.bits == 16
-    )
+    if isinstance(atom, GroupAtom):
+        return atom.transposes
+    return is_fma(atom) or (chip.matrix_loads and atom.operand.bits == 16)
 
 
 def feeds_itself(atom: Atom) -> bool:
@@ -78,6 +105,7 @@ class Engine:
         warps: Sequence[int],
     ) -> None:
         self.emitter, self.atom, self.warps = emitter, warp_atom(atom), warps
+        self.instruction = atom
         lanes = emitter.chip.lanes
         self.warp, self.lane = thread // lanes, thread % lanes
         self.bands, self.columns = rows // warps[0] // self.atom.m, columns // warps[1]
@@ -123,11 +151,13 @@ class Engine:
         layout, extent = ((atom.a, atom.m), (atom.b, atom.n))[side]
         count, run = layout.modes[1].size, _REGISTER_BYTES // dtype.bytes
         if not (isinstance(source, Tile) and self.emitter.chip.matrix_loads):
+            runs = (n for n in (16, 8, 4, 2, 1) if n <= count and n * dtype.bytes <= SWIZZLE_UNIT)
+            run = next(n for n in runs if layout(0, n - 1) == (n - 1) * extent)
             places = [layout(self.lane, vector_index(run) + n) for n in range(0, count, run)]
             parts = (
                 [source(f + at % extent, at // extent + start) for at in places] for f in firsts
             )
-            values = ([evaluate(self.emitter, part).to(dtype) for part in each] for each in parts)
+            values = ([evaluate_narrow(self.emitter, part) for part in each] for each in parts)
             return [lang.join([lang.spread(v, dtype, run) for v in each]) for each in values]
         registers, tiles, found = count // run, source.tiles, []
         for done in range(0, len(firsts), together := _MOST_MATRICES // registers):
@@ -161,9 +191,13 @@ class WarpEngine(Engine):
                 for band in range(self.bands):
                     left = self._left(a, band, start)
                     pairs = zip(rights, sums[band], strict=True)
-                    sums[band] = [lang.mma(atom, left, right, c) for right, c in pairs]
+                    sums[band] = [self._mma(left, right, c) for right, c in pairs]
         for variable, parts in zip(into, sums, strict=True):
             variable.set(lang.join(parts))
+
+    def _mma(self, a: lang.Value, b: lang.Value, c: lang.Value) -> lang.Value:
+        assert isinstance(self.instruction, MmaAtom)
+        return lang.mma(self.instruction, *flipped(is_exchanged(self.instruction), a, b), c)
 
 
 class GroupEngine(Engine):

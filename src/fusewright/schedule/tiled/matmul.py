@@ -68,7 +68,7 @@ class TiledMatmul:
     def stagings(self) -> dict[tuple[int, Operand], Staging]:
         """By side and operand; siblings may share one."""
         product, outers = self.product, (self.shape.rows, self.shape.columns)
-        dtypes, flips = warp_atom(product.atom).operands, transposes(product.atom)
+        dtypes, flips = warp_atom(product.atom).operands, transposes(product.atom, product.chip)
         return {
             (side, operand): stage(
                 operand,
@@ -102,7 +102,7 @@ class TiledMatmul:
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         matmul, shape = self.product.matmul, self.shape
         thread = emitter.bind("thread", lang.thread(), self.threads)
-        block = emitter.bind("block", lang.block(), self.blocks())
+        block = self.order.block(emitter, self.blocks())
         batch, tile, split = unflatten(
             block, (matmul.batch.size, math.prod(self.grid), self.splits)
         )
@@ -163,6 +163,11 @@ class TiledMatmul:
             if not engine.is_asynchronous:
                 refill()
             tiles = {key: ring.receive(step.index) for key, ring in rings.items()}
+            if self.steps > 1:
+                with emitter.when(emitter.below(step.index + 1, self.steps)):
+                    done = emitter.bind("done", emitter.index(step.index), self.steps - 1)
+                    for ring in every:
+                        ring.prefetch(done + 1)
             for total, (left, right) in zip(totals, self.product.operands, strict=True):
                 depth = min(self.depth, self.product.matmul.depth.size)
                 engine.multiply(total, tiles[0, left], tiles[1, right], depth)
@@ -229,3 +234,5 @@ def _fill_pipeline(emitter: Emitter, rings: Sequence[Ring], ahead: int) -> None:
             if ring not in early:
                 ring.request(Index.of(step))
         commit(rings)
+    for ring in rings:
+        ring.prefetch(Index.of(0))

@@ -34,7 +34,11 @@ def matmul_configs(nest: Nest, chip: Chip) -> list[TiledMatmul]:
     best, *others = sorted(configs, key=clocks)
     waves = best.blocks() > chip.processors * best.resident_blocks
     groups = (group for group in (4, 16) if waves and min(group, best.order.group) < best.grid[0])
-    return [best, *(replace(best, order=TileOrder(group)) for group in groups), *others]
+    return [
+        best,
+        *(replace(best, order=replace(best.order, group=group)) for group in groups),
+        *others,
+    ]
 
 
 def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
@@ -94,7 +98,7 @@ def _accumulators(product: Product, shape: Shape) -> int:
 
 def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmul]:
     chip, warp = product.chip, warp_atom(product.atom)
-    base = TiledMatmul(shape, depth, 0, 1, TileOrder(8), product)
+    base = TiledMatmul(shape, depth, 0, 1, TileOrder(8, chip.chiplets), product)
     per_stage = sum(staging.stage_bytes for staging in base.stagings.values())
     registers = _accumulators(product, shape) * warp.accumulator.bytes // 4 + _OTHER_REGISTERS
     registers += 0 if isinstance(product.atom, GroupAtom) else _OTHER_REGISTERS
@@ -110,6 +114,7 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
             fits = resident * base.threads * registers <= chip.registers or resident == 1
             if fits and stages >= min(steps, 3 if resident > 1 else 2) and stages not in seen:
                 seen.add(stages)
+                stages = stages if per_stage else min(steps, 2)  # one in registers
                 config = replace(base, stages=stages, splits=splits, resident_blocks=resident)
                 config.__dict__["stagings"] = base.stagings  # they depend on the shape alone
                 yield config
@@ -139,7 +144,8 @@ def clocks(config: TiledMatmul) -> float:
     together = min(rounds, config.resident_blocks)
     moved = sum(staging.stage_bytes or staging.shape.bytes for staging in stagings)
     latency = 1000 / max(config.stages - 1, 1) / together if config.stages < config.steps else 0
-    transfer = moved / min(64, 48 * chip.processors / busy)
+    # Large tiles ask for the same lines at the same time more often, which the cache rewards.
+    transfer = moved / min(64, (48 if area > _SMALL_TILE else 36) * chip.processors / busy)
     step = max(arithmetic, transfer, latency, (240 + arithmetic / 2) / together) + 40 / together
     epilogue = area * (1 + len(list(e.walk(product.matmul.value))) / 8) / 16
     epilogue *= math.sqrt(max(1, 256 / config.threads / together))

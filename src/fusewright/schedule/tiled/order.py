@@ -9,6 +9,19 @@ from fusewright.index import Index
 from fusewright.schedule.emitter import Emitter
 
 
+def by_chiplet(emitter: Emitter, blocks: int, chiplets: int) -> Index:
+    """This block's number, renumbered so that each chiplet has a run of neighbouring work.
+
+    Blocks are dealt to chiplets in turn, and each chiplet has a cache of its own.
+    """
+    number = lang.block()
+    if 1 < chiplets < blocks:
+        share, spare = divmod(blocks, chiplets)
+        chiplet = number % chiplets
+        number = chiplet * share + lang.minimum(chiplet, spare) + number // chiplets
+    return emitter.bind("block", number, blocks)
+
+
 @dataclass(frozen=True)
 class TileOrder:
     """Sweeps the columns with `group` rows at a time, so that a wave shares operands in cache.
@@ -17,6 +30,10 @@ class TileOrder:
     """
 
     group: int
+    chiplets: int = 1
+
+    def block(self, emitter: Emitter, blocks: int) -> Index:
+        return by_chiplet(emitter, blocks, self.chiplets)
 
     def locate(
         self, emitter: Emitter, number: Index, rows: int, columns: int

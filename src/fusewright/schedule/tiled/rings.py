@@ -12,10 +12,12 @@ from fusewright.index import Axis, Index
 from fusewright.kernel.ir import SWIZZLE_UNIT
 from fusewright.scalar import Op
 from fusewright.schedule.emitter import Emitter, all_of
-from fusewright.schedule.loops import evaluate
+from fusewright.schedule.loops import evaluate, evaluate_narrow
 from fusewright.schedule.swizzle import SharedTiles, flipped
 from fusewright.schedule.tiled.staging import Copy, Leaf, Staging
 from fusewright.schedule.vectors import contiguous_bytes, vector_index
+
+_MOST_HELD = 8  # vectors of the next tile in one thread's registers
 
 Corner = Callable[[Index], tuple[Index, Index]]  # where a step's tile starts: outer, depth
 Elements = Callable[[Index, Index], e.Expr]  # a tile's values, by outer and depth
@@ -53,6 +55,13 @@ class Ring:
             leaf: SharedTiles.declare(f"{name}{number or ''}", leaf.shape, stages)
             for number, leaf in enumerate(staging.leaves)
         }
+        self.turns = -(
+            -staging.shape.outer
+            * staging.shape.depth
+            * staging.shape.dtype.bytes
+            // (SWIZZLE_UNIT * (thread.bounds[1] + 1))
+        )
+        self.held: list[lang.Variable] = []
         self.computed = None
         if results and not staging.is_direct:
             self.computed = SharedTiles.declare(f"{name}_computed", staging.shape, results)
@@ -73,6 +82,19 @@ class Ring:
         for leaf in self.staging.leaves:
             if leaf.copy is Copy.ASYNC:
                 self._copy(leaf, step)
+
+    def prefetch(self, step: Index) -> None:
+        """Where threads do the copying and registers allow, loads the tile for the next `receive`."""
+        operand, shape = self.staging.operand, self.staging.shape
+        runs = contiguous_bytes(operand.value, operand.depth).values()
+        if self.staging.leaves or self.turns > _MOST_HELD or None in runs:
+            return
+        width = SWIZZLE_UNIT // shape.dtype.bytes
+        self.held = self.held or [
+            lang.Variable.unset(shape.dtype, width) for _ in range(self.turns)
+        ]
+        for number, variable in enumerate(self.held):
+            variable.set(evaluate_narrow(self.emitter, self._share(step, number)[-1]))
 
     def receive(self, step: Index) -> Elements:
         """A step's tile, after threads' own copies have been awaited."""
@@ -112,26 +134,23 @@ class Ring:
             yield lang.TileTransfer(self.staged[leaf].array, to, source, corner)
 
     def _copy(self, leaf: Leaf, step: Index) -> None:
-        emitter, shape, tiles = self.emitter, leaf.shape, self.staged[leaf]
-        in_line, threads = shape.length // leaf.width, self.thread.bounds[1] + 1
-        # Threads are dealt whole swizzle rows, even if some idle, so that no two share a bank.
-        dealt = shape.panels * shape.pitch // leaf.width
-        for first in range(0, shape.lines * dealt, threads):
-            number = self.thread + first
-            line, along = number // dealt % shape.lines, number % dealt % in_line * leaf.width
-            point, past = self._at(step, *flipped(shape.transposed, line, along * leaf.sharing))
+        """Threads fill a tile in the order of its memory, so the swizzle is in what they fetch."""
+        emitter, shape, threads = self.emitter, leaf.shape, self.thread.bounds[1] + 1
+        source, count = emitter.frame.array(leaf.load.tensor), shape.size // leaf.width
+        for first in range(0, count, threads):
+            offset = (self.thread + first) % count * leaf.width
+            line, along = shape.element_at(offset)
+            inside = emitter.below(line, shape.lines), emitter.below(along, shape.length)
+            line, along = line % shape.lines, along % shape.length * leaf.sharing
+            point, past = self._at(step, *flipped(shape.transposed, line, along))
             start = evaluate(emitter, e.index_value(leaf.load.offset.substitute(point)))
             guard = evaluate(emitter, e.substitute(leaf.guard, point)) if leaf.guard else True
-            to = emitter.index(
-                tiles.offset(step % self.stages, *flipped(shape.transposed, line, along))
-            )
-            transfer = lang.Transfer(
-                tiles.array, to, emitter.frame.array(leaf.load.tensor), start, leaf.width
-            )
-            with emitter.when(
-                emitter.below(number, shape.lines * dealt), emitter.below(number % dealt, in_line)
-            ):
-                lang.copy_async(transfer, all_of(guard, emitter.below(past, 0)))
+            valid = all_of(*inside, guard, emitter.below(past, 0))
+            to = emitter.index(step % self.stages * shape.size + offset)
+            with emitter.when(emitter.below(self.thread + first, count)):
+                lang.copy_async(
+                    lang.Transfer(self.staged[leaf].array, to, source, start, leaf.width), valid
+                )
 
     def _element(self, step: Index, outer: Index, depth: Index) -> e.Expr:
         """The operand's arithmetic on its staged loads, and zero past the end of depth."""
@@ -143,24 +162,40 @@ class Ring:
         value = e.substitute(rewrite(self.staging.operand.value, replaced=reads), point)
         return e.apply(Op.SELECT, e.negative(past), value, e.const(0, value.dtype))
 
+    def _share(
+        self, step: Index, turn: Index | int
+    ) -> tuple[lang.Value | bool, Index, Index, e.Expr]:
+        """This thread's nth vector of a computed tile: whether it has one, where, and its value.
+
+        Neighbouring threads take neighbouring inputs.
+        """
+        shape, number = self.staging.shape, self.thread + turn * (self.thread.bounds[1] + 1)
+        width = SWIZZLE_UNIT // shape.dtype.bytes
+        in_line = shape.depth // width
+        if self._lies_along_outer():
+            outer, vector = number % shape.outer, number // shape.outer % in_line
+        else:
+            outer, vector = number // in_line % shape.outer, number % in_line
+        depth, exists = (
+            vector * width + vector_index(width),
+            self.emitter.below(number, shape.outer * in_line),
+        )
+        return exists, outer, depth, self._element(step, outer, depth)
+
     def _fill(self, tile: Tile, step: Index) -> None:
-        """The block computes a tile, with neighbouring threads on neighbouring inputs."""
-        emitter, shape = self.emitter, tile.tiles.shape
-        width, threads = SWIZZLE_UNIT // shape.dtype.bytes, self.thread.bounds[1] + 1
-        in_line, across = shape.depth // width, self._lies_along_outer()
-        turn = emitter.axis("turn", -(-shape.outer * in_line // threads))
-        number = turn.index * threads + self.thread
-        with (
-            emitter.loop(turn, unroll=2),
-            emitter.when(emitter.below(number, shape.outer * in_line)),
-        ):
-            if across:
-                outer, vector = number % shape.outer, number // shape.outer % in_line
-            else:
-                outer, vector = number // in_line % shape.outer, number % in_line
-            depth = vector * width + vector_index(width)
-            value = evaluate(emitter, self._element(step, outer, depth)).to(shape.dtype)
-            emitter.write(tile.tiles.array, tile.tiles.offset(tile.slot, outer, depth), value)
+        emitter, turn = self.emitter, self.emitter.axis("turn", self.turns)
+
+        def write(number: Index | int, held: lang.Variable | None = None) -> None:
+            exists, outer, depth, element = self._share(step, number)
+            with emitter.when(exists):
+                value = held.get() if held else evaluate_narrow(emitter, element)
+                emitter.write(tile.tiles.array, tile.tiles.offset(tile.slot, outer, depth), value)
+
+        for number, variable in enumerate(self.held):
+            write(number, variable)
+        if not self.held:
+            with emitter.loop(turn, unroll=2):
+                write(turn.index)
 
     def _lies_along_outer(self) -> bool:
         operand = self.staging.operand

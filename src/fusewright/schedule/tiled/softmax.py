@@ -28,7 +28,9 @@ class OnlineSoftmax:
         self.engine, self.attention, self.point = engine, attention, point
         self.first_row = first_row + engine.first_row(0)
         self.rows = list(dict.fromkeys(engine.place(n)[0] for n in range(engine.values)))
-        self.lanes_in_row = engine.atom.c.modes[0].modes[0].size
+        atom, lanes = engine.atom, engine.emitter.chip.lanes
+        distances = (1 << n for n in range(lanes.bit_length() - 1))
+        self.partners = [each for each in distances if atom.c(each, 0) % atom.m == 0]  # in a row
         self.peaks = lang.Variable(lang.spread(-math.inf, DType.F32, len(self.rows)))
         self.totals = lang.Variable(lang.spread(0, DType.F32, len(self.rows)))
 
@@ -93,8 +95,12 @@ class OnlineSoftmax:
         return lang.join([lang.fold(op, values[picks]) for picks in rows])
 
     def _across_lanes(self, op: Op, by_row: lang.Value) -> lang.Value:
-        parts = (by_row[n] for n in range(by_row.width))
-        return lang.join([lang.lane_reduce(op, part, self.lanes_in_row) for part in parts])
+        for distance in self.partners:
+            others = [
+                lang.lane_read(by_row[n], lang.lane() ^ distance) for n in range(by_row.width)
+            ]
+            by_row = lang.compute(op, by_row, lang.join(others))
+        return by_row
 
 
 def _wrapped(score: e.Expr, point: Mapping[Axis, Index], ragged: Sequence[Axis]) -> e.Expr:

@@ -26,7 +26,7 @@ from fusewright.schedule.swizzle import TileShape, flipped
 from fusewright.schedule.vectors import pattern
 from fusewright.target.chip import Chip
 
-_MOST_SHARING, _LEAST_COPY, _LONGEST_BOX = 8, 4, 256
+_MOST_SHARING, _LONGEST_BOX = 8, 256
 _MOST_GROWTH = 1.5
 
 
@@ -177,7 +177,10 @@ def _leaf(
 ) -> Leaf:
     if not (chip.bulk_copy if copy is Copy.BULK else chip.async_copy):
         raise _Unfit(f"{chip.name} has no such copies")
-    widths = [n // load.dtype.bytes for n in (16, 8, _LEAST_COPY) if n >= load.dtype.bytes]
+    sizes = sorted(chip.async_copy_bytes, reverse=True)
+    if copy is None and sizes[0] < chip.vector_bytes:
+        raise _Unfit("a thread's own loads are wider than its copies")
+    widths = [size // load.dtype.bytes for size in sizes if size >= load.dtype.bytes]
     for width, transposed in ((w, t) for w in widths for t in (False, True)[: 1 + transposes]):
         along, length = (operand.outer, tile.outer) if transposed else (operand.depth, tile.depth)
         sharings = (n for n in (1, 2, 4, 8) if n <= most_sharing and length % (n * width) == 0)
@@ -194,7 +197,7 @@ def _leaf(
                 if copy:
                     raise
         return Leaf(load, shape, sharing, width, guard, box)
-    raise _Unfit(f"it has no aligned runs of {_LEAST_COPY} bytes along an axis that suits")
+    raise _Unfit(f"it has no aligned runs of {sizes[-1]} bytes along an axis that suits")
 
 
 def _is_run(

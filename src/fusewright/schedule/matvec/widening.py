@@ -6,7 +6,7 @@ import numpy as np
 
 from fusewright import lang
 from fusewright.dtypes import DType
-from fusewright.schedule.packing import field_order
+from fusewright.schedule.matvec.packing import field_order
 
 
 def widen(words: lang.Value, bits: int, offset: lang.Value, dtype: DType) -> lang.Value:

@@ -21,7 +21,7 @@ from fusewright.fusion.sums import product
 from fusewright.index import Axis, Index
 from fusewright.scalar import Op
 from fusewright.schedule.frame import Packed
-from fusewright.schedule.tiling import GROUP, TILE_ROWS, Tiling
+from fusewright.schedule.matvec.tiling import GROUP, TILE_ROWS, Tiling
 
 ACCESS_BYTES = 16  # of a lane's load, and the unit of a bulk copy
 _LONGEST_GROUP = 128
@@ -97,12 +97,12 @@ class _Form:
 
 def pack(contraction: Contraction, tiling: Tiling) -> Packing | None:
     """None if the matrices would grow, as they would where they had to be dequantised."""
-    column, operand = contraction.column, tiling.atom.operand
+    column, operand = contraction.column, tiling.operand
     found = [_form(term, column, operand) for term in contraction.terms]
     forms = [form for form in found if form]
     if len(forms) < len(found):
         return None
-    per_product = tiling.steps * tiling.matrix_values
+    per_product = tiling.matrix_values
     products = max(-(-8 * ACCESS_BYTES // (form.bits * per_product)) for form in forms)
     grouped = any(form.zero or form.scales for form in forms)
     chunk = max(products * tiling.stacked * GROUP, _LONGEST_GROUP if grouped else 0)
@@ -174,7 +174,7 @@ class _Packer:
 
     def _codes(self, form: _Form) -> Stream:
         lanes, per_load = self.tiling.lanes, 8 * ACCESS_BYTES // form.bits
-        dense = form.bits == self.tiling.atom.operand.bits
+        dense = form.bits == self.tiling.operand.bits
         order = [0] if dense else field_order(form.bits)
         load = Axis.of("load", self.chunk_columns * TILE_ROWS // lanes // per_load)
         lane, word = Axis.of("lane", lanes), Axis.of("word", per_load // len(order))

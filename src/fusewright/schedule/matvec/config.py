@@ -1,4 +1,4 @@
-"""The matvec schedule's config: constant matrices times a few vectors, on matrix instructions."""
+"""The matvec schedule's config: constant matrices times a few 16-bit vectors."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import SHORT_LOOP
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.matvec_kernel import MatvecKernel, Shares
-from fusewright.schedule.packing import Packing, pack
-from fusewright.schedule.tiling import GROUP, TILE_ROWS, Tiling
+from fusewright.schedule.matvec.kernel import MatvecKernel, Shares
+from fusewright.schedule.matvec.packing import Packing, pack
+from fusewright.schedule.matvec.tiling import GROUP, TILE_ROWS, Tiling, tiling_for
 from fusewright.schedule.vectors import floor_power_of_two
 from fusewright.target.chip import Chip
 
 _LONGEST_LONE_BLOCK = 1 << 18  # bytes; past this, a few blocks are better split
 _PIECE_BYTES, _BLOCK_BYTES = 8 << 10, 56 << 10
-_HELD_COLUMNS = 1536  # of the vectors, which a warp keeps in registers while weights arrive
-_MOST_WARPS = 12
+_HELD_REGISTERS = 24  # of the vectors, which a lane keeps while weights arrive
+_MOST_WARPS, _MOST_OUTPUTS = 12, 4
 
 
 @dataclass(frozen=True)
@@ -33,28 +33,29 @@ class Matvec:
 
     @staticmethod
     def choose(nest: Nest, chip: Chip) -> Matvec | None:
-        contraction = find_contraction(nest) if chip.atoms else None
+        contraction = find_contraction(nest) if chip.lanes > 1 else None
         if contraction is None or not _suits(nest, contraction):
             return None
         dtypes = {term.vector.dtype for term in contraction.terms}
-        atoms = (atom for atom in chip.atoms if atom.operand.bits == 16)
-        atom = next((a for a in atoms if dtypes == {a.operand} and Tiling(a).works), None)
-        packing = pack(contraction, Tiling(atom)) if atom else None
-        if atom is None or packing is None:
+        tiling = tiling_for(dtypes.pop(), chip) if len(dtypes) == 1 else None
+        packing = pack(contraction, tiling) if tiling else None
+        if tiling is None or packing is None:
             return None
         tile_bytes = packing.chunk_bytes * packing.chunks * contraction.slice.size
         all_tiles = packing.tiles * size_of(contraction.batch)
         if tile_bytes > _LONGEST_LONE_BLOCK and all_tiles < chip.processors // 2:
             return None
-        shares = next(iter(_shares(contraction, packing, chip)), None)
-        if shares is None:
+        first = next(iter(_shares(contraction, tiling, packing, chip)), None)
+        if first is None:
             return None
-        return Matvec(shares, _resident(shares, packing, chip), contraction, Tiling(atom), packing)
+        return Matvec(first, _resident(first, tiling, packing, chip), contraction, tiling, packing)
 
     def variants(self, chip: Chip) -> list[Matvec]:
         return [
-            replace(self, shares=shares, resident_blocks=_resident(shares, self.packing, chip))
-            for shares in _shares(self.contraction, self.packing, chip)
+            replace(
+                self, shares=each, resident_blocks=_resident(each, self.tiling, self.packing, chip)
+            )
+            for each in _shares(self.contraction, self.tiling, self.packing, chip)
         ]
 
     @property
@@ -86,9 +87,9 @@ def _suits(nest: Nest, contraction: Contraction) -> bool:
     )
 
 
-def _shares(contraction: Contraction, packing: Packing, chip: Chip) -> list[Shares]:
+def _shares(contraction: Contraction, tiling: Tiling, packing: Packing, chip: Chip) -> list[Shares]:
     """The likeliest first."""
-    outputs = chip.lanes // TILE_ROWS
+    outputs = min(_MOST_OUTPUTS, chip.lanes // TILE_ROWS)
     vectors = min(outputs, floor_power_of_two(2 * size_of(contraction.vectors) - 1))
     tile_bytes = packing.chunk_bytes * packing.chunks * contraction.slice.size
     all_tiles = packing.tiles * size_of(contraction.batch)
@@ -102,29 +103,42 @@ def _shares(contraction: Contraction, packing: Packing, chip: Chip) -> list[Shar
     chunk_bytes = tiles * packing.chunk_bytes
     if chunk_bytes > _BLOCK_BYTES // 2:
         return []
-    held = vectors * len({term.vector for term in contraction.terms}) * packing.chunk
-    longest = max(1, min(_HELD_COLUMNS // held, _PIECE_BYTES // chunk_bytes, packing.chunks))
+    held = (
+        vectors
+        * len({term.vector for term in contraction.terms})
+        * _vector_registers(tiling, packing.chunk)
+    )
+    longest = max(1, min(_HELD_REGISTERS // held, _PIECE_BYTES // chunk_bytes, packing.chunks))
 
     def shares(warps: int, chunks: int) -> Shares:
         pieces = contraction.slice.size * -(-packing.chunks // chunks)
         stages = min(-(-pieces // warps), _BLOCK_BYTES // (warps * chunks * chunk_bytes))
-        return Shares(tiles, vectors, warps, chunks, stages)
+        return Shares(tiles, vectors, warps, chunks, stages if chip.bulk_copy else 1)
 
     def cost(each: Shares) -> float:
         """Roughly a block's time: its chunks, repeated ones too, and each piece's overhead."""
         steps = each.steps(contraction, packing)
         latency = steps * (each.chunks + 1) * (4 if all_tiles < chip.processors else 1)
-        stalls = 1.5 if each.stages == 1 < steps else 1
+        stalls = 1.5 if chip.bulk_copy and each.stages == 1 < steps else 1
         return stalls * (steps * each.warps * (each.chunks + 1) + latency)
 
     options = (shares(w, c) for w in range(1, _MOST_WARPS + 1) for c in range(1, longest + 1))
     return sorted((each for each in options if each.stages), key=cost)
 
 
-def _resident(shares: Shares, packing: Packing, chip: Chip) -> int:
+def _vector_registers(tiling: Tiling, columns: int) -> int:
+    return columns * tiling.vector_values // (2 * tiling.unit * GROUP)
+
+
+def _resident(shares: Shares, tiling: Tiling, packing: Packing, chip: Chip) -> int:
     """As many blocks as shared memory holds, as long as their registers fit too."""
     staged = shares.warps * shares.stages * shares.chunks * shares.tiles * packing.chunk_bytes
     # A spill costs more than a block that waits, so this errs on the high side.
-    registers = 40 + shares.vectors * (8 + shares.chunks * packing.chunk // chip.lanes)
+    registers = 40 + shares.vectors * (
+        8 + 2 * _vector_registers(tiling, shares.chunks * packing.chunk)
+    )
     by_registers = chip.registers // (registers * shares.warps * chip.lanes)
-    return max(1, min(chip.shared_bytes // (staged + 2048), by_registers, 8))
+    # Loads straight from global memory need the registers that stages would have saved.
+    return (
+        max(1, min(chip.shared_bytes // (staged + 2048), by_registers, 8)) if chip.bulk_copy else 1
+    )

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from fusewright import lang
 from fusewright.index import Index
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.packing import Stream
+from fusewright.schedule.matvec.packing import Stream
 
 Part = tuple[Stream, int]  # a stream, and one of the block's tiles
 Starts = Mapping[Part, Index]  # where a piece of each part begins in its packed constant
@@ -27,6 +27,13 @@ class DirectFeed:
         self.starts = starts
 
     def read(self, part: Part, offset: Index, count: int = 1) -> lang.Value:
+        key = self, part, self.starts[part] + offset, count
+        if key not in self.emitter.known:
+            self.emitter.known[key] = self._load(part, offset, count)
+        value: lang.Value = self.emitter.known[key]
+        return value
+
+    def _load(self, part: Part, offset: Index, count: int) -> lang.Value:
         array = self.emitter.frame.array(part[0].packed)
         cache = lang.Cache.STREAM if count > 1 else lang.Cache.DEFAULT
         return self.emitter.load(array, self.starts[part] + offset, count, cache=cache)
@@ -69,10 +76,10 @@ class BulkFeed(DirectFeed):
             self.signals.copy(emitter.index(slot), transfers, lang.Cache.STREAM)
 
     def receive(self, step: Index, starts: Starts) -> None:
-        self.slot = self._slot(step)
+        self.starts, self.slot = starts, self._slot(step)
         self.signals.wait(self.emitter.index(self.slot), self.emitter.index(step // self.stages))
 
-    def read(self, part: Part, offset: Index, count: int = 1) -> lang.Value:
+    def _load(self, part: Part, offset: Index, count: int) -> lang.Value:
         return self.emitter.load(self.rings[part], self.slot * self._count(part) + offset, count)
 
     def _slot(self, step: Index) -> Index:

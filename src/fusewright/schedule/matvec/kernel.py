@@ -14,23 +14,20 @@ from dataclasses import dataclass
 from fusewright import lang
 from fusewright.dtypes import DType
 from fusewright.fusion import expr as e
-from fusewright.fusion.buffer import Role
 from fusewright.fusion.contraction import Contraction
 from fusewright.fusion.nest import Nest
-from fusewright.fusion.rewrite import rewrite
-from fusewright.fusion.splitting import point_at, position_of, size_of
+from fusewright.fusion.splitting import point_at, size_of
 from fusewright.fusion.sums import product
 from fusewright.index import Axis, Index, unflatten
-from fusewright.scalar import Op
 from fusewright.schedule.emitter import Emitter, all_of, masked
-from fusewright.schedule.feed import BulkFeed, DirectFeed, Starts
-from fusewright.schedule.frame import Own
-from fusewright.schedule.loops import evaluate, hoist
-from fusewright.schedule.packing import ACCESS_BYTES, Packing, Table, Weights
+from fusewright.schedule.loops import evaluate_narrow, hoist
+from fusewright.schedule.matvec.epilogue import Epilogue
+from fusewright.schedule.matvec.feed import BulkFeed, DirectFeed, Starts
+from fusewright.schedule.matvec.packing import ACCESS_BYTES, Packing, Table, Weights
+from fusewright.schedule.matvec.tiling import GROUP, TILE_ROWS, Tiling
+from fusewright.schedule.matvec.widening import widen
 from fusewright.schedule.team import Team
-from fusewright.schedule.tiling import GROUP, TILE_ROWS, Tiling
 from fusewright.schedule.vectors import vector_index
-from fusewright.schedule.widening import widen
 
 
 @dataclass(frozen=True)
@@ -107,7 +104,7 @@ class MatvecKernel:
         for stage, piece in enumerate(pieces):
             self.feed.request(Index.of(stage), piece.starts)
 
-        epilogue = _Epilogue(self)
+        epilogue = Epilogue(self)
         for _ in range(2):  # what can be read before the wait, and then the rest
             uniform = (loop for loop in self.nest.loops if loop.free <= self.batch.keys())
             hoist(emitter, [e.substitute(loop, self.batch) for loop in uniform], self.team)
@@ -166,7 +163,7 @@ class MatvecKernel:
         """This lane's sums over a piece, for each term, tile and vector."""
         emitter, contraction = self.emitter, self.contraction
         groups = self.shares.chunks * self.packing.chunk // GROUP
-        units = range(0, groups, self.tiling.atom.n)
+        units = range(0, groups, self.tiling.unit)
         fragments = {
             (term, vector, unit): self._fragment(term, vector, piece, unit)
             for unit in units
@@ -192,7 +189,7 @@ class MatvecKernel:
             units, enumerate(self.packing.terms), range(self.shares.tiles)
         ):
             vectors = [fragments[term, vector, unit] for vector in range(self.shares.vectors)]
-            dots = self._unit(weights, tile, unit, min(groups - unit, self.tiling.atom.n), vectors)
+            dots = self._unit(weights, tile, unit, min(groups - unit, self.tiling.unit), vectors)
             for number, each in enumerate(self.sums):
                 group = each.group + unit
                 skipped = piece.skipped * (self.packing.chunk // GROUP)
@@ -217,12 +214,12 @@ class MatvecKernel:
         """This lane's share of a vector for a unit, with zeros past its end."""
         tiling, columns = self.tiling, self.contraction.column
         column = piece.first * self.packing.chunk + unit * GROUP + tiling.vector_start(self.lane)
-        column += vector_index(width := tiling.steps * tiling.vector_values)
+        column += vector_index(width := tiling.vector_values)
         point = {self.contraction.slice: piece.slice, columns: column % columns.size}
         value = e.substitute(
             self.contraction.terms[term].vector, self.point(Index.of(0), vector) | point
         )
-        narrow = lang.spread(evaluate(self.emitter, value).to(value.dtype), value.dtype, width)
+        narrow = lang.spread(evaluate_narrow(self.emitter, value), value.dtype, width)
         return masked(
             self.emitter.below(column, columns.size), narrow, lang.spread(0, value.dtype, width)
         )
@@ -231,50 +228,36 @@ class MatvecKernel:
         self, weights: Weights, tile: int, unit: int, groups: int, vectors: list[lang.Value]
     ) -> list[list[lang.Value]]:
         """For each vector, this lane's unscaled sums over one unit."""
-        tiling, share = self.tiling, self.tiling.vector_values
+        stacked = self.tiling.stacked
         dots: list[list[lang.Value]] = [[] for _ in vectors]
-        first, products = unit // tiling.stacked, groups // tiling.stacked
-        matrix = self._matrix(weights, tile, first, products)
-        for number in range(products):
-            for vector, fragment in enumerate(vectors):
-                result: lang.Value = lang.spread(0, DType.F32, tiling.atom.c.modes[1].size)
-                for step in range(tiling.steps):
-                    at = (number * tiling.steps + step) * tiling.matrix_values
-                    a = matrix[at : at + tiling.matrix_values]
-                    result = lang.mma(
-                        tiling.atom, a, fragment[step * share : (step + 1) * share], result
-                    )
-                earlier = (
-                    self.emitter.below(each.group // tiling.stacked, number) for each in self.sums
-                )
-                dots[vector] = [
-                    masked(keep, dots[vector][n], result[each.value])
-                    if number
-                    else result[each.value]
-                    for n, (each, keep) in enumerate(zip(self.sums, earlier, strict=True))
-                ]
+        for number in range(groups // stacked):
+            matrix = self._matrix(weights, tile, unit // stacked + number)
+            for dot, vector in zip(dots, vectors, strict=True):
+                result = self.tiling.multiply(matrix, vector)
+                fresh = [result[each.value] for each in self.sums]
+                earlier = (self.emitter.below(each.group // stacked, number) for each in self.sums)
+                dot[:] = map(masked, earlier, dot or fresh, fresh)
         return dots
 
-    def _matrix(self, weights: Weights, tile: int, first: int, products: int) -> lang.Value:
-        """This lane's weights for some products of the piece, in the atom's operand type."""
-        tiling, operand = self.tiling, self.tiling.atom.operand
-        per_product, per_load = (
-            tiling.steps * tiling.matrix_values,
-            8 * ACCESS_BYTES // weights.bits,
-        )
+    def _matrix(self, weights: Weights, tile: int, product: int) -> lang.Value:
+        """This lane's weights for one product of the piece, in the operand type."""
+        tiling, per_load = self.tiling, 8 * ACCESS_BYTES // weights.bits
         words = ACCESS_BYTES // weights.codes.packed.dtype.bytes
-        loaded = []
-        for start in range(first * per_product, (first + products) * per_product, per_load):
-            at = (self.lane + start // per_load * tiling.lanes) * words
+        start, count = product * tiling.matrix_values, min(per_load, tiling.matrix_values)
+        parts = []
+        for first in range(start, start + tiling.matrix_values, count):
+            at = (self.lane + first // per_load * tiling.lanes) * words
+            word = first % per_load * words // per_load
             codes = self.feed.read((weights.codes, tile), at, words)
-            if weights.bits < operand.bits:
-                offsets = self._offsets(weights, tile, range(start, start + per_load))
-                codes = widen(codes, weights.bits, offsets, operand)
-            loaded.append(codes)
-        return lang.join(loaded)
+            codes = codes[word : word + count * words // per_load]
+            if weights.bits < tiling.operand.bits:
+                offsets = self._offsets(weights, tile, range(first, first + count))
+                codes = widen(codes, weights.bits, offsets, tiling.operand)
+            parts.append(codes)
+        return lang.join(parts)
 
     def _offsets(self, weights: Weights, tile: int, elements: range) -> lang.Value:
-        operand = self.tiling.atom.operand
+        operand = self.tiling.operand
         if weights.zero is None:
             return lang.spread(weights.offset, operand, len(elements))
         located = (self.tiling.matrix_element(self.lane, Index.of(n)) for n in elements)
@@ -291,64 +274,3 @@ class MatvecKernel:
         return self.feed.read(
             (table.stream, tile), group // (table.columns // GROUP) * TILE_ROWS + row
         )
-
-
-class _Epilogue:
-    """The first warp adds up all warps' sums, a few lanes to a result, and finishes each."""
-
-    def __init__(self, kernel: MatvecKernel) -> None:
-        self.kernel, shares = kernel, kernel.shares
-        self.results = shares.tiles * shares.vectors * TILE_ROWS
-        self.team = Team.of(kernel.lane, kernel.tiling.lanes // self.results)
-        tile, self.vector, row = unflatten(
-            self.team.number, (shares.tiles, shares.vectors, TILE_ROWS)
-        )
-        self.row = tile * TILE_ROWS + row
-        # Until this axis is given a value, nothing that needs a sum counts as ready.
-        self.pending = kernel.emitter.axis("summed", 2)
-        self.sums: dict[e.Expr, e.Expr] = {
-            term.reduce: e.load(
-                Own(Role.TEMPORARY, f"sum{n}", term.reduce.dtype, 2), self.pending.index
-            )
-            for n, term in enumerate(kernel.contraction.terms)
-        }
-        self.point = kernel.point(self.row, self.vector)
-        value = rewrite(kernel.nest.value, lambda node: self.sums.get(node, node))
-        self.value = e.substitute(value, self.point)
-
-    def emit(self, totals: dict[tuple[int, ...], list[lang.Value]]) -> None:
-        kernel, team, emitter = self.kernel, self.team, self.kernel.emitter
-        shares, groups = kernel.shares, kernel.tiling.atom.n
-        parts = shares.warps * groups
-        width = math.gcd(parts // team.size, ACCESS_BYTES // DType.F32.bytes)
-        stride = parts + width * team.size  # padded against bank conflicts
-        board = lang.shared("sums", DType.F32, len(self.sums) * self.results * stride)
-        places = (
-            emitter.index((each.row + n * TILE_ROWS) * stride + kernel.warp * groups + each.group)
-            for n in range(len(kernel.outputs))
-            for each in kernel.sums
-        )
-        board.store(
-            lang.join(list(places)), lang.join([v for sums in totals.values() for v in sums])
-        )
-        with emitter.when(emitter.below(kernel.warp, 1)):
-            emitter.known[self.pending] = lang.literal(0, DType.I32)
-            for term, placeholder in enumerate(self.sums.values()):
-                start = (team.number + term * self.results) * stride + team.rank * width
-                pieces = [
-                    emitter.load(board, start + n, width)
-                    for n in range(0, parts, width * team.size)
-                ]
-                total = lang.fold(Op.ADD, lang.join(pieces))
-                emitter.known[placeholder] = lang.lane_reduce(Op.ADD, total, team.size)
-            evaluate(emitter, self.value)
-            with emitter.when(
-                emitter.below(team.rank, 1),
-                emitter.below(
-                    kernel.first_tile * TILE_ROWS + self.row, size_of(kernel.contraction.rows)
-                ),
-                emitter.below(
-                    kernel.first_vector + self.vector, size_of(kernel.contraction.vectors)
-                ),
-            ):
-                emitter.store(position_of(kernel.nest.axes).substitute(self.point), self.value)

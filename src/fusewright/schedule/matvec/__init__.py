@@ -1,0 +1,1 @@
+"""Constant matrices times a few vectors, on a GPU. Internal."""

@@ -1,0 +1,77 @@
+"""The end of a matvec's block: its warps' sums become results."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from fusewright import lang
+from fusewright.dtypes import DType
+from fusewright.fusion import expr as e
+from fusewright.fusion.held import held
+from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.splitting import position_of, size_of
+from fusewright.index import unflatten
+from fusewright.scalar import Op
+from fusewright.schedule.loops import evaluate
+from fusewright.schedule.matvec.packing import ACCESS_BYTES
+from fusewright.schedule.matvec.tiling import TILE_ROWS
+from fusewright.schedule.team import Team
+
+if TYPE_CHECKING:
+    from fusewright.schedule.matvec.kernel import MatvecKernel
+
+
+class Epilogue:
+    """The first warp adds up all warps' sums, a few lanes to a result, and finishes each."""
+
+    def __init__(self, kernel: MatvecKernel) -> None:
+        self.kernel, shares = kernel, kernel.shares
+        self.results = shares.tiles * shares.vectors * TILE_ROWS
+        self.team = Team.of(kernel.lane, kernel.tiling.lanes // self.results)
+        tile, self.vector, row = unflatten(
+            self.team.number, (shares.tiles, shares.vectors, TILE_ROWS)
+        )
+        self.row = tile * TILE_ROWS + row
+        self.sums: dict[e.Expr, e.Expr] = {
+            term.reduce: held(n, term.reduce.dtype, ())
+            for n, term in enumerate(kernel.contraction.terms)
+        }
+        self.point = kernel.point(self.row, self.vector)
+        self.value = e.substitute(rewrite(kernel.nest.value, replaced=self.sums), self.point)
+
+    def emit(self, totals: dict[tuple[int, ...], list[lang.Value]]) -> None:
+        kernel, team, emitter = self.kernel, self.team, self.kernel.emitter
+        shares, groups = kernel.shares, kernel.tiling.unit
+        parts = shares.warps * groups
+        width = math.gcd(parts // team.size, ACCESS_BYTES // DType.F32.bytes)
+        stride = parts + width * team.size  # padded against bank conflicts
+        board = lang.shared("sums", DType.F32, len(self.sums) * self.results * stride)
+        places = (
+            emitter.index((each.row + n * TILE_ROWS) * stride + kernel.warp * groups + each.group)
+            for n in range(len(kernel.outputs))
+            for each in kernel.sums
+        )
+        board.store(
+            lang.join(list(places)), lang.join([v for sums in totals.values() for v in sums])
+        )
+        with emitter.when(emitter.below(kernel.warp, 1)):
+            for term, placeholder in enumerate(self.sums.values()):
+                start = (team.number + term * self.results) * stride + team.rank * width
+                pieces = [
+                    emitter.load(board, start + n, width)
+                    for n in range(0, parts, width * team.size)
+                ]
+                total = lang.fold(Op.ADD, lang.join(pieces))
+                emitter.known[placeholder] = lang.lane_reduce(Op.ADD, total, team.size)
+            evaluate(emitter, self.value)
+            with emitter.when(
+                emitter.below(team.rank, 1),
+                emitter.below(
+                    kernel.first_tile * TILE_ROWS + self.row, size_of(kernel.contraction.rows)
+                ),
+                emitter.below(
+                    kernel.first_vector + self.vector, size_of(kernel.contraction.vectors)
+                ),
+            ):
+                emitter.store(position_of(kernel.nest.axes).substitute(self.point), self.value)
