@@ -76,9 +76,8 @@ def find_boxes(tile: Tensor) -> Boxes | str:
     order = [_axis_along(tile, mode) for mode in (fast, 1 - fast)]
     if None in order or order[0] == order[1] or len(root.modes) > _MOST_DIMENSIONS:
         return "its modes do not step along two of at most five modes of its tensor"
-    axes = [n for n in order if n is not None] + [
-        n for n in range(len(root.modes)) if n not in order
-    ]
+    others = sorted(set(range(len(root.modes))) - set(order), key=lambda n: root.leaves[n][1])
+    axes = [n for n in (*order, *others) if n is not None]
     row, unit = SWIZZLE_ROW // tile.dtype.bytes, SWIZZLE_UNIT // tile.dtype.bytes
     lengths = tuple(root.leaves[n][0] for n in axes)
     strides = (root.leaves[axes[0]][1], *(_stride(*root.leaves[n], unit) for n in axes[1:]))
