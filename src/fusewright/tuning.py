@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
-import os
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
+from fusewright import cache
 from fusewright.errors import InputError
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
@@ -34,7 +31,7 @@ def tune(nests: Sequence[Nest], chip: Chip, device: Device) -> dict[Nest, Schedu
     unknown: dict[Nest, Sequence[Schedule]] = {}
     for nest in nests:
         if len(options := candidates(nest, chip)[:_MOST_TRIED]) > 1:
-            remembered = _recall(_path(nest, chip, device))
+            remembered = (cache.read(_path(nest, chip, device)) or b"").decode(errors="replace")
             if known := next((each for each in options if repr(each) == remembered), None):
                 winners[nest] = known
             else:
@@ -48,7 +45,7 @@ def tune(nests: Sequence[Nest], chip: Chip, device: Device) -> dict[Nest, Schedu
                 progress.advance(bar)
             good_enough = min(times) * (1 + _NOISE)
             winners[nest] = next(c for c, t in zip(options, times, strict=True) if t <= good_enough)
-            _remember(_path(nest, chip, device), repr(winners[nest]))
+            cache.write(_path(nest, chip, device), repr(winners[nest]).encode())
     return winners
 
 
@@ -68,8 +65,8 @@ def timings(nest: Nest, options: Sequence[Schedule], chip: Chip, device: Device)
 
 def _operands(nest: Nest) -> list[Mapping[Slot, Buffer]]:
     """Made-up operands for each launch, with weights of its own."""
-    slots = [tensor for tensor in e.tensors(nest.value) if isinstance(tensor, Slot)]
-    indices = set(e.tensors(*(lookup.value for lookup in e.lookups(nest.value))))
+    slots = [tensor for tensor in e.tensors(*nest.roots) if isinstance(tensor, Slot)]
+    indices = set(e.tensors(*(lookup.value for lookup in e.lookups(*nest.roots))))
     random = np.random.default_rng(0)
 
     def made_up(slot: Slot) -> Buffer:
@@ -89,23 +86,5 @@ def _operands(nest: Nest) -> list[Mapping[Slot, Buffer]]:
 
 
 def _path(nest: Nest, chip: Chip, device: Device) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
-    folder = Path(os.environ.get("FUSEWRIGHT_CACHE") or Path(home, "fusewright"))
-    key = f"{device.name} {chip.name} {chip.processors} {nest.digest} {nest}"
-    return folder / "tuning" / hashlib.sha256(key.encode()).hexdigest()[:32]
-
-
-def _recall(path: Path) -> str | None:
     """A winner is known by its text, so one that no longer exists is simply searched for again."""
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return None
-
-
-def _remember(path: Path, winner: str) -> None:
-    with suppress(OSError):  # a read-only home costs only the next search
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            file.write(winner)
-        os.replace(file.name, path)
+    return cache.path("tuning", f"{device.name} {chip.name} {chip.processors} {nest.digest} {nest}")

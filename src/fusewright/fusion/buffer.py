@@ -12,6 +12,7 @@ from fusewright.dtypes import Array, DType
 class Role(Enum):
     INPUT = "input"  # named as in the model
     OUTPUT = "output"  # named as in the model; one launch writes it, and later ones may read it
+    STATE = "state"  # an input that launches update in place
     CONSTANT = "constant"  # holds `data`
     PACKED = "packed"  # a constant in another layout, written once when the program is loaded
     TEMPORARY = "temporary"  # lives from the launch that writes it to the last that reads it

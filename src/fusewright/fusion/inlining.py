@@ -18,7 +18,7 @@ class Inliner:
     """Keeps what is stored so far, and what every other node is made of given that."""
 
     def __init__(self, graph: g.Graph) -> None:
-        self.order = g.in_order([*graph.inputs, *graph.outputs.values()])
+        self.order = g.in_order([*graph.inputs, *graph.roots])
         self.number = {node: place for place, node in enumerate(self.order)}
         self.users: defaultdict[g.Node, list[g.Node]] = defaultdict(list)
         for node in self.order:

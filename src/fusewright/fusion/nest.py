@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -55,6 +55,23 @@ class Nest(Interned):
     def size(self) -> int:
         return size_of(self.axes)
 
+    @property
+    def capacity(self) -> int:
+        """The size of the buffer that it writes."""
+        return self.size
+
+    @property
+    def flat(self) -> Axis:
+        """The position of a point among all."""
+        return Axis.of("flat", self.size)
+
+    @property
+    def roots(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    def rewritten(self, rule: Callable[[Expr], Expr]) -> Nest:
+        return Nest(self.axes, rewrite(self.value, rule))
+
     @cached_property
     def loops(self) -> tuple[Loop, ...]:
         """The loops that need no other loop's axis, inner ones first."""
@@ -72,7 +89,7 @@ class Nest(Interned):
 
     def abstracted(self) -> tuple[Nest, tuple[Tensor, ...]]:
         """This nest over slots, and the tensor for each slot."""
-        operands = tensors(self.value)
+        operands = tensors(*self.roots)
         slots = {t: Slot(n, t.dtype, t.size, t.is_constant) for n, t in enumerate(operands)}
 
         def anonymous(node: Expr) -> Expr:
@@ -80,7 +97,7 @@ class Nest(Interned):
                 return Load(node.dtype, slots[node.tensor], node.offset)
             return node.over(node.axis, node.body, 0) if isinstance(node, Loop) else node
 
-        return Nest(self.axes, rewrite(self.value, anonymous)), tuple(operands)
+        return self.rewritten(anonymous), tuple(operands)
 
     @cached_property
     def traffic(self) -> int:
@@ -96,6 +113,28 @@ class Nest(Interned):
     def __repr__(self) -> str:
         domain = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
         return f"out[{domain}] = {self.value}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scattered(Nest):
+    """A nest whose values go to `place`, an index over `flat`, in a buffer of `room` elements."""
+
+    place: Expr
+    room: int
+
+    @property
+    def capacity(self) -> int:
+        return self.room
+
+    @property
+    def roots(self) -> tuple[Expr, ...]:
+        return self.value, self.place
+
+    def rewritten(self, rule: Callable[[Expr], Expr]) -> Nest:
+        return Scattered(self.axes, rewrite(self.value, rule), rewrite(self.place, rule), self.room)
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()} at {self.place}"
 
 
 def _distinct(index: Index, known: dict[Index, int]) -> int:

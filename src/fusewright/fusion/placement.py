@@ -6,7 +6,7 @@ Then the latest tensor that avoids the trouble is stored, so that epilogues stay
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from fusewright.dtypes import DType
@@ -18,8 +18,10 @@ from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.matmul import find_matmul, find_sides, long_sums
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.online import softmax_stretch
+from fusewright.fusion.opaque import OpaqueGroup, opaque_group
 from fusewright.fusion.splitting import position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP
+from fusewright.fusion.updates import copy_of, needs_snapshot, scattering, state_buffer, state_of
 from fusewright.graph import nodes as g
 from fusewright.index import Index, flatten
 from fusewright.scalar import Op
@@ -49,7 +51,7 @@ class Group:
 class Fused:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
-    groups: tuple[Group, ...]
+    groups: tuple[Group | OpaqueGroup, ...]
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.groups))
@@ -65,19 +67,29 @@ def fuse(graph: g.Graph, launch_cost: int) -> Fused:
     homes = {
         node: buffer
         for buffer, node in outputs.items()
-        if node.size and not isinstance(node, g.Input | g.Constant)
+        if node.size and not isinstance(node, g.Input | g.Constant) and not state_of(node)
     }
     inliner = placer.inliner
+    states = {node: state_buffer(node) for node in graph.inputs if node.mutable}
+    inputs = tuple(states.get(node) or inliner.stored[node] for node in graph.inputs)
+    groups: list[Group | OpaqueGroup] = []
+    for state, buffer in states.items():
+        inliner.store(state, buffer)
+        if needs_snapshot(state, inliner, placer.outputs):
+            before = Buffer(f"{state.name}.before", Role.TEMPORARY, state.dtype, state.shape)
+            inliner.store(state, before)
+            groups.append(Group(copy_of(buffer, state), before, (), "the state is about to change"))
     for node in inliner.order:
-        if node.size and node not in inliner.stored:
+        if isinstance(node, g.Opaque):
+            placer.store_opaque(node, homes.get(node))
+        elif isinstance(node, g.Update):
+            root = state_of(node)
+            placer.store(node, "it is updated in place", states[root] if root else homes.get(node))
+        elif node.size and node not in inliner.stored:
             placer.visit(node)
             if node in homes:
                 placer.store(node, "it is an output", homes[node])
-    groups = [
-        Group(placer.nest(node), inliner.stored[node], placer.origins(node), placer.reasons[node])
-        for node in inliner.order
-        if node in placer.reasons
-    ]
+    groups += [group for node in inliner.order for group in placer.groups(node)]
     groups += [
         Group(Nest.over(node.axes, inliner.use(node)), buffer, (), "it is an output")
         for buffer, node in outputs.items()
@@ -87,17 +99,23 @@ def fuse(graph: g.Graph, launch_cost: int) -> Fused:
         Group(nest, Buffer(f"checked{n}", Role.TEMPORARY, DType.I64, (nest.size,)), (at,), _CHECKS)
         for n, (nest, at) in enumerate(inliner.idle_lookups().items())
     ]
-    inputs = tuple(inliner.stored[node] for node in graph.inputs)
-    needed = _needed(groups + checks, {*outputs, *(group.buffer for group in checks)})
+    wanted: set[e.Tensor] = {*outputs, *states.values(), *(group.buffer for group in checks)}
+    needed = _needed([*groups, *checks], wanted)
     return Fused(inputs, tuple(outputs), needed)
 
 
-def _needed(groups: list[Group], read: set[e.Tensor]) -> tuple[Group, ...]:
-    kept = []
+def _needed(
+    groups: list[Group | OpaqueGroup], read: set[e.Tensor]
+) -> tuple[Group | OpaqueGroup, ...]:
+    kept: list[Group | OpaqueGroup] = []
     for group in reversed(groups):
-        if group.buffer in read:
+        if isinstance(group, OpaqueGroup):
+            if not read.isdisjoint(group.results):
+                kept.append(group)
+                read.update(group.inputs)
+        elif group.buffer in read:
             kept.append(group)
-            read.update(e.tensors(group.nest.value))
+            read.update(e.tensors(*group.nest.roots))
     return tuple(reversed(kept))
 
 
@@ -119,6 +137,7 @@ class _Placer:
     def __init__(self, inliner: Inliner, launch_cost: int, outputs: set[g.Node]) -> None:
         self.inliner, self.launch_cost, self.outputs = inliner, launch_cost, outputs
         self.reasons: dict[g.Node, str] = {}
+        self._results: dict[g.Routine, list[g.Opaque]] = {}
         self._postponed: set[g.Node] = set()  # until the sum that may make them attention
         self._stretches: dict[g.Node, set[g.Node]] = {}  # by that sum
         self._attentions: set[int] = set()  # the origins of the sums that did
@@ -129,6 +148,26 @@ class _Placer:
     def origins(self, node: g.Node) -> tuple[str, ...]:
         computed = (each for each in reversed(self.inliner.cone(node)) if each.operands)
         return tuple(dict.fromkeys(each.origin for each in computed if each.origin))
+
+    def groups(self, node: g.Node) -> Iterator[Group | OpaqueGroup]:
+        """The launches that store a node. A routine's goes with its first result."""
+        inliner, stored = self.inliner, self.inliner.stored
+        if isinstance(node, g.Opaque) and node is (results := self._results[node.routine])[0]:
+            yield opaque_group(results, list(map(_unreshaped, node.arguments)), stored)
+        elif node in self.reasons:
+            if isinstance(node, g.Update) and not state_of(node):
+                copy = Nest.over(node.axes, inliner.use(node.target))
+                yield Group(copy, stored[node], (node.origin,), "an update starts from a copy")
+            nest = scattering(node, inliner) if isinstance(node, g.Update) else self.nest(node)
+            yield Group(nest, stored[node], self.origins(node), self.reasons[node])
+
+    def store_opaque(self, node: g.Opaque, home: Buffer | None) -> None:
+        for operand in map(_unreshaped, node.arguments):
+            if operand not in self.inliner.stored and not isinstance(operand, g.Constant):
+                self.store(operand, f"{node.routine.name} reads it")
+        name = f"t{self.inliner.number[node]}"
+        self.inliner.store(node, home or Buffer(name, Role.TEMPORARY, node.dtype, node.shape))
+        self._results.setdefault(node.routine, []).append(node)
 
     def visit(self, node: g.Node) -> None:
         """Stores whatever it takes for `node` to make a good kernel, unless that can wait."""

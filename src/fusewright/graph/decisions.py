@@ -14,7 +14,7 @@ from fusewright.scalar import Op
 
 
 def widen_decisions(graph: g.Graph) -> g.Graph:
-    order = g.in_order(graph.outputs.values())
+    order = g.in_order(graph.roots)
     decisive = _decisive(order, set(graph.outputs.values()))
     if not decisive:
         return graph
@@ -37,7 +37,7 @@ def widen_decisions(graph: g.Graph) -> g.Graph:
         else:
             operands = [same[each] for each in node.operands]
             same[node] = node if operands == [*node.operands] else g.with_operands(node, operands)
-    return g.Graph(graph.inputs, {name: same[node] for name, node in graph.outputs.items()})
+    return graph.rebuilt(same)
 
 
 def _decisive(order: list[g.Node], outputs: set[g.Node]) -> set[g.Node]:

@@ -1,15 +1,20 @@
-"""The graph: seven tensor primitives. Every operator of a frontend expands to these."""
+"""The graph: a few tensor primitives. Every operator of a frontend expands to these."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from fusewright.dtypes import Array, DType
 from fusewright.index import Axis, Index
 from fusewright.scalar import Op
+
+if TYPE_CHECKING:
+    from fusewright.kernel.arguments import Traced
+    from fusewright.target.chip import Chip
 
 Shape = tuple[int, ...]
 
@@ -49,6 +54,7 @@ class Node:
 @dataclass(frozen=True, eq=False, repr=False)
 class Input(Node):
     name: str
+    mutable: bool = False  # an `Update` writes into the caller's buffer
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -119,12 +125,52 @@ class TopK(Node):
         return (self.source,)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Update(Node):
+    """`target`, with each of `values` written where it lies, but along `axis` at its `places`.
+
+    No two go to the same element.
+    """
+
+    target: Node
+    values: Node
+    axis: int
+    places: Node
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return self.target, self.values, self.places
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """One launch of a user's own kernel."""
+
+    name: str
+    results: tuple[tuple[DType, Shape], ...]
+    places: tuple[int, ...]  # of the kernel's tensors, among the arguments and then the results
+    trace: Callable[[Chip], Traced]  # equal ones give the same kernel
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Opaque(Node):
+    """The result at `place` of a routine, whose arguments and results are all stored whole."""
+
+    routine: Routine
+    arguments: tuple[Node, ...]
+    place: int
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return self.arguments
+
+
 def with_operands(node: Node, operands: Sequence[Node]) -> Node:
     """The same operation on other operands, or the node itself if they are its own."""
     if tuple(operands) == node.operands:
         return node
     match node:
-        case Map():
+        case Map() | Opaque():
             return replace(node, arguments=tuple(operands))
         case Read():
             others = iter(operands[1:])
@@ -134,6 +180,8 @@ def with_operands(node: Node, operands: Sequence[Node]) -> Node:
             return replace(node, source=operands[0], coordinates=at)
         case Reduce() | TopK():
             return replace(node, source=operands[0])
+        case Update():
+            return replace(node, target=operands[0], values=operands[1], places=operands[2])
     raise TypeError(node)
 
 
@@ -157,9 +205,19 @@ def in_order(roots: Iterable[Node]) -> list[Node]:
 class Graph:
     inputs: tuple[Input, ...]
     outputs: Mapping[str, Node]
+    effects: tuple[Node, ...] = ()  # updates that happen although no output may read them
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.outputs.values(), *self.effects]
+
+    def rebuilt(self, made: Mapping[Node, Node]) -> Graph:
+        """The graph with each root replaced."""
+        outputs = {name: made[node] for name, node in self.outputs.items()}
+        return Graph(self.inputs, outputs, tuple(made[node] for node in self.effects))
 
     def __str__(self) -> str:
-        nodes = in_order([*self.inputs, *self.outputs.values()])
+        nodes = in_order([*self.inputs, *self.roots])
         names = {node: f"%{place}" for place, node in enumerate(nodes)}
         lines = [
             f"{names[node]}: {node.dtype}{list(node.extents)} = {_describe(node, names)}"
@@ -182,6 +240,12 @@ def _describe(node: Node, names: Mapping[Node, str]) -> str:
             return f"{names[node.source]}[{', '.join(parts)}]"
         case Map():
             return f"{node.op.value}({', '.join(names[each] for each in node.arguments)})"
+        case Update():
+            target, values, places = (names[each] for each in node.operands)
+            return f"{target} with {values} along {node.axis} at {places}"
+        case Opaque():
+            arguments = ", ".join(names[each] for each in node.arguments)
+            return f"{node.routine.name}({arguments})[{node.place}]"
         case Reduce():
             return f"reduce {node.op.value}({names[node.source]})"
         case TopK():

@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from fusewright import scalar
 from fusewright.dtypes import Array, DType
-from fusewright.errors import InputError
+from fusewright.errors import InputError, UnsupportedError
 from fusewright.graph.nodes import (
     Constant,
     Graph,
@@ -23,10 +23,12 @@ from fusewright.graph.nodes import (
     Iota,
     Map,
     Node,
+    Opaque,
     Read,
     Reduce,
     Shape,
     TopK,
+    Update,
     in_order,
 )
 from fusewright.index import Atom, Axis, Index
@@ -73,7 +75,8 @@ def _parts(node: Node) -> tuple[Node, ...]:
 
 def _plan(roots: Sequence[Node]) -> dict[Node, set[Node]]:
     """The nodes to store, in order, each with the stored nodes that it reads."""
-    order, wanted = in_order(roots), set(roots)
+    order = in_order(roots)
+    wanted = {*roots, *(x for node in order if isinstance(node, Update) for x in node.operands)}
     needed = set(wanted)
     for node in reversed(order):
         if node in needed:
@@ -171,6 +174,15 @@ class _Evaluator:
                 return node.value
             case Read() if node.size and node.source in self.values and _is_affine(node):
                 return _strided_view(node, self.values[node.source])
+            case Update():
+                result = np.array(self.values[node.target], self.working_type(node).numpy)
+                places, values = self.values[node.places], self.values[node.values]
+                np.put_along_axis(result, places, values, node.axis)
+                return result
+            case Opaque():
+                raise UnsupportedError(
+                    f"what {node.routine.name} gives is known only by running it"
+                )
             case Reduce() | TopK():
                 return self.along_rows(node)
         if node.size <= BLOCK:

@@ -123,7 +123,9 @@ class Emitter:
 
     def store(self, offset: Index, expr: e.Expr) -> None:
         """Writes part of the kernel's result."""
-        self.write(self.frame.array(self.frame.output), offset, self.value(expr))
+        place = e.as_index(self.frame.place(offset))
+        assert place is not None
+        self.write(self.frame.array(self.frame.output), place, self.value(expr))
 
     def read(self, array: lang.Array, offset: Index) -> lang.Value:
         """An element, or one for each place on the offset's vector axis."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fusewright import lang
 from fusewright.dtypes import DType
 from fusewright.fusion.buffer import Role
-from fusewright.fusion.expr import Tensor
+from fusewright.fusion.expr import Expr, Tensor, index_value
 from fusewright.fusion.held import Held
 from fusewright.fusion.nest import Nest
 from fusewright.graph.nodes import Shape
+from fusewright.index import Index
 from fusewright.interning import Interned
 from fusewright.kernel.ir import TileSource
 from fusewright.lang import Access, Cache
@@ -67,6 +69,7 @@ class Frame:
     output: Own
     overlap: Overlap
     arguments: list[Tensor] = field(default_factory=list)  # one for each parameter
+    place: Callable[[Index], Expr] = index_value  # where the result at a position is stored
     waited: bool = False
     _arrays: dict[Tensor, lang.Array] = field(default_factory=dict)
     _sources: dict[tuple[Tensor, Shape, Shape, Shape], TileSource] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fusewright import lang
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.fusion.nest import Nest, Slot
+from fusewright.fusion.nest import Nest, Scattered, Slot
 from fusewright.fusion.opaque import OpaqueGroup
 from fusewright.fusion.placement import Fused, Group
 from fusewright.fusion.rewrite import rewrite
@@ -50,7 +50,7 @@ def repeated(
     """One nest, launched once for each set of operands."""
     planner, result = (
         _Planner(chip),
-        Buffer("result", Role.TEMPORARY, nest.value.dtype, (nest.size,)),
+        Buffer("result", Role.TEMPORARY, nest.value.dtype, (nest.capacity,)),
     )
     group = Group(nest, result, (), "it is being timed")
     ordered = (
@@ -75,7 +75,9 @@ def build(
     nest: Nest, config: Schedule, chip: Chip, overlap: Overlap
 ) -> tuple[Kernel, tuple[e.Tensor, ...]]:
     """A nest's kernel, and the tensor that each of its parameters stands for."""
-    frame = Frame(chip, Own(Role.OUTPUT, "out", nest.value.dtype, nest.size), overlap)
+    frame = Frame(chip, Own(Role.OUTPUT, "out", nest.value.dtype, nest.capacity), overlap)
+    if isinstance(nest, Scattered):
+        frame.place = lambda position: e.substitute(nest.place, {nest.flat: position})
     extents = [axis.size for axis in nest.axes] or [1]
     longest = max((loop.axis.size for loop in nest.loops), default=None)
     kind = type(config).__name__.lower().removeprefix("tiled").removeprefix("cpu")

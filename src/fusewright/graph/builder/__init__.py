@@ -30,6 +30,7 @@ from fusewright.graph.builder.tensor import (
     read,
     where,
 )
+from fusewright.graph.builder.updates import position, state, update
 from fusewright.graph.builder.views import (
     concat,
     move_axis,
@@ -46,7 +47,7 @@ from fusewright.graph.builder.views import (
 __all__ = [
     "Tensor", "apply", "arrange", "broadcast_to", "concat", "constant", "einsum", "finish", "full",
     "gather", "gather_elements", "gather_nd", "iota", "log_softmax", "matmul", "maximum", "mean",
-    "minimum", "move_axis", "originating_in", "pad", "placeholder", "read", "reduce", "repeat",
+    "minimum", "move_axis", "originating_in", "pad", "placeholder", "position", "state", "update", "read", "reduce", "repeat",
     "reshape", "slice_axis", "softmax", "squeeze", "tile", "top_k", "transpose", "unsqueeze",
     "where",
 ]  # fmt: skip

@@ -4,7 +4,7 @@ from fusewright.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.graph.builder.functions import clip
 from fusewright.graph.builder.reductions import reduce
-from fusewright.graph.builder.tensor import Tensor, apply, indices_of, iota, read
+from fusewright.graph.builder.tensor import Tensor, apply, indices_of, iota, read, where
 from fusewright.graph.builder.views import repeat
 from fusewright.graph.nodes import Read
 from fusewright.index import Index
@@ -31,6 +31,16 @@ def unpack(packed: Tensor, bits: int, count: int | None = None, signed: bool = F
     field = (words >> shifts) & ((1 << bits) - 1)
     half = 1 << (bits - 1)
     return (field ^ half).cast(DType.I8) - half if signed else field
+
+
+def e2m1(codes: Tensor, dtype: DType) -> Tensor:
+    """The values of MXFP4's four-bit floats, given as uint8: 0, 0.5, 1, 1.5, 2, 3, 4, 6 and signs."""
+    wide = codes.cast(DType.U32)
+    # In a float32's lowest exponents, the same bits would be subnormal, which some chips dislike.
+    magnitude = wide & 7
+    normal = (magnitude * (1 << 22) + (126 << 23)).bitcast(DType.F32)
+    value = where(magnitude < 2, magnitude.cast(DType.F32) * 0.5, normal)
+    return (value.bitcast(DType.U32) | (wide & 8) * (1 << 28)).bitcast(DType.F32).cast(dtype)
 
 
 def dequantize(codes: Tensor, scale: Tensor, zero_point: Tensor | int | None = None) -> Tensor:

@@ -245,9 +245,12 @@ def minimum(a: Operand, b: Operand) -> Tensor:
     return apply(Op.MIN, a, b)
 
 
-def finish(inputs: Sequence[Tensor], outputs: Mapping[str, Tensor]) -> Graph:
+def finish(
+    inputs: Sequence[Tensor], outputs: Mapping[str, Tensor], effects: Sequence[Tensor] = ()
+) -> Graph:
     """The graph from these placeholders to these outputs."""
     nodes = tuple(each.node for each in inputs if isinstance(each.node, Input))
     if len(nodes) < len(inputs):
         raise ModelError("the inputs of a graph must be placeholders")
-    return Graph(nodes, {name: tensor.node for name, tensor in outputs.items()})
+    results = {name: tensor.node for name, tensor in outputs.items()}
+    return Graph(nodes, results, tuple(each.node for each in effects))

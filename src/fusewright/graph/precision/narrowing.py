@@ -51,7 +51,7 @@ class _Rebuilder:
     """Makes up to two versions of each node. Those that no output needs fall away."""
 
     def __init__(self, graph: Graph, dtype: DType, convert: Callable[[Array], Array]) -> None:
-        order = in_order(graph.outputs.values())
+        order = in_order(graph.roots)
         choice = self._choice = Choice(order, dtype)
         self._dtype, self._convert = dtype, convert
         self._wide: dict[Node, Node] = {}  # in the node's own type
@@ -66,7 +66,7 @@ class _Rebuilder:
             if node in choice.narrow:
                 self._wide[node] = _cast(self._narrow[node], DType.F32)
         results = self._wide | unrounded
-        self.graph = Graph(graph.inputs, {name: results[n] for name, n in graph.outputs.items()})
+        self.graph = graph.rebuilt(results)
 
     def _in_own_type(self, node: Node) -> Node:
         orders = isinstance(node, TopK) or (isinstance(node, Map) and node.op in COMPARISONS)

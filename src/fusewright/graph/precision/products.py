@@ -56,7 +56,7 @@ def _unscaled(factor: Node) -> tuple[Node, float]:
 def with_scales_outside(graph: Graph) -> Graph:
     """Turns `(a * s) @ b` into `(a @ b) * s`, so that `a` need not be rounded a second time."""
     made: dict[Node, Node] = {}
-    for old in in_order(graph.outputs.values()):
+    for old in in_order(graph.roots):
         node = made[old] = with_operands(old, [made[each] for each in old.operands])
         if factors := factors_of(node):
             (a, left), (b, right) = map(_unscaled, factors)
@@ -64,4 +64,4 @@ def with_scales_outside(graph: Graph) -> Graph:
                 total = with_operands(node, [with_operands(node.operands[0], [a, b])])
                 with originating_in(node.origin):
                     made[old] = (Tensor(total) * (left * right)).node
-    return Graph(graph.inputs, {name: made[node] for name, node in graph.outputs.items()})
+    return graph.rebuilt(made)

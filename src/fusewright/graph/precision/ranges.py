@@ -11,7 +11,7 @@ from enum import IntEnum
 import numpy as np
 
 from fusewright.dtypes import Array, DType
-from fusewright.graph.nodes import Constant, Input, Map, Node, Read, Reduce
+from fusewright.graph.nodes import Constant, Input, Map, Node, Opaque, Read, Reduce
 from fusewright.graph.precision.products import factors_of, unviewed
 from fusewright.scalar import Op
 
@@ -47,7 +47,7 @@ class Ranges:
         self.known: set[Node] = set()  # these depend on no input
         self.convertible: set[Node] = set()  # constants that fit, and masks, which are clamped
         for node in order:
-            if not isinstance(node, Input) and self.known.issuperset(node.operands):
+            if not isinstance(node, Input | Opaque) and self.known.issuperset(node.operands):
                 self.known.add(node)
             if node.dtype is DType.F32:
                 self._ranges[node] = self._judge(node)

@@ -1,0 +1,41 @@
+"""State that outlives a run, and writing into part of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusewright.dtypes import DType
+from fusewright.errors import ModelError
+from fusewright.graph.builder.shapes import resolve_axis
+from fusewright.graph.builder.tensor import ORIGIN, Tensor, extents_of, positions, read
+from fusewright.graph.nodes import Input, Update
+
+
+def state(name: str, dtype: DType, shape: Sequence[int]) -> Tensor:
+    """An input that `update` changes in place, in the caller's own buffer."""
+    return Tensor(Input(dtype, extents_of(shape), name, name, mutable=True))
+
+
+def position(x: Tensor, limit: int) -> Tensor:
+    """Integers from data as int64 indices below `limit`, whose range fusion can then reason with.
+
+    As for any index, a negative one counts from the end, and one out of range is an error.
+    """
+    return read(positions([limit], 0), x.shape, [x])
+
+
+def update(target: Tensor, values: Tensor, axis: int, start: Tensor) -> Tensor:
+    """`target` with `values` written from `start` along an axis: in place if it is state.
+
+    `start` is a scalar, or broadcasts against `values` and does not vary along the axis.
+    """
+    axis = resolve_axis(axis, target.rank)
+    spare = target.shape[axis] - values.shape[axis] if values.rank == target.rank else -1
+    others = (each.shape[:axis] + each.shape[axis + 1 :] for each in (target, values))
+    if spare < 0 or values.dtype is not target.dtype or len(set(others)) > 1:
+        raise ModelError(f"cannot write {values} into {target} along axis {axis}")
+    if not values.size:
+        return target
+    places = position(start, spare + 1) + positions(values.shape, axis)
+    parts = target.node, values.node, axis, places.node
+    return Tensor(Update(target.dtype, target.node.extents, ORIGIN.get(), *parts))
