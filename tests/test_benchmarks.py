@@ -30,6 +30,10 @@ def test_every_gpu_suite_rehearses():
     assert script("gpu.py", "--rehearse").count("compiled and loaded") == 7
 
 
+def test_the_examples_race_the_compiler_in_a_rehearsal():
+    assert script("examples.py", "--rehearse").count("of the compiler's speed") == 2
+
+
 def test_the_sanitizer_s_programs_are_checked():
     printed = script("sanitize.py", "--target", "sm_90", "--simulate", "gathers", "matvec_tails")
     assert printed.count("matches the reference") == 2

@@ -30,6 +30,10 @@ def on(*chips):
     return pytest.mark.parametrize("where", [*simulated, GPU])
 
 
+def has_large_tiles(where):
+    return where["target"] in ("sm_90", "cuda")
+
+
 def unset(*shape, dtype=np.float16):
     return np.full(shape, np.nan, dtype)
 
@@ -76,7 +80,8 @@ def test_rmsnorm_int8(where):
 
 @on(*CHIPS)
 def test_gemm(where):
-    a, b, c = small_integers(136, 328), small_integers(328, 264), unset(136, 264)
+    k = 328 if has_large_tiles(where) else 136  # more steps than stages, and a ragged last one
+    a, b, c = small_integers(136, k), small_integers(k, 264), unset(136, 264)
     gemm.gemm(a, b, c, **where)
     assert_array_equal(c, a.astype(np.float32) @ b)
 
@@ -116,7 +121,8 @@ def check_attention(where, q_shape, k_shape, dtype, causal):
 
 @on(*CHIPS)
 def test_causal_attention_with_grouped_heads(where):
-    check_attention(where, (1, 2, 150, 64), (1, 1, 150, 64), np.float16, causal=True)
+    length = 300 if has_large_tiles(where) else 70  # three steps
+    check_attention(where, (1, 2, length, 64), (1, 1, length, 64), np.float16, causal=True)
 
 
 @on("sm_90")

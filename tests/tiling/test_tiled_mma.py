@@ -126,6 +126,20 @@ def test_results_are_reduced_by_rows_and_feed_the_next_product(chip):
     assert has_board == chip.startswith("gfx")
 
 
+def test_a_stage_that_a_product_still_reads_must_be_kept():
+    def body(a):
+        mma = fl.TiledMma(DType.F16)
+        pipeline = fl.Pipeline(lambda n: [fl.local_tile(a, (64, 64), (0, n))], 4, stages=2)
+        total = mma.make_fragment_C((64, 64))
+        with fl.loop(0, 4) as step:
+            mma.gemm(total, *pipeline.wait(step) * 2)
+            mma.wait(1)
+        mma.wait()
+
+    with pytest.raises(KernelError, match=r"(?s)test_tiled_mma.py:\d+.*test_tiled_mma.py:\d+"):
+        run(body, threads=128, a=small_integers(64, 256))
+
+
 def product(x, c, a, b):
     mma = fl.TiledMma(x.dtype)
     mma.gemm(mma.make_fragment_C(c), x[: a[0], : a[1]], x[: b[0], : b[1]])
