@@ -21,6 +21,7 @@ import fusewright as fw
 from fusewright.dtypes import DType
 from fusewright.fusion.attention import find_attention
 from fusewright.graph import builder as b
+from fusewright.graph.builder.tensor import positions
 from fusewright.scalar import Op
 from fusewright.schedule.tiled.attention import TiledAttention
 from fusewright.target.compile import generate
@@ -108,7 +109,10 @@ def test_every_config_is_right(seed, chip):
     [("dense causal", (None, 80)), ("selected causal", (None, 80)), ("window", (11, 80))],
 )
 def test_a_constant_mask_is_seen_to_be_a_band(spelling, band):
-    assert only_attention(attention(spelling)[0]).band == band
+    found = only_attention(attention(spelling)[0]).band
+    edges = (found.firsts, found.lasts)
+    assert tuple(int(each[0].base) if each else None for each in edges) == band
+    assert all(edge.slope == 1 for each in edges for edge in each)
 
 
 def test_masked_tiles_are_not_read(target):
@@ -117,12 +121,40 @@ def test_masked_tiles_are_not_read(target):
     assert np.isfinite(run(graph, feeds, target)["y0"][:, :, :192]).all()
 
 
+def over_a_cache(s, rows, capacity, start, window=None):
+    """Queries at a position that arrives at run time, over a cache that is NaN far past it."""
+    q, k, v = s.input(2, rows, 64), s.input(2, capacity, 64), s.input(2, capacity, 64)
+    at = b.position(s.fed(np.array(start, np.int32)), capacity - rows + 1)
+    behind = positions([rows, capacity], 0) + at - positions([rows, capacity], 1)
+    keep = behind >= 0 if window is None else (behind >= 0) & (behind < window)
+    return b.matmul(b.softmax(b.where(keep, scores_of(q, k) / 8, -np.inf), -1), v)
+
+
+@pytest.mark.parametrize("window", [None, 128])
+@pytest.mark.parametrize(("rows", "start"), [(1, 0), (1, 700), (1, 2047), (70, 130)])
+def test_a_position_from_data_bounds_the_keys_that_are_read(rows, start, window, target):
+    s = Sketch(F16)
+    graph = s.graph(over_a_cache(s, rows, 2048, start, window))
+    want = check(graph, s.feeds, target)
+    before = fw.Program(want).run(s.feeds)["y0"]
+    s.feeds["x2"][:, start + rows + 320 :] = np.nan
+    s.feeds["x2"][:, : max(0, start - (window or start) - 128)] = np.nan
+    assert fw.Program(want).run(s.feeds)["y0"].tobytes() == before.tobytes()
+
+
+def test_few_queries_split_a_long_cache_but_not_a_window():
+    for window, is_split in ((None, True), (128, False)):
+        s = Sketch(F16)
+        (config,) = configs(s.graph(over_a_cache(s, 1, 4096, 0, window)))
+        assert (config.splits > 1) == is_split
+
+
 def test_a_finite_mask_is_no_band_beside_a_mask_from_data():
     s = Sketch(F16)
     q, k, v = (s.input(2, 70, 64) for _ in range(3))
     scores = scores_of(q, k)
     shares = b.softmax(scores + additive(s, causal(scores), -65504) + s.input(70), -1)
-    assert only_attention(s.graph(b.matmul(shares, v))).band == (None, None)
+    assert not only_attention(s.graph(b.matmul(shares, v))).band
 
 
 @pytest.mark.parametrize("guard", [False, True])

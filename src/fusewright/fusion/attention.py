@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from fusewright.dtypes import DType
 from fusewright.fusion import expr as e
+from fusewright.fusion.band import Band, find_band, uncast
 from fusewright.fusion.held import held, held_in
 from fusewright.fusion.matmul import Dot, split_dot, stand_in
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
-from fusewright.fusion.sums import SHORT_LOOP, factors, product, unwidened
+from fusewright.fusion.sums import SHORT_LOOP, factors, product
 from fusewright.index import Axis, Index
 from fusewright.scalar import Op
 
@@ -22,7 +23,6 @@ the sums over keys of `w * values` and of `w`. Both are NaN for a row whose peak
 
 WIDEST_HEAD = 256
 _LONG_AXIS = 32
-_HOPELESS = -6e4  # a score that is this much lower has no weight in any type
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Attention:
     values: e.Expr  # of batch, key and column
     value: e.Expr
     place: Index
-    band: tuple[int | None, int | None]  # a key outside this range of `key - row` has no weight
+    band: Band
 
 
 def find_attention(nest: Nest) -> Attention | None:
@@ -55,14 +55,14 @@ def find_attention(nest: Nest) -> Attention | None:
 
 def _match(nest: Nest, peak: e.Reduce, total: e.Reduce, mix: e.Reduce) -> Attention | None:
     key = Axis.of("key", peak.axis.extent)
-    score = _uncast(peak.at(key.index))
+    score = uncast(peak.at(key.index))
 
     def is_weight(part: e.Expr) -> bool:
-        match _uncast(part):
+        match uncast(part):
             case e.Apply(_, Op.EXP, (exponent,)):
-                match _uncast(exponent):
+                match uncast(exponent):
                     case e.Apply(_, Op.SUB, (minuend, subtrahend)):
-                        return _uncast(minuend) is score and _uncast(subtrahend) is peak
+                        return uncast(minuend) is score and uncast(subtrahend) is peak
         return False
 
     body = mix.at(key.index)
@@ -105,22 +105,13 @@ def _match(nest: Nest, peak: e.Reduce, total: e.Reduce, mix: e.Reduce) -> Attent
     if any(loop.axis.size > SHORT_LOOP or held_in(loop) for loop in loops):
         return None
     left, right, score, mixing, value = pieces
-    place, band = position_of(nest.axes).substitute(point), _band(score, row, key)
+    place, band = position_of(nest.axes).substitute(point), find_band(score, row, key)
     axes = batch, row, key, column, depth
     return Attention(*axes, Dot(left, right), score, mixing, value, place, band)
 
 
 def _is_scaled(part: e.Expr, key: Axis) -> bool:
     return sum(key in factor.free for factor in factors(part)) == 1
-
-
-def _uncast(value: e.Expr) -> e.Expr:
-    """The value under casts between floats. A weight is rounded for its product in any case."""
-    while isinstance(value, e.Apply) and value.op is Op.CAST and value.dtype.bits in (16, 32):
-        if not (value.dtype.is_float and value.operands[0].dtype.wide is DType.F32):
-            break
-        value = value.operands[0]
-    return value
 
 
 def _normalised(
@@ -137,7 +128,7 @@ def _normalised(
         return isinstance(part, e.Const) and part.number == 0
 
     zero = e.const(0, DType.F32)
-    match _uncast(share):
+    match uncast(share):
         case e.Apply(_, Op.DIV | Op.MUL as op, (part, other)) if key not in other.free:
             return (result := inner(part)) and e.apply(op, result, e.cast(other, DType.F32))
         case e.Apply(_, Op.MUL, (other, part)) if key not in other.free:
@@ -150,45 +141,3 @@ def _normalised(
             if key not in test.free:
                 return (result := inner(part)) and e.apply(Op.SELECT, test, zero, result)
     return None
-
-
-def _band(score: e.Expr, row: Axis, key: Axis) -> tuple[int | None, int | None]:
-    """The range of `key - row` outside which a test on indices masks the score."""
-    lowest = highest = None
-    for test in (node for node in e.walk(score) if isinstance(node, e.Negative)):
-        for sign, outcome in ((1, True), (1, False), (-1, True), (-1, False)):
-            rest = test.index - (key.index - row.index) * sign
-            known: dict[e.Expr, e.Expr] = {test: e.const(outcome, DType.BOOL)}
-            if rest.terms or not (floor := _masked(rewrite(score, replaced=known))):
-                continue
-            # A finite mask loses only to a key that it leaves alone, which every row must have.
-            edge = -rest.constant * sign
-            if (sign == 1) != outcome:
-                last = edge - 1 if sign == 1 else edge
-                if floor == -float("inf") or last >= 0:
-                    highest = last if highest is None else min(highest, last)
-            elif floor == -float("inf"):
-                first = edge if sign == 1 else edge + 1
-                lowest = first if lowest is None else max(lowest, first)
-    return lowest, highest
-
-
-def _masked(score: e.Expr) -> float | None:
-    """The constant that sinks a score, if one does."""
-    match unwidened(_uncast(score)):
-        case e.Const() as constant if constant.number <= _HOPELESS:
-            return constant.number
-        case e.Apply(_, Op.ADD, (a, b)):
-            for mask, rest in ((a, b), (b, a)):
-                floor = _masked(mask)
-                # Another mask, from data, could sink the other keys as far.
-                if floor == -float("inf") or (floor and set(e.tensors(rest)) == _held(rest)):
-                    return floor
-        case e.Apply(_, Op.SELECT, (_, a, b)):
-            floors = [floor for floor in (_masked(a), _masked(b)) if floor == -float("inf")]
-            return floors[0] if len(floors) == 2 else None
-    return None
-
-
-def _held(value: e.Expr) -> set[e.Tensor]:
-    return {load.tensor for load in held_in(value)}

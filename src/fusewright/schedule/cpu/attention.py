@@ -17,6 +17,7 @@ from fusewright.fusion.held import Held, held_in
 from fusewright.fusion.nest import Nest
 from fusewright.index import Index
 from fusewright.scalar import Op
+from fusewright.schedule.bands import visible_tiles
 from fusewright.schedule.cpu.epilogue import Epilogue
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.panel import Panel, Read, copy, lanes_of
@@ -54,7 +55,7 @@ class CpuAttention:
             total += keys * tile.cycles(found.column.size, rows)
             total += keys * ceiling(rows, tile.lanes) * _SOFTMAX_CYCLES
             # A wider block computes more of what the band masks.
-            return total * (1 + tile.width / keys if found.band != (None, None) else 1)
+            return total * (1 + tile.width / keys if found.band else 1)
 
         tile = min(Tile.fitting(chip, lanes_of(_F32, chip)), key=cycles)
         chunks = ceiling(keys * tile.width, _SCORES)
@@ -109,16 +110,14 @@ class _Block:
     def _keys(self) -> Span:
         """The whole tiles of keys that the band leaves to these rows, and at least one."""
         emitter, rows, step = self.emitter, self.rows, self.tile.scalars
-        size, (lowest, highest) = self.found.key.size, self.found.band
-        if lowest is None and highest is None:
+        size, ends = self.found.key.size, (rows.first, rows.first + rows.count - 1)
+        if not self.found.band:
             return Span.of(size)
-        tiles, first, end = ceiling(size, step), Index.of(0), lang.literal(size, DType.I32)
-        if lowest is not None:
-            number = lang.maximum(emitter.index((rows.first + lowest) // step), 0)
-            first = emitter.bind("first", lang.minimum(number, tiles - 1), tiles) * step
-        if highest is not None:
-            last = emitter.index((rows.first + rows.count - 1 + highest) // step * step)
-            end = lang.minimum(lang.maximum(last, emitter.index(first)) + step, size)
+        number, last = visible_tiles(emitter, self.found, {}, ends, step)
+        first = Index.of(0)
+        if self.found.band.firsts:
+            first = emitter.bind("first", number, ceiling(size, step)) * step
+        end = lang.minimum((last + 1) * step, size)
         count = emitter.bind("keys", end - emitter.index(first), size + 1)
         counts = {*range(step, size + 1, step), *range(size, 0, -step)}
         return Span(first, count, frozenset(counts))

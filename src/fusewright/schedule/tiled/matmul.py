@@ -8,19 +8,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fusewright import lang
-from fusewright.dtypes import DType
-from fusewright.fusion.buffer import Role
 from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
 from fusewright.index import Index, unflatten
 from fusewright.kernel.atom import GroupAtom
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.frame import Own
 from fusewright.schedule.swizzle import TileShape
 from fusewright.schedule.tiled.engines import Atom, Engine, Shape, is_fma, transposes, warp_atom
 from fusewright.schedule.tiled.order import TileOrder
 from fusewright.schedule.tiled.results import Results, staging_bytes
 from fusewright.schedule.tiled.rings import Corner, Ring, await_commits, commit
+from fusewright.schedule.tiled.splits import gathered
 from fusewright.schedule.tiled.staging import Copy, Operand, Staging, stage
 from fusewright.target.chip import Chip
 
@@ -180,46 +178,14 @@ class TiledMatmul:
     def _join_splits(
         self, engine: Engine, results: Results, sums: list[list[lang.Value]], block: Index
     ) -> None:
-        """Each warp stores its sums, and the last of a tile's to do so adds them all in order."""
-        emitter, lanes, dtype = engine.emitter, engine.emitter.chip.lanes, engine.atom.accumulator
         whole = lang.join([band for total in sums for band in total])
-        width, warps = engine.values, self.threads // lanes
-        size = self.blocks() * self.threads * whole.width
-        board = emitter.frame.array(Own(Role.TEMPORARY, "partials", dtype, size))
-        counters = Own(Role.COUNTER, "arrived", DType.U32, self.blocks() // self.splits * warps)
-        mine = block // self.splits * warps + engine.warp
-
-        def starts(split: Index) -> list[Index]:
-            first = (mine * self.splits + split) * lanes * whole.width + engine.lane * width
-            return [first + n * lanes for n in range(0, whole.width, width)]
-
-        for number, start in enumerate(starts(block % self.splits)):
-            board.store(
-                emitter.index(start), whole[number * width : (number + 1) * width], alignment=width
-            )
-        lang.barrier(warp_only=True)
-        is_last = lang.Variable(lang.literal(0, DType.I32))
-        with emitter.when(emitter.below(engine.lane, 1)):
-            arrived = emitter.frame.array(counters).arrive(emitter.index(mine), self.splits)
-            is_last.set(arrived.to(DType.I32))
-        lang.barrier(warp_only=True)
-        with emitter.when(lang.lane_read(is_last.get(), 0).eq(1)):
+        with gathered(engine, whole, block, self.splits) as each_part:
             results.prefetch()
-            total, split = (
-                lang.Variable(lang.spread(0, dtype, whole.width)),
-                emitter.axis("split", self.splits),
-            )
-            with emitter.loop(split, unroll=max(1, min(self.splits, 128 // whole.width))):
-                parts = [
-                    emitter.load(board, at, width, cache=lang.Cache.COHERENT)
-                    for at in starts(split.index)
-                ]
-                total.set(total.get() + lang.join(parts))
-            joined = total.get()
+            total = lang.Variable(lang.spread(0, whole.dtype, whole.width))
+            each_part(lambda part: total.set(total.get() + part))
+            joined, count = total.get(), engine.bands
             bands = [joined[n : n + engine.width] for n in range(0, whole.width, engine.width)]
-            results.store(
-                {n: bands[n * engine.bands : (n + 1) * engine.bands] for n in range(len(sums))}
-            )
+            results.store({n: bands[n * count : (n + 1) * count] for n in range(len(sums))})
 
 
 def _fill_pipeline(emitter: Emitter, rings: Sequence[Ring], ahead: int) -> None:

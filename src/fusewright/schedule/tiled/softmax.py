@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from fusewright import lang
 from fusewright.dtypes import DType
@@ -16,6 +16,7 @@ from fusewright.scalar import Op
 from fusewright.schedule.emitter import masked
 from fusewright.schedule.loops import evaluate
 from fusewright.schedule.tiled.engines import Engine
+from fusewright.schedule.tiled.splits import Visit
 from fusewright.schedule.vectors import vector_index
 
 
@@ -38,8 +39,7 @@ class OnlineSoftmax:
         """`exp(score - peak)` for a tile's dots, with the peaks that now hold."""
         scores, old = self._scores(dots, first_key), self.peaks.get()
         peaks = lang.maximum(old, self._across_lanes(Op.MAX, self._by_row(Op.MAX, scores)))
-        # A row that has met only masked keys must not subtract one infinity from another.
-        base = lang.select(peaks.eq(-math.inf), 0, peaks)
+        base = _base(peaks)
         weights = _exp(scores - self._spread(base, self.engine))
         self._shrink = _exp(old - base)
         self.peaks.set(peaks)
@@ -49,6 +49,30 @@ class OnlineSoftmax:
     def correction(self, engine: Engine) -> lang.Value:
         """What the latest tile's peaks make of each earlier sum in an accumulator."""
         return self._spread(self._shrink, engine)
+
+    def part(self, sums: lang.Value, counts: lang.Value | bool) -> lang.Value:
+        """All that a block has found, as one vector for `merged`."""
+        found = lang.join([sums, self.totals.get(), self.peaks.get()])
+        nothing = [0] * (sums.width + len(self.rows)) + [-math.inf] * len(self.rows)
+        return masked(counts, found, lang.literal(nothing, DType.F32))
+
+    def merged(self, engine: Engine, each_part: Callable[[Visit], None]) -> lang.Value:
+        """Takes on the state of several parts together, and gives their sums."""
+        width, rows = engine.width, len(self.rows)
+        sums = lang.Variable(lang.spread(0, DType.F32, width))
+        self.peaks.set(-math.inf)
+        self.totals.set(0)
+
+        def add(part: lang.Value) -> None:
+            old, new = self.peaks.get(), part[width + rows :]
+            self.peaks.set(peaks := lang.maximum(old, new))
+            shrink, weight = (_exp(each - _base(peaks)) for each in (old, new))
+            self.totals.set(self.totals.get() * shrink + part[width : width + rows] * weight)
+            earlier = sums.get() * self._spread(shrink, engine)
+            sums.set(lang.fma(part[:width], self._spread(weight, engine), earlier))
+
+        each_part(add)
+        return sums.get()
 
     def finish(
         self, engine: Engine
@@ -109,6 +133,11 @@ def _wrapped(score: e.Expr, point: Mapping[Axis, Index], ragged: Sequence[Axis])
     return e.substitute(
         score, {**point, **{axis: point[axis] % axis.size for axis in ragged if loads}}
     )
+
+
+def _base(peaks: lang.Value) -> lang.Value:
+    """A row that has met only masked keys must not subtract one infinity from another."""
+    return lang.select(peaks.eq(-math.inf), 0, peaks)
 
 
 def _exp(value: lang.Value) -> lang.Value:

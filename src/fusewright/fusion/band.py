@@ -1,0 +1,96 @@
+"""The keys that attention's masks leave to a query, as far as tests on indices tell."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from fusewright.dtypes import DType
+from fusewright.fusion import expr as e
+from fusewright.fusion.held import held_in
+from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.sums import unwidened
+from fusewright.index import Axis, Index
+from fusewright.scalar import Op
+
+_HOPELESS = -6e4  # a score that is this much lower has no weight in any type
+
+
+@dataclass(frozen=True)
+class Edge:
+    """The key `base + slope * row`. The base may depend on the batch, and on data."""
+
+    base: Index
+    slope: int
+
+
+@dataclass(frozen=True)
+class Band:
+    """A key before any of `firsts`, or after any of `lasts`, has no weight."""
+
+    firsts: tuple[Edge, ...] = ()
+    lasts: tuple[Edge, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.firsts or self.lasts)
+
+    def most_keys(self, rows: int, keys: int) -> int:
+        """At most how many keys so many neighbouring rows see between them."""
+        widths = (
+            (last.base - first.base).bounds[1] + 1 + last.slope * (rows - 1)
+            for first, last in itertools.product(self.firsts, self.lasts)
+            if first.slope == last.slope
+        )
+        return max(1, min([keys, *widths]))
+
+
+def find_band(score: e.Expr, row: Axis, key: Axis) -> Band:
+    firsts, lasts = [], []
+    for test in (node for node in e.walk(score) if isinstance(node, e.Negative)):
+        for sign, outcome in itertools.product((1, -1), (True, False)):
+            # The test turns where the key passes this.
+            turn = key.index - test.index * sign
+            known: dict[e.Expr, e.Expr] = {test: e.const(outcome, DType.BOOL)}
+            if key in turn.free or not (floor := _masked(rewrite(score, replaced=known))):
+                continue
+            base, by_row = turn.separate(row)
+            slope = int(by_row is row.index)
+            least, most = (0, 0) if slope else by_row.bounds
+            # A finite mask loses only to a key that it leaves alone, which every row must have.
+            if (sign == 1) != outcome:
+                if floor == -math.inf or turn.bounds[0] >= (sign == 1):
+                    lasts.append(Edge(base + most - (sign == 1), slope))
+            elif floor == -math.inf:
+                firsts.append(Edge(base + least + (sign == -1), slope))
+    return Band(tuple(firsts), tuple(lasts))
+
+
+def uncast(value: e.Expr) -> e.Expr:
+    """The value under casts between floats. A weight is rounded for its product in any case."""
+    while isinstance(value, e.Apply) and value.op is Op.CAST and value.dtype.bits in (16, 32):
+        if not (value.dtype.is_float and value.operands[0].dtype.wide is DType.F32):
+            break
+        value = value.operands[0]
+    return value
+
+
+def _masked(score: e.Expr) -> float | None:
+    """The constant that sinks a score, if one does."""
+    match unwidened(uncast(score)):
+        case e.Const() as constant if constant.number <= _HOPELESS:
+            return constant.number
+        case e.Apply(_, Op.ADD, (a, b)):
+            for mask, rest in ((a, b), (b, a)):
+                floor = _masked(mask)
+                # Another mask, from data, could sink the other keys as far.
+                if floor == -math.inf or (floor and set(e.tensors(rest)) == _held(rest)):
+                    return floor
+        case e.Apply(_, Op.SELECT, (_, a, b)):
+            floors = [floor for floor in (_masked(a), _masked(b)) if floor == -math.inf]
+            return floors[0] if len(floors) == 2 else None
+    return None
+
+
+def _held(value: e.Expr) -> set[e.Tensor]:
+    return {load.tensor for load in held_in(value)}

@@ -1,0 +1,35 @@
+"""Which tiles of keys a block of queries must visit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from fusewright import lang
+from fusewright.dtypes import DType
+from fusewright.fusion import expr as e
+from fusewright.fusion.attention import Attention
+from fusewright.fusion.band import Edge
+from fusewright.index import Axis, Index
+from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.loops import evaluate
+
+
+def visible_tiles(
+    emitter: Emitter,
+    found: Attention,
+    point: Mapping[Axis, Index],
+    rows: tuple[Index, Index],
+    step: int,
+) -> tuple[lang.Value, lang.Value]:
+    """The first and the last tile of `step` keys for the first to the last row; at least one."""
+
+    def tile(edge: Edge, row: Index) -> lang.Value:
+        key = edge.base.substitute(point) + row * edge.slope
+        return evaluate(emitter, e.index_value(key // step)).to(DType.I32)
+
+    first, last = (lang.literal(n, DType.I32) for n in (0, (found.key.size - 1) // step))
+    for edge in found.band.firsts:
+        first = lang.minimum(lang.maximum(first, tile(edge, rows[0])), last)
+    for edge in found.band.lasts:
+        last = lang.maximum(lang.minimum(last, tile(edge, rows[1])), first)
+    return first, last
