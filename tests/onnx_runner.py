@@ -25,6 +25,7 @@ def one_node(op, *inputs, opset=21, outputs=1, fed=1, **attributes):
     """The first `fed` inputs arrive at run time, the rest are weights, and None is omitted."""
     names = ["" if value is None else f"x{place}" for place, value in enumerate(inputs)]
     feeds = dict(zip(names[:fed], map(np.asarray, inputs), strict=False))
+    feeds.pop("", None)
     weights = []
     for name, value in list(zip(names, inputs, strict=True))[fed:]:
         if name:

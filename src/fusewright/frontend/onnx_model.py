@@ -20,7 +20,7 @@ from fusewright.frontend.onnx_file import InputSpec, OnnxNode, blaming, domain_n
 from fusewright.frontend.onnx_tensors import WeightReader
 from fusewright.frontend.operators import OPERATORS
 from fusewright.graph import builder
-from fusewright.graph.nodes import Graph, Shape
+from fusewright.graph.nodes import Graph, Shape, Update
 
 __all__ = ["InputSpec", "NeedsValues", "OnnxModel"]
 
@@ -65,14 +65,20 @@ class OnnxModel:
         self._nodes = onnx_file.sort_nodes(nodes, {*names, *self._weights}, self.output_names)
 
     def graph(
-        self, shapes: Mapping[str, Shape], values: Mapping[str, Array] = MappingProxyType({})
+        self,
+        shapes: Mapping[str, Shape],
+        values: Mapping[str, Array] = MappingProxyType({}),
+        in_place: Mapping[str, str] = MappingProxyType({}),
     ) -> Graph:
         """The graph for these shapes, which an input that is fully declared can do without.
 
         An input in `values` becomes a constant, and is not an input of the graph. Nor is an
         optional input, unless `shapes` names it.
+
+        `in_place` pairs caches with the outputs that continue them. Those inputs become state,
+        which must start as zeros and whose layout is private, and those outputs are dropped.
         """
-        self._check_names([*shapes, *values])
+        self._check_names([*shapes, *values, *in_place])
         known: dict[str, Value] = {}
         for name, weight in self._weights.items():
             with builder.originating_in(name):
@@ -83,13 +89,17 @@ class OnnxModel:
                 known[spec.name] = Value(_specialized(spec, values[spec.name]))
             elif spec.name in shapes or not spec.optional:
                 shape = _checked_shape(spec, shapes.get(spec.name))
-                inputs.append(builder.placeholder(spec.name, spec.dtype, shape))
+                declare = builder.state if spec.name in in_place else builder.placeholder
+                inputs.append(declare(spec.name, spec.dtype, shape))
                 known[spec.name] = Value(inputs[-1])
         folder = Folder()
         for node in self._nodes:
             self._expand(node, known, folder)
         outputs = {name: self._output(name, known[name]) for name in self.output_names}
-        return builder.finish(inputs, outputs)
+        effects = [
+            _take_update(outputs, name, known[past].tensor) for past, name in in_place.items()
+        ]
+        return builder.finish(inputs, outputs, effects)
 
     def _check_names(self, names: Sequence[str]) -> None:
         declared = dict.fromkeys(spec.name for spec in self.inputs)
@@ -120,6 +130,20 @@ class OnnxModel:
         return value.tensor
 
 
+def _take_update(
+    outputs: dict[str, builder.Tensor], name: str, past: builder.Tensor
+) -> builder.Tensor:
+    if name not in outputs:
+        raise InputError(f"the model has no output {name!r} to update in place")
+    present = outputs.pop(name)
+    if not (isinstance(present.node, Update) and present.node.target is past.node):
+        raise UnsupportedError(
+            f"output {name!r} cannot be updated in place, as it is not a GroupQueryAttention's "
+            f"cache that continues {past.node.origin!r}"
+        )
+    return present
+
+
 def _unchanged_in_oldest_opset(op_type: str, opset: int) -> bool:
     try:
         return bool(defs.get_schema(op_type, OLDEST_OPSET).since_version <= opset)
@@ -136,7 +160,7 @@ def _check_operators(nodes: Sequence[NodeProto], opsets: Mapping[str, int]) -> N
             missing.setdefault(name, []).append(origin)
         elif opset is None:
             raise ModelError(f"node {origin!r} is a {name}, but the model imports no opset for it")
-        elif opset > NEWEST_OPSETS[domain]:
+        elif opset > NEWEST_OPSETS.get(domain, opset):
             raise UnsupportedError(
                 f"opset {opset} of {domain or 'ONNX'} is too new; "
                 f"export the model with opset {NEWEST_OPSETS[domain]} or lower"

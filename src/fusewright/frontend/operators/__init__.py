@@ -8,11 +8,14 @@ from fusewright.frontend.operators import (  # noqa: F401
     convolutions,
     elementwise,
     experts,
+    group_query,
     indexing,
     linear,
+    multi_head,
     norms,
     quantization,
     reductions,
+    rotary,
     views,
 )
 

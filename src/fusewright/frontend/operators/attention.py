@@ -7,13 +7,12 @@ from fusewright.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.frontend.call import Call, operator
 from fusewright.graph import builder
-from fusewright.graph.builder import Tensor, broadcast_to, matmul, reshape, transpose, where
+from fusewright.graph.builder import Tensor, broadcast_to, matmul, reshape, where
+from fusewright.graph.builder.decoding import merge_heads, split_heads
 from fusewright.graph.builder.functions import tanh
 from fusewright.graph.builder.tensor import of_one_type, positions
 from fusewright.graph.nodes import Shape
 from fusewright.scalar import Op
-
-_SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 
 def _by_head(call: Call, place: int, attribute: str) -> Tensor:
@@ -25,11 +24,7 @@ def _by_head(call: Call, place: int, attribute: str) -> Tensor:
         if call.integer(attribute, x.shape[1]) != x.shape[1]:
             raise ModelError(f"{attribute} is {call.integer(attribute)}, but the input is {x}")
         return x
-    heads = call.integer(attribute)
-    if heads < 1 or x.shape[2] % heads:
-        raise ModelError(f"{x} does not split into {heads} heads")
-    split = reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
-    return transpose(split, _SWAP_HEADS_AND_TOKENS)
+    return split_heads(x, call.integer(attribute))
 
 
 def _with_past(call: Call, place: int, new: Tensor) -> Tensor:
@@ -119,7 +114,7 @@ def _attention(call: Call) -> list[Tensor]:
     if call.has_input(4) != call.has_input(5):
         raise ModelError("past_key and past_value must be given together")
     k, v = _with_past(call, 4, new_k), _with_past(call, 5, _by_head(call, 2, "kv_num_heads"))
-    batch, heads, queries, width = q.shape
+    batch, heads, _, width = q.shape
     if k.shape[:3] != v.shape[:3] or k.shape[0] != batch or not k.shape[1] or heads % k.shape[1]:
         raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
 
@@ -137,7 +132,7 @@ def _attention(call: Call) -> list[Tensor]:
     if has_keys is not None:
         shares, y = where(has_keys, shares, 0), where(has_keys, y, 0)
     if call.input(0).rank == 3:
-        y = reshape(transpose(y, _SWAP_HEADS_AND_TOKENS), (batch, queries, heads * v.shape[3]))
+        y = merge_heads(y)
     shown = call.choice(
         "qk_matmul_output_mode", dict(enumerate([scaled, capped, scores, shares])), 0
     )

@@ -2,11 +2,11 @@
 
 import math
 
-from fusewright.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.graph.builder.functions import exp, tanh
 from fusewright.graph.builder.reductions import matmul, reduce, softmax
 from fusewright.graph.builder.tensor import Tensor, arrange, broadcast_to, minimum, positions, where
+from fusewright.graph.builder.updates import position as as_index
 from fusewright.graph.builder.views import (
     concat,
     move_axis,
@@ -94,7 +94,7 @@ def causal(scores: Tensor, position: Tensor | int, window: int | None = None) ->
     """Leaves query `i` the keys up to `position + i`, or only the last `window` of those."""
     query, key = positions(scores.shape, 2), positions(scores.shape, 3)
     if isinstance(position, Tensor):
-        position = arrange(position.cast(DType.I64), scores.shape, range(position.rank))
+        position = arrange(as_index(position, scores.shape[3]), scores.shape, range(position.rank))
     scores = where(key <= query + position, scores, -math.inf)
     return scores if window is None else where(key > query + position - window, scores, -math.inf)
 

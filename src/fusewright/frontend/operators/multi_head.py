@@ -1,0 +1,82 @@
+"""ONNX Runtime's MultiHeadAttention."""
+
+import math
+
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontend.call import MICROSOFT, Call, operator
+from fusewright.graph import builder
+from fusewright.graph.builder import Tensor, arrange, constant, reshape, slice_axis, where
+from fusewright.graph.builder.decoding import (
+    attend,
+    attention_scores,
+    causal,
+    merge_heads,
+    split_heads,
+)
+from fusewright.graph.builder.tensor import of_one_type, positions
+
+
+def _members(packed: Tensor, heads: int, count: int) -> list[Tensor]:
+    if packed.rank != 5 or packed.shape[2:4] != (heads, count):
+        raise ModelError(f"{packed} must be [batch, tokens, {heads}, {count}, width]")
+    by_member = builder.transpose(packed, (3, 0, 2, 1, 4))
+    return [builder.gather(by_member, constant(member)) for member in range(count)]
+
+
+def _projections(call: Call, heads: int) -> list[Tensor]:
+    """Q, K and V by head, from any of their layouts."""
+    if not call.has_input(1):
+        return _members(call.input(0), heads, 3)
+    q = split_heads(call.input(0), heads)
+    if not call.has_input(2):
+        return [q, *_members(call.input(1), heads, 2)]
+    return [q, *(x if x.rank == 4 else split_heads(x, heads) for x in map(call.input, (1, 2)))]
+
+
+def _biased(call: Call, projections: list[Tensor]) -> list[Tensor]:
+    bias = call.optional(3)
+    if bias is None:
+        return projections
+    results, start = [], 0
+    for x in projections:
+        _, heads, _, width = x.shape
+        part = slice_axis(bias, 0, start, start + heads * width)
+        results.append(x + reshape(part, (heads, 1, width)))
+        start += heads * width
+    if bias.shape != (start,):
+        raise ModelError(f"the bias must have {start} elements, and is {bias}")
+    # Keys and values that come by head are from a cache, and had their bias when they entered it.
+    is_cached = call.has_input(1) and call.input(1).rank == 4
+    return [results[0], *projections[1:]] if is_cached else results
+
+
+def _is_open(mask: Tensor, scores: Tensor) -> Tensor:
+    batch, _, queries, keys = scores.shape
+    if mask.shape == (batch,):
+        return positions(scores.shape, 3).cast(mask.dtype) < arrange(mask, scores.shape, [0])
+    if mask.shape == (batch, keys):
+        return arrange(mask, scores.shape, [0, 3]) > 0
+    if mask.shape == (batch, queries, keys):
+        return arrange(mask, scores.shape, [0, 2, 3]) > 0
+    raise UnsupportedError(f"a key_padding_mask of {mask} is not supported for scores of {scores}")
+
+
+@operator("MultiHeadAttention", MICROSOFT)
+def _multi_head_attention(call: Call) -> list[Tensor]:
+    q, k, v = of_one_type(*_biased(call, _projections(call, call.integer("num_heads"))))
+    if k.shape[:3] != v.shape[:3] or k.shape[1] != q.shape[1]:
+        raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
+    past = 0
+    if call.has_input(6) or call.has_input(7):
+        past = call.input(6).shape[2]
+        k, v = builder.concat([call.input(6), k], 2), builder.concat([call.input(7), v], 2)
+    scale = call.real("scale", 0.0) or 1 / math.sqrt(q.shape[3])
+    scores = attention_scores(q, k, scale, bias=call.optional(5))
+    penalty = constant(call.real("mask_filter_value", -10000.0), scores.dtype)
+    if call.has_input(4):
+        scores += where(_is_open(call.input(4), scores), 0, penalty)
+    if call.flag("unidirectional"):
+        if k.shape[2] != past + q.shape[2]:
+            raise UnsupportedError("unidirectional attention needs one new key for each query")
+        scores = causal(scores, past)
+    return [merge_heads(attend(scores, v)), k, v]
