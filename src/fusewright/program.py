@@ -60,7 +60,7 @@ def compile(
 ) -> Program:
     """Compiles an ONNX model.
 
-    `target` is "auto", "cpu", "cuda", or a chip such as "sm_90", which only `run` needs present.
+    `target` is "auto", "cpu", "cuda", "hip", or a chip such as "sm_90", which only `run` needs.
     `shapes` pins dynamic dimensions, by input name; without it the model is compiled for the
     shapes that `run` meets. `precision` is "f16" or "bf16", and runs a float32 model in that type,
     with the same inputs and outputs. `tune` times several configs of each kernel on the device,

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from cuda.bindings import driver
+from runtime.queued_device import QueuedDevice
 
 from fusewright.kernel.ir import SWIZZLE_ROW, TileSource
 from fusewright.kernel.simulator import simulate
@@ -53,12 +54,12 @@ def entry(method):
     return call
 
 
-class StandInDriver:
+class StandInDriver(QueuedDevice):
     def __init__(self, status=OK, capacity=1 << 30, **attributes):
+        super().__init__()
         self.status, self.capacity, self.attributes = status, capacity, ATTRIBUTES | attributes
         self.kernels, self.functions, self.graphs, self.events = {}, {}, {}, {}
-        self.memory, self.pinned, self.peak = {}, {}, 0
-        self.queue, self.done, self.captured = [], 0, None
+        self.peak, self.captured = 0, None
         self.calls, self.stream_waits, self.depth = Counter(), [], 0
         self.tensor_maps = {}
         self.handles = itertools.count(100)
@@ -67,21 +68,6 @@ class StandInDriver:
         if name.startswith("cu") and not name.endswith("_t"):
             raise AttributeError(f"the stand-in has no {name}")
         return getattr(driver, name)
-
-    @property
-    def allocated(self):
-        return sum(block.array.size for block in self.memory.values())
-
-    def bytes_at(self, address, size):
-        for start, block in (*self.memory.items(), *self.pinned.items()):
-            if start <= address and address + size <= start + block.array.size:
-                return block.array[address - start : address - start + size]
-        raise AssertionError(f"{size} bytes at {address:#x} are not allocated")
-
-    def finish(self, count=None):
-        while self.done < (len(self.queue) if count is None else count):
-            self.done += 1
-            self.queue[self.done - 1]()
 
     def _node(self, function, geometry, pointers):
         kernel = self.functions[int(function)].kernel
@@ -148,6 +134,10 @@ class StandInDriver:
         self.memory[block.address] = block
         self.peak = max(self.peak, self.allocated)
         return OK, driver.CUdeviceptr(block.address)
+
+    @entry
+    def cuMemGetInfo(self):
+        return self.capacity - self.allocated, self.capacity
 
     @entry
     def cuMemFree(self, address):
@@ -230,6 +220,18 @@ class StandInDriver:
             self.queue.append(lambda: self._execute(node))
         else:
             self.captured.append(node)
+
+    @entry
+    def cuLaunchKernel(self, function, *arguments):
+        config = driver.CUlaunchConfig()
+        names = [f"{what}Dim{axis}" for what in ("grid", "block") for axis in "XYZ"]
+        for name, value in zip([*names, "sharedMemBytes", "hStream"], arguments, strict=False):
+            setattr(config, name, value)
+        self.cuLaunchKernelEx(config, function, *arguments[-2:])
+
+    @entry
+    def cuStreamIsCapturing(self, stream):
+        return (self.captured is not None,)
 
     @entry
     def cuStreamCreate(self, flags):

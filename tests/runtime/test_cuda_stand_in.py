@@ -13,10 +13,10 @@ from fusewright import lang
 from fusewright.dtypes import DType
 from fusewright.errors import DeviceError, InputError
 from fusewright.runtime import dlpack
-from fusewright.runtime.cuda.arrays import DeviceArray, address_of
-from fusewright.runtime.cuda.device import CudaDevice
-from fusewright.runtime.cuda.driver import Gpu
+from fusewright.runtime.cuda.driver import CudaGpu
 from fusewright.runtime.device import CompiledPlan
+from fusewright.runtime.gpu.arrays import DeviceArray, address_of
+from fusewright.runtime.gpu.device import GpuDevice
 from fusewright.target.chips import named_chip
 
 driver = pytest.importorskip("cuda.bindings.driver")
@@ -44,8 +44,8 @@ class Foreign:
 class Machine:
     def __init__(self, **options):
         self.api = StandInDriver(**options)
-        self.gpu = Gpu(self.api)
-        self.chip, self.device = self.gpu.chip, CudaDevice(self.gpu)
+        self.gpu = CudaGpu(self.api)
+        self.chip, self.device = self.gpu.chip, GpuDevice(self.gpu)
 
     def load(self, plan):
         compiled = CompiledPlan(plan, self.chip)

@@ -27,10 +27,10 @@ class Exported:
 
 @pytest.fixture
 def no_gpu(monkeypatch):
-    def refuse():
+    def refuse(target):
         raise DeviceError("no NVIDIA GPU can be used")
 
-    monkeypatch.setattr(targets, "first_gpu", refuse)
+    monkeypatch.setattr(targets, "find_gpu", refuse)
 
 
 def test_the_public_names_are_few():

@@ -13,9 +13,9 @@ from fusewright.dtypes import DType
 from fusewright.kernel.ir import Access
 from fusewright.kernel.simulator import simulate
 from fusewright.runtime.cpu.jit import Library
-from fusewright.runtime.cuda import memory
 from fusewright.runtime.cuda.driver import first_gpu
-from fusewright.runtime.cuda.launch import Call, Function
+from fusewright.runtime.gpu import memory
+from fusewright.runtime.gpu.launch import Call, Function
 from fusewright.runtime.workspace import address_table
 from fusewright.target.chip import Chip, Family
 from fusewright.target.chips import host_cpu, named_chip

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from fusewright.errors import DeviceError, InputError
 from fusewright.runtime.cpu.device import CpuDevice
-from fusewright.runtime.cuda.device import CudaDevice
-from fusewright.runtime.cuda.driver import first_gpu
 from fusewright.runtime.device import Device
+from fusewright.runtime.gpu.device import GpuDevice
+from fusewright.runtime.gpus import GPU_TARGETS, TARGETS_BY_FAMILY, find_gpu
 from fusewright.runtime.simulator import SimulatorDevice
 from fusewright.target.chip import Chip, Family
 from fusewright.target.chips import host_cpu, named_chip
 
-_SIMULATED_BY_DEFAULT = "sm_90"
-
-_DEVICES: dict[Family, Callable[[], Device]] = {
-    Family.CPU: CpuDevice,
-    Family.NVIDIA: lambda: CudaDevice(first_gpu()),
-}
+_SIMULATED_BY_DEFAULT = {"auto": "sm_90", "cuda": "sm_90", "hip": "gfx942"}
 
 
 @dataclass(frozen=True)
@@ -29,22 +23,27 @@ class Target:
     named: bool = False  # the chip was asked for by name, so it need not be present
 
     def open(self) -> Device:
-        return SimulatorDevice() if self.simulate else _DEVICES[self.chip.family]()
+        if self.simulate:
+            return SimulatorDevice()
+        if self.chip.family is Family.CPU:
+            return CpuDevice()
+        return GpuDevice(find_gpu(TARGETS_BY_FAMILY[self.chip.family]))
 
 
 def find_target(name: str, *, simulate: bool = False) -> Target:
     if name == "cpu":
         return Target(host_cpu(), simulate)
-    if name not in ("auto", "cuda"):
+    if name not in GPU_TARGETS:
         try:
             return Target(named_chip(str(name)), simulate, named=True)
         except InputError as error:
-            raise InputError(f'{error}; the other targets are "auto", "cpu" and "cuda"') from None
+            others = 'the other targets are "auto", "cpu", "cuda" and "hip"'
+            raise InputError(f"{error}; {others}") from None
     try:
-        return Target(first_gpu().chip, simulate)
+        return Target(find_gpu(name).chip, simulate)
     except DeviceError:
         if simulate:
-            return Target(named_chip(_SIMULATED_BY_DEFAULT), simulate)
+            return Target(named_chip(_SIMULATED_BY_DEFAULT[name]), simulate)
         if name == "auto":
             return Target(host_cpu())
         raise

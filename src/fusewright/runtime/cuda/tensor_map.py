@@ -6,7 +6,7 @@ import ctypes
 
 from fusewright.kernel.ir import TileSource
 from fusewright.runtime import host
-from fusewright.runtime.cuda.driver import Gpu
+from fusewright.runtime.gpu.driver import Gpu
 from fusewright.target.nvidia.ptx import TENSOR_MAP_BYTES
 
 _ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}  # a copy only moves bits

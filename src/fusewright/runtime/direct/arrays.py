@@ -12,9 +12,9 @@ import numpy as np
 
 from fusewright.dtypes import DType
 from fusewright.errors import InputError
-from fusewright.kernel.arguments import TensorType
+from fusewright.kernel.arguments import Placeholder, TensorType
 from fusewright.runtime import dlpack
-from fusewright.runtime.cuda.driver import DEFAULT_STREAM
+from fusewright.runtime.gpus import DEFAULT_STREAMS
 
 Signature = tuple[Hashable, ...]  # a function, and the arguments that make it give a `Description`
 Reader = Callable[[Any], tuple[Signature, int]]  # also gives the address
@@ -28,6 +28,7 @@ class Description:
     place: dlpack.Place
     is_writable: bool = True
     current_stream: Callable[[], int] | None = None  # its library's, if that has streams
+    exists: bool = True
 
     @property
     def is_on_host(self) -> bool:
@@ -104,7 +105,7 @@ def _describe_cupy(dtype: Any, shape: Any, strides: Any, ordinal: int) -> Descri
 def _read_dlpack(array: Any) -> tuple[Signature, int]:
     kind, ordinal = dlpack.place_of(array)
     place = dlpack.Place(dlpack.CUDA if kind == dlpack.CUDA_MANAGED else kind, ordinal)
-    view = dlpack.borrow(array, DEFAULT_STREAM if place.kind == dlpack.CUDA else None)
+    view = dlpack.borrow(array, DEFAULT_STREAMS.get(place.kind))
     facts = view.dtype, view.shape, view.strides, place, view.is_writable
     return (_describe_dlpack, *facts), view.address
 
@@ -116,9 +117,13 @@ def _describe_dlpack(
     return Description(_type(DType.of(dtype), shape, strides), place, is_writable)
 
 
+def _read_placeholder(placeholder: Placeholder) -> tuple[Signature, int]:
+    return (Description, placeholder.type, _HOST, True, None, False), 0
+
+
 _LIBRARIES = (
     ("numpy", "ndarray", _read_numpy),
     ("torch", "Tensor", _read_torch),
     ("cupy", "ndarray", _read_cupy),
 )
-READERS = _Readers()
+READERS = _Readers({Placeholder: _read_placeholder})

@@ -64,6 +64,7 @@ class Architecture:
     lds_kib: int  # the most that a block can have
     processor_lds_kib: int
     banks: int
+    last_cache_mib: int  # the Infinity Cache, which timing has to empty
     simd_registers: int  # for each lane of a SIMD, which its resident waves share
     register_granule: int  # a wave's registers are allocated this many at a time
     thread_registers: int  # accumulation registers included
@@ -123,6 +124,7 @@ _MI300X = Architecture(
     lds_kib=64,
     processor_lds_kib=64,
     banks=32,
+    last_cache_mib=256,
     simd_registers=512,
     register_granule=8,
     thread_registers=512,
@@ -142,6 +144,7 @@ _MI355X = Architecture(
     lds_kib=160,
     processor_lds_kib=160,
     banks=64,
+    last_cache_mib=256,
     simd_registers=512,
     register_granule=8,
     thread_registers=512,
@@ -163,6 +166,7 @@ _RX_7900_XTX = Architecture(
     lds_kib=64,
     processor_lds_kib=128,
     banks=32,
+    last_cache_mib=96,
     simd_registers=1536,
     register_granule=24,
     thread_registers=256,
@@ -180,6 +184,7 @@ _RX_9070_XT = Architecture(
     lds_kib=64,
     processor_lds_kib=128,
     banks=32,
+    last_cache_mib=64,
     simd_registers=1536,
     register_granule=24,
     thread_registers=256,
@@ -189,7 +194,7 @@ _RX_9070_XT = Architecture(
     float8=atoms.OCP,
     packed_dots=(DType.F16, DType.BF16),
 )
-_MI455X = Architecture(
+_MI455X = Architecture(  # its processors, chiplets, banks and cache are provisional
     "gfx1250",
     Isa.GFX12,
     lanes=32,
@@ -198,6 +203,7 @@ _MI455X = Architecture(
     lds_kib=320,
     processor_lds_kib=320,
     banks=64,
+    last_cache_mib=256,
     simd_registers=1024,
     register_granule=16,
     thread_registers=1024,

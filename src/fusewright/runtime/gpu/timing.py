@@ -10,9 +10,9 @@ from typing import Any, Protocol
 from fusewright import lang
 from fusewright.dtypes import DType
 from fusewright.kernel.ir import Kernel
-from fusewright.runtime.cuda.driver import Gpu
-from fusewright.runtime.cuda.launch import Call, Function
-from fusewright.runtime.cuda.memory import zeroed
+from fusewright.runtime.gpu.driver import Gpu
+from fusewright.runtime.gpu.launch import Call, Function
+from fusewright.runtime.gpu.memory import zeroed
 from fusewright.runtime.workspace import address_table
 from fusewright.target.chip import Chip
 from fusewright.target.compile import generate
@@ -28,17 +28,17 @@ class Launchable(Protocol):
 class _Stopwatch:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._start, self._stop = (gpu.call(gpu.api.cuEventCreate, 0) for _ in range(2))
+        self._start, self._stop = (gpu.call(gpu.calls.create_event, 0) for _ in range(2))
         for event in (self._start, self._stop):
-            gpu.release_with(self, gpu.api.cuEventDestroy, event)
+            gpu.release_with(self, gpu.calls.destroy_event, event)
 
     def seconds(self, work: Callable[[], None]) -> float:
-        gpu, api = self._gpu, self._gpu.api
-        gpu.call(api.cuEventRecord, self._start, gpu.stream)
+        gpu, calls = self._gpu, self._gpu.calls
+        gpu.call(calls.record_event, self._start, gpu.stream)
         work()
-        gpu.call(api.cuEventRecord, self._stop, gpu.stream)
-        gpu.call(api.cuEventSynchronize, self._stop)
-        return float(gpu.call(api.cuEventElapsedTime, self._start, self._stop)) / 1e3
+        gpu.call(calls.record_event, self._stop, gpu.stream)
+        gpu.call(calls.await_event, self._stop)
+        return float(gpu.call(calls.elapsed_time, self._start, self._stop)) / 1e3
 
 
 def time_whole(gpu: Gpu, work: Callable[[], None], repeats: int) -> float:
@@ -54,7 +54,7 @@ def time_each_cold(
     The cache is emptied by reading: dirty lines would be written back at the kernel's expense.
     That also keeps the GPU busy while the host queues the call, so no host time is counted.
     """
-    size = max(8 * gpu.attribute("L2_CACHE_SIZE"), 1 << 20)
+    size = max(8 * gpu.cache_bytes, 1 << 20)
     ballast, (kernel, binary) = zeroed(gpu, size), _reader(gpu.chip, size)
     reader = Function(gpu, kernel, binary, prefer_shared=prefer_shared)
     flush, watch = Call(gpu, reader, address_table([ballast.address])), _Stopwatch(gpu)

@@ -1,4 +1,4 @@
-"""Runs a kernel on an NVIDIA GPU: on arrays that lie there, or on copies of the host's."""
+"""Runs a kernel on a GPU: on arrays that lie there, or on copies of the host's."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import Any
 from fusewright.errors import DeviceError
 from fusewright.kernel import ir
 from fusewright.kernel.arguments import Traced
-from fusewright.runtime.cuda import driver, timing
-from fusewright.runtime.cuda.driver import DEFAULT_STREAM, Gpu
-from fusewright.runtime.cuda.launch import Call, Function, uses_bulk_copies
-from fusewright.runtime.cuda.memory import DeviceBlock, download
 from fusewright.runtime.direct.arrays import Description
 from fusewright.runtime.direct.runner import REPEATS, Runner
+from fusewright.runtime.gpu import timing
+from fusewright.runtime.gpu.driver import Gpu
+from fusewright.runtime.gpu.launch import Call, Function, uses_bulk_copies
+from fusewright.runtime.gpu.memory import DeviceBlock, download
 from fusewright.target.chip import Chip
 from fusewright.target.compile import generate
 
@@ -24,16 +24,6 @@ _WIDEST = 16  # bytes in one access
 
 # Never unloaded, since a graph that the caller has captured may launch one at any time.
 _functions: dict[tuple[Gpu, bytes, int], Function] = {}
-
-
-def gpu_numbered(ordinal: int) -> Gpu:
-    first = driver.first_gpu()
-    return _other_gpu(first.api, ordinal) if ordinal else first
-
-
-@functools.cache
-def _other_gpu(api: Any, ordinal: int) -> Gpu:
-    return Gpu(api, ordinal)
 
 
 @functools.lru_cache(maxsize=256)
@@ -46,7 +36,7 @@ class _Step:
     launch: Callable[[Any], None]
 
 
-class CudaRunner(Runner):
+class GpuRunner(Runner):
     def __init__(
         self, traced: Traced, tensors: Sequence[Description], chip: Chip, gpu: Gpu
     ) -> None:
@@ -64,10 +54,10 @@ class CudaRunner(Runner):
         self._mapped: Sequence[int] = ()
         self._is_staged = all(tensor.is_on_host for tensor in tensors)
         streams = (tensor.current_stream for tensor in tensors if tensor.current_stream)
-        self._current_stream = next(streams, lambda: DEFAULT_STREAM)
-        self._stream = functools.lru_cache(maxsize=64)(gpu.api.CUstream)
-        self._launch_kernel, self._handle = gpu.api.cuLaunchKernel, function.handle
-        self._threads, self._shared_bytes = kernel.threads, kernel.shared_bytes
+        self._current_stream = next(streams, lambda: gpu.stream_number)
+        self._stream = functools.lru_cache(maxsize=64)(gpu.stream_numbered)
+        self._launch_kernel, self._handle = gpu.calls.launch, function.handle
+        self._threads, self._shared_bytes = kernel.threads, function.launch_bytes
         self._pointers = self._call.pointers
 
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], blocks: int) -> None:
@@ -100,10 +90,10 @@ class CudaRunner(Runner):
                     self._call.refresh()
                 self._mapped = addresses
             geometry = blocks, 1, 1, self._threads, 1, 1, self._shared_bytes
+            arguments = self._handle, *geometry, stream, self._pointers, 0
             # The caller's library has nearly always made the context current, and it is slow to.
-            if self._launch_kernel(self._handle, *geometry, stream, self._pointers, 0)[0]:
+            if not self._gpu.checks_context or self._launch_kernel(*arguments)[0]:
                 with self._gpu:
-                    arguments = self._handle, *geometry, stream, self._pointers, 0
                     self._gpu.call(self._launch_kernel, *arguments)
 
     def _upload(self, addresses: Sequence[int]) -> tuple[list[int], list[DeviceBlock]]:
@@ -118,20 +108,20 @@ class CudaRunner(Runner):
         blocks = {start: DeviceBlock(gpu, end - start) for start, end in stretches}
         for start, end in stretches:
             if end > start:
-                gpu.call(gpu.api.cuMemcpyHtoD, blocks[start].address, start, end - start)
+                gpu.call(gpu.calls.upload, blocks[start].address, start, end - start)
         firsts = [max(start for start in blocks if start <= address) for address in addresses]
         places = [blocks[f].address + a - f for f, a in zip(firsts, addresses, strict=True)]
         return places, list(blocks.values())
 
     def time(self, addresses: Sequence[int], scalars: Sequence[Any], blocks: int) -> float:
-        gpu, api = self._gpu, self._gpu.api
+        gpu, calls = self._gpu, self._gpu.calls
         with gpu:
             stream = self._stream(self._current_stream())
-            if gpu.call(api.cuStreamIsCapturing, stream):
+            if gpu.call(calls.is_capturing, stream):
                 raise DeviceError(
                     "a kernel cannot be tuned while a graph is captured; launch it first"
                 )
-            gpu.call(api.cuStreamSynchronize, stream)
+            gpu.call(calls.await_stream, stream)
             places, _held = self._upload(addresses) if self._is_staged else (addresses, [])
             sizes = {n: t.type.bytes for n, t in enumerate(self.tensors) if self.traced.writes(n)}
             copies = {n: DeviceBlock(gpu, size) for n, size in sizes.items()}
@@ -139,7 +129,7 @@ class CudaRunner(Runner):
 
             def restore(on: Any) -> None:
                 for n, size in sizes.items():
-                    gpu.call(api.cuMemcpyDtoDAsync, spare[n], places[n], size, on)
+                    gpu.call(calls.queue_copy, spare[n], places[n], size, on)
 
             steps = _Step(restore), _Step(functools.partial(self._launch, spare, scalars, blocks))
             prefers = uses_bulk_copies([self.traced.kernel])

@@ -1,64 +1,79 @@
-"""An NVIDIA GPU as a device. A run replays one CUDA graph."""
+"""A GPU as a device. A run replays one graph of launches."""
 
 from __future__ import annotations
 
+import math
 import threading
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from fusewright.errors import DeviceError, InputError
+from fusewright.dtypes import Array, DType
+from fusewright.errors import InputError
+from fusewright.fusion.buffer import Role
 from fusewright.runtime import dlpack
 from fusewright.runtime.constants import Constants
-from fusewright.runtime.cuda import memory, timing
-from fusewright.runtime.cuda.arrays import DeviceArray, OutputPool, address_of, is_borrowed
-from fusewright.runtime.cuda.driver import DEFAULT_STREAM, Gpu
-from fusewright.runtime.cuda.launch import Call, Function, LaunchGraph, uses_bulk_copies
 from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor
 from fusewright.runtime.faults import Faults
+from fusewright.runtime.gpu import memory, timing
+from fusewright.runtime.gpu.arrays import DeviceArray, OutputPool, address_of, array_in, is_borrowed
+from fusewright.runtime.gpu.driver import Gpu
+from fusewright.runtime.gpu.fetching import Fetcher
+from fusewright.runtime.gpu.launch import Call, Function, LaunchGraph, uses_bulk_copies
 from fusewright.runtime.workspace import Workspace, address_table
 from fusewright.schedule.plan import Launch
-from fusewright.target.nvidia.chips import GENERATIONS
-from fusewright.target.nvidia.group import uses_groups
 
 _PARAMETER_ALIGNMENT = 16
 
 
-class CudaDevice(Device):
+class GpuDevice(Device):
+    lookahead = 2
+
     def __init__(self, gpu: Gpu) -> None:
         self.name, self._gpu = f"the {gpu.name}", gpu
         self._constants = Constants(partial(memory.DeviceBlock, gpu), partial(memory.upload, gpu))
+        self._fetcher = Fetcher(gpu)
 
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
-        if GENERATIONS[compiled.chip.name].capability > self._gpu.capability:
-            raise DeviceError(
-                f"the program is compiled for {compiled.chip.name}, but {self.name} is "
-                f'sm_{self._gpu.capability}; compile it with target="cuda"'
-            )
-        if compiled.chip.group_atoms != self._gpu.chip.group_atoms and any(
-            map(uses_groups, compiled.code)
-        ):
-            raise DeviceError(
-                f"the program uses matrix instructions that only {compiled.chip.name} has, but "
-                f'{self.name} is sm_{self._gpu.capability}; compile it with target="cuda"'
-            )
+        self._gpu.check_runs(compiled.chip, compiled.code, "program")
         with self._gpu:
-            return CudaPlan(self._gpu, compiled, self._constants)
+            return GpuPlan(self._gpu, compiled, self._constants)
+
+    def zeros(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+        with self._gpu:
+            block = memory.zeroed(self._gpu, math.prod(shape) * dtype.bytes)
+        return array_in(self._gpu, block, dtype.numpy, shape)
+
+    def copy_of(self, array: Array) -> Tensor:
+        with self._gpu:
+            return array_in(self._gpu, memory.upload(self._gpu, array), array.dtype, array.shape)
+
+    def fetch(self, tensor: Tensor) -> Callable[[], Array]:
+        return self._fetcher(tensor) if isinstance(tensor, DeviceArray) else super().fetch(tensor)
+
+    def free_bytes(self) -> int:
+        with self._gpu:
+            return int(self._gpu.call(self._gpu.calls.free_and_total_bytes)[0])
 
     def accept(self, value: object) -> Tensor:
         if isinstance(value, DeviceArray):
             return value
         if not isinstance(value, np.ndarray | np.generic):
             kind, ordinal = dlpack.place_of(value)
-            if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED) and ordinal == self._gpu.place.ordinal:
-                view = dlpack.borrow(value, DEFAULT_STREAM)
+            if kind in self._gpu.kinds and ordinal == self._gpu.place.ordinal:
+                view = dlpack.borrow(value, self._gpu.stream_number)
                 if not view.is_contiguous:
                     raise InputError("an array on the GPU must be contiguous; pass a copy that is")
                 return DeviceArray(self._gpu, view)
         return super().accept(value)
 
 
-class CudaPlan(LoadedPlan):
+def _lies_ready(value: Tensor) -> bool:
+    return isinstance(value, DeviceArray) and not address_of(value) % _PARAMETER_ALIGNMENT
+
+
+class GpuPlan(LoadedPlan):
     def __init__(self, gpu: Gpu, compiled: CompiledPlan, constants: Constants) -> None:
         plan = self._plan = compiled.plan
         self._gpu, self._lock = gpu, threading.Lock()
@@ -75,8 +90,8 @@ class CudaPlan(LoadedPlan):
         self._calls = [Call(gpu, self._functions[each.kernel], table) for each, table in tables]
         self._staging = {b: memory.Staging(gpu, b) for b in (*plan.inputs, *plan.outputs)}
         self._pools = {buffer: OutputPool(gpu, buffer, self._faults) for buffer in plan.outputs}
-        self._sent = gpu.call(gpu.api.cuEventCreate, 0)  # after it, pinned inputs may be rewritten
-        gpu.release_with(self, gpu.api.cuEventDestroy, self._sent)
+        self._sent = gpu.call(gpu.calls.create_event, 0)  # after it, pinned inputs may be rewritten
+        gpu.release_with(self, gpu.calls.destroy_event, self._sent)
         self._sending = False
         self.graph: LaunchGraph | None = None  # captured by the first run, with its addresses
         gpu.wait()
@@ -111,7 +126,7 @@ class CudaPlan(LoadedPlan):
             array = outputs[buffer.name] = pool.take()
             self._workspace.bind(buffer, address_of(array))
         if self._bind_inputs(feeds):
-            self._gpu.call(self._gpu.api.cuEventRecord, self._sent, self._gpu.stream)
+            self._gpu.call(self._gpu.calls.record_event, self._sent, self._gpu.stream)
             self._sending = True
         self._replay()
         if borrowed := list(filter(is_borrowed, on_device)):
@@ -137,9 +152,11 @@ class CudaPlan(LoadedPlan):
         from_host = False
         for buffer in self._workspace.inputs:
             value, staging = feeds[buffer.name], self._staging[buffer]
+            if buffer.role is Role.STATE and not _lies_ready(value):
+                raise InputError(f"the state {buffer.name!r} must be an aligned array on the GPU")
             if not isinstance(value, DeviceArray):
                 if self._sending:
-                    self._gpu.call(self._gpu.api.cuEventSynchronize, self._sent)
+                    self._gpu.call(self._gpu.calls.await_event, self._sent)
                     self._sending = False
                 staging.send(np.asarray(value))
                 from_host, address = True, staging.block.address

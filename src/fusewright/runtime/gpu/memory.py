@@ -13,42 +13,42 @@ from fusewright.dtypes import Array
 from fusewright.errors import DeviceError
 from fusewright.fusion.buffer import Buffer
 from fusewright.runtime import host
-from fusewright.runtime.cuda.driver import Gpu
+from fusewright.runtime.gpu.driver import Gpu
 
 
 class DeviceBlock:
     def __init__(self, gpu: Gpu, size: int) -> None:
-        status, pointer = gpu.api.cuMemAlloc(max(size, 1))
+        status, pointer = gpu.calls.allocate(max(size, 1))
         if status:
             raise DeviceError(f"the {gpu.name} cannot allocate {size:,} more bytes: {status.name}")
         self.address = int(pointer)
-        gpu.release_with(self, gpu.api.cuMemFree, self.address)
+        gpu.release_with(self, gpu.calls.free, self.address)
 
 
 class PinnedBlock:
     """Host memory that the copy engines, and kernels too, can reach."""
 
     def __init__(self, gpu: Gpu, size: int) -> None:
-        api = gpu.api
-        pointer = gpu.call(api.cuMemHostAlloc, max(size, 1), int(api.CU_MEMHOSTALLOC_DEVICEMAP))
+        calls = gpu.calls
+        pointer = gpu.call(calls.allocate_pinned, max(size, 1), gpu.pinned_flags)
         self.host_address = int(pointer)
         memory = (ctypes.c_uint8 * size).from_address(self.host_address)
-        gpu.release_with(memory, api.cuMemFreeHost, self.host_address)  # every view holds it
+        gpu.release_with(memory, calls.free_pinned, self.host_address)  # every view holds it
         self.array: Array = np.frombuffer(memoryview(memory), np.uint8)
-        self.address = int(gpu.call(api.cuMemHostGetDevicePointer, self.host_address, 0))
+        self.address = int(gpu.call(calls.map_pinned, self.host_address, 0))
 
 
 def zeroed(gpu: Gpu, size: int) -> DeviceBlock:
     block = DeviceBlock(gpu, size)
     if size:
-        gpu.call(gpu.api.cuMemsetD8Async, block.address, 0, size, gpu.stream)
+        gpu.call(gpu.calls.queue_fill, block.address, 0, size, gpu.stream)
     return block
 
 
 def upload(gpu: Gpu, array: Array) -> DeviceBlock:
     block, dense = DeviceBlock(gpu, array.nbytes), host.dense(array)
     if array.nbytes:
-        gpu.call(gpu.api.cuMemcpyHtoD, block.address, dense.ctypes.data, array.nbytes)
+        gpu.call(gpu.calls.upload, block.address, dense.ctypes.data, array.nbytes)
     return block
 
 
@@ -56,7 +56,7 @@ def download(gpu: Gpu, address: int, array: Array) -> None:
     """Fills a dense array, once all the work queued so far is done."""
     gpu.wait()
     if array.nbytes:
-        gpu.call(gpu.api.cuMemcpyDtoH, array.ctypes.data, address, array.nbytes)
+        gpu.call(gpu.calls.download, array.ctypes.data, address, array.nbytes)
 
 
 class Staging:
@@ -84,15 +84,15 @@ class Staging:
     def send(self, array: Array) -> None:
         """Queues a copy from the host. The one before it must be done."""
         np.copyto(self.array, array)
-        self._copy(self._gpu.api.cuMemcpyHtoDAsync, self.block.address, self._pinned.host_address)
+        self._copy(self._gpu.calls.queue_upload, self.block.address, self._pinned.host_address)
 
     def align(self, address: int) -> None:
         """Queues a copy from elsewhere on the GPU."""
-        self._copy(self._gpu.api.cuMemcpyDtoDAsync, self.block.address, address)
+        self._copy(self._gpu.calls.queue_copy, self.block.address, address)
 
     def fetch(self) -> None:
         """Queues a copy to `array`."""
-        self._copy(self._gpu.api.cuMemcpyDtoHAsync, self._pinned.host_address, self.block.address)
+        self._copy(self._gpu.calls.queue_download, self._pinned.host_address, self.block.address)
 
     def _copy(self, function: Callable[..., Any], to: int, source: int) -> None:
         if self._bytes:

@@ -10,9 +10,9 @@ from numpy.typing import DTypeLike
 from fusewright.dtypes import Array
 from fusewright.fusion.buffer import Buffer
 from fusewright.runtime import dlpack
-from fusewright.runtime.cuda.driver import DEFAULT_STREAM, Gpu
-from fusewright.runtime.cuda.memory import DeviceBlock, download
 from fusewright.runtime.faults import Faults
+from fusewright.runtime.gpu.driver import Gpu
+from fusewright.runtime.gpu.memory import DeviceBlock, download
 
 _UNORDERED = -1  # DLPack's stream for a consumer that orders its own work
 
@@ -57,7 +57,7 @@ class DeviceArray:
         """A capsule of the unversioned kind, which the protocol allows for any `max_version`."""
         if copy or (dl_device is not None and tuple(dl_device) != self._gpu.place):
             raise BufferError("this array is only shared where it lies; np.asarray copies it")
-        if stream not in (None, 0, DEFAULT_STREAM):
+        if stream not in (None, 0, self._gpu.stream_number):
             if isinstance(self._view.owner, _Lease):
                 self._view.owner.slot.left_the_stream = True
             if stream != _UNORDERED:
@@ -94,6 +94,15 @@ class _Lease:
 
     def __del__(self) -> None:
         self._free.append(self.slot)
+
+
+def array_in(
+    gpu: Gpu, block: DeviceBlock, dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> DeviceArray:
+    """It owns the block."""
+    return DeviceArray(
+        gpu, dlpack.View(block.address, dtype, shape, None, _Lease(_Slot(block), []))
+    )
 
 
 class OutputPool:

@@ -1,0 +1,192 @@
+"""A GPU as its driver shows it: its context, its errors, and the order of work on it."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from fusewright.errors import DeviceError
+from fusewright.kernel import ir
+from fusewright.runtime import dlpack
+from fusewright.target.chip import Chip
+
+if TYPE_CHECKING:
+    from fusewright.runtime.gpu.launch import Call
+
+DriverFunction = Callable[..., tuple[Any, ...]]  # gives a status, which is 0 or an error, first
+
+
+class Calls(NamedTuple):
+    """The functions that take the same arguments in CUDA and in HIP."""
+
+    allocate: DriverFunction
+    free: DriverFunction
+    free_and_total_bytes: DriverFunction
+    allocate_pinned: DriverFunction
+    free_pinned: DriverFunction
+    map_pinned: DriverFunction
+    queue_fill: DriverFunction
+    upload: DriverFunction
+    download: DriverFunction
+    queue_upload: DriverFunction
+    queue_download: DriverFunction
+    queue_copy: DriverFunction
+    create_event: DriverFunction
+    destroy_event: DriverFunction
+    record_event: DriverFunction
+    query_event: DriverFunction
+    await_event: DriverFunction
+    elapsed_time: DriverFunction
+    await_stream: DriverFunction
+    follow_event: DriverFunction
+    is_capturing: DriverFunction
+    load_module: DriverFunction
+    unload_module: DriverFunction
+    find_function: DriverFunction
+    launch: DriverFunction
+    destroy_graph: DriverFunction
+    instantiate: DriverFunction
+    destroy_executable: DriverFunction
+    patch_node: DriverFunction
+    launch_graph: DriverFunction
+
+
+class Described(Protocol):
+    """What a kernel takes in place of a pointer, in host memory at `address`."""
+
+    address: int
+
+    def describe(self, buffer_address: int) -> None: ...
+
+
+class Gpu(ABC):
+    """Calls need its context, which is current inside `with gpu:`."""
+
+    vendor: str
+    kinds: tuple[int, ...]  # the DLPack devices whose arrays it can use
+    stream_number: int  # as DLPack names the stream that all work is queued on
+    checks_context: bool  # a launch fails, and does no harm, if the context is not current
+    pinned_flags: int  # for host memory that kernels can reach
+    untimed_flags: int  # for an event that only orders
+
+    def __init__(self, api: Any, calls: Calls, place: dlpack.Place, name: str) -> None:
+        self.api, self.calls, self.place, self.name = api, calls, place, name
+        self.stream = self.stream_numbered(self.stream_number)
+        self.capture_lock = threading.Lock()  # calls that involve every stream break a capture
+        self._process = os.getpid()
+        self._unreleased: deque[tuple[Callable[[Any], Any], Any]] = deque()
+        self._held: deque[tuple[Any, object]] = deque()
+        self._held_lock = threading.Lock()
+        self._spare_events: list[Any] = []
+
+    @abstractmethod
+    def __enter__(self) -> None: ...
+
+    @abstractmethod
+    def __exit__(self, *_: object) -> None: ...
+
+    @property
+    @abstractmethod
+    def chip(self) -> Chip:
+        """A known chip whose code this GPU runs, with this GPU's own sizes."""
+
+    @property
+    @abstractmethod
+    def cache_bytes(self) -> int:
+        """Of the last cache before its memory."""
+
+    @abstractmethod
+    def check_runs(self, chip: Chip, kernels: Iterable[ir.Kernel], what: str) -> None:
+        """Raises DeviceError unless this GPU runs the kernels as they are compiled for `chip`."""
+
+    @abstractmethod
+    def stream_numbered(self, number: int) -> Any: ...
+
+    @abstractmethod
+    def follow_all_streams(self) -> None:
+        """Makes later work wait for what every stream has queued, even one since destroyed."""
+
+    @abstractmethod
+    def prepare(self, function: Any, kernel: ir.Kernel, *, prefer_shared: bool) -> int:
+        """Sets up a loaded function, and gives the shared bytes that a launch has to ask for."""
+
+    @abstractmethod
+    def launch(self, call: Call, stream: Any, *, early: bool) -> None: ...
+
+    @abstractmethod
+    def node_parameters(self, call: Call) -> Any: ...
+
+    @abstractmethod
+    def graph_of(self, calls: Sequence[Call]) -> tuple[Any, list[Any]]:
+        """A graph that runs the calls in turn, and its nodes in that order."""
+
+    def tensor_map(self, source: ir.TileSource) -> Described:
+        raise DeviceError(f"the {self.name} has no copy engine for {source.name}")
+
+    def call(self, function: DriverFunction, *arguments: Any) -> Any:
+        """What a driver function returns besides its status: nothing, one value, or a tuple."""
+        results = function(*arguments)
+        if results[0]:
+            name, status = function.__name__, results[0].name
+            raise DeviceError(f"the {self.vendor} driver failed in {name}: {status}")
+        return results[1] if len(results) == 2 else results[1:]
+
+    def release_with(self, owner: object, release: Callable[[Any], Any], handle: Any) -> None:
+        """Releases a handle once its owner is gone and the work queued until then is done."""
+        weakref.finalize(owner, self._release, release, handle).atexit = False
+
+    def _release(self, release: Callable[[Any], Any], handle: Any) -> None:
+        if os.getpid() == self._process:
+            self._unreleased.append((release, handle))
+            self._release_all()
+
+    def _release_all(self) -> None:
+        """The collector may call at any time. During a capture, this is left to a later call."""
+        if not self.capture_lock.acquire(blocking=False):
+            return
+        try:
+            while self._unreleased:
+                with self:
+                    release, handle = self._unreleased.popleft()
+                    self.calls.await_stream(self.stream)
+                    release(handle)
+        except DeviceError:
+            pass  # a context that has failed refuses these too, and the next real call reports that
+        finally:
+            self.capture_lock.release()
+
+    def wait(self) -> None:
+        self.call(self.calls.await_stream, self.stream)
+        self._let_go()
+        if self._unreleased:
+            self._release_all()
+
+    def hold(self, owner: object) -> None:
+        """Keeps `owner` alive until the work queued so far is done, and lets earlier ones go."""
+        self._let_go()
+        event = self._event()
+        self.call(self.calls.record_event, event, self.stream)
+        self._held.append((event, owner))
+
+    def _let_go(self) -> None:
+        with self._held_lock:
+            while self._held and not self.calls.query_event(self._held[0][0])[0]:
+                self._spare_events.append(self._held.popleft()[0])
+
+    def lead(self, stream: int) -> None:
+        """Makes another stream wait for the work queued so far."""
+        event = self._event()
+        self.call(self.calls.record_event, event, self.stream)
+        self.call(self.calls.follow_event, self.stream_numbered(stream), event, 0)
+        self._spare_events.append(event)
+
+    def _event(self) -> Any:
+        try:
+            return self._spare_events.pop()
+        except IndexError:
+            return self.call(self.calls.create_event, self.untimed_flags)

@@ -1,0 +1,169 @@
+"""An AMD GPU, through the HIP runtime. None of this has run on one."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fusewright.errors import DeviceError
+from fusewright.kernel import ir
+from fusewright.runtime import dlpack
+from fusewright.runtime.gpu.driver import Calls, Gpu
+from fusewright.runtime.gpu.launch import Call
+from fusewright.target.amd.chips import ARCHITECTURES
+from fusewright.target.chip import Chip
+
+DEFAULT_STREAM = 0  # the null stream, to HIP and to DLPack. It is PyTorch's default too
+
+_UNUSABLE = "no AMD GPU can be used"
+
+
+@functools.cache
+def first_gpu() -> HipGpu:
+    """The first one that HIP_VISIBLE_DEVICES leaves. Raises DeviceError if there is none."""
+    try:
+        from rocm.bindings import hip
+    except ImportError:
+        raise DeviceError(f"{_UNUSABLE}: rocm-bindings-hip, the `hip` extra, is missing") from None
+    return HipGpu(hip)
+
+
+class _Previous(threading.local):
+    """HIP keeps no stack of contexts, so this has the devices that a thread is to go back to."""
+
+    def __init__(self) -> None:
+        self.devices: list[int] = []
+
+
+class HipGpu(Gpu):
+    vendor, stream_number, checks_context = "AMD", DEFAULT_STREAM, False
+    kinds = (dlpack.ROCM,)
+
+    def __init__(self, api: Any, ordinal: int = 0) -> None:
+        try:
+            (status,) = api.hipInit(0)
+        except (RuntimeError, OSError) as error:
+            raise DeviceError(
+                f"{_UNUSABLE}: ROCm's HIP library, which ROCM_PATH locates, does not load ({error})"
+            ) from None
+        if status:
+            raise DeviceError(f"{_UNUSABLE}: the HIP runtime says {status.name}")
+        self._properties = properties = self.call(api.hipGetDeviceProperties, ordinal)
+        # Modes follow the name, as in "gfx942:sramecc+:xnack-". The code suits them all.
+        self._architecture: str = properties.gcnArchName.partition(":")[0]
+        name = properties.name or "AMD GPU"
+        super().__init__(api, _calls(api), dlpack.Place(dlpack.ROCM, ordinal), name)
+        self.pinned_flags = api.hipHostMallocMapped | api.hipHostMallocCoherent
+        self.untimed_flags = api.hipEventDisableTiming
+        self._previous = _Previous()
+
+    def __enter__(self) -> None:
+        current = self.call(self.api.hipGetDevice)
+        if current != self.place.ordinal:
+            self.call(self.api.hipSetDevice, self.place.ordinal)
+        self._previous.devices.append(current)
+
+    def __exit__(self, *_: object) -> None:
+        if (previous := self._previous.devices.pop()) != self.place.ordinal:
+            self.api.hipSetDevice(previous)
+
+    @functools.cached_property
+    def chip(self) -> Chip:
+        """A partition of a card has its share of the chiplets."""
+        if self._architecture not in ARCHITECTURES:
+            raise DeviceError(
+                f"the {self.name} is {self._architecture}, and the AMD chips that are supported "
+                f"are {', '.join(ARCHITECTURES)}"
+            )
+        chip, count = ARCHITECTURES[self._architecture].chip, self._properties.multiProcessorCount
+        chiplets = min(max(round(chip.chiplets * count / chip.processors), 1), chip.chiplets)
+        return replace(chip, processors=count, chiplets=chiplets)
+
+    @property
+    def cache_bytes(self) -> int:
+        """HIP reports one chiplet's L2, and not the Infinity Cache behind it."""
+        infinity_cache = ARCHITECTURES[self.chip.name].last_cache_mib << 20
+        return max(int(self._properties.l2CacheSize), infinity_cache)
+
+    def check_runs(self, chip: Chip, kernels: Iterable[ir.Kernel], what: str) -> None:
+        if chip.name != self._architecture:
+            raise DeviceError(
+                f"the {what} is compiled for {chip.name}, but the {self.name} is "
+                f'{self._architecture}; compile it with target="hip"'
+            )
+
+    def stream_numbered(self, number: int) -> Any:
+        return self.api.ihipStream_t.fromObj(number)
+
+    def follow_all_streams(self) -> None:
+        """HIP has no event for a whole device, so the host waits."""
+        self.call(self.api.hipDeviceSynchronize)
+
+    def prepare(self, function: Any, kernel: ir.Kernel, *, prefer_shared: bool) -> int:
+        return 0  # the code object itself says how much LDS it needs
+
+    def launch(self, call: Call, stream: Any, *, early: bool) -> None:
+        kernel = call.function.kernel
+        geometry = kernel.blocks, 1, 1, kernel.threads, 1, 1, call.function.launch_bytes
+        self.call(self.calls.launch, call.function.handle, *geometry, stream, call.pointers, 0)
+
+    def node_parameters(self, call: Call) -> Any:
+        parameters, kernel = self.api.hipKernelNodeParams(), call.function.kernel
+        parameters.func, parameters.kernelParams = call.function.handle, call.pointers
+        grid, block = parameters.gridDim, parameters.blockDim
+        grid.x, grid.y, grid.z = kernel.blocks, 1, 1
+        block.x, block.y, block.z = kernel.threads, 1, 1
+        return parameters
+
+    def graph_of(self, calls: Sequence[Call]) -> tuple[Any, list[Any]]:
+        """Launches do not overlap, so a plain chain needs no capture."""
+        graph, nodes = self.call(self.api.hipGraphCreate, 0), list[Any]()
+        try:
+            for call in calls:
+                before = (ctypes.c_void_p * 1)(*map(int, nodes[-1:]))
+                after = ctypes.addressof(before), min(len(nodes), 1)
+                parameters = self.node_parameters(call)
+                nodes.append(self.call(self.api.hipGraphAddKernelNode, graph, *after, parameters))
+        except BaseException:
+            self.calls.destroy_graph(graph)
+            raise
+        return graph, nodes
+
+
+def _calls(api: Any) -> Calls:
+    return Calls(
+        allocate=api.hipMalloc,
+        free=api.hipFree,
+        free_and_total_bytes=api.hipMemGetInfo,
+        allocate_pinned=api.hipHostMalloc,
+        free_pinned=api.hipHostFree,
+        map_pinned=api.hipHostGetDevicePointer,
+        queue_fill=api.hipMemsetD8Async,
+        upload=api.hipMemcpyHtoD,
+        download=api.hipMemcpyDtoH,
+        queue_upload=api.hipMemcpyHtoDAsync,
+        queue_download=api.hipMemcpyDtoHAsync,
+        queue_copy=api.hipMemcpyDtoDAsync,
+        create_event=api.hipEventCreateWithFlags,
+        destroy_event=api.hipEventDestroy,
+        record_event=api.hipEventRecord,
+        query_event=api.hipEventQuery,
+        await_event=api.hipEventSynchronize,
+        elapsed_time=api.hipEventElapsedTime,
+        await_stream=api.hipStreamSynchronize,
+        follow_event=api.hipStreamWaitEvent,
+        is_capturing=api.hipStreamIsCapturing,
+        load_module=api.hipModuleLoadData,
+        unload_module=api.hipModuleUnload,
+        find_function=api.hipModuleGetFunction,
+        launch=api.hipModuleLaunchKernel,
+        destroy_graph=api.hipGraphDestroy,
+        instantiate=api.hipGraphInstantiateWithFlags,
+        destroy_executable=api.hipGraphExecDestroy,
+        patch_node=api.hipGraphExecKernelNodeSetParams,
+        launch_graph=api.hipGraphLaunch,
+    )
