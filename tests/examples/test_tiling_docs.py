@@ -1,4 +1,4 @@
-"""The code in the tutorial and in the reference for layouts runs, and prints what they show."""
+"""The code in the tutorial and in the references runs, and prints what they show."""
 
 import re
 import runpy
@@ -9,7 +9,7 @@ import pytest
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["kernel-tutorial.md", "layouts.md"])
+@pytest.mark.parametrize("page", ["kernel-tutorial.md", "layouts.md", "kernel-language.md"])
 def test_the_code_of_a_page(page, tmp_path, capsys):
     def blocks(language):
         return re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S)

@@ -8,7 +8,7 @@ from fusewright.scalar import Op
 from fusewright.target.chips import named_chip
 
 EXPECTED = """\
-kernel probe(blocks=3, threads=128, lanes=32, resident_blocks=1):
+kernel probe(blocks=3, threads=128, lanes=32, resident_blocks=1, most_registers=64):
   parameter x: i32[64] constant
   parameter y: f32[8] write
   parameter count: u32[1] write
@@ -17,6 +17,7 @@ kernel probe(blocks=3, threads=128, lanes=32, resident_blocks=1):
   signals full: u64[1]
   shared own: i32[2] per_warp
   shared panel: f16[4096] disjoint swizzled
+  scalar n: i32
   %0: i32 = thread
   %1: bool = eq(%0, 0)
   if %1:
@@ -60,7 +61,20 @@ kernel probe(blocks=3, threads=128, lanes=32, resident_blocks=1):
   group_mma wgmma.mma_async.sync.aligned.m64nNk16.f32.f16.f16:
     $0 = panel[0] @ panel[16]
     $0 += %17 @ transposed(panel[0], panel=512)
-  await_mma pending 0"""
+  await_mma pending 0
+  $1 = true
+  while $1:
+    %18: i32 = n
+    %19: i32 = atomic_compare_exchange(own[0], %18, expected=0)
+    %20: f32 = exp(%13) fast
+    y[0] = %20 stream
+    %21: i64 = cast(%19: i32)
+    print('got %lld\\n', %21)
+    scheduling_barrier crossing memory
+    $1 = false"""
+
+# No one chip has these as well as Hopper's statements.
+ONLY_ON_AMD = {ir.ScaledMma, ir.Dot2, ir.TensorCopy, ir.AwaitTensorCopies}
 
 
 def _kinds(base):
@@ -76,7 +90,7 @@ def test_every_statement_prints():
         )
         count = lang.parameter("count", DType.U32, 1, ir.Access.WRITE)
         tile, full = shared_ints(64), lang.Signals("full", 1)
-        shared_ints(2, "own", per_warp=True)
+        own = shared_ints(2, "own", per_warp=True)
         panel = lang.shared("panel", DType.F16, 4096, disjoint=True, swizzled=True)
         shape = {"extents": (64, 64), "strides": (1, 64), "box": (64, 8)}
         z = lang.tile_source("z", DType.F16, 4096, ir.Access.READ, **shape)
@@ -97,7 +111,8 @@ def test_every_statement_prints():
             lang.merge_bits(count.load(0, cache=lang.Cache.COHERENT), 0xF000F, 0x64006400)
         with lang.when(False):
             pass
-        y.store(4, lang.lane_read(lang.lane_reduce(Op.MAX, y.load(0) * 0.5, 8), 3), alignment=4)
+        loaded = y.load(0)
+        y.store(4, lang.lane_read(lang.lane_reduce(Op.MAX, loaded * 0.5, 8), 3), alignment=4)
         lang.barrier(warp_only=True)
         lang.copy_async(lang.Transfer(tile, 0, x, 8, 4), lang.thread().eq(0))
         lang.commit_copies()
@@ -108,5 +123,15 @@ def test_every_statement_prints():
         second = lang.GroupProduct(total, a, lang.SharedOperand(panel, 0, True, 512))
         lang.group_mma(chip.group_atoms[0], [first, second])
         lang.await_mma()
-    assert {type(each) for each in ir.walk(trace.kernel.body)} == _kinds(ir.Statement)
+        lang.occupancy(lang.Occupancy.REGISTERS, 64)
+        trace.scalars.append(scalar := ir.Scalar("n", DType.I32))
+        with lang.repeat(going := lang.Variable(lang.literal(True, DType.BOOL))):
+            n = lang.Value(trace.define(ir.Argument, ir.Type(DType.I32), scalar))
+            old = lang.atomic_compare_exchange(own, 0, 0, n)
+            with lang.fast_math():
+                y.store(0, lang.exp(loaded), cache=lang.Cache.STREAM)
+            lang.print("got", old)
+            lang.scheduling_barrier(lang.Crossing.MEMORY)
+            going.set(False)
+    assert {type(each) for each in ir.walk(trace.kernel.body)} == _kinds(ir.Statement) - ONLY_ON_AMD
     assert show(trace.kernel) == EXPECTED

@@ -263,7 +263,7 @@ def has_no_mark(t):
 
 def misspells(t):
     if t < 3:
-        return t.too(fl.float32)  # here
+        t.too(fl.float32)  # here
 
 
 def divides_integers(t):
@@ -319,5 +319,5 @@ def test_without_source_only_control_flow_is_refused():
     scope = {"fl": fl}
     exec(CELL + "straight = fl.function(lambda t: t * 2)", scope)
     assert results(scope["straight"]) == list(range(0, 64, 2))
-    with pytest.raises(KernelError, match="<string>:4: .*the source of clipped cannot be read"):
+    with pytest.raises(KernelError, match=r"<string>:4: .*the source of clipped cannot be read"):
         results(scope["clipped"])

@@ -133,7 +133,8 @@ _FORK = """
     ],
     ids=["exit", "fork", "interrupt", "kill"],
 )
-def test_a_script_runs_once_and_leaves_no_worker(ending, says, tmp_path):
+def test_a_script_runs_once_and_leaves_no_worker(ending, says, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path))  # or no worker would be needed
     script = tmp_path / "unguarded.py"
     start = f"""
         import os, signal, sys, threading

@@ -32,7 +32,7 @@ class Value:
 class Call:
     def __init__(self, node: OnnxNode, opset: int, values: Mapping[str, Value]) -> None:
         self.opset = opset
-        self.output_count = len(node.outputs)
+        self.input_count, self.output_count = len(node.inputs), len(node.outputs)
         self._node = node
         self._inputs = {place: values[name] for place, name in enumerate(node.inputs) if name}
         self._unread_inputs = set(self._inputs)
@@ -83,6 +83,13 @@ class Call:
 
     def has(self, name: str) -> bool:
         return name in self._node.attributes
+
+    def attributes(self) -> dict[str, Any]:
+        """All that are numbers, strings or lists of them."""
+        found = self._node.attributes.items()
+        plain = {name: each for name, each in found if isinstance(each, int | float | str | tuple)}
+        self.without_effect(*plain)
+        return plain
 
     def _attribute(self, name: str, kind: type[T], default: T | None) -> T:
         self._unread_attributes.discard(name)

@@ -8,7 +8,7 @@ from fusewright.dtypes import Array
 from fusewright.errors import FusewrightError, InputError, ModelError
 from fusewright.graph import reference
 from fusewright.graph.builder import Tensor, constant
-from fusewright.graph.nodes import Constant, Input, Node, in_order
+from fusewright.graph.nodes import Constant, Input, Node, Opaque, in_order
 
 _LARGEST_RESULT = 256  # elements
 _LARGEST_STEP = 4096  # elements of an intermediate value
@@ -75,7 +75,7 @@ class Folder:
             node = pending.pop()
             if isinstance(node, Constant):
                 sources.append(node)
-            elif isinstance(node, Input) or node in self.left or node.size > _LARGEST_STEP:
+            elif isinstance(node, Input | Opaque) or node in self.left or node.size > _LARGEST_STEP:
                 return None
             fresh = set(node.operands) - seen
             seen |= fresh

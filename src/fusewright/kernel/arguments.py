@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from fusewright.dtypes import DType
+from fusewright.errors import InputError
 from fusewright.kernel import ir
 
 _WIDEST_ACCESS = 16  # bytes
@@ -41,6 +44,19 @@ class TensorType:
         rows = (_MOST_ELEMENTS - self.row_span) // max(self.strides[0], 1) + 1
         rows = min(rows, _MOST_ELEMENTS) if self.span <= _MOST_ELEMENTS else _MOST_ELEMENTS
         return replace(self, shape=(rows, *self.shape[1:]))
+
+
+class Placeholder:
+    """Stands for a dense row-major array, in an operator or where a kernel is only compiled."""
+
+    def __init__(self, shape: Iterable[int], dtype: DType) -> None:
+        self.shape, self.dtype = tuple(map(operator.index, shape)), dtype
+        if min(self.shape, default=0) < 0 or not isinstance(dtype, DType):
+            raise InputError(f"{self} needs extents of 0 or more, and a type such as fl.float32")
+        self.size, self.type = math.prod(self.shape), TensorType.dense(dtype, self.shape)
+
+    def __repr__(self) -> str:
+        return f"Placeholder({self.shape}, {self.dtype})"
 
 
 @dataclass(frozen=True, eq=False)

@@ -179,7 +179,8 @@ class _Placer:
                 f"kernel {self._kernel.name}: the {earlier.kind.value} of {earlier.array.name} at "
                 f"{earlier.statement.line} and the {later.kind.value} at {later.statement.line} "
                 f"need a barrier between them, but both are in control flow that the threads of a "
-                f"{later.scope.name.lower()} may not take together"
+                f"{later.scope.name.lower()} may not take together; move one out of it, or "
+                "call `manual_barriers`"
             )
         return ir.Barrier(later.scope is Scope.WARP, line=later.statement.line)
 

@@ -605,3 +605,16 @@ def walk(body: Sequence[Statement]) -> Iterator[Statement]:
             yield from walk(statement.otherwise)
         elif isinstance(statement, Loop):
             yield from walk(statement.body)
+
+
+Part = Transfer | TileTransfer | GroupProduct | SharedOperand
+
+
+def values_in(holder: Statement | Part) -> Iterator[Value]:
+    """Those that it uses or defines, apart from in its bodies."""
+    for held in vars(holder).values():
+        for part in held if isinstance(held, tuple) else (held,):
+            if isinstance(part, Value):
+                yield part
+            elif isinstance(part, Part):
+                yield from values_in(part)

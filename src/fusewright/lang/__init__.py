@@ -28,6 +28,7 @@ from fusewright.kernel.algebra import (
     tiled_divide,
     zipped_divide,
 )
+from fusewright.kernel.arguments import Placeholder
 from fusewright.kernel.atom import Format, ScaleSet
 from fusewright.kernel.ir import Access, Cache, CacheLevel, Crossing
 from fusewright.kernel.layout import Layout, make_layout, row_major, slice_and_offset
@@ -53,6 +54,7 @@ from fusewright.lang.atomics import (
     atomic_or,
     atomic_xor,
 )
+from fusewright.lang.boxes import TileSource
 from fusewright.lang.control import Variable, loop, otherwise, repeat, when
 from fusewright.lang.copies import (
     Signals,
@@ -108,6 +110,7 @@ from fusewright.lang.matrices import (
     mma,
 )
 from fusewright.lang.memory import Array, parameter, shared
+from fusewright.lang.operators import onnx_operator
 from fusewright.lang.pipeline import Pipeline
 from fusewright.lang.printing import print
 from fusewright.lang.scaled import dot2, scaled_mma
@@ -141,6 +144,7 @@ from fusewright.lang.threads import (
 from fusewright.lang.tiled_copy import CopyAtom, TiledCopy, copy
 from fusewright.lang.tiled_mma import TiledMma
 from fusewright.lang.tracer import Trace, tracing
+from fusewright.lang.tuned import autotune
 from fusewright.lang.values import (
     Value,
     compute,
@@ -177,11 +181,13 @@ __all__ = [
     "Occupancy",
     "Op",
     "Pipeline",
+    "Placeholder",
     "ScaleSet",
     "SharedOperand",
     "Signals",
     "Swizzle",
     "Tensor",
+    "TileSource",
     "TileTransfer",
     "TiledCopy",
     "TiledMma",
@@ -199,6 +205,7 @@ __all__ = [
     "atomic_min",
     "atomic_or",
     "atomic_xor",
+    "autotune",
     "await_copies",
     "await_mma",
     "await_producer",
@@ -264,6 +271,7 @@ __all__ = [
     "minimum",
     "mma",
     "occupancy",
+    "onnx_operator",
     "otherwise",
     "parameter",
     "permute",

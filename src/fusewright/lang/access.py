@@ -63,13 +63,13 @@ def load(place: Place, where: Predicate, fill: Operand, cache: Cache) -> Value:
     return permute([loaded[run] for run in cuts], picks)
 
 
-def store(place: Place, value: Value, where: Predicate) -> None:
+def store(place: Place, value: Value, where: Predicate, cache: Cache) -> None:
     for test, group in _guarded(_cut(place, where)[0], where):
         if test is not False:
             with when(test):
                 for run in group:
                     address, part = place.address(run.offsets[0]), value[run.elements]
-                    place.array.store(address, part, alignment=part.width)
+                    place.array.store(address, part, alignment=part.width, cache=cache)
 
 
 def _asynchronous_runs(places: list[Place]) -> list[Run] | str:

@@ -1,108 +1,57 @@
-"""The layout of a staged tile, and the boxes in which the copy engine brings it."""
+"""A kernel's tensor as the copy engine sees it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from fusewright.dtypes import DType
 from fusewright.kernel import ir
-from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
-from fusewright.kernel.layout import Layout, make_layout
-from fusewright.kernel.swizzle import Swizzle, SwizzledLayout
-from fusewright.lang.copies import TileTransfer
-from fusewright.lang.indices import to_value
+from fusewright.lang.copies import TileTransfer, tile_source
+from fusewright.lang.memory import Array
 from fusewright.lang.tensor import Tensor
-from fusewright.lang.tiled_copy import contiguous_mode, extents
-from fusewright.lang.tracer import current
+from fusewright.lang.tracer import current, error, expect
+from fusewright.lang.values import Value
 
-_LONGEST_BOX, _MOST_DIMENSIONS = 256, 5
-
-
-def standard_swizzle(dtype: DType) -> Swizzle:
-    """The one that the copy engine writes and group products read."""
-    bits = SWIZZLE_ROWS.bit_length() - 1
-    return Swizzle(bits, (SWIZZLE_UNIT // dtype.bytes).bit_length() - 1, bits)
+_MOST_DIMENSIONS = 5
 
 
-def staged_layout(dtype: DType, shape: tuple[int, ...], fast: int, slots: int) -> SwizzledLayout:
-    """`(rows, columns, slot)`, contiguous along mode `fast`. Long lines are cut into panels."""
-    row, length, lines = SWIZZLE_ROW // dtype.bytes, shape[fast], shape[1 - fast]
-    pitch, period = length if length % row else row, row * SWIZZLE_ROWS
-    panels, panel = length // pitch, -(-lines * pitch // period) * period
-    along = Layout((pitch, panels), (1, panel)) if panels > 1 else Layout(length, 1)
-    modes = (Layout(lines, pitch), along) if fast else (along, Layout(lines, pitch))
-    return SwizzledLayout(
-        standard_swizzle(dtype), make_layout(*modes, Layout(slots, panels * panel))
-    )
+class TileSource:
+    """Cuts a whole tensor argument into boxes, for `Signals.copy`.
 
+    `box` and corners are in the tensor's own order. Along its contiguous dimension, a box is 128
+    bytes long.
+    """
 
-@dataclass(frozen=True)
-class Boxes:
-    """A tile as the copy engine sees it. `order` lists its root's modes, innermost first."""
+    def __init__(self, tensor: Tensor, box: Sequence[int]) -> None:
+        trace, view = current(), expect(tensor, Tensor).view
+        if not trace.chip.bulk_copy:
+            raise error(f"{trace.chip.name} has no bulk copies")
+        if not tensor.is_global or view.root != view.layout or view.limits:
+            raise error("a tile source is a whole tensor argument, with fixed extents")
+        leaves, memory = view.layout.leaves, tensor.place.array.memory
+        if len(box) != len(leaves) or len(box) > _MOST_DIMENSIONS or min(box) < 1:
+            raise error(f"a box of {tuple(box)} does not fit {tensor}, or has over five extents")
+        # The engine counts innermost first. An extent of one may have any stride.
+        self._order = sorted(range(len(box)), key=lambda n: (leaves[n][0] == 1, leaves[n][1]))
+        extents, strides = zip(*(leaves[n] for n in self._order), strict=True)
+        unit = ir.SWIZZLE_UNIT // tensor.dtype.bytes
+        self._source = tile_source(
+            memory.name,
+            memory.dtype,
+            memory.size,
+            ir.Access.READ,
+            extents=extents,
+            strides=[s if n > 1 else unit for n, s in zip(extents, strides, strict=True)],
+            box=[box[n] for n in self._order],
+        )
 
-    order: tuple[int, ...]
-    extents: tuple[int, ...]
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
-
-    def declare(self, tile: Tensor) -> ir.TileSource:
-        memory = tile.place.array.memory
-        assert isinstance(memory, ir.Parameter)
-        fields = memory.name, memory.dtype, memory.size, memory.access
-        source = ir.TileSource(*fields, self.extents, self.strides, self.box)
-        current().parameters.append(source)
-        return source
-
-    def transfers(self, source: ir.TileSource, tile: Tensor, to: Tensor) -> Iterator[TileTransfer]:
-        fast, sizes = contiguous_mode(tile), extents(tile)
-        starts = [tile.view.axes[mode].position.start for mode in self.order]
-        for along in range(0, sizes[fast], self.box[0]):
-            for line in range(0, sizes[1 - fast], self.box[1]):
-                corner = starts[0] + along, starts[1] + line, *starts[2:]
-                within = to.layout(line, along) if fast else to.layout(along, line)
-                offset = to_value(to.view.offset.start + within)
-                yield TileTransfer(to.place.array, offset, source, list(map(to_value, corner)))
-
-
-def find_boxes(tile: Tensor) -> Boxes | str:
-    """How the copy engine can bring a tile, or why it cannot."""
-    chip, view, root = current().chip, tile.view, tile.view.root
-    if not chip.bulk_copy:
-        return f"{chip.name} has no copy engine"
-    if root is None or view.limits or len(root.leaves) != len(root.modes):
-        return "it is not a plain box of a tensor with flat modes"
-    fast, sizes = contiguous_mode(tile), extents(tile)
-    order = [_axis_along(tile, mode) for mode in (fast, 1 - fast)]
-    if None in order or order[0] == order[1] or len(root.modes) > _MOST_DIMENSIONS:
-        return "its modes do not step along two of at most five modes of its tensor"
-    axes = [n for n in order if n is not None] + [
-        n for n in range(len(root.modes)) if n not in order
-    ]
-    row, unit = SWIZZLE_ROW // tile.dtype.bytes, SWIZZLE_UNIT // tile.dtype.bytes
-    lengths = tuple(root.leaves[n][0] for n in axes)
-    strides = (root.leaves[axes[0]][1], *(_stride(*root.leaves[n], unit) for n in axes[1:]))
-    if strides[0] != 1 or any(stride <= 0 or stride % unit for stride in strides[1:]):
-        return f"its tensor's strides are not 1 and multiples of {SWIZZLE_UNIT} bytes"
-    if sizes[fast] % row or view.axes[axes[0]].position.start.alignment % unit or not root.size:
-        return f"its lines are not aligned multiples of {SWIZZLE_ROW} bytes"
-    lines = sizes[1 - fast]
-    heights = (n for n in range(_LONGEST_BOX, 0, -SWIZZLE_ROWS) if lines % n == 0)
-    height = lines if lines <= _LONGEST_BOX else next(heights, None)
-    if height is None:
-        return f"it has over {_LONGEST_BOX} lines, which are not a multiple of {SWIZZLE_ROWS}"
-    return Boxes(tuple(axes), lengths, strides, (row, height, *[1] * (len(axes) - 2)))
-
-
-def _stride(extent: int, stride: int, unit: int) -> int:
-    """No step is taken along a mode of one element, so any stride will do."""
-    return unit if extent == 1 else stride
-
-
-def _axis_along(tile: Tensor, mode: int) -> int | None:
-    """The mode of its root along which a tile's mode takes single steps."""
-    steps = [axis.position.layout.modes[mode] for axis in tile.view.axes]
-    moving = [n for n, each in enumerate(steps) if each.cosize > 1]
-    if len(moving) == 1 and steps[moving[0]] == Layout(steps[moving[0]].shape):
-        return moving[0]
-    return None
+    def transfer(self, corner: Sequence[Value | int], into: Tensor | Array) -> TileTransfer:
+        """The box at `corner`, to swizzled shared memory from the first element of `into`."""
+        if len(corner) != len(self._order):
+            raise error(f"this corner has {len(self._order)} coordinates, not {len(corner)}")
+        ordered = [corner[n] for n in self._order]
+        if isinstance(into, Array):
+            return TileTransfer(into, 0, self._source, ordered)
+        place = expect(into, Tensor).place
+        return TileTransfer(
+            place.array, place.address(place.view.offset.start), self._source, ordered
+        )

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dis
 import functools
 import sys
+from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 _MISSING = object()
@@ -25,15 +26,16 @@ def _contents(cell: CellType) -> object:
 
 
 class Captures:
-    """Follows functions into their helpers, and names into the modules and classes that they dot."""
+    """Follows functions into their helpers, and names into the attributes that they use."""
 
     def __init__(self, roots: Iterable[object]) -> None:
         self._entries: dict[tuple[int, str], tuple[Any, str, object]] = {}
         self._cells: list[tuple[CellType, object]] = []
-        self._followed: set[FunctionType] = set()
+        self._followed: dict[object, object] = {}  # kept, so that no id is used again
         for root in roots:
             self._follow(root, frozenset())
         self._names = list(self._entries.values())
+        self._followed.clear()
 
     def are_current(self) -> bool:
         for space, name, held in self._names:
@@ -48,24 +50,22 @@ class Captures:
         return True
 
     def _follow(self, thing: object, attributes: frozenset[str]) -> None:
-        if isinstance(thing, tuple | list):
-            for part in thing:
-                self._follow(part, attributes)
-        elif isinstance(thing, functools.partial):
-            self._follow((thing.func, thing.args, *thing.keywords.values()), attributes)
-        elif isinstance(thing, MethodType | staticmethod | classmethod):
-            self._follow(thing.__func__, attributes)
-        elif isinstance(thing, FunctionType):
+        """`attributes` are all that the function which mentions `thing` uses, of anything."""
+        key = id(thing), None if isinstance(thing, FunctionType) else attributes
+        if key in self._followed:
+            return
+        self._followed[key] = thing
+        if isinstance(thing, FunctionType):
             self._follow_function(thing)
-        elif isinstance(space := getattr(thing, "__dict__", None), dict | type(vars(type))):
-            home = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
-            for name in attributes & space.keys() if _is_users(home) else ():
-                self._watch(thing, space, name, attributes)
+        for part in _parts(thing):
+            self._follow(part, attributes)
+        if _has_users_attributes(thing):
+            for name in attributes & vars(thing).keys():
+                self._watch(thing, vars(thing), name, attributes)
 
     def _follow_function(self, function: FunctionType) -> None:
-        if function in self._followed or not _is_users(function.__module__):
+        if not _is_users(function.__module__):
             return
-        self._followed.add(function)
         codes = list(_codes(function.__code__))
         attributes = frozenset(name for code in codes for name in code.co_names)
         space = function.__globals__
@@ -78,11 +78,28 @@ class Captures:
                 self._follow(held, attributes)
 
     def _watch(self, owner: object, space: Any, name: str, attributes: frozenset[str]) -> None:
-        held, key = space.get(name, _MISSING), (id(owner), name)
-        # Another function may dot the same global in other ways.
-        if key not in self._entries or owner is space:
-            self._entries[key] = space, name, held
-            self._follow(held, attributes)
+        held = space.get(name, _MISSING)
+        self._entries[id(owner), name] = space, name, held
+        self._follow(held, attributes)
+
+
+def _parts(thing: object) -> Iterable[object]:
+    """Where a helper may be found."""
+    if isinstance(thing, tuple | list | dict):
+        return thing.values() if isinstance(thing, dict) else thing
+    if isinstance(thing, functools.partial):
+        return thing.func, *thing.args, *thing.keywords.values()
+    if isinstance(thing, MethodType | staticmethod | classmethod):
+        return thing.__func__, getattr(thing, "__self__", None)
+    kinds = thing.__mro__[1:] if isinstance(thing, type) else type(thing).__mro__
+    return [kind for kind in kinds if _is_users(kind.__module__)]
+
+
+def _has_users_attributes(thing: object) -> bool:
+    if isinstance(thing, ModuleType | type):
+        return _is_users(thing.__name__ if isinstance(thing, ModuleType) else thing.__module__)
+    is_users = _is_users(type(thing).__module__) or isinstance(thing, SimpleNamespace | Namespace)
+    return is_users and hasattr(thing, "__dict__")
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -68,7 +68,7 @@ def loop(
     if any(isinstance(bound, Value) and not bound.dtype.is_integer for bound in (start, stop)):
         raise error("a loop's bounds are integers")
     wide = any(
-        bound.dtype is DType.I64 if isinstance(bound, Value) else bound + step >= 2**31
+        bound.dtype.bits == 64 if isinstance(bound, Value) else bound + step >= 2**31
         for bound in (start, stop)
     )
     dtype = DType.I64 if wide else DType.I32

@@ -8,6 +8,7 @@ import math
 import operator
 import re
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
@@ -20,10 +21,16 @@ from fusewright.lang.tracer import current
 if TYPE_CHECKING:
     from fusewright.kernel.simulator import Report
     from fusewright.lang.launcher import Launcher
+    from fusewright.target.chip import Chip
     from fusewright.target.compile import Code
 
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 Grid = int | tuple[int, ...]
+Recorded = tuple["Launch", tuple[Any, ...], dict[str, Any]]
+
+# While an operator is expanded, its launch is only noted.
+RECORDING: ContextVar[list[Recorded] | None] = ContextVar("recording", default=None)
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
@@ -63,23 +70,28 @@ class Kernel:
         # The runtime is itself a user of the language, so it cannot be imported along with it.
         from fusewright.lang.launcher import Launcher
 
-        self._launcher = Launcher(definition, source, "auto", simulate=False)
+        self.launcher = Launcher(definition, source, "auto", simulate=False)
         self._others: dict[tuple[str, bool], Any] = {}
         functools.update_wrapper(self, source, updated=())
 
     def on(self, target: str, *, simulate: bool = False) -> Self:
-        """The same kernel for "cuda", "cpu" or a chip's name, or for the simulator."""
+        """The same kernel for "cuda", "hip", "cpu" or a chip's name, or for the simulator."""
         if (target, simulate) not in self._others:
             other = self._others[target, simulate] = copy.copy(self)
-            other._launcher = self._launcher.on(target, simulate=simulate)
+            other.launcher = self.launcher.on(target, simulate=simulate)
         found: Self = self._others[target, simulate]
         return found
 
+    @property
+    def chip(self) -> Chip:
+        """Its target's chip, for choosing tile sizes. Of several GPUs, it is the first's."""
+        return self.launcher.chip
+
     def __getitem__(self, geometry: tuple[Grid, int]) -> Launch:
-        return Launch(self._launcher, geometry)
+        return Launch(self.launcher, geometry)
 
     def __call__(self, *arguments: object, **keywords: object) -> None:
-        name = self._launcher.definition.name
+        name = self.launcher.definition.name
         raise InputError(f"a kernel is launched as `{name}[blocks, threads](...)`")
 
 
@@ -110,6 +122,9 @@ class Launch:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Report | None:
         """Only the simulator gives a report."""
+        if (recorded := RECORDING.get()) is not None:
+            recorded.append((self, arguments, keywords))
+            return None
         launcher = self.launcher
         return launcher.run(self, *launcher.read(arguments, keywords))
 

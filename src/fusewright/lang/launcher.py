@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,19 +15,17 @@ from fusewright.kernel.arguments import Traced
 from fusewright.kernel.simulator import Report
 from fusewright.lang.annotations import Formal, Kind
 from fusewright.lang.captures import Captures
+from fusewright.lang.memo import exactly, remember
 from fusewright.lang.specialise import Definition, specialise
 from fusewright.runtime.direct.arrays import READERS, Description, Signature, describe
 from fusewright.runtime.direct.choice import runner_for, target_for
 from fusewright.runtime.direct.runner import Runner
 from fusewright.runtime.targets import Target
-from fusewright.target.chip import Family
+from fusewright.target.chip import Chip, Family
 from fusewright.target.compile import Code, generate
 
 if TYPE_CHECKING:
     from fusewright.lang.decorators import Launch
-
-_MOST_REMEMBERED = 4096
-_SIMPLE = frozenset({int, str, DType, type(None)})
 
 
 class Given(NamedTuple):
@@ -43,16 +42,6 @@ class Prepared:
     rows: tuple[int, ...]  # of each dynamic tensor
 
 
-def exactly(constant: Any) -> Hashable:
-    """Tells apart what Python holds equal: 1, 1.0 and True, or 0.0 and -0.0."""
-    kind = type(constant)
-    if kind in _SIMPLE:
-        return constant  # type: ignore[no-any-return]
-    if isinstance(constant, tuple):
-        return kind, *map(exactly, constant)
-    return kind, constant.hex() if kind is float else constant
-
-
 class Launcher:
     """One kernel on one target."""
 
@@ -64,21 +53,29 @@ class Launcher:
         self.tensors = [each for each in definition.formals if each.is_tensor]
         self.constants = [each for each in definition.formals if each.kind is Kind.CONSTANT]
         self.scalars = [each for each in definition.formals if isinstance(each.kind, DType)]
-        self.sort = _sorter(source, self.tensors, self.scalars, self.constants)
+        self._sort = _sorter(source, self.tensors, self.scalars, self.constants)
         self._prepared: dict[Hashable, Prepared] = {}
         self._traced: dict[Hashable, tuple[Traced, Captures]] = {}
 
     def on(self, target: str, *, simulate: bool) -> Launcher:
         return Launcher(self.definition, self._source, target, simulate=simulate)
 
+    @cached_property
+    def chip(self) -> Chip:
+        return target_for(self._target, (), simulate=self._simulate).chip
+
+    def sorted(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """The tensors, the scalars and the constants."""
+        try:
+            return self._sort(*arguments, **keywords)
+        except TypeError as error:
+            raise InputError(str(error)) from None
+
     def read(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> tuple[Given, list[int], tuple[Any, ...]]:
         """Also gives each tensor's address, and the scalars."""
-        try:
-            arrays, scalars, constants = self.sort(*arguments, **keywords)
-        except TypeError as error:
-            raise InputError(str(error)) from None
+        arrays, scalars, constants = self.sorted(arguments, keywords)
         signatures: list[Signature] = []
         addresses = []
         try:
@@ -167,12 +164,6 @@ class Launcher:
 
     def _refusal(self, formal: Formal, problem: object) -> InputError:
         return InputError(f"argument `{formal.name}` of {self.definition.name}: {problem}")
-
-
-def remember(memo: dict[Hashable, Any], key: Hashable, entry: object) -> None:
-    if len(memo) >= _MOST_REMEMBERED:
-        memo.clear()
-    memo[key] = entry
 
 
 def _sorter(source: FunctionType, *groups: Sequence[Formal]) -> Callable[..., Any]:

@@ -25,9 +25,9 @@ from fusewright.lang.threads import await_producer, release_consumer
 from fusewright.lang.tracer import OWN_MODULES, Trace, tracing
 from fusewright.lang.values import RunTimeValueError, Value, spread
 from fusewright.target.chip import Chip, Family
+from fusewright.target.cpu.chips import MOST_THREADS
 
 MOST_BLOCKS = 2**31 - 1
-_MOST_CPU_THREADS = 1024  # which take turns on a core
 _NO_SOURCE = "the source of {} cannot be read, so its `if`, `for` and `while` are Python's own"
 
 
@@ -71,7 +71,7 @@ def specialise(
     to the launch. With none left, the kernel is for a plan, and waits for the launch before it.
     """
     if chip.family is Family.CPU:
-        chip = replace(chip, max_threads=_MOST_CPU_THREADS)
+        chip = replace(chip, max_threads=MOST_THREADS)
     is_planned = None not in grid
     blocks = math.prod(n or 0 for n in grid) if is_planned else MOST_BLOCKS
     with tracing(definition.name, chip, blocks=blocks, threads=threads) as trace:

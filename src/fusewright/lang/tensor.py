@@ -103,12 +103,14 @@ class Tensor:
             value = select(literal([n is not None for n in offsets], DType.BOOL), value, fill)
         return value if where is True else select(self._mask(where), value, fill)
 
-    def store(self, value: Operand, *, where: Predicate = True) -> None:
+    def store(
+        self, value: Operand, *, where: Predicate = True, cache: Cache = Cache.DEFAULT
+    ) -> None:
         """Stores a vector, or one number everywhere, to the elements inside for which `where`."""
         self._check_vector()
         value = spread(value, self.dtype, self.size)
         if not isinstance(self.array, Registers):
-            access.store(self.place, value, where)
+            access.store(self.place, value, where, cache)
             return
         value = value if where is True else select(self._mask(where), value, self.load())
         inside = {n: at for n, at in enumerate(self._register_offsets()) if at is not None}

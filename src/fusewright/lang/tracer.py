@@ -17,7 +17,6 @@ from fusewright.target.chip import Chip
 
 _current: ContextVar[Trace] = ContextVar("trace")
 _T = TypeVar("_T")
-_PARTS = ir.Transfer | ir.TileTransfer | ir.GroupProduct | ir.SharedOperand
 OWN_MODULES = ("fusewright.lang", "fusewright.kernel", "contextlib")
 
 
@@ -84,7 +83,7 @@ class Trace:
                         "this value was made in a branch, a loop or a kernel that has ended: "
                         "keep it in a `Variable`"
                     )
-            elif isinstance(field, _PARTS):
+            elif isinstance(field, ir.Part):
                 self._check_visible(tuple(vars(field).values()))
             elif isinstance(field, tuple):
                 self._check_visible(field)

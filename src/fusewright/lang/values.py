@@ -16,6 +16,7 @@ from fusewright.scalar import TRANSCENDENTALS, Op, result_type
 
 Operand: TypeAlias = "Value | float"
 
+_NUMBERS = int | float | np.number | np.bool_
 _OF_FLOATS = TRANSCENDENTALS | {Op.FMA, Op.EXP2, Op.SQRT, Op.FLOOR, Op.CEIL, Op.ROUND}
 _OF_INTEGERS = {Op.SHL, Op.SHR}
 _OF_BITS = {Op.AND, Op.OR, Op.XOR, Op.NOT}
@@ -27,7 +28,7 @@ class RunTimeValueError(KernelError):
 
 
 def _is_operand(thing: object) -> TypeGuard[Operand]:
-    return isinstance(thing, Value | int | float | np.number | np.bool_)
+    return isinstance(thing, Value | _NUMBERS)
 
 
 def _operator(op: Op, *, swapped: bool = False) -> Callable[[Value, Operand], Value]:
@@ -158,7 +159,7 @@ def literal(elements: float | Iterable[float], dtype: DType) -> Value:
 def spread(value: Operand, dtype: DType, width: int = 1) -> Value:
     """A number or a scalar repeated to a width, or a vector of that width as it is."""
     if not isinstance(value, Value):
-        if not _is_operand(value):
+        if not isinstance(value, _NUMBERS):
             raise error(f"expected {ir.Type(dtype, width)}, got a {type(value).__name__}")
         return literal([value] * width, dtype)
     if value.dtype is not dtype or value.width not in (1, width):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from fusewright.kernel.ir import Kernel
+from fusewright.target import code_cache
 from fusewright.target.amd import linker, occupancy
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.amd.lowering import AmdLowering
@@ -16,7 +17,7 @@ from fusewright.target.llvm.lowering import Lowering
 from fusewright.target.nvidia.group import uses_groups
 from fusewright.target.nvidia.lowering import NvidiaLowering
 from fusewright.target.nvidia.ptx import LLVM_OPTIONS
-from fusewright.target.workers import POOL, Job
+from fusewright.target.workers import Job
 
 _LOWERINGS: dict[Family, Callable[[Kernel, Chip], Lowering]] = {
     Family.CPU: CpuLowering,
@@ -36,7 +37,7 @@ class Code:
 def generate(kernels: Sequence[Kernel], chip: Chip) -> list[Code]:
     """Compiles the kernels in parallel. The chip need not be present."""
     jobs = {kernel: _kernel_job(kernel, chip) for kernel in dict.fromkeys(kernels)}
-    outputs = POOL.run({job: f"kernel {k.name} for {chip.name}" for k, job in jobs.items()})
+    outputs = code_cache.run({job: f"kernel {k.name} for {chip.name}" for k, job in jobs.items()})
     codes = {}
     for kernel, job in jobs.items():
         assembly, binary = outputs[job]
@@ -65,7 +66,7 @@ def lower(kernel: Kernel, chip: Chip) -> str:
 def cpu_object(text: str) -> bytes:
     """Optimises a module of LLVM IR, and makes a relocatable object of it for this processor."""
     job = _job(text, host_cpu())
-    return POOL.run({job: "a module for this processor"})[job].object
+    return code_cache.run({job: "a module for this processor"})[job].object
 
 
 def _kernel_job(kernel: Kernel, chip: Chip) -> Job:

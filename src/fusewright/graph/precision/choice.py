@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from fusewright.dtypes import DType
-from fusewright.graph.nodes import Constant, Input, Map, Node, Read, Reduce
+from fusewright.graph.nodes import Constant, Input, Map, Node, Opaque, Read, Reduce
 from fusewright.graph.precision.products import factors_of
 from fusewright.graph.precision.ranges import Range, Ranges, is_exact_cast
 from fusewright.scalar import COMPARISONS, Op
@@ -66,6 +66,8 @@ class Choice:
                 exact.remove(node)
             elif node in exact:
                 exact.update(operands)
+            elif isinstance(node, Opaque):  # it would only widen its weights again
+                exact.update(self._ranges.known.intersection(operands))
             elif isinstance(node, Map):
                 if node.op in _STEPWISE or (node.op is Op.CAST and node.dtype.is_integer):
                     exact.update(operands)

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
 from fusewright.kernel import ir
 
 COPY_ALIGNMENT_BYTES = 16
 MATRIX_ROW_BYTES = 16
-
-_Part = ir.Transfer | ir.TileTransfer | ir.GroupProduct | ir.SharedOperand
 
 
 class Survey:
@@ -67,7 +64,7 @@ class Survey:
         used: set[ir.Value] = set()
         live = peak = 0
         for statement in reversed(body):
-            touched, nested_peak = set(_values(statement)), 0
+            touched, nested_peak = set(ir.values_in(statement)), 0
             for nested in _bodies(statement):
                 outer, nested_bytes = self._find_lifetimes(nested)
                 touched |= outer
@@ -99,12 +96,3 @@ def _bodies(statement: ir.Statement) -> tuple[ir.Body, ...]:
     if isinstance(statement, ir.If):
         return statement.then, statement.otherwise
     return (statement.body,) if isinstance(statement, ir.Loop) else ()
-
-
-def _values(holder: ir.Statement | _Part) -> Iterator[ir.Value]:
-    for field in vars(holder).values():
-        for part in field if isinstance(field, tuple) else (field,):
-            if isinstance(part, ir.Value):
-                yield part
-            elif isinstance(part, _Part):
-                yield from _values(part)

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fusewright.errors import KernelError
+from fusewright.errors import DeviceError, KernelError
 from fusewright.kernel.arguments import Traced
 from fusewright.kernel.simulator import Report, simulate
 from fusewright.runtime.cpu.jit import Library
@@ -25,7 +25,7 @@ _libraries: WeakKeyDictionary[Traced, Library] = WeakKeyDictionary()
 
 
 class SimulatedRunner(Runner):
-    name = "the simulator"
+    name, has_clock = "the simulator", False
 
     def __init__(self, traced: Traced, tensors: Sequence[Description], chip: Chip) -> None:
         super().__init__(traced, tensors)
@@ -41,8 +41,8 @@ class SimulatedRunner(Runner):
             replace(kernel, blocks=blocks), arguments, banks=self._banks, scalars=numbers
         )
 
-    def time(self, addresses: Sequence[int], scalars: Sequence[Any], blocks: int) -> None:
-        return None
+    def time(self, addresses: Sequence[int], scalars: Sequence[Any], blocks: int) -> float:
+        raise DeviceError("the simulator checks kernels, and cannot time them")
 
 
 class CpuRunner(Runner):

@@ -28,6 +28,7 @@ class Runner(ABC):
     """Its `table` has 8 bytes for each parameter and each scalar. Hold `lock` while it is used."""
 
     name: str  # of the device
+    has_clock = True
 
     def __init__(self, traced: Traced, tensors: Sequence[Description]) -> None:
         kernel = traced.kernel
@@ -43,8 +44,8 @@ class Runner(ABC):
         """`addresses` has one for each tensor."""
 
     @abstractmethod
-    def time(self, addresses: Sequence[int], scalars: Sequence[Any], blocks: int) -> float | None:
-        """The seconds of a launch on copies of what it writes, or None without a clock."""
+    def time(self, addresses: Sequence[int], scalars: Sequence[Any], blocks: int) -> float:
+        """The seconds of a launch on copies of what it writes."""
 
     def pack(self, addresses: Sequence[int], scalars: Sequence[Any], *own: int) -> None:
         if self._again:

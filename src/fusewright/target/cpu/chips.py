@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fusewright.target.chip import Chip, Family
 
+MOST_THREADS = 1024  # in a block of a user's kernel; they take turns on one core
 _STACK_BYTES = 2 << 20  # a block's shared arrays live on its thread's stack
 
 

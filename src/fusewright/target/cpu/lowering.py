@@ -1,34 +1,45 @@
 """A kernel as `void name(ptr arguments, i32 first_block, i32 end_block)`.
 
-`arguments` is an array of one pointer for each parameter. The code calls nothing outside itself.
+`arguments` is an array of one pointer for each parameter, and then 8 bytes for each scalar. The
+code calls nothing outside itself, unless it prints.
 """
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 from fusewright.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.target.chip import Chip
 from fusewright.target.cpu.arithmetic import CpuArithmetic
-from fusewright.target.cpu.chips import has_feature
-from fusewright.target.llvm.builder import Operand, Raw, spell
+from fusewright.target.cpu.chips import MOST_THREADS, has_feature
+from fusewright.target.cpu.threads import Turns
+from fusewright.target.llvm import atomics
+from fusewright.target.llvm.builder import Operand, Raw, listed, spell
 from fusewright.target.llvm.loops import CountedLoop
 from fusewright.target.llvm.lowering import INVARIANT, Lowering, is_constant
 from fusewright.target.llvm.offsets import advance
 
 _INT32 = ir.Type(DType.I32)
 _SHARED_ALIGNMENT = 128
+_WITHOUT_EFFECT = ir.Barrier | ir.AwaitProducer | ir.ReleaseConsumer | ir.SchedulingBarrier
 
 
 class CpuLowering(Lowering):
     def __init__(self, kernel: ir.Kernel, chip: Chip) -> None:
-        super().__init__(kernel, chip, CpuArithmetic(chip))
+        super().__init__(kernel, replace(chip, max_threads=MOST_THREADS), CpuArithmetic(chip))
         self._block = self.builder.slot(_INT32)
+        self._turns = Turns(self) if kernel.threads > 1 else None
 
     def module(self) -> str:
         builder = self.builder
         for index, parameter in enumerate(self.kernel.parameters):
             argument = advance(Raw("ptr", "%arguments"), builder.int32(index), 8)
             self.bases[parameter] = builder.raw("ptr", f"load ptr, {argument.typed}")
+        for index, (scalar, value) in enumerate(self.scalars.items(), len(self.kernel.parameters)):
+            argument = advance(Raw("ptr", "%arguments"), builder.int32(index), 8)
+            load = f"load {spell(value.type)}, {argument.typed}"
+            self.scalars[scalar] = builder.define(value.type, load)
         for array in self.kernel.shared:
             size = array.size * array.dtype.bytes
             self.bases[array] = builder.allocate(f"[{size} x i8], align {_SHARED_ALIGNMENT}")
@@ -45,10 +56,12 @@ class CpuLowering(Lowering):
 
     def _run_block(self, block: Operand) -> None:
         self._block.set(block)
-        self.lower(self.kernel.body)
+        (self._turns or self).lower(self.kernel.body)
 
     def position(self, place: ir.Place) -> Operand:
-        return self._block.get() if place is ir.Place.BLOCK else self.builder.int32(0)
+        if place is ir.Place.BLOCK:
+            return self._block.get()
+        return self._turns.thread if self._turns else self.builder.int32(0)
 
     def load(self, load: ir.Load, type: ir.Type) -> Operand:
         address = self.address(load.memory, load.offset)
@@ -95,6 +108,22 @@ class CpuLowering(Lowering):
         instruction = f"atomicrmw uinc_wrap {counter.typed}, {last.typed} acq_rel"
         return self.builder.define(last.type, instruction)
 
+    def atomic(self, atomic: ir.Atomic) -> Operand:
+        address, value = self.address(atomic.memory, atomic.offset), self.values[atomic.value]
+        expected = None if atomic.expected is None else self.values[atomic.expected]
+        return atomics.update(self.arithmetic, atomic.op, address, value, expected)
+
+    def _print(self, statement: ir.Print) -> None:
+        """Straight to standard output, since Python does not flush C's buffer."""
+        builder = self.builder
+        text, numbers = (
+            builder.string(statement.format),
+            map(self.values.__getitem__, statement.values),
+        )
+        builder.add_global("declare i32 @dprintf(i32, ptr, ...)")
+        arguments = listed([builder.int32(1), text, *numbers])
+        builder.define(_INT32, f"call i32 (i32, ptr, ...) @dprintf({arguments})")
+
     def define_on_target(self, definition: ir.Definition) -> Operand:
         if isinstance(definition, ir.LaneRead | ir.LaneReduce):
             return self.values[definition.value]
@@ -105,7 +134,9 @@ class CpuLowering(Lowering):
             for_reading, into_every_level, as_data = map(self.builder.int32, (0, 3, 1))
             address = self.address(statement.memory, statement.offset)
             self.builder.run("llvm.prefetch", address, for_reading, into_every_level, as_data)
-        elif not isinstance(statement, ir.Barrier | ir.AwaitProducer | ir.ReleaseConsumer):
+        elif isinstance(statement, ir.Print):
+            self._print(statement)
+        elif not isinstance(statement, _WITHOUT_EFFECT):
             raise self.lacks(statement)
 
 

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from fusewright.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.kernel.simulator.survey import values_in
 from fusewright.target.llvm.builder import Operand, Raw, Slot, spell
 from fusewright.target.llvm.loops import CountedLoop
 from fusewright.target.llvm.lowering import Lowering
@@ -21,7 +20,7 @@ def _meets(statement: ir.Statement) -> bool:
 
 
 def _used(body: Iterable[ir.Statement]) -> list[ir.Value]:
-    return [value for statement in ir.walk(list(body)) for value in values_in(statement)]
+    return [value for statement in ir.walk(list(body)) for value in ir.values_in(statement)]
 
 
 def _variables(body: Iterable[ir.Statement]) -> list[ir.Variable]:
@@ -50,16 +49,18 @@ class Turns:
             for statement in group if meets else ():
                 self._together(statement)
 
-    def _count_uses(self, body: ir.Body) -> None:
+    def _count_uses(self, body: ir.Body, *, is_nested: bool = False) -> None:
         for meets, group in itertools.groupby(body, _meets):
             stretch = list(group)
             for statement in stretch if meets else ():
-                self._count([*values_in(statement), *_variables([statement])[:1]])
+                going = [statement.going] if isinstance(statement, ir.While) else []
+                self._count([*ir.values_in(statement), *going])
                 for inner in ("then", "otherwise", "body"):
-                    self._count_uses(getattr(statement, inner, ()))
+                    self._count_uses(getattr(statement, inner, ()), is_nested=True)
             if not meets:
-                # A variable may also be carried round a loop, from a stretch to itself.
                 self._count([*_used(stretch), *_variables(stretch)])
+                # A variable may also be carried round a loop, from a stretch to itself.
+                self._count(_variables(stretch) if is_nested else ())
 
     def _count(self, things: Iterable[ir.Value | ir.Variable]) -> None:
         for thing in set(things):
@@ -88,11 +89,11 @@ class Turns:
 
     def _together(self, statement: ir.Statement) -> None:
         lowering = self._lowering
-        kept = [value for value in values_in(statement) if value in self._arrays]
+        kept = [value for value in ir.values_in(statement) if value in self._arrays]
         lowering.values.update({value: self._slot(value).get() for value in kept})
         if isinstance(statement, ir.While):
             lowering.variables[statement.going] = self._slot(statement.going)
-        if not isinstance(statement, ir.Barrier):
+        if isinstance(statement, ir.If | ir.Loop):
             lowering.control(statement, self.lower)
 
     def _slot(self, thing: ir.Value | ir.Variable) -> Slot:
@@ -103,4 +104,6 @@ class Turns:
                 raise KernelError("a block keeps too much across its barriers for a CPU's stack")
             self._arrays[thing] = self._builder.allocate(f"[{self._threads} x {type_}]")
         place = f"{self._arrays[thing].typed}, {self.thread.convert(DType.I64).typed}"
-        return Slot(self._builder, thing.type, self._builder.raw("ptr", f"getelementptr {type_}, {place}"))
+        return Slot(
+            self._builder, thing.type, self._builder.raw("ptr", f"getelementptr {type_}, {place}")
+        )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from fusewright.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel.ir import Type
-from fusewright.scalar import COMPARISONS, Op
+from fusewright.scalar import COMPARISONS, TRANSCENDENTALS, Op
 from fusewright.target.elementary import exponential, remainder, sigmoidal, trigonometric
 from fusewright.target.llvm import conversions
 from fusewright.target.llvm.builder import Operand, Term, listed, spell
@@ -78,14 +78,17 @@ _INTEGER: dict[Op, _Rule] = {
 _ROUNDINGS = {Op.FLOOR: "floor", Op.CEIL: "ceil", Op.ROUND: "roundeven"}
 _PACKED_INSTRUCTIONS = {Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul"}
 _PACKED_INTRINSICS = {Op.FMA: "llvm.fma", Op.MAX: "llvm.maximum", Op.MIN: "llvm.minimum"}
+_FAST_INSTRUCTIONS = {**_PACKED_INSTRUCTIONS, Op.DIV: "fdiv"}
+_LOOSENED = {*_FAST_INSTRUCTIONS, *TRANSCENDENTALS, Op.SQRT}
+FAST_FLAGS = "contract reassoc nsz arcp afn"  # infinities and NaNs still pass through
 PACKED_OPERATIONS = frozenset({*_PACKED_INSTRUCTIONS, *_PACKED_INTRINSICS})
 
 
-def compute_packed(op: Op, operands: Sequence[Operand]) -> Operand:
+def compute_packed(op: Op, operands: Sequence[Operand], flags: str = "") -> Operand:
     """In the operands' own 16-bit type, of which a GPU's instruction takes two at a time."""
     first, natives = operands[0], [conversions.to_native(operand) for operand in operands]
     if op in _PACKED_INSTRUCTIONS:
-        instruction = f"{_PACKED_INSTRUCTIONS[op]} {natives[0].typed}, {natives[1].text}"
+        instruction = f"{_PACKED_INSTRUCTIONS[op]} {flags} {natives[0].typed}, {natives[1].text}"
     else:
         instruction = f"call {natives[0].spelling} @{_PACKED_INTRINSICS[op]}({listed(natives)})"
     return conversions.from_native(first, first.dtype, instruction)
@@ -135,6 +138,16 @@ class Arithmetic:
         if dtype.wide is not dtype:
             return self.compute_narrow(op, operands)
         return rules[op](*operands)
+
+    def fast(self, op: Op, operands: Sequence[Operand]) -> Operand:
+        """An operation on floats that may be fused, reordered or approximated."""
+        dtype = operands[-1].dtype
+        if dtype.wide is not dtype and op in _LOOSENED:
+            wide = self.fast(op, [self.cast(operand, dtype.wide) for operand in operands])
+            return self.cast(wide, dtype)
+        if op in _FAST_INSTRUCTIONS:
+            return operands[0].binary(f"{_FAST_INSTRUCTIONS[op]} {FAST_FLAGS}", operands[1])
+        return self.compute(op, operands, dtype)
 
     def compute_narrow(self, op: Op, operands: Sequence[Operand]) -> Operand:
         """An operation on narrow floats. f32 is wide enough that rounding twice does no harm."""

@@ -181,7 +181,13 @@ class Operand:
     def any(self) -> Operand:
         if self.width == 1:
             return self
-        return self.builder.call(Type(DType.BOOL), "llvm.vector.reduce.or", self)
+        flags, width = self, 1 << (self.width - 1).bit_length()
+        if width > self.width:  # or LLVM packs the bits through the stack
+            places = [at % self.width for at in range(width)]
+            picks = self.builder.constant(Type(DType.I32, width), places)
+            shuffle = f"shufflevector {self.typed}, {self.typed}, {picks.typed}"
+            flags = self.builder.define(Type(DType.BOOL, width), shuffle)
+        return self.builder.call(Type(DType.BOOL), "llvm.vector.reduce.or", flags)
 
     def intrinsic(self, name: str, *others: Term) -> Operand:
         """One of LLVM's elementwise intrinsics whose operands all have the result's type."""
@@ -308,6 +314,13 @@ class Builder:
 
     def add_global(self, text: str) -> None:
         self._globals[text] = None
+
+    def string(self, text: str, space: int = 0) -> Raw:
+        """A constant that ends in a NUL, in an address space."""
+        name, data = self._fresh("@text"), text.encode(errors="replace") + b"\0"
+        escaped, where = "".join(f"\\{byte:02X}" for byte in data), f"addrspace({space})"
+        self.add_global(f'{name} = private {where} constant [{len(data)} x i8] c"{escaped}"')
+        return Raw(f"ptr {where}", name)
 
     def allocate(self, spelling: str) -> Raw:
         name = self._fresh("%v")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from fusewright.errors import KernelError
@@ -18,6 +18,8 @@ from fusewright.target.llvm.loops import CountedLoop
 from fusewright.target.llvm.offsets import Offsets, Sum
 
 INVARIANT = ", !invariant.load !{}"
+
+_LowerBody = Callable[[ir.Body], None]
 
 
 def is_constant(memory: ir.Memory) -> bool:
@@ -43,6 +45,10 @@ class Lowering(ABC):
         self.values: dict[ir.Value, Operand] = {}
         self.bases: dict[ir.Memory, Raw] = {}
         self.variables: dict[ir.Variable, Storage] = {}
+        self.scalars = {
+            scalar: Operand(self.builder, ir.Type(scalar.dtype), f"%scalar{index}")
+            for index, scalar in enumerate(kernel.scalars)
+        }
         self._loaded = _loaded_values(kernel.body)
 
     @abstractmethod
@@ -64,6 +70,9 @@ class Lowering(ABC):
         """Atomically counts up, or from `last` to zero, and gives the count before."""
 
     @abstractmethod
+    def atomic(self, atomic: ir.Atomic) -> Operand: ...
+
+    @abstractmethod
     def define_on_target(self, definition: ir.Definition) -> Operand:
         """Lowers a definition that involves a warp's other lanes."""
 
@@ -82,15 +91,21 @@ class Lowering(ABC):
 
     def lower(self, body: ir.Body) -> None:
         for statement in body:
-            if isinstance(statement, ir.If):
-                self._if(statement)
-            elif isinstance(statement, ir.For):
-                self._for(statement)
+            if isinstance(statement, ir.If | ir.Loop):
+                self.control(statement, self.lower)
             else:
                 try:
                     self._simple(statement)
                 except KernelError as error:
                     raise _error(self.kernel, str(error), statement.line) from None
+
+    def control(self, statement: ir.If | ir.Loop, lower: _LowerBody) -> None:
+        if isinstance(statement, ir.If):
+            self._if(statement, lower)
+        elif isinstance(statement, ir.For):
+            self._for(statement, lower)
+        else:
+            self._while(statement, lower)
 
     def _simple(self, statement: ir.Statement) -> None:
         match statement:
@@ -115,6 +130,12 @@ class Lowering(ABC):
                 if type.dtype.is_integer:
                     self.offsets.note(result, Sum(constant=int(elements[0])))
                 return result
+            case ir.Argument(scalar=scalar):
+                return self.scalars[scalar]
+            case ir.Atomic():
+                return self.atomic(definition)
+            case ir.Compute(op=op, fast=True):
+                return self.arithmetic.fast(op, [self.values[o] for o in definition.operands])
             case ir.Compute():
                 operands = [self.values[operand] for operand in definition.operands]
                 result = self.arithmetic.compute(definition.op, operands, type.dtype)
@@ -150,23 +171,30 @@ class Lowering(ABC):
             self.variables[variable] = self.builder.slot(variable.type)
         return self.variables[variable]
 
-    def _if(self, statement: ir.If) -> None:
+    def _if(self, statement: ir.If, lower: _LowerBody) -> None:
         builder = self.builder
         then, otherwise, after = builder.label(), builder.label(), builder.label()
         builder.branch(self.values[statement.condition], then, otherwise)
         for label, body in ((then, statement.then), (otherwise, statement.otherwise)):
             builder.start_block(label)
-            self.lower(body)
+            lower(body)
             builder.jump(after)
         builder.start_block(after)
 
-    def _for(self, loop: ir.For) -> None:
+    def _while(self, loop: ir.While, lower: _LowerBody) -> None:
+        going = self._slot(loop.going)
+        with self.builder.when(going.get()):
+            top = self.builder.begin_loop()
+            lower(loop.body)
+            self.builder.repeat_if(going.get(), top)
+
+    def _for(self, loop: ir.For, lower: _LowerBody) -> None:
         if loop.step < 1 or loop.unroll < 1:
             raise _error(self.kernel, "a loop's step and unroll must be positive", loop.line)
 
         def iteration(counter: Operand) -> None:
             self.values[loop.counter] = counter
-            self.lower(loop.body)
+            lower(loop.body)
 
         start, stop = self.values[loop.start], self.values[loop.stop]
         CountedLoop(self.offsets, loop.step, iteration).emit(start, stop, loop.unroll)

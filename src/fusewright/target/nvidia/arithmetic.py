@@ -8,15 +8,19 @@ from collections.abc import Sequence
 from fusewright.dtypes import DType
 from fusewright.kernel.ir import Type
 from fusewright.scalar import Op
-from fusewright.target.llvm import conversions
-from fusewright.target.llvm.arithmetic import Arithmetic
-from fusewright.target.llvm.builder import Operand, listed
+from fusewright.target.llvm.arithmetic import (
+    FAST_FLAGS,
+    PACKED_OPERATIONS,
+    Arithmetic,
+    compute_packed,
+)
+from fusewright.target.llvm.builder import Operand
+from fusewright.target.llvm.pieces import each_element
 from fusewright.target.llvm.vectors import join
 from fusewright.target.nvidia import float8, ptx
 from fusewright.target.nvidia.chips import Generation
 
-_PACKED_INSTRUCTIONS = {Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul"}
-_PACKED_INTRINSICS = {Op.FMA: "llvm.fma", Op.MAX: "llvm.maximum", Op.MIN: "llvm.minimum"}
+_FUSED = Op.ADD, Op.SUB, Op.MUL
 _SHIFTS = {Op.SHL: Operand.__lshift__, Op.SHR: Operand.__rshift__}
 
 # A register of 2**mantissa_bits, and selectors whose digits pick a word's bytes (0-3) or its (4-7).
@@ -46,19 +50,35 @@ class NvidiaArithmetic(Arithmetic):
             return _SHIFTS[op](_SHIFTS[op](value, count >> 1), count - (count >> 1))
         return super().compute(op, operands, result)
 
+    def fast(self, op: Op, operands: Sequence[Operand]) -> Operand:
+        x, dtype = operands[0], operands[-1].dtype
+        if dtype in self._packed and op in _FUSED:
+            return compute_packed(op, operands, "contract")
+        if dtype is not DType.F32:
+            return super().fast(op, operands)
+        match op:
+            case Op.DIV:
+                return each_element(ptx.FULL_RANGE_DIVIDE, *operands)
+            case Op.EXP:
+                return self.exp2(x.binary(f"fmul {FAST_FLAGS}", math.log2(math.e)))
+            case Op.LOG:
+                return each_element(ptx.QUICK_LOG2, x).binary(f"fmul {FAST_FLAGS}", math.log(2))
+            case Op.TANH if self._generation.is_ampere_or_later:
+                return join(
+                    [ptx.pure(x.builder, ptx.QUICK_TANH, e.type, e)[0] for e in x.elements()]
+                )
+            case _ if op in ptx.QUICK_FUNCTIONS:
+                return each_element(ptx.QUICK_FUNCTIONS[op], x)
+        return super().fast(op, operands)
+
     def compute_narrow(self, op: Op, operands: Sequence[Operand]) -> Operand:
         first = operands[0]
-        is_packed = op in _PACKED_INSTRUCTIONS or op in _PACKED_INTRINSICS
+        is_packed = op in PACKED_OPERATIONS
         if op in (Op.MAX, Op.MIN):
             is_packed = self._generation.is_ampere_or_later
         if not is_packed or first.dtype not in self._packed:
             return super().compute_narrow(op, operands)
-        natives = [conversions.to_native(operand) for operand in operands]
-        if op in _PACKED_INSTRUCTIONS:
-            instruction = f"{_PACKED_INSTRUCTIONS[op]} {natives[0].typed}, {natives[1].text}"
-        else:
-            instruction = f"call {natives[0].spelling} @{_PACKED_INTRINSICS[op]}({listed(natives)})"
-        return conversions.from_native(first, first.dtype, instruction)
+        return compute_packed(op, operands)
 
     def cast(self, x: Operand, dtype: DType) -> Operand:
         if dtype is DType.F16 and self._converts_float8(x.dtype):
@@ -85,7 +105,7 @@ class NvidiaArithmetic(Arithmetic):
         )
 
     def _converts_float8(self, dtype: DType) -> bool:
-        return dtype.is_float and dtype.bits == 8 and self._generation.is_ada_or_later
+        return dtype in (DType.F8E4M3, DType.F8E5M2) and self._generation.is_ada_or_later
 
     def maximum(self, a: Operand, b: Operand) -> Operand:
         return a.intrinsic("maximum", b)
@@ -94,10 +114,10 @@ class NvidiaArithmetic(Arithmetic):
         return a.intrinsic("minimum", b)
 
     def quick_divide(self, a: Operand, b: Operand) -> Operand:
-        return _each(ptx.QUICK_DIVIDE, a, b) if a.dtype is DType.F32 else a / b
+        return each_element(ptx.QUICK_DIVIDE, a, b) if a.dtype is DType.F32 else a / b
 
     def exp2(self, x: Operand) -> Operand:
-        return _each(ptx.QUICK_EXP2, x) if x.dtype is DType.F32 else super().exp2(x)
+        return each_element(ptx.QUICK_EXP2, x) if x.dtype is DType.F32 else super().exp2(x)
 
     def exp(self, x: Operand) -> Operand:
         """The hardware's power of two, corrected for the rounding of its argument.
@@ -111,7 +131,7 @@ class NvidiaArithmetic(Arithmetic):
         lost = x
         for part in (_LN2_NEAREST, math.log(2) - _LN2_NEAREST):
             lost = self.multiply_add(exponent, -part, lost)
-        power = _each(ptx.EXP2, exponent)
+        power = each_element(ptx.EXP2, exponent)
         return self.multiply_add(power, lost, power)
 
 
@@ -124,9 +144,3 @@ def _spread_bytes(words: Operand, dtype: DType) -> Operand:
         for selector in selectors
     ]
     return join(registers).view(dtype)
-
-
-def _each(intrinsic: str, *operands: Operand) -> Operand:
-    builder, result = operands[0].builder, Type(operands[0].dtype)
-    columns = zip(*(operand.elements() for operand in operands), strict=True)
-    return join([builder.call(result, intrinsic, *column) for column in columns])

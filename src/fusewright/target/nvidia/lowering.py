@@ -12,7 +12,7 @@ from fusewright.target.llvm.builder import Operand, Raw
 from fusewright.target.llvm.lowering import Lowering, is_constant
 from fusewright.target.llvm.offsets import advance
 from fusewright.target.llvm.vectors import join
-from fusewright.target.nvidia import copies, group, hazards, memory, ptx, warp
+from fusewright.target.nvidia import atomics, copies, group, hazards, memory, ptx, warp
 from fusewright.target.nvidia.arithmetic import NvidiaArithmetic
 from fusewright.target.nvidia.chips import GENERATIONS
 
@@ -44,10 +44,11 @@ class NvidiaLowering(Lowering):
         self.lower(kernel.body)
         warps = -(-kernel.threads // kernel.lanes)
         fit = min(generation.resident_blocks, generation.resident_threads // kernel.lanes // warps)
+        cap = f' "nvvm.maxnreg"="{kernel.most_registers}"' if kernel.most_registers else ""
         return builder.module(
             f"ptx_kernel void @{kernel.name}({parameters}) nounwind convergent "
             f'"no-builtins" "nvvm.reqntid"="{kernel.threads}" '
-            f'"nvvm.minctasm"="{max(1, min(kernel.resident_blocks, fit))}"'
+            f'"nvvm.minctasm"="{max(1, min(kernel.resident_blocks, fit))}"{cap}'
         )
 
     def _bind_parameters(self) -> list[str]:
@@ -62,7 +63,7 @@ class NvidiaLowering(Lowering):
             with self.builder.when(self._thread < self.kernel.lanes):
                 for each in maps:
                     ptx.effect(self.builder, ptx.PREFETCH_TENSOR_MAP, each)
-        return declarations
+        return declarations + [scalar.typed for scalar in self.scalars.values()]
 
     def _bind_shared(self) -> None:
         is_swizzled = any(array.swizzled for array in self.kernel.shared)
@@ -103,7 +104,7 @@ class NvidiaLowering(Lowering):
         is_scatter = store.offset.type.width > 1
         parts, alignment = (value.elements(), 1) if is_scatter else ([value], store.alignment)
         for address, part in zip(self._addresses(store), parts, strict=True):
-            memory.store(address, part, alignment)
+            memory.store(address, part, alignment, store.cache)
 
     def _addresses(self, access: ir.Load | ir.Store) -> Iterator[Raw]:
         for offset in self.values[access.offset].elements():
@@ -111,6 +112,26 @@ class NvidiaLowering(Lowering):
 
     def count_in(self, counter: Raw, last: Operand) -> Operand:
         return ptx.ordered(self.builder, ptx.COUNT_IN, last.type, counter, last)[0]
+
+    def atomic(self, atomic: ir.Atomic) -> Operand:
+        address = self.address(atomic.memory, atomic.offset)
+        expected = None if atomic.expected is None else self.values[atomic.expected]
+        operands = self.values[atomic.value], expected
+        return atomics.update(
+            self._generation, self.arithmetic, atomic.op, address, operands, atomic.cache
+        )
+
+    def _print(self, statement: ir.Print) -> None:
+        """`vprintf` takes its numbers in memory. Each has 8 bytes."""
+        builder = self.builder
+        numbers = builder.allocate(f"[{max(len(statement.values), 1)} x i64], align 8")
+        for place, value in enumerate(statement.values):
+            slot = advance(numbers, builder.int32(place), 8)
+            builder.emit(f"store {self.values[value].typed}, {slot.typed}")
+        text = builder.string(statement.format, space=1)
+        builder.add_global("declare i32 @vprintf(ptr, ptr)")
+        generic = builder.raw(ptx.GENERIC, f"addrspacecast {text.typed} to {ptx.GENERIC}")
+        builder.call(ir.Type(DType.I32), "vprintf", generic, numbers)
 
     def define_on_target(self, definition: ir.Definition) -> Operand:
         values = self.values
@@ -148,7 +169,11 @@ class NvidiaLowering(Lowering):
                 # PTX does not promise that a prefetch outside any allocation is harmless.
                 offset = self.values[statement.offset].convert(DType.U64).at_most(source.size - 1)
                 address = self.offsets.address(self.bases[source], source, offset)
-                ptx.effect(builder, ptx.PREFETCH, address)
+                ptx.effect(builder, ptx.PREFETCH.format(level=statement.level.value), address)
+            case ir.SchedulingBarrier():
+                ptx.effect(builder, ptx.SCHEDULING_FENCE)
+            case ir.Print():
+                self._print(statement)
             case ir.InitSignal() if self.chip.bulk_copy:
                 ptx.effect(
                     builder, ptx.INIT_SIGNAL, self.address(statement.signals, statement.slot)

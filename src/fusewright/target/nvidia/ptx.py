@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from fusewright.kernel.ir import Cache, Place, Type
+from fusewright.scalar import Op
 from fusewright.target.llvm.builder import Argument, Builder, Operand, Raw, Slot, listed, spell
 
 GLOBAL = "ptr addrspace(1)"
@@ -25,10 +26,20 @@ PICK_BYTES = "llvm.nvvm.prmt"
 EXP2 = "llvm.nvvm.ex2.approx.f32"
 QUICK_EXP2 = "llvm.nvvm.ex2.approx.ftz.f32"
 QUICK_DIVIDE = "llvm.nvvm.div.approx.ftz.f"
+FULL_RANGE_DIVIDE = "llvm.nvvm.div.full.ftz"
+QUICK_LOG2 = "llvm.nvvm.lg2.approx.ftz.f"
+QUICK_FUNCTIONS = {
+    Op.SQRT: "llvm.nvvm.sqrt.approx.ftz.f",
+    Op.SIN: "llvm.nvvm.sin.approx.ftz.f",
+    Op.COS: "llvm.nvvm.cos.approx.ftz.f",
+}
+QUICK_TANH = "tanh.approx.f32 $0, $1;"
+BLOCK_SCOPE, DEVICE_SCOPE = 'syncscope("block")', 'syncscope("device")'
+ATOMIC = "atom.relaxed.{space}.{op}{hint}.{type} $0, [$1], $2{policy};"
 
 MERGE_BITS = "lop3.b32 $0, $1, {mask:#x}, {fill:#x}, 0x6a;"  # the truth table of (a & b) ^ c
 CACHE_OPERATORS = {Cache.STREAM: ".cs", Cache.COHERENT: ".cg"}
-PREFETCH = "prefetch.global.L2 [$0];"
+PREFETCH = "prefetch.global.{level} [$0];"
 COUNT_IN = "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;"
 BLOCK_BARRIER = "bar.sync 0;"
 WARP_BARRIER = "bar.warp.sync 0xffffffff;"

@@ -1,0 +1,56 @@
+"""Keeps what LLVM made on disk. The key is all that LLVM was given, so no entry can be stale."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from fusewright import cache
+from fusewright.target.workers import POOL, Job, Output
+
+MOST_BYTES = 512 << 20
+_KIND = "code"
+_DIGEST_BYTES, _LENGTH_BYTES = 32, 8
+
+
+def run(jobs: Mapping[Job, str]) -> dict[Job, Output]:
+    """As the pool's `run`, which gets only the jobs that have no entry."""
+    paths = {job: cache.path(_KIND, f"{_compiler()} {job}") for job in jobs}
+    outputs = {job: found for job, path in paths.items() if (found := _recall(path))}
+    if missing := {job: name for job, name in jobs.items() if job not in outputs}:
+        for job, output in POOL.run(missing).items():
+            outputs[job] = output
+            _remember(paths[job], output)
+        cache.trim(_KIND, MOST_BYTES)
+    return outputs
+
+
+@functools.cache
+def _compiler() -> str:
+    """The worker's source stands for the passes that it runs."""
+    passes = hashlib.sha256(Path(__file__).with_name("worker.py").read_bytes()).hexdigest()
+    return f"{llvmlite.__version__} {llvm.llvm_version_info} {passes}"
+
+
+def _remember(path: Path, output: Output) -> None:
+    assembly = output.assembly.encode()
+    body = len(assembly).to_bytes(_LENGTH_BYTES) + assembly + output.object
+    cache.write(path, hashlib.sha256(body).digest() + body)
+
+
+def _recall(path: Path) -> Output | None:
+    entry = cache.read(path) or b""
+    digest, body = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    if hashlib.sha256(body).digest() != digest:
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    end = _LENGTH_BYTES + int.from_bytes(body[:_LENGTH_BYTES])
+    return Output(body[_LENGTH_BYTES:end].decode(), body[end:])
