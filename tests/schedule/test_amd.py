@@ -133,6 +133,19 @@ def test_a_fed_matvec_uses_packed_dots():
     assert "v_dot2" in code.assembly
 
 
+def test_a_chain_into_one_accumulator_for_each_row_saves_registers(chip):
+    s = Sketch(F16)
+    graph = s.graph(b.matmul(s.unfed(1, 4096), b.transpose(s.unfed(14336, 4096), [1, 0])))
+    chained = replace(chip, packed_dots=())
+    # With registers as wide as a load's f32 products, each element gets its own accumulator.
+    unchained = replace(chained, arithmetic_bytes=2 * chip.vector_bytes)
+    assert configs(graph, unchained) == configs(graph, chained) == configs(graph, chip)
+    *lean, wide = (
+        amd_code.resources(codes(graph, c)[0].binary) for c in (chip, chained, unchained)
+    )
+    assert max(each.vgprs + each.agprs for each in lean) < wide.vgprs + wide.agprs
+
+
 def test_copies_to_shared_memory_are_asynchronous_on_request(chip):
     def pick(options):
         plain = next(each for each in options if each.splits == 1 and each.shape.rows <= 64)
