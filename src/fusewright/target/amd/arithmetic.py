@@ -12,7 +12,7 @@ from fusewright.target.amd.atoms import FLOAT8_NAMES
 from fusewright.target.amd.chips import Architecture
 from fusewright.target.llvm import conversions
 from fusewright.target.llvm.arithmetic import PACKED_OPERATIONS, Arithmetic, compute_packed
-from fusewright.target.llvm.builder import Operand
+from fusewright.target.llvm.builder import Operand, spell
 from fusewright.target.llvm.pieces import each_element
 from fusewright.target.llvm.vectors import join, padded, permute
 
@@ -22,6 +22,15 @@ class AmdArithmetic(Arithmetic):
         self._float8 = architecture.float8
         converts = {DType.F16, DType.BF16} if architecture.converts_bf16 else {DType.F16}
         super().__init__(has_fma=True, has_rounding=True, converts=frozenset(converts))
+
+    def fast(self, op: Op, operands: Sequence[Operand]) -> Operand:
+        x, dtype = operands[0], operands[-1].dtype
+        if dtype is DType.F16 and op in PACKED_OPERATIONS:
+            return compute_packed(op, operands, "contract")
+        if dtype is DType.F32 and op in gcn.QUICK_FUNCTIONS:
+            call = f"call afn {spell(x.type)} @{gcn.QUICK_FUNCTIONS[op]}({x.typed})"
+            return x.builder.define(x.type, call)
+        return super().fast(op, operands)
 
     def compute_narrow(self, op: Op, operands: Sequence[Operand]) -> Operand:
         if operands[0].dtype is DType.F16 and op in PACKED_OPERATIONS:

@@ -1,4 +1,4 @@
-"""Atomic updates. LLVM makes a loop of compare-and-swap of those that a chip lacks."""
+"""Atomic updates, at the scope of a work-group for LDS and of the device otherwise."""
 
 from __future__ import annotations
 
@@ -6,28 +6,18 @@ from fusewright.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.kernel.ir import AtomicOp
 from fusewright.target.amd import gcn
-from fusewright.target.llvm import conversions
+from fusewright.target.llvm import atomics
+from fusewright.target.llvm.arithmetic import Arithmetic
 from fusewright.target.llvm.builder import Operand, Raw
 
-_ON_FLOATS = {AtomicOp.ADD: "fadd", AtomicOp.MIN: "fminimum", AtomicOp.MAX: "fmaximum"}
 
-
-def update(op: AtomicOp, address: Raw, value: Operand, expected: Operand | None) -> Operand:
-    builder, is_shared = value.builder, address.spelling == gcn.SHARED
-    order = f"{gcn.WORK_GROUP if is_shared else gcn.DEVICE} monotonic"
-    if expected is not None:
-        operands = f"{address.typed}, {expected.typed}, {value.typed}"
-        pair = builder.raw(f"{{i{value.dtype.bits}, i1}}", f"cmpxchg {operands} {order} monotonic")
-        return builder.fields(pair, value.dtype, 1)[0]
-    is_narrow = value.dtype.wide is not value.dtype
-    operand = conversions.to_native(value) if is_narrow else value
-    text = f"atomicrmw {_name(op, value.dtype)} {address.typed}, {operand.typed} {order}"
-    text += (
-        "" if is_shared else gcn.IN_DEVICE_MEMORY + gcn.MAY_LOSE_SUBNORMALS * value.dtype.is_float
-    )
-    if is_narrow:
-        return conversions.from_native(value, value.dtype, text)
-    return builder.define(value.type, text)
+def update(
+    arithmetic: Arithmetic, op: AtomicOp, address: Raw, value: Operand, expected: Operand | None
+) -> Operand:
+    if address.spelling == gcn.SHARED:
+        return atomics.update(arithmetic, op, address, value, expected, gcn.WORK_GROUP)
+    notes = gcn.IN_DEVICE_MEMORY + gcn.MAY_LOSE_SUBNORMALS * value.dtype.is_float
+    return atomics.update(arithmetic, op, address, value, expected, gcn.DEVICE, notes)
 
 
 def count_in(counter: Raw, last: Operand) -> Operand:
@@ -44,11 +34,3 @@ def buffer_operation(atomic: ir.Atomic) -> str | None:
     if op in (AtomicOp.MIN, AtomicOp.MAX):
         return f"{'s' if dtype.is_signed else 'u'}{op.value}"
     return {AtomicOp.EXCHANGE: "swap", AtomicOp.COMPARE_EXCHANGE: "cmpswap"}.get(op, op.value)
-
-
-def _name(op: AtomicOp, dtype: DType) -> str:
-    if dtype.is_float:
-        return _ON_FLOATS[op]
-    if op in (AtomicOp.MIN, AtomicOp.MAX) and not dtype.is_signed:
-        return f"u{op.value}"
-    return "xchg" if op is AtomicOp.EXCHANGE else op.value

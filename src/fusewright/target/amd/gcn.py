@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fusewright.dtypes import DType
 from fusewright.kernel.ir import CacheLevel, Crossing
+from fusewright.scalar import Op
 from fusewright.target.amd.chips import Isa
 
 GLOBAL, SHARED, BUFFER = "ptr addrspace(1)", "ptr addrspace(3)", "ptr addrspace(8)"
@@ -17,6 +18,7 @@ BLOCK = "llvm.amdgcn.workgroup.id.x"
 
 EXP2 = "llvm.amdgcn.exp2"  # within 1 ulp; a subnormal result is zero
 RECIPROCAL = "llvm.amdgcn.rcp"  # within 1 ulp
+QUICK_FUNCTIONS = {op: f"llvm.{op.value}" for op in (Op.EXP, Op.LOG, Op.SQRT, Op.SIN, Op.COS)}
 FROM_FLOAT8_PAIR = "llvm.amdgcn.cvt.pk.f32.{type}"
 TO_FLOAT8_PAIR = "llvm.amdgcn.cvt.pk.{type}.f32"
 PACKED_DOTS = {DType.F16: "llvm.amdgcn.fdot2", DType.BF16: "llvm.amdgcn.fdot2.f32.bf16"}

@@ -53,8 +53,14 @@ class AmdLowering(Lowering):
             f'"no-builtins" "uniform-work-group-size"="true" '
             f'"amdgpu-flat-work-group-size"="{kernel.threads},{kernel.threads}" '
             f'"amdgpu-waves-per-eu"="{resident_waves(kernel, self._architecture)}" '
+            f"{self._register_cap()}"
             f"!reqd_work_group_size !{{i32 {kernel.threads}, i32 1, i32 1}}"
         )
+
+    def _register_cap(self) -> str:
+        """On CDNA, LLVM doubles the number, to leave as many for accumulation."""
+        count = self.kernel.most_registers // (2 if self._architecture.is_cdna else 1)
+        return f'"amdgpu-num-vgpr"="{count}" ' if count else ""
 
     def _bind_parameters(self) -> list[str]:
         """Gives their declarations."""
@@ -62,7 +68,8 @@ class AmdLowering(Lowering):
             if isinstance(parameter, ir.TileSource):
                 raise KernelError(f"{self.chip.name} has no copy engine for {parameter.name}")
             self.bases[parameter] = Raw(gcn.GLOBAL, f"%parameter{index}")
-        return [self.bases[parameter].typed for parameter in self.kernel.parameters]
+        pointers = [self.bases[parameter].typed for parameter in self.kernel.parameters]
+        return pointers + [scalar.typed for scalar in self.scalars.values()]
 
     def _bind_shared(self) -> None:
         size = self.kernel.shared_bytes
@@ -142,9 +149,8 @@ class AmdLowering(Lowering):
             operands = [value] if expected is None else [value, expected]
             buffer, offset = self._buffer(atomic.memory), self.values[atomic.offset]
             return buffer.update(name, offset, self._valid, operands, atomic.cache)
-        return atomics.update(
-            atomic.op, self.address(atomic.memory, atomic.offset), value, expected
-        )
+        address = self.address(atomic.memory, atomic.offset)
+        return atomics.update(self.arithmetic, atomic.op, address, value, expected)
 
     def define_on_target(self, definition: ir.Definition) -> Operand:
         values, architecture = self.values, self._architecture

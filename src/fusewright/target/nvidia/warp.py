@@ -8,7 +8,8 @@ from fusewright.kernel.ir import Type
 from fusewright.scalar import Op
 from fusewright.target.llvm import conversions
 from fusewright.target.llvm.arithmetic import Arithmetic
-from fusewright.target.llvm.builder import UNSIGNED, Builder, Operand, Raw
+from fusewright.target.llvm.builder import Builder, Operand, Raw
+from fusewright.target.llvm.pieces import move_words
 from fusewright.target.llvm.vectors import join
 from fusewright.target.nvidia import ptx
 from fusewright.target.nvidia.chips import LANES, Generation
@@ -73,12 +74,8 @@ def with_uniform_warp(thread: Operand, threads: int) -> Operand:
 
 
 def _shuffle(intrinsic: str, value: Operand, lane: Operand) -> Operand:
-    builder, bits = value.builder, value.dtype.bits
-    words = conversions.to_stored(value).bits().convert(UNSIGNED[max(bits, 32)]).view(DType.U32)
+    builder = value.builder
     members, last_lane = builder.int32(_EVERY_LANE), builder.int32(LANES - 1)
-    moved = [
-        builder.call(Type(DType.U32), intrinsic, members, word, lane, last_lane)
-        for word in words.elements()
-    ]
-    whole = join(moved).view(UNSIGNED[max(bits, 32)]).convert(UNSIGNED[bits])
-    return conversions.from_stored(whole, value.dtype)
+    return move_words(
+        value, lambda word: builder.call(word.type, intrinsic, members, word, lane, last_lane)
+    )
