@@ -13,7 +13,7 @@ from fusewright.dtypes import DType
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import find_attention
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.fusion.cost import bulk, inner_loops, iterations, operations, work
+from fusewright.fusion.cost import FEW_ROWS, bulk, inner_loops, iterations, operations, work
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.matmul import find_matmul, find_sides, long_sums
 from fusewright.fusion.nest import Nest
@@ -182,6 +182,8 @@ class _Placer:
 
     def _settle_stretch(self, end: g.Node, stretch: set[g.Node]) -> None:
         ordered = sorted(stretch, key=self.inliner.number.__getitem__)
+        for count in self._counts(ordered[0]):
+            self.store(count, "attention's mask needs it for every score")
         own = self._loop_origins(ordered[0]) | {self.inliner.number[each] for each in ordered}
         while foreign := self._loop_origins(end.operands[0]) - own:
             self.store(self._cut(end.operands[0], max(foreign)), "attention reads it many times")
@@ -232,7 +234,7 @@ class _Placer:
         looping = [each for each in inlined if self._loop_origins(each)]
         if not looping or (isinstance(node, g.Map) and len(looping) == 1):
             return None
-        for origin, reason in self._bad_loops(self.nest(node)):
+        for origin, reason in self._gathered_products(node) + self._bad_loops(self.nest(node)):
             if any(origin in self._loop_origins(each) for each in looping):
                 return self._cut(node, origin), reason
         return None
@@ -260,14 +262,28 @@ class _Placer:
             found += [(o, "inlining would repeat its loop") for o in worst if repeated[o] > 0]
         return found + self._spoiled_products(nest, repeated)
 
-    def _spoiled_products(self, nest: Nest, repeated: Mapping[int, int]) -> list[tuple[int, str]]:
-        """A large matrix product is worth a kernel that is shaped for it, and no work twice."""
-        large = [
+    def _large_products(self, nest: Nest) -> list[int]:
+        return [
             loop.origin
             for loop in long_sums(nest)
             if size_of(loop.free) * loop.axis.size > self.launch_cost
             and find_sides([loop], [axis for axis in nest.axes if axis in loop.free])
         ]
+
+    def _gathered_products(self, node: g.Node) -> list[tuple[int, str]]:
+        """Rows that are looked up one by one share no operand, which only a few can afford."""
+        is_gather = isinstance(node, g.Read) and len(node.operands) > 1
+        if not is_gather or (source := node.operands[0]) in self.inliner.stored:
+            return []
+        if node.size * FEW_ROWS < source.size:
+            return []
+        kept = self._large_products(self.nest(node))
+        lost = (origin for origin in self._large_products(self.nest(source)) if origin not in kept)
+        return [(origin, "a gather would take a matrix product apart") for origin in lost]
+
+    def _spoiled_products(self, nest: Nest, repeated: Mapping[int, int]) -> list[tuple[int, str]]:
+        """A large matrix product is worth a kernel that is shaped for it, and no work twice."""
+        large = self._large_products(nest)
         if large and not find_matmul(nest):
             long = {loop.origin for loop in nest.loops if loop.axis.size > SHORT_LOOP}
             ordered = sorted(long, key=lambda origin: (origin in large, origin))
@@ -277,6 +293,15 @@ class _Placer:
 
     def _loop_origins(self, node: g.Node) -> set[int]:
         return {each.origin for each in e.walk(self.inliner.use(node)) if isinstance(each, e.Loop)}
+
+    def _counts(self, node: g.Node) -> list[g.Node]:
+        """The small reductions of integers that are inlined into it, such as a mask's length."""
+        found = (self.inliner.order[origin] for origin in sorted(self._loop_origins(node)))
+        return [
+            each
+            for each in found
+            if isinstance(each, g.Reduce) and each.dtype.is_integer and each.size <= node.size
+        ]
 
     def _has_sum(self, node: g.Node) -> bool:
         """Whether its values come from a sum, as scores do. One behind an index does not count."""

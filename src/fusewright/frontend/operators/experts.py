@@ -1,5 +1,6 @@
 """ONNX Runtime's mixture-of-experts operators, MoE and QMoE."""
 
+import functools
 import math
 
 from fusewright.dtypes import DType
@@ -7,7 +8,7 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.call import MICROSOFT, Call, operator
 from fusewright.graph import builder
 from fusewright.graph.builder import Tensor, functions, reshape, slice_axis
-from fusewright.graph.builder.experts import PackedExperts, Projection, mix, swiglu
+from fusewright.graph.builder.experts import Experts, PackedExperts, Projection, swiglu
 from fusewright.graph.builder.functions import Unary
 from fusewright.graph.builder.quantized import fields_per_byte
 from fusewright.graph.nodes import Shape
@@ -59,7 +60,7 @@ def _route(call: Call, logits: Tensor, weights: Tensor | None) -> tuple[Tensor, 
     return chosen, builder.gather_elements(builder.softmax(logits, 1), chosen, 1)
 
 
-def _activate(call: Call, gate: Tensor, up: Tensor | None) -> Tensor:
+def _activate(call: Call, gate: Tensor, up: Tensor | None = None) -> Tensor:
     kind, fusion = call.text("activation_type", "relu"), _fusion(call)
     if fusion and up is not None:
         raise ModelError("fc3 cannot be given when gate and up are fused in fc1")
@@ -118,10 +119,10 @@ def _layer(
 ) -> Tensor:
     x, logits = call.input(0), call.input(1)
     chosen, shares = _route(call, logits, router_weights)
-    tokens = reshape(x, (logits.shape[0], 1, x.shape[-1])).cast(dtype)
-    up = projections["fc3"](tokens, chosen) if "fc3" in projections else None
-    activated = _activate(call, projections["fc1"](tokens, chosen), up)
-    mixed = mix(projections["fc2"](activated, chosen), shares.cast(dtype))
+    tokens = reshape(x, (logits.shape[0], x.shape[-1])).cast(dtype)
+    first = [projections[name] for name in ("fc1", "fc3") if name in projections]
+    experts = Experts(first, functools.partial(_activate, call), projections["fc2"])
+    mixed = experts(tokens, chosen, shares.cast(dtype))
     return reshape(mixed.cast(x.dtype), x.shape)
 
 

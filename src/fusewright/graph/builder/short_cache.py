@@ -6,11 +6,12 @@ Counts of tokens are int64 [batch, 1], and positions in the text are int64 [batc
 import math
 from dataclasses import dataclass
 
-from fusewright.graph.builder.functions import clip, modulo
+from fusewright.graph.builder.functions import clip
 from fusewright.graph.builder.gathers import gather_elements
 from fusewright.graph.builder.shapes import with_extent
 from fusewright.graph.builder.tensor import (
     Tensor,
+    apply,
     arrange,
     broadcast_to,
     constant,
@@ -20,6 +21,7 @@ from fusewright.graph.builder.tensor import (
 )
 from fusewright.graph.builder.updates import update
 from fusewright.graph.builder.views import concat, reshape
+from fusewright.scalar import Op
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,12 @@ class Ring:
     capacity: int
 
     def rows(self, places: Tensor, count: Tensor) -> Tensor:
-        return modulo(places, constant(self.capacity))
+        return apply(Op.REM, places, self.capacity)
 
     def contents(self, count: Tensor) -> Tensor:
         """The position that each row holds, or a negative one."""
         last = count - 1
-        return last - self.rows(last - positions((1, self.capacity), 1), count)
+        return last - self.rows(last + self.capacity - positions((1, self.capacity), 1), count)
 
 
 @dataclass(frozen=True)
