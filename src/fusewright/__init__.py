@@ -4,15 +4,20 @@ from typing import TYPE_CHECKING
 
 from fusewright.errors import FusewrightError
 
-__all__ = ["FusewrightError", "Program", "compile"]
+__all__ = ["FusewrightError", "Generator", "Program", "compile"]
 
 if TYPE_CHECKING:
+    from fusewright.generation.generator import Generator
     from fusewright.program import Program, compile
 else:
     # Loaded on first use, so that importing one part of the package does not import all of it.
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "Generator":
+            from fusewright.generation.generator import Generator
+
+            return Generator
         from fusewright import program
 
         return getattr(program, name)

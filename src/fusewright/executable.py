@@ -47,9 +47,18 @@ class Specialisation:
 
 class Executable:
     def __init__(
-        self, signature: Signature, build: GraphBuilder, target: Target, *, tune: bool = False
+        self,
+        signature: Signature,
+        build: GraphBuilder,
+        target: Target,
+        *,
+        tune: bool = False,
+        device: Device | None = None,
     ) -> None:
+        """Executables that are given one `device` share their constants, and can share state."""
         self.signature, self.target, self._build = signature, target, build
+        if device is not None:
+            self.device = device
         if tune and target.simulate:
             raise InputError("`tune` times kernels on a device, so it cannot go with `simulate`")
         self._tuner = partial(tuning.tune, chip=target.chip, device=self.device) if tune else None
@@ -63,9 +72,9 @@ class Executable:
                     self._load(self._latest)
 
     @classmethod
-    def from_graph(cls, graph: Graph, target: Target) -> Executable:
+    def from_graph(cls, graph: Graph, target: Target, device: Device | None = None) -> Executable:
         specs = [InputSpec(each.name, each.dtype, each.shape, False) for each in graph.inputs]
-        return cls(Signature(specs), lambda shapes, values: graph, target)
+        return cls(Signature(specs), lambda shapes, values: graph, target, device=device)
 
     @cached_property
     def device(self) -> Device:

@@ -8,6 +8,7 @@ import typer
 
 from fusewright import workloads
 from fusewright.cli import display, files
+from fusewright.cli.generate import generate
 from fusewright.cli.inputs import gather_feeds
 from fusewright.dtypes import Array
 from fusewright.errors import KernelError
@@ -122,6 +123,9 @@ def bench(
     found = find_target(target)
     executable, feeds = _compile(model, found, precision, tune, inputs or [], shapes or [], seed)
     _time(executable, feeds, repeats)
+
+
+app.command()(generate)
 
 
 def _compile(

@@ -46,7 +46,7 @@ class SimulatedPlan(LoadedPlan):
 
     def run(self, feeds: Feeds) -> dict[str, Tensor]:
         plan = self._plan
-        arrays = self._resident | {b: _flat(np.asarray(feeds[b.name])) for b in plan.inputs}
+        arrays = self._resident | {b: _flat(host.argument(b, feeds[b.name])) for b in plan.inputs}
         arrays |= {buffer: _zeros(buffer) for buffer in (*plan.outputs, *self._counters)}
         arena = host.allocate(self._arena.bytes).array
         for buffer, start in self._arena.offsets.items():

@@ -1,0 +1,63 @@
+"""Finds a model's folder, here or on the Hugging Face Hub, and the decoder in it."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from fusewright.dtypes import DType
+from fusewright.errors import InputError, ModelError
+from fusewright.frontend.checkpoint import Checkpoint
+from fusewright.frontend.checkpoint_config import read_architecture
+from fusewright.frontend.checkpoint_files import read_json, read_tensors
+from fusewright.generation.exported import ExportedDecoder
+from fusewright.generation.loop import Decoder
+from fusewright.generation.quantizing import quantizer_for
+from fusewright.generation.text import extra
+from fusewright.target.chip import Chip, Family
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_EXPORTED = "genai_config.json"
+
+
+def find_folder(model: str | os.PathLike[str]) -> Path:
+    if Path(model).is_dir():
+        return Path(model)
+    if not isinstance(model, str) or Path(model).exists() or not _HUB_NAME.fullmatch(model):
+        raise InputError(f"{model} is neither a folder nor a hub name such as owner/model")
+    folder = _download(model, "*.json", "*.jinja")
+    if (folder / _EXPORTED).exists():
+        return _download(model, "*.onnx", "*.onnx.data")
+    read_architecture(_config(folder))  # refuses a model before its weights are fetched
+    return _download(model, "model*.safetensors")
+
+
+def open_decoder(folder: Path, chip: Chip, weights: str | None = None) -> Decoder:
+    """It maps the weights, and reads none yet."""
+    quantizer = quantizer_for(weights)
+    if not (folder / _EXPORTED).exists():
+        return Checkpoint(_config(folder), read_tensors(folder), activation_type(chip), quantizer)
+    if quantizer:
+        raise InputError("`weights` quantises a checkpoint; an ONNX model runs as it was exported")
+    return ExportedDecoder(folder, read_json(folder / _EXPORTED))
+
+
+def activation_type(chip: Chip) -> DType:
+    return DType.F32 if chip.family is Family.CPU else DType.BF16
+
+
+def _config(folder: Path) -> dict[str, object]:
+    if not (config := read_json(folder / "config.json")):
+        raise ModelError(f"{folder} has neither a config.json nor a {_EXPORTED}")
+    return config
+
+
+def _download(name: str, *patterns: str) -> Path:
+    """Subfolders hold the same weights in other formats."""
+    hub = extra("huggingface_hub")
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+    except Exception as error:  # its own, its HTTP library's, and the file system's
+        reason = (str(error).strip() or repr(error)).splitlines()[0]
+        raise InputError(f"{name} is no folder, and the hub did not give it: {reason}") from None
