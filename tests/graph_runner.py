@@ -13,7 +13,7 @@ from fusewright.kernel import ir
 from fusewright.program import Program
 from fusewright.runtime.device import CompiledPlan
 from fusewright.runtime.targets import Target, find_target
-from fusewright.schedule.heuristics import candidates, choose
+from fusewright.schedule.heuristics import choose
 from fusewright.target.chips import named_chip
 from fusewright.tolerance import mismatch
 
@@ -115,7 +115,9 @@ def check_config(graph, feeds, chip, pick, change=lambda kernel: kernel):
 
     `change` may alter the kernel first. Gives the kernel, and the simulator's report.
     """
-    plan = pipeline.plan(graph, chip, lambda nests: {n: pick(candidates(n, chip)) for n in nests})
+    plan = pipeline.plan(
+        graph, chip, lambda options: {n: pick(each) for n, each in options.items()}
+    )
     (launch,) = plan.launches
     launch = replace(launch, kernel=change(launch.kernel))
     device = Target(chip, simulate=True).open()

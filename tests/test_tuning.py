@@ -26,6 +26,10 @@ class Stopwatch:
         return float(self.timed[-1].shared_bytes)
 
 
+def tune(nest, device):
+    return tuning.tune({nest: candidates(nest, SM_90)}, SM_90, device)
+
+
 @pytest.fixture
 def nest(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path))
@@ -37,25 +41,25 @@ def nest(tmp_path, monkeypatch):
 
 def test_the_fastest_config_wins_and_is_remembered(nest):
     first, second = Stopwatch(), Stopwatch()
-    winner = tuning.tune([nest], SM_90, first)[nest]
+    winner = tune(nest, first)[nest]
     sizes = [kernel.shared_bytes for kernel in first.timed]
     assert len(set(sizes)) > 1
     assert repr(winner) == repr(candidates(nest, SM_90)[sizes.index(min(sizes))])
-    assert repr(tuning.tune([nest], SM_90, second)[nest]) == repr(winner)
+    assert repr(tune(nest, second)[nest]) == repr(winner)
     assert not second.timed
 
 
 def test_a_damaged_memory_is_searched_again(nest, tmp_path):
-    tuning.tune([nest], SM_90, Stopwatch())
+    tune(nest, Stopwatch())
     (entry,) = (tmp_path / "tuning").iterdir()
     entry.write_bytes(b"\xff\x00")
-    tuning.tune([nest], SM_90, device := Stopwatch())
+    tune(nest, device := Stopwatch())
     assert device.timed
 
 
 def test_a_cache_that_cannot_be_written_costs_only_the_memory(nest, tmp_path):
     (tmp_path / "tuning").write_text("a file is in the way")
-    assert nest in tuning.tune([nest], SM_90, Stopwatch())
+    assert nest in tune(nest, Stopwatch())
 
 
 def test_the_simulator_cannot_tune():

@@ -15,7 +15,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest, Slot
 from fusewright.runtime.device import CompiledPlan, Device
-from fusewright.schedule.heuristics import Schedule, candidates
+from fusewright.schedule.heuristics import Schedule
 from fusewright.schedule.planner import repeated
 from fusewright.target.chip import Chip
 from fusewright.target.compile import generate
@@ -25,12 +25,14 @@ _MOST_LAUNCHES, _COLD_BYTES = 16, 96 << 20  # enough distinct weights that none 
 _REPEATS, _NOISE = 10, 0.01
 
 
-def tune(nests: Sequence[Nest], chip: Chip, device: Device) -> dict[Nest, Schedule]:
+def tune(
+    candidates: Mapping[Nest, Sequence[Schedule]], chip: Chip, device: Device
+) -> dict[Nest, Schedule]:
     """The best config for each nest that has a choice. Winners are remembered on disk."""
     winners: dict[Nest, Schedule] = {}
     unknown: dict[Nest, Sequence[Schedule]] = {}
-    for nest in nests:
-        if len(options := candidates(nest, chip)[:_MOST_TRIED]) > 1:
+    for nest, every in candidates.items():
+        if len(options := every[:_MOST_TRIED]) > 1:
             remembered = (cache.read(_path(nest, chip, device)) or b"").decode(errors="replace")
             if known := next((each for each in options if repr(each) == remembered), None):
                 winners[nest] = known

@@ -3,15 +3,16 @@
 import numpy as np
 import ptxas
 import pytest
-from graph_runner import SM_80, SM_90, SMALL_GPU, Sketch, configs, executable, statements
+from graph_runner import SM_80, SM_90, SMALL_GPU, Sketch, check, configs, executable, statements
 
 from fusewright.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.graph.builder import functions as f
-from fusewright.graph.builder.quantized import dequantize_blocks, unpack
+from fusewright.graph.builder.quantized import dequantize_blocks, e2m1, unpack
 from fusewright.kernel import ir
 from fusewright.scalar import Op
 from fusewright.schedule.matvec.config import Matvec
+from fusewright.target.chips import named_chip
 
 # Bits, group, and whether there are zero points.
 FORMATS = [
@@ -45,6 +46,51 @@ def matrices(s, form, *shape):
 def projection(s, form, tokens, rows, columns):
     x = s.input(tokens, columns)
     return b.matmul(x, b.transpose(matrices(s, form, rows, columns), [1, 0]))
+
+
+def mxfp4(s, *shape):
+    *outer, columns = shape
+    codes = unpack(b.constant(s.rng.integers(0, 256, (*outer, columns // 2), np.uint8)), 4)
+    powers = b.constant(s.rng.integers(118, 124, (*outer, columns // 32), np.uint8))
+    scales = (powers.cast(DType.U32) * (1 << 23)).bitcast(DType.F32).cast(s.dtype)
+    return e2m1(codes, s.dtype) * b.repeat(scales, -1, 32, columns)
+
+
+@EVERY_TYPE
+@pytest.mark.parametrize("columns", [96, 2880])
+def test_four_bit_floats(columns, dtype, target):
+    s = Sketch(dtype)
+    y = b.matmul(s.input(1, columns), b.transpose(mxfp4(s, 40, columns), [1, 0]))
+    assert is_matvec(s, y) and is_matvec(s, y, SM_80)
+    s.check(target, y)
+
+
+@pytest.mark.parametrize("chip", [SM_80, named_chip("gfx942")], ids=lambda chip: chip.name)
+def test_four_bit_floats_repacked(chip):
+    s = Sketch(DType.BF16)
+    s.check(chip, b.matmul(s.input(1, 352), b.transpose(mxfp4(s, 40, 352), [1, 0])))
+
+
+@pytest.mark.parametrize("form", ["mxfp4", *FORMATS[:1], *FORMATS[2:5]], ids=str)
+def test_weights_that_another_kernel_reads_are_read_where_they_lie(form, target):
+    s = Sketch(DType.F16)
+    rows = mxfp4(s, 44, 1056) if form == "mxfp4" else matrices(s, form, 44, 1056)
+    few, many = (b.matmul(s.input(n, 1056), b.transpose(rows, [1, 0])) for n in (2, 40))
+    s.check(target, few, many)
+    compiled = check(s.graph(few, many), s.feeds, SM_90)
+    assert sum(each.arguments[-1].bytes for each in compiled.plan.setup) < rows.size // 4
+    assert all("epilogue.py" in line for line in compiled.loaded.reports[0].bank_conflicts)
+
+
+def test_a_rotary_pair_is_made_from_two_sums_in_the_epilogue(target):
+    s = Sketch(DType.F16)
+    heads = b.reshape(b.matmul(s.input(1, 256), s.weights(256, 192)), [3, 2, 32])
+    low, high = (b.slice_axis(heads, 1, n, n + 1) for n in (0, 1))
+    cos, sin = s.input(32), s.input(32)
+    y = b.concat([low * cos - high * sin, high * cos + low * sin], 1)
+    (config,) = configs(s.graph(y))
+    assert len(config.contraction.terms) == 2 and config.packing.tiles == 96 // 8
+    s.check(target, y)
 
 
 def is_matvec(s, y, chip=SM_90):

@@ -44,7 +44,7 @@ def find_contraction(nest: Nest) -> Contraction | None:
         for loop in nest.loops
         if isinstance(loop, e.Reduce) and loop.op is Op.ADD and loop.axis.size > SHORT_LOOP
     ]
-    sums = [each for each in sums if each.free == set(nest.axes)]
+    sums = [each for each in sums if each.free == set(nest.rows)]
     if len({each.axis for each in sums}) != 1:
         return None
     summed = sums[0].axis
@@ -59,7 +59,7 @@ def find_contraction(nest: Nest) -> Contraction | None:
         return None
     others = {axis for f in along if not is_constant(f) for axis in f.free}
     others |= {axis for choice in choices for axis in choice.free}
-    rows = tuple(axis for axis in nest.axes if axis not in others)
+    rows = tuple(axis for axis in nest.rows if axis not in others)
 
     def varies_by_row(part: e.Expr) -> bool:
         return not part.free.isdisjoint(rows)
@@ -74,8 +74,8 @@ def find_contraction(nest: Nest) -> Contraction | None:
         outer = tuple(f for f in parts if column not in f.free)
         terms.append(Term(reduce, matrix, vector[0], outer))
     used = {axis for term in terms for factor in term.matrix for axis in factor.free}
-    vectors = tuple(axis for axis in nest.axes if axis not in used and axis not in rows)
-    batch = tuple(axis for axis in nest.axes if axis not in (*rows, *vectors))
+    vectors = tuple(axis for axis in nest.rows if axis not in used and axis not in rows)
+    batch = tuple(axis for axis in nest.rows if axis not in (*rows, *vectors))
     return Contraction(rows, vectors, batch, slice_, column, tuple(terms))
 
 

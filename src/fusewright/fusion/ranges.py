@@ -16,21 +16,30 @@ _MOST_CASES = 1 << 18
 def integer_range(value: Expr) -> tuple[int, int] | None:
     """Bounds on a value, if it is always an integer and there are few enough cases to try."""
     nodes = list(walk(value, enter=_is_computed))
-    outcomes: dict[Expr, Array] = {}
+    cases: dict[Expr, Array] = {}
     for node in nodes:
         if isinstance(node, Const):
-            outcomes[node] = node.array.reshape(1)
+            cases[node] = node.array.reshape(1)
         elif not _is_computed(node):
             if (domain := _domain(node)) is None:
                 return None
-            outcomes[node] = np.array(domain).astype(node.dtype.numpy)
-    found = _outcomes(value, outcomes)
+            cases[node] = np.array(domain).astype(node.dtype.numpy)
+    found = _outcomes(value, cases)
     if found is None:
         return None
     found = found.astype(np.float64)
     if not (np.isfinite(found).all() and (found == np.floor(found)).all()):
         return None
     return int(found.min()), int(found.max())
+
+
+def outcomes(value: Expr, known: dict[Expr, Array]) -> Array | None:
+    """The value for each case of the known parts, if it needs nothing else."""
+    nodes = list(walk(value, enter=lambda node: node not in known and isinstance(node, Apply)))
+    known = known | {node: node.array.reshape(1) for node in nodes if isinstance(node, Const)}
+    if not all(node in known or isinstance(node, Apply) for node in nodes):
+        return None
+    return _outcomes(value, known)
 
 
 def is_exact(value: Expr, dtype: DType) -> bool:

@@ -38,9 +38,9 @@ class Schedule(Protocol):
     def emit(self, nest: Nest, emitter: Emitter) -> None: ...
 
 
-def candidates(nest: Nest, chip: Chip) -> Sequence[Schedule]:
+def candidates(nest: Nest, chip: Chip, kept: frozenset[Tensor] = frozenset()) -> Sequence[Schedule]:
     """The configs that are worth timing, of which the first is the one that `choose` gives."""
-    chosen = choose(nest, chip)
+    chosen = choose(nest, chip, kept)
     if isinstance(chosen, Matvec):
         return chosen.variants(chip)
     return attention_configs(nest, chip) or matmul_configs(nest, chip) or [chosen]
@@ -52,7 +52,7 @@ def choose(nest: Nest, chip: Chip, kept: frozenset[Tensor] = frozenset()) -> Sch
         return own
     if not nest.loops:
         return Pointwise.choose(nest, chip)
-    if special := Selection.choose(nest, chip) or Matvec.choose(nest, chip):
+    if special := Selection.choose(nest, chip) or Matvec.choose(nest, chip, kept):
         return special
     if tiled := attention_configs(nest, chip) or matmul_configs(nest, chip):
         return tiled[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusewright import lang
@@ -14,24 +14,31 @@ from fusewright.fusion.nest import Nest, Scattered, Slot
 from fusewright.fusion.opaque import OpaqueGroup
 from fusewright.fusion.placement import Fused, Group
 from fusewright.fusion.rewrite import rewrite
+from fusewright.graph.nodes import LIVE_EXTENTS
 from fusewright.kernel.ir import Kernel
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.frame import Frame, Overlap, Own, Packed
-from fusewright.schedule.heuristics import Schedule, choose
+from fusewright.schedule.frame import Frame, Liveness, Overlap, Own, Packed
+from fusewright.schedule.heuristics import Schedule, candidates, choose
 from fusewright.schedule.matvec.config import Matvec
 from fusewright.schedule.opaque import opaque_launch
 from fusewright.schedule.plan import Launch, Plan
 from fusewright.target.chip import Chip
 
-Tuner = Callable[[Sequence[Nest]], Mapping[Nest, Schedule]]
+Tuner = Callable[[Mapping[Nest, Sequence[Schedule]]], Mapping[Nest, Schedule]]
 
 
 def schedule(fused: Fused, chip: Chip, tuner: Tuner | None = None) -> Plan:
-    """`tuner` gives configs for any of the distinct nests; heuristics choose for the rest."""
+    """`tuner` picks among the candidates of any distinct nest; heuristics choose for the rest."""
     groups = [group for group in fused.groups if isinstance(group, Group)]
-    planner = _Planner(chip, _shared_constants(groups))
+    # A model with state is one of several programs over the same weights. A GPU has no memory
+    # for a second layout of them, where a CPU's first layout is only mapped from a file.
+    is_one_of_many = chip.lanes > 1 and any(each.role is Role.STATE for each in fused.inputs)
+    planner = _Planner(chip, _shared_constants(groups, readers=1 if is_one_of_many else 2))
+    planner.extents = next((each for each in fused.inputs if each.name == LIVE_EXTENTS), None)
     if tuner:
-        planner.configs.update(tuner(list(dict.fromkeys(g.nest.abstracted()[0] for g in groups))))
+        nests = dict(group.nest.abstracted() for group in groups)
+        options = {n: candidates(n, chip, planner.kept(n, each)) for n, each in nests.items()}
+        planner.configs.update(tuner(options))
     launches: list[Launch] = []
     traced = functools.cache(lambda trace: trace(chip))
     # No launch starts early on the strength of what lies beyond a user's kernel.
@@ -41,7 +48,8 @@ def schedule(fused: Fused, chip: Chip, tuner: Tuner | None = None) -> Plan:
         launches += map(planner.launch, steps, _overlaps(steps, chip))
         opaque = (group for group in run if isinstance(group, OpaqueGroup))
         launches += (opaque_launch(group, traced(group.routine.trace)) for group in opaque)
-    return Plan(fused.inputs, fused.outputs, tuple(planner.setup), tuple(launches))
+    limits = {group.buffer: group.limits for group in groups if group.limits}
+    return Plan(fused.inputs, fused.outputs, tuple(planner.setup), tuple(launches), limits)
 
 
 def repeated(
@@ -62,20 +70,21 @@ def repeated(
     return Plan((), (), tuple(planner.setup), launches)
 
 
-def _shared_constants(groups: Sequence[Group]) -> frozenset[e.Tensor]:
-    """The constants that different loop nests read, such as a tied embedding."""
-    readers: dict[e.Tensor, set[Nest]] = {}
+def _shared_constants(groups: Sequence[Group], readers: int) -> frozenset[e.Tensor]:
+    """The constants that so many different loop nests read, such as a tied embedding."""
+    found: dict[e.Tensor, set[Nest]] = {}
     for nest, operands in (group.nest.abstracted() for group in groups):
         for operand in operands:
-            readers.setdefault(operand, set()).add(nest)
-    return frozenset(t for t, nests in readers.items() if t.is_constant and len(nests) > 1)
+            found.setdefault(operand, set()).add(nest)
+    return frozenset(t for t, nests in found.items() if t.is_constant and len(nests) >= readers)
 
 
 def build(
-    nest: Nest, config: Schedule, chip: Chip, overlap: Overlap
+    nest: Nest, config: Schedule, chip: Chip, overlap: Overlap, liveness: Liveness | None = None
 ) -> tuple[Kernel, tuple[e.Tensor, ...]]:
     """A nest's kernel, and the tensor that each of its parameters stands for."""
     frame = Frame(chip, Own(Role.OUTPUT, "out", nest.value.dtype, nest.capacity), overlap)
+    frame.liveness = liveness
     if isinstance(nest, Scattered):
         frame.place = lambda position: e.substitute(nest.place, {nest.flat: position})
     extents = [axis.size for axis in nest.axes] or [1]
@@ -87,7 +96,9 @@ def build(
     with lang.tracing(
         name, chip, blocks=config.blocks(nest), threads=config.threads, resident_blocks=resident
     ) as trace:
-        config.emit(nest, Emitter(frame))
+        emitter = Emitter(frame)
+        with emitter.until_end:
+            config.emit(nest, emitter)
     return trace.kernel, tuple(frame.arguments)
 
 
@@ -124,21 +135,26 @@ class _Planner:
         self.chip, self._shared = chip, shared
         self.setup: list[Launch] = []
         self.configs: dict[Nest, Schedule] = {}
-        self._kernels: dict[tuple[Nest, Overlap], tuple[Kernel, tuple[e.Tensor, ...]]] = {}
+        self.extents: Buffer | None = None
+        self._kernels: dict[Hashable, tuple[Kernel, tuple[e.Tensor, ...]]] = {}
         self._packed: dict[Nest, Buffer] = {}
+
+    def kept(self, nest: Nest, operands: Sequence[e.Tensor]) -> frozenset[e.Tensor]:
+        slots = (each for each in e.tensors(nest.value) if isinstance(each, Slot))
+        return frozenset(slot for slot in slots if operands[slot.number] in self._shared)
 
     def step(self, group: Group) -> _Step:
         nest, operands = group.nest.abstracted()
         if nest not in self.configs:
-            slots = (each for each in e.tensors(nest.value) if isinstance(each, Slot))
-            kept = frozenset(slot for slot in slots if operands[slot.number] in self._shared)
-            self.configs[nest] = choose(nest, self.chip, kept)
+            self.configs[nest] = choose(nest, self.chip, self.kept(nest, operands))
         return _Step(group, nest, operands, self.configs[nest])
 
     def launch(self, step: _Step, overlap: Overlap) -> Launch:
-        key = step.nest, overlap
+        limits = step.group.limits
+        liveness = Liveness(limits, self.extents) if limits and self.extents else None
+        key = step.nest, overlap, liveness
         if key not in self._kernels:
-            self._kernels[key] = build(step.nest, step.config, self.chip, overlap)
+            self._kernels[key] = build(step.nest, step.config, self.chip, overlap, liveness)
         kernel, tensors = self._kernels[key]
         arguments = tuple(self._buffer(step, tensor) for tensor in tensors)
         return Launch(kernel, arguments, step.group.origins, step.nest.traffic)
@@ -149,6 +165,8 @@ class _Planner:
                 return step.group.buffer
             case Own(role, name, dtype, size):
                 return Buffer(f"{step.group.buffer}.{name}", role, dtype, (size,))
+            case Buffer():
+                return tensor
             case Packed(nest):
                 return self._pack(step, nest)
         return _operand(step, tensor)

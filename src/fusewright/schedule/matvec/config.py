@@ -32,13 +32,13 @@ class Matvec:
     packing: Packing = field(repr=False)
 
     @staticmethod
-    def choose(nest: Nest, chip: Chip) -> Matvec | None:
+    def choose(nest: Nest, chip: Chip, kept: frozenset[e.Tensor]) -> Matvec | None:
         contraction = find_contraction(nest) if chip.lanes > 1 else None
         if contraction is None or not _suits(nest, contraction):
             return None
         dtypes = {term.vector.dtype for term in contraction.terms}
         tiling = tiling_for(dtypes.pop(), chip) if len(dtypes) == 1 else None
-        packing = pack(contraction, tiling) if tiling else None
+        packing = pack(contraction, tiling, chip, kept) if tiling else None
         if tiling is None or packing is None:
             return None
         tile_bytes = packing.chunk_bytes * packing.chunks * contraction.slice.size
@@ -78,6 +78,7 @@ def _suits(nest: Nest, contraction: Contraction) -> bool:
     sums = {term.reduce for term in contraction.terms}
     return (
         size_of(contraction.vectors) <= FEW_ROWS
+        and size_of(nest.columns) <= _MOST_OUTPUTS
         and contraction.column.size >= GROUP
         and sums.isdisjoint(e.walk(*(each.body for each in sums)))
         and all(

@@ -10,8 +10,8 @@ from fusewright.dtypes import DType
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held
 from fusewright.fusion.rewrite import rewrite
-from fusewright.fusion.splitting import position_of, size_of
-from fusewright.index import unflatten
+from fusewright.fusion.splitting import point_at, position_of, size_of
+from fusewright.index import Index, unflatten
 from fusewright.scalar import Op
 from fusewright.schedule.loops import evaluate
 from fusewright.schedule.matvec.packing import ACCESS_BYTES
@@ -37,8 +37,11 @@ class Epilogue:
             term.reduce: held(n, term.reduce.dtype, ())
             for n, term in enumerate(kernel.contraction.terms)
         }
-        self.point = kernel.point(self.row, self.vector)
-        self.value = e.substitute(rewrite(kernel.nest.value, replaced=self.sums), self.point)
+        # Several results may be made from the same sums, as a rotary embedding's pair is.
+        nest, value = kernel.nest, rewrite(kernel.nest.value, replaced=self.sums)
+        columns = (point_at(Index.of(n), nest.columns) for n in range(size_of(nest.columns)))
+        points = [kernel.point(self.row, self.vector) | column for column in columns]
+        self.values = {position_of(nest.axes).substitute(p): e.substitute(value, p) for p in points}
 
     def emit(self, totals: dict[tuple[int, ...], list[lang.Value]]) -> None:
         kernel, team, emitter = self.kernel, self.team, self.kernel.emitter
@@ -64,7 +67,8 @@ class Epilogue:
                 ]
                 total = lang.fold(Op.ADD, lang.join(pieces))
                 emitter.known[placeholder] = lang.lane_reduce(Op.ADD, total, team.size)
-            evaluate(emitter, self.value)
+            for value in self.values.values():
+                evaluate(emitter, value)
             with emitter.when(
                 emitter.below(team.rank, 1),
                 emitter.below(
@@ -74,4 +78,5 @@ class Epilogue:
                     kernel.first_vector + self.vector, size_of(kernel.contraction.vectors)
                 ),
             ):
-                emitter.store(position_of(kernel.nest.axes).substitute(self.point), self.value)
+                for place, value in self.values.items():
+                    emitter.store(place, value)

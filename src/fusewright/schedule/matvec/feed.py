@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from fusewright import lang
 from fusewright.index import Index
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.matvec.packing import Stream
+from fusewright.schedule.matvec.packing import Lines, Stream
+from fusewright.schedule.matvec.tiling import TILE_ROWS
 
-Part = tuple[Stream, int]  # a stream, and one of the block's tiles
-Starts = Mapping[Part, Index]  # where a piece of each part begins in its packed constant
+Part = tuple[Stream | Lines, int]  # a stream, and one of the block's tiles
+Starts = Mapping[Part, tuple[Index, ...]]  # where a piece begins: an offset, or a box's corner
 
 
 class DirectFeed:
@@ -27,16 +28,17 @@ class DirectFeed:
         self.starts = starts
 
     def read(self, part: Part, offset: Index, count: int = 1) -> lang.Value:
-        key = self, part, self.starts[part] + offset, count
+        key = self, part, offset, count
         if key not in self.emitter.known:
             self.emitter.known[key] = self._load(part, offset, count)
         value: lang.Value = self.emitter.known[key]
         return value
 
     def _load(self, part: Part, offset: Index, count: int) -> lang.Value:
+        assert isinstance(part[0], Stream)
         array = self.emitter.frame.array(part[0].packed)
         cache = lang.Cache.STREAM if count > 1 else lang.Cache.DEFAULT
-        return self.emitter.load(array, self.starts[part] + offset, count, cache=cache)
+        return self.emitter.load(array, self.starts[part][0] + offset, count, cache=cache)
 
 
 class BulkFeed(DirectFeed):
@@ -50,7 +52,11 @@ class BulkFeed(DirectFeed):
         slots = (warp.bounds[1] + 1) * stages
         self.rings = {
             part: lang.shared(
-                f"ring{number}", part[0].packed.dtype, slots * self._count(part), per_warp=True
+                f"ring{number}",
+                part[0].dtype,
+                slots * self._count(part),
+                per_warp=True,
+                swizzled=isinstance(part[0], Lines),
             )
             for number, part in enumerate(parts)
         }
@@ -61,19 +67,28 @@ class BulkFeed(DirectFeed):
 
     def request(self, step: Index, starts: Starts) -> None:
         emitter, slot = self.emitter, self._slot(step)
-        sources = {part: emitter.index(start) for part, start in starts.items()}
         with emitter.when(lang.lane().eq(0)):
             transfers = [
-                lang.Transfer(
-                    self.rings[part],
-                    emitter.index(slot * self._count(part)),
-                    emitter.frame.array(part[0].packed),
-                    source,
-                    self._count(part),
-                )
-                for part, source in sources.items()
+                t for part, start in starts.items() for t in self._transfers(part, slot, start)
             ]
             self.signals.copy(emitter.index(slot), transfers, lang.Cache.STREAM)
+
+    def _transfers(
+        self, part: Part, slot: Index, start: tuple[Index, ...]
+    ) -> Iterator[lang.Transfer | lang.TileTransfer]:
+        emitter, (stream, _), ring, count = self.emitter, part, self.rings[part], self._count(part)
+        if isinstance(stream, Stream):
+            to, source = emitter.index(slot * count), emitter.frame.array(stream.packed)
+            yield lang.Transfer(ring, to, source, emitter.index(start[0]), count)
+            return
+        shape, box = stream.shape(self.chunks), stream.box
+        sizes = (shape.row, TILE_ROWS, 1)[: len(start)]
+        boxes = emitter.frame.tile_source(stream.tensor, box.extents, box.strides, sizes)
+        for panel in range(shape.panels):
+            corner = [emitter.index(each) for each in (start[0] + panel * shape.row, *start[1:])]
+            yield lang.TileTransfer(
+                ring, emitter.index(slot * count + panel * shape.panel), boxes, corner
+            )
 
     def receive(self, step: Index, starts: Starts) -> None:
         self.starts, self.slot = starts, self._slot(step)

@@ -16,16 +16,17 @@ from fusewright.dtypes import DType
 from fusewright.fusion import expr as e
 from fusewright.fusion.contraction import Contraction
 from fusewright.fusion.nest import Nest
-from fusewright.fusion.splitting import point_at, size_of
+from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import product
 from fusewright.index import Axis, Index, unflatten
 from fusewright.schedule.emitter import Emitter, all_of, masked
+from fusewright.schedule.liveness import leave_if_dead
 from fusewright.schedule.loops import evaluate_narrow, hoist
 from fusewright.schedule.matvec.epilogue import Epilogue
-from fusewright.schedule.matvec.feed import BulkFeed, DirectFeed, Starts
-from fusewright.schedule.matvec.packing import ACCESS_BYTES, Packing, Table, Weights
+from fusewright.schedule.matvec.feed import BulkFeed, DirectFeed, Part, Starts
+from fusewright.schedule.matvec.packing import Lines, Packing, Weights
+from fusewright.schedule.matvec.reader import Reader
 from fusewright.schedule.matvec.tiling import GROUP, TILE_ROWS, Tiling
-from fusewright.schedule.matvec.widening import widen
 from fusewright.schedule.team import Team
 from fusewright.schedule.vectors import vector_index
 
@@ -88,12 +89,14 @@ class MatvecKernel:
 
     def emit(self) -> None:
         emitter, shares = self.emitter, self.shares
+        self._leave_if_dead()
         steps = shares.steps(self.contraction, self.packing)
         self.feed = (
             BulkFeed(emitter, self.parts, self.warp, shares.stages, shares.chunks)
             if emitter.chip.bulk_copy
             else DirectFeed(emitter)
         )
+        self.reader = Reader(self.feed, self.tiling, self.lane, shares.chunks)
         choices = [e.index_value(s.matrix.substitute(self.batch)) for s in self.packing.streams]
         # The next launch's weights must not overtake these, so it starts after the last request.
         refills = steps - shares.stages
@@ -109,7 +112,7 @@ class MatvecKernel:
             uniform = (loop for loop in self.nest.loops if loop.free <= self.batch.keys())
             hoist(emitter, [e.substitute(loop, self.batch) for loop in uniform], self.team)
             hoist(emitter, self._operands(pieces[0].slice if steps == 1 else None), self.team)
-            hoist(emitter, [epilogue.value])
+            hoist(emitter, list(epilogue.values.values()))
             emitter.frame.wait(release=not refills)
 
         zero = lang.literal(0, DType.F32)
@@ -127,6 +130,22 @@ class MatvecKernel:
                 with emitter.when(emitter.index(step.index).eq(refills - 1)):
                     lang.release_consumer()
         epilogue.emit({key: [each.get() for each in sums] for key, sums in totals.items()})
+
+    def _leave_if_dead(self) -> None:
+        groups = self.contraction.rows, self.contraction.vectors, self.nest.columns
+        row, vector, column = lines = [
+            Axis.of(name, size_of(axes))
+            for name, axes in zip(("row", "vector", "column"), groups, strict=True)
+        ]
+        place = position_of(self.nest.axes).substitute(self.batch)
+        for line, axes in zip(lines, groups, strict=True):
+            place = place.substitute(point_at(line.index, axes))
+        box = {
+            row: (self.first_tile * TILE_ROWS, self.shares.tiles * TILE_ROWS),
+            vector: (self.first_vector, self.shares.vectors),
+            column: (0, column.size),
+        }
+        leave_if_dead(self.emitter, place, box)
 
     def point(self, row: Index, vector: Index | int) -> dict[Axis, Index]:
         """The output's axes at one of the block's rows and vectors."""
@@ -151,12 +170,21 @@ class MatvecKernel:
             moved = lang.minimum(emitter.index(first), packing.chunks - length)
             skipped = emitter.bind("skipped", emitter.index(first) - moved, overhang + 1)
             first = emitter.bind("first", moved, packing.chunks - length + 1)
-        starts = {}
+        starts: dict[Part, tuple[Index, ...]] = {}
         for stream, tile in self.parts:
-            matrix = stream.matrix.substitute(self.batch | {self.contraction.slice: slice_})
+            point = self.batch | {self.contraction.slice: slice_}
+            matrix, which = (
+                stream.matrix.substitute(point),
+                (self.first_tile + tile) % packing.tiles,
+            )
             hoist(emitter, [e.index_value(matrix)], self.team)
-            row = matrix * packing.tiles + (self.first_tile + tile) % packing.tiles
-            starts[stream, tile] = (row * packing.chunks + first) * stream.per_chunk
+            if isinstance(stream, Lines):
+                along = first * (stream.per_chunk // TILE_ROWS)
+                point |= {stream.row: which * TILE_ROWS, stream.along: along}
+                starts[stream, tile] = tuple(each.substitute(point) for each in stream.box.corner)
+            else:
+                chunk = (matrix * packing.tiles + which) * packing.chunks + first
+                starts[stream, tile] = (chunk * stream.per_chunk,)
         return _Piece(slice_, first, skipped, emitter.below(number, in_slice * slices), starts)
 
     def _multiply(self, step: Index, piece: _Piece) -> dict[tuple[int, ...], list[lang.Value]]:
@@ -194,7 +222,9 @@ class MatvecKernel:
                 group = each.group + unit
                 skipped = piece.skipped * (self.packing.chunk // GROUP)
                 counts = all_of(emitter.below(group, groups), emitter.below(skipped, group + 1))
-                scales = [self._entry(t, tile, each.row, group % groups) for t in weights.scales]
+                scales = [
+                    self.reader.entry(t, tile, each.row, group % groups) for t in weights.scales
+                ]
                 scale = math.prod(
                     (s.to(DType.F32) for s in scales), start=lang.literal(1, DType.F32)
                 )
@@ -220,9 +250,10 @@ class MatvecKernel:
             self.contraction.terms[term].vector, self.point(Index.of(0), vector) | point
         )
         narrow = lang.spread(evaluate_narrow(self.emitter, value), value.dtype, width)
-        return masked(
+        inside = masked(
             self.emitter.below(column, columns.size), narrow, lang.spread(0, value.dtype, width)
         )
+        return inside[self.reader.vector_order(self.packing.terms[term])]
 
     def _unit(
         self, weights: Weights, tile: int, unit: int, groups: int, vectors: list[lang.Value]
@@ -231,46 +262,10 @@ class MatvecKernel:
         stacked = self.tiling.stacked
         dots: list[list[lang.Value]] = [[] for _ in vectors]
         for number in range(groups // stacked):
-            matrix = self._matrix(weights, tile, unit // stacked + number)
+            matrix = self.reader.matrix(weights, tile, unit // stacked + number)
             for dot, vector in zip(dots, vectors, strict=True):
                 result = self.tiling.multiply(matrix, vector)
                 fresh = [result[each.value] for each in self.sums]
                 earlier = (self.emitter.below(each.group // stacked, number) for each in self.sums)
                 dot[:] = map(masked, earlier, dot or fresh, fresh)
         return dots
-
-    def _matrix(self, weights: Weights, tile: int, product: int) -> lang.Value:
-        """This lane's weights for one product of the piece, in the operand type."""
-        tiling, per_load = self.tiling, 8 * ACCESS_BYTES // weights.bits
-        words = ACCESS_BYTES // weights.codes.packed.dtype.bytes
-        start, count = product * tiling.matrix_values, min(per_load, tiling.matrix_values)
-        parts = []
-        for first in range(start, start + tiling.matrix_values, count):
-            at = (self.lane + first // per_load * tiling.lanes) * words
-            word = first % per_load * words // per_load
-            codes = self.feed.read((weights.codes, tile), at, words)
-            codes = codes[word : word + count * words // per_load]
-            if weights.bits < tiling.operand.bits:
-                offsets = self._offsets(weights, tile, range(first, first + count))
-                codes = widen(codes, weights.bits, offsets, tiling.operand)
-            parts.append(codes)
-        return lang.join(parts)
-
-    def _offsets(self, weights: Weights, tile: int, elements: range) -> lang.Value:
-        operand = self.tiling.operand
-        if weights.zero is None:
-            return lang.spread(weights.offset, operand, len(elements))
-        located = (self.tiling.matrix_element(self.lane, Index.of(n)) for n in elements)
-        places = [(row, column // GROUP) for row, column in located]
-        zeros = {
-            place: (self._entry(weights.zero, tile, *place).to(DType.F32) + weights.offset).to(
-                operand
-            )
-            for place in dict.fromkeys(places)
-        }
-        return lang.permute(list(zeros.values()), map(list(zeros).index, places))
-
-    def _entry(self, table: Table, tile: int, row: Index, group: Index) -> lang.Value:
-        return self.feed.read(
-            (table.stream, tile), group // (table.columns // GROUP) * TILE_ROWS + row
-        )

@@ -1,7 +1,8 @@
-"""Constant matrices, repacked at load time into the order in which lanes consume them.
+"""Where a matvec finds its weights.
 
-Nothing here knows how a model spells quantisation. A factor that takes few integer values is
-stored in that many bits, and one that is the same along a group is stored once for each group.
+They are repacked at load time, into the order in which lanes consume them. Codes that other
+kernels read too stay where they lie if a copy engine can cut them into boxes, which is a little
+slower but stores nothing twice.
 """
 
 from __future__ import annotations
@@ -10,18 +11,25 @@ import functools
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from fusewright.dtypes import DType
 from fusewright.fusion import expr as e
-from fusewright.fusion.contraction import Contraction, Term, is_constant
+from fusewright.fusion.contraction import Contraction
+from fusewright.fusion.held import held
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.ranges import integer_range
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
-from fusewright.fusion.sums import product
 from fusewright.index import Axis, Index
+from fusewright.kernel.ir import SWIZZLE_ROW
 from fusewright.scalar import Op
 from fusewright.schedule.frame import Packed
-from fusewright.schedule.matvec.tiling import GROUP, TILE_ROWS, Tiling
+from fusewright.schedule.matvec.forms import Form, fields_of, form_of, shared_by
+from fusewright.schedule.matvec.tiling import GROUP, TILE_ROWS, MmaTiling, Tiling
+from fusewright.schedule.swizzle import TileShape
+from fusewright.schedule.tiled.staging import Box, Operand, stage
+from fusewright.target.chip import Chip
 
 ACCESS_BYTES = 16  # of a lane's load, and the unit of a bulk copy
 _LONGEST_GROUP = 128
@@ -36,6 +44,32 @@ class Stream:
     matrix: Index  # of the contraction's axes and lookups
     per_chunk: int
 
+    @property
+    def dtype(self) -> DType:
+        return self.packed.dtype
+
+
+@dataclass(frozen=True)
+class Lines:
+    """A constant's own rows, of which a chunk is `per_chunk` elements of a tile."""
+
+    tensor: e.Tensor
+    box: Box  # its corner is over `row`, `along`, and what chooses the matrix
+    row: Axis
+    along: Axis
+    per_chunk: int
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype
+
+    @property
+    def matrix(self) -> Index:
+        return sum(self.box.corner[2:], Index.of(0)).substitute({self.row: 0, self.along: 0})
+
+    def shape(self, chunks: int) -> TileShape:
+        return TileShape(self.dtype, TILE_ROWS, chunks * self.per_chunk // TILE_ROWS)
+
 
 @dataclass(frozen=True)
 class Table:
@@ -43,23 +77,25 @@ class Table:
 
     stream: Stream
     columns: int
+    value: e.Expr  # of an entry, which is a held tensor
 
 
 @dataclass(frozen=True)
 class Weights:
-    """`(code - offset - zero) * scales`. A chunk of codes is [loads, lanes, one load's worth].
+    """`(code - offset - zero) * scales`. A packed chunk is [loads, lanes, one load's worth].
 
-    Codes narrower than the atom's operand are fields of uint32 words, in `field_order`.
+    Codes narrower than the operand are fields of uint32 words, packed in `field_order`.
     """
 
-    codes: Stream
+    codes: Stream | Lines
     bits: int
     offset: int
     zero: Table | None
     scales: tuple[Table, ...]
+    is_minifloat: bool
 
     @property
-    def streams(self) -> list[Stream]:
+    def streams(self) -> list[Stream | Lines]:
         tables = (self.zero, *self.scales)
         return [self.codes, *(table.stream for table in tables if table)]
 
@@ -72,12 +108,12 @@ class Packing:
     terms: tuple[Weights, ...]
 
     @property
-    def streams(self) -> list[Stream]:
+    def streams(self) -> list[Stream | Lines]:
         return list(dict.fromkeys(stream for term in self.terms for stream in term.streams))
 
     @property
     def chunk_bytes(self) -> int:
-        return sum(stream.per_chunk * stream.packed.dtype.bytes for stream in self.streams)
+        return sum(stream.per_chunk * stream.dtype.bytes for stream in self.streams)
 
 
 def field_order(bits: int) -> list[int]:
@@ -86,72 +122,55 @@ def field_order(bits: int) -> list[int]:
     return [2 * (field % half) + field // half for field in range(2 * half)]
 
 
-@dataclass(frozen=True)
-class _Form:
-    code: e.Expr
-    bits: int
-    lowest: int
-    zero: e.Expr | None
-    scales: tuple[e.Expr, ...]
-
-
-def pack(contraction: Contraction, tiling: Tiling) -> Packing | None:
+def pack(
+    contraction: Contraction, tiling: Tiling, chip: Chip, kept: frozenset[e.Tensor]
+) -> Packing | None:
     """None if the matrices would grow, as they would where they had to be dequantised."""
-    column, operand = contraction.column, tiling.operand
-    found = [_form(term, column, operand) for term in contraction.terms]
+    found = [form_of(term, contraction.column, tiling.operand) for term in contraction.terms]
     forms = [form for form in found if form]
     if len(forms) < len(found):
         return None
-    per_product = tiling.matrix_values
-    products = max(-(-8 * ACCESS_BYTES // (form.bits * per_product)) for form in forms)
+    products = max(-(-8 * ACCESS_BYTES // (form.bits * tiling.matrix_values)) for form in forms)
     grouped = any(form.zero or form.scales for form in forms)
     chunk = max(products * tiling.stacked * GROUP, _LONGEST_GROUP if grouped else 0)
-    packer = _Packer(contraction, tiling, chunk)
-    packing = Packing(chunk, packer.chunk.size, packer.tile.size, tuple(map(packer.weights, forms)))
-    made = {stream.packed for stream in packing.streams}
-    sources = e.tensors(*(packed.nest.value for packed in made))
-    before, after = (sum(t.size * t.dtype.bytes for t in each) for each in (sources, made))
+    boxed = max(chunk, *(8 * SWIZZLE_ROW // form.bits for form in forms))
+    lines = [_lines(form, contraction, boxed, chip) for form in forms]
+    if not (isinstance(tiling, MmaTiling) and all(each and each.tensor in kept for each in lines)):
+        lines = [None] * len(forms)
+    packer = _Packer(contraction, tiling, boxed if all(lines) else chunk)
+    terms = tuple(map(packer.weights, forms, lines))
+    packing = Packing(packer.chunk_columns, packer.chunk.size, packer.tile.size, terms)
+    made = {each.packed for each in packing.streams if isinstance(each, Stream)}
+    sources = e.tensors(*(factor for term in contraction.terms for factor in term.matrix))
+    before, after = (
+        sum(t.size * t.dtype.bytes for t in each if t.is_constant) for each in (sources, made)
+    )
     return packing if after <= _MOST_GROWTH * before + _FREE_BYTES else None
 
 
-def _shared_by(value: e.Expr, column: Axis, columns: int) -> bool:
-    """Whether a value is the same along each run of so many columns."""
-    run, within = Axis.of("run", -(-column.size // columns)), Axis.of("within", columns)
-    return within not in e.substitute(value, {column: run.index * columns + within.index}).free
-
-
-def _form(term: Term, column: Axis, operand: DType) -> _Form | None:
-    scales = tuple(factor for factor in term.matrix if _shared_by(factor, column, GROUP))
-    fine = [factor for factor in term.matrix if factor not in scales]
-    if not fine or not all(map(is_constant, term.matrix)):
+def _lines(form: Form, contraction: Contraction, chunk: int, chip: Chip) -> Lines | None:
+    """The codes where they lie, if they are plain numbers or bit fields in aligned rows."""
+    column, load = contraction.column, form.code
+    if form.bits < 16:
+        fields = fields_of(form.code, column)
+        if (
+            not fields
+            or form.bits == 2
+            or not fields.holds(form.lowest + np.arange(1 << form.bits))
+        ):
+            return None
+        load = fields.load
+    sharing = load.dtype.bits // form.bits
+    if not (chip.bulk_copy and isinstance(load, e.Load)) or column.size % sharing:
         return None
-    exact = 1 << operand.mantissa_bits + 1
-    whole = integer_range(fine[0]) if len(fine) == 1 else None
-    if whole is None or max(map(abs, whole)) > exact:
-        dense = all(factor.dtype is operand for factor in fine)
-        return _Form(product(fine, operand), operand.bits, 0, None, scales) if dense else None
-    code, zero, (low, high) = _without_zero(fine[0], whole, column) or (fine[0], None, whole)
-    bits = next((bits for bits in (2, 4, 8) if high - low < 1 << bits), None)
-    shift = max(abs(each - low) for each in (integer_range(zero) if zero else None) or (0,))
-    if bits is None or (bits <= operand.mantissa_bits and shift > exact // 2):
+    row, along = Axis.of("row", size_of(contraction.rows)), Axis.of("along", column.size // sharing)
+    point = point_at(row.index, contraction.rows) | {column: along.index * sharing}
+    shape = TileShape(load.dtype, TILE_ROWS, chunk // sharing)
+    staging = stage(Operand(e.substitute(load, point), row, along), shape, chip, transposes=False)
+    box = staging.leaves[0].box if staging.is_direct else None
+    if box is None or box.corner[0] is not along.index:
         return None
-    return _Form(code, bits, low, zero, scales)
-
-
-def _without_zero(
-    value: e.Expr, whole: tuple[int, int], column: Axis
-) -> tuple[e.Expr, e.Expr, tuple[int, int]] | None:
-    """Finds `value == code - zero`, where a group shares the zero; and the code's range."""
-    while isinstance(value, e.Apply) and value.op is Op.CAST:
-        value = value.operands[0]
-    match value:
-        case e.Apply(_, Op.SUB, (code, zero)) if e.tensors(zero):
-            codes, zeros = integer_range(code), integer_range(zero)
-            if not codes or not zeros or zeros[1] - zeros[0] > 255:
-                return None
-            unwrapped = whole == (codes[0] - zeros[1], codes[1] - zeros[0])
-            return (code, zero, codes) if unwrapped and _shared_by(zero, column, GROUP) else None
-    return None
+    return Lines(load.tensor, box, row, along, shape.outer * shape.depth)
 
 
 def _above(value: e.Expr, lowest: int, dtype: DType) -> e.Expr:
@@ -165,14 +184,16 @@ class _Packer:
         self.tile = Axis.of("tile", -(-size_of(contraction.rows) // TILE_ROWS))
         self.chunk = Axis.of("chunk", -(-contraction.column.size // chunk_columns))
 
-    def weights(self, form: _Form) -> Weights:
+    def weights(self, form: Form, lines: Lines | None) -> Weights:
         zero, offset = None, -form.lowest
         if form.zero and (zeros := integer_range(form.zero)):
             zero, offset = self._table(_above(form.zero, zeros[0], DType.U8)), offset + zeros[0]
         scales = tuple(map(self._table, form.scales))
-        return Weights(self._codes(form), form.bits, offset, zero, scales)
+        return Weights(
+            lines or self._codes(form), form.bits, offset, zero, scales, form.is_minifloat
+        )
 
-    def _codes(self, form: _Form) -> Stream:
+    def _codes(self, form: Form) -> Stream:
         lanes, per_load = self.tiling.lanes, 8 * ACCESS_BYTES // form.bits
         dense = form.bits == self.tiling.operand.bits
         order = [0] if dense else field_order(form.bits)
@@ -190,15 +211,22 @@ class _Packer:
         return self._stream(value, matrices, matrix, (load, lane, word))
 
     def _table(self, value: e.Expr) -> Table:
+        """A value that is made from one narrower load is stored as that, and made again."""
+        nodes = e.walk(value, enter=lambda node: isinstance(node, e.Apply))
+        leaves = [node for node in nodes if not isinstance(node, e.Apply | e.Const)]
+        stored = (
+            leaves[0] if len(leaves) == 1 and leaves[0].dtype.bits < value.dtype.bits else value
+        )
+        value, made = stored, rewrite(value, replaced={stored: held(0, stored.dtype, ())})
         most = self.chunk_columns * TILE_ROWS * value.dtype.bytes // ACCESS_BYTES
         sizes = (
             GROUP << n for n in range(int(math.log2(min(most, self.chunk_columns) // GROUP)) + 1)
         )
-        columns = max(n for n in sizes if _shared_by(value, self.contraction.column, n))
+        columns = max(n for n in sizes if shared_by(value, self.contraction.column, n))
         group, row = Axis.of("group", self.chunk_columns // columns), Axis.of("row", TILE_ROWS)
         value, matrices, matrix = self._enumerated(value)
         value = self._at(value, row.index, group.index * columns)
-        return Table(self._stream(value, matrices, matrix, (group, row)), columns)
+        return Table(self._stream(value, matrices, matrix, (group, row)), columns, made)
 
     def _enumerated(self, value: e.Expr) -> tuple[e.Expr, list[Axis], Index]:
         """The value over an axis for each thing that chooses a matrix, and the choice made."""

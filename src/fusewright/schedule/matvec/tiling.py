@@ -89,6 +89,11 @@ class DotTiling(Tiling):
         return total
 
 
+def _row(m: Index) -> Index:
+    """Reverses the bits, so that neighbouring lanes' rows lie in other banks of a swizzled tile."""
+    return m % 2 * 4 + m // 2 % 2 * 2 + m // 4 % 2
+
+
 class MmaTiling(Tiling):
     """A matrix instruction, with no operand wasted on zeros.
 
@@ -114,7 +119,7 @@ class MmaTiling(Tiling):
         place = Index.of(self.atom.a(lane, number % self.a_values))
         m, k = place % self.atom.m, place // self.atom.m
         group = instruction // self.steps * self.stacked + m // TILE_ROWS
-        return m % TILE_ROWS, group * GROUP + self._column(k, instruction % self.steps)
+        return _row(m), group * GROUP + self._column(k, instruction % self.steps)
 
     def vector_start(self, lane: Index) -> Index:
         place = Index.of(self.atom.b(lane, 0))
@@ -126,7 +131,7 @@ class MmaTiling(Tiling):
             place = Index.of(self.atom.c(lane, value))
             m, group = place % self.atom.m, place // self.atom.m
             if ((group - m // TILE_ROWS) % self.stacked).bounds == (0, 0):
-                found.append(Sum(value, m % TILE_ROWS, group))
+                found.append(Sum(value, _row(m), group))
         return found
 
     def multiply(self, matrix: lang.Value, vector: lang.Value) -> lang.Value:

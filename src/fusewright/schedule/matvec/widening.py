@@ -33,6 +33,28 @@ def widen(words: lang.Value, bits: int, offset: lang.Value, dtype: DType) -> lan
     return lang.join(pairs).view(dtype) - (offset + lang.literal(powers, dtype))
 
 
+def widen_minifloats(words: lang.Value, dtype: DType) -> lang.Value:
+    """Each four-bit E2M1 number in the uint32 words, in the order that `widen` gives.
+
+    Its bits become the sign, the lowest exponent bits and the highest mantissa bit of `dtype`,
+    subnormals alike, which leaves only the exponent's bias to correct.
+    """
+    low = dtype.mantissa_bits - 1
+    sign, magnitude = 0x8000 * 0x10001, (7 << low) * 0x10001
+    pairs = []
+    for number in range(words.width):
+        for word in (words[number], words[number] >> 8):
+            for place in (0, 4):
+                code = word & (15 << place) * 0x10001
+                up, across = 1 << 12 - place, 1 << low - place
+                if low + 4 <= 12:  # the two copies do not meet, so one product makes both
+                    pairs.append(code * (up + across) & (sign | magnitude))
+                else:
+                    pairs.append(code * up & sign | code * across & magnitude)
+    bias = (1 << 14 - dtype.mantissa_bits) - 1
+    return lang.join(pairs).view(dtype) * 2.0 ** (bias - 1)
+
+
 def _converted(words: lang.Value, bits: int, offset: lang.Value, dtype: DType) -> lang.Value:
     order = field_order(bits)
     picks = [w * len(order) + order.index(n) for w in range(words.width) for n in range(len(order))]

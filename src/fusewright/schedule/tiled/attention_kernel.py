@@ -13,6 +13,7 @@ from fusewright.fusion.attention import MIXED, PEAK, TOTAL
 from fusewright.index import Index
 from fusewright.schedule.bands import visible_tiles
 from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.liveness import leave_if_dead
 from fusewright.schedule.swizzle import SharedTiles
 from fusewright.schedule.tiled.engines import (
     Left,
@@ -42,6 +43,8 @@ class AttentionKernel:
         else:
             batch, tile = block % batches, tiles - 1 - block // batches
         self.first_row, self.point = tile * config.rows, {found.batch: batch}
+        box = {found.row: (self.first_row, config.rows), found.column: (0, found.column.size)}
+        leave_if_dead(emitter, found.place.substitute(self.point), box)
         self.scores, self.mixes = (
             Shape(config.rows, columns, (config.warps, 1)).engine(emitter, config.atom, thread)
             for columns in (config.keys, config.columns)
@@ -129,13 +132,14 @@ class AttentionKernel:
         left = queries.receive(zero)
         (dots,) = self.scores.product(left, keys.receive(zero), found.depth.size)
         self.scores.finish()
-        refill(zero)
         weights = lang.Variable(self._narrow(softmax.weigh(dots.get(), self._first_key(zero))))
 
         step = emitter.axis("step", self.count.bounds[1] - 1)
         if step.size:
             with lang.loop(0, emitter.index(self.count - 1)) as counter, emitter.scope():
                 emitter.known[step] = counter
+                # Were this branch last, LLVM would sink the softmax past it, and past the wait.
+                refill(step.index)
                 await_commits(self.rings, stages - 1)
                 tiles = keys.receive(step.index + 1), values.receive(step.index)
                 (dots,) = self.scores.product(left, tiles[0], found.depth.size)
@@ -143,12 +147,13 @@ class AttentionKernel:
                 self.scores.finish(1)
                 fresh = softmax.weigh(dots.get(), self._first_key(step.index + 1))
                 self.mixes.finish()
-                refill(step.index + 1)
                 weights.set(self._narrow(fresh))
                 mixed[0].set(mixed[0].get() * softmax.correction(self.mixes))
 
         axes, corner = (found.row, found.column), (self.first_row, zero)
         results = Results(self.mixes, found.value, found.place, axes, corner, self.point)
+        if stages == 1:
+            refill(self.count - 1)
         await_commits(self.rings, 0)
         last = values.receive(self.count - 1)
         self.mixes.multiply(mixed, self._operand(weights.get()), last, config.keys)
