@@ -12,6 +12,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from fusewright import pipeline, tuning
+from fusewright.capacities import Coverage, History
 from fusewright.dtypes import Array
 from fusewright.errors import InputError
 from fusewright.frontend.onnx_model import InputSpec, NeedsValues
@@ -22,6 +23,7 @@ from fusewright.schedule.plan import Plan
 from fusewright.signature import Signature
 
 MOST_SPECIALISATIONS = 32
+RUN_TIME_EXTENTS = False
 
 GraphBuilder = Callable[[Mapping[str, Shape], Mapping[str, Array]], Graph]
 
@@ -38,10 +40,10 @@ os.register_at_fork(after_in_child=_after_fork_in_child)
 
 
 class Specialisation:
-    """The model at one set of shapes, and of values that are used as shapes."""
+    """The model at one set of shapes and of values that are used as shapes, or over `coverage`."""
 
-    def __init__(self, compiled: CompiledPlan) -> None:
-        self.compiled = compiled
+    def __init__(self, compiled: CompiledPlan, coverage: Coverage | None = None) -> None:
+        self.compiled, self.coverage = compiled, coverage
         self.loaded: LoadedPlan | None = None
 
 
@@ -63,6 +65,7 @@ class Executable:
             raise InputError("`tune` times kernels on a device, so it cannot go with `simulate`")
         self._tuner = partial(tuning.tune, chip=target.chip, device=self.device) if tune else None
         self._used_as_shapes: tuple[str, ...] = ()
+        self._history = History(signature.inputs)
         self._recent: OrderedDict[Hashable, Specialisation] = OrderedDict()
         self._latest: Specialisation | None = None
         if (shapes := signature.static_shapes) is not None:
@@ -107,8 +110,10 @@ class Executable:
             found = self._recent[key]
         except KeyError:
             self.signature.check_shapes(shapes)
-            found = self._specialise(shapes, tensors)
+            found = self._covering(shapes) or self._specialise(shapes, tensors)
         self._latest = found
+        if found.coverage:
+            tensors = found.coverage.feeds(tensors, self._history.sizes(shapes))
         return found.loaded or self._load(found), tensors
 
     def _values(self, tensors: Feeds) -> dict[str, Array]:
@@ -116,8 +121,25 @@ class Executable:
         specs = self.signature.inputs
         return {n: np.array(tensors[n], specs[n].dtype.numpy) for n in self._used_as_shapes}
 
+    def _covering(self, shapes: Mapping[str, Shape]) -> Specialisation | None:
+        for key, each in reversed(list(self._recent.items())):
+            if each.coverage and self._history.fits(each.coverage, shapes):
+                with suppress(KeyError):  # another thread has dropped it
+                    self._recent.move_to_end(key)
+                return each
+        return None
+
+    def _generalise(self, shapes: Mapping[str, Shape]) -> Specialisation | None:
+        if not RUN_TIME_EXTENTS:
+            return None
+        found = self._history.generalise(shapes, lambda symbolic: self._build(symbolic, {}))
+        return found and self._keep(object(), *found)
+
     def _specialise(self, shapes: Mapping[str, Shape], tensors: Feeds) -> Specialisation:
         with _preparing:
+            is_new = not self._used_as_shapes and _key(shapes, {}) not in self._recent
+            if is_new and (general := self._covering(shapes) or self._generalise(shapes)):
+                return general
             while True:
                 values = self._values(tensors)
                 try:
@@ -128,11 +150,16 @@ class Executable:
                     self._used_as_shapes = tuple(sorted({*values, *needed.names}))
 
     def _compile(self, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Specialisation:
+        return self._keep(_key(shapes, values), self._build(shapes, values))
+
+    def _keep(
+        self, key: Hashable, graph: Graph, coverage: Coverage | None = None
+    ) -> Specialisation:
         chip = self.target.chip
-        compiled = CompiledPlan(pipeline.plan(self._build(shapes, values), chip, self._tuner), chip)
+        compiled = CompiledPlan(pipeline.plan(graph, chip, self._tuner), chip)
         if not self.target.simulate:
             _ = compiled.code  # so that a chip that is absent gets its errors now too
-        made = self._recent[_key(shapes, values)] = Specialisation(compiled)
+        made = self._recent[key] = Specialisation(compiled, coverage)
         if len(self._recent) > MOST_SPECIALISATIONS:
             self._recent.popitem(last=False)
         return made

@@ -134,6 +134,12 @@ class Remainder(Division):
         return f"({_operand(self.dividend)} % {self.divisor})"
 
 
+class Symbolic:
+    """An extent that stands where an int would. It does its own arithmetic with indices."""
+
+    index: Index
+
+
 Terms = dict[Atom, int]
 
 
@@ -146,7 +152,9 @@ class Index(Interned):
 
     @staticmethod
     def of(value: Index | int) -> Index:
-        return value if isinstance(value, Index) else Index((), int(value))
+        if isinstance(value, Index):
+            return value
+        return value.index if isinstance(value, Symbolic) else Index((), int(value))
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
@@ -211,13 +219,15 @@ class Index(Interned):
         return self.constant
 
     def __add__(self, other: Index | int) -> Index:
-        if not isinstance(other, Index):
+        if not isinstance(other, (Index, Symbolic)):
             return Index(self.terms, self.constant + int(other))
-        return weighted_sum(((self, 1), (other, 1)))
+        return weighted_sum(((self, 1), (Index.of(other), 1)))
 
     __radd__ = __add__
 
     def __mul__(self, factor: int) -> Index:
+        if isinstance(factor, Symbolic):
+            return NotImplemented
         factor = int(factor)
         terms = tuple((atom, old * factor) for atom, old in self.terms) if factor else ()
         return Index(terms, self.constant * factor)
@@ -234,10 +244,14 @@ class Index(Interned):
         return -self + other
 
     def __floordiv__(self, divisor: int) -> Index:
+        if isinstance(divisor, Symbolic):
+            return NotImplemented
         whole, rest = _take_multiples(self, int(divisor))
         return whole + _quotient(rest, int(divisor))
 
     def __mod__(self, divisor: int) -> Index:
+        if isinstance(divisor, Symbolic):
+            return NotImplemented
         return _remainder(_take_multiples(self, int(divisor))[1], int(divisor))
 
     def __str__(self) -> str:
@@ -293,15 +307,20 @@ def weighted_sum(parts: Sequence[tuple[Index, int]]) -> Index:
 def flatten(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
     """The row-major position of a coordinate."""
     strides = [math.prod(shape[place + 1 :]) for place in range(len(shape))]
-    return weighted_sum(list(zip(coordinates, strides, strict=True)))
+    pairs = list(zip(coordinates, strides, strict=True))
+    if any(isinstance(stride, Symbolic) for stride in strides):
+        pairs = [(coordinate * stride, 1) for coordinate, stride in pairs]
+    return weighted_sum(pairs)
 
 
 def unflatten(position: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     """The coordinate at a row-major position."""
     if 0 in shape:
         return tuple(Index.of(0) for _ in shape)
+    digits = [position // math.prod(shape[place + 1 :]) for place in range(len(shape))]
     return tuple(
-        position // math.prod(shape[place + 1 :]) % extent for place, extent in enumerate(shape)
+        digit if not place and isinstance(extent, Symbolic) else digit % extent
+        for place, (digit, extent) in enumerate(zip(digits, shape, strict=True))
     )
 
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from fusewright.dtypes import Array, DType
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.extents import is_dynamic
 from fusewright.frontend.folding import value_of
 from fusewright.frontend.onnx_file import OnnxNode
 from fusewright.frontend.onnx_tensors import Weight, element_type
@@ -66,14 +67,16 @@ class Call:
         tensor = self.input(place)
         if not tensor.dtype.is_integer or tensor.rank > 1:
             raise ModelError(f"input {place} must be a list of integers, not {tensor}")
-        return [int(each) for each in self.value(place).reshape(-1)]
+        return [each if is_dynamic(each) else int(each) for each in self.value(place).reshape(-1)]
 
     def number(self, place: int) -> int | float:
         tensor = self.input(place)
         if tensor.size != 1:
             raise ModelError(f"input {place} must be one number, not {tensor}")
         value = self.value(place).item()
-        return float(value) if tensor.dtype.is_float else int(value)
+        if tensor.dtype.is_float:
+            return float(value)
+        return cast(int, value) if is_dynamic(value) else int(value)
 
     def listed(self, name: str, place: int, since: int) -> list[int] | None:
         """Optional integers that were an attribute, and are an input from opset `since`."""

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 from fusewright.dtypes import Array
 from fusewright.errors import FusewrightError, InputError, ModelError
+from fusewright.extents import NeedsSizes, is_dynamic, tentatively
+from fusewright.frontend import measures
 from fusewright.graph import reference
 from fusewright.graph.builder import Tensor, constant
 from fusewright.graph.nodes import Constant, Input, Node, Opaque, in_order
@@ -35,11 +38,14 @@ def _fold(node: Node) -> Array:
 
 
 def value_of(tensor: Tensor) -> Array:
-    """The value of a tensor that an operator must know, such as a shape."""
+    """The value of a tensor that an operator must know, such as a shape. It may hold `Extent`s."""
     if isinstance(tensor.node, Constant):
         return tensor.node.value
-    if names := [node.name for node in in_order([tensor.node]) if isinstance(node, Input)]:
+    order = in_order([tensor.node])
+    if names := [node.name for node in order if isinstance(node, Input)]:
         raise NeedsValues(names)
+    if any(map(measures.dimensions_of, order)):
+        return measures.evaluate(tensor.node)
     return _fold(tensor.node)
 
 
@@ -47,8 +53,21 @@ def is_zero(tensor: Tensor) -> bool:
     """Whether every element is known at import to be zero."""
     try:
         return not value_of(tensor).any()
-    except NeedsValues:
+    except (NeedsValues, NeedsSizes):
         return False
+
+
+def _is_within(node: Node, size: int) -> bool:
+    return not is_dynamic(*node.shape) and node.size <= size
+
+
+def _for_all_sizes(node: Node) -> Array | None:
+    """The value of a node that is made from run-time extents, if they have no say in it."""
+    with tentatively() as assumptions, suppress(NeedsSizes):
+        value = measures.evaluate(node)
+        if not assumptions.negative and not is_dynamic(*value.flat):
+            return value.astype(node.dtype.numpy)
+    return None
 
 
 class Folder:
@@ -56,27 +75,37 @@ class Folder:
 
     def __init__(self) -> None:
         self.left: set[Node] = set()
+        self._measured: set[Node] = set()  # of those, the small ones that only extents lead to
 
     def __call__(self, tensor: Tensor) -> Tensor:
         node = tensor.node
         if isinstance(node, Constant):
             return tensor
-        if node.size <= _LARGEST_RESULT and (sources := self._sources(node)) is not None:
-            available = sum(source.value.nbytes for source in sources)
-            if node.size * node.dtype.bytes <= max(available, _FREE_BYTES):
+        if _is_within(node, _LARGEST_RESULT) and (sources := self._sources(node)) is not None:
+            available = sum(each.value.nbytes for each in sources if isinstance(each, Constant))
+            if not all(isinstance(each, Constant) for each in sources):
+                if (value := _for_all_sizes(node)) is not None:
+                    return constant(value)
+                self._measured.add(node)
+            elif node.size * node.dtype.bytes <= max(available, _FREE_BYTES):
                 return constant(_fold(node))
         self.left.add(node)
         return tensor
 
-    def _sources(self, root: Node) -> list[Constant] | None:
-        """The constants that a node is cheaply computed from, if it is."""
-        sources, seen, pending = [], {root}, [root]
+    def _sources(self, root: Node) -> list[Node] | None:
+        """The constants and run-time extents that a node is cheaply computed from, if it is."""
+        sources: list[Node] = []
+        seen, pending = {root}, [root]
         while pending:
             node = pending.pop()
-            if isinstance(node, Constant):
+            if isinstance(node, Constant) or node in self._measured:
                 sources.append(node)
-            elif isinstance(node, Input | Opaque) or node in self.left or node.size > _LARGEST_STEP:
+                continue
+            is_known = not isinstance(node, Input | Opaque) and node not in self.left
+            if not (is_known and _is_within(node, _LARGEST_STEP)):
                 return None
+            if measures.dimensions_of(node):
+                sources.append(node)
             fresh = set(node.operands) - seen
             seen |= fresh
             pending.extend(fresh)

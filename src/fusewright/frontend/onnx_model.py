@@ -13,13 +13,17 @@ from onnx import ModelProto, NodeProto, defs
 
 from fusewright.dtypes import Array
 from fusewright.errors import InputError, ModelError, UnsupportedError
+from fusewright.extents import NeedsSizes, is_dynamic
 from fusewright.frontend import onnx_file
 from fusewright.frontend.call import MICROSOFT, Value
+from fusewright.frontend.dynamic_operators import DYNAMIC_OPERATORS
 from fusewright.frontend.folding import Folder, NeedsValues
+from fusewright.frontend.measures import dimensions_of
 from fusewright.frontend.onnx_file import InputSpec, OnnxNode, blaming, domain_name
 from fusewright.frontend.onnx_tensors import WeightReader
 from fusewright.frontend.operators import OPERATORS
 from fusewright.graph import builder
+from fusewright.graph.capacity import at_capacity
 from fusewright.graph.nodes import Graph, Shape, Update
 
 __all__ = ["InputSpec", "NeedsValues", "OnnxModel"]
@@ -99,7 +103,11 @@ class OnnxModel:
         effects = [
             _take_update(outputs, name, known[past].tensor) for past, name in in_place.items()
         ]
-        return builder.finish(inputs, outputs, effects)
+        return at_capacity(builder.finish(inputs, outputs, effects))
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.array.nbytes for weight in self._weights.values())
 
     def _check_names(self, names: Sequence[str]) -> None:
         declared = dict.fromkeys(spec.name for spec in self.inputs)
@@ -111,6 +119,10 @@ class OnnxModel:
 
     def _expand(self, node: OnnxNode, known: dict[str, Value], folder: Folder) -> None:
         operator, opset = OPERATORS[node.domain, node.op_type], self._opsets[node.domain]
+        if node.op_type not in DYNAMIC_OPERATORS or node.domain not in NEWEST_OPSETS:
+            given_nodes = (known[name].tensor.node for name in node.inputs if name)
+            if names := set().union(*map(dimensions_of, given_nodes)):
+                raise NeedsSizes(names)
         with blaming(f"node {node.origin!r} ({node.op_type})"), builder.originating_in(node.origin):
             try:
                 results = operator.expand(node, opset, known)
@@ -184,14 +196,15 @@ def _checked_shape(spec: InputSpec, shape: Shape | None) -> Shape:
         if fixed != spec.shape:
             raise InputError(f"the input {spec.name!r} is {declared}, so its shape must be given")
         return fixed
-    if not all(isinstance(extent, int | np.integer) and extent >= 0 for extent in shape):
+    numbers = [extent for extent in shape if not is_dynamic(extent)]
+    if not all(isinstance(extent, int | np.integer) and extent >= 0 for extent in numbers):
         raise InputError(f"{list(shape)} is not a shape, for the input {spec.name!r}")
     if spec.shape is not None and (
         len(shape) != len(spec.shape)
         or any(isinstance(a, int) and a != b for a, b in zip(spec.shape, shape, strict=True))
     ):
         raise InputError(f"the input {spec.name!r} must have shape {declared}, not {list(shape)}")
-    return tuple(map(int, shape))
+    return tuple(extent if is_dynamic(extent) else int(extent) for extent in shape)
 
 
 def _specialized(spec: InputSpec, value: Array) -> builder.Tensor:

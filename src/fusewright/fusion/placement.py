@@ -42,6 +42,7 @@ class Group:
     buffer: Buffer
     origins: tuple[str, ...]
     reason: str  # why its result is stored
+    limits: tuple[g.Limit, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.buffer}: {self.nest}  # {self.reason}"
@@ -159,7 +160,7 @@ class _Placer:
                 copy = Nest.over(node.axes, inliner.use(node.target))
                 yield Group(copy, stored[node], (node.origin,), "an update starts from a copy")
             nest = scattering(node, inliner) if isinstance(node, g.Update) else self.nest(node)
-            yield Group(nest, stored[node], self.origins(node), self.reasons[node])
+            yield Group(nest, stored[node], self.origins(node), self.reasons[node], node.limits)
 
     def store_opaque(self, node: g.Opaque, home: Buffer | None) -> None:
         for operand in map(_unreshaped, node.arguments):

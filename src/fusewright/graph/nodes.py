@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fusewright.dtypes import Array, DType
+from fusewright.extents import extent_of
 from fusewright.index import Axis, Index
 from fusewright.scalar import Op
 
@@ -24,15 +25,29 @@ def axes_of(extents: Sequence[Index | int]) -> tuple[Axis, ...]:
     return tuple(Axis.of(f"i{place}", extent) for place, extent in enumerate(extents))
 
 
+LIVE_EXTENTS = "_live_extents"
+"""The int32 input of a graph that is built for capacities. It says how much of each is in use."""
+LIVE_SLOTS = 64
+
+
+class Limit(NamedTuple):
+    """The element at offset `n` is dead if `n // stride % capacity` reaches a live extent."""
+
+    stride: int
+    capacity: int
+    slot: int  # in LIVE_EXTENTS
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     dtype: DType
     extents: tuple[Index, ...]
     origin: str  # the model's node that this came from
+    limits: tuple[Limit, ...] = field(default=(), kw_only=True)  # no result needs a dead element
 
     @cached_property
     def shape(self) -> Shape:
-        return tuple(map(int, self.extents))
+        return tuple(map(extent_of, self.extents))
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
@@ -201,11 +216,24 @@ def in_order(roots: Iterable[Node]) -> list[Node]:
     return order
 
 
+@dataclass(frozen=True)
+class LiveShapes:
+    """Indices over a model's dimensions, which say how to run a graph that is built for capacities.
+
+    Its inputs and outputs are dense at their live shapes, at the front of their buffers.
+    """
+
+    slots: tuple[Index, ...]  # what goes in LIVE_EXTENTS
+    outputs: Mapping[str, tuple[Index, ...]]
+    tensor_bytes: frozenset[Index]  # of those that may be stored
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     inputs: tuple[Input, ...]
     outputs: Mapping[str, Node]
     effects: tuple[Node, ...] = ()  # updates that happen although no output may read them
+    live: LiveShapes | None = None
 
     @property
     def roots(self) -> list[Node]:
@@ -214,7 +242,7 @@ class Graph:
     def rebuilt(self, made: Mapping[Node, Node]) -> Graph:
         """The graph with each root replaced."""
         outputs = {name: made[node] for name, node in self.outputs.items()}
-        return Graph(self.inputs, outputs, tuple(made[node] for node in self.effects))
+        return replace(self, outputs=outputs, effects=tuple(made[node] for node in self.effects))
 
     def __str__(self) -> str:
         nodes = in_order([*self.inputs, *self.roots])

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
-from fusewright.dtypes import Array
+from fusewright.dtypes import Array, DType
 from fusewright.errors import InputError
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.kernel.ir import Kernel
-from fusewright.runtime import dlpack
+from fusewright.runtime import dlpack, host
 from fusewright.runtime.arena import plan_arena
 from fusewright.runtime.overlap import check_overlap
 from fusewright.schedule.plan import Plan
@@ -34,6 +35,18 @@ class Tensor(Protocol):
 
 
 Feeds = Mapping[str, Tensor]
+
+
+class LiveFeeds(dict[str, Tensor]):
+    """For a plan with spare capacity: these, and the outputs, may be smaller than its buffers."""
+
+    def __init__(self, feeds: Feeds, output_shapes: Mapping[str, tuple[int, ...]]) -> None:
+        super().__init__(feeds)
+        self.output_shapes = output_shapes
+
+
+def live_shape(output: Buffer, feeds: Feeds) -> tuple[int, ...]:
+    return feeds.output_shapes[output.name] if isinstance(feeds, LiveFeeds) else output.shape
 
 
 class CompiledPlan:
@@ -74,12 +87,32 @@ class LoadedPlan(ABC):
 
 
 class Device(ABC):
-    """Plans that are loaded by one `Device` object share their constants."""
+    """Plans that are loaded by one `Device` object share their constants.
+
+    State is a feed that a run changes where it lies. The defaults here keep it on the host.
+    """
 
     name: str
+    lookahead = 0  # runs to queue past the one that is awaited, so that it never idles
 
     @abstractmethod
     def load(self, compiled: CompiledPlan) -> LoadedPlan: ...
+
+    def zeros(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+        """An array in this device's memory, which any of its plans can take as state."""
+        block = host.allocate(math.prod(shape) * dtype.bytes)
+        return block.array.view(dtype.numpy).reshape(shape)
+
+    def copy_of(self, array: Array) -> Tensor:
+        """Like `zeros`, with these contents."""
+        return np.array(array, order="C")
+
+    def fetch(self, tensor: Tensor) -> Callable[[], Array]:
+        """Gives what waits for a tensor as the runs so far leave it, and not for later runs."""
+        return np.array(tensor).copy
+
+    def free_bytes(self) -> int:
+        return host.total_bytes()  # mapped weights can take the place of any cached file
 
     def accept(self, value: object) -> Tensor:
         """A caller's array as this device's plans take it, without a copy."""

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import os
+
 import numpy as np
 
 from fusewright.dtypes import Array
-from fusewright.errors import DeviceError
+from fusewright.errors import DeviceError, InputError
+from fusewright.fusion.buffer import Buffer, Role
 from fusewright.runtime.arena import ALIGNMENT
 
 
@@ -23,6 +27,23 @@ def allocate(size: int) -> HostBlock:
         raise DeviceError(f"the host has no room for {size:,} more bytes") from None
     start = -padded.ctypes.data % ALIGNMENT
     return HostBlock(padded[start : start + size])
+
+
+def total_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def argument(buffer: Buffer, feed: object) -> Array:
+    """What a kernel is given for an input. State cannot be a copy, as its changes would be lost."""
+    array = dense(np.asarray(feed))
+    if buffer.role is Role.STATE and not (array is feed and array.flags.writeable):
+        raise InputError(f"the state {buffer.name!r} must be a contiguous and writable array")
+    return array
+
+
+def front(array: Array, shape: tuple[int, ...]) -> Array:
+    """A view of a dense array's first elements."""
+    return array.reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
 def dense(array: Array) -> Array:

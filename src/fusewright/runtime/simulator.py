@@ -10,12 +10,14 @@ import numpy as np
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError, KernelError
 from fusewright.fusion.buffer import Buffer, Role
+from fusewright.graph.nodes import LIVE_EXTENTS, Limit
 from fusewright.kernel.simulator import Report, simulate
 from fusewright.runtime import host
-from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor
+from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor, live_shape
 from fusewright.runtime.faults import Faults
 from fusewright.schedule.plan import Launch
 
+_POISON = 0xFF  # NaN in every float type
 _NO_CLOCK = "the simulator checks kernels, and cannot time them"
 
 
@@ -52,11 +54,19 @@ class SimulatedPlan(LoadedPlan):
         for buffer, start in self._arena.offsets.items():
             arrays[buffer] = arena[start : start + buffer.bytes].view(buffer.dtype.numpy)
         written = self._packed | _unwritten([*self._arena.offsets, *plan.outputs])
+        for buffer in (each for each in plan.inputs if arrays[each].size < each.size):
+            given, arrays[buffer] = arrays[buffer], _zeros(buffer)
+            arrays[buffer][: given.size] = given
+            written[buffer] = np.arange(buffer.size) < given.size  # the rest is not the caller's
+        pending = dict(plan.limits)
         with self._lock:
             try:
-                self.reports = [
-                    _launch(each, arrays, written, self._banks) for each in plan.launches
-                ]
+                self.reports = []
+                for launch in plan.launches:
+                    for buffer in pending.keys() & launch.arguments:
+                        extents = np.asarray(feeds[LIVE_EXTENTS])
+                        _poison(arrays[buffer], written[buffer], pending.pop(buffer), extents)
+                    self.reports.append(_launch(launch, arrays, written, self._banks))
             finally:
                 self._faults.check()
         for buffer in plan.outputs:
@@ -65,7 +75,7 @@ class SimulatedPlan(LoadedPlan):
                     f"no launch writes {len(missing)} of the {buffer.size} elements of output "
                     f"{buffer.name!r}; the first is at offset {missing[0]}"
                 )
-        return {buffer.name: arrays[buffer].reshape(buffer.shape) for buffer in plan.outputs}
+        return {b.name: host.front(arrays[b], live_shape(b, feeds)) for b in plan.outputs}
 
     def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
         raise DeviceError(_NO_CLOCK)
@@ -83,6 +93,14 @@ def _launch(
         if buffer.role is Role.COUNTER and arrays[buffer].any():
             raise KernelError(f"{launch.kernel.name} does not leave its counter {buffer} at zero")
     return report
+
+
+def _poison(array: Array, written: Array, limits: Sequence[Limit], extents: Array) -> None:
+    """A dead element may be read unwritten, so it holds what would spoil any result it reached."""
+    for stride, capacity, slot in limits:
+        dead = np.s_[:, extents[slot] :]
+        array.view(np.uint8).reshape(-1, capacity, stride * array.itemsize)[dead] = _POISON
+        written.reshape(-1, capacity, stride)[dead] = True
 
 
 def _flat(array: Array) -> Array:

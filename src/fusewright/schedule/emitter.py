@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fusewright import lang
@@ -33,6 +33,7 @@ class Emitter:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.chip = frame, frame.chip
         self.known: ChainMap[Hashable, Any] = ChainMap()
+        self.until_end = ExitStack()  # branches that hold all the rest of the kernel
         self._numbers = itertools.count()
         self._boards: list[lang.Array] = []
 

@@ -11,7 +11,7 @@ from fusewright.fusion.buffer import Role
 from fusewright.fusion.expr import Expr, Tensor, index_value
 from fusewright.fusion.held import Held
 from fusewright.fusion.nest import Nest
-from fusewright.graph.nodes import Shape
+from fusewright.graph.nodes import Limit, Shape
 from fusewright.index import Index
 from fusewright.interning import Interned
 from fusewright.kernel.ir import TileSource
@@ -61,6 +61,14 @@ class Overlap:
     release_late: bool = False  # the next launch counts on the previous one being complete
 
 
+@dataclass(frozen=True)
+class Liveness:
+    """Which results a kernel need not make."""
+
+    limits: tuple[Limit, ...]
+    extents: Tensor
+
+
 @dataclass
 class Frame:
     """Declares a parameter for each tensor when the kernel first uses it."""
@@ -71,6 +79,7 @@ class Frame:
     arguments: list[Tensor] = field(default_factory=list)  # one for each parameter
     place: Callable[[Index], Expr] = index_value  # where the result at a position is stored
     waited: bool = False
+    liveness: Liveness | None = None
     _arrays: dict[Tensor, lang.Array] = field(default_factory=dict)
     _sources: dict[tuple[Tensor, Shape, Shape, Shape], TileSource] = field(default_factory=dict)
 

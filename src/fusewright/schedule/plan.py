@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from fusewright.fusion.buffer import Buffer
+from fusewright.graph.nodes import Limit
 from fusewright.kernel.ir import Kernel
 
 
@@ -24,6 +26,7 @@ class Plan:
     outputs: tuple[Buffer, ...]  # no launch writes an empty one
     setup: tuple[Launch, ...]  # run once, at load: each writes a PACKED buffer from CONSTANT ones
     launches: tuple[Launch, ...]
+    limits: Mapping[Buffer, tuple[Limit, ...]] = field(default_factory=dict)  # of what is written
 
     def __str__(self) -> str:
         return "\n".join(

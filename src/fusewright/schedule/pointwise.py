@@ -10,6 +10,7 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import point_at
 from fusewright.index import Axis, Index
 from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.loops import evaluate, hoist
 from fusewright.schedule.vectors import floor_power_of_two, vector_index, vector_width
 from fusewright.target.chip import Chip
@@ -71,6 +72,11 @@ class Pointwise:
             evaluate(emitter, value)
             emitter.store(position, value)
 
+        vector, count = Axis.of("vector", total), self.threads * self.repeats
+        start = vector.index // per_line * self.line + vector.index % per_line * self.width
+        lane = Axis.of("lane", self.width)
+        box: Box = {vector: (block * count, count), lane: (0, self.width)}
+        leave_if_dead(emitter, start + lane.index, box)
         if self.repeats > 1:
             hoist(emitter, [nest.value])
         with emitter.loop(repeat), emitter.when(emitter.below(first + repeat.index, total)):

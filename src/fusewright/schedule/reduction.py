@@ -12,10 +12,11 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import point_at, position_of, size_of
-from fusewright.index import Index
+from fusewright.index import Axis, Index
 from fusewright.scalar import identity
 from fusewright.schedule.emitter import Emitter, all_of, masked
 from fusewright.schedule.frame import Own
+from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.loops import WRITTEN_OUT, accumulate, evaluate, hoist, run_loops
 from fusewright.schedule.team import Team
 from fusewright.schedule.vectors import vector_index
@@ -50,6 +51,12 @@ class Reduction:
         sharing, groups = self.splits * self.column_blocks, size_of(nest.rows) // self.registers
         repeat = emitter.axis("repeat", self.repeats)
         group = (block // sharing * self.repeats + repeat.index) * self.teams + team.number
+
+        row, column = Axis.of("row", size_of(nest.rows)), Axis.of("column", size_of(nest.columns))
+        point = point_at(row.index, nest.rows) | point_at(column.index, nest.columns)
+        rows = self.registers * self.teams * self.repeats
+        box: Box = {row: (block // sharing * rows, rows), column: (0, column.size)}
+        leave_if_dead(emitter, position_of(nest.axes).substitute(point), box)
 
         # Teams past the end repeat a row, since they must keep step, and store nothing.
         first = group % groups * self.registers

@@ -5,8 +5,10 @@ import math
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.frontend.call import Call, Packed, Value, operator
+from fusewright.frontend.measures import as_tensor
 from fusewright.graph.builder import Tensor, broadcast_to, constant, full, iota, reshape
 from fusewright.graph.builder.tensor import indices_of, of_one_type, positions
+from fusewright.graph.builder.views import steps_between
 
 
 @operator("Constant")
@@ -35,7 +37,7 @@ def _constant_of_shape(call: Call) -> Tensor | Value:
 @operator("Shape", packed=Packed.READS)
 def _shape(call: Call) -> Tensor:
     shape = call.input(0).shape
-    return constant(shape[call.integer("start", 0) : call.integer("end", len(shape))], DType.I64)
+    return as_tensor(shape[call.integer("start", 0) : call.integer("end", len(shape))])
 
 
 @operator("Size", packed=Packed.READS)
@@ -51,8 +53,9 @@ def _range(call: Call) -> Tensor:
     if not step:
         raise ModelError("the step cannot be 0")
     if dtype.is_integer:
-        shape = [len(range(int(start), int(limit), int(step)))]
-        return iota(shape, indices_of(shape)[0] * int(step) + int(start)).cast(dtype)
+        first, last = (call.integers(place)[0] for place in range(2))
+        shape = [steps_between(first, last, int(step))]
+        return iota(shape, indices_of(shape)[0] * int(step) + first).cast(dtype)
     count = max(math.ceil((limit - start) / step), 0)
     return (positions([count], 0).cast(dtype.wide) * step + start).cast(dtype)
 

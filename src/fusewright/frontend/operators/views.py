@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.extents import same
 from fusewright.frontend.call import Call, Packed, operator
 from fusewright.graph import builder
 from fusewright.graph.builder import Tensor, reshape, slice_axis, transpose
@@ -52,9 +53,9 @@ def _flatten(call: Call) -> Tensor:
 
 @operator("Squeeze", packed=Packed.MOVES)
 def _squeeze(call: Call) -> Tensor:
-    x = call.input(0)
-    units = [axis for axis, extent in enumerate(x.shape) if extent == 1]
-    return builder.squeeze(x, *(call.listed("axes", 1, since=13) or units))
+    x, axes = call.input(0), call.listed("axes", 1, since=13)
+    units = (axis for axis, extent in enumerate(x.shape) if 1 <= extent <= 1)
+    return builder.squeeze(x, *(axes or units))
 
 
 @operator("Unsqueeze", packed=Packed.MOVES)
@@ -110,7 +111,7 @@ def _split(call: Call) -> list[Tensor]:
             raise ModelError(f"cannot split {extent} evenly in {parts}, for {count} outputs")
         share = -(-extent // count)
         sizes = [max(min(share, extent - share * part), 0) for part in range(count)]
-    if len(sizes) != count or sum(sizes) != extent or min(sizes) < 0:
+    if len(sizes) != count or not same(sum(sizes), extent) or min(sizes) < 0:
         raise ModelError(f"cannot split {extent} into {sizes}, for {count} outputs")
     return [slice_axis(x, axis, low, high) for low, high in pairwise([0, *accumulate(sizes)])]
 

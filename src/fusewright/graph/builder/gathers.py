@@ -6,7 +6,8 @@ import numpy as np
 
 from fusewright.dtypes import Array
 from fusewright.errors import ModelError
-from fusewright.graph.builder.shapes import resolve_axis
+from fusewright.extents import is_dynamic
+from fusewright.graph.builder.shapes import resolve_axis, same_shape
 from fusewright.graph.builder.tensor import Tensor, arrange, constant, indices_of, read
 from fusewright.graph.builder.views import slice_axis, squeeze
 from fusewright.graph.nodes import Constant
@@ -33,9 +34,11 @@ def _coordinate(
             if not -extent <= value < extent:
                 raise ModelError(f"index {value} is out of range for an axis of extent {extent}")
         indices = indices_of(shape)
-        values = chosen.node.value.astype(np.int64) % extent
-        if (index := _as_progression(values, [indices[at] for at in places])) is not None:
-            return index
+        values = chosen.node.value.astype(np.int64)
+        values = values if is_dynamic(extent) else values % extent
+        index = _as_progression(values, [indices[at] for at in places])
+        if index is not None and (values.min() >= 0 or values.max() < 0):
+            return index + extent if values.max() < 0 else index
     return arrange(chosen, shape, places)
 
 
@@ -70,7 +73,7 @@ def gather_nd(x: Tensor, tuples: Tensor, batch_rank: int = 0) -> Tensor:
     if (
         not 0 <= batch_rank < tuples.rank
         or not 1 <= tuples.shape[-1] <= x.rank - batch_rank
-        or tuples.shape[:batch_rank] != x.shape[:batch_rank]
+        or not same_shape(tuples.shape[:batch_rank], x.shape[:batch_rank])
     ):
         raise ModelError(f"the indices {tuples} do not fit {x} with {batch_rank} batch axes")
     *outer, depth = tuples.shape

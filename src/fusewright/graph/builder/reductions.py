@@ -9,6 +9,7 @@ import numpy as np
 
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError
+from fusewright.extents import same
 from fusewright.graph.builder.functions import exp, log1p
 from fusewright.graph.builder.gathers import gather_elements
 from fusewright.graph.builder.shapes import common_shape, extents_of, resolve_axes
@@ -93,7 +94,7 @@ def top_k(x: Tensor, count: int, axis: int = -1, largest: bool = True) -> tuple[
 
 def matmul_factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Both operands, laid over the axes of their product and then the summed axis."""
-    if not a.rank or not b.rank or a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
+    if not a.rank or not b.rank or not same(a.shape[-1], b.shape[max(b.rank - 2, 0)]):
         raise ModelError(f"cannot multiply the matrices {list(a.shape)} and {list(b.shape)}")
     batch = common_shape(a.shape[:-2], b.shape[:-2])
     shape = (*batch, *a.shape[-2:-1], *b.shape[1:][-1:], a.shape[-1])

@@ -9,12 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError
+from fusewright.extents import is_dynamic, same
 from fusewright.graph.builder.shapes import common_shape, extents_of
 from fusewright.graph.nodes import Constant, Graph, Input, Iota, Map, Node, Read, Shape, axes_of
 from fusewright.index import Index
@@ -146,13 +148,16 @@ def placeholder(name: str, dtype: DType, shape: Sequence[int]) -> Tensor:
 
 def constant(value: ArrayLike, dtype: DType | None = None) -> Tensor:
     """An array that has the right type already is shared, not copied."""
+    if is_dynamic(value):
+        return iota((), Index.of(cast(int, value))).cast(dtype or DType.I64)
     with np.errstate(over="ignore"):
         array = np.asarray(value, dtype.numpy if dtype else None)
     return Tensor(Constant(DType.of(array.dtype), extents_of(array.shape), ORIGIN.get(), array))
 
 
 def empty(shape: Sequence[int], dtype: DType) -> Tensor:
-    return constant(np.zeros([int(extent) for extent in extents_of(shape)], dtype.numpy))
+    zeros = np.zeros([extent.bounds[1] for extent in extents_of(shape)], dtype.numpy)
+    return Tensor(Constant(dtype, extents_of(shape), ORIGIN.get(), zeros))
 
 
 def full(shape: Sequence[int], value: float, dtype: DType) -> Tensor:
@@ -191,10 +196,11 @@ def read(x: Tensor, shape: Sequence[int], coordinates: Sequence[Index | Tensor])
 def arrange(x: Tensor, shape: Sequence[int], places: Sequence[int]) -> Tensor:
     """Lays axis `i` of `x` along axis `places[i]` of `shape`, and broadcasts over the rest."""
     pairs = list(zip(x.shape, places, strict=True))
-    if any(extent not in (1, shape[place]) for extent, place in pairs):
+    pairs = [(shape[at] if n != 1 and same(n, shape[at]) else n, at) for n, at in pairs]
+    if any(extent != shape[place] and not same(extent, 1) for extent, place in pairs):
         raise ModelError(f"the shape {list(x.shape)} does not broadcast to {list(shape)}")
     indices = indices_of(shape)
-    return read(x, shape, [Index.of(0) if extent == 1 else indices[at] for extent, at in pairs])
+    return read(x, shape, [indices[at] if n == shape[at] else Index.of(0) for n, at in pairs])
 
 
 def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:

@@ -6,11 +6,8 @@ from collections.abc import Sequence
 
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError
-from fusewright.extents import is_dynamic
-from fusewright.graph.builder.functions import clip
-from fusewright.graph.builder.gathers import gather_elements
-from fusewright.graph.builder.shapes import resolve_axis
-from fusewright.graph.builder.tensor import ORIGIN, Tensor, extents_of, positions, read, where
+from fusewright.graph.builder.shapes import extents_of, resolve_axis
+from fusewright.graph.builder.tensor import ORIGIN, Tensor, positions, read
 from fusewright.graph.nodes import Input, Update
 
 
@@ -39,11 +36,6 @@ def update(target: Tensor, values: Tensor, axis: int, start: Tensor) -> Tensor:
         raise ModelError(f"cannot write {values} into {target} along axis {axis}")
     if not values.size:
         return target
-    if is_dynamic(*target.shape, *values.shape):  # a dead element must be written nowhere
-        offsets = positions(target.shape, axis) - position(start, spare + 1)
-        count = values.shape[axis]
-        fresh = values if count == 1 else gather_elements(values, clip(offsets, 0, count - 1), axis)
-        return where(offsets < 0, target, where(offsets < count, fresh, target))
     return scatter(target, values, axis, position(start, spare + 1) + positions(values.shape, axis))
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.graph.builder.shapes import resolve_axes, resolve_axis, with_extent
+from fusewright.extents import is_dynamic, same
+from fusewright.graph.builder.shapes import resolve_axes, resolve_axis, same_shape, with_extent
 from fusewright.graph.builder.tensor import (
     Operand,
     Tensor,
@@ -27,11 +28,24 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     known = math.prod(extent for extent in shape if extent != -1)
     if target.count(-1) == 1 and known > 0:
         target[target.index(-1)] = x.size // known
-    if math.prod(target) != x.size or any(extent < 0 for extent in target):
+    if not same(math.prod(target), x.size) or any(extent < 0 for extent in target):
         raise ModelError(f"cannot reshape {list(x.shape)} to {list(shape)}")
     if tuple(target) == x.shape:
         return x
+    if is_dynamic(*target, *x.shape) and x.size:
+        return read(x, target, _regrouped(indices_of(target), target, x.shape))
     return read(x, target, unflatten(flatten(indices_of(target), target), x.shape))
+
+
+def _regrouped(at: Sequence[Index], shape: Sequence[int], other: Sequence[int]) -> list[Index]:
+    """The same place in another shape. Runs of axes that match are kept from sharing strides."""
+    for cut in range(len(shape) + 1):
+        for split in range(len(other) + 1):
+            is_proper = 0 < cut + split < len(shape) + len(other)
+            if is_proper and math.prod(shape[:cut]) == math.prod(other[:split]):
+                outer = _regrouped(at[:cut], shape[:cut], other[:split])
+                return outer + _regrouped(at[cut:], shape[cut:], other[split:])
+    return list(unflatten(flatten(at, shape), other))
 
 
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
@@ -58,7 +72,7 @@ def unsqueeze(x: Tensor, *axes: int) -> Tensor:
 
 def squeeze(x: Tensor, *axes: int) -> Tensor:
     dropped = resolve_axes(axes, x.rank)
-    if any(x.shape[axis] != 1 for axis in dropped):
+    if not all(same(x.shape[axis], 1) for axis in dropped):
         raise ModelError(f"the axes {list(axes)} of {list(x.shape)} do not all have extent 1")
     return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
 
@@ -76,10 +90,24 @@ def slice_axis(
     if not step:
         raise ModelError("a slice's step cannot be 0")
     axis = resolve_axis(axis, x.rank)
-    taken = range(x.shape[axis])[start:stop:step]
-    shape, indices = _along(x, axis, len(taken))
-    indices[axis] = indices[axis] * taken.step + taken.start
+    first = _slice_edge(start, x.shape[axis], step, at_end=step < 0)
+    last = _slice_edge(stop, x.shape[axis], step, at_end=step > 0)
+    shape, indices = _along(x, axis, steps_between(first, last, step))
+    indices[axis] = indices[axis] * step + first
     return read(x, shape, indices)
+
+
+def _slice_edge(given: int | None, extent: int, step: int, at_end: bool) -> int:
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+    if given is None:
+        return high if at_end else low
+    return max(given + extent, low) if given < 0 else min(given, high)
+
+
+def steps_between(start: int, stop: int, step: int) -> int:
+    """The length of Python's range, for run-time extents too."""
+    span = stop - start if step > 0 else start - stop
+    return (span - 1) // abs(step) + 1 if span > 0 else 0
 
 
 def repeat(x: Tensor, axis: int, times: int, extent: int) -> Tensor:
@@ -95,7 +123,9 @@ def repeat(x: Tensor, axis: int, times: int, extent: int) -> Tensor:
 def _cycle(x: Tensor, axis: int, start: int, extent: int) -> Tensor:
     """`x` over and over along one axis, with one copy beginning at `start`."""
     shape, indices = _along(x, axis, extent)
-    indices[axis] = (indices[axis] - start) % max(x.shape[axis], 1)
+    indices[axis] -= start
+    if x.shape[axis] != extent or start:
+        indices[axis] %= max(x.shape[axis], 1)
     return read(x, shape, indices)
 
 
@@ -111,8 +141,8 @@ def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
     """A balanced tree of selects, whose every read stays within its piece."""
     first = of_one_type(*pieces)[0]
     axis = resolve_axis(axis, first.rank)
-    outlines = {(piece.rank, with_extent(piece.shape, axis, 0)) for piece in pieces}
-    if len(outlines) > 1:
+    outlines = [with_extent(piece.shape, axis, 0) for piece in pieces if piece.rank == first.rank]
+    if len(outlines) < len(pieces) or not all(same_shape(outlines[0], each) for each in outlines):
         listed = ", ".join(str(list(piece.shape)) for piece in pieces)
         raise ModelError(f"cannot join {listed} along axis {axis}")
     filled = [piece for piece in pieces if piece.shape[axis]]
@@ -123,6 +153,10 @@ def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
     position = positions(shape, axis)
 
     def join(low: int, high: int) -> Tensor:
+        if high - low == 1 and is_dynamic(*shape, *filled[low].shape):
+            at = indices_of(shape)  # a graph for capacities keeps these within the piece
+            at[axis] -= starts[low]
+            return read(filled[low], shape, at)
         if high - low == 1:
             return _cycle(filled[low], axis, starts[low], starts[-1])
         middle = (low + high) // 2

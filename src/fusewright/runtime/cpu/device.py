@@ -13,12 +13,17 @@ from fusewright.runtime import host
 from fusewright.runtime.constants import Constants
 from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cpu.pool import TURN, launch_table, launcher
-from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor
+from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor, live_shape
 from fusewright.runtime.faults import Faults
 from fusewright.runtime.workspace import Workspace, address_table
 from fusewright.schedule.plan import Launch
 
 _WARM_UP = 2
+
+
+def _trimmed(array: Array, shape: tuple[int, ...]) -> Array:
+    """A copy, if a view would keep spare capacity from being freed."""
+    return array if array.shape == shape else host.front(array, shape).copy()
 
 
 class CpuDevice(Device):
@@ -47,7 +52,7 @@ class CpuPlan(LoadedPlan):
             self._bind(arrays)
             launcher(self._threads)(self._table.address, len(self._plan.launches))
             self._faults.check()
-        return {buffer.name: arrays[buffer] for buffer in self._plan.outputs}
+        return {b.name: _trimmed(arrays[b], live_shape(b, feeds)) for b in self._plan.outputs}
 
     def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
         return self._time(feeds, [(self._table.address, len(self._plan.launches))], repeats)[0]
@@ -71,7 +76,7 @@ class CpuPlan(LoadedPlan):
         return [statistics.median(seconds[_WARM_UP:]) for seconds in samples]
 
     def _arrays(self, feeds: Feeds) -> dict[Buffer, Array]:
-        inputs = {b: host.dense(np.asarray(feeds[b.name])) for b in self._workspace.inputs}
+        inputs = {b: host.argument(b, feeds[b.name]) for b in self._workspace.inputs}
         return inputs | {b: np.empty(b.shape, b.dtype.numpy) for b in self._plan.outputs}
 
     def _bind(self, arrays: dict[Buffer, Array]) -> None:

@@ -112,12 +112,12 @@ class OutputPool:
         self._gpu, self._buffer, self._faults = gpu, buffer, faults
         self._free: list[_Slot] = []
 
-    def take(self) -> DeviceArray:
+    def take(self, shape: tuple[int, ...]) -> DeviceArray:
         buffer = self._buffer
         slot = self._free.pop() if self._free else _Slot(DeviceBlock(self._gpu, buffer.bytes))
         if slot.left_the_stream:
             self._gpu.follow_all_streams()
             slot.left_the_stream = False
         lease = _Lease(slot, self._free)
-        view = dlpack.View(slot.block.address, buffer.dtype.numpy, buffer.shape, None, lease)
+        view = dlpack.View(slot.block.address, buffer.dtype.numpy, shape, None, lease)
         return DeviceArray(self._gpu, view, self._faults)

@@ -14,7 +14,7 @@ from fusewright.errors import InputError
 from fusewright.fusion.buffer import Role
 from fusewright.runtime import dlpack
 from fusewright.runtime.constants import Constants
-from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor
+from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor, live_shape
 from fusewright.runtime.faults import Faults
 from fusewright.runtime.gpu import memory, timing
 from fusewright.runtime.gpu.arrays import DeviceArray, OutputPool, address_of, array_in, is_borrowed
@@ -123,7 +123,7 @@ class GpuPlan(LoadedPlan):
     def _queue(self, feeds: Feeds, on_device: list[DeviceArray]) -> dict[str, Tensor]:
         outputs: dict[str, Tensor] = {}
         for buffer, pool in self._pools.items():
-            array = outputs[buffer.name] = pool.take()
+            array = outputs[buffer.name] = pool.take(live_shape(buffer, feeds))
             self._workspace.bind(buffer, address_of(array))
         if self._bind_inputs(feeds):
             self._gpu.call(self._gpu.calls.record_event, self._sent, self._gpu.stream)
@@ -135,11 +135,10 @@ class GpuPlan(LoadedPlan):
 
     def _run_from_host(self, feeds: Feeds) -> dict[str, Tensor]:
         self._run_staged(feeds)
-        for buffer in self._plan.outputs:
-            self._staging[buffer].fetch()
+        pinned = {b.name: self._staging[b].fetch(live_shape(b, feeds)) for b in self._plan.outputs}
         self._gpu.wait()
         self._faults.check()
-        return {buffer.name: self._staging[buffer].array.copy() for buffer in self._plan.outputs}
+        return {name: array.copy() for name, array in pinned.items()}
 
     def _run_staged(self, feeds: Feeds) -> None:
         for buffer in self._plan.outputs:
@@ -161,7 +160,7 @@ class GpuPlan(LoadedPlan):
                 staging.send(np.asarray(value))
                 from_host, address = True, staging.block.address
             elif (address := address_of(value)) % _PARAMETER_ALIGNMENT:
-                staging.align(address)
+                staging.align(address, value.shape)
                 address = staging.block.address
             self._workspace.bind(buffer, address)
         return from_host

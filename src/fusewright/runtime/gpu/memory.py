@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError
 from fusewright.fusion.buffer import Buffer
+from fusewright.graph.nodes import Shape
 from fusewright.runtime import host
 from fusewright.runtime.gpu.driver import Gpu
 
@@ -83,17 +85,23 @@ class Staging:
 
     def send(self, array: Array) -> None:
         """Queues a copy from the host. The one before it must be done."""
-        np.copyto(self.array, array)
-        self._copy(self._gpu.calls.queue_upload, self.block.address, self._pinned.host_address)
+        np.copyto(self._front(array.shape), array)
+        pinned = self._pinned.host_address
+        self._copy(self._gpu.calls.queue_upload, self.block.address, pinned, array.shape)
 
-    def align(self, address: int) -> None:
+    def align(self, address: int, shape: Shape) -> None:
         """Queues a copy from elsewhere on the GPU."""
-        self._copy(self._gpu.calls.queue_copy, self.block.address, address)
+        self._copy(self._gpu.calls.queue_copy, self.block.address, address, shape)
 
-    def fetch(self) -> None:
-        """Queues a copy to `array`."""
-        self._copy(self._gpu.calls.queue_download, self._pinned.host_address, self.block.address)
+    def fetch(self, shape: Shape) -> Array:
+        """Queues a copy to the pinned array that it gives."""
+        pinned = self._pinned.host_address
+        self._copy(self._gpu.calls.queue_download, pinned, self.block.address, shape)
+        return self._front(shape)
 
-    def _copy(self, function: Callable[..., Any], to: int, source: int) -> None:
-        if self._bytes:
-            self._gpu.call(function, to, source, self._bytes, self._gpu.stream)
+    def _front(self, shape: Shape) -> Array:
+        return self.array if shape == self._buffer.shape else host.front(self.array, shape)
+
+    def _copy(self, function: Callable[..., Any], to: int, source: int, shape: Shape) -> None:
+        if size := math.prod(shape) * self._buffer.dtype.bytes:
+            self._gpu.call(function, to, source, size, self._gpu.stream)

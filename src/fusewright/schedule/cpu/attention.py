@@ -25,6 +25,7 @@ from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling, roun
 from fusewright.schedule.cpu.staging import in_place, staged
 from fusewright.schedule.cpu.tile import Factors, Tile, multiply
 from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.loops import evaluate
 from fusewright.schedule.vectors import vector_index
 from fusewright.target.chip import Chip
@@ -70,7 +71,10 @@ class CpuAttention:
         found, width = _found(nest), self.tile.width
         batch, down = block_coordinates(emitter, found.batch.size, ceiling(found.row.size, width))
         emitter.known[found.batch] = emitter.index(batch)
-        _Block(self, found, emitter, Span.of(found.row.size).piece(emitter, width, down)).emit()
+        rows = Span.of(found.row.size).piece(emitter, width, down)
+        box: Box = {found.row: (rows.first, rows.count), found.column: (0, found.column.size)}
+        leave_if_dead(emitter, found.place, box)
+        _Block(self, found, emitter, rows).emit()
 
 
 class _Block:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling
 from fusewright.schedule.cpu.staging import in_place, staged
 from fusewright.schedule.cpu.tile import Factors, multiply
 from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.liveness import Box, is_alive, leave_if_dead
 from fusewright.target.chip import Chip
 
 _T = TypeVar("_T")
@@ -63,6 +65,10 @@ class CpuMatmul:
         axes = product.matmul.row, product.matmul.column
         return axes if self.streams_columns else axes[::-1]
 
+    def box(self, product: Product, residents: Span, streams: Span) -> Box:
+        pairs = zip(self._axes(product), (residents, streams), strict=True)
+        return {axis: (span.first, span.count) for axis, span in pairs}
+
     def _grid(self, product: Product) -> tuple[int, int, int, int]:
         resident, streamed = self._axes(product)
         stretches, down = self.blocking.resident_grid(resident.size, self.run)
@@ -78,6 +84,7 @@ class CpuMatmul:
         length = resident.size // grid[1]
         residents = Span.of(length, stretch * length).piece(emitter, blocking.resident, down)
         streams = Span.of(streamed.size).piece(emitter, blocking.streamed, across)
+        leave_if_dead(emitter, product.matmul.place, self.box(product, residents, streams))
         product.emit_statistics(emitter)
         _Block(self, product, emitter, residents, streams).emit()
 
@@ -88,7 +95,7 @@ class _Block:
     ) -> None:
         self.config, self.blocking, self.emitter = config, config.blocking, emitter
         self.matmul, self.dtype = matmul, _ = product.matmul, product.dtype
-        self.residents, self.streams = residents, streams
+        self.product, self.residents, self.streams = product, residents, streams
         self.passes = ceiling(residents.most, self.blocking.steps[0])
         self.resident = product.operands(of_columns=not config.streams_columns)
         self.streamed = [
@@ -122,7 +129,7 @@ class _Block:
         streams = [Stream(emitter, each, step, depths.most, self.passes) for each in self.streamed]
         corner = streams[0].following(depths, lines, self.streams)
         resumes = depths.most < self.matmul.depth.size and emitter.index(depths.first) > 0
-        with self.residents.pieces(emitter, resident_step) as others:
+        with self.residents.pieces(emitter, resident_step) as others, self._if_alive(others, lines):
             done = (others.first - self.residents.first) // resident_step * depths.most
             scalars, vectors = self._oriented(others, lines)
             if self.ends_tiles:
@@ -136,6 +143,10 @@ class _Block:
                 multiply(emitter, factors, spans, total, resumes=resumes, each_step=prefetch)
             if self.ends_tiles:
                 self.epilogue.store(scalars, vectors, dict(enumerate(sums)))
+
+    def _if_alive(self, residents: Span, streams: Span) -> AbstractContextManager[None]:
+        box = self.config.box(self.product, residents, streams)
+        return self.emitter.when(is_alive(self.emitter, self.matmul.place, box))
 
     def _oriented(self, resident: _T, streamed: _T) -> tuple[_T, _T]:
         """What belongs to a tile's scalars, and what to its vectors."""

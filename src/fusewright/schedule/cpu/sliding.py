@@ -22,6 +22,7 @@ from fusewright.schedule.cpu.panel import lanes_of
 from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling
 from fusewright.schedule.cpu.staging import intervals
 from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.liveness import leave_if_dead
 from fusewright.schedule.vectors import vector_axis, vector_index
 from fusewright.target.chip import Chip
 
@@ -60,7 +61,10 @@ class Sliding:
         emitter.frame.wait()
         (*outer, along), value = nest.axes, _written_out(nest.value)
         (block,) = block_coordinates(emitter, self.blocks(nest))
-        with Span.of(size_of(outer)).piece(emitter, self.rows, block).positions(emitter) as number:
+        rows = Span.of(size_of(outer)).piece(emitter, self.rows, block)
+        box = {nest.flat: (rows.first * along.size, rows.count * along.size)}
+        leave_if_dead(emitter, nest.flat.index, box)
+        with rows.positions(emitter) as number:
             row = emitter.bind("row", emitter.index(number), size_of(outer))
             for span in self._spans(value, along):
                 for first, width in span.vectors(emitter, self.width, unroll=1):

@@ -17,6 +17,7 @@ from fusewright.schedule.cpu.panel import lanes_of
 from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling
 from fusewright.schedule.cpu.staging import turned
 from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.liveness import leave_if_dead
 from fusewright.target.chip import Chip
 
 _ROWS, _COLUMNS = 32, 128  # of a block
@@ -57,13 +58,15 @@ class Transposing:
         point = point_at(batch, self._batches(nest))
         rows = Span.of(row.size).piece(emitter, _ROWS, down)
         columns = Span.of(column.size).piece(emitter, _COLUMNS, across)
+        place = position_of(nest.axes).substitute(point)
+        box = {row: (rows.first, rows.count), column: (columns.first, columns.count)}
+        leave_if_dead(emitter, place, box)
         panels, stand_ins = {}, dict[e.Expr, e.Expr]()
         for number, load in enumerate(_crosswise(nest, row)):
             matrix = Matrix(e.substitute(load, point), column, row)
             panels[number] = turned(emitter, matrix, load.dtype.wide, (rows, columns))
             stand_ins[load] = held(number, load.dtype, (row, column))
         value = e.substitute(rewrite(nest.value, replaced=stand_ins), point)
-        place = position_of(nest.axes).substitute(point)
         Epilogue(emitter, value, place, row, column).store(rows, columns, panels)
 
 

@@ -20,7 +20,7 @@ from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import product
 from fusewright.index import Axis, Index, unflatten
 from fusewright.schedule.emitter import Emitter, all_of, masked
-from fusewright.schedule.liveness import leave_if_dead
+from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.loops import evaluate_narrow, hoist
 from fusewright.schedule.matvec.epilogue import Epilogue
 from fusewright.schedule.matvec.feed import BulkFeed, DirectFeed, Part, Starts
@@ -140,7 +140,7 @@ class MatvecKernel:
         place = position_of(self.nest.axes).substitute(self.batch)
         for line, axes in zip(lines, groups, strict=True):
             place = place.substitute(point_at(line.index, axes))
-        box = {
+        box: Box = {
             row: (self.first_tile * TILE_ROWS, self.shares.tiles * TILE_ROWS),
             vector: (self.first_vector, self.shares.vectors),
             column: (0, column.size),

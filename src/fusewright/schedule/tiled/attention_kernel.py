@@ -13,7 +13,7 @@ from fusewright.fusion.attention import MIXED, PEAK, TOTAL
 from fusewright.index import Index
 from fusewright.schedule.bands import visible_tiles
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.liveness import leave_if_dead
+from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.swizzle import SharedTiles
 from fusewright.schedule.tiled.engines import (
     Left,
@@ -43,7 +43,7 @@ class AttentionKernel:
         else:
             batch, tile = block % batches, tiles - 1 - block // batches
         self.first_row, self.point = tile * config.rows, {found.batch: batch}
-        box = {found.row: (self.first_row, config.rows), found.column: (0, found.column.size)}
+        box: Box = {found.row: (self.first_row, config.rows), found.column: (0, found.column.size)}
         leave_if_dead(emitter, found.place.substitute(self.point), box)
         self.scores, self.mixes = (
             Shape(config.rows, columns, (config.warps, 1)).engine(emitter, config.atom, thread)
