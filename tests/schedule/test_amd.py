@@ -26,7 +26,7 @@ from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
-WIDE_LOAD = re.compile(r"(global|buffer)_load_(\w+_)?(dwordx4|b128)")
+WIDE_LOAD = re.compile(r"(global|buffer)_load_(\w+_)?(dwordx4|b128)|tensor_load_to_lds")
 MATRIX_INSTRUCTION = re.compile(r"v_(mfma|wmma)_f32_16x16x\d+_?b?f16")
 
 
@@ -163,7 +163,18 @@ def test_copies_to_shared_memory_are_asynchronous_on_request(chip):
 
 def test_copies_are_asynchronous_by_default_where_they_are_wide(chip):
     kernel = only_launch(product(512, 512, 512)[0], chip).kernel
-    assert bool(statements(kernel.body, ir.AsyncCopy)) == (chip.name in ("gfx950", "gfx1250"))
+    assert bool(statements(kernel.body, ir.AsyncCopy)) == (chip.name == "gfx950")
+    assert ("tensor_load_to_lds" in generate([kernel], chip)[0].assembly) == chip.tensor_copy
+
+
+@pytest.mark.parametrize("stages", [2, 3, 9])
+def test_a_pipeline_of_tensor_copies_is_right_at_ragged_edges(stages):
+    def pick(options):
+        plain = next(each for each in options if each.splits == 1 and each.shape.rows <= 64)
+        assert plain.copies == (Copy.TENSOR, Copy.TENSOR)
+        return replace(plain, stages=stages)
+
+    check_config(*product(72, 100, 520), named_chip("gfx1250"), pick)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, DType.F64], ids=str)

@@ -75,11 +75,11 @@ def test_four_bit_floats_repacked(chip):
 def test_weights_that_another_kernel_reads_are_read_where_they_lie(form, target):
     s = Sketch(DType.F16)
     rows = mxfp4(s, 44, 1056) if form == "mxfp4" else matrices(s, form, 44, 1056)
-    few, many = (b.matmul(s.input(n, 1056), b.transpose(rows, [1, 0])) for n in (2, 40))
+    few, many = (b.matmul(s.input(n, 1056), b.transpose(rows, [1, 0])) for n in (1, 40))
     s.check(target, few, many)
     compiled = check(s.graph(few, many), s.feeds, SM_90)
     assert sum(each.arguments[-1].bytes for each in compiled.plan.setup) < rows.size // 4
-    assert all("epilogue.py" in line for line in compiled.loaded.reports[0].bank_conflicts)
+    assert compiled.loaded.reports[0].bank_conflicts == {}
 
 
 def test_a_rotary_pair_is_made_from_two_sums_in_the_epilogue(target):
@@ -141,10 +141,7 @@ def test_staged_weights_are_read_without_bank_conflicts(form):
     compiled = s.check(SM_90, projection(s, form, 1, 16, 2048))
     (launch,), (report,) = compiled.plan.launches, compiled.loaded.reports
     copies = statements(launch.kernel.body, ir.BulkCopy)
-    staged = {transfer.destination for copy in copies for transfer in copy.transfers}
-    loads = statements(launch.kernel.body, ir.Load)
-    lines = {load.line for load in loads if load.memory in staged}
-    assert lines and lines.isdisjoint(report.bank_conflicts)
+    assert copies and report.bank_conflicts == {}
 
 
 @EVERY_TYPE

@@ -92,7 +92,7 @@ def test_a_request_is_refused_with_a_reason(offset, chip, copy, reason):
     assert staged(load(offset), chip).copy is not copy
 
 
-@pytest.mark.parametrize("copy", list(Copy))
+@pytest.mark.parametrize("copy", [Copy.THREADS, Copy.ASYNC, Copy.BULK])
 def test_a_request_is_honoured(copy):
     assert staged(load(256 * row + depth), copy=copy).copy is copy
 

@@ -49,13 +49,15 @@ def flipped(flip: bool, a: T, b: T) -> tuple[T, T]:
 class TileShape:
     """`outer` by `depth` elements, in lines along depth, or along outer if `transposed`.
 
-    Lines longer than a swizzle row are cut into panels, which lie one after another.
+    Lines longer than a swizzle row are cut into panels, which lie one after another. An engine
+    that cannot swizzle leaves a gap of `padding` after each row instead.
     """
 
     dtype: DType
     outer: int
     depth: int
     transposed: bool = False
+    padding: int = 0
 
     @property
     def row(self) -> int:
@@ -78,7 +80,7 @@ class TileShape:
     @property
     def panel(self) -> int:
         period = self.row * SWIZZLE_ROWS
-        return -(-self.lines * self.pitch // period) * period
+        return -(-self.lines * (self.pitch + self.padding) // period) * period
 
     @property
     def panels(self) -> int:
@@ -95,10 +97,15 @@ class TileShape:
     def plain(self, outer: Index, depth: Index) -> Index:
         """An element's offset before swizzling."""
         line, along = flipped(self.transposed, outer, depth)
-        return along // self.pitch * self.panel + line * self.pitch + along % self.pitch
+        return (
+            along // self.pitch * self.panel
+            + line * (self.pitch + self.padding)
+            + along % self.pitch
+        )
 
     def offset(self, outer: Index, depth: Index) -> Index:
-        return self._swizzled(self.plain(outer, depth))
+        plain = self.plain(outer, depth)
+        return plain if self.padding else self._swizzled(plain)
 
     def element_at(self, offset: Index) -> tuple[Index, Index]:
         """The line that an offset holds, and the place along it. Either may be padding."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 from fusewright import lang
@@ -14,7 +13,6 @@ from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.index import Index, unflatten
 from fusewright.scalar import Op
 from fusewright.schedule.loops import evaluate
-from fusewright.schedule.matvec.packing import ACCESS_BYTES
 from fusewright.schedule.matvec.tiling import TILE_ROWS
 from fusewright.schedule.team import Team
 
@@ -32,7 +30,8 @@ class Epilogue:
         tile, self.vector, row = unflatten(
             self.team.number, (shares.tiles, shares.vectors, TILE_ROWS)
         )
-        self.row = tile * TILE_ROWS + row
+        tiling = kernel.tiling
+        self.row = tile * TILE_ROWS + tiling.sums(row * (tiling.lanes // TILE_ROWS))[0].row
         self.sums: dict[e.Expr, e.Expr] = {
             term.reduce: held(n, term.reduce.dtype, ())
             for n, term in enumerate(kernel.contraction.terms)
@@ -45,26 +44,20 @@ class Epilogue:
 
     def emit(self, totals: dict[tuple[int, ...], list[lang.Value]]) -> None:
         kernel, team, emitter = self.kernel, self.team, self.kernel.emitter
-        shares, groups = kernel.shares, kernel.tiling.unit
-        parts = shares.warps * groups
-        width = math.gcd(parts // team.size, ACCESS_BYTES // DType.F32.bytes)
-        stride = parts + width * team.size  # padded against bank conflicts
-        board = lang.shared("sums", DType.F32, len(self.sums) * self.results * stride)
-        places = (
-            emitter.index((each.row + n * TILE_ROWS) * stride + kernel.warp * groups + each.group)
-            for n in range(len(kernel.outputs))
-            for each in kernel.sums
-        )
+        lanes, warps = kernel.tiling.lanes, kernel.shares.warps
+        size = len(totals) * lanes  # for each warp: [term, tile, vector, lane]
+        board = lang.shared("sums", DType.F32, warps * size)
+        places = [
+            emitter.index(kernel.warp * size + kernel.lane + n) for n in range(0, size, lanes)
+        ]
         board.store(
-            lang.join(list(places)), lang.join([v for sums in totals.values() for v in sums])
+            lang.join(places), lang.join([lang.fold(Op.ADD, lang.join(x)) for x in totals.values()])
         )
         with emitter.when(emitter.below(kernel.warp, 1)):
+            width = self.results // TILE_ROWS
             for term, placeholder in enumerate(self.sums.values()):
-                start = (team.number + term * self.results) * stride + team.rank * width
-                pieces = [
-                    emitter.load(board, start + n, width)
-                    for n in range(0, parts, width * team.size)
-                ]
+                start = (kernel.lane + term * lanes) * width
+                pieces = [emitter.load(board, start + n * size, width) for n in range(warps)]
                 total = lang.fold(Op.ADD, lang.join(pieces))
                 emitter.known[placeholder] = lang.lane_reduce(Op.ADD, total, team.size)
             for value in self.values.values():

@@ -110,9 +110,12 @@ class MmaTiling(Tiling):
 
     @property
     def works(self) -> bool:
-        """Whether every lane keeps the same values, and these are all the sums."""
-        kept = self.sums(Axis.of("lane", self.lanes).index)
-        return GROUP % self.atom.k == 0 and len(kept) * self.lanes == TILE_ROWS * self.unit
+        """Whether each lane keeps the same values, all of one row, which its neighbours share."""
+        row, neighbour = Axis.of("row", TILE_ROWS), Axis.of("neighbour", self.lanes // TILE_ROWS)
+        kept = self.sums(row.index * neighbour.size + neighbour.index)
+        rows = {each.row for each in kept}
+        is_all = len(kept) * neighbour.size == self.unit and GROUP % self.atom.k == 0
+        return is_all and len(rows) == 1 and neighbour not in rows.pop().free
 
     def matrix_element(self, lane: Index, number: Index) -> tuple[Index, Index]:
         instruction = number // self.a_values

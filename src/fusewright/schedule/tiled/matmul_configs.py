@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
+from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Dot, Matmul, find_matmul, long_sums
 from fusewright.fusion.nest import Nest
@@ -96,9 +98,20 @@ def _accumulators(product: Product, shape: Shape) -> int:
     return shape.rows * shape.columns * len(product.operands) // threads
 
 
+def _with_tensor_copies(config: TiledMatmul) -> TiledMatmul:
+    """Asks for them on each side that can have them."""
+    for side in range(2 * config.product.chip.tensor_copy):
+        left, right = (Copy.TENSOR if n == side else copy for n, copy in enumerate(config.copies))
+        with suppress(KernelError):
+            if (wanted := replace(config, copies=(left, right))).stagings:
+                config = wanted
+    return config
+
+
 def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmul]:
     chip, warp = product.chip, warp_atom(product.atom)
     base = TiledMatmul(shape, depth, 0, 1, TileOrder(8, chip.chiplets), product)
+    base = _with_tensor_copies(base)
     per_stage = sum(staging.stage_bytes for staging in base.stagings.values())
     registers = _accumulators(product, shape) * warp.accumulator.bytes // 4 + _OTHER_REGISTERS
     registers += 0 if isinstance(product.atom, GroupAtom) else _OTHER_REGISTERS

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fusewright import lang
 from fusewright.fusion import expr as e
 from fusewright.fusion.rewrite import rewrite
-from fusewright.index import Axis, Index
+from fusewright.index import Axis, Index, weighted_sum
 from fusewright.kernel.ir import SWIZZLE_UNIT
 from fusewright.scalar import Op
 from fusewright.schedule.emitter import Emitter, all_of
@@ -82,6 +82,8 @@ class Ring:
         for leaf in self.staging.leaves:
             if leaf.copy is Copy.ASYNC:
                 self._copy(leaf, step)
+            elif leaf.copy is Copy.TENSOR:
+                self._copy_slabs(leaf, step)
 
     def prefetch(self, step: Index) -> None:
         """Where threads do the copying and registers allow, loads the tile for the next `receive`."""
@@ -119,19 +121,53 @@ class Ring:
         return {**self.point, **point}, start + depth - operand.depth.size
 
     def _boxes(self, leaf: Leaf, step: Index) -> Iterator[lang.TileTransfer]:
-        emitter, operand, shape, box = self.emitter, self.staging.operand, leaf.shape, leaf.box
+        emitter, shape, box = self.emitter, leaf.shape, leaf.box
         assert box is not None
         sizes = (shape.row, shape.lines, 1)[: len(box.extents)]
         source = emitter.frame.tile_source(leaf.load.tensor, box.extents, box.strides, sizes)
         for panel in range(shape.panels):
-            outer, depth = self.corner(step)
-            along = operand.outer if shape.transposed else operand.depth
-            point = {**self.point, operand.outer: outer, operand.depth: depth}
-            point[along] += panel * shape.row
-            places = [e.index_value(index.substitute(point)) for index in box.corner]
+            places = map(e.index_value, self._box_corner(leaf, step, panel))
             to = emitter.index(step % self.stages * shape.size + panel * shape.panel)
             corner = [evaluate(emitter, place) for place in places]
             yield lang.TileTransfer(self.staged[leaf].array, to, source, corner)
+
+    def _copy_slabs(self, leaf: Leaf, step: Index) -> None:
+        """Each warp asks for an equal share of the lines of each panel."""
+        emitter, shape, box = self.emitter, leaf.shape, leaf.box
+        assert box is not None
+        warp, source = self.thread // emitter.chip.lanes, emitter.frame.array(leaf.load.tensor)
+        rows = shape.lines // (warp.bounds[1] + 1)
+        for panel in range(shape.panels):
+            along, line, *rest = self._box_corner(leaf, step, panel)
+            line += warp * rows
+            start = weighted_sum(list(zip((along, line, *rest), box.strides, strict=True)))
+            to = step % self.stages * shape.size + panel * shape.panel
+            to += warp * rows * (shape.pitch + shape.padding)
+            left = (box.extents[1] - line, rows), (box.extents[0] - along, shape.row)
+            lines, columns = (
+                lang.maximum(lang.minimum(emitter.index(n), most), 0) for n, most in left
+            )
+            first = lang.Transfer(
+                self.staged[leaf].array,
+                emitter.index(to),
+                source,
+                evaluate(emitter, e.index_value(start)),
+                shape.row,
+            )
+            lang.copy_tensor(
+                first,
+                rows=rows,
+                stride=box.strides[1],
+                padding=shape.padding,
+                inside=(lines, columns),
+            )
+
+    def _box_corner(self, leaf: Leaf, step: Index, panel: int) -> list[Index]:
+        operand, (outer, depth) = self.staging.operand, self.corner(step)
+        point = {**self.point, operand.outer: outer, operand.depth: depth}
+        point[operand.outer if leaf.shape.transposed else operand.depth] += panel * leaf.shape.row
+        assert leaf.box is not None
+        return [index.substitute(point) for index in leaf.box.corner]
 
     def _copy(self, leaf: Leaf, step: Index) -> None:
         """Threads fill a tile in the order of its memory, so the swizzle is in what they fetch."""
@@ -214,3 +250,13 @@ def commit(rings: Sequence[Ring]) -> None:
 def await_commits(rings: Sequence[Ring], pending: int) -> None:
     if any(ring.staging.copy is Copy.ASYNC for ring in rings):
         lang.await_copies(pending)
+
+
+def await_slabs(rings: Sequence[Ring], pending: int, under_way: lang.Value | bool) -> None:
+    """Leaves so many steps' tensor copies unfinished, if that many more are `under_way`."""
+    leaves = (leaf for ring in rings for leaf in ring.staging.leaves if leaf.copy is Copy.TENSOR)
+    if count := sum(leaf.shape.panels for leaf in leaves):
+        lang.await_tensor_copies(count * pending)
+        if under_way is not True:
+            with lang.when(under_way is False or ~under_way):
+                lang.await_tensor_copies(0)

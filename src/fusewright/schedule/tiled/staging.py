@@ -9,7 +9,7 @@ packed, and the arithmetic is done on the way out of shared memory.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from fusewright.dtypes import DType
@@ -34,6 +34,7 @@ class Copy(Enum):
     THREADS = "threads"  # loads, any arithmetic, and stores
     ASYNC = "async"  # each thread's own asynchronous copies
     BULK = "bulk"  # boxes, by the copy engine
+    TENSOR = "tensor"  # padded boxes, by an engine that each warp instructs
 
     def __repr__(self) -> str:
         return self.value
@@ -68,7 +69,7 @@ class Leaf:
 
     @property
     def copy(self) -> Copy:
-        return Copy.BULK if self.box else Copy.ASYNC
+        return Copy.ASYNC if not self.box else Copy.TENSOR if self.shape.padding else Copy.BULK
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Staging:
     @property
     def copy(self) -> Copy:
         copies = {leaf.copy for leaf in self.leaves}
-        return Copy.ASYNC if Copy.ASYNC in copies else Copy.BULK if copies else Copy.THREADS
+        return Copy.ASYNC if Copy.ASYNC in copies else next(iter(copies), Copy.THREADS)
 
     @property
     def stage_bytes(self) -> int:
@@ -175,7 +176,8 @@ def _leaf(
     transposes: bool,
     most_sharing: int,
 ) -> Leaf:
-    if not (chip.bulk_copy if copy is Copy.BULK else chip.async_copy):
+    engines = {Copy.BULK: chip.bulk_copy, Copy.TENSOR: chip.tensor_copy}
+    if not (engines[copy] if copy in engines else chip.async_copy):
         raise _Unfit(f"{chip.name} has no such copies")
     sizes = sorted(chip.async_copy_bytes, reverse=True)
     if copy is None and sizes[0] < chip.vector_bytes:
@@ -190,12 +192,14 @@ def _leaf(
         extents = (length // sharing, tile.depth) if transposed else (tile.outer, length // sharing)
         shape = TileShape(load.dtype, *extents, transposed)
         box = None
-        if chip.bulk_copy and copy is not Copy.ASYNC:
+        if copy in engines or (chip.bulk_copy and copy is None):
             try:
                 box = _box(load, guard, operand, shape, sharing)
             except _Unfit:
                 if copy:
                     raise
+        if copy is Copy.TENSOR:
+            shape = replace(shape, padding=SWIZZLE_UNIT // load.dtype.bytes)
         return Leaf(load, shape, sharing, width, guard, box)
     raise _Unfit(f"it has no aligned runs of {sizes[-1]} bytes along an axis that suits")
 
