@@ -3,11 +3,12 @@
 import itertools
 
 import pytest
-from tensor_layouts import atoms_nv
 
 from fusewright.lang import Layout
 from fusewright.lang.partitions import Arrangement, Side
 from fusewright.target.nvidia.chips import GENERATIONS
+
+atoms_nv = pytest.importorskip("tensor_layouts.atoms_nv", reason="pip install tensor-layouts")
 
 CHIPS = [generation.chip for generation in GENERATIONS.values()]
 ATOMS = list(dict.fromkeys(atom for chip in CHIPS for atom in chip.atoms))

@@ -50,7 +50,7 @@ def test_each_generation_has_its_atoms():
     assert counts == [(0, 0), (6, 0), (10, 0), (10, 10), (10, 0)]
 
 
-def test_8_bit_layouts_are_those_of_the_ptx_manual():
+def test_8_bit_layouts_match_their_formulas():
     for atom, lane in itertools.product(named_chip("sm_89").atoms[2:], range(32)):
         group, run = lane >> 2, lane % 4 * 4
         for i in range(16):
@@ -60,7 +60,7 @@ def test_8_bit_layouts_are_those_of_the_ptx_manual():
             assert divmod(atom.b(lane, i), atom.n) == (run + (i & 3) + 16 * (i >= 4), group)
 
 
-def test_atom_layouts_are_those_of_the_ptx_manual():
+def test_16_bit_layouts_match_their_formulas():
     atoms = named_chip("sm_80").atoms[:2]
     assert [atom.operand for atom in atoms] == [DType.F16, DType.BF16]
     for atom, lane in itertools.product(atoms, range(32)):

@@ -1,11 +1,10 @@
-"""The table of chips, and the atoms' layouts against the manuals and an outside library."""
+"""The table of chips, and the atoms' layouts against formulas and an outside library."""
 
 import itertools
 
 import numpy as np
 import pytest
 from target.machines import sink, source
-from tensor_layouts import atoms_amd
 
 from fusewright import lang
 from fusewright.dtypes import DType
@@ -24,7 +23,7 @@ def places(layout, lanes, rows):
 
 
 @pytest.mark.parametrize("name", ["gfx942", "gfx950"])
-def test_mfma_layouts_are_those_of_the_cdna_manual(name):
+def test_mfma_layouts_match_their_formulas(name):
     for atom in named_chip(name).atoms:
         lane, value, row, k = places(atom.a, 64, atom.m)
         assert atom.a == atom.b and (row == lane % atom.m).all()
@@ -78,6 +77,7 @@ def fastest_first(layout):
 )
 def test_layouts_are_those_of_tensor_layouts(name, mnemonic, theirs, operands):
     """Its MFMA operands leave out most of `k`, and each of its WMMA atoms has gfx12's layout."""
+    atoms_amd = pytest.importorskip("tensor_layouts.atoms_amd", reason="pip install tensor-layouts")
     chip = named_chip(name)
     atom = next(atom for atom in chip.atoms if atom.name == mnemonic)
     assert getattr(atoms_amd, theirs).shape_mnk == (atom.m, atom.n, atom.k)

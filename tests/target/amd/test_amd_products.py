@@ -69,7 +69,7 @@ def scaled_kernel(name, atom, sets):
     return traced(name, body)
 
 
-def as_the_manual_lays_out(matrix, kind, lanes):
+def dealt_to_lanes(matrix, kind, lanes):
     """The groups of lanes take turns to hold 16 bytes of a row."""
     if kind is Format.E2M1:
         nibbles = matrix.astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
@@ -104,9 +104,7 @@ def test_scaled_products_apply_each_blocks_scale(name):
     for atom, sets in scaled_cases(name):
         a, b = rng.choice([-6, -1.5, 0, 0.5, 1, 2, 3, 4], (2, atom.m, atom.k))
         scales = rng.integers(125, 130, (2, atom.m, atom.k // 32))
-        operands = [
-            as_the_manual_lays_out(x, f, lanes) for x, f in zip((a, b), atom.formats, strict=True)
-        ]
+        operands = [dealt_to_lanes(x, f, lanes) for x, f in zip((a, b), atom.formats, strict=True)]
         registers = [scale_registers(name, *each) for each in zip(scales, sets, strict=True)]
         factors = np.repeat(2.0 ** (scales - 127), 32, axis=2)
         wanted = fragments(1 + (a * factors[0]) @ (b * factors[1]).T, atom.c, lanes)
