@@ -4,7 +4,7 @@ from fusewright.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.graph.builder.functions import clip
 from fusewright.graph.builder.reductions import reduce
-from fusewright.graph.builder.tensor import Tensor, apply, indices_of, iota, read, where
+from fusewright.graph.builder.tensor import Tensor, apply, indices_of, iota, read
 from fusewright.graph.builder.views import repeat
 from fusewright.graph.nodes import Read
 from fusewright.index import Index
@@ -35,12 +35,10 @@ def unpack(packed: Tensor, bits: int, count: int | None = None, signed: bool = F
 
 def e2m1(codes: Tensor, dtype: DType) -> Tensor:
     """The values of MXFP4's four-bit floats, given as uint8: 0, 0.5, 1, 1.5, 2, 3, 4, 6 and signs."""
-    wide = codes.cast(DType.U32)
-    # In a float32's lowest exponents, the same bits would be subnormal, which some chips dislike.
-    magnitude = wide & 7
-    normal = (magnitude * (1 << 22) + (126 << 23)).bitcast(DType.F32)
-    value = where(magnitude < 2, magnitude.cast(DType.F32) * 0.5, normal)
-    return (value.bitcast(DType.U32) | (wide & 8) * (1 << 28)).bitcast(DType.F32).cast(dtype)
+    # As a float16's sign, lowest exponent bits and first mantissa bit, only the bias is wrong.
+    wide = codes.cast(DType.U16)
+    tiny = ((wide * (1 << 9) | wide * (1 << 12)) & 0x8E00).bitcast(DType.F16)
+    return (tiny.cast(dtype.wide) * 2.0**14).cast(dtype)
 
 
 def dequantize(codes: Tensor, scale: Tensor, zero_point: Tensor | int | None = None) -> Tensor:
