@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.checkpoint_rotary import Rotary, read_rotary
+from fusewright.frontend.checkpoint_rotary import TRAINED, Rotary, read_rotary
 
 GPT_OSS, LLAMA, GRANITE_MOE = "gpt_oss", "llama", "granitemoe"
 
@@ -16,7 +16,13 @@ _PLAIN = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 20
 _DEFAULTS: dict[str, dict[str, Any]] = {
     LLAMA: _PLAIN,
     GRANITE_MOE: _PLAIN | {"attention_multiplier": 1.0},
-    GPT_OSS: {"rms_norm_eps": 1e-5, "rope_theta": 1.5e5, "head_dim": 64, "sliding_window": 128},
+    GPT_OSS: {
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1.5e5,
+        "rope_parameters": {"rope_type": "yarn", "factor": 32, TRAINED: 4096, "truncate": False},
+        "head_dim": 64,
+        "sliding_window": 128,
+    },
 }
 # Options that change the computation, and the one value of each that is implemented.
 _FIXED = {
@@ -101,7 +107,7 @@ def _architecture(family: str, options: Mapping[str, Any]) -> Architecture:
     if heads % cache_heads or head % 2:
         raise ValueError(f"{heads} heads of {head} cannot share {cache_heads} rotated keys")
     context = size("max_position_embeddings")
-    rope = {"rope_theta": options["rope_theta"], "original_max_position_embeddings": context}
+    rope = {"rope_theta": options["rope_theta"], TRAINED: context}
     rope |= _given(options.get("rope_scaling") or options.get("rope_parameters", {}))
     if rope.get("partial_rotary_factor") == 1:
         del rope["partial_rotary_factor"]

@@ -12,8 +12,8 @@ import numpy as np
 from fusewright.dtypes import Array
 from fusewright.errors import UnsupportedError
 
-_TRAINED = "original_max_position_embeddings"
-_COMMON = {"rope_type", "type", "rope_theta", _TRAINED}
+TRAINED = "original_max_position_embeddings"
+_COMMON = {"rope_type", "type", "rope_theta", TRAINED}
 _OPTIONS = {
     "default": set(),
     "dynamic": {"factor"},  # it differs from the default only past the context limit
@@ -50,7 +50,7 @@ def read_rotary(options: Mapping[str, Any], head: int) -> Rotary:
     stretched = np.ones(plain.size)  # how far each pair is slowed down
     if kind == "llama3":
         low, high = options["low_freq_factor"], options["high_freq_factor"]
-        stretched = (high - options[_TRAINED] * plain / math.tau) / (high - low)
+        stretched = (high - options[TRAINED] * plain / math.tau) / (high - low)
     elif kind == "yarn":
         stretched = _yarn_ramp(options, head)
         magnitude = options.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
@@ -60,7 +60,7 @@ def read_rotary(options: Mapping[str, Any], head: int) -> Rotary:
 def _yarn_ramp(options: Mapping[str, Any], head: int) -> Array:
     def pair_with(turns: float) -> float:
         """The pair that turns this often over the trained length."""
-        return head / 2 * math.log(options[_TRAINED] / (turns * math.tau), options["rope_theta"])
+        return head / 2 * math.log(options[TRAINED] / (turns * math.tau), options["rope_theta"])
 
     low, high = pair_with(options.get("beta_fast", 32)), pair_with(options.get("beta_slow", 1))
     if options.get("truncate", True):

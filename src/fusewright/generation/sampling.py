@@ -107,7 +107,7 @@ def _exponential(like: b.Tensor, counter: b.Tensor, seed: b.Tensor) -> b.Tensor:
     high, low = (b.slice_axis(seed, 0, place, place + 1) for place in (0, 1))
     outer = _mix(_mix(_mix(high) ^ low) + counter.cast(DType.U32))
     places = b.reshape(positions([like.size], 0), like.shape).cast(DType.U32)
-    bits = _mix(_mix(places + outer) ^ _mix(outer ^ high))
+    bits = _mix(_mix(places + outer) ^ _mix(_mix(~outer) + high))
     return -log1p(-b.minimum((bits.cast(DType.F32) + 0.5) * 2.0**-32, _BELOW_ONE))
 
 

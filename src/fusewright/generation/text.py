@@ -89,6 +89,7 @@ class Text:
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
         variables = self._named_tokens | {"messages": messages, "add_generation_prompt": True}
+        variables |= {"tools": None, "documents": None}
         try:
             return str(environment.from_string(self._template).render(variables))
         except (jinja.TemplateError, TypeError, ValueError, ArithmeticError) as error:

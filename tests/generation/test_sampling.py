@@ -1,0 +1,103 @@
+"""The sampler draws from the distribution that transformers' filters leave."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from fusewright.dtypes import DType
+from fusewright.errors import InputError
+from fusewright.executable import Executable
+from fusewright.generation.sampling import Sampling, choose
+from fusewright.graph import builder as b
+from fusewright.runtime.targets import find_target
+
+SIZE, DRAWS = 1500, 2000
+LOGITS = np.random.default_rng(0).normal(-2, 3, SIZE).astype(np.float32)
+
+
+@functools.cache
+def _program(layout, target, simulate):
+    logits, counter = b.placeholder("logits", DType.F32, [SIZE]), b.placeholder("n", DType.I32, [1])
+    settings = {name: b.placeholder(name, DType.of(dtype), shape) for name, dtype, shape in layout}
+    graph = b.finish(
+        [logits, counter, *settings.values()], {"y": choose(logits, counter, settings)}
+    )
+    return Executable.from_graph(graph, find_target(target, simulate=simulate))
+
+
+def draws(sampling, counters, logits=LOGITS, target="cpu", simulate=False):
+    feeds = sampling.feeds()
+    layout = tuple((name, array.dtype, array.shape) for name, array in feeds.items())
+    run = _program(layout, target, simulate).loaded.run
+    return [int(run(feeds | {"logits": logits, "n": np.int32([n])})["y"][0]) for n in counters]
+
+
+def chances(sampling):
+    scores = TemperatureLogitsWarper(sampling.temperature)(
+        None, torch.tensor(LOGITS[None]).double()
+    )
+    scores = TopKLogitsWarper(sampling.top_k or SIZE)(None, scores)
+    return TopPLogitsWarper(sampling.top_p)(None, scores).softmax(-1)[0].numpy()
+
+
+def check_distribution(tokens, wanted):
+    """Pearson's test, with rare tokens pooled, at four standard deviations."""
+    counts, expected = np.bincount(tokens, minlength=SIZE), wanted * len(tokens)
+    common = expected >= 10
+    assert not counts[wanted == 0].any()
+    assert counts[common].all()
+    counts, expected = (np.append(x[common], x[~common].sum()) for x in (counts, expected))
+    freedom = np.count_nonzero(expected) - 1
+    misfit = ((counts - expected) ** 2 / np.maximum(expected, 1e-9)).sum()
+    assert misfit < freedom + 4 * np.sqrt(2 * freedom)
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(1.5, seed=1),
+        Sampling(3.0, top_k=12, top_p=0.999, seed=2),
+        Sampling(1.0, top_k=10**12, top_p=0.7, seed=3),
+        Sampling(2.0, top_k=30, top_p=0.6, seed=2**63),
+    ],
+)
+def test_draws_follow_the_filtered_softmax(sampling):
+    check_distribution(draws(sampling, range(DRAWS)), chances(sampling))
+
+
+def test_neighbouring_seeds_draw_independently_and_a_seed_repeats():
+    first = [draws(Sampling(1.5, seed=seed), [0])[0] for seed in range(DRAWS)]
+    check_distribution(first, chances(Sampling(1.5)))
+    assert draws(Sampling(1.5, seed=7), range(30)) == draws(Sampling(1.5, seed=7), range(30))
+    assert draws(Sampling(1.5), range(30)) != draws(Sampling(1.5), range(30))
+
+
+def test_thresholds_part_neighbouring_floats_of_either_sign_and_keep_ties():
+    for peak in np.float32([5, -5]):
+        logits = np.full(SIZE, np.nextafter(peak, -np.inf, dtype=np.float32))
+        logits[[3, 1400]] = peak
+        assert set(draws(Sampling(1.0, 1, 0.9, seed=0), range(30), logits)) == {3, 1400}
+
+
+def test_greedy_takes_the_first_of_the_greatest(target):
+    logits = LOGITS.copy()
+    logits[[1100, 1101, 1499]] = 50
+    assert draws(Sampling(top_k=3), [0], logits, **target) == [1100]
+
+
+def test_every_target_draws_the_same_tokens(target):
+    sampling = Sampling(2.0, top_k=30, top_p=0.6, seed=5)
+    tokens = draws(sampling, range(2), **target)
+    assert tokens == draws(sampling, range(2))
+    assert chances(sampling)[tokens].all()
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": np.nan}, {"top_k": -1}, {"top_p": 0}, {"seed": 2**64}]
+)
+def test_impossible_settings_are_refused(options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        Sampling(**options)
