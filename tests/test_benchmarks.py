@@ -34,6 +34,12 @@ def test_the_examples_race_the_compiler_in_a_rehearsal():
     assert script("examples.py", "--rehearse").count("of the compiler's speed") == 2
 
 
+def test_generation_rehearses():
+    printed = script("generate.py", "gpt-oss-20b", "--rehearse", "--target", "cpu", "--profile")
+    for words in ("RANDOM", "tokens/s", "a layer", "prefill:", "TB/s", "from token to token"):
+        assert words in printed
+
+
 def test_the_sanitizer_s_programs_are_checked():
     printed = script("sanitize.py", "--target", "sm_90", "--simulate", "gathers", "matvec_tails")
     assert printed.count("matches the reference") == 2

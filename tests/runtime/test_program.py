@@ -34,7 +34,7 @@ def no_gpu(monkeypatch):
 
 
 def test_the_public_names_are_few():
-    assert fw.__all__ == ["FusewrightError", "Program", "compile"]
+    assert fw.__all__ == ["FusewrightError", "Generator", "Program", "compile"]
     assert [name for name in dir(fw.Program) if name[0] != "_"] == ["kernels", "run"]
 
 
