@@ -11,15 +11,15 @@ T = TypeVar("T")
 
 
 def _digest(part: Any) -> int:
+    if isinstance(part, Interned):
+        return part.digest
     if isinstance(part, int):
         return part
     if isinstance(part, tuple):
         return hash(tuple(map(_digest, part)))
-    if isinstance(part, Interned):
-        return part.digest
     if isinstance(part, bytes):
         return zlib.crc32(part)
-    return zlib.crc32((part.name if isinstance(part, Enum) else str(part)).encode())
+    return zlib.crc32((part._name_ if isinstance(part, Enum) else str(part)).encode())
 
 
 class _Interning(type):

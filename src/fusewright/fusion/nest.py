@@ -22,7 +22,7 @@ from fusewright.fusion.expr import (
 )
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import size_of, split
-from fusewright.index import Atom, Axis, Index
+from fusewright.index import Atom, Axis, Index, Quotient, Remainder
 from fusewright.interning import Interned
 
 
@@ -50,6 +50,17 @@ class Nest(Interned):
     def over(axes: Sequence[Axis], value: Expr) -> Nest:
         value, digits = split(value, axes)
         return Nest(digits, value)
+
+    @staticmethod
+    def outline(axes: Sequence[Axis], value: Expr) -> Nest:
+        """Quicker than `over`, and as good for asking about loops, but in no normal form."""
+        inside = indices(*(node for node in walk(value) if isinstance(node, Loop)))
+        divisions = (
+            a for index in inside for a in index.atoms() if isinstance(a, Quotient | Remainder)
+        )
+        if any(atom in axes for each in divisions for atom, _ in each.dividend.terms):
+            return Nest.over(axes, value)
+        return Nest(tuple(axis for axis in axes if axis.size > 1), value)
 
     @property
     def size(self) -> int:

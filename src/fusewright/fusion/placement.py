@@ -7,7 +7,7 @@ Then the latest tensor that avoids the trouble is stored, so that epilogues stay
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusewright.dtypes import DType
 from fusewright.fusion import expr as e
@@ -17,10 +17,10 @@ from fusewright.fusion.cost import FEW_ROWS, bulk, inner_loops, iterations, oper
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.matmul import find_matmul, find_sides, long_sums
 from fusewright.fusion.nest import Nest
-from fusewright.fusion.online import softmax_stretch
+from fusewright.fusion.online import Stretch, softmax_stretch
 from fusewright.fusion.opaque import OpaqueGroup, opaque_group
 from fusewright.fusion.splitting import position_of, size_of
-from fusewright.fusion.sums import SHORT_LOOP
+from fusewright.fusion.sums import SHORT_LOOP, unwidened
 from fusewright.fusion.updates import copy_of, needs_snapshot, scattering, state_buffer, state_of
 from fusewright.graph import nodes as g
 from fusewright.index import Index, flatten
@@ -85,7 +85,7 @@ def fuse(graph: g.Graph, launch_cost: int) -> Fused:
             placer.store_opaque(node, homes.get(node))
         elif isinstance(node, g.Update):
             root = state_of(node)
-            placer.store(node, "it is updated in place", states[root] if root else homes.get(node))
+            placer.store_update(node, states[root] if root else homes.get(node))
         elif node.size and node not in inliner.stored:
             placer.visit(node)
             if node in homes:
@@ -140,8 +140,11 @@ class _Placer:
         self.reasons: dict[g.Node, str] = {}
         self._results: dict[g.Routine, list[g.Opaque]] = {}
         self._postponed: set[g.Node] = set()  # until the sum that may make them attention
-        self._stretches: dict[g.Node, set[g.Node]] = {}  # by that sum
+        self._stretches: dict[g.Node, Stretch] = {}  # by their ends
         self._attentions: set[int] = set()  # the origins of the sums that did
+
+    def outline(self, node: g.Node) -> Nest:
+        return Nest.outline(node.axes, self.inliner.definition(node))
 
     def nest(self, node: g.Node) -> Nest:
         return Nest.over(node.axes, self.inliner.definition(node))
@@ -170,47 +173,65 @@ class _Placer:
         self.inliner.store(node, home or Buffer(name, Role.TEMPORARY, node.dtype, node.shape))
         self._results.setdefault(node.routine, []).append(node)
 
+    def store_update(self, node: g.Update, home: Buffer | None) -> None:
+        self._store_shared(node)
+        while origins := self._loop_origins(node.places):  # a store's index runs no loop
+            self.store(self.inliner.order[max(origins)], "it says where an update goes")
+        self._store(node, "it is updated in place", home)
+
     def visit(self, node: g.Node) -> None:
         """Stores whatever it takes for `node` to make a good kernel, unless that can wait."""
-        found = softmax_stretch(node, self.inliner.users)
-        if found and self.outputs.isdisjoint(found[0]) and self._has_sum(node.operands[0]):
-            self._postponed |= found[0]
-            self._stretches.setdefault(found[1], set()).update(found[0])
+        found = softmax_stretch(node, self.inliner.users, self.inliner.number)
+        if found and self.outputs.isdisjoint(found.nodes) and self._has_sum(node.operands[0]):
+            self._postponed |= found.nodes
+            nodes = found.nodes | self._stretches.get(found.end, found).nodes
+            self._stretches[found.end] = replace(found, nodes=nodes)
         if node in self._stretches:
-            self._settle_stretch(node, self._stretches.pop(node))
+            self._settle_stretch(self._stretches.pop(node))
         if node not in self._postponed:
             self._settle(node)
 
-    def _settle_stretch(self, end: g.Node, stretch: set[g.Node]) -> None:
-        ordered = sorted(stretch, key=self.inliner.number.__getitem__)
+    def _settle_stretch(self, stretch: Stretch) -> None:
+        ordered = sorted(stretch.nodes, key=self.inliner.number.__getitem__)
         for count in self._counts(ordered[0]):
             self.store(count, "attention's mask needs it for every score")
         own = self._loop_origins(ordered[0]) | {self.inliner.number[each] for each in ordered}
-        while foreign := self._loop_origins(end.operands[0]) - own:
-            self.store(self._cut(end.operands[0], max(foreign)), "attention reads it many times")
-        if find_attention(self.nest(end)):
-            self._attentions.add(self.inliner.number[end])
+        terms = stretch.mix.source
+        self.inliner.keep_loops(stretch.nodes, kept=True)
+        while foreign := self._loop_origins(terms) - own:
+            self.store(self._cut(terms, max(foreign)), "attention reads it many times")
+        if find_attention(self.nest(stretch.end)):
+            self._attentions.add(self.inliner.number[stretch.mix])
             return
-        self._postponed -= stretch
+        self.inliner.keep_loops(stretch.nodes, kept=False)
+        self._postponed -= stretch.nodes
         for node in ordered:
             self._settle(node)
 
     def _settle(self, node: g.Node) -> None:
         while found := self._objection(node):
-            self.store(*found)
+            cut, reason = found
+            # Once what it shares is stored, it may be a mere view of that.
+            if not (self._store_shared(cut) and self._is_view(cut)):
+                self._store(cut, reason)
         if isinstance(node, g.TopK) and (
             node.shape[-1] > SHORT_LOOP or node.source.shape[-1] > _LONGEST_RANKING
         ):
             self.store(node, "the ranking is too long to repeat")
 
     def store(self, node: g.Node, reason: str, buffer: Buffer | None = None) -> None:
-        pending = [] if node in self.inliner.stored else [node]
+        self._store_shared(node)
+        self._store(node, reason, buffer)
+
+    def _store_shared(self, node: g.Node) -> bool:
+        """Stores the costly parts of a node that others need too, and says if there were any."""
+        pending, before = [] if node in self.inliner.stored else [node], len(self.reasons)
         while pending:
             if shared := next(filter(self._is_costly, self._shared(pending[-1])), None):
                 pending.append(shared)
             elif (ready := pending.pop()) is not node:
                 self._store(ready, "several kernels need it, and it is costly")
-        self._store(node, reason, buffer)
+        return len(self.reasons) > before
 
     def _store(self, node: g.Node, reason: str, buffer: Buffer | None = None) -> None:
         name = f"t{self.inliner.number[node]}"
@@ -235,7 +256,7 @@ class _Placer:
         looping = [each for each in inlined if self._loop_origins(each)]
         if not looping or (isinstance(node, g.Map) and len(looping) == 1):
             return None
-        for origin, reason in self._gathered_products(node) + self._bad_loops(self.nest(node)):
+        for origin, reason in self._gathered_products(node) + self._bad_loops(self.outline(node)):
             if any(origin in self._loop_origins(each) for each in looping):
                 return self._cut(node, origin), reason
         return None
@@ -278,8 +299,8 @@ class _Placer:
             return []
         if node.size * FEW_ROWS < source.size:
             return []
-        kept = self._large_products(self.nest(node))
-        lost = (origin for origin in self._large_products(self.nest(source)) if origin not in kept)
+        kept = self._large_products(self.outline(node))
+        lost = (origin for origin in self._large_products(self.outline(source)) if origin not in kept)
         return [(origin, "a gather would take a matrix product apart") for origin in lost]
 
     def _spoiled_products(self, nest: Nest, repeated: Mapping[int, int]) -> list[tuple[int, str]]:
@@ -303,6 +324,10 @@ class _Placer:
             for each in found
             if isinstance(each, g.Reduce) and each.dtype.is_integer and each.size <= node.size
         ]
+
+    def _is_view(self, node: g.Node) -> bool:
+        is_load = isinstance(unwidened(self.inliner.use(node)), e.Load)
+        return is_load and not self._loop_origins(node)
 
     def _has_sum(self, node: g.Node) -> bool:
         """Whether its values come from a sum, as scores do. One behind an index does not count."""
@@ -360,7 +385,7 @@ class _Placer:
         if self._is_inflated(node):
             return False
         if self._loop_origins(node):
-            done = work(self.nest(node))
+            done = work(self.outline(node))
             repeatable = {o for o in done if self._is_routing(o)}
             return sum(done[o] for o in done.keys() - repeatable) > self.launch_cost
         return operations(value) > _CHEAP_OPERATIONS

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from fusewright import lang
 from fusewright.dtypes import DType
@@ -24,6 +25,12 @@ class Reader:
     lane: Index
     chunks: int
 
+    @cached_property
+    def _places(self) -> list[Place]:
+        """Of this lane's weights in the first product."""
+        numbers = map(Index.of, range(self.tiling.matrix_values))
+        return [self.tiling.matrix_element(self.lane, number) for number in numbers]
+
     def vector_order(self, weights: Weights) -> list[int]:
         """Widening deals out fields that lie in their own order, so the vector is dealt alike."""
         is_dealt = isinstance(weights.codes, Lines) and weights.bits < self.tiling.operand.bits
@@ -37,7 +44,7 @@ class Reader:
         """This lane's weights for one product of the piece."""
         tiling, start = self.tiling, product * self.tiling.matrix_values
         numbers = range(start, start + tiling.matrix_values)
-        places = [tiling.matrix_element(self.lane, Index.of(n)) for n in numbers]
+        places = [(row, column + product * tiling.stacked * GROUP) for row, column in self._places]
         if isinstance(weights.codes, Lines):
             return self._from_lines(weights, weights.codes, tile, places)
         per_load, words = (
