@@ -8,9 +8,12 @@ import pytest
 from graph_runner import configs, groups
 
 import fusewright as fw
+from fusewright.dtypes import DType
+from fusewright.executable import Executable
 from fusewright.frontend.onnx_model import OnnxModel
 from fusewright.fusion.buffer import Role
-from fusewright.program import executable_of
+from fusewright.program import Program, executable_of
+from fusewright.runtime.targets import find_target
 
 EXPORTS = Path(__file__).parent / "exports"
 INT4, TORCH, PREPACKED = (
@@ -38,14 +41,12 @@ def continued(outputs):
 
 
 def test_int4_with_a_growing_cache(target):
-    program, ids = fw.compile(INT4, **target), tokens(WINDOW - 1)
+    program, ids = fw.compile(INT4, **target), tokens(WINDOW)
     ours = theirs = empty_caches(0)
-    for total in range(WINDOW - 1, WINDOW + 2):
+    for total in (WINDOW, WINDOW + 1):
         feeds = {"input_ids": ids, "attention_mask": np.ones((1, total), np.int64)}
         got, want = program.run(feeds | ours), oracle.expected(INT4, feeds | theirs)
         ours, theirs, ids = continued(got), continued(want), want["logits"][:, -1:].argmax(-1)
-        for name in ("present.0.key", "present.0.value"):  # its unused rows are unspecified
-            got[name], want[name] = got[name][:, :, :total], want[name][:, :, :total]
         assert oracle.mismatch(got, want) is None
 
 
@@ -56,11 +57,11 @@ def in_place_graph(count, capacity):
 
 
 def test_decoding_in_place_copies_no_cache():
-    graph = in_place_graph(1, 64)
-    written = [group.nest.size for group in groups(graph) if group.buffer.role is Role.STATE]
+    found = groups(in_place_graph(1, 64))
+    written = [group.nest.size for group in found if group.buffer.role is Role.STATE]
     assert written == [2 * 64] * len(CACHES)
     assert (
-        max(group.buffer.size for group in groups(graph) if group.buffer.role is not Role.STATE)
+        max(group.buffer.size for group in found if group.buffer.role is not Role.STATE)
         == VOCABULARY
     )
 
@@ -82,3 +83,21 @@ def test_prepacked_export_is_refused():
     feeds = {"input_ids": tokens(3), "attention_mask": np.ones((1, 3), np.int64)}
     with pytest.raises(fw.FusewrightError, match=r"prepacked for CUTLASS.*export the model"):
         fw.compile(PREPACKED, "cpu").run(feeds | empty_caches(0, np.float16))
+
+
+def test_int4_in_place_with_a_prompt_longer_than_the_window(target):
+    found, capacity = find_target(target["target"], simulate=target.get("simulate", False)), 32
+    device, theirs = found.open(), empty_caches(0)
+    state = {name: device.zeros(DType.F32, x.shape) for name, x in empty_caches(capacity).items()}
+    prompt, step = (
+        Program(Executable.from_graph(in_place_graph(count, capacity), found, device))
+        for count in (14, 1)
+    )
+    ids = tokens(14)
+    for total, program in enumerate([prompt, step, step, step], 14):
+        mask = (np.arange(capacity) < total).astype(np.int64)[None]
+        got = program.run({"input_ids": ids, "attention_mask": mask} | state)["logits"]
+        got = got if isinstance(got, np.ndarray) else device.fetch(got)()
+        want = oracle.expected(INT4, {"input_ids": ids, "attention_mask": mask[:, :total]} | theirs)
+        assert oracle.mismatch({"logits": got}, {"logits": want["logits"]}) is None
+        theirs, ids = continued(want), want["logits"][:, -1:].argmax(-1)

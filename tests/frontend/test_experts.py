@@ -135,6 +135,16 @@ def test_prepacked_weights_are_refused_even_where_one_shape_coincides(inner):
         run(*layer("QMoE", *inputs, activation_type="swiglu", swiglu_fusion=1, block_size=32))
 
 
+def test_square_weights_that_cuda_could_have_prepacked_must_say_that_they_are_not():
+    inputs = *quantized(HIDDEN, HIDDEN)[0], *quantized(HIDDEN, HIDDEN)[0]
+    half = {"x": X.astype(np.float16), "logits": LOGITS.astype(np.float16), "block_size": 32}
+    with pytest.raises(UnsupportedError, match="nothing tells whether they are prepacked"):
+        run(*layer("QMoE", *inputs, **half))
+    want = oracle.expected(*layer("QMoE", *inputs, block_size=32))["y0"].astype(np.float16)
+    got = run(*layer("QMoE", *inputs, weights_prepacked=0, **half))
+    assert oracle.mismatch(got, {"y0": want}) is None
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

@@ -6,6 +6,7 @@ import fusewright as fw
 from fusewright.dtypes import DType
 from fusewright.fusion.buffer import Role
 from fusewright.graph import builder as b
+from fusewright.scalar import Op
 
 
 def start_at(s, value):
@@ -56,3 +57,9 @@ def test_contents_between_two_updates_cannot_be_read():
     twice = b.update(once, b.full([2], 2, DType.I32), 0, zero)
     with pytest.raises(fw.FusewrightError, match="between two of its updates"):
         groups(b.finish([count], {"y": once + 1}, [twice]))
+
+
+def test_a_start_may_be_a_sum(target):
+    s = Sketch()
+    start = b.reduce(Op.ADD, s.fed(np.int32([1, 0, 1, 1] * 5)), 0)
+    s.check(target, b.update(s.input(20, 8), s.input(3, 8), 0, start))

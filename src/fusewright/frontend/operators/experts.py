@@ -31,6 +31,10 @@ _PREPACKED = (
     "the expert weights are prepacked for CUTLASS, which is not supported; "
     "export the model for the CPU execution provider, which leaves them in rows"
 )
+_AMBIGUOUS = (
+    "the expert weights are all square, so nothing tells whether they are prepacked for CUTLASS; "
+    "export the model with qmoe_weights_prepacked=0, which sets the attribute weights_prepacked=0"
+)
 
 
 def _expect(x: Tensor, name: str, shape: Shape) -> Tensor:
@@ -172,4 +176,8 @@ def _qmoe(call: Call) -> Tensor:
         first = call.integer("fc1_expert_weight_bits", call.integer("expert_weight_bits", 4))
         call.require("fc3_expert_weight_bits", first)
     projections = {name: _packed_projection(call, name, shapes[name], dtype) for name in shapes}
+    # Only CUDA prepacks, and it has no float32.
+    may_be_prepacked = call.integer("weights_prepacked", -1) == -1 and x.dtype is not DType.F32
+    if may_be_prepacked and all(rows == columns for _, rows, columns in shapes.values()):
+        raise UnsupportedError(_AMBIGUOUS)
     return _layer(call, projections, dtype, call.optional(_ROUTER_WEIGHTS))

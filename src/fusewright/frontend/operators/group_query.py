@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError
+from fusewright.extents import is_dynamic
 from fusewright.frontend.call import MICROSOFT, Call, operator
 from fusewright.frontend.folding import NeedsValues
 from fusewright.frontend.operators.rotary import angles_at
@@ -19,7 +20,8 @@ from fusewright.graph.builder.decoding import (
     rotary,
     split_heads,
 )
-from fusewright.graph.builder.shapes import with_extent
+from fusewright.graph.builder.functions import clip
+from fusewright.graph.builder.shapes import same_shape, with_extent
 from fusewright.graph.builder.tensor import empty, of_one_type, positions
 from fusewright.graph.nodes import Input
 
@@ -58,7 +60,7 @@ def _projections(call: Call) -> list[Tensor]:
     if call.has_input(1) or call.has_input(2):
         counts = heads, shared, shared
         q, k, v = (split_heads(call.input(place), n) for place, n in enumerate(counts))
-        if not with_extent(q.shape, 1, shared) == k.shape == v.shape:
+        if not all(same_shape(with_extent(q.shape, 1, shared), x.shape) for x in (k, v)):
             raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
         return of_one_type(q, k, v)
     packed = split_heads(call.input(0), heads + 2 * shared)
@@ -102,7 +104,7 @@ def _past(call: Call, place: int, new: Tensor) -> Tensor:
     if not any(map(call.has_input, _PASTS)):
         return empty(nothing, new.dtype)
     past, _ = of_one_type(call.input(place), new)
-    if past.rank != 4 or with_extent(past.shape, 2, 0) != nothing:
+    if past.rank != 4 or not same_shape(with_extent(past.shape, 2, 0), nothing):
         raise ModelError(f"the cache {past} does not fit the new rows {new}")
     return past
 
@@ -113,18 +115,24 @@ def _is_state(x: Tensor) -> bool:
 
 def _appended(call: Call, past: Tensor, new: Tensor, before: Tensor) -> Tensor:
     start = reshape(before, (before.shape[0], 1, 1, 1))
-    if not _is_state(past):
-        growth = max(call.integers(_TOTAL)[0] - past.shape[2], 0)
-        past = builder.pad(past, 2, 0, growth)
-        past = where(positions(past.shape, 2) < start, past, 0)  # unused rows may hold anything
-    return builder.update(past, new, 2, start)
+    if _is_state(past):
+        return builder.update(past, new, 2, start)
+    past = builder.pad(past, 2, 0, max(call.integers(_TOTAL)[0] - past.shape[2], 0))
+    tokens, rows = new.shape[2], past.shape[2]
+    if tokens > rows:
+        raise ModelError(f"a cache of {rows} rows cannot take {tokens} more")
+    steps = positions(past.shape, 2) - builder.position(start, rows - tokens + 1)
+    fresh = builder.gather_elements(new, clip(steps, 0, tokens - 1), 2)
+    # The past's unused rows may hold anything, and attention needs them finite.
+    return where(steps < 0, past, where(steps < tokens, fresh, 0))
 
 
 def _may_evict(call: Call, capacity: int) -> bool:
     try:
-        return call.integers(_TOTAL)[0] > capacity
+        total = call.integers(_TOTAL)[0]
     except NeedsValues:
         return True
+    return is_dynamic(total) or total > capacity
 
 
 def _over_whole_cache(
@@ -174,7 +182,7 @@ def _group_query_attention(call: Call) -> list[Tensor]:
     q, k = _rotated(call, q, k, before)
     pairs = [(_past(call, place, new), new) for place, new in zip(_PASTS, (k, v), strict=True)]
     (keys, _), (values, _) = pairs
-    if keys.shape != values.shape or _is_state(keys) != _is_state(values):
+    if not same_shape(keys.shape, values.shape) or _is_state(keys) != _is_state(values):
         raise ModelError("the caches must have one shape, and be both updated in place or neither")
     if call.flag("sliding_window_cache") and _may_evict(call, keys.shape[2]):
         y, k, v = _over_short_cache(q, pairs, before, after, options)

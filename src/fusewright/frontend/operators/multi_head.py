@@ -3,6 +3,7 @@
 import math
 
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.extents import same
 from fusewright.frontend.call import MICROSOFT, Call, operator
 from fusewright.graph import builder
 from fusewright.graph.builder import Tensor, arrange, constant, reshape, slice_axis, where
@@ -13,6 +14,7 @@ from fusewright.graph.builder.decoding import (
     merge_heads,
     split_heads,
 )
+from fusewright.graph.builder.shapes import same_shape
 from fusewright.graph.builder.tensor import of_one_type, positions
 
 
@@ -52,11 +54,11 @@ def _biased(call: Call, projections: list[Tensor]) -> list[Tensor]:
 
 def _is_open(mask: Tensor, scores: Tensor) -> Tensor:
     batch, _, queries, keys = scores.shape
-    if mask.shape == (batch,):
+    if same_shape(mask.shape, (batch,)):
         return positions(scores.shape, 3).cast(mask.dtype) < arrange(mask, scores.shape, [0])
-    if mask.shape == (batch, keys):
+    if same_shape(mask.shape, (batch, keys)):
         return arrange(mask, scores.shape, [0, 3]) > 0
-    if mask.shape == (batch, queries, keys):
+    if same_shape(mask.shape, (batch, queries, keys)):
         return arrange(mask, scores.shape, [0, 2, 3]) > 0
     raise UnsupportedError(f"a key_padding_mask of {mask} is not supported for scores of {scores}")
 
@@ -64,7 +66,7 @@ def _is_open(mask: Tensor, scores: Tensor) -> Tensor:
 @operator("MultiHeadAttention", MICROSOFT)
 def _multi_head_attention(call: Call) -> list[Tensor]:
     q, k, v = of_one_type(*_biased(call, _projections(call, call.integer("num_heads"))))
-    if k.shape[:3] != v.shape[:3] or k.shape[1] != q.shape[1]:
+    if not same_shape(k.shape[:3], v.shape[:3]) or k.shape[1] != q.shape[1]:
         raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
     past = 0
     if call.has_input(6) or call.has_input(7):
@@ -76,7 +78,7 @@ def _multi_head_attention(call: Call) -> list[Tensor]:
     if call.has_input(4):
         scores += where(_is_open(call.input(4), scores), 0, penalty)
     if call.flag("unidirectional"):
-        if k.shape[2] != past + q.shape[2]:
+        if not same(k.shape[2], past + q.shape[2]):
             raise UnsupportedError("unidirectional attention needs one new key for each query")
         scores = causal(scores, past)
     return [merge_heads(attend(scores, v)), k, v]

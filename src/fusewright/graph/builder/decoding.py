@@ -5,6 +5,7 @@ import math
 from fusewright.errors import ModelError
 from fusewright.graph.builder.functions import exp, tanh
 from fusewright.graph.builder.reductions import matmul, reduce, softmax
+from fusewright.graph.builder.shapes import same_shape
 from fusewright.graph.builder.tensor import Tensor, arrange, broadcast_to, minimum, positions, where
 from fusewright.graph.builder.updates import position as as_index
 from fusewright.graph.builder.views import (
@@ -43,12 +44,11 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Te
     same place in two halves.
     """
     pairs = cos.shape[-1]
-    if sin.shape != cos.shape or 2 * pairs > x.shape[-1]:
+    if not same_shape(sin.shape, cos.shape) or 2 * pairs > x.shape[-1]:
         raise ModelError(f"the cosines {cos} and sines {sin} do not fit {x}")
-    wide = x.widened()
     starts, step = ((0, 1), 2) if interleaved else ((0, pairs), 1)
-    real, imaginary = (slice_axis(wide, -1, at, at + pairs * step, step) for at in starts)
-    cos, sin = (broadcast_to(each.cast(wide.dtype), real.shape) for each in (cos, sin))
+    real, imaginary = (slice_axis(x, -1, at, at + pairs * step, step).widened() for at in starts)
+    cos, sin = (broadcast_to(each.cast(real.dtype), real.shape) for each in (cos, sin))
     # Both results read the same two elements, so a sum that makes those is computed once.
     results = real * cos - imaginary * sin, real * sin + imaginary * cos
     member = -1 if interleaved else -2
@@ -67,7 +67,7 @@ def attention_scores(
     q: Tensor, k: Tensor, scale: float, softcap: float | None = None, bias: Tensor | None = None
 ) -> Tensor:
     """[batch, heads, queries, keys], in a wide type."""
-    if q.rank != 4 or k.rank != 4 or k.shape[0] != q.shape[0]:
+    if q.rank != 4 or k.rank != 4 or not same_shape(k.shape[:1], q.shape[:1]):
         raise ModelError(f"the queries {q} and keys {k} do not fit each other")
     # The scale would be rounded as a 16-bit constant, and it multiplies an exponent.
     scores = matmul(q, move_axis(_for_each_query_head(k, q.shape[1]), -1, -2)).widened() * scale
@@ -115,7 +115,7 @@ def cached_attention(
     `position` is the first query's row in the caches: a scalar, or one for each batch entry.
     Rows that no query sees must be finite, as they may be read and given no weight.
     """
-    if k.shape[:3] != v.shape[:3]:
+    if not same_shape(k.shape[:3], v.shape[:3]):
         raise ModelError(f"the keys {k} and values {v} do not fit each other")
     scores = attention_scores(q, k, scale, softcap, bias)
     return attend(causal(scores, position, window), v, sinks)

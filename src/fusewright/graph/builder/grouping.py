@@ -5,9 +5,19 @@ from dataclasses import dataclass
 from fusewright.dtypes import DType
 from fusewright.graph.builder.gathers import gather
 from fusewright.graph.builder.reductions import reduce
-from fusewright.graph.builder.tensor import Tensor, arrange, full, positions, where
+from fusewright.graph.builder.tensor import (
+    Tensor,
+    arrange,
+    full,
+    indices_of,
+    minimum,
+    positions,
+    read,
+    where,
+)
 from fusewright.graph.builder.updates import scatter
-from fusewright.graph.builder.views import pad, reshape, slice_axis, unsqueeze
+from fusewright.graph.builder.views import reshape, slice_axis, unsqueeze
+from fusewright.index import Index
 from fusewright.scalar import Op
 
 _CHUNK = 128  # counting within chunks and then across them avoids comparing all pairs
@@ -35,24 +45,32 @@ def _sums_before(x: Tensor) -> Tensor:
 
 def tiles_by_group(chosen: Tensor, groups: int, height: int) -> Tiling:
     """Sorts [rows, choices] of integers below `groups`."""
-    size = chosen.size
-    chunks, tiles = (size + _CHUNK - 1) // _CHUNK, (size + groups * (height - 1)) // height
-    members = reshape(chosen, (size,)).cast(DType.I32)
-    chunked = reshape(pad(members, 0, 0, chunks * _CHUNK - size, fill=groups), (chunks, _CHUNK))
+    size, most = chosen.size, Index.of(chosen.size).bounds[1]  # these differ for run-time rows
+    chunks = (most + _CHUNK - 1) // _CHUNK
+    places = positions((chunks * _CHUNK,), 0)
+    sources = minimum(places, size - 1)
+    # What fills the last chunks is a group of its own, whose slots come after all that are used.
+    members = where(places < size, gather(reshape(chosen, (size,)), sources), groups)
+    chunked = reshape(members.cast(DType.I32), (chunks, _CHUNK))
 
-    shape = (groups, chunks, _CHUNK)
+    shape = (groups + 1, chunks, _CHUNK)
     counts = _count(arrange(chunked, shape, [1, 2]).equals(positions(shape, 0).cast(DType.I32)))
-    needed = (reduce(Op.ADD, counts, -1) + (height - 1)) / height
-    first_tile = _sums_before(needed)
+    first_tile = _sums_before((reduce(Op.ADD, counts, -1) + (height - 1)) / height)
     first_slot = unsqueeze(first_tile, -1) * height + _sums_before(counts)
 
     shape = (chunks, _CHUNK, _CHUNK)
     is_peer = unsqueeze(chunked, 1).equals(unsqueeze(chunked, 2))
     ranks = _count(is_peer & (positions(shape, 2) < positions(shape, 1)))
-    run = members.cast(DType.I64) * chunks + positions((size,), 0) / _CHUNK
-    slot = gather(reshape(first_slot, (-1,)), run) + slice_axis(reshape(ranks, (-1,)), 0, 0, size)
+    slot = read(first_slot, places.shape, [members, indices_of(places.shape)[0] // _CHUNK])
+    slot += reshape(ranks, places.shape)
 
-    rows = reshape(positions(chosen.shape, 0), (size,)).cast(DType.I32)
-    slot_row = scatter(full((tiles * height,), 0, DType.I32), rows, 0, slot)
-    started = _count(first_tile <= positions((tiles, groups), 0).cast(DType.I32))
-    return Tiling(started - 1, reshape(slot_row, (tiles, height)), reshape(slot, chosen.shape))
+    spare = groups * (height - 1)
+    tiles, rows = (size + spare) // height, (sources / chosen.shape[1]).cast(DType.I32)
+    slot_row = scatter(full((places.size + spare,), 0, DType.I32), rows, 0, slot)
+    has_started = slice_axis(first_tile, 0, 0, groups) <= positions((tiles, 1), 0).cast(DType.I32)
+    tile, line = indices_of((tiles, height))
+    return Tiling(
+        _count(has_started) - 1,
+        read(slot_row, (tiles, height), [tile * height + line]),
+        reshape(slice_axis(slot, 0, 0, size), chosen.shape),
+    )
