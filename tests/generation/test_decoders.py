@@ -14,6 +14,7 @@ from fusewright.fusion.buffer import Role
 from fusewright.generation.folders import activation_type, open_decoder
 from fusewright.generation.loop import Loop, decode_graph
 from fusewright.generation.sampling import Sampling
+from fusewright.runtime.cpu.device import CpuDevice
 from fusewright.runtime.targets import find_target
 from fusewright.target.chips import named_chip
 from fusewright.tolerance import mismatch
@@ -70,7 +71,9 @@ def test_any_prompt_may_follow_another_and_compiles_nothing_more(checkpoint, mon
     monkeypatch.delattr(pipeline, "plan")
     for length in (2, 17, 1, 18):
         check(loop, model, PROMPT[-length:], 4)
-    assert len(list(loop.tokens(PROMPT[:20], 100, Sampling()))) == 8
+    for lookahead in (2, 0):
+        monkeypatch.setattr(CpuDevice, "lookahead", lookahead)
+        assert list(loop.tokens(PROMPT[:20], 100, Sampling())) == decoded(loop, PROMPT[:20], 8)[0]
     earlier = loop.tokens(PROMPT[:3], 5, Sampling())
     next(earlier)
     loop.begin(PROMPT[:4], Sampling())
@@ -80,6 +83,13 @@ def test_any_prompt_may_follow_another_and_compiles_nothing_more(checkpoint, mon
         loop.begin(PROMPT, Sampling())
     with pytest.raises(InputError, match="tokens past the 257 known"):
         loop.begin([END + 1], Sampling())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("weights", [None, "int4"])
+def test_a_gpu_streams_the_tokens_that_it_makes_step_by_step(checkpoint, weights):
+    loop = loop_of(checkpoint("llama")[0], "cuda", weights=weights)
+    assert list(loop.tokens(PROMPT[:20], 12, Sampling())) == decoded(loop, PROMPT[:20], 12)[0]
 
 
 @pytest.mark.parametrize(("weights", "bits", "error"), [("int4", 4, 0.2), ("int8", 8, 0.02)])
