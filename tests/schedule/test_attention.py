@@ -24,6 +24,7 @@ from fusewright.graph import builder as b
 from fusewright.graph.builder.tensor import positions
 from fusewright.scalar import Op
 from fusewright.schedule.tiled.attention import TiledAttention
+from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
@@ -113,6 +114,43 @@ def test_a_constant_mask_is_seen_to_be_a_band(spelling, band):
     edges = (found.firsts, found.lasts)
     assert tuple(int(each[0].base) if each else None for each in edges) == band
     assert all(edge.slope == 1 for each in edges for edge in each)
+
+
+@pytest.mark.parametrize(("rows", "keys"), [(1, 5), (8, 8)])
+def test_a_few_keys_are_one_kernel_too(rows, keys, target):
+    assert len(check(*attention("plain", rows, keys), target).plan.launches) == 1
+
+
+def test_the_division_may_follow_the_product(target):
+    s = Sketch(F16)
+    q, k, v = (s.input(2, 40, 32) for _ in range(3))
+    scores = scores_of(q, k) / 6
+    weights = b.apply(Op.EXP, scores - b.reduce(Op.MAX, scores, -1, keep=True))
+    graph = s.graph(b.matmul(weights, v) / b.reduce(Op.ADD, weights, -1, keep=True))
+    assert only_attention(graph)
+    check(graph, s.feeds, target)
+
+
+def test_a_sink_may_be_appended_to_the_scores(target):
+    """As transformers spells it. The sink takes all of a row that has no key."""
+    s = Sketch(F32)
+    q, k, v = (s.input(2, 40, 32) for _ in range(3))
+    keep, sinks = np.tri(40, k=-1, dtype=bool), s.normal(2, 1, 1, scale=3).repeat(40, 1)
+    joined = b.concat([b.where(s.fed(keep), scores_of(q, k) / 6, -np.inf), s.fed(sinks)], -1)
+    shares = b.softmax(joined - b.reduce(Op.MAX, joined, -1, keep=True), -1)
+    graph = s.graph(b.matmul(b.slice_axis(shares, -1, 0, -1), v))
+    scores = np.where(keep, s.feeds["x0"] @ s.feeds["x1"].swapaxes(1, 2) / 6, -np.inf)
+    powers = np.exp(np.concatenate([scores, sinks], -1))
+    want = powers / powers.sum(-1, keepdims=True)
+    assert only_attention(graph)
+    assert not oracle.mismatch(run(graph, s.feeds, target), {"y0": want[..., :-1] @ s.feeds["x2"]})
+    assert not oracle.mismatch(run(s.graph(shares), s.feeds, target), {"y0": want})
+
+
+def test_a_wide_head_fits_a_small_shared_memory():
+    chip, (graph, feeds) = named_chip("gfx942"), attention("plain", 20, 70, 256, 256, heads=1)
+    assert isinstance(configs(graph, chip)[0], TiledAttention)
+    check(graph, feeds, chip)
 
 
 def test_masked_tiles_are_not_read(target):

@@ -44,3 +44,17 @@ def test_a_convolution_is_one_kernel_with_no_buffer_of_patches(name, dtype, targ
 def test_all_but_depthwise_are_matrix_products(name):
     (config,) = configs(import_graph(*convolution(name, np.float16)))
     assert isinstance(config, TiledMatmul) == (name != "depthwise")
+
+
+@pytest.mark.parametrize(("zero", "bits"), [(np.int8(0), 8), (np.uint8(128), 8), (np.uint8(5), 16)])
+def test_padding_and_zero_points_keep_a_quantised_one_on_matrix_instructions(zero, bits, target):
+    b = Builder(np.float32, 0)
+    codes = b.op("QuantizeLinear", b.input("x", 1, 8, 7, 7), 0.0625, np.asarray(zero))
+    filters = b.rng.integers(-128, 128, (24, 8, 3, 3), np.int8)
+    x = b.op("DequantizeLinear", codes, 0.0625, np.asarray(zero))
+    w = b.op("DequantizeLinear", filters, b.normal(24), axis=0)
+    model, feeds = b.finish(b.op("Conv", x, w, pads=[1, 1, 1, 1]), 1, 24, 7, 7)
+    got = fw.compile(model, **target).run(feeds)
+    assert oracle.mismatch(got, oracle.expected(model, feeds)) is None
+    (config,) = configs(import_graph(model, feeds))
+    assert config.product.atom.warp.operand.bits == bits

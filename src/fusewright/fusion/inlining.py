@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
@@ -28,10 +29,20 @@ class Inliner:
             node: Buffer(node.name, Role.INPUT, node.dtype, node.shape) for node in graph.inputs
         }
         self._definitions: dict[g.Node, e.Expr] = {}
+        self._loops: set[g.Node] = set()
 
     def store(self, node: g.Node, buffer: Buffer) -> None:
         self.stored[node] = buffer
-        stale = list(self.users[node])
+        self._forget(self.users[node])
+
+    def keep_loops(self, nodes: Iterable[g.Node], *, kept: bool) -> None:
+        """Whether the reductions among these nodes stay one loop each, however short they are."""
+        reductions = {node for node in nodes if isinstance(node, g.Reduce)}
+        self._loops = self._loops | reductions if kept else self._loops - reductions
+        self._forget(reductions)
+
+    def _forget(self, nodes: Iterable[g.Node]) -> None:
+        stale = list(nodes)
         while stale:
             user = stale.pop()
             if self._definitions.pop(user, None) and user not in self.stored:
@@ -108,7 +119,8 @@ class Inliner:
                 }
                 return e.substitute(self.use(source), at)
             case g.Reduce():
-                return flat_reduce(node.op, node.source.axes[-1], self.use(node.source), origin)
+                reduce = e.reduce if node in self._loops else flat_reduce
+                return reduce(node.op, node.source.axes[-1], self.use(node.source), origin)
             case g.TopK():
                 axis, keys = node.source.axes[-1], self.use(node.source)
                 if axis.size == 1:

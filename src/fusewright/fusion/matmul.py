@@ -15,7 +15,7 @@ from fusewright.fusion.held import held
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
-from fusewright.fusion.sums import SHORT_LOOP, factors, product
+from fusewright.fusion.sums import SHORT_LOOP, factors, product, scale_after_padding
 from fusewright.index import Axis, Index
 from fusewright.scalar import Op
 
@@ -83,7 +83,7 @@ def split_dot(
         mixed = not part.free.isdisjoint(rows) and not part.free.isdisjoint(columns)
         return mixed or sum(depth in factor.free for factor in factors(part)) == 1
 
-    body = total.at(depth.index)
+    body = rewrite(total.at(depth.index), scale_after_padding)
     parts = factors(body, lambda part: part is body or divisible(part))
     along = [part for part in parts if depth in part.free]
     right = [part for part in along if not part.free.isdisjoint(columns)]

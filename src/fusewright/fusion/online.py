@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from fusewright.graph import nodes as g
 from fusewright.scalar import Op
@@ -10,26 +11,32 @@ from fusewright.scalar import Op
 _MOST_NODES = 64
 
 
-def softmax_stretch(
-    peak: g.Node, users: Mapping[g.Node, Sequence[g.Node]]
-) -> tuple[set[g.Node], g.Reduce] | None:
-    """The nodes from a maximum to a sum that is weighted by its softmax, and that sum.
+@dataclass(frozen=True)
+class Stretch:
+    nodes: frozenset[g.Node]  # from a maximum up to `end`, which is not among them
+    mix: g.Reduce  # the sum that the softmax weights
+    end: g.Node  # that sum, or the division after it
 
-    It is None if anything else needs one of those nodes, since it would then be stored anyway.
-    """
+
+def softmax_stretch(
+    peak: g.Node, users: Mapping[g.Node, Sequence[g.Node]], number: Mapping[g.Node, int]
+) -> Stretch | None:
+    """It is None if anything else needs one of its nodes, since that would be stored anyway."""
     if not (isinstance(peak, g.Reduce) and peak.op is Op.MAX):
         return None
-    stretch: set[g.Node] = {peak}
-    ends: set[g.Reduce] = set()
-    pending: list[g.Node] = [peak]
-    while pending and len(stretch) <= _MOST_NODES:
-        following = users[pending.pop()]
-        if not following:
+    nodes: set[g.Node] = set()
+    pending: set[g.Node] = {peak}
+    mix: g.Reduce | None = None
+    while len(nodes) <= _MOST_NODES:
+        pending.remove(node := min(pending, key=number.__getitem__))
+        if isinstance(node, g.Reduce) and node.source.size > peak.source.size:
+            if mix:
+                return None
+            mix = node
+        if mix and not pending:
+            return Stretch(frozenset(nodes), mix, node)
+        if not users[node]:
             return None
-        for user in set(following) - stretch:
-            if isinstance(user, g.Reduce) and user.source.size > peak.source.size:
-                ends.add(user)
-            else:
-                stretch.add(user)
-                pending.append(user)
-    return (stretch, ends.pop()) if len(ends) == 1 and not pending else None
+        nodes.add(node)
+        pending.update(users[node])
+    return None

@@ -84,6 +84,8 @@ def _domain(node: Expr) -> range | None:
             return range(low, high + 1, index.alignment) if high - low < _MOST_CASES else None
         case Apply(_, Op.AND, (_, Const() as mask) | (Const() as mask, _)):
             return range(int(mask.number) + 1) if 0 <= mask.number < 256 else None
+        case Apply(DType.I8 | DType.U8, Op.CAST, (source,)) if source.dtype.is_float:
+            pass  # quantised
         case Apply() | Const():
             return None
     least, most = node.dtype.limits

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 from fusewright.dtypes import DType
 from fusewright.fusion.expr import (
     Apply,
+    Const,
     Expr,
     Reduce,
     apply,
@@ -57,6 +59,20 @@ def product(parts: Sequence[Expr], dtype: DType) -> Expr:
     for part in parts:
         total = apply(Op.MUL, total, cast(part, dtype))
     return total
+
+
+def scale_after_padding(value: Expr) -> Expr:
+    """Moves a number out of a choice between its multiple and zero, so that it is a factor."""
+    if not (isinstance(value, Apply) and value.op is Op.SELECT):
+        return value
+    test, *sides = value.operands
+    for place, (side, other) in enumerate((sides, sides[::-1])):
+        match side, other:
+            case Apply(_, Op.MUL, (part, Const() as scale)), Const(number=0):
+                if 0 < scale.number < math.inf:
+                    sides[place] = part
+                    return apply(Op.MUL, apply(Op.SELECT, test, *sides), scale)
+    return value
 
 
 def flat_reduce(op: Op, axis: Axis, body: Expr, origin: int) -> Expr:

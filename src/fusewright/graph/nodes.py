@@ -200,6 +200,24 @@ def with_operands(node: Node, operands: Sequence[Node]) -> Node:
     raise TypeError(node)
 
 
+def are_alike(a: Node, b: Node) -> bool:
+    """Whether two nodes are the same operations on the same nodes. It suits shallow ones."""
+    if a is b or (a.dtype, a.extents) != (b.dtype, b.extents):
+        return a is b
+    match a, b:
+        case Constant(), Constant():
+            alike = a.value.tobytes() == b.value.tobytes()
+        case Iota(), Iota():
+            alike = a.index is b.index
+        case Read(), Read():
+            alike = a.coordinates == b.coordinates
+        case (Map(op=one), Map(op=other)) | (Reduce(op=one), Reduce(op=other)):
+            alike = one is other
+        case _:
+            alike = False
+    return alike and all(map(are_alike, a.operands, b.operands))
+
+
 def in_order(roots: Iterable[Node]) -> list[Node]:
     """The roots and all that they need, operands first."""
     order: list[Node] = []
@@ -225,7 +243,7 @@ class LiveShapes:
 
     slots: tuple[Index, ...]  # what goes in LIVE_EXTENTS
     outputs: Mapping[str, tuple[Index, ...]]
-    tensor_bytes: frozenset[Index]  # of those that may be stored
+    tensor_bytes: frozenset[Index]  # of each reduction, and of all inputs and outputs together
 
 
 @dataclass(frozen=True, eq=False)

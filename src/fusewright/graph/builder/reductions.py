@@ -9,22 +9,24 @@ import numpy as np
 
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError
-from fusewright.extents import same
+from fusewright.extents import is_dynamic, same
 from fusewright.graph.builder.functions import exp, log1p
 from fusewright.graph.builder.gathers import gather_elements
 from fusewright.graph.builder.shapes import common_shape, extents_of, resolve_axes
 from fusewright.graph.builder.tensor import (
     ORIGIN,
     Tensor,
+    apply,
     arrange,
     empty,
     full,
     indices_of,
+    positions,
     read,
     where,
 )
-from fusewright.graph.builder.views import move_axis, unsqueeze
-from fusewright.graph.nodes import Reduce, TopK
+from fusewright.graph.builder.views import concat, move_axis, slice_axis, unsqueeze
+from fusewright.graph.nodes import Map, Reduce, TopK, are_alike
 from fusewright.index import unflatten
 from fusewright.scalar import Op, identity
 
@@ -66,8 +68,39 @@ def softmax(x: Tensor, axes: Axes) -> Tensor:
     count = math.prod(x.shape[axis] for axis in _resolve(axes, x.rank))
     if x.dtype is DType.F16 and count > float(np.finfo(np.float16).max):
         return softmax(x.widened(), axes).cast(x.dtype)  # the sum can reach the count
+    x = _unshifted(x, axes)
+    if _resolve(axes, x.rank) == [x.rank - 1] and (pieces := _with_one_appended(x)):
+        return _softmax_with_sink(*pieces)
     powers = exp(x - reduce(Op.MAX, x, axes, keep=True))
     return powers / reduce(Op.ADD, powers, axes, keep=True)
+
+
+def _unshifted(x: Tensor, axes: Axes) -> Tensor:
+    """What `x` was before its maximum was subtracted, which a softmax does in any case."""
+    if isinstance(x.node, Map) and x.node.op is Op.SUB:
+        before = Tensor(x.node.arguments[0])
+        if are_alike(x.node, (before - reduce(Op.MAX, before, axes, keep=True)).node):
+            return before
+    return x
+
+
+def _with_one_appended(x: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The rest of each row and its last element, if `x` joins the two."""
+    if not (isinstance(x.node, Map) and x.node.op is Op.SELECT) or is_dynamic(*x.shape):
+        return None
+    (test, rest, last), length = x.node.arguments, x.shape[-1] - 1
+    if not length or not are_alike(test, (positions(x.shape, x.rank - 1) < length).node):
+        return None
+    return slice_axis(Tensor(rest), -1, 0, length), slice_axis(Tensor(last), -1, length)
+
+
+def _softmax_with_sink(x: Tensor, sink: Tensor) -> Tensor:
+    """Keeps the loops to `x` alone, so that they may still be those of attention."""
+    own = reduce(Op.MAX, x, -1, keep=True)
+    powers, is_masked, peak = exp(x - own), own.equals(-math.inf), apply(Op.MAX, own, sink)
+    shrink, drained = exp(own - peak), exp(sink - peak)
+    total = where(is_masked, 0, reduce(Op.ADD, powers, -1, keep=True) * shrink) + drained
+    return concat([where(is_masked, 0, powers * shrink) / total, drained / total], -1)
 
 
 def log_softmax(x: Tensor, axes: Axes) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -111,17 +111,23 @@ def attention_configs(nest: Nest, chip: Chip) -> list[TiledAttention]:
     atom = choose_atom(operands, operands, DType.F32, found.depth.size, chip)
     if warp_atom(atom).operand.bits != 16:
         atom = fma_atom(DType.F32, chip.lanes)
-    return sorted(_configs(found, atom, chip), key=_clocks)
+    # Wide heads fit into a small shared memory only with fewer keys in a step.
+    for steps in ((32,), (16,), (8,)) if is_fma(atom) else ((64, 128), (32,), (16,)):
+        if configs := sorted(_configs(found, atom, chip, steps), key=_clocks):
+            return configs
+    return []
 
 
-def _configs(found: Attention, atom: Atom, chip: Chip) -> Iterator[TiledAttention]:
+def _configs(
+    found: Attention, atom: Atom, chip: Chip, steps: Sequence[int]
+) -> Iterator[TiledAttention]:
     warps = (
         (atom.warps, 2 * atom.warps, 3 * atom.warps)
         if isinstance(atom, GroupAtom)
         else (1, 2, 4, 8)
     )
     for count in warps:
-        for keys in (32,) if is_fma(atom) else (64, 128):
+        for keys in steps:
             for stages in (2, 3, 1):
                 config = TiledAttention(count, keys, stages, 1, chip.chiplets, found, atom, chip)
                 registers = config.columns // 2 + keys * 3 // 4 + 48
