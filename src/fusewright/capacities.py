@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.extents import Assumptions, NeedsSizes, assuming, extent_of, measure
+from fusewright.extents import Assumptions, NeedsSizes, assuming, dimensions_in, extent_of, measure
 from fusewright.frontend.onnx_model import InputSpec, NeedsValues
 from fusewright.graph.nodes import LIVE_EXTENTS, LIVE_SLOTS, Graph, LiveShapes, Shape
-from fusewright.index import Index, Size
+from fusewright.index import Size
 from fusewright.runtime.device import Feeds, LiveFeeds
 
-LEAST_BATCH, LEAST_LENGTH = 32, 512  # the first capacity of a leading axis, and of any other
+# The first capacity of a leading axis, of a decoder's cache, and of any other axis.
+LEAST_BATCH, LEAST_CACHE, LEAST_LENGTH = 32, 4096, 512
 _GROWTH = 4
-_MOST_BYTES = 1 << 29  # spare capacity does not take a tensor past this
+_MOST_BYTES = 1 << 29  # spare capacity takes neither a tensor, nor all feeds and results, past this
 
 Sizes = dict[str, int]
 
@@ -93,7 +94,9 @@ class History:
                 return None  # if the fault is the model's, the exact graph will say so in numbers
             if graph.live is None:
                 return None
-            self._has_cache |= any(map(_is_sum, graph.live.outputs.values()))
+            if not self._has_cache and _outlasts(graph.live, self._tokens(shapes)):
+                self._has_cache = True
+                continue
             ceilings |= _affordable(graph.live, sizes, _allowed(assumptions, capacities))
             if capacities == self._capacities(shapes, sizes, ceilings):
                 fixed = {name: size for name, size in sizes.items() if name not in capacities}
@@ -105,20 +108,22 @@ class History:
         unnamed = (f"{name}[{axis} of {len(shape)}]" for axis in range(len(shape)))
         return [own if each is None else each for each, own in zip(declared, unnamed, strict=True)]
 
+    def _tokens(self, shapes: Mapping[str, Shape]) -> Sizes:
+        """The dimensions of the first input, which in a decoder are the batch and its tokens."""
+        name = next(iter(shapes))
+        return self.sizes({name: shapes[name]})
+
     def _step(self, shapes: Mapping[str, Shape]) -> set[str]:
         """A decoder's one-token step keeps its token shape, so that its weights meet vectors."""
-        if not self._has_cache:
-            return set()
-        name, shape = next(iter(shapes.items()))
-        axes = list(zip(self._dimensions(name, shape), shape, strict=True))
-        named = {dimension: size for dimension, size in axes if isinstance(dimension, str)}
-        return set(named) if [*named.values()][-1:] == [1] else set()
+        tokens = self._tokens(shapes) if self._has_cache else {}
+        return set(tokens) if [*tokens.values()][-1:] == [1] else set()
 
     def _capacities(self, shapes: Mapping[str, Shape], sizes: Sizes, ceilings: Sizes) -> Sizes:
         leading = {self._dimensions(n, shape)[0] for n, shape in shapes.items() if len(shape) > 1}
         capacities = {}
         for name in sorted(sizes.keys() & self._largest.keys() - self._needed - self._step(shapes)):
-            capacity = LEAST_BATCH if name in leading else LEAST_LENGTH
+            is_cache = self._has_cache and name not in self._tokens(shapes)
+            capacity = LEAST_BATCH if name in leading else LEAST_CACHE if is_cache else LEAST_LENGTH
             while capacity < self._largest[name]:
                 capacity *= _GROWTH
             capacities[name] = min(capacity, ceilings.get(name, capacity))
@@ -134,9 +139,10 @@ class History:
         }
 
 
-def _is_sum(extents: Iterable[Index]) -> bool:
-    """Whether an output has an extent such as `past + tokens`."""
-    return any(len(each.terms) + (each.constant > 0) > 1 for each in extents)
+def _outlasts(live: LiveShapes, tokens: Sizes) -> bool:
+    """Whether an output of several heads has a length that the tokens do not give, as caches do."""
+    lengths = (extent for extents in live.outputs.values() for extent in extents[2:])
+    return any(dimensions_in(length) - tokens.keys() for length in lengths)
 
 
 def _allowed(assumptions: Assumptions, capacities: Sizes) -> Sizes:

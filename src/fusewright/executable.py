@@ -1,4 +1,4 @@
-"""A model on a target, compiled for each set of shapes that it meets. Internal."""
+"""A model on a target, compiled for its first shapes and then for ranges of them. Internal."""
 
 from __future__ import annotations
 
@@ -23,7 +23,6 @@ from fusewright.schedule.plan import Plan
 from fusewright.signature import Signature
 
 MOST_SPECIALISATIONS = 32
-RUN_TIME_EXTENTS = False
 
 GraphBuilder = Callable[[Mapping[str, Shape], Mapping[str, Array]], Graph]
 
@@ -67,6 +66,7 @@ class Executable:
         self._used_as_shapes: tuple[str, ...] = ()
         self._history = History(signature.inputs)
         self._recent: OrderedDict[Hashable, Specialisation] = OrderedDict()
+        self._general: list[tuple[Hashable, Specialisation]] = []  # a copy, for any thread to read
         self._latest: Specialisation | None = None
         if (shapes := signature.static_shapes) is not None:
             with _preparing, suppress(NeedsValues):
@@ -122,7 +122,7 @@ class Executable:
         return {n: np.array(tensors[n], specs[n].dtype.numpy) for n in self._used_as_shapes}
 
     def _covering(self, shapes: Mapping[str, Shape]) -> Specialisation | None:
-        for key, each in reversed(list(self._recent.items())):
+        for key, each in self._general:
             if each.coverage and self._history.fits(each.coverage, shapes):
                 with suppress(KeyError):  # another thread has dropped it
                     self._recent.move_to_end(key)
@@ -130,8 +130,6 @@ class Executable:
         return None
 
     def _generalise(self, shapes: Mapping[str, Shape]) -> Specialisation | None:
-        if not RUN_TIME_EXTENTS:
-            return None
         found = self._history.generalise(shapes, lambda symbolic: self._build(symbolic, {}))
         return found and self._keep(object(), *found)
 
@@ -162,6 +160,7 @@ class Executable:
         made = self._recent[key] = Specialisation(compiled, coverage)
         if len(self._recent) > MOST_SPECIALISATIONS:
             self._recent.popitem(last=False)
+        self._general = [item for item in self._recent.copy().items() if item[1].coverage][::-1]
         return made
 
     def _load(self, specialisation: Specialisation) -> LoadedPlan:

@@ -232,6 +232,9 @@ class Extent(Symbolic):
     def __neg__(self) -> Extent:
         return Extent(-self.index)
 
+    def __abs__(self) -> Extent:
+        return -self if self < 0 else self
+
     def __bool__(self) -> bool:
         return bool(self > 0 or self < 0)
 

@@ -6,17 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from runtime import plans
+from runtime import models, plans
 from runtime.plans import SIZE, ramp
 
 from fusewright import lang
 from fusewright.dtypes import DType
 from fusewright.errors import DeviceError, InputError
+from fusewright.executable import Executable
+from fusewright.frontend.onnx_model import OnnxModel
 from fusewright.runtime import dlpack
 from fusewright.runtime.cuda.driver import CudaGpu
 from fusewright.runtime.device import CompiledPlan
 from fusewright.runtime.gpu.arrays import DeviceArray, address_of
 from fusewright.runtime.gpu.device import GpuDevice
+from fusewright.runtime.targets import Target
+from fusewright.signature import Signature
 from fusewright.target.chips import named_chip
 
 driver = pytest.importorskip("cuda.bindings.driver")
@@ -93,6 +97,23 @@ def test_a_later_chip_runs_older_code_unless_it_has_group_products():
     grouped = replace(plan, launches=(*plan.launches, plans.Launch(trace.kernel, ())))
     with pytest.raises(DeviceError, match="that only sm_90 has, but the Stand-in is sm_100"):
         later.load(CompiledPlan(grouped, chip))
+
+
+def test_arrays_are_only_as_large_as_their_live_extents(machine):
+    model = OnnxModel(models.difference("[n, m]"))
+    target = Target(machine.chip, named=True)
+    executable = Executable(Signature(model.inputs), model.graph, target, device=machine.device)
+    for shape, skew in [((2, 3), 0), ((3, 5), 0), ((4, 2), 4), ((1, 7), None)]:
+        x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+        left = x
+        if skew is not None:
+            spare = np.full(0 if skew else 32 * 512, np.nan, np.float32)  # the stand-in maps it all
+            left = Foreign(machine, np.append(x, spare), skew)
+            left.layout = x.dtype, shape, None
+        _, feeds = executable.prepare({"left": left, "right": 3 * x})
+        loaded = machine.load(executable.plan)  # which tells the stand-in about its kernels
+        np.testing.assert_array_equal(np.asarray(loaded.run(feeds)["y"]), -2 * x, strict=True)
+    assert executable.latest.coverage
 
 
 def test_running_out_of_memory_is_reported():

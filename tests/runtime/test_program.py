@@ -98,10 +98,10 @@ def test_dynamic_dimensions_are_specialised_from_several_threads(target):
 
 def test_the_least_recently_used_specialisation_is_dropped(monkeypatch):
     monkeypatch.setattr(executable, "MOST_SPECIALISATIONS", 2)
-    program = fw.compile(models.embedding(), "cpu")
+    program = fw.compile(models.reshaping(), "cpu")
 
-    def plan_for(length):
-        program.run({"ids": np.zeros((1, length), np.int64)})
+    def plan_for(rows):
+        program.run({"x": X.ravel(), "shape": np.array([rows, -1])})
         return executable_of(program).plan
 
     one, two = plan_for(1), plan_for(2)

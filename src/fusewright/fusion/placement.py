@@ -134,6 +134,16 @@ def _repeats(node: g.Node) -> bool:
     return isinstance(node, g.Read) and node.size > node.source.size
 
 
+def _spread_over_capacity(node: g.Node, value: e.Expr) -> int | None:
+    """The origin of a loop whose every result goes all along a dynamic axis that it is not over."""
+    for stride, capacity, _ in node.limits:
+        along = (position_of(node.axes) // stride % capacity).free
+        for loop in (each for each in e.walk(value) if isinstance(each, e.Loop)):
+            if along.isdisjoint(loop.free) and SHORT_LOOP < loop.axis.size != capacity > 1:
+                return loop.origin
+    return None
+
+
 class _Placer:
     def __init__(self, inliner: Inliner, launch_cost: int, outputs: set[g.Node]) -> None:
         self.inliner, self.launch_cost, self.outputs = inliner, launch_cost, outputs
@@ -254,6 +264,8 @@ class _Placer:
             if cost > _CHEAP_OPERATIONS and cost * (node.size - source.size) > self.launch_cost:
                 return source, "a broadcast would repeat its arithmetic"
         looping = [each for each in inlined if self._loop_origins(each)]
+        if looping and (origin := _spread_over_capacity(node, value)) is not None:
+            return self._cut(node, origin), "its kernel would write all of a capacity"
         if not looping or (isinstance(node, g.Map) and len(looping) == 1):
             return None
         for origin, reason in self._gathered_products(node) + self._bad_loops(self.outline(node)):
@@ -300,7 +312,9 @@ class _Placer:
         if node.size * FEW_ROWS < source.size:
             return []
         kept = self._large_products(self.outline(node))
-        lost = (origin for origin in self._large_products(self.outline(source)) if origin not in kept)
+        lost = (
+            origin for origin in self._large_products(self.outline(source)) if origin not in kept
+        )
         return [(origin, "a gather would take a matrix product apart") for origin in lost]
 
     def _spoiled_products(self, nest: Nest, repeated: Mapping[int, int]) -> list[tuple[int, str]]:

@@ -25,11 +25,12 @@ def at_capacity(graph: g.Graph) -> g.Graph:
     order = g.in_order([*dense.inputs, *dense.roots])
     lowering = _Lowering(order)
     inputs = [*(lowering.inputs[node] for node in graph.inputs), lowering.parameters.input]
-    stored = [*graph.inputs, *graph.roots, *(n for n in order if isinstance(n, g.Reduce))]
+    stored: list[list[g.Node]] = [[node] for node in order if isinstance(node, g.Reduce)]
+    stored.append([*graph.inputs, *graph.roots])
     live = g.LiveShapes(
         tuple(lowering.parameters.slots),
         {name: node.extents for name, node in graph.outputs.items()},
-        frozenset(Index.of(node.size * node.dtype.bytes) for node in stored),
+        frozenset(Index.of(sum(n.size * n.dtype.bytes for n in nodes)) for nodes in stored),
     )
     lowered = dense.rebuilt({node: tensor.node for node, tensor in lowering.made.items()})
     return replace(lowered, inputs=b.finish(inputs, {}).inputs, live=live)

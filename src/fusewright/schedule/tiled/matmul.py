@@ -14,6 +14,7 @@ from fusewright.index import Index, unflatten
 from fusewright.kernel.atom import GroupAtom
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.swizzle import TileShape
+from fusewright.schedule.liveness import leave_if_dead
 from fusewright.schedule.tiled.engines import Atom, Engine, Shape, is_fma, transposes, warp_atom
 from fusewright.schedule.tiled.order import TileOrder
 from fusewright.schedule.tiled.results import Results, staging_bytes
@@ -106,6 +107,8 @@ class TiledMatmul:
         )
         row, column = self.order.locate(emitter, tile, *self.grid)
         firsts, point = (row * shape.rows, column * shape.columns), {matmul.batch: batch}
+        box = {matmul.row: (firsts[0], shape.rows), matmul.column: (firsts[1], shape.columns)}
+        leave_if_dead(emitter, matmul.place.substitute(point), box)
         engine = shape.engine(emitter, self.product.atom, thread)
 
         def corner(side: int) -> Corner:
