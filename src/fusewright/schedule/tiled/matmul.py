@@ -13,12 +13,12 @@ from fusewright.fusion.nest import Nest
 from fusewright.index import Index, unflatten
 from fusewright.kernel.atom import GroupAtom
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.swizzle import TileShape
 from fusewright.schedule.liveness import leave_if_dead
+from fusewright.schedule.swizzle import TileShape
 from fusewright.schedule.tiled.engines import Atom, Engine, Shape, is_fma, transposes, warp_atom
 from fusewright.schedule.tiled.order import TileOrder
 from fusewright.schedule.tiled.results import Results, staging_bytes
-from fusewright.schedule.tiled.rings import Corner, Ring, await_commits, commit
+from fusewright.schedule.tiled.rings import Corner, Ring, await_commits, await_slabs, commit
 from fusewright.schedule.tiled.splits import gathered
 from fusewright.schedule.tiled.staging import Copy, Operand, Staging, stage
 from fusewright.target.chip import Chip
@@ -161,6 +161,7 @@ class TiledMatmul:
 
         with emitter.loop(step):
             await_commits(every, ahead - 1)
+            await_slabs(every, ahead - 1, emitter.below(step.index + ahead - 1, self.steps))
             if not engine.is_asynchronous:
                 refill()
             tiles = {key: ring.receive(step.index) for key, ring in rings.items()}
@@ -193,7 +194,7 @@ class TiledMatmul:
 
 def _fill_pipeline(emitter: Emitter, rings: Sequence[Ring], ahead: int) -> None:
     """Constants start to travel before the previous launch ends."""
-    early = [ring for ring in rings if ring.staging.is_constant]
+    early = [ring for ring in rings if ring.staging.is_constant and emitter.chip.overlaps_launches]
     for step in range(ahead):
         for ring in early:
             ring.request(Index.of(step))

@@ -158,10 +158,10 @@ def clocks(config: TiledMatmul) -> float:
     moved = sum(staging.stage_bytes or staging.shape.bytes for staging in stagings)
     latency = 1000 / max(config.stages - 1, 1) / together if config.stages < config.steps else 0
     # Large tiles ask for the same lines at the same time more often, which the cache rewards.
-    transfer = moved / min(64, (48 if area > _SMALL_TILE else 36) * chip.processors / busy)
+    transfer = moved / min(64, (48 if area >= _SMALL_TILE else 36) * chip.processors / busy)
     step = max(arithmetic, transfer, latency, (240 + arithmetic / 2) / together) + 40 / together
     epilogue = area * (1 + len(list(e.walk(product.matmul.value))) / 8) / 16
     epilogue *= math.sqrt(max(1, 256 / config.threads / together))
     if config.splits > 1:
-        epilogue += 2000 + area * warp.accumulator.bytes * (1 + config.splits) / 48
+        epilogue += 3600 + area * warp.accumulator.bytes * (1 + config.splits) / 48
     return rounds * (config.steps * step + (1500 + epilogue) / math.sqrt(together))
