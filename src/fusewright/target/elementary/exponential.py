@@ -33,7 +33,7 @@ def exp(unit: Primitives, x: Operand, tail: Operand | None = None) -> Operand:
     if tail is not None:
         x = x + tail
     result = polynomial(unit, x, (1, 1, *polynomials.EXP[dtype]))
-    return vanishes.select(0, _doubled(result, count))
+    return vanishes.select(0, unit.doubled(result, doublings, count))
 
 
 def exp2(unit: Primitives, x: Operand) -> Operand:
@@ -44,10 +44,10 @@ def exp2(unit: Primitives, x: Operand) -> Operand:
     doublings, count = nearest_multiple(unit, x, 1)
     series = (1, 1, *polynomials.EXP[x.dtype])
     result = polynomial(unit, x - doublings, [c * math.log(2) ** n for n, c in enumerate(series)])
-    return vanishes.select(0, _doubled(result, count))
+    return vanishes.select(0, unit.doubled(result, doublings, count))
 
 
-def _doubled(x: Operand, count: Operand) -> Operand:
+def doubled(x: Operand, count: Operand) -> Operand:
     """Two factors, since one would be out of range near overflow and for subnormal results."""
     count = count.view(SIGNED[x.dtype.bits])
     half = count >> 1

@@ -20,6 +20,9 @@ class Primitives(Protocol):
 
     def exp(self, x: Operand) -> Operand: ...
 
+    def doubled(self, x: Operand, times: Operand, count: Operand) -> Operand:
+        """`x * 2**times`, with one rounding. `count` is `times` as an integer."""
+
     def round(self, x: Operand) -> Operand:
         """To the nearest integer."""
 
