@@ -76,7 +76,7 @@ def test_run_time_extents_go_with_a_lower_precision(plans):
     for shape in [(2, 5), (3, 17), (1, 9)]:
         feeds = sentences(*shape)
         np.testing.assert_allclose(program.run(feeds)["y"], run(model, feeds)["y"], atol=2e-2)
-    assert len(plans) == 2
+    assert len(plans) == 2 and len(plans[1].limits) == len(plans[1].launches)
 
 
 @pytest.mark.usefixtures("small_capacities")
@@ -163,6 +163,15 @@ def test_blocks_past_a_live_extent_store_nothing(kind, chip):
     buffer = check(program, model, feeds)["y"].base
     assert kinds(executable_of(program).plan) == [kind]
     assert buffer.size == 2048 * 64 and np.isnan(buffer[buffer.size // 2 :]).all()  # the poison
+
+
+def test_a_narrow_product_on_the_cpu_finishes_no_sum_that_it_skipped(monkeypatch):
+    monkeypatch.setattr(capacities, "LEAST_BATCH", 128)
+    weights = np.random.default_rng(0).standard_normal((512, 8), np.float32)
+    model = model_of("(float[n, 512] x) => (float[n, 8] y)", "y = MatMul (x, w)", w=weights)
+    program = fw.compile(model, "cpu", simulate=True)
+    executable_of(program).prepare({"x": weights.T[:2]})
+    check(program, model, {"x": weights.T[:3]})
 
 
 def test_only_a_live_index_can_be_out_of_range(target):

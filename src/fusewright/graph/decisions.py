@@ -41,7 +41,7 @@ def widen_decisions(graph: g.Graph) -> g.Graph:
 
 
 def _decisive(order: list[g.Node], outputs: set[g.Node]) -> set[g.Node]:
-    """Walks back from each ranking, as far as a cast, an output, or the sum that made the values."""
+    """Walks back from each ranking, as far as a cast, an output, or the sum that made it."""
     found: set[g.Node] = set()
     pending = [(node.source, node.source.size) for node in order if isinstance(node, g.TopK)]
     while pending:
@@ -67,4 +67,4 @@ def _is_narrow(node: g.Node) -> bool:
 
 
 def _cast(node: g.Node, dtype: DType) -> g.Node:
-    return g.Map(dtype, node.extents, node.origin, Op.CAST, (node,))
+    return g.Map(dtype, node.extents, node.origin, Op.CAST, (node,), limits=node.limits)

@@ -44,7 +44,7 @@ class Narrower:
 
 
 def _cast(node: Node, dtype: DType) -> Node:
-    return Map(dtype, node.extents, node.origin, Op.CAST, (node,))
+    return Map(dtype, node.extents, node.origin, Op.CAST, (node,), limits=node.limits)
 
 
 class _Rebuilder:

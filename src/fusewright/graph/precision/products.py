@@ -63,5 +63,5 @@ def with_scales_outside(graph: Graph) -> Graph:
             if (a, b) != factors:
                 total = with_operands(node, [with_operands(node.operands[0], [a, b])])
                 with originating_in(node.origin):
-                    made[old] = (Tensor(total) * (left * right)).node
+                    made[old] = replace((Tensor(total) * (left * right)).node, limits=old.limits)
     return graph.rebuilt(made)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
+from fusewright import lang
 from fusewright.dtypes import DType
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
@@ -15,7 +16,7 @@ from fusewright.index import Axis, Index
 from fusewright.schedule.cpu.blocking import Blocking, Problem, Side
 from fusewright.schedule.cpu.epilogue import Epilogue
 from fusewright.schedule.cpu.matrix import Matrix
-from fusewright.schedule.cpu.panel import Panel, Read, lanes_of
+from fusewright.schedule.cpu.panel import Panel, Read, copy, lanes_of
 from fusewright.schedule.cpu.prefetch import Stream
 from fusewright.schedule.cpu.product import Product
 from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling
@@ -129,7 +130,10 @@ class _Block:
         streams = [Stream(emitter, each, step, depths.most, self.passes) for each in self.streamed]
         corner = streams[0].following(depths, lines, self.streams)
         resumes = depths.most < self.matmul.depth.size and emitter.index(depths.first) > 0
-        with self.residents.pieces(emitter, resident_step) as others, self._if_alive(others, lines):
+        with (
+            self.residents.pieces(emitter, resident_step) as others,
+            self._if_alive(others, lines, sums),
+        ):
             done = (others.first - self.residents.first) // resident_step * depths.most
             scalars, vectors = self._oriented(others, lines)
             if self.ends_tiles:
@@ -144,9 +148,22 @@ class _Block:
             if self.ends_tiles:
                 self.epilogue.store(scalars, vectors, dict(enumerate(sums)))
 
-    def _if_alive(self, residents: Span, streams: Span) -> AbstractContextManager[None]:
-        box = self.config.box(self.product, residents, streams)
-        return self.emitter.when(is_alive(self.emitter, self.matmul.place, box))
+    @contextmanager
+    def _if_alive(self, residents: Span, streams: Span, sums: list[Panel]) -> Iterator[None]:
+        """Skips a dead tile. Sums that the block finishes as a whole must still be defined."""
+        emitter, box = self.emitter, self.config.box(self.product, residents, streams)
+        with emitter.when(alive := is_alive(emitter, self.matmul.place, box)):
+            yield
+        if alive is True or self.ends_tiles:
+            return
+
+        def zeros(line: Index, place: Index, width: int) -> lang.Value:
+            return lang.spread(0, self.dtype, width)
+
+        with lang.otherwise(), emitter.scope():
+            scalars, vectors = self._oriented(residents, streams)
+            for total in sums:
+                copy(emitter, scalars, vectors, self.blocking.tile.lanes, zeros, total.write)
 
     def _oriented(self, resident: _T, streamed: _T) -> tuple[_T, _T]:
         """What belongs to a tile's scalars, and what to its vectors."""
