@@ -17,6 +17,7 @@ from seeded_weights import with_seeded_weights, without_weights
 
 import fusewright as fw
 from fusewright import pipeline, workloads
+from fusewright.graph.builder.experts import Experts
 from fusewright.schedule.matvec.config import Matvec
 from fusewright.target.chips import host_cpu
 
@@ -60,7 +61,9 @@ def test_matvec_spelling(name, target):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_layer_is_three_kernels_that_store_no_expert(name):
+def test_a_layer_is_three_kernels_that_store_no_expert(name, monkeypatch):
+    # Long prompts are grouped by expert instead, which graph/test_grouped_experts.py covers.
+    monkeypatch.setattr(Experts, "__call__", Experts.per_token)
     rng = random.Random(name)
     for hidden, inner in WIDTHS * 2 if name in MOE else rng.sample(WIDTHS, 2):
         sizes = {

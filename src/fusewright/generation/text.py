@@ -23,7 +23,7 @@ def extra(name: str) -> ModuleType:
         return importlib.import_module(name)
     except ImportError:
         raise UnsupportedError(
-            f'generating text needs {name}: pip install "fusewright[generate]"'
+            f'generating text needs {name}, of the extra "generate": pip install {name}'
         ) from None
 
 
