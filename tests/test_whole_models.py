@@ -32,7 +32,9 @@ def test_real_weights_on_the_cpu(name):
 @pytest.mark.parametrize("name", SEEDED)
 def test_seeded_weights_on_the_gpu(name):
     path, feeds = (make() for make in SEEDED[name])
-    assert oracle.mismatch(fw.compile(path, "cuda").run(feeds), oracle.expected(path, feeds)) is None
+    assert (
+        oracle.mismatch(fw.compile(path, "cuda").run(feeds), oracle.expected(path, feeds)) is None
+    )
     # Norms fitted to an untrained stack magnify any rounding, so these weights are drawn anew.
     model = with_seeded_weights(without_weights(path))
     results = fw.compile(model, "cuda", precision="f16").run(feeds), oracle.expected(model, feeds)

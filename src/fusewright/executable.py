@@ -19,8 +19,9 @@ from fusewright.frontend.onnx_model import InputSpec, NeedsValues
 from fusewright.graph.nodes import Graph, Shape
 from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor
 from fusewright.runtime.targets import Target
-from fusewright.schedule.plan import Plan
+from fusewright.schedule.plan import Launch, Plan
 from fusewright.signature import Signature
+from fusewright.target.compile import Code
 
 MOST_SPECIALISATIONS = 32
 
@@ -43,6 +44,7 @@ class Specialisation:
 
     def __init__(self, compiled: CompiledPlan, coverage: Coverage | None = None) -> None:
         self.compiled, self.coverage = compiled, coverage
+        self.rest: object | None = None  # the stages that follow, if any
         self.loaded: LoadedPlan | None = None
 
 
@@ -55,8 +57,12 @@ class Executable:
         *,
         tune: bool = False,
         device: Device | None = None,
+        lazy: bool = False,
     ) -> None:
-        """Executables that are given one `device` share their constants, and can share state."""
+        """Executables that are given one `device` share their constants, and can share state.
+
+        One that is not `lazy` compiles at once, if its shapes are all known.
+        """
         self.signature, self.target, self._build = signature, target, build
         if device is not None:
             self.device = device
@@ -68,7 +74,7 @@ class Executable:
         self._recent: OrderedDict[Hashable, Specialisation] = OrderedDict()
         self._general: list[tuple[Hashable, Specialisation]] = []  # a copy, for any thread to read
         self._latest: Specialisation | None = None
-        if (shapes := signature.static_shapes) is not None:
+        if not lazy and (shapes := signature.static_shapes) is not None:
             with _preparing, suppress(NeedsValues):
                 self._latest = self._compile(shapes, {})
                 if not target.named:
@@ -99,6 +105,17 @@ class Executable:
     @property
     def loaded(self) -> LoadedPlan:
         return self._load(self.latest)
+
+    @property
+    def launched(self) -> list[tuple[Launch, Code]]:
+        """Every launch of the latest run, in order."""
+        compiled = self.latest.compiled
+        return [(launch, compiled.code[launch.kernel]) for launch in compiled.plan.launches]
+
+    def adopt(self, shapes: Mapping[str, Shape], compiled: CompiledPlan) -> None:
+        """Takes a plan that was compiled before, for these shapes, in place of compiling it."""
+        with _preparing:
+            self._latest = self._recent[_key(shapes, {})] = Specialisation(compiled)
 
     def prepare(self, feeds: Mapping[str, object]) -> tuple[LoadedPlan, dict[str, Tensor]]:
         """Checks a caller's feeds. Gives the plan for them, and the feeds as it takes them."""

@@ -41,8 +41,7 @@ class Program:
     @property
     def kernels(self) -> tuple[CompiledKernel, ...]:
         """Every launch of one run, in order. Where shapes vary, those of the latest run."""
-        compiled = self._executable.latest.compiled
-        codes = (compiled.code[launch.kernel] for launch in compiled.plan.launches)
+        codes = (code for _, code in self._executable.launched)
         return tuple(CompiledKernel(code.name, code.assembly, code.binary) for code in codes)
 
     def __repr__(self) -> str:

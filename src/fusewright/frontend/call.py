@@ -15,7 +15,7 @@ from fusewright.dtypes import Array, DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.extents import is_dynamic
 from fusewright.frontend.folding import value_of
-from fusewright.frontend.onnx_file import OnnxNode
+from fusewright.frontend.onnx_nodes import OnnxNode
 from fusewright.frontend.onnx_tensors import Weight, element_type
 from fusewright.graph.builder import Tensor
 
@@ -28,6 +28,15 @@ MICROSOFT = "com.microsoft"
 class Value:
     tensor: Tensor
     bits: int | None = None  # where the model's type is narrower than the tensor's byte
+
+
+@dataclass(frozen=True)
+class Counted:
+    """A result whose size depends on data: the first `count` along `axis` of a padded tensor."""
+
+    padded: Tensor
+    count: Tensor  # an int64 scalar
+    axis: int = 0
 
 
 class Call:

@@ -14,12 +14,13 @@ from onnx import ModelProto, NodeProto, defs
 from fusewright.dtypes import Array
 from fusewright.errors import InputError, ModelError, UnsupportedError
 from fusewright.extents import NeedsSizes, is_dynamic
-from fusewright.frontend import onnx_file
+from fusewright.frontend import onnx_file, onnx_nodes
 from fusewright.frontend.call import MICROSOFT, Value
 from fusewright.frontend.dynamic_operators import DYNAMIC_OPERATORS
 from fusewright.frontend.folding import Folder, NeedsValues
 from fusewright.frontend.measures import dimensions_of
-from fusewright.frontend.onnx_file import InputSpec, OnnxNode, blaming, domain_name
+from fusewright.frontend.onnx_file import InputSpec, blaming
+from fusewright.frontend.onnx_nodes import OnnxNode, domain_name
 from fusewright.frontend.onnx_tensors import WeightReader
 from fusewright.frontend.operators import OPERATORS
 from fusewright.graph import builder
@@ -65,8 +66,8 @@ class OnnxModel:
             with blaming(f"output {output.name!r}"):
                 self._output_types[output.name] = onnx_file.declared_type(output)
         self.output_names: tuple[str, ...] = tuple(self._output_types)
-        nodes = [onnx_file.read_node(node, reader) for node in graph.node]
-        self._nodes = onnx_file.sort_nodes(nodes, {*names, *self._weights}, self.output_names)
+        nodes = [onnx_nodes.read_node(node, reader) for node in graph.node]
+        self._nodes = onnx_nodes.sort_nodes(nodes, {*names, *self._weights}, self.output_names)
 
     def graph(
         self,
@@ -166,7 +167,7 @@ def _unchanged_in_oldest_opset(op_type: str, opset: int) -> bool:
 def _check_operators(nodes: Sequence[NodeProto], opsets: Mapping[str, int]) -> None:
     missing: dict[str, list[str]] = {}
     for node in nodes:
-        domain, origin = domain_name(node.domain), onnx_file.origin_of(node)
+        domain, origin = domain_name(node.domain), onnx_nodes.origin_of(node)
         name, opset = f"{domain}.{node.op_type}" if domain else node.op_type, opsets.get(domain)
         if (domain, node.op_type) not in OPERATORS:
             missing.setdefault(name, []).append(origin)

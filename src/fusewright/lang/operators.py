@@ -35,7 +35,7 @@ def onnx_operator(domain: str, name: str) -> Callable[[_Function], _Function]:
     """
     # The frontend loads ONNX, which a kernel's author may never need.
     from fusewright.frontend.call import operator
-    from fusewright.frontend.onnx_file import domain_name
+    from fusewright.frontend.onnx_nodes import domain_name
     from fusewright.frontend.operators import OPERATORS
 
     known = OPERATORS.get((domain_name(domain), name))

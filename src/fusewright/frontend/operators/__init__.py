@@ -1,22 +1,11 @@
-"""The handlers of ONNX operators, by family. Importing a family registers it."""
+"""The handlers of ONNX operators, by family. Each module here registers its own."""
+
+import importlib
+import pkgutil
 
 from fusewright.frontend.call import OPERATORS
-from fusewright.frontend.operators import (  # noqa: F401
-    activations,
-    attention,
-    constants,
-    convolutions,
-    elementwise,
-    experts,
-    group_query,
-    indexing,
-    linear,
-    multi_head,
-    norms,
-    quantization,
-    reductions,
-    rotary,
-    views,
-)
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
 
 __all__ = ["OPERATORS"]
