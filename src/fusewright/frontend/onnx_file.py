@@ -12,6 +12,7 @@ from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontend.limits import check_limits
 from fusewright.frontend.onnx_tensors import Weight, WeightReader, element_type
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -37,20 +38,30 @@ def blaming(subject: str) -> Iterator[None]:
 
 
 def load_proto(path: Path) -> ModelProto:
+    """The model in a file, which has passed `check_proto`."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     if data.startswith(_LFS_POINTER):
         raise ModelError(f"{path} is a Git LFS pointer; fetch the model with `git lfs pull`")
-    complaint = f"{path} ({len(data)} bytes) is not an ONNX model, or is cut short"
+    complaint = (
+        f"{path} ({len(data)} bytes) is not an ONNX model, or is cut short; "
+        "download or export it again"
+    )
     try:
         proto: ModelProto = ModelProto.FromString(data)
     except DecodeError as error:
         raise ModelError(complaint) from error
     if not proto.HasField("graph"):
         raise ModelError(complaint)
+    check_proto(proto)
     return proto
+
+
+def check_proto(proto: ModelProto) -> None:
+    """Refuses what could not be read safely, or in good time."""
+    check_limits(proto)
 
 
 def read_weights(graph: GraphProto, reader: WeightReader) -> dict[str, Weight]:
