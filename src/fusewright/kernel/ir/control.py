@@ -1,0 +1,85 @@
+"""Branches and loops, and the order among threads and launches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from fusewright.kernel.ir.values import Body, Statement, Value, Variable
+
+
+@dataclass(frozen=True, eq=False)
+class If(Statement):
+    condition: Value
+    then: Body
+    otherwise: Body
+
+
+@dataclass(frozen=True, eq=False)
+class For(Statement):
+    """Counts from `start` while below `stop`. The bounds may differ between threads."""
+
+    counter: Value
+    start: Value
+    stop: Value
+    step: int
+    unroll: int  # how many iterations to unroll; 1 forbids it
+    body: Body
+
+
+@dataclass(frozen=True, eq=False)
+class While(Statement):
+    """Runs `body` for as long as the scalar bool `going` is true, which it reads before each trip.
+
+    The number of trips may differ between threads.
+    """
+
+    going: Variable
+    body: Body
+
+
+Loop = For | While
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Statement):
+    """Every thread of the block, or of the warp, waits here; it orders their memory accesses."""
+
+    warp_only: bool
+
+
+class Crossing(Enum):
+    """What may still move across a scheduling barrier. A chip may let less through."""
+
+    NOTHING = "nothing"
+    ARITHMETIC = "arithmetic"  # matrix instructions are not included
+    MEMORY = "memory"  # loads and stores, global and shared
+
+
+@dataclass(frozen=True, eq=False)
+class SchedulingBarrier(Statement):
+    """Hints that the compiler moves no instruction across it, but those of `crossing`."""
+
+    crossing: Crossing
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitProducer(Statement):
+    """Waits until the launch before this one has finished, and its stores are visible."""
+
+
+@dataclass(frozen=True, eq=False)
+class ReleaseConsumer(Statement):
+    """The next launch may start once every block has come here or finished."""
+
+
+def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+    """Every statement, nested ones too, in source order."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, If):
+            yield from walk(statement.then)
+            yield from walk(statement.otherwise)
+        elif isinstance(statement, Loop):
+            yield from walk(statement.body)

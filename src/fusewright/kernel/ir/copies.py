@@ -1,0 +1,120 @@
+"""Asynchronous copies to shared memory, and the waits for them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from fusewright.kernel.ir.memory import Cache, Parameter, Shared, Signals, TileSource
+from fusewright.kernel.ir.values import Statement, Value
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """`count` elements. In a bulk copy, both offsets and the count are multiples of 16 bytes."""
+
+    destination: Shared
+    to: Value
+    source: Parameter
+    start: Value
+    count: int
+
+
+@dataclass(frozen=True)
+class TileTransfer:
+    """The box at int32 `corner`, to a swizzled array from a row that is a multiple of 8.
+
+    Elements outside the source's extents arrive as zeros. The corner's first coordinate is a
+    multiple of 16 bytes.
+    """
+
+    destination: Shared
+    to: Value
+    source: TileSource
+    corner: tuple[Value, ...]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.source.box)
+
+
+@dataclass(frozen=True, eq=False)
+class AsyncCopy(Statement):
+    """This thread starts to copy 4, 8 or 16 aligned bytes, or to write zeros unless `valid`.
+
+    The source's offset is in bounds even then. Other threads need a barrier after the wait.
+    If `in_order`, the whole warp takes part, and lane `l` writes `l` copies' length after lane 0.
+    """
+
+    transfer: Transfer
+    valid: Value | None
+    in_order: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class CommitCopies(Statement):
+    """Closes a batch of this thread's `AsyncCopy`s, which may be empty."""
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitCopies(Statement):
+    """Waits until at most the latest `pending` of this thread's batches are unfinished."""
+
+    pending: int
+
+
+@dataclass(frozen=True, eq=False)
+class TensorCopy(Statement):
+    """A whole warp, whose lanes agree on every operand, starts to copy one box of rows.
+
+    The transfer gives the first row. The others lie `stride` elements apart in the source, and are
+    followed by a gap of `padding` in the destination. Only the first `inside` rows and columns,
+    two int32, are read: the rest arrive as zeros. Lane 0 counts as the thread that copies.
+    """
+
+    transfer: Transfer
+    rows: int
+    stride: int
+    padding: int
+    inside: tuple[Value, Value]
+
+    @property
+    def columns(self) -> int:
+        return self.transfer.count
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitTensorCopies(Statement):
+    """Waits until at most the latest `pending` of this warp's `TensorCopy`s are unfinished."""
+
+    pending: int
+
+
+@dataclass(frozen=True, eq=False)
+class InitSignal(Statement):
+    """One thread prepares a slot, and may use it at once. Others need a barrier first."""
+
+    signals: Signals
+    slot: Value
+
+
+@dataclass(frozen=True, eq=False)
+class BulkCopy(Statement):
+    """One thread starts transfers that together complete the next phase of a signal slot.
+
+    A thread may touch their destinations only after it has awaited that phase.
+    """
+
+    signals: Signals
+    slot: Value
+    transfers: tuple[Transfer | TileTransfer, ...]
+    cache: Cache
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitSignal(Statement):
+    """Waits for a slot's `phase`, counted from 0, which is its current phase or the one before."""
+
+    signals: Signals
+    slot: Value
+    phase: Value

@@ -1,0 +1,56 @@
+"""A whole kernel, and the values that its statements hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fusewright.kernel.ir.copies import TileTransfer, Transfer
+from fusewright.kernel.ir.memory import SWIZZLE_ROW, SWIZZLE_ROWS, Parameter, Shared
+from fusewright.kernel.ir.values import Body, Scalar, Statement, Value
+from fusewright.kernel.ir.warps import GroupProduct, SharedOperand
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str  # a C identifier
+    parameters: tuple[Parameter, ...]
+    shared: tuple[Shared, ...]
+    body: Body
+    blocks: int  # a launch that is not part of a plan may have fewer
+    threads: int
+    lanes: int
+    resident_blocks: int = 1  # how many should fit one processor at a time, which caps registers
+    scalars: tuple[Scalar, ...] = ()  # passed after the parameters, each aligned to its size
+    most_registers: int = 0  # a cap for each thread, or 0 for none
+
+    @property
+    def shared_offsets(self) -> dict[Shared, int]:
+        """Where each shared array starts in the block's memory, in bytes."""
+        offsets, end = {}, 0
+        for array in sorted(self.shared, key=lambda each: not each.swizzled):
+            offsets[array] = end
+            end += _footprint(array)
+        return offsets
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(map(_footprint, self.shared))
+
+
+def _footprint(array: Shared) -> int:
+    unit = SWIZZLE_ROW * SWIZZLE_ROWS if array.swizzled else 128
+    return -(-array.size * array.dtype.bytes // unit) * unit
+
+
+Part = Transfer | TileTransfer | GroupProduct | SharedOperand
+
+
+def values_in(holder: Statement | Part) -> Iterator[Value]:
+    """Those that it uses or defines, apart from in its bodies."""
+    for held in vars(holder).values():
+        for part in held if isinstance(held, tuple) else (held,):
+            if isinstance(part, Value):
+                yield part
+            elif isinstance(part, Part):
+                yield from values_in(part)

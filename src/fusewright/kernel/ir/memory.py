@@ -1,0 +1,151 @@
+"""Global and shared memory, and one thread's accesses to them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from fusewright.dtypes import DType
+from fusewright.kernel.ir.values import Definition, Statement, Value
+
+
+class Access(Enum):
+    CONSTANT = "constant"  # never changes once the program is loaded
+    READ = "read"
+    WRITE = "write"  # and read
+    FLAG = "flag"  # any thread may store to it at any time, but all store the same value
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """A flat array of `size` elements. A bool takes a byte, which is 0 or 1."""
+
+    name: str
+    dtype: DType
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter(Memory):
+    """Global memory, passed as a pointer: aligned to 16 bytes on a GPU, an element on a CPU."""
+
+    access: Access
+
+
+@dataclass(frozen=True, eq=False)
+class TileSource(Parameter):
+    """A buffer as the copy engine sees it: an array of up to five dimensions, cut into boxes.
+
+    The kernel's argument is the engine's description of it, which the runtime makes from the
+    buffer's address. Only a `TileTransfer` uses one. Dimensions are innermost first, and may
+    overlap. The first stride is 1, the others are multiples of 16 bytes, and a box is one swizzle
+    row wide and at most 256 long.
+    """
+
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+SWIZZLE_ROW, SWIZZLE_UNIT, SWIZZLE_ROWS = 128, 16, 8
+"""In a swizzled array, the 16-byte unit `u` of the 128-byte row `r` lies at unit `u ^ r % 8`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Shared(Memory):
+    """A block's own memory, aligned to 128 bytes. It starts uninitialised."""
+
+    per_warp: bool  # no element is used by two warps, so a warp's barrier orders its accesses
+    disjoint: bool = False  # between two barriers, no element is stored twice
+    swizzled: bool = False  # aligned to 1,024 bytes. A `Load` or `Store` gives the true offset
+
+
+@dataclass(frozen=True, eq=False)
+class Signals(Shared):
+    """Shared uint64 slots that count completed bulk copies. Only the signal operations use them."""
+
+
+class Cache(Enum):
+    DEFAULT = "default"
+    STREAM = "stream"  # read once: the first to be evicted
+    COHERENT = "coherent"  # past any cache that another block's stores do not reach
+
+
+class CacheLevel(Enum):
+    L1 = "L1"
+    L2 = "L2"
+
+
+class AtomicOp(Enum):
+    ADD = "add"
+    MIN = "min"
+    MAX = "max"
+    AND = "and"
+    OR = "or"
+    XOR = "xor"
+    EXCHANGE = "exchange"
+    COMPARE_EXCHANGE = "compare_exchange"
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Definition):
+    """Reads consecutive elements from a scalar `offset`, or one from each of a vector of offsets.
+
+    Offsets count elements, and are 32- or 64-bit integers that are not negative.
+    """
+
+    memory: Memory
+    offset: Value
+    alignment: int  # a power of two that divides a scalar offset
+    cache: Cache
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Statement):
+    """Addresses memory as `Load` does."""
+
+    memory: Memory
+    offset: Value
+    alignment: int
+    value: Value
+    cache: Cache = Cache.DEFAULT  # a hint, for global memory
+
+
+@dataclass(frozen=True, eq=False)
+class Atomic(Definition):
+    """Combines the scalar `value` into one element as one step, and gives the element as it was.
+
+    It is atomic among all threads that reach the memory, and relaxed: it orders no other access.
+    Elements have 32 or 64 bits, or 16 for ADD, MIN and MAX of floats. Floats take no AND, OR or
+    XOR, and may lose subnormals in ADD. COMPARE_EXCHANGE stores only if the element has the bits
+    of `expected`.
+    """
+
+    op: AtomicOp
+    memory: Memory
+    offset: Value
+    value: Value
+    expected: Value | None = None
+    cache: Cache = Cache.DEFAULT  # STREAM only for global memory, where `Chip.streams_atomics`
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch(Statement):
+    """Hints that global memory at `offset` is read soon. The offset may be out of bounds."""
+
+    memory: Parameter
+    offset: Value
+    level: CacheLevel = CacheLevel.L2
+
+
+@dataclass(frozen=True, eq=False)
+class Arrive(Definition):
+    """Counts this thread in at a uint32 counter, and gives true to the last of `expected`.
+
+    That one resets the counter to zero, and its COHERENT loads see what each arriving thread
+    stored before it arrived. A barrier passes this on to other threads.
+    """
+
+    counters: Parameter
+    offset: Value
+    expected: int

@@ -1,0 +1,113 @@
+"""What a warp, or a group of warps, does together."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusewright.kernel.atom import GroupAtom, MmaAtom, ScaledAtom, ScaleSet
+from fusewright.kernel.ir.memory import Shared
+from fusewright.kernel.ir.values import Definition, Statement, Value, Variable
+from fusewright.scalar import Op
+
+
+@dataclass(frozen=True, eq=False)
+class LaneRead(Definition):
+    """The scalar `value` of another lane. The whole warp takes part."""
+
+    value: Value
+    lane: Value
+
+
+@dataclass(frozen=True, eq=False)
+class LaneReduce(Definition):
+    """Combines a scalar by ADD, MUL, MAX or MIN within each aligned group of `lanes` lanes.
+
+    The whole warp takes part, `lanes` is a power of two, and a group's lanes get the same bits.
+    """
+
+    op: Op
+    value: Value
+    lanes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Mma(Definition):
+    """`c + a @ b.T` on fragments in the atom's layouts. The whole warp takes part."""
+
+    atom: MmaAtom
+    a: Value
+    b: Value
+    c: Value
+
+
+@dataclass(frozen=True, eq=False)
+class ScaledMma(Definition):
+    """An `Mma` with scales for `a` and for `b`, each four uint8. The whole warp takes part."""
+
+    atom: ScaledAtom
+    a: Value
+    b: Value
+    c: Value
+    scales: tuple[Value, Value]
+    sets: tuple[ScaleSet, ScaleSet]
+
+
+@dataclass(frozen=True, eq=False)
+class LoadMatrices(Definition):
+    """A warp reads 1, 2 or 4 matrices of 8 rows of 16 bytes from shared memory.
+
+    Lane `8*i + r` gives the aligned `offset` of row `r` of matrix `i`. From each matrix in turn,
+    lane `4*r + c` gets the 4 bytes at place `c` of row `r`: of the transpose, if `transposed`,
+    which takes 16-bit elements. The result is a vector of the memory's type.
+    """
+
+    memory: Shared
+    offset: Value
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class SharedOperand:
+    """One instruction's operand in a swizzled array. `offset` is before swizzling, and uniform.
+
+    With `w` elements in a swizzle row, element `(mn, k)` is at `offset + mn*w + k`, or if
+    `transposed`, at `offset + mn // w * panel + k*w + mn % w`. The offset lies in a row that is a
+    multiple of 8, a multiple of 32 bytes into it; at its start, if `transposed`.
+    """
+
+    memory: Shared
+    offset: Value
+    transposed: bool = False
+    panel: int = 0
+
+
+@dataclass(frozen=True)
+class GroupProduct:
+    accumulator: Variable  # its width gives the number of columns
+    a: Value | SharedOperand
+    b: SharedOperand
+    overwrites: bool = False  # the accumulator's old value is ignored, and need not be set
+
+
+@dataclass(frozen=True, eq=False)
+class GroupMma(Statement):
+    """A group of warps starts a batch of products, which run in order, after earlier batches.
+
+    Until the batch is awaited, its shared operands are being read, and only another batch may
+    touch its accumulators.
+    """
+
+    atom: GroupAtom
+    products: tuple[GroupProduct, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class AwaitMma(Statement):
+    """Waits until at most the latest `pending` of this warp's batches are unfinished."""
+
+    pending: int
+
+
+def shared_operands(mma: GroupMma) -> list[SharedOperand]:
+    operands = (operand for product in mma.products for operand in (product.a, product.b))
+    return [operand for operand in operands if isinstance(operand, SharedOperand)]
