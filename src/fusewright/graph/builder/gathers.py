@@ -7,14 +7,14 @@ import numpy as np
 from fusewright.dtypes import Array
 from fusewright.errors import ModelError
 from fusewright.extents import is_dynamic
-from fusewright.graph.builder.shapes import resolve_axis, same_shape
+from fusewright.graph.builder.shapes import resolve_axis, same_shape, with_extent
 from fusewright.graph.builder.tensor import Tensor, arrange, constant, indices_of, read
 from fusewright.graph.builder.views import slice_axis, squeeze
 from fusewright.graph.nodes import Constant
 from fusewright.index import Index, weighted_sum
 
 
-def _as_progression(values: Array, indices: Sequence[Index]) -> Index | None:
+def as_progression(values: Array, indices: Sequence[Index]) -> Index | None:
     """The values as a linear function of their coordinate, if they are one."""
     steps = [np.diff(values, axis=axis) for axis in range(values.ndim)]
     if any(step.size and step.min() != step.max() for step in steps):
@@ -36,7 +36,7 @@ def _coordinate(
         indices = indices_of(shape)
         values = chosen.node.value.astype(np.int64)
         values = values if is_dynamic(extent) else values % extent
-        index = _as_progression(values, [indices[at] for at in places])
+        index = as_progression(values, [indices[at] for at in places])
         if index is not None and (values.min() >= 0 or values.max() < 0):
             return index + extent if values.max() < 0 else index
     return arrange(chosen, shape, places)
@@ -62,7 +62,7 @@ def gather_elements(x: Tensor, chosen: Tensor, axis: int) -> Tensor:
     return read(x, chosen.shape, coordinates)
 
 
-def _component(tuples: Tensor, place: int) -> Tensor:
+def component(tuples: Tensor, place: int) -> Tensor:
     if isinstance(tuples.node, Constant):
         return constant(tuples.node.value[..., place])
     return squeeze(slice_axis(tuples, -1, place, place + 1), -1)
@@ -80,7 +80,15 @@ def gather_nd(x: Tensor, tuples: Tensor, batch_rank: int = 0) -> Tensor:
     shape = (*outer, *x.shape[batch_rank + depth :])
     indices = indices_of(shape)
     chosen = [
-        _coordinate(_component(tuples, at), x.shape[batch_rank + at], shape, range(len(outer)))
+        _coordinate(component(tuples, at), x.shape[batch_rank + at], shape, range(len(outer)))
         for at in range(depth)
     ]
     return read(x, shape, [*indices[:batch_rank], *chosen, *indices[len(outer) :]])
+
+
+def take_along(x: Tensor, chosen: Tensor, axis: int) -> Tensor:
+    """`gather_elements` for positions that broadcast along the other axes of `x`."""
+    shape = with_extent(x.shape, axis, chosen.shape[axis])
+    coordinates: list[Index | Tensor] = [*indices_of(shape)]
+    coordinates[axis] = _coordinate(chosen, x.shape[axis], shape, range(x.rank))
+    return read(x, shape, coordinates)
