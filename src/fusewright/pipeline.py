@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from fusewright.fusion.placement import Fused, fuse
+from fusewright.fusion.groups import Fused
+from fusewright.fusion.placement import fuse
 from fusewright.graph.decisions import widen_decisions
 from fusewright.graph.nodes import Graph
 from fusewright.schedule.plan import Plan

@@ -82,6 +82,19 @@ class Inliner:
             pending += fresh
         return sorted(found, key=self.number.__getitem__, reverse=True)
 
+    def outline(self, node: g.Node) -> Nest:
+        return Nest.outline(node.axes, self.definition(node))
+
+    def nest(self, node: g.Node) -> Nest:
+        return Nest.over(node.axes, self.definition(node))
+
+    def origins(self, node: g.Node) -> tuple[str, ...]:
+        computed = (each for each in reversed(self.cone(node)) if each.operands)
+        return tuple(dict.fromkeys(each.origin for each in computed if each.origin))
+
+    def loop_origins(self, node: g.Node) -> set[int]:
+        return {each.origin for each in e.walk(self.use(node)) if isinstance(each, e.Loop)}
+
     def idle_lookups(self) -> dict[Nest, str]:
         """Indices that no gather checks, as they choose among equal values; and their origins."""
         idle: dict[Nest, str] = {}

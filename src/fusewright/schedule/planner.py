@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from fusewright import lang
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
+from fusewright.fusion.groups import Fused, Group
 from fusewright.fusion.nest import Nest, Scattered, Slot
 from fusewright.fusion.opaque import OpaqueGroup
-from fusewright.fusion.placement import Fused, Group
 from fusewright.fusion.rewrite import rewrite
 from fusewright.graph.nodes import LIVE_EXTENTS
 from fusewright.kernel.ir import Kernel

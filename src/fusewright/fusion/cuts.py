@@ -1,0 +1,64 @@
+"""Where to cut a kernel that has gone bad: which of the tensors inlined into it to store."""
+
+from __future__ import annotations
+
+from fusewright.fusion import expr as e
+from fusewright.fusion.cost import bulk
+from fusewright.fusion.inlining import Inliner
+from fusewright.fusion.splitting import size_of
+from fusewright.graph import nodes as g
+from fusewright.scalar import Op
+
+
+def repeats(node: g.Node) -> bool:
+    return isinstance(node, g.Read) and node.size > node.source.size
+
+
+def holder(inliner: Inliner, node: g.Node, origin: int) -> g.Node:
+    """The latest tensor before `node` that holds a loop's work without repeating it."""
+
+    def holds(each: g.Node) -> bool:
+        return origin in inliner.loop_origins(each)
+
+    cut = next(filter(holds, node.operands))
+    if not isinstance(node, g.Read):
+        # A reduction's operand may be an outer product, which must never be stored.
+        broadcasts = (n for n in inliner.cone(cut) if repeats(n) and holds(n))
+        broadcast = next(broadcasts, None)
+        if broadcast and (not isinstance(node, g.Map) or is_inflated(inliner, cut)):
+            cut = broadcast
+    while isinstance(cut, g.Read) and (cut.size >= cut.source.size or not holds(cut.source)):
+        cut = next(filter(holds, cut.operands))
+    cut = next(filter(holds, shared(inliner, cut)), cut)
+    is_cast = isinstance(cut, g.Map) and cut.op is Op.CAST
+    return cut.operands[0] if is_cast and cut.operands[0].dtype.bits < cut.dtype.bits else cut
+
+
+def is_inflated(inliner: Inliner, node: g.Node) -> bool:
+    """Whether a tensor is larger than each tensor and reduction that it is made from."""
+    value = inliner.use(node)
+    sizes = [size_of(each.free) for each in e.walk(value) if isinstance(each, e.Loop)]
+    sizes += [tensor.size for tensor in e.tensors(value)]
+    return repeats(node) or node.size > max(sizes, default=0)
+
+
+def largest_part(inliner: Inliner, node: g.Node) -> g.Node | None:
+    """The inlined tensor that shrinks the expression most, sparing broadcasts if it can."""
+
+    def nodes(each: g.Node) -> int:
+        return bulk(inliner.use(each))
+
+    parts = [each for each in inliner.cone(node)[1:] if each.operands and each.size]
+    compact = [each for each in parts[:32] if not is_inflated(inliner, each) and nodes(each) > 8]
+    return max(compact or parts[:32], key=nodes, default=None)
+
+
+def shared(inliner: Inliner, node: g.Node) -> list[g.Node]:
+    """The nodes inlined into `node` that something else needs too, latest first."""
+    cone = inliner.cone(node)
+    inside = set(cone)
+    return [
+        each
+        for each in cone[1:]
+        if each.size and not repeats(each) and not inside.issuperset(inliner.users[each])
+    ]

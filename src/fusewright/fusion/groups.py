@@ -1,0 +1,50 @@
+"""What fusion gives: the graph as groups, each of which becomes a kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusewright.fusion import expr as e
+from fusewright.fusion.buffer import Buffer
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.opaque import OpaqueGroup
+from fusewright.graph import nodes as g
+
+
+@dataclass(frozen=True)
+class Group:
+    """One kernel's worth of the graph."""
+
+    nest: Nest
+    buffer: Buffer
+    origins: tuple[str, ...]
+    reason: str  # why its result is stored
+    limits: tuple[g.Limit, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.buffer}: {self.nest}  # {self.reason}"
+
+
+@dataclass(frozen=True)
+class Fused:
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    groups: tuple[Group | OpaqueGroup, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.groups))
+
+
+def needed(
+    groups: list[Group | OpaqueGroup], read: set[e.Tensor]
+) -> tuple[Group | OpaqueGroup, ...]:
+    kept: list[Group | OpaqueGroup] = []
+    for group in reversed(groups):
+        if isinstance(group, OpaqueGroup):
+            if not read.isdisjoint(group.results):
+                kept.append(group)
+                read.update(group.inputs)
+        elif group.buffer in read:
+            kept.append(group)
+            read.update(e.tensors(*group.nest.roots))
+    return tuple(reversed(kept))

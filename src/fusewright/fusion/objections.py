@@ -1,0 +1,137 @@
+"""What makes a bad kernel, judged by how much work inlining would repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from fusewright.fusion import cuts
+from fusewright.fusion import expr as e
+from fusewright.fusion.attention import find_attention
+from fusewright.fusion.cost import FEW_ROWS, bulk, inner_loops, iterations, operations, work
+from fusewright.fusion.inlining import Inliner
+from fusewright.fusion.matmul import find_matmul, find_sides, long_sums
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.splitting import position_of, size_of
+from fusewright.fusion.sums import SHORT_LOOP
+from fusewright.graph import nodes as g
+
+_MOST_DEPTH, _MOST_NODES = 64, 400  # they bound compile time and registers
+_MOST_NESTED = 64  # iterations of the short loops that one thread runs within another loop
+_CHEAP_OPERATIONS = 64  # pointwise work that is cheaper to repeat than to store
+_LONGEST_ROW = 1 << 22  # elements that one block can normalise alone
+
+
+def _spread_over_capacity(node: g.Node, value: e.Expr) -> int | None:
+    """The origin of a loop whose every result goes all along a dynamic axis that it is not over."""
+    for stride, capacity, _ in node.limits:
+        along = (position_of(node.axes) // stride % capacity).free
+        for loop in (each for each in e.walk(value) if isinstance(each, e.Loop)):
+            if along.isdisjoint(loop.free) and SHORT_LOOP < loop.axis.size != capacity > 1:
+                return loop.origin
+    return None
+
+
+class Judge:
+    def __init__(self, inliner: Inliner, launch_cost: int) -> None:
+        self.inliner, self.launch_cost = inliner, launch_cost
+        self.attentions: set[int] = set()  # the origins of the sums that are known to be attention
+
+    def objection(self, node: g.Node) -> tuple[g.Node, str] | None:
+        """A tensor that should be stored before `node` uses it, and why."""
+        inlined = [each for each in node.operands if each not in self.inliner.stored and each.size]
+        if not inlined:
+            return None
+        value = self.inliner.definition(node)
+        if value.depth > _MOST_DEPTH or bulk(value) > _MOST_NODES:
+            found = cuts.largest_part(self.inliner, node)
+            if found is not None:
+                return found, "the expression grew too large"
+        if cuts.repeats(node) and node.operands[0] in inlined:
+            source = node.operands[0]
+            cost = operations(self.inliner.use(source))
+            if cost > _CHEAP_OPERATIONS and cost * (node.size - source.size) > self.launch_cost:
+                return source, "a broadcast would repeat its arithmetic"
+        looping = [each for each in inlined if self.inliner.loop_origins(each)]
+        if looping and (origin := _spread_over_capacity(node, value)) is not None:
+            return cuts.holder(
+                self.inliner, node, origin
+            ), "its kernel would write all of a capacity"
+        if not looping or (isinstance(node, g.Map) and len(looping) == 1):
+            return None
+        for origin, reason in self._gathered_products(node) + self._bad_loops(
+            self.inliner.outline(node)
+        ):
+            if any(origin in self.inliner.loop_origins(each) for each in looping):
+                return cuts.holder(self.inliner, node, origin), reason
+        return None
+
+    def is_costly(self, node: g.Node) -> bool:
+        value = self.inliner.use(node)
+        if cuts.is_inflated(self.inliner, node):
+            return False
+        if self.inliner.loop_origins(node):
+            done = work(self.inliner.outline(node))
+            repeatable = {o for o in done if self._is_routing(o)}
+            return sum(done[o] for o in done.keys() - repeatable) > self.launch_cost
+        return operations(value) > _CHEAP_OPERATIONS
+
+    def _bad_loops(self, nest: Nest) -> list[tuple[int, str]]:
+        """The origins of loops that do not belong in this nest, the worst first."""
+        loops = [node for node in e.walk(nest.value) if isinstance(node, e.Loop)]
+        if attentions := [loop.origin for loop in loops if loop.origin in self.attentions]:
+            whole = len(attentions) == 1 and find_attention(nest)
+            return [] if whole else [(o, "attention is a kernel of its own") for o in attentions]
+        found = [
+            (inner.origin, "its loop would run inside another")
+            for loop in loops
+            for inner in inner_loops(loop)
+            if inner.axis.size > SHORT_LOOP or iterations(inner) > _MOST_NESTED
+        ]
+        if size_of(nest.columns) > _LONGEST_ROW:
+            long = (loop for loop in nest.loops if loop.axis.size > _LONGEST_ROW)
+            found += [(loop.origin, "its row is too long for one block") for loop in long]
+        done = work(nest)
+        repeated = {o: count - self.inliner.order[o].operands[0].size for o, count in done.items()}
+        excess = sum(count for count in repeated.values() if count > 0)
+        if excess > (done.total() - excess) // 2 + self.launch_cost:
+            worst = sorted(repeated, key=repeated.__getitem__, reverse=True)
+            found += [(o, "inlining would repeat its loop") for o in worst if repeated[o] > 0]
+        return found + self._spoiled_products(nest, repeated)
+
+    def _large_products(self, nest: Nest) -> list[int]:
+        return [
+            loop.origin
+            for loop in long_sums(nest)
+            if size_of(loop.free) * loop.axis.size > self.launch_cost
+            and find_sides([loop], [axis for axis in nest.axes if axis in loop.free])
+        ]
+
+    def _gathered_products(self, node: g.Node) -> list[tuple[int, str]]:
+        """Rows that are looked up one by one share no operand, which only a few can afford."""
+        is_gather = isinstance(node, g.Read) and len(node.operands) > 1
+        if not is_gather or (source := node.operands[0]) in self.inliner.stored:
+            return []
+        if node.size * FEW_ROWS < source.size:
+            return []
+        kept = self._large_products(self.inliner.outline(node))
+        lost = (
+            origin
+            for origin in self._large_products(self.inliner.outline(source))
+            if origin not in kept
+        )
+        return [(origin, "a gather would take a matrix product apart") for origin in lost]
+
+    def _spoiled_products(self, nest: Nest, repeated: Mapping[int, int]) -> list[tuple[int, str]]:
+        """A large matrix product is worth a kernel that is shaped for it, and no work twice."""
+        large = self._large_products(nest)
+        if large and not find_matmul(nest):
+            long = {loop.origin for loop in nest.loops if loop.axis.size > SHORT_LOOP}
+            ordered = sorted(long, key=lambda origin: (origin in large, origin))
+            return [(origin, "a matrix product needs a kernel of its own") for origin in ordered]
+        again = (origin for origin in large if repeated[origin] > 0)
+        return [(origin, "inlining would repeat part of a matrix product") for origin in again]
+
+    def _is_routing(self, origin: int) -> bool:
+        """Whether a loop is a short ranking or one of the reductions around it."""
+        node = self.inliner.order[origin]
+        return isinstance(node, g.TopK) or node.operands[0].shape[-1] <= SHORT_LOOP
