@@ -17,7 +17,11 @@ _KIND_NAMES = {CUDA: "CUDA device", CUDA_MANAGED: "CUDA device", ROCM: "ROCm dev
 
 _FAMILIES = {"i": 0, "u": 1, "f": 2, "bf": 4, "bool": 6, "f8e4m3": 10, "f8e5m2": 12}
 _FAMILIES |= {"f8e4m3fnuz": 11, "f8e5m2fnuz": 13}
-_CODES = {d.numpy: (_FAMILIES[str(d).removesuffix(str(d.bits))], d.bits) for d in DType}
+_CODES = {
+    dtype.numpy: (_FAMILIES[family], dtype.bits)
+    for dtype in DType
+    if (family := str(dtype).removesuffix(str(dtype.bits))) in _FAMILIES
+}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
@@ -142,6 +146,8 @@ def lend(view: View, place: Place) -> object:
     which no ctypes callback survives. So NumPy makes the capsule, without touching the memory,
     and its place and type are corrected afterwards.
     """
+    if view.dtype not in _CODES:
+        raise BufferError(f"DLPack has no type {view.dtype}; use np.asarray")
     capsule = np.asarray(view).__dlpack__()
     tensor = _tensor_in(capsule)
     tensor.kind, tensor.ordinal = place
