@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from fusewright.fusion.groups import Fused
+from fusewright.fusion.groups import Fused, check_sizes
 from fusewright.fusion.placement import fuse
 from fusewright.graph.decisions import widen_decisions
 from fusewright.graph.nodes import Graph
+from fusewright.routines.merge_sort import sort_long_rankings
 from fusewright.schedule.plan import Plan
 from fusewright.schedule.planner import Tuner, schedule
 from fusewright.target.chip import Chip
@@ -14,11 +15,13 @@ _LAUNCH_ITERATIONS = 1 << 13  # of one processor's loops, in the time that a lau
 
 
 def plan(graph: Graph, chip: Chip, tuner: Tuner | None = None) -> Plan:
-    return schedule(fused(graph, chip), chip, tuner)
+    groups = fused(graph, chip)
+    check_sizes(groups)
+    return schedule(groups, chip, tuner)
 
 
 def fused(graph: Graph, chip: Chip) -> Fused:
-    return fuse(widen_decisions(graph), launch_cost(chip))
+    return fuse(sort_long_rankings(widen_decisions(graph)), launch_cost(chip))
 
 
 def launch_cost(chip: Chip) -> int:

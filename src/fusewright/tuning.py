@@ -14,6 +14,7 @@ from fusewright.errors import InputError
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest, Slot
+from fusewright.runtime import host
 from fusewright.runtime.device import CompiledPlan, Device
 from fusewright.schedule.heuristics import Schedule
 from fusewright.schedule.planner import repeated
@@ -72,6 +73,7 @@ def _operands(nest: Nest) -> list[Mapping[Slot, Buffer]]:
     random = np.random.default_rng(0)
 
     def made_up(slot: Slot) -> Buffer:
+        host.require(slot.size * slot.dtype.bytes)
         count = min(slot.size, 1 << 20)
         if slot.dtype.is_float:
             sample = random.standard_normal(count, np.float32)

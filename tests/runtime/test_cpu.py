@@ -52,7 +52,9 @@ def test_workers_sleep_when_idle_and_survive_fork_and_exit(child_environment):
         def start_workers():
             before = set(os.listdir("/proc/self/task"))
             assert is_right() and is_right()
-            return set(os.listdir("/proc/self/task")) - before
+            while len(started := set(os.listdir("/proc/self/task")) - before) > 3:
+                time.sleep(0.01)  # the thread that a first run moves to is still ending
+            return started
 
         def state(thread):
             return pathlib.Path(f"/proc/self/task/{thread}/stat").read_text().split(")")[-1][1]

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto
 
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.extents import is_dynamic
+from fusewright.graph.nodes import Constant, Node, Shape
 
 MOST_NODES = 500_000  # with those of subgraphs, and those of a function once for each call
 MOST_RANK = 16
+MOST_ELEMENTS = 1 << 48  # of a result, which fusion may never store
+MOST_FOLDED = 1 << 28  # elements of a value on the way to a shape
 MOST_NESTING = 24  # subgraphs and calls within each other
 
 _Name = tuple[str, str, str]  # a function's domain, name and overload
@@ -24,6 +29,25 @@ class _Size(NamedTuple):
 def check_limits(model: ModelProto) -> None:
     """Looks at each node once, however often its function is called."""
     _Survey(model).graph(model.graph, 0)
+
+
+def check_result(shape: Shape) -> None:
+    check_rank(len(shape), "its result")
+    if not is_dynamic(*shape) and math.prod(filter(None, shape)) > MOST_ELEMENTS:
+        raise UnsupportedError(
+            f"its result has the shape {list(shape)}, which no device has the memory for; "
+            "use smaller shapes"
+        )
+
+
+def check_folded(nodes: Iterable[Node]) -> None:
+    """For the nodes that are about to be evaluated on the host."""
+    for node in nodes:
+        if not isinstance(node, Constant) and node.size > MOST_FOLDED:
+            raise UnsupportedError(
+                f"it needs a value that is computed from {node.size:,} elements in "
+                f"{node.origin!r}, and the limit is {MOST_FOLDED:,}; store that value as a constant"
+            )
 
 
 def check_rank(rank: int, subject: str) -> None:

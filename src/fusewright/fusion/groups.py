@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fusewright.errors import DeviceError
 from fusewright.fusion import expr as e
-from fusewright.fusion.buffer import Buffer
+from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.opaque import OpaqueGroup
 from fusewright.graph import nodes as g
+
+MOST_TENSOR_BYTES = 1 << 40
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,22 @@ class Fused:
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.groups))
+
+
+def check_sizes(fused: Fused) -> None:
+    """Refuses a tensor that no device could hold, whether or not the target is present."""
+    named = {each: f"the input {each.name!r}" for each in fused.inputs}
+    named |= {each: f"the output {each.name!r}" for each in fused.outputs}
+    for group in fused.groups:
+        if isinstance(group, Group) and group.buffer.role is Role.TEMPORARY:
+            origins = group.origins
+            named[group.buffer] = f"a result of node {origins[-1]!r}" if origins else "a temporary"
+    for buffer, name in named.items():
+        if buffer.bytes > MOST_TENSOR_BYTES:
+            raise DeviceError(
+                f"{name} is {buffer.dtype}{list(buffer.shape)} and needs {buffer.bytes:,} bytes, "
+                "which is more memory than any device has; use smaller shapes"
+            )
 
 
 def needed(

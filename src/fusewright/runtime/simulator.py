@@ -15,6 +15,7 @@ from fusewright.kernel.simulator import Report, simulate
 from fusewright.runtime import host
 from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor, live_shape
 from fusewright.runtime.faults import Faults
+from fusewright.runtime.room import check_room
 from fusewright.schedule.plan import Launch
 
 _POISON = 0xFF  # NaN in every float type
@@ -25,6 +26,7 @@ class SimulatorDevice(Device):
     name = "the simulator"
 
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
+        check_room(compiled, "the host", host.available_bytes())
         return SimulatedPlan(compiled)
 
 

@@ -22,7 +22,8 @@ from fusewright.target.compile import cpu_object
 TURN = threading.RLock()
 
 _Start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-_Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+_Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+_objects: list[bytes] = []
 
 
 def launch_table(launches: Iterable[tuple[int, Array, int]]) -> Array:
@@ -32,17 +33,34 @@ def launch_table(launches: Iterable[tuple[int, Array, int]]) -> Array:
 
 
 @functools.cache
-def launcher(threads: int) -> Callable[[int, int], None]:
-    """Runs rows of a launch table, given their address and number. Hold `TURN` for all of it."""
+def launcher(threads: int) -> Callable[..., None]:
+    """Runs rows of a launch table, given their address and number. Hold `TURN` for all of it.
+
+    A third argument, `stop`, is the address of a byte: once that is set, no more rows begin.
+    """
     library, state = _library(), allocate(POOL_BYTES)
     _keep_for_ever(state)
     _Start(library["start_pool"])(state.address, threads)
-    return functools.partial(_Run(library["run_launches"]), state.address)
+    run, pool = _Run(library["run_launches"]), state.address
+    return lambda rows, count, stop=0: run(pool, rows, count, stop)
+
+
+def pool_object() -> bytes:
+    """The machine code of the workers and of the launch loop."""
+    if not _objects:
+        _objects.append(cpu_object(pool_ir(host_cpu().triple)))
+    return _objects[0]
+
+
+def adopt_object(binary: bytes) -> None:
+    """Takes what `pool_object` gave another process, so that this one need not start LLVM."""
+    if not _objects:
+        _objects.append(binary)
 
 
 @functools.cache
 def _library() -> Library:
-    library = Library(cpu_object(pool_ir(host_cpu().triple)), "start_pool", "run_launches")
+    library = Library(pool_object(), "start_pool", "run_launches")
     _keep_for_ever(library)
     return library
 

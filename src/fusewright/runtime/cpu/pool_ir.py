@@ -191,7 +191,8 @@ done:
   ret void
 }
 
-define void @run_launches(ptr %pool, ptr %launches, i64 %count) nounwind {
+; No launch begins once the byte at %stop, if there is one, is set.
+define void @run_launches(ptr %pool, ptr %launches, i64 %count, ptr %stop) nounwind {
 entry:
   %unfinished = getelementptr %Pool, ptr %pool, i32 0, i32 1
   %posted = getelementptr %Pool, ptr %pool, i32 0, i32 2
@@ -202,7 +203,14 @@ entry:
 test:
   %place = phi i64 [ 0, %entry ], [ %next, %alone ], [ %next, %together ]
   %more = icmp ult i64 %place, %count
-  br i1 %more, label %choose, label %done
+  br i1 %more, label %ask, label %done
+ask:
+  %unstoppable = icmp eq ptr %stop, null
+  br i1 %unstoppable, label %choose, label %look
+look:
+  %signal = load atomic i8, ptr %stop monotonic, align 1
+  %going = icmp eq i8 %signal, 0
+  br i1 %going, label %choose, label %done
 choose:
   %next = add i64 %place, 1
   %launch = getelementptr %Launch, ptr %launches, i64 %place

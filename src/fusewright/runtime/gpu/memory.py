@@ -22,7 +22,10 @@ class DeviceBlock:
     def __init__(self, gpu: Gpu, size: int) -> None:
         status, pointer = gpu.calls.allocate(max(size, 1))
         if status:
-            raise DeviceError(f"the {gpu.name} cannot allocate {size:,} more bytes: {status.name}")
+            raise DeviceError(
+                f"the {gpu.name} cannot allocate {size:,} more bytes: {status.name}; "
+                "use smaller shapes or a narrower `precision`, or free some of its memory"
+            )
         self.address = int(pointer)
         gpu.release_with(self, gpu.calls.free, self.address)
 
@@ -85,9 +88,9 @@ class Staging:
 
     def send(self, array: Array) -> None:
         """Queues a copy from the host. The one before it must be done."""
+        address = self.block.address  # first, so that the host pins nothing that cannot be sent
         np.copyto(self._front(array.shape), array)
-        pinned = self._pinned.host_address
-        self._copy(self._gpu.calls.queue_upload, self.block.address, pinned, array.shape)
+        self._copy(self._gpu.calls.queue_upload, address, self._pinned.host_address, array.shape)
 
     def align(self, address: int, shape: Shape) -> None:
         """Queues a copy from elsewhere on the GPU."""

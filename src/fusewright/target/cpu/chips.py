@@ -6,6 +6,7 @@ import math
 import os
 from pathlib import Path
 
+from fusewright.control_groups import folders, read
 from fusewright.target.chip import Chip, Family
 
 MOST_THREADS = 1024  # in a block of a user's kernel; they take turns on one core
@@ -42,35 +43,15 @@ def cpu_chip(triple: str, name: str, features: str, cores: int) -> Chip:
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may run on, or fewer if a control group rations their time."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quotas = (_quota(group) for group in _control_groups(root))
+    quotas = (_quota(group) for group in folders("cpu", root))
     return max(1, math.ceil(min(allowed or 1, *quotas)))
-
-
-def _control_groups(root: Path) -> list[Path]:
-    """The folders of this process's groups and of their ancestors, under cgroup v1 or v2."""
-    mount = root / "sys/fs/cgroup"
-    groups = [mount, mount / "cpu"]
-    for entry in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = entry.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            own = Path(name.lstrip("/"))
-            base = mount / "cpu" if controllers else mount
-            groups += [base / group for group in (own, *own.parents)]
-    return groups
 
 
 def _quota(group: Path) -> float:
     """How many cores' worth of time the group gets."""
-    fields = _read(group / "cpu.max").split() or [
-        _read(group / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+    fields = read(group / "cpu.max").split() or [
+        read(group / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
     ]
     if len(fields) == 2 and all(map(str.isdigit, fields)):
         return int(fields[0]) / int(fields[1])
     return math.inf
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
