@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
 from fusewright.fusion.groups import Fused, check_sizes
 from fusewright.fusion.placement import fuse
 from fusewright.graph.decisions import widen_decisions

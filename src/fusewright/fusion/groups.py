@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fusewright.errors import DeviceError
 from fusewright.fusion import expr as e
@@ -23,6 +23,11 @@ class Group:
     origins: tuple[str, ...]
     reason: str  # why its result is stored
     limits: tuple[g.Limit, ...] = ()
+    holds: g.Node | None = field(default=None, compare=False)  # what its buffer has afterwards
+
+    @property
+    def contents(self) -> dict[Buffer, g.Node | None]:
+        return {self.buffer: self.holds}
 
     def __str__(self) -> str:
         return f"{self.buffer}: {self.nest}  # {self.reason}"

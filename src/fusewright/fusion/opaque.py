@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.graph import nodes as g
@@ -15,6 +15,11 @@ class OpaqueGroup:
     inputs: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
     origins: tuple[str, ...]
+    holds: tuple[g.Opaque, ...] = field(default=(), compare=False)  # the results that are used
+
+    @property
+    def contents(self) -> dict[Buffer, g.Node | None]:
+        return dict.fromkeys(self.results) | {self.results[n.place]: n for n in self.holds}
 
     def __str__(self) -> str:
         return f"{', '.join(map(repr, self.results))}: {self.routine.name}{list(self.inputs)}"
@@ -36,4 +41,4 @@ def opaque_group(
         else stored[node]
         for place, node in enumerate(operands)
     )
-    return OpaqueGroup(routine, tuple(inputs), tuple(results), (origin,))
+    return OpaqueGroup(routine, tuple(inputs), tuple(results), (origin,), tuple(nodes))

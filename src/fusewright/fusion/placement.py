@@ -53,7 +53,8 @@ def fuse(graph: g.Graph, launch_cost: int) -> Fused:
         if needs_snapshot(state, inliner, placer.outputs):
             before = Buffer(f"{state.name}.before", Role.TEMPORARY, state.dtype, state.shape)
             inliner.store(state, before)
-            groups.append(Group(copy_of(buffer, state), before, (), "the state is about to change"))
+            reason = "the state is about to change"
+            groups.append(Group(copy_of(buffer, state), before, (), reason, holds=state))
     for node in inliner.order:
         if isinstance(node, g.Opaque):
             placer.store_opaque(node, homes.get(node))
@@ -66,7 +67,7 @@ def fuse(graph: g.Graph, launch_cost: int) -> Fused:
                 placer.store(node, "it is an output", homes[node])
     groups += [group for node in inliner.order for group in placer.groups(node)]
     groups += [
-        Group(Nest.over(node.axes, inliner.use(node)), buffer, (), "it is an output")
+        Group(Nest.over(node.axes, inliner.use(node)), buffer, (), "it is an output", holds=node)
         for buffer, node in outputs.items()
         if node.size and homes.get(node) is not buffer
     ]
@@ -105,13 +106,13 @@ class _Placer:
         elif node in self.reasons:
             if isinstance(node, g.Update) and not state_of(node):
                 copy = Nest.over(node.axes, inliner.use(node.target))
-                yield Group(copy, stored[node], (node.origin,), "an update starts from a copy")
+                reason = "an update starts from a copy"
+                yield Group(copy, stored[node], (node.origin,), reason, holds=node.target)
             nest = (
                 scattering(node, inliner) if isinstance(node, g.Update) else self.inliner.nest(node)
             )
-            yield Group(
-                nest, stored[node], self.inliner.origins(node), self.reasons[node], node.limits
-            )
+            origins = inliner.origins(node)
+            yield Group(nest, stored[node], origins, self.reasons[node], node.limits, node)
 
     def store_opaque(self, node: g.Opaque, home: Buffer | None) -> None:
         for operand in map(_unreshaped, node.arguments):

@@ -18,6 +18,7 @@ class Launch:
     arguments: tuple[Buffer, ...]  # one for each parameter
     origins: tuple[str, ...] = ()  # the model's nodes that it computes
     traffic: int = 0  # the bytes that it must read and write, each counted once
+    config: str = ""  # of its schedule, as text
 
 
 @dataclass(frozen=True, eq=False)

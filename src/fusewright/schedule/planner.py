@@ -138,6 +138,7 @@ class _Planner:
         self.extents: Buffer | None = None
         self._kernels: dict[Hashable, tuple[Kernel, tuple[e.Tensor, ...]]] = {}
         self._packed: dict[Nest, Buffer] = {}
+        self._texts: dict[Nest, str] = {}
 
     def kept(self, nest: Nest, operands: Sequence[e.Tensor]) -> frozenset[e.Tensor]:
         slots = (each for each in e.tensors(nest.value) if isinstance(each, Slot))
@@ -157,7 +158,8 @@ class _Planner:
             self._kernels[key] = build(step.nest, step.config, self.chip, overlap, liveness)
         kernel, tensors = self._kernels[key]
         arguments = tuple(self._buffer(step, tensor) for tensor in tensors)
-        return Launch(kernel, arguments, step.group.origins, step.nest.traffic)
+        config = self._texts[step.nest] = self._texts.get(step.nest) or repr(step.config)
+        return Launch(kernel, arguments, step.group.origins, step.nest.traffic, config)
 
     def _buffer(self, step: _Step, tensor: e.Tensor) -> Buffer:
         match tensor:
