@@ -53,4 +53,7 @@ class Faults:
         names = ", ".join(launch.origins[:_MOST_NAMED]) or f"kernel {launch.kernel.name}"
         more = len(launch.origins) - _MOST_NAMED
         others = f" and {more} more" if more > 0 else ""
-        raise InputError(f"{when}an index is out of range in {names}{others}")
+        raise InputError(
+            f"{when}an index is out of range in {names}{others}; "
+            "an index must be below the size of the axis that it selects from"
+        )

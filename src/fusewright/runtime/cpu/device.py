@@ -11,10 +11,12 @@ from fusewright.dtypes import Array
 from fusewright.fusion.buffer import Buffer
 from fusewright.runtime import host
 from fusewright.runtime.constants import Constants
+from fusewright.runtime.cpu.interrupts import Interruptible
 from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cpu.pool import TURN, launch_table, launcher
 from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor, live_shape
 from fusewright.runtime.faults import Faults
+from fusewright.runtime.room import check_room
 from fusewright.runtime.workspace import Workspace, address_table
 from fusewright.schedule.plan import Launch
 
@@ -33,6 +35,7 @@ class CpuDevice(Device):
         self._constants = Constants(host.allocate, lambda data: host.HostBlock(host.dense(data)))
 
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
+        check_room(compiled, "the host", host.available_bytes())
         return CpuPlan(compiled, self._constants)
 
 
@@ -45,22 +48,31 @@ class CpuPlan(LoadedPlan):
         self._workspace = Workspace(compiled, placed, self._faults, host.allocate)
         rows = map(self._row, self._plan.launches, self._workspace.arguments)
         self._table = host.HostBlock(launch_table(rows))
+        self._interruptible = Interruptible()
 
     def run(self, feeds: Feeds) -> dict[str, Tensor]:
         arrays = self._arrays(feeds)
-        with TURN:
-            self._bind(arrays)
-            launcher(self._threads)(self._table.address, len(self._plan.launches))
-            self._faults.check()
+
+        def launch(stop: int) -> None:
+            with TURN:
+                self._bind(arrays)
+                launcher(self._threads)(self._table.address, len(self._plan.launches), stop)
+                self._faults.check()
+
+        self._interruptible(launch)
         return {b.name: _trimmed(arrays[b], live_shape(b, feeds)) for b in self._plan.outputs}
 
     def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
+        return statistics.median(self.time_runs(feeds, repeats))
+
+    def time_runs(self, feeds: Feeds, repeats: int = 30) -> list[float]:
         return self._time(feeds, [(self._table.address, len(self._plan.launches))], repeats)[0]
 
     def time_launches(self, feeds: Feeds, repeats: int = 30) -> list[float]:
-        return self._time(feeds, [(row.ctypes.data, 1) for row in self._table.array], repeats)
+        rows = [(row.ctypes.data, 1) for row in self._table.array]
+        return list(map(statistics.median, self._time(feeds, rows, repeats)))
 
-    def _time(self, feeds: Feeds, parts: list[tuple[int, int]], repeats: int) -> list[float]:
+    def _time(self, feeds: Feeds, parts: list[tuple[int, int]], repeats: int) -> list[list[float]]:
         """Runs the parts in order, so that each reads what it would in a run."""
         samples: list[list[float]] = [[] for _ in parts]
         arrays = self._arrays(feeds)
@@ -73,7 +85,7 @@ class CpuPlan(LoadedPlan):
                     run(address, count)
                     seconds.append(time.perf_counter() - start)
                 self._faults.check()
-        return [statistics.median(seconds[_WARM_UP:]) for seconds in samples]
+        return [seconds[_WARM_UP:] for seconds in samples]
 
     def _arrays(self, feeds: Feeds) -> dict[Buffer, Array]:
         inputs = {b: host.argument(b, feeds[b.name]) for b in self._workspace.inputs}
