@@ -4,14 +4,27 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
+import re
+import time
 from contextlib import suppress
 from pathlib import Path
 
+MOST_BYTES = {"code": 512 << 20, "tuning": 64 << 20}
+
+_LEAST_BYTES = 4096  # that a file takes on disk
+_PARTIAL, _ABANDONED_SECONDS = ".partial", 3600
+_OURS = re.compile(r"[0-9a-f]{32}|[0-9a-f]{16}\.partial")  # the folder may be one of the user's
+_TRIMS_TO_FILL = 64  # a process trims at its first write, and then as it writes this share
+
+_allowances: dict[Path, int] = {}  # what may still be written to a folder before it is trimmed
+
 
 def folder(kind: str) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("FUSEWRIGHT_CACHE") or Path(home, "fusewright"), kind)
+    if chosen := os.environ.get("FUSEWRIGHT_CACHE"):
+        return Path(os.path.expanduser(chosen), kind)
+    homes = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")
+    # A user with no home gets no cache, and not one in whichever folder is current.
+    return Path(next(filter(os.path.isabs, homes), os.devnull), "fusewright", kind)
 
 
 def path(kind: str, key: str) -> Path:
@@ -20,33 +33,44 @@ def path(kind: str, key: str) -> Path:
 
 def read(entry: Path) -> bytes | None:
     try:
-        return entry.read_bytes()
+        data = entry.read_bytes()
     except OSError:
         return None
+    with suppress(OSError):
+        os.utime(entry)
+    return data
 
 
 def write(entry: Path, data: bytes) -> None:
     """A reader sees all of it or none."""
-    with suppress(OSError):
-        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=entry.parent, delete=False) as file:
-            try:
-                file.write(data)
-                file.flush()
-                os.replace(file.name, entry)
-            except OSError:
-                os.unlink(file.name)
+    home = entry.parent
+    partial = home / f"{os.urandom(8).hex()}{_PARTIAL}"
+    try:
+        with suppress(OSError):
+            home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            partial.write_bytes(data)
+            partial.replace(entry)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+    most_bytes = MOST_BYTES[home.name]
+    _allowances[home] = _allowances.get(home, 0) - max(len(data), _LEAST_BYTES)
+    if _allowances[home] < 0:
+        _allowances[home] = most_bytes // _TRIMS_TO_FILL
+        _trim(home, most_bytes - _allowances[home])
 
 
-def trim(kind: str, most_bytes: int) -> None:
-    """Removes the entries that were touched longest ago."""
+def _trim(home: Path, room: int) -> None:
+    """Removes the entries that were used longest ago, and what killed processes have left."""
     found = []
-    with suppress(OSError), os.scandir(folder(kind)) as entries:
+    with suppress(OSError), os.scandir(home) as entries:
         for entry in entries:
-            with suppress(OSError):  # another process may be trimming too
-                found.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-    for _, size, name in sorted(found, reverse=True):
-        most_bytes -= size
-        if most_bytes < 0:
+            if _OURS.fullmatch(entry.name):
+                with suppress(OSError):  # another process may be trimming too
+                    found.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    abandoned = time.time() - _ABANDONED_SECONDS
+    for used, size, name in sorted(found, reverse=True):
+        room -= max(size, _LEAST_BYTES)
+        if room < 0 or (name.endswith(_PARTIAL) and used < abandoned):
             with suppress(OSError):
                 os.unlink(name)

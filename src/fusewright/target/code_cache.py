@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import llvmlite
@@ -15,7 +13,6 @@ import llvmlite.binding as llvm
 from fusewright import cache
 from fusewright.target.workers import POOL, Job, Output
 
-MOST_BYTES = 512 << 20
 _KIND = "code"
 _DIGEST_BYTES, _LENGTH_BYTES = 32, 8
 
@@ -28,7 +25,6 @@ def run(jobs: Mapping[Job, str]) -> dict[Job, Output]:
         for job, output in POOL.run(missing).items():
             outputs[job] = output
             _remember(paths[job], output)
-        cache.trim(_KIND, MOST_BYTES)
     return outputs
 
 
@@ -39,18 +35,21 @@ def _compiler() -> str:
     return f"{llvmlite.__version__} {llvm.llvm_version_info} {passes}"
 
 
+def _digest(path: Path, body: bytes) -> bytes:
+    """Covers the name too, so that one kernel's code is never taken for another's."""
+    return hashlib.sha256(path.name.encode() + body).digest()
+
+
 def _remember(path: Path, output: Output) -> None:
     assembly = output.assembly.encode()
     body = len(assembly).to_bytes(_LENGTH_BYTES) + assembly + output.object
-    cache.write(path, hashlib.sha256(body).digest() + body)
+    cache.write(path, _digest(path, body) + body)
 
 
 def _recall(path: Path) -> Output | None:
     entry = cache.read(path) or b""
     digest, body = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    if hashlib.sha256(body).digest() != digest:
+    if _digest(path, body) != digest:
         return None
-    with suppress(OSError):
-        os.utime(path)
     end = _LENGTH_BYTES + int.from_bytes(body[:_LENGTH_BYTES])
     return Output(body[_LENGTH_BYTES:end].decode(), body[end:])
