@@ -20,11 +20,12 @@ _REDUCTIONS = """
     ArgMax ArgMin GlobalAveragePool GlobalMaxPool LogSoftmax ReduceL1 ReduceL2 ReduceLogSum
     ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Softmax TopK
 """
+_SCANS = "CumProd CumSum LogCumSumExp Scatter ScatterElements ScatterND TensorScatter"
 _LAYERS = """
     Attention AveragePool BatchNormalization Conv Einsum GatherBlockQuantized Gemm
     GroupQueryAttention LayerNormalization LpNormalization MatMul MatMulNBits MaxPool MoE QMoE
     MultiHeadAttention RMSNormalization RotaryEmbedding SimplifiedLayerNormalization
-    SkipLayerNormalization SkipSimplifiedLayerNormalization
+    SkipLayerNormalization SkipSimplifiedLayerNormalization If Loop Scan GRU LSTM RNN
 """
 
-DYNAMIC_OPERATORS = frozenset(f"{_ELEMENTWISE} {_VIEWS} {_REDUCTIONS} {_LAYERS}".split())
+DYNAMIC_OPERATORS = frozenset(f"{_ELEMENTWISE} {_VIEWS} {_REDUCTIONS} {_SCANS} {_LAYERS}".split())

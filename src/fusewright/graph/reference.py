@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -26,6 +27,7 @@ from fusewright.graph.nodes import (
     Opaque,
     Read,
     Reduce,
+    Routine,
     Shape,
     TopK,
     Update,
@@ -45,6 +47,13 @@ _FOLDS: dict[Op, np.ufunc] = {
 }
 
 Block = tuple[slice, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class KnownRoutine(Routine):
+    """A kernel of the compiler's own, with the results that it gives for arrays."""
+
+    meaning: Callable[..., Sequence[Array]]
 
 
 def evaluate(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, Array]:
@@ -76,7 +85,8 @@ def _parts(node: Node) -> tuple[Node, ...]:
 def _plan(roots: Sequence[Node]) -> dict[Node, set[Node]]:
     """The nodes to store, in order, each with the stored nodes that it reads."""
     order = in_order(roots)
-    wanted = {*roots, *(x for node in order if isinstance(node, Update) for x in node.operands)}
+    whole = (node for node in order if isinstance(node, Update | Opaque))
+    wanted = {*roots, *(operand for node in whole for operand in node.operands)}
     needed = set(wanted)
     for node in reversed(order):
         if node in needed:
@@ -151,6 +161,7 @@ class _Evaluator:
         self.feeds = feeds
         self.in_float64 = in_float64
         self.values: dict[Node, Array] = {}
+        self.results: dict[Routine, Sequence[Array]] = {}
 
     def run(self, roots: Sequence[Node]) -> list[Array]:
         plan, kept = _plan(roots), set(roots)
@@ -179,6 +190,11 @@ class _Evaluator:
                 places, values = self.values[node.places], self.values[node.values]
                 np.put_along_axis(result, places, values, node.axis)
                 return result
+            case Opaque(routine=KnownRoutine() as routine):
+                if routine not in self.results:
+                    given = (np.asarray(self.values[x], x.dtype.numpy) for x in node.arguments)
+                    self.results[routine] = routine.meaning(*given)
+                return self.results[routine][node.place]
             case Opaque():
                 raise UnsupportedError(
                     f"what {node.routine.name} gives is known only by running it"

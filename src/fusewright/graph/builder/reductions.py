@@ -125,6 +125,19 @@ def top_k(x: Tensor, count: int, axis: int = -1, largest: bool = True) -> tuple[
     return move_axis(gather_elements(rows, chosen, -1), -1, axis), move_axis(chosen, -1, axis)
 
 
+def order_keys(x: Tensor) -> Tensor:
+    """Signed integers of 32 or 64 bits that compare as `top_k` ranks the values."""
+    dtype = DType.I64 if x.dtype.bits == 64 else DType.I32
+    if x.dtype.is_float:
+        bits = x.bitcast(DType(f"int{x.dtype.bits}"))
+        magnitude = bits & bits.dtype.limits[1]
+        signed = where(bits < 0, -magnitude, magnitude).cast(dtype)
+        return where(x.equals(x), signed, dtype.limits[1])
+    if x.dtype in (DType.U32, DType.U64):
+        return x.bitcast(dtype) ^ dtype.limits[0]
+    return x.cast(dtype)
+
+
 def matmul_factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Both operands, laid over the axes of their product and then the summed axis."""
     if not a.rank or not b.rank or not same(a.shape[-1], b.shape[max(b.rank - 2, 0)]):
