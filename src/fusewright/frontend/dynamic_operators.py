@@ -27,5 +27,11 @@ _LAYERS = """
     MultiHeadAttention RMSNormalization RotaryEmbedding SimplifiedLayerNormalization
     SkipLayerNormalization SkipSimplifiedLayerNormalization If Loop Scan GRU LSTM RNN
 """
+_SIGNALS = """
+    BiasAdd BiasSplitGelu ConvTranspose EmbedLayerNormalization FusedConv FusedGemm FusedMatMul
+    GroupNorm LpPool LRN NhwcConv Resize ReverseSequence SkipGroupNorm STFT Upsample
+"""
 
-DYNAMIC_OPERATORS = frozenset(f"{_ELEMENTWISE} {_VIEWS} {_REDUCTIONS} {_SCANS} {_LAYERS}".split())
+DYNAMIC_OPERATORS = frozenset(
+    " ".join((_ELEMENTWISE, _VIEWS, _REDUCTIONS, _SCANS, _LAYERS, _SIGNALS)).split()
+)
