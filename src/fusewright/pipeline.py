@@ -19,10 +19,33 @@ from fusewright.target.chip import Chip
 _LAUNCH_ITERATIONS = 1 << 13  # of one processor's loops, in the time that a launch takes
 
 
+class Derivation(NamedTuple):
+    """What a plan was made from. It has one launch for each group, in the same order."""
+
+    graph: Graph
+    fused: Fused
+
+
+_record: ContextVar[dict[Plan, Derivation] | None] = ContextVar("record", default=None)
+
+
 def plan(graph: Graph, chip: Chip, tuner: Tuner | None = None) -> Plan:
     groups = fused(graph, chip)
     check_sizes(groups)
-    return schedule(groups, chip, tuner)
+    made = schedule(groups, chip, tuner)
+    if (record := _record.get()) is not None:
+        record[made] = Derivation(graph, groups)
+    return made
+
+
+@contextmanager
+def recording(record: dict[Plan, Derivation]) -> Iterator[None]:
+    """Keeps the derivation of each plan that is made meanwhile, which a program has no use for."""
+    token = _record.set(record)
+    try:
+        yield
+    finally:
+        _record.reset(token)
 
 
 def fused(graph: Graph, chip: Chip) -> Fused:
