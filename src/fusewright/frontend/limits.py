@@ -57,6 +57,13 @@ def check_rank(rank: int, subject: str) -> None:
         )
 
 
+def too_deep() -> UnsupportedError:
+    return UnsupportedError(
+        f"the model's subgraphs and functions are nested more than {MOST_NESTING} deep, which "
+        "is the limit; inline its functions, or flatten its branches"
+    )
+
+
 def _checked(size: _Size, depth: int) -> _Size:
     if size.nodes > MOST_NODES:
         raise UnsupportedError(
@@ -64,10 +71,7 @@ def _checked(size: _Size, depth: int) -> _Size:
             f"calls, and the limit is {MOST_NODES:,}; split it, or export one step of its loop"
         )
     if depth + size.nesting > MOST_NESTING:
-        raise UnsupportedError(
-            f"the model's subgraphs and functions are nested more than {MOST_NESTING} deep, which "
-            "is the limit; inline its functions, or flatten its branches"
-        )
+        raise too_deep()
     return size
 
 

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.limits import check_limits
+from fusewright.frontend.limits import check_limits, too_deep
 from fusewright.frontend.onnx_tensors import Weight, WeightReader, element_type
 
 _LFS_POINTER = b"version https://git-lfs"
+_MOST_BYTES = 1 << 31
+_NEVER_READ = {"doc_string", "metadata_props", "denotation", "producer_name", "producer_version"}
 
 
 @dataclass(frozen=True)
@@ -40,9 +44,17 @@ def blaming(subject: str) -> Iterator[None]:
 def load_proto(path: Path) -> ModelProto:
     """The model in a file, which has passed `check_proto`."""
     try:
+        if (size := path.stat().st_size) > _MOST_BYTES:
+            raise ModelError(
+                f"{path} ({size} bytes) is not an ONNX model, which has under 2 GiB; "
+                "a larger model keeps its weights as external data, beside a small .onnx file"
+            )
         data = path.read_bytes()
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+        cure = "; give the path of an .onnx file" if isinstance(error, IsADirectoryError) else ""
+        raise ModelError(f"cannot read {path}: {error.strerror}{cure}") from error
+    except ValueError as error:
+        raise ModelError(f"cannot read {str(path)!r}: {error}") from error
     if data.startswith(_LFS_POINTER):
         raise ModelError(f"{path} is a Git LFS pointer; fetch the model with `git lfs pull`")
     complaint = (
@@ -52,6 +64,8 @@ def load_proto(path: Path) -> ModelProto:
     try:
         proto: ModelProto = ModelProto.FromString(data)
     except DecodeError as error:
+        if "depth" in str(error).lower():  # protobuf's own limit is a little above ours
+            raise too_deep() from error
         raise ModelError(complaint) from error
     if not proto.HasField("graph"):
         raise ModelError(complaint)
@@ -62,6 +76,28 @@ def load_proto(path: Path) -> ModelProto:
 def check_proto(proto: ModelProto) -> None:
     """Refuses what could not be read safely, or in good time."""
     check_limits(proto)
+    pending: list[Any] = [proto]
+    while pending:
+        message = pending.pop()
+        for name in _fields_with_text(message.DESCRIPTOR):
+            value = getattr(message, name)
+            if hasattr(value, "DESCRIPTOR"):
+                pending += [value] if message.HasField(name) else []
+                continue
+            for each in [value] if isinstance(value, str | bytes) else value:
+                if isinstance(each, bytes):  # protobuf gives these for a string that is not UTF-8
+                    raise ModelError(
+                        f"the {name} {each[:80]!r} in the model is not UTF-8; "
+                        "the file is damaged, so download or export it again"
+                    )
+                if not isinstance(each, str):
+                    pending.append(each)
+
+
+@functools.cache
+def _fields_with_text(descriptor: Any) -> list[str]:
+    fields = (f for f in descriptor.fields if f.type in (f.TYPE_STRING, f.TYPE_MESSAGE))
+    return [field.name for field in fields if field.name not in _NEVER_READ]
 
 
 def read_weights(graph: GraphProto, reader: WeightReader) -> dict[str, Weight]:
