@@ -1,7 +1,8 @@
-"""Element types. Narrower integers are bit fields of these, and need no type of their own."""
+"""Element types. Packed weights are bit fields of these, and need no type of their own."""
 
 from __future__ import annotations
 
+import re
 from enum import Enum
 from typing import Any
 
@@ -32,14 +33,25 @@ class DType(Enum):
     BF16 = "bfloat16"
     F32 = "float32"
     F64 = "float64"
+    # The coded types have a byte for each element, and no arithmetic: see `graph/builder/codes.py`.
+    I4 = "int4"
+    U4 = "uint4"
+    I2 = "int2"
+    U2 = "uint2"
+    F4E2M1 = "float4_e2m1fn"
+    F6E2M3 = "float6_e2m3fn"
+    F6E3M2 = "float6_e3m2fn"
+    F8E8M0 = "float8_e8m0fnu"
 
     def __init__(self, name: str) -> None:
         self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
         self.bytes: int = self.numpy.itemsize
         self.bits: int = 8 * self.bytes
-        self.is_float: bool = "float" in name
-        self.is_integer: bool = "int" in name
-        self.is_signed: bool = name.startswith("int")
+        self.code_bits: int = int(match[0]) if (match := re.search(r"\d+", name)) else self.bits
+        self.is_coded: bool = self.code_bits < 8 or name == "float8_e8m0fnu"
+        self.is_float: bool = "float" in name and not self.is_coded
+        self.is_integer: bool = "int" in name and not self.is_coded
+        self.is_signed: bool = self.is_integer and name.startswith("int")
         self.is_fnuz: bool = name.endswith("fnuz")
 
     @staticmethod
@@ -80,6 +92,8 @@ class DType(Enum):
     def __str__(self) -> str:
         return self.name.lower()
 
+
+ARITHMETIC_TYPES = tuple(dtype for dtype in DType if not dtype.is_coded)
 
 _MANTISSA_BITS = {  # NumPy knows the rest
     DType.F8E4M3: 3,

@@ -10,7 +10,7 @@ import numpy as np
 from target.machines import random_bits, sink, source
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.dtypes import ARITHMETIC_TYPES, DType
 from fusewright.scalar import COMPARISONS, TRANSCENDENTALS, Op, evaluate
 
 COUNT = 3072  # a multiple of a warp times each width that is tried
@@ -44,7 +44,7 @@ def cases(dtype, *, functions=True):
         ops = [*_ANY, *_BITWISE, *([*_NUMERIC, Op.SHL, Op.SHR] if dtype.is_integer else ())]
     return [
         *((op, DType.BOOL if op in COMPARISONS else dtype) for op in ops),
-        *((Op.CAST, other) for other in DType if other is not dtype),
+        *((Op.CAST, other) for other in ARITHMETIC_TYPES if other is not dtype),
         *((Op.BITCAST, to) for to in (DType.U8, DType.F16) if to.bits <= dtype.bits),
     ]
 

@@ -16,7 +16,7 @@ from target.machines import (
 )
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.dtypes import ARITHMETIC_TYPES, DType
 from fusewright.scalar import Op, evaluate
 from fusewright.target.chips import host_cpu, named_chip
 from fusewright.target.compile import generate
@@ -32,7 +32,7 @@ def kernels_of(chip, dtype, widths):
 
 
 def test_the_cases_cover_every_operation():
-    assert {op for dtype in DType for op, _ in operations.cases(dtype)} == set(Op)
+    assert {op for dtype in ARITHMETIC_TYPES for op, _ in operations.cases(dtype)} == set(Op)
 
 
 @pytest.mark.parametrize("dtype", DType, ids=str)
@@ -45,7 +45,9 @@ def test_every_operation_means_what_the_reference_says(name, dtype):
 
 
 @pytest.mark.parametrize("name", EVERY_MACHINE)
-@pytest.mark.parametrize("narrow", [dtype for dtype in DType if dtype.wide is not dtype], ids=str)
+@pytest.mark.parametrize(
+    "narrow", [dtype for dtype in ARITHMETIC_TYPES if dtype.wide is not dtype], ids=str
+)
 def test_every_narrow_float_and_every_tie_between_two_converts_rightly(name, narrow):
     machine = machine_named(name)
     every = np.arange(1 << narrow.bits, dtype=f"u{narrow.bytes}").view(narrow.numpy)
@@ -137,7 +139,9 @@ def fill_and_copy(chip):
 def test_cpu_objects_need_no_library(chip, widths):
     if "linux" not in chip.triple:
         pytest.skip("reads ELF")
-    kernels = [kernel for dtype in DType for _, kernel in kernels_of(chip, dtype, widths)]
+    kernels = [
+        kernel for dtype in ARITHMETIC_TYPES for _, kernel in kernels_of(chip, dtype, widths)
+    ]
     for code in generate([*kernels, fill_and_copy(chip)], chip):
         assert undefined_symbols(code.binary) == []
 
@@ -147,7 +151,9 @@ def test_cpu_objects_need_no_library(chip, widths):
 )
 def test_ptxas_accepts_every_operation(name, width):
     chip = named_chip(name)
-    dtypes = [dtype for dtype in DType if name not in ("sm_75", "sm_89") or dtype.is_float]
+    dtypes = [
+        dtype for dtype in ARITHMETIC_TYPES if name not in ("sm_75", "sm_89") or dtype.is_float
+    ]
     kernels = [kernel for dtype in dtypes for _, kernel in kernels_of(chip, dtype, [width])]
     for code in generate(kernels, chip):
         assert ".extern .func" not in code.assembly

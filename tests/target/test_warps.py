@@ -15,7 +15,7 @@ from target.machines import (
 )
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.dtypes import ARITHMETIC_TYPES, DType
 from fusewright.scalar import Op, evaluate
 from fusewright.target.chips import named_chip
 
@@ -29,7 +29,7 @@ def test_lanes_read_and_reduce_every_type(machine):
     cases = list(itertools.product([Op.ADD, Op.MUL, Op.MAX, Op.MIN], [4, 32]))
     with lang.tracing("lanes", machine.chip, blocks=1, threads=64) as trace:
         at = lang.thread()
-        for x in [source(dtype, 64).load(at) for dtype in DType]:
+        for x in [source(dtype, 64).load(at) for dtype in ARITHMETIC_TYPES]:
             sink(x.dtype, 64).store(at, lang.lane_read(x, (at * 5 + 3) % 32))
             for op, lanes in cases:
                 sink(x.dtype, 64).store(at, lang.lane_reduce(op, x, lanes))
@@ -40,7 +40,7 @@ def test_lanes_read_and_reduce_every_type(machine):
         (few_signs if d.bits == 8 else exact_in_any_order).astype(d.numpy)
         if d.is_float
         else random_bits(d, 64)
-        for d in DType
+        for d in ARITHMETIC_TYPES
     ]
     results = iter(machine.run(trace.kernel, *inputs)[len(inputs) :])
     for dtype, x in zip(DType, inputs, strict=True):

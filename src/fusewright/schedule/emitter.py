@@ -201,6 +201,8 @@ class Emitter:
 
     def _value(self, expr: e.Expr) -> lang.Value:
         match expr:
+            case e.Const(dtype, bits) if dtype.is_coded:
+                return lang.literal(bits[0], DType.U8).view(dtype)
             case e.Const():
                 return lang.literal(expr.number, expr.dtype.wide)
             case e.IndexValue(dtype, index):

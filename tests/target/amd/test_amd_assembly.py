@@ -10,7 +10,7 @@ from target.amd.amd_support import compiled, count, every_chip, listing, per_chi
 from target.machines import sink, source
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.dtypes import ARITHMETIC_TYPES, DType
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.lang import Access, Crossing
@@ -93,12 +93,12 @@ def test_reductions_stay_in_registers(name):
 @every_chip
 def test_every_type_crosses_lanes(name):
     def body():
-        for dtype in DType:
+        for dtype in ARITHMETIC_TYPES:
             x = source(dtype).load(lang.thread())
             x = lang.lane_reduce(Op.MAX, lang.lane_read(x, lang.lane() ^ 5), 32)
             sink(dtype).store(lang.thread(), x)
 
-    words = sum(-(-dtype.bytes // 4) for dtype in DType)
+    words = sum(-(-dtype.bytes // 4) for dtype in ARITHMETIC_TYPES)
     assert count("ds_bpermute_b32", listing(name, body)) == words
     fixed = applied(name, lambda x: lang.lane_read(x, 17), DType.F32)
     assert count(r"v_readlane_b32 s\d+, v\d+, 17", fixed) == 1 and "ds_" not in fixed

@@ -62,6 +62,8 @@ class Tensor:
         return self.node.size
 
     def cast(self, dtype: DType) -> Tensor:
+        if dtype is not self.dtype and (dtype.is_coded or self.dtype.is_coded):
+            raise ModelError(f"{self.dtype} cannot become {dtype} here; it needs a Cast")
         return self if dtype is self.dtype else _map(Op.CAST, dtype, [self])
 
     def bitcast(self, dtype: DType) -> Tensor:
@@ -231,7 +233,7 @@ def apply(op: Op, *operands: Operand) -> Tensor:
     tensors = of_one_type(*operands)
     dtype = tensors[0].dtype
     refused = _FOR_BITS if dtype.is_float else _FOR_FLOATS
-    if op in refused or (dtype is DType.BOOL and op not in _FOR_BOOL):
+    if op in refused or dtype.is_coded or (dtype is DType.BOOL and op not in _FOR_BOOL):
         raise ModelError(f"{op.value} is not defined for {dtype}")
     return _map(op, result_type(op, [dtype]), tensors)
 

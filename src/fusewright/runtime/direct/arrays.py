@@ -51,6 +51,8 @@ class _Readers(dict[type, Reader]):
 
 def _type(dtype: DType, shape: Any, strides: Any, unit: int = 1) -> TensorType:
     """`unit` is what one element measures in the strides."""
+    if dtype.is_coded:
+        raise InputError(f"kernels have no type {dtype.value}; pass its bytes as uint8")
     steps = []
     for extent, stride in zip(shape, strides, strict=True):
         is_usable = stride >= 0 and stride % unit == 0
