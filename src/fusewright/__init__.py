@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING
 
 from fusewright.errors import FusewrightError
 
-__all__ = ["FusewrightError", "Generator", "Program", "compile"]
+__all__ = ["FusewrightError", "Generator", "Program", "compile", "load"]
 
 if TYPE_CHECKING:
     from fusewright.generation.generator import Generator
-    from fusewright.program import Program, compile
+    from fusewright.program import Program, compile, load
 else:
     # Loaded on first use, so that importing one part of the package does not import all of it.
     def __getattr__(name):

@@ -1,19 +1,22 @@
-"""The public surface: `compile`, and the `Program` that it gives."""
+"""The public surface: `compile` and `load`, and the `Program` that they give."""
 
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import onnx
 
+from fusewright.errors import InputError
 from fusewright.executable import Executable, GraphBuilder
 from fusewright.frontend.onnx_model import OnnxModel
 from fusewright.graph.precision import Narrower
 from fusewright.runtime.targets import find_target
-from fusewright.signature import Signature
+from fusewright.saved import container, loading, saving
+from fusewright.saved.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,10 @@ class CompiledKernel:
 
 
 class Program:
-    """A compiled model, as `compile` gives it."""
+    """A compiled model, as `compile` or `load` gives it."""
 
-    def __init__(self, executable: Executable) -> None:
-        self._executable = executable
+    def __init__(self, executable: Executable, recipe: Recipe | None = None) -> None:
+        self._executable, self._recipe = executable, recipe
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Gives the outputs by name, which no later run overwrites. Any thread may call it.
@@ -43,6 +46,12 @@ class Program:
         """Every launch of one run, in order. Where shapes vary, those of the latest run."""
         codes = (code for _, code in self._executable.launched)
         return tuple(CompiledKernel(code.name, code.assembly, code.binary) for code in codes)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model, its options and its kernels so far to one file, whole or not at all."""
+        if self._recipe is None:
+            raise InputError("only a program that `compile` or `load` gave can be saved")
+        saving.save(container.path_of(path), self._recipe, self._executable)
 
     def __repr__(self) -> str:
         return f"<fusewright.Program for {self._executable.target.chip.name}>"
@@ -65,9 +74,24 @@ def compile(
     with the same inputs and outputs. `tune` times several configs of each kernel on the device,
     and remembers the winners. `simulate` runs the kernels in the simulator, which checks them.
     """
-    found, source = find_target(target, simulate=simulate), OnnxModel(model)
-    signature = Signature(source.inputs, shapes)
-    return Program(Executable(signature, graphs_of(source, precision), found, tune=tune))
+    found = find_target(target, simulate=simulate)
+    origin = os.path.abspath(model) if isinstance(model, str | os.PathLike) else None
+    if origin and container.is_saved(origin):
+        raise InputError(f"{origin} is a saved program, not an ONNX model; open it with `load`")
+    recipe = Recipe(OnnxModel(model), shapes, precision, tune=tune, origin=origin)
+    return Program(recipe.executable(found), recipe)
+
+
+def load(path: str | os.PathLike[str], target: str | None = None) -> Program:
+    """Opens what `Program.save` wrote, in that release or any later one.
+
+    The file is executable code: load only what you trust. A warning says if it had to be compiled
+    again, or cannot run here. `target` is as for `compile`, and replaces the one that was saved.
+    """
+    opened = loading.open_saved(container.path_of(path), target)
+    for note in opened.notes:
+        warnings.warn(note, stacklevel=2)
+    return Program(opened.executable, opened.recipe)
 
 
 def graphs_of(model: OnnxModel, precision: str | None) -> GraphBuilder:

@@ -34,8 +34,8 @@ def no_gpu(monkeypatch):
 
 
 def test_the_public_names_are_few():
-    assert fw.__all__ == ["FusewrightError", "Generator", "Program", "compile"]
-    assert [name for name in dir(fw.Program) if name[0] != "_"] == ["kernels", "run"]
+    assert fw.__all__ == ["FusewrightError", "Generator", "Program", "compile", "load"]
+    assert [name for name in dir(fw.Program) if name[0] != "_"] == ["kernels", "run", "save"]
 
 
 def test_a_file_compiles_and_runs(target, tmp_path):

@@ -1,0 +1,69 @@
+"""A model and its options: all that any release needs to compile a program again."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from onnx import ModelProto
+
+from fusewright.dtypes import Array
+from fusewright.executable import Executable
+from fusewright.frontend.onnx_model import InputSpec, OnnxModel
+from fusewright.frontend.onnx_tensors import WeightReader
+from fusewright.graph.nodes import Graph, Shape
+from fusewright.graph.precision import Narrower
+from fusewright.runtime.targets import Target
+from fusewright.saved.build import this_build
+from fusewright.saved.sources import SourceFiles
+from fusewright.signature import Signature
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A model as a file holds it. It is read only when something has to be compiled."""
+
+    skeleton: bytes  # a ModelProto, whose external data has the keys of `stored` for locations
+    stored: Mapping[str, Array]
+
+    def read(self) -> OnnxModel:
+        reader = WeightReader(None)
+        reader.files.update(self.stored)
+        return OnnxModel(ModelProto.FromString(self.skeleton), reader=reader)
+
+
+class Recipe:
+    def __init__(
+        self,
+        source: OnnxModel | StoredModel,
+        shapes: Mapping[str, Shape] | None = None,
+        precision: str | None = None,
+        *,
+        tune: bool = False,
+        inputs: tuple[InputSpec, ...] | None = None,
+        origin: str | None = None,
+    ) -> None:
+        """`inputs` are the model's, if they are known without reading it. `origin` is its file."""
+        self.origin = origin
+        self.source, self.precision, self.tune = source, precision, bool(tune)
+        self.inputs = self.model.inputs if inputs is None else inputs
+        self.signature = Signature(self.inputs, shapes)
+        self.shapes = {name: self.signature.inputs[name].shape for name in shapes or ()}
+        self._narrow = None if precision is None else Narrower(precision)
+        # Both are noted now, since either may change on disk while the program lives.
+        self.files, self.build = SourceFiles(source.stored.values()), this_build()
+
+    @cached_property
+    def model(self) -> OnnxModel:
+        return self.source.read() if isinstance(self.source, StoredModel) else self.source
+
+    def graphs(self, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Graph:
+        graph = self.model.graph(shapes, values)
+        return self._narrow(graph) if self._narrow else graph
+
+    def executable(
+        self, target: Target, *, lazy: bool = False, can_tune: bool = True
+    ) -> Executable:
+        tune = self.tune and can_tune
+        return Executable(self.signature, self.graphs, target, tune=tune, lazy=lazy)
