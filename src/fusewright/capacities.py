@@ -67,8 +67,8 @@ class History:
             if isinstance(dimension, str)
         }
 
-    def _record(self, sizes: Sizes) -> None:
-        for name, size in sizes.items():
+    def record(self, shapes: Mapping[str, Shape]) -> None:
+        for name, size in self.sizes(shapes).items():
             first = self._first.setdefault(name, size)
             if size != first:
                 self._largest[name] = max(size, self._largest.get(name, first))
@@ -81,7 +81,7 @@ class History:
     ) -> tuple[Graph, Coverage] | None:
         """A graph for these shapes and many others, unless only an exact one will do."""
         sizes, ceilings = self.sizes(shapes), dict[str, int]()
-        self._record(sizes)
+        self.record(shapes)
         while capacities := self._capacities(shapes, sizes, ceilings):
             assumptions = Assumptions(sizes)
             try:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,16 +19,18 @@ from fusewright.capacities import Coverage, History
 from fusewright.dtypes import Array
 from fusewright.errors import InputError
 from fusewright.frontend.onnx_model import InputSpec, NeedsValues
+from fusewright.frontend.stage import Rest, Stage
 from fusewright.graph.nodes import Graph, Shape
 from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor
 from fusewright.runtime.targets import Target
 from fusewright.schedule.plan import Launch, Plan
 from fusewright.signature import Signature
+from fusewright.stages import GraphBuilder, Preparer, Staged, rest_of
 from fusewright.target.compile import Code
 
-MOST_SPECIALISATIONS = 32
+__all__ = ["Executable", "GraphBuilder", "Snapshot", "Specialisation"]
 
-GraphBuilder = Callable[[Mapping[str, Shape], Mapping[str, Array]], Graph]
+MOST_SPECIALISATIONS = 32
 
 # Compiling and loading share tables across programs. A run of what is ready takes no part in this.
 _preparing = threading.RLock()
@@ -42,10 +47,21 @@ os.register_at_fork(after_in_child=_after_fork_in_child)
 class Specialisation:
     """The model at one set of shapes and of values that are used as shapes, or over `coverage`."""
 
-    def __init__(self, compiled: CompiledPlan, coverage: Coverage | None = None) -> None:
+    def __init__(
+        self, compiled: CompiledPlan, coverage: Coverage | None = None, rest: Rest | None = None
+    ) -> None:
         self.compiled, self.coverage = compiled, coverage
-        self.rest: object | None = None  # the stages that follow, if any
+        self.rest = rest  # the stages that follow, if any
         self.loaded: LoadedPlan | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What an executable has compiled and learnt, apart from any device."""
+
+    history: History
+    used_as_shapes: tuple[str, ...]
+    plans: tuple[tuple[_Key, CompiledPlan, Coverage | None], ...]  # the latest run's is last
 
 
 class Executable:
@@ -71,8 +87,8 @@ class Executable:
         self._tuner = partial(tuning.tune, chip=target.chip, device=self.device) if tune else None
         self._used_as_shapes: tuple[str, ...] = ()
         self._history = History(signature.inputs)
-        self._recent: OrderedDict[Hashable, Specialisation] = OrderedDict()
-        self._general: list[tuple[Hashable, Specialisation]] = []  # a copy, for any thread to read
+        self._recent: OrderedDict[_Key, Specialisation] = OrderedDict()
+        self._general: list[tuple[_Key, Specialisation]] = []  # a copy, for any thread to read
         self._latest: Specialisation | None = None
         if not lazy and (shapes := signature.static_shapes) is not None:
             with _preparing, suppress(NeedsValues):
@@ -109,25 +125,37 @@ class Executable:
     @property
     def launched(self) -> list[tuple[Launch, Code]]:
         """Every launch of the latest run, in order."""
-        compiled = self.latest.compiled
-        return [(launch, compiled.code[launch.kernel]) for launch in compiled.plan.launches]
+        latest = self.latest
+        plans = latest.loaded.ran if isinstance(latest.loaded, Staged) else [latest.compiled]
+        return [
+            (launch, each.code[launch.kernel]) for each in plans for launch in each.plan.launches
+        ]
 
-    def adopt(self, shapes: Mapping[str, Shape], compiled: CompiledPlan) -> None:
-        """Takes a plan that was compiled before, for these shapes, in place of compiling it."""
+    def snapshot(self) -> Snapshot:
         with _preparing:
-            self._latest = self._recent[_key(shapes, {})] = Specialisation(compiled)
+            items = sorted(self._recent.copy().items(), key=lambda item: item[1] is self._latest)
+            plans = tuple((key, s.compiled, s.coverage) for key, s in items if s.rest is None)
+            return Snapshot(copy.deepcopy(self._history), self._used_as_shapes, plans)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Takes the plans that an executable of the same model compiled before."""
+        with _preparing:
+            self._history, self._used_as_shapes = snapshot.history, snapshot.used_as_shapes
+            for key, compiled, coverage in snapshot.plans:
+                self._latest = self._add(key, Specialisation(compiled, coverage))
 
     def prepare(self, feeds: Mapping[str, object]) -> tuple[LoadedPlan, dict[str, Tensor]]:
         """Checks a caller's feeds. Gives the plan for them, and the feeds as it takes them."""
         tensors = self.signature.accept(feeds, self.device.accept)
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        key = _key(shapes, self._values(tensors))
+        values = self._values(tensors)
+        key = _key(shapes, values)
         try:
             self._recent.move_to_end(key)
             found = self._recent[key]
         except KeyError:
             self.signature.check_shapes(shapes)
-            found = self._covering(shapes) or self._specialise(shapes, tensors)
+            found = self._covering(shapes, values) or self._specialise(shapes, tensors)
         self._latest = found
         if found.coverage:
             tensors = found.coverage.feeds(tensors, self._history.sizes(shapes))
@@ -138,27 +166,39 @@ class Executable:
         specs = self.signature.inputs
         return {n: np.array(tensors[n], specs[n].dtype.numpy) for n in self._used_as_shapes}
 
-    def _covering(self, shapes: Mapping[str, Shape]) -> Specialisation | None:
+    def _covering(
+        self, shapes: Mapping[str, Shape], values: Mapping[str, Array]
+    ) -> Specialisation | None:
+        wanted = _key({}, values).values
         for key, each in self._general:
-            if each.coverage and self._history.fits(each.coverage, shapes):
+            if key.values == wanted and each.coverage and self._history.fits(each.coverage, shapes):
                 with suppress(KeyError):  # another thread has dropped it
                     self._recent.move_to_end(key)
                 return each
         return None
 
-    def _generalise(self, shapes: Mapping[str, Shape]) -> Specialisation | None:
-        found = self._history.generalise(shapes, lambda symbolic: self._build(symbolic, {}))
-        return found and self._keep(object(), *found)
+    def _generalise(
+        self, shapes: Mapping[str, Shape], values: Mapping[str, Array]
+    ) -> Specialisation | None:
+        """Values that are new may change with every shape, so they get an exact plan."""
+        key = _key({}, values)._replace(shapes=object())
+        if values and not any(each.values == key.values for each in self._recent.copy()):
+            self._history.record(shapes)
+            return None
+        found = self._history.generalise(shapes, lambda symbolic: self._build(symbolic, values))
+        return found and self._keep(key, *found)
 
     def _specialise(self, shapes: Mapping[str, Shape], tensors: Feeds) -> Specialisation:
         with _preparing:
-            is_new = not self._used_as_shapes and _key(shapes, {}) not in self._recent
-            if is_new and (general := self._covering(shapes) or self._generalise(shapes)):
-                return general
             while True:
                 values = self._values(tensors)
                 try:
-                    return self._recent.get(_key(shapes, values)) or self._compile(shapes, values)
+                    return (
+                        self._recent.get(_key(shapes, values))
+                        or self._covering(shapes, values)
+                        or self._generalise(shapes, values)
+                        or self._compile(shapes, values)
+                    )
                 except NeedsValues as needed:
                     if values.keys() >= set(needed.names):
                         raise
@@ -167,14 +207,15 @@ class Executable:
     def _compile(self, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Specialisation:
         return self._keep(_key(shapes, values), self._build(shapes, values))
 
-    def _keep(
-        self, key: Hashable, graph: Graph, coverage: Coverage | None = None
-    ) -> Specialisation:
+    def _keep(self, key: _Key, graph: Graph, coverage: Coverage | None = None) -> Specialisation:
         chip = self.target.chip
         compiled = CompiledPlan(pipeline.plan(graph, chip, self._tuner), chip)
         if not self.target.simulate:
             _ = compiled.code  # so that a chip that is absent gets its errors now too
-        made = self._recent[key] = Specialisation(compiled, coverage)
+        return self._add(key, Specialisation(compiled, coverage, rest_of(graph)))
+
+    def _add(self, key: _Key, made: Specialisation) -> Specialisation:
+        self._recent[key] = made
         if len(self._recent) > MOST_SPECIALISATIONS:
             self._recent.popitem(last=False)
         self._general = [item for item in self._recent.copy().items() if item[1].coverage][::-1]
@@ -183,9 +224,31 @@ class Executable:
     def _load(self, specialisation: Specialisation) -> LoadedPlan:
         with _preparing:
             if specialisation.loaded is None:
-                specialisation.loaded = self.device.load(specialisation.compiled)
+                compiled, rest = specialisation.compiled, specialisation.rest
+                loaded = self.device.load(compiled)
+                if rest:
+                    start = partial(_open, self.target, self._tuner is not None, self.device)
+                    loaded = Staged(loaded, compiled, rest, self.device, start)
+                specialisation.loaded = loaded
             return specialisation.loaded
 
 
-def _key(shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Hashable:
-    return (*shapes.values(), *[(name, value.tobytes()) for name, value in values.items()])
+def _open(target: Target, tune: bool, device: Device, stage: Stage) -> Preparer:
+    signature = Signature(stage.inputs)
+    executable = Executable(signature, stage.graph, target, tune=tune, device=device, lazy=True)
+
+    def prepare(feeds: Feeds) -> tuple[LoadedPlan, CompiledPlan, Feeds]:
+        loaded, tensors = executable.prepare(feeds)
+        return loaded, executable.latest.compiled, tensors
+
+    return prepare
+
+
+class _Key(NamedTuple):
+    shapes: Hashable
+    values: Hashable
+
+
+def _key(shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> _Key:
+    held = [(name, value.shape, value.tobytes()) for name, value in values.items()]
+    return _Key(tuple(shapes.values()), tuple(held))

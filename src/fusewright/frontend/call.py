@@ -7,7 +7,7 @@ refused, so a handler cannot ignore one by forgetting it.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, TypeVar, cast
 
@@ -15,7 +15,7 @@ from fusewright.dtypes import Array, DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.extents import is_dynamic
 from fusewright.frontend.folding import value_of
-from fusewright.frontend.onnx_nodes import OnnxNode
+from fusewright.frontend.onnx_nodes import Body, OnnxNode
 from fusewright.frontend.onnx_tensors import Weight, element_type
 from fusewright.graph.builder import Tensor
 
@@ -29,6 +29,14 @@ class Value:
     tensor: Tensor
     bits: int | None = None  # where the model's type is narrower than the tensor's byte
 
+    @classmethod
+    def of(cls, weight: Weight) -> Value:
+        return cls(weight.tensor(), weight.bits)
+
+    def holding(self, tensor: Tensor) -> Value:
+        """Another tensor of the same type in the model."""
+        return replace(self, tensor=tensor)
+
 
 @dataclass(frozen=True)
 class Counted:
@@ -39,9 +47,41 @@ class Counted:
     axis: int = 0
 
 
+@dataclass(frozen=True)
+class Inline:
+    """The results are those of a body, whose nodes are expanded next."""
+
+    body: Body
+    arguments: Sequence[Value | None]  # its inputs, and then its captures
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """The results come from a loop, which the host runs.
+
+    `step` takes a counter, what is carried and what is fixed. It gives whether to go on (if there
+    is a `going`), what is carried on, and rows to stack. `finish` takes what was carried last, the
+    stacks and what is kept, and gives the results.
+    """
+
+    step: Handler
+    trips: Tensor | None
+    carried: Sequence[Tensor]
+    fixed: Sequence[Value | Tensor]
+    stacked: Sequence[DType | None]  # the type of each, if it is declared
+    finish: Handler = lambda call: call.inputs()
+    going: Tensor | None = None
+    kept: Sequence[Tensor] = ()
+
+    @property
+    def decides(self) -> bool:
+        return self.going is not None
+
+
 class Call:
-    def __init__(self, node: OnnxNode, opset: int, values: Mapping[str, Value]) -> None:
-        self.opset = opset
+    def __init__(self, node: OnnxNode, values: Mapping[str, Value]) -> None:
+        self.opset = node.opset
+        self._captured = {inner: values[outer] for inner, outer in node.captured.items()}
         self.input_count, self.output_count = len(node.inputs), len(node.outputs)
         self._node = node
         self._inputs = {place: values[name] for place, name in enumerate(node.inputs) if name}
@@ -51,11 +91,17 @@ class Call:
     def has_input(self, place: int) -> bool:
         return place in self._inputs
 
-    def input(self, place: int) -> Tensor:
+    def operand(self, place: int) -> Value:
         if place not in self._inputs:
             raise ModelError(f"input {place} is missing")
         self._unread_inputs.discard(place)
-        return self._inputs[place].tensor
+        return self._inputs[place]
+
+    def operands(self) -> list[Value | None]:
+        return [self.operand(at) if self.has_input(at) else None for at in range(self.input_count)]
+
+    def input(self, place: int) -> Tensor:
+        return self.operand(place).tensor
 
     def optional(self, place: int) -> Tensor | None:
         return self.input(place) if self.has_input(place) else None
@@ -127,8 +173,30 @@ class Call:
     def weight(self, name: str) -> Weight:
         return self._attribute(name, Weight, None)
 
+    def body(self, name: str) -> Body:
+        return self._attribute(name, Body, None)
+
+    def captures(self, body: Body) -> list[Value]:
+        """The values outside a body that it reads."""
+        for name in body.captures:
+            if name not in self._captured:
+                raise ModelError(f"its body reads {name!r}, which nothing defines")
+        return [self._captured[name] for name in body.captures]
+
+    def inline(self, body: Body, inputs: Sequence[Value | None]) -> Inline:
+        return Inline(body, [*inputs, *self.captures(body)])
+
+    def texts(self, name: str) -> list[str]:
+        values = list(self._attribute(name, tuple, None))
+        if not all(isinstance(value, str) for value in values):
+            raise ModelError(f"the attribute {name!r} must be a list of strings")
+        return values
+
     def numbers(self, name: str) -> list[Any]:
-        return list(self._attribute(name, tuple, None))
+        values = list(self._attribute(name, tuple, None))
+        if any(isinstance(value, str) for value in values):
+            raise UnsupportedError(f"the attribute {name!r} holds strings, which are not supported")
+        return values
 
     def ints(self, name: str) -> list[int]:
         values = self.numbers(name)
@@ -180,7 +248,8 @@ class Packed(Enum):
     MOVES = auto()  # its results have the type of its first input
 
 
-Result = Tensor | Value | Sequence[Tensor]
+Single = Tensor | Value | Counted
+Result = Single | Sequence[Single] | Inline | Repeated
 Handler = Callable[[Call], Result]
 H = TypeVar("H", bound=Handler)
 
@@ -190,18 +259,20 @@ class Operator:
     handler: Handler
     packed: Packed
 
-    def expand(self, node: OnnxNode, opset: int, values: Mapping[str, Value]) -> list[Value]:
-        call = Call(node, opset, values)
+    def expand(
+        self, node: OnnxNode, values: Mapping[str, Value]
+    ) -> list[Value | Counted] | Inline | Repeated:
+        call = Call(node, values)
         widths = [bits for at in range(len(node.inputs)) if (bits := call.packed_bits(at))]
         if widths and self.packed is Packed.REFUSES:
             raise UnsupportedError(f"{widths[0]}-bit inputs are not supported")
         result = self.handler(call)
+        if isinstance(result, Inline | Repeated):
+            call.refuse_leftovers(len(node.outputs))
+            return result
         bits = call.packed_bits(0) if self.packed is Packed.MOVES else None
-        if isinstance(result, Value):
-            results = [result]
-        else:
-            tensors = [result] if isinstance(result, Tensor) else result
-            results = [Value(tensor, bits) for tensor in tensors]
+        each = result if isinstance(result, Sequence) else [result]
+        results = [Value(one, bits) if isinstance(one, Tensor) else one for one in each]
         call.refuse_leftovers(len(results))
         return results
 

@@ -21,8 +21,8 @@ _FREE_BYTES = 64  # a result this small is worth folding even if it outgrows its
 class NeedsValues(FusewrightError):
     """The graph's shapes depend on the values of these inputs, which must be passed as well."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self.names = tuple(names)
+    def __init__(self, names: Iterable[str], nodes: Iterable[Node] = ()) -> None:
+        self.names, self.nodes = tuple(names), tuple(nodes)  # the latter are what is wanted
         super().__init__(self.names)
 
     def __str__(self) -> str:
@@ -43,7 +43,7 @@ def value_of(tensor: Tensor) -> Array:
         return tensor.node.value
     order = in_order([tensor.node])
     if names := [node.name for node in order if isinstance(node, Input)]:
-        raise NeedsValues(names)
+        raise NeedsValues(names, [tensor.node])
     if any(map(measures.dimensions_of, order)):
         return measures.evaluate(tensor.node)
     return _fold(tensor.node)

@@ -13,7 +13,7 @@ from fusewright.dtypes import Array, DType
 from fusewright.extents import NeedsSizes, dimensions_in, extent_of, is_dynamic, smaller
 from fusewright.graph import builder
 from fusewright.graph.builder import Tensor
-from fusewright.graph.nodes import Constant, Iota, Map, Node, Read, Reduce, in_order
+from fusewright.graph.nodes import Constant, Input, Iota, Map, Node, Read, Reduce, in_order
 from fusewright.index import Index
 from fusewright.scalar import Op
 
@@ -57,6 +57,15 @@ def dimensions_of(node: Node) -> set[str]:
     elif isinstance(node, Read):
         indices += (each for each in node.coordinates if isinstance(each, Index))
     return set().union(*map(dimensions_in, indices))
+
+
+def varying(order: Sequence[Node]) -> set[Node]:
+    """Those that an input or a run-time extent leads to, of nodes whose operands come first."""
+    found: set[Node] = set()
+    for node in order:
+        if isinstance(node, Input) or dimensions_of(node) or found.intersection(node.operands):
+            found.add(node)
+    return found
 
 
 def evaluate(root: Node) -> Array:

@@ -5,52 +5,58 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
-from onnx import ModelProto, NodeProto, defs
+from onnx import ModelProto
 
 from fusewright.dtypes import Array
 from fusewright.errors import InputError, ModelError, UnsupportedError
-from fusewright.extents import NeedsSizes, is_dynamic
-from fusewright.frontend import onnx_file, onnx_nodes
-from fusewright.frontend.call import MICROSOFT, Value
-from fusewright.frontend.dynamic_operators import DYNAMIC_OPERATORS
-from fusewright.frontend.folding import Folder, NeedsValues
-from fusewright.frontend.measures import dimensions_of
+from fusewright.extents import is_dynamic
+from fusewright.frontend import onnx_file
+from fusewright.frontend.call import Value
+from fusewright.frontend.expansion import Expansion
+from fusewright.frontend.folding import NeedsValues
 from fusewright.frontend.onnx_file import InputSpec, blaming
-from fusewright.frontend.onnx_nodes import OnnxNode, domain_name
+from fusewright.frontend.onnx_functions import Functions
+from fusewright.frontend.onnx_nodes import NodeReader, opsets_of, sort_nodes
+from fusewright.frontend.onnx_skeleton import Skeleton
+from fusewright.frontend.onnx_support import check_operators
 from fusewright.frontend.onnx_tensors import WeightReader
-from fusewright.frontend.operators import OPERATORS
+from fusewright.frontend.stage import expand
 from fusewright.graph import builder
 from fusewright.graph.capacity import at_capacity
 from fusewright.graph.nodes import Graph, Shape, Update
 
 __all__ = ["InputSpec", "NeedsValues", "OnnxModel"]
 
-OLDEST_OPSET = 7
-NEWEST_OPSETS = {"": 29, MICROSOFT: 1}
-
-_NAMES_SHOWN = 8  # for each unsupported operator
-
 
 class OnnxModel:
-    """Keeps no reference to a ModelProto. Every graph shares the same read-only weights."""
+    """Keeps no reference to a ModelProto. Every graph shares the same read-only weights.
 
-    def __init__(self, source: str | os.PathLike[str] | ModelProto) -> None:
+    `skeleton` is the serialised model, whose large tensors are external, with `stored` as files.
+    """
+
+    def __init__(
+        self, source: str | os.PathLike[str] | ModelProto, reader: WeightReader | None = None
+    ) -> None:
         if isinstance(source, ModelProto):
             path, proto = None, source
+            onnx_file.check_proto(proto)
         elif isinstance(source, str | os.PathLike):
             path = Path(source)
             proto = onnx_file.load_proto(path)
         else:
             raise InputError(f"a model is a path or a ModelProto, not {type(source).__name__}")
-        graph, reader = proto.graph, WeightReader(path)
-        if not graph.output:
+        if not proto.graph.output:
             raise ModelError("the model has no outputs")
-        self._opsets = {domain_name(each.domain): each.version for each in proto.opset_import}
-        _check_operators(graph.node, self._opsets)
+        check_operators(proto)
+        skeleton = Skeleton(proto, reader or WeightReader(path))
+        self.skeleton, self.stored = skeleton.data, skeleton.stored
+        proto, reader = ModelProto.FromString(self.skeleton), skeleton.reader()
+        graph = proto.graph
         self._weights = onnx_file.read_weights(graph, reader)
         packed = {name for name, weight in self._weights.items() if weight.bits}
         self.inputs = tuple(
@@ -66,8 +72,12 @@ class OnnxModel:
             with blaming(f"output {output.name!r}"):
                 self._output_types[output.name] = onnx_file.declared_type(output)
         self.output_names: tuple[str, ...] = tuple(self._output_types)
-        nodes = [onnx_nodes.read_node(node, reader) for node in graph.node]
-        self._nodes = onnx_nodes.sort_nodes(nodes, {*names, *self._weights}, self.output_names)
+        nodes, opsets = (
+            NodeReader(reader, Functions(proto.functions)),
+            opsets_of(proto.opset_import),
+        )
+        unsorted = [nodes.node(each, opsets) for each in graph.node]
+        self._nodes = sort_nodes(unsorted, {*names, *self._weights}, self.output_names)
 
     def graph(
         self,
@@ -78,7 +88,7 @@ class OnnxModel:
         """The graph for these shapes, which an input that is fully declared can do without.
 
         An input in `values` becomes a constant, and is not an input of the graph. Nor is an
-        optional input, unless `shapes` names it.
+        optional input, unless `shapes` names it. A graph with a `rest` is only the first stage.
 
         `in_place` pairs caches with the outputs that continue them. Those inputs become state,
         which must start as zeros and whose layout is private, and those outputs are dropped.
@@ -87,7 +97,7 @@ class OnnxModel:
         known: dict[str, Value] = {}
         for name, weight in self._weights.items():
             with builder.originating_in(name):
-                known[name] = Value(weight.tensor(), weight.bits)
+                known[name] = Value.of(weight)
         inputs = []
         for spec in self.inputs:
             if spec.name in values:
@@ -97,14 +107,13 @@ class OnnxModel:
                 declare = builder.state if spec.name in in_place else builder.placeholder
                 inputs.append(declare(spec.name, spec.dtype, shape))
                 known[spec.name] = Value(inputs[-1])
-        folder = Folder()
-        for node in self._nodes:
-            self._expand(node, known, folder)
-        outputs = {name: self._output(name, known[name]) for name in self.output_names}
+        outputs, rest = expand(Expansion(self._nodes, known), self._output_types)
+        if rest and in_place:
+            raise UnsupportedError("a cache cannot be updated in place where sizes depend on data")
         effects = [
             _take_update(outputs, name, known[past].tensor) for past, name in in_place.items()
         ]
-        return at_capacity(builder.finish(inputs, outputs, effects))
+        return at_capacity(replace(builder.finish(inputs, outputs, effects), rest=rest))
 
     @property
     def weight_bytes(self) -> int:
@@ -117,30 +126,6 @@ class OnnxModel:
                 nearest = difflib.get_close_matches(str(name), list(declared), 1, 0)
                 hint = f"; the nearest is {nearest[0]!r}" if nearest else ""
                 raise InputError(f"the model has no input {name!r}{hint}")
-
-    def _expand(self, node: OnnxNode, known: dict[str, Value], folder: Folder) -> None:
-        operator, opset = OPERATORS[node.domain, node.op_type], self._opsets[node.domain]
-        if node.op_type not in DYNAMIC_OPERATORS or node.domain not in NEWEST_OPSETS:
-            given_nodes = (known[name].tensor.node for name in node.inputs if name)
-            if names := set().union(*map(dimensions_of, given_nodes)):
-                raise NeedsSizes(names)
-        with blaming(f"node {node.origin!r} ({node.op_type})"), builder.originating_in(node.origin):
-            try:
-                results = operator.expand(node, opset, known)
-            except (ArithmeticError, IndexError, ValueError) as error:
-                given = ", ".join(str(known[name].tensor) for name in node.inputs if name)
-                raise ModelError(f"it cannot be applied to {given}: {error}") from error
-            for name, result in zip(node.outputs, results, strict=False):
-                if name:
-                    known[name] = Value(folder(result.tensor), result.bits)
-
-    def _output(self, name: str, value: Value) -> builder.Tensor:
-        declared, actual = self._output_types[name], value.tensor.dtype
-        if value.bits:
-            raise UnsupportedError(f"output {name!r}: {value.bits}-bit outputs are not supported")
-        if declared not in (None, actual):
-            raise ModelError(f"output {name!r} is declared as {declared}, but is {actual}")
-        return value.tensor
 
 
 def _take_update(
@@ -155,39 +140,6 @@ def _take_update(
             f"cache that continues {past.node.origin!r}"
         )
     return present
-
-
-def _unchanged_in_oldest_opset(op_type: str, opset: int) -> bool:
-    try:
-        return bool(defs.get_schema(op_type, OLDEST_OPSET).since_version <= opset)
-    except defs.SchemaError:
-        return False
-
-
-def _check_operators(nodes: Sequence[NodeProto], opsets: Mapping[str, int]) -> None:
-    missing: dict[str, list[str]] = {}
-    for node in nodes:
-        domain, origin = domain_name(node.domain), onnx_nodes.origin_of(node)
-        name, opset = f"{domain}.{node.op_type}" if domain else node.op_type, opsets.get(domain)
-        if (domain, node.op_type) not in OPERATORS:
-            missing.setdefault(name, []).append(origin)
-        elif opset is None:
-            raise ModelError(f"node {origin!r} is a {name}, but the model imports no opset for it")
-        elif opset > NEWEST_OPSETS.get(domain, opset):
-            raise UnsupportedError(
-                f"opset {opset} of {domain or 'ONNX'} is too new; "
-                f"export the model with opset {NEWEST_OPSETS[domain]} or lower"
-            )
-        elif not domain and opset < OLDEST_OPSET and not _unchanged_in_oldest_opset(name, opset):
-            missing.setdefault(f"{name} before opset {OLDEST_OPSET}", []).append(origin)
-    if missing:
-        lines = [f"  {name}: {_some(origins)}" for name, origins in sorted(missing.items())]
-        raise UnsupportedError("\n".join(["these operators are not supported:", *lines]))
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + (f" and {more} more" if more > 0 else "")
 
 
 def _checked_shape(spec: InputSpec, shape: Shape | None) -> Shape:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from fusewright.dtypes import Array, DType
 from fusewright.extents import extent_of
@@ -246,12 +246,20 @@ class LiveShapes:
     tensor_bytes: frozenset[Index]  # of each reduction, and of all inputs and outputs together
 
 
+class Continuation(Protocol):
+    """What is left of a model after a graph, because the host must look at data to go on."""
+
+    def through(self, rewrite: Callable[[Graph], Graph]) -> Continuation:
+        """The same, with each of its graphs rewritten."""
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     inputs: tuple[Input, ...]
     outputs: Mapping[str, Node]
     effects: tuple[Node, ...] = ()  # updates that happen although no output may read them
     live: LiveShapes | None = None
+    rest: Continuation | None = None
 
     @property
     def roots(self) -> list[Node]:

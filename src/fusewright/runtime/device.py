@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -85,8 +85,30 @@ class LoadedPlan(ABC):
     def time_launches(self, feeds: Feeds, repeats: int = 30) -> list[float]:
         """The median seconds of each launch alone."""
 
+    def time_runs(self, feeds: Feeds, repeats: int = 30) -> list[float]:
+        """Each of the times whose median `time_run` gives."""
+        return [self.time_run(feeds, 1) for _ in range(repeats)]
 
-class Device(ABC):
+    def wait(self) -> None:  # noqa: B027
+        """Returns once its runs are done, and raises what they found."""
+
+
+class Arrays:
+    """What the host does with a device's arrays between stages. The defaults suit its own."""
+
+    def resident(self, tensor: Tensor) -> Tensor:
+        """The tensor where kernels can read it."""
+        return tensor
+
+    def front(self, tensor: Tensor, rows: int) -> Tensor:
+        """A view."""
+        return np.asarray(tensor)[:rows]
+
+    def stack(self, tensors: Sequence[Tensor]) -> Tensor:
+        return np.stack([np.asarray(each) for each in tensors])
+
+
+class Device(Arrays, ABC):
     """Plans that are loaded by one `Device` object share their constants.
 
     State is a feed that a run changes where it lies. The defaults here keep it on the host.

@@ -30,9 +30,10 @@ class Narrower:
 
     def __call__(self, graph: Graph) -> Graph:
         self._weights = {key: kept for key, kept in self._weights.items() if kept[0]() is not None}
-        return _Rebuilder(with_scales_outside(graph), self._dtype, self._converted).graph
+        narrow = _Rebuilder(with_scales_outside(graph), self._dtype, self.converted).graph
+        return replace(narrow, rest=graph.rest and graph.rest.through(self))
 
-    def _converted(self, values: Array) -> Array:
+    def converted(self, values: Array) -> Array:
         """A finite mask stays finite."""
         if id(values) not in self._weights:
             lowest = -self._dtype.largest_finite

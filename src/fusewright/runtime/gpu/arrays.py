@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,11 @@ class DeviceArray:
 
 def address_of(array: DeviceArray) -> int:
     return array._view.address
+
+
+def front_of(array: DeviceArray, rows: int) -> DeviceArray:
+    view = replace(array._view, shape=(rows, *array.shape[1:]), strides=None)
+    return DeviceArray(array._gpu, view, array._faults)
 
 
 def is_borrowed(array: DeviceArray) -> bool:

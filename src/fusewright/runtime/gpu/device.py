@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,12 +12,19 @@ import numpy as np
 from fusewright.dtypes import Array, DType
 from fusewright.errors import InputError
 from fusewright.fusion.buffer import Role
-from fusewright.runtime import dlpack
+from fusewright.runtime import dlpack, host
 from fusewright.runtime.constants import Constants
 from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor, live_shape
 from fusewright.runtime.faults import Faults
 from fusewright.runtime.gpu import memory, timing
-from fusewright.runtime.gpu.arrays import DeviceArray, OutputPool, address_of, array_in, is_borrowed
+from fusewright.runtime.gpu.arrays import (
+    DeviceArray,
+    OutputPool,
+    address_of,
+    array_in,
+    front_of,
+    is_borrowed,
+)
 from fusewright.runtime.gpu.driver import Gpu
 from fusewright.runtime.gpu.fetching import Fetcher
 from fusewright.runtime.gpu.launch import Call, Function, LaunchGraph, uses_bulk_copies
@@ -48,6 +55,30 @@ class GpuDevice(Device):
     def copy_of(self, array: Array) -> Tensor:
         with self._gpu:
             return array_in(self._gpu, memory.upload(self._gpu, array), array.dtype, array.shape)
+
+    def resident(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, DeviceArray):
+            return tensor
+        return self.copy_of(host.dense(np.asarray(tensor)))
+
+    def front(self, tensor: Tensor, rows: int) -> Tensor:
+        if isinstance(tensor, DeviceArray):
+            return front_of(tensor, rows)
+        return super().front(tensor, rows)
+
+    def stack(self, tensors: Sequence[Tensor]) -> Tensor:
+        gpu, first = self._gpu, tensors[0]
+        rows, size = (
+            list(map(self.resident, tensors)),
+            math.prod(first.shape) * first.dtype.itemsize,
+        )
+        with gpu:
+            block = memory.DeviceBlock(gpu, size * len(rows))
+            for place, row in enumerate(rows if size else ()):
+                assert isinstance(row, DeviceArray)
+                to = block.address + place * size
+                gpu.call(gpu.calls.queue_copy, to, address_of(row), size, gpu.stream)
+        return array_in(gpu, block, first.dtype, (len(rows), *first.shape))
 
     def fetch(self, tensor: Tensor) -> Callable[[], Array]:
         return self._fetcher(tensor) if isinstance(tensor, DeviceArray) else super().fetch(tensor)
@@ -103,6 +134,11 @@ class GpuPlan(LoadedPlan):
                 self._faults.check("in an earlier run, ")
             on_device = [each for each in feeds.values() if isinstance(each, DeviceArray)]
             return self._queue(feeds, on_device) if on_device else self._run_from_host(feeds)
+
+    def wait(self) -> None:
+        with self._lock, self._gpu:
+            self._gpu.wait()
+            self._faults.check()
 
     def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
         with self._lock, self._gpu:
