@@ -22,8 +22,12 @@ CANNOT_BE_MET = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "conflict with the spec: it counts taps beyond the padding, unlike the other cases"
     ),
-    r"test_logsoftmax_small_log_probability_float64_axis.*_expanded(_ver18)?": (
-        "conflict with the spec: its own graph takes log(1 + 4e-18), which is 0 in float64"
+    r"test_logsoftmax_small_log_probability_float(32|64)_axis.*_expanded(_ver18)?": (
+        "conflict with the spec: its own graph takes log(1 + x) where 1 + x rounds to 1 in its type"
+    ),
+    r"test_cast(like)?_FLOAT(16)?_to_U?INT[24](_expanded)?": (
+        "conflict with the spec: from ml_dtypes 0.7 it expects 0 for a float that is out of range, "
+        "whose high bits ONNX drops"
     ),
     r"test_bernoulli(_double|_seed)?(_expanded)?": "randomness: it expects NumPy's own draws",
 }

@@ -10,8 +10,9 @@ from onnx import ModelProto, NodeProto, defs, helper
 from onnx.backend import base
 
 from fusewright.errors import DeviceError, InputError, UnsupportedError
-from fusewright.frontend.onnx_model import NEWEST_OPSETS, OnnxModel
+from fusewright.frontend.onnx_model import OnnxModel
 from fusewright.frontend.onnx_nodes import domain_name
+from fusewright.frontend.onnx_support import NEWEST_OPSETS
 from fusewright.program import Program, compile
 from fusewright.runtime.targets import find_target
 

@@ -27,11 +27,10 @@ MICROSOFT = "com.microsoft"
 @dataclass(frozen=True)
 class Value:
     tensor: Tensor
-    bits: int | None = None  # where the model's type is narrower than the tensor's byte
 
     @classmethod
     def of(cls, weight: Weight) -> Value:
-        return cls(weight.tensor(), weight.bits)
+        return cls(weight.tensor())
 
     def holding(self, tensor: Tensor) -> Value:
         """Another tensor of the same type in the model."""
@@ -82,6 +81,7 @@ class Call:
     def __init__(self, node: OnnxNode, values: Mapping[str, Value]) -> None:
         self.opset = node.opset
         self._captured = {inner: values[outer] for inner, outer in node.captured.items()}
+        self.identity = " ".join((node.origin, *node.outputs))  # no other call shares it
         self.input_count, self.output_count = len(node.inputs), len(node.outputs)
         self._node = node
         self._inputs = {place: values[name] for place, name in enumerate(node.inputs) if name}
@@ -109,10 +109,6 @@ class Call:
     def inputs(self) -> list[Tensor]:
         """All the inputs of an operator that takes one or more."""
         return [self.input(place) for place in range(max(len(self._node.inputs), 1))]
-
-    def packed_bits(self, place: int) -> int | None:
-        """The width of an input whose type is narrower than a byte."""
-        return self._inputs[place].bits if self.has_input(place) else None
 
     def value(self, place: int) -> Array:
         """An input that has to be known at import."""
@@ -263,16 +259,15 @@ class Operator:
         self, node: OnnxNode, values: Mapping[str, Value]
     ) -> list[Value | Counted] | Inline | Repeated:
         call = Call(node, values)
-        widths = [bits for at in range(len(node.inputs)) if (bits := call.packed_bits(at))]
-        if widths and self.packed is Packed.REFUSES:
-            raise UnsupportedError(f"{widths[0]}-bit inputs are not supported")
+        for dtype in (values[name].tensor.dtype for name in node.inputs if name):
+            if dtype.is_coded and self.packed is Packed.REFUSES:
+                raise UnsupportedError(f"inputs of {dtype} are not supported; cast them first")
         result = self.handler(call)
         if isinstance(result, Inline | Repeated):
             call.refuse_leftovers(len(node.outputs))
             return result
-        bits = call.packed_bits(0) if self.packed is Packed.MOVES else None
         each = result if isinstance(result, Sequence) else [result]
-        results = [Value(one, bits) if isinstance(one, Tensor) else one for one in each]
+        results = [Value(one) if isinstance(one, Tensor) else one for one in each]
         call.refuse_leftovers(len(results))
         return results
 

@@ -58,11 +58,8 @@ class OnnxModel:
         proto, reader = ModelProto.FromString(self.skeleton), skeleton.reader()
         graph = proto.graph
         self._weights = onnx_file.read_weights(graph, reader)
-        packed = {name for name, weight in self._weights.items() if weight.bits}
         self.inputs = tuple(
-            onnx_file.read_input(each, each.name in self._weights)
-            for each in graph.input
-            if each.name not in packed
+            onnx_file.read_input(each, each.name in self._weights) for each in graph.input
         )
         names = {spec.name for spec in self.inputs}
         if len(names) < len(self.inputs):

@@ -11,6 +11,7 @@ from fusewright.frontend.call import MICROSOFT
 from fusewright.frontend.onnx_functions import Functions, defined_by_function
 from fusewright.frontend.onnx_nodes import Opsets, domain_name, opsets_of, origin_of
 from fusewright.frontend.operators import OPERATORS
+from fusewright.frontend.operators.draws import RANDOM_OPERATORS
 
 OLDEST_OPSET = 7
 NEWEST_OPSETS = {"": 29, MICROSOFT: 1}
@@ -18,10 +19,12 @@ NEWEST_OPSETS = {"": 29, MICROSOFT: 1}
 _NAMES_SHOWN = 8  # for each unsupported operator
 
 
-def operator_nodes(model: ModelProto) -> Iterator[tuple[NodeProto, Opsets]]:
+def operator_nodes(
+    model: ModelProto, within: NodeProto | None = None
+) -> Iterator[tuple[NodeProto, Opsets]]:
     """Every node but calls of the model's functions, whose own nodes come once in their place."""
     functions, entered = Functions(model.functions), set()
-    pending = [(model.graph.node, opsets_of(model.opset_import))]
+    pending = [(model.graph.node if within is None else [within], opsets_of(model.opset_import))]
     for nodes, opsets in pending:
         for node in nodes:
             pending += ((each.g.node, opsets) for each in node.attribute if each.HasField("g"))
@@ -50,6 +53,10 @@ def unsupported_operators(model: ModelProto) -> dict[str, list[str]]:
             )
         elif not domain and opset < OLDEST_OPSET and not _unchanged_in_oldest_opset(name, opset):
             missing.setdefault(f"{name} before opset {OLDEST_OPSET}", []).append(origin)
+        elif name in ("Loop", "Scan"):  # every step would draw the same numbers
+            for inner, _ in operator_nodes(model, node):
+                if inner.op_type in RANDOM_OPERATORS and not domain_name(inner.domain):
+                    missing.setdefault(f"{inner.op_type} in a {name}", []).append(origin_of(inner))
     return missing
 
 

@@ -12,17 +12,14 @@ from onnx import TensorProto, helper, numpy_helper
 from fusewright.dtypes import Array, DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.graph.builder import Tensor, constant, reshape
-from fusewright.graph.builder.quantized import unpack
+from fusewright.graph.builder.codes import field_type, labelled
+from fusewright.graph.builder.quantized import unpack, unpack_stream
 from fusewright.graph.nodes import Shape
 
-_DTYPES: dict[int, DType] = {
-    helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType if not dtype.is_fnuz
-}
-_FIELDS: dict[int, tuple[int, bool]] = {  # width, and whether it is signed
-    TensorProto.INT4: (4, True),
-    TensorProto.UINT4: (4, False),
-    TensorProto.INT2: (2, True),
-    TensorProto.UINT2: (2, False),
+_DTYPES = {  # an older onnx lacks some
+    code: DType(name)
+    for code in helper.get_all_tensor_dtypes()
+    if (name := helper.tensor_dtype_to_np_dtype(code).name) in {each.value for each in DType}
 }
 
 
@@ -32,25 +29,37 @@ def element_type(code: int) -> DType:
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{code} is not an element type")
     name = TensorProto.DataType.Name(code).lower()
-    place = ", except in weights" if code in _FIELDS else ""
-    raise UnsupportedError(f"the element type {name} is not supported{place}")
+    raise UnsupportedError(f"the element type {name} is not supported")
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A tensor of the model. Integers narrower than a byte stay packed."""
+    """A tensor of the model. One of a coded type stays in its bytes, packed as in the file."""
 
     array: Array
     shape: Shape
-    bits: int | None = None  # the width of a packed integer
-    signed: bool = False
+    dtype: DType
 
     def tensor(self) -> Tensor:
-        stored = constant(self.array)
-        if self.bits is None:
+        stored, bits = constant(self.array), self.dtype.code_bits
+        if not self.dtype.is_coded:
             return stored
-        count = None if self.array.ndim > 1 else math.prod(self.shape)
-        return reshape(unpack(stored, self.bits, count, self.signed), self.shape)
+        count = math.prod(self.shape)
+        if 8 % bits:
+            fields = unpack_stream(stored, bits, count)
+        else:
+            signed = field_type(self.dtype) is DType.I8
+            fields = unpack(stored, bits, None if self.array.ndim > 1 else count, signed)
+        return labelled(reshape(fields, self.shape), self.dtype)
+
+
+def _listed_codes(proto: TensorProto, bits: int) -> Array:
+    """The bytes that `raw_data` would hold. Codes that straddle bytes are listed one by one."""
+    listed = np.array(proto.int32_data, np.int32).astype(np.uint8)
+    if 8 % bits == 0:
+        return listed
+    stream = np.unpackbits(listed[:, None], axis=1, count=bits, bitorder="little")
+    return np.packbits(stream, bitorder="little")
 
 
 class WeightReader:
@@ -64,16 +73,15 @@ class WeightReader:
         shape = tuple(proto.dims)
         if any(extent < 0 for extent in shape):
             raise ModelError(f"the shape {list(shape)} has a negative extent")
-        if proto.data_type not in _FIELDS:
-            dtype = element_type(proto.data_type)
-            return Weight(self._elements(proto, dtype, shape), shape)
-        bits, signed = _FIELDS[proto.data_type]
-        fields = 8 // bits
-        if shape and shape[-1] % fields == 0:
-            stored = (*shape[:-1], shape[-1] // fields)
+        dtype = element_type(proto.data_type)
+        if not dtype.is_coded:
+            return Weight(self._elements(proto, dtype, shape), shape, dtype)
+        bits = dtype.code_bits
+        if shape and 8 % bits == 0 and shape[-1] * bits % 8 == 0:
+            stored = (*shape[:-1], shape[-1] * bits // 8)
         else:  # rows do not begin on bytes
-            stored = (-(-math.prod(shape) // fields),)
-        return Weight(self._elements(proto, DType.U8, stored), shape, bits, signed)
+            stored = (-(-math.prod(shape) * bits // 8),)
+        return Weight(self._elements(proto, DType.U8, stored), shape, dtype)
 
     def _elements(self, proto: TensorProto, dtype: DType, shape: Shape) -> Array:
         size = math.prod(shape) * dtype.bytes
@@ -81,8 +89,8 @@ class WeightReader:
             data = self._external(proto, size)
         elif proto.HasField("raw_data"):
             data = np.frombuffer(proto.raw_data, np.uint8)
-        elif proto.data_type in _FIELDS:
-            data = np.array(proto.int32_data, np.int32).astype(np.uint8)
+        elif (declared := element_type(proto.data_type)).is_coded:
+            data = _listed_codes(proto, declared.code_bits)
         else:
             try:
                 data = numpy_helper.to_array(proto).reshape(-1).view(np.uint8)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fusewright.dtypes import Array, DType
-from fusewright.errors import ModelError, UnsupportedError
+from fusewright.errors import ModelError
 from fusewright.extents import is_dynamic
 from fusewright.frontend.call import Value
 from fusewright.frontend.expansion import Expansion, Repeat, Trim
@@ -32,7 +32,6 @@ class Stage:
     constants: Mapping[str, Value]
     reads: Mapping[str, Dimensions | None]
     serial: int
-    packed: Mapping[str, Value] = field(default_factory=dict)  # reads whose type a tensor lacks
     rewrite: Callable[[Graph], Graph] | None = None
     inputs: tuple[InputSpec, ...] = ()
 
@@ -49,8 +48,7 @@ class Stage:
                 inputs.append(
                     tensor := builder.placeholder(spec.name, spec.dtype, shapes[spec.name])
                 )
-            like = self.packed.get(spec.name)
-            known[spec.name] = like.holding(tensor) if like else Value(tensor)
+            known[spec.name] = Value(tensor)
         outputs, rest = expand(Expansion(self.nodes, known, self.serial), self.outputs)
         graph = at_capacity(replace(builder.finish(inputs, outputs), rest=rest))
         return self.rewrite(graph) if self.rewrite else graph
@@ -106,8 +104,6 @@ def expand(expansion: Expansion, outputs: Outputs) -> tuple[dict[str, builder.Te
 
 
 def _output(name: str, value: Value, declared: DType | None) -> builder.Tensor:
-    if value.bits:
-        raise UnsupportedError(f"output {name!r}: {value.bits}-bit outputs are not supported")
     if declared not in (None, value.tensor.dtype):
         raise ModelError(f"output {name!r} is declared as {declared}, but is {value.tensor.dtype}")
     return value.tensor
@@ -144,8 +140,7 @@ class _Cut:
         constants = {name: v for name, v in given.items() if v.tensor.node not in changing}
         self.for_host(name for name in given if name not in constants)
         reads = {name: self._dimensions(name) for name in names if name not in constants}
-        packed = {name: value for name, value in given.items() if value != Value(value.tensor)}
-        return Stage(nodes, outputs, constants, reads, self._serial, packed)
+        return Stage(nodes, outputs, constants, reads, self._serial)
 
     def _dimensions(self, name: str) -> Dimensions | None:
         """Extents that are equal here get one name, so that they can vary together."""

@@ -4,7 +4,7 @@ import math
 
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError
-from fusewright.frontend.call import Call, Packed, Value, operator
+from fusewright.frontend.call import Call, Packed, operator
 from fusewright.frontend.measures import as_tensor
 from fusewright.graph.builder import Tensor, broadcast_to, constant, full, iota, reshape
 from fusewright.graph.builder.tensor import indices_of, of_one_type, positions
@@ -12,7 +12,7 @@ from fusewright.graph.builder.views import steps_between
 
 
 @operator("Constant")
-def _constant(call: Call) -> Tensor | Value:
+def _constant(call: Call) -> Tensor:
     if call.has("value_int"):
         return constant(call.integer("value_int"), DType.I64)
     if call.has("value_ints"):
@@ -21,17 +21,15 @@ def _constant(call: Call) -> Tensor | Value:
         return constant(call.real("value_float"), DType.F32)
     if call.has("value_floats"):
         return constant(call.numbers("value_floats"), DType.F32)
-    weight = call.weight("value")
-    return Value(weight.tensor(), weight.bits)
+    return call.weight("value").tensor()
 
 
 @operator("ConstantOfShape")
-def _constant_of_shape(call: Call) -> Tensor | Value:
+def _constant_of_shape(call: Call) -> Tensor:
     shape = call.integers(0)
     if not call.has("value"):
         return full(shape, 0, DType.F32)
-    weight = call.weight("value")
-    return Value(broadcast_to(reshape(weight.tensor(), ()), shape), weight.bits)
+    return broadcast_to(reshape(call.weight("value").tensor(), ()), shape)
 
 
 @operator("Shape", packed=Packed.READS)

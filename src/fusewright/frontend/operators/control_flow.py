@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.extents import same
-from fusewright.frontend.call import Call, Inline, Repeated, Value, operator
+from fusewright.frontend.call import Call, Inline, Packed, Repeated, Value, operator
 from fusewright.frontend.onnx_nodes import Body
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Tensor
@@ -39,7 +39,7 @@ def _if(call: Call) -> Inline:
     return call.inline(branches[bool(call.value(0).item())], [])
 
 
-@operator("Loop")
+@operator("Loop", packed=Packed.MOVES)
 def _loop(call: Call) -> Repeated:
     body = call.body("body")
     trips, going = (
@@ -112,7 +112,7 @@ def _ways(call: Call, axes: str, directions: str, count: int) -> list[tuple[int,
     return [(axis, bool(direction)) for axis, direction in zip(*lists, strict=True)]
 
 
-@operator("Scan")
+@operator("Scan", packed=Packed.MOVES)
 def _scan(call: Call) -> Repeated:
     body, count, is_batched = call.body("body"), call.integer("num_scan_inputs"), call.opset < 9
     if is_batched and call.has_input(0):

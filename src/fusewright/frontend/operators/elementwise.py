@@ -1,14 +1,13 @@
-"""Arithmetic, comparisons, logic and casts."""
+"""Arithmetic, comparisons and logic."""
 
 import math
 from collections.abc import Callable
 from functools import partial, reduce
 
 from fusewright.dtypes import DType
-from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.call import Call, Packed, operator
+from fusewright.errors import ModelError
+from fusewright.frontend.call import Call, operator
 from fusewright.graph.builder import Tensor, apply, full, functions, where
-from fusewright.graph.builder.quantized import FLOAT8, saturating_cast
 from fusewright.scalar import Op
 
 _UNARY_OPS = {
@@ -93,30 +92,3 @@ def _is_inf(call: Call) -> Tensor:
     if negative or positive:
         return x.equals(math.inf if positive else -math.inf)
     return full(x.shape, False, DType.BOOL)
-
-
-def _cast_to(call: Call, dtype: DType) -> Tensor:
-    call.without_effect("round_mode")  # it is for float8e8m0
-    if call.flag("saturate", True) and dtype in FLOAT8:
-        return saturating_cast(call.input(0), dtype)
-    return call.input(0).cast(dtype)
-
-
-@operator("Cast", packed=Packed.READS)
-def _cast(call: Call) -> Tensor:
-    return _cast_to(call, call.dtype("to"))
-
-
-@operator("CastLike", packed=Packed.READS)
-def _cast_like(call: Call) -> Tensor:
-    if bits := call.packed_bits(1):
-        raise UnsupportedError(f"a cast to {bits} bits is not supported")
-    return _cast_to(call, call.input(1).dtype)
-
-
-@operator("BitCast")
-def _bit_cast(call: Call) -> Tensor:
-    x, dtype = call.input(0), call.dtype("to")
-    if DType.BOOL in (x.dtype, dtype) and dtype.bits == x.dtype.bits:
-        return x.cast(dtype)
-    return x.bitcast(dtype)

@@ -1,23 +1,25 @@
 """Quantised tensors, and the operators that read them."""
 
+import math
+
 from fusewright.dtypes import DType
-from fusewright.errors import ModelError, UnsupportedError
+from fusewright.errors import ModelError
 from fusewright.frontend.call import MICROSOFT, Call, Packed, operator
 from fusewright.frontend.folding import is_zero
 from fusewright.graph import builder
-from fusewright.graph.builder import Tensor, arrange, reshape, where
+from fusewright.graph.builder import Tensor, arrange, gguf, reshape, where
+from fusewright.graph.builder.codes import INTEGERS, coded_steps, decoded
 from fusewright.graph.builder.quantized import (
-    FLOAT8,
     dequantize,
     dequantize_blocks,
     fields_per_byte,
+    from_steps,
     integer_dot,
-    quantize,
+    quantize_dynamically,
     unpack,
 )
 from fusewright.graph.builder.reductions import matmul_factors
 from fusewright.graph.builder.shapes import common_shape, resolve_axis
-from fusewright.scalar import Op
 
 
 def _spread(call: Call, values: Tensor, x: Tensor) -> Tensor:
@@ -36,31 +38,61 @@ def _spread(call: Call, values: Tensor, x: Tensor) -> Tensor:
 
 
 def _spread_zero_point(call: Call, zero: Tensor | None, x: Tensor) -> Tensor | None:
-    spread = None if zero is None else _spread(call, zero, x)
-    return None if zero is None or is_zero(zero) else spread
+    if zero is None:
+        return None
+    spread = _spread(call, zero := decoded(zero), x)
+    return None if is_zero(zero) else spread
+
+
+def _scale_as(call: Call, attribute: str) -> Tensor:
+    """In the type that the attribute names, or its own. A power of two is taken as float32."""
+    scale = decoded(call.input(1))
+    return scale.cast(call.dtype(attribute, scale.dtype))
+
+
+def _check_codes(dtype: DType, zero: Tensor | None, most_bits: int) -> None:
+    if dtype in (DType.BOOL, DType.F8E8M0) or dtype.bits > (8 if dtype.is_float else most_bits):
+        raise ModelError(f"{dtype} is not a type of quantized values")
+    if zero is not None and zero.dtype is not dtype:
+        raise ModelError(f"the zero point is {zero.dtype}, but the quantized values are {dtype}")
 
 
 @operator("DequantizeLinear", packed=Packed.READS)
 @operator("DequantizeLinear", MICROSOFT, packed=Packed.READS)
 def _dequantize_linear(call: Call) -> Tensor:
-    codes, scale, zero = call.input(0), call.input(1), call.optional(2)
-    if zero is not None and (zero.dtype, call.packed_bits(2)) != (codes.dtype, call.packed_bits(0)):
-        raise ModelError("the zero point must have the type of the input")
-    scale = _spread(call, scale.cast(call.dtype("output_dtype", scale.dtype)), codes)
-    return dequantize(codes, scale, _spread_zero_point(call, zero, codes))
+    codes, zero = call.input(0), call.optional(2)
+    _check_codes(codes.dtype, zero, most_bits=64)
+    scale = _spread(call, _scale_as(call, "output_dtype"), codes)
+    return dequantize(decoded(codes), scale, _spread_zero_point(call, zero, codes))
 
 
-@operator("QuantizeLinear")
-@operator("QuantizeLinear", MICROSOFT)
+@operator("QuantizeLinear", packed=Packed.READS)
+@operator("QuantizeLinear", MICROSOFT, packed=Packed.READS)
 def _quantize_linear(call: Call) -> Tensor:
-    x, scale, zero = call.input(0), call.input(1), call.optional(2)
+    x, zero, saturate = call.input(0), call.optional(2), call.flag("saturate", True)
     dtype = call.dtype("output_dtype", DType.U8 if zero is None else zero.dtype)
-    if dtype not in FLOAT8 and (not dtype.is_integer or dtype.bits > 16):
-        raise UnsupportedError(f"quantizing to {dtype} is not supported")
-    if zero is not None and zero.dtype is not dtype:
-        raise ModelError(f"the zero point is {zero.dtype}, but the output is {dtype}")
-    scale = _spread(call, scale.cast(call.dtype("precision", scale.dtype)), x)
-    return quantize(x, scale, _spread_zero_point(call, zero, x), dtype, call.flag("saturate", True))
+    _check_codes(dtype, zero, most_bits=16)
+    scale = _scale_as(call, "precision")
+    scale = _spread(call, scale if scale.dtype.is_float else scale.cast(DType.F64), x)
+    steps, zero = x.cast(scale.dtype) / scale, _spread_zero_point(call, zero, x)
+    if dtype.is_coded:
+        return coded_steps(steps, zero, dtype)
+    return from_steps(steps, zero, dtype, saturate)
+
+
+@operator("DequantizePacked")
+def _dequantize_packed(call: Call) -> Tensor:
+    x, shape = call.input(0), call.ints("shape")
+    form = call.choice("format", {f"gguf:{name}": each for name, each in gguf.FORMATS.items()})
+    dtype = call.dtype("output_dtype", DType.F32)
+    if not shape or min(shape) < 0 or shape[-1] % form.elements:
+        raise ModelError(f"the shape {shape} does not have rows of blocks of {form.elements}")
+    blocks = math.prod(shape) // form.elements
+    if (x.dtype, x.shape) != (DType.U8, (blocks * form.bytes,)):
+        raise ModelError(f"the input must be a list of {blocks * form.bytes} bytes, not {x}")
+    if not dtype.is_float:
+        raise ModelError(f"the result must be a float, not {dtype}")
+    return reshape(form.decode(reshape(x, (blocks, form.bytes))), shape).cast(dtype)
 
 
 def eight_bit_operand(call: Call, place: int) -> Tensor:
@@ -70,45 +102,40 @@ def eight_bit_operand(call: Call, place: int) -> Tensor:
     return x
 
 
-def zero_point(call: Call, place: int, codes: Tensor) -> Tensor | None:
+def zero_point(call: Call, place: int, codes: Tensor | DType) -> Tensor | None:
     """An optional zero point, unless it is known to be zero."""
-    zero = call.optional(place)
-    if zero is not None and zero.dtype is not codes.dtype:
+    zero, dtype = call.optional(place), codes if isinstance(codes, DType) else codes.dtype
+    if zero is not None and zero.dtype is not dtype:
         raise ModelError(f"the zero point {zero} must have the type of {codes}")
     return None if zero is None or is_zero(zero) else zero
 
 
-def _beside_product(zero: Tensor | None, x: Tensor, other: Tensor, summed: int) -> Tensor | None:
-    """Shapes one zero point for each row or column of `x` to broadcast against the product."""
-    if zero is None:
-        return None
-    if zero.size == 1:
-        return reshape(zero, ())
-    if zero.rank == 1:
-        zero = builder.unsqueeze(zero, summed)
-    if x.rank < 2 or zero.shape[summed] != 1 or common_shape(zero.shape, x.shape) != x.shape:
-        raise ModelError(f"the zero point {zero} does not fit {x}")
-    return zero if other.rank > 1 else builder.squeeze(zero, summed)
+def beside_product(values: Tensor, x: Tensor, other: Tensor, summed: int) -> Tensor:
+    """Shapes one value for each row or column of `x` to broadcast against the product."""
+    if values.size == 1:
+        return reshape(values, ())
+    if values.rank == 1:
+        values = builder.unsqueeze(values, summed)
+    if x.rank < 2 or values.shape[summed] != 1 or common_shape(values.shape, x.shape) != x.shape:
+        raise ModelError(f"the scale or zero point {values} does not fit {x}")
+    return values if other.rank > 1 else builder.squeeze(values, summed)
+
+
+def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    a_zero = None if a_zero is None else beside_product(a_zero, a, b, summed=-1)
+    b_zero = None if b_zero is None else beside_product(b_zero, b, a, summed=-2)
+    return integer_dot(*matmul_factors(a, b), a_zero, b_zero)
 
 
 @operator("MatMulInteger")
 def _matmul_integer(call: Call) -> Tensor:
     a, b = eight_bit_operand(call, 0), eight_bit_operand(call, 1)
-    a_zero = _beside_product(zero_point(call, 2, a), a, b, summed=-1)
-    b_zero = _beside_product(zero_point(call, 3, b), b, a, summed=-2)
-    return integer_dot(*matmul_factors(a, b), a_zero, b_zero)
+    return integer_matmul(a, b, zero_point(call, 2, a), zero_point(call, 3, b))
 
 
 @operator("DynamicQuantizeLinear")
-def _dynamic_quantize_linear(call: Call) -> list[Tensor]:
-    x = call.input(0)
-    if x.dtype is not DType.F32:
-        raise ModelError(f"the input must be float32, not {x.dtype}")
-    low = builder.minimum(builder.reduce(Op.MIN, x, range(x.rank)), 0)
-    high = builder.maximum(builder.reduce(Op.MAX, x, range(x.rank)), 0)
-    scale = where(high.equals(low), 1, (high - low) / 255)
-    zero = quantize(-low, scale, None, DType.U8)
-    return [quantize(x, scale, zero, DType.U8), scale, zero]
+def _dynamic_quantize_linear(call: Call) -> tuple[Tensor, ...]:
+    return quantize_dynamically(call.input(0))
 
 
 def _as_rows(x: Tensor, name: str, rows: int, columns: int) -> Tensor:
@@ -145,13 +172,14 @@ def _matmul_n_bits(call: Call) -> Tensor:
 def _gather_block_quantized(call: Call) -> Tensor:
     codes, chosen, scales = call.input(0), call.input(1), call.input(2)
     bits, zero_points = call.integer("bits", 4), call.optional(3)
-    zero: Tensor | int | None = zero_points
-    if call.packed_bits(0) is None:
+    zero: Tensor | int | None = None if zero_points is None else decoded(zero_points)
+    if codes.dtype not in INTEGERS:
         codes, zero = unpack(codes, bits), 2 ** (bits - 1)
         if zero_points is not None:
             zero = unpack(zero_points, bits, scales.shape[-1])
-    elif call.packed_bits(0) != bits:
-        raise ModelError(f"bits={bits}, but the data has {call.packed_bits(0)} bits")
+    elif codes.dtype.code_bits != bits:
+        raise ModelError(f"bits={bits}, but the data has {codes.dtype.code_bits} bits")
+    codes = decoded(codes)
     quantized = resolve_axis(call.integer("quantize_axis", 1), codes.rank)
     table = dequantize_blocks(codes, scales, zero, call.integer("block_size", 128), quantized)
     axis = resolve_axis(call.integer("gather_axis", 0), table.rank)

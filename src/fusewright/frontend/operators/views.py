@@ -80,7 +80,7 @@ def _tile(call: Call) -> Tensor:
     return builder.tile(call.input(0), call.integers(1))
 
 
-@operator("Concat")
+@operator("Concat", packed=Packed.MOVES)
 def _concat(call: Call) -> Tensor:
     return builder.concat(call.inputs(), call.integer("axis"))
 
@@ -116,7 +116,7 @@ def _split(call: Call) -> list[Tensor]:
     return [slice_axis(x, axis, low, high) for low, high in pairwise([0, *accumulate(sizes)])]
 
 
-@operator("Pad")
+@operator("Pad", packed=Packed.MOVES)
 def _pad(call: Call) -> Tensor:
     x, mode = call.input(0), call.text("mode", "constant")
     pads = _required(call.listed("pads", 1, since=11), "pads")

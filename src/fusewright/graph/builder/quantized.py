@@ -4,13 +4,22 @@ from fusewright.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.graph.builder.functions import clip
 from fusewright.graph.builder.reductions import reduce
-from fusewright.graph.builder.tensor import Tensor, apply, indices_of, iota, read
-from fusewright.graph.builder.views import repeat
+from fusewright.graph.builder.tensor import (
+    Tensor,
+    apply,
+    indices_of,
+    iota,
+    maximum,
+    minimum,
+    read,
+    where,
+)
+from fusewright.graph.builder.views import pad, repeat
 from fusewright.graph.nodes import Read
 from fusewright.index import Index
 from fusewright.scalar import Op
 
-FLOAT8 = (DType.F8E4M3, DType.F8E5M2)
+FLOAT8 = (DType.F8E4M3, DType.F8E5M2, DType.F8E4M3FNUZ, DType.F8E5M2FNUZ)
 
 
 def fields_per_byte(bits: int) -> int:
@@ -29,12 +38,24 @@ def unpack(packed: Tensor, bits: int, count: int | None = None, signed: bool = F
         return words.bitcast(DType.I8) if signed else words
     shifts = iota(words.shape, indices_of(words.shape)[-1] % fields * bits).cast(DType.U8)
     field = (words >> shifts) & ((1 << bits) - 1)
+    return sign_extended(field, bits) if signed else field
+
+
+def sign_extended(field: Tensor, bits: int) -> Tensor:
     half = 1 << (bits - 1)
-    return (field ^ half).cast(DType.I8) - half if signed else field
+    return (field ^ half).cast(DType.I8) - half
+
+
+def unpack_stream(stream: Tensor, bits: int, count: int) -> Tensor:
+    """Fields that follow one another through a list of bytes, and may lie across two."""
+    at, padded = indices_of([count])[0] * bits, pad(stream, 0, 0, 1)
+    low, high = (read(padded, [count], [at // 8 + step]).cast(DType.U16) for step in (0, 1))
+    words = (low | high * 256) >> iota([count], at % 8).cast(DType.U16)
+    return words.cast(DType.U8) & (1 << bits) - 1
 
 
 def e2m1(codes: Tensor, dtype: DType) -> Tensor:
-    """The values of MXFP4's four-bit floats, given as uint8: 0, 0.5, 1, 1.5, 2, 3, 4, 6 and signs."""
+    """MXFP4's four-bit floats, given as uint8: 0, 0.5, 1, 1.5, 2, 3, 4, 6 and their negatives."""
     # As a float16's sign, lowest exponent bits and first mantissa bit, only the bias is wrong.
     wide = codes.cast(DType.U16)
     tiny = ((wide * (1 << 9) | wide * (1 << 12)) & 0x8E00).bitcast(DType.F16)
@@ -43,9 +64,9 @@ def e2m1(codes: Tensor, dtype: DType) -> Tensor:
 
 def dequantize(codes: Tensor, scale: Tensor, zero_point: Tensor | int | None = None) -> Tensor:
     """`(codes - zero_point) * scale` in the scale's type, with an exact difference."""
-    if not (codes.dtype.is_integer or codes.dtype in FLOAT8) or not scale.dtype.is_float:
+    if not (codes.dtype.is_integer or codes.dtype.is_float) or not scale.dtype.is_float:
         raise ModelError(f"cannot dequantize {codes.dtype} with a scale of {scale.dtype}")
-    if codes.dtype.bits > 16 and isinstance(zero_point, Tensor):
+    if codes.dtype.is_integer and codes.dtype.bits > 16 and isinstance(zero_point, Tensor):
         return dequantize(codes.cast(DType.I64) - zero_point.cast(DType.I64), scale)
     dtype = scale.dtype if codes.dtype.bits == 8 else scale.dtype.wide
     centred = codes.cast(dtype)
@@ -82,7 +103,13 @@ def quantize(
     x: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType, saturate: bool = True
 ) -> Tensor:
     """Divides in the scale's type, and rounds ties to even. Integers always saturate."""
-    steps = x.cast(scale.dtype) / scale
+    return from_steps(x.cast(scale.dtype) / scale, zero_point, dtype, saturate)
+
+
+def from_steps(
+    steps: Tensor, zero_point: Tensor | None, dtype: DType, saturate: bool = True
+) -> Tensor:
+    """The codes of values that are divided by their scale already."""
     steps = (steps if dtype.is_float else apply(Op.ROUND, steps)).widened()
     if zero_point is not None:
         steps += zero_point.cast(steps.dtype)
@@ -91,11 +118,23 @@ def quantize(
     return clip(steps, *dtype.limits).cast(dtype)
 
 
+def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Uint8 codes that span the tensor's range and zero, with their scale and zero point."""
+    if x.dtype is not DType.F32:
+        raise ModelError(f"the input must be float32, not {x.dtype}")
+    low = minimum(reduce(Op.MIN, x, range(x.rank)), 0)
+    high = maximum(reduce(Op.MAX, x, range(x.rank)), 0)
+    scale = where(high.equals(low), 1, (high - low) / 255)
+    zero = quantize(-low, scale, None, DType.U8)
+    return quantize(x, scale, zero, DType.U8), scale, zero
+
+
 def _row_sums(x: Tensor) -> Tensor:
     """Int32 sums along the last axis, with extent 1 where a read repeats the same row."""
     if isinstance(x.node, Read) and len(x.node.operands) == 1:
         used = {a for each in x.node.coordinates if isinstance(each, Index) for a in each.free}
-        shape = [axis.size if axis in used else 1 for axis in x.node.axes[:-1]] + [x.shape[-1]]
+        rows = zip(x.node.axes[:-1], x.shape, strict=False)
+        shape = [extent if axis in used else 1 for axis, extent in rows] + [x.shape[-1]]
         x = read(x, shape, indices_of(shape))
     return reduce(Op.ADD, x.cast(DType.I32), -1)
 
