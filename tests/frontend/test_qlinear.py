@@ -8,6 +8,7 @@ from onnx_runner import one_node, run
 
 import fusewright as fw
 from fusewright.errors import ModelError
+from fusewright.program import executable_of
 
 RNG = np.random.default_rng(0)
 MS = {"domain": "com.microsoft"}
@@ -132,3 +133,15 @@ def test_scales_that_do_not_fit_are_refused():
     x = codes("u1", 4, 4)
     with pytest.raises(ModelError, match="one scale or zero point for the whole tensor"):
         run(*one_node("QLinearSigmoid", x, scales(1, 4), None, scales(1), **MS))
+
+
+@pytest.mark.parametrize("op", ["DynamicQuantizeMatMul", "RandomNormalLike"])
+def test_a_length_that_varies_is_compiled_for_once_more(op):
+    more, domain = (columns(40, 8), MS) if "MatMul" in op else ((), {})
+    model, _ = one_node(op, scales(1, 1, 3, 40), *more, **domain)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length"
+    program = fw.compile(model, "cpu")
+    for length in (3, 9, 5):  # what the longer run leaves must not widen the range
+        feeds = {"x0": (scales(1, 1, length, 40) - 1) * length}
+        assert oracle.mismatch(program.run(feeds), run(model, feeds)) is None
+    assert executable_of(program).latest.coverage

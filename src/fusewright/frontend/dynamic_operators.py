@@ -31,7 +31,13 @@ _SIGNALS = """
     BiasAdd BiasSplitGelu ConvTranspose EmbedLayerNormalization FusedConv FusedGemm FusedMatMul
     GroupNorm LpPool LRN NhwcConv Resize ReverseSequence SkipGroupNorm STFT Upsample
 """
+_QUANTIZED = """
+    Bernoulli BitCast ConvInteger DequantizeLinear DynamicQuantizeLinear DynamicQuantizeMatMul
+    MatMulInteger MatMulIntegerToFloat QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearConv
+    QLinearGlobalAveragePool QLinearLeakyRelu QLinearMatMul QLinearMul QLinearSigmoid QLinearSoftmax
+    QLinearWhere QuantizeLinear RandomNormalLike RandomUniformLike
+"""
 
 DYNAMIC_OPERATORS = frozenset(
-    " ".join((_ELEMENTWISE, _VIEWS, _REDUCTIONS, _SCANS, _LAYERS, _SIGNALS)).split()
+    " ".join((_ELEMENTWISE, _VIEWS, _REDUCTIONS, _SCANS, _LAYERS, _SIGNALS, _QUANTIZED)).split()
 )
