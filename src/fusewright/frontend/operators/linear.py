@@ -4,6 +4,7 @@ from fusewright.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.frontend.call import Call, operator
 from fusewright.graph.builder import Tensor, broadcast_to, einsum, matmul, move_axis
+from fusewright.graph.builder.determinant import determinant
 
 
 @operator("MatMul")
@@ -16,14 +17,14 @@ def _einsum(call: Call) -> Tensor:
     return einsum(call.text("equation"), *call.inputs())
 
 
-def _scaled(x: Tensor, factor: float) -> Tensor:
+def scaled(x: Tensor, factor: float) -> Tensor:
     if factor == 1:
         return x
     return (x.cast(x.dtype.wide if x.dtype.is_float else DType.F64) * factor).cast(x.dtype)
 
 
 @operator("Gemm")
-def _gemm(call: Call) -> Tensor:
+def gemm(call: Call) -> Tensor:
     a, b, bias = call.input(0), call.input(1), call.optional(2)
     if b.rank != 2 or (a.rank != 2 and call.opset < 29):
         raise ModelError(f"the inputs must be matrices, not {a} and {b}")
@@ -31,7 +32,12 @@ def _gemm(call: Call) -> Tensor:
         a = move_axis(a, -1, -2)
     if call.flag("transB"):
         b = move_axis(b, -1, -2)
-    product, beta = _scaled(matmul(a, b), call.real("alpha", 1.0)), call.real("beta", 1.0)
+    product, beta = scaled(matmul(a, b), call.real("alpha", 1.0)), call.real("beta", 1.0)
     if bias is None or not beta:
         return product
-    return product + broadcast_to(_scaled(bias, beta), product.shape)
+    return product + broadcast_to(scaled(bias, beta), product.shape)
+
+
+@operator("Det")
+def _det(call: Call) -> Tensor:
+    return determinant(call.input(0))

@@ -1,6 +1,7 @@
-"""ONNX Runtime's MultiHeadAttention."""
+"""ONNX Runtime's MultiHeadAttention, and its Attention, which projects its own input."""
 
 import math
+from itertools import accumulate, pairwise
 
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.extents import same
@@ -56,11 +57,30 @@ def _is_open(mask: Tensor, scores: Tensor) -> Tensor:
     batch, _, queries, keys = scores.shape
     if same_shape(mask.shape, (batch,)):
         return positions(scores.shape, 3).cast(mask.dtype) < arrange(mask, scores.shape, [0])
+    if same_shape(mask.shape, (2 * batch,)):  # the ends, and then the starts
+        key = positions(scores.shape, 3).cast(mask.dtype)
+        end, start = (slice_axis(mask, 0, at, at + batch) for at in (0, batch))
+        return (key < arrange(end, scores.shape, [0])) & (key >= arrange(start, scores.shape, [0]))
     if same_shape(mask.shape, (batch, keys)):
         return arrange(mask, scores.shape, [0, 3]) > 0
     if same_shape(mask.shape, (batch, queries, keys)):
         return arrange(mask, scores.shape, [0, 2, 3]) > 0
     raise UnsupportedError(f"a key_padding_mask of {mask} is not supported for scores of {scores}")
+
+
+def _attended(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, past: int, mask: Tensor | None
+) -> Tensor:
+    scale = call.real("scale", 0.0) or 1 / math.sqrt(q.shape[3])
+    scores = attention_scores(q, k, scale, bias=call.optional(5))
+    penalty = constant(call.real("mask_filter_value", -10000.0), scores.dtype)
+    if mask is not None:
+        scores += where(_is_open(mask, scores), 0, penalty)
+    if call.flag("unidirectional"):
+        if not same(k.shape[2], past + q.shape[2]):
+            raise UnsupportedError("unidirectional attention needs one new key for each query")
+        scores = causal(scores, past)
+    return merge_heads(attend(scores, v))
 
 
 @operator("MultiHeadAttention", MICROSOFT)
@@ -72,13 +92,34 @@ def _multi_head_attention(call: Call) -> list[Tensor]:
     if call.has_input(6) or call.has_input(7):
         past = call.input(6).shape[2]
         k, v = builder.concat([call.input(6), k], 2), builder.concat([call.input(7), v], 2)
-    scale = call.real("scale", 0.0) or 1 / math.sqrt(q.shape[3])
-    scores = attention_scores(q, k, scale, bias=call.optional(5))
-    penalty = constant(call.real("mask_filter_value", -10000.0), scores.dtype)
-    if call.has_input(4):
-        scores += where(_is_open(call.input(4), scores), 0, penalty)
-    if call.flag("unidirectional"):
-        if not same(k.shape[2], past + q.shape[2]):
-            raise UnsupportedError("unidirectional attention needs one new key for each query")
-        scores = causal(scores, past)
-    return [merge_heads(attend(scores, v)), k, v]
+    return [_attended(call, q, k, v, past, call.optional(4)), k, v]
+
+
+def _hidden_sizes(call: Call, weights: Tensor) -> list[int]:
+    total = weights.shape[-1] if weights.rank == 2 else 0
+    sizes = call.ints("qkv_hidden_sizes") if call.has("qkv_hidden_sizes") else [total // 3] * 3
+    if len(sizes) != 3 or min(sizes) < 1 or sum(sizes) != total:
+        raise ModelError(f"the weights {weights} do not hold Q, K and V of sizes {sizes}")
+    return sizes
+
+
+@operator("Attention", MICROSOFT)
+def _attention(call: Call) -> list[Tensor]:
+    call.require("do_rotary", 0)
+    call.require("past_present_share_buffer", 0)
+    call.without_effect("rotary_embedding_dim")
+    projected, heads = builder.matmul(call.input(0), call.input(1)), call.integer("num_heads")
+    if call.has_input(2):
+        projected += builder.broadcast_to(call.input(2), projected.shape)
+    edges = pairwise([0, *accumulate(_hidden_sizes(call, call.input(1)))])
+    q, k, v = (split_heads(slice_axis(projected, -1, *edge), heads) for edge in edges)
+    past = 0
+    if (cache := call.optional(4)) is not None:
+        if cache.rank != 5 or cache.shape[0] != 2:
+            raise ModelError(f"the past must be [2, batch, heads, tokens, width], not {cache}")
+        keys, values = (builder.gather(cache, constant(member)) for member in range(2))
+        past, k, v = cache.shape[3], builder.concat([keys, k], 2), builder.concat([values, v], 2)
+    y = _attended(call, q, k, v, past, call.optional(3))
+    if call.output_count < 2:
+        return [y]
+    return [y, builder.concat([builder.unsqueeze(each, 0) for each in (k, v)], 0)]

@@ -9,20 +9,23 @@ from dataclasses import dataclass
 
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError
+from fusewright.graph.builder.norms import lp_norm
 from fusewright.graph.builder.reductions import reduce
 from fusewright.graph.builder.tensor import (
     Operand,
     Tensor,
     arrange,
+    constant,
     full,
     indices_of,
     iota,
     maximum,
     minimum,
     read,
+    where,
 )
-from fusewright.graph.builder.views import pad
-from fusewright.index import Index, unflatten
+from fusewright.graph.builder.views import pad, unsqueeze
+from fusewright.index import Index, flatten, unflatten
 from fusewright.scalar import Op
 
 
@@ -92,6 +95,24 @@ def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
     return reduce(Op.MAX, _patches(x, windows, x.dtype.limits[0]), -1)
 
 
+def max_pool_with_places(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
+    """Also each first maximum's row-major position in its own channel of its own image."""
+    peaks, values, space = max_pool(x, windows), _patches(x, windows, 0), x.shape[2:]
+    nowhere = constant(math.prod(space), DType.I64)
+    places = _patches(iota(x.shape, flatten(indices_of(x.shape)[2:], space)), windows, nowhere)
+    wins = values.equals(unsqueeze(peaks, -1)) | ~values.equals(values)
+    return peaks, reduce(Op.MIN, where(wins, places, nowhere), -1)
+
+
+def sum_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """The result is in the wide type of `x`."""
+    return reduce(Op.ADD, _patches(x, windows, 0).widened(), -1)
+
+
+def lp_pool(x: Tensor, windows: Sequence[Window], p: int) -> Tensor:
+    return lp_norm(_patches(x, windows, 0), -1, p).cast(x.dtype)
+
+
 def _taps_within(window: Window, start: int, stop: int, dtype: DType) -> Tensor | int:
     """For each position, how many taps fall in this range of the padded axis."""
     if start <= 0 and window.reach <= stop:
@@ -108,7 +129,7 @@ def _taps_within(window: Window, start: int, stop: int, dtype: DType) -> Tensor 
 
 def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool) -> Tensor:
     """What hangs over the end of the padding is never counted."""
-    total = reduce(Op.ADD, _patches(x, windows, 0).widened(), -1)
+    total = sum_pool(x, windows)
     divisor = full(total.shape, 1, total.dtype)
     for axis, window in enumerate(windows, 2):
         start, stop = window.before, window.before + x.shape[axis]
