@@ -56,7 +56,7 @@ def main():
             "FUSEWRIGHT_CACHE": str(Path(folder, "empty")),
             "PYTHONPATH": os.pathsep.join(str(checkout.ROOT / each) for each in ("src", "tests")),
         }
-        command = [sys.executable, "-c", STEPS, path, feeds]
+        command = [sys.executable, "-W", "error::UserWarning", "-c", STEPS, path, feeds]
         runs = [
             json.loads(subprocess.check_output(command, env=environment))
             for _ in range(arguments.repeats)

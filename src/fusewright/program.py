@@ -6,17 +6,20 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import onnx
+from typing import TYPE_CHECKING, Any
 
 from fusewright.errors import InputError
 from fusewright.executable import Executable, GraphBuilder
-from fusewright.frontend.onnx_model import OnnxModel
 from fusewright.graph.precision import Narrower
 from fusewright.runtime.targets import find_target
 from fusewright.saved import container, loading, saving
 from fusewright.saved.recipe import Recipe
+
+# Importing ONNX takes longer than loading a saved program, so only `compile` does it.
+if TYPE_CHECKING:
+    import onnx
+
+    from fusewright.frontend.onnx_model import OnnxModel
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ def compile(
     with the same inputs and outputs. `tune` times several configs of each kernel on the device,
     and remembers the winners. `simulate` runs the kernels in the simulator, which checks them.
     """
+    from fusewright.frontend.onnx_model import OnnxModel
+
     found = find_target(target, simulate=simulate)
     origin = os.path.abspath(model) if isinstance(model, str | os.PathLike) else None
     if origin and container.is_saved(origin):

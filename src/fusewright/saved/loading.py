@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fusewright.dtypes import Array
-from fusewright.errors import DeviceError
+from fusewright.errors import DeviceError, ModelError, UnsupportedError
 from fusewright.executable import Executable
-from fusewright.frontend.onnx_file import blaming
 from fusewright.runtime.device import Device
 from fusewright.runtime.gpus import TARGETS_BY_FAMILY, find_gpu
 from fusewright.runtime.targets import Target, find_target
@@ -84,8 +83,10 @@ def _recipe(
     stored = {name: blocks[place] for name, place in manifest["weights"].items()}
     source = StoredModel(blocks[manifest["model"]].tobytes(), stored)
     options, inputs = (manifest["shapes"], manifest["precision"]), code.inputs if code else None
-    with blaming(f"the model in {path}"):
+    try:
         return Recipe(source, *options, tune=manifest["tune"], inputs=inputs)
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"the model in {path} cannot be compiled here: {error}") from None
 
 
 def _is_present(target: Target) -> bool:

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-
-from onnx import ModelProto
+from typing import TYPE_CHECKING
 
 from fusewright.dtypes import Array
 from fusewright.executable import Executable
-from fusewright.frontend.onnx_model import InputSpec, OnnxModel
-from fusewright.frontend.onnx_tensors import WeightReader
 from fusewright.graph.nodes import Graph, Shape
 from fusewright.graph.precision import Narrower
 from fusewright.runtime.targets import Target
 from fusewright.saved.build import this_build
 from fusewright.saved.sources import SourceFiles
 from fusewright.signature import Signature
+
+if TYPE_CHECKING:
+    from fusewright.frontend.onnx_model import InputSpec, OnnxModel
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,11 @@ class StoredModel:
     stored: Mapping[str, Array]
 
     def read(self) -> OnnxModel:
+        from onnx import ModelProto
+
+        from fusewright.frontend.onnx_model import OnnxModel
+        from fusewright.frontend.onnx_tensors import WeightReader
+
         reader = WeightReader(None)
         reader.files.update(self.stored)
         return OnnxModel(ModelProto.FromString(self.skeleton), reader=reader)
