@@ -117,9 +117,9 @@ def test_arrays_are_only_as_large_as_their_live_extents(machine):
 
 
 def test_running_out_of_memory_is_reported():
-    machine = Machine(capacity=100)
-    with pytest.raises(DeviceError, match="cannot allocate 512 more bytes"):
-        machine.load(plans.gathering(machine.chip, ramp()))
+    machine = Machine(capacity=1000)
+    with pytest.raises(DeviceError, match="cannot allocate 1,024 more bytes"):
+        machine.load(plans.gathering(machine.chip, np.tile(ramp(), 2)))
 
 
 def test_host_runs_replay_one_graph_and_patch_nothing(machine):

@@ -127,9 +127,9 @@ def test_code_for_another_chip_is_refused(library):
 
 
 def test_running_out_of_memory_is_reported(library):
-    library.capacity = 100
-    with pytest.raises(DeviceError, match="cannot allocate 512 more bytes: hipErrorOutOfMemory"):
-        runner(lambda chip: plans.gathering(chip, ramp()))
+    library.capacity = 1000
+    with pytest.raises(DeviceError, match="cannot allocate 1,024 more bytes: hipErrorOutOfMemory"):
+        runner(lambda chip: plans.gathering(chip, np.tile(ramp(), 2)))
 
 
 def test_device_runs_do_not_wait_and_patch_only_what_moved(library):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 from fusewright.dtypes import Array
-from fusewright.errors import FusewrightError, InputError, ModelError
+from fusewright.errors import FusewrightError, InputError, ModelError, UnsupportedError
 from fusewright.extents import NeedsSizes, is_dynamic, tentatively
 from fusewright.frontend import measures
+from fusewright.frontend.limits import check_folded
 from fusewright.graph import reference
 from fusewright.graph.builder import Tensor, constant
 from fusewright.graph.nodes import Constant, Input, Node, Opaque, in_order
@@ -16,6 +18,8 @@ from fusewright.graph.nodes import Constant, Input, Node, Opaque, in_order
 _LARGEST_RESULT = 256  # elements
 _LARGEST_STEP = 4096  # elements of an intermediate value
 _FREE_BYTES = 64  # a result this small is worth folding even if it outgrows its sources
+
+_FED: WeakKeyDictionary[Node, bool] = WeakKeyDictionary()
 
 
 class NeedsValues(FusewrightError):
@@ -46,14 +50,22 @@ def value_of(tensor: Tensor) -> Array:
         raise NeedsValues(names, [tensor.node])
     if any(map(measures.dimensions_of, order)):
         return measures.evaluate(tensor.node)
+    check_folded(order)
     return _fold(tensor.node)
+
+
+def _is_fed(root: Node) -> bool:
+    """Whether an input leads to it. Every layer may ask, so no node is looked at twice."""
+    for node in in_order([root], without=_FED):
+        _FED[node] = isinstance(node, Input) or any(_FED[each] for each in node.operands)
+    return _FED[root]
 
 
 def is_zero(tensor: Tensor) -> bool:
     """Whether every element is known at import to be zero."""
     try:
-        return not value_of(tensor).any()
-    except (NeedsValues, NeedsSizes):
+        return not _is_fed(tensor.node) and not value_of(tensor).any()
+    except (NeedsValues, NeedsSizes, UnsupportedError):
         return False
 
 
@@ -61,12 +73,12 @@ def _is_within(node: Node, size: int) -> bool:
     return not is_dynamic(*node.shape) and node.size <= size
 
 
-def _for_all_sizes(node: Node) -> Array | None:
-    """The value of a node that is made from run-time extents, if they have no say in it."""
+def _for_all_sizes(node: Node, known: Mapping[Node, Array]) -> Array | None:
+    """The value of a node that is made from run-time extents, unless it needs an assumption."""
     with tentatively() as assumptions, suppress(NeedsSizes):
-        value = measures.evaluate(node)
-        if not assumptions.negative and not is_dynamic(*value.flat):
-            return value.astype(node.dtype.numpy)
+        value = measures.evaluate(node, known)
+        if not assumptions.negative:
+            return value
     return None
 
 
@@ -76,16 +88,21 @@ class Folder:
     def __init__(self) -> None:
         self.left: set[Node] = set()
         self._measured: set[Node] = set()  # of those, the small ones that only extents lead to
+        self._values: dict[Node, Array] = {}  # of those in turn, the ones that assume nothing
 
     def __call__(self, tensor: Tensor) -> Tensor:
         node = tensor.node
-        if isinstance(node, Constant):
+        if isinstance(node, Constant) or node in self._measured:
             return tensor
         if _is_within(node, _LARGEST_RESULT) and (sources := self._sources(node)) is not None:
             available = sum(each.value.nbytes for each in sources if isinstance(each, Constant))
             if not all(isinstance(each, Constant) for each in sources):
-                if (value := _for_all_sizes(node)) is not None:
-                    return constant(value)
+                is_open = any(n in self._measured and n not in self._values for n in sources)
+                value = None if is_open else _for_all_sizes(node, self._values)
+                if value is not None:
+                    if not is_dynamic(*value.flat):
+                        return constant(value.astype(node.dtype.numpy))
+                    self._values[node] = value
                 self._measured.add(node)
             elif node.size * node.dtype.bytes <= max(available, _FREE_BYTES):
                 return constant(_fold(node))

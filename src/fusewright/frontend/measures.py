@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -68,10 +69,10 @@ def varying(order: Sequence[Node]) -> set[Node]:
     return found
 
 
-def evaluate(root: Node) -> Array:
+def evaluate(root: Node, known: Mapping[Node, Array] = MappingProxyType({})) -> Array:
     """An array of objects, for a node that no input leads to. It may add assumptions."""
-    order = in_order([root])
-    values: dict[Node, Array] = {}
+    order = in_order([root], without=known)
+    values = {each: known[each] for node in order for each in node.operands if each in known}
     for node in order:
         elements = _elements(node, values)
         if elements is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -218,8 +218,8 @@ def are_alike(a: Node, b: Node) -> bool:
     return alike and all(map(are_alike, a.operands, b.operands))
 
 
-def in_order(roots: Iterable[Node]) -> list[Node]:
-    """The roots and all that they need, operands first."""
+def in_order(roots: Iterable[Node], without: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they need, operands first. It does not look into `without`."""
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -227,7 +227,7 @@ def in_order(roots: Iterable[Node]) -> list[Node]:
         node, ready = stack.pop()
         if ready:
             order.append(node)
-        elif node not in seen:
+        elif node not in seen and node not in without:
             seen.add(node)
             stack.append((node, True))
             stack.extend((operand, False) for operand in reversed(node.operands))

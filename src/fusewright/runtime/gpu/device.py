@@ -28,6 +28,7 @@ from fusewright.runtime.gpu.arrays import (
 from fusewright.runtime.gpu.driver import Gpu
 from fusewright.runtime.gpu.fetching import Fetcher
 from fusewright.runtime.gpu.launch import Call, Function, LaunchGraph, uses_bulk_copies
+from fusewright.runtime.room import check_room
 from fusewright.runtime.workspace import Workspace, address_table
 from fusewright.schedule.plan import Launch
 
@@ -44,6 +45,7 @@ class GpuDevice(Device):
 
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
         self._gpu.check_runs(compiled.chip, compiled.code, "program")
+        check_room(compiled, self.name, self.free_bytes())
         with self._gpu:
             return GpuPlan(self._gpu, compiled, self._constants)
 
