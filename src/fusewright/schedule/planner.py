@@ -22,6 +22,7 @@ from fusewright.schedule.heuristics import Schedule, candidates, choose
 from fusewright.schedule.matvec.config import Matvec
 from fusewright.schedule.opaque import opaque_launch
 from fusewright.schedule.plan import Launch, Plan
+from fusewright.schedule.tiled.matmul import TiledMatmul
 from fusewright.target.chip import Chip
 
 Tuner = Callable[[Mapping[Nest, Sequence[Schedule]]], Mapping[Nest, Schedule]]
@@ -120,6 +121,10 @@ def _overlaps(steps: Sequence[_Step], chip: Chip) -> list[Overlap]:
             if steps[place - 1].group.buffer not in needed.values():
                 settled[place] = frozenset(needed)
                 late[place - 1] = any(buffer.role is not Role.INPUT for buffer in needed.values())
+        elif place and chip.overlaps_launches and isinstance(step.config, TiledMatmul):
+            # Weights may arrive at run time, and no launch writes an input.
+            slots = (each for each in e.tensors(step.nest.value) if isinstance(each, Slot))
+            settled[place] = frozenset(s for s in slots if _operand(step, s).role is Role.INPUT)
     return list(map(Overlap, settled, late))
 
 

@@ -193,12 +193,18 @@ class TiledMatmul:
 
 
 def _fill_pipeline(emitter: Emitter, rings: Sequence[Ring], ahead: int) -> None:
-    """Constants start to travel before the previous launch ends."""
-    early = [ring for ring in rings if ring.staging.is_constant and emitter.chip.overlaps_launches]
+    """Constants and inputs start to travel before the previous launch ends."""
+    frame = emitter.frame
+    early = [
+        ring
+        for ring in rings
+        if emitter.chip.overlaps_launches
+        and all(each.is_constant or each in frame.overlap.settled for each in ring.staging.sources)
+    ]
     for step in range(ahead):
         for ring in early:
             ring.request(Index.of(step))
-    emitter.frame.wait()
+    frame.wait()
     for step in range(ahead):
         for ring in rings:
             if ring not in early:

@@ -89,10 +89,10 @@ class Staging:
         return sum(leaf.shape.bytes for leaf in self.leaves)
 
     @property
-    def is_constant(self) -> bool:
-        """Whether the copies need nothing but constants."""
+    def sources(self) -> list[e.Tensor]:
+        """What the copies read."""
         needed = (part for leaf in self.leaves for part in (leaf.load, leaf.guard) if part)
-        return all(tensor.is_constant for tensor in e.tensors(*needed))
+        return list(e.tensors(*needed))
 
 
 class _Unfit(Exception):

@@ -1,0 +1,28 @@
+"""Weights that arrive at run time travel before the previous launch ends, as constants do."""
+
+import pytest
+from graph_runner import SM_90, Sketch, statements
+
+from fusewright import pipeline
+from fusewright.dtypes import DType
+from fusewright.graph import builder as b
+from fusewright.kernel import ir
+
+
+def copied_before_the_wait(launch):
+    body = launch.kernel.body
+    (wait,) = statements(body, ir.AwaitProducer)
+    early = body[: body.index(wait)]
+    sources = [t.source for copy in statements(early, ir.BulkCopy) for t in copy.transfers]
+    sources += [copy.transfer.source for copy in statements(early, ir.AsyncCopy)]
+    buffers = dict(zip(launch.kernel.parameters, launch.arguments, strict=True))
+    return {buffers[source].name for source in sources}
+
+
+@pytest.mark.parametrize("columns", [64, 36], ids=["boxes", "threads"])
+def test_an_input_is_copied_early_and_a_result_is_not(target, columns):
+    s = Sketch(DType.F16)
+    y = b.matmul(b.matmul(s.input(64, 64), s.input(64, 64)), s.input(64, columns))
+    first, second = pipeline.plan(s.graph(y), SM_90).launches
+    assert (copied_before_the_wait(first), copied_before_the_wait(second)) == (set(), {"x2"})
+    s.check(target, y)
