@@ -1,0 +1,252 @@
+"""Elementwise operators, with PyTorch's promotion of types."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from fusewright.dtypes import DType
+from fusewright.extents import is_dynamic
+from fusewright.frontend.aten.registry import Result, Value, converted, lowers, require
+from fusewright.frontend.aten.specs import TORCH_TYPES, dtype_of
+from fusewright.graph.builder import Tensor, apply, full, maximum, minimum, where
+from fusewright.graph.builder import functions as f
+from fusewright.graph.nodes import Constant
+from fusewright.scalar import Op
+
+
+def operands(dtype: DType, *values: Value) -> list[Tensor]:
+    """In `dtype`, or in its wide type if a scalar needs that: PyTorch does not round those."""
+
+    def is_exact(value: Value) -> bool:
+        if isinstance(value, Tensor):
+            return value.dtype is dtype or not (value.dtype.is_float or value.rank == 0)
+        if is_dynamic(value):
+            return False
+        rounded = converted(value, dtype).node
+        return isinstance(rounded, Constant) and float(rounded.value) == value
+
+    if dtype is DType.BOOL:  # which has no arithmetic
+        return [converted(each, dtype).cast(DType.U8) for each in values]
+    common = dtype if all(map(is_exact, values)) else dtype.wide
+    return [converted(each, common) for each in values]
+
+
+def _promoted(a: Value, b: Value) -> list[Tensor]:
+    def stand_in(value: Value) -> Any:
+        if not isinstance(value, Tensor):
+            return 0 if is_dynamic(value) else value
+        return torch.empty([1] * value.rank, dtype=TORCH_TYPES[value.dtype], device="meta")
+
+    dtype = dtype_of(torch.result_type(stand_in(a), stand_in(b)))
+    pair = [converted(each, dtype) for each in (a, b)]
+    return [each.cast(DType.U8) for each in pair] if dtype is DType.BOOL else pair
+
+
+def _truncated(x: Tensor) -> Tensor:
+    return where(x < 0, apply(Op.CEIL, x), apply(Op.FLOOR, x))
+
+
+def _is_negative(x: Tensor) -> Tensor:
+    """By the sign bit, so -0 is."""
+    return x.bitcast(DType(f"int{x.dtype.bits}")) < 0
+
+
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    slope = where(y.equals(0) & x.equals(0), 0, where(abs(y).equals(abs(x)), 1, abs(y / x)))
+    angle = where(_is_negative(x), math.pi - f.atan(slope), f.atan(slope))
+    return where(_is_negative(y), -angle, angle)
+
+
+def _floor_quotient(a: Tensor, b: Tensor) -> Tensor:
+    """From the remainder, because the rounded quotient may reach a whole number too soon."""
+    rest = apply(Op.REM, a, b)
+    whole = (a - rest) / b
+    whole = where(~rest.equals(0) & ((rest < 0) ^ (b < 0)), whole - 1, whole)
+    return where(b.equals(0), a / b, apply(Op.ROUND, whole)) if a.dtype.is_float else whole
+
+
+_IN_RESULT_TYPE: dict[str, Callable[..., Tensor]] = {
+    "abs": abs,
+    "neg": operator.neg,
+    "relu": f.relu,
+    "sign": lambda x: where(x.equals(x), f.sign(x), 0),
+    "mul": operator.mul,
+    "maximum": maximum,
+    "minimum": minimum,
+    "fmax": lambda a, b: where(a.equals(a) & ~(b > a), a, b),
+    "fmin": lambda a, b: where(a.equals(a) & ~(b < a), a, b),
+    "fmod": partial(apply, Op.REM),
+    "remainder": f.modulo,
+    "bitwise_left_shift __lshift__": partial(apply, Op.SHL),
+    "bitwise_right_shift __rshift__": partial(apply, Op.SHR),
+}
+_IN_WIDE_TYPE: dict[str, Callable[..., Tensor]] = {
+    **{op.value: partial(apply, op) for op in (Op.ERF, Op.SIN, Op.COS)},
+    **{each.__name__: each for each in (f.exp, f.expm1, f.log, f.log1p, f.sqrt, f.sigmoid, f.tan)},
+    **{each.__name__: each for each in (f.asin, f.acos, f.atan, f.sinh, f.cosh, f.tanh)},
+    **{each.__name__: each for each in (f.asinh, f.acosh, f.atanh)},
+    "exp2": lambda x: apply(Op.POW, 2, x),
+    "log2": lambda x: f.log(x) / math.log(2),
+    "log10": lambda x: f.log(x) / math.log(10),
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / f.sqrt(x),
+    "silu": f.swish,
+    "atan2": _atan2,
+}
+_ROUNDINGS: dict[str, Callable[..., Tensor]] = {
+    "floor": partial(apply, Op.FLOOR),
+    "ceil": partial(apply, Op.CEIL),
+    "round.default": partial(apply, Op.ROUND),
+    "trunc": _truncated,
+}
+_COMPARISONS: dict[str, Callable[..., Tensor]] = {
+    "eq": Tensor.equals,
+    "ne": partial(apply, Op.NE),
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
+}
+_BITWISE: dict[str, Callable[..., Tensor]] = {
+    "bitwise_and logical_and": operator.and_,
+    "bitwise_or logical_or": operator.or_,
+    "bitwise_xor logical_xor": operator.xor,
+    "bitwise_not logical_not": operator.invert,
+}
+
+
+def _in_result_type(function: Callable[..., Tensor], result: Result, *values: Value) -> Tensor:
+    return function(*operands(result.dtype, *values))
+
+
+def _in_wide_type(function: Callable[..., Tensor], result: Result, *values: Value) -> Tensor:
+    return function(*operands(result.dtype.wide, *values))
+
+
+def _rounding(function: Callable[..., Tensor], result: Result, x: Tensor) -> Tensor:
+    return function(x) if x.dtype.is_float else x
+
+
+def _comparison(function: Callable[..., Tensor], result: Result, a: Value, b: Value) -> Tensor:
+    return function(*_promoted(a, b))
+
+
+def _bitwise(function: Callable[..., Tensor], result: Result, *values: Value) -> Tensor:
+    return function(*(converted(each, result.dtype) for each in values))
+
+
+for _kind, _table in (
+    (_in_result_type, _IN_RESULT_TYPE),
+    (_in_wide_type, _IN_WIDE_TYPE),
+    (_rounding, _ROUNDINGS),
+    (_comparison, _COMPARISONS),
+    (_bitwise, _BITWISE),
+):
+    for _names, _function in _table.items():
+        lowers(_names)(partial(_kind, _function))
+
+
+@lowers("add")
+def _add(result: Result, a: Value, b: Value, alpha: float = 1) -> Tensor:
+    a, b, factor = operands(result.dtype, a, b, alpha)
+    return a + (b if alpha == 1 else b * factor)
+
+
+@lowers("sub")
+def _sub(result: Result, a: Value, b: Value, alpha: float = 1) -> Tensor:
+    a, b, factor = operands(result.dtype, a, b, alpha)
+    return a - (b if alpha == 1 else b * factor)
+
+
+@lowers("div")
+def _div(result: Result, a: Value, b: Value, rounding_mode: str | None = None) -> Tensor:
+    a, b = operands(result.dtype, a, b)
+    if rounding_mode == "floor":
+        return _floor_quotient(a.widened(), b.widened())
+    return _truncated(a / b) if rounding_mode and a.dtype.is_float else a / b
+
+
+@lowers("floor_divide")
+def _floor_divide(result: Result, a: Value, b: Value) -> Tensor:
+    return _div(result, a, b, "floor")
+
+
+@lowers("pow")
+def _pow(result: Result, base: Value, exponent: Value) -> Tensor:
+    x, power = operands(result.dtype.wide, base, exponent)
+    if not isinstance(exponent, Tensor) and exponent in (0.5, -0.5):
+        return f.sqrt(x) if exponent > 0 else 1 / f.sqrt(x)
+    return f.power(x, power)
+
+
+@lowers("round.decimals")
+def _round(result: Result, x: Tensor, decimals: int) -> Tensor:
+    x, scale = x.widened(), 10.0 ** abs(decimals)
+    if decimals < 0:
+        return apply(Op.ROUND, x / scale) * scale
+    return apply(Op.ROUND, x * scale) / scale
+
+
+@lowers("isnan")
+def _isnan(result: Result, x: Tensor) -> Tensor:
+    return apply(Op.NE, x, x)
+
+
+@lowers("isinf")
+def _isinf(result: Result, x: Tensor) -> Tensor:
+    return abs(x.widened()).equals(math.inf) if x.dtype.is_float else apply(Op.NE, x, x)
+
+
+@lowers("signbit")
+def _signbit(result: Result, x: Tensor) -> Tensor:
+    return _is_negative(x) if x.dtype.is_float or x.dtype.is_signed else apply(Op.NE, x, x)
+
+
+@lowers("where.self")
+def _where(result: Result, condition: Tensor, a: Value, b: Value) -> Tensor:
+    return where(condition.cast(DType.BOOL), *(converted(x, result.dtype) for x in (a, b)))
+
+
+@lowers("clamp")
+def _clamp(result: Result, x: Tensor, min: Value | None = None, max: Value | None = None) -> Tensor:
+    low, high = (None if each is None else converted(each, result.dtype) for each in (min, max))
+    return f.clip(x.cast(result.dtype), low, high)
+
+
+@lowers("hardtanh")
+def _hardtanh(result: Result, x: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
+    return _clamp(result, x, min_val, max_val)
+
+
+@lowers("gelu")
+def _gelu(result: Result, x: Tensor, approximate: str = "none") -> Tensor:
+    return (f.gelu_tanh if approximate == "tanh" else f.gelu)(x.widened())
+
+
+@lowers("leaky_relu")
+def _leaky_relu(result: Result, x: Tensor, negative_slope: float = 0.01) -> Tensor:
+    return where(x > 0, x.widened(), x.widened() * negative_slope)
+
+
+@lowers("elu")
+def _elu(
+    result: Result, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1
+) -> Tensor:
+    x = x.widened()
+    return where(x > 0, x * scale, f.expm1(x * input_scale) * (alpha * scale))
+
+
+@lowers("_to_copy prims::convert_element_type")
+def _to_copy(result: Result, x: Tensor, *_: object, **__: object) -> Tensor:
+    if x.dtype.is_float and result.dtype.is_integer and result.dtype.bits < 32:
+        return x.cast(DType.I32)  # so that it wraps from there, where a cast would saturate
+    return x
+
+
+@lowers("native_dropout")
+def _dropout(result: Result, x: Tensor, p: float, train: bool | None) -> list[Tensor]:
+    require(train is False, "dropout in training mode")
+    return [x, full(x.shape, True, DType.BOOL)]

@@ -1,0 +1,132 @@
+"""Some nodes of a traced program, which give a graph for each set of sizes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from fusewright.errors import UnsupportedError
+from fusewright.frontend.aten.layouts import strided_input, strided_output
+from fusewright.frontend.aten.registry import Result, lowering_of, require
+from fusewright.frontend.aten.specs import (
+    Expression,
+    Sizes,
+    TensorSpec,
+    dtype_of,
+    examples_in,
+    expression_of,
+    is_number,
+    measure,
+    symbols_in,
+    traced,
+)
+from fusewright.graph import builder
+from fusewright.graph.builder import Tensor
+from fusewright.graph.builder.shapes import same_shape
+from fusewright.graph.capacity import at_capacity
+from fusewright.graph.nodes import Graph
+
+
+def is_literal(node: fx.Node) -> bool:
+    """Whether it is the data of a `torch.tensor(...)` in the traced code, which never changes."""
+    copies = (torch.ops.aten.lift_fresh_copy.default,)
+    return node.op == "get_attr" and all(user.target in copies for user in node.users)
+
+
+def _literal(node: fx.Node) -> Tensor:
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        value = operator.attrgetter(node.target)(node.graph.owning_module)
+        dtype, data = dtype_of(value.dtype), value.cpu().contiguous().reshape(-1)
+        array = data.view(torch.uint8).numpy().copy()
+    return builder.constant(array.view(dtype.numpy).reshape(value.shape))
+
+
+def _results(node: fx.Node) -> list[Any]:
+    value = traced(node)
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _result(value: torch.Tensor, sizes: Sizes) -> Result:
+    shape = tuple(measure(expression_of(extent), sizes) for extent in value.shape)
+    return Result(dtype_of(value.dtype), shape)
+
+
+def lower(node: fx.Node, value_of: Callable[[fx.Node], Any], sizes: Sizes) -> Any:
+    """A node's tensor, or its list of them, in which one that is not implemented is None."""
+
+    def argument(source: fx.Node) -> Any:
+        if is_number(source):
+            return measure(expression_of(traced(source)), sizes)
+        return _literal(source) if is_literal(source) else value_of(source)
+
+    given, named = fx.node.map_arg((node.args, node.kwargs), argument)
+    if node.target is operator.getitem:
+        return given[0][given[1]]
+    lowering, wanted = lowering_of(node.target), _results(node)
+    assert lowering is not None, node
+    with builder.originating_in(node.name):
+        made = lowering(_result(wanted[0], sizes), *given, **named)
+        tensors: list[Tensor | None] = [None] * len(wanted)
+        for place, tensor in enumerate([made] if isinstance(made, Tensor) else made):
+            result = _result(wanted[place], sizes)
+            if not same_shape(tensor.shape, result.shape):
+                raise UnsupportedError(f"it gives {tensor}, and PyTorch {list(result.shape)}")
+            tensors[place] = tensor.cast(result.dtype)
+    return tensors[0] if isinstance(made, Tensor) else tensors
+
+
+def check(node: fx.Node) -> None:
+    """Lowers one node on its own, at the sizes that it was traced with. Raises if that fails."""
+    values = [*_results(node), *map(traced, node.all_input_nodes)]
+    sizes = examples_in(values)
+    numbers = (expression_of(traced(each)) for each in node.all_input_nodes if is_number(each))
+    require(symbols_in(*numbers) <= sizes.keys(), "a Python float that changes between calls")
+    TensorSpec.of(values[0])
+
+    def stand_in(source: fx.Node) -> Tensor:
+        spec = TensorSpec.of(traced(source))
+        return builder.placeholder(source.name, spec.dtype, spec.shape(sizes))
+
+    made = lower(node, stand_in, sizes)
+    for place in (user.args[1] for user in node.users if user.target is operator.getitem):
+        require(made[place] is not None, f"its result number {place + 1}")
+
+
+class AtenModel:
+    """`nodes` are in order, and lead from `inputs` to `outputs`, which are all tensors."""
+
+    def __init__(
+        self, inputs: Sequence[fx.Node], nodes: Sequence[fx.Node], outputs: Sequence[fx.Node]
+    ) -> None:
+        self.nodes = nodes
+        self.inputs = {node: TensorSpec.of(traced(node)) for node in inputs}
+        self.outputs = {node: TensorSpec.of(traced(node)) for node in outputs}
+
+    @property
+    def symbols(self) -> list[sympy.Symbol]:
+        """Those that `graph` needs the sizes of."""
+        found: list[Expression] = []
+        for spec in (*self.inputs.values(), *self.outputs.values()):
+            found += (*spec.extents, *spec.steps)
+        for node in self.nodes:
+            tensors = (each for each in _results(node) if isinstance(each, torch.Tensor))
+            found += (extent for each in tensors for extent in each.shape)
+            found += (traced(each) for each in node.all_input_nodes if is_number(each))
+        return sorted(symbols_in(*map(expression_of, found)), key=str)
+
+    def graph(self, sizes: Sizes, unread: Sequence[Tensor] = ()) -> Graph:
+        """Its inputs and outputs are in order, and each is laid out as PyTorch has it."""
+        values: dict[fx.Node, Any] = {}
+        inputs = []
+        for node, spec in self.inputs.items():
+            memory, values[node] = strided_input(node.name, spec, sizes)
+            inputs.append(memory)
+        for node in self.nodes:
+            values[node] = lower(node, values.__getitem__, sizes)
+        outputs = {n.name: strided_output(values[n], spec) for n, spec in self.outputs.items()}
+        return at_capacity(builder.finish([*inputs, *unread], outputs))

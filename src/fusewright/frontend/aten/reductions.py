@@ -1,0 +1,128 @@
+"""Reductions, softmax and rankings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from fusewright.dtypes import DType
+from fusewright.frontend.aten.registry import Result, axes_in, converted, lowers
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Tensor
+from fusewright.graph.builder.functions import power, sqrt
+from fusewright.scalar import Op
+
+Dims = int | Sequence[int] | None
+
+
+def _fold(
+    op: Op, result: Result, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: object = None
+) -> Tensor:
+    return b.reduce(op, x.cast(result.dtype), axes_in(x, dim), keepdim)
+
+
+lowers("sum prims::sum")(partial(_fold, Op.ADD))
+lowers("prod")(partial(_fold, Op.MUL))
+lowers("amax max.default")(partial(_fold, Op.MAX))
+lowers("amin min.default")(partial(_fold, Op.MIN))
+
+
+@lowers("any")
+def _any(result: Result, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return b.reduce(Op.MAX, x.cast(DType.BOOL), [] if dim == [] else axes_in(x, dim), keepdim)
+
+
+@lowers("mean")
+def _mean(
+    result: Result, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: object = None
+) -> Tensor:
+    return b.mean(x.cast(result.dtype.wide), axes_in(x, dim), keepdim)
+
+
+@lowers("var_mean.correction")
+def _var_mean(
+    result: Result,
+    x: Tensor,
+    dim: Dims = None,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> list[Tensor]:
+    axes, wide = axes_in(x, dim), x.widened()
+    mean = b.mean(wide, axes, keep=True)
+    centred, count = wide - mean, math.prod(x.shape[axis] for axis in axes)
+    freedom = converted(count, wide.dtype) - (1 if correction is None else correction)
+    variance = b.reduce(Op.ADD, centred * centred, axes, keepdim) / b.maximum(freedom, 0)
+    return [variance, b.reshape(mean, result.shape)]
+
+
+@lowers("var.correction prims::var")
+def _var(
+    result: Result,
+    x: Tensor,
+    dim: Dims = None,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> Tensor:
+    return _var_mean(result, x, dim, correction, keepdim)[0]
+
+
+@lowers("linalg_vector_norm")
+def _norm(
+    result: Result,
+    x: Tensor,
+    ord: float = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: object = None,
+) -> Tensor:
+    size, axes = abs(x.cast(result.dtype.wide)), axes_in(x, dim)
+    if math.isinf(ord):
+        return b.reduce(Op.MAX if ord > 0 else Op.MIN, size, axes, keepdim)
+    if not ord:
+        return b.reduce(Op.ADD, (~size.equals(0)).cast(size.dtype), axes, keepdim)
+    total = b.reduce(Op.ADD, power(size, b.constant(ord)), axes, keepdim)
+    return sqrt(total) if ord == 2 else power(total, b.constant(1 / ord))
+
+
+@lowers("_softmax")
+def _softmax(result: Result, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return b.softmax(x.cast(result.dtype), axes_in(x, dim))
+
+
+@lowers("_log_softmax")
+def _log_softmax(result: Result, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return b.log_softmax(x.cast(result.dtype.wide), axes_in(x, dim))
+
+
+def _best(
+    largest: bool, result: Result, x: Tensor, dim: int | None = None, keepdim: bool = False
+) -> list[Tensor]:
+    """The value and its position. NaN is both the largest and the smallest."""
+    rows = b.reshape(x, [x.size]) if dim is None or not x.rank else x
+    rows, axis = rows.cast(DType.U8) if x.dtype is DType.BOOL else rows, dim or 0
+    keys = -rows if x.dtype.is_float and not largest else rows
+    _, places = b.top_k(keys, 1, axis, largest or x.dtype.is_float)
+    value = b.reduce(Op.MAX if largest else Op.MIN, rows, axis)
+    return [b.reshape(each, result.shape) for each in (value, places)]
+
+
+lowers("max.dim")(partial(_best, True))
+lowers("min.dim")(partial(_best, False))
+lowers("argmax")(lambda *given, **named: _best(True, *given, **named)[1])
+lowers("argmin")(lambda *given, **named: _best(False, *given, **named)[1])
+
+
+@lowers("topk")
+def _topk(
+    result: Result, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Sequence[Tensor]:
+    return b.top_k(x, int(k), dim, largest)
+
+
+@lowers("sort")
+def _sort(
+    result: Result, x: Tensor, dim: int = -1, descending: bool = False, stable: bool = False
+) -> Sequence[Tensor]:
+    keys = x.cast(DType.U8) if x.dtype is DType.BOOL else x
+    return b.top_k(keys, int(x.shape[dim]), dim, descending)

@@ -1,0 +1,70 @@
+"""The table of lowerings. Each takes its result's type and shape, and then ATen's own arguments."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from fusewright.dtypes import DType
+from fusewright.errors import UnsupportedError
+from fusewright.extents import is_dynamic
+from fusewright.graph.builder import Tensor, constant
+from fusewright.graph.builder.shapes import resolve_axes
+from fusewright.graph.nodes import Shape
+
+
+class Result(NamedTuple):
+    """As PyTorch has worked it out. For an operator with several results, this is the first."""
+
+    dtype: DType
+    shape: Shape
+
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+Value = Tensor | float  # a number may be a run-time extent
+
+LOWERINGS: dict[Any, Callable[..., Any]] = {}
+
+
+def operators_named(names: str) -> list[Any]:
+    """A name such as `max.dim` is one overload, and `add` is all. The default namespace is aten."""
+    paths = (name if "::" in name else f"aten::{name}" for name in names.split())
+    return [operator.attrgetter(path.replace("::", "."))(torch.ops) for path in paths]
+
+
+def lowers(names: str) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(operators_named(names), lowering))
+        return lowering
+
+    return register
+
+
+def lowering_of(target: Any) -> Callable[..., Any] | None:
+    if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
+        return None
+    return LOWERINGS.get(target) or LOWERINGS.get(target.overloadpacket)
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise UnsupportedError(f"{otherwise} is not supported")
+
+
+def converted(value: Value, dtype: DType) -> Tensor:
+    """A tensor or a number in this type. An integer that is too large wraps, as in PyTorch."""
+    if isinstance(value, Tensor):
+        return value.cast(dtype)
+    if dtype.is_integer and not is_dynamic(value):
+        return constant(np.asarray(value).astype(dtype.numpy))
+    return constant(value, dtype)
+
+
+def axes_in(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
+    """None and an empty list both mean all axes. A scalar accepts axis 0, and has none."""
+    listed = [dim] if isinstance(dim, int) else dim
+    return resolve_axes(listed, x.rank) if listed and x.rank else list(range(x.rank))

@@ -1,0 +1,115 @@
+"""Convolutions and pools."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from fusewright.dtypes import DType
+from fusewright.frontend.aten.registry import Result, lowers
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Tensor, windows
+from fusewright.graph.builder.tensor import indices_of, positions
+from fusewright.graph.builder.transposed import Spread, convolve_transposed
+from fusewright.graph.builder.windows import Window
+from fusewright.scalar import Op
+
+Sizes = int | Sequence[int]
+
+
+def _each(rank: int, *given: Sizes) -> list[tuple[int, ...]]:
+    """The values for each spatial axis. A single one stands for all."""
+    lists = ([each] if isinstance(each, int) else list(each) for each in given)
+    return list(zip(*(each * rank if len(each) == 1 else each for each in lists), strict=True))
+
+
+def _windows(
+    counts: Sequence[int], kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes = 1
+) -> list[Window]:
+    axes = _each(len(counts), kernel, stride or kernel, dilation, padding, padding, counts)
+    return [Window(*axis) for axis in axes]
+
+
+@lowers("convolution")
+def _convolution(
+    result: Result,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Tensor:
+    kernel, space = weight.shape[2:], result.shape[2:]
+    if transposed:
+        axes = _each(len(space), kernel, stride, dilation, padding, space)
+        y = convolve_transposed(x, weight, [Spread(*axis) for axis in axes], groups)
+    else:
+        y = windows.convolve(x, weight, _windows(space, kernel, stride, padding, dilation), groups)
+    return y if bias is None else y + b.arrange(bias.cast(y.dtype), y.shape, [1])
+
+
+def _batched(x: Tensor, rank: int) -> Tensor:
+    return x if x.rank == rank + 2 else b.unsqueeze(x, 0)
+
+
+def _max_pool(
+    rank: int,
+    result: Result,
+    x: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+) -> list[Tensor]:
+    sliding = _windows(result.shape[-rank:], kernel_size, stride, padding, dilation)
+    found = windows.max_pool_with_places(_batched(x, rank), sliding)
+    return [b.reshape(each, result.shape) for each in found]
+
+
+def _average_pool(
+    rank: int,
+    result: Result,
+    x: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    x, sliding = _batched(x, rank), _windows(result.shape[-rank:], kernel_size, stride, padding)
+    if divisor_override:
+        return b.reshape(windows.sum_pool(x, sliding) / divisor_override, result.shape)
+    return b.reshape(windows.average_pool(x, sliding, count_include_pad), result.shape)
+
+
+for _rank in (2, 3):
+    lowers(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
+    lowers(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
+
+
+def _adaptive_mean(x: Tensor, axis: int, count: int) -> Tensor:
+    """Result `i` has the inputs from `floor(i * n / count)` up to `ceil((i + 1) * n / count)`."""
+    extent = int(x.shape[axis])
+    longest = -(-(count - math.gcd(extent, count) + extent) // count)
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :], longest)
+    *at, tap = indices_of(shape)
+    start, stop = at[axis] * extent // count, (at[axis] * extent + extent + count - 1) // count
+    at[axis] = (start + tap) % extent
+    inside = positions(shape, x.rank) < b.iota(shape, stop - start)
+    total = b.reduce(Op.ADD, b.where(inside, b.read(x, shape, at), 0), -1)
+    return total / b.iota(total.shape, stop - start).cast(DType.I32).cast(x.dtype)
+
+
+@lowers("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+def _adaptive_average_pool(result: Result, x: Tensor, output_size: Sequence[int]) -> Tensor:
+    x = x.widened()
+    for axis, count in enumerate(output_size, x.rank - len(output_size)):
+        x = _adaptive_mean(x, axis, int(count))
+    return x

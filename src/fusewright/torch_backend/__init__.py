@@ -1,0 +1,95 @@
+"""The back end of `torch.compile(model, backend="fusewright")`. All its names are internal."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from torch import fx
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+
+from fusewright.errors import FusewrightError, InputError
+from fusewright.frontend.aten.registry import lowering_of, operators_named
+from fusewright.torch_backend import refusals
+from fusewright.torch_backend.partition import partitioned
+from fusewright.torch_backend.refusals import Refusals
+from fusewright.torch_backend.strides import keep_eager_strides
+
+# Operators that Core ATen keeps or lacks, and that PyTorch can spell in those that are lowered.
+_ALSO_DECOMPOSED = """
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
+    upsample_bicubic2d upsample_trilinear3d grid_sampler_2d native_batch_norm cudnn_batch_norm
+    miopen_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional addmv
+    adaptive_max_pool2d copysign hypot repeat_interleave.Tensor bucketize unbind _unsafe_view
+"""
+
+
+class _NeedsGradients(Exception):
+    pass
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    table = dict(core_aten_decompositions().items())
+    table |= get_decompositions(operators_named(_ALSO_DECOMPOSED))
+    return {op: spelling for op, spelling in table.items() if not lowering_of(op)}
+
+
+def _is_strict(mode: str | None, options: Mapping[str, Any]) -> bool:
+    if mode is not None:
+        raise InputError(f"the fusewright back end has no mode {mode!r}; leave `mode` out")
+    if unknown := sorted(options.keys() - {"strict"}):
+        raise InputError(f"the fusewright back end has no option {unknown[0]!r}, only 'strict'")
+    if not isinstance(strict := options.get("strict", False), bool):
+        raise InputError(f"the option 'strict' must be True or False, not {strict!r}")
+    return strict
+
+
+def _compile(module: fx.GraphModule, examples: Sequence[Any], refused: Refusals) -> Any:
+    def for_inference(aten: fx.GraphModule, _: object) -> Any:
+        keep_eager_strides(aten.graph, module.graph)
+        return make_boxed_func(partitioned(aten, refused).forward)
+
+    def for_training(*_: object) -> NoReturn:
+        raise _NeedsGradients
+
+    compiler = aot_autograd(
+        fw_compiler=for_training, inference_compiler=for_inference, decompositions=_decompositions()
+    )
+    try:
+        return compiler(module, examples)
+    except _NeedsGradients:
+        refused.report(["a call that needs gradients (call it under torch.no_grad())"])
+        return module.forward
+
+
+class _Backend:
+    __name__ = "fusewright"
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        examples: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Any:
+        try:
+            return _compile(module, examples, Refusals(_is_strict(mode, options or {})))
+        except FusewrightError as error:
+            kind, message = type(error), str(error)
+
+        def refuse(*_: object) -> NoReturn:
+            raise kind(message)  # from here, Dynamo neither wraps it nor suppresses it
+
+        return refuse
+
+    def reset(self) -> None:
+        """`torch.compiler.reset` calls this."""
+        refusals.forget()
+
+
+backend = _Backend()

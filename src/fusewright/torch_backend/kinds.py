@@ -1,0 +1,104 @@
+"""Sorts a traced program's nodes by who runs them: generated kernels, or PyTorch."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch import fx
+
+from fusewright.errors import FusewrightError
+from fusewright.frontend.aten.model import check, is_literal
+from fusewright.frontend.aten.registry import lowering_of, operators_named
+from fusewright.frontend.aten.specs import is_number, traced
+
+DEVICE_TYPES = ("cpu", "cuda")  # PyTorch calls AMD's GPUs "cuda" too
+
+# These compute nothing, so they belong to PyTorch and are no reason for a warning.
+_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d")
+_CHECKS = operators_named(
+    "_assert_async _assert_scalar sym_constrain_range sym_constrain_range_for_size "
+    "_local_scalar_dense"
+)
+_COPIES = operators_named("_to_copy copy")
+_BY_STORAGE = operators_named("as_strided as_strided_copy as_strided_scatter")
+
+
+def _packet(node: fx.Node) -> object:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def is_view(node: fx.Node) -> bool:
+    target = node.args[0].target if node.target is operator.getitem else node.target
+    return isinstance(target, torch._ops.OpOverload) and bool(target.is_view)
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    while is_view(node):
+        node = node.args[0]
+    return node
+
+
+def tensor_inputs(node: fx.Node) -> list[fx.Node]:
+    return [each for each in node.all_input_nodes if not (is_number(each) or is_literal(each))]
+
+
+def device_of(node: fx.Node) -> torch.device:
+    value = traced(node)
+    return (value[0] if isinstance(value, list | tuple) else value).device
+
+
+def _keeps_gaps(node: fx.Node) -> bool:
+    """Whether a result lies within a larger storage, as a copy of a slice may."""
+    value = traced(node)
+    if not isinstance(value, torch.Tensor):
+        return False
+    spare = value.untyped_storage().nbytes() - value.numel() * value.element_size()
+    return not torch.fx.experimental.symbolic_shapes.statically_known_true(spare == 0)
+
+
+class Kinds:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.compiled: set[fx.Node] = set()
+        self.portable: set[fx.Node] = set()  # of those, the ones that need no tensor from outside
+        self.refused: list[str] = []
+        self._exposed = {base_of(n.args[0]) for n in graph.nodes if _packet(n) in _BY_STORAGE}
+        for node in graph.nodes:
+            if node.op == "call_function" and not is_number(node) and self._compiles(node):
+                self.compiled.add(node)
+                if self.portable.issuperset(tensor_inputs(node)):
+                    self.portable.add(node)
+
+    def _compiles(self, node: fx.Node) -> bool:
+        if node.target is operator.getitem:
+            return node.args[0] in self.compiled
+        if _packet(node) in _CHECKS or getattr(node.target, "namespace", "") in _COLLECTIVES:
+            return False
+        if _packet(node) in _COPIES and self._changes_device(node):
+            return False
+        name = str(getattr(node.target, "overloadpacket", node.target))
+        objection = self._objection(node) if lowering_of(node.target) else ""
+        if objection is not None and not is_view(node):
+            self.refused.append(f"{name} ({objection})" if objection else name)
+        return objection is None
+
+    def _changes_device(self, node: fx.Node) -> bool:
+        sources = (each for each in tensor_inputs(node) if each not in self.portable)
+        return bool(node.kwargs.get("pin_memory")) or any(
+            device_of(each) != device_of(node) for each in sources
+        )
+
+    def _objection(self, node: fx.Node) -> str | None:
+        if device_of(node).type not in DEVICE_TYPES:
+            return f"it is on the device {device_of(node)}"
+        if node.kwargs.get("pin_memory"):
+            return "its result is pinned"
+        if node in self._exposed and _keeps_gaps(node):
+            return "as_strided reads its storage"
+        try:
+            check(node)
+        except FusewrightError as error:
+            return str(error)
+        except Exception as error:  # arguments that no lowering foresees; PyTorch still can run it
+            return f"{type(error).__name__}: {error}"
+        return None

@@ -1,0 +1,151 @@
+"""The GPU's path, on a real one and on the stand-in, where CPU tensors pose as the GPU's."""
+
+import ctypes
+import gc
+
+import numpy as np
+import pytest
+import torch
+from torch_backend.support import assert_same, compiled
+
+from fusewright.errors import InputError
+from fusewright.runtime.cuda.driver import CudaGpu
+from fusewright.runtime.gpu.lent import MOST_GRAPHS, LentGpuDevice
+from fusewright.runtime.targets import Target
+from fusewright.torch_backend import places
+
+stand_in = pytest.importorskip("runtime.stand_in_driver")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="this PyTorch has no CUDA")
+
+
+class Machine(stand_in.StandInDriver):
+    """It takes any host memory, and any stream. So work is done as soon as it is queued."""
+
+    def __init__(self):
+        super().__init__()
+        self.stream, self.launched_on = 0, []
+
+    def bytes_at(self, address, size):
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+    def cuMemcpyHtoDAsync(self, to, source, size, stream):
+        assert int(stream) == (self.stream or 1)
+        return super().cuMemcpyHtoDAsync(to, source, size, 1)
+
+    def cuGraphLaunch(self, executable, stream):
+        self.launched_on.append(int(stream))
+        status = super().cuGraphLaunch(executable, stream)
+        self.finish()
+        return status
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    api = Machine()
+    gpu = CudaGpu(api)
+
+    class Device(LentGpuDevice):
+        def load(self, plan):
+            api.kernels |= {code.binary: kernel for kernel, code in plan.code.items()}
+            return super().load(plan)
+
+    place = places.Place(Target(gpu.chip), Device(gpu), places.GPU_ALIGNMENT, lambda: api.stream)
+    monkeypatch.setattr(places, "place_of", lambda device: place)
+    yield api
+    assert api.depth == 0
+
+
+def layers(x, w, v):
+    return (x @ w).relu() @ v
+
+
+def matrices(count, device="cpu"):
+    return [torch.randn(64, 64, device=device).half() for _ in range(count)]
+
+
+def test_a_call_is_one_graph_on_the_current_stream_and_copies_nothing(machine):
+    function, given = compiled(layers), matrices(3)
+    for machine.stream in (0, 0, 555, 555, 0):
+        assert_same(function(*given), layers(*given))
+    assert machine.launched_on == [1, 1, 555, 555, 1]
+    assert machine.stream_waits == [1, 555, 1]  # each waits for the run before it
+    assert not machine.calls["_copy"] + machine.calls["cuMemcpyHtoD"]
+    assert not machine.calls["cuStreamSynchronize"] > 1  # which is the load's
+
+
+def test_only_the_launches_whose_tensors_moved_are_patched(machine, monkeypatch):
+    function, (x, w, *others), out = compiled(layers), matrices(3 + MOST_GRAPHS), matrices(1)[0]
+    function(x, w, others[0])
+    monkeypatch.setattr("fusewright.torch_backend.region.Region._allocate", lambda *_: out)
+    for v in others:
+        assert_same(function(x, w, v), layers(x, w, v))
+    assert machine.calls["cuGraphInstantiate"] == MOST_GRAPHS
+    assert machine.calls["cuGraphExecKernelNodeSetParams"] == 2
+    for v in others[1:]:
+        assert_same(function(x, w, v), layers(x, w, v))
+    assert machine.calls["cuGraphExecKernelNodeSetParams"] == 2
+
+
+def test_a_misaligned_tensor_is_copied(machine):
+    function, flat = compiled(lambda x: x * 2), torch.randn(200)
+    for start in (0, 1, 1, 4):
+        assert_same(function(flat[start : start + 64]), flat[start : start + 64] * 2)
+
+
+def test_sizes_reach_the_device_when_they_change(machine):
+    function = compiled(lambda x: x.softmax(-1), dynamic=True)
+    for length in (5, 9, 9, 7):
+        x = torch.randn(1, length)
+        assert_same(function(x), x.softmax(-1))
+    assert machine.calls["_copy"] == 2
+
+
+def test_an_index_out_of_range_is_raised_by_the_next_call(machine):
+    function, table = compiled(torch.nn.functional.embedding), torch.randn(8, 4)
+    function(torch.tensor([1, 8]), table)
+    with pytest.raises(InputError, match="in an earlier call, an index is out of range"):
+        function(torch.tensor([1, 2]), table)
+    assert_same(function(torch.tensor([1, 2]), table), table[1:3])
+
+
+def test_a_caller_s_capture_gets_the_launches_themselves(machine):
+    function, given = compiled(layers), matrices(3)
+    function(*given)
+    machine.stream, machine.captured = 555, []
+    function(*given)
+    assert ([node.early for node in machine.captured], machine.launched_on) == ([False, True], [1])
+
+
+def test_everything_is_released_after_the_last_run(machine):
+    compiled(layers)(*matrices(3))
+    torch.compiler.reset()
+    gc.collect()
+    assert machine.calls["cuEventSynchronize"] == 1
+    assert not (machine.memory or machine.graphs or machine.functions or machine.events)
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_work_is_ordered_on_a_side_stream():
+    function, (x, w, v) = compiled(layers), matrices(3, "cuda")
+    want, late = function(x, w, v), torch.zeros_like(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        got = function(late.copy_(x), w, v).clone()
+        assert not side.query()
+    torch.cuda.synchronize()
+    assert torch.equal(got, want)
+    assert_same(got, layers(x, w, v))
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_a_call_can_be_captured():
+    function, (x, w, v) = compiled(layers), matrices(3, "cuda")
+    function(x, w, v)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = function(x, w, v)
+    x.normal_()
+    graph.replay()
+    assert_same(got, layers(x, w, v))
