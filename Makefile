@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint clean-install
 
 run: .venv/installed
 	$(BIN)/fusewright demo
@@ -13,6 +13,9 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+clean-install:
+	$(PYTHON) tests/clean_install.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
