@@ -97,7 +97,8 @@ def test_the_branch_not_taken_need_not_fit_the_shapes():
 
 
 def halving_loop():
-    text = """g (float[5] x, int64 most, bool start) => (float[5] y, float[n] sizes, float[m] seen) {
+    text = """g (float[5] x, int64 most, bool start)
+        => (float[5] y, float[n] sizes, float[m] seen) {
         offset = Abs(x)
         y, seen, sizes = Loop <body = b (int64 i, bool on, float[5] v, float[k] old)
                                         => (bool more, float[5] next, float[j] all, float size) {

@@ -107,8 +107,10 @@ def test_an_exported_decoder_compiles_nothing_as_its_cache_grows(plans):
             ids = random.integers(0, 512, (1, prompt if total == prompt else 1))
             feeds = {"input_ids": ids, "attention_mask": np.ones((1, total), np.int64), **caches}
             got, want = program.run(feeds), expected(feeds)
-            names = "logits", "present.1.key", "present.1.value"
-            assert oracle.mismatch(*({n: each[n] for n in names} for each in (got, want))) is None
+            used = total if total <= 16 else 8 + (total - 17) % 9
+            for name in ("present.0.key", "present.0.value"):
+                want[name][:, :, used:] = 0  # ONNX Runtime leaves these rows uninitialised
+            assert oracle.mismatch(got, want) is None
             caches = {name: got[name.replace("past_key_values", "present")] for name in caches}
     assert len(plans) == 3
 

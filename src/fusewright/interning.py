@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from enum import Enum
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ def _digest(part: Any) -> int:
 
 
 class _Interning(type):
-    _nodes: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+    _nodes: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
 
     def __call__(cls: type[T], *fields: Any) -> T:
         key = (cls, *fields)

@@ -76,7 +76,7 @@ def test_what_cannot_work_is_refused_before_anything_is_compiled(folder, tmp_pat
     ):
         fw.Generator(folder, "cpu")
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(UnsupportedError, match=r"fusewright\[generate\]"):
+    with pytest.raises(UnsupportedError, match='extra "generate": pip install tokenizers'):
         fw.Generator(folder, "cpu")
 
 

@@ -41,7 +41,8 @@ def build(compiler, path):
         if name.startswith("hip")
     ]
     source = "\n".join(["int (*handler)(const char *, long *);", *functions])
-    command = [compiler, "-shared", "-fPIC", "-x", "c", "-", "-o", path]
+    # Bindings that have looked for the library before ask for it again by its bare name.
+    command = [compiler, "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-x", "c", "-", "-o", path]
     subprocess.run(command, input=source, text=True, check=True)
 
 

@@ -45,7 +45,7 @@ class _Patch:
 
 
 class Results:
-    """Stores `value` at `place`, for the block's tile at `corner` of the axes `row` and `column`."""
+    """Stores `value` at `place`, for the tile at `corner` of the axes `row` and `column`."""
 
     def __init__(
         self,

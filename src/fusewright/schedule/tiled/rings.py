@@ -86,7 +86,7 @@ class Ring:
                 self._copy_slabs(leaf, step)
 
     def prefetch(self, step: Index) -> None:
-        """Where threads do the copying and registers allow, loads the tile for the next `receive`."""
+        """Where threads copy and registers allow, loads the tile for the next `receive`."""
         operand, shape = self.staging.operand, self.staging.shape
         runs = contiguous_bytes(operand.value, operand.depth).values()
         if self.staging.leaves or self.turns > _MOST_HELD or None in runs:

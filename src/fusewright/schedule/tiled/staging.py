@@ -177,7 +177,7 @@ def _leaf(
     most_sharing: int,
 ) -> Leaf:
     engines = {Copy.BULK: chip.bulk_copy, Copy.TENSOR: chip.tensor_copy}
-    if not (engines[copy] if copy in engines else chip.async_copy):
+    if not engines.get(copy, chip.async_copy):
         raise _Unfit(f"{chip.name} has no such copies")
     sizes = sorted(chip.async_copy_bytes, reverse=True)
     if copy is None and sizes[0] < chip.vector_bytes:
