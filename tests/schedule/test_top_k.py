@@ -31,3 +31,23 @@ def test_a_long_ranking_is_a_loop_over_its_winners():
     y = b.top_k(s.input(300, 2), 25, axis=0)[1]
     assert isinstance(configs(s.graph(y))[0], Selection)
     s.check(WIDE_WARPS, y)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length", "count"),
+    [(DType.F16, 257, 257), (DType.F64, 515, 70), (DType.U32, 200, 199), (DType.I8, 192, 192)],
+)
+def test_many_winners_are_sorted_by_the_same_rules(dtype, length, count, target):
+    s = Sketch()
+    odd = [np.nan, -np.nan, -0.0] if dtype.is_float else []
+    values = s.rng.choice(np.array([*dtype.limits, *odd, *range(9)], dtype.numpy), (2, length))
+    values[1].sort()
+    y = b.top_k(s.fed(values), count, largest=length % 2 == 1)[1]
+    launches = s.check(target, y).plan.launches
+    assert len({each.kernel for each in launches if each.kernel.name == "merge_runs"}) in (1, 2)
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_long_sort(name):
+    s = Sketch()
+    s.check({"target": name}, *b.top_k(s.input(100_003), 100_003))

@@ -24,6 +24,8 @@ from fusewright.graph.builder.tensor import (
     arrange,
     constant,
     full,
+    iota,
+    minimum,
     positions,
     where,
 )
@@ -35,6 +37,7 @@ from fusewright.scalar import Op, identity
 
 # Up to these, comparing every place with every position is quicker than sorting.
 _FEW_VALUES, _FEW_PAIRS = 16, 1 << 18
+_FEW_TO_SORT = 1 << 16  # a sort takes all of a capacity, so a larger one is compiled for its size
 
 
 def scatter_elements(
@@ -193,9 +196,22 @@ def _by_sorting(
     keys, order = top_k(places.cast(DType.I32) if extent < 2**31 else places, count, axis, False)
     if op is not None:
         values, order = segmented(op, take_along(values, order, axis), keys, axis), steps
+    if is_dynamic(extent, *places.shape) and Index.of(places.size).bounds[1] <= _FEW_TO_SORT:
+        is_found, last = _last_equal(keys, axis, extent)  # an update needs constant extents
+        return is_found, take_along(values, take_along(order, last, axis), axis)
     is_last = keys < pad(keys, axis, -1, 1, fill=extent)
     # Each of the others gets a place of its own past the end.
     spread = where(is_last, keys.cast(DType.I64), steps + extent)
     blank = full(with_extent(places.shape, axis, extent + count), -1, DType.I32)
     last = slice_axis(scatter(blank, order.cast(DType.I32), axis, spread), axis, 0, extent)
     return last >= 0, take_along(values, last, axis)
+
+
+def _last_equal(keys: Tensor, axis: int, extent: int) -> tuple[Tensor, Tensor]:
+    """Whether each number below `extent` is among sorted keys, and where it is last."""
+    wanted = positions(with_extent(keys.shape, axis, extent), axis).cast(keys.dtype)
+    end, last = Index.of(keys.shape[axis] - 1), full(wanted.shape, 0, DType.I64)
+    for bit in reversed(range(end.bounds[1].bit_length())):
+        probe = minimum(last + (1 << bit), iota((), end))
+        last = where(take_along(keys, probe, axis) <= wanted, probe, last)
+    return take_along(keys, last, axis).equals(wanted), last
