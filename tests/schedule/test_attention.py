@@ -24,6 +24,7 @@ from fusewright.graph import builder as b
 from fusewright.graph.builder.tensor import positions
 from fusewright.scalar import Op
 from fusewright.schedule.tiled.attention import TiledAttention
+from fusewright.schedule.tiled.engines import warp_atom
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 
@@ -256,3 +257,9 @@ def test_a_long_head_runs_on_group_products_without_spills():
     kernel = only_launch(s.graph(b.matmul(b.softmax(scores_of(q, k) / 11, -1), v))).kernel
     text = generate([kernel], SM_90)[0].assembly
     assert "wgmma" in text and ptxas.assemble(text, "sm_90").spills == 0
+
+
+@pytest.mark.parametrize(("depth", "operand"), [(8, F32), (16, F16)])
+def test_a_head_that_fills_no_instruction_keeps_its_weights_in_float32(depth, operand):
+    (config,) = configs(attention("plain", depth=depth)[0])
+    assert warp_atom(config.atom).operand is operand

@@ -28,6 +28,7 @@ from fusewright.schedule.tiled.staging import Operand, Staging, stage
 from fusewright.target.chip import Chip
 
 _RESERVED_BYTES = 1024
+_LEAST_DEPTH = 16  # of a 16-bit matrix instruction
 _SPLITS = (1, 4, 8, 16, 32)
 
 
@@ -109,7 +110,8 @@ def attention_configs(nest: Nest, chip: Chip) -> list[TiledAttention]:
         return []
     operands = [found.dot.left, found.dot.right, found.values]
     atom = choose_atom(operands, operands, DType.F32, found.depth.size, chip)
-    if warp_atom(atom).operand.bits != 16:
+    # A head that fills no instruction gains nothing from one, and would have its weights rounded.
+    if warp_atom(atom).operand.bits != 16 or found.depth.size < _LEAST_DEPTH:
         atom = fma_atom(DType.F32, chip.lanes)
     # Wide heads fit into a small shared memory only with fewer keys in a step.
     for steps in ((32,), (16,), (8,)) if is_fma(atom) else ((64, 128), (32,), (16,)):
