@@ -29,6 +29,9 @@ CANNOT_BE_MET = {
         "conflict with the spec: from ml_dtypes 0.7 it expects 0 for a float that is out of range, "
         "whose high bits ONNX drops"
     ),
+    r"test_dft_inverse(_opset19)?": (
+        "conflict with the spec: where the answer is 0, it expects NumPy's rounding error of 1.9e-7"
+    ),
     r"test_bernoulli(_double|_seed)?(_expanded)?": "randomness: it expects NumPy's own draws",
 }
 

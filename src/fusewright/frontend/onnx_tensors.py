@@ -16,6 +16,8 @@ from fusewright.graph.builder.codes import field_type, labelled
 from fusewright.graph.builder.quantized import unpack, unpack_stream
 from fusewright.graph.nodes import Shape
 
+LFS_POINTER = b"version https://git-lfs"
+
 _DTYPES = {  # an older onnx lacks some
     code: DType(name)
     for code in helper.get_all_tensor_dtypes()
@@ -114,7 +116,7 @@ class WeightReader:
         if data.size < end:
             raise ModelError(
                 f"the external data file {location!r} is cut short: "
-                f"it has {data.size} bytes, and {end} are needed"
+                f"it has {data.size} bytes, and {end} are needed; download it again"
             )
         return data[int(offset) : end]
 
@@ -131,16 +133,27 @@ class WeightReader:
         # A download cache links the model and its data to one folder of blobs.
         folders = (self.model.parent.resolve(), self.model.resolve().parent)
         if not any(path.is_relative_to(folder) for folder in folders):
-            raise ModelError(f"the external data file {location!r} is outside the model's folder")
+            raise ModelError(
+                f"the external data file {location!r} is outside the model's folder; "
+                "copy it there, and save the model again"
+            )
         return path
 
 
 def _map_file(path: Path) -> Array:
     try:
         if not path.is_file():
-            raise ModelError(f"the external data file {path} is missing")
+            raise ModelError(
+                f"the external data file {path} is missing; "
+                "download it too, and put it beside the model"
+            )
         if not path.stat().st_size:
             return np.zeros(0, np.uint8)
-        return np.asarray(np.memmap(path, np.uint8, "r"))
+        data = np.asarray(np.memmap(path, np.uint8, "r"))
     except OSError as error:
         raise ModelError(f"cannot read the external data file {path}: {error.strerror}") from error
+    if data[: len(LFS_POINTER)].tobytes() == LFS_POINTER:
+        raise ModelError(
+            f"the external data file {path} is a Git LFS pointer; fetch it with `git lfs pull`"
+        )
+    return data
