@@ -28,7 +28,7 @@ def test_the_layout_is_as_documented(saved):
     manifest, first = json.loads(data[32 : 32 + length]), -(-(32 + length) // 64) * 64
     assert all(start % 64 == 0 for start, _ in manifest["blocks"])
     blocks = [data[first + start :][:size] for start, size in manifest["blocks"]]
-    model = onnx.ModelProto.FromString(blocks[manifest["model"]])
+    model = onnx.ModelProto.FromString(zlib.decompress(blocks[manifest["model"]]))
     (matrix,) = (each for each in model.graph.initializer if each.name == "matrix")
     assert blocks[manifest["weights"][matrix.external_data[0].value]] == MATRIX.tobytes()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,7 +82,7 @@ def _recipe(
     path: Path, manifest: Mapping[str, Any], blocks: Sequence[Array], code: Compiled | None
 ) -> Recipe:
     stored = {name: blocks[place] for name, place in manifest["weights"].items()}
-    source = StoredModel(blocks[manifest["model"]].tobytes(), stored)
+    source = StoredModel(zlib.decompress(blocks[manifest["model"]].data), stored)
     options, inputs = (manifest["shapes"], manifest["precision"]), code.inputs if code else None
     try:
         return Recipe(source, *options, tune=manifest["tune"], inputs=inputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -42,7 +42,7 @@ class Recipe:
     def __init__(
         self,
         source: OnnxModel | StoredModel,
-        shapes: Mapping[str, Shape] | None = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
         precision: str | None = None,
         *,
         tune: bool = False,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ def save(path: Path, recipe: Recipe, executable: Executable) -> None:
     recipe.files.check_unchanged()
     blocks, target = Blocks(recipe.precision), executable.target
     manifest: dict[str, Any] = {
-        "model": blocks.add(recipe.source.skeleton),
+        "model": blocks.add(zlib.compress(recipe.source.skeleton)),
         "weights": {name: blocks.add(data) for name, data in recipe.source.stored.items()},
         "target": "cpu" if target.chip.family is Family.CPU else target.chip.name,
         "shapes": recipe.shapes,
