@@ -12,6 +12,8 @@ from fusewright.frontend.onnx_model import InputSpec
 from fusewright.graph.nodes import Shape
 from fusewright.runtime.device import Tensor
 
+_MOST_LISTED = 12
+
 
 class Signature:
     """`inputs` holds those that must be fed, with the dimensions that `shapes` pins filled in."""
@@ -101,7 +103,9 @@ class Signature:
                 raise InputError(f"input {name!r} cannot be used: {error}") from error
             wanted = spec.dtype.numpy
             if tensor.dtype != wanted and tensor.dtype.name != wanted.name:  # any byte order
-                raise InputError(f"input {name!r} must be {wanted}, not {tensor.dtype.name}")
+                raise InputError(
+                    f"input {name!r} must be {wanted}, not {tensor.dtype.name}; convert it first"
+                )
         return tensors
 
 
@@ -121,4 +125,6 @@ def _spelled(shape: Sequence[int | str | None]) -> str:
 
 
 def _listed(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, names)) or "none"
+    quoted = list(map(repr, names))
+    more = f" and {len(quoted) - _MOST_LISTED} more" if len(quoted) > _MOST_LISTED else ""
+    return (", ".join(quoted[:_MOST_LISTED]) or "none") + more

@@ -209,18 +209,18 @@ def hip_error(folder):
     return done.stderr.strip().rpartition("\n")[2]
 
 
-NO_DEVICE = "DeviceError: no AMD GPU can be used: the HIP runtime says hipErrorNoDevice"
+NO_DEVICE = "DeviceError: no AMD GPU can be used: the HIP runtime says hipErrorNoDevice; check"
 
 
 def test_a_library_without_a_device_is_reported(root):
-    assert hip_error(root).endswith(NO_DEVICE)
+    assert NO_DEVICE in hip_error(root)
 
 
 def test_the_real_library_without_a_device_is_reported():
     folder = Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
     if not (folder / "lib/libamdhip64.so").exists() or Path("/dev/kfd").exists():
         pytest.skip("needs ROCm's HIP library, which ROCM_PATH names, and no AMD GPU")
-    assert hip_error(folder).endswith(NO_DEVICE)
+    assert NO_DEVICE in hip_error(folder)
 
 
 def test_a_missing_library_or_extra_is_reported(monkeypatch):

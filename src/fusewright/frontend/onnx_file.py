@@ -67,7 +67,7 @@ def load_proto(path: Path) -> ModelProto:
         if "depth" in str(error).lower():  # protobuf's own limit is a little above ours
             raise too_deep() from error
         raise ModelError(complaint) from error
-    if not proto.HasField("graph"):
+    if not (proto.HasField("graph") and proto.opset_import):  # the opsets come after the graph
         raise ModelError(complaint)
     check_proto(proto)
     return proto

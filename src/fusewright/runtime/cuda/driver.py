@@ -29,8 +29,12 @@ def first_gpu() -> CudaGpu:
     try:
         from cuda.bindings import driver
     except ImportError:
-        raise DeviceError("no NVIDIA GPU can be used: cuda-bindings is not installed") from None
+        raise _unusable("cuda-bindings is not installed", "pip install cuda-bindings") from None
     return CudaGpu(driver)
+
+
+def _unusable(cause: str, cure: str) -> DeviceError:
+    return DeviceError(f'no NVIDIA GPU can be used: {cause}; {cure}, or use the target "cpu"')
 
 
 class CudaGpu(Gpu):
@@ -43,9 +47,11 @@ class CudaGpu(Gpu):
         try:
             (status,) = api.cuInit(0)
         except (RuntimeError, OSError):
-            raise DeviceError("no NVIDIA GPU can be used: the driver is not installed") from None
+            raise _unusable("the driver is not installed", "install NVIDIA's driver") from None
         if status:
-            raise DeviceError(f"no NVIDIA GPU can be used: the driver says {status.name}")
+            raise _unusable(
+                f"the driver says {status.name}", "check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+            )
         self._device = self.call(api.cuDeviceGet, ordinal)
         name = self.call(api.cuDeviceGetName, 256, self._device).split(b"\0")[0].decode()
         super().__init__(api, _calls(api), dlpack.Place(dlpack.CUDA, ordinal), name)

@@ -19,8 +19,6 @@ from fusewright.target.chip import Chip
 
 DEFAULT_STREAM = 0  # the null stream, to HIP and to DLPack. It is PyTorch's default too
 
-_UNUSABLE = "no AMD GPU can be used"
-
 
 @functools.cache
 def first_gpu() -> HipGpu:
@@ -28,7 +26,7 @@ def first_gpu() -> HipGpu:
     try:
         from rocm.bindings import hip
     except ImportError:
-        raise DeviceError(f"{_UNUSABLE}: rocm-bindings-hip, the `hip` extra, is missing") from None
+        raise _unusable("rocm-bindings-hip, the `hip` extra, is missing", "install it") from None
     return HipGpu(hip)
 
 
@@ -39,6 +37,10 @@ class _Previous(threading.local):
         self.devices: list[int] = []
 
 
+def _unusable(cause: str, cure: str) -> DeviceError:
+    return DeviceError(f'no AMD GPU can be used: {cause}; {cure}, or use the target "cpu"')
+
+
 class HipGpu(Gpu):
     vendor, stream_number, checks_context = "AMD", DEFAULT_STREAM, False
     kinds = (dlpack.ROCM,)
@@ -47,11 +49,10 @@ class HipGpu(Gpu):
         try:
             (status,) = api.hipInit(0)
         except (RuntimeError, OSError) as error:
-            raise DeviceError(
-                f"{_UNUSABLE}: ROCm's HIP library, which ROCM_PATH locates, does not load ({error})"
-            ) from None
+            cause = f"ROCm's HIP library, which ROCM_PATH locates, does not load ({error})"
+            raise _unusable(cause, "install ROCm") from None
         if status:
-            raise DeviceError(f"{_UNUSABLE}: the HIP runtime says {status.name}")
+            raise _unusable(f"the HIP runtime says {status.name}", "check `rocminfo`")
         self._properties = properties = self.call(api.hipGetDeviceProperties, ordinal)
         # Modes follow the name, as in "gfx942:sramecc+:xnack-". The code suits them all.
         self._architecture: str = properties.gcnArchName.partition(":")[0]
