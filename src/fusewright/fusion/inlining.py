@@ -13,6 +13,7 @@ from fusewright.fusion.splitting import position_of
 from fusewright.fusion.sums import flat_reduce
 from fusewright.graph import nodes as g
 from fusewright.index import Index
+from fusewright.scalar import Op
 
 
 class Inliner:
@@ -89,7 +90,7 @@ class Inliner:
         return Nest.over(node.axes, self.definition(node))
 
     def origins(self, node: g.Node) -> tuple[str, ...]:
-        computed = (each for each in reversed(self.cone(node)) if each.operands)
+        computed = (n for n in reversed(self.cone(node)) if n.operands and not _only_converts(n))
         return tuple(dict.fromkeys(each.origin for each in computed if each.origin))
 
     def loop_origins(self, node: g.Node) -> set[int]:
@@ -147,3 +148,10 @@ class Inliner:
 def _constant(node: g.Constant, name: str) -> e.Expr:
     buffer = Buffer(name, Role.CONSTANT, node.dtype, node.shape, node.value)
     return formula(node.value, node.axes) or e.load(buffer, position_of(node.axes))
+
+
+def _only_converts(node: g.Node) -> bool:
+    """Whether it is a cast that the compiler put on a weight or an input, and named after that."""
+    first = node.operands[0]
+    is_cast = isinstance(node, g.Map) and node.op is Op.CAST
+    return is_cast and not first.operands and first.origin == node.origin
