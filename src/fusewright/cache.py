@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-MOST_BYTES = {"code": 512 << 20, "tuning": 64 << 20}
+MOST_BYTES = {"code": 512 << 20, "tuning": 64 << 20, "roofline": 1 << 20}
 
 _LEAST_BYTES = 4096  # that a file takes on disk
 _PARTIAL, _ABANDONED_SECONDS = ".partial", 3600

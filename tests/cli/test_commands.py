@@ -1,5 +1,6 @@
 """The `fusewright` command."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,31 +9,15 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+import typer
 from onnx_runner import one_node
 from runtime import models
 
-from fusewright.cli import commands, files, main
+from fusewright import pipeline
+from fusewright.cli import commands, demo, files
 from fusewright.errors import InputError
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
-
-
-@pytest.fixture
-def fusewright(tmp_path, monkeypatch, capsys):
-    """Runs a command line beside a few models and arrays. Gives its status and what it printed."""
-    monkeypatch.chdir(tmp_path)
-    for build in (models.difference, models.embedding, models.reshaping):
-        onnx.save(build(), f"{build.__name__}.onnx")
-    np.save("x.npy", X)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["fusewright", *line.split()])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        printed = capsys.readouterr()
-        return ended.value.code, printed.out, printed.err
-
-    return run
 
 
 def output(name="y", path="outputs.npz"):
@@ -68,8 +53,8 @@ def test_float8_keeps_its_type_in_an_archive(kind, tmp_path):
 
 
 def test_the_demo_fails_on_a_mismatch(fusewright, monkeypatch):
-    exact = commands.evaluate
-    monkeypatch.setattr(commands, "evaluate", lambda *given: {"y": exact(*given)["y"] * 1.01})
+    exact = demo.evaluate
+    monkeypatch.setattr(demo, "evaluate", lambda *given: {"y": exact(*given)["y"] * 1.01})
     status, _, error = fusewright("demo --small --target cpu")
     assert status == 1 and "differs from the float64 reference in y: relative error" in error
 
@@ -131,13 +116,6 @@ def test_an_archive_is_written_whole_or_not_at_all(tmp_path, monkeypatch):
         np.testing.assert_array_equal(output(name, path), array, strict=True)
 
 
-def test_bench_times_each_kernel_and_the_whole(fusewright):
-    status, printed, _ = fusewright("bench difference.onnx --target cpu --repeats 3")
-    rows = printed.split("GB/s")[1].strip().splitlines()[1:]
-    assert status == 0 and "Median of 3 runs on the CPU" in printed
-    assert len(rows) == 2 and "whole run" in rows[1]
-
-
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -152,6 +130,8 @@ def test_bench_times_each_kernel_and_the_whole(fusewright):
         ("difference.onnx --shape left=2x4", "must have shape [2, 3], not [2, 4]"),
         ("difference.onnx --target gpu", "no chip named 'gpu'"),
         ("difference.onnx -o absent/y.npz", "cannot write absent/y.npz"),
+        ("difference.onnx -o difference.onnx", "it is the model; name another file"),
+        ("difference.onnx --tune --simulate", "cannot go with --simulate"),
         ("embedding.onnx -i x.npy", "must be int64, not float32"),
         ("reshaping.onnx", "'shape' is used as a shape, so it cannot be random"),
     ],
@@ -161,3 +141,70 @@ def test_a_mistake_is_one_plain_line(fusewright, line, message):
     status, _, error = fusewright(f"run {line}")
     assert status == 1 and error.startswith("error: ") and error.count("\n") == 1
     assert message in error and not Path("outputs.npz").exists()
+
+
+def test_a_saved_program_runs_with_its_own_shapes_and_options(fusewright):
+    assert fusewright("compile embedding.onnx --shape ids=2x5 --target cpu -o e.fw")[0] == 0
+    Path("embedding.onnx").unlink()
+    for where in ("", "--target sm_90 --simulate"):
+        status, printed, _ = fusewright(f"run e.fw {where}")
+        assert status == 0 and "Filled in input ids: int64[2, 5]" in printed
+        assert set(output()[..., 0].flat) == set(models.TABLE[:, 0])
+    status, _, error = fusewright("run e.fw --precision f16")
+    assert status == 1 and "give --precision to `fusewright compile`" in error
+
+
+@pytest.mark.parametrize("command", ["run", "verify", "inspect", "bench", "bench --json"])
+@pytest.mark.parametrize("contents", [None, b"", b"\x08\x07\x3a\xff\x01cut"])
+def test_every_command_refuses_a_bad_model_in_one_line(fusewright, command, contents):
+    if contents is not None:
+        Path("bad.onnx").write_bytes(contents)
+    status, printed, error = fusewright(f"{command} bad.onnx")
+    assert (status, printed, error.count("\n")) == (1, "", 1)
+    assert error.startswith("error: ") and "bad.onnx" in error
+
+
+@pytest.mark.parametrize(
+    ("raised", "status", "message"),
+    [
+        (KeyboardInterrupt(), 130, ""),
+        (MemoryError(), 1, "ran out of memory"),
+        (ZeroDivisionError("oops"), 1, "has a bug (ZeroDivisionError: oops)"),
+    ],
+)
+def test_nothing_ends_in_a_traceback(fusewright, monkeypatch, raised, status, message):
+    def fail(*_):
+        raise raised
+
+    monkeypatch.setattr(pipeline, "plan", fail)
+    ended, _, error = fusewright("verify difference.onnx")
+    assert ended == status and message in error and len(error.strip().splitlines()) == bool(message)
+
+
+def test_ctrl_c_while_the_package_is_imported_is_quiet(child_environment):
+    script = """
+import signal, sys
+sys.addaudithook(lambda what, of: what == "import" and of[0] == "numpy" and signal.raise_signal(2))
+signal.signal(2, signal.default_int_handler)
+from fusewright.cli import main
+main()
+"""
+    ran = subprocess.run([sys.executable, "-c", script], env=child_environment, capture_output=True)
+    assert (ran.returncode, ran.stderr) == (130, b"")
+
+
+def test_a_closed_pipe_is_quiet(fusewright, child_environment):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "fusewright", "inspect", "difference.onnx"]
+    ran = subprocess.run(command, env=child_environment, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (ran.returncode, ran.stderr) == (1, b"")
+
+
+def test_the_manual_has_every_command_and_option():
+    manual = (Path(__file__).parents[2] / "docs/command-line.md").read_text()
+    for name, command in typer.main.get_command(commands.app).commands.items():
+        assert f"`fusewright {name}" in manual
+        options = [o for each in command.params for o in each.opts if o.startswith("--")]
+        assert name == "generate" or not [each for each in options if f"`{each}" not in manual]

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import shutil
+import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
-from fusewright.schedule.plan import Launch
+_PREFIXES = "", "k", "M", "G", "T", "P"
 
 
 def printable(text: str) -> str:
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def _console() -> Console:
-    return Console(markup=False, emoji=False, highlight=False)
+def printable_lines(text: str) -> str:
+    return "\n".join(printable(line.expandtabs()) for line in text.split("\n"))
 
 
-def say(line: str) -> None:
-    _console().print(printable(line), soft_wrap=True)
+def say(line: str = "") -> None:
+    print(printable(line), flush=True)
+
+
+def aside(wanted: bool) -> AbstractContextManager[object]:
+    """Sends what is said to the standard error, so that the output can be piped."""
+    return redirect_stdout(sys.stderr) if wanted else nullcontext()
 
 
 @contextmanager
@@ -33,19 +38,45 @@ def stage(done: str) -> Iterator[None]:
     say(f"{done} in {time.perf_counter() - start:.1f} s.")
 
 
-def timings(launches: Sequence[Launch], each: Sequence[float], whole: float) -> None:
-    table = Table(box=box.SIMPLE_HEAD)
-    table.add_column("kernel", overflow="fold")
-    for heading in ("blocks", "time, us", "MB", "GB/s"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    for launch, seconds in zip(launches, each, strict=True):
-        kernel = launch.kernel
-        table.add_row(kernel.name, f"{kernel.blocks:,}", *_figures(launch.traffic, seconds))
-    traffic = sum(launch.traffic for launch in launches)
-    table.add_row("whole run", "", *_figures(traffic, whole), style="bold")
-    _console().print(table)
+def columns(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """A line for each row. `sides` has `<` or `>` for each column; empty ones are left out."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    laid_out = (zip(row, sides, widths, strict=True) for row in cells)
+    return ["".join(f"  {c:{s}{w}}" for c, s, w in row if w).rstrip() for row in laid_out]
 
 
-def _figures(traffic: int, seconds: float) -> tuple[str, str, str]:
-    bandwidth = f"{traffic / seconds / 1e9:,.1f}" if seconds else ""
-    return f"{seconds * 1e6:,.1f}", f"{traffic / 1e6:,.2f}", bandwidth
+def table(rows: Sequence[Sequence[str]], sides: str) -> None:
+    for line in columns(rows, sides) if rows else ():
+        say(line)
+
+
+def listing(lead: str, items: Iterable[str]) -> None:
+    """Wraps between items, and never within one."""
+    width, line, is_first = shutil.get_terminal_size((100, 0)).columns, lead, True
+    for item in map(printable, items):
+        if not is_first and len(line) + len(item) + 3 > width:
+            say(f"{line},")
+            line, is_first = " " * len(lead), True
+        line, is_first = line + (item if is_first else f", {item}"), False
+    say(line)
+
+
+def amount(number: float, unit: str = "") -> str:
+    """Three digits and a decimal prefix: `1.25 MB`."""
+    power, number = 0, float(f"{number:.3g}")
+    while number >= 1000 and power < len(_PREFIXES) - 1:
+        power, number = power + 1, number / 1000
+    return f"{number:.3g} {_PREFIXES[power]}{unit}".rstrip()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def microseconds(seconds: float) -> str:
+    return f"{seconds * 1e6:,.1f}"
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.0%}" if share >= 0.095 else f"{share:.1%}"

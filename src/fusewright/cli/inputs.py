@@ -2,73 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fusewright.cli.files import read_arrays
+from fusewright.cli.files import read_named
 from fusewright.dtypes import Array, DType
 from fusewright.errors import InputError
 from fusewright.frontend.onnx_model import InputSpec, NeedsValues, OnnxModel
 from fusewright.graph.nodes import Graph, Input, Map, Node, Read, Shape, in_order
+from fusewright.saved.recipe import Recipe
 from fusewright.scalar import Op
 from fusewright.signature import Signature
 
 
 def gather_feeds(
-    model: OnnxModel, sources: Sequence[str], shape_options: Sequence[str], seed: int
+    recipe: Recipe, sources: Sequence[str], shape_options: Sequence[str], seed: int
 ) -> tuple[dict[str, Array], list[str]]:
     """The feeds, and the names of those that were made up."""
-    feeds = _read(sources, list(Signature(model.inputs).inputs))
+    feeds = read_named(sources, list(recipe.signature.inputs), "input")
     shapes = {name: array.shape for name, array in feeds.items()}
-    for name, shape in map(_parse_shape, shape_options):
+    for name, shape in map(parse_shape, shape_options):
         if shapes.setdefault(name, shape) != shape:
             raise InputError(f"input {name!r} has shape {list(shapes[name])}, not {list(shape)}")
-    specs = Signature(model.inputs, shapes).inputs
+    pinned = {spec.name: spec for spec in recipe.inputs} | recipe.signature.inputs
+    specs = Signature(pinned.values(), shapes).inputs
     shapes = {name: _smallest_shape(spec) for name, spec in specs.items()}
     missing = [name for name in specs if name not in feeds]
     bounds = {}
     if any(specs[name].dtype.is_integer for name in missing):
-        bounds = _index_bounds(_graph(model, shapes, feeds))
+        bounds = _index_bounds(_graph(recipe.model, shapes, feeds))
     random = np.random.default_rng(seed)
     for name in missing:
         feeds[name] = _made_up(specs[name], shapes[name], bounds.get(name), random)
     return feeds, missing
 
 
-def _read(sources: Iterable[str], names: Sequence[str]) -> dict[str, Array]:
-    feeds: dict[str, Array] = {}
-    for source in sources:
-        name, path = _name_and_path(source, names)
-        arrays = read_arrays(path)
-        if isinstance(arrays, dict):
-            if name is not None:
-                raise InputError(f"{path} names its own arrays, so give it without {name}=")
-        elif name is not None:
-            arrays = {name: arrays}
-        elif len(names) == 1:
-            arrays = {names[0]: arrays}
-        else:
-            raise InputError(f"say which input {path} is, as NAME={path}: one of {list(names)}")
-        if repeated := feeds.keys() & arrays.keys():
-            raise InputError(f"input {min(repeated)!r} is given twice")
-        feeds |= arrays
-    return feeds
-
-
-def _name_and_path(source: str, names: Sequence[str]) -> tuple[str | None, Path]:
-    """Both a name and a path may have "=" in them."""
-    if known := [name for name in names if source.startswith(f"{name}=")]:
-        name = max(known, key=len)
-    elif "=" in source and not Path(source).exists():
-        name = source.partition("=")[0]
-    else:
-        return None, Path(source)
-    return name, Path(source[len(name) + 1 :])
-
-
-def _parse_shape(option: str) -> tuple[str, Shape]:
+def parse_shape(option: str) -> tuple[str, Shape]:
     name, _, text = option.rpartition("=")
     sizes = text.split("x") if text else []
     if not name or not all(size.isdecimal() for size in sizes):

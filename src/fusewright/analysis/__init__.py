@@ -1,0 +1,1 @@
+"""What `fusewright verify`, `inspect` and `bench` find out about a model. Internal."""
