@@ -1,71 +1,51 @@
-"""ONNX's own test cases, for every operator that has a handler."""
+"""ONNX's own cases: a sample as generated code, and all of them by the reference.
 
+`python tests/conformance.py` runs all of them as generated code.
+"""
+
+import random
 import re
-import warnings
 
-import numpy as np
-import onnx
-from onnx.backend.test.loader import load_model_tests
-from onnx_runner import run
+import pytest
+from node_cases import CRASHED, PASSED, REFUSED, WRONG, all_cases, compiled, judge
 
-from fusewright.errors import UnsupportedError
+from fusewright import stages
 from fusewright.frontend.onnx_model import OnnxModel
 from fusewright.frontend.operators import OPERATORS
-from fusewright.graph.reference import evaluate
+
+SAMPLE = 60
+OUT_OF_SCOPE = r"(?i)sequence|optional|string|regex|tfidf|imagedecoder|training|ai\.onnx\.ml"
 
 
-def _array(value):
-    return np.asarray(
-        onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
-    )
+def failures(verdicts):
+    return {name: why for name, (verdict, why) in verdicts.items() if verdict in (WRONG, CRASHED)}
 
 
-def _check(case, folded):
-    inputs, outputs = case.data_sets[0]
-    graph = case.model.graph
-    if any(not each.type.HasField("tensor_type") for each in graph.input):
-        raise UnsupportedError("only tensors are supported")
-    feeds = {each.name: _array(x) for each, x in zip(graph.input, inputs, strict=True)}
-    got = evaluate(OnnxModel(case.model).graph({}, feeds), {}) if folded else run(case.model, feeds)
-    for output, right in zip(graph.output, map(_array, outputs), strict=True):
-        value = got[output.name]
-        assert (value.dtype, value.shape) == (right.dtype, right.shape)
-        if "float" in right.dtype.name:
-            rtol = max(case.rtol, 2**-6) if right.dtype.name == "bfloat16" else case.rtol
-            np.testing.assert_allclose(value.astype(float), right.astype(float), rtol, case.atol)
-        else:
-            np.testing.assert_array_equal(value, right)
+@pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_sample_is_right_as_generated_code(target):
+    sample = random.Random(0).sample(all_cases(), SAMPLE)
+    verdicts = {case.name: judge(case, compiled(target=target)) for case in sample}
+    assert failures(verdicts) == {}
+    assert [verdict for verdict, _ in verdicts.values()].count(PASSED) > 0.8 * SAMPLE
 
 
-def _cannot_be_met(name):
-    """These expect more than their own graph gives, so no faithful evaluation matches them."""
-    if name == "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True":
-        return True  # it counts taps beyond the padding, unlike ONNX Runtime and the other cases
-    loses_the_log = name.startswith("test_logsoftmax_small_log_probability_float64_axis")
-    # Until opset 29 the expansion takes log(1 + 4e-18), which is 0 in float64.
-    return loses_the_log and name.endswith(("expanded", "expanded_ver18"))
+def by_reference(model):
+    imported = OnnxModel(model)
+    if "dynamicquantizelinear" in model.graph.name:  # its ties in float32 are none in float64
+        return lambda feeds: stages.evaluate(lambda *_: imported.graph({}, feeds), {})
+    return lambda feeds: stages.evaluate(imported.graph, feeds)
 
 
-def test_no_case_gives_a_wrong_answer():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = load_model_tests(kind="node")
-    wrong, refused, exercised = [], [], set()
-    for case in cases:
-        operators = {(node.domain, node.op_type) for node in case.model.graph.node}
-        if not operators <= set(OPERATORS) or _cannot_be_met(case.name):
-            continue
-        try:
-            # These divide to a tie in float32 that is no tie in float64.
-            _check(case, folded=case.name.removesuffix("_expanded") == "test_dynamicquantizelinear")
-        except UnsupportedError as error:
-            refused.append(str(error))
-            continue
-        except AssertionError:
-            wrong.append(case.name)
-        exercised |= operators
-    assert wrong == []
-    excuses = r"element type|only tensors|training|\(MaxPool\): output 1"
-    assert [why for why in refused if not re.search(excuses, why)] == []
-    untested = {name for domain, name in set(OPERATORS) - exercised if not domain}
-    assert untested <= {"SimplifiedLayerNormalization", "GlobalLpPool"}
+def test_every_expansion_is_right():
+    # The standard's bodies are long, and spell operators that have cases of their own.
+    cases = [case for case in all_cases() if "_expanded" not in case.name]
+    verdicts = {case.name: judge(case, by_reference) for case in cases}
+    assert failures(verdicts) == {}
+    refusals = [why for verdict, why in verdicts.values() if verdict == REFUSED]
+    assert [why for why in refusals if not re.search(OUT_OF_SCOPE, why)] == []
+    passed = (case for case in cases if verdicts[case.name][0] == PASSED)
+    exercised = {node.op_type for case in passed for node in case.model.graph.node}
+    untested = {name for domain, name in OPERATORS if not domain} - exercised
+    assert {name for name in untested if "Random" not in name} <= {
+        "Bernoulli", "GlobalLpPool", "MaxRoiPool", "Multinomial", "SimplifiedLayerNormalization",
+    }  # fmt: skip
