@@ -184,9 +184,8 @@ class Staged(LoadedPlan):
         def run(stage: Stage, feeds: Feeds) -> tuple[Feeds, Rest | None]:
             if stage not in self._opened:
                 self._opened[stage] = self._open(typed(stage, feeds))
-            (loaded, compiled, tensors), rest = self._opened[stage](feeds), None
-            if isinstance(loaded, Staged):
-                loaded, rest = loaded.first, loaded.rest
+            whole, compiled, tensors = self._opened[stage](feeds)
+            loaded, rest = (whole.first, whole.rest) if isinstance(whole, Staged) else (whole, None)
             ran.append(compiled)
             used.add(loaded)
             watch(loaded, tensors)

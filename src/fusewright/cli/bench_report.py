@@ -29,7 +29,8 @@ def print_kernels(bench: Benchmark, roofline: Roofline | None) -> None:
         roof = (percent(each.share(roofline)), each.bound(roofline)) if roofline else ()
         rows.append([*names, f"{facts.launch.kernel.blocks:,}", *figures, *roof])
     whole = _figures(bench.traffic, bench.flops, bench.launches.median)
-    rows.append(["", "whole run", "", "", *whole, percent(roofline and bench.share(roofline)), ""])
+    share = bench.share(roofline) if roofline else None
+    rows.append(["", "whole run", "", "", *whole, percent(share), ""])
     sides = "><>>>>>>" + ("><" if roofline else "")
     say(f"Median of {bench.repeats} runs on {bench.device}:")
     say()

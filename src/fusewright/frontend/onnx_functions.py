@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, defs, helper
 
@@ -20,15 +21,16 @@ from fusewright.frontend.onnx_nodes import (
 )
 
 _STANDARD_DOMAINS = ("", "ai.onnx.preview")
+_Schema = Any  # the stubs of `defs.OpSchema` leave out all that concerns function bodies
 
 
 @cache
-def defined_by_function(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
+def defined_by_function(domain: str, op_type: str, opset: int) -> _Schema | None:
     """The schema of a standard operator on tensors, if it has a function body."""
     if domain not in _STANDARD_DOMAINS or not 0 < opset < 2**31:
         return None
     try:
-        schema = defs.get_schema(op_type, opset, domain)
+        schema: _Schema = defs.get_schema(op_type, opset, domain)
     except defs.SchemaError:
         return None
     formals = (*schema.inputs, *schema.outputs)
@@ -55,7 +57,7 @@ class Functions:
         if (domain, node.op_type) in OPERATORS:
             return None
         schema = defined_by_function(domain, node.op_type, opsets.get(domain, 0))
-        return schema and _Caller(node, opsets, reader, schema)
+        return _Caller(node, opsets, reader, schema) if schema else None
 
 
 class _Caller:
@@ -66,7 +68,7 @@ class _Caller:
         node: NodeProto,
         opsets: Opsets,
         reader: NodeReader,
-        definition: FunctionProto | defs.OpSchema,
+        definition: FunctionProto | _Schema,
     ) -> None:
         self._node, self._opsets, self._reader = NodeProto(), opsets, reader
         self._node.CopyFrom(node)
@@ -100,13 +102,13 @@ class _Caller:
             return schema
         opset = self._opsets[domain_name(self._node.domain)]
         if schema.has_context_dependent_function:
-            version = _nearest(schema.context_dependent_function_opset_versions, opset)  # type: ignore[attr-defined]
-            data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            version = _nearest(schema.context_dependent_function_opset_versions, opset)
+            data = schema.get_context_dependent_function_with_opset_version(
                 version, self._node.SerializeToString(), list(types)
             )
         else:
-            version = _nearest(schema.function_opset_versions, opset)  # type: ignore[attr-defined]
-            data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+            version = _nearest(schema.function_opset_versions, opset)
+            data = schema.get_function_with_opset_version(version)
         function: FunctionProto = FunctionProto.FromString(data)
         if not function.node:
             raise ModelError("the standard does not define it for these inputs and attributes")

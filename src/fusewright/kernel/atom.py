@@ -32,6 +32,18 @@ class MmaAtom:
     def operands(self) -> tuple[DType, DType]:
         return self.operand, self.other_operand or self.operand
 
+    @property
+    def feeds_itself(self) -> bool:
+        """Whether a run of result fragments is, lane for lane, an `a` fragment."""
+        (lanes, count), needed = (mode.size for mode in self.c.modes), self.a.modes[1].size
+        if self.k % self.n or needed * self.n != count * self.k:
+            return False
+        return all(
+            self.a(lane, n) == self.c(lane, n % count) + n // count * self.m * self.n
+            for lane in range(lanes)
+            for n in range(needed)
+        )
+
 
 @dataclass(frozen=True)
 class GroupAtom:

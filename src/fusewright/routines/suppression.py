@@ -7,6 +7,7 @@ its candidates among themselves. A CPU's warp has one lane, which leaves the usu
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,8 @@ def suppress(
         (DType.F32, (*classes, most, 4)),
     ]
     arguments = [order, candidates, corners, threshold]
-    kept, counts, _ = launch(
-        suppress_boxes, _warp_for_each_class, arguments, results, (), lambda *a: _meaning(*a, most)
-    )
+    meaning = partial(_meaning, most=most)
+    kept, counts, _ = launch(suppress_boxes, _warp_for_each_class, arguments, results, (), meaning)
     return kept, counts
 
 

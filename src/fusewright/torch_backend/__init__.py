@@ -23,7 +23,7 @@ _ALSO_DECOMPOSED = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
     upsample_bicubic2d upsample_trilinear3d grid_sampler_2d native_batch_norm cudnn_batch_norm
     miopen_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional addmv
-    adaptive_max_pool2d copysign hypot repeat_interleave.Tensor bucketize unbind _unsafe_view
+    adaptive_max_pool2d repeat_interleave.Tensor bucketize unbind _unsafe_view
 """
 
 

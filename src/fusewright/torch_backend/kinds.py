@@ -16,9 +16,9 @@ DEVICE_TYPES = ("cpu", "cuda")  # PyTorch calls AMD's GPUs "cuda" too
 
 # These compute nothing, so they belong to PyTorch and are no reason for a warning.
 _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d")
-_CHECKS = operators_named(
+_CHORES = operators_named(
     "_assert_async _assert_scalar sym_constrain_range sym_constrain_range_for_size "
-    "_local_scalar_dense"
+    "_local_scalar_dense as_strided_scatter"
 )
 _COPIES = operators_named("_to_copy copy")
 _BY_STORAGE = operators_named("as_strided as_strided_copy as_strided_scatter")
@@ -72,7 +72,7 @@ class Kinds:
     def _compiles(self, node: fx.Node) -> bool:
         if node.target is operator.getitem:
             return node.args[0] in self.compiled
-        if _packet(node) in _CHECKS or getattr(node.target, "namespace", "") in _COLLECTIVES:
+        if _packet(node) in _CHORES or getattr(node.target, "namespace", "") in _COLLECTIVES:
             return False
         if _packet(node) in _COPIES and self._changes_device(node):
             return False

@@ -71,7 +71,8 @@ class Programs:
         return Prepared(cast(LentPlan, loaded), extents, outputs, strides)
 
     def _outline(self, sizes: Sequence[_Size]) -> tuple[_Size | int, ...]:
-        return (0 if self._batch is None else sizes[self._batch], 0, *sizes)
+        batch: _Size | int = 0 if self._batch is None else sizes[self._batch]
+        return (batch, 0, *sizes)
 
     def _executable(self, negative: tuple[bool, ...]) -> Executable:
         spec = InputSpec(_SIZES, DType.U8, self._outline([*map(str, self._symbols)]), False)

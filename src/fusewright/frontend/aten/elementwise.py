@@ -63,6 +63,14 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
     return where(_is_negative(y), -angle, angle)
 
 
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
+    """Scaled by the longer side, whose square may overflow."""
+    longer, shorter = maximum(abs(a), abs(b)), minimum(abs(a), abs(b))
+    ratio = where(longer.equals(0), 0, shorter / longer)
+    is_infinite = abs(a).equals(math.inf) | abs(b).equals(math.inf)
+    return where(is_infinite, math.inf, longer * f.sqrt(1 + ratio * ratio))
+
+
 def _floor_quotient(a: Tensor, b: Tensor) -> Tensor:
     """From the remainder, because the rounded quotient may reach a whole number too soon."""
     rest = apply(Op.REM, a, b)
@@ -98,6 +106,8 @@ _IN_WIDE_TYPE: dict[str, Callable[..., Tensor]] = {
     "rsqrt": lambda x: 1 / f.sqrt(x),
     "silu": f.swish,
     "atan2": _atan2,
+    "hypot": _hypot,
+    "copysign": lambda a, b: where(_is_negative(b), -abs(a), abs(a)),
 }
 _ROUNDINGS: dict[str, Callable[..., Tensor]] = {
     "floor": partial(apply, Op.FLOOR),

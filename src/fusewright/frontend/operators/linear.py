@@ -1,10 +1,12 @@
-"""Products of matrices."""
+"""Products of matrices, and determinants."""
 
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError
-from fusewright.frontend.call import Call, operator
-from fusewright.graph.builder import Tensor, broadcast_to, einsum, matmul, move_axis
-from fusewright.graph.builder.determinant import determinant
+from fusewright.frontend.call import Call, Repeated, operator
+from fusewright.graph.builder import Tensor, broadcast_to, constant, einsum, full, matmul, move_axis
+from fusewright.graph.builder.determinant import eliminate
+
+_MOST_UNROLLED = 4  # rows of a determinant
 
 
 @operator("MatMul")
@@ -39,5 +41,20 @@ def gemm(call: Call) -> Tensor:
 
 
 @operator("Det")
-def _det(call: Call) -> Tensor:
-    return determinant(call.input(0))
+def _det(call: Call) -> Tensor | Repeated:
+    x = call.input(0)
+    if x.rank < 2 or x.shape[-1] != x.shape[-2] or not x.dtype.is_float:
+        raise ModelError(f"the input must be square matrices of floats, not {x}")
+    size, carried = x.shape[-1], [x.widened(), full(x.shape[:-2], 1, x.dtype.wide)]
+    if size > _MOST_UNROLLED:
+        return Repeated(
+            lambda step: eliminate(*step.inputs()),
+            constant(size, DType.I64),
+            carried,
+            fixed=[],
+            stacked=[],
+            finish=lambda last: last.inputs()[1].cast(x.dtype),
+        )
+    for step in range(size):
+        carried = eliminate(constant(step, DType.I64), *carried)
+    return carried[1].cast(x.dtype)

@@ -56,7 +56,8 @@ def _transform(x: Tensor, length: int, sign: int, bins: int, parts: int) -> Tens
     x = reduce(Op.ADD, unsqueeze(x, -1) * constant(twiddles, x.dtype), -2)
     needed = -(-bins // outer)
     x = move_axis(_transform(move_axis(x, -3, -2), inner, sign, needed, parts), -3, -2)
-    return slice_axis(reshape(x, (*batch, needed * outer, parts)), -2, 0, bins)
+    # Unlike a slice, a gather is kept from taking the product before it apart.
+    return gather(reshape(x, (*batch, needed * outer, parts)), counted(bins, DType.I64), -2)
 
 
 def fourier(x: Tensor, length: int, inverse: bool = False, onesided: bool = False) -> Tensor:

@@ -176,7 +176,7 @@ def _leaf(
     transposes: bool,
     most_sharing: int,
 ) -> Leaf:
-    engines = {Copy.BULK: chip.bulk_copy, Copy.TENSOR: chip.tensor_copy}
+    engines: dict[Copy | None, bool] = {Copy.BULK: chip.bulk_copy, Copy.TENSOR: chip.tensor_copy}
     if not engines.get(copy, chip.async_copy):
         raise _Unfit(f"{chip.name} has no such copies")
     sizes = sorted(chip.async_copy_bytes, reverse=True)
