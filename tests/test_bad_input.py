@@ -73,7 +73,7 @@ def bad_files(tmp_path_factory):
         (".", "Is a directory", "the path of an .onnx file"),
         ("missing.onnx", "missing.bin is missing", "beside the model"),
         ("short.onnx", "'short.bin' is cut short: it has 3 bytes", "download it again"),
-        ("linked.onnx", "'linked.bin' is a Git LFS pointer", "git lfs pull"),
+        ("linked.onnx", "linked.bin is a Git LFS pointer", "git lfs pull"),
         ("outside.onnx", "'../outside.bin' is outside the model's folder", "copy it there"),
         ("cycle.onnx", "has a cycle: 'Relu a' -> 'Add y'", "export the model again"),
         ("new.onnx", "opset 99 of ONNX is too new", "export the model with opset"),
@@ -103,7 +103,6 @@ def test_a_missing_driver_is_named_with_its_cure():
 
 
 def test_damaged_models_are_run_or_refused(tmp_path):
-
     seeds = [
         (m, large_graphs.feeds_for(m)[0]) for m in (f(4) for f in large_graphs.GRAPHS.values())
     ]

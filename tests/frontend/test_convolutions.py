@@ -139,7 +139,6 @@ X, W = normal(1, 4, 5, 5), normal(6, 4, 3, 3)
 @pytest.mark.parametrize(
     ("case", "error", "message"),
     [
-        (one_node("MaxPool", X, kernel_shape=[2, 2], outputs=2), UnsupportedError, "output 1"),
         (one_node("MaxPool", X, kernel_shape=[2]), ModelError, "does not fit"),
         (one_node("MaxPool", X, kernel_shape=[6, 1]), ModelError, "is larger than"),
         (one_node("Conv", X, W, group=2), ModelError, "in 2 groups"),

@@ -25,10 +25,12 @@ def nodes_of(case):
 
 @pytest.mark.parametrize("kinds", [("u1", "u1"), ("u1", "i1"), ("i1", "i1")])
 def test_integer_matmul(kinds):
+    """ONNX Runtime is no oracle here: without VNNI, its sums of mixed signs saturate."""
     left, right = kinds
     inputs = codes(left, 2, 5, 9), codes(right, 9, 7), codes(left), codes(right, 7)
-    case = one_node("MatMulInteger", *inputs, fed=3)
-    assert oracle.mismatch(run(*case), oracle.expected(*case)) is None
+    a, b, a_zero, b_zero = (each.astype("i4") for each in inputs)
+    got = run(*one_node("MatMulInteger", *inputs, fed=3))["y0"]
+    np.testing.assert_array_equal(got, (a - a_zero) @ (b - b_zero), strict=True)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import weakref
 import numpy as np
 import pytest
 
-from fusewright.dtypes import DType
+from fusewright.dtypes import ARITHMETIC_TYPES, DType
 from fusewright.errors import InputError
 from fusewright.runtime import dlpack
 
@@ -23,12 +23,17 @@ class Lender:
         return dlpack.lend(self.view, HOST)
 
 
-@pytest.mark.parametrize("dtype", DType)
+@pytest.mark.parametrize("dtype", ARITHMETIC_TYPES)
 def test_every_type_survives_lending_and_borrowing(dtype):
     array = np.arange(6).reshape(2, 3).astype(dtype.numpy)
     np.testing.assert_array_equal(dlpack.borrow(Lender(array)).as_host_array(), array, strict=True)
     if dtype.numpy.type.__module__ == "numpy":  # its own reader lacks the others
         np.testing.assert_array_equal(np.from_dlpack(Lender(array)), array, strict=True)
+
+
+def test_a_coded_type_is_refused():
+    with pytest.raises(BufferError, match="DLPack has no type int4"):
+        Lender(np.zeros(2, DType.I4.numpy)).__dlpack__()
 
 
 @pytest.mark.parametrize(

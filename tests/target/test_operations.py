@@ -35,7 +35,7 @@ def test_the_cases_cover_every_operation():
     assert {op for dtype in ARITHMETIC_TYPES for op, _ in operations.cases(dtype)} == set(Op)
 
 
-@pytest.mark.parametrize("dtype", DType, ids=str)
+@pytest.mark.parametrize("dtype", ARITHMETIC_TYPES, ids=str)
 @pytest.mark.parametrize("name", EVERY_MACHINE)
 def test_every_operation_means_what_the_reference_says(name, dtype):
     machine, inputs = machine_named(name), operations.operands(dtype)

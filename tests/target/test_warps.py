@@ -43,7 +43,7 @@ def test_lanes_read_and_reduce_every_type(machine):
         for d in ARITHMETIC_TYPES
     ]
     results = iter(machine.run(trace.kernel, *inputs)[len(inputs) :])
-    for dtype, x in zip(DType, inputs, strict=True):
+    for dtype, x in zip(ARITHMETIC_TYPES, inputs, strict=True):
         wanted = [x.reshape(2, 32)[:, (np.arange(32) * 5 + 3) % 32].ravel()]
         for op, lanes in cases:
             total, *rest = x.reshape(-1, lanes).T

@@ -85,7 +85,7 @@ def test_outputs_have_eager_s_strides(device):
     weight = torch.randn(4, 4, 3, 3, device=device)
 
     def function(x, w):
-        return torch.conv2d(x, w), x.transpose(0, 3).exp(), x.roll(1, 2), x.contiguous(), x.tril()
+        return torch.conv2d(x, w), x.transpose(0, 3).exp(), x.flip(2), x.contiguous(), x.tril()
 
     check(function, image, weight)
 

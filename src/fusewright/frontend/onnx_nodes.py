@@ -167,4 +167,4 @@ def sort_nodes(
         return list(sorter.static_order())
     except CycleError as error:
         cycle = " -> ".join(repr(node.origin) for node in error.args[1][:10])
-        raise ModelError(f"the graph has a cycle: {cycle}") from None
+        raise ModelError(f"the graph has a cycle: {cycle}; export the model again") from None

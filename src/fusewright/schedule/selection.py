@@ -18,8 +18,11 @@ from fusewright.target.chip import Chip
 
 
 def _pick(value: e.Expr) -> e.Pick | None:
-    picks = (child for child in value.children if isinstance(child, e.Pick))
-    return next(picks, None) if isinstance(value, e.IndexValue) else None
+    """The winner whose position the value is, with no arithmetic on it."""
+    for pick in (child for child in value.children if isinstance(child, e.Pick)):
+        if value is e.index_value(e.lookup(pick, pick.ranking.axis.size)):
+            return pick
+    return None
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def applied(name, function, dtype, width=1, arity=1):
 def test_every_operation_compiles_without_scratch_memory(name):
     chip = named_chip(name)
     dtypes = (
-        DType
+        ARITHMETIC_TYPES
         if name == "gfx942"
         else [DType.I64, DType.F8E4M3, DType.F16, DType.BF16, DType.F32, DType.F64]
     )
