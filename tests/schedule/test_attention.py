@@ -122,6 +122,18 @@ def test_a_few_keys_are_one_kernel_too(rows, keys, target):
     assert len(check(*attention("plain", rows, keys), target).plan.launches) == 1
 
 
+def test_rows_that_a_mask_hides_may_be_zeroed_as_in_onnxs_function(target):
+    s = Sketch(F16)
+    q, k, v = (s.input(2, 40, 32) for _ in range(3))
+    bias = s.fed(np.where(np.tri(40, k=-3), 0, -np.inf).astype(np.float16))
+    is_hidden = b.reduce(Op.MAX, bias, -1, keep=True).equals(-np.inf)
+    shares = b.where(is_hidden, 0, b.softmax(scores_of(q, k) / 6 + bias, -1))
+    graph = s.graph(b.matmul(shares, v))
+    hidden, attending = groups(graph)
+    assert hidden.buffer.size == 40 and find_attention(attending.nest)
+    check(graph, s.feeds, target)
+
+
 def test_the_division_may_follow_the_product(target):
     s = Sketch(F16)
     q, k, v = (s.input(2, 40, 32) for _ in range(3))

@@ -150,9 +150,10 @@ class _Placer:
         terms = stretch.mix.source
         self.inliner.keep_loops(stretch.nodes, kept=True)
         while foreign := self.inliner.loop_origins(terms) - own:
-            self.store(
-                cuts.holder(self.inliner, terms, max(foreign)), "attention reads it many times"
-            )
+            cut = terms
+            while cut in stretch.nodes:  # a test on the weights may hold the loop
+                cut = cuts.holder(self.inliner, cut, max(foreign))
+            self.store(cut, "attention reads it many times")
         if find_attention(self.inliner.nest(stretch.end)):
             self._judge.attentions.add(self.inliner.number[stretch.mix])
             return
