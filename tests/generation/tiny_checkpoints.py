@@ -64,8 +64,15 @@ def _gpt_oss():
     return _random(transformers.GptOssConfig(**_SIZES, **_EXPERTS, **options, rope_parameters=rope))
 
 
+def _with_its_limit(model):
+    """Some versions of transformers clamp at 7, whatever the config says."""
+    for layer in model.model.layers:
+        layer.mlp.experts.limit = model.config.swiglu_limit
+    return model
+
+
 def gpt_oss(folder):
-    model = _gpt_oss()
+    model = _with_its_limit(_gpt_oss())
     tensors = {name: weight.bfloat16() for name, weight in model.state_dict().items()}
     for name, weight in model.named_parameters():
         if name.endswith("_proj"):
@@ -82,7 +89,7 @@ def gpt_oss(folder):
 
 
 def gpt_oss_dense(folder):
-    return _saved(_gpt_oss(), folder)
+    return _with_its_limit(_saved(_gpt_oss(), folder))
 
 
 def llama(folder):

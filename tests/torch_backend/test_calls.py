@@ -42,6 +42,18 @@ def test_weights_that_change_are_never_stale(device):
     assert_same(*zip(*results, strict=True))  # and no call overwrote an earlier result
 
 
+def test_a_region_trusts_no_guard_of_dynamo_s(device, monkeypatch):
+    """Some versions skip a weight's guards as long as its module has the same attributes."""
+    regions, (x, w) = watch_regions(monkeypatch), torch.randn(2, 4, 4, device=device)
+    compiled(torch.mm)(x, w)
+    (region,) = regions
+    for each in (w, w.t(), w.t(), w):
+        assert_same(region.run([x, each], ()), [x @ each])
+    for each in (w[:2], w.double()):
+        with pytest.raises(FusewrightError, match=r"float32\[4, 4\].*compiler.reset"):
+            region.run([x, each], ())
+
+
 def test_strided_inputs_are_read_where_they_lie(device):
     base = torch.randn(6, 8, 10, device=device)
     views = base.permute(2, 0, 1), base[1:, ::2, 4:9], base[0, 0].expand(3, 10), base[..., 1]
@@ -190,7 +202,7 @@ def test_gradients_are_kept_with_a_warning_or_refused():
 
 def test_autocast_is_followed(device):
     with torch.autocast(device, torch.bfloat16):
-        model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).to(device)
+        model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8)).to(device)
         check(model, torch.randn(3, 8, device=device))
 
 

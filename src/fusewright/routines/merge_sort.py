@@ -130,8 +130,9 @@ def merge_runs(
             def takes_left(i: lang.Value, j: lang.Value) -> lang.Value:
                 has_left, has_right = i < left + lefts, j < right + rights
                 one = keys[row, lang.select(has_left, i, left)]
-                is_less: lang.Value = one <= keys[row, lang.select(has_right, j, left)]
-                return has_left & (~has_right | is_less)
+                other = keys[row, lang.select(has_right, j, left)]
+                is_taken: lang.Value = has_left & (~has_right | (one <= other))
+                return is_taken
 
             def move(source: lang.Value, place: lang.Value) -> None:
                 new_keys[row, place] = keys[row, source]

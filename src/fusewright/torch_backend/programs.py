@@ -21,6 +21,7 @@ from fusewright.graph import builder
 from fusewright.graph.nodes import LIVE_EXTENTS, Graph, Shape
 from fusewright.runtime.lent import LentPlan
 from fusewright.signature import Signature
+from fusewright.torch_backend.inputs import InputGuard
 from fusewright.torch_backend.places import Place
 
 # An empty input that nothing reads. Its shape is the symbols' magnitudes, after the batch's.
@@ -43,7 +44,7 @@ class Prepared:
     plan: LentPlan
     extents: Array | None
     outputs: Sequence[Output]
-    strides: Sequence[Shape]  # that the inputs must have
+    inputs: InputGuard
 
 
 class Programs:
@@ -67,12 +68,12 @@ class Programs:
             capacity = buffer.size if buffer.size > math.prod(shape) else 0
             dtype = TORCH_TYPES[spec.dtype]
             outputs.append(Output(shape, spec.dense_strides(sizes), dtype, capacity))
-        strides = [spec.strides(sizes) for spec in self._model.inputs.values()]
-        return Prepared(cast(LentPlan, loaded), extents, outputs, strides)
+        inputs = InputGuard(self._model.inputs.values(), sizes)
+        return Prepared(cast(LentPlan, loaded), extents, outputs, inputs)
 
     def _outline(self, sizes: Sequence[_Size]) -> tuple[_Size | int, ...]:
-        batch: _Size | int = 0 if self._batch is None else sizes[self._batch]
-        return (batch, 0, *sizes)
+        head: list[_Size | int] = [0 if self._batch is None else sizes[self._batch], 0]
+        return tuple(head + list(sizes))
 
     def _executable(self, negative: tuple[bool, ...]) -> Executable:
         spec = InputSpec(_SIZES, DType.U8, self._outline([*map(str, self._symbols)]), False)

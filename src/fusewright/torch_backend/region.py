@@ -14,9 +14,8 @@ from torch import fx
 from fusewright.errors import DeviceError
 from fusewright.frontend.aten.model import AtenModel, is_literal
 from fusewright.frontend.aten.specs import expression_of, is_number, measure, traced
-from fusewright.graph.nodes import Shape
 from fusewright.torch_backend import places
-from fusewright.torch_backend.kinds import device_of
+from fusewright.torch_backend.inputs import span
 from fusewright.torch_backend.programs import Output, Prepared, Programs
 from fusewright.torch_backend.refusals import Refusals
 
@@ -35,12 +34,6 @@ class Region:
         self._refusals, self._lock = refusals, threading.Lock()
         self._prepared: dict[tuple[int, ...], Prepared | None] = {}
         self._count = len(model.inputs)
-        # Dynamo's guards vouch for the strides of the program's own inputs.
-        self._unguarded = [
-            place
-            for place, node in enumerate(model.inputs)
-            if node.op != "placeholder" or device_of(node) != device
-        ]
         self._aligned: list[int] = []  # the latest addresses that were found to be
 
     @functools.cached_property
@@ -63,15 +56,12 @@ class Region:
         prepared = self._prepared.get(sizes) or self._prepare(sizes)
         if prepared is None:
             return self._run_in_pytorch(inputs, sizes)
-        if self._unguarded:
-            inputs = list(inputs)
-            for place in self._unguarded:
-                inputs[place] = _conformed(inputs[place], prepared.strides[place], self.device)
+        inputs = prepared.inputs.conformed(inputs, self.device)
         addresses = list(map(_address, inputs))
         if addresses != self._aligned:
             alignment = self.place.alignment
             if functools.reduce(operator.or_, addresses, 0) % alignment:
-                inputs = [_span(x).clone() if _address(x) % alignment else x for x in inputs]
+                inputs = [span(x).clone() if _address(x) % alignment else x for x in inputs]
                 addresses = list(map(_address, inputs))
             self._aligned = addresses
         outputs = [self._allocate(output) for output in prepared.outputs]
@@ -125,20 +115,6 @@ class Region:
             given, named = fx.node.map_arg((node.args, node.kwargs), argument)
             values[node] = node.target(*given, **named)
         return [values[node] for node in self.model.outputs]
-
-
-def _span(x: torch.Tensor) -> torch.Tensor:
-    """All from its first element to its last."""
-    last = sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True))
-    return x.as_strided([last + 1 if x.numel() else 0], [1])
-
-
-def _conformed(x: torch.Tensor, strides: Shape, device: torch.device) -> torch.Tensor:
-    """An operator's real result may have other strides than were traced."""
-    steps = zip(x.shape, x.stride(), strides, strict=True)
-    if x.stride() != strides and any(n > 1 and real != wanted for n, real, wanted in steps):
-        x = x.new_empty_strided(x.shape, strides).copy_(x)
-    return x if x.device == device else _span(x).to(device)
 
 
 def _trimmed(memory: torch.Tensor, output: Output) -> torch.Tensor:

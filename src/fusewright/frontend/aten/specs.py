@@ -81,7 +81,8 @@ def examples_in(value: Any) -> dict[sympy.Symbol, int]:
     if not isinstance(value, SYMBOLIC):
         return {}
     environment = value.node.shape_env
-    known = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+    is_recent = hasattr(environment, "backed_var_to_val")
+    known = environment.backed_var_to_val if is_recent else environment.var_to_val
     symbols = [each for each in symbols_in(value.node.expr) if each.is_integer]
     return {symbol: int(known.get(symbol, _UNKNOWN_SIZE)) for symbol in symbols}
 
