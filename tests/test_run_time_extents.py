@@ -212,6 +212,13 @@ def test_spare_capacity_is_bounded_by_memory(monkeypatch, plans):
     assert [plan.inputs[0].bytes for plan in plans[1:]] == [4096, 64 * 64 * 4]
 
 
+def test_a_reduction_of_a_broadcast_reduction():
+    model = chain([("join", 1), ("ones", 2), ("expand", 1), ("sum_of_two", 2)])
+    program = fw.compile(model, "cpu")
+    for shape in [(2, 3, 3), (3, 5, 3)]:
+        check(program, model, {"v0": np.random.default_rng(0).random(shape, np.float32)})
+
+
 @pytest.mark.parametrize("seed", range(len(STEPS)))
 def test_random_chains_match_the_exact_graphs(seed, monkeypatch):
     monkeypatch.setattr(capacities, "LEAST_BATCH", 4)

@@ -116,3 +116,11 @@ def test_seeded_options(family, target):
         model, feeds = family(random.Random(seed))
         got = fw.compile(model, **target).run(feeds)
         assert oracle.mismatch(got, oracle.expected(model, feeds)) is None, seed
+
+
+def test_a_steady_signal_s_faint_bins_keep_their_phase(target):
+    window = np.hanning(21)[:20].astype(np.float32)
+    signal = np.full((1, 60, 1), 0.0717, np.float32)
+    model, feeds = one_node("STFT", signal, np.int64(5), window, opset=17)
+    got = fw.compile(model, **target).run(feeds)["y0"][0, 0] @ [1, 1j]
+    np.testing.assert_allclose(got, np.fft.rfft(signal[0, :20, 0] * window.astype("f8")), rtol=1e-5)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
@@ -21,14 +21,13 @@ _CHEAP_OPERATIONS = 64  # pointwise work that is cheaper to repeat than to store
 _LONGEST_ROW = 1 << 22  # elements that one block can normalise alone
 
 
-def _spread_over_capacity(node: g.Node, value: e.Expr) -> int | None:
-    """The origin of a loop whose every result goes all along a dynamic axis that it is not over."""
+def _spread_over_capacity(node: g.Node, value: e.Expr) -> Iterator[int]:
+    """The origins of loops whose every result goes all along a dynamic axis that is not theirs."""
     for stride, capacity, _ in node.limits:
         along = (position_of(node.axes) // stride % capacity).free
         for loop in (each for each in e.walk(value) if isinstance(each, e.Loop)):
             if along.isdisjoint(loop.free) and SHORT_LOOP < loop.axis.size != capacity > 1:
-                return loop.origin
-    return None
+                yield loop.origin
 
 
 class Judge:
@@ -52,10 +51,10 @@ class Judge:
             if cost > _CHEAP_OPERATIONS and cost * (node.size - source.size) > self.launch_cost:
                 return source, "a broadcast would repeat its arithmetic"
         looping = [each for each in inlined if self.inliner.loop_origins(each)]
-        if looping and (origin := _spread_over_capacity(node, value)) is not None:
-            return cuts.holder(
-                self.inliner, node, origin
-            ), "its kernel would write all of a capacity"
+        for origin in _spread_over_capacity(node, value) if looping else ():
+            if any(origin in self.inliner.loop_origins(each) for each in looping):
+                cut = cuts.holder(self.inliner, node, origin)
+                return cut, "its kernel would write all of a capacity"
         if not looping or (isinstance(node, g.Map) and len(looping) == 1):
             return None
         for origin, reason in self._gathered_products(node) + self._bad_loops(

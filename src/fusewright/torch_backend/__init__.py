@@ -24,7 +24,7 @@ _ALSO_DECOMPOSED = """
     upsample_bicubic2d upsample_trilinear3d grid_sampler_2d native_batch_norm cudnn_batch_norm
     miopen_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional addmv
     adaptive_max_pool2d repeat_interleave.Tensor bucketize unbind _unsafe_view
-    view_copy permute_copy narrow_copy unbind_copy diagonal_scatter dist index_reduce
+    view_copy permute_copy narrow_copy unbind_copy dist
 """
 
 

@@ -10,6 +10,9 @@ from fusewright.graph.builder.resampling import counted, floor
 from fusewright.graph.builder.shapes import resolve_axis
 from fusewright.graph.builder.tensor import indices_of
 
+# Vocoders divide the two parts of a bin to get its phase. Where the signal is steady, a few float32
+# terms often cancel to exactly 0 in both, and float64 is cheap for so few.
+_SHORT_FRAME = 64
 _MEL_BREAK = 700  # hertz
 
 
@@ -55,9 +58,10 @@ def _stft(call: Call) -> Tensor:
         raise ModelError(f"frames of {length} do not fit the signal {x} and the window {window}")
     shape = (x.shape[0], (x.shape[1] - length) // step + 1, length, x.shape[2])
     batch, frame, offset, part = indices_of(shape)
-    frames = read(x, shape, [batch, frame * step + offset, part]).widened()
+    wide = DType.F64 if length <= _SHORT_FRAME else x.dtype.wide
+    frames = read(x, shape, [batch, frame * step + offset, part]).cast(wide)
     if window is not None:
-        frames *= unsqueeze(window.widened(), 1)
+        frames *= unsqueeze(window.cast(wide), 1)
     return fourier(frames, length, onesided=onesided).cast(x.dtype)
 
 
