@@ -152,8 +152,13 @@ def _shrink(call: Call) -> Tensor:
 
 @operator("Clip")
 def _clip(call: Call) -> Tensor:
-    if call.opset < 11:
-        bounds = [call.real(name) if call.has(name) else None for name in ("min", "max")]
-        return clip(_floats(call), bounds[0], bounds[1])
-    low, high = (reshape(call.input(at), ()) if call.has_input(at) else None for at in (1, 2))
-    return clip(call.input(0), low, high)
+    """A bound that is left out is the type's last finite number, so infinity never passes."""
+    x = _floats(call) if call.opset < 11 else call.input(0)
+    ends = (-x.dtype.largest_finite, x.dtype.largest_finite) if x.dtype.is_float else (None, None)
+
+    def bound(place: int, name: str) -> Tensor | float | None:
+        if call.opset < 11:
+            return call.real(name) if call.has(name) else ends[place]
+        return reshape(call.input(1 + place), ()) if call.has_input(1 + place) else ends[place]
+
+    return clip(x, bound(0, "min"), bound(1, "max"))
