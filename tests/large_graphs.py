@@ -96,6 +96,13 @@ def wide_concat(nodes):
     return g.model((8, 64), g("Concat", *_branches(g, nodes), axis=0))
 
 
+def uneven_concat(rows, widths):
+    """Piece i is the first columns of `x`, plus i."""
+    g = _Graph()
+    pieces = [g("Add", g("Slice", "x", [0], [n], [1]), float(i)) for i, n in enumerate(widths)]
+    return g.model((rows, 3), g("Concat", *pieces, axis=1))
+
+
 def wide_fan_out(nodes):
     """Every step of a chain reads one costly value."""
     g = _Graph()

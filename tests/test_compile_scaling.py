@@ -3,12 +3,15 @@
 import cProfile
 from collections import Counter
 
+import numpy as np
 import pytest
-from large_graphs import GRAPHS, feeds_for
+from large_graphs import GRAPHS, feeds_for, uneven_concat
 
+import fusewright as fw
 from fusewright import pipeline
 from fusewright.capacities import History
 from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.fusion.buffer import Role
 from fusewright.runtime.device import CompiledPlan
 from fusewright.signature import Signature
 from fusewright.target.chips import named_chip
@@ -35,3 +38,21 @@ def test_no_function_is_called_ever_more_for_each_node(name):
     allowance = 30 * GROWTH * nodes  # for what a small model never needs, such as cutting a kernel
     excess = {f: (few[f], n) for f, n in many.items() if n > 1.6 * GROWTH * few[f] + allowance}
     assert excess == {}
+
+
+@pytest.mark.parametrize("rows", [3, "rows"])
+def test_many_uneven_pieces_are_joined_in_order(rows):
+    widths = [piece % 4 for piece in range(100)]
+    program = fw.compile(uneven_concat(rows, widths), "cpu")
+    for count in (3,) if rows == 3 else (3, 5, 4):
+        x = np.arange(count * 3, dtype=np.float32).reshape(count, 3)
+        expected = np.concatenate([x[:, :width] + at for at, width in enumerate(widths)], axis=1)
+        (joined,) = program.run({"x": x}).values()
+        np.testing.assert_array_equal(joined, expected)
+
+
+def test_joining_many_pieces_stores_them_at_most_once_on_the_way():
+    model, chip = GRAPHS["wide_concat"](400), named_chip("sm_90")
+    plan = pipeline.plan(OnnxModel(model).graph({"x": (8, 64)}), chip)
+    scratch = CompiledPlan(plan, chip).buffers(Role.TEMPORARY)
+    assert sum(buffer.size for buffer in scratch) <= plan.outputs[0].size

@@ -21,6 +21,9 @@ from fusewright.graph.builder.tensor import (
 )
 from fusewright.index import Index, flatten, unflatten
 
+# Each subtree of a join has the whole result's shape, so a tree must be too small to be cut.
+_MOST_JOINED = 32
+
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     """One extent may be -1, and is then whatever is left."""
@@ -150,6 +153,9 @@ def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
     shape = with_extent(first.shape, axis, starts[-1])
     if 0 in shape:
         return empty(shape, first.dtype)
+    if len(filled) > _MOST_JOINED:
+        runs = (filled[at : at + _MOST_JOINED] for at in range(0, len(filled), _MOST_JOINED))
+        return concat([concat(run, axis) for run in runs], axis)
     position = positions(shape, axis)
 
     def join(low: int, high: int) -> Tensor:
