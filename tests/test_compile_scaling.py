@@ -56,3 +56,11 @@ def test_joining_many_pieces_stores_them_at_most_once_on_the_way():
     plan = pipeline.plan(OnnxModel(model).graph({"x": (8, 64)}), chip)
     scratch = CompiledPlan(plan, chip).buffers(Role.TEMPORARY)
     assert sum(buffer.size for buffer in scratch) <= plan.outputs[0].size
+
+
+def test_kernels_do_not_inline_ever_more_of_a_chain_of_views():
+    def most_nodes_in_a_kernel(nodes):
+        graph = OnnxModel(GRAPHS["viewed_layers"](nodes)).graph({"x": (8, 64)})
+        return max(len(each.origins) for each in pipeline.fused(graph, named_chip("sm_90")).groups)
+
+    assert most_nodes_in_a_kernel(4500) <= 1.1 * most_nodes_in_a_kernel(1500)

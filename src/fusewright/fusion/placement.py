@@ -29,6 +29,7 @@ from fusewright.index import Index, flatten
 from fusewright.scalar import Op
 
 _LONGEST_RANKING = 1024  # candidates that every block can rank for itself
+_MOST_SHARED = 256  # nodes that kernel after kernel may inline again, which bounds compile time
 _CHECKS = "no result depends on these indices, but they must be in range"
 
 
@@ -181,10 +182,11 @@ class _Placer:
         """Stores the costly parts of a node that others need too, and says if there were any."""
         pending, before = [] if node in self.inliner.stored else [node], len(self.reasons)
         while pending:
-            if shared := next(
-                filter(self._judge.is_costly, cuts.shared(self.inliner, pending[-1])), None
-            ):
-                pending.append(shared)
+            shared = cuts.shared(self.inliner, pending[-1])
+            if len(shared) > _MOST_SHARED:
+                self._store(shared[_MOST_SHARED // 2], "it ends a long chain that others read")
+            elif costly := next(filter(self._judge.is_costly, shared), None):
+                pending.append(costly)
             elif (ready := pending.pop()) is not node:
                 self._store(ready, "several kernels need it, and it is costly")
         return len(self.reasons) > before
