@@ -7,7 +7,7 @@ run: .venv/installed
 	$(BIN)/fusewright demo
 
 test: .venv/installed-for-tests
-	$(BIN)/pytest -n auto --maxprocesses 8
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check
