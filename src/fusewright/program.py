@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fusewright.errors import InputError
-from fusewright.executable import Executable, GraphBuilder
-from fusewright.graph.precision import Narrower
+from fusewright.executable import Executable
 from fusewright.runtime.targets import find_target
 from fusewright.saved import container, loading, saving
 from fusewright.saved.recipe import Recipe
@@ -18,8 +17,6 @@ from fusewright.saved.recipe import Recipe
 # Importing ONNX takes longer than loading a saved program, so only `compile` does it.
 if TYPE_CHECKING:
     import onnx
-
-    from fusewright.frontend.onnx_model import OnnxModel
 
 
 @dataclass(frozen=True)
@@ -97,14 +94,6 @@ def load(path: str | os.PathLike[str], target: str | None = None) -> Program:
     for note in opened.notes:
         warnings.warn(note, stacklevel=2)
     return Program(opened.executable, opened.recipe)
-
-
-def graphs_of(model: OnnxModel, precision: str | None) -> GraphBuilder:
-    """Internal: what builds a model's graph for each set of shapes."""
-    if precision is None:
-        return model.graph
-    narrow = Narrower(precision)
-    return lambda shapes, values: narrow(model.graph(shapes, values))
 
 
 def executable_of(program: Program) -> Executable:

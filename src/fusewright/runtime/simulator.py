@@ -43,9 +43,8 @@ class SimulatedPlan(LoadedPlan):
         self._resident |= self._faults.flags
         self._counters = compiled.buffers(Role.COUNTER)
         self._packed = _unwritten(compiled.buffers(Role.PACKED))
-        self.setup_reports = [
-            _launch(each, self._resident, self._packed, self._banks) for each in self._plan.setup
-        ]
+        for launch in self._plan.setup:
+            _launch(launch, self._resident, self._packed, self._banks)
         self.reports: list[Report] = []
 
     def run(self, feeds: Feeds) -> dict[str, Tensor]:
