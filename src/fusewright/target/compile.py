@@ -12,7 +12,7 @@ from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.amd.lowering import AmdLowering
 from fusewright.target.chip import Chip, Family
 from fusewright.target.chips import host_cpu
-from fusewright.target.cpu.lowering import CpuLowering
+from fusewright.target.cpu import lowering as cpu
 from fusewright.target.llvm.lowering import Lowering
 from fusewright.target.nvidia.group import uses_groups
 from fusewright.target.nvidia.lowering import NvidiaLowering
@@ -20,7 +20,7 @@ from fusewright.target.nvidia.ptx import LLVM_OPTIONS
 from fusewright.target.workers import Job
 
 _LOWERINGS: dict[Family, Callable[[Kernel, Chip], Lowering]] = {
-    Family.CPU: CpuLowering,
+    Family.CPU: cpu.CpuLowering,
     Family.NVIDIA: NvidiaLowering,
     Family.AMD: AmdLowering,
 }
@@ -77,5 +77,5 @@ def _kernel_job(kernel: Kernel, chip: Chip) -> Job:
 
 def _job(text: str, chip: Chip) -> Job:
     is_ptx = chip.family is Family.NVIDIA
-    options = LLVM_OPTIONS if is_ptx else ()
+    options = LLVM_OPTIONS if is_ptx else cpu.LLVM_OPTIONS if chip.family is Family.CPU else ()
     return Job(text, chip.triple, chip.name, chip.features, options, wants_object=not is_ptx)

@@ -20,6 +20,10 @@ from fusewright.target.llvm.loops import CountedLoop
 from fusewright.target.llvm.lowering import INVARIANT, Lowering, is_constant
 from fusewright.target.llvm.offsets import advance
 
+# On x86-64 the stack probe of a large frame overwrites r11, which is free only on entry. So the
+# prologue must stay there, and not sink to the first block that needs the stack.
+LLVM_OPTIONS = ("-enable-shrink-wrap=false",)
+
 _INT32 = ir.Type(DType.I32)
 _SHARED_ALIGNMENT = 128
 _WITHOUT_EFFECT = ir.Barrier | ir.AwaitProducer | ir.ReleaseConsumer | ir.SchedulingBarrier
