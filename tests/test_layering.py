@@ -9,7 +9,7 @@ ROOT = Path(fusewright.__file__).parent
 
 # Lowest first. The parts in one row know nothing of each other.
 LAYERS = [
-    "errors interning control_groups cache",
+    "errors interning control_groups cache forking",
     "dtypes index",
     "scalar extents tolerance workloads",
     "kernel",

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from fusewright import forking as _forking  # noqa: F401 (a fork must wait for the imports below)
 from fusewright.errors import FusewrightError
 
 __all__ = ["FusewrightError", "Generator", "Program", "compile", "load"]

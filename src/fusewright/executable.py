@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
@@ -14,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusewright import pipeline, tuning
+from fusewright import forking, pipeline, tuning
 from fusewright.capacities import Coverage, History
 from fusewright.dtypes import Array
 from fusewright.errors import InputError
@@ -33,15 +31,7 @@ __all__ = ["Executable", "GraphBuilder", "Snapshot", "Specialisation"]
 MOST_SPECIALISATIONS = 32
 
 # Compiling and loading share tables across programs. A run of what is ready takes no part in this.
-_preparing = threading.RLock()
-
-
-def _after_fork_in_child() -> None:
-    global _preparing
-    _preparing = threading.RLock()  # its holder may not have been copied
-
-
-os.register_at_fork(after_in_child=_after_fork_in_child)
+_preparing = forking.lock()
 
 
 class Specialisation:

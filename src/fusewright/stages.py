@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import statistics
-import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -12,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from fusewright import forking
 from fusewright.dtypes import Array, DType
 from fusewright.errors import ModelError
 from fusewright.frontend.expansion import Trim
@@ -148,7 +148,7 @@ class Staged(LoadedPlan):
     ) -> None:
         self.first, self.rest = first, rest
         self.ran = [compiled]  # by the latest run, in order
-        self._arrays, self._open, self._lock = arrays, open, threading.Lock()
+        self._arrays, self._open, self._lock = arrays, open, forking.lock()
         self._opened: WeakKeyDictionary[Stage, Preparer] = WeakKeyDictionary()
 
     def run(self, feeds: Feeds) -> dict[str, Tensor]:

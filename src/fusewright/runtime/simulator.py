@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 
 import numpy as np
 
+from fusewright import forking
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError, KernelError
 from fusewright.fusion.buffer import Buffer, Role
@@ -34,7 +34,7 @@ class SimulatedPlan(LoadedPlan):
     """`reports` has one for each launch of the latest run."""
 
     def __init__(self, compiled: CompiledPlan) -> None:
-        self._plan, self._arena, self._lock = compiled.plan, compiled.arena, threading.Lock()
+        self._plan, self._arena, self._lock = compiled.plan, compiled.arena, forking.lock()
         self._faults, self._banks = Faults(compiled, host.allocate), compiled.chip.banks
         launches = (*self._plan.setup, *self._plan.launches)
         used = dict.fromkeys(buffer for launch in launches for buffer in launch.arguments)

@@ -8,13 +8,11 @@ from __future__ import annotations
 import atexit
 import contextlib
 import io
-import os
 import pickle
 import selectors
 import subprocess
 import sys
 import tempfile
-import threading
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,11 +20,16 @@ from typing import NamedTuple, cast
 
 import llvmlite
 
+from fusewright import forking
 from fusewright.errors import FusewrightError
 from fusewright.target.cpu.chips import usable_cores
 
 _MOST_WORKERS = 16
 _REMEMBERED_BYTES = 64 << 20
+
+# A child that held the pipes of a worker which is not yet listed would never close them, and
+# `Popen` waits until one of them is closed.
+_hiring = forking.awaited_lock()
 
 
 class Job(NamedTuple):
@@ -90,7 +93,7 @@ class Pool:
     def __init__(self, size: int, remembered_bytes: int = _REMEMBERED_BYTES) -> None:
         self._size = size
         self._room = remembered_bytes
-        self._lock = threading.Lock()  # one batch at a time, since each can fill every core
+        self._lock = forking.lock()  # one batch at a time, since each can fill every core
         self._workers: list[_Worker] = []
         self._outputs: OrderedDict[Job, Output] = OrderedDict()
 
@@ -139,7 +142,8 @@ class Pool:
             worker.release()
         try:
             while len(self._workers) < count:
-                self._workers.append(_Worker())
+                with _hiring:
+                    self._workers.append(_Worker())
         except OSError as error:
             raise FusewrightError(f"cannot start a process to generate code: {error}") from error
         return self._workers[:count]
@@ -160,7 +164,7 @@ class Pool:
         for worker in self._workers:
             worker.release()
             worker.process.poll()  # finds that it is not our child, and stops tracking it
-        self._workers, self._lock = [], threading.Lock()
+        self._workers = []
 
 
 def _footprint(job: Job, output: Output) -> int:
@@ -169,4 +173,4 @@ def _footprint(job: Job, output: Output) -> int:
 
 POOL = Pool(min(usable_cores(), _MOST_WORKERS))
 atexit.register(POOL.close)
-os.register_at_fork(after_in_child=POOL.disown)
+forking.in_child(POOL.disown)

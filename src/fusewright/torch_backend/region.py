@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
+from fusewright import forking
 from fusewright.errors import DeviceError
 from fusewright.frontend.aten.model import AtenModel, is_literal
 from fusewright.frontend.aten.specs import expression_of, is_number, measure, traced
@@ -31,7 +31,7 @@ class Region:
 
     def __init__(self, model: AtenModel, device: torch.device, refusals: Refusals) -> None:
         self.model, self.device, self.symbols = model, device, model.symbols
-        self._refusals, self._lock = refusals, threading.Lock()
+        self._refusals, self._lock = refusals, forking.lock()
         self._prepared: dict[tuple[int, ...], Prepared | None] = {}
         self._count = len(model.inputs)
         self._aligned: list[int] = []  # the latest addresses that were found to be

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
-import threading
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from fusewright import forking
 from fusewright.dtypes import Array
 from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cpu.pool_ir import POOL_BYTES, pool_ir
@@ -19,7 +18,7 @@ from fusewright.target.compile import cpu_object
 
 # A run uses every core, so runs take turns. A fork waits its turn too, and so never copies a
 # plan that is half run.
-TURN = threading.RLock()
+TURN = forking.awaited_lock()
 
 _Start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
@@ -70,11 +69,4 @@ def _keep_for_ever(owner: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 
-def _after_fork_in_child() -> None:
-    launcher.cache_clear()  # threads are not copied
-    TURN.release()
-
-
-os.register_at_fork(
-    before=TURN.acquire, after_in_parent=TURN.release, after_in_child=_after_fork_in_child
-)
+forking.in_child(launcher.cache_clear)  # threads are not copied

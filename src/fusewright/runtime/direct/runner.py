@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import struct
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from fusewright import forking
 from fusewright.dtypes import Array, DType
 from fusewright.errors import InputError
 from fusewright.kernel.arguments import Traced
@@ -32,7 +32,7 @@ class Runner(ABC):
 
     def __init__(self, traced: Traced, tensors: Sequence[Description]) -> None:
         kernel = traced.kernel
-        self.traced, self.tensors, self.lock = traced, tensors, threading.Lock()
+        self.traced, self.tensors, self.lock = traced, tensors, forking.lock()
         self.table = address_table([0] * (len(kernel.parameters) + len(kernel.scalars)))
         slots = "Q" * len(kernel.parameters) + "".join(_SLOTS[s.dtype] for s in kernel.scalars)
         self.layout = struct.Struct(f"={slots}")

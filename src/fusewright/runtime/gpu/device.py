@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
+from fusewright import forking
 from fusewright.dtypes import Array, DType
 from fusewright.errors import InputError
 from fusewright.fusion.buffer import Role
@@ -109,7 +109,7 @@ def _lies_ready(value: Tensor) -> bool:
 class GpuPlan(LoadedPlan):
     def __init__(self, gpu: Gpu, compiled: CompiledPlan, constants: Constants) -> None:
         plan = self._plan = compiled.plan
-        self._gpu, self._lock = gpu, threading.Lock()
+        self._gpu, self._lock = gpu, forking.lock()
         # Two kernels share a multiprocessor only if they divide its L1 in the same way.
         self._prefer_shared = uses_bulk_copies({launch.kernel for launch in plan.launches})
         self._functions = {
