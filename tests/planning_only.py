@@ -2,12 +2,10 @@
 
 import math
 import tempfile
-from pathlib import Path
 from unittest.mock import patch
 
 import moe_spellings
 import numpy as np
-import onnx
 from onnx import TensorProto, helper
 
 from fusewright import workloads
@@ -19,21 +17,20 @@ _ZEROS = "zeros"
 
 def weightless(build, *arguments, **sizes):
     """The graph of a function in `workloads` or `moe_spellings`."""
-    with tempfile.TemporaryDirectory() as folder:
-        with open(Path(folder, _ZEROS), "wb") as file:
-            file.truncate(1 << 36)
-        zeros = np.memmap(file.name, np.uint8, "r")
+    with tempfile.TemporaryFile() as file:
+        file.truncate(1 << 36)
+        zeros = np.asarray(np.memmap(file, np.uint8, "r"))
 
-        def builder(dtype, seed, data=None):
-            return _Builder(dtype, seed, zeros)
+    def builder(dtype, seed, data=None):
+        return _Builder(dtype, seed, zeros)
 
-        with (
-            patch.object(workloads, "Builder", builder),
-            patch.multiple(moe_spellings, Builder=builder, _codes=_codes),
-        ):
-            model, feeds = build(*arguments, **sizes)
-        onnx.save(model, path := Path(folder, "model.onnx"))
-        return OnnxModel(path).graph({name: value.shape for name, value in feeds.items()}, {})
+    with (
+        patch.object(workloads, "Builder", builder),
+        patch.multiple(moe_spellings, Builder=builder, _codes=_codes),
+    ):
+        model, feeds = build(*arguments, **sizes)
+    shapes = {name: value.shape for name, value in feeds.items()}
+    return OnnxModel(model, {_ZEROS: zeros}).graph(shapes, {})
 
 
 class _Random:

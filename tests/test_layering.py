@@ -9,9 +9,10 @@ ROOT = Path(fusewright.__file__).parent
 
 # Lowest first. The parts in one row know nothing of each other.
 LAYERS = [
-    "errors interning control_groups cache forking",
-    "dtypes index",
-    "scalar extents tolerance workloads",
+    "errors interning control_groups forking",
+    "dtypes index host_memory",
+    "disk",
+    "scalar extents tolerance workloads cache",
     "kernel",
     "target",
     "graph lang",

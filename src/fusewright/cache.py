@@ -5,15 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import time
 from contextlib import suppress
 from pathlib import Path
+
+from fusewright.disk import writing
 
 MOST_BYTES = {"code": 512 << 20, "tuning": 64 << 20, "roofline": 1 << 20}
 
 _LEAST_BYTES = 4096  # that a file takes on disk
-_PARTIAL, _ABANDONED_SECONDS = ".partial", 3600
-_OURS = re.compile(r"[0-9a-f]{32}|[0-9a-f]{16}\.partial")  # the folder may be one of the user's
+_OURS = re.compile(r"[0-9a-f]{32}")  # the folder may be one of the user's
 _TRIMS_TO_FILL = 64  # a process trims at its first write, and then as it writes this share
 
 _allowances: dict[Path, int] = {}  # what may still be written to a folder before it is trimmed
@@ -44,15 +44,10 @@ def read(entry: Path) -> bytes | None:
 def write(entry: Path, data: bytes) -> None:
     """A reader sees all of it or none."""
     home = entry.parent
-    partial = home / f"{os.urandom(8).hex()}{_PARTIAL}"
-    try:
-        with suppress(OSError):
-            home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            partial.write_bytes(data)
-            partial.replace(entry)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    with suppress(OSError):
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with writing.whole(entry) as file:
+            file.write(data)
     most_bytes = MOST_BYTES[home.name]
     _allowances[home] = _allowances.get(home, 0) - max(len(data), _LEAST_BYTES)
     if _allowances[home] < 0:
@@ -62,15 +57,15 @@ def write(entry: Path, data: bytes) -> None:
 
 def _trim(home: Path, room: int) -> None:
     """Removes the entries that were used longest ago, and what killed processes have left."""
+    writing.sweep(home)
     found = []
     with suppress(OSError), os.scandir(home) as entries:
         for entry in entries:
             if _OURS.fullmatch(entry.name):
                 with suppress(OSError):  # another process may be trimming too
                     found.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-    abandoned = time.time() - _ABANDONED_SECONDS
-    for used, size, name in sorted(found, reverse=True):
+    for _, size, name in sorted(found, reverse=True):
         room -= max(size, _LEAST_BYTES)
-        if room < 0 or (name.endswith(_PARTIAL) and used < abandoned):
+        if room < 0:
             with suppress(OSError):
                 os.unlink(name)

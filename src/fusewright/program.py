@@ -77,10 +77,9 @@ def compile(
     from fusewright.frontend.onnx_model import OnnxModel
 
     found = find_target(target, simulate=simulate)
-    origin = os.path.abspath(model) if isinstance(model, str | os.PathLike) else None
-    if origin and container.is_saved(origin):
-        raise InputError(f"{origin} is a saved program, not an ONNX model; open it with `load`")
-    recipe = Recipe(OnnxModel(model), shapes, precision, tune=tune, origin=origin)
+    if isinstance(model, str | os.PathLike) and container.is_saved(model):
+        raise InputError(f"{model} is a saved program, not an ONNX model; open it with `load`")
+    recipe = Recipe(OnnxModel(model), shapes, precision, tune=tune)
     return Program(recipe.executable(found), recipe)
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import ml_dtypes
@@ -47,7 +48,7 @@ def test_precision_rounds_the_weights_and_keeps_the_types(fusewright):
 
 @pytest.mark.parametrize("kind", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
 def test_float8_keeps_its_type_in_an_archive(kind, tmp_path):
-    files.write_archive(tmp_path / "y.npz", {"y": X.astype(kind)})
+    files.write_arrays(tmp_path / "y.npz", {"y": X.astype(kind)})
     read = files.read_arrays(tmp_path / "y.npz")["y"]
     np.testing.assert_array_equal(read, X.astype(kind), strict=True)
 
@@ -96,7 +97,7 @@ def test_any_name_and_bfloat16_survive(fusewright, name):
     model.graph.node[0].output[0] = model.graph.output[0].name = name
     onnx.save(model, "named.onnx")
     np.save("x.npy", x)
-    files.write_archive(Path("twice.npz"), {"left": x + x})
+    files.write_arrays(Path("twice.npz"), {"left": x + x})
     status, printed, _ = fusewright("run named.onnx -i twice.npz -i right=x.npy")
     assert status == 0 and f"{name}: bfloat16[2, 3]" in printed
     np.testing.assert_array_equal(output(name), x, strict=True)
@@ -107,10 +108,10 @@ def test_an_archive_is_written_whole_or_not_at_all(tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     path, arrays = tmp_path / "out.npz", {"scalar": np.array(True), "empty": X[:0]}
-    files.write_archive(path, arrays)
+    files.write_arrays(path, arrays)
     monkeypatch.setattr(files.npy, "write_array_header_1_0", fill_the_disk)
     with pytest.raises(InputError, match="No space left"):
-        files.write_archive(path, {"y": X})
+        files.write_arrays(path, {"y": X})
     assert list(tmp_path.iterdir()) == [path]
     for name, array in arrays.items():
         np.testing.assert_array_equal(output(name, path), array, strict=True)
@@ -128,9 +129,13 @@ def test_an_archive_is_written_whole_or_not_at_all(tmp_path, monkeypatch):
         ("difference.onnx -i left=objects.npy", "is not an .npy or .npz file of numbers"),
         ("difference.onnx --shape left=2,3", "such as x=1x128"),
         ("difference.onnx --shape left=2x4", "must have shape [2, 3], not [2, 4]"),
+        ("difference.onnx --shape left=2x3 --shape left=2x3", "given twice for input 'left'"),
+        ("difference.onnx -i left=x.npy --shape left=1x3", "has shape [2, 3], not [1, 3]"),
+        ("difference.onnx -i left=x.npy -i left.npz", "'left' is given twice"),
+        ("difference.onnx -i twice.npz", "two arrays named 'left'"),
         ("difference.onnx --target gpu", "no chip named 'gpu'"),
         ("difference.onnx -o absent/y.npz", "cannot write absent/y.npz"),
-        ("difference.onnx -o difference.onnx", "it is the model; name another file"),
+        ("difference.onnx -o difference.onnx", "which is read; name another file"),
         ("difference.onnx --tune --simulate", "cannot go with --simulate"),
         ("embedding.onnx -i x.npy", "must be int64, not float32"),
         ("reshaping.onnx", "'shape' is used as a shape, so it cannot be random"),
@@ -138,6 +143,10 @@ def test_an_archive_is_written_whole_or_not_at_all(tmp_path, monkeypatch):
 )
 def test_a_mistake_is_one_plain_line(fusewright, line, message):
     np.save("objects.npy", np.array([{}]), allow_pickle=True)
+    np.savez("left.npz", left=X)
+    with zipfile.ZipFile("twice.npz", "w") as archive:
+        archive.write("x.npy", "left.npy")
+        archive.write("x.npy", "left")
     status, _, error = fusewright(f"run {line}")
     assert status == 1 and error.startswith("error: ") and error.count("\n") == 1
     assert message in error and not Path("outputs.npz").exists()

@@ -213,7 +213,7 @@ def external(tmp_path):
     return folder / "model.onnx", feeds
 
 
-def test_external_data_is_mapped_even_through_a_cache_of_links(external, tmp_path):
+def test_external_data_is_read_even_through_a_cache_of_links(external, tmp_path):
     path, feeds = external
     snapshot = tmp_path / "snapshot"
     snapshot.mkdir()
@@ -221,9 +221,7 @@ def test_external_data_is_mapped_even_through_a_cache_of_links(external, tmp_pat
         (snapshot / name).symlink_to(path.with_name(name))
     graph = OnnxModel(snapshot / "model.onnx").graph({})
     (weights,) = constants(graph)
-    while not isinstance(weights, np.memmap):
-        weights = weights.base
-    assert weights.filename == path.with_name("weights.bin")
+    assert weights.tobytes() == path.with_name("weights.bin").read_bytes()
     assert oracle.mismatch(evaluate(graph, feeds), oracle.expected(path, feeds)) is None
 
 

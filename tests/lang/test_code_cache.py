@@ -119,8 +119,6 @@ def test_writers_that_race_and_are_killed_leave_whole_entries(compiled, child_en
             each.communicate()
     assert cache.read(entry) in whole
     (entry.parent / f"{0:016}.partial").write_bytes(b"a")
-    for each in entry.parent.iterdir():
-        os.utime(each, (0, 0))
     code()
     assert entry.exists() and not list(entry.parent.glob("*.partial"))
 

@@ -63,7 +63,7 @@ def test_another_process_needs_no_cache_and_starts_no_llvm(saved, child_environm
 
 
 @pytest.mark.parametrize("precision", [None, "f16", "bf16"])
-def test_weights_are_held_once_and_mapped(precision, path, not_compiling):
+def test_weights_are_held_once(precision, path, not_compiling):
     weight = np.random.default_rng(0).standard_normal((512, 512), np.float32)
     text = "(float[1, 512] x) => (float[1, 512] y) { t = MatMul(x, a)  y = MatMul(t, b) }"
     program = fw.compile(models.parsed(text, a=weight, b=-weight), "cpu", precision=precision)
@@ -166,19 +166,11 @@ def external(tmp_path):
 def test_the_model_s_files_may_go_before_the_save(external, path):
     program = fw.compile(external[0], "cpu")
     for each in external:
-        with pytest.raises(InputError, match="a file of the model itself"):
+        with pytest.raises(InputError, match="which is read"):
             program.save(each)
         each.unlink()
     program.save(path)
     assert (fw.load(path).run(FEEDS)["y"] == Y).all()
-
-
-def test_weights_that_were_overwritten_in_place_are_not_saved(external, path):
-    program = fw.compile(external[0], "cpu")
-    external[1].write_bytes(b"")
-    with pytest.raises(fw.FusewrightError, match=r"weights holds .* has been written to"):
-        program.save(path)
-    assert not path.exists()
 
 
 def test_a_loaded_program_can_be_saved_over_its_own_file(saved):

@@ -7,8 +7,9 @@ import typer
 
 from fusewright import program
 from fusewright.cli import display
-from fusewright.cli.inputs import parse_shape
+from fusewright.cli.inputs import parse_shapes
 from fusewright.cli.options import Precision, TargetName, Tune
+from fusewright.cli.subject import check_destination
 
 
 def compile_model(
@@ -25,7 +26,8 @@ def compile_model(
     tune: Tune = False,
 ) -> None:
     """Compile a model, and save the program with its weights in one file."""
-    pinned = dict(map(parse_shape, shapes or []))
+    pinned = parse_shapes(shapes or [])
+    check_destination(output, model)
     with display.stage("Compiled"):
         made = program.compile(model, target, shapes=pinned, precision=precision, tune=tune)
     made.save(output)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
+from fusewright.disk.writing import replacing
 from fusewright.dtypes import Array, DType
 from fusewright.errors import InputError
-from fusewright.saved.replacing import replacing
 
 _ADDED = 2  # NumPy's mark on a type from another package, which has a name but no code
 
@@ -38,6 +39,11 @@ def read_named(sources: Iterable[str], names: Sequence[str], kind: str) -> dict[
     return found
 
 
+def possible_paths(source: str) -> list[str]:
+    """Whatever the model's names are, the file of a source is one of these."""
+    return [source, *(source[at + 1 :] for at, sign in enumerate(source) if sign == "=")]
+
+
 def _name_and_path(source: str, names: Sequence[str]) -> tuple[str | None, Path]:
     """Both a name and a path may have "=" in them."""
     if known := [name for name in names if source.startswith(f"{name}=")]:
@@ -58,12 +64,12 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
             if not is_archive:
                 return _typed(npy.read_array(file, allow_pickle=False))
             with zipfile.ZipFile(file) as archive:
-                return {
-                    name.removesuffix(".npy"): _typed(
-                        npy.read_array(archive.open(name), allow_pickle=False)
-                    )
-                    for name in archive.namelist()
-                }
+                arrays = {}
+                for member in archive.namelist():
+                    if (name := member.removesuffix(".npy")) in arrays:
+                        raise InputError(f"{path} has two arrays named {name!r}")
+                    arrays[name] = _typed(npy.read_array(archive.open(member), allow_pickle=False))
+                return arrays
         except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(f"{path} is not an .npy or .npz file of numbers: {error}") from None
 
@@ -73,22 +79,39 @@ def _typed(array: Array) -> Array:
     return array.view(DType.BF16.numpy) if array.dtype == np.dtype("V2") else array
 
 
-def write_archive(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Writes all of an .npz file or none of it. `np.savez` loses some names, and bfloat16."""
-    if cut := [name for name in arrays if "\0" in name]:
-        raise InputError(f"an .npz file cannot hold the name {cut[0]!r}; rename that output")
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            type_ = array.dtype.str if array.dtype.isbuiltin != _ADDED else array.dtype.name
-            header = {"descr": type_, "fortran_order": False, "shape": array.shape}
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                npy.write_array_header_1_0(member, header)
-                member.write(array.reshape(-1).view(np.uint8).data)
+def check_holds(path: Path, names: Collection[str]) -> None:
+    """Refuses outputs that `np.load` would not get back from such a file."""
+    if _is_npy(path):
+        if len(names) != 1:
+            raise InputError(
+                f"{path} can hold one array, and the model has {len(names)} outputs; "
+                "name an .npz file"
+            )
+        return
+    for name in names:
+        if "\0" in name:
+            raise InputError(f"an .npz file cannot hold the name {name!r}; rename that output")
+        if (longer := f"{name}.npy") in names:
+            raise InputError(f"an .npz file cannot tell {name!r} from {longer!r}; rename one")
 
 
-def check_destination(path: Path, model: Path) -> None:
-    """Before the work is done, and so that a slip cannot cost the model."""
-    if not path.absolute().parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.exists() and model.exists() and path.samefile(model):
-        raise InputError(f"cannot write {path}: it is the model; name another file")
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """An .npy file if it is named so, and else an .npz. NumPy loses some names, and bfloat16."""
+    with replacing(path) as file:
+        if _is_npy(path):
+            _write_array(file, *arrays.values())
+            return
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    _write_array(member, array)
+
+
+def _is_npy(path: Path) -> bool:
+    return path.name.lower().endswith(".npy")
+
+
+def _write_array(file: IO[bytes], array: Array) -> None:
+    type_ = array.dtype.str if array.dtype.isbuiltin != _ADDED else array.dtype.name
+    npy.write_array_header_1_0(file, {"descr": type_, "fortran_order": False, "shape": array.shape})
+    file.write(array.reshape(-1).view(np.uint8).data)

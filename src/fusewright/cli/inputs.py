@@ -22,7 +22,7 @@ def gather_feeds(
     """The feeds, and the names of those that were made up."""
     feeds = read_named(sources, list(recipe.signature.inputs), "input")
     shapes = {name: array.shape for name, array in feeds.items()}
-    for name, shape in map(parse_shape, shape_options):
+    for name, shape in parse_shapes(shape_options).items():
         if shapes.setdefault(name, shape) != shape:
             raise InputError(f"input {name!r} has shape {list(shapes[name])}, not {list(shape)}")
     pinned = {spec.name: spec for spec in recipe.inputs} | recipe.signature.inputs
@@ -38,12 +38,19 @@ def gather_feeds(
     return feeds, missing
 
 
-def parse_shape(option: str) -> tuple[str, Shape]:
-    name, _, text = option.rpartition("=")
-    sizes = text.split("x") if text else []
-    if not name or not all(size.isdecimal() for size in sizes):
-        raise InputError(f"--shape takes a name and sizes, such as x=1x128, not {option!r}")
-    return name, tuple(map(int, sizes))
+def parse_shapes(options: Sequence[str]) -> dict[str, Shape]:
+    shapes = {}
+    for option in options:
+        name, _, text = option.rpartition("=")
+        sizes = text.split("x") if text else []
+        if not name or not all(size.isdecimal() for size in sizes):
+            raise InputError(f"--shape takes a name and sizes, such as x=1x128, not {option!r}")
+        if name in shapes:
+            raise InputError(
+                f"--shape is given twice for input {name!r}; give one, or none to leave it open"
+            )
+        shapes[name] = tuple(map(int, sizes))
+    return shapes
 
 
 def _smallest_shape(spec: InputSpec) -> Shape:

@@ -11,16 +11,16 @@ from onnx import ModelProto
 from fusewright.analysis.inspection import Inspection, all_kernels, inspect_kernels, is_present
 from fusewright.analysis.listings import Level, listings, select
 from fusewright.analysis.survey import survey
-from fusewright.cli import display, files, inspect_report, page
+from fusewright.cli import display, inspect_report, page
 from fusewright.cli.options import Inputs, Model, Precision, Seed, Shapes, TargetName, Tune
-from fusewright.cli.subject import Subject, open_subject
+from fusewright.cli.subject import Subject, check_destination, open_subject
+from fusewright.disk.writing import replacing
 from fusewright.errors import UnsupportedError
 from fusewright.frontend.onnx_file import load_proto
 from fusewright.runtime.device import Device
 from fusewright.runtime.targets import find_target
 from fusewright.saved.container import is_saved
 from fusewright.saved.loading import read_recipe
-from fusewright.saved.replacing import replacing
 
 
 def inspect(
@@ -47,7 +47,7 @@ def inspect(
     if ir and html:
         raise typer.BadParameter("the page of --html has every stage's IR, so leave out --ir")
     if html:
-        files.check_destination(html, model)
+        check_destination(html, model, inputs)
 
     def subject() -> Subject:
         opened = open_subject(model, target, precision, tune=tune)
@@ -71,8 +71,9 @@ def inspect(
     else:
         inspect_report.print_problems(found)
     if html:
+        text = page.render(model.name, found, inspection).encode()
         with replacing(html) as file:
-            file.write(page.render(model.name, found, inspection).encode())
+            file.write(text)
         display.say(f"Wrote {html}.")
 
 

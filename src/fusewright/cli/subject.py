@@ -6,12 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from onnx import ModelProto
+
 from fusewright.analysis.compilation import Compilation
 from fusewright.cli import display
+from fusewright.cli.files import possible_paths
 from fusewright.cli.inputs import gather_feeds
+from fusewright.disk.writing import destination
 from fusewright.dtypes import Array
 from fusewright.errors import InputError
 from fusewright.executable import Executable
+from fusewright.frontend.onnx_external import files_of
+from fusewright.frontend.onnx_file import load_proto
 from fusewright.frontend.onnx_model import OnnxModel
 from fusewright.runtime.device import Device
 from fusewright.runtime.targets import Target, find_target
@@ -32,6 +38,12 @@ class Subject:
     def onnx(self) -> Path | OnnxModel:
         return self.source or self.recipe.model
 
+    @property
+    def output_names(self) -> list[str]:
+        """A saved program's model is not read for this, as that needs its custom operators."""
+        graph = ModelProto.FromString(self.recipe.source.skeleton).graph
+        return list(dict.fromkeys(each.name for each in graph.output))
+
     def open_device(self) -> Device:
         return self.saved.device if self.saved else self.target.open()
 
@@ -50,6 +62,13 @@ class Subject:
     @property
     def readied(self) -> str:
         return f"{'Prepared' if self.saved else 'Compiled'} for {self.target.chip.name}"
+
+
+def check_destination(path: Path, model: Path, inputs: Sequence[str] | None = None) -> None:
+    """Refuses, before any work, to write over a file that the command reads."""
+    fed = (each for source in inputs or () for each in possible_paths(source))
+    if destination(path, spared=[model, *fed]).exists() and not is_saved(model):
+        destination(path, spared=files_of(model, load_proto(model)))
 
 
 def open_subject(

@@ -15,9 +15,9 @@ from onnx import GraphProto, ModelProto, ValueInfoProto
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.limits import check_limits, too_deep
+from fusewright.frontend.onnx_external import LFS_POINTER
 from fusewright.frontend.onnx_tensors import Weight, WeightReader, element_type
 
-_LFS_POINTER = b"version https://git-lfs"
 _MOST_BYTES = 1 << 31
 _NEVER_READ = {"doc_string", "metadata_props", "denotation", "producer_name", "producer_version"}
 
@@ -55,7 +55,7 @@ def load_proto(path: Path) -> ModelProto:
         raise ModelError(f"cannot read {path}: {error.strerror}{cure}") from error
     except ValueError as error:
         raise ModelError(f"cannot read {str(path)!r}: {error}") from error
-    if data.startswith(_LFS_POINTER):
+    if data.startswith(LFS_POINTER):
         raise ModelError(f"{path} is a Git LFS pointer; fetch the model with `git lfs pull`")
     complaint = (
         f"{path} ({len(data)} bytes) is not an ONNX model, or is cut short; "

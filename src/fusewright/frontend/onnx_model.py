@@ -19,12 +19,12 @@ from fusewright.frontend import onnx_file
 from fusewright.frontend.call import Value
 from fusewright.frontend.expansion import Expansion
 from fusewright.frontend.folding import NeedsValues
+from fusewright.frontend.onnx_external import ExternalData, files_of
 from fusewright.frontend.onnx_file import InputSpec, blaming
 from fusewright.frontend.onnx_functions import Functions
 from fusewright.frontend.onnx_nodes import NodeReader, opsets_of, sort_nodes
 from fusewright.frontend.onnx_skeleton import Skeleton
 from fusewright.frontend.onnx_support import check_operators
-from fusewright.frontend.onnx_tensors import WeightReader
 from fusewright.frontend.stage import expand
 from fusewright.graph import builder
 from fusewright.graph.capacity import at_capacity
@@ -34,13 +34,14 @@ __all__ = ["InputSpec", "NeedsValues", "OnnxModel"]
 
 
 class OnnxModel:
-    """Keeps no reference to a ModelProto. Every graph shares the same read-only weights.
+    """Keeps no reference to a ModelProto or a file. Every graph shares the same read-only weights.
 
     `skeleton` is the serialised model, whose large tensors are external, with `stored` as files.
+    `files` are the paths that were read.
     """
 
     def __init__(
-        self, source: str | os.PathLike[str] | ModelProto, reader: WeightReader | None = None
+        self, source: str | os.PathLike[str] | ModelProto, stored: Mapping[str, Array] | None = None
     ) -> None:
         if isinstance(source, ModelProto):
             path, proto = None, source
@@ -53,7 +54,8 @@ class OnnxModel:
         if not proto.graph.output:
             raise ModelError("the model has no outputs")
         check_operators(proto)
-        skeleton = Skeleton(proto, reader or WeightReader(path))
+        skeleton = Skeleton(proto, ExternalData(path, stored))
+        self.files = [each.absolute() for each in files_of(path, proto)] if path else []
         self.skeleton, self.stored = skeleton.data, skeleton.stored
         proto, reader = ModelProto.FromString(self.skeleton), skeleton.reader()
         graph = proto.graph

@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
 from fusewright.dtypes import Array
+from fusewright.frontend.onnx_external import ExternalData, external_tensors
 from fusewright.frontend.onnx_file import blaming
 from fusewright.frontend.onnx_nodes import origin_of
-from fusewright.frontend.onnx_tensors import WeightReader
+from fusewright.frontend.onnx_tensors import WeightReader, external_span
 
 _MOST_INLINE = 64  # elements
 
@@ -19,35 +20,43 @@ _MOST_INLINE = 64  # elements
 class Skeleton:
     """In `data`, a large tensor is external, and its location is a key of `stored`."""
 
-    def __init__(self, model: ModelProto, reader: WeightReader) -> None:
+    def __init__(self, model: ModelProto, external: ExternalData) -> None:
         self.stored: dict[str, Array] = {}
-        self._reader = reader
+        self._reader = WeightReader(external)
         bare = ModelProto(
             ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
         )
         for part in ("node", "input", "output", "sparse_initializer"):
             getattr(bare.graph, part).extend(getattr(model.graph, part))
         bare.graph.name = model.graph.name
+        spans = []
+        for each in (*external_tensors(bare), *model.graph.initializer):
+            if each.data_location == TensorProto.EXTERNAL:
+                with blaming(f"tensor {each.name!r}"):
+                    spans.append(external_span(each))
+        external.load(spans)
         for each in model.graph.initializer:
             bare.graph.initializer.append(self._outside(each, f"initializer {each.name!r}"))
-        for holder in (bare.graph, *bare.functions):
-            self._strip(holder.node)
+        self._strip(bare.graph.node)
+        for function in bare.functions:
+            self._strip(function.node)
+            self._strip_attributes(function.attribute_proto, f"function {function.name!r}")
         self.data: bytes = bare.SerializeToString()
 
     def reader(self) -> WeightReader:
-        reader = WeightReader(None)
-        reader.files.update(self.stored)
-        return reader
+        return WeightReader(ExternalData(None, self.stored))
 
     def _strip(self, nodes: Iterable[NodeProto]) -> None:
         for node in nodes:
-            for attribute in node.attribute:
-                held = [attribute.t] if attribute.HasField("t") else attribute.g.initializer
-                for each in held:
-                    subject = f"node {origin_of(node)!r} ({node.op_type})"
-                    if (moved := self._outside(each, subject)) is not each:
-                        each.CopyFrom(moved)
-                self._strip(attribute.g.node)
+            self._strip_attributes(node.attribute, f"node {origin_of(node)!r} ({node.op_type})")
+
+    def _strip_attributes(self, attributes: Iterable[AttributeProto], subject: str) -> None:
+        for attribute in attributes:
+            held = [attribute.t] if attribute.HasField("t") else attribute.g.initializer
+            for each in held:
+                if (moved := self._outside(each, subject)) is not each:
+                    each.CopyFrom(moved)
+            self._strip(attribute.g.node)
 
     def _outside(self, tensor: TensorProto, subject: str) -> TensorProto:
         if tensor.data_location != TensorProto.EXTERNAL and math.prod(tensor.dims) <= _MOST_INLINE:

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from fusewright.dtypes import Array, DType
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontend.onnx_external import ExternalData, Span, span_of
 from fusewright.graph.builder import Tensor, constant, reshape
 from fusewright.graph.builder.codes import field_type, labelled
 from fusewright.graph.builder.quantized import unpack, unpack_stream
 from fusewright.graph.nodes import Shape
-
-LFS_POINTER = b"version https://git-lfs"
 
 _DTYPES = {  # an older onnx lacks some
     code: DType(name)
@@ -64,31 +62,37 @@ def _listed_codes(proto: TensorProto, bits: int) -> Array:
     return np.packbits(stream, bitorder="little")
 
 
-class WeightReader:
-    """Reads tensors, and maps each external file once. `model` is the path that they are near."""
+def _storage(proto: TensorProto) -> tuple[DType, Shape]:
+    """The type and shape of the array that holds a tensor."""
+    shape = tuple(proto.dims)
+    if any(extent < 0 for extent in shape):
+        raise ModelError(f"the shape {list(shape)} has a negative extent")
+    dtype = element_type(proto.data_type)
+    if not dtype.is_coded:
+        return dtype, shape
+    bits = dtype.code_bits
+    if shape and 8 % bits == 0 and shape[-1] * bits % 8 == 0:
+        return DType.U8, (*shape[:-1], shape[-1] * bits // 8)
+    return DType.U8, (-(-math.prod(shape) * bits // 8),)  # rows do not begin on bytes
 
-    def __init__(self, model: Path | None) -> None:
-        self.model = model
-        self.files: dict[str, Array] = {}
+
+def external_span(proto: TensorProto) -> Span:
+    dtype, shape = _storage(proto)
+    return span_of(proto, math.prod(shape) * dtype.bytes)
+
+
+@dataclass(frozen=True)
+class WeightReader:
+    external: ExternalData
 
     def read(self, proto: TensorProto) -> Weight:
-        shape = tuple(proto.dims)
-        if any(extent < 0 for extent in shape):
-            raise ModelError(f"the shape {list(shape)} has a negative extent")
-        dtype = element_type(proto.data_type)
-        if not dtype.is_coded:
-            return Weight(self._elements(proto, dtype, shape), shape, dtype)
-        bits = dtype.code_bits
-        if shape and 8 % bits == 0 and shape[-1] * bits % 8 == 0:
-            stored = (*shape[:-1], shape[-1] * bits // 8)
-        else:  # rows do not begin on bytes
-            stored = (-(-math.prod(shape) * bits // 8),)
-        return Weight(self._elements(proto, DType.U8, stored), shape, dtype)
+        array = self._elements(proto, *_storage(proto))
+        return Weight(array, tuple(proto.dims), element_type(proto.data_type))
 
     def _elements(self, proto: TensorProto, dtype: DType, shape: Shape) -> Array:
         size = math.prod(shape) * dtype.bytes
         if proto.data_location == TensorProto.EXTERNAL:
-            data = self._external(proto, size)
+            data = self.external[span_of(proto, size)]
         elif proto.HasField("raw_data"):
             data = np.frombuffer(proto.raw_data, np.uint8)
         elif (declared := element_type(proto.data_type)).is_coded:
@@ -103,57 +107,3 @@ class WeightReader:
         array: Array = np.require(data.view(dtype.numpy).reshape(shape), requirements="A")
         array.flags.writeable = False
         return array
-
-    def _external(self, proto: TensorProto, size: int) -> Array:
-        entries = {entry.key: entry.value for entry in proto.external_data}
-        location = entries.get("location", "")
-        offset, length = entries.get("offset", "0"), entries.get("length", str(size))
-        if not (offset.isdecimal() and length.isdecimal()):
-            raise ModelError(f"{offset!r} and {length!r} are not an offset and a length")
-        if location not in self.files:
-            self.files[location] = _map_file(self._locate(location))
-        data, end = self.files[location], int(offset) + int(length)
-        if data.size < end:
-            raise ModelError(
-                f"the external data file {location!r} is cut short: "
-                f"it has {data.size} bytes, and {end} are needed; download it again"
-            )
-        return data[int(offset) : end]
-
-    def _locate(self, location: str) -> Path:
-        if self.model is None:
-            raise ModelError(
-                f"its data is in the external file {location!r}; "
-                "pass the model's path, or load the data into the ModelProto"
-            )
-        try:
-            path = (self.model.parent / location).resolve()
-        except (OSError, RuntimeError, ValueError) as error:
-            raise ModelError(f"cannot find the external data file {location!r}: {error}") from error
-        # A download cache links the model and its data to one folder of blobs.
-        folders = (self.model.parent.resolve(), self.model.resolve().parent)
-        if not any(path.is_relative_to(folder) for folder in folders):
-            raise ModelError(
-                f"the external data file {location!r} is outside the model's folder; "
-                "copy it there, and save the model again"
-            )
-        return path
-
-
-def _map_file(path: Path) -> Array:
-    try:
-        if not path.is_file():
-            raise ModelError(
-                f"the external data file {path} is missing; "
-                "download it too, and put it beside the model"
-            )
-        if not path.stat().st_size:
-            return np.zeros(0, np.uint8)
-        data = np.asarray(np.memmap(path, np.uint8, "r"))
-    except OSError as error:
-        raise ModelError(f"cannot read the external data file {path}: {error.strerror}") from error
-    if data[: len(LFS_POINTER)].tobytes() == LFS_POINTER:
-        raise ModelError(
-            f"the external data file {path} is a Git LFS pointer; fetch it with `git lfs pull`"
-        )
-    return data

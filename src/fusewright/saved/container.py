@@ -13,9 +13,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from fusewright.disk import reading
+from fusewright.disk.writing import replacing
 from fusewright.dtypes import Array
 from fusewright.errors import InputError, ModelError, UnsupportedError
-from fusewright.saved.replacing import replacing
 
 VERSION = 1
 MAGIC = b"\x89FWPROG\n"
@@ -60,14 +61,17 @@ def write(path: Path, manifest: Mapping[str, Any], blocks: Sequence[Array]) -> N
 
 
 def read(path: Path) -> tuple[dict[str, Any], list[Array]]:
-    """Checks every byte. The blocks are read-only views of the mapped file."""
-    data = _mapped(path)
-    _check_preamble(path, data)
-    text_bytes, checked = _LENGTHS.unpack_from(data.data, _PREAMBLE.size)
-    size = checked + _WORD.size * -(-checked // _PIECE_BYTES)
-    if data.size != size:
-        fault = "is cut short or damaged" if data.size < size else "is damaged"
-        raise ModelError(f"{path} {fault}: it has {data.size:,} bytes, not {size:,}; {_CURE}")
+    """The blocks are read-only views of one copy in memory, of which every byte is checked."""
+    with reading.opened(path) as file:
+        header = file.front(_HEADER_BYTES)
+        _check_preamble(path, header, file.size)
+        text_bytes, checked = _LENGTHS.unpack_from(header, _PREAMBLE.size)
+        size = checked + _WORD.size * -(-checked // _PIECE_BYTES)
+        if file.size != size:
+            fault = "is cut short or damaged" if file.size < size else "is damaged"
+            raise ModelError(f"{path} {fault}: it has {file.size:,} bytes, not {size:,}; {_CURE}")
+        reading.require_room(size, path)
+        data = file.read(0, size)
     _verify(path, data[:checked], data[checked:].view("<u4"))
     end = _HEADER_BYTES + text_bytes
     manifest, rest = json.loads(data[_HEADER_BYTES:end].tobytes()), data[_aligned(end) : checked]
@@ -103,29 +107,16 @@ def _write_with_checksums(file: BinaryIO, parts: Iterable[Array]) -> None:
     file.write(b"".join(map(_WORD.pack, checksums)))
 
 
-def _mapped(path: Path) -> Array:
-    try:
-        if path.exists() and not path.is_file():
-            raise ModelError(f"cannot read {path}: it is not a regular file")
-        with path.open("rb") as file:
-            if not os.fstat(file.fileno()).st_size:
-                return np.zeros(0, np.uint8)
-            return np.asarray(np.memmap(file, np.uint8, "r"))
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
-
-
-def _check_preamble(path: Path, data: Array) -> None:
-    front = data[:_HEADER_BYTES].tobytes()
+def _check_preamble(path: Path, front: bytes, size: int) -> None:
     if front.startswith(_LFS_POINTER):
         raise ModelError(f"{path} is a Git LFS pointer; fetch the program with `git lfs pull`")
     if not MAGIC.startswith(front[: len(MAGIC)]):
         raise ModelError(
-            f"{path} ({data.size:,} bytes) is not a saved program, or is damaged; "
+            f"{path} ({size:,} bytes) is not a saved program, or is damaged; "
             "an ONNX model is opened with `compile`, not `load`"
         )
     if len(front) < _HEADER_BYTES:
-        raise ModelError(f"{path} is cut short: it has only {data.size} bytes; {_CURE}")
+        raise ModelError(f"{path} is cut short: it has only {size} bytes; {_CURE}")
     _, version, _ = _PREAMBLE.unpack_from(front)
     if not front.startswith(_preamble(version)):
         raise ModelError(f"{path} is damaged: its header fails its checksum; {_CURE}")

@@ -13,7 +13,6 @@ from fusewright.graph.nodes import Graph, Shape
 from fusewright.graph.precision import Narrower
 from fusewright.runtime.targets import Target
 from fusewright.saved.build import this_build
-from fusewright.saved.sources import SourceFiles
 from fusewright.signature import Signature
 
 if TYPE_CHECKING:
@@ -31,11 +30,8 @@ class StoredModel:
         from onnx import ModelProto
 
         from fusewright.frontend.onnx_model import OnnxModel
-        from fusewright.frontend.onnx_tensors import WeightReader
 
-        reader = WeightReader(None)
-        reader.files.update(self.stored)
-        return OnnxModel(ModelProto.FromString(self.skeleton), reader=reader)
+        return OnnxModel(ModelProto.FromString(self.skeleton), self.stored)
 
 
 class Recipe:
@@ -47,17 +43,14 @@ class Recipe:
         *,
         tune: bool = False,
         inputs: tuple[InputSpec, ...] | None = None,
-        origin: str | None = None,
     ) -> None:
-        """`inputs` are the model's, if they are known without reading it. `origin` is its file."""
-        self.origin = origin
+        """`inputs` are the model's, if they are known without reading it."""
         self.source, self.precision, self.tune = source, precision, bool(tune)
         self.inputs = self.model.inputs if inputs is None else inputs
         self.signature = Signature(self.inputs, shapes)
         self.shapes = {name: self.signature.inputs[name].shape for name in shapes or ()}
         self._narrow = None if precision is None else Narrower(precision)
-        # Both are noted now, since either may change on disk while the program lives.
-        self.files, self.build = SourceFiles(source.stored.values()), this_build()
+        self.build = this_build()  # now, since the source may change while the program lives
 
     @cached_property
     def model(self) -> OnnxModel:
