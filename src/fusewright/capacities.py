@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,7 @@ _GROWTH = 4
 _MOST_BYTES = 1 << 29  # spare capacity takes neither a tensor, nor all feeds and results, past this
 
 Sizes = dict[str, int]
+Dimensions = tuple[int | str, ...]
 
 
 @dataclass(frozen=True)
@@ -50,22 +52,22 @@ class Coverage:
 
 
 class History:
-    """The sizes that a model has met. A dimension is dynamic from its second size on."""
+    """The sizes that a model has met. A dimension is dynamic from its second size on.
+
+    Axes that share a name are one dimension, until the model takes shapes in which they differ.
+    """
 
     def __init__(self, inputs: Mapping[str, InputSpec]) -> None:
-        self._inputs = inputs
+        self._declared = {
+            name: _named(name, spec.shape) for name, spec in inputs.items() if spec.shape
+        }
         self._first: Sizes = {}
         self._largest: Sizes = {}  # of the dimensions that have varied
         self._needed: set[str] = set()  # some operator must know these
         self._has_cache = False
 
     def sizes(self, shapes: Mapping[str, Shape]) -> Sizes:
-        return {
-            dimension: size
-            for name, shape in shapes.items()
-            for dimension, size in zip(self._dimensions(name, shape), shape, strict=True)
-            if isinstance(dimension, str)
-        }
+        return dict(self._axes(shapes))
 
     def record(self, shapes: Mapping[str, Shape]) -> None:
         for name, size in self.sizes(shapes).items():
@@ -74,12 +76,20 @@ class History:
                 self._largest[name] = max(size, self._largest.get(name, first))
 
     def fits(self, coverage: Coverage, shapes: Mapping[str, Shape]) -> bool:
-        return coverage.includes(self.sizes(shapes)) and self._step(shapes) <= coverage.fixed.keys()
+        sizes = self._agreed_sizes(shapes)
+        return (
+            sizes is not None
+            and coverage.includes(sizes)
+            and self._step(shapes) <= coverage.fixed.keys()
+        )
 
     def generalise(
         self, shapes: Mapping[str, Shape], build: Callable[[Mapping[str, Shape]], Graph]
     ) -> tuple[Graph, Coverage] | None:
         """A graph for these shapes and many others, unless only an exact one will do."""
+        if self._agreed_sizes(shapes) is None:
+            build(shapes)  # a true mismatch raises here, and leaves the names as they were
+            self._split(shapes)
         sizes, ceilings = self.sizes(shapes), dict[str, int]()
         self.record(shapes)
         while capacities := self._capacities(shapes, sizes, ceilings):
@@ -103,10 +113,44 @@ class History:
                 return graph, Coverage(fixed, capacities, assumptions, graph.live)
         return None
 
-    def _dimensions(self, name: str, shape: Shape) -> list[int | str]:
-        declared = self._inputs[name].shape or [None] * len(shape)
-        unnamed = (f"{name}[{axis} of {len(shape)}]" for axis in range(len(shape)))
-        return [own if each is None else each for each, own in zip(declared, unnamed, strict=True)]
+    def _dimensions(self, name: str, shape: Shape) -> Dimensions:
+        return self._declared.get(name) or _named(name, [None] * len(shape))
+
+    def _axes(self, shapes: Mapping[str, Shape]) -> list[tuple[str, int]]:
+        return [
+            (dimension, size)
+            for name, shape in shapes.items()
+            for dimension, size in zip(self._dimensions(name, shape), shape, strict=True)
+            if isinstance(dimension, str)
+        ]
+
+    def _agreed_sizes(self, shapes: Mapping[str, Shape]) -> Sizes | None:
+        """None if a dimension has two sizes."""
+        axes = set(self._axes(shapes))
+        return sizes if len(sizes := dict(axes)) == len(axes) else None
+
+    def _split(self, shapes: Mapping[str, Shape]) -> None:
+        """Axes that are still equal stay one dimension. The first axis keeps the name."""
+        parts = defaultdict[str, dict[int, str]](dict)
+
+        def part(dimension: str, size: int, own: str) -> str:
+            name = parts[dimension].setdefault(size, own if parts[dimension] else dimension)
+            if name != dimension:
+                self._needed.discard(dimension)  # it may have been for the axis that leaves
+                for met in (self._first, self._largest):
+                    if dimension in met:
+                        met[name] = met[dimension]
+            return name
+
+        self._declared = {
+            name: tuple(
+                part(each, shapes[name][axis], _own_name(name, axis, len(declared)))
+                if isinstance(each, str)
+                else each
+                for axis, each in enumerate(declared)
+            )
+            for name, declared in self._declared.items()
+        }
 
     def _tokens(self, shapes: Mapping[str, Shape]) -> Sizes:
         """The dimensions of the first input, which in a decoder are the batch and its tokens."""
@@ -137,6 +181,17 @@ class History:
             name: tuple(map(extents.get, self._dimensions(name, shape), shape))
             for name, shape in shapes.items()
         }
+
+
+def _own_name(name: str, axis: int, rank: int) -> str:
+    return f"{name}[{axis} of {rank}]"
+
+
+def _named(name: str, declared: Sequence[int | str | None]) -> Dimensions:
+    return tuple(
+        _own_name(name, axis, len(declared)) if each is None else each
+        for axis, each in enumerate(declared)
+    )
 
 
 def _outlasts(live: LiveShapes, tokens: Sizes) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -13,39 +14,44 @@ from fusewright.graph.nodes import Shape
 from fusewright.runtime.device import Tensor
 
 _MOST_LISTED = 12
+_UNKNOWN = "?"  # what some exporters name every open dimension
 
 
 class Signature:
-    """`inputs` holds those that must be fed, with the dimensions that `shapes` pins filled in."""
+    """`inputs` holds those that must be fed, with the shapes that `shapes` pins filled in.
+
+    Exporters give one name to dimensions that differ, so a name is only a hint that they are equal.
+    `hinted` has the sizes that names carry from the pinned inputs to the others.
+    """
 
     def __init__(
         self, specs: Iterable[InputSpec], shapes: Mapping[str, Sequence[int]] | None = None
     ) -> None:
         self._specs = {spec.name: spec for spec in specs}
         self.inputs = {name: spec for name, spec in self._specs.items() if not spec.optional}
+        self.hinted: dict[str, int] = {}
         if shapes is None:
             return
         if not isinstance(shapes, Mapping):
             raise InputError(f"shapes is a dict by input name, not a {type(shapes).__name__}")
         self.check_names(shapes)
         pinned = {name: _shape(name, shape) for name, shape in shapes.items()}
-        sizes = self.check_shapes(pinned)
-        for name, spec in self.inputs.items():
-            if name in pinned:
-                self.inputs[name] = replace(spec, shape=pinned[name])
-            elif spec.shape is not None:
-                shape = tuple(sizes.get(d, d) if isinstance(d, str) else d for d in spec.shape)
-                self.inputs[name] = replace(spec, shape=shape)
+        self.check_shapes(pinned)
+        self.inputs |= {name: replace(self.inputs[name], shape=s) for name, s in pinned.items()}
+        left = {dimension for spec in self.inputs.values() for dimension in spec.shape or ()}
+        for dimension, (size, *others) in self._sizes(pinned).items():
+            if dimension in left and not others:
+                self.hinted[dimension] = size
 
     @property
     def static_shapes(self) -> dict[str, Shape] | None:
-        """Every input's shape, unless a dimension is still open."""
+        """Every input's shape, unless a dimension is neither known nor hinted."""
         shapes = {}
         for name, spec in self.inputs.items():
-            known = tuple(size for size in spec.shape or () if isinstance(size, int))
-            if known != spec.shape:
+            sizes = [self.hinted.get(d) if isinstance(d, str) else d for d in spec.shape or ()]
+            shapes[name] = tuple(size for size in sizes if size is not None)
+            if spec.shape is None or None in sizes:
                 return None
-            shapes[name] = known
         return shapes
 
     def check_names(self, names: Iterable[str]) -> None:
@@ -63,9 +69,7 @@ class Signature:
                 f"the model has no input {name!r}; {hint} takes {_listed(self.inputs)}"
             )
 
-    def check_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
-        """Gives the sizes of the named dimensions."""
-        sizes: dict[str, tuple[int, str]] = {}
+    def check_shapes(self, shapes: Mapping[str, Shape]) -> None:
         for name, shape in shapes.items():
             declared = self.inputs[name].shape
             if declared is None:
@@ -74,16 +78,25 @@ class Signature:
             if len(shape) != len(declared):
                 raise InputError(f"{expected}: its rank is {len(declared)}, not {len(shape)}")
             for axis, (size, dimension) in enumerate(zip(shape, declared, strict=True)):
-                if isinstance(dimension, str):
-                    first, where = sizes.setdefault(dimension, (size, name))
-                    if size != first:
-                        raise InputError(
-                            f"dimension {dimension!r} is {first} in input {where!r}, "
-                            f"but {size} in input {name!r}"
-                        )
-                elif dimension is not None and size != dimension:
+                if isinstance(dimension, int) and size != dimension:
                     raise InputError(f"{expected}: the size of axis {axis} differs")
-        return {dimension: size for dimension, (size, _) in sizes.items()}
+
+    def disagreement(self, shapes: Mapping[str, Shape]) -> str | None:
+        """Says where one name has two sizes, if anywhere."""
+        for dimension, inputs in self._sizes(shapes).items():
+            if len(inputs) > 1:
+                one, other, *_ = (f"{size} in input {name!r}" for size, name in inputs.items())
+                return f"dimension {dimension!r} is {one}, but {other}"
+        return None
+
+    def _sizes(self, shapes: Mapping[str, Shape]) -> dict[str, dict[int, str]]:
+        """The sizes of each named dimension, with the first input that has each."""
+        sizes = defaultdict[str, dict[int, str]](dict)
+        for name, shape in shapes.items():
+            for dimension, size in zip(self._specs[name].shape or (), shape, strict=False):
+                if isinstance(dimension, str) and dimension != _UNKNOWN:
+                    sizes[dimension].setdefault(size, name)
+        return sizes
 
     def accept(
         self, feeds: Mapping[str, object], as_tensor: Callable[[object], Tensor]

@@ -91,6 +91,16 @@ def test_masks_are_ones_and_dynamic_dimensions_follow_or_are_one(fusewright):
     assert output().tolist() == [[-1] * 9]
 
 
+def test_one_name_may_stand_for_unequal_dimensions(fusewright):
+    text = '(float["?", "?"] x, float["?", "?"] mask) => (float["?", "?"] y) { y = Mul(x, mask) }'
+    onnx.save(models.parsed(text), "open.onnx")
+    assert fusewright("compile open.onnx --shape x=2x3 --target cpu -o open.fw")[0] == 0
+    for model in ("open.onnx", "open.fw"):
+        status, printed, _ = fusewright(f"run {model} -i x=x.npy")
+        assert status == 0 and "mask: float32[2, 3]" in printed
+        np.testing.assert_array_equal(output(), X)
+
+
 @pytest.mark.parametrize("name", ["file", "allow_pickle", "a/b:0", "[bold]x[/red] :smile:"])
 def test_any_name_and_bfloat16_survive(fusewright, name):
     model, x = models.difference(dtype="bfloat16"), X.astype("bfloat16")

@@ -120,8 +120,8 @@ def test_an_input_that_is_used_as_a_shape_is_specialised_on(target):
 def test_pinning_a_named_dimension_pins_it_everywhere():
     program = fw.compile(models.difference("[n, 3]"), "cpu", shapes={"left": (2, 3)})
     assert len(program.kernels) == 1
-    with pytest.raises(InputError, match=r"'right' must have shape \[2, 3\], not \[1, 3\]"):
-        program.run({"left": X, "right": X[:1]})
+    with pytest.raises(InputError, match="'n' is 2 in input 'left', but 4 in input 'right'"):
+        program.run({"left": X, "right": X.repeat(2, 0)})
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_pinning_a_named_dimension_pins_it_everywhere():
         ({"left": (2, 4)}, r"shape \[n, 3\], not \[2, 4\]"),
         ({"left": (-1, 3)}, "must be a sequence of sizes"),
         ({"left": "2x3"}, "must be a sequence of sizes"),
-        ({"left": (2, 3), "right": (1, 3)}, "'n' is 2 in input 'left', but 1 in input 'right'"),
+        ({"left": (2, 3), "right": (4, 3)}, "'n' is 2 in input 'left', but 4 in input 'right'"),
         ([(2, 3)], "a dict by input name"),
     ],
 )
@@ -150,7 +150,7 @@ def test_wrong_shapes_are_refused(shapes, message):
         ({"left": X, "right": X.astype(str)}, "'right' must be float32, not str"),
         ({"left": X, "right": X[0]}, "its rank is 2, not 1"),
         ({"left": X, "right": X[:, :2]}, r"shape \[n, 3\], not \[2, 2\]"),
-        ({"left": X, "right": X[:1]}, "'n' is 2 in input 'left', but 1 in input 'right'"),
+        ({"left": X, "right": X.repeat(2, 0)}, "'n' is 2 in input 'left', but 4 in input 'right'"),
         ({"left": X, "right": X.tolist()}, "'right' cannot be used: it is a list"),
         ([X, X], "a dict by input name"),
     ],

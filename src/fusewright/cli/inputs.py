@@ -25,9 +25,10 @@ def gather_feeds(
     for name, shape in parse_shapes(shape_options).items():
         if shapes.setdefault(name, shape) != shape:
             raise InputError(f"input {name!r} has shape {list(shapes[name])}, not {list(shape)}")
-    pinned = {spec.name: spec for spec in recipe.inputs} | recipe.signature.inputs
-    specs = Signature(pinned.values(), shapes).inputs
-    shapes = {name: _smallest_shape(spec) for name, spec in specs.items()}
+    specs = recipe.signature.inputs
+    recipe.signature.check_names(shapes)
+    recipe.signature.check_shapes(shapes)
+    shapes = _all_shapes(recipe.inputs, {**recipe.shapes, **shapes})
     missing = [name for name in specs if name not in feeds]
     bounds = {}
     if any(specs[name].dtype.is_integer for name in missing):
@@ -53,10 +54,27 @@ def parse_shapes(options: Sequence[str]) -> dict[str, Shape]:
     return shapes
 
 
-def _smallest_shape(spec: InputSpec) -> Shape:
-    if spec.shape is None:
-        raise InputError(f"the model gives no rank for input {spec.name!r}; pass its --shape")
-    return tuple(size if isinstance(size, int) else 1 for size in spec.shape)
+def _all_shapes(specs: Sequence[InputSpec], given: Mapping[str, Shape]) -> dict[str, Shape]:
+    """An open dimension follows one of its name, best of all on the same axis, or else is 1."""
+    signature = Signature(specs, given)
+    by_axis = {
+        (axis, dimension): given[spec.name][axis]
+        for spec in reversed(specs)
+        if spec.name in given
+        for axis, dimension in enumerate(spec.shape or ())
+    }
+
+    def size(axis: int, dimension: int | str | None) -> int:
+        if isinstance(dimension, str):
+            return by_axis.get((axis, dimension), signature.hinted.get(dimension, 1))
+        return 1 if dimension is None else dimension
+
+    shapes = {}
+    for name, spec in signature.inputs.items():
+        if spec.shape is None:
+            raise InputError(f"the model gives no rank for input {name!r}; pass its --shape")
+        shapes[name] = tuple(size(*each) for each in enumerate(spec.shape))
+    return shapes
 
 
 def _graph(model: OnnxModel, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]) -> Graph:

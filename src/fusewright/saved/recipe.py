@@ -8,7 +8,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fusewright.dtypes import Array
+from fusewright.errors import InputError, ModelError
 from fusewright.executable import Executable
+from fusewright.extents import is_dynamic
 from fusewright.graph.nodes import Graph, Shape
 from fusewright.graph.precision import Narrower
 from fusewright.runtime.targets import Target
@@ -57,11 +59,26 @@ class Recipe:
         return self.source.read() if isinstance(self.source, StoredModel) else self.source
 
     def graphs(self, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Graph:
-        graph = self.model.graph(shapes, values)
+        model = self.model
+        try:
+            graph = model.graph(shapes, values)
+        except ModelError as error:
+            is_exact = not any(is_dynamic(*shape) for shape in shapes.values())
+            if is_exact and (cause := self.signature.disagreement(shapes)):
+                raise InputError(f"{cause}, and the model cannot take that: {error}") from error
+            raise
         return self._narrow(graph) if self._narrow else graph
 
     def executable(
         self, target: Target, *, lazy: bool = False, can_tune: bool = True
     ) -> Executable:
         tune = self.tune and can_tune
-        return Executable(self.signature, self.graphs, target, tune=tune, lazy=lazy)
+        try:
+            return Executable(self.signature, self.graphs, target, tune=tune, lazy=lazy)
+        except ModelError as error:
+            if not self.signature.hinted:
+                raise
+            raise ModelError(
+                f"{error}; the inputs that are not pinned took {self.signature.hinted} from those "
+                "that are, so pin them too if their sizes differ"
+            ) from error
