@@ -7,22 +7,21 @@ import argparse
 import gc
 import importlib
 import json
-import multiprocessing
 import os
 import random
 import re
 import sys
 import time
-from collections import Counter, deque
-from multiprocessing.connection import wait
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
 STARTED = time.monotonic()
 sys.path.insert(0, str(Path(__file__).parents[1] / "src"))
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+from forked import CRASHED, UNREACHED, run_all  # noqa: E402
 from node_cases import (  # noqa: E402
-    CRASHED,
     LISTED,
     PASSED,
     REFUSED,
@@ -33,76 +32,6 @@ from node_cases import (  # noqa: E402
 )
 
 from fusewright.target.cpu.chips import usable_cores  # noqa: E402
-from fusewright.target.workers import POOL  # noqa: E402
-
-UNREACHED = "unreached"
-
-
-class Worker:
-    """A forked process that judges cases by their number. The parent never opens a device."""
-
-    def __init__(self, cases, compile, cores):
-        context = multiprocessing.get_context("fork")
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(
-            target=self._serve, args=(theirs, cases, compile, cores), daemon=True
-        )
-        self.process.start()
-        theirs.close()
-        self.number, self.since = None, 0.0
-
-    def _serve(self, pipe, cases, compile, cores):
-        self.pipe.close()
-        POOL._size = cores  # or every worker would start an LLVM process for every core
-        try:
-            while True:
-                pipe.send(judge(cases[pipe.recv()], compile))
-        except EOFError:
-            pass
-
-    def start(self, number):
-        self.number, self.since = number, time.monotonic()
-        self.pipe.send(number)
-
-    def verdict(self):
-        try:
-            return self.pipe.recv()
-        except (EOFError, OSError):
-            self.process.join()
-            return CRASHED, f"its process ended with status {self.process.exitcode}"
-
-    def stop(self):
-        self.process.kill()
-        self.pipe.close()
-
-
-def run_all(cases, compile, jobs, deadline=float("inf"), patience=float("inf")):
-    """Gives (verdict, reason, seconds) for each case. `deadline` is on the monotonic clock."""
-    results = [(UNREACHED, "", 0.0)] * len(cases)
-    waiting, busy = deque(range(len(cases))), {}
-    cores = max(usable_cores() // jobs, 1)
-    try:
-        while (waiting or busy) and time.monotonic() < deadline:
-            while waiting and len(busy) < jobs:
-                worker = Worker(cases, compile, cores)
-                busy[worker.pipe] = worker
-                worker.start(waiting.popleft())
-            ready = wait(list(busy), timeout=0.2)
-            for pipe, worker in list(busy.items()):
-                seconds = time.monotonic() - worker.since
-                if pipe not in ready and seconds < patience:
-                    continue
-                late = CRASHED, f"it took over {patience:g} seconds"
-                verdict, why = worker.verdict() if pipe in ready else late
-                results[worker.number] = verdict, why, round(seconds, 3)
-                if waiting and verdict != CRASHED:  # a GPU's fault spoils its whole process
-                    worker.start(waiting.popleft())
-                else:
-                    busy.pop(pipe).stop()
-    finally:
-        for worker in busy.values():
-            worker.stop()
-    return results
 
 
 def report(results, verbose):
@@ -142,7 +71,8 @@ def main(arguments=None):
     importlib.import_module("fusewright.program")  # once, and not in every process
     gc.freeze()
     compile = compiled(target=given.target, simulate=given.simulate)
-    found = run_all(cases, compile, given.jobs, STARTED + given.deadline, given.patience)
+    tasks = [partial(judge, case, compile) for case in cases]
+    found = run_all(tasks, given.jobs, STARTED + given.deadline, given.patience)
     results = dict(sorted(zip((case.name for case in cases), found, strict=True)))
     if given.json:
         fields = ("verdict", "reason", "seconds")

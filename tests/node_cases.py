@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import onnx
+from forked import CRASHED
 from onnx.backend.test.case import node as case_package
 from onnx.backend.test.case.utils import import_recursive
 from onnx.backend.test.runner import Runner
@@ -14,7 +15,7 @@ from onnx.backend.test.runner import Runner
 import fusewright as fw
 from fusewright.errors import UnsupportedError
 
-PASSED, REFUSED, LISTED, WRONG, CRASHED = "passed", "refused", "listed", "wrong", "crashed"
+PASSED, REFUSED, LISTED, WRONG = "passed", "refused", "listed", "wrong"
 
 # Why an expected value cannot be met, by the case's whole name. These cases still run, and must
 # give the expected types and shapes.

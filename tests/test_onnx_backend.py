@@ -5,8 +5,9 @@ import time
 import unittest
 import warnings
 from dataclasses import replace
+from functools import partial
 
-import conformance
+import forked
 import numpy as np
 import onnx.backend.base
 import pytest
@@ -102,7 +103,8 @@ def test_a_crash_loses_one_case_and_a_deadline_the_rest():
         return lambda feeds: {"y": np.exp(feeds["x"])}
 
     cases = [_named(f"test_{name}") for name in ("abs", "exp", "neg", "sqrt")]
-    verdicts = [each[0] for each in conformance.run_all(cases, compile, jobs=2)]
+    tasks = [partial(judge, case, compile) for case in cases]
+    verdicts = [each[0] for each in forked.run_all(tasks, jobs=2)]
     assert verdicts == [CRASHED, PASSED, REFUSED, WRONG]
-    late = conformance.run_all(cases, compile, jobs=2, deadline=time.monotonic())
-    assert {each[0] for each in late} == {conformance.UNREACHED}
+    late = forked.run_all(tasks, jobs=2, deadline=time.monotonic())
+    assert {each[0] for each in late} == {forked.UNREACHED}
