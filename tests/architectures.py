@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 _VOCABULARY = 5003  # the real ones only make the files large
+_EAGER = {"attn_implementation": "eager"}  # the exporter fails on SDPA with a learnt bias
 
 
 def _image(side=224, batch=1):
@@ -78,7 +79,7 @@ def vit():
 
 
 def swin():
-    return _classifier("swin", depths=[2, 1], num_heads=[3, 6])
+    return _classifier("swin", depths=[2, 1], num_heads=[3, 6], **_EAGER)
 
 
 def segformer():
@@ -118,7 +119,8 @@ def qwen3():
 
 def t5():
     inputs = {"input_ids": _tokens(90), "decoder_input_ids": _tokens(20)}
-    return _text("ForSeq2SeqLM", "t5", inputs, num_layers=1, feed_forward_proj="gated-gelu")
+    sizes = {"num_layers": 1, "feed_forward_proj": "gated-gelu"}
+    return _text("ForSeq2SeqLM", "t5", inputs, **sizes, **_EAGER)
 
 
 def whisper():
