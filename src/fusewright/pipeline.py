@@ -8,12 +8,14 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from fusewright.fusion.groups import Fused, check_sizes
+from fusewright.fusion.nest import Nest
 from fusewright.fusion.placement import fuse
+from fusewright.fusion.relief import reliefs
 from fusewright.graph.decisions import widen_decisions
-from fusewright.graph.nodes import Graph
+from fusewright.graph.nodes import Graph, Node
 from fusewright.routines.merge_sort import sort_long_rankings
 from fusewright.schedule.plan import Plan
-from fusewright.schedule.planner import Tuner, schedule
+from fusewright.schedule.planner import Tuner, Unfit, schedule
 from fusewright.target.chip import Chip
 
 _LAUNCH_ITERATIONS = 1 << 13  # of one processor's loops, in the time that a launch takes
@@ -30,11 +32,9 @@ _record: ContextVar[dict[Plan, Derivation] | None] = ContextVar("record", defaul
 
 
 def plan(graph: Graph, chip: Chip, tuner: Tuner | None = None) -> Plan:
-    groups = fused(graph, chip)
-    check_sizes(groups)
-    made = schedule(groups, chip, tuner)
+    made, derivation = derive(graph, chip, tuner)
     if (record := _record.get()) is not None:
-        record[made] = Derivation(graph, groups)
+        record[made] = derivation
     return made
 
 
@@ -49,7 +49,32 @@ def recording(record: dict[Plan, Derivation]) -> Iterator[None]:
 
 
 def fused(graph: Graph, chip: Chip) -> Fused:
-    return fuse(sort_long_rankings(widen_decisions(graph)), launch_cost(chip))
+    """The groups as they are at first, before any is found not to fit the chip."""
+    return fuse(_prepared(graph), launch_cost(chip))
+
+
+def _prepared(graph: Graph) -> Graph:
+    return sort_long_rankings(widen_decisions(graph))
+
+
+def derive(graph: Graph, chip: Chip, tuner: Tuner | None = None) -> tuple[Plan, Derivation]:
+    """Where a kernel does not fit the chip, stores a part of it and plans again.
+
+    One that has no part left to store gets the generic schedule, which stages nothing.
+    """
+    prepared = _prepared(graph)
+    stored: set[Node] = set()
+    generic: set[Nest] = set()
+    while True:
+        groups = fuse(prepared, launch_cost(chip), stored)
+        check_sizes(groups)
+        try:
+            return schedule(groups, chip, tuner, generic), Derivation(graph, groups)
+        except Unfit as unfit:
+            found = reliefs(prepared, groups, unfit.groups)
+            stuck = (each for each in unfit.groups if each not in found or found[each] in stored)
+            generic.update(each.nest.abstracted()[0] for each in stuck)
+            stored.update(found.values())
 
 
 def launch_cost(chip: Chip) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -10,13 +11,14 @@ from rich.console import Console
 from rich.progress import Progress
 
 from fusewright import cache
-from fusewright.errors import InputError
+from fusewright.errors import InputError, KernelError
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest, Slot
 from fusewright.runtime import host
 from fusewright.runtime.device import CompiledPlan, Device
 from fusewright.schedule.heuristics import Schedule
+from fusewright.schedule.plan import Plan
 from fusewright.schedule.planner import repeated
 from fusewright.target.chip import Chip
 from fusewright.target.compile import generate
@@ -46,6 +48,8 @@ def tune(
             for seconds in timings(nest, options, chip, device):
                 times.append(seconds)
                 progress.advance(bar)
+            if min(times) == math.inf:
+                continue
             good_enough = min(times) * (1 + _NOISE)
             winners[nest] = next(c for c, t in zip(options, times, strict=True) if t <= good_enough)
             cache.write(_path(nest, chip, device), repr(winners[nest]).encode())
@@ -55,15 +59,23 @@ def tune(
 def timings(nest: Nest, options: Sequence[Schedule], chip: Chip, device: Device) -> Iterator[float]:
     """Each config's seconds for one launch, in a row of launches as a model has them."""
     operands = _operands(nest)
-    plans = [repeated(nest, config, chip, operands) for config in options]
-    generate([plan.launches[0].kernel for plan in plans], chip)  # all at once, in parallel
+    plans: list[Plan | None] = []
+    for config in options:
+        try:
+            plans.append(repeated(nest, config, chip, operands))
+        except KernelError:  # it does not fit the chip after all
+            plans.append(None)
+    generate([plan.launches[0].kernel for plan in plans if plan], chip)  # all at once, in parallel
     loaded = None
     for plan in plans:
+        if plan is None:
+            yield math.inf
+            continue
         loaded = device.load(CompiledPlan(plan, chip))  # the last one still holds the weights
         try:
             yield loaded.time_run({}, _REPEATS) / len(operands)
         except InputError:  # made-up indices were out of range
-            yield float("inf")
+            yield math.inf
 
 
 def _operands(nest: Nest) -> list[Mapping[Slot, Buffer]]:

@@ -69,6 +69,5 @@ class Compilation:
     def derivation(self, compiled: CompiledPlan) -> Derivation:
         if compiled.plan not in self._derivations:  # it was saved, by this same build
             graph = graph_for(self.recipe.graphs, self.feeds)
-            fused = pipeline.fused(graph, compiled.chip)
-            self._derivations[compiled.plan] = Derivation(graph, fused)
+            _, self._derivations[compiled.plan] = pipeline.derive(graph, compiled.chip)
         return self._derivations[compiled.plan]

@@ -7,7 +7,7 @@ stay fused.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from fusewright.dtypes import DType
@@ -33,8 +33,11 @@ _MOST_SHARED = 256  # nodes that kernel after kernel may inline again, which bou
 _CHECKS = "no result depends on these indices, but they must be in range"
 
 
-def fuse(graph: g.Graph, launch_cost: int) -> Fused:
-    """`launch_cost` is the number of loop iterations that take as long as one more kernel."""
+def fuse(graph: g.Graph, launch_cost: int, reliefs: Container[g.Node] = ()) -> Fused:
+    """`launch_cost` is the number of loop iterations that take as long as one more kernel.
+
+    `reliefs` are stored in any case, since an earlier attempt gave kernels that did not fit.
+    """
     placer = _Placer(Inliner(graph), launch_cost, set(graph.outputs.values()))
     outputs = {
         Buffer(name, Role.OUTPUT, node.dtype, node.shape): _unreshaped(node)
@@ -66,6 +69,8 @@ def fuse(graph: g.Graph, launch_cost: int) -> Fused:
             placer.visit(node)
             if node in homes:
                 placer.store(node, "it is an output", homes[node])
+            elif node in reliefs:
+                placer.store(node, "the kernel that reads it would not fit the chip")
     groups += [group for node in inliner.order for group in placer.groups(node)]
     groups += [
         Group(Nest.over(node.axes, inliner.use(node)), buffer, (), "it is an output", holds=node)

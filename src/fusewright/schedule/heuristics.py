@@ -47,15 +47,25 @@ def candidates(nest: Nest, chip: Chip, kept: frozenset[Tensor] = frozenset()) ->
 
 
 def choose(nest: Nest, chip: Chip, kept: frozenset[Tensor] = frozenset()) -> Schedule:
-    """`kept` are constants that other kernels read too, which repacking would store twice."""
+    """`kept` are constants that other kernels read too, which repacking would store twice.
+
+    Raises KernelError if the schedule that the nest calls for has no config that fits the chip.
+    """
     if own := cpu_config(nest, chip, kept):
         return own
     if not nest.loops:
-        return Pointwise.choose(nest, chip)
+        return generic(nest, chip)
     if special := Selection.choose(nest, chip) or Matvec.choose(nest, chip, kept):
         return special
     if tiled := attention_configs(nest, chip) or matmul_configs(nest, chip):
         return tiled[0]
+    return generic(nest, chip)
+
+
+def generic(nest: Nest, chip: Chip) -> Pointwise | Reduction:
+    """A config that suits any nest, since it reads operands from where they lie."""
+    if not nest.loops:
+        return Pointwise.choose(nest, chip)
     main = max(nest.loops, key=lambda loop: (loop.axis.size, len(loop.free)))
     rows, columns = size_of(nest.rows), size_of(nest.columns)
     if main.axis.size <= SHORT_LOOP and columns <= SHORT_LOOP:

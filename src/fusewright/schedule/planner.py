@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fusewright import lang
+from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.groups import Fused, Group
@@ -18,7 +20,7 @@ from fusewright.graph.nodes import LIVE_EXTENTS
 from fusewright.kernel.ir import Kernel
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Frame, Liveness, Overlap, Own, Packed
-from fusewright.schedule.heuristics import Schedule, candidates, choose
+from fusewright.schedule.heuristics import Schedule, candidates, choose, generic
 from fusewright.schedule.matvec.config import Matvec
 from fusewright.schedule.opaque import opaque_launch
 from fusewright.schedule.plan import Launch, Plan
@@ -28,27 +30,62 @@ from fusewright.target.chip import Chip
 Tuner = Callable[[Mapping[Nest, Sequence[Schedule]]], Mapping[Nest, Schedule]]
 
 
-def schedule(fused: Fused, chip: Chip, tuner: Tuner | None = None) -> Plan:
-    """`tuner` picks among the candidates of any distinct nest; heuristics choose for the rest."""
+class Unfit(Exception):
+    """The schedule that these groups call for does not fit the chip."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self.groups = groups
+
+
+def schedule(
+    fused: Fused, chip: Chip, tuner: Tuner | None = None, plain: Container[Nest] = ()
+) -> Plan:
+    """`tuner` picks among the candidates of any distinct nest; heuristics choose for the rest.
+
+    The nests in `plain` get the generic schedule. Any other may raise Unfit.
+    """
     groups = [group for group in fused.groups if isinstance(group, Group)]
     # A model with state is one of several programs over the same weights. A GPU has no memory
     # for a second layout of them, where a CPU's first layout is only mapped from a file.
     is_one_of_many = chip.lanes > 1 and any(each.role is Role.STATE for each in fused.inputs)
     planner = _Planner(chip, _shared_constants(groups, readers=1 if is_one_of_many else 2))
     planner.extents = next((each for each in fused.inputs if each.name == LIVE_EXTENTS), None)
+    nests = {group: planner.abstracted(group.nest) for group in groups}
+    fixed: dict[Nest, Schedule] = {n: generic(n, chip) for n, _ in nests.values() if n in plain}
+    planner.configs.update(fixed)
+    unfit: list[Group] = []
+
+    @contextmanager
+    def fitting(group: Group) -> Iterator[None]:
+        try:
+            yield
+        except KernelError:
+            if nests[group][0] in fixed:
+                raise
+            unfit.append(group)
+
+    for group in groups:
+        with fitting(group):
+            planner.step(group)
+    if unfit:
+        raise Unfit(unfit)
     if tuner:
-        nests = dict(group.nest.abstracted() for group in groups)
-        options = {n: candidates(n, chip, planner.kept(n, each)) for n, each in nests.items()}
-        planner.configs.update(tuner(options))
+        free = {nest: operands for nest, operands in nests.values() if nest not in fixed}
+        fixed |= tuner({n: candidates(n, chip, planner.kept(n, each)) for n, each in free.items()})
+        planner.configs.update(fixed)
     launches: list[Launch] = []
     traced = functools.cache(lambda trace: trace(chip))
     # No launch starts early on the strength of what lies beyond a user's kernel.
     for _, alike in itertools.groupby(fused.groups, type):
         run = list(alike)
         steps = [planner.step(group) for group in run if isinstance(group, Group)]
-        launches += map(planner.launch, steps, _overlaps(steps, chip))
+        for step, overlap in zip(steps, _overlaps(steps, chip), strict=True):
+            with fitting(step.group):
+                launches.append(planner.launch(step, overlap))
         opaque = (group for group in run if isinstance(group, OpaqueGroup))
         launches += (opaque_launch(group, traced(group.routine.trace)) for group in opaque)
+    if unfit:
+        raise Unfit(unfit)
     limits = {group.buffer: group.limits for group in groups if group.limits}
     return Plan(fused.inputs, fused.outputs, tuple(planner.setup), tuple(launches), limits)
 
@@ -144,13 +181,14 @@ class _Planner:
         self._kernels: dict[Hashable, tuple[Kernel, tuple[e.Tensor, ...]]] = {}
         self._packed: dict[Nest, Buffer] = {}
         self._texts: dict[Nest, str] = {}
+        self.abstracted = functools.cache(lambda nest: nest.abstracted())
 
     def kept(self, nest: Nest, operands: Sequence[e.Tensor]) -> frozenset[e.Tensor]:
         slots = (each for each in e.tensors(nest.value) if isinstance(each, Slot))
         return frozenset(slot for slot in slots if operands[slot.number] in self._shared)
 
     def step(self, group: Group) -> _Step:
-        nest, operands = group.nest.abstracted()
+        nest, operands = self.abstracted(group.nest)
         if nest not in self.configs:
             self.configs[nest] = choose(nest, self.chip, self.kept(nest, operands))
         return _Step(group, nest, operands, self.configs[nest])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from fusewright.dtypes import DType
+from fusewright.errors import KernelError
 from fusewright.fusion.attention import Attention, find_attention
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import GroupAtom
@@ -117,7 +118,7 @@ def attention_configs(nest: Nest, chip: Chip) -> list[TiledAttention]:
     for steps in ((32,), (16,), (8,)) if is_fma(atom) else ((64, 128), (32,), (16,)):
         if configs := sorted(_configs(found, atom, chip, steps), key=_clocks):
             return configs
-    return []
+    raise KernelError(f"no tiles of this attention fit the shared memory of {chip.name}")
 
 
 def _configs(

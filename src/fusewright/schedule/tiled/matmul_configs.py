@@ -32,7 +32,9 @@ def matmul_configs(nest: Nest, chip: Chip) -> list[TiledMatmul]:
     if matmul is None:
         return []
     product = product_of(matmul, nest, chip)
-    configs = (c for shape, depth in _tiles(product) for c in _variants(product, shape, depth))
+    configs = [c for shape, depth in _tiles(product) for c in _variants(product, shape, depth)]
+    if not configs:
+        raise KernelError(f"no tiles of this product fit the shared memory of {chip.name}")
     best, *others = sorted(configs, key=clocks)
     waves = best.blocks() > chip.processors * best.resident_blocks
     groups = (group for group in (4, 16) if waves and min(group, best.order.group) < best.grid[0])
