@@ -49,9 +49,9 @@ def attention_kernel(
     _, key_heads, length, width = k.shape
     key_head = head // (q.shape[1] // key_heads)
     scale = math.log2(math.e) / math.sqrt(width)
-    steps = math.ceil(length / KEYS)
+    steps = fl.cdiv(length, KEYS)
     if CAUSAL:
-        steps = fl.minimum(((tile + 1) * ROWS + KEYS - 1) // KEYS, steps)
+        steps = fl.minimum(fl.cdiv((tile + 1) * ROWS, KEYS), steps)
 
     def own_rows(tensor):
         return fl.local_tile(tensor[batch, head, :, :], (ROWS, width), (tile, 0))
@@ -99,7 +99,7 @@ def attention(q, k, v, out, causal=False, target="auto", simulate=False):
     warps, keys = (8, 128) if kernel.chip.group_atoms else (4, 32)
     batch, heads, length, _ = q.shape
     rows = warps * WARP_ROWS
-    launch = kernel[(math.ceil(length / rows), heads, batch), warps * kernel.chip.lanes]
+    launch = kernel[(fl.cdiv(length, rows), heads, batch), warps * kernel.chip.lanes]
     launch(q, k, v, out, ROWS=rows, KEYS=keys, CAUSAL=causal)
 
 

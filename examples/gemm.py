@@ -4,8 +4,6 @@ On Hopper this is tile copies and wgmma with one barrier a step. On Ampere it is
 and mma.sync, and on AMD's chips it is MFMA or WMMA.
 """
 
-import math
-
 import numpy as np
 from common import command_line, normal, report
 
@@ -27,9 +25,9 @@ def gemm_kernel(
     a: fl.Tensor, b: fl.Tensor, c: fl.Tensor, TILE: fl.Const[tuple], STAGES: fl.Const[int]
 ):
     m, n, k = TILE
-    rows, columns = math.ceil(c.shape[0] / m), math.ceil(c.shape[1] / n)
+    rows, columns = fl.cdiv(c.shape[0], m), fl.cdiv(c.shape[1], n)
     row, column = grouped_order(fl.block(), rows, columns)
-    steps = math.ceil(a.shape[1] / k)
+    steps = fl.cdiv(a.shape[1], k)
 
     def tiles(step):
         return fl.local_tile(a, (m, k), (row, step)), fl.local_tile(b.T, (n, k), (column, step))
@@ -49,7 +47,7 @@ def gemm_kernel(
 def gemm(a, b, c, target="auto", simulate=False):
     kernel = gemm_kernel.on(target, simulate=simulate)
     tile, stages = ((128, 256, 64), 4) if kernel.chip.group_atoms else ((128, 128, 32), 4)
-    blocks = math.ceil(c.shape[0] / tile[0]) * math.ceil(c.shape[1] / tile[1])
+    blocks = fl.cdiv(c.shape[0], tile[0]) * fl.cdiv(c.shape[1], tile[1])
     kernel[blocks, THREADS](a, b, c, TILE=tile, STAGES=stages)
 
 

@@ -4,8 +4,6 @@ The weights stay packed in shared memory, and are unpacked in registers. They ar
 since that is the operand which every chip takes from registers, so it is `out.T` that comes out.
 """
 
-import math
-
 import numpy as np
 from common import command_line, normal, report
 
@@ -54,7 +52,7 @@ def w4a8_kernel(
 
 
 def gemm_w4a8(x, x_scales, packed, w_scales, out, target="auto", simulate=False):
-    grid = math.ceil(out.shape[1] / CHANNELS), math.ceil(out.shape[0] / TOKENS)
+    grid = fl.cdiv(out.shape[1], CHANNELS), fl.cdiv(out.shape[0], TOKENS)
     w4a8_kernel.on(target, simulate=simulate)[grid, THREADS](x, x_scales, packed, w_scales, out)
 
 

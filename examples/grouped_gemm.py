@@ -5,7 +5,6 @@ the device knows `starts`, so the grid is large enough for any, and spare blocks
 """
 
 import itertools
-import math
 
 import numpy as np
 from common import command_line, normal, report
@@ -21,7 +20,7 @@ def find_rows(starts, tile):
     expert, first, end = 0, 0, 0
     for each in range(starts.shape[0] - 1):
         start, stop = starts[each], starts[each + 1]
-        count = (stop - start + ROWS - 1) // ROWS
+        count = fl.cdiv(stop - start, ROWS)
         if 0 <= tile < count:
             expert, first, end = each, start + tile * ROWS, stop
         tile -= count
@@ -33,7 +32,7 @@ def grouped_kernel(x: fl.Tensor, starts: fl.Tensor, w: fl.Tensor, out: fl.Tensor
     expert, first, end = find_rows(starts, fl.block(1))
     if first == end:
         return
-    column, steps = fl.block(0), math.ceil(x.shape[1] / DEPTH)
+    column, steps = fl.block(0), fl.cdiv(x.shape[1], DEPTH)
 
     def tiles(step):
         # Reading the next expert's rows does no harm, and lets the tile be a plain box.
@@ -56,7 +55,7 @@ def grouped_kernel(x: fl.Tensor, starts: fl.Tensor, w: fl.Tensor, out: fl.Tensor
 
 def grouped_gemm(x, starts, w, out, target="auto", simulate=False):
     experts, columns, _ = w.shape
-    grid = math.ceil(columns / COLUMNS), x.shape[0] // ROWS + experts
+    grid = fl.cdiv(columns, COLUMNS), x.shape[0] // ROWS + experts
     grouped_kernel.on(target, simulate=simulate)[grid, THREADS](x, starts, w, out)
 
 

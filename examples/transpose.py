@@ -1,7 +1,5 @@
 """Transposes a matrix through shared memory, so that both the reads and the writes are vectors."""
 
-import math
-
 import numpy as np
 from common import command_line, normal, report
 
@@ -23,7 +21,7 @@ def transpose_kernel(x: fl.Tensor, out: fl.Tensor):
 
 
 def transpose(x, out, target="auto", simulate=False):
-    grid = math.ceil(x.shape[1] / SIDE), math.ceil(x.shape[0] / SIDE)
+    grid = fl.cdiv(x.shape[1], SIDE), fl.cdiv(x.shape[0], SIDE)
     transpose_kernel.on(target, simulate=simulate)[grid, THREADS](x, out)
 
 

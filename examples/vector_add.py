@@ -1,7 +1,5 @@
 """Adds two vectors. Each thread takes 16 bytes, and views keep within the ends."""
 
-import math
-
 import numpy as np
 from common import command_line, normal, report
 
@@ -18,7 +16,7 @@ def add_kernel(x: fl.Tensor, y: fl.Tensor, out: fl.Tensor):
 
 
 def add(x, y, out, target="auto", simulate=False):
-    blocks = math.ceil(x.nbytes / (THREADS * BYTES))
+    blocks = fl.cdiv(x.nbytes, THREADS * BYTES)
     add_kernel.on(target, simulate=simulate)[blocks, THREADS](x, y, out)
 
 

@@ -70,7 +70,8 @@ class Traced:
     sources: tuple[int, ...]  # the tensor that each parameter stands for
     alignments: tuple[int, ...]  # the bytes that must divide each tensor's address on a GPU
     # If its accesses are checked: a last parameter gets the number, from 1, of one that failed.
-    checked: tuple[str, ...] = ()
+    checked: tuple[str, ...]
+    most_count: int  # of blocks, and of a dynamic tensor's rows, for which it is right
 
     def writes(self, tensor: int) -> bool:
         return self.kernel.parameters[tensor].access is ir.Access.WRITE

@@ -86,6 +86,7 @@ from fusewright.lang.element_types import (
     uint64,
 )
 from fusewright.lang.functions import (
+    cdiv,
     ceil,
     cos,
     erf,
@@ -216,6 +217,7 @@ __all__ = [
     "blocked_product",
     "blocks",
     "bool_",
+    "cdiv",
     "ceil",
     "chip",
     "coalesce",

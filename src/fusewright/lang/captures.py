@@ -1,45 +1,45 @@
-"""Notices when a global, a closure's variable or a helper that a kernel uses is bound anew."""
+"""Notices when anything that a kernel captures is bound anew, or changes in place."""
 
 from __future__ import annotations
 
-import dis
-import functools
-import sys
-from argparse import Namespace
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import CellType, FunctionType
 from typing import Any
 
-_MISSING = object()
+from fusewright.lang import reach
+from fusewright.lang.reach import MISSING
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: held for name, cell in cells if (held := _contents(cell)) is not _MISSING}
-
-
-def _contents(cell: CellType) -> object:
-    with suppress(ValueError):
-        return cell.cell_contents
-    return _MISSING
+    cells = reach.cells_of(function).items()
+    return {name: held for name, cell in cells if (held := reach.contents(cell)) is not MISSING}
 
 
 class Captures:
-    """Follows functions into their helpers, and names into the attributes that they use."""
+    """Follows functions into their helpers, and objects into the attributes that they use."""
 
     def __init__(self, roots: Iterable[object]) -> None:
-        self._entries: dict[tuple[int, str], tuple[Any, str, object]] = {}
-        self._cells: list[tuple[CellType, object]] = []
-        self._followed: dict[object, object] = {}  # kept, so that no id is used again
-        for root in roots:
-            self._follow(root, frozenset())
+        roots = list(roots)
+        self._attributes: set[str] = set()
+        self._read: set[str] = set()
+        known = None
+        # An object may be met before the helper that uses it.
+        while known != (known := (len(self._attributes), len(self._read))):
+            self._entries: dict[tuple[int, str], tuple[Any, str, object]] = {}
+            self._cells: list[tuple[CellType, object]] = []
+            self._checks: list[Callable[[], bool]] = []
+            self._followed: dict[object, object] = {}  # kept, so that no id is used again
+            for root in roots:
+                self._follow(root, is_read=True)
         self._names = list(self._entries.values())
         self._followed.clear()
 
     def are_current(self) -> bool:
         for space, name, held in self._names:
-            if space.get(name, _MISSING) is not held:
+            if space.get(name, MISSING) is not held:
                 return False
         try:
             for cell, held in self._cells:
@@ -47,72 +47,69 @@ class Captures:
                     return False
         except ValueError:
             return False
-        return True
+        return not self._checks or all(check() for check in self._checks)
 
-    def _follow(self, thing: object, attributes: frozenset[str]) -> None:
-        """`attributes` are all that the function which mentions `thing` uses, of anything."""
-        key = id(thing), None if isinstance(thing, FunctionType) else attributes
-        if key in self._followed:
+    def _follow(self, thing: object, *, is_read: bool) -> None:
+        """A container's contents count only if it `is_read`: a log of traces, say, is not."""
+        if (id(thing), is_read) in self._followed:
             return
-        self._followed[key] = thing
+        self._followed[id(thing), is_read] = thing
         if isinstance(thing, FunctionType):
             self._follow_function(thing)
-        for part in _parts(thing):
-            self._follow(part, attributes)
-        if _has_users_attributes(thing):
-            for name in attributes & vars(thing).keys():
-                self._watch(thing, vars(thing), name, attributes)
+        for part in reach.parts_of(thing):
+            self._follow(part, is_read=True)
+        if is_read:
+            self._follow_contents(thing)
+        if reach.has_users_attributes(thing):
+            self._follow_attributes(thing)
+
+    def _follow_contents(self, thing: Any) -> None:
+        if isinstance(thing, set) or reach.is_buffer(thing):
+            before = reach.fingerprint(thing)
+            self._checks.append(lambda: reach.fingerprint(thing) == before)
+        elif isinstance(thing, tuple | list | deque | dict):
+            for view in (thing, thing.values()) if isinstance(thing, dict) else (thing,):
+                if not isinstance(thing, tuple):
+                    self._checks.append(partial(_holds, view, tuple(view)))
+                for item in view:
+                    if not isinstance(item, int | float | str):
+                        self._follow(item, is_read=True)
+
+    def _follow_attributes(self, thing: object) -> None:
+        space = getattr(thing, "__dict__", {})
+        # Python calls special methods unnamed, and an instance may come to hide its class's names.
+        names = {n for n in space if n.startswith("__") and isinstance(space[n], FunctionType)}
+        names |= {n for kind in type(thing).__mro__ for n in self._attributes & vars(kind).keys()}
+        for name in names | self._attributes & space.keys() if hasattr(thing, "__dict__") else ():
+            self._watch(thing, space, name)
+        for name in self._attributes.intersection(reach.slots_of(thing)):
+            held = getattr(thing, name, MISSING)
+            self._checks.append(partial(_has, thing, name, held))
+            self._follow(held, is_read=name in self._read)
 
     def _follow_function(self, function: FunctionType) -> None:
-        if not _is_users(function.__module__):
+        if not reach.is_users(function.__module__):
             return
-        codes = list(_codes(function.__code__))
-        attributes = frozenset(name for code in codes for name in code.co_names)
-        space = function.__globals__
-        for instruction in (each for code in codes for each in dis.get_instructions(code)):
-            if instruction.opname == "LOAD_GLOBAL":
-                self._watch(space, space, instruction.argval, attributes)
-        for cell in function.__closure__ or ():
-            if (held := _contents(cell)) is not _MISSING:
+        names, space = reach.names_in(function.__code__), function.__globals__
+        if reach.is_users(space.get("__name__")):  # and not the wrapper that `fl.function` makes
+            self._attributes |= names.attributes
+            self._read |= names.read
+            for name in names.globals:
+                self._watch(space, space, name)
+        for name, cell in reach.cells_of(function).items():
+            if (held := reach.contents(cell)) is not MISSING:
                 self._cells.append((cell, held))
-                self._follow(held, attributes)
+                self._follow(held, is_read=name in names.read)
 
-    def _watch(self, owner: object, space: Any, name: str, attributes: frozenset[str]) -> None:
-        held = space.get(name, _MISSING)
+    def _watch(self, owner: object, space: Any, name: str) -> None:
+        held = space.get(name, MISSING)
         self._entries[id(owner), name] = space, name, held
-        self._follow(held, attributes)
+        self._follow(held, is_read=name in self._read)
 
 
-def _parts(thing: object) -> Iterable[object]:
-    """Where a helper may be found."""
-    if isinstance(thing, tuple | list | dict):
-        return thing.values() if isinstance(thing, dict) else thing
-    if isinstance(thing, functools.partial):
-        return thing.func, *thing.args, *thing.keywords.values()
-    if isinstance(thing, MethodType | staticmethod | classmethod):
-        return thing.__func__, getattr(thing, "__self__", None)
-    kinds = thing.__mro__[1:] if isinstance(thing, type) else type(thing).__mro__
-    return [kind for kind in kinds if _is_users(kind.__module__)]
+def _holds(items: Any, before: tuple[object, ...]) -> bool:
+    return len(items) == len(before) and all(map(operator.is_, items, before))
 
 
-def _has_users_attributes(thing: object) -> bool:
-    if isinstance(thing, ModuleType | type):
-        return _is_users(thing.__name__ if isinstance(thing, ModuleType) else thing.__module__)
-    is_users = _is_users(type(thing).__module__) or isinstance(thing, SimpleNamespace | Namespace)
-    return is_users and hasattr(thing, "__dict__")
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
-
-
-def _is_users(module: str | None) -> bool:
-    package = (module or "").partition(".")[0]
-    return package not in sys.stdlib_module_names and package not in (
-        "fusewright",
-        "numpy",
-        "torch",
-    )
+def _has(thing: object, name: str, held: object) -> bool:
+    return getattr(thing, name, MISSING) is held

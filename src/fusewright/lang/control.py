@@ -9,6 +9,7 @@ from functools import partial
 
 from fusewright.dtypes import DType
 from fusewright.kernel import ir
+from fusewright.lang.ranges import range_of
 from fusewright.lang.tracer import current, error
 from fusewright.lang.values import Operand, Value, spread
 
@@ -71,13 +72,15 @@ def loop(
         bound.dtype.bits == 64 if isinstance(bound, Value) else bound + step >= 2**31
         for bound in (start, stop)
     )
-    dtype = DType.I64 if wide else DType.I32
+    # A uint32 may lie past every int32, so its trips are counted in 64 bits.
+    is_far = any(isinstance(b, Value) and range_of(b.ir)[1] >= 2**31 for b in (start, stop))
+    dtype = DType.I64 if wide or is_far else DType.I32
     first, last = (spread(b.to(dtype) if isinstance(b, Value) else b, dtype) for b in (start, stop))
     trace = current()
     with trace.nested() as body:
         counter = trace.new_value(ir.Type(dtype))
         trace.definitions[counter] = ir.For(counter, first.ir, last.ir, step, unroll, ())
-        yield Value(counter)
+        yield Value(counter).to(DType.I64 if wide else DType.I32)
     trace.add(partial(ir.For, counter), first.ir, last.ir, step, unroll, tuple(body))
 
 

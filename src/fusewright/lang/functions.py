@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, Protocol, overload
+
+import numpy as np
 
 from fusewright.lang.tracer import current
-from fusewright.lang.values import Value, compute
+from fusewright.lang.values import Value, compute, select
 from fusewright.scalar import Op
 
 
@@ -26,6 +28,22 @@ floor, ceil, rint = map(_function, (Op.FLOOR, Op.CEIL, Op.ROUND))
 
 def rsqrt(x: Value) -> Value:
     return 1 / sqrt(x)
+
+
+@overload
+def cdiv(dividend: int, divisor: int) -> int: ...
+@overload
+def cdiv(dividend: Value, divisor: Value | int) -> Value: ...
+@overload
+def cdiv(dividend: int, divisor: Value) -> Value: ...
+def cdiv(dividend: Any, divisor: Any) -> Any:
+    """The quotient rounded up. Of Python's integers it is one, outside a kernel too."""
+    if isinstance(dividend, Value) or isinstance(divisor, Value):
+        whole, rest = divmod(dividend, divisor)
+        return select(rest != 0, whole + 1, whole)
+    # NumPy's unsigned integers cannot be negated.
+    a, b = (int(each) if isinstance(each, np.integer) else each for each in (dividend, divisor))
+    return -(-a // b)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from fusewright.index import Atom, Axis, Index, Quotient, Remainder, Size
 from fusewright.kernel import ir
 from fusewright.lang.threads import thread
 from fusewright.lang.tracer import Trace, current, error
-from fusewright.lang.values import Value, literal, select
+from fusewright.lang.values import Value, literal
 from fusewright.scalar import Op
 
 _DEEPEST = 64  # operations to look through; a longer chain is taken as it is
@@ -133,6 +133,7 @@ def assume_within(number: Value, low: int, high: int) -> Value:
     trace, table = current(), _table()
     copy = trace.define(ir.Permute, number.ir.type, (number.ir,), (0,))
     table.indices[copy] = table.opaque(copy, low, high)
+    trace.ranges[copy] = low, high
     return Value(copy)
 
 
@@ -168,7 +169,6 @@ def _term(atom: Atom, factor: int, dtype: DType) -> Value:
 
 
 def _division(atom: Quotient | Remainder, *, wide: bool) -> Value:
-    """Rounds down, as an index does, and not towards zero."""
     divisor, is_quotient = atom.divisor, isinstance(atom, Quotient)
     dividend = to_value(atom.dividend, wide=wide and not _within_int32(atom.dividend))
     if divisor & divisor - 1 == 0:
@@ -176,8 +176,7 @@ def _division(atom: Quotient | Remainder, *, wide: bool) -> Value:
     if atom.dividend.bounds[0] >= 0:
         unsigned = _unsigned(dividend)
         return (unsigned // divisor if is_quotient else unsigned % divisor).view(dividend.dtype)
-    quotient = select(dividend < 0, dividend - (divisor - 1), dividend) // divisor
-    return quotient if is_quotient else dividend - quotient * divisor
+    return dividend // divisor if is_quotient else dividend % divisor
 
 
 def _unsigned(value: Value) -> Value:

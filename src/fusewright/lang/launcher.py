@@ -16,7 +16,7 @@ from fusewright.kernel.simulator import Report
 from fusewright.lang.annotations import Formal, Kind
 from fusewright.lang.captures import Captures
 from fusewright.lang.memo import exactly, remember
-from fusewright.lang.specialise import Definition, specialise
+from fusewright.lang.specialise import MOST_BLOCKS, Definition, specialise
 from fusewright.runtime.direct.arrays import READERS, Description, Signature, describe
 from fusewright.runtime.direct.choice import runner_for, target_for
 from fusewright.runtime.direct.runner import Runner
@@ -40,6 +40,7 @@ class Prepared:
     captures: Captures
     runner: Runner
     rows: tuple[int, ...]  # of each dynamic tensor
+    most_blocks: int
 
 
 class Launcher:
@@ -99,15 +100,16 @@ class Launcher:
             prepared = self._prepared.get(key)
         except TypeError:
             raise self.unhashable(given) from None
-        if prepared is None or not prepared.captures.are_current():
+        if not (
+            prepared and launch.blocks <= prepared.most_blocks and prepared.captures.are_current()
+        ):
             tensors, target = self._survey(given)
             traced, captures = self._trace(launch, given, tensors, target)
             for n, (formal, tensor) in enumerate(zip(self.tensors, tensors, strict=True)):
                 if traced.writes(n) and not tensor.is_writable:
                     raise self._refusal(formal, "the kernel writes to it, but it is read-only")
-            pairs = zip(self.tensors, tensors, strict=True)
-            rows = tuple(t.type.shape[0] for f, t in pairs if f.kind is Kind.DYNAMIC_TENSOR)
-            prepared = Prepared(captures, runner_for(traced, tensors, target), rows)
+            runner = runner_for(traced, tensors, target)
+            prepared = Prepared(captures, runner, self._rows(tensors), traced.most_count)
             remember(self._prepared, key, prepared)
         return prepared
 
@@ -127,6 +129,10 @@ class Launcher:
                 raise self._refusal(formal, "a dynamic tensor has at least one dimension")
         return tensors, target_for(self._target, tensors, simulate=self._simulate)
 
+    def _rows(self, tensors: Sequence[Description]) -> tuple[int, ...]:
+        pairs = zip(self.tensors, tensors, strict=True)
+        return tuple(t.type.shape[0] for f, t in pairs if f.kind is Kind.DYNAMIC_TENSOR)
+
     def _trace(
         self, launch: Launch, given: Given, tensors: Sequence[Description], target: Target
     ) -> tuple[Traced, Captures]:
@@ -141,7 +147,8 @@ class Launcher:
             found = self._traced.get(key)
         except TypeError:
             raise self.unhashable(given) from None
-        if found is None or not found[1].are_current():
+        count = max(launch.blocks, *launch.grid, *self._rows(tensors))
+        if found is None or count > found[0].most_count or not found[1].are_current():
             traced = specialise(
                 self.definition,
                 target.chip,
@@ -149,6 +156,7 @@ class Launcher:
                 launch.threads,
                 [None] * len(launch.grid),
                 is_guarded=target.chip.family is Family.CPU and not target.simulate,
+                launched_count=MOST_BLOCKS if found and count > found[0].most_count else count,
             )
             found = traced, Captures([self._source, *given.constants])
             remember(self._traced, key, found)

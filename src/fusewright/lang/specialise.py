@@ -22,12 +22,12 @@ from fusewright.lang.indices import assume_within
 from fusewright.lang.memory import Array, parameter
 from fusewright.lang.tensor import Tensor
 from fusewright.lang.threads import await_producer, release_consumer
-from fusewright.lang.tracer import OWN_MODULES, Trace, tracing
+from fusewright.lang.tracer import MOST_COUNT, OWN_MODULES, Trace, tracing
 from fusewright.lang.values import RunTimeValueError, Value, spread
 from fusewright.target.chip import Chip, Family
 from fusewright.target.cpu.chips import MOST_THREADS
 
-MOST_BLOCKS = 2**31 - 1
+MOST_BLOCKS = MOST_COUNT
 _NO_SOURCE = "the source of {} cannot be read, so its `if`, `for` and `while` are Python's own"
 
 
@@ -66,15 +66,19 @@ def specialise(
     grid: Sequence[int | None],
     *,
     is_guarded: bool = False,
+    launched_count: int = MOST_COUNT,
 ) -> Traced:
     """A tensor comes as its `TensorType`. A scalar or an extent of the grid that is None is left
     to the launch. With none left, the kernel is for a plan, and waits for the launch before it.
+
+    `launched_count` is the most blocks or dynamic rows in the launch at hand.
     """
     if chip.family is Family.CPU:
         chip = replace(chip, max_threads=MOST_THREADS)
     is_planned = None not in grid
     blocks = math.prod(n or 0 for n in grid) if is_planned else MOST_BLOCKS
     with tracing(definition.name, chip, blocks=blocks, threads=threads) as trace:
+        trace.launched_count = launched_count
         guard = trace.guard = BoundsGuard() if is_guarded else None
         pairs = list(zip(definition.formals, arguments, strict=True))
         given = {f.name: argument for f, argument in pairs}
@@ -108,7 +112,8 @@ def specialise(
     sources = tuple(names.index(each.name) for each in owners)
     needs = alignments(kernel)
     aligned = tuple(max(needs[p] for p in owners if p.name == name) for name in names)
-    return Traced(kernel, sources, aligned, tuple(guard.accesses) if guard else ())
+    accesses = tuple(guard.accesses) if guard else ()
+    return Traced(kernel, sources, aligned, accesses, trace.most_count)
 
 
 def _scalar(trace: Trace, name: str, dtype: DType, known: Any) -> Any:
@@ -121,7 +126,10 @@ def _scalar(trace: Trace, name: str, dtype: DType, known: Any) -> Any:
 
 def _count(trace: Trace, name: str, known: int | None, most: int) -> Value:
     count: Value = _scalar(trace, name, DType.I32, known)
-    return assume_within(count, 0, most) if known is None else count
+    if known is None:
+        count = assume_within(count, 0, most)
+        trace.counts.add(count.ir)
+    return count
 
 
 def _tensor(trace: Trace, formal: Formal, type_: TensorType, is_planned: bool) -> Tensor:

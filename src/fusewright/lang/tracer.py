@@ -17,6 +17,7 @@ from fusewright.target.chip import Chip
 
 _current: ContextVar[Trace] = ContextVar("trace")
 _T = TypeVar("_T")
+MOST_COUNT = 2**31 - 1
 OWN_MODULES = ("fusewright.lang", "fusewright.kernel", "contextlib")
 
 
@@ -52,6 +53,12 @@ class Trace:
         self.unread: list[str] = []  # the functions called whose source could not be rewritten
         self._outermost = self.statements
         self.definitions: dict[ir.Value, ir.Statement] = {}  # a counter's is its empty loop
+        # What `ranges.py` cannot read from definitions.
+        self.ranges: dict[ir.Value, tuple[int, int]] = {}
+        self.counters: dict[ir.Value, tuple[ir.Value, ...]] = {}  # start, stop and step
+        self.counts: set[ir.Value] = set()  # the blocks and dynamic rows that a launch gives
+        # The largest of those in this launch, and in any that the kernel is right for.
+        self.launched_count = self.most_count = MOST_COUNT
         self._known: ChainMap[Hashable, ir.Value] = ChainMap()
         self._visible: dict[ir.Value, None] = {}  # in the order of their definitions
 

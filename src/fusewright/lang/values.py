@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeGuard
@@ -11,6 +12,7 @@ import numpy as np
 from fusewright.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
+from fusewright.lang.ranges import are_natural, range_of
 from fusewright.lang.tracer import current, error, source_line
 from fusewright.scalar import TRANSCENDENTALS, Op, result_type
 
@@ -35,21 +37,93 @@ def _operator(op: Op, *, swapped: bool = False) -> Callable[[Value, Operand], Va
     return lambda self, other: compute(op, *((other, self) if swapped else (self, other)))
 
 
-def _division(*, of_floats: bool, swapped: bool = False) -> Callable[[Value, Operand], Value]:
-    def divide(self: Value, other: Operand) -> Value:
-        if self.dtype.is_float != of_floats:
-            raise error(f"`/` divides floats and `//` integers, and this is {self.dtype}")
-        return _operator(Op.DIV, swapped=swapped)(self, other)
+def _arithmetic(
+    function: Op | Callable[[Value, Value], Value], *, swapped: bool = False
+) -> Callable[[Value, Operand], Value]:
+    """An operator for which bools are integers, as they are in Python."""
 
-    return divide
+    def method(self: Value, other: Operand) -> Value:
+        self, other = _counted(self), _counted(other) if isinstance(other, Value) else other
+        operands = (other, self) if swapped else (self, other)
+        if isinstance(function, Op):
+            return compute(function, *operands)
+        width = max(each.width for each in operands if isinstance(each, Value))
+        return function(*(spread(each, self.dtype, width) for each in operands))
+
+    return method
+
+
+def _counted(value: Value) -> Value:
+    return value.to(DType.I32) if value.dtype is DType.BOOL else value
+
+
+def _ratio(a: Value, b: Value) -> Value:
+    if not a.dtype.is_float:
+        raise error(f"`/` divides floats, and this is {a.dtype}: use `//`, or convert with `to`")
+    return compute(Op.DIV, a, b)
+
+
+def _quotient(a: Value, b: Value) -> Value:
+    """Rounds down. The kernel IR's division truncates."""
+    if a.dtype.is_float:
+        return _float_quotient(a.to(a.dtype.wide), b.to(a.dtype.wide)).to(a.dtype)
+    if (shift := _shift_for(a, b)) is not None:
+        return a >> shift
+    truncated = compute(Op.DIV, a, b)
+    if are_natural(a.ir, b.ir):
+        return truncated
+    return select(_is_opposed(compute(Op.REM, a, b), b), truncated - 1, truncated)
+
+
+def _remainder(a: Value, b: Value) -> Value:
+    """Takes the divisor's sign."""
+    if a.dtype.is_integer and (shift := _shift_for(a, b)) is not None:
+        return a & (1 << shift) - 1
+    rest = compute(Op.REM, a, b)
+    if a.dtype.is_integer and are_natural(a.ir, b.ir):
+        return rest
+    rest = select(_is_opposed(rest, b), rest + b, rest)
+    if a.dtype.is_float:
+        return _signed_if_zero(rest, b)
+    low, high = range_of(b.ir)
+    current().ranges[rest.ir] = min(low + 1, 0), max(high - 1, 0)
+    return rest
+
+
+def _shift_for(a: Value, b: Value) -> int | None:
+    """The logarithm of `b`, if it is a constant power of two and `a` may be negative."""
+    if not a.dtype.is_signed:
+        return None
+    low, high = range_of(b.ir)
+    is_power = low == high > 0 and low & low - 1 == 0
+    return low.bit_length() - 1 if is_power and range_of(a.ir)[0] < 0 else None
+
+
+def _is_opposed(rest: Value, divisor: Value) -> Value:
+    """Whether a remainder is not 0, and lacks the divisor's sign."""
+    return rest < 0 if range_of(divisor.ir)[0] >= 0 else select(divisor < 0, rest > 0, rest < 0)
+
+
+def _float_quotient(a: Value, b: Value) -> Value:
+    """From the remainder, because the rounded quotient may reach a whole number too soon."""
+    rest = compute(Op.REM, a, b)
+    near = (a - rest) / b
+    near = select(_is_opposed(rest, b), near - 1, near)
+    whole = compute(Op.FLOOR, near)
+    whole = select(near - whole > 0.5, whole + 1, whole)
+    return select(b == 0, a / b, _signed_if_zero(whole, a / b))
+
+
+def _signed_if_zero(x: Value, like: Value) -> Value:
+    if x.dtype.is_fnuz:  # which has only one zero
+        return x
+    sign = like.view(DType(f"uint{x.dtype.bits}")) & 1 << x.dtype.bits - 1
+    return select(x == 0, sign.view(x.dtype), x)
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """One thread's scalar or short vector. Scalars and Python numbers spread over vectors.
-
-    `//` and `%` truncate, as the hardware does.
-    """
+    """One thread's scalar or short vector. Scalars and Python numbers spread over vectors."""
 
     ir: ir.Value
 
@@ -61,18 +135,17 @@ class Value:
     def width(self) -> int:
         return self.ir.type.width
 
-    __add__ = __radd__ = _operator(Op.ADD)
-    __mul__ = __rmul__ = _operator(Op.MUL)
-    __sub__ = _operator(Op.SUB)
-    __rsub__ = _operator(Op.SUB, swapped=True)
-    __truediv__ = _division(of_floats=True)
-    __rtruediv__ = _division(of_floats=True, swapped=True)
-    __floordiv__ = _division(of_floats=False)
-    __rfloordiv__ = _division(of_floats=False, swapped=True)
+    __add__ = __radd__ = _arithmetic(Op.ADD)
+    __sub__ = _arithmetic(Op.SUB)
+    __rsub__ = _arithmetic(Op.SUB, swapped=True)
+    __truediv__ = _arithmetic(_ratio)
+    __rtruediv__ = _arithmetic(_ratio, swapped=True)
+    __floordiv__ = _arithmetic(_quotient)
+    __rfloordiv__ = _arithmetic(_quotient, swapped=True)
+    __mod__ = _arithmetic(_remainder)
+    __rmod__ = _arithmetic(_remainder, swapped=True)
     __pow__ = _operator(Op.POW)
     __rpow__ = _operator(Op.POW, swapped=True)
-    __mod__ = _operator(Op.REM)
-    __rmod__ = _operator(Op.REM, swapped=True)
     __and__ = __rand__ = _operator(Op.AND)
     __or__ = __ror__ = _operator(Op.OR)
     __xor__ = __rxor__ = _operator(Op.XOR)
@@ -86,8 +159,20 @@ class Value:
     __ge__ = _operator(Op.LE, swapped=True)
     eq = _operator(Op.EQ)
 
+    def __mul__(self, other: Operand) -> Value:
+        are_bools = all(isinstance(x, Value) and x.dtype is DType.BOOL for x in (self, other))
+        return (_operator if are_bools else _arithmetic)(Op.MUL)(self, other)
+
+    __rmul__ = __mul__
+
+    def __divmod__(self, other: Operand) -> tuple[Value, Value]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: float) -> tuple[Value, Value]:
+        return other // self, other % self
+
     def __neg__(self) -> Value:
-        return compute(Op.NEG, self)
+        return compute(Op.NEG, _counted(self))
 
     def __invert__(self) -> Value:
         return compute(Op.NOT, self)
@@ -151,8 +236,12 @@ def literal(elements: float | Iterable[float], dtype: DType) -> Value:
     for number in () if dtype.is_float else listed:
         if not least <= number <= most or number != int(number):
             raise error(f"expected {dtype}, got {number}")
-    exact = np.array(listed, dtype.numpy)
+    with np.errstate(over="ignore"):
+        exact = np.array(listed, dtype.numpy)
     numbers = tuple((exact.astype(np.float64) if dtype.is_float else exact).tolist())
+    for number, held in zip(listed, numbers, strict=True) if dtype.wide is not dtype else ():
+        if math.isfinite(number) and not math.isfinite(held):
+            raise error(f"{number} overflows {dtype}: convert with `to`, or write an infinity")
     return Value(current().define_pure(ir.Literal, ir.Type(dtype, len(numbers)), numbers))
 
 
@@ -196,6 +285,8 @@ def compute(op: Op, *operands: Operand) -> Value:
     dtypes = [DType.BOOL] * conditions + [typed[0].dtype] * (len(operands) - conditions)
     if not _is_defined(op, dtypes[-1]):
         raise error(f"{op.value} is not defined on {dtypes[-1]}; convert with `to`")
+    if op in (Op.SHL, Op.SHR) and not isinstance(count := operands[1], Value) and count < 0:
+        raise error(f"a shift's count is not negative, unlike {count}")
     values = tuple(spread(*pair, width).ir for pair in zip(operands, dtypes, strict=True))
     type_ = ir.Type(result_type(op, dtypes), width)
     fast = current().fast_math and type_.dtype.is_float

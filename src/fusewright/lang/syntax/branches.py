@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, reduce
 from types import FrameType
 from typing import Any, Self
 
@@ -59,7 +59,7 @@ class Control:
         if self._uses.shared:
             raise error(f"the global `{self._uses.shared[0]}` cannot depend on a run-time value")
         self.is_traced = True
-        self._state = State(self._frame.f_locals, self._uses.assigned, self._uses.mentioned)
+        self._state = State(self._frame, self._uses.assigned, self._uses.mentioned)
         self.names = self._state.names
         return self._read()
 
@@ -212,17 +212,35 @@ def choose(test: object, if_true: Callable[[], Any], if_false: Callable[[], Any]
 def both(first: object, *rest: Callable[[], Any]) -> Any:
     if not rest:
         return first
-    if isinstance(first, Value):
-        return choose(first, lambda: truth(both(rest[0](), *rest[1:])), lambda: False)
+    if isinstance(first, Value):  # whose false is a zero, of any type
+        return choose(first, lambda: both(rest[0](), *rest[1:]), lambda: False)
     return first and both(rest[0](), *rest[1:])
 
 
 def either(first: object, *rest: Callable[[], Any]) -> Any:
     if not rest:
         return first
-    if isinstance(first, Value):
-        return choose(first, lambda: True, lambda: truth(either(rest[0](), *rest[1:])))
-    return first or either(rest[0](), *rest[1:])
+    if not isinstance(first, Value):
+        return first or either(rest[0](), *rest[1:])
+
+    def other() -> Any:
+        found = either(rest[0](), *rest[1:])
+        is_bool = isinstance(found, Value) and found.dtype is DType.BOOL
+        return found.to(first.dtype) if is_bool else found
+
+    return choose(first, lambda: first.dtype is DType.BOOL or first, other)
+
+
+def contains(item: object, items: Any) -> Any:
+    """`item in items`, which a set or a dict would answer for a run-time value by its identity."""
+    is_listed = isinstance(items, Value | tuple | list | set | frozenset | dict | range)
+    if not (is_listed and any(isinstance(each, Value) for each in _suspects(item, items))):
+        return item in items
+    return reduce(operator.or_, (item == each for each in items), False)
+
+
+def _suspects(item: object, items: Any) -> Iterable[object]:
+    return [item] if isinstance(items, range) else [item, *items]
 
 
 def negate(thing: object) -> Value | bool:

@@ -6,12 +6,33 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from fusewright.lang.syntax.branches import Branch, both, chain, choose, either, negate
+from fusewright.lang.syntax.branches import (
+    Branch,
+    both,
+    chain,
+    choose,
+    contains,
+    either,
+    negate,
+    truth,
+)
 from fusewright.lang.syntax.loops import ForLoop, Range, WhileLoop
 from fusewright.lang.syntax.state import Absence
 from fusewright.lang.values import Value, maximum, minimum
 
-__all__ = ["UNSET", "Branch", "ForLoop", "WhileLoop", "both", "chain", "choose", "either", "negate"]
+__all__ = [
+    "UNSET",
+    "Branch",
+    "ForLoop",
+    "WhileLoop",
+    "both",
+    "chain",
+    "choose",
+    "contains",
+    "either",
+    "negate",
+    "truth",
+]
 
 UNSET = Absence.UNSET
 

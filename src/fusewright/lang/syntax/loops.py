@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from io import IOBase
 from types import FrameType
 from typing import Any
 
@@ -84,6 +85,9 @@ class _Loop(Control):
 
     def _make_variables(self) -> None:
         self._before = self._begin()
+        for name, thing in self._state.roots.items():
+            if name in self._uses.carried and _is_used_up(thing):
+                raise error(f"`{name}` is an iterator, which a run-time loop cannot advance")
         self._starts = {slot: self._before[slot] for slot in self._state.inner}
         stored = tuple(path for path in self._uses.stored if path.endswith("["))
         for slot, thing in self._before.items():
@@ -147,6 +151,10 @@ class _Loop(Control):
         return start
 
 
+def _is_used_up(thing: object) -> bool:
+    return isinstance(thing, Iterator) and not isinstance(thing, IOBase)
+
+
 def _carry(leaf: object) -> object:
     is_live = isinstance(leaf, Value) and current().sees(leaf.ir)
     return _Carried(Variable(as_value(leaf)), leaf) if is_live or is_number(leaf) else leaf
@@ -202,6 +210,7 @@ class ForLoop(_Loop):
         self._open.enter_context(repeat(going))
         self._enter_body()
         count = counter.get()
+        current().counters[count.ir] = start.ir, stop.ir, step.ir
         yield count.to(dtype)
         counter.set(count + step)
         going.set(both(negate(self._has_ended()), lambda: is_inside(count + step)))

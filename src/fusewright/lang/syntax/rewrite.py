@@ -99,7 +99,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
-        parts = self.visit(node.test), self.body(node.body), self.body(node.orelse)
+        parts = self.visit(_tested(node.test)), self.body(node.body), self.body(node.orelse)
         return self._expand(_IF, node, *parts)
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
@@ -119,7 +119,7 @@ class _Rewriter(ast.NodeTransformer):
         if ended := self._ended.get(node):
             going = ast.UnaryOp(ast.Not(), ast.Name(ended, ast.Load()))
             test = ast.copy_location(ast.BoolOp(ast.And(), [going, test]), test)
-        return self._expand(_WHILE, node, self.visit(test), self.body(node.body))
+        return self._expand(_WHILE, node, self.visit(_tested(test)), self.body(node.body))
 
     def _expand(self, template: str, node: _Control, *parts: _Part) -> list[ast.stmt]:
         self._count += 1
@@ -137,15 +137,21 @@ class _Rewriter(ast.NodeTransformer):
         return _deferring(name, node, [node.values[0]], node.values[1:])
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        node.test = _tested(node.test)
         self.generic_visit(node)
         return _deferring("choose", node, [node.test], [node.body, node.orelse])
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Not):
+            node.operand = _tested(node.operand)
         self.generic_visit(node)
         return _call("negate", node.operand) if isinstance(node.op, ast.Not) else node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
+        if len(node.ops) == 1 and isinstance(node.ops[0], ast.In | ast.NotIn):
+            found = _call("contains", node.left, *node.comparators)
+            return found if isinstance(node.ops[0], ast.In) else _call("negate", found)
         if len(node.ops) == 1 or not all(type(op) in _COMPARISONS for op in node.ops):
             return node
         spelled = ast.Constant(" ".join(_COMPARISONS[type(op)] for op in node.ops))
@@ -161,6 +167,13 @@ class _Rewriter(ast.NodeTransformer):
 def _call(name: str, *arguments: ast.expr) -> ast.Call:
     function = ast.Attribute(ast.Name(FLOW, ast.Load()), name, ast.Load())
     return ast.Call(function, list(arguments), [])
+
+
+def _tested(test: ast.expr) -> ast.expr:
+    """In a condition, the operands of `and` and `or` may have any types."""
+    if isinstance(test, ast.BoolOp):
+        test.values = [ast.copy_location(_call("truth", _tested(e)), e) for e in test.values]
+    return test
 
 
 def _deferring(name: str, node: ast.expr, now: list[ast.expr], later: list[ast.expr]) -> ast.expr:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from types import FunctionType, ModuleType
+from functools import partial
+from types import CellType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from fusewright.dtypes import DType
+from fusewright.lang import reach
 from fusewright.lang.tracer import current, error
 from fusewright.lang.values import Value, literal
 
@@ -88,51 +91,143 @@ class Slot:
             self.holder[self.key] = thing
 
 
+class _Attribute(Slot):
+    """One that no dict of its holder's has: of a class, of a cell, or among `__slots__`."""
+
+    def get(self) -> Any:
+        try:
+            return getattr(self.holder, self.key, Absence.UNBOUND)
+        except ValueError:  # an empty cell
+            return Absence.UNBOUND
+
+    def set(self, thing: object) -> None:
+        if thing is self.get():
+            return
+        if thing is Absence.UNBOUND:
+            delattr(self.holder, self.key)
+        else:
+            setattr(self.holder, self.key, thing)
+
+
+def _is_data(array: object) -> bool:
+    """A model's weights may be within reach too, and are too many to compare at every branch."""
+    return getattr(array, "nbytes", 0) > 2**16
+
+
 class State:
-    """`names` are the assigned ones. `inner` are the slots that the mentioned ones lead to."""
+    """`names` are the assigned ones. `inner` are the slots that the mentioned ones lead to.
+
+    Helpers lead on to their closures and globals, so whatever a body changes is in a slot or is
+    refused.
+    """
 
     def __init__(
-        self, scope: Mapping[str, Any], assigned: tuple[str, ...], mentioned: tuple[str, ...]
+        self, frame: FrameType, assigned: tuple[str, ...], mentioned: tuple[str, ...]
     ) -> None:
+        scope = frame.f_locals
         self.names = {name: scope[name] for name in assigned if name in scope}
         self.named = [Slot(self.names, name, name) for name in assigned]
-        self._lengths: list[tuple[str, list[Any], int]] = []
-        self._seen: set[int] = set()
-        roots = ((name, scope[name]) for name in mentioned if name in scope)
-        self.inner = [slot for root in roots for slot in self._slots(*root)]
+        self.roots = {
+            name: space[name]
+            for space in (frame.f_globals, scope)
+            for name in mentioned
+            if name in space
+        }
+        self._fixed: list[tuple[str, Callable[[], object], object]] = []
+        self._attributes: list[tuple[dict[str, Any], frozenset[str]]] = []
+        self._own_cells: list[tuple[str, CellType]] = []
+        self._seen: set[object] = set()
+        self._assigned, self._used = assigned, set(reach.names_in(frame.f_code).attributes)
+        self.inner = [slot for root in self.roots.items() for slot in self._slots(*root)]
 
     @property
     def slots(self) -> list[Slot]:
         return [*self.named, *self.inner]
 
     def read(self, scope: Mapping[str, Any]) -> dict[Slot, Any]:
-        for label, items, length in self._lengths:
-            if len(items) != length:
-                raise error(f"the length of `{label}` cannot depend on a run-time value")
+        for what, look, before in self._fixed:
+            if look() != before:
+                raise error(f"{what} cannot depend on a run-time value; use an `fl.Variable`")
+        for name, cell in self._own_cells:
+            if reach.contents(cell) is not scope.get(name, reach.MISSING):
+                raise error(f"a helper has another `{name}` than this function's: rename one")
+        for space, keys in self._attributes:
+            for key in space.keys() - keys:  # like a name, it ends with the body that made it
+                del space[key]
         for slot in self.named:
             slot.set(scope.get(slot.key, Absence.UNBOUND))
         return {slot: slot.get() for slot in self.slots}
 
+    def _is_new(self, *key: object) -> bool:
+        count = len(self._seen)
+        self._seen.add(key)
+        return len(self._seen) > count
+
+    def _fix(self, what: str, look: Callable[[], object]) -> None:
+        self._fixed.append((what, look, look()))
+
     def _slots(self, label: str, thing: Any) -> Iterator[Slot]:
-        if id(thing) in self._seen:
+        if isinstance(thing, int | float | str | Value | Enum) or not self._is_new(id(thing)):
             return
-        self._seen.add(id(thing))
-        if isinstance(thing, list):
-            self._lengths.append((label, thing, len(thing)))
-        if isinstance(thing, list | tuple | dict):
-            keys = list(thing) if isinstance(thing, dict) else range(len(thing))
-            found = [Slot(thing, key, f"{label}[{key!r}]") for key in keys]
-        elif _is_users_object(thing):
-            found = [Slot(vars(thing), key, f"{label}.{key}") for key in vars(thing)]
-        else:
-            return
-        for slot in found:
-            if not isinstance(thing, tuple):
+        for slot in [*self._items(label, thing), *self._members(label, thing)]:
+            if not isinstance(slot.holder, tuple):
                 yield slot
             yield from self._slots(slot.label, slot.get())
+        for part in reach.parts_of(thing):
+            yield from self._slots(part.__name__ if isinstance(part, type) else label, part)
 
+    def _items(self, label: str, thing: Any) -> list[Slot]:
+        if isinstance(thing, list | deque):
+            self._fix(f"the length of `{label}`", partial(len, thing))
+        elif isinstance(thing, dict):
+            self._fix(f"the keys of `{label}`", partial(frozenset, thing))
+        elif (isinstance(thing, set) or reach.is_buffer(thing)) and not _is_data(thing):
+            self._fix(f"the contents of `{label}`", partial(reach.fingerprint, thing))
+        if not isinstance(thing, list | tuple | deque | dict):
+            return []
+        keys = list(thing) if isinstance(thing, dict) else range(len(thing))
+        return [Slot(thing, key, f"{label}[{key!r}]") for key in keys]
 
-def _is_users_object(thing: object) -> bool:
-    if isinstance(thing, type | ModuleType | FunctionType | Enum):
-        return False
-    return hasattr(thing, "__dict__") and not type(thing).__module__.startswith("fusewright.")
+    def _members(self, label: str, thing: Any) -> list[Slot]:
+        if isinstance(thing, FunctionType):
+            return self._captured(thing) if reach.is_users(thing.__module__) else []
+        if not reach.has_users_attributes(thing):
+            return []
+        if isinstance(thing, ModuleType):
+            return self._globals(vars(thing), self._used & vars(thing).keys(), f"{label}.")
+        if isinstance(thing, type):
+            return self._of_class(label, thing)
+        space = getattr(thing, "__dict__", {})
+        self._attributes.append((space, frozenset(space)))
+        found = [Slot(space, key, f"{label}.{key}") for key in space]
+        return found + [_Attribute(thing, key, f"{label}.{key}") for key in reach.slots_of(thing)]
+
+    def _of_class(self, label: str, kind: type) -> list[Slot]:
+        """Its methods never change, and are only followed."""
+        found: list[Slot] = []
+        for key, held in vars(kind).items():
+            if hasattr(held, "__get__"):
+                found.append(Slot((held,), 0, f"{label}.{key}"))
+            elif not key.startswith("__"):
+                found.append(_Attribute(kind, key, f"{label}.{key}"))
+        return found
+
+    def _captured(self, function: FunctionType) -> list[Slot]:
+        names = reach.names_in(function.__code__)
+        self._used |= names.attributes
+        is_wrapper = not reach.is_users(function.__globals__.get("__name__"))
+        found = self._globals(function.__globals__, () if is_wrapper else names.globals, "")
+        for name, cell in reach.cells_of(function).items():
+            if not self._is_new(id(cell)):
+                continue
+            if name in self._assigned and reach.contents(cell) is self.names.get(
+                name, reach.MISSING
+            ):
+                self._own_cells.append((name, cell))  # it is among the names already
+                found.append(Slot((self.names.get(name),), 0, name))
+            else:
+                found.append(_Attribute(cell, "cell_contents", name))
+        return found
+
+    def _globals(self, space: dict[str, Any], names: Iterable[str], prefix: str) -> list[Slot]:
+        return [Slot(space, n, prefix + n) for n in sorted(names) if self._is_new(id(space), n)]
