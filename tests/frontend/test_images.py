@@ -30,7 +30,7 @@ def resize(rng):
             "exclude_outside": rng.randint(0, 1),
         }
     if options["coordinate_transformation_mode"] == "align_corners" or rng.random() < 0.5:
-        # Rounding decides a tie between two neighbours, and powers of two have no rounding.
+        # ONNX Runtime's rounding can decide a tie, and does so least with powers of two.
         corners = options["coordinate_transformation_mode"] == "align_corners"
         sizes = [rng.choice([2, 4, 8, 16]) + corners for _ in "hw"]
         return one_node("Resize", x, None, None, np.int64([2, 3, *sizes]), **options)

@@ -1,7 +1,8 @@
 """Resize and Upsample.
 
-Coordinates are float32, as the scales are: in float64, a scale of 0.6 is slightly more, and would
-put element 3 short of element 5.
+The nearest element is chosen exactly where the scale is an exact ratio: that of two sizes, or one
+such as 1.5. A scale such as 0.6 has been rounded to float32, so its coordinates are float32 too, as
+in ONNX Runtime: in float64 it is slightly more, and would put element 3 short of element 5.
 """
 
 import math
@@ -16,7 +17,6 @@ from fusewright.errors import ModelError
 from fusewright.extents import is_dynamic
 from fusewright.frontend.call import Call, operator
 from fusewright.graph.builder import Tensor, apply, arrange, constant, gather, repeat, where
-from fusewright.graph.builder.functions import Unary
 from fusewright.graph.builder.known import known_value
 from fusewright.graph.builder.resampling import (
     LINEAR,
@@ -31,7 +31,8 @@ from fusewright.graph.builder.resampling import (
 from fusewright.graph.builder.shapes import resolve_axes
 from fusewright.scalar import Op
 
-_FINEST_EXACT_SCALE = 64  # the denominator of scales by which a run-time extent is multiplied
+_FINEST_EXACT_SCALE = 64  # the denominator of scales that are taken not to have been rounded
+_TIE = 1e-6  # a rounded coordinate so near to a half is one, as in ONNX Runtime
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class _Change:
     old: int
     new: int
     scale: float | None  # None stands for new / old, where one is a run-time extent
+    ratio: tuple[int, int] | None  # the scale, if it is exact
 
     @property
     def times(self) -> int | None:
@@ -53,18 +55,24 @@ class _Change:
 def _coordinates(change: _Change, mode: str, dtype: DType, crop: Sequence[Tensor]) -> Tensor:
     at = counted(change.new, dtype)
     old, new = constant(change.old, dtype), constant(change.new, dtype)
-    scale = new / old if change.scale is None else constant(change.scale, dtype)
+    ratio = change.ratio if dtype is DType.F64 or change.scale is None else None
+
+    def unscaled(places: Tensor) -> Tensor:
+        if ratio:  # one division of exact numbers, so a result that is whole or a half is exact
+            return places * constant(ratio[1], dtype) / constant(ratio[0], dtype)
+        return places / constant(change.scale, dtype)
+
     match mode:
         case "asymmetric":
-            return at / scale
+            return unscaled(at)
         case "tf_half_pixel_for_nn":
-            return (at + 0.5) / scale
+            return unscaled(at + 0.5)
         case "half_pixel":
-            return (at + 0.5) / scale - 0.5
+            return unscaled(at + 0.5) - 0.5
         case "half_pixel_symmetric":
-            return old / 2 * (1 - new / (scale * old)) + (at + 0.5) / scale - 0.5
+            return unscaled(at - (new - 1) / 2) + (old - 1) / 2
         case "pytorch_half_pixel":
-            return where(new > 1, (at + 0.5) / scale - 0.5, 0)
+            return where(new > 1, unscaled(at + 0.5) - 0.5, 0)
         case "align_corners":
             return where(new > 1, at * (old - 1) / (new - 1), 0)
     start, end = (each.cast(dtype) for each in crop)
@@ -75,11 +83,11 @@ def _coordinates(change: _Change, mode: str, dtype: DType, crop: Sequence[Tensor
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _CROP = "tf_crop_and_resize"
 _TRANSFORMATIONS = (*_CENTRED, "asymmetric", "align_corners", "tf_half_pixel_for_nn", _CROP)
-_ROUNDINGS: dict[str, Unary] = {
-    "round_prefer_floor": lambda at: ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: floor(at + 0.5),
-    "floor": floor,
-    "ceil": ceil,
+_ROUNDINGS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "round_prefer_floor": lambda at, tie: floor(at) + (at - floor(at) > 0.5 + tie).cast(at.dtype),
+    "round_prefer_ceil": lambda at, tie: floor(at) + (at - floor(at) >= 0.5 - tie).cast(at.dtype),
+    "floor": lambda at, _: floor(at),
+    "ceil": lambda at, _: ceil(at),
 }
 _REPEATING = {  # these repeat each element, at a whole scale
     ("asymmetric", "floor"),
@@ -99,10 +107,11 @@ def _by_scales(x: Tensor, axes: Sequence[int], scales: Sequence[float]) -> list[
     for axis, scale in zip(axes, scales, strict=True):
         old, exact = x.shape[axis], Fraction(scale)
         if exact.denominator <= _FINEST_EXACT_SCALE:
-            new = old * exact.numerator // exact.denominator
+            ratio = exact.as_integer_ratio()
+            changes.append(_Change(axis, old, old * ratio[0] // ratio[1], scale, ratio))
         else:
             new = int(np.float32(scale) * np.float32(int(old)))
-        changes.append(_Change(axis, old, new, scale))
+            changes.append(_Change(axis, old, new, scale, None))
     return changes
 
 
@@ -110,19 +119,22 @@ def _by_sizes(call: Call, x: Tensor, axes: Sequence[int], sizes: Sequence[int]) 
     olds = [x.shape[axis] for axis in axes]
     if len(sizes) != len(axes) or any(size < 0 for size in sizes):
         raise ModelError(f"the sizes must be {len(axes)} extents, not {list(sizes)}")
-    policies: dict[str, Callable[..., float] | None]
+    policies: dict[str, Callable[..., Fraction] | None]
     policies = {"stretch": None, "not_larger": min, "not_smaller": max}
     if choose := call.choice("keep_aspect_ratio_policy", policies, "stretch"):
-        scale = choose(new / old for new, old in zip(sizes, olds, strict=True))
-        pairs = zip(axes, olds, strict=True)
-        return [_Change(axis, old, int(old * scale + 0.5), scale) for axis, old in pairs]
+        scale = choose(Fraction(int(n), int(old) or 1) for n, old in zip(sizes, olds, strict=True))
+        ratio = scale.as_integer_ratio()
+        return [
+            _Change(axis, old, int(old * scale + Fraction(1, 2)), float(scale), ratio)
+            for axis, old in zip(axes, olds, strict=True)
+        ]
     return [
-        _Change(axis, old, new, _ratio(new, old))
+        _Change(axis, old, new, _scale(new, old), (new, old))
         for axis, old, new in zip(axes, olds, sizes, strict=True)
     ]
 
 
-def _ratio(new: int, old: int) -> float | None:
+def _scale(new: int, old: int) -> float | None:
     if not is_dynamic(new, old):
         return new / old if old else 1.0
     times = new // old
@@ -132,7 +144,8 @@ def _ratio(new: int, old: int) -> float | None:
 def _nearest(x: Tensor, change: _Change, at: Tensor, mode: str, rounding: str) -> Tensor:
     if change.times and (mode, rounding) in _REPEATING:
         return repeat(x, change.axis, change.times, change.new)
-    return pick_nearest(x, change.axis, at, _ROUNDINGS[rounding])
+    chosen = _ROUNDINGS[rounding](at, 0 if at.dtype is DType.F64 else _TIE)
+    return pick_nearest(x, change.axis, chosen)
 
 
 def _as_floats(x: Tensor) -> Tensor:
@@ -147,9 +160,12 @@ def _rounded_to(y: Tensor, dtype: DType) -> Tensor:
     return (apply(Op.ROUND, y) if y.dtype.is_float and dtype.is_integer else y).cast(dtype)
 
 
-def _coordinate_type(x: Tensor, method: str, mode: str = "") -> DType:
-    cancels = mode == "half_pixel_symmetric"  # its offset is a small difference
-    return DType.F64 if cancels or (x.dtype is DType.F64 and method != "nearest") else DType.F32
+def _coordinate_type(x: Tensor, change: _Change, method: str, mode: str) -> DType:
+    if method == "nearest":
+        is_exact = mode == "align_corners" or (change.ratio and mode != _CROP)
+        return DType.F64 if is_exact else DType.F32
+    cancels = mode == "half_pixel_symmetric"  # it takes a small difference of large numbers
+    return DType.F64 if cancels or x.dtype is DType.F64 else DType.F32
 
 
 def _asymmetric(call: Call, scales: Sequence[float]) -> Tensor:
@@ -157,7 +173,9 @@ def _asymmetric(call: Call, scales: Sequence[float]) -> Tensor:
     x, method = call.input(0), _named(call, "mode", ("nearest", "linear"), "nearest")
     y = x if method == "nearest" else _as_floats(x)
     for change in _by_scales(x, range(x.rank), scales):
-        at = _coordinates(change, "asymmetric", _coordinate_type(x, method), ())
+        at = _coordinates(
+            change, "asymmetric", _coordinate_type(x, change, method, "asymmetric"), ()
+        )
         if method == "nearest":
             rounding = "ceil" if scales[change.axis] < 1 else "floor"
             y = _nearest(y, change, at, "asymmetric", rounding)
@@ -217,7 +235,7 @@ def _resize(call: Call) -> Tensor:
     for change, crop in zip(changes, _crops(call, mode, len(changes)), strict=True):
         if change.times == 1 and _is_whole(crop):
             continue
-        at = _coordinates(change, mode, _coordinate_type(x, method, mode), crop)
+        at = _coordinates(change, mode, _coordinate_type(x, change, method, mode), crop)
         if method == "nearest":
             y = _nearest(y, change, at, mode, rounding)
         else:

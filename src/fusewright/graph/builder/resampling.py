@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fusewright.dtypes import DType
-from fusewright.graph.builder.functions import Unary, clip, relu
+from fusewright.graph.builder.functions import clip, relu
 from fusewright.graph.builder.gathers import gather
 from fusewright.graph.builder.known import known_value
 from fusewright.graph.builder.reductions import reduce
@@ -67,9 +67,9 @@ def tabulated(x: Tensor) -> Tensor:
     return x if value is None else constant(value)
 
 
-def pick_nearest(x: Tensor, axis: int, at: Tensor, rounding: Unary = floor) -> Tensor:
-    """`x` at a vector of coordinates. Those beyond an edge take the edge."""
-    return gather(x, tabulated(clamped(rounding(at), x.shape[axis])), axis)
+def pick_nearest(x: Tensor, axis: int, places: Tensor) -> Tensor:
+    """`x` at a vector of whole coordinates. Those beyond an edge take the edge."""
+    return gather(x, tabulated(clamped(places, x.shape[axis])), axis)
 
 
 def interpolate(

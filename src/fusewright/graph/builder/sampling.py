@@ -61,7 +61,7 @@ def sample(
     chosen, masks, factors = [], [], []
     for axis, (at, extent) in enumerate(zip(coordinates, x.shape[2:], strict=True)):
         along = [0, *range(2, first_tap), first_tap + axis]
-        if width <= 2 and outside is Outside.REFLECTION:  # a wider filter reflects each tap
+        if width == 2 and outside is Outside.REFLECTION:  # the others reflect each tap
             at = _reflected(at, extent, align_corners)
         if outside is not Outside.REFLECTION:  # further out nothing changes, and inf has no taps
             at = clip(at, -width, extent - 1 + width)
@@ -72,7 +72,7 @@ def sample(
             places = unsqueeze(apply(Op.ROUND, at), -1)
         if outside is Outside.ZEROS:
             masks.append(arrange((places >= 0) & (places < extent), shape, along))
-        elif outside is Outside.REFLECTION and width > 2:
+        elif outside is Outside.REFLECTION and width != 2:
             places = _reflected(places, extent, align_corners)
         chosen.append(arrange(clamped(places, extent), shape, along))
     values = read(x, shape, [*indices_of(shape)[:2], *chosen])
