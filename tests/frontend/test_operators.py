@@ -6,6 +6,8 @@ import oracle
 import pytest
 from onnx_runner import one_node, run
 
+import fusewright as fw
+
 RNG = np.random.default_rng(0)
 SPECIAL = np.array([-np.inf, -90, -2.5, -1, -1e-6, -0.0, 0, 1e-6, 0.5, 1, 3, 90, np.inf], "f4")
 
@@ -86,6 +88,14 @@ def test_constant_powers_keep_their_special_cases(exponent):
     with np.errstate(all="ignore"):
         want = np.power(SPECIAL.astype(float), np.full(SPECIAL.shape, exponent))
     np.testing.assert_allclose(got, want, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("op", "slope"), [("Elu", 1), ("Celu", 1), ("Selu", 1.7580993)])
+def test_exponential_units_keep_their_precision_near_zero(op, slope):
+    x = -np.logspace(-30, 2, 65, dtype=np.float32)
+    model, feeds = one_node(op, x)
+    got = fw.compile(model, "cpu").run(feeds)["y0"]
+    np.testing.assert_allclose(got, slope * np.expm1(x.astype(float)), rtol=2e-6)
 
 
 def test_dequantize_keeps_a_large_zero_point_exact():

@@ -3,7 +3,7 @@
 from fusewright.errors import ModelError
 from fusewright.frontend.call import MICROSOFT, Call, operator
 from fusewright.graph.builder import Tensor, broadcast_to, functions, reshape, where
-from fusewright.graph.builder.functions import Unary, clip, exp
+from fusewright.graph.builder.functions import Unary, clip, expm1
 from fusewright.graph.builder.tensor import of_one_type
 
 
@@ -98,20 +98,20 @@ def _geglu(call: Call) -> Tensor:
 @operator("Elu")
 def _elu(call: Call) -> Tensor:
     x = _floats(call)
-    return where(x < 0, (exp(x) - 1) * call.real("alpha", 1.0), x)
+    return where(x < 0, expm1(x) * call.real("alpha", 1.0), x)
 
 
 @operator("Selu")
 def _selu(call: Call) -> Tensor:
     x = _floats(call)
     alpha, gamma = call.real("alpha", 1.6732631921768188), call.real("gamma", 1.0507010221481323)
-    return where(x > 0, x * gamma, (exp(x) - 1) * (alpha * gamma))
+    return where(x > 0, x * gamma, expm1(x) * (alpha * gamma))
 
 
 @operator("Celu")
 def _celu(call: Call) -> Tensor:
     x, alpha = _floats(call), call.real("alpha", 1.0)
-    return where(x < 0, (exp(x / alpha) - 1) * alpha, x)
+    return where(x < 0, expm1(x / alpha) * alpha, x)
 
 
 @operator("LeakyRelu")
