@@ -1,4 +1,4 @@
-"""ONNX Runtime's GroupQueryAttention: rotary embeddings, a cache and causal attention in one."""
+"""ONNX Runtime's GroupQueryAttention: norms, rotary embeddings, a cache and causal attention."""
 
 import math
 from dataclasses import dataclass
@@ -21,12 +21,13 @@ from fusewright.graph.builder.decoding import (
     split_heads,
 )
 from fusewright.graph.builder.functions import clip
+from fusewright.graph.builder.norms import standardize
 from fusewright.graph.builder.shapes import same_shape, with_extent
 from fusewright.graph.builder.tensor import empty, of_one_type, positions
-from fusewright.graph.nodes import Input
+from fusewright.graph.nodes import Input, Update
 
 _PASTS, _LAST_PLACES, _TOTAL, _TABLES = (3, 4), 5, 6, (7, 8)
-_POSITION_IDS, _BIAS, _SINKS, _QUERY_COUNTS = 9, 10, 11, 16
+_POSITION_IDS, _BIAS, _SINKS, _NORMS, _QUERY_COUNTS = 9, 10, 11, (14, 15), 16
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,6 @@ def _options(call: Call, q: Tensor) -> _Options:
     call.require("qk_output", 0)
     call.require("k_quant_type", "NONE")
     call.require("v_quant_type", "NONE")
-    call.without_effect("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
     window, sinks = call.integer("local_window_size", -1), call.optional(_SINKS)
     if window != -1 and window < 1:
         raise ModelError(f"local_window_size must be positive or -1, not {window}")
@@ -60,12 +60,28 @@ def _projections(call: Call) -> list[Tensor]:
     if call.has_input(1) or call.has_input(2):
         counts = heads, shared, shared
         q, k, v = (split_heads(call.input(place), n) for place, n in enumerate(counts))
-        if not all(same_shape(with_extent(q.shape, 1, shared), x.shape) for x in (k, v)):
+        fitting = q.shape[0], shared, 0 if k.shape[2] == 0 else q.shape[2], q.shape[3]
+        if not all(same_shape(fitting, x.shape) for x in (k, v)):
             raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
         return of_one_type(q, k, v)
     packed = split_heads(call.input(0), heads + 2 * shared)
     spans = (0, heads), (heads, heads + shared), (heads + shared, None)
     return [slice_axis(packed, 1, *span) for span in spans]
+
+
+def _normalized(call: Call, q: Tensor, k: Tensor) -> list[Tensor]:
+    """An RMS norm of each head, if there are weights for it."""
+    common = call.real("qk_norm_epsilon", 1e-6)
+    epsilons = [call.real(f"{name}_norm_epsilon", common) for name in "qk"]
+    if not any(map(call.has_input, _NORMS)):
+        return [q, k]
+    results = []
+    for x, weight, epsilon in zip((q, k), map(call.input, _NORMS), epsilons, strict=True):
+        if weight.shape != x.shape[3:]:
+            raise ModelError(f"a norm's weights must have shape [{x.shape[3]}], not {weight}")
+        unit = standardize(x.widened(), -1, epsilon, centre=False).value
+        results.append((unit * weight.cast(unit.dtype)).cast(x.dtype))
+    return results
 
 
 def _counts(call: Call, batch: int, tokens: int) -> tuple[Tensor, Tensor]:
@@ -96,7 +112,8 @@ def _rotated(call: Call, q: Tensor, k: Tensor, before: Tensor) -> tuple[Tensor, 
             is_first_prompt = reshape(call.input(_TOTAL), ()).equals(tokens)
             places = where(is_first_prompt, first + steps, places)
     cos, sin = (angles_at(call.input(place), places) for place in _TABLES)
-    return rotary(q, cos, sin, interleaved), rotary(k, cos, sin, interleaved)
+    q = rotary(q, cos, sin, interleaved)
+    return q, k if k.shape[2] == 0 else rotary(k, cos, sin, interleaved)
 
 
 def _past(call: Call, place: int, new: Tensor) -> Tensor:
@@ -113,8 +130,12 @@ def _is_state(x: Tensor) -> bool:
     return isinstance(x.node, Input) and x.node.mutable
 
 
-def _appended(call: Call, past: Tensor, new: Tensor, before: Tensor) -> Tensor:
-    start = reshape(before, (before.shape[0], 1, 1, 1))
+def _by_entry(counts: Tensor) -> Tensor:
+    return reshape(counts, (counts.shape[0], 1, 1, 1))
+
+
+def _appended(call: Call, past: Tensor, new: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    start = _by_entry(before)
     if _is_state(past):
         return builder.update(past, new, 2, start)
     past = builder.pad(past, 2, 0, max(call.integers(_TOTAL)[0] - past.shape[2], 0))
@@ -123,8 +144,16 @@ def _appended(call: Call, past: Tensor, new: Tensor, before: Tensor) -> Tensor:
         raise ModelError(f"a cache of {rows} rows cannot take {tokens} more")
     steps = positions(past.shape, 2) - builder.position(start, rows - tokens + 1)
     fresh = builder.gather_elements(new, clip(steps, 0, tokens - 1), 2)
-    # The past's unused rows may hold anything, and attention needs them finite.
-    return where(steps < 0, past, where(steps < tokens, fresh, 0))
+    # Padding and the past's unused rows may hold anything, and attention needs them finite.
+    valid = tokens if tokens == 1 else _by_entry(after - before)
+    return where(steps < 0, past, where(steps < valid, fresh, 0))
+
+
+def _borrowed(past: Tensor, after: Tensor) -> Tensor:
+    """Another layer's cache, which has this step's rows already."""
+    if isinstance(past.node, Update) and _is_state(Tensor(past.node.target)):
+        return past  # state starts as zeros
+    return where(positions(past.shape, 2) < _by_entry(after), past, 0)
 
 
 def _may_evict(call: Call, capacity: int) -> bool:
@@ -136,9 +165,9 @@ def _may_evict(call: Call, capacity: int) -> bool:
 
 
 def _over_whole_cache(
-    call: Call, q: Tensor, pairs: list[tuple[Tensor, Tensor]], before: Tensor, options: _Options
+    q: Tensor, caches: list[Tensor], before: Tensor, options: _Options
 ) -> list[Tensor]:
-    k, v = (_appended(call, past, new, before) for past, new in pairs)
+    k, v = caches
     bias = options.bias
     if bias is not None:
         bias = builder.pad(bias, 3, 0, k.shape[2] - bias.shape[3])
@@ -179,13 +208,22 @@ def _group_query_attention(call: Call) -> list[Tensor]:
     q, k, v = _projections(call)
     options, (before, after) = _options(call, q), _counts(call, q.shape[0], q.shape[2])
     call.input(_TOTAL)  # it only sizes the results, which state has no need of
+    q, k = _normalized(call, q, k)
     q, k = _rotated(call, q, k, before)
     pairs = [(_past(call, place, new), new) for place, new in zip(_PASTS, (k, v), strict=True)]
     (keys, _), (values, _) = pairs
     if not same_shape(keys.shape, values.shape) or _is_state(keys) != _is_state(values):
         raise ModelError("the caches must have one shape, and be both updated in place or neither")
-    if call.flag("sliding_window_cache") and _may_evict(call, keys.shape[2]):
+    tokens, rows = q.shape[2], keys.shape[2]
+    if k.shape[2] == 0 and tokens != 0:
+        call.require("sliding_window_cache", 0)
+        if tokens > rows:
+            raise ModelError(f"with no new keys, the cache {keys} must hold the {tokens} tokens")
+        first = builder.position(before, rows - tokens + 1)
+        y, k, v = _over_whole_cache(q, [_borrowed(x, after) for x, _ in pairs], first, options)
+    elif call.flag("sliding_window_cache") and _may_evict(call, rows):
         y, k, v = _over_short_cache(q, pairs, before, after, options)
     else:
-        y, k, v = _over_whole_cache(call, q, pairs, before, options)
+        caches = [_appended(call, past, new, before, after) for past, new in pairs]
+        y, k, v = _over_whole_cache(q, caches, before, options)
     return [merge_heads(y), k, v]
