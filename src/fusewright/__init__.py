@@ -1,9 +1,17 @@
 """Fusewright compiles a neural network into a few fused kernels and runs them."""
 
+import os
 from typing import TYPE_CHECKING
 
-from fusewright import forking as _forking  # noqa: F401 (a fork must wait for the imports below)
-from fusewright.errors import FusewrightError
+from fusewright.errors import FusewrightError, UnsupportedSystemError
+
+if hasattr(os, "register_at_fork"):
+    from fusewright import forking as _forking  # noqa: F401 (a fork waits for the imports below)
+else:
+    raise UnsupportedSystemError(
+        "Fusewright needs POSIX threads, processes and files, which Windows lacks; "
+        "run it on Linux, or under WSL 2"
+    )
 
 __all__ = ["FusewrightError", "Generator", "Program", "compile", "load"]
 

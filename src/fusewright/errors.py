@@ -13,6 +13,10 @@ class UnsupportedError(FusewrightError):
     """The model is valid, but needs something that is not implemented."""
 
 
+class UnsupportedSystemError(FusewrightError, ImportError):
+    """The package cannot work on this operating system."""
+
+
 class InputError(FusewrightError):
     """An argument, or a tensor given to a program, is wrong."""
 

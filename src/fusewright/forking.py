@@ -108,11 +108,9 @@ def _locks_of_cached_properties() -> Iterator[threading.RLock]:
             if module and name.partition(".")[0] == __package__:
                 for kind in vars(module).values():
                     if isinstance(kind, type) and kind.__module__ == name:
-                        members = vars(kind).values()
-                        yield from (
-                            m.lock for m in members if isinstance(m, functools.cached_property)
-                        )
+                        for member in vars(kind).values():
+                            if isinstance(member, functools.cached_property):
+                                yield vars(member)["lock"]
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_after_in_child)
+os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_after_in_child)

@@ -115,6 +115,30 @@ def test_host_arrays_that_overlap_do_so_on_the_gpu(api):
     assert (both == [[1], [3]]).all() and api.calls["cuMemcpyHtoD"] == 1
 
 
+def test_host_arrays_that_overlap_keep_the_alignment_that_wide_accesses_need(api):
+    @fl.kernel
+    def spread(x: fl.Tensor, y: fl.Tensor):
+        y[fl.thread(), :] = y[fl.thread(), :].load() + x[0]
+
+    whole = np.arange(1 + 32 * 4, dtype=np.float32)
+    spread[1, 32](whole[:2], whole[1:].reshape(32, 4))
+    assert (whole == np.arange(whole.size)).all() and api.calls["cuMemcpyHtoD"] == 1
+
+
+def test_what_lies_between_a_host_arrays_elements_is_not_written_back(api):
+    both = np.ones((64, 2, 4), np.float32)
+    upload = api.cuMemcpyHtoD
+
+    def then_another_thread_writes(*arguments):
+        status = upload(*arguments)
+        both[:, 1] += 1
+        return status
+
+    driver.first_gpu().calls = driver.first_gpu().calls._replace(upload=then_another_thread_writes)
+    axpy()[2, 32](2, ONES, both[:, 0])
+    assert (both == 3).all()
+
+
 def test_device_arrays_are_queued_on_the_current_stream_with_no_other_call(api, cupy):
     kernel, x, y = axpy(), cupy.ndarray(ONES), cupy.ndarray(ONES)
     kernel[2, 32](2, x, y)

@@ -27,3 +27,10 @@ def embedding():
 
 def reshaping():
     return parsed("(float[6] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }")
+
+
+def summing_rows():
+    """A loop, so it runs in stages: y[i] is the sum of the rows of x up to i."""
+    body = "f (float[8] s, float[8] r) => (float[8] t, float[8] u) { t = Add(s, r) u = Abs(t) }"
+    scan = f"last, y = Scan<num_scan_inputs = 1, body = {body}>(zero, x)"
+    return parsed(f"(float[4, 8] x) => (float[4, 8] y) {{ {scan} }}", zero=np.zeros(8, np.float32))

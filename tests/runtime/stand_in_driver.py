@@ -7,6 +7,7 @@ Kernels run in the simulator, and every address must lie in a live allocation.
 import ctypes
 import functools
 import itertools
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -26,6 +27,12 @@ ATTRIBUTES = {
     "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 227 * 1024,
     "L2_CACHE_SIZE": 1024,
 }
+# The driver that has the form of a function which cuda-bindings 13 binds, where R535 has not.
+SINCE = {"cuGraphGetEdges": 12030, "cuCtxRecordEvent": 12050, "cuEventElapsedTime": 12080}
+_NEWEST_PTX = {12020: 8.2, 12040: 8.4, 12060: 8.5}
+_ELAPSED_TIME = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.POINTER(ctypes.c_float), ctypes.c_void_p, ctypes.c_void_p
+)
 
 
 @dataclass
@@ -47,6 +54,7 @@ def entry(method):
     @functools.wraps(method)
     def call(self, *arguments):
         assert self.depth > 0, f"{method.__name__} needs a context"
+        assert self.version >= SINCE.get(method.__name__, 0), f"no {method.__name__} yet"
         self.calls[method.__name__] += 1
         results = method(self, *arguments)
         return (OK,) if results is None else (OK, *results)
@@ -55,8 +63,9 @@ def entry(method):
 
 
 class StandInDriver(QueuedDevice):
-    def __init__(self, status=OK, capacity=1 << 30, **attributes):
+    def __init__(self, status=OK, capacity=1 << 30, version=13000, **attributes):
         super().__init__()
+        self.version = version
         self.status, self.capacity, self.attributes = status, capacity, ATTRIBUTES | attributes
         self.kernels, self.functions, self.graphs, self.events = {}, {}, {}, {}
         self.peak, self.captured = 0, None
@@ -103,6 +112,19 @@ class StandInDriver(QueuedDevice):
 
     def cuInit(self, flags):
         return (self.status,)
+
+    def cuDriverGetVersion(self):
+        return OK, self.version
+
+    def cuGetProcAddress(self, symbol, version, flags):
+        assert (symbol, flags) == (b"cuEventElapsedTime", 0) and version <= self.version
+
+        def first_form(milliseconds, start, stop):
+            milliseconds[0] = self.events[stop] - self.events[start]
+            return 0
+
+        self.first_form = _ELAPSED_TIME(first_form)
+        return OK, ctypes.cast(self.first_form, ctypes.c_void_p).value, 0
 
     def cuDeviceGet(self, ordinal):
         return OK, driver.CUdevice(ordinal)
@@ -177,6 +199,7 @@ class StandInDriver(QueuedDevice):
     @entry
     def cuModuleLoadData(self, image):
         assert image.endswith(b"\0")
+        assert float(re.search(rb"\.version (.*)", image)[1]) <= _NEWEST_PTX.get(self.version, 9)
         self.functions[handle := next(self.handles)] = Function(self.kernels.get(image))
         return (driver.CUmodule(handle),)
 
@@ -246,6 +269,10 @@ class StandInDriver(QueuedDevice):
         self.finish()
 
     @entry
+    def cuCtxSynchronize(self):
+        self.finish()
+
+    @entry
     def cuStreamWaitEvent(self, stream, event, flags):
         assert self.events[int(event)] is not None
         self.stream_waits.append(int(stream))
@@ -260,6 +287,19 @@ class StandInDriver(QueuedDevice):
         self.graphs[handle] = {next(self.handles): node for node in self.captured}
         self.captured = None
         return (driver.CUgraph(handle),)
+
+    @entry
+    def cuGraphCreate(self, flags):
+        self.graphs[handle := next(self.handles)] = {}
+        return (driver.CUgraph(handle),)
+
+    @entry
+    def cuGraphAddKernelNode(self, graph, dependencies, count, parameters):
+        nodes = self.graphs[int(graph)]
+        assert [int(each) for each in dependencies or ()][:count] == list(nodes)[-1:]
+        node = self._node(parameters.func, parameters, int(parameters.kernelParams))
+        nodes[handle := next(self.handles)] = node
+        return (driver.CUgraphNode(handle),)
 
     @entry
     def cuGraphGetNodes(self, graph, count):

@@ -209,10 +209,6 @@ class StandInHip(QueuedDevice):
     def hipGraphInstantiateWithFlags(self, where, graph, flags):
         self._new(where, self.graphs, dict(self.graphs[graph]))
 
-    def hipGraphExecKernelNodeSetParams(self, executable, node, parameters):
-        assert node in self.graphs[executable]
-        self.graphs[executable][node] = self._node(parameters)
-
     def hipGraphLaunch(self, executable, stream):
         assert stream == 0
         self.queue.extend(self.graphs[executable].values())

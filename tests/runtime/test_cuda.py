@@ -8,8 +8,9 @@ from runtime import models, plans
 
 import fusewright as fw
 from fusewright.errors import InputError
-from fusewright.runtime.cuda.driver import first_gpu
-from fusewright.runtime.targets import find_target
+from fusewright.runtime.cuda.driver import CudaGpu, first_gpu
+from fusewright.runtime.gpu.device import GpuDevice
+from fusewright.runtime.targets import Target, find_target
 
 pytestmark = pytest.mark.gpu
 
@@ -100,6 +101,95 @@ def test_a_call_does_not_wait_and_is_ordered_with_other_streams(torch, program):
     program.run({"left": zero, "right": zero})  # takes the memory that `late` is yet to read
     torch.cuda.synchronize()
     assert (early == 7).all() and (late == 7).all()
+
+
+def warm(torch, x):
+    """PyTorch may wait while it loads a kernel for the first time."""
+    x.clone().fill_(0).clone()
+    torch.cuda._sleep(1)
+    torch.cuda.synchronize()
+
+
+def test_an_input_may_be_overwritten_on_a_side_stream_at_once(torch, program):
+    """A run on the default stream would be held up there until after the overwriting."""
+    side, (x, zero) = torch.cuda.Stream(), (torch.zeros(2, 3, device="cuda") for _ in range(2))
+    with torch.cuda.stream(side):
+        program.run({"left": x, "right": zero})
+    warm(torch, x)
+    torch.cuda._sleep(4 * LONG_SLEEP)
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(LONG_SLEEP)
+        y = program.run({"left": x.fill_(7), "right": zero})["y"]
+        x.fill_(-1)
+    assert not side.query()
+    assert (np.asarray(y) == 7).all()
+
+
+def test_an_input_may_be_overwritten_on_cupys_stream(torch, program):
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True) as side:
+        x, zero = cupy.asarray(X), cupy.asarray(0 * X)
+        program.run({"left": x, "right": zero})
+        warm(torch, torch.zeros(1, device="cuda"))
+        torch.cuda._sleep(LONG_SLEEP)
+        y = program.run({"left": x, "right": zero})["y"]
+        x.data.memset_async(0, x.nbytes, side)
+        assert (cupy.from_dlpack(y).get() == X).all()
+        side.synchronize()
+    torch.cuda.synchronize()
+
+
+def test_runs_on_several_streams_share_an_arena_and_outputs(torch):
+    target, size = find_target("cuda"), 1 << 22
+    device = target.open()
+    loaded = plans.load(target, plans.doubling(target.chip, 8, size), device)
+    streams, sums = [torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()], []
+    for i in range(30):
+        with torch.cuda.stream(streams[i % 3]):
+            x = torch.full((size,), float(i), device="cuda")
+            y = torch.from_dlpack(loaded.run({"x": device.accept(x)})["y"])
+            x.fill_(-1)
+            torch.cuda._sleep(1_000_000)
+            sums.append((y != 256 * i).sum())
+            del y
+    torch.cuda.synchronize()
+    assert [int(each) for each in sums] == [0] * 30
+
+
+def test_a_staged_program_runs_on_a_side_stream(torch):
+    program, x = fw.compile(models.summing_rows(), "cuda"), torch.zeros(4, 8, device="cuda")
+    program.run({"x": x})
+    warm(torch, x)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(LONG_SLEEP)
+        y = program.run({"x": x.fill_(1)})["y"]
+        x.fill_(-1)
+        assert torch.from_dlpack(y).tolist() == [[row + 1] * 8 for row in range(4)]
+
+
+def test_an_older_drivers_calls_work_on_this_one(torch):
+    """Told that it is R535, it takes that driver's ways with graphs, events and PTX."""
+
+    class Older:
+        def __getattr__(self, name):
+            return getattr(first_gpu().api, name)
+
+        def cuDriverGetVersion(self):
+            return 0, 12020
+
+    if first_gpu().capability > 90:
+        pytest.skip("R535 does not know this chip")
+    gpu = CudaGpu(Older())
+    device = GpuDevice(gpu)
+    loaded = plans.load(Target(gpu.chip), plans.doubling(gpu.chip), device)
+    inputs = [torch.tensor(plans.ramp(i), device="cuda") for i in range(3)]
+    torch.cuda.synchronize()
+    for i, x in enumerate(inputs):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            y = torch.from_dlpack(loaded.run({"x": device.accept(x)})["y"])
+            np.testing.assert_array_equal(y.cpu().numpy(), 16 * plans.ramp(i))
+            del y
+    assert 0 < loaded.time_run({"x": plans.ramp()}, 3) < 1
 
 
 def test_a_fault_is_raised_when_the_host_waits(torch):

@@ -20,7 +20,11 @@ from fusewright.dtypes import DType
 from fusewright.errors import DeviceError, InputError
 from fusewright.runtime import dlpack, gpus
 from fusewright.runtime.cuda import driver as cuda
+from fusewright.runtime.gpu.driver import NoDeviceError
+from fusewright.runtime.gpu.graphs import MOST_UNPATCHED
+from fusewright.runtime.gpu.lent import LentGpuDevice
 from fusewright.runtime.gpu.memory import upload
+from fusewright.runtime.hip import library as hip_library
 from fusewright.runtime.hip.driver import HipGpu, first_gpu
 from fusewright.runtime.targets import find_target
 from fusewright.target.amd.chips import ARCHITECTURES
@@ -40,7 +44,7 @@ def root(tmp_path_factory):
 
 
 def no_nvidia_gpu():
-    raise DeviceError("no NVIDIA GPU can be used")
+    raise NoDeviceError("no NVIDIA GPU can be used")
 
 
 @pytest.fixture
@@ -95,7 +99,7 @@ def runner(make_plan):
     return lambda **feeds: loaded.run({n: device.accept(x) for n, x in feeds.items()})["y"]
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", sorted(ARCHITECTURES.keys() - {"gfx1250"}))
 def test_a_model_runs_on_each_chip(library, name):
     library.architecture, library.processors = name, named_chip(name).processors
     assert find_target("auto").chip == named_chip(name)
@@ -117,7 +121,35 @@ def test_a_chip_that_is_not_in_the_table_is_refused(library):
     library.architecture = "gfx90a:sramecc+:xnack-"
     with pytest.raises(DeviceError, match=r"Stand-in is gfx90a, .* supported are gfx942, gfx950"):
         fw.compile(models.difference(), target="hip")
-    assert find_target("auto").chip.lanes == 1
+    with pytest.warns(UserWarning, match="the CPU is used in place of this GPU: .* is gfx90a"):
+        assert find_target("auto").chip.lanes == 1
+
+
+def test_gfx1250_is_compiled_for_and_never_run(library, tmp_path):
+    library.architecture, words = "gfx1250", "gfx1250, whose code can be compiled but not run"
+    feeds = dict.fromkeys(("left", "right"), np.ones((2, 3), np.float32))
+    program = fw.compile(models.difference(), "gfx1250")
+    program.save(tmp_path / "saved.fw")
+    with pytest.warns(UserWarning, match=words):
+        loaded = fw.load(tmp_path / "saved.fw")
+    assert loaded.kernels == program.kernels
+    assert "gfx1250" in scaling().on("gfx1250")[2, 64].compile(ramp(), 2.0, 0, 0.0).assembly
+    for attempt in (
+        lambda: program.run(feeds),
+        lambda: loaded.run(feeds),
+        lambda: fw.compile(models.difference(), "hip"),
+        lambda: fw.compile(models.difference(), "gfx1250", tune=True).run(feeds),
+        lambda: scaling()[2, 64](ramp(), 2.0, 0, 0.0),
+        lambda: scaling().on("gfx1250")[2, 64](Foreign(ramp()), 2.0, 0, 0.0),
+        lambda: plans.load(
+            find_target("gfx1250"), plans.adding(named_chip("gfx1250")), LentGpuDevice(first_gpu())
+        ),
+    ):
+        with pytest.raises(DeviceError, match=words):
+            attempt()
+    with pytest.warns(UserWarning, match=words):
+        assert not fw.compile(models.difference()).run(feeds)["y"].any()
+    assert not library.calls["hipModuleLoadData"]
 
 
 def test_code_for_another_chip_is_refused(library):
@@ -132,16 +164,28 @@ def test_running_out_of_memory_is_reported(library):
         runner(lambda chip: plans.gathering(chip, np.tile(ramp(), 2)))
 
 
-def test_device_runs_do_not_wait_and_patch_only_what_moved(library):
+def test_device_runs_do_not_wait(library):
     run, first, second = runner(plans.doubling), Foreign(ramp(0)), Foreign(ramp(1))
     run(x=first)
     done = library.done
     kept = run(x=second)
-    assert (library.calls["hipGraphExecKernelNodeSetParams"], library.done) == (1, done)
+    assert library.done == done
     assert (kept.__dlpack_device__(), first.streams) == ((dlpack.ROCM, 0), [0])
     np.testing.assert_array_equal(run(x=kept), 256 * ramp(1))
     with pytest.raises(InputError, match="on ROCm device 1, but the program runs on the Stand-in"):
         run(x=Foreign(ramp(), ordinal=1))
+
+
+def test_each_set_of_addresses_has_a_graph_and_few_are_kept(library):
+    """A patched graph would grow, so the stand-in cannot patch."""
+    run = runner(lambda chip: plans.doubling(chip, 1))
+    inputs = [Foreign(ramp(i)) for i in range(MOST_UNPATCHED + 4)]
+    for i in [*range(5)] * 3:
+        np.testing.assert_array_equal(run(x=inputs[i]), 2 * ramp(i))
+    assert library.calls["hipGraphInstantiateWithFlags"] == 5
+    results = [run(x=x) for x in inputs]
+    assert len(library.graphs) == 2 * MOST_UNPATCHED  # and an executable for each
+    np.testing.assert_array_equal(results, [2 * ramp(i) for i in range(len(inputs))])
 
 
 def test_another_stream_is_ordered_after_a_run_and_before_the_next(library):
@@ -198,9 +242,9 @@ def test_a_users_kernel_runs_where_its_arrays_lie(library):
         scaling().on("cuda")[2, 64](x, 2.0, 0, 0.0)
 
 
-def hip_error(folder):
+def hip_error(folder, before=""):
     """In a process of its own, since the bindings keep the first library that they load."""
-    script = "from fusewright.runtime.targets import find_target; find_target('hip')"
+    script = f"{before}\nfrom fusewright.runtime.targets import find_target\nfind_target('hip')"
     environment = os.environ | {"ROCM_PATH": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
     environment["LD_LIBRARY_PATH"] = str(folder / "lib")  # it may need a newer C++ library
     done = subprocess.run(
@@ -214,6 +258,24 @@ NO_DEVICE = "DeviceError: no AMD GPU can be used: the HIP runtime says hipErrorN
 
 def test_a_library_without_a_device_is_reported(root):
     assert NO_DEVICE in hip_error(root)
+
+
+def test_the_library_that_pytorch_has_loaded_is_the_one_used(root, tmp_path):
+    """Its copy is told apart by the error that it gives."""
+    own = tmp_path / "torch/lib/libamdhip64.so"
+    own.parent.mkdir(parents=True)
+    command = ["cc", "-shared", "-x", "c", "-", "-o", own]
+    subprocess.run(command, input="int hipInit(int flags) { return 35; }", text=True, check=True)
+    assert "hipErrorInsufficientDriver" in hip_error(root, f"import ctypes; ctypes.CDLL('{own}')")
+
+
+def test_arrays_are_refused_once_a_second_library_is_loaded(library, monkeypatch):
+    run, found = runner(plans.doubling), hip_library.loaded()
+    monkeypatch.setattr(hip_library, "loaded", lambda: ["/torch/lib/libamdhip64.so", *found])
+    np.testing.assert_array_equal(run(x=ramp()), 16 * ramp())
+    for attempt in (run, lambda x: scaling()[2, 64](x, 2.0, 0, 0.0)):
+        with pytest.raises(DeviceError, match=r"a second HIP runtime, /torch/.* import PyTorch"):
+            attempt(x=Foreign(ramp()))
 
 
 def test_the_real_library_without_a_device_is_reported():

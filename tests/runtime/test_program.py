@@ -14,6 +14,7 @@ from fusewright.errors import DeviceError, InputError
 from fusewright.frontend.onnx_model import OnnxModel
 from fusewright.program import executable_of
 from fusewright.runtime import targets
+from fusewright.runtime.gpu.driver import NoDeviceError
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -28,7 +29,7 @@ class Exported:
 @pytest.fixture
 def no_gpu(monkeypatch):
     def refuse(target):
-        raise DeviceError("no NVIDIA GPU can be used")
+        raise NoDeviceError("no NVIDIA GPU can be used")
 
     monkeypatch.setattr(targets, "find_gpu", refuse)
 

@@ -11,6 +11,7 @@ from fusewright import workloads
 from fusewright.errors import DeviceError, InputError
 from fusewright.program import executable_of
 from fusewright.runtime.cuda import driver as cuda
+from fusewright.runtime.gpu.driver import NoDeviceError
 from fusewright.runtime.hip import driver as hip
 from fusewright.saved import compiled, container, loading
 from fusewright.saved.blocks import Blocks
@@ -65,7 +66,7 @@ def test_code_that_this_cpu_can_run_is_kept_and_uses_its_cores(saved, not_compil
 @pytest.fixture
 def no_gpu(monkeypatch):
     def missing():
-        raise DeviceError("there is no GPU")
+        raise NoDeviceError("there is no GPU")
 
     monkeypatch.setattr(cuda, "first_gpu", missing)
     monkeypatch.setattr(hip, "first_gpu", missing)

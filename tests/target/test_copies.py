@@ -1,12 +1,18 @@
 """Each way into and out of shared memory by itself, in the simulator and on a GPU."""
 
+import re
+
 import numpy as np
+import ptxas
 import pytest
+from runtime.plans import doubling_by_tiles
 from target.machines import WARP_MACHINES, machine_named, random_bits, sink, source, swizzled
 
 from fusewright import lang
 from fusewright.dtypes import DType
 from fusewright.lang import Access, Cache
+from fusewright.target.chips import named_chip
+from fusewright.target.compile import generate
 
 
 @pytest.fixture(params=WARP_MACHINES)
@@ -96,3 +102,18 @@ def test_a_box_arrives_swizzled_with_zeros_for_what_is_outside(
     inside = ((places >= 0) & (places < extents)).all(axis=1)
     wanted = np.where(inside, data[places @ strides * inside], 0)
     assert swizzled(machine.run(trace.kernel, data)[-1]).tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize("machine_name", ["sm_120", "sm_121"])
+def test_a_bulk_copy_is_no_call_into_the_driver(machine_name):
+    chip = named_chip("sm_120")
+    with lang.tracing("run", chip, blocks=1, threads=32) as trace:
+        x = lang.parameter("x", DType.F32, 128, lang.Access.READ)
+        tile, arrived = lang.shared("tile", DType.F32, 128), lang.Signals("arrived", 1)
+        with lang.when(lang.thread().eq(0)):
+            arrived.init(0)
+            arrived.copy(0, [lang.Transfer(tile, 0, x, 0, 128)], cache=lang.Cache.STREAM)
+        arrived.wait(0)
+    for code in generate([trace.kernel, doubling_by_tiles(chip).launches[0].kernel], chip):
+        instructions = "\n".join(ptxas.disassemble(code.assembly, machine_name))
+        assert re.search("UBLKCP|UTMALDG", instructions) and "CALL" not in instructions

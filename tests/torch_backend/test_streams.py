@@ -68,7 +68,7 @@ def test_a_call_is_one_graph_on_the_current_stream_and_copies_nothing(machine):
     for machine.stream in (0, 0, 555, 555, 0):
         assert_same(function(*given), layers(*given))
     assert machine.launched_on == [1, 1, 555, 555, 1]
-    assert machine.stream_waits == [1, 555, 1]  # each waits for the run before it
+    assert machine.stream_waits == [555, 555, 1]  # each waits for the run before it
     assert not machine.calls["_copy"] + machine.calls["cuMemcpyHtoD"]
     assert not machine.calls["cuStreamSynchronize"] > 1  # which is the load's
 
@@ -117,11 +117,13 @@ def test_a_caller_s_capture_gets_the_launches_themselves(machine):
 
 
 def test_everything_is_released_after_the_last_run(machine):
+    machine.stream = 555
     compiled(layers)(*matrices(3))
     torch.compiler.reset()
     gc.collect()
     assert machine.calls["cuEventSynchronize"] == 1
-    assert not (machine.memory or machine.graphs or machine.functions or machine.events)
+    assert not (machine.memory or machine.graphs or machine.functions)
+    assert len(machine.events) == 1  # a spare one, which the GPU keeps
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from fusewright.errors import InputError
 
 CPU, CUDA, CUDA_HOST, ROCM, CUDA_MANAGED = 1, 2, 3, 10, 13
 HOST_KINDS = (CPU, CUDA_HOST)
+UNORDERED = -1  # the stream of a consumer that orders its own work
 _KIND_NAMES = {CUDA: "CUDA device", CUDA_MANAGED: "CUDA device", ROCM: "ROCm device"}
 
 _FAMILIES = {"i": 0, "u": 1, "f": 2, "bf": 4, "bool": 6, "f8e4m3": 10, "f8e5m2": 12}

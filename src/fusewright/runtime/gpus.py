@@ -8,7 +8,7 @@ from typing import Any
 from fusewright.errors import DeviceError
 from fusewright.runtime import dlpack
 from fusewright.runtime.cuda import driver as cuda
-from fusewright.runtime.gpu.driver import Gpu
+from fusewright.runtime.gpu.driver import INHERITED, Gpu, NoDeviceError
 from fusewright.runtime.hip import driver as hip
 from fusewright.target.chip import Family
 
@@ -19,17 +19,26 @@ DEFAULT_STREAMS = {dlpack.CUDA: cuda.DEFAULT_STREAM, dlpack.ROCM: hip.DEFAULT_ST
 
 
 def find_gpu(target: str, ordinal: int = 0) -> Gpu:
-    """Raises DeviceError if there is none. "auto" takes NVIDIA's before AMD's."""
+    """Raises DeviceError if none can be used. "auto" takes NVIDIA's before AMD's."""
     if target == "auto":
-        try:
-            return find_gpu("cuda", ordinal)
-        except DeviceError as first:
-            try:
-                return find_gpu("hip", ordinal)
-            except DeviceError as second:
-                raise DeviceError(f"{first}; {second}") from None
+        return _any_gpu(ordinal)
     gpu = cuda.first_gpu() if target == "cuda" else hip.first_gpu()
+    if gpu.is_inherited:
+        raise DeviceError(INHERITED)
     return _other_gpu(target, gpu.api, ordinal) if ordinal else gpu
+
+
+def _any_gpu(ordinal: int) -> Gpu:
+    absent, unusable = list[str](), list[str]()
+    for target in TARGETS_BY_FAMILY.values():
+        try:
+            gpu = find_gpu(target, ordinal)
+            _ = gpu.chip
+        except DeviceError as error:
+            (absent if isinstance(error, NoDeviceError) else unusable).append(str(error))
+        else:
+            return gpu
+    raise DeviceError("; ".join(unusable)) if unusable else NoDeviceError("; ".join(absent))
 
 
 @functools.cache

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 
 from fusewright.errors import DeviceError, InputError
 from fusewright.runtime.cpu.device import CpuDevice
 from fusewright.runtime.device import Device
 from fusewright.runtime.gpu.device import GpuDevice
+from fusewright.runtime.gpu.driver import NoDeviceError
 from fusewright.runtime.gpus import GPU_TARGETS, TARGETS_BY_FAMILY, find_gpu
 from fusewright.runtime.simulator import SimulatorDevice
 from fusewright.target.chip import Chip, Family
@@ -41,9 +43,11 @@ def find_target(name: str, *, simulate: bool = False) -> Target:
             raise InputError(f"{error}; {others}") from None
     try:
         return Target(find_gpu(name).chip, simulate)
-    except DeviceError:
+    except DeviceError as error:
         if simulate:
             return Target(named_chip(_SIMULATED_BY_DEFAULT[name]), simulate)
         if name == "auto":
+            if not isinstance(error, NoDeviceError):
+                warnings.warn(f"the CPU is used in place of this GPU: {error}", stacklevel=3)
             return Target(host_cpu())
         raise

@@ -41,14 +41,15 @@ class Workspace:
                     self._uses.setdefault(buffer, []).append((place, position))
         self._bound: dict[Buffer, int] = {}
         self.inputs = [buffer for buffer in compiled.plan.inputs if buffer in self._uses]
-        self.changed: set[int] = set()  # the launches whose arguments `bind` has changed
+
+    def launches_with(self, buffer: Buffer) -> set[int]:
+        return {place for place, _ in self._uses.get(buffer, ())}
 
     def bind(self, buffer: Buffer, address: int) -> None:
         """Points every use of an input or an output at `address`."""
         if self._bound.get(buffer) != address:
             for place, position in self._uses.get(buffer, ()):
                 self.arguments[place][position] = address
-                self.changed.add(place)
             self._bound[buffer] = address
 
 

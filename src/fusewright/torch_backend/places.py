@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from fusewright.runtime.cpu.lent import LentCpuDevice
 from fusewright.runtime.device import Device
 from fusewright.runtime.gpu.lent import LentGpuDevice
 from fusewright.runtime.gpus import find_gpu
+from fusewright.runtime.libraries import torch_stream
 from fusewright.runtime.targets import Target, find_target
 
 GPU_ALIGNMENT = 16
@@ -29,5 +29,5 @@ def place_of(device: torch.device) -> Place:
     if device.type == "cpu":
         return Place(find_target("cpu"), LentCpuDevice(), 1, lambda: 0)
     gpu = find_gpu("hip" if torch.version.hip else "cuda", device.index)
-    stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
-    return Place(Target(gpu.chip), LentGpuDevice(gpu), GPU_ALIGNMENT, stream)
+    gpu.check_shared()
+    return Place(Target(gpu.chip), LentGpuDevice(gpu), GPU_ALIGNMENT, torch_stream(device.index))

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from fusewright.errors import DeviceError
 from fusewright.kernel import ir
 from fusewright.runtime import dlpack
-from fusewright.runtime.cuda import launch
+from fusewright.runtime.cuda import launch, versions
 from fusewright.runtime.cuda.tensor_map import TensorMap
-from fusewright.runtime.gpu.driver import Calls, Gpu
+from fusewright.runtime.gpu.driver import Calls, Gpu, unusable
 from fusewright.runtime.gpu.launch import Call
 from fusewright.target.chip import Chip
-from fusewright.target.nvidia.chips import GENERATIONS
+from fusewright.target.nvidia.chips import GENERATIONS, ptx_of
 from fusewright.target.nvidia.group import uses_groups
 
-# The driver and DLPack give the legacy default stream the same number. It is PyTorch's and
-# CuPy's default too, so their next write to an input cannot overtake a run that still reads it.
-DEFAULT_STREAM = 1
+DEFAULT_STREAM = 1  # the legacy one, to the driver and to DLPack. It is PyTorch's default too
+
+_DEVICE_FILE = Path("/dev/nvidiactl")
 
 
 @functools.cache
@@ -29,12 +31,33 @@ def first_gpu() -> CudaGpu:
     try:
         from cuda.bindings import driver
     except ImportError:
-        raise _unusable("cuda-bindings is not installed", "pip install cuda-bindings") from None
+        cause, cure = "cuda-bindings is not installed", "pip install cuda-bindings"
+        raise unusable("NVIDIA", cause, cure, is_there=_DEVICE_FILE.exists()) from None
     return CudaGpu(driver)
 
 
-def _unusable(cause: str, cure: str) -> DeviceError:
-    return DeviceError(f'no NVIDIA GPU can be used: {cause}; {cure}, or use the target "cpu"')
+def _start(api: Any) -> int:
+    """Gives the driver's version."""
+    update = f"install NVIDIA's driver {versions.named(versions.OLDEST)} or later"
+    try:
+        (status,), (_, version) = api.cuInit(0), api.cuDriverGetVersion()
+    except (RuntimeError, OSError):
+        try:
+            ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            cause = "the driver is not installed"
+            raise unusable("NVIDIA", cause, update, is_there=_DEVICE_FILE.exists()) from None
+        raise unusable("NVIDIA", "the driver is too old for cuda-bindings", update) from None
+    if status:
+        cause, cure = (
+            f"the driver says {status.name}",
+            "check `nvidia-smi` and CUDA_VISIBLE_DEVICES",
+        )
+        is_absent = status.name in ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
+        raise unusable("NVIDIA", cause, cure, is_there=not is_absent)
+    if version < versions.OLDEST:
+        raise unusable("NVIDIA", f"the driver is {versions.named(version)}", update)
+    return int(version)
 
 
 class CudaGpu(Gpu):
@@ -44,17 +67,10 @@ class CudaGpu(Gpu):
     kinds = dlpack.CUDA, dlpack.CUDA_MANAGED
 
     def __init__(self, api: Any, ordinal: int = 0) -> None:
-        try:
-            (status,) = api.cuInit(0)
-        except (RuntimeError, OSError):
-            raise _unusable("the driver is not installed", "install NVIDIA's driver") from None
-        if status:
-            raise _unusable(
-                f"the driver says {status.name}", "check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
-            )
+        self.version = _start(api)
         self._device = self.call(api.cuDeviceGet, ordinal)
         name = self.call(api.cuDeviceGetName, 256, self._device).split(b"\0")[0].decode()
-        super().__init__(api, _calls(api), dlpack.Place(dlpack.CUDA, ordinal), name)
+        super().__init__(api, _calls(api, self.version), dlpack.Place(dlpack.CUDA, ordinal), name)
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         self.capability = 10 * major + minor
         self._context = self.call(api.cuDevicePrimaryCtxRetain, self._device)
@@ -80,7 +96,9 @@ class CudaGpu(Gpu):
                 f"the {self.name} is sm_{self.capability}, and {next(iter(GENERATIONS))} "
                 "is the oldest NVIDIA chip that is supported"
             )
-        chip = max(known, key=lambda generation: generation.capability).chip
+        generation = max(known, key=lambda generation: generation.capability)
+        self._check_reads(generation.oldest_ptx, f"the {self.name} needs", "")
+        chip = replace(generation, ptx=min(generation.ptx, versions.ptx(self.version))).chip
         shared = min(chip.shared_bytes, self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         return replace(chip, processors=self.attribute("MULTIPROCESSOR_COUNT"), shared_bytes=shared)
 
@@ -92,19 +110,32 @@ class CudaGpu(Gpu):
         advice = f'but the {self.name} is sm_{self.capability}; compile it with target="cuda"'
         if chip.name not in GENERATIONS or GENERATIONS[chip.name].capability > self.capability:
             raise DeviceError(f"the {what} is compiled for {chip.name}, {advice}")
-        if chip.group_atoms != self.chip.group_atoms and any(map(uses_groups, kernels)):
+        cure = '; compile it with target="cuda"'
+        self._check_reads(ptx_of(chip), f"the {what}, as compiled for {chip.name}, needs", cure)
+        if chip.name != f"sm_{self.capability}" and any(map(uses_groups, kernels)):
             raise DeviceError(
                 f"the {what} uses matrix instructions that only {chip.name} has, {advice}"
+            )
+
+    def _check_reads(self, ptx: int, who_needs: str, cure: str) -> None:
+        if ptx > versions.ptx(self.version):
+            raise DeviceError(
+                f"{who_needs} NVIDIA's driver {versions.named(versions.first_with(ptx))} or later, "
+                f"and this one is {versions.named(self.version)}{cure}"
             )
 
     def stream_numbered(self, number: int) -> Any:
         return self.api.CUstream(number)
 
-    def follow_all_streams(self) -> None:
+    def follow_all_streams(self, stream: int) -> None:
+        if self.version < versions.CONTEXT_EVENTS:
+            with self.capture_lock:
+                self.call(self.api.cuCtxSynchronize)
+            return
         event = self._event()
         with self.capture_lock:
             self.call(self.api.cuCtxRecordEvent, self._context, event)
-        self.call(self.api.cuStreamWaitEvent, self.stream, event, 0)
+        self.call(self.api.cuStreamWaitEvent, self.stream_numbered(stream), event, 0)
         self._spare_events.append(event)
 
     def prepare(self, function: Any, kernel: ir.Kernel, *, prefer_shared: bool) -> int:
@@ -112,12 +143,14 @@ class CudaGpu(Gpu):
         return kernel.shared_bytes
 
     def launch(self, call: Call, stream: Any, *, early: bool) -> None:
-        launch.start(self, call, stream, early=early)
+        launch.start(self, call, stream, early=early and self.version >= versions.EARLY_EDGES)
 
     def node_parameters(self, call: Call) -> Any:
         return launch.node_parameters(self, call)
 
     def graph_of(self, calls: Sequence[Call]) -> tuple[Any, list[Any]]:
+        if self.version < versions.EARLY_EDGES:
+            return launch.chain(self, calls)
         graph = launch.capture(self, calls)
         return graph, launch.nodes_in_order(self, graph, len(calls))
 
@@ -125,7 +158,7 @@ class CudaGpu(Gpu):
         return TensorMap(self, source)
 
 
-def _calls(api: Any) -> Calls:
+def _calls(api: Any, version: int) -> Calls:
     return Calls(
         allocate=api.cuMemAlloc,
         free=api.cuMemFree,
@@ -144,7 +177,7 @@ def _calls(api: Any) -> Calls:
         record_event=api.cuEventRecord,
         query_event=api.cuEventQuery,
         await_event=api.cuEventSynchronize,
-        elapsed_time=api.cuEventElapsedTime,
+        elapsed_time=versions.elapsed_time(api, version),
         await_stream=api.cuStreamSynchronize,
         follow_event=api.cuStreamWaitEvent,
         is_capturing=api.cuStreamIsCapturing,

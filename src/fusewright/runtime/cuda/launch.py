@@ -47,6 +47,21 @@ def _with_geometry(call: Call, fields: Any) -> Any:
     return fields
 
 
+def chain(gpu: Gpu, calls: Sequence[Call]) -> tuple[Any, list[Any]]:
+    """A graph in which no launch starts early, and its nodes."""
+    graph, nodes = gpu.call(gpu.api.cuGraphCreate, 0), list[Any]()
+    try:
+        for call in calls:
+            call.refresh()
+            after, parameters = nodes[-1:], node_parameters(gpu, call)
+            add = gpu.api.cuGraphAddKernelNode
+            nodes.append(gpu.call(add, graph, after or None, len(after), parameters))
+    except BaseException:
+        gpu.calls.destroy_graph(graph)
+        raise
+    return graph, nodes
+
+
 def capture(gpu: Gpu, calls: Sequence[Call]) -> Any:
     api = gpu.api
     # The default stream cannot be captured. A relaxed capture restricts no other thread.

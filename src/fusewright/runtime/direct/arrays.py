@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -14,7 +13,9 @@ from fusewright.dtypes import DType
 from fusewright.errors import InputError
 from fusewright.kernel.arguments import Placeholder, TensorType
 from fusewright.runtime import dlpack
+from fusewright.runtime.gpu.arrays import DeviceArray, current_stream_of
 from fusewright.runtime.gpus import DEFAULT_STREAMS
+from fusewright.runtime.libraries import CurrentStream, cupy_stream, torch_stream
 
 Signature = tuple[Hashable, ...]  # a function, and the arguments that make it give a `Description`
 Reader = Callable[[Any], tuple[Signature, int]]  # also gives the address
@@ -27,7 +28,7 @@ class Description:
     type: TensorType
     place: dlpack.Place
     is_writable: bool = True
-    current_stream: Callable[[], int] | None = None  # its library's, if that has streams
+    current_stream: CurrentStream | None = None  # its library's, if that has streams
     exists: bool = True
 
     @property
@@ -85,11 +86,8 @@ def _describe_torch(dtype: Any, shape: Any, strides: Any, device: Any) -> Descri
     type_ = _type(DType(name), shape, strides)
     if device.type == "cpu":
         return Description(type_, _HOST)
-    # The public way makes a Python object each time, which takes longer than the launch.
-    stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-    stream = stream or (lambda index: torch.cuda.current_stream(index).cuda_stream)
     place = dlpack.Place(dlpack.ROCM if torch.version.hip else dlpack.CUDA, device.index)
-    return Description(type_, place, current_stream=functools.partial(stream, device.index))
+    return Description(type_, place, current_stream=torch_stream(device.index))
 
 
 def _read_cupy(array: Any) -> tuple[Signature, int]:
@@ -99,9 +97,15 @@ def _read_cupy(array: Any) -> tuple[Signature, int]:
 
 def _describe_cupy(dtype: Any, shape: Any, strides: Any, ordinal: int) -> Description:
     cuda = sys.modules["cupy"].cuda
-    type_, current = _type(DType.of(dtype), shape, strides, dtype.itemsize), cuda.get_current_stream
+    type_ = _type(DType.of(dtype), shape, strides, dtype.itemsize)
     place = dlpack.Place(dlpack.ROCM if cuda.runtime.is_hip else dlpack.CUDA, ordinal)
-    return Description(type_, place, current_stream=lambda: current(ordinal).ptr)
+    return Description(type_, place, current_stream=cupy_stream(ordinal))
+
+
+class Lease(int):
+    """An address that keeps its memory alive. A DLPack producer promises no more than that."""
+
+    view: dlpack.View
 
 
 def _read_dlpack(array: Any) -> tuple[Signature, int]:
@@ -109,14 +113,30 @@ def _read_dlpack(array: Any) -> tuple[Signature, int]:
     place = dlpack.Place(dlpack.CUDA if kind == dlpack.CUDA_MANAGED else kind, ordinal)
     view = dlpack.borrow(array, DEFAULT_STREAMS.get(place.kind))
     facts = view.dtype, view.shape, view.strides, place, view.is_writable
+    address = Lease(view.address)
+    address.view = view
+    return (_describe_dlpack, *facts), address
+
+
+def _read_output(array: DeviceArray) -> tuple[Signature, int]:
+    """A program's output follows the library that the program's input was from."""
+    if not (current := current_stream_of([array])):
+        return _read_dlpack(array)
+    view = dlpack.borrow(array, current())
+    facts = view.dtype, view.shape, view.strides, dlpack.place_of(array), True, current
     return (_describe_dlpack, *facts), view.address
 
 
 def _describe_dlpack(
-    dtype: np.dtype[Any], shape: Any, strides: Any, place: dlpack.Place, is_writable: bool
+    dtype: np.dtype[Any],
+    shape: Any,
+    strides: Any,
+    place: dlpack.Place,
+    is_writable: bool,
+    current_stream: CurrentStream | None = None,
 ) -> Description:
     strides = strides or TensorType.dense(DType.of(dtype), shape).strides
-    return Description(_type(DType.of(dtype), shape, strides), place, is_writable)
+    return Description(_type(DType.of(dtype), shape, strides), place, is_writable, current_stream)
 
 
 def _read_placeholder(placeholder: Placeholder) -> tuple[Signature, int]:
@@ -128,4 +148,4 @@ _LIBRARIES = (
     ("torch", "Tensor", _read_torch),
     ("cupy", "ndarray", _read_cupy),
 )
-READERS = _Readers({Placeholder: _read_placeholder})
+READERS = _Readers({Placeholder: _read_placeholder, DeviceArray: _read_output})

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,17 +15,27 @@ from fusewright.runtime import dlpack
 from fusewright.runtime.faults import Faults
 from fusewright.runtime.gpu.driver import Gpu
 from fusewright.runtime.gpu.memory import DeviceBlock, download
+from fusewright.runtime.gpu.turns import Turns
+from fusewright.runtime.libraries import CurrentStream
 
-_UNORDERED = -1  # DLPack's stream for a consumer that orders its own work
+_PER_THREAD = 2  # one number, for a stream that differs in each thread
+
+
+class Origin(NamedTuple):
+    """Where an array's contents come from."""
+
+    writer: Turns | int  # a plan's runs, or the stream on which it is ready
+    current_stream: CurrentStream | None = None  # of the library that it, or a run's input, is from
+    faults: Faults | None = None
 
 
 class DeviceArray:
     """A dense array on the GPU. `torch.from_dlpack` and its like share it; `np.asarray` waits."""
 
-    __slots__ = ("_faults", "_gpu", "_view")
+    __slots__ = ("_gpu", "_origin", "_view")
 
-    def __init__(self, gpu: Gpu, view: dlpack.View, faults: Faults | None = None) -> None:
-        self._gpu, self._view, self._faults = gpu, view, faults
+    def __init__(self, gpu: Gpu, view: dlpack.View, origin: Origin) -> None:
+        self._gpu, self._view, self._origin = gpu, view, origin
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -37,11 +48,12 @@ class DeviceArray:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("an array on the GPU cannot reach the host without a copy")
-        array = np.empty(self.shape, self.dtype)
-        with self._gpu:
-            download(self._gpu, self._view.address, array)
-        if self._faults:
-            self._faults.check()
+        gpu, array = self._gpu, np.empty(self.shape, self.dtype)
+        with gpu:
+            _follow(gpu, self._origin.writer, gpu.stream_number)
+            download(gpu, self._view.address, array)
+        if self._origin.faults:
+            self._origin.faults.check()
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -56,15 +68,12 @@ class DeviceArray:
         copy: bool | None = None,
     ) -> object:
         """A capsule of the unversioned kind, which the protocol allows for any `max_version`."""
-        if copy or (dl_device is not None and tuple(dl_device) != self._gpu.place):
+        gpu = self._gpu
+        if copy or (dl_device is not None and tuple(dl_device) != gpu.place):
             raise BufferError("this array is only shared where it lies; np.asarray copies it")
-        if stream not in (None, 0, self._gpu.stream_number):
-            if isinstance(self._view.owner, _Lease):
-                self._view.owner.slot.left_the_stream = True
-            if stream != _UNORDERED:
-                with self._gpu:
-                    self._gpu.lead(stream)
-        return dlpack.lend(self._view, self._gpu.place)
+        with gpu:
+            use_on(gpu, [self], stream or gpu.stream_number)
+        return dlpack.lend(self._view, gpu.place)
 
     def __repr__(self) -> str:
         return f"DeviceArray({self.dtype}{list(self.shape)} on {self._gpu.place})"
@@ -76,18 +85,50 @@ def address_of(array: DeviceArray) -> int:
 
 def front_of(array: DeviceArray, rows: int) -> DeviceArray:
     view = replace(array._view, shape=(rows, *array.shape[1:]), strides=None)
-    return DeviceArray(array._gpu, view, array._faults)
+    return DeviceArray(array._gpu, view, array._origin)
 
 
-def is_borrowed(array: DeviceArray) -> bool:
-    """Whether another library may give its memory to another stream once it is dropped."""
-    return not isinstance(array._view.owner, _Lease)
+def current_stream_of(arrays: Iterable[DeviceArray]) -> CurrentStream | None:
+    for array in arrays:
+        if array._origin.current_stream:
+            return array._origin.current_stream
+    return None
+
+
+def use_on(gpu: Gpu, arrays: Sequence[DeviceArray], stream: int) -> list[DeviceArray]:
+    """Makes a stream wait until they are written. Gives those that are another library's."""
+    borrowed, writers = [], set()
+    for array in arrays:
+        writers.add(array._origin.writer)
+        if type(owner := array._view.owner) is _Lease:
+            owner.slot.readers.add(stream)
+        else:
+            borrowed.append(array)
+    if stream != dlpack.UNORDERED:
+        for writer in writers:
+            _follow(gpu, writer, stream)
+    return borrowed
+
+
+def give_back(gpu: Gpu, borrowed: Sequence[DeviceArray], stream: int) -> None:
+    """Their libraries may neither write to them nor free them before the stream gets this far."""
+    for home in {array._origin.writer for array in borrowed}:
+        assert isinstance(home, int)
+        gpu.order(stream, home)
+    gpu.hold(borrowed, stream)
+
+
+def _follow(gpu: Gpu, writer: Turns | int, stream: int) -> None:
+    if isinstance(writer, int):
+        gpu.order(writer, stream)
+    else:
+        writer.precede(stream)
 
 
 class _Slot:
     def __init__(self, block: DeviceBlock) -> None:
         self.block = block
-        self.left_the_stream = False  # so work that is not ordered with ours may still read it
+        self.readers: set[int] = set()  # the streams that may still read it
 
 
 class _Lease:
@@ -103,27 +144,32 @@ class _Lease:
 
 
 def array_in(
-    gpu: Gpu, block: DeviceBlock, dtype: np.dtype[Any], shape: tuple[int, ...]
+    gpu: Gpu,
+    block: DeviceBlock,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    current_stream: CurrentStream | None = None,
 ) -> DeviceArray:
-    """It owns the block."""
-    return DeviceArray(
-        gpu, dlpack.View(block.address, dtype, shape, None, _Lease(_Slot(block), []))
-    )
+    """It owns the block, which the default stream has written."""
+    view = dlpack.View(block.address, dtype, shape, None, _Lease(_Slot(block), []))
+    return DeviceArray(gpu, view, Origin(gpu.stream_number, current_stream))
 
 
 class OutputPool:
     """Arrays for one output. It grows only while the caller holds all that it has."""
 
-    def __init__(self, gpu: Gpu, buffer: Buffer, faults: Faults) -> None:
-        self._gpu, self._buffer, self._faults = gpu, buffer, faults
+    def __init__(self, gpu: Gpu, buffer: Buffer) -> None:
+        self._gpu, self._buffer = gpu, buffer
         self._free: list[_Slot] = []
 
-    def take(self, shape: tuple[int, ...]) -> DeviceArray:
+    def take(self, shape: tuple[int, ...], origin: Origin, stream: int) -> DeviceArray:
+        """For a run on this stream to write."""
         buffer = self._buffer
         slot = self._free.pop() if self._free else _Slot(DeviceBlock(self._gpu, buffer.bytes))
-        if slot.left_the_stream:
-            self._gpu.follow_all_streams()
-            slot.left_the_stream = False
+        if slot.readers:
+            if slot.readers != {stream} or stream == _PER_THREAD:
+                self._gpu.follow_all_streams(stream)
+            slot.readers.clear()
         lease = _Lease(slot, self._free)
         view = dlpack.View(slot.block.address, buffer.dtype.numpy, shape, None, lease)
-        return DeviceArray(self._gpu, view, self._faults)
+        return DeviceArray(self._gpu, view, origin)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -10,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from fusewright import forking
 from fusewright.errors import DeviceError
 from fusewright.kernel import ir
 from fusewright.runtime import dlpack
@@ -19,6 +19,20 @@ if TYPE_CHECKING:
     from fusewright.runtime.gpu.launch import Call
 
 DriverFunction = Callable[..., tuple[Any, ...]]  # gives a status, which is 0 or an error, first
+
+INHERITED = (
+    "this process was forked from one that had used the GPU, and so cannot use it; "
+    'start processes with multiprocessing\'s "spawn", or use the target "cpu"'
+)
+
+
+class NoDeviceError(DeviceError):
+    """The machine has none, as opposed to one that cannot be used."""
+
+
+def unusable(vendor: str, cause: str, cure: str, *, is_there: bool = True) -> DeviceError:
+    kind = DeviceError if is_there else NoDeviceError
+    return kind(f'no {vendor} GPU can be used: {cause}; {cure}, or use the target "cpu"')
 
 
 class Calls(NamedTuple):
@@ -52,7 +66,7 @@ class Calls(NamedTuple):
     destroy_graph: DriverFunction
     instantiate: DriverFunction
     destroy_executable: DriverFunction
-    patch_node: DriverFunction
+    patch_node: DriverFunction | None
     launch_graph: DriverFunction
 
 
@@ -69,20 +83,23 @@ class Gpu(ABC):
 
     vendor: str
     kinds: tuple[int, ...]  # the DLPack devices whose arrays it can use
-    stream_number: int  # as DLPack names the stream that all work is queued on
+    stream_number: int  # of the default stream, as DLPack names it
     checks_context: bool  # a launch fails, and does no harm, if the context is not current
     pinned_flags: int  # for host memory that kernels can reach
     untimed_flags: int  # for an event that only orders
+    is_inherited = False  # from the process that forked this one
 
     def __init__(self, api: Any, calls: Calls, place: dlpack.Place, name: str) -> None:
         self.api, self.calls, self.place, self.name = api, calls, place, name
         self.stream = self.stream_numbered(self.stream_number)
         self.capture_lock = threading.Lock()  # calls that involve every stream break a capture
-        self._process = os.getpid()
         self._unreleased: deque[tuple[Callable[[Any], Any], Any]] = deque()
         self._held: deque[tuple[Any, object]] = deque()
         self._held_lock = threading.Lock()
         self._spare_events: list[Any] = []
+        # The events that end runs on other streams, which a release has to wait for too.
+        self.unfinished: dict[int, Any] = {}
+        _opened.add(self)
 
     @abstractmethod
     def __enter__(self) -> None: ...
@@ -108,8 +125,8 @@ class Gpu(ABC):
     def stream_numbered(self, number: int) -> Any: ...
 
     @abstractmethod
-    def follow_all_streams(self) -> None:
-        """Makes later work wait for what every stream has queued, even one since destroyed."""
+    def follow_all_streams(self, stream: int) -> None:
+        """Makes a stream wait for what every stream has queued, even one since destroyed."""
 
     @abstractmethod
     def prepare(self, function: Any, kernel: ir.Kernel, *, prefer_shared: bool) -> int:
@@ -125,11 +142,16 @@ class Gpu(ABC):
     def graph_of(self, calls: Sequence[Call]) -> tuple[Any, list[Any]]:
         """A graph that runs the calls in turn, and its nodes in that order."""
 
+    def check_shared(self) -> None:  # noqa: B027
+        """Raises DeviceError if other libraries' streams would mean nothing to this driver."""
+
     def tensor_map(self, source: ir.TileSource) -> Described:
         raise DeviceError(f"the {self.name} has no copy engine for {source.name}")
 
     def call(self, function: DriverFunction, *arguments: Any) -> Any:
         """What a driver function returns besides its status: nothing, one value, or a tuple."""
+        if self.is_inherited:
+            raise DeviceError(INHERITED)
         results = function(*arguments)
         if results[0]:
             name, status = function.__name__, results[0].name
@@ -141,7 +163,7 @@ class Gpu(ABC):
         weakref.finalize(owner, self._release, release, handle).atexit = False
 
     def _release(self, release: Callable[[Any], Any], handle: Any) -> None:
-        if os.getpid() == self._process:
+        if not self.is_inherited:
             self._unreleased.append((release, handle))
             self._release_all()
 
@@ -154,6 +176,8 @@ class Gpu(ABC):
                 with self:
                     release, handle = self._unreleased.popleft()
                     self.calls.await_stream(self.stream)
+                    while self.unfinished:
+                        self.calls.await_event(self.unfinished.popitem()[1])
                     release(handle)
         except DeviceError:
             pass  # a context that has failed refuses these too, and the next real call reports that
@@ -166,27 +190,42 @@ class Gpu(ABC):
         if self._unreleased:
             self._release_all()
 
-    def hold(self, owner: object) -> None:
-        """Keeps `owner` alive until the work queued so far is done, and lets earlier ones go."""
+    def hold(self, owner: object, stream: int) -> None:
+        """Keeps `owner` alive until the stream's work so far is done, and lets earlier ones go."""
         self._let_go()
         event = self._event()
-        self.call(self.calls.record_event, event, self.stream)
+        self.call(self.calls.record_event, event, self.stream_numbered(stream))
         self._held.append((event, owner))
 
     def _let_go(self) -> None:
+        done = []  # dropped outside the lock, since that runs another library's code
         with self._held_lock:
             while self._held and not self.calls.query_event(self._held[0][0])[0]:
-                self._spare_events.append(self._held.popleft()[0])
+                done.append(self._held.popleft())
+                self._spare_events.append(done[-1][0])
 
-    def lead(self, stream: int) -> None:
-        """Makes another stream wait for the work queued so far."""
-        event = self._event()
-        self.call(self.calls.record_event, event, self.stream)
-        self.call(self.calls.follow_event, self.stream_numbered(stream), event, 0)
-        self._spare_events.append(event)
+    def order(self, first: int, then: int) -> None:
+        """Makes one stream wait for the work that another has queued so far."""
+        if first != then:
+            event = self._event()
+            self.call(self.calls.record_event, event, self.stream_numbered(first))
+            self.call(self.calls.follow_event, self.stream_numbered(then), event, 0)
+            self._spare_events.append(event)
 
     def _event(self) -> Any:
         try:
             return self._spare_events.pop()
         except IndexError:
             return self.call(self.calls.create_event, self.untimed_flags)
+
+
+_opened: weakref.WeakSet[Gpu] = weakref.WeakSet()
+
+
+def _disown() -> None:
+    """A driver's threads are not copied, so a child that calls it fails or hangs."""
+    for gpu in _opened:
+        gpu.is_inherited, gpu.checks_context = True, False
+
+
+forking.in_child(_disown)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache
 
 from fusewright.dtypes import Array
-from fusewright.runtime.gpu.arrays import DeviceArray, address_of
+from fusewright.runtime.gpu.arrays import DeviceArray, address_of, use_on
 from fusewright.runtime.gpu.driver import Gpu
 from fusewright.runtime.gpu.memory import PinnedBlock
 
@@ -36,6 +36,7 @@ class Fetcher:
                 landing = self._spare[size].pop()
             except IndexError:
                 landing = _Landing(gpu, size)
+            use_on(gpu, [array], gpu.stream_number)
             ends = landing.block.host_address, address_of(array)
             gpu.call(gpu.calls.queue_download, *ends, size, gpu.stream)
             gpu.call(gpu.calls.record_event, landing.event, gpu.stream)

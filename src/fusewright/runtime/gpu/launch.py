@@ -1,8 +1,8 @@
-"""Kernels on the GPU, launched one by one or as a graph. All need the context."""
+"""Kernels on the GPU, and their launches. All need the context."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from fusewright.dtypes import Array
@@ -60,27 +60,3 @@ class Call:
         """An `early` launch may start before the one before it ends."""
         self.refresh()
         self._gpu.launch(self, stream, early=early)
-
-
-class LaunchGraph:
-    """One or more calls as a graph, with the arguments that they have now."""
-
-    def __init__(self, gpu: Gpu, calls: Sequence[Call]) -> None:
-        self._gpu, self._calls = gpu, calls
-        self.graph, self._nodes = gpu.graph_of(calls)
-        gpu.release_with(
-            self, gpu.calls.destroy_graph, self.graph
-        )  # its nodes name what is patched
-        self._executable = gpu.call(gpu.calls.instantiate, self.graph, 0)
-        gpu.release_with(self, gpu.calls.destroy_executable, self._executable)
-        self._parameters = [gpu.node_parameters(call) for call in calls]
-
-    def patch(self, places: Iterable[int]) -> None:
-        """Reads these calls' arguments again. Replays that are already queued keep the old."""
-        patch = self._gpu.calls.patch_node
-        for place in places:
-            self._calls[place].refresh()
-            self._gpu.call(patch, self._executable, self._nodes[place], self._parameters[place])
-
-    def replay(self) -> None:
-        self._gpu.call(self._gpu.calls.launch_graph, self._executable, self._gpu.stream)

@@ -58,7 +58,7 @@ def upload(gpu: Gpu, array: Array) -> DeviceBlock:
 
 
 def download(gpu: Gpu, address: int, array: Array) -> None:
-    """Fills a dense array, once all the work queued so far is done."""
+    """Fills a dense array, once the default stream's work is done."""
     gpu.wait()
     if array.nbytes:
         gpu.call(gpu.calls.download, array.ctypes.data, address, array.nbytes)
@@ -86,25 +86,30 @@ class Staging:
         """The pinned side."""
         return self._pinned.array.view(self._buffer.dtype.numpy).reshape(self._buffer.shape)
 
-    def send(self, array: Array) -> None:
+    def send(self, array: Array, stream: Any) -> None:
         """Queues a copy from the host. The one before it must be done."""
         address = self.block.address  # first, so that the host pins nothing that cannot be sent
         np.copyto(self._front(array.shape), array)
-        self._copy(self._gpu.calls.queue_upload, address, self._pinned.host_address, array.shape)
+        pinned = self._pinned.host_address
+        self._copy(self._gpu.calls.queue_upload, address, pinned, array.shape, stream)
 
-    def align(self, address: int, shape: Shape) -> None:
+    def align(self, address: int, shape: Shape, stream: Any) -> None:
         """Queues a copy from elsewhere on the GPU."""
-        self._copy(self._gpu.calls.queue_copy, self.block.address, address, shape)
+        self._copy(self._gpu.calls.queue_copy, self.block.address, address, shape, stream)
 
     def fetch(self, shape: Shape) -> Array:
         """Queues a copy to the pinned array that it gives."""
         pinned = self._pinned.host_address
-        self._copy(self._gpu.calls.queue_download, pinned, self.block.address, shape)
+        self._copy(
+            self._gpu.calls.queue_download, pinned, self.block.address, shape, self._gpu.stream
+        )
         return self._front(shape)
 
     def _front(self, shape: Shape) -> Array:
         return self.array if shape == self._buffer.shape else host.front(self.array, shape)
 
-    def _copy(self, function: Callable[..., Any], to: int, source: int, shape: Shape) -> None:
+    def _copy(
+        self, function: Callable[..., Any], to: int, source: int, shape: Shape, stream: Any
+    ) -> None:
         if size := math.prod(shape) * self._buffer.dtype.bytes:
-            self._gpu.call(function, to, source, size, self._gpu.stream)
+            self._gpu.call(function, to, source, size, stream)

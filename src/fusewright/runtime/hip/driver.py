@@ -7,17 +7,21 @@ import functools
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from fusewright.errors import DeviceError
 from fusewright.kernel import ir
 from fusewright.runtime import dlpack
-from fusewright.runtime.gpu.driver import Calls, Gpu
+from fusewright.runtime.gpu.driver import Calls, Gpu, unusable
 from fusewright.runtime.gpu.launch import Call
+from fusewright.runtime.hip import library
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chip import Chip
 
 DEFAULT_STREAM = 0  # the null stream, to HIP and to DLPack. It is PyTorch's default too
+
+_DEVICE_FILE = Path("/dev/kfd")
 
 
 @functools.cache
@@ -26,7 +30,8 @@ def first_gpu() -> HipGpu:
     try:
         from rocm.bindings import hip
     except ImportError:
-        raise _unusable("rocm-bindings-hip, the `hip` extra, is missing", "install it") from None
+        cause = "rocm-bindings-hip, the `hip` extra, is missing"
+        raise unusable("AMD", cause, "install it", is_there=_DEVICE_FILE.exists()) from None
     return HipGpu(hip)
 
 
@@ -37,22 +42,22 @@ class _Previous(threading.local):
         self.devices: list[int] = []
 
 
-def _unusable(cause: str, cure: str) -> DeviceError:
-    return DeviceError(f'no AMD GPU can be used: {cause}; {cure}, or use the target "cpu"')
-
-
 class HipGpu(Gpu):
     vendor, stream_number, checks_context = "AMD", DEFAULT_STREAM, False
     kinds = (dlpack.ROCM,)
 
     def __init__(self, api: Any, ordinal: int = 0) -> None:
         try:
-            (status,) = api.hipInit(0)
+            with library.preferring_loaded():
+                (status,) = api.hipInit(0)
         except (RuntimeError, OSError) as error:
             cause = f"ROCm's HIP library, which ROCM_PATH locates, does not load ({error})"
-            raise _unusable(cause, "install ROCm") from None
+            raise unusable("AMD", cause, "install ROCm", is_there=_DEVICE_FILE.exists()) from None
         if status:
-            raise _unusable(f"the HIP runtime says {status.name}", "check `rocminfo`")
+            cause = f"the HIP runtime says {status.name}"
+            is_there = status.name != "hipErrorNoDevice" and _DEVICE_FILE.exists()
+            raise unusable("AMD", cause, "check `rocminfo`", is_there=is_there)
+        self._libraries = library.loaded()
         self._properties = properties = self.call(api.hipGetDeviceProperties, ordinal)
         # Modes follow the name, as in "gfx942:sramecc+:xnack-". The code suits them all.
         self._architecture: str = properties.gcnArchName.partition(":")[0]
@@ -75,14 +80,21 @@ class HipGpu(Gpu):
     @functools.cached_property
     def chip(self) -> Chip:
         """A partition of a card has its share of the chiplets."""
-        if self._architecture not in ARCHITECTURES:
-            raise DeviceError(
-                f"the {self.name} is {self._architecture}, and the AMD chips that are supported "
-                f"are {', '.join(ARCHITECTURES)}"
-            )
+        self._check_supported()
         chip, count = ARCHITECTURES[self._architecture].chip, self._properties.multiProcessorCount
         chiplets = min(max(round(chip.chiplets * count / chip.processors), 1), chip.chiplets)
         return replace(chip, processors=count, chiplets=chiplets)
+
+    def _check_supported(self) -> None:
+        it_is = f"the {self.name} is {self._architecture}"
+        if self._architecture not in ARCHITECTURES:
+            names = ", ".join(name for name, each in ARCHITECTURES.items() if each.may_run)
+            raise DeviceError(f"{it_is}, and the AMD chips that are supported are {names}")
+        if not ARCHITECTURES[self._architecture].may_run:
+            raise DeviceError(
+                f"{it_is}, whose code can be compiled but not run: LLVM 22 lacks workarounds for "
+                'its hardware hazards, so results could be wrong; use the target "cpu"'
+            )
 
     @property
     def cache_bytes(self) -> int:
@@ -91,16 +103,24 @@ class HipGpu(Gpu):
         return max(int(self._properties.l2CacheSize), infinity_cache)
 
     def check_runs(self, chip: Chip, kernels: Iterable[ir.Kernel], what: str) -> None:
+        self._check_supported()
         if chip.name != self._architecture:
             raise DeviceError(
                 f"the {what} is compiled for {chip.name}, but the {self.name} is "
                 f'{self._architecture}; compile it with target="hip"'
             )
 
+    def check_shared(self) -> None:
+        if later := [path for path in library.loaded() if path not in self._libraries]:
+            raise DeviceError(
+                f"a second HIP runtime, {later[0]}, was loaded after Fusewright opened the GPU, "
+                "and the two cannot share streams; import PyTorch or CuPy before compiling"
+            )
+
     def stream_numbered(self, number: int) -> Any:
         return self.api.ihipStream_t.fromObj(number)
 
-    def follow_all_streams(self) -> None:
+    def follow_all_streams(self, stream: int) -> None:
         """HIP has no event for a whole device, so the host waits."""
         self.call(self.api.hipDeviceSynchronize)
 
@@ -165,6 +185,6 @@ def _calls(api: Any) -> Calls:
         destroy_graph=api.hipGraphDestroy,
         instantiate=api.hipGraphInstantiateWithFlags,
         destroy_executable=api.hipGraphExecDestroy,
-        patch_node=api.hipGraphExecKernelNodeSetParams,
+        patch_node=None,  # each patch would take memory that is freed only with the graph
         launch_graph=api.hipGraphLaunch,
     )

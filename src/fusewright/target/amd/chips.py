@@ -87,6 +87,11 @@ class Architecture:
         return self.name == "gfx1250"
 
     @property
+    def may_run(self) -> bool:
+        """LLVM 22 misses hazards of gfx1250 after a WMMA, and at a kernel's start."""
+        return not self.is_gfx1250
+
+    @property
     def chip(self) -> Chip:
         return Chip(
             name=self.name,

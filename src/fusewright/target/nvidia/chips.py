@@ -9,6 +9,9 @@ from fusewright.target.nvidia.atoms import ADA_ATOMS, AMPERE_ATOMS, HOPPER_GROUP
 
 LANES = 32
 
+_MIXED_PTX = 84  # brought `mma` of 8-bit floats, and `wgmma` of signed with unsigned bytes
+_OLDEST_DRIVERS_PTX = 82
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -35,8 +38,21 @@ class Generation:
         return self.capability >= 90
 
     @property
+    def copy_space(self) -> str:
+        """Of a bulk copy's destination. On sm_120, a copy to a cluster calls into the driver."""
+        return "shared::cta" if self.capability >= 120 else "shared::cluster"
+
+    @property
+    def oldest_ptx(self) -> int:
+        """The version that will do if it goes without `_MIXED_PTX`'s instructions."""
+        return _OLDEST_DRIVERS_PTX if self.ptx == _MIXED_PTX else self.ptx
+
+    @property
     def chip(self) -> Chip:
-        atoms = ADA_ATOMS if self.is_ada_or_later else AMPERE_ATOMS
+        atoms, group_atoms = ADA_ATOMS, HOPPER_GROUP_ATOMS
+        if self.ptx < _MIXED_PTX:
+            atoms = AMPERE_ATOMS
+            group_atoms = tuple(each for each in group_atoms if each.warp.operand.bits == 16)
         return Chip(
             name=f"sm_{self.capability}",
             family=Family.NVIDIA,
@@ -51,7 +67,7 @@ class Generation:
             resident_warps=self.resident_threads // LANES,
             streams_atomics=self.ptx >= 74,
             atoms=atoms if self.is_ampere_or_later else (),
-            group_atoms=HOPPER_GROUP_ATOMS if self.capability == 90 else (),
+            group_atoms=group_atoms if self.capability == 90 else (),
             matrix_loads=True,
             async_copy=self.is_ampere_or_later,
             bulk_copy=self.is_hopper_or_later,
@@ -59,6 +75,11 @@ class Generation:
             features=f"+ptx{self.ptx}",
             triple="nvptx64-nvidia-cuda",
         )
+
+
+def ptx_of(chip: Chip) -> int:
+    """The version that its code is written in."""
+    return int(chip.features.removeprefix("+ptx"))
 
 
 GENERATIONS = {

@@ -23,7 +23,9 @@ def thread_copy(lowering: Lowering, copy: ir.AsyncCopy) -> None:
     ptx.effect(builder, text + ";", *arguments)
 
 
-def bulk_copy(lowering: Lowering, copy: ir.BulkCopy, written: frozenset[ir.Memory]) -> None:
+def bulk_copy(
+    lowering: Lowering, copy: ir.BulkCopy, written: frozenset[ir.Memory], space: str
+) -> None:
     """`written` are those of its memories that need a fence first."""
     builder, signal = lowering.builder, lowering.address(copy.signals, copy.slot)
     if written:
@@ -42,10 +44,11 @@ def bulk_copy(lowering: Lowering, copy: ir.BulkCopy, written: frozenset[ir.Memor
                 lowering.bases[transfer.source],
                 *map(lowering.values.__getitem__, transfer.corner),
             ]
-            name, place = ptx.TILE_COPY.format(rank=rank), f"[$2, {ptx.registers(3, rank)}]"
+            name = ptx.TILE_COPY.format(rank=rank, space=space)
+            place = f"[$2, {ptx.registers(3, rank)}]"
         else:
             source = [lowering.address(transfer.source, transfer.start), builder.int32(size)]
-            name, place = ptx.BULK_COPY, "[$2], $3"
+            name, place = ptx.BULK_COPY.format(space=space), "[$2], $3"
         hint, last = (".L2::cache_hint", f", ${2 + len(source)}") if policy else ("", "")
         to = lowering.address(transfer.destination, transfer.to)
         ptx.effect(

@@ -179,7 +179,8 @@ class NvidiaLowering(Lowering):
                     builder, ptx.INIT_SIGNAL, self.address(statement.signals, statement.slot)
                 )
             case ir.BulkCopy() if self.chip.bulk_copy:
-                copies.bulk_copy(self, statement, self._written[statement])
+                space = self._generation.copy_space
+                copies.bulk_copy(self, statement, self._written[statement], space)
             case ir.AwaitSignal() if self.chip.bulk_copy:
                 signal = self.address(statement.signals, statement.slot)
                 parity = self.values[statement.phase].convert(DType.U32) & 1

@@ -50,8 +50,8 @@ SHARED_PROXY_FENCE = "fence.proxy.async.shared::cta;"
 INIT_SIGNAL = "mbarrier.init.shared::cta.b64 [$0], 1; " + SHARED_PROXY_FENCE
 EXPECT_BYTES = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
 EVICT_FIRST_POLICY = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
-BULK_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-TILE_COPY = "cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+BULK_COPY = "cp.async.bulk.{space}.global.mbarrier::complete_tx::bytes"
+TILE_COPY = "cp.async.bulk.tensor.{rank}d.{space}.global.mbarrier::complete_tx::bytes"
 PREFETCH_TENSOR_MAP = "prefetch.tensormap [$0];"
 AWAIT_SIGNAL = (
     "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
