@@ -18,7 +18,7 @@ _UNKNOWN = "?"  # what some exporters name every open dimension
 
 
 class Signature:
-    """`inputs` holds those that must be fed, with the shapes that `shapes` pins filled in.
+    """`inputs` holds those that must be fed, with the shapes that are `pinned` filled in.
 
     Exporters give one name to dimensions that differ, so a name is only a hint that they are equal.
     `hinted` has the sizes that names carry from the pinned inputs to the others.
@@ -29,13 +29,14 @@ class Signature:
     ) -> None:
         self._specs = {spec.name: spec for spec in specs}
         self.inputs = {name: spec for name, spec in self._specs.items() if not spec.optional}
+        self.pinned: dict[str, Shape] = {}
         self.hinted: dict[str, int] = {}
         if shapes is None:
             return
         if not isinstance(shapes, Mapping):
             raise InputError(f"shapes is a dict by input name, not a {type(shapes).__name__}")
         self.check_names(shapes)
-        pinned = {name: _shape(name, shape) for name, shape in shapes.items()}
+        self.pinned = pinned = {name: _shape(name, shape) for name, shape in shapes.items()}
         self.check_shapes(pinned)
         self.inputs |= {name: replace(self.inputs[name], shape=s) for name, s in pinned.items()}
         left = {dimension for spec in self.inputs.values() for dimension in spec.shape or ()}

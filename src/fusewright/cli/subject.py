@@ -67,7 +67,8 @@ class Subject:
 def check_destination(path: Path, model: Path, inputs: Sequence[str] | None = None) -> None:
     """Refuses, before any work, to write over a file that the command reads."""
     fed = (each for source in inputs or () for each in possible_paths(source))
-    if destination(path, spared=[model, *fed]).exists() and not is_saved(model):
+    replaces = destination(path, spared=[model, *fed]).exists()
+    if replaces and model.is_file() and not is_saved(model):  # a pipe can be read only once
         destination(path, spared=files_of(model, load_proto(model)))
 
 

@@ -50,7 +50,7 @@ class Recipe:
         self.source, self.precision, self.tune = source, precision, bool(tune)
         self.inputs = self.model.inputs if inputs is None else inputs
         self.signature = Signature(self.inputs, shapes)
-        self.shapes = {name: self.signature.inputs[name].shape for name in shapes or ()}
+        self.shapes = self.signature.pinned
         self._narrow = None if precision is None else Narrower(precision)
         self.build = this_build()  # now, since the source may change while the program lives
 

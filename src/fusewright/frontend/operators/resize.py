@@ -58,8 +58,9 @@ def _coordinates(change: _Change, mode: str, dtype: DType, crop: Sequence[Tensor
     ratio = change.ratio if dtype is DType.F64 or change.scale is None else None
 
     def unscaled(places: Tensor) -> Tensor:
-        if ratio:  # one division of exact numbers, so a result that is whole or a half is exact
+        if ratio:  # one division of exact numbers, so a whole or a half comes out exactly
             return places * constant(ratio[1], dtype) / constant(ratio[0], dtype)
+        assert change.scale is not None
         return places / constant(change.scale, dtype)
 
     match mode:
