@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,8 +13,9 @@ from fusewright.fusion.held import held, held_in
 from fusewright.fusion.matmul import Dot, split_dot, stand_in
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.scales import is_bounded, pinned_factors
 from fusewright.fusion.splitting import point_at, position_of, size_of
-from fusewright.fusion.sums import SHORT_LOOP, factors, product
+from fusewright.fusion.sums import SHORT_LOOP, factors
 from fusewright.index import Axis, Index
 from fusewright.scalar import Op
 
@@ -66,18 +68,33 @@ def _match(nest: Nest, peak: e.Reduce, total: e.Reduce, mix: e.Reduce) -> Attent
         return False
 
     body = mix.at(key.index)
-    parts = factors(
-        body, lambda part: part is body or peak in e.walk(part) or _is_scaled(part, key)
-    )
+
+    def varies(part: e.Expr) -> bool:
+        return key in part.free
+
+    def is_scaled(part: e.Expr) -> bool:
+        return sum(map(varies, factors(part))) == 1 and not pinned_factors(part, varies)
+
+    def times(mixed: e.Expr, factor: e.Expr) -> e.Expr:
+        """A weight of zero gives zero, even if the sum of unweighted values has overflowed."""
+        wide = e.cast(factor, DType.F32)
+        scaled = e.apply(Op.MUL, mixed, wide)
+        if _is_temperature(factor) or peak in e.walk(factor) or is_bounded(values[0], varies):
+            return scaled
+        zero = e.apply(Op.MUL, e.cast(total, DType.F32), wide)  # or NaN, if the row is
+        return e.apply(Op.SELECT, e.apply(Op.EQ, wide, e.const(0, DType.F32)), zero, scaled)
+
+    parts = factors(body, lambda part: part is body or peak in e.walk(part) or is_scaled(part))
     weights = [part for part in parts if key in part.free and peak in e.walk(part)]
     values = [part for part in parts if key in part.free and part not in weights]
     dots = [n for n in e.walk(score) if isinstance(n, e.Reduce) and key in n.free]
     if (len(weights), len(values), len(dots)) != (1, 1, 1) or not is_weight(total.at(key.index)):
         return None
-    mixed = _normalised(weights[0], held(MIXED, DType.F32, nest.axes), key, total, is_weight)
+    mixed = _normalised(weights[0], held(MIXED, DType.F32, nest.axes), key, total, is_weight, times)
     columns = [axis for axis in nest.axes if axis not in peak.free]
     depth = Axis.of("depth", dots[0].axis.extent)
-    found = split_dot(dots[0], depth, [a for a in peak.free if a not in values[0].free], [key])
+    queries = [axis for axis in peak.free if axis not in values[0].free]
+    found = split_dot(dots[0], depth, queries, [key], _is_temperature)
     if not mixed or not found or dots[0].op is not Op.ADD or not dots[0].dtype.is_float:
         return None
     dot, factor = found
@@ -90,7 +107,7 @@ def _match(nest: Nest, peak: e.Reduce, total: e.Reduce, mix: e.Reduce) -> Attent
     point = point_at(batch.index, batches) | point_at(row.index, rows)
     point |= point_at(column.index, columns)
 
-    outer = product([mixed, *(part for part in parts if key not in part.free)], DType.F32)
+    outer = functools.reduce(times, (part for part in parts if not varies(part)), mixed)
     stand_ins: dict[e.Expr, e.Expr] = {
         peak: held(PEAK, peak.dtype, peak.free),
         total: held(TOTAL, total.dtype, peak.free),
@@ -110,29 +127,37 @@ def _match(nest: Nest, peak: e.Reduce, total: e.Reduce, mix: e.Reduce) -> Attent
     return Attention(*axes, Dot(left, right), score, mixing, value, place, band)
 
 
-def _is_scaled(part: e.Expr, key: Axis) -> bool:
-    return sum(key in factor.free for factor in factors(part)) == 1
+def _is_temperature(factor: e.Expr) -> bool:
+    """Exporters put the softmax's scale on the queries and the keys."""
+    return isinstance(factor, e.Const) and factor.number != 0
 
 
 def _normalised(
-    share: e.Expr, mixed: e.Expr, key: Axis, total: e.Reduce, is_weight: Callable[[e.Expr], bool]
+    share: e.Expr,
+    mixed: e.Expr,
+    key: Axis,
+    total: e.Reduce,
+    is_weight: Callable[[e.Expr], bool],
+    times: Callable[[e.Expr, e.Expr], e.Expr],
 ) -> e.Expr | None:
     """Does to the sum of weighted values what `share` does to each weight, if that is the same."""
     if is_weight(share):
         return mixed
 
     def inner(part: e.Expr) -> e.Expr | None:
-        return _normalised(part, mixed, key, total, is_weight)
+        return _normalised(part, mixed, key, total, is_weight, times)
 
     def is_zero(part: e.Expr) -> bool:
         return isinstance(part, e.Const) and part.number == 0
 
     zero = e.const(0, DType.F32)
     match uncast(share):
-        case e.Apply(_, Op.DIV | Op.MUL as op, (part, other)) if key not in other.free:
-            return (result := inner(part)) and e.apply(op, result, e.cast(other, DType.F32))
+        case e.Apply(_, Op.DIV, (part, other)) if key not in other.free:
+            return (result := inner(part)) and e.apply(Op.DIV, result, e.cast(other, DType.F32))
+        case e.Apply(_, Op.MUL, (part, other)) if key not in other.free:
+            return (result := inner(part)) and times(result, other)
         case e.Apply(_, Op.MUL, (other, part)) if key not in other.free:
-            return (result := inner(part)) and e.apply(Op.MUL, result, e.cast(other, DType.F32))
+            return (result := inner(part)) and times(result, other)
         case e.Apply(_, Op.SELECT, (test, part, other)) if is_zero(other) and key not in test.free:
             return (result := inner(part)) and e.apply(Op.SELECT, test, result, zero)
         case e.Apply(_, Op.SELECT, (test, other, part)) if is_zero(other):

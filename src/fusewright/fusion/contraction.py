@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
+from fusewright.fusion.scales import pinned_factors
 from fusewright.fusion.splitting import periods
 from fusewright.fusion.sums import SHORT_LOOP, factors
 from fusewright.index import Axis
@@ -66,12 +67,18 @@ def find_contraction(nest: Nest) -> Contraction | None:
 
     terms = []
     for reduce, body in zip(sums, bodies, strict=True):
-        parts = factors(body, lambda part: varies_by_row(part) and column in part.free)
+        pinned = pinned_factors(body, lambda part: column in part.free)
+
+        def divisible(part: e.Expr, pinned: set[e.Expr] = pinned) -> bool:
+            is_whole = is_constant(part) and not pinned.isdisjoint(factors(part))
+            return varies_by_row(part) and column in part.free and not is_whole
+
+        parts = factors(body, divisible)
         matrix = tuple(f for f in parts if column in f.free and varies_by_row(f))
         vector = [f for f in parts if column in f.free and f not in matrix]
-        if not matrix or len(vector) != 1:
-            return None
         outer = tuple(f for f in parts if column not in f.free)
+        if not matrix or len(vector) != 1 or any(pinned & {*factors(f)} for f in outer):
+            return None
         terms.append(Term(reduce, matrix, vector[0], outer))
     used = {axis for term in terms for factor in term.matrix for axis in factor.free}
     vectors = tuple(axis for axis in nest.rows if axis not in used and axis not in rows)

@@ -118,6 +118,22 @@ class Apply(Expr):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Weighted(Apply):
+    """A product whose first operand multiplied a whole sum, before it was folded into each term."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ZeroDivisor(Expr):
+    """`found`, which is a fault if it is true."""
+
+    found: Expr
+
+    @property
+    def parts(self) -> tuple[Expr]:
+        return (self.found,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Loop(Expr):
     """An expression that visits `body` all along an axis of its own."""
 
@@ -286,6 +302,12 @@ def _on_indices(op: Op, operands: tuple[Expr, ...], dtype: DType) -> Expr | None
     return index_value(result, dtype) if fits else None
 
 
+def weighted(weight: Expr, term: Expr) -> Expr:
+    plain = apply(Op.MUL, weight, term)
+    is_kept = isinstance(plain, Apply) and plain.operands == (weight, term)
+    return Weighted(plain.dtype, Op.MUL, (weight, term)) if is_kept else plain
+
+
 def cast(value: Expr, dtype: DType) -> Expr:
     return apply(Op.CAST, value, dtype=dtype)
 
@@ -319,6 +341,10 @@ def rebuilt(expr: Expr, change: Change) -> Expr:
             return negative(change(index))
         case Load(dtype, tensor, offset):
             return Load(dtype, tensor, change(offset))
+        case ZeroDivisor(dtype, found):
+            return ZeroDivisor(dtype, change(found))
+        case Weighted(_, _, operands):
+            return weighted(*map(change, operands))
         case Apply(dtype, op, operands):
             return apply(op, *map(change, operands), dtype=dtype)
         case Loop(_, axis, body, origin):
@@ -420,6 +446,8 @@ def _text(node: Expr, texts: Mapping[Expr, str]) -> str:
         case Apply(dtype, op, operands):
             name = dtype if op is Op.CAST else op.value
             return f"{name}({', '.join(texts[operand] for operand in operands)})"
+        case ZeroDivisor(_, found):
+            return f"fail_if({texts[found]})"
         case Reduce(_, axis, body, _, op):
             return f"{op.value}[{axis} < {axis.extent}]({texts[body]})"
         case Ranking(_, axis, body, _, count, largest):

@@ -14,6 +14,7 @@ from fusewright.fusion.cost import FEW_ROWS
 from fusewright.fusion.held import held
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.scales import Test, is_gain, pinned_factors
 from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP, factors, product, scale_after_padding
 from fusewright.index import Axis, Index
@@ -75,28 +76,35 @@ def find_sides(
 
 
 def split_dot(
-    total: e.Reduce, depth: Axis, rows: Sequence[Axis], columns: Sequence[Axis]
+    total: e.Reduce,
+    depth: Axis,
+    rows: Sequence[Axis],
+    columns: Sequence[Axis],
+    moves: Test = is_gain,
 ) -> tuple[Dot, e.Expr] | None:
     """A sum as a dot, and the factor that moves out of it."""
+    body = rewrite(total.at(depth.index), scale_after_padding)
+    pinned = pinned_factors(body, lambda part: depth in part.free, moves)
+
+    def stays(part: e.Expr) -> bool:
+        return depth in part.free or not pinned.isdisjoint(factors(part))
 
     def divisible(part: e.Expr) -> bool:
         mixed = not part.free.isdisjoint(rows) and not part.free.isdisjoint(columns)
-        return mixed or sum(depth in factor.free for factor in factors(part)) == 1
+        return mixed or sum(map(stays, factors(part))) == 1
 
-    body = rewrite(total.at(depth.index), scale_after_padding)
     parts = factors(body, lambda part: part is body or divisible(part))
-    along = [part for part in parts if depth in part.free]
-    right = [part for part in along if not part.free.isdisjoint(columns)]
-    left = [part for part in along if part not in right]
-    if not left or not right or any(not part.free.isdisjoint(rows) for part in right):
+    right = [part for part in parts if stays(part) and not part.free.isdisjoint(columns)]
+    left = [part for part in parts if stays(part) and part not in right]
+    if not all(any(depth in part.free for part in side) for side in (left, right)):
+        return None
+    if any(not part.free.isdisjoint(rows) for part in right):
         return None
     sides = (
         product(side, side[0].dtype if len({f.dtype for f in side}) == 1 else total.dtype)
         for side in (left, right)
     )
-    return Dot(*sides), product(
-        [part for part in parts if depth not in part.free], total.dtype.wide
-    )
+    return Dot(*sides), product([part for part in parts if not stays(part)], total.dtype.wide)
 
 
 def stand_in(number: int, total: e.Reduce, factor: e.Expr, axes: Iterable[Axis]) -> e.Expr:

@@ -20,6 +20,7 @@ from fusewright.fusion.expr import (
     reduce,
     substitute,
     walk,
+    weighted,
 )
 from fusewright.index import Axis
 from fusewright.scalar import Op
@@ -98,7 +99,7 @@ def flat_reduce(op: Op, axis: Axis, body: Expr, origin: int) -> Expr:
         both = fresh_axis(axis.size * inner.axis.size, {*body.free, inner.axis})
         outer = both.index // inner.axis.size
         term = substitute(inner.body, {axis: outer, inner.axis: both.index % inner.axis.size})
-        scaled = apply(Op.MUL, substitute(slope, {axis: outer}), cast(term, body.dtype))
+        scaled = weighted(substitute(slope, {axis: outer}), cast(term, body.dtype))
         folded = reduce(op, both, scaled, inner.origin)
         return folded if rest is None else apply(op, folded, reduce(op, axis, rest, origin))
     if axis.size * len(long) <= _MOST_UNROLLED:
