@@ -14,15 +14,21 @@ from fusewright.fusion.sums import unwidened
 from fusewright.index import Axis, Index
 from fusewright.scalar import Op
 
-_HOPELESS = -6e4  # a score that is this much lower has no weight in any type
+_LOWEST_FILL = -6e4  # a mask that fills in more than this is not worth watching
+_MARGIN = 512  # a peak this many times nearer to zero than a mask leaves it no weight
 
 
 @dataclass(frozen=True)
 class Edge:
-    """The key `base + slope * row`. The base may depend on the batch, and on data."""
+    """The key `base + slope * row`. The base may depend on the batch, and on data.
+
+    A finite mask only loses to a higher score. So its edge holds for a row whose greatest score
+    within the band passes `least_peak`, which only the kernel can tell.
+    """
 
     base: Index
     slope: int
+    least_peak: float = -math.inf
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,17 @@ class Band:
 
     def __bool__(self) -> bool:
         return bool(self.firsts or self.lasts)
+
+    @property
+    def least_peak(self) -> float | None:
+        """A row with no greater score in this band must visit all of `certain`."""
+        most = max((edge.least_peak for edge in self.lasts), default=-math.inf)
+        return None if most == -math.inf else most
+
+    @property
+    def certain(self) -> Band:
+        """The band that holds whatever the scores are."""
+        return Band(self.firsts, tuple(x for x in self.lasts if x.least_peak == -math.inf))
 
     def most_keys(self, rows: int, keys: int) -> int:
         """At most how many keys so many neighbouring rows see between them."""
@@ -57,10 +74,8 @@ def find_band(score: e.Expr, row: Axis, key: Axis) -> Band:
             base, by_row = turn.separate(row)
             slope = int(by_row is row.index)
             least, most = (0, 0) if slope else by_row.bounds
-            # A finite mask loses only to a key that it leaves alone, which every row must have.
             if (sign == 1) != outcome:
-                if floor == -math.inf or turn.bounds[0] >= (sign == 1):
-                    lasts.append(Edge(base + most - (sign == 1), slope))
+                lasts.append(Edge(base + most - (sign == 1), slope, floor / _MARGIN))
             elif floor == -math.inf:
                 firsts.append(Edge(base + least + (sign == -1), slope))
     return Band(tuple(firsts), tuple(lasts))
@@ -78,13 +93,12 @@ def uncast(value: e.Expr) -> e.Expr:
 def _masked(score: e.Expr) -> float | None:
     """The constant that sinks a score, if one does."""
     match unwidened(uncast(score)):
-        case e.Const() as constant if constant.number <= _HOPELESS:
+        case e.Const() as constant if constant.number <= _LOWEST_FILL:
             return constant.number
         case e.Apply(_, Op.ADD, (a, b)):
             for mask, rest in ((a, b), (b, a)):
                 floor = _masked(mask)
-                # Another mask, from data, could sink the other keys as far.
-                if floor == -math.inf or (floor and set(e.tensors(rest)) == _held(rest)):
+                if floor == -math.inf or (floor and _cannot_lift(rest, floor)):
                     return floor
         case e.Apply(_, Op.SELECT, (_, a, b)):
             floors = [floor for floor in (_masked(a), _masked(b)) if floor == -math.inf]
@@ -92,5 +106,9 @@ def _masked(score: e.Expr) -> float | None:
     return None
 
 
-def _held(value: e.Expr) -> set[e.Tensor]:
-    return {load.tensor for load in held_in(value)}
+def _cannot_lift(score: e.Expr, mask: float) -> bool:
+    """Whether a score is made from dots alone, which would have to overflow to undo a mask."""
+    dots = held_in(score)
+    if set(e.tensors(score)) != {dot.tensor for dot in dots}:
+        return False
+    return all(mask <= -0.99 * dot.dtype.largest_finite for dot in dots)

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from fusewright import lang
 from fusewright.dtypes import DType
 from fusewright.fusion import expr as e
-from fusewright.fusion.attention import Attention
-from fusewright.fusion.band import Edge
+from fusewright.fusion.band import Band, Edge
 from fusewright.index import Axis, Index
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate
@@ -16,7 +15,8 @@ from fusewright.schedule.loops import evaluate
 
 def visible_tiles(
     emitter: Emitter,
-    found: Attention,
+    band: Band,
+    keys: int,
     point: Mapping[Axis, Index],
     rows: tuple[Index, Index],
     step: int,
@@ -27,9 +27,9 @@ def visible_tiles(
         key = edge.base.substitute(point) + row * edge.slope
         return evaluate(emitter, e.index_value(key // step)).to(DType.I32)
 
-    first, last = (lang.literal(n, DType.I32) for n in (0, (found.key.size - 1) // step))
-    for edge in found.band.firsts:
+    first, last = (lang.literal(n, DType.I32) for n in (0, (keys - 1) // step))
+    for edge in band.firsts:
         first = lang.minimum(lang.maximum(first, tile(edge, rows[0])), last)
-    for edge in found.band.lasts:
+    for edge in band.lasts:
         last = lang.maximum(lang.minimum(last, tile(edge, rows[1])), first)
     return first, last

@@ -7,6 +7,8 @@ values are a tile's scalars, which are read where they lie.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fusewright import lang
@@ -101,7 +103,7 @@ class _Block:
         self._fill(self.peak, Span.of(1), -math.inf)
         self._fill(self.total, Span.of(1), 0)
         self._fill(self.mixed, self.columns, 0)
-        with self._keys().pieces(emitter, self.chunk) as keys:
+        with self._passes() as visited, visited.pieces(emitter, self.chunk) as keys:
             scores = self.scores.at(keys.first, rows.first)
             read_keys = self._scalars(Matrix(found.dot.right, found.key, found.depth), depths, keys)
             self._multiply(Factors(read_keys, read_queries), keys, depths, scores)
@@ -111,15 +113,34 @@ class _Block:
             self._multiply(factors, self.columns, keys, self.mixed)
         self._finish()
 
-    def _keys(self) -> Span:
-        """The whole tiles of keys that the band leaves to these rows, and at least one."""
-        emitter, rows, step = self.emitter, self.rows, self.tile.scalars
-        size, ends = self.found.key.size, (rows.first, rows.first + rows.count - 1)
-        if not self.found.band:
-            return Span.of(size)
-        number, last = visible_tiles(emitter, self.found, {}, ends, step)
+    @contextmanager
+    def _passes(self) -> Iterator[Span]:
+        """The keys in the band; and then, if a row needs them, those behind a finite mask."""
+        emitter, rows, band, size = self.emitter, self.rows, self.found.band, self.found.key.size
+        if not band:
+            yield Span.of(size)
+            return
+        ends, step = (rows.first, rows.first + rows.count - 1), self.tile.scalars
+        first, last = visible_tiles(emitter, band, size, {}, ends, step)
+        if band.least_peak is None:
+            yield self._tiles(first if band.firsts else None, last)
+            return
+        _, final = visible_tiles(emitter, band.certain, size, {}, ends, step)
+        with lang.loop(0, 2) as number, emitter.scope():
+            is_first, is_low = number.eq(0), lang.Variable(lang.literal(False, DType.BOOL))
+            for row, width in rows.vectors(emitter, self.tile.width):
+                lows = self.peak.read(_ONLY, row, width) <= band.least_peak
+                is_low.set(is_low.get() | lang.fold(Op.OR, lows))
+            with emitter.when(is_first | (is_low.get() & (last < final))):
+                yield self._tiles(
+                    lang.select(is_first, first, last + 1), lang.select(is_first, last, final)
+                )
+
+    def _tiles(self, number: lang.Value | None, last: lang.Value) -> Span:
+        """The keys of whole tiles, from that number or from the start."""
+        emitter, size, step = self.emitter, self.found.key.size, self.tile.scalars
         first = Index.of(0)
-        if self.found.band.firsts:
+        if number is not None:
             first = emitter.bind("first", number, ceiling(size, step)) * step
         end = lang.minimum((last + 1) * step, size)
         count = emitter.bind("keys", end - emitter.index(first), size + 1)
@@ -163,12 +184,13 @@ class _Block:
             self.peak.write(_ONLY, row, peak.get())
             base = lang.select(peak.get().eq(-math.inf), 0, peak.get())
             fading = lang.compute(Op.EXP, before - base)
-            total = lang.Variable(self.total.read(_ONLY, row, width) * fading)
+            total = lang.Variable(lang.spread(0, _F32, width))
             with keys.positions(emitter, unroll=2) as key:
                 weight = lang.compute(Op.EXP, scores.read(key, row, width) - base)
                 scores.write(key, row, weight)
                 total.set(total.get() + weight)
-            self.total.write(_ONLY, row, total.get())
+            earlier = self.total.read(_ONLY, row, width)
+            self.total.write(_ONLY, row, lang.fma(earlier, fading, total.get()))
             with self.columns.positions(emitter, unroll=4) as column:
                 self.mixed.write(column, row, self.mixed.read(column, row, width) * fading)
 

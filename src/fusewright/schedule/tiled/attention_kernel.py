@@ -9,19 +9,23 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from fusewright import lang
+from fusewright.dtypes import DType
 from fusewright.fusion.attention import MIXED, PEAK, TOTAL
+from fusewright.fusion.band import Band
 from fusewright.index import Index
+from fusewright.scalar import Op
 from fusewright.schedule.bands import visible_tiles
-from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.emitter import Emitter, all_of
 from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.swizzle import SharedTiles
+from fusewright.schedule.team import Team
 from fusewright.schedule.tiled.engines import (
     Left,
     Shape,
 )
 from fusewright.schedule.tiled.order import by_chiplet
 from fusewright.schedule.tiled.results import Results
-from fusewright.schedule.tiled.rings import Corner, Ring, Tile, await_commits, commit
+from fusewright.schedule.tiled.rings import Corner, Elements, Ring, Tile, await_commits, commit
 from fusewright.schedule.tiled.softmax import OnlineSoftmax
 from fusewright.schedule.tiled.splits import gathered
 from fusewright.schedule.vectors import vector_index
@@ -33,7 +37,7 @@ if TYPE_CHECKING:
 class AttentionKernel:
     def __init__(self, config: TiledAttention, emitter: Emitter) -> None:
         self.config, self.emitter, found = config, emitter, config.attention
-        thread = emitter.bind("thread", lang.thread(), config.threads)
+        thread = self.thread = emitter.bind("thread", lang.thread(), config.threads)
         block = by_chiplet(emitter, config.blocks(), config.chiplets)
         self.block, batches = block, found.batch.size
         tiles, block = config.blocks() // config.splits // batches, block // config.splits
@@ -82,8 +86,7 @@ class AttentionKernel:
         tiles, most = -(-found.key.size // config.keys), -(-config.steps // config.splits)
         if not found.band and config.splits == 1:
             return Index.of(0), Index.of(tiles), True
-        rows = self.first_row, self.first_row + min(config.rows, found.row.size) - 1
-        first, last = visible_tiles(emitter, found, self.point, rows, config.keys)
+        first, last = self._tiles(found.band)
         is_own: lang.Value | bool = True
         if config.splits > 1:
             share = (last - first) // config.splits + 1
@@ -92,6 +95,11 @@ class AttentionKernel:
             first = lang.minimum(first, last)
         start = emitter.bind("first", first, tiles if found.band.firsts or config.splits > 1 else 1)
         return start, emitter.bind("more", last - first, most) + 1, is_own
+
+    def _tiles(self, band: Band) -> tuple[lang.Value, lang.Value]:
+        config, found = self.config, self.config.attention
+        rows = self.first_row, self.first_row + min(config.rows, found.row.size) - 1
+        return visible_tiles(self.emitter, band, found.key.size, self.point, rows, config.keys)
 
     def _first_key(self, step: Index) -> Index:
         tiles = -(-self.config.attention.key.size // self.config.keys)
@@ -158,6 +166,8 @@ class AttentionKernel:
         last = values.receive(self.count - 1)
         self.mixes.multiply(mixed, self._operand(weights.get()), last, config.keys)
         self.mixes.finish()
+        if found.band.least_peak is not None:
+            self._go_past_band(found.band.least_peak, softmax, left, mixed)
 
         def store(sums: lang.Value) -> None:
             peaks, totals, poison = softmax.finish(self.mixes)
@@ -173,6 +183,38 @@ class AttentionKernel:
             ) as each_part,
         ):
             store(softmax.merged(self.mixes, each_part))
+
+    def _go_past_band(
+        self,
+        least_peak: float,
+        softmax: OnlineSoftmax,
+        queries: Elements,
+        mixed: list[lang.Variable],
+    ) -> None:
+        """Takes the keys behind a finite mask too, if a row has met none that outweighs them.
+
+        That is rare, so these steps do not overlap. The first split takes them all.
+        """
+        config, emitter, found = self.config, self.emitter, self.config.attention
+        (_, last), (_, final) = self._tiles(found.band), self._tiles(found.band.certain)
+        is_low = lang.fold(Op.OR, softmax.peaks.get() <= least_peak).to(DType.I32)
+        is_low = Team.of(self.thread, config.threads).combine(emitter, Op.MAX, is_low).eq(1)
+        is_needed = all_of(is_low, emitter.below(self.block % config.splits, 1))
+        tiles = -(-found.key.size // config.keys)
+        with lang.loop(0, lang.select(is_needed, final - last, 0)) as counter, emitter.scope():
+            step = emitter.bind("step", emitter.index(self.count) + counter, tiles)
+            self.first = emitter.bind("tile", last + 1 + counter, tiles) - step
+            for ring in self.rings[1:]:
+                ring.request(step)
+            commit(self.rings)
+            await_commits(self.rings, 0)
+            keys, values = (ring.receive(step) for ring in self.rings[1:])
+            (dots,) = self.scores.product(queries, keys, found.depth.size)
+            self.scores.finish()
+            weights = self._narrow(softmax.weigh(dots.get(), self._first_key(step)))
+            mixed[0].set(mixed[0].get() * softmax.correction(self.mixes))
+            self.mixes.multiply(mixed, self._operand(weights), values, config.keys)
+            self.mixes.finish()
 
     def _narrow(self, weights: lang.Value) -> lang.Value:
         return weights.to(self.scores.atom.operand)
