@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from fusewright import lang
+from fusewright.dtypes import DType
 from fusewright.fusion import expr as e
 from fusewright.fusion.cost import iterations
+from fusewright.fusion.scales import pinned_factors
 from fusewright.fusion.splitting import periods
 from fusewright.fusion.sums import SHORT_LOOP, factors, product, unwidened
-from fusewright.index import Index
+from fusewright.index import Axis, Index
 from fusewright.scalar import Op, identity
 from fusewright.schedule.emitter import Emitter, masked
 from fusewright.schedule.ranking import Candidate, Ranker
@@ -17,6 +20,8 @@ from fusewright.schedule.team import SOLO, Team
 from fusewright.schedule.vectors import contiguous_bytes, vector_axis, vector_index, vector_width
 
 WRITTEN_OUT = 4  # steps up to which a loop is written out, so that later ones reuse its loads
+# Additions into one accumulator. Rounding errors of like terms pile up in a longer chain.
+_LONGEST_CHAIN, _BLOCK = 1024, 256
 _PREFETCH_BYTES = 8192
 _UNCACHED = 4  # times a core's cache, from which a tensor is taken to come from memory
 
@@ -103,7 +108,10 @@ def accumulate(emitter: Emitter, loops: Sequence[e.Reduce], team: Team) -> list[
     width = 1 if across else min(team.width or natural_width(emitter, loops), extent)
     inner = _slice_length(loops, width, team.size)
     slices = emitter.axis("slice", extent // inner)
-    totals = [_Total(emitter, loop, width) for loop in loops]
+    vectors, tail = divmod(inner, width)
+    rounds, left_over = divmod(vectors, team.size)
+    steps = slices.size * (rounds + bool(left_over) + bool(tail))
+    totals = [_Total(emitter, loop, width, steps) for loop in loops]
 
     def step(position: Index, valid: lang.Value | bool = True) -> None:
         terms = [total.terms(slices.index * inner + position) for total in totals]
@@ -111,22 +119,20 @@ def accumulate(emitter: Emitter, loops: Sequence[e.Reduce], team: Team) -> list[
         for total, each in zip(totals, terms, strict=True):
             total.add(each, valid)
 
-    vectors, tail = divmod(inner, width)
-    rounds, left_over = divmod(vectors, team.size)
     counter = emitter.axis("step", max(rounds, 1))
 
     def vector_at(number: Index) -> Index:
         return number * width + _element_order(emitter, loops, width)
 
     hoist(emitter, [loop.body for loop in loops])
-    with emitter.loop(slices):
+    with _in_blocks(emitter, slices, totals, steps // slices.size):
         if rounds <= _written_out(loops):
             for done in range(rounds):
                 step(vector_at(team.rank + done * team.size))
         else:
             position = vector_at(counter.index * team.size + team.rank)
             hoist(emitter, [loop.at(slices.index * inner + position) for loop in loops])
-            with emitter.loop(counter, unroll=_unrolling(emitter, loops, width)):
+            with _in_blocks(emitter, counter, totals, 1, _unrolling(emitter, loops, width)):
                 step(position)
                 _prefetch(emitter, loops, slices.index * inner + position)
         # Threads past the end repeat an element and drop it, so that no load sits in a branch.
@@ -136,6 +142,26 @@ def accumulate(emitter: Emitter, loops: Sequence[e.Reduce], team: Team) -> list[
         if tail:
             step(vector_index(tail) + vectors * width, emitter.below(team.rank, 1))
     return [total.result() for total in totals]
+
+
+@contextmanager
+def _in_blocks(
+    emitter: Emitter, axis: Axis, totals: Sequence[_Total], steps: int, unroll: int = 1
+) -> Iterator[None]:
+    """A loop with so many `steps` in each trip. Long sums end a block every few trips."""
+    sums = [total for total in totals if total.blocks]
+    length = max(1, _BLOCK // (steps * max(total.chain for total in totals)))
+    if not sums or axis.size <= length:
+        with emitter.loop(axis, unroll=unroll):
+            yield
+        return
+    with lang.loop(0, axis.size, length) as first, emitter.scope():
+        end = first + lang.minimum(axis.size - first, length)
+        with lang.loop(first, end, unroll=unroll) as counter, emitter.scope():
+            emitter.known[axis] = counter
+            yield
+        for total in sums:
+            total.end_block()
 
 
 def _element_order(emitter: Emitter, loops: Sequence[e.Reduce], width: int) -> Index:
@@ -191,7 +217,7 @@ def _slice_length(loops: Sequence[e.Reduce], width: int, threads: int) -> int:
 class _Total:
     """One reduction's accumulator. A sum of products is a chain of FMAs into it."""
 
-    def __init__(self, emitter: Emitter, loop: e.Reduce, width: int) -> None:
+    def __init__(self, emitter: Emitter, loop: e.Reduce, width: int, steps: int) -> None:
         self.emitter, self.loop, self.dtype = emitter, loop, loop.dtype.wide
         self.across = vector_axis(loop.free)
         register = max(1, emitter.chip.arithmetic_bytes // self.dtype.bytes)
@@ -201,6 +227,10 @@ class _Total:
         self.blank = lang.spread(identity(loop.op, self.dtype), self.dtype, self.width)
         self.total = lang.Variable(self.blank)
         self.length = 1
+        self.chain = -(-width // self.width)  # additions in a step
+        self.blocks: lang.Variable | None = None  # the sum of the blocks that have ended
+        if loop.op is Op.ADD and self.dtype.is_float and steps * self.chain > _LONGEST_CHAIN:
+            self.blocks = lang.Variable(lang.spread(0, DType.F64, self.width))
 
     def terms(self, position: Index) -> list[e.Expr]:
         """What to add at a position: one value, or a scale for all its elements and two factors."""
@@ -214,6 +244,10 @@ class _Total:
             for part, value in placed.items()
             if axis and loop.axis in part.free and axis not in value.free
         }
+        if shared:
+            shared -= pinned_factors(
+                loop.body, lambda part: axis in e.substitute(part, {loop.axis: position}).free
+            )
         parts = factors(
             loop.body, lambda part: part is loop.body or not shared.isdisjoint(factors(part))
         )
@@ -273,5 +307,13 @@ class _Total:
             for start in range(0, self.length, self.width)
         ]
 
+    def end_block(self) -> None:
+        assert self.blocks
+        self.blocks.set(self.blocks.get() + self.total.get().to(DType.F64))
+        self.total.set(self.blank)
+
     def result(self) -> lang.Value:
-        return self.total.get() if self.across else lang.fold(self.loop.op, self.total.get())
+        total = self.total.get()
+        if self.blocks:
+            total = (self.blocks.get() + total.to(DType.F64)).to(self.dtype)
+        return total if self.across else lang.fold(self.loop.op, total)

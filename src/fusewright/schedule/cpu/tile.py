@@ -75,7 +75,7 @@ def multiply(
 ) -> None:
     """One tile, over spans of scalars, vectors and depth.
 
-    A sum is one chain of multiply-adds in the order of depth, so no tiling changes its bits.
+    Its sums start from zero even if it `resumes`, so that a deep product is summed in blocks.
     """
     rows, columns, depths = spans
     lanes = lanes_of(sums.array.dtype, emitter.chip)
@@ -88,10 +88,6 @@ def multiply(
                 for line in lines
                 for part in parts
             }
-            if resumes is not False:
-                with emitter.when(resumes):
-                    for (line, part), total in totals.items():
-                        total.set(sums.read(line, *part))
             is_whole = (height, width) == (rows.most, columns.most)
             with depths.positions(emitter, unroll=2 if is_whole else 1) as depth:
                 each_step(depth)
@@ -101,5 +97,9 @@ def multiply(
                     for part, vector in zip(parts, vectors, strict=True):
                         total = totals[line, part]
                         total.set(lang.fma(scalar, vector, total.get()))
+            if resumes is not False:
+                with emitter.when(resumes):
+                    for (line, part), total in totals.items():
+                        total.set(total.get() + sums.read(line, *part))
             for (line, part), total in totals.items():
                 sums.write(line, part[0], total.get())

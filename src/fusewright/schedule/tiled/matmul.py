@@ -58,7 +58,7 @@ class TiledMatmul:
 
     @property
     def steps(self) -> int:
-        return -(-self.product.matmul.depth.size // self.depth) // self.splits
+        return -(-self.product.matmul.depth.size // (self.depth * self.splits))
 
     def blocks(self, nest: Nest | None = None) -> int:
         return self.product.matmul.batch.size * math.prod(self.grid) * self.splits

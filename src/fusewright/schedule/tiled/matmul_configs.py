@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from fusewright.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Dot, Matmul, find_matmul, long_sums
@@ -25,6 +26,7 @@ _RESERVED_BYTES = 1024  # of shared memory, for each resident block
 _SMALL_TILE = 128 * 64
 _WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256)
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
+_LONGEST_SUM = 1 << 15  # of float32 terms
 
 
 def matmul_configs(nest: Nest, chip: Chip) -> list[TiledMatmul]:
@@ -110,6 +112,15 @@ def _with_tensor_copies(config: TiledMatmul) -> TiledMatmul:
     return config
 
 
+def _least_splits(product: Product) -> int:
+    """A very deep sum is made in blocks, since rounding errors pile up in one accumulator."""
+    warp, depth = warp_atom(product.atom), product.matmul.depth.size
+    longest = _LONGEST_SUM * (1 if warp.operand.bits >= 32 else 8)
+    if warp.accumulator is not DType.F32 or depth <= longest:
+        return 1
+    return -(-depth // (longest // 4))
+
+
 def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmul]:
     chip, warp = product.chip, warp_atom(product.atom)
     base = TiledMatmul(shape, depth, 0, 1, TileOrder(8, chip.chiplets), product)
@@ -117,11 +128,12 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
     per_stage = sum(staging.stage_bytes for staging in base.stagings.values())
     registers = _accumulators(product, shape) * warp.accumulator.bytes // 4 + _OTHER_REGISTERS
     registers += 0 if isinstance(product.atom, GroupAtom) else _OTHER_REGISTERS
-    for splits in _SPLITS:
+    least = _least_splits(product)
+    for splits in (least, *(each for each in _SPLITS if each > least)):
         crowded = base.blocks() * splits > 2 * chip.processors
-        if splits > 1 and (crowded or base.steps % splits or base.steps < 4 * splits):
+        if splits > least and (crowded or base.steps % splits or base.steps < 4 * splits):
             continue
-        steps, seen = base.steps // splits, set()
+        steps, seen = -(-base.steps // splits), set()
         # Blocks that could share a processor will, even while others are idle.
         for resident in range(min(3, -(-base.blocks() * splits // chip.processors)), 0, -1):
             room = (chip.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
