@@ -61,6 +61,10 @@ def result_type(op: Op, operands: Sequence[DType]) -> DType:
     return DType.BOOL if op in COMPARISONS else operands[-1]
 
 
+def divides_integers(op: Op, dtype: DType) -> bool:
+    return op in (Op.DIV, Op.REM) and dtype.is_integer
+
+
 def identity(op: Op, dtype: DType) -> float:
     """What a reduction by ADD, MUL, MAX or MIN gives for no elements."""
     lowest, highest = dtype.limits

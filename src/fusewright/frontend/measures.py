@@ -22,7 +22,7 @@ _MOST_ELEMENTS = 256
 
 
 def _truncated(a: int, b: int) -> int:
-    return (a // b if a >= 0 else -(-a // b)) if b > 0 else -_truncated(a, -b) if b else 0
+    return (a // b if a >= 0 else -(-a // b)) if b > 0 else -_truncated(a, -b)
 
 
 _OPERATIONS: dict[Op, Callable[..., Any]] = {
@@ -35,7 +35,7 @@ _OPERATIONS: dict[Op, Callable[..., Any]] = {
     Op.EQ: lambda a, b: a <= b <= a,
     Op.NE: lambda a, b: not a <= b <= a,
     Op.DIV: _truncated,
-    Op.REM: lambda a, b: a - _truncated(a, b) * b if b else 0,
+    Op.REM: lambda a, b: a - _truncated(a, b) * b,
     Op.MIN: smaller,
     Op.MAX: lambda a, b: a + b - smaller(a, b),
     Op.ABS: lambda a: a if a >= 0 else -a,
@@ -114,6 +114,8 @@ def _elements(node: Node, values: dict[Node, Array]) -> list[Any] | None:
 
 
 def _applied(op: Op, operands: list[Any], types: list[DType], dtype: DType) -> Any:
+    if scalar.divides_integers(op, dtype) and 0 >= operands[1] >= 0:
+        return None  # an error, once the sizes are numbers
     if not is_dynamic(*operands):
         arrays = [np.asarray(x, each.numpy) for x, each in zip(operands, types, strict=True)]
         return scalar.evaluate(op, arrays, dtype).item()

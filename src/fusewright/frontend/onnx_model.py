@@ -18,6 +18,7 @@ from fusewright.extents import is_dynamic
 from fusewright.frontend import onnx_file
 from fusewright.frontend.call import Value
 from fusewright.frontend.expansion import Expansion
+from fusewright.frontend.finishing import finished
 from fusewright.frontend.folding import NeedsValues
 from fusewright.frontend.onnx_external import ExternalData, files_of
 from fusewright.frontend.onnx_file import InputSpec, blaming
@@ -27,7 +28,6 @@ from fusewright.frontend.onnx_skeleton import Skeleton
 from fusewright.frontend.onnx_support import check_operators
 from fusewright.frontend.stage import expand
 from fusewright.graph import builder
-from fusewright.graph.capacity import at_capacity
 from fusewright.graph.nodes import Graph, Shape, Update
 
 __all__ = ["InputSpec", "NeedsValues", "OnnxModel"]
@@ -112,7 +112,7 @@ class OnnxModel:
         effects = [
             _take_update(outputs, name, known[past].tensor) for past, name in in_place.items()
         ]
-        return at_capacity(replace(builder.finish(inputs, outputs, effects), rest=rest))
+        return finished(replace(builder.finish(inputs, outputs, effects), rest=rest))
 
     @property
     def weight_bytes(self) -> int:

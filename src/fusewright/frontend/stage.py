@@ -12,11 +12,11 @@ from fusewright.errors import ModelError
 from fusewright.extents import is_dynamic
 from fusewright.frontend.call import Value
 from fusewright.frontend.expansion import Expansion, Repeat, Trim
+from fusewright.frontend.finishing import finished
 from fusewright.frontend.measures import varying
 from fusewright.frontend.onnx_file import InputSpec
 from fusewright.frontend.onnx_nodes import OnnxNode
 from fusewright.graph import builder
-from fusewright.graph.capacity import at_capacity
 from fusewright.graph.nodes import Constant, Graph, Input, Shape, in_order
 
 Dimensions = tuple[int | str, ...]
@@ -50,7 +50,7 @@ class Stage:
                 )
             known[spec.name] = Value(tensor)
         outputs, rest = expand(Expansion(self.nodes, known, self.serial), self.outputs)
-        graph = at_capacity(replace(builder.finish(inputs, outputs), rest=rest))
+        graph = finished(replace(builder.finish(inputs, outputs), rest=rest))
         return self.rewrite(graph) if self.rewrite else graph
 
 

@@ -17,7 +17,7 @@ class Role(Enum):
     PACKED = "packed"  # a constant in another layout, written once when the program is loaded
     TEMPORARY = "temporary"  # lives from the launch that writes it to the last that reads it
     COUNTER = "counter"  # zero at load, and zero again after each launch that uses it
-    FAULT = "fault"  # one uint32 that its launch sets when an index is out of range
+    FAULT = "fault"  # one uint32 that its launch sets on a bad index or divisor
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -135,6 +135,8 @@ class Inliner:
             case g.Reduce():
                 reduce = e.reduce if node in self._loops else flat_reduce
                 return reduce(node.op, node.source.axes[-1], self.use(node.source), origin)
+            case g.Check():
+                return e.ZeroDivisor(node.dtype, self.use(node.source))
             case g.TopK():
                 axis, keys = node.source.axes[-1], self.use(node.source)
                 if axis.size == 1:

@@ -19,12 +19,12 @@ from fusewright.fusion.groups import Fused, Group, needed
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.objections import Judge
-from fusewright.fusion.online import Stretch, softmax_stretch
 from fusewright.fusion.opaque import OpaqueGroup, opaque_group
 from fusewright.fusion.splitting import position_of
 from fusewright.fusion.sums import SHORT_LOOP, unwidened
 from fusewright.fusion.updates import copy_of, needs_snapshot, scattering, state_buffer, state_of
 from fusewright.graph import nodes as g
+from fusewright.graph.softmaxes import Stretch, softmax_stretch
 from fusewright.index import Index, flatten
 from fusewright.scalar import Op
 
@@ -65,6 +65,8 @@ def fuse(graph: g.Graph, launch_cost: int, reliefs: Container[g.Node] = ()) -> F
         elif isinstance(node, g.Update):
             root = state_of(node)
             placer.store_update(node, states[root] if root else homes.get(node))
+        elif isinstance(node, g.Check):
+            placer.store(node, "a divisor must not be zero")
         elif node.size and node not in inliner.stored:
             placer.visit(node)
             if node in homes:
@@ -82,6 +84,7 @@ def fuse(graph: g.Graph, launch_cost: int, reliefs: Container[g.Node] = ()) -> F
         for n, (nest, at) in enumerate(inliner.idle_lookups().items())
     ]
     wanted: set[e.Tensor] = {*outputs, *states.values(), *(group.buffer for group in checks)}
+    wanted |= {inliner.stored[node] for node in graph.effects if isinstance(node, g.Check)}
     return Fused(inputs, tuple(outputs), needed([*groups, *checks], wanted))
 
 

@@ -157,6 +157,17 @@ class Update(Node):
         return self.target, self.values, self.places
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Check(Node):
+    """An effect: the run fails if `source`, one bool, says that a divisor is zero."""
+
+    source: Node
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.source,)
+
+
 @dataclass(frozen=True, eq=False)
 class Routine:
     """One launch of a user's own kernel."""
@@ -193,7 +204,7 @@ def with_operands(node: Node, operands: Sequence[Node]) -> Node:
                 next(others) if isinstance(each, Node) else each for each in node.coordinates
             )
             return replace(node, source=operands[0], coordinates=at)
-        case Reduce() | TopK():
+        case Reduce() | TopK() | Check():
             return replace(node, source=operands[0])
         case Update():
             return replace(node, target=operands[0], values=operands[1], places=operands[2])
@@ -257,7 +268,7 @@ class Continuation(Protocol):
 class Graph:
     inputs: tuple[Input, ...]
     outputs: Mapping[str, Node]
-    effects: tuple[Node, ...] = ()  # updates that happen although no output may read them
+    effects: tuple[Node, ...] = ()  # updates and checks, which happen whatever the outputs read
     live: LiveShapes | None = None
     rest: Continuation | None = None
 
@@ -302,6 +313,8 @@ def _describe(node: Node, names: Mapping[Node, str]) -> str:
             return f"{node.routine.name}({arguments})[{node.place}]"
         case Reduce():
             return f"reduce {node.op.value}({names[node.source]})"
+        case Check():
+            return f"fail if {names[node.source]}"
         case TopK():
             return f"{'largest' if node.largest else 'smallest'}({names[node.source]})"
     raise TypeError(node)

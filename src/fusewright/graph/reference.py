@@ -18,6 +18,7 @@ from fusewright import scalar
 from fusewright.dtypes import Array, DType
 from fusewright.errors import InputError, UnsupportedError
 from fusewright.graph.nodes import (
+    Check,
     Constant,
     Graph,
     Input,
@@ -58,8 +59,9 @@ class KnownRoutine(Routine):
 
 def evaluate(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, Array]:
     """The outputs, rounded to their types. Before that, only an explicit cast rounds."""
-    results = _Evaluator(feeds, in_float64=True).run(list(graph.outputs.values()))
-    return dict(zip(graph.outputs, results, strict=True))
+    checks = [node for node in graph.effects if isinstance(node, Check)]
+    results = _Evaluator(feeds, in_float64=True).run([*checks, *graph.outputs.values()])
+    return dict(zip(graph.outputs, results[len(checks) :], strict=True))
 
 
 def fold(node: Node) -> Array:
@@ -190,6 +192,10 @@ class _Evaluator:
                 places, values = self.values[node.places], self.values[node.values]
                 np.put_along_axis(result, places, values, node.axis)
                 return result
+            case Check():
+                if self.values[node.source]:
+                    raise zero_divisor(node)
+                return self.values[node.source]
             case Opaque(routine=KnownRoutine() as routine):
                 if routine not in self.results:
                     given = (np.asarray(self.values[x], x.dtype.numpy) for x in node.arguments)
@@ -277,11 +283,22 @@ class _Evaluator:
 
     def apply(self, node: Map, operands: list[Array]) -> Array:
         dtype = self.working_type(node)
+        # What is folded leaves no node to check later.
+        if (
+            not self.in_float64
+            and scalar.divides_integers(node.op, dtype)
+            and not operands[1].all()
+        ):
+            raise zero_divisor(node)
         if node.op is Op.BITCAST:
             operands = [operands[0].astype(node.arguments[0].dtype.numpy)]
         if node.op in (Op.CAST, Op.BITCAST):
             return scalar.evaluate(node.op, operands, node.dtype).astype(dtype.numpy, copy=False)
         return scalar.evaluate(node.op, operands, dtype)
+
+
+def zero_divisor(node: Node) -> InputError:
+    return InputError(f"an integer is divided by zero, in node {node.origin!r}")
 
 
 def _checked(positions: Array, extent: int, node: Read) -> Array:

@@ -1,4 +1,4 @@
-"""The flags that kernels set when an index is out of range. They lie in the host's memory."""
+"""The flags that kernels set on a bad index or divisor. They lie in the host's memory."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from fusewright.dtypes import Array
 from fusewright.errors import InputError
 from fusewright.fusion.buffer import Role
 from fusewright.runtime.device import CompiledPlan
+from fusewright.schedule.frame import ZERO_DIVISOR
 
 _STRIDE = 16  # a GPU kernel's parameters are aligned to this
 _MOST_NAMED = 12
@@ -53,6 +54,11 @@ class Faults:
         names = ", ".join(launch.origins[:_MOST_NAMED]) or f"kernel {launch.kernel.name}"
         more = len(launch.origins) - _MOST_NAMED
         others = f" and {more} more" if more > 0 else ""
+        if all(each.name.endswith(ZERO_DIVISOR.name) for each in raised & {*launch.arguments}):
+            raise InputError(
+                f"{when}an integer is divided by zero in {launch.origins[-1]}; "
+                "no element of its divisor may be zero"
+            )
         raise InputError(
             f"{when}an index is out of range in {names}{others}; "
             "an index must be below the size of the axis that it selects from"

@@ -14,7 +14,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.ranges import is_exact
 from fusewright.index import Atom, Axis, Index, Quotient, Remainder
 from fusewright.scalar import COMPARISONS, Op
-from fusewright.schedule.frame import FAULT, Frame
+from fusewright.schedule.frame import FAULT, ZERO_DIVISOR, Frame
 from fusewright.schedule.swizzle import Xor
 from fusewright.schedule.vectors import VectorAxis, pattern, power_of_two_in, vector_axis, window
 
@@ -211,6 +211,10 @@ class Emitter:
                 return self.index(index) < 0
             case e.Pick():
                 return self._pick(expr).to(expr.dtype)
+            case e.ZeroDivisor(_, found):
+                with lang.when(is_found := self.value(found)):
+                    self.frame.array(ZERO_DIVISOR).store(0, 1)
+                return is_found
             case e.Load():
                 return self._load(expr).to(expr.dtype.wide)
             case e.Apply(dtype, Op.CAST, (source,)):

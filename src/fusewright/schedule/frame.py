@@ -32,6 +32,7 @@ class Own:
 
 
 FAULT = Own(Role.FAULT, "fault", DType.U32, 1)
+ZERO_DIVISOR = Own(Role.FAULT, "zero_divisor", DType.U32, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +107,7 @@ class Frame:
     def _declare(self, tensor: Tensor) -> tuple[str, DType, int, Access]:
         self.arguments.append(tensor)
         if isinstance(tensor, Own):
-            name, access = tensor.name, Access.FLAG if tensor is FAULT else Access.WRITE
+            name, access = tensor.name, Access.FLAG if tensor.role is Role.FAULT else Access.WRITE
         else:
             name, access = str(tensor), Access.CONSTANT if tensor.is_constant else Access.READ
         return name, tensor.dtype, tensor.size, access

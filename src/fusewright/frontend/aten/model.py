@@ -25,10 +25,10 @@ from fusewright.frontend.aten.specs import (
     symbols_in,
     traced,
 )
+from fusewright.frontend.finishing import finished
 from fusewright.graph import builder
 from fusewright.graph.builder import Tensor
 from fusewright.graph.builder.shapes import same_shape
-from fusewright.graph.capacity import at_capacity
 from fusewright.graph.nodes import Graph
 
 
@@ -129,4 +129,4 @@ class AtenModel:
         for node in self.nodes:
             values[node] = lower(node, values.__getitem__, sizes)
         outputs = {n.name: strided_output(values[n], spec) for n, spec in self.outputs.items()}
-        return at_capacity(builder.finish([*inputs, *unread], outputs))
+        return finished(builder.finish([*inputs, *unread], outputs))

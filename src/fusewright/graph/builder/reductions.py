@@ -60,6 +60,7 @@ def reduce(op: Op, x: Tensor, axes: Axes, keep: bool = False) -> Tensor:
 def mean(x: Tensor, axes: Axes, keep: bool = False) -> Tensor:
     """Sums in a wide type, because the sum may overflow where the mean does not."""
     count = math.prod(x.shape[axis] for axis in _resolve(axes, x.rank))
+    count = 1 if x.dtype.is_integer and not x.size else count  # no integer stands for 0 / 0
     wide = x.cast(DType.I64) if x.dtype.is_integer and x.dtype.bits < 64 else x.widened()
     return (reduce(Op.ADD, wide, axes, keep) / count).cast(x.dtype)
 

@@ -1,4 +1,4 @@
-"""Finds the stretches of a graph that may be attention, so that placement can leave them whole."""
+"""Finds the stretches of a graph that may be attention, which other passes leave whole."""
 
 from __future__ import annotations
 

@@ -1,0 +1,126 @@
+"""Lets a model that tests for overflow see it.
+
+Kernels keep narrow floats in float32, where they stay finite for longer. So each result of the
+model's own nodes that leads to a test for infinity or NaN is rounded to its type.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from fusewright.dtypes import DType
+from fusewright.graph import nodes as g
+from fusewright.graph.decisions import decisive_nodes
+from fusewright.graph.softmaxes import softmax_stretch
+from fusewright.scalar import COMPARISONS, Op
+
+Users = Mapping[g.Node, Sequence[g.Node]]
+
+_OVERFLOWING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.FMA, Op.POW, Op.EXP})
+_LEAST_LIMIT = DType.F16.largest_finite  # a comparison with this much or more looks for overflow
+
+
+def expose_overflows(graph: g.Graph) -> g.Graph:
+    order, outputs = g.in_order(graph.roots), set(graph.outputs.values())
+    if not any(map(_is_narrow, order)):
+        return graph
+    users: defaultdict[g.Node, list[g.Node]] = defaultdict(list)
+    for node in order:
+        for operand in node.operands:
+            users[operand].append(node)
+    tests = {n for n in order if _is_test(n) and _leaves_its_node(n, users, outputs)}
+    attention = _in_attention(order, users) if tests else set()
+    if not (tests := tests - attention):
+        return graph
+    # Rounding would take attention apart, and make ties among the values that a top-k ranks.
+    tested = _leading_to(tests) - attention - decisive_nodes(order, outputs)
+    unrounded: set[g.Node] = set()
+    made: dict[g.Node, g.Node] = {}
+    rounded: dict[g.Node, g.Node] = {}
+    for node in order:
+        operands, inherits = [], False
+        for each in node.operands:
+            is_result = each.origin != node.origin  # not a step within one operator
+            if each in unrounded and node in tested and is_result and not isinstance(node, g.TopK):
+                operands.append(rounded.setdefault(each, _rounded(made[each])))
+            else:
+                operands.append(made[each])
+                inherits |= each in unrounded
+        made[node] = g.with_operands(node, operands)
+        op = node.op if isinstance(node, g.Map | g.Reduce) else None
+        if _is_narrow(node) and op is not Op.CAST and (inherits or op in _OVERFLOWING):
+            unrounded.add(node)
+    return graph.rebuilt(made)
+
+
+def _is_narrow(node: g.Node) -> bool:
+    return node.dtype.wide is not node.dtype
+
+
+def _rounded(node: g.Node) -> g.Node:
+    wide = g.Map(DType.F32, node.extents, node.origin, Op.CAST, (node,))
+    return g.Map(node.dtype, node.extents, node.origin, Op.CAST, (wide,))
+
+
+def _uncast(node: g.Node) -> g.Node:
+    """What it is a view or a conversion of."""
+    while isinstance(node, g.Read) or (isinstance(node, g.Map) and node.op is Op.CAST):
+        node = node.operands[0]
+    return node
+
+
+def _is_test(node: g.Node) -> bool:
+    if not (
+        isinstance(node, g.Map) and node.op in COMPARISONS and node.arguments[0].dtype.is_float
+    ):
+        return False
+    left, right = map(_uncast, node.arguments)
+    limits = (each for each in (left, right) if isinstance(each, g.Constant) and each.size == 1)
+    return left is right or any(abs(float(each.value.item())) >= _LEAST_LIMIT for each in limits)
+
+
+def _leaves_its_node(test: g.Node, users: Users, outputs: set[g.Node]) -> bool:
+    """Whether the model sees its answer. Many an operator tests values for its own ends."""
+    return test in outputs or any(
+        user.origin != test.origin
+        or (user.dtype is DType.BOOL and _leaves_its_node(user, users, outputs))
+        for user in users[test]
+    )
+
+
+def _in_attention(order: Sequence[g.Node], users: Users) -> set[g.Node]:
+    """A test between a softmax and its product finds rows that a mask hides, not an overflow."""
+    number = {node: place for place, node in enumerate(order)}
+    stretches = (softmax_stretch(node, users, number) for node in order)
+    return {node for stretch in stretches if stretch for node in stretch.nodes}
+
+
+def _leading_to(tests: set[g.Node]) -> set[g.Node]:
+    """The nodes whose operands could pass an overflow on to a test."""
+    found: set[g.Node] = set()
+    pending = list(tests)
+    while pending:
+        if (node := pending.pop()) in found:
+            continue
+        found.add(node)
+        match node:
+            case g.Reduce(op=Op.ADD, source=g.Map(op=Op.MUL) as terms):
+                # Rounding quantised weights would keep their scales inside the sum.
+                if any(map(_is_dequantised, terms.arguments)):
+                    pending += (each for each in terms.arguments if not _is_dequantised(each))
+                    continue
+        pending += (each for each in node.operands if each.dtype.is_float)
+    return found
+
+
+def _is_dequantised(node: g.Node) -> bool:
+    def is_code(part: g.Node) -> bool:
+        while part.dtype.bits > 8 and part.operands:
+            if isinstance(part, g.Map) and part.op not in (Op.CAST, Op.SUB):
+                return False
+            part = part.operands[0]
+        return part.dtype.bits == 8 and part.dtype is not DType.BOOL
+
+    value = _uncast(node)
+    return isinstance(value, g.Map) and value.op is Op.MUL and any(map(is_code, value.arguments))

@@ -1,0 +1,35 @@
+"""Overflows and zero divisors show as they do in eager mode."""
+
+import pytest
+import torch
+from torch_backend.support import check, compiled
+
+from fusewright import FusewrightError
+
+GUARDS = {
+    "nan_to_num": torch.nan_to_num,
+    "isinf": torch.isinf,
+    "isfinite": lambda y: torch.isfinite(y * 0.01).all(),
+    "scaled": lambda y: torch.nan_to_num(y.float() / 100, posinf=-1),
+    "T5's clamp": lambda y: y.clamp(max=torch.where(y.isinf().any(), 60000, 65504).half()),
+}
+DIVISIONS = {
+    "floor": torch.floor_divide,
+    "trunc": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+    "remainder": torch.remainder,
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+def test_a_guard_sees_a_float16_overflow(guard, device):
+    x, w = (torch.full(shape, 40.0, device=device).half() for shape in [(2, 64), (64, 2)])
+    x[1] = 1
+    check(lambda x, w: GUARDS[guard](x @ w), x, w)
+
+
+@pytest.mark.parametrize("division", DIVISIONS)
+def test_an_integer_division_by_zero_raises(division):
+    divide, a = compiled(DIVISIONS[division]), torch.arange(-5, 6)
+    with pytest.raises(FusewrightError, match="divided by zero"):
+        divide(a, a)
+    assert divide(a, a * 2 + 1).tolist() == DIVISIONS[division](a, a * 2 + 1).tolist()
