@@ -108,7 +108,7 @@ def judge(folder, name, kind, target, depth="code"):
         from ptxas import assemble
 
         for text in {kernel.assembly for kernel in program.kernels}:
-            assemble(text, target, optimise=False)
+            assemble(text, target)
     if depth == "plan" or target not in PRESENT:
         return PASSED, ""
     with np.load(home / "feeds.npz") as feeds, np.load(home / "answers.npz") as answers:
