@@ -133,6 +133,9 @@ def _configs(
         for keys in steps:
             for stages in (2, 3, 1):
                 config = TiledAttention(count, keys, stages, 1, chip.chiplets, found, atom, chip)
+                values = config.stagings[-1].shape
+                if isinstance(atom, GroupAtom) and values.pitch != values.row:
+                    continue  # a group's instruction reads whole swizzle rows
                 registers = config.columns // 2 + keys * 3 // 4 + 48
                 by_registers = chip.registers // (config.threads * registers)
                 by_memory = (chip.shared_bytes + _RESERVED_BYTES) // (

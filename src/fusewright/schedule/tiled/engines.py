@@ -245,6 +245,7 @@ class GroupEngine(Engine):
 
     def _shared(self, tile: Tile, first: Index, start: int) -> lang.SharedOperand:
         shape = tile.tiles.shape
+        assert shape.pitch == shape.row
         offset = self.emitter.index(tile.slot * shape.size + shape.plain(first, Index.of(start)))
         return lang.SharedOperand(tile.tiles.array, offset, shape.transposed, shape.panel)
 
