@@ -5,6 +5,7 @@ case fails, and with 2 if the deadline left some unreached.
 """
 
 import argparse
+import gc
 import importlib
 import itertools
 import logging
@@ -162,7 +163,7 @@ def main(arguments=None):
     option("--depth", choices=("plan", "code", "ptxas"), default="code", help="where to stop")
     option("--folder", type=Path, default=cache_folder() / "sweep", help="keeps the exports")
     option("--jobs", type=int, default=usable_cores(), help="processes; one a core by default")
-    option("--sample", type=int, metavar="N", help="only the first N cases, in --seed's order")
+    option("--sample", type=int, metavar="N", help="this many cases, chosen by --seed")
     option("--seed", type=int, default=0)
     option("--deadline", type=float, default=float("inf"), help="seconds for the whole command")
     option("--patience", type=float, default=300, help="seconds for one case")
@@ -170,12 +171,16 @@ def main(arguments=None):
     given = parser.parse_args(arguments)
     limits = given.jobs, STARTED + given.deadline, given.patience
     targets = dict.fromkeys([*given.targets, *["cuda"] * given.cuda])
-    chosen = cases(given.models, given.types, targets, given.seed)[: given.sample]
+    chosen = cases(given.models, given.types, targets, given.seed)
+    if given.sample:
+        chosen = random.Random(given.seed).sample(chosen, min(given.sample, len(chosen)))
 
     missing = sorted({name for name, _, _ in chosen if not (given.folder / name).exists()})
     logging.disable(logging.WARNING)  # the exporter's and the quantiser's advice
     for module in ("fusewright.frontend.onnx_model", *["architectures"] * bool(missing)):
         importlib.import_module(module)  # once, and not in every process
+    gc.freeze()
+    gc.set_threshold(50_000)  # compiling makes many objects, and few cycles
     exports = run_all([partial(_caught, export, name, given.folder) for name in missing], *limits)
     results = {
         (name, "export"): each
