@@ -1,4 +1,5 @@
 import functools
+import shutil
 
 import pytest
 
@@ -14,3 +15,9 @@ def checkpoint(tmp_path_factory):
         return folder, getattr(tiny_checkpoints, name)(folder)
 
     return made
+
+
+@pytest.fixture
+def copied(checkpoint, tmp_path):
+    """The folder of a Llama that a test may change."""
+    return shutil.copytree(checkpoint("llama")[0], tmp_path / "copy")

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from exported_oracle import Oracle
-from generation.tiny_checkpoints import END, WINDOW, greedy, logits_of, router_margins
+from generation.tiny_checkpoints import END, WINDOW, edit, greedy, logits_of, router_margins
 
 from fusewright import pipeline
 from fusewright.errors import InputError
@@ -64,6 +66,19 @@ def test_sharded_checkpoints_match_transformers(checkpoint, name):
     check(loop_of(folder), model, PROMPT[:1], WINDOW + 4)
 
 
+def test_dynamic_angles_follow_the_text_past_the_trained_length(copied):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    edit(copied / "config.json", max_position_embeddings=8, rope_parameters=rope)
+    loop = loop_of(copied)
+    assert loop.decoder.context == 32
+    for prompt in (PROMPT[:20], PROMPT[:5]):
+        model = transformers.AutoModelForCausalLM.from_pretrained(copied, dtype=torch.float32)
+        wanted = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+        want = model.generate(torch.tensor([prompt]), max_new_tokens=8, **wanted).logits
+        _, got = decoded(loop, prompt, len(want))
+        assert mismatch({"logits": got}, {"logits": torch.cat(want).numpy()}) is None
+
+
 def test_any_prompt_may_follow_another_and_compiles_nothing_more(checkpoint, monkeypatch):
     folder, model = checkpoint("llama")
     loop = loop_of(folder, capacity=27)
@@ -75,10 +90,9 @@ def test_any_prompt_may_follow_another_and_compiles_nothing_more(checkpoint, mon
         monkeypatch.setattr(CpuDevice, "lookahead", lookahead)
         assert list(loop.tokens(PROMPT[:20], 100, Sampling())) == decoded(loop, PROMPT[:20], 8)[0]
     earlier = loop.tokens(PROMPT[:3], 5, Sampling())
-    next(earlier)
+    first = next(earlier)
     loop.begin(PROMPT[:4], Sampling())
-    with pytest.raises(InputError, match="a later prompt"):
-        next(earlier)
+    assert [first, *earlier] == decoded(loop, PROMPT[:3], 5)[0]
     with pytest.raises(InputError, match="1 to 27 tokens, not 30"):
         loop.begin(PROMPT, Sampling())
     with pytest.raises(InputError, match="tokens past the 257 known"):
@@ -112,7 +126,7 @@ def test_an_exported_decoder_matches_onnx_runtime_past_its_window(name):
     assert mismatch({"logits": got}, {"logits": np.stack(want)}) is None
 
 
-def test_a_decode_layer_is_eight_kernels_at_most_and_reads_the_mapped_file(checkpoint):
+def test_a_decode_layer_is_eight_kernels_at_most_and_copies_no_weight(checkpoint):
     chip = named_chip("sm_90")
     decoder = open_decoder(checkpoint("gpt_oss")[0], chip)
     plan = pipeline.plan(decode_graph(decoder, 64, {}), chip)

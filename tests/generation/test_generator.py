@@ -1,22 +1,28 @@
 """Text in and text out, from Python and from the command line."""
 
+import os
+import shutil
+import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
-from generation.tiny_checkpoints import END, greedy, write_tokenizer
+from generation.tiny_checkpoints import END, edit, greedy, write_tokenizer
 
 import fusewright as fw
-from fusewright import pipeline
-from fusewright.cli import main
+from fusewright import host_memory, pipeline
 from fusewright.cli.generate import _without_terminal_codes
 from fusewright.errors import DeviceError, InputError, ModelError, UnsupportedError
+from fusewright.frontend.checkpoint_files import Stored
 from fusewright.generation.loop import Loop
 from fusewright.generation.text import Text
 from fusewright.runtime.cpu.device import CpuDevice
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXPORTED = Path(__file__).parent.parent / "exports" / "gpt_oss_int4"
 
 
 @pytest.fixture
@@ -24,78 +30,135 @@ def folder(checkpoint):
     return checkpoint("llama")[0]
 
 
-def test_the_command_prints_transformers_greedy_text(checkpoint, monkeypatch, capsys):
+WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+import fusewright
+from fusewright.cli import main
+fusewright.Generator, fusewright.compile
+assert "transformers" not in sys.modules
+main()
+"""
+
+
+def test_the_command_prints_transformers_greedy_text_without_pytorch(checkpoint, monkeypatch):
     folder, model = checkpoint("llama")
-    text = Text(folder)
-    line = ["fusewright", "generate", str(folder), "-p", "Hi", "--max-tokens", "9"]
-    monkeypatch.setattr(sys, "argv", [*line, "--target", "cpu"])
-    want = "".join(text.pieces(greedy(model, text.encode("Hi"), 9)))
-    with pytest.raises(SystemExit, match="0"):
-        main()
-    printed = capsys.readouterr()
-    assert printed.out == _without_terminal_codes(want) + "\n"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    want = tokenizer.decode(greedy(model, tokenizer.encode("[user]Hi<end>[assistant]"), 9))
+    line = ["generate", folder, "-p", "Hi", "--max-tokens", "9", "--target", "cpu"]
+    monkeypatch.setenv("PYTHONPATH", str(Path(fw.__file__).parent.parent), prepend=os.pathsep)
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_TORCH, *line], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (0, _without_terminal_codes(want) + "\n"), done.stderr
     for words in ("Loading the weights", "Read 20 tokens", "wrote 9 at", "tokens/s"):
-        assert words in printed.err
+        assert words in done.stderr
+    assert "PyTorch" not in done.stderr
     assert _without_terminal_codes("\x1b[2J\n\tü\u200d") == "\\x1b[2J\n\tü\u200d"
 
 
 def test_a_reply_ends_at_a_stop_token_or_with_the_context(folder, monkeypatch):
     generator, script = fw.Generator(folder, "cpu", context=8), Text(folder).encode("yes", False)
     monkeypatch.setattr(Loop, "prepare", lambda *_: None)
-    monkeypatch.setattr(Loop, "tokens", lambda _, p, count, s: [*script, END, *script][:count])
+    monkeypatch.setattr(
+        Loop, "tokens", lambda _, p, count, s: iter([*script, END, *script][:count])
+    )
     assert "".join(generator.stream("a", chat=False)) == "yes"
     assert (generator.statistics.tokens, generator.statistics.stopped) == (4, True)
     assert "".join(generator.stream("abcdef", chat=False)) == "ye"
     assert (generator.statistics.tokens, generator.statistics.stopped) == (2, False)
 
 
-def test_what_cannot_work_is_refused_before_anything_is_compiled(folder, tmp_path, monkeypatch):
+def test_a_wrong_argument_is_named_before_anything_is_compiled(folder, tmp_path, monkeypatch):
     monkeypatch.delattr(pipeline, "plan")
-    generator = fw.Generator(folder, "cpu", weights="int4")
-    for prompt, options, words in [
-        ("x" * 64, {"chat": False}, r"has 64 tokens, .* context limit of 64"),
-        ("", {"chat": False}, "is empty"),
-        ("\udcff", {}, "not valid Unicode"),
-        ("x", {"max_tokens": 0}, "max_tokens"),
-        ([{"role": "tool", "content": ""}], {}, "refuses these messages: no tools"),
+    generator = fw.Generator(folder, "cpu", context=np.int64(64))
+    for prompt, words in [
+        ("x" * 64, r"has 82 tokens, .* context limit of 64"),
+        ("\udcff", "not valid Unicode"),
+        ([], "is empty"),
+        *((each, "prompt must be a string or") for each in (None, 5, b"x", {"role": "user"})),
+        *((each, r"prompt\[0\] must be a message") for each in (["x"], [1, 2], [[{}]])),
+        ([{"content": "x"}], r'"role" of prompt\[0\]'),
+        ([{"role": "user", "text": "x"}], r'"content" of prompt\[0\]'),
+        ([{"role": "user", "content": ["x"]}], r'"content" of prompt\[0\]'),
+        ([{"role": "tool", "content": ""}], "refuses these messages: no tools"),
     ]:
         with pytest.raises(InputError, match=words):
-            generator.stream(prompt, **options)
-    for model, options, words in [
-        (folder, {"weights": "int3"}, "int4 or int8"),
-        (folder, {"context": 65}, "2 to 64"),
-        (tmp_path / "absent", {}, "neither a folder nor a hub name"),
-    ]:
-        with pytest.raises(InputError, match=words):
-            fw.Generator(model, "cpu", **options)
+            generator.stream(prompt)
+    with pytest.raises(InputError, match="is empty"):
+        generator.stream("", chat=False)
+    for name, values in {
+        "max_tokens": (None, 0, 2.5, "9", True),
+        "temperature": (None, "1", -1, 10**400),
+        "top_k": (None, 0.5),
+        "top_p": (None, np.ones(2)),
+        "seed": ("1", 1.5, -1),
+        "chat": (None, "no"),
+    }.items():
+        for value in values:
+            with pytest.raises(InputError, match=f"{name} must be"):
+                generator.stream("x", **{name: value})
+    for name, values in {
+        "model": (None, b"x"),
+        "target": (None, ["cpu"]),
+        "weights": ("int3", 4, []),
+        "context": (65, 1, 8.5, "8"),
+        "progress": ("no",),
+    }.items():
+        for value in values:
+            with pytest.raises(InputError, match=f"{name} must be"):
+                fw.Generator(**{"model": folder, "target": "cpu", name: value})
+    with pytest.raises(InputError, match="neither a folder nor a hub name"):
+        fw.Generator(tmp_path / "absent", "cpu")
     with pytest.raises(ModelError, match=r"neither a config\.json"):
         fw.Generator(tmp_path, "cpu")
-    monkeypatch.setattr(CpuDevice, "free_bytes", lambda _: 1000)
-    with pytest.raises(
-        DeviceError, match=r"for weights and .* cache of 64 tokens, but the CPU has"
-    ):
-        fw.Generator(folder, "cpu")
-    monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(UnsupportedError, match='extra "generate": pip install tokenizers'):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(UnsupportedError, match='extra "generate": pip install transformers'):
         fw.Generator(folder, "cpu")
 
 
-def test_a_character_of_several_tokens_is_streamed_whole(folder):
-    text, words = Text(folder), "né 世界 🎉!"
-    tokens = text.encode(words, chat=False)
-    assert len(tokens) == len(words.encode())
-    assert list(text.pieces(tokens, before=[END])) == list(words)
-    assert list(text.pieces(tokens[:2])) == ["n", "\N{REPLACEMENT CHARACTER}"]
+def test_a_model_that_is_too_large_is_refused_before_its_matrices_are_read(folder, monkeypatch):
+    read, dimensions = Stored.__array__, set()
+    monkeypatch.setattr(Stored, "__array__", lambda s, **_: dimensions.add(len(s.shape)) or read(s))
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuDevice, "free_bytes", lambda _: 1000)
+        with pytest.raises(DeviceError, match=r"for weights and .* 64 tokens, but the CPU has"):
+            fw.Generator(folder, "cpu", weights="int4")
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: 1000)
+    with pytest.raises(DeviceError, match="of memory, but the host has 1,000"):
+        fw.Generator(folder, "cpu")
+    assert dimensions == {1}
 
 
-def test_the_chat_template_is_applied_in_a_sandbox(folder, tmp_path):
-    text = Text(folder)
-    assert "".join(text.pieces(text.encode("Hi"))) == "[user]Hi<end>[assistant]"
-    write_tokenizer(tmp_path, "{{ messages.clear() }}")
-    with pytest.raises(ModelError, match="unsafe"):
-        Text(tmp_path).encode("Hi")
-    write_tokenizer(tmp_path, None)
-    assert Text(tmp_path).encode("Hi") == text.encode("Hi", chat=False)
+@pytest.mark.parametrize("source", ["checkpoint", "exported"])
+def test_a_generator_does_not_depend_on_its_files(copied, source):
+    if source == "exported":
+        shutil.rmtree(copied)
+        write_tokenizer(shutil.copytree(EXPORTED, copied))
+
+    def reply(generator):
+        return "".join(generator.stream("Hi", max_tokens=8))
+
+    want, generator = (
+        reply(fw.Generator(copied, "cpu", context=32)),
+        fw.Generator(copied, "cpu", context=32),
+    )
+    for path in copied.iterdir():
+        path.write_bytes(bytes(path.stat().st_size))
+    assert reply(generator) == want != ""
+    for path in copied.iterdir():
+        path.write_bytes(b"")
+    assert reply(generator) == want
+
+
+def test_a_checkpoint_s_code_is_neither_run_nor_a_reason_to_refuse(copied, monkeypatch):
+    monkeypatch.setattr("builtins.input", pytest.fail)
+    (copied / "own.py").write_text("raise SystemExit('it ran')")
+    edit(copied / "config.json", auto_map={"AutoConfig": "own.A", "AutoModelForCausalLM": "own.B"})
+    classes = {"AutoTokenizer": ["own.C", None]}
+    edit(copied / "tokenizer_config.json", auto_map=classes, tokenizer_class="C")
+    monkeypatch.setattr(Loop, "prepare", lambda *_: None)
+    assert fw.Generator(copied, "cpu").stream("Hi").statistics.prompt_tokens == 20
 
 
 @pytest.mark.hub

@@ -82,6 +82,10 @@ def test_thresholds_part_neighbouring_floats_of_either_sign_and_keep_ties():
         assert set(draws(Sampling(1.0, 1, 0.9, seed=0), range(30), logits)) == {3, 1400}
 
 
+def test_settings_beyond_float32_keep_their_meaning():
+    assert draws(Sampling(1e300, 2, 1e-300), range(3)) == [LOGITS.argmax()] * 3
+
+
 def test_greedy_takes_the_first_of_the_greatest(target):
     logits = LOGITS.copy()
     logits[[1100, 1101, 1499]] = 50

@@ -36,8 +36,14 @@ def write_tokenizer(folder, template=TEMPLATE):
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<end>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"chat_template": template, "eos_token": {"content": "<end>"}}
+    settings = {"chat_template": template, "eos_token": "<end>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def edit(path, **changes):
+    """Sets keys of a JSON file, and deletes those that are set to `...`."""
+    contents = (json.loads(path.read_text()) if path.exists() else {}) | changes
+    path.write_text(json.dumps({key: value for key, value in contents.items() if value is not ...}))
 
 
 def _random(config):

@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 from fusewright.cli.display import printable
-from fusewright.generation.generator import Generator, Statistics
+from fusewright.generation.generator import Generator
+from fusewright.generation.replies import Statistics
+from fusewright.generation.sampling import Sampling
 
 _LAYOUT = "\n\t"
 
@@ -39,6 +41,7 @@ def generate(
     """Write a language model's reply to a prompt."""
     if raw and system is not None:
         raise typer.BadParameter("--system needs the chat template, which --raw turns off")
+    Sampling(temperature, top_k, top_p, seed)  # refused before the model is loaded
     generator = Generator(model, target, weights=weights, context=context, progress=True)
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": prompt}]
     for piece in generator.stream(

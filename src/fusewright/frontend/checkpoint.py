@@ -8,12 +8,14 @@ from typing import Any
 
 from fusewright.dtypes import Array, DType
 from fusewright.frontend.checkpoint_config import GPT_OSS, read_architecture
-from fusewright.frontend.checkpoint_matrices import Quantizer
+from fusewright.frontend.checkpoint_matrices import Quantizer, Source
 from fusewright.frontend.checkpoint_weights import Layer, Linear, Weights
 from fusewright.graph import builder as b
 from fusewright.graph.builder import decoding, experts
 from fusewright.graph.builder.norms import standardize
 from fusewright.graph.builder.tensor import positions
+
+_TABLES = "rotary.cos", "rotary.sin"
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Pass:
 
     logits: b.Tensor  # float32 [vocabulary], after the last token
     caches: list[b.Tensor]  # the state that it reads
-    updates: list[b.Tensor]  # the same, with the tokens' keys and values written
+    updates: list[b.Tensor]  # the caches, with the tokens' keys and values written
     routes: list[b.Tensor] = field(default_factory=list)  # each layer's chosen experts
 
 
@@ -32,7 +34,7 @@ class Checkpoint:
     def __init__(
         self,
         config: Mapping[str, Any],
-        tensors: Mapping[str, Array],
+        tensors: Mapping[str, Source],
         dtype: DType,
         quantizer: Quantizer | None = None,
     ) -> None:
@@ -52,16 +54,21 @@ class Checkpoint:
             done += sum(array.nbytes for array in matrix.arrays)
             yield done / self.weight_bytes
 
+    def state_for(self, prompt: int, capacity: int) -> dict[str, Array]:
+        rotary = self.architecture.rotary
+        if capacity <= rotary.steady:
+            return {}
+        return dict(zip(_TABLES, rotary.tables(capacity, prompt), strict=True))
+
     def forward(self, tokens: b.Tensor, start: b.Tensor, capacity: int) -> Pass:
         """`tokens` are the rows of the caches from the scalar `start` on."""
         a, weights = self.architecture, self.weights
         shape = 1, 2 * a.cache_heads, capacity, a.head  # the keys' heads, then the values'
         caches = [b.state(f"cache.{place}", self._dtype, shape) for place in range(len(a.windows))]
-        if capacity not in self._tables:
-            self._tables[capacity] = a.rotary.tables(capacity)
+        tables = self._rotary_tables(capacity)
         first = b.position(start, capacity - tokens.size + 1)
         rows = first + positions(tokens.shape, 0)
-        cos, sin = (b.gather(b.constant(table), rows) for table in self._tables[capacity])
+        cos, sin = (b.gather(table, rows) for table in tables)
         is_key = positions((1, shape[1], *cos.shape), 1) < a.cache_heads
         updates, routes = [], []
         x = _scaled(
@@ -97,9 +104,17 @@ class Checkpoint:
                 x += _scaled(result, a.residual_scale)
         with b.originating_in("head"):
             logits = _linear(self._norm(b.slice_axis(x, 0, -1), weights.norm), weights.head)
-            return Pass(
-                _scaled(b.squeeze(logits, 0).widened(), a.logit_scale), caches, updates, routes
-            )
+            logits = _scaled(b.squeeze(logits, 0).widened(), a.logit_scale)
+        state = [*caches, *tables] if capacity > a.rotary.steady else caches
+        return Pass(logits, state, updates, routes)
+
+    def _rotary_tables(self, capacity: int) -> list[b.Tensor]:
+        a = self.architecture
+        if capacity > a.rotary.steady:  # the angles depend on the prompt's length
+            return [b.state(name, DType.F32, (capacity, a.head // 2)) for name in _TABLES]
+        if capacity not in self._tables:
+            self._tables[capacity] = a.rotary.tables(capacity)
+        return list(map(b.constant, self._tables[capacity]))
 
     def _norm(self, x: b.Tensor, gains: Array) -> b.Tensor:
         unit = standardize(x.widened(), -1, self.architecture.epsilon, centre=False).value

@@ -1,44 +1,19 @@
-"""What a checkpoint's config.json says about the decoder."""
+"""The decoder that a checkpoint's config.json describes, as transformers understands it."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.checkpoint_rotary import TRAINED, Rotary, read_rotary
+from fusewright.frontend.checkpoint_libraries import transformers_reading
+from fusewright.frontend.checkpoint_rotary import Rotary, read_rotary
 
-GPT_OSS, LLAMA, GRANITE_MOE = "gpt_oss", "llama", "granitemoe"
+FAMILIES = GPT_OSS, LLAMA, GRANITE_MOE = "gpt_oss", "llama", "granitemoe"
 
-# What transformers assumes for an option that a file leaves out.
-_PLAIN = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "max_position_embeddings": 2048}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    LLAMA: _PLAIN,
-    GRANITE_MOE: _PLAIN | {"attention_multiplier": 1.0},
-    GPT_OSS: {
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 1.5e5,
-        "rope_parameters": {"rope_type": "yarn", "factor": 32, TRAINED: 4096, "truncate": False},
-        "head_dim": 64,
-        "sliding_window": 128,
-    },
-}
-# Options that change the computation, and the one value of each that is implemented.
-_FIXED = {
-    "hidden_act": "silu",
-    "rope_interleaved": False,
-    "partial_rotary_factor": 1,
-    "use_qk_norm": False,
-    "shared_intermediate_size": 0,
-    "attn_logit_softcapping": None,
-    "final_logit_softcapping": None,
-    "clip_qkv": None,
-    "per_layer_config": None,
-    "auto_map": None,
-}
-_MULTIPLIERS = ("attention_multiplier", "embedding_multiplier", "residual_multiplier")
-_ONLY_IN = {GPT_OSS: ("sliding_window",), GRANITE_MOE: (*_MULTIPLIERS, "logits_scaling")}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True)
@@ -55,6 +30,8 @@ class Architecture:
     top: int
     context: int
     tied: bool
+    attention_bias: bool
+    feed_forward_bias: bool
     epsilon: float
     rotary: Rotary
     swiglu_alpha: float
@@ -65,85 +42,104 @@ class Architecture:
     logit_scale: float
 
 
-def read_architecture(config: Mapping[str, Any]) -> Architecture:
-    family = str(config.get("model_type"))
-    if family not in _DEFAULTS:
+def read_architecture(options: Mapping[str, Any]) -> Architecture:
+    """An option that the family's model does not read has no effect, here as in transformers."""
+    if (family := options.get("model_type")) not in FAMILIES:
         raise UnsupportedError(
-            f"the model_type {family!r} is not supported, only {', '.join(_DEFAULTS)}"
+            f"the model_type {family!r} is not supported, only {', '.join(FAMILIES)}"
         )
-    options = _DEFAULTS[family] | _given(config)
+    with transformers_reading("config.json") as transformers:
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(dict(options)))
+        config.standardize_rope_params()  # as a model does, to take in the top level's options
     try:
         _refuse_what_is_not_implemented(family, options)
-        return _architecture(family, options)
+        return _architecture(family, config)
     except KeyError as error:
         raise ModelError(f"config.json does not give {error}") from None
-    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise ModelError(f"config.json has a malformed option: {error}") from None
 
 
-def _given(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
-
-
 def _refuse_what_is_not_implemented(family: str, options: Mapping[str, Any]) -> None:
-    foreign = (name for other, names in _ONLY_IN.items() if other != family for name in names)
-    for name, implemented in (_FIXED | dict.fromkeys(foreign)).items():
-        if options.get(name, implemented) != implemented:
+    implemented: dict[str, tuple[object, ...]] = {
+        "is_causal": (True,),
+        "per_layer_config": (None, {}),
+    }
+    if family != GPT_OSS:
+        implemented["hidden_act"] = "silu", "swish"
+    for name, values in implemented.items():
+        if name in options and options[name] not in values:
             raise UnsupportedError(f"{family} with {name} = {options[name]!r} is not supported")
-    method = options.get("quantization_config", {}).get("quant_method")
+    method = (options.get("quantization_config") or {}).get("quant_method")
     if method and (family, method) != (GPT_OSS, "mxfp4"):
         raise UnsupportedError(f"{family} with the quant_method {method!r} is not supported")
 
 
-def _architecture(family: str, options: Mapping[str, Any]) -> Architecture:
-    def size(name: str, default: int | None = None) -> int:
-        value = options[name] if default is None else options.get(name, default)
-        if not isinstance(value, int) or value < 1:
-            raise ValueError(f"{name} is {value!r}")
-        return value
+def _architecture(family: str, config: Any) -> Architecture:
+    def multiplier(name: str, otherwise: float = 1.0) -> float:
+        return float(getattr(config, name)) if family == GRANITE_MOE else otherwise
 
-    width, heads = size("hidden_size"), size("num_attention_heads")
-    head, cache_heads = size("head_dim", width // heads), size("num_key_value_heads", heads)
+    width, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+    head, cache_heads = (
+        _size(config, "head_dim", width // heads),
+        _size(config, "num_key_value_heads"),
+    )
     if heads % cache_heads or head % 2:
         raise ValueError(f"{heads} heads of {head} cannot share {cache_heads} rotated keys")
-    context = size("max_position_embeddings")
-    rope = {"rope_theta": options["rope_theta"], TRAINED: context}
-    rope |= _given(options.get("rope_scaling") or options.get("rope_parameters", {}))
-    if rope.get("partial_rotary_factor") == 1:
-        del rope["partial_rotary_factor"]
+    experts, top = (
+        0 if family == LLAMA else _size(config, name)
+        for name in ("num_local_experts", "num_experts_per_tok")
+    )
+    if top > experts:
+        raise ValueError(f"num_experts_per_tok is {top}, of {experts} experts")
+    rotary = read_rotary(config.rope_parameters, head, _size(config, "max_position_embeddings"))
     return Architecture(
         family=family,
-        vocabulary=size("vocab_size"),
+        vocabulary=_size(config, "vocab_size"),
         width=width,
-        inner=size("intermediate_size"),
+        inner=_size(config, "intermediate_size"),
         heads=heads,
         cache_heads=cache_heads,
         head=head,
-        windows=tuple(
-            size("sliding_window") if slides else None
-            for slides in _sliding(family, options, size("num_hidden_layers"))
-        ),
-        experts=0 if family == LLAMA else size("num_local_experts"),
-        top=0 if family == LLAMA else size("num_experts_per_tok"),
-        context=context,
-        tied=bool(options.get("tie_word_embeddings")),
-        epsilon=float(options["rms_norm_eps"]),
-        rotary=read_rotary(rope, head),
-        swiglu_alpha=float(options.get("swiglu_alpha", 1.702)),
-        swiglu_limit=float(options.get("swiglu_limit", 7)),
-        attention_scale=float(options.get("attention_multiplier", head**-0.5)),
-        embedding_scale=float(options.get("embedding_multiplier", 1)),
-        residual_scale=float(options.get("residual_multiplier", 1)),
-        logit_scale=1 / float(options.get("logits_scaling", 1)),
+        windows=_windows(family, config, rotary.context),
+        experts=experts,
+        top=top,
+        context=rotary.context,
+        tied=config.tie_word_embeddings,
+        attention_bias=config.attention_bias,
+        feed_forward_bias=family == LLAMA and config.mlp_bias,
+        epsilon=config.rms_norm_eps,
+        rotary=rotary,
+        # Older versions of transformers have no fields for these two.
+        swiglu_alpha=float(getattr(config, "swiglu_alpha", 1.702)),
+        swiglu_limit=float(getattr(config, "swiglu_limit", 7)),
+        attention_scale=multiplier("attention_multiplier", head**-0.5),
+        embedding_scale=multiplier("embedding_multiplier"),
+        residual_scale=multiplier("residual_multiplier"),
+        logit_scale=1 / multiplier("logits_scaling"),
     )
 
 
-def _sliding(family: str, options: Mapping[str, Any], layers: int) -> list[bool]:
-    if "layer_types" not in options:
-        return [family == GPT_OSS and layer % 2 == 0 for layer in range(layers)]
-    kinds = options["layer_types"]
-    if unknown := sorted(set(kinds) - {"full_attention", "sliding_attention"}):
+def _size(config: Any, name: str, default: int | None = None) -> int:
+    value = getattr(config, name, None)
+    value = default if value is None else value
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} is {value!r}")
+    return value
+
+
+def _windows(family: str, config: Any, context: int) -> tuple[int | None, ...]:
+    kinds = getattr(config, "layer_types", None) or []
+    if unknown := sorted(set(kinds) - {_FULL, _SLIDING}):
         raise UnsupportedError(f"the layer type {unknown[0]!r} is not supported")
-    if len(kinds) != layers:
-        raise ValueError(f"layer_types has {len(kinds)} entries for {layers} layers")
-    return [kind == "sliding_attention" for kind in kinds]
+    layers = _size(config, "num_hidden_layers")
+    if family == GPT_OSS:
+        return tuple(_size(config, "sliding_window") if k == _SLIDING else None for k in kinds)
+    # These families have no window, but transformers' cache would drop keys once a prompt is read.
+    for name in ("sliding_window", "attention_chunk_size"):
+        if set(kinds) != {_FULL} and (window := _size(config, name, context)) < context:
+            raise UnsupportedError(
+                f"{family} with {name} = {window} is not supported; remove that from config.json "
+                "to attend to every token"
+            )
+    return (None,) * layers

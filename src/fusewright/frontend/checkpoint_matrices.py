@@ -11,11 +11,20 @@ from typing import Protocol
 import numpy as np
 
 from fusewright.dtypes import Array, DType
+from fusewright.frontend.checkpoint_files import Stored
 from fusewright.graph import builder as b
 from fusewright.graph.builder import quantized
 
 GROUP = 32  # columns that share a scale
 SCALE_TYPE = DType.BF16
+
+Source = Array | Stored
+
+
+def stacked(parts: Sequence[Source]) -> Array:
+    first, *others = arrays = list(map(np.asarray, parts))
+    alike = all(each.dtype == first.dtype for each in others)
+    return np.concatenate(arrays, dtype=None if alike else np.float32) if others else first
 
 
 class Matrix(Protocol):
@@ -26,14 +35,15 @@ class Matrix(Protocol):
 
     @property
     def arrays(self) -> Sequence[Array]:
-        """What is held, which may be made on first use."""
+        """What is held, which is read or made on first use."""
 
     def tensor(self, dtype: DType) -> b.Tensor: ...
 
 
 @dataclass(frozen=True, eq=False)
 class Dense:
-    parts: Sequence[Array]  # to be stacked by rows
+    parts: Sequence[Source]  # to be stacked by rows
+    transposed: bool = False  # they are [..., columns, rows]
 
     @property
     def bytes(self) -> int:
@@ -41,27 +51,26 @@ class Dense:
 
     @cached_property
     def arrays(self) -> Sequence[Array]:
-        return [np.concatenate(self.parts)] if len(self.parts) > 1 else self.parts
+        return [stacked(self.parts)]
 
     def tensor(self, dtype: DType) -> b.Tensor:
-        (values,) = self.arrays
-        if values.flags.c_contiguous:
-            return b.constant(values).cast(dtype)
-        return b.move_axis(b.constant(values.swapaxes(-1, -2)), -1, -2).cast(dtype)
+        (values,) = map(b.constant, self.arrays)
+        return (b.move_axis(values, -1, -2) if self.transposed else values).cast(dtype)
 
 
 @dataclass(frozen=True, eq=False)
 class Mxfp4:
-    blocks: Array  # uint8 [..., groups, 16]: pairs of E2M1 numbers, low nibble first
-    exponents: Array  # uint8 [..., groups]: a group's scale is 2 ** (exponent - 127)
+    blocks: Source  # uint8 [..., groups, 16]: pairs of E2M1 numbers, low nibble first
+    exponents: Source  # uint8 [..., groups]: a group's scale is 2 ** (exponent - 127)
 
     @property
     def bytes(self) -> int:
         return self.blocks.nbytes + self.exponents.nbytes
 
-    @property
+    @cached_property
     def arrays(self) -> Sequence[Array]:
-        return self.blocks.reshape(*self.exponents.shape[:-1], -1), self.exponents
+        blocks, exponents = np.asarray(self.blocks), np.asarray(self.exponents)
+        return blocks.reshape(*exponents.shape[:-1], -1), exponents
 
     def tensor(self, dtype: DType) -> b.Tensor:
         blocks, exponents = map(b.constant, self.arrays)
@@ -83,17 +92,19 @@ class Quantizer:
 class Quantized:
     """Unsigned codes around half their range, times a scale for each group."""
 
-    parts: Sequence[Array]
+    parts: Sequence[Source]
     quantizer: Quantizer
+    transposed: bool = False
 
     @property
     def bytes(self) -> int:
-        groups = sum(part.size for part in self.parts) // GROUP
+        groups = sum(math.prod(part.shape) for part in self.parts) // GROUP
         return groups * (GROUP * self.quantizer.bits // 8 + SCALE_TYPE.bytes)
 
     @cached_property
     def arrays(self) -> Sequence[Array]:
-        (values,) = Dense(self.parts).arrays
+        values = stacked(self.parts)
+        values = values.swapaxes(-1, -2) if self.transposed else values
         *rows, columns = values.shape
         groups = math.prod(rows) * columns // GROUP
         codes = np.empty((groups, GROUP * self.quantizer.bits // 8), np.uint8)

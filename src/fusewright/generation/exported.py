@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fusewright.dtypes import Array
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.checkpoint import Pass
 from fusewright.frontend.onnx_model import OnnxModel
@@ -44,6 +45,9 @@ class ExportedDecoder:
 
     def load(self) -> Iterator[float]:
         yield 1.0
+
+    def state_for(self, prompt: int, capacity: int) -> dict[str, Array]:
+        return {}
 
     def forward(self, tokens: b.Tensor, start: b.Tensor, capacity: int) -> Pass:
         first = b.position(start, capacity - tokens.size + 1)

@@ -6,41 +6,49 @@ import os
 import re
 from pathlib import Path
 
+from fusewright.disk import reading
 from fusewright.dtypes import DType
 from fusewright.errors import InputError, ModelError
 from fusewright.frontend.checkpoint import Checkpoint
 from fusewright.frontend.checkpoint_config import read_architecture
-from fusewright.frontend.checkpoint_files import read_json, read_tensors
+from fusewright.frontend.checkpoint_files import list_tensors, read_json, weight_files
+from fusewright.frontend.checkpoint_libraries import extra
+from fusewright.generation import arguments
 from fusewright.generation.exported import ExportedDecoder
 from fusewright.generation.loop import Decoder
 from fusewright.generation.quantizing import quantizer_for
-from fusewright.generation.text import extra
+from fusewright.generation.text import EXPORTED
 from fusewright.target.chip import Chip, Family
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_EXPORTED = "genai_config.json"
 
 
 def find_folder(model: str | os.PathLike[str]) -> Path:
-    if Path(model).is_dir():
+    if not isinstance(model, str | os.PathLike) or not isinstance(os.fspath(model), str):
+        arguments.refuse("the model", "a folder or a hub name", model)
+    if os.path.isdir(model):
         return Path(model)
-    if not isinstance(model, str) or Path(model).exists() or not _HUB_NAME.fullmatch(model):
+    if not isinstance(model, str) or os.path.exists(model) or not _HUB_NAME.fullmatch(model):
         raise InputError(f"{model} is neither a folder nor a hub name such as owner/model")
-    folder = _download(model, "*.json", "*.jinja")
-    if (folder / _EXPORTED).exists():
+    folder = _download(model, "*.json", "*.jinja", "merges.txt")
+    if (folder / EXPORTED).exists():
         return _download(model, "*.onnx", "*.onnx.data")
     read_architecture(_config(folder))  # refuses a model before its weights are fetched
-    return _download(model, "model*.safetensors")
+    return _download(model, "model.safetensors", *weight_files(folder))  # an index may be stale
 
 
 def open_decoder(folder: Path, chip: Chip, weights: str | None = None) -> Decoder:
-    """It maps the weights, and reads none yet."""
+    """A checkpoint's matrices are not read until its `load`."""
     quantizer = quantizer_for(weights)
-    if not (folder / _EXPORTED).exists():
-        return Checkpoint(_config(folder), read_tensors(folder), activation_type(chip), quantizer)
-    if quantizer:
-        raise InputError("`weights` quantises a checkpoint; an ONNX model runs as it was exported")
-    return ExportedDecoder(folder, read_json(folder / _EXPORTED))
+    if (folder / EXPORTED).exists():
+        if quantizer:
+            raise InputError(
+                "`weights` quantises a checkpoint; an ONNX model runs as it was exported"
+            )
+        return ExportedDecoder(folder, read_json(folder / EXPORTED))
+    decoder = Checkpoint(_config(folder), list_tensors(folder), activation_type(chip), quantizer)
+    reading.require_room(decoder.weight_bytes, folder)
+    return decoder
 
 
 def activation_type(chip: Chip) -> DType:
@@ -49,7 +57,7 @@ def activation_type(chip: Chip) -> DType:
 
 def _config(folder: Path) -> dict[str, object]:
     if not (config := read_json(folder / "config.json")):
-        raise ModelError(f"{folder} has neither a config.json nor a {_EXPORTED}")
+        raise ModelError(f"{folder} has neither a config.json nor a {EXPORTED}")
     return config
 
 

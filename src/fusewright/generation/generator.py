@@ -4,35 +4,26 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from rich.console import Console
 
 from fusewright.errors import DeviceError, InputError
+from fusewright.generation import arguments
+from fusewright.generation.arguments import Messages
 from fusewright.generation.folders import find_folder, open_decoder
-from fusewright.generation.loop import Loop
+from fusewright.generation.loop import Loop, check_tokens
+from fusewright.generation.replies import Reply, Statistics, Turns
 from fusewright.generation.sampling import Sampling
-from fusewright.generation.text import Messages, Text
+from fusewright.generation.text import Text
 from fusewright.runtime.targets import find_target
 
 _LEAST_CAPACITY = 512
 
 
-@dataclass
-class Statistics:
-    """Of one prompt so far, by the wall clock and without compiling."""
-
-    prompt_tokens: int = 0
-    tokens: int = 0  # a stop token counts
-    stopped: bool = False  # the model ended its text
-    first_token_seconds: float = 0.0
-    tokens_per_second: float = 0.0  # after the first
-
-
 class Generator:
-    """A language model on a device. It writes one text at a time."""
+    """A language model on a device. Threads may share it, and their replies take turns."""
 
     def __init__(
         self,
@@ -49,17 +40,27 @@ class Generator:
         the cache's length in tokens; without it, a prompt that needs a longer cache than any
         before it compiles anew. `progress` shows the slow steps on the standard error stream.
         """
+        if not isinstance(target, str):
+            arguments.refuse("the target", 'a name such as "cpu"', target)
+        self._progress = arguments.flag("progress", progress)
         self._target, folder = find_target(target), find_folder(model)
-        self._decoder = open_decoder(folder, self._target.chip, weights)
-        if context is not None and not 1 < context <= self._decoder.context:
-            raise InputError(f"the context must be 2 to {self._decoder.context:,}, not {context:,}")
-        self._text, self._context = Text(folder), context
-        self._console = Console(stderr=True, quiet=not progress, markup=False, highlight=False)
         self._device = self._target.open()
         self._room = self._device.free_bytes()
+        decoder = self._decoder = open_decoder(folder, self._target.chip, weights)
+        if context is not None:
+            context = arguments.whole("the context", context, 2, decoder.context)
+        self._text, self._context = Text(folder), context
         self._check_memory(self._capacity(1))
+        with self._stage("Loading the weights") as show:
+            for share in decoder.load():
+                show(f"{share:.0%}")
         self._loop: Loop | None = None
-        self.statistics = Statistics()
+        self._turns = Turns((self._room - decoder.weight_bytes) // 2)  # programs need room too
+
+    @property
+    def statistics(self) -> Statistics:
+        """Of the reply that this thread last asked for or read, or else of any thread's latest."""
+        return self._turns.statistics
 
     def stream(
         self,
@@ -71,19 +72,16 @@ class Generator:
         top_p: float = 1.0,
         seed: int | None = None,
         chat: bool = True,
-    ) -> Iterator[str]:
+    ) -> Reply:
         """The reply in pieces, until a stop token, `max_tokens` or the end of the context.
 
         `prompt` is a list of messages, or a string: the user's message, or with `chat=False` the
         text to continue. A temperature of 0 takes the likeliest token, and a `top_k` of 0 is off.
         """
-        sampling, tokens = (
-            Sampling(temperature, top_k, top_p, seed),
-            self._text.encode(prompt, chat),
-        )
+        sampling = Sampling(temperature, top_k, top_p, seed)
+        max_tokens = arguments.whole("max_tokens", max_tokens, 1)
+        tokens = self._text.encode(prompt, arguments.flag("chat", chat))
         limit = self._context or self._decoder.context
-        if max_tokens < 1:
-            raise InputError(f"max_tokens must be 1 or more, not {max_tokens}")
         if not tokens:
             raise InputError("the prompt is empty")
         if len(tokens) >= limit:
@@ -91,29 +89,12 @@ class Generator:
                 f"the prompt has {len(tokens):,} tokens, which leaves no room for a reply in the "
                 f"context limit of {limit:,}"
             )
+        check_tokens(self._decoder, tokens)
         count = min(max_tokens, limit - len(tokens))
-        loop = self._loop_for(self._capacity(len(tokens) + count))
-        loop.prepare(len(tokens), sampling)
-        self.statistics = Statistics(len(tokens))
-        return self._text.pieces(
-            self._reply(loop, tokens, count, sampling, self.statistics), tokens
-        )
-
-    def _reply(
-        self, loop: Loop, prompt: Sequence[int], count: int, sampling: Sampling, so_far: Statistics
-    ) -> Iterator[int]:
-        start = time.perf_counter()
-        for token in loop.tokens(prompt, count, sampling):
-            seconds = time.perf_counter() - start
-            if so_far.tokens:
-                so_far.tokens_per_second = so_far.tokens / (seconds - so_far.first_token_seconds)
-            else:
-                so_far.first_token_seconds = seconds
-            so_far.tokens += 1
-            if token in self._text.stop_tokens:
-                so_far.stopped = True
-                return
-            yield token
+        with self._turns.lock:
+            loop = self._loop_for(self._capacity(len(tokens) + count))
+            loop.prepare(len(tokens), sampling)
+        return Reply(self._turns, loop, self._text, tokens, count, sampling)
 
     def _capacity(self, tokens: int) -> int:
         rounded = max(1 << (tokens - 1).bit_length(), _LEAST_CAPACITY)
@@ -131,16 +112,15 @@ class Generator:
     def _loop_for(self, capacity: int) -> Loop:
         if self._loop is None or self._loop.capacity < capacity:
             self._check_memory(capacity)
-            if self._loop is None:
-                with self._stage("Loading the weights") as show:
-                    for share in self._decoder.load():
-                        show(f"{share:.0%}")
+            if self._loop:
+                self._loop.free_caches()
             self._loop = Loop(self._decoder, self._target, self._device, capacity, self._stage)
         return self._loop
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[Callable[[str], None]]:
+        console = Console(stderr=True, quiet=not self._progress, markup=False, highlight=False)
         start = time.perf_counter()
-        with self._console.status(name) as status:
+        with console.status(name) as status:
             yield lambda detail: status.update(f"{name}: {detail}")
-        self._console.print(f"{name} took {time.perf_counter() - start:.1f} s.", soft_wrap=True)
+        console.print(f"{name} took {time.perf_counter() - start:.1f} s.", soft_wrap=True)

@@ -33,7 +33,10 @@ class Decoder(Protocol):
     def cache_bytes(self, capacity: int) -> int: ...
 
     def load(self) -> Iterator[float]:
-        """Does any slow work on the weights, and tells the share that is done."""
+        """Reads and prepares the weights, and tells the share that is done."""
+
+    def state_for(self, prompt: int, capacity: int) -> dict[str, Array]:
+        """What a prompt of this length needs besides its caches."""
 
     def forward(self, tokens: b.Tensor, start: b.Tensor, capacity: int) -> Pass: ...
 
@@ -70,7 +73,7 @@ class Step:
 
 
 class Loop:
-    """One sequence's caches on a device, and the programs that share them and the weights."""
+    """The programs for caches of one capacity. It serves one thread at a time."""
 
     def __init__(
         self,
@@ -81,10 +84,10 @@ class Loop:
         stage: Stage = nullcontext,
     ) -> None:
         self.decoder, self.capacity = decoder, capacity
+        self.cache_bytes = decoder.cache_bytes(capacity)
         self._target, self._device, self._stage = target, device, stage
         self._programs: dict[Hashable, Executable] = {}
-        self._caches: dict[str, Tensor] = {}
-        self._sequences = 0
+        self._spare: dict[str, Tensor] = {}  # caches that no call of `tokens` is using
 
     def program(self, name: str, build: Callable[[], Graph]) -> Executable:
         """Compiled and loaded on first use."""
@@ -113,37 +116,48 @@ class Loop:
         return self.program(name, lambda: decode_graph(self.decoder, self.capacity, sampling))
 
     def begin(self, prompt: Sequence[int], sampling: Sampling) -> Step:
-        """Reads a prompt in place of any earlier sequence."""
+        """Reads a prompt into the spare caches, in place of what they held."""
+        return self._begin(prompt, sampling, self._spare)
+
+    def tokens(self, prompt: Sequence[int], count: int, sampling: Sampling) -> Iterator[int]:
+        """Up to `count` more tokens, from caches that are its own until it ends or is dropped.
+
+        A device that queues its work runs ahead of the reader.
+        """
+        caches, self._spare = self._spare, {}
+        try:
+            step = self._begin(prompt, sampling, caches)
+            pending: deque[Callable[[], Array]] = deque()
+            for _ in range(min(count, self.capacity - len(prompt) + 1)):
+                step()
+                pending.append(self._device.fetch(step.feeds["token"]))
+                if len(pending) > self._device.lookahead:
+                    yield int(pending.popleft()()[0])
+            for arrival in pending:
+                yield int(arrival()[0])
+        finally:
+            self._spare = caches
+
+    def free_caches(self) -> None:
+        self._spare = {}
+
+    def _begin(self, prompt: Sequence[int], sampling: Sampling, caches: dict[str, Tensor]) -> Step:
         if not 0 < len(prompt) <= self.capacity:
             raise InputError(
                 f"a prompt must have 1 to {self.capacity:,} tokens, not {len(prompt):,}"
             )
-        if not 0 <= min(prompt) <= max(prompt) < self.decoder.vocabulary:
-            raise InputError(f"the prompt has tokens past the {self.decoder.vocabulary:,} known")
-        self._sequences += 1
+        check_tokens(self.decoder, prompt)
         settings = sampling.feeds()
         program = self._decode_program(settings)
         arrays = settings | {"token": _integers(prompt[-1]), "position": _integers(len(prompt) - 1)}
         feeds = {name: self._device.copy_of(array) for name, array in arrays.items()}
+        for name, array in self.decoder.state_for(len(prompt), self.capacity).items():
+            caches[name] = self._device.copy_of(array)
         if len(prompt) > 1:
-            self._prefill(prompt)
-        return Step(program, self._with_caches(program, feeds))
+            self._prefill(prompt, caches)
+        return Step(program, self._with_caches(program, feeds, caches))
 
-    def tokens(self, prompt: Sequence[int], count: int, sampling: Sampling) -> Iterator[int]:
-        """Up to `count` more tokens. A device that queues its work runs ahead of the reader."""
-        step, sequence = self.begin(prompt, sampling), self._sequences
-        pending: deque[Callable[[], Array]] = deque()
-        for _ in range(min(count, self.capacity - len(prompt) + 1)):
-            if sequence != self._sequences:
-                raise InputError("a later prompt has taken this one's place in the cache")
-            step()
-            pending.append(self._device.fetch(step.feeds["token"]))
-            if len(pending) > self._device.lookahead:
-                yield int(pending.popleft()()[0])
-        for arrival in pending:
-            yield int(arrival()[0])
-
-    def _prefill(self, prompt: Sequence[int]) -> None:
+    def _prefill(self, prompt: Sequence[int], caches: dict[str, Tensor]) -> None:
         """Padding lands in rows that are masked until they are written again."""
         program = self.prefill_program(len(prompt))
         count = program.plan.inputs[0].size
@@ -151,13 +165,22 @@ class Loop:
             start = min(wanted, self.capacity - count)  # reading tokens again changes nothing
             tokens = np.resize(_integers(*prompt[start : start + count]), count)
             feeds: dict[str, Tensor] = {"tokens": tokens, "start": _integers(start)}
-            program.loaded.run(self._with_caches(program, feeds))
+            program.loaded.run(self._with_caches(program, feeds, caches))
 
-    def _with_caches(self, program: Executable, feeds: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _with_caches(
+        self, program: Executable, feeds: dict[str, Tensor], caches: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
         for buffer in program.plan.inputs:
-            if buffer.name not in feeds and buffer.name not in self._caches:
-                self._caches[buffer.name] = self._device.zeros(buffer.dtype, buffer.shape)
-        return self._caches | feeds
+            if buffer.name not in feeds and buffer.name not in caches:
+                caches[buffer.name] = self._device.zeros(buffer.dtype, buffer.shape)
+        return caches | feeds
+
+
+def check_tokens(decoder: Decoder, prompt: Sequence[int]) -> None:
+    if not 0 <= min(prompt) <= max(prompt) < decoder.vocabulary:
+        raise InputError(
+            f"the prompt has tokens past the {decoder.vocabulary:,} known to the model"
+        )
 
 
 def _integers(*values: int) -> Array:

@@ -7,9 +7,9 @@ from functools import cache, partial
 import numpy as np
 
 from fusewright.dtypes import Array, DType
-from fusewright.errors import InputError
 from fusewright.executable import Executable
 from fusewright.frontend.checkpoint_matrices import GROUP, SCALE_TYPE, Quantizer
+from fusewright.generation import arguments
 from fusewright.graph import builder as b
 from fusewright.graph.builder.functions import clip
 from fusewright.graph.nodes import Graph
@@ -25,8 +25,8 @@ _OVERSHOOTS = np.linspace(-1, 0.875, 16, dtype=np.float32)
 def quantizer_for(weights: str | None) -> Quantizer | None:
     if weights is None:
         return None
-    if weights not in _BITS:
-        raise InputError(f"weights must be {' or '.join(_BITS)}, not {weights!r}")
+    if not isinstance(weights, str) or weights not in _BITS:
+        arguments.refuse("weights", " or ".join(_BITS), weights)
     return Quantizer(_BITS[weights], partial(_encode, _BITS[weights]))
 
 

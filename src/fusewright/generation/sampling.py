@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusewright.dtypes import Array, DType
-from fusewright.errors import InputError
+from fusewright.generation import arguments
 from fusewright.graph import builder as b
 from fusewright.graph.builder.functions import exp, log, log1p
 from fusewright.graph.builder.tensor import positions
@@ -20,6 +20,7 @@ _DIGIT_BITS = 4  # of a threshold, that one pass finds
 _SIGN = 1 << 31
 _BELOW_ONE = 1 - 2.0**-24
 _COLDEST = 1e-20  # logits divided by less may overflow
+_HOTTEST, _LEAST_SHARE = 1e30, 1e-30  # float32 would make infinity and 0 of more extreme ones
 
 
 @dataclass(frozen=True)
@@ -29,31 +30,30 @@ class Sampling:
     temperature: float = 0.0  # 0 takes the likeliest token
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
-    seed: int | None = None
+    seed: int | None = None  # drawn once if left out, so that a reply can be made again
 
     def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise InputError(f"the temperature must be 0 or more, not {self.temperature}")
-        if self.top_k < 0:
-            raise InputError(f"top_k must be 0 or more, not {self.top_k}")
-        if not 0 < self.top_p <= 1:
-            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}")
-        if self.seed is not None and not 0 <= self.seed < 2**64:
-            raise InputError(f"the seed must be from 0 to 2**64 - 1, not {self.seed}")
+        if arguments.real("temperature", self.temperature) < 0:
+            arguments.refuse("temperature", "0 or more", self.temperature)
+        arguments.whole("top_k", self.top_k, 0)
+        if not 0 < arguments.real("top_p", self.top_p) <= 1:
+            arguments.refuse("top_p", "above 0 and at most 1", self.top_p)
+        seed = secrets.randbits(64) if self.seed is None else self.seed
+        object.__setattr__(self, "seed", arguments.whole("seed", seed, 0, 2**64 - 1))
 
     def feeds(self) -> dict[str, Array]:
         """The run-time inputs of `choose`. Only which of them there are decides its kernels."""
-        if self.temperature < _COLDEST:
+        if (temperature := float(self.temperature)) < _COLDEST:
             return {}
-        seed = secrets.randbits(64) if self.seed is None else self.seed
+        assert self.seed is not None
         feeds: dict[str, Array] = {
-            "seed": np.array(divmod(seed, 2**32), np.uint32),
-            "temperature": np.array([self.temperature], np.float32),
+            "seed": np.array(divmod(self.seed, 2**32), np.uint32),
+            "temperature": np.array([min(temperature, _HOTTEST)], np.float32),
         }
         if self.top_k:
-            feeds["top_k"] = np.array([min(self.top_k, 2**31)], np.float32)
+            feeds["top_k"] = np.array([min(int(self.top_k), 2**31)], np.float32)
         if self.top_p < 1:
-            feeds["top_p"] = np.array([self.top_p], np.float32)
+            feeds["top_p"] = np.array([max(float(self.top_p), _LEAST_SHARE)], np.float32)
         return feeds
 
 

@@ -1,122 +1,158 @@
-"""Text to tokens and back: a model folder's tokenizer, chat template and stop tokens."""
+"""Text to tokens and back, by transformers: the tokenizer, the chat template and stop tokens."""
 
 from __future__ import annotations
 
-import importlib
-import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
+import codecs
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
-from fusewright.errors import InputError, ModelError, UnsupportedError
+from fusewright.errors import InputError, ModelError
 from fusewright.frontend.checkpoint_files import read_json
+from fusewright.frontend.checkpoint_libraries import extra, transformers_reading
+from fusewright.generation import arguments
+from fusewright.generation.arguments import Messages
 
-Messages = Sequence[Mapping[str, Any]]
+EXPORTED = "genai_config.json"
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "config.json",
+)
+_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_TIDIED = 3  # the most characters, from a space on, that tidying may yet change
 
 
-def extra(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise UnsupportedError(
-            f'generating text needs {name}, of the extra "generate": pip install {name}'
-        ) from None
+@dataclass(frozen=True)
+class Cursor:
+    """How much of a growing list of tokens has been given out as text."""
+
+    start: int  # a token's text depends on those before it, so decoding starts earlier
+    end: int
 
 
 class Text:
+    """It reads the folder's files now, and never again."""
+
     def __init__(self, folder: Path) -> None:
-        path, tokenizers = folder / "tokenizer.json", extra("tokenizers")
-        if not path.is_file():
-            raise ModelError(f"{folder} has no tokenizer.json")
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # it raises nothing narrower
-            raise ModelError(f"{path} is not a tokenizer: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        settings = read_json(folder / "tokenizer_config.json")
-        self._named_tokens = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, dict | str)
-        }
-        self._template = _template(folder, settings)
-        self.stop_tokens = _stop_tokens(folder)
+        tokenizer = self._tokenizer = _tokenizer(folder)
+        self.stop_tokens = _stop_tokens(folder) | ({tokenizer.eos_token_id} - {None})
+        # The first call changes the tokenizer's settings, which is not safe among threads. It also
+        # shows whether spaces are tidied, which transformers declines for BPE, with a warning.
+        with transformers_reading(f"the tokenizer of {folder}"):
+            probe = tokenizer.encode("a . ," if tokenizer.clean_up_tokenization_spaces else "")
+            self._tidies = tokenizer.decode(probe) != self._decode(probe, tidy=False)
 
     def encode(self, prompt: str | Messages, chat: bool = True) -> list[int]:
         """A string is one user's message, if `chat` is set and the model has a template."""
-        if not isinstance(prompt, str):
-            text, whole = self._render(prompt), True
-        elif chat and self._template is not None:
-            text, whole = self._render([{"role": "user", "content": prompt}]), True
-        else:
-            text, whole = prompt, False
-        try:
-            return list(self._tokenizer.encode(text, add_special_tokens=not whole).ids)
-        except TypeError:
-            raise InputError("the prompt is not valid Unicode") from None
+        if isinstance(prompt, str) and chat and self._tokenizer.chat_template:
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(prompt, str):
+            return list(self._tokenizer.encode(_valid(prompt), verbose=False))
+        return self._encode_chat(arguments.messages(prompt))
 
-    def pieces(self, tokens: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
-        """The text as it grows. A character that spans several tokens comes when it is whole.
+    def piece(self, tokens: Sequence[int], cursor: Cursor, last: bool) -> tuple[str, Cursor]:
+        """The text past the cursor, once no later token can change it, and the next cursor.
 
-        A token's text can depend on the one before it, so they are decoded together.
+        The pieces add up to what transformers decodes. tokenizers' DecodeStream would not do: it
+        raises on stray bytes, and cannot give what it holds back when a reply ends.
         """
-        window, context = list(before[-1:]), len(before[-1:])
-        for token in tokens:
-            window.append(token)
-            piece = self._added(window, context)
-            if piece and not piece.endswith(_INCOMPLETE):
-                yield piece
-                window, context = window[context:], len(window) - context
-        if rest := self._added(window, context):
-            yield rest
-
-    def _added(self, window: list[int], context: int) -> str:
-        old, new = (self._tokenizer.decode(ids, False) for ids in (window[:context], window))
-        return str(new[len(old) :])
-
-    def _render(self, messages: Messages) -> str:
-        if self._template is None:
-            raise InputError("the model has no chat template, so its prompt must be a string")
-        jinja, sandbox = extra("jinja2"), extra("jinja2.sandbox")
-        environment = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        window = list(tokens[cursor.start :])
+        if not last and self._in_a_run_of_bytes(window[-1]):
+            return "", cursor
+        text = self._decode(window, self._tidies)
+        open_ended = text.endswith("\N{REPLACEMENT CHARACTER}") or (
+            self._tidies and " " in self._decode(window, tidy=False)[-_TIDIED:]
         )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
-        variables = self._named_tokens | {"messages": messages, "add_generation_prompt": True}
-        variables |= {"tools": None, "documents": None}
+        if open_ended and not last:
+            return "", cursor
+        piece = text[len(self._decode(window[: cursor.end - cursor.start], self._tidies)) :]
+        return piece, Cursor(cursor.end, len(tokens)) if piece else cursor
+
+    def _in_a_run_of_bytes(self, token: int) -> bool:
+        """Such a run is decoded as one. A token that the tokenizer lacks does not end it."""
+        name = self._tokenizer.convert_ids_to_tokens(token)
+        return name is None or _BYTE.fullmatch(name) is not None
+
+    def _decode(self, tokens: list[int], tidy: bool) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=tidy))
+
+    def _encode_chat(self, messages: Messages) -> list[int]:
+        if not self._tokenizer.chat_template:
+            raise InputError("the model has no chat template, so its prompt must be a string")
+        for message in messages:
+            _valid(str(message.get("content")))
         try:
-            return str(environment.from_string(self._template).render(variables))
-        except (jinja.TemplateError, TypeError, ValueError, ArithmeticError) as error:
-            raise ModelError(f"the chat template failed: {error}") from None
+            tokens = self._tokenizer.apply_chat_template(
+                messages,
+                add_generation_prompt=True,
+                return_dict=False,
+                tokenizer_kwargs={"verbose": False},
+            )
+        except Exception as error:  # whatever the template's expressions raise
+            if type(error) is extra("jinja2").TemplateError:  # from its `raise_exception`
+                raise InputError(f"the chat template refuses these messages: {error}") from None
+            raise ModelError(f"the chat template failed on this prompt: {error}") from None
+        return list(tokens)
 
 
-def _template(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text("utf-8")
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = {each["name"]: each["template"] for each in template}.get("default")
-    return template if isinstance(template, str) else None
+def _valid(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError("the prompt is not valid Unicode") from None
+    return text
+
+
+def _tokenizer(folder: Path) -> Any:
+    settings = read_json(folder / "tokenizer_config.json")
+    try:
+        with transformers_reading(f"the tokenizer of {folder}") as transformers:
+            try:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    folder, trust_remote_code=False, local_files_only=True
+                )
+            except ValueError:
+                if "auto_map" not in settings:
+                    raise
+                # Its class is the checkpoint's own code, but tokenizer.json stands by itself.
+                tokenizer = transformers.TokenizersBackend.from_pretrained(folder)
+            # Given no vocabulary, some classes make do with their special tokens.
+            if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+                raise ModelError(f"the tokenizer of {folder} has no vocabulary")
+    except ModelError:
+        _blame_a_file(folder)
+        raise
+    if isinstance(template := tokenizer.chat_template, str):  # it would be part of every prompt
+        tokenizer.chat_template = template.removeprefix("\N{BYTE ORDER MARK}")
+    return tokenizer
+
+
+def _blame_a_file(folder: Path) -> None:
+    """transformers does not say which file it could not read."""
+    for path in (folder / name for name in _TOKENIZER_FILES):
+        if read_json(path) and path.read_bytes().startswith((codecs.BOM_UTF8, codecs.BOM_UTF16)):
+            raise ModelError(
+                f"{path} starts with a byte order mark; save it as UTF-8 without one"
+            ) from None
+    if not (folder / "tokenizer.json").is_file():
+        raise ModelError(f"{folder} has no tokenizer.json") from None
 
 
 def _stop_tokens(folder: Path) -> frozenset[int]:
-    for name in ("genai_config.json", "generation_config.json", "config.json"):
-        settings = read_json(folder / name)
-        if (tokens := settings.get("model", settings).get("eos_token_id")) is not None:
-            return frozenset(tokens if isinstance(tokens, list) else [tokens])
+    """The first of these files decides, as in ONNX Runtime and in transformers."""
+    for path in (folder / name for name in (EXPORTED, "generation_config.json", "config.json")):
+        if path.is_file():
+            settings = read_json(path)
+            given = (settings["model"] if path.name == EXPORTED else settings).get("eos_token_id")
+            tokens = given if isinstance(given, list) else [] if given is None else [given]
+            if not all(isinstance(token, int) for token in tokens):
+                raise ModelError(f"the eos_token_id of {path} is {given!r}, and not a token's id")
+            return frozenset(tokens)
     return frozenset()
-
-
-def _to_json(value: object, **options: Any) -> str:
-    """Jinja's own filter escapes HTML."""
-    return json.dumps(value, **{"ensure_ascii": False, **options})
-
-
-def _refuse(message: str) -> NoReturn:
-    raise InputError(f"the chat template refuses these messages: {message}")

@@ -1,0 +1,91 @@
+"""A config means what transformers takes it to mean, or is refused by name."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontend.checkpoint_config import read_architecture
+
+LLAMA = {"model_type": "llama", "vocab_size": 9, "hidden_size": 256, "intermediate_size": 8}
+LLAMA |= {"num_attention_heads": 4, "num_hidden_layers": 1, "max_position_embeddings": 64}
+TRAINED = "original_max_position_embeddings"
+YARN = {"rope_type": "yarn", "factor": 8.0, TRAINED: 16}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONG = {"type": "longrope", "short_factor": [1.5] * 32, "long_factor": list(range(1, 33))}
+
+
+@pytest.mark.parametrize(
+    ("rope", "top_level"),
+    [
+        (None, {}),
+        (None, {"partial_rotary_factor": 0.5, "rope_interleaved": True}),
+        (None, {"rope_parameters": {"rope_theta": 50.0}}),
+        ({"type": "linear", "factor": 2.0}, {}),
+        ({"type": "proportional", "factor": 2.0}, {"partial_rotary_factor": 0.25}),
+        ({"rope_type": "dynamic", "factor": 2.0}, {}),
+        (LONG, {TRAINED: 32}),
+        (LLAMA3, {}),
+        (LLAMA3, {TRAINED: 32}),
+        (LLAMA3 | {"high_freq_factor": 1.0}, {}),
+        (YARN, {}),
+        (YARN, {TRAINED: 32}),
+        (YARN | {"truncate": False, "beta_fast": 2.0}, {}),
+        (YARN | {"factor": None, "truncate": None, "beta_slow": None, "finetuned": True}, {}),
+        (YARN | {"attention_factor": 1.5}, {}),
+        (YARN | {"mscale": 2.0}, {}),
+        (YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}, {}),
+    ],
+)
+def test_rotary_tables_match_transformers(rope, top_level):
+    config = LLAMA | {"rope_theta": 5e4, "rope_scaling": rope} | top_level
+    for prompt in (20, 70):
+        theirs = LlamaRotaryEmbedding(transformers.LlamaConfig.from_dict(copy.deepcopy(config)))
+        steps = [torch.arange(prompt), *torch.arange(prompt, 80)[:, None]]
+        waves = zip(*(theirs(torch.ones(1), places[None]) for places in steps), strict=True)
+        for got, want in zip(
+            read_architecture(config).rotary.tables(80, prompt), waves, strict=True
+        ):
+            np.testing.assert_allclose(got, torch.cat(want, 1)[0, :, :32], atol=3e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "gpt_oss"])
+def test_what_is_left_out_takes_the_family_s_default(family):
+    ours = read_architecture({"model_type": family})
+    theirs = transformers.AutoConfig.for_model(family)
+    assert (ours.width, ours.cache_heads) == (theirs.hidden_size, theirs.num_key_value_heads)
+    assert (ours.context, ours.epsilon) == (theirs.max_position_embeddings, theirs.rms_norm_eps)
+    assert ours.windows[:2] == (128 if family == "gpt_oss" else None, None)
+    assert ours.attention_scale == (1 if family == "granitemoe" else ours.head**-0.5)
+
+
+def test_options_that_the_family_does_not_read_change_nothing():
+    foreign = {"embedding_multiplier": 3.0, "use_qk_norm": True, "sliding_window": 64}
+    plain, other = (vars(read_architecture(LLAMA | each)) for each in ({}, foreign))
+    assert plain | {"rotary": None} == other | {"rotary": None}
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"model_type": "qwen3"}, UnsupportedError, "model_type 'qwen3'"),
+        ({"hidden_act": "gelu"}, UnsupportedError, "hidden_act = 'gelu'"),
+        ({"is_causal": False}, UnsupportedError, "is_causal = False"),
+        ({"sliding_window": 4}, UnsupportedError, "llama with sliding_window = 4"),
+        ({"rope_scaling": {"rope_type": "spiral"}}, UnsupportedError, "rope_type 'spiral'"),
+        ({"rope_scaling": YARN, "partial_rotary_factor": 0.5}, UnsupportedError, "partial_rotary"),
+        ({"rope_scaling": {"type": "yarn"}}, ModelError, "factor"),
+        ({"quantization_config": {"quant_method": "awq"}}, UnsupportedError, "method 'awq'"),
+        ({"layer_types": ["linear_attention"]}, UnsupportedError, "type 'linear_attention'"),
+        ({"hidden_size": "wide"}, ModelError, "hidden_size"),
+        ({"vocab_size": 0}, ModelError, "vocab_size is 0"),
+        ({"num_key_value_heads": 3}, ModelError, "cannot share 3"),
+    ],
+)
+def test_a_config_is_refused_by_name(change, error, words):
+    with pytest.raises(error, match=words):
+        read_architecture(LLAMA | change)
