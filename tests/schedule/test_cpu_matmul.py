@@ -190,3 +190,11 @@ def test_a_tied_embedding_is_stored_once_and_never_gathered():
 @pytest.mark.parametrize("cores", [2, 16])
 def test_every_core_gets_a_block(cores):
     assert only_launch(layer(Sketch()), replace(AVX512, processors=cores)).kernel.blocks >= cores
+
+
+@pytest.mark.parametrize(("copies", "is_packed"), [(2, False), (3, True)])
+def test_weights_are_packed_only_where_memory_has_room_for_it(copies, is_packed):
+    s = Sketch()
+    graph = s.graph(b.matmul(s.input(40, 256), s.weights(256, 256)))
+    chip = replace(AVX512, memory_bytes=copies * 256 * 256 * 4)
+    assert bool(pipeline.plan(graph, chip).setup) == is_packed

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusewright.errors import DeviceError, InputError
+from fusewright.runtime import host
 from fusewright.runtime.cpu.device import CpuDevice
 from fusewright.runtime.device import Device
 from fusewright.runtime.gpu.device import GpuDevice
@@ -34,7 +35,7 @@ class Target:
 
 def find_target(name: str, *, simulate: bool = False) -> Target:
     if name == "cpu":
-        return Target(host_cpu(), simulate)
+        return Target(_this_cpu(), simulate)
     if name not in GPU_TARGETS:
         try:
             return Target(named_chip(str(name)), simulate, named=True)
@@ -49,5 +50,9 @@ def find_target(name: str, *, simulate: bool = False) -> Target:
         if name == "auto":
             if not isinstance(error, NoDeviceError):
                 warnings.warn(f"the CPU is used in place of this GPU: {error}", stacklevel=3)
-            return Target(host_cpu())
+            return Target(_this_cpu())
         raise
+
+
+def _this_cpu() -> Chip:
+    return replace(host_cpu(), memory_bytes=host.total_bytes())

@@ -27,6 +27,8 @@ from fusewright.schedule.plan import Launch, Plan
 from fusewright.schedule.tiled.matmul import TiledMatmul
 from fusewright.target.chip import Chip
 
+_ROOM_TO_REPACK = 3  # times the weights: both layouts, and as much for all else
+
 Tuner = Callable[[Mapping[Nest, Sequence[Schedule]]], Mapping[Nest, Schedule]]
 
 
@@ -45,10 +47,9 @@ def schedule(
     The nests in `plain` get the generic schedule. Any other may raise Unfit.
     """
     groups = [group for group in fused.groups if isinstance(group, Group)]
-    # A model with state is one of several programs over the same weights. A GPU has no memory
-    # for a second layout of them, where a CPU's first layout is only mapped from a file.
-    is_one_of_many = chip.lanes > 1 and any(each.role is Role.STATE for each in fused.inputs)
-    planner = _Planner(chip, _shared_constants(groups, readers=1 if is_one_of_many else 2))
+    planner = _Planner(
+        chip, _shared_constants(groups, 2 if _may_repack(fused, groups, chip) else 1)
+    )
     planner.extents = next((each for each in fused.inputs if each.name == LIVE_EXTENTS), None)
     nests = {group: planner.abstracted(group.nest) for group in groups}
     fixed: dict[Nest, Schedule] = {n: generic(n, chip) for n, _ in nests.values() if n in plain}
@@ -106,6 +107,15 @@ def repeated(
         planner.launch(_Step(group, nest, each, config), Overlap()) for each in ordered
     )
     return Plan((), (), tuple(planner.setup), launches)
+
+
+def _may_repack(fused: Fused, groups: Sequence[Group], chip: Chip) -> bool:
+    """Whether there is memory for a second layout of all the weights."""
+    if chip.lanes > 1:  # a model with state is one of several programs over the same weights
+        return all(each.role is not Role.STATE for each in fused.inputs)
+    tensors = {each for group in groups for each in e.tensors(group.nest.value)}
+    weights = sum(each.size * each.dtype.bytes for each in tensors if each.is_constant)
+    return not 0 < chip.memory_bytes < _ROOM_TO_REPACK * weights
 
 
 def _shared_constants(groups: Sequence[Group], readers: int) -> frozenset[e.Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 from fusewright.dtypes import DType
@@ -32,6 +32,7 @@ class Chip:
     resident_warps: int = 0  # the most on one processor
     execution_units: int = 4  # in a processor, among which its warps are divided
     cache_bytes: int = 0  # of a core's largest cache that it does not share
+    memory_bytes: int = field(default=0, compare=False)  # of a CPU that is present
     atoms: tuple[MmaAtom, ...] = ()
     group_atoms: tuple[GroupAtom, ...] = ()
     scaled_atoms: tuple[ScaledAtom, ...] = ()
