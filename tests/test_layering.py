@@ -41,6 +41,7 @@ HIDDEN = {
 # holds such a kernel without looking into it, and names its type.
 EXCEPTIONS = {
     ("lang/launcher.py", "runtime"),
+    ("lang/torch_operator.py", "runtime"),
     ("lang/operators.py", "frontend"),
     ("graph/nodes.py", "kernel"),
     ("graph/nodes.py", "target"),

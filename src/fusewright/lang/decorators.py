@@ -7,13 +7,14 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
 
 from fusewright.errors import InputError, KernelError
 from fusewright.lang.annotations import formals
+from fusewright.lang.handles import Handle, is_compiling, new_handle, unique_name
 from fusewright.lang.specialise import MOST_BLOCKS, Definition
 from fusewright.lang.syntax.source import rewritten
 from fusewright.lang.tracer import current
@@ -54,6 +55,7 @@ def function(helper: Callable[_P, _R]) -> Callable[_P, _R]:
         result: _R = (traceable or plain)(*arguments, **keywords)
         return result
 
+    vars(call)["unique_name"] = unique_name(plain.__name__)
     return call
 
 
@@ -61,6 +63,12 @@ def _plain(function: object) -> FunctionType:
     if not isinstance(function, FunctionType):
         raise KernelError(f"this decorates a Python function, not a {type(function).__name__}")
     return function
+
+
+def traced_by_torch(handle: Handle, configs: Sequence[Any] = ()) -> Any:
+    from fusewright.lang.torch_tracing import TracedKernel  # which imports PyTorch
+
+    return TracedKernel(handle, configs)
 
 
 class Kernel:
@@ -71,24 +79,38 @@ class Kernel:
         from fusewright.lang.launcher import Launcher
 
         self.launcher = Launcher(definition, source, "auto", simulate=False)
-        self._others: dict[tuple[str, bool], Any] = {}
+        self.handle = new_handle(self, definition.name)
+        self._others: dict[tuple[str, bool], Any] = {self.handle[1:]: self}
         functools.update_wrapper(self, source, updated=())
 
     def on(self, target: str, *, simulate: bool = False) -> Self:
         """The same kernel for "cuda", "hip", "cpu" or a chip's name, or for the simulator."""
+        if is_compiling():
+            return cast(Self, traced_by_torch(self.handle).on(target, simulate=simulate))
         if (target, simulate) not in self._others:
             other = self._others[target, simulate] = copy.copy(self)
             other.launcher = self.launcher.on(target, simulate=simulate)
+            other.handle = self.handle[0], target, simulate
         found: Self = self._others[target, simulate]
         return found
 
     @property
     def chip(self) -> Chip:
         """Its target's chip, for choosing tile sizes. Of several GPUs, it is the first's."""
-        return self.launcher.chip
+        return cast(
+            "Chip", (traced_by_torch(self.handle) if is_compiling() else self.launcher).chip
+        )
 
     def __getitem__(self, geometry: tuple[Grid, int]) -> Launch:
-        return Launch(self.launcher, geometry)
+        if is_compiling():
+            return cast(Launch, traced_by_torch(self.handle)[geometry])
+        return Launch(self, geometry)
+
+    def stored(
+        self, geometry: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], **_: bool
+    ) -> list[Any]:
+        """The arrays that such a launch stores to."""
+        return self.launcher.stored(Launch(self, geometry), arguments, keywords)
 
     def __call__(self, *arguments: object, **keywords: object) -> None:
         name = self.launcher.definition.name
@@ -98,9 +120,9 @@ class Kernel:
 class Launch:
     """A kernel with its grid and its block. It can be kept, and called many times."""
 
-    __slots__ = ("blocks", "grid", "launcher", "threads")
+    __slots__ = ("blocks", "grid", "kernel", "threads")
 
-    def __init__(self, launcher: Launcher, geometry: Any) -> None:
+    def __init__(self, kernel: Kernel, geometry: Any) -> None:
         try:
             extents, threads = geometry
             if isinstance(extents, tuple):
@@ -111,7 +133,7 @@ class Launch:
             else:
                 self.blocks = operator.index(extents)
                 self.grid = (self.blocks,)
-            self.launcher, self.threads = launcher, operator.index(threads)
+            self.kernel, self.threads = kernel, operator.index(threads)
         except (TypeError, ValueError):
             self.blocks = -1
         if not 0 <= self.blocks <= MOST_BLOCKS:
@@ -120,12 +142,18 @@ class Launch:
                 f"for 0 to {MOST_BLOCKS:,} blocks in all, and not {geometry!r}"
             )
 
+    @property
+    def launcher(self) -> Launcher:
+        return self.kernel.launcher
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Report | None:
         """Only the simulator gives a report."""
+        if is_compiling():
+            return self.kernel[self.grid, self.threads](*arguments, **keywords)
         if (recorded := RECORDING.get()) is not None:
             recorded.append((self, arguments, keywords))
             return None
-        launcher = self.launcher
+        launcher = self.kernel.launcher
         return launcher.run(self, *launcher.read(arguments, keywords))
 
     def compile(self, *arguments: Any, **keywords: Any) -> Code:

@@ -118,6 +118,13 @@ class Launcher:
         traced, _ = self._trace(launch, given, tensors, target)
         return generate([traced.kernel], target.chip)[0]
 
+    def stored(
+        self, launch: Launch, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> list[Any]:
+        given, arrays = self.read(arguments, keywords)[0], self.sorted(arguments, keywords)[0]
+        traced = self.prepare(launch, given).runner.traced
+        return [array for n, array in enumerate(arrays) if traced.writes(n)]
+
     def _survey(self, given: Given) -> tuple[list[Description], Target]:
         tensors = []
         for formal, signature in zip(self.tensors, given.signatures, strict=True):

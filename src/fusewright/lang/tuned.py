@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from fusewright import cache
 from fusewright.errors import InputError, KernelError
 from fusewright.kernel.printer import show
-from fusewright.lang.decorators import RECORDING, Grid, Kernel, Launch
+from fusewright.lang.decorators import RECORDING, Grid, Kernel, Launch, traced_by_torch
+from fusewright.lang.handles import is_compiling, new_handle
 from fusewright.lang.memo import exactly, remember
 
 if TYPE_CHECKING:
@@ -31,7 +33,7 @@ class TunedKernel:
     def __init__(self, kernel: Kernel, configs: list[Config]) -> None:
         if not isinstance(kernel, Kernel) or not configs:
             raise KernelError("`autotune` takes at least one config, and goes above `fl.kernel`")
-        self._kernel, self._configs = kernel, configs
+        self._kernel, self.configs = kernel, configs
         self._names = [formal.name for formal in kernel.launcher.constants]
         for config in configs:
             if config.keys() != configs[0].keys() or not config.keys() <= set(self._names):
@@ -40,14 +42,19 @@ class TunedKernel:
                     f"constants {self._names}, unlike {config}"
                 )
         self._winners: dict[Hashable, tuple[Config, Given, Prepared]] = {}
-        self._others: dict[Kernel, Self] = {}
+        self._others: dict[Kernel, Self] = {kernel: self}
+        self.handle = new_handle(self, kernel.launcher.definition.name, *kernel.handle[1:])
         self.best: Config | None = None  # the config of the latest launch
 
     def on(self, target: str, *, simulate: bool = False) -> Self:
+        if is_compiling():
+            traced = traced_by_torch(self.handle, self.configs)
+            return cast(Self, traced.on(target, simulate=simulate))
         kernel = self._kernel.on(target, simulate=simulate)
         if kernel not in self._others:
             other = self._others[kernel] = copy.copy(self)
             other._kernel, other._winners, other.best = kernel, {}, None
+            other.handle = self.handle[0], target, simulate
         return self._others[kernel]
 
     def __getitem__(
@@ -57,13 +64,32 @@ class TunedKernel:
             raise InputError(f"a launch is `[blocks, threads]`, and not {geometry!r}")
         return functools.partial(self._run, geometry)
 
+    def stored(
+        self,
+        geometry: Any,
+        arguments: Sequence[Any],
+        keywords: Mapping[str, Any],
+        *,
+        launched: bool = False,
+    ) -> list[Any]:
+        """The arrays that any config stores to, or the one that was just `launched`."""
+        found, launcher = [], self._kernel.launcher
+        for config in [self.best] if launched and self.best else self.configs:
+            with suppress(KernelError):
+                launch = self._launch(geometry, config)
+                found += launcher.stored(launch, arguments, {**keywords, **config})
+        return found
+
     def _launch(self, geometry: Any, config: Config) -> Launch:
         blocks, threads = geometry
         blocks = blocks(config) if callable(blocks) else blocks
         return self._kernel[blocks, threads(config) if callable(threads) else threads]
 
     def _run(self, geometry: Any, /, *arguments: Any, **keywords: Any) -> Report | None:
-        launcher, first = self._kernel.launcher, self._configs[0]
+        if is_compiling():
+            launch = traced_by_torch(self.handle, self.configs)[geometry]
+            return cast("Report | None", launch(*arguments, **keywords))
+        launcher, first = self._kernel.launcher, self.configs[0]
         if not first.keys().isdisjoint(keywords):
             raise InputError(f"the arguments {list(first)} are tuned, and cannot be given")
         if RECORDING.get() is not None:  # an operator has no arrays to be timed on
@@ -85,7 +111,7 @@ class TunedKernel:
     ) -> tuple[Config, Given, Prepared]:
         """A config that the chip cannot run is passed over."""
         candidates, launches, refusals = [], [], []
-        for config in self._configs:
+        for config in self.configs:
             values = dict(zip(self._names, given.constants, strict=True)) | dict(config)
             chosen = given._replace(constants=tuple(values.values()))
             launch = self._launch(geometry, config)

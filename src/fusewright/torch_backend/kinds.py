@@ -28,6 +28,11 @@ def _packet(node: fx.Node) -> object:
     return getattr(node.target, "overloadpacket", None)
 
 
+def launches_a_kernel(node: fx.Node) -> bool:
+    """Whether it is a user's kernel, in the operator that PyTorch wraps a mutation in."""
+    return getattr(next(iter(node.args), None), "namespace", None) == "fusewright"
+
+
 def is_view(node: fx.Node) -> bool:
     target = node.args[0].target if node.target is operator.getitem else node.target
     return isinstance(target, torch._ops.OpOverload) and bool(target.is_view)
@@ -73,6 +78,8 @@ class Kinds:
         if node.target is operator.getitem:
             return node.args[0] in self.compiled
         if _packet(node) in _CHORES or getattr(node.target, "namespace", "") in _COLLECTIVES:
+            return False
+        if launches_a_kernel(node):
             return False
         if _packet(node) in _COPIES and self._changes_device(node):
             return False

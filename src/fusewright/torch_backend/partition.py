@@ -10,7 +10,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -18,7 +18,13 @@ from torch import fx
 
 from fusewright.frontend.aten.model import AtenModel
 from fusewright.frontend.aten.specs import expression_of, is_number, symbols_in, traced
-from fusewright.torch_backend.kinds import Kinds, device_of, is_view, tensor_inputs
+from fusewright.torch_backend.kinds import (
+    Kinds,
+    device_of,
+    is_view,
+    launches_a_kernel,
+    tensor_inputs,
+)
 from fusewright.torch_backend.refusals import Refusals
 from fusewright.torch_backend.region import Region
 
@@ -49,6 +55,19 @@ class _Cutter:
         for node in anchors:
             self._compute(self._awaited(node))
             self._note_symbols(traced(node), self._copied(node))
+            if launches_a_kernel(node) and "_all_bases" in node.kwargs:
+                self._write_in_place(node)
+
+    def _write_in_place(self, launch: fx.Node) -> None:
+        """PyTorch copies what a kernel stores to, which is needless for a result it alone uses."""
+        bases = enumerate(cast(list[fx.Node], launch.kwargs["_all_bases"]))
+        copied = tuple(n for n, base in bases if not self._is_only_for(base, launch))
+        self._made[launch].update_kwarg("_only_clone_these_bases", copied)
+
+    def _is_only_for(self, node: fx.Node, launch: fx.Node) -> bool:
+        is_fresh = node in self._kinds.compiled and not is_view(node)
+        is_read = node in cast(list[fx.Node], launch.kwargs["read"])
+        return is_fresh and not is_read and self._live.intersection(node.users) == {launch}
 
     def _is_anchor(self, node: fx.Node) -> bool:
         is_measure = getattr(node.target, "_opname", "sym_").startswith(("sym_", "__"))
