@@ -16,7 +16,7 @@ from fusewright.frontend.aten.registry import lowering_of, operators_named
 from fusewright.torch_backend import refusals
 from fusewright.torch_backend.partition import partitioned
 from fusewright.torch_backend.refusals import Refusals
-from fusewright.torch_backend.strides import keep_eager_strides
+from fusewright.torch_backend.strides import keep_eager_strides, keep_gaps
 
 # Operators that Core ATen keeps or lacks, and that PyTorch can spell in those that are lowered.
 _ALSO_DECOMPOSED = """
@@ -51,12 +51,13 @@ def _is_strict(mode: str | None, options: Mapping[str, Any]) -> bool:
 
 def _compile(module: fx.GraphModule, examples: Sequence[Any], refused: Refusals) -> Any:
     def for_inference(aten: fx.GraphModule, _: object) -> Any:
-        keep_eager_strides(aten.graph, module.graph)
-        return make_boxed_func(partitioned(aten, refused).forward)
+        returned = keep_eager_strides(aten.graph, module.graph)
+        return make_boxed_func(partitioned(aten, returned, refused).forward)
 
     def for_training(*_: object) -> NoReturn:
         raise _NeedsGradients
 
+    keep_gaps(module)
     compiler = aot_autograd(
         fw_compiler=for_training, inference_compiler=for_inference, decompositions=_decompositions()
     )

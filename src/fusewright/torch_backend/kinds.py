@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 
 import torch
 from torch import fx
@@ -10,7 +11,7 @@ from torch import fx
 from fusewright.errors import FusewrightError
 from fusewright.frontend.aten.model import check, is_literal
 from fusewright.frontend.aten.registry import lowering_of, operators_named
-from fusewright.frontend.aten.specs import is_number, traced
+from fusewright.frontend.aten.specs import examples_in, expression_of, is_number, measure, traced
 
 DEVICE_TYPES = ("cpu", "cuda")  # PyTorch calls AMD's GPUs "cuda" too
 
@@ -22,6 +23,11 @@ _CHORES = operators_named(
 )
 _COPIES = operators_named("_to_copy copy")
 _BY_STORAGE = operators_named("as_strided as_strided_copy as_strided_scatter")
+# Only these give a result with gaps: they take its strides as an argument, or from their first.
+_STRIDING = operators_named(
+    "empty_strided new_empty_strided copy fill slice_scatter select_scatter diagonal_scatter "
+    "as_strided_scatter"
+)
 
 
 def _packet(node: fx.Node) -> object:
@@ -58,16 +64,30 @@ def _keeps_gaps(node: fx.Node) -> bool:
     value = traced(node)
     if not isinstance(value, torch.Tensor):
         return False
+    sizes = examples_in([value, value.storage_offset(), value.untyped_storage().nbytes()])
     spare = value.untyped_storage().nbytes() - value.numel() * value.element_size()
-    return not torch.fx.experimental.symbolic_shapes.statically_known_true(spare == 0)
+    return bool(measure(expression_of(spare), sizes))
+
+
+def _with_gaps(seen: list[fx.Node]) -> set[fx.Node]:
+    """A region's results are dense, so PyTorch lays out those whose gaps would be missed."""
+    found = set()
+    while seen:
+        node = base_of(seen.pop())
+        if node not in found and _packet(node) in _STRIDING and _keeps_gaps(node):
+            found.add(node)
+            seen += (each for each in node.args[:1] if isinstance(each, fx.Node))
+    return found
 
 
 class Kinds:
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, returned: Iterable[fx.Node]) -> None:
         self.compiled: set[fx.Node] = set()
         self.portable: set[fx.Node] = set()  # of those, the ones that need no tensor from outside
         self.refused: list[str] = []
         self._exposed = {base_of(n.args[0]) for n in graph.nodes if _packet(n) in _BY_STORAGE}
+        launched = (each for n in graph.nodes if launches_a_kernel(n) for each in tensor_inputs(n))
+        self._strided = _with_gaps([*self._exposed, *returned, *launched])
         for node in graph.nodes:
             if node.op == "call_function" and not is_number(node) and self._compiles(node):
                 self.compiled.add(node)
@@ -79,7 +99,7 @@ class Kinds:
             return node.args[0] in self.compiled
         if _packet(node) in _CHORES or getattr(node.target, "namespace", "") in _COLLECTIVES:
             return False
-        if launches_a_kernel(node):
+        if launches_a_kernel(node) or node in self._strided:
             return False
         if _packet(node) in _COPIES and self._changes_device(node):
             return False

@@ -31,12 +31,15 @@ from fusewright.torch_backend.region import Region
 _aten = torch.ops.aten
 
 
-def partitioned(module: fx.GraphModule, refusals: Refusals) -> fx.GraphModule:
+def partitioned(
+    module: fx.GraphModule, returned: Iterable[fx.Node], refusals: Refusals
+) -> fx.GraphModule:
+    """The caller sees the strides of what is `returned`."""
     for node in module.graph.find_nodes(
         op="call_function", target=_aten._assert_tensor_metadata.default
     ):
         module.graph.erase_node(node)  # tracing has checked it
-    kinds = Kinds(module.graph)
+    kinds = Kinds(module.graph, returned)
     refusals.report(kinds.refused)
     return fx.GraphModule(module, _Cutter(module.graph, kinds, refusals).outer)
 

@@ -14,7 +14,7 @@ from fusewright.dtypes import DType
 from fusewright.extents import is_dynamic
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers, require
 from fusewright.frontend.aten.specs import TORCH_TYPES, dtype_of
-from fusewright.graph.builder import Tensor, apply, full, maximum, minimum, where
+from fusewright.graph.builder import Tensor, apply, constant, full, maximum, minimum, where
 from fusewright.graph.builder import functions as f
 from fusewright.graph.nodes import Constant
 from fusewright.scalar import Op
@@ -71,26 +71,41 @@ def _hypot(a: Tensor, b: Tensor) -> Tensor:
     return where(is_infinite, math.inf, longer * f.sqrt(1 + ratio * ratio))
 
 
+def _copysign(a: Tensor, b: Tensor) -> Tensor:
+    return where(_is_negative(b), -abs(a), abs(a))
+
+
+def _is_opposed(rest: Tensor, divisor: Tensor) -> Tensor:
+    """Whether a remainder is not 0, and lacks the divisor's sign."""
+    return ~rest.equals(0) & ((rest < 0) ^ (divisor < 0))
+
+
 def _floor_quotient(a: Tensor, b: Tensor) -> Tensor:
     """From the remainder, because the rounded quotient may reach a whole number too soon."""
     rest = apply(Op.REM, a, b)
     whole = (a - rest) / b
-    whole = where(~rest.equals(0) & ((rest < 0) ^ (b < 0)), whole - 1, whole)
-    return where(b.equals(0), a / b, apply(Op.ROUND, whole)) if a.dtype.is_float else whole
+    whole = where(_is_opposed(rest, b), whole - 1, whole)
+    if not a.dtype.is_float:
+        return whole
+    return where(b.equals(0), a / b, _copysign(apply(Op.ROUND, whole), a / b))
+
+
+def _remainder(a: Tensor, b: Tensor) -> Tensor:
+    """Unlike Python's, a zero keeps the dividend's sign."""
+    rest = apply(Op.REM, a, b)
+    return where(_is_opposed(rest, b), rest + b, rest)
 
 
 _IN_RESULT_TYPE: dict[str, Callable[..., Tensor]] = {
     "abs": abs,
     "neg": operator.neg,
     "relu": f.relu,
-    "sign": lambda x: where(x.equals(x), f.sign(x), 0),
+    "sign": lambda x: where((x > 0) | (x < 0), f.sign(x), 0),
     "mul": operator.mul,
     "maximum": maximum,
     "minimum": minimum,
     "fmax": lambda a, b: where(a.equals(a) & ~(b > a), a, b),
     "fmin": lambda a, b: where(a.equals(a) & ~(b < a), a, b),
-    "fmod": partial(apply, Op.REM),
-    "remainder": f.modulo,
     "bitwise_left_shift __lshift__": partial(apply, Op.SHL),
     "bitwise_right_shift __rshift__": partial(apply, Op.SHR),
 }
@@ -98,16 +113,14 @@ _IN_WIDE_TYPE: dict[str, Callable[..., Tensor]] = {
     **{op.value: partial(apply, op) for op in (Op.ERF, Op.SIN, Op.COS)},
     **{each.__name__: each for each in (f.exp, f.expm1, f.log, f.log1p, f.sqrt, f.sigmoid, f.tan)},
     **{each.__name__: each for each in (f.asin, f.acos, f.atan, f.sinh, f.cosh, f.tanh)},
-    **{each.__name__: each for each in (f.asinh, f.acosh, f.atanh)},
-    "exp2": lambda x: apply(Op.POW, 2, x),
-    "log2": lambda x: f.log(x) / math.log(2),
-    "log10": lambda x: f.log(x) / math.log(10),
+    **{each.__name__: each for each in (f.asinh, f.acosh, f.atanh, f.log2, f.log10)},
+    "exp2": lambda x: f.power(constant(2, x.dtype), x),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / f.sqrt(x),
     "silu": f.swish,
     "atan2": _atan2,
     "hypot": _hypot,
-    "copysign": lambda a, b: where(_is_negative(b), -abs(a), abs(a)),
+    "copysign": _copysign,
 }
 _ROUNDINGS: dict[str, Callable[..., Tensor]] = {
     "floor": partial(apply, Op.FLOOR),
@@ -120,7 +133,9 @@ _COMPARISONS: dict[str, Callable[..., Tensor]] = {
     "ne": partial(apply, Op.NE),
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
 }
-_BITWISE: dict[str, Callable[..., Tensor]] = {
+_OF_ROUNDED_SCALARS: dict[str, Callable[..., Tensor]] = {
+    "fmod": partial(apply, Op.REM),
+    "remainder": _remainder,
     "bitwise_and logical_and": operator.and_,
     "bitwise_or logical_or": operator.or_,
     "bitwise_xor logical_xor": operator.xor,
@@ -144,7 +159,7 @@ def _comparison(function: Callable[..., Tensor], result: Result, a: Value, b: Va
     return function(*_promoted(a, b))
 
 
-def _bitwise(function: Callable[..., Tensor], result: Result, *values: Value) -> Tensor:
+def _of_rounded_scalars(function: Callable[..., Tensor], result: Result, *values: Value) -> Tensor:
     return function(*(converted(each, result.dtype) for each in values))
 
 
@@ -153,7 +168,7 @@ for _kind, _table in (
     (_in_wide_type, _IN_WIDE_TYPE),
     (_rounding, _ROUNDINGS),
     (_comparison, _COMPARISONS),
-    (_bitwise, _BITWISE),
+    (_of_rounded_scalars, _OF_ROUNDED_SCALARS),
 ):
     for _names, _function in _table.items():
         lowers(_names)(partial(_kind, _function))
@@ -189,6 +204,8 @@ def _pow(result: Result, base: Value, exponent: Value) -> Tensor:
     x, power = operands(result.dtype.wide, base, exponent)
     if not isinstance(exponent, Tensor) and exponent in (0.5, -0.5):
         return f.sqrt(x) if exponent > 0 else 1 / f.sqrt(x)
+    if not isinstance(exponent, Tensor) and exponent == -2 and x.dtype.is_float:
+        return 1 / (x * x)
     return f.power(x, power)
 
 
@@ -251,9 +268,7 @@ def _elu(
 
 @lowers("_to_copy prims::convert_element_type")
 def _to_copy(result: Result, x: Tensor, *_: object, **__: object) -> Tensor:
-    if x.dtype.is_float and result.dtype.is_integer and result.dtype.bits < 32:
-        return x.cast(DType.I32)  # so that it wraps from there, where a cast would saturate
-    return x
+    return converted(x, result.dtype)
 
 
 @lowers("native_dropout")

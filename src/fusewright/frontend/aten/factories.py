@@ -6,8 +6,9 @@ from typing import Any
 
 from fusewright.dtypes import DType
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers
-from fusewright.graph.builder import Tensor, broadcast_to, iota
+from fusewright.graph.builder import Tensor, apply, broadcast_to, iota, maximum, where
 from fusewright.graph.builder.tensor import indices_of, positions
+from fusewright.scalar import Op
 
 
 def _filled(result: Result, value: Value) -> Tensor:
@@ -37,9 +38,28 @@ def _copy(result: Result, target: Tensor, source: Value, non_blocking: bool = Fa
 @lowers("arange")
 def _arange(result: Result, *limits: Any, **_: object) -> Tensor:
     start, step = limits[0] if limits[1:] else 0, limits[2] if limits[2:] else 1
+    if result.dtype.is_integer:  # PyTorch truncates these, and not the elements
+        start, step = (int(each) if isinstance(each, float) else each for each in (start, step))
     if isinstance(start, float) or isinstance(step, float):
         return positions(result.shape, 0).cast(DType.F64) * step + start
     return _iota(result, result.shape[0], start, step)
+
+
+@lowers("linspace.default")
+def _linspace(
+    result: Result, start: float, end: float, steps: int, device: Any = None, **_: object
+) -> Tensor:
+    """Each half counts from its own end. Integer ends are truncated first."""
+    dtype = result.dtype.wide
+    if dtype.is_integer:
+        dtype = DType.F32 if getattr(device, "type", None) == "cuda" else DType.F64
+    first, last = (converted(each, result.dtype).cast(dtype) for each in (start, end))
+    count = converted(steps, DType.I64)
+    step = (last - first) / maximum(count - 1, 1).cast(dtype)
+    at = positions(result.shape, 0)
+    rising = apply(Op.FMA, step, at.cast(dtype), first)
+    falling = apply(Op.FMA, -step, (count - 1 - at).cast(dtype), last)
+    return where(at.equals(0), first, where(at < count >> 1, rising, falling))
 
 
 @lowers("prims::iota")

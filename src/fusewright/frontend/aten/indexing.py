@@ -144,7 +144,7 @@ def _masked_scatter(result: Result, x: Tensor, mask: Tensor, source: Tensor) -> 
 
 
 def _running(op: Op, result: Result, x: Tensor, dim: int, dtype: object = None) -> Tensor:
-    return cumulative(op, x.cast(result.dtype), dim) if x.rank else x
+    return cumulative(op, converted(x, result.dtype), dim) if x.rank else x
 
 
 lowers("cumsum")(partial(_running, Op.ADD))

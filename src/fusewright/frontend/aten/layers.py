@@ -25,6 +25,8 @@ def _addmm(
     result: Result, bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1
 ) -> Tensor:
     product, bias, scale, share = operands(result.dtype, b.matmul(left, right), bias, alpha, beta)
+    if not alpha:  # a term whose factor is 0 is not read, so its NaNs do not count
+        product = b.full(product.shape, 0, product.dtype)
     product = product if alpha == 1 else product * scale
     return product + (bias if beta == 1 else bias * share) if beta else product
 

@@ -12,7 +12,7 @@ from torch import fx
 
 from fusewright.errors import UnsupportedError
 from fusewright.frontend.aten.layouts import strided_input, strided_output
-from fusewright.frontend.aten.registry import Result, lowering_of, require
+from fusewright.frontend.aten.registry import Result, converted, lowering_of, require
 from fusewright.frontend.aten.specs import (
     Expression,
     Sizes,
@@ -76,7 +76,7 @@ def lower(node: fx.Node, value_of: Callable[[fx.Node], Any], sizes: Sizes) -> An
             result = _result(wanted[place], sizes)
             if not same_shape(tensor.shape, result.shape):
                 raise UnsupportedError(f"it gives {tensor}, and PyTorch {list(result.shape)}")
-            tensors[place] = tensor.cast(result.dtype)
+            tensors[place] = converted(tensor, result.dtype)
     return tensors[0] if isinstance(made, Tensor) else tensors
 
 

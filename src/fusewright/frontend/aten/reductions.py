@@ -19,7 +19,7 @@ Dims = int | Sequence[int] | None
 def _fold(
     op: Op, result: Result, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: object = None
 ) -> Tensor:
-    return b.reduce(op, x.cast(result.dtype), axes_in(x, dim), keepdim)
+    return b.reduce(op, converted(x, result.dtype), axes_in(x, dim), keepdim)
 
 
 lowers("sum prims::sum")(partial(_fold, Op.ADD))

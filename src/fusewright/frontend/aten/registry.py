@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright.dtypes import DType
 from fusewright.errors import UnsupportedError
 from fusewright.extents import is_dynamic
+from fusewright.frontend.aten.specs import TORCH_TYPES
 from fusewright.graph.builder import Tensor, constant
+from fusewright.graph.builder.quantized import FLOAT8, saturating_cast
 from fusewright.graph.builder.shapes import resolve_axes
 from fusewright.graph.nodes import Shape
 
@@ -55,13 +60,33 @@ def require(condition: object, otherwise: str) -> None:
         raise UnsupportedError(f"{otherwise} is not supported")
 
 
+@functools.cache
+def _saturates(dtype: DType) -> bool:
+    """Whether the installed PyTorch clamps what overflows a type, as 2.12 began to for E4M3."""
+    with _disable_current_modes():
+        infinity = torch.tensor(math.inf, device="cpu")
+        return math.isfinite(infinity.to(TORCH_TYPES[dtype]).float().item())
+
+
 def converted(value: Value, dtype: DType) -> Tensor:
     """A tensor or a number in this type. An integer that is too large wraps, as in PyTorch."""
-    if isinstance(value, Tensor):
-        return value.cast(dtype)
-    if dtype.is_integer and not is_dynamic(value):
-        return constant(np.asarray(value).astype(dtype.numpy))
-    return constant(value, dtype)
+    if not isinstance(value, Tensor):
+        if dtype.is_integer and not is_dynamic(value):
+            return constant(np.asarray(value).astype(dtype.numpy))
+        if dtype not in FLOAT8:
+            return constant(value, dtype)
+        value = constant(value, DType.F32)
+    if value.dtype is dtype:
+        return value
+    if value.dtype.is_float and dtype.is_integer and dtype.bits < 32:
+        value = value.cast(DType.I32)  # so that it wraps from there, where a cast would saturate
+    elif dtype.wide is not dtype and value.dtype.bits >= 32:
+        value = value.cast(DType.F32)  # PyTorch rounds twice
+    return (
+        saturating_cast(value, dtype)
+        if dtype in FLOAT8 and _saturates(dtype)
+        else value.cast(dtype)
+    )
 
 
 def axes_in(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:

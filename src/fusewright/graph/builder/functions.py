@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from functools import wraps
 
+import numpy as np
+
 from fusewright.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.graph.builder.shapes import common_shape
@@ -90,24 +92,64 @@ def _whole_power(x: Tensor, exponent: int) -> Tensor:
     return root * root * x if exponent % 2 else root * root
 
 
+def _power_by_bits(x: Tensor, exponent: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """`x` to the power of the exponent's lowest bits, and `x ** 2 ** bits`."""
+    product = where((exponent & 1).equals(0), 1, x)
+    for bit in range(1, bits):
+        x = x * x
+        product = where(((exponent >> bit) & 1).equals(0), product, product * x)
+    return product, x * x
+
+
+def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """It wraps, as repeated multiplication does. Only 1 and -1 have a reciprocal that is not 0."""
+    # After this many squarings an even number is 0, and an odd one is 1 + d with d ** 3 == 0.
+    bits = max(x.dtype.bits // 3 - 1, x.dtype.bits.bit_length() - 1)
+    low, square = _power_by_bits(x, exponent, bits)
+    d, n = square - 1, (exponent >> bits).cast(x.dtype)
+    binomial = 1 + n * d + (n * (n - 1) >> 1) * d * d
+    result = where((exponent >> bits).equals(0), low, where(square.equals(0), 0, low * binomial))
+    return where((exponent < 0) & ~abs(x).equals(1), 0, result)
+
+
+def _double_power(x: Tensor, exponent: Tensor) -> Tensor:
+    """A float64 POW is some units off in the last place, so whole powers that can be exact are."""
+    is_power_of_two = (x.bitcast(DType.I64) & 2**52 - 1).equals(0)
+    count, is_negative = abs(exponent), exponent < 0
+    base = where(is_negative & is_power_of_two, 1 / x, x)
+    product, _ = _power_by_bits(base, count.cast(DType.I32), 11)
+    is_ordinary = (count < 64) & (abs(product) > 1e-300) & (abs(product) < 1e300)
+    is_exact = apply(Op.FLOOR, count).equals(count) & (
+        is_ordinary | (is_power_of_two & (count < 2**11))
+    )
+    whole = where(is_negative & ~is_power_of_two, 1 / product, product)
+    return where(is_exact, whole, apply(Op.POW, x, exponent))
+
+
 def power(x: Tensor, exponent: Tensor) -> Tensor:
     """The result has the type of `x`, whatever the exponent's is."""
     if isinstance(exponent.node, Constant) and exponent.size == 1:
         x = broadcast_to(x, common_shape(x.shape, exponent.shape))
-        value = float(exponent.node.value.item())
+        value = exponent.node.value.item()
+        if x.dtype.is_integer and exponent.dtype.is_integer and value >= 0:
+            return _whole_power(x, value)
+        value = float(value)
         if value.is_integer() and 0 <= value <= _LARGEST_UNROLLED_POWER:
             return _whole_power(x, int(value))
         if x.dtype.is_float and value.is_integer() and -_LARGEST_UNROLLED_POWER <= value < 0:
             return _whole_power(1 / x, -int(value))
         if x.dtype.is_float and value == 0.5:  # unlike sqrt, pow is positive at -0 and -inf
             return where(x.equals(-math.inf), math.inf, abs(sqrt(x)))
+    if x.dtype is DType.F64:
+        return _double_power(x, exponent.cast(DType.F64))
     if x.dtype.is_float:
         dtype = x.dtype if exponent.dtype is x.dtype else x.dtype.wide
         return apply(Op.POW, x.cast(dtype), exponent.cast(dtype)).cast(x.dtype)
-    real = apply(Op.POW, x.cast(DType.F64), exponent.cast(DType.F64))
-    if exponent.dtype.is_integer:  # an inexact pow may fall just short of the whole number
-        real = where(exponent < 0, real, apply(Op.ROUND, real))
-    return real.cast(x.dtype)
+    if exponent.dtype.is_integer:
+        return _integer_power(x, exponent)
+    real = _double_power(x.cast(DType.F64), exponent.cast(DType.F64))
+    whole = apply(Op.ROUND, real)  # a root such as 9 ** 0.5 may fall just short of it
+    return where(abs(real - whole) <= abs(whole) * 2**-50, whole, real).cast(x.dtype)
 
 
 def _in_wide_type(function: Unary) -> Unary:
@@ -132,7 +174,7 @@ def _odd_series(t: Tensor, ratio: Tensor) -> Tensor:
 
 
 def _with_sign_of(x: Tensor, magnitude: Tensor) -> Tensor:
-    return where(x < 0, -magnitude, magnitude)
+    return where(x < 0, -magnitude, where(x > 0, magnitude, x))
 
 
 @_in_wide_type
@@ -145,6 +187,31 @@ def log1p(x: Tensor) -> Tensor:
 def expm1(x: Tensor) -> Tensor:
     t = tanh(x * 0.5)
     return where(abs(x) < 0.5, 2 * t / (1 - t), exp(x) - 1)
+
+
+def _binary_parts(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`e` and `m`, near 1, with `x == 2**e * m`. What has no logarithm is its own `m`."""
+    places, whole = x.dtype.mantissa_bits, DType(f"int{x.dtype.bits}")
+    is_small = x < 2.0**-100  # and so may be subnormal
+    bits = where(is_small, x * 2.0**places, x).bitcast(whole)
+    e = bits - int(np.array(math.sqrt(0.5), x.dtype.numpy).view(whole.numpy)) >> places
+    m = (bits - apply(Op.SHL, e, places)).bitcast(x.dtype)
+    e = where(is_small, e - places, e).cast(DType.I32).cast(x.dtype)
+    return e, where((x > 0) & (x < math.inf), m, x)
+
+
+@_in_wide_type
+def log2(x: Tensor) -> Tensor:
+    e, m = _binary_parts(x)
+    return e + log(m) * (1 / math.log(2))
+
+
+@_in_wide_type
+def log10(x: Tensor) -> Tensor:
+    """Only the last sum rounds by much, so a power of ten gives its exponent."""
+    e, m = _binary_parts(x)
+    leading, rest = 1233 / 4096, 4.6050389811952137e-06  # log10(2), so that `e * leading` is exact
+    return e * leading + (e * rest + log(m) * (1 / math.log(10)))
 
 
 def softplus(x: Tensor) -> Tensor:
