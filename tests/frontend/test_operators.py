@@ -90,6 +90,14 @@ def test_constant_powers_keep_their_special_cases(exponent):
     np.testing.assert_allclose(got, want, rtol=1e-6)
 
 
+@pytest.mark.parametrize("fed", [1, 2])
+def test_integer_powers_are_exact_past_float64(fed):
+    bases, exponents = [3, -5, 7, 31, 2**53 + 1, -1], [39, 27, 22, 12, 1, 2**53 + 1]
+    model, feeds = one_node("Pow", np.int64(bases), np.int64(exponents), fed=fed)
+    got = fw.compile(model, "cpu").run(feeds)["y0"]
+    assert got.tolist() == list(map(pow, bases, exponents))
+
+
 @pytest.mark.parametrize(("op", "slope"), [("Elu", 1), ("Celu", 1), ("Selu", 1.7580993)])
 def test_exponential_units_keep_their_precision_near_zero(op, slope):
     x = -np.logspace(-30, 2, 65, dtype=np.float32)
