@@ -14,12 +14,11 @@ from onnx_runner import one_node
 from runtime import models
 
 import fusewright as fw
-from fusewright import workloads
+from fusewright import host_memory, workloads
 from fusewright.cli import main
 from fusewright.errors import DeviceError, InputError, ModelError, UnsupportedError
 from fusewright.frontend import limits
 from fusewright.frontend.onnx_model import OnnxModel
-from fusewright.runtime import host
 from fusewright.runtime.cuda.driver import CudaGpu
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -236,7 +235,7 @@ def test_an_output_past_memory_is_refused_and_the_program_still_works(target):
 
 def test_temporaries_count_together(monkeypatch):
     """Each would be lent, and the process killed once they were all written."""
-    monkeypatch.setattr(host, "available_bytes", lambda: 4 * 24 * 32 * 4)
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: 4 * 24 * 32 * 4)
     with pytest.raises(DeviceError, match=r"the host has 12,288 free"):
         fw.compile(large_graphs.long_skips(40), "cpu")
 
@@ -261,6 +260,9 @@ def test_a_container_has_only_its_ration_of_memory(entry, limit, held, tmp_path)
     for name, text in (files | {limit: "max\n", limit.with_name("memory.stat"): held}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert host.available_bytes(tmp_path) == 60 * 1024
+    assert host_memory.available_bytes(tmp_path) == 60 * 1024
     (tmp_path / limit).write_text("10000\n")
-    assert (host.total_bytes(tmp_path), host.available_bytes(tmp_path)) == (10000, 7000)
+    assert (host_memory.total_bytes(tmp_path), host_memory.available_bytes(tmp_path)) == (
+        10000,
+        7000,
+    )

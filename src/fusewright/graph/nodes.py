@@ -74,7 +74,7 @@ class Input(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Constant(Node):
-    value: Array  # of this node's type and shape; it may be mapped from a file
+    value: Array  # of this node's type and shape
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from fusewright import host_memory
 from fusewright.dtypes import Array, DType
 from fusewright.errors import InputError
 from fusewright.fusion.buffer import Buffer, Role
@@ -134,7 +135,7 @@ class Device(Arrays, ABC):
         return np.array(tensor).copy
 
     def free_bytes(self) -> int:
-        return host.total_bytes()  # mapped weights can take the place of any cached file
+        return host_memory.total_bytes()  # the weights may have been read already
 
     def accept(self, value: object) -> Tensor:
         """A caller's array as this device's plans take it, without a copy."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright import forking
+from fusewright import forking, host_memory
 from fusewright.dtypes import Array
 from fusewright.errors import DeviceError, KernelError
 from fusewright.fusion.buffer import Buffer, Role
@@ -26,7 +26,7 @@ class SimulatorDevice(Device):
     name = "the simulator"
 
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
-        check_room(compiled, "the host", host.available_bytes())
+        check_room(compiled, "the host", host_memory.available_bytes())
         return SimulatedPlan(compiled)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import warnings
 from dataclasses import dataclass, replace
 
+from fusewright import host_memory
 from fusewright.errors import DeviceError, InputError
-from fusewright.runtime import host
 from fusewright.runtime.cpu.device import CpuDevice
 from fusewright.runtime.device import Device
 from fusewright.runtime.gpu.device import GpuDevice
@@ -55,4 +55,4 @@ def find_target(name: str, *, simulate: bool = False) -> Target:
 
 
 def _this_cpu() -> Chip:
-    return replace(host_cpu(), memory_bytes=host.total_bytes())
+    return replace(host_cpu(), memory_bytes=host_memory.total_bytes())

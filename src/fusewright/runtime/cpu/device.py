@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 
+from fusewright import host_memory
 from fusewright.dtypes import Array
 from fusewright.fusion.buffer import Buffer
 from fusewright.runtime import host
@@ -35,7 +36,7 @@ class CpuDevice(Device):
         self._constants = Constants(host.allocate, lambda data: host.HostBlock(host.dense(data)))
 
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
-        check_room(compiled, "the host", host.available_bytes())
+        check_room(compiled, "the host", host_memory.available_bytes())
         return CpuPlan(compiled, self._constants)
 
 
