@@ -238,18 +238,14 @@ def test_only_a_continued_cache_is_updated_in_place():
         step(1, [30, 7], 40, pairs=16, local_window_size=9, rotary_interleaved=1),
         step(20, [45], 18, local_window_size=18, sliding_window_cache=1),
         step(20, [33], 40, pairs=16, borrows=True),
+        step(1, [30, 7], 40, pairs=16, extra={14: normal(WIDTH), 15: normal(WIDTH)}),
     ],
-    ids=["prompts", "tokens", "short cache", "borrowed cache"],
+    ids=["prompts", "tokens", "short cache", "borrowed cache", "norms"],
 )
 def test_compiled_with_attention_as_one_kernel(case, target):
     graph = import_graph(*case)
     check(graph, case[1], target)
     assert sum("Attention" in type(each).__name__ for each in configs(graph)) == 1
-
-
-def test_compiled_with_norms(target):
-    case = step(1, [30, 7], 40, pairs=16, extra={14: normal(WIDTH), 15: normal(WIDTH)})
-    check(import_graph(*case), case[1], target)
 
 
 @pytest.mark.parametrize(

@@ -153,6 +153,8 @@ class _Placer:
         ordered = sorted(stretch.nodes, key=self.inliner.number.__getitem__)
         for count in self._counts(ordered[0]):
             self.store(count, "attention's mask needs it for every score")
+        for statistic in self._row_statistics(ordered[0]):
+            self.store(statistic, "attention reads it many times")
         own = self.inliner.loop_origins(ordered[0]) | {
             self.inliner.number[each] for each in ordered
         }
@@ -211,6 +213,17 @@ class _Placer:
             each
             for each in found
             if isinstance(each, g.Reduce) and each.dtype.is_integer and each.size <= node.size
+        ]
+
+    def _row_statistics(self, peak: g.Node) -> list[g.Node]:
+        """The long reductions that a whole row of scores shares, such as its query's norm."""
+        (scores,) = peak.operands
+        found = (self.inliner.order[origin] for origin in sorted(self.inliner.loop_origins(scores)))
+        return [
+            each
+            for each in found
+            if isinstance(each, g.Reduce) and each.source.size > SHORT_LOOP * each.size
+            if each.size <= peak.size < scores.size
         ]
 
     def _is_view(self, node: g.Node) -> bool:
