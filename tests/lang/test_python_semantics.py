@@ -247,10 +247,10 @@ def holding(thing, change):
 
 CHANGES = {
     "`count` changes": holding(counter(), lambda step: step(1)),
-    "`CALLS` changes": add_to_a_global,
+    "the global `CALLS`": add_to_a_global,
     "`TOTALS[0]` changes": add_to_a_global_list,
     "[0]` changes": add_to_a_default,
-    "`Tally.count` changes": Tally().add,
+    "the global `Tally.count`": Tally().add,
     "`thing.total` changes": holding(Slotted(), lambda x: setattr(x, "total", 1)),
     "the keys of `thing`": holding(defaultdict(int), lambda x: x["new"]),
     "the length of `thing`": holding(deque(), lambda x: x.append(1)),

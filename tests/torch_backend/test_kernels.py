@@ -50,17 +50,19 @@ def test_launches_keep_their_place_among_regions(device):
 
 
 def test_sizes_and_scalars_vary_without_tracing_again(device):
+    plain = axpy.on(device)
     tuned = fl.autotune([{"BLOCK": 64}, {"BLOCK": 128}])(axpy)
 
     def layer(x, by):
         out, size = x + 1, x.shape[0]
-        axpy.on(device)[fl.cdiv(size, 64), 64](x, out, by)
+        plain[fl.cdiv(size, 64), 64](x, out, by)
+        plain[(fl.cdiv(size, 64), 1), 64](x, out, 1)
         tuned.on(device)[lambda c: fl.cdiv(size, c["BLOCK"]), lambda c: c["BLOCK"]](x, out, size)
         return out
 
     counter = CompileCounterWithBackend(backend)
     fast = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
-    for size, by in (100, 0.5), (300, 2.5), (7, -1.25):
+    for size, by in (100, 0.5), (300, 2.5), (70, -1.25), (7, 3.0):
         assert_like_eager(fast, layer, torch.randn(size, device=device), by)
     assert counter.frame_count == 1
 

@@ -102,8 +102,6 @@ class Kernel:
         )
 
     def __getitem__(self, geometry: tuple[Grid, int]) -> Launch:
-        if is_compiling():
-            return cast(Launch, traced_by_torch(self.handle)[geometry])
         return Launch(self, geometry)
 
     def stored(
@@ -125,13 +123,14 @@ class Launch:
     def __init__(self, kernel: Kernel, geometry: Any) -> None:
         try:
             extents, threads = geometry
+            # `torch.compile` takes a size that varies for an int, and `index` would pin it.
             if isinstance(extents, tuple):
-                self.grid = tuple(map(operator.index, extents))
+                self.grid = tuple([n if type(n) is int else operator.index(n) for n in extents])
                 self.blocks = (
                     math.prod(self.grid) if 0 < len(extents) <= 3 and min(extents) >= 0 else -1
                 )
             else:
-                self.blocks = operator.index(extents)
+                self.blocks = extents if type(extents) is int else operator.index(extents)
                 self.grid = (self.blocks,)
             self.kernel, self.threads = kernel, operator.index(threads)
         except (TypeError, ValueError):
@@ -149,7 +148,8 @@ class Launch:
     def __call__(self, *arguments: Any, **keywords: Any) -> Report | None:
         """Only the simulator gives a report."""
         if is_compiling():
-            return self.kernel[self.grid, self.threads](*arguments, **keywords)
+            traced = traced_by_torch(self.kernel.handle)[self.grid, self.threads]
+            return cast("Report | None", traced(*arguments, **keywords))
         if (recorded := RECORDING.get()) is not None:
             recorded.append((self, arguments, keywords))
             return None

@@ -106,7 +106,7 @@ def fingerprint(thing: Any) -> Hashable:
     """Equal for as long as a buffer or a set holds the same."""
     if isinstance(thing, set):
         return frozenset(thing)
-    if isinstance(thing, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if hasattr(thing, "detach"):  # PyTorch's
         flat = thing.detach().cpu().reshape(-1).contiguous()
         return thing.shape, thing.dtype, flat.view(sys.modules["torch"].uint8).numpy().tobytes()
     if hasattr(thing, "dtype"):

@@ -52,7 +52,7 @@ _sites: dict[str, _Site] = {}
 _names: dict[_Site, str] = {}
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def site(name: str, target: str, simulate: bool, keywords: tuple[str, ...], form: Form) -> str:
     made = _Site(kernel_of(name, target, simulate), keywords, form)
     found = _names.setdefault(made, f"{name}.{len(_names)}")
@@ -60,7 +60,7 @@ def site(name: str, target: str, simulate: bool, keywords: tuple[str, ...], form
     return found
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def launch(site: str, tensors: list[torch.Tensor], numbers: list[Any]) -> None:
     stored = _stored(_sites[site], tensors, numbers)
     # A functional graph copies what is written, so all that overlaps it has to go along.

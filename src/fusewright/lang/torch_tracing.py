@@ -91,16 +91,16 @@ class _Parts:
         return tuple([self.form(each) for each in things])
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _chip(name: str, target: str, simulate: bool) -> Any:
     return kernel_of(name, target, simulate).chip
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _outside_graph(handle: Handle) -> Any:
     return kernel_of(*handle)
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _launch_outside_graph(handle: Handle, geometry: Any, arguments: Any, keywords: Any) -> Any:
     return kernel_of(*handle)[geometry](*arguments, **keywords)

@@ -42,7 +42,7 @@ class TunedKernel:
                     f"constants {self._names}, unlike {config}"
                 )
         self._winners: dict[Hashable, tuple[Config, Given, Prepared]] = {}
-        self._others: dict[Kernel, Self] = {kernel: self}
+        self._others: dict[Kernel, Any] = {kernel: self}
         self.handle = new_handle(self, kernel.launcher.definition.name, *kernel.handle[1:])
         self.best: Config | None = None  # the config of the latest launch
 
@@ -55,7 +55,7 @@ class TunedKernel:
             other = self._others[kernel] = copy.copy(self)
             other._kernel, other._winners, other.best = kernel, {}, None
             other.handle = self.handle[0], target, simulate
-        return self._others[kernel]
+        return cast(Self, self._others[kernel])
 
     def __getitem__(
         self, geometry: tuple[Grid | Callable[[Config], Grid], int | Callable[[Config], int]]

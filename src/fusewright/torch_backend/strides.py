@@ -54,8 +54,9 @@ def keep_gaps(module: fx.GraphModule) -> None:
 
     def storage(node: object) -> int | None:
         value = node.meta.get("example_value") if isinstance(node, fx.Node) else None
-        is_strided = isinstance(value, torch.Tensor) and value.layout is torch.strided
-        return value.untyped_storage()._cdata if is_strided else None
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+            return int(value.untyped_storage()._cdata)
+        return None
 
     graph = module.graph
     # An input's gaps come back by themselves, too late only for what reads its storage.

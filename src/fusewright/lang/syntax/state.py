@@ -92,7 +92,7 @@ class Slot:
 
 
 class _Attribute(Slot):
-    """One that no dict of its holder's has: of a class, of a cell, or among `__slots__`."""
+    """One that no dict of its holder's has: a cell's contents, or one among `__slots__`."""
 
     def get(self) -> Any:
         try:
@@ -136,7 +136,7 @@ class State:
         self._fixed: list[tuple[str, Callable[[], object], object]] = []
         self._attributes: list[tuple[dict[str, Any], frozenset[str]]] = []
         self._own_cells: list[tuple[str, CellType]] = []
-        self._seen: set[object] = set()
+        self._seen: dict[int, object] = {}
         self._assigned, self._used = assigned, set(reach.names_in(frame.f_code).attributes)
         self.inner = [slot for root in self.roots.items() for slot in self._slots(*root)]
 
@@ -158,16 +158,16 @@ class State:
             slot.set(scope.get(slot.key, Absence.UNBOUND))
         return {slot: slot.get() for slot in self.slots}
 
-    def _is_new(self, *key: object) -> bool:
+    def _is_new(self, thing: object) -> bool:
         count = len(self._seen)
-        self._seen.add(key)
+        self._seen[id(thing)] = thing
         return len(self._seen) > count
 
     def _fix(self, what: str, look: Callable[[], object]) -> None:
         self._fixed.append((what, look, look()))
 
     def _slots(self, label: str, thing: Any) -> Iterator[Slot]:
-        if isinstance(thing, int | float | str | Value | Enum) or not self._is_new(id(thing)):
+        if isinstance(thing, int | float | str | Value | Enum) or not self._is_new(thing):
             return
         for slot in [*self._items(label, thing), *self._members(label, thing)]:
             if not isinstance(slot.holder, tuple):
@@ -196,21 +196,11 @@ class State:
         if isinstance(thing, ModuleType):
             return self._globals(vars(thing), self._used & vars(thing).keys(), f"{label}.")
         if isinstance(thing, type):
-            return self._of_class(label, thing)
+            return self._globals(vars(thing), vars(thing), f"{label}.")
         space = getattr(thing, "__dict__", {})
         self._attributes.append((space, frozenset(space)))
         found = [Slot(space, key, f"{label}.{key}") for key in space]
         return found + [_Attribute(thing, key, f"{label}.{key}") for key in reach.slots_of(thing)]
-
-    def _of_class(self, label: str, kind: type) -> list[Slot]:
-        """Its methods never change, and are only followed."""
-        found: list[Slot] = []
-        for key, held in vars(kind).items():
-            if hasattr(held, "__get__"):
-                found.append(Slot((held,), 0, f"{label}.{key}"))
-            elif not key.startswith("__"):
-                found.append(_Attribute(kind, key, f"{label}.{key}"))
-        return found
 
     def _captured(self, function: FunctionType) -> list[Slot]:
         names = reach.names_in(function.__code__)
@@ -218,7 +208,7 @@ class State:
         is_wrapper = not reach.is_users(function.__globals__.get("__name__"))
         found = self._globals(function.__globals__, () if is_wrapper else names.globals, "")
         for name, cell in reach.cells_of(function).items():
-            if not self._is_new(id(cell)):
+            if not self._is_new(cell):
                 continue
             if name in self._assigned and reach.contents(cell) is self.names.get(
                 name, reach.MISSING
@@ -229,5 +219,14 @@ class State:
                 found.append(_Attribute(cell, "cell_contents", name))
         return found
 
-    def _globals(self, space: dict[str, Any], names: Iterable[str], prefix: str) -> list[Slot]:
-        return [Slot(space, n, prefix + n) for n in sorted(names) if self._is_new(id(space), n)]
+    def _globals(self, space: Mapping[str, Any], names: Iterable[str], prefix: str) -> list[Slot]:
+        """These outlive the trace, so they are followed, but can never hold a run-time value."""
+        found = []
+        for name in sorted(names):
+            self._fix(f"the global `{prefix}{name}`", partial(_identity, space, name))
+            found.append(Slot((space.get(name),), 0, prefix + name))
+        return found
+
+
+def _identity(space: Mapping[str, Any], name: str) -> int:
+    return id(space.get(name))
