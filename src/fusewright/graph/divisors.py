@@ -30,7 +30,7 @@ def check_divisors(graph: g.Graph) -> g.Graph:
 def _unrepeated(node: g.Node) -> g.Node:
     """The tensor that a broadcast or a transpose reads all of."""
     while isinstance(node, g.Read):
-        own = {axis.index: axis.extent for axis in node.axes}
+        own: dict[Index | g.Node, Index] = {axis.index: axis.extent for axis in node.axes}
         pairs = zip(node.coordinates, node.source.extents, strict=True)
         if not all(n is Index.of(1) or own.pop(at, None) is n for at, n in pairs):
             break

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fusewright import lang
 from fusewright.fusion import expr as e
 from fusewright.index import Index
+from fusewright.scalar import Op
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.spans import Span, ceiling
 from fusewright.schedule.emitter import Emitter
@@ -35,7 +36,7 @@ class Stream:
         deeper = lang.select(in_depth, emitter.index(depth + self.chunk), 0)
         next_depth = lang.select(in_block, emitter.index(depth), deeper)
         back = lang.select(in_depth & ~in_block, emitter.index(line - block.first), 0)
-        next_tile = (emitter.index(line) - back) // self.size
+        next_tile = lang.compute(Op.DIV, emitter.index(line) - back, self.size)
         return (
             emitter.bind("depth", next_depth, extent),
             emitter.bind("tile", next_tile, line.bounds[1] // self.size + 1) * self.size,

@@ -15,7 +15,7 @@ from fusewright.fusion.band import Band
 from fusewright.index import Index
 from fusewright.scalar import Op
 from fusewright.schedule.bands import visible_tiles
-from fusewright.schedule.emitter import Emitter, all_of
+from fusewright.schedule.emitter import Emitter, all_of, masked
 from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.swizzle import SharedTiles
 from fusewright.schedule.team import Team
@@ -89,7 +89,7 @@ class AttentionKernel:
         first, last = self._tiles(found.band)
         is_own: lang.Value | bool = True
         if config.splits > 1:
-            share = (last - first) // config.splits + 1
+            share = lang.compute(Op.DIV, last - first, config.splits) + 1
             first += share * emitter.index(self.block % config.splits)
             is_own, last = first <= last, lang.minimum(last, first + share - 1)
             first = lang.minimum(first, last)
@@ -200,8 +200,9 @@ class AttentionKernel:
         is_low = lang.fold(Op.OR, softmax.peaks.get() <= least_peak).to(DType.I32)
         is_low = Team.of(self.thread, config.threads).combine(emitter, Op.MAX, is_low).eq(1)
         is_needed = all_of(is_low, emitter.below(self.block % config.splits, 1))
+        more = masked(is_needed, final - last, lang.literal(0, DType.I32))
         tiles = -(-found.key.size // config.keys)
-        with lang.loop(0, lang.select(is_needed, final - last, 0)) as counter, emitter.scope():
+        with lang.loop(0, more) as counter, emitter.scope():
             step = emitter.bind("step", emitter.index(self.count) + counter, tiles)
             self.first = emitter.bind("tile", last + 1 + counter, tiles) - step
             for ring in self.rings[1:]:
