@@ -102,15 +102,14 @@ def judge(folder, name, kind, target, depth="code"):
     home, stored = folder / name, "int8" if kind == "int8" else "f32"
     precision = "f16" if kind == "f16" else None
     # A program for the simulator is planned and traced, and gets no machine code.
-    program = fw.compile(
-        home / f"{stored}.onnx", target, precision=precision, simulate=depth == "plan"
-    )
+    simulate = depth == "plan" and target not in PRESENT
+    program = fw.compile(home / f"{stored}.onnx", target, precision=precision, simulate=simulate)
     if depth == "ptxas" and target in GENERATIONS:
         from ptxas import assemble
 
         for text in {kernel.assembly for kernel in program.kernels}:
             assemble(text, target)
-    if depth == "plan" or target not in PRESENT:
+    if target not in PRESENT:
         return PASSED, ""
     with np.load(home / "feeds.npz") as feeds, np.load(home / "answers.npz") as answers:
         got = program.run({each: feeds[each] for each in feeds})["y"]
@@ -160,7 +159,7 @@ def main(arguments=None):
     option("--types", nargs="+", choices=TYPES, default=TYPES)
     option("--targets", nargs="+", choices=[*PRESENT, *CHIPS], default=["cpu", *CHIPS])
     option("--cuda", action="store_true", help="run on this machine's GPU as well")
-    option("--depth", choices=("plan", "code", "ptxas"), default="code", help="where to stop")
+    option("--depth", choices=("plan", "code", "ptxas"), default="code", help="for absent chips")
     option("--folder", type=Path, default=cache_folder() / "sweep", help="keeps the exports")
     option("--jobs", type=int, default=usable_cores(), help="processes; one a core by default")
     option("--sample", type=int, metavar="N", help="this many cases, chosen by --seed")

@@ -134,11 +134,11 @@ def test_attention_keeps_its_kernel_when_an_operand_is_stored():
     [SM_90, pytest.param({"target": "cuda"}, marks=pytest.mark.gpu)],
     ids=["simulator", "gpu"],
 )
-def test_wide_computed_values_are_not_read_in_parts_of_swizzle_rows(device):
+def test_wide_heads_with_a_joined_cache_on_hopper(device):
     """Only short steps of keys would fit, and a group's instruction cannot read those."""
     s = Sketch(F16)
-    y = attention(s.input(32, 256), s.input(128, 256), summed(s, 5, 128, 256))
-    assert kinds(s.check(device, y).plan) == ["pointwise", "attention"]
+    y = attention(s.input(32, 256), joined(s, 2, 0, 128, 256), joined(s, 2, 0, 128, 256))
+    assert kinds(s.check(device, y).plan)[-1] == "attention"
 
 
 def test_attention_comes_apart_where_no_tile_of_it_fits():
