@@ -88,3 +88,9 @@ def test_rows_with_a_key_still_skip_tiles(spelling, target):
     s.feeds["x2"][:, 256:] = np.nan
     got = run(graph, s.feeds, target)["y0"]
     assert not oracle.mismatch({"y": got[:, :128]}, {"y": want[:, :128]})
+
+
+def test_a_lone_mask_of_the_lowest_number_needs_no_watching():
+    s = Sketch(F16)
+    band = band_of(attention(s, added(s, -65504)))
+    assert band.lasts and band.least_peak is None

@@ -64,7 +64,8 @@ class Band:
 
 def find_band(score: e.Expr, row: Axis, key: Axis) -> Band:
     firsts, lasts = [], []
-    for test in (node for node in e.walk(score) if isinstance(node, e.Negative)):
+    tests = [node for node in e.walk(score) if isinstance(node, e.Negative)]
+    for test in tests:
         for sign, outcome in itertools.product((1, -1), (True, False)):
             # The test turns where the key passes this.
             turn = key.index - test.index * sign
@@ -75,7 +76,10 @@ def find_band(score: e.Expr, row: Axis, key: Axis) -> Band:
             slope = int(by_row is row.index)
             least, most = (0, 0) if slope else by_row.bounds
             if (sign == 1) != outcome:
-                lasts.append(Edge(base + most - (sign == 1), slope, floor / _MARGIN))
+                # If nothing else masks, and every row has a key, no peak can be that low.
+                has_key = len(tests) == 1 and turn.bounds[0] >= (sign == 1)
+                peak = -math.inf if has_key and _cannot_lift(score, floor) else floor / _MARGIN
+                lasts.append(Edge(base + most - (sign == 1), slope, peak))
             elif floor == -math.inf:
                 firsts.append(Edge(base + least + (sign == -1), slope))
     return Band(tuple(firsts), tuple(lasts))
