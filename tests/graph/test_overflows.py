@@ -11,6 +11,7 @@ import fusewright as fw
 from fusewright.fusion.attention import find_attention
 
 SMALL, HUGE = np.float16(0.01), np.float32(1e6)
+LIMITS = np.float16([np.inf, -np.inf])
 TESTS = {
     "direct": "y = IsInf(p)",
     "widened": "f = Cast<to=1>(p)  y = IsInf(f)",
@@ -19,6 +20,8 @@ TESTS = {
     "as NaN": "d = Sub(p, p)  y = IsNaN(d)",
     "unequal to itself": "d = Div(p, p)  y = Equal(d, d)",
     "past a limit": "f = Cast<to=1>(p)  y = Greater(f, huge)",
+    "against a list": "m = Mul(p, small)  u = Unsqueeze(m, $[2])  e = Equal(u, limits)"
+    "  i = Cast<to=6>(e)  r = ReduceMax<keepdims=0>(i, $[2])  y = Cast<to=9>(r)",
     "through a softmax": "s = Softmax(p)  y = IsNaN(s)",
     "in a square": "s = Mul(x, x)  t = Mul(s, s)  r = Sqrt(t)  y = IsInf(r)",
 }
@@ -32,7 +35,7 @@ def overflowing(rows):
 
 def model_with(test, rows):
     signature = f"(float16[{rows}, 64] x, float16[64, {rows}] w) => (bool[?, ?] y)"
-    return model_of(signature, f"p = MatMul(x, w)  {test}", small=SMALL, huge=HUGE)
+    return model_of(signature, f"p = MatMul(x, w)  {test}", small=SMALL, huge=HUGE, limits=LIMITS)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

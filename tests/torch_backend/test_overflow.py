@@ -11,6 +11,10 @@ GUARDS = {
     "isinf": torch.isinf,
     "isfinite": lambda y: torch.isfinite(y * 0.01).all(),
     "scaled": lambda y: torch.nan_to_num(y.float() / 100, posinf=-1),
+    "before a ranking": lambda y: torch.nan_to_num(y.softmax(-1)).topk(1).values,
+    "after a ranking": lambda y: (y * 0.01).topk(1).values.isinf(),
+    "after attention": lambda y: (y.softmax(-1) @ y.new_ones(2, 8)).isnan(),
+    "within attention": lambda y: torch.nan_to_num(y.softmax(-1)) @ y.new_ones(2, 8),
     "T5's clamp": lambda y: y.clamp(max=torch.where(y.isinf().any(), 60000, 65504).half()),
 }
 DIVISIONS = {
@@ -25,6 +29,15 @@ def test_a_guard_sees_a_float16_overflow(guard, device):
     x, w = (torch.full(shape, 40.0, device=device).half() for shape in [(2, 64), (64, 2)])
     x[1] = 1
     check(lambda x, w: GUARDS[guard](x @ w), x, w)
+
+
+def test_a_maximum_before_a_product_is_no_softmax(device):
+    def block(x, w):
+        pooled = torch.max_pool2d(x, 2)
+        return torch.nan_to_num(torch.conv2d(pooled, w), posinf=0) + pooled
+
+    shapes = (1, 64, 8, 8), (64, 64, 1, 1)
+    check(block, *(torch.full(shape, 40.0, device=device).half() for shape in shapes))
 
 
 @pytest.mark.parametrize("division", DIVISIONS)

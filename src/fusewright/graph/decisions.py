@@ -15,7 +15,7 @@ from fusewright.scalar import Op
 
 def widen_decisions(graph: g.Graph) -> g.Graph:
     order = g.in_order(graph.roots)
-    decisive = decisive_nodes(order, set(graph.outputs.values()))
+    decisive = _decisive(order, set(graph.outputs.values()))
     if not decisive:
         return graph
     same: dict[g.Node, g.Node] = {}  # of its old type
@@ -40,7 +40,7 @@ def widen_decisions(graph: g.Graph) -> g.Graph:
     return graph.rebuilt(same)
 
 
-def decisive_nodes(order: list[g.Node], outputs: set[g.Node]) -> set[g.Node]:
+def _decisive(order: list[g.Node], outputs: set[g.Node]) -> set[g.Node]:
     """Walks back from each ranking, as far as a cast, an output, or the sum that made it."""
     found: set[g.Node] = set()
     pending = [(node.source, node.source.size) for node in order if isinstance(node, g.TopK)]

@@ -1,7 +1,7 @@
 """Lets a model that tests for overflow see it.
 
 Kernels keep narrow floats in float32, where they stay finite for longer. So each result of the
-model's own nodes that leads to a test for infinity or NaN is rounded to its type.
+model's own nodes that leads to a test for infinity or NaN overflows as its type would.
 """
 
 from __future__ import annotations
@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from fusewright.dtypes import DType
+from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
-from fusewright.graph.decisions import decisive_nodes
 from fusewright.graph.softmaxes import softmax_stretch
 from fusewright.scalar import COMPARISONS, Op
 
@@ -31,26 +33,25 @@ def expose_overflows(graph: g.Graph) -> g.Graph:
             users[operand].append(node)
     tests = {n for n in order if _is_test(n) and _leaves_its_node(n, users, outputs)}
     attention = _in_attention(order, users) if tests else set()
-    if not (tests := tests - attention):
+    # A NaN between a softmax and its product is a row that a mask hides, not an overflow.
+    if not (tested := _leading_to(tests - set(filter(_compares_with_itself, tests & attention)))):
         return graph
-    # Rounding would take attention apart, and make ties among the values that a top-k ranks.
-    tested = _leading_to(tests) - attention - decisive_nodes(order, outputs)
-    unrounded: set[g.Node] = set()
+    wide: set[g.Node] = set()  # these may hold more than their type can
     made: dict[g.Node, g.Node] = {}
-    rounded: dict[g.Node, g.Node] = {}
+    limited: dict[g.Node, g.Node] = {}
     for node in order:
         operands, inherits = [], False
         for each in node.operands:
             is_result = each.origin != node.origin  # not a step within one operator
-            if each in unrounded and node in tested and is_result and not isinstance(node, g.TopK):
-                operands.append(rounded.setdefault(each, _rounded(made[each])))
+            if each in wide and node in tested and is_result and each not in attention:
+                operands.append(limited.get(each) or limited.setdefault(each, _limited(made[each])))
             else:
                 operands.append(made[each])
-                inherits |= each in unrounded
+                inherits |= each in wide
         made[node] = g.with_operands(node, operands)
         op = node.op if isinstance(node, g.Map | g.Reduce) else None
         if _is_narrow(node) and op is not Op.CAST and (inherits or op in _OVERFLOWING):
-            unrounded.add(node)
+            wide.add(node)
     return graph.rebuilt(made)
 
 
@@ -58,9 +59,12 @@ def _is_narrow(node: g.Node) -> bool:
     return node.dtype.wide is not node.dtype
 
 
-def _rounded(node: g.Node) -> g.Node:
-    wide = g.Map(DType.F32, node.extents, node.origin, Op.CAST, (node,))
-    return g.Map(node.dtype, node.extents, node.origin, Op.CAST, (wide,))
+def _limited(node: g.Node) -> g.Node:
+    """What overflows its type becomes infinity. The rest keeps its bits, as a router needs."""
+    x = b.Tensor(node)
+    with b.originating_in(node.origin):
+        rounded = x.widened().cast(x.dtype)
+        return b.where(abs(rounded) <= x.dtype.largest_finite, x, rounded).node
 
 
 def _uncast(node: g.Node) -> g.Node:
@@ -75,9 +79,13 @@ def _is_test(node: g.Node) -> bool:
         isinstance(node, g.Map) and node.op in COMPARISONS and node.arguments[0].dtype.is_float
     ):
         return False
-    left, right = map(_uncast, node.arguments)
-    limits = (each for each in (left, right) if isinstance(each, g.Constant) and each.size == 1)
-    return left is right or any(abs(float(each.value.item())) >= _LEAST_LIMIT for each in limits)
+    limits = (each for each in map(_uncast, node.arguments) if isinstance(each, g.Constant))
+    sizes = (np.abs(each.value.astype(np.float64)) for each in limits if not each.dtype.is_coded)
+    return _compares_with_itself(node) or any((each >= _LEAST_LIMIT).any() for each in sizes)
+
+
+def _compares_with_itself(test: g.Node) -> bool:
+    return _uncast(test.operands[0]) is _uncast(test.operands[1])
 
 
 def _leaves_its_node(test: g.Node, users: Users, outputs: set[g.Node]) -> bool:
@@ -90,10 +98,18 @@ def _leaves_its_node(test: g.Node, users: Users, outputs: set[g.Node]) -> bool:
 
 
 def _in_attention(order: Sequence[g.Node], users: Users) -> set[g.Node]:
-    """A test between a softmax and its product finds rows that a mask hides, not an overflow."""
+    """The nodes from a softmax's maximum up to its product, which must keep their form."""
     number = {node: place for place, node in enumerate(order)}
-    stretches = (softmax_stretch(node, users, number) for node in order)
-    return {node for stretch in stretches if stretch for node in stretch.nodes}
+    found: set[g.Node] = set()
+    for stretch in filter(None, (softmax_stretch(node, users, number) for node in order)):
+        shares = {node for node in stretch.nodes if number[node] < number[stretch.mix]}
+        peak = min(shares, key=number.__getitem__)
+        for node in shares:
+            match node:
+                case g.Map(op=Op.EXP, arguments=(exponent,)):
+                    if peak in map(_uncast, _uncast(exponent).operands):
+                        found |= shares
+    return found
 
 
 def _leading_to(tests: set[g.Node]) -> set[g.Node]:
