@@ -6,6 +6,7 @@ import pytest
 from graph_runner import check
 from onnx_runner import import_graph, one_node, run
 
+import fusewright as fw
 from fusewright.errors import ModelError, UnsupportedError
 
 BATCH, HEADS, QUERIES, WIDTH = 2, 3, 5, 16
@@ -112,3 +113,14 @@ def test_rotary_refusals():
         run(*one_node("RotaryEmbedding", *inputs, domain="com.microsoft"))
     with pytest.raises(UnsupportedError, match="is_packed_batching"):
         run(*one_node("RotaryEmbedding", *inputs, domain="com.microsoft", is_packed_batching=1))
+
+
+@pytest.mark.parametrize("hidden_by", ["mask", "bias"])
+def test_left_padding_ties_with_later_keys_at_the_lowest_number(hidden_by, target):
+    keep, lowest = np.arange(70) >= np.array([[0], [9]]), float(np.finfo(np.float32).min)
+    bias = np.where(keep, 0, lowest).astype(np.float32)[:, None, None].repeat(70, 2)
+    hiding = (keep.astype(np.int32), None) if hidden_by == "mask" else (None, bias)
+    inputs = flat(70), flat(70), flat(70), None, *hiding
+    model, feeds = attention(*inputs, fed=6, unidirectional=1, mask_filter_value=lowest)
+    got = fw.compile(model, **target).run(feeds)
+    assert oracle.mismatch(got, oracle.expected(model, feeds)) is None

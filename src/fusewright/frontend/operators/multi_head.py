@@ -72,14 +72,18 @@ def _attended(
     call: Call, q: Tensor, k: Tensor, v: Tensor, past: int, mask: Tensor | None
 ) -> Tensor:
     scale = call.real("scale", 0.0) or 1 / math.sqrt(q.shape[3])
-    scores = attention_scores(q, k, scale, bias=call.optional(5))
+    scores, bias = attention_scores(q, k, scale), call.optional(5)
     penalty = constant(call.real("mask_filter_value", -10000.0), scores.dtype)
     if mask is not None:
         scores += where(_is_open(mask, scores), 0, penalty)
     if call.flag("unidirectional"):
         if not same(k.shape[2], past + q.shape[2]):
             raise UnsupportedError("unidirectional attention needs one new key for each query")
-        scores = causal(scores, past)
+        # Later keys get the lowest number, so they tie with others that are masked as low.
+        is_alone = mask is None and bias is None
+        scores = causal(scores, past, fill=-math.inf if is_alone else -scores.dtype.largest_finite)
+    if bias is not None:
+        scores += builder.broadcast_to(bias.cast(scores.dtype), scores.shape)
     return merge_heads(attend(scores, v))
 
 

@@ -90,13 +90,15 @@ def attend(scores: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
     return matmul(shares, values.cast(shares.dtype)).cast(v.dtype)
 
 
-def causal(scores: Tensor, position: Tensor | int, window: int | None = None) -> Tensor:
+def causal(
+    scores: Tensor, position: Tensor | int, window: int | None = None, fill: float = -math.inf
+) -> Tensor:
     """Leaves query `i` the keys up to `position + i`, or only the last `window` of those."""
     query, key = positions(scores.shape, 2), positions(scores.shape, 3)
     if isinstance(position, Tensor):
         position = arrange(as_index(position, scores.shape[3]), scores.shape, range(position.rank))
-    scores = where(key <= query + position, scores, -math.inf)
-    return scores if window is None else where(key > query + position - window, scores, -math.inf)
+    scores = where(key <= query + position, scores, fill)
+    return scores if window is None else where(key > query + position - window, scores, fill)
 
 
 def cached_attention(
