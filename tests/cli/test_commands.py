@@ -227,3 +227,9 @@ def test_the_manual_has_every_command_and_option():
         assert f"`fusewright {name}" in manual
         options = [o for each in command.params for o in each.opts if o.startswith("--")]
         assert name == "generate" or not [each for each in options if f"`{each}" not in manual]
+
+
+@pytest.mark.parametrize("command", ["run", "verify", "bench", "inspect --html page.html"])
+def test_a_divisor_is_filled_in_with_no_zero(command, fusewright):
+    onnx.save(one_node("Div", np.arange(64), np.arange(64), fed=2)[0], "divide.onnx")
+    assert fusewright(f"{command} divide.onnx --target cpu")[0] == 0

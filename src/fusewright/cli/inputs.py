@@ -10,7 +10,7 @@ from fusewright.cli.files import read_named
 from fusewright.dtypes import Array, DType
 from fusewright.errors import InputError
 from fusewright.frontend.onnx_model import InputSpec, NeedsValues, OnnxModel
-from fusewright.graph.nodes import Graph, Input, Map, Node, Read, Shape, in_order
+from fusewright.graph.nodes import Check, Graph, Input, Map, Node, Read, Shape, in_order
 from fusewright.saved.recipe import Recipe
 from fusewright.scalar import Op
 from fusewright.signature import Signature
@@ -30,12 +30,17 @@ def gather_feeds(
     recipe.signature.check_shapes(shapes)
     shapes = _all_shapes(recipe.inputs, {**recipe.shapes, **shapes})
     missing = [name for name in specs if name not in feeds]
-    bounds = {}
+    bounds: dict[str, int] = {}
+    divisors: set[str] = set()
     if any(specs[name].dtype.is_integer for name in missing):
-        bounds = _index_bounds(_graph(recipe.model, shapes, feeds))
+        graph = _graph(recipe.model, shapes, feeds)
+        checks = in_order(each for each in graph.effects if isinstance(each, Check))
+        bounds, divisors = _index_bounds(graph), {n.name for n in checks if isinstance(n, Input)}
     random = np.random.default_rng(seed)
     for name in missing:
-        feeds[name] = _made_up(specs[name], shapes[name], bounds.get(name), random)
+        feeds[name] = _made_up(
+            specs[name], shapes[name], bounds.get(name), name in divisors, random
+        )
     return feeds, missing
 
 
@@ -111,11 +116,11 @@ def _viewed(node: Node) -> Node:
 
 
 def _made_up(
-    spec: InputSpec, shape: Shape, bound: int | None, random: np.random.Generator
+    spec: InputSpec, shape: Shape, bound: int | None, divides: bool, random: np.random.Generator
 ) -> Array:
     """Integers that are not plain indices are 0 or 1, which is safe for most other uses."""
     dtype = spec.dtype
-    if "mask" in spec.name.lower() and bound is None:
+    if ("mask" in spec.name.lower() or (divides and not dtype.is_float)) and bound is None:
         return np.ones(shape, dtype.numpy)
     if dtype.is_float:
         return np.asarray(random.standard_normal(shape, np.float32), dtype.numpy)
