@@ -2,15 +2,17 @@
 
 import numpy as np
 import pytest
-from graph_runner import Sketch, configs, groups
+from graph_runner import Sketch, configs, groups, run
 
 from fusewright.dtypes import DType
 from fusewright.fusion.attention import find_attention
 from fusewright.fusion.matmul import find_matmul
 from fusewright.graph import builder as b
 from fusewright.graph.builder.quantized import dequantize
+from fusewright.graph.builder.reductions import einsum
 from fusewright.scalar import Op
 from fusewright.schedule.matvec.config import Matvec
+from fusewright.tolerance import mismatch
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
 DEPTH, COLUMNS = 64, 32
@@ -51,6 +53,9 @@ SPELLINGS = {
     "before quantised weights": lambda s, x, keep: b.matmul(
         x * s.fed(keep), dequantize(codes(s), s.weights(COLUMNS))
     ),
+    "beside a scale": lambda s, x, keep: b.matmul(
+        x, dequantize(codes(s), b.constant(0.01, s.dtype)) * s.fed(keep[0])
+    ),
     "in a total": lambda s, x, keep: b.reduce(Op.ADD, x * s.fed(keep), (0, 1)),
 }
 
@@ -70,13 +75,13 @@ def test_a_factor_that_prevents_an_overflow_stays_in_the_sum(spelling, rows, dty
 def test_attention_keeps_such_a_factor_too(operand, target):
     s = Sketch(F32)
     x, keep = no_data(s, 2, 40, 32)
-    keep = s.fed(keep[:, None])
+    keep = s.fed(keep[:, None] + np.float32(0 if operand == "queries" else 1e-36))
     q, k, v = (s.input(2, 40, 32) for _ in range(3))
     q = x * keep if operand == "queries" else q
     shares = b.softmax(b.matmul(q, b.move_axis(k, -1, -2)) / 6, -1)
     operands = {"queries": (shares, v), "values": (shares, x * keep), "shares": (shares * keep, x)}
     y = b.matmul(*operands[operand])
-    assert find_attention(groups(s.graph(y))[-1].nest)
+    assert bool(find_attention(groups(s.graph(y))[-1].nest)) == (operand != "shares")
     s.check(target, y)
 
 
@@ -97,6 +102,15 @@ def test_the_scale_of_quantised_weights_moves(dtype):
     s = Sketch(dtype)
     y = b.matmul(s.input(40, DEPTH), dequantize(codes(s), s.input(COLUMNS)))
     assert only_dot(s, y).right.op is Op.CAST
+
+
+def test_einsum_multiplies_last_by_an_operand_that_it_does_not_sum():
+    s = Sketch()
+    operands = s.input(40, COLUMNS), s.input(40, DEPTH), s.input(DEPTH, COLUMNS)
+    y = einsum("ij,ik,kj->ij", *operands)
+    assert only_dot(s, y)
+    want = np.einsum("ij,ik,kj->ij", *s.feeds.values())
+    assert mismatch(run(s.graph(y), s.feeds, {"target": "cpu"}), {"y0": want}) is None
 
 
 def test_the_share_of_an_expert_moves():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.scales import is_bounded, pinned_factors
 from fusewright.fusion.splitting import point_at, position_of, size_of
-from fusewright.fusion.sums import SHORT_LOOP, factors
+from fusewright.fusion.sums import SHORT_LOOP, factors, product
 from fusewright.index import Axis, Index
 from fusewright.scalar import Op
 
@@ -75,14 +74,9 @@ def _match(nest: Nest, peak: e.Reduce, total: e.Reduce, mix: e.Reduce) -> Attent
     def is_scaled(part: e.Expr) -> bool:
         return sum(map(varies, factors(part))) == 1 and not pinned_factors(part, varies)
 
-    def times(mixed: e.Expr, factor: e.Expr) -> e.Expr:
-        """A weight of zero gives zero, even if the sum of unweighted values has overflowed."""
-        wide = e.cast(factor, DType.F32)
-        scaled = e.apply(Op.MUL, mixed, wide)
-        if _is_temperature(factor) or peak in e.walk(factor) or is_bounded(values[0], varies):
-            return scaled
-        zero = e.apply(Op.MUL, e.cast(total, DType.F32), wide)  # or NaN, if the row is
-        return e.apply(Op.SELECT, e.apply(Op.EQ, wide, e.const(0, DType.F32)), zero, scaled)
+    def may_move(factor: e.Expr) -> bool:
+        """Any other factor of the weights may be all that keeps the mixed values finite."""
+        return _is_temperature(factor) or peak in e.walk(factor) or is_bounded(values[0], varies)
 
     parts = factors(body, lambda part: part is body or peak in e.walk(part) or is_scaled(part))
     weights = [part for part in parts if key in part.free and peak in e.walk(part)]
@@ -90,12 +84,17 @@ def _match(nest: Nest, peak: e.Reduce, total: e.Reduce, mix: e.Reduce) -> Attent
     dots = [n for n in e.walk(score) if isinstance(n, e.Reduce) and key in n.free]
     if (len(weights), len(values), len(dots)) != (1, 1, 1) or not is_weight(total.at(key.index)):
         return None
-    mixed = _normalised(weights[0], held(MIXED, DType.F32, nest.axes), key, total, is_weight, times)
+    mixed = _normalised(
+        weights[0], held(MIXED, DType.F32, nest.axes), key, total, is_weight, may_move
+    )
     columns = [axis for axis in nest.axes if axis not in peak.free]
     depth = Axis.of("depth", dots[0].axis.extent)
     queries = [axis for axis in peak.free if axis not in values[0].free]
     found = split_dot(dots[0], depth, queries, [key], _is_temperature)
     if not mixed or not found or dots[0].op is not Op.ADD or not dots[0].dtype.is_float:
+        return None
+    shares = factors(body, lambda part: part is body or peak in e.walk(part))
+    if not all(may_move(part) for part in shares if not varies(part)):
         return None
     dot, factor = found
     rows = [a for a in nest.axes if a not in {*columns, *values[0].free, *dot.right.free}]
@@ -107,7 +106,7 @@ def _match(nest: Nest, peak: e.Reduce, total: e.Reduce, mix: e.Reduce) -> Attent
     point = point_at(batch.index, batches) | point_at(row.index, rows)
     point |= point_at(column.index, columns)
 
-    outer = functools.reduce(times, (part for part in parts if not varies(part)), mixed)
+    outer = product([mixed, *(part for part in parts if not varies(part))], DType.F32)
     stand_ins: dict[e.Expr, e.Expr] = {
         peak: held(PEAK, peak.dtype, peak.free),
         total: held(TOTAL, total.dtype, peak.free),
@@ -138,26 +137,26 @@ def _normalised(
     key: Axis,
     total: e.Reduce,
     is_weight: Callable[[e.Expr], bool],
-    times: Callable[[e.Expr, e.Expr], e.Expr],
+    may_move: Callable[[e.Expr], bool],
 ) -> e.Expr | None:
     """Does to the sum of weighted values what `share` does to each weight, if that is the same."""
     if is_weight(share):
         return mixed
 
     def inner(part: e.Expr) -> e.Expr | None:
-        return _normalised(part, mixed, key, total, is_weight, times)
+        return _normalised(part, mixed, key, total, is_weight, may_move)
 
     def is_zero(part: e.Expr) -> bool:
         return isinstance(part, e.Const) and part.number == 0
 
     zero = e.const(0, DType.F32)
     match uncast(share):
-        case e.Apply(_, Op.DIV, (part, other)) if key not in other.free:
-            return (result := inner(part)) and e.apply(Op.DIV, result, e.cast(other, DType.F32))
-        case e.Apply(_, Op.MUL, (part, other)) if key not in other.free:
-            return (result := inner(part)) and times(result, other)
-        case e.Apply(_, Op.MUL, (other, part)) if key not in other.free:
-            return (result := inner(part)) and times(result, other)
+        case e.Apply(_, Op.DIV | Op.MUL as op, (part, other)) if key not in other.free and may_move(
+            other
+        ):
+            return (result := inner(part)) and e.apply(op, result, e.cast(other, DType.F32))
+        case e.Apply(_, Op.MUL, (other, part)) if key not in other.free and may_move(other):
+            return (result := inner(part)) and e.apply(Op.MUL, result, e.cast(other, DType.F32))
         case e.Apply(_, Op.SELECT, (test, part, other)) if is_zero(other) and key not in test.free:
             return (result := inner(part)) and e.apply(Op.SELECT, test, result, zero)
         case e.Apply(_, Op.SELECT, (test, other, part)) if is_zero(other):

@@ -38,7 +38,7 @@ def pinned_factors(term: e.Expr, varies: Test, moves: Test = is_gain) -> set[e.E
     def visit(part: e.Expr) -> bool:
         for scale, scaled in (part.children, part.children[::-1]):
             was_outside = isinstance(part, e.Weighted) and scale is part.children[0]
-            if not (varies(scale) or was_outside or _is_quantised(scaled, varies)):
+            if not (varies(scale) or was_outside or _is_scale(scale, scaled, varies)):
                 pinned.update(each for each in factors(scale) if not moves(each))
         return True
 
@@ -49,6 +49,13 @@ def pinned_factors(term: e.Expr, varies: Test, moves: Test = is_gain) -> set[e.E
 def is_bounded(value: e.Expr, varies: Test) -> bool:
     """Whether it is far below float32's largest number."""
     return unwidened(value).dtype is DType.F16 or _is_quantised(value, varies)
+
+
+def _is_scale(factor: e.Expr, value: e.Expr, varies: Test) -> bool:
+    """Values that have their scale already take only constants as more of it."""
+    is_first = all(varies(part) or is_gain(part) for part in factors(value))
+    is_constant = all(tensor.is_constant for tensor in e.tensors(factor))
+    return (is_first or is_constant) and _is_quantised(value, varies)
 
 
 def _is_quantised(value: e.Expr, varies: Test) -> bool:

@@ -199,6 +199,12 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     """Contracts two operands at a time, from the left."""
     terms, result = _parse_einsum(equation, [x.rank for x in operands])
     factors = list(zip(operands, terms, strict=True))
+    # An operand that is not summed over waits, if it would only enlarge the first pair's product.
+    for place, other in ((0, 1), (1, 0)) if len(factors) > 2 else ():
+        labels = set(terms[place])
+        if labels <= set(result) and not labels <= set(terms[other]):
+            factors.append(factors.pop(place))
+            break
     while len(factors) > 2:
         pair, rest = factors[:2], factors[2:]
         needed = set(result).union(*(term for _, term in rest))
