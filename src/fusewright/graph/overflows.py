@@ -34,7 +34,8 @@ def expose_overflows(graph: g.Graph) -> g.Graph:
     tests = {n for n in order if _is_test(n) and _leaves_its_node(n, users, outputs)}
     attention = _in_attention(order, users) if tests else set()
     # A NaN between a softmax and its product is a row that a mask hides, not an overflow.
-    if not (tested := _leading_to(tests - set(filter(_compares_with_itself, tests & attention)))):
+    guards = {test for test in tests & attention if _compares_with_itself(test)}
+    if not (tested := _leading_to(tests - guards)):
         return graph
     wide: set[g.Node] = set()  # these may hold more than their type can
     made: dict[g.Node, g.Node] = {}
