@@ -118,7 +118,9 @@ def update(
     """An effect on registers of one type, its first operands. It reads all but the `unset`."""
     kept = {index: slot.get() for index, slot in enumerate(slots) if slot not in unset}
     dtype, element = slots[0].type.dtype, spell(slots[0].type)
-    outputs = [f"={_REGISTER_CLASSES[element]}"] * len(slots)
+    # Early clobbers. Otherwise an argument of equal value, such as zero, may share a register
+    # that an earlier instruction of the text has changed.
+    outputs = [f"=&{_REGISTER_CLASSES[element]}"] * len(slots)
     constraints = ",".join([*outputs, *_classes(arguments), *map(str, kept), "~{memory}"])
     call = f'"{text}", "{constraints}"({listed([*arguments, *kept.values()])}) nounwind convergent'
     aggregate = builder.structure(element, len(slots))
