@@ -10,9 +10,8 @@ from fusewright.cli.files import read_named
 from fusewright.dtypes import Array, DType
 from fusewright.errors import InputError
 from fusewright.frontend.onnx_model import InputSpec, NeedsValues, OnnxModel
-from fusewright.graph.nodes import Check, Graph, Input, Map, Node, Read, Shape, in_order
+from fusewright.graph.nodes import Check, Graph, Input, Node, Read, Shape, in_order, underlying
 from fusewright.saved.recipe import Recipe
-from fusewright.scalar import Op
 from fusewright.signature import Signature
 
 
@@ -104,15 +103,9 @@ def _index_bounds(graph: Graph) -> dict[str, int]:
     for node in in_order(graph.outputs.values()):
         if isinstance(node, Read):
             for extent, index in zip(node.source.shape, node.coordinates, strict=True):
-                if isinstance(index, Node) and isinstance(source := _viewed(index), Input):
+                if isinstance(index, Node) and isinstance(source := underlying(index), Input):
                     bounds[source.name] = min(extent, bounds.get(source.name, extent))
     return bounds
-
-
-def _viewed(node: Node) -> Node:
-    while isinstance(node, Read) or (isinstance(node, Map) and node.op is Op.CAST):
-        node = node.operands[0]
-    return node
 
 
 def _made_up(

@@ -12,7 +12,7 @@ from fusewright.frontend.checkpoint_matrices import Quantizer, Source
 from fusewright.frontend.checkpoint_weights import Layer, Linear, Weights
 from fusewright.graph import builder as b
 from fusewright.graph.builder import decoding, experts
-from fusewright.graph.builder.norms import standardize
+from fusewright.graph.builder.norms import rms_norm
 from fusewright.graph.builder.tensor import positions
 
 _TABLES = "rotary.cos", "rotary.sin"
@@ -117,8 +117,7 @@ class Checkpoint:
         return list(map(b.constant, self._tables[capacity]))
 
     def _norm(self, x: b.Tensor, gains: Array) -> b.Tensor:
-        unit = standardize(x.widened(), -1, self.architecture.epsilon, centre=False).value
-        return (unit * b.constant(gains).cast(unit.dtype)).cast(x.dtype)
+        return rms_norm(x, b.constant(gains), self.architecture.epsilon)
 
     def _experts(self, layer: Layer) -> experts.Experts:
         *first, down = (

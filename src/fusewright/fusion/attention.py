@@ -149,13 +149,14 @@ def _normalised(
     def is_zero(part: e.Expr) -> bool:
         return isinstance(part, e.Const) and part.number == 0
 
+    def is_factor(part: e.Expr) -> bool:
+        return key not in part.free and may_move(part)
+
     zero = e.const(0, DType.F32)
     match uncast(share):
-        case e.Apply(_, Op.DIV | Op.MUL as op, (part, other)) if key not in other.free and may_move(
-            other
-        ):
+        case e.Apply(_, Op.DIV | Op.MUL as op, (part, other)) if is_factor(other):
             return (result := inner(part)) and e.apply(op, result, e.cast(other, DType.F32))
-        case e.Apply(_, Op.MUL, (other, part)) if key not in other.free and may_move(other):
+        case e.Apply(_, Op.MUL, (other, part)) if is_factor(other):
             return (result := inner(part)) and e.apply(Op.MUL, result, e.cast(other, DType.F32))
         case e.Apply(_, Op.SELECT, (test, part, other)) if is_zero(other) and key not in test.free:
             return (result := inner(part)) and e.apply(Op.SELECT, test, result, zero)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 from fusewright.fusion import expr as e
@@ -22,10 +21,7 @@ class Inliner:
     def __init__(self, graph: g.Graph) -> None:
         self.order = g.in_order([*graph.inputs, *graph.roots])
         self.number = {node: place for place, node in enumerate(self.order)}
-        self.users: defaultdict[g.Node, list[g.Node]] = defaultdict(list)
-        for node in self.order:
-            for operand in node.operands:
-                self.users[operand].append(node)
+        self.users = g.users_among(self.order)
         self.stored: dict[g.Node, Buffer] = {
             node: Buffer(node.name, Role.INPUT, node.dtype, node.shape) for node in graph.inputs
         }

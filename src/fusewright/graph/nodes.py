@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -243,6 +244,21 @@ def in_order(roots: Iterable[Node], without: Container[Node] = ()) -> list[Node]
             stack.append((node, True))
             stack.extend((operand, False) for operand in reversed(node.operands))
     return order
+
+
+def users_among(nodes: Iterable[Node]) -> defaultdict[Node, list[Node]]:
+    users: defaultdict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for operand in node.operands:
+            users[operand].append(node)
+    return users
+
+
+def underlying(node: Node) -> Node:
+    """What it is a view or a conversion of."""
+    while isinstance(node, Read) or (isinstance(node, Map) and node.op is Op.CAST):
+        node = node.operands[0]
+    return node
 
 
 @dataclass(frozen=True)

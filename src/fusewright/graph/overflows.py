@@ -6,8 +6,8 @@ model's own nodes that leads to a test for infinity or NaN overflows as its type
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -27,10 +27,7 @@ def expose_overflows(graph: g.Graph) -> g.Graph:
     order, outputs = g.in_order(graph.roots), set(graph.outputs.values())
     if not any(map(_is_narrow, order)):
         return graph
-    users: defaultdict[g.Node, list[g.Node]] = defaultdict(list)
-    for node in order:
-        for operand in node.operands:
-            users[operand].append(node)
+    users = g.users_among(order)
     tests = {n for n in order if _is_test(n) and _leaves_its_node(n, users, outputs)}
     attention = _in_attention(order, users) if tests else set()
     # A NaN between a softmax and its product is a row that a mask hides, not an overflow.
@@ -39,13 +36,13 @@ def expose_overflows(graph: g.Graph) -> g.Graph:
         return graph
     wide: set[g.Node] = set()  # these may hold more than their type can
     made: dict[g.Node, g.Node] = {}
-    limited: dict[g.Node, g.Node] = {}
+    limited = cache(_limited)
     for node in order:
         operands, inherits = [], False
         for each in node.operands:
             is_result = each.origin != node.origin  # not a step within one operator
             if each in wide and node in tested and is_result and each not in attention:
-                operands.append(limited.get(each) or limited.setdefault(each, _limited(made[each])))
+                operands.append(limited(made[each]))
             else:
                 operands.append(made[each])
                 inherits |= each in wide
@@ -68,25 +65,18 @@ def _limited(node: g.Node) -> g.Node:
         return b.where(abs(rounded) <= x.dtype.largest_finite, x, rounded).node
 
 
-def _uncast(node: g.Node) -> g.Node:
-    """What it is a view or a conversion of."""
-    while isinstance(node, g.Read) or (isinstance(node, g.Map) and node.op is Op.CAST):
-        node = node.operands[0]
-    return node
-
-
 def _is_test(node: g.Node) -> bool:
     if not (
         isinstance(node, g.Map) and node.op in COMPARISONS and node.arguments[0].dtype.is_float
     ):
         return False
-    limits = (each for each in map(_uncast, node.arguments) if isinstance(each, g.Constant))
+    limits = (each for each in map(g.underlying, node.arguments) if isinstance(each, g.Constant))
     sizes = (np.abs(each.value.astype(np.float64)) for each in limits if not each.dtype.is_coded)
     return _compares_with_itself(node) or any((each >= _LEAST_LIMIT).any() for each in sizes)
 
 
 def _compares_with_itself(test: g.Node) -> bool:
-    return _uncast(test.operands[0]) is _uncast(test.operands[1])
+    return g.underlying(test.operands[0]) is g.underlying(test.operands[1])
 
 
 def _leaves_its_node(test: g.Node, users: Users, outputs: set[g.Node]) -> bool:
@@ -108,7 +98,7 @@ def _in_attention(order: Sequence[g.Node], users: Users) -> set[g.Node]:
         for node in shares:
             match node:
                 case g.Map(op=Op.EXP, arguments=(exponent,)):
-                    if peak in map(_uncast, _uncast(exponent).operands):
+                    if peak in map(g.underlying, g.underlying(exponent).operands):
                         found |= shares
     return found
 
@@ -123,7 +113,7 @@ def _leading_to(tests: set[g.Node]) -> set[g.Node]:
         found.add(node)
         match node:
             case g.Reduce(op=Op.ADD, source=g.Map(op=Op.MUL) as terms):
-                # Rounding quantised weights would keep their scales inside the sum.
+                # A limit on dequantised weights would keep their scales inside the sum.
                 if any(map(_is_dequantised, terms.arguments)):
                     pending += (each for each in terms.arguments if not _is_dequantised(each))
                     continue
@@ -139,5 +129,5 @@ def _is_dequantised(node: g.Node) -> bool:
             part = part.operands[0]
         return part.dtype.bits == 8 and part.dtype is not DType.BOOL
 
-    value = _uncast(node)
+    value = g.underlying(node)
     return isinstance(value, g.Map) and value.op is Op.MUL and any(map(is_code, value.arguments))

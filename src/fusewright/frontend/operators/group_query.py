@@ -21,7 +21,7 @@ from fusewright.graph.builder.decoding import (
     split_heads,
 )
 from fusewright.graph.builder.functions import clip
-from fusewright.graph.builder.norms import standardize
+from fusewright.graph.builder.norms import rms_norm
 from fusewright.graph.builder.shapes import same_shape, with_extent
 from fusewright.graph.builder.tensor import empty, of_one_type, positions
 from fusewright.graph.nodes import Input, Update
@@ -79,8 +79,7 @@ def _normalized(call: Call, q: Tensor, k: Tensor) -> list[Tensor]:
     for x, weight, epsilon in zip((q, k), map(call.input, _NORMS), epsilons, strict=True):
         if weight.shape != x.shape[3:]:
             raise ModelError(f"a norm's weights must have shape [{x.shape[3]}], not {weight}")
-        unit = standardize(x.widened(), -1, epsilon, centre=False).value
-        results.append((unit * weight.cast(unit.dtype)).cast(x.dtype))
+        results.append(rms_norm(x, weight, epsilon))
     return results
 
 

@@ -24,6 +24,12 @@ def standardize(x: Tensor, axes: Axes, epsilon: float, centre: bool = True) -> S
     return Standardized((centred * inverse).cast(x.dtype), average, inverse)
 
 
+def rms_norm(x: Tensor, gains: Tensor, epsilon: float) -> Tensor:
+    """Over the last axis. It is rounded once, after the gains."""
+    unit = standardize(x.widened(), -1, epsilon, centre=False).value
+    return (unit * gains.cast(unit.dtype)).cast(x.dtype)
+
+
 def lp_norm(x: Tensor, axes: Axes, p: int, keep: bool = False) -> Tensor:
     """The result is in the wide type of `x`."""
     wide = x.widened()
