@@ -11,12 +11,12 @@ from amd_code import metadata, resources
 from graph_runner import Sketch, only_launch
 from planning_only import weightless
 
-from fusewright import workloads
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
+from fusewright.tools import workloads
 
 MATVEC = 1, 14336, 4096
 PRODUCTS = MATVEC, (512, 512, 512), (4096, 4096, 4096)

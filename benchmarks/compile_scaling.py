@@ -16,7 +16,7 @@ import time
 import checkout  # noqa: F401
 from large_graphs import GRAPHS, feeds_for
 
-from fusewright.program import compile
+from fusewright.session.program import compile
 from fusewright.target.workers import POOL
 
 

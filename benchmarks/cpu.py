@@ -18,8 +18,8 @@ import real_models
 from report import Figure, Report, parse_suites
 
 import fusewright as fw
-from fusewright import workloads
-from fusewright.tolerance import mismatch
+from fusewright.tools import workloads
+from fusewright.tools.tolerance import mismatch
 
 _QUIET_SECONDS = 0.05  # in which the other side's spinning threads go to sleep
 _RUNS_IN_A_TURN = 3

@@ -12,7 +12,7 @@ import torch
 from gpu_bench import Bench, Load, to_numpy
 from torch.nn import functional
 
-from fusewright.workloads import Builder
+from fusewright.tools.workloads import Builder
 
 sys.path.append(str(checkout.ROOT / "examples"))
 from flash_attention import attention

@@ -17,10 +17,10 @@ import numpy as np
 from generate_gpt_oss import PARTS, gpt_oss_20b
 from report import Figure, Report, parse_suites
 
-from fusewright.generation.folders import find_folder, open_decoder
-from fusewright.generation.loop import Loop
-from fusewright.generation.sampling import Sampling
-from fusewright.generation.text import Text
+from fusewright.llm.folders import find_folder, open_decoder
+from fusewright.llm.loop import Loop
+from fusewright.llm.sampling import Sampling
+from fusewright.llm.text import Text
 from fusewright.runtime.targets import find_target
 
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

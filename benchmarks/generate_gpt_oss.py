@@ -8,12 +8,12 @@ from itertools import pairwise
 import numpy as np
 from gpt_oss_weights import CONFIG, SMALL, random_tensors
 
-from fusewright.dtypes import DType
-from fusewright.frontend.checkpoint import Checkpoint
-from fusewright.generation.folders import activation_type
-from fusewright.generation.loop import Loop
-from fusewright.generation.sampling import Sampling
+from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
+from fusewright.llm.checkpoint.decoder import Checkpoint
+from fusewright.llm.folders import activation_type
+from fusewright.llm.loop import Loop
+from fusewright.llm.sampling import Sampling
 from fusewright.runtime.targets import find_target
 
 _PREFILL_REPEATS, _PROFILE_REPEATS, _TRACED_TOKENS = 5, 7, 32

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from weights import WeightFolder, WindowBuilder
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 
 CONFIG = {
     "model_type": "gpt_oss",

@@ -8,9 +8,9 @@ import torch
 from report import Figure, Report
 
 import fusewright as fw
-from fusewright.dtypes import DType
-from fusewright.program import executable_of
-from fusewright.tolerance import TOLERANCE
+from fusewright.core.dtypes import DType
+from fusewright.session.program import executable_of
+from fusewright.tools.tolerance import TOLERANCE
 
 _WARM_UP, _REPEATS = 3, 30
 

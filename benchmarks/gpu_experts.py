@@ -12,10 +12,10 @@ import torch
 from gpu_bench import Load
 from weights import WeightFolder, WindowBuilder
 
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph.reference import evaluate
-from fusewright.tolerance import mismatch
-from fusewright.workloads import GROUP, expert_layer
+from fusewright.tools.tolerance import mismatch
+from fusewright.tools.workloads import GROUP, expert_layer
 
 SPELLINGS = ("qmoe", "standard")
 _LAYERS = 24

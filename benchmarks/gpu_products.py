@@ -10,8 +10,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from weights import WeightFolder, WindowBuilder
 
-from fusewright.dtypes import DType
-from fusewright.workloads import GROUP, Builder
+from fusewright.core.dtypes import DType
+from fusewright.tools.workloads import GROUP, Builder
 
 MATVECS = [(4096, 4096), (14336, 4096), (4096, 14336), (5120, 2880)]
 GEMMS = [(348, 3072, 768), (348, 768, 3072), (348, 768, 768), (4096, 4096, 4096)]

@@ -13,7 +13,7 @@ import checkout
 import real_models
 
 import fusewright as fw
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.frontend.onnx.model import OnnxModel
 
 STEPS = """
 import json, sys, time

@@ -13,11 +13,11 @@ import numpy as np
 from report import Report, parse_suites
 
 import fusewright as fw
-from fusewright import workloads
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph.reference import evaluate
-from fusewright.tolerance import mismatch
-from fusewright.workloads import Builder
+from fusewright.tools import workloads
+from fusewright.tools.tolerance import mismatch
+from fusewright.tools.workloads import Builder
 
 
 def _split_sum():

@@ -35,7 +35,7 @@ import fusewright as fw  # noqa: E402
 from fusewright.target.amd.chips import ARCHITECTURES  # noqa: E402
 from fusewright.target.cpu.chips import usable_cores  # noqa: E402
 from fusewright.target.nvidia.chips import GENERATIONS  # noqa: E402
-from fusewright.tolerance import TOLERANCE, compare  # noqa: E402
+from fusewright.tools.tolerance import TOLERANCE, compare  # noqa: E402
 
 # Each is a function in `architectures`, which is imported only when there is something to export.
 MODELS = [
@@ -176,7 +176,7 @@ def main(arguments=None):
 
     missing = sorted({name for name, _, _ in chosen if not (given.folder / name).exists()})
     logging.disable(logging.WARNING)  # the exporter's and the quantiser's advice
-    for module in ("fusewright.frontend.onnx_model", *["architectures"] * bool(missing)):
+    for module in ("fusewright.frontend.onnx.model", *["architectures"] * bool(missing)):
         importlib.import_module(module)  # once, and not in every process
     gc.freeze()
     gc.set_threshold(50_000)  # compiling makes many objects, and few cycles

@@ -68,7 +68,7 @@ def main(arguments=None):
     cases = cases[: given.sample]
     if not cases or given.jobs < 1:
         parser.error("it needs at least one case and one job")
-    importlib.import_module("fusewright.program")  # once, and not in every process
+    importlib.import_module("fusewright.session.program")  # once, and not in every process
     gc.freeze()
     compile = compiled(target=given.target, simulate=given.simulate)
     tasks = [partial(judge, case, compile) for case in cases]

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 from graph_runner import configs
 
-from fusewright.executable import Executable
 from fusewright.graph.reference import evaluate
-from fusewright.program import Program
 from fusewright.runtime.targets import Target
+from fusewright.session.executable import Executable
+from fusewright.session.program import Program
 from fusewright.target.chips import host_cpu
 from fusewright.target.cpu.chips import cpu_chip
-from fusewright.tolerance import mismatch
+from fusewright.tools.tolerance import mismatch
 
 _X86 = "x86_64-unknown-linux-gnu"
 AVX512 = cpu_chip(_X86, "skylake-avx512", "+sse4.1,+avx2,+fma,+f16c,+avx512f,+avx512bw", 2)

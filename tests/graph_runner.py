@@ -4,18 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from fusewright import pipeline
-from fusewright.dtypes import DType
-from fusewright.executable import Executable
+from fusewright import passes
+from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.graph.reference import evaluate
 from fusewright.kernel import ir
-from fusewright.program import Program
 from fusewright.runtime.device import CompiledPlan
 from fusewright.runtime.targets import Target, find_target
 from fusewright.schedule.heuristics import choose
+from fusewright.session.executable import Executable
+from fusewright.session.program import Program
 from fusewright.target.chips import named_chip
-from fusewright.tolerance import mismatch
+from fusewright.tools.tolerance import mismatch
 
 SM_90, SM_80 = named_chip("sm_90"), named_chip("sm_80")
 # With few processors, small tensors get the configs that large ones get on a real chip.
@@ -79,7 +79,7 @@ def check(graph, feeds, target):
 
 def groups(graph, chip=SM_90):
     """One for each launch, found without scheduling."""
-    return pipeline.fused(graph, chip).groups
+    return passes.fused(graph, chip).groups
 
 
 def configs(graph, chip=SM_90):
@@ -87,7 +87,7 @@ def configs(graph, chip=SM_90):
 
 
 def only_launch(graph, chip=SM_90):
-    (launch,) = pipeline.plan(graph, chip).launches
+    (launch,) = passes.plan(graph, chip).launches
     return launch
 
 
@@ -115,9 +115,7 @@ def check_config(graph, feeds, chip, pick, change=lambda kernel: kernel):
 
     `change` may alter the kernel first. Gives the kernel, and the simulator's report.
     """
-    plan = pipeline.plan(
-        graph, chip, lambda options: {n: pick(each) for n, each in options.items()}
-    )
+    plan = passes.plan(graph, chip, lambda options: {n: pick(each) for n, each in options.items()})
     (launch,) = plan.launches
     launch = replace(launch, kernel=change(launch.kernel))
     device = Target(chip, simulate=True).open()

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto, helper
 
-from fusewright.workloads import Builder
+from fusewright.tools.workloads import Builder
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import helper, numpy_helper
 
-from fusewright.frontend.onnx_model import NeedsValues, OnnxModel
+from fusewright.frontend.onnx.model import NeedsValues, OnnxModel
 from fusewright.graph.reference import evaluate
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from onnx import defs
 
-from fusewright.frontend import operators
-from fusewright.frontend.call import MICROSOFT, OPERATORS
-from fusewright.frontend.onnx_functions import defined_by_function
-from fusewright.frontend.onnx_support import NEWEST_OPSETS
+from fusewright.frontend.onnx import operators
+from fusewright.frontend.onnx.call import MICROSOFT, OPERATORS
+from fusewright.frontend.onnx.functions import defined_by_function
+from fusewright.frontend.onnx.support import NEWEST_OPSETS
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 

@@ -8,8 +8,8 @@ import moe_spellings
 import numpy as np
 from onnx import TensorProto, helper
 
-from fusewright import workloads
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.frontend.onnx.model import OnnxModel
+from fusewright.tools import workloads
 
 _LARGE = 1 << 17  # elements; fusion would notice that a smaller constant is all zeros
 _ZEROS = "zeros"

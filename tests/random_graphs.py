@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 from graph_runner import Sketch, run
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import functions as f
-from fusewright.graph.builder.quantized import dequantize_blocks, unpack
 from fusewright.graph.reference import evaluate
-from fusewright.scalar import Op
-from fusewright.tolerance import mismatch
+from fusewright.ops.quantized import dequantize_blocks, unpack
+from fusewright.tools.tolerance import mismatch
 
 FLOATS = [DType.F32, DType.F32, DType.F16, DType.F16, DType.BF16, DType.F64]
 INTEGERS = [dtype for dtype in DType if dtype.is_integer]

@@ -14,12 +14,13 @@ from onnx_runner import one_node
 from runtime import models
 
 import fusewright as fw
-from fusewright import host_memory, workloads
-from fusewright.cli import main
+from fusewright.core.system import host_memory
 from fusewright.errors import DeviceError, InputError, ModelError, UnsupportedError
-from fusewright.frontend import limits
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.frontend.onnx import limits
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.runtime.cuda.driver import CudaGpu
+from fusewright.tools import workloads
+from fusewright.tools.cli import main
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fusewright import workloads
+from fusewright.tools import workloads
 
 FOLDER = Path(__file__).parent.parent / "benchmarks"
 

@@ -8,12 +8,12 @@ import pytest
 from large_graphs import GRAPHS, feeds_for, uneven_concat
 
 import fusewright as fw
-from fusewright import pipeline
-from fusewright.capacities import History
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright import passes
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.fusion.buffer import Role
 from fusewright.runtime.device import CompiledPlan
-from fusewright.signature import Signature
+from fusewright.session.capacities import History
+from fusewright.session.signature import Signature
 from fusewright.target.chips import named_chip
 
 GROWTH = 3
@@ -27,7 +27,7 @@ def calls_to_plan(model):
         history = History(Signature(source.inputs).inputs)
         for feeds in feeds_for(model):
             general = history.generalise(shapes := {"x": feeds["x"].shape}, source.graph)
-        CompiledPlan(pipeline.plan(general[0] if general else source.graph(shapes), chip), chip)
+        CompiledPlan(passes.plan(general[0] if general else source.graph(shapes), chip), chip)
     return Counter({entry.code: entry.callcount for entry in profile.getstats()})
 
 
@@ -53,7 +53,7 @@ def test_many_uneven_pieces_are_joined_in_order(rows):
 
 def test_joining_many_pieces_stores_them_at_most_once_on_the_way():
     model, chip = GRAPHS["wide_concat"](400), named_chip("sm_90")
-    plan = pipeline.plan(OnnxModel(model).graph({"x": (8, 64)}), chip)
+    plan = passes.plan(OnnxModel(model).graph({"x": (8, 64)}), chip)
     scratch = CompiledPlan(plan, chip).buffers(Role.TEMPORARY)
     assert sum(buffer.size for buffer in scratch) <= plan.outputs[0].size
 
@@ -61,6 +61,6 @@ def test_joining_many_pieces_stores_them_at_most_once_on_the_way():
 def test_kernels_do_not_inline_ever_more_of_a_chain_of_views():
     def most_nodes_in_a_kernel(nodes):
         graph = OnnxModel(GRAPHS["viewed_layers"](nodes)).graph({"x": (8, 64)})
-        return max(len(each.origins) for each in pipeline.fused(graph, named_chip("sm_90")).groups)
+        return max(len(each.origins) for each in passes.fused(graph, named_chip("sm_90")).groups)
 
     assert most_nodes_in_a_kernel(4500) <= 1.1 * most_nodes_in_a_kernel(1500)

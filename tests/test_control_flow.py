@@ -8,10 +8,11 @@ import pytest
 from onnx import numpy_helper, parser
 
 import fusewright as fw
-from fusewright import pipeline, stages
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright import passes
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph import reference
-from fusewright.program import executable_of
+from fusewright.session import stages
+from fusewright.session.program import executable_of
 
 RNG = np.random.default_rng(0)
 
@@ -40,8 +41,8 @@ def check(model, target, *runs, **options):
 
 @pytest.fixture
 def plans(monkeypatch):
-    made, plan = [], pipeline.plan
-    monkeypatch.setattr(pipeline, "plan", lambda *given: made.append(given) or plan(*given))
+    made, plan = [], passes.plan
+    monkeypatch.setattr(passes, "plan", lambda *given: made.append(given) or plan(*given))
     return made
 
 

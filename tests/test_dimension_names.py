@@ -6,7 +6,7 @@ import pytest
 from runtime import models
 
 import fusewright as fw
-from fusewright import pipeline
+from fusewright import passes
 from fusewright.errors import InputError, ModelError
 
 SCORES = """(float[sequence, 8] q, float[sequence, 8] k, float[sequence, sequence] mask)
@@ -31,8 +31,8 @@ def assert_right(program, text, calls):
 
 @pytest.fixture
 def plans(monkeypatch):
-    made, plan = [], pipeline.plan
-    monkeypatch.setattr(pipeline, "plan", lambda *given: made.append(plan(*given)) or made[-1])
+    made, plan = [], passes.plan
+    monkeypatch.setattr(passes, "plan", lambda *given: made.append(plan(*given)) or made[-1])
     return made
 
 

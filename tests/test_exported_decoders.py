@@ -8,12 +8,12 @@ import pytest
 from graph_runner import configs, groups
 
 import fusewright as fw
-from fusewright.dtypes import DType
-from fusewright.executable import Executable
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.core.dtypes import DType
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.fusion.buffer import Role
-from fusewright.program import Program, executable_of
 from fusewright.runtime.targets import find_target
+from fusewright.session.executable import Executable
+from fusewright.session.program import Program, executable_of
 
 EXPORTS = Path(__file__).parent / "exports"
 INT4, TORCH, PREPACKED = (

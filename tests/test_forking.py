@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import fusewright
-from fusewright import forking
+from fusewright.core.system import forking
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -117,7 +117,7 @@ def test_a_fork_waits_for_the_imports_of_a_first_compile(script):
 
         thread = threading.Thread(target=lambda: check(compiled(1), 1))
         thread.start()
-        while "fusewright.program" not in sys.modules:
+        while "fusewright.session.program" not in sys.modules:
             time.sleep(0.001)
         fork(lambda: check(compiled(2), 2))
         thread.join()
@@ -158,4 +158,7 @@ def test_every_lock_comes_from_one_place():
         if isinstance(node, ast.Call)
         if ast.unparse(node.func).rpartition(".")[2] in ("Lock", "RLock", "register_at_fork")
     }
-    assert makers == {"forking.py", "runtime/gpu/driver.py"}  # a child is refused the GPU
+    assert makers == {
+        "core/system/forking.py",
+        "runtime/gpu/driver.py",
+    }  # a child is refused the GPU

@@ -6,7 +6,16 @@ import random
 import numpy as np
 import pytest
 
-from fusewright.index import Axis, Index, Quotient, Remainder, Size, coarsen, flatten, unflatten
+from fusewright.core.index import (
+    Axis,
+    Index,
+    Quotient,
+    Remainder,
+    Size,
+    coarsen,
+    flatten,
+    unflatten,
+)
 
 SEEDS = range(8)
 FACTORS = [-32, -6, -4, -3, -2, -1, 0, 1, 1, 2, 2, 3, 4, 4, 6, 8, 12, 16, 32]

@@ -17,10 +17,10 @@ import pytest
 from runtime import models, plans
 
 import fusewright as fw
-from fusewright.program import executable_of
 from fusewright.runtime.cuda.driver import CudaGpu
 from fusewright.runtime.device import CompiledPlan
 from fusewright.runtime.gpu.device import GpuDevice
+from fusewright.session.program import executable_of
 
 RUNS = 10_000
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -144,7 +144,7 @@ def test_ctrl_c_ends_a_long_run(child_environment):
         from dataclasses import replace
         from runtime import models
         import fusewright as fw
-        from fusewright.program import executable_of
+        from fusewright.session.program import executable_of
         from fusewright.runtime.device import CompiledPlan
 
         signal.signal(signal.SIGINT, signal.default_int_handler)

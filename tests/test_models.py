@@ -16,10 +16,11 @@ from real_models import minilm
 from seeded_weights import with_seeded_weights, without_weights
 
 import fusewright as fw
-from fusewright import pipeline, workloads
-from fusewright.graph.builder.experts import Experts
-from fusewright.schedule.matvec.config import Matvec
+from fusewright import passes
+from fusewright.ops.experts import Experts
+from fusewright.schedule.gpu.matvec.config import Matvec
 from fusewright.target.chips import host_cpu
+from fusewright.tools import workloads
 
 MOE = {spelling: partial(workloads.moe, spelling) for spelling in ("qmoe", "standard")}
 LAYERS = MOE | SPELLINGS
@@ -89,7 +90,7 @@ def test_real_size_experts_are_matvecs(name):
 
 @pytest.mark.parametrize("spelling", MOE)
 def test_real_size_layers_share_their_kernels(spelling):
-    launches = pipeline.plan(weightless(MOE[spelling], layers=4), SM_90).launches
+    launches = passes.plan(weightless(MOE[spelling], layers=4), SM_90).launches
     assert len(launches) == 12
     assert [each.kernel for each in launches[3:6]] == [each.kernel for each in launches[6:9]]
     assert 55e6 < sum(each.traffic for each in launches[:3]) < 57e6

@@ -10,9 +10,11 @@ from onnx_runner import run
 from real_models import minilm
 
 import fusewright as fw
-from fusewright import capacities, pipeline, workloads
+from fusewright import passes
 from fusewright.errors import InputError
-from fusewright.program import executable_of
+from fusewright.session import capacities
+from fusewright.session.program import executable_of
+from fusewright.tools import workloads
 
 GPT_OSS = Path(__file__).parent / "exports" / "gpt_oss_int4" / "model.onnx"
 SIMULATED = {"target": "sm_90", "simulate": True}
@@ -21,8 +23,8 @@ SIMULATED = {"target": "sm_90", "simulate": True}
 @pytest.fixture
 def plans(monkeypatch):
     """Every plan that is compiled."""
-    made, plan = [], pipeline.plan
-    monkeypatch.setattr(pipeline, "plan", lambda *given: made.append(plan(*given)) or made[-1])
+    made, plan = [], passes.plan
+    monkeypatch.setattr(passes, "plan", lambda *given: made.append(plan(*given)) or made[-1])
     return made
 
 

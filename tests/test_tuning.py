@@ -4,10 +4,11 @@ import pytest
 from graph_runner import SM_90, Sketch, groups
 
 import fusewright as fw
-from fusewright import tuning, workloads
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
+from fusewright.plan import tuning
 from fusewright.schedule.heuristics import candidates
+from fusewright.tools import workloads
 
 
 class Stopwatch:

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from fusewright.disk import writing
+from fusewright.core.system import writing
 
 KILLED = """
 import os, pathlib, sys
-from fusewright.disk import writing
+from fusewright.core.system import writing
 path, moment = pathlib.Path(sys.argv[1]), sys.argv[2]
 def die(*_): os.kill(os.getpid(), 9)
 if moment == "writing a named file":

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from fusewright.errors import FusewrightError, UnsupportedSystemError
 
 if hasattr(os, "register_at_fork"):
-    from fusewright import forking as _forking  # noqa: F401 (a fork waits for the imports below)
+    from fusewright.core.system import forking as _forking  # noqa: F401 (a fork waits for the imports below)
 else:
     raise UnsupportedSystemError(
         "Fusewright needs POSIX threads, processes and files, which Windows lacks; "
@@ -16,18 +16,18 @@ else:
 __all__ = ["FusewrightError", "Generator", "Program", "compile", "load"]
 
 if TYPE_CHECKING:
-    from fusewright.generation.generator import Generator
-    from fusewright.program import Program, compile, load
+    from fusewright.llm.generator import Generator
+    from fusewright.session.program import Program, compile, load
 else:
     # Loaded on first use, so that importing one part of the package does not import all of it.
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name == "Generator":
-            from fusewright.generation.generator import Generator
+            from fusewright.llm.generator import Generator
 
             return Generator
-        from fusewright import program
+        from fusewright.session import program
 
         return getattr(program, name)
 

@@ -10,11 +10,11 @@ from onnx import ModelProto, NodeProto, defs, helper
 from onnx.backend import base
 
 from fusewright.errors import DeviceError, InputError, UnsupportedError
-from fusewright.frontend.onnx_model import OnnxModel
-from fusewright.frontend.onnx_nodes import domain_name
-from fusewright.frontend.onnx_support import NEWEST_OPSETS
-from fusewright.program import Program, compile
+from fusewright.frontend.onnx.model import OnnxModel
+from fusewright.frontend.onnx.nodes import domain_name
+from fusewright.frontend.onnx.support import NEWEST_OPSETS
 from fusewright.runtime.targets import find_target
+from fusewright.session.program import Program, compile
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

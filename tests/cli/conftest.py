@@ -7,8 +7,8 @@ import pytest
 from cli import samples
 from runtime import models
 
-from fusewright.analysis import roofline
-from fusewright.cli import main
+from fusewright.tools.analysis import roofline
+from fusewright.tools.cli import main
 
 
 @pytest.fixture

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 from runtime.models import parsed
 
-from fusewright import pipeline
+from fusewright import passes
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
-from fusewright.scalar import Op
 
 ROWS, WIDTH = 4, 32
 
@@ -63,7 +63,7 @@ def scaled(value):
 
 def inject(monkeypatch, *nodes, fault=scaled):
     """Spoils what the kernels that compute these nodes store, after fusion has been decided."""
-    schedule = pipeline.schedule
+    schedule = passes.schedule
 
     def spoilt(group):
         if set(nodes).isdisjoint(group.origins):
@@ -73,4 +73,4 @@ def inject(monkeypatch, *nodes, fault=scaled):
     def faulty(fused, *rest):
         return schedule(replace(fused, groups=tuple(map(spoilt, fused.groups))), *rest)
 
-    monkeypatch.setattr(pipeline, "schedule", faulty)
+    monkeypatch.setattr(passes, "schedule", faulty)

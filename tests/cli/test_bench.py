@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fusewright import cache
-from fusewright.analysis import probes, roofline
-from fusewright.analysis.operations import Unit
-from fusewright.analysis.timing import Samples
-from fusewright.dtypes import DType
-from fusewright.kernel.simulator import simulate
+from fusewright.core.dtypes import DType
+from fusewright.core.system import cache
 from fusewright.runtime.targets import find_target
+from fusewright.simulator import simulate
 from fusewright.target.compile import generate
+from fusewright.tools.analysis import probes, roofline
+from fusewright.tools.analysis.operations import Unit
+from fusewright.tools.analysis.timing import Samples
 
 ON_DEVICES = pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 F32, F16_MATRIX = Unit(DType.F32), Unit(DType.F16, is_matrix=True)

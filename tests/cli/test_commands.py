@@ -14,9 +14,9 @@ import typer
 from onnx_runner import one_node
 from runtime import models
 
-from fusewright import pipeline
-from fusewright.cli import commands, demo, files
+from fusewright import passes
 from fusewright.errors import InputError
+from fusewright.tools.cli import commands, demo, files
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -195,7 +195,7 @@ def test_nothing_ends_in_a_traceback(fusewright, monkeypatch, raised, status, me
     def fail(*_):
         raise raised
 
-    monkeypatch.setattr(pipeline, "plan", fail)
+    monkeypatch.setattr(passes, "plan", fail)
     ended, _, error = fusewright("verify difference.onnx")
     assert ended == status and message in error and len(error.strip().splitlines()) == bool(message)
 
@@ -205,7 +205,7 @@ def test_ctrl_c_while_the_package_is_imported_is_quiet(child_environment):
 import signal, sys
 sys.addaudithook(lambda what, of: what == "import" and of[0] == "numpy" and signal.raise_signal(2))
 signal.signal(2, signal.default_int_handler)
-from fusewright.cli import main
+from fusewright.tools.cli import main
 main()
 """
     ran = subprocess.run([sys.executable, "-c", script], env=child_environment, capture_output=True)

@@ -15,14 +15,14 @@ from ptxas import assemble
 from runtime.models import parsed
 
 import fusewright as fw
-from fusewright import pipeline
-from fusewright.analysis import registers
-from fusewright.analysis.operations import flops
-from fusewright.cli.page.layout import lay_out
+from fusewright import passes
 from fusewright.errors import DeviceError
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.runtime.cuda.driver import CudaGpu
 from fusewright.target.chips import named_chip
+from fusewright.tools.analysis import registers
+from fusewright.tools.analysis.operations import flops
+from fusewright.tools.cli.page.layout import lay_out
 
 HOSTILE = '</template></script><img src=x onerror="alert(1)">\x1b[31m[bold]\u202e../\'&amp;'
 SHOWN = HOSTILE.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
@@ -74,7 +74,7 @@ def test_masked_attention_counts_only_what_the_mask_leaves():
             f"({inputs}) => (float[] y) {{ y = Attention<is_causal = {causal}>(q, k, v) }}"
         )
         model.opset_import[0].version = 23
-        (group,) = pipeline.fused(OnnxModel(model).graph({}), named_chip("sm_90")).groups
+        (group,) = passes.fused(OnnxModel(model).graph({}), named_chip("sm_90")).groups
         return flops(group.nest) / (4 * 2 * 256 * 256 * 64)
 
     assert 1 < counted(0) < 1.05 and 0.5 < counted(1) < 0.53

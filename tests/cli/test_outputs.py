@@ -9,7 +9,7 @@ import pytest
 from runtime import models
 
 import fusewright as fw
-from fusewright.disk import reading
+from fusewright.core.system import reading
 from fusewright.errors import InputError
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

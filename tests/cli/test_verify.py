@@ -11,16 +11,17 @@ from cli import samples
 from cli.samples import inject, named
 from runtime.models import parsed
 
-from fusewright import pipeline, workloads
-from fusewright.analysis import onnx_runtime
-from fusewright.analysis.judging import Outcome, judge
-from fusewright.dtypes import DType
+from fusewright import passes
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
 from fusewright.runtime import device
-from fusewright.scalar import Op
-from fusewright.tolerance import compare
+from fusewright.tools import workloads
+from fusewright.tools.analysis import onnx_runtime
+from fusewright.tools.analysis.judging import Outcome, judge
+from fusewright.tools.tolerance import compare
 
 
 def save(text, **weights):
@@ -51,8 +52,8 @@ def test_kernels_after_a_wrong_one_are_not_blamed_and_nothing_is_fused_anew(
     fusewright, monkeypatch
 ):
     inject(monkeypatch, "a_node")
-    fuse, fusions = pipeline.fuse, []
-    monkeypatch.setattr(pipeline, "fuse", lambda *given: fusions.append(given) or fuse(*given))
+    fuse, fusions = passes.fuse, []
+    monkeypatch.setattr(passes, "fuse", lambda *given: fusions.append(given) or fuse(*given))
     status, printed, _ = fusewright("verify layers.onnx --target cpu --every-kernel")
     assert re.findall(r"^  \d .* (ok|WRONG) ", printed, re.M) == ["WRONG", "ok", "ok"]
     assert (status, blamed(printed)[0], len(fusions)) == (1, 0, 1)
@@ -68,7 +69,7 @@ def test_every_kernel_finds_a_fault_that_the_outputs_hide(fusewright, monkeypatc
 
 
 def test_a_kernel_that_stores_nothing_is_found(fusewright, where, monkeypatch):
-    schedule = pipeline.schedule
+    schedule = passes.schedule
 
     def idle(*given):
         plan = schedule(*given)
@@ -77,7 +78,7 @@ def test_a_kernel_that_stores_nothing_is_found(fusewright, where, monkeypatch):
         second = replace(second, kernel=replace(second.kernel, body=body))
         return replace(plan, launches=(first, second, third))
 
-    monkeypatch.setattr(pipeline, "schedule", idle)
+    monkeypatch.setattr(passes, "schedule", idle)
     status, printed, _ = fusewright(f"verify layers.onnx {where}")
     assert status == 1 and blamed(printed)[0] == 1 and "nan, expected" in printed
 

@@ -17,7 +17,7 @@ import vector_add
 from ml_dtypes import bfloat16
 from tiling.harness import CHIPS
 
-from fusewright.lang.decorators import Launch
+from fusewright.session.kernels.decorators import Launch
 
 SIDE = 4096
 HALVES, BYTES = np.empty((SIDE, SIDE), np.float16), np.empty((SIDE, SIDE), np.int8)

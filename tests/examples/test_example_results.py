@@ -19,7 +19,7 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 from tiling.harness import CHIPS, small_integers
 
-from fusewright.tolerance import mismatch
+from fusewright.tools.tolerance import mismatch
 
 FOLDER = Path(gemm.__file__).parent
 GPU = pytest.param({"target": "cuda"}, id="gpu", marks=pytest.mark.gpu)

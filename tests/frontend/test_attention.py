@@ -5,9 +5,9 @@ import oracle
 import pytest
 from onnx_runner import import_graph, one_node, run
 
+from fusewright.core.scalar import Op
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.graph.nodes import Constant, Reduce, in_order
-from fusewright.scalar import Op
 
 RNG = np.random.default_rng(0)
 

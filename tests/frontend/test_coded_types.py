@@ -9,10 +9,10 @@ from onnx.reference import ReferenceEvaluator
 from onnx_runner import import_graph, one_node, run
 
 import fusewright as fw
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.graph.builder import gguf
 from fusewright.graph.nodes import in_order
+from fusewright.ops import gguf
 
 CODES = {helper.tensor_dtype_to_np_dtype(code): code for code in helper.get_all_tensor_dtypes()}
 NARROW = [each for each in DType if (each.is_coded or each.is_fnuz) and each.numpy in CODES]

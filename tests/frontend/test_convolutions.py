@@ -8,12 +8,12 @@ import oracle
 import pytest
 from onnx_runner import import_graph, one_node, run
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.index import flatten
+from fusewright.core.scalar import Op
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.graph.nodes import Constant, Map, Read, Reduce, in_order
 from fusewright.graph.reference import evaluate
-from fusewright.index import flatten
-from fusewright.scalar import Op
 
 RNG = np.random.default_rng(0)
 

@@ -7,9 +7,9 @@ import pytest
 from onnx import TensorProto
 from onnx_runner import import_graph, one_node, run
 
+from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.graph.nodes import Map, Reduce, in_order
-from fusewright.scalar import Op
 
 RNG = np.random.default_rng(0)
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2

@@ -9,7 +9,7 @@ from onnx_runner import import_graph, one_node, run
 
 import fusewright as fw
 from fusewright.errors import InputError, ModelError, UnsupportedError
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph import builder as b
 from fusewright.graph.reference import evaluate
 

@@ -11,9 +11,9 @@ from moe_spellings import MATVECS, SPELLINGS
 from onnx_runner import import_graph, run
 from seeded_weights import with_seeded_weights, without_weights
 
-from fusewright import workloads
 from fusewright.graph.nodes import Constant, Map, Read, Reduce, TopK, in_order
 from fusewright.graph.reference import evaluate
+from fusewright.tools import workloads
 
 SMALL = {"tokens": 3, "experts": 8, "hidden": 64, "inner": 96}
 

@@ -9,9 +9,9 @@ import re
 import pytest
 from node_cases import CRASHED, PASSED, REFUSED, WRONG, all_cases, compiled, judge
 
-from fusewright import stages
-from fusewright.frontend.onnx_model import OnnxModel
-from fusewright.frontend.operators import OPERATORS
+from fusewright.frontend.onnx.model import OnnxModel
+from fusewright.frontend.onnx.operators import OPERATORS
+from fusewright.session import stages
 
 SAMPLE = 60
 OUT_OF_SCOPE = r"(?i)sequence|optional|string|regex|tfidf|imagedecoder|training|ai\.onnx\.ml"

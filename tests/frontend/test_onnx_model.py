@@ -10,13 +10,13 @@ import pytest
 from onnx import numpy_helper, parser
 from onnx_runner import import_graph, one_node, run
 
-from fusewright import workloads
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import FusewrightError, InputError, ModelError, UnsupportedError
-from fusewright.frontend.onnx_model import InputSpec, NeedsValues, OnnxModel
-from fusewright.frontend.operators import OPERATORS
+from fusewright.frontend.onnx.model import InputSpec, NeedsValues, OnnxModel
+from fusewright.frontend.onnx.operators import OPERATORS
 from fusewright.graph.nodes import Constant, Input, Read, in_order
 from fusewright.graph.reference import evaluate
+from fusewright.tools import workloads
 
 X = np.ones((2, 3), np.float32)
 

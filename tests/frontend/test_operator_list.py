@@ -3,7 +3,7 @@
 import operator_table
 import pytest
 
-from fusewright.frontend.onnx_support import NEWEST_OPSETS, OLDEST_OPSET
+from fusewright.frontend.onnx.support import NEWEST_OPSETS, OLDEST_OPSET
 
 PAGE = operator_table.PAGE.read_text(encoding="utf-8")
 

@@ -8,7 +8,7 @@ from onnx_runner import one_node, run
 
 import fusewright as fw
 from fusewright.errors import ModelError
-from fusewright.program import executable_of
+from fusewright.session.program import executable_of
 
 RNG = np.random.default_rng(0)
 MS = {"domain": "com.microsoft"}

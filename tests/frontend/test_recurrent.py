@@ -4,8 +4,8 @@ import pytest
 from onnx_runner import one_node
 
 import fusewright as fw
-from fusewright import stages
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.frontend.onnx.model import OnnxModel
+from fusewright.session import stages
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 

@@ -8,11 +8,11 @@ from graph_runner import Sketch, groups, run
 from onnx_runner import one_node
 
 import fusewright as fw
-from fusewright import capacities
+from fusewright.core.scalar import Op
 from fusewright.fusion.cost import work
-from fusewright.graph.builder.scans import cumulative, cumulative_log_sum_exp
-from fusewright.program import executable_of
-from fusewright.scalar import Op
+from fusewright.ops.scans import cumulative, cumulative_log_sum_exp
+from fusewright.session import capacities
+from fusewright.session.program import executable_of
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,15 @@ from graph_runner import Sketch, groups
 from onnx_runner import import_graph, one_node
 
 import fusewright as fw
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.errors import InputError, ModelError
 from fusewright.fusion import expr
 from fusewright.fusion.cost import work
 from fusewright.fusion.groups import Group
 from fusewright.graph import builder as b
-from fusewright.graph.builder.scatters import scatter_elements
-from fusewright.program import executable_of
-from fusewright.scalar import Op
+from fusewright.ops.scatters import scatter_elements
+from fusewright.session.program import executable_of
 
 # The places, the values, and how many of the three inputs arrive at run time.
 WAYS = {"known": (9, 40, 1), "compared": (9, 40, 3), "sorted": (1500, 200, 3)}

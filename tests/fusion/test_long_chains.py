@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from graph_runner import SM_90, Sketch, groups
 
-from fusewright import pipeline
+from fusewright import passes
+from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import functions as f
 from fusewright.kernel import ir
-from fusewright.scalar import Op
 
 CPU = {"target": "cpu"}
 
@@ -68,7 +68,7 @@ CHAINS = [stencil, squaring, many_pieces, shuffles, pointer_chasing, softmaxes, 
 def test_kernels_stay_small_and_right(chain):
     s = Sketch()
     graph = s.graph(y := chain(s, 40))
-    for launch in pipeline.plan(graph, SM_90).launches:
+    for launch in passes.plan(graph, SM_90).launches:
         assert sum(1 for _ in ir.walk(launch.kernel.body)) < 2000
     s.check(CPU, y)
 

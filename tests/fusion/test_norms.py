@@ -5,11 +5,11 @@ import pytest
 from graph_runner import SM_90, Sketch, groups
 from onnx_runner import import_graph, one_node
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import functions as f
-from fusewright.graph.builder.norms import lp_norm, standardize
-from fusewright.scalar import Op
+from fusewright.ops.norms import lp_norm, standardize
 from fusewright.target.chips import host_cpu
 
 EPSILON = 1e-5

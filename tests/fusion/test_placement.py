@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from graph_runner import SM_90, Sketch, groups
 
-from fusewright import pipeline
-from fusewright.dtypes import DType
+from fusewright import passes
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.placement import fuse
 from fusewright.graph import builder as b
 from fusewright.graph.builder import functions as f
-from fusewright.scalar import Op
 
 OUTPUT = "it is an output"
 
@@ -131,7 +131,7 @@ def test_identical_layers_compile_once():
     x = s.unfed(1, 128)
     for _ in range(6):
         x = x + b.matmul(f.gelu(b.matmul(x, s.weights(128, 256))), s.weights(256, 128))
-    plan = pipeline.plan(s.graph(x), SM_90)
+    plan = passes.plan(s.graph(x), SM_90)
     assert (len(plan.launches), len(plan.setup)) == (12, 12)
     assert len({launch.kernel for launch in plan.launches}) == 2
     assert len({launch.kernel for launch in plan.setup}) == 2

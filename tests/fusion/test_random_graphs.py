@@ -4,7 +4,7 @@ import pytest
 from graph_runner import SM_80, SMALL_GPU, WIDE_WARPS
 from random_graphs import RandomGraph
 
-from fusewright import pipeline
+from fusewright import passes
 from fusewright.schedule import heuristics
 
 BATCHES, BATCH = range(4), 20
@@ -33,6 +33,6 @@ def test_on_other_chips(chip, first, batch):
 @pytest.mark.parametrize("target", [{"target": "cpu"}, SMALL_GPU], ids=["cpu", "simulator"])
 @pytest.mark.parametrize("launch_cost", [0, 1 << 30])
 def test_whatever_the_costs_are(target, launch_cost, monkeypatch):
-    monkeypatch.setattr(pipeline, "launch_cost", lambda chip: launch_cost)
+    monkeypatch.setattr(passes, "launch_cost", lambda chip: launch_cost)
     monkeypatch.setattr(heuristics, "_SPLIT_WORK", 8)
     assert not problems(target, 4000, steps=12)

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.ranges import integer_range, is_exact
-from fusewright.index import Axis
-from fusewright.scalar import Op
 
 AT = Axis.of("k", 8).index
 

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from graph_runner import Sketch, configs, groups, run
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.fusion.attention import find_attention
 from fusewright.fusion.matmul import find_matmul
 from fusewright.graph import builder as b
-from fusewright.graph.builder.quantized import dequantize
 from fusewright.graph.builder.reductions import einsum
-from fusewright.scalar import Op
-from fusewright.schedule.matvec.config import Matvec
-from fusewright.tolerance import mismatch
+from fusewright.ops.quantized import dequantize
+from fusewright.schedule.gpu.matvec.config import Matvec
+from fusewright.tools.tolerance import mismatch
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
 DEPTH, COLUMNS = 64, 32

@@ -3,9 +3,9 @@
 import pytest
 from graph_runner import Sketch, groups
 
+from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import functions as f
-from fusewright.scalar import Op
 
 TOP, ROWS, COLUMNS = 4, 24, 40
 

@@ -3,10 +3,10 @@ import pytest
 from graph_runner import Sketch, groups
 
 import fusewright as fw
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.fusion.buffer import Role
 from fusewright.graph import builder as b
-from fusewright.scalar import Op
 
 
 def start_at(s, value):

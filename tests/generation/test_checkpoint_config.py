@@ -9,7 +9,7 @@ import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.checkpoint_config import read_architecture
+from fusewright.llm.checkpoint.config import read_architecture
 
 LLAMA = {"model_type": "llama", "vocab_size": 9, "hidden_size": 256, "intermediate_size": 8}
 LLAMA |= {"num_attention_heads": 4, "num_hidden_layers": 1, "max_position_embeddings": 64}

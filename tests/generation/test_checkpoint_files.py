@@ -11,13 +11,13 @@ import transformers
 from generation.tiny_checkpoints import edit
 from safetensors.torch import load_file, save_file
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.checkpoint import Checkpoint
-from fusewright.frontend.checkpoint_files import list_tensors, read_json
-from fusewright.frontend.checkpoint_matrices import GROUP, Quantized
-from fusewright.generation.folders import open_decoder
-from fusewright.generation.quantizing import quantizer_for
+from fusewright.llm.checkpoint.decoder import Checkpoint
+from fusewright.llm.checkpoint.files import list_tensors, read_json
+from fusewright.llm.checkpoint.matrices import GROUP, Quantized
+from fusewright.llm.folders import open_decoder
+from fusewright.llm.quantizing import quantizer_for
 from fusewright.target.chips import named_chip
 
 EMBEDDING, HEAD, ATTENTION = (

@@ -10,16 +10,16 @@ import transformers
 from exported_oracle import Oracle
 from generation.tiny_checkpoints import END, WINDOW, edit, greedy, logits_of, router_margins
 
-from fusewright import pipeline
+from fusewright import passes
 from fusewright.errors import InputError
 from fusewright.fusion.buffer import Role
-from fusewright.generation.folders import activation_type, open_decoder
-from fusewright.generation.loop import Loop, decode_graph
-from fusewright.generation.sampling import Sampling
+from fusewright.llm.folders import activation_type, open_decoder
+from fusewright.llm.loop import Loop, decode_graph
+from fusewright.llm.sampling import Sampling
 from fusewright.runtime.cpu.device import CpuDevice
 from fusewright.runtime.targets import find_target
 from fusewright.target.chips import named_chip
-from fusewright.tolerance import mismatch
+from fusewright.tools.tolerance import mismatch
 
 EXPORTED = Path(__file__).parent.parent / "exports" / "gpt_oss_int4"
 PROMPT = np.random.default_rng(0).integers(END, size=30).tolist()
@@ -83,7 +83,7 @@ def test_any_prompt_may_follow_another_and_compiles_nothing_more(checkpoint, mon
     folder, model = checkpoint("llama")
     loop = loop_of(folder, capacity=27)
     check(loop, model, PROMPT[:26], 2)  # its second chunk has to overlap the first
-    monkeypatch.delattr(pipeline, "plan")
+    monkeypatch.delattr(passes, "plan")
     for length in (2, 17, 1, 18):
         check(loop, model, PROMPT[-length:], 4)
     for lookahead in (2, 0):
@@ -129,7 +129,7 @@ def test_an_exported_decoder_matches_onnx_runtime_past_its_window(name):
 def test_a_decode_layer_is_eight_kernels_at_most_and_copies_no_weight(checkpoint):
     chip = named_chip("sm_90")
     decoder = open_decoder(checkpoint("gpt_oss")[0], chip)
-    plan = pipeline.plan(decode_graph(decoder, 64, {}), chip)
+    plan = passes.plan(decode_graph(decoder, 64, {}), chip)
     uses = [{buffer.name for buffer in launch.arguments} for launch in plan.launches]
     starts = [next(n for n, names in enumerate(uses) if f"cache.{at}" in names) for at in (0, 1)]
     assert all(end - start <= 8 for start, end in pairwise(starts))

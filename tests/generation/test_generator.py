@@ -13,13 +13,14 @@ import transformers
 from generation.tiny_checkpoints import END, edit, greedy, write_tokenizer
 
 import fusewright as fw
-from fusewright import host_memory, pipeline
-from fusewright.cli.generate import _without_terminal_codes
+from fusewright import passes
+from fusewright.core.system import host_memory
 from fusewright.errors import DeviceError, InputError, ModelError, UnsupportedError
-from fusewright.frontend.checkpoint_files import Stored
-from fusewright.generation.loop import Loop
-from fusewright.generation.text import Text
+from fusewright.llm.checkpoint.files import Stored
+from fusewright.llm.loop import Loop
+from fusewright.llm.text import Text
 from fusewright.runtime.cpu.device import CpuDevice
+from fusewright.tools.cli.generate import _without_terminal_codes
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXPORTED = Path(__file__).parent.parent / "exports" / "gpt_oss_int4"
@@ -34,7 +35,7 @@ WITHOUT_TORCH = """
 import sys
 sys.modules["torch"] = None
 import fusewright
-from fusewright.cli import main
+from fusewright.tools.cli import main
 fusewright.Generator, fusewright.compile
 assert "transformers" not in sys.modules
 main()
@@ -70,7 +71,7 @@ def test_a_reply_ends_at_a_stop_token_or_with_the_context(folder, monkeypatch):
 
 
 def test_a_wrong_argument_is_named_before_anything_is_compiled(folder, tmp_path, monkeypatch):
-    monkeypatch.delattr(pipeline, "plan")
+    monkeypatch.delattr(passes, "plan")
     generator = fw.Generator(folder, "cpu", context=np.int64(64))
     for prompt, words in [
         ("x" * 64, r"has 82 tokens, .* context limit of 64"),

@@ -9,8 +9,8 @@ from itertools import zip_longest
 import pytest
 
 import fusewright as fw
-from fusewright.generation import replies
-from fusewright.generation.loop import Step
+from fusewright.llm import replies
+from fusewright.llm.loop import Step
 
 PROMPTS, COUNT = ["my pin is 1234", "where is Paris, then?", "x"], 24
 

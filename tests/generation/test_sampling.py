@@ -7,12 +7,12 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import InputError
-from fusewright.executable import Executable
-from fusewright.generation.sampling import Sampling, choose
 from fusewright.graph import builder as b
+from fusewright.llm.sampling import Sampling, choose
 from fusewright.runtime.targets import find_target
+from fusewright.session.executable import Executable
 
 SIZE, DRAWS = 1500, 2000
 LOGITS = np.random.default_rng(0).normal(-2, 3, SIZE).astype(np.float32)

@@ -9,7 +9,7 @@ from generation.tiny_checkpoints import END, TEMPLATE, edit, write_tokenizer
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from fusewright.errors import InputError, ModelError
-from fusewright.generation.text import Cursor, Text
+from fusewright.llm.text import Cursor, Text
 
 WORDS = ["<unk>", "<s>", "</s>", "▁", "▁a", *"a.,'nts", "▁n", "'t"]
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]

@@ -5,14 +5,14 @@ import itertools
 import numpy as np
 import pytest
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Index
+from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import functions
-from fusewright.graph.builder.quantized import unpack
 from fusewright.graph.nodes import Constant, Map, Read, Reduce, TopK, in_order
 from fusewright.graph.reference import fold
-from fusewright.index import Index
-from fusewright.scalar import Op
+from fusewright.ops.quantized import unpack
 
 RNG = np.random.default_rng(0)
 X = b.placeholder("x", DType.F32, (2, 3, 4))

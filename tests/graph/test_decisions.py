@@ -4,9 +4,9 @@ import pytest
 from graph_runner import Sketch, groups
 
 import fusewright as fw
-from fusewright import workloads
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
+from fusewright.tools import workloads
 
 
 @pytest.mark.parametrize("spelling", ["qmoe", "standard"])

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from graph_runner import Sketch, groups, run
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.fusion.attention import find_attention
 from fusewright.fusion.matmul import long_sums
 from fusewright.graph import builder as b
-from fusewright.graph.builder.decoding import cached_attention, rotary, split_heads
-from fusewright.tolerance import mismatch
+from fusewright.ops.decoding import cached_attention, rotary, split_heads
+from fusewright.tools.tolerance import mismatch
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

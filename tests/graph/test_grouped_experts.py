@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from graph_runner import SM_90, Sketch, configs, groups, run
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
-from fusewright.graph.builder.experts import Experts, PackedExperts, Projection, swiglu
-from fusewright.graph.builder.grouping import tiles_by_group
+from fusewright.graph.grouping import tiles_by_group
 from fusewright.graph.reference import evaluate
+from fusewright.ops.experts import Experts, PackedExperts, Projection, swiglu
 from fusewright.runtime.targets import find_target
 from fusewright.schedule.cpu.matmul import CpuMatmul
-from fusewright.schedule.tiled.matmul import TiledMatmul
-from fusewright.schedule.tiled.staging import Copy
-from fusewright.tolerance import mismatch
+from fusewright.schedule.gpu.matmul import TiledMatmul
+from fusewright.schedule.gpu.staging import Copy
+from fusewright.tools.tolerance import mismatch
 
 RNG = np.random.default_rng(0)
 CHOICES = {

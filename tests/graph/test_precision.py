@@ -12,19 +12,19 @@ from graph_runner import Sketch, groups
 from onnx_runner import import_graph, one_node
 
 import fusewright as fw
-from fusewright import workloads
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.fusion.buffer import Role
 from fusewright.graph import builder as b
 from fusewright.graph.builder.functions import exp, gelu_tanh, relu, sqrt
-from fusewright.graph.builder.norms import standardize
-from fusewright.graph.builder.quantized import dequantize
-from fusewright.graph.builder.windows import Window, convolve
 from fusewright.graph.nodes import Constant, Graph, Map, Read, Reduce, in_order, with_operands
 from fusewright.graph.precision import Narrower
 from fusewright.graph.precision.products import unviewed
 from fusewright.graph.reference import evaluate
-from fusewright.scalar import Op
+from fusewright.ops.norms import standardize
+from fusewright.ops.quantized import dequantize
+from fusewright.ops.windows import Window, convolve
+from fusewright.tools import workloads
 
 TYPES = {"f16": DType.F16, "bf16": DType.BF16}
 LOWEST = float(np.finfo(np.float32).min)

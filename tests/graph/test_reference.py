@@ -6,12 +6,12 @@ import pytest
 from moe_spellings import SPELLINGS
 from onnx_runner import run
 
-from fusewright import workloads
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.errors import InputError
 from fusewright.graph import builder as b
 from fusewright.graph import reference
-from fusewright.scalar import Op
+from fusewright.tools import workloads
 
 
 def evaluate(function, *arrays):

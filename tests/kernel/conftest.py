@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from fusewright.lang import tracer
+from fusewright.language import tracer
 from fusewright.target.chips import named_chip
 
 

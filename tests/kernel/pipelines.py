@@ -4,8 +4,8 @@ import numpy as np
 from numpy.testing import assert_array_equal
 
 from fusewright import lang
-from fusewright.dtypes import DType
-from fusewright.kernel.simulator import simulate
+from fusewright.core.dtypes import DType
+from fusewright.simulator import simulate
 from fusewright.target.chips import named_chip
 
 HOPPER = named_chip("sm_90")

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.kernel.simulator import simulate
+from fusewright.simulator import simulate
 
 _WORDS = {
     ir.InitSignal: "init",

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from fusewright import lang as fl
+from fusewright.core.index import Axis
 from fusewright.errors import KernelError
-from fusewright.index import Axis
 from fusewright.lang import Layout, Swizzle
 
 pycute = pytest.importorskip("pycute", reason="pip install --no-deps nvidia-cutlass==4.2.0.0")

@@ -7,11 +7,11 @@ import pytest
 from kernel.support import fault, here, ints, lines_in, outline, run, shared_ints, tracing
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.kernel.barriers import insert_barriers
-from fusewright.scalar import Op
 
 
 def _check(trace, expected):

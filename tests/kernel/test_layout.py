@@ -3,9 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
+from fusewright.core.algebra import right_inverse
+from fusewright.core.layout import Layout
 from fusewright.errors import KernelError
-from fusewright.kernel.algebra import right_inverse
-from fusewright.kernel.layout import Layout
 
 NESTED = Layout(((2, 3), 4), ((12, 1), 3))
 

@@ -1,10 +1,10 @@
 from kernel.support import ints, shared_ints, tracing
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.kernel import ir
 from fusewright.kernel.printer import show
-from fusewright.scalar import Op
 from fusewright.target.chips import named_chip
 
 EXPECTED = """\

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 from fusewright import lang
 from fusewright.errors import KernelError
-from fusewright.kernel.simulator import simulate
+from fusewright.simulator import simulate
 
 pytestmark = pytest.mark.usefixtures("no_derived_barriers")
 

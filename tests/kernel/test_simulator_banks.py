@@ -4,8 +4,8 @@ import pytest
 from kernel.support import here, shared_ints, tracing
 
 from fusewright import lang
-from fusewright.dtypes import DType
-from fusewright.kernel.simulator import simulate
+from fusewright.core.dtypes import DType
+from fusewright.simulator import simulate
 
 
 @pytest.mark.parametrize(

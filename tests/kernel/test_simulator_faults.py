@@ -7,11 +7,11 @@ import pytest
 from kernel.support import fault, here, ints, lines_in, run, shared_ints, tracing
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.kernel.simulator import simulate
-from fusewright.scalar import Op
+from fusewright.simulator import simulate
 
 READ = lang.Access.READ
 

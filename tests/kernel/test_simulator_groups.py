@@ -7,7 +7,7 @@ from kernel.support import fault, lines_in, run, tracing
 from numpy.testing import assert_array_equal
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel.barriers import insert_barriers
 

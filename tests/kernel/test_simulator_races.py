@@ -8,9 +8,9 @@ import pytest
 from kernel.support import fault, here, ints, lines_in, run, shared_ints, tracing
 
 from fusewright import lang
-from fusewright.dtypes import DType
-from fusewright.kernel.simulator import history, launch
-from fusewright.scalar import Op
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
+from fusewright.simulator import history, launch
 
 pytestmark = pytest.mark.usefixtures("no_derived_barriers")
 

@@ -10,9 +10,9 @@ from kernel.support import fault, here, run, tracing
 from numpy.testing import assert_array_equal
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
-from fusewright.kernel.simulator import simulate
+from fusewright.simulator import simulate
 
 BOX, STRIDES = (32, 4, 3), (1, 48, 96)  # the last two dimensions overlap
 COUNT = math.prod(BOX)

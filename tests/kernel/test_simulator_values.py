@@ -8,12 +8,12 @@ from kernel.support import fault, ints, run, shared_ints, tracing
 from numpy.testing import assert_array_equal
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.layout import Layout
+from fusewright.core.scalar import Op, evaluate
 from fusewright.errors import KernelError
 from fusewright.kernel.atom import MmaAtom
-from fusewright.kernel.layout import Layout
-from fusewright.kernel.simulator import launch, simulate, warp
-from fusewright.scalar import Op, evaluate
+from fusewright.simulator import launch, simulate, warp
 from fusewright.target.chips import named_chip
 
 READ, WRITE = lang.Access.READ, lang.Access.WRITE

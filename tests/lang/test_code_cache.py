@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from fusewright import cache
 from fusewright import lang as fl
+from fusewright.core.system import cache
 from fusewright.target import code_cache
 
 
@@ -96,7 +96,7 @@ def test_a_home_that_cannot_be_used_costs_only_time(home, compiled, tmp_path, mo
 
 WRITER = """
 import sys
-from fusewright import cache
+from fusewright.core.system import cache
 entry = cache.path("code", "shared")
 cache.write(entry, sys.argv[1].encode() * 500_000)
 print(flush=True)
@@ -125,7 +125,7 @@ def test_writers_that_race_and_are_killed_leave_whole_entries(compiled, child_en
 
 COMPILER = """
 import fusewright as fw
-from fusewright import workloads
+from fusewright.tools import workloads
 from fusewright.target.workers import POOL
 jobs, run = [], POOL.run
 POOL.run = lambda batch: jobs.extend(batch) or run(batch)

@@ -11,9 +11,9 @@ import pytest
 
 from fusewright import lang as fl
 from fusewright.errors import DeviceError, InputError
-from fusewright.kernel.simulator import simulate
 from fusewright.runtime.cuda import driver
 from fusewright.runtime.direct import gpu as runners
+from fusewright.simulator import simulate
 
 stand_in = pytest.importorskip("runtime.stand_in_driver")
 

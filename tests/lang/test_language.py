@@ -7,11 +7,11 @@ import pytest
 from graph_runner import SM_80, SM_90, statements
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.kernel.simulator import simulate
-from fusewright.scalar import Op
+from fusewright.simulator import simulate
 
 
 def trace(body, chip=SM_90, threads=32):

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 import fusewright as fw
 from fusewright import lang as fl
 from fusewright.errors import InputError, KernelError, ModelError
-from fusewright.frontend.call import OPERATORS
+from fusewright.frontend.onnx.call import OPERATORS
 
 DOMAIN = "com.example"
 RANDOM = np.random.default_rng(0)

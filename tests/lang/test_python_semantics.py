@@ -12,10 +12,10 @@ import pytest
 from graph_runner import SM_90
 
 from fusewright import lang as fl
+from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.lang.ranges import range_of
-from fusewright.scalar import Op
+from fusewright.language.ranges import range_of
 
 SIMULATOR = {"target": "sm_90", "simulate": True}
 CONSTANTS = [1, 3, 32, 0, -1, -4, -7]

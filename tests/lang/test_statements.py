@@ -166,7 +166,7 @@ def test_a_loop_that_never_ends_stops_the_simulator(monkeypatch):
         while fl.atomic_add(flag, 0, 0) == 0:
             pass
 
-    monkeypatch.setattr("fusewright.kernel.simulator.warp._MOST_TRIPS", 10)
+    monkeypatch.setattr("fusewright.simulator.warp._MOST_TRIPS", 10)
     with pytest.raises(KernelError, match="has not ended after 10 trips"):
         spin.on(**SIMULATOR)[1, 32](np.zeros(1, np.int32))
 

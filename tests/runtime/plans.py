@@ -3,11 +3,11 @@
 import numpy as np
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.lang import Access
+from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.device import CompiledPlan
-from fusewright.schedule.plan import Launch, Plan
 
 SIZE = 128
 

@@ -16,8 +16,8 @@ from cuda.bindings import driver
 from runtime.queued_device import QueuedDevice
 
 from fusewright.kernel.ir import SWIZZLE_ROW, TileSource
-from fusewright.kernel.simulator import simulate
 from fusewright.runtime import host
+from fusewright.simulator import simulate
 
 OK = driver.CUresult.CUDA_SUCCESS
 ATTRIBUTES = {

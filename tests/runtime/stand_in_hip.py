@@ -17,8 +17,8 @@ import numpy as np
 from amd_code import metadata
 from runtime.queued_device import QueuedDevice
 
-from fusewright.kernel.simulator import simulate
 from fusewright.runtime import host
+from fusewright.simulator import simulate
 from fusewright.target.amd import elf
 
 OUT_OF_MEMORY, NO_DEVICE, NO_BINARY_FOR_GPU, NOT_READY, UNKNOWN = 2, 100, 209, 600, 999

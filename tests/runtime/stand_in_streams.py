@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from runtime.stand_in_driver import OK, StandInDriver, entry
 
-from fusewright.kernel.simulator import simulate
+from fusewright.simulator import simulate
 
 DEFAULT = 1
 

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from runtime.plans import buffer
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.fusion.buffer import Role
-from fusewright.runtime.arena import plan_arena
-from fusewright.schedule.plan import Launch
+from fusewright.plan.arena import plan_arena
+from fusewright.plan.launches import Launch
 
 
 def temporaries(*sizes):

@@ -16,7 +16,7 @@ from fusewright.errors import DeviceError, InputError
 from fusewright.runtime import dlpack
 from fusewright.runtime.cuda import driver
 from fusewright.runtime.direct import gpu as runners
-from fusewright.runtime.gpu.launch import Function
+from fusewright.runtime.gpu.driver import Function
 from fusewright.runtime.targets import find_target
 
 StreamedDriver = pytest.importorskip("runtime.stand_in_streams").StreamedDriver

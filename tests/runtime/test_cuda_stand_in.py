@@ -10,17 +10,17 @@ from runtime import models, plans
 from runtime.plans import SIZE, ramp
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import DeviceError, InputError
-from fusewright.executable import Executable
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.runtime import dlpack
 from fusewright.runtime.cuda.driver import CudaGpu
 from fusewright.runtime.device import CompiledPlan
 from fusewright.runtime.gpu.arrays import DeviceArray, address_of
 from fusewright.runtime.gpu.device import GpuDevice
 from fusewright.runtime.targets import Target
-from fusewright.signature import Signature
+from fusewright.session.executable import Executable
+from fusewright.session.signature import Signature
 from fusewright.target.chips import named_chip
 
 driver = pytest.importorskip("cuda.bindings.driver")

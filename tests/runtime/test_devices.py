@@ -9,11 +9,11 @@ from runtime import plans
 from runtime.plans import SIZE, buffer, ramp
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import DeviceError, InputError, KernelError
 from fusewright.fusion.buffer import Role
+from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.targets import find_target
-from fusewright.schedule.plan import Launch, Plan
 
 SIMULATOR = find_target("sm_90", simulate=True)
 

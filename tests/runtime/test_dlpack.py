@@ -5,7 +5,7 @@ import weakref
 import numpy as np
 import pytest
 
-from fusewright.dtypes import ARITHMETIC_TYPES, DType
+from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
 from fusewright.errors import InputError
 from fusewright.runtime import dlpack
 

@@ -16,15 +16,16 @@ from runtime import models, plans
 from runtime.plans import ramp
 
 import fusewright as fw
-from fusewright import pipeline, workloads
+from fusewright import passes
 from fusewright.errors import DeviceError
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.runtime.cuda import driver, versions
 from fusewright.runtime.gpu.driver import NoDeviceError
 from fusewright.runtime.hip import driver as hip
 from fusewright.runtime.targets import find_target
 from fusewright.target.chip import Family
 from fusewright.target.compile import generate
+from fusewright.tools import workloads
 
 stand_in = pytest.importorskip("runtime.stand_in_driver")
 RESULTS = stand_in.driver.CUresult
@@ -119,7 +120,7 @@ def test_code_for_the_oldest_driver_keeps_to_its_ptx(plug_in, major, minor):
     plug_in(version=12020, COMPUTE_CAPABILITY_MAJOR=major, COMPUTE_CAPABILITY_MINOR=minor)
     chip, texts = find_target("cuda").chip, []
     for model in (workloads.gemm_reshape_gelu(256, 128)[0], integer_product(), float8_product()):
-        plan = pipeline.plan(OnnxModel(model).graph({}), chip)
+        plan = passes.plan(OnnxModel(model).graph({}), chip)
         texts += (code.assembly for code in generate([e.kernel for e in plan.launches], chip))
     for text in texts:
         assert ".version 8.2" in text

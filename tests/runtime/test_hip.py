@@ -16,7 +16,7 @@ from runtime.plans import SIZE, ramp
 
 import fusewright as fw
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import DeviceError, InputError
 from fusewright.runtime import dlpack, gpus
 from fusewright.runtime.cuda import driver as cuda

@@ -4,14 +4,14 @@ import pytest
 from runtime.plans import SIZE, buffer, constant, ramp, tracing
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.fusion.buffer import Role
 from fusewright.lang import Access
-from fusewright.runtime.arena import Arena, plan_arena
+from fusewright.plan.arena import Arena, plan_arena
+from fusewright.plan.launches import Launch, Plan
+from fusewright.plan.overlap import check_overlap
 from fusewright.runtime.device import CompiledPlan
-from fusewright.runtime.overlap import check_overlap
-from fusewright.schedule.plan import Launch, Plan
 from fusewright.target.chips import named_chip
 
 CHIP = named_chip("sm_90")

@@ -9,12 +9,12 @@ import pytest
 from runtime import models
 
 import fusewright as fw
-from fusewright import executable
 from fusewright.errors import DeviceError, InputError
-from fusewright.frontend.onnx_model import OnnxModel
-from fusewright.program import executable_of
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.runtime import targets
 from fusewright.runtime.gpu.driver import NoDeviceError
+from fusewright.session import executable
+from fusewright.session.program import executable_of
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from fusewright import pipeline
-from fusewright.dtypes import DType
+from fusewright import passes
+from fusewright.core.dtypes import DType
 from fusewright.errors import InputError
 from fusewright.graph import builder as b
 from fusewright.runtime.cuda.driver import CudaGpu
@@ -16,7 +16,7 @@ from fusewright.runtime.targets import find_target
 def adding(amount, chip):
     total = b.state("total", DType.I32, [4])
     graph = b.finish([total], {}, [b.update(total, total + amount, 0, b.constant(0))])
-    return CompiledPlan(pipeline.plan(graph, chip), chip)
+    return CompiledPlan(passes.plan(graph, chip), chip)
 
 
 def test_plans_share_state_and_a_fetch_sees_no_later_run(target):

@@ -4,7 +4,7 @@ import pytest
 from saved.saved_models import layer
 
 import fusewright as fw
-from fusewright import pipeline
+from fusewright import passes
 from fusewright.target import code_cache
 
 
@@ -29,7 +29,7 @@ def not_compiling(monkeypatch):
     @contextmanager
     def forbidden():
         with monkeypatch.context() as patch:
-            for owner, name in ((pipeline, "plan"), (code_cache, "run")):
+            for owner, name in ((passes, "plan"), (code_cache, "run")):
                 patch.setattr(owner, name, lambda *_: pytest.fail("it was compiled again"))
             yield
 

@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 import fusewright as fw
-from fusewright.saved.container import VERSION
+from fusewright.session.saved.container import VERSION
 
 _ROWS, _COLUMNS = np.ogrid[:16, :16]
 MATRIX = (((_ROWS * 5 + _COLUMNS * 3) % 11 - 5) / 8).astype(np.float32)

@@ -13,11 +13,11 @@ from saved.saved_models import FEEDS, MATRIX, Y, layer
 from typer.testing import CliRunner
 
 import fusewright as fw
-from fusewright.cli.commands import app
+from fusewright.core.index import Atom
 from fusewright.errors import InputError, ModelError, UnsupportedError
-from fusewright.index import Atom
 from fusewright.runtime.device import CompiledPlan
-from fusewright.saved import compiled, container, records
+from fusewright.session.saved import compiled, container, records
+from fusewright.tools.cli.commands import app
 
 
 def test_the_layout_is_as_documented(saved):

@@ -10,10 +10,9 @@ from onnx import TensorProto, helper, numpy_helper
 from runtime import models
 
 import fusewright as fw
-from fusewright import host_memory
-from fusewright.disk import reading
+from fusewright.core.system import host_memory, reading
 from fusewright.errors import DeviceError, ModelError
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright.frontend.onnx.model import OnnxModel
 
 TABLE = np.arange(4096, dtype=np.float32).reshape(1024, 4)
 DAMAGES = {

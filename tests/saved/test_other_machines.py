@@ -7,15 +7,15 @@ import pytest
 from saved.saved_models import FEEDS, Y, layer
 
 import fusewright as fw
-from fusewright import workloads
 from fusewright.errors import DeviceError, InputError
-from fusewright.program import executable_of
 from fusewright.runtime.cuda import driver as cuda
 from fusewright.runtime.gpu.driver import NoDeviceError
 from fusewright.runtime.hip import driver as hip
-from fusewright.saved import compiled, container, loading
-from fusewright.saved.blocks import Blocks
+from fusewright.session.program import executable_of
+from fusewright.session.saved import compiled, container, programs
+from fusewright.session.saved.blocks import Blocks
 from fusewright.target.chips import host_cpu
+from fusewright.tools import workloads
 
 pytestmark = pytest.mark.filterwarnings("error:.*model.fw")
 
@@ -32,7 +32,7 @@ def relabel(path, **changes):
 
 
 def test_another_build_s_compiled_part_is_not_even_read(saved, monkeypatch):
-    monkeypatch.setattr(loading, "this_build", lambda: "a later one")
+    monkeypatch.setattr(programs, "this_build", lambda: "a later one")
     monkeypatch.delattr(compiled, "decode")
     with pytest.warns(UserWarning, match="another build of Fusewright, so it is compiled again"):
         assert (fw.load(saved).run(FEEDS)["y"] == Y).all()

@@ -12,11 +12,12 @@ from saved.saved_models import FEEDS, Y, layer, sample_path
 
 import fusewright as fw
 from fusewright import lang as fl
-from fusewright import tuning, workloads
 from fusewright.errors import InputError, UnsupportedError
-from fusewright.frontend.operators import OPERATORS
-from fusewright.program import executable_of
-from fusewright.saved import container, loading
+from fusewright.frontend.onnx.operators import OPERATORS
+from fusewright.plan import tuning
+from fusewright.session.program import executable_of
+from fusewright.session.saved import container, programs
+from fusewright.tools import workloads
 
 pytestmark = pytest.mark.filterwarnings("error:.*model.fw")
 
@@ -43,7 +44,7 @@ def test_the_results_kernels_and_faults_are_the_same(target, path):
 def test_a_file_of_every_format_version_opens(version):
     loaded = fw.load(sample_path(version))
     assert bits(loaded.run(FEEDS)) == bits({"y": Y})
-    recipe = loading.read_recipe(sample_path(version))
+    recipe = programs.read_recipe(sample_path(version))
     assert (recipe.shapes, recipe.precision) == ({"x": (2, 16)}, "f16")
 
 
@@ -130,7 +131,7 @@ def test_tuned_kernels_are_kept_and_a_new_compile_tunes(path, monkeypatch, not_c
     program.save(path)
     with not_compiling():
         assert fw.load(path).kernels == program.kernels
-    monkeypatch.setattr(loading, "this_build", lambda: "a later one")
+    monkeypatch.setattr(programs, "this_build", lambda: "a later one")
     with pytest.warns(UserWarning, match="another build"):
         assert fw.load(path).kernels == program.kernels and len(tuned) == 2
 
@@ -151,7 +152,7 @@ def test_a_custom_operator_is_needed_only_to_compile_again(path, monkeypatch):
     del OPERATORS["com.example", "SavedDouble"]
     fw.load(path).save(path)
     assert fw.load(path).run({"x": np.ones(4, np.float32)})["y"].tolist() == [2] * 4
-    monkeypatch.setattr(loading, "this_build", lambda: "a later one")
+    monkeypatch.setattr(programs, "this_build", lambda: "a later one")
     with pytest.raises(UnsupportedError, match=r"(?s)model\.fw.*com\.example\.SavedDouble"):
         fw.load(path)
 

@@ -15,15 +15,16 @@ from planning_only import weightless
 from random_graphs import RandomGraph
 
 import fusewright as fw
-from fusewright import pipeline, workloads
-from fusewright.dtypes import DType
-from fusewright.frontend.onnx_model import OnnxModel
+from fusewright import passes
+from fusewright.core.dtypes import DType
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
-from fusewright.schedule.tiled.staging import Copy
+from fusewright.schedule.gpu.staging import Copy
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
+from fusewright.tools import workloads
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
 WIDE_LOAD = re.compile(r"(global|buffer)_load_(\w+_)?(dwordx4|b128)|tensor_load_to_lds")
@@ -37,7 +38,7 @@ def chip(request):
 
 def codes(graph, chip):
     """Each distinct kernel of a run. None spills, and each loads 128 bits at a time."""
-    kernels = dict.fromkeys(launch.kernel for launch in pipeline.plan(graph, chip).launches)
+    kernels = dict.fromkeys(launch.kernel for launch in passes.plan(graph, chip).launches)
     made = generate(list(kernels), chip)
     for code in made:
         used = amd_code.resources(code.binary)

@@ -18,13 +18,13 @@ from graph_runner import (
 from onnx_runner import one_node
 
 import fusewright as fw
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.fusion.attention import find_attention
 from fusewright.graph import builder as b
 from fusewright.graph.builder.tensor import positions
-from fusewright.scalar import Op
-from fusewright.schedule.tiled.attention import TiledAttention
-from fusewright.schedule.tiled.engines import warp_atom
+from fusewright.schedule.gpu.attention import TiledAttention
+from fusewright.schedule.gpu.engines import warp_atom
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 

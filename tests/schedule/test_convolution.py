@@ -6,9 +6,9 @@ from onnx_runner import import_graph
 
 import fusewright as fw
 from fusewright.fusion.buffer import Role
-from fusewright.program import executable_of
-from fusewright.schedule.tiled.matmul import TiledMatmul
-from fusewright.workloads import Builder
+from fusewright.schedule.gpu.matmul import TiledMatmul
+from fusewright.session.program import executable_of
+from fusewright.tools.workloads import Builder
 
 CASES = {
     "1-D": ((2, 12, 50), (24, 12, 5), {"pads": [2, 1], "strides": [2]}),

@@ -5,10 +5,10 @@ import pytest
 from cpu_chips import AVX512, TARGETS, check, results
 from graph_runner import Sketch, only_launch, statements
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
-from fusewright.scalar import Op
 from fusewright.schedule.cpu.attention import CpuAttention
 
 

@@ -8,14 +8,14 @@ import pytest
 from cpu_chips import AVX2, AVX512, NEON, TARGETS, check, results
 from graph_runner import Sketch, configs, only_launch, statements
 
-from fusewright import pipeline
-from fusewright.dtypes import DType
+from fusewright import passes
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.fusion.buffer import Role
 from fusewright.graph import builder as b
-from fusewright.graph.builder import quantized
 from fusewright.kernel import ir
+from fusewright.ops import quantized
 from fusewright.runtime.targets import Target
-from fusewright.scalar import Op
 from fusewright.schedule.cpu.matmul import CpuMatmul
 from fusewright.target.compile import generate
 
@@ -163,7 +163,7 @@ def resident_bytes(plan):
 
 @pytest.mark.parametrize("rows", [1, 8, 128])
 def test_weights_are_packed_at_load_and_read_with_no_copy(rows):
-    plan = pipeline.plan(layer(Sketch(), rows), AVX512)
+    plan = passes.plan(layer(Sketch(), rows), AVX512)
     (launch,) = plan.launches
     assert [buffer.role for buffer in launch.arguments].count(Role.PACKED) == 1
     assert {array.name for array in launch.kernel.shared} == {"sums"}
@@ -171,7 +171,7 @@ def test_weights_are_packed_at_load_and_read_with_no_copy(rows):
 
 def test_quantised_weights_are_packed_without_growing():
     s = Sketch()
-    plan = pipeline.plan(s.graph(b.matmul(s.unfed(64, 512), int4_weights(s, 384, 512))), AVX512)
+    plan = passes.plan(s.graph(b.matmul(s.unfed(64, 512), int4_weights(s, 384, 512))), AVX512)
     assert len(plan.setup) == 2
     assert resident_bytes(plan) <= 1.1 * 384 * 512 * (1 / 2 + 4 / 32)
 
@@ -181,7 +181,7 @@ def test_a_tied_embedding_is_stored_once_and_never_gathered():
     table = s.weights(1000, 64)
     embedded = b.gather(table, s.unfed(96, dtype=DType.I64), 0)
     hidden = b.matmul(embedded, s.weights(64, 64))
-    plan = pipeline.plan(s.graph(b.matmul(hidden, transposed(table))), AVX512)
+    plan = passes.plan(s.graph(b.matmul(hidden, transposed(table))), AVX512)
     assert resident_bytes(plan) < 1.2 * 1000 * 64 * 4
     loads = statements(plan.launches[-1].kernel.body, ir.Load)
     assert all(load.offset.type.width == 1 for load in loads)
@@ -197,4 +197,4 @@ def test_weights_are_packed_only_where_memory_has_room_for_it(copies, is_packed)
     s = Sketch()
     graph = s.graph(b.matmul(s.input(40, 256), s.weights(256, 256)))
     chip = replace(AVX512, memory_bytes=copies * 256 * 256 * 4)
-    assert bool(pipeline.plan(graph, chip).setup) == is_packed
+    assert bool(passes.plan(graph, chip).setup) == is_packed

@@ -6,10 +6,10 @@ import pytest
 from cpu_chips import AVX512, TARGETS, check
 from graph_runner import Sketch, only_launch, statements
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
-from fusewright.graph.builder import quantized
 from fusewright.kernel import ir
+from fusewright.ops import quantized
 from fusewright.schedule.cpu.transposing import Transposing
 from fusewright.target.compile import generate
 

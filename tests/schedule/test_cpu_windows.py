@@ -4,10 +4,10 @@ import pytest
 from cpu_chips import AVX512, TARGETS, check
 from graph_runner import Sketch, configs, only_launch, statements
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
-from fusewright.graph.builder.windows import Window, average_pool, convolve, max_pool
 from fusewright.kernel import ir
+from fusewright.ops.windows import Window, average_pool, convolve, max_pool
 from fusewright.schedule.cpu.matmul import CpuMatmul
 from fusewright.schedule.cpu.sliding import Sliding
 

@@ -3,8 +3,8 @@
 import pytest
 from graph_runner import SM_90, Sketch, statements
 
-from fusewright import pipeline
-from fusewright.dtypes import DType
+from fusewright import passes
+from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
 
@@ -23,6 +23,6 @@ def copied_before_the_wait(launch):
 def test_an_input_is_copied_early_and_a_result_is_not(target, columns):
     s = Sketch(DType.F16)
     y = b.matmul(b.matmul(s.input(64, 64), s.input(64, 64)), s.input(64, columns))
-    first, second = pipeline.plan(s.graph(y), SM_90).launches
+    first, second = passes.plan(s.graph(y), SM_90).launches
     assert (copied_before_the_wait(first), copied_before_the_wait(second)) == (set(), {"x2"})
     s.check(target, y)

@@ -8,7 +8,7 @@ import pytest
 from graph_runner import SM_80, SM_90, Sketch, check, check_config, groups, run
 
 import fusewright as fw
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.fusion.attention import find_attention
 from fusewright.graph import builder as b
 from fusewright.target.chips import named_chip

@@ -12,11 +12,12 @@ from onnx import numpy_helper, parser
 from onnx_runner import import_graph
 
 import fusewright as fw
-from fusewright import pipeline, tuning
-from fusewright.dtypes import DType
+from fusewright import passes
+from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.graph import builder as b
-from fusewright.schedule.tiled.matmul import TiledMatmul
+from fusewright.plan import tuning
+from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.target.chips import named_chip
 
 F16, F32 = DType.F16, DType.F32
@@ -103,23 +104,23 @@ def test_a_product_keeps_its_kernel_when_an_operand_is_stored(name):
 def test_an_operand_that_fits_stays_fused():
     s = Sketch(F16)
     graph = s.graph(b.matmul(joined(s, 2, 1, 64, 256), s.weights(256, 64)))
-    assert kinds(pipeline.plan(graph, SM_86)) == ["matmul"]
+    assert kinds(passes.plan(graph, SM_86)) == ["matmul"]
 
 
 def test_a_quantised_operand_is_stored_as_its_codes():
     s = Sketch()
     codes = b.concat([s.unfed(64, 32, dtype=DType.I8) for _ in range(24)], 1)
     graph = s.graph(b.matmul(codes.cast(F32) * 0.01, s.weights(768, 64)))
-    stored, _ = pipeline.derive(graph, replace(SM_86, shared_bytes=32 << 10))[1].fused.groups
+    stored, _ = passes.derive(graph, replace(SM_86, shared_bytes=32 << 10))[1].fused.groups
     assert (stored.buffer.dtype, stored.buffer.shape) == (DType.I8, (64, 768))
     assert "would not fit" in stored.reason
 
 
 def test_every_layer_is_relieved_by_one_more_attempt(monkeypatch):
-    s, attempts, fuse = Sketch(F16), [], pipeline.fuse
-    monkeypatch.setattr(pipeline, "fuse", lambda *given: attempts.append(1) or fuse(*given))
+    s, attempts, fuse = Sketch(F16), [], passes.fuse
+    monkeypatch.setattr(passes, "fuse", lambda *given: attempts.append(1) or fuse(*given))
     graph = s.graph(*(PRODUCTS["joined along depth"](s) for _ in range(3)))
-    assert kinds(pipeline.plan(graph, SM_86)) == ["pointwise", "matmul"] * 3
+    assert kinds(passes.plan(graph, SM_86)) == ["pointwise", "matmul"] * 3
     assert len(attempts) == 2
 
 
@@ -163,4 +164,4 @@ def test_a_config_that_fails_only_when_it_is_traced(monkeypatch, tmp_path):
     model, feeds = concat_then_convolution([32, 32], 8, 32)
     graph, device = import_graph(model, feeds), SM_80  # nothing is timed, so a name will do
     for tuner in (None, functools.partial(tuning.tune, chip=SM_80, device=device)):
-        assert kinds(pipeline.plan(graph, SM_80, tuner)) == ["pointwise", "reduction"]
+        assert kinds(passes.plan(graph, SM_80, tuner)) == ["pointwise", "reduction"]

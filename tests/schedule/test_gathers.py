@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from graph_runner import SM_90, Sketch, executable, loads_from, only_launch, statements
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.errors import InputError
 from fusewright.graph import builder as b
 from fusewright.graph.reference import evaluate
 from fusewright.kernel import ir
-from fusewright.program import Program
-from fusewright.scalar import Op
+from fusewright.session.program import Program
 from fusewright.target.chips import host_cpu
-from fusewright.tolerance import mismatch
+from fusewright.tools.tolerance import mismatch
 
 
 def innermost_loops(launch):

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from graph_runner import SMALL_GPU, Sketch, configs, run
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder.reductions import mean
-from fusewright.scalar import Op
 
 ROWS = 2_000_003
 DEVICES = [{"target": "cpu"}, pytest.param({"target": "cuda"}, marks=pytest.mark.gpu)]
@@ -66,7 +66,7 @@ def test_a_gpu_splits_a_deep_product_however_many_tiles_it_has(dtype):
 @pytest.mark.parametrize("dtype", [DType.F32, DType.F16], ids=str)
 def test_splits_need_not_divide_the_depth(dtype, target, monkeypatch):
     monkeypatch.setattr(
-        "fusewright.schedule.tiled.matmul_configs._LONGEST_SUM", 256 // 2**dtype.bytes
+        "fusewright.schedule.gpu.matmul_configs._LONGEST_SUM", 256 // 2**dtype.bytes
     )
     s = Sketch(dtype)
     s.check(target, b.matmul(s.input(40, 1000), s.weights(1000, 24)))

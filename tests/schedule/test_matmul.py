@@ -22,18 +22,18 @@ from graph_runner import (
 from planning_only import weightless
 
 import fusewright as fw
-from fusewright import workloads
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.graph import builder as b
 from fusewright.graph.builder import functions
 from fusewright.kernel import ir
+from fusewright.schedule.gpu.matmul import TiledMatmul
+from fusewright.schedule.gpu.order import TileOrder
+from fusewright.schedule.gpu.staging import Copy
 from fusewright.schedule.heuristics import candidates
-from fusewright.schedule.tiled.matmul import TiledMatmul
-from fusewright.schedule.tiled.order import TileOrder
-from fusewright.schedule.tiled.staging import Copy
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
+from fusewright.tools import workloads
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
 CHIPS = pytest.mark.parametrize("chip", [SM_90, SM_80], ids=lambda chip: chip.name)

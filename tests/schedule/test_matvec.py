@@ -5,13 +5,13 @@ import ptxas
 import pytest
 from graph_runner import SM_80, SM_90, SMALL_GPU, Sketch, check, configs, executable, statements
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import functions as f
-from fusewright.graph.builder.quantized import dequantize_blocks, e2m1, unpack
 from fusewright.kernel import ir
-from fusewright.scalar import Op
-from fusewright.schedule.matvec.config import Matvec
+from fusewright.ops.quantized import dequantize_blocks, e2m1, unpack
+from fusewright.schedule.gpu.matvec.config import Matvec
 from fusewright.target.chips import named_chip
 
 # Bits, group, and whether there are zero points.

@@ -6,7 +6,7 @@ import ptxas
 import pytest
 from graph_runner import SM_90, Sketch, only_launch
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.target.compile import generate
 

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from graph_runner import SM_90, WIDE_WARPS, Sketch, configs, loads_from, only_launch, statements
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.fusion.buffer import Role
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
-from fusewright.program import Program
-from fusewright.scalar import Op
-from fusewright.schedule.reduction import Reduction
+from fusewright.schedule.generic.reduction import Reduction
+from fusewright.session.program import Program
 from fusewright.target.chips import host_cpu, named_chip
 
 CHIPS = pytest.mark.parametrize("chip", [SM_90, host_cpu()], ids=["sm_90", "cpu"])

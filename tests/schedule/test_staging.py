@@ -1,14 +1,14 @@
 import pytest
 from graph_runner import SM_80, SM_90
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index
+from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Slot
-from fusewright.index import Axis, Index
-from fusewright.scalar import Op
-from fusewright.schedule.swizzle import TileShape
-from fusewright.schedule.tiled.staging import Copy, Operand, stage
+from fusewright.schedule.gpu.staging import Copy, Operand, stage
+from fusewright.schedule.gpu.swizzle import TileShape
 
 F16 = DType.F16
 ROW, DEPTH = Axis.of("row", 200), Axis.of("depth", 256)

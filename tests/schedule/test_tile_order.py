@@ -5,12 +5,12 @@ import pytest
 from graph_runner import SM_90
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.fusion.buffer import Role
-from fusewright.kernel.simulator import simulate
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Frame, Overlap, Own
-from fusewright.schedule.tiled.order import TileOrder
+from fusewright.schedule.gpu.order import TileOrder
+from fusewright.simulator import simulate
 
 
 def tiles_by_block(order, rows, columns):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from graph_runner import WIDE_WARPS, Sketch, configs
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
-from fusewright.schedule.selection import Selection
+from fusewright.schedule.generic.selection import Selection
 
 
 @pytest.mark.parametrize(

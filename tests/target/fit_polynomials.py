@@ -82,7 +82,7 @@ def main():
     print(
         '"""Coefficients, lowest power first, as `tests/target/fit_polynomials.py` finds them."""'
     )
-    print("\nfrom fusewright.dtypes import DType")
+    print("\nfrom fusewright.core.dtypes import DType")
     for name, (meaning, *_) in fits("F32").items():
         print(f"\n# {meaning}\n{name} = {{")
         for dtype, tolerance in TOLERANCES.items():

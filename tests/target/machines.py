@@ -9,14 +9,14 @@ import ptxas
 import pytest
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.kernel.ir import Access
-from fusewright.kernel.simulator import simulate
 from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cuda.driver import first_gpu
 from fusewright.runtime.gpu import memory
-from fusewright.runtime.gpu.launch import Call, Function
+from fusewright.runtime.gpu.driver import Call, Function
 from fusewright.runtime.workspace import address_table
+from fusewright.simulator import simulate
 from fusewright.target.chip import Chip, Family
 from fusewright.target.chips import host_cpu, named_chip
 from fusewright.target.compile import generate

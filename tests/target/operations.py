@@ -10,8 +10,8 @@ import numpy as np
 from target.machines import random_bits, sink, source
 
 from fusewright import lang
-from fusewright.dtypes import ARITHMETIC_TYPES, DType
-from fusewright.scalar import COMPARISONS, TRANSCENDENTALS, Op, evaluate
+from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
+from fusewright.core.scalar import COMPARISONS, TRANSCENDENTALS, Op, evaluate
 
 COUNT = 3072  # a multiple of a warp times each width that is tried
 

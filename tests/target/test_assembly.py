@@ -7,9 +7,9 @@ import pytest
 from target.machines import AVX2, AVX512, sink, source
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.lang import Access, Cache
-from fusewright.scalar import Op
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from fusewright.target.nvidia.chips import GENERATIONS

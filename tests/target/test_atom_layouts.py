@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from fusewright.lang import Layout
-from fusewright.lang.partitions import Arrangement, Side
+from fusewright.language.tile.partitions import Arrangement, Side
 from fusewright.target.nvidia.chips import GENERATIONS
 
 atoms_nv = pytest.importorskip("tensor_layouts.atoms_nv", reason="pip install tensor-layouts")

@@ -4,7 +4,7 @@ import os
 import pytest
 from target.machines import AARCH64, AVX2, AVX512, SSE2
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import InputError
 from fusewright.target.chips import host_cpu, named_chip
 from fusewright.target.cpu.chips import usable_cores

@@ -9,7 +9,7 @@ from runtime.plans import doubling_by_tiles
 from target.machines import WARP_MACHINES, machine_named, random_bits, sink, source, swizzled
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.lang import Access, Cache
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate

@@ -3,8 +3,8 @@ import pytest
 from target import operations
 from target.machines import GPU, machine_named, random_bits
 
-from fusewright.dtypes import DType
-from fusewright.scalar import Op
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 
 PART = 1 << 12
 WIDTHS = {"host": 16, "sse2": 2, "gpu": 1}  # with and without fused multiply-add

@@ -16,10 +16,10 @@ from target.machines import (
 )
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.lang import Access, GroupProduct, SharedOperand
-from fusewright.scalar import Op
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 

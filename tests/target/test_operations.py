@@ -16,8 +16,8 @@ from target.machines import (
 )
 
 from fusewright import lang
-from fusewright.dtypes import ARITHMETIC_TYPES, DType
-from fusewright.scalar import Op, evaluate
+from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
+from fusewright.core.scalar import Op, evaluate
 from fusewright.target.chips import host_cpu, named_chip
 from fusewright.target.compile import generate
 

@@ -8,10 +8,10 @@ import pytest
 from target.machines import GPU, machine_named, random_bits, run_in_place, sink, source
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.scalar import Op
 from fusewright.target.chips import host_cpu, named_chip
 from fusewright.target.compile import generate
 

@@ -15,8 +15,8 @@ from target.machines import (
 )
 
 from fusewright import lang
-from fusewright.dtypes import ARITHMETIC_TYPES, DType
-from fusewright.scalar import Op, evaluate
+from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
+from fusewright.core.scalar import Op, evaluate
 from fusewright.target.chips import named_chip
 
 

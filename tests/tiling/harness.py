@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusewright import lang as fl
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
-from fusewright.kernel.simulator import simulate
+from fusewright.simulator import simulate
 from fusewright.target.chips import named_chip
 
 CHIPS = ["sm_90", "sm_80", "gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1250"]

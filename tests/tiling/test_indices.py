@@ -8,7 +8,7 @@ import pytest
 from tiling.harness import run
 
 from fusewright import lang as fl
-from fusewright.lang.indices import to_index, to_value
+from fusewright.language.indices import to_index, to_value
 
 OPERATIONS = [
     operator.add,

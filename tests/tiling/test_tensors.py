@@ -4,7 +4,7 @@ from numpy.testing import assert_array_equal
 from tiling.harness import counting, run
 
 from fusewright import lang as fl
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 

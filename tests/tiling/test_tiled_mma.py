@@ -4,10 +4,10 @@ from numpy.testing import assert_array_equal
 from tiling.harness import CHIPS, run, small_integers
 
 from fusewright import lang as fl
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.scalar import Op
 from fusewright.target.chips import named_chip
 
 HOPPER = named_chip("sm_90")

@@ -3,7 +3,7 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fusewright.tolerance import TOLERANCE, compare
+from fusewright.tools.tolerance import TOLERANCE, compare
 from fusewright.torch_backend import backend, partition
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch_backend.support import assert_same, check, compiled, watch_regions
 
-from fusewright import FusewrightError, pipeline
+from fusewright import FusewrightError, passes
 from fusewright.torch_backend import backend
 
 pytestmark = pytest.mark.filterwarnings("error:fusewright")
@@ -169,7 +169,7 @@ def test_a_region_that_fails_to_compile_is_named_and_still_right(monkeypatch):
     def fail(*_):
         raise RuntimeError("no plan")
 
-    monkeypatch.setattr(pipeline, "plan", fail)
+    monkeypatch.setattr(passes, "plan", fail)
     with pytest.warns(match=r"a region of aten.exp.*no plan"):
         check(lambda x: x.exp() + torch.tensor([1.0, 2.0]), torch.randn(2), strict=False)
     with pytest.raises(FusewrightError, match="no plan"):

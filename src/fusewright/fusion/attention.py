@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.band import Band, find_band, uncast
 from fusewright.fusion.held import held, held_in
@@ -15,8 +17,6 @@ from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.scales import is_bounded, pinned_factors
 from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP, factors, product
-from fusewright.index import Axis, Index
-from fusewright.scalar import Op
 
 DOT, PEAK, MIXED, TOTAL = range(4)
 """The held tensors: a query times a key; a row's greatest score; and with `w = exp(score - peak)`,

@@ -6,13 +6,13 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.sums import unwidened
-from fusewright.index import Axis, Index
-from fusewright.scalar import Op
 
 _LOWEST_FILL = -6e4  # a mask that fills in more than this is not worth watching
 _MARGIN = 512  # a peak this many times nearer to zero than a mask leaves it no weight

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from enum import Enum
 
-from fusewright.dtypes import Array, DType
+from fusewright.core.dtypes import Array, DType
 
 
 class Role(Enum):

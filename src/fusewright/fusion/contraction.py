@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fusewright.core.index import Axis
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.scales import pinned_factors
 from fusewright.fusion.splitting import periods
 from fusewright.fusion.sums import SHORT_LOOP, factors
-from fusewright.index import Axis
-from fusewright.scalar import Op
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
+from fusewright.core.index import Index
+from fusewright.core.scalar import TRANSCENDENTALS
 from fusewright.fusion.expr import Apply, Expr, Load, Loop, lookups, walk
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
-from fusewright.index import Index
-from fusewright.scalar import TRANSCENDENTALS
 
 FEW_ROWS = 16  # a dot with no more rows than this is bound by reading its weights
 _ROWS_PER_LOOKUP, _ROWS_PER_BLOCK = 32, 8

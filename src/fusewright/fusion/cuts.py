@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.cost import bulk
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.splitting import size_of
 from fusewright.graph import nodes as g
-from fusewright.scalar import Op
 
 
 def repeats(node: g.Node) -> bool:

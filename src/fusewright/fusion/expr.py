@@ -13,10 +13,10 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from fusewright.dtypes import Array, DType
-from fusewright.index import Atom, Axis, Index, Substitution, coarsen
-from fusewright.interning import Interned
-from fusewright.scalar import Op, evaluate, identity, result_type
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.index import Atom, Axis, Index, Substitution, coarsen
+from fusewright.core.interning import Interned
+from fusewright.core.scalar import Op, evaluate, identity, result_type
 
 
 class Tensor(Protocol):

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis
 from fusewright.fusion import expr as e
 from fusewright.fusion.splitting import position_of
-from fusewright.index import Axis
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from fusewright.core.index import Index
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest
@@ -11,8 +13,6 @@ from fusewright.fusion.regular import formula
 from fusewright.fusion.splitting import position_of
 from fusewright.fusion.sums import flat_reduce
 from fusewright.graph import nodes as g
-from fusewright.index import Index
-from fusewright.scalar import Op
 
 
 class Inliner:

@@ -9,6 +9,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from fusewright.core.index import Axis, Index
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.cost import FEW_ROWS
 from fusewright.fusion.held import held
@@ -17,8 +19,6 @@ from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.scales import Test, is_gain, pinned_factors
 from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP, factors, product, scale_after_padding
-from fusewright.index import Axis, Index
-from fusewright.scalar import Op
 
 _MOST_SIBLINGS = 2
 

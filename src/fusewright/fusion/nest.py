@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Atom, Axis, Index, Quotient, Remainder
+from fusewright.core.interning import Interned
 from fusewright.fusion.expr import (
     Expr,
     Load,
@@ -22,8 +24,6 @@ from fusewright.fusion.expr import (
 )
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import size_of, split
-from fusewright.index import Atom, Axis, Index, Quotient, Remainder
-from fusewright.interning import Interned
 
 
 @dataclass(frozen=True, eq=False, repr=False)

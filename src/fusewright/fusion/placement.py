@@ -10,23 +10,22 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Index, flatten
+from fusewright.core.scalar import Op
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import find_attention
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.fusion.groups import Fused, Group, needed
+from fusewright.fusion.groups import Fused, Group, OpaqueGroup, needed, opaque_group
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.objections import Judge
-from fusewright.fusion.opaque import OpaqueGroup, opaque_group
 from fusewright.fusion.splitting import position_of
 from fusewright.fusion.sums import SHORT_LOOP, unwidened
 from fusewright.fusion.updates import copy_of, needs_snapshot, scattering, state_buffer, state_of
 from fusewright.graph import nodes as g
 from fusewright.graph.softmaxes import Stretch, softmax_stretch
-from fusewright.index import Index, flatten
-from fusewright.scalar import Op
 
 _LONGEST_RANKING = 1024  # candidates that every block can rank for itself
 _MOST_SHARED = 256  # nodes that kernel after kernel may inline again, which bounds compile time

@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from fusewright.dtypes import Array, DType
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.scalar import Op, evaluate
 from fusewright.fusion.expr import Apply, Const, Expr, IndexValue, walk
-from fusewright.scalar import Op, evaluate
 
 _MOST_CASES = 1 << 18
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright.dtypes import Array, DType
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.index import Atom, Axis, weighted_sum
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
-from fusewright.index import Atom, Axis, weighted_sum
-from fusewright.scalar import Op
 
 _MOST_INSPECTED = 1 << 16
 _MOST_BANDS = 3

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from functools import cache
 
+from fusewright.core.index import Atom, Index, Quotient, Remainder, weighted_sum
 from fusewright.fusion.expr import Expr, Lookup, lookup, rebuilt
-from fusewright.index import Atom, Index, Quotient, Remainder, weighted_sum
 
 
 def rewrite(

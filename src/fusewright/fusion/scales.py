@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.sums import factors, unwidened
-from fusewright.scalar import Op
 
 Test = Callable[[e.Expr], bool]
 

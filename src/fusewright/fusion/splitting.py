@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from fusewright.core.index import Axis, Division, Index, flatten, unflatten
 from fusewright.fusion.expr import Expr, Loop, indices, substitute, walk
-from fusewright.index import Axis, Division, Index, flatten, unflatten
 
 
 def periods(axis: Axis, among: Iterable[Index]) -> list[int]:

@@ -6,7 +6,9 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis
+from fusewright.core.scalar import Op
 from fusewright.fusion.expr import (
     Apply,
     Const,
@@ -22,8 +24,6 @@ from fusewright.fusion.expr import (
     walk,
     weighted,
 )
-from fusewright.index import Axis
-from fusewright.scalar import Op
 
 SHORT_LOOP = 16  # a loop this short costs no more than a few pointwise operations
 _MOST_FOLDED, _MOST_UNROLLED = 64, 8

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fusewright.core.index import flatten
 from fusewright.errors import UnsupportedError
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
@@ -9,7 +10,6 @@ from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.nest import Nest, Scattered
 from fusewright.fusion.splitting import point_at, position_of
 from fusewright.graph import nodes as g
-from fusewright.index import flatten
 
 
 def state_of(node: g.Node) -> g.Input | None:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.graph import nodes as g
-from fusewright.scalar import Op
 
 
 def widen_decisions(graph: g.Graph) -> g.Graph:

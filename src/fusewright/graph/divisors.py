@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from fusewright.core.index import Index
+from fusewright.core.scalar import Op, divides_integers
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
-from fusewright.index import Index
-from fusewright.scalar import Op, divides_integers
 
 
 def check_divisors(graph: g.Graph) -> g.Graph:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from fusewright.dtypes import Array, DType
-from fusewright.extents import extent_of
-from fusewright.index import Axis, Index
-from fusewright.scalar import Op
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.extents import extent_of
+from fusewright.core.index import Axis, Index
+from fusewright.core.scalar import Op
 
 if TYPE_CHECKING:
     from fusewright.kernel.arguments import Traced

@@ -11,11 +11,11 @@ from functools import cache
 
 import numpy as np
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import COMPARISONS, Op
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.softmaxes import softmax_stretch
-from fusewright.scalar import COMPARISONS, Op
 
 Users = Mapping[g.Node, Sequence[g.Node]]
 

@@ -14,8 +14,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fusewright import scalar
-from fusewright.dtypes import Array, DType
+from fusewright.core import scalar
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.index import Atom, Axis, Index
+from fusewright.core.scalar import Op
 from fusewright.errors import InputError, UnsupportedError
 from fusewright.graph.nodes import (
     Check,
@@ -34,8 +36,6 @@ from fusewright.graph.nodes import (
     Update,
     in_order,
 )
-from fusewright.index import Atom, Axis, Index
-from fusewright.scalar import Op
 
 BLOCK = 1 << 20  # elements; values larger than this are sampled
 _LARGEST_EXPRESSION = 128  # nodes; this bounds both repeated work and recursion

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from fusewright.core.scalar import Op
 from fusewright.graph import nodes as g
-from fusewright.scalar import Op
 
 _MOST_NODES = 64
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import InputError
 from fusewright.kernel import ir
 

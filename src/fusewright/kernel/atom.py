@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
-from fusewright.dtypes import DType
-from fusewright.kernel.layout import Layout
+from fusewright.core.dtypes import DType
+from fusewright.core.layout import Layout
 
 
 @dataclass(frozen=True)

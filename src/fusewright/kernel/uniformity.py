@@ -6,9 +6,9 @@ from enum import IntEnum
 
 import numpy as np
 
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
+from fusewright.core.scalar import evaluate
 from fusewright.kernel import ir
-from fusewright.scalar import evaluate
 
 
 class Scope(IntEnum):

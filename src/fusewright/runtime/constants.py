@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Protocol
 from weakref import WeakValueDictionary
 
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.kernel.ir import Access
+from fusewright.plan.launches import Launch
 from fusewright.runtime.device import CompiledPlan
-from fusewright.schedule.plan import Launch
 
 
 class Block(Protocol):

@@ -10,15 +10,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from fusewright import host_memory
-from fusewright.dtypes import Array, DType
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.system import host_memory
 from fusewright.errors import InputError
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.kernel.ir import Kernel
+from fusewright.plan.arena import plan_arena
+from fusewright.plan.launches import Plan
+from fusewright.plan.overlap import check_overlap
 from fusewright.runtime import dlpack, host
-from fusewright.runtime.arena import plan_arena
-from fusewright.runtime.overlap import check_overlap
-from fusewright.schedule.plan import Plan
 from fusewright.target.chip import Chip
 from fusewright.target.compile import Code, generate
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusewright.dtypes import Array, DType
+from fusewright.core.dtypes import Array, DType
 from fusewright.errors import InputError
 
 CPU, CUDA, CUDA_HOST, ROCM, CUDA_MANAGED = 1, 2, 3, 10, 13

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
 from fusewright.errors import InputError
 from fusewright.fusion.buffer import Role
 from fusewright.runtime.device import CompiledPlan

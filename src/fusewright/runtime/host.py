@@ -6,11 +6,11 @@ import math
 
 import numpy as np
 
-from fusewright import host_memory
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
+from fusewright.core.system import host_memory
 from fusewright.errors import DeviceError, InputError
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.runtime.arena import ALIGNMENT
+from fusewright.plan.arena import ALIGNMENT
 
 _WORTH_ASKING = 1 << 26  # bytes; finding what is available takes as long as copying a megabyte
 

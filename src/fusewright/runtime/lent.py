@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
 from fusewright.fusion.buffer import Buffer
 from fusewright.graph.nodes import LIVE_EXTENTS
-from fusewright.schedule.plan import Plan
+from fusewright.plan.launches import Plan
 
 
 class LentPlan(Protocol):

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright import forking, host_memory
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
+from fusewright.core.system import forking, host_memory
 from fusewright.errors import DeviceError, KernelError
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.graph.nodes import LIVE_EXTENTS, Limit
-from fusewright.kernel.simulator import Report, simulate
+from fusewright.plan.launches import Launch
 from fusewright.runtime import host
 from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor, live_shape
 from fusewright.runtime.faults import Faults
 from fusewright.runtime.room import check_room
-from fusewright.schedule.plan import Launch
+from fusewright.simulator import Report, simulate
 
 _POISON = 0xFF  # NaN in every float type
 _NO_CLOCK = "the simulator checks kernels, and cannot time them"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from dataclasses import dataclass, replace
 
-from fusewright import host_memory
+from fusewright.core.system import host_memory
 from fusewright.errors import DeviceError, InputError
 from fusewright.runtime.cpu.device import CpuDevice
 from fusewright.runtime.device import Device

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.runtime.arena import ALIGNMENT
+from fusewright.plan.arena import ALIGNMENT
 from fusewright.runtime.constants import Block, Resident
 from fusewright.runtime.device import CompiledPlan
 from fusewright.runtime.faults import Faults

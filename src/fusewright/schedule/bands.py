@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.band import Band, Edge
-from fusewright.index import Axis, Index
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate
 

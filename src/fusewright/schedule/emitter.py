@@ -8,14 +8,14 @@ from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Atom, Axis, Index, Quotient, Remainder
+from fusewright.core.scalar import COMPARISONS, Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.ranges import is_exact
-from fusewright.index import Atom, Axis, Index, Quotient, Remainder
-from fusewright.scalar import COMPARISONS, Op
 from fusewright.schedule.frame import FAULT, ZERO_DIVISOR, Frame
-from fusewright.schedule.swizzle import Xor
+from fusewright.schedule.gpu.swizzle import Xor
 from fusewright.schedule.vectors import VectorAxis, pattern, power_of_two_in, vector_axis, window
 
 # A jump in these would tell a widened operand from the same one stored and loaded.

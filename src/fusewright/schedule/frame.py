@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Index
+from fusewright.core.interning import Interned
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.expr import Expr, Tensor, index_value
 from fusewright.fusion.held import Held
 from fusewright.fusion.nest import Nest
 from fusewright.graph.nodes import Limit, Shape
-from fusewright.index import Index
-from fusewright.interning import Interned
 from fusewright.kernel.ir import TileSource
 from fusewright.lang import Access, Cache
-from fusewright.schedule.swizzle import SharedTiles
+from fusewright.schedule.gpu.swizzle import SharedTiles
 from fusewright.target.chip import Chip
 
 

@@ -7,20 +7,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
+from fusewright.core.index import Axis
 from fusewright.fusion.cost import FEW_ROWS, operations
 from fusewright.fusion.expr import Loop, Tensor
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import SHORT_LOOP
-from fusewright.index import Axis
 from fusewright.schedule.cpu.choice import cpu_config
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.matvec.config import Matvec
-from fusewright.schedule.pointwise import Pointwise
-from fusewright.schedule.reduction import Reduction, longest_loops
-from fusewright.schedule.selection import Selection
-from fusewright.schedule.tiled.attention import attention_configs
-from fusewright.schedule.tiled.matmul_configs import matmul_configs
+from fusewright.schedule.generic.pointwise import Pointwise
+from fusewright.schedule.generic.reduction import Reduction, longest_loops
+from fusewright.schedule.generic.selection import Selection
+from fusewright.schedule.gpu.attention import attention_configs
+from fusewright.schedule.gpu.matmul_configs import matmul_configs
+from fusewright.schedule.gpu.matvec.config import Matvec
 from fusewright.schedule.vectors import contiguous_bytes, floor_power_of_two, vector_width
 from fusewright.target.chip import Chip
 

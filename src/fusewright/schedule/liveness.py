@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from fusewright import lang
+from fusewright import language as lang
+from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
-from fusewright.index import Axis, Index
 from fusewright.schedule.emitter import Emitter, all_of
 
 Box = Mapping[Axis, tuple[Index | int, Index | int]]  # the first and the count along each axis

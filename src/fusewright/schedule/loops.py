@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index
+from fusewright.core.scalar import Op, identity
 from fusewright.fusion import expr as e
 from fusewright.fusion.cost import iterations
 from fusewright.fusion.scales import pinned_factors
 from fusewright.fusion.splitting import periods
 from fusewright.fusion.sums import SHORT_LOOP, factors, product, unwidened
-from fusewright.index import Axis, Index
-from fusewright.scalar import Op, identity
 from fusewright.schedule.emitter import Emitter, masked
-from fusewright.schedule.ranking import Candidate, Ranker
-from fusewright.schedule.team import SOLO, Team
+from fusewright.schedule.generic.ranking import Candidate, Ranker
+from fusewright.schedule.generic.team import SOLO, Team
 from fusewright.schedule.vectors import contiguous_bytes, vector_axis, vector_index, vector_width
 
 WRITTEN_OUT = 4  # steps up to which a loop is written out, so that later ones reuse its loads

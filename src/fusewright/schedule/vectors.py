@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
-from fusewright.index import Axis, Index
 from fusewright.target.chip import Chip
 
 _MOST_STRIDE = 4

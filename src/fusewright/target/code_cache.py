@@ -10,7 +10,7 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 
-from fusewright import cache
+from fusewright.core.system import cache
 from fusewright.target.workers import POOL, Job, Output
 
 _KIND = "code"

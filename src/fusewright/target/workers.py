@@ -20,7 +20,7 @@ from typing import NamedTuple, cast
 
 import llvmlite
 
-from fusewright import forking
+from fusewright.core.system import forking
 from fusewright.errors import FusewrightError
 from fusewright.target.cpu.chips import usable_cores
 

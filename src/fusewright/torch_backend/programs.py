@@ -12,15 +12,15 @@ import numpy as np
 import sympy
 import torch
 
-from fusewright.dtypes import Array, DType
-from fusewright.executable import Executable
+from fusewright.core.dtypes import Array, DType
 from fusewright.frontend.aten.model import AtenModel
 from fusewright.frontend.aten.specs import TORCH_TYPES
-from fusewright.frontend.onnx_model import InputSpec
+from fusewright.frontend.onnx.model import InputSpec
 from fusewright.graph import builder
 from fusewright.graph.nodes import LIVE_EXTENTS, Graph, Shape
 from fusewright.runtime.lent import LentPlan
-from fusewright.signature import Signature
+from fusewright.session.executable import Executable
+from fusewright.session.signature import Signature
 from fusewright.torch_backend.inputs import InputGuard
 from fusewright.torch_backend.places import Place
 

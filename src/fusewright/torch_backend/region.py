@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusewright import forking
+from fusewright.core.system import forking
 from fusewright.errors import DeviceError
 from fusewright.frontend.aten.model import AtenModel, is_literal
 from fusewright.frontend.aten.specs import expression_of, is_number, measure, traced

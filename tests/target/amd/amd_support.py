@@ -7,7 +7,7 @@ import pytest
 from amd_code import instructions
 
 from fusewright import lang
-from fusewright.kernel.simulator import simulate
+from fusewright.simulator import simulate
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate

@@ -10,11 +10,11 @@ from target.amd.amd_support import compiled, count, every_chip, listing, per_chi
 from target.machines import sink, source
 
 from fusewright import lang
-from fusewright.dtypes import ARITHMETIC_TYPES, DType
+from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
+from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.lang import Access, Crossing
-from fusewright.scalar import Op
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate, lower

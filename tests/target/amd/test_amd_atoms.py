@@ -7,10 +7,10 @@ import pytest
 from target.machines import sink, source
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.layout import Layout
 from fusewright.errors import KernelError
-from fusewright.kernel.layout import Layout
-from fusewright.kernel.simulator import simulate
+from fusewright.simulator import simulate
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 

@@ -9,7 +9,7 @@ from target.amd.amd_support import compiled, count, listing_of, simulated, trace
 from target.machines import random_bits, sink, source
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel.printer import show
 from fusewright.target.amd.in_flight import spared_copies

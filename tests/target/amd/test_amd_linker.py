@@ -10,9 +10,9 @@ from target.amd.amd_support import compiled, every_chip, traced
 from target.machines import sink, source
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.errors import FusewrightError
-from fusewright.scalar import Op
 from fusewright.target.amd import elf, linker
 from fusewright.target.chips import named_chip
 from fusewright.target.workers import POOL, Job

@@ -19,7 +19,7 @@ from target.amd.amd_support import (
 from target.machines import sink, source
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.lang import Access, Cache
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import lower

@@ -9,7 +9,7 @@ from target.amd.amd_support import compiled, count, every_chip, listing_of, simu
 from target.machines import sink, small_integers, source
 
 from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel.printer import show
 from fusewright.lang import Format, ScaleSet

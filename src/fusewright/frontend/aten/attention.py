@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, lowers, require
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Tensor
 from fusewright.graph.builder.functions import exp
 from fusewright.graph.builder.tensor import positions
-from fusewright.scalar import Op
 
 
 def _shares(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:

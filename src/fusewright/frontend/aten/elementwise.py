@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from fusewright.dtypes import DType
-from fusewright.extents import is_dynamic
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic
+from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers, require
 from fusewright.frontend.aten.specs import TORCH_TYPES, dtype_of
 from fusewright.graph.builder import Tensor, apply, constant, full, maximum, minimum, where
 from fusewright.graph.builder import functions as f
 from fusewright.graph.nodes import Constant
-from fusewright.scalar import Op
 
 
 def operands(dtype: DType, *values: Value) -> list[Tensor]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers
 from fusewright.graph.builder import Tensor, apply, broadcast_to, iota, maximum, where
 from fusewright.graph.builder.tensor import indices_of, positions
-from fusewright.scalar import Op
 
 
 def _filled(result: Result, value: Value) -> Tensor:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op, identity
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers, require
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Tensor
-from fusewright.graph.builder.scans import cumulative, cumulative_log_sum_exp
-from fusewright.graph.builder.scatters import scatter_elements, scatter_nd
 from fusewright.graph.builder.shapes import common_shape
 from fusewright.graph.builder.tensor import indices_of
-from fusewright.scalar import Op, identity
+from fusewright.ops.scans import cumulative, cumulative_log_sum_exp
+from fusewright.ops.scatters import scatter_elements, scatter_nd
 
 _REDUCTIONS = {"sum": Op.ADD, "add": Op.ADD, "prod": Op.MUL, "multiply": Op.MUL}
 _REDUCTIONS |= {"amax": Op.MAX, "amin": Op.MIN}

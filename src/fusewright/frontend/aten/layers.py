@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fusewright.core.scalar import Op
 from fusewright.frontend.aten.elementwise import operands
 from fusewright.frontend.aten.registry import Result, lowers, require
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Tensor
 from fusewright.graph.builder.functions import sqrt
-from fusewright.graph.builder.norms import standardize
 from fusewright.graph.builder.reductions import matmul_factors
-from fusewright.scalar import Op
+from fusewright.ops.norms import standardize
 
 
 @lowers("mm bmm _int_mm")

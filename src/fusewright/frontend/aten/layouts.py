@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from fusewright.extents import same
+from fusewright.core.extents import same
+from fusewright.core.index import Index
 from fusewright.frontend.aten.specs import Sizes, TensorSpec
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Tensor
 from fusewright.graph.builder.tensor import indices_of
-from fusewright.index import Index
 
 
 def strided_input(name: str, spec: TensorSpec, sizes: Sizes) -> tuple[Tensor, Tensor]:

@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, axes_in, converted, lowers
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Tensor
 from fusewright.graph.builder.functions import power, sqrt
-from fusewright.scalar import Op
 
 Dims = int | Sequence[int] | None
 

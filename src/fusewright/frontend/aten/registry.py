@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic
 from fusewright.errors import UnsupportedError
-from fusewright.extents import is_dynamic
 from fusewright.frontend.aten.specs import TORCH_TYPES
 from fusewright.graph.builder import Tensor, constant
-from fusewright.graph.builder.quantized import FLOAT8, saturating_cast
 from fusewright.graph.builder.shapes import resolve_axes
 from fusewright.graph.nodes import Shape
+from fusewright.ops.quantized import FLOAT8, saturating_cast
 
 
 class Result(NamedTuple):

@@ -13,9 +13,9 @@ import sympy
 import torch
 from torch import fx
 
-from fusewright.dtypes import ARITHMETIC_TYPES, DType
+from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
+from fusewright.core.extents import is_dynamic, smaller
 from fusewright.errors import UnsupportedError
-from fusewright.extents import is_dynamic, smaller
 from fusewright.graph.nodes import Shape
 
 Expression = Any  # a number, or a SymPy expression of PyTorch's symbols

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 
-from fusewright.extents import is_dynamic
+from fusewright.core.extents import is_dynamic
+from fusewright.core.index import Index
+from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Tensor
 from fusewright.graph.builder.shapes import resolve_axis
 from fusewright.graph.builder.tensor import empty, indices_of, positions
-from fusewright.index import Index
-from fusewright.scalar import Op
 
 
 @lowers("alias detach clone lift_fresh lift_fresh_copy")

@@ -6,14 +6,15 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, lowers
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Tensor, windows
+from fusewright.graph.builder import Tensor
 from fusewright.graph.builder.tensor import indices_of, positions
-from fusewright.graph.builder.transposed import Spread, convolve_transposed
-from fusewright.graph.builder.windows import Window
-from fusewright.scalar import Op
+from fusewright.ops import windows
+from fusewright.ops.transposed import Spread, convolve_transposed
+from fusewright.ops.windows import Window
 
 Sizes = int | Sequence[int]
 

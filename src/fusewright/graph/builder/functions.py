@@ -6,7 +6,8 @@ from functools import wraps
 
 import numpy as np
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.graph.builder.shapes import common_shape
 from fusewright.graph.builder.tensor import (
@@ -20,7 +21,6 @@ from fusewright.graph.builder.tensor import (
     where,
 )
 from fusewright.graph.nodes import Constant
-from fusewright.scalar import Op
 
 Unary = Callable[[Tensor], Tensor]
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
+from fusewright.core.extents import is_dynamic
+from fusewright.core.index import Index, weighted_sum
 from fusewright.errors import ModelError
-from fusewright.extents import is_dynamic
 from fusewright.graph.builder.shapes import resolve_axis, same_shape, with_extent
 from fusewright.graph.builder.tensor import Tensor, arrange, constant, indices_of, read
 from fusewright.graph.builder.views import slice_axis, squeeze
 from fusewright.graph.nodes import Constant
-from fusewright.index import Index, weighted_sum
 
 
 def as_progression(values: Array, indices: Sequence[Index]) -> Index | None:

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic, same
+from fusewright.core.index import unflatten
+from fusewright.core.scalar import Op, identity
 from fusewright.errors import ModelError
-from fusewright.extents import is_dynamic, same
 from fusewright.graph.builder.functions import exp, log1p
 from fusewright.graph.builder.gathers import gather_elements
 from fusewright.graph.builder.shapes import common_shape, extents_of, resolve_axes
@@ -27,8 +29,6 @@ from fusewright.graph.builder.tensor import (
 )
 from fusewright.graph.builder.views import concat, move_axis, slice_axis, unsqueeze
 from fusewright.graph.nodes import Map, Reduce, TopK, are_alike
-from fusewright.index import unflatten
-from fusewright.scalar import Op, identity
 
 Axes = int | Sequence[int]
 

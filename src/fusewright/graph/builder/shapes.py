@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from fusewright.core.extents import NeedsSizes, dimensions_in, is_dynamic, same
+from fusewright.core.index import Index
 from fusewright.errors import ModelError
-from fusewright.extents import NeedsSizes, dimensions_in, is_dynamic, same
 from fusewright.graph.nodes import Shape
-from fusewright.index import Index
 
 
 def extents_of(shape: Sequence[int]) -> tuple[Index, ...]:

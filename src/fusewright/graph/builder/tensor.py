@@ -14,13 +14,13 @@ from typing import cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic, same
+from fusewright.core.index import Index
+from fusewright.core.scalar import TRANSCENDENTALS, Op, result_type
 from fusewright.errors import ModelError
-from fusewright.extents import is_dynamic, same
 from fusewright.graph.builder.shapes import common_shape, extents_of
 from fusewright.graph.nodes import Constant, Graph, Input, Iota, Map, Node, Read, Shape, axes_of
-from fusewright.index import Index
-from fusewright.scalar import TRANSCENDENTALS, Op, result_type
 
 ORIGIN: ContextVar[str] = ContextVar("origin", default="")
 

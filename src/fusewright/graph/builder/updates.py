@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.graph.builder.shapes import extents_of, resolve_axis
 from fusewright.graph.builder.tensor import ORIGIN, Tensor, positions, read

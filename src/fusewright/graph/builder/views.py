@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate
 
+from fusewright.core.extents import is_dynamic, same
+from fusewright.core.index import Index, flatten, unflatten
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.extents import is_dynamic, same
 from fusewright.graph.builder.shapes import resolve_axes, resolve_axis, same_shape, with_extent
 from fusewright.graph.builder.tensor import (
     Operand,
@@ -19,7 +20,6 @@ from fusewright.graph.builder.tensor import (
     read,
     where,
 )
-from fusewright.index import Index, flatten, unflatten
 
 # Each subtree of a join has the whole result's shape, so a tree must be too small to be cut.
 _MOST_JOINED = 32

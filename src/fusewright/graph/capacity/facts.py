@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from fusewright.core.index import Index
+from fusewright.core.scalar import Op
 from fusewright.graph.nodes import Constant, Iota, Map, Node, Read, Reduce
-from fusewright.index import Index
-from fusewright.scalar import Op
 
 
 class Facts:

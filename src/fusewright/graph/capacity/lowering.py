@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from fusewright.dtypes import DType
-from fusewright.extents import NeedsSizes, dimensions_in, is_dynamic
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import NeedsSizes, dimensions_in, is_dynamic
+from fusewright.core.index import Index, flatten
+from fusewright.core.scalar import Op, identity
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Tensor
@@ -14,8 +16,6 @@ from fusewright.graph.builder.shapes import extents_of
 from fusewright.graph.builder.tensor import empty, indices_of
 from fusewright.graph.capacity.facts import Facts
 from fusewright.graph.capacity.parameters import Parameters, capacity_of
-from fusewright.index import Index, flatten
-from fusewright.scalar import Op, identity
 
 
 def at_capacity(graph: g.Graph) -> g.Graph:

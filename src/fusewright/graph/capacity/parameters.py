@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from fusewright.dtypes import DType
-from fusewright.extents import Combined, NeedsSizes, dimensions_in
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import Combined, NeedsSizes, dimensions_in
+from fusewright.core.index import Atom, Axis, Division, Index, Quotient
+from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Tensor
 from fusewright.graph.builder.functions import clip, modulo
 from fusewright.graph.builder.tensor import indices_of, positions
 from fusewright.graph.nodes import LIVE_EXTENTS, LIVE_SLOTS, Node, Shape
-from fusewright.index import Atom, Axis, Division, Index, Quotient
-from fusewright.scalar import Op
 
 
 def capacity_of(node: Node) -> Shape:

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import COMPARISONS, Op
 from fusewright.graph.nodes import Constant, Input, Map, Node, Opaque, Read, Reduce
 from fusewright.graph.precision.products import factors_of
 from fusewright.graph.precision.ranges import Range, Ranges, is_exact_cast
-from fusewright.scalar import COMPARISONS, Op
 
 _FEW_ELEMENTS = 16  # a constant this small saves nothing by being rounded
 _FEW_COORDINATES = 4  # a sum this short may transform positions

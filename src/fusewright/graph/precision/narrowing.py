@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from fusewright.dtypes import Array, DType
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.scalar import COMPARISONS, Op
 from fusewright.errors import InputError
 from fusewright.graph.nodes import Constant, Graph, Map, Node, TopK, in_order, with_operands
 from fusewright.graph.precision.choice import Choice
 from fusewright.graph.precision.products import with_scales_outside
 from fusewright.graph.precision.ranges import is_exact_cast
-from fusewright.scalar import COMPARISONS, Op
 
 _PRECISIONS = {"f16": DType.F16, "bf16": DType.BF16}
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.graph.builder import Tensor, originating_in
 from fusewright.graph.nodes import Constant, Graph, Map, Node, Read, Reduce, in_order, with_operands
-from fusewright.scalar import Op
 
 _LARGEST_MOVED = 16  # the sum that is left behind is larger by as much
 

@@ -10,10 +10,10 @@ from enum import IntEnum
 
 import numpy as np
 
-from fusewright.dtypes import Array, DType
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.scalar import Op
 from fusewright.graph.nodes import Constant, Input, Map, Node, Opaque, Read, Reduce
 from fusewright.graph.precision.products import factors_of, unviewed
-from fusewright.scalar import Op
 
 _HEADROOM = 16
 _SURELY_A_MASK = -1e9

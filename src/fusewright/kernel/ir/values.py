@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum
 
-from fusewright.dtypes import DType
-from fusewright.scalar import Op
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 
 
 @dataclass(frozen=True)

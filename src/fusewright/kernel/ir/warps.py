@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fusewright.core.scalar import Op
 from fusewright.kernel.atom import GroupAtom, MmaAtom, ScaledAtom, ScaleSet
 from fusewright.kernel.ir.memory import Shared
 from fusewright.kernel.ir.values import Definition, Statement, Value, Variable
-from fusewright.scalar import Op
 
 
 @dataclass(frozen=True, eq=False)

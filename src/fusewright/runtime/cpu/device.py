@@ -7,9 +7,10 @@ import time
 
 import numpy as np
 
-from fusewright import host_memory
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
+from fusewright.core.system import host_memory
 from fusewright.fusion.buffer import Buffer
+from fusewright.plan.launches import Launch
 from fusewright.runtime import host
 from fusewright.runtime.constants import Constants
 from fusewright.runtime.cpu.interrupts import Interruptible
@@ -19,7 +20,6 @@ from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, T
 from fusewright.runtime.faults import Faults
 from fusewright.runtime.room import check_room
 from fusewright.runtime.workspace import Workspace, address_table
-from fusewright.schedule.plan import Launch
 
 _WARM_UP = 2
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
 from fusewright.fusion.buffer import Buffer
 from fusewright.runtime.cpu.device import CpuDevice, CpuPlan
 from fusewright.runtime.cpu.pool import TURN, launcher

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from fusewright import forking
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
+from fusewright.core.system import forking
 from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cpu.pool_ir import POOL_BYTES, pool_ir
 from fusewright.runtime.host import allocate

@@ -14,8 +14,7 @@ from fusewright.kernel import ir
 from fusewright.runtime import dlpack
 from fusewright.runtime.cuda import launch, versions
 from fusewright.runtime.cuda.tensor_map import TensorMap
-from fusewright.runtime.gpu.driver import Calls, Gpu, unusable
-from fusewright.runtime.gpu.launch import Call
+from fusewright.runtime.gpu.driver import Call, Calls, Gpu, unusable
 from fusewright.target.chip import Chip
 from fusewright.target.nvidia.chips import GENERATIONS, ptx_of
 from fusewright.target.nvidia.group import uses_groups

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from graphlib import TopologicalSorter
 from typing import Any
 
-from fusewright.runtime.gpu.driver import Gpu
-from fusewright.runtime.gpu.launch import Call
+from fusewright.runtime.gpu.driver import Call, Gpu
 
 _ALL_OF_IT = 100  # percent of a multiprocessor's L1 that becomes shared memory
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import InputError
 from fusewright.kernel.arguments import Placeholder, TensorType
 from fusewright.runtime import dlpack

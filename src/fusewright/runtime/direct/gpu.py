@@ -11,15 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
 from fusewright.errors import DeviceError
 from fusewright.kernel import ir
 from fusewright.kernel.arguments import TensorType, Traced
 from fusewright.runtime.direct.arrays import Description
 from fusewright.runtime.direct.runner import REPEATS, Runner
 from fusewright.runtime.gpu import timing
-from fusewright.runtime.gpu.driver import Gpu
-from fusewright.runtime.gpu.launch import Call, Function, uses_bulk_copies
+from fusewright.runtime.gpu.driver import Call, Function, Gpu, uses_bulk_copies
 from fusewright.runtime.gpu.memory import DeviceBlock, download
 from fusewright.target.chip import Chip
 from fusewright.target.compile import generate

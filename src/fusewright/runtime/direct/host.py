@@ -13,11 +13,11 @@ import numpy as np
 
 from fusewright.errors import DeviceError, KernelError
 from fusewright.kernel.arguments import Traced
-from fusewright.kernel.simulator import Report, simulate
 from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cpu.pool import TURN, launch_table, launcher
 from fusewright.runtime.direct.arrays import Description
 from fusewright.runtime.direct.runner import REPEATS, Runner
+from fusewright.simulator import Report, simulate
 from fusewright.target.chip import Chip
 from fusewright.target.compile import generate
 

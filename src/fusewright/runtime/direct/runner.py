@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from fusewright import forking
-from fusewright.dtypes import Array, DType
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.system import forking
 from fusewright.errors import InputError
 from fusewright.kernel.arguments import Traced
-from fusewright.kernel.simulator import Report
 from fusewright.runtime import dlpack
 from fusewright.runtime.direct.arrays import Description
 from fusewright.runtime.workspace import address_table
+from fusewright.simulator import Report
 
 _SLOTS = {DType.I32: "i4x", DType.U32: "I4x", DType.F32: "f4x"}
 _SLOTS |= {DType.I64: "q", DType.U64: "Q", DType.F64: "d"}

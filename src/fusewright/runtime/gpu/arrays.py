@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
 from fusewright.fusion.buffer import Buffer
 from fusewright.runtime import dlpack
 from fusewright.runtime.faults import Faults

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from fusewright import forking
-from fusewright.dtypes import Array, DType
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.system import forking
 from fusewright.errors import DeviceError, InputError
 from fusewright.fusion.buffer import Role
+from fusewright.plan.launches import Launch
 from fusewright.runtime import dlpack, host
 from fusewright.runtime.constants import Constants
 from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor, live_shape
@@ -29,15 +30,13 @@ from fusewright.runtime.gpu.arrays import (
     give_back,
     use_on,
 )
-from fusewright.runtime.gpu.driver import Gpu
+from fusewright.runtime.gpu.driver import Call, Function, Gpu, uses_bulk_copies
 from fusewright.runtime.gpu.fetching import Fetcher
 from fusewright.runtime.gpu.graphs import Graphs, LaunchGraph
-from fusewright.runtime.gpu.launch import Call, Function, uses_bulk_copies
 from fusewright.runtime.gpu.turns import Turns
 from fusewright.runtime.libraries import CurrentStream, stream_of
 from fusewright.runtime.room import check_room
 from fusewright.runtime.workspace import Workspace, address_table
-from fusewright.schedule.plan import Launch
 
 _ALIGNMENT = 16  # of a kernel's parameters
 

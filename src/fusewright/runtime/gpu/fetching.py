@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
 from fusewright.runtime.gpu.arrays import DeviceArray, address_of, use_on
 from fusewright.runtime.gpu.driver import Gpu
 from fusewright.runtime.gpu.memory import PinnedBlock

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fusewright.fusion.buffer import Buffer
-from fusewright.runtime.gpu.driver import Gpu
-from fusewright.runtime.gpu.launch import Call
+from fusewright.runtime.gpu.driver import Call, Gpu
 from fusewright.runtime.workspace import Workspace
 
 MOST_UNPATCHED = 16

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
 from fusewright.errors import DeviceError
 from fusewright.runtime.constants import Constants
 from fusewright.runtime.device import CompiledPlan, LoadedPlan

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.dtypes import Array
+from fusewright.core.dtypes import Array
 from fusewright.errors import DeviceError
 from fusewright.fusion.buffer import Buffer
 from fusewright.graph.nodes import Shape

@@ -7,11 +7,10 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
 from fusewright.kernel.ir import Kernel
-from fusewright.runtime.gpu.driver import Gpu
-from fusewright.runtime.gpu.launch import Call, Function
+from fusewright.runtime.gpu.driver import Call, Function, Gpu
 from fusewright.runtime.gpu.memory import zeroed
 from fusewright.runtime.workspace import address_table
 from fusewright.target.chip import Chip

@@ -13,8 +13,7 @@ from typing import Any
 from fusewright.errors import DeviceError
 from fusewright.kernel import ir
 from fusewright.runtime import dlpack
-from fusewright.runtime.gpu.driver import Calls, Gpu, unusable
-from fusewright.runtime.gpu.launch import Call
+from fusewright.runtime.gpu.driver import Call, Calls, Gpu, unusable
 from fusewright.runtime.hip import library
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chip import Chip

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fusewright.control_groups import read
+from fusewright.core.system.control_groups import read
 
 
 def loaded() -> list[str]:

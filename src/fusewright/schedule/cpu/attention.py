@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Index
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import MIXED, PEAK, TOTAL, Attention, find_attention
 from fusewright.fusion.held import Held, held_in
 from fusewright.fusion.nest import Nest
-from fusewright.index import Index
-from fusewright.scalar import Op
 from fusewright.schedule.bands import visible_tiles
 from fusewright.schedule.cpu.epilogue import Epilogue
 from fusewright.schedule.cpu.matrix import Matrix

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
 from fusewright.fusion.splitting import periods
-from fusewright.index import Axis, Index
 from fusewright.schedule.cpu.panel import INTERLEAVED, Panel, Turner, lanes_of
 from fusewright.schedule.cpu.spans import Span, rounded_up
 from fusewright.schedule.emitter import Emitter

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
-from fusewright.index import Axis, Index
 from fusewright.schedule.cpu.blocking import Blocking, Problem, Side
 from fusewright.schedule.cpu.epilogue import Epilogue
 from fusewright.schedule.cpu.matrix import Matrix

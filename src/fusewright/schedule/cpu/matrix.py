@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Atom, Axis, Division, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import periods, position_of, size_of
-from fusewright.index import Atom, Axis, Division, Index
 from fusewright.schedule.cpu.spans import ceiling
 from fusewright.schedule.frame import Packed
 

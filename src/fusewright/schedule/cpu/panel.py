@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from fusewright import lang
-from fusewright.dtypes import DType
-from fusewright.index import Index
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Index
 from fusewright.schedule.cpu.spans import Span, ceiling
 from fusewright.schedule.emitter import Emitter
 from fusewright.target.chip import Chip

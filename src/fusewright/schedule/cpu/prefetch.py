@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fusewright import lang
+from fusewright import language as lang
+from fusewright.core.index import Index
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
-from fusewright.index import Index
-from fusewright.scalar import Op
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.spans import Span, ceiling
 from fusewright.schedule.emitter import Emitter

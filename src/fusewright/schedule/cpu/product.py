@@ -8,8 +8,9 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis
 from fusewright.fusion import expr as e
 from fusewright.fusion.contraction import find_contraction, is_constant
 from fusewright.fusion.cost import FEW_ROWS
@@ -18,7 +19,6 @@ from fusewright.fusion.matmul import Matmul, find_sides, long_sums, matmul_over,
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
-from fusewright.index import Axis
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.spans import Span
 from fusewright.schedule.emitter import Emitter

@@ -9,14 +9,14 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from fusewright import lang
+from fusewright import language as lang
+from fusewright.core.index import Axis
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.cost import iterations
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, size_of
-from fusewright.index import Axis
-from fusewright.scalar import Op
 from fusewright.schedule.cpu.matrix import jumps, tests_on
 from fusewright.schedule.cpu.panel import lanes_of
 from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling

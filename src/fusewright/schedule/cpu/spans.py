@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from fusewright import lang
-from fusewright.index import Index
+from fusewright import language as lang
+from fusewright.core.index import Index
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import WRITTEN_OUT
 

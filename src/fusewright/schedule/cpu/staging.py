@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from fusewright import lang
-from fusewright.dtypes import DType
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
-from fusewright.index import Axis, Index
 from fusewright.schedule.cpu.matrix import Matrix, tests_on
 from fusewright.schedule.cpu.panel import Panel, Read, Turner, copy, lanes_of
 from fusewright.schedule.cpu.spans import Span, ceiling, rounded_up

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from fusewright import lang
-from fusewright.index import Index
+from fusewright import language as lang
+from fusewright.core.index import Index
 from fusewright.schedule.cpu.panel import Panel, Read, lanes_of
 from fusewright.schedule.cpu.spans import Span, ceiling
 from fusewright.schedule.emitter import Emitter

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from fusewright.core.index import Axis
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
-from fusewright.index import Axis
 from fusewright.schedule.cpu.epilogue import Epilogue
 from fusewright.schedule.cpu.matrix import Matrix, jumps
 from fusewright.schedule.cpu.panel import lanes_of

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.kernel.ir import Type
-from fusewright.scalar import Op
 from fusewright.target.amd import gcn
 from fusewright.target.amd.atoms import FLOAT8_NAMES
 from fusewright.target.amd.chips import Architecture

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.kernel.ir import AtomicOp
 from fusewright.target.amd import gcn

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import itertools
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.layout import Layout
 from fusewright.kernel.atom import SCALE_BLOCK, Format, MmaAtom, ScaledAtom
-from fusewright.kernel.layout import Layout
 
 OCP = (DType.F8E4M3, DType.F8E5M2)
 FNUZ = (DType.F8E4M3FNUZ, DType.F8E5M2FNUZ)

@@ -5,7 +5,7 @@ That makes a predicate cost one select, with no branch to cut the code into smal
 
 from __future__ import annotations
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.kernel.ir import Cache, Type
 from fusewright.target.amd import gcn

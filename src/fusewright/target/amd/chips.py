@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.kernel.atom import MmaAtom, ScaledAtom
 from fusewright.kernel.ir import Cache
 from fusewright.target.amd import atoms

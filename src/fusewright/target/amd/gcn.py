@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.kernel.ir import CacheLevel, Crossing
-from fusewright.scalar import Op
 from fusewright.target.amd.chips import Isa
 
 GLOBAL, SHARED, BUFFER = "ptr addrspace(1)", "ptr addrspace(3)", "ptr addrspace(8)"

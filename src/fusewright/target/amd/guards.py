@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from fusewright.core.scalar import Op
 from fusewright.kernel import ir
 from fusewright.kernel.uniformity import Scope, Uniformity
-from fusewright.scalar import Op
 from fusewright.target.amd.atomics import buffer_operation
 from fusewright.target.amd.buffers import fits
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from fusewright.dtypes import DType
-from fusewright.scalar import Op
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.target.amd import gcn
 from fusewright.target.amd.chips import Architecture
 from fusewright.target.llvm.arithmetic import Arithmetic

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.target.amd import (

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusewright.dtypes import DType
-from fusewright.scalar import Op
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.target.chip import Chip
 from fusewright.target.cpu.chips import has_feature, is_arm
 from fusewright.target.llvm import vectors

@@ -6,7 +6,7 @@ import math
 import os
 from pathlib import Path
 
-from fusewright.control_groups import folders, read
+from fusewright.core.system.control_groups import folders, read
 from fusewright.target.chip import Chip, Family
 
 MOST_THREADS = 1024  # in a block of a user's kernel; they take turns on one core

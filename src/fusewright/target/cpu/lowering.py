@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.target.chip import Chip
 from fusewright.target.cpu.arithmetic import CpuArithmetic

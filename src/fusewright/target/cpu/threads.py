@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.target.llvm.builder import Operand, Raw, Slot, spell

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.target.elementary import polynomials
 from fusewright.target.elementary.constants import LN2, split
 from fusewright.target.elementary.primitives import (

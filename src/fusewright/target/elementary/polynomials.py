@@ -1,6 +1,6 @@
 """Coefficients, lowest power first, as `tests/target/fit_polynomials.py` finds them."""
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 
 # (exp(r) - 1 - r) / r**2, for |r| <= log(2) / 2
 EXP = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.target.llvm.builder import Operand, Term
 
 EXPONENT_BIAS = {DType.F32: 127, DType.F64: 1023}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.target.llvm.builder import UNSIGNED, Operand
 
 

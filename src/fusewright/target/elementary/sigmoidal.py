@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.target.elementary import polynomials
 from fusewright.target.elementary.primitives import Primitives, polynomial
 from fusewright.target.llvm.builder import Operand

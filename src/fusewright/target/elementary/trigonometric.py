@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.kernel.ir import Type
 from fusewright.target.elementary import polynomials
 from fusewright.target.elementary.constants import HALF_PI, split

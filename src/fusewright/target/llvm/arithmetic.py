@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import COMPARISONS, TRANSCENDENTALS, Op
 from fusewright.errors import KernelError
 from fusewright.kernel.ir import Type
-from fusewright.scalar import COMPARISONS, TRANSCENDENTALS, Op
 from fusewright.target.elementary import exponential, remainder, sigmoidal, trigonometric
 from fusewright.target.llvm import conversions
 from fusewright.target.llvm.builder import Operand, Term, listed, spell

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from fusewright.core.scalar import Op
 from fusewright.kernel.ir import AtomicOp
-from fusewright.scalar import Op
 from fusewright.target.llvm.arithmetic import Arithmetic
 from fusewright.target.llvm.builder import Operand, Raw, spell
 

@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.scalar import Op
 from fusewright.target.chip import Chip
 from fusewright.target.llvm import conversions, vectors
 from fusewright.target.llvm.arithmetic import Arithmetic

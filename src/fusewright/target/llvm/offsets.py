@@ -10,9 +10,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.kernel.ir import Memory
-from fusewright.scalar import Op
 from fusewright.target.llvm.builder import Operand, Raw
 
 _LIMIT = 2**31

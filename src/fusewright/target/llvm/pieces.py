@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.kernel.ir import Type
 from fusewright.target.llvm import conversions
 from fusewright.target.llvm.builder import UNSIGNED, Operand

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.kernel.ir import Type
-from fusewright.scalar import Op
 from fusewright.target.llvm.arithmetic import (
     FAST_FLAGS,
     PACKED_OPERATIONS,

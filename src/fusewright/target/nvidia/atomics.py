@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.kernel.ir import AtomicOp, Cache, Type
 from fusewright.target.llvm import atomics
 from fusewright.target.llvm.arithmetic import Arithmetic

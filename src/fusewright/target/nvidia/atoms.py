@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.layout import Layout
 from fusewright.kernel.atom import GroupAtom, MmaAtom
-from fusewright.kernel.layout import Layout
 
 TYPE_NAMES = {
     DType.F16: "f16",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.target.llvm.builder import Argument
 from fusewright.target.llvm.lowering import Lowering

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.kernel.ir import Type
 from fusewright.target.llvm.builder import Operand
 from fusewright.target.llvm.vectors import join, padded, permute

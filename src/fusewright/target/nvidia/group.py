@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.kernel.atom import GroupAtom
 from fusewright.target.llvm.builder import Builder, Operand, Raw, Slot

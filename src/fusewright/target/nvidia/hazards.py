@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from fusewright.core.scalar import Op
 from fusewright.kernel import ir
-from fusewright.scalar import Op
 
 _Fact = TypeVar("_Fact")
 _Written = frozenset[ir.Memory]

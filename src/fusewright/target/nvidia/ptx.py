@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from fusewright.core.scalar import Op
 from fusewright.kernel.ir import Cache, Place, Type
-from fusewright.scalar import Op
 from fusewright.target.llvm.builder import Argument, Builder, Operand, Raw, Slot, listed, spell
 
 GLOBAL = "ptr addrspace(1)"

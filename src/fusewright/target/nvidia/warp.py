@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from fusewright.dtypes import DType
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.kernel.atom import MmaAtom
 from fusewright.kernel.ir import Type
-from fusewright.scalar import Op
 from fusewright.target.llvm import conversions
 from fusewright.target.llvm.arithmetic import Arithmetic
 from fusewright.target.llvm.builder import Builder, Operand, Raw

@@ -1,0 +1,1 @@
+"""Types, scalars, indices, extents and layouts: the words that all else is written in."""

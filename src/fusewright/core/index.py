@@ -1,0 +1,424 @@
+"""Index algebra: integer expressions in a normal form, with known range and alignment.
+
+An index is a constant plus a sum of multiples of atoms. An atom is an axis, a run-time extent, a
+quotient or remainder by a constant, or an integer loaded from a tensor (which fusion defines).
+Division rounds down.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fusewright.core.interning import Interned
+
+
+class Atom(Interned):
+    """A term that addition and scaling cannot look into."""
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest value."""
+        raise NotImplementedError
+
+    @property
+    def free(self) -> frozenset[Axis]:
+        raise NotImplementedError
+
+    @property
+    def depth(self) -> int:
+        """How deeply other atoms are nested in this one."""
+        return 0
+
+    def substituted(self, substitution: Substitution) -> Index:
+        raise NotImplementedError
+
+    @property
+    def index(self) -> Index:
+        low, high = self.bounds
+        return Index((), low) if low == high else Index(((self, 1),), 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Axis(Atom):
+    """A variable that runs from zero up to its extent."""
+
+    name: str
+    extent: Index
+
+    @staticmethod
+    def of(name: str, extent: Index | int) -> Axis:
+        return Axis(name, Index.of(extent))
+
+    @property
+    def size(self) -> int:
+        """The extent, where it is known at compile time."""
+        return int(self.extent)
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        return 0, max(self.extent.bounds[1] - 1, 0)
+
+    @property
+    def free(self) -> frozenset[Axis]:
+        return frozenset((self,))
+
+    def substituted(self, substitution: Substitution) -> Index:
+        return substitution.mapping[self]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Size(Atom):
+    """An extent that is fixed for one run, but not at compile time."""
+
+    name: str
+    least: int
+    most: int
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return self.least, self.most
+
+    @property
+    def free(self) -> frozenset[Axis]:
+        return frozenset()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Division(Atom):
+    dividend: Index
+    divisor: int
+
+    @property
+    def free(self) -> frozenset[Axis]:
+        return self.dividend.free
+
+    @property
+    def depth(self) -> int:
+        return 1 + self.dividend.depth
+
+
+@dataclass(frozen=True, eq=False)
+class Quotient(Division):
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        low, high = self.dividend.bounds
+        return low // self.divisor, high // self.divisor
+
+    def substituted(self, substitution: Substitution) -> Index:
+        return substitution.index(self.dividend) // self.divisor
+
+    def __str__(self) -> str:
+        return f"({_operand(self.dividend)} // {self.divisor})"
+
+
+@dataclass(frozen=True, eq=False)
+class Remainder(Division):
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return 0, self.divisor - 1
+
+    def substituted(self, substitution: Substitution) -> Index:
+        return substitution.index(self.dividend) % self.divisor
+
+    def __str__(self) -> str:
+        return f"({_operand(self.dividend)} % {self.divisor})"
+
+
+class Symbolic:
+    """An extent that stands where an int would. It does its own arithmetic with indices."""
+
+    index: Index
+
+
+Terms = dict[Atom, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Interned):
+    """Build one with `Index.of`, `Atom.index` and arithmetic, which keep the normal form."""
+
+    terms: tuple[tuple[Atom, int], ...]
+    constant: int
+
+    @staticmethod
+    def of(value: Index | int) -> Index:
+        if isinstance(value, Index):
+            return value
+        return value.index if isinstance(value, Symbolic) else Index((), int(value))
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        low = high = self.constant
+        for atom, factor in self.terms:
+            least, most = atom.bounds
+            low += factor * (least if factor > 0 else most)
+            high += factor * (most if factor > 0 else least)
+        return low, high
+
+    @cached_property
+    def free(self) -> frozenset[Axis]:
+        return frozenset().union(*(atom.free for atom, _ in self.terms))
+
+    @cached_property
+    def depth(self) -> int:
+        return max((atom.depth for atom, _ in self.terms), default=0)
+
+    @cached_property
+    def divisions(self) -> int:
+        """How many it has when it is written out, which each reshape can multiply."""
+        return sum(1 + a.dividend.divisions for a, _ in self.terms if isinstance(a, Division))
+
+    @property
+    def alignment(self) -> int:
+        """A number that divides every value, and 0 if the only value is 0."""
+        return math.gcd(self.constant, *(factor for _, factor in self.terms))
+
+    def atoms(self) -> Iterator[Atom]:
+        """Every atom, those inside quotients and remainders too, outermost first."""
+        for atom, _ in self.terms:
+            yield atom
+            if isinstance(atom, Division):
+                yield from atom.dividend.atoms()
+
+    def separate(self, axis: Axis) -> tuple[Index, Index]:
+        """The part that is free of an axis, and the terms that use it."""
+        rest = {atom: factor for atom, factor in self.terms if axis not in atom.free}
+        using = {atom: factor for atom, factor in self.terms if axis in atom.free}
+        return _sum(rest, self.constant), _sum(using, 0)
+
+    def substitute(self, mapping: Mapping[Axis, Index | int]) -> Index:
+        return Substitution(mapping).index(self)
+
+    def evaluate(self, values: Mapping[Atom, Any]) -> Any:
+        """The value, given integers or integer arrays for the atoms that are not divisions."""
+        total = self.constant
+        for atom, factor in self.terms:
+            match atom:
+                case Quotient(dividend, divisor):
+                    value = dividend.evaluate(values) // divisor
+                case Remainder(dividend, divisor):
+                    value = dividend.evaluate(values) % divisor
+                case _:
+                    value = values[atom]
+            total = total + factor * value
+        return total
+
+    def __int__(self) -> int:
+        if self.terms:
+            raise TypeError(f"{self} is not known at compile time")
+        return self.constant
+
+    def __add__(self, other: Index | int) -> Index:
+        if not isinstance(other, (Index, Symbolic)):
+            return Index(self.terms, self.constant + int(other))
+        return weighted_sum(((self, 1), (Index.of(other), 1)))
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: int) -> Index:
+        if isinstance(factor, Symbolic):
+            return NotImplemented
+        factor = int(factor)
+        terms = tuple((atom, old * factor) for atom, old in self.terms) if factor else ()
+        return Index(terms, self.constant * factor)
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Index:
+        return -self + other
+
+    def __floordiv__(self, divisor: int) -> Index:
+        if isinstance(divisor, Symbolic):
+            return NotImplemented
+        whole, rest = _take_multiples(self, int(divisor))
+        return whole + _quotient(rest, int(divisor))
+
+    def __mod__(self, divisor: int) -> Index:
+        if isinstance(divisor, Symbolic):
+            return NotImplemented
+        return _remainder(_take_multiples(self, int(divisor))[1], int(divisor))
+
+    def __str__(self) -> str:
+        terms = sorted(self.terms, key=lambda term: -abs(term[1]))
+        parts = [str(atom) if factor == 1 else f"{factor}*{atom}" for atom, factor in terms]
+        if self.constant or not parts:
+            parts.append(str(self.constant))
+        return " + ".join(parts).replace("+ -", "- ")
+
+    __repr__ = __str__
+
+
+class Substitution:
+    """Replaces axes, all at once, and visits each node once."""
+
+    def __init__(self, mapping: Mapping[Axis, Index | int]) -> None:
+        self.mapping = {axis: Index.of(value) for axis, value in mapping.items()}
+        self.axes = frozenset(mapping)
+        self.done: dict[Any, Any] = {}
+        self._family: dict[frozenset[tuple[Axis, Index]], Substitution] = {}
+
+    def nested(self, mapping: Mapping[Axis, Index]) -> Substitution:
+        """A substitution for use within this one. Equal ones share what they have done."""
+        key = frozenset(mapping.items())
+        if key not in self._family:
+            self._family[key] = Substitution(mapping)
+            self._family[key]._family = self._family
+        return self._family[key]
+
+    def index(self, index: Index) -> Index:
+        if self.axes.isdisjoint(index.free):
+            return index
+        result: Index | None = self.done.get(index)
+        if result is None:
+            parts = [
+                (atom.index if self.axes.isdisjoint(atom.free) else atom.substituted(self), factor)
+                for atom, factor in index.terms
+            ]
+            result = self.done[index] = weighted_sum(parts) + index.constant
+        return result
+
+
+def weighted_sum(parts: Sequence[tuple[Index, int]]) -> Index:
+    terms: Terms = {}
+    constant = 0
+    for index, weight in parts:
+        constant += index.constant * weight
+        for atom, factor in index.terms:
+            terms[atom] = terms.get(atom, 0) + factor * weight
+    return _join_digits(_sum(terms, constant))
+
+
+def flatten(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
+    """The row-major position of a coordinate."""
+    strides = [math.prod(shape[place + 1 :]) for place in range(len(shape))]
+    pairs = list(zip(coordinates, strides, strict=True))
+    if any(isinstance(stride, Symbolic) for stride in strides):
+        pairs = [(coordinate * stride, 1) for coordinate, stride in pairs]
+    return weighted_sum(pairs)
+
+
+def unflatten(position: Index, shape: Sequence[int]) -> tuple[Index, ...]:
+    """The coordinate at a row-major position."""
+    if 0 in shape:
+        return tuple(Index.of(0) for _ in shape)
+    digits = [position // math.prod(shape[place + 1 :]) for place in range(len(shape))]
+    return tuple(
+        digit if not place and isinstance(extent, Symbolic) else digit % extent
+        for place, (digit, extent) in enumerate(zip(digits, shape, strict=True))
+    )
+
+
+def coarsen(index: Index, divisor: int = 0) -> tuple[Index, int] | None:
+    """Finds `index == step * coarse + fine`, with `0 <= fine < step` and `step > 1`.
+
+    The step is the largest that divides `divisor`. Returns `(coarse, step)`.
+    """
+    steps, step = [], divisor
+    for factor in sorted((abs(factor) for _, factor in index.terms), reverse=True):
+        step = math.gcd(step, factor)
+        steps.append(step)
+    singles = (math.gcd(divisor, factor) for _, factor in index.terms)
+    for step in sorted({*steps, *singles} - {1}, reverse=True):
+        whole, rest = _take_multiples(index, step)
+        low, high = rest.bounds
+        if low // step == high // step:
+            return whole + low // step, step
+    return None
+
+
+def _operand(index: Index) -> str:
+    simple = not index.constant and [factor for _, factor in index.terms] == [1]
+    return str(index) if simple else f"({index})"
+
+
+def _sum(terms: Terms, constant: int) -> Index:
+    kept = sorted((term for term in terms.items() if term[1]), key=lambda term: term[0].digest)
+    return Index(tuple(kept), constant)
+
+
+def _take_multiples(index: Index, divisor: int) -> tuple[Index, Index]:
+    """`whole` and `rest` such that `index == divisor * whole + rest`."""
+    if divisor <= 0:
+        raise ValueError(f"an index is divided by positive constants, not by {divisor}")
+    whole = tuple((atom, factor // divisor) for atom, factor in index.terms if not factor % divisor)
+    rest = tuple((atom, factor) for atom, factor in index.terms if factor % divisor)
+    return Index(whole, index.constant // divisor), Index(rest, index.constant % divisor)
+
+
+def _quotient(index: Index, divisor: int) -> Index:
+    low, high = index.bounds
+    if low // divisor == high // divisor:
+        return Index.of(low // divisor)
+    if found := coarsen(index, divisor):
+        return found[0] // (divisor // found[1])
+    for atom, factor in index.terms:
+        if isinstance(atom, Quotient) and factor == 1:
+            return _widen_dividend(index, atom) // (atom.divisor * divisor)
+    match index:
+        case Index(((Remainder(dividend, modulus), 1),), 0) if modulus % divisor == 0:
+            return dividend // divisor % (modulus // divisor)
+    return Quotient(index, divisor).index
+
+
+def _widen_dividend(index: Index, quotient: Quotient) -> Index:
+    """The `x` for which `index == x // quotient.divisor`, given that `quotient` is a term."""
+    others = Index(tuple(term for term in index.terms if term[0] is not quotient), index.constant)
+    return quotient.dividend + others * quotient.divisor
+
+
+def _remainder(index: Index, divisor: int) -> Index:
+    low, high = index.bounds
+    if low // divisor == high // divisor:
+        return index - low // divisor * divisor
+    if found := coarsen(index, divisor):
+        coarse, step = found
+        return weighted_sum(((coarse % (divisor // step), step), (index, 1), (coarse, -step)))
+    for atom, factor in index.terms:
+        if isinstance(atom, Remainder) and atom.divisor * factor % divisor == 0:
+            parts = ((index, 1), (atom.index, -factor), (atom.dividend, factor))
+            return weighted_sum(parts) % divisor
+    return Remainder(index, divisor).index
+
+
+def _join_digits(index: Index) -> Index:
+    """Puts neighbouring digits of one number together again: `4*(x // 4) + x % 4` is `x`."""
+    for low, factor in index.terms:
+        if not isinstance(low, Remainder):
+            continue
+        for high, high_factor in index.terms:
+            if high_factor != factor * low.divisor:
+                continue
+            joined = _join(high, low)
+            if joined is not None:
+                others = tuple(term for term in index.terms if term[0] not in (low, high))
+                return weighted_sum(((Index(others, index.constant), 1), (joined, factor)))
+    return index
+
+
+def _join(high: Atom, low: Remainder) -> Index | None:
+    """`high * low.divisor + low` as one digit, if they are neighbours."""
+    upper = high.dividend if isinstance(high, Remainder) else high.index
+    for atom, factor in upper.terms:
+        if isinstance(atom, Quotient) and factor == 1 and atom.divisor % low.divisor == 0:
+            number = _widen_dividend(upper, atom) // (atom.divisor // low.divisor)
+            if number % low.divisor is low.index:
+                if isinstance(high, Remainder):
+                    return number % (high.divisor * low.divisor)
+                return number
+    return None

@@ -1,0 +1,139 @@
+"""The Attention operator, as a matmul, a softmax and a matmul."""
+
+import functools
+import math
+
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
+from fusewright.errors import ModelError
+from fusewright.frontend.onnx.call import Call, operator
+from fusewright.graph import builder
+from fusewright.graph.builder import Tensor, broadcast_to, matmul, reshape, where
+from fusewright.graph.builder.functions import tanh
+from fusewright.graph.builder.tensor import of_one_type, positions
+from fusewright.graph.nodes import Shape
+from fusewright.ops.decoding import merge_heads, split_heads
+
+
+def _by_head(call: Call, place: int, attribute: str) -> Tensor:
+    """An input as [batch, heads, tokens, width]."""
+    x = call.input(place)
+    if x.rank != call.input(0).rank or x.rank not in (3, 4) or not x.dtype.is_float:
+        raise ModelError(f"Q, K and V must be floats, all of rank 3 or all of rank 4, not {x}")
+    if x.rank == 4:
+        if call.integer(attribute, x.shape[1]) != x.shape[1]:
+            raise ModelError(f"{attribute} is {call.integer(attribute)}, but the input is {x}")
+        return x
+    return split_heads(x, call.integer(attribute))
+
+
+def _with_past(call: Call, place: int, new: Tensor) -> Tensor:
+    past = call.optional(place)
+    return new if past is None else builder.concat([past, new], 2)
+
+
+def _window_size(call: Call, name: str) -> int | None:
+    size = call.integer(name, -1) if call.opset >= 25 else -1
+    if size < -1:
+        raise ModelError(f"{name} must be at least -1, not {size}")
+    return None if size == -1 else size
+
+
+def _position_tests(call: Call, shape: Shape, past: int) -> tuple[list[Tensor], bool]:
+    """What a key's position must pass, and whether that can leave a query with no key."""
+    batch, _, queries, keys = shape
+    left, right = _window_size(call, "left_window_size"), _window_size(call, "right_window_size")
+    if call.flag("is_causal"):
+        right = 0
+    query, key = positions((queries, keys), 0), positions((queries, keys), 1)
+    tests = []
+    if call.opset >= 24 and call.has_input(6):
+        if call.has_input(4):
+            raise ModelError("nonpad_kv_seqlen cannot be used with past_key and past_value")
+        lengths = reshape(call.input(6), (batch, 1, 1, 1))
+        query += lengths - queries
+        tests.append(positions((1, keys), 1) < lengths)
+        can_empty = True
+    else:
+        query = query + past if past else query
+        can_empty = left is not None and past + queries - left > keys
+    if right is not None:
+        tests.append(key <= query + right if right else key <= query)
+    if left is not None:
+        tests.append(key >= query - left)
+    return tests, can_empty
+
+
+def _mask(call: Call, shape: Shape) -> Tensor | None:
+    """The mask with an entry for every key. Numbers are added, whatever their type."""
+    mask = call.optional(3)
+    if mask is None:
+        return None
+    if not mask.rank:
+        mask = broadcast_to(mask, shape[-1:])
+    if mask.dtype.is_integer:
+        mask = mask.cast(DType.F32)
+    if mask.shape[-1] < shape[-1]:
+        fill = False if mask.dtype is DType.BOOL else -math.inf
+        mask = builder.pad(mask, -1, 0, shape[-1] - mask.shape[-1], fill=fill)
+    return mask
+
+
+def _masked(call: Call, scores: Tensor, past: int) -> tuple[Tensor, Tensor | None]:
+    """The scores, and which queries have a key to attend to, unless all do."""
+    tests, can_empty = _position_tests(call, scores.shape, past)
+    mask = _mask(call, scores.shape)
+    open_keys = list(tests)
+    if mask is not None and mask.dtype is DType.BOOL:
+        scores = where(broadcast_to(mask, scores.shape), scores, -math.inf)
+        open_keys.append(mask)
+    elif mask is not None:
+        scores += broadcast_to(mask.cast(scores.dtype), scores.shape)
+        open_keys.append(builder.apply(Op.NE, mask, -math.inf))
+    for test in tests:
+        scores = where(test, scores, -math.inf)
+    if mask is None and not can_empty:
+        return scores, None
+    is_open = functools.reduce(Tensor.__and__, open_keys)
+    return scores, builder.reduce(Op.MAX, is_open, -1, keep=True)
+
+
+def _shares(call: Call, scores: Tensor, dtype: DType) -> Tensor:
+    """The softmax, which is rounded only where the model asks for casts."""
+    precision = call.dtype("softmax_precision", dtype)
+    if not precision.is_float:
+        raise ModelError(f"softmax_precision must be a float type, not {precision}")
+    if precision is dtype:
+        return builder.softmax(scores, -1)
+    return builder.softmax(scores.cast(precision), -1).cast(dtype)
+
+
+@operator("Attention")
+def _attention(call: Call) -> list[Tensor]:
+    q, new_k = of_one_type(_by_head(call, 0, "q_num_heads"), _by_head(call, 1, "kv_num_heads"))
+    if call.has_input(4) != call.has_input(5):
+        raise ModelError("past_key and past_value must be given together")
+    k, v = _with_past(call, 4, new_k), _with_past(call, 5, _by_head(call, 2, "kv_num_heads"))
+    batch, heads, _, width = q.shape
+    if k.shape[:3] != v.shape[:3] or k.shape[0] != batch or not k.shape[1] or heads % k.shape[1]:
+        raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
+
+    def shared(x: Tensor) -> Tensor:
+        return builder.repeat(x, 1, heads // x.shape[1], heads)
+
+    # The scale would be rounded as a 16-bit constant, and it multiplies an exponent.
+    dots = matmul(q, builder.move_axis(shared(k), -1, -2)).widened()
+    scaled = capped = dots * call.real("scale", 1 / math.sqrt(max(width, 1)))
+    if cap := call.real("softcap", 0.0):
+        capped = tanh(scaled / cap) * cap
+    scores, has_keys = _masked(call, capped, k.shape[2] - new_k.shape[2])
+    shares = _shares(call, scores, q.dtype)
+    y = matmul(shares, shared(v).cast(shares.dtype)).cast(q.dtype)
+    if has_keys is not None:
+        shares, y = where(has_keys, shares, 0), where(has_keys, y, 0)
+    if call.input(0).rank == 3:
+        y = merge_heads(y)
+    shown = call.choice(
+        "qk_matmul_output_mode", dict(enumerate([scaled, capped, scores, shares])), 0
+    )
+    return [y, k, v, shown.cast(q.dtype)]

@@ -1,0 +1,68 @@
+"""Operators that make a tensor from attributes and shapes."""
+
+import math
+
+from fusewright.core.dtypes import DType
+from fusewright.errors import ModelError
+from fusewright.frontend.onnx.call import Call, Packed, operator
+from fusewright.frontend.onnx.measures import as_tensor
+from fusewright.graph.builder import Tensor, broadcast_to, constant, full, iota, reshape
+from fusewright.graph.builder.tensor import indices_of, of_one_type, positions
+from fusewright.graph.builder.views import steps_between
+
+
+@operator("Constant")
+def _constant(call: Call) -> Tensor:
+    if call.has("value_int"):
+        return constant(call.integer("value_int"), DType.I64)
+    if call.has("value_ints"):
+        return constant(call.ints("value_ints"), DType.I64)
+    if call.has("value_float"):
+        return constant(call.real("value_float"), DType.F32)
+    if call.has("value_floats"):
+        return constant(call.numbers("value_floats"), DType.F32)
+    return call.weight("value").tensor()
+
+
+@operator("ConstantOfShape")
+def _constant_of_shape(call: Call) -> Tensor:
+    shape = call.integers(0)
+    if not call.has("value"):
+        return full(shape, 0, DType.F32)
+    return broadcast_to(reshape(call.weight("value").tensor(), ()), shape)
+
+
+@operator("Shape", packed=Packed.READS)
+def _shape(call: Call) -> Tensor:
+    shape = call.input(0).shape
+    return as_tensor(shape[call.integer("start", 0) : call.integer("end", len(shape))])
+
+
+@operator("Size", packed=Packed.READS)
+def _size(call: Call) -> Tensor:
+    return constant(call.input(0).size, DType.I64)
+
+
+@operator("Range")
+def _range(call: Call) -> Tensor:
+    call.require("stash_type", 1)
+    dtype = of_one_type(*map(call.input, range(3)))[0].dtype
+    start, limit, step = map(call.number, range(3))
+    if not step:
+        raise ModelError("the step cannot be 0")
+    if dtype.is_integer:
+        first, last = (call.integers(place)[0] for place in range(2))
+        shape = [steps_between(first, last, int(step))]
+        return iota(shape, indices_of(shape)[0] * int(step) + first).cast(dtype)
+    count = max(math.ceil((limit - start) / step), 0)
+    return (positions([count], 0).cast(dtype.wide) * step + start).cast(dtype)
+
+
+@operator("EyeLike")
+def _eye_like(call: Call) -> Tensor:
+    x = call.input(0)
+    if x.rank != 2:
+        raise ModelError(f"the input must be a matrix, not {x}")
+    row, column = indices_of(x.shape)
+    diagonal = iota(x.shape, column - row).equals(call.integer("k", 0))
+    return diagonal.cast(call.dtype("dtype", x.dtype))

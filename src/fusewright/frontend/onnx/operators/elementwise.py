@@ -1,0 +1,94 @@
+"""Arithmetic, comparisons and logic."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
+from fusewright.errors import ModelError
+from fusewright.frontend.onnx.call import Call, operator
+from fusewright.graph.builder import Tensor, apply, full, functions, where
+
+_UNARY_OPS = {
+    "Abs": Op.ABS, "Neg": Op.NEG, "Exp": Op.EXP, "Log": Op.LOG, "Sqrt": Op.SQRT, "Tanh": Op.TANH,
+    "Erf": Op.ERF, "Sin": Op.SIN, "Cos": Op.COS, "Floor": Op.FLOOR, "Ceil": Op.CEIL,
+    "Round": Op.ROUND, "Not": Op.NOT, "BitwiseNot": Op.NOT,
+}  # fmt: skip
+_BINARY_OPS = {
+    "Add": Op.ADD, "Sub": Op.SUB, "Mul": Op.MUL, "Div": Op.DIV, "And": Op.AND, "Or": Op.OR,
+    "Xor": Op.XOR, "BitwiseAnd": Op.AND, "BitwiseOr": Op.OR, "BitwiseXor": Op.XOR,
+    "Equal": Op.EQ, "Less": Op.LT, "LessOrEqual": Op.LE,
+}  # fmt: skip
+_UNARY: dict[str, Callable[..., Tensor]] = {
+    **{name: partial(apply, op) for name, op in _UNARY_OPS.items()},
+    "Acos": functions.acos,
+    "Acosh": functions.acosh,
+    "Asin": functions.asin,
+    "Asinh": functions.asinh,
+    "Atan": functions.atan,
+    "Atanh": functions.atanh,
+    "Cosh": functions.cosh,
+    "Expm1": functions.expm1,
+    "IsNaN": lambda x: apply(Op.NE, x, x),
+    "Log1p": functions.log1p,
+    "Reciprocal": lambda x: 1 / x,
+    "Sign": functions.sign,
+    "Sinh": functions.sinh,
+    "Tan": functions.tan,
+}
+_BINARY: dict[str, Callable[..., Tensor]] = {
+    **{name: partial(apply, op) for name, op in _BINARY_OPS.items()},
+    "Greater": lambda a, b: a > b,
+    "GreaterOrEqual": lambda a, b: a >= b,
+    "Pow": functions.power,
+}
+
+
+def _positional(function: Callable[..., Tensor], arity: int, call: Call) -> Tensor:
+    return function(*map(call.input, range(arity)))
+
+
+def _variadic(op: Op, call: Call) -> Tensor:
+    return reduce(partial(apply, op), call.inputs())
+
+
+for _arity, _table in enumerate((_UNARY, _BINARY, {"Where": where}), 1):
+    for _name, _function in _table.items():
+        operator(_name)(partial(_positional, _function, _arity))
+for _name, _op in {"Sum": Op.ADD, "Max": Op.MAX, "Min": Op.MIN}.items():
+    operator(_name)(partial(_variadic, _op))
+
+
+@operator("Mean")
+def _mean(call: Call) -> Tensor:
+    terms = call.inputs()
+    total = reduce(partial(apply, Op.ADD), (term.widened() for term in terms))
+    return (total / len(terms)).cast(terms[0].dtype)
+
+
+@operator("Mod")
+def _mod(call: Call) -> Tensor:
+    a, b = call.input(0), call.input(1)
+    return apply(Op.REM, a, b) if call.flag("fmod") else functions.modulo(a, b)
+
+
+@operator("BitShift")
+def _bit_shift(call: Call) -> Tensor:
+    x, count = call.input(0), call.input(1)
+    if count.dtype.is_signed:
+        count = where(count < 0, count.dtype.bits, count)
+    return apply(call.choice("direction", {"LEFT": Op.SHL, "RIGHT": Op.SHR}), x, count)
+
+
+@operator("IsInf")
+def _is_inf(call: Call) -> Tensor:
+    x = call.input(0)
+    if not x.dtype.is_float:
+        raise ModelError(f"the input must be a float, not {x.dtype}")
+    negative, positive = call.flag("detect_negative", True), call.flag("detect_positive", True)
+    if negative and positive:
+        return abs(x).equals(math.inf)
+    if negative or positive:
+        return x.equals(math.inf if positive else -math.inf)
+    return full(x.shape, False, DType.BOOL)

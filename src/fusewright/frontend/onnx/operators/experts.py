@@ -1,0 +1,183 @@
+"""ONNX Runtime's mixture-of-experts operators, MoE and QMoE."""
+
+import functools
+import math
+
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
+from fusewright.graph import builder
+from fusewright.graph.builder import Tensor, functions, reshape, slice_axis
+from fusewright.graph.builder.functions import Unary
+from fusewright.graph.nodes import Shape
+from fusewright.ops.experts import Experts, PackedExperts, Projection, swiglu
+from fusewright.ops.quantized import fields_per_byte
+
+_ACTIVATIONS: dict[str, Unary] = {
+    "relu": functions.relu,
+    "relu2": lambda x: functions.power(functions.relu(x), builder.constant(2)),
+    "gelu": functions.gelu_tanh,
+    "geglu": functions.gelu_tanh,
+    "silu": functions.swish,
+    "identity": lambda x: x,
+}
+
+# Where QMoE has the weights, scales, bias and zero points of each projection.
+_QUANTIZED_INPUTS = {"fc1": (2, 3, 4, 11), "fc2": (5, 6, 7, 12), "fc3": (8, 9, 10, 13)}
+_ROUTER_WEIGHTS = 14
+
+_PREPACKED = (
+    "the expert weights are prepacked for CUTLASS, which is not supported; "
+    "export the model for the CPU execution provider, which leaves them in rows"
+)
+_AMBIGUOUS = (
+    "the expert weights are all square, so nothing tells whether they are prepacked for CUTLASS; "
+    "export the model with qmoe_weights_prepacked=0, which sets the attribute weights_prepacked=0"
+)
+
+
+def _expect(x: Tensor, name: str, shape: Shape) -> Tensor:
+    if x.shape != shape:
+        raise ModelError(f"{name} must have shape {list(shape)}, not {list(x.shape)}")
+    return x
+
+
+def _fusion(call: Call) -> int:
+    """0 if fc1 is one projection; 1 if gate and up rows alternate in it; 2 if they are halves."""
+    fusion = call.choice("swiglu_fusion", {0: 0, 1: 1, 2: 2}, 0)
+    return fusion if call.text("activation_type", "relu") in ("swiglu", "geglu") else 0
+
+
+def _route(call: Call, logits: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The chosen experts of each token, and their shares."""
+    call.require("use_sparse_mixer", 0)
+    scores, chosen = builder.top_k(logits, call.integer("k", 1))
+    normalize = call.flag("normalize_routing_weights")
+    if weights is not None:
+        shares = builder.gather_elements(
+            _expect(weights, "router_weights", logits.shape), chosen, 1
+        )
+        return chosen, shares / builder.reduce(Op.ADD, shares, 1, True) if normalize else shares
+    if normalize:
+        return chosen, builder.softmax(scores, 1)
+    return chosen, builder.gather_elements(builder.softmax(logits, 1), chosen, 1)
+
+
+def _activate(call: Call, gate: Tensor, up: Tensor | None = None) -> Tensor:
+    kind, fusion = call.text("activation_type", "relu"), _fusion(call)
+    if fusion and up is not None:
+        raise ModelError("fc3 cannot be given when gate and up are fused in fc1")
+    if fusion == 1:
+        gate, up = slice_axis(gate, -1, 0, None, 2), slice_axis(gate, -1, 1, None, 2)
+    elif fusion == 2:
+        half = gate.shape[-1] // 2
+        gate, up = slice_axis(gate, -1, 0, half), slice_axis(gate, -1, half)
+    if up is None and kind in ("swiglu", "geglu"):
+        raise ModelError(f"{kind} needs fc3, or swiglu_fusion set to 1 or 2")
+    if kind == "swiglu" and up is not None:
+        limit = call.real("swiglu_limit", math.inf)
+        return swiglu(
+            gate,
+            up,
+            call.real("activation_alpha", 1.0),
+            call.real("activation_beta", 0.0),
+            None if limit == math.inf else limit,
+            call.flag("swiglu_limit_after_activation"),
+        )
+    call.without_effect("swiglu_limit")
+    call.require("swiglu_limit_after_activation", 0)
+    if kind == "geglu":
+        call.without_effect("activation_alpha", "activation_beta")
+    else:
+        call.require("activation_alpha", 1.0)
+        call.require("activation_beta", 0.0)
+    activated = call.choice("activation_type", _ACTIVATIONS, "relu")(gate)
+    return activated if up is None else activated * up
+
+
+def _shapes(call: Call, first_weights: Tensor, rows: int) -> dict[str, Shape]:
+    """[experts, rows, columns] of each projection, given how many rows fc1 has."""
+    x, logits = call.input(0), call.input(1)
+    if x.rank not in (2, 3) or first_weights.rank != 3:
+        raise ModelError(f"the input {x} must have rank 2 or 3, and fc1 {first_weights} rank 3")
+    experts, hidden = first_weights.shape[0], x.shape[-1]
+    _expect(logits, "router_probs", (math.prod(x.shape[:-1]), experts))
+    if _fusion(call) and rows % 2:
+        raise ModelError(f"{rows} rows of fc1 cannot hold both gate and up")
+    inner = rows // 2 if _fusion(call) else rows
+    return {
+        "fc1": (experts, rows, hidden),
+        "fc2": (experts, hidden, inner),
+        "fc3": (experts, inner, hidden),
+    }
+
+
+def _bias(call: Call, name: str, place: int, shape: Shape) -> Tensor | None:
+    bias = call.optional(place)
+    return None if bias is None else _expect(bias, f"{name}_experts_bias", shape[:2])
+
+
+def _layer(
+    call: Call, projections: dict[str, Projection], dtype: DType, router_weights: Tensor | None
+) -> Tensor:
+    x, logits = call.input(0), call.input(1)
+    chosen, shares = _route(call, logits, router_weights)
+    tokens = reshape(x, (logits.shape[0], x.shape[-1])).cast(dtype)
+    first = [projections[name] for name in ("fc1", "fc3") if name in projections]
+    experts = Experts(first, functools.partial(_activate, call), projections["fc2"])
+    mixed = experts(tokens, chosen, shares.cast(dtype))
+    return reshape(mixed.cast(x.dtype), x.shape)
+
+
+@operator("MoE", MICROSOFT)
+def _moe(call: Call) -> Tensor:
+    first = call.input(2)
+    shapes = _shapes(call, first, math.prod(first.shape[1:2]))
+    projections = {}
+    for name, place in {"fc1": 2, "fc2": 4, "fc3": 6}.items():
+        if name != "fc3" or call.has_input(place):
+            weights = _expect(call.input(place), f"{name}_experts_weights", shapes[name])
+            projections[name] = Projection(weights, _bias(call, name, place + 1, shapes[name]))
+    return _layer(call, projections, call.input(0).dtype, None)
+
+
+def _packed_projection(call: Call, name: str, shape: Shape, dtype: DType) -> Projection:
+    weights_at, scales_at, bias_at, zeros_at = _QUANTIZED_INPUTS[name]
+    packed, scales, zeros = call.input(weights_at), call.input(scales_at), call.optional(zeros_at)
+    bits = call.integer(f"{name}_expert_weight_bits", call.integer("expert_weight_bits", 4))
+    fields, block_size = fields_per_byte(bits), call.integer("block_size", 0)
+    experts, rows, columns = shape
+    in_rows = (experts, rows, -(-columns // fields))
+    if packed.shape != in_rows and packed.shape == (experts, columns, rows // fields):
+        raise UnsupportedError(_PREPACKED)
+    _expect(packed, f"{name}_experts_weights", in_rows)
+    block = None if scales.rank != 3 else block_size if block_size > 0 else columns
+    blocks = [-(-columns // block)] if block else []
+    *outer, count = _expect(scales, f"{name}_scales", (experts, rows, *blocks)).shape
+    if zeros is not None:
+        _expect(zeros, f"{name}_zero_points", (*outer, -(-count // fields)))
+    weights = PackedExperts(packed, bits, columns, block, scales.cast(dtype), zeros)
+    return Projection(weights, _bias(call, name, bias_at, shape))
+
+
+@operator("QMoE", MICROSOFT)
+def _qmoe(call: Call) -> Tensor:
+    call.require("quant_type", "int")
+    call.without_effect("accuracy_level")  # a permission to be less exact
+    if call.choice("weights_prepacked", {-1: False, 0: False, 1: True}, -1):
+        raise UnsupportedError(_PREPACKED)
+    x, scales = call.input(0), call.input(3)
+    # Prepacking leaves the scales alone, so they are what tells the true number of rows.
+    shapes = _shapes(call, call.input(2), math.prod(scales.shape[1:2]))
+    dtype = x.dtype if scales.dtype is x.dtype else DType.F32
+    if not call.has_input(_QUANTIZED_INPUTS["fc3"][0]):
+        del shapes["fc3"]
+        first = call.integer("fc1_expert_weight_bits", call.integer("expert_weight_bits", 4))
+        call.require("fc3_expert_weight_bits", first)
+    projections = {name: _packed_projection(call, name, shapes[name], dtype) for name in shapes}
+    # Only CUDA prepacks, and it has no float32.
+    may_be_prepacked = call.integer("weights_prepacked", -1) == -1 and x.dtype is not DType.F32
+    if may_be_prepacked and all(rows == columns for _, rows, columns in shapes.values()):
+        raise UnsupportedError(_AMBIGUOUS)
+    return _layer(call, projections, dtype, call.optional(_ROUTER_WEIGHTS))

@@ -1,0 +1,229 @@
+"""ONNX Runtime's GroupQueryAttention: norms, rotary embeddings, a cache and causal attention."""
+
+import math
+from dataclasses import dataclass
+
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic
+from fusewright.errors import ModelError
+from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
+from fusewright.frontend.onnx.folding import NeedsValues
+from fusewright.frontend.onnx.operators.rotary import angles_at
+from fusewright.graph import builder
+from fusewright.graph.builder import Tensor, reshape, slice_axis, where
+from fusewright.graph.builder.functions import clip
+from fusewright.graph.builder.shapes import same_shape, with_extent
+from fusewright.graph.builder.tensor import empty, of_one_type, positions
+from fusewright.graph.nodes import Input, Update
+from fusewright.ops import short_cache
+from fusewright.ops.decoding import (
+    attend,
+    attention_scores,
+    cached_attention,
+    causal,
+    merge_heads,
+    rotary,
+    split_heads,
+)
+from fusewright.ops.norms import rms_norm
+
+_PASTS, _LAST_PLACES, _TOTAL, _TABLES = (3, 4), 5, 6, (7, 8)
+_POSITION_IDS, _BIAS, _SINKS, _NORMS, _QUERY_COUNTS = 9, 10, 11, (14, 15), 16
+
+
+@dataclass(frozen=True)
+class _Options:
+    scale: float
+    window: int | None
+    sinks: Tensor | None
+    softcap: float
+    bias: Tensor | None  # with a column for each position in the text
+
+
+def _options(call: Call, q: Tensor) -> _Options:
+    call.require("causal", 1)
+    call.require("qk_output", 0)
+    call.require("k_quant_type", "NONE")
+    call.require("v_quant_type", "NONE")
+    window, sinks = call.integer("local_window_size", -1), call.optional(_SINKS)
+    if window != -1 and window < 1:
+        raise ModelError(f"local_window_size must be positive or -1, not {window}")
+    if call.integer("smooth_softmax", 0) == 1 and sinks is None:
+        sinks = builder.full(q.shape[1:2], 0, q.dtype)
+    if (bias := call.optional(_BIAS)) is not None and bias.rank != 4:
+        raise ModelError(f"attention_bias must have rank 4, not {bias}")
+    scale = call.real("scale", 0.0) or 1 / math.sqrt(q.shape[3])
+    return _Options(scale, None if window == -1 else window, sinks, call.real("softcap", 0.0), bias)
+
+
+def _projections(call: Call) -> list[Tensor]:
+    heads, shared = call.integer("num_heads"), call.integer("kv_num_heads")
+    if call.has_input(1) or call.has_input(2):
+        counts = heads, shared, shared
+        q, k, v = (split_heads(call.input(place), n) for place, n in enumerate(counts))
+        fitting = q.shape[0], shared, 0 if k.shape[2] == 0 else q.shape[2], q.shape[3]
+        if not all(same_shape(fitting, x.shape) for x in (k, v)):
+            raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
+        return of_one_type(q, k, v)
+    packed = split_heads(call.input(0), heads + 2 * shared)
+    spans = (0, heads), (heads, heads + shared), (heads + shared, None)
+    return [slice_axis(packed, 1, *span) for span in spans]
+
+
+def _normalized(call: Call, q: Tensor, k: Tensor) -> list[Tensor]:
+    """An RMS norm of each head, if there are weights for it."""
+    common = call.real("qk_norm_epsilon", 1e-6)
+    epsilons = [call.real(f"{name}_norm_epsilon", common) for name in "qk"]
+    if not any(map(call.has_input, _NORMS)):
+        return [q, k]
+    results = []
+    for x, weight, epsilon in zip((q, k), map(call.input, _NORMS), epsilons, strict=True):
+        if weight.shape != x.shape[3:]:
+            raise ModelError(f"a norm's weights must have shape [{x.shape[3]}], not {weight}")
+        results.append(rms_norm(x, weight, epsilon))
+    return results
+
+
+def _counts(call: Call, batch: int, tokens: int) -> tuple[Tensor, Tensor]:
+    """The tokens that each batch entry has before and after this step, as [batch, 1]."""
+
+    def column(place: int) -> Tensor:
+        return reshape(call.input(place), (batch, 1)).cast(DType.I64)
+
+    after = column(_LAST_PLACES) + 1
+    if call.has_input(_QUERY_COUNTS):
+        return after - column(_QUERY_COUNTS), after
+    return builder.maximum(after - tokens, 0), after  # only a first prompt has padding
+
+
+def _rotated(call: Call, q: Tensor, k: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
+    interleaved, given = call.flag("rotary_interleaved"), call.optional(_POSITION_IDS)
+    if not call.flag("do_rotary"):
+        for place in _TABLES:
+            call.optional(place)
+        return q, k
+    batch, _, tokens, _ = q.shape
+    steps = positions((batch, tokens), 1)
+    places = before + steps
+    if given is not None:
+        places = reshape(given, (batch, tokens))
+        if not call.has_input(_QUERY_COUNTS):  # a first prompt takes only the very first position
+            first = slice_axis(slice_axis(places, 0, 0, 1), 1, 0, 1)
+            is_first_prompt = reshape(call.input(_TOTAL), ()).equals(tokens)
+            places = where(is_first_prompt, first + steps, places)
+    cos, sin = (angles_at(call.input(place), places) for place in _TABLES)
+    q = rotary(q, cos, sin, interleaved)
+    return q, k if k.shape[2] == 0 else rotary(k, cos, sin, interleaved)
+
+
+def _past(call: Call, place: int, new: Tensor) -> Tensor:
+    nothing = with_extent(new.shape, 2, 0)
+    if not any(map(call.has_input, _PASTS)):
+        return empty(nothing, new.dtype)
+    past, _ = of_one_type(call.input(place), new)
+    if past.rank != 4 or not same_shape(with_extent(past.shape, 2, 0), nothing):
+        raise ModelError(f"the cache {past} does not fit the new rows {new}")
+    return past
+
+
+def _is_state(x: Tensor) -> bool:
+    return isinstance(x.node, Input) and x.node.mutable
+
+
+def _by_entry(counts: Tensor) -> Tensor:
+    return reshape(counts, (counts.shape[0], 1, 1, 1))
+
+
+def _appended(call: Call, past: Tensor, new: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    start = _by_entry(before)
+    if _is_state(past):
+        return builder.update(past, new, 2, start)
+    past = builder.pad(past, 2, 0, max(call.integers(_TOTAL)[0] - past.shape[2], 0))
+    tokens, rows = new.shape[2], past.shape[2]
+    if tokens > rows:
+        raise ModelError(f"a cache of {rows} rows cannot take {tokens} more")
+    steps = positions(past.shape, 2) - builder.position(start, rows - tokens + 1)
+    fresh = builder.gather_elements(new, clip(steps, 0, tokens - 1), 2)
+    # Padding and the past's unused rows may hold anything, and attention needs them finite.
+    valid = tokens if tokens == 1 else _by_entry(after - before)
+    return where(steps < 0, past, where(steps < valid, fresh, 0))
+
+
+def _borrowed(past: Tensor, after: Tensor) -> Tensor:
+    """Another layer's cache, which has this step's rows already."""
+    if isinstance(past.node, Update) and _is_state(Tensor(past.node.target)):
+        return past  # state starts as zeros
+    return where(positions(past.shape, 2) < _by_entry(after), past, 0)
+
+
+def _may_evict(call: Call, capacity: int) -> bool:
+    try:
+        total = call.integers(_TOTAL)[0]
+    except NeedsValues:
+        return True
+    return is_dynamic(total) or total > capacity
+
+
+def _over_whole_cache(
+    q: Tensor, caches: list[Tensor], before: Tensor, options: _Options
+) -> list[Tensor]:
+    k, v = caches
+    bias = options.bias
+    if bias is not None:
+        bias = builder.pad(bias, 3, 0, k.shape[2] - bias.shape[3])
+    first = reshape(before, before.shape[:1])
+    y = cached_attention(
+        q, k, v, first, options.scale, options.window, options.sinks, options.softcap, bias
+    )
+    return [y, k, v]
+
+
+def _over_short_cache(
+    q: Tensor, pairs: list[tuple[Tensor, Tensor]], before: Tensor, after: Tensor, options: _Options
+) -> list[Tensor]:
+    """State is never an output, so it can be a ring, where the operator's own cache must shift."""
+    (keys, _), window, tokens = pairs[0], options.window, q.shape[2]
+    capacity = keys.shape[2]
+    if window is None or window > capacity:
+        raise ModelError(f"sliding_window_cache needs a window, and the cache {keys} to hold it")
+    layout = short_cache.Ring(capacity) if _is_state(keys) else short_cache.Queue(capacity, window)
+    step = short_cache.Step(layout, before, after)
+    presents = [step.written(past, new) for past, new in pairs]
+    if tokens == 1:
+        (k, v), places = presents, layout.contents(after)
+    else:
+        k, v = (step.extended(past, new, window) for past, new in pairs)
+        places = step.reach(window, tokens)
+    bias = None if options.bias is None else short_cache.bias_at(options.bias, places)
+    scores = attention_scores(q, k, options.scale, options.softcap, bias)
+    if tokens == 1:
+        scores = short_cache.from_position(scores, places, builder.maximum(after - window, 0))
+    else:
+        scores = causal(short_cache.from_position(scores, places, 0), window - 1, window)
+    return [attend(scores, v, options.sinks), *presents]
+
+
+@operator("GroupQueryAttention", MICROSOFT)
+def _group_query_attention(call: Call) -> list[Tensor]:
+    q, k, v = _projections(call)
+    options, (before, after) = _options(call, q), _counts(call, q.shape[0], q.shape[2])
+    call.input(_TOTAL)  # it only sizes the results, which state has no need of
+    q, k = _normalized(call, q, k)
+    q, k = _rotated(call, q, k, before)
+    pairs = [(_past(call, place, new), new) for place, new in zip(_PASTS, (k, v), strict=True)]
+    (keys, _), (values, _) = pairs
+    if not same_shape(keys.shape, values.shape) or _is_state(keys) != _is_state(values):
+        raise ModelError("the caches must have one shape, and be both updated in place or neither")
+    tokens, rows = q.shape[2], keys.shape[2]
+    if k.shape[2] == 0 and tokens != 0:
+        call.require("sliding_window_cache", 0)
+        if tokens > rows:
+            raise ModelError(f"with no new keys, the cache {keys} must hold the {tokens} tokens")
+        first = builder.position(before, rows - tokens + 1)
+        y, k, v = _over_whole_cache(q, [_borrowed(x, after) for x, _ in pairs], first, options)
+    elif call.flag("sliding_window_cache") and _may_evict(call, rows):
+        y, k, v = _over_short_cache(q, pairs, before, after, options)
+    else:
+        caches = [_appended(call, past, new, before, after) for past, new in pairs]
+        y, k, v = _over_whole_cache(q, caches, before, options)
+    return [merge_heads(y), k, v]

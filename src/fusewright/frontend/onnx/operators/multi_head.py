@@ -1,0 +1,123 @@
+"""ONNX Runtime's MultiHeadAttention, and its Attention, which projects its own input."""
+
+import math
+from itertools import accumulate, pairwise
+
+from fusewright.core.extents import same
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
+from fusewright.graph import builder
+from fusewright.graph.builder import Tensor, arrange, constant, reshape, slice_axis, where
+from fusewright.graph.builder.shapes import same_shape
+from fusewright.graph.builder.tensor import of_one_type, positions
+from fusewright.ops.decoding import attend, attention_scores, causal, merge_heads, split_heads
+
+
+def _members(packed: Tensor, heads: int, count: int) -> list[Tensor]:
+    if packed.rank != 5 or packed.shape[2:4] != (heads, count):
+        raise ModelError(f"{packed} must be [batch, tokens, {heads}, {count}, width]")
+    by_member = builder.transpose(packed, (3, 0, 2, 1, 4))
+    return [builder.gather(by_member, constant(member)) for member in range(count)]
+
+
+def _projections(call: Call, heads: int) -> list[Tensor]:
+    """Q, K and V by head, from any of their layouts."""
+    if not call.has_input(1):
+        return _members(call.input(0), heads, 3)
+    q = split_heads(call.input(0), heads)
+    if not call.has_input(2):
+        return [q, *_members(call.input(1), heads, 2)]
+    return [q, *(x if x.rank == 4 else split_heads(x, heads) for x in map(call.input, (1, 2)))]
+
+
+def _biased(call: Call, projections: list[Tensor]) -> list[Tensor]:
+    bias = call.optional(3)
+    if bias is None:
+        return projections
+    results, start = [], 0
+    for x in projections:
+        _, heads, _, width = x.shape
+        part = slice_axis(bias, 0, start, start + heads * width)
+        results.append(x + reshape(part, (heads, 1, width)))
+        start += heads * width
+    if bias.shape != (start,):
+        raise ModelError(f"the bias must have {start} elements, and is {bias}")
+    # Keys and values that come by head are from a cache, and had their bias when they entered it.
+    is_cached = call.has_input(1) and call.input(1).rank == 4
+    return [results[0], *projections[1:]] if is_cached else results
+
+
+def _is_open(mask: Tensor, scores: Tensor) -> Tensor:
+    batch, _, queries, keys = scores.shape
+    if same_shape(mask.shape, (batch,)):
+        return positions(scores.shape, 3).cast(mask.dtype) < arrange(mask, scores.shape, [0])
+    if same_shape(mask.shape, (2 * batch,)):  # the ends, and then the starts
+        key = positions(scores.shape, 3).cast(mask.dtype)
+        end, start = (slice_axis(mask, 0, at, at + batch) for at in (0, batch))
+        return (key < arrange(end, scores.shape, [0])) & (key >= arrange(start, scores.shape, [0]))
+    if same_shape(mask.shape, (batch, keys)):
+        return arrange(mask, scores.shape, [0, 3]) > 0
+    if same_shape(mask.shape, (batch, queries, keys)):
+        return arrange(mask, scores.shape, [0, 2, 3]) > 0
+    raise UnsupportedError(f"a key_padding_mask of {mask} is not supported for scores of {scores}")
+
+
+def _attended(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, past: int, mask: Tensor | None
+) -> Tensor:
+    scale = call.real("scale", 0.0) or 1 / math.sqrt(q.shape[3])
+    scores, bias = attention_scores(q, k, scale), call.optional(5)
+    penalty = constant(call.real("mask_filter_value", -10000.0), scores.dtype)
+    if mask is not None:
+        scores += where(_is_open(mask, scores), 0, penalty)
+    if call.flag("unidirectional"):
+        if not same(k.shape[2], past + q.shape[2]):
+            raise UnsupportedError("unidirectional attention needs one new key for each query")
+        # Later keys get the lowest number, so they tie with others that are masked as low.
+        is_alone = mask is None and bias is None
+        scores = causal(scores, past, fill=-math.inf if is_alone else -scores.dtype.largest_finite)
+    if bias is not None:
+        scores += builder.broadcast_to(bias.cast(scores.dtype), scores.shape)
+    return merge_heads(attend(scores, v))
+
+
+@operator("MultiHeadAttention", MICROSOFT)
+def _multi_head_attention(call: Call) -> list[Tensor]:
+    q, k, v = of_one_type(*_biased(call, _projections(call, call.integer("num_heads"))))
+    if not same_shape(k.shape[:3], v.shape[:3]) or k.shape[1] != q.shape[1]:
+        raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
+    past = 0
+    if call.has_input(6) or call.has_input(7):
+        past = call.input(6).shape[2]
+        k, v = builder.concat([call.input(6), k], 2), builder.concat([call.input(7), v], 2)
+    return [_attended(call, q, k, v, past, call.optional(4)), k, v]
+
+
+def _hidden_sizes(call: Call, weights: Tensor) -> list[int]:
+    total = weights.shape[-1] if weights.rank == 2 else 0
+    sizes = call.ints("qkv_hidden_sizes") if call.has("qkv_hidden_sizes") else [total // 3] * 3
+    if len(sizes) != 3 or min(sizes) < 1 or sum(sizes) != total:
+        raise ModelError(f"the weights {weights} do not hold Q, K and V of sizes {sizes}")
+    return sizes
+
+
+@operator("Attention", MICROSOFT)
+def _attention(call: Call) -> list[Tensor]:
+    call.require("do_rotary", 0)
+    call.require("past_present_share_buffer", 0)
+    call.without_effect("rotary_embedding_dim")
+    projected, heads = builder.matmul(call.input(0), call.input(1)), call.integer("num_heads")
+    if call.has_input(2):
+        projected += builder.broadcast_to(call.input(2), projected.shape)
+    edges = pairwise([0, *accumulate(_hidden_sizes(call, call.input(1)))])
+    q, k, v = (split_heads(slice_axis(projected, -1, *edge), heads) for edge in edges)
+    past = 0
+    if (cache := call.optional(4)) is not None:
+        if cache.rank != 5 or cache.shape[0] != 2:
+            raise ModelError(f"the past must be [2, batch, heads, tokens, width], not {cache}")
+        keys, values = (builder.gather(cache, constant(member)) for member in range(2))
+        past, k, v = cache.shape[3], builder.concat([keys, k], 2), builder.concat([values, v], 2)
+    y = _attended(call, q, k, v, past, call.optional(3))
+    if call.output_count < 2:
+        return [y]
+    return [y, builder.concat([builder.unsqueeze(each, 0) for each in (k, v)], 0)]

@@ -1,0 +1,252 @@
+"""RNN, GRU and LSTM. All steps' inputs are projected at once, and both directions step together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontend.onnx.call import Call, Repeated, operator
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import functions as f
+from fusewright.graph.builder.functions import Unary
+from fusewright.graph.builder.shapes import same_shape
+from fusewright.graph.builder.tensor import positions
+
+_MOST_UNROLLED = 4  # steps; a streaming model then stays one graph
+
+# Each with the defaults of its alpha and beta, if it takes them.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "relu": (f.relu, ()),
+    "tanh": (f.tanh, ()),
+    "sigmoid": (f.sigmoid, ()),
+    "softplus": (f.softplus, ()),
+    "softsign": (lambda x: x / (abs(x) + 1), ()),
+    "leakyrelu": (lambda x, alpha: b.where(x < 0, x * alpha, x), (0.01,)),
+    "thresholdedrelu": (lambda x, alpha: b.where(x > alpha, x, 0), (1.0,)),
+    "elu": (lambda x, alpha: b.where(x < 0, f.expm1(x) * alpha, x), (1.0,)),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
+    "scaledtanh": (lambda x, alpha, beta: f.tanh(x * beta) * alpha, (1.0, 1.0)),
+    "hardsigmoid": (lambda x, alpha, beta: f.clip(x * alpha + beta, 0, 1), (0.2, 0.5)),
+}
+
+
+def _activations(call: Call, defaults: Sequence[str], directions: int) -> list[list[Unary]]:
+    names = call.texts("activations") if call.has("activations") else [*defaults] * directions
+    if len(names) not in (len(defaults) * directions, len(defaults) * 2):
+        raise ModelError(f"it needs {len(defaults) * directions} activations, not {len(names)}")
+    parts = ("activation_alpha", "activation_beta")
+    given = [iter(call.numbers(name) if call.has(name) else ()) for name in parts]
+
+    def bound(name: str) -> Unary:
+        if name.lower() not in _ACTIVATIONS:
+            raise UnsupportedError(f"the activation {name!r} is not supported")
+        function, usual = _ACTIVATIONS[name.lower()]
+        numbers = [next(source, default) for source, default in zip(given, usual, strict=False)]
+        return lambda x: function(x, *numbers)
+
+    flat = iter(list(map(bound, names)))
+    return [[next(flat) for _ in defaults] for _ in range(directions)]
+
+
+def _parts(x: Tensor, count: int) -> list[Tensor]:
+    width = x.shape[-1] // count
+    return [b.slice_axis(x, -1, at * width, (at + 1) * width) for at in range(count)]
+
+
+def _row(x: Tensor, place: int) -> Tensor:
+    return b.squeeze(b.slice_axis(x, 0, place, place + 1), 0)
+
+
+def _project(x: Tensor, weights: Tensor) -> Tensor:
+    """In the wide type, of operands in the weights' own."""
+    return b.matmul(x.cast(weights.dtype), b.transpose(weights, (1, 0))).widened()
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One step. `own` holds the recurrent weights, their bias and any peepholes."""
+
+    gates: ClassVar[int] = 1
+    states: ClassVar[int] = 1
+    usual: ClassVar[tuple[str, ...]] = ("Tanh",)
+    limit: float | None
+    is_variant: bool  # GRU's linear_before_reset, or LSTM's input_forget
+
+    def clipped(self, x: Tensor) -> Tensor:
+        return x if self.limit is None else f.clip(x, -self.limit, self.limit)
+
+    def __call__(
+        self, x: Tensor, state: Sequence[Tensor], own: Sequence[Tensor], act: Sequence[Unary]
+    ) -> list[Tensor]:
+        return [act[0](self.clipped(x + _project(state[0], own[0]) + own[1]))]
+
+
+class _Gru(_Cell):
+    gates, usual = 3, ("Sigmoid", "Tanh")
+
+    def __call__(
+        self, x: Tensor, state: Sequence[Tensor], own: Sequence[Tensor], act: Sequence[Unary]
+    ) -> list[Tensor]:
+        (h,), (weights, bias), width = state, own, state[0].shape[-1]
+        xz, xr, xh = _parts(x, 3)
+        rz, rr, rh = (b.slice_axis(weights, 0, at * width, (at + 1) * width) for at in range(3))
+        bz, br, bh = _parts(bias, 3)
+        update = act[0](self.clipped(xz + _project(h, rz) + bz))
+        reset = act[0](self.clipped(xr + _project(h, rr) + br))
+        past = reset * (_project(h, rh) + bh) if self.is_variant else _project(reset * h, rh) + bh
+        return [(1 - update) * act[1](self.clipped(xh + past)) + update * h]
+
+
+class _Lstm(_Cell):
+    gates, states, usual = 4, 2, ("Sigmoid", "Tanh", "Tanh")
+
+    def __call__(
+        self, x: Tensor, state: Sequence[Tensor], own: Sequence[Tensor], act: Sequence[Unary]
+    ) -> list[Tensor]:
+        h, c = state
+        enter, leave, forget, new = _parts(x + _project(h, own[0]) + own[1], 4)
+        peepholes = _parts(own[2], 3) if len(own) > 2 else None
+
+        def gate(total: Tensor, place: int, c: Tensor) -> Tensor:
+            return act[0](self.clipped(total + peepholes[place] * c if peepholes else total))
+
+        admitted = gate(enter, 0, c)
+        kept = 1 - admitted if self.is_variant else gate(forget, 2, c)
+        c = kept * c + admitted * act[1](self.clipped(new))
+        return [gate(leave, 1, c) * act[2](c), c]
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """What is fixed is each direction's projected inputs and own weights, and then any lengths."""
+
+    cell: _Cell
+    backwards: Sequence[bool]
+    activations: Sequence[Sequence[Unary]]
+    has_lengths: bool
+    is_batch_first: bool
+    dtype: DType
+
+    def step(self, given: Sequence[Tensor]) -> list[Tensor]:
+        counter, count, directions = given[0], self.cell.states, len(self.backwards)
+        fixed = list(given[1 + count * directions :])
+        lengths = fixed.pop() if self.has_lengths else None
+        share, carried, rows = len(fixed) // directions, list[Tensor](), []
+        for at, activations in enumerate(self.activations):
+            projected, *own = fixed[at * share : (at + 1) * share]
+            state = given[1 + at * count : 1 + (at + 1) * count]
+            new = self.cell(b.gather(projected, counter), state, own, activations)
+            if lengths is not None:
+                alive = b.unsqueeze(counter < lengths, 1)
+                new = [b.where(alive, one, old) for one, old in zip(new, state, strict=True)]
+            carried += new
+            rows.append(new[0])
+        return carried + rows
+
+    def finish(self, given: Sequence[Tensor]) -> list[Tensor]:
+        count, directions = self.cell.states, len(self.backwards)
+        lengths = given[-1] if self.has_lengths else None
+        stacks = given[count * directions : (count + 1) * directions]
+        ordered = (self.in_order(x, at, lengths) for at, x in enumerate(stacks))
+        y = b.concat([b.unsqueeze(each, 1) for each in ordered], 1)
+        finals = [
+            b.concat([b.unsqueeze(each, 0) for each in given[at : count * directions : count]], 0)
+            for at in range(count)
+        ]
+        if lengths is not None:
+            y = b.where(positions(y.shape, 0) < b.unsqueeze(lengths, 1), y, 0)
+            finals = [b.where(b.unsqueeze(lengths > 0, 1), each, 0) for each in finals]
+        if self.is_batch_first:
+            y, finals = b.transpose(y, (2, 0, 1, 3)), [b.move_axis(each, 1, 0) for each in finals]
+        return [each.cast(self.dtype) for each in (y, *finals)]
+
+    def in_order(self, x: Tensor, direction: int, lengths: Tensor | None) -> Tensor:
+        """From the order of time to that of a direction's steps, or back."""
+        if not self.backwards[direction]:
+            return x
+        if lengths is None:
+            return b.slice_axis(x, 0, step=-1)
+        mirrored = b.unsqueeze(lengths, 1) - 1 - positions(x.shape, 0)
+        return b.gather_elements(x, b.maximum(mirrored, 0), 0)
+
+
+def _checked(x: Tensor, shape: Sequence[int], name: str) -> Tensor:
+    if not same_shape(x.shape, shape):
+        raise ModelError(f"{name} must have shape {list(shape)}, not {list(x.shape)}")
+    return x
+
+
+def _recurrent(call: Call, kind: type[_Cell], is_variant: bool) -> list[Tensor] | Repeated:
+    ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+    backwards, is_batch_first = call.choice("direction", ways, "forward"), call.flag("layout")
+    x, weights, recurrent, ways_count = call.input(0), call.input(1), call.input(2), len(backwards)
+    if x.rank != 3 or recurrent.rank != 3:
+        raise ModelError(f"X and R must have rank 3, but are {x} and {recurrent}")
+    x = b.move_axis(x, 0, 1) if is_batch_first else x
+    (steps, batch, features), width = x.shape, call.integer("hidden_size", recurrent.shape[2])
+    wide, rows = x.dtype.wide, kind.gates * width
+    _checked(weights, (ways_count, rows, features), "W")
+    _checked(recurrent, (ways_count, rows, width), "R")
+
+    def optional(place: int, name: str, *shape: int, swapped: bool = False) -> Tensor:
+        if (given := call.optional(place)) is None:
+            return b.full(shape, 0, wide)
+        return _checked(b.move_axis(given, 0, 1) if swapped else given, shape, name).widened()
+
+    bias = optional(3, "B", ways_count, 2 * rows)
+    lengths = call.optional(4)
+    lengths = (
+        None if lengths is None else _checked(lengths, [batch], "sequence_lens").cast(DType.I64)
+    )
+    initial = [
+        optional(5 + at, "the initial state", ways_count, batch, width, swapped=is_batch_first)
+        for at in range(kind.states)
+    ]
+    has_peepholes = kind is _Lstm and call.has_input(7)
+    peepholes = [optional(7, "P", ways_count, 3 * width)] if has_peepholes else []
+    cell = kind(call.real("clip") if call.has("clip") else None, is_variant)
+    activations = _activations(call, kind.usual, ways_count)
+    layer = _Layer(cell, backwards, activations, lengths is not None, is_batch_first, x.dtype)
+    carried, fixed = [_row(each, at) for at in range(ways_count) for each in initial], []
+    for at in range(ways_count):
+        input_bias, own_bias = _parts(_row(bias, at), 2)
+        projected = _project(layer.in_order(x, at, lengths), _row(weights, at)) + input_bias
+        fixed += [projected, _row(recurrent, at), own_bias, *(_row(p, at) for p in peepholes)]
+    kept = [] if lengths is None else [lengths]
+    if is_dynamic(steps) or not 0 < steps <= _MOST_UNROLLED:
+        return Repeated(
+            lambda call: layer.step(call.inputs()),
+            b.constant(steps, DType.I64),
+            carried,
+            [*fixed, *kept],
+            [wide] * ways_count,
+            lambda call: layer.finish(call.inputs()),
+            kept=kept,
+        )
+    stacked = []
+    for step in range(steps):
+        results = layer.step([b.constant(step, DType.I64), *carried, *fixed, *kept])
+        carried = results[:-ways_count]
+        stacked.append([b.unsqueeze(each, 0) for each in results[-ways_count:]])
+    stacks = [b.concat(column, 0) for column in zip(*stacked, strict=True)]
+    return layer.finish([*carried, *stacks, *kept])
+
+
+@operator("RNN")
+def _rnn(call: Call) -> list[Tensor] | Repeated:
+    return _recurrent(call, _Cell, False)
+
+
+@operator("GRU")
+def _gru(call: Call) -> list[Tensor] | Repeated:
+    return _recurrent(call, _Gru, call.flag("linear_before_reset"))
+
+
+@operator("LSTM")
+def _lstm(call: Call) -> list[Tensor] | Repeated:
+    return _recurrent(call, _Lstm, call.flag("input_forget"))

@@ -1,0 +1,131 @@
+"""Reductions, softmax, global pools and top-k."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
+from fusewright.errors import ModelError
+from fusewright.frontend.onnx.call import Call, operator
+from fusewright.graph import builder
+from fusewright.graph.builder import Tensor, mean, reduce, reshape, top_k, where
+from fusewright.graph.builder.functions import exp, log
+from fusewright.graph.builder.shapes import resolve_axis
+from fusewright.graph.builder.tensor import positions
+from fusewright.ops.norms import lp_norm
+
+Reduction = Callable[[Tensor, Sequence[int], bool], Tensor]
+
+
+def _in_wide_floats(reduction: Reduction) -> Reduction:
+    def widened(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+        wide = x.widened() if x.dtype.is_float else x.cast(DType.F64)
+        return reduction(wide, axes, keep).cast(x.dtype)
+
+    return widened
+
+
+def _log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    peak = reduce(Op.MAX, x, axes, keep=True)
+    shift = where(abs(peak) < math.inf, peak, 0)
+    total = log(reduce(Op.ADD, exp(x - shift), axes, keep))
+    return total + reshape(shift, total.shape)
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceSum": partial(reduce, Op.ADD),
+    "ReduceProd": partial(reduce, Op.MUL),
+    "ReduceMax": partial(reduce, Op.MAX),
+    "ReduceMin": partial(reduce, Op.MIN),
+    "ReduceMean": mean,
+    "ReduceL1": lambda x, axes, keep: reduce(Op.ADD, abs(x), axes, keep),
+    "ReduceSumSquare": lambda x, axes, keep: reduce(Op.ADD, x * x, axes, keep),
+    "ReduceL2": _in_wide_floats(lambda x, axes, keep: lp_norm(x, axes, 2, keep)),
+    "ReduceLogSum": _in_wide_floats(lambda x, axes, keep: log(reduce(Op.ADD, x, axes, keep))),
+    "ReduceLogSumExp": _in_wide_floats(_log_sum_exp),
+}
+
+
+def _reduce(reduction: Reduction, axes_input_since: int, call: Call) -> Tensor:
+    x, axes = call.input(0), call.listed("axes", 1, axes_input_since)
+    default = () if call.flag("noop_with_empty_axes") else range(x.rank)
+    return reduction(x, axes or default, call.flag("keepdims", True))
+
+
+for _name, _reduction in _REDUCTIONS.items():
+    operator(_name)(partial(_reduce, _reduction, 13 if _name == "ReduceSum" else 18))
+
+
+def _spatial_axes(x: Tensor) -> range:
+    if x.rank < 2:
+        raise ModelError(f"the input must have batch and channel axes, and is {x}")
+    return range(2, x.rank)
+
+
+@operator("GlobalAveragePool")
+def _global_average_pool(call: Call) -> Tensor:
+    x = call.input(0)
+    return mean(x, _spatial_axes(x), keep=True)
+
+
+@operator("GlobalMaxPool")
+def _global_max_pool(call: Call) -> Tensor:
+    x = call.input(0)
+    return reduce(Op.MAX, x, _spatial_axes(x), keep=True)
+
+
+@operator("GlobalLpPool")
+def _global_lp_pool(call: Call) -> Tensor:
+    x = call.input(0)
+    return lp_norm(x, _spatial_axes(x), call.integer("p", 2), keep=True).cast(x.dtype)
+
+
+def _softmax_axes(call: Call, rank: int) -> range:
+    """Before opset 13, the axis and all those after it form one row."""
+    axis = resolve_axis(call.integer("axis", -1 if call.opset >= 13 else 1), rank)
+    return range(axis, axis + 1 if call.opset >= 13 else rank)
+
+
+@operator("Softmax")
+def _softmax(call: Call) -> Tensor:
+    x = call.input(0)
+    return builder.softmax(x, _softmax_axes(call, x.rank))
+
+
+@operator("LogSoftmax")
+def _log_softmax(call: Call) -> Tensor:
+    x = call.input(0)
+    return builder.log_softmax(x, _softmax_axes(call, x.rank))
+
+
+@operator("Hardmax")
+def _hardmax(call: Call) -> Tensor:
+    x = call.input(0)
+    axes = _softmax_axes(call, x.rank)
+    if not x.size:
+        return x
+    rows = reshape(x, (*x.shape[: axes.start], -1, *x.shape[axes.stop :]))
+    hot = top_k(rows, 1, axes.start)[1].equals(positions(rows.shape, axes.start))
+    return reshape(hot.cast(x.dtype), x.shape)
+
+
+def _position_of_best(largest: bool, call: Call) -> Tensor:
+    x, axis = call.input(0), call.integer("axis", 0)
+    if call.flag("select_last_index"):
+        from_end = top_k(builder.slice_axis(x, axis, step=-1), 1, axis, largest)[1]
+        position = x.shape[axis] - 1 - from_end
+    else:
+        position = top_k(x, 1, axis, largest)[1]
+    return position if call.flag("keepdims", True) else builder.squeeze(position, axis)
+
+
+operator("ArgMax")(partial(_position_of_best, True))
+operator("ArgMin")(partial(_position_of_best, False))
+
+
+@operator("TopK")
+def _top_k(call: Call) -> tuple[Tensor, Tensor]:
+    call.without_effect("sorted")  # sorted=0 allows any order
+    count = int(call.number(1)) if call.opset >= 10 else call.integer("k")
+    return top_k(call.input(0), count, call.integer("axis", -1), call.flag("largest", True))

@@ -1,0 +1,252 @@
+"""Resize and Upsample.
+
+The nearest element is chosen exactly where the scale is an exact ratio: that of two sizes, or one
+such as 1.5. A scale such as 0.6 has been rounded to float32, so its coordinates are float32 too, as
+in ONNX Runtime: in float64 it is slightly more, and would put element 3 short of element 5.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic
+from fusewright.core.scalar import Op
+from fusewright.errors import ModelError
+from fusewright.frontend.onnx.call import Call, operator
+from fusewright.graph.builder import Tensor, apply, arrange, constant, gather, repeat, where
+from fusewright.graph.builder.shapes import resolve_axes
+from fusewright.ops.known import known_value
+from fusewright.ops.resampling import (
+    LINEAR,
+    ceil,
+    counted,
+    cubic,
+    floor,
+    interpolate,
+    pick_nearest,
+    tabulated,
+)
+
+_FINEST_EXACT_SCALE = 64  # the denominator of scales that are taken not to have been rounded
+_TIE = 1e-6  # a rounded coordinate so near to a half is one, as in ONNX Runtime
+
+
+@dataclass(frozen=True)
+class _Change:
+    """What happens to one axis."""
+
+    axis: int
+    old: int
+    new: int
+    scale: float | None  # None stands for new / old, where one is a run-time extent
+    ratio: tuple[int, int] | None  # the scale, if it is exact
+
+    @property
+    def times(self) -> int | None:
+        """The scale, if it is whole."""
+        scale = self.scale
+        return int(scale) if scale and self.new == self.old * int(scale) and not scale % 1 else None
+
+
+def _coordinates(change: _Change, mode: str, dtype: DType, crop: Sequence[Tensor]) -> Tensor:
+    at = counted(change.new, dtype)
+    old, new = constant(change.old, dtype), constant(change.new, dtype)
+    ratio = change.ratio if dtype is DType.F64 or change.scale is None else None
+
+    def unscaled(places: Tensor) -> Tensor:
+        if ratio:  # one division of exact numbers, so a whole or a half comes out exactly
+            return places * constant(ratio[1], dtype) / constant(ratio[0], dtype)
+        assert change.scale is not None
+        return places / constant(change.scale, dtype)
+
+    match mode:
+        case "asymmetric":
+            return unscaled(at)
+        case "tf_half_pixel_for_nn":
+            return unscaled(at + 0.5)
+        case "half_pixel":
+            return unscaled(at + 0.5) - 0.5
+        case "half_pixel_symmetric":
+            return unscaled(at - (new - 1) / 2) + (old - 1) / 2
+        case "pytorch_half_pixel":
+            return where(new > 1, unscaled(at + 0.5) - 0.5, 0)
+        case "align_corners":
+            return where(new > 1, at * (old - 1) / (new - 1), 0)
+    start, end = (each.cast(dtype) for each in crop)
+    spread = start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
+    return where(new > 1, spread, (start + end) * 0.5 * (old - 1))
+
+
+_CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+_CROP = "tf_crop_and_resize"
+_TRANSFORMATIONS = (*_CENTRED, "asymmetric", "align_corners", "tf_half_pixel_for_nn", _CROP)
+_ROUNDINGS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "round_prefer_floor": lambda at, tie: floor(at) + (at - floor(at) > 0.5 + tie).cast(at.dtype),
+    "round_prefer_ceil": lambda at, tie: floor(at) + (at - floor(at) >= 0.5 - tie).cast(at.dtype),
+    "floor": lambda at, _: floor(at),
+    "ceil": lambda at, _: ceil(at),
+}
+_REPEATING = {  # these repeat each element, at a whole scale
+    ("asymmetric", "floor"),
+    ("tf_half_pixel_for_nn", "floor"),
+    *((mode, f"round_prefer_{side}") for mode in _CENTRED for side in ("floor", "ceil")),
+}
+
+
+def _named(call: Call, name: str, options: Sequence[str], default: str) -> str:
+    return call.choice(name, {option: option for option in options}, default)
+
+
+def _by_scales(x: Tensor, axes: Sequence[int], scales: Sequence[float]) -> list[_Change]:
+    if len(scales) != len(axes) or not all(0 < scale < math.inf for scale in scales):
+        raise ModelError(f"the scales must be {len(axes)} positive numbers, not {list(scales)}")
+    changes = []
+    for axis, scale in zip(axes, scales, strict=True):
+        old, exact = x.shape[axis], Fraction(scale)
+        if exact.denominator <= _FINEST_EXACT_SCALE:
+            ratio = exact.as_integer_ratio()
+            changes.append(_Change(axis, old, old * ratio[0] // ratio[1], scale, ratio))
+        else:
+            new = int(np.float32(scale) * np.float32(int(old)))
+            changes.append(_Change(axis, old, new, scale, None))
+    return changes
+
+
+def _by_sizes(call: Call, x: Tensor, axes: Sequence[int], sizes: Sequence[int]) -> list[_Change]:
+    olds = [x.shape[axis] for axis in axes]
+    if len(sizes) != len(axes) or any(size < 0 for size in sizes):
+        raise ModelError(f"the sizes must be {len(axes)} extents, not {list(sizes)}")
+    policies: dict[str, Callable[..., Fraction] | None]
+    policies = {"stretch": None, "not_larger": min, "not_smaller": max}
+    if choose := call.choice("keep_aspect_ratio_policy", policies, "stretch"):
+        scale = choose(Fraction(int(n), int(old) or 1) for n, old in zip(sizes, olds, strict=True))
+        ratio = scale.as_integer_ratio()
+        return [
+            _Change(axis, old, int(old * scale + Fraction(1, 2)), float(scale), ratio)
+            for axis, old in zip(axes, olds, strict=True)
+        ]
+    return [
+        _Change(axis, old, new, _scale(new, old), (new, old))
+        for axis, old, new in zip(axes, olds, sizes, strict=True)
+    ]
+
+
+def _scale(new: int, old: int) -> float | None:
+    if not is_dynamic(new, old):
+        return new / old if old else 1.0
+    times = new // old
+    return float(times) if not is_dynamic(times) and times * old == new else None
+
+
+def _nearest(x: Tensor, change: _Change, at: Tensor, mode: str, rounding: str) -> Tensor:
+    if change.times and (mode, rounding) in _REPEATING:
+        return repeat(x, change.axis, change.times, change.new)
+    chosen = _ROUNDINGS[rounding](at, 0 if at.dtype is DType.F64 else _TIE)
+    return pick_nearest(x, change.axis, chosen)
+
+
+def _as_floats(x: Tensor) -> Tensor:
+    if x.dtype is DType.BOOL:
+        raise ModelError("bool cannot be interpolated; use mode='nearest'")
+    return (
+        x.widened() if x.dtype.is_float else x.cast(DType.F32 if x.dtype.bits < 32 else DType.F64)
+    )
+
+
+def _rounded_to(y: Tensor, dtype: DType) -> Tensor:
+    return (apply(Op.ROUND, y) if y.dtype.is_float and dtype.is_integer else y).cast(dtype)
+
+
+def _coordinate_type(x: Tensor, change: _Change, method: str, mode: str) -> DType:
+    if method == "nearest":
+        is_exact = mode == "align_corners" or (change.ratio and mode != _CROP)
+        return DType.F64 if is_exact else DType.F32
+    cancels = mode == "half_pixel_symmetric"  # it takes a small difference of large numbers
+    return DType.F64 if cancels or x.dtype is DType.F64 else DType.F32
+
+
+def _asymmetric(call: Call, scales: Sequence[float]) -> Tensor:
+    """Upsample, and Resize in opset 10."""
+    x, method = call.input(0), _named(call, "mode", ("nearest", "linear"), "nearest")
+    y = x if method == "nearest" else _as_floats(x)
+    for change in _by_scales(x, range(x.rank), scales):
+        at = _coordinates(
+            change, "asymmetric", _coordinate_type(x, change, method, "asymmetric"), ()
+        )
+        if method == "nearest":
+            rounding = "ceil" if scales[change.axis] < 1 else "floor"
+            y = _nearest(y, change, at, "asymmetric", rounding)
+        elif change.times != 1:
+            y = interpolate(y, change.axis, at, LINEAR)
+    return _rounded_to(y, x.dtype)
+
+
+def _reals(call: Call, place: int) -> list[float]:
+    return [float(each) for each in call.value(place).reshape(-1)]
+
+
+@operator("Upsample")
+def _upsample(call: Call) -> Tensor:
+    scales = call.numbers("scales") if call.opset < 9 else _reals(call, 1)
+    if any(scale < 1 for scale in scales):
+        raise ModelError(f"the scales must be at least 1, not {scales}; Resize can shrink")
+    return _asymmetric(call, scales)
+
+
+def _changes(call: Call, x: Tensor) -> list[_Change]:
+    axes = resolve_axes(call.ints("axes") if call.has("axes") else range(x.rank), x.rank)
+    scales = _reals(call, 2) if call.has_input(2) and call.input(2).size else []
+    sizes = call.integers(3) if call.has_input(3) and call.input(3).size else []
+    if bool(scales) == bool(sizes):
+        raise ModelError("it needs either scales or sizes")
+    if scales:
+        call.without_effect("keep_aspect_ratio_policy")
+    return _by_scales(x, axes, scales) if scales else _by_sizes(call, x, axes, sizes)
+
+
+def _crops(call: Call, mode: str, count: int) -> list[list[Tensor]]:
+    """Each axis's start and end. They may be data, and mean nothing in other modes."""
+    region = call.optional(1)
+    if mode != _CROP:
+        return [[]] * count
+    if region is None or region.shape != (2 * count,):
+        raise ModelError(f"{_CROP} needs a roi of {2 * count} numbers")
+    return [[gather(region, constant(at + end)) for end in (0, count)] for at in range(count)]
+
+
+def _is_whole(crop: Sequence[Tensor]) -> bool:
+    return all(known_value(each) == end for end, each in enumerate(crop))
+
+
+@operator("Resize")
+def _resize(call: Call) -> Tensor:
+    if call.opset < 11:
+        return _asymmetric(call, _reals(call, 1))
+    x, method = call.input(0), _named(call, "mode", ("nearest", "linear", "cubic"), "nearest")
+    mode = _named(call, "coordinate_transformation_mode", _TRANSFORMATIONS, "half_pixel")
+    rounding = _named(call, "nearest_mode", list(_ROUNDINGS), "round_prefer_floor")
+    filter_ = {"cubic": cubic(call.real("cubic_coeff_a", -0.75))}.get(method, LINEAR)
+    antialias, exclude = call.flag("antialias"), call.flag("exclude_outside")
+    fill, changes = call.real("extrapolation_value", 0.0), _changes(call, x)
+    y, beyond = x if method == "nearest" else _as_floats(x), []
+    for change, crop in zip(changes, _crops(call, mode, len(changes)), strict=True):
+        if change.times == 1 and _is_whole(crop):
+            continue
+        at = _coordinates(change, mode, _coordinate_type(x, change, method, mode), crop)
+        if method == "nearest":
+            y = _nearest(y, change, at, mode, rounding)
+        else:
+            shrinks = antialias and change.new > 0
+            stretch = max(1 / (change.scale or change.new / change.old), 1) if shrinks else 1
+            y = interpolate(y, change.axis, at, filter_, stretch, exclude)
+        if crop:
+            beyond.append((change.axis, (at < 0) | (at > constant(change.old - 1, at.dtype))))
+    y = _rounded_to(y, x.dtype)
+    for axis, outside in beyond:
+        filler = _rounded_to(constant(fill), x.dtype)
+        y = where(arrange(tabulated(outside), y.shape, [axis]), filler, y)
+    return y

@@ -1,0 +1,107 @@
+"""Operators that write elements by position, and running totals."""
+
+from collections.abc import Callable
+from functools import partial
+
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import same
+from fusewright.core.scalar import Op
+from fusewright.errors import ModelError
+from fusewright.frontend.onnx.call import Call, Packed, operator
+from fusewright.graph.builder import (
+    Tensor,
+    broadcast_to,
+    full,
+    gather_elements,
+    gather_nd,
+    position,
+    reshape,
+    where,
+)
+from fusewright.graph.builder.functions import modulo
+from fusewright.graph.builder.gathers import take_along
+from fusewright.graph.builder.shapes import resolve_axis, same_shape, with_extent
+from fusewright.graph.builder.tensor import positions
+from fusewright.ops.scans import cumulative, cumulative_log_sum_exp
+from fusewright.ops.scatters import scatter_elements, scatter_mean, scatter_nd
+
+_REDUCTIONS: dict[str, Op | None] = {
+    "none": None,
+    "add": Op.ADD,
+    "mul": Op.MUL,
+    "max": Op.MAX,
+    "min": Op.MIN,
+    "mean": Op.ADD,
+}
+
+
+def _scattered(
+    call: Call,
+    write: Callable[[Tensor, Tensor, Op | None], Tensor],
+    fetch: Callable[[Tensor], Tensor],
+) -> Tensor:
+    x, values, op = call.input(0), call.input(2), call.choice("reduction", _REDUCTIONS, "none")
+    if call.text("reduction", "none") == "mean" and values.size:
+        return scatter_mean(lambda into, terms: write(into, terms, op), fetch, x, values)
+    return write(x, values, op)
+
+
+@operator("Scatter")
+@operator("ScatterElements")
+def _scatter_elements(call: Call) -> Tensor:
+    chosen, axis = call.input(1), call.integer("axis", 0)
+    return _scattered(
+        call,
+        lambda x, values, op: scatter_elements(x, chosen, values, axis, op),
+        lambda x: gather_elements(x, chosen, axis),
+    )
+
+
+@operator("ScatterND")
+def _scatter_nd(call: Call) -> Tensor:
+    tuples = call.input(1)
+    return _scattered(
+        call,
+        lambda x, values, op: scatter_nd(x, tuples, values, op),
+        lambda x: gather_nd(x, tuples) if tuples.size else broadcast_to(x, call.input(2).shape),
+    )
+
+
+@operator("TensorScatter", packed=Packed.MOVES)
+def _tensor_scatter(call: Call) -> Tensor:
+    past, values, starts = call.input(0), call.input(1), call.optional(2)
+    axis = resolve_axis(call.integer("axis", -2), past.rank)
+    wraps = call.choice("mode", {"linear": False, "circular": True}, "linear")
+    outlines = (with_extent(each.shape, axis, 0) for each in (past, values))
+    fits = values.rank == past.rank and same_shape(*outlines) and values.dtype is past.dtype
+    if not (axis and fits and values.shape[axis] <= past.shape[axis]):
+        raise ModelError(f"cannot write {values} into {past} along axis {axis}")
+    starts = full(past.shape[:1], 0, DType.I64) if starts is None else starts
+    if starts.dtype is not DType.I64 or starts.rank != 1 or not same(starts.size, past.shape[0]):
+        raise ModelError(f"the write indices must be one int64 for each sample, not {starts}")
+    if not values.size:
+        return past
+    room, count = past.shape[axis], values.shape[axis]
+    starts = reshape(starts, (past.shape[0], *[1] * (past.rank - 1)))
+    places = positions(with_extent(starts.shape, axis, room), axis)
+    if wraps:
+        length = full((), room, DType.I64)
+        offsets = modulo(places - modulo(starts, length), length)
+    else:  # a negative start would count from the end of the spare room, which means nothing
+        offsets = places - position(where(starts < 0, room, starts), room - count + 1)
+    is_new = (offsets >= 0) & (offsets < count)
+    return where(is_new, take_along(values, where(is_new, offsets, 0), axis), past)
+
+
+def _cumulative(op: Op, call: Call) -> Tensor:
+    x, axis = call.input(0), int(call.number(1))
+    return cumulative(op, x, axis, exclusive=call.flag("exclusive"), reverse=call.flag("reverse"))
+
+
+operator("CumSum")(partial(_cumulative, Op.ADD))
+operator("CumProd")(partial(_cumulative, Op.MUL))
+
+
+@operator("LogCumSumExp")
+def _log_cum_sum_exp(call: Call) -> Tensor:
+    return cumulative_log_sum_exp(call.input(0), call.integer("axis", 0))

@@ -1,0 +1,71 @@
+"""A model as a small ModelProto, and the bytes of its large tensors beside it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
+
+from fusewright.core.dtypes import Array
+from fusewright.frontend.onnx.external import ExternalData, external_tensors
+from fusewright.frontend.onnx.file import blaming
+from fusewright.frontend.onnx.nodes import origin_of
+from fusewright.frontend.onnx.tensors import WeightReader, external_span
+
+_MOST_INLINE = 64  # elements
+
+
+class Skeleton:
+    """In `data`, a large tensor is external, and its location is a key of `stored`."""
+
+    def __init__(self, model: ModelProto, external: ExternalData) -> None:
+        self.stored: dict[str, Array] = {}
+        self._reader = WeightReader(external)
+        bare = ModelProto(
+            ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
+        )
+        for part in ("node", "input", "output", "sparse_initializer"):
+            getattr(bare.graph, part).extend(getattr(model.graph, part))
+        bare.graph.name = model.graph.name
+        spans = []
+        for each in (*external_tensors(bare), *model.graph.initializer):
+            if each.data_location == TensorProto.EXTERNAL:
+                with blaming(f"tensor {each.name!r}"):
+                    spans.append(external_span(each))
+        external.load(spans)
+        for each in model.graph.initializer:
+            bare.graph.initializer.append(self._outside(each, f"initializer {each.name!r}"))
+        self._strip(bare.graph.node)
+        for function in bare.functions:
+            self._strip(function.node)
+            self._strip_attributes(function.attribute_proto, f"function {function.name!r}")
+        self.data: bytes = bare.SerializeToString()
+
+    def reader(self) -> WeightReader:
+        return WeightReader(ExternalData(None, self.stored))
+
+    def _strip(self, nodes: Iterable[NodeProto]) -> None:
+        for node in nodes:
+            self._strip_attributes(node.attribute, f"node {origin_of(node)!r} ({node.op_type})")
+
+    def _strip_attributes(self, attributes: Iterable[AttributeProto], subject: str) -> None:
+        for attribute in attributes:
+            held = [attribute.t] if attribute.HasField("t") else attribute.g.initializer
+            for each in held:
+                if (moved := self._outside(each, subject)) is not each:
+                    each.CopyFrom(moved)
+            self._strip(attribute.g.node)
+
+    def _outside(self, tensor: TensorProto, subject: str) -> TensorProto:
+        if tensor.data_location != TensorProto.EXTERNAL and math.prod(tensor.dims) <= _MOST_INLINE:
+            return tensor
+        with blaming(subject):
+            array = self._reader.read(tensor).array
+        location = str(len(self.stored))
+        self.stored[location] = array.reshape(-1).view(np.uint8)
+        moved = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+        moved.data_location = TensorProto.EXTERNAL
+        moved.external_data.add(key="location", value=location)
+        return moved

@@ -1,0 +1,154 @@
+"""A model is one graph unless the host must look at data. Then each stretch between is a stage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.extents import is_dynamic
+from fusewright.errors import ModelError
+from fusewright.frontend.finishing import finished
+from fusewright.frontend.onnx.call import Value
+from fusewright.frontend.onnx.expansion import Expansion, Repeat, Trim
+from fusewright.frontend.onnx.file import InputSpec
+from fusewright.frontend.onnx.measures import varying
+from fusewright.frontend.onnx.nodes import OnnxNode
+from fusewright.graph import builder
+from fusewright.graph.nodes import Constant, Graph, Input, Shape, in_order
+
+Dimensions = tuple[int | str, ...]
+Outputs = Mapping[str, DType | None]  # with the types that the model declares
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Nodes that read `constants` and `reads`. Only a run shows the types of what a loop gives."""
+
+    nodes: Sequence[OnnxNode]
+    outputs: Outputs
+    constants: Mapping[str, Value]
+    reads: Mapping[str, Dimensions | None]
+    serial: int
+    rewrite: Callable[[Graph], Graph] | None = None
+    inputs: tuple[InputSpec, ...] = ()
+
+    def taking(self, types: Mapping[str, DType]) -> Stage:
+        specs = (InputSpec(name, types[name], shape) for name, shape in self.reads.items())
+        return replace(self, inputs=tuple(specs))
+
+    def graph(self, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Graph:
+        known, inputs = dict(self.constants), []
+        for spec in self.inputs:
+            if spec.name in values:
+                tensor = builder.constant(np.array(values[spec.name], order="C"))
+            else:
+                inputs.append(
+                    tensor := builder.placeholder(spec.name, spec.dtype, shapes[spec.name])
+                )
+            known[spec.name] = Value(tensor)
+        outputs, rest = expand(Expansion(self.nodes, known, self.serial), self.outputs)
+        graph = finished(replace(builder.finish(inputs, outputs), rest=rest))
+        return self.rewrite(graph) if self.rewrite else graph
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    repeat: Repeat
+    body: Stage
+
+
+@dataclass(frozen=True, eq=False)
+class Rest:
+    """What follows a graph: steps on the host, and then a stage that gives the missing outputs."""
+
+    passed: Mapping[str, str]  # values that are the graph's inputs, by their other names
+    settled: Mapping[str, Array]  # constants that the host reads
+    steps: Sequence[Trim | Loop]
+    stage: Stage
+    outputs: tuple[str, ...]
+
+    def through(self, rewrite: Callable[[Graph], Graph]) -> Rest:
+        steps = [
+            replace(each, body=replace(each.body, rewrite=rewrite))
+            if isinstance(each, Loop)
+            else each
+            for each in self.steps
+        ]
+        return replace(self, steps=steps, stage=replace(self.stage, rewrite=rewrite))
+
+
+def expand(expansion: Expansion, outputs: Outputs) -> tuple[dict[str, builder.Tensor], Rest | None]:
+    """What the next graph must give, and what is left after it."""
+    expansion.run()
+    known = expansion.known
+    results = {
+        name: _output(name, known[name], declared)
+        for name, declared in outputs.items()
+        if name in known
+    }
+    if not expansion.pending:
+        return results, None
+    cut = _Cut(expansion)
+    left = {name: declared for name, declared in outputs.items() if name not in results}
+    steps = [each if isinstance(each, Trim) else cut.loop(each) for each in expansion.steps]
+    for each in expansion.steps:
+        if isinstance(each, Trim):
+            cut.for_host([each.padded, each.count])
+        else:
+            cut.for_host([each.trips, each.going, *each.initial])
+    stage = cut.stage(expansion.pending[::-1], left)
+    return cut.computed | results, Rest(cut.passed, cut.settled, steps, stage, tuple(outputs))
+
+
+def _output(name: str, value: Value, declared: DType | None) -> builder.Tensor:
+    if declared not in (None, value.tensor.dtype):
+        raise ModelError(f"output {name!r} is declared as {declared}, but is {value.tensor.dtype}")
+    return value.tensor
+
+
+class _Cut:
+    """Sorts the values that are needed after a graph by how they get there."""
+
+    def __init__(self, expansion: Expansion) -> None:
+        self._known, self._serial = expansion.known, expansion.serial
+        self._trims = [each for each in expansion.steps if isinstance(each, Trim)]
+        self.computed: dict[str, builder.Tensor] = {}
+        self.passed: dict[str, str] = {}
+        self.settled: dict[str, Array] = {}
+
+    def for_host(self, names: Iterable[str]) -> None:
+        for name in filter(None, names):
+            tensor = self._known[name].tensor
+            if isinstance(tensor.node, Input):
+                self.passed[name] = tensor.node.name
+            elif isinstance(tensor.node, Constant) and not is_dynamic(*tensor.shape):
+                self.settled[name] = tensor.node.value
+            else:
+                self.computed[name] = tensor
+
+    def loop(self, repeat: Repeat) -> Loop:
+        return Loop(repeat, self.stage([repeat.node], dict.fromkeys(repeat.node.outputs)))
+
+    def stage(self, nodes: Sequence[OnnxNode], outputs: Outputs) -> Stage:
+        own = {name for node in nodes for name in node.outputs}
+        names = dict.fromkeys(name for node in nodes for name in node.reads if name not in own)
+        given = {name: self._known[name] for name in names if name in self._known}
+        changing = varying(in_order(value.tensor.node for value in given.values()))
+        constants = {name: v for name, v in given.items() if v.tensor.node not in changing}
+        self.for_host(name for name in given if name not in constants)
+        reads = {name: self._dimensions(name) for name in names if name not in constants}
+        return Stage(nodes, outputs, constants, reads, self._serial)
+
+    def _dimensions(self, name: str) -> Dimensions | None:
+        """Extents that are equal here get one name, so that they can vary together."""
+        for trim in self._trims:
+            if trim.result == name:
+                return trim.count, *_named(self._known[trim.padded].tensor.shape[1:])
+        return _named(self._known[name].tensor.shape) if name in self._known else None
+
+
+def _named(shape: Shape) -> Dimensions:
+    return tuple(str(extent) if is_dynamic(extent) else extent for extent in shape)

@@ -1,0 +1,21 @@
+"""The kernel language, which users and the compiler's own schedules both write in.
+
+from fusewright import lang as fl
+
+@fl.kernel
+def add(x: fl.Tensor, y: fl.Tensor, out: fl.Tensor, n: fl.Int32):
+    i = fl.block() * fl.threads_per_block() + fl.thread()
+    if i < n:
+        out[i] = x[i] + y[i]
+
+add[blocks, threads](x, y, out, n)
+"""
+
+from fusewright import language as _language
+from fusewright.language import *  # noqa: F403
+from fusewright.session.kernels.decorators import kernel
+from fusewright.session.kernels.operators import onnx_operator
+from fusewright.session.kernels.tuned import autotune
+
+__all__ = ["autotune", "kernel", "onnx_operator"]
+__all__ += _language.__all__

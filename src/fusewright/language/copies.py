@@ -1,0 +1,118 @@
+"""Asynchronous copies from global to shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusewright.core.dtypes import DType
+from fusewright.kernel import ir
+from fusewright.kernel.ir import Access, Cache
+from fusewright.language.memory import Array, as_offset
+from fusewright.language.tracer import current, error
+from fusewright.language.values import Value, spread
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """`count` elements from global to shared memory, aligned to 16 bytes or to their size."""
+
+    destination: Array
+    to: Value | int
+    source: Array
+    start: Value | int
+    count: int
+
+    def _traced(self, unit: int = 16) -> ir.Transfer:
+        to, source = self.destination.memory, self.source.memory
+        if not (isinstance(to, ir.Shared) and isinstance(source, ir.Parameter)):
+            raise error("an asynchronous copy goes from global to shared memory")
+        if to.dtype is not source.dtype or self.count * to.dtype.bytes % unit:
+            raise error(f"this copy moves a multiple of {unit} bytes between arrays of one type")
+        return ir.Transfer(to, as_offset(self.to).ir, source, as_offset(self.start).ir, self.count)
+
+
+def tile_source(
+    name: str,
+    dtype: DType,
+    size: int,
+    access: Access,
+    *,
+    extents: Sequence[int],
+    strides: Sequence[int],
+    box: Sequence[int],
+) -> ir.TileSource:
+    """Declares the kernel's next argument, as an array that the copy engine cuts into boxes."""
+    if strides[0] != 1 or any(stride <= 0 or stride * dtype.bytes % 16 for stride in strides[1:]):
+        raise error(f"strides {tuple(strides)} are not 1 and then multiples of 16 bytes")
+    if box[0] * dtype.bytes != ir.SWIZZLE_ROW or max(box) > 256:
+        raise error(f"a box is {ir.SWIZZLE_ROW} bytes wide and at most 256 long, not {tuple(box)}")
+    source = ir.TileSource(name, dtype, size, access, tuple(extents), tuple(strides), tuple(box))
+    current().parameters.append(source)
+    return source
+
+
+@dataclass(frozen=True)
+class TileTransfer:
+    """One box to a swizzled array, with zeros for what lies outside the source."""
+
+    destination: Array
+    to: Value | int
+    source: ir.TileSource
+    corner: Sequence[Value | int]
+
+    def _traced(self) -> ir.TileTransfer:
+        to = self.destination.memory
+        if not (isinstance(to, ir.Shared) and to.swizzled and to.dtype is self.source.dtype):
+            raise error("a box goes to a swizzled shared array of its own type")
+        corner = tuple(as_offset(each).to(DType.I32).ir for each in self.corner)
+        return ir.TileTransfer(to, as_offset(self.to).ir, self.source, corner)
+
+
+def copy_async(transfer: Transfer, valid: Value | bool = True) -> None:
+    """This thread starts to copy 4, 8 or 16 bytes, or to write zeros unless `valid`."""
+    trace = current()
+    if not trace.chip.async_copy:
+        raise error(f"{trace.chip.name} has no asynchronous copies")
+    if transfer.count * transfer.source.dtype.bytes not in trace.chip.async_copy_bytes:
+        sizes = " or ".join(", ".join(map(str, trace.chip.async_copy_bytes)).rsplit(", ", 1))
+        raise error(f"a thread copies {sizes} bytes on {trace.chip.name}")
+    test = None if valid is True else spread(valid, DType.BOOL).ir
+    trace.add(ir.AsyncCopy, transfer._traced(4), test, trace.chip.async_copy_in_order)
+
+
+def commit_copies() -> None:
+    """Closes a batch of this thread's copies."""
+    current().add(ir.CommitCopies)
+
+
+def await_copies(pending: int = 0) -> None:
+    """Waits for all but the latest `pending` batches of this thread's copies."""
+    current().add(ir.AwaitCopies, pending)
+
+
+class Signals:
+    """Slots that tell when bulk copies have arrived. A slot's nth copy is its phase n."""
+
+    def __init__(self, name: str, slots: int, *, per_warp: bool = False) -> None:
+        trace = current()
+        if not trace.chip.bulk_copy:
+            raise error(f"{trace.chip.name} has no bulk copies")
+        self._memory = ir.Signals(name, DType.U64, slots, per_warp)
+        trace.add_shared(self._memory)
+
+    def init(self, slot: Value | int) -> None:
+        current().add(ir.InitSignal, self._memory, as_offset(slot).ir)
+
+    def copy(
+        self,
+        slot: Value | int,
+        transfers: Sequence[Transfer | TileTransfer],
+        cache: Cache = Cache.DEFAULT,
+    ) -> None:
+        """One thread starts the transfers, which together complete the slot's next phase."""
+        traced = tuple(transfer._traced() for transfer in transfers)
+        current().add(ir.BulkCopy, self._memory, as_offset(slot).ir, traced, cache)
+
+    def wait(self, slot: Value | int, phase: Value | int = 0) -> None:
+        current().add(ir.AwaitSignal, self._memory, as_offset(slot).ir, as_offset(phase).ir)

@@ -1,0 +1,63 @@
+"""Hints, which change how fast a kernel is and never what it computes."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any
+
+from fusewright.kernel import ir
+from fusewright.kernel.ir import CacheLevel, Crossing
+from fusewright.language.atomics import element
+from fusewright.language.memory import Array
+from fusewright.language.tile.tensor import Tensor
+from fusewright.language.tracer import current, error, expect
+from fusewright.target.chip import Family
+
+_LEAST_REGISTERS = 24  # what the assemblers need for themselves
+
+
+class Occupancy(Enum):
+    BLOCKS = "blocks"  # that should fit one processor at a time
+    WAVES_PER_EU = "waves per execution unit"  # or warps for each of a processor's schedulers
+    REGISTERS = "registers"  # the most for one thread
+
+
+def occupancy(kind: Occupancy, count: int) -> None:
+    """Makes the compiler keep to few enough registers. A CPU has no use for it."""
+    trace = current()
+    chip, warps = trace.chip, trace.threads // trace.chip.lanes
+    expect(kind, Occupancy)
+    expect(count, int)
+    if chip.family is Family.CPU:
+        return
+    resident = chip.resident_warps
+    least, most = {
+        Occupancy.BLOCKS: (1, resident // warps),
+        Occupancy.WAVES_PER_EU: (1, resident // warps * warps // chip.execution_units),
+        Occupancy.REGISTERS: (
+            _LEAST_REGISTERS,
+            min(chip.thread_registers, chip.registers // trace.threads),
+        ),
+    }[kind]
+    if not least <= count <= most:
+        raise error(
+            f"with {trace.threads} threads in a block, {chip.name} allows {least} to {most} "
+            f"{kind.value}, not {count}"
+        )
+    if kind is Occupancy.REGISTERS:
+        trace.most_registers = count
+    elif kind is Occupancy.BLOCKS:
+        trace.resident_blocks = count
+    else:
+        trace.resident_blocks = -(-count * chip.execution_units // warps)
+
+
+def prefetch(target: Tensor | Array, index: Any, level: CacheLevel = CacheLevel.L2) -> None:
+    """Starts to bring an element's line of global memory into a cache. It need not exist."""
+    array, offset = element(target, index)
+    array.prefetch(offset, level)
+
+
+def scheduling_barrier(crossing: Crossing = Crossing.NOTHING) -> None:
+    """The compiler moves no instruction past this point, but those of `crossing`."""
+    current().add(ir.SchedulingBarrier, expect(crossing, Crossing))

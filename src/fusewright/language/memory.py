@@ -1,0 +1,127 @@
+"""Global and shared arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fusewright.core.dtypes import DType
+from fusewright.kernel import ir
+from fusewright.kernel.ir import Access, Cache, CacheLevel
+from fusewright.language.control import Variable, when
+from fusewright.language.tracer import current, error, expect
+from fusewright.language.values import Operand, Value, literal, spread
+
+
+def as_offset(offset: Value | int) -> Value:
+    if not isinstance(offset, Value):
+        return literal(offset, DType.I32 if offset < 2**31 else DType.I64)
+    if not (offset.dtype.is_integer and offset.dtype.bits >= 32):
+        raise error(f"an offset is a 32- or 64-bit integer, not {offset.dtype}")
+    return offset
+
+
+def _check_alignment(alignment: int) -> None:
+    if alignment < 1 or alignment & alignment - 1:
+        raise error(f"an alignment is a power of two, not {alignment}")
+
+
+def checked_cache(cache: Cache, array: Array) -> Cache:
+    """Shared memory has no cache, so one source may name a policy for either kind."""
+    expect(cache, Cache)
+    return Cache.DEFAULT if isinstance(array.memory, ir.Shared) else cache
+
+
+@dataclass(frozen=True)
+class Array:
+    """A flat array. Offsets count elements; `alignment` is a power of two that divides them."""
+
+    memory: ir.Memory
+
+    @property
+    def dtype(self) -> DType:
+        return self.memory.dtype
+
+    def load(
+        self,
+        offset: Value | int,
+        width: int = 1,
+        *,
+        alignment: int = 1,
+        cache: Cache = Cache.DEFAULT,
+    ) -> Value:
+        """`width` consecutive elements, or one element for each of a vector of offsets."""
+        at = as_offset(offset)
+        _check_alignment(alignment)
+        if at.width > 1 and width not in (1, at.width):
+            raise error(f"{at.width} offsets cannot load {width} elements")
+        type_ = ir.Type(self.dtype, max(width, at.width))
+        fields = self.memory, at.ir, alignment, checked_cache(cache, self)
+        return self.guarded(at, type_, lambda: Value(current().define(ir.Load, type_, *fields)))
+
+    def store(
+        self,
+        offset: Value | int,
+        value: Operand,
+        *,
+        alignment: int = 1,
+        cache: Cache = Cache.DEFAULT,
+    ) -> None:
+        at = as_offset(offset)
+        _check_alignment(alignment)
+        width = max(at.width, value.width if isinstance(value, Value) else 1)
+        stored = spread(value, self.dtype, width)
+        with when(self._exists(at, width)):
+            policy = checked_cache(cache, self)
+            current().add(ir.Store, self.memory, at.ir, alignment, stored.ir, policy)
+
+    def guarded(self, at: Value, type_: ir.Type, access: Callable[[], Value]) -> Value:
+        """Where the trace checks bounds, an access outside them is skipped, and gives zero."""
+        exists = self._exists(at, type_.width)
+        if exists is True:
+            return access()
+        result = Variable(spread(0, type_.dtype, type_.width))
+        with when(exists):
+            result.set(access())
+        return result.get()
+
+    def _exists(self, at: Value, width: int) -> Value | bool:
+        guard = current().guard
+        return Value(guard(self.memory, at.ir, width // at.width)) if guard else True
+
+    def prefetch(self, offset: Value | int, level: CacheLevel = CacheLevel.L2) -> None:
+        if not isinstance(self.memory, ir.Parameter):
+            raise error("only global memory is prefetched")
+        current().add(ir.Prefetch, self.memory, as_offset(offset).ir, expect(level, CacheLevel))
+
+    def arrive(self, offset: Value | int, expected: int) -> Value:
+        """Counts this thread in. True for the last one, which then sees the others' stores."""
+        at, type_ = as_offset(offset), ir.Type(DType.BOOL)
+        fields = self.memory, at.ir, expected
+        return self.guarded(at, type_, lambda: Value(current().define(ir.Arrive, type_, *fields)))
+
+
+def parameter(name: str, dtype: DType, size: int, access: Access) -> Array:
+    """Declares the kernel's next argument."""
+    memory = ir.Parameter(name, dtype, size, access)
+    current().parameters.append(memory)
+    return Array(memory)
+
+
+def shared(
+    name: str,
+    dtype: DType,
+    size: int,
+    *,
+    per_warp: bool = False,
+    disjoint: bool = False,
+    swizzled: bool = False,
+) -> Array:
+    """Declares a block's array.
+
+    `per_warp` promises that no two warps use the same element, and `disjoint` that no element is
+    stored twice without a read between. Both spare barriers. `swizzled` aligns it for tiles.
+    """
+    memory = ir.Shared(name, dtype, size, per_warp, disjoint, swizzled)
+    current().add_shared(memory)
+    return Array(memory)

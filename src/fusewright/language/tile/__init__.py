@@ -1,0 +1,1 @@
+"""The tile library: tensors, pipelines, tiled copies and tiled products."""

@@ -1,0 +1,109 @@
+"""Copies between tensors: by one thread, or shared out among a block's by a thread/value layout."""
+
+from __future__ import annotations
+
+import math
+from enum import Enum
+
+from fusewright.core.algebra import composition, raked_product, right_inverse, zipped_divide
+from fusewright.core.index import Index
+from fusewright.core.layout import Layout, make_layout
+from fusewright.language.indices import thread_axis
+from fusewright.language.tile import access
+from fusewright.language.tile.access import Predicate
+from fusewright.language.tile.tensor import Tensor
+from fusewright.language.tile.views import at_users_line
+from fusewright.language.tracer import current, error
+
+
+class CopyAtom(Enum):
+    VECTOR = "vector"  # loads and stores, as wide as is provable
+    ASYNC = "async"  # each thread's own copies from global to shared memory, which it awaits
+    TILE = "tile"  # the copy engine's, which only a `Pipeline` can start
+
+
+def copy(
+    source: Tensor,
+    destination: Tensor,
+    *,
+    where: Predicate = True,
+    atom: CopyAtom = CopyAtom.VECTOR,
+) -> None:
+    """This thread copies a view. What lies outside the source, or fails `where`, becomes 0."""
+    if source.size != destination.size or source.dtype is not destination.dtype:
+        raise error(f"{source} cannot be copied to {destination}: their sizes or types differ")
+    if atom is CopyAtom.VECTOR:
+        destination.store(source.load(where=where))
+    elif atom is CopyAtom.ASYNC:
+        access.start_copy(source.place, destination.place, where)
+    else:
+        raise error(f"a thread copies by CopyAtom.VECTOR or CopyAtom.ASYNC, not by {atom}")
+
+
+class TiledCopy:
+    """`threads` numbers the places of a grid, and at each a thread has a patch like `values`.
+
+    `layout_tv` maps `(thread, value)` to an index in the `tile` that they cover together.
+    """
+
+    def __init__(self, threads: Layout, values: Layout, atom: CopyAtom = CopyAtom.VECTOR) -> None:
+        for layout in (threads, values):
+            if not isinstance(layout, Layout) or right_inverse(layout).size != layout.size:
+                raise error(f"{layout} is not a layout that numbers its coordinates 0, 1, 2, ...")
+        with at_users_line():
+            owners = raked_product(threads, values)
+            self.layout_tv = composition(right_inverse(owners), Layout((threads.size, values.size)))
+        self.tile, self.atom = tuple(mode.size for mode in owners.modes), atom
+
+    @staticmethod
+    def along(tensor: Tensor, atom: CopyAtom = CopyAtom.VECTOR) -> TiledCopy:
+        """The one that suits a tile in memory: neighbouring threads have neighbouring vectors."""
+        return coalesced(tensor, current().threads, atom)
+
+    def partition(self, tensor: Tensor) -> Tensor:
+        """This thread's part: `(value, repeats along mode 0, repeats along mode 1, ...)`."""
+        needed = self.layout_tv.modes[0].size
+        if needed > current().threads:
+            raise error(f"this copy needs {needed} threads, and the block has {current().threads}")
+        return self.part_of(tensor, thread_axis().index)
+
+    def part_of(self, tensor: Tensor, thread: Index) -> Tensor:
+        def share_out(layout: Layout) -> Layout:
+            tile, rest = zipped_divide(layout, self.tile).modes
+            return make_layout(*composition(tile, self.layout_tv).modes, *rest.modes)
+
+        count, shares = self.layout_tv.modes[0].size, tensor.rearranged(share_out)
+        part: Tensor = shares[(thread % count, *[None] * (len(shares.shape) - 1))]
+        return part.limited(thread, count)
+
+    def copy(self, source: Tensor, destination: Tensor, *, where: Predicate = True) -> None:
+        """The block copies a tile, each thread its partition."""
+        if extents(source) != extents(destination):
+            raise error(f"{source} cannot be copied to {destination}: their shapes differ")
+        copy(self.partition(source), self.partition(destination), where=where, atom=self.atom)
+
+
+def extents(tensor: Tensor) -> tuple[int, ...]:
+    if not isinstance(tensor, Tensor):
+        raise error(f"expected a tensor, got a {type(tensor).__name__}")
+    return tuple(mode.size for mode in tensor.layout.modes)
+
+
+def contiguous_mode(tensor: Tensor) -> int:
+    """The mode along which neighbours are closest in memory; of equals, the last."""
+    steps = [abs(mode(1)) if mode.size > 1 else 0 for mode in tensor.layout.modes]
+    return min(reversed(range(len(steps))), key=lambda n: steps[n] or math.inf)
+
+
+def coalesced(tensor: Tensor, threads: int, atom: CopyAtom = CopyAtom.VECTOR) -> TiledCopy:
+    sizes, fast = extents(tensor), contiguous_mode(tensor)
+    widest = max(current().chip.vector_bytes // tensor.dtype.bytes, 1)
+    width = math.gcd(widest, sizes[fast])
+    if len(sizes) == 1:
+        return TiledCopy(Layout((threads,)), Layout((width,)), atom)
+    along = math.gcd(sizes[fast] // width, threads & -threads)
+    slow = max((n for n in range(len(sizes)) if n != fast), key=sizes.__getitem__)
+    shape, stride, values = [1] * len(sizes), [0] * len(sizes), [1] * len(sizes)
+    shape[fast], stride[fast], values[fast] = along, 1, width
+    shape[slow], stride[slow] = min(threads // along, sizes[slow]), along
+    return TiledCopy(Layout(tuple(shape), tuple(stride)), Layout(tuple(values)), atom)

@@ -1,0 +1,195 @@
+"""The tracer: collects the statements that a Python function makes into a kernel."""
+
+from __future__ import annotations
+
+import sys
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, Protocol, TypeVar
+
+from fusewright.errors import KernelError
+from fusewright.kernel import ir
+from fusewright.kernel.barriers import insert_barriers
+from fusewright.target.chip import Chip
+
+_current: ContextVar[Trace] = ContextVar("trace")
+_T = TypeVar("_T")
+MOST_COUNT = 2**31 - 1
+OWN_MODULES = ("fusewright.language", "fusewright.kernel", "fusewright.core", "contextlib")
+
+
+class Guard(Protocol):
+    def __call__(self, memory: ir.Memory, offset: ir.Value, count: int) -> ir.Value:
+        """Whether `count` elements from `offset` exist. The access is skipped if they do not."""
+
+
+class Body(list[ir.Statement]):
+    """The statements of a branch or a loop, and the values that only they see."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: list[ir.Value] = []
+
+
+class Trace:
+    """A kernel in the making. `kernel` is set when its `tracing` block ends."""
+
+    kernel: ir.Kernel
+
+    def __init__(self, chip: Chip, blocks: int, threads: int) -> None:
+        self.chip, self.blocks, self.threads = chip, blocks, threads
+        self.parameters: list[ir.Parameter] = []
+        self.shared: list[ir.Shared] = []
+        self.scalars: list[ir.Scalar] = []
+        self.statements: list[ir.Statement] = []
+        self.grid: Sequence[ir.Value] = ()  # the blocks along each axis, if the launch says
+        self.resident_blocks, self.most_registers = 1, 0
+        self.fast_math, self.derives_barriers = False, True
+        self.guard: Guard | None = None
+        self.lost_names: dict[str, str] = {}  # why control flow left a Python name unbound
+        self.unread: list[str] = []  # the functions called whose source could not be rewritten
+        self._outermost = self.statements
+        self.definitions: dict[ir.Value, ir.Statement] = {}  # a counter's is its empty loop
+        # What `ranges.py` cannot read from definitions.
+        self.ranges: dict[ir.Value, tuple[int, int]] = {}
+        self.counters: dict[ir.Value, tuple[ir.Value, ...]] = {}  # start, stop and step
+        self.counts: set[ir.Value] = set()  # the blocks and dynamic rows that a launch gives
+        # The largest of those in this launch, and in any that the kernel is right for.
+        self.launched_count = self.most_count = MOST_COUNT
+        self._known: ChainMap[Hashable, ir.Value] = ChainMap()
+        self._visible: dict[ir.Value, None] = {}  # in the order of their definitions
+
+    def add(self, kind: Callable[..., ir.Statement], *fields: Any) -> None:
+        self._check_visible(fields)
+        self.statements.append(kind(*fields, line=source_line()))
+
+    def add_shared(self, array: ir.Shared) -> None:
+        self.shared.append(array)
+        needed = ir.Kernel("", (), tuple(self.shared), (), 1, 1, 1).shared_bytes
+        if self.chip.shared_bytes and needed > self.chip.shared_bytes:
+            raise error(
+                f"with {array.name}, the kernel needs {needed} bytes of shared memory, "
+                f"and {self.chip.name} has {self.chip.shared_bytes}"
+            )
+
+    def zero_at_start(self, variable: ir.Variable) -> None:
+        zero = ir.Literal(ir.Value(variable.type), (0,) * variable.type.width)
+        self._outermost[:0] = zero, ir.Set(variable, zero.result)
+
+    def sees(self, value: ir.Value) -> bool:
+        return value in self._visible
+
+    def _check_visible(self, fields: tuple[Any, ...]) -> None:
+        for field in fields:
+            if isinstance(field, ir.Value):
+                if field not in self._visible:
+                    raise error(
+                        "this value was made in a branch, a loop or a kernel that has ended: "
+                        "keep it in a `Variable`"
+                    )
+            elif isinstance(field, ir.Part):
+                self._check_visible(tuple(vars(field).values()))
+            elif isinstance(field, tuple):
+                self._check_visible(field)
+
+    def new_value(self, type_: ir.Type) -> ir.Value:
+        """A value that is visible to the end of the current body."""
+        value = ir.Value(type_)
+        self._visible[value] = None
+        return value
+
+    def define(self, kind: Callable[..., ir.Statement], type_: ir.Type, *fields: Any) -> ir.Value:
+        result = self.new_value(type_)
+        self.add(kind, result, *fields)
+        self.definitions[result] = self.statements[-1]
+        return result
+
+    def define_pure(
+        self, kind: Callable[..., ir.Statement], type_: ir.Type, *fields: Any
+    ) -> ir.Value:
+        """Like `define`, but reuses an equal value that is still visible."""
+        # -0.0 == 0.0, so literals are told apart by their text.
+        key = (kind, type_, repr(fields) if kind is ir.Literal else fields)
+        result = self._known.get(key)
+        if result is None:
+            result = self._known[key] = self.define(kind, type_, *fields)
+        return result
+
+    @contextmanager
+    def nested(self, resumed: Body | None = None) -> Iterator[Body]:
+        """Collects the body of a branch or a loop, or adds to the end of one."""
+        outer, visible = (self.statements, self._known), len(self._visible)
+        body = Body() if resumed is None else resumed
+        self.statements, self._known = body, self._known.new_child()
+        self._visible.update(dict.fromkeys(body.values))
+        try:
+            yield body
+        finally:
+            self.statements, self._known = outer
+            body.values = [self._visible.popitem()[0] for _ in range(len(self._visible) - visible)]
+
+    def inline(self, body: Body) -> None:
+        """Makes a body's statements unconditional."""
+        self.statements += body
+        self._visible.update(dict.fromkeys(body.values))
+
+
+def current() -> Trace:
+    try:
+        return _current.get()
+    except LookupError:
+        raise error("this works only while a kernel is traced") from None
+
+
+def source_line() -> str:
+    """The innermost line outside the language's own code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith(OWN_MODULES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def error(message: str) -> KernelError:
+    return KernelError(f"{source_line()}: {message}")
+
+
+def expect(thing: object, kind: type[_T]) -> _T:
+    if not isinstance(thing, kind):
+        raise error(f"expected {kind.__name__}, got {type(thing).__name__}")
+    return thing
+
+
+@contextmanager
+def tracing(
+    name: str, chip: Chip, *, blocks: int, threads: int, resident_blocks: int = 1
+) -> Iterator[Trace]:
+    """Traces the body of the `with` statement as one thread's work. Barriers are derived."""
+    if not 0 < threads <= chip.max_threads or threads % chip.lanes:
+        raise error(
+            f"a block on {chip.name} is a multiple of {chip.lanes} threads, "
+            f"up to {chip.max_threads}, not {threads}"
+        )
+    trace = Trace(chip, blocks, threads)
+    trace.resident_blocks = resident_blocks
+    token = _current.set(trace)
+    try:
+        yield trace
+    finally:
+        _current.reset(token)
+    memories = tuple(trace.parameters), tuple(trace.shared)
+    body = tuple(trace.statements)
+    kernel = ir.Kernel(
+        name,
+        *memories,
+        body,
+        blocks,
+        threads,
+        chip.lanes,
+        resident_blocks=trace.resident_blocks,
+        scalars=tuple(trace.scalars),
+        most_registers=trace.most_registers,
+    )
+    trace.kernel = insert_barriers(kernel) if trace.derives_barriers else kernel

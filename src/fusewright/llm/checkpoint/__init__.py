@@ -1,0 +1,1 @@
+"""A Hugging Face checkpoint as a decoder on the graph builder."""

@@ -1,0 +1,118 @@
+"""The formats that a checkpoint's matrices are held in. Kernels decode them as they read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from fusewright.core.dtypes import Array, DType
+from fusewright.graph import builder as b
+from fusewright.llm.checkpoint.files import Stored
+from fusewright.ops import quantized
+
+GROUP = 32  # columns that share a scale
+SCALE_TYPE = DType.BF16
+
+Source = Array | Stored
+
+
+def stacked(parts: Sequence[Source]) -> Array:
+    first, *others = arrays = list(map(np.asarray, parts))
+    alike = all(each.dtype == first.dtype for each in others)
+    return np.concatenate(arrays, dtype=None if alike else np.float32) if others else first
+
+
+class Matrix(Protocol):
+    """[..., rows, columns]. Every graph reads the same arrays, so a device holds them once."""
+
+    @property
+    def bytes(self) -> int: ...
+
+    @property
+    def arrays(self) -> Sequence[Array]:
+        """What is held, which is read or made on first use."""
+
+    def tensor(self, dtype: DType) -> b.Tensor: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Dense:
+    parts: Sequence[Source]  # to be stacked by rows
+    transposed: bool = False  # they are [..., columns, rows]
+
+    @property
+    def bytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    @cached_property
+    def arrays(self) -> Sequence[Array]:
+        return [stacked(self.parts)]
+
+    def tensor(self, dtype: DType) -> b.Tensor:
+        (values,) = map(b.constant, self.arrays)
+        return (b.move_axis(values, -1, -2) if self.transposed else values).cast(dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Mxfp4:
+    blocks: Source  # uint8 [..., groups, 16]: pairs of E2M1 numbers, low nibble first
+    exponents: Source  # uint8 [..., groups]: a group's scale is 2 ** (exponent - 127)
+
+    @property
+    def bytes(self) -> int:
+        return self.blocks.nbytes + self.exponents.nbytes
+
+    @cached_property
+    def arrays(self) -> Sequence[Array]:
+        blocks, exponents = np.asarray(self.blocks), np.asarray(self.exponents)
+        return blocks.reshape(*exponents.shape[:-1], -1), exponents
+
+    def tensor(self, dtype: DType) -> b.Tensor:
+        blocks, exponents = map(b.constant, self.arrays)
+        values = quantized.e2m1(quantized.unpack(blocks, 4), dtype)
+        bits = exponents.cast(DType.U16 if dtype is DType.BF16 else DType.U32)
+        scales = (bits * (1 << dtype.mantissa_bits)).bitcast(dtype)
+        return values * b.repeat(scales, -1, GROUP, values.shape[-1])
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """`encode` fills the packed codes and the scales of [groups, GROUP] values."""
+
+    bits: int
+    encode: Callable[[Array, Array, Array], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """Unsigned codes around half their range, times a scale for each group."""
+
+    parts: Sequence[Source]
+    quantizer: Quantizer
+    transposed: bool = False
+
+    @property
+    def bytes(self) -> int:
+        groups = sum(math.prod(part.shape) for part in self.parts) // GROUP
+        return groups * (GROUP * self.quantizer.bits // 8 + SCALE_TYPE.bytes)
+
+    @cached_property
+    def arrays(self) -> Sequence[Array]:
+        values = stacked(self.parts)
+        values = values.swapaxes(-1, -2) if self.transposed else values
+        *rows, columns = values.shape
+        groups = math.prod(rows) * columns // GROUP
+        codes = np.empty((groups, GROUP * self.quantizer.bits // 8), np.uint8)
+        scales = np.empty(groups, SCALE_TYPE.numpy)
+        self.quantizer.encode(values.reshape(groups, GROUP), codes, scales)
+        return codes.reshape(*rows, -1), scales.reshape(*rows, -1)
+
+    def tensor(self, dtype: DType) -> b.Tensor:
+        bits, (packed, scales) = self.quantizer.bits, map(b.constant, self.arrays)
+        codes = quantized.unpack(packed, bits)
+        return quantized.dequantize_blocks(codes, scales.cast(dtype), 2 ** (bits - 1), GROUP)

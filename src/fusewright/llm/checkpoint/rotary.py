@@ -1,0 +1,132 @@
+"""The angles of rotary position embeddings. transformers needs PyTorch to compute its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fusewright.core.dtypes import Array
+from fusewright.errors import UnsupportedError
+
+_TRAINED = "original_max_position_embeddings"
+
+Options = Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    frequencies: Array  # radians for each position, of each pair
+    context: int
+    magnitude: float = 1.0
+    # A text of more than `steady` tokens has the frequencies that `longer` gives for its length.
+    steady: float = math.inf
+    longer: Callable[[Array], Array] | None = None
+
+    def tables(self, positions: int, prompt: int = 0) -> tuple[Array, Array]:
+        """The cosines and the sines, as float32 [positions, pairs].
+
+        A token is turned once, for the length of the text that it is read with.
+        """
+        places, frequencies = np.arange(positions)[:, None], self.frequencies
+        if self.longer:
+            lengths = np.maximum(places + 1, prompt)
+            frequencies = np.where(lengths > self.steady, self.longer(lengths), frequencies)
+        angles = places * frequencies
+        cos, sin = ((wave(angles) * self.magnitude).astype(np.float32) for wave in (np.cos, np.sin))
+        return cos, sin
+
+
+def read_rotary(options: Options, head: int, context: int) -> Rotary:
+    """`options` are a config's `rope_parameters`."""
+    if (kind := options["rope_type"]) not in _KINDS:
+        raise UnsupportedError(f"the rope_type {kind!r} is not supported, only {', '.join(_KINDS)}")
+    share = options.get("partial_rotary_factor", 1)
+    if kind not in ("default", "proportional") and int(head * share) != head:
+        raise UnsupportedError(f"{kind} rope with partial_rotary_factor = {share} is not supported")
+    with np.errstate(divide="raise", invalid="raise"):
+        plain = float(options["rope_theta"]) ** -(np.arange(0, head, 2) / head)
+        return _KINDS[kind](options, plain, context)
+
+
+def _default(options: Options, plain: Array, context: int) -> Rotary:
+    return Rotary(plain, context)
+
+
+def _linear(options: Options, plain: Array, context: int) -> Rotary:
+    return Rotary(plain / options["factor"], context)
+
+
+def _proportional(options: Options, plain: Array, context: int) -> Rotary:
+    turning = np.arange(plain.size) < int(options.get("partial_rotary_factor", 1) * plain.size)
+    return Rotary(plain * turning / options.get("factor", 1), context)
+
+
+def _dynamic(options: Options, plain: Array, context: int) -> Rotary:
+    factor, shares = max(float(options["factor"]), 0), np.linspace(0, 1, plain.size)
+
+    def longer(lengths: Array) -> Array:
+        growth: Array = 1 + factor * np.maximum(lengths / context - 1, 0)
+        return plain / growth**shares
+
+    return Rotary(plain, int(context * max(factor, 1)), steady=context, longer=longer)
+
+
+def _longrope(options: Options, plain: Array, context: int) -> Rotary:
+    short, long = (plain / options[f"{kind}_factor"] for kind in ("short", "long"))
+    if (magnitude := options.get("attention_factor")) is None:
+        magnitude = math.sqrt(1 + math.log(max(_factor(options, context), 1), options[_TRAINED]))
+    return Rotary(short, context, float(magnitude), options[_TRAINED], lambda _: long)
+
+
+def _llama3(options: Options, plain: Array, context: int) -> Rotary:
+    low, high = options["low_freq_factor"], options["high_freq_factor"]
+    turns = options[_TRAINED] * plain / math.tau
+    between = (high - turns) / (high - low or 1)
+    stretched = np.select([turns < low, turns > high], [1, 0], between)
+    return Rotary(_slowed(plain, stretched, options["factor"]), context)
+
+
+def _yarn(options: Options, plain: Array, context: int) -> Rotary:
+    factor = _factor(options, context)
+
+    def pair_with(turns: float) -> float:
+        """The pair that turns this often over the trained length."""
+        return plain.size * math.log(options[_TRAINED] / (turns * math.tau), options["rope_theta"])
+
+    def gain(slope: float) -> float:
+        return 1 + 0.1 * slope * math.log(max(factor, 1))
+
+    low, high = pair_with(options.get("beta_fast") or 32), pair_with(options.get("beta_slow") or 1)
+    if options.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * plain.size - 1)
+    stretched = np.clip((np.arange(plain.size) - low) / (high - low or 1e-3), 0, 1)
+    if (magnitude := options.get("attention_factor")) is None:
+        above, below = options.get("mscale"), options.get("mscale_all_dim")
+        magnitude = gain(above) / gain(below) if above and below else gain(1)
+    return Rotary(_slowed(plain, stretched, factor), context, float(magnitude))
+
+
+def _factor(options: Options, context: int) -> float:
+    given = options.get("factor")
+    return float(context / options[_TRAINED] if given is None else given)
+
+
+def _slowed(plain: Array, stretched: Array, factor: float) -> Array:
+    """A pair that is `stretched` all the way, to 1, is slower by the whole factor."""
+    return plain * (1 + stretched * (1 / factor - 1))
+
+
+_KINDS = {
+    "default": _default,
+    "linear": _linear,
+    "proportional": _proportional,
+    "dynamic": _dynamic,
+    "longrope": _longrope,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

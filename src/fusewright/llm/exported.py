@@ -1,0 +1,79 @@
+"""A decoder from ONNX Runtime's model builder, with each past and its present in one buffer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fusewright.core.dtypes import Array
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontend.onnx.model import OnnxModel
+from fusewright.graph import builder as b
+from fusewright.graph.builder.tensor import positions
+from fusewright.graph.nodes import Node, in_order, with_operands
+from fusewright.llm.checkpoint.decoder import Pass
+
+
+class ExportedDecoder:
+    def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
+        try:
+            model, decoder = config["model"], config["model"]["decoder"]
+            self.context, self.vocabulary = int(model["context_length"]), int(model["vocab_size"])
+            self._heads, self._head = int(decoder["num_key_value_heads"]), int(decoder["head_size"])
+            inputs, outputs = decoder["inputs"], decoder["outputs"]
+            self._roles = {name: role for role, name in inputs.items()}
+            self._logits = outputs["logits"]
+            self._presents = {
+                inputs[f"past_{kind}_names"] % layer: outputs[f"present_{kind}_names"] % layer
+                for layer in range(decoder["num_hidden_layers"])
+                for kind in ("key", "value")
+            }
+            path = folder / decoder["filename"]
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise ModelError(f"genai_config.json does not describe a decoder: {error!r}") from None
+        self._model = OnnxModel(path)
+        self._types = {spec.name: spec.dtype for spec in self._model.inputs if not spec.optional}
+        self.weight_bytes = self._model.weight_bytes
+        if self._logits not in self._model.output_names:
+            raise ModelError(f"{path} has no output {self._logits!r}")
+
+    def cache_bytes(self, capacity: int) -> int:
+        types = (dtype for name, dtype in self._types.items() if name in self._presents)
+        return math.prod(self._cache_shape(capacity)) * sum(dtype.bytes for dtype in types)
+
+    def load(self) -> Iterator[float]:
+        yield 1.0
+
+    def state_for(self, prompt: int, capacity: int) -> dict[str, Array]:
+        return {}
+
+    def forward(self, tokens: b.Tensor, start: b.Tensor, capacity: int) -> Pass:
+        first = b.position(start, capacity - tokens.size + 1)
+        by_role = {
+            "input_ids": tokens,
+            "position_ids": first + positions(tokens.shape, 0),
+            "attention_mask": positions([capacity], 0) < first + tokens.size,
+        }
+        given = {}
+        for name in self._types.keys() - self._presents.keys():
+            if (value := by_role.get(self._roles.get(name, ""))) is None:
+                raise UnsupportedError(f"a decoder with the input {name!r} is not supported")
+            given[name] = b.unsqueeze(value, 0).cast(self._types[name])
+        shapes = dict.fromkeys(self._presents, self._cache_shape(capacity))
+        shapes |= {name: value.shape for name, value in given.items()}
+        graph = self._model.graph(shapes, in_place=self._presents)
+        made: dict[Node, Node] = {n: given[n.name].node for n in graph.inputs if n.name in given}
+        for node in in_order(graph.roots):
+            if node not in made:
+                made[node] = with_operands(node, [made[each] for each in node.operands])
+        logits = b.Tensor(made[graph.outputs[self._logits]])
+        return Pass(
+            b.reshape(b.slice_axis(logits, -2, -1), [-1]).widened(),
+            [b.Tensor(node) for node in graph.inputs if node.mutable],
+            [b.Tensor(made[node]) for node in graph.effects],
+        )
+
+    def _cache_shape(self, capacity: int) -> tuple[int, ...]:
+        return 1, self._heads, capacity, self._head

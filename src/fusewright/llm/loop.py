@@ -1,0 +1,187 @@
+"""Runs a decoder token by token. Shapes are static, so a growing cache compiles nothing."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from fusewright.core.dtypes import Array, DType
+from fusewright.errors import InputError
+from fusewright.graph import builder as b
+from fusewright.graph.nodes import Graph
+from fusewright.llm.checkpoint.decoder import Pass
+from fusewright.llm.sampling import Sampling, choose
+from fusewright.runtime.device import Device, Tensor
+from fusewright.runtime.targets import Target
+from fusewright.session.executable import Executable
+
+CHUNKS = (16, 64, 512, 2048)  # the numbers of tokens that a prefill program may take
+
+Stage = Callable[[str], AbstractContextManager[object]]  # encloses a slow step, given its name
+
+
+class Decoder(Protocol):
+    context: int  # the most tokens that it can attend to
+    vocabulary: int
+    weight_bytes: int
+
+    def cache_bytes(self, capacity: int) -> int: ...
+
+    def load(self) -> Iterator[float]:
+        """Reads and prepares the weights, and tells the share that is done."""
+
+    def state_for(self, prompt: int, capacity: int) -> dict[str, Array]:
+        """What a prompt of this length needs besides its caches."""
+
+    def forward(self, tokens: b.Tensor, start: b.Tensor, capacity: int) -> Pass: ...
+
+
+def prefill_graph(decoder: Decoder, capacity: int, count: int) -> Graph:
+    """It only fills the caches. The prompt's last token goes through the decode step."""
+    tokens = b.placeholder("tokens", DType.I32, [count])
+    start = b.placeholder("start", DType.I32, [1])
+    made = decoder.forward(tokens, b.squeeze(start, 0), capacity)
+    return b.finish([tokens, start, *made.caches], {}, effects=made.updates)
+
+
+def decode_graph(decoder: Decoder, capacity: int, sampling: Mapping[str, Array]) -> Graph:
+    """It leaves the next token and position where it found these, so it needs no host."""
+    token, position = (b.state(name, DType.I32, [1]) for name in ("token", "position"))
+    settings = {n: b.placeholder(n, DType.of(v.dtype), v.shape) for n, v in sampling.items()}
+    made = decoder.forward(token, b.squeeze(position, 0), capacity)
+    with b.originating_in("sampling"):
+        chosen, first = choose(made.logits, position, settings).cast(DType.I32), b.constant(0)
+        steps = [b.update(token, chosen, 0, first), b.update(position, position + 1, 0, first)]
+    inputs = [token, position, *settings.values(), *made.caches]
+    return b.finish(inputs, {"logits": made.logits}, effects=[*made.updates, *steps])
+
+
+@dataclass(frozen=True)
+class Step:
+    """The decode program with its feeds. Each call makes one more token, and gives its logits."""
+
+    program: Executable
+    feeds: dict[str, Tensor]
+
+    def __call__(self) -> Tensor:
+        return self.program.loaded.run(self.feeds)["logits"]
+
+
+class Loop:
+    """The programs for caches of one capacity. It serves one thread at a time."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        target: Target,
+        device: Device,
+        capacity: int,
+        stage: Stage = nullcontext,
+    ) -> None:
+        self.decoder, self.capacity = decoder, capacity
+        self.cache_bytes = decoder.cache_bytes(capacity)
+        self._target, self._device, self._stage = target, device, stage
+        self._programs: dict[Hashable, Executable] = {}
+        self._spare: dict[str, Tensor] = {}  # caches that no call of `tokens` is using
+
+    def program(self, name: str, build: Callable[[], Graph]) -> Executable:
+        """Compiled and loaded on first use."""
+        if name not in self._programs:
+            with self._stage(f"Compiling {name}"):
+                program = Executable.from_graph(build(), self._target, self._device)
+                _ = program.loaded
+            self._programs[name] = program
+        return self._programs[name]
+
+    def prepare(self, length: int, sampling: Sampling) -> None:
+        """Compiles whatever a prompt of this length will need."""
+        self._decode_program(sampling.feeds())
+        if length > 1:
+            self.prefill_program(length)
+
+    def prefill_program(self, length: int) -> Executable:
+        """One size serves a whole prompt: the largest that is not mostly padding."""
+        most = min(max(2 * length, CHUNKS[0]), self.capacity)
+        count = max((size for size in CHUNKS if size <= most), default=most)
+        name = f"the prefill of {count} tokens"
+        return self.program(name, lambda: prefill_graph(self.decoder, self.capacity, count))
+
+    def _decode_program(self, sampling: Mapping[str, Array]) -> Executable:
+        name = " with ".join(filter(None, ["the decode step", ", ".join(sampling)]))
+        return self.program(name, lambda: decode_graph(self.decoder, self.capacity, sampling))
+
+    def begin(self, prompt: Sequence[int], sampling: Sampling) -> Step:
+        """Reads a prompt into the spare caches, in place of what they held."""
+        return self._begin(prompt, sampling, self._spare)
+
+    def tokens(self, prompt: Sequence[int], count: int, sampling: Sampling) -> Iterator[int]:
+        """Up to `count` more tokens, from caches that are its own until it ends or is dropped.
+
+        A device that queues its work runs ahead of the reader.
+        """
+        caches, self._spare = self._spare, {}
+        try:
+            step = self._begin(prompt, sampling, caches)
+            pending: deque[Callable[[], Array]] = deque()
+            for _ in range(min(count, self.capacity - len(prompt) + 1)):
+                step()
+                pending.append(self._device.fetch(step.feeds["token"]))
+                if len(pending) > self._device.lookahead:
+                    yield int(pending.popleft()()[0])
+            for arrival in pending:
+                yield int(arrival()[0])
+        finally:
+            self._spare = caches
+
+    def free_caches(self) -> None:
+        self._spare = {}
+
+    def _begin(self, prompt: Sequence[int], sampling: Sampling, caches: dict[str, Tensor]) -> Step:
+        if not 0 < len(prompt) <= self.capacity:
+            raise InputError(
+                f"a prompt must have 1 to {self.capacity:,} tokens, not {len(prompt):,}"
+            )
+        check_tokens(self.decoder, prompt)
+        settings = sampling.feeds()
+        program = self._decode_program(settings)
+        arrays = settings | {"token": _integers(prompt[-1]), "position": _integers(len(prompt) - 1)}
+        feeds = {name: self._device.copy_of(array) for name, array in arrays.items()}
+        for name, array in self.decoder.state_for(len(prompt), self.capacity).items():
+            caches[name] = self._device.copy_of(array)
+        if len(prompt) > 1:
+            self._prefill(prompt, caches)
+        return Step(program, self._with_caches(program, feeds, caches))
+
+    def _prefill(self, prompt: Sequence[int], caches: dict[str, Tensor]) -> None:
+        """Padding lands in rows that are masked until they are written again."""
+        program = self.prefill_program(len(prompt))
+        count = program.plan.inputs[0].size
+        for wanted in range(0, len(prompt) - 1, count):
+            start = min(wanted, self.capacity - count)  # reading tokens again changes nothing
+            tokens = np.resize(_integers(*prompt[start : start + count]), count)
+            feeds: dict[str, Tensor] = {"tokens": tokens, "start": _integers(start)}
+            program.loaded.run(self._with_caches(program, feeds, caches))
+
+    def _with_caches(
+        self, program: Executable, feeds: dict[str, Tensor], caches: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        for buffer in program.plan.inputs:
+            if buffer.name not in feeds and buffer.name not in caches:
+                caches[buffer.name] = self._device.zeros(buffer.dtype, buffer.shape)
+        return caches | feeds
+
+
+def check_tokens(decoder: Decoder, prompt: Sequence[int]) -> None:
+    if not 0 <= min(prompt) <= max(prompt) < decoder.vocabulary:
+        raise InputError(
+            f"the prompt has tokens past the {decoder.vocabulary:,} known to the model"
+        )
+
+
+def _integers(*values: int) -> Array:
+    return np.array(values, np.int32)

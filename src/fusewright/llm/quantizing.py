@@ -1,0 +1,68 @@
+"""Quantises weights as they are loaded, with generated kernels and a slab at a time."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+
+import numpy as np
+
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.scalar import Op
+from fusewright.graph import builder as b
+from fusewright.graph.builder.functions import clip
+from fusewright.graph.nodes import Graph
+from fusewright.llm import arguments
+from fusewright.llm.checkpoint.matrices import GROUP, SCALE_TYPE, Quantizer
+from fusewright.runtime.targets import find_target
+from fusewright.session.executable import Executable
+
+_BITS = {"int4": 4, "int8": 8}
+_SLAB = 1 << 13  # groups
+# How many steps past the last code a group's extreme may lie. Clipping it makes the steps finer.
+_OVERSHOOTS = np.linspace(-1, 0.875, 16, dtype=np.float32)
+
+
+def quantizer_for(weights: str | None) -> Quantizer | None:
+    if weights is None:
+        return None
+    if not isinstance(weights, str) or weights not in _BITS:
+        arguments.refuse("weights", " or ".join(_BITS), weights)
+    return Quantizer(_BITS[weights], partial(_encode, _BITS[weights]))
+
+
+def _encode(bits: int, groups: Array, codes: Array, scales: Array) -> None:
+    loaded = _program(bits, DType.of(groups.dtype)).loaded
+    for start in range(0, len(groups), _SLAB):
+        part = slice(start, start + _SLAB)
+        slab = groups[part]
+        count = len(slab)
+        made = loaded.run({"x": slab if count == _SLAB else np.resize(slab, (_SLAB, GROUP))})
+        codes[part], scales[part] = (np.asarray(made[n])[:count] for n in ("codes", "scales"))
+
+
+@cache
+def _program(bits: int, dtype: DType) -> Executable:
+    return Executable.from_graph(_graph(bits, dtype), find_target("cpu"))
+
+
+def _graph(bits: int, dtype: DType) -> Graph:
+    """Each group takes the scale with the least squared error, of a few near its extreme's."""
+    half, source = 2 ** (bits - 1), b.placeholder("x", dtype, (_SLAB, GROUP))
+
+    def steps(values: b.Tensor, scale: b.Tensor) -> b.Tensor:
+        ratio = values * b.where(scale.equals(0), 0, 1 / scale)
+        return clip(b.apply(Op.ROUND, ratio), -half, half - 1)
+
+    x = source.cast(DType.F32)
+    low, high = (b.reduce(op, x, -1, keep=True) for op in (Op.MIN, Op.MAX))
+    # The scale takes the sign that puts the extreme on the side with one more code.
+    extreme = b.where(high > -low, high, low)
+    candidates = (extreme / b.constant(-half - _OVERSHOOTS)).cast(SCALE_TYPE)
+    tried, each = b.unsqueeze(candidates.cast(DType.F32), -1), b.unsqueeze(x, 1)
+    misses = each - steps(each, tried) * tried
+    _, best = b.top_k(b.reduce(Op.ADD, misses * misses, -1), 1, largest=False)
+    scales = b.gather_elements(candidates, best, -1)
+    codes = (steps(x, scales.cast(DType.F32)) + half).cast(DType.U8)
+    if bits == 4:
+        codes = b.slice_axis(codes, -1, 0, None, 2) + b.slice_axis(codes, -1, 1, None, 2) * 16
+    return b.finish([source], {"codes": codes, "scales": b.squeeze(scales, -1)})

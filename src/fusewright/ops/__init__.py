@@ -1,0 +1,1 @@
+"""The composites that all front ends share, and the routines."""

@@ -1,0 +1,57 @@
+"""Positions that are known while the graph is built, as index arithmetic where they are regular."""
+
+import numpy as np
+
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.extents import dimensions_in
+from fusewright.core.index import Index
+from fusewright.errors import InputError, ModelError
+from fusewright.graph import reference
+from fusewright.graph.builder.gathers import as_progression
+from fusewright.graph.builder.tensor import Tensor, constant, full, indices_of, iota
+from fusewright.graph.nodes import Input, Iota, Node, Opaque, Read
+
+
+def known_value(x: Tensor) -> Array | None:
+    """The value of a tensor that needs no input and no run-time extent."""
+    seen, pending = {x.node}, [x.node]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Input | Opaque) or any(map(dimensions_in, _indices(node))):
+            return None
+        fresh = set(node.operands) - seen
+        seen |= fresh
+        pending += fresh
+    try:
+        return reference.fold(x.node)
+    except InputError as error:  # no input is involved, so the model is at fault
+        raise ModelError(str(error)) from None
+
+
+def _indices(node: Node) -> list[Index]:
+    own = node.coordinates if isinstance(node, Read) else ()
+    own = (node.index,) if isinstance(node, Iota) else own
+    return [*node.extents, *(each for each in own if isinstance(each, Index))]
+
+
+def sparse_table(table: Array) -> tuple[Tensor, Tensor]:
+    """Which entries are not negative, and the entries, with any other one in place of the rest.
+
+    Where they fill a strided box in order, as a slice does, neither result is loaded.
+    """
+    is_set, axes = table >= 0, range(table.ndim)
+    lines = [np.flatnonzero(is_set.any(tuple(set(axes) - {axis}))) for axis in axes]
+    box, inside, digits = table[np.ix_(*lines)], full(table.shape, True, DType.BOOL), []
+    for at, line in zip(indices_of(table.shape), lines, strict=True):
+        first, last = int(line[0]), int(line[-1])
+        step = int(line[1]) - first if len(line) > 1 else 1
+        if (np.diff(line) != step).any():
+            break
+        place, phase = iota(table.shape, at), iota(table.shape, (at - first) % step)
+        inside &= (place >= first) & (place <= last) & (phase < 1)
+        digits.append((at - first) // step % len(line))
+    else:
+        if box.min() >= 0 and (entry := as_progression(box, digits)) is not None:
+            return inside, iota(table.shape, entry)
+    entries = constant(table, DType.I32 if table.max() < 2**31 else DType.I64)
+    return entries >= 0, entries

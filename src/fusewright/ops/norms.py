@@ -1,0 +1,37 @@
+"""Normalisations. Their statistics are at least float32, because squares overflow float16."""
+
+from dataclasses import dataclass
+
+from fusewright.core.scalar import Op
+from fusewright.graph.builder.functions import power, sqrt
+from fusewright.graph.builder.reductions import Axes, mean, reduce
+from fusewright.graph.builder.tensor import Tensor, constant
+
+
+@dataclass(frozen=True)
+class Standardized:
+    value: Tensor  # in the type of the input
+    mean: Tensor  # these two are wide, and keep the reduced axes
+    inverse_deviation: Tensor
+
+
+def standardize(x: Tensor, axes: Axes, epsilon: float, centre: bool = True) -> Standardized:
+    """Layer normalisation without scale and bias; or, if not centred, RMS normalisation."""
+    wide = x.widened()
+    average = mean(wide, axes, keep=True)
+    centred = wide - average if centre else wide
+    inverse = 1 / sqrt(mean(centred * centred, axes, keep=True) + epsilon)
+    return Standardized((centred * inverse).cast(x.dtype), average, inverse)
+
+
+def rms_norm(x: Tensor, gains: Tensor, epsilon: float) -> Tensor:
+    """Over the last axis. It is rounded once, after the gains."""
+    unit = standardize(x.widened(), -1, epsilon, centre=False).value
+    return (unit * gains.cast(unit.dtype)).cast(x.dtype)
+
+
+def lp_norm(x: Tensor, axes: Axes, p: int, keep: bool = False) -> Tensor:
+    """The result is in the wide type of `x`."""
+    wide = x.widened()
+    total = reduce(Op.ADD, power(abs(wide) if p % 2 else wide, constant(p)), axes, keep)
+    return sqrt(total) if p == 2 else power(total, constant(1 / p))

@@ -1,0 +1,156 @@
+"""Bit fields in bytes, and linear quantisation."""
+
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Index
+from fusewright.core.scalar import Op
+from fusewright.errors import ModelError, UnsupportedError
+from fusewright.graph.builder.functions import clip
+from fusewright.graph.builder.reductions import reduce
+from fusewright.graph.builder.tensor import (
+    Tensor,
+    apply,
+    indices_of,
+    iota,
+    maximum,
+    minimum,
+    read,
+    where,
+)
+from fusewright.graph.builder.views import pad, repeat
+from fusewright.graph.nodes import Read
+
+FLOAT8 = (DType.F8E4M3, DType.F8E5M2, DType.F8E4M3FNUZ, DType.F8E5M2FNUZ)
+
+
+def fields_per_byte(bits: int) -> int:
+    if bits not in (2, 4, 8):
+        raise UnsupportedError(f"{bits}-bit weights are not supported, only 2, 4 and 8 bits")
+    return 8 // bits
+
+
+def unpack(packed: Tensor, bits: int, count: int | None = None, signed: bool = False) -> Tensor:
+    """The first `count` fields along the last axis, lowest bits first, as uint8 or int8."""
+    if packed.dtype is not DType.U8 or not packed.rank:
+        raise ModelError(f"packed values must be rows of uint8, not {packed}")
+    fields = fields_per_byte(bits)
+    words = repeat(packed, -1, fields, packed.shape[-1] * fields if count is None else count)
+    if fields == 1:
+        return words.bitcast(DType.I8) if signed else words
+    shifts = iota(words.shape, indices_of(words.shape)[-1] % fields * bits).cast(DType.U8)
+    field = (words >> shifts) & ((1 << bits) - 1)
+    return sign_extended(field, bits) if signed else field
+
+
+def sign_extended(field: Tensor, bits: int) -> Tensor:
+    half = 1 << (bits - 1)
+    return (field ^ half).cast(DType.I8) - half
+
+
+def unpack_stream(stream: Tensor, bits: int, count: int) -> Tensor:
+    """Fields that follow one another through a list of bytes, and may lie across two."""
+    at, padded = indices_of([count])[0] * bits, pad(stream, 0, 0, 1)
+    low, high = (read(padded, [count], [at // 8 + step]).cast(DType.U16) for step in (0, 1))
+    words = (low | high * 256) >> iota([count], at % 8).cast(DType.U16)
+    return words.cast(DType.U8) & (1 << bits) - 1
+
+
+def e2m1(codes: Tensor, dtype: DType) -> Tensor:
+    """MXFP4's four-bit floats, given as uint8: 0, 0.5, 1, 1.5, 2, 3, 4, 6 and their negatives."""
+    # As a float16's sign, lowest exponent bits and first mantissa bit, only the bias is wrong.
+    wide = codes.cast(DType.U16)
+    tiny = ((wide * (1 << 9) | wide * (1 << 12)) & 0x8E00).bitcast(DType.F16)
+    return (tiny.cast(dtype.wide) * 2.0**14).cast(dtype)
+
+
+def dequantize(codes: Tensor, scale: Tensor, zero_point: Tensor | int | None = None) -> Tensor:
+    """`(codes - zero_point) * scale` in the scale's type, with an exact difference."""
+    if not (codes.dtype.is_integer or codes.dtype.is_float) or not scale.dtype.is_float:
+        raise ModelError(f"cannot dequantize {codes.dtype} with a scale of {scale.dtype}")
+    if codes.dtype.is_integer and codes.dtype.bits > 16 and isinstance(zero_point, Tensor):
+        return dequantize(codes.cast(DType.I64) - zero_point.cast(DType.I64), scale)
+    dtype = scale.dtype if codes.dtype.bits == 8 else scale.dtype.wide
+    centred = codes.cast(dtype)
+    if zero_point is not None:
+        centred -= zero_point.cast(dtype) if isinstance(zero_point, Tensor) else zero_point
+    return (centred * scale.cast(dtype)).cast(scale.dtype)
+
+
+def dequantize_blocks(
+    codes: Tensor, scales: Tensor, zero_points: Tensor | int | None, block: int, axis: int = -1
+) -> Tensor:
+    """With a scale, and perhaps a zero point, for each `block` elements along an axis."""
+
+    def spread(per_block: Tensor) -> Tensor:
+        if per_block.rank == codes.rank:
+            per_element = repeat(per_block, axis, block, codes.shape[axis])
+            if per_element.shape == codes.shape:
+                return per_element
+        raise ModelError(f"{per_block} does not have one value for each block of {codes}")
+
+    zero = spread(zero_points) if isinstance(zero_points, Tensor) else zero_points
+    return dequantize(codes, spread(scales), zero)
+
+
+def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
+    """To a float type, with its largest finite value in place of any that is larger."""
+    largest = dtype.largest_finite
+    return clip(x.widened() if x.dtype.is_float else x.cast(DType.F32), -largest, largest).cast(
+        dtype
+    )
+
+
+def quantize(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType, saturate: bool = True
+) -> Tensor:
+    """Divides in the scale's type, and rounds ties to even. Integers always saturate."""
+    return from_steps(x.cast(scale.dtype) / scale, zero_point, dtype, saturate)
+
+
+def from_steps(
+    steps: Tensor, zero_point: Tensor | None, dtype: DType, saturate: bool = True
+) -> Tensor:
+    """The codes of values that are divided by their scale already."""
+    steps = (steps if dtype.is_float else apply(Op.ROUND, steps)).widened()
+    if zero_point is not None:
+        steps += zero_point.cast(steps.dtype)
+    if dtype.is_float:
+        return saturating_cast(steps, dtype) if saturate else steps.cast(dtype)
+    return clip(steps, *dtype.limits).cast(dtype)
+
+
+def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Uint8 codes that span the tensor's range and zero, with their scale and zero point."""
+    if x.dtype is not DType.F32:
+        raise ModelError(f"the input must be float32, not {x.dtype}")
+    low = minimum(reduce(Op.MIN, x, range(x.rank)), 0)
+    high = maximum(reduce(Op.MAX, x, range(x.rank)), 0)
+    scale = where(high.equals(low), 1, (high - low) / 255)
+    zero = quantize(-low, scale, None, DType.U8)
+    return quantize(x, scale, zero, DType.U8), scale, zero
+
+
+def _row_sums(x: Tensor) -> Tensor:
+    """Int32 sums along the last axis, with extent 1 where a read repeats the same row."""
+    if isinstance(x.node, Read) and len(x.node.operands) == 1:
+        used = {a for each in x.node.coordinates if isinstance(each, Index) for a in each.free}
+        rows = zip(x.node.axes[:-1], x.shape, strict=False)
+        shape = [extent if axis in used else 1 for axis, extent in rows] + [x.shape[-1]]
+        x = read(x, shape, indices_of(shape))
+    return reduce(Op.ADD, x.cast(DType.I32), -1)
+
+
+def integer_dot(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    """The int32 sum of `(a - a_zero) * (b - b_zero)` along the last axis.
+
+    The zero points broadcast against the result. They are multiplied out, which leaves a product
+    of raw 8-bit values for a matrix instruction.
+    """
+    total = reduce(Op.ADD, a.cast(DType.I32) * b.cast(DType.I32), -1)
+    if b_zero is not None:
+        total -= _row_sums(a) * b_zero.cast(DType.I32)
+    if a_zero is not None:
+        centred = _row_sums(b)
+        if b_zero is not None:
+            centred -= b_zero.cast(DType.I32) * b.shape[-1]
+        total -= centred * a_zero.cast(DType.I32)
+    return total

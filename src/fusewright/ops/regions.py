@@ -1,0 +1,137 @@
+"""Pooling over regions of interest, first down the rows and then along them.
+
+A region's size is data, and loops are not. So where the size decides how much is read, the loop is
+over the whole axis, and a mask leaves out the rest.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusewright.core.index import Index
+from fusewright.core.scalar import Op
+from fusewright.graph.builder.functions import clip
+from fusewright.graph.builder.reductions import reduce
+from fusewright.graph.builder.tensor import (
+    Tensor,
+    arrange,
+    full,
+    indices_of,
+    maximum,
+    minimum,
+    read,
+    where,
+)
+from fusewright.graph.builder.views import reshape, unsqueeze
+from fusewright.ops.resampling import LINEAR, ceil, clamped, counted, floor, neighbours
+
+_NEAR_AN_ELEMENT = 6  # samples that are more than half an element apart, and one to spare
+
+
+@dataclass(frozen=True)
+class _Taps:
+    """What the bins read along one axis. Each is [regions, bins, taps]."""
+
+    live: Tensor
+    weights: Tensor | None = None
+    places: Tensor | None = None  # without them, the taps are the whole axis
+
+
+def _pool_axis(op: Op, x: Tensor, axis: int, taps: _Taps, dead: float) -> Tensor:
+    shape = [*x.shape, taps.live.shape[2]]
+    shape[axis], along = taps.live.shape[1], [0, axis, 4]
+    at: list[Index | Tensor] = [*indices_of(shape)]
+    tap = at.pop()
+    at[axis] = tap if taps.places is None else arrange(taps.places, shape, along)
+    values = read(x, shape, at)
+    if taps.weights is not None:
+        values *= arrange(taps.weights, shape, along)
+    return reduce(op, where(arrange(taps.live, shape, along), values, dead), -1)
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """Evenly spaced points in each bin. The tensors broadcast to [regions, bins, 1]."""
+
+    start: Tensor
+    size: Tensor
+    count: Tensor
+    extent: int
+
+    def at(self, number: Tensor) -> Tensor:
+        return self.start + (number + 0.5) * self.size / self.count
+
+    def last_before(self, place: Tensor | float) -> Tensor:
+        """The number of the last that is short of a place, or else of the first."""
+        number = floor((place - self.start) * self.count / self.size - 0.5)
+        return where(self.count > 1, clip(number, 0, self.count - 1), 0)
+
+    def counts(self, at: Tensor) -> Tensor:
+        """Whether a point is near enough to the image not to read as zero."""
+        return (at >= -1) & (at <= self.extent) & (self.count > 0)
+
+    def listed(self, numbers: Tensor) -> _Taps:
+        """The two elements around each of these."""
+        at = self.at(numbers)
+        places, weights = neighbours(clip(at, 0, self.extent - 1), LINEAR)
+        live = arrange(self.counts(at), places.shape, range(3))
+        parts = live, weights, clamped(places, self.extent)
+        return _Taps(*(reshape(each, (*at.shape[:2], 2 * at.shape[2])) for each in parts))
+
+    def summed(self) -> _Taps:
+        """Each element's weights in all of them together."""
+        elements = counted(self.extent, self.start.dtype)
+        first, terms = self.last_before(elements - 1), []
+        for number in (first + step for step in range(_NEAR_AN_ELEMENT)):
+            at = self.at(number)
+            weight = LINEAR.weight(abs(clip(at, 0, self.extent - 1) - elements))
+            terms.append(where(self.counts(at) & (number < self.count), weight, 0))
+        weights = sum(terms[1:], terms[0])
+        return _Taps(weights > 0, weights)
+
+
+def roi_align(
+    images: Tensor,
+    starts: Sequence[Tensor],
+    sizes: Sequence[Tensor],
+    bins: Sequence[int],
+    ratio: int,
+    op: Op,
+) -> Tensor:
+    """The mean (by ADD) of bilinear samples, or the MAX of their weighted corners.
+
+    There is an image for each region, and a vector of starts and sizes for each of its two axes.
+    A bin has `ratio` samples along each, or for 0 as many as it has elements.
+    """
+    dtype, divisor = images.dtype, full((), 1, images.dtype)
+    for axis, start, size, count in zip((2, 3), starts, sizes, bins, strict=True):
+        size, extent = unsqueeze(size, 1, 2) / count, images.shape[axis]
+        start = unsqueeze(start, 1, 2) + unsqueeze(counted(count, dtype), 1) * size
+        samples = _Samples(start, size, full((), ratio, dtype) if ratio else ceil(size), extent)
+        if ratio:
+            taps = samples.listed(counted(ratio, dtype))
+        elif op is Op.ADD:
+            taps = samples.summed()
+        else:  # from the last before the image to the first after it; repeats change no maximum
+            numbers = maximum(samples.last_before(-1) - 1, 0) + counted(2 * extent + 6, dtype)
+            taps = samples.listed(minimum(numbers, samples.count - 1))
+        images = _pool_axis(op, images, axis, taps, 0)
+        divisor *= maximum(samples.count, 1)
+    return images / unsqueeze(divisor, -1) if op is Op.ADD else images
+
+
+def max_roi_pool(
+    images: Tensor, starts: Sequence[Tensor], sizes: Sequence[Tensor], bins: Sequence[int]
+) -> Tensor:
+    """Like `roi_align`, over the whole elements that each bin touches. An empty bin gives 0."""
+    filled = []
+    for axis, start, size, count in zip((2, 3), starts, sizes, bins, strict=True):
+        start, size, extent = unsqueeze(start, 1, 2), unsqueeze(size, 1, 2), images.shape[axis]
+        number, elements = unsqueeze(counted(count, size.dtype), 1), counted(extent, size.dtype)
+        low = clip(floor(number * (size / count)) + start, 0, extent)
+        high = clip(ceil((number + 1) * (size / count)) + start, 0, extent)
+        taps = _Taps((elements >= low) & (elements < high))
+        images = _pool_axis(Op.MAX, images, axis, taps, -math.inf)
+        filled.append(reshape(low < high, low.shape[:2]))
+    rows, columns = (arrange(filled[at], images.shape, [0, 2 + at]) for at in range(2))
+    return where(rows & columns, images, 0)

@@ -1,0 +1,97 @@
+"""Resizing, one axis at a time. Coordinates are floats that count elements of the input."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
+from fusewright.graph.builder.functions import clip, relu
+from fusewright.graph.builder.gathers import gather
+from fusewright.graph.builder.reductions import reduce
+from fusewright.graph.builder.tensor import Tensor, apply, arrange, constant, positions, where
+from fusewright.graph.builder.views import move_axis, unsqueeze
+from fusewright.ops.known import known_value
+
+
+@dataclass(frozen=True)
+class Filter:
+    """An element's weight by its distance from a coordinate, which is zero from `radius` on."""
+
+    radius: int
+    weight: Callable[[Tensor], Tensor]
+
+
+LINEAR = Filter(1, lambda distance: relu(1 - distance))
+
+
+def cubic(a: float = -0.75) -> Filter:
+    """Keys' cubic convolution, in factors, so that whole distances give exactly 1 and 0."""
+
+    def weight(d: Tensor) -> Tensor:
+        near, far = (d - 1) * ((d * (a + 2) - 1) * d - 1), (d - 1) * (d - 2) * (d - 2) * a
+        return where(d <= 1, near, where(d >= 2, 0, far))
+
+    return Filter(2, weight)
+
+
+def floor(x: Tensor) -> Tensor:
+    return apply(Op.FLOOR, x)
+
+
+def ceil(x: Tensor) -> Tensor:
+    return apply(Op.CEIL, x)
+
+
+def counted(count: int, dtype: DType) -> Tensor:
+    """0, 1, 2 and so on."""
+    return positions([count], 0).cast(dtype)
+
+
+def clamped(places: Tensor, extent: int) -> Tensor:
+    """Whole floats as the nearest indices that are in range. NaN gives 0."""
+    return clip(places.cast(DType.I32), 0, constant(extent - 1, DType.I32))
+
+
+def neighbours(at: Tensor, filter_: Filter, stretch: float = 1.0) -> tuple[Tensor, Tensor]:
+    """The places that a filter covers, as floats, and their weights, along a new last axis."""
+    reach = math.ceil(filter_.radius * stretch)
+    at, steps = unsqueeze(at, -1), counted(2 * reach, at.dtype) - (reach - 1)
+    distances = abs(at - floor(at) - steps)
+    return floor(at) + steps, filter_.weight(distances * (1 / stretch))
+
+
+def tabulated(x: Tensor) -> Tensor:
+    """A constant if no input or run-time extent has a say, so that no kernel repeats the work."""
+    value = known_value(x)
+    return x if value is None else constant(value)
+
+
+def pick_nearest(x: Tensor, axis: int, places: Tensor) -> Tensor:
+    """`x` at a vector of whole coordinates. Those beyond an edge take the edge."""
+    return gather(x, tabulated(clamped(places, x.shape[axis])), axis)
+
+
+def interpolate(
+    x: Tensor,
+    axis: int,
+    at: Tensor,
+    filter_: Filter,
+    stretch: float = 1.0,
+    exclude_outside: bool = False,
+) -> Tensor:
+    """Floats `x` at a vector of coordinates. A `stretch` above 1 widens the filter, to antialias.
+
+    Elements beyond an edge repeat it, or else are left out. The weights always add up to 1.
+    """
+    places, weights = neighbours(at, filter_, stretch)
+    if exclude_outside:
+        weights = where((places >= 0) & (places < constant(x.shape[axis], at.dtype)), weights, 0)
+    if exclude_outside or stretch != 1:
+        total = reduce(Op.ADD, weights, -1, keep=True)
+        weights /= where(total.equals(0), 1, total)
+    # With the taps first, neighbouring results read neighbouring entries of the tables.
+    chosen = tabulated(move_axis(clamped(places, x.shape[axis]), 1, 0))
+    weights = tabulated(move_axis(weights, 1, 0).cast(x.dtype))
+    taps = gather(x, chosen, axis)
+    return reduce(Op.ADD, taps * arrange(weights, taps.shape, [axis, axis + 1]), axis)

@@ -1,0 +1,58 @@
+"""Puts one launch of a kernel in a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fusewright.core.dtypes import Array, DType
+from fusewright.graph.builder.shapes import extents_of
+from fusewright.graph.builder.tensor import ORIGIN, Tensor
+from fusewright.graph.nodes import Opaque, Routine, Shape
+from fusewright.graph.reference import KnownRoutine
+from fusewright.kernel.arguments import TensorType, Traced
+from fusewright.language.definition import Definition
+from fusewright.language.specialise import specialise
+from fusewright.target.chip import Chip
+
+Type = tuple[DType, Shape]
+# The blocks and the threads in each, for a chip, the first argument's shape and the constants.
+Geometry = Callable[..., tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """Equal ones share a kernel."""
+
+    kernel: Definition
+    geometry: Geometry
+    types: tuple[Type, ...]
+    constants: tuple[int, ...]
+
+    def __call__(self, chip: Chip) -> Traced:
+        blocks, threads = self.geometry(chip, self.types[0][1], *self.constants)
+        arguments = [*(TensorType.dense(*each) for each in self.types), *self.constants]
+        return specialise(self.kernel, chip, arguments, threads, (blocks,))
+
+
+def launch(
+    kernel: Definition,
+    geometry: Geometry,
+    arguments: Sequence[Tensor],
+    results: Sequence[Type],
+    constants: Sequence[int] = (),
+    meaning: Callable[..., Sequence[Array]] | None = None,
+) -> list[Tensor]:
+    """The kernel takes the arguments, the results and the constants, in that order.
+
+    `meaning` gives the same results in NumPy, for a launch that the reference may meet.
+    """
+    types = (*((each.dtype, each.shape) for each in arguments), *results)
+    recipe = _Recipe(kernel, geometry, types, tuple(constants))
+    parts = kernel.name, tuple(results), tuple(range(len(types))), recipe
+    routine = KnownRoutine(*parts, meaning) if meaning else Routine(*parts)
+    nodes = tuple(each.node for each in arguments)
+    return [
+        Tensor(Opaque(dtype, extents_of(shape), ORIGIN.get(), routine, nodes, place))
+        for place, (dtype, shape) in enumerate(results)
+    ]

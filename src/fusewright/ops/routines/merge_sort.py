@@ -1,0 +1,152 @@
+"""A stable merge sort, which stands in for a top-k that has too many winners to find one by one.
+
+The first launch sorts short runs by counting. Each later one merges pairs of runs: a thread finds
+by bisection where its stretch of the result begins in both, so every thread has the same work.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.graph import builder as b
+from fusewright.graph import nodes as g
+from fusewright.graph.builder.reductions import order_keys
+from fusewright.language.definition import define
+from fusewright.ops.routines.launch import launch
+from fusewright.target.chip import Chip
+
+_FEW_WINNERS, _FEW_STEPS = 64, 1 << 15  # up to either, a pass for each winner is quicker
+_MOST_ELEMENTS = 1 << 30  # so that offsets have 32 bits
+_FIRST_RUN = 32
+_GPU_THREADS, _CPU_TASKS = 128, 256  # in a block
+
+
+def sort_long_rankings(graph: g.Graph) -> g.Graph:
+    order = g.in_order(graph.roots)
+    if not any(map(_is_long, order)):
+        return graph
+    made: dict[g.Node, g.Node] = {}
+    for node in order:
+        made[node] = g.with_operands(node, [made[each] for each in node.operands])
+        if isinstance(node, g.TopK) and _is_long(node):
+            with b.originating_in(node.origin):
+                made[node] = _sorted(b.Tensor(made[node.source]), node.shape, node.largest).node
+    return graph.rebuilt(made)
+
+
+def _is_long(node: g.Node) -> bool:
+    if not isinstance(node, g.TopK) or node.source.size > _MOST_ELEMENTS:
+        return False
+    return node.shape[-1] > _FEW_WINNERS and node.shape[-1] * node.source.shape[-1] > _FEW_STEPS
+
+
+def _sorted(x: b.Tensor, shape: g.Shape, largest: bool) -> b.Tensor:
+    length, count = x.shape[-1], shape[-1]
+    keys = b.reshape(~order_keys(x) if largest else order_keys(x), (-1, length))
+    keys = b.pad(keys, 1, 0, -length % _FIRST_RUN, fill=keys.dtype.limits[1])
+    types, run = (keys.dtype, DType.I32), _FIRST_RUN
+    keys, positions = launch(sort_runs, _for_each_element, [keys], [(t, keys.shape) for t in types])
+    while run < length:
+        results = [(t, keys.shape if 2 * run < length else (keys.shape[0], count)) for t in types]
+        # The length of a run is data, so that all the passes but the last are one kernel.
+        arguments = [keys, positions, b.constant([run], DType.I32)]
+        keys, positions = launch(merge_runs, _for_each_stretch, arguments, results, [count])
+        run *= 2
+    return b.reshape(positions, shape).cast(DType.I64)
+
+
+def _stretch(chip: Chip) -> int:
+    """How many results one bisection serves. It divides the length of a pair of runs."""
+    return 4 if chip.lanes > 1 else 2 * _FIRST_RUN
+
+
+def _geometry(chip: Chip, tasks: int) -> tuple[int, int]:
+    if chip.lanes > 1:
+        return -(-tasks // _GPU_THREADS), _GPU_THREADS
+    return -(-tasks // _CPU_TASKS), 1
+
+
+def _for_each_element(chip: Chip, shape: g.Shape) -> tuple[int, int]:
+    return _geometry(chip, math.prod(shape))
+
+
+def _for_each_stretch(chip: Chip, shape: g.Shape, _count: int) -> tuple[int, int]:
+    return _geometry(chip, shape[0] * -(-shape[1] // _stretch(chip)))
+
+
+@contextmanager
+def _task(rows: int, each: int) -> Iterator[tuple[lang.Value, lang.Value]]:
+    """A row and a number below `each`: one for a GPU's thread, and many in turn for a CPU's."""
+    share = _GPU_THREADS if lang.chip().lanes > 1 else _CPU_TASKS
+    first = lang.block() * share
+    end = lang.minimum(first + share, rows * each)
+    with lang.loop(first + lang.thread(), end, lang.threads_per_block()) as task:
+        yield task // each, task % each
+
+
+@define
+def sort_runs(keys: lang.Tensor, new_keys: lang.Tensor, new_positions: lang.Tensor) -> None:
+    rows, length = keys.shape
+    with _task(rows, length) as (row, at):
+        key, start = keys[row, at], at & -_FIRST_RUN
+        assert isinstance(keys.array, lang.Array)
+        rivals = keys.array.load(row * length + start, _FIRST_RUN, alignment=4)
+        is_earlier = lang.literal(list(range(_FIRST_RUN)), lang.int32) < at - start
+        precedes = (rivals < key) | (rivals.eq(key) & is_earlier)
+        place = start + lang.fold(lang.Op.ADD, precedes.to(lang.int32))
+        new_keys[row, place] = key
+        new_positions[row, place] = at
+
+
+@define
+def merge_runs(
+    keys: lang.Tensor,
+    positions: lang.Tensor,
+    run_length: lang.Tensor,
+    new_keys: lang.Tensor,
+    new_positions: lang.Tensor,
+    count: lang.Const[int],
+) -> None:
+    """Only the first `count` of a run can win, so no more are read or written."""
+    (rows, length), run, stretch = keys.shape, run_length[0], _stretch(lang.chip())
+    with _task(rows, -(-length // stretch)) as (row, number):
+        first = number * stretch
+        left = first & -(2 * run)
+        right = min(left + run, length)
+        lefts, rights = min(right - left, count), min(min(length - right, run), count)
+        done = first - left
+        size = min(min(lefts + rights, count) - done, stretch)
+        if size > 0:
+            low, high = max(done - rights, 0), min(done, lefts)
+            while low < high:
+                middle = (low + high) >> 1
+                is_taken = keys[row, left + middle] <= keys[row, right + done - 1 - middle]
+                low = lang.select(is_taken, middle + 1, low)
+                high = lang.select(is_taken, high, middle)
+
+            def takes_left(i: lang.Value, j: lang.Value) -> lang.Value:
+                has_left, has_right = i < left + lefts, j < right + rights
+                one = keys[row, lang.select(has_left, i, left)]
+                other = keys[row, lang.select(has_right, j, left)]
+                is_taken: lang.Value = has_left & (~has_right | (one <= other))
+                return is_taken
+
+            def move(source: lang.Value, place: lang.Value) -> None:
+                new_keys[row, place] = keys[row, source]
+                new_positions[row, place] = positions[row, source]
+
+            i, j = left + low, right + done - low
+            is_all_left = takes_left(i + size - 1, j)
+            is_all_right = (j + size <= right + rights) & ~takes_left(i, j + size - 1)
+            if is_all_left | is_all_right:  # as with equal or presorted keys: no step waits
+                for step in range(size):
+                    move(lang.select(is_all_left, i, j) + step, first + step)
+            else:
+                for step in range(size):
+                    is_left = takes_left(i, j)
+                    move(lang.select(is_left, i, j), first + step)
+                    i, j = i + is_left.to(lang.int32), j + (~is_left).to(lang.int32)

@@ -1,0 +1,141 @@
+"""Running totals along an axis, from masked reductions.
+
+A row is cut into chunks. Each element folds the earlier ones of its own chunk, and takes the rest
+from a scan of the chunks' totals. So the work is linear, and the order of a sum never varies.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic
+from fusewright.core.index import Index
+from fusewright.core.scalar import Op, identity
+from fusewright.errors import ModelError
+from fusewright.graph.builder.functions import exp, log1p
+from fusewright.graph.builder.reductions import reduce
+from fusewright.graph.builder.shapes import resolve_axis, with_extent
+from fusewright.graph.builder.tensor import (
+    Tensor,
+    apply,
+    indices_of,
+    iota,
+    maximum,
+    minimum,
+    read,
+    where,
+)
+from fusewright.graph.builder.views import slice_axis, squeeze
+
+_CHUNK = 16
+_LONGEST_DIRECT = 32  # a row this short is one chunk
+
+
+@dataclass(frozen=True)
+class _Monoid:
+    neutral: float
+    fold: Callable[[Tensor], Tensor]  # the last axis
+    combine: Callable[[Tensor, Tensor], Tensor]
+
+
+def cumulative(
+    op: Op, x: Tensor, axis: int, *, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    """The running ADD, MUL, MAX or MIN. It is carried in a wide type, and rounded once."""
+    carried = x.cast(DType.U8) if x.dtype is DType.BOOL else x.widened()
+    op = Op.MAX if x.dtype is DType.BOOL and op is Op.ADD else op
+    return _directed(_monoid(op, carried.dtype), carried, axis, exclusive, reverse).cast(x.dtype)
+
+
+def cumulative_log_sum_exp(
+    x: Tensor, axis: int, *, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    if not x.dtype.is_float:
+        raise ModelError(f"a log-sum-exp is not defined for {x.dtype}")
+    monoid = _Monoid(-math.inf, _log_sum_exp, _log_add_exp)
+    return _directed(monoid, x.widened(), axis, exclusive, reverse).cast(x.dtype)
+
+
+def segmented(op: Op, x: Tensor, keys: Tensor, axis: int) -> Tensor:
+    """A running total that starts again at each new key. `keys` are sorted, and may broadcast."""
+    return _scan(_monoid(op, x.dtype), x, axis, exclusive=False, keys=keys)
+
+
+def _monoid(op: Op, dtype: DType) -> _Monoid:
+    return _Monoid(identity(op, dtype), lambda x: reduce(op, x, -1), lambda a, b: apply(op, a, b))
+
+
+def _log_sum_exp(x: Tensor) -> Tensor:
+    """Leaves the peak's own 1 out of the sum, which would swallow the small terms."""
+    peak = reduce(Op.MAX, x, -1, keep=True)
+    is_peak = x.equals(peak)
+    ties = reduce(Op.ADD, is_peak.cast(x.dtype), -1) - 1
+    return squeeze(peak, -1) + log1p(ties + reduce(Op.ADD, where(is_peak, 0, exp(x - peak)), -1))
+
+
+def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
+    peak = maximum(a, b)
+    return peak + log1p(exp(where(a.equals(b), 0, minimum(a, b) - peak)))
+
+
+def _directed(monoid: _Monoid, x: Tensor, axis: int, exclusive: bool, reverse: bool) -> Tensor:
+    axis, step = resolve_axis(axis, x.rank), -1 if reverse else 1
+    if not x.size:
+        return x
+    totals = _scan(monoid, slice_axis(x, axis, step=step), axis, exclusive)
+    return slice_axis(totals, axis, step=step)
+
+
+def _along(x: Tensor, axis: int, extents: tuple[int, ...], place: Callable[..., Index]) -> Tensor:
+    """`x` with `extents[0]` along the axis and any others appended, read at a place of those.
+
+    What lies outside the row is some other element, for the caller to mask.
+    """
+    shape = (*with_extent(x.shape, axis, extents[0]), *extents[1:])
+    indices, length = indices_of(shape), x.shape[axis]
+    at = place(indices[axis], *indices[x.rank :])
+    # A graph for capacities keeps a place within a run-time extent's capacity by itself.
+    indices[axis] = at if is_dynamic(length) else at % length
+    return read(x, shape, indices[: x.rank])
+
+
+def _scan(
+    monoid: _Monoid, x: Tensor, axis: int, exclusive: bool, keys: Tensor | None = None
+) -> Tensor:
+    length = x.shape[axis]
+    most = Index.of(length).bounds[1]
+    chunk = most if most <= _LONGEST_DIRECT else _CHUNK
+
+    def peers(each: Tensor) -> Tensor:
+        return _along(each, axis, (length, chunk), lambda i, k: i // chunk * chunk + k)
+
+    terms = peers(x)
+    at = indices_of(terms.shape)
+    counts = iota(terms.shape, at[-1] - at[axis] % chunk) < (0 if exclusive else 1)
+    if keys is not None:
+        counts &= peers(keys).equals(_along(keys, axis, (length, chunk), lambda i, _: i))
+    own = monoid.fold(where(counts, terms, monoid.neutral))
+    if chunk == most:
+        return own
+
+    # The last chunk carries into none, so only whole ones are folded.
+    chunks = (most - 1) // chunk if not is_dynamic(length) else (length + chunk - 1) // chunk
+
+    def in_chunks(each: Tensor) -> Tensor:
+        return _along(each, axis, (chunks, chunk), lambda c, k: c * chunk + k)
+
+    def before(each: Tensor) -> Tensor:
+        return _along(each, axis, (length,), lambda i: i // chunk - 1)
+
+    terms, last_keys = in_chunks(x), None
+    continues = iota(x.shape, indices_of(x.shape)[axis]) >= chunk
+    if keys is not None:
+        ends = slice_axis(in_chunks(keys), -1, chunk - 1)
+        terms, last_keys = (
+            where(in_chunks(keys).equals(ends), terms, monoid.neutral),
+            squeeze(ends, -1),
+        )
+        continues &= before(last_keys).equals(keys)
+    carried = _scan(monoid, monoid.fold(terms), axis, exclusive=False, keys=last_keys)
+    return where(continues, monoid.combine(before(carried), own), own)

@@ -1,0 +1,217 @@
+"""Writes at positions that are data, and that may repeat.
+
+Each is a gather in the end: an element of the result looks up the last value that goes to it, or
+the total of all that do. So nothing races, and a sum has one order.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.extents import is_dynamic, same
+from fusewright.core.index import Index
+from fusewright.core.scalar import Op, identity
+from fusewright.errors import ModelError
+from fusewright.graph.builder.functions import modulo
+from fusewright.graph.builder.gathers import component, take_along
+from fusewright.graph.builder.reductions import reduce, top_k
+from fusewright.graph.builder.shapes import resolve_axis, same_shape, with_extent
+from fusewright.graph.builder.tensor import (
+    Tensor,
+    apply,
+    arrange,
+    constant,
+    full,
+    iota,
+    minimum,
+    positions,
+    where,
+)
+from fusewright.graph.builder.updates import position, scatter
+from fusewright.graph.builder.views import concat, pad, reshape, slice_axis
+from fusewright.graph.nodes import Node, Read
+from fusewright.ops.known import known_value, sparse_table
+from fusewright.ops.scans import segmented
+
+# Up to these, comparing every place with every position is quicker than sorting.
+_FEW_VALUES, _FEW_PAIRS = 16, 1 << 18
+_FEW_TO_SORT = 1 << 16  # a sort takes all of a capacity, so a larger one is compiled for its size
+
+
+def scatter_elements(
+    x: Tensor, chosen: Tensor, values: Tensor, axis: int, op: Op | None = None
+) -> Tensor:
+    """The inverse of `gather_elements`.
+
+    `op` is ADD, MUL, MAX or MIN, and takes in the old element. Without one the last value wins.
+    """
+    axis = resolve_axis(axis, x.rank)
+    others = [place for place in range(x.rank) if place != axis]
+    fits = chosen.rank == x.rank and all(chosen.shape[at] <= x.shape[at] for at in others)
+    if not (fits and same_shape(chosen.shape, values.shape) and values.dtype is x.dtype):
+        raise ModelError(f"the indices {chosen} and the updates {values} do not fit the data {x}")
+    if not values.size:
+        return x
+    for at in others:
+        if not same(covered := chosen.shape[at], x.shape[at]):
+            head = scatter_elements(slice_axis(x, at, 0, covered), chosen, values, axis, op)
+            return concat([head, slice_axis(x, at, covered)], at)
+    for at in set(others) - _varying(chosen.node):
+        chosen = slice_axis(chosen, at, 0, 1)
+    places = _checked(chosen, x.shape[axis])
+    return _scatter(x, places, values, axis, op, with_extent(places.shape, axis, x.shape[axis]))
+
+
+def scatter_nd(x: Tensor, tuples: Tensor, values: Tensor, op: Op | None = None) -> Tensor:
+    """The inverse of `gather_nd`, with `op` as for `scatter_elements`."""
+    depth = int(tuples.shape[-1]) if tuples.rank else x.rank + 1
+    outer, grid, inner = tuples.shape[:-1], x.shape[:depth], x.shape[depth:]
+    if depth > x.rank or not same_shape(values.shape, outer + inner) or values.dtype is not x.dtype:
+        raise ModelError(f"the indices {tuples} and the updates {values} do not fit the data {x}")
+    if not values.size:
+        return x
+    places = full(outer, 0, DType.I64)
+    for at, extent in enumerate(grid):
+        places = places * extent + _checked(component(tuples, at), extent)
+    count = math.prod(outer)
+    places = reshape(places, (count, *[1] * len(inner)))
+    rows, values = reshape(x, (math.prod(grid), *inner)), reshape(values, (count, *inner))
+    return reshape(_scatter(rows, places, values, 0, op, grid), x.shape)
+
+
+def scatter_mean(
+    add: Callable[[Tensor, Tensor], Tensor],
+    fetch: Callable[[Tensor], Tensor],
+    x: Tensor,
+    values: Tensor,
+) -> Tensor:
+    """The mean of each element and all that go to it. Integers round down.
+
+    `add` scatters values into a tensor by ADD, and `fetch` gathers from the same places.
+    """
+    if x.dtype is DType.BOOL or values.dtype is not x.dtype:
+        raise ModelError(f"cannot take the mean of {x} and {values}")
+    counts = add(full(x.shape, 1, DType.I64), full(values.shape, 1, DType.I64))
+    if x.dtype.is_float and x.dtype is not DType.F64:  # in which no sum of these overflows
+        total = add(x.cast(DType.F64), values.cast(DType.F64))
+        return (total / counts.cast(DType.F64)).cast(x.dtype)
+    if x.dtype.is_float:
+        total, sizes = add(x, values), counts.cast(x.dtype)
+        return where(abs(total) < math.inf, total / sizes, add(x / sizes, values / fetch(sizes)))
+    # Each is divided first, since the sum may not fit where the mean does.
+    wide = DType.I64 if x.dtype.is_signed else DType.U64
+    counts = counts.cast(wide)
+    wholes, rests = zip(
+        _floor_divided(x.cast(wide), counts),
+        _floor_divided(values.cast(wide), fetch(counts)),
+        strict=True,
+    )
+    return (add(*wholes) + add(*rests) / counts).cast(x.dtype)
+
+
+def _floor_divided(x: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
+    return x / divisor - (apply(Op.REM, x, divisor) < 0).cast(x.dtype), modulo(x, divisor)
+
+
+def _checked(chosen: Tensor, extent: int) -> Tensor:
+    if not chosen.dtype.is_integer:
+        raise ModelError(f"indices must be integers, not {chosen.dtype}")
+    if not extent:
+        raise ModelError("every index is out of range for an axis of extent 0")
+    return position(chosen, extent)
+
+
+def _varying(node: Node) -> set[int]:
+    """The axes along which a node is not just a broadcast."""
+    if not isinstance(node, Read) or len(node.operands) > 1:
+        return set(range(node.rank))
+    used = (node.coordinates[axis] for axis in _varying(node.source))
+    free = {axis for each in used if isinstance(each, Index) for axis in each.free}
+    return {place for place, axis in enumerate(node.axes) if axis in free}
+
+
+def _scatter(
+    x: Tensor, places: Tensor, values: Tensor, axis: int, op: Op | None, grid: Sequence[int]
+) -> Tensor:
+    """`places` are in range, and broadcast along the other axes.
+
+    `grid` is the shape in which the places that are written are most likely to form a box.
+    """
+    if op is not None and x.dtype is DType.BOOL:
+        op = {Op.ADD: Op.MAX, Op.MUL: Op.MIN}.get(op, op)
+        return _scatter(x.cast(DType.U8), places, values.cast(DType.U8), axis, op, grid).cast(
+            x.dtype
+        )
+    extent, count = x.shape[axis], values.shape[axis]
+    values = values if op is None else values.widened()
+    pairs = Index.of((places if op is None else values).size * extent).bounds[1]
+    if not is_dynamic(extent) and (known := known_value(places)) is not None:
+        is_written, arriving = _from_known(known, values, axis, extent, op, grid)
+    elif Index.of(count).bounds[1] <= _FEW_VALUES or pairs <= _FEW_PAIRS:
+        is_written, arriving = _by_comparing(places, values, axis, extent, op)
+    else:
+        is_written, arriving = _by_sorting(places, values, axis, extent, op)
+    result = arriving if op is None else apply(op, x.widened(), arriving).cast(x.dtype)
+    return where(is_written, result, x)
+
+
+def _from_known(
+    places: Array, values: Tensor, axis: int, extent: int, op: Op | None, grid: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    order = np.argsort(places, axis, kind="stable")
+    keys = np.take_along_axis(places, order, axis)
+    is_last = np.diff(keys, axis=axis, append=extent) != 0
+    if op is not None and not is_last.all():
+        values = segmented(op, take_along(values, constant(order), axis), constant(keys), axis)
+        order = np.indices(order.shape)[axis]
+    table = np.full(with_extent(places.shape, axis, extent), -1)
+    at = list(np.nonzero(is_last))
+    at[axis] = keys[is_last]
+    table[tuple(at)] = order[is_last]
+    is_written, source = (reshape(each, table.shape) for each in sparse_table(table.reshape(grid)))
+    return is_written, take_along(values, source, axis)
+
+
+def _by_comparing(
+    places: Tensor, values: Tensor, axis: int, extent: int, op: Op | None
+) -> tuple[Tensor, Tensor]:
+    def laid_out(each: Tensor) -> Tensor:
+        shape = (*with_extent(each.shape, axis, extent), each.shape[axis])
+        return arrange(each, shape, [each.rank if at == axis else at for at in range(each.rank)])
+
+    wanted = laid_out(places)
+    hits = wanted.equals(positions(wanted.shape, axis))
+    last = reduce(Op.MAX, where(hits, positions(hits.shape, -1).cast(DType.I32), -1), -1)
+    if op is None:
+        return last >= 0, take_along(values, last, axis)
+    return last >= 0, reduce(op, where(hits, laid_out(values), identity(op, values.dtype)), -1)
+
+
+def _by_sorting(
+    places: Tensor, values: Tensor, axis: int, extent: int, op: Op | None
+) -> tuple[Tensor, Tensor]:
+    count, steps = places.shape[axis], positions(places.shape, axis)
+    keys, order = top_k(places.cast(DType.I32) if extent < 2**31 else places, count, axis, False)
+    if op is not None:
+        values, order = segmented(op, take_along(values, order, axis), keys, axis), steps
+    if is_dynamic(extent, *places.shape) and Index.of(places.size).bounds[1] <= _FEW_TO_SORT:
+        is_found, last = _last_equal(keys, axis, extent)  # an update needs constant extents
+        return is_found, take_along(values, take_along(order, last, axis), axis)
+    is_last = keys < pad(keys, axis, -1, 1, fill=extent)
+    # Each of the others gets a place of its own past the end.
+    spread = where(is_last, keys.cast(DType.I64), steps + extent)
+    blank = full(with_extent(places.shape, axis, extent + count), -1, DType.I32)
+    last = slice_axis(scatter(blank, order.cast(DType.I32), axis, spread), axis, 0, extent)
+    return last >= 0, take_along(values, last, axis)
+
+
+def _last_equal(keys: Tensor, axis: int, extent: int) -> tuple[Tensor, Tensor]:
+    """Whether each number below `extent` is among sorted keys, and where it is last."""
+    wanted = positions(with_extent(keys.shape, axis, extent), axis).cast(keys.dtype)
+    end, last = Index.of(keys.shape[axis] - 1), full(wanted.shape, 0, DType.I64)
+    for bit in reversed(range(end.bounds[1].bit_length())):
+        probe = minimum(last + (1 << bit), iota((), end))
+        last = where(take_along(keys, probe, axis) <= wanted, probe, last)
+    return take_along(keys, last, axis).equals(wanted), last

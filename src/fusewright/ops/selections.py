@@ -1,0 +1,80 @@
+"""Results whose size depends on data. Each comes padded to its largest size, with a count."""
+
+from dataclasses import dataclass
+
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
+from fusewright.graph.builder.gathers import gather, take_along
+from fusewright.graph.builder.reductions import order_keys, reduce, top_k
+from fusewright.graph.builder.tensor import Tensor, full, positions, where
+from fusewright.graph.builder.updates import scatter
+from fusewright.graph.builder.views import pad, reshape, slice_axis
+from fusewright.ops.scans import cumulative
+
+
+def true_positions(flags: Tensor) -> tuple[Tensor, Tensor]:
+    """The positions along a vector that hold true and then the others, and how many hold true."""
+    if not flags.size:
+        return full((0,), 0, DType.I64), full((), 0, DType.I64)
+    dtype = DType.I32 if flags.size < 2**31 else DType.I64
+    steps = positions(flags.shape, 0).cast(dtype)
+    before = cumulative(Op.ADD, flags.cast(dtype), 0, exclusive=True)
+    # The others fill up from the end, which they can do without waiting for the count.
+    places = where(flags, before, flags.size - 1 - (steps - before))
+    count = reduce(Op.ADD, flags.cast(dtype), 0)
+    return _permuted(steps, places).cast(DType.I64), count.cast(DType.I64)
+
+
+@dataclass(frozen=True)
+class Distinct:
+    """The groups of equal rows. All but `groups` are padded."""
+
+    firsts: Tensor  # the earliest row of each group
+    groups: Tensor  # the group of each row
+    sizes: Tensor
+    count: Tensor
+
+
+def distinct_rows(rows: Tensor, in_order: bool) -> Distinct:
+    """Groups come in ascending order, or else as they first appear. All NaNs are one last value."""
+    length, steps = rows.shape[0], positions(rows.shape[:1], 0)
+    if not length:
+        return Distinct(steps, steps, steps, full((), 0, DType.I64))
+    order, is_first = (reshape(each, (length,)) for each in _sorted_runs(_row_keys(rows)))
+    starts, count = true_positions(is_first)
+    sizes = where(steps + 1 < count, pad(starts, 0, -1, 1), length) - starts
+    groups, firsts = _run_numbers(order, is_first), gather(order, starts)
+    if in_order:
+        return Distinct(firsts, groups, sizes, count)
+    appears = gather(firsts, groups).equals(steps)
+    earliest, _ = true_positions(appears)
+    numbers = cumulative(Op.ADD, appears.cast(DType.I64), 0, exclusive=True)
+    sizes = gather(sizes, gather(groups, earliest))
+    return Distinct(earliest, gather(numbers, gather(firsts, groups)), sizes, count)
+
+
+def _row_keys(rows: Tensor) -> Tensor:
+    """One integer for each row that sorts as the row does. Each round joins pairs of columns."""
+    length = rows.shape[0]
+    keys = order_keys(rows) if rows.size else full((length, 1), 0, DType.I32)
+    while keys.shape[1] > 1:
+        ranks = pad(_run_numbers(*_sorted_runs(keys)), 1, 0, keys.shape[1] % 2)
+        keys = slice_axis(ranks, 1, 0, None, 2) * length + slice_axis(ranks, 1, 1, None, 2)
+    return keys
+
+
+def _sorted_runs(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The order of each column, and where a new value begins in that order."""
+    _, order = top_k(keys, keys.shape[0], 0, largest=False)
+    ordered = take_along(keys, order, 0)
+    differs = ~ordered.equals(pad(ordered, 0, 1, -1))
+    return order, differs | (positions(keys.shape, 0) < 1)
+
+
+def _run_numbers(order: Tensor, is_first: Tensor) -> Tensor:
+    """How many distinct values are less than each, in the order before the sort."""
+    return _permuted(cumulative(Op.ADD, is_first.cast(DType.I64), 0) - 1, order)
+
+
+def _permuted(values: Tensor, places: Tensor) -> Tensor:
+    return scatter(full(values.shape, 0, values.dtype), values, 0, places)

@@ -1,0 +1,107 @@
+"""Attention in a window, over a cache that holds only the latest tokens.
+
+Counts of tokens are int64 [batch, 1], and positions in the text are int64 [batch, any].
+"""
+
+import math
+from dataclasses import dataclass
+
+from fusewright.core.scalar import Op
+from fusewright.graph.builder.functions import clip
+from fusewright.graph.builder.gathers import gather_elements
+from fusewright.graph.builder.shapes import with_extent
+from fusewright.graph.builder.tensor import (
+    Tensor,
+    apply,
+    arrange,
+    broadcast_to,
+    constant,
+    maximum,
+    positions,
+    where,
+)
+from fusewright.graph.builder.updates import update
+from fusewright.graph.builder.views import concat, reshape
+
+
+@dataclass(frozen=True)
+class Ring:
+    """A token keeps its row until it is overwritten, so a step writes only what is new."""
+
+    capacity: int
+
+    def rows(self, places: Tensor, count: Tensor) -> Tensor:
+        return apply(Op.REM, places, self.capacity)
+
+    def contents(self, count: Tensor) -> Tensor:
+        """The position that each row holds, or a negative one."""
+        last = count - 1
+        return last - self.rows(last + self.capacity - positions((1, self.capacity), 1), count)
+
+
+@dataclass(frozen=True)
+class Queue:
+    """Tokens lie in order from row 0. When it is full, all that are outside the window leave."""
+
+    capacity: int
+    window: int
+
+    def _first(self, count: Tensor) -> Tensor:
+        step = self.capacity - self.window + 1
+        return (maximum(count - self.capacity, 0) + (step - 1)) / step * step
+
+    def rows(self, places: Tensor, count: Tensor) -> Tensor:
+        return places - self._first(count)
+
+    def contents(self, count: Tensor) -> Tensor:
+        places = self._first(count) + positions((1, self.capacity), 1)
+        return where(places < count, places, -1)
+
+
+def _taken(x: Tensor, rows: Tensor, axis: int = 2) -> Tensor:
+    """Each batch entry's rows along an axis. One that is out of range gives the nearest."""
+    shape = with_extent(x.shape, axis, rows.shape[1])
+    return gather_elements(x, arrange(clip(rows, 0, x.shape[axis] - 1), shape, [0, axis]), axis)
+
+
+def _by_row(test: Tensor) -> Tensor:
+    return reshape(test, (test.shape[0], 1, test.shape[1], 1))
+
+
+@dataclass(frozen=True)
+class Step:
+    """Tokens enter a cache that had seen `before` of them. Any past `after` are padding."""
+
+    layout: Ring | Queue
+    before: Tensor
+    after: Tensor
+
+    def _remembered(self, past: Tensor, places: Tensor) -> Tensor:
+        return where(_by_row(places >= 0), _taken(past, self.layout.rows(places, self.before)), 0)
+
+    def written(self, past: Tensor, new: Tensor) -> Tensor:
+        """The cache after this step, as an update."""
+        if isinstance(self.layout, Ring) and new.shape[2] == 1:
+            return update(past, new, 2, _by_row(self.layout.rows(self.before, self.before)))
+        places = self.layout.contents(self.after)
+        fresh = _taken(new, places - self.before)
+        whole = where(_by_row(places >= self.before), fresh, self._remembered(past, places))
+        return update(past, whole, 2, constant(0)) if isinstance(self.layout, Ring) else whole
+
+    def reach(self, window: int, tokens: int) -> Tensor:
+        """The positions that some query sees: those of `extended`."""
+        return self.before - (window - 1) + positions((1, window - 1 + tokens), 1)
+
+    def extended(self, past: Tensor, new: Tensor, window: int) -> Tensor:
+        """The new rows after the `window - 1` that precede them, which this step may evict."""
+        return concat([self._remembered(past, self.reach(window, 0)), new], 2)
+
+
+def bias_at(bias: Tensor, places: Tensor) -> Tensor:
+    """The columns of a bias that has one for each position in the text."""
+    return _taken(broadcast_to(bias, with_extent(bias.shape, 0, places.shape[0])), places, 3)
+
+
+def from_position(scores: Tensor, places: Tensor, first: Tensor | int) -> Tensor:
+    """Masks the keys whose positions are before `first`."""
+    return where(arrange(places >= first, scores.shape, [0, 3]), scores, -math.inf)

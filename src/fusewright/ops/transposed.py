@@ -1,0 +1,128 @@
+"""Windows that write where a convolution's would read: transposed convolution, and overlap-add.
+
+Input `i` and tap `k` meet at `i * stride + k * dilation`. So only every `phases`-th tap reaches any
+one result, and each such class of taps is an ordinary convolution. No zeros are inserted.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusewright.core.index import Index, unflatten
+from fusewright.core.scalar import Op
+from fusewright.errors import ModelError
+from fusewright.graph.builder.reductions import reduce
+from fusewright.graph.builder.tensor import Tensor, full, indices_of, iota, read, where
+from fusewright.graph.builder.views import concat, pad, reshape
+from fusewright.ops.windows import Window, convolve
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How a kernel spreads its input along one axis."""
+
+    taps: int
+    stride: int
+    dilation: int
+    before: int  # results that are cropped from the front; if negative, zeros are added
+    extent: int  # of the result
+
+    @property
+    def gap(self) -> int:
+        """Only multiples of this are reached."""
+        return math.gcd(self.stride, self.dilation)
+
+    @property
+    def phases(self) -> int:
+        return self.stride // self.gap
+
+    @property
+    def step(self) -> int:
+        """Between the inputs that successive taps of one phase read."""
+        return self.dilation // self.gap
+
+    @property
+    def first(self) -> int:
+        """No result has its phase's first tap on an earlier input."""
+        return (self.before // self.gap - (self.phases - 1) * (self.step - 1)) // self.phases
+
+    @property
+    def count(self) -> int:
+        """How many inputs, from `first`, some result has its phase's first tap on."""
+        return (self.before + self.extent - 1) // self.stride + 1 - self.first
+
+    def source(self, result: Index) -> tuple[Index, Index]:
+        """The first tap that reaches a result, and that tap's input, counted from `first`."""
+        place = (result + self.before) // self.gap
+        phase = place * pow(self.step, -1, self.phases) % self.phases
+        return phase, (place - phase * self.step) // self.phases - self.first
+
+    def masked(self, y: Tensor, axis: int) -> Tensor:
+        if self.gap == 1:
+            return y
+        rest = iota(y.shape, (indices_of(y.shape)[axis] + self.before) % self.gap)
+        return where(rest.equals(0), y, 0)
+
+
+def _convolve_phases(
+    x: Tensor, weights: Tensor, spreads: Sequence[Spread], groups: int, phases: Sequence[range]
+) -> Tensor:
+    """[batch, filters, *phases, *inputs], for phases that have equally many taps."""
+    pairs = list(zip(spreads, phases, strict=True))
+    taps = [len(range(each.start, spread.taps, spread.phases)) for spread, each in pairs]
+    channels, filters = weights.shape[0] // groups, weights.shape[1]
+    outer = (groups * filters, *map(len, phases))
+    shape = (x.shape[0], *outer, *(spread.count for spread in spreads))
+    if 0 in taps:
+        return full(shape, 0, x.dtype)
+    kernel = (math.prod(outer), channels, *taps)
+    row, channel, *steps = indices_of(kernel)
+    filter_, *phase = unflatten(row, outer)
+    at, windows = [filter_ // filters * channels + channel, filter_ % filters], []
+    for (spread, each), count, offset, step in zip(pairs, taps, phase, steps, strict=True):
+        at.append(offset + each.start + (count - 1 - step) * spread.phases)
+        before = (count - 1) * spread.step - spread.first
+        windows.append(Window(count, 1, spread.step, before, 0, spread.count))
+    return reshape(convolve(x, read(weights, kernel, at), windows, groups), shape)
+
+
+def convolve_transposed(
+    x: Tensor, weights: Tensor, spreads: Sequence[Spread], groups: int = 1
+) -> Tensor:
+    """The weights are [channels, filters in a group, *kernel]."""
+    if groups < 1 or weights.shape[0] != x.shape[1] or x.shape[1] % groups:
+        raise ModelError(f"the weights {weights} do not fit {x} in {groups} groups")
+    shape = (x.shape[0], groups * weights.shape[1], *(spread.extent for spread in spreads))
+    if 0 in shape or not x.size:
+        return full(shape, 0, x.dtype)
+
+    def joined(chosen: Sequence[range]) -> Tensor:
+        if len(chosen) == len(spreads):
+            return _convolve_phases(x, weights, spreads, groups, chosen)
+        spread = spreads[len(chosen)]
+        longer = spread.taps % spread.phases  # this many phases have one more tap
+        parts = filter(None, (range(longer), range(longer, spread.phases)))
+        return concat([joined([*chosen, part]) for part in parts], 2 + len(chosen))
+
+    image, filter_, *results = indices_of(shape)
+    phases, inputs = zip(*map(Spread.source, spreads, results), strict=True)
+    # As data, they make this a gather, which placement keeps from taking a product apart.
+    places = (iota(shape, each) for each in inputs)
+    y = read(joined([]), shape, [image, filter_, *phases, *places])
+    for axis, spread in enumerate(spreads, 2):
+        y = spread.masked(y, axis)
+    return y
+
+
+def overlap_add(x: Tensor, taps_axis: int, axis: int, spread: Spread) -> Tensor:
+    """Adds up the blocks that lie along `axis`. The earlier `taps_axis`, within each, goes away."""
+    count = -(-spread.taps // spread.phases)
+    before = (count - 1) * spread.step
+    x = pad(x, taps_axis, 0, count * spread.phases - spread.taps)
+    x = pad(x, axis, before - spread.first, spread.first + spread.count - x.shape[axis])
+    shape = list(x.shape)
+    shape[taps_axis], shape[axis] = count, spread.extent
+    at = indices_of(shape)
+    tap, (phase, block) = at[taps_axis], spread.source(at[axis])
+    at[taps_axis], at[axis] = phase + tap * spread.phases, block + before - tap * spread.step
+    return spread.masked(reduce(Op.ADD, read(x, shape, at), taps_axis), axis - 1)

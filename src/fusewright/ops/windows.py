@@ -1,0 +1,140 @@
+"""Convolutions and pools: one reduction over a read of the padded input, which is never unfolded.
+
+An image is [batch, channels, *space].
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Index, flatten, unflatten
+from fusewright.core.scalar import Op
+from fusewright.errors import ModelError
+from fusewright.graph.builder.reductions import reduce
+from fusewright.graph.builder.tensor import (
+    Operand,
+    Tensor,
+    arrange,
+    constant,
+    full,
+    indices_of,
+    iota,
+    maximum,
+    minimum,
+    read,
+    where,
+)
+from fusewright.graph.builder.views import pad, unsqueeze
+from fusewright.ops.norms import lp_norm
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a kernel slides along one axis."""
+
+    taps: int
+    stride: int
+    dilation: int
+    before: int  # padding
+    after: int
+    count: int  # of positions; the last may hang over the padding
+
+    @property
+    def reach(self) -> int:
+        """How many elements, padding included, all positions span together."""
+        return max((self.count - 1) * self.stride + (self.taps - 1) * self.dilation + 1, 0)
+
+
+def _padded(x: Tensor, windows: Sequence[Window], fill: Operand) -> Tensor:
+    for axis, window in enumerate(windows, 2):
+        after = max(window.reach - window.before - x.shape[axis], 0)
+        x = pad(x, axis, window.before, after, fill=fill)
+    return x
+
+
+def _covered(
+    windows: Sequence[Window], positions: Sequence[Index], taps: Sequence[Index]
+) -> list[Index]:
+    steps = zip(windows, positions, taps, strict=True)
+    return [position * window.stride + tap * window.dilation for window, position, tap in steps]
+
+
+def convolution_factors(
+    x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int, fill: Operand = 0
+) -> tuple[Tensor, Tensor]:
+    """Two reads of [batch, filters, *positions, depth], with depth in the order of the weights."""
+    filters, *depth = weights.shape
+    if groups < 1 or filters % groups or depth[0] * groups != x.shape[1]:
+        raise ModelError(f"the weights {weights} do not fit {x} in {groups} groups")
+    shape = (x.shape[0], filters, *(window.count for window in windows), math.prod(depth))
+    image, filter_, *positions, summed = indices_of(shape)
+    channel, *taps = unflatten(summed, depth)
+    first_channel = filter_ // max(filters // groups, 1) * depth[0]
+    at = [image, first_channel + channel, *_covered(windows, positions, taps)]
+    return read(_padded(x, windows, fill), shape, at), read(
+        weights, shape, [filter_, channel, *taps]
+    )
+
+
+def convolve(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int = 1) -> Tensor:
+    patches, filters = convolution_factors(x, weights, windows, groups)
+    return reduce(Op.ADD, patches * filters, -1)
+
+
+def _patches(x: Tensor, windows: Sequence[Window], fill: Operand) -> Tensor:
+    """[batch, channels, *positions, taps]"""
+    kernel = [window.taps for window in windows]
+    shape = (*x.shape[:2], *(window.count for window in windows), math.prod(kernel))
+    image, channel, *positions, tap = indices_of(shape)
+    at = _covered(windows, positions, unflatten(tap, kernel))
+    return read(_padded(x, windows, fill), shape, [image, channel, *at])
+
+
+def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    return reduce(Op.MAX, _patches(x, windows, x.dtype.limits[0]), -1)
+
+
+def max_pool_with_places(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
+    """Also each first maximum's row-major position in its own channel of its own image."""
+    peaks, values, space = max_pool(x, windows), _patches(x, windows, 0), x.shape[2:]
+    nowhere = constant(math.prod(space), DType.I64)
+    places = _patches(iota(x.shape, flatten(indices_of(x.shape)[2:], space)), windows, nowhere)
+    wins = values.equals(unsqueeze(peaks, -1)) | ~values.equals(values)
+    return peaks, reduce(Op.MIN, where(wins, places, nowhere), -1)
+
+
+def sum_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """The result is in the wide type of `x`."""
+    return reduce(Op.ADD, _patches(x, windows, 0).widened(), -1)
+
+
+def lp_pool(x: Tensor, windows: Sequence[Window], p: int) -> Tensor:
+    return lp_norm(_patches(x, windows, 0), -1, p).cast(x.dtype)
+
+
+def _taps_within(window: Window, start: int, stop: int, dtype: DType) -> Tensor | int:
+    """For each position, how many taps fall in this range of the padded axis."""
+    if start <= 0 and window.reach <= stop:
+        return window.taps
+    shape = [window.count]
+    corner = indices_of(shape)[0] * window.stride
+
+    def taps_below(edge: int) -> Tensor:
+        count = iota(shape, (edge - 1 - corner) // window.dilation + 1)
+        return minimum(maximum(count, 0), window.taps)
+
+    return (taps_below(stop) - taps_below(start)).cast(dtype)
+
+
+def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool) -> Tensor:
+    """What hangs over the end of the padding is never counted."""
+    total = sum_pool(x, windows)
+    divisor = full(total.shape, 1, total.dtype)
+    for axis, window in enumerate(windows, 2):
+        start, stop = window.before, window.before + x.shape[axis]
+        if count_padding:
+            start, stop = 0, stop + window.after
+        taps = _taps_within(window, start, stop, total.dtype)
+        divisor *= arrange(taps, total.shape, [axis]) if isinstance(taps, Tensor) else taps
+    return (total / divisor).cast(x.dtype)

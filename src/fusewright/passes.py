@@ -1,0 +1,82 @@
+"""The way from a graph to a plan. Internal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from fusewright.fusion.groups import Fused, check_sizes
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.placement import fuse
+from fusewright.fusion.relief import reliefs
+from fusewright.graph.decisions import widen_decisions
+from fusewright.graph.nodes import Graph, Node
+from fusewright.ops.routines.merge_sort import sort_long_rankings
+from fusewright.plan.launches import Plan
+from fusewright.plan.planner import Tuner, Unfit, schedule
+from fusewright.target.chip import Chip
+
+_LAUNCH_ITERATIONS = 1 << 13  # of one processor's loops, in the time that a launch takes
+
+
+class Derivation(NamedTuple):
+    """What a plan was made from. It has one launch for each group, in the same order."""
+
+    graph: Graph
+    fused: Fused
+
+
+_record: ContextVar[dict[Plan, Derivation] | None] = ContextVar("record", default=None)
+
+
+def plan(graph: Graph, chip: Chip, tuner: Tuner | None = None) -> Plan:
+    made, derivation = derive(graph, chip, tuner)
+    if (record := _record.get()) is not None:
+        record[made] = derivation
+    return made
+
+
+@contextmanager
+def recording(record: dict[Plan, Derivation]) -> Iterator[None]:
+    """Keeps the derivation of each plan that is made meanwhile, which a program has no use for."""
+    token = _record.set(record)
+    try:
+        yield
+    finally:
+        _record.reset(token)
+
+
+def fused(graph: Graph, chip: Chip) -> Fused:
+    """The groups as they are at first, before any is found not to fit the chip."""
+    return fuse(_prepared(graph), launch_cost(chip))
+
+
+def _prepared(graph: Graph) -> Graph:
+    return sort_long_rankings(widen_decisions(graph))
+
+
+def derive(graph: Graph, chip: Chip, tuner: Tuner | None = None) -> tuple[Plan, Derivation]:
+    """Where a kernel does not fit the chip, stores a part of it and plans again.
+
+    One that has no part left to store gets the generic schedule, which stages nothing.
+    """
+    prepared = _prepared(graph)
+    stored: set[Node] = set()
+    generic: set[Nest] = set()
+    while True:
+        groups = fuse(prepared, launch_cost(chip), stored)
+        check_sizes(groups)
+        try:
+            return schedule(groups, chip, tuner, generic), Derivation(graph, groups)
+        except Unfit as unfit:
+            found = reliefs(prepared, groups, unfit.groups)
+            stuck = (each for each in unfit.groups if each not in found or found[each] in stored)
+            generic.update(each.nest.abstracted()[0] for each in stuck)
+            stored.update(found.values())
+
+
+def launch_cost(chip: Chip) -> int:
+    # A CPU's core count stays out of it, so that every machine rounds at the same places.
+    return _LAUNCH_ITERATIONS * (chip.processors if chip.lanes > 1 else 2)

@@ -1,0 +1,1 @@
+"""Lays kernels out as launches, with their memory and their overlap."""

@@ -1,0 +1,76 @@
+"""The memory plan: temporaries share one arena, by liveness."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from fusewright.fusion.buffer import Buffer, Role
+from fusewright.plan.launches import Launch
+
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Arena:
+    offsets: Mapping[Buffer, int]
+    bytes: int
+
+
+def plan_arena(launches: Sequence[Launch]) -> Arena:
+    """Keeps each temporary from its first launch to its last, both included."""
+    last_use = {b: place for place, launch in enumerate(launches) for b in launch.arguments}
+    space, offsets = _Space(), dict[Buffer, int]()
+    for place, launch in enumerate(launches):
+        temporaries = [b for b in dict.fromkeys(launch.arguments) if b.role is Role.TEMPORARY]
+        for buffer in sorted(temporaries, key=_footprint, reverse=True):
+            if buffer not in offsets:
+                offsets[buffer] = space.take(_footprint(buffer))
+        for buffer in temporaries:
+            if last_use[buffer] == place:
+                space.give_back(offsets[buffer], _footprint(buffer))
+    return Arena(offsets, space.end)
+
+
+def _footprint(buffer: Buffer) -> int:
+    return -(-max(buffer.bytes, 1) // ALIGNMENT) * ALIGNMENT
+
+
+class _Space:
+    """A best-fit allocator that merges neighbouring gaps, and grows at its end."""
+
+    def __init__(self) -> None:
+        self.end = 0
+        self._gaps: list[tuple[int, int]] = []  # size and start, in order
+        self._stops: dict[int, int] = {}  # by a gap's start
+        self._starts: dict[int, int] = {}  # by a gap's stop
+
+    def take(self, size: int) -> int:
+        fit = bisect_left(self._gaps, (size, 0))
+        start = (
+            self._gaps[fit][1] if fit < len(self._gaps) else self._starts.get(self.end, self.end)
+        )
+        stop = self._close(start) if start in self._stops else start
+        if stop > start + size:
+            self._open(start + size, stop)
+        self.end = max(self.end, start + size)
+        return start
+
+    def give_back(self, start: int, size: int) -> None:
+        stop = start + size
+        if stop in self._stops:
+            stop = self._close(stop)
+        if start in self._starts:
+            start = self._starts[start]
+            self._close(start)
+        self._open(start, stop)
+
+    def _open(self, start: int, stop: int) -> None:
+        insort(self._gaps, (stop - start, start))
+        self._stops[start], self._starts[stop] = stop, start
+
+    def _close(self, start: int) -> int:
+        stop = self._stops.pop(start)
+        del self._starts[stop], self._gaps[bisect_left(self._gaps, (stop - start, start))]
+        return stop

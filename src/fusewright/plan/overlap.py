@@ -1,0 +1,109 @@
+"""Proves from the kernel IR that launches which overlap do not race.
+
+A kernel with `AwaitProducer` starts once the launch before it has passed `ReleaseConsumer`, or
+has ended. If that launch releases after its own wait, all launches before it are complete by
+then. If it releases before, only those are that were complete when it started.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusewright.errors import KernelError
+from fusewright.fusion.buffer import Buffer, Role
+from fusewright.kernel import ir
+from fusewright.plan.arena import Arena
+from fusewright.plan.launches import Launch
+
+
+@dataclass(frozen=True)
+class _Prologue:
+    """What a kernel does before it waits for its producer."""
+
+    waits: bool = False
+    releases: bool = False
+    reads: frozenset[ir.Memory] = frozenset()
+
+
+def awaits_producer(kernel: ir.Kernel) -> bool:
+    return any(isinstance(statement, ir.AwaitProducer) for statement in kernel.body)
+
+
+def check_overlap(launches: Sequence[Launch], arena: Arena) -> None:
+    """Raises KernelError if a launch may touch memory too early."""
+    prologue_of, writers = functools.cache(_prologue), _Writers(arena)
+    complete = 0  # how many launches have surely ended when this one starts
+    for place, launch in enumerate(launches):
+        prologue = prologue_of(launch.kernel)
+        if not prologue.waits:
+            complete = place
+        bound = list(zip(launch.kernel.parameters, launch.arguments, strict=True))
+        for buffer in (buffer for parameter, buffer in bound if parameter in prologue.reads):
+            early = f"launch {place} ({launch.kernel.name}) reads {buffer} before its wait"
+            writer = writers.last_in_memory_of(buffer)
+            if writer >= complete:
+                name = launches[writer].kernel.name
+                raise KernelError(f"{early}, while launch {writer} ({name}) may write there")
+            if buffer.role in (Role.TEMPORARY, Role.OUTPUT) and buffer not in writers.of_buffer:
+                raise KernelError(f"{early}, but no earlier launch writes it")
+        for parameter, buffer in bound:
+            if parameter.access in (ir.Access.WRITE, ir.Access.FLAG):
+                writers.record(buffer, place)
+        if not prologue.releases:
+            complete = place
+
+
+def _prologue(kernel: ir.Kernel) -> _Prologue:
+    waits = [each for each in ir.walk(kernel.body) if isinstance(each, ir.AwaitProducer)]
+    if not waits:
+        return _Prologue()
+    wait = waits[0]
+    if wait not in kernel.body:
+        raise KernelError(f"{wait.line}: {kernel.name} must wait for its producer unconditionally")
+    reads: set[ir.Memory] = set()
+    releases = False
+    for statement in ir.walk(kernel.body[: kernel.body.index(wait)]):
+        match statement:
+            case ir.Load():
+                reads.add(statement.memory)
+            case ir.AsyncCopy():
+                reads.add(statement.transfer.source)
+            case ir.BulkCopy():
+                reads.update(transfer.source for transfer in statement.transfers)
+            case ir.ReleaseConsumer():
+                releases = True
+            case (
+                ir.Store(memory=ir.Parameter() as memory)
+                | ir.Atomic(memory=ir.Parameter() as memory)
+                | ir.Arrive(counters=memory)
+            ) if memory.access is not ir.Access.FLAG:
+                raise KernelError(
+                    f"{statement.line}: {kernel.name} stores to {memory.name} before its wait"
+                )
+    return _Prologue(True, releases, frozenset(reads))
+
+
+class _Writers:
+    """The last launch to write each buffer, and each stretch of the arena."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.of_buffer: dict[Buffer, int] = {}
+        spans = {buffer: (start, start + buffer.bytes) for buffer, start in arena.offsets.items()}
+        edges = sorted({edge for span in spans.values() for edge in span})
+        rank = {edge: place for place, edge in enumerate(edges)}
+        last = np.full(len(edges), -1)
+        self._stretches = {b: last[rank[start] : rank[stop]] for b, (start, stop) in spans.items()}
+
+    def record(self, buffer: Buffer, place: int) -> None:
+        self.of_buffer[buffer] = place
+        if buffer in self._stretches:
+            self._stretches[buffer].fill(place)
+
+    def last_in_memory_of(self, buffer: Buffer) -> int:
+        if buffer in self._stretches:
+            return int(self._stretches[buffer].max(initial=-1))
+        return self.of_buffer.get(buffer, -1)

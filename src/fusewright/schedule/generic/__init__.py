@@ -1,0 +1,1 @@
+"""Schedules that take any nest, on any chip."""

@@ -1,0 +1,95 @@
+"""The pointwise schedule: each thread makes a vector of results, and runs any loops alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusewright import language as lang
+from fusewright.core.index import Axis, Index
+from fusewright.fusion import expr as e
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.splitting import point_at
+from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.liveness import Box, leave_if_dead
+from fusewright.schedule.loops import evaluate, hoist
+from fusewright.schedule.vectors import floor_power_of_two, vector_index, vector_width
+from fusewright.target.chip import Chip
+
+_GPU_THREADS = 256
+_CPU_BLOCK_WORK = 1 << 13  # loop iterations or elements that make a block worth handing out
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """Results are lines of `line` elements, cut into vectors; a last vector may be shorter."""
+
+    line: int
+    width: int
+    threads: int
+    repeats: int  # consecutive vectors for each thread
+
+    @staticmethod
+    def choose(nest: Nest, chip: Chip) -> Pointwise:
+        last = nest.axes[-1] if nest.axes else Axis.of("unit", 1)
+        width = max(
+            vector_width(nest.value, last, chip),
+            chip.vector_bytes // nest.value.dtype.wide.bytes if last.size < 8 else 1,
+        )
+        work = 1 + sum(loop.axis.size for loop in nest.loops)
+        if chip.lanes > 1:
+            while width > 1 and work > 16 and nest.size // width < chip.processors * _GPU_THREADS:
+                width //= 2
+        elif work > 16 and last.size % (4 * width) == 0:
+            width *= 4  # independent accumulators, which share their scalar operands
+        width = floor_power_of_two(min(width, nest.size))
+        line = 1
+        for axis in reversed(nest.axes):
+            line *= axis.size if line < width else 1
+        vectors = nest.size // line * -(-line // width)
+        if chip.lanes == 1:
+            repeats = max(1, min(vectors, _CPU_BLOCK_WORK // (work * min(width, 16))))
+            return Pointwise(line, width, 1, repeats)
+        threads = min(_GPU_THREADS, -(-vectors // chip.lanes) * chip.lanes)
+        return Pointwise(line, width, threads, 1)
+
+    def blocks(self, nest: Nest) -> int:
+        return -(-self._vectors(nest) // (self.threads * self.repeats))
+
+    def _vectors(self, nest: Nest) -> int:
+        return nest.size // self.line * -(-self.line // self.width)
+
+    def emit(self, nest: Nest, emitter: Emitter) -> None:
+        emitter.frame.wait()
+        block = emitter.bind("block", lang.block(), self.blocks(nest))
+        thread = emitter.bind("thread", lang.thread(), self.threads)
+        first, total = (block * self.threads + thread) * self.repeats, self._vectors(nest)
+        repeat, whole, tail = emitter.axis("repeat", self.repeats), *divmod(self.line, self.width)
+        per_line = whole + bool(tail)
+
+        def store(line: Index, start: Index, width: int) -> None:
+            position = line * self.line + start + vector_index(width)
+            value = e.substitute(nest.value, point_at(position, nest.axes))
+            evaluate(emitter, value)
+            emitter.store(position, value)
+
+        vector, count = Axis.of("vector", total), self.threads * self.repeats
+        start = vector.index // per_line * self.line + vector.index % per_line * self.width
+        lane = Axis.of("lane", self.width)
+        box: Box = {vector: (block * count, count), lane: (0, self.width)}
+        leave_if_dead(emitter, start + lane.index, box)
+        if self.repeats > 1:
+            hoist(emitter, [nest.value])
+        with emitter.loop(repeat), emitter.when(emitter.below(first + repeat.index, total)):
+            number = emitter.bind("vector", emitter.index(first + repeat.index), total)
+            line, place = number // per_line, number % per_line
+            if not tail:
+                store(line, place * self.width, self.width)
+                return
+            with emitter.when(emitter.below(place, whole)):
+                store(
+                    line,
+                    emitter.bind("place", emitter.index(place), whole) * self.width,
+                    self.width,
+                )
+            with lang.otherwise(), emitter.scope():
+                store(line, Index.of(whole * self.width), tail)

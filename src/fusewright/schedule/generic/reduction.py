@@ -1,0 +1,189 @@
+"""The reduction schedule: a team of threads runs a row's loops, and then writes its columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index
+from fusewright.core.scalar import identity
+from fusewright.fusion import expr as e
+from fusewright.fusion.buffer import Role
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.splitting import point_at, position_of, size_of
+from fusewright.schedule.emitter import Emitter, all_of, masked
+from fusewright.schedule.frame import Own
+from fusewright.schedule.generic.team import Team
+from fusewright.schedule.liveness import Box, leave_if_dead
+from fusewright.schedule.loops import WRITTEN_OUT, accumulate, evaluate, hoist, run_loops
+from fusewright.schedule.vectors import vector_index
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Binds rows to (block, repeat, team, register), and loops to (step, split, team, width)."""
+
+    team: int  # threads for each row
+    teams: int  # in a block
+    width: int  # steps of a loop, or columns, that a thread takes at once
+    registers: int = 1  # neighbouring rows for each team
+    interleaved: bool = False  # rows lie side by side in memory, so they form a vector
+    repeats: int = 1  # groups of rows that a block takes in turn
+    splits: int = 1  # blocks that share a row's longest loops, if it has no columns
+    column_blocks: int = 1  # blocks that share a row's columns, and each repeat its loops
+
+    @property
+    def threads(self) -> int:
+        return self.team * self.teams
+
+    def blocks(self, nest: Nest) -> int:
+        rows_in_block = self.registers * self.teams * self.repeats
+        return -(-size_of(nest.rows) // rows_in_block) * self.splits * self.column_blocks
+
+    def emit(self, nest: Nest, emitter: Emitter) -> None:
+        emitter.frame.wait()
+        block = emitter.bind("block", lang.block(), self.blocks(nest))
+        thread = emitter.bind("thread", lang.thread(), self.threads)
+        team = Team.of(thread, self.team, interleaved=self.interleaved, width=self.width)
+        sharing, groups = self.splits * self.column_blocks, size_of(nest.rows) // self.registers
+        repeat = emitter.axis("repeat", self.repeats)
+        group = (block // sharing * self.repeats + repeat.index) * self.teams + team.number
+
+        row, column = Axis.of("row", size_of(nest.rows)), Axis.of("column", size_of(nest.columns))
+        point = point_at(row.index, nest.rows) | point_at(column.index, nest.columns)
+        rows = self.registers * self.teams * self.repeats
+        box: Box = {row: (block // sharing * rows, rows), column: (0, column.size)}
+        leave_if_dead(emitter, position_of(nest.axes).substitute(point), box)
+
+        # Teams past the end repeat a row, since they must keep step, and store nothing.
+        first = group % groups * self.registers
+        within = [vector_index(self.registers)] if self.interleaved else range(self.registers)
+        points = [point_at(first + each, nest.rows) for each in within]
+        values = [e.substitute(nest.value, point) for point in points]
+        places = [position_of(nest.axes).substitute(point) for point in points]
+        if self.repeats > 1:
+            hoist(emitter, values, team)
+        with emitter.loop(repeat):
+            stores = emitter.below(group, groups)
+            if self.splits > 1:
+                self._emit_split(emitter, team, block, values, places, stores)
+                return
+            run_loops(emitter, values, team)
+            with emitter.when(stores):
+                self._emit_columns(nest, emitter, team, block % sharing, values, places)
+
+    def _emit_columns(
+        self,
+        nest: Nest,
+        emitter: Emitter,
+        team: Team,
+        part: Index,
+        values: Sequence[e.Expr],
+        places: Sequence[Index],
+    ) -> None:
+        columns = size_of(nest.columns)
+        width = 1 if self.interleaved else min(self.width, columns)
+        vectors, tail = divmod(columns, width)
+        writers, writer = team.size * self.column_blocks, part * team.size + team.rank
+        rounds, left_over = divmod(vectors, writers)
+
+        def write(first: Index, count: int = width) -> None:
+            point = point_at(first * width + vector_index(count), nest.columns)
+            for value, place in zip(values, places, strict=True):
+                placed = e.substitute(value, point)
+                evaluate(emitter, placed)
+                emitter.store(place.substitute(point), placed)
+
+        if columns > 1:
+            hoist(emitter, values)
+        if rounds <= WRITTEN_OUT:
+            for done in range(rounds):
+                write(writer + done * writers)
+        else:
+            step = emitter.axis("step", rounds)
+            with emitter.loop(step, unroll=2 if emitter.chip.lanes > 1 else 1):
+                write(step.index * writers + writer)
+        if left_over:
+            with emitter.when(emitter.below(writer, left_over)):
+                write(writer % left_over + rounds * writers)
+        if tail:
+            with emitter.when(emitter.below(writer, 1)):
+                write(Index.of(vectors), tail)
+
+    def _emit_split(
+        self,
+        emitter: Emitter,
+        team: Team,
+        block: Index,
+        values: Sequence[e.Expr],
+        places: Sequence[Index],
+        stores: lang.Value | bool,
+    ) -> None:
+        """Each block stores its partial results, and the last to do so adds them all in order."""
+        loops = longest_loops(values)
+        run_loops(emitter, [loop.body for loop in loops], team)
+        row_blocks, split = (block.bounds[1] + 1) // self.splits, block % self.splits
+        if emitter.chip.lanes == 1 and loops[0].axis.size % self.splits == 0:
+            partials = accumulate(emitter, [_run(loop, split, self.splits) for loop in loops], team)
+        else:
+            everyone = replace(
+                team, size=team.size * self.splits, rank=split * team.size + team.rank
+            )
+            partials = accumulate(emitter, loops, everyone)
+
+        def slot(split: Index, width: int) -> Index:
+            return ((block // self.splits * self.splits + split) * team.teams + team.number) * width
+
+        boards = []
+        for number, (loop, partial) in enumerate(zip(loops, partials, strict=True)):
+            size = row_blocks * self.splits * team.teams * partial.width
+            board = emitter.frame.array(Own(Role.TEMPORARY, f"split{number}", partial.dtype, size))
+            total = team.combine(emitter, loop.op, partial)
+            with emitter.when(emitter.below(team.rank, 1)):
+                board.store(emitter.index(slot(split, total.width)), total)
+            boards.append(board)
+
+        counters = emitter.frame.array(Own(Role.COUNTER, "arrived", DType.U32, row_blocks))
+        verdict = lang.shared("is_last", DType.I32, 1)
+        lang.barrier()
+        with emitter.when(lang.thread().eq(0)):
+            is_last = counters.arrive(emitter.index(block // self.splits), self.splits)
+            verdict.store(0, is_last.to(DType.I32))
+        readers = 1 if team.interleaved else math.gcd(team.size, emitter.chip.lanes)
+        with emitter.when(verdict.load(0).eq(1), emitter.below(team.rank, readers)):
+            for loop, board, partial in zip(loops, boards, partials, strict=True):
+                blank = lang.spread(identity(loop.op, board.dtype), board.dtype, partial.width)
+                running, step = (
+                    lang.Variable(blank),
+                    emitter.axis("step", -(-self.splits // readers)),
+                )
+                with emitter.loop(step, unroll=4):
+                    other = step.index * readers + team.rank % readers
+                    at = slot(other % self.splits, partial.width)
+                    part = emitter.load(board, at, partial.width, cache=lang.Cache.COHERENT)
+                    part = masked(emitter.below(other, self.splits), part, blank)
+                    running.set(lang.compute(loop.op, running.get(), part))
+                emitter.known[loop] = lang.lane_reduce(loop.op, running.get(), readers)
+            with emitter.when(all_of(stores, emitter.below(team.rank, 1))):
+                for value, place in zip(values, places, strict=True):
+                    evaluate(emitter, value)
+                    emitter.store(place, value)
+
+
+def longest_loops(values: Sequence[e.Expr]) -> list[e.Reduce]:
+    """The longest reductions, if blocks can share them: nothing else that is long needs them."""
+    loops = [node for node in e.walk(*values) if isinstance(node, e.Loop)]
+    extent = max(loop.axis.size for loop in loops)
+    longest = [loop for loop in loops if loop.axis.size == extent]
+    inside = set(e.walk(*(loop.body for loop in loops)))
+    sums = [loop for loop in longest if isinstance(loop, e.Reduce) and loop not in inside]
+    return sums if len(sums) == len(longest) else []
+
+
+def _run(loop: e.Reduce, number: Index, runs: int) -> e.Reduce:
+    """One of several consecutive runs of a reduction, which a core can stream through."""
+    axis = e.fresh_axis(loop.axis.size // runs, loop.free | number.free)
+    return e.Reduce(loop.dtype, axis, loop.at(number * axis.size + axis.index), 0, loop.op)

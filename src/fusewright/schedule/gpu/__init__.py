@@ -1,0 +1,1 @@
+"""Schedules on matrix instructions: the matmul, attention and the matvec."""

@@ -1,0 +1,75 @@
+"""Chooses the matrix instruction for a dot: the narrowest that loses nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
+from fusewright.fusion import expr as e
+from fusewright.fusion.ranges import integer_range
+from fusewright.kernel.atom import GroupAtom
+from fusewright.schedule.gpu.engines import Atom, fma_atom, warp_atom
+from fusewright.target.chip import Chip
+
+_SIXTEEN_BITS = (DType.F16, DType.BF16)
+_DEEPEST_INTEGER_SUM = 1 << 15  # of products of bytes, that an int32 is sure to hold
+_DEEPEST_COARSE_SUM = 4096
+
+
+def choose_atom(
+    lefts: Sequence[e.Expr], rights: Sequence[e.Expr], total: DType, depth: int, chip: Chip
+) -> Atom:
+    """Falls back on multiply-adds, so float32 stays exact."""
+    sides = [[_exact_types(value) for value in side] for side in (lefts, rights)]
+
+    def suits(atom: Atom) -> bool:
+        warp = warp_atom(atom)
+        if warp.accumulator.is_float:
+            # Groups keep only about 14 bits of a sum of 8-bit floats.
+            coarse = isinstance(atom, GroupAtom) and warp.operand.bits == 8
+            wanted = total.bits == 16 and depth <= _DEEPEST_COARSE_SUM if coarse else True
+            fits = total.wide is warp.accumulator and wanted
+        else:
+            fits = total is warp.accumulator or depth <= _DEEPEST_INTEGER_SUM
+        return fits and all(
+            d in types for d, side in zip(warp.operands, sides, strict=True) for types in side
+        )
+
+    def cost(atom: Atom) -> tuple[int, int]:
+        operands = warp_atom(atom).operands
+        conversions = sum(
+            d is not types[0] for d, side in zip(operands, sides, strict=True) for types in side
+        )
+        return conversions, operands[0].bits
+
+    atoms: list[Atom] = [*chip.group_atoms, *chip.atoms]
+    return min(filter(suits, atoms), key=cost, default=None) or fma_atom(total.wide, chip.lanes)
+
+
+def as_operand(value: e.Expr, dtype: DType) -> e.Expr:
+    narrow = _narrowed(value)
+    return narrow if narrow.dtype is dtype else e.cast(value, dtype)
+
+
+def _narrowed(value: e.Expr) -> e.Expr:
+    """The value under casts that widen it."""
+    while isinstance(value, e.Apply) and value.op is Op.CAST:
+        source, wider = value.operands[0].dtype, value.dtype
+        holds = wider.is_float or (source.is_integer and (wider.is_signed or not source.is_signed))
+        if source.bits != 8 or wider.bits == 8 or source is DType.BOOL or not holds:
+            break
+        value = value.operands[0]
+    return value
+
+
+def _exact_types(value: e.Expr) -> list[DType]:
+    """The types that hold an operand as the model defines it, its own first."""
+    own = _narrowed(value).dtype
+    if own.is_float and own.bits == 8:
+        return [own, *_SIXTEEN_BITS]
+    if not (found := integer_range(value)):
+        return [own]
+    low, high = found
+    integers = (d for d in (DType.I8, DType.U8) if d.limits[0] <= low and high <= d.limits[1])
+    return [own, *integers, *(d for d in _SIXTEEN_BITS if max(-low, high) <= 2 << d.mantissa_bits)]

@@ -1,0 +1,181 @@
+"""The configs that a matmul may have, the likeliest first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from fusewright.core.dtypes import DType
+from fusewright.errors import KernelError
+from fusewright.fusion import expr as e
+from fusewright.fusion.matmul import Dot, Matmul, find_matmul, long_sums
+from fusewright.fusion.nest import Nest
+from fusewright.kernel.atom import GroupAtom
+from fusewright.kernel.ir import SWIZZLE_ROW
+from fusewright.schedule.gpu.atoms import as_operand, choose_atom
+from fusewright.schedule.gpu.engines import Shape, is_fma, warp_atom
+from fusewright.schedule.gpu.matmul import Product, TiledMatmul
+from fusewright.schedule.gpu.order import TileOrder
+from fusewright.schedule.gpu.staging import Copy, Operand, repacked
+from fusewright.target.chip import Chip
+
+_MOST_ACCUMULATORS, _MOST_STAGES, _OTHER_REGISTERS = 128, 12, 56
+_RESERVED_BYTES = 1024  # of shared memory, for each resident block
+_SMALL_TILE = 128 * 64
+_WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256)
+_SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
+_LONGEST_SUM = 1 << 15  # of float32 terms
+
+
+def matmul_configs(nest: Nest, chip: Chip) -> list[TiledMatmul]:
+    matmul = find_matmul(nest) if chip.lanes > 1 else None
+    if matmul is None:
+        return []
+    product = product_of(matmul, nest, chip)
+    configs = [c for shape, depth in _tiles(product) for c in _variants(product, shape, depth)]
+    if not configs:
+        raise KernelError(f"no tiles of this product fit the shared memory of {chip.name}")
+    best, *others = sorted(configs, key=clocks)
+    waves = best.blocks() > chip.processors * best.resident_blocks
+    groups = (group for group in (4, 16) if waves and min(group, best.order.group) < best.grid[0])
+    return [
+        best,
+        *(replace(best, order=replace(best.order, group=group)) for group in groups),
+        *others,
+    ]
+
+
+def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
+    def prepared(matmul: Matmul) -> Product:
+        lefts, rights = [d.left for d in matmul.dots], [d.right for d in matmul.dots]
+        total = max((each.dtype for each in long_sums(nest)), key=lambda dtype: dtype.bits)
+        atom = choose_atom(lefts, rights, total, matmul.depth.size, chip)
+        sides = zip(
+            (lefts, rights), (matmul.row, matmul.column), warp_atom(atom).operands, strict=True
+        )
+        left, right = (
+            [repacked(Operand(as_operand(v, dtype), outer, matmul.depth), dtype) for v in values]
+            for values, outer, dtype in sides
+        )
+        return Product(matmul, atom, tuple(zip(left, right, strict=True)), chip)
+
+    product = prepared(matmul)
+    left, right = (isinstance(operand.value, e.Load) for operand in product.operands[0])
+    # Only the first operand can come from registers, so it should be the one that is computed.
+    if left and not right and isinstance(product.atom, GroupAtom):
+        dots = tuple(Dot(dot.right, dot.left) for dot in matmul.dots)
+        return prepared(replace(matmul, row=matmul.column, column=matmul.row, dots=dots))
+    return product
+
+
+def _tiles(product: Product) -> Iterator[tuple[Shape, int]]:
+    """A step is a swizzle row deep, or two where one would be too little work for its waits."""
+    row = SWIZZLE_ROW // warp_atom(product.atom).operand.bytes
+    deep = isinstance(product.atom, GroupAtom) and product.matmul.depth.size >= 8 * row
+    for shape in _shapes(product):
+        yield shape, row
+        if deep and shape.rows * shape.columns <= _SMALL_TILE:
+            yield shape, 2 * row
+
+
+def _shapes(product: Product) -> Iterator[Shape]:
+    atom, warp, matmul = product.atom, warp_atom(product.atom), product.matmul
+    if isinstance(atom, GroupAtom):
+        stacks = ((1, 1), (2, 1), (3, 1), (2, 2))
+        layouts = [(groups * atom.warps, 1, bands) for groups, bands in stacks]
+    else:
+        layouts = [(2, 1, 1), (2, 2, 1), (2, 2, 2), (4, 1, 2), (4, 2, 2), (2, 2, 4), (2, 4, 4)]
+    most = _MOST_ACCUMULATORS // (2 if is_fma(atom) else 1) * 4 // warp.accumulator.bytes
+    for down, across, bands in layouts:
+        for columns in _WIDTHS:
+            shape = Shape(down * bands * warp.m, columns, (down, across))
+            fits = columns % (across * warp.n) == 0 and _accumulators(product, shape) <= most
+            small = shape.rows <= 64 or shape.rows < 2 * matmul.row.size
+            if fits and small and (columns == _WIDTHS[0] or columns < 2 * matmul.column.size):
+                yield shape
+
+
+def _accumulators(product: Product, shape: Shape) -> int:
+    threads = math.prod(shape.warps) * product.chip.lanes
+    return shape.rows * shape.columns * len(product.operands) // threads
+
+
+def _with_tensor_copies(config: TiledMatmul) -> TiledMatmul:
+    """Asks for them on each side that can have them."""
+    for side in range(2 * config.product.chip.tensor_copy):
+        left, right = (Copy.TENSOR if n == side else copy for n, copy in enumerate(config.copies))
+        with suppress(KernelError):
+            if (wanted := replace(config, copies=(left, right))).stagings:
+                config = wanted
+    return config
+
+
+def _least_splits(product: Product) -> int:
+    """A very deep sum is made in blocks, since rounding errors pile up in one accumulator."""
+    warp, depth = warp_atom(product.atom), product.matmul.depth.size
+    longest = _LONGEST_SUM * (1 if warp.operand.bits >= 32 else 8)
+    if warp.accumulator is not DType.F32 or depth <= longest:
+        return 1
+    return -(-depth // (longest // 4))
+
+
+def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmul]:
+    chip, warp = product.chip, warp_atom(product.atom)
+    base = TiledMatmul(shape, depth, 0, 1, TileOrder(8, chip.chiplets), product)
+    base = _with_tensor_copies(base)
+    per_stage = sum(staging.stage_bytes for staging in base.stagings.values())
+    registers = _accumulators(product, shape) * warp.accumulator.bytes // 4 + _OTHER_REGISTERS
+    registers += 0 if isinstance(product.atom, GroupAtom) else _OTHER_REGISTERS
+    least = _least_splits(product)
+    for splits in (least, *(each for each in _SPLITS if each > least)):
+        crowded = base.blocks() * splits > 2 * chip.processors
+        if splits > least and (crowded or base.steps % splits or base.steps < 4 * splits):
+            continue
+        steps, seen = -(-base.steps // splits), set()
+        # Blocks that could share a processor will, even while others are idle.
+        for resident in range(min(3, -(-base.blocks() * splits // chip.processors)), 0, -1):
+            room = (chip.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
+            stages = min((room - base.shared_bytes) // max(per_stage, 1), steps, _MOST_STAGES)
+            fits = resident * base.threads * registers <= chip.registers or resident == 1
+            if fits and stages >= min(steps, 3 if resident > 1 else 2) and stages not in seen:
+                seen.add(stages)
+                stages = stages if per_stage else min(steps, 2)  # one in registers
+                config = replace(base, stages=stages, splits=splits, resident_blocks=resident)
+                config.__dict__["stagings"] = base.stagings  # they depend on the shape alone
+                yield config
+
+
+def clocks(config: TiledMatmul) -> float:
+    """A rough model of the time that a config takes, in the clocks of one processor."""
+    product, shape, chip = config.product, config.shape, config.product.chip
+    warp, area = warp_atom(product.atom), shape.rows * shape.columns * len(product.operands)
+    rows_deep = config.depth * warp.operand.bytes // SWIZZLE_ROW
+    if isinstance(product.atom, GroupAtom):
+        arithmetic = rows_deep * max(area / 32, shape.rows * (64 + shape.columns) / 64)
+    elif is_fma(product.atom):
+        arithmetic = area * config.depth / 128 * (1 + 24 / _accumulators(product, shape))
+    else:
+        fragments = shape.rows * shape.warps[1] + shape.columns * shape.warps[0]
+        arithmetic = max(area / 20, fragments)
+    stagings = config.stagings.values()
+    for staging in stagings:
+        if not staging.is_direct:
+            slow = staging.copy is Copy.THREADS
+            arithmetic += staging.shape.outer * config.depth / (6 if slow else 16)
+    arithmetic *= max(1, 128 / config.threads / config.resident_blocks)
+
+    blocks = config.blocks()
+    busy, rounds = min(blocks, chip.processors), -(-blocks // chip.processors)
+    together = min(rounds, config.resident_blocks)
+    moved = sum(staging.stage_bytes or staging.shape.bytes for staging in stagings)
+    latency = 1000 / max(config.stages - 1, 1) / together if config.stages < config.steps else 0
+    # Large tiles ask for the same lines at the same time more often, which the cache rewards.
+    transfer = moved / min(64, (48 if area >= _SMALL_TILE else 36) * chip.processors / busy)
+    step = max(arithmetic, transfer, latency, (240 + arithmetic / 2) / together) + 40 / together
+    epilogue = area * (1 + len(list(e.walk(product.matmul.value))) / 8) / 16
+    epilogue *= math.sqrt(max(1, 256 / config.threads / together))
+    if config.splits > 1:
+        epilogue += 3600 + area * warp.accumulator.bytes * (1 + config.splits) / 48
+    return rounds * (config.steps * step + (1500 + epilogue) / math.sqrt(together))

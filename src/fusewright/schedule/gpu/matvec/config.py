@@ -1,0 +1,145 @@
+"""The matvec schedule's config: constant matrices times a few 16-bit vectors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from fusewright.fusion import expr as e
+from fusewright.fusion.contraction import Contraction, find_contraction
+from fusewright.fusion.cost import FEW_ROWS
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.splitting import size_of
+from fusewright.fusion.sums import SHORT_LOOP
+from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.gpu.matvec.kernel import MatvecKernel, Shares
+from fusewright.schedule.gpu.matvec.packing import Packing, pack
+from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling, tiling_for
+from fusewright.schedule.vectors import floor_power_of_two
+from fusewright.target.chip import Chip
+
+_LONGEST_LONE_BLOCK = 1 << 18  # bytes; past this, a few blocks are better split
+_PIECE_BYTES, _BLOCK_BYTES = 8 << 10, 56 << 10
+_HELD_REGISTERS = 24  # of the vectors, which a lane keeps while weights arrive
+_MOST_WARPS, _MOST_OUTPUTS = 12, 4
+
+
+@dataclass(frozen=True)
+class Matvec:
+    shares: Shares
+    resident_blocks: int
+    contraction: Contraction = field(repr=False)
+    tiling: Tiling = field(repr=False)
+    packing: Packing = field(repr=False)
+
+    @staticmethod
+    def choose(nest: Nest, chip: Chip, kept: frozenset[e.Tensor]) -> Matvec | None:
+        contraction = find_contraction(nest) if chip.lanes > 1 else None
+        if contraction is None or not _suits(nest, contraction):
+            return None
+        dtypes = {term.vector.dtype for term in contraction.terms}
+        tiling = tiling_for(dtypes.pop(), chip) if len(dtypes) == 1 else None
+        packing = pack(contraction, tiling, chip, kept) if tiling else None
+        if tiling is None or packing is None:
+            return None
+        tile_bytes = packing.chunk_bytes * packing.chunks * contraction.slice.size
+        all_tiles = packing.tiles * size_of(contraction.batch)
+        if tile_bytes > _LONGEST_LONE_BLOCK and all_tiles < chip.processors // 2:
+            return None
+        first = next(iter(_shares(contraction, tiling, packing, chip)), None)
+        if first is None:
+            return None
+        return Matvec(first, _resident(first, tiling, packing, chip), contraction, tiling, packing)
+
+    def variants(self, chip: Chip) -> list[Matvec]:
+        return [
+            replace(
+                self, shares=each, resident_blocks=_resident(each, self.tiling, self.packing, chip)
+            )
+            for each in _shares(self.contraction, self.tiling, self.packing, chip)
+        ]
+
+    @property
+    def threads(self) -> int:
+        return self.shares.warps * self.tiling.lanes
+
+    def blocks(self, nest: Nest) -> int:
+        return self.shares.blocks(self.contraction, self.packing)
+
+    def choosers(self, nest: Nest) -> list[e.Tensor]:
+        """The tensors that decide which weights are read."""
+        choices = (e.index_value(stream.matrix) for stream in self.packing.streams)
+        return [tensor for tensor in e.tensors(*choices) if not tensor.is_constant]
+
+    def emit(self, nest: Nest, emitter: Emitter) -> None:
+        MatvecKernel(nest, self.contraction, self.tiling, self.packing, self.shares, emitter).emit()
+
+
+def _suits(nest: Nest, contraction: Contraction) -> bool:
+    sums = {term.reduce for term in contraction.terms}
+    return (
+        size_of(contraction.vectors) <= FEW_ROWS
+        and size_of(nest.columns) <= _MOST_OUTPUTS
+        and contraction.column.size >= GROUP
+        and sums.isdisjoint(e.walk(*(each.body for each in sums)))
+        and all(
+            loop in sums or loop.axis.size <= SHORT_LOOP or loop.free.isdisjoint(contraction.rows)
+            for loop in nest.loops
+        )
+    )
+
+
+def _shares(contraction: Contraction, tiling: Tiling, packing: Packing, chip: Chip) -> list[Shares]:
+    """The likeliest first."""
+    outputs = min(_MOST_OUTPUTS, chip.lanes // TILE_ROWS)
+    vectors = min(outputs, floor_power_of_two(2 * size_of(contraction.vectors) - 1))
+    tile_bytes = packing.chunk_bytes * packing.chunks * contraction.slice.size
+    all_tiles = packing.tiles * size_of(contraction.batch)
+    tiles = 1
+    while (
+        2 * tiles * vectors <= outputs
+        and 2 * tiles * tile_bytes <= _BLOCK_BYTES // 2
+        and all_tiles >= 8 * tiles * chip.processors
+    ):
+        tiles *= 2
+    chunk_bytes = tiles * packing.chunk_bytes
+    if chunk_bytes > _BLOCK_BYTES // 2:
+        return []
+    held = (
+        vectors
+        * len({term.vector for term in contraction.terms})
+        * _vector_registers(tiling, packing.chunk)
+    )
+    longest = max(1, min(_HELD_REGISTERS // held, _PIECE_BYTES // chunk_bytes, packing.chunks))
+
+    def shares(warps: int, chunks: int) -> Shares:
+        pieces = contraction.slice.size * -(-packing.chunks // chunks)
+        stages = min(-(-pieces // warps), _BLOCK_BYTES // (warps * chunks * chunk_bytes))
+        return Shares(tiles, vectors, warps, chunks, stages if chip.bulk_copy else 1)
+
+    def cost(each: Shares) -> float:
+        """Roughly a block's time: its chunks, repeated ones too, and each piece's overhead."""
+        steps = each.steps(contraction, packing)
+        latency = steps * (each.chunks + 1) * (4 if all_tiles < chip.processors else 1)
+        stalls = 1.5 if chip.bulk_copy and each.stages == 1 < steps else 1
+        return stalls * (steps * each.warps * (each.chunks + 1) + latency)
+
+    options = (shares(w, c) for w in range(1, _MOST_WARPS + 1) for c in range(1, longest + 1))
+    return sorted((each for each in options if each.stages), key=cost)
+
+
+def _vector_registers(tiling: Tiling, columns: int) -> int:
+    return columns * tiling.vector_values // (2 * tiling.unit * GROUP)
+
+
+def _resident(shares: Shares, tiling: Tiling, packing: Packing, chip: Chip) -> int:
+    """As many blocks as shared memory holds, as long as their registers fit too."""
+    staged = shares.warps * shares.stages * shares.chunks * shares.tiles * packing.chunk_bytes
+    # A spill costs more than a block that waits, so this errs on the high side.
+    registers = 40 + shares.vectors * (
+        8 + 2 * _vector_registers(tiling, shares.chunks * packing.chunk)
+    )
+    by_registers = chip.registers // (registers * shares.warps * chip.lanes)
+    # Loads straight from global memory need the registers that stages would have saved.
+    return (
+        max(1, min(chip.shared_bytes // (staged + 2048), by_registers, 8)) if chip.bulk_copy else 1
+    )

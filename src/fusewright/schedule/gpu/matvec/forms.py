@@ -1,0 +1,115 @@
+"""What a constant matrix is made of: codes, a zero point and scales.
+
+Nothing here knows how a model spells quantisation. A factor that takes few values is a code, and
+one that is the same along a group is a scale or a zero point.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.index import Axis
+from fusewright.core.scalar import Op
+from fusewright.fusion import expr as e
+from fusewright.fusion.contraction import Term, is_constant
+from fusewright.fusion.ranges import integer_range, outcomes
+from fusewright.fusion.sums import product
+from fusewright.schedule.gpu.matvec.tiling import GROUP
+
+_E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).reshape(-1)
+
+
+@dataclass(frozen=True)
+class Form:
+    """`(code - zero) * scales`. The code takes `bits` bits once `lowest` is taken off it."""
+
+    code: e.Expr
+    bits: int
+    lowest: int
+    zero: e.Expr | None
+    scales: tuple[e.Expr, ...]
+    is_minifloat: bool = False  # the code is the four bits of an E2M1 number
+
+
+@dataclass(frozen=True)
+class Fields:
+    """A value that is a function of the bit fields of loaded bytes, lowest field first."""
+
+    load: e.Load
+    bits: int
+    values: Array  # for each field
+
+    def holds(self, values: Array) -> bool:
+        return bool(np.array_equal(self.values, values))
+
+    def code(self, column: Axis) -> e.Expr:
+        shift = e.index_value(column.index % (8 // self.bits) * self.bits, DType.U8)
+        mask = e.const((1 << self.bits) - 1, DType.U8)
+        return e.apply(Op.AND, e.apply(Op.SHR, self.load, shift), mask)
+
+
+def fields_of(value: e.Expr, column: Axis) -> Fields | None:
+    """Tries every byte at every place within it."""
+    nodes = e.walk(value, enter=lambda node: isinstance(node, e.Apply))
+    loads = [node for node in nodes if isinstance(node, e.Load)]
+    if len(loads) != 1 or loads[0].dtype is not DType.U8:
+        return None
+    count = next((n for n in (4, 2) if shared_by(loads[0], column, n)), 1)
+    byte, bits, every = Axis.of("byte", -(-column.size // count)), 8 // count, np.arange(256)
+    found = []
+    for place in range(count):
+        at = {column: byte.index * count + place}
+        known = {e.substitute(loads[0], at): every.astype(np.uint8)}
+        results = outcomes(e.substitute(value, at), known)
+        if results is None or results.size != every.size:
+            return None
+        found.append(results.astype(np.float64))
+    values = found[0][: 1 << bits]
+    fields = (every >> place * bits & (1 << bits) - 1 for place in range(count))
+    alike = all(map(np.array_equal, found, (values[each] for each in fields)))
+    return Fields(loads[0], bits, values) if alike else None
+
+
+def shared_by(value: e.Expr, column: Axis, columns: int) -> bool:
+    """Whether a value is the same along each run of so many columns."""
+    run, within = Axis.of("run", -(-column.size // columns)), Axis.of("within", columns)
+    return within not in e.substitute(value, {column: run.index * columns + within.index}).free
+
+
+def form_of(term: Term, column: Axis, operand: DType) -> Form | None:
+    scales = tuple(factor for factor in term.matrix if shared_by(factor, column, GROUP))
+    fine = [factor for factor in term.matrix if factor not in scales]
+    if not fine or not all(map(is_constant, term.matrix)):
+        return None
+    if len(fine) == 1 and (fields := fields_of(fine[0], column)) and fields.holds(_E2M1):
+        return Form(fields.code(column), 4, 0, None, scales, is_minifloat=True)
+    exact = 1 << operand.mantissa_bits + 1
+    whole = integer_range(fine[0]) if len(fine) == 1 else None
+    if whole is None or max(map(abs, whole)) > exact:
+        dense = all(factor.dtype is operand for factor in fine)
+        return Form(product(fine, operand), operand.bits, 0, None, scales) if dense else None
+    code, zero, (low, high) = _without_zero(fine[0], whole, column) or (fine[0], None, whole)
+    bits = next((bits for bits in (2, 4, 8) if high - low < 1 << bits), None)
+    shift = max(abs(each - low) for each in (integer_range(zero) if zero else None) or (0,))
+    if bits is None or (bits <= operand.mantissa_bits and shift > exact // 2):
+        return None
+    return Form(code, bits, low, zero, scales)
+
+
+def _without_zero(
+    value: e.Expr, whole: tuple[int, int], column: Axis
+) -> tuple[e.Expr, e.Expr, tuple[int, int]] | None:
+    """Finds `value == code - zero`, where a group shares the zero; and the code's range."""
+    while isinstance(value, e.Apply) and value.op is Op.CAST:
+        value = value.operands[0]
+    match value:
+        case e.Apply(_, Op.SUB, (code, zero)) if e.tensors(zero):
+            codes, zeros = integer_range(code), integer_range(zero)
+            if not codes or not zeros or zeros[1] - zeros[0] > 255:
+                return None
+            unwrapped = whole == (codes[0] - zeros[1], codes[1] - zeros[0])
+            return (code, zero, codes) if unwrapped and shared_by(zero, column, GROUP) else None
+    return None

@@ -1,0 +1,328 @@
+"""The matvec schedule's kernel.
+
+A block makes a few tiles of rows. Each row is cut into pieces, which its warps take in turn: a
+warp resolves which matrix it needs, asks for the piece, and multiplies it when it arrives. If the
+previous launch has no say in that choice, the weights travel while that launch still runs.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index, unflatten
+from fusewright.core.scalar import Op
+from fusewright.fusion import expr as e
+from fusewright.fusion.contraction import Contraction
+from fusewright.fusion.held import held
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.splitting import point_at, position_of, size_of
+from fusewright.fusion.sums import product
+from fusewright.schedule.emitter import Emitter, all_of, masked
+from fusewright.schedule.generic.team import Team
+from fusewright.schedule.gpu.matvec.feed import BulkFeed, DirectFeed, Part, Starts
+from fusewright.schedule.gpu.matvec.packing import Lines, Packing, Weights
+from fusewright.schedule.gpu.matvec.reader import Reader
+from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
+from fusewright.schedule.liveness import Box, leave_if_dead
+from fusewright.schedule.loops import evaluate, evaluate_narrow, hoist
+from fusewright.schedule.vectors import vector_index
+
+
+@dataclass(frozen=True)
+class Shares:
+    """How the work is dealt out."""
+
+    tiles: int  # for each block
+    vectors: int  # for each block; they share the widened weights
+    warps: int
+    chunks: int  # in a piece
+    stages: int  # pieces that a warp has on their way
+
+    def grid(self, contraction: Contraction, packing: Packing) -> tuple[int, int, int]:
+        vectors = -(-size_of(contraction.vectors) // self.vectors)
+        return size_of(contraction.batch), -(-packing.tiles // self.tiles), vectors
+
+    def blocks(self, contraction: Contraction, packing: Packing) -> int:
+        return math.prod(self.grid(contraction, packing))
+
+    def steps(self, contraction: Contraction, packing: Packing) -> int:
+        return -(-contraction.slice.size * -(-packing.chunks // self.chunks) // self.warps)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A row's last piece moves back to keep its size, and skips the chunks that it repeats."""
+
+    slice: Index
+    first: Index  # chunk
+    skipped: Index
+    exists: lang.Value | bool
+    starts: Starts
+
+
+class MatvecKernel:
+    def __init__(
+        self,
+        nest: Nest,
+        contraction: Contraction,
+        tiling: Tiling,
+        packing: Packing,
+        shares: Shares,
+        emitter: Emitter,
+    ) -> None:
+        self.nest, self.contraction, self.tiling = nest, contraction, tiling
+        self.packing, self.shares, self.emitter = packing, shares, emitter
+        block = emitter.bind("block", lang.block(), shares.blocks(contraction, packing))
+        batch, tiles, vectors = unflatten(block, shares.grid(contraction, packing))
+        self.batch = point_at(batch, contraction.batch)
+        self.first_tile, self.first_vector = tiles * shares.tiles, vectors * shares.vectors
+        self.warp = emitter.bind("warp", lang.warp(), shares.warps)
+        self.lane = emitter.bind("lane", lang.lane(), tiling.lanes)
+        self.team = Team(tiling.lanes, self.lane)
+        self.sums = tiling.sums(self.lane)
+        self.parts = list(itertools.product(packing.streams, range(shares.tiles)))
+        counts = len(contraction.terms), shares.tiles, shares.vectors
+        self.outputs = list(itertools.product(*map(range, counts)))
+
+    def emit(self) -> None:
+        emitter, shares = self.emitter, self.shares
+        self._leave_if_dead()
+        steps = shares.steps(self.contraction, self.packing)
+        self.feed = (
+            BulkFeed(emitter, self.parts, self.warp, shares.stages, shares.chunks)
+            if emitter.chip.bulk_copy
+            else DirectFeed(emitter)
+        )
+        self.reader = Reader(self.feed, self.tiling, self.lane, shares.chunks)
+        choices = [e.index_value(s.matrix.substitute(self.batch)) for s in self.packing.streams]
+        # The next launch's weights must not overtake these, so it starts after the last request.
+        refills = steps - shares.stages
+        if not all(map(emitter.frame.may_read, e.tensors(*choices))):
+            emitter.frame.wait(release=not refills)
+        hoist(emitter, choices, self.team)
+        pieces = [self._piece(Index.of(stage)) for stage in range(shares.stages)]
+        for stage, piece in enumerate(pieces):
+            self.feed.request(Index.of(stage), piece.starts)
+
+        epilogue = Epilogue(self)
+        for _ in range(2):  # what can be read before the wait, and then the rest
+            uniform = (loop for loop in self.nest.loops if loop.free <= self.batch.keys())
+            hoist(emitter, [e.substitute(loop, self.batch) for loop in uniform], self.team)
+            hoist(emitter, self._operands(pieces[0].slice if steps == 1 else None), self.team)
+            hoist(emitter, list(epilogue.values.values()))
+            emitter.frame.wait(release=not refills)
+
+        zero = lang.literal(0, DType.F32)
+        totals = {key: [lang.Variable(zero) for _ in self.sums] for key in self.outputs}
+        step = emitter.axis("step", steps)
+        with emitter.loop(step):
+            piece = self._piece(step.index) if steps > 1 else pieces[0]
+            for key, sums in self._multiply(step.index, piece).items():
+                for total, part in zip(totals[key], sums, strict=True):
+                    total.set(masked(piece.exists, total.get() + part, total.get()))
+            if refills:
+                with emitter.when(emitter.below(step.index, refills)):
+                    later = step.index + shares.stages
+                    self.feed.request(later, self._piece(later).starts)
+                with emitter.when(emitter.index(step.index).eq(refills - 1)):
+                    lang.release_consumer()
+        epilogue.emit({key: [each.get() for each in sums] for key, sums in totals.items()})
+
+    def _leave_if_dead(self) -> None:
+        groups = self.contraction.rows, self.contraction.vectors, self.nest.columns
+        row, vector, column = lines = [
+            Axis.of(name, size_of(axes))
+            for name, axes in zip(("row", "vector", "column"), groups, strict=True)
+        ]
+        place = position_of(self.nest.axes).substitute(self.batch)
+        for line, axes in zip(lines, groups, strict=True):
+            place = place.substitute(point_at(line.index, axes))
+        box: Box = {
+            row: (self.first_tile * TILE_ROWS, self.shares.tiles * TILE_ROWS),
+            vector: (self.first_vector, self.shares.vectors),
+            column: (0, column.size),
+        }
+        leave_if_dead(self.emitter, place, box)
+
+    def point(self, row: Index, vector: Index | int) -> dict[Axis, Index]:
+        """The output's axes at one of the block's rows and vectors."""
+        rows = point_at(self.first_tile * TILE_ROWS + row, self.contraction.rows)
+        return self.batch | rows | point_at(self.first_vector + vector, self.contraction.vectors)
+
+    def _operands(self, slice_: Index | None) -> list[e.Expr]:
+        """The factors that the whole warp shares, with columns left open."""
+        points = [self.point(Index.of(0), vector) for vector in range(self.shares.vectors)]
+        within = {self.contraction.slice: slice_} if slice_ else {}
+        shared = (f for term in self.contraction.terms for f in (term.vector, *term.outer))
+        uniform = [f for f in shared if f.free.isdisjoint(self.contraction.rows)]
+        return [e.substitute(factor, point | within) for factor in uniform for point in points]
+
+    def _piece(self, step: Index) -> _Piece:
+        emitter, packing, length = self.emitter, self.packing, self.shares.chunks
+        in_slice, slices = -(-packing.chunks // length), self.contraction.slice.size
+        number = step * self.shares.warps + self.warp
+        slice_, first = number // in_slice % slices, number % in_slice * length
+        skipped = Index.of(0)
+        if overhang := in_slice * length - packing.chunks:
+            moved = lang.minimum(emitter.index(first), packing.chunks - length)
+            skipped = emitter.bind("skipped", emitter.index(first) - moved, overhang + 1)
+            first = emitter.bind("first", moved, packing.chunks - length + 1)
+        starts: dict[Part, tuple[Index, ...]] = {}
+        for stream, tile in self.parts:
+            point = self.batch | {self.contraction.slice: slice_}
+            matrix, which = (
+                stream.matrix.substitute(point),
+                (self.first_tile + tile) % packing.tiles,
+            )
+            hoist(emitter, [e.index_value(matrix)], self.team)
+            if isinstance(stream, Lines):
+                along = first * (stream.per_chunk // TILE_ROWS)
+                point |= {stream.row: which * TILE_ROWS, stream.along: along}
+                starts[stream, tile] = tuple(each.substitute(point) for each in stream.box.corner)
+            else:
+                chunk = (matrix * packing.tiles + which) * packing.chunks + first
+                starts[stream, tile] = (chunk * stream.per_chunk,)
+        return _Piece(slice_, first, skipped, emitter.below(number, in_slice * slices), starts)
+
+    def _multiply(self, step: Index, piece: _Piece) -> dict[tuple[int, ...], list[lang.Value]]:
+        """This lane's sums over a piece, for each term, tile and vector."""
+        emitter, contraction = self.emitter, self.contraction
+        groups = self.shares.chunks * self.packing.chunk // GROUP
+        units = range(0, groups, self.tiling.unit)
+        fragments = {
+            (term, vector, unit): self._fragment(term, vector, piece, unit)
+            for unit in units
+            for term, tile, vector in self.outputs
+            if tile == 0
+        }
+        outer: dict[tuple[int, ...], list[e.Expr]] = {
+            (term, tile, vector): [
+                e.substitute(
+                    product(contraction.terms[term].outer, DType.F32),
+                    self.point(each.row + tile * TILE_ROWS, vector)
+                    | {contraction.slice: piece.slice},
+                )
+                for each in self.sums
+            ]
+            for term, tile, vector in self.outputs
+        }
+        hoist(emitter, [factor for factors in outer.values() for factor in factors])
+        self.feed.receive(step, piece.starts)
+
+        sums = {key: [lang.literal(0, DType.F32)] * len(self.sums) for key in self.outputs}
+        for unit, (term, weights), tile in itertools.product(
+            units, enumerate(self.packing.terms), range(self.shares.tiles)
+        ):
+            vectors = [fragments[term, vector, unit] for vector in range(self.shares.vectors)]
+            dots = self._unit(weights, tile, unit, min(groups - unit, self.tiling.unit), vectors)
+            for number, each in enumerate(self.sums):
+                group = each.group + unit
+                skipped = piece.skipped * (self.packing.chunk // GROUP)
+                counts = all_of(emitter.below(group, groups), emitter.below(skipped, group + 1))
+                scales = [
+                    self.reader.entry(t, tile, each.row, group % groups) for t in weights.scales
+                ]
+                scale = math.prod(
+                    (s.to(DType.F32) for s in scales), start=lang.literal(1, DType.F32)
+                )
+                for vector, dot in enumerate(dots):
+                    old = sums[term, tile, vector][number]
+                    sums[term, tile, vector][number] = masked(
+                        counts, lang.fma(dot[number], scale, old), old
+                    )
+        return {
+            key: [
+                part * emitter.value(factor) for part, factor in zip(parts, outer[key], strict=True)
+            ]
+            for key, parts in sums.items()
+        }
+
+    def _fragment(self, term: int, vector: int, piece: _Piece, unit: int) -> lang.Value:
+        """This lane's share of a vector for a unit, with zeros past its end."""
+        tiling, columns = self.tiling, self.contraction.column
+        column = piece.first * self.packing.chunk + unit * GROUP + tiling.vector_start(self.lane)
+        column += vector_index(width := tiling.vector_values)
+        point = {self.contraction.slice: piece.slice, columns: column % columns.size}
+        value = e.substitute(
+            self.contraction.terms[term].vector, self.point(Index.of(0), vector) | point
+        )
+        narrow = lang.spread(evaluate_narrow(self.emitter, value), value.dtype, width)
+        inside = masked(
+            self.emitter.below(column, columns.size), narrow, lang.spread(0, value.dtype, width)
+        )
+        return inside[self.reader.vector_order(self.packing.terms[term])]
+
+    def _unit(
+        self, weights: Weights, tile: int, unit: int, groups: int, vectors: list[lang.Value]
+    ) -> list[list[lang.Value]]:
+        """For each vector, this lane's unscaled sums over one unit."""
+        stacked = self.tiling.stacked
+        dots: list[list[lang.Value]] = [[] for _ in vectors]
+        for number in range(groups // stacked):
+            matrix = self.reader.matrix(weights, tile, unit // stacked + number)
+            for dot, vector in zip(dots, vectors, strict=True):
+                result = self.tiling.multiply(matrix, vector)
+                fresh = [result[each.value] for each in self.sums]
+                earlier = (self.emitter.below(each.group // stacked, number) for each in self.sums)
+                dot[:] = map(masked, earlier, dot or fresh, fresh)
+        return dots
+
+
+class Epilogue:
+    """The first warp adds up all warps' sums, a few lanes to a result, and finishes each."""
+
+    def __init__(self, kernel: MatvecKernel) -> None:
+        self.kernel, shares = kernel, kernel.shares
+        self.results = shares.tiles * shares.vectors * TILE_ROWS
+        self.team = Team.of(kernel.lane, kernel.tiling.lanes // self.results)
+        tile, self.vector, row = unflatten(
+            self.team.number, (shares.tiles, shares.vectors, TILE_ROWS)
+        )
+        tiling = kernel.tiling
+        self.row = tile * TILE_ROWS + tiling.sums(row * (tiling.lanes // TILE_ROWS))[0].row
+        self.sums: dict[e.Expr, e.Expr] = {
+            term.reduce: held(n, term.reduce.dtype, ())
+            for n, term in enumerate(kernel.contraction.terms)
+        }
+        # Several results may be made from the same sums, as a rotary embedding's pair is.
+        nest, value = kernel.nest, rewrite(kernel.nest.value, replaced=self.sums)
+        columns = (point_at(Index.of(n), nest.columns) for n in range(size_of(nest.columns)))
+        points = [kernel.point(self.row, self.vector) | column for column in columns]
+        self.values = {position_of(nest.axes).substitute(p): e.substitute(value, p) for p in points}
+
+    def emit(self, totals: dict[tuple[int, ...], list[lang.Value]]) -> None:
+        kernel, team, emitter = self.kernel, self.team, self.kernel.emitter
+        lanes, warps = kernel.tiling.lanes, kernel.shares.warps
+        size = len(totals) * lanes  # for each warp: [term, tile, vector, lane]
+        board = lang.shared("sums", DType.F32, warps * size)
+        places = [
+            emitter.index(kernel.warp * size + kernel.lane + n) for n in range(0, size, lanes)
+        ]
+        board.store(
+            lang.join(places), lang.join([lang.fold(Op.ADD, lang.join(x)) for x in totals.values()])
+        )
+        with emitter.when(emitter.below(kernel.warp, 1)):
+            width = self.results // TILE_ROWS
+            for term, placeholder in enumerate(self.sums.values()):
+                start = (kernel.lane + term * lanes) * width
+                pieces = [emitter.load(board, start + n * size, width) for n in range(warps)]
+                total = lang.fold(Op.ADD, lang.join(pieces))
+                emitter.known[placeholder] = lang.lane_reduce(Op.ADD, total, team.size)
+            for value in self.values.values():
+                evaluate(emitter, value)
+            with emitter.when(
+                emitter.below(team.rank, 1),
+                emitter.below(
+                    kernel.first_tile * TILE_ROWS + self.row, size_of(kernel.contraction.rows)
+                ),
+                emitter.below(
+                    kernel.first_vector + self.vector, size_of(kernel.contraction.vectors)
+                ),
+            ):
+                for place, value in self.values.items():
+                    emitter.store(place, value)

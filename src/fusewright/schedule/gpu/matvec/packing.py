@@ -1,0 +1,262 @@
+"""Where a matvec finds its weights.
+
+They are repacked at load time, into the order in which lanes consume them. Codes that other
+kernels read too stay where they lie if a copy engine can cut them into boxes, which is a little
+slower but stores nothing twice.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index
+from fusewright.core.scalar import Op
+from fusewright.fusion import expr as e
+from fusewright.fusion.contraction import Contraction
+from fusewright.fusion.held import held
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.ranges import integer_range
+from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.splitting import point_at, position_of, size_of
+from fusewright.kernel.ir import SWIZZLE_ROW
+from fusewright.schedule.frame import Packed
+from fusewright.schedule.gpu.matvec.forms import Form, fields_of, form_of, shared_by
+from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, MmaTiling, Tiling
+from fusewright.schedule.gpu.staging import Box, Operand, stage
+from fusewright.schedule.gpu.swizzle import TileShape
+from fusewright.target.chip import Chip
+
+ACCESS_BYTES = 16  # of a lane's load, and the unit of a bulk copy
+_LONGEST_GROUP = 128
+_MOST_GROWTH, _FREE_BYTES = 1.5, 1 << 16
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A packed constant, laid out as [matrix, tile, chunk of columns, `per_chunk` elements]."""
+
+    packed: Packed
+    matrix: Index  # of the contraction's axes and lookups
+    per_chunk: int
+
+    @property
+    def dtype(self) -> DType:
+        return self.packed.dtype
+
+
+@dataclass(frozen=True)
+class Lines:
+    """A constant's own rows, of which a chunk is `per_chunk` elements of a tile."""
+
+    tensor: e.Tensor
+    box: Box  # its corner is over `row`, `along`, and what chooses the matrix
+    row: Axis
+    along: Axis
+    per_chunk: int
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype
+
+    @property
+    def matrix(self) -> Index:
+        return sum(self.box.corner[2:], Index.of(0)).substitute({self.row: 0, self.along: 0})
+
+    def shape(self, chunks: int) -> TileShape:
+        return TileShape(self.dtype, TILE_ROWS, chunks * self.per_chunk // TILE_ROWS)
+
+
+@dataclass(frozen=True)
+class Table:
+    """A chunk is [groups of `columns`, rows of the tile]."""
+
+    stream: Stream
+    columns: int
+    value: e.Expr  # of an entry, which is a held tensor
+
+
+@dataclass(frozen=True)
+class Weights:
+    """`(code - offset - zero) * scales`. A packed chunk is [loads, lanes, one load's worth].
+
+    Codes narrower than the operand are fields of uint32 words, packed in `field_order`.
+    """
+
+    codes: Stream | Lines
+    bits: int
+    offset: int
+    zero: Table | None
+    scales: tuple[Table, ...]
+    is_minifloat: bool
+
+    @property
+    def streams(self) -> list[Stream | Lines]:
+        tables = (self.zero, *self.scales)
+        return [self.codes, *(table.stream for table in tables if table)]
+
+
+@dataclass(frozen=True)
+class Packing:
+    chunk: int  # columns; a row is padded to a whole number of them
+    chunks: int
+    tiles: int
+    terms: tuple[Weights, ...]
+
+    @property
+    def streams(self) -> list[Stream | Lines]:
+        return list(dict.fromkeys(stream for term in self.terms for stream in term.streams))
+
+    @property
+    def chunk_bytes(self) -> int:
+        return sum(stream.per_chunk * stream.dtype.bytes for stream in self.streams)
+
+
+def field_order(bits: int) -> list[int]:
+    """Which element each field of a word holds, such that one mask takes out two neighbours."""
+    half = 16 // bits
+    return [2 * (field % half) + field // half for field in range(2 * half)]
+
+
+def pack(
+    contraction: Contraction, tiling: Tiling, chip: Chip, kept: frozenset[e.Tensor]
+) -> Packing | None:
+    """None if the matrices would grow, as they would where they had to be dequantised."""
+    found = [form_of(term, contraction.column, tiling.operand) for term in contraction.terms]
+    forms = [form for form in found if form]
+    if len(forms) < len(found):
+        return None
+    products = max(-(-8 * ACCESS_BYTES // (form.bits * tiling.matrix_values)) for form in forms)
+    grouped = any(form.zero or form.scales for form in forms)
+    chunk = max(products * tiling.stacked * GROUP, _LONGEST_GROUP if grouped else 0)
+    boxed = max(chunk, *(8 * SWIZZLE_ROW // form.bits for form in forms))
+    lines = [_lines(form, contraction, boxed, chip) for form in forms]
+    if not (isinstance(tiling, MmaTiling) and all(each and each.tensor in kept for each in lines)):
+        lines = [None] * len(forms)
+    packer = _Packer(contraction, tiling, boxed if all(lines) else chunk)
+    terms = tuple(map(packer.weights, forms, lines))
+    packing = Packing(packer.chunk_columns, packer.chunk.size, packer.tile.size, terms)
+    made = {each.packed for each in packing.streams if isinstance(each, Stream)}
+    sources = e.tensors(*(factor for term in contraction.terms for factor in term.matrix))
+    before, after = (
+        sum(t.size * t.dtype.bytes for t in each if t.is_constant) for each in (sources, made)
+    )
+    return packing if after <= _MOST_GROWTH * before + _FREE_BYTES else None
+
+
+def _lines(form: Form, contraction: Contraction, chunk: int, chip: Chip) -> Lines | None:
+    """The codes where they lie, if they are plain numbers or bit fields in aligned rows."""
+    column, load = contraction.column, form.code
+    if form.bits < 16:
+        fields = fields_of(form.code, column)
+        if (
+            not fields
+            or form.bits == 2
+            or not fields.holds(form.lowest + np.arange(1 << form.bits))
+        ):
+            return None
+        load = fields.load
+    sharing = load.dtype.bits // form.bits
+    if not (chip.bulk_copy and isinstance(load, e.Load)) or column.size % sharing:
+        return None
+    row, along = Axis.of("row", size_of(contraction.rows)), Axis.of("along", column.size // sharing)
+    point = point_at(row.index, contraction.rows) | {column: along.index * sharing}
+    shape = TileShape(load.dtype, TILE_ROWS, chunk // sharing)
+    staging = stage(Operand(e.substitute(load, point), row, along), shape, chip, transposes=False)
+    box = staging.leaves[0].box if staging.is_direct else None
+    if box is None or box.corner[0] is not along.index:
+        return None
+    return Lines(load.tensor, box, row, along, shape.outer * shape.depth)
+
+
+def _above(value: e.Expr, lowest: int, dtype: DType) -> e.Expr:
+    shifted = e.apply(Op.SUB, e.cast(value, DType.I32), e.const(lowest, DType.I32))
+    return e.cast(shifted, dtype)
+
+
+class _Packer:
+    def __init__(self, contraction: Contraction, tiling: Tiling, chunk_columns: int) -> None:
+        self.contraction, self.tiling, self.chunk_columns = contraction, tiling, chunk_columns
+        self.tile = Axis.of("tile", -(-size_of(contraction.rows) // TILE_ROWS))
+        self.chunk = Axis.of("chunk", -(-contraction.column.size // chunk_columns))
+
+    def weights(self, form: Form, lines: Lines | None) -> Weights:
+        zero, offset = None, -form.lowest
+        if form.zero and (zeros := integer_range(form.zero)):
+            zero, offset = self._table(_above(form.zero, zeros[0], DType.U8)), offset + zeros[0]
+        scales = tuple(map(self._table, form.scales))
+        return Weights(
+            lines or self._codes(form), form.bits, offset, zero, scales, form.is_minifloat
+        )
+
+    def _codes(self, form: Form) -> Stream:
+        lanes, per_load = self.tiling.lanes, 8 * ACCESS_BYTES // form.bits
+        dense = form.bits == self.tiling.operand.bits
+        order = [0] if dense else field_order(form.bits)
+        load = Axis.of("load", self.chunk_columns * TILE_ROWS // lanes // per_load)
+        lane, word = Axis.of("lane", lanes), Axis.of("word", per_load // len(order))
+        code, matrices, matrix = self._enumerated(form.code)
+        code = code if dense else _above(code, form.lowest, DType.U32)
+        first = load.index * per_load + word.index * len(order)
+        fields = [self._at(code, *self.tiling.matrix_element(lane.index, first + n)) for n in order]
+        shifted = (
+            e.apply(Op.SHL, field, e.const(n * form.bits, DType.U32)) if n else field
+            for n, field in enumerate(fields)
+        )
+        value = functools.reduce(lambda a, b: e.apply(Op.OR, a, b), shifted)
+        return self._stream(value, matrices, matrix, (load, lane, word))
+
+    def _table(self, value: e.Expr) -> Table:
+        """A value that is made from one narrower load is stored as that, and made again."""
+        nodes = e.walk(value, enter=lambda node: isinstance(node, e.Apply))
+        leaves = [node for node in nodes if not isinstance(node, e.Apply | e.Const)]
+        stored = (
+            leaves[0] if len(leaves) == 1 and leaves[0].dtype.bits < value.dtype.bits else value
+        )
+        value, made = stored, rewrite(value, replaced={stored: held(0, stored.dtype, ())})
+        most = self.chunk_columns * TILE_ROWS * value.dtype.bytes // ACCESS_BYTES
+        sizes = (
+            GROUP << n for n in range(int(math.log2(min(most, self.chunk_columns) // GROUP)) + 1)
+        )
+        columns = max(n for n in sizes if shared_by(value, self.contraction.column, n))
+        group, row = Axis.of("group", self.chunk_columns // columns), Axis.of("row", TILE_ROWS)
+        value, matrices, matrix = self._enumerated(value)
+        value = self._at(value, row.index, group.index * columns)
+        return Table(self._stream(value, matrices, matrix, (group, row)), columns, made)
+
+    def _enumerated(self, value: e.Expr) -> tuple[e.Expr, list[Axis], Index]:
+        """The value over an axis for each thing that chooses a matrix, and the choice made."""
+        chosen: dict[Axis, Index] = {}
+        replaced: dict[e.Lookup, Index] = {}
+        for index in (
+            part
+            for node in e.walk(value, enter=lambda node: isinstance(node, e.Apply))
+            for part in node.parts
+            if isinstance(part, Index)
+        ):
+            for atom in index.atoms():
+                if isinstance(atom, e.Lookup) and atom not in replaced:
+                    axis = Axis.of(f"choice{len(chosen)}", atom.extent)
+                    chosen[axis], replaced[atom] = atom.index, axis.index
+        value = rewrite(value, atoms=replaced)
+        direct = (*self.contraction.batch, self.contraction.slice)
+        chosen |= {axis: axis.index for axis in direct if axis in value.free}
+        return value, list(chosen), position_of(list(chosen)).substitute(chosen)
+
+    def _at(self, value: e.Expr, row: Index, column: Index) -> e.Expr:
+        """The value at a place within the current tile and chunk, and zero past a row's end."""
+        rows, columns = self.contraction.rows, self.contraction.column
+        column = self.chunk.index * self.chunk_columns + column
+        point = point_at(self.tile.index * TILE_ROWS + row, rows) | {columns: column % columns.size}
+        inside = e.negative(column - columns.size)
+        return e.apply(Op.SELECT, inside, e.substitute(value, point), e.const(0, value.dtype))
+
+    def _stream(
+        self, value: e.Expr, matrices: list[Axis], matrix: Index, inner: tuple[Axis, ...]
+    ) -> Stream:
+        nest = Nest.over([*matrices, self.tile, self.chunk, *inner], value)
+        return Stream(Packed(nest), matrix, size_of(inner))

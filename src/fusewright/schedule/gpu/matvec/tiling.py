@@ -1,0 +1,154 @@
+"""How a warp multiplies a tile of a matrix by a vector.
+
+A *tile* is a few rows of the matrix, and a *group* is 32 columns, which may share a scale. One
+load of the vector by each lane serves a *unit* of groups, which the warp works through in
+*products*. Each product leaves the sums of a few groups, to which their scales are applied once.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from fusewright import language as lang
+from fusewright.core.algebra import right_inverse
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index
+from fusewright.kernel.atom import MmaAtom
+from fusewright.target.chip import Chip
+
+TILE_ROWS = 8
+GROUP = 32
+
+
+@dataclass(frozen=True)
+class Sum:
+    """In the product that has its group, a lane's `value` of the result is a row's sum."""
+
+    value: int
+    row: Index
+    group: Index
+
+
+class Tiling(ABC):
+    operand: DType
+    lanes: int
+    unit: int  # groups
+    stacked: int  # groups in a product
+    vector_values: int  # that a lane holds for a unit
+
+    @property
+    def matrix_values(self) -> int:
+        """What a lane holds of the matrix for one product."""
+        return TILE_ROWS * self.stacked * GROUP // self.lanes
+
+    @abstractmethod
+    def matrix_element(self, lane: Index, number: Index) -> tuple[Index, Index]:
+        """The row and the column of the nth weight that a lane feeds to successive products."""
+
+    @abstractmethod
+    def vector_start(self, lane: Index) -> Index:
+        """The first of the consecutive columns that a lane holds of a unit."""
+
+    @abstractmethod
+    def sums(self, lane: Index) -> list[Sum]:
+        """The result values that a lane keeps."""
+
+    @abstractmethod
+    def multiply(self, matrix: lang.Value, vector: lang.Value) -> lang.Value: ...
+
+
+def tiling_for(dtype: DType, chip: Chip) -> Tiling | None:
+    if dtype not in (DType.F16, DType.BF16) or chip.lanes < TILE_ROWS:
+        return None
+    tilings = (MmaTiling(atom) for atom in chip.atoms if atom.operands == (dtype, dtype))
+    return next((each for each in tilings if each.works), None) or DotTiling(dtype, chip.lanes)
+
+
+class DotTiling(Tiling):
+    """Each lane has a whole group of one row, and sums it with packed dot products."""
+
+    def __init__(self, operand: DType, lanes: int) -> None:
+        self.operand, self.lanes, self.vector_values = operand, lanes, GROUP
+        self.unit = self.stacked = lanes // TILE_ROWS
+
+    def matrix_element(self, lane: Index, number: Index) -> tuple[Index, Index]:
+        first = number // GROUP * self.unit * GROUP + self.vector_start(lane)
+        return lane // self.unit, first + number % GROUP
+
+    def vector_start(self, lane: Index) -> Index:
+        return lane % self.unit * GROUP
+
+    def sums(self, lane: Index) -> list[Sum]:
+        return [Sum(0, lane // self.unit, lane % self.unit)]
+
+    def multiply(self, matrix: lang.Value, vector: lang.Value) -> lang.Value:
+        total = lang.literal(0, DType.F32)
+        for first in range(0, GROUP, 2):
+            total = lang.dot2(matrix[first : first + 2], vector[first : first + 2], total)
+        return total
+
+
+def _row(m: Index) -> Index:
+    """Reverses the bits, so that neighbouring lanes' rows lie in other banks of a swizzled tile."""
+    return m % 2 * 4 + m // 2 % 2 * 2 + m // 4 % 2
+
+
+class MmaTiling(Tiling):
+    """A matrix instruction, with no operand wasted on zeros.
+
+    Its B operand holds a different group of the vector in each column. Its A operand holds a
+    tile's weights for a few of those groups, one above the other. Their sums are in the matching
+    columns of the result, and the other columns are dropped.
+    """
+
+    def __init__(self, atom: MmaAtom) -> None:
+        self.atom, self.operand, self.lanes = atom, atom.operand, atom.a.modes[0].size
+        self.unit, self.stacked, self.steps = atom.n, atom.m // TILE_ROWS, GROUP // atom.k
+        self.a_values, self.b_values = atom.a.modes[1].size, atom.b.modes[1].size
+        self.vector_values = self.steps * self.b_values
+
+    @property
+    def works(self) -> bool:
+        """Whether each lane keeps the same values, all of one row, which its neighbours share."""
+        row, neighbour = Axis.of("row", TILE_ROWS), Axis.of("neighbour", self.lanes // TILE_ROWS)
+        kept = self.sums(row.index * neighbour.size + neighbour.index)
+        rows = {each.row for each in kept}
+        is_all = len(kept) * neighbour.size == self.unit and GROUP % self.atom.k == 0
+        return is_all and len(rows) == 1 and neighbour not in rows.pop().free
+
+    def matrix_element(self, lane: Index, number: Index) -> tuple[Index, Index]:
+        instruction = number // self.a_values
+        place = Index.of(self.atom.a(lane, number % self.a_values))
+        m, k = place % self.atom.m, place // self.atom.m
+        group = instruction // self.steps * self.stacked + m // TILE_ROWS
+        return _row(m), group * GROUP + self._column(k, instruction % self.steps)
+
+    def vector_start(self, lane: Index) -> Index:
+        place = Index.of(self.atom.b(lane, 0))
+        return place % self.atom.n * GROUP + self._column(place // self.atom.n, Index.of(0))
+
+    def sums(self, lane: Index) -> list[Sum]:
+        found = []
+        for value in range(self.atom.c.modes[1].size):
+            place = Index.of(self.atom.c(lane, value))
+            m, group = place % self.atom.m, place // self.atom.m
+            if ((group - m // TILE_ROWS) % self.stacked).bounds == (0, 0):
+                found.append(Sum(value, _row(m), group))
+        return found
+
+    def multiply(self, matrix: lang.Value, vector: lang.Value) -> lang.Value:
+        total = lang.spread(0, DType.F32, self.atom.c.modes[1].size)
+        for step in range(self.steps):
+            a = matrix[step * self.a_values : (step + 1) * self.a_values]
+            b = vector[step * self.b_values : (step + 1) * self.b_values]
+            total = lang.mma(self.atom, a, b, total)
+        return total
+
+    def _column(self, k: Index, step: Index) -> Index:
+        """The order of a sum is free, so columns are dealt out to give each lane a run of them."""
+        holder, n = right_inverse(self.atom.b), self.atom.n
+        lanes = {holder(each * n) % self.lanes for each in range(self.atom.k)}
+        place = Index.of(holder(k * n))
+        run = place % self.lanes // min(lanes - {0}, default=1)
+        return (run * self.steps + step) * self.b_values + place // self.lanes

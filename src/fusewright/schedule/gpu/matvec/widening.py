@@ -1,0 +1,61 @@
+"""Widens packed integer codes to 16-bit floats, two at a time and without conversions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.schedule.gpu.matvec.packing import field_order
+
+
+def widen(words: lang.Value, bits: int, offset: lang.Value, dtype: DType) -> lang.Value:
+    """`code - offset` for each code in the uint32 words, exactly.
+
+    `offset` is one integer-valued element of `dtype` for each code. A code is placed in the
+    mantissa of the power of two at which it counts ones, and that power is subtracted again.
+    """
+    room = dtype.mantissa_bits
+    if bits > room:
+        return _converted(words, bits, offset, dtype)
+    pairs, powers = [], []
+    for number in range(words.width):
+        shifted = 0
+        for place in range(0, 16, bits):
+            if place - shifted + bits > room:
+                shifted = place
+            word = words[number] >> shifted if shifted else words[number]
+            power = 2.0 ** (room - (place - shifted))
+            mask = (1 << bits) - 1 << place - shifted
+            fill = int(np.array(power, dtype.numpy).view(np.uint16))
+            pairs.append(lang.merge_bits(word, mask * 0x10001, fill * 0x10001))
+            powers += [power, power]
+    return lang.join(pairs).view(dtype) - (offset + lang.literal(powers, dtype))
+
+
+def widen_minifloats(words: lang.Value, dtype: DType) -> lang.Value:
+    """Each four-bit E2M1 number in the uint32 words, in the order that `widen` gives.
+
+    Its bits become the sign, the lowest exponent bits and the highest mantissa bit of `dtype`,
+    subnormals alike, which leaves only the exponent's bias to correct.
+    """
+    low = dtype.mantissa_bits - 1
+    sign, magnitude = 0x8000 * 0x10001, (7 << low) * 0x10001
+    pairs = []
+    for number in range(words.width):
+        for word in (words[number], words[number] >> 8):
+            for place in (0, 4):
+                code = word & (15 << place) * 0x10001
+                up, across = 1 << 12 - place, 1 << low - place
+                if low + 4 <= 12:  # the two copies do not meet, so one product makes both
+                    pairs.append(code * (up + across) & (sign | magnitude))
+                else:
+                    pairs.append(code * up & sign | code * across & magnitude)
+    bias = (1 << 14 - dtype.mantissa_bits) - 1
+    return lang.join(pairs).view(dtype) * 2.0 ** (bias - 1)
+
+
+def _converted(words: lang.Value, bits: int, offset: lang.Value, dtype: DType) -> lang.Value:
+    order = field_order(bits)
+    picks = [w * len(order) + order.index(n) for w in range(words.width) for n in range(len(order))]
+    return words.view(DType.U8)[picks].to(DType.F32).to(dtype) - offset

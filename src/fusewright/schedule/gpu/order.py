@@ -1,0 +1,54 @@
+"""The order in which blocks take tiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusewright import language as lang
+from fusewright.core.index import Index
+from fusewright.schedule.emitter import Emitter
+
+
+def by_chiplet(emitter: Emitter, blocks: int, chiplets: int) -> Index:
+    """This block's number, renumbered so that each chiplet has a run of neighbouring work.
+
+    Blocks are dealt to chiplets in turn, and each chiplet has a cache of its own.
+    """
+    number = lang.block()
+    if 1 < chiplets < blocks:
+        share, spare = divmod(blocks, chiplets)
+        chiplet = number % chiplets
+        number = chiplet * share + lang.minimum(chiplet, spare) + number // chiplets
+    return emitter.bind("block", number, blocks)
+
+
+@dataclass(frozen=True)
+class TileOrder:
+    """Sweeps the columns with `group` rows at a time, so that a wave shares operands in cache.
+
+    It is a bijection for any grid: the last group is as tall as what is left.
+    """
+
+    group: int
+    chiplets: int = 1
+
+    def block(self, emitter: Emitter, blocks: int) -> Index:
+        return by_chiplet(emitter, blocks, self.chiplets)
+
+    def locate(
+        self, emitter: Emitter, number: Index, rows: int, columns: int
+    ) -> tuple[Index, Index]:
+        """The row and the column of the nth tile."""
+        group = min(self.group, rows)
+        whole, left = rows // group * group, rows % group
+        place = number // (group * columns) * group + number % group, number // group % columns
+        if not left:
+            return place
+        rest = number - whole * columns
+        last = rest % left + whole, rest // left % columns
+        early = emitter.index(rest) < 0
+        row, column = (
+            lang.select(early, emitter.index(a), emitter.index(b))
+            for a, b in zip(place, last, strict=True)
+        )
+        return emitter.bind("row", row, rows), emitter.bind("column", column, columns)

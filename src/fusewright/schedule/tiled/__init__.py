@@ -1,1 +1,0 @@
-"""Matrix products and attention on a GPU, through tiles in shared memory. Internal."""

@@ -1,0 +1,1 @@
+"""Programs: plans by size, host steps, saved files, and launches of users' kernels."""

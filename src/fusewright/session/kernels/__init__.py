@@ -1,0 +1,1 @@
+"""Launches users' own kernels: directly, under torch.compile, or as ONNX operators."""

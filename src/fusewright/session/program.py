@@ -1,0 +1,100 @@
+"""The public surface: `compile` and `load`, and the `Program` that they give."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from fusewright.errors import InputError
+from fusewright.runtime.targets import find_target
+from fusewright.session.executable import Executable
+from fusewright.session.recipe import Recipe
+from fusewright.session.saved import container, programs
+
+# Importing ONNX takes longer than loading a saved program, so only `compile` does it.
+if TYPE_CHECKING:
+    import onnx
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    name: str
+    assembly: str = field(repr=False)
+    binary: bytes = field(repr=False)
+
+
+class Program:
+    """A compiled model, as `compile` or `load` gives it."""
+
+    def __init__(self, executable: Executable, recipe: Recipe | None = None) -> None:
+        self._executable, self._recipe = executable, recipe
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Gives the outputs by name, which no later run overwrites. Any thread may call it.
+
+        NumPy arrays in give NumPy arrays out. If any input is on the GPU (through DLPack), the
+        outputs stay there, and the call does not wait for them.
+        """
+        loaded, tensors = self._executable.prepare(feeds)
+        return loaded.run(tensors)
+
+    @property
+    def kernels(self) -> tuple[CompiledKernel, ...]:
+        """Every launch of one run, in order. Where shapes vary, those of the latest run."""
+        codes = (code for _, code in self._executable.launched)
+        return tuple(CompiledKernel(code.name, code.assembly, code.binary) for code in codes)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model, its options and its kernels so far to one file, whole or not at all."""
+        if self._recipe is None:
+            raise InputError("only a program that `compile` or `load` gave can be saved")
+        programs.save(container.path_of(path), self._recipe, self._executable)
+
+    def __repr__(self) -> str:
+        return f"<fusewright.Program for {self._executable.target.chip.name}>"
+
+
+def compile(
+    model: str | os.PathLike[str] | onnx.ModelProto,
+    target: str = "auto",
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str | None = None,
+    tune: bool = False,
+    simulate: bool = False,
+) -> Program:
+    """Compiles an ONNX model.
+
+    `target` is "auto", "cpu", "cuda", "hip", or a chip such as "sm_90", which only `run` needs.
+    `shapes` pins dynamic dimensions, by input name; without it the model is compiled for the
+    shapes that `run` meets. `precision` is "f16" or "bf16", and runs a float32 model in that type,
+    with the same inputs and outputs. `tune` times several configs of each kernel on the device,
+    and remembers the winners. `simulate` runs the kernels in the simulator, which checks them.
+    """
+    from fusewright.frontend.onnx.model import OnnxModel
+
+    found = find_target(target, simulate=simulate)
+    if isinstance(model, str | os.PathLike) and container.is_saved(model):
+        raise InputError(f"{model} is a saved program, not an ONNX model; open it with `load`")
+    recipe = Recipe(OnnxModel(model), shapes, precision, tune=tune)
+    return Program(recipe.executable(found), recipe)
+
+
+def load(path: str | os.PathLike[str], target: str | None = None) -> Program:
+    """Opens what `Program.save` wrote, in that release or any later one.
+
+    The file is executable code: load only what you trust. A warning says if it had to be compiled
+    again, or cannot run here. `target` is as for `compile`, and replaces the one that was saved.
+    """
+    opened = programs.open_saved(container.path_of(path), target)
+    for note in opened.notes:
+        warnings.warn(note, stacklevel=2)
+    return Program(opened.executable, opened.recipe)
+
+
+def executable_of(program: Program) -> Executable:
+    """Internal: the way to a program's plan, and to that plan on its device."""
+    return program._executable

@@ -1,0 +1,122 @@
+"""The state that the warps of a batch of blocks have in common, and the operations on it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fusewright.core.dtypes import Array
+from fusewright.errors import KernelError
+from fusewright.kernel import ir
+from fusewright.simulator import collectives
+from fusewright.simulator.banks import Banks
+from fusewright.simulator.groups import Groups
+from fusewright.simulator.memory import GlobalStorage, Storage
+from fusewright.simulator.ordering import Ordering
+from fusewright.simulator.phases import Phases
+from fusewright.simulator.shared import SharedStorage
+from fusewright.simulator.survey import MATRIX_ROW_BYTES, Survey
+from fusewright.simulator.threads import Threads
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What lasts from one batch to the next."""
+
+    kernel: ir.Kernel
+    survey: Survey
+    ordering: Ordering
+    parameters: Mapping[ir.Parameter, GlobalStorage]
+    banks: Banks
+    scalars: Mapping[ir.Scalar, float]
+    early_reads: set[ir.Parameter] = field(default_factory=set)
+
+
+class Batch:
+    def __init__(self, launch: Launch, blocks: range) -> None:
+        self.launch, self.blocks = launch, blocks
+        kernel, ordering, granules = launch.kernel, launch.ordering, launch.survey.granules
+        self.phases = Phases(kernel, ordering, len(blocks))
+        self.groups = Groups(ordering.numbering)
+        self.shared = {
+            array: SharedStorage(array, granules.get(array, 1), ordering, self.phases, len(blocks))
+            for array in kernel.shared
+        }
+
+    def load(self, threads: Threads, load: ir.Load, offset: Array) -> Array:
+        value = self.storage(load.memory).load(threads, load, offset)
+        if isinstance(load.memory, ir.Shared):
+            width = load.result.type.width
+            self.launch.banks.access(threads, load.memory, offset, width, load.alignment, load.line)
+        return value
+
+    def load_matrices(self, threads: Threads, load: ir.LoadMatrices, offset: Array) -> Array:
+        """Each row counts as read by the lane that names it."""
+        storage, width = self.shared[load.memory], MATRIX_ROW_BYTES // load.memory.dtype.bytes
+        rows = load.result.type.width * self.launch.kernel.lanes // width
+        namers = threads.only(list(range(rows)))
+        offset = np.broadcast_to(offset[:, :rows], (len(offset), rows, 1))
+        cells = storage.cells(storage.locate(namers, offset, width, width, load.line), width)
+        storage.check_read(namers, namers.select(cells), load.line, ir.Cache.DEFAULT)
+        self.launch.banks.access(namers, load.memory, offset, width, width, load.line)
+        return collectives.distribute_matrices(storage.gather(cells), transposed=load.transposed)
+
+    def store(self, threads: Threads, store: ir.Store, offset: Array, value: Array) -> None:
+        self.storage(store.memory).store(threads, store, offset, value)
+        if isinstance(store.memory, ir.Shared):
+            width, alignment = store.value.type.width, store.alignment
+            self.launch.banks.access(threads, store.memory, offset, width, alignment, store.line)
+
+    def pass_barrier(self, threads: Threads, *, warp_only: bool) -> None:
+        """For a block's barrier, any one of its warps stands for the rest."""
+        ordering, blocks = self.launch.ordering, threads.active[:, 0]
+        warp_only = warp_only and ordering.numbering.warps > 1
+        ordering.synchronise(threads.grid[blocks, 0], warp_only=warp_only)
+        self.phases.share(blocks, threads.warp if warp_only else None)
+        if blocks.all():
+            for array, storage in self.shared.items():
+                if not warp_only:
+                    storage.history.settle()
+                elif array.per_warp:
+                    storage.history.settle_warp(threads.warp)
+
+    def arrive(self, threads: Threads, arrive: ir.Arrive, offset: Array) -> Array:
+        counters, ordering = self.launch.parameters[arrive.counters], self.launch.ordering
+        cells = threads.select(counters.locate(threads, offset, 1, 1, arrive.line))
+        counters.check_writable(threads, cells, arrive.line)
+        # Like reads, arrivals race with stores and not with each other.
+        counters.check_read(threads, cells, arrive.line, ir.Cache.COHERENT)
+        now, lasts = ordering.tick(arrive.line), []
+        for cell, thread in zip(cells[:, 0].tolist(), threads.ids.tolist(), strict=True):
+            count = int(counters.rows[cell, 0]) + 1
+            if count > arrive.expected:
+                raise KernelError(
+                    f"{arrive.counters.name}[{cell}] already holds {count - 1} when "
+                    f"{ordering.describe(now + thread)} arrives as one of {arrive.expected}"
+                )
+            lasts.append(count == arrive.expected)
+            counters.rows[cell, 0] = count % arrive.expected
+            ordering.arrive((arrive.counters, cell), now + thread, last=lasts[-1])
+        result = np.zeros((*threads.grid.shape, 1), bool)
+        result[threads.active, 0] = lasts
+        return result
+
+    def use_signal(
+        self, threads: Threads, use: ir.InitSignal | ir.BulkCopy | ir.AwaitSignal, slot: Array
+    ) -> Array:
+        """Checks that each thread may use its slot, and gives the slots' numbers in `phases`."""
+        storage = self.shared[use.signals]
+        cells = threads.select(storage.locate(threads, slot, 1, 1, use.line))
+        if isinstance(use, ir.InitSignal):
+            storage.check_write(threads, cells, use.line)
+        else:
+            storage.check_read(threads, cells, use.line, ir.Cache.DEFAULT)
+        return self.phases.slots(threads, use.signals, slot)
+
+    def storage(self, memory: ir.Memory) -> Storage:
+        if isinstance(memory, ir.Shared):
+            return self.shared[memory]
+        assert isinstance(memory, ir.Parameter)
+        return self.launch.parameters[memory]

@@ -1,0 +1,42 @@
+"""Where the elements of boxes and of group operands lie."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from fusewright.core.dtypes import Array, DType
+from fusewright.kernel import ir
+
+SWIZZLE_PERIOD = ir.SWIZZLE_ROW * ir.SWIZZLE_ROWS
+
+
+def swizzled(offsets: Array, dtype: DType) -> Array:
+    """The true offsets of elements in a swizzled array."""
+    rows = offsets // (ir.SWIZZLE_ROW // dtype.bytes)
+    return np.asarray(offsets ^ rows % ir.SWIZZLE_ROWS * (ir.SWIZZLE_UNIT // dtype.bytes))
+
+
+def box_offsets(source: ir.TileSource, corners: Array, step: int) -> tuple[Array, Array]:
+    """For each corner, where every `step`th element of its box is, and whether it exists."""
+    offsets, inside = np.zeros((len(corners), 1), np.int64), np.ones((len(corners), 1), bool)
+    for axis in reversed(range(len(source.box))):
+        along = corners[:, axis, None, None] + np.arange(0, source.box[axis], 1 if axis else step)
+        exists = (along >= 0) & (along < source.extents[axis])
+        offsets = (offsets[..., None] + along * source.strides[axis]).reshape(len(corners), -1)
+        inside = (inside[..., None] & exists).reshape(len(corners), -1)
+    return offsets, inside
+
+
+@cache
+def operand_offsets(
+    dtype: DType, rows: int, depth: int, step: int, *, transposed: bool, panel: int
+) -> Array:
+    """Every `step`th element before swizzling, in `[mn, k]` order, or `[k, mn]` if transposed."""
+    width = ir.SWIZZLE_ROW // dtype.bytes
+    if transposed:
+        k, mn = np.ogrid[:depth, :rows:step]
+        return np.ravel(mn // width * panel + k * width + mn % width)
+    mn, k = np.ogrid[:rows, :depth:step]
+    return np.ravel(mn * width + k)

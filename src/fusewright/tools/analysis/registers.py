@@ -1,0 +1,99 @@
+"""How many registers a compiled kernel has for each thread."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from fusewright.errors import DeviceError
+from fusewright.kernel.ir import Kernel
+from fusewright.runtime.gpu.driver import Function, Gpu
+from fusewright.runtime.gpus import find_gpu
+from fusewright.target.amd import elf
+from fusewright.target.chip import Chip, Family
+from fusewright.target.compile import Code
+from fusewright.target.cpu.chips import usable_cores
+
+_WIDE_NUMBERS = {0xCC: 1, 0xCD: 2, 0xCE: 4, 0xCF: 8}  # MessagePack's tags, and the bytes after each
+
+
+@dataclass(frozen=True)
+class Registers:
+    count: int
+    local_bytes: int  # of a thread's own memory, which is where it spills
+
+
+def count_registers(
+    codes: Mapping[Kernel, Code], chip: Chip
+) -> tuple[dict[Kernel, Registers], str]:
+    """Those that are known, and a sentence on where they come from."""
+    if chip.family is Family.CPU:
+        return {}, "Registers are unknown: a CPU's code declares no count."
+    if chip.family is Family.AMD:
+        found = {kernel: _in_code_object(code.binary) for kernel, code in codes.items()}
+        return found, "Registers are the vector registers that the code object declares."
+    with suppress(DeviceError):
+        if (gpu := find_gpu("cuda")).chip.name == chip.name:
+            found = {kernel: _from_driver(gpu, kernel, code) for kernel, code in codes.items()}
+            return found, "Registers are as the driver allocates them."
+    ptxas = find_toolkit_program("ptxas")
+    if ptxas is None:
+        return {}, f"Registers are unknown: that takes an {chip.name} GPU, or ptxas on the PATH."
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        counted = zip(codes, pool.map(partial(_from_ptxas, ptxas), codes.values()), strict=True)
+        found = {kernel: each for kernel, each in counted if each}
+    if len(found) < len(codes):
+        return found, f"Registers are unknown where {ptxas} refuses the code, as an old one may."
+    return found, "Registers are as ptxas allocates them; the driver may differ a little."
+
+
+def find_toolkit_program(name: str) -> str | None:
+    """Looks in NVIDIA's wheels, on the PATH, and where the CUDA toolkit installs itself."""
+    packages = (Path(entry) for entry in sys.path if Path(entry).name.endswith("-packages"))
+    wheels = [str(folder) for each in packages for folder in each.glob("nvidia/cu*/bin")]
+    folders = [*wheels, os.environ.get("PATH"), "/usr/local/cuda/bin"]
+    return shutil.which(name, path=os.pathsep.join(filter(None, folders)))
+
+
+def _in_code_object(binary: bytes) -> Registers:
+    note = next(each.data for each in elf.read_sections(binary) if each.kind == elf.Kind.NOTE)
+
+    def number(key: bytes) -> int:
+        at = note.index(key) + len(key)
+        size = _WIDE_NUMBERS.get(note[at])
+        return int.from_bytes(note[at + 1 :][:size], "big") if size else note[at]
+
+    return Registers(number(b".vgpr_count"), number(b".private_segment_fixed_size"))
+
+
+def _from_driver(gpu: Gpu, kernel: Kernel, code: Code) -> Registers:
+    names = "CU_FUNC_ATTRIBUTE_NUM_REGS", "CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES"
+    with gpu:
+        function = Function(gpu, kernel, code.binary)
+        asked = (getattr(gpu.api.CUfunction_attribute, name) for name in names)
+        get = partial(gpu.call, gpu.api.cuFuncGetAttribute)
+        return Registers(*(int(get(each, function.handle)) for each in asked))
+
+
+def _from_ptxas(ptxas: str, code: Code) -> Registers | None:
+    chip = re.search(r"^\.target (\w+)", code.assembly, re.M)
+    with tempfile.TemporaryDirectory() as folder, suppress(OSError):
+        source = Path(folder, "kernel.ptx")
+        source.write_text(code.assembly)
+        command = [ptxas, "-v", f"-arch={chip and chip[1]}", str(source), "-o", f"{source}.cubin"]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        count = re.search(r"Used (\d+) registers", done.stdout + done.stderr)
+        local = re.search(r"(\d+) bytes stack frame", done.stdout + done.stderr)
+        if count and local and not done.returncode:
+            return Registers(int(count[1]), int(local[1]))
+    return None

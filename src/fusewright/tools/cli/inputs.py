@@ -1,0 +1,121 @@
+"""A model's feeds from the command line: read from files, or else made up."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from fusewright.core.dtypes import Array, DType
+from fusewright.errors import InputError
+from fusewright.frontend.onnx.model import InputSpec, NeedsValues, OnnxModel
+from fusewright.graph.nodes import Check, Graph, Input, Node, Read, Shape, in_order, underlying
+from fusewright.session.recipe import Recipe
+from fusewright.session.signature import Signature
+from fusewright.tools.cli.files import read_named
+
+
+def gather_feeds(
+    recipe: Recipe, sources: Sequence[str], shape_options: Sequence[str], seed: int
+) -> tuple[dict[str, Array], list[str]]:
+    """The feeds, and the names of those that were made up."""
+    feeds = read_named(sources, list(recipe.signature.inputs), "input")
+    shapes = {name: array.shape for name, array in feeds.items()}
+    for name, shape in parse_shapes(shape_options).items():
+        if shapes.setdefault(name, shape) != shape:
+            raise InputError(f"input {name!r} has shape {list(shapes[name])}, not {list(shape)}")
+    specs = recipe.signature.inputs
+    recipe.signature.check_names(shapes)
+    recipe.signature.check_shapes(shapes)
+    shapes = _all_shapes(recipe.inputs, {**recipe.shapes, **shapes})
+    missing = [name for name in specs if name not in feeds]
+    bounds: dict[str, int] = {}
+    divisors: set[str] = set()
+    if any(specs[name].dtype.is_integer for name in missing):
+        graph = _graph(recipe.model, shapes, feeds)
+        checks = in_order(each for each in graph.effects if isinstance(each, Check))
+        bounds, divisors = _index_bounds(graph), {n.name for n in checks if isinstance(n, Input)}
+    random = np.random.default_rng(seed)
+    for name in missing:
+        feeds[name] = _made_up(
+            specs[name], shapes[name], bounds.get(name), name in divisors, random
+        )
+    return feeds, missing
+
+
+def parse_shapes(options: Sequence[str]) -> dict[str, Shape]:
+    shapes = {}
+    for option in options:
+        name, _, text = option.rpartition("=")
+        sizes = text.split("x") if text else []
+        if not name or not all(size.isdecimal() for size in sizes):
+            raise InputError(f"--shape takes a name and sizes, such as x=1x128, not {option!r}")
+        if name in shapes:
+            raise InputError(
+                f"--shape is given twice for input {name!r}; give one, or none to leave it open"
+            )
+        shapes[name] = tuple(map(int, sizes))
+    return shapes
+
+
+def _all_shapes(specs: Sequence[InputSpec], given: Mapping[str, Shape]) -> dict[str, Shape]:
+    """An open dimension follows one of its name, best of all on the same axis, or else is 1."""
+    signature = Signature(specs, given)
+    by_axis = {
+        (axis, dimension): given[spec.name][axis]
+        for spec in reversed(specs)
+        if spec.name in given
+        for axis, dimension in enumerate(spec.shape or ())
+    }
+
+    def size(axis: int, dimension: int | str | None) -> int:
+        if isinstance(dimension, str):
+            return by_axis.get((axis, dimension), signature.hinted.get(dimension, 1))
+        return 1 if dimension is None else dimension
+
+    shapes = {}
+    for name, spec in signature.inputs.items():
+        if spec.shape is None:
+            raise InputError(f"the model gives no rank for input {name!r}; pass its --shape")
+        shapes[name] = tuple(size(*each) for each in enumerate(spec.shape))
+    return shapes
+
+
+def _graph(model: OnnxModel, shapes: Mapping[str, Shape], feeds: Mapping[str, Array]) -> Graph:
+    values: dict[str, Array] = {}
+    while True:
+        try:
+            return model.graph(shapes, values)
+        except NeedsValues as needed:
+            if absent := sorted(set(needed.names) - feeds.keys()):
+                raise InputError(
+                    f"input {absent[0]!r} is used as a shape, so it cannot be random; "
+                    "pass it with --input"
+                ) from None
+            if values.keys() >= set(needed.names):
+                raise
+            values |= {name: feeds[name] for name in needed.names}
+
+
+def _index_bounds(graph: Graph) -> dict[str, int]:
+    """For each input that is used as an index, the shortest axis that it indexes."""
+    bounds: dict[str, int] = {}
+    for node in in_order(graph.outputs.values()):
+        if isinstance(node, Read):
+            for extent, index in zip(node.source.shape, node.coordinates, strict=True):
+                if isinstance(index, Node) and isinstance(source := underlying(index), Input):
+                    bounds[source.name] = min(extent, bounds.get(source.name, extent))
+    return bounds
+
+
+def _made_up(
+    spec: InputSpec, shape: Shape, bound: int | None, divides: bool, random: np.random.Generator
+) -> Array:
+    """Integers that are not plain indices are 0 or 1, which is safe for most other uses."""
+    dtype = spec.dtype
+    if ("mask" in spec.name.lower() or (divides and not dtype.is_float)) and bound is None:
+        return np.ones(shape, dtype.numpy)
+    if dtype.is_float:
+        return np.asarray(random.standard_normal(shape, np.float32), dtype.numpy)
+    stop = 2 if bound is None or dtype is DType.BOOL else min(bound, int(dtype.limits[1]) + 1)
+    return np.asarray(random.integers(0, max(stop, 1), shape), dtype.numpy)

@@ -1,0 +1,114 @@
+"""The `inspect` command."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from onnx import ModelProto
+
+from fusewright.core.system.writing import replacing
+from fusewright.errors import UnsupportedError
+from fusewright.frontend.onnx.file import load_proto
+from fusewright.runtime.device import Device
+from fusewright.runtime.targets import find_target
+from fusewright.session.saved.container import is_saved
+from fusewright.session.saved.programs import read_recipe
+from fusewright.tools.analysis.inspection import (
+    Inspection,
+    all_kernels,
+    inspect_kernels,
+    is_present,
+)
+from fusewright.tools.analysis.listings import Level, listings, select
+from fusewright.tools.analysis.survey import survey
+from fusewright.tools.cli import display, inspect_report, page
+from fusewright.tools.cli.options import Inputs, Model, Precision, Seed, Shapes, TargetName, Tune
+from fusewright.tools.cli.subject import Subject, check_destination, open_subject
+
+
+def inspect(
+    model: Model,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    target: TargetName = "auto",
+    precision: Precision = None,
+    tune: Tune = False,
+    ir: Annotated[
+        Level | None, typer.Option(help="Print only the IR after this stage of the compiler.")
+    ] = None,
+    kernel: Annotated[
+        str | None,
+        typer.Option(metavar="WHICH", help="Only the kernel of this number, name or node."),
+    ] = None,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write a page with the graph, a roofline and the code."),
+    ] = None,
+    seed: Seed = 0,
+) -> None:
+    """List a model's inputs, operators and unsupported parts, and the kernels that it becomes."""
+    if ir and html:
+        raise typer.BadParameter("the page of --html has every stage's IR, so leave out --ir")
+    if html:
+        check_destination(html, model, inputs)
+
+    def subject() -> Subject:
+        opened = open_subject(model, target, precision, tune=tune)
+        return replace(opened, saved=None).fed(inputs, shapes, seed)  # saved kernels keep no IR
+
+    if ir:
+        _print_ir(subject, ir, kernel)
+        return
+    if target != "auto":
+        find_target(target)
+    found, inspection = survey(_proto(model)), None
+    inspect_report.print_survey(model, found)
+    if not found.has_problems:
+        try:
+            inspection = _inspect(subject(), is_timed=html is not None)
+        except UnsupportedError as error:
+            found = replace(found, other_problems=[str(error)])
+    if inspection:
+        shown = select(inspection.kernels, kernel) if kernel else inspection.kernels
+        inspect_report.print_kernels(inspection, shown, found)
+    else:
+        inspect_report.print_problems(found)
+    if html:
+        text = page.render(model.name, found, inspection).encode()
+        with replacing(html) as file:
+            file.write(text)
+        display.say(f"Wrote {html}.")
+
+
+def _proto(path: Path) -> ModelProto:
+    if is_saved(path):
+        saved: ModelProto = ModelProto.FromString(read_recipe(path).model.skeleton)
+        return saved
+    return load_proto(path)
+
+
+def _device(subject: Subject, *, is_wanted: bool) -> Device | None:
+    """A chip that is absent has none, even if this machine's GPU could run its code."""
+    if subject.recipe.tune and subject.source:
+        return subject.open_device()
+    if (is_wanted or subject.recipe.tune) and is_present(subject.target):
+        return subject.open_device()
+    return None
+
+
+def _inspect(subject: Subject, *, is_timed: bool) -> Inspection:
+    device = _device(subject, is_wanted=is_timed)
+    return inspect_kernels(subject.compiled(device), is_timed=is_timed and device is not None)
+
+
+def _print_ir(opening: Callable[[], Subject], level: Level, wanted: str | None) -> None:
+    with display.aside(True):
+        subject = opening()
+        compilation = subject.compiled(_device(subject, is_wanted=False))
+    kernels = all_kernels(compilation)
+    chosen = select(kernels, wanted) if wanted else kernels
+    inspect_report.print_listings(
+        list(listings(compilation, chosen, level, whole=not wanted)), level
+    )
