@@ -12,7 +12,7 @@ import torch
 from gpu_bench import Bench, Load, to_numpy
 from torch.nn import functional
 
-from fusewright.tools.workloads import Builder
+from fusewright.tools.workloads import ModelBuilder
 
 sys.path.append(str(checkout.ROOT / "examples"))
 from flash_attention import attention
@@ -25,7 +25,7 @@ class Comparison(Bench):
     """The compiler's kernel is the peer here. A rehearsal simulates the example."""
 
     def race(self, operator, inputs, example, want, load):
-        b = Builder(to_numpy(want[..., :1]).dtype, seed=0)
+        b = ModelBuilder(to_numpy(want[..., :1]).dtype, seed=0)
         b.feeds.update({f"x{n}": to_numpy(each) for n, each in enumerate(inputs)})
         result = b.op(operator, *b.feeds)
         model, feeds = b.finish_several({"y": result}, tuple(want.shape), 23)

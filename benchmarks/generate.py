@@ -18,7 +18,7 @@ from generate_gpt_oss import PARTS, gpt_oss_20b
 from report import Figure, Report, parse_suites
 
 from fusewright.llm.folders import find_folder, open_decoder
-from fusewright.llm.loop import Loop
+from fusewright.llm.loop import DecodeLoop
 from fusewright.llm.sampling import Sampling
 from fusewright.llm.text import Text
 from fusewright.runtime.targets import find_target
@@ -43,7 +43,7 @@ def _timed(tokens):
 
 def _ours(folder, weights, prompt):
     target = find_target("cpu")
-    loop = Loop(open_decoder(folder, target.chip, weights), target, target.open(), _CAPACITY)
+    loop = DecodeLoop(open_decoder(folder, target.chip, weights), target, target.open(), _CAPACITY)
     return lambda: loop.tokens(prompt, _TOKENS, Sampling())
 
 

@@ -12,7 +12,7 @@ from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.llm.checkpoint.decoder import Checkpoint
 from fusewright.llm.folders import activation_type
-from fusewright.llm.loop import Loop
+from fusewright.llm.loop import DecodeLoop
 from fusewright.llm.sampling import Sampling
 from fusewright.runtime.targets import find_target
 
@@ -62,7 +62,9 @@ class Run:
             self.model = Checkpoint(config, random_tensors(config), activation_type(target.chip))
         self.device = target.open()
         self.room = self.device.free_bytes()
-        self.loop = Loop(self.model, target, self.device, arguments.context or self.long, stage)
+        self.loop = DecodeLoop(
+            self.model, target, self.device, arguments.context or self.long, stage
+        )
         self.prompt = (
             np.random.default_rng(0).integers(self.model.vocabulary, size=self.long).tolist()
         )

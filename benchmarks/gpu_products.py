@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from weights import WeightFolder, WindowBuilder
 
 from fusewright.core.dtypes import DType
-from fusewright.tools.workloads import GROUP, Builder
+from fusewright.tools.workloads import GROUP, ModelBuilder
 
 MATVECS = [(4096, 4096), (14336, 4096), (4096, 14336), (5120, 2880)]
 GEMMS = [(348, 3072, 768), (348, 768, 3072), (348, 768, 768), (4096, 4096, 4096)]
@@ -110,7 +110,7 @@ def _attention(bench, shape, causal):
     want = _attend(calls, causal, SDPBackend.FLASH_ATTENTION)
     for name, backend in backends.items():
         bench.time_peer(name, functools.partial(_attend, calls, causal, backend), want, load)
-    b, results = Builder(DType.BF16.numpy, seed=0), []
+    b, results = ModelBuilder(DType.BF16.numpy, seed=0), []
     for place, tensors in enumerate(calls):
         names = [f"{letter}{place}" for letter in "qkv"]
         b.feeds.update(zip(names, map(to_numpy, tensors), strict=True))

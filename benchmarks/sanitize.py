@@ -17,41 +17,41 @@ from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph.reference import evaluate
 from fusewright.tools import workloads
 from fusewright.tools.tolerance import mismatch
-from fusewright.tools.workloads import Builder
+from fusewright.tools.workloads import ModelBuilder
 
 
 def _split_sum():
-    b = Builder(np.float32, seed=0)
+    b = ModelBuilder(np.float32, seed=0)
     return b.finish(b.op("ReduceSum", b.input("x", 3, 400_003), [1]), 3, 1)
 
 
 def _norm_and_softmax():
-    b = Builder(np.float16, seed=0)
+    b = ModelBuilder(np.float16, seed=0)
     normed = b.op("LayerNormalization", b.input("x", 37, 3001), b.normal(3001))
     return b.finish(b.op("Softmax", normed), 37, 3001)
 
 
 def _gathers():
-    b = Builder(np.float16, seed=0)
+    b = ModelBuilder(np.float16, seed=0)
     b.feeds |= {"rows": np.array([499, 0, -1, 7, 7]), "columns": b.rng.integers(-77, 77, (5, 19))}
     rows = b.op("Gather", b.normal(500, 77), "rows")
     return b.finish(b.op("GatherElements", rows, "columns", axis=1), 5, 19)
 
 
 def _gemm(m, n, k, dtype=np.float16):
-    b = Builder(dtype, seed=0)
+    b = ModelBuilder(dtype, seed=0)
     weights = b.normal(k, n, scale=k**-0.5)
     return b.finish(b.op("Gemm", b.input("x", m, k), weights, b.normal(n)), m, n)
 
 
 def _convolution():
-    b = Builder(np.float16, seed=0)
+    b = ModelBuilder(np.float16, seed=0)
     x, weights = b.input("x", 1, 24, 15, 17), b.normal(40, 24, 3, 3, scale=0.1)
     return b.finish(b.op("Conv", x, weights, pads=[1] * 4, strides=[2, 1]), 1, 40, 8, 17)
 
 
 def _attention(heads, shared_heads, length, width, causal):
-    b = Builder(np.float16, seed=0)
+    b = ModelBuilder(np.float16, seed=0)
     q = b.input("q", 1, heads, length, width)
     k, v = (b.input(name, 1, shared_heads, length, width) for name in "kv")
     y = b.op("Attention", q, k, v, is_causal=int(causal))

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from fusewright.tools.workloads import Builder
+from fusewright.tools.workloads import ModelBuilder
 
 _SHIFT, _MOST_WINDOWS = 1088, 64  # elements between two windows; bytes stay aligned to 64
 _CHUNK = 1 << 22
@@ -51,7 +51,7 @@ class WeightFolder:
         return path
 
 
-class WindowBuilder(Builder):
+class WindowBuilder(ModelBuilder):
     """Two of these on one folder draw the same weights. `drawn` has them all, in order."""
 
     def __init__(self, dtype, folder):

@@ -33,7 +33,9 @@ class Resources:
 
 def metadata(binary: bytes) -> dict:
     """The code object's note, as the HIP runtime reads it."""
-    note = next(each.data for each in elf.read_sections(binary) if each.kind == elf.Kind.NOTE)
+    note = next(
+        each.data for each in elf.read_sections(binary) if each.kind == elf.SectionKind.NOTE
+    )
     name_size, size, _ = struct.unpack_from("<III", note)
     return msgpack.unpackb(note[12 + name_size + -name_size % 4 :][:size])
 

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto, helper
 
-from fusewright.tools.workloads import Builder
+from fusewright.tools.workloads import ModelBuilder
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def expert_layer(
     style, *, tokens=1, experts=8, top=2, hidden=64, inner=96, dtype=np.float16, seed=0
 ):
     """x + experts(x)."""
-    b = Builder(dtype, seed)
+    b = ModelBuilder(dtype, seed)
     lead = [1, tokens] if style.batched else [tokens]
     residual = b.input("x", *lead, hidden)
     x = _rms_norm(b, residual, hidden) if style.rms_norm else residual
@@ -191,7 +191,7 @@ def expert_layer(
 
 
 def matvec(style, *, tokens=1, rows=48, columns=64, dtype=np.float16, seed=0):
-    b = Builder(dtype, seed)
+    b = ModelBuilder(dtype, seed)
     stored = (columns, rows) if style.transposed else (rows, columns)
     weights = _weights(b, style, lambda table: table, stored, [])
     if not style.transposed:

@@ -49,7 +49,7 @@ class _Random:
         return np.broadcast_to(dtype(0), shape)
 
 
-class _Builder(workloads.Builder):
+class _Builder(workloads.ModelBuilder):
     def __init__(self, dtype, seed, zeros):
         super().__init__(dtype, seed)
         self.rng = _Random(self.rng, zeros)

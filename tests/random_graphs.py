@@ -28,7 +28,7 @@ MOST_ELEMENTS, MOST_PRODUCTS = 1 << 17, 1 << 19
 
 @dataclass(frozen=True)
 class Sample:
-    tensor: b.Tensor
+    tensor: b.Proxy
     exact: bool
 
 

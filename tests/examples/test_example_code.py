@@ -17,7 +17,7 @@ import vector_add
 from ml_dtypes import bfloat16
 from tiling.harness import CHIPS
 
-from fusewright.session.kernels.decorators import Launch
+from fusewright.session.kernels.decorators import KernelCall
 
 SIDE = 4096
 HALVES, BYTES = np.empty((SIDE, SIDE), np.float16), np.empty((SIDE, SIDE), np.int8)
@@ -46,7 +46,7 @@ def assembly(monkeypatch):
     """Compiles an example's launch in place of running it."""
     codes = []
     monkeypatch.setattr(
-        Launch, "__call__", lambda launch, *a, **k: codes.append(launch.compile(*a, **k))
+        KernelCall, "__call__", lambda launch, *a, **k: codes.append(launch.compile(*a, **k))
     )
 
     def of(name, chip):

@@ -215,9 +215,9 @@ def test_state_gives_the_same_results_step_after_step(short, capacity):
         graph = OnnxModel(model).graph({}, in_place=CACHES)
         assert list(graph.outputs) == ["y0"]
         shown = dict(zip(CACHES, graph.effects, strict=True)) | graph.outputs
-        inputs = [b.Tensor(node) for node in graph.inputs]
+        inputs = [b.Proxy(node) for node in graph.inputs]
         states = evaluate(
-            b.finish(inputs, {n: b.Tensor(x) for n, x in shown.items()}), feeds | states
+            b.finish(inputs, {n: b.Proxy(x) for n, x in shown.items()}), feeds | states
         )
         assert oracle.mismatch({"y0": states.pop("y0")}, {"y0": want["y0"]}) is None
         caches = {past: want[present] for past, present in CACHES.items()}

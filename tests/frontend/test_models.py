@@ -109,7 +109,7 @@ def test_gpt2_as_pytorch_exports_it():
 
 
 def test_a_weight_free_copy_keeps_its_masks_and_gets_well_scaled_weights():
-    b = workloads.Builder(np.float32, seed=0)
+    b = workloads.ModelBuilder(np.float32, seed=0)
     mask = np.triu(np.full((96, 96), np.finfo(np.float32).min), 1)
     scores = b.op("MatMul", b.input("x", 96, 512), b.normal(512, 96, scale=100))
     model, feeds = b.finish(b.op("Add", scores, mask), 96, 96)

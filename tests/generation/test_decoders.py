@@ -14,7 +14,7 @@ from fusewright import passes
 from fusewright.errors import InputError
 from fusewright.fusion.buffer import Role
 from fusewright.llm.folders import activation_type, open_decoder
-from fusewright.llm.loop import Loop, decode_graph
+from fusewright.llm.loop import DecodeLoop, decode_graph
 from fusewright.llm.sampling import Sampling
 from fusewright.runtime.cpu.device import CpuDevice
 from fusewright.runtime.targets import find_target
@@ -27,7 +27,7 @@ PROMPT = np.random.default_rng(0).integers(END, size=30).tolist()
 
 def loop_of(folder, target="cpu", simulate=False, weights=None, capacity=32):
     found = find_target(target, simulate=simulate)
-    return Loop(open_decoder(folder, found.chip, weights), found, found.open(), capacity)
+    return DecodeLoop(open_decoder(folder, found.chip, weights), found, found.open(), capacity)
 
 
 def decoded(loop, prompt, count):

@@ -17,7 +17,7 @@ from fusewright import passes
 from fusewright.core.system import host_memory
 from fusewright.errors import DeviceError, InputError, ModelError, UnsupportedError
 from fusewright.llm.checkpoint.files import Stored
-from fusewright.llm.loop import Loop
+from fusewright.llm.loop import DecodeLoop
 from fusewright.llm.text import Text
 from fusewright.runtime.cpu.device import CpuDevice
 from fusewright.tools.cli.generate import _without_terminal_codes
@@ -60,9 +60,9 @@ def test_the_command_prints_transformers_greedy_text_without_pytorch(checkpoint,
 
 def test_a_reply_ends_at_a_stop_token_or_with_the_context(folder, monkeypatch):
     generator, script = fw.Generator(folder, "cpu", context=8), Text(folder).encode("yes", False)
-    monkeypatch.setattr(Loop, "prepare", lambda *_: None)
+    monkeypatch.setattr(DecodeLoop, "prepare", lambda *_: None)
     monkeypatch.setattr(
-        Loop, "tokens", lambda _, p, count, s: iter([*script, END, *script][:count])
+        DecodeLoop, "tokens", lambda _, p, count, s: iter([*script, END, *script][:count])
     )
     assert "".join(generator.stream("a", chat=False)) == "yes"
     assert (generator.statistics.tokens, generator.statistics.stopped) == (4, True)
@@ -158,7 +158,7 @@ def test_a_checkpoint_s_code_is_neither_run_nor_a_reason_to_refuse(copied, monke
     edit(copied / "config.json", auto_map={"AutoConfig": "own.A", "AutoModelForCausalLM": "own.B"})
     classes = {"AutoTokenizer": ["own.C", None]}
     edit(copied / "tokenizer_config.json", auto_map=classes, tokenizer_class="C")
-    monkeypatch.setattr(Loop, "prepare", lambda *_: None)
+    monkeypatch.setattr(DecodeLoop, "prepare", lambda *_: None)
     assert fw.Generator(copied, "cpu").stream("Hi").statistics.prompt_tokens == 20
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import fusewright as fw
 from fusewright.llm import replies
-from fusewright.llm.loop import Step
+from fusewright.llm.loop import DecodeStep
 
 PROMPTS, COUNT = ["my pin is 1234", "where is Paris, then?", "x"], 24
 
@@ -37,8 +37,8 @@ def caches(request, monkeypatch):
 @pytest.fixture
 def steps(monkeypatch):
     """Has an entry for each decode step."""
-    step, taken = Step.__call__, []
-    monkeypatch.setattr(Step, "__call__", lambda self: taken.append(None) or step(self))
+    step, taken = DecodeStep.__call__, []
+    monkeypatch.setattr(DecodeStep, "__call__", lambda self: taken.append(None) or step(self))
     return taken
 
 
@@ -96,7 +96,7 @@ def test_caches_are_taken_from_the_idlest_when_memory_is_short(alone, monkeypatc
 
 
 def test_an_interrupt_spoils_neither_its_reply_nor_the_next(alone, monkeypatch):
-    (generator, want), step = alone, Step.__call__
+    (generator, want), step = alone, DecodeStep.__call__
 
     def interrupted(self):
         step(self)
@@ -105,7 +105,7 @@ def test_an_interrupt_spoils_neither_its_reply_nor_the_next(alone, monkeypatch):
     reply = ask(generator, PROMPTS[0])
     first = next(reply)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Step, "__call__", interrupted)
+        patch.setattr(DecodeStep, "__call__", interrupted)
         next(reply)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit("".join, ask(generator, PROMPTS[1])).result(60) == want[1]
@@ -115,7 +115,7 @@ def test_an_interrupt_spoils_neither_its_reply_nor_the_next(alone, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("alone", ["cpu"], indirect=True)
 def test_a_child_forked_during_another_thread_s_turn_gets_its_reply(alone, caches, monkeypatch):
-    (generator, want), step, parent = alone, Step.__call__, os.getpid()
+    (generator, want), step, parent = alone, DecodeStep.__call__, os.getpid()
     inside, forked = threading.Event(), threading.Event()
 
     def paused(self):
@@ -124,7 +124,7 @@ def test_a_child_forked_during_another_thread_s_turn_gets_its_reply(alone, cache
             forked.wait(60)
         return step(self)
 
-    monkeypatch.setattr(Step, "__call__", paused)
+    monkeypatch.setattr(DecodeStep, "__call__", paused)
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit("".join, ask(generator, PROMPTS[0]))
         assert inside.wait(60)

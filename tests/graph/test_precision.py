@@ -52,7 +52,7 @@ def with_everything_stored(graph):
     for old in nodes_of(graph):
         node = with_operands(old, [made[each] for each in old.operands])
         if isinstance(old, Map | Reduce) and old.dtype in TYPES.values() and old not in terms:
-            node = b.Tensor(node).widened().cast(old.dtype).node
+            node = b.Proxy(node).widened().cast(old.dtype).node
         made[old] = node
     return Graph(graph.inputs, {name: made[node] for name, node in graph.outputs.items()})
 

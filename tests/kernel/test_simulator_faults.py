@@ -84,7 +84,7 @@ def test_uninitialised_global_memory(chip):
 
 def test_an_uninitialised_variable(chip):
     def kernel(setters, readers):
-        variable = ir.Variable(ir.Type(DType.I32))
+        variable = ir.Register(ir.Type(DType.I32))
         with tracing(chip) as trace:
             with lang.when(lang.thread() < setters):
                 trace.add(ir.Set, variable, lang.thread().ir)

@@ -15,7 +15,7 @@ import numpy as np
 from cuda.bindings import driver
 from runtime.queued_device import QueuedDevice
 
-from fusewright.kernel.ir import SWIZZLE_ROW, TileSource
+from fusewright.kernel.ir import SWIZZLE_ROW, TensorMapped
 from fusewright.runtime import host
 from fusewright.simulator import simulate
 
@@ -90,7 +90,7 @@ class StandInDriver(QueuedDevice):
 
     def _address(self, parameter, slot):
         word = ctypes.c_uint64.from_address(slot).value
-        if not isinstance(parameter, TileSource):
+        if not isinstance(parameter, TensorMapped):
             return word
         address, *shape = self.tensor_maps[word]
         strides = tuple(stride * parameter.dtype.bytes for stride in parameter.strides[1:])

@@ -181,7 +181,7 @@ class StandInHip(QueuedDevice):
         (kernel,), target = (metadata(binary)[f"amdhsa.{key}"] for key in ("kernels", "target"))
         if header.type != elf.SHARED_OBJECT or not target.endswith(self.architecture.split(":")[0]):
             return NO_BINARY_FOR_GPU
-        exported = elf.read_symbols(elf.read_sections(binary), elf.Kind.DYNAMIC_SYMBOLS)
+        exported = elf.read_symbols(elf.read_sections(binary), elf.SectionKind.DYNAMIC_SYMBOLS)
         assert kernel[".symbol"] in [symbol.name for symbol in exported]
         return self._new(where, self.modules, kernel)
 

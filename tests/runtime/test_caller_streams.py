@@ -55,10 +55,10 @@ class Unknown:
         self.api.add(stream, lambda: np.copyto(held, values))
 
     def __dlpack_device__(self):
-        return dlpack.Place(dlpack.CUDA, 0)
+        return dlpack.DeviceId(dlpack.CUDA, 0)
 
     def __dlpack__(self, stream=None):
-        view = dlpack.View(self.data.ptr, self.dtype, self.shape, None, self)
+        view = dlpack.ExportedMemory(self.data.ptr, self.dtype, self.shape, None, self)
         return dlpack.lend(view, self.__dlpack_device__())
 
 

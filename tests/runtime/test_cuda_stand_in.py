@@ -35,14 +35,14 @@ class Foreign:
             self.address = int(machine.api.cuMemAlloc(array.nbytes + skew)[1]) + skew
         machine.api.bytes_at(self.address, array.nbytes)[:] = array.view(np.uint8)
         self.layout, self.streams = (array.dtype, array.shape, strides), []
-        self.place = dlpack.Place(dlpack.CUDA, ordinal)
+        self.place = dlpack.DeviceId(dlpack.CUDA, ordinal)
 
     def __dlpack_device__(self):
         return self.place
 
     def __dlpack__(self, stream=None):
         self.streams.append(stream)
-        return dlpack.lend(dlpack.View(self.address, *self.layout, self), self.place)
+        return dlpack.lend(dlpack.ExportedMemory(self.address, *self.layout, self), self.place)
 
 
 class Machine:

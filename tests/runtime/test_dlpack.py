@@ -9,12 +9,12 @@ from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
 from fusewright.errors import InputError
 from fusewright.runtime import dlpack
 
-HOST = dlpack.Place(dlpack.CPU, 0)
+HOST = dlpack.DeviceId(dlpack.CPU, 0)
 
 
 class Lender:
     def __init__(self, array):
-        self.view = dlpack.View(array.ctypes.data, array.dtype, array.shape, None, array)
+        self.view = dlpack.ExportedMemory(array.ctypes.data, array.dtype, array.shape, None, array)
 
     def __dlpack_device__(self):
         return HOST

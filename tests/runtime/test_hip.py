@@ -81,14 +81,16 @@ class Foreign:
 
     def __init__(self, array, ordinal=0):
         self.block, self.array, self.streams = upload(first_gpu(), array), array, []
-        self.place = dlpack.Place(dlpack.ROCM, ordinal)
+        self.place = dlpack.DeviceId(dlpack.ROCM, ordinal)
 
     def __dlpack_device__(self):
         return self.place
 
     def __dlpack__(self, stream=None):
         self.streams.append(stream)
-        view = dlpack.View(self.block.address, self.array.dtype, self.array.shape, None, self)
+        view = dlpack.ExportedMemory(
+            self.block.address, self.array.dtype, self.array.shape, None, self
+        )
         return dlpack.lend(view, self.place)
 
 

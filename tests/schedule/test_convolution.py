@@ -8,7 +8,7 @@ import fusewright as fw
 from fusewright.fusion.buffer import Role
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.session.program import executable_of
-from fusewright.tools.workloads import Builder
+from fusewright.tools.workloads import ModelBuilder
 
 CASES = {
     "1-D": ((2, 12, 50), (24, 12, 5), {"pads": [2, 1], "strides": [2]}),
@@ -23,7 +23,7 @@ CASES = {
 
 def convolution(name, dtype):
     image, filters, attributes = CASES[name]
-    b = Builder(dtype, 0)
+    b = ModelBuilder(dtype, 0)
     result = b.op(
         "Conv", b.input("x", *image), b.normal(*filters), b.normal(filters[0]), **attributes
     )
@@ -48,7 +48,7 @@ def test_all_but_depthwise_are_matrix_products(name):
 
 @pytest.mark.parametrize(("zero", "bits"), [(np.int8(0), 8), (np.uint8(128), 8), (np.uint8(5), 16)])
 def test_padding_and_zero_points_keep_a_quantised_one_on_matrix_instructions(zero, bits, target):
-    b = Builder(np.float32, 0)
+    b = ModelBuilder(np.float32, 0)
     codes = b.op("QuantizeLinear", b.input("x", 1, 8, 7, 7), 0.0625, np.asarray(zero))
     filters = b.rng.integers(-128, 128, (24, 8, 3, 3), np.int8)
     x = b.op("DequantizeLinear", codes, 0.0625, np.asarray(zero))

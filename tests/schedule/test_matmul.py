@@ -162,7 +162,7 @@ def test_a_computed_operand_feeds_a_group_from_registers():
     s = Sketch(F16)
     kernel = only_launch(s.graph(b.matmul(s.unfed(512, 1024), int4_weights(s, 512, 1024)))).kernel
     (batch,) = statements(kernel.body, ir.GroupMma)
-    assert all(isinstance(product.a, ir.Value) for product in batch.products)
+    assert all(isinstance(product.a, ir.Ssa) for product in batch.products)
 
 
 def test_two_computed_operands_make_one_round_trip(target):

@@ -14,7 +14,7 @@ from fusewright.kernel.ir import Access
 from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cuda.driver import first_gpu
 from fusewright.runtime.gpu import memory
-from fusewright.runtime.gpu.driver import Call, Function
+from fusewright.runtime.gpu.driver import BoundFunction, Function
 from fusewright.runtime.workspace import address_table
 from fusewright.simulator import simulate
 from fusewright.target.chip import Chip, Family
@@ -90,7 +90,7 @@ def _run_on_gpu(kernel, chip, arrays):
     with (gpu := first_gpu()):
         blocks = [memory.upload(gpu, array) for array in arrays]
         table = address_table(block.address for block in blocks)
-        call = Call(gpu, Function(gpu, kernel, code.binary), table)
+        call = BoundFunction(gpu, Function(gpu, kernel, code.binary), table)
         call.launch(gpu.stream)
         for parameter, block, array in zip(kernel.parameters, blocks, arrays, strict=True):
             if parameter.access is Access.WRITE:

@@ -135,11 +135,11 @@ def test_a_cpu_kernel_runs_the_blocks_that_it_is_given_on_unaligned_memory():
 
 def test_one_lane_has_nobody_to_wait_for():
     x, y = (ir.Parameter(name, DType.I32, 1, ir.Access.WRITE) for name in "xy")
-    zero, loaded, read, reduced = (ir.Value(ir.Type(DType.I32)) for _ in range(4))
+    zero, loaded, read, reduced = (ir.Ssa(ir.Type(DType.I32)) for _ in range(4))
     body = (
         ir.ReleaseConsumer(),
         ir.AwaitProducer(),
-        ir.Position(zero, ir.Place.THREAD),
+        ir.Position(zero, ir.Coordinate.THREAD),
         ir.Load(loaded, x, zero, 1, ir.Cache.DEFAULT),
         ir.Barrier(warp_only=False),
         ir.LaneRead(read, loaded, zero),

@@ -49,7 +49,9 @@ def machine(monkeypatch):
             api.kernels |= {code.binary: kernel for kernel, code in plan.code.items()}
             return super().load(plan)
 
-    place = places.Place(Target(gpu.chip), Device(gpu), places.GPU_ALIGNMENT, lambda: api.stream)
+    place = places.TorchDevice(
+        Target(gpu.chip), Device(gpu), places.GPU_ALIGNMENT, lambda: api.stream
+    )
     monkeypatch.setattr(places, "place_of", lambda device: place)
     yield api
     assert api.depth == 0

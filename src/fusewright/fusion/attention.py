@@ -44,7 +44,7 @@ class Attention:
 
 
 def find_attention(nest: Nest) -> Attention | None:
-    sums = [loop for loop in nest.loops if isinstance(loop, e.Reduce)]
+    sums = [loop for loop in nest.loops if isinstance(loop, e.Fold)]
     for peak in (loop for loop in sums if loop.op is Op.MAX and loop.dtype.wide is DType.F32):
         same = [loop for loop in sums if loop.op is Op.ADD and loop.axis.size == peak.axis.size]
         totals = [loop for loop in same if loop.free == peak.free]
@@ -54,7 +54,7 @@ def find_attention(nest: Nest) -> Attention | None:
     return None
 
 
-def _match(nest: Nest, peak: e.Reduce, total: e.Reduce, mix: e.Reduce) -> Attention | None:
+def _match(nest: Nest, peak: e.Fold, total: e.Fold, mix: e.Fold) -> Attention | None:
     key = Axis.of("key", peak.axis.extent)
     score = uncast(peak.at(key.index))
 
@@ -81,7 +81,7 @@ def _match(nest: Nest, peak: e.Reduce, total: e.Reduce, mix: e.Reduce) -> Attent
     parts = factors(body, lambda part: part is body or peak in e.walk(part) or is_scaled(part))
     weights = [part for part in parts if key in part.free and peak in e.walk(part)]
     values = [part for part in parts if key in part.free and part not in weights]
-    dots = [n for n in e.walk(score) if isinstance(n, e.Reduce) and key in n.free]
+    dots = [n for n in e.walk(score) if isinstance(n, e.Fold) and key in n.free]
     if (len(weights), len(values), len(dots)) != (1, 1, 1) or not is_weight(total.at(key.index)):
         return None
     mixed = _normalised(
@@ -135,7 +135,7 @@ def _normalised(
     share: e.Expr,
     mixed: e.Expr,
     key: Axis,
-    total: e.Reduce,
+    total: e.Fold,
     is_weight: Callable[[e.Expr], bool],
     may_move: Callable[[e.Expr], bool],
 ) -> e.Expr | None:

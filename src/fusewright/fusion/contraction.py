@@ -17,7 +17,7 @@ from fusewright.fusion.sums import SHORT_LOOP, factors
 class Term:
     """One sum: `outer * matrix * vector`, over slices and columns."""
 
-    reduce: e.Reduce
+    reduce: e.Fold
     matrix: tuple[e.Expr, ...]  # constant factors that vary along rows and columns
     vector: e.Expr  # the factor that varies along columns but not along rows
     outer: tuple[e.Expr, ...]  # factors that do not vary along columns
@@ -43,7 +43,7 @@ def find_contraction(nest: Nest) -> Contraction | None:
     sums = [
         loop
         for loop in nest.loops
-        if isinstance(loop, e.Reduce) and loop.op is Op.ADD and loop.axis.size > SHORT_LOOP
+        if isinstance(loop, e.Fold) and loop.op is Op.ADD and loop.axis.size > SHORT_LOOP
     ]
     sums = [each for each in sums if each.free == set(nest.rows)]
     if len({each.axis for each in sums}) != 1:
@@ -90,6 +90,6 @@ def is_constant(value: e.Expr) -> bool:
     """Whether a value is known at load time, for each value of the indices that it looks up."""
     nodes = e.walk(value, enter=lambda node: isinstance(node, e.Apply))
     return not any(
-        isinstance(node, e.Loop) or (isinstance(node, e.Load) and not node.tensor.is_constant)
+        isinstance(node, e.Loop) or (isinstance(node, e.Element) and not node.tensor.is_constant)
         for node in nodes
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from fusewright.core.index import Index
 from fusewright.core.scalar import TRANSCENDENTALS
-from fusewright.fusion.expr import Apply, Expr, Load, Loop, lookups, walk
+from fusewright.fusion.expr import Apply, Element, Expr, Loop, lookups, walk
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
 
@@ -21,7 +21,7 @@ def operations(value: Expr) -> int:
     return sum(
         8 if isinstance(node, Apply) and node.op in TRANSCENDENTALS else 1
         for node in nodes
-        if isinstance(node, Apply | Load)
+        if isinstance(node, Apply | Element)
     )
 
 

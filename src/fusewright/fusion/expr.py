@@ -19,7 +19,7 @@ from fusewright.core.interning import Interned
 from fusewright.core.scalar import Op, evaluate, identity, result_type
 
 
-class Tensor(Protocol):
+class Source(Protocol):
     """What can be loaded from."""
 
     @property
@@ -98,8 +98,8 @@ class Negative(Expr):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Load(Expr):
-    tensor: Tensor
+class Element(Expr):
+    tensor: Source
     offset: Index
 
     @property
@@ -159,7 +159,7 @@ class Loop(Expr):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Reduce(Loop):
+class Fold(Loop):
     op: Op
 
 
@@ -233,8 +233,8 @@ def negative(index: Index) -> Expr:
     return negative(found[0]) if found else Negative(DType.BOOL, index)
 
 
-def load(tensor: Tensor, offset: Index) -> Load:
-    return Load(tensor.dtype, tensor, offset)
+def load(tensor: Source, offset: Index) -> Element:
+    return Element(tensor.dtype, tensor, offset)
 
 
 def as_index(value: Expr) -> Index | None:
@@ -324,7 +324,7 @@ def reduce(op: Op, axis: Axis, body: Expr, origin: int) -> Expr:
     if axis.extent.bounds == (1, 1):
         return substitute(body, {axis: 0})
     own = fresh_axis(axis.extent, body.free - {axis})
-    return Reduce(body.dtype, own, substitute(body, {axis: own.index}), origin, op)
+    return Fold(body.dtype, own, substitute(body, {axis: own.index}), origin, op)
 
 
 def rank(axis: Axis, body: Expr, origin: int, count: int, largest: bool) -> Ranking:
@@ -339,8 +339,8 @@ def rebuilt(expr: Expr, change: Change) -> Expr:
             return index_value(change(index), dtype)
         case Negative(_, index):
             return negative(change(index))
-        case Load(dtype, tensor, offset):
-            return Load(dtype, tensor, change(offset))
+        case Element(dtype, tensor, offset):
+            return Element(dtype, tensor, change(offset))
         case ZeroDivisor(dtype, found):
             return ZeroDivisor(dtype, change(found))
         case Weighted(_, _, operands):
@@ -415,13 +415,15 @@ def lookups(*roots: Expr) -> list[Lookup]:
     return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Lookup)))
 
 
-def tensors(*roots: Expr) -> list[Tensor]:
-    return list(dict.fromkeys(node.tensor for node in walk(*roots) if isinstance(node, Load)))
+def tensors(*roots: Expr) -> list[Source]:
+    return list(dict.fromkeys(node.tensor for node in walk(*roots) if isinstance(node, Element)))
 
 
 def show(root: Expr) -> str:
     """Readable text, in which a large part with several uses is named once."""
-    nodes = list(walk(root, enter=lambda node: not isinstance(node, Load | IndexValue | Negative)))
+    nodes = list(
+        walk(root, enter=lambda node: not isinstance(node, Element | IndexValue | Negative))
+    )
     uses = [part for node in nodes for part in node.parts]
     texts: dict[Expr, str] = {}
     named: list[str] = []
@@ -441,14 +443,14 @@ def _text(node: Expr, texts: Mapping[Expr, str]) -> str:
             return f"({index})"
         case Negative(_, index):
             return f"({index} < 0)"
-        case Load(_, tensor, offset):
+        case Element(_, tensor, offset):
             return f"{tensor}[{offset}]"
         case Apply(dtype, op, operands):
             name = dtype if op is Op.CAST else op.value
             return f"{name}({', '.join(texts[operand] for operand in operands)})"
         case ZeroDivisor(_, found):
             return f"fail_if({texts[found]})"
-        case Reduce(_, axis, body, _, op):
+        case Fold(_, axis, body, _, op):
             return f"{op.value}[{axis} < {axis.extent}]({texts[body]})"
         case Ranking(_, axis, body, _, count, largest):
             name = "top" if largest else "bottom"

@@ -60,7 +60,7 @@ def check_sizes(fused: Fused) -> None:
 
 
 def needed(
-    groups: list[Group | OpaqueGroup], read: set[e.Tensor]
+    groups: list[Group | OpaqueGroup], read: set[e.Source]
 ) -> tuple[Group | OpaqueGroup, ...]:
     kept: list[Group | OpaqueGroup] = []
     for group in reversed(groups):

@@ -24,12 +24,12 @@ class Held:
         return f"held{self.number}"
 
 
-def held(number: int, dtype: DType, axes: Iterable[Axis]) -> e.Load:
+def held(number: int, dtype: DType, axes: Iterable[Axis]) -> e.Element:
     """A stand-in that is a different node at each point of `axes`."""
     return e.load(Held(number, dtype), position_of(sorted(axes, key=str)))
 
 
-def held_in(*values: e.Expr) -> dict[e.Load, int]:
+def held_in(*values: e.Expr) -> dict[e.Element, int]:
     """The stand-ins within expressions, each with its number."""
-    loads = (node for node in e.walk(*values) if isinstance(node, e.Load))
+    loads = (node for node in e.walk(*values) if isinstance(node, e.Element))
     return {load: load.tensor.number for load in loads if isinstance(load.tensor, Held)}

@@ -47,16 +47,16 @@ class Matmul:
     place: Index
 
 
-def long_sums(nest: Nest) -> list[e.Reduce]:
+def long_sums(nest: Nest) -> list[e.Fold]:
     return [
         loop
         for loop in nest.loops
-        if isinstance(loop, e.Reduce) and loop.op is Op.ADD and loop.axis.size > SHORT_LOOP
+        if isinstance(loop, e.Fold) and loop.op is Op.ADD and loop.axis.size > SHORT_LOOP
     ]
 
 
 def find_sides(
-    sums: Sequence[e.Reduce], axes: Sequence[Axis], few: int = FEW_ROWS
+    sums: Sequence[e.Fold], axes: Sequence[Axis], few: int = FEW_ROWS
 ) -> tuple[list[Axis], list[Axis]] | None:
     """The axes of only one operand and of only the other, if both are more than a few."""
     uses = {f.free for each in sums for f in factors(each.body) if each.axis in f.free}
@@ -76,7 +76,7 @@ def find_sides(
 
 
 def split_dot(
-    total: e.Reduce,
+    total: e.Fold,
     depth: Axis,
     rows: Sequence[Axis],
     columns: Sequence[Axis],
@@ -107,14 +107,14 @@ def split_dot(
     return Dot(*sides), product([part for part in parts if not stays(part)], total.dtype.wide)
 
 
-def stand_in(number: int, total: e.Reduce, factor: e.Expr, axes: Iterable[Axis]) -> e.Expr:
+def stand_in(number: int, total: e.Fold, factor: e.Expr, axes: Iterable[Axis]) -> e.Expr:
     """A held dot times its factor. It has the sum's type, which rounds nothing until a store."""
     dot = held(number, total.dtype, axes)
     is_one = isinstance(factor, e.Const) and factor.number == 1
     return dot if is_one else e.Apply(total.dtype, Op.MUL, (factor, dot))
 
 
-def sibling_sums(nest: Nest) -> list[e.Reduce]:
+def sibling_sums(nest: Nest) -> list[e.Fold]:
     """The nest's long loops, if they are a few sums of one length for each result."""
     sums = long_sums(nest)
     long = [n for n in e.walk(nest.value) if isinstance(n, e.Loop) and n.axis.size > SHORT_LOOP]
@@ -129,7 +129,7 @@ def find_matmul(nest: Nest) -> Matmul | None:
 
 
 def matmul_over(
-    nest: Nest, sums: Sequence[e.Reduce], rows: Sequence[Axis], columns: Sequence[Axis]
+    nest: Nest, sums: Sequence[e.Fold], rows: Sequence[Axis], columns: Sequence[Axis]
 ) -> Matmul | None:
     groups = [axis for axis in nest.axes if axis not in (*rows, *columns)], rows, columns
     batch, row, column = map(Axis.of, ("batch", "row", "column"), map(size_of, groups))

@@ -12,12 +12,12 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Atom, Axis, Index, Quotient, Remainder
 from fusewright.core.interning import Interned
 from fusewright.fusion.expr import (
+    Element,
     Expr,
-    Load,
     Lookup,
     Loop,
     Pick,
-    Tensor,
+    Source,
     indices,
     tensors,
     walk,
@@ -98,14 +98,14 @@ class Nest(Interned):
     def columns(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.axes if axis not in self.rows)
 
-    def abstracted(self) -> tuple[Nest, tuple[Tensor, ...]]:
+    def abstracted(self) -> tuple[Nest, tuple[Source, ...]]:
         """This nest over slots, and the tensor for each slot."""
         operands = tensors(*self.roots)
         slots = {t: Slot(n, t.dtype, t.size, t.is_constant) for n, t in enumerate(operands)}
 
         def anonymous(node: Expr) -> Expr:
-            if isinstance(node, Load):
-                return Load(node.dtype, slots[node.tensor], node.offset)
+            if isinstance(node, Element):
+                return Element(node.dtype, slots[node.tensor], node.offset)
             return node.over(node.axis, node.body, 0) if isinstance(node, Loop) else node
 
         return self.rewritten(anonymous), tuple(operands)
@@ -113,10 +113,10 @@ class Nest(Interned):
     @cached_property
     def traffic(self) -> int:
         """An estimate of the bytes read and written, each counted once."""
-        touched: Counter[Tensor] = Counter()
+        touched: Counter[Source] = Counter()
         known: dict[Index, int] = {}
         for node in walk(self.value):
-            if isinstance(node, Load):
+            if isinstance(node, Element):
                 touched[node.tensor] += _distinct(node.offset, known)
         read = sum(min(count, t.size) * t.dtype.bytes for t, count in touched.items())
         return read + self.size * self.value.dtype.bytes

@@ -82,7 +82,7 @@ def fuse(graph: g.Graph, launch_cost: int, reliefs: Container[g.Node] = ()) -> F
         Group(nest, Buffer(f"checked{n}", Role.TEMPORARY, DType.I64, (nest.size,)), (at,), _CHECKS)
         for n, (nest, at) in enumerate(inliner.idle_lookups().items())
     ]
-    wanted: set[e.Tensor] = {*outputs, *states.values(), *(group.buffer for group in checks)}
+    wanted: set[e.Source] = {*outputs, *states.values(), *(group.buffer for group in checks)}
     wanted |= {inliner.stored[node] for node in graph.effects if isinstance(node, g.Check)}
     return Fused(inputs, tuple(outputs), needed([*groups, *checks], wanted))
 
@@ -226,10 +226,10 @@ class _Placer:
         ]
 
     def _is_view(self, node: g.Node) -> bool:
-        is_load = isinstance(unwidened(self.inliner.use(node)), e.Load)
+        is_load = isinstance(unwidened(self.inliner.use(node)), e.Element)
         return is_load and not self.inliner.loop_origins(node)
 
     def _has_sum(self, node: g.Node) -> bool:
         """Whether its values come from a sum, as scores do. One behind an index does not count."""
         parts = e.walk(self.inliner.use(node), enter=lambda part: isinstance(part, e.Apply))
-        return any(isinstance(part, e.Reduce) and part.op is Op.ADD for part in parts)
+        return any(isinstance(part, e.Fold) and part.op is Op.ADD for part in parts)

@@ -69,8 +69,8 @@ def _smallest_form(inliner: Inliner, node: g.Node) -> g.Node | None:
 
 
 def _is_computed(inliner: Inliner, node: g.Node) -> bool:
-    return bool(_loads(inliner, node)) and not isinstance(unwidened(inliner.use(node)), e.Load)
+    return bool(_loads(inliner, node)) and not isinstance(unwidened(inliner.use(node)), e.Element)
 
 
-def _loads(inliner: Inliner, node: g.Node) -> list[e.Load]:
-    return [each for each in e.walk(inliner.use(node)) if isinstance(each, e.Load)]
+def _loads(inliner: Inliner, node: g.Node) -> list[e.Element]:
+    return [each for each in e.walk(inliner.use(node)) if isinstance(each, e.Element)]

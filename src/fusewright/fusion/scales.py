@@ -62,7 +62,7 @@ def _is_quantised(value: e.Expr, varies: Test) -> bool:
     """Whether all that varies in it is decoded from codes of 8 bits or fewer."""
 
     def is_decoded(node: e.Expr) -> bool:
-        if isinstance(node, e.Load):
+        if isinstance(node, e.Element):
             return (
                 node.tensor.is_constant
                 and node.tensor.size <= _LONGEST_TABLE

@@ -13,7 +13,7 @@ from fusewright.fusion.expr import (
     Apply,
     Const,
     Expr,
-    Reduce,
+    Fold,
     apply,
     cast,
     const,
@@ -85,7 +85,7 @@ def flat_reduce(op: Op, axis: Axis, body: Expr, origin: int) -> Expr:
     long = [
         node
         for node in walk(body, enter=lambda node: isinstance(node, Apply))
-        if isinstance(node, Reduce) and axis in node.free and node.axis.size > SHORT_LOOP
+        if isinstance(node, Fold) and axis in node.free and node.axis.size > SHORT_LOOP
     ]
     # A long loop that ignores some axis would be repeated along it.
     if not long or axis.size < 2 or any(inner.free != body.free for inner in long):

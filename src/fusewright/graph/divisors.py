@@ -22,7 +22,7 @@ def check_divisors(graph: g.Graph) -> g.Graph:
     for divisor, origin in divisors.items():
         if _may_be_zero(divisor):
             with b.originating_in(origin):
-                found = b.reduce(Op.MAX, b.Tensor(divisor).equals(0), range(divisor.rank))
+                found = b.reduce(Op.MAX, b.Proxy(divisor).equals(0), range(divisor.rank))
             checks.append(g.Check(found.dtype, (), origin, found.node))
     return replace(graph, effects=(*graph.effects, *checks))
 

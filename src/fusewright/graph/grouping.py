@@ -8,7 +8,7 @@ from fusewright.core.scalar import Op
 from fusewright.graph.builder.gathers import gather
 from fusewright.graph.builder.reductions import reduce
 from fusewright.graph.builder.tensor import (
-    Tensor,
+    Proxy,
     arrange,
     full,
     indices_of,
@@ -24,26 +24,26 @@ _CHUNK = 128  # counting within chunks and then across them avoids comparing all
 
 
 @dataclass(frozen=True)
-class Tiling:
+class GroupTiles:
     """There are as many tiles as any choices could need. Slots that are left over name row 0."""
 
-    tile_group: Tensor  # [tiles]
-    slot_row: Tensor  # [tiles, height]: the row whose choice is in each slot
-    slot: Tensor  # [rows, choices]: where each choice is, among all slots
+    tile_group: Proxy  # [tiles]
+    slot_row: Proxy  # [tiles, height]: the row whose choice is in each slot
+    slot: Proxy  # [rows, choices]: where each choice is, among all slots
 
 
-def _count(test: Tensor) -> Tensor:
+def _count(test: Proxy) -> Proxy:
     return reduce(Op.ADD, test.cast(DType.I32), -1)
 
 
-def _sums_before(x: Tensor) -> Tensor:
+def _sums_before(x: Proxy) -> Proxy:
     """For each place along the last axis, the sum of all earlier ones."""
     shape = (*x.shape, x.shape[-1])
     is_earlier = positions(shape, -1) < positions(shape, -2)
     return reduce(Op.ADD, where(is_earlier, unsqueeze(x, -2), 0), -1)
 
 
-def tiles_by_group(chosen: Tensor, groups: int, height: int) -> Tiling:
+def tiles_by_group(chosen: Proxy, groups: int, height: int) -> GroupTiles:
     """Sorts [rows, choices] of integers below `groups`."""
     size, most = chosen.size, Index.of(chosen.size).bounds[1]  # these differ for run-time rows
     chunks = (most + _CHUNK - 1) // _CHUNK
@@ -69,7 +69,7 @@ def tiles_by_group(chosen: Tensor, groups: int, height: int) -> Tiling:
     slot_row = scatter(full((places.size + spare,), 0, DType.I32), rows, 0, slot)
     has_started = slice_axis(first_tile, 0, 0, groups) <= positions((tiles, 1), 0).cast(DType.I32)
     tile, line = indices_of((tiles, height))
-    return Tiling(
+    return GroupTiles(
         _count(has_started) - 1,
         read(slot_row, (tiles, height), [tile * height + line]),
         reshape(slice_axis(slot, 0, 0, size), chosen.shape),

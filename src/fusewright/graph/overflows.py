@@ -59,7 +59,7 @@ def _is_narrow(node: g.Node) -> bool:
 
 def _limited(node: g.Node) -> g.Node:
     """What overflows its type becomes infinity. The rest keeps its bits, as a router needs."""
-    x = b.Tensor(node)
+    x = b.Proxy(node)
     with b.originating_in(node.origin):
         rounded = x.widened().cast(x.dtype)
         return b.where(abs(rounded) <= x.dtype.largest_finite, x, rounded).node

@@ -25,13 +25,13 @@ def show(kernel: ir.Kernel) -> str:
 
 def _declaration(memory: ir.Memory) -> str:
     array = f"{memory.name}: {memory.dtype}[{memory.size}]"
-    if isinstance(memory, ir.TileSource):
+    if isinstance(memory, ir.TensorMapped):
         shape = f"extents={list(memory.extents)} strides={list(memory.strides)}"
         return f"tile_source {array} {memory.access.value} {shape} box={list(memory.box)}"
     if isinstance(memory, ir.Parameter):
         return f"parameter {array} {memory.access.value}"
     assert isinstance(memory, ir.Shared)
-    kind = "signals" if isinstance(memory, ir.Signals) else "shared"
+    kind = "signals" if isinstance(memory, ir.Mbarriers) else "shared"
     promises = " per_warp" * memory.per_warp + " disjoint" * memory.disjoint
     return f"{kind} {array}{promises}" + " swizzled" * memory.swizzled
 
@@ -51,9 +51,9 @@ def _hints(alignment: int = 1, cache: ir.Cache = ir.Cache.DEFAULT) -> str:
 
 class _Printer:
     def __init__(self) -> None:
-        self._literals: dict[ir.Value, str] = {}
-        self._values: dict[ir.Value, int] = {}
-        self._variables: dict[ir.Variable, int] = {}
+        self._literals: dict[ir.Ssa, str] = {}
+        self._values: dict[ir.Ssa, int] = {}
+        self._variables: dict[ir.Register, int] = {}
 
     def body(self, body: ir.Body) -> list[str]:
         lines = [line for statement in body for line in self._lines(statement)]
@@ -64,7 +64,7 @@ class _Printer:
         match statement:
             case ir.Literal(result=result, elements=(element,)):
                 self._literals[result] = _number(element, result.type.dtype)
-            case ir.Definition(result=result):
+            case ir.Producer(result=result):
                 yield f"{name(result)}: {result.type} = {self._expression(statement)}"
             case ir.If(condition=condition, then=then, otherwise=otherwise):
                 yield f"if {name(condition)}:"
@@ -89,7 +89,7 @@ class _Printer:
             case _:
                 yield self._action(statement)
 
-    def _expression(self, statement: ir.Definition) -> str:
+    def _expression(self, statement: ir.Producer) -> str:
         name, type_ = self._name, statement.result.type
         match statement:
             case ir.Literal(elements=elements):
@@ -177,31 +177,31 @@ class _Printer:
                 return "release_consumer"
         raise NotImplementedError(type(statement).__name__)
 
-    def _transfer(self, transfer: ir.Transfer | ir.TileTransfer) -> str:
+    def _transfer(self, transfer: ir.RangeTransfer | ir.TmaTransfer) -> str:
         to = self._element(transfer.destination, transfer.to, transfer.count)
-        if isinstance(transfer, ir.TileTransfer):
+        if isinstance(transfer, ir.TmaTransfer):
             return f"{to} = {transfer.source.name}.box({self._name(*transfer.corner)})"
         return f"{to} = {self._element(transfer.source, transfer.start, transfer.count)}"
 
-    def _product(self, product: ir.GroupProduct) -> str:
+    def _product(self, product: ir.Wgmma) -> str:
         total, assign = self._variable(product.accumulator), "=" if product.overwrites else "+="
         return f"{total} {assign} {self._operand(product.a)} @ {self._operand(product.b)}"
 
-    def _operand(self, operand: ir.Value | ir.SharedOperand) -> str:
-        if isinstance(operand, ir.Value):
+    def _operand(self, operand: ir.Ssa | ir.MatrixDescriptor) -> str:
+        if isinstance(operand, ir.Ssa):
             return self._name(operand)
         start = self._element(operand.memory, operand.offset)
         return f"transposed({start}, panel={operand.panel})" if operand.transposed else start
 
-    def _name(self, *values: ir.Value) -> str:
+    def _name(self, *values: ir.Ssa) -> str:
         return ", ".join(
             self._literals.get(value) or f"%{self._values.setdefault(value, len(self._values))}"
             for value in values
         )
 
-    def _variable(self, variable: ir.Variable) -> str:
+    def _variable(self, variable: ir.Register) -> str:
         return f"${self._variables.setdefault(variable, len(self._variables))}"
 
-    def _element(self, memory: ir.Memory, offset: ir.Value, count: int = 1) -> str:
+    def _element(self, memory: ir.Memory, offset: ir.Ssa, count: int = 1) -> str:
         run = f" +: {count}" if count > offset.type.width else ""
         return f"{memory.name}[{self._name(offset)}{run}]"

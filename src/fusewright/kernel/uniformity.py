@@ -25,14 +25,14 @@ class Uniformity:
     def __init__(self, kernel: ir.Kernel) -> None:
         self._threads = np.arange(kernel.threads)
         self._lanes = kernel.lanes
-        self._scopes: dict[ir.Value | ir.Variable, Scope] = {}
-        self._by_thread: dict[ir.Value, Array] = {}
+        self._scopes: dict[ir.Ssa | ir.Register, Scope] = {}
+        self._by_thread: dict[ir.Ssa, Array] = {}
         self._changed = True
         while self._changed:
             self._changed = False
             self._visit(kernel.body, Scope.BLOCK)
 
-    def of(self, *values: ir.Value | ir.Variable) -> Scope:
+    def of(self, *values: ir.Ssa | ir.Register) -> Scope:
         return min((self._scopes.get(value, Scope.BLOCK) for value in values), default=Scope.BLOCK)
 
     def of_control(self, statement: ir.If | ir.Loop) -> Scope:
@@ -56,7 +56,7 @@ class Uniformity:
     def _visit(self, body: ir.Body, control: Scope) -> None:
         for statement in body:
             match statement:
-                case ir.Definition(result=result):
+                case ir.Producer(result=result):
                     if result not in self._by_thread:
                         self._scopes[result] = self._define(statement)
                 case ir.Set(variable=variable, value=value):
@@ -73,11 +73,11 @@ class Uniformity:
                     self._scopes[statement.counter] = self.of(statement.start)
                     self._visit(statement.body, min(control, self.of_control(statement)))
 
-    def _assign(self, variable: ir.Variable, scope: Scope) -> None:
+    def _assign(self, variable: ir.Register, scope: Scope) -> None:
         if scope < self.of(variable):
             self._scopes[variable], self._changed = scope, True
 
-    def _define(self, statement: ir.Definition) -> Scope:
+    def _define(self, statement: ir.Producer) -> Scope:
         table = self._evaluate(statement)
         if table is not None:
             self._by_thread[statement.result] = table
@@ -86,7 +86,7 @@ class Uniformity:
             first_lanes = table[self._threads - self._threads % self._lanes]
             return Scope.WARP if (table == first_lanes).all() else Scope.THREAD
         match statement:
-            case ir.Literal() | ir.Argument() | ir.Position(place=ir.Place.BLOCK):
+            case ir.Literal() | ir.Argument() | ir.Position(place=ir.Coordinate.BLOCK):
                 return Scope.BLOCK
             case ir.Compute(operands=values) | ir.Permute(sources=values):
                 return self.of(*values)
@@ -104,14 +104,14 @@ class Uniformity:
                 return max(self.of(value), Scope.WARP if lanes == self._lanes else Scope.THREAD)
         return Scope.THREAD
 
-    def _evaluate(self, statement: ir.Definition) -> Array | None:
+    def _evaluate(self, statement: ir.Producer) -> Array | None:
         dtype = statement.result.type.dtype
         if statement.result.type.width != 1 or dtype.is_float:
             return None
         match statement:
             case ir.Literal(elements=elements):
                 return np.full(self._threads.size, elements[0], dtype.numpy)
-            case ir.Position(place=ir.Place.THREAD):
+            case ir.Position(place=ir.Coordinate.THREAD):
                 return self._threads.astype(dtype.numpy)
             case ir.Compute(op=op, operands=operands):
                 if all(operand in self._by_thread for operand in operands):

@@ -19,14 +19,14 @@ from fusewright.language.values import Value
 _T = TypeVar("_T")
 
 
-class Kind(Enum):
+class FormalKind(Enum):
     CONSTANT = "constant"
     TENSOR = "tensor"
     DYNAMIC_TENSOR = "dynamic tensor"
 
 
-Const: TypeAlias = Annotated[_T, Kind.CONSTANT]
-DynamicTensor: TypeAlias = Annotated[Tensor, Kind.DYNAMIC_TENSOR]
+Const: TypeAlias = Annotated[_T, FormalKind.CONSTANT]
+DynamicTensor: TypeAlias = Annotated[Tensor, FormalKind.DYNAMIC_TENSOR]
 Bool: TypeAlias = Annotated[Value, DType.BOOL]
 Int32: TypeAlias = Annotated[Value, DType.I32]
 Int64: TypeAlias = Annotated[Value, DType.I64]
@@ -39,11 +39,11 @@ Float64: TypeAlias = Annotated[Value, DType.F64]
 @dataclass(frozen=True)
 class Formal:
     name: str
-    kind: Kind | DType  # a type for a run-time scalar
+    kind: FormalKind | DType  # a type for a run-time scalar
 
     @property
     def is_tensor(self) -> bool:
-        return self.kind in (Kind.TENSOR, Kind.DYNAMIC_TENSOR)
+        return self.kind in (FormalKind.TENSOR, FormalKind.DYNAMIC_TENSOR)
 
 
 def line_of(function: FunctionType) -> str:
@@ -76,8 +76,8 @@ def _resolved(annotation: Any, function: FunctionType) -> Any:
         return None
 
 
-def _kind(annotation: Any) -> Kind | DType | None:
+def _kind(annotation: Any) -> FormalKind | DType | None:
     if annotation is Tensor:
-        return Kind.TENSOR
+        return FormalKind.TENSOR
     marks = typing.get_args(annotation) if typing.get_origin(annotation) is Annotated else ()
-    return next((mark for mark in marks if isinstance(mark, Kind | DType)), None)
+    return next((mark for mark in marks if isinstance(mark, FormalKind | DType)), None)

@@ -18,14 +18,14 @@ class Variable:
     """A thread's own register, which keeps what is assigned inside `when` and `loop`."""
 
     def __init__(self, initial: Value) -> None:
-        self.ir = ir.Variable(initial.ir.type)
+        self.ir = ir.Register(initial.ir.type)
         self.set(initial)
 
     @classmethod
     def unset(cls, dtype: DType, width: int = 1) -> Variable:
         """One that is written before it is read."""
         variable = cls.__new__(cls)
-        variable.ir = ir.Variable(ir.Type(dtype, width))
+        variable.ir = ir.Register(ir.Type(dtype, width))
         return variable
 
     def get(self) -> Value:

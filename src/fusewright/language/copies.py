@@ -23,13 +23,15 @@ class Transfer:
     start: Value | int
     count: int
 
-    def _traced(self, unit: int = 16) -> ir.Transfer:
+    def _traced(self, unit: int = 16) -> ir.RangeTransfer:
         to, source = self.destination.memory, self.source.memory
         if not (isinstance(to, ir.Shared) and isinstance(source, ir.Parameter)):
             raise error("an asynchronous copy goes from global to shared memory")
         if to.dtype is not source.dtype or self.count * to.dtype.bytes % unit:
             raise error(f"this copy moves a multiple of {unit} bytes between arrays of one type")
-        return ir.Transfer(to, as_offset(self.to).ir, source, as_offset(self.start).ir, self.count)
+        return ir.RangeTransfer(
+            to, as_offset(self.to).ir, source, as_offset(self.start).ir, self.count
+        )
 
 
 def tile_source(
@@ -41,13 +43,13 @@ def tile_source(
     extents: Sequence[int],
     strides: Sequence[int],
     box: Sequence[int],
-) -> ir.TileSource:
+) -> ir.TensorMapped:
     """Declares the kernel's next argument, as an array that the copy engine cuts into boxes."""
     if strides[0] != 1 or any(stride <= 0 or stride * dtype.bytes % 16 for stride in strides[1:]):
         raise error(f"strides {tuple(strides)} are not 1 and then multiples of 16 bytes")
     if box[0] * dtype.bytes != ir.SWIZZLE_ROW or max(box) > 256:
         raise error(f"a box is {ir.SWIZZLE_ROW} bytes wide and at most 256 long, not {tuple(box)}")
-    source = ir.TileSource(name, dtype, size, access, tuple(extents), tuple(strides), tuple(box))
+    source = ir.TensorMapped(name, dtype, size, access, tuple(extents), tuple(strides), tuple(box))
     current().parameters.append(source)
     return source
 
@@ -58,15 +60,15 @@ class TileTransfer:
 
     destination: Array
     to: Value | int
-    source: ir.TileSource
+    source: ir.TensorMapped
     corner: Sequence[Value | int]
 
-    def _traced(self) -> ir.TileTransfer:
+    def _traced(self) -> ir.TmaTransfer:
         to = self.destination.memory
         if not (isinstance(to, ir.Shared) and to.swizzled and to.dtype is self.source.dtype):
             raise error("a box goes to a swizzled shared array of its own type")
         corner = tuple(as_offset(each).to(DType.I32).ir for each in self.corner)
-        return ir.TileTransfer(to, as_offset(self.to).ir, self.source, corner)
+        return ir.TmaTransfer(to, as_offset(self.to).ir, self.source, corner)
 
 
 def copy_async(transfer: Transfer, valid: Value | bool = True) -> None:
@@ -98,7 +100,7 @@ class Signals:
         trace = current()
         if not trace.chip.bulk_copy:
             raise error(f"{trace.chip.name} has no bulk copies")
-        self._memory = ir.Signals(name, DType.U64, slots, per_warp)
+        self._memory = ir.Mbarriers(name, DType.U64, slots, per_warp)
         trace.add_shared(self._memory)
 
     def init(self, slot: Value | int) -> None:

@@ -18,7 +18,7 @@ class BoundsGuard:
         self.sizes: dict[ir.Memory, Value] = {}  # those known only at run time
         self.accesses: list[str] = []
 
-    def __call__(self, memory: ir.Memory, offset: ir.Value, count: int) -> ir.Value:
+    def __call__(self, memory: ir.Memory, offset: ir.Ssa, count: int) -> ir.Ssa:
         start = Value(offset).to(DType.I64)
         size = self.sizes.get(memory, memory.size)
         exists = fold(Op.AND, (start >= 0) & (start <= size - count))

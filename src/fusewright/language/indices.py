@@ -21,10 +21,10 @@ class _Known:
     """One trace's integers. What cannot be looked into is an atom, times a known factor."""
 
     def __init__(self) -> None:
-        self.indices: dict[ir.Value, Index] = {}
+        self.indices: dict[ir.Ssa, Index] = {}
         self.atoms: dict[Atom, tuple[Value, int]] = {}
 
-    def opaque(self, value: ir.Value, low: float, high: float, factor: int = 1) -> Index:
+    def opaque(self, value: ir.Ssa, low: float, high: float, factor: int = 1) -> Index:
         least, most = value.type.dtype.limits
         low, high = (low, high) if least <= low <= high <= most else (least, most)
         factor = factor & -factor or 1  # only powers of two survive wrapping
@@ -32,20 +32,20 @@ class _Known:
         self.atoms[atom] = Value(value), factor
         return atom.index * factor
 
-    def index(self, value: ir.Value, depth: int = 0) -> Index:
+    def index(self, value: ir.Ssa, depth: int = 0) -> Index:
         if value not in self.indices:
             found = self._definition(value, depth + 1) if depth < _DEEPEST else None
             self.indices[value] = found or self.opaque(value, *value.type.dtype.limits)
         return self.indices[value]
 
-    def _definition(self, value: ir.Value, depth: int) -> Index | None:
+    def _definition(self, value: ir.Ssa, depth: int) -> Index | None:
         trace = current()
         match trace.definitions.get(value):
             case ir.Literal(elements=(number,)):
                 return Index.of(int(number))
-            case ir.Position(place=ir.Place.THREAD):
+            case ir.Position(place=ir.Coordinate.THREAD):
                 return thread_axis().index
-            case ir.Position(place=ir.Place.BLOCK):
+            case ir.Position(place=ir.Coordinate.BLOCK):
                 return self.opaque(value, 0, trace.blocks - 1)
             case ir.For(start=start, stop=stop, step=step):
                 first, end = self.index(start, depth), self.index(stop, depth)
@@ -60,7 +60,7 @@ class _Known:
                     return self._operation(value, op, [self.index(o, depth) for o in operands])
         return None
 
-    def _operation(self, value: ir.Value, op: Op, operands: list[Index]) -> Index | None:
+    def _operation(self, value: ir.Ssa, op: Op, operands: list[Index]) -> Index | None:
         a, b = operands[0], operands[-1]
         least, most = value.type.dtype.limits
         fits = all(least <= each.bounds[0] and each.bounds[1] <= most for each in operands)

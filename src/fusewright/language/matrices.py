@@ -48,13 +48,13 @@ class SharedOperand:
     transposed: bool = False
     panel: int = 0
 
-    def _traced(self, atom: GroupAtom, side: int) -> ir.SharedOperand:
+    def _traced(self, atom: GroupAtom, side: int) -> ir.MatrixDescriptor:
         memory, dtype = self.array.memory, atom.warp.operands[side]
         if not (isinstance(memory, ir.Shared) and memory.swizzled and memory.dtype is dtype):
             raise error(f"this operand of {atom.name} is a swizzled shared array of {dtype}")
         if self.transposed and not atom.transposes:
             raise error(f"{atom.name} cannot transpose an operand")
-        return ir.SharedOperand(memory, as_offset(self.offset).ir, self.transposed, self.panel)
+        return ir.MatrixDescriptor(memory, as_offset(self.offset).ir, self.transposed, self.panel)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class GroupProduct:
     b: SharedOperand
     overwrites: bool = False
 
-    def _traced(self, atom: GroupAtom) -> ir.GroupProduct:
+    def _traced(self, atom: GroupAtom) -> ir.Wgmma:
         warp, total = atom.warp, self.accumulator.ir
         columns = total.type.width * warp.n // warp.c.modes[1].size
         if total.type.dtype is not warp.accumulator or columns not in atom.widths:
@@ -76,7 +76,7 @@ class GroupProduct:
             if isinstance(self.a, SharedOperand)
             else spread(self.a, warp.operand, warp.a.modes[1].size).ir
         )
-        return ir.GroupProduct(total, a, self.b._traced(atom, 1), self.overwrites)
+        return ir.Wgmma(total, a, self.b._traced(atom, 1), self.overwrites)
 
 
 def group_mma(atom: GroupAtom, products: Sequence[GroupProduct]) -> None:

@@ -13,7 +13,7 @@ _FEWEST = 2**12  # a proof that holds only for smaller launches is not worth a s
 _DEEPEST = 64  # operations to look through
 
 
-def are_natural(*values: ir.Value) -> bool:
+def are_natural(*values: ir.Ssa) -> bool:
     """Whether none is negative.
 
     `block * 256` wraps in a large enough grid. So the proof may hold only up to some number of
@@ -37,7 +37,7 @@ def are_natural(*values: ir.Value) -> bool:
     return True
 
 
-def range_of(value: ir.Value) -> Range:
+def range_of(value: ir.Ssa) -> Range:
     trace = current()
     return _Ranges(trace, trace.most_count).of(value)
 
@@ -45,9 +45,9 @@ def range_of(value: ir.Value) -> Range:
 class _Ranges:
     def __init__(self, trace: Trace, most_count: int) -> None:
         self._trace, self._most_count = trace, most_count
-        self._found: dict[ir.Value, Range] = {}
+        self._found: dict[ir.Ssa, Range] = {}
 
-    def of(self, value: ir.Value, depth: int = 0) -> Range:
+    def of(self, value: ir.Ssa, depth: int = 0) -> Range:
         if value not in self._found:
             dtype = value.type.dtype
             is_whole = dtype.is_integer or dtype is DType.BOOL
@@ -58,7 +58,7 @@ class _Ranges:
             self._found[value] = found if found and fits else (least, most)
         return self._found[value]
 
-    def _exact(self, value: ir.Value, depth: int) -> Range | None:
+    def _exact(self, value: ir.Ssa, depth: int) -> Range | None:
         """As if its type had no bounds."""
         trace = self._trace
         if value in trace.ranges:
@@ -69,9 +69,9 @@ class _Ranges:
         match trace.definitions.get(value):
             case ir.Literal(elements=elements):
                 return int(min(elements)), int(max(elements))
-            case ir.Position(place=ir.Place.THREAD):
+            case ir.Position(place=ir.Coordinate.THREAD):
                 return 0, trace.threads - 1
-            case ir.Position(place=ir.Place.BLOCK):
+            case ir.Position(place=ir.Coordinate.BLOCK):
                 return 0, min(trace.blocks, self._most_count) - 1
             case ir.For(start=start, stop=stop, step=step):
                 return _counted(self.of(start, depth), self.of(stop, depth), (step, step))

@@ -15,7 +15,7 @@ from fusewright.core.layout import Layout
 from fusewright.errors import FusewrightError, KernelError
 from fusewright.kernel import ir
 from fusewright.kernel.arguments import TensorType, Traced, alignments, written
-from fusewright.language.annotations import Formal, Kind
+from fusewright.language.annotations import Formal, FormalKind
 from fusewright.language.definition import Definition
 from fusewright.language.guards import BoundsGuard
 from fusewright.language.indices import assume_within
@@ -124,7 +124,7 @@ def _count(trace: Trace, name: str, known: int | None, most: int) -> Value:
 
 def _tensor(trace: Trace, formal: Formal, type_: TensorType, is_planned: bool) -> Tensor:
     array = parameter(formal.name, type_.dtype, type_.span, ir.Access.WRITE)
-    if formal.kind is Kind.TENSOR:
+    if formal.kind is FormalKind.TENSOR:
         return Tensor(array, Layout(type_.shape or (1,), type_.strides or (0,)))
     room = type_.with_most_rows()
     known = type_.shape[0] if is_planned else None

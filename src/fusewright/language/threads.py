@@ -10,7 +10,7 @@ from fusewright.language.values import Value, join, literal, select, spread
 from fusewright.target.chip import Chip
 
 
-def _position(place: ir.Place, count: int) -> Value:
+def _position(place: ir.Coordinate, count: int) -> Value:
     if count == 1:
         return literal(0, DType.I32)
     return Value(current().define_pure(ir.Position, ir.Type(DType.I32), place))
@@ -18,7 +18,7 @@ def _position(place: ir.Place, count: int) -> Value:
 
 def thread() -> Value:
     """This thread's number within its block."""
-    return _position(ir.Place.THREAD, current().threads)
+    return _position(ir.Coordinate.THREAD, current().threads)
 
 
 def threads_per_block() -> int:
@@ -31,7 +31,7 @@ def block(axis: int = 0) -> Value:
     rank = max(len(trace.grid), 1)
     if _checked(axis) >= rank:
         return literal(0, DType.I32)
-    number = _position(ir.Place.BLOCK, trace.blocks)
+    number = _position(ir.Coordinate.BLOCK, trace.blocks)
     if rank == 1:
         return number
     # Every target launches a flat grid. Unsigned division is the cheaper kind.

@@ -22,16 +22,16 @@ OWN_MODULES = ("fusewright.language", "fusewright.kernel", "fusewright.core", "c
 
 
 class Guard(Protocol):
-    def __call__(self, memory: ir.Memory, offset: ir.Value, count: int) -> ir.Value:
+    def __call__(self, memory: ir.Memory, offset: ir.Ssa, count: int) -> ir.Ssa:
         """Whether `count` elements from `offset` exist. The access is skipped if they do not."""
 
 
-class Body(list[ir.Statement]):
+class TracedBody(list[ir.Statement]):
     """The statements of a branch or a loop, and the values that only they see."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.values: list[ir.Value] = []
+        self.values: list[ir.Ssa] = []
 
 
 class Trace:
@@ -45,22 +45,22 @@ class Trace:
         self.shared: list[ir.Shared] = []
         self.scalars: list[ir.Scalar] = []
         self.statements: list[ir.Statement] = []
-        self.grid: Sequence[ir.Value] = ()  # the blocks along each axis, if the launch says
+        self.grid: Sequence[ir.Ssa] = ()  # the blocks along each axis, if the launch says
         self.resident_blocks, self.most_registers = 1, 0
         self.fast_math, self.derives_barriers = False, True
         self.guard: Guard | None = None
         self.lost_names: dict[str, str] = {}  # why control flow left a Python name unbound
         self.unread: list[str] = []  # the functions called whose source could not be rewritten
         self._outermost = self.statements
-        self.definitions: dict[ir.Value, ir.Statement] = {}  # a counter's is its empty loop
+        self.definitions: dict[ir.Ssa, ir.Statement] = {}  # a counter's is its empty loop
         # What `ranges.py` cannot read from definitions.
-        self.ranges: dict[ir.Value, tuple[int, int]] = {}
-        self.counters: dict[ir.Value, tuple[ir.Value, ...]] = {}  # start, stop and step
-        self.counts: set[ir.Value] = set()  # the blocks and dynamic rows that a launch gives
+        self.ranges: dict[ir.Ssa, tuple[int, int]] = {}
+        self.counters: dict[ir.Ssa, tuple[ir.Ssa, ...]] = {}  # start, stop and step
+        self.counts: set[ir.Ssa] = set()  # the blocks and dynamic rows that a launch gives
         # The largest of those in this launch, and in any that the kernel is right for.
         self.launched_count = self.most_count = MOST_COUNT
-        self._known: ChainMap[Hashable, ir.Value] = ChainMap()
-        self._visible: dict[ir.Value, None] = {}  # in the order of their definitions
+        self._known: ChainMap[Hashable, ir.Ssa] = ChainMap()
+        self._visible: dict[ir.Ssa, None] = {}  # in the order of their definitions
 
     def add(self, kind: Callable[..., ir.Statement], *fields: Any) -> None:
         self._check_visible(fields)
@@ -75,16 +75,16 @@ class Trace:
                 f"and {self.chip.name} has {self.chip.shared_bytes}"
             )
 
-    def zero_at_start(self, variable: ir.Variable) -> None:
-        zero = ir.Literal(ir.Value(variable.type), (0,) * variable.type.width)
+    def zero_at_start(self, variable: ir.Register) -> None:
+        zero = ir.Literal(ir.Ssa(variable.type), (0,) * variable.type.width)
         self._outermost[:0] = zero, ir.Set(variable, zero.result)
 
-    def sees(self, value: ir.Value) -> bool:
+    def sees(self, value: ir.Ssa) -> bool:
         return value in self._visible
 
     def _check_visible(self, fields: tuple[Any, ...]) -> None:
         for field in fields:
-            if isinstance(field, ir.Value):
+            if isinstance(field, ir.Ssa):
                 if field not in self._visible:
                     raise error(
                         "this value was made in a branch, a loop or a kernel that has ended: "
@@ -95,13 +95,13 @@ class Trace:
             elif isinstance(field, tuple):
                 self._check_visible(field)
 
-    def new_value(self, type_: ir.Type) -> ir.Value:
+    def new_value(self, type_: ir.Type) -> ir.Ssa:
         """A value that is visible to the end of the current body."""
-        value = ir.Value(type_)
+        value = ir.Ssa(type_)
         self._visible[value] = None
         return value
 
-    def define(self, kind: Callable[..., ir.Statement], type_: ir.Type, *fields: Any) -> ir.Value:
+    def define(self, kind: Callable[..., ir.Statement], type_: ir.Type, *fields: Any) -> ir.Ssa:
         result = self.new_value(type_)
         self.add(kind, result, *fields)
         self.definitions[result] = self.statements[-1]
@@ -109,7 +109,7 @@ class Trace:
 
     def define_pure(
         self, kind: Callable[..., ir.Statement], type_: ir.Type, *fields: Any
-    ) -> ir.Value:
+    ) -> ir.Ssa:
         """Like `define`, but reuses an equal value that is still visible."""
         # -0.0 == 0.0, so literals are told apart by their text.
         key = (kind, type_, repr(fields) if kind is ir.Literal else fields)
@@ -119,10 +119,10 @@ class Trace:
         return result
 
     @contextmanager
-    def nested(self, resumed: Body | None = None) -> Iterator[Body]:
+    def nested(self, resumed: TracedBody | None = None) -> Iterator[TracedBody]:
         """Collects the body of a branch or a loop, or adds to the end of one."""
         outer, visible = (self.statements, self._known), len(self._visible)
-        body = Body() if resumed is None else resumed
+        body = TracedBody() if resumed is None else resumed
         self.statements, self._known = body, self._known.new_child()
         self._visible.update(dict.fromkeys(body.values))
         try:
@@ -131,7 +131,7 @@ class Trace:
             self.statements, self._known = outer
             body.values = [self._visible.popitem()[0] for _ in range(len(self._visible) - visible)]
 
-    def inline(self, body: Body) -> None:
+    def inline(self, body: TracedBody) -> None:
         """Makes a body's statements unconditional."""
         self.statements += body
         self._visible.update(dict.fromkeys(body.values))

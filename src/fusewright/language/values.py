@@ -125,7 +125,7 @@ def _signed_if_zero(x: Value, like: Value) -> Value:
 class Value:
     """One thread's scalar or short vector. Scalars and Python numbers spread over vectors."""
 
-    ir: ir.Value
+    ir: ir.Ssa
 
     @property
     def dtype(self) -> DType:

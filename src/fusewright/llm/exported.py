@@ -49,7 +49,7 @@ class ExportedDecoder:
     def state_for(self, prompt: int, capacity: int) -> dict[str, Array]:
         return {}
 
-    def forward(self, tokens: b.Tensor, start: b.Tensor, capacity: int) -> Pass:
+    def forward(self, tokens: b.Proxy, start: b.Proxy, capacity: int) -> Pass:
         first = b.position(start, capacity - tokens.size + 1)
         by_role = {
             "input_ids": tokens,
@@ -68,11 +68,11 @@ class ExportedDecoder:
         for node in in_order(graph.roots):
             if node not in made:
                 made[node] = with_operands(node, [made[each] for each in node.operands])
-        logits = b.Tensor(made[graph.outputs[self._logits]])
+        logits = b.Proxy(made[graph.outputs[self._logits]])
         return Pass(
             b.reshape(b.slice_axis(logits, -2, -1), [-1]).widened(),
-            [b.Tensor(node) for node in graph.inputs if node.mutable],
-            [b.Tensor(made[node]) for node in graph.effects],
+            [b.Proxy(node) for node in graph.inputs if node.mutable],
+            [b.Proxy(made[node]) for node in graph.effects],
         )
 
     def _cache_shape(self, capacity: int) -> tuple[int, ...]:

@@ -13,8 +13,8 @@ from fusewright.errors import DeviceError, InputError
 from fusewright.llm import arguments
 from fusewright.llm.arguments import Messages
 from fusewright.llm.folders import find_folder, open_decoder
-from fusewright.llm.loop import Loop, check_tokens
-from fusewright.llm.replies import Reply, Statistics, Turns
+from fusewright.llm.loop import DecodeLoop, check_tokens
+from fusewright.llm.replies import Reply, ReplyTurns, Statistics
 from fusewright.llm.sampling import Sampling
 from fusewright.llm.text import Text
 from fusewright.runtime.targets import find_target
@@ -54,8 +54,8 @@ class Generator:
         with self._stage("Loading the weights") as show:
             for share in decoder.load():
                 show(f"{share:.0%}")
-        self._loop: Loop | None = None
-        self._turns = Turns((self._room - decoder.weight_bytes) // 2)  # programs need room too
+        self._loop: DecodeLoop | None = None
+        self._turns = ReplyTurns((self._room - decoder.weight_bytes) // 2)  # programs need room too
 
     @property
     def statistics(self) -> Statistics:
@@ -109,12 +109,14 @@ class Generator:
                 f"{self._room / 1e9:,.2f} GB; try int4 weights or a shorter context"
             )
 
-    def _loop_for(self, capacity: int) -> Loop:
+    def _loop_for(self, capacity: int) -> DecodeLoop:
         if self._loop is None or self._loop.capacity < capacity:
             self._check_memory(capacity)
             if self._loop:
                 self._loop.free_caches()
-            self._loop = Loop(self._decoder, self._target, self._device, capacity, self._stage)
+            self._loop = DecodeLoop(
+                self._decoder, self._target, self._device, capacity, self._stage
+            )
         return self._loop
 
     @contextmanager

@@ -16,7 +16,7 @@ from fusewright.graph import builder as b
 from fusewright.graph.nodes import Graph
 from fusewright.llm.checkpoint.decoder import Pass
 from fusewright.llm.sampling import Sampling, choose
-from fusewright.runtime.device import Device, Tensor
+from fusewright.runtime.device import AnyArray, Device
 from fusewright.runtime.targets import Target
 from fusewright.session.executable import Executable
 
@@ -38,7 +38,7 @@ class Decoder(Protocol):
     def state_for(self, prompt: int, capacity: int) -> dict[str, Array]:
         """What a prompt of this length needs besides its caches."""
 
-    def forward(self, tokens: b.Tensor, start: b.Tensor, capacity: int) -> Pass: ...
+    def forward(self, tokens: b.Proxy, start: b.Proxy, capacity: int) -> Pass: ...
 
 
 def prefill_graph(decoder: Decoder, capacity: int, count: int) -> Graph:
@@ -62,17 +62,17 @@ def decode_graph(decoder: Decoder, capacity: int, sampling: Mapping[str, Array])
 
 
 @dataclass(frozen=True)
-class Step:
+class DecodeStep:
     """The decode program with its feeds. Each call makes one more token, and gives its logits."""
 
     program: Executable
-    feeds: dict[str, Tensor]
+    feeds: dict[str, AnyArray]
 
-    def __call__(self) -> Tensor:
+    def __call__(self) -> AnyArray:
         return self.program.loaded.run(self.feeds)["logits"]
 
 
-class Loop:
+class DecodeLoop:
     """The programs for caches of one capacity. It serves one thread at a time."""
 
     def __init__(
@@ -87,7 +87,7 @@ class Loop:
         self.cache_bytes = decoder.cache_bytes(capacity)
         self._target, self._device, self._stage = target, device, stage
         self._programs: dict[Hashable, Executable] = {}
-        self._spare: dict[str, Tensor] = {}  # caches that no call of `tokens` is using
+        self._spare: dict[str, AnyArray] = {}  # caches that no call of `tokens` is using
 
     def program(self, name: str, build: Callable[[], Graph]) -> Executable:
         """Compiled and loaded on first use."""
@@ -115,7 +115,7 @@ class Loop:
         name = " with ".join(filter(None, ["the decode step", ", ".join(sampling)]))
         return self.program(name, lambda: decode_graph(self.decoder, self.capacity, sampling))
 
-    def begin(self, prompt: Sequence[int], sampling: Sampling) -> Step:
+    def begin(self, prompt: Sequence[int], sampling: Sampling) -> DecodeStep:
         """Reads a prompt into the spare caches, in place of what they held."""
         return self._begin(prompt, sampling, self._spare)
 
@@ -141,7 +141,9 @@ class Loop:
     def free_caches(self) -> None:
         self._spare = {}
 
-    def _begin(self, prompt: Sequence[int], sampling: Sampling, caches: dict[str, Tensor]) -> Step:
+    def _begin(
+        self, prompt: Sequence[int], sampling: Sampling, caches: dict[str, AnyArray]
+    ) -> DecodeStep:
         if not 0 < len(prompt) <= self.capacity:
             raise InputError(
                 f"a prompt must have 1 to {self.capacity:,} tokens, not {len(prompt):,}"
@@ -155,21 +157,21 @@ class Loop:
             caches[name] = self._device.copy_of(array)
         if len(prompt) > 1:
             self._prefill(prompt, caches)
-        return Step(program, self._with_caches(program, feeds, caches))
+        return DecodeStep(program, self._with_caches(program, feeds, caches))
 
-    def _prefill(self, prompt: Sequence[int], caches: dict[str, Tensor]) -> None:
+    def _prefill(self, prompt: Sequence[int], caches: dict[str, AnyArray]) -> None:
         """Padding lands in rows that are masked until they are written again."""
         program = self.prefill_program(len(prompt))
         count = program.plan.inputs[0].size
         for wanted in range(0, len(prompt) - 1, count):
             start = min(wanted, self.capacity - count)  # reading tokens again changes nothing
             tokens = np.resize(_integers(*prompt[start : start + count]), count)
-            feeds: dict[str, Tensor] = {"tokens": tokens, "start": _integers(start)}
+            feeds: dict[str, AnyArray] = {"tokens": tokens, "start": _integers(start)}
             program.loaded.run(self._with_caches(program, feeds, caches))
 
     def _with_caches(
-        self, program: Executable, feeds: dict[str, Tensor], caches: dict[str, Tensor]
-    ) -> dict[str, Tensor]:
+        self, program: Executable, feeds: dict[str, AnyArray], caches: dict[str, AnyArray]
+    ) -> dict[str, AnyArray]:
         for buffer in program.plan.inputs:
             if buffer.name not in feeds and buffer.name not in caches:
                 caches[buffer.name] = self._device.zeros(buffer.dtype, buffer.shape)

@@ -49,7 +49,7 @@ def _graph(bits: int, dtype: DType) -> Graph:
     """Each group takes the scale with the least squared error, of a few near its extreme's."""
     half, source = 2 ** (bits - 1), b.placeholder("x", dtype, (_SLAB, GROUP))
 
-    def steps(values: b.Tensor, scale: b.Tensor) -> b.Tensor:
+    def steps(values: b.Proxy, scale: b.Proxy) -> b.Proxy:
         ratio = values * b.where(scale.equals(0), 0, 1 / scale)
         return clip(b.apply(Op.ROUND, ratio), -half, half - 1)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from fusewright.core.system import forking
-from fusewright.llm.loop import Loop
+from fusewright.llm.loop import DecodeLoop
 from fusewright.llm.sampling import Sampling
 from fusewright.llm.text import Cursor, Text
 
@@ -27,7 +27,7 @@ class Statistics:
     tokens_per_second: float = 0.0  # after the first
 
 
-class Turns:
+class ReplyTurns:
     """What a generator's replies share. None holds the lock while its reader has control."""
 
     def __init__(self, room: int) -> None:
@@ -66,8 +66,8 @@ class Reply(Iterator[str]):
 
     def __init__(
         self,
-        turns: Turns,
-        loop: Loop,
+        turns: ReplyTurns,
+        loop: DecodeLoop,
         text: Text,
         prompt: Sequence[int],
         count: int,
@@ -76,7 +76,7 @@ class Reply(Iterator[str]):
         self.statistics = Statistics(len(prompt))
         self._turns, self._text, self._prompt = turns, text, prompt
         self._count, self._sampling = count, sampling
-        self._loop: Loop | None = loop  # until the last token is made
+        self._loop: DecodeLoop | None = loop  # until the last token is made
         self._source: Iterator[int] | None = None  # it holds the cache
         self._made: list[int] = []  # which may be more than are read
         self._read, self._cursor = list(prompt), Cursor(0, len(prompt))
@@ -118,7 +118,7 @@ class Reply(Iterator[str]):
         self._cursor, self._ended = cursor, last
         return piece
 
-    def _make(self, loop: Loop) -> None:
+    def _make(self, loop: DecodeLoop) -> None:
         self._turns.hold(self, loop.cache_bytes)
         source, self._source = self._source, None  # an exception ends it
         place, wanted = len(self._made), len(self._made) + 1

@@ -57,7 +57,7 @@ class Sampling:
         return feeds
 
 
-def choose(logits: b.Tensor, counter: b.Tensor, settings: dict[str, b.Tensor]) -> b.Tensor:
+def choose(logits: b.Proxy, counter: b.Proxy, settings: dict[str, b.Proxy]) -> b.Proxy:
     """The int64 [1] token for float32 [vocabulary] logits. Each `counter` gives a fresh draw."""
     rows = b.reshape(b.pad(logits, 0, 0, -logits.size % _ROW, fill=-math.inf), (-1, _ROW))
     if not settings:
@@ -75,23 +75,23 @@ def choose(logits: b.Tensor, counter: b.Tensor, settings: dict[str, b.Tensor]) -
     return _arg_max(scaled - log(_exponential(rows, counter, settings["seed"])))
 
 
-def _fold(op: Op, x: b.Tensor) -> b.Tensor:
+def _fold(op: Op, x: b.Proxy) -> b.Proxy:
     return b.reduce(op, b.reduce(op, x, -1), -1)
 
 
-def _arg_max(rows: b.Tensor) -> b.Tensor:
+def _arg_max(rows: b.Proxy) -> b.Proxy:
     _, row = b.top_k(b.reduce(Op.MAX, rows, -1), 1)
     _, column = b.top_k(b.squeeze(b.gather(rows, row), 0), 1)
     return row * _ROW + column
 
 
-def _in_order(x: b.Tensor) -> b.Tensor:
+def _in_order(x: b.Proxy) -> b.Proxy:
     """Unsigned integers that compare as the floats do."""
     bits = x.bitcast(DType.U32)
     return b.where(x < 0, ~bits, bits | _SIGN)
 
 
-def _threshold(keys: b.Tensor, weights: b.Tensor, target: b.Tensor) -> b.Tensor:
+def _threshold(keys: b.Proxy, weights: b.Proxy, target: b.Proxy) -> b.Proxy:
     """The greatest key that weighs `target` together with all above it, found digit by digit."""
     digits = positions([1 << _DIGIT_BITS], 0).cast(DType.U32)
     found = b.constant(0, DType.U32)
@@ -102,7 +102,7 @@ def _threshold(keys: b.Tensor, weights: b.Tensor, target: b.Tensor) -> b.Tensor:
     return found
 
 
-def _exponential(like: b.Tensor, counter: b.Tensor, seed: b.Tensor) -> b.Tensor:
+def _exponential(like: b.Proxy, counter: b.Proxy, seed: b.Proxy) -> b.Proxy:
     """Draws of mean 1, which are finest near 0, where they decide a rare token's chance."""
     high, low = (b.slice_axis(seed, 0, place, place + 1) for place in (0, 1))
     outer = _mix(_mix(_mix(high) ^ low) + counter.cast(DType.U32))
@@ -111,7 +111,7 @@ def _exponential(like: b.Tensor, counter: b.Tensor, seed: b.Tensor) -> b.Tensor:
     return -log1p(-b.minimum((bits.cast(DType.F32) + 0.5) * 2.0**-32, _BELOW_ONE))
 
 
-def _mix(x: b.Tensor) -> b.Tensor:
+def _mix(x: b.Proxy) -> b.Proxy:
     """MurmurHash3's finaliser: a bijection in which each bit of `x` flips half of the result."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35

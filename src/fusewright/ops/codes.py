@@ -10,7 +10,7 @@ from enum import Enum
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph.builder.functions import clip
-from fusewright.graph.builder.tensor import Tensor, apply, maximum, minimum, where
+from fusewright.graph.builder.tensor import Proxy, apply, maximum, minimum, where
 from fusewright.graph.nodes import Constant, Map, Read
 from fusewright.ops.quantized import e2m1, from_steps, sign_extended
 
@@ -36,12 +36,12 @@ def integer_limits(dtype: DType) -> tuple[int, int]:
     return least, least + (1 << dtype.code_bits) - 1
 
 
-def labelled(fields: Tensor, dtype: DType) -> Tensor:
+def labelled(fields: Proxy, dtype: DType) -> Proxy:
     """The spare bits of each byte are cleared, as ml_dtypes keeps them."""
     return (fields & (1 << dtype.code_bits) - 1).bitcast(dtype)
 
 
-def fields_of(x: Tensor) -> Tensor:
+def fields_of(x: Proxy) -> Proxy:
     """The inverse of `labelled`. A tensor of any other type is left as it is."""
     if not x.dtype.is_coded:
         return x
@@ -49,35 +49,35 @@ def fields_of(x: Tensor) -> Tensor:
     while isinstance(node, Read):
         reads.append(node)
         node = node.source
-    fields = _unlabelled(Tensor(node)).node
+    fields = _unlabelled(Proxy(node)).node
     for each in reversed(reads):
         fields = replace(each, dtype=fields.dtype, source=fields)
-    return Tensor(fields)
+    return Proxy(fields)
 
 
-def _unlabelled(x: Tensor) -> Tensor:
+def _unlabelled(x: Proxy) -> Proxy:
     match x.node:
         case Map(op=Op.BITCAST, arguments=(Map(op=Op.AND, arguments=(fields, _)),)):
-            return Tensor(fields)
+            return Proxy(fields)
         case Constant(value=value) if x.dtype in INTEGERS:
             dtype = field_type(x.dtype)
-            return Tensor(replace(x.node, dtype=dtype, value=value.astype(dtype.numpy)))
+            return Proxy(replace(x.node, dtype=dtype, value=value.astype(dtype.numpy)))
     return _low_bits(x.bitcast(DType.U8), x.dtype)
 
 
-def _low_bits(integers: Tensor, dtype: DType) -> Tensor:
+def _low_bits(integers: Proxy, dtype: DType) -> Proxy:
     """As the fields of `dtype`."""
     low = integers.cast(DType.U8) & (1 << dtype.code_bits) - 1
     return sign_extended(low, dtype.code_bits) if field_type(dtype) is DType.I8 else low
 
 
-def relabelled(x: Tensor, dtype: DType) -> Tensor:
+def relabelled(x: Proxy, dtype: DType) -> Proxy:
     """The same bits as another type that is as wide, where either may be coded."""
     bits = fields_of(x).bitcast(DType.U8)
     return labelled(_low_bits(bits, dtype), dtype) if dtype.is_coded else bits.bitcast(dtype)
 
 
-def decoded(x: Tensor) -> Tensor:
+def decoded(x: Proxy) -> Proxy:
     """The same numbers in a type that has arithmetic: int8, uint8 or float32 if `x` is coded."""
     fields = fields_of(x)
     if x.dtype is DType.F8E8M0:
@@ -93,7 +93,7 @@ def decoded(x: Tensor) -> Tensor:
     return tiny.widened() * 2.0 ** (15 - _bias(x.dtype))
 
 
-def power_of_two(biased: Tensor) -> Tensor:
+def power_of_two(biased: Proxy) -> Proxy:
     """`2 ** (biased - 127)` in float32, for uint8 up to 254. The least is subnormal."""
     return maximum(biased.cast(DType.U32) * (1 << 23), 1 << 22).bitcast(DType.F32)
 
@@ -103,8 +103,8 @@ def _bias(dtype: DType) -> int:
 
 
 def encoded(
-    x: Tensor, dtype: DType, saturate: bool = True, rounding: Rounding = Rounding.UP
-) -> Tensor:
+    x: Proxy, dtype: DType, saturate: bool = True, rounding: Rounding = Rounding.UP
+) -> Proxy:
     """A cast to a coded type. Integers round to even and wrap. The options are for float8e8m0."""
     if dtype in INTEGERS:
         whole = apply(Op.ROUND, x).cast(DType.I64) if x.dtype.is_float else x
@@ -116,7 +116,7 @@ def encoded(
     )
 
 
-def coded_steps(steps: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
+def coded_steps(steps: Proxy, zero_point: Proxy | None, dtype: DType) -> Proxy:
     """As `from_steps`, to a coded type, which always saturates. The zero point is decoded."""
     if dtype in INTEGERS:
         fields = from_steps(steps, zero_point, field_type(dtype))
@@ -125,14 +125,14 @@ def coded_steps(steps: Tensor, zero_point: Tensor | None, dtype: DType) -> Tenso
     return encoded(steps if zero_point is None else steps + zero_point.cast(steps.dtype), dtype)
 
 
-def _exponents(x: Tensor, saturate: bool, rounding: Rounding) -> Tensor:
+def _exponents(x: Proxy, saturate: bool, rounding: Rounding) -> Proxy:
     size = abs(x.cast(DType.F64))  # in which every power that is in range is normal
     inside = clip(size, 2.0**-_E8M0_BIAS, 2.0**_E8M0_BIAS)
     exponents = ((inside.bitcast(DType.U64) + rounding.value) >> 52) - (1023 - _E8M0_BIAS)
     return where(size.equals(size if saturate else inside), exponents.cast(DType.U8), _E8M0_NAN)
 
 
-def _small_floats(x: Tensor, dtype: DType) -> Tensor:
+def _small_floats(x: Proxy, dtype: DType) -> Proxy:
     """Rounds ties to even, and saturates. These types have no NaN, which becomes zero."""
     places, unsigned = x.dtype.mantissa_bits, DType(f"uint{x.dtype.bits}")
     own_bias = (1 << x.dtype.bits - places - 2) - 1

@@ -7,7 +7,7 @@ from fusewright.errors import ModelError
 from fusewright.graph.builder.functions import exp, tanh
 from fusewright.graph.builder.reductions import matmul, reduce, softmax
 from fusewright.graph.builder.shapes import same_shape
-from fusewright.graph.builder.tensor import Tensor, arrange, broadcast_to, minimum, positions, where
+from fusewright.graph.builder.tensor import Proxy, arrange, broadcast_to, minimum, positions, where
 from fusewright.graph.builder.updates import position as as_index
 from fusewright.graph.builder.views import (
     concat,
@@ -23,7 +23,7 @@ _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 _LARGEST_EXPONENT = 80.0  # its power is finite in float32, and leaves the keys no weight
 
 
-def split_heads(x: Tensor, heads: int) -> Tensor:
+def split_heads(x: Proxy, heads: int) -> Proxy:
     """From [batch, tokens, heads * width]."""
     if x.rank != 3 or heads < 1 or x.shape[2] % heads:
         raise ModelError(f"{x} does not split into {heads} heads")
@@ -31,13 +31,13 @@ def split_heads(x: Tensor, heads: int) -> Tensor:
     return transpose(split, _SWAP_HEADS_AND_TOKENS)
 
 
-def merge_heads(x: Tensor) -> Tensor:
+def merge_heads(x: Proxy) -> Proxy:
     """To [batch, tokens, heads * width]."""
     batch, heads, tokens, width = x.shape
     return reshape(transpose(x, _SWAP_HEADS_AND_TOKENS), (batch, tokens, heads * width))
 
 
-def rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+def rotary(x: Proxy, cos: Proxy, sin: Proxy, interleaved: bool = False) -> Proxy:
     """Turns pairs along the last axis, one for each angle; what is left over stays as it is.
 
     `cos` and `sin` broadcast to [..., pairs]. A pair is neighbours if interleaved, and else the
@@ -57,15 +57,15 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Te
     return concat([turned, slice_axis(x, -1, 2 * pairs)], -1)
 
 
-def _for_each_query_head(x: Tensor, heads: int) -> Tensor:
+def _for_each_query_head(x: Proxy, heads: int) -> Proxy:
     if not x.shape[1] or heads % x.shape[1]:
         raise ModelError(f"{heads} query heads cannot share the heads of {x}")
     return repeat(x, 1, heads // x.shape[1], heads)
 
 
 def attention_scores(
-    q: Tensor, k: Tensor, scale: float, softcap: float | None = None, bias: Tensor | None = None
-) -> Tensor:
+    q: Proxy, k: Proxy, scale: float, softcap: float | None = None, bias: Proxy | None = None
+) -> Proxy:
     """[batch, heads, queries, keys], in a wide type."""
     if q.rank != 4 or k.rank != 4 or not same_shape(k.shape[:1], q.shape[:1]):
         raise ModelError(f"the queries {q} and keys {k} do not fit each other")
@@ -76,7 +76,7 @@ def attention_scores(
     return scores if bias is None else scores + broadcast_to(bias.cast(scores.dtype), scores.shape)
 
 
-def attend(scores: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+def attend(scores: Proxy, v: Proxy, sinks: Proxy | None = None) -> Proxy:
     """Values weighted by a softmax. `sinks` is one more score for each head, with no value."""
     if sinks is None:
         shares = softmax(scores, -1)
@@ -91,27 +91,27 @@ def attend(scores: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
 
 
 def causal(
-    scores: Tensor, position: Tensor | int, window: int | None = None, fill: float = -math.inf
-) -> Tensor:
+    scores: Proxy, position: Proxy | int, window: int | None = None, fill: float = -math.inf
+) -> Proxy:
     """Leaves query `i` the keys up to `position + i`, or only the last `window` of those."""
     query, key = positions(scores.shape, 2), positions(scores.shape, 3)
-    if isinstance(position, Tensor):
+    if isinstance(position, Proxy):
         position = arrange(as_index(position, scores.shape[3]), scores.shape, range(position.rank))
     scores = where(key <= query + position, scores, fill)
     return scores if window is None else where(key > query + position - window, scores, fill)
 
 
 def cached_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    position: Tensor | int,
+    q: Proxy,
+    k: Proxy,
+    v: Proxy,
+    position: Proxy | int,
     scale: float,
     window: int | None = None,
-    sinks: Tensor | None = None,
+    sinks: Proxy | None = None,
     softcap: float | None = None,
-    bias: Tensor | None = None,
-) -> Tensor:
+    bias: Proxy | None = None,
+) -> Proxy:
     """Causal attention over whole caches, which hold the queries' own keys and values already.
 
     `position` is the first query's row in the caches: a scalar, or one for each batch entry.

@@ -2,11 +2,11 @@
 
 from fusewright.graph.builder.gathers import gather, gather_elements
 from fusewright.graph.builder.reductions import top_k
-from fusewright.graph.builder.tensor import Tensor, broadcast_to, positions, where
+from fusewright.graph.builder.tensor import Proxy, broadcast_to, positions, where
 from fusewright.graph.builder.views import reshape, unsqueeze
 
 
-def eliminate(step: Tensor, matrices: Tensor, product: Tensor) -> list[Tensor]:
+def eliminate(step: Proxy, matrices: Proxy, product: Proxy) -> list[Proxy]:
     """Clears column `step` below its pivot, and multiplies the pivot into `product`.
 
     The product starts at 1, and is the determinant after a step for each column. The rows above

@@ -8,11 +8,11 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph.builder.functions import log, log1p, sqrt
 from fusewright.graph.builder.reductions import top_k
-from fusewright.graph.builder.tensor import Tensor, apply, minimum, positions
+from fusewright.graph.builder.tensor import Proxy, apply, minimum, positions
 from fusewright.graph.builder.views import reshape, squeeze, unsqueeze
 
 
-def _bits(key: str, shape: Sequence[int], count: int) -> Tensor:
+def _bits(key: str, shape: Sequence[int], count: int) -> Proxy:
     """The top bits of SplitMix64's outputs, from a state that the key decides."""
     state = int.from_bytes(hashlib.sha256(key.encode()).digest()[:8])
     x = reshape(positions([math.prod(shape)], 0), shape).cast(DType.U64)
@@ -23,19 +23,19 @@ def _bits(key: str, shape: Sequence[int], count: int) -> Tensor:
     return top.cast(DType.U32) if count <= 32 else top
 
 
-def uniform(key: str, shape: Sequence[int], dtype: DType) -> Tensor:
+def uniform(key: str, shape: Sequence[int], dtype: DType) -> Proxy:
     """From 0 up to but not 1, in float32 or float64."""
     count = dtype.mantissa_bits + 1
     return _bits(key, shape, count).cast(dtype) * 2.0**-count
 
 
-def normal(key: str, shape: Sequence[int], dtype: DType) -> Tensor:
+def normal(key: str, shape: Sequence[int], dtype: DType) -> Proxy:
     """Of mean 0 and variance 1, by Box and Muller's transform."""
     radius = sqrt(log(1 - uniform(f"radius {key}", shape, dtype)) * -2)
     return radius * apply(Op.COS, uniform(f"angle {key}", shape, dtype) * (2 * math.pi))
 
 
-def categorical(key: str, logits: Tensor, count: int) -> Tensor:
+def categorical(key: str, logits: Proxy, count: int) -> Proxy:
     """`count` int64 classes for each row. With Gumbel noise, the greatest follows the softmax."""
     *rows, classes = logits.shape
     logits = unsqueeze(logits.widened(), -2)

@@ -12,7 +12,7 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.core.scalar import Op
 from fusewright.graph.builder.gathers import gather
 from fusewright.graph.builder.reductions import matmul, reduce
-from fusewright.graph.builder.tensor import Tensor, apply, constant, where
+from fusewright.graph.builder.tensor import Proxy, apply, constant, where
 from fusewright.graph.builder.views import move_axis, pad, reshape, slice_axis, unsqueeze
 from fusewright.ops.resampling import counted
 
@@ -30,7 +30,7 @@ def _rotations(length: int, sign: int) -> Array:
     return np.stack([cos, sin, -sin, cos], -1).reshape(length, 2, 2)
 
 
-def _direct(x: Tensor, length: int, sign: int, bins: int, parts: int) -> Tensor:
+def _direct(x: Proxy, length: int, sign: int, bins: int, parts: int) -> Proxy:
     *batch, samples, given = x.shape
     roots = _rotations(length, sign)[:, :given, :parts].astype(x.dtype.numpy)
     if samples * bins <= _LARGEST_TABLE:
@@ -44,7 +44,7 @@ def _direct(x: Tensor, length: int, sign: int, bins: int, parts: int) -> Tensor:
     return reshape(product, (*batch, bins, parts))
 
 
-def _transform(x: Tensor, length: int, sign: int, bins: int, parts: int) -> Tensor:
+def _transform(x: Proxy, length: int, sign: int, bins: int, parts: int) -> Proxy:
     """The first `bins` and `parts` of the transform of `x`, with zeros after it up to `length`."""
     inner = max(each for each in range(1, math.isqrt(length) + 1) if not length % each)
     if length <= _LONGEST_DIRECT or inner == 1:
@@ -60,7 +60,7 @@ def _transform(x: Tensor, length: int, sign: int, bins: int, parts: int) -> Tens
     return gather(reshape(x, (*batch, needed * outer, parts)), counted(bins, DType.I64), -2)
 
 
-def fourier(x: Tensor, length: int, inverse: bool = False, onesided: bool = False) -> Tensor:
+def fourier(x: Proxy, length: int, inverse: bool = False, onesided: bool = False) -> Proxy:
     """The signal is cut, or padded with zeros, to `length`.
 
     If `onesided`, the spectrum is the first half of a real signal's, and an inverse has one part.

@@ -8,11 +8,11 @@ from fusewright.core.index import Index
 from fusewright.errors import InputError, ModelError
 from fusewright.graph import reference
 from fusewright.graph.builder.gathers import as_progression
-from fusewright.graph.builder.tensor import Tensor, constant, full, indices_of, iota
+from fusewright.graph.builder.tensor import Proxy, constant, full, indices_of, iota
 from fusewright.graph.nodes import Input, Iota, Node, Opaque, Read
 
 
-def known_value(x: Tensor) -> Array | None:
+def known_value(x: Proxy) -> Array | None:
     """The value of a tensor that needs no input and no run-time extent."""
     seen, pending = {x.node}, [x.node]
     while pending:
@@ -34,7 +34,7 @@ def _indices(node: Node) -> list[Index]:
     return [*node.extents, *(each for each in own if isinstance(each, Index))]
 
 
-def sparse_table(table: Array) -> tuple[Tensor, Tensor]:
+def sparse_table(table: Array) -> tuple[Proxy, Proxy]:
     """Which entries are not negative, and the entries, with any other one in place of the rest.
 
     Where they fill a strided box in order, as a slice does, neither result is loaded.

@@ -7,7 +7,7 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.graph.builder.functions import clip
 from fusewright.graph.builder.reductions import reduce
 from fusewright.graph.builder.tensor import (
-    Tensor,
+    Proxy,
     apply,
     indices_of,
     iota,
@@ -28,7 +28,7 @@ def fields_per_byte(bits: int) -> int:
     return 8 // bits
 
 
-def unpack(packed: Tensor, bits: int, count: int | None = None, signed: bool = False) -> Tensor:
+def unpack(packed: Proxy, bits: int, count: int | None = None, signed: bool = False) -> Proxy:
     """The first `count` fields along the last axis, lowest bits first, as uint8 or int8."""
     if packed.dtype is not DType.U8 or not packed.rank:
         raise ModelError(f"packed values must be rows of uint8, not {packed}")
@@ -41,12 +41,12 @@ def unpack(packed: Tensor, bits: int, count: int | None = None, signed: bool = F
     return sign_extended(field, bits) if signed else field
 
 
-def sign_extended(field: Tensor, bits: int) -> Tensor:
+def sign_extended(field: Proxy, bits: int) -> Proxy:
     half = 1 << (bits - 1)
     return (field ^ half).cast(DType.I8) - half
 
 
-def unpack_stream(stream: Tensor, bits: int, count: int) -> Tensor:
+def unpack_stream(stream: Proxy, bits: int, count: int) -> Proxy:
     """Fields that follow one another through a list of bytes, and may lie across two."""
     at, padded = indices_of([count])[0] * bits, pad(stream, 0, 0, 1)
     low, high = (read(padded, [count], [at // 8 + step]).cast(DType.U16) for step in (0, 1))
@@ -54,7 +54,7 @@ def unpack_stream(stream: Tensor, bits: int, count: int) -> Tensor:
     return words.cast(DType.U8) & (1 << bits) - 1
 
 
-def e2m1(codes: Tensor, dtype: DType) -> Tensor:
+def e2m1(codes: Proxy, dtype: DType) -> Proxy:
     """MXFP4's four-bit floats, given as uint8: 0, 0.5, 1, 1.5, 2, 3, 4, 6 and their negatives."""
     # As a float16's sign, lowest exponent bits and first mantissa bit, only the bias is wrong.
     wide = codes.cast(DType.U16)
@@ -62,36 +62,36 @@ def e2m1(codes: Tensor, dtype: DType) -> Tensor:
     return (tiny.cast(dtype.wide) * 2.0**14).cast(dtype)
 
 
-def dequantize(codes: Tensor, scale: Tensor, zero_point: Tensor | int | None = None) -> Tensor:
+def dequantize(codes: Proxy, scale: Proxy, zero_point: Proxy | int | None = None) -> Proxy:
     """`(codes - zero_point) * scale` in the scale's type, with an exact difference."""
     if not (codes.dtype.is_integer or codes.dtype.is_float) or not scale.dtype.is_float:
         raise ModelError(f"cannot dequantize {codes.dtype} with a scale of {scale.dtype}")
-    if codes.dtype.is_integer and codes.dtype.bits > 16 and isinstance(zero_point, Tensor):
+    if codes.dtype.is_integer and codes.dtype.bits > 16 and isinstance(zero_point, Proxy):
         return dequantize(codes.cast(DType.I64) - zero_point.cast(DType.I64), scale)
     dtype = scale.dtype if codes.dtype.bits == 8 else scale.dtype.wide
     centred = codes.cast(dtype)
     if zero_point is not None:
-        centred -= zero_point.cast(dtype) if isinstance(zero_point, Tensor) else zero_point
+        centred -= zero_point.cast(dtype) if isinstance(zero_point, Proxy) else zero_point
     return (centred * scale.cast(dtype)).cast(scale.dtype)
 
 
 def dequantize_blocks(
-    codes: Tensor, scales: Tensor, zero_points: Tensor | int | None, block: int, axis: int = -1
-) -> Tensor:
+    codes: Proxy, scales: Proxy, zero_points: Proxy | int | None, block: int, axis: int = -1
+) -> Proxy:
     """With a scale, and perhaps a zero point, for each `block` elements along an axis."""
 
-    def spread(per_block: Tensor) -> Tensor:
+    def spread(per_block: Proxy) -> Proxy:
         if per_block.rank == codes.rank:
             per_element = repeat(per_block, axis, block, codes.shape[axis])
             if per_element.shape == codes.shape:
                 return per_element
         raise ModelError(f"{per_block} does not have one value for each block of {codes}")
 
-    zero = spread(zero_points) if isinstance(zero_points, Tensor) else zero_points
+    zero = spread(zero_points) if isinstance(zero_points, Proxy) else zero_points
     return dequantize(codes, spread(scales), zero)
 
 
-def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
+def saturating_cast(x: Proxy, dtype: DType) -> Proxy:
     """To a float type, with its largest finite value in place of any that is larger."""
     largest = dtype.largest_finite
     return clip(x.widened() if x.dtype.is_float else x.cast(DType.F32), -largest, largest).cast(
@@ -100,15 +100,15 @@ def saturating_cast(x: Tensor, dtype: DType) -> Tensor:
 
 
 def quantize(
-    x: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType, saturate: bool = True
-) -> Tensor:
+    x: Proxy, scale: Proxy, zero_point: Proxy | None, dtype: DType, saturate: bool = True
+) -> Proxy:
     """Divides in the scale's type, and rounds ties to even. Integers always saturate."""
     return from_steps(x.cast(scale.dtype) / scale, zero_point, dtype, saturate)
 
 
 def from_steps(
-    steps: Tensor, zero_point: Tensor | None, dtype: DType, saturate: bool = True
-) -> Tensor:
+    steps: Proxy, zero_point: Proxy | None, dtype: DType, saturate: bool = True
+) -> Proxy:
     """The codes of values that are divided by their scale already."""
     steps = (steps if dtype.is_float else apply(Op.ROUND, steps)).widened()
     if zero_point is not None:
@@ -118,7 +118,7 @@ def from_steps(
     return clip(steps, *dtype.limits).cast(dtype)
 
 
-def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def quantize_dynamically(x: Proxy) -> tuple[Proxy, Proxy, Proxy]:
     """Uint8 codes that span the tensor's range and zero, with their scale and zero point."""
     if x.dtype is not DType.F32:
         raise ModelError(f"the input must be float32, not {x.dtype}")
@@ -129,7 +129,7 @@ def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return quantize(x, scale, zero, DType.U8), scale, zero
 
 
-def _row_sums(x: Tensor) -> Tensor:
+def _row_sums(x: Proxy) -> Proxy:
     """Int32 sums along the last axis, with extent 1 where a read repeats the same row."""
     if isinstance(x.node, Read) and len(x.node.operands) == 1:
         used = {a for each in x.node.coordinates if isinstance(each, Index) for a in each.free}
@@ -139,7 +139,7 @@ def _row_sums(x: Tensor) -> Tensor:
     return reduce(Op.ADD, x.cast(DType.I32), -1)
 
 
-def integer_dot(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+def integer_dot(a: Proxy, b: Proxy, a_zero: Proxy | None, b_zero: Proxy | None) -> Proxy:
     """The int32 sum of `(a - a_zero) * (b - b_zero)` along the last axis.
 
     The zero points broadcast against the result. They are multiplied out, which leaves a product

@@ -13,7 +13,7 @@ from fusewright.core.scalar import Op
 from fusewright.graph.builder.functions import clip
 from fusewright.graph.builder.reductions import reduce
 from fusewright.graph.builder.tensor import (
-    Tensor,
+    Proxy,
     arrange,
     full,
     indices_of,
@@ -32,15 +32,15 @@ _NEAR_AN_ELEMENT = 6  # samples that are more than half an element apart, and on
 class _Taps:
     """What the bins read along one axis. Each is [regions, bins, taps]."""
 
-    live: Tensor
-    weights: Tensor | None = None
-    places: Tensor | None = None  # without them, the taps are the whole axis
+    live: Proxy
+    weights: Proxy | None = None
+    places: Proxy | None = None  # without them, the taps are the whole axis
 
 
-def _pool_axis(op: Op, x: Tensor, axis: int, taps: _Taps, dead: float) -> Tensor:
+def _pool_axis(op: Op, x: Proxy, axis: int, taps: _Taps, dead: float) -> Proxy:
     shape = [*x.shape, taps.live.shape[2]]
     shape[axis], along = taps.live.shape[1], [0, axis, 4]
-    at: list[Index | Tensor] = [*indices_of(shape)]
+    at: list[Index | Proxy] = [*indices_of(shape)]
     tap = at.pop()
     at[axis] = tap if taps.places is None else arrange(taps.places, shape, along)
     values = read(x, shape, at)
@@ -53,24 +53,24 @@ def _pool_axis(op: Op, x: Tensor, axis: int, taps: _Taps, dead: float) -> Tensor
 class _Samples:
     """Evenly spaced points in each bin. The tensors broadcast to [regions, bins, 1]."""
 
-    start: Tensor
-    size: Tensor
-    count: Tensor
+    start: Proxy
+    size: Proxy
+    count: Proxy
     extent: int
 
-    def at(self, number: Tensor) -> Tensor:
+    def at(self, number: Proxy) -> Proxy:
         return self.start + (number + 0.5) * self.size / self.count
 
-    def last_before(self, place: Tensor | float) -> Tensor:
+    def last_before(self, place: Proxy | float) -> Proxy:
         """The number of the last that is short of a place, or else of the first."""
         number = floor((place - self.start) * self.count / self.size - 0.5)
         return where(self.count > 1, clip(number, 0, self.count - 1), 0)
 
-    def counts(self, at: Tensor) -> Tensor:
+    def counts(self, at: Proxy) -> Proxy:
         """Whether a point is near enough to the image not to read as zero."""
         return (at >= -1) & (at <= self.extent) & (self.count > 0)
 
-    def listed(self, numbers: Tensor) -> _Taps:
+    def listed(self, numbers: Proxy) -> _Taps:
         """The two elements around each of these."""
         at = self.at(numbers)
         places, weights = neighbours(clip(at, 0, self.extent - 1), LINEAR)
@@ -91,13 +91,13 @@ class _Samples:
 
 
 def roi_align(
-    images: Tensor,
-    starts: Sequence[Tensor],
-    sizes: Sequence[Tensor],
+    images: Proxy,
+    starts: Sequence[Proxy],
+    sizes: Sequence[Proxy],
     bins: Sequence[int],
     ratio: int,
     op: Op,
-) -> Tensor:
+) -> Proxy:
     """The mean (by ADD) of bilinear samples, or the MAX of their weighted corners.
 
     There is an image for each region, and a vector of starts and sizes for each of its two axes.
@@ -121,8 +121,8 @@ def roi_align(
 
 
 def max_roi_pool(
-    images: Tensor, starts: Sequence[Tensor], sizes: Sequence[Tensor], bins: Sequence[int]
-) -> Tensor:
+    images: Proxy, starts: Sequence[Proxy], sizes: Sequence[Proxy], bins: Sequence[int]
+) -> Proxy:
     """Like `roi_align`, over the whole elements that each bin touches. An empty bin gives 0."""
     filled = []
     for axis, start, size, count in zip((2, 3), starts, sizes, bins, strict=True):

@@ -9,7 +9,7 @@ from fusewright.core.scalar import Op
 from fusewright.graph.builder.functions import clip, relu
 from fusewright.graph.builder.gathers import gather
 from fusewright.graph.builder.reductions import reduce
-from fusewright.graph.builder.tensor import Tensor, apply, arrange, constant, positions, where
+from fusewright.graph.builder.tensor import Proxy, apply, arrange, constant, positions, where
 from fusewright.graph.builder.views import move_axis, unsqueeze
 from fusewright.ops.known import known_value
 
@@ -19,7 +19,7 @@ class Filter:
     """An element's weight by its distance from a coordinate, which is zero from `radius` on."""
 
     radius: int
-    weight: Callable[[Tensor], Tensor]
+    weight: Callable[[Proxy], Proxy]
 
 
 LINEAR = Filter(1, lambda distance: relu(1 - distance))
@@ -28,32 +28,32 @@ LINEAR = Filter(1, lambda distance: relu(1 - distance))
 def cubic(a: float = -0.75) -> Filter:
     """Keys' cubic convolution, in factors, so that whole distances give exactly 1 and 0."""
 
-    def weight(d: Tensor) -> Tensor:
+    def weight(d: Proxy) -> Proxy:
         near, far = (d - 1) * ((d * (a + 2) - 1) * d - 1), (d - 1) * (d - 2) * (d - 2) * a
         return where(d <= 1, near, where(d >= 2, 0, far))
 
     return Filter(2, weight)
 
 
-def floor(x: Tensor) -> Tensor:
+def floor(x: Proxy) -> Proxy:
     return apply(Op.FLOOR, x)
 
 
-def ceil(x: Tensor) -> Tensor:
+def ceil(x: Proxy) -> Proxy:
     return apply(Op.CEIL, x)
 
 
-def counted(count: int, dtype: DType) -> Tensor:
+def counted(count: int, dtype: DType) -> Proxy:
     """0, 1, 2 and so on."""
     return positions([count], 0).cast(dtype)
 
 
-def clamped(places: Tensor, extent: int) -> Tensor:
+def clamped(places: Proxy, extent: int) -> Proxy:
     """Whole floats as the nearest indices that are in range. NaN gives 0."""
     return clip(places.cast(DType.I32), 0, constant(extent - 1, DType.I32))
 
 
-def neighbours(at: Tensor, filter_: Filter, stretch: float = 1.0) -> tuple[Tensor, Tensor]:
+def neighbours(at: Proxy, filter_: Filter, stretch: float = 1.0) -> tuple[Proxy, Proxy]:
     """The places that a filter covers, as floats, and their weights, along a new last axis."""
     reach = math.ceil(filter_.radius * stretch)
     at, steps = unsqueeze(at, -1), counted(2 * reach, at.dtype) - (reach - 1)
@@ -61,25 +61,25 @@ def neighbours(at: Tensor, filter_: Filter, stretch: float = 1.0) -> tuple[Tenso
     return floor(at) + steps, filter_.weight(distances * (1 / stretch))
 
 
-def tabulated(x: Tensor) -> Tensor:
+def tabulated(x: Proxy) -> Proxy:
     """A constant if no input or run-time extent has a say, so that no kernel repeats the work."""
     value = known_value(x)
     return x if value is None else constant(value)
 
 
-def pick_nearest(x: Tensor, axis: int, places: Tensor) -> Tensor:
+def pick_nearest(x: Proxy, axis: int, places: Proxy) -> Proxy:
     """`x` at a vector of whole coordinates. Those beyond an edge take the edge."""
     return gather(x, tabulated(clamped(places, x.shape[axis])), axis)
 
 
 def interpolate(
-    x: Tensor,
+    x: Proxy,
     axis: int,
-    at: Tensor,
+    at: Proxy,
     filter_: Filter,
     stretch: float = 1.0,
     exclude_outside: bool = False,
-) -> Tensor:
+) -> Proxy:
     """Floats `x` at a vector of coordinates. A `stretch` above 1 widens the filter, to antialias.
 
     Elements beyond an edge repeat it, or else are left out. The weights always add up to 1.

@@ -12,7 +12,7 @@ from fusewright.graph.builder.functions import clip
 from fusewright.graph.builder.gathers import gather
 from fusewright.graph.builder.reductions import matmul, reduce
 from fusewright.graph.builder.tensor import (
-    Tensor,
+    Proxy,
     apply,
     arrange,
     constant,
@@ -34,7 +34,7 @@ class Outside(Enum):
     REFLECTION = "reflection"
 
 
-def _reflected(at: Tensor, extent: int, align_corners: bool) -> Tensor:
+def _reflected(at: Proxy, extent: int, align_corners: bool) -> Proxy:
     """The mirrors stand in the middle of the outer elements, or else at their far sides."""
     low, span = (0.0, extent - 1) if align_corners else (-0.5, extent)
     if not span:
@@ -44,12 +44,12 @@ def _reflected(at: Tensor, extent: int, align_corners: bool) -> Tensor:
 
 
 def sample(
-    x: Tensor,
-    coordinates: Sequence[Tensor],
+    x: Proxy,
+    coordinates: Sequence[Proxy],
     filter_: Filter | None,
     outside: Outside = Outside.ZEROS,
     align_corners: bool = False,
-) -> Tensor:
+) -> Proxy:
     """[batch, channels, *points], from each spatial axis's coordinates, [batch, *points].
 
     No filter means the nearest element, or the even one of two. Otherwise `x` must be floats.
@@ -86,8 +86,8 @@ def sample(
 
 
 def grid_sample(
-    x: Tensor, grid: Tensor, filter_: Filter | None, outside: Outside, align_corners: bool
-) -> Tensor:
+    x: Proxy, grid: Proxy, filter_: Filter | None, outside: Outside, align_corners: bool
+) -> Proxy:
     """The grid's last axis holds coordinates from -1 to 1, the innermost axis's first."""
     rank = x.rank - 2
     fits = rank > 0 and grid.rank == x.rank and grid.shape[-1] == rank
@@ -106,14 +106,14 @@ def grid_sample(
 
 
 def convolve_deformed(
-    x: Tensor,
-    weights: Tensor,
-    offsets: Tensor,
-    mask: Tensor | None,
+    x: Proxy,
+    weights: Proxy,
+    offsets: Proxy,
+    mask: Proxy | None,
     windows: Sequence[Window],
     groups: int,
     offset_groups: int,
-) -> Tensor:
+) -> Proxy:
     """A convolution whose every tap is moved by its own offset, and scaled by its own mask."""
     batch, channels, *space = x.shape
     filters, kernel, counts = weights.shape[0], weights.shape[2:], [w.count for w in windows]

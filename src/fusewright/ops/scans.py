@@ -17,7 +17,7 @@ from fusewright.graph.builder.functions import exp, log1p
 from fusewright.graph.builder.reductions import reduce
 from fusewright.graph.builder.shapes import resolve_axis, with_extent
 from fusewright.graph.builder.tensor import (
-    Tensor,
+    Proxy,
     apply,
     indices_of,
     iota,
@@ -35,13 +35,13 @@ _LONGEST_DIRECT = 32  # a row this short is one chunk
 @dataclass(frozen=True)
 class _Monoid:
     neutral: float
-    fold: Callable[[Tensor], Tensor]  # the last axis
-    combine: Callable[[Tensor, Tensor], Tensor]
+    fold: Callable[[Proxy], Proxy]  # the last axis
+    combine: Callable[[Proxy, Proxy], Proxy]
 
 
 def cumulative(
-    op: Op, x: Tensor, axis: int, *, exclusive: bool = False, reverse: bool = False
-) -> Tensor:
+    op: Op, x: Proxy, axis: int, *, exclusive: bool = False, reverse: bool = False
+) -> Proxy:
     """The running ADD, MUL, MAX or MIN. It is carried in a wide type, and rounded once."""
     carried = x.cast(DType.U8) if x.dtype is DType.BOOL else x.widened()
     op = Op.MAX if x.dtype is DType.BOOL and op is Op.ADD else op
@@ -49,15 +49,15 @@ def cumulative(
 
 
 def cumulative_log_sum_exp(
-    x: Tensor, axis: int, *, exclusive: bool = False, reverse: bool = False
-) -> Tensor:
+    x: Proxy, axis: int, *, exclusive: bool = False, reverse: bool = False
+) -> Proxy:
     if not x.dtype.is_float:
         raise ModelError(f"a log-sum-exp is not defined for {x.dtype}")
     monoid = _Monoid(-math.inf, _log_sum_exp, _log_add_exp)
     return _directed(monoid, x.widened(), axis, exclusive, reverse).cast(x.dtype)
 
 
-def segmented(op: Op, x: Tensor, keys: Tensor, axis: int) -> Tensor:
+def segmented(op: Op, x: Proxy, keys: Proxy, axis: int) -> Proxy:
     """A running total that starts again at each new key. `keys` are sorted, and may broadcast."""
     return _scan(_monoid(op, x.dtype), x, axis, exclusive=False, keys=keys)
 
@@ -66,7 +66,7 @@ def _monoid(op: Op, dtype: DType) -> _Monoid:
     return _Monoid(identity(op, dtype), lambda x: reduce(op, x, -1), lambda a, b: apply(op, a, b))
 
 
-def _log_sum_exp(x: Tensor) -> Tensor:
+def _log_sum_exp(x: Proxy) -> Proxy:
     """Leaves the peak's own 1 out of the sum, which would swallow the small terms."""
     peak = reduce(Op.MAX, x, -1, keep=True)
     is_peak = x.equals(peak)
@@ -74,12 +74,12 @@ def _log_sum_exp(x: Tensor) -> Tensor:
     return squeeze(peak, -1) + log1p(ties + reduce(Op.ADD, where(is_peak, 0, exp(x - peak)), -1))
 
 
-def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
+def _log_add_exp(a: Proxy, b: Proxy) -> Proxy:
     peak = maximum(a, b)
     return peak + log1p(exp(where(a.equals(b), 0, minimum(a, b) - peak)))
 
 
-def _directed(monoid: _Monoid, x: Tensor, axis: int, exclusive: bool, reverse: bool) -> Tensor:
+def _directed(monoid: _Monoid, x: Proxy, axis: int, exclusive: bool, reverse: bool) -> Proxy:
     axis, step = resolve_axis(axis, x.rank), -1 if reverse else 1
     if not x.size:
         return x
@@ -87,7 +87,7 @@ def _directed(monoid: _Monoid, x: Tensor, axis: int, exclusive: bool, reverse: b
     return slice_axis(totals, axis, step=step)
 
 
-def _along(x: Tensor, axis: int, extents: tuple[int, ...], place: Callable[..., Index]) -> Tensor:
+def _along(x: Proxy, axis: int, extents: tuple[int, ...], place: Callable[..., Index]) -> Proxy:
     """`x` with `extents[0]` along the axis and any others appended, read at a place of those.
 
     What lies outside the row is some other element, for the caller to mask.
@@ -101,13 +101,13 @@ def _along(x: Tensor, axis: int, extents: tuple[int, ...], place: Callable[..., 
 
 
 def _scan(
-    monoid: _Monoid, x: Tensor, axis: int, exclusive: bool, keys: Tensor | None = None
-) -> Tensor:
+    monoid: _Monoid, x: Proxy, axis: int, exclusive: bool, keys: Proxy | None = None
+) -> Proxy:
     length = x.shape[axis]
     most = Index.of(length).bounds[1]
     chunk = most if most <= _LONGEST_DIRECT else _CHUNK
 
-    def peers(each: Tensor) -> Tensor:
+    def peers(each: Proxy) -> Proxy:
         return _along(each, axis, (length, chunk), lambda i, k: i // chunk * chunk + k)
 
     terms = peers(x)
@@ -122,10 +122,10 @@ def _scan(
     # The last chunk carries into none, so only whole ones are folded.
     chunks = (most - 1) // chunk if not is_dynamic(length) else (length + chunk - 1) // chunk
 
-    def in_chunks(each: Tensor) -> Tensor:
+    def in_chunks(each: Proxy) -> Proxy:
         return _along(each, axis, (chunks, chunk), lambda c, k: c * chunk + k)
 
-    def before(each: Tensor) -> Tensor:
+    def before(each: Proxy) -> Proxy:
         return _along(each, axis, (length,), lambda i: i // chunk - 1)
 
     terms, last_keys = in_chunks(x), None

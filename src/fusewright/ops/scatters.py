@@ -19,7 +19,7 @@ from fusewright.graph.builder.gathers import component, take_along
 from fusewright.graph.builder.reductions import reduce, top_k
 from fusewright.graph.builder.shapes import resolve_axis, same_shape, with_extent
 from fusewright.graph.builder.tensor import (
-    Tensor,
+    Proxy,
     apply,
     arrange,
     constant,
@@ -41,8 +41,8 @@ _FEW_TO_SORT = 1 << 16  # a sort takes all of a capacity, so a larger one is com
 
 
 def scatter_elements(
-    x: Tensor, chosen: Tensor, values: Tensor, axis: int, op: Op | None = None
-) -> Tensor:
+    x: Proxy, chosen: Proxy, values: Proxy, axis: int, op: Op | None = None
+) -> Proxy:
     """The inverse of `gather_elements`.
 
     `op` is ADD, MUL, MAX or MIN, and takes in the old element. Without one the last value wins.
@@ -64,7 +64,7 @@ def scatter_elements(
     return _scatter(x, places, values, axis, op, with_extent(places.shape, axis, x.shape[axis]))
 
 
-def scatter_nd(x: Tensor, tuples: Tensor, values: Tensor, op: Op | None = None) -> Tensor:
+def scatter_nd(x: Proxy, tuples: Proxy, values: Proxy, op: Op | None = None) -> Proxy:
     """The inverse of `gather_nd`, with `op` as for `scatter_elements`."""
     depth = int(tuples.shape[-1]) if tuples.rank else x.rank + 1
     outer, grid, inner = tuples.shape[:-1], x.shape[:depth], x.shape[depth:]
@@ -82,11 +82,11 @@ def scatter_nd(x: Tensor, tuples: Tensor, values: Tensor, op: Op | None = None) 
 
 
 def scatter_mean(
-    add: Callable[[Tensor, Tensor], Tensor],
-    fetch: Callable[[Tensor], Tensor],
-    x: Tensor,
-    values: Tensor,
-) -> Tensor:
+    add: Callable[[Proxy, Proxy], Proxy],
+    fetch: Callable[[Proxy], Proxy],
+    x: Proxy,
+    values: Proxy,
+) -> Proxy:
     """The mean of each element and all that go to it. Integers round down.
 
     `add` scatters values into a tensor by ADD, and `fetch` gathers from the same places.
@@ -111,11 +111,11 @@ def scatter_mean(
     return (add(*wholes) + add(*rests) / counts).cast(x.dtype)
 
 
-def _floor_divided(x: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
+def _floor_divided(x: Proxy, divisor: Proxy) -> tuple[Proxy, Proxy]:
     return x / divisor - (apply(Op.REM, x, divisor) < 0).cast(x.dtype), modulo(x, divisor)
 
 
-def _checked(chosen: Tensor, extent: int) -> Tensor:
+def _checked(chosen: Proxy, extent: int) -> Proxy:
     if not chosen.dtype.is_integer:
         raise ModelError(f"indices must be integers, not {chosen.dtype}")
     if not extent:
@@ -133,8 +133,8 @@ def _varying(node: Node) -> set[int]:
 
 
 def _scatter(
-    x: Tensor, places: Tensor, values: Tensor, axis: int, op: Op | None, grid: Sequence[int]
-) -> Tensor:
+    x: Proxy, places: Proxy, values: Proxy, axis: int, op: Op | None, grid: Sequence[int]
+) -> Proxy:
     """`places` are in range, and broadcast along the other axes.
 
     `grid` is the shape in which the places that are written are most likely to form a box.
@@ -158,8 +158,8 @@ def _scatter(
 
 
 def _from_known(
-    places: Array, values: Tensor, axis: int, extent: int, op: Op | None, grid: Sequence[int]
-) -> tuple[Tensor, Tensor]:
+    places: Array, values: Proxy, axis: int, extent: int, op: Op | None, grid: Sequence[int]
+) -> tuple[Proxy, Proxy]:
     order = np.argsort(places, axis, kind="stable")
     keys = np.take_along_axis(places, order, axis)
     is_last = np.diff(keys, axis=axis, append=extent) != 0
@@ -175,9 +175,9 @@ def _from_known(
 
 
 def _by_comparing(
-    places: Tensor, values: Tensor, axis: int, extent: int, op: Op | None
-) -> tuple[Tensor, Tensor]:
-    def laid_out(each: Tensor) -> Tensor:
+    places: Proxy, values: Proxy, axis: int, extent: int, op: Op | None
+) -> tuple[Proxy, Proxy]:
+    def laid_out(each: Proxy) -> Proxy:
         shape = (*with_extent(each.shape, axis, extent), each.shape[axis])
         return arrange(each, shape, [each.rank if at == axis else at for at in range(each.rank)])
 
@@ -190,8 +190,8 @@ def _by_comparing(
 
 
 def _by_sorting(
-    places: Tensor, values: Tensor, axis: int, extent: int, op: Op | None
-) -> tuple[Tensor, Tensor]:
+    places: Proxy, values: Proxy, axis: int, extent: int, op: Op | None
+) -> tuple[Proxy, Proxy]:
     count, steps = places.shape[axis], positions(places.shape, axis)
     keys, order = top_k(places.cast(DType.I32) if extent < 2**31 else places, count, axis, False)
     if op is not None:
@@ -207,7 +207,7 @@ def _by_sorting(
     return last >= 0, take_along(values, last, axis)
 
 
-def _last_equal(keys: Tensor, axis: int, extent: int) -> tuple[Tensor, Tensor]:
+def _last_equal(keys: Proxy, axis: int, extent: int) -> tuple[Proxy, Proxy]:
     """Whether each number below `extent` is among sorted keys, and where it is last."""
     wanted = positions(with_extent(keys.shape, axis, extent), axis).cast(keys.dtype)
     end, last = Index.of(keys.shape[axis] - 1), full(wanted.shape, 0, DType.I64)

@@ -6,13 +6,13 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph.builder.gathers import gather, take_along
 from fusewright.graph.builder.reductions import order_keys, reduce, top_k
-from fusewright.graph.builder.tensor import Tensor, full, positions, where
+from fusewright.graph.builder.tensor import Proxy, full, positions, where
 from fusewright.graph.builder.updates import scatter
 from fusewright.graph.builder.views import pad, reshape, slice_axis
 from fusewright.ops.scans import cumulative
 
 
-def true_positions(flags: Tensor) -> tuple[Tensor, Tensor]:
+def true_positions(flags: Proxy) -> tuple[Proxy, Proxy]:
     """The positions along a vector that hold true and then the others, and how many hold true."""
     if not flags.size:
         return full((0,), 0, DType.I64), full((), 0, DType.I64)
@@ -29,13 +29,13 @@ def true_positions(flags: Tensor) -> tuple[Tensor, Tensor]:
 class Distinct:
     """The groups of equal rows. All but `groups` are padded."""
 
-    firsts: Tensor  # the earliest row of each group
-    groups: Tensor  # the group of each row
-    sizes: Tensor
-    count: Tensor
+    firsts: Proxy  # the earliest row of each group
+    groups: Proxy  # the group of each row
+    sizes: Proxy
+    count: Proxy
 
 
-def distinct_rows(rows: Tensor, in_order: bool) -> Distinct:
+def distinct_rows(rows: Proxy, in_order: bool) -> Distinct:
     """Groups come in ascending order, or else as they first appear. All NaNs are one last value."""
     length, steps = rows.shape[0], positions(rows.shape[:1], 0)
     if not length:
@@ -53,7 +53,7 @@ def distinct_rows(rows: Tensor, in_order: bool) -> Distinct:
     return Distinct(earliest, gather(numbers, gather(firsts, groups)), sizes, count)
 
 
-def _row_keys(rows: Tensor) -> Tensor:
+def _row_keys(rows: Proxy) -> Proxy:
     """One integer for each row that sorts as the row does. Each round joins pairs of columns."""
     length = rows.shape[0]
     keys = order_keys(rows) if rows.size else full((length, 1), 0, DType.I32)
@@ -63,7 +63,7 @@ def _row_keys(rows: Tensor) -> Tensor:
     return keys
 
 
-def _sorted_runs(keys: Tensor) -> tuple[Tensor, Tensor]:
+def _sorted_runs(keys: Proxy) -> tuple[Proxy, Proxy]:
     """The order of each column, and where a new value begins in that order."""
     _, order = top_k(keys, keys.shape[0], 0, largest=False)
     ordered = take_along(keys, order, 0)
@@ -71,10 +71,10 @@ def _sorted_runs(keys: Tensor) -> tuple[Tensor, Tensor]:
     return order, differs | (positions(keys.shape, 0) < 1)
 
 
-def _run_numbers(order: Tensor, is_first: Tensor) -> Tensor:
+def _run_numbers(order: Proxy, is_first: Proxy) -> Proxy:
     """How many distinct values are less than each, in the order before the sort."""
     return _permuted(cumulative(Op.ADD, is_first.cast(DType.I64), 0) - 1, order)
 
 
-def _permuted(values: Tensor, places: Tensor) -> Tensor:
+def _permuted(values: Proxy, places: Proxy) -> Proxy:
     return scatter(full(values.shape, 0, values.dtype), values, 0, places)

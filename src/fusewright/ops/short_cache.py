@@ -11,7 +11,7 @@ from fusewright.graph.builder.functions import clip
 from fusewright.graph.builder.gathers import gather_elements
 from fusewright.graph.builder.shapes import with_extent
 from fusewright.graph.builder.tensor import (
-    Tensor,
+    Proxy,
     apply,
     arrange,
     broadcast_to,
@@ -25,15 +25,15 @@ from fusewright.graph.builder.views import concat, reshape
 
 
 @dataclass(frozen=True)
-class Ring:
+class RingCache:
     """A token keeps its row until it is overwritten, so a step writes only what is new."""
 
     capacity: int
 
-    def rows(self, places: Tensor, count: Tensor) -> Tensor:
+    def rows(self, places: Proxy, count: Proxy) -> Proxy:
         return apply(Op.REM, places, self.capacity)
 
-    def contents(self, count: Tensor) -> Tensor:
+    def contents(self, count: Proxy) -> Proxy:
         """The position that each row holds, or a negative one."""
         last = count - 1
         return last - self.rows(last + self.capacity - positions((1, self.capacity), 1), count)
@@ -46,62 +46,62 @@ class Queue:
     capacity: int
     window: int
 
-    def _first(self, count: Tensor) -> Tensor:
+    def _first(self, count: Proxy) -> Proxy:
         step = self.capacity - self.window + 1
         return (maximum(count - self.capacity, 0) + (step - 1)) / step * step
 
-    def rows(self, places: Tensor, count: Tensor) -> Tensor:
+    def rows(self, places: Proxy, count: Proxy) -> Proxy:
         return places - self._first(count)
 
-    def contents(self, count: Tensor) -> Tensor:
+    def contents(self, count: Proxy) -> Proxy:
         places = self._first(count) + positions((1, self.capacity), 1)
         return where(places < count, places, -1)
 
 
-def _taken(x: Tensor, rows: Tensor, axis: int = 2) -> Tensor:
+def _taken(x: Proxy, rows: Proxy, axis: int = 2) -> Proxy:
     """Each batch entry's rows along an axis. One that is out of range gives the nearest."""
     shape = with_extent(x.shape, axis, rows.shape[1])
     return gather_elements(x, arrange(clip(rows, 0, x.shape[axis] - 1), shape, [0, axis]), axis)
 
 
-def _by_row(test: Tensor) -> Tensor:
+def _by_row(test: Proxy) -> Proxy:
     return reshape(test, (test.shape[0], 1, test.shape[1], 1))
 
 
 @dataclass(frozen=True)
-class Step:
+class CacheStep:
     """Tokens enter a cache that had seen `before` of them. Any past `after` are padding."""
 
-    layout: Ring | Queue
-    before: Tensor
-    after: Tensor
+    layout: RingCache | Queue
+    before: Proxy
+    after: Proxy
 
-    def _remembered(self, past: Tensor, places: Tensor) -> Tensor:
+    def _remembered(self, past: Proxy, places: Proxy) -> Proxy:
         return where(_by_row(places >= 0), _taken(past, self.layout.rows(places, self.before)), 0)
 
-    def written(self, past: Tensor, new: Tensor) -> Tensor:
+    def written(self, past: Proxy, new: Proxy) -> Proxy:
         """The cache after this step, as an update."""
-        if isinstance(self.layout, Ring) and new.shape[2] == 1:
+        if isinstance(self.layout, RingCache) and new.shape[2] == 1:
             return update(past, new, 2, _by_row(self.layout.rows(self.before, self.before)))
         places = self.layout.contents(self.after)
         fresh = _taken(new, places - self.before)
         whole = where(_by_row(places >= self.before), fresh, self._remembered(past, places))
-        return update(past, whole, 2, constant(0)) if isinstance(self.layout, Ring) else whole
+        return update(past, whole, 2, constant(0)) if isinstance(self.layout, RingCache) else whole
 
-    def reach(self, window: int, tokens: int) -> Tensor:
+    def reach(self, window: int, tokens: int) -> Proxy:
         """The positions that some query sees: those of `extended`."""
         return self.before - (window - 1) + positions((1, window - 1 + tokens), 1)
 
-    def extended(self, past: Tensor, new: Tensor, window: int) -> Tensor:
+    def extended(self, past: Proxy, new: Proxy, window: int) -> Proxy:
         """The new rows after the `window - 1` that precede them, which this step may evict."""
         return concat([self._remembered(past, self.reach(window, 0)), new], 2)
 
 
-def bias_at(bias: Tensor, places: Tensor) -> Tensor:
+def bias_at(bias: Proxy, places: Proxy) -> Proxy:
     """The columns of a bias that has one for each position in the text."""
     return _taken(broadcast_to(bias, with_extent(bias.shape, 0, places.shape[0])), places, 3)
 
 
-def from_position(scores: Tensor, places: Tensor, first: Tensor | int) -> Tensor:
+def from_position(scores: Proxy, places: Proxy, first: Proxy | int) -> Proxy:
     """Masks the keys whose positions are before `first`."""
     return where(arrange(places >= first, scores.shape, [0, 3]), scores, -math.inf)

@@ -12,7 +12,7 @@ from fusewright.core.index import Index, unflatten
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.graph.builder.reductions import reduce
-from fusewright.graph.builder.tensor import Tensor, full, indices_of, iota, read, where
+from fusewright.graph.builder.tensor import Proxy, full, indices_of, iota, read, where
 from fusewright.graph.builder.views import concat, pad, reshape
 from fusewright.ops.windows import Window, convolve
 
@@ -57,7 +57,7 @@ class Spread:
         phase = place * pow(self.step, -1, self.phases) % self.phases
         return phase, (place - phase * self.step) // self.phases - self.first
 
-    def masked(self, y: Tensor, axis: int) -> Tensor:
+    def masked(self, y: Proxy, axis: int) -> Proxy:
         if self.gap == 1:
             return y
         rest = iota(y.shape, (indices_of(y.shape)[axis] + self.before) % self.gap)
@@ -65,8 +65,8 @@ class Spread:
 
 
 def _convolve_phases(
-    x: Tensor, weights: Tensor, spreads: Sequence[Spread], groups: int, phases: Sequence[range]
-) -> Tensor:
+    x: Proxy, weights: Proxy, spreads: Sequence[Spread], groups: int, phases: Sequence[range]
+) -> Proxy:
     """[batch, filters, *phases, *inputs], for phases that have equally many taps."""
     pairs = list(zip(spreads, phases, strict=True))
     taps = [len(range(each.start, spread.taps, spread.phases)) for spread, each in pairs]
@@ -87,8 +87,8 @@ def _convolve_phases(
 
 
 def convolve_transposed(
-    x: Tensor, weights: Tensor, spreads: Sequence[Spread], groups: int = 1
-) -> Tensor:
+    x: Proxy, weights: Proxy, spreads: Sequence[Spread], groups: int = 1
+) -> Proxy:
     """The weights are [channels, filters in a group, *kernel]."""
     if groups < 1 or weights.shape[0] != x.shape[1] or x.shape[1] % groups:
         raise ModelError(f"the weights {weights} do not fit {x} in {groups} groups")
@@ -96,7 +96,7 @@ def convolve_transposed(
     if 0 in shape or not x.size:
         return full(shape, 0, x.dtype)
 
-    def joined(chosen: Sequence[range]) -> Tensor:
+    def joined(chosen: Sequence[range]) -> Proxy:
         if len(chosen) == len(spreads):
             return _convolve_phases(x, weights, spreads, groups, chosen)
         spread = spreads[len(chosen)]
@@ -114,7 +114,7 @@ def convolve_transposed(
     return y
 
 
-def overlap_add(x: Tensor, taps_axis: int, axis: int, spread: Spread) -> Tensor:
+def overlap_add(x: Proxy, taps_axis: int, axis: int, spread: Spread) -> Proxy:
     """Adds up the blocks that lie along `axis`. The earlier `taps_axis`, within each, goes away."""
     count = -(-spread.taps // spread.phases)
     before = (count - 1) * spread.step

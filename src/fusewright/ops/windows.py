@@ -14,7 +14,7 @@ from fusewright.errors import ModelError
 from fusewright.graph.builder.reductions import reduce
 from fusewright.graph.builder.tensor import (
     Operand,
-    Tensor,
+    Proxy,
     arrange,
     constant,
     full,
@@ -46,7 +46,7 @@ class Window:
         return max((self.count - 1) * self.stride + (self.taps - 1) * self.dilation + 1, 0)
 
 
-def _padded(x: Tensor, windows: Sequence[Window], fill: Operand) -> Tensor:
+def _padded(x: Proxy, windows: Sequence[Window], fill: Operand) -> Proxy:
     for axis, window in enumerate(windows, 2):
         after = max(window.reach - window.before - x.shape[axis], 0)
         x = pad(x, axis, window.before, after, fill=fill)
@@ -61,8 +61,8 @@ def _covered(
 
 
 def convolution_factors(
-    x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int, fill: Operand = 0
-) -> tuple[Tensor, Tensor]:
+    x: Proxy, weights: Proxy, windows: Sequence[Window], groups: int, fill: Operand = 0
+) -> tuple[Proxy, Proxy]:
     """Two reads of [batch, filters, *positions, depth], with depth in the order of the weights."""
     filters, *depth = weights.shape
     if groups < 1 or filters % groups or depth[0] * groups != x.shape[1]:
@@ -77,12 +77,12 @@ def convolution_factors(
     )
 
 
-def convolve(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int = 1) -> Tensor:
+def convolve(x: Proxy, weights: Proxy, windows: Sequence[Window], groups: int = 1) -> Proxy:
     patches, filters = convolution_factors(x, weights, windows, groups)
     return reduce(Op.ADD, patches * filters, -1)
 
 
-def _patches(x: Tensor, windows: Sequence[Window], fill: Operand) -> Tensor:
+def _patches(x: Proxy, windows: Sequence[Window], fill: Operand) -> Proxy:
     """[batch, channels, *positions, taps]"""
     kernel = [window.taps for window in windows]
     shape = (*x.shape[:2], *(window.count for window in windows), math.prod(kernel))
@@ -91,11 +91,11 @@ def _patches(x: Tensor, windows: Sequence[Window], fill: Operand) -> Tensor:
     return read(_padded(x, windows, fill), shape, [image, channel, *at])
 
 
-def max_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+def max_pool(x: Proxy, windows: Sequence[Window]) -> Proxy:
     return reduce(Op.MAX, _patches(x, windows, x.dtype.limits[0]), -1)
 
 
-def max_pool_with_places(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
+def max_pool_with_places(x: Proxy, windows: Sequence[Window]) -> tuple[Proxy, Proxy]:
     """Also each first maximum's row-major position in its own channel of its own image."""
     peaks, values, space = max_pool(x, windows), _patches(x, windows, 0), x.shape[2:]
     nowhere = constant(math.prod(space), DType.I64)
@@ -104,30 +104,30 @@ def max_pool_with_places(x: Tensor, windows: Sequence[Window]) -> tuple[Tensor, 
     return peaks, reduce(Op.MIN, where(wins, places, nowhere), -1)
 
 
-def sum_pool(x: Tensor, windows: Sequence[Window]) -> Tensor:
+def sum_pool(x: Proxy, windows: Sequence[Window]) -> Proxy:
     """The result is in the wide type of `x`."""
     return reduce(Op.ADD, _patches(x, windows, 0).widened(), -1)
 
 
-def lp_pool(x: Tensor, windows: Sequence[Window], p: int) -> Tensor:
+def lp_pool(x: Proxy, windows: Sequence[Window], p: int) -> Proxy:
     return lp_norm(_patches(x, windows, 0), -1, p).cast(x.dtype)
 
 
-def _taps_within(window: Window, start: int, stop: int, dtype: DType) -> Tensor | int:
+def _taps_within(window: Window, start: int, stop: int, dtype: DType) -> Proxy | int:
     """For each position, how many taps fall in this range of the padded axis."""
     if start <= 0 and window.reach <= stop:
         return window.taps
     shape = [window.count]
     corner = indices_of(shape)[0] * window.stride
 
-    def taps_below(edge: int) -> Tensor:
+    def taps_below(edge: int) -> Proxy:
         count = iota(shape, (edge - 1 - corner) // window.dilation + 1)
         return minimum(maximum(count, 0), window.taps)
 
     return (taps_below(stop) - taps_below(start)).cast(dtype)
 
 
-def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool) -> Tensor:
+def average_pool(x: Proxy, windows: Sequence[Window], count_padding: bool) -> Proxy:
     """What hangs over the end of the padding is never counted."""
     total = sum_pool(x, windows)
     divisor = full(total.shape, 1, total.dtype)
@@ -136,5 +136,5 @@ def average_pool(x: Tensor, windows: Sequence[Window], count_padding: bool) -> T
         if count_padding:
             start, stop = 0, stop + window.after
         taps = _taps_within(window, start, stop, total.dtype)
-        divisor *= arrange(taps, total.shape, [axis]) if isinstance(taps, Tensor) else taps
+        divisor *= arrange(taps, total.shape, [axis]) if isinstance(taps, Proxy) else taps
     return (total / divisor).cast(x.dtype)

@@ -118,9 +118,9 @@ def _may_repack(fused: Fused, groups: Sequence[Group], chip: Chip) -> bool:
     return not 0 < chip.memory_bytes < _ROOM_TO_REPACK * weights
 
 
-def _shared_constants(groups: Sequence[Group], readers: int) -> frozenset[e.Tensor]:
+def _shared_constants(groups: Sequence[Group], readers: int) -> frozenset[e.Source]:
     """The constants that so many different loop nests read, such as a tied embedding."""
-    found: dict[e.Tensor, set[Nest]] = {}
+    found: dict[e.Source, set[Nest]] = {}
     for nest, operands in (group.nest.abstracted() for group in groups):
         for operand in operands:
             found.setdefault(operand, set()).add(nest)
@@ -129,7 +129,7 @@ def _shared_constants(groups: Sequence[Group], readers: int) -> frozenset[e.Tens
 
 def build(
     nest: Nest, config: Schedule, chip: Chip, overlap: Overlap, liveness: Liveness | None = None
-) -> tuple[Kernel, tuple[e.Tensor, ...]]:
+) -> tuple[Kernel, tuple[e.Source, ...]]:
     """A nest's kernel, and the tensor that each of its parameters stands for."""
     frame = Frame(chip, Own(Role.OUTPUT, "out", nest.value.dtype, nest.capacity), overlap)
     frame.liveness = liveness
@@ -154,13 +154,13 @@ def build(
 class _Step:
     group: Group
     nest: Nest  # over slots
-    operands: tuple[e.Tensor, ...]
+    operands: tuple[e.Source, ...]
     config: Schedule
 
 
 def _overlaps(steps: Sequence[_Step], chip: Chip) -> list[Overlap]:
     """A launch starts copying weights early if the one just before it has no say in which."""
-    settled: list[frozenset[e.Tensor]] = [frozenset() for _ in steps]
+    settled: list[frozenset[e.Source]] = [frozenset() for _ in steps]
     late = [False] * len(steps)
     for place, step in enumerate(steps):
         if place and chip.overlaps_launches and isinstance(step.config, Matvec):
@@ -175,7 +175,7 @@ def _overlaps(steps: Sequence[_Step], chip: Chip) -> list[Overlap]:
     return list(map(Overlap, settled, late))
 
 
-def _operand(step: _Step, slot: e.Tensor) -> Buffer:
+def _operand(step: _Step, slot: e.Source) -> Buffer:
     assert isinstance(slot, Slot)
     buffer = step.operands[slot.number]
     assert isinstance(buffer, Buffer)
@@ -183,17 +183,17 @@ def _operand(step: _Step, slot: e.Tensor) -> Buffer:
 
 
 class _Planner:
-    def __init__(self, chip: Chip, shared: frozenset[e.Tensor] = frozenset()) -> None:
+    def __init__(self, chip: Chip, shared: frozenset[e.Source] = frozenset()) -> None:
         self.chip, self._shared = chip, shared
         self.setup: list[Launch] = []
         self.configs: dict[Nest, Schedule] = {}
         self.extents: Buffer | None = None
-        self._kernels: dict[Hashable, tuple[Kernel, tuple[e.Tensor, ...]]] = {}
+        self._kernels: dict[Hashable, tuple[Kernel, tuple[e.Source, ...]]] = {}
         self._packed: dict[Nest, Buffer] = {}
         self._texts: dict[Nest, str] = {}
         self.abstracted = functools.cache(lambda nest: nest.abstracted())
 
-    def kept(self, nest: Nest, operands: Sequence[e.Tensor]) -> frozenset[e.Tensor]:
+    def kept(self, nest: Nest, operands: Sequence[e.Source]) -> frozenset[e.Source]:
         slots = (each for each in e.tensors(nest.value) if isinstance(each, Slot))
         return frozenset(slot for slot in slots if operands[slot.number] in self._shared)
 
@@ -214,7 +214,7 @@ class _Planner:
         config = self._texts[step.nest] = self._texts.get(step.nest) or repr(step.config)
         return Launch(kernel, arguments, step.group.origins, step.nest.traffic, config)
 
-    def _buffer(self, step: _Step, tensor: e.Tensor) -> Buffer:
+    def _buffer(self, step: _Step, tensor: e.Source) -> Buffer:
         match tensor:
             case Own(Role.OUTPUT):
                 return step.group.buffer
@@ -228,7 +228,7 @@ class _Planner:
 
     def _pack(self, step: _Step, recipe: Nest) -> Buffer:
         def concrete(node: e.Expr) -> e.Expr:
-            if isinstance(node, e.Load):
+            if isinstance(node, e.Element):
                 return e.load(_operand(step, node.tensor), node.offset)
             return node
 

@@ -23,7 +23,7 @@ from fusewright.target.chip import Chip
 from fusewright.target.compile import Code, generate
 
 
-class Tensor(Protocol):
+class AnyArray(Protocol):
     """An array on the host or on a device. `np.asarray` brings it to the host."""
 
     @property
@@ -35,10 +35,10 @@ class Tensor(Protocol):
     def __array__(self) -> Array: ...
 
 
-Feeds = Mapping[str, Tensor]
+Feeds = Mapping[str, AnyArray]
 
 
-class LiveFeeds(dict[str, Tensor]):
+class LiveFeeds(dict[str, AnyArray]):
     """For a plan with spare capacity: these, and the outputs, may be smaller than its buffers."""
 
     def __init__(self, feeds: Feeds, output_shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -75,7 +75,7 @@ class LoadedPlan(ABC):
     """A plan on a device. Feeds have the plan's types and shapes; any thread may call."""
 
     @abstractmethod
-    def run(self, feeds: Feeds) -> dict[str, Tensor]:
+    def run(self, feeds: Feeds) -> dict[str, AnyArray]:
         """The outputs by name, which no later run overwrites."""
 
     @abstractmethod
@@ -97,15 +97,15 @@ class LoadedPlan(ABC):
 class Arrays:
     """What the host does with a device's arrays between stages. The defaults suit its own."""
 
-    def resident(self, tensor: Tensor) -> Tensor:
+    def resident(self, tensor: AnyArray) -> AnyArray:
         """The tensor where kernels can read it."""
         return tensor
 
-    def front(self, tensor: Tensor, rows: int) -> Tensor:
+    def front(self, tensor: AnyArray, rows: int) -> AnyArray:
         """A view."""
         return np.asarray(tensor)[:rows]
 
-    def stack(self, tensors: Sequence[Tensor]) -> Tensor:
+    def stack(self, tensors: Sequence[AnyArray]) -> AnyArray:
         return np.stack([np.asarray(each) for each in tensors])
 
 
@@ -121,23 +121,23 @@ class Device(Arrays, ABC):
     @abstractmethod
     def load(self, compiled: CompiledPlan) -> LoadedPlan: ...
 
-    def zeros(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+    def zeros(self, dtype: DType, shape: tuple[int, ...]) -> AnyArray:
         """An array in this device's memory, which any of its plans can take as state."""
         block = host.allocate(math.prod(shape) * dtype.bytes)
         return block.array.view(dtype.numpy).reshape(shape)
 
-    def copy_of(self, array: Array) -> Tensor:
+    def copy_of(self, array: Array) -> AnyArray:
         """Like `zeros`, with these contents."""
         return np.array(array, order="C")
 
-    def fetch(self, tensor: Tensor) -> Callable[[], Array]:
+    def fetch(self, tensor: AnyArray) -> Callable[[], Array]:
         """Gives what waits for a tensor as the runs so far leave it, and not for later runs."""
         return np.array(tensor).copy
 
     def free_bytes(self) -> int:
         return host_memory.total_bytes()  # the weights may have been read already
 
-    def accept(self, value: object) -> Tensor:
+    def accept(self, value: object) -> AnyArray:
         """A caller's array as this device's plans take it, without a copy."""
         if isinstance(value, np.ndarray | np.generic):
             return np.asarray(value)

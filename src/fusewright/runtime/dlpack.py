@@ -59,7 +59,7 @@ def _tensor_in(capsule: object) -> _DLTensor:
     return _DLTensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
 
 
-class Place(NamedTuple):
+class DeviceId(NamedTuple):
     kind: int
     ordinal: int
 
@@ -69,15 +69,15 @@ class Place(NamedTuple):
         )
 
 
-def place_of(value: Any) -> Place:
+def place_of(value: Any) -> DeviceId:
     if not hasattr(value, "__dlpack_device__"):
         raise InputError(f"it is a {type(value).__name__}, not a NumPy or DLPack array")
     kind, ordinal = value.__dlpack_device__()
-    return Place(int(kind), int(ordinal or 0))
+    return DeviceId(int(kind), int(ordinal or 0))
 
 
 @dataclass(slots=True)
-class View:
+class ExportedMemory:
     """Memory that stays valid for as long as `owner` lives."""
 
     address: int
@@ -116,7 +116,7 @@ class View:
         return np.asarray(self).view(self.dtype)
 
 
-def borrow(value: Any, stream: int | None = None) -> View:
+def borrow(value: Any, stream: int | None = None) -> ExportedMemory:
     """The memory of a DLPack array, which its producer makes ready on `stream`."""
     try:
         try:
@@ -135,12 +135,12 @@ def borrow(value: Any, stream: int | None = None) -> View:
     address = tensor.data + tensor.byte_offset
     is_versioned = _capsule_name(capsule) == b"dltensor_versioned"
     flags = ctypes.c_uint64.from_address(ctypes.addressof(tensor) - 8).value if is_versioned else 0
-    return View(
+    return ExportedMemory(
         address, dtype, tuple(tensor.shape[:rank]), strides, capsule, not flags & _READ_ONLY
     )
 
 
-def lend(view: View, place: Place) -> object:
+def lend(view: ExportedMemory, place: DeviceId) -> object:
     """A capsule that keeps the view's owner alive until its consumer lets go.
 
     A deleter may be called from any thread, during an exception or after Python has shut down,

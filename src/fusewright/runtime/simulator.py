@@ -13,7 +13,7 @@ from fusewright.fusion.buffer import Buffer, Role
 from fusewright.graph.nodes import LIVE_EXTENTS, Limit
 from fusewright.plan.launches import Launch
 from fusewright.runtime import host
-from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor, live_shape
+from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LoadedPlan, live_shape
 from fusewright.runtime.faults import Faults
 from fusewright.runtime.room import check_room
 from fusewright.simulator import Report, simulate
@@ -47,7 +47,7 @@ class SimulatedPlan(LoadedPlan):
             _launch(launch, self._resident, self._packed, self._banks)
         self.reports: list[Report] = []
 
-    def run(self, feeds: Feeds) -> dict[str, Tensor]:
+    def run(self, feeds: Feeds) -> dict[str, AnyArray]:
         plan = self._plan
         arrays = self._resident | {b: _flat(host.argument(b, feeds[b.name])) for b in plan.inputs}
         arrays |= {buffer: _zeros(buffer) for buffer in (*plan.outputs, *self._counters)}

@@ -114,7 +114,7 @@ class Emitter:
 
     def narrow(self, expr: e.Expr) -> lang.Value:
         """The value in its own type, which a load never leaves."""
-        if isinstance(expr, e.Load) and expr not in self.known:
+        if isinstance(expr, e.Element) and expr not in self.known:
             return self._load(expr)
         return self.value(expr).to(expr.dtype)
 
@@ -215,7 +215,7 @@ class Emitter:
                 with lang.when(is_found := self.value(found)):
                     self.frame.array(ZERO_DIVISOR).store(0, 1)
                 return is_found
-            case e.Load():
+            case e.Element():
                 return self._load(expr).to(expr.dtype.wide)
             case e.Apply(dtype, Op.CAST, (source,)):
                 value = self.value(source) if dtype.is_float else self.rounded(source)
@@ -230,7 +230,7 @@ class Emitter:
                 return lang.compute(op, *map(emit, operands))
         raise AssertionError(f"{expr} has not been run")
 
-    def _load(self, load: e.Load) -> lang.Value:
+    def _load(self, load: e.Element) -> lang.Value:
         array, cache = self.frame.array(load.tensor), self.frame.cache(load.tensor)
         axis = vector_axis(load.free)
         if axis is None:
@@ -249,7 +249,11 @@ class Emitter:
         if not isinstance(test, e.Negative) or vector_axis(test.free):
             return False
         a, b = (
-            {n for n in e.walk(side, enter=lambda n: n not in self.known) if isinstance(n, e.Load)}
+            {
+                n
+                for n in e.walk(side, enter=lambda n: n not in self.known)
+                if isinstance(n, e.Element)
+            }
             for side in (first, second)
         )
         return a.isdisjoint(b) and all(any(n not in self.known for n in side) for side in (a, b))

@@ -10,12 +10,12 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.interning import Interned
 from fusewright.fusion.buffer import Role
-from fusewright.fusion.expr import Expr, Tensor, index_value
+from fusewright.fusion.expr import Expr, Source, index_value
 from fusewright.fusion.held import Held
 from fusewright.fusion.nest import Nest
 from fusewright.graph.nodes import Limit, Shape
-from fusewright.kernel.ir import TileSource
-from fusewright.lang import Access, Cache
+from fusewright.kernel.ir import TensorMapped
+from fusewright.language import Access, Cache
 from fusewright.schedule.gpu.swizzle import SharedTiles
 from fusewright.target.chip import Chip
 
@@ -58,7 +58,7 @@ class Packed(Interned):
 class Overlap:
     """What a launch may do while the one before it still runs, and what the next one needs."""
 
-    settled: frozenset[Tensor] = frozenset()  # complete before the previous launch is
+    settled: frozenset[Source] = frozenset()  # complete before the previous launch is
     release_late: bool = False  # the next launch counts on the previous one being complete
 
 
@@ -67,7 +67,7 @@ class Liveness:
     """Which results a kernel need not make."""
 
     limits: tuple[Limit, ...]
-    extents: Tensor
+    extents: Source
 
 
 @dataclass
@@ -77,25 +77,27 @@ class Frame:
     chip: Chip
     output: Own
     overlap: Overlap
-    arguments: list[Tensor] = field(default_factory=list)  # one for each parameter
+    arguments: list[Source] = field(default_factory=list)  # one for each parameter
     place: Callable[[Index], Expr] = index_value  # where the result at a position is stored
     waited: bool = False
     liveness: Liveness | None = None
-    _arrays: dict[Tensor, lang.Array] = field(default_factory=dict)
-    _sources: dict[tuple[Tensor, Shape, Shape, Shape], TileSource] = field(default_factory=dict)
+    _arrays: dict[Source, lang.Array] = field(default_factory=dict)
+    _sources: dict[tuple[Source, Shape, Shape, Shape], TensorMapped] = field(default_factory=dict)
 
-    def array(self, tensor: Tensor) -> lang.Array:
+    def array(self, tensor: Source) -> lang.Array:
         if isinstance(tensor, SharedTiles):
             return tensor.array
         if tensor not in self._arrays:
             self._arrays[tensor] = lang.parameter(*self._declare(tensor))
         return self._arrays[tensor]
 
-    def provide(self, tensor: Tensor, array: lang.Array) -> None:
+    def provide(self, tensor: Source, array: lang.Array) -> None:
         """Makes a block's own array stand for a tensor, which then needs no parameter."""
         self._arrays[tensor] = array
 
-    def tile_source(self, tensor: Tensor, extents: Shape, strides: Shape, box: Shape) -> TileSource:
+    def tile_source(
+        self, tensor: Source, extents: Shape, strides: Shape, box: Shape
+    ) -> TensorMapped:
         key = tensor, extents, strides, box
         if key not in self._sources:
             declared = self._declare(tensor)
@@ -104,7 +106,7 @@ class Frame:
             )
         return self._sources[key]
 
-    def _declare(self, tensor: Tensor) -> tuple[str, DType, int, Access]:
+    def _declare(self, tensor: Source) -> tuple[str, DType, int, Access]:
         self.arguments.append(tensor)
         if isinstance(tensor, Own):
             name, access = tensor.name, Access.FLAG if tensor.role is Role.FAULT else Access.WRITE
@@ -112,12 +114,12 @@ class Frame:
             name, access = str(tensor), Access.CONSTANT if tensor.is_constant else Access.READ
         return name, tensor.dtype, tensor.size, access
 
-    def may_read(self, tensor: Tensor) -> bool:
+    def may_read(self, tensor: Source) -> bool:
         if isinstance(tensor, Held | SharedTiles):
             return False
         return self.waited or tensor.is_constant or tensor in self.overlap.settled
 
-    def cache(self, tensor: Tensor) -> Cache:
+    def cache(self, tensor: Source) -> Cache:
         # Only the wait is sure to drop stale lines from a processor's own cache.
         return Cache.DEFAULT if self.waited or tensor.is_constant else Cache.COHERENT
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from fusewright.core.index import Axis
 from fusewright.fusion.cost import FEW_ROWS, operations
-from fusewright.fusion.expr import Loop, Tensor
+from fusewright.fusion.expr import Loop, Source
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import SHORT_LOOP
@@ -38,7 +38,7 @@ class Schedule(Protocol):
     def emit(self, nest: Nest, emitter: Emitter) -> None: ...
 
 
-def candidates(nest: Nest, chip: Chip, kept: frozenset[Tensor] = frozenset()) -> Sequence[Schedule]:
+def candidates(nest: Nest, chip: Chip, kept: frozenset[Source] = frozenset()) -> Sequence[Schedule]:
     """The configs that are worth timing, of which the first is the one that `choose` gives."""
     chosen = choose(nest, chip, kept)
     if isinstance(chosen, Matvec):
@@ -46,7 +46,7 @@ def candidates(nest: Nest, chip: Chip, kept: frozenset[Tensor] = frozenset()) ->
     return attention_configs(nest, chip) or matmul_configs(nest, chip) or [chosen]
 
 
-def choose(nest: Nest, chip: Chip, kept: frozenset[Tensor] = frozenset()) -> Schedule:
+def choose(nest: Nest, chip: Chip, kept: frozenset[Source] = frozenset()) -> Schedule:
     """`kept` are constants that other kernels read too, which repacking would store twice.
 
     Raises KernelError if the schedule that the nest calls for has no config that fits the chip.

@@ -46,7 +46,7 @@ def hoist(emitter: Emitter, values: Sequence[e.Expr], team: Team = SOLO) -> None
         ready[node] = node in emitter.known or (
             not isinstance(node, e.Loop)
             and emitter.is_bound(node.free)
-            and (not isinstance(node, e.Load) or emitter.frame.may_read(node.tensor))
+            and (not isinstance(node, e.Element) or emitter.frame.may_read(node.tensor))
             and all(ready[child] for child in node.children)
         )
     waiting = [node for node in nodes if not ready[node]]
@@ -68,7 +68,7 @@ def next_wave(emitter: Emitter, values: Sequence[e.Expr]) -> list[e.Loop]:
             blocked[node] = False
             continue
         blocked[node] = any(blocked[child] for child in node.children) or (
-            isinstance(node, e.Load) and not emitter.frame.may_read(node.tensor)
+            isinstance(node, e.Element) and not emitter.frame.may_read(node.tensor)
         )
         if isinstance(node, e.Loop) and emitter.is_bound(node.free):
             if not blocked[node]:
@@ -80,9 +80,9 @@ def next_wave(emitter: Emitter, values: Sequence[e.Expr]) -> list[e.Loop]:
 def run_loops(emitter: Emitter, values: Sequence[e.Expr], team: Team = SOLO) -> None:
     """Runs every loop that can run. Short ones are not worth sharing with the team."""
     while wave := next_wave(emitter, values):
-        siblings: dict[tuple[int, bool], list[e.Reduce]] = {}
+        siblings: dict[tuple[int, bool], list[e.Fold]] = {}
         for loop in wave:
-            if isinstance(loop, e.Reduce):
+            if isinstance(loop, e.Fold):
                 key = loop.axis.size, vector_axis(loop.free) is None
                 siblings.setdefault(key, []).append(loop)
             elif isinstance(loop, e.Ranking):
@@ -102,7 +102,7 @@ def _rank(emitter: Emitter, ranking: e.Ranking, team: Team) -> None:
     emitter.known[ranking] = [winner.position for winner in winners]
 
 
-def accumulate(emitter: Emitter, loops: Sequence[e.Reduce], team: Team) -> list[lang.Value]:
+def accumulate(emitter: Emitter, loops: Sequence[e.Fold], team: Team) -> list[lang.Value]:
     """This thread's share of reductions of one extent, which it expands to (steps, team, width)."""
     extent, across = loops[0].axis.size, vector_axis(loops[0].free)
     width = 1 if across else min(team.width or natural_width(emitter, loops), extent)
@@ -164,7 +164,7 @@ def _in_blocks(
             total.end_block()
 
 
-def _element_order(emitter: Emitter, loops: Sequence[e.Reduce], width: int) -> Index:
+def _element_order(emitter: Emitter, loops: Sequence[e.Fold], width: int) -> Index:
     """On a CPU, a register takes the same field of each byte in a run, which spares shuffles."""
     element, fields = vector_index(width), min(periods(loops[0].axis, e.indices(*loops)), default=1)
     if emitter.chip.lanes > 1 or width % fields or 4 * width < fields * emitter.chip.vector_bytes:
@@ -172,7 +172,7 @@ def _element_order(emitter: Emitter, loops: Sequence[e.Reduce], width: int) -> I
     return element % (width // fields) * fields + element // (width // fields)
 
 
-def _prefetch(emitter: Emitter, loops: Sequence[e.Reduce], position: Index) -> None:
+def _prefetch(emitter: Emitter, loops: Sequence[e.Fold], position: Index) -> None:
     """A core's own prefetcher loses a matrix that is read as several short rows at a time."""
     chip, axis = emitter.chip, vector_axis(position.free)
     if chip.lanes > 1 or axis is None:
@@ -194,18 +194,18 @@ def natural_width(emitter: Emitter, loops: Sequence[e.Loop]) -> int:
     return max(vector_width(loop.body, loop.axis, emitter.chip) for loop in loops)
 
 
-def _written_out(loops: Sequence[e.Reduce]) -> int:
+def _written_out(loops: Sequence[e.Fold]) -> int:
     """How many steps need no loop. Nested loops would multiply the code."""
     short = len(loops) <= 4 and all(iterations(loop) <= SHORT_LOOP for loop in loops)
     return SHORT_LOOP if short else WRITTEN_OUT
 
 
-def _unrolling(emitter: Emitter, loops: Sequence[e.Reduce], width: int) -> int:
+def _unrolling(emitter: Emitter, loops: Sequence[e.Fold], width: int) -> int:
     """A GPU hides latency with loads in flight, as long as registers last."""
     return max(1, min(4, 128 // (width * len(loops)))) if emitter.chip.lanes > 1 else 1
 
 
-def _slice_length(loops: Sequence[e.Reduce], width: int, threads: int) -> int:
+def _slice_length(loops: Sequence[e.Fold], width: int, threads: int) -> int:
     """An inner extent within which looked-up indices stay put and vectors stay contiguous."""
     axis, extent = loops[0].axis, loops[0].axis.size
     looked_up = [each.value for each in e.lookups(*loops) if axis in each.free]
@@ -217,7 +217,7 @@ def _slice_length(loops: Sequence[e.Reduce], width: int, threads: int) -> int:
 class _Total:
     """One reduction's accumulator. A sum of products is a chain of FMAs into it."""
 
-    def __init__(self, emitter: Emitter, loop: e.Reduce, width: int, steps: int) -> None:
+    def __init__(self, emitter: Emitter, loop: e.Fold, width: int, steps: int) -> None:
         self.emitter, self.loop, self.dtype = emitter, loop, loop.dtype.wide
         self.across = vector_axis(loop.free)
         register = max(1, emitter.chip.arithmetic_bytes // self.dtype.bytes)
@@ -283,7 +283,7 @@ class _Total:
     def _packed_pairs(self, operands: Sequence[e.Expr]) -> list[tuple[lang.Value, lang.Value]]:
         """Two loaded 16-bit factors in pairs, if the chip multiplies and adds those at once."""
         narrow = [unwidened(each) for each in operands]
-        dtypes = {each.dtype if isinstance(each, e.Load) else None for each in narrow}
+        dtypes = {each.dtype if isinstance(each, e.Element) else None for each in narrow}
         suits = len(narrow) == 2 and len(dtypes) == 1 and dtypes <= {*self.emitter.chip.packed_dots}
         if not suits or self.length % 2 or self.across:
             return []

@@ -47,7 +47,7 @@ def floor_power_of_two(number: int) -> int:
 
 
 @dataclass(frozen=True)
-class Window:
+class VectorWindow:
     """`count` consecutive elements from `start`, of which a load wants those at `picks`."""
 
     start: Index
@@ -55,7 +55,7 @@ class Window:
     picks: tuple[int, ...]
 
 
-def window(load: e.Load, axis: Axis, chip: Chip) -> Window | None:
+def window(load: e.Element, axis: Axis, chip: Chip) -> VectorWindow | None:
     """An aligned run of elements that covers a load with a small stride, within its buffer."""
     found = pattern(load.offset, axis)
     if found is None:
@@ -75,16 +75,16 @@ def window(load: e.Load, axis: Axis, chip: Chip) -> Window | None:
         first, end = low // unit * unit, -(-high // unit) * unit
         least, most = moving.bounds
         if unit == 1 or (least + first >= 0 and most + end <= load.tensor.size):
-            return Window(moving + first, end - first, tuple(each - first for each in wanted))
+            return VectorWindow(moving + first, end - first, tuple(each - first for each in wanted))
         unit //= 2
 
 
-def contiguous_bytes(value: e.Expr, axis: Axis) -> dict[e.Load, float | None]:
+def contiguous_bytes(value: e.Expr, axis: Axis) -> dict[e.Element, float | None]:
     """For each load that moves along an axis, its bytes per step, or None if it jumps."""
     probe = Axis.of("probe", min(axis.size, _MOST_ELEMENTS))
-    found: dict[e.Load, float | None] = {}
+    found: dict[e.Element, float | None] = {}
     for node in e.walk(value):
-        if isinstance(node, e.Load) and axis in node.free:
+        if isinstance(node, e.Element) and axis in node.free:
             moved = node.offset.substitute(dict.fromkeys(node.free, 0) | {axis: probe.index})
             steps = pattern(moved, probe)
             span = max(steps[1]) - min(steps[1]) + 1 if steps else None

@@ -21,7 +21,7 @@ from fusewright.frontend.onnx.stage import Rest, Stage
 from fusewright.graph.nodes import Graph, Shape
 from fusewright.plan import tuning
 from fusewright.plan.launches import Launch, Plan
-from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor
+from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LoadedPlan
 from fusewright.runtime.targets import Target
 from fusewright.session.capacities import Coverage, History
 from fusewright.session.signature import Signature
@@ -136,7 +136,7 @@ class Executable:
             for key, compiled, coverage in snapshot.plans:
                 self._latest = self._add(key, Specialisation(compiled, coverage))
 
-    def prepare(self, feeds: Mapping[str, object]) -> tuple[LoadedPlan, dict[str, Tensor]]:
+    def prepare(self, feeds: Mapping[str, object]) -> tuple[LoadedPlan, dict[str, AnyArray]]:
         """Checks a caller's feeds. Gives the plan for them, and the feeds as it takes them."""
         tensors = self.signature.accept(feeds, self.device.accept)
         shapes = {name: tensor.shape for name, tensor in tensors.items()}

@@ -11,7 +11,7 @@ from dataclasses import replace
 from fusewright.errors import InputError
 from fusewright.frontend.onnx.model import InputSpec
 from fusewright.graph.nodes import Shape
-from fusewright.runtime.device import Tensor
+from fusewright.runtime.device import AnyArray
 
 _MOST_LISTED = 12
 _UNKNOWN = "?"  # what some exporters name every open dimension
@@ -100,8 +100,8 @@ class Signature:
         return sizes
 
     def accept(
-        self, feeds: Mapping[str, object], as_tensor: Callable[[object], Tensor]
-    ) -> dict[str, Tensor]:
+        self, feeds: Mapping[str, object], as_tensor: Callable[[object], AnyArray]
+    ) -> dict[str, AnyArray]:
         """The feeds in the model's order, with their names and types checked."""
         if not isinstance(feeds, Mapping):
             raise InputError(f"feeds are a dict by input name, not a {type(feeds).__name__}")

@@ -16,10 +16,10 @@ from fusewright.core.system import forking
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.expansion import Trim
 from fusewright.frontend.onnx.folding import NeedsValues
-from fusewright.frontend.onnx.stage import Loop, Rest, Stage
+from fusewright.frontend.onnx.stage import HostLoop, Rest, Stage
 from fusewright.graph import reference
 from fusewright.graph.nodes import Graph, Shape
-from fusewright.runtime.device import Arrays, CompiledPlan, Feeds, LiveFeeds, LoadedPlan, Tensor
+from fusewright.runtime.device import AnyArray, Arrays, CompiledPlan, Feeds, LiveFeeds, LoadedPlan
 
 GraphBuilder = Callable[[Mapping[str, Shape], Mapping[str, Array]], Graph]
 RunStage = Callable[[Stage, Feeds], tuple[Feeds, Rest | None]]
@@ -69,9 +69,9 @@ class Host:
     def __init__(self, run: RunStage, arrays: Arrays) -> None:
         self._run, self._arrays = run, arrays
 
-    def finish(self, feeds: Feeds, outputs: Feeds, rest: Rest | None) -> dict[str, Tensor]:
+    def finish(self, feeds: Feeds, outputs: Feeds, rest: Rest | None) -> dict[str, AnyArray]:
         """Goes on from a graph that gave `outputs` for `feeds`."""
-        names, found = tuple(rest.outputs if rest else outputs), dict[str, Tensor]()
+        names, found = tuple(rest.outputs if rest else outputs), dict[str, AnyArray]()
         while True:
             found |= {name: outputs[name] for name in names if name in outputs.keys() - found}
             if rest is None:
@@ -87,12 +87,12 @@ class Host:
             feeds = {name: values[name] for name in rest.stage.reads}
             outputs, rest = self._run(rest.stage, feeds)
 
-    def _loop(self, loop: Loop, values: Feeds) -> dict[str, Tensor]:
+    def _loop(self, loop: HostLoop, values: Feeds) -> dict[str, AnyArray]:
         repeat, body = loop.repeat, loop.body
         counter, *inputs = repeat.node.inputs
         carried = [values[name] for name in repeat.initial]
         fixed = {name: values[name] for name in inputs[len(carried) :] if name in body.reads}
-        rows: list[list[Tensor]] = [[] for _ in repeat.source.stacked]
+        rows: list[list[AnyArray]] = [[] for _ in repeat.source.stacked]
 
         def feeds_at(trip: int) -> Feeds:
             state = dict(zip(inputs, carried, strict=False))
@@ -117,11 +117,11 @@ class Host:
         return dict(zip(repeat.results, [*carried, *stacks], strict=True))
 
 
-def _number(tensor: Tensor) -> int:
+def _number(tensor: AnyArray) -> int:
     return int(np.asarray(tensor).item())
 
 
-def _empty(loop: Loop, feeds: Feeds) -> list[Tensor]:
+def _empty(loop: HostLoop, feeds: Feeds) -> list[AnyArray]:
     """What a loop stacks in no trips. The body shows their shapes, unless it must run for that."""
     declared, nodes = loop.repeat.source.stacked, {}
     with suppress(ModelError):  # a body that is never run need not fit its inputs
@@ -151,7 +151,7 @@ class Staged(LoadedPlan):
         self._arrays, self._open, self._lock = arrays, open, forking.lock()
         self._opened: WeakKeyDictionary[Stage, Preparer] = WeakKeyDictionary()
 
-    def run(self, feeds: Feeds) -> dict[str, Tensor]:
+    def run(self, feeds: Feeds) -> dict[str, AnyArray]:
         return self._run(feeds, lambda loaded, feeds: None)
 
     def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
@@ -178,7 +178,7 @@ class Staged(LoadedPlan):
         self._run(feeds, time_once)
         return seconds
 
-    def _run(self, given: Feeds, watch: Callable[[LoadedPlan, Feeds], None]) -> dict[str, Tensor]:
+    def _run(self, given: Feeds, watch: Callable[[LoadedPlan, Feeds], None]) -> dict[str, AnyArray]:
         ran, used = self.ran[:1], {self.first}
 
         def run(stage: Stage, feeds: Feeds) -> tuple[Feeds, Rest | None]:

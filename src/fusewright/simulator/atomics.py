@@ -14,7 +14,7 @@ from fusewright.simulator.threads import Threads
 
 
 def update(
-    storage: Storage, threads: Threads, atomic: ir.Atomic, values: Mapping[ir.Value, Array]
+    storage: Storage, threads: Threads, atomic: ir.Atomic, values: Mapping[ir.Ssa, Array]
 ) -> Array:
     dtype = atomic.memory.dtype
     cells = threads.select(storage.locate(threads, values[atomic.offset], 1, 1, atomic.line))

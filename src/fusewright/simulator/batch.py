@@ -17,16 +17,16 @@ from fusewright.simulator.memory import GlobalStorage, Storage
 from fusewright.simulator.ordering import Ordering
 from fusewright.simulator.phases import Phases
 from fusewright.simulator.shared import SharedStorage
-from fusewright.simulator.survey import MATRIX_ROW_BYTES, Survey
+from fusewright.simulator.survey import MATRIX_ROW_BYTES, KernelSurvey
 from fusewright.simulator.threads import Threads
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchState:
     """What lasts from one batch to the next."""
 
     kernel: ir.Kernel
-    survey: Survey
+    survey: KernelSurvey
     ordering: Ordering
     parameters: Mapping[ir.Parameter, GlobalStorage]
     banks: Banks
@@ -35,7 +35,7 @@ class Launch:
 
 
 class Batch:
-    def __init__(self, launch: Launch, blocks: range) -> None:
+    def __init__(self, launch: LaunchState, blocks: range) -> None:
         self.launch, self.blocks = launch, blocks
         kernel, ordering, granules = launch.kernel, launch.ordering, launch.survey.granules
         self.phases = Phases(kernel, ordering, len(blocks))

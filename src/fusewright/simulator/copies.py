@@ -18,11 +18,11 @@ from fusewright.simulator.shared import SharedStorage
 from fusewright.simulator.survey import COPY_ALIGNMENT_BYTES
 from fusewright.simulator.threads import Threads
 
-Values = Mapping[ir.Value, Array]
+Values = Mapping[ir.Ssa, Array]
 
 
 @dataclass(frozen=True)
-class Copy:
+class PendingCopy:
     destination: SharedStorage
     cells: Array
     line: str
@@ -33,7 +33,7 @@ class AsyncCopies:
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._flights: Flights[Copy] = Flights()
+        self._flights: Flights[PendingCopy] = Flights()
 
     def start(self, threads: Threads, copy: ir.AsyncCopy, values: Values) -> None:
         transfer, count, line = copy.transfer, copy.transfer.count, copy.line
@@ -54,7 +54,7 @@ class AsyncCopies:
         destination.start_copy(threads, cells, line)
         destination.scatter(cells, threads.select(data))
         self._batch.launch.banks.access(threads, transfer.destination, offset, count, count, line)
-        self._flights.start(threads, Copy(destination, to, line))
+        self._flights.start(threads, PendingCopy(destination, to, line))
 
     def _check_in_order(self, threads: Threads, offsets: Array, count: int, line: str) -> None:
         expected = offsets[:, :1] + count * np.arange(threads.grid.shape[1])
@@ -90,7 +90,7 @@ def bulk_copy(batch: Batch, threads: Threads, copy: ir.BulkCopy, values: Values)
     for transfer in copy.transfers:
         source, count = batch.launch.parameters[transfer.source], transfer.count
         destination = batch.shared[transfer.destination]
-        if isinstance(transfer, ir.TileTransfer):
+        if isinstance(transfer, ir.TmaTransfer):
             corners = np.hstack([threads.select(values[each]) for each in transfer.corner])
             data = _read_boxes(source, transfer.source, threads, corners.astype(np.int64), copy)
             to = _box_cells(destination, threads, values[transfer.to], count, line)
@@ -123,7 +123,7 @@ def _box_cells(storage: Storage, threads: Threads, offset: Array, count: int, li
 
 def _read_boxes(
     storage: GlobalStorage,
-    source: ir.TileSource,
+    source: ir.TensorMapped,
     threads: Threads,
     corners: Array,
     copy: ir.BulkCopy,

@@ -16,7 +16,7 @@ _MOST_LOGGED_CELLS = 1 << 22
 _LEAST_CELLS_PER_READ = 1 << 8  # what a log entry's own memory counts as
 
 
-class History:
+class AccessHistory:
     """Cells come as `[active threads, cells of each]`.
 
     Reads are only logged, and are entered cell by cell when a write needs them. Mostly a barrier
@@ -32,7 +32,7 @@ class History:
         # The last reader, and the farthest from it of the readers that are not ordered before it.
         self._readers: Array | None = None
         # Atomic updates do not race with each other, so a second history keeps them as its reads.
-        self._updates: History | None = None
+        self._updates: AccessHistory | None = None
 
     def read(self, threads: Threads, cells: Array, line: str, *, coherent: bool = True) -> None:
         now = self._ordering.tick(line)
@@ -51,7 +51,9 @@ class History:
         if self._has_recent_writes:
             self._check(self.writers[cells], "written", cells, threads.ids[:, None], _UPDATED, now)
         self._check_readers(threads, cells, "read", _UPDATED, now)
-        self._updates = self._updates or History(self.writers.size, self._ordering, self._name_cell)
+        self._updates = self._updates or AccessHistory(
+            self.writers.size, self._ordering, self._name_cell
+        )
         self._updates._log_read(threads, cells, now)
 
     def _check_readers(self, threads: Threads, cells: Array, did: str, does: str, now: int) -> None:

@@ -11,7 +11,7 @@ from fusewright.core.dtypes import Array
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.simulator.banks import Banks
-from fusewright.simulator.batch import Batch, Launch
+from fusewright.simulator.batch import Batch, LaunchState
 from fusewright.simulator.faults import DeadlockError
 from fusewright.simulator.memory import GlobalStorage
 from fusewright.simulator.ordering import Ordering
@@ -84,7 +84,7 @@ def _run(
         for parameter, data, written in zip(kernel.parameters, arguments, initialised, strict=True)
     }
     numbers = dict(zip(kernel.scalars, scalars, strict=True))
-    launch = Launch(kernel, facts, ordering, parameters, banks, numbers)
+    launch = LaunchState(kernel, facts, ordering, parameters, banks, numbers)
     for start in range(0, kernel.blocks, batch_size):
         Scheduler(Batch(launch, range(start, min(start + batch_size, kernel.blocks)))).run()
     return Report(dict(banks.conflicts), frozenset(launch.early_reads))
@@ -101,7 +101,7 @@ def _back_up(
     kernel: ir.Kernel, arguments: Sequence[Array], initialised: Sequence[Array | None]
 ) -> list[tuple[Array, Array]]:
     """Copies what a kernel may change, if it could deadlock."""
-    if not any(isinstance(array, ir.Signals) for array in kernel.shared):
+    if not any(isinstance(array, ir.Mbarriers) for array in kernel.shared):
         return []
     return [
         (array, array.copy())

@@ -14,7 +14,7 @@ from fusewright.core.dtypes import Array
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.simulator.faults import UninitialisedError
-from fusewright.simulator.history import History
+from fusewright.simulator.history import AccessHistory
 from fusewright.simulator.ordering import Ordering
 from fusewright.simulator.threads import Threads
 
@@ -115,7 +115,9 @@ class GlobalStorage(Storage):
             None if initialised is None else initialised[:whole].reshape(-1, granule)
         )
         can_race = is_stored_to and parameter.access is ir.Access.WRITE
-        self._history = History(len(self.rows), ordering, self._name_cell) if can_race else None
+        self._history = (
+            AccessHistory(len(self.rows), ordering, self._name_cell) if can_race else None
+        )
 
     @property
     def checks_reads(self) -> bool:

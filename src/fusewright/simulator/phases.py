@@ -21,10 +21,10 @@ class Phases:
 
     def __init__(self, kernel: ir.Kernel, ordering: Ordering, blocks: int) -> None:
         self._ordering, self._numbering = ordering, ordering.numbering
-        self._firsts: dict[ir.Signals, int] = {}
+        self._firsts: dict[ir.Mbarriers, int] = {}
         self._names: list[str] = []
         for array in kernel.shared:
-            if isinstance(array, ir.Signals):
+            if isinstance(array, ir.Mbarriers):
                 self._firsts[array] = len(self._names)
                 self._names += [f"{array.name}[{slot}]" for slot in range(array.size)]
         self._shape = blocks, len(self._names), 1 << self._numbering.thread_bits
@@ -37,7 +37,7 @@ class Phases:
         self.known = np.zeros_like(self.awaited)
         self._last_waits = np.zeros(self.awaited.shape, np.int64)
 
-    def slots(self, threads: Threads, signals: ir.Signals, slot: Array) -> Array:
+    def slots(self, threads: Threads, signals: ir.Mbarriers, slot: Array) -> Array:
         first = threads.rows * len(self._names) + self._firsts[signals]
         return np.asarray(first + threads.select(slot)[:, 0].astype(np.int64))
 

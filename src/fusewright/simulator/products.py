@@ -13,7 +13,7 @@ from fusewright.kernel import ir
 from fusewright.simulator import collectives, tiles
 from fusewright.simulator.batch import Batch
 from fusewright.simulator.flights import Flights
-from fusewright.simulator.registers import Registers
+from fusewright.simulator.registers import RegisterFile
 from fusewright.simulator.shared import SharedStorage
 from fusewright.simulator.threads import Threads
 
@@ -29,12 +29,12 @@ class _Started:
 
 
 class GroupProducts:
-    def __init__(self, batch: Batch, registers: Registers) -> None:
+    def __init__(self, batch: Batch, registers: RegisterFile) -> None:
         self._batch, self._registers = batch, registers
         self._numbering = batch.launch.ordering.numbering
         self._flights: Flights[_Started] = Flights()
 
-    def start(self, threads: Threads, mma: ir.GroupMma, values: Mapping[ir.Value, Array]) -> None:
+    def start(self, threads: Threads, mma: ir.GroupMma, values: Mapping[ir.Ssa, Array]) -> None:
         offsets = {
             operand: self._offset(threads, operand, values[operand.offset], mma.line)
             for operand in ir.shared_operands(mma)
@@ -44,7 +44,7 @@ class GroupProducts:
         started, warp, lanes = _Started(mma, []), mma.atom.warp, self._numbering.lanes
         ends, first_row = threads.only(_END_LANES), threads.warp % mma.atom.warps * warp.m
         for product in mma.products:
-            if isinstance(product.a, ir.SharedOperand):
+            if isinstance(product.a, ir.MatrixDescriptor):
                 whole = self._read(ends, started, product.a, offsets[product.a], mma.atom.m)
                 a = whole[:, first_row : first_row + warp.m]
             else:
@@ -63,7 +63,7 @@ class GroupProducts:
             for storage, cells in started.reads:
                 storage.end_reading(ends, cells, wait.line)
 
-    def check_idle(self, threads: Threads, variable: ir.Variable, verb: str, line: str) -> None:
+    def check_idle(self, threads: Threads, variable: ir.Register, verb: str, line: str) -> None:
         for owners, started in self._flights:
             if not any(each.accumulator is variable for each in started.statement.products):
                 continue
@@ -82,7 +82,7 @@ class GroupProducts:
                 )
 
     def _offset(
-        self, threads: Threads, operand: ir.SharedOperand, offset: Array, line: str
+        self, threads: Threads, operand: ir.MatrixDescriptor, offset: Array, line: str
     ) -> Array:
         """Checks an operand's offset, and gives it as `[blocks, 1]`."""
         offset = offset[..., 0].astype(np.int64)
@@ -101,7 +101,12 @@ class GroupProducts:
         return np.broadcast_to(offset[:, :1], (len(threads.grid), 1))
 
     def _read(
-        self, ends: Threads, started: _Started, operand: ir.SharedOperand, offset: Array, rows: int
+        self,
+        ends: Threads,
+        started: _Started,
+        operand: ir.MatrixDescriptor,
+        offset: Array,
+        rows: int,
     ) -> Array:
         """Starts to read an operand, and gives it as `[blocks, rows, k]`."""
         storage, dtype = self._batch.shared[operand.memory], operand.memory.dtype

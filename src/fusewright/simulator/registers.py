@@ -12,13 +12,13 @@ from fusewright.simulator.threads import Numbering, Threads
 _EVERYBODY = np.ones((1, 1), bool)
 
 
-class Registers:
+class RegisterFile:
     def __init__(self, numbering: Numbering) -> None:
         self._numbering = numbering
-        self._values: dict[ir.Variable, Array] = {}
-        self._unset: dict[ir.Variable, Array] = {}  # only where some threads have set it
+        self._values: dict[ir.Register, Array] = {}
+        self._unset: dict[ir.Register, Array] = {}  # only where some threads have set it
 
-    def get(self, threads: Threads, variable: ir.Variable, line: str) -> Array:
+    def get(self, threads: Threads, variable: ir.Register, line: str) -> Array:
         value = self._values.get(variable)
         if value is not None and variable not in self._unset:
             return value
@@ -28,7 +28,7 @@ class Registers:
             raise KernelError(f"a variable is uninitialised when read by {who} at {line}")
         return value
 
-    def set(self, threads: Threads, variable: ir.Variable, value: Array) -> None:
+    def set(self, threads: Threads, variable: ir.Register, value: Array) -> None:
         old = self._values.get(variable)
         if threads.mask is None:
             self._unset.pop(variable, None)

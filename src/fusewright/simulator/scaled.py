@@ -15,7 +15,7 @@ _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 _SCALES = np.append(2.0 ** np.arange(-127, 128), np.nan)
 
 
-def scaled_mma(product: ir.ScaledMma, values: Mapping[ir.Value, Array], lanes: int) -> Array:
+def scaled_mma(product: ir.ScaledMma, values: Mapping[ir.Ssa, Array], lanes: int) -> Array:
     atom, operands = product.atom, []
     for side, (fragment, layout) in enumerate(((product.a, atom.a), (product.b, atom.b))):
         rows, registers = layout.size // atom.k, values[product.scales[side]]

@@ -8,7 +8,7 @@ from fusewright.core.dtypes import Array
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.simulator.faults import RaceError, UninitialisedError
-from fusewright.simulator.history import History
+from fusewright.simulator.history import AccessHistory
 from fusewright.simulator.memory import Storage
 from fusewright.simulator.ordering import Ordering
 from fusewright.simulator.phases import Phases
@@ -27,7 +27,7 @@ class SharedStorage(Storage):
         self._bases = np.arange(blocks)[:, None, None] * self._cells_per_block
         cells = blocks * self._cells_per_block
         self.rows = np.zeros((cells, granule), array.dtype.numpy)
-        self.history = History(cells, ordering, self._name_cell)
+        self.history = AccessHistory(cells, ordering, self._name_cell)
         # The stamp of the first use, whose warp then owns the cell.
         self._owners = np.zeros(cells, np.int64) if array.per_warp else None
         # The slot of the bulk copy that filled a cell, and how many phases it takes to see it.
@@ -57,7 +57,7 @@ class SharedStorage(Storage):
     def _check_initialised(self, threads: Threads, cells: Array, line: str) -> None:
         if not (writers := self.history.writers[cells]).all():
             row, column = np.argwhere(writers == 0)[0]
-            use = "used before InitSignal" if isinstance(self.memory, ir.Signals) else "read"
+            use = "used before InitSignal" if isinstance(self.memory, ir.Mbarriers) else "read"
             raise UninitialisedError(
                 f"{self._name_cell(cells[row, column])} is uninitialised when {use} by "
                 f"{self.who(threads, row, line)}"

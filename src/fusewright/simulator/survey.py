@@ -11,12 +11,12 @@ COPY_ALIGNMENT_BYTES = 16
 MATRIX_ROW_BYTES = 16
 
 
-class Survey:
+class KernelSurvey:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.granules: dict[ir.Memory, int] = {}  # elements that every access moves together
         self.changed: set[ir.Memory] = set()
         self.awaits_producer = False
-        self.dying: dict[ir.Statement, list[ir.Value]] = {}  # after their last use
+        self.dying: dict[ir.Statement, list[ir.Ssa]] = {}  # after their last use
         for statement in ir.walk(kernel.body):
             self._note(statement)
         _, self.live_bytes = self._find_lifetimes(kernel.body)
@@ -36,7 +36,7 @@ class Survey:
                 for transfer in transfers:
                     for memory in (transfer.source, transfer.destination):
                         self._moves(memory, COPY_ALIGNMENT_BYTES // memory.dtype.bytes)
-                    if isinstance(transfer, ir.TileTransfer):  # no cell straddles the edge
+                    if isinstance(transfer, ir.TmaTransfer):  # no cell straddles the edge
                         self._moves(transfer.source, transfer.source.extents[0])
             case ir.AsyncCopy(transfer=transfer):
                 for memory in (transfer.source, transfer.destination):
@@ -58,10 +58,10 @@ class Survey:
     def _moves(self, memory: ir.Memory, elements: int) -> None:
         self.granules[memory] = math.gcd(self.granules.get(memory, 0), elements)
 
-    def _find_lifetimes(self, body: ir.Body) -> tuple[set[ir.Value], int]:
+    def _find_lifetimes(self, body: ir.Body) -> tuple[set[ir.Ssa], int]:
         """The outer values that a body uses, and the most bytes of its own that live at once."""
-        own = {each.result for each in body if isinstance(each, ir.Definition)}
-        used: set[ir.Value] = set()
+        own = {each.result for each in body if isinstance(each, ir.Producer)}
+        used: set[ir.Ssa] = set()
         live = peak = 0
         for statement in reversed(body):
             touched, nested_peak = set(ir.values_in(statement)), 0
@@ -74,21 +74,21 @@ class Survey:
                 live += sum(map(_bytes, dying))
             used |= touched
             peak = max(peak, live + nested_peak)
-            if isinstance(statement, ir.Definition):
+            if isinstance(statement, ir.Producer):
                 live -= _bytes(statement.result)
         return used - own, peak
 
 
-_surveys: WeakKeyDictionary[ir.Kernel, Survey] = WeakKeyDictionary()
+_surveys: WeakKeyDictionary[ir.Kernel, KernelSurvey] = WeakKeyDictionary()
 
 
-def survey(kernel: ir.Kernel) -> Survey:
+def survey(kernel: ir.Kernel) -> KernelSurvey:
     if kernel not in _surveys:
-        _surveys[kernel] = Survey(kernel)
+        _surveys[kernel] = KernelSurvey(kernel)
     return _surveys[kernel]
 
 
-def _bytes(value: ir.Value | ir.Variable) -> int:
+def _bytes(value: ir.Ssa | ir.Register) -> int:
     return value.type.width * value.type.dtype.bytes
 
 

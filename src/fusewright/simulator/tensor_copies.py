@@ -6,7 +6,7 @@ import numpy as np
 
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.simulator.copies import AsyncCopies, Copy, Values
+from fusewright.simulator.copies import AsyncCopies, PendingCopy, Values
 from fusewright.simulator.threads import Threads
 
 _ALIGNMENT_BYTES = 4
@@ -40,7 +40,7 @@ class TensorCopies(AsyncCopies):
         cells = first + row * pitch + column
         destination.start_copy(threads, threads.select(cells), line)
         destination.scatter(threads.select(cells), threads.select(data))
-        self._flights.start(threads, Copy(destination, cells, line))
+        self._flights.start(threads, PendingCopy(destination, cells, line))
         self.commit(threads)
 
     def wait_for_boxes(self, warp: Threads, wait: ir.AwaitTensorCopies) -> None:

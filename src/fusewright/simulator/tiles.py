@@ -18,7 +18,7 @@ def swizzled(offsets: Array, dtype: DType) -> Array:
     return np.asarray(offsets ^ rows % ir.SWIZZLE_ROWS * (ir.SWIZZLE_UNIT // dtype.bytes))
 
 
-def box_offsets(source: ir.TileSource, corners: Array, step: int) -> tuple[Array, Array]:
+def box_offsets(source: ir.TensorMapped, corners: Array, step: int) -> tuple[Array, Array]:
     """For each corner, where every `step`th element of its box is, and whether it exists."""
     offsets, inside = np.zeros((len(corners), 1), np.int64), np.ones((len(corners), 1), bool)
     for axis in reversed(range(len(source.box))):

@@ -15,7 +15,7 @@ from fusewright.kernel import ir
 from fusewright.simulator import atomics, collectives, copies
 from fusewright.simulator.batch import Batch
 from fusewright.simulator.products import GroupProducts
-from fusewright.simulator.registers import Registers
+from fusewright.simulator.registers import RegisterFile
 from fusewright.simulator.scaled import dot2, scaled_mma
 from fusewright.simulator.tensor_copies import TensorCopies
 from fusewright.simulator.threads import Threads
@@ -47,14 +47,14 @@ class Warp:
         self._lanes = self._numbering.lanes
         positions = number * self._lanes + np.arange(self._lanes, dtype=np.int32)
         self._positions = {
-            ir.Place.THREAD: positions.reshape(1, -1, 1),
-            ir.Place.BLOCK: np.array(batch.blocks, np.int32).reshape(-1, 1, 1),
+            ir.Coordinate.THREAD: positions.reshape(1, -1, 1),
+            ir.Coordinate.BLOCK: np.array(batch.blocks, np.int32).reshape(-1, 1, 1),
         }
         self._exists = positions[None] < batch.launch.kernel.threads
         grid = self._numbering.ids(batch.blocks, number)
         self._all = Threads(number, grid, None if self._exists.all() else self._exists)
-        self._values: dict[ir.Value, Array] = {}
-        self._registers = Registers(self._numbering)
+        self._values: dict[ir.Ssa, Array] = {}
+        self._registers = RegisterFile(self._numbering)
         self._products = GroupProducts(batch, self._registers)
         self._copies = copies.AsyncCopies(batch)
         self._tensor_copies = TensorCopies(batch)
@@ -77,7 +77,7 @@ class Warp:
         values, dying = self._values, self._launch.survey.dying
         for statement in body:
             match statement:
-                case ir.Definition():
+                case ir.Producer():
                     values[statement.result] = self._define(statement, threads)
                 case ir.If():
                     condition = values[statement.condition][..., 0]
@@ -135,7 +135,7 @@ class Warp:
             yield AtSignal(wait, threads, slots, needed)
         phases.end_wait(threads, slots, needed, wait.line)
 
-    def _define(self, statement: ir.Definition, threads: Threads) -> Array:
+    def _define(self, statement: ir.Producer, threads: Threads) -> Array:
         values, dtype = self._values, statement.result.type.dtype
         match statement:
             case ir.Compute():
@@ -166,7 +166,7 @@ class Warp:
                 return self._batch.arrive(threads, statement, values[offset])
         return self._define_together(statement, threads)
 
-    def _define_together(self, statement: ir.Definition, threads: Threads) -> Array:
+    def _define_together(self, statement: ir.Producer, threads: Threads) -> Array:
         values, dtype = self._values, statement.result.type.dtype
         self._require_whole(threads, np.ones_like(self._exists), statement)
         match statement:

@@ -11,13 +11,13 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from fusewright.core.system import cache
-from fusewright.target.workers import POOL, Job, Output
+from fusewright.target.workers import POOL, Generated, Job
 
 _KIND = "code"
 _DIGEST_BYTES, _LENGTH_BYTES = 32, 8
 
 
-def run(jobs: Mapping[Job, str]) -> dict[Job, Output]:
+def run(jobs: Mapping[Job, str]) -> dict[Job, Generated]:
     """As the pool's `run`, which gets only the jobs that have no entry."""
     paths = {job: cache.path(_KIND, f"{_compiler()} {job}") for job in jobs}
     outputs = {job: found for job, path in paths.items() if (found := _recall(path))}
@@ -40,16 +40,16 @@ def _digest(path: Path, body: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + body).digest()
 
 
-def _remember(path: Path, output: Output) -> None:
+def _remember(path: Path, output: Generated) -> None:
     assembly = output.assembly.encode()
     body = len(assembly).to_bytes(_LENGTH_BYTES) + assembly + output.object
     cache.write(path, _digest(path, body) + body)
 
 
-def _recall(path: Path) -> Output | None:
+def _recall(path: Path) -> Generated | None:
     entry = cache.read(path) or b""
     digest, body = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
     if _digest(path, body) != digest:
         return None
     end = _LENGTH_BYTES + int.from_bytes(body[:_LENGTH_BYTES])
-    return Output(body[_LENGTH_BYTES:end].decode(), body[end:])
+    return Generated(body[_LENGTH_BYTES:end].decode(), body[end:])

@@ -41,7 +41,7 @@ class Job(NamedTuple):
     wants_object: bool
 
 
-class Output(NamedTuple):
+class Generated(NamedTuple):
     assembly: str
     object: bytes
 
@@ -65,7 +65,7 @@ class _Worker:
             pickle.dump(tuple(job), self._jobs)
             self._jobs.flush()
 
-    def receive(self) -> Output | str:
+    def receive(self) -> Generated | str:
         """The output, or what went wrong."""
         try:
             reply = pickle.load(self.replies)
@@ -74,7 +74,7 @@ class _Worker:
             self._log.seek(0)
             last_words = self._log.read().decode(errors="replace").strip()[-2000:]
             return f"its process ended with status {status}. {last_words}"
-        return reply if isinstance(reply, str) else Output(*reply)
+        return reply if isinstance(reply, str) else Generated(*reply)
 
     def stop(self) -> None:
         self.process.kill()
@@ -95,13 +95,13 @@ class Pool:
         self._room = remembered_bytes
         self._lock = forking.lock()  # one batch at a time, since each can fill every core
         self._workers: list[_Worker] = []
-        self._outputs: OrderedDict[Job, Output] = OrderedDict()
+        self._outputs: OrderedDict[Job, Generated] = OrderedDict()
 
     @property
     def process_ids(self) -> list[int]:
         return [worker.process.pid for worker in self._workers]
 
-    def run(self, jobs: Mapping[Job, str]) -> dict[Job, Output]:
+    def run(self, jobs: Mapping[Job, str]) -> dict[Job, Generated]:
         """Each job comes with the words that name it in an error."""
         with self._lock:
             outputs = {job: self._outputs[job] for job in jobs if job in self._outputs}
@@ -115,10 +115,10 @@ class Pool:
                 raise
             return outputs
 
-    def _dispatch(self, jobs: Mapping[Job, str]) -> dict[Job, Output]:
+    def _dispatch(self, jobs: Mapping[Job, str]) -> dict[Job, Generated]:
         waiting = sorted(jobs, key=lambda job: len(job.text))  # the longest is taken first
         idle = self._hire(min(len(jobs), self._size))
-        outputs: dict[Job, Output] = {}
+        outputs: dict[Job, Generated] = {}
         with selectors.DefaultSelector() as busy:
             while len(outputs) < len(jobs):
                 while idle and waiting:
@@ -148,7 +148,7 @@ class Pool:
             raise FusewrightError(f"cannot start a process to generate code: {error}") from error
         return self._workers[:count]
 
-    def _remember(self, job: Job, output: Output) -> None:
+    def _remember(self, job: Job, output: Generated) -> None:
         self._outputs[job] = output
         self._room -= _footprint(job, output)
         while self._room < 0 and self._outputs:
@@ -167,7 +167,7 @@ class Pool:
         self._workers = []
 
 
-def _footprint(job: Job, output: Output) -> int:
+def _footprint(job: Job, output: Generated) -> int:
     return len(job.text) + len(output.assembly) + len(output.object)
 
 

@@ -23,7 +23,7 @@ Operand = str | Array | np.generic | list[int] | int | float  # a value's name, 
 Experts = tuple[Array, Array, Array]  # packed weights, scales and biases
 
 
-class Builder:
+class ModelBuilder:
     """Collects nodes and weights. Given `data`, weights stream to that file as external data."""
 
     def __init__(self, dtype: DTypeLike, seed: int, data: str | Path | None = None) -> None:
@@ -103,14 +103,16 @@ class Builder:
         return helper.make_model(graph, opset_imports=opsets, ir_version=10), self.feeds
 
 
-def _experts(b: Builder, experts: int, rows: int, columns: int) -> Experts:
+def _experts(b: ModelBuilder, experts: int, rows: int, columns: int) -> Experts:
     """Packed int4 weights (low nibble first, zero point 8), group scales and biases."""
     packed = b.octets(experts, rows, columns // 2)
     scales = b.normal(experts, rows, columns // GROUP, scale=0.2 / columns**0.5)
     return packed, scales, b.normal(experts, rows, scale=0.1)
 
 
-def _project(b: Builder, x: str, chosen: str, packed: Array, scales: Array, bias: Array) -> str:
+def _project(
+    b: ModelBuilder, x: str, chosen: str, packed: Array, scales: Array, bias: Array
+) -> str:
     """[tokens, 1 or top, columns] through the chosen experts to [tokens, top, rows]."""
     words = b.op("Unsqueeze", b.op("Gather", packed, chosen), [-1])
     low = b.op("BitwiseAnd", words, np.uint8(15))
@@ -123,7 +125,7 @@ def _project(b: Builder, x: str, chosen: str, packed: Array, scales: Array, bias
 
 
 def _as_standard_ops(
-    b: Builder, x: str, logits: str, gate_up: Experts, down: Experts, top: int
+    b: ModelBuilder, x: str, logits: str, gate_up: Experts, down: Experts, top: int
 ) -> str:
     scores, chosen = b.op_with_outputs("TopK", 2, logits, [top])
     both = _project(b, b.op("Unsqueeze", x, [1]), chosen, *gate_up)
@@ -138,7 +140,9 @@ def _as_standard_ops(
     )
 
 
-def _as_qmoe(b: Builder, x: str, logits: str, gate_up: Experts, down: Experts, top: int) -> str:
+def _as_qmoe(
+    b: ModelBuilder, x: str, logits: str, gate_up: Experts, down: Experts, top: int
+) -> str:
     return b.op(
         "QMoE",
         x,
@@ -159,7 +163,7 @@ def _as_qmoe(b: Builder, x: str, logits: str, gate_up: Experts, down: Experts, t
 
 
 def expert_layer(
-    b: Builder, x: str, spelling: str, experts: int, top: int, hidden: int, inner: int
+    b: ModelBuilder, x: str, spelling: str, experts: int, top: int, hidden: int, inner: int
 ) -> str:
     spell = {"qmoe": _as_qmoe, "standard": _as_standard_ops}[spelling]
     router = b.op("MatMul", x, b.normal(hidden, experts, scale=hidden**-0.5))
@@ -186,14 +190,14 @@ def moe(
     Both spellings have the same weights. A real-size layer is 450 MB: past four, pass `data`
     and save the model beside that file.
     """
-    b = Builder(dtype, seed, data)
+    b = ModelBuilder(dtype, seed, data)
     x = b.input("x", tokens, hidden)
     for _ in range(layers):
         x = expert_layer(b, x, spelling, experts, top, hidden, inner)
     return b.finish(x, tokens, hidden)
 
 
-def _int4_matmul(b: Builder, x: str, rows: int, columns: int) -> str:
+def _int4_matmul(b: ModelBuilder, x: str, rows: int, columns: int) -> str:
     packed, scales, _ = _experts(b, 1, rows, columns)
     weights = packed.reshape(rows, -1, GROUP // 2), scales[0]
     return b.op(
@@ -217,7 +221,7 @@ def matvec(
     seed: int = 0,
 ) -> Workload:
     """One token through a dense (16 bits) or group-quantized (4 bits) projection."""
-    b = Builder(dtype, seed)
+    b = ModelBuilder(dtype, seed)
     x = b.input("x", 1, columns)
     if bits == 16:
         return b.finish(b.op("MatMul", x, b.normal(columns, rows, scale=columns**-0.5)), 1, rows)
@@ -234,7 +238,7 @@ def fed_expert_sum(
     seed: int = 0,
 ) -> Workload:
     """Weights and indices arrive at run time, and the dot is a multiply and a sum: one kernel."""
-    b = Builder(dtype, seed)
+    b = ModelBuilder(dtype, seed)
     b.feeds["chosen"] = b.rng.permutation(experts)[:top]
     weights = b.op("Gather", b.input("weights", experts, rows, columns), "chosen")
     dots = b.op("ReduceSum", b.op("Mul", weights, b.input("x", columns)), [2], keepdims=0)
@@ -248,14 +252,14 @@ def interleaved_input(
     rows: int = 64, columns: int = 2880, *, dtype: DTypeLike = np.float16, seed: int = 0
 ) -> Workload:
     """SwiGLU over an input's even and odd elements, in front of an int4 matvec: one kernel."""
-    b = Builder(dtype, seed)
+    b = ModelBuilder(dtype, seed)
     pairs = b.op("Reshape", b.input("x", 1, 2 * columns), [1, columns, 2])
     gate, up = b.op_with_outputs("Split", 2, pairs, axis=2, num_outputs=2)
     activation = b.op("Squeeze", b.op("Mul", b.op("Mul", gate, b.op("Sigmoid", gate)), up), [2])
     return b.finish(_int4_matmul(b, activation, rows, columns), 1, rows)
 
 
-def _dense_then_reshape(b: Builder, x: str, tokens: int, columns: int, rows: int) -> str:
+def _dense_then_reshape(b: ModelBuilder, x: str, tokens: int, columns: int, rows: int) -> str:
     product = b.op(
         "MatMul", b.op("Reshape", x, [-1, columns]), b.normal(columns, rows, scale=columns**-0.5)
     )
@@ -267,7 +271,7 @@ def gemm_reshape_gelu(
     tokens: int = 348, hidden: int = 768, *, dtype: DTypeLike = np.float16, seed: int = 0
 ) -> Workload:
     """DistilGPT2's first MLP projection: dot, reshape, bias and the tanh GELU written out."""
-    b = Builder(dtype, seed)
+    b = ModelBuilder(dtype, seed)
     h = _dense_then_reshape(b, b.input("x", 1, tokens, hidden), tokens, hidden, 4 * hidden)
     inner = b.op("Mul", b.op("Add", h, b.op("Mul", b.op("Pow", h, 3.0), 0.044715)), 0.7978845608)
     y = b.op("Mul", b.op("Mul", h, 0.5), b.op("Add", b.op("Tanh", inner), 1.0))
@@ -283,7 +287,7 @@ def gemm_reshape_residual(
     seed: int = 0,
 ) -> Workload:
     """DistilGPT2's attention output: transpose, reshape, dot, reshape, bias and residual."""
-    b, hidden = Builder(dtype, seed), heads * width
+    b, hidden = ModelBuilder(dtype, seed), heads * width
     merged = b.op("Transpose", b.input("x", 1, heads, tokens, width), perm=[0, 2, 1, 3])
     h = _dense_then_reshape(b, merged, tokens, hidden, hidden)
     return b.finish(b.op("Add", h, b.input("residual", 1, tokens, hidden)), 1, tokens, hidden)

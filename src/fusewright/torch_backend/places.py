@@ -18,16 +18,18 @@ GPU_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class Place:
+class TorchDevice:
     target: Target
     device: Device  # its plans are `LentPlan`s
     alignment: int  # in bytes, of what its kernels are given
     current_stream: Callable[[], int]
 
 
-def place_of(device: torch.device) -> Place:
+def place_of(device: torch.device) -> TorchDevice:
     if device.type == "cpu":
-        return Place(find_target("cpu"), LentCpuDevice(), 1, lambda: 0)
+        return TorchDevice(find_target("cpu"), LentCpuDevice(), 1, lambda: 0)
     gpu = find_gpu("hip" if torch.version.hip else "cuda", device.index)
     gpu.check_shared()
-    return Place(Target(gpu.chip), LentGpuDevice(gpu), GPU_ALIGNMENT, torch_stream(device.index))
+    return TorchDevice(
+        Target(gpu.chip), LentGpuDevice(gpu), GPU_ALIGNMENT, torch_stream(device.index)
+    )

@@ -22,7 +22,7 @@ from fusewright.runtime.lent import LentPlan
 from fusewright.session.executable import Executable
 from fusewright.session.signature import Signature
 from fusewright.torch_backend.inputs import InputGuard
-from fusewright.torch_backend.places import Place
+from fusewright.torch_backend.places import TorchDevice
 
 # An empty input that nothing reads. Its shape is the symbols' magnitudes, after the batch's.
 _SIZES = "_sizes"
@@ -30,7 +30,7 @@ _Size = TypeVar("_Size", int, str)
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputSpec:
     shape: Shape
     strides: Shape
     dtype: torch.dtype
@@ -38,23 +38,25 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedCall:
     """All that a call at one set of sizes needs."""
 
     plan: LentPlan
     extents: Array | None
-    outputs: Sequence[Output]
+    outputs: Sequence[OutputSpec]
     inputs: InputGuard
 
 
 class Programs:
-    def __init__(self, model: AtenModel, symbols: Sequence[sympy.Symbol], place: Place) -> None:
+    def __init__(
+        self, model: AtenModel, symbols: Sequence[sympy.Symbol], place: TorchDevice
+    ) -> None:
         self._model, self._symbols, self._place = model, symbols, place
         leading = [spec.extents[0] for spec in model.inputs.values() if len(spec.extents) > 1]
         self._batch = next((symbols.index(each) for each in leading if each in symbols), None)
         self.executables: dict[tuple[bool, ...], Executable] = {}  # by which symbols are negative
 
-    def prepare(self, values: Sequence[int]) -> Prepared:
+    def prepare(self, values: Sequence[int]) -> PreparedCall:
         negative = tuple(value < 0 for value in values)
         if negative not in self.executables:
             self.executables[negative] = self._executable(negative)
@@ -67,9 +69,9 @@ class Programs:
             shape = spec.shape(sizes)
             capacity = buffer.size if buffer.size > math.prod(shape) else 0
             dtype = TORCH_TYPES[spec.dtype]
-            outputs.append(Output(shape, spec.dense_strides(sizes), dtype, capacity))
+            outputs.append(OutputSpec(shape, spec.dense_strides(sizes), dtype, capacity))
         inputs = InputGuard(self._model.inputs.values(), sizes)
-        return Prepared(cast(LentPlan, loaded), extents, outputs, inputs)
+        return PreparedCall(cast(LentPlan, loaded), extents, outputs, inputs)
 
     def _outline(self, sizes: Sequence[_Size]) -> tuple[_Size | int, ...]:
         head: list[_Size | int] = [0 if self._batch is None else sizes[self._batch], 0]

@@ -16,7 +16,7 @@ from fusewright.frontend.aten.model import AtenModel, is_literal
 from fusewright.frontend.aten.specs import expression_of, is_number, measure, traced
 from fusewright.torch_backend import places
 from fusewright.torch_backend.inputs import span
-from fusewright.torch_backend.programs import Output, Prepared, Programs
+from fusewright.torch_backend.programs import OutputSpec, PreparedCall, Programs
 from fusewright.torch_backend.refusals import Refusals
 
 _MOST_PREPARED = 64
@@ -32,12 +32,12 @@ class Region:
     def __init__(self, model: AtenModel, device: torch.device, refusals: Refusals) -> None:
         self.model, self.device, self.symbols = model, device, model.symbols
         self._refusals, self._lock = refusals, forking.lock()
-        self._prepared: dict[tuple[int, ...], Prepared | None] = {}
+        self._prepared: dict[tuple[int, ...], PreparedCall | None] = {}
         self._count = len(model.inputs)
         self._aligned: list[int] = []  # the latest addresses that were found to be
 
     @functools.cached_property
-    def place(self) -> places.Place:
+    def place(self) -> places.TorchDevice:
         return places.place_of(self.device)
 
     @functools.cached_property
@@ -69,20 +69,20 @@ class Region:
         prepared.plan.run_at(lent, prepared.extents, self.place.current_stream())
         return outputs if prepared.extents is None else [*map(_trimmed, outputs, prepared.outputs)]
 
-    def _allocate(self, output: Output) -> torch.Tensor:
+    def _allocate(self, output: OutputSpec) -> torch.Tensor:
         if output.capacity:
             return torch.empty(output.capacity, dtype=output.dtype, device=self.device)
         return torch.empty_strided(
             output.shape, output.strides, dtype=output.dtype, device=self.device
         )
 
-    def _prepare(self, sizes: tuple[int, ...]) -> Prepared | None:
+    def _prepare(self, sizes: tuple[int, ...]) -> PreparedCall | None:
         """None, if PyTorch has to run these sizes."""
         with self._lock:
             if sizes in self._prepared:
                 return self._prepared[sizes]
             try:
-                prepared: Prepared | None = self.programs.prepare(sizes)
+                prepared: PreparedCall | None = self.programs.prepare(sizes)
             except DeviceError:
                 raise
             except Exception as error:
@@ -117,7 +117,7 @@ class Region:
         return [values[node] for node in self.model.outputs]
 
 
-def _trimmed(memory: torch.Tensor, output: Output) -> torch.Tensor:
+def _trimmed(memory: torch.Tensor, output: OutputSpec) -> torch.Tensor:
     if not output.capacity:
         return memory
     live = memory.as_strided(output.shape, output.strides)

@@ -193,8 +193,8 @@ def test_only_gfx1250_prefetches(name):
 
 
 def test_what_only_nvidia_has_is_refused():
-    tile, signals = ir.Shared("tile", DType.F16, 512, False), ir.Signals("s", DType.U64, 1, False)
-    zero, row = ir.Value(ir.Type(DType.I32)), ir.Value(ir.Type(DType.F16, 2))
+    tile, signals = ir.Shared("tile", DType.F16, 512, False), ir.Mbarriers("s", DType.U64, 1, False)
+    zero, row = ir.Ssa(ir.Type(DType.I32)), ir.Ssa(ir.Type(DType.F16, 2))
     empty = replace(traced("gfx1250", lambda: None), shared=(tile, signals))
     for statement in (
         ir.LoadMatrices(row, tile, zero, False),

@@ -44,7 +44,7 @@ def by_name(image):
 
 def exports(image):
     sections = elf.read_sections(image)
-    symbols = elf.read_symbols(sections, elf.Kind.DYNAMIC_SYMBOLS)
+    symbols = elf.read_symbols(sections, elf.SectionKind.DYNAMIC_SYMBOLS)
     return {symbol._replace(section=sections[symbol.section].name) for symbol in symbols}
 
 

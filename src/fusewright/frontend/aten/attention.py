@@ -8,12 +8,12 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, lowers, require
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.functions import exp
 from fusewright.graph.builder.tensor import positions
 
 
-def _shares(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+def _shares(scores: Proxy, axis: int) -> tuple[Proxy, Proxy]:
     """A softmax, and which of its rows are masked out whole. PyTorch makes those zero."""
     peak = b.reduce(Op.MAX, scores, axis, keep=True)
     powers = exp(scores - peak)
@@ -21,20 +21,20 @@ def _shares(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 
 
 @lowers("_safe_softmax")
-def _safe_softmax(result: Result, x: Tensor, dim: int, dtype: object = None) -> Tensor:
+def _safe_softmax(result: Result, x: Proxy, dim: int, dtype: object = None) -> Proxy:
     shares, is_masked = _shares(x.cast(result.dtype.wide), dim)
     return b.where(is_masked, 0, shares)
 
 
 def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
+    q: Proxy,
+    k: Proxy,
+    v: Proxy,
+    mask: Proxy | None,
     dropout: float,
     ahead: int | None,
     scale: float | None,
-) -> list[Tensor]:
+) -> list[Proxy]:
     """If it is causal, a query sees the keys up to `ahead` places past its own."""
     require(not dropout, "attention with dropout")
     heads = q.shape[-3]
@@ -56,28 +56,28 @@ def _attend(
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
 def _for_cpu(
     result: Result,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: Proxy,
+    k: Proxy,
+    v: Proxy,
     dropout_p: float = 0,
     is_causal: bool = False,
-    attn_mask: Tensor | None = None,
+    attn_mask: Proxy | None = None,
     scale: float | None = None,
-) -> list[Tensor]:
+) -> list[Proxy]:
     return _attend(q, k, v, attn_mask, dropout_p, 0 if is_causal else None, scale)
 
 
 @lowers("_scaled_dot_product_flash_attention.default")
 def _flash(
     result: Result,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: Proxy,
+    k: Proxy,
+    v: Proxy,
     dropout_p: float = 0,
     is_causal: bool = False,
     return_debug_mask: bool = False,
     scale: float | None = None,
-) -> list[Tensor]:
+) -> list[Proxy]:
     """This one alone aligns the last query with the last key."""
     ahead = k.shape[-2] - q.shape[-2] if is_causal else None
     return _attend(q, k, v, None, dropout_p, ahead, scale)
@@ -86,14 +86,14 @@ def _flash(
 @lowers("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
 def _with_bias(
     result: Result,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_bias: Tensor | None,
+    q: Proxy,
+    k: Proxy,
+    v: Proxy,
+    attn_bias: Proxy | None,
     compute_log_sumexp: bool,
     dropout_p: float = 0,
     is_causal: bool = False,
     return_debug_mask: bool = False,
     scale: float | None = None,
-) -> list[Tensor]:
+) -> list[Proxy]:
     return _attend(q, k, v, attn_bias, dropout_p, 0 if is_causal else None, scale)

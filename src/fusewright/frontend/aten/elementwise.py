@@ -15,16 +15,16 @@ from fusewright.core.extents import is_dynamic
 from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers, require
 from fusewright.frontend.aten.specs import TORCH_TYPES, dtype_of
-from fusewright.graph.builder import Tensor, apply, constant, full, maximum, minimum, where
+from fusewright.graph.builder import Proxy, apply, constant, full, maximum, minimum, where
 from fusewright.graph.builder import functions as f
 from fusewright.graph.nodes import Constant
 
 
-def operands(dtype: DType, *values: Value) -> list[Tensor]:
+def operands(dtype: DType, *values: Value) -> list[Proxy]:
     """In `dtype`, or in its wide type if a scalar needs that: PyTorch does not round those."""
 
     def is_exact(value: Value) -> bool:
-        if isinstance(value, Tensor):
+        if isinstance(value, Proxy):
             return value.dtype is dtype or not (value.dtype.is_float or value.rank == 0)
         if is_dynamic(value):
             return False
@@ -37,9 +37,9 @@ def operands(dtype: DType, *values: Value) -> list[Tensor]:
     return [converted(each, common) for each in values]
 
 
-def _promoted(a: Value, b: Value) -> list[Tensor]:
+def _promoted(a: Value, b: Value) -> list[Proxy]:
     def stand_in(value: Value) -> Any:
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Proxy):
             return 0 if is_dynamic(value) else value
         return torch.empty([1] * value.rank, dtype=TORCH_TYPES[value.dtype], device="meta")
 
@@ -48,22 +48,22 @@ def _promoted(a: Value, b: Value) -> list[Tensor]:
     return [each.cast(DType.U8) for each in pair] if dtype is DType.BOOL else pair
 
 
-def _truncated(x: Tensor) -> Tensor:
+def _truncated(x: Proxy) -> Proxy:
     return where(x < 0, apply(Op.CEIL, x), apply(Op.FLOOR, x))
 
 
-def _is_negative(x: Tensor) -> Tensor:
+def _is_negative(x: Proxy) -> Proxy:
     """By the sign bit, so -0 is."""
     return x.bitcast(DType(f"int{x.dtype.bits}")) < 0
 
 
-def _atan2(y: Tensor, x: Tensor) -> Tensor:
+def _atan2(y: Proxy, x: Proxy) -> Proxy:
     slope = where(y.equals(0) & x.equals(0), 0, where(abs(y).equals(abs(x)), 1, abs(y / x)))
     angle = where(_is_negative(x), math.pi - f.atan(slope), f.atan(slope))
     return where(_is_negative(y), -angle, angle)
 
 
-def _hypot(a: Tensor, b: Tensor) -> Tensor:
+def _hypot(a: Proxy, b: Proxy) -> Proxy:
     """Scaled by the longer side, whose square may overflow."""
     longer, shorter = maximum(abs(a), abs(b)), minimum(abs(a), abs(b))
     ratio = where(longer.equals(0), 0, shorter / longer)
@@ -71,16 +71,16 @@ def _hypot(a: Tensor, b: Tensor) -> Tensor:
     return where(is_infinite, math.inf, longer * f.sqrt(1 + ratio * ratio))
 
 
-def _copysign(a: Tensor, b: Tensor) -> Tensor:
+def _copysign(a: Proxy, b: Proxy) -> Proxy:
     return where(_is_negative(b), -abs(a), abs(a))
 
 
-def _is_opposed(rest: Tensor, divisor: Tensor) -> Tensor:
+def _is_opposed(rest: Proxy, divisor: Proxy) -> Proxy:
     """Whether a remainder is not 0, and lacks the divisor's sign."""
     return ~rest.equals(0) & ((rest < 0) ^ (divisor < 0))
 
 
-def _floor_quotient(a: Tensor, b: Tensor) -> Tensor:
+def _floor_quotient(a: Proxy, b: Proxy) -> Proxy:
     """From the remainder, because the rounded quotient may reach a whole number too soon."""
     rest = apply(Op.REM, a, b)
     whole = (a - rest) / b
@@ -90,13 +90,13 @@ def _floor_quotient(a: Tensor, b: Tensor) -> Tensor:
     return where(b.equals(0), a / b, _copysign(apply(Op.ROUND, whole), a / b))
 
 
-def _remainder(a: Tensor, b: Tensor) -> Tensor:
+def _remainder(a: Proxy, b: Proxy) -> Proxy:
     """Unlike Python's, a zero keeps the dividend's sign."""
     rest = apply(Op.REM, a, b)
     return where(_is_opposed(rest, b), rest + b, rest)
 
 
-_IN_RESULT_TYPE: dict[str, Callable[..., Tensor]] = {
+_IN_RESULT_TYPE: dict[str, Callable[..., Proxy]] = {
     "abs": abs,
     "neg": operator.neg,
     "relu": f.relu,
@@ -109,7 +109,7 @@ _IN_RESULT_TYPE: dict[str, Callable[..., Tensor]] = {
     "bitwise_left_shift __lshift__": partial(apply, Op.SHL),
     "bitwise_right_shift __rshift__": partial(apply, Op.SHR),
 }
-_IN_WIDE_TYPE: dict[str, Callable[..., Tensor]] = {
+_IN_WIDE_TYPE: dict[str, Callable[..., Proxy]] = {
     **{op.value: partial(apply, op) for op in (Op.ERF, Op.SIN, Op.COS)},
     **{each.__name__: each for each in (f.exp, f.expm1, f.log, f.log1p, f.sqrt, f.sigmoid, f.tan)},
     **{each.__name__: each for each in (f.asin, f.acos, f.atan, f.sinh, f.cosh, f.tanh)},
@@ -122,18 +122,18 @@ _IN_WIDE_TYPE: dict[str, Callable[..., Tensor]] = {
     "hypot": _hypot,
     "copysign": _copysign,
 }
-_ROUNDINGS: dict[str, Callable[..., Tensor]] = {
+_ROUNDINGS: dict[str, Callable[..., Proxy]] = {
     "floor": partial(apply, Op.FLOOR),
     "ceil": partial(apply, Op.CEIL),
     "round.default": partial(apply, Op.ROUND),
     "trunc": _truncated,
 }
-_COMPARISONS: dict[str, Callable[..., Tensor]] = {
-    "eq": Tensor.equals,
+_COMPARISONS: dict[str, Callable[..., Proxy]] = {
+    "eq": Proxy.equals,
     "ne": partial(apply, Op.NE),
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
 }
-_OF_ROUNDED_SCALARS: dict[str, Callable[..., Tensor]] = {
+_OF_ROUNDED_SCALARS: dict[str, Callable[..., Proxy]] = {
     "fmod": partial(apply, Op.REM),
     "remainder": _remainder,
     "bitwise_and logical_and": operator.and_,
@@ -143,23 +143,23 @@ _OF_ROUNDED_SCALARS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _in_result_type(function: Callable[..., Tensor], result: Result, *values: Value) -> Tensor:
+def _in_result_type(function: Callable[..., Proxy], result: Result, *values: Value) -> Proxy:
     return function(*operands(result.dtype, *values))
 
 
-def _in_wide_type(function: Callable[..., Tensor], result: Result, *values: Value) -> Tensor:
+def _in_wide_type(function: Callable[..., Proxy], result: Result, *values: Value) -> Proxy:
     return function(*operands(result.dtype.wide, *values))
 
 
-def _rounding(function: Callable[..., Tensor], result: Result, x: Tensor) -> Tensor:
+def _rounding(function: Callable[..., Proxy], result: Result, x: Proxy) -> Proxy:
     return function(x) if x.dtype.is_float else x
 
 
-def _comparison(function: Callable[..., Tensor], result: Result, a: Value, b: Value) -> Tensor:
+def _comparison(function: Callable[..., Proxy], result: Result, a: Value, b: Value) -> Proxy:
     return function(*_promoted(a, b))
 
 
-def _of_rounded_scalars(function: Callable[..., Tensor], result: Result, *values: Value) -> Tensor:
+def _of_rounded_scalars(function: Callable[..., Proxy], result: Result, *values: Value) -> Proxy:
     return function(*(converted(each, result.dtype) for each in values))
 
 
@@ -175,19 +175,19 @@ for _kind, _table in (
 
 
 @lowers("add")
-def _add(result: Result, a: Value, b: Value, alpha: float = 1) -> Tensor:
+def _add(result: Result, a: Value, b: Value, alpha: float = 1) -> Proxy:
     a, b, factor = operands(result.dtype, a, b, alpha)
     return a + (b if alpha == 1 else b * factor)
 
 
 @lowers("sub")
-def _sub(result: Result, a: Value, b: Value, alpha: float = 1) -> Tensor:
+def _sub(result: Result, a: Value, b: Value, alpha: float = 1) -> Proxy:
     a, b, factor = operands(result.dtype, a, b, alpha)
     return a - (b if alpha == 1 else b * factor)
 
 
 @lowers("div")
-def _div(result: Result, a: Value, b: Value, rounding_mode: str | None = None) -> Tensor:
+def _div(result: Result, a: Value, b: Value, rounding_mode: str | None = None) -> Proxy:
     a, b = operands(result.dtype, a, b)
     if rounding_mode == "floor":
         return _floor_quotient(a.widened(), b.widened())
@@ -195,22 +195,22 @@ def _div(result: Result, a: Value, b: Value, rounding_mode: str | None = None) -
 
 
 @lowers("floor_divide")
-def _floor_divide(result: Result, a: Value, b: Value) -> Tensor:
+def _floor_divide(result: Result, a: Value, b: Value) -> Proxy:
     return _div(result, a, b, "floor")
 
 
 @lowers("pow")
-def _pow(result: Result, base: Value, exponent: Value) -> Tensor:
+def _pow(result: Result, base: Value, exponent: Value) -> Proxy:
     x, power = operands(result.dtype.wide, base, exponent)
-    if not isinstance(exponent, Tensor) and exponent in (0.5, -0.5):
+    if not isinstance(exponent, Proxy) and exponent in (0.5, -0.5):
         return f.sqrt(x) if exponent > 0 else 1 / f.sqrt(x)
-    if not isinstance(exponent, Tensor) and exponent == -2 and x.dtype.is_float:
+    if not isinstance(exponent, Proxy) and exponent == -2 and x.dtype.is_float:
         return 1 / (x * x)
     return f.power(x, power)
 
 
 @lowers("round.decimals")
-def _round(result: Result, x: Tensor, decimals: int) -> Tensor:
+def _round(result: Result, x: Proxy, decimals: int) -> Proxy:
     x, scale = x.widened(), 10.0 ** abs(decimals)
     if decimals < 0:
         return apply(Op.ROUND, x / scale) * scale
@@ -218,60 +218,60 @@ def _round(result: Result, x: Tensor, decimals: int) -> Tensor:
 
 
 @lowers("isnan")
-def _isnan(result: Result, x: Tensor) -> Tensor:
+def _isnan(result: Result, x: Proxy) -> Proxy:
     return apply(Op.NE, x, x)
 
 
 @lowers("isinf")
-def _isinf(result: Result, x: Tensor) -> Tensor:
+def _isinf(result: Result, x: Proxy) -> Proxy:
     return abs(x.widened()).equals(math.inf) if x.dtype.is_float else apply(Op.NE, x, x)
 
 
 @lowers("signbit")
-def _signbit(result: Result, x: Tensor) -> Tensor:
+def _signbit(result: Result, x: Proxy) -> Proxy:
     return _is_negative(x) if x.dtype.is_float or x.dtype.is_signed else apply(Op.NE, x, x)
 
 
 @lowers("where.self")
-def _where(result: Result, condition: Tensor, a: Value, b: Value) -> Tensor:
+def _where(result: Result, condition: Proxy, a: Value, b: Value) -> Proxy:
     return where(condition.cast(DType.BOOL), *(converted(x, result.dtype) for x in (a, b)))
 
 
 @lowers("clamp")
-def _clamp(result: Result, x: Tensor, min: Value | None = None, max: Value | None = None) -> Tensor:
+def _clamp(result: Result, x: Proxy, min: Value | None = None, max: Value | None = None) -> Proxy:
     low, high = (None if each is None else converted(each, result.dtype) for each in (min, max))
     return f.clip(x.cast(result.dtype), low, high)
 
 
 @lowers("hardtanh")
-def _hardtanh(result: Result, x: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
+def _hardtanh(result: Result, x: Proxy, min_val: float = -1, max_val: float = 1) -> Proxy:
     return _clamp(result, x, min_val, max_val)
 
 
 @lowers("gelu")
-def _gelu(result: Result, x: Tensor, approximate: str = "none") -> Tensor:
+def _gelu(result: Result, x: Proxy, approximate: str = "none") -> Proxy:
     return (f.gelu_tanh if approximate == "tanh" else f.gelu)(x.widened())
 
 
 @lowers("leaky_relu")
-def _leaky_relu(result: Result, x: Tensor, negative_slope: float = 0.01) -> Tensor:
+def _leaky_relu(result: Result, x: Proxy, negative_slope: float = 0.01) -> Proxy:
     return where(x > 0, x.widened(), x.widened() * negative_slope)
 
 
 @lowers("elu")
 def _elu(
-    result: Result, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1
-) -> Tensor:
+    result: Result, x: Proxy, alpha: float = 1, scale: float = 1, input_scale: float = 1
+) -> Proxy:
     x = x.widened()
     return where(x > 0, x * scale, f.expm1(x * input_scale) * (alpha * scale))
 
 
 @lowers("_to_copy prims::convert_element_type")
-def _to_copy(result: Result, x: Tensor, *_: object, **__: object) -> Tensor:
+def _to_copy(result: Result, x: Proxy, *_: object, **__: object) -> Proxy:
     return converted(x, result.dtype)
 
 
 @lowers("native_dropout")
-def _dropout(result: Result, x: Tensor, p: float, train: bool | None) -> list[Tensor]:
+def _dropout(result: Result, x: Proxy, p: float, train: bool | None) -> list[Proxy]:
     require(train is False, "dropout in training mode")
     return [x, full(x.shape, True, DType.BOOL)]

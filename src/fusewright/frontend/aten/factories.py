@@ -7,36 +7,36 @@ from typing import Any
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers
-from fusewright.graph.builder import Tensor, apply, broadcast_to, iota, maximum, where
+from fusewright.graph.builder import Proxy, apply, broadcast_to, iota, maximum, where
 from fusewright.graph.builder.tensor import indices_of, positions
 
 
-def _filled(result: Result, value: Value) -> Tensor:
+def _filled(result: Result, value: Value) -> Proxy:
     return broadcast_to(converted(value, result.dtype), result.shape)
 
 
 @lowers("full full_like fill")
-def _full(result: Result, like: object, value: Value, **_: object) -> Tensor:
+def _full(result: Result, like: object, value: Value, **_: object) -> Proxy:
     return _filled(result, value)
 
 
 @lowers("scalar_tensor")
-def _scalar_tensor(result: Result, value: Value, **_: object) -> Tensor:
+def _scalar_tensor(result: Result, value: Value, **_: object) -> Proxy:
     return _filled(result, value)
 
 
 @lowers("empty empty_like empty_strided empty_permuted new_empty_strided")
-def _empty(result: Result, *_: object, **__: object) -> Tensor:
+def _empty(result: Result, *_: object, **__: object) -> Proxy:
     return _filled(result, 0)
 
 
 @lowers("copy")
-def _copy(result: Result, target: Tensor, source: Value, non_blocking: bool = False) -> Tensor:
+def _copy(result: Result, target: Proxy, source: Value, non_blocking: bool = False) -> Proxy:
     return _filled(result, source)
 
 
 @lowers("arange")
-def _arange(result: Result, *limits: Any, **_: object) -> Tensor:
+def _arange(result: Result, *limits: Any, **_: object) -> Proxy:
     start, step = limits[0] if limits[1:] else 0, limits[2] if limits[2:] else 1
     if result.dtype.is_integer:  # PyTorch truncates these, and not the elements
         start, step = (int(each) if isinstance(each, float) else each for each in (start, step))
@@ -48,7 +48,7 @@ def _arange(result: Result, *limits: Any, **_: object) -> Tensor:
 @lowers("linspace.default")
 def _linspace(
     result: Result, start: float, end: float, steps: int, device: Any = None, **_: object
-) -> Tensor:
+) -> Proxy:
     """Each half counts from its own end. Integer ends are truncated first."""
     dtype = result.dtype.wide
     if dtype.is_integer:
@@ -63,5 +63,5 @@ def _linspace(
 
 
 @lowers("prims::iota")
-def _iota(result: Result, length: int, start: int, step: int, **_: object) -> Tensor:
+def _iota(result: Result, length: int, start: int, step: int, **_: object) -> Proxy:
     return iota(result.shape, indices_of(result.shape)[0] * step + start)

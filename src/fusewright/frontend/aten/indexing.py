@@ -9,7 +9,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op, identity
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers, require
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.shapes import common_shape
 from fusewright.graph.builder.tensor import indices_of
 from fusewright.ops.scans import cumulative, cumulative_log_sum_exp
@@ -19,35 +19,33 @@ _REDUCTIONS = {"sum": Op.ADD, "add": Op.ADD, "prod": Op.MUL, "multiply": Op.MUL}
 _REDUCTIONS |= {"amax": Op.MAX, "amin": Op.MIN}
 
 
-def _unsigned(index: Tensor, extent: int) -> Tensor:
+def _unsigned(index: Proxy, extent: int) -> Proxy:
     """For the operators in which a negative index is an error, and does not count from the end."""
     return b.where(index < 0, extent, index)
 
 
-def _vector(x: Tensor) -> Tensor:
+def _vector(x: Proxy) -> Proxy:
     return x if x.rank else b.reshape(x, [1])
 
 
 @lowers("embedding")
-def _embedding(result: Result, weight: Tensor, indices: Tensor, *_: object, **__: object) -> Tensor:
+def _embedding(result: Result, weight: Proxy, indices: Proxy, *_: object, **__: object) -> Proxy:
     return b.gather(weight, _unsigned(indices, weight.shape[0]))
 
 
 @lowers("index_select")
-def _index_select(result: Result, x: Tensor, dim: int, index: Tensor) -> Tensor:
+def _index_select(result: Result, x: Proxy, dim: int, index: Proxy) -> Proxy:
     x = _vector(x)
     return b.reshape(b.gather(x, _unsigned(index, x.shape[dim]), dim), result.shape)
 
 
 @lowers("gather")
-def _gather(
-    result: Result, x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False
-) -> Tensor:
+def _gather(result: Result, x: Proxy, dim: int, index: Proxy, sparse_grad: bool = False) -> Proxy:
     x, index = _vector(x), _vector(index)
     return b.reshape(b.gather_elements(x, _unsigned(index, x.shape[dim]), dim), result.shape)
 
 
-def _chosen(indices: Sequence[Tensor | None]) -> tuple[dict[int, Tensor], int]:
+def _chosen(indices: Sequence[Proxy | None]) -> tuple[dict[int, Proxy], int]:
     """The index of each axis that has one, all of one shape; and where that goes in the result."""
     given = {axis: each for axis, each in enumerate(indices) if each is not None}
     is_mask = (each.dtype in (DType.BOOL, DType.U8) for each in given.values())
@@ -59,7 +57,7 @@ def _chosen(indices: Sequence[Tensor | None]) -> tuple[dict[int, Tensor], int]:
 
 
 @lowers("index.Tensor _unsafe_index.Tensor")
-def _index(result: Result, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+def _index(result: Result, x: Proxy, indices: Sequence[Proxy | None]) -> Proxy:
     chosen, first = _chosen(indices)
     places = range(first, first + len(result.shape) - x.rank + len(chosen))
     others = (at for place, at in enumerate(indices_of(result.shape)) if place not in places)
@@ -73,11 +71,11 @@ def _index(result: Result, x: Tensor, indices: Sequence[Tensor | None]) -> Tenso
 @lowers("index_put _unsafe_index_put")
 def _index_put(
     result: Result,
-    x: Tensor,
-    indices: Sequence[Tensor | None],
-    values: Tensor,
+    x: Proxy,
+    indices: Sequence[Proxy | None],
+    values: Proxy,
     accumulate: bool = False,
-) -> Tensor:
+) -> Proxy:
     values, mask = values.cast(x.dtype), indices[-1]
     if mask is not None and mask.dtype is DType.BOOL and all(i is None for i in indices[:-1]):
         require(values.size == 1, "writing several values through a mask")
@@ -99,8 +97,8 @@ def _index_put(
 
 @lowers("scatter")
 def _scatter(
-    result: Result, x: Tensor, dim: int, index: Tensor, source: Value, reduce: str | None = None
-) -> Tensor:
+    result: Result, x: Proxy, dim: int, index: Proxy, source: Value, reduce: str | None = None
+) -> Proxy:
     require(reduce is None or reduce in _REDUCTIONS, f"the reduction {reduce!r}")
     x, index, values = _vector(x), _vector(index), converted(source, x.dtype)
     values = b.read(values, index.shape, indices_of(index.shape)[: values.rank])
@@ -115,14 +113,14 @@ lowers("scatter_add")(partial(_scatter, reduce="sum"))
 @lowers("scatter_reduce")
 def _scatter_reduce(
     result: Result,
-    x: Tensor,
+    x: Proxy,
     dim: int,
-    index: Tensor,
-    source: Tensor,
+    index: Proxy,
+    source: Proxy,
     reduce: str,
     include_self: bool = True,
-) -> Tensor:
-    def total(start: Tensor, values: Value, how: str) -> Tensor:
+) -> Proxy:
+    def total(start: Proxy, values: Value, how: str) -> Proxy:
         if not include_self:
             start = _scatter(result, start, dim, index, identity(_REDUCTIONS[how], start.dtype))
         return _scatter(result, start, dim, index, values, how)
@@ -135,7 +133,7 @@ def _scatter_reduce(
 
 
 @lowers("masked_scatter")
-def _masked_scatter(result: Result, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+def _masked_scatter(result: Result, x: Proxy, mask: Proxy, source: Proxy) -> Proxy:
     chosen = b.reshape(b.broadcast_to(mask, result.shape), [-1])
     places = b.where(chosen, cumulative(Op.ADD, chosen.cast(DType.I32), 0, exclusive=True), 0)
     if not source.size:
@@ -143,7 +141,7 @@ def _masked_scatter(result: Result, x: Tensor, mask: Tensor, source: Tensor) -> 
     return b.where(mask, b.reshape(b.gather(b.reshape(source, [-1]), places), result.shape), x)
 
 
-def _running(op: Op, result: Result, x: Tensor, dim: int, dtype: object = None) -> Tensor:
+def _running(op: Op, result: Result, x: Proxy, dim: int, dtype: object = None) -> Proxy:
     return cumulative(op, converted(x, result.dtype), dim) if x.rank else x
 
 
@@ -152,5 +150,5 @@ lowers("cumprod")(partial(_running, Op.MUL))
 
 
 @lowers("logcumsumexp _logcumsumexp")
-def _log_cum_sum_exp(result: Result, x: Tensor, dim: int) -> Tensor:
+def _log_cum_sum_exp(result: Result, x: Proxy, dim: int) -> Proxy:
     return cumulative_log_sum_exp(x, dim) if x.rank else x

@@ -8,22 +8,22 @@ from fusewright.core.scalar import Op
 from fusewright.frontend.aten.elementwise import operands
 from fusewright.frontend.aten.registry import Result, lowers, require
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.functions import sqrt
 from fusewright.graph.builder.reductions import matmul_factors
 from fusewright.ops.norms import standardize
 
 
 @lowers("mm bmm _int_mm")
-def _product(result: Result, left: Tensor, right: Tensor, out_dtype: object = None) -> Tensor:
+def _product(result: Result, left: Proxy, right: Proxy, out_dtype: object = None) -> Proxy:
     left, right = (factor.cast(result.dtype) for factor in matmul_factors(left, right))
     return b.reduce(Op.ADD, left * right, -1)
 
 
 @lowers("addmm.default baddbmm.default")
 def _addmm(
-    result: Result, bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1
-) -> Tensor:
+    result: Result, bias: Proxy, left: Proxy, right: Proxy, beta: float = 1, alpha: float = 1
+) -> Proxy:
     product, bias, scale, share = operands(result.dtype, b.matmul(left, right), bias, alpha, beta)
     if not alpha:  # a term whose factor is 0 is not read, so its NaNs do not count
         product = b.full(product.shape, 0, product.dtype)
@@ -31,24 +31,24 @@ def _addmm(
     return product + (bias if beta == 1 else bias * share) if beta else product
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def _affine(x: Proxy, weight: Proxy | None, bias: Proxy | None) -> Proxy:
     x = x if weight is None else x * weight.cast(x.dtype)
     return x if bias is None else x + bias.cast(x.dtype)
 
 
-def _per_channel(values: Tensor | None, x: Tensor) -> Tensor | None:
+def _per_channel(values: Proxy | None, x: Proxy) -> Proxy | None:
     return None if values is None else b.arrange(values, x.shape, [1])
 
 
 @lowers("native_layer_norm")
 def _layer_norm(
     result: Result,
-    x: Tensor,
+    x: Proxy,
     normalized_shape: Sequence[int],
-    weight: Tensor | None,
-    bias: Tensor | None,
+    weight: Proxy | None,
+    bias: Proxy | None,
     eps: float,
-) -> list[Tensor]:
+) -> list[Proxy]:
     found = standardize(x.widened(), range(x.rank - len(normalized_shape), x.rank), eps)
     return [_affine(found.value, weight, bias), found.mean, found.inverse_deviation]
 
@@ -56,15 +56,15 @@ def _layer_norm(
 @lowers("native_group_norm")
 def _group_norm(
     result: Result,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    x: Proxy,
+    weight: Proxy | None,
+    bias: Proxy | None,
     images: int,
     channels: int,
     area: int,
     groups: int,
     eps: float,
-) -> list[Tensor]:
+) -> list[Proxy]:
     grouped = b.reshape(x.widened(), (images, groups, channels // groups, *x.shape[2:]))
     found = standardize(grouped, range(2, grouped.rank), eps)
     y = _affine(b.reshape(found.value, x.shape), _per_channel(weight, x), _per_channel(bias, x))
@@ -77,14 +77,14 @@ def _group_norm(
 @lowers("_native_batch_norm_legit_no_training _batch_norm_no_update")
 def _frozen_batch_norm(
     result: Result,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
+    x: Proxy,
+    weight: Proxy | None,
+    bias: Proxy | None,
+    mean: Proxy,
+    variance: Proxy,
     momentum: float,
     eps: float,
-) -> list[Tensor]:
+) -> list[Proxy]:
     wide = x.dtype.wide
     scale = 1 if weight is None else weight.cast(wide)
     factor = scale / sqrt(variance.cast(wide) + eps)
@@ -95,13 +95,13 @@ def _frozen_batch_norm(
 @lowers("_native_batch_norm_legit.no_stats")
 def _batch_norm(
     result: Result,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
+    x: Proxy,
+    weight: Proxy | None,
+    bias: Proxy | None,
     training: bool,
     momentum: float,
     eps: float,
-) -> list[Tensor]:
+) -> list[Proxy]:
     """By the batch's own statistics, which is how PyTorch spells instance normalisation too."""
     require(training, "batch normalisation without statistics")
     y = standardize(x.widened(), [0, *range(2, x.rank)], eps).value

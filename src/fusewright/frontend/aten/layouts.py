@@ -6,11 +6,11 @@ from fusewright.core.extents import same
 from fusewright.core.index import Index
 from fusewright.frontend.aten.specs import Sizes, TensorSpec
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.tensor import indices_of
 
 
-def strided_input(name: str, spec: TensorSpec, sizes: Sizes) -> tuple[Tensor, Tensor]:
+def strided_input(name: str, spec: TensorSpec, sizes: Sizes) -> tuple[Proxy, Proxy]:
     """The memory from a tensor's first element to its last, and the tensor as a view of that."""
     shape, strides, dense = spec.shape(sizes), spec.strides(sizes), spec.dense_strides(sizes)
     if 0 in shape or all(
@@ -24,6 +24,6 @@ def strided_input(name: str, spec: TensorSpec, sizes: Sizes) -> tuple[Tensor, Te
     return memory, b.read(memory, shape, [sum(steps, Index.of(0))])
 
 
-def strided_output(x: Tensor, spec: TensorSpec) -> Tensor:
+def strided_output(x: Proxy, spec: TensorSpec) -> Proxy:
     """Its elements in the order that `spec.dense_strides` gives them."""
     return b.transpose(x, spec.order)

@@ -27,7 +27,7 @@ from fusewright.frontend.aten.specs import (
 )
 from fusewright.frontend.finishing import finished
 from fusewright.graph import builder
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.shapes import same_shape
 from fusewright.graph.nodes import Graph
 
@@ -38,7 +38,7 @@ def is_literal(node: fx.Node) -> bool:
     return node.op == "get_attr" and all(user.target in copies for user in node.users)
 
 
-def _literal(node: fx.Node) -> Tensor:
+def _literal(node: fx.Node) -> Proxy:
     with torch._subclasses.fake_tensor.unset_fake_temporarily():
         value = operator.attrgetter(node.target)(node.graph.owning_module)
         dtype, data = dtype_of(value.dtype), value.cpu().contiguous().reshape(-1)
@@ -71,13 +71,13 @@ def lower(node: fx.Node, value_of: Callable[[fx.Node], Any], sizes: Sizes) -> An
     assert lowering is not None, node
     with builder.originating_in(node.name):
         made = lowering(_result(wanted[0], sizes), *given, **named)
-        tensors: list[Tensor | None] = [None] * len(wanted)
-        for place, tensor in enumerate([made] if isinstance(made, Tensor) else made):
+        tensors: list[Proxy | None] = [None] * len(wanted)
+        for place, tensor in enumerate([made] if isinstance(made, Proxy) else made):
             result = _result(wanted[place], sizes)
             if not same_shape(tensor.shape, result.shape):
                 raise UnsupportedError(f"it gives {tensor}, and PyTorch {list(result.shape)}")
             tensors[place] = converted(tensor, result.dtype)
-    return tensors[0] if isinstance(made, Tensor) else tensors
+    return tensors[0] if isinstance(made, Proxy) else tensors
 
 
 def check(node: fx.Node) -> None:
@@ -88,7 +88,7 @@ def check(node: fx.Node) -> None:
     require(symbols_in(*numbers) <= sizes.keys(), "a Python float that changes between calls")
     TensorSpec.of(values[0])
 
-    def stand_in(source: fx.Node) -> Tensor:
+    def stand_in(source: fx.Node) -> Proxy:
         spec = TensorSpec.of(traced(source))
         return builder.placeholder(source.name, spec.dtype, spec.shape(sizes))
 
@@ -119,7 +119,7 @@ class AtenModel:
             found += (traced(each) for each in node.all_input_nodes if is_number(each))
         return sorted(symbols_in(*map(expression_of, found)), key=str)
 
-    def graph(self, sizes: Sizes, unread: Sequence[Tensor] = ()) -> Graph:
+    def graph(self, sizes: Sizes, unread: Sequence[Proxy] = ()) -> Graph:
         """Its inputs and outputs are in order, and each is laid out as PyTorch has it."""
         values: dict[fx.Node, Any] = {}
         inputs = []

@@ -10,15 +10,15 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, axes_in, converted, lowers
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.functions import power, sqrt
 
 Dims = int | Sequence[int] | None
 
 
 def _fold(
-    op: Op, result: Result, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: object = None
-) -> Tensor:
+    op: Op, result: Result, x: Proxy, dim: Dims = None, keepdim: bool = False, dtype: object = None
+) -> Proxy:
     return b.reduce(op, converted(x, result.dtype), axes_in(x, dim), keepdim)
 
 
@@ -29,25 +29,25 @@ lowers("amin min.default")(partial(_fold, Op.MIN))
 
 
 @lowers("any")
-def _any(result: Result, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+def _any(result: Result, x: Proxy, dim: Dims = None, keepdim: bool = False) -> Proxy:
     return b.reduce(Op.MAX, x.cast(DType.BOOL), [] if dim == [] else axes_in(x, dim), keepdim)
 
 
 @lowers("mean")
 def _mean(
-    result: Result, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: object = None
-) -> Tensor:
+    result: Result, x: Proxy, dim: Dims = None, keepdim: bool = False, dtype: object = None
+) -> Proxy:
     return b.mean(x.cast(result.dtype.wide), axes_in(x, dim), keepdim)
 
 
 @lowers("var_mean.correction")
 def _var_mean(
     result: Result,
-    x: Tensor,
+    x: Proxy,
     dim: Dims = None,
     correction: float | None = None,
     keepdim: bool = False,
-) -> list[Tensor]:
+) -> list[Proxy]:
     axes, wide = axes_in(x, dim), x.widened()
     mean = b.mean(wide, axes, keep=True)
     centred, count = wide - mean, math.prod(x.shape[axis] for axis in axes)
@@ -59,23 +59,23 @@ def _var_mean(
 @lowers("var.correction prims::var")
 def _var(
     result: Result,
-    x: Tensor,
+    x: Proxy,
     dim: Dims = None,
     correction: float | None = None,
     keepdim: bool = False,
-) -> Tensor:
+) -> Proxy:
     return _var_mean(result, x, dim, correction, keepdim)[0]
 
 
 @lowers("linalg_vector_norm")
 def _norm(
     result: Result,
-    x: Tensor,
+    x: Proxy,
     ord: float = 2,
     dim: Dims = None,
     keepdim: bool = False,
     dtype: object = None,
-) -> Tensor:
+) -> Proxy:
     size, axes = abs(x.cast(result.dtype.wide)), axes_in(x, dim)
     if math.isinf(ord):
         return b.reduce(Op.MAX if ord > 0 else Op.MIN, size, axes, keepdim)
@@ -86,18 +86,18 @@ def _norm(
 
 
 @lowers("_softmax")
-def _softmax(result: Result, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+def _softmax(result: Result, x: Proxy, dim: int, half_to_float: bool) -> Proxy:
     return b.softmax(x.cast(result.dtype), axes_in(x, dim))
 
 
 @lowers("_log_softmax")
-def _log_softmax(result: Result, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+def _log_softmax(result: Result, x: Proxy, dim: int, half_to_float: bool) -> Proxy:
     return b.log_softmax(x.cast(result.dtype.wide), axes_in(x, dim))
 
 
 def _best(
-    largest: bool, result: Result, x: Tensor, dim: int | None = None, keepdim: bool = False
-) -> list[Tensor]:
+    largest: bool, result: Result, x: Proxy, dim: int | None = None, keepdim: bool = False
+) -> list[Proxy]:
     """The value and its position. NaN is both the largest and the smallest."""
     rows = b.reshape(x, [x.size]) if dim is None or not x.rank else x
     rows, axis = rows.cast(DType.U8) if x.dtype is DType.BOOL else rows, dim or 0
@@ -115,14 +115,14 @@ lowers("argmin")(lambda *given, **named: _best(False, *given, **named)[1])
 
 @lowers("topk")
 def _topk(
-    result: Result, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> Sequence[Tensor]:
+    result: Result, x: Proxy, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Sequence[Proxy]:
     return b.top_k(x, int(k), dim, largest)
 
 
 @lowers("sort")
 def _sort(
-    result: Result, x: Tensor, dim: int = -1, descending: bool = False, stable: bool = False
-) -> Sequence[Tensor]:
+    result: Result, x: Proxy, dim: int = -1, descending: bool = False, stable: bool = False
+) -> Sequence[Proxy]:
     keys = x.cast(DType.U8) if x.dtype is DType.BOOL else x
     return b.top_k(keys, int(x.shape[dim]), dim, descending)

@@ -16,7 +16,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import UnsupportedError
 from fusewright.frontend.aten.specs import TORCH_TYPES
-from fusewright.graph.builder import Tensor, constant
+from fusewright.graph.builder import Proxy, constant
 from fusewright.graph.builder.shapes import resolve_axes
 from fusewright.graph.nodes import Shape
 from fusewright.ops.quantized import FLOAT8, saturating_cast
@@ -30,7 +30,7 @@ class Result(NamedTuple):
 
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
-Value = Tensor | float  # a number may be a run-time extent
+Value = Proxy | float  # a number may be a run-time extent
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 
@@ -68,9 +68,9 @@ def _saturates(dtype: DType) -> bool:
         return math.isfinite(infinity.to(TORCH_TYPES[dtype]).float().item())
 
 
-def converted(value: Value, dtype: DType) -> Tensor:
+def converted(value: Value, dtype: DType) -> Proxy:
     """A tensor or a number in this type. An integer that is too large wraps, as in PyTorch."""
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Proxy):
         if dtype.is_integer and not is_dynamic(value):
             return constant(np.asarray(value).astype(dtype.numpy))
         if dtype not in FLOAT8:
@@ -89,7 +89,7 @@ def converted(value: Value, dtype: DType) -> Tensor:
     )
 
 
-def axes_in(x: Tensor, dim: int | Sequence[int] | None) -> list[int]:
+def axes_in(x: Proxy, dim: int | Sequence[int] | None) -> list[int]:
     """None and an empty list both mean all axes. A scalar accepts axis 0, and has none."""
     listed = [dim] if isinstance(dim, int) else dim
     return resolve_axes(listed, x.rank) if listed and x.rank else list(range(x.rank))

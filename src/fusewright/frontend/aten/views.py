@@ -10,37 +10,37 @@ from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.shapes import resolve_axis
 from fusewright.graph.builder.tensor import empty, indices_of, positions
 
 
 @lowers("alias detach clone lift_fresh lift_fresh_copy")
-def _same(result: Result, x: Tensor, **_: object) -> Tensor:
+def _same(result: Result, x: Proxy, **_: object) -> Proxy:
     return x
 
 
 @lowers("view.default _unsafe_view squeeze unsqueeze")
-def _reshape(result: Result, x: Tensor, *_: object) -> Tensor:
+def _reshape(result: Result, x: Proxy, *_: object) -> Proxy:
     return b.reshape(x, result.shape)
 
 
 @lowers("view.dtype")
-def _bitcast(result: Result, x: Tensor, dtype: object) -> Tensor:
+def _bitcast(result: Result, x: Proxy, dtype: object) -> Proxy:
     return x.bitcast(result.dtype)
 
 
 @lowers("expand")
-def _expand(result: Result, x: Tensor, *_: object, **__: object) -> Tensor:
+def _expand(result: Result, x: Proxy, *_: object, **__: object) -> Proxy:
     return b.broadcast_to(x, result.shape)
 
 
 @lowers("permute")
-def _permute(result: Result, x: Tensor, dims: Sequence[int]) -> Tensor:
+def _permute(result: Result, x: Proxy, dims: Sequence[int]) -> Proxy:
     return b.transpose(x, dims)
 
 
-def _first(x: Tensor, dim: int, start: int | None) -> int:
+def _first(x: Proxy, dim: int, start: int | None) -> int:
     start = start or 0
     return max(start + x.shape[dim], 0) if start < 0 else start
 
@@ -48,32 +48,32 @@ def _first(x: Tensor, dim: int, start: int | None) -> int:
 @lowers("slice")
 def _slice(
     result: Result,
-    x: Tensor,
+    x: Proxy,
     dim: int = 0,
     start: int | None = None,
     end: int | None = None,
     step: int = 1,
-) -> Tensor:
+) -> Proxy:
     at = indices_of(result.shape)
     at[dim] = at[dim] * step + _first(x, dim, start)
     return b.read(x, result.shape, at)
 
 
 @lowers("select")
-def _select(result: Result, x: Tensor, dim: int, index: int) -> Tensor:
+def _select(result: Result, x: Proxy, dim: int, index: int) -> Proxy:
     at = indices_of(result.shape)
     at.insert(resolve_axis(dim, x.rank), Index.of(_first(x, dim, index)))
     return b.read(x, result.shape, at)
 
 
 @lowers("split_with_sizes")
-def _split(result: Result, x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+def _split(result: Result, x: Proxy, sizes: Sequence[int], dim: int = 0) -> list[Proxy]:
     ends = zip(accumulate(sizes), sizes, strict=True)
     return [b.slice_axis(x, dim, end - size, end) for end, size in ends]
 
 
 @lowers("diagonal")
-def _diagonal(result: Result, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+def _diagonal(result: Result, x: Proxy, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Proxy:
     *at, along = indices_of(result.shape)
     moved = {dim1 % x.rank: along + max(-offset, 0), dim2 % x.rank: along + max(offset, 0)}
     for axis in sorted(moved):
@@ -82,7 +82,7 @@ def _diagonal(result: Result, x: Tensor, offset: int = 0, dim1: int = 0, dim2: i
 
 
 @lowers("unfold")
-def _unfold(result: Result, x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+def _unfold(result: Result, x: Proxy, dimension: int, size: int, step: int) -> Proxy:
     *at, within = indices_of(result.shape)
     if x.rank:
         at[dimension] = at[dimension] * step + within
@@ -90,25 +90,25 @@ def _unfold(result: Result, x: Tensor, dimension: int, size: int, step: int) -> 
 
 
 @lowers("flip prims::rev")
-def _flip(result: Result, x: Tensor, dims: Sequence[int]) -> Tensor:
+def _flip(result: Result, x: Proxy, dims: Sequence[int]) -> Proxy:
     for dim in dims if x.rank else ():
         x = b.slice_axis(x, dim, step=-1)
     return x
 
 
 @lowers("repeat")
-def _repeat(result: Result, x: Tensor, repeats: Sequence[int]) -> Tensor:
+def _repeat(result: Result, x: Proxy, repeats: Sequence[int]) -> Proxy:
     return b.tile(b.unsqueeze(x, *range(len(repeats) - x.rank)), repeats)
 
 
 @lowers("cat")
-def _cat(result: Result, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+def _cat(result: Result, tensors: Sequence[Proxy], dim: int = 0) -> Proxy:
     pieces = [each.cast(result.dtype) for each in tensors if each.size]  # of any rank, if empty
     return b.concat(pieces, dim) if pieces else empty(result.shape, result.dtype)
 
 
 @lowers("constant_pad_nd")
-def _pad(result: Result, x: Tensor, pad: Sequence[int], value: Value = 0) -> Tensor:
+def _pad(result: Result, x: Proxy, pad: Sequence[int], value: Value = 0) -> Proxy:
     for back, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), 1):
         x = b.pad(x, -back, before, after, fill=converted(value, x.dtype))
     return x
@@ -117,13 +117,13 @@ def _pad(result: Result, x: Tensor, pad: Sequence[int], value: Value = 0) -> Ten
 @lowers("slice_scatter")
 def _slice_scatter(
     result: Result,
-    x: Tensor,
-    source: Tensor,
+    x: Proxy,
+    source: Proxy,
     dim: int = 0,
     start: int | None = None,
     end: int | None = None,
     step: int = 1,
-) -> Tensor:
+) -> Proxy:
     if not source.size:
         return x
     first, count = _first(x, dim, start), source.shape[dim]
@@ -138,6 +138,6 @@ def _slice_scatter(
 
 
 @lowers("select_scatter")
-def _select_scatter(result: Result, x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+def _select_scatter(result: Result, x: Proxy, source: Proxy, dim: int, index: int) -> Proxy:
     chosen = positions(x.shape, dim % x.rank).equals(_first(x, dim, index))
     return b.where(chosen, b.unsqueeze(source.cast(x.dtype), dim), x)

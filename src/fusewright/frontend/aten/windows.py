@@ -10,7 +10,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, lowers
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.tensor import indices_of, positions
 from fusewright.ops import windows
 from fusewright.ops.transposed import Spread, convolve_transposed
@@ -35,16 +35,16 @@ def _windows(
 @lowers("convolution")
 def _convolution(
     result: Result,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    x: Proxy,
+    weight: Proxy,
+    bias: Proxy | None,
     stride: Sizes,
     padding: Sizes,
     dilation: Sizes,
     transposed: bool,
     output_padding: Sizes,
     groups: int,
-) -> Tensor:
+) -> Proxy:
     kernel, space = weight.shape[2:], result.shape[2:]
     if transposed:
         axes = _each(len(space), kernel, stride, dilation, padding, space)
@@ -54,20 +54,20 @@ def _convolution(
     return y if bias is None else y + b.arrange(bias.cast(y.dtype), y.shape, [1])
 
 
-def _batched(x: Tensor, rank: int) -> Tensor:
+def _batched(x: Proxy, rank: int) -> Proxy:
     return x if x.rank == rank + 2 else b.unsqueeze(x, 0)
 
 
 def _max_pool(
     rank: int,
     result: Result,
-    x: Tensor,
+    x: Proxy,
     kernel_size: Sizes,
     stride: Sizes = (),
     padding: Sizes = 0,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
-) -> list[Tensor]:
+) -> list[Proxy]:
     sliding = _windows(result.shape[-rank:], kernel_size, stride, padding, dilation)
     found = windows.max_pool_with_places(_batched(x, rank), sliding)
     return [b.reshape(each, result.shape) for each in found]
@@ -76,14 +76,14 @@ def _max_pool(
 def _average_pool(
     rank: int,
     result: Result,
-    x: Tensor,
+    x: Proxy,
     kernel_size: Sizes,
     stride: Sizes = (),
     padding: Sizes = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> Tensor:
+) -> Proxy:
     x, sliding = _batched(x, rank), _windows(result.shape[-rank:], kernel_size, stride, padding)
     if divisor_override:
         return b.reshape(windows.sum_pool(x, sliding) / divisor_override, result.shape)
@@ -95,7 +95,7 @@ for _rank in (2, 3):
     lowers(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
 
 
-def _adaptive_mean(x: Tensor, axis: int, count: int) -> Tensor:
+def _adaptive_mean(x: Proxy, axis: int, count: int) -> Proxy:
     """Result `i` has the inputs from `floor(i * n / count)` up to `ceil((i + 1) * n / count)`."""
     extent = int(x.shape[axis])
     longest = -(-(count - math.gcd(extent, count) + extent) // count)
@@ -109,7 +109,7 @@ def _adaptive_mean(x: Tensor, axis: int, count: int) -> Tensor:
 
 
 @lowers("_adaptive_avg_pool2d _adaptive_avg_pool3d")
-def _adaptive_average_pool(result: Result, x: Tensor, output_size: Sequence[int]) -> Tensor:
+def _adaptive_average_pool(result: Result, x: Proxy, output_size: Sequence[int]) -> Proxy:
     x = x.widened()
     for axis, count in enumerate(output_size, x.rank - len(output_size)):
         x = _adaptive_mean(x, axis, int(count))

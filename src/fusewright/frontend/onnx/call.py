@@ -15,9 +15,9 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.folding import value_of
-from fusewright.frontend.onnx.nodes import Body, OnnxNode
+from fusewright.frontend.onnx.nodes import OnnxNode, Subgraph
 from fusewright.frontend.onnx.tensors import Weight, element_type
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 
 T = TypeVar("T")
 
@@ -25,14 +25,14 @@ MICROSOFT = "com.microsoft"
 
 
 @dataclass(frozen=True)
-class Value:
-    tensor: Tensor
+class NodeValue:
+    tensor: Proxy
 
     @classmethod
-    def of(cls, weight: Weight) -> Value:
+    def of(cls, weight: Weight) -> NodeValue:
         return cls(weight.tensor())
 
-    def holding(self, tensor: Tensor) -> Value:
+    def holding(self, tensor: Proxy) -> NodeValue:
         """Another tensor of the same type in the model."""
         return replace(self, tensor=tensor)
 
@@ -41,8 +41,8 @@ class Value:
 class Counted:
     """A result whose size depends on data: the first `count` along `axis` of a padded tensor."""
 
-    padded: Tensor
-    count: Tensor  # an int64 scalar
+    padded: Proxy
+    count: Proxy  # an int64 scalar
     axis: int = 0
 
 
@@ -50,8 +50,8 @@ class Counted:
 class Inline:
     """The results are those of a body, whose nodes are expanded next."""
 
-    body: Body
-    arguments: Sequence[Value | None]  # its inputs, and then its captures
+    body: Subgraph
+    arguments: Sequence[NodeValue | None]  # its inputs, and then its captures
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,13 @@ class Repeated:
     """
 
     step: Handler
-    trips: Tensor | None
-    carried: Sequence[Tensor]
-    fixed: Sequence[Value | Tensor]
+    trips: Proxy | None
+    carried: Sequence[Proxy]
+    fixed: Sequence[NodeValue | Proxy]
     stacked: Sequence[DType | None]  # the type of each, if it is declared
     finish: Handler = lambda call: call.inputs()
-    going: Tensor | None = None
-    kept: Sequence[Tensor] = ()
+    going: Proxy | None = None
+    kept: Sequence[Proxy] = ()
 
     @property
     def decides(self) -> bool:
@@ -78,7 +78,7 @@ class Repeated:
 
 
 class Call:
-    def __init__(self, node: OnnxNode, values: Mapping[str, Value]) -> None:
+    def __init__(self, node: OnnxNode, values: Mapping[str, NodeValue]) -> None:
         self.opset = node.opset
         self._captured = {inner: values[outer] for inner, outer in node.captured.items()}
         self.identity = " ".join((node.origin, *node.outputs))  # no other call shares it
@@ -91,22 +91,22 @@ class Call:
     def has_input(self, place: int) -> bool:
         return place in self._inputs
 
-    def operand(self, place: int) -> Value:
+    def operand(self, place: int) -> NodeValue:
         if place not in self._inputs:
             raise ModelError(f"input {place} is missing")
         self._unread_inputs.discard(place)
         return self._inputs[place]
 
-    def operands(self) -> list[Value | None]:
+    def operands(self) -> list[NodeValue | None]:
         return [self.operand(at) if self.has_input(at) else None for at in range(self.input_count)]
 
-    def input(self, place: int) -> Tensor:
+    def input(self, place: int) -> Proxy:
         return self.operand(place).tensor
 
-    def optional(self, place: int) -> Tensor | None:
+    def optional(self, place: int) -> Proxy | None:
         return self.input(place) if self.has_input(place) else None
 
-    def inputs(self) -> list[Tensor]:
+    def inputs(self) -> list[Proxy]:
         """All the inputs of an operator that takes one or more."""
         return [self.input(place) for place in range(max(len(self._node.inputs), 1))]
 
@@ -169,17 +169,17 @@ class Call:
     def weight(self, name: str) -> Weight:
         return self._attribute(name, Weight, None)
 
-    def body(self, name: str) -> Body:
-        return self._attribute(name, Body, None)
+    def body(self, name: str) -> Subgraph:
+        return self._attribute(name, Subgraph, None)
 
-    def captures(self, body: Body) -> list[Value]:
+    def captures(self, body: Subgraph) -> list[NodeValue]:
         """The values outside a body that it reads."""
         for name in body.captures:
             if name not in self._captured:
                 raise ModelError(f"its body reads {name!r}, which nothing defines")
         return [self._captured[name] for name in body.captures]
 
-    def inline(self, body: Body, inputs: Sequence[Value | None]) -> Inline:
+    def inline(self, body: Subgraph, inputs: Sequence[NodeValue | None]) -> Inline:
         return Inline(body, [*inputs, *self.captures(body)])
 
     def texts(self, name: str) -> list[str]:
@@ -236,7 +236,7 @@ class Call:
             raise UnsupportedError(f"{' and '.join(extra)} {verb} not supported")
 
 
-class Packed(Enum):
+class SubByte(Enum):
     """What an operator does with integers narrower than a byte."""
 
     REFUSES = auto()
@@ -244,7 +244,7 @@ class Packed(Enum):
     MOVES = auto()  # its results have the type of its first input
 
 
-Single = Tensor | Value | Counted
+Single = Proxy | NodeValue | Counted
 Result = Single | Sequence[Single] | Inline | Repeated
 Handler = Callable[[Call], Result]
 H = TypeVar("H", bound=Handler)
@@ -253,21 +253,21 @@ H = TypeVar("H", bound=Handler)
 @dataclass(frozen=True)
 class Operator:
     handler: Handler
-    packed: Packed
+    packed: SubByte
 
     def expand(
-        self, node: OnnxNode, values: Mapping[str, Value]
-    ) -> list[Value | Counted] | Inline | Repeated:
+        self, node: OnnxNode, values: Mapping[str, NodeValue]
+    ) -> list[NodeValue | Counted] | Inline | Repeated:
         call = Call(node, values)
         for dtype in (values[name].tensor.dtype for name in node.inputs if name):
-            if dtype.is_coded and self.packed is Packed.REFUSES:
+            if dtype.is_coded and self.packed is SubByte.REFUSES:
                 raise UnsupportedError(f"inputs of {dtype} are not supported; cast them first")
         result = self.handler(call)
         if isinstance(result, Inline | Repeated):
             call.refuse_leftovers(len(node.outputs))
             return result
         each = result if isinstance(result, Sequence) else [result]
-        results = [Value(one) if isinstance(one, Tensor) else one for one in each]
+        results = [NodeValue(one) if isinstance(one, Proxy) else one for one in each]
         call.refuse_leftovers(len(results))
         return results
 
@@ -275,7 +275,7 @@ class Operator:
 OPERATORS: dict[tuple[str, str], Operator] = {}
 
 
-def operator(name: str, domain: str = "", packed: Packed = Packed.REFUSES) -> Callable[[H], H]:
+def operator(name: str, domain: str = "", packed: SubByte = SubByte.REFUSES) -> Callable[[H], H]:
     """Registers a handler, which expands one operator to primitives."""
 
     def register(handler: H) -> H:

@@ -10,7 +10,15 @@ from functools import partial
 from fusewright.core.extents import NeedsSizes, is_dynamic
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx import limits
-from fusewright.frontend.onnx.call import Call, Counted, Inline, Operator, Packed, Repeated, Value
+from fusewright.frontend.onnx.call import (
+    Call,
+    Counted,
+    Inline,
+    NodeValue,
+    Operator,
+    Repeated,
+    SubByte,
+)
 from fusewright.frontend.onnx.dynamic_operators import DYNAMIC_OPERATORS
 from fusewright.frontend.onnx.file import blaming
 from fusewright.frontend.onnx.folding import Folder, NeedsValues, value_of
@@ -49,7 +57,9 @@ class Repeat:
 class Expansion:
     """After `run`, `steps` come next, and then the `pending` nodes, which lie last first."""
 
-    def __init__(self, nodes: Sequence[OnnxNode], known: dict[str, Value], serial: int = 0) -> None:
+    def __init__(
+        self, nodes: Sequence[OnnxNode], known: dict[str, NodeValue], serial: int = 0
+    ) -> None:
         self.known, self.pending, self.serial = known, list(reversed(nodes)), serial
         self.steps: list[Trim | Repeat] = []
         self._folder = Folder()
@@ -83,13 +93,13 @@ class Expansion:
                 if name and isinstance(result, Counted):
                     limits.check_result(result.padded.shape)
                     self._trim(node, name, result)
-                elif name and isinstance(result, Value):
+                elif name and isinstance(result, NodeValue):
                     limits.check_result(result.tensor.shape)
                     known[name] = result.holding(self._folder(result.tensor))
 
     def _operator(self, node: OnnxNode) -> Operator:
         if node.handler:
-            return Operator(node.handler, Packed.READS)
+            return Operator(node.handler, SubByte.READS)
         if (node.domain, node.op_type) not in OPERATORS:
             raise UnsupportedError("this operator is not supported")
         if node.op_type not in DYNAMIC_OPERATORS or node.domain not in NEWEST_OPSETS:
@@ -119,9 +129,11 @@ class Expansion:
         self.serial += 1
         return partial(lambda suffix, name: name and name + suffix, f"⟨{self.serial}⟩")
 
-    def _hold(self, name: str, value: Value | builder.Tensor | None) -> str:
+    def _hold(self, name: str, value: NodeValue | builder.Proxy | None) -> str:
         if value is not None:
-            self.known[name] = value if isinstance(value, Value) else Value(self._folder(value))
+            self.known[name] = (
+                value if isinstance(value, NodeValue) else NodeValue(self._folder(value))
+            )
         return "" if value is None else name
 
     def _then(
@@ -137,7 +149,7 @@ class Expansion:
     def _inline(self, node: OnnxNode, inline: Inline) -> None:
         body, fresh = inline.body, self._names()
         given = dict(zip((*body.inputs, *body.captures), inline.arguments, strict=True))
-        given |= {name: Value.of(weight) for name, weight in body.weights.items()}
+        given |= {name: NodeValue.of(weight) for name, weight in body.weights.items()}
         names = {name: self._hold(fresh(name), value) for name, value in given.items()}
 
         def rename(name: str) -> str:
@@ -166,7 +178,7 @@ class Expansion:
         def numbered(kind: str, count: int) -> tuple[str, ...]:
             return tuple(fresh(f"{kind} {place}") for place in range(count))
 
-        def held(kind: str, values: Sequence[Value | builder.Tensor]) -> tuple[str, ...]:
+        def held(kind: str, values: Sequence[NodeValue | builder.Proxy]) -> tuple[str, ...]:
             return tuple(map(self._hold, numbered(kind, len(values)), values))
 
         fixed, count = held("fixed", loop.fixed), len(loop.carried) + len(loop.stacked)

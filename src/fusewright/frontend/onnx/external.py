@@ -18,18 +18,18 @@ from fusewright.errors import ModelError
 LFS_POINTER = b"version https://git-lfs"
 
 
-class Span(NamedTuple):
+class FileSpan(NamedTuple):
     location: str
     start: int
     end: int
 
 
-def span_of(tensor: TensorProto, size: int) -> Span:
+def span_of(tensor: TensorProto, size: int) -> FileSpan:
     entries = _entries(tensor)
     offset, length = entries.get("offset", "0"), entries.get("length", str(size))
     if not (offset.isdecimal() and length.isdecimal()):
         raise ModelError(f"{offset!r} and {length!r} are not an offset and a length")
-    return Span(entries.get("location", ""), int(offset), int(offset) + int(length))
+    return FileSpan(entries.get("location", ""), int(offset), int(offset) + int(length))
 
 
 def external_tensors(model: ModelProto) -> Iterator[TensorProto]:
@@ -66,7 +66,7 @@ class ExternalData:
         self._model = model
         self._runs = {location: [(0, data)] for location, data in (stored or {}).items()}
 
-    def load(self, spans: Iterable[Span]) -> None:
+    def load(self, spans: Iterable[FileSpan]) -> None:
         """Reads only these, and once where they overlap. It checks all before it reads any."""
         runs: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
         for location, start, end in sorted(spans):
@@ -85,7 +85,7 @@ class ExternalData:
             with reading.opened(paths[location]) as file:
                 self._runs[location] = [(at, file.read(at, end - at)) for at, end in own]
 
-    def __getitem__(self, span: Span) -> Array:
+    def __getitem__(self, span: FileSpan) -> Array:
         """A span that was given to `load`, or is in `stored`."""
         if not (runs := self._runs.get(span.location)):
             raise ModelError(f"its external data in {span.location!r} cannot be found")

@@ -12,7 +12,7 @@ from fusewright.errors import FusewrightError, InputError, ModelError, Unsupport
 from fusewright.frontend.onnx import measures
 from fusewright.frontend.onnx.limits import check_folded
 from fusewright.graph import reference
-from fusewright.graph.builder import Tensor, constant
+from fusewright.graph.builder import Proxy, constant
 from fusewright.graph.nodes import Constant, Input, Node, Opaque, in_order
 
 _LARGEST_RESULT = 256  # elements
@@ -41,7 +41,7 @@ def _fold(node: Node) -> Array:
         raise ModelError(str(error)) from None
 
 
-def value_of(tensor: Tensor) -> Array:
+def value_of(tensor: Proxy) -> Array:
     """The value of a tensor that an operator must know, such as a shape. It may hold `Extent`s."""
     if isinstance(tensor.node, Constant):
         return tensor.node.value
@@ -61,7 +61,7 @@ def _is_fed(root: Node) -> bool:
     return _FED[root]
 
 
-def is_zero(tensor: Tensor) -> bool:
+def is_zero(tensor: Proxy) -> bool:
     """Whether every element is known at import to be zero."""
     try:
         return not _is_fed(tensor.node) and not value_of(tensor).any()
@@ -90,7 +90,7 @@ class Folder:
         self._measured: set[Node] = set()  # of those, the small ones that only extents lead to
         self._values: dict[Node, Array] = {}  # of those in turn, the ones that assume nothing
 
-    def __call__(self, tensor: Tensor) -> Tensor:
+    def __call__(self, tensor: Proxy) -> Proxy:
         node = tensor.node
         if isinstance(node, Constant) or node in self._measured:
             return tensor

@@ -10,11 +10,11 @@ from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, defs, help
 
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.onnx.call import OPERATORS, Call, Inline, Value
+from fusewright.frontend.onnx.call import OPERATORS, Call, Inline, NodeValue
 from fusewright.frontend.onnx.nodes import (
-    Body,
     NodeReader,
     Opsets,
+    Subgraph,
     domain_name,
     opsets_of,
     origin_of,
@@ -73,7 +73,7 @@ class _Caller:
         self._node, self._opsets, self._reader = NodeProto(), opsets, reader
         self._node.CopyFrom(node)
         self._definition = definition
-        self._bodies: dict[Hashable, Body] = {}
+        self._bodies: dict[Hashable, Subgraph] = {}
         if isinstance(definition, FunctionProto):
             defaults = [*definition.attribute_proto]
         else:
@@ -114,7 +114,7 @@ class _Caller:
             raise ModelError("the standard does not define it for these inputs and attributes")
         return function
 
-    def _read(self, function: FunctionProto) -> Body:
+    def _read(self, function: FunctionProto) -> Subgraph:
         origin, nodes = origin_of(self._node), []
         for each in function.node:
             nodes.append(node := NodeProto())
@@ -130,7 +130,7 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
     return max((each for each in versions if each <= opset), default=min(versions))
 
 
-def _type_of(value: Value | None) -> TypeProto:
+def _type_of(value: NodeValue | None) -> TypeProto:
     if value is None:
         return TypeProto()
     shape = [None if is_dynamic(extent) else extent for extent in value.tensor.shape]

@@ -15,7 +15,7 @@ from fusewright.core.extents import NeedsSizes, dimensions_in, extent_of, is_dyn
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.graph import builder
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Constant, Input, Iota, Map, Node, Read, Reduce, in_order
 
 _MOST_ELEMENTS = 256
@@ -44,7 +44,7 @@ _OPERATIONS: dict[Op, Callable[..., Any]] = {
 }
 
 
-def as_tensor(extents: Sequence[int]) -> Tensor:
+def as_tensor(extents: Sequence[int]) -> Proxy:
     if not is_dynamic(*extents):
         return builder.constant(extents, DType.I64)
     return builder.concat([builder.iota([1], Index.of(extent)) for extent in extents], 0)

@@ -17,7 +17,7 @@ from fusewright.core.extents import is_dynamic
 from fusewright.errors import InputError, ModelError, UnsupportedError
 from fusewright.frontend.finishing import finished
 from fusewright.frontend.onnx import file as onnx_file
-from fusewright.frontend.onnx.call import Value
+from fusewright.frontend.onnx.call import NodeValue
 from fusewright.frontend.onnx.expansion import Expansion
 from fusewright.frontend.onnx.external import ExternalData, files_of
 from fusewright.frontend.onnx.file import InputSpec, blaming
@@ -93,19 +93,19 @@ class OnnxModel:
         which must start as zeros and whose layout is private, and those outputs are dropped.
         """
         self._check_names([*shapes, *values, *in_place])
-        known: dict[str, Value] = {}
+        known: dict[str, NodeValue] = {}
         for name, weight in self._weights.items():
             with builder.originating_in(name):
-                known[name] = Value.of(weight)
+                known[name] = NodeValue.of(weight)
         inputs = []
         for spec in self.inputs:
             if spec.name in values:
-                known[spec.name] = Value(_specialized(spec, values[spec.name]))
+                known[spec.name] = NodeValue(_specialized(spec, values[spec.name]))
             elif spec.name in shapes or not spec.optional:
                 shape = _checked_shape(spec, shapes.get(spec.name))
                 declare = builder.state if spec.name in in_place else builder.placeholder
                 inputs.append(declare(spec.name, spec.dtype, shape))
-                known[spec.name] = Value(inputs[-1])
+                known[spec.name] = NodeValue(inputs[-1])
         outputs, rest = expand(Expansion(self._nodes, known), self._output_types)
         if rest and in_place:
             raise UnsupportedError("a cache cannot be updated in place where sizes depend on data")
@@ -128,8 +128,8 @@ class OnnxModel:
 
 
 def _take_update(
-    outputs: dict[str, builder.Tensor], name: str, past: builder.Tensor
-) -> builder.Tensor:
+    outputs: dict[str, builder.Proxy], name: str, past: builder.Proxy
+) -> builder.Proxy:
     if name not in outputs:
         raise InputError(f"the model has no output {name!r} to update in place")
     present = outputs.pop(name)
@@ -159,7 +159,7 @@ def _checked_shape(spec: InputSpec, shape: Shape | None) -> Shape:
     return tuple(extent if is_dynamic(extent) else int(extent) for extent in shape)
 
 
-def _specialized(spec: InputSpec, value: Array) -> builder.Tensor:
+def _specialized(spec: InputSpec, value: Array) -> builder.Proxy:
     given = np.asarray(value)
     if given.dtype.name != spec.dtype.value:
         raise InputError(

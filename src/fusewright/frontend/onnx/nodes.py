@@ -18,7 +18,7 @@ Opsets = Mapping[str, int]
 
 
 @dataclass(frozen=True, eq=False)
-class Body:
+class Subgraph:
     """A subgraph or a function. It reads no value but its inputs, its weights and its captures."""
 
     inputs: tuple[str, ...]
@@ -28,11 +28,11 @@ class Body:
     captures: tuple[str, ...] = ()
     output_types: tuple[DType | None, ...] = ()
 
-    def giving(self, outputs: Sequence[str]) -> Body:
+    def giving(self, outputs: Sequence[str]) -> Subgraph:
         return replace(self, outputs=tuple(outputs), output_types=())
 
 
-Attribute = int | float | str | Weight | Body | tuple[int | float | str, ...]
+Attribute = int | float | str | Weight | Subgraph | tuple[int | float | str, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,7 @@ class NodeReader:
             for each in proto.attribute:
                 if not handler or each.type == AttributeProto.GRAPH:
                     attributes[each.name] = self._attribute(each, opsets)
-        bodies = (each for each in attributes.values() if isinstance(each, Body))
+        bodies = (each for each in attributes.values() if isinstance(each, Subgraph))
         captured = {name: name for body in bodies for name in body.captures}
         parts = tuple(proto.input), tuple(proto.output), {} if handler else attributes
         return OnnxNode(
@@ -106,16 +106,16 @@ class NodeReader:
         protos: Iterable[NodeProto],
         opsets: Opsets,
         weights: Mapping[str, Weight],
-    ) -> Body:
+    ) -> Subgraph:
         nodes = [self.node(each, opsets) for each in protos]
         given = {*inputs, *weights}
         own = given.union(*(node.outputs for node in nodes))
         read = [*(name for node in nodes for name in node.reads), *filter(None, outputs)]
         captures = tuple(dict.fromkeys(name for name in read if name not in own))
         ordered = sort_nodes(nodes, given.union(captures), ())
-        return Body(tuple(inputs), tuple(outputs), ordered, weights, captures)
+        return Subgraph(tuple(inputs), tuple(outputs), ordered, weights, captures)
 
-    def _subgraph(self, graph: GraphProto, opsets: Opsets) -> Body:
+    def _subgraph(self, graph: GraphProto, opsets: Opsets) -> Subgraph:
         weights = read_weights(graph, self._weights)
         inputs = [each.name for each in graph.input if each.name not in weights]
         body = self.body(inputs, [each.name for each in graph.output], graph.node, opsets, weights)

@@ -11,7 +11,7 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import ModelError
 from fusewright.frontend.finishing import finished
-from fusewright.frontend.onnx.call import Value
+from fusewright.frontend.onnx.call import NodeValue
 from fusewright.frontend.onnx.expansion import Expansion, Repeat, Trim
 from fusewright.frontend.onnx.file import InputSpec
 from fusewright.frontend.onnx.measures import varying
@@ -29,7 +29,7 @@ class Stage:
 
     nodes: Sequence[OnnxNode]
     outputs: Outputs
-    constants: Mapping[str, Value]
+    constants: Mapping[str, NodeValue]
     reads: Mapping[str, Dimensions | None]
     serial: int
     rewrite: Callable[[Graph], Graph] | None = None
@@ -48,14 +48,14 @@ class Stage:
                 inputs.append(
                     tensor := builder.placeholder(spec.name, spec.dtype, shapes[spec.name])
                 )
-            known[spec.name] = Value(tensor)
+            known[spec.name] = NodeValue(tensor)
         outputs, rest = expand(Expansion(self.nodes, known, self.serial), self.outputs)
         graph = finished(replace(builder.finish(inputs, outputs), rest=rest))
         return self.rewrite(graph) if self.rewrite else graph
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class HostLoop:
     repeat: Repeat
     body: Stage
 
@@ -66,21 +66,21 @@ class Rest:
 
     passed: Mapping[str, str]  # values that are the graph's inputs, by their other names
     settled: Mapping[str, Array]  # constants that the host reads
-    steps: Sequence[Trim | Loop]
+    steps: Sequence[Trim | HostLoop]
     stage: Stage
     outputs: tuple[str, ...]
 
     def through(self, rewrite: Callable[[Graph], Graph]) -> Rest:
         steps = [
             replace(each, body=replace(each.body, rewrite=rewrite))
-            if isinstance(each, Loop)
+            if isinstance(each, HostLoop)
             else each
             for each in self.steps
         ]
         return replace(self, steps=steps, stage=replace(self.stage, rewrite=rewrite))
 
 
-def expand(expansion: Expansion, outputs: Outputs) -> tuple[dict[str, builder.Tensor], Rest | None]:
+def expand(expansion: Expansion, outputs: Outputs) -> tuple[dict[str, builder.Proxy], Rest | None]:
     """What the next graph must give, and what is left after it."""
     expansion.run()
     known = expansion.known
@@ -103,7 +103,7 @@ def expand(expansion: Expansion, outputs: Outputs) -> tuple[dict[str, builder.Te
     return cut.computed | results, Rest(cut.passed, cut.settled, steps, stage, tuple(outputs))
 
 
-def _output(name: str, value: Value, declared: DType | None) -> builder.Tensor:
+def _output(name: str, value: NodeValue, declared: DType | None) -> builder.Proxy:
     if declared not in (None, value.tensor.dtype):
         raise ModelError(f"output {name!r} is declared as {declared}, but is {value.tensor.dtype}")
     return value.tensor
@@ -115,7 +115,7 @@ class _Cut:
     def __init__(self, expansion: Expansion) -> None:
         self._known, self._serial = expansion.known, expansion.serial
         self._trims = [each for each in expansion.steps if isinstance(each, Trim)]
-        self.computed: dict[str, builder.Tensor] = {}
+        self.computed: dict[str, builder.Proxy] = {}
         self.passed: dict[str, str] = {}
         self.settled: dict[str, Array] = {}
 
@@ -129,8 +129,8 @@ class _Cut:
             else:
                 self.computed[name] = tensor
 
-    def loop(self, repeat: Repeat) -> Loop:
-        return Loop(repeat, self.stage([repeat.node], dict.fromkeys(repeat.node.outputs)))
+    def loop(self, repeat: Repeat) -> HostLoop:
+        return HostLoop(repeat, self.stage([repeat.node], dict.fromkeys(repeat.node.outputs)))
 
     def stage(self, nodes: Sequence[OnnxNode], outputs: Outputs) -> Stage:
         own = {name for node in nodes for name in node.outputs}

@@ -10,8 +10,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.onnx.external import ExternalData, Span, span_of
-from fusewright.graph.builder import Tensor, constant, reshape
+from fusewright.frontend.onnx.external import ExternalData, FileSpan, span_of
+from fusewright.graph.builder import Proxy, constant, reshape
 from fusewright.graph.nodes import Shape
 from fusewright.ops.codes import field_type, labelled
 from fusewright.ops.quantized import unpack, unpack_stream
@@ -40,7 +40,7 @@ class Weight:
     shape: Shape
     dtype: DType
 
-    def tensor(self) -> Tensor:
+    def tensor(self) -> Proxy:
         stored, bits = constant(self.array), self.dtype.code_bits
         if not self.dtype.is_coded:
             return stored
@@ -76,7 +76,7 @@ def _storage(proto: TensorProto) -> tuple[DType, Shape]:
     return DType.U8, (-(-math.prod(shape) * bits // 8),)  # rows do not begin on bytes
 
 
-def external_span(proto: TensorProto) -> Span:
+def external_span(proto: TensorProto) -> FileSpan:
     dtype, shape = _storage(proto)
     return span_of(proto, math.prod(shape) * dtype.bytes)
 

@@ -15,7 +15,7 @@ from fusewright.graph.builder.reductions import (
     top_k,
 )
 from fusewright.graph.builder.tensor import (
-    Tensor,
+    Proxy,
     apply,
     arrange,
     broadcast_to,
@@ -45,7 +45,7 @@ from fusewright.graph.builder.views import (
 )
 
 __all__ = [
-    "Tensor",
+    "Proxy",
     "apply",
     "arrange",
     "broadcast_to",

@@ -12,7 +12,7 @@ from fusewright.errors import ModelError
 from fusewright.graph.builder.shapes import common_shape
 from fusewright.graph.builder.tensor import (
     Operand,
-    Tensor,
+    Proxy,
     apply,
     broadcast_to,
     full,
@@ -22,60 +22,60 @@ from fusewright.graph.builder.tensor import (
 )
 from fusewright.graph.nodes import Constant
 
-Unary = Callable[[Tensor], Tensor]
+Unary = Callable[[Proxy], Proxy]
 
 _LARGEST_UNROLLED_POWER = 16
 
 
-def exp(x: Tensor) -> Tensor:
+def exp(x: Proxy) -> Proxy:
     return apply(Op.EXP, x)
 
 
-def log(x: Tensor) -> Tensor:
+def log(x: Proxy) -> Proxy:
     return apply(Op.LOG, x)
 
 
-def sqrt(x: Tensor) -> Tensor:
+def sqrt(x: Proxy) -> Proxy:
     return apply(Op.SQRT, x)
 
 
-def tanh(x: Tensor) -> Tensor:
+def tanh(x: Proxy) -> Proxy:
     return apply(Op.TANH, x)
 
 
-def clip(x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+def clip(x: Proxy, low: Operand | None, high: Operand | None) -> Proxy:
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 
 
-def relu(x: Tensor) -> Tensor:
+def relu(x: Proxy) -> Proxy:
     return maximum(x, 0)
 
 
-def sigmoid(x: Tensor) -> Tensor:
+def sigmoid(x: Proxy) -> Proxy:
     return 1 / (1 + exp(-x))
 
 
-def swish(x: Tensor, alpha: float = 1.0) -> Tensor:
+def swish(x: Proxy, alpha: float = 1.0) -> Proxy:
     return x * sigmoid(x if alpha == 1 else x * alpha)
 
 
-def gelu(x: Tensor) -> Tensor:
+def gelu(x: Proxy) -> Proxy:
     return x * 0.5 * (apply(Op.ERF, x * math.sqrt(0.5)) + 1)
 
 
-def gelu_tanh(x: Tensor) -> Tensor:
+def gelu_tanh(x: Proxy) -> Proxy:
     return x * 0.5 * (tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
 
 
-def sign(x: Tensor) -> Tensor:
+def sign(x: Proxy) -> Proxy:
     """NaN and zeros are their own sign."""
     if not (x.dtype.is_float or x.dtype.is_signed):
         return minimum(x, 1)
     return where(x > 0, 1, where(x < 0, -1, x))
 
 
-def modulo(a: Tensor, b: Tensor) -> Tensor:
+def modulo(a: Proxy, b: Proxy) -> Proxy:
     """The remainder that takes the divisor's sign."""
     rest = apply(Op.REM, a, b)
     if not (a.dtype.is_float or a.dtype.is_signed):
@@ -85,14 +85,14 @@ def modulo(a: Tensor, b: Tensor) -> Tensor:
     return where(rest.equals(0), zero, moved)
 
 
-def _whole_power(x: Tensor, exponent: int) -> Tensor:
+def _whole_power(x: Proxy, exponent: int) -> Proxy:
     if exponent < 2:
         return x if exponent else full(x.shape, 1, x.dtype)
     root = _whole_power(x, exponent // 2)
     return root * root * x if exponent % 2 else root * root
 
 
-def _power_by_bits(x: Tensor, exponent: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+def _power_by_bits(x: Proxy, exponent: Proxy, bits: int) -> tuple[Proxy, Proxy]:
     """`x` to the power of the exponent's lowest bits, and `x ** 2 ** bits`."""
     product = where((exponent & 1).equals(0), 1, x)
     for bit in range(1, bits):
@@ -101,7 +101,7 @@ def _power_by_bits(x: Tensor, exponent: Tensor, bits: int) -> tuple[Tensor, Tens
     return product, x * x
 
 
-def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
+def _integer_power(x: Proxy, exponent: Proxy) -> Proxy:
     """It wraps, as repeated multiplication does. Only 1 and -1 have a reciprocal that is not 0."""
     # After this many squarings an even number is 0, and an odd one is 1 + d with d ** 3 == 0.
     bits = max(x.dtype.bits // 3 - 1, x.dtype.bits.bit_length() - 1)
@@ -112,7 +112,7 @@ def _integer_power(x: Tensor, exponent: Tensor) -> Tensor:
     return where((exponent < 0) & ~abs(x).equals(1), 0, result)
 
 
-def _double_power(x: Tensor, exponent: Tensor) -> Tensor:
+def _double_power(x: Proxy, exponent: Proxy) -> Proxy:
     """A float64 POW is some units off in the last place, so whole powers that can be exact are."""
     is_power_of_two = (x.bitcast(DType.I64) & 2**52 - 1).equals(0)
     count, is_negative = abs(exponent), exponent < 0
@@ -126,7 +126,7 @@ def _double_power(x: Tensor, exponent: Tensor) -> Tensor:
     return where(is_exact, whole, apply(Op.POW, x, exponent))
 
 
-def power(x: Tensor, exponent: Tensor) -> Tensor:
+def power(x: Proxy, exponent: Proxy) -> Proxy:
     """The result has the type of `x`, whatever the exponent's is."""
     if isinstance(exponent.node, Constant) and exponent.size == 1:
         x = broadcast_to(x, common_shape(x.shape, exponent.shape))
@@ -156,7 +156,7 @@ def _in_wide_type(function: Unary) -> Unary:
     """For formulas whose constants or intermediate values need more than 16 bits."""
 
     @wraps(function)
-    def widened(x: Tensor) -> Tensor:
+    def widened(x: Proxy) -> Proxy:
         if not x.dtype.is_float:
             raise ModelError(f"{function.__name__} is not defined for {x.dtype}")
         return function(x.widened()).cast(x.dtype)
@@ -164,7 +164,7 @@ def _in_wide_type(function: Unary) -> Unary:
     return widened
 
 
-def _odd_series(t: Tensor, ratio: Tensor) -> Tensor:
+def _odd_series(t: Proxy, ratio: Proxy) -> Proxy:
     """The sum of `t * ratio**n / (2n + 1)`, to the type's precision if `|ratio| <= 1/25`."""
     terms = math.ceil(t.dtype.mantissa_bits / math.log2(25))
     total = ratio * (1 / (2 * terms + 1))
@@ -173,23 +173,23 @@ def _odd_series(t: Tensor, ratio: Tensor) -> Tensor:
     return t * (total + 1)
 
 
-def _with_sign_of(x: Tensor, magnitude: Tensor) -> Tensor:
+def _with_sign_of(x: Proxy, magnitude: Proxy) -> Proxy:
     return where(x < 0, -magnitude, where(x > 0, magnitude, x))
 
 
 @_in_wide_type
-def log1p(x: Tensor) -> Tensor:
+def log1p(x: Proxy) -> Proxy:
     t = x / (x + 2)  # log(1 + x) = 2 atanh(t)
     return where(abs(x) < 1 / 3, _odd_series(t, t * t) * 2, log(x + 1))
 
 
 @_in_wide_type
-def expm1(x: Tensor) -> Tensor:
+def expm1(x: Proxy) -> Proxy:
     t = tanh(x * 0.5)
     return where(abs(x) < 0.5, 2 * t / (1 - t), exp(x) - 1)
 
 
-def _binary_parts(x: Tensor) -> tuple[Tensor, Tensor]:
+def _binary_parts(x: Proxy) -> tuple[Proxy, Proxy]:
     """`e` and `m`, near 1, with `x == 2**e * m`. What has no logarithm is its own `m`."""
     places, whole = x.dtype.mantissa_bits, DType(f"int{x.dtype.bits}")
     is_small = x < 2.0**-100  # and so may be subnormal
@@ -201,30 +201,30 @@ def _binary_parts(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @_in_wide_type
-def log2(x: Tensor) -> Tensor:
+def log2(x: Proxy) -> Proxy:
     e, m = _binary_parts(x)
     return e + log(m) * (1 / math.log(2))
 
 
 @_in_wide_type
-def log10(x: Tensor) -> Tensor:
+def log10(x: Proxy) -> Proxy:
     """Only the last sum rounds by much, so a power of ten gives its exponent."""
     e, m = _binary_parts(x)
     leading, rest = 1233 / 4096, 4.6050389811952137e-06  # log10(2), so that `e * leading` is exact
     return e * leading + (e * rest + log(m) * (1 / math.log(10)))
 
 
-def softplus(x: Tensor) -> Tensor:
+def softplus(x: Proxy) -> Proxy:
     return relu(x) + log1p(exp(-abs(x)))
 
 
 @_in_wide_type
-def tan(x: Tensor) -> Tensor:
+def tan(x: Proxy) -> Proxy:
     return apply(Op.SIN, x) / apply(Op.COS, x)
 
 
 @_in_wide_type
-def atan(x: Tensor) -> Tensor:
+def atan(x: Proxy) -> Proxy:
     steep = abs(x) > 1
     t = where(steep, 1 / x, x)
     for _ in range(2):  # halves the angle, which leaves |t| < 1/5
@@ -234,42 +234,42 @@ def atan(x: Tensor) -> Tensor:
 
 
 @_in_wide_type
-def asin(x: Tensor) -> Tensor:
+def asin(x: Proxy) -> Proxy:
     return atan(x / sqrt((1 - x) * (1 + x)))
 
 
 @_in_wide_type
-def acos(x: Tensor) -> Tensor:
+def acos(x: Proxy) -> Proxy:
     return atan(sqrt((1 - x) / (1 + x))) * 2
 
 
 @_in_wide_type
-def cosh(x: Tensor) -> Tensor:
+def cosh(x: Proxy) -> Proxy:
     root = exp(abs(x) * 0.5)  # exp(x) itself overflows before cosh(x) does
     return root * 0.5 * root + 0.5 / root / root
 
 
 @_in_wide_type
-def sinh(x: Tensor) -> Tensor:
+def sinh(x: Proxy) -> Proxy:
     return tanh(x) * cosh(x)
 
 
-def _log_of_double(x: Tensor, otherwise: Tensor) -> Tensor:
+def _log_of_double(x: Proxy, otherwise: Proxy) -> Proxy:
     """The inverse hyperbolic functions tend to log(2x), and get there before x * x overflows."""
     return where(x > 2.0**28, log(x) + math.log(2), otherwise)
 
 
 @_in_wide_type
-def asinh(x: Tensor) -> Tensor:
+def asinh(x: Proxy) -> Proxy:
     size, square = abs(x), x * x
     return _with_sign_of(x, _log_of_double(size, log1p(size + square / (1 + sqrt(1 + square)))))
 
 
 @_in_wide_type
-def acosh(x: Tensor) -> Tensor:
+def acosh(x: Proxy) -> Proxy:
     return _log_of_double(x, log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)))
 
 
 @_in_wide_type
-def atanh(x: Tensor) -> Tensor:
+def atanh(x: Proxy) -> Proxy:
     return (log1p(x) - log1p(-x)) * 0.5

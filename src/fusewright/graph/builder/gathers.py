@@ -9,7 +9,7 @@ from fusewright.core.extents import is_dynamic
 from fusewright.core.index import Index, weighted_sum
 from fusewright.errors import ModelError
 from fusewright.graph.builder.shapes import resolve_axis, same_shape, with_extent
-from fusewright.graph.builder.tensor import Tensor, arrange, constant, indices_of, read
+from fusewright.graph.builder.tensor import Proxy, arrange, constant, indices_of, read
 from fusewright.graph.builder.views import slice_axis, squeeze
 from fusewright.graph.nodes import Constant
 
@@ -24,8 +24,8 @@ def as_progression(values: Array, indices: Sequence[Index]) -> Index | None:
 
 
 def _coordinate(
-    chosen: Tensor, extent: int, shape: Sequence[int], places: Sequence[int]
-) -> Index | Tensor:
+    chosen: Proxy, extent: int, shape: Sequence[int], places: Sequence[int]
+) -> Index | Proxy:
     """Positions along an axis of `extent`, laid along `places` of the result."""
     if not chosen.dtype.is_integer:
         raise ModelError(f"indices must be integers, not {chosen.dtype}")
@@ -42,7 +42,7 @@ def _coordinate(
     return arrange(chosen, shape, places)
 
 
-def gather(x: Tensor, chosen: Tensor, axis: int = 0) -> Tensor:
+def gather(x: Proxy, chosen: Proxy, axis: int = 0) -> Proxy:
     """NumPy's `take`."""
     axis = resolve_axis(axis, x.rank)
     shape = (*x.shape[:axis], *chosen.shape, *x.shape[axis + 1 :])
@@ -51,24 +51,24 @@ def gather(x: Tensor, chosen: Tensor, axis: int = 0) -> Tensor:
     return read(x, shape, [*indices[:axis], coordinate, *indices[end:]])
 
 
-def gather_elements(x: Tensor, chosen: Tensor, axis: int) -> Tensor:
+def gather_elements(x: Proxy, chosen: Proxy, axis: int) -> Proxy:
     """NumPy's `take_along_axis`, without broadcasting. The result has the shape of `chosen`."""
     axis = resolve_axis(axis, x.rank)
     others = (place for place in range(x.rank) if place != axis)
     if chosen.rank != x.rank or any(chosen.shape[place] > x.shape[place] for place in others):
         raise ModelError(f"the indices {chosen} do not fit the data {x}")
-    coordinates: list[Index | Tensor] = [*indices_of(chosen.shape)]
+    coordinates: list[Index | Proxy] = [*indices_of(chosen.shape)]
     coordinates[axis] = _coordinate(chosen, x.shape[axis], chosen.shape, range(x.rank))
     return read(x, chosen.shape, coordinates)
 
 
-def component(tuples: Tensor, place: int) -> Tensor:
+def component(tuples: Proxy, place: int) -> Proxy:
     if isinstance(tuples.node, Constant):
         return constant(tuples.node.value[..., place])
     return squeeze(slice_axis(tuples, -1, place, place + 1), -1)
 
 
-def gather_nd(x: Tensor, tuples: Tensor, batch_rank: int = 0) -> Tensor:
+def gather_nd(x: Proxy, tuples: Proxy, batch_rank: int = 0) -> Proxy:
     """The last axis of `tuples` holds positions along the axes of `x` that follow the batch."""
     if (
         not 0 <= batch_rank < tuples.rank
@@ -86,9 +86,9 @@ def gather_nd(x: Tensor, tuples: Tensor, batch_rank: int = 0) -> Tensor:
     return read(x, shape, [*indices[:batch_rank], *chosen, *indices[len(outer) :]])
 
 
-def take_along(x: Tensor, chosen: Tensor, axis: int) -> Tensor:
+def take_along(x: Proxy, chosen: Proxy, axis: int) -> Proxy:
     """`gather_elements` for positions that broadcast along the other axes of `x`."""
     shape = with_extent(x.shape, axis, chosen.shape[axis])
-    coordinates: list[Index | Tensor] = [*indices_of(shape)]
+    coordinates: list[Index | Proxy] = [*indices_of(shape)]
     coordinates[axis] = _coordinate(chosen, x.shape[axis], shape, range(x.rank))
     return read(x, shape, coordinates)

@@ -17,7 +17,7 @@ from fusewright.graph.builder.gathers import gather_elements
 from fusewright.graph.builder.shapes import common_shape, extents_of, resolve_axes
 from fusewright.graph.builder.tensor import (
     ORIGIN,
-    Tensor,
+    Proxy,
     apply,
     arrange,
     empty,
@@ -37,7 +37,7 @@ def _resolve(axes: Axes, rank: int) -> list[int]:
     return sorted(resolve_axes([axes] if isinstance(axes, int) else axes, rank))
 
 
-def reduce(op: Op, x: Tensor, axes: Axes, keep: bool = False) -> Tensor:
+def reduce(op: Op, x: Proxy, axes: Axes, keep: bool = False) -> Proxy:
     """Folds axes away by ADD, MUL, MAX or MIN; `keep` leaves them with extent 1."""
     if x.dtype is DType.BOOL:
         return reduce(op, x.cast(DType.U8), axes, keep).cast(DType.BOOL)
@@ -51,13 +51,13 @@ def reduce(op: Op, x: Tensor, axes: Axes, keep: bool = False) -> Tensor:
         *outer, last = indices_of(rows)
         by_axis = dict(zip(kept + folded, (*outer, *unflatten(last, inner)), strict=True))
         source = read(x, rows, [by_axis[axis] for axis in range(x.rank)])
-        result = Tensor(Reduce(x.dtype, extents_of(shape), ORIGIN.get(), op, source.node))
+        result = Proxy(Reduce(x.dtype, extents_of(shape), ORIGIN.get(), op, source.node))
     else:
         result = full(shape, identity(op, x.dtype), x.dtype)
     return unsqueeze(result, *folded) if keep else result
 
 
-def mean(x: Tensor, axes: Axes, keep: bool = False) -> Tensor:
+def mean(x: Proxy, axes: Axes, keep: bool = False) -> Proxy:
     """Sums in a wide type, because the sum may overflow where the mean does not."""
     count = math.prod(x.shape[axis] for axis in _resolve(axes, x.rank))
     count = 1 if x.dtype.is_integer and not x.size else count  # no integer stands for 0 / 0
@@ -65,7 +65,7 @@ def mean(x: Tensor, axes: Axes, keep: bool = False) -> Tensor:
     return (reduce(Op.ADD, wide, axes, keep) / count).cast(x.dtype)
 
 
-def softmax(x: Tensor, axes: Axes) -> Tensor:
+def softmax(x: Proxy, axes: Axes) -> Proxy:
     count = math.prod(x.shape[axis] for axis in _resolve(axes, x.rank))
     if x.dtype is DType.F16 and count > float(np.finfo(np.float16).max):
         return softmax(x.widened(), axes).cast(x.dtype)  # the sum can reach the count
@@ -76,26 +76,26 @@ def softmax(x: Tensor, axes: Axes) -> Tensor:
     return powers / reduce(Op.ADD, powers, axes, keep=True)
 
 
-def _unshifted(x: Tensor, axes: Axes) -> Tensor:
+def _unshifted(x: Proxy, axes: Axes) -> Proxy:
     """What `x` was before its maximum was subtracted, which a softmax does in any case."""
     if isinstance(x.node, Map) and x.node.op is Op.SUB:
-        before = Tensor(x.node.arguments[0])
+        before = Proxy(x.node.arguments[0])
         if are_alike(x.node, (before - reduce(Op.MAX, before, axes, keep=True)).node):
             return before
     return x
 
 
-def _with_one_appended(x: Tensor) -> tuple[Tensor, Tensor] | None:
+def _with_one_appended(x: Proxy) -> tuple[Proxy, Proxy] | None:
     """The rest of each row and its last element, if `x` joins the two."""
     if not (isinstance(x.node, Map) and x.node.op is Op.SELECT) or is_dynamic(*x.shape):
         return None
     (test, rest, last), length = x.node.arguments, x.shape[-1] - 1
     if not length or not are_alike(test, (positions(x.shape, x.rank - 1) < length).node):
         return None
-    return slice_axis(Tensor(rest), -1, 0, length), slice_axis(Tensor(last), -1, length)
+    return slice_axis(Proxy(rest), -1, 0, length), slice_axis(Proxy(last), -1, length)
 
 
-def _softmax_with_sink(x: Tensor, sink: Tensor) -> Tensor:
+def _softmax_with_sink(x: Proxy, sink: Proxy) -> Proxy:
     """Keeps the loops to `x` alone, so that they may still be those of attention."""
     own = reduce(Op.MAX, x, -1, keep=True)
     powers, is_masked, peak = exp(x - own), own.equals(-math.inf), apply(Op.MAX, own, sink)
@@ -104,7 +104,7 @@ def _softmax_with_sink(x: Tensor, sink: Tensor) -> Tensor:
     return concat([where(is_masked, 0, powers * shrink) / total, drained / total], -1)
 
 
-def log_softmax(x: Tensor, axes: Axes) -> Tensor:
+def log_softmax(x: Proxy, axes: Axes) -> Proxy:
     """Leaves the maximum's own 1 out of the sum, which would swallow a near-certainty's log."""
     shifted = (x - reduce(Op.MAX, x, axes, keep=True)).widened()
     is_peak = shifted.equals(0)
@@ -113,7 +113,7 @@ def log_softmax(x: Tensor, axes: Axes) -> Tensor:
     return (shifted - log1p(ties + rest)).cast(x.dtype)
 
 
-def top_k(x: Tensor, count: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+def top_k(x: Proxy, count: int, axis: int = -1, largest: bool = True) -> tuple[Proxy, Proxy]:
     """The best values along an axis and their positions, best first."""
     rows = move_axis(x, axis, -1)
     if x.dtype is DType.BOOL or not 0 <= count <= rows.shape[-1]:
@@ -122,11 +122,11 @@ def top_k(x: Tensor, count: int, axis: int = -1, largest: bool = True) -> tuple[
     if 0 in shape:
         chosen = empty(shape, DType.I64)
     else:
-        chosen = Tensor(TopK(DType.I64, extents_of(shape), ORIGIN.get(), rows.node, largest))
+        chosen = Proxy(TopK(DType.I64, extents_of(shape), ORIGIN.get(), rows.node, largest))
     return move_axis(gather_elements(rows, chosen, -1), -1, axis), move_axis(chosen, -1, axis)
 
 
-def order_keys(x: Tensor) -> Tensor:
+def order_keys(x: Proxy) -> Proxy:
     """Signed integers of 32 or 64 bits that compare as `top_k` ranks the values."""
     dtype = DType.I64 if x.dtype.bits == 64 else DType.I32
     if x.dtype.is_float:
@@ -139,7 +139,7 @@ def order_keys(x: Tensor) -> Tensor:
     return x.cast(dtype)
 
 
-def matmul_factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def matmul_factors(a: Proxy, b: Proxy) -> tuple[Proxy, Proxy]:
     """Both operands, laid over the axes of their product and then the summed axis."""
     if not a.rank or not b.rank or not same(a.shape[-1], b.shape[max(b.rank - 2, 0)]):
         raise ModelError(f"cannot multiply the matrices {list(a.shape)} and {list(b.shape)}")
@@ -151,7 +151,7 @@ def matmul_factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return arrange(a, shape, left), arrange(b, shape, right)
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Proxy, b: Proxy) -> Proxy:
     """NumPy's: a vector is a row on the left and a column on the right, and batches broadcast."""
     left, right = matmul_factors(a, b)
     return reduce(Op.ADD, left * right, -1)
@@ -183,7 +183,7 @@ def _parse_einsum(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]],
     return terms, result
 
 
-def _contract(factors: Sequence[tuple[Tensor, list[str]]], result: list[str]) -> Tensor:
+def _contract(factors: Sequence[tuple[Proxy, list[str]]], result: list[str]) -> Proxy:
     extents: dict[str, int] = {}
     for x, term in factors:
         for label, extent in zip(term, x.shape, strict=True):
@@ -195,7 +195,7 @@ def _contract(factors: Sequence[tuple[Tensor, list[str]]], result: list[str]) ->
     return reduce(Op.ADD, product, range(len(result), len(order)))
 
 
-def einsum(equation: str, *operands: Tensor) -> Tensor:
+def einsum(equation: str, *operands: Proxy) -> Proxy:
     """Contracts two operands at a time, from the left."""
     terms, result = _parse_einsum(equation, [x.rank for x in operands])
     factors = list(zip(operands, terms, strict=True))

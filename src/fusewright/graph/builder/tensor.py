@@ -40,7 +40,7 @@ def originating_in(origin: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True, eq=False)
-class Tensor:
+class Proxy:
     """Operators broadcast and never promote; a Python number takes the tensor's type."""
 
     node: Node
@@ -61,77 +61,77 @@ class Tensor:
     def size(self) -> int:
         return self.node.size
 
-    def cast(self, dtype: DType) -> Tensor:
+    def cast(self, dtype: DType) -> Proxy:
         if dtype is not self.dtype and (dtype.is_coded or self.dtype.is_coded):
             raise ModelError(f"{self.dtype} cannot become {dtype} here; it needs a Cast")
         return self if dtype is self.dtype else _map(Op.CAST, dtype, [self])
 
-    def bitcast(self, dtype: DType) -> Tensor:
+    def bitcast(self, dtype: DType) -> Proxy:
         if dtype.bits != self.dtype.bits:
             raise ModelError(f"{self.dtype} and {dtype} differ in width")
         return self if dtype is self.dtype else _map(Op.BITCAST, dtype, [self])
 
-    def widened(self) -> Tensor:
+    def widened(self) -> Proxy:
         return self.cast(self.dtype.wide)
 
-    def equals(self, other: Operand) -> Tensor:
+    def equals(self, other: Operand) -> Proxy:
         return apply(Op.EQ, self, other)
 
-    def __add__(self, other: Operand) -> Tensor:
+    def __add__(self, other: Operand) -> Proxy:
         return apply(Op.ADD, self, other)
 
-    def __radd__(self, other: float) -> Tensor:
+    def __radd__(self, other: float) -> Proxy:
         return apply(Op.ADD, other, self)
 
-    def __sub__(self, other: Operand) -> Tensor:
+    def __sub__(self, other: Operand) -> Proxy:
         return apply(Op.SUB, self, other)
 
-    def __rsub__(self, other: float) -> Tensor:
+    def __rsub__(self, other: float) -> Proxy:
         return apply(Op.SUB, other, self)
 
-    def __mul__(self, other: Operand) -> Tensor:
+    def __mul__(self, other: Operand) -> Proxy:
         return apply(Op.MUL, self, other)
 
-    def __rmul__(self, other: float) -> Tensor:
+    def __rmul__(self, other: float) -> Proxy:
         return apply(Op.MUL, other, self)
 
-    def __truediv__(self, other: Operand) -> Tensor:
+    def __truediv__(self, other: Operand) -> Proxy:
         return apply(Op.DIV, self, other)
 
-    def __rtruediv__(self, other: float) -> Tensor:
+    def __rtruediv__(self, other: float) -> Proxy:
         return apply(Op.DIV, other, self)
 
-    def __neg__(self) -> Tensor:
+    def __neg__(self) -> Proxy:
         return apply(Op.NEG, self)
 
-    def __abs__(self) -> Tensor:
+    def __abs__(self) -> Proxy:
         return apply(Op.ABS, self)
 
-    def __and__(self, other: Operand) -> Tensor:
+    def __and__(self, other: Operand) -> Proxy:
         return apply(Op.AND, self, other)
 
-    def __or__(self, other: Operand) -> Tensor:
+    def __or__(self, other: Operand) -> Proxy:
         return apply(Op.OR, self, other)
 
-    def __xor__(self, other: Operand) -> Tensor:
+    def __xor__(self, other: Operand) -> Proxy:
         return apply(Op.XOR, self, other)
 
-    def __invert__(self) -> Tensor:
+    def __invert__(self) -> Proxy:
         return apply(Op.NOT, self)
 
-    def __rshift__(self, other: Operand) -> Tensor:
+    def __rshift__(self, other: Operand) -> Proxy:
         return apply(Op.SHR, self, other)
 
-    def __lt__(self, other: Operand) -> Tensor:
+    def __lt__(self, other: Operand) -> Proxy:
         return apply(Op.LT, self, other)
 
-    def __le__(self, other: Operand) -> Tensor:
+    def __le__(self, other: Operand) -> Proxy:
         return apply(Op.LE, self, other)
 
-    def __gt__(self, other: Operand) -> Tensor:
+    def __gt__(self, other: Operand) -> Proxy:
         return apply(Op.LT, other, self)
 
-    def __ge__(self, other: Operand) -> Tensor:
+    def __ge__(self, other: Operand) -> Proxy:
         return apply(Op.LE, other, self)
 
     def __bool__(self) -> bool:
@@ -141,28 +141,28 @@ class Tensor:
         return f"{self.dtype}{list(self.shape)}"
 
 
-Operand = Tensor | float
+Operand = Proxy | float
 
 
-def placeholder(name: str, dtype: DType, shape: Sequence[int]) -> Tensor:
-    return Tensor(Input(dtype, extents_of(shape), name, name))
+def placeholder(name: str, dtype: DType, shape: Sequence[int]) -> Proxy:
+    return Proxy(Input(dtype, extents_of(shape), name, name))
 
 
-def constant(value: ArrayLike, dtype: DType | None = None) -> Tensor:
+def constant(value: ArrayLike, dtype: DType | None = None) -> Proxy:
     """An array that has the right type already is shared, not copied."""
     if is_dynamic(value):
         return iota((), Index.of(cast(int, value))).cast(dtype or DType.I64)
     with np.errstate(over="ignore"):
         array = np.asarray(value, dtype.numpy if dtype else None)
-    return Tensor(Constant(DType.of(array.dtype), extents_of(array.shape), ORIGIN.get(), array))
+    return Proxy(Constant(DType.of(array.dtype), extents_of(array.shape), ORIGIN.get(), array))
 
 
-def empty(shape: Sequence[int], dtype: DType) -> Tensor:
+def empty(shape: Sequence[int], dtype: DType) -> Proxy:
     zeros = np.zeros([extent.bounds[1] for extent in extents_of(shape)], dtype.numpy)
-    return Tensor(Constant(dtype, extents_of(shape), ORIGIN.get(), zeros))
+    return Proxy(Constant(dtype, extents_of(shape), ORIGIN.get(), zeros))
 
 
-def full(shape: Sequence[int], value: float, dtype: DType) -> Tensor:
+def full(shape: Sequence[int], value: float, dtype: DType) -> Proxy:
     return broadcast_to(constant(value, dtype), shape)
 
 
@@ -171,19 +171,19 @@ def indices_of(shape: Sequence[int]) -> list[Index]:
     return [axis.index for axis in axes_of(shape)]
 
 
-def iota(shape: Sequence[int], index: Index) -> Tensor:
+def iota(shape: Sequence[int], index: Index) -> Proxy:
     """An expression in `indices_of(shape)`, as int64 data."""
     if 0 in shape:
         return empty(shape, DType.I64)
-    return Tensor(Iota(DType.I64, extents_of(shape), ORIGIN.get(), index))
+    return Proxy(Iota(DType.I64, extents_of(shape), ORIGIN.get(), index))
 
 
-def positions(shape: Sequence[int], axis: int) -> Tensor:
+def positions(shape: Sequence[int], axis: int) -> Proxy:
     """Each element's position along one axis."""
     return iota(shape, indices_of(shape)[axis])
 
 
-def read(x: Tensor, shape: Sequence[int], coordinates: Sequence[Index | Tensor]) -> Tensor:
+def read(x: Proxy, shape: Sequence[int], coordinates: Sequence[Index | Proxy]) -> Proxy:
     """`x` at expressions in `indices_of(shape)`, or at integer tensors of that shape."""
     if 0 in shape:
         return empty(shape, x.dtype)
@@ -191,11 +191,11 @@ def read(x: Tensor, shape: Sequence[int], coordinates: Sequence[Index | Tensor])
         raise ModelError(f"cannot read elements of the empty tensor {x}")
     if tuple(shape) == x.shape and list(coordinates) == indices_of(shape):
         return x
-    places = tuple(each.node if isinstance(each, Tensor) else each for each in coordinates)
-    return Tensor(Read(x.dtype, extents_of(shape), ORIGIN.get(), x.node, places))
+    places = tuple(each.node if isinstance(each, Proxy) else each for each in coordinates)
+    return Proxy(Read(x.dtype, extents_of(shape), ORIGIN.get(), x.node, places))
 
 
-def arrange(x: Tensor, shape: Sequence[int], places: Sequence[int]) -> Tensor:
+def arrange(x: Proxy, shape: Sequence[int], places: Sequence[int]) -> Proxy:
     """Lays axis `i` of `x` along axis `places[i]` of `shape`, and broadcasts over the rest."""
     pairs = list(zip(x.shape, places, strict=True))
     pairs = [(shape[at] if n != 1 and same(n, shape[at]) else n, at) for n, at in pairs]
@@ -205,7 +205,7 @@ def arrange(x: Tensor, shape: Sequence[int], places: Sequence[int]) -> Tensor:
     return read(x, shape, [indices[at] if n == shape[at] else Index.of(0) for n, at in pairs])
 
 
-def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
+def broadcast_to(x: Proxy, shape: Sequence[int]) -> Proxy:
     if x.shape == tuple(shape):
         return x
     if x.rank > len(shape):
@@ -213,22 +213,22 @@ def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     return arrange(x, shape, range(len(shape) - x.rank, len(shape)))
 
 
-def _map(op: Op, dtype: DType, arguments: Sequence[Tensor]) -> Tensor:
+def _map(op: Op, dtype: DType, arguments: Sequence[Proxy]) -> Proxy:
     shape = common_shape(*(each.shape for each in arguments))
     if 0 in shape:
         return empty(shape, dtype)
     nodes = tuple(broadcast_to(each, shape).node for each in arguments)
-    return Tensor(Map(dtype, extents_of(shape), ORIGIN.get(), op, nodes))
+    return Proxy(Map(dtype, extents_of(shape), ORIGIN.get(), op, nodes))
 
 
-def of_one_type(*operands: Operand) -> list[Tensor]:
-    dtypes = list(dict.fromkeys(each.dtype for each in operands if isinstance(each, Tensor)))
+def of_one_type(*operands: Operand) -> list[Proxy]:
+    dtypes = list(dict.fromkeys(each.dtype for each in operands if isinstance(each, Proxy)))
     if len(dtypes) != 1:
         raise ModelError(f"operands must have one type, not {' and '.join(map(str, dtypes))}")
-    return [each if isinstance(each, Tensor) else constant(each, dtypes[0]) for each in operands]
+    return [each if isinstance(each, Proxy) else constant(each, dtypes[0]) for each in operands]
 
 
-def apply(op: Op, *operands: Operand) -> Tensor:
+def apply(op: Op, *operands: Operand) -> Proxy:
     """Any scalar operation but a select or a cast, elementwise."""
     tensors = of_one_type(*operands)
     dtype = tensors[0].dtype
@@ -238,23 +238,23 @@ def apply(op: Op, *operands: Operand) -> Tensor:
     return _map(op, result_type(op, [dtype]), tensors)
 
 
-def where(condition: Tensor, if_true: Operand, if_false: Operand) -> Tensor:
+def where(condition: Proxy, if_true: Operand, if_false: Operand) -> Proxy:
     if condition.dtype is not DType.BOOL:
         raise ModelError(f"a condition must be bool, not {condition.dtype}")
     choices = of_one_type(if_true, if_false)
     return _map(Op.SELECT, choices[0].dtype, [condition, *choices])
 
 
-def maximum(a: Operand, b: Operand) -> Tensor:
+def maximum(a: Operand, b: Operand) -> Proxy:
     return apply(Op.MAX, a, b)
 
 
-def minimum(a: Operand, b: Operand) -> Tensor:
+def minimum(a: Operand, b: Operand) -> Proxy:
     return apply(Op.MIN, a, b)
 
 
 def finish(
-    inputs: Sequence[Tensor], outputs: Mapping[str, Tensor], effects: Sequence[Tensor] = ()
+    inputs: Sequence[Proxy], outputs: Mapping[str, Proxy], effects: Sequence[Proxy] = ()
 ) -> Graph:
     """The graph from these placeholders to these outputs."""
     nodes = tuple(each.node for each in inputs if isinstance(each.node, Input))

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.graph.builder.shapes import extents_of, resolve_axis
-from fusewright.graph.builder.tensor import ORIGIN, Tensor, positions, read
+from fusewright.graph.builder.tensor import ORIGIN, Proxy, positions, read
 from fusewright.graph.nodes import Input, Update
 
 
-def state(name: str, dtype: DType, shape: Sequence[int]) -> Tensor:
+def state(name: str, dtype: DType, shape: Sequence[int]) -> Proxy:
     """An input that `update` changes in place, in the caller's own buffer."""
-    return Tensor(Input(dtype, extents_of(shape), name, name, mutable=True))
+    return Proxy(Input(dtype, extents_of(shape), name, name, mutable=True))
 
 
-def position(x: Tensor, limit: int) -> Tensor:
+def position(x: Proxy, limit: int) -> Proxy:
     """Integers from data as int64 indices below `limit`, whose range fusion can then reason with.
 
     As for any index, a negative one counts from the end, and one out of range is an error.
@@ -24,7 +24,7 @@ def position(x: Tensor, limit: int) -> Tensor:
     return read(positions([limit], 0), x.shape, [x])
 
 
-def update(target: Tensor, values: Tensor, axis: int, start: Tensor) -> Tensor:
+def update(target: Proxy, values: Proxy, axis: int, start: Proxy) -> Proxy:
     """`target` with `values` written from `start` along an axis: in place if it is state.
 
     `start` is a scalar, or broadcasts against `values` and does not vary along the axis.
@@ -39,7 +39,7 @@ def update(target: Tensor, values: Tensor, axis: int, start: Tensor) -> Tensor:
     return scatter(target, values, axis, position(start, spare + 1) + positions(values.shape, axis))
 
 
-def scatter(target: Tensor, values: Tensor, axis: int, places: Tensor) -> Tensor:
+def scatter(target: Proxy, values: Proxy, axis: int, places: Proxy) -> Proxy:
     """An update in which each value has its own place along an axis. No two may collide."""
     parts = target.node, values.node, axis, places.node
-    return Tensor(Update(target.dtype, target.node.extents, ORIGIN.get(), *parts))
+    return Proxy(Update(target.dtype, target.node.extents, ORIGIN.get(), *parts))

@@ -10,7 +10,7 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.graph.builder.shapes import resolve_axes, resolve_axis, same_shape, with_extent
 from fusewright.graph.builder.tensor import (
     Operand,
-    Tensor,
+    Proxy,
     arrange,
     broadcast_to,
     empty,
@@ -25,7 +25,7 @@ from fusewright.graph.builder.tensor import (
 _MOST_JOINED = 32
 
 
-def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+def reshape(x: Proxy, shape: Sequence[int]) -> Proxy:
     """One extent may be -1, and is then whatever is left."""
     target = list(shape)
     known = math.prod(extent for extent in shape if extent != -1)
@@ -51,7 +51,7 @@ def _regrouped(at: Sequence[Index], shape: Sequence[int], other: Sequence[int]) 
     return list(unflatten(flatten(at, shape), other))
 
 
-def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+def transpose(x: Proxy, order: Sequence[int]) -> Proxy:
     """Axis `i` of the result is axis `order[i]` of `x`."""
     axes = resolve_axes(order, x.rank)
     if len(axes) != x.rank:
@@ -59,36 +59,36 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     return arrange(x, [x.shape[axis] for axis in axes], [*map(axes.index, range(x.rank))])
 
 
-def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+def move_axis(x: Proxy, source: int, destination: int) -> Proxy:
     order = list(range(x.rank))
     moved = order.pop(resolve_axis(source, x.rank))
     order.insert(resolve_axis(destination, x.rank), moved)
     return transpose(x, order)
 
 
-def unsqueeze(x: Tensor, *axes: int) -> Tensor:
+def unsqueeze(x: Proxy, *axes: int) -> Proxy:
     shape = list(x.shape)
     for axis in sorted(resolve_axes(axes, x.rank + len(axes))):
         shape.insert(axis, 1)
     return reshape(x, shape)
 
 
-def squeeze(x: Tensor, *axes: int) -> Tensor:
+def squeeze(x: Proxy, *axes: int) -> Proxy:
     dropped = resolve_axes(axes, x.rank)
     if not all(same(x.shape[axis], 1) for axis in dropped):
         raise ModelError(f"the axes {list(axes)} of {list(x.shape)} do not all have extent 1")
     return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
 
 
-def _along(x: Tensor, axis: int, extent: int) -> tuple[Sequence[int], list[Index]]:
+def _along(x: Proxy, axis: int, extent: int) -> tuple[Sequence[int], list[Index]]:
     """The shape of `x` with one extent changed, and a coordinate in that shape."""
     shape = with_extent(x.shape, axis, extent)
     return shape, indices_of(shape)
 
 
 def slice_axis(
-    x: Tensor, axis: int, start: int | None = None, stop: int | None = None, step: int = 1
-) -> Tensor:
+    x: Proxy, axis: int, start: int | None = None, stop: int | None = None, step: int = 1
+) -> Proxy:
     """Python's `start:stop:step` along one axis."""
     if not step:
         raise ModelError("a slice's step cannot be 0")
@@ -113,7 +113,7 @@ def steps_between(start: int, stop: int, step: int) -> int:
     return (span - 1) // abs(step) + 1 if span > 0 else 0
 
 
-def repeat(x: Tensor, axis: int, times: int, extent: int) -> Tensor:
+def repeat(x: Proxy, axis: int, times: int, extent: int) -> Proxy:
     """`x[i // times]` along one axis, for `i` up to `extent`: the last run may be short."""
     axis = resolve_axis(axis, x.rank)
     if times < 1 or x.shape[axis] != -(-extent // times):
@@ -123,7 +123,7 @@ def repeat(x: Tensor, axis: int, times: int, extent: int) -> Tensor:
     return read(x, shape, indices)
 
 
-def _cycle(x: Tensor, axis: int, start: int, extent: int) -> Tensor:
+def _cycle(x: Proxy, axis: int, start: int, extent: int) -> Proxy:
     """`x` over and over along one axis, with one copy beginning at `start`."""
     shape, indices = _along(x, axis, extent)
     indices[axis] -= start
@@ -132,7 +132,7 @@ def _cycle(x: Tensor, axis: int, start: int, extent: int) -> Tensor:
     return read(x, shape, indices)
 
 
-def tile(x: Tensor, repeats: Sequence[int]) -> Tensor:
+def tile(x: Proxy, repeats: Sequence[int]) -> Proxy:
     if len(repeats) != x.rank or any(count < 0 for count in repeats):
         raise ModelError(f"cannot tile {list(x.shape)} by {list(repeats)}")
     for axis, count in enumerate(repeats):
@@ -140,7 +140,7 @@ def tile(x: Tensor, repeats: Sequence[int]) -> Tensor:
     return x
 
 
-def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
+def concat(pieces: Sequence[Proxy], axis: int) -> Proxy:
     """A balanced tree of selects, whose every read stays within its piece."""
     first = of_one_type(*pieces)[0]
     axis = resolve_axis(axis, first.rank)
@@ -158,7 +158,7 @@ def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
         return concat([concat(run, axis) for run in runs], axis)
     position = positions(shape, axis)
 
-    def join(low: int, high: int) -> Tensor:
+    def join(low: int, high: int) -> Proxy:
         if high - low == 1 and is_dynamic(*shape, *filled[low].shape):
             at = indices_of(shape)  # a graph for capacities keeps these within the piece
             at[axis] -= starts[low]
@@ -172,8 +172,8 @@ def concat(pieces: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def pad(
-    x: Tensor, axis: int, before: int, after: int, mode: str = "constant", fill: Operand = 0
-) -> Tensor:
+    x: Proxy, axis: int, before: int, after: int, mode: str = "constant", fill: Operand = 0
+) -> Proxy:
     """The modes are NumPy's constant, edge, reflect and wrap. A negative amount crops."""
     if mode not in ("constant", "edge", "reflect", "wrap"):
         raise UnsupportedError(f"the padding mode {mode!r} is not supported")

@@ -11,7 +11,7 @@ from fusewright.core.index import Index, flatten
 from fusewright.core.scalar import Op, identity
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.shapes import extents_of
 from fusewright.graph.builder.tensor import empty, indices_of
 from fusewright.graph.capacity.facts import Facts
@@ -47,14 +47,14 @@ def _dense(node: g.Node) -> g.Node:
     if not outer or all(extent == 1 for extent in node.shape[: outer - 1]) or not node.size:
         return node
     with b.originating_in(node.origin):
-        return b.reshape(Tensor(node), (math.prod(node.shape[:outer]), *node.shape[outer:])).node
+        return b.reshape(Proxy(node), (math.prod(node.shape[:outer]), *node.shape[outer:])).node
 
 
 class _Lowering:
     def __init__(self, order: list[g.Node]) -> None:
         self.parameters, self._facts = Parameters(), Facts(order)
-        self.inputs: dict[g.Node, Tensor] = {}
-        self.made: dict[g.Node, Tensor] = {}
+        self.inputs: dict[g.Node, Proxy] = {}
+        self.made: dict[g.Node, Proxy] = {}
         for node in order:
             with b.originating_in(node.origin):
                 result = self._lowered(node)
@@ -62,7 +62,7 @@ class _Lowering:
                     result = self._filled(node, result, -math.inf)
             is_own = all(result.node is not self.made[each].node for each in node.operands)
             if is_own and result.node.operands and (limits := self._limits(node)):
-                result = Tensor(replace(result.node, limits=limits))
+                result = Proxy(replace(result.node, limits=limits))
             self.made[node] = result
 
     def _limits(self, node: g.Node) -> tuple[g.Limit, ...]:
@@ -74,7 +74,7 @@ class _Lowering:
             if extent.terms and axis in self._facts.varying[node] - self._facts.dead[node].keys()
         )
 
-    def _lowered(self, node: g.Node) -> Tensor:
+    def _lowered(self, node: g.Node) -> Proxy:
         shape = capacity_of(node)
         if isinstance(node, g.Input):
             return self._input(node)
@@ -99,12 +99,12 @@ class _Lowering:
                     raise NeedsSizes(names)
         result = g.with_operands(node, operands)
         is_static = not is_dynamic(*node.shape)
-        return Tensor(result if is_static else replace(result, extents=extents_of(shape)))
+        return Proxy(result if is_static else replace(result, extents=extents_of(shape)))
 
-    def _input(self, node: g.Input) -> Tensor:
+    def _input(self, node: g.Input) -> Proxy:
         """Reads nothing past the live elements, where the caller's memory ends."""
         shape, outer = capacity_of(node), _outer_rank(node)
-        whole = self.inputs[node] = Tensor(replace(node, extents=extents_of(shape)))
+        whole = self.inputs[node] = Proxy(replace(node, extents=extents_of(shape)))
         if not outer or 0 in shape:
             return whole
         if node.mutable:
@@ -116,7 +116,7 @@ class _Lowering:
         rows = b.reshape(whole, (-1, *shape[outer:]))
         return b.read(rows, shape, [clamped, *indices_of(shape)[outer:]])
 
-    def _coordinate(self, node: g.Read, axis: int) -> Index | Tensor:
+    def _coordinate(self, node: g.Read, axis: int) -> Index | Proxy:
         given, extent = node.coordinates[axis], node.source.extents[axis]
         if isinstance(given, Index):
             return self.parameters.coordinate(given, node, extent.bounds[1])
@@ -130,12 +130,12 @@ class _Lowering:
                 chosen = b.where(self.parameters.alive(given, place), chosen, 0)
         return chosen
 
-    def _terms(self, node: g.Reduce) -> Tensor:
+    def _terms(self, node: g.Reduce) -> Proxy:
         """What a reduction folds, with its identity in dead places."""
         source, neutral = node.source, identity(node.op, node.dtype)
         last = source.rank - 1
 
-        def masked(part: g.Node) -> Tensor:
+        def masked(part: g.Node) -> Proxy:
             is_neutral = self._facts.dead[part].get(last) == neutral
             return self.made[part] if is_neutral else self._filled(part, self.made[part], neutral)
 
@@ -146,5 +146,5 @@ class _Lowering:
             return left * right
         return masked(source)
 
-    def _filled(self, node: g.Node, values: Tensor, fill: float) -> Tensor:
+    def _filled(self, node: g.Node, values: Proxy, fill: float) -> Proxy:
         return b.where(self.parameters.alive(node, node.rank - 1), values, fill)

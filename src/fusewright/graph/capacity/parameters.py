@@ -9,7 +9,7 @@ from fusewright.core.extents import Combined, NeedsSizes, dimensions_in
 from fusewright.core.index import Atom, Axis, Division, Index, Quotient
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.functions import clip, modulo
 from fusewright.graph.builder.tensor import indices_of, positions
 from fusewright.graph.nodes import LIVE_EXTENTS, LIVE_SLOTS, Node, Shape
@@ -31,15 +31,15 @@ class Parameters:
             raise NeedsSizes(dimensions_in(index))
         return self.slots[index]
 
-    def load(self, index: Index) -> Tensor:
+    def load(self, index: Index) -> Proxy:
         """A scalar that is never negative."""
         raw = b.read(self.input, (), [Index.of(self.slot(index))])
         return b.position(raw, index.bounds[1] + 1)
 
-    def alive(self, node: Node, axis: int) -> Tensor:
+    def alive(self, node: Node, axis: int) -> Proxy:
         return positions(capacity_of(node), axis) < self.load(node.extents[axis])
 
-    def value(self, index: Index, node: Node) -> Tensor:
+    def value(self, index: Index, node: Node) -> Proxy:
         """An index over a node's axes, as int64."""
         shape = capacity_of(node)
         static = [term for term in index.terms if not dimensions_in(term[0].index)]
@@ -49,7 +49,7 @@ class Parameters:
                 total += self._atom(atom, node) * factor
         return total
 
-    def coordinate(self, index: Index, node: Node, capacity: int) -> Index | Tensor:
+    def coordinate(self, index: Index, node: Node, capacity: int) -> Index | Proxy:
         """The index, which dead elements too must keep below `capacity`."""
         if not dimensions_in(index):
             index = index.substitute(_axes(node))
@@ -61,7 +61,7 @@ class Parameters:
             return clip(value, 0, capacity - 1)
         return _divided(value, low, capacity)[1]  # unlike a clip, this is still an index
 
-    def _atom(self, atom: Atom, node: Node) -> Tensor:
+    def _atom(self, atom: Atom, node: Node) -> Proxy:
         if not atom.free:
             least = atom.bounds[0]
             return self.load(atom.index - least) + least
@@ -84,7 +84,7 @@ def _axes(node: Node) -> Mapping[Axis, Index]:
     return dict(zip(node.axes, indices_of(capacity_of(node)), strict=True))
 
 
-def _divided(value: Tensor, least: int, divisor: int) -> tuple[Tensor, Tensor]:
+def _divided(value: Proxy, least: int, divisor: int) -> tuple[Proxy, Proxy]:
     """The quotient, rounded down, and the remainder."""
     lift = max(-(least // divisor), 0)
     lifted = value + lift * divisor

@@ -14,7 +14,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import COMPARISONS, Op
 from fusewright.graph.nodes import Constant, Input, Map, Node, Opaque, Read, Reduce
 from fusewright.graph.precision.products import factors_of
-from fusewright.graph.precision.ranges import Range, Ranges, is_exact_cast
+from fusewright.graph.precision.ranges import Magnitude, Ranges, is_exact_cast
 
 _FEW_ELEMENTS = 16  # a constant this small saves nothing by being rounded
 _FEW_COORDINATES = 4  # a sum this short may transform positions
@@ -89,7 +89,7 @@ class Choice:
 
     def _is_activation(self, node: Node) -> bool:
         is_given = isinstance(node, Input) or node in self._ranges.known
-        return not is_given and node not in self._exact and self._ranges[node] is Range.ORDINARY
+        return not is_given and node not in self._exact and self._ranges[node] is Magnitude.ORDINARY
 
     def _is_lossless(self, node: Node) -> bool:
         if isinstance(node, Constant) and node.size <= _FEW_ELEMENTS:
@@ -106,4 +106,6 @@ class Choice:
         if isinstance(node, Constant):
             return node.size > _FEW_ELEMENTS and node in self._ranges.convertible
         computes = isinstance(node, Map | Reduce) and bool(_floats(node.operands))
-        return computes and self._ranges[node] is Range.ORDINARY and self.has_narrow_operands(node)
+        return (
+            computes and self._ranges[node] is Magnitude.ORDINARY and self.has_narrow_operands(node)
+        )

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
-from fusewright.graph.builder import Tensor, originating_in
+from fusewright.graph.builder import Proxy, originating_in
 from fusewright.graph.nodes import Constant, Graph, Map, Node, Read, Reduce, in_order, with_operands
 
 _LARGEST_MOVED = 16  # the sum that is left behind is larger by as much
@@ -63,5 +63,5 @@ def with_scales_outside(graph: Graph) -> Graph:
             if (a, b) != factors:
                 total = with_operands(node, [with_operands(node.operands[0], [a, b])])
                 with originating_in(node.origin):
-                    made[old] = replace((Tensor(total) * (left * right)).node, limits=old.limits)
+                    made[old] = replace((Proxy(total) * (left * right)).node, limits=old.limits)
     return graph.rebuilt(made)

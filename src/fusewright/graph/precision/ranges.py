@@ -19,7 +19,7 @@ _HEADROOM = 16
 _SURELY_A_MASK = -1e9
 
 
-class Range(IntEnum):
+class Magnitude(IntEnum):
     """A later one is more of a danger."""
 
     ORDINARY = 0
@@ -43,7 +43,7 @@ def is_exact_cast(node: Node) -> bool:
 class Ranges:
     def __init__(self, order: Sequence[Node], dtype: DType) -> None:
         self._largest = dtype.largest_finite
-        self._ranges: dict[Node, Range] = {}
+        self._ranges: dict[Node, Magnitude] = {}
         self.known: set[Node] = set()  # these depend on no input
         self.convertible: set[Node] = set()  # constants that fit, and masks, which are clamped
         for node in order:
@@ -52,7 +52,7 @@ class Ranges:
             if node.dtype is DType.F32:
                 self._ranges[node] = self._judge(node)
 
-    def __getitem__(self, node: Node) -> Range:
+    def __getitem__(self, node: Node) -> Magnitude:
         return self._ranges[node]
 
     def can_narrow_product(self, node: Node) -> bool:
@@ -67,40 +67,42 @@ class Ranges:
             case Map(op=Op.CAST, arguments=(source,)) if source.dtype.is_integer:
                 return source.dtype.bits == 8
         # What is multiplied elementwise, with no view between, may be a weighted variance.
-        return self[factor] <= (Range.UNBOUNDED if isinstance(factor, Read) else Range.ORDINARY)
+        return self[factor] <= (
+            Magnitude.UNBOUNDED if isinstance(factor, Read) else Magnitude.ORDINARY
+        )
 
-    def _judge(self, node: Node) -> Range:
+    def _judge(self, node: Node) -> Magnitude:
         match node:
             case Constant():
                 return self._of_constant(node)
             case Read() | Reduce(op=Op.MAX | Op.MIN):
                 return self[node.source]
             case Reduce() if not self.can_narrow_product(node):
-                return max(self[node.source], Range.UNBOUNDED)
+                return max(self[node.source], Magnitude.UNBOUNDED)
             case Map():
                 return self._of_map(node)
-        return Range.ORDINARY
+        return Magnitude.ORDINARY
 
-    def _of_constant(self, node: Constant) -> Range:
+    def _of_constant(self, node: Constant) -> Magnitude:
         low, high = _extremes(node.value)
         peak = max(-low, high)
         if 0 < peak < _HEADROOM / self._largest:
-            return Range.TINY
+            return Magnitude.TINY
         if high <= self._largest and (-low <= self._largest or low <= _SURELY_A_MASK):
             self.convertible.add(node)
-        return Range.HUGE if peak > self._largest / _HEADROOM else Range.ORDINARY
+        return Magnitude.HUGE if peak > self._largest / _HEADROOM else Magnitude.ORDINARY
 
-    def _of_map(self, node: Map) -> Range:
+    def _of_map(self, node: Map) -> Magnitude:
         floats = [each for each in node.arguments if each.dtype is DType.F32]
         match node.op:
             case Op.CAST if is_exact_cast(node) or node.arguments[0].dtype.wide is DType.F32:
-                return Range.ORDINARY
+                return Magnitude.ORDINARY
             case Op.TANH | Op.ERF | Op.SIN | Op.COS | Op.LOG:
-                return Range.ORDINARY
+                return Magnitude.ORDINARY
             case Op.CAST | Op.BITCAST | Op.EXP | Op.EXP2 | Op.POW:
-                return Range.UNBOUNDED
+                return Magnitude.UNBOUNDED
             case Op.SQRT:
-                return min(self[floats[0]], Range.UNBOUNDED)
+                return min(self[floats[0]], Magnitude.UNBOUNDED)
             case Op.MUL:
                 return self._of_product(*floats)
             case Op.DIV:
@@ -108,28 +110,28 @@ class Ranges:
         ranges = [self[each] for each in floats]
         if node.op in (Op.MAX, Op.MIN):  # a far bound changes nothing, but must not be rounded
             ranges = [
-                min(self[each], Range.UNBOUNDED) if each in self.known else self[each]
+                min(self[each], Magnitude.UNBOUNDED) if each in self.known else self[each]
                 for each in floats
             ]
-        if max(ranges) is Range.TINY and min(ranges) is not Range.TINY:
-            return Range.UNBOUNDED  # an epsilon
+        if max(ranges) is Magnitude.TINY and min(ranges) is not Magnitude.TINY:
+            return Magnitude.UNBOUNDED  # an epsilon
         return max(ranges)
 
-    def _of_product(self, a: Node, b: Node) -> Range:
+    def _of_product(self, a: Node, b: Node) -> Magnitude:
         worst = max(self[a], self[b])
         if a is b:
-            return max(worst, Range.UNBOUNDED)
+            return max(worst, Magnitude.UNBOUNDED)
         normalises = any(
-            self[factor] is Range.RECIPROCAL and other not in self.known
+            self[factor] is Magnitude.RECIPROCAL and other not in self.known
             for factor, other in ((a, b), (b, a))
         )
-        return Range.ORDINARY if normalises and worst <= Range.UNBOUNDED else worst
+        return Magnitude.ORDINARY if normalises and worst <= Magnitude.UNBOUNDED else worst
 
-    def _of_quotient(self, a: Node, b: Node) -> Range:
-        if self[b] >= Range.TINY:
-            return max(self[a], Range.HUGE if self[b] is Range.TINY else Range.TINY)
-        if b in self.known and self[b] is Range.ORDINARY:
+    def _of_quotient(self, a: Node, b: Node) -> Magnitude:
+        if self[b] >= Magnitude.TINY:
+            return max(self[a], Magnitude.HUGE if self[b] is Magnitude.TINY else Magnitude.TINY)
+        if b in self.known and self[b] is Magnitude.ORDINARY:
             return self[a]
         if a in self.known:
-            return max(self[a], Range.RECIPROCAL)
-        return self[a] if self[b] is Range.ORDINARY else Range.ORDINARY
+            return max(self[a], Magnitude.RECIPROCAL)
+        return self[a] if self[b] is Magnitude.ORDINARY else Magnitude.ORDINARY

@@ -2,7 +2,7 @@
 
 A kernel runs as `blocks` blocks of `threads` threads, in warps of `lanes`. On a CPU both
 `threads` and `lanes` are 1. A value is defined once, and is visible to the end of the body that
-defines it; state that outlives a body is kept in a `Variable`.
+defines it; state that outlives a body is kept in a `Register`.
 """
 
 # ruff: noqa: F403

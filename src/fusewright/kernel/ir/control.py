@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from fusewright.kernel.ir.values import Body, Statement, Value, Variable
+from fusewright.kernel.ir.values import Body, Register, Ssa, Statement
 
 
 @dataclass(frozen=True, eq=False)
 class If(Statement):
-    condition: Value
+    condition: Ssa
     then: Body
     otherwise: Body
 
@@ -20,9 +20,9 @@ class If(Statement):
 class For(Statement):
     """Counts from `start` while below `stop`. The bounds may differ between threads."""
 
-    counter: Value
-    start: Value
-    stop: Value
+    counter: Ssa
+    start: Ssa
+    stop: Ssa
     step: int
     unroll: int  # how many iterations to unroll; 1 forbids it
     body: Body
@@ -35,7 +35,7 @@ class While(Statement):
     The number of trips may differ between threads.
     """
 
-    going: Variable
+    going: Register
     body: Body
 
 

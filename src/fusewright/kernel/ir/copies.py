@@ -5,23 +5,23 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from fusewright.kernel.ir.memory import Cache, Parameter, Shared, Signals, TileSource
-from fusewright.kernel.ir.values import Statement, Value
+from fusewright.kernel.ir.memory import Cache, Mbarriers, Parameter, Shared, TensorMapped
+from fusewright.kernel.ir.values import Ssa, Statement
 
 
 @dataclass(frozen=True)
-class Transfer:
+class RangeTransfer:
     """`count` elements. In a bulk copy, both offsets and the count are multiples of 16 bytes."""
 
     destination: Shared
-    to: Value
+    to: Ssa
     source: Parameter
-    start: Value
+    start: Ssa
     count: int
 
 
 @dataclass(frozen=True)
-class TileTransfer:
+class TmaTransfer:
     """The box at int32 `corner`, to a swizzled array from a row that is a multiple of 8.
 
     Elements outside the source's extents arrive as zeros. The corner's first coordinate is a
@@ -29,9 +29,9 @@ class TileTransfer:
     """
 
     destination: Shared
-    to: Value
-    source: TileSource
-    corner: tuple[Value, ...]
+    to: Ssa
+    source: TensorMapped
+    corner: tuple[Ssa, ...]
 
     @property
     def count(self) -> int:
@@ -46,8 +46,8 @@ class AsyncCopy(Statement):
     If `in_order`, the whole warp takes part, and lane `l` writes `l` copies' length after lane 0.
     """
 
-    transfer: Transfer
-    valid: Value | None
+    transfer: RangeTransfer
+    valid: Ssa | None
     in_order: bool = False
 
 
@@ -72,11 +72,11 @@ class TensorCopy(Statement):
     two int32, are read: the rest arrive as zeros. Lane 0 counts as the thread that copies.
     """
 
-    transfer: Transfer
+    transfer: RangeTransfer
     rows: int
     stride: int
     padding: int
-    inside: tuple[Value, Value]
+    inside: tuple[Ssa, Ssa]
 
     @property
     def columns(self) -> int:
@@ -94,8 +94,8 @@ class AwaitTensorCopies(Statement):
 class InitSignal(Statement):
     """One thread prepares a slot, and may use it at once. Others need a barrier first."""
 
-    signals: Signals
-    slot: Value
+    signals: Mbarriers
+    slot: Ssa
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,9 +105,9 @@ class BulkCopy(Statement):
     A thread may touch their destinations only after it has awaited that phase.
     """
 
-    signals: Signals
-    slot: Value
-    transfers: tuple[Transfer | TileTransfer, ...]
+    signals: Mbarriers
+    slot: Ssa
+    transfers: tuple[RangeTransfer | TmaTransfer, ...]
     cache: Cache
 
 
@@ -115,6 +115,6 @@ class BulkCopy(Statement):
 class AwaitSignal(Statement):
     """Waits for a slot's `phase`, counted from 0, which is its current phase or the one before."""
 
-    signals: Signals
-    slot: Value
-    phase: Value
+    signals: Mbarriers
+    slot: Ssa
+    phase: Ssa

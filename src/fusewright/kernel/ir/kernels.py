@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fusewright.kernel.ir.copies import TileTransfer, Transfer
+from fusewright.kernel.ir.copies import RangeTransfer, TmaTransfer
 from fusewright.kernel.ir.memory import SWIZZLE_ROW, SWIZZLE_ROWS, Parameter, Shared
-from fusewright.kernel.ir.values import Body, Scalar, Statement, Value
-from fusewright.kernel.ir.warps import GroupProduct, SharedOperand
+from fusewright.kernel.ir.values import Body, Scalar, Ssa, Statement
+from fusewright.kernel.ir.warps import MatrixDescriptor, Wgmma
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,14 +43,14 @@ def _footprint(array: Shared) -> int:
     return -(-array.size * array.dtype.bytes // unit) * unit
 
 
-Part = Transfer | TileTransfer | GroupProduct | SharedOperand
+Part = RangeTransfer | TmaTransfer | Wgmma | MatrixDescriptor
 
 
-def values_in(holder: Statement | Part) -> Iterator[Value]:
+def values_in(holder: Statement | Part) -> Iterator[Ssa]:
     """Those that it uses or defines, apart from in its bodies."""
     for held in vars(holder).values():
         for part in held if isinstance(held, tuple) else (held,):
-            if isinstance(part, Value):
+            if isinstance(part, Ssa):
                 yield part
             elif isinstance(part, Part):
                 yield from values_in(part)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from fusewright.core.dtypes import DType
-from fusewright.kernel.ir.values import Definition, Statement, Value
+from fusewright.kernel.ir.values import Producer, Ssa, Statement
 
 
 class Access(Enum):
@@ -33,7 +33,7 @@ class Parameter(Memory):
 
 
 @dataclass(frozen=True, eq=False)
-class TileSource(Parameter):
+class TensorMapped(Parameter):
     """A buffer as the copy engine sees it: an array of up to five dimensions, cut into boxes.
 
     The kernel's argument is the engine's description of it, which the runtime makes from the
@@ -61,7 +61,7 @@ class Shared(Memory):
 
 
 @dataclass(frozen=True, eq=False)
-class Signals(Shared):
+class Mbarriers(Shared):
     """Shared uint64 slots that count completed bulk copies. Only the signal operations use them."""
 
 
@@ -88,14 +88,14 @@ class AtomicOp(Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Load(Definition):
+class Load(Producer):
     """Reads consecutive elements from a scalar `offset`, or one from each of a vector of offsets.
 
     Offsets count elements, and are 32- or 64-bit integers that are not negative.
     """
 
     memory: Memory
-    offset: Value
+    offset: Ssa
     alignment: int  # a power of two that divides a scalar offset
     cache: Cache
 
@@ -105,14 +105,14 @@ class Store(Statement):
     """Addresses memory as `Load` does."""
 
     memory: Memory
-    offset: Value
+    offset: Ssa
     alignment: int
-    value: Value
+    value: Ssa
     cache: Cache = Cache.DEFAULT  # a hint, for global memory
 
 
 @dataclass(frozen=True, eq=False)
-class Atomic(Definition):
+class Atomic(Producer):
     """Combines the scalar `value` into one element as one step, and gives the element as it was.
 
     It is atomic among all threads that reach the memory, and relaxed: it orders no other access.
@@ -123,9 +123,9 @@ class Atomic(Definition):
 
     op: AtomicOp
     memory: Memory
-    offset: Value
-    value: Value
-    expected: Value | None = None
+    offset: Ssa
+    value: Ssa
+    expected: Ssa | None = None
     cache: Cache = Cache.DEFAULT  # STREAM only for global memory, where `Chip.streams_atomics`
 
 
@@ -134,12 +134,12 @@ class Prefetch(Statement):
     """Hints that global memory at `offset` is read soon. The offset may be out of bounds."""
 
     memory: Parameter
-    offset: Value
+    offset: Ssa
     level: CacheLevel = CacheLevel.L2
 
 
 @dataclass(frozen=True, eq=False)
-class Arrive(Definition):
+class Arrive(Producer):
     """Counts this thread in at a uint32 counter, and gives true to the last of `expected`.
 
     That one resets the counter to zero, and its COHERENT loads see what each arriving thread
@@ -147,5 +147,5 @@ class Arrive(Definition):
     """
 
     counters: Parameter
-    offset: Value
+    offset: Ssa
     expected: int

@@ -21,12 +21,12 @@ class Type:
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class Ssa:
     type: Type
 
 
 @dataclass(frozen=True, eq=False)
-class Variable:
+class Register:
     """A thread's own mutable register."""
 
     type: Type
@@ -40,7 +40,7 @@ class Scalar:
     dtype: DType
 
 
-class Place(Enum):
+class Coordinate(Enum):
     THREAD = "thread"  # within its block
     BLOCK = "block"
 
@@ -54,31 +54,31 @@ Body = tuple[Statement, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Definition(Statement):
-    result: Value
+class Producer(Statement):
+    result: Ssa
 
 
 @dataclass(frozen=True, eq=False)
-class Literal(Definition):
+class Literal(Producer):
     elements: tuple[float, ...]  # one for each of the width; each is exact in the type
 
 
 @dataclass(frozen=True, eq=False)
-class Position(Definition):
+class Position(Producer):
     """The number of this thread or block, as an int32."""
 
-    place: Place
+    place: Coordinate
 
 
 @dataclass(frozen=True, eq=False)
-class Argument(Definition):
+class Argument(Producer):
     """The value of one of the kernel's `scalars`."""
 
     scalar: Scalar
 
 
 @dataclass(frozen=True, eq=False)
-class Compute(Definition):
+class Compute(Producer):
     """An elementwise operation, in just its operands' type: never widened, fused or reordered.
 
     Operands have the result's width, except that BITCAST keeps the number of bits instead.
@@ -86,45 +86,45 @@ class Compute(Definition):
     """
 
     op: Op
-    operands: tuple[Value, ...]
+    operands: tuple[Ssa, ...]
     fast: bool = False
 
 
 @dataclass(frozen=True, eq=False)
-class MergeBits(Definition):
+class MergeBits(Producer):
     """`(word & mask) ^ fill` on a uint32, which is one instruction on most GPUs."""
 
-    word: Value
+    word: Ssa
     mask: int
     fill: int
 
 
 @dataclass(frozen=True, eq=False)
-class Dot2(Definition):
+class Dot2(Producer):
     """`c + a[0]*b[0] + a[1]*b[1]` of 16-bit floats into a float32. Subnormals may be lost."""
 
-    a: Value
-    b: Value
-    c: Value
+    a: Ssa
+    b: Ssa
+    c: Ssa
 
 
 @dataclass(frozen=True, eq=False)
-class Permute(Definition):
+class Permute(Producer):
     """Picks elements from the concatenation of `sources`: splat, extract, join and shuffle."""
 
-    sources: tuple[Value, ...]
+    sources: tuple[Ssa, ...]
     picks: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Get(Definition):
-    variable: Variable
+class Get(Producer):
+    variable: Register
 
 
 @dataclass(frozen=True, eq=False)
 class Set(Statement):
-    variable: Variable
-    value: Value
+    variable: Register
+    value: Ssa
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,4 +132,4 @@ class Print(Statement):
     """C's `printf`. Each value is a scalar: int64 for `%lld`, uint64 `%llu`, and float64 `%g`."""
 
     format: str
-    values: tuple[Value, ...]
+    values: tuple[Ssa, ...]

@@ -7,53 +7,53 @@ from dataclasses import dataclass
 from fusewright.core.scalar import Op
 from fusewright.kernel.atom import GroupAtom, MmaAtom, ScaledAtom, ScaleSet
 from fusewright.kernel.ir.memory import Shared
-from fusewright.kernel.ir.values import Definition, Statement, Value, Variable
+from fusewright.kernel.ir.values import Producer, Register, Ssa, Statement
 
 
 @dataclass(frozen=True, eq=False)
-class LaneRead(Definition):
+class LaneRead(Producer):
     """The scalar `value` of another lane. The whole warp takes part."""
 
-    value: Value
-    lane: Value
+    value: Ssa
+    lane: Ssa
 
 
 @dataclass(frozen=True, eq=False)
-class LaneReduce(Definition):
+class LaneReduce(Producer):
     """Combines a scalar by ADD, MUL, MAX or MIN within each aligned group of `lanes` lanes.
 
     The whole warp takes part, `lanes` is a power of two, and a group's lanes get the same bits.
     """
 
     op: Op
-    value: Value
+    value: Ssa
     lanes: int
 
 
 @dataclass(frozen=True, eq=False)
-class Mma(Definition):
+class Mma(Producer):
     """`c + a @ b.T` on fragments in the atom's layouts. The whole warp takes part."""
 
     atom: MmaAtom
-    a: Value
-    b: Value
-    c: Value
+    a: Ssa
+    b: Ssa
+    c: Ssa
 
 
 @dataclass(frozen=True, eq=False)
-class ScaledMma(Definition):
+class ScaledMma(Producer):
     """An `Mma` with scales for `a` and for `b`, each four uint8. The whole warp takes part."""
 
     atom: ScaledAtom
-    a: Value
-    b: Value
-    c: Value
-    scales: tuple[Value, Value]
+    a: Ssa
+    b: Ssa
+    c: Ssa
+    scales: tuple[Ssa, Ssa]
     sets: tuple[ScaleSet, ScaleSet]
 
 
 @dataclass(frozen=True, eq=False)
-class LoadMatrices(Definition):
+class LoadMatrices(Producer):
     """A warp reads 1, 2 or 4 matrices of 8 rows of 16 bytes from shared memory.
 
     Lane `8*i + r` gives the aligned `offset` of row `r` of matrix `i`. From each matrix in turn,
@@ -62,12 +62,12 @@ class LoadMatrices(Definition):
     """
 
     memory: Shared
-    offset: Value
+    offset: Ssa
     transposed: bool
 
 
 @dataclass(frozen=True)
-class SharedOperand:
+class MatrixDescriptor:
     """One instruction's operand in a swizzled array. `offset` is before swizzling, and uniform.
 
     With `w` elements in a swizzle row, element `(mn, k)` is at `offset + mn*w + k`, or if
@@ -76,16 +76,16 @@ class SharedOperand:
     """
 
     memory: Shared
-    offset: Value
+    offset: Ssa
     transposed: bool = False
     panel: int = 0
 
 
 @dataclass(frozen=True)
-class GroupProduct:
-    accumulator: Variable  # its width gives the number of columns
-    a: Value | SharedOperand
-    b: SharedOperand
+class Wgmma:
+    accumulator: Register  # its width gives the number of columns
+    a: Ssa | MatrixDescriptor
+    b: MatrixDescriptor
     overwrites: bool = False  # the accumulator's old value is ignored, and need not be set
 
 
@@ -98,7 +98,7 @@ class GroupMma(Statement):
     """
 
     atom: GroupAtom
-    products: tuple[GroupProduct, ...]
+    products: tuple[Wgmma, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +108,6 @@ class AwaitMma(Statement):
     pending: int
 
 
-def shared_operands(mma: GroupMma) -> list[SharedOperand]:
+def shared_operands(mma: GroupMma) -> list[MatrixDescriptor]:
     operands = (operand for product in mma.products for operand in (product.a, product.b))
-    return [operand for operand in operands if isinstance(operand, SharedOperand)]
+    return [operand for operand in operands if isinstance(operand, MatrixDescriptor)]

@@ -18,15 +18,15 @@ from fusewright.language.syntax.names import LEFT, RESULT, Uses
 from fusewright.language.syntax.state import (
     Absence,
     MismatchError,
-    Slot,
     State,
+    StateSlot,
     describe,
     is_number,
     is_same,
     map_leaves,
     natural_type,
 )
-from fusewright.language.tracer import Body, current, error, source_line
+from fusewright.language.tracer import Block, current, error, source_line
 from fusewright.language.values import Value, select, spread
 
 _HARMLESS = ir.Literal | ir.Compute | ir.Permute | ir.Position
@@ -55,7 +55,7 @@ class Control:
         self._open.close()
         del self._frame  # which holds this object
 
-    def _begin(self) -> dict[Slot, Any]:
+    def _begin(self) -> dict[StateSlot, Any]:
         if self._uses.shared:
             raise error(f"the global `{self._uses.shared[0]}` cannot depend on a run-time value")
         self.is_traced = True
@@ -63,10 +63,10 @@ class Control:
         self.names = self._state.names
         return self._read()
 
-    def _read(self) -> dict[Slot, Any]:
+    def _read(self) -> dict[StateSlot, Any]:
         return self._state.read(self._frame.f_locals)
 
-    def _give_up(self, slot: Slot, reason: str) -> None:
+    def _give_up(self, slot: StateSlot, reason: str) -> None:
         """A name that has no one meaning afterwards is an error only if it is used."""
         if slot.key == RESULT:
             raise error(f"what this function returns {reason}")
@@ -80,9 +80,9 @@ class Branch(Control):
     def __init__(self, test: object, uses: tuple[tuple[str, ...], ...]) -> None:
         super().__init__(uses, sys._getframe(1))
         self._test = truth(test)
-        self._arms: list[Body] = []
-        self._ends: list[dict[Slot, Any]] = []
-        self._changed: set[Slot] = set()
+        self._arms: list[Block] = []
+        self._ends: list[dict[StateSlot, Any]] = []
+        self._changed: set[StateSlot] = set()
 
     def enters_then(self) -> bool:
         if isinstance(self._test, bool):
@@ -135,7 +135,7 @@ class Branch(Control):
 class _Fork:
     """Two traced arms that have yet to become an `If`."""
 
-    def __init__(self, test: Value, then: Body, otherwise: Body) -> None:
+    def __init__(self, test: Value, then: Block, otherwise: Block) -> None:
         self._test, self._arms, trace = test, (then, otherwise), current()
         # Arithmetic cannot fault, and the analyses see further through a `select`.
         cheap = [s for s in (*then, *otherwise) if isinstance(s, _HARMLESS) and _is_scalar(s)]
@@ -171,14 +171,14 @@ class _Fork:
         if not self._is_flat:
             current().add(ir.If, self._test.ir, *map(tuple, self._arms))
 
-    def _describe(self, arm: Body, end: object) -> str:
+    def _describe(self, arm: Block, end: object) -> str:
         if self._is_flat:
             return describe(end)
         with current().nested(arm):
             return describe(end)
 
 
-def _is_scalar(definition: ir.Definition) -> bool:
+def _is_scalar(definition: ir.Producer) -> bool:
     return definition.result.type.width == 1
 
 

@@ -16,7 +16,7 @@ from fusewright.language.syntax.branches import (
     negate,
     truth,
 )
-from fusewright.language.syntax.loops import ForLoop, Range, WhileLoop
+from fusewright.language.syntax.loops import ForLoop, TracedRange, WhileLoop
 from fusewright.language.syntax.state import Absence
 from fusewright.language.values import Value, maximum, minimum
 
@@ -40,7 +40,7 @@ UNSET = Absence.UNSET
 def traced(function: Callable[..., Any]) -> Callable[..., Any]:
     """The language's own `range`, `min` or `max`, unless the name means something else."""
     if function is range:
-        return Range.of
+        return TracedRange.of
     if function is not min and function is not max:
         return function
 

@@ -27,7 +27,7 @@ from fusewright.language.values import Value, select
 
 
 @dataclass(frozen=True)
-class Range:
+class TracedRange:
     """Counts at run time."""
 
     start: Value | int
@@ -36,7 +36,7 @@ class Range:
     unroll: int = 1
 
     @staticmethod
-    def of(*bounds: Any, unroll: int = 1) -> Range:
+    def of(*bounds: Any, unroll: int = 1) -> TracedRange:
         ends = [as_value(bound) if isinstance(bound, float) else bound for bound in bounds]
         if any(isinstance(e, Value) and (e.width > 1 or not e.dtype.is_integer) for e in ends):
             raise error("a loop's bounds are integers")
@@ -44,7 +44,7 @@ class Range:
         given = [0, *ends] if len(ends) == 1 else ends
         pairs = zip([*given, 1], (fixed.start, fixed.stop, fixed.step), strict=False)
         start, stop, step = (end if isinstance(end, Value) else number for end, number in pairs)
-        return Range(start, stop, step, unroll)
+        return TracedRange(start, stop, step, unroll)
 
     def __iter__(self) -> Iterator[Value]:
         raise error("this counts at run time, which takes a `for` in a kernel or an `fl.function`")
@@ -58,7 +58,7 @@ def unrolled(*bounds: Value | int, by: int | None = None) -> Iterable[Any]:
     if by is not None:
         if by < 1:
             raise error(f"a loop is unrolled by a positive number, not {by}")
-        return Range.of(*bounds, unroll=by)
+        return TracedRange.of(*bounds, unroll=by)
     if any(isinstance(bound, Value) for bound in bounds):
         raise error("a loop with run-time bounds can only be unrolled `by` some number")
     return range(*bounds)
@@ -179,7 +179,7 @@ class ForLoop(_Loop):
 
     def __iter__(self) -> Iterator[Any]:
         counts = self._items
-        if not isinstance(counts, Range):
+        if not isinstance(counts, TracedRange):
             for item in counts:
                 yield item
                 if self._has_ended() is True:
@@ -194,7 +194,7 @@ class ForLoop(_Loop):
             yield counter
             self._leave_body()
 
-    def _stepped(self, counts: Range) -> Iterator[Value]:
+    def _stepped(self, counts: TracedRange) -> Iterator[Value]:
         """It counts in 64 bits, so that a step past the end cannot wrap around."""
         if counts.unroll > 1:
             raise error("only a loop with a fixed positive step and no early exit is unrolled `by`")

@@ -74,7 +74,7 @@ def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class StateSlot:
     holder: Any  # a dict or a list
     key: Any
     label: str  # as the source would spell it
@@ -91,7 +91,7 @@ class Slot:
             self.holder[self.key] = thing
 
 
-class _Attribute(Slot):
+class _Attribute(StateSlot):
     """One that no dict of its holder's has: a cell's contents, or one among `__slots__`."""
 
     def get(self) -> Any:
@@ -126,7 +126,7 @@ class State:
     ) -> None:
         scope = frame.f_locals
         self.names = {name: scope[name] for name in assigned if name in scope}
-        self.named = [Slot(self.names, name, name) for name in assigned]
+        self.named = [StateSlot(self.names, name, name) for name in assigned]
         self.roots = {
             name: space[name]
             for space in (frame.f_globals, scope)
@@ -141,10 +141,10 @@ class State:
         self.inner = [slot for root in self.roots.items() for slot in self._slots(*root)]
 
     @property
-    def slots(self) -> list[Slot]:
+    def slots(self) -> list[StateSlot]:
         return [*self.named, *self.inner]
 
-    def read(self, scope: Mapping[str, Any]) -> dict[Slot, Any]:
+    def read(self, scope: Mapping[str, Any]) -> dict[StateSlot, Any]:
         for what, look, before in self._fixed:
             if look() != before:
                 raise error(f"{what} cannot depend on a run-time value; use an `fl.Variable`")
@@ -166,7 +166,7 @@ class State:
     def _fix(self, what: str, look: Callable[[], object]) -> None:
         self._fixed.append((what, look, look()))
 
-    def _slots(self, label: str, thing: Any) -> Iterator[Slot]:
+    def _slots(self, label: str, thing: Any) -> Iterator[StateSlot]:
         if isinstance(thing, int | float | str | Value | Enum) or not self._is_new(thing):
             return
         for slot in [*self._items(label, thing), *self._members(label, thing)]:
@@ -176,7 +176,7 @@ class State:
         for part in reach.parts_of(thing):
             yield from self._slots(part.__name__ if isinstance(part, type) else label, part)
 
-    def _items(self, label: str, thing: Any) -> list[Slot]:
+    def _items(self, label: str, thing: Any) -> list[StateSlot]:
         if isinstance(thing, list | deque):
             self._fix(f"the length of `{label}`", partial(len, thing))
         elif isinstance(thing, dict):
@@ -186,9 +186,9 @@ class State:
         if not isinstance(thing, list | tuple | deque | dict):
             return []
         keys = list(thing) if isinstance(thing, dict) else range(len(thing))
-        return [Slot(thing, key, f"{label}[{key!r}]") for key in keys]
+        return [StateSlot(thing, key, f"{label}[{key!r}]") for key in keys]
 
-    def _members(self, label: str, thing: Any) -> list[Slot]:
+    def _members(self, label: str, thing: Any) -> list[StateSlot]:
         if isinstance(thing, FunctionType):
             return self._captured(thing) if reach.is_users(thing.__module__) else []
         if not reach.has_users_attributes(thing):
@@ -199,10 +199,10 @@ class State:
             return self._globals(vars(thing), vars(thing), f"{label}.")
         space = getattr(thing, "__dict__", {})
         self._attributes.append((space, frozenset(space)))
-        found = [Slot(space, key, f"{label}.{key}") for key in space]
+        found = [StateSlot(space, key, f"{label}.{key}") for key in space]
         return found + [_Attribute(thing, key, f"{label}.{key}") for key in reach.slots_of(thing)]
 
-    def _captured(self, function: FunctionType) -> list[Slot]:
+    def _captured(self, function: FunctionType) -> list[StateSlot]:
         names = reach.names_in(function.__code__)
         self._used |= names.attributes
         is_wrapper = not reach.is_users(function.__globals__.get("__name__"))
@@ -214,17 +214,19 @@ class State:
                 name, reach.MISSING
             ):
                 self._own_cells.append((name, cell))  # it is among the names already
-                found.append(Slot((self.names.get(name),), 0, name))
+                found.append(StateSlot((self.names.get(name),), 0, name))
             else:
                 found.append(_Attribute(cell, "cell_contents", name))
         return found
 
-    def _globals(self, space: Mapping[str, Any], names: Iterable[str], prefix: str) -> list[Slot]:
+    def _globals(
+        self, space: Mapping[str, Any], names: Iterable[str], prefix: str
+    ) -> list[StateSlot]:
         """These outlive the trace, so they are followed, but can never hold a run-time value."""
         found = []
         for name in sorted(names):
             self._fix(f"the global `{prefix}{name}`", partial(_identity, space, name))
-            found.append(Slot((space.get(name),), 0, prefix + name))
+            found.append(StateSlot((space.get(name),), 0, prefix + name))
         return found
 
 

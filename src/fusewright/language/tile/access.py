@@ -8,7 +8,7 @@ from fusewright.core.dtypes import DType
 from fusewright.kernel.ir import Cache
 from fusewright.language.control import Variable, when
 from fusewright.language.copies import Transfer, copy_async
-from fusewright.language.tile.runs import Place, Run, passes, runs
+from fusewright.language.tile.runs import ArrayView, Run, passes, runs
 from fusewright.language.tracer import current, error
 from fusewright.language.values import Operand, Value, join, permute, select, spread
 
@@ -19,14 +19,14 @@ def _is_elementwise(where: Predicate) -> bool:
     return isinstance(where, Value) and where.width > 1
 
 
-def _cut(place: Place, where: Predicate) -> tuple[list[Run], list[int]]:
+def _cut(place: ArrayView, where: Predicate) -> tuple[list[Run], list[int]]:
     if isinstance(where, Value):
         spread(where, DType.BOOL, place.view.layout.size if where.width > 1 else 1)
     if not _is_elementwise(where):
         return runs([place])
     # Elements that share an offset may differ in their predicates.
     size = place.view.layout.size
-    alone = [Place(place.array, place.view.sliced(n), place.swizzle) for n in range(size)]
+    alone = [ArrayView(place.array, place.view.sliced(n), place.swizzle) for n in range(size)]
     singles = [runs([each])[0][0] for each in alone]
     return [Run((n,), run.offsets, run.checks) for n, run in enumerate(singles)], list(range(size))
 
@@ -42,7 +42,7 @@ def _guarded(cuts: list[Run], where: Predicate) -> Iterator[tuple[Predicate, lis
         yield False if checks is None else passes(checks, own), group
 
 
-def load(place: Place, where: Predicate, fill: Operand, cache: Cache) -> Value:
+def load(place: ArrayView, where: Predicate, fill: Operand, cache: Cache) -> Value:
     array, (cuts, picks) = place.array, _cut(place, where)
     loaded: dict[Run, Value] = {}
 
@@ -63,7 +63,7 @@ def load(place: Place, where: Predicate, fill: Operand, cache: Cache) -> Value:
     return permute([loaded[run] for run in cuts], picks)
 
 
-def store(place: Place, value: Value, where: Predicate, cache: Cache) -> None:
+def store(place: ArrayView, value: Value, where: Predicate, cache: Cache) -> None:
     for test, group in _guarded(_cut(place, where)[0], where):
         if test is not False:
             with when(test):
@@ -72,7 +72,7 @@ def store(place: Place, value: Value, where: Predicate, cache: Cache) -> None:
                     place.array.store(address, part, alignment=part.width, cache=cache)
 
 
-def _asynchronous_runs(places: list[Place]) -> list[Run] | str:
+def _asynchronous_runs(places: list[ArrayView]) -> list[Run] | str:
     """Runs that the chip can copy with one instruction each, or why there are none."""
     chip, size = current().chip, places[0].array.dtype.bytes
     if not chip.async_copy or chip.async_copy_in_order:
@@ -83,12 +83,12 @@ def _asynchronous_runs(places: list[Place]) -> list[Run] | str:
     return cuts
 
 
-def obstacle_to_copies(source: Place) -> str | None:
+def obstacle_to_copies(source: ArrayView) -> str | None:
     found = _asynchronous_runs([source])
     return found if isinstance(found, str) else None
 
 
-def start_copy(source: Place, destination: Place, where: Predicate) -> None:
+def start_copy(source: ArrayView, destination: ArrayView, where: Predicate) -> None:
     cuts = _asynchronous_runs([source, destination])
     if isinstance(cuts, str):
         raise error(f"{source.view.layout} cannot be copied asynchronously: {cuts}")

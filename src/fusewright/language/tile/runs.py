@@ -19,7 +19,7 @@ Checks = tuple[tuple[Index, Index], ...]  # positions, each with the extent that
 
 
 @dataclass(frozen=True)
-class Place:
+class ArrayView:
     """A view of an array in global or shared memory."""
 
     array: Array
@@ -56,7 +56,7 @@ class Run:
     checks: tuple[Checks | None, ...]  # for each place; None if it is sure to lie outside
 
 
-def runs(places: Sequence[Place], most: int | None = None) -> tuple[list[Run], list[int]]:
+def runs(places: Sequence[ArrayView], most: int | None = None) -> tuple[list[Run], list[int]]:
     """Runs that suit every place at once, and where each element is in their concatenation.
 
     Elements that are the same in every place, as in a broadcast, are taken once.

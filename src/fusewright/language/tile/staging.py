@@ -46,15 +46,17 @@ class Boxes:
     strides: tuple[int, ...]
     box: tuple[int, ...]
 
-    def declare(self, tile: Tensor) -> ir.TileSource:
+    def declare(self, tile: Tensor) -> ir.TensorMapped:
         memory = tile.place.array.memory
         assert isinstance(memory, ir.Parameter)
         fields = memory.name, memory.dtype, memory.size, memory.access
-        source = ir.TileSource(*fields, self.extents, self.strides, self.box)
+        source = ir.TensorMapped(*fields, self.extents, self.strides, self.box)
         current().parameters.append(source)
         return source
 
-    def transfers(self, source: ir.TileSource, tile: Tensor, to: Tensor) -> Iterator[TileTransfer]:
+    def transfers(
+        self, source: ir.TensorMapped, tile: Tensor, to: Tensor
+    ) -> Iterator[TileTransfer]:
         fast, sizes = contiguous_mode(tile), extents(tile)
         starts = [tile.view.axes[mode].position.start for mode in self.order]
         for along in range(0, sizes[fast], self.box[0]):

@@ -17,7 +17,7 @@ from fusewright.language.indices import is_within, to_index, to_value
 from fusewright.language.memory import Array, shared
 from fusewright.language.tile import access
 from fusewright.language.tile.access import Predicate, Registers
-from fusewright.language.tile.runs import Place
+from fusewright.language.tile.runs import ArrayView
 from fusewright.language.tile.views import View, at_users_line
 from fusewright.language.tracer import current, error
 from fusewright.language.values import Operand, Value, join, literal, select, spread
@@ -131,11 +131,11 @@ class Tensor:
         return tuple(found)
 
     @property
-    def place(self) -> Place:
+    def place(self) -> ArrayView:
         if not isinstance(self.array, Array):
             kind = "is in registers" if self.array else "has only coordinates"
             raise error(f"this needs a tensor in global or shared memory, and {self} {kind}")
-        return Place(self.array, self.view, self.swizzle)
+        return ArrayView(self.array, self.view, self.swizzle)
 
     @property
     def is_shared(self) -> bool:

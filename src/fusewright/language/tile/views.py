@@ -26,7 +26,7 @@ def at_users_line() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Map:
+class OffsetMap:
     """`start + layout(coordinate)`."""
 
     start: Index
@@ -54,7 +54,7 @@ class Map:
 class Bound:
     """An element exists if its `position` lies in `range(extent)`."""
 
-    position: Map
+    position: OffsetMap
     extent: Index
 
     @property
@@ -74,14 +74,14 @@ class Bound:
 class View:
     """All its maps have one shape. `axes` are the coordinates in the `root` that it came from."""
 
-    offset: Map
+    offset: OffsetMap
     root: Layout | None
     axes: tuple[Bound, ...]
     limits: tuple[Bound, ...] = ()  # of slices and tiles on the way from the root
 
     @staticmethod
     def of(layout: Layout) -> View:
-        return View(Map(Index.of(0), layout), layout, _mode_bounds(layout))
+        return View(OffsetMap(Index.of(0), layout), layout, _mode_bounds(layout))
 
     @property
     def layout(self) -> Layout:
@@ -93,9 +93,9 @@ class View:
         return [bound for bound in (*self.axes, *self.limits) if not bound.always_holds]
 
     def sliced(self, coordinate: Any) -> View:
-        def cut(whole: Map) -> Map:
+        def cut(whole: OffsetMap) -> OffsetMap:
             layout, offset = slice_and_offset(coordinate, whole.layout)
-            return Map(whole.start + offset, layout)
+            return OffsetMap(whole.start + offset, layout)
 
         with at_users_line():
             view = self._with_maps([cut(each) for each in self._maps])
@@ -121,11 +121,11 @@ class View:
         length = (Index.of(extent) if end is None else end) - first
         count = max(min(length.bounds[1], extent), 0)
 
-        def cut(whole: Map) -> Map:
+        def cut(whole: OffsetMap) -> OffsetMap:
             parts = list(whole.layout.modes)
             moved = whole.start + parts[mode](first)
             parts[mode] = Layout(count, parts[mode].stride)
-            return Map(moved, make_layout(*parts))
+            return OffsetMap(moved, make_layout(*parts))
 
         view = self._limited([_mode_bounds(self.layout)[mode]])
         view = view._with_maps([cut(each) for each in view._maps])
@@ -138,7 +138,7 @@ class View:
         with at_users_line():
             wanted = change(self.layout)
         rootless = View(self.offset, None, (), tuple(self.bounds))
-        flat = Bound(Map(Index.of(0), Layout(self.layout.shape)), Index.of(self.layout.size))
+        flat = Bound(OffsetMap(Index.of(0), Layout(self.layout.shape)), Index.of(self.layout.size))
         by_mode, found = _mode_bounds(self.layout), []
         for view, ends in ((self, by_mode), (rootless, by_mode), (rootless, (flat,))):
             try:
@@ -153,13 +153,13 @@ class View:
 
     def only_if(self, number: Index, count: int) -> View:
         everywhere = self.layout.with_strides(0 for _ in self.layout.leaves)
-        return self._limited([Bound(Map(number, everywhere), Index.of(count))])._pruned()
+        return self._limited([Bound(OffsetMap(number, everywhere), Index.of(count))])._pruned()
 
     @property
-    def _maps(self) -> list[Map]:
+    def _maps(self) -> list[OffsetMap]:
         return [self.offset, *(bound.position for bound in (*self.axes, *self.limits))]
 
-    def _with_maps(self, maps: Sequence[Map]) -> View:
+    def _with_maps(self, maps: Sequence[OffsetMap]) -> View:
         old = (*self.axes, *self.limits)
         new = tuple(Bound(m, bound.extent) for m, bound in zip(maps[1:], old, strict=True))
         return View(maps[0], self.root, new[: len(self.axes)], new[len(self.axes) :])
@@ -181,7 +181,7 @@ class View:
         for each in maps:
             digits = [(number + _RADIX // 2) % _RADIX - _RADIX // 2 for number in rest]
             rest = [(number - digit) // _RADIX for number, digit in zip(rest, digits, strict=True)]
-            unpacked.append(Map(each.start, changed.with_strides(digits)))
+            unpacked.append(OffsetMap(each.start, changed.with_strides(digits)))
         return self._with_maps(unpacked)
 
 
@@ -199,12 +199,12 @@ def _fixed_modes(
 def _mode_bounds(layout: Layout) -> tuple[Bound, ...]:
     """For each mode, that an element's index within it is below its size."""
 
-    def position(chosen: int) -> Map:
+    def position(chosen: int) -> OffsetMap:
         strides = (
             stride * (n == chosen)
             for n, mode in enumerate(layout.modes)
             for _, stride in Layout(mode.shape).leaves
         )
-        return Map(Index.of(0), layout.with_strides(strides))
+        return OffsetMap(Index.of(0), layout.with_strides(strides))
 
     return tuple(Bound(position(n), Index.of(mode.size)) for n, mode in enumerate(layout.modes))

@@ -17,7 +17,7 @@ _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True)
-class Architecture:
+class DecoderConfig:
     family: str
     vocabulary: int
     width: int
@@ -42,7 +42,7 @@ class Architecture:
     logit_scale: float
 
 
-def read_architecture(options: Mapping[str, Any]) -> Architecture:
+def read_architecture(options: Mapping[str, Any]) -> DecoderConfig:
     """An option that the family's model does not read has no effect, here as in transformers."""
     if (family := options.get("model_type")) not in FAMILIES:
         raise UnsupportedError(
@@ -75,7 +75,7 @@ def _refuse_what_is_not_implemented(family: str, options: Mapping[str, Any]) -> 
         raise UnsupportedError(f"{family} with the quant_method {method!r} is not supported")
 
 
-def _architecture(family: str, config: Any) -> Architecture:
+def _architecture(family: str, config: Any) -> DecoderConfig:
     def multiplier(name: str, otherwise: float = 1.0) -> float:
         return float(getattr(config, name)) if family == GRANITE_MOE else otherwise
 
@@ -93,7 +93,7 @@ def _architecture(family: str, config: Any) -> Architecture:
     if top > experts:
         raise ValueError(f"num_experts_per_tok is {top}, of {experts} experts")
     rotary = read_rotary(config.rope_parameters, head, _size(config, "max_position_embeddings"))
-    return Architecture(
+    return DecoderConfig(
         family=family,
         vocabulary=_size(config, "vocab_size"),
         width=width,

@@ -11,7 +11,7 @@ from fusewright.graph import builder as b
 from fusewright.graph.builder.tensor import positions
 from fusewright.llm.checkpoint.config import GPT_OSS, read_architecture
 from fusewright.llm.checkpoint.matrices import Quantizer, Source
-from fusewright.llm.checkpoint.weights import Layer, Linear, Weights
+from fusewright.llm.checkpoint.weights import DecoderWeights, Layer, Linear
 from fusewright.ops import decoding, experts
 from fusewright.ops.norms import rms_norm
 
@@ -22,10 +22,10 @@ _TABLES = "rotary.cos", "rotary.sin"
 class Pass:
     """What a decoder makes of a run of tokens."""
 
-    logits: b.Tensor  # float32 [vocabulary], after the last token
-    caches: list[b.Tensor]  # the state that it reads
-    updates: list[b.Tensor]  # the caches, with the tokens' keys and values written
-    routes: list[b.Tensor] = field(default_factory=list)  # each layer's chosen experts
+    logits: b.Proxy  # float32 [vocabulary], after the last token
+    caches: list[b.Proxy]  # the state that it reads
+    updates: list[b.Proxy]  # the caches, with the tokens' keys and values written
+    routes: list[b.Proxy] = field(default_factory=list)  # each layer's chosen experts
 
 
 class Checkpoint:
@@ -39,7 +39,7 @@ class Checkpoint:
         quantizer: Quantizer | None = None,
     ) -> None:
         a = self.architecture = read_architecture(config)
-        self.weights, self._dtype = Weights(a, tensors, quantizer), dtype
+        self.weights, self._dtype = DecoderWeights(a, tensors, quantizer), dtype
         self.context, self.vocabulary = a.context, a.vocabulary
         self.weight_bytes = sum(matrix.bytes for matrix in self.weights.matrices)
         self._tables: dict[int, tuple[Array, Array]] = {}
@@ -60,7 +60,7 @@ class Checkpoint:
             return {}
         return dict(zip(_TABLES, rotary.tables(capacity, prompt), strict=True))
 
-    def forward(self, tokens: b.Tensor, start: b.Tensor, capacity: int) -> Pass:
+    def forward(self, tokens: b.Proxy, start: b.Proxy, capacity: int) -> Pass:
         """`tokens` are the rows of the caches from the scalar `start` on."""
         a, weights = self.architecture, self.weights
         shape = 1, 2 * a.cache_heads, capacity, a.head  # the keys' heads, then the values'
@@ -108,7 +108,7 @@ class Checkpoint:
         state = [*caches, *tables] if capacity > a.rotary.steady else caches
         return Pass(logits, state, updates, routes)
 
-    def _rotary_tables(self, capacity: int) -> list[b.Tensor]:
+    def _rotary_tables(self, capacity: int) -> list[b.Proxy]:
         a = self.architecture
         if capacity > a.rotary.steady:  # the angles depend on the prompt's length
             return [b.state(name, DType.F32, (capacity, a.head // 2)) for name in _TABLES]
@@ -116,7 +116,7 @@ class Checkpoint:
             self._tables[capacity] = a.rotary.tables(capacity)
         return list(map(b.constant, self._tables[capacity]))
 
-    def _norm(self, x: b.Tensor, gains: Array) -> b.Tensor:
+    def _norm(self, x: b.Proxy, gains: Array) -> b.Proxy:
         return rms_norm(x, b.constant(gains), self.architecture.epsilon)
 
     def _experts(self, layer: Layer) -> experts.Experts:
@@ -126,7 +126,7 @@ class Checkpoint:
         )
         return experts.Experts(first, self._activate, down)
 
-    def _activate(self, both: b.Tensor) -> b.Tensor:
+    def _activate(self, both: b.Proxy) -> b.Proxy:
         a = self.architecture
         if a.family != GPT_OSS:
             return experts.swiglu(*_halves(both, -1))
@@ -134,21 +134,21 @@ class Checkpoint:
         return experts.swiglu(gate, up, a.swiglu_alpha, 1, a.swiglu_limit)
 
 
-def _linear(x: b.Tensor, linear: Linear) -> b.Tensor:
+def _linear(x: b.Proxy, linear: Linear) -> b.Proxy:
     product = b.matmul(x, b.transpose(linear.matrix.tensor(x.dtype), (1, 0)))
     bias = _bias(linear, x.dtype)
     return product if bias is None else product + bias
 
 
-def _bias(linear: Linear, dtype: DType) -> b.Tensor | None:
+def _bias(linear: Linear, dtype: DType) -> b.Proxy | None:
     return None if linear.bias is None else b.constant(linear.bias).cast(dtype)
 
 
-def _halves(x: b.Tensor, axis: int) -> tuple[b.Tensor, b.Tensor]:
+def _halves(x: b.Proxy, axis: int) -> tuple[b.Proxy, b.Proxy]:
     half = x.shape[axis] // 2
     return b.slice_axis(x, axis, 0, half), b.slice_axis(x, axis, half)
 
 
-def _scaled(x: b.Tensor, factor: float) -> b.Tensor:
+def _scaled(x: b.Proxy, factor: float) -> b.Proxy:
     """The factor would be rounded as a 16-bit constant."""
     return x if factor == 1 else (x.widened() * factor).cast(x.dtype)

@@ -27,7 +27,7 @@ def stacked(parts: Sequence[Source]) -> Array:
     return np.concatenate(arrays, dtype=None if alike else np.float32) if others else first
 
 
-class Matrix(Protocol):
+class WeightMatrix(Protocol):
     """[..., rows, columns]. Every graph reads the same arrays, so a device holds them once."""
 
     @property
@@ -37,7 +37,7 @@ class Matrix(Protocol):
     def arrays(self) -> Sequence[Array]:
         """What is held, which is read or made on first use."""
 
-    def tensor(self, dtype: DType) -> b.Tensor: ...
+    def tensor(self, dtype: DType) -> b.Proxy: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Dense:
     def arrays(self) -> Sequence[Array]:
         return [stacked(self.parts)]
 
-    def tensor(self, dtype: DType) -> b.Tensor:
+    def tensor(self, dtype: DType) -> b.Proxy:
         (values,) = map(b.constant, self.arrays)
         return (b.move_axis(values, -1, -2) if self.transposed else values).cast(dtype)
 
@@ -72,7 +72,7 @@ class Mxfp4:
         blocks, exponents = np.asarray(self.blocks), np.asarray(self.exponents)
         return blocks.reshape(*exponents.shape[:-1], -1), exponents
 
-    def tensor(self, dtype: DType) -> b.Tensor:
+    def tensor(self, dtype: DType) -> b.Proxy:
         blocks, exponents = map(b.constant, self.arrays)
         values = quantized.e2m1(quantized.unpack(blocks, 4), dtype)
         bits = exponents.cast(DType.U16 if dtype is DType.BF16 else DType.U32)
@@ -112,7 +112,7 @@ class Quantized:
         self.quantizer.encode(values.reshape(groups, GROUP), codes, scales)
         return codes.reshape(*rows, -1), scales.reshape(*rows, -1)
 
-    def tensor(self, dtype: DType) -> b.Tensor:
+    def tensor(self, dtype: DType) -> b.Proxy:
         bits, (packed, scales) = self.quantizer.bits, map(b.constant, self.arrays)
         codes = quantized.unpack(packed, bits)
         return quantized.dequantize_blocks(codes, scales.cast(dtype), 2 ** (bits - 1), GROUP)

@@ -11,16 +11,16 @@ import numpy as np
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.llm.checkpoint.config import GPT_OSS, GRANITE_MOE, Architecture
+from fusewright.llm.checkpoint.config import GPT_OSS, GRANITE_MOE, DecoderConfig
 from fusewright.llm.checkpoint.files import Stored
 from fusewright.llm.checkpoint.matrices import (
     GROUP,
     Dense,
-    Matrix,
     Mxfp4,
     Quantized,
     Quantizer,
     Source,
+    WeightMatrix,
     stacked,
 )
 
@@ -37,7 +37,7 @@ _RENAMED = {
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    matrix: Matrix
+    matrix: WeightMatrix
     bias: Array | None = None
 
 
@@ -54,7 +54,7 @@ class Layer:
     down: Linear
 
 
-class Weights:
+class DecoderWeights:
     """Vectors are read now, and matrices when their `arrays` are first asked for.
 
     Tensors of other heads and of further layers are left alone. An unknown one within a layer is
@@ -62,12 +62,15 @@ class Weights:
     """
 
     def __init__(
-        self, architecture: Architecture, tensors: Mapping[str, Source], quantizer: Quantizer | None
+        self,
+        architecture: DecoderConfig,
+        tensors: Mapping[str, Source],
+        quantizer: Quantizer | None,
     ) -> None:
         a = self._architecture = architecture
         self._left = {_usual(name): tensor for name, tensor in tensors.items()}
         self._quantizer = quantizer
-        self.matrices: list[Matrix] = []
+        self.matrices: list[WeightMatrix] = []
         self.embedding, self.head = self._ends()
         layers = [f"model.layers.{place}" for place in range(len(a.windows))]
         self.layers = list(map(self._layer, layers))
@@ -150,7 +153,9 @@ class Weights:
         missing = np.zeros_like(next(iter(found.values())))
         return Linear(matrix, stacked([found.get(name, missing) for name in names]))
 
-    def _matrix(self, *parts: Source, exact: bool = False, transposed: bool = False) -> Matrix:
+    def _matrix(
+        self, *parts: Source, exact: bool = False, transposed: bool = False
+    ) -> WeightMatrix:
         if self._quantizer is None or exact or parts[0].shape[-2 if transposed else -1] % GROUP:
             self.matrices.append(Dense(parts, transposed))
         else:

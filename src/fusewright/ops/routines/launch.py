@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.graph.builder.shapes import extents_of
-from fusewright.graph.builder.tensor import ORIGIN, Tensor
+from fusewright.graph.builder.tensor import ORIGIN, Proxy
 from fusewright.graph.nodes import Opaque, Routine, Shape
 from fusewright.graph.reference import KnownRoutine
 from fusewright.kernel.arguments import TensorType, Traced
@@ -38,11 +38,11 @@ class _Recipe:
 def launch(
     kernel: Definition,
     geometry: Geometry,
-    arguments: Sequence[Tensor],
+    arguments: Sequence[Proxy],
     results: Sequence[Type],
     constants: Sequence[int] = (),
     meaning: Callable[..., Sequence[Array]] | None = None,
-) -> list[Tensor]:
+) -> list[Proxy]:
     """The kernel takes the arguments, the results and the constants, in that order.
 
     `meaning` gives the same results in NumPy, for a launch that the reference may meet.
@@ -53,6 +53,6 @@ def launch(
     routine = KnownRoutine(*parts, meaning) if meaning else Routine(*parts)
     nodes = tuple(each.node for each in arguments)
     return [
-        Tensor(Opaque(dtype, extents_of(shape), ORIGIN.get(), routine, nodes, place))
+        Proxy(Opaque(dtype, extents_of(shape), ORIGIN.get(), routine, nodes, place))
         for place, (dtype, shape) in enumerate(results)
     ]

@@ -34,7 +34,7 @@ def sort_long_rankings(graph: g.Graph) -> g.Graph:
         made[node] = g.with_operands(node, [made[each] for each in node.operands])
         if isinstance(node, g.TopK) and _is_long(node):
             with b.originating_in(node.origin):
-                made[node] = _sorted(b.Tensor(made[node.source]), node.shape, node.largest).node
+                made[node] = _sorted(b.Proxy(made[node.source]), node.shape, node.largest).node
     return graph.rebuilt(made)
 
 
@@ -44,7 +44,7 @@ def _is_long(node: g.Node) -> bool:
     return node.shape[-1] > _FEW_WINNERS and node.shape[-1] * node.source.shape[-1] > _FEW_STEPS
 
 
-def _sorted(x: b.Tensor, shape: g.Shape, largest: bool) -> b.Tensor:
+def _sorted(x: b.Proxy, shape: g.Shape, largest: bool) -> b.Proxy:
     length, count = x.shape[-1], shape[-1]
     keys = b.reshape(~order_keys(x) if largest else order_keys(x), (-1, length))
     keys = b.pad(keys, 1, 0, -length % _FIRST_RUN, fill=keys.dtype.limits[1])

@@ -14,7 +14,7 @@ import numpy as np
 
 from fusewright import language as lang
 from fusewright.core.dtypes import Array, DType
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Shape
 from fusewright.language.definition import define
 from fusewright.ops.routines.launch import launch
@@ -22,8 +22,8 @@ from fusewright.target.chip import Chip
 
 
 def suppress(
-    order: Tensor, candidates: Tensor, corners: Tensor, threshold: Tensor, most: int
-) -> tuple[Tensor, Tensor]:
+    order: Proxy, candidates: Proxy, corners: Proxy, threshold: Proxy, most: int
+) -> tuple[Proxy, Proxy]:
     """The boxes that are kept, as [batches, classes, most] with zeros at the end, and how many.
 
     `order` is [batches, classes, boxes], of which the first `candidates` of each class compete, and

@@ -16,7 +16,7 @@ from fusewright.runtime.constants import Constants
 from fusewright.runtime.cpu.interrupts import Interruptible
 from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cpu.pool import TURN, launch_table, launcher
-from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor, live_shape
+from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LoadedPlan, live_shape
 from fusewright.runtime.faults import Faults
 from fusewright.runtime.room import check_room
 from fusewright.runtime.workspace import Workspace, address_table
@@ -51,7 +51,7 @@ class CpuPlan(LoadedPlan):
         self._table = host.HostBlock(launch_table(rows))
         self._interruptible = Interruptible()
 
-    def run(self, feeds: Feeds) -> dict[str, Tensor]:
+    def run(self, feeds: Feeds) -> dict[str, AnyArray]:
         arrays = self._arrays(feeds)
 
         def launch(stop: int) -> None:

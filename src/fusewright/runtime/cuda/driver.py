@@ -14,7 +14,7 @@ from fusewright.kernel import ir
 from fusewright.runtime import dlpack
 from fusewright.runtime.cuda import launch, versions
 from fusewright.runtime.cuda.tensor_map import TensorMap
-from fusewright.runtime.gpu.driver import Call, Calls, Gpu, unusable
+from fusewright.runtime.gpu.driver import BoundFunction, Calls, Gpu, unusable
 from fusewright.target.chip import Chip
 from fusewright.target.nvidia.chips import GENERATIONS, ptx_of
 from fusewright.target.nvidia.group import uses_groups
@@ -69,7 +69,9 @@ class CudaGpu(Gpu):
         self.version = _start(api)
         self._device = self.call(api.cuDeviceGet, ordinal)
         name = self.call(api.cuDeviceGetName, 256, self._device).split(b"\0")[0].decode()
-        super().__init__(api, _calls(api, self.version), dlpack.Place(dlpack.CUDA, ordinal), name)
+        super().__init__(
+            api, _calls(api, self.version), dlpack.DeviceId(dlpack.CUDA, ordinal), name
+        )
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         self.capability = 10 * major + minor
         self._context = self.call(api.cuDevicePrimaryCtxRetain, self._device)
@@ -141,19 +143,19 @@ class CudaGpu(Gpu):
         launch.reserve_shared(self, function, kernel.shared_bytes, prefer_shared=prefer_shared)
         return kernel.shared_bytes
 
-    def launch(self, call: Call, stream: Any, *, early: bool) -> None:
+    def launch(self, call: BoundFunction, stream: Any, *, early: bool) -> None:
         launch.start(self, call, stream, early=early and self.version >= versions.EARLY_EDGES)
 
-    def node_parameters(self, call: Call) -> Any:
+    def node_parameters(self, call: BoundFunction) -> Any:
         return launch.node_parameters(self, call)
 
-    def graph_of(self, calls: Sequence[Call]) -> tuple[Any, list[Any]]:
+    def graph_of(self, calls: Sequence[BoundFunction]) -> tuple[Any, list[Any]]:
         if self.version < versions.EARLY_EDGES:
             return launch.chain(self, calls)
         graph = launch.capture(self, calls)
         return graph, launch.nodes_in_order(self, graph, len(calls))
 
-    def tensor_map(self, source: ir.TileSource) -> TensorMap:
+    def tensor_map(self, source: ir.TensorMapped) -> TensorMap:
         return TensorMap(self, source)
 
 

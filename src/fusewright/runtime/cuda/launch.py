@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from graphlib import TopologicalSorter
 from typing import Any
 
-from fusewright.runtime.gpu.driver import Call, Gpu
+from fusewright.runtime.gpu.driver import BoundFunction, Gpu
 
 _ALL_OF_IT = 100  # percent of a multiprocessor's L1 that becomes shared memory
 
@@ -20,7 +20,7 @@ def reserve_shared(gpu: Gpu, function: Any, size: int, *, prefer_shared: bool) -
         gpu.call(api.cuFuncSetAttribute, function, carve_out, _ALL_OF_IT)
 
 
-def start(gpu: Gpu, call: Call, stream: Any, *, early: bool) -> None:
+def start(gpu: Gpu, call: BoundFunction, stream: Any, *, early: bool) -> None:
     api = gpu.api
     config = _with_geometry(call, api.CUlaunchConfig())
     config.hStream = stream
@@ -32,13 +32,13 @@ def start(gpu: Gpu, call: Call, stream: Any, *, early: bool) -> None:
     gpu.call(api.cuLaunchKernelEx, config, call.function.handle, call.pointers, 0)
 
 
-def node_parameters(gpu: Gpu, call: Call) -> Any:
+def node_parameters(gpu: Gpu, call: BoundFunction) -> Any:
     parameters = _with_geometry(call, gpu.api.CUDA_KERNEL_NODE_PARAMS())
     parameters.func, parameters.kernelParams = call.function.handle, call.pointers
     return parameters
 
 
-def _with_geometry(call: Call, fields: Any) -> Any:
+def _with_geometry(call: BoundFunction, fields: Any) -> Any:
     kernel = call.function.kernel
     fields.gridDimX, fields.gridDimY, fields.gridDimZ = kernel.blocks, 1, 1
     fields.blockDimX, fields.blockDimY, fields.blockDimZ = kernel.threads, 1, 1
@@ -46,7 +46,7 @@ def _with_geometry(call: Call, fields: Any) -> Any:
     return fields
 
 
-def chain(gpu: Gpu, calls: Sequence[Call]) -> tuple[Any, list[Any]]:
+def chain(gpu: Gpu, calls: Sequence[BoundFunction]) -> tuple[Any, list[Any]]:
     """A graph in which no launch starts early, and its nodes."""
     graph, nodes = gpu.call(gpu.api.cuGraphCreate, 0), list[Any]()
     try:
@@ -61,7 +61,7 @@ def chain(gpu: Gpu, calls: Sequence[Call]) -> tuple[Any, list[Any]]:
     return graph, nodes
 
 
-def capture(gpu: Gpu, calls: Sequence[Call]) -> Any:
+def capture(gpu: Gpu, calls: Sequence[BoundFunction]) -> Any:
     api = gpu.api
     # The default stream cannot be captured. A relaxed capture restricts no other thread.
     stream = gpu.call(api.cuStreamCreate, int(api.CUstream_flags.CU_STREAM_NON_BLOCKING))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
-from fusewright.kernel.ir import TileSource
+from fusewright.kernel.ir import TensorMapped
 from fusewright.runtime import host
 from fusewright.runtime.gpu.driver import Gpu
 from fusewright.target.nvidia.ptx import TENSOR_MAP_BYTES
@@ -15,7 +15,7 @@ _ELEMENTS = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}  # a copy only m
 class TensorMap:
     """Its bytes are in host memory at `address`, which never changes."""
 
-    def __init__(self, gpu: Gpu, source: TileSource) -> None:
+    def __init__(self, gpu: Gpu, source: TensorMapped) -> None:
         api, size = gpu.api, source.dtype.bytes
         self._gpu, self._block = gpu, host.allocate(TENSOR_MAP_BYTES)
         self._described: int | None = None

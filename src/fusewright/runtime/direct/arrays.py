@@ -20,13 +20,13 @@ from fusewright.runtime.libraries import CurrentStream, cupy_stream, torch_strea
 Signature = tuple[Hashable, ...]  # a function, and the arguments that make it give a `Description`
 Reader = Callable[[Any], tuple[Signature, int]]  # also gives the address
 
-_HOST = dlpack.Place(dlpack.CPU, 0)
+_HOST = dlpack.DeviceId(dlpack.CPU, 0)
 
 
 @dataclass(frozen=True)
 class Description:
     type: TensorType
-    place: dlpack.Place
+    place: dlpack.DeviceId
     is_writable: bool = True
     current_stream: CurrentStream | None = None  # its library's, if that has streams
     exists: bool = True
@@ -86,7 +86,7 @@ def _describe_torch(dtype: Any, shape: Any, strides: Any, device: Any) -> Descri
     type_ = _type(DType(name), shape, strides)
     if device.type == "cpu":
         return Description(type_, _HOST)
-    place = dlpack.Place(dlpack.ROCM if torch.version.hip else dlpack.CUDA, device.index)
+    place = dlpack.DeviceId(dlpack.ROCM if torch.version.hip else dlpack.CUDA, device.index)
     return Description(type_, place, current_stream=torch_stream(device.index))
 
 
@@ -98,19 +98,19 @@ def _read_cupy(array: Any) -> tuple[Signature, int]:
 def _describe_cupy(dtype: Any, shape: Any, strides: Any, ordinal: int) -> Description:
     cuda = sys.modules["cupy"].cuda
     type_ = _type(DType.of(dtype), shape, strides, dtype.itemsize)
-    place = dlpack.Place(dlpack.ROCM if cuda.runtime.is_hip else dlpack.CUDA, ordinal)
+    place = dlpack.DeviceId(dlpack.ROCM if cuda.runtime.is_hip else dlpack.CUDA, ordinal)
     return Description(type_, place, current_stream=cupy_stream(ordinal))
 
 
 class Lease(int):
     """An address that keeps its memory alive. A DLPack producer promises no more than that."""
 
-    view: dlpack.View
+    view: dlpack.ExportedMemory
 
 
 def _read_dlpack(array: Any) -> tuple[Signature, int]:
     kind, ordinal = dlpack.place_of(array)
-    place = dlpack.Place(dlpack.CUDA if kind == dlpack.CUDA_MANAGED else kind, ordinal)
+    place = dlpack.DeviceId(dlpack.CUDA if kind == dlpack.CUDA_MANAGED else kind, ordinal)
     view = dlpack.borrow(array, DEFAULT_STREAMS.get(place.kind))
     facts = view.dtype, view.shape, view.strides, place, view.is_writable
     address = Lease(view.address)
@@ -131,7 +131,7 @@ def _describe_dlpack(
     dtype: np.dtype[Any],
     shape: Any,
     strides: Any,
-    place: dlpack.Place,
+    place: dlpack.DeviceId,
     is_writable: bool,
     current_stream: CurrentStream | None = None,
 ) -> Description:

@@ -18,7 +18,7 @@ from fusewright.kernel.arguments import TensorType, Traced
 from fusewright.runtime.direct.arrays import Description
 from fusewright.runtime.direct.runner import REPEATS, Runner
 from fusewright.runtime.gpu import timing
-from fusewright.runtime.gpu.driver import Call, Function, Gpu, uses_bulk_copies
+from fusewright.runtime.gpu.driver import BoundFunction, Function, Gpu, uses_bulk_copies
 from fusewright.runtime.gpu.memory import DeviceBlock, download
 from fusewright.target.chip import Chip
 from fusewright.target.compile import generate
@@ -63,8 +63,8 @@ class GpuRunner(Runner):
                 _functions[key] = Function(gpu, kernel, binary, prefer_shared=prefers)
             function = copy.copy(_functions[key])
             function.kernel = kernel  # the same code may go with other tensor maps
-            self._call = Call(gpu, function, self.table)
-        self._has_maps = any(isinstance(each, ir.TileSource) for each in kernel.parameters)
+            self._call = BoundFunction(gpu, function, self.table)
+        self._has_maps = any(isinstance(each, ir.TensorMapped) for each in kernel.parameters)
         self._mapped: Sequence[int] = ()
         self._is_staged = all(tensor.is_on_host for tensor in tensors)
         if not self._is_staged:

@@ -74,6 +74,8 @@ class Runner(ABC):
     def host_arrays(self, addresses: Sequence[int]) -> list[Array]:
         """Each tensor's span, flat. The caller keeps the memory alive."""
         return [
-            dlpack.View(address, t.type.dtype.numpy, (t.type.span,), None, None).as_host_array()
+            dlpack.ExportedMemory(
+                address, t.type.dtype.numpy, (t.type.span,), None, None
+            ).as_host_array()
             for address, t in zip(addresses, self.tensors, strict=True)
         ]

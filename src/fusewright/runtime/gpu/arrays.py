@@ -15,7 +15,7 @@ from fusewright.runtime import dlpack
 from fusewright.runtime.faults import Faults
 from fusewright.runtime.gpu.driver import Gpu
 from fusewright.runtime.gpu.memory import DeviceBlock, download
-from fusewright.runtime.gpu.turns import Turns
+from fusewright.runtime.gpu.turns import RunOrder
 from fusewright.runtime.libraries import CurrentStream
 
 _PER_THREAD = 2  # one number, for a stream that differs in each thread
@@ -24,7 +24,7 @@ _PER_THREAD = 2  # one number, for a stream that differs in each thread
 class Origin(NamedTuple):
     """Where an array's contents come from."""
 
-    writer: Turns | int  # a plan's runs, or the stream on which it is ready
+    writer: RunOrder | int  # a plan's runs, or the stream on which it is ready
     current_stream: CurrentStream | None = None  # of the library that it, or a run's input, is from
     faults: Faults | None = None
 
@@ -34,7 +34,7 @@ class DeviceArray:
 
     __slots__ = ("_gpu", "_origin", "_view")
 
-    def __init__(self, gpu: Gpu, view: dlpack.View, origin: Origin) -> None:
+    def __init__(self, gpu: Gpu, view: dlpack.ExportedMemory, origin: Origin) -> None:
         self._gpu, self._view, self._origin = gpu, view, origin
 
     @property
@@ -118,7 +118,7 @@ def give_back(gpu: Gpu, borrowed: Sequence[DeviceArray], stream: int) -> None:
     gpu.hold(borrowed, stream)
 
 
-def _follow(gpu: Gpu, writer: Turns | int, stream: int) -> None:
+def _follow(gpu: Gpu, writer: RunOrder | int, stream: int) -> None:
     if isinstance(writer, int):
         gpu.order(writer, stream)
     else:
@@ -151,7 +151,7 @@ def array_in(
     current_stream: CurrentStream | None = None,
 ) -> DeviceArray:
     """It owns the block, which the default stream has written."""
-    view = dlpack.View(block.address, dtype, shape, None, _Lease(_Slot(block), []))
+    view = dlpack.ExportedMemory(block.address, dtype, shape, None, _Lease(_Slot(block), []))
     return DeviceArray(gpu, view, Origin(gpu.stream_number, current_stream))
 
 
@@ -171,5 +171,5 @@ class OutputPool:
                 self._gpu.follow_all_streams(stream)
             slot.readers.clear()
         lease = _Lease(slot, self._free)
-        view = dlpack.View(slot.block.address, buffer.dtype.numpy, shape, None, lease)
+        view = dlpack.ExportedMemory(slot.block.address, buffer.dtype.numpy, shape, None, lease)
         return DeviceArray(self._gpu, view, origin)

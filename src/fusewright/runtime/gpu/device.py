@@ -16,7 +16,7 @@ from fusewright.fusion.buffer import Role
 from fusewright.plan.launches import Launch
 from fusewright.runtime import dlpack, host
 from fusewright.runtime.constants import Constants
-from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor, live_shape
+from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LoadedPlan, live_shape
 from fusewright.runtime.faults import Faults
 from fusewright.runtime.gpu import memory, timing
 from fusewright.runtime.gpu.arrays import (
@@ -30,10 +30,10 @@ from fusewright.runtime.gpu.arrays import (
     give_back,
     use_on,
 )
-from fusewright.runtime.gpu.driver import Call, Function, Gpu, uses_bulk_copies
+from fusewright.runtime.gpu.driver import BoundFunction, Function, Gpu, uses_bulk_copies
 from fusewright.runtime.gpu.fetching import Fetcher
 from fusewright.runtime.gpu.graphs import Graphs, LaunchGraph
-from fusewright.runtime.gpu.turns import Turns
+from fusewright.runtime.gpu.turns import RunOrder
 from fusewright.runtime.libraries import CurrentStream, stream_of
 from fusewright.runtime.room import check_room
 from fusewright.runtime.workspace import Workspace, address_table
@@ -56,7 +56,7 @@ class GpuDevice(Device):
         with self._gpu:
             return GpuPlan(self._gpu, compiled, self._constants)
 
-    def zeros(self, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+    def zeros(self, dtype: DType, shape: tuple[int, ...]) -> AnyArray:
         with self._gpu:
             block = memory.zeroed(self._gpu, math.prod(shape) * dtype.bytes)
         return array_in(self._gpu, block, dtype.numpy, shape)
@@ -65,17 +65,17 @@ class GpuDevice(Device):
         with self._gpu:
             return array_in(self._gpu, memory.upload(self._gpu, array), array.dtype, array.shape)
 
-    def resident(self, tensor: Tensor) -> DeviceArray:
+    def resident(self, tensor: AnyArray) -> DeviceArray:
         if isinstance(tensor, DeviceArray):
             return tensor
         return self.copy_of(host.dense(np.asarray(tensor)))
 
-    def front(self, tensor: Tensor, rows: int) -> Tensor:
+    def front(self, tensor: AnyArray, rows: int) -> AnyArray:
         if isinstance(tensor, DeviceArray):
             return front_of(tensor, rows)
         return super().front(tensor, rows)
 
-    def stack(self, tensors: Sequence[Tensor]) -> Tensor:
+    def stack(self, tensors: Sequence[AnyArray]) -> AnyArray:
         gpu, first = self._gpu, tensors[0]
         rows, size = (
             list(map(self.resident, tensors)),
@@ -92,14 +92,14 @@ class GpuDevice(Device):
         shape = len(rows), *first.shape
         return array_in(gpu, block, first.dtype, shape, current_stream_of(rows))
 
-    def fetch(self, tensor: Tensor) -> Callable[[], Array]:
+    def fetch(self, tensor: AnyArray) -> Callable[[], Array]:
         return self._fetcher(tensor) if isinstance(tensor, DeviceArray) else super().fetch(tensor)
 
     def free_bytes(self) -> int:
         with self._gpu:
             return int(self._gpu.call(self._gpu.calls.free_and_total_bytes)[0])
 
-    def accept(self, value: object) -> Tensor:
+    def accept(self, value: object) -> AnyArray:
         if isinstance(value, DeviceArray):
             return value
         if not isinstance(value, np.ndarray | np.generic):
@@ -143,13 +143,15 @@ class GpuPlan(LoadedPlan):
         placed = constants.place(compiled, self._launch_once)
         self._workspace = Workspace(compiled, placed, self._faults, partial(memory.zeroed, gpu))
         tables = zip(plan.launches, self._workspace.arguments, strict=True)
-        self._calls = [Call(gpu, self._functions[each.kernel], table) for each, table in tables]
-        self._staging = {b: memory.Staging(gpu, b) for b in (*plan.inputs, *plan.outputs)}
+        self._calls = [
+            BoundFunction(gpu, self._functions[each.kernel], table) for each, table in tables
+        ]
+        self._staging = {b: memory.StagingBuffer(gpu, b) for b in (*plan.inputs, *plan.outputs)}
         self._pools = {buffer: OutputPool(gpu, buffer) for buffer in plan.outputs}
         # After this event, pinned inputs may be rewritten.
         self._sent, self._sending = gpu.call(gpu.calls.create_event, gpu.untimed_flags), False
         gpu.release_with(self, gpu.calls.destroy_event, self._sent)
-        self._turns = Turns(gpu)
+        self._turns = RunOrder(gpu)
         buffers = *plan.outputs, *self._workspace.inputs
         self._graphs = Graphs(gpu, self._calls, self._workspace, buffers, 1)
         gpu.wait()
@@ -159,7 +161,7 @@ class GpuPlan(LoadedPlan):
         """The latest run's."""
         return self._graphs.kept[0][1]
 
-    def run(self, feeds: Feeds) -> dict[str, Tensor]:
+    def run(self, feeds: Feeds) -> dict[str, AnyArray]:
         with self._lock, self._gpu:
             if self._faults.any_set:
                 self._turns.wait()
@@ -190,7 +192,7 @@ class GpuPlan(LoadedPlan):
             self._faults.check()
         return seconds
 
-    def _queue(self, feeds: Feeds, on_device: list[DeviceArray]) -> dict[str, Tensor]:
+    def _queue(self, feeds: Feeds, on_device: list[DeviceArray]) -> dict[str, AnyArray]:
         gpu, current = self._gpu, current_stream_of(on_device)
         stream, queue = _stream(gpu, current), gpu.stream
         if stream != gpu.stream_number:
@@ -203,7 +205,7 @@ class GpuPlan(LoadedPlan):
         self._turns.precede(stream)
         borrowed = use_on(gpu, on_device, stream)
         origin = Origin(self._turns, current, self._faults)
-        outputs: dict[str, Tensor] = {}
+        outputs: dict[str, AnyArray] = {}
         addresses = []
         try:
             for buffer, pool in self._pools.items():
@@ -216,7 +218,7 @@ class GpuPlan(LoadedPlan):
                 give_back(gpu, borrowed, stream)
         return outputs
 
-    def _run_from_host(self, feeds: Feeds) -> dict[str, Tensor]:
+    def _run_from_host(self, feeds: Feeds) -> dict[str, AnyArray]:
         self._run_staged(feeds)
         pinned = {b.name: self._staging[b].fetch(live_shape(b, feeds)) for b in self._plan.outputs}
         self._gpu.wait()
@@ -259,5 +261,5 @@ class GpuPlan(LoadedPlan):
         return addresses
 
     def _launch_once(self, launch: Launch, addresses: list[int]) -> None:
-        call = Call(self._gpu, self._functions[launch.kernel], address_table(addresses))
+        call = BoundFunction(self._gpu, self._functions[launch.kernel], address_table(addresses))
         call.launch(self._gpu.stream)

@@ -89,7 +89,7 @@ class Gpu(ABC):
     untimed_flags: int  # for an event that only orders
     is_inherited = False  # from the process that forked this one
 
-    def __init__(self, api: Any, calls: Calls, place: dlpack.Place, name: str) -> None:
+    def __init__(self, api: Any, calls: Calls, place: dlpack.DeviceId, name: str) -> None:
         self.api, self.calls, self.place, self.name = api, calls, place, name
         self.stream = self.stream_numbered(self.stream_number)
         self.capture_lock = threading.Lock()  # calls that involve every stream break a capture
@@ -133,19 +133,19 @@ class Gpu(ABC):
         """Sets up a loaded function, and gives the shared bytes that a launch has to ask for."""
 
     @abstractmethod
-    def launch(self, call: Call, stream: Any, *, early: bool) -> None: ...
+    def launch(self, call: BoundFunction, stream: Any, *, early: bool) -> None: ...
 
     @abstractmethod
-    def node_parameters(self, call: Call) -> Any: ...
+    def node_parameters(self, call: BoundFunction) -> Any: ...
 
     @abstractmethod
-    def graph_of(self, calls: Sequence[Call]) -> tuple[Any, list[Any]]:
+    def graph_of(self, calls: Sequence[BoundFunction]) -> tuple[Any, list[Any]]:
         """A graph that runs the calls in turn, and its nodes in that order."""
 
     def check_shared(self) -> None:  # noqa: B027
         """Raises DeviceError if other libraries' streams would mean nothing to this driver."""
 
-    def tensor_map(self, source: ir.TileSource) -> Described:
+    def tensor_map(self, source: ir.TensorMapped) -> Described:
         raise DeviceError(f"the {self.name} has no copy engine for {source.name}")
 
     def call(self, function: DriverFunction, *arguments: Any) -> Any:
@@ -250,7 +250,7 @@ class Function:
         self.launch_bytes = gpu.prepare(self.handle, kernel, prefer_shared=prefer_shared)
 
 
-class Call:
+class BoundFunction:
     """A function with a table of addresses, which the driver reads each time that it is given."""
 
     def __init__(self, gpu: Gpu, function: Function, arguments: Array) -> None:
@@ -260,7 +260,7 @@ class Call:
         self._maps = {
             position: gpu.tensor_map(parameter)
             for position, parameter in enumerate(function.kernel.parameters)
-            if isinstance(parameter, ir.TileSource)
+            if isinstance(parameter, ir.TensorMapped)
         }
         for position, tensor_map in self._maps.items():
             self._pointers[position] = tensor_map.address

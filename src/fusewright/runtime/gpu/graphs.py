@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fusewright.fusion.buffer import Buffer
-from fusewright.runtime.gpu.driver import Call, Gpu
+from fusewright.runtime.gpu.driver import BoundFunction, Gpu
 from fusewright.runtime.workspace import Workspace
 
 MOST_UNPATCHED = 16
@@ -15,7 +15,7 @@ MOST_UNPATCHED = 16
 class LaunchGraph:
     """One or more calls as a graph, with the arguments that they have now."""
 
-    def __init__(self, gpu: Gpu, calls: Sequence[Call]) -> None:
+    def __init__(self, gpu: Gpu, calls: Sequence[BoundFunction]) -> None:
         self._gpu, self._calls = gpu, calls
         self.graph, self._nodes = gpu.graph_of(calls)  # its nodes name what is patched
         gpu.release_with(self, gpu.calls.destroy_graph, self.graph)
@@ -43,7 +43,7 @@ class Graphs:
     def __init__(
         self,
         gpu: Gpu,
-        calls: Sequence[Call],
+        calls: Sequence[BoundFunction],
         workspace: Workspace,
         buffers: Sequence[Buffer],
         most: int,

@@ -64,7 +64,7 @@ def download(gpu: Gpu, address: int, array: Array) -> None:
         gpu.call(gpu.calls.download, array.ctypes.data, address, array.nbytes)
 
 
-class Staging:
+class StagingBuffer:
     """A place on the GPU for an input or output that the caller has elsewhere.
 
     Each side is allocated when it is first needed.

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.kernel.ir import Kernel
-from fusewright.runtime.gpu.driver import Call, Function, Gpu
+from fusewright.runtime.gpu.driver import BoundFunction, Function, Gpu
 from fusewright.runtime.gpu.memory import zeroed
 from fusewright.runtime.workspace import address_table
 from fusewright.target.chip import Chip
@@ -56,7 +56,7 @@ def time_each_cold(
     size = max(8 * gpu.cache_bytes, 1 << 20)
     ballast, (kernel, binary) = zeroed(gpu, size), _reader(gpu.chip, size)
     reader = Function(gpu, kernel, binary, prefer_shared=prefer_shared)
-    flush, watch = Call(gpu, reader, address_table([ballast.address])), _Stopwatch(gpu)
+    flush, watch = BoundFunction(gpu, reader, address_table([ballast.address])), _Stopwatch(gpu)
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(_WARM_UP + repeats):
         for seconds, call in zip(samples, calls, strict=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from fusewright.runtime.gpu.driver import Gpu
 
 
-class Turns:
+class RunOrder:
     """Runs share an arena and staging memory, so each waits for the one before it.
 
     A caller may destroy a stream once its call returns, so a run there leaves an event. The

@@ -13,7 +13,7 @@ from typing import Any
 from fusewright.errors import DeviceError
 from fusewright.kernel import ir
 from fusewright.runtime import dlpack
-from fusewright.runtime.gpu.driver import Call, Calls, Gpu, unusable
+from fusewright.runtime.gpu.driver import BoundFunction, Calls, Gpu, unusable
 from fusewright.runtime.hip import library
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chip import Chip
@@ -61,7 +61,7 @@ class HipGpu(Gpu):
         # Modes follow the name, as in "gfx942:sramecc+:xnack-". The code suits them all.
         self._architecture: str = properties.gcnArchName.partition(":")[0]
         name = properties.name or "AMD GPU"
-        super().__init__(api, _calls(api), dlpack.Place(dlpack.ROCM, ordinal), name)
+        super().__init__(api, _calls(api), dlpack.DeviceId(dlpack.ROCM, ordinal), name)
         self.pinned_flags = api.hipHostMallocMapped | api.hipHostMallocCoherent
         self.untimed_flags = api.hipEventDisableTiming
         self._previous = _Previous()
@@ -126,12 +126,12 @@ class HipGpu(Gpu):
     def prepare(self, function: Any, kernel: ir.Kernel, *, prefer_shared: bool) -> int:
         return 0  # the code object itself says how much LDS it needs
 
-    def launch(self, call: Call, stream: Any, *, early: bool) -> None:
+    def launch(self, call: BoundFunction, stream: Any, *, early: bool) -> None:
         kernel = call.function.kernel
         geometry = kernel.blocks, 1, 1, kernel.threads, 1, 1, call.function.launch_bytes
         self.call(self.calls.launch, call.function.handle, *geometry, stream, call.pointers, 0)
 
-    def node_parameters(self, call: Call) -> Any:
+    def node_parameters(self, call: BoundFunction) -> Any:
         parameters, kernel = self.api.hipKernelNodeParams(), call.function.kernel
         parameters.func, parameters.kernelParams = call.function.handle, call.pointers
         grid, block = parameters.gridDim, parameters.blockDim
@@ -139,7 +139,7 @@ class HipGpu(Gpu):
         block.x, block.y, block.z = kernel.threads, 1, 1
         return parameters
 
-    def graph_of(self, calls: Sequence[Call]) -> tuple[Any, list[Any]]:
+    def graph_of(self, calls: Sequence[BoundFunction]) -> tuple[Any, list[Any]]:
         """Launches do not overlap, so a plain chain needs no capture."""
         graph, nodes = self.call(self.api.hipGraphCreate, 0), list[Any]()
         try:

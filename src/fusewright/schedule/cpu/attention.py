@@ -25,7 +25,7 @@ from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.panel import Panel, Read, copy, lanes_of
 from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling, rounded_up
 from fusewright.schedule.cpu.staging import in_place, staged
-from fusewright.schedule.cpu.tile import Factors, Tile, multiply
+from fusewright.schedule.cpu.tile import Factors, RegisterTile, multiply
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.loops import evaluate
@@ -42,7 +42,7 @@ _ONLY = Index.of(0)  # the line of a panel that has one
 class CpuAttention:
     """A block takes one tile's width of queries, and `chunk` keys at a time."""
 
-    tile: Tile
+    tile: RegisterTile
     chunk: int
     threads = 1
 
@@ -53,14 +53,14 @@ class CpuAttention:
             return None
         rows, keys = found.row.size, found.key.size
 
-        def cycles(tile: Tile) -> float:
+        def cycles(tile: RegisterTile) -> float:
             total = found.depth.size * tile.cycles(keys, rows)
             total += keys * tile.cycles(found.column.size, rows)
             total += keys * ceiling(rows, tile.lanes) * _SOFTMAX_CYCLES
             # A wider block computes more of what the band masks.
             return total * (1 + tile.width / keys if found.band else 1)
 
-        tile = min(Tile.fitting(chip, lanes_of(_F32, chip)), key=cycles)
+        tile = min(RegisterTile.fitting(chip, lanes_of(_F32, chip)), key=cycles)
         chunks = ceiling(keys * tile.width, _SCORES)
         return CpuAttention(tile, rounded_up(ceiling(keys, chunks), tile.scalars))
 

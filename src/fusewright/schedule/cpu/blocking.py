@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from fusewright.schedule.cpu.panel import pitch_of
 from fusewright.schedule.cpu.spans import ceiling, rounded_up
-from fusewright.schedule.cpu.tile import Tile
+from fusewright.schedule.cpu.tile import RegisterTile
 from fusewright.target.chip import Chip
 
 _LONGEST_CHUNK = 768
@@ -23,7 +23,7 @@ _JITTER = 0.03  # of a block: how long the others wait for the core that is last
 
 
 @dataclass(frozen=True)
-class Side:
+class OperandFacts:
     """What matters about an operand."""
 
     lines: int
@@ -41,7 +41,7 @@ class Blocking:
     It passes `streamed` lines of the other over them, a tile at a time.
     """
 
-    tile: Tile
+    tile: RegisterTile
     streams_vectors: bool  # the tile's vectors come from the streamed operand
     resident: int
     streamed: int
@@ -61,8 +61,8 @@ class Blocking:
 
 @dataclass(frozen=True)
 class Problem:
-    resident: Side
-    streamed: Side
+    resident: OperandFacts
+    streamed: OperandFacts
     batch: int
     depth: int
     taps: int  # divides every chunk
@@ -77,7 +77,7 @@ class Problem:
         room = chip.cache_bytes // (self.item_bytes * self.dots)
         chunks = ceiling(self.depth, min(_LONGEST_CHUNK, room // (16 * self.lanes)))
         depths = sorted({self._chunk(chunks), self._chunk(2 * chunks)}, reverse=True)
-        tiles = Tile.fitting(chip, self.lanes)
+        tiles = RegisterTile.fitting(chip, self.lanes)
         for chunk, tile, streams_vectors in itertools.product(depths, tiles, (True, False)):
             yield from self._sized(Blocking(tile, streams_vectors, 0, 0, chunk), room, chip)
 
@@ -127,7 +127,7 @@ class Problem:
         filled = self.resident.lines * self.streamed.lines / (blocks * resident * streamed)
         return cycles * (1 + _JITTER + (ceiling(self.batch * blocks, cores) - 1) * filled)
 
-    def _staging(self, side: Side, lines: int, *, as_vectors: bool) -> float:
+    def _staging(self, side: OperandFacts, lines: int, *, as_vectors: bool) -> float:
         if side.plain_vectors if as_vectors else side.plain_scalars:
             return lines * self.depth * self.item_bytes / _CACHE_BYTES_PER_CYCLE
         if side.along_depth:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fusewright.fusion.expr import Tensor
+from fusewright.fusion.expr import Source
 from fusewright.fusion.nest import Nest
 from fusewright.schedule.cpu.attention import CpuAttention
 from fusewright.schedule.cpu.matmul import CpuMatmul
@@ -12,7 +12,7 @@ from fusewright.target.chip import Chip, Family
 
 
 def cpu_config(
-    nest: Nest, chip: Chip, kept: frozenset[Tensor]
+    nest: Nest, chip: Chip, kept: frozenset[Source]
 ) -> CpuAttention | CpuMatmul | Transposing | Sliding | None:
     if chip.family is not Family.CPU:
         return None

@@ -13,12 +13,12 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
-from fusewright.schedule.cpu.blocking import Blocking, Problem, Side
+from fusewright.schedule.cpu.blocking import Blocking, OperandFacts, Problem
 from fusewright.schedule.cpu.epilogue import Epilogue
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.panel import Panel, Read, copy, lanes_of
-from fusewright.schedule.cpu.prefetch import Stream
-from fusewright.schedule.cpu.product import Product
+from fusewright.schedule.cpu.prefetch import Prefetcher
+from fusewright.schedule.cpu.product import CpuProduct
 from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling
 from fusewright.schedule.cpu.staging import in_place, staged
 from fusewright.schedule.cpu.tile import Factors, multiply
@@ -34,12 +34,12 @@ class CpuMatmul:
     streams_columns: bool
     blocking: Blocking
     run: int | None  # blocks respect the resident operand's runs of this length
-    kept: frozenset[e.Tensor]  # constants that are read in their own layout
+    kept: frozenset[e.Source]  # constants that are read in their own layout
     threads = 1
 
     @staticmethod
-    def choose(nest: Nest, chip: Chip, kept: frozenset[e.Tensor]) -> CpuMatmul | None:
-        product = Product.find(nest)
+    def choose(nest: Nest, chip: Chip, kept: frozenset[e.Source]) -> CpuMatmul | None:
+        product = CpuProduct.find(nest)
         if product is None:
             return None
         matmul, dtype, lanes = product.matmul, product.dtype, lanes_of(product.dtype, chip)
@@ -61,16 +61,16 @@ class CpuMatmul:
     def blocks(self, nest: Nest) -> int:
         return math.prod(self._grid(_found(nest)))
 
-    def _axes(self, product: Product) -> tuple[Axis, Axis]:
+    def _axes(self, product: CpuProduct) -> tuple[Axis, Axis]:
         """The resident lines and the streamed ones."""
         axes = product.matmul.row, product.matmul.column
         return axes if self.streams_columns else axes[::-1]
 
-    def box(self, product: Product, residents: Span, streams: Span) -> Box:
+    def box(self, product: CpuProduct, residents: Span, streams: Span) -> Box:
         pairs = zip(self._axes(product), (residents, streams), strict=True)
         return {axis: (span.first, span.count) for axis, span in pairs}
 
-    def _grid(self, product: Product) -> tuple[int, int, int, int]:
+    def _grid(self, product: CpuProduct) -> tuple[int, int, int, int]:
         resident, streamed = self._axes(product)
         stretches, down = self.blocking.resident_grid(resident.size, self.run)
         across = ceiling(streamed.size, self.blocking.streamed)
@@ -92,7 +92,12 @@ class CpuMatmul:
 
 class _Block:
     def __init__(
-        self, config: CpuMatmul, product: Product, emitter: Emitter, residents: Span, streams: Span
+        self,
+        config: CpuMatmul,
+        product: CpuProduct,
+        emitter: Emitter,
+        residents: Span,
+        streams: Span,
     ) -> None:
         self.config, self.blocking, self.emitter = config, config.blocking, emitter
         self.matmul, self.dtype = matmul, _ = product.matmul, product.dtype
@@ -127,7 +132,9 @@ class _Block:
         """One streamed tile, times every resident one."""
         emitter, (resident_step, step) = self.emitter, self.blocking.steps
         passing = self._readers(self.streamed, depths, lines, is_resident=False)
-        streams = [Stream(emitter, each, step, depths.most, self.passes) for each in self.streamed]
+        streams = [
+            Prefetcher(emitter, each, step, depths.most, self.passes) for each in self.streamed
+        ]
         corner = streams[0].following(depths, lines, self.streams)
         resumes = depths.most < self.matmul.depth.size and emitter.index(depths.first) > 0
         with (
@@ -140,7 +147,7 @@ class _Block:
                 sums = [each.at(scalars.first, vectors.first) for each in sums]
             for stream, total, *reads in zip(streams, sums, held, passing, strict=True):
 
-                def prefetch(depth: Index, stream: Stream = stream) -> None:
+                def prefetch(depth: Index, stream: Prefetcher = stream) -> None:
                     stream.prefetch(corner, done + depth - depths.first)
 
                 factors, spans = Factors(*self._oriented(*reads)), (scalars, vectors, depths)
@@ -188,8 +195,8 @@ class _Block:
         return [readers[matrix] for matrix in matrices]
 
 
-def _found(nest: Nest) -> Product:
-    product = Product.find(nest)
+def _found(nest: Nest) -> CpuProduct:
+    product = CpuProduct.find(nest)
     assert product is not None
     return product
 
@@ -200,7 +207,11 @@ def _urge_to_stream(matrix: Matrix) -> tuple[bool, bool, int]:
     return matrix.run is None, has_weights, matrix.line.size
 
 
-def _side(matrices: Sequence[Matrix], dtype: DType, run: int | None, *, is_columns: bool) -> Side:
+def _side(
+    matrices: Sequence[Matrix], dtype: DType, run: int | None, *, is_columns: bool
+) -> OperandFacts:
     first, plain = matrices[0], all(each.is_plain(dtype) for each in matrices)
     packed = all(each.is_packed for each in matrices)
-    return Side(first.line.size, is_columns, first.lies_along_depth, plain, plain and packed, run)
+    return OperandFacts(
+        first.line.size, is_columns, first.lies_along_depth, plain, plain and packed, run
+    )

@@ -36,9 +36,9 @@ class Matrix:
         return Matrix(self.value, self.depth, self.line)
 
     @cached_property
-    def loads(self) -> list[e.Load]:
+    def loads(self) -> list[e.Element]:
         """Those that move along both axes."""
-        loads = (node for node in e.walk(self.value) if isinstance(node, e.Load))
+        loads = (node for node in e.walk(self.value) if isinstance(node, e.Element))
         return [load for load in loads if {self.line, self.depth} <= load.free]
 
     @cached_property
@@ -61,7 +61,7 @@ class Matrix:
 
     def is_plain(self, dtype: DType) -> bool:
         """Whether an element takes only a load, at a line's offset plus a depth's."""
-        if not isinstance(self.value, e.Load) or self.value.dtype is not dtype:
+        if not isinstance(self.value, e.Element) or self.value.dtype is not dtype:
             return False
         both = {self.line, self.depth}
         return not any(
@@ -73,7 +73,7 @@ class Matrix:
     def is_packed(self) -> bool:
         return bool(self.loads) and all(isinstance(load.tensor, Packed) for load in self.loads)
 
-    def packed(self, size: int, kept: frozenset[e.Tensor]) -> Matrix:
+    def packed(self, size: int, kept: frozenset[e.Source]) -> Matrix:
         """With constants laid out as [tile of `size` lines, depth, line].
 
         What is packed is the largest part that does not grow, so quantised weights stay narrow.
@@ -90,7 +90,7 @@ class Matrix:
 
         return replace(self, value=repacked(self.value))
 
-    def _tiled(self, value: e.Expr, size: int, kept: frozenset[e.Tensor]) -> e.Expr | None:
+    def _tiled(self, value: e.Expr, size: int, kept: frozenset[e.Source]) -> e.Expr | None:
         sources = e.tensors(value)
         if e.lookups(value) or not all(each.is_constant and each not in kept for each in sources):
             return None
@@ -127,7 +127,7 @@ def jumps(value: e.Expr, axis: Axis) -> float:
     """How many of a value's loads leap at an average step along an axis."""
     total = 0.0
     for load in e.walk(value):
-        if not isinstance(load, e.Load) or axis not in load.free or axis.size == 1:
+        if not isinstance(load, e.Element) or axis not in load.free or axis.size == 1:
             continue
         atoms = [atom for atom in load.offset.atoms() if not isinstance(atom, Division)]
         if any(isinstance(atom, e.Lookup) and axis in atom.free for atom in atoms):

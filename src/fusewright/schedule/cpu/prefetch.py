@@ -16,7 +16,7 @@ CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
-class Stream:
+class Prefetcher:
     """A tile of `size` lines by `chunk` depths is used in `passes` passes."""
 
     emitter: Emitter
@@ -55,5 +55,5 @@ class Stream:
             for skip in range(0, stride, CACHE_LINE // load.dtype.bytes):
                 array.prefetch(self.emitter.index(start + skip))
 
-    def _offset(self, load: e.Load, depth: Index | int, line: Index | int) -> Index:
+    def _offset(self, load: e.Element, depth: Index | int, line: Index | int) -> Index:
         return load.offset.substitute({self.matrix.depth: depth, self.matrix.line: line})

@@ -31,7 +31,7 @@ _ALIGNED = 16  # elements, which the widest vector holds
 class Statistic:
     """A long sum with few results, as a tensor over `axes` in the block's own memory."""
 
-    loop: e.Reduce
+    loop: e.Fold
     axes: tuple[Axis, ...]
     is_constant = False
 
@@ -45,13 +45,13 @@ class Statistic:
 
 
 @dataclass(frozen=True)
-class Product:
+class CpuProduct:
     matmul: Matmul
     dtype: DType  # of its sums
     statistics: tuple[Statistic, ...]
 
     @staticmethod
-    def find(nest: Nest) -> Product | None:
+    def find(nest: Nest) -> CpuProduct | None:
         partial = [each for each in long_sums(nest) if each.free != set(nest.axes)]
         axes = tuple(axis for axis in nest.axes if any(axis in each.free for each in partial))
         if size_of(axes) > FEW_ROWS:
@@ -62,7 +62,7 @@ class Product:
         }
         matmul = _matmul(Nest(nest.axes, rewrite(nest.value, replaced=stand_ins)))
         types = {load.dtype.wide for load in held_in(matmul.value)} if matmul else set()
-        return Product(matmul, types.pop(), statistics) if matmul and len(types) == 1 else None
+        return CpuProduct(matmul, types.pop(), statistics) if matmul and len(types) == 1 else None
 
     def operands(self, *, of_columns: bool) -> list[Matrix]:
         matmul = self.matmul

@@ -89,7 +89,7 @@ def _written_out(value: e.Expr) -> e.Expr:
         return e.apply(op, combined(op, terms[:half]), combined(op, terms[half:]))
 
     def rule(node: e.Expr) -> e.Expr:
-        if not isinstance(node, e.Reduce):
+        if not isinstance(node, e.Fold):
             return node
         return combined(node.op, [node.at(tap) for tap in range(node.axis.size)])
 

@@ -18,7 +18,7 @@ _MOST_VECTORS, _MOST_SCALARS = 4, 14
 
 
 @dataclass(frozen=True)
-class Tile:
+class RegisterTile:
     """Each of `scalars` lines of one operand is spread, and multiplies `vectors` of the other."""
 
     scalars: int
@@ -26,13 +26,13 @@ class Tile:
     lanes: int
 
     @staticmethod
-    def fitting(chip: Chip, lanes: int) -> Iterator[Tile]:
+    def fitting(chip: Chip, lanes: int) -> Iterator[RegisterTile]:
         """The tiles that use a fair part of the chip's registers."""
         registers = chip.registers * 4 // chip.vector_bytes
         for vectors in range(1, _MOST_VECTORS + 1):
             most = min((registers - vectors - 1) // vectors, _MOST_SCALARS)
             for scalars in range(most, most // 2, -1):
-                yield Tile(scalars, vectors, lanes)
+                yield RegisterTile(scalars, vectors, lanes)
 
     @property
     def width(self) -> int:

@@ -70,11 +70,11 @@ class Transposing:
         Epilogue(emitter, value, place, row, column).store(rows, columns, panels)
 
 
-def _crosswise(nest: Nest, row: Axis) -> list[e.Load]:
+def _crosswise(nest: Nest, row: Axis) -> list[e.Element]:
     column = nest.axes[-1]
     return [
         node
         for node in e.walk(nest.value, enter=lambda node: isinstance(node, e.Apply))
-        if isinstance(node, e.Load) and {row, column} <= node.free
+        if isinstance(node, e.Element) and {row, column} <= node.free
         if jumps(node, row) == 0 and jumps(node, column) > 0.5
     ]

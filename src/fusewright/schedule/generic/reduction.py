@@ -173,17 +173,17 @@ class Reduction:
                     emitter.store(place, value)
 
 
-def longest_loops(values: Sequence[e.Expr]) -> list[e.Reduce]:
+def longest_loops(values: Sequence[e.Expr]) -> list[e.Fold]:
     """The longest reductions, if blocks can share them: nothing else that is long needs them."""
     loops = [node for node in e.walk(*values) if isinstance(node, e.Loop)]
     extent = max(loop.axis.size for loop in loops)
     longest = [loop for loop in loops if loop.axis.size == extent]
     inside = set(e.walk(*(loop.body for loop in loops)))
-    sums = [loop for loop in longest if isinstance(loop, e.Reduce) and loop not in inside]
+    sums = [loop for loop in longest if isinstance(loop, e.Fold) and loop not in inside]
     return sums if len(sums) == len(longest) else []
 
 
-def _run(loop: e.Reduce, number: Index, runs: int) -> e.Reduce:
+def _run(loop: e.Fold, number: Index, runs: int) -> e.Fold:
     """One of several consecutive runs of a reduction, which a core can stream through."""
     axis = e.fresh_axis(loop.axis.size // runs, loop.free | number.free)
-    return e.Reduce(loop.dtype, axis, loop.at(number * axis.size + axis.index), 0, loop.op)
+    return e.Fold(loop.dtype, axis, loop.at(number * axis.size + axis.index), 0, loop.op)

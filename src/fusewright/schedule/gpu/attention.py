@@ -31,7 +31,7 @@ from fusewright.schedule.gpu.engines import (
     warp_atom,
 )
 from fusewright.schedule.gpu.order import by_chiplet
-from fusewright.schedule.gpu.results import Results, staging_bytes
+from fusewright.schedule.gpu.results import TileStore, staging_bytes
 from fusewright.schedule.gpu.rings import Corner, Elements, Ring, Tile, await_commits, commit
 from fusewright.schedule.gpu.softmax import OnlineSoftmax
 from fusewright.schedule.gpu.splits import gathered
@@ -306,7 +306,7 @@ class AttentionKernel:
                 mixed[0].set(mixed[0].get() * softmax.correction(self.mixes))
 
         axes, corner = (found.row, found.column), (self.first_row, zero)
-        results = Results(self.mixes, found.value, found.place, axes, corner, self.point)
+        results = TileStore(self.mixes, found.value, found.place, axes, corner, self.point)
         if stages == 1:
             refill(self.count - 1)
         await_commits(self.rings, 0)

@@ -15,7 +15,7 @@ from fusewright.kernel.atom import GroupAtom
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.gpu.engines import Atom, Engine, Shape, is_fma, transposes, warp_atom
 from fusewright.schedule.gpu.order import TileOrder
-from fusewright.schedule.gpu.results import Results, staging_bytes
+from fusewright.schedule.gpu.results import TileStore, staging_bytes
 from fusewright.schedule.gpu.rings import Corner, Ring, await_commits, await_slabs, commit
 from fusewright.schedule.gpu.splits import gathered
 from fusewright.schedule.gpu.staging import Copy, Operand, Staging, stage
@@ -127,7 +127,7 @@ class TiledMatmul:
             )
             for number, ((side, operand), staging) in enumerate(self.stagings.items())
         }
-        results = Results(
+        results = TileStore(
             engine, matmul.value, matmul.place, (matmul.row, matmul.column), firsts, point
         )
         ahead = self.steps if self.steps <= self.stages else self.stages - 1
@@ -180,7 +180,7 @@ class TiledMatmul:
         return [[band.get() for band in total] for total in totals]
 
     def _join_splits(
-        self, engine: Engine, results: Results, sums: list[list[lang.Value]], block: Index
+        self, engine: Engine, results: TileStore, sums: list[list[lang.Value]], block: Index
     ) -> None:
         whole = lang.join([band for total in sums for band in total])
         with gathered(engine, whole, block, self.splits) as each_part:

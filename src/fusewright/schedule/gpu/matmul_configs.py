@@ -62,7 +62,7 @@ def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
         return Product(matmul, atom, tuple(zip(left, right, strict=True)), chip)
 
     product = prepared(matmul)
-    left, right = (isinstance(operand.value, e.Load) for operand in product.operands[0])
+    left, right = (isinstance(operand.value, e.Element) for operand in product.operands[0])
     # Only the first operand can come from registers, so it should be the one that is computed.
     if left and not right and isinstance(product.atom, GroupAtom):
         dots = tuple(Dot(dot.right, dot.left) for dot in matmul.dots)

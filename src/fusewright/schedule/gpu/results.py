@@ -44,7 +44,7 @@ class _Patch:
     turns: tuple[_Turn, ...]
 
 
-class Results:
+class TileStore:
     """Stores `value` at `place`, for the tile at `corner` of the axes `row` and `column`."""
 
     def __init__(

@@ -60,7 +60,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Leaf:
-    load: e.Load
+    load: e.Element
     shape: TileShape
     sharing: int  # operand elements along a line that use the same loaded element
     width: int  # loaded elements in one thread's copy
@@ -89,7 +89,7 @@ class Staging:
         return sum(leaf.shape.bytes for leaf in self.leaves)
 
     @property
-    def sources(self) -> list[e.Tensor]:
+    def sources(self) -> list[e.Source]:
         """What the copies read."""
         needed = (part for leaf in self.leaves for part in (leaf.load, leaf.guard) if part)
         return list(e.tensors(*needed))
@@ -115,7 +115,7 @@ def stage(
         return Staging(operand, shape, (), False)
     value, guard = _unguarded(operand.value)
     reasons = []
-    if isinstance(value, e.Load) and value.dtype is shape.dtype:
+    if isinstance(value, e.Element) and value.dtype is shape.dtype:
         try:
             leaf = _leaf(value, guard, operand, shape, chip, copy, transposes, 1)
             return Staging(operand, leaf.shape, (leaf,), True)
@@ -123,7 +123,7 @@ def stage(
             reasons.append(f"{value}: {unfit}")
     leaves = []
     for load in e.walk(operand.value, enter=lambda node: not isinstance(node, e.Loop)):
-        if isinstance(load, e.Load) and {operand.outer, operand.depth} <= load.free:
+        if isinstance(load, e.Element) and {operand.outer, operand.depth} <= load.free:
             try:
                 leaves.append(_leaf(load, None, operand, shape, chip, copy, True, _MOST_SHARING))
             except _Unfit as unfit:
@@ -140,7 +140,7 @@ def repacked(operand: Operand, dtype: DType) -> Operand:
     if not is_constant(value) or e.lookups(value):
         return operand
     if (
-        isinstance(value, e.Load)
+        isinstance(value, e.Element)
         and value.dtype is dtype
         and _is_run(value, operand.depth, 1, unit)
     ):
@@ -167,7 +167,7 @@ def _unguarded(value: e.Expr) -> tuple[e.Expr, e.Expr | None]:
 
 
 def _leaf(
-    load: e.Load,
+    load: e.Element,
     guard: e.Expr | None,
     operand: Operand,
     tile: TileShape,
@@ -205,7 +205,7 @@ def _leaf(
 
 
 def _is_run(
-    load: e.Load, along: Axis, sharing: int, width: int, guard: e.Expr | None = None
+    load: e.Element, along: Axis, sharing: int, width: int, guard: e.Expr | None = None
 ) -> bool:
     """Whether an axis is made of aligned runs of `width` elements, each used `sharing` times."""
     if along.size % (width * sharing):
@@ -220,7 +220,7 @@ def _is_run(
 
 
 def _box(
-    load: e.Load, guard: e.Expr | None, operand: Operand, shape: TileShape, sharing: int
+    load: e.Element, guard: e.Expr | None, operand: Operand, shape: TileShape, sharing: int
 ) -> Box:
     """Two dimensions for the tile, and a third for whatever else moves the offset."""
     if guard or sharing > 1 or shape.pitch != shape.row or shape.lines > _LONGEST_BOX:

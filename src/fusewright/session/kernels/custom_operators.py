@@ -19,7 +19,7 @@ from fusewright.graph.builder.shapes import extents_of
 from fusewright.graph.builder.tensor import ORIGIN
 from fusewright.graph.nodes import Opaque, Routine
 from fusewright.kernel.arguments import Placeholder, Traced
-from fusewright.language.annotations import Kind
+from fusewright.language.annotations import FormalKind
 from fusewright.language.definition import Definition
 from fusewright.language.specialise import specialise
 from fusewright.session.kernels.decorators import RECORDING, Recorded
@@ -50,7 +50,7 @@ class _Recipe:
         return specialise(*given, is_guarded=chip.family is Family.CPU)
 
 
-def _expand(function: Callable[..., Any], call: Call) -> list[builder.Tensor]:
+def _expand(function: Callable[..., Any], call: Call) -> list[builder.Proxy]:
     tensors = [call.optional(place) for place in range(call.input_count)]
     given = [None if t is None else Placeholder(t.shape, t.dtype) for t in tensors]
     inputs, nodes = [p for p in given if p], tuple(t.node for t in tensors if t is not None)
@@ -66,7 +66,7 @@ def _expand(function: Callable[..., Any], call: Call) -> list[builder.Tensor]:
         recipe,
     )
     return [
-        builder.Tensor(
+        builder.Proxy(
             Opaque(o.dtype, extents_of(o.shape), ORIGIN.get(), routine, nodes, made.index(o))
         )
         if o.size
@@ -106,7 +106,7 @@ def _recipe(
     known |= zip(launcher.scalars + launcher.constants, scalars + constants, strict=True)
     values = tuple(known[formal] for formal in launcher.definition.formals)
     for formal, value in known.items():
-        is_missing = value is None and formal.kind is not Kind.CONSTANT
+        is_missing = value is None and formal.kind is not FormalKind.CONSTANT
         if is_missing or not _is_hashable(value):
             raise KernelError(f"the argument `{formal.name}` cannot be {value!r}")
     recipe = _Recipe(launcher.definition, launch.threads, launch.grid, exactly(values), values)

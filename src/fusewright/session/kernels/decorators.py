@@ -23,15 +23,15 @@ if TYPE_CHECKING:
     from fusewright.target.compile import Code
 
 Grid = int | tuple[int, ...]
-Recorded = tuple["Launch", tuple[Any, ...], dict[str, Any]]
+Recorded = tuple["KernelCall", tuple[Any, ...], dict[str, Any]]
 
 # While an operator is expanded, its launch is only noted.
 RECORDING: ContextVar[list[Recorded] | None] = ContextVar("recording", default=None)
 
 
-def kernel(function: Callable[..., None]) -> Kernel:
+def kernel(function: Callable[..., None]) -> UserKernel:
     """Makes a kernel of a function that says what one thread does."""
-    return Kernel(define(function), cast(FunctionType, function))
+    return UserKernel(define(function), cast(FunctionType, function))
 
 
 def traced_by_torch(handle: Handle, configs: Sequence[Any] = ()) -> Any:
@@ -40,7 +40,7 @@ def traced_by_torch(handle: Handle, configs: Sequence[Any] = ()) -> Any:
     return TracedKernel(handle, configs)
 
 
-class Kernel:
+class UserKernel:
     """`kernel[blocks, threads](*arguments)` launches it, and traces it first if need be."""
 
     def __init__(self, definition: Definition, source: FunctionType) -> None:
@@ -67,26 +67,26 @@ class Kernel:
             "Chip", (traced_by_torch(self.handle) if is_compiling() else self.launcher).chip
         )
 
-    def __getitem__(self, geometry: tuple[Grid, int]) -> Launch:
-        return Launch(self, geometry)
+    def __getitem__(self, geometry: tuple[Grid, int]) -> KernelCall:
+        return KernelCall(self, geometry)
 
     def stored(
         self, geometry: Any, arguments: Sequence[Any], keywords: Mapping[str, Any], **_: bool
     ) -> list[Any]:
         """The arrays that such a launch stores to."""
-        return self.launcher.stored(Launch(self, geometry), arguments, keywords)
+        return self.launcher.stored(KernelCall(self, geometry), arguments, keywords)
 
     def __call__(self, *arguments: object, **keywords: object) -> None:
         name = self.launcher.definition.name
         raise InputError(f"a kernel is launched as `{name}[blocks, threads](...)`")
 
 
-class Launch:
+class KernelCall:
     """A kernel with its grid and its block. It can be kept, and called many times."""
 
     __slots__ = ("blocks", "grid", "kernel", "threads")
 
-    def __init__(self, kernel: Kernel, geometry: Any) -> None:
+    def __init__(self, kernel: UserKernel, geometry: Any) -> None:
         try:
             extents, threads = geometry
             # `torch.compile` takes a size that varies for an int, and `index` would pin it.

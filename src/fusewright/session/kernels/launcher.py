@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from fusewright.core.dtypes import DType
 from fusewright.errors import FusewrightError, InputError
 from fusewright.kernel.arguments import Traced
-from fusewright.language.annotations import Formal, Kind
+from fusewright.language.annotations import Formal, FormalKind
 from fusewright.language.captures import Captures
 from fusewright.language.definition import Definition
 from fusewright.language.specialise import MOST_BLOCKS, specialise
@@ -40,7 +40,7 @@ class Given(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Prepared:
+class PreparedLaunch:
     captures: Captures
     runner: Runner
     rows: tuple[int, ...]  # of each dynamic tensor
@@ -56,10 +56,10 @@ class Launcher:
         self.definition, self._source = definition, source
         self._target, self._simulate = target, simulate
         self.tensors = [each for each in definition.formals if each.is_tensor]
-        self.constants = [each for each in definition.formals if each.kind is Kind.CONSTANT]
+        self.constants = [each for each in definition.formals if each.kind is FormalKind.CONSTANT]
         self.scalars = [each for each in definition.formals if isinstance(each.kind, DType)]
         self._sort = _sorter(source, self.tensors, self.scalars, self.constants)
-        self._prepared: dict[Hashable, Prepared] = {}
+        self._prepared: dict[Hashable, PreparedLaunch] = {}
         self._traced: dict[Hashable, tuple[Traced, Captures]] = {}
 
     def on(self, target: str, *, simulate: bool) -> Launcher:
@@ -98,7 +98,7 @@ class Launcher:
         prepared = self.prepare(launch, given)
         return prepared.runner.run(addresses, scalars + prepared.rows + launch.grid, launch.blocks)
 
-    def prepare(self, launch: Geometry, given: Given) -> Prepared:
+    def prepare(self, launch: Geometry, given: Given) -> PreparedLaunch:
         key = launch.threads, len(launch.grid), given[0], *map(exactly, given[1])
         try:
             prepared = self._prepared.get(key)
@@ -113,7 +113,7 @@ class Launcher:
                 if traced.writes(n) and not tensor.is_writable:
                     raise self._refusal(formal, "the kernel writes to it, but it is read-only")
             runner = runner_for(traced, tensors, target)
-            prepared = Prepared(captures, runner, self._rows(tensors), traced.most_count)
+            prepared = PreparedLaunch(captures, runner, self._rows(tensors), traced.most_count)
             remember(self._prepared, key, prepared)
         return prepared
 
@@ -136,13 +136,13 @@ class Launcher:
                 tensors.append(describe(signature))
             except FusewrightError as error:
                 raise self._refusal(formal, error) from None
-            if formal.kind is Kind.DYNAMIC_TENSOR and not tensors[-1].type.shape:
+            if formal.kind is FormalKind.DYNAMIC_TENSOR and not tensors[-1].type.shape:
                 raise self._refusal(formal, "a dynamic tensor has at least one dimension")
         return tensors, target_for(self._target, tensors, simulate=self._simulate)
 
     def _rows(self, tensors: Sequence[Description]) -> tuple[int, ...]:
         pairs = zip(self.tensors, tensors, strict=True)
-        return tuple(t.type.shape[0] for f, t in pairs if f.kind is Kind.DYNAMIC_TENSOR)
+        return tuple(t.type.shape[0] for f, t in pairs if f.kind is FormalKind.DYNAMIC_TENSOR)
 
     def _trace(
         self, launch: Geometry, given: Given, tensors: Sequence[Description], target: Target
@@ -150,7 +150,7 @@ class Launcher:
         known: dict[Formal, Any] = dict(zip(self.constants, given.constants, strict=True))
         for formal, tensor in zip(self.tensors, tensors, strict=True):
             # The simulator checks against the true size, so it alone specialises on that.
-            is_open = formal.kind is Kind.DYNAMIC_TENSOR and not target.simulate
+            is_open = formal.kind is FormalKind.DYNAMIC_TENSOR and not target.simulate
             known[formal] = tensor.type.with_most_rows() if is_open else tensor.type
         arguments = tuple(known.get(formal) for formal in self.definition.formals)
         key = target.chip, launch.threads, len(launch.grid), exactly(arguments)

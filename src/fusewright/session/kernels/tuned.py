@@ -11,18 +11,24 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from fusewright.core.system import cache
 from fusewright.errors import InputError, KernelError
 from fusewright.kernel.printer import show
-from fusewright.session.kernels.decorators import RECORDING, Grid, Kernel, Launch, traced_by_torch
+from fusewright.session.kernels.decorators import (
+    RECORDING,
+    Grid,
+    KernelCall,
+    UserKernel,
+    traced_by_torch,
+)
 from fusewright.session.kernels.handles import is_compiling, new_handle
 from fusewright.session.kernels.memo import exactly, remember
 
 if TYPE_CHECKING:
-    from fusewright.session.kernels.launcher import Given, Prepared
+    from fusewright.session.kernels.launcher import Given, PreparedLaunch
     from fusewright.simulator import Report
 
 Config = Mapping[str, Any]
 
 
-def autotune(configs: Iterable[Config]) -> Callable[[Kernel], TunedKernel]:
+def autotune(configs: Iterable[Config]) -> Callable[[UserKernel], TunedKernel]:
     """Goes above `kernel`. Each config gives values to some of its `Const` parameters."""
     return functools.partial(TunedKernel, configs=[dict(config) for config in configs])
 
@@ -30,8 +36,8 @@ def autotune(configs: Iterable[Config]) -> Callable[[Kernel], TunedKernel]:
 class TunedKernel:
     """In `kernel[blocks, threads]`, either may be a function of the config."""
 
-    def __init__(self, kernel: Kernel, configs: list[Config]) -> None:
-        if not isinstance(kernel, Kernel) or not configs:
+    def __init__(self, kernel: UserKernel, configs: list[Config]) -> None:
+        if not isinstance(kernel, UserKernel) or not configs:
             raise KernelError("`autotune` takes at least one config, and goes above `fl.kernel`")
         self._kernel, self.configs = kernel, configs
         self._names = [formal.name for formal in kernel.launcher.constants]
@@ -41,8 +47,8 @@ class TunedKernel:
                     f"every config of {kernel.launcher.definition.name} sets the same ones of its "
                     f"constants {self._names}, unlike {config}"
                 )
-        self._winners: dict[Hashable, tuple[Config, Given, Prepared]] = {}
-        self._others: dict[Kernel, Any] = {kernel: self}
+        self._winners: dict[Hashable, tuple[Config, Given, PreparedLaunch]] = {}
+        self._others: dict[UserKernel, Any] = {kernel: self}
         self.handle = new_handle(self, kernel.launcher.definition.name, *kernel.handle[1:])
         self.best: Config | None = None  # the config of the latest launch
 
@@ -80,7 +86,7 @@ class TunedKernel:
                 found += launcher.stored(launch, arguments, {**keywords, **config})
         return found
 
-    def _launch(self, geometry: Any, config: Config) -> Launch:
+    def _launch(self, geometry: Any, config: Config) -> KernelCall:
         blocks, threads = geometry
         blocks = blocks(config) if callable(blocks) else blocks
         return self._kernel[blocks, threads(config) if callable(threads) else threads]
@@ -108,7 +114,7 @@ class TunedKernel:
 
     def _search(
         self, geometry: Any, given: Given, addresses: list[int], scalars: tuple[Any, ...]
-    ) -> tuple[Config, Given, Prepared]:
+    ) -> tuple[Config, Given, PreparedLaunch]:
         """A config that the chip cannot run is passed over."""
         candidates, launches, refusals = [], [], []
         for config in self.configs:

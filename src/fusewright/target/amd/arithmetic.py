@@ -12,7 +12,7 @@ from fusewright.target.amd.atoms import FLOAT8_NAMES
 from fusewright.target.amd.chips import Architecture
 from fusewright.target.llvm import conversions
 from fusewright.target.llvm.arithmetic import PACKED_OPERATIONS, Arithmetic, compute_packed
-from fusewright.target.llvm.builder import Operand, spell
+from fusewright.target.llvm.builder import LlvmValue, spell
 from fusewright.target.llvm.pieces import each_element
 from fusewright.target.llvm.vectors import join, padded, permute
 
@@ -23,7 +23,7 @@ class AmdArithmetic(Arithmetic):
         converts = {DType.F16, DType.BF16} if architecture.converts_bf16 else {DType.F16}
         super().__init__(has_fma=True, has_rounding=True, converts=frozenset(converts))
 
-    def fast(self, op: Op, operands: Sequence[Operand]) -> Operand:
+    def fast(self, op: Op, operands: Sequence[LlvmValue]) -> LlvmValue:
         x, dtype = operands[0], operands[-1].dtype
         if dtype is DType.F16 and op in PACKED_OPERATIONS:
             return compute_packed(op, operands, "contract")
@@ -32,12 +32,12 @@ class AmdArithmetic(Arithmetic):
             return x.builder.define(x.type, call)
         return super().fast(op, operands)
 
-    def compute_narrow(self, op: Op, operands: Sequence[Operand]) -> Operand:
+    def compute_narrow(self, op: Op, operands: Sequence[LlvmValue]) -> LlvmValue:
         if operands[0].dtype is DType.F16 and op in PACKED_OPERATIONS:
             return compute_packed(op, operands)
         return super().compute_narrow(op, operands)
 
-    def widen(self, x: Operand) -> Operand:
+    def widen(self, x: LlvmValue) -> LlvmValue:
         if x.dtype is DType.BF16:
             return conversions.bf16_to_f32(x)
         if x.dtype not in self._float8:
@@ -50,7 +50,7 @@ class AmdArithmetic(Arithmetic):
         ]
         return permute(pairs, range(x.width))
 
-    def narrow(self, x: Operand, dtype: DType) -> Operand:
+    def narrow(self, x: LlvmValue, dtype: DType) -> LlvmValue:
         """In the mode that a kernel starts in, the instruction does not saturate."""
         if dtype not in self._float8:
             return super().narrow(x, dtype)
@@ -64,18 +64,18 @@ class AmdArithmetic(Arithmetic):
             words.append(word)
         return permute([join(words).view(dtype)], range(x.width))
 
-    def maximum(self, a: Operand, b: Operand) -> Operand:
+    def maximum(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         return a.intrinsic("maximum", b)
 
-    def minimum(self, a: Operand, b: Operand) -> Operand:
+    def minimum(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         return a.intrinsic("minimum", b)
 
-    def quick_divide(self, a: Operand, b: Operand) -> Operand:
+    def quick_divide(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         return a * each_element(gcn.RECIPROCAL, b) if a.dtype is DType.F32 else a / b
 
-    def exp2(self, x: Operand) -> Operand:
+    def exp2(self, x: LlvmValue) -> LlvmValue:
         return each_element(gcn.EXP2, x) if x.dtype is DType.F32 else super().exp2(x)
 
-    def exp(self, x: Operand) -> Operand:
+    def exp(self, x: LlvmValue) -> LlvmValue:
         """LLVM builds this from the hardware's power of two, but only in f32."""
         return x.intrinsic("exp") if x.dtype is DType.F32 else super().exp(x)

@@ -8,19 +8,19 @@ from fusewright.kernel.ir import AtomicOp
 from fusewright.target.amd import gcn
 from fusewright.target.llvm import atomics
 from fusewright.target.llvm.arithmetic import Arithmetic
-from fusewright.target.llvm.builder import Operand, Raw
+from fusewright.target.llvm.builder import LlvmValue, Raw
 
 
 def update(
-    arithmetic: Arithmetic, op: AtomicOp, address: Raw, value: Operand, expected: Operand | None
-) -> Operand:
+    arithmetic: Arithmetic, op: AtomicOp, address: Raw, value: LlvmValue, expected: LlvmValue | None
+) -> LlvmValue:
     if address.spelling == gcn.SHARED:
         return atomics.update(arithmetic, op, address, value, expected, gcn.WORK_GROUP)
     notes = gcn.IN_DEVICE_MEMORY + gcn.MAY_LOSE_SUBNORMALS * value.dtype.is_float
     return atomics.update(arithmetic, op, address, value, expected, gcn.DEVICE, notes)
 
 
-def count_in(counter: Raw, last: Operand) -> Operand:
+def count_in(counter: Raw, last: LlvmValue) -> LlvmValue:
     """At the device's scope, the release writes a chiplet's L2 back and the acquire empties it."""
     text = f"atomicrmw uinc_wrap {counter.typed}, {last.typed} {gcn.DEVICE} acq_rel"
     return last.builder.define(last.type, text + gcn.IN_DEVICE_MEMORY)

@@ -83,8 +83,8 @@ def _uses(outer: ir.Statement) -> set[_Use]:
                 writes = True
             case (
                 ir.Load(memory=memory)
-                | ir.AsyncCopy(transfer=ir.Transfer(source=memory))
-                | ir.TensorCopy(transfer=ir.Transfer(source=memory))
+                | ir.AsyncCopy(transfer=ir.RangeTransfer(source=memory))
+                | ir.TensorCopy(transfer=ir.RangeTransfer(source=memory))
             ):
                 writes = False
             case _:

@@ -10,7 +10,7 @@ from fusewright.kernel import ir
 from fusewright.kernel.ir import Cache, Type
 from fusewright.target.amd import gcn
 from fusewright.target.amd.chips import Architecture
-from fusewright.target.llvm.builder import Builder, Operand, Raw, listed
+from fusewright.target.llvm.builder import Builder, LlvmValue, Raw, listed
 from fusewright.target.llvm.pieces import accesses, words_of
 from fusewright.target.llvm.vectors import join, permute
 
@@ -22,7 +22,7 @@ def fits(memory: ir.Memory) -> bool:
     return isinstance(memory, ir.Parameter) and memory.size * memory.dtype.bytes < _OUT_OF_RANGE
 
 
-class Buffer:
+class BufferResource:
     def __init__(
         self, builder: Builder, architecture: Architecture, memory: ir.Memory, base: Raw
     ) -> None:
@@ -35,8 +35,8 @@ class Buffer:
         )
 
     def load(
-        self, offset: Operand, valid: Operand | None, type: Type, alignment: int, cache: Cache
-    ) -> Operand:
+        self, offset: LlvmValue, valid: LlvmValue | None, type: Type, alignment: int, cache: Cache
+    ) -> LlvmValue:
         at, parts = self._bytes(offset, valid), []
         policy = self._builder.int32(self._bits.load.of(cache))
         for start, count in accesses(type, alignment):
@@ -47,7 +47,12 @@ class Buffer:
         return join(parts)
 
     def store(
-        self, offset: Operand, valid: Operand | None, value: Operand, alignment: int, cache: Cache
+        self,
+        offset: LlvmValue,
+        valid: LlvmValue | None,
+        value: LlvmValue,
+        alignment: int,
+        cache: Cache,
     ) -> None:
         at, policy = self._bytes(offset, valid), self._builder.int32(self._bits.store.of(cache))
         for start, count in accesses(value.type, alignment):
@@ -57,14 +62,19 @@ class Buffer:
             self._builder.run(gcn.BUFFER_STORE, words, *place, policy)
 
     def update(
-        self, name: str, offset: Operand, valid: Operand | None, values: list[Operand], cache: Cache
-    ) -> Operand:
+        self,
+        name: str,
+        offset: LlvmValue,
+        valid: LlvmValue | None,
+        values: list[LlvmValue],
+        cache: Cache,
+    ) -> LlvmValue:
         policy = self._builder.int32(self._bits.atomic.of(cache))
         place, function = self._place(self._bytes(offset, valid)), gcn.BUFFER_ATOMIC.format(name)
         return self._builder.call(values[0].type, function, *values, *place, policy)
 
     def copy_to_lds(
-        self, offset: Operand, valid: Operand | None, row: Raw, size: int, notes: str
+        self, offset: LlvmValue, valid: LlvmValue | None, row: Raw, size: int, notes: str
     ) -> None:
         """Each lane's `size` bytes go to its own place in `row`."""
         builder, zero = self._builder, self._builder.int32(0)
@@ -72,9 +82,9 @@ class Buffer:
         arguments = (self._descriptor, row, builder.int32(size), at, zero, zero, zero)
         builder.emit(f"call void @{gcn.BUFFER_TO_LDS}({listed(arguments)}){notes}")
 
-    def _bytes(self, offset: Operand, valid: Operand | None) -> Operand:
+    def _bytes(self, offset: LlvmValue, valid: LlvmValue | None) -> LlvmValue:
         at = offset.convert(DType.U32) * self._dtype.bytes
         return at if valid is None else valid.select(at, _OUT_OF_RANGE)
 
-    def _place(self, at: Operand) -> tuple[Raw, Operand, Operand]:
+    def _place(self, at: LlvmValue) -> tuple[Raw, LlvmValue, LlvmValue]:
         return self._descriptor, at, self._builder.int32(0)

@@ -6,7 +6,7 @@ from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.target.amd import buffers, gcn, in_flight, lanes
 from fusewright.target.amd.chips import Architecture
-from fusewright.target.llvm.builder import Operand, Raw, listed
+from fusewright.target.llvm.builder import LlvmValue, Raw, listed
 from fusewright.target.llvm.lowering import Lowering
 
 _ZEROS = "@__fusewright_zeros"
@@ -43,7 +43,7 @@ class Copies:
             builder.run(name, self._source(transfer, valid), to, zero, zero)
         elif buffers.fits(transfer.source):
             base = lowering.bases[transfer.source]
-            buffer = buffers.Buffer(builder, self._architecture, transfer.source, base)
+            buffer = buffers.BufferResource(builder, self._architecture, transfer.source, base)
             start = lowering.values[transfer.start]
             buffer.copy_to_lds(start, valid, self._row(transfer), size, self._copy_notes)
         else:
@@ -73,13 +73,13 @@ class Copies:
         else:
             builder.run(gcn.WAIT_FOR_ASYNC, builder.int16(copies))
 
-    def _row(self, transfer: ir.Transfer) -> Raw:
+    def _row(self, transfer: ir.RangeTransfer) -> Raw:
         """Where lane 0 writes. The hardware adds each lane's distance."""
         lowering, array = self._lowering, transfer.destination
         first = lanes.uniform(lowering.values[transfer.to])
         return lowering.offsets.address(lowering.bases[array], array, first)
 
-    def _source(self, transfer: ir.Transfer, valid: Operand | None) -> Raw:
+    def _source(self, transfer: ir.RangeTransfer, valid: LlvmValue | None) -> Raw:
         """With no range to fall out of, a lane that is not valid copies constant zeros."""
         address = self._lowering.address(transfer.source, transfer.start)
         if valid is None:

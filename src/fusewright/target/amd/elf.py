@@ -18,7 +18,7 @@ WRITABLE, LOADED, EXECUTABLE = 1, 2, 4  # of a section
 ABSOLUTE = 0xFFF1  # in place of a symbol's section
 
 
-class Kind(IntEnum):
+class SectionKind(IntEnum):
     NONE = 0
     BITS = 1
     SYMBOLS = 2
@@ -88,7 +88,7 @@ def read_sections(image: bytes) -> list[Section]:
     return sections
 
 
-def read_symbols(sections: list[Section], kind: Kind = Kind.SYMBOLS) -> list[Symbol]:
+def read_symbols(sections: list[Section], kind: SectionKind = SectionKind.SYMBOLS) -> list[Symbol]:
     table = next(section for section in sections if section.kind == kind)
     names = sections[table.link].data
     return [Symbol(_text(names, name), *rest) for name, *rest in SYMBOL.iter_unpack(table.data)]

@@ -23,11 +23,11 @@ def guards(kernel: ir.Kernel) -> set[ir.If]:
     return {branch for branch in found if uniformity.of(branch.condition) is Scope.THREAD}
 
 
-def _find(body: ir.Body, zeros: set[ir.Value]) -> Iterator[ir.If]:
-    cleared: set[ir.Variable] = set()
+def _find(body: ir.Body, zeros: set[ir.Ssa]) -> Iterator[ir.If]:
+    cleared: set[ir.Register] = set()
     for statement in body:
         if _is_zero(statement, zeros):
-            assert isinstance(statement, ir.Definition)
+            assert isinstance(statement, ir.Producer)
             zeros.add(statement.result)
         elif isinstance(statement, ir.If) and _only_guards(statement, cleared):
             yield statement
@@ -41,7 +41,7 @@ def _find(body: ir.Body, zeros: set[ir.Value]) -> Iterator[ir.If]:
             cleared.add(statement.variable)
 
 
-def _is_zero(statement: ir.Statement, zeros: set[ir.Value]) -> bool:
+def _is_zero(statement: ir.Statement, zeros: set[ir.Ssa]) -> bool:
     match statement:
         case ir.Literal(elements=elements):
             return all(str(float(element)) == "0.0" for element in elements)  # and not -0.0
@@ -50,9 +50,9 @@ def _is_zero(statement: ir.Statement, zeros: set[ir.Value]) -> bool:
     return False
 
 
-def _only_guards(branch: ir.If, cleared: set[ir.Variable]) -> bool:
+def _only_guards(branch: ir.If, cleared: set[ir.Register]) -> bool:
     """Where the condition fails, what it reads is zero. So it may set only what is zero already."""
-    zeros: set[ir.Value] = set()
+    zeros: set[ir.Ssa] = set()
     for statement in branch.then:
         match statement:
             case ir.Load() | ir.Store() | ir.Atomic():

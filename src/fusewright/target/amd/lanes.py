@@ -7,19 +7,19 @@ from fusewright.core.scalar import Op
 from fusewright.target.amd import gcn
 from fusewright.target.amd.chips import Architecture
 from fusewright.target.llvm.arithmetic import Arithmetic
-from fusewright.target.llvm.builder import Operand
+from fusewright.target.llvm.builder import LlvmValue
 from fusewright.target.llvm.pieces import move_words
 
 _ROW = 16
 
 
-def uniform(value: Operand) -> Operand:
+def uniform(value: LlvmValue) -> LlvmValue:
     """The first active lane's value, which LLVM then keeps in scalar registers."""
     builder = value.builder
     return move_words(value, lambda word: builder.call(word.type, gcn.READ_FIRST_LANE, word))
 
 
-def with_uniform_wave(thread: Operand, threads: int, lanes: int) -> Operand:
+def with_uniform_wave(thread: LlvmValue, threads: int, lanes: int) -> LlvmValue:
     """The same number, from which LLVM can tell that a wave's lanes agree on `thread // lanes`."""
     if threads <= lanes:
         return thread
@@ -28,21 +28,21 @@ def with_uniform_wave(thread: Operand, threads: int, lanes: int) -> Operand:
     return wave << shift | thread & lanes - 1
 
 
-def read_fixed(value: Operand, lane: int) -> Operand:
+def read_fixed(value: LlvmValue, lane: int) -> LlvmValue:
     builder = value.builder
     number = builder.int32(lane)
     return move_words(value, lambda word: builder.call(word.type, gcn.READ_LANE, word, number))
 
 
-def read(value: Operand, lane: Operand) -> Operand:
+def read(value: LlvmValue, lane: LlvmValue) -> LlvmValue:
     builder, address = value.builder, lane.convert(DType.I32) << 2
     return move_words(value, lambda word: builder.call(word.type, gcn.GATHER_LANES, address, word))
 
 
 def reduce(
-    architecture: Architecture, arithmetic: Arithmetic, op: Op, value: Operand, lanes: int
-) -> Operand:
-    def with_(other: Operand) -> Operand:
+    architecture: Architecture, arithmetic: Arithmetic, op: Op, value: LlvmValue, lanes: int
+) -> LlvmValue:
+    def with_(other: LlvmValue) -> LlvmValue:
         return arithmetic.compute(op, [value, other], value.dtype)
 
     for control in gcn.DPP_PARTNERS[: lanes.bit_length() - 1]:
@@ -60,7 +60,7 @@ def reduce(
     return arithmetic.compute(Op.NE, [value, value], DType.BOOL).select(float("nan"), value)
 
 
-def _dpp(value: Operand, control: int) -> Operand:
+def _dpp(value: LlvmValue, control: int) -> LlvmValue:
     """LLVM folds this move into the instruction that uses it."""
     builder = value.builder
     every_row = every_bank = builder.int32(0b1111)
@@ -70,10 +70,10 @@ def _dpp(value: Operand, control: int) -> Operand:
     )
 
 
-def _other_row(architecture: Architecture, value: Operand) -> Operand:
+def _other_row(architecture: Architecture, value: LlvmValue) -> LlvmValue:
     builder = value.builder
 
-    def move(word: Operand) -> Operand:
+    def move(word: LlvmValue) -> LlvmValue:
         if architecture.is_cdna:
             return builder.call(word.type, gcn.SWIZZLE, word, builder.int32(gcn.SWIZZLE_OTHER_ROW))
         places, off = map(builder.int32, gcn.SAME_PLACES), builder.flag(False)

@@ -11,7 +11,7 @@ import struct
 
 from fusewright.errors import FusewrightError
 from fusewright.target.amd import elf
-from fusewright.target.amd.elf import EXECUTABLE, LOADED, WRITABLE, Kind, Section, Symbol
+from fusewright.target.amd.elf import EXECUTABLE, LOADED, WRITABLE, Section, SectionKind, Symbol
 
 _PAGE = 4096
 # For each kind of relocation, the lowest bit of the distance that it takes, and how many bytes.
@@ -37,7 +37,7 @@ def link(relocatable: bytes) -> bytes:
         addresses = {section.name: section.address for section in sections}
     image = _write(elf.read_header(relocatable), sections)
     for table in inputs:
-        if table.kind == Kind.RELOCATIONS and table.info in homes:
+        if table.kind == SectionKind.RELOCATIONS and table.info in homes:
             name, start = homes[table.info]
             _relocate(image, table, addresses[name] + start, placed)
     return bytes(image)
@@ -90,26 +90,26 @@ def _tables(symbols: list[Symbol], addresses: dict[str, int]) -> dict[str, Secti
     }
     dynamic = b"".join(elf.DYNAMIC_ENTRY.pack(*entry) for entry in entries.items())
 
-    def symbol_table(name: str, kind: Kind, flags: int, strings: str) -> Section:
+    def symbol_table(name: str, kind: SectionKind, flags: int, strings: str) -> Section:
         return Section(name, kind, table, flags, 8, 0, _INDEX[strings], 1, elf.SYMBOL.size)
 
     sections = [
-        symbol_table(".dynsym", Kind.DYNAMIC_SYMBOLS, LOADED, ".dynstr"),
-        Section(".hash", Kind.HASH, hashes, LOADED, 4, link=_INDEX[".dynsym"], entry_size=4),
-        Section(".dynstr", Kind.STRINGS, names, LOADED),
-        Section(".dynamic", Kind.DYNAMIC, dynamic, LOADED | WRITABLE, 8)._replace(
+        symbol_table(".dynsym", SectionKind.DYNAMIC_SYMBOLS, LOADED, ".dynstr"),
+        Section(".hash", SectionKind.HASH, hashes, LOADED, 4, link=_INDEX[".dynsym"], entry_size=4),
+        Section(".dynstr", SectionKind.STRINGS, names, LOADED),
+        Section(".dynamic", SectionKind.DYNAMIC, dynamic, LOADED | WRITABLE, 8)._replace(
             link=_INDEX[".dynstr"], entry_size=elf.DYNAMIC_ENTRY.size
         ),
-        symbol_table(".symtab", Kind.SYMBOLS, 0, ".strtab"),
-        Section(".strtab", Kind.STRINGS, names),
-        Section(".shstrtab", Kind.STRINGS, elf.string_table(_ORDER)[0]),
+        symbol_table(".symtab", SectionKind.SYMBOLS, 0, ".strtab"),
+        Section(".strtab", SectionKind.STRINGS, names),
+        Section(".shstrtab", SectionKind.STRINGS, elf.string_table(_ORDER)[0]),
     ]
     return {section.name: section for section in sections}
 
 
 def _lay_out(by_name: dict[str, Section]) -> list[Section]:
     """Code and the writable table each start a page, since their permissions differ."""
-    sections, end = [Section("", Kind.NONE, b"", alignment=0)], _FIRST_SECTION
+    sections, end = [Section("", SectionKind.NONE, b"", alignment=0)], _FIRST_SECTION
     for section in (by_name[name] for name in _ORDER[1:]):
         starts_page = section.flags & (EXECUTABLE | WRITABLE)
         address = _aligned(end, _PAGE if starts_page else section.alignment)

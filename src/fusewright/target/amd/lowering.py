@@ -21,7 +21,7 @@ from fusewright.target.amd.copies import Copies
 from fusewright.target.amd.guards import guards
 from fusewright.target.amd.occupancy import resident_waves
 from fusewright.target.chip import Chip
-from fusewright.target.llvm.builder import Operand, Raw
+from fusewright.target.llvm.builder import LlvmValue, Raw
 from fusewright.target.llvm.lowering import INVARIANT, Lowering, is_constant
 from fusewright.target.llvm.offsets import advance
 from fusewright.target.llvm.vectors import join
@@ -38,7 +38,7 @@ class AmdLowering(Lowering):
         self._barriers = barriers.Barriers(self.builder, kernel, architecture)
         self._copies = Copies(self, architecture)
         self._guards = guards(kernel) if chip.buffer_accesses else set()
-        self._valid: Operand | None = None  # the condition of the guard that is being lowered
+        self._valid: LlvmValue | None = None  # the condition of the guard that is being lowered
         thread = self._register(gcn.THREAD, kernel.threads)
         self._thread = lanes.with_uniform_wave(thread, kernel.threads, kernel.lanes)
 
@@ -65,7 +65,7 @@ class AmdLowering(Lowering):
     def _bind_parameters(self) -> list[str]:
         """Gives their declarations."""
         for index, parameter in enumerate(self.kernel.parameters):
-            if isinstance(parameter, ir.TileSource):
+            if isinstance(parameter, ir.TensorMapped):
                 raise KernelError(f"{self.chip.name} has no copy engine for {parameter.name}")
             self.bases[parameter] = Raw(gcn.GLOBAL, f"%parameter{index}")
         pointers = [self.bases[parameter].typed for parameter in self.kernel.parameters]
@@ -79,12 +79,12 @@ class AmdLowering(Lowering):
             )
             self.bases[array] = advance(Raw(gcn.SHARED, _LDS), self.builder.int32(offset))
 
-    def position(self, place: ir.Place) -> Operand:
-        if place is ir.Place.THREAD:
+    def position(self, place: ir.Coordinate) -> LlvmValue:
+        if place is ir.Coordinate.THREAD:
             return self._thread
         return self._register(gcn.BLOCK, max(self.kernel.blocks, 1))
 
-    def _register(self, intrinsic: str, count: int) -> Operand:
+    def _register(self, intrinsic: str, count: int) -> LlvmValue:
         call = f"call range(i32 0, {count}) i32 @{intrinsic}()"
         return self.builder.define(ir.Type(DType.I32), call)
 
@@ -97,10 +97,10 @@ class AmdLowering(Lowering):
             else:
                 super().lower((statement,))
 
-    def _buffer(self, array: ir.Memory) -> buffers.Buffer:
-        return buffers.Buffer(self.builder, self._architecture, array, self.bases[array])
+    def _buffer(self, array: ir.Memory) -> buffers.BufferResource:
+        return buffers.BufferResource(self.builder, self._architecture, array, self.bases[array])
 
-    def load(self, load: ir.Load, type: ir.Type) -> Operand:
+    def load(self, load: ir.Load, type: ir.Type) -> LlvmValue:
         if self._valid is not None:
             buffer, offset = self._buffer(load.memory), self.values[load.offset]
             return buffer.load(offset, self._valid, type, load.alignment, load.cache)
@@ -116,7 +116,7 @@ class AmdLowering(Lowering):
             ]
         )
 
-    def store(self, store: ir.Store, value: Operand) -> None:
+    def store(self, store: ir.Store, value: LlvmValue) -> None:
         if self._valid is not None:
             buffer, offset = self._buffer(store.memory), self.values[store.offset]
             buffer.store(offset, self._valid, value, store.alignment, store.cache)
@@ -133,10 +133,10 @@ class AmdLowering(Lowering):
         base, offsets = self.bases[access.memory], self.values[access.offset].elements()
         return [self.offsets.address(base, access.memory, offset) for offset in offsets]
 
-    def count_in(self, counter: Raw, last: Operand) -> Operand:
+    def count_in(self, counter: Raw, last: LlvmValue) -> LlvmValue:
         return atomics.count_in(counter, last)
 
-    def atomic(self, atomic: ir.Atomic) -> Operand:
+    def atomic(self, atomic: ir.Atomic) -> LlvmValue:
         value = self.values[atomic.value]
         expected = None if atomic.expected is None else self.values[atomic.expected]
         # Only a buffer instruction takes a cache policy.
@@ -152,7 +152,7 @@ class AmdLowering(Lowering):
         address = self.address(atomic.memory, atomic.offset)
         return atomics.update(self.arithmetic, atomic.op, address, value, expected)
 
-    def define_on_target(self, definition: ir.Definition) -> Operand:
+    def define_on_target(self, definition: ir.Producer) -> LlvmValue:
         values, architecture = self.values, self._architecture
         if self.kernel.threads % self.kernel.lanes:
             raise KernelError(

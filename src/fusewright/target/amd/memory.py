@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusewright.kernel.ir import Cache, Type
 from fusewright.target.amd import gcn
-from fusewright.target.llvm.builder import UNSIGNED, Builder, Operand, Raw, spell
+from fusewright.target.llvm.builder import UNSIGNED, Builder, LlvmValue, Raw, spell
 from fusewright.target.llvm.offsets import advance
 from fusewright.target.llvm.pieces import WIDEST_BYTES, accesses, words_of
 from fusewright.target.llvm.vectors import join, permute
@@ -14,7 +14,7 @@ _WIDEST_COHERENT = 8  # LLVM sets the scope's cache bits only on an atomic acces
 
 def load(
     builder: Builder, address: Raw, type: Type, alignment: int, cache: Cache, notes: str = ""
-) -> Operand:
+) -> LlvmValue:
     """`notes` are metadata for each instruction."""
     parts, size = [], type.dtype.bytes
     for start, count in accesses(type, alignment, _widest(cache)):
@@ -24,7 +24,7 @@ def load(
     return join(parts)
 
 
-def store(address: Raw, value: Operand, alignment: int, cache: Cache, notes: str = "") -> None:
+def store(address: Raw, value: LlvmValue, alignment: int, cache: Cache, notes: str = "") -> None:
     builder, size = value.builder, value.dtype.bytes
     for start, count in accesses(value.type, alignment, _widest(cache)):
         pointer = advance(address, builder.int32(start), size)

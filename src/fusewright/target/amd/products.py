@@ -9,19 +9,21 @@ from fusewright.kernel import ir
 from fusewright.kernel.atom import Format, MmaAtom
 from fusewright.target.amd import gcn
 from fusewright.target.amd.chips import Architecture
-from fusewright.target.llvm.builder import Argument, Operand
+from fusewright.target.llvm.builder import LlvmValue, Typed
 from fusewright.target.llvm.conversions import to_native
 
 _FORMATS = {Format.E4M3: 0, Format.E5M2: 1, Format.E2M1: 4}
 _E8M0 = 0  # the format of gfx1250's scales
 
 
-def mma(architecture: Architecture, atom: MmaAtom, a: Operand, b: Operand, c: Operand) -> Operand:
+def mma(
+    architecture: Architecture, atom: MmaAtom, a: LlvmValue, b: LlvmValue, c: LlvmValue
+) -> LlvmValue:
     if architecture.is_cdna:
         return _mfma(atom, a, b, c)
     builder = c.builder
     off, plain_sum = builder.flag(False), builder.int16(0)
-    arguments: list[Argument]
+    arguments: list[Typed]
     if atom.operand.is_integer:
         signs = [builder.flag(dtype.is_signed) for dtype in atom.operands]
         # Then comes "clamp", which gfx1250 puts after "reuse a" and "reuse b".
@@ -37,7 +39,7 @@ def mma(architecture: Architecture, atom: MmaAtom, a: Operand, b: Operand, c: Op
     return builder.call(c.type, _intrinsic(atom.name), *arguments)
 
 
-def _mfma(atom: MmaAtom, a: Operand, b: Operand, c: Operand) -> Operand:
+def _mfma(atom: MmaAtom, a: LlvmValue, b: LlvmValue, c: LlvmValue) -> LlvmValue:
     name, size = _intrinsic(atom.name), a.width * a.dtype.bytes
     if atom.operand.bits > 8 and size <= 8:  # older than the present way of naming them
         name = "".join(name.rsplit(".", 1)) + (".1k" if atom.operand is DType.BF16 else "")
@@ -50,8 +52,8 @@ def _mfma(atom: MmaAtom, a: Operand, b: Operand, c: Operand) -> Operand:
 
 
 def scaled_mma(
-    architecture: Architecture, product: ir.ScaledMma, values: Mapping[ir.Value, Operand]
-) -> Operand:
+    architecture: Architecture, product: ir.ScaledMma, values: Mapping[ir.Ssa, LlvmValue]
+) -> LlvmValue:
     atom, c = product.atom, values[product.c]
     builder = c.builder
     a, b, *scales = (
@@ -68,7 +70,7 @@ def scaled_mma(
     return builder.call(c.type, _intrinsic(atom.name), *arguments)
 
 
-def packed_dot(a: Operand, b: Operand, c: Operand) -> Operand:
+def packed_dot(a: LlvmValue, b: LlvmValue, c: LlvmValue) -> LlvmValue:
     no_clamp = c.builder.flag(False)
     return c.builder.call(c.type, gcn.PACKED_DOTS[a.dtype], to_native(a), to_native(b), c, no_clamp)
 
@@ -77,7 +79,7 @@ def _intrinsic(mnemonic: str) -> str:
     return "llvm.amdgcn." + mnemonic.removeprefix("v_").replace("_", ".")
 
 
-def _fragment(x: Operand, *, has_bf16: bool) -> Argument:
+def _fragment(x: LlvmValue, *, has_bf16: bool) -> Typed:
     """The older intrinsics take bf16 as integers."""
     if x.dtype is DType.F16 or (x.dtype is DType.BF16 and has_bf16):
         return to_native(x)

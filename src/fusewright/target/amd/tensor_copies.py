@@ -5,7 +5,7 @@ from __future__ import annotations
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.target.amd import gcn, lanes
-from fusewright.target.llvm.builder import Operand, Raw, spell
+from fusewright.target.llvm.builder import LlvmValue, Raw, spell
 from fusewright.target.llvm.lowering import Lowering
 from fusewright.target.llvm.vectors import join
 
@@ -15,10 +15,10 @@ _ENABLED, _IS_TENSOR = 1, 2 << 62
 def start(lowering: Lowering, copy: ir.TensorCopy) -> None:
     builder, transfer = lowering.builder, copy.transfer
 
-    def word(value: int) -> Operand:
+    def word(value: int) -> LlvmValue:
         return builder.constant(ir.Type(DType.U32), [value])
 
-    def number(address: Raw, dtype: DType) -> Operand:
+    def number(address: Raw, dtype: DType) -> LlvmValue:
         type = ir.Type(dtype)
         return lanes.uniform(builder.define(type, f"ptrtoint {address.typed} to {spell(type)}"))
 

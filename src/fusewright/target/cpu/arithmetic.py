@@ -10,7 +10,7 @@ from fusewright.target.chip import Chip
 from fusewright.target.cpu.chips import has_feature, is_arm
 from fusewright.target.llvm import vectors
 from fusewright.target.llvm.arithmetic import Arithmetic
-from fusewright.target.llvm.builder import Operand, Raw
+from fusewright.target.llvm.builder import LlvmValue, Raw
 
 _LANES = 16
 _SCALE = "llvm.x86.avx512.mask.scalef.ps.512"
@@ -26,7 +26,7 @@ class CpuArithmetic(Arithmetic):
         super().__init__(has_fma=has("fma"), has_rounding=has("sse4.1"), converts=converts)
         self._scales = has_feature(chip.features, "avx512bw")
 
-    def compute(self, op: Op, operands: Sequence[Operand], result: DType) -> Operand:
+    def compute(self, op: Op, operands: Sequence[LlvmValue], result: DType) -> LlvmValue:
         width = operands[0].width
         if op is not Op.SHR or result.bits != 8 or width % _LANES:
             return super().compute(op, operands, result)
@@ -34,7 +34,7 @@ class CpuArithmetic(Arithmetic):
         compute = super().compute
         return vectors.join([compute(op, piece, result) for piece in _pieces(operands)])
 
-    def doubled(self, x: Operand, times: Operand, count: Operand) -> Operand:
+    def doubled(self, x: LlvmValue, times: LlvmValue, count: LlvmValue) -> LlvmValue:
         if not self._scales or x.dtype is not DType.F32 or x.width % _LANES:
             return super().doubled(x, times, count)
         options = _EVERY_LANE, _CURRENT_ROUNDING
@@ -42,6 +42,6 @@ class CpuArithmetic(Arithmetic):
         return vectors.join([x.builder.call(a.type, _SCALE, a, b, a, *options) for a, b in pieces])
 
 
-def _pieces(operands: Sequence[Operand]) -> list[list[Operand]]:
+def _pieces(operands: Sequence[LlvmValue]) -> list[list[LlvmValue]]:
     firsts = range(0, operands[0].width, _LANES)
     return [[vectors.permute([x], range(n, n + _LANES)) for x in operands] for n in firsts]

@@ -15,7 +15,7 @@ from fusewright.target.cpu.arithmetic import CpuArithmetic
 from fusewright.target.cpu.chips import MOST_THREADS, has_feature
 from fusewright.target.cpu.threads import Turns
 from fusewright.target.llvm import atomics
-from fusewright.target.llvm.builder import Operand, Raw, listed, spell
+from fusewright.target.llvm.builder import LlvmValue, Raw, listed, spell
 from fusewright.target.llvm.loops import CountedLoop
 from fusewright.target.llvm.lowering import INVARIANT, Lowering, is_constant
 from fusewright.target.llvm.offsets import advance
@@ -47,7 +47,7 @@ class CpuLowering(Lowering):
         for array in self.kernel.shared:
             size = array.size * array.dtype.bytes
             self.bases[array] = builder.allocate(f"[{size} x i8], align {_SHARED_ALIGNMENT}")
-        first, end = (Operand(builder, _INT32, name) for name in ("%first_block", "%end_block"))
+        first, end = (LlvmValue(builder, _INT32, name) for name in ("%first_block", "%end_block"))
         # Clamping tells LLVM the range of a block's number.
         first, end = first.at_least(0), end.at_most(self.kernel.blocks)
         CountedLoop(self.offsets, 1, self._run_block).emit(first, end, unroll=1)
@@ -58,16 +58,16 @@ class CpuLowering(Lowering):
             f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         )
 
-    def _run_block(self, block: Operand) -> None:
+    def _run_block(self, block: LlvmValue) -> None:
         self._block.set(block)
         (self._turns or self).lower(self.kernel.body)
 
-    def position(self, place: ir.Place) -> Operand:
-        if place is ir.Place.BLOCK:
+    def position(self, place: ir.Coordinate) -> LlvmValue:
+        if place is ir.Coordinate.BLOCK:
             return self._block.get()
         return self._turns.thread if self._turns else self.builder.int32(0)
 
-    def load(self, load: ir.Load, type: ir.Type) -> Operand:
+    def load(self, load: ir.Load, type: ir.Type) -> LlvmValue:
         address = self.address(load.memory, load.offset)
         if load.offset.type.width > 1:
             unused = Raw(spell(type), "poison")
@@ -80,7 +80,7 @@ class CpuLowering(Lowering):
         suffix = f", align {_alignment(load)}{INVARIANT if is_constant(load.memory) else ''}"
         return self.builder.define(type, f"load {spell(type)}, {address.typed}{suffix}")
 
-    def store(self, store: ir.Store, value: Operand) -> None:
+    def store(self, store: ir.Store, value: LlvmValue) -> None:
         address = self.address(store.memory, store.offset)
         if store.offset.type.width > 1:
             self.builder.run("llvm.masked.scatter", value, address, _all(value.type))
@@ -104,15 +104,15 @@ class CpuLowering(Lowering):
             return None
         return ir.Type(type.dtype, whole)
 
-    def _first(self, count: int, type: ir.Type) -> Operand:
+    def _first(self, count: int, type: ir.Type) -> LlvmValue:
         mask = [n < count for n in range(type.width)]
         return self.builder.constant(ir.Type(DType.BOOL, type.width), mask)
 
-    def count_in(self, counter: Raw, last: Operand) -> Operand:
+    def count_in(self, counter: Raw, last: LlvmValue) -> LlvmValue:
         instruction = f"atomicrmw uinc_wrap {counter.typed}, {last.typed} acq_rel"
         return self.builder.define(last.type, instruction)
 
-    def atomic(self, atomic: ir.Atomic) -> Operand:
+    def atomic(self, atomic: ir.Atomic) -> LlvmValue:
         address, value = self.address(atomic.memory, atomic.offset), self.values[atomic.value]
         expected = None if atomic.expected is None else self.values[atomic.expected]
         return atomics.update(self.arithmetic, atomic.op, address, value, expected)
@@ -128,7 +128,7 @@ class CpuLowering(Lowering):
         arguments = listed([builder.int32(1), text, *numbers])
         builder.define(_INT32, f"call i32 (i32, ptr, ...) @dprintf({arguments})")
 
-    def define_on_target(self, definition: ir.Definition) -> Operand:
+    def define_on_target(self, definition: ir.Producer) -> LlvmValue:
         if isinstance(definition, ir.LaneRead | ir.LaneReduce):
             return self.values[definition.value]
         raise self.lacks(definition)

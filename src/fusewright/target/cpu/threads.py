@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.target.llvm.builder import Operand, Raw, Slot, spell
+from fusewright.target.llvm.builder import Alloca, LlvmValue, Raw, spell
 from fusewright.target.llvm.loops import CountedLoop
 from fusewright.target.llvm.lowering import Lowering
 
@@ -19,13 +19,13 @@ def _meets(statement: ir.Statement) -> bool:
     return any(isinstance(s, ir.Barrier) and not s.warp_only for s in ir.walk([statement]))
 
 
-def _used(body: Iterable[ir.Statement]) -> list[ir.Value]:
+def _used(body: Iterable[ir.Statement]) -> list[ir.Ssa]:
     return [value for statement in ir.walk(list(body)) for value in ir.values_in(statement)]
 
 
-def _variables(body: Iterable[ir.Statement]) -> list[ir.Variable]:
+def _variables(body: Iterable[ir.Statement]) -> list[ir.Register]:
     fields = (field for statement in ir.walk(list(body)) for field in vars(statement).values())
-    return [field for field in fields if isinstance(field, ir.Variable)]
+    return [field for field in fields if isinstance(field, ir.Register)]
 
 
 class Turns:
@@ -37,8 +37,8 @@ class Turns:
     def __init__(self, lowering: Lowering) -> None:
         self._lowering, self._builder = lowering, lowering.builder
         self._threads, self._kept_bytes = lowering.kernel.threads, 0
-        self._arrays: dict[ir.Value | ir.Variable, Raw] = {}
-        self._stretches_of: dict[ir.Value | ir.Variable, int] = {}
+        self._arrays: dict[ir.Ssa | ir.Register, Raw] = {}
+        self._stretches_of: dict[ir.Ssa | ir.Register, int] = {}
         self._count_uses(lowering.kernel.body)
         self.thread = self._builder.int32(0)
 
@@ -62,17 +62,17 @@ class Turns:
                 # A variable may also be carried round a loop, from a stretch to itself.
                 self._count(_variables(stretch) if is_nested else ())
 
-    def _count(self, things: Iterable[ir.Value | ir.Variable]) -> None:
+    def _count(self, things: Iterable[ir.Ssa | ir.Register]) -> None:
         for thing in set(things):
             self._stretches_of[thing] = self._stretches_of.get(thing, 0) + 1
 
     def _take_turns(self, stretch: ir.Body) -> None:
         lowering = self._lowering
-        made = [s.result for s in stretch if isinstance(s, ir.Definition) and self._is_kept(s)]
+        made = [s.result for s in stretch if isinstance(s, ir.Producer) and self._is_kept(s)]
         needed = [value for value in dict.fromkeys(_used(stretch)) if value in self._arrays]
         variables = [v for v in dict.fromkeys(_variables(stretch)) if self._stretches_of[v] > 1]
 
-        def turn(thread: Operand) -> None:
+        def turn(thread: LlvmValue) -> None:
             self.thread = thread
             lowering.values.update({value: self._slot(value).get() for value in needed})
             lowering.variables.update({variable: self._slot(variable) for variable in variables})
@@ -84,7 +84,7 @@ class Turns:
         CountedLoop(lowering.offsets, 1, turn).emit(*ends, unroll=1)
         self.thread = self._builder.int32(0)
 
-    def _is_kept(self, definition: ir.Definition) -> bool:
+    def _is_kept(self, definition: ir.Producer) -> bool:
         return self._stretches_of[definition.result] > 1 and not isinstance(definition, ir.Literal)
 
     def _together(self, statement: ir.Statement) -> None:
@@ -96,7 +96,7 @@ class Turns:
         if isinstance(statement, ir.If | ir.Loop):
             lowering.control(statement, self.lower)
 
-    def _slot(self, thing: ir.Value | ir.Variable) -> Slot:
+    def _slot(self, thing: ir.Ssa | ir.Register) -> Alloca:
         type_ = spell(thing.type)
         if thing not in self._arrays:
             self._kept_bytes += self._threads * thing.type.width * thing.type.dtype.bytes
@@ -104,6 +104,6 @@ class Turns:
                 raise KernelError("a block keeps too much across its barriers for a CPU's stack")
             self._arrays[thing] = self._builder.allocate(f"[{self._threads} x {type_}]")
         place = f"{self._arrays[thing].typed}, {self.thread.convert(DType.I64).typed}"
-        return Slot(
+        return Alloca(
             self._builder, thing.type, self._builder.raw("ptr", f"getelementptr {type_}, {place}")
         )

@@ -14,14 +14,14 @@ from fusewright.target.elementary.primitives import (
     polynomial,
     power_of_two,
 )
-from fusewright.target.llvm.builder import SIGNED, Operand
+from fusewright.target.llvm.builder import SIGNED, LlvmValue
 
 _LN2_PARTS = {DType.F32: split(LN2, 15), DType.F64: split(LN2, 40)}
 _EXP_RANGE = {DType.F32: (-104.0, 89.0), DType.F64: (-746.0, 710.0)}  # beyond are 0 and infinity
 _HUGE_EXPONENT = 2.0**70  # even, and overflows or underflows with any base but 1
 
 
-def exp(unit: Primitives, x: Operand, tail: Operand | None = None) -> Operand:
+def exp(unit: Primitives, x: LlvmValue, tail: LlvmValue | None = None) -> LlvmValue:
     """`exp(x + tail)` for a tiny `tail`, within 1.5 ulp."""
     dtype = x.dtype
     lowest, highest = _EXP_RANGE[dtype]
@@ -36,7 +36,7 @@ def exp(unit: Primitives, x: Operand, tail: Operand | None = None) -> Operand:
     return vanishes.select(0, unit.doubled(result, doublings, count))
 
 
-def exp2(unit: Primitives, x: Operand) -> Operand:
+def exp2(unit: Primitives, x: LlvmValue) -> LlvmValue:
     """Within 1.5 ulp, but a result below the normal range is zero."""
     bias = EXPONENT_BIAS[x.dtype]
     vanishes = x < 1 - bias
@@ -47,14 +47,14 @@ def exp2(unit: Primitives, x: Operand) -> Operand:
     return vanishes.select(0, unit.doubled(result, doublings, count))
 
 
-def doubled(x: Operand, count: Operand) -> Operand:
+def doubled(x: LlvmValue, count: LlvmValue) -> LlvmValue:
     """Two factors, since one would be out of range near overflow and for subnormal results."""
     count = count.view(SIGNED[x.dtype.bits])
     half = count >> 1
     return x * power_of_two(half, x.dtype) * power_of_two(count - half, x.dtype)
 
 
-def log(unit: Primitives, x: Operand) -> Operand:
+def log(unit: Primitives, x: LlvmValue) -> LlvmValue:
     """Within 1.5 ulp, or 3 in f32 on NVIDIA GPUs."""
     exponent, significand = _decompose(x)
     # log(1 + f) = 2 atanh(s) for s = f / (2 + f), and 2 s = f - s f keeps the large term exact.
@@ -67,7 +67,7 @@ def log(unit: Primitives, x: Operand) -> Operand:
     return _is_ordinary(x).select(unit.multiply_add(exponent, high, small), _special_log(x))
 
 
-def power(unit: Primitives, x: Operand, y: Operand) -> Operand:
+def power(unit: Primitives, x: LlvmValue, y: LlvmValue) -> LlvmValue:
     """C's `pow`, within 1 ulp in f32 and about 1e-14 in f64."""
     y = y.at_most(_HUGE_EXPONENT).at_least(-_HUGE_EXPONENT)
     if x.dtype is DType.F32:
@@ -82,7 +82,7 @@ def power(unit: Primitives, x: Operand, y: Operand) -> Operand:
     return (x.equals(1) | y.equals(0)).select(1, result)
 
 
-def _wide_power(unit: Primitives, x: Operand, y: Operand) -> Operand:
+def _wide_power(unit: Primitives, x: LlvmValue, y: LlvmValue) -> LlvmValue:
     """The exponential magnifies its argument's error 700 times, so that is kept in two parts."""
     high, low = _wide_log(unit, x)
     y_high = _shorten(y)
@@ -92,7 +92,7 @@ def _wide_power(unit: Primitives, x: Operand, y: Operand) -> Operand:
     return exp(unit, product, tail)
 
 
-def _wide_log(unit: Primitives, x: Operand) -> tuple[Operand, Operand]:
+def _wide_log(unit: Primitives, x: LlvmValue) -> tuple[LlvmValue, LlvmValue]:
     """An f64's logarithm to about 58 bits, as a short number and the rest."""
     exponent, significand = _decompose(x)
     f, divisor = significand - 1, significand + 1
@@ -109,12 +109,12 @@ def _wide_log(unit: Primitives, x: Operand) -> tuple[Operand, Operand]:
     return high, ((whole - high) + leading) + rest
 
 
-def _shorten(x: Operand) -> Operand:
+def _shorten(x: LlvmValue) -> LlvmValue:
     """The leading 26 bits of an f64, so that a product of two is exact."""
     return (x.bits() & -(1 << 27)).view(DType.F64)
 
 
-def _decompose(x: Operand) -> tuple[Operand, Operand]:
+def _decompose(x: LlvmValue) -> tuple[LlvmValue, LlvmValue]:
     """`e` and `m` with `x = 2**e * m` and `m` between the square roots of 1/2 and 2."""
     dtype, places = x.dtype, x.dtype.mantissa_bits
     is_subnormal = x < 2.0 ** (1 - EXPONENT_BIAS[dtype])
@@ -125,9 +125,9 @@ def _decompose(x: Operand) -> tuple[Operand, Operand]:
     return is_subnormal.select(counted - places, counted), significand
 
 
-def _is_ordinary(x: Operand) -> Operand:
+def _is_ordinary(x: LlvmValue) -> LlvmValue:
     return (x > 0) & (x < math.inf)
 
 
-def _special_log(x: Operand) -> Operand:
+def _special_log(x: LlvmValue) -> LlvmValue:
     return x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))

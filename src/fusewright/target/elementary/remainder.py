@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from fusewright.core.dtypes import DType
-from fusewright.target.llvm.builder import UNSIGNED, Operand
+from fusewright.target.llvm.builder import UNSIGNED, LlvmValue
 
 
-def fmod(x: Operand, y: Operand) -> Operand:
+def fmod(x: LlvmValue, y: LlvmValue) -> LlvmValue:
     """C's `fmod`, exactly: a long division of the significands."""
     builder, dtype, places = x.builder, x.dtype, x.dtype.mantissa_bits
     is_defined = (abs(x) < math.inf) & (abs(y) > 0)
@@ -28,7 +28,7 @@ def fmod(x: Operand, y: Operand) -> Operand:
     return divides.select(size.intrinsic("copysign", x), is_defined.select(x, math.nan))
 
 
-def _as_integers(x: Operand) -> tuple[Operand, Operand]:
+def _as_integers(x: LlvmValue) -> tuple[LlvmValue, LlvmValue]:
     """The significand and the biased exponent of a positive number."""
     bits, places = x.bits().convert(DType.U64), x.dtype.mantissa_bits
     exponent = (bits >> places).at_least(1)

@@ -10,25 +10,25 @@ from fusewright.kernel.ir import Type
 from fusewright.target.elementary import polynomials
 from fusewright.target.elementary.constants import HALF_PI, split
 from fusewright.target.elementary.primitives import Primitives, nearest_multiple, polynomial
-from fusewright.target.llvm.builder import UNSIGNED, Operand
+from fusewright.target.llvm.builder import UNSIGNED, LlvmValue
 from fusewright.target.llvm.vectors import join
 
 _LARGE = 2.0**20  # below it, a count of quarter turns times 33 bits is exact in f64
 _HALF_PI_PARTS = {DType.F32: split(HALF_PI, 32), DType.F64: split(HALF_PI, 32, 65)}
 
 
-def sin(unit: Primitives, x: Operand) -> Operand:
+def sin(unit: Primitives, x: LlvmValue) -> LlvmValue:
     """Within 2 ulp in f32 and 3 in f64."""
     sign = x.bits() & (1 << (x.dtype.bits - 1))
     return (_shifted_sine(unit, abs(x), 0).bits() ^ sign).view(x.dtype)
 
 
-def cos(unit: Primitives, x: Operand) -> Operand:
+def cos(unit: Primitives, x: LlvmValue) -> LlvmValue:
     """Within 2 ulp in f32 and 3 in f64."""
     return _shifted_sine(unit, abs(x), 1)
 
 
-def _shifted_sine(unit: Primitives, x: Operand, quarter_turns: int) -> Operand:
+def _shifted_sine(unit: Primitives, x: LlvmValue, quarter_turns: int) -> LlvmValue:
     dtype = x.dtype
     quadrant, angle = _reduce(unit, x)
     quadrant, angle = quadrant.convert(UNSIGNED[dtype.bits]) + quarter_turns, angle.convert(dtype)
@@ -41,7 +41,7 @@ def _shifted_sine(unit: Primitives, x: Operand, quarter_turns: int) -> Operand:
     return (quadrant & 2).equals(0).select(result, -result)
 
 
-def _reduce(unit: Primitives, x: Operand) -> tuple[Operand, Operand]:
+def _reduce(unit: Primitives, x: LlvmValue) -> tuple[LlvmValue, LlvmValue]:
     """The nearest number of quarter turns, modulo 4, and the angle that is left, as an f64."""
     builder, wide = x.builder, x.convert(DType.F64)
     turns, count = nearest_multiple(unit, wide, 2 / math.pi)

@@ -10,59 +10,59 @@ from fusewright.errors import KernelError
 from fusewright.kernel.ir import Type
 from fusewright.target.elementary import exponential, remainder, sigmoidal, trigonometric
 from fusewright.target.llvm import conversions
-from fusewright.target.llvm.builder import Operand, Term, listed, spell
+from fusewright.target.llvm.builder import LlvmValue, Term, listed, spell
 
-_Rule = Callable[..., Operand]
+_Rule = Callable[..., LlvmValue]
 
 
-def _divide(a: Operand, b: Operand) -> Operand:
+def _divide(a: LlvmValue, b: LlvmValue) -> LlvmValue:
     quotient = a / _safe_divisor(b)
     if a.dtype.is_signed:
         quotient = b.equals(-1).select(-a, quotient)
     return b.equals(0).select(0, quotient)
 
 
-def _safe_divisor(b: Operand) -> Operand:
+def _safe_divisor(b: LlvmValue) -> LlvmValue:
     traps = b.equals(0) | b.equals(-1) if b.dtype.is_signed else b.equals(0)
     return traps.select(1, b)
 
 
-def _shift_left(a: Operand, count: Operand) -> Operand:
+def _shift_left(a: LlvmValue, count: LlvmValue) -> LlvmValue:
     return (count.bits() < a.dtype.bits).select(a << count, 0)
 
 
-def _shift_right(a: Operand, count: Operand) -> Operand:
+def _shift_right(a: LlvmValue, count: LlvmValue) -> LlvmValue:
     if a.dtype.is_signed:
         return a >> count.bits().at_most(a.dtype.bits - 1)
     return (count < a.dtype.bits).select(a >> count, 0)
 
 
 _COMMON: dict[Op, _Rule] = {
-    Op.LT: Operand.__lt__,
-    Op.LE: Operand.__le__,
-    Op.EQ: Operand.equals,
-    Op.NE: Operand.differs,
-    Op.ABS: Operand.__abs__,
+    Op.LT: LlvmValue.__lt__,
+    Op.LE: LlvmValue.__le__,
+    Op.EQ: LlvmValue.equals,
+    Op.NE: LlvmValue.differs,
+    Op.ABS: LlvmValue.__abs__,
 }
 _RING: dict[Op, _Rule] = {
-    Op.ADD: Operand.__add__,
-    Op.SUB: Operand.__sub__,
-    Op.MUL: Operand.__mul__,
-    Op.NEG: Operand.__neg__,
+    Op.ADD: LlvmValue.__add__,
+    Op.SUB: LlvmValue.__sub__,
+    Op.MUL: LlvmValue.__mul__,
+    Op.NEG: LlvmValue.__neg__,
 }
 _BITWISE: dict[Op, _Rule] = {
-    Op.AND: Operand.__and__,
-    Op.OR: Operand.__or__,
-    Op.XOR: Operand.__xor__,
-    Op.NOT: Operand.__invert__,
+    Op.AND: LlvmValue.__and__,
+    Op.OR: LlvmValue.__or__,
+    Op.XOR: LlvmValue.__xor__,
+    Op.NOT: LlvmValue.__invert__,
 }
 _BOOL: dict[Op, _Rule] = {
     **_COMMON,
     **_BITWISE,
-    Op.ADD: Operand.__or__,
-    Op.MAX: Operand.__or__,
-    Op.MUL: Operand.__and__,
-    Op.MIN: Operand.__and__,
+    Op.ADD: LlvmValue.__or__,
+    Op.MAX: LlvmValue.__or__,
+    Op.MUL: LlvmValue.__and__,
+    Op.MIN: LlvmValue.__and__,
 }
 _INTEGER: dict[Op, _Rule] = {
     **_COMMON,
@@ -70,8 +70,8 @@ _INTEGER: dict[Op, _Rule] = {
     **_BITWISE,
     Op.DIV: _divide,
     Op.REM: lambda a, b: a % _safe_divisor(b),
-    Op.MAX: Operand.at_least,
-    Op.MIN: Operand.at_most,
+    Op.MAX: LlvmValue.at_least,
+    Op.MIN: LlvmValue.at_most,
     Op.SHL: _shift_left,
     Op.SHR: _shift_right,
 }
@@ -84,7 +84,7 @@ FAST_FLAGS = "contract reassoc nsz arcp afn"  # infinities and NaNs still pass t
 PACKED_OPERATIONS = frozenset({*_PACKED_INSTRUCTIONS, *_PACKED_INTRINSICS})
 
 
-def compute_packed(op: Op, operands: Sequence[Operand], flags: str = "") -> Operand:
+def compute_packed(op: Op, operands: Sequence[LlvmValue], flags: str = "") -> LlvmValue:
     """In the operands' own 16-bit type, of which a GPU's instruction takes two at a time."""
     first, natives = operands[0], [conversions.to_native(operand) for operand in operands]
     if op in _PACKED_INSTRUCTIONS:
@@ -104,7 +104,7 @@ class Arithmetic:
         self._floating: dict[Op, _Rule] = {
             **_COMMON,
             **_RING,
-            Op.DIV: Operand.__truediv__,
+            Op.DIV: LlvmValue.__truediv__,
             Op.REM: remainder.fmod,
             Op.MAX: self.maximum,
             Op.MIN: self.minimum,
@@ -123,7 +123,7 @@ class Arithmetic:
             Op.ROUND: self.round,
         }
 
-    def compute(self, op: Op, operands: Sequence[Operand], result: DType) -> Operand:
+    def compute(self, op: Op, operands: Sequence[LlvmValue], result: DType) -> LlvmValue:
         first = operands[0]
         dtype = first.dtype
         if op is Op.SELECT:
@@ -139,7 +139,7 @@ class Arithmetic:
             return self.compute_narrow(op, operands)
         return rules[op](*operands)
 
-    def fast(self, op: Op, operands: Sequence[Operand]) -> Operand:
+    def fast(self, op: Op, operands: Sequence[LlvmValue]) -> LlvmValue:
         """An operation on floats that may be fused, reordered or approximated."""
         dtype = operands[-1].dtype
         if dtype.wide is not dtype and op in _LOOSENED:
@@ -149,7 +149,7 @@ class Arithmetic:
             return operands[0].binary(f"{_FAST_INSTRUCTIONS[op]} {FAST_FLAGS}", operands[1])
         return self.compute(op, operands, dtype)
 
-    def compute_narrow(self, op: Op, operands: Sequence[Operand]) -> Operand:
+    def compute_narrow(self, op: Op, operands: Sequence[LlvmValue]) -> LlvmValue:
         """An operation on narrow floats. f32 is wide enough that rounding twice does no harm."""
         first = operands[0]
         sign = 1 << first.dtype.bits - 1
@@ -162,7 +162,7 @@ class Arithmetic:
         result = self._floating[op](*(self.cast(operand, wide) for operand in operands))
         return result if op in COMPARISONS else self.cast(result, first.dtype)
 
-    def cast(self, x: Operand, dtype: DType) -> Operand:
+    def cast(self, x: LlvmValue, dtype: DType) -> LlvmValue:
         if x.dtype is dtype:
             return x
         if x.dtype.wide is not x.dtype:
@@ -178,7 +178,7 @@ class Arithmetic:
             return conversions.saturate(x, dtype)
         return x.convert(dtype)
 
-    def widen(self, x: Operand) -> Operand:
+    def widen(self, x: LlvmValue) -> LlvmValue:
         """A narrow float as an f32."""
         if x.dtype is DType.BF16:
             return conversions.bf16_to_f32(x)
@@ -189,7 +189,7 @@ class Arithmetic:
             result, f"fpext {conversions.to_native(x).typed} to {spell(result)}"
         )
 
-    def narrow(self, x: Operand, dtype: DType) -> Operand:
+    def narrow(self, x: LlvmValue, dtype: DType) -> LlvmValue:
         """An f32 as a narrow float."""
         if dtype in self._converts:
             native = conversions.native_spelling(Type(dtype, x.width))
@@ -198,28 +198,28 @@ class Arithmetic:
             return conversions.f32_to_bf16(x)
         return conversions.f32_to_small_float(x, dtype)
 
-    def maximum(self, a: Operand, b: Operand) -> Operand:
+    def maximum(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         return b.is_nan().select(b, a.at_least(b))
 
-    def minimum(self, a: Operand, b: Operand) -> Operand:
+    def minimum(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         return b.is_nan().select(b, a.at_most(b))
 
-    def multiply_add(self, a: Operand, b: Term, c: Term) -> Operand:
+    def multiply_add(self, a: LlvmValue, b: Term, c: Term) -> LlvmValue:
         return a.intrinsic("fma", b, c) if self._has_fma else a * b + c
 
-    def quick_divide(self, a: Operand, b: Operand) -> Operand:
+    def quick_divide(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         return a / b
 
-    def exp(self, x: Operand) -> Operand:
+    def exp(self, x: LlvmValue) -> LlvmValue:
         return exponential.exp(self, x)
 
-    def doubled(self, x: Operand, times: Operand, count: Operand) -> Operand:
+    def doubled(self, x: LlvmValue, times: LlvmValue, count: LlvmValue) -> LlvmValue:
         return exponential.doubled(x, count)
 
-    def exp2(self, x: Operand) -> Operand:
+    def exp2(self, x: LlvmValue) -> LlvmValue:
         return exponential.exp2(self, x)
 
-    def round(self, x: Operand, direction: Op = Op.ROUND) -> Operand:
+    def round(self, x: LlvmValue, direction: Op = Op.ROUND) -> LlvmValue:
         if self._has_rounding:
             return x.intrinsic(_ROUNDINGS[direction])
         whole = 2.0**x.dtype.mantissa_bits  # from here up there are only integers

@@ -5,18 +5,18 @@ from __future__ import annotations
 from fusewright.core.scalar import Op
 from fusewright.kernel.ir import AtomicOp
 from fusewright.target.llvm.arithmetic import Arithmetic
-from fusewright.target.llvm.builder import Operand, Raw, spell
+from fusewright.target.llvm.builder import LlvmValue, Raw, spell
 
 
 def update(
     arithmetic: Arithmetic,
     op: AtomicOp,
     address: Raw,
-    value: Operand,
-    expected: Operand | None,
+    value: LlvmValue,
+    expected: LlvmValue | None,
     scope: str = "",
     notes: str = "",
-) -> Operand:
+) -> LlvmValue:
     """`scope` is a `syncscope`, or nothing for the whole system. `notes` are metadata."""
     builder, dtype, order = value.builder, value.dtype, f"{scope} monotonic"
     if expected is not None:
@@ -33,13 +33,15 @@ def update(
     return builder.define(value.type, text).view(dtype)
 
 
-def _compare_exchange(address: Raw, expected: Operand, value: Operand, order: str) -> Operand:
+def _compare_exchange(address: Raw, expected: LlvmValue, value: LlvmValue, order: str) -> LlvmValue:
     text = f"cmpxchg {address.typed}, {expected.typed}, {value.typed} {order} monotonic"
     pair = value.builder.raw(f"{{{spell(value.type)}, i1}}", text)
     return value.builder.fields(pair, value.dtype, 1)[0]
 
 
-def _retried(arithmetic: Arithmetic, op: Op, address: Raw, value: Operand, order: str) -> Operand:
+def _retried(
+    arithmetic: Arithmetic, op: Op, address: Raw, value: LlvmValue, order: str
+) -> LlvmValue:
     builder, bits = value.builder, value.bits().type
     read = f"load atomic {spell(bits)}, {address.typed} {order}, align {bits.dtype.bytes}"
     seen = builder.slot_holding(builder.define(bits, read))

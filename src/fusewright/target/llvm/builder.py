@@ -21,7 +21,7 @@ UNSIGNED = {8: DType.U8, 16: DType.U16, 32: DType.U32, 64: DType.U64}
 SIGNED = {8: DType.I8, 16: DType.I16, 32: DType.I32, 64: DType.I64}
 _ELEMENTS = {DType.BOOL: "i1", DType.F32: "float", DType.F64: "double"}
 
-Term: TypeAlias = "Operand | float"
+Term: TypeAlias = "LlvmValue | float"
 
 
 def vector_of(element: str, width: int) -> str:
@@ -44,7 +44,7 @@ def _spell_number(number: float, dtype: DType) -> str:
     return "0x" + struct.pack(">d", float(rounded)).hex()
 
 
-class Argument(Protocol):
+class Typed(Protocol):
     @property
     def typed(self) -> str:
         """The type and then the value, as in `i32 %v7`."""
@@ -63,7 +63,7 @@ class Raw:
 
 
 @dataclass(frozen=True, eq=False)
-class Operand:
+class LlvmValue:
     builder: Builder
     type: Type
     text: str
@@ -80,11 +80,11 @@ class Operand:
     def typed(self) -> str:
         return f"{spell(self.type)} {self.text}"
 
-    def like(self, term: Term) -> Operand:
+    def like(self, term: Term) -> LlvmValue:
         """A number becomes a constant of this operand's type."""
-        return term if isinstance(term, Operand) else self.builder.constant(self.type, [term])
+        return term if isinstance(term, LlvmValue) else self.builder.constant(self.type, [term])
 
-    def binary(self, instruction: str, other: Term) -> Operand:
+    def binary(self, instruction: str, other: Term) -> LlvmValue:
         return self.builder.define(
             self.type, f"{instruction} {self.typed}, {self.like(other).text}"
         )
@@ -94,91 +94,91 @@ class Operand:
             return floating
         return signed if self.dtype.is_signed else unsigned or signed
 
-    def __add__(self, other: Term) -> Operand:
+    def __add__(self, other: Term) -> LlvmValue:
         return self.binary(self._pick("fadd", "add"), other)
 
-    def __sub__(self, other: Term) -> Operand:
+    def __sub__(self, other: Term) -> LlvmValue:
         return self.binary(self._pick("fsub", "sub"), other)
 
-    def __rsub__(self, other: float) -> Operand:
+    def __rsub__(self, other: float) -> LlvmValue:
         return self.like(other) - self
 
-    def __mul__(self, other: Term) -> Operand:
+    def __mul__(self, other: Term) -> LlvmValue:
         return self.binary(self._pick("fmul", "mul"), other)
 
-    def __truediv__(self, other: Term) -> Operand:
+    def __truediv__(self, other: Term) -> LlvmValue:
         return self.binary(self._pick("fdiv", "sdiv", "udiv"), other)
 
-    def __mod__(self, other: Term) -> Operand:
+    def __mod__(self, other: Term) -> LlvmValue:
         return self.binary("srem" if self.dtype.is_signed else "urem", other)
 
-    def __and__(self, other: Term) -> Operand:
+    def __and__(self, other: Term) -> LlvmValue:
         return self.binary("and", other)
 
-    def __or__(self, other: Term) -> Operand:
+    def __or__(self, other: Term) -> LlvmValue:
         return self.binary("or", other)
 
-    def __xor__(self, other: Term) -> Operand:
+    def __xor__(self, other: Term) -> LlvmValue:
         return self.binary("xor", other)
 
-    def __lshift__(self, other: Term) -> Operand:
+    def __lshift__(self, other: Term) -> LlvmValue:
         return self.binary("shl", other)
 
-    def __rshift__(self, other: Term) -> Operand:
+    def __rshift__(self, other: Term) -> LlvmValue:
         return self.binary("ashr" if self.dtype.is_signed else "lshr", other)
 
-    def __invert__(self) -> Operand:
+    def __invert__(self) -> LlvmValue:
         return self ^ -1
 
-    def __neg__(self) -> Operand:
+    def __neg__(self) -> LlvmValue:
         if self.dtype.is_float:
             return self.builder.define(self.type, f"fneg {self.typed}")
         return 0 - self
 
-    def __abs__(self) -> Operand:
+    def __abs__(self) -> LlvmValue:
         if self.dtype.is_float:
             return self.intrinsic("fabs")
         return (self < 0).select(-self, self) if self.dtype.is_signed else self
 
-    def _compare(self, instruction: str, other: Term) -> Operand:
+    def _compare(self, instruction: str, other: Term) -> LlvmValue:
         return replace(self.binary(instruction, other), type=Type(DType.BOOL, self.width))
 
-    def __lt__(self, other: Term) -> Operand:
+    def __lt__(self, other: Term) -> LlvmValue:
         return self._compare(self._pick("fcmp olt", "icmp slt", "icmp ult"), other)
 
-    def __le__(self, other: Term) -> Operand:
+    def __le__(self, other: Term) -> LlvmValue:
         return self._compare(self._pick("fcmp ole", "icmp sle", "icmp ule"), other)
 
-    def __gt__(self, other: Term) -> Operand:
+    def __gt__(self, other: Term) -> LlvmValue:
         return self._compare(self._pick("fcmp ogt", "icmp sgt", "icmp ugt"), other)
 
-    def __ge__(self, other: Term) -> Operand:
+    def __ge__(self, other: Term) -> LlvmValue:
         return self._compare(self._pick("fcmp oge", "icmp sge", "icmp uge"), other)
 
-    def equals(self, other: Term) -> Operand:
+    def equals(self, other: Term) -> LlvmValue:
         return self._compare(self._pick("fcmp oeq", "icmp eq"), other)
 
-    def differs(self, other: Term) -> Operand:
+    def differs(self, other: Term) -> LlvmValue:
         return self._compare(self._pick("fcmp une", "icmp ne"), other)
 
-    def is_nan(self) -> Operand:
+    def is_nan(self) -> LlvmValue:
         return self.differs(self)
 
-    def at_most(self, limit: Term) -> Operand:
+    def at_most(self, limit: Term) -> LlvmValue:
         """A NaN stays."""
         return (self > limit).select(limit, self)
 
-    def at_least(self, limit: Term) -> Operand:
+    def at_least(self, limit: Term) -> LlvmValue:
         """A NaN stays."""
         return (self < limit).select(limit, self)
 
-    def select(self, if_true: Term, if_false: Term) -> Operand:
+    def select(self, if_true: Term, if_false: Term) -> LlvmValue:
         """At least one of the choices is an operand, which gives the type."""
-        model = next(choice for choice in (if_true, if_false) if isinstance(choice, Operand))
+        model = next(choice for choice in (if_true, if_false) if isinstance(choice, LlvmValue))
         choices = f"{model.like(if_true).typed}, {model.like(if_false).typed}"
         return self.builder.define(model.type, f"select {self.typed}, {choices}")
 
-    def any(self) -> Operand:
+    def any(self) -> LlvmValue:
         if self.width == 1:
             return self
         flags, width = self, 1 << (self.width - 1).bit_length()
@@ -189,11 +189,11 @@ class Operand:
             flags = self.builder.define(Type(DType.BOOL, width), shuffle)
         return self.builder.call(Type(DType.BOOL), "llvm.vector.reduce.or", flags)
 
-    def intrinsic(self, name: str, *others: Term) -> Operand:
+    def intrinsic(self, name: str, *others: Term) -> LlvmValue:
         """One of LLVM's elementwise intrinsics whose operands all have the result's type."""
         return self.builder.call(self.type, f"llvm.{name}", self, *map(self.like, others))
 
-    def convert(self, dtype: DType) -> Operand:
+    def convert(self, dtype: DType) -> LlvmValue:
         """As in C: a float out of an integer's range gives poison. Not for narrow floats."""
         source, result = self.dtype, Type(dtype, self.width)
         if spell(result) == spell(self.type):
@@ -210,37 +210,37 @@ class Operand:
             instruction = "sext" if source.is_signed else "zext"
         return self.builder.define(result, f"{instruction} {self.typed} to {spell(result)}")
 
-    def view(self, dtype: DType) -> Operand:
+    def view(self, dtype: DType) -> LlvmValue:
         """The same bits as another type. Not for bool."""
         result = Type(dtype, self.width * self.dtype.bits // dtype.bits)
         if spell(result) == spell(self.type):
             return replace(self, type=result)
         return self.builder.define(result, f"bitcast {self.typed} to {spell(result)}")
 
-    def bits(self) -> Operand:
+    def bits(self) -> LlvmValue:
         return self.view(UNSIGNED[self.dtype.bits])
 
-    def element(self, index: int) -> Operand:
+    def element(self, index: int) -> LlvmValue:
         if self.width == 1:
             return self
         return self.builder.define(Type(self.dtype), f"extractelement {self.typed}, i32 {index}")
 
-    def elements(self) -> list[Operand]:
+    def elements(self) -> list[LlvmValue]:
         return [self.element(index) for index in range(self.width)]
 
 
 @dataclass(frozen=True)
-class Slot:
+class Alloca:
     """A mutable register: stack memory until LLVM promotes it."""
 
     builder: Builder
     type: Type
     pointer: Raw
 
-    def get(self) -> Operand:
+    def get(self) -> LlvmValue:
         return self.builder.define(self.type, f"load {spell(self.type)}, {self.pointer.typed}")
 
-    def set(self, value: Operand) -> None:
+    def set(self, value: LlvmValue) -> None:
         self.builder.emit(f"store {value.typed}, {self.pointer.typed}")
 
 
@@ -268,26 +268,26 @@ class Builder:
         self.emit(f"{name} = {instruction}")
         return Raw(spelling, name)
 
-    def define(self, type: Type, instruction: str) -> Operand:
-        return Operand(self, type, self.raw("", instruction).text)
+    def define(self, type: Type, instruction: str) -> LlvmValue:
+        return LlvmValue(self, type, self.raw("", instruction).text)
 
-    def constant(self, type: Type, numbers: Sequence[float]) -> Operand:
+    def constant(self, type: Type, numbers: Sequence[float]) -> LlvmValue:
         """One number fills the whole width."""
         texts = [_spell_number(number, type.dtype) for number in numbers]
         if type.width == 1:
-            return Operand(self, type, texts[0])
+            return LlvmValue(self, type, texts[0])
         element = spell(Type(type.dtype))
         if len(set(texts)) == 1:
-            return Operand(self, type, f"splat ({element} {texts[0]})")
-        return Operand(self, type, "<" + ", ".join(f"{element} {text}" for text in texts) + ">")
+            return LlvmValue(self, type, f"splat ({element} {texts[0]})")
+        return LlvmValue(self, type, "<" + ", ".join(f"{element} {text}" for text in texts) + ">")
 
-    def int32(self, number: int) -> Operand:
+    def int32(self, number: int) -> LlvmValue:
         return self.constant(Type(DType.I32), [number])
 
-    def int16(self, number: int) -> Operand:
+    def int16(self, number: int) -> LlvmValue:
         return self.constant(Type(DType.I16), [number])
 
-    def flag(self, is_set: bool) -> Operand:
+    def flag(self, is_set: bool) -> LlvmValue:
         return self.constant(Type(DType.BOOL), [is_set])
 
     def distinct_metadata(self, *fields: str) -> str:
@@ -296,10 +296,10 @@ class Builder:
         self.add_global(f"{name} = distinct !{{{', '.join([name, *fields])}}}")
         return name
 
-    def call(self, result: Type, function: str, *arguments: Argument) -> Operand:
+    def call(self, result: Type, function: str, *arguments: Typed) -> LlvmValue:
         return self.define(result, f"call {spell(result)} @{function}({listed(arguments)})")
 
-    def run(self, function: str, *arguments: Argument) -> None:
+    def run(self, function: str, *arguments: Typed) -> None:
         self.emit(f"call void @{function}({listed(arguments)})")
 
     def structure(self, element: str, count: int) -> str:
@@ -308,7 +308,7 @@ class Builder:
         self._types[name] = f"{name} = type {{{', '.join([element] * count)}}}"
         return name
 
-    def fields(self, aggregate: Raw, dtype: DType, count: int) -> list[Operand]:
+    def fields(self, aggregate: Raw, dtype: DType, count: int) -> list[LlvmValue]:
         extract = f"extractvalue {aggregate.typed}"
         return [self.define(Type(dtype), f"{extract}, {index}") for index in range(count)]
 
@@ -328,10 +328,10 @@ class Builder:
         self._allocations.append(f"  {name} = alloca {spelling}{space and ', '}{space}")
         return Raw(f"ptr {space}".rstrip(), name)
 
-    def slot(self, type: Type) -> Slot:
-        return Slot(self, type, self.allocate(spell(type)))
+    def slot(self, type: Type) -> Alloca:
+        return Alloca(self, type, self.allocate(spell(type)))
 
-    def slot_holding(self, value: Operand) -> Slot:
+    def slot_holding(self, value: LlvmValue) -> Alloca:
         slot = self.slot(value.type)
         slot.set(value)
         return slot
@@ -345,11 +345,11 @@ class Builder:
     def jump(self, label: str) -> None:
         self.emit(f"br label %{label}")
 
-    def branch(self, condition: Operand, if_true: str, if_false: str, suffix: str = "") -> None:
+    def branch(self, condition: LlvmValue, if_true: str, if_false: str, suffix: str = "") -> None:
         self.emit(f"br {condition.typed}, label %{if_true}, label %{if_false}{suffix}")
 
     @contextmanager
-    def when(self, condition: Operand) -> Iterator[None]:
+    def when(self, condition: LlvmValue) -> Iterator[None]:
         inside, after = self.label(), self.label()
         self.branch(condition, inside, after)
         self.start_block(inside)
@@ -363,7 +363,7 @@ class Builder:
         self.start_block(top)
         return top
 
-    def repeat_if(self, condition: Operand, top: str) -> None:
+    def repeat_if(self, condition: LlvmValue, top: str) -> None:
         """Ends the loop that began at `top`. No later stage may unroll it."""
         after, loop = self.label(), self.distinct_metadata('!{!"llvm.loop.unroll.disable"}')
         self.branch(condition, top, after, f", !llvm.loop {loop}")
@@ -375,5 +375,5 @@ class Builder:
         return "\n".join([*head, *body, "}", *self._globals, ""])
 
 
-def listed(arguments: Sequence[Argument]) -> str:
+def listed(arguments: Sequence[Typed]) -> str:
     return ", ".join(argument.typed for argument in arguments)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusewright.core.dtypes import DType
 from fusewright.kernel.ir import Type
-from fusewright.target.llvm.builder import UNSIGNED, Operand, Raw, spell, vector_of
+from fusewright.target.llvm.builder import UNSIGNED, LlvmValue, Raw, spell, vector_of
 
 _NATIVE = {DType.F16: "half", DType.BF16: "bfloat"}
 _F32_INFINITY = 0x7F800000
@@ -20,24 +20,24 @@ def native_spelling(type: Type) -> str:
     return vector_of(_NATIVE[type.dtype], type.width)
 
 
-def to_native(x: Operand) -> Raw:
+def to_native(x: LlvmValue) -> Raw:
     spelling = native_spelling(x.type)
     return x.builder.raw(spelling, f"bitcast {x.typed} to {spelling}")
 
 
-def from_native(model: Operand, dtype: DType, instruction: str) -> Operand:
+def from_native(model: LlvmValue, dtype: DType, instruction: str) -> LlvmValue:
     """The result of an instruction that gives a native f16 or bf16, as wide as `model`."""
     result = Type(dtype, model.width)
     native = model.builder.raw(native_spelling(result), instruction)
     return model.builder.define(result, f"bitcast {native.typed} to {spell(result)}")
 
 
-def to_stored(x: Operand) -> Operand:
+def to_stored(x: LlvmValue) -> LlvmValue:
     """A bool is a byte in memory."""
     return x.convert(DType.U8) if x.dtype is DType.BOOL else x
 
 
-def from_stored(x: Operand, dtype: DType) -> Operand:
+def from_stored(x: LlvmValue, dtype: DType) -> LlvmValue:
     return x.view(DType.U8).differs(0) if dtype is DType.BOOL else x.view(dtype)
 
 
@@ -45,23 +45,23 @@ def stored_type(dtype: DType) -> DType:
     return DType.U8 if dtype is DType.BOOL else dtype
 
 
-def saturate(x: Operand, dtype: DType) -> Operand:
+def saturate(x: LlvmValue, dtype: DType) -> LlvmValue:
     """Truncates an f32 or f64 to the nearest integer that `dtype` holds. NaN gives 0."""
     lowest, highest = dtype.limits
     truncated = (x > float(lowest)).select(x.convert(dtype), lowest)
     return x.is_nan().select(0, (x >= float(highest)).select(highest, truncated))
 
 
-def bf16_to_f32(x: Operand) -> Operand:
+def bf16_to_f32(x: LlvmValue) -> LlvmValue:
     return (x.bits().convert(DType.U32) << 16).view(DType.F32)
 
 
-def f32_to_bf16(x: Operand) -> Operand:
+def f32_to_bf16(x: LlvmValue) -> LlvmValue:
     rounded = x.is_nan().select(0x7FC0, _shift_to_nearest_even(x.bits(), 16))
     return rounded.convert(DType.U16).view(DType.BF16)
 
 
-def small_float_to_f32(x: Operand) -> Operand:
+def small_float_to_f32(x: LlvmValue) -> LlvmValue:
     """From f16 or an 8-bit float."""
     places, bias, sign = x.dtype.mantissa_bits, _bias(x.dtype), 1 << x.dtype.bits - 1
     bits = x.bits().convert(DType.U32)
@@ -75,7 +75,7 @@ def small_float_to_f32(x: Operand) -> Operand:
     return (unsigned | (bits & sign) << 32 - x.dtype.bits).view(DType.F32)
 
 
-def f32_to_small_float(x: Operand, dtype: DType) -> Operand:
+def f32_to_small_float(x: LlvmValue, dtype: DType) -> LlvmValue:
     """To f16 or an 8-bit float."""
     places, bias, (overflow, nan) = dtype.mantissa_bits, _bias(dtype), _SPECIALS[dtype]
     magnitude, rebias = abs(x).bits(), _F32_BIAS - bias << _F32_PLACES
@@ -93,7 +93,7 @@ def _bias(dtype: DType) -> int:
     return (1 << dtype.bits - dtype.mantissa_bits - 2) - (0 if dtype.is_fnuz else 1)
 
 
-def to_odd_f32(x: Operand) -> Operand:
+def to_odd_f32(x: LlvmValue) -> LlvmValue:
     """An inexact result gets an odd significand, so that rounding it again is not wrong."""
     if x.dtype.is_integer and x.dtype.bits == 64:
         sticky = (x | ((x & 0x7FF) + 0x7FF)) & ~0x7FF
@@ -105,5 +105,5 @@ def to_odd_f32(x: Operand) -> Operand:
     return (towards_zero | back.differs(x).convert(DType.U32)).view(DType.F32)
 
 
-def _shift_to_nearest_even(bits: Operand, count: int) -> Operand:
+def _shift_to_nearest_even(bits: LlvmValue, count: int) -> LlvmValue:
     return (bits + ((1 << (count - 1)) - 1) + ((bits >> count) & 1)) >> count

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fusewright.target.llvm.builder import Operand
-from fusewright.target.llvm.offsets import Offsets, Stride, Sum
+from fusewright.target.llvm.builder import LlvmValue
+from fusewright.target.llvm.offsets import Offsets, OffsetTerms, Stride
 
 
 class CountedLoop:
     """Calls `body` to emit each copy of an iteration. The counter never overflows."""
 
-    def __init__(self, offsets: Offsets, step: int, body: Callable[[Operand], None]) -> None:
+    def __init__(self, offsets: Offsets, step: int, body: Callable[[LlvmValue], None]) -> None:
         self._offsets = offsets
         self._step = step
         self._body = body
 
-    def emit(self, start: Operand, stop: Operand, unroll: int) -> None:
+    def emit(self, start: LlvmValue, stop: LlvmValue, unroll: int) -> None:
         if 2 * unroll * self._step > start.dtype.limits[1]:
             unroll = 1
         first, end = self._offsets.constant(start), self._offsets.constant(stop)
@@ -31,10 +31,10 @@ class CountedLoop:
             self._rounds(start, stop, unroll)
         for count in counts[looped:]:
             counter = start.like(count)
-            self._offsets.note(counter, Sum(constant=count))
+            self._offsets.note(counter, OffsetTerms(constant=count))
             self._body(counter)
 
-    def _rounds(self, start: Operand, stop: Operand, copies: int) -> Operand:
+    def _rounds(self, start: LlvmValue, stop: LlvmValue, copies: int) -> LlvmValue:
         """Runs whole rounds of `copies` iterations, and gives the count that comes next."""
         builder, sign = start.builder, "s" if start.dtype.is_signed else "u"
         add, stride = f"add n{sign}w", copies * self._step
@@ -47,15 +47,15 @@ class CountedLoop:
             parts = self._parts(base, start, stop)
             for ahead in range(0, stride, self._step):
                 counter = base.binary(add, ahead)
-                self._offsets.note(counter, parts.plus(Sum(constant=ahead)))
+                self._offsets.note(counter, parts.plus(OffsetTerms(constant=ahead)))
                 self._body(counter)
             current.set(base.binary(add, stride))
             builder.repeat_if(base < last_to_repeat, top)
             resume.set(base.intrinsic(f"{sign}add.sat", stride))
         return resume.get()
 
-    def _parts(self, counter: Operand, start: Operand, stop: Operand) -> Sum:
+    def _parts(self, counter: LlvmValue, start: LlvmValue, stop: LlvmValue) -> OffsetTerms:
         first, end = self._offsets.constant(start), self._offsets.constant(stop)
         if first is None or end is None or first < 0:
-            return Sum(counter)
-        return Sum(strides=(Stride(counter, end - 1, 1),))
+            return OffsetTerms(counter)
+        return OffsetTerms(strides=(Stride(counter, end - 1, 1),))

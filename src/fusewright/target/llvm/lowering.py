@@ -13,9 +13,9 @@ from fusewright.kernel import ir
 from fusewright.target.chip import Chip
 from fusewright.target.llvm import conversions, vectors
 from fusewright.target.llvm.arithmetic import Arithmetic
-from fusewright.target.llvm.builder import Builder, Operand, Raw
+from fusewright.target.llvm.builder import Builder, LlvmValue, Raw
 from fusewright.target.llvm.loops import CountedLoop
-from fusewright.target.llvm.offsets import Offsets, Sum
+from fusewright.target.llvm.offsets import Offsets, OffsetTerms
 
 INVARIANT = ", !invariant.load !{}"
 
@@ -26,12 +26,12 @@ def is_constant(memory: ir.Memory) -> bool:
     return isinstance(memory, ir.Parameter) and memory.access is ir.Access.CONSTANT
 
 
-class Storage(Protocol):
+class RegisterStorage(Protocol):
     """Where a variable is kept."""
 
-    def get(self) -> Operand: ...
+    def get(self) -> LlvmValue: ...
 
-    def set(self, value: Operand) -> None: ...
+    def set(self, value: LlvmValue) -> None: ...
 
 
 class Lowering(ABC):
@@ -42,11 +42,11 @@ class Lowering(ABC):
         self.arithmetic = arithmetic
         self.builder = Builder()
         self.offsets = Offsets()
-        self.values: dict[ir.Value, Operand] = {}
+        self.values: dict[ir.Ssa, LlvmValue] = {}
         self.bases: dict[ir.Memory, Raw] = {}
-        self.variables: dict[ir.Variable, Storage] = {}
+        self.variables: dict[ir.Register, RegisterStorage] = {}
         self.scalars = {
-            scalar: Operand(self.builder, ir.Type(scalar.dtype), f"%scalar{index}")
+            scalar: LlvmValue(self.builder, ir.Type(scalar.dtype), f"%scalar{index}")
             for index, scalar in enumerate(kernel.scalars)
         }
         self._loaded = _loaded_values(kernel.body)
@@ -56,37 +56,37 @@ class Lowering(ABC):
         """The whole kernel, as LLVM IR."""
 
     @abstractmethod
-    def position(self, place: ir.Place) -> Operand: ...
+    def position(self, place: ir.Coordinate) -> LlvmValue: ...
 
     @abstractmethod
-    def load(self, load: ir.Load, type: ir.Type) -> Operand:
+    def load(self, load: ir.Load, type: ir.Type) -> LlvmValue:
         """Reads a value of `type`, in which a bool has become a byte."""
 
     @abstractmethod
-    def store(self, store: ir.Store, value: Operand) -> None: ...
+    def store(self, store: ir.Store, value: LlvmValue) -> None: ...
 
     @abstractmethod
-    def count_in(self, counter: Raw, last: Operand) -> Operand:
+    def count_in(self, counter: Raw, last: LlvmValue) -> LlvmValue:
         """Atomically counts up, or from `last` to zero, and gives the count before."""
 
     @abstractmethod
-    def atomic(self, atomic: ir.Atomic) -> Operand: ...
+    def atomic(self, atomic: ir.Atomic) -> LlvmValue: ...
 
     @abstractmethod
-    def define_on_target(self, definition: ir.Definition) -> Operand:
+    def define_on_target(self, definition: ir.Producer) -> LlvmValue:
         """Lowers a definition that involves a warp's other lanes."""
 
     @abstractmethod
     def run_on_target(self, statement: ir.Statement) -> None:
         """Lowers a barrier, a signal, a copy or a hint."""
 
-    def merge_bits(self, word: Operand, mask: int, fill: int) -> Operand:
+    def merge_bits(self, word: LlvmValue, mask: int, fill: int) -> LlvmValue:
         return (word & mask) ^ fill
 
-    def permute(self, sources: Sequence[Operand], picks: Sequence[int]) -> Operand:
+    def permute(self, sources: Sequence[LlvmValue], picks: Sequence[int]) -> LlvmValue:
         return vectors.permute(sources, picks)
 
-    def address(self, memory: ir.Memory, offset: ir.Value) -> Raw:
+    def address(self, memory: ir.Memory, offset: ir.Ssa) -> Raw:
         return self.offsets.address(self.bases[memory], memory, self.values[offset])
 
     def lower(self, body: ir.Body) -> None:
@@ -109,7 +109,7 @@ class Lowering(ABC):
 
     def _simple(self, statement: ir.Statement) -> None:
         match statement:
-            case ir.Definition():
+            case ir.Producer():
                 self.values[statement.result] = self._define(statement)
             case ir.Set():
                 value = self.values[statement.value]
@@ -122,13 +122,13 @@ class Lowering(ABC):
             case _:
                 self.run_on_target(statement)
 
-    def _define(self, definition: ir.Definition) -> Operand:
+    def _define(self, definition: ir.Producer) -> LlvmValue:
         type = definition.result.type
         match definition:
             case ir.Literal(elements=elements):
                 result = self.builder.constant(type, elements)
                 if type.dtype.is_integer:
-                    self.offsets.note(result, Sum(constant=int(elements[0])))
+                    self.offsets.note(result, OffsetTerms(constant=int(elements[0])))
                 return result
             case ir.Argument(scalar=scalar):
                 return self.scalars[scalar]
@@ -166,7 +166,7 @@ class Lowering(ABC):
     def lacks(self, statement: ir.Statement) -> KernelError:
         return KernelError(f"{self.chip.name} has no {type(statement).__name__}")
 
-    def _slot(self, variable: ir.Variable) -> Storage:
+    def _slot(self, variable: ir.Register) -> RegisterStorage:
         if variable not in self.variables:
             self.variables[variable] = self.builder.slot(variable.type)
         return self.variables[variable]
@@ -192,7 +192,7 @@ class Lowering(ABC):
         if loop.step < 1 or loop.unroll < 1:
             raise _error(self.kernel, "a loop's step and unroll must be positive", loop.line)
 
-        def iteration(counter: Operand) -> None:
+        def iteration(counter: LlvmValue) -> None:
             self.values[loop.counter] = counter
             lower(loop.body)
 
@@ -200,9 +200,9 @@ class Lowering(ABC):
         CountedLoop(self.offsets, loop.step, iteration).emit(start, stop, loop.unroll)
 
 
-def _loaded_values(body: ir.Body) -> set[ir.Value]:
+def _loaded_values(body: ir.Body) -> set[ir.Ssa]:
     """The results of loads, also after they have been rearranged or converted."""
-    loaded: set[ir.Value] = set()
+    loaded: set[ir.Ssa] = set()
     for statement in ir.walk(body):
         match statement:
             case ir.Load():

@@ -13,23 +13,23 @@ from dataclasses import dataclass
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.kernel.ir import Memory
-from fusewright.target.llvm.builder import Operand, Raw
+from fusewright.target.llvm.builder import LlvmValue, Raw
 
 _LIMIT = 2**31
 
 
 @dataclass(frozen=True)
 class Stride:
-    counter: Operand
+    counter: LlvmValue
     bound: int  # the counter is in [0, bound]
     factor: int
 
 
 @dataclass(frozen=True)
-class Sum:
+class OffsetTerms:
     """An integer as `rest + strides + constant`, modulo its type's range."""
 
-    rest: Operand | None = None
+    rest: LlvmValue | None = None
     strides: tuple[Stride, ...] = ()
     constant: int = 0
 
@@ -37,7 +37,7 @@ class Sum:
     def is_constant(self) -> bool:
         return self.rest is None and not self.strides
 
-    def plus(self, other: Sum) -> Sum:
+    def plus(self, other: OffsetTerms) -> OffsetTerms:
         if self.rest is None or other.rest is None:
             rest = other.rest if self.rest is None else self.rest
         else:
@@ -46,12 +46,12 @@ class Sum:
         for stride in other.strides:
             before = strides[stride.counter].factor if stride.counter in strides else 0
             strides[stride.counter] = Stride(stride.counter, stride.bound, before + stride.factor)
-        return Sum(rest, tuple(strides.values()), self.constant + other.constant)
+        return OffsetTerms(rest, tuple(strides.values()), self.constant + other.constant)
 
-    def times(self, factor: int) -> Sum:
+    def times(self, factor: int) -> OffsetTerms:
         rest = None if self.rest is None else self.rest * factor
         strides = tuple(Stride(s.counter, s.bound, s.factor * factor) for s in self.strides)
-        return Sum(rest, strides, self.constant * factor)
+        return OffsetTerms(rest, strides, self.constant * factor)
 
     @property
     def is_separable(self) -> bool:
@@ -65,22 +65,22 @@ class Offsets:
     """Follows how 32-bit scalars are put together."""
 
     def __init__(self) -> None:
-        self._sums: dict[Operand, Sum] = {}
+        self._sums: dict[LlvmValue, OffsetTerms] = {}
 
-    def note(self, value: Operand, parts: Sum) -> None:
+    def note(self, value: LlvmValue, parts: OffsetTerms) -> None:
         reach = max([abs(parts.constant), *(abs(stride.factor) for stride in parts.strides)])
         if value.width == 1 and value.dtype.is_integer and reach < _LIMIT:
             self._sums[value] = parts
 
-    def parts(self, value: Operand) -> Sum:
-        return self._sums.get(value) or Sum(value)
+    def parts(self, value: LlvmValue) -> OffsetTerms:
+        return self._sums.get(value) or OffsetTerms(value)
 
-    def constant(self, value: Operand) -> int | None:
+    def constant(self, value: LlvmValue) -> int | None:
         parts = self.parts(value)
         lowest, highest = value.dtype.limits
         return parts.constant if parts.is_constant and lowest <= parts.constant <= highest else None
 
-    def follow(self, op: Op, operands: list[Operand], result: Operand) -> None:
+    def follow(self, op: Op, operands: list[LlvmValue], result: LlvmValue) -> None:
         if result.dtype.bits != 32 or not any(operand in self._sums for operand in operands):
             return
         match op, list(map(self.parts, operands)):
@@ -93,14 +93,14 @@ class Offsets:
             case Op.SHL, [a, b] if b.is_constant and 0 <= b.constant < 31:
                 self.note(result, a.times(1 << b.constant))
 
-    def address(self, base: Raw, memory: Memory, offset: Operand) -> Raw:
+    def address(self, base: Raw, memory: Memory, offset: LlvmValue) -> Raw:
         """A vector of offsets gives a vector of pointers."""
         size = memory.dtype.bytes
         if offset.dtype.bits != 32 or (memory.size > _LIMIT and not offset.dtype.is_signed):
             return advance(base, offset.convert(DType.I64), size)
         parts = self.parts(offset)
         if not parts.is_separable:
-            parts = Sum(offset)
+            parts = OffsetTerms(offset)
         if parts.rest is not None:
             base = advance(base, parts.rest.view(DType.I32).convert(DType.I64), size)
         for stride in parts.strides:
@@ -110,7 +110,7 @@ class Offsets:
         return base
 
 
-def advance(pointer: Raw, count: Operand, size: int = 1) -> Raw:
+def advance(pointer: Raw, count: LlvmValue, size: int = 1) -> Raw:
     """`count` steps of `size` bytes further. The result need not be in bounds."""
     spelling = pointer.spelling if count.width == 1 else f"<{count.width} x {pointer.spelling}>"
     return count.builder.raw(spelling, f"getelementptr i{8 * size}, {pointer.typed}, {count.typed}")

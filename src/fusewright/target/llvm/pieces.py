@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from fusewright.core.dtypes import DType
 from fusewright.kernel.ir import Type
 from fusewright.target.llvm import conversions
-from fusewright.target.llvm.builder import UNSIGNED, Operand
+from fusewright.target.llvm.builder import UNSIGNED, LlvmValue
 from fusewright.target.llvm.vectors import join
 
 WIDEST_BYTES = 16
@@ -30,7 +30,7 @@ def words_of(dtype: DType, count: int) -> Type:
     return Type(UNSIGNED[word], bits // word)
 
 
-def move_words(value: Operand, move: Callable[[Operand], Operand]) -> Operand:
+def move_words(value: LlvmValue, move: Callable[[LlvmValue], LlvmValue]) -> LlvmValue:
     """Sends a scalar of any type through an instruction that takes and gives a uint32."""
     bits = value.dtype.bits
     words = conversions.to_stored(value).bits().convert(UNSIGNED[max(bits, 32)]).view(DType.U32)
@@ -39,7 +39,7 @@ def move_words(value: Operand, move: Callable[[Operand], Operand]) -> Operand:
     return conversions.from_stored(whole, value.dtype)
 
 
-def each_element(intrinsic: str, *operands: Operand) -> Operand:
+def each_element(intrinsic: str, *operands: LlvmValue) -> LlvmValue:
     """Applies an intrinsic that takes only scalars, all of its result's type."""
     builder, result = operands[0].builder, Type(operands[0].dtype)
     columns = zip(*(operand.elements() for operand in operands), strict=True)

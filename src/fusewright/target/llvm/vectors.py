@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusewright.kernel.ir import Type
-from fusewright.target.llvm.builder import Operand
+from fusewright.target.llvm.builder import LlvmValue
 
 
-def permute(sources: Sequence[Operand], picks: Sequence[int]) -> Operand:
+def permute(sources: Sequence[LlvmValue], picks: Sequence[int]) -> LlvmValue:
     """Picks elements from the concatenation of `sources`."""
     places = [(source, index) for source in sources for index in range(source.width)]
     chosen = [places[pick] for pick in picks]
@@ -33,28 +33,28 @@ def permute(sources: Sequence[Operand], picks: Sequence[int]) -> Operand:
     return result
 
 
-def join(parts: Sequence[Operand]) -> Operand:
+def join(parts: Sequence[LlvmValue]) -> LlvmValue:
     if len(parts) == 1:
         return parts[0]
     return permute(parts, range(sum(part.width for part in parts)))
 
 
-def padded(x: Operand, multiple: int) -> Operand:
+def padded(x: LlvmValue, multiple: int) -> LlvmValue:
     """Widened with copies of its first element."""
     extra = -x.width % multiple
     return permute([x], [*range(x.width), *[0] * extra]) if extra else x
 
 
-def _poison(model: Operand, width: int) -> Operand:
-    return Operand(model.builder, Type(model.dtype, width), "poison")
+def _poison(model: LlvmValue, width: int) -> LlvmValue:
+    return LlvmValue(model.builder, Type(model.dtype, width), "poison")
 
 
-def _insert(vector: Operand, scalar: Operand, place: int) -> Operand:
+def _insert(vector: LlvmValue, scalar: LlvmValue, place: int) -> LlvmValue:
     instruction = f"insertelement {vector.typed}, {scalar.typed}, i32 {place}"
     return vector.builder.define(vector.type, instruction)
 
 
-def _shuffle(first: Operand, second: Operand, mask: Sequence[int | None]) -> Operand:
+def _shuffle(first: LlvmValue, second: LlvmValue, mask: Sequence[int | None]) -> LlvmValue:
     indices = ", ".join(f"i32 {'poison' if index is None else index}" for index in mask)
     operands = f"{first.typed}, {second.typed}"
     instruction = f"shufflevector {operands}, <{len(mask)} x i32> <{indices}>"

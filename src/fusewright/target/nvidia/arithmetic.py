@@ -14,14 +14,14 @@ from fusewright.target.llvm.arithmetic import (
     Arithmetic,
     compute_packed,
 )
-from fusewright.target.llvm.builder import Operand
+from fusewright.target.llvm.builder import LlvmValue
 from fusewright.target.llvm.pieces import each_element
 from fusewright.target.llvm.vectors import join
 from fusewright.target.nvidia import float8, ptx
 from fusewright.target.nvidia.chips import Generation
 
 _FUSED = Op.ADD, Op.SUB, Op.MUL
-_SHIFTS = {Op.SHL: Operand.__lshift__, Op.SHR: Operand.__rshift__}
+_SHIFTS = {Op.SHL: LlvmValue.__lshift__, Op.SHR: LlvmValue.__rshift__}
 
 # A register of 2**mantissa_bits, and selectors whose digits pick a word's bytes (0-3) or its (4-7).
 _BYTE_SPREADS = {
@@ -43,14 +43,14 @@ class NvidiaArithmetic(Arithmetic):
             self._packed -= {DType.BF16}
         super().__init__(has_fma=True, has_rounding=True, converts=self._packed)
 
-    def compute(self, op: Op, operands: Sequence[Operand], result: DType) -> Operand:
+    def compute(self, op: Op, operands: Sequence[LlvmValue], result: DType) -> LlvmValue:
         if op in _SHIFTS and result.is_integer and result.bits == 64:
             # LLVM drops a guard for PTX's own, which sees only the count's low 32 bits.
             value, count = operands[0], operands[1].bits().at_most(64)
             return _SHIFTS[op](_SHIFTS[op](value, count >> 1), count - (count >> 1))
         return super().compute(op, operands, result)
 
-    def fast(self, op: Op, operands: Sequence[Operand]) -> Operand:
+    def fast(self, op: Op, operands: Sequence[LlvmValue]) -> LlvmValue:
         x, dtype = operands[0], operands[-1].dtype
         if dtype in self._packed and op in _FUSED:
             return compute_packed(op, operands, "contract")
@@ -71,7 +71,7 @@ class NvidiaArithmetic(Arithmetic):
                 return each_element(ptx.QUICK_FUNCTIONS[op], x)
         return super().fast(op, operands)
 
-    def compute_narrow(self, op: Op, operands: Sequence[Operand]) -> Operand:
+    def compute_narrow(self, op: Op, operands: Sequence[LlvmValue]) -> LlvmValue:
         first = operands[0]
         is_packed = op in PACKED_OPERATIONS
         if op in (Op.MAX, Op.MIN):
@@ -80,7 +80,7 @@ class NvidiaArithmetic(Arithmetic):
             return super().compute_narrow(op, operands)
         return compute_packed(op, operands)
 
-    def cast(self, x: Operand, dtype: DType) -> Operand:
+    def cast(self, x: LlvmValue, dtype: DType) -> LlvmValue:
         if dtype is DType.F16 and self._converts_float8(x.dtype):
             return float8.to_f16(x)
         # Small integers avoid the conversion unit, which is far slower than the adder.
@@ -96,10 +96,10 @@ class NvidiaArithmetic(Arithmetic):
             shifted = (x.bits().convert(exponent.dtype) ^ (exponent | bias)).view(dtype)
         return self.compute(Op.SUB, [shifted, shifted.like(whole + bias)], dtype)
 
-    def widen(self, x: Operand) -> Operand:
+    def widen(self, x: LlvmValue) -> LlvmValue:
         return super().widen(float8.to_f16(x) if self._converts_float8(x.dtype) else x)
 
-    def narrow(self, x: Operand, dtype: DType) -> Operand:
+    def narrow(self, x: LlvmValue, dtype: DType) -> LlvmValue:
         return (
             float8.from_f32(x, dtype) if self._converts_float8(dtype) else super().narrow(x, dtype)
         )
@@ -107,19 +107,19 @@ class NvidiaArithmetic(Arithmetic):
     def _converts_float8(self, dtype: DType) -> bool:
         return dtype in (DType.F8E4M3, DType.F8E5M2) and self._generation.is_ada_or_later
 
-    def maximum(self, a: Operand, b: Operand) -> Operand:
+    def maximum(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         return a.intrinsic("maximum", b)
 
-    def minimum(self, a: Operand, b: Operand) -> Operand:
+    def minimum(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         return a.intrinsic("minimum", b)
 
-    def quick_divide(self, a: Operand, b: Operand) -> Operand:
+    def quick_divide(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         return each_element(ptx.QUICK_DIVIDE, a, b) if a.dtype is DType.F32 else a / b
 
-    def exp2(self, x: Operand) -> Operand:
+    def exp2(self, x: LlvmValue) -> LlvmValue:
         return each_element(ptx.QUICK_EXP2, x) if x.dtype is DType.F32 else super().exp2(x)
 
-    def exp(self, x: Operand) -> Operand:
+    def exp(self, x: LlvmValue) -> LlvmValue:
         """The hardware's power of two, corrected for the rounding of its argument.
 
         Within 5 ulp, which only subnormal results come near.
@@ -135,7 +135,7 @@ class NvidiaArithmetic(Arithmetic):
         return self.multiply_add(power, lost, power)
 
 
-def _spread_bytes(words: Operand, dtype: DType) -> Operand:
+def _spread_bytes(words: LlvmValue, dtype: DType) -> LlvmValue:
     """Makes each byte the end of a float's significand, with one instruction for each register."""
     builder, (exponents, selectors) = words.builder, _BYTE_SPREADS[dtype]
     registers = [

@@ -6,7 +6,7 @@ from fusewright.core.dtypes import DType
 from fusewright.kernel.ir import AtomicOp, Cache, Type
 from fusewright.target.llvm import atomics
 from fusewright.target.llvm.arithmetic import Arithmetic
-from fusewright.target.llvm.builder import Operand, Raw
+from fusewright.target.llvm.builder import LlvmValue, Raw
 from fusewright.target.nvidia import ptx
 from fusewright.target.nvidia.chips import Generation
 
@@ -16,9 +16,9 @@ def update(
     arithmetic: Arithmetic,
     op: AtomicOp,
     address: Raw,
-    operands: tuple[Operand, Operand | None],
+    operands: tuple[LlvmValue, LlvmValue | None],
     cache: Cache,
-) -> Operand:
+) -> LlvmValue:
     (value, expected), is_shared = operands, address.spelling == ptx.SHARED
     instruction = _instruction(generation, op, value.dtype)
     streams = cache is Cache.STREAM and not is_shared

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
-from fusewright.target.llvm.builder import Argument
+from fusewright.target.llvm.builder import Typed
 from fusewright.target.llvm.lowering import Lowering
 from fusewright.target.nvidia import ptx
 
@@ -12,7 +12,7 @@ from fusewright.target.nvidia import ptx
 def thread_copy(lowering: Lowering, copy: ir.AsyncCopy) -> None:
     builder, transfer = lowering.builder, copy.transfer
     size = transfer.count * transfer.source.dtype.bytes
-    arguments: list[Argument] = [
+    arguments: list[Typed] = [
         lowering.address(transfer.destination, transfer.to),
         lowering.address(transfer.source, transfer.start),
     ]
@@ -37,8 +37,8 @@ def bulk_copy(
     if copy.cache is ir.Cache.STREAM:
         policy = ptx.pure(builder, ptx.EVICT_FIRST_POLICY, ir.Type(DType.U64))
     for transfer, size in zip(copy.transfers, sizes, strict=True):
-        source: list[Argument]
-        if isinstance(transfer, ir.TileTransfer):
+        source: list[Typed]
+        if isinstance(transfer, ir.TmaTransfer):
             rank = len(transfer.corner)
             source = [
                 lowering.bases[transfer.source],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fusewright.core.dtypes import DType
 from fusewright.kernel.ir import Type
-from fusewright.target.llvm.builder import Operand
+from fusewright.target.llvm.builder import LlvmValue
 from fusewright.target.llvm.vectors import join, padded, permute
 from fusewright.target.nvidia import ptx
 from fusewright.target.nvidia.atoms import TYPE_NAMES
@@ -13,14 +13,14 @@ from fusewright.target.nvidia.atoms import TYPE_NAMES
 _OVERFLOWS = {DType.F8E4M3: 464 + 2.0**-15, DType.F8E5M2: 61440.0}
 
 
-def to_f16(x: Operand) -> Operand:
+def to_f16(x: LlvmValue) -> LlvmValue:
     text = ptx.FROM_FLOAT8_PAIR.format(type=TYPE_NAMES[x.dtype])
     pairs = padded(x, 2).view(DType.U16).elements()
     words = [ptx.pure(x.builder, text, Type(DType.U32), pair)[0] for pair in pairs]
     return permute([join(words).view(DType.F16)], range(x.width))
 
 
-def from_f32(x: Operand, dtype: DType) -> Operand:
+def from_f32(x: LlvmValue, dtype: DType) -> LlvmValue:
     """The instruction saturates. The next code up is what an overflow gives: NaN or infinity."""
     text, elements = ptx.TO_FLOAT8_PAIR.format(type=TYPE_NAMES[dtype]), padded(x, 2).elements()
     pairs = []

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.kernel.atom import GroupAtom
-from fusewright.target.llvm.builder import Builder, Operand, Raw, Slot
+from fusewright.target.llvm.builder import Alloca, Builder, LlvmValue, Raw
 from fusewright.target.llvm.offsets import Offsets
 from fusewright.target.llvm.vectors import join
 from fusewright.target.nvidia import ptx
@@ -44,17 +44,19 @@ class Accumulator:
         self._builder = builder
         self.slots = [builder.slot(ir.Type(type.dtype)) for _ in range(type.width)]
 
-    def get(self) -> Operand:
+    def get(self) -> LlvmValue:
         """Empty assembly stays below the wait, and so keeps every use of the registers there."""
         ptx.update(self._builder, "", self.slots, [])
         return join([slot.get() for slot in self.slots])
 
-    def set(self, value: Operand) -> None:
+    def set(self, value: LlvmValue) -> None:
         for slot, element in zip(self.slots, value.elements(), strict=True):
             slot.set(element)
 
 
-def descriptor_word(base: Raw, operand: ir.SharedOperand, at: Operand, offsets: Offsets) -> Operand:
+def descriptor_word(
+    base: Raw, operand: ir.MatrixDescriptor, at: LlvmValue, offsets: Offsets
+) -> LlvmValue:
     """The low word, as a part that neighbouring products share plus a constant."""
     builder, per_unit = at.builder, _UNIT // operand.memory.dtype.bytes
     constant = offsets.parts(at).constant // per_unit
@@ -67,27 +69,27 @@ def descriptor_word(base: Raw, operand: ir.SharedOperand, at: Operand, offsets: 
 def start_batch(
     builder: Builder,
     batch: ir.GroupMma,
-    accumulators: Mapping[ir.Variable, Accumulator],
-    lower: Callable[[ir.Value | ir.SharedOperand], Operand],
+    accumulators: Mapping[ir.Register, Accumulator],
+    lower: Callable[[ir.Ssa | ir.MatrixDescriptor], LlvmValue],
 ) -> None:
     """One piece of assembly, so that nothing which feeds a product comes after the fence."""
-    firsts: dict[ir.Variable, ir.GroupProduct] = {}
+    firsts: dict[ir.Register, ir.Wgmma] = {}
     for product in batch.products:
         firsts.setdefault(product.accumulator, product)
-    slots: list[Slot] = []
+    slots: list[Alloca] = []
     totals = {}
     for variable in firsts:
         totals[variable] = ptx.registers(len(slots), variable.type.width)
         slots += accumulators[variable].slots
     unset = {s for v, first in firsts.items() if first.overwrites for s in accumulators[v].slots}
-    inputs: list[Operand] = []
+    inputs: list[LlvmValue] = []
     lines = ["{ .reg .b64 a, b;", ptx.GROUP_FENCE]
     for product in batch.products:
         names = []
         for name, operand in (("a", product.a), ("b", product.b)):
             words, place = lower(operand).view(DType.U32).elements(), len(slots) + len(inputs)
             inputs += words
-            if isinstance(operand, ir.SharedOperand):
+            if isinstance(operand, ir.MatrixDescriptor):
                 lines.append(f"mov.b64 {name}, {{${place}, {_HIGH_WORD:#x}}};")
                 names.append(name)
             else:
@@ -96,12 +98,12 @@ def start_batch(
     ptx.update(builder, "\n\t".join([*lines, ptx.COMMIT_PRODUCTS + " }"]), slots, inputs, unset)
 
 
-def _instruction(atom: GroupAtom, product: ir.GroupProduct, operands: list[str]) -> str:
+def _instruction(atom: GroupAtom, product: ir.Wgmma, operands: list[str]) -> str:
     columns = product.accumulator.type.width * atom.warp.n // atom.warp.c.modes[1].size
     flags = [int(not product.overwrites)]
     if atom.warp.operand.is_float:
         flags += [1, 1]  # the signs of a and b
     if atom.transposes:
         sides = product.a, product.b
-        flags += [int(side.transposed) for side in sides if isinstance(side, ir.SharedOperand)]
+        flags += [int(side.transposed) for side in sides if isinstance(side, ir.MatrixDescriptor)]
     return f"{atom.name.replace('N', str(columns))} {', '.join([*operands, *map(str, flags)])};"

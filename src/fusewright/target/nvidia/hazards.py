@@ -21,7 +21,7 @@ def fenced_barriers(body: ir.Body) -> set[ir.Statement]:
     """The barriers that may publish what a group product reads. Each writer fences before them."""
     statements = list(ir.walk(body))
     products = [p for each in statements if isinstance(each, ir.GroupMma) for p in each.products]
-    read = {o.memory for p in products for o in (p.a, p.b) if isinstance(o, ir.SharedOperand)}
+    read = {o.memory for p in products for o in (p.a, p.b) if isinstance(o, ir.MatrixDescriptor)}
     copied = {each.transfer.destination for each in statements if isinstance(each, ir.AsyncCopy)}
     fenced: set[ir.Statement] = set()
 
@@ -47,7 +47,10 @@ def written_before_copies(body: ir.Body) -> dict[ir.Statement, _Written]:
 
     def step(statement: ir.Statement, written: _Written) -> _Written:
         match statement:
-            case ir.Store(memory=memory) | ir.AsyncCopy(transfer=ir.Transfer(destination=memory)):
+            case (
+                ir.Store(memory=memory)
+                | ir.AsyncCopy(transfer=ir.RangeTransfer(destination=memory))
+            ):
                 return written | {memory}
             case ir.Atomic(memory=memory):
                 return written | {memory}
@@ -67,13 +70,13 @@ def overwriting_batches(body: ir.Body) -> set[ir.GroupMma]:
     """
     statements = list(ir.walk(body))
     oldest = max((each.pending for each in statements if isinstance(each, ir.AwaitMma)), default=0)
-    makers: dict[ir.Value | ir.Variable, list[ir.Statement]] = {}
+    makers: dict[ir.Ssa | ir.Register, list[ir.Statement]] = {}
     for each in statements:
-        if isinstance(each, ir.Definition | ir.Set):
+        if isinstance(each, ir.Producer | ir.Set):
             made = each.variable if isinstance(each, ir.Set) else each.result
             makers.setdefault(made, []).append(each)
 
-    def writers(register: ir.Value | ir.Variable) -> Iterator[ir.Statement]:
+    def writers(register: ir.Ssa | ir.Register) -> Iterator[ir.Statement]:
         for maker in makers.get(register, ()):
             match maker:
                 case ir.Permute(sources=parts) | ir.Compute(op=Op.BITCAST, operands=parts):
@@ -84,7 +87,7 @@ def overwriting_batches(body: ir.Body) -> set[ir.GroupMma]:
                     yield maker
 
     fed = {
-        each: {w for p in each.products if isinstance(p.a, ir.Value) for w in writers(p.a)}
+        each: {w for p in each.products if isinstance(p.a, ir.Ssa) for w in writers(p.a)}
         for each in statements
         if isinstance(each, ir.GroupMma)
     }

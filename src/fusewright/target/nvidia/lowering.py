@@ -8,7 +8,7 @@ from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.target.chip import Chip
-from fusewright.target.llvm.builder import Operand, Raw
+from fusewright.target.llvm.builder import LlvmValue, Raw
 from fusewright.target.llvm.lowering import Lowering, is_constant
 from fusewright.target.llvm.offsets import advance
 from fusewright.target.llvm.vectors import join
@@ -33,7 +33,7 @@ class NvidiaLowering(Lowering):
         totals = dict.fromkeys(p.accumulator for batch in batches for p in batch.products)
         self._accumulators = {each: group.Accumulator(self.builder, each.type) for each in totals}
         self.variables.update(self._accumulators)
-        self._thread = self._special_register(ir.Place.THREAD, kernel.threads)
+        self._thread = self._special_register(ir.Coordinate.THREAD, kernel.threads)
         if batches:  # their descriptors belong in uniform registers
             self._thread = warp.with_uniform_warp(self._thread, kernel.threads)
 
@@ -55,7 +55,7 @@ class NvidiaLowering(Lowering):
         """Gives their declarations."""
         declarations = []
         for index, parameter in enumerate(self.kernel.parameters):
-            name, is_map = f"%parameter{index}", isinstance(parameter, ir.TileSource)
+            name, is_map = f"%parameter{index}", isinstance(parameter, ir.TensorMapped)
             self.bases[parameter] = Raw(ptx.GENERIC if is_map else ptx.GLOBAL, name)
             declarations.append(f"{ptx.TENSOR_MAP if is_map else ptx.GLOBAL} {name}")
         maps = [base for base in self.bases.values() if base.spelling == ptx.GENERIC]
@@ -74,22 +74,22 @@ class NvidiaLowering(Lowering):
             )
             self.bases[array] = advance(Raw(ptx.SHARED, _SHARED_MEMORY), self.builder.int32(offset))
 
-    def position(self, place: ir.Place) -> Operand:
-        if place is ir.Place.THREAD:
+    def position(self, place: ir.Coordinate) -> LlvmValue:
+        if place is ir.Coordinate.THREAD:
             return self._thread
         return self._special_register(place, max(self.kernel.blocks, 1))
 
-    def _special_register(self, place: ir.Place, count: int) -> Operand:
+    def _special_register(self, place: ir.Coordinate, count: int) -> LlvmValue:
         call = f"call range(i32 0, {count}) i32 @{ptx.POSITIONS[place]}()"
         return self.builder.define(ir.Type(DType.I32), call)
 
-    def merge_bits(self, word: Operand, mask: int, fill: int) -> Operand:
+    def merge_bits(self, word: LlvmValue, mask: int, fill: int) -> LlvmValue:
         # LLVM would split this into two instructions, which ptxas does not join again.
         text = ptx.MERGE_BITS.format(mask=mask, fill=fill)
         scalar = ir.Type(word.dtype)
         return join([ptx.pure(self.builder, text, scalar, part)[0] for part in word.elements()])
 
-    def load(self, load: ir.Load, type: ir.Type) -> Operand:
+    def load(self, load: ir.Load, type: ir.Type) -> LlvmValue:
         movable = is_constant(load.memory) and load not in self._early
         is_gather = load.offset.type.width > 1
         part, alignment = (ir.Type(type.dtype), 1) if is_gather else (type, load.alignment)
@@ -100,7 +100,7 @@ class NvidiaLowering(Lowering):
             ]
         )
 
-    def store(self, store: ir.Store, value: Operand) -> None:
+    def store(self, store: ir.Store, value: LlvmValue) -> None:
         is_scatter = store.offset.type.width > 1
         parts, alignment = (value.elements(), 1) if is_scatter else ([value], store.alignment)
         for address, part in zip(self._addresses(store), parts, strict=True):
@@ -110,10 +110,10 @@ class NvidiaLowering(Lowering):
         for offset in self.values[access.offset].elements():
             yield self.offsets.address(self.bases[access.memory], access.memory, offset)
 
-    def count_in(self, counter: Raw, last: Operand) -> Operand:
+    def count_in(self, counter: Raw, last: LlvmValue) -> LlvmValue:
         return ptx.ordered(self.builder, ptx.COUNT_IN, last.type, counter, last)[0]
 
-    def atomic(self, atomic: ir.Atomic) -> Operand:
+    def atomic(self, atomic: ir.Atomic) -> LlvmValue:
         address = self.address(atomic.memory, atomic.offset)
         expected = None if atomic.expected is None else self.values[atomic.expected]
         operands = self.values[atomic.value], expected
@@ -133,7 +133,7 @@ class NvidiaLowering(Lowering):
         generic = builder.raw(ptx.GENERIC, f"addrspacecast {text.typed} to {ptx.GENERIC}")
         builder.call(ir.Type(DType.I32), "vprintf", generic, numbers)
 
-    def define_on_target(self, definition: ir.Definition) -> Operand:
+    def define_on_target(self, definition: ir.Producer) -> LlvmValue:
         values = self.values
         if self.kernel.threads % self.kernel.lanes:
             raise KernelError(
@@ -210,8 +210,8 @@ class NvidiaLowering(Lowering):
             )
         group.start_batch(self.builder, batch, self._accumulators, self._product_operand)
 
-    def _product_operand(self, operand: ir.Value | ir.SharedOperand) -> Operand:
-        if isinstance(operand, ir.Value):
+    def _product_operand(self, operand: ir.Ssa | ir.MatrixDescriptor) -> LlvmValue:
+        if isinstance(operand, ir.Ssa):
             return self.values[operand]
         base, offset = self.bases[operand.memory], self.values[operand.offset]
         return group.descriptor_word(base, operand, offset, self.offsets)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusewright.kernel.ir import Cache, Type
-from fusewright.target.llvm.builder import UNSIGNED, Builder, Operand, Raw, spell
+from fusewright.target.llvm.builder import UNSIGNED, Builder, LlvmValue, Raw, spell
 from fusewright.target.llvm.lowering import INVARIANT
 from fusewright.target.llvm.offsets import advance
 from fusewright.target.llvm.pieces import accesses, words_of
@@ -13,7 +13,7 @@ from fusewright.target.nvidia import ptx
 
 def load(
     builder: Builder, address: Raw, type: Type, alignment: int, cache: Cache, *, is_movable: bool
-) -> Operand:
+) -> LlvmValue:
     """Only a load of a constant may be movable: LLVM and ptxas then take it across any wait."""
     pieces = []
     for start, count in accesses(type, alignment):
@@ -28,7 +28,7 @@ def load(
     return join(pieces)
 
 
-def store(address: Raw, value: Operand, alignment: int, cache: Cache) -> None:
+def store(address: Raw, value: LlvmValue, alignment: int, cache: Cache) -> None:
     builder, size = value.builder, value.dtype.bytes
     for start, count in accesses(value.type, alignment):
         pointer = advance(address, builder.int32(start), size)
@@ -42,7 +42,7 @@ def store(address: Raw, value: Operand, alignment: int, cache: Cache) -> None:
 
 def _load_with_policy(
     builder: Builder, pointer: Raw, words: Type, cache: Cache, is_movable: bool
-) -> Operand:
+) -> LlvmValue:
     count = words.width
     qualifiers = ptx.CACHE_OPERATORS[cache] + (".nc" if is_movable else "")
     shape, targets = (f".v{count}", ptx.registers(0, count)) if count > 1 else ("", "$0")
@@ -51,7 +51,7 @@ def _load_with_policy(
     return join(ptx.ordered(builder, text, Type(register, count), pointer)).convert(words.dtype)
 
 
-def _store_with_policy(pointer: Raw, words: Operand, cache: Cache) -> None:
+def _store_with_policy(pointer: Raw, words: LlvmValue, cache: Cache) -> None:
     count, bits = words.width, words.dtype.bits
     shape, sources = (f".v{count}", ptx.registers(1, count)) if count > 1 else ("", "$1")
     text = f"st.global{ptx.CACHE_OPERATORS[cache]}{shape}.u{bits} [$0], {sources};"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from fusewright.core.scalar import Op
-from fusewright.kernel.ir import Cache, Place, Type
-from fusewright.target.llvm.builder import Argument, Builder, Operand, Raw, Slot, listed, spell
+from fusewright.kernel.ir import Cache, Coordinate, Type
+from fusewright.target.llvm.builder import Alloca, Builder, LlvmValue, Raw, Typed, listed, spell
 
 GLOBAL = "ptr addrspace(1)"
 SHARED = "ptr addrspace(3)"
@@ -16,8 +16,8 @@ TENSOR_MAP = f'{GENERIC} byval([{TENSOR_MAP_BYTES} x i8]) align 64 "nvvm.grid_co
 LLVM_OPTIONS = ("--nvptx-short-ptr",)  # shared memory has 32-bit addresses
 
 POSITIONS = {
-    Place.THREAD: "llvm.nvvm.read.ptx.sreg.tid.x",
-    Place.BLOCK: "llvm.nvvm.read.ptx.sreg.ctaid.x",
+    Coordinate.THREAD: "llvm.nvvm.read.ptx.sreg.tid.x",
+    Coordinate.BLOCK: "llvm.nvvm.read.ptx.sreg.ctaid.x",
 }
 SHUFFLE_FROM = "llvm.nvvm.shfl.sync.idx.i32"
 SHUFFLE_BUTTERFLY = "llvm.nvvm.shfl.sync.bfly.i32"
@@ -83,8 +83,8 @@ def registers(first: int, count: int) -> str:
 
 
 def pure(
-    builder: Builder, text: str, result: Type, *arguments: Argument, warp_wide: bool = False
-) -> list[Operand]:
+    builder: Builder, text: str, result: Type, *arguments: Typed, warp_wide: bool = False
+) -> list[LlvmValue]:
     """Assembly that only computes, so that LLVM may move, share or drop it.
 
     It writes `result.width` registers, which are its first operands.
@@ -94,14 +94,14 @@ def pure(
 
 
 def ordered(
-    builder: Builder, text: str, result: Type, *arguments: Argument, warp_wide: bool = False
-) -> list[Operand]:
+    builder: Builder, text: str, result: Type, *arguments: Typed, warp_wide: bool = False
+) -> list[LlvmValue]:
     """Assembly that keeps its place among all accesses to memory that may change."""
     attributes = "nounwind" + (" convergent" if warp_wide else "")
     return _assembly(builder, text, result, arguments, attributes, is_ordered=True)
 
 
-def effect(builder: Builder, text: str, *arguments: Argument) -> None:
+def effect(builder: Builder, text: str, *arguments: Typed) -> None:
     """Ordered assembly with no result, which threads that reach it together also run together."""
     constraints = ",".join([*_classes(arguments), "~{memory}"])
     call = f'"{text}", "{constraints}"({listed(arguments)})'
@@ -111,9 +111,9 @@ def effect(builder: Builder, text: str, *arguments: Argument) -> None:
 def update(
     builder: Builder,
     text: str,
-    slots: Sequence[Slot],
-    arguments: Sequence[Argument],
-    unset: Collection[Slot] = (),
+    slots: Sequence[Alloca],
+    arguments: Sequence[Typed],
+    unset: Collection[Alloca] = (),
 ) -> None:
     """An effect on registers of one type, its first operands. It reads all but the `unset`."""
     kept = {index: slot.get() for index, slot in enumerate(slots) if slot not in unset}
@@ -129,7 +129,7 @@ def update(
         slot.set(field)
 
 
-def _classes(arguments: Sequence[Argument]) -> list[str]:
+def _classes(arguments: Sequence[Typed]) -> list[str]:
     return [
         _REGISTER_CLASSES[a.spelling if isinstance(a, Raw) else a.typed.split()[0]]
         for a in arguments
@@ -140,11 +140,11 @@ def _assembly(
     builder: Builder,
     text: str,
     result: Type,
-    arguments: Sequence[Argument],
+    arguments: Sequence[Typed],
     attributes: str,
     *,
     is_ordered: bool,
-) -> list[Operand]:
+) -> list[LlvmValue]:
     dtype = result.dtype
     element = spell(Type(dtype))
     outputs = [f"={_REGISTER_CLASSES[element]}"] * result.width

@@ -8,7 +8,7 @@ from fusewright.kernel.atom import MmaAtom
 from fusewright.kernel.ir import Type
 from fusewright.target.llvm import conversions
 from fusewright.target.llvm.arithmetic import Arithmetic
-from fusewright.target.llvm.builder import Builder, Operand, Raw
+from fusewright.target.llvm.builder import Builder, LlvmValue, Raw
 from fusewright.target.llvm.pieces import move_words
 from fusewright.target.llvm.vectors import join
 from fusewright.target.nvidia import ptx
@@ -25,13 +25,13 @@ _REDUX = {
 }
 
 
-def read_lane(value: Operand, lane: Operand) -> Operand:
+def read_lane(value: LlvmValue, lane: LlvmValue) -> LlvmValue:
     return _shuffle(ptx.SHUFFLE_FROM, value, lane.convert(DType.I32))
 
 
 def reduce(
-    generation: Generation, arithmetic: Arithmetic, op: Op, value: Operand, lanes: int
-) -> Operand:
+    generation: Generation, arithmetic: Arithmetic, op: Op, value: LlvmValue, lanes: int
+) -> LlvmValue:
     builder = value.builder
     if lanes == LANES and generation.is_ampere_or_later and (op, value.dtype) in _REDUX:
         intrinsic = ptx.REDUX.format(_REDUX[op, value.dtype])
@@ -47,7 +47,7 @@ def reduce(
     return value
 
 
-def mma(atom: MmaAtom, a: Operand, b: Operand, c: Operand) -> Operand:
+def mma(atom: MmaAtom, a: LlvmValue, b: LlvmValue, c: LlvmValue) -> LlvmValue:
     fragments = [a.view(DType.U32).elements(), b.view(DType.U32).elements(), c.elements()]
     lists, first = [], 0
     for count in (c.width, *map(len, fragments)):
@@ -58,7 +58,7 @@ def mma(atom: MmaAtom, a: Operand, b: Operand, c: Operand) -> Operand:
     return join(ptx.pure(c.builder, text, c.type, *inputs, warp_wide=True))
 
 
-def load_matrices(builder: Builder, row: Raw, type: Type, transposed: bool) -> Operand:
+def load_matrices(builder: Builder, row: Raw, type: Type, transposed: bool) -> LlvmValue:
     count = type.width * type.dtype.bytes // 4
     name = ptx.LOAD_MATRICES.format(count=count, transpose=".trans" * transposed)
     text = f"{name} {ptx.registers(0, count)}, [${count}];"
@@ -66,14 +66,14 @@ def load_matrices(builder: Builder, row: Raw, type: Type, transposed: bool) -> O
     return conversions.from_stored(join(words), type.dtype)
 
 
-def with_uniform_warp(thread: Operand, threads: int) -> Operand:
+def with_uniform_warp(thread: LlvmValue, threads: int) -> LlvmValue:
     """The same number, from which ptxas can tell that a warp's lanes agree on `thread // 32`."""
     builder, shift = thread.builder, LANES.bit_length() - 1
     warp = _shuffle(ptx.SHUFFLE_FROM, thread >> shift, builder.int32(0))
     return (warp & (1 << (threads // LANES - 1).bit_length()) - 1) << shift | thread & LANES - 1
 
 
-def _shuffle(intrinsic: str, value: Operand, lane: Operand) -> Operand:
+def _shuffle(intrinsic: str, value: LlvmValue, lane: LlvmValue) -> LlvmValue:
     builder = value.builder
     members, last_lane = builder.int32(_EVERY_LANE), builder.int32(LANES - 1)
     return move_words(

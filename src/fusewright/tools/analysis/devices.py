@@ -13,12 +13,12 @@ from fusewright.fusion.buffer import Buffer
 from fusewright.graph import reference
 from fusewright.graph.nodes import Graph
 from fusewright.runtime import host
-from fusewright.runtime.device import CompiledPlan, Device, Feeds, LoadedPlan, Tensor, live_shape
+from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LoadedPlan, live_shape
 
-Watcher = Callable[[CompiledPlan, LoadedPlan, Feeds], dict[str, Tensor]]
+Watcher = Callable[[CompiledPlan, LoadedPlan, Feeds], dict[str, AnyArray]]
 
 
-def at_capacity(buffer: Buffer, feed: Tensor) -> Array:
+def at_capacity(buffer: Buffer, feed: AnyArray) -> Array:
     """A feed in the whole of its buffer, which may have room to spare."""
     flat = np.asarray(feed).astype(buffer.dtype.numpy, copy=False).reshape(-1)
     spare = np.zeros(buffer.size - flat.size, flat.dtype)
@@ -26,10 +26,12 @@ def at_capacity(buffer: Buffer, feed: Tensor) -> Array:
 
 
 class _Untimed(LoadedPlan):
-    def __init__(self, run: Callable[[Feeds], dict[str, Tensor]], wait: Callable[[], None]) -> None:
+    def __init__(
+        self, run: Callable[[Feeds], dict[str, AnyArray]], wait: Callable[[], None]
+    ) -> None:
         self._run, self._wait = run, wait
 
-    def run(self, feeds: Feeds) -> dict[str, Tensor]:
+    def run(self, feeds: Feeds) -> dict[str, AnyArray]:
         return self._run(feeds)
 
     def wait(self) -> None:
@@ -59,7 +61,7 @@ class Watched:
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
         loaded = self.real.load(compiled)
 
-        def run(feeds: Feeds) -> dict[str, Tensor]:
+        def run(feeds: Feeds) -> dict[str, AnyArray]:
             return self.watcher(compiled, loaded, feeds) if self.watcher else loaded.run(feeds)
 
         return _Untimed(run, loaded.wait)
@@ -74,7 +76,7 @@ class ReferenceDevice(Device):
         self._graph_of = graph_of
 
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
-        def run(feeds: Feeds) -> dict[str, Tensor]:
+        def run(feeds: Feeds) -> dict[str, AnyArray]:
             plan = compiled.plan
             given = {each.name: at_capacity(each, feeds[each.name]) for each in plan.inputs}
             found = reference.evaluate(self._graph_of(compiled), given)

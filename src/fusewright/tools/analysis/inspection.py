@@ -12,7 +12,7 @@ from fusewright.target.chip import Family
 from fusewright.tools.analysis import roofline, timing
 from fusewright.tools.analysis.compilation import Compilation
 from fusewright.tools.analysis.kernels import KernelFacts, kernels_of
-from fusewright.tools.analysis.registers import Registers, count_registers
+from fusewright.tools.analysis.registers import RegisterUse, count_registers
 from fusewright.tools.analysis.roofline import Roofline
 
 _REPEATS = 10
@@ -22,7 +22,7 @@ _REPEATS = 10
 class Inspection:
     compilation: Compilation
     kernels: list[KernelFacts]
-    registers: dict[Kernel, Registers]
+    registers: dict[Kernel, RegisterUse]
     about_registers: str
     timed: dict[KernelFacts, timing.TimedKernel]  # empty unless it ran on the device
     roofline: Roofline | None  # as measured there

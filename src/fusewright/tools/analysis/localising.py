@@ -15,7 +15,7 @@ from fusewright.fusion.buffer import Buffer, Role
 from fusewright.graph.nodes import LIVE_EXTENTS, Input, Node, in_order
 from fusewright.plan.launches import Launch
 from fusewright.runtime import host
-from fusewright.runtime.device import CompiledPlan, Feeds, LoadedPlan, Tensor, live_shape
+from fusewright.runtime.device import AnyArray, CompiledPlan, Feeds, LoadedPlan, live_shape
 from fusewright.tools.analysis.compilation import Compilation
 from fusewright.tools.analysis.devices import Watched, at_capacity
 from fusewright.tools.analysis.judging import Outcome, judge
@@ -25,7 +25,7 @@ from fusewright.tools.tolerance import Comparison, compare
 
 
 @dataclass(frozen=True)
-class Step:
+class CheckedLaunch:
     number: int  # as in `KernelFacts`
     trip: int  # how often the run had launched it before
     launch: Launch
@@ -47,8 +47,8 @@ class Localiser:
         self._compilation, self._device, self._tolerance = compilation, device, tolerance
         self._stepper, self._launched = Stepper(device.real), 0
         self._seen: dict[Launch, tuple[int, int]] = {}  # a number and a trip
-        self.worst: dict[Launch, Step] = {}
-        self.first: dict[Outcome, Step] = {}
+        self.worst: dict[Launch, CheckedLaunch] = {}
+        self.first: dict[Outcome, CheckedLaunch] = {}
         self.is_wrong_together = False  # a whole plan does not give what its launches do alone
 
     def run(self, *, past_wrong: bool) -> None:
@@ -59,7 +59,9 @@ class Localiser:
         finally:
             self._device.watcher = None
 
-    def _check(self, compiled: CompiledPlan, loaded: LoadedPlan, feeds: Feeds) -> dict[str, Tensor]:
+    def _check(
+        self, compiled: CompiledPlan, loaded: LoadedPlan, feeds: Feeds
+    ) -> dict[str, AnyArray]:
         stepped = self._step_through(compiled, feeds)
         try:
             outputs = loaded.run(feeds)
@@ -109,7 +111,7 @@ class Localiser:
     def _note(self, launch: Launch, outcome: Outcome, comparison: Comparison) -> None:
         number, trip = self._seen.get(launch, (self._launched, 0))
         self._seen[launch], self._launched = (number, trip + 1), self._launched + 1
-        step = Step(number, trip, launch, outcome, comparison)
+        step = CheckedLaunch(number, trip, launch, outcome, comparison)
         self.first.setdefault(outcome, step)
         before = self.worst.setdefault(launch, step)
         if _badness((outcome, comparison)) > _badness((before.outcome, before.comparison)):
@@ -125,7 +127,7 @@ def _badness(verdict: tuple[Outcome, Comparison]) -> tuple[Outcome, float]:
     return verdict[0], verdict[1].error or 0.0
 
 
-def _live(buffer: Buffer, node: Node, feeds: Mapping[str, Tensor]) -> Array | None:
+def _live(buffer: Buffer, node: Node, feeds: Mapping[str, AnyArray]) -> Array | None:
     """The elements that are in use, in a plan with spare capacity."""
     if LIVE_EXTENTS not in feeds:
         return None

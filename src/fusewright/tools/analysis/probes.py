@@ -58,7 +58,7 @@ def streaming(chip: Chip, most_bytes: int, *, reads: bool, writes: bool) -> Kern
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class ArithmeticProbe:
     """Its parameters are `steps`, `operands` and `sums`.
 
     If the operands are ones, each multiply-add of each step adds one to the sums.
@@ -72,7 +72,7 @@ _Step = Callable[[Sequence[lang.Variable]], None]
 _Body = tuple[list[lang.Variable], _Step, int]  # sums, a step, and its multiply-adds in a thread
 
 
-def arithmetic(chip: Chip, unit: Unit) -> Arithmetic:
+def arithmetic(chip: Chip, unit: Unit) -> ArithmeticProbe:
     blocks, threads = chip.processors * _BLOCKS_PER_PROCESSOR, _threads(chip)
     name = f"probe_{str(unit).lower().replace(' ', '_')}"
     groups = [atom for atom in chip.group_atoms if atom.warp.operands == (unit.dtype,) * 2]
@@ -92,7 +92,7 @@ def arithmetic(chip: Chip, unit: Unit) -> Arithmetic:
         totals = lang.join([lang.fold(Op.ADD, each.get()) for each in sums])
         result = lang.parameter("sums", totals.dtype, blocks * threads, Access.WRITE)
         result.store(lang.block() * threads + lang.thread(), lang.fold(Op.ADD, totals))
-    return Arithmetic(trace.kernel, 2 * count * blocks * threads)
+    return ArithmeticProbe(trace.kernel, 2 * count * blocks * threads)
 
 
 def _distinct_sums(dtype: DType, width: int, count: int) -> list[lang.Variable]:

@@ -28,14 +28,14 @@ _WIDE_NUMBERS = {0xCC: 1, 0xCD: 2, 0xCE: 4, 0xCF: 8}  # MessagePack's tags, and 
 
 
 @dataclass(frozen=True)
-class Registers:
+class RegisterUse:
     count: int
     local_bytes: int  # of a thread's own memory, which is where it spills
 
 
 def count_registers(
     codes: Mapping[Kernel, Code], chip: Chip
-) -> tuple[dict[Kernel, Registers], str]:
+) -> tuple[dict[Kernel, RegisterUse], str]:
     """Those that are known, and a sentence on where they come from."""
     if chip.family is Family.CPU:
         return {}, "Registers are unknown: a CPU's code declares no count."
@@ -65,27 +65,29 @@ def find_toolkit_program(name: str) -> str | None:
     return shutil.which(name, path=os.pathsep.join(filter(None, folders)))
 
 
-def _in_code_object(binary: bytes) -> Registers:
-    note = next(each.data for each in elf.read_sections(binary) if each.kind == elf.Kind.NOTE)
+def _in_code_object(binary: bytes) -> RegisterUse:
+    note = next(
+        each.data for each in elf.read_sections(binary) if each.kind == elf.SectionKind.NOTE
+    )
 
     def number(key: bytes) -> int:
         at = note.index(key) + len(key)
         size = _WIDE_NUMBERS.get(note[at])
         return int.from_bytes(note[at + 1 :][:size], "big") if size else note[at]
 
-    return Registers(number(b".vgpr_count"), number(b".private_segment_fixed_size"))
+    return RegisterUse(number(b".vgpr_count"), number(b".private_segment_fixed_size"))
 
 
-def _from_driver(gpu: Gpu, kernel: Kernel, code: Code) -> Registers:
+def _from_driver(gpu: Gpu, kernel: Kernel, code: Code) -> RegisterUse:
     names = "CU_FUNC_ATTRIBUTE_NUM_REGS", "CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES"
     with gpu:
         function = Function(gpu, kernel, code.binary)
         asked = (getattr(gpu.api.CUfunction_attribute, name) for name in names)
         get = partial(gpu.call, gpu.api.cuFuncGetAttribute)
-        return Registers(*(int(get(each, function.handle)) for each in asked))
+        return RegisterUse(*(int(get(each, function.handle)) for each in asked))
 
 
-def _from_ptxas(ptxas: str, code: Code) -> Registers | None:
+def _from_ptxas(ptxas: str, code: Code) -> RegisterUse | None:
     chip = re.search(r"^\.target (\w+)", code.assembly, re.M)
     with tempfile.TemporaryDirectory() as folder, suppress(OSError):
         source = Path(folder, "kernel.ptx")
@@ -95,5 +97,5 @@ def _from_ptxas(ptxas: str, code: Code) -> Registers | None:
         count = re.search(r"Used (\d+) registers", done.stdout + done.stderr)
         local = re.search(r"(\d+) bytes stack frame", done.stdout + done.stderr)
         if count and local and not done.returncode:
-            return Registers(int(count[1]), int(local[1]))
+            return RegisterUse(int(count[1]), int(local[1]))
     return None

@@ -77,7 +77,7 @@ def _bandwidth(device: Device, chip: Chip, fill: Kernel, read: Kernel, copy: Ker
     )
 
 
-def _peak(device: Device, chip: Chip, probe: probes.Arithmetic) -> float:
+def _peak(device: Device, chip: Chip, probe: probes.ArithmeticProbe) -> float:
     roles = Role.INPUT, Role.INPUT, Role.TEMPORARY
     buffers = tuple(map(_buffer, probe.kernel.parameters, roles))
     plan = Plan(buffers[:2], (), (), (Launch(probe.kernel, buffers),))

@@ -13,7 +13,7 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.kernel.ir import Kernel
 from fusewright.plan.launches import Launch, Plan
-from fusewright.runtime.device import CompiledPlan, Device, LoadedPlan, Tensor
+from fusewright.runtime.device import AnyArray, CompiledPlan, Device, LoadedPlan
 from fusewright.target.compile import Code
 
 _POISON = 0xFF  # NaN in most float types, so that an element that is never written stands out
@@ -48,7 +48,7 @@ class Stepper:
         """`values` has what the inputs and the earlier launches hold. They are not changed."""
         read = tuple(b for b in dict.fromkeys(launch.arguments) if b in values and b not in results)
         loaded = self._loaded(compiled, launch, read, tuple(results))
-        given: list[Tensor] = [values[buffer].reshape(-1) for buffer in read]
+        given: list[AnyArray] = [values[buffer].reshape(-1) for buffer in read]
         for buffer in results:
             before = values[buffer] if buffer in values else _poisoned(buffer)
             given.append(self._device.copy_of(before.reshape(-1)))

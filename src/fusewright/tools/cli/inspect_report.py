@@ -9,7 +9,7 @@ from fusewright.fusion.buffer import Buffer
 from fusewright.tools.analysis.inspection import Inspection
 from fusewright.tools.analysis.kernels import KernelFacts
 from fusewright.tools.analysis.listings import Level
-from fusewright.tools.analysis.registers import Registers
+from fusewright.tools.analysis.registers import RegisterUse
 from fusewright.tools.analysis.survey import Survey
 from fusewright.tools.cli.display import (
     amount,
@@ -37,7 +37,7 @@ def typed(buffer: Buffer) -> str:
     return f"{buffer.name} {buffer.dtype}{list(buffer.shape)}"
 
 
-def registers_in_words(registers: Registers | None) -> str:
+def registers_in_words(registers: RegisterUse | None) -> str:
     if registers is None:
         return "unknown"
     local = f" + {registers.local_bytes} B local" if registers.local_bytes else ""

@@ -9,7 +9,7 @@ from onnx import ModelProto
 from fusewright.core.dtypes import Array
 from fusewright.session.recipe import Recipe
 from fusewright.tools.analysis.judging import Outcome
-from fusewright.tools.analysis.localising import Localiser, Step
+from fusewright.tools.analysis.localising import CheckedLaunch, Localiser
 from fusewright.tools.analysis.survey import survey
 from fusewright.tools.analysis.verification import Verification, all_agree
 from fusewright.tools.cli.display import listing, say, table
@@ -98,11 +98,11 @@ def explain(kernels: Localiser, recipe: Recipe, oracle: str) -> str:
     )
 
 
-def _title(step: Step) -> str:
+def _title(step: CheckedLaunch) -> str:
     return f"kernel {step.number} ({step.launch.kernel.name})"
 
 
-def _print_step(lead: str, step: Step, recipe: Recipe) -> None:
+def _print_step(lead: str, step: CheckedLaunch, recipe: Recipe) -> None:
     kinds = survey(ModelProto.FromString(recipe.model.skeleton))
     again = f", on launch {step.trip + 1} of its loop" if step.trip else ""
     say(f"{lead} {_title(step)}{again}:")

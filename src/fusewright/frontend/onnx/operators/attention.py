@@ -8,14 +8,14 @@ from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
 from fusewright.graph import builder
-from fusewright.graph.builder import Tensor, broadcast_to, matmul, reshape, where
+from fusewright.graph.builder import Proxy, broadcast_to, matmul, reshape, where
 from fusewright.graph.builder.functions import tanh
 from fusewright.graph.builder.tensor import of_one_type, positions
 from fusewright.graph.nodes import Shape
 from fusewright.ops.decoding import merge_heads, split_heads
 
 
-def _by_head(call: Call, place: int, attribute: str) -> Tensor:
+def _by_head(call: Call, place: int, attribute: str) -> Proxy:
     """An input as [batch, heads, tokens, width]."""
     x = call.input(place)
     if x.rank != call.input(0).rank or x.rank not in (3, 4) or not x.dtype.is_float:
@@ -27,7 +27,7 @@ def _by_head(call: Call, place: int, attribute: str) -> Tensor:
     return split_heads(x, call.integer(attribute))
 
 
-def _with_past(call: Call, place: int, new: Tensor) -> Tensor:
+def _with_past(call: Call, place: int, new: Proxy) -> Proxy:
     past = call.optional(place)
     return new if past is None else builder.concat([past, new], 2)
 
@@ -39,7 +39,7 @@ def _window_size(call: Call, name: str) -> int | None:
     return None if size == -1 else size
 
 
-def _position_tests(call: Call, shape: Shape, past: int) -> tuple[list[Tensor], bool]:
+def _position_tests(call: Call, shape: Shape, past: int) -> tuple[list[Proxy], bool]:
     """What a key's position must pass, and whether that can leave a query with no key."""
     batch, _, queries, keys = shape
     left, right = _window_size(call, "left_window_size"), _window_size(call, "right_window_size")
@@ -64,7 +64,7 @@ def _position_tests(call: Call, shape: Shape, past: int) -> tuple[list[Tensor], 
     return tests, can_empty
 
 
-def _mask(call: Call, shape: Shape) -> Tensor | None:
+def _mask(call: Call, shape: Shape) -> Proxy | None:
     """The mask with an entry for every key. Numbers are added, whatever their type."""
     mask = call.optional(3)
     if mask is None:
@@ -79,7 +79,7 @@ def _mask(call: Call, shape: Shape) -> Tensor | None:
     return mask
 
 
-def _masked(call: Call, scores: Tensor, past: int) -> tuple[Tensor, Tensor | None]:
+def _masked(call: Call, scores: Proxy, past: int) -> tuple[Proxy, Proxy | None]:
     """The scores, and which queries have a key to attend to, unless all do."""
     tests, can_empty = _position_tests(call, scores.shape, past)
     mask = _mask(call, scores.shape)
@@ -94,11 +94,11 @@ def _masked(call: Call, scores: Tensor, past: int) -> tuple[Tensor, Tensor | Non
         scores = where(test, scores, -math.inf)
     if mask is None and not can_empty:
         return scores, None
-    is_open = functools.reduce(Tensor.__and__, open_keys)
+    is_open = functools.reduce(Proxy.__and__, open_keys)
     return scores, builder.reduce(Op.MAX, is_open, -1, keep=True)
 
 
-def _shares(call: Call, scores: Tensor, dtype: DType) -> Tensor:
+def _shares(call: Call, scores: Proxy, dtype: DType) -> Proxy:
     """The softmax, which is rounded only where the model asks for casts."""
     precision = call.dtype("softmax_precision", dtype)
     if not precision.is_float:
@@ -109,7 +109,7 @@ def _shares(call: Call, scores: Tensor, dtype: DType) -> Tensor:
 
 
 @operator("Attention")
-def _attention(call: Call) -> list[Tensor]:
+def _attention(call: Call) -> list[Proxy]:
     q, new_k = of_one_type(_by_head(call, 0, "q_num_heads"), _by_head(call, 1, "kv_num_heads"))
     if call.has_input(4) != call.has_input(5):
         raise ModelError("past_key and past_value must be given together")
@@ -118,7 +118,7 @@ def _attention(call: Call) -> list[Tensor]:
     if k.shape[:3] != v.shape[:3] or k.shape[0] != batch or not k.shape[1] or heads % k.shape[1]:
         raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
 
-    def shared(x: Tensor) -> Tensor:
+    def shared(x: Proxy) -> Proxy:
         return builder.repeat(x, 1, heads // x.shape[1], heads)
 
     # The scale would be rounded as a 16-bit constant, and it multiplies an exponent.

@@ -2,15 +2,15 @@
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
-from fusewright.frontend.onnx.call import Call, Packed, operator
-from fusewright.graph.builder import Tensor
+from fusewright.frontend.onnx.call import Call, SubByte, operator
+from fusewright.graph.builder import Proxy
 from fusewright.ops import codes
 from fusewright.ops.quantized import FLOAT8, saturating_cast
 
 _ROUNDINGS = {each.name.lower(): each for each in codes.Rounding}
 
 
-def _cast_to(call: Call, dtype: DType) -> Tensor:
+def _cast_to(call: Call, dtype: DType) -> Proxy:
     x, saturate = call.input(0), call.flag("saturate", True)
     rounding = call.choice("round_mode", _ROUNDINGS, "up")
     if dtype.is_coded:
@@ -19,18 +19,18 @@ def _cast_to(call: Call, dtype: DType) -> Tensor:
     return saturating_cast(x, dtype) if saturate and dtype in FLOAT8 else x.cast(dtype)
 
 
-@operator("Cast", packed=Packed.READS)
-def _cast(call: Call) -> Tensor:
+@operator("Cast", packed=SubByte.READS)
+def _cast(call: Call) -> Proxy:
     return _cast_to(call, call.dtype("to"))
 
 
-@operator("CastLike", packed=Packed.READS)
-def _cast_like(call: Call) -> Tensor:
+@operator("CastLike", packed=SubByte.READS)
+def _cast_like(call: Call) -> Proxy:
     return _cast_to(call, call.input(1).dtype)
 
 
-@operator("BitCast", packed=Packed.READS)
-def _bit_cast(call: Call) -> Tensor:
+@operator("BitCast", packed=SubByte.READS)
+def _bit_cast(call: Call) -> Proxy:
     x, dtype = call.input(0), call.dtype("to")
     if dtype.code_bits != x.dtype.code_bits:
         raise ModelError(f"{x.dtype} and {dtype} differ in width")

@@ -4,15 +4,15 @@ import math
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
-from fusewright.frontend.onnx.call import Call, Packed, operator
+from fusewright.frontend.onnx.call import Call, SubByte, operator
 from fusewright.frontend.onnx.measures import as_tensor
-from fusewright.graph.builder import Tensor, broadcast_to, constant, full, iota, reshape
+from fusewright.graph.builder import Proxy, broadcast_to, constant, full, iota, reshape
 from fusewright.graph.builder.tensor import indices_of, of_one_type, positions
 from fusewright.graph.builder.views import steps_between
 
 
 @operator("Constant")
-def _constant(call: Call) -> Tensor:
+def _constant(call: Call) -> Proxy:
     if call.has("value_int"):
         return constant(call.integer("value_int"), DType.I64)
     if call.has("value_ints"):
@@ -25,26 +25,26 @@ def _constant(call: Call) -> Tensor:
 
 
 @operator("ConstantOfShape")
-def _constant_of_shape(call: Call) -> Tensor:
+def _constant_of_shape(call: Call) -> Proxy:
     shape = call.integers(0)
     if not call.has("value"):
         return full(shape, 0, DType.F32)
     return broadcast_to(reshape(call.weight("value").tensor(), ()), shape)
 
 
-@operator("Shape", packed=Packed.READS)
-def _shape(call: Call) -> Tensor:
+@operator("Shape", packed=SubByte.READS)
+def _shape(call: Call) -> Proxy:
     shape = call.input(0).shape
     return as_tensor(shape[call.integer("start", 0) : call.integer("end", len(shape))])
 
 
-@operator("Size", packed=Packed.READS)
-def _size(call: Call) -> Tensor:
+@operator("Size", packed=SubByte.READS)
+def _size(call: Call) -> Proxy:
     return constant(call.input(0).size, DType.I64)
 
 
 @operator("Range")
-def _range(call: Call) -> Tensor:
+def _range(call: Call) -> Proxy:
     call.require("stash_type", 1)
     dtype = of_one_type(*map(call.input, range(3)))[0].dtype
     start, limit, step = map(call.number, range(3))
@@ -59,7 +59,7 @@ def _range(call: Call) -> Tensor:
 
 
 @operator("EyeLike")
-def _eye_like(call: Call) -> Tensor:
+def _eye_like(call: Call) -> Proxy:
     x = call.input(0)
     if x.rank != 2:
         raise ModelError(f"the input must be a matrix, not {x}")

@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import same
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.onnx.call import Call, Inline, Packed, Repeated, Value, operator
-from fusewright.frontend.onnx.nodes import Body
+from fusewright.frontend.onnx.call import Call, Inline, NodeValue, Repeated, SubByte, operator
+from fusewright.frontend.onnx.nodes import Subgraph
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.shapes import resolve_axis
 
 
-def _scalar(call: Call, place: int, dtype: DType, meaning: str) -> Tensor | None:
+def _scalar(call: Call, place: int, dtype: DType, meaning: str) -> Proxy | None:
     given = call.optional(place)
     if given is not None and (given.size != 1 or given.dtype is not dtype):
         raise ModelError(f"its {meaning} must be one {dtype}, not {given}")
     return given
 
 
-def _check_arity(body: Body, inputs: int, outputs: int, wanted: int) -> None:
+def _check_arity(body: Subgraph, inputs: int, outputs: int, wanted: int) -> None:
     if len(body.inputs) != inputs or len(body.outputs) < max(outputs, wanted):
         raise ModelError(
             f"its body has {len(body.inputs)} inputs and {len(body.outputs)} outputs, "
@@ -39,7 +39,7 @@ def _if(call: Call) -> Inline:
     return call.inline(branches[bool(call.value(0).item())], [])
 
 
-@operator("Loop", packed=Packed.MOVES)
+@operator("Loop", packed=SubByte.MOVES)
 def _loop(call: Call) -> Repeated:
     body = call.body("body")
     trips, going = (
@@ -56,7 +56,7 @@ def _loop(call: Call) -> Repeated:
 
     def step(call: Call) -> Inline:
         counter, *others = call.operands()
-        return Inline(run, [counter, Value(b.full(shape, True, DType.BOOL)), *others])
+        return Inline(run, [counter, NodeValue(b.full(shape, True, DType.BOOL)), *others])
 
     stacked = body.output_types[1 + len(carried) :]
     return Repeated(step, trips, carried, call.captures(body), stacked, going=going)
@@ -66,27 +66,27 @@ def _loop(call: Call) -> Repeated:
 class _Scan:
     """A step takes the counter, the states, the scanned tensors and the captures."""
 
-    body: Body
+    body: Subgraph
     states: int
     inputs: Sequence[tuple[int, bool]]  # each one's axis, and whether it is read backwards
     outputs: Sequence[tuple[int, bool]]
 
-    def over(self, tensors: Sequence[Tensor], captures: Sequence[Value]) -> Repeated:
+    def over(self, tensors: Sequence[Proxy], captures: Sequence[NodeValue]) -> Repeated:
         scanned = [
             _backwards(b.move_axis(x, axis, 0), flipped)
             for x, (axis, flipped) in zip(tensors[self.states :], self.inputs, strict=True)
         ]
         length, stacked = _common_length(scanned), self.body.output_types[self.states :]
-        fixed = [*map(Value, scanned), *captures]
+        fixed = [*map(NodeValue, scanned), *captures]
         return Repeated(self._step, length, tensors[: self.states], fixed, stacked, self._finish)
 
     def _step(self, call: Call) -> Inline:
         given, first = call.operands(), 1 + self.states
         end = first + len(self.inputs)
-        rows = [Value(b.gather(call.input(at), call.input(0))) for at in range(first, end)]
+        rows = [NodeValue(b.gather(call.input(at), call.input(0))) for at in range(first, end)]
         return Inline(self.body, [*given[1:first], *rows, *given[end:]])
 
-    def _finish(self, call: Call) -> list[Tensor]:
+    def _finish(self, call: Call) -> list[Proxy]:
         results = call.inputs()
         return results[: self.states] + [
             b.move_axis(_backwards(x, flipped), 0, resolve_axis(axis, x.rank))
@@ -94,11 +94,11 @@ class _Scan:
         ]
 
 
-def _backwards(x: Tensor, flipped: bool) -> Tensor:
+def _backwards(x: Proxy, flipped: bool) -> Proxy:
     return b.slice_axis(x, 0, step=-1) if flipped else x
 
 
-def _common_length(tensors: Sequence[Tensor]) -> Tensor:
+def _common_length(tensors: Sequence[Proxy]) -> Proxy:
     length = tensors[0].shape[0]
     if not all(same(each.shape[0], length) for each in tensors):
         raise ModelError(f"it cannot scan {', '.join(map(str, tensors))} together")
@@ -112,7 +112,7 @@ def _ways(call: Call, axes: str, directions: str, count: int) -> list[tuple[int,
     return [(axis, bool(direction)) for axis, direction in zip(*lists, strict=True)]
 
 
-@operator("Scan", packed=Packed.MOVES)
+@operator("Scan", packed=SubByte.MOVES)
 def _scan(call: Call) -> Repeated:
     body, count, is_batched = call.body("body"), call.integer("num_scan_inputs"), call.opset < 9
     if is_batched and call.has_input(0):
@@ -135,7 +135,7 @@ def _scan(call: Call) -> Repeated:
     def one_of_the_batch(call: Call) -> Repeated:
         counter, *given = call.inputs()
         rows = [b.gather(each, counter) for each in given[: len(body.inputs)]]
-        return scan.over(rows, [*map(Value, given[len(body.inputs) :])])
+        return scan.over(rows, [*map(NodeValue, given[len(body.inputs) :])])
 
-    fixed = [*map(Value, tensors), *call.captures(body)]
+    fixed = [*map(NodeValue, tensors), *call.captures(body)]
     return Repeated(one_of_the_batch, _common_length(tensors), [], fixed, body.output_types)

@@ -8,7 +8,7 @@ from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
 from fusewright.frontend.onnx.operators.quantization import eight_bit_operand, zero_point
 from fusewright.graph.builder import (
-    Tensor,
+    Proxy,
     arrange,
     constant,
     full,
@@ -45,7 +45,7 @@ def _sizes(call: Call, name: str, count: int, least: int) -> list[int]:
 
 
 def _geometry(
-    call: Call, x: Tensor, kernel: Sequence[int]
+    call: Call, x: Proxy, kernel: Sequence[int]
 ) -> tuple[list[int], list[int], list[int], str]:
     """Strides, dilations, pads and auto_pad."""
     rank = x.rank - 2
@@ -58,7 +58,7 @@ def _geometry(
     return strides, dilations, pads, padding
 
 
-def _windows(call: Call, x: Tensor, kernel: Sequence[int], ceil: bool = False) -> list[Window]:
+def _windows(call: Call, x: Proxy, kernel: Sequence[int], ceil: bool = False) -> list[Window]:
     strides, dilations, pads, padding = _geometry(call, x, kernel)
     rank, windows = len(kernel), []
     for axis, (extent, taps) in enumerate(zip(x.shape[2:], kernel, strict=True)):
@@ -78,38 +78,38 @@ def _windows(call: Call, x: Tensor, kernel: Sequence[int], ceil: bool = False) -
     return windows
 
 
-def _kernel(call: Call, weights: Tensor) -> list[int]:
+def _kernel(call: Call, weights: Proxy) -> list[int]:
     kernel = list(weights.shape[2:])
     if call.has("kernel_shape") and call.ints("kernel_shape") != kernel:
         raise ModelError(f"kernel_shape is {call.ints('kernel_shape')}, but the weights {weights}")
     return kernel
 
 
-def filter_windows(call: Call, x: Tensor, weights: Tensor) -> list[Window]:
+def filter_windows(call: Call, x: Proxy, weights: Proxy) -> list[Window]:
     return _windows(call, x, _kernel(call, weights))
 
 
-def _per_filter(values: Tensor, shape: Sequence[int]) -> Tensor:
+def _per_filter(values: Proxy, shape: Sequence[int]) -> Proxy:
     if values.shape != (shape[1],):
         raise ModelError(f"{values} does not have one value for each of {shape[1]} filters")
     return arrange(values, shape, [1])
 
 
-def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+def with_bias(y: Proxy, bias: Proxy | None) -> Proxy:
     return y if bias is None else y + _per_filter(bias, y.shape)
 
 
-def convolution(call: Call, x: Tensor, weights: Tensor) -> Tensor:
+def convolution(call: Call, x: Proxy, weights: Proxy) -> Proxy:
     y = convolve(x, weights, filter_windows(call, x, weights), call.integer("group", 1))
     return with_bias(y, call.optional(2))
 
 
 @operator("Conv")
-def _conv(call: Call) -> Tensor:
+def _conv(call: Call) -> Proxy:
     return convolution(call, call.input(0), call.input(1))
 
 
-def _spreads(call: Call, x: Tensor, kernel: Sequence[int]) -> list[Spread]:
+def _spreads(call: Call, x: Proxy, kernel: Sequence[int]) -> list[Spread]:
     strides, dilations, pads, padding = _geometry(call, x, kernel)
     rank = len(kernel)
     extras = _sizes(call, "output_padding", rank, 0)
@@ -131,7 +131,7 @@ def _spreads(call: Call, x: Tensor, kernel: Sequence[int]) -> list[Spread]:
 
 
 @operator("ConvTranspose")
-def _conv_transpose(call: Call) -> Tensor:
+def _conv_transpose(call: Call) -> Proxy:
     x, weights = of_one_type(call.input(0), call.input(1))
     spreads = _spreads(call, x, _kernel(call, weights))
     y = convolve_transposed(x, weights, spreads, call.integer("group", 1))
@@ -139,7 +139,7 @@ def _conv_transpose(call: Call) -> Tensor:
 
 
 @operator("Col2Im")
-def _col2im(call: Call) -> Tensor:
+def _col2im(call: Call) -> Proxy:
     columns, image, kernel = call.input(0), call.integers(1), call.integers(2)
     taps, rank = math.prod(kernel), len(image)
     if columns.rank != 3 or taps < 1 or columns.shape[1] % taps:
@@ -157,7 +157,7 @@ def _col2im(call: Call) -> Tensor:
 
 
 @operator("ConvInteger")
-def _conv_integer(call: Call) -> Tensor:
+def _conv_integer(call: Call) -> Proxy:
     x, weights = eight_bit_operand(call, 0), eight_bit_operand(call, 1)
     x_zero, weight_zero = zero_point(call, 2, x), zero_point(call, 3, weights)
     x_zero = None if x_zero is None else reshape(x_zero, ())
@@ -174,7 +174,7 @@ def _pool_windows(call: Call) -> list[Window]:
     return _windows(call, call.input(0), call.ints("kernel_shape"), call.flag("ceil_mode"))
 
 
-def _floats(call: Call) -> Tensor:
+def _floats(call: Call) -> Proxy:
     x = call.input(0)
     if not x.dtype.is_float:
         raise ModelError(f"the input must be a float, not {x.dtype}")
@@ -182,7 +182,7 @@ def _floats(call: Call) -> Tensor:
 
 
 @operator("MaxPool")
-def _max_pool(call: Call) -> list[Tensor]:
+def _max_pool(call: Call) -> list[Proxy]:
     x, windows = call.input(0), _pool_windows(call)
     backwards = call.choice("storage_order", {0: False, 1: True}, 0)
     if call.output_count < 2:
@@ -196,7 +196,7 @@ def _max_pool(call: Call) -> list[Tensor]:
 
 
 @operator("MaxUnpool")
-def _max_unpool(call: Call) -> Tensor:
+def _max_unpool(call: Call) -> Proxy:
     x, places, kernel = call.input(0), call.input(1), call.ints("kernel_shape")
     shape = [*x.shape[:2], *(spread.extent for spread in _spreads(call, x, kernel))]
     shape = call.integers(2) if call.has_input(2) else shape
@@ -207,12 +207,12 @@ def _max_unpool(call: Call) -> Tensor:
 
 
 @operator("AveragePool")
-def _average_pool(call: Call) -> Tensor:
+def _average_pool(call: Call) -> Proxy:
     return average_pool(_floats(call), _pool_windows(call), call.flag("count_include_pad"))
 
 
 @operator("LpPool")
-def _lp_pool(call: Call) -> Tensor:
+def _lp_pool(call: Call) -> Proxy:
     p = call.integer("p", 2)
     if p < 1:
         raise ModelError(f"p must be positive, not {p}")
@@ -220,7 +220,7 @@ def _lp_pool(call: Call) -> Tensor:
 
 
 @operator("LRN")
-def _local_response_norm(call: Call) -> Tensor:
+def _local_response_norm(call: Call) -> Proxy:
     x, size = _floats(call), call.integer("size")
     if x.rank < 2 or size < 1:
         raise ModelError(f"it needs channels and a positive size, not {x} and {size}")

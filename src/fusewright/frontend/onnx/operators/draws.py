@@ -7,7 +7,7 @@ import numpy as np
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
-from fusewright.graph.builder import Tensor, minimum
+from fusewright.graph.builder import Proxy, minimum
 from fusewright.ops import draws
 
 RANDOM_OPERATORS = frozenset(
@@ -35,7 +35,7 @@ def _form(call: Call) -> tuple[Sequence[int], DType]:
 
 @operator("RandomUniform")
 @operator("RandomUniformLike")
-def _random_uniform(call: Call) -> Tensor:
+def _random_uniform(call: Call) -> Proxy:
     shape, dtype = _form(call)
     low, high = call.real("low", 0.0), call.real("high", 1.0)
     share = draws.uniform(_key(call), shape, dtype.wide)
@@ -50,13 +50,13 @@ def _random_uniform(call: Call) -> Tensor:
 
 @operator("RandomNormal")
 @operator("RandomNormalLike")
-def _random_normal(call: Call) -> Tensor:
+def _random_normal(call: Call) -> Proxy:
     shape, dtype = _form(call)
     standard = draws.normal(_key(call), shape, dtype.wide)
     return (standard * call.real("scale", 1.0) + call.real("mean", 0.0)).cast(dtype)
 
 
-def _floats(call: Call) -> Tensor:
+def _floats(call: Call) -> Proxy:
     x = call.input(0)
     if not x.dtype.is_float:
         raise ModelError(f"the input must be a float, not {x.dtype}")
@@ -64,14 +64,14 @@ def _floats(call: Call) -> Tensor:
 
 
 @operator("Bernoulli")
-def _bernoulli(call: Call) -> Tensor:
+def _bernoulli(call: Call) -> Proxy:
     chances = _floats(call)
     drawn = draws.uniform(_key(call), chances.shape, chances.dtype.wide)
     return (drawn < chances.widened()).cast(call.dtype("dtype", chances.dtype))
 
 
 @operator("Multinomial")
-def _multinomial(call: Call) -> Tensor:
+def _multinomial(call: Call) -> Proxy:
     logits, count = _floats(call), call.integer("sample_size", 1)
     dtype = call.dtype("dtype", DType.I32)
     if logits.rank != 2 or not logits.shape[1] or count < 0:

@@ -8,7 +8,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
-from fusewright.graph.builder import Tensor, apply, full, functions, where
+from fusewright.graph.builder import Proxy, apply, full, functions, where
 
 _UNARY_OPS = {
     "Abs": Op.ABS, "Neg": Op.NEG, "Exp": Op.EXP, "Log": Op.LOG, "Sqrt": Op.SQRT, "Tanh": Op.TANH,
@@ -20,7 +20,7 @@ _BINARY_OPS = {
     "Xor": Op.XOR, "BitwiseAnd": Op.AND, "BitwiseOr": Op.OR, "BitwiseXor": Op.XOR,
     "Equal": Op.EQ, "Less": Op.LT, "LessOrEqual": Op.LE,
 }  # fmt: skip
-_UNARY: dict[str, Callable[..., Tensor]] = {
+_UNARY: dict[str, Callable[..., Proxy]] = {
     **{name: partial(apply, op) for name, op in _UNARY_OPS.items()},
     "Acos": functions.acos,
     "Acosh": functions.acosh,
@@ -37,7 +37,7 @@ _UNARY: dict[str, Callable[..., Tensor]] = {
     "Sinh": functions.sinh,
     "Tan": functions.tan,
 }
-_BINARY: dict[str, Callable[..., Tensor]] = {
+_BINARY: dict[str, Callable[..., Proxy]] = {
     **{name: partial(apply, op) for name, op in _BINARY_OPS.items()},
     "Greater": lambda a, b: a > b,
     "GreaterOrEqual": lambda a, b: a >= b,
@@ -45,11 +45,11 @@ _BINARY: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _positional(function: Callable[..., Tensor], arity: int, call: Call) -> Tensor:
+def _positional(function: Callable[..., Proxy], arity: int, call: Call) -> Proxy:
     return function(*map(call.input, range(arity)))
 
 
-def _variadic(op: Op, call: Call) -> Tensor:
+def _variadic(op: Op, call: Call) -> Proxy:
     return reduce(partial(apply, op), call.inputs())
 
 
@@ -61,20 +61,20 @@ for _name, _op in {"Sum": Op.ADD, "Max": Op.MAX, "Min": Op.MIN}.items():
 
 
 @operator("Mean")
-def _mean(call: Call) -> Tensor:
+def _mean(call: Call) -> Proxy:
     terms = call.inputs()
     total = reduce(partial(apply, Op.ADD), (term.widened() for term in terms))
     return (total / len(terms)).cast(terms[0].dtype)
 
 
 @operator("Mod")
-def _mod(call: Call) -> Tensor:
+def _mod(call: Call) -> Proxy:
     a, b = call.input(0), call.input(1)
     return apply(Op.REM, a, b) if call.flag("fmod") else functions.modulo(a, b)
 
 
 @operator("BitShift")
-def _bit_shift(call: Call) -> Tensor:
+def _bit_shift(call: Call) -> Proxy:
     x, count = call.input(0), call.input(1)
     if count.dtype.is_signed:
         count = where(count < 0, count.dtype.bits, count)
@@ -82,7 +82,7 @@ def _bit_shift(call: Call) -> Tensor:
 
 
 @operator("IsInf")
-def _is_inf(call: Call) -> Tensor:
+def _is_inf(call: Call) -> Proxy:
     x = call.input(0)
     if not x.dtype.is_float:
         raise ModelError(f"the input must be a float, not {x.dtype}")

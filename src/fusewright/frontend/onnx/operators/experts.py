@@ -8,7 +8,7 @@ from fusewright.core.scalar import Op
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
 from fusewright.graph import builder
-from fusewright.graph.builder import Tensor, functions, reshape, slice_axis
+from fusewright.graph.builder import Proxy, functions, reshape, slice_axis
 from fusewright.graph.builder.functions import Unary
 from fusewright.graph.nodes import Shape
 from fusewright.ops.experts import Experts, PackedExperts, Projection, swiglu
@@ -37,7 +37,7 @@ _AMBIGUOUS = (
 )
 
 
-def _expect(x: Tensor, name: str, shape: Shape) -> Tensor:
+def _expect(x: Proxy, name: str, shape: Shape) -> Proxy:
     if x.shape != shape:
         raise ModelError(f"{name} must have shape {list(shape)}, not {list(x.shape)}")
     return x
@@ -49,7 +49,7 @@ def _fusion(call: Call) -> int:
     return fusion if call.text("activation_type", "relu") in ("swiglu", "geglu") else 0
 
 
-def _route(call: Call, logits: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+def _route(call: Call, logits: Proxy, weights: Proxy | None) -> tuple[Proxy, Proxy]:
     """The chosen experts of each token, and their shares."""
     call.require("use_sparse_mixer", 0)
     scores, chosen = builder.top_k(logits, call.integer("k", 1))
@@ -64,7 +64,7 @@ def _route(call: Call, logits: Tensor, weights: Tensor | None) -> tuple[Tensor, 
     return chosen, builder.gather_elements(builder.softmax(logits, 1), chosen, 1)
 
 
-def _activate(call: Call, gate: Tensor, up: Tensor | None = None) -> Tensor:
+def _activate(call: Call, gate: Proxy, up: Proxy | None = None) -> Proxy:
     kind, fusion = call.text("activation_type", "relu"), _fusion(call)
     if fusion and up is not None:
         raise ModelError("fc3 cannot be given when gate and up are fused in fc1")
@@ -96,7 +96,7 @@ def _activate(call: Call, gate: Tensor, up: Tensor | None = None) -> Tensor:
     return activated if up is None else activated * up
 
 
-def _shapes(call: Call, first_weights: Tensor, rows: int) -> dict[str, Shape]:
+def _shapes(call: Call, first_weights: Proxy, rows: int) -> dict[str, Shape]:
     """[experts, rows, columns] of each projection, given how many rows fc1 has."""
     x, logits = call.input(0), call.input(1)
     if x.rank not in (2, 3) or first_weights.rank != 3:
@@ -113,14 +113,14 @@ def _shapes(call: Call, first_weights: Tensor, rows: int) -> dict[str, Shape]:
     }
 
 
-def _bias(call: Call, name: str, place: int, shape: Shape) -> Tensor | None:
+def _bias(call: Call, name: str, place: int, shape: Shape) -> Proxy | None:
     bias = call.optional(place)
     return None if bias is None else _expect(bias, f"{name}_experts_bias", shape[:2])
 
 
 def _layer(
-    call: Call, projections: dict[str, Projection], dtype: DType, router_weights: Tensor | None
-) -> Tensor:
+    call: Call, projections: dict[str, Projection], dtype: DType, router_weights: Proxy | None
+) -> Proxy:
     x, logits = call.input(0), call.input(1)
     chosen, shares = _route(call, logits, router_weights)
     tokens = reshape(x, (logits.shape[0], x.shape[-1])).cast(dtype)
@@ -131,7 +131,7 @@ def _layer(
 
 
 @operator("MoE", MICROSOFT)
-def _moe(call: Call) -> Tensor:
+def _moe(call: Call) -> Proxy:
     first = call.input(2)
     shapes = _shapes(call, first, math.prod(first.shape[1:2]))
     projections = {}
@@ -162,7 +162,7 @@ def _packed_projection(call: Call, name: str, shape: Shape, dtype: DType) -> Pro
 
 
 @operator("QMoE", MICROSOFT)
-def _qmoe(call: Call) -> Tensor:
+def _qmoe(call: Call) -> Proxy:
     call.require("quant_type", "int")
     call.without_effect("accuracy_level")  # a permission to be less exact
     if call.choice("weights_prepacked", {-1: False, 0: False, 1: True}, -1):

@@ -7,12 +7,12 @@ from fusewright.core.dtypes import DType
 from fusewright.core.extents import same
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
-from fusewright.frontend.onnx.call import MICROSOFT, OPERATORS, Call, Value, operator
+from fusewright.frontend.onnx.call import MICROSOFT, OPERATORS, Call, NodeValue, operator
 from fusewright.frontend.onnx.nodes import OnnxNode
 from fusewright.frontend.onnx.operators.convolutions import convolution
 from fusewright.frontend.onnx.operators.linear import gemm, scaled
 from fusewright.graph.builder import (
-    Tensor,
+    Proxy,
     arrange,
     broadcast_to,
     full,
@@ -41,13 +41,13 @@ def _activation(call: Call) -> tuple[str, tuple[str, ...]]:
     return call.choice("activation", options)
 
 
-def _activated(x: Tensor, name: str, parameters: Mapping[str, float]) -> Tensor:
+def _activated(x: Proxy, name: str, parameters: Mapping[str, float]) -> Proxy:
     node = OnnxNode(name, "", name, ("x",), ("y",), parameters, _BOUNDS_AS_ATTRIBUTES)
-    return cast(Tensor, OPERATORS["", name].handler(Call(node, {"x": Value(x)})))
+    return cast(Proxy, OPERATORS["", name].handler(Call(node, {"x": NodeValue(x)})))
 
 
 @operator("FusedConv", MICROSOFT)
-def _fused_conv(call: Call) -> Tensor:
+def _fused_conv(call: Call) -> Proxy:
     y = convolution(call, call.input(0), call.input(1))
     if call.has_input(3):
         y += broadcast_to(call.input(3), y.shape)
@@ -61,14 +61,14 @@ def _fused_conv(call: Call) -> Tensor:
 
 
 @operator("FusedGemm", MICROSOFT)
-def _fused_gemm(call: Call) -> Tensor:
+def _fused_gemm(call: Call) -> Proxy:
     name, parameters = _activation(call)
     given = (each for each in parameters if call.has(f"activation_{each}"))
     return _activated(gemm(call), name, {each: call.real(f"activation_{each}") for each in given})
 
 
 @operator("FusedMatMul", MICROSOFT)
-def _fused_matmul(call: Call) -> Tensor:
+def _fused_matmul(call: Call) -> Proxy:
     operands = []
     for place, side in enumerate("AB"):
         x = call.input(place)
@@ -79,19 +79,19 @@ def _fused_matmul(call: Call) -> Tensor:
 
 
 @operator("NhwcConv", MICROSOFT)
-def _nhwc_conv(call: Call) -> Tensor:
+def _nhwc_conv(call: Call) -> Proxy:
     x, weights = (move_axis(call.input(place), -1, 1) for place in range(2))
     return move_axis(convolution(call, x, weights), 1, -1)
 
 
 @operator("BiasAdd", MICROSOFT)
-def _bias_add(call: Call) -> Tensor:
+def _bias_add(call: Call) -> Proxy:
     x = call.input(0)
     return x + broadcast_to(call.input(1), x.shape) + broadcast_to(call.input(2), x.shape)
 
 
 @operator("BiasSplitGelu", MICROSOFT)
-def _bias_split_gelu(call: Call) -> Tensor:
+def _bias_split_gelu(call: Call) -> Proxy:
     x = call.input(0)
     if not x.rank or x.shape[-1] % 2:
         raise ModelError(f"the last axis of {x} does not split in two")
@@ -99,13 +99,13 @@ def _bias_split_gelu(call: Call) -> Tensor:
     return slice_axis(x, -1, 0, half) * gelu(slice_axis(x, -1, half))
 
 
-def _channel_axis(call: Call, x: Tensor) -> int:
+def _channel_axis(call: Call, x: Proxy) -> int:
     if x.rank != 4:
         raise ModelError(f"the input must have rank 4, not {x}")
     return 3 if call.flag("channels_last", True) else 1
 
 
-def _group_norm(call: Call, x: Tensor) -> Tensor:
+def _group_norm(call: Call, x: Proxy) -> Proxy:
     axis, groups = _channel_axis(call, x), call.integer("groups")
     if groups < 1 or x.shape[axis] % groups:
         raise ModelError(f"the channels of {x} do not form {groups} groups")
@@ -119,12 +119,12 @@ def _group_norm(call: Call, x: Tensor) -> Tensor:
 
 
 @operator("GroupNorm", MICROSOFT)
-def _plain_group_norm(call: Call) -> Tensor:
+def _plain_group_norm(call: Call) -> Proxy:
     return _group_norm(call, call.input(0))
 
 
 @operator("SkipGroupNorm", MICROSOFT)
-def _skip_group_norm(call: Call) -> list[Tensor]:
+def _skip_group_norm(call: Call) -> list[Proxy]:
     x, skip, bias = call.input(0), call.input(3), call.optional(4)
     axis = _channel_axis(call, x)
     total = x + arrange(skip, x.shape, [0, axis] if skip.rank == 2 else range(4))
@@ -134,7 +134,7 @@ def _skip_group_norm(call: Call) -> list[Tensor]:
 
 
 @operator("EmbedLayerNormalization", MICROSOFT)
-def _embed_layer_norm(call: Call) -> list[Tensor]:
+def _embed_layer_norm(call: Call) -> list[Proxy]:
     words, mask, places = call.input(0), call.optional(7), call.input(3)
     call.without_effect("mask_index_type")  # it only guides shape inference
     if words.rank != 2:

@@ -10,7 +10,7 @@ from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
 from fusewright.frontend.onnx.folding import NeedsValues
 from fusewright.frontend.onnx.operators.rotary import angles_at
 from fusewright.graph import builder
-from fusewright.graph.builder import Tensor, reshape, slice_axis, where
+from fusewright.graph.builder import Proxy, reshape, slice_axis, where
 from fusewright.graph.builder.functions import clip
 from fusewright.graph.builder.shapes import same_shape, with_extent
 from fusewright.graph.builder.tensor import empty, of_one_type, positions
@@ -35,12 +35,12 @@ _POSITION_IDS, _BIAS, _SINKS, _NORMS, _QUERY_COUNTS = 9, 10, 11, (14, 15), 16
 class _Options:
     scale: float
     window: int | None
-    sinks: Tensor | None
+    sinks: Proxy | None
     softcap: float
-    bias: Tensor | None  # with a column for each position in the text
+    bias: Proxy | None  # with a column for each position in the text
 
 
-def _options(call: Call, q: Tensor) -> _Options:
+def _options(call: Call, q: Proxy) -> _Options:
     call.require("causal", 1)
     call.require("qk_output", 0)
     call.require("k_quant_type", "NONE")
@@ -56,7 +56,7 @@ def _options(call: Call, q: Tensor) -> _Options:
     return _Options(scale, None if window == -1 else window, sinks, call.real("softcap", 0.0), bias)
 
 
-def _projections(call: Call) -> list[Tensor]:
+def _projections(call: Call) -> list[Proxy]:
     heads, shared = call.integer("num_heads"), call.integer("kv_num_heads")
     if call.has_input(1) or call.has_input(2):
         counts = heads, shared, shared
@@ -70,7 +70,7 @@ def _projections(call: Call) -> list[Tensor]:
     return [slice_axis(packed, 1, *span) for span in spans]
 
 
-def _normalized(call: Call, q: Tensor, k: Tensor) -> list[Tensor]:
+def _normalized(call: Call, q: Proxy, k: Proxy) -> list[Proxy]:
     """An RMS norm of each head, if there are weights for it."""
     common = call.real("qk_norm_epsilon", 1e-6)
     epsilons = [call.real(f"{name}_norm_epsilon", common) for name in "qk"]
@@ -84,10 +84,10 @@ def _normalized(call: Call, q: Tensor, k: Tensor) -> list[Tensor]:
     return results
 
 
-def _counts(call: Call, batch: int, tokens: int) -> tuple[Tensor, Tensor]:
+def _counts(call: Call, batch: int, tokens: int) -> tuple[Proxy, Proxy]:
     """The tokens that each batch entry has before and after this step, as [batch, 1]."""
 
-    def column(place: int) -> Tensor:
+    def column(place: int) -> Proxy:
         return reshape(call.input(place), (batch, 1)).cast(DType.I64)
 
     after = column(_LAST_PLACES) + 1
@@ -96,7 +96,7 @@ def _counts(call: Call, batch: int, tokens: int) -> tuple[Tensor, Tensor]:
     return builder.maximum(after - tokens, 0), after  # only a first prompt has padding
 
 
-def _rotated(call: Call, q: Tensor, k: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
+def _rotated(call: Call, q: Proxy, k: Proxy, before: Proxy) -> tuple[Proxy, Proxy]:
     interleaved, given = call.flag("rotary_interleaved"), call.optional(_POSITION_IDS)
     if not call.flag("do_rotary"):
         for place in _TABLES:
@@ -116,7 +116,7 @@ def _rotated(call: Call, q: Tensor, k: Tensor, before: Tensor) -> tuple[Tensor, 
     return q, k if k.shape[2] == 0 else rotary(k, cos, sin, interleaved)
 
 
-def _past(call: Call, place: int, new: Tensor) -> Tensor:
+def _past(call: Call, place: int, new: Proxy) -> Proxy:
     nothing = with_extent(new.shape, 2, 0)
     if not any(map(call.has_input, _PASTS)):
         return empty(nothing, new.dtype)
@@ -126,15 +126,15 @@ def _past(call: Call, place: int, new: Tensor) -> Tensor:
     return past
 
 
-def _is_state(x: Tensor) -> bool:
+def _is_state(x: Proxy) -> bool:
     return isinstance(x.node, Input) and x.node.mutable
 
 
-def _by_entry(counts: Tensor) -> Tensor:
+def _by_entry(counts: Proxy) -> Proxy:
     return reshape(counts, (counts.shape[0], 1, 1, 1))
 
 
-def _appended(call: Call, past: Tensor, new: Tensor, before: Tensor, after: Tensor) -> Tensor:
+def _appended(call: Call, past: Proxy, new: Proxy, before: Proxy, after: Proxy) -> Proxy:
     start = _by_entry(before)
     if _is_state(past):
         return builder.update(past, new, 2, start)
@@ -149,9 +149,9 @@ def _appended(call: Call, past: Tensor, new: Tensor, before: Tensor, after: Tens
     return where(steps < 0, past, where(steps < valid, fresh, 0))
 
 
-def _borrowed(past: Tensor, after: Tensor) -> Tensor:
+def _borrowed(past: Proxy, after: Proxy) -> Proxy:
     """Another layer's cache, which has this step's rows already."""
-    if isinstance(past.node, Update) and _is_state(Tensor(past.node.target)):
+    if isinstance(past.node, Update) and _is_state(Proxy(past.node.target)):
         return past  # state starts as zeros
     return where(positions(past.shape, 2) < _by_entry(after), past, 0)
 
@@ -165,8 +165,8 @@ def _may_evict(call: Call, capacity: int) -> bool:
 
 
 def _over_whole_cache(
-    q: Tensor, caches: list[Tensor], before: Tensor, options: _Options
-) -> list[Tensor]:
+    q: Proxy, caches: list[Proxy], before: Proxy, options: _Options
+) -> list[Proxy]:
     k, v = caches
     bias = options.bias
     if bias is not None:
@@ -179,15 +179,17 @@ def _over_whole_cache(
 
 
 def _over_short_cache(
-    q: Tensor, pairs: list[tuple[Tensor, Tensor]], before: Tensor, after: Tensor, options: _Options
-) -> list[Tensor]:
+    q: Proxy, pairs: list[tuple[Proxy, Proxy]], before: Proxy, after: Proxy, options: _Options
+) -> list[Proxy]:
     """State is never an output, so it can be a ring, where the operator's own cache must shift."""
     (keys, _), window, tokens = pairs[0], options.window, q.shape[2]
     capacity = keys.shape[2]
     if window is None or window > capacity:
         raise ModelError(f"sliding_window_cache needs a window, and the cache {keys} to hold it")
-    layout = short_cache.Ring(capacity) if _is_state(keys) else short_cache.Queue(capacity, window)
-    step = short_cache.Step(layout, before, after)
+    layout = (
+        short_cache.RingCache(capacity) if _is_state(keys) else short_cache.Queue(capacity, window)
+    )
+    step = short_cache.CacheStep(layout, before, after)
     presents = [step.written(past, new) for past, new in pairs]
     if tokens == 1:
         (k, v), places = presents, layout.contents(after)
@@ -204,7 +206,7 @@ def _over_short_cache(
 
 
 @operator("GroupQueryAttention", MICROSOFT)
-def _group_query_attention(call: Call) -> list[Tensor]:
+def _group_query_attention(call: Call) -> list[Proxy]:
     q, k, v = _projections(call)
     options, (before, after) = _options(call, q), _counts(call, q.shape[0], q.shape[2])
     call.input(_TOTAL)  # it only sizes the results, which state has no need of

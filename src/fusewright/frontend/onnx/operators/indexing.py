@@ -2,30 +2,30 @@
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
-from fusewright.frontend.onnx.call import Call, Packed, operator
+from fusewright.frontend.onnx.call import Call, SubByte, operator
 from fusewright.graph import builder
-from fusewright.graph.builder import Tensor, constant, gather, reshape, where
+from fusewright.graph.builder import Proxy, constant, gather, reshape, where
 from fusewright.graph.builder.shapes import resolve_axis, with_extent
 from fusewright.graph.builder.tensor import indices_of, positions
 
 
-@operator("Gather", packed=Packed.MOVES)
-def _gather(call: Call) -> Tensor:
+@operator("Gather", packed=SubByte.MOVES)
+def _gather(call: Call) -> Proxy:
     return gather(call.input(0), call.input(1), call.integer("axis", 0))
 
 
-@operator("GatherElements", packed=Packed.MOVES)
-def _gather_elements(call: Call) -> Tensor:
+@operator("GatherElements", packed=SubByte.MOVES)
+def _gather_elements(call: Call) -> Proxy:
     return builder.gather_elements(call.input(0), call.input(1), call.integer("axis", 0))
 
 
-@operator("GatherND", packed=Packed.MOVES)
-def _gather_nd(call: Call) -> Tensor:
+@operator("GatherND", packed=SubByte.MOVES)
+def _gather_nd(call: Call) -> Proxy:
     return builder.gather_nd(call.input(0), call.input(1), call.integer("batch_dims", 0))
 
 
 @operator("OneHot")
-def _one_hot(call: Call) -> Tensor:
+def _one_hot(call: Call) -> Proxy:
     chosen, depth, choices = call.input(0).cast(DType.I64), int(call.number(1)), call.input(2)
     if choices.shape != (2,) or depth < 1:
         raise ModelError(f"it needs two values and a positive depth, not {choices} and {depth}")
@@ -38,7 +38,7 @@ def _one_hot(call: Call) -> Tensor:
 
 
 @operator("Trilu")
-def _trilu(call: Call) -> Tensor:
+def _trilu(call: Call) -> Proxy:
     x = call.input(0)
     if x.rank < 2:
         raise ModelError(f"the input must hold matrices, and is {x}")

@@ -3,30 +3,30 @@
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, Repeated, operator
-from fusewright.graph.builder import Tensor, broadcast_to, constant, einsum, full, matmul, move_axis
+from fusewright.graph.builder import Proxy, broadcast_to, constant, einsum, full, matmul, move_axis
 from fusewright.ops.determinant import eliminate
 
 _MOST_UNROLLED = 4  # rows of a determinant
 
 
 @operator("MatMul")
-def _matmul(call: Call) -> Tensor:
+def _matmul(call: Call) -> Proxy:
     return matmul(call.input(0), call.input(1))
 
 
 @operator("Einsum")
-def _einsum(call: Call) -> Tensor:
+def _einsum(call: Call) -> Proxy:
     return einsum(call.text("equation"), *call.inputs())
 
 
-def scaled(x: Tensor, factor: float) -> Tensor:
+def scaled(x: Proxy, factor: float) -> Proxy:
     if factor == 1:
         return x
     return (x.cast(x.dtype.wide if x.dtype.is_float else DType.F64) * factor).cast(x.dtype)
 
 
 @operator("Gemm")
-def gemm(call: Call) -> Tensor:
+def gemm(call: Call) -> Proxy:
     a, b, bias = call.input(0), call.input(1), call.optional(2)
     if b.rank != 2 or (a.rank != 2 and call.opset < 29):
         raise ModelError(f"the inputs must be matrices, not {a} and {b}")
@@ -41,7 +41,7 @@ def gemm(call: Call) -> Tensor:
 
 
 @operator("Det")
-def _det(call: Call) -> Tensor | Repeated:
+def _det(call: Call) -> Proxy | Repeated:
     x = call.input(0)
     if x.rank < 2 or x.shape[-1] != x.shape[-2] or not x.dtype.is_float:
         raise ModelError(f"the input must be square matrices of floats, not {x}")

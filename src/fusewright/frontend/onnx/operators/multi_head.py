@@ -7,20 +7,20 @@ from fusewright.core.extents import same
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
 from fusewright.graph import builder
-from fusewright.graph.builder import Tensor, arrange, constant, reshape, slice_axis, where
+from fusewright.graph.builder import Proxy, arrange, constant, reshape, slice_axis, where
 from fusewright.graph.builder.shapes import same_shape
 from fusewright.graph.builder.tensor import of_one_type, positions
 from fusewright.ops.decoding import attend, attention_scores, causal, merge_heads, split_heads
 
 
-def _members(packed: Tensor, heads: int, count: int) -> list[Tensor]:
+def _members(packed: Proxy, heads: int, count: int) -> list[Proxy]:
     if packed.rank != 5 or packed.shape[2:4] != (heads, count):
         raise ModelError(f"{packed} must be [batch, tokens, {heads}, {count}, width]")
     by_member = builder.transpose(packed, (3, 0, 2, 1, 4))
     return [builder.gather(by_member, constant(member)) for member in range(count)]
 
 
-def _projections(call: Call, heads: int) -> list[Tensor]:
+def _projections(call: Call, heads: int) -> list[Proxy]:
     """Q, K and V by head, from any of their layouts."""
     if not call.has_input(1):
         return _members(call.input(0), heads, 3)
@@ -30,7 +30,7 @@ def _projections(call: Call, heads: int) -> list[Tensor]:
     return [q, *(x if x.rank == 4 else split_heads(x, heads) for x in map(call.input, (1, 2)))]
 
 
-def _biased(call: Call, projections: list[Tensor]) -> list[Tensor]:
+def _biased(call: Call, projections: list[Proxy]) -> list[Proxy]:
     bias = call.optional(3)
     if bias is None:
         return projections
@@ -47,7 +47,7 @@ def _biased(call: Call, projections: list[Tensor]) -> list[Tensor]:
     return [results[0], *projections[1:]] if is_cached else results
 
 
-def _is_open(mask: Tensor, scores: Tensor) -> Tensor:
+def _is_open(mask: Proxy, scores: Proxy) -> Proxy:
     batch, _, queries, keys = scores.shape
     if same_shape(mask.shape, (batch,)):
         return positions(scores.shape, 3).cast(mask.dtype) < arrange(mask, scores.shape, [0])
@@ -62,9 +62,7 @@ def _is_open(mask: Tensor, scores: Tensor) -> Tensor:
     raise UnsupportedError(f"a key_padding_mask of {mask} is not supported for scores of {scores}")
 
 
-def _attended(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, past: int, mask: Tensor | None
-) -> Tensor:
+def _attended(call: Call, q: Proxy, k: Proxy, v: Proxy, past: int, mask: Proxy | None) -> Proxy:
     scale = call.real("scale", 0.0) or 1 / math.sqrt(q.shape[3])
     scores, bias = attention_scores(q, k, scale), call.optional(5)
     penalty = constant(call.real("mask_filter_value", -10000.0), scores.dtype)
@@ -82,7 +80,7 @@ def _attended(
 
 
 @operator("MultiHeadAttention", MICROSOFT)
-def _multi_head_attention(call: Call) -> list[Tensor]:
+def _multi_head_attention(call: Call) -> list[Proxy]:
     q, k, v = of_one_type(*_biased(call, _projections(call, call.integer("num_heads"))))
     if not same_shape(k.shape[:3], v.shape[:3]) or k.shape[1] != q.shape[1]:
         raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
@@ -93,7 +91,7 @@ def _multi_head_attention(call: Call) -> list[Tensor]:
     return [_attended(call, q, k, v, past, call.optional(4)), k, v]
 
 
-def _hidden_sizes(call: Call, weights: Tensor) -> list[int]:
+def _hidden_sizes(call: Call, weights: Proxy) -> list[int]:
     total = weights.shape[-1] if weights.rank == 2 else 0
     sizes = call.ints("qkv_hidden_sizes") if call.has("qkv_hidden_sizes") else [total // 3] * 3
     if len(sizes) != 3 or min(sizes) < 1 or sum(sizes) != total:
@@ -102,7 +100,7 @@ def _hidden_sizes(call: Call, weights: Tensor) -> list[int]:
 
 
 @operator("Attention", MICROSOFT)
-def _attention(call: Call) -> list[Tensor]:
+def _attention(call: Call) -> list[Proxy]:
     call.require("do_rotary", 0)
     call.require("past_present_share_buffer", 0)
     call.without_effect("rotary_embedding_dim")

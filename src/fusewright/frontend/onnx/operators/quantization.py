@@ -4,10 +4,10 @@ import math
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
-from fusewright.frontend.onnx.call import MICROSOFT, Call, Packed, operator
+from fusewright.frontend.onnx.call import MICROSOFT, Call, SubByte, operator
 from fusewright.frontend.onnx.folding import is_zero
 from fusewright.graph import builder
-from fusewright.graph.builder import Tensor, arrange, reshape, where
+from fusewright.graph.builder import Proxy, arrange, reshape, where
 from fusewright.graph.builder.reductions import matmul_factors
 from fusewright.graph.builder.shapes import common_shape, resolve_axis
 from fusewright.ops import gguf
@@ -23,7 +23,7 @@ from fusewright.ops.quantized import (
 )
 
 
-def _spread(call: Call, values: Tensor, x: Tensor) -> Tensor:
+def _spread(call: Call, values: Proxy, x: Proxy) -> Proxy:
     """Lays scales or zero points over `x`: per tensor, per slice along an axis, or per block."""
     axis, block = call.integer("axis", 1), call.integer("block_size", 0)
     if values.size == 1 and (values.rank <= 1 or not block):
@@ -38,38 +38,38 @@ def _spread(call: Call, values: Tensor, x: Tensor) -> Tensor:
     raise ModelError(f"{values} does not fit {x} with axis={axis} and block_size={block}")
 
 
-def _spread_zero_point(call: Call, zero: Tensor | None, x: Tensor) -> Tensor | None:
+def _spread_zero_point(call: Call, zero: Proxy | None, x: Proxy) -> Proxy | None:
     if zero is None:
         return None
     spread = _spread(call, zero := decoded(zero), x)
     return None if is_zero(zero) else spread
 
 
-def _scale_as(call: Call, attribute: str) -> Tensor:
+def _scale_as(call: Call, attribute: str) -> Proxy:
     """In the type that the attribute names, or its own. A power of two is taken as float32."""
     scale = decoded(call.input(1))
     return scale.cast(call.dtype(attribute, scale.dtype))
 
 
-def _check_codes(dtype: DType, zero: Tensor | None, most_bits: int) -> None:
+def _check_codes(dtype: DType, zero: Proxy | None, most_bits: int) -> None:
     if dtype in (DType.BOOL, DType.F8E8M0) or dtype.bits > (8 if dtype.is_float else most_bits):
         raise ModelError(f"{dtype} is not a type of quantized values")
     if zero is not None and zero.dtype is not dtype:
         raise ModelError(f"the zero point is {zero.dtype}, but the quantized values are {dtype}")
 
 
-@operator("DequantizeLinear", packed=Packed.READS)
-@operator("DequantizeLinear", MICROSOFT, packed=Packed.READS)
-def _dequantize_linear(call: Call) -> Tensor:
+@operator("DequantizeLinear", packed=SubByte.READS)
+@operator("DequantizeLinear", MICROSOFT, packed=SubByte.READS)
+def _dequantize_linear(call: Call) -> Proxy:
     codes, zero = call.input(0), call.optional(2)
     _check_codes(codes.dtype, zero, most_bits=64)
     scale = _spread(call, _scale_as(call, "output_dtype"), codes)
     return dequantize(decoded(codes), scale, _spread_zero_point(call, zero, codes))
 
 
-@operator("QuantizeLinear", packed=Packed.READS)
-@operator("QuantizeLinear", MICROSOFT, packed=Packed.READS)
-def _quantize_linear(call: Call) -> Tensor:
+@operator("QuantizeLinear", packed=SubByte.READS)
+@operator("QuantizeLinear", MICROSOFT, packed=SubByte.READS)
+def _quantize_linear(call: Call) -> Proxy:
     x, zero, saturate = call.input(0), call.optional(2), call.flag("saturate", True)
     dtype = call.dtype("output_dtype", DType.U8 if zero is None else zero.dtype)
     _check_codes(dtype, zero, most_bits=16)
@@ -82,7 +82,7 @@ def _quantize_linear(call: Call) -> Tensor:
 
 
 @operator("DequantizePacked")
-def _dequantize_packed(call: Call) -> Tensor:
+def _dequantize_packed(call: Call) -> Proxy:
     x, shape = call.input(0), call.ints("shape")
     form = call.choice("format", {f"gguf:{name}": each for name, each in gguf.FORMATS.items()})
     dtype = call.dtype("output_dtype", DType.F32)
@@ -96,14 +96,14 @@ def _dequantize_packed(call: Call) -> Tensor:
     return reshape(form.decode(reshape(x, (blocks, form.bytes))), shape).cast(dtype)
 
 
-def eight_bit_operand(call: Call, place: int) -> Tensor:
+def eight_bit_operand(call: Call, place: int) -> Proxy:
     x = call.input(place)
     if x.dtype not in (DType.I8, DType.U8):
         raise ModelError(f"input {place} must be int8 or uint8, not {x}")
     return x
 
 
-def zero_point(call: Call, place: int, codes: Tensor | DType) -> Tensor | None:
+def zero_point(call: Call, place: int, codes: Proxy | DType) -> Proxy | None:
     """An optional zero point, unless it is known to be zero."""
     zero, dtype = call.optional(place), codes if isinstance(codes, DType) else codes.dtype
     if zero is not None and zero.dtype is not dtype:
@@ -111,7 +111,7 @@ def zero_point(call: Call, place: int, codes: Tensor | DType) -> Tensor | None:
     return None if zero is None or is_zero(zero) else zero
 
 
-def beside_product(values: Tensor, x: Tensor, other: Tensor, summed: int) -> Tensor:
+def beside_product(values: Proxy, x: Proxy, other: Proxy, summed: int) -> Proxy:
     """Shapes one value for each row or column of `x` to broadcast against the product."""
     if values.size == 1:
         return reshape(values, ())
@@ -122,24 +122,24 @@ def beside_product(values: Tensor, x: Tensor, other: Tensor, summed: int) -> Ten
     return values if other.rank > 1 else builder.squeeze(values, summed)
 
 
-def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+def integer_matmul(a: Proxy, b: Proxy, a_zero: Proxy | None, b_zero: Proxy | None) -> Proxy:
     a_zero = None if a_zero is None else beside_product(a_zero, a, b, summed=-1)
     b_zero = None if b_zero is None else beside_product(b_zero, b, a, summed=-2)
     return integer_dot(*matmul_factors(a, b), a_zero, b_zero)
 
 
 @operator("MatMulInteger")
-def _matmul_integer(call: Call) -> Tensor:
+def _matmul_integer(call: Call) -> Proxy:
     a, b = eight_bit_operand(call, 0), eight_bit_operand(call, 1)
     return integer_matmul(a, b, zero_point(call, 2, a), zero_point(call, 3, b))
 
 
 @operator("DynamicQuantizeLinear")
-def _dynamic_quantize_linear(call: Call) -> tuple[Tensor, ...]:
+def _dynamic_quantize_linear(call: Call) -> tuple[Proxy, ...]:
     return quantize_dynamically(call.input(0))
 
 
-def _as_rows(x: Tensor, name: str, rows: int, columns: int) -> Tensor:
+def _as_rows(x: Proxy, name: str, rows: int, columns: int) -> Proxy:
     """Exporters write these either flat or with one row for each output."""
     if x.size != rows * columns or (x.rank > 1 and x.shape[0] != rows):
         raise ModelError(f"{name} must have {rows} rows of {columns}, and is {x}")
@@ -147,7 +147,7 @@ def _as_rows(x: Tensor, name: str, rows: int, columns: int) -> Tensor:
 
 
 @operator("MatMulNBits", MICROSOFT)
-def _matmul_n_bits(call: Call) -> Tensor:
+def _matmul_n_bits(call: Call) -> Proxy:
     call.without_effect("accuracy_level")  # a permission to be less exact
     call.require("weight_prepacked", 0)
     rows, columns = call.integer("N"), call.integer("K")
@@ -158,7 +158,7 @@ def _matmul_n_bits(call: Call) -> Tensor:
     blocks = -(-columns // block)
     packed = _as_rows(call.input(1), "B", rows, blocks * block // fields)
     codes = builder.slice_axis(unpack(packed, bits), 1, 0, columns)
-    zero: Tensor | int = 2 ** (bits - 1)
+    zero: Proxy | int = 2 ** (bits - 1)
     if (given := call.optional(3)) is not None:
         if given.dtype.is_float:
             zero = _as_rows(given, "zero_points", rows, blocks)
@@ -169,11 +169,11 @@ def _matmul_n_bits(call: Call) -> Tensor:
     return y if bias is None else y + reshape(bias, (rows,))
 
 
-@operator("GatherBlockQuantized", MICROSOFT, packed=Packed.READS)
-def _gather_block_quantized(call: Call) -> Tensor:
+@operator("GatherBlockQuantized", MICROSOFT, packed=SubByte.READS)
+def _gather_block_quantized(call: Call) -> Proxy:
     codes, chosen, scales = call.input(0), call.input(1), call.input(2)
     bits, zero_points = call.integer("bits", 4), call.optional(3)
-    zero: Tensor | int | None = None if zero_points is None else decoded(zero_points)
+    zero: Proxy | int | None = None if zero_points is None else decoded(zero_points)
     if codes.dtype not in INTEGERS:
         codes, zero = unpack(codes, bits), 2 ** (bits - 1)
         if zero_points is not None:

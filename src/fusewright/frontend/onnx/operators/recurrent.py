@@ -11,7 +11,7 @@ from fusewright.core.extents import is_dynamic
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.call import Call, Repeated, operator
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.builder import functions as f
 from fusewright.graph.builder.functions import Unary
 from fusewright.graph.builder.shapes import same_shape
@@ -20,7 +20,7 @@ from fusewright.graph.builder.tensor import positions
 _MOST_UNROLLED = 4  # steps; a streaming model then stays one graph
 
 # Each with the defaults of its alpha and beta, if it takes them.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+_ACTIVATIONS: dict[str, tuple[Callable[..., Proxy], tuple[float, ...]]] = {
     "relu": (f.relu, ()),
     "tanh": (f.tanh, ()),
     "sigmoid": (f.sigmoid, ()),
@@ -53,16 +53,16 @@ def _activations(call: Call, defaults: Sequence[str], directions: int) -> list[l
     return [[next(flat) for _ in defaults] for _ in range(directions)]
 
 
-def _parts(x: Tensor, count: int) -> list[Tensor]:
+def _parts(x: Proxy, count: int) -> list[Proxy]:
     width = x.shape[-1] // count
     return [b.slice_axis(x, -1, at * width, (at + 1) * width) for at in range(count)]
 
 
-def _row(x: Tensor, place: int) -> Tensor:
+def _row(x: Proxy, place: int) -> Proxy:
     return b.squeeze(b.slice_axis(x, 0, place, place + 1), 0)
 
 
-def _project(x: Tensor, weights: Tensor) -> Tensor:
+def _project(x: Proxy, weights: Proxy) -> Proxy:
     """In the wide type, of operands in the weights' own."""
     return b.matmul(x.cast(weights.dtype), b.transpose(weights, (1, 0))).widened()
 
@@ -77,12 +77,12 @@ class _Cell:
     limit: float | None
     is_variant: bool  # GRU's linear_before_reset, or LSTM's input_forget
 
-    def clipped(self, x: Tensor) -> Tensor:
+    def clipped(self, x: Proxy) -> Proxy:
         return x if self.limit is None else f.clip(x, -self.limit, self.limit)
 
     def __call__(
-        self, x: Tensor, state: Sequence[Tensor], own: Sequence[Tensor], act: Sequence[Unary]
-    ) -> list[Tensor]:
+        self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[Unary]
+    ) -> list[Proxy]:
         return [act[0](self.clipped(x + _project(state[0], own[0]) + own[1]))]
 
 
@@ -90,8 +90,8 @@ class _Gru(_Cell):
     gates, usual = 3, ("Sigmoid", "Tanh")
 
     def __call__(
-        self, x: Tensor, state: Sequence[Tensor], own: Sequence[Tensor], act: Sequence[Unary]
-    ) -> list[Tensor]:
+        self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[Unary]
+    ) -> list[Proxy]:
         (h,), (weights, bias), width = state, own, state[0].shape[-1]
         xz, xr, xh = _parts(x, 3)
         rz, rr, rh = (b.slice_axis(weights, 0, at * width, (at + 1) * width) for at in range(3))
@@ -106,13 +106,13 @@ class _Lstm(_Cell):
     gates, states, usual = 4, 2, ("Sigmoid", "Tanh", "Tanh")
 
     def __call__(
-        self, x: Tensor, state: Sequence[Tensor], own: Sequence[Tensor], act: Sequence[Unary]
-    ) -> list[Tensor]:
+        self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[Unary]
+    ) -> list[Proxy]:
         h, c = state
         enter, leave, forget, new = _parts(x + _project(h, own[0]) + own[1], 4)
         peepholes = _parts(own[2], 3) if len(own) > 2 else None
 
-        def gate(total: Tensor, place: int, c: Tensor) -> Tensor:
+        def gate(total: Proxy, place: int, c: Proxy) -> Proxy:
             return act[0](self.clipped(total + peepholes[place] * c if peepholes else total))
 
         admitted = gate(enter, 0, c)
@@ -132,11 +132,11 @@ class _Layer:
     is_batch_first: bool
     dtype: DType
 
-    def step(self, given: Sequence[Tensor]) -> list[Tensor]:
+    def step(self, given: Sequence[Proxy]) -> list[Proxy]:
         counter, count, directions = given[0], self.cell.states, len(self.backwards)
         fixed = list(given[1 + count * directions :])
         lengths = fixed.pop() if self.has_lengths else None
-        share, carried, rows = len(fixed) // directions, list[Tensor](), []
+        share, carried, rows = len(fixed) // directions, list[Proxy](), []
         for at, activations in enumerate(self.activations):
             projected, *own = fixed[at * share : (at + 1) * share]
             state = given[1 + at * count : 1 + (at + 1) * count]
@@ -148,7 +148,7 @@ class _Layer:
             rows.append(new[0])
         return carried + rows
 
-    def finish(self, given: Sequence[Tensor]) -> list[Tensor]:
+    def finish(self, given: Sequence[Proxy]) -> list[Proxy]:
         count, directions = self.cell.states, len(self.backwards)
         lengths = given[-1] if self.has_lengths else None
         stacks = given[count * directions : (count + 1) * directions]
@@ -165,7 +165,7 @@ class _Layer:
             y, finals = b.transpose(y, (2, 0, 1, 3)), [b.move_axis(each, 1, 0) for each in finals]
         return [each.cast(self.dtype) for each in (y, *finals)]
 
-    def in_order(self, x: Tensor, direction: int, lengths: Tensor | None) -> Tensor:
+    def in_order(self, x: Proxy, direction: int, lengths: Proxy | None) -> Proxy:
         """From the order of time to that of a direction's steps, or back."""
         if not self.backwards[direction]:
             return x
@@ -175,13 +175,13 @@ class _Layer:
         return b.gather_elements(x, b.maximum(mirrored, 0), 0)
 
 
-def _checked(x: Tensor, shape: Sequence[int], name: str) -> Tensor:
+def _checked(x: Proxy, shape: Sequence[int], name: str) -> Proxy:
     if not same_shape(x.shape, shape):
         raise ModelError(f"{name} must have shape {list(shape)}, not {list(x.shape)}")
     return x
 
 
-def _recurrent(call: Call, kind: type[_Cell], is_variant: bool) -> list[Tensor] | Repeated:
+def _recurrent(call: Call, kind: type[_Cell], is_variant: bool) -> list[Proxy] | Repeated:
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     backwards, is_batch_first = call.choice("direction", ways, "forward"), call.flag("layout")
     x, weights, recurrent, ways_count = call.input(0), call.input(1), call.input(2), len(backwards)
@@ -193,7 +193,7 @@ def _recurrent(call: Call, kind: type[_Cell], is_variant: bool) -> list[Tensor] 
     _checked(weights, (ways_count, rows, features), "W")
     _checked(recurrent, (ways_count, rows, width), "R")
 
-    def optional(place: int, name: str, *shape: int, swapped: bool = False) -> Tensor:
+    def optional(place: int, name: str, *shape: int, swapped: bool = False) -> Proxy:
         if (given := call.optional(place)) is None:
             return b.full(shape, 0, wide)
         return _checked(b.move_axis(given, 0, 1) if swapped else given, shape, name).widened()
@@ -238,15 +238,15 @@ def _recurrent(call: Call, kind: type[_Cell], is_variant: bool) -> list[Tensor] 
 
 
 @operator("RNN")
-def _rnn(call: Call) -> list[Tensor] | Repeated:
+def _rnn(call: Call) -> list[Proxy] | Repeated:
     return _recurrent(call, _Cell, False)
 
 
 @operator("GRU")
-def _gru(call: Call) -> list[Tensor] | Repeated:
+def _gru(call: Call) -> list[Proxy] | Repeated:
     return _recurrent(call, _Gru, call.flag("linear_before_reset"))
 
 
 @operator("LSTM")
-def _lstm(call: Call) -> list[Tensor] | Repeated:
+def _lstm(call: Call) -> list[Proxy] | Repeated:
     return _recurrent(call, _Lstm, call.flag("input_forget"))

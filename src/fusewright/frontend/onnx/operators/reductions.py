@@ -9,24 +9,24 @@ from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
 from fusewright.graph import builder
-from fusewright.graph.builder import Tensor, mean, reduce, reshape, top_k, where
+from fusewright.graph.builder import Proxy, mean, reduce, reshape, top_k, where
 from fusewright.graph.builder.functions import exp, log
 from fusewright.graph.builder.shapes import resolve_axis
 from fusewright.graph.builder.tensor import positions
 from fusewright.ops.norms import lp_norm
 
-Reduction = Callable[[Tensor, Sequence[int], bool], Tensor]
+Reduction = Callable[[Proxy, Sequence[int], bool], Proxy]
 
 
 def _in_wide_floats(reduction: Reduction) -> Reduction:
-    def widened(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+    def widened(x: Proxy, axes: Sequence[int], keep: bool) -> Proxy:
         wide = x.widened() if x.dtype.is_float else x.cast(DType.F64)
         return reduction(wide, axes, keep).cast(x.dtype)
 
     return widened
 
 
-def _log_sum_exp(x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+def _log_sum_exp(x: Proxy, axes: Sequence[int], keep: bool) -> Proxy:
     peak = reduce(Op.MAX, x, axes, keep=True)
     shift = where(abs(peak) < math.inf, peak, 0)
     total = log(reduce(Op.ADD, exp(x - shift), axes, keep))
@@ -47,7 +47,7 @@ _REDUCTIONS: dict[str, Reduction] = {
 }
 
 
-def _reduce(reduction: Reduction, axes_input_since: int, call: Call) -> Tensor:
+def _reduce(reduction: Reduction, axes_input_since: int, call: Call) -> Proxy:
     x, axes = call.input(0), call.listed("axes", 1, axes_input_since)
     default = () if call.flag("noop_with_empty_axes") else range(x.rank)
     return reduction(x, axes or default, call.flag("keepdims", True))
@@ -57,26 +57,26 @@ for _name, _reduction in _REDUCTIONS.items():
     operator(_name)(partial(_reduce, _reduction, 13 if _name == "ReduceSum" else 18))
 
 
-def _spatial_axes(x: Tensor) -> range:
+def _spatial_axes(x: Proxy) -> range:
     if x.rank < 2:
         raise ModelError(f"the input must have batch and channel axes, and is {x}")
     return range(2, x.rank)
 
 
 @operator("GlobalAveragePool")
-def _global_average_pool(call: Call) -> Tensor:
+def _global_average_pool(call: Call) -> Proxy:
     x = call.input(0)
     return mean(x, _spatial_axes(x), keep=True)
 
 
 @operator("GlobalMaxPool")
-def _global_max_pool(call: Call) -> Tensor:
+def _global_max_pool(call: Call) -> Proxy:
     x = call.input(0)
     return reduce(Op.MAX, x, _spatial_axes(x), keep=True)
 
 
 @operator("GlobalLpPool")
-def _global_lp_pool(call: Call) -> Tensor:
+def _global_lp_pool(call: Call) -> Proxy:
     x = call.input(0)
     return lp_norm(x, _spatial_axes(x), call.integer("p", 2), keep=True).cast(x.dtype)
 
@@ -88,19 +88,19 @@ def _softmax_axes(call: Call, rank: int) -> range:
 
 
 @operator("Softmax")
-def _softmax(call: Call) -> Tensor:
+def _softmax(call: Call) -> Proxy:
     x = call.input(0)
     return builder.softmax(x, _softmax_axes(call, x.rank))
 
 
 @operator("LogSoftmax")
-def _log_softmax(call: Call) -> Tensor:
+def _log_softmax(call: Call) -> Proxy:
     x = call.input(0)
     return builder.log_softmax(x, _softmax_axes(call, x.rank))
 
 
 @operator("Hardmax")
-def _hardmax(call: Call) -> Tensor:
+def _hardmax(call: Call) -> Proxy:
     x = call.input(0)
     axes = _softmax_axes(call, x.rank)
     if not x.size:
@@ -110,7 +110,7 @@ def _hardmax(call: Call) -> Tensor:
     return reshape(hot.cast(x.dtype), x.shape)
 
 
-def _position_of_best(largest: bool, call: Call) -> Tensor:
+def _position_of_best(largest: bool, call: Call) -> Proxy:
     x, axis = call.input(0), call.integer("axis", 0)
     if call.flag("select_last_index"):
         from_end = top_k(builder.slice_axis(x, axis, step=-1), 1, axis, largest)[1]
@@ -125,7 +125,7 @@ operator("ArgMin")(partial(_position_of_best, False))
 
 
 @operator("TopK")
-def _top_k(call: Call) -> tuple[Tensor, Tensor]:
+def _top_k(call: Call) -> tuple[Proxy, Proxy]:
     call.without_effect("sorted")  # sorted=0 allows any order
     count = int(call.number(1)) if call.opset >= 10 else call.integer("k")
     return top_k(call.input(0), count, call.integer("axis", -1), call.flag("largest", True))

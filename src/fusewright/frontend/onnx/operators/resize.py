@@ -17,7 +17,7 @@ from fusewright.core.extents import is_dynamic
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
-from fusewright.graph.builder import Tensor, apply, arrange, constant, gather, repeat, where
+from fusewright.graph.builder import Proxy, apply, arrange, constant, gather, repeat, where
 from fusewright.graph.builder.shapes import resolve_axes
 from fusewright.ops.known import known_value
 from fusewright.ops.resampling import (
@@ -52,12 +52,12 @@ class _Change:
         return int(scale) if scale and self.new == self.old * int(scale) and not scale % 1 else None
 
 
-def _coordinates(change: _Change, mode: str, dtype: DType, crop: Sequence[Tensor]) -> Tensor:
+def _coordinates(change: _Change, mode: str, dtype: DType, crop: Sequence[Proxy]) -> Proxy:
     at = counted(change.new, dtype)
     old, new = constant(change.old, dtype), constant(change.new, dtype)
     ratio = change.ratio if dtype is DType.F64 or change.scale is None else None
 
-    def unscaled(places: Tensor) -> Tensor:
+    def unscaled(places: Proxy) -> Proxy:
         if ratio:  # one division of exact numbers, so a whole or a half comes out exactly
             return places * constant(ratio[1], dtype) / constant(ratio[0], dtype)
         assert change.scale is not None
@@ -84,7 +84,7 @@ def _coordinates(change: _Change, mode: str, dtype: DType, crop: Sequence[Tensor
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _CROP = "tf_crop_and_resize"
 _TRANSFORMATIONS = (*_CENTRED, "asymmetric", "align_corners", "tf_half_pixel_for_nn", _CROP)
-_ROUNDINGS: dict[str, Callable[[Tensor, float], Tensor]] = {
+_ROUNDINGS: dict[str, Callable[[Proxy, float], Proxy]] = {
     "round_prefer_floor": lambda at, tie: floor(at) + (at - floor(at) > 0.5 + tie).cast(at.dtype),
     "round_prefer_ceil": lambda at, tie: floor(at) + (at - floor(at) >= 0.5 - tie).cast(at.dtype),
     "floor": lambda at, _: floor(at),
@@ -101,7 +101,7 @@ def _named(call: Call, name: str, options: Sequence[str], default: str) -> str:
     return call.choice(name, {option: option for option in options}, default)
 
 
-def _by_scales(x: Tensor, axes: Sequence[int], scales: Sequence[float]) -> list[_Change]:
+def _by_scales(x: Proxy, axes: Sequence[int], scales: Sequence[float]) -> list[_Change]:
     if len(scales) != len(axes) or not all(0 < scale < math.inf for scale in scales):
         raise ModelError(f"the scales must be {len(axes)} positive numbers, not {list(scales)}")
     changes = []
@@ -116,7 +116,7 @@ def _by_scales(x: Tensor, axes: Sequence[int], scales: Sequence[float]) -> list[
     return changes
 
 
-def _by_sizes(call: Call, x: Tensor, axes: Sequence[int], sizes: Sequence[int]) -> list[_Change]:
+def _by_sizes(call: Call, x: Proxy, axes: Sequence[int], sizes: Sequence[int]) -> list[_Change]:
     olds = [x.shape[axis] for axis in axes]
     if len(sizes) != len(axes) or any(size < 0 for size in sizes):
         raise ModelError(f"the sizes must be {len(axes)} extents, not {list(sizes)}")
@@ -142,14 +142,14 @@ def _scale(new: int, old: int) -> float | None:
     return float(times) if not is_dynamic(times) and times * old == new else None
 
 
-def _nearest(x: Tensor, change: _Change, at: Tensor, mode: str, rounding: str) -> Tensor:
+def _nearest(x: Proxy, change: _Change, at: Proxy, mode: str, rounding: str) -> Proxy:
     if change.times and (mode, rounding) in _REPEATING:
         return repeat(x, change.axis, change.times, change.new)
     chosen = _ROUNDINGS[rounding](at, 0 if at.dtype is DType.F64 else _TIE)
     return pick_nearest(x, change.axis, chosen)
 
 
-def _as_floats(x: Tensor) -> Tensor:
+def _as_floats(x: Proxy) -> Proxy:
     if x.dtype is DType.BOOL:
         raise ModelError("bool cannot be interpolated; use mode='nearest'")
     return (
@@ -157,11 +157,11 @@ def _as_floats(x: Tensor) -> Tensor:
     )
 
 
-def _rounded_to(y: Tensor, dtype: DType) -> Tensor:
+def _rounded_to(y: Proxy, dtype: DType) -> Proxy:
     return (apply(Op.ROUND, y) if y.dtype.is_float and dtype.is_integer else y).cast(dtype)
 
 
-def _coordinate_type(x: Tensor, change: _Change, method: str, mode: str) -> DType:
+def _coordinate_type(x: Proxy, change: _Change, method: str, mode: str) -> DType:
     if method == "nearest":
         is_exact = mode == "align_corners" or (change.ratio and mode != _CROP)
         return DType.F64 if is_exact else DType.F32
@@ -169,7 +169,7 @@ def _coordinate_type(x: Tensor, change: _Change, method: str, mode: str) -> DTyp
     return DType.F64 if cancels or x.dtype is DType.F64 else DType.F32
 
 
-def _asymmetric(call: Call, scales: Sequence[float]) -> Tensor:
+def _asymmetric(call: Call, scales: Sequence[float]) -> Proxy:
     """Upsample, and Resize in opset 10."""
     x, method = call.input(0), _named(call, "mode", ("nearest", "linear"), "nearest")
     y = x if method == "nearest" else _as_floats(x)
@@ -190,14 +190,14 @@ def _reals(call: Call, place: int) -> list[float]:
 
 
 @operator("Upsample")
-def _upsample(call: Call) -> Tensor:
+def _upsample(call: Call) -> Proxy:
     scales = call.numbers("scales") if call.opset < 9 else _reals(call, 1)
     if any(scale < 1 for scale in scales):
         raise ModelError(f"the scales must be at least 1, not {scales}; Resize can shrink")
     return _asymmetric(call, scales)
 
 
-def _changes(call: Call, x: Tensor) -> list[_Change]:
+def _changes(call: Call, x: Proxy) -> list[_Change]:
     axes = resolve_axes(call.ints("axes") if call.has("axes") else range(x.rank), x.rank)
     scales = _reals(call, 2) if call.has_input(2) and call.input(2).size else []
     sizes = call.integers(3) if call.has_input(3) and call.input(3).size else []
@@ -208,7 +208,7 @@ def _changes(call: Call, x: Tensor) -> list[_Change]:
     return _by_scales(x, axes, scales) if scales else _by_sizes(call, x, axes, sizes)
 
 
-def _crops(call: Call, mode: str, count: int) -> list[list[Tensor]]:
+def _crops(call: Call, mode: str, count: int) -> list[list[Proxy]]:
     """Each axis's start and end. They may be data, and mean nothing in other modes."""
     region = call.optional(1)
     if mode != _CROP:
@@ -218,12 +218,12 @@ def _crops(call: Call, mode: str, count: int) -> list[list[Tensor]]:
     return [[gather(region, constant(at + end)) for end in (0, count)] for at in range(count)]
 
 
-def _is_whole(crop: Sequence[Tensor]) -> bool:
+def _is_whole(crop: Sequence[Proxy]) -> bool:
     return all(known_value(each) == end for end, each in enumerate(crop))
 
 
 @operator("Resize")
-def _resize(call: Call) -> Tensor:
+def _resize(call: Call) -> Proxy:
     if call.opset < 11:
         return _asymmetric(call, _reals(call, 1))
     x, method = call.input(0), _named(call, "mode", ("nearest", "linear", "cubic"), "nearest")

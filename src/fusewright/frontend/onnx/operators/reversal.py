@@ -3,12 +3,12 @@
 from fusewright.core.extents import same
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
-from fusewright.graph.builder import Tensor, arrange, gather_elements, position, where
+from fusewright.graph.builder import Proxy, arrange, gather_elements, position, where
 from fusewright.graph.builder.tensor import positions
 
 
 @operator("ReverseSequence")
-def _reverse_sequence(call: Call) -> Tensor:
+def _reverse_sequence(call: Call) -> Proxy:
     x, lengths = call.input(0), call.input(1)
     batch, time = call.integer("batch_axis", 1), call.integer("time_axis", 0)
     if {batch, time} != {0, 1}:

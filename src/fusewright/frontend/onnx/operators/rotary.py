@@ -2,19 +2,19 @@
 
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
-from fusewright.graph.builder import Tensor, gather, reshape, unsqueeze
+from fusewright.graph.builder import Proxy, gather, reshape, unsqueeze
 from fusewright.graph.builder.tensor import positions
 from fusewright.ops.decoding import merge_heads, rotary, split_heads
 
 
-def angles_at(table: Tensor, places: Tensor) -> Tensor:
+def angles_at(table: Proxy, places: Proxy) -> Proxy:
     """The rows of a table of sines or cosines, for [batch, tokens] and for all heads."""
     if table.rank != 2 or places.rank != 2:
         raise ModelError(f"the table {table} and the positions {places} must have rank 2")
     return unsqueeze(gather(table, places), 1)
 
 
-def _rotated(call: Call, heads: int, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotated(call: Call, heads: int, cos: Proxy, sin: Proxy) -> Proxy:
     x = call.input(0)
     by_head = x if x.rank == 4 else split_heads(x, heads)
     width = call.integer("rotary_embedding_dim", 0) or by_head.shape[3]
@@ -25,14 +25,14 @@ def _rotated(call: Call, heads: int, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 @operator("RotaryEmbedding")
-def _rotary_embedding(call: Call) -> Tensor:
+def _rotary_embedding(call: Call) -> Proxy:
     tables, places = (call.input(1), call.input(2)), call.optional(3)
     cos, sin = (unsqueeze(t, 1) if places is None else angles_at(t, places) for t in tables)
     return _rotated(call, call.integer("num_heads", 0), cos, sin)
 
 
 @operator("RotaryEmbedding", MICROSOFT)
-def _microsoft_rotary_embedding(call: Call) -> Tensor:
+def _microsoft_rotary_embedding(call: Call) -> Proxy:
     call.require("scale", 1.0)
     call.require("is_packed_batching", 0)
     x, places = call.input(0), call.input(1)

@@ -5,7 +5,7 @@ from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
 from fusewright.frontend.onnx.operators.convolutions import filter_windows, with_bias
-from fusewright.graph.builder import Tensor, constant, gather, maximum, where
+from fusewright.graph.builder import Proxy, constant, gather, maximum, where
 from fusewright.graph.builder.tensor import of_one_type
 from fusewright.ops.regions import max_roi_pool, roi_align
 from fusewright.ops.resampling import LINEAR, ceil, cubic, floor
@@ -13,7 +13,7 @@ from fusewright.ops.sampling import Outside, convolve_deformed, grid_sample
 
 
 @operator("GridSample")
-def _grid_sample(call: Call) -> Tensor:
+def _grid_sample(call: Call) -> Proxy:
     prefix = "bi" if call.opset < 20 else ""
     filters = {f"{prefix}linear": LINEAR, "nearest": None, f"{prefix}cubic": cubic()}
     filter_ = call.choice("mode", filters, f"{prefix}linear")
@@ -22,7 +22,7 @@ def _grid_sample(call: Call) -> Tensor:
 
 
 @operator("DeformConv")
-def _deform_conv(call: Call) -> Tensor:
+def _deform_conv(call: Call) -> Proxy:
     x, weights, offsets = of_one_type(*map(call.input, range(3)))
     windows = filter_windows(call, x, weights)
     groups = call.integer("group", 1), call.integer("offset_group", 1)
@@ -30,7 +30,7 @@ def _deform_conv(call: Call) -> Tensor:
     return with_bias(y, call.optional(3))
 
 
-def _images_and_columns(call: Call, count: int) -> tuple[Tensor, list[Tensor]]:
+def _images_and_columns(call: Call, count: int) -> tuple[Proxy, list[Proxy]]:
     x, regions = of_one_type(call.input(0), call.input(1))
     if x.rank != 4 or not x.dtype.is_float or regions.shape[1:] != (count,):
         raise ModelError(f"it needs float images and [regions, {count}], not {x} and {regions}")
@@ -44,7 +44,7 @@ def _checked_bins(bins: list[int]) -> list[int]:
 
 
 @operator("RoiAlign")
-def _roi_align(call: Call) -> Tensor:
+def _roi_align(call: Call) -> Proxy:
     (x, corners), chosen = _images_and_columns(call, 4), call.input(2)
     ratio, scale = call.integer("sampling_ratio", 0), call.real("spatial_scale", 1.0)
     if chosen.shape != corners[0].shape:
@@ -62,7 +62,7 @@ def _roi_align(call: Call) -> Tensor:
 
 
 @operator("MaxRoiPool")
-def _max_roi_pool(call: Call) -> Tensor:
+def _max_roi_pool(call: Call) -> Proxy:
     x, (chosen, *corners) = _images_and_columns(call, 5)
     scaled = (each * call.real("spatial_scale", 1.0) for each in corners)
     left, top, right, bottom = (where(at < 0, ceil(at - 0.5), floor(at + 0.5)) for at in scaled)

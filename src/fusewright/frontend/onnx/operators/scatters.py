@@ -7,9 +7,9 @@ from fusewright.core.dtypes import DType
 from fusewright.core.extents import same
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
-from fusewright.frontend.onnx.call import Call, Packed, operator
+from fusewright.frontend.onnx.call import Call, SubByte, operator
 from fusewright.graph.builder import (
-    Tensor,
+    Proxy,
     broadcast_to,
     full,
     gather_elements,
@@ -37,9 +37,9 @@ _REDUCTIONS: dict[str, Op | None] = {
 
 def _scattered(
     call: Call,
-    write: Callable[[Tensor, Tensor, Op | None], Tensor],
-    fetch: Callable[[Tensor], Tensor],
-) -> Tensor:
+    write: Callable[[Proxy, Proxy, Op | None], Proxy],
+    fetch: Callable[[Proxy], Proxy],
+) -> Proxy:
     x, values, op = call.input(0), call.input(2), call.choice("reduction", _REDUCTIONS, "none")
     if call.text("reduction", "none") == "mean" and values.size:
         return scatter_mean(lambda into, terms: write(into, terms, op), fetch, x, values)
@@ -48,7 +48,7 @@ def _scattered(
 
 @operator("Scatter")
 @operator("ScatterElements")
-def _scatter_elements(call: Call) -> Tensor:
+def _scatter_elements(call: Call) -> Proxy:
     chosen, axis = call.input(1), call.integer("axis", 0)
     return _scattered(
         call,
@@ -58,7 +58,7 @@ def _scatter_elements(call: Call) -> Tensor:
 
 
 @operator("ScatterND")
-def _scatter_nd(call: Call) -> Tensor:
+def _scatter_nd(call: Call) -> Proxy:
     tuples = call.input(1)
     return _scattered(
         call,
@@ -67,8 +67,8 @@ def _scatter_nd(call: Call) -> Tensor:
     )
 
 
-@operator("TensorScatter", packed=Packed.MOVES)
-def _tensor_scatter(call: Call) -> Tensor:
+@operator("TensorScatter", packed=SubByte.MOVES)
+def _tensor_scatter(call: Call) -> Proxy:
     past, values, starts = call.input(0), call.input(1), call.optional(2)
     axis = resolve_axis(call.integer("axis", -2), past.rank)
     wraps = call.choice("mode", {"linear": False, "circular": True}, "linear")
@@ -93,7 +93,7 @@ def _tensor_scatter(call: Call) -> Tensor:
     return where(is_new, take_along(values, where(is_new, offsets, 0), axis), past)
 
 
-def _cumulative(op: Op, call: Call) -> Tensor:
+def _cumulative(op: Op, call: Call) -> Proxy:
     x, axis = call.input(0), int(call.number(1))
     return cumulative(op, x, axis, exclusive=call.flag("exclusive"), reverse=call.flag("reverse"))
 
@@ -103,5 +103,5 @@ operator("CumProd")(partial(_cumulative, Op.MUL))
 
 
 @operator("LogCumSumExp")
-def _log_cum_sum_exp(call: Call) -> Tensor:
+def _log_cum_sum_exp(call: Call) -> Proxy:
     return cumulative_log_sum_exp(call.input(0), call.integer("axis", 0))

@@ -7,7 +7,7 @@ from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, Counted, operator
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Tensor
+from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.functions import clip
 from fusewright.graph.builder.shapes import resolve_axis
 from fusewright.graph.builder.tensor import empty, positions
@@ -16,7 +16,7 @@ from fusewright.ops.routines.suppression import suppress
 from fusewright.ops.selections import distinct_rows, true_positions
 
 
-def _coordinates(flat: Tensor, shape: tuple[int, ...]) -> list[Tensor]:
+def _coordinates(flat: Proxy, shape: tuple[int, ...]) -> list[Proxy]:
     strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return [b.apply(Op.REM, flat / step, n) for step, n in zip(strides, shape, strict=True)]
 
@@ -29,7 +29,7 @@ def _non_zero(call: Call) -> Counted:
     return Counted(b.concat(rows, 0) if rows else empty((0, 1), DType.I64), count, 1)
 
 
-def _with_axis(call: Call) -> tuple[Tensor, int]:
+def _with_axis(call: Call) -> tuple[Proxy, int]:
     """Without an axis, the input is flattened."""
     x = call.input(0)
     if call.has("axis"):
@@ -47,7 +47,7 @@ def _compress(call: Call) -> Counted:
 
 
 @operator("Unique")
-def _unique(call: Call) -> list[Counted | Tensor]:
+def _unique(call: Call) -> list[Counted | Proxy]:
     x, axis = _with_axis(call)
     rows = b.move_axis(x, axis, 0)
     rows = b.reshape(rows, (rows.shape[0], math.prod(rows.shape[1:])))
@@ -60,7 +60,7 @@ def _unique(call: Call) -> list[Counted | Tensor]:
     ]
 
 
-def _setting(call: Call, place: int, dtype: DType) -> Tensor | None:
+def _setting(call: Call, place: int, dtype: DType) -> Proxy | None:
     given = call.optional(place)
     if given is None or not given.size:
         return None
@@ -69,7 +69,7 @@ def _setting(call: Call, place: int, dtype: DType) -> Tensor | None:
     return b.reshape(given, ())
 
 
-def _corners(boxes: Tensor, is_centred: bool) -> Tensor:
+def _corners(boxes: Proxy, is_centred: bool) -> Proxy:
     first, second = b.slice_axis(boxes, 2, 0, 2), b.slice_axis(boxes, 2, 2)
     if is_centred:
         return b.concat([first - second / 2, first + second / 2], 2)

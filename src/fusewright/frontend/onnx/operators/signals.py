@@ -3,7 +3,7 @@
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
-from fusewright.graph.builder import Tensor, move_axis, read, reshape, slice_axis, unsqueeze, where
+from fusewright.graph.builder import Proxy, move_axis, read, reshape, slice_axis, unsqueeze, where
 from fusewright.graph.builder.functions import expm1, log1p
 from fusewright.graph.builder.shapes import resolve_axis
 from fusewright.graph.builder.tensor import indices_of
@@ -16,7 +16,7 @@ _SHORT_FRAME = 64
 _MEL_BREAK = 700  # hertz
 
 
-def _signal(call: Call) -> Tensor:
+def _signal(call: Call) -> Proxy:
     x = call.input(0)
     if not x.dtype.is_float or x.rank < 2 or int(x.shape[-1]) not in (1, 2):
         raise ModelError(f"the signal must be floats with a last axis of 1 or 2 parts, not {x}")
@@ -30,7 +30,7 @@ def _positive(name: str, value: float) -> int:
 
 
 @operator("DFT")
-def _dft(call: Call) -> Tensor:
+def _dft(call: Call) -> Proxy:
     x, inverse, onesided = _signal(call), call.flag("inverse"), call.flag("onesided")
     if call.opset < 20:
         axis = resolve_axis(call.integer("axis", 1), x.rank)
@@ -46,7 +46,7 @@ def _dft(call: Call) -> Tensor:
 
 
 @operator("STFT")
-def _stft(call: Call) -> Tensor:
+def _stft(call: Call) -> Proxy:
     x, window, onesided = call.input(0), call.optional(2), call.flag("onesided", True)
     x = unsqueeze(x, 2) if x.rank == 2 and x.dtype.is_float else _signal(call)  # as PyTorch exports
     if x.rank != 3 or (onesided and x.shape[2] != 1):
@@ -66,7 +66,7 @@ def _stft(call: Call) -> Tensor:
 
 
 @operator("MelWeightMatrix")
-def _mel_weight_matrix(call: Call) -> Tensor:
+def _mel_weight_matrix(call: Call) -> Proxy:
     bands = _positive("num_mel_bins", call.number(0))
     length = _positive("dft_length", call.number(1))
     rate, *limits = (reshape(call.input(at), ()).cast(DType.F64) for at in (2, 3, 4))

@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import same
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.onnx.call import Call, Packed, operator
+from fusewright.frontend.onnx.call import Call, SubByte, operator
 from fusewright.graph import builder
-from fusewright.graph.builder import Tensor, reshape, slice_axis, transpose
+from fusewright.graph.builder import Proxy, reshape, slice_axis, transpose
 from fusewright.graph.builder.shapes import common_shape, resolve_axes, resolve_axis
 from fusewright.graph.builder.tensor import Operand
 
@@ -19,13 +19,13 @@ def _required(values: list[int] | None, name: str) -> list[int]:
     return values
 
 
-@operator("Identity", packed=Packed.MOVES)
-def _identity(call: Call) -> Tensor:
+@operator("Identity", packed=SubByte.MOVES)
+def _identity(call: Call) -> Proxy:
     return call.input(0)
 
 
 @operator("Dropout")
-def _dropout(call: Call) -> list[Tensor]:
+def _dropout(call: Call) -> list[Proxy]:
     x = call.input(0)
     call.without_effect("ratio", "seed")
     ratio = call.optional(1)
@@ -34,8 +34,8 @@ def _dropout(call: Call) -> list[Tensor]:
     return [x, builder.full(x.shape, 1, DType.BOOL if call.opset >= 10 else x.dtype)]
 
 
-@operator("Reshape", packed=Packed.MOVES)
-def _reshape(call: Call) -> Tensor:
+@operator("Reshape", packed=SubByte.MOVES)
+def _reshape(call: Call) -> Proxy:
     x, shape = call.input(0), call.integers(1)
     if not call.flag("allowzero"):
         if 0 in shape[x.rank :]:
@@ -44,49 +44,49 @@ def _reshape(call: Call) -> Tensor:
     return reshape(x, shape)
 
 
-@operator("Flatten", packed=Packed.MOVES)
-def _flatten(call: Call) -> Tensor:
+@operator("Flatten", packed=SubByte.MOVES)
+def _flatten(call: Call) -> Proxy:
     x, axis = call.input(0), call.integer("axis", 1)
     cut = axis if axis == x.rank else resolve_axis(axis, x.rank)
     return reshape(x, (math.prod(x.shape[:cut]), math.prod(x.shape[cut:])))
 
 
-@operator("Squeeze", packed=Packed.MOVES)
-def _squeeze(call: Call) -> Tensor:
+@operator("Squeeze", packed=SubByte.MOVES)
+def _squeeze(call: Call) -> Proxy:
     x, axes = call.input(0), call.listed("axes", 1, since=13)
     units = (axis for axis, extent in enumerate(x.shape) if 1 <= extent <= 1)
     return builder.squeeze(x, *(axes or units))
 
 
-@operator("Unsqueeze", packed=Packed.MOVES)
-def _unsqueeze(call: Call) -> Tensor:
+@operator("Unsqueeze", packed=SubByte.MOVES)
+def _unsqueeze(call: Call) -> Proxy:
     return builder.unsqueeze(call.input(0), *_required(call.listed("axes", 1, since=13), "axes"))
 
 
-@operator("Transpose", packed=Packed.MOVES)
-def _transpose(call: Call) -> Tensor:
+@operator("Transpose", packed=SubByte.MOVES)
+def _transpose(call: Call) -> Proxy:
     x = call.input(0)
     return transpose(x, call.ints("perm") if call.has("perm") else range(x.rank)[::-1])
 
 
-@operator("Expand", packed=Packed.MOVES)
-def _expand(call: Call) -> Tensor:
+@operator("Expand", packed=SubByte.MOVES)
+def _expand(call: Call) -> Proxy:
     x = call.input(0)
     return builder.broadcast_to(x, common_shape(x.shape, tuple(call.integers(1))))
 
 
-@operator("Tile", packed=Packed.MOVES)
-def _tile(call: Call) -> Tensor:
+@operator("Tile", packed=SubByte.MOVES)
+def _tile(call: Call) -> Proxy:
     return builder.tile(call.input(0), call.integers(1))
 
 
-@operator("Concat", packed=Packed.MOVES)
-def _concat(call: Call) -> Tensor:
+@operator("Concat", packed=SubByte.MOVES)
+def _concat(call: Call) -> Proxy:
     return builder.concat(call.inputs(), call.integer("axis"))
 
 
-@operator("Slice", packed=Packed.MOVES)
-def _slice(call: Call) -> Tensor:
+@operator("Slice", packed=SubByte.MOVES)
+def _slice(call: Call) -> Proxy:
     x = call.input(0)
     starts = _required(call.listed("starts", 1, since=10), "starts")
     ends = _required(call.listed("ends", 2, since=10), "ends")
@@ -100,8 +100,8 @@ def _slice(call: Call) -> Tensor:
     return x
 
 
-@operator("Split", packed=Packed.MOVES)
-def _split(call: Call) -> list[Tensor]:
+@operator("Split", packed=SubByte.MOVES)
+def _split(call: Call) -> list[Proxy]:
     x, count = call.input(0), call.output_count
     axis = resolve_axis(call.integer("axis", 0), x.rank)
     extent, sizes = x.shape[axis], call.listed("split", 1, since=13)
@@ -116,8 +116,8 @@ def _split(call: Call) -> list[Tensor]:
     return [slice_axis(x, axis, low, high) for low, high in pairwise([0, *accumulate(sizes)])]
 
 
-@operator("Pad", packed=Packed.MOVES)
-def _pad(call: Call) -> Tensor:
+@operator("Pad", packed=SubByte.MOVES)
+def _pad(call: Call) -> Proxy:
     x, mode = call.input(0), call.text("mode", "constant")
     pads = _required(call.listed("pads", 1, since=11), "pads")
     fill: Operand = call.real("value", 0.0) if call.opset < 11 else 0
@@ -131,7 +131,7 @@ def _pad(call: Call) -> Tensor:
     return x
 
 
-def _image_and_block(call: Call) -> tuple[Tensor, int, bool]:
+def _image_and_block(call: Call) -> tuple[Proxy, int, bool]:
     """The input, the block's side, and whether channels are the outer part of the depth."""
     x, side = call.input(0), call.integer("blocksize")
     if x.rank != 4 or side < 1:
@@ -140,7 +140,7 @@ def _image_and_block(call: Call) -> tuple[Tensor, int, bool]:
 
 
 @operator("DepthToSpace")
-def _depth_to_space(call: Call) -> Tensor:
+def _depth_to_space(call: Call) -> Proxy:
     x, side, channels_first = _image_and_block(call)
     batch, depth, height, width = x.shape
     channels = depth // side**2
@@ -153,7 +153,7 @@ def _depth_to_space(call: Call) -> Tensor:
 
 
 @operator("SpaceToDepth")
-def _space_to_depth(call: Call) -> Tensor:
+def _space_to_depth(call: Call) -> Proxy:
     x, side, channels_first = _image_and_block(call)
     batch, channels, height, width = x.shape
     blocks = reshape(x, (batch, channels, height // side, side, width // side, side))

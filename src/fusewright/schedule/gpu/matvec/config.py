@@ -32,7 +32,7 @@ class Matvec:
     packing: Packing = field(repr=False)
 
     @staticmethod
-    def choose(nest: Nest, chip: Chip, kept: frozenset[e.Tensor]) -> Matvec | None:
+    def choose(nest: Nest, chip: Chip, kept: frozenset[e.Source]) -> Matvec | None:
         contraction = find_contraction(nest) if chip.lanes > 1 else None
         if contraction is None or not _suits(nest, contraction):
             return None
@@ -65,7 +65,7 @@ class Matvec:
     def blocks(self, nest: Nest) -> int:
         return self.shares.blocks(self.contraction, self.packing)
 
-    def choosers(self, nest: Nest) -> list[e.Tensor]:
+    def choosers(self, nest: Nest) -> list[e.Source]:
         """The tensors that decide which weights are read."""
         choices = (e.index_value(stream.matrix) for stream in self.packing.streams)
         return [tensor for tensor in e.tensors(*choices) if not tensor.is_constant]

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from fusewright import language as lang
 from fusewright.core.index import Index
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.gpu.matvec.packing import Lines, Stream
+from fusewright.schedule.gpu.matvec.packing import Lines, PackedStream
 from fusewright.schedule.gpu.matvec.tiling import TILE_ROWS
 
-Part = tuple[Stream | Lines, int]  # a stream, and one of the block's tiles
+Part = tuple[PackedStream | Lines, int]  # a stream, and one of the block's tiles
 Starts = Mapping[Part, tuple[Index, ...]]  # where a piece begins: an offset, or a box's corner
 
 
@@ -35,7 +35,7 @@ class DirectFeed:
         return value
 
     def _load(self, part: Part, offset: Index, count: int) -> lang.Value:
-        assert isinstance(part[0], Stream)
+        assert isinstance(part[0], PackedStream)
         array = self.emitter.frame.array(part[0].packed)
         cache = lang.Cache.STREAM if count > 1 else lang.Cache.DEFAULT
         return self.emitter.load(array, self.starts[part][0] + offset, count, cache=cache)
@@ -77,7 +77,7 @@ class BulkFeed(DirectFeed):
         self, part: Part, slot: Index, start: tuple[Index, ...]
     ) -> Iterator[lang.Transfer | lang.TileTransfer]:
         emitter, (stream, _), ring, count = self.emitter, part, self.rings[part], self._count(part)
-        if isinstance(stream, Stream):
+        if isinstance(stream, PackedStream):
             to, source = emitter.index(slot * count), emitter.frame.array(stream.packed)
             yield lang.Transfer(ring, to, source, emitter.index(start[0]), count)
             return

@@ -38,7 +38,7 @@ class Form:
 class Fields:
     """A value that is a function of the bit fields of loaded bytes, lowest field first."""
 
-    load: e.Load
+    load: e.Element
     bits: int
     values: Array  # for each field
 
@@ -54,7 +54,7 @@ class Fields:
 def fields_of(value: e.Expr, column: Axis) -> Fields | None:
     """Tries every byte at every place within it."""
     nodes = e.walk(value, enter=lambda node: isinstance(node, e.Apply))
-    loads = [node for node in nodes if isinstance(node, e.Load)]
+    loads = [node for node in nodes if isinstance(node, e.Element)]
     if len(loads) != 1 or loads[0].dtype is not DType.U8:
         return None
     count = next((n for n in (4, 2) if shared_by(loads[0], column, n)), 1)

@@ -109,7 +109,7 @@ class MatvecKernel:
         for stage, piece in enumerate(pieces):
             self.feed.request(Index.of(stage), piece.starts)
 
-        epilogue = Epilogue(self)
+        epilogue = MatvecEpilogue(self)
         for _ in range(2):  # what can be read before the wait, and then the rest
             uniform = (loop for loop in self.nest.loops if loop.free <= self.batch.keys())
             hoist(emitter, [e.substitute(loop, self.batch) for loop in uniform], self.team)
@@ -273,7 +273,7 @@ class MatvecKernel:
         return dots
 
 
-class Epilogue:
+class MatvecEpilogue:
     """The first warp adds up all warps' sums, a few lanes to a result, and finishes each."""
 
     def __init__(self, kernel: MatvecKernel) -> None:

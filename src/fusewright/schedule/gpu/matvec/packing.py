@@ -37,7 +37,7 @@ _MOST_GROWTH, _FREE_BYTES = 1.5, 1 << 16
 
 
 @dataclass(frozen=True)
-class Stream:
+class PackedStream:
     """A packed constant, laid out as [matrix, tile, chunk of columns, `per_chunk` elements]."""
 
     packed: Packed
@@ -53,7 +53,7 @@ class Stream:
 class Lines:
     """A constant's own rows, of which a chunk is `per_chunk` elements of a tile."""
 
-    tensor: e.Tensor
+    tensor: e.Source
     box: Box  # its corner is over `row`, `along`, and what chooses the matrix
     row: Axis
     along: Axis
@@ -75,7 +75,7 @@ class Lines:
 class Table:
     """A chunk is [groups of `columns`, rows of the tile]."""
 
-    stream: Stream
+    stream: PackedStream
     columns: int
     value: e.Expr  # of an entry, which is a held tensor
 
@@ -87,7 +87,7 @@ class Weights:
     Codes narrower than the operand are fields of uint32 words, packed in `field_order`.
     """
 
-    codes: Stream | Lines
+    codes: PackedStream | Lines
     bits: int
     offset: int
     zero: Table | None
@@ -95,7 +95,7 @@ class Weights:
     is_minifloat: bool
 
     @property
-    def streams(self) -> list[Stream | Lines]:
+    def streams(self) -> list[PackedStream | Lines]:
         tables = (self.zero, *self.scales)
         return [self.codes, *(table.stream for table in tables if table)]
 
@@ -108,7 +108,7 @@ class Packing:
     terms: tuple[Weights, ...]
 
     @property
-    def streams(self) -> list[Stream | Lines]:
+    def streams(self) -> list[PackedStream | Lines]:
         return list(dict.fromkeys(stream for term in self.terms for stream in term.streams))
 
     @property
@@ -123,7 +123,7 @@ def field_order(bits: int) -> list[int]:
 
 
 def pack(
-    contraction: Contraction, tiling: Tiling, chip: Chip, kept: frozenset[e.Tensor]
+    contraction: Contraction, tiling: Tiling, chip: Chip, kept: frozenset[e.Source]
 ) -> Packing | None:
     """None if the matrices would grow, as they would where they had to be dequantised."""
     found = [form_of(term, contraction.column, tiling.operand) for term in contraction.terms]
@@ -140,7 +140,7 @@ def pack(
     packer = _Packer(contraction, tiling, boxed if all(lines) else chunk)
     terms = tuple(map(packer.weights, forms, lines))
     packing = Packing(packer.chunk_columns, packer.chunk.size, packer.tile.size, terms)
-    made = {each.packed for each in packing.streams if isinstance(each, Stream)}
+    made = {each.packed for each in packing.streams if isinstance(each, PackedStream)}
     sources = e.tensors(*(factor for term in contraction.terms for factor in term.matrix))
     before, after = (
         sum(t.size * t.dtype.bytes for t in each if t.is_constant) for each in (sources, made)
@@ -161,7 +161,7 @@ def _lines(form: Form, contraction: Contraction, chunk: int, chip: Chip) -> Line
             return None
         load = fields.load
     sharing = load.dtype.bits // form.bits
-    if not (chip.bulk_copy and isinstance(load, e.Load)) or column.size % sharing:
+    if not (chip.bulk_copy and isinstance(load, e.Element)) or column.size % sharing:
         return None
     row, along = Axis.of("row", size_of(contraction.rows)), Axis.of("along", column.size // sharing)
     point = point_at(row.index, contraction.rows) | {column: along.index * sharing}
@@ -193,7 +193,7 @@ class _Packer:
             lines or self._codes(form), form.bits, offset, zero, scales, form.is_minifloat
         )
 
-    def _codes(self, form: Form) -> Stream:
+    def _codes(self, form: Form) -> PackedStream:
         lanes, per_load = self.tiling.lanes, 8 * ACCESS_BYTES // form.bits
         dense = form.bits == self.tiling.operand.bits
         order = [0] if dense else field_order(form.bits)
@@ -257,6 +257,6 @@ class _Packer:
 
     def _stream(
         self, value: e.Expr, matrices: list[Axis], matrix: Index, inner: tuple[Axis, ...]
-    ) -> Stream:
+    ) -> PackedStream:
         nest = Nest.over([*matrices, self.tile, self.chunk, *inner], value)
-        return Stream(Packed(nest), matrix, size_of(inner))
+        return PackedStream(Packed(nest), matrix, size_of(inner))

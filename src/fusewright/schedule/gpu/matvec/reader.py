@@ -15,7 +15,7 @@ from fusewright.schedule.gpu.matvec.packing import ACCESS_BYTES, Lines, Table, W
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
 from fusewright.schedule.gpu.matvec.widening import widen, widen_minifloats
 
-Place = tuple[Index, Index]  # a row of the tile, and a column of the piece
+LineColumn = tuple[Index, Index]  # a row of the tile, and a column of the piece
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Reader:
     chunks: int
 
     @cached_property
-    def _places(self) -> list[Place]:
+    def _places(self) -> list[LineColumn]:
         """Of this lane's weights in the first product."""
         numbers = map(Index.of, range(self.tiling.matrix_values))
         return [self.tiling.matrix_element(self.lane, number) for number in numbers]
@@ -68,7 +68,7 @@ class Reader:
             return emitter.value(table.value).to(DType.F32)
 
     def _from_lines(
-        self, weights: Weights, lines: Lines, tile: int, places: list[Place]
+        self, weights: Weights, lines: Lines, tile: int, places: list[LineColumn]
     ) -> lang.Value:
         """A lane's weights are runs along rows, as long as its run of the vector."""
         run, sharing = self.tiling.vector_values, lines.dtype.bits // weights.bits
@@ -86,7 +86,7 @@ class Reader:
         return lang.permute(list(runs.values()), picks)
 
     def _widened(
-        self, weights: Weights, tile: int, codes: lang.Value, places: Sequence[Place]
+        self, weights: Weights, tile: int, codes: lang.Value, places: Sequence[LineColumn]
     ) -> lang.Value:
         operand = self.tiling.operand
         if weights.bits == operand.bits:
