@@ -5,20 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
-from fusewright.core.system import cache
+from fusewright.core.system import cache, host_memory
 from fusewright.errors import InputError, KernelError
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest, Slot
 from fusewright.plan.launches import Plan
 from fusewright.plan.planner import repeated
-from fusewright.runtime import host
-from fusewright.runtime.device import CompiledPlan, Device
 from fusewright.schedule.heuristics import Schedule
 from fusewright.target.chip import Chip
 from fusewright.target.compile import generate
@@ -28,8 +27,21 @@ _MOST_LAUNCHES, _COLD_BYTES = 16, 96 << 20  # enough distinct weights that none 
 _REPEATS, _NOISE = 10, 0.01
 
 
+class Timed(Protocol):
+    def time_run(self, feeds: Mapping[str, Any], repeats: int, /) -> float: ...
+
+
+class Bench(Protocol):
+    """What tuning needs of a device."""
+
+    @property
+    def name(self) -> str: ...
+
+    def load_plan(self, plan: Plan, chip: Chip) -> Timed: ...
+
+
 def tune(
-    candidates: Mapping[Nest, Sequence[Schedule]], chip: Chip, device: Device
+    candidates: Mapping[Nest, Sequence[Schedule]], chip: Chip, device: Bench
 ) -> dict[Nest, Schedule]:
     """The best config for each nest that has a choice. Winners are remembered on disk."""
     winners: dict[Nest, Schedule] = {}
@@ -56,7 +68,7 @@ def tune(
     return winners
 
 
-def timings(nest: Nest, options: Sequence[Schedule], chip: Chip, device: Device) -> Iterator[float]:
+def timings(nest: Nest, options: Sequence[Schedule], chip: Chip, device: Bench) -> Iterator[float]:
     """Each config's seconds for one launch, in a row of launches as a model has them."""
     operands = _operands(nest)
     plans: list[Plan | None] = []
@@ -71,7 +83,7 @@ def timings(nest: Nest, options: Sequence[Schedule], chip: Chip, device: Device)
         if plan is None:
             yield math.inf
             continue
-        loaded = device.load(CompiledPlan(plan, chip))  # the last one still holds the weights
+        loaded = device.load_plan(plan, chip)  # the last one still holds the weights
         try:
             yield loaded.time_run({}, _REPEATS) / len(operands)
         except InputError:  # made-up indices were out of range
@@ -85,7 +97,7 @@ def _operands(nest: Nest) -> list[Mapping[Slot, Buffer]]:
     random = np.random.default_rng(0)
 
     def made_up(slot: Slot) -> Buffer:
-        host.require(slot.size * slot.dtype.bytes)
+        host_memory.require(slot.size * slot.dtype.bytes)
         count = min(slot.size, 1 << 20)
         if slot.dtype.is_float:
             sample = random.standard_normal(count, np.float32)
@@ -101,6 +113,6 @@ def _operands(nest: Nest) -> list[Mapping[Slot, Buffer]]:
     return [shared | {s: made_up(s) for s in slots if s.is_constant} for _ in range(launches)]
 
 
-def _path(nest: Nest, chip: Chip, device: Device) -> Path:
+def _path(nest: Nest, chip: Chip, device: Bench) -> Path:
     """A winner is known by its text, so one that no longer exists is simply searched for again."""
     return cache.path("tuning", f"{device.name} {chip.name} {chip.processors} {nest.digest} {nest}")

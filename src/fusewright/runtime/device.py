@@ -121,6 +121,9 @@ class Device(Arrays, ABC):
     @abstractmethod
     def load(self, compiled: CompiledPlan) -> LoadedPlan: ...
 
+    def load_plan(self, plan: Plan, chip: Chip) -> LoadedPlan:
+        return self.load(CompiledPlan(plan, chip))
+
     def zeros(self, dtype: DType, shape: tuple[int, ...]) -> AnyArray:
         """An array in this device's memory, which any of its plans can take as state."""
         block = host.allocate(math.prod(shape) * dtype.bytes)

@@ -8,11 +8,9 @@ import numpy as np
 
 from fusewright.core.dtypes import Array
 from fusewright.core.system import host_memory
-from fusewright.errors import DeviceError, InputError
+from fusewright.errors import InputError
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.plan.arena import ALIGNMENT
-
-_WORTH_ASKING = 1 << 26  # bytes; finding what is available takes as long as copying a megabyte
 
 
 class HostBlock:
@@ -23,25 +21,13 @@ class HostBlock:
 
 def allocate(size: int) -> HostBlock:
     """Zeroed and aligned bytes."""
-    require(size)
+    host_memory.require(size)
     try:
         padded = np.zeros(size + ALIGNMENT, np.uint8)
     except MemoryError:
-        raise _no_room(size) from None
+        raise host_memory.no_room(size) from None
     start = -padded.ctypes.data % ALIGNMENT
     return HostBlock(padded[start : start + size])
-
-
-def require(size: int) -> None:
-    """Refuses to go on if so many more bytes could not be written."""
-    if size >= _WORTH_ASKING and size > host_memory.available_bytes():
-        raise _no_room(size)
-
-
-def _no_room(size: int) -> DeviceError:
-    return DeviceError(
-        f"the host has no room for {size:,} more bytes; use smaller shapes, or free some memory"
-    )
 
 
 def argument(buffer: Buffer, feed: object) -> Array:
@@ -62,5 +48,5 @@ def dense(array: Array) -> Array:
     flags = array.flags
     if flags.c_contiguous and flags.aligned and array.dtype.isnative:
         return array
-    require(array.nbytes)
+    host_memory.require(array.nbytes)
     return array.astype(array.dtype.newbyteorder("="), order="C")

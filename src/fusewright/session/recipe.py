@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from fusewright import passes
 from fusewright.core.dtypes import Array
 from fusewright.core.extents import is_dynamic
 from fusewright.core.system.build import this_build
 from fusewright.errors import InputError, ModelError
 from fusewright.graph.nodes import Graph, Shape
-from fusewright.graph.precision import Narrower
 from fusewright.runtime.targets import Target
 from fusewright.session.executable import Executable
 from fusewright.session.signature import Signature
@@ -51,7 +51,7 @@ class Recipe:
         self.inputs = self.model.inputs if inputs is None else inputs
         self.signature = Signature(self.inputs, shapes)
         self.shapes = self.signature.pinned
-        self._narrow = None if precision is None else Narrower(precision)
+        self._narrow = passes.narrower(precision)
         self.build = this_build()  # now, since the source may change while the program lives
 
     @cached_property
@@ -67,7 +67,7 @@ class Recipe:
             if is_exact and (cause := self.signature.disagreement(shapes)):
                 raise InputError(f"{cause}, and the model cannot take that: {error}") from error
             raise
-        return self._narrow(graph) if self._narrow else graph
+        return self._narrow(graph)
 
     def executable(
         self, target: Target, *, lazy: bool = False, can_tune: bool = True

@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fusewright.core.system.control_groups import folders, read
+from fusewright.errors import DeviceError
+
+_WORTH_ASKING = 1 << 26  # bytes; finding what is available takes as long as copying a megabyte
 
 
 def total_bytes(root: Path = Path("/")) -> int:
@@ -35,3 +38,15 @@ def _rations(root: Path) -> Iterator[tuple[int, int]]:
 
 def _figures(path: Path) -> dict[str, int]:
     return {name: int(n) for name, n in re.findall(r"(?m)^(\w+):? +(\d+)", read(path))}
+
+
+def require(size: int) -> None:
+    """Refuses to go on if so many more bytes could not be written."""
+    if size >= _WORTH_ASKING and size > available_bytes():
+        raise no_room(size)
+
+
+def no_room(size: int) -> DeviceError:
+    return DeviceError(
+        f"the host has no room for {size:,} more bytes; use smaller shapes, or free some memory"
+    )

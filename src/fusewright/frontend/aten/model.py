@@ -25,11 +25,11 @@ from fusewright.frontend.aten.specs import (
     symbols_in,
     traced,
 )
-from fusewright.frontend.finishing import finished
 from fusewright.graph import builder
 from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.shapes import same_shape
 from fusewright.graph.nodes import Graph
+from fusewright.passes import finished
 
 
 def is_literal(node: fx.Node) -> bool:

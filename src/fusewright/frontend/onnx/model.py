@@ -15,7 +15,6 @@ from onnx import ModelProto
 from fusewright.core.dtypes import Array
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import InputError, ModelError, UnsupportedError
-from fusewright.frontend.finishing import finished
 from fusewright.frontend.onnx import file as onnx_file
 from fusewright.frontend.onnx.call import NodeValue
 from fusewright.frontend.onnx.expansion import Expansion
@@ -29,6 +28,7 @@ from fusewright.frontend.onnx.stage import expand
 from fusewright.frontend.onnx.support import check_operators
 from fusewright.graph import builder
 from fusewright.graph.nodes import Graph, Shape, Update
+from fusewright.passes import finished
 
 __all__ = ["InputSpec", "NeedsValues", "OnnxModel"]
 

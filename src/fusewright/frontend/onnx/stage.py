@@ -10,7 +10,6 @@ import numpy as np
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import ModelError
-from fusewright.frontend.finishing import finished
 from fusewright.frontend.onnx.call import NodeValue
 from fusewright.frontend.onnx.expansion import Expansion, Repeat, Trim
 from fusewright.frontend.onnx.file import InputSpec
@@ -18,6 +17,7 @@ from fusewright.frontend.onnx.measures import varying
 from fusewright.frontend.onnx.nodes import OnnxNode
 from fusewright.graph import builder
 from fusewright.graph.nodes import Constant, Graph, Input, Shape, in_order
+from fusewright.passes import finished
 
 Dimensions = tuple[int | str, ...]
 Outputs = Mapping[str, DType | None]  # with the types that the model declares

@@ -26,7 +26,7 @@ from fusewright.language.syntax.state import (
     map_leaves,
     natural_type,
 )
-from fusewright.language.tracer import Block, current, error, source_line
+from fusewright.language.tracer import TracedBody, current, error, source_line
 from fusewright.language.values import Value, select, spread
 
 _HARMLESS = ir.Literal | ir.Compute | ir.Permute | ir.Position
@@ -80,7 +80,7 @@ class Branch(Control):
     def __init__(self, test: object, uses: tuple[tuple[str, ...], ...]) -> None:
         super().__init__(uses, sys._getframe(1))
         self._test = truth(test)
-        self._arms: list[Block] = []
+        self._arms: list[TracedBody] = []
         self._ends: list[dict[StateSlot, Any]] = []
         self._changed: set[StateSlot] = set()
 
@@ -135,7 +135,7 @@ class Branch(Control):
 class _Fork:
     """Two traced arms that have yet to become an `If`."""
 
-    def __init__(self, test: Value, then: Block, otherwise: Block) -> None:
+    def __init__(self, test: Value, then: TracedBody, otherwise: TracedBody) -> None:
         self._test, self._arms, trace = test, (then, otherwise), current()
         # Arithmetic cannot fault, and the analyses see further through a `select`.
         cheap = [s for s in (*then, *otherwise) if isinstance(s, _HARMLESS) and _is_scalar(s)]
@@ -171,7 +171,7 @@ class _Fork:
         if not self._is_flat:
             current().add(ir.If, self._test.ir, *map(tuple, self._arms))
 
-    def _describe(self, arm: Block, end: object) -> str:
+    def _describe(self, arm: TracedBody, end: object) -> str:
         if self._is_flat:
             return describe(end)
         with current().nested(arm):
