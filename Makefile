@@ -15,7 +15,7 @@ lint: .venv/installed-for-tests
 	$(BIN)/mypy
 
 clean-install:
-	$(PYTHON) tests/clean_install.py
+	$(PYTHON) tests/e2e/clean_install.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -7,9 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import checkout  # noqa: F401
-from amd_code import metadata, resources
-from graph_runner import Sketch, only_launch
-from planning_only import weightless
 
 from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
@@ -17,6 +14,9 @@ from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from fusewright.tools import workloads
+from tests.support.amd_code import metadata, resources
+from tests.support.graph_runner import Sketch, only_launch
+from tests.support.planning_only import weightless
 
 MATVEC = 1, 14336, 4096
 PRODUCTS = MATVEC, (512, 512, 512), (4096, 4096, 4096)

@@ -5,4 +5,4 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
-sys.path[1:1] = [str(ROOT / "src"), str(ROOT / "tests")]
+sys.path[1:1] = [str(ROOT / "src"), str(ROOT)]

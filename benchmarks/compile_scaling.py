@@ -14,10 +14,10 @@ import tempfile
 import time
 
 import checkout  # noqa: F401
-from large_graphs import GRAPHS, feeds_for
 
 from fusewright.session.program import compile
 from fusewright.target.workers import POOL
+from tests.models.large_graphs import GRAPHS, feeds_for
 
 
 def used():

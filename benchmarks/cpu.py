@@ -14,12 +14,12 @@ import checkout  # noqa: F401
 import numpy as np
 import onnx
 import onnxruntime as ort
-import real_models
 from report import Figure, Report, parse_suites
 
 import fusewright as fw
 from fusewright.tools import workloads
 from fusewright.tools.tolerance import mismatch
+from tests.models import real_models
 
 _QUIET_SECONDS = 0.05  # in which the other side's spinning threads go to sleep
 _RUNS_IN_A_TURN = 3

@@ -48,7 +48,7 @@ def _ours(folder, weights, prompt):
 
 
 def _onnx_runtime(folder, prompt):
-    from exported_oracle import Oracle
+    from tests.support.exported_oracle import Oracle
 
     oracle = Oracle(folder, threads=find_target("cpu").chip.processors)
 

@@ -6,9 +6,11 @@ import sys
 import time
 from importlib.metadata import version
 
-import real_models
+import checkout
 import torch
 from gpu_bench import Load
+
+from tests.models import real_models
 
 
 def _maker(rehearsal):
@@ -21,8 +23,17 @@ def start_exporting(rehearsal):
     # What a seed gives may change with either library, and the peer's weights must be the same.
     versions = f"torch-{version('torch')}-transformers-{version('transformers')}"
     folder = real_models.cache_folder() / versions
-    command = [sys.executable, real_models.__file__, "--to", folder, _maker(rehearsal).__name__]
-    exporter = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    command = [
+        sys.executable,
+        "-m",
+        real_models.__name__,
+        "--to",
+        folder,
+        _maker(rehearsal).__name__,
+    ]
+    exporter = subprocess.Popen(
+        command, cwd=checkout.ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
 
     def path():
         exporter.wait()

@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 
 import checkout
-import real_models
 
 import fusewright as fw
 from fusewright.frontend.onnx.model import OnnxModel
+from tests.models import real_models
 
 STEPS = """
 import json, sys, time
@@ -23,7 +23,7 @@ from fusewright import load
 mark()
 program = load(sys.argv[1])
 mark()
-import real_models
+from tests.models import real_models
 feeds = getattr(real_models, sys.argv[2])()
 program.run(feeds)
 mark()
@@ -54,7 +54,7 @@ def main():
         environment = {
             **os.environ,
             "FUSEWRIGHT_CACHE": str(Path(folder, "empty")),
-            "PYTHONPATH": os.pathsep.join(str(checkout.ROOT / each) for each in ("src", "tests")),
+            "PYTHONPATH": os.pathsep.join(str(checkout.ROOT / each) for each in ("src", ".")),
         }
         command = [sys.executable, "-W", "error::UserWarning", "-c", STEPS, path, feeds]
         runs = [

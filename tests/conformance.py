@@ -17,21 +17,12 @@ from functools import partial
 from pathlib import Path
 
 STARTED = time.monotonic()
-sys.path.insert(0, str(Path(__file__).parents[1] / "src"))
+sys.path[:1] = [str(Path(__file__).parents[1] / each) for each in ("src", ".")]
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from forked import CRASHED, UNREACHED, run_all  # noqa: E402
-from node_cases import (  # noqa: E402
-    LISTED,
-    PASSED,
-    REFUSED,
-    WRONG,
-    all_cases,
-    compiled,
-    judge,
-)
-
 from fusewright.target.cpu.chips import usable_cores  # noqa: E402
+from tests.support.forked import CRASHED, UNREACHED, run_all  # noqa: E402
+from tests.support.node_cases import LISTED, PASSED, REFUSED, WRONG, all_cases, compiled, judge  # noqa: E402
 
 
 def report(results, verbose):

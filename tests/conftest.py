@@ -43,5 +43,5 @@ def target(request):
 def child_environment():
     """Lets a subprocess import the package and the tests' helpers, installed or not."""
     tests = Path(__file__).parent
-    paths = [str(tests.parent / "src"), str(tests), os.environ.get("PYTHONPATH")]
+    paths = [str(tests.parent / "src"), str(tests.parent), os.environ.get("PYTHONPATH")]
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}

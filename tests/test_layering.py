@@ -1,96 +1,89 @@
-"""Each part of the package imports only the parts below it."""
+"""Each part of the package imports only the parts below it, and no files import in a circle."""
 
 import ast
+import graphlib
+import re
+from collections import Counter
 from pathlib import Path
 
 import fusewright
 
 ROOT = Path(fusewright.__file__).parent
 
-# Lowest first. The parts in one row know nothing of each other.
+# Lowest first.
 LAYERS = [
-    "errors interning control_groups forking",
-    "dtypes index host_memory",
-    "disk",
-    "scalar extents tolerance workloads cache",
-    "kernel",
-    "target",
-    "graph lang",
-    "fusion routines",
-    "frontend schedule",
-    "runtime pipeline",
-    "capacities signature stages tuning",
-    "executable",
-    "saved generation torch_backend",
-    "program analysis",
-    "onnx_backend cli",
-    "__init__ __main__",
+    *("errors", "core", "kernel", "target", "simulator", "language", "graph", "ops", "fusion"),
+    *("schedule", "plan", "passes", "runtime", "frontend", "session", "lang", "onnx_backend"),
+    *("torch_backend", "llm", "tools", "__init__", "__main__"),
 ]
-LEVELS = {part: level for level, row in enumerate(LAYERS) for part in row.split()}
 
 # Parts that are lower, but none of its business.
 HIDDEN = {
-    "graph": "kernel target",
-    "fusion": "kernel target lang",
-    "frontend": "fusion",
-    "runtime": "frontend",
-    "schedule": "routines",
+    "fusion": "kernel target simulator language",
+    "frontend": "fusion schedule plan runtime",
+    "schedule": "ops simulator",
 }
 
-# The language's users launch kernels, and make operators of them, through its own names. A graph
-# holds such a kernel without looking into it, and names its type.
-EXCEPTIONS = {
-    ("lang/launcher.py", "runtime"),
-    ("lang/torch_operator.py", "runtime"),
-    ("lang/operators.py", "frontend"),
-    ("graph/nodes.py", "kernel"),
-    ("graph/nodes.py", "target"),
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in sorted(ROOT.rglob("*.py"))
 }
+TREES = {module: ast.parse(path.read_text()) for module, path in SOURCES.items()}
 
 
-def imports():
-    """Each file with its part, and each module that it imports from the package, however late."""
-    for path in sorted(ROOT.rglob("*.py")):
-        file = path.relative_to(ROOT)
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for name in (prefix + each.name for each in node.names):
-                    if name.startswith("fusewright."):
-                        yield (
-                            file.as_posix(),
-                            file.parts[0].removesuffix(".py"),
-                            name.split(".")[1:],
-                        )
+def imported(tree):
+    """The package's modules that a file imports, however late."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for name in (prefix + each.name for each in node.names):
+                if name.startswith("fusewright."):
+                    name = name.removeprefix("fusewright.")
+                    yield name if name in SOURCES else name.rpartition(".")[0] or "__init__"
 
 
-IMPORTS = list(imports())
+IMPORTS = {module: set(imported(tree)) for module, tree in TREES.items()}
+EDGES = [(module, other) for module, others in IMPORTS.items() for other in others]
+
+
+def part(module):
+    return module.partition(".")[0]
 
 
 def test_every_part_has_a_layer():
-    assert {path.relative_to(ROOT).parts[0].removesuffix(".py") for path in ROOT.rglob("*.py")} == {
-        *LEVELS
-    }
+    assert set(map(part, SOURCES)) == set(LAYERS)
 
 
 def test_no_import_points_upwards():
-    wrong = {
-        (file, other)
-        for file, part, (other, *_) in IMPORTS
-        if other != part and other in LEVELS
-        if LEVELS[other] >= LEVELS[part] or other in HIDDEN.get(part, "").split()
-    }
-    assert wrong == EXCEPTIONS
+    for module, other in EDGES:
+        assert LAYERS.index(part(other)) <= LAYERS.index(part(module)), (module, other)
+        assert part(other) not in HIDDEN.get(part(module), "").split(), (module, other)
+
+
+def test_no_files_import_in_a_circle():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(SOURCES)
+
+
+def test_no_class_name_is_defined_twice():
+    names = Counter(
+        node.name
+        for tree in TREES.values()
+        for node in tree.body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_schedules_see_only_the_chip():
-    seen = {name[1] for _, part, name in IMPORTS if (part, name[0]) == ("schedule", "target")}
-    assert seen == {"chip"}
+    seen = {
+        other for module, other in EDGES if (part(module), part(other)) == ("schedule", "target")
+    }
+    assert seen == {"target.chip"}
 
 
 def test_vendors_know_nothing_of_each_other():
     vendors = {"nvidia": "NVIDIA", "cuda": "NVIDIA", "amd": "AMD", "hip": "AMD"}
-    for file, part, name in IMPORTS:
-        folder = file.split("/")[1] if file.count("/") > 1 else None
-        if part in ("target", "runtime") and folder and len(name) > 1 and name[1] in vendors:
-            assert vendors.get(folder) == vendors[name[1]], file
+    for module, other in EDGES:
+        own, others = (re.match(r"(?:target|runtime)\.(\w+)\.", each) for each in (module, other))
+        if own and others and others[1] in vendors:
+            assert vendors.get(own[1]) == vendors[others[1]], module

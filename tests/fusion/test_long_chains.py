@@ -4,13 +4,13 @@ import sys
 
 import numpy as np
 import pytest
-from graph_runner import SM_90, Sketch, groups
 
 from fusewright import passes
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import functions as f
 from fusewright.kernel import ir
+from tests.support.graph_runner import SM_90, Sketch, groups
 
 CPU = {"target": "cpu"}
 

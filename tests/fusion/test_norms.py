@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-from graph_runner import SM_90, Sketch, groups
-from onnx_runner import import_graph, one_node
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
@@ -11,6 +9,8 @@ from fusewright.graph import builder as b
 from fusewright.graph.builder import functions as f
 from fusewright.ops.norms import lp_norm, standardize
 from fusewright.target.chips import host_cpu
+from tests.support.graph_runner import SM_90, Sketch, groups
+from tests.support.onnx_runner import import_graph, one_node
 
 EPSILON = 1e-5
 

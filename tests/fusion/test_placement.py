@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from graph_runner import SM_90, Sketch, groups
 
 from fusewright import passes
 from fusewright.core.dtypes import DType
@@ -11,6 +10,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.placement import fuse
 from fusewright.graph import builder as b
 from fusewright.graph.builder import functions as f
+from tests.support.graph_runner import SM_90, Sketch, groups
 
 OUTPUT = "it is an output"
 

@@ -1,11 +1,11 @@
 """Random chains of views, arithmetic and reductions against the reference."""
 
 import pytest
-from graph_runner import SM_80, SMALL_GPU, WIDE_WARPS
-from random_graphs import RandomGraph
 
 from fusewright import passes
 from fusewright.schedule import heuristics
+from tests.models.random_graphs import RandomGraph
+from tests.support.graph_runner import SM_80, SMALL_GPU, WIDE_WARPS
 
 BATCHES, BATCH = range(4), 20
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from graph_runner import Sketch, configs, groups, run
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
@@ -13,6 +12,7 @@ from fusewright.graph.builder.reductions import einsum
 from fusewright.ops.quantized import dequantize
 from fusewright.schedule.gpu.matvec.config import Matvec
 from fusewright.tools.tolerance import mismatch
+from tests.support.graph_runner import Sketch, configs, groups, run
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
 DEPTH, COLUMNS = 64, 32

@@ -1,11 +1,11 @@
 """A short sum over long ones folds into them, if it is linear."""
 
 import pytest
-from graph_runner import Sketch, groups
 
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import functions as f
+from tests.support.graph_runner import Sketch, groups
 
 TOP, ROWS, COLUMNS = 4, 24, 40
 

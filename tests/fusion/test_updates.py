@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-from graph_runner import Sketch, groups
 
 import fusewright as fw
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.fusion.buffer import Role
 from fusewright.graph import builder as b
+from tests.support.graph_runner import Sketch, groups
 
 
 def start_at(s, value):

@@ -1,12 +1,12 @@
 import numpy as np
-import oracle
 import pytest
-from graph_runner import Sketch, groups
 
 import fusewright as fw
 from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.tools import workloads
+from tests.support import oracle
+from tests.support.graph_runner import Sketch, groups
 
 
 @pytest.mark.parametrize("spelling", ["qmoe", "standard"])

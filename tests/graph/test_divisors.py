@@ -1,12 +1,12 @@
 """A model's integer division by zero raises, and padding never does."""
 
 import numpy as np
-import oracle
 import pytest
-from dynamic_models import model_of
-from onnx_runner import one_node, run
 
 import fusewright as fw
+from tests.models.dynamic_models import model_of
+from tests.support import oracle
+from tests.support.onnx_runner import one_node, run
 
 OPERATORS = [("Div", {}), ("Mod", {}), ("Mod", {"fmod": 1})]
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from graph_runner import SM_90, Sketch, configs, groups, run
 
 from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
@@ -14,6 +13,7 @@ from fusewright.schedule.cpu.matmul import CpuMatmul
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.staging import Copy
 from fusewright.tools.tolerance import mismatch
+from tests.support.graph_runner import SM_90, Sketch, configs, groups, run
 
 RNG = np.random.default_rng(0)
 CHOICES = {

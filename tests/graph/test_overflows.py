@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from dynamic_models import model_of
-from graph_runner import groups
 from onnx.reference import ReferenceEvaluator
-from onnx_runner import import_graph, run
 
 import fusewright as fw
 from fusewright.fusion.attention import find_attention
+from tests.models.dynamic_models import model_of
+from tests.support.graph_runner import groups
+from tests.support.onnx_runner import import_graph, run
 
 SMALL, HUGE = np.float16(0.01), np.float32(1e6)
 LIMITS = np.float16([np.inf, -np.inf])

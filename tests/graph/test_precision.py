@@ -4,12 +4,7 @@ import gc
 import weakref
 
 import numpy as np
-import oracle
-import pitfalls
 import pytest
-import real_models
-from graph_runner import Sketch, groups
-from onnx_runner import import_graph, one_node
 
 import fusewright as fw
 from fusewright.core.dtypes import DType
@@ -25,6 +20,10 @@ from fusewright.ops.norms import standardize
 from fusewright.ops.quantized import dequantize
 from fusewright.ops.windows import Window, convolve
 from fusewright.tools import workloads
+from tests.models import pitfalls, real_models
+from tests.support import oracle
+from tests.support.graph_runner import Sketch, groups
+from tests.support.onnx_runner import import_graph, one_node
 
 TYPES = {"f16": DType.F16, "bf16": DType.BF16}
 LOWEST = float(np.finfo(np.float32).min)

@@ -1,10 +1,7 @@
 """The reference's precision and errors, and that blocks do not change its answers."""
 
 import numpy as np
-import oracle
 import pytest
-from moe_spellings import SPELLINGS
-from onnx_runner import run
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
@@ -12,6 +9,9 @@ from fusewright.errors import InputError
 from fusewright.graph import builder as b
 from fusewright.graph import reference
 from fusewright.tools import workloads
+from tests.models.moe_spellings import SPELLINGS
+from tests.support import oracle
+from tests.support.onnx_runner import run
 
 
 def evaluate(function, *arrays):

@@ -4,7 +4,6 @@ import random
 from dataclasses import replace
 
 import pytest
-from kernel.support import fault, here, ints, lines_in, outline, run, shared_ints, tracing
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
@@ -12,6 +11,7 @@ from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.kernel.barriers import insert_barriers
+from tests.kernel.support import fault, here, ints, lines_in, outline, run, shared_ints, tracing
 
 
 def _check(trace, expected):

@@ -4,13 +4,13 @@ import re
 from dataclasses import replace
 
 import pytest
-from kernel import pipelines
-from kernel.support import outline
 
 from fusewright import lang
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.kernel.barriers import insert_barriers
+from tests.kernel import pipelines
+from tests.kernel.support import outline
 
 SHAPE = 100, 128, 320
 LOOPS = {

@@ -1,11 +1,10 @@
-from kernel.support import ints, shared_ints, tracing
-
 from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.kernel import ir
 from fusewright.kernel.printer import show
 from fusewright.target.chips import named_chip
+from tests.kernel.support import ints, shared_ints, tracing
 
 EXPECTED = """\
 kernel probe(blocks=3, threads=128, lanes=32, resident_blocks=1, most_registers=64):

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from cuda.bindings import driver
-from runtime.queued_device import QueuedDevice
 
 from fusewright.kernel.ir import SWIZZLE_ROW, TensorMapped
 from fusewright.runtime import host
 from fusewright.simulator import simulate
+from tests.runtime.queued_device import QueuedDevice
 
 OK = driver.CUresult.CUDA_SUCCESS
 ATTRIBUTES = {

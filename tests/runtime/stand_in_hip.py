@@ -14,12 +14,12 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from amd_code import metadata
-from runtime.queued_device import QueuedDevice
 
 from fusewright.runtime import host
 from fusewright.simulator import simulate
 from fusewright.target.amd import elf
+from tests.runtime.queued_device import QueuedDevice
+from tests.support.amd_code import metadata
 
 OUT_OF_MEMORY, NO_DEVICE, NO_BINARY_FOR_GPU, NOT_READY, UNKNOWN = 2, 100, 209, 600, 999
 _MOST_ARGUMENTS = 11

@@ -9,9 +9,9 @@ import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
-from runtime.stand_in_driver import OK, StandInDriver, entry
 
 from fusewright.simulator import simulate
+from tests.runtime.stand_in_driver import OK, StandInDriver, entry
 
 DEFAULT = 1
 

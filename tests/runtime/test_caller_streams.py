@@ -7,8 +7,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from runtime import models, plans
-from runtime.plans import SIZE, ramp
 
 import fusewright as fw
 from fusewright import lang as fl
@@ -18,8 +16,10 @@ from fusewright.runtime.cuda import driver
 from fusewright.runtime.direct import gpu as runners
 from fusewright.runtime.gpu.driver import Function
 from fusewright.runtime.targets import find_target
+from tests.runtime import models, plans
+from tests.runtime.plans import SIZE, ramp
 
-StreamedDriver = pytest.importorskip("runtime.stand_in_streams").StreamedDriver
+StreamedDriver = pytest.importorskip("tests.runtime.stand_in_streams").StreamedDriver
 DEFAULT, SIDE, OTHER = 1, 77, 88
 equal = np.testing.assert_array_equal
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from runtime import plans
-from runtime.plans import SIZE, ramp
 
 from fusewright.runtime.targets import Target
 from fusewright.target.chips import host_cpu
+from tests.runtime import plans
+from tests.runtime.plans import SIZE, ramp
 
 
 def cpu(threads):
@@ -39,7 +39,7 @@ def test_workers_sleep_when_idle_and_survive_fork_and_exit(child_environment):
     script = """
         import os, pathlib, threading, time
         from dataclasses import replace
-        from runtime import plans
+        from tests.runtime import plans
         from fusewright.runtime.targets import Target
         from fusewright.target.chips import host_cpu
 

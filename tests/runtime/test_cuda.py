@@ -4,13 +4,13 @@ import gc
 
 import numpy as np
 import pytest
-from runtime import models, plans
 
 import fusewright as fw
 from fusewright.errors import InputError
 from fusewright.runtime.cuda.driver import CudaGpu, first_gpu
 from fusewright.runtime.gpu.device import GpuDevice
 from fusewright.runtime.targets import Target, find_target
+from tests.runtime import models, plans
 
 pytestmark = pytest.mark.gpu
 

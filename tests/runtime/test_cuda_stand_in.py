@@ -6,8 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from runtime import models, plans
-from runtime.plans import SIZE, ramp
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
@@ -22,9 +20,11 @@ from fusewright.runtime.targets import Target
 from fusewright.session.executable import Executable
 from fusewright.session.signature import Signature
 from fusewright.target.chips import named_chip
+from tests.runtime import models, plans
+from tests.runtime.plans import SIZE, ramp
 
 driver = pytest.importorskip("cuda.bindings.driver")
-StandInDriver = pytest.importorskip("runtime.stand_in_driver").StandInDriver
+StandInDriver = pytest.importorskip("tests.runtime.stand_in_driver").StandInDriver
 
 
 class Foreign:

@@ -5,8 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from runtime import plans
-from runtime.plans import SIZE, buffer, ramp
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
@@ -14,6 +12,8 @@ from fusewright.errors import DeviceError, InputError, KernelError
 from fusewright.fusion.buffer import Role
 from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.targets import find_target
+from tests.runtime import plans
+from tests.runtime.plans import SIZE, buffer, ramp
 
 SIMULATOR = find_target("sm_90", simulate=True)
 

@@ -10,10 +10,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-import ptxas
 import pytest
-from runtime import models, plans
-from runtime.plans import ramp
 
 import fusewright as fw
 from fusewright import passes
@@ -26,8 +23,11 @@ from fusewright.runtime.targets import find_target
 from fusewright.target.chip import Family
 from fusewright.target.compile import generate
 from fusewright.tools import workloads
+from tests.runtime import models, plans
+from tests.runtime.plans import ramp
+from tests.support import ptxas
 
-stand_in = pytest.importorskip("runtime.stand_in_driver")
+stand_in = pytest.importorskip("tests.runtime.stand_in_driver")
 RESULTS = stand_in.driver.CUresult
 
 

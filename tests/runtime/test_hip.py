@@ -11,8 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from runtime import models, plans, stand_in_hip
-from runtime.plans import SIZE, ramp
 
 import fusewright as fw
 from fusewright import lang
@@ -29,6 +27,8 @@ from fusewright.runtime.hip.driver import HipGpu, first_gpu
 from fusewright.runtime.targets import find_target
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
+from tests.runtime import models, plans, stand_in_hip
+from tests.runtime.plans import SIZE, ramp
 
 hip = pytest.importorskip("rocm.bindings.hip")
 

@@ -40,7 +40,7 @@ def test_state_that_would_have_to_be_copied_is_refused(target):
 
 
 def test_a_gpu_runs_ahead_of_its_reader_with_one_replay_a_step():
-    api = pytest.importorskip("runtime.stand_in_driver").StandInDriver()
+    api = pytest.importorskip("tests.runtime.stand_in_driver").StandInDriver()
     gpu = CudaGpu(api)
     device, compiled = GpuDevice(gpu), adding(1, gpu.chip)
     api.kernels |= {code.binary: kernel for kernel, code in compiled.code.items()}

@@ -5,14 +5,8 @@ import random
 import re
 from dataclasses import replace
 
-import amd_code
 import numpy as np
-import oracle
 import pytest
-import real_models
-from graph_runner import Sketch, check, check_config, configs, only_launch, statements
-from planning_only import weightless
-from random_graphs import RandomGraph
 
 import fusewright as fw
 from fusewright import passes
@@ -25,6 +19,11 @@ from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from fusewright.tools import workloads
+from tests.models import real_models
+from tests.models.random_graphs import RandomGraph
+from tests.support import amd_code, oracle
+from tests.support.graph_runner import Sketch, check, check_config, configs, only_launch, statements
+from tests.support.planning_only import weightless
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
 WIDE_LOAD = re.compile(r"(global|buffer)_load_(\w+_)?(dwordx4|b128)|tensor_load_to_lds")

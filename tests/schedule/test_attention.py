@@ -1,21 +1,7 @@
 import random
 
 import numpy as np
-import oracle
-import ptxas
 import pytest
-from graph_runner import (
-    SM_80,
-    SM_90,
-    Sketch,
-    check,
-    check_config,
-    configs,
-    groups,
-    only_launch,
-    run,
-)
-from onnx_runner import one_node
 
 import fusewright as fw
 from fusewright.core.dtypes import DType
@@ -27,6 +13,19 @@ from fusewright.schedule.gpu.attention import TiledAttention
 from fusewright.schedule.gpu.engines import warp_atom
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
+from tests.support import oracle, ptxas
+from tests.support.graph_runner import (
+    SM_80,
+    SM_90,
+    Sketch,
+    check,
+    check_config,
+    configs,
+    groups,
+    only_launch,
+    run,
+)
+from tests.support.onnx_runner import one_node
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
 

@@ -1,14 +1,14 @@
 import numpy as np
-import oracle
 import pytest
-from graph_runner import configs
-from onnx_runner import import_graph
 
 import fusewright as fw
 from fusewright.fusion.buffer import Role
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.session.program import executable_of
 from fusewright.tools.workloads import ModelBuilder
+from tests.support import oracle
+from tests.support.graph_runner import configs
+from tests.support.onnx_runner import import_graph
 
 CASES = {
     "1-D": ((2, 12, 50), (24, 12, 5), {"pads": [2, 1], "strides": [2]}),

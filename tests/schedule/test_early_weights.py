@@ -1,12 +1,12 @@
 """Weights that arrive at run time travel before the previous launch ends, as constants do."""
 
 import pytest
-from graph_runner import SM_90, Sketch, statements
 
 from fusewright import passes
 from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
+from tests.support.graph_runner import SM_90, Sketch, statements
 
 
 def copied_before_the_wait(launch):

@@ -3,15 +3,15 @@
 import random
 
 import numpy as np
-import oracle
 import pytest
-from graph_runner import SM_80, SM_90, Sketch, check, check_config, groups, run
 
 import fusewright as fw
 from fusewright.core.dtypes import DType
 from fusewright.fusion.attention import find_attention
 from fusewright.graph import builder as b
 from fusewright.target.chips import named_chip
+from tests.support import oracle
+from tests.support.graph_runner import SM_80, SM_90, Sketch, check, check_config, groups, run
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
 LOWEST = float(np.finfo(np.float32).min)

@@ -5,11 +5,8 @@ import operator
 from dataclasses import replace
 
 import numpy as np
-import oracle
 import pytest
-from graph_runner import SM_80, SM_90, Sketch
 from onnx import numpy_helper, parser
-from onnx_runner import import_graph
 
 import fusewright as fw
 from fusewright import passes
@@ -19,6 +16,9 @@ from fusewright.graph import builder as b
 from fusewright.plan import tuning
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.target.chips import named_chip
+from tests.support import oracle
+from tests.support.graph_runner import SM_80, SM_90, Sketch
+from tests.support.onnx_runner import import_graph
 
 F16, F32 = DType.F16, DType.F32
 SM_86 = named_chip("sm_86")

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from graph_runner import SM_90, Sketch, executable, loads_from, only_launch, statements
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
@@ -13,6 +12,14 @@ from fusewright.kernel import ir
 from fusewright.session.program import Program
 from fusewright.target.chips import host_cpu
 from fusewright.tools.tolerance import mismatch
+from tests.support.graph_runner import (
+    SM_90,
+    Sketch,
+    executable,
+    loads_from,
+    only_launch,
+    statements,
+)
 
 
 def innermost_loops(launch):

@@ -2,13 +2,20 @@
 
 import numpy as np
 import pytest
-from graph_runner import SM_90, Sketch, access_bytes, executable, loads_from, only_launch
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import functions as f
 from fusewright.ops.quantized import dequantize_blocks, unpack
+from tests.support.graph_runner import (
+    SM_90,
+    Sketch,
+    access_bytes,
+    executable,
+    loads_from,
+    only_launch,
+)
 
 ROWS = 8
 

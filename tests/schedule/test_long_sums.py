@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from graph_runner import SMALL_GPU, Sketch, configs, run
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder.reductions import mean
+from tests.support.graph_runner import SMALL_GPU, Sketch, configs, run
 
 ROWS = 2_000_003
 DEVICES = [{"target": "cpu"}, pytest.param({"target": "cuda"}, marks=pytest.mark.gpu)]

@@ -3,23 +3,7 @@ from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
-import oracle
-import ptxas
 import pytest
-from graph_runner import (
-    SM_80,
-    SM_90,
-    SMALL_GPU,
-    Sketch,
-    check,
-    check_config,
-    configs,
-    groups,
-    only_launch,
-    statements,
-    without_barrier,
-)
-from planning_only import weightless
 
 import fusewright as fw
 from fusewright.core.dtypes import DType
@@ -34,6 +18,21 @@ from fusewright.schedule.heuristics import candidates
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from fusewright.tools import workloads
+from tests.support import oracle, ptxas
+from tests.support.graph_runner import (
+    SM_80,
+    SM_90,
+    SMALL_GPU,
+    Sketch,
+    check,
+    check_config,
+    configs,
+    groups,
+    only_launch,
+    statements,
+    without_barrier,
+)
+from tests.support.planning_only import weightless
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
 CHIPS = pytest.mark.parametrize("chip", [SM_90, SM_80], ids=lambda chip: chip.name)

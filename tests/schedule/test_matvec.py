@@ -1,9 +1,7 @@
 """Dots of a few rows with constant matrices, on matrix instructions."""
 
 import numpy as np
-import ptxas
 import pytest
-from graph_runner import SM_80, SM_90, SMALL_GPU, Sketch, check, configs, executable, statements
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
@@ -13,6 +11,17 @@ from fusewright.kernel import ir
 from fusewright.ops.quantized import dequantize_blocks, e2m1, unpack
 from fusewright.schedule.gpu.matvec.config import Matvec
 from fusewright.target.chips import named_chip
+from tests.support import ptxas
+from tests.support.graph_runner import (
+    SM_80,
+    SM_90,
+    SMALL_GPU,
+    Sketch,
+    check,
+    configs,
+    executable,
+    statements,
+)
 
 # Bits, group, and whether there are zero points.
 FORMATS = [

@@ -2,13 +2,13 @@
 
 import re
 
-import ptxas
 import pytest
-from graph_runner import SM_90, Sketch, only_launch
 
 from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.target.compile import generate
+from tests.support import ptxas
+from tests.support.graph_runner import SM_90, Sketch, only_launch
 
 
 def product(s, depth):

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from graph_runner import SM_90, WIDE_WARPS, Sketch, configs, loads_from, only_launch, statements
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
@@ -10,6 +9,15 @@ from fusewright.kernel import ir
 from fusewright.schedule.generic.reduction import Reduction
 from fusewright.session.program import Program
 from fusewright.target.chips import host_cpu, named_chip
+from tests.support.graph_runner import (
+    SM_90,
+    WIDE_WARPS,
+    Sketch,
+    configs,
+    loads_from,
+    only_launch,
+    statements,
+)
 
 CHIPS = pytest.mark.parametrize("chip", [SM_90, host_cpu()], ids=["sm_90", "cpu"])
 LENGTHS = [1, 2, 3, 15, 16, 17, 31, 33, 63, 65, 127, 257, 1021, 4099]

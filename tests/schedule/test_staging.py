@@ -1,5 +1,4 @@
 import pytest
-from graph_runner import SM_80, SM_90
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
@@ -9,6 +8,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Slot
 from fusewright.schedule.gpu.staging import Copy, Operand, stage
 from fusewright.schedule.gpu.swizzle import TileShape
+from tests.support.graph_runner import SM_80, SM_90
 
 F16 = DType.F16
 ROW, DEPTH = Axis.of("row", 200), Axis.of("depth", 256)

@@ -2,7 +2,6 @@ import itertools
 
 import numpy as np
 import pytest
-from graph_runner import SM_90
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
@@ -11,6 +10,7 @@ from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Frame, Overlap, Own
 from fusewright.schedule.gpu.order import TileOrder
 from fusewright.simulator import simulate
+from tests.support.graph_runner import SM_90
 
 
 def tiles_by_block(order, rows, columns):

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from graph_runner import WIDE_WARPS, Sketch, configs
 
 from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.schedule.generic.selection import Selection
+from tests.support.graph_runner import WIDE_WARPS, Sketch, configs
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import platform
 from dataclasses import dataclass
 
 import numpy as np
-import ptxas
 import pytest
 
 from fusewright import lang
@@ -21,6 +20,7 @@ from fusewright.target.chip import Chip, Family
 from fusewright.target.chips import host_cpu, named_chip
 from fusewright.target.compile import generate
 from fusewright.target.cpu.chips import cpu_chip, has_feature
+from tests.support import ptxas
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 EVERY_MACHINE = ["host", "avx2", "sse2", GPU]

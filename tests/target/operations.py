@@ -7,11 +7,11 @@ from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
-from target.machines import random_bits, sink, source
 
 from fusewright import lang
 from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
 from fusewright.core.scalar import COMPARISONS, TRANSCENDENTALS, Op, evaluate
+from tests.target.machines import random_bits, sink, source
 
 COUNT = 3072  # a multiple of a warp times each width that is tried
 

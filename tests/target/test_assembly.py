@@ -2,9 +2,7 @@
 
 import re
 
-import ptxas
 import pytest
-from target.machines import AVX2, AVX512, sink, source
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
@@ -13,6 +11,8 @@ from fusewright.lang import Access, Cache
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from fusewright.target.nvidia.chips import GENERATIONS
+from tests.support import ptxas
+from tests.target.machines import AVX2, AVX512, sink, source
 
 HOPPER, AMPERE = named_chip("sm_90"), named_chip("sm_80")
 

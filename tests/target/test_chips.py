@@ -2,12 +2,12 @@ import itertools
 import os
 
 import pytest
-from target.machines import AARCH64, AVX2, AVX512, SSE2
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import InputError
 from fusewright.target.chips import host_cpu, named_chip
 from fusewright.target.cpu.chips import usable_cores
+from tests.target.machines import AARCH64, AVX2, AVX512, SSE2
 
 
 def test_vector_width_follows_the_features():

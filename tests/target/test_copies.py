@@ -3,16 +3,16 @@
 import re
 
 import numpy as np
-import ptxas
 import pytest
-from runtime.plans import doubling_by_tiles
-from target.machines import WARP_MACHINES, machine_named, random_bits, sink, source, swizzled
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.lang import Access, Cache
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
+from tests.runtime.plans import doubling_by_tiles
+from tests.support import ptxas
+from tests.target.machines import WARP_MACHINES, machine_named, random_bits, sink, source, swizzled
 
 
 @pytest.fixture(params=WARP_MACHINES)

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from target import operations
-from target.machines import GPU, machine_named, random_bits
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
+from tests.target import operations
+from tests.target.machines import GPU, machine_named, random_bits
 
 PART = 1 << 12
 WIDTHS = {"host": 16, "sse2": 2, "gpu": 1}  # with and without fused multiply-add

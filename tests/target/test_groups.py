@@ -3,17 +3,7 @@
 import re
 
 import numpy as np
-import ptxas
 import pytest
-from target.machines import (
-    WARP_MACHINES,
-    machine_named,
-    operand_names,
-    sink,
-    small_integers,
-    source,
-    swizzled,
-)
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
@@ -22,6 +12,16 @@ from fusewright.errors import KernelError
 from fusewright.lang import Access, GroupProduct, SharedOperand
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
+from tests.support import ptxas
+from tests.target.machines import (
+    WARP_MACHINES,
+    machine_named,
+    operand_names,
+    sink,
+    small_integers,
+    source,
+    swizzled,
+)
 
 HOPPER = named_chip("sm_90")
 F16, BF16, INT8 = HOPPER.group_atoms[:3]

@@ -1,10 +1,16 @@
 import struct
 
 import numpy as np
-import ptxas
 import pytest
-from target import operations
-from target.machines import (
+
+from fusewright import lang
+from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
+from fusewright.core.scalar import Op, evaluate
+from fusewright.target.chips import host_cpu, named_chip
+from fusewright.target.compile import generate
+from tests.support import ptxas
+from tests.target import operations
+from tests.target.machines import (
     AARCH64,
     AVX2,
     EVERY_MACHINE,
@@ -14,12 +20,6 @@ from target.machines import (
     sink,
     source,
 )
-
-from fusewright import lang
-from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
-from fusewright.core.scalar import Op, evaluate
-from fusewright.target.chips import host_cpu, named_chip
-from fusewright.target.compile import generate
 
 WIDTHS = {"host": (1, 3, 24), "avx2": (8,), "sse2": (3,), "gpu": (3, 8)}
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from target.machines import GPU, machine_named, random_bits, run_in_place, sink, source
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
@@ -14,6 +13,7 @@ from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.target.chips import host_cpu, named_chip
 from fusewright.target.compile import generate
+from tests.target.machines import GPU, machine_named, random_bits, run_in_place, sink, source
 
 SIZES = [DType.BOOL, DType.U8, DType.BF16, DType.F32, DType.I64]
 INT32_MAX = 2**31 - 1

@@ -4,7 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
-from target.machines import (
+
+from fusewright import lang
+from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
+from fusewright.core.scalar import Op, evaluate
+from fusewright.target.chips import named_chip
+from tests.target.machines import (
     WARP_MACHINES,
     machine_named,
     operand_names,
@@ -13,11 +18,6 @@ from target.machines import (
     small_integers,
     source,
 )
-
-from fusewright import lang
-from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
-from fusewright.core.scalar import Op, evaluate
-from fusewright.target.chips import named_chip
 
 
 @pytest.fixture(params=WARP_MACHINES)

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch_backend.support import assert_same, check, compiled, watch_regions
 
 from fusewright import FusewrightError, passes
 from fusewright.torch_backend import backend
+from tests.torch_backend.support import assert_same, check, compiled, watch_regions
 
 pytestmark = pytest.mark.filterwarnings("error:fusewright")
 

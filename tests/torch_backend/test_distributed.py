@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch_backend.support import check, watch_regions
+
+from tests.torch_backend.support import check, watch_regions
 
 EXAMPLE = Path(__file__).parents[2] / "examples/distributed/expert_parallel.py"
 

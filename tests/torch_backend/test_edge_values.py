@@ -4,7 +4,8 @@ import math
 
 import pytest
 import torch
-from torch_backend.support import check, compiled
+
+from tests.torch_backend.support import check, compiled
 
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 

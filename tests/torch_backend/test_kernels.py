@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch_backend.support import assert_same, compiled
 
 from fusewright import lang as fl
 from fusewright.errors import InputError, KernelError
 from fusewright.torch_backend import backend
+from tests.torch_backend.support import assert_same, compiled
 
 
 @fl.kernel

@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 from torch.nn import functional as F
-from torch_backend.support import assert_same, compiled
+
+from tests.torch_backend.support import assert_same, compiled
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from torch_backend.support import check, compiled
 
 from fusewright import FusewrightError
+from tests.torch_backend.support import check, compiled
 
 GUARDS = {
     "nan_to_num": torch.nan_to_num,

@@ -6,15 +6,15 @@ import gc
 import numpy as np
 import pytest
 import torch
-from torch_backend.support import assert_same, compiled
 
 from fusewright.errors import InputError
 from fusewright.runtime.cuda.driver import CudaGpu
 from fusewright.runtime.gpu.lent import MOST_GRAPHS, LentGpuDevice
 from fusewright.runtime.targets import Target
 from fusewright.torch_backend import places
+from tests.torch_backend.support import assert_same, compiled
 
-stand_in = pytest.importorskip("runtime.stand_in_driver")
+stand_in = pytest.importorskip("tests.runtime.stand_in_driver")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="this PyTorch has no CUDA")
 
 

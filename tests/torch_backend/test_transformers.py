@@ -3,7 +3,8 @@
 import pytest
 import torch
 import transformers as hub
-from torch_backend.support import assert_same, compiled, watch_regions
+
+from tests.torch_backend.support import assert_same, compiled, watch_regions
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 

@@ -4,13 +4,13 @@ import re
 
 import numpy as np
 import pytest
-from amd_code import instructions
 
 from fusewright import lang
 from fusewright.simulator import simulate
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
+from tests.support.amd_code import instructions
 
 CHIPS = list(ARCHITECTURES)
 every_chip = pytest.mark.parametrize("name", CHIPS)

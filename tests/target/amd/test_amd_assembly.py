@@ -4,10 +4,6 @@ import re
 from dataclasses import replace
 
 import pytest
-from amd_code import resources
-from target import operations
-from target.amd.amd_support import compiled, count, every_chip, listing, per_chip, traced
-from target.machines import sink, source
 
 from fusewright import lang
 from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
@@ -18,6 +14,10 @@ from fusewright.lang import Access, Crossing
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate, lower
+from tests.support.amd_code import resources
+from tests.target import operations
+from tests.target.amd.amd_support import compiled, count, every_chip, listing, per_chip, traced
+from tests.target.machines import sink, source
 
 
 def applied(name, function, dtype, width=1, arity=1):

@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import pytest
-from target.machines import sink, source
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
@@ -13,6 +12,7 @@ from fusewright.errors import KernelError
 from fusewright.simulator import simulate
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
+from tests.target.machines import sink, source
 
 
 def places(layout, lanes, rows):

@@ -5,8 +5,6 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from target.amd.amd_support import compiled, count, listing_of, simulated, traced
-from target.machines import random_bits, sink, source
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
@@ -14,6 +12,8 @@ from fusewright.errors import KernelError
 from fusewright.kernel.printer import show
 from fusewright.target.amd.in_flight import spared_copies
 from fusewright.target.chips import named_chip
+from tests.target.amd.amd_support import compiled, count, listing_of, simulated, traced
+from tests.target.machines import random_bits, sink, source
 
 COPYING = ["gfx942", "gfx950", "gfx1250"]
 COPIES = {

@@ -5,9 +5,6 @@ import shutil
 import subprocess
 
 import pytest
-from amd_code import metadata, resources
-from target.amd.amd_support import compiled, every_chip, traced
-from target.machines import sink, source
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
@@ -16,6 +13,9 @@ from fusewright.errors import FusewrightError
 from fusewright.target.amd import elf, linker
 from fusewright.target.chips import named_chip
 from fusewright.target.workers import POOL, Job
+from tests.support.amd_code import metadata, resources
+from tests.target.amd.amd_support import compiled, every_chip, traced
+from tests.target.machines import sink, source
 
 
 @pytest.fixture

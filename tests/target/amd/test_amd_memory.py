@@ -5,8 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from amd_code import resources
-from target.amd.amd_support import (
+
+from fusewright import lang
+from fusewright.core.dtypes import DType
+from fusewright.lang import Access, Cache
+from fusewright.target.chips import named_chip
+from fusewright.target.compile import lower
+from tests.support.amd_code import resources
+from tests.target.amd.amd_support import (
     compiled,
     count,
     every_chip,
@@ -16,13 +22,7 @@ from target.amd.amd_support import (
     simulated,
     traced,
 )
-from target.machines import sink, source
-
-from fusewright import lang
-from fusewright.core.dtypes import DType
-from fusewright.lang import Access, Cache
-from fusewright.target.chips import named_chip
-from fusewright.target.compile import lower
+from tests.target.machines import sink, source
 
 CACHE_BITS = r"\b(?:sc0|sc1|nt|glc|slc|dlc|th:\w+|scope:\w+)"
 

@@ -5,8 +5,6 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from target.amd.amd_support import compiled, count, every_chip, listing_of, simulated, traced
-from target.machines import sink, small_integers, source
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
@@ -14,6 +12,8 @@ from fusewright.errors import KernelError
 from fusewright.kernel.printer import show
 from fusewright.lang import Format, ScaleSet
 from fusewright.target.chips import named_chip
+from tests.target.amd.amd_support import compiled, count, every_chip, listing_of, simulated, traced
+from tests.target.machines import sink, small_integers, source
 
 
 def fragments(matrix, layout, lanes):

@@ -1,0 +1,179 @@
+"""Text in and text out, from Python and from the command line."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import fusewright as fw
+from fusewright import passes
+from fusewright.core.system import host_memory
+from fusewright.errors import DeviceError, InputError, ModelError, UnsupportedError
+from fusewright.llm.checkpoint.files import Stored
+from fusewright.llm.loop import DecodeLoop
+from fusewright.llm.text import Text
+from fusewright.runtime.cpu.device import CpuDevice
+from fusewright.tools.cli.generate import _without_terminal_codes
+from tests.llm.tiny_checkpoints import END, edit, greedy, write_tokenizer
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXPORTED = Path(__file__).parent.parent / "exports" / "gpt_oss_int4"
+
+
+@pytest.fixture
+def folder(checkpoint):
+    return checkpoint("llama")[0]
+
+
+WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+import fusewright
+from fusewright.tools.cli import main
+fusewright.Generator, fusewright.compile
+assert "transformers" not in sys.modules
+main()
+"""
+
+
+def test_the_command_prints_transformers_greedy_text_without_pytorch(checkpoint, monkeypatch):
+    folder, model = checkpoint("llama")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    want = tokenizer.decode(greedy(model, tokenizer.encode("[user]Hi<end>[assistant]"), 9))
+    line = ["generate", folder, "-p", "Hi", "--max-tokens", "9", "--target", "cpu"]
+    monkeypatch.setenv("PYTHONPATH", str(Path(fw.__file__).parent.parent), prepend=os.pathsep)
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_TORCH, *line], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (0, _without_terminal_codes(want) + "\n"), done.stderr
+    for words in ("Loading the weights", "Read 20 tokens", "wrote 9 at", "tokens/s"):
+        assert words in done.stderr
+    assert "PyTorch" not in done.stderr
+    assert _without_terminal_codes("\x1b[2J\n\tü\u200d") == "\\x1b[2J\n\tü\u200d"
+
+
+def test_a_reply_ends_at_a_stop_token_or_with_the_context(folder, monkeypatch):
+    generator, script = fw.Generator(folder, "cpu", context=8), Text(folder).encode("yes", False)
+    monkeypatch.setattr(DecodeLoop, "prepare", lambda *_: None)
+    monkeypatch.setattr(
+        DecodeLoop, "tokens", lambda _, p, count, s: iter([*script, END, *script][:count])
+    )
+    assert "".join(generator.stream("a", chat=False)) == "yes"
+    assert (generator.statistics.tokens, generator.statistics.stopped) == (4, True)
+    assert "".join(generator.stream("abcdef", chat=False)) == "ye"
+    assert (generator.statistics.tokens, generator.statistics.stopped) == (2, False)
+
+
+def test_a_wrong_argument_is_named_before_anything_is_compiled(folder, tmp_path, monkeypatch):
+    monkeypatch.delattr(passes, "plan")
+    generator = fw.Generator(folder, "cpu", context=np.int64(64))
+    for prompt, words in [
+        ("x" * 64, r"has 82 tokens, .* context limit of 64"),
+        ("\udcff", "not valid Unicode"),
+        ([], "is empty"),
+        *((each, "prompt must be a string or") for each in (None, 5, b"x", {"role": "user"})),
+        *((each, r"prompt\[0\] must be a message") for each in (["x"], [1, 2], [[{}]])),
+        ([{"content": "x"}], r'"role" of prompt\[0\]'),
+        ([{"role": "user", "text": "x"}], r'"content" of prompt\[0\]'),
+        ([{"role": "user", "content": ["x"]}], r'"content" of prompt\[0\]'),
+        ([{"role": "tool", "content": ""}], "refuses these messages: no tools"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            generator.stream(prompt)
+    with pytest.raises(InputError, match="is empty"):
+        generator.stream("", chat=False)
+    for name, values in {
+        "max_tokens": (None, 0, 2.5, "9", True),
+        "temperature": (None, "1", -1, 10**400),
+        "top_k": (None, 0.5),
+        "top_p": (None, np.ones(2)),
+        "seed": ("1", 1.5, -1),
+        "chat": (None, "no"),
+    }.items():
+        for value in values:
+            with pytest.raises(InputError, match=f"{name} must be"):
+                generator.stream("x", **{name: value})
+    for name, values in {
+        "model": (None, b"x"),
+        "target": (None, ["cpu"]),
+        "weights": ("int3", 4, []),
+        "context": (65, 1, 8.5, "8"),
+        "progress": ("no",),
+    }.items():
+        for value in values:
+            with pytest.raises(InputError, match=f"{name} must be"):
+                fw.Generator(**{"model": folder, "target": "cpu", name: value})
+    with pytest.raises(InputError, match="neither a folder nor a hub name"):
+        fw.Generator(tmp_path / "absent", "cpu")
+    with pytest.raises(ModelError, match=r"neither a config\.json"):
+        fw.Generator(tmp_path, "cpu")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(UnsupportedError, match='extra "generate": pip install transformers'):
+        fw.Generator(folder, "cpu")
+
+
+def test_a_model_that_is_too_large_is_refused_before_its_matrices_are_read(folder, monkeypatch):
+    read, dimensions = Stored.__array__, set()
+    monkeypatch.setattr(Stored, "__array__", lambda s, **_: dimensions.add(len(s.shape)) or read(s))
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuDevice, "free_bytes", lambda _: 1000)
+        with pytest.raises(DeviceError, match=r"for weights and .* 64 tokens, but the CPU has"):
+            fw.Generator(folder, "cpu", weights="int4")
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: 1000)
+    with pytest.raises(DeviceError, match="of memory, but the host has 1,000"):
+        fw.Generator(folder, "cpu")
+    assert dimensions == {1}
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "exported"])
+def test_a_generator_does_not_depend_on_its_files(copied, source):
+    if source == "exported":
+        shutil.rmtree(copied)
+        write_tokenizer(shutil.copytree(EXPORTED, copied))
+
+    def reply(generator):
+        return "".join(generator.stream("Hi", max_tokens=8))
+
+    want, generator = (
+        reply(fw.Generator(copied, "cpu", context=32)),
+        fw.Generator(copied, "cpu", context=32),
+    )
+    for path in copied.iterdir():
+        path.write_bytes(bytes(path.stat().st_size))
+    assert reply(generator) == want != ""
+    for path in copied.iterdir():
+        path.write_bytes(b"")
+    assert reply(generator) == want
+
+
+def test_a_checkpoint_s_code_is_neither_run_nor_a_reason_to_refuse(copied, monkeypatch):
+    monkeypatch.setattr("builtins.input", pytest.fail)
+    (copied / "own.py").write_text("raise SystemExit('it ran')")
+    edit(copied / "config.json", auto_map={"AutoConfig": "own.A", "AutoModelForCausalLM": "own.B"})
+    classes = {"AutoTokenizer": ["own.C", None]}
+    edit(copied / "tokenizer_config.json", auto_map=classes, tokenizer_class="C")
+    monkeypatch.setattr(DecodeLoop, "prepare", lambda *_: None)
+    assert fw.Generator(copied, "cpu").stream("Hi").statistics.prompt_tokens == 20
+
+
+@pytest.mark.hub
+def test_smollm2_gives_transformers_greedy_tokens():
+    messages = [{"role": "user", "content": "Explain why the sky is blue."}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    got = "".join(fw.Generator(SMOLLM2, "cpu").stream(messages, max_tokens=24))
+    assert got == tokenizer.decode(greedy(model, prompt, 24))
+
+
+@pytest.mark.hub
+def test_smollm2_answers_sensibly_in_int4():
+    generator = fw.Generator(SMOLLM2, "cpu", weights="int4")
+    assert "Paris" in "".join(generator.stream("What is the capital of France?", max_tokens=40))
+    assert generator.statistics.stopped

@@ -1,0 +1,188 @@
+"""Real models, made as users make them: python -m tests.models.real_models [--to FOLDER] NAME...
+
+Exports are kept in the user's cache folder. The `_random` models and `tiny_gpt2` have seeded
+weights, and need no network. PyTorch is imported only when there is something to export.
+"""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+TOKENS, VOCABULARY, IMAGE = 348, 50257, (1, 3, 224, 224)
+
+
+def cache_folder():
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fusewright", "models")
+
+
+def logits_of(model, **options):
+    """A module that takes one tensor to the logits of a transformers model."""
+    import torch
+
+    class Logits(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, x):
+            return self.model(x, **options).logits
+
+    return Logits().eval()
+
+
+def export(module, example, path):
+    """The file appears whole or not at all. Its input is `x`, and its output `y`."""
+    import torch
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        partial = Path(folder, path.name)
+        names = {"input_names": ["x"], "output_names": ["y"]}
+        torch.onnx.export(module, (example,), partial, **names, external_data=False, verbose=False)
+        partial.replace(path)
+    return path
+
+
+def _cached(name, folder, make_module, feeds):
+    path = Path(folder or cache_folder(), f"{name}.onnx")
+    if not path.exists():
+        import torch
+
+        export(make_module(), torch.from_numpy(feeds["x"]), path)
+    return path
+
+
+def token_feeds(tokens=TOKENS, vocabulary=VOCABULARY):
+    return {"x": np.random.default_rng(0).integers(0, vocabulary, (1, tokens))}
+
+
+def image_feeds():
+    return {"x": np.random.default_rng(0).standard_normal(IMAGE, np.float32)}
+
+
+def minilm_feeds(tokens=128):
+    ids = token_feeds(tokens, 30000)["x"]
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+
+
+def _perturb_vectors(model):
+    """Biases start as zeros and gains as ones, which an exporter would drop or merge."""
+    import torch
+
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+
+
+def random_gpt2(**sizes):
+    """DistilGPT2 in float32, unless `sizes` changes its config."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**{"n_layer": 6, **sizes}))
+    _perturb_vectors(model)
+    return logits_of(model, use_cache=False)
+
+
+def _random_resnet50():
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    _perturb_vectors(model)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+            module.weight.data *= 0.5  # at full gain, an untrained stack amplifies rounding
+    with torch.no_grad():
+        model.train()(torch.randn(2, *IMAGE[1:]))  # gives the norms their statistics
+    return logits_of(model)
+
+
+def _pretrained(kind, name, **options):
+    import transformers
+
+    return logits_of(getattr(transformers, kind).from_pretrained(name), **options)
+
+
+def minilm(folder=None):
+    """Opset 11, dynamic batch and length, layer norm and GELU written out."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", local_dir=folder))
+
+
+def minilm_int8(folder=None):
+    from huggingface_hub import hf_hub_download
+
+    name = "onnx/model_quantized.onnx"
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", name, local_dir=folder))
+
+
+def distilgpt2(folder=None):
+    def module():
+        return _pretrained("AutoModelForCausalLM", "distilbert/distilgpt2", use_cache=False)
+
+    return _cached("distilgpt2", folder, module, token_feeds())
+
+
+def distilgpt2_random(folder=None):
+    return _cached("distilgpt2_random", folder, random_gpt2, token_feeds())
+
+
+def distilgpt2_f16_random(folder=None):
+    return _cached("distilgpt2_f16_random", folder, lambda: random_gpt2().half(), token_feeds())
+
+
+def tiny_gpt2_feeds():
+    return token_feeds(40, 300)
+
+
+def tiny_gpt2_module():
+    """Two narrow layers, spelled as DistilGPT2's are."""
+    sizes = {"n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": 300, "n_positions": 64}
+    options = {"initializer_range": 0.1, "bos_token_id": 0, "eos_token_id": 0}
+    return random_gpt2(**sizes, **options)
+
+
+def tiny_gpt2(folder=None):
+    return _cached("tiny_gpt2", folder, tiny_gpt2_module, tiny_gpt2_feeds())
+
+
+def resnet50(folder=None):
+    def module():
+        return _pretrained("AutoModelForImageClassification", "microsoft/resnet-50")
+
+    return _cached("resnet50", folder, module, image_feeds())
+
+
+def resnet50_random(folder=None):
+    return _cached("resnet50_random", folder, _random_resnet50, image_feeds())
+
+
+MAKERS = {
+    maker.__name__: maker
+    for maker in (
+        minilm,
+        minilm_int8,
+        distilgpt2,
+        distilgpt2_random,
+        distilgpt2_f16_random,
+        tiny_gpt2,
+        resnet50,
+        resnet50_random,
+    )
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Exports models, and prints their paths.")
+    parser.add_argument("names", nargs="+", choices=MAKERS, metavar="NAME")
+    parser.add_argument("--to", type=Path, help="a folder to use in place of the cache")
+    arguments = parser.parse_args()
+    for each in arguments.names:
+        print(MAKERS[each](arguments.to))

@@ -1,0 +1,1 @@
+from tests.kernel.conftest import chip, no_derived_barriers  # noqa: F401
