@@ -67,12 +67,12 @@ class Matmul:
                 totals[j] = lang.mma(GROUP_ATOM.warp, a, b, totals[j])
         self.total.set(lang.join(totals))
 
-    def group_mma(self, step):
+    def wgmma(self, step):
         def product(k):
             a, b = (lang.SharedOperand(tile, step % STAGES * TILE + k) for tile in self.tiles)
-            return lang.GroupProduct(self.total, a, b)
+            return lang.WgmmaProduct(self.total, a, b)
 
-        lang.group_mma(GROUP_ATOM, [product(k) for k in range(0, SIDE, 16)])
+        lang.wgmma(GROUP_ATOM, [product(k) for k in range(0, SIDE, 16)])
 
     def store(self):
         total = self.total.get()
@@ -89,7 +89,7 @@ def _flat(name, rows, k):
 
 def _boxed(name, rows, k):
     shape = {"extents": (k, rows), "strides": (1, k), "box": (SIDE, SIDE)}
-    return lang.tile_source(name, DType.F16, rows * k, lang.Access.READ, **shape)
+    return lang.tensor_map(name, DType.F16, rows * k, lang.Access.READ, **shape)
 
 
 def copies_and_warps(*shape):
@@ -112,12 +112,12 @@ def boxes_and_groups(*shape):
             full.copy(step, matmul.boxes(step))
     with lang.loop(0, matmul.steps) as step:
         full.wait(step % STAGES, step // STAGES)
-        matmul.group_mma(step)
-        lang.await_mma(1)
+        matmul.wgmma(step)
+        lang.await_wgmma(1)
         ahead = step + STAGES - 1
         with lang.when(lang.thread().eq(0) & (ahead < matmul.steps)):
             full.copy(ahead % STAGES, matmul.boxes(ahead))
-    lang.await_mma()
+    lang.await_wgmma()
     matmul.store()
 
 
@@ -127,10 +127,10 @@ def copies_and_groups(*shape):
         matmul.copy_async(step)
     with lang.loop(0, matmul.steps) as step:
         lang.await_copies(STAGES - 2)
-        matmul.group_mma(step)
-        lang.await_mma(1)
+        matmul.wgmma(step)
+        lang.await_wgmma(1)
         matmul.copy_async(step + STAGES - 1)
-    lang.await_mma()
+    lang.await_wgmma()
     matmul.store()
 
 

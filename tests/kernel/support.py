@@ -13,14 +13,14 @@ from fusewright.kernel import ir
 from fusewright.simulator import simulate
 
 _WORDS = {
-    ir.InitSignal: "init",
+    ir.InitMbarrier: "init",
     ir.BulkCopy: "copy",
-    ir.AwaitSignal: "await",
+    ir.AwaitMbarrier: "await",
     ir.AsyncCopy: "async",
     ir.AwaitCopies: "land",
     ir.LoadMatrices: "read",
-    ir.GroupMma: "multiply",
-    ir.AwaitMma: "finish",
+    ir.WgmmaBatch: "multiply",
+    ir.AwaitWgmma: "finish",
 }
 
 

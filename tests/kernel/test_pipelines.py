@@ -60,8 +60,8 @@ def test_every_barrier_prevents_a_race(pipeline):
     [
         (pipelines.copies_and_warps, "await_copies"),
         (pipelines.copies_and_groups, "await_copies"),
-        (pipelines.copies_and_groups, "await_mma"),
-        (pipelines.boxes_and_groups, "await_mma"),
+        (pipelines.copies_and_groups, "await_wgmma"),
+        (pipelines.boxes_and_groups, "await_wgmma"),
     ],
 )
 def test_leaving_one_batch_too_many_pending(monkeypatch, pipeline, wait):

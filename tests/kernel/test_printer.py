@@ -11,26 +11,26 @@ kernel probe(blocks=3, threads=128, lanes=32, resident_blocks=1, most_registers=
   parameter x: i32[64] constant
   parameter y: f32[8] write
   parameter count: u32[1] write
-  tile_source z: f16[4096] read extents=[64, 64] strides=[1, 64] box=[64, 8]
+  tensor_map z: f16[4096] read extents=[64, 64] strides=[1, 64] box=[64, 8]
   shared tile: i32[64]
-  signals full: u64[1]
+  mbarriers full: u64[1]
   shared own: i32[2] per_warp
   shared panel: f16[4096] disjoint swizzled
   scalar n: i32
   %0: i32 = thread
   %1: bool = eq(%0, 0)
   if %1:
-    init_signal full[0]
+    init_mbarrier full[0]
     bulk_copy full[0] stream:
       tile[0 +: 64] = x[0 +: 64]
       panel[0 +: 512] = z.box(0, -8)
   else:
     %2: i32 = block
     prefetch x[%2]
-  await_producer
-  release_consumer
+  grid_dependency_wait
+  launch_dependents
   barrier block
-  await_signal full[0] phase 0
+  await_mbarrier full[0] phase 0
   %3: f32x4 = [0.0, 0.1, -1.0, inf]
   $0 = %3
   for %4: i32 in range(0, 64, 4) unroll 2:
@@ -57,10 +57,10 @@ kernel probe(blocks=3, threads=128, lanes=32, resident_blocks=1, most_registers=
   commit_copies
   await_copies pending 1
   %17: f16x8 = load_matrices(panel[%0]) transposed
-  group_mma wgmma.mma_async.sync.aligned.m64nNk16.f32.f16.f16:
+  wgmma wgmma.mma_async.sync.aligned.m64nNk16.f32.f16.f16:
     $0 = panel[0] @ panel[16]
     $0 += %17 @ transposed(panel[0], panel=512)
-  await_mma pending 0
+  await_wgmma pending 0
   $1 = true
   while $1:
     %18: i32 = n
@@ -92,15 +92,15 @@ def test_every_statement_prints():
         own = shared_ints(2, "own", per_warp=True)
         panel = lang.shared("panel", DType.F16, 4096, disjoint=True, swizzled=True)
         shape = {"extents": (64, 64), "strides": (1, 64), "box": (64, 8)}
-        z = lang.tile_source("z", DType.F16, 4096, ir.Access.READ, **shape)
+        z = lang.tensor_map("z", DType.F16, 4096, ir.Access.READ, **shape)
         box = lang.TileTransfer(panel, 0, z, (0, -8))
         with lang.when(lang.thread().eq(0)):
             full.init(0)
             full.copy(0, [lang.Transfer(tile, 0, x, 0, 64), box], lang.Cache.STREAM)
         with lang.otherwise():
             x.prefetch(lang.block())
-        lang.await_producer()
-        lang.release_consumer()
+        lang.grid_dependency_wait()
+        lang.launch_dependents()
         full.wait(0)
         total = lang.Variable(lang.literal([0, 0.1, -1, float("inf")], DType.F32))
         with lang.loop(0, 64, 4, unroll=2) as at:
@@ -118,10 +118,10 @@ def test_every_statement_prints():
         lang.await_copies(1)
         a = lang.load_matrices(panel, lang.thread(), 4, transposed=True)
         operands = (lang.SharedOperand(panel, offset) for offset in (0, 16))
-        first = lang.GroupProduct(total, *operands, overwrites=True)
-        second = lang.GroupProduct(total, a, lang.SharedOperand(panel, 0, True, 512))
-        lang.group_mma(chip.group_atoms[0], [first, second])
-        lang.await_mma()
+        first = lang.WgmmaProduct(total, *operands, overwrites=True)
+        second = lang.WgmmaProduct(total, a, lang.SharedOperand(panel, 0, True, 512))
+        lang.wgmma(chip.group_atoms[0], [first, second])
+        lang.await_wgmma()
         lang.occupancy(lang.Occupancy.REGISTERS, 64)
         trace.scalars.append(scalar := ir.Scalar("n", DType.I32))
         with lang.repeat(going := lang.Variable(lang.literal(True, DType.BOOL))):

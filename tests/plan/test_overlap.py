@@ -26,8 +26,8 @@ def launch(steps, source, result):
         flag = lang.parameter("flag", DType.U32, 1, Access.FLAG)
         tile, signals = lang.shared("tile", DType.F32, SIZE), lang.Signals("arrived", 1)
         actions = {
-            "wait": lang.await_producer,
-            "release": lang.release_consumer,
+            "wait": lang.grid_dependency_wait,
+            "release": lang.launch_dependents,
             "load": lambda: x.load(0),
             "prefetch": lambda: x.prefetch(0),
             "copy": lambda: signals.copy(0, [lang.Transfer(tile, 0, x, 0, SIZE)]),

@@ -38,8 +38,8 @@ def add_kernel(chip, size=SIZE):
     with tracing("add", chip, size) as trace:
         a, b = (lang.parameter(name, DType.F32, size, Access.READ) for name in "ab")
         c, at = lang.parameter("c", DType.F32, size, Access.WRITE), element(chip)
-        lang.await_producer()
-        lang.release_consumer()
+        lang.grid_dependency_wait()
+        lang.launch_dependents()
         c.store(at, a.load(at) + b.load(at))
     return trace.kernel
 
@@ -97,7 +97,7 @@ def doubling_by_tiles(chip):
     with lang.tracing("tiles", chip, blocks=1, threads=SIZE) as trace:
         shapes = [((32, 4), (1, 32), (32, 4)), ((32, 2, 2), (1, 32, 64), (32, 2, 2))]
         sources = [
-            lang.tile_source("x", DType.F32, SIZE, Access.READ, extents=e, strides=s, box=b)
+            lang.tensor_map("x", DType.F32, SIZE, Access.READ, extents=e, strides=s, box=b)
             for e, s, b in shapes
         ]
         y, at = lang.parameter("y", DType.F32, SIZE, Access.WRITE), lang.thread()

@@ -30,7 +30,7 @@ def program():
 
 def test_the_graph_has_programmatic_edges():
     target, gpu = find_target("cuda"), first_gpu()
-    if not target.chip.overlaps_launches:
+    if not target.chip.dependent_launch:
         pytest.skip(f"{target.chip.name} cannot overlap launches")
     loaded = plans.load(target, plans.doubling(target.chip))
     loaded.run({"x": plans.ramp()})

@@ -91,7 +91,7 @@ def test_code_for_a_newer_chip_is_refused():
 def test_a_later_chip_runs_older_code_unless_it_has_group_products():
     chip, later = named_chip("sm_90"), Machine(COMPUTE_CAPABILITY_MAJOR=10).device
     with lang.tracing("grouped", chip, blocks=1, threads=128) as trace:
-        lang.await_mma()
+        lang.await_wgmma()
     plan = plans.adding(chip)
     later.load(CompiledPlan(plan, chip))
     grouped = replace(plan, launches=(*plan.launches, plans.Launch(trace.kernel, ())))

@@ -11,7 +11,7 @@ from tests.support.graph_runner import SM_90, Sketch, statements
 
 def copied_before_the_wait(launch):
     body = launch.kernel.body
-    (wait,) = statements(body, ir.AwaitProducer)
+    (wait,) = statements(body, ir.GridDependencyWait)
     early = body[: body.index(wait)]
     sources = [t.source for copy in statements(early, ir.BulkCopy) for t in copy.transfers]
     sources += [copy.transfer.source for copy in statements(early, ir.AsyncCopy)]

@@ -160,7 +160,7 @@ def test_int4_weights_stay_packed_in_shared_memory(chip):
 def test_a_computed_operand_feeds_a_group_from_registers():
     s = Sketch(F16)
     kernel = only_launch(s.graph(b.matmul(s.unfed(512, 1024), int4_weights(s, 512, 1024)))).kernel
-    (batch,) = statements(kernel.body, ir.GroupMma)
+    (batch,) = statements(kernel.body, ir.WgmmaBatch)
     assert all(isinstance(product.a, ir.Ssa) for product in batch.products)
 
 
@@ -221,7 +221,7 @@ def test_a_weight_that_already_suits_is_not_stored_again():
 
 def test_weights_travel_before_the_previous_launch_ends():
     body = only_launch(dense(256, 256, 256, fed=False)[0]).kernel.body
-    before = body[: body.index(*statements(body, ir.AwaitProducer))]
+    before = body[: body.index(*statements(body, ir.GridDependencyWait))]
     sources = [t.source for copy in statements(before, ir.BulkCopy) for t in copy.transfers]
     assert sources and all(source.access is ir.Access.CONSTANT for source in sources)
 

@@ -147,7 +147,7 @@ def test_a_copy_from_or_to_the_wrong_place(chip, options, problem):
 
 def test_only_a_valid_copy_reads_its_source(chip):
     def report(valid, written):
-        steps = lambda stage: stage.copy(valid=valid), lambda _: lang.await_producer()
+        steps = lambda stage: stage.copy(valid=valid), lambda _: lang.grid_dependency_wait()
         kernel = _kernel(chip, *steps, "commit wait")
         x, y = (np.zeros(each.size, np.int32) for each in kernel.parameters)
         return simulate(kernel, [x, y], [np.full(x.size, written), None])

@@ -1,4 +1,4 @@
-"""Bulk copies and their signals."""
+"""Bulk copies and their mbarriers."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.usefixtures("no_derived_barriers")
 
 
 class Stage:
-    """A block's tile and one signal, with the steps that kernels here put in different orders."""
+    """A block's tile and one mbarrier, with the steps that kernels here put in different orders."""
 
     def __init__(self, trace, copier):
         self.threads, self.is_copier = trace.threads, lang.thread().eq(copier)
@@ -140,7 +140,7 @@ def test_initialising_again_starts_from_phase_zero(chip):
 
 def test_a_signal_before_its_initialisation(chip):
     _assert_copied(_kernel(chip, "init", "copy", "sync", "wait", "read"), 0)
-    fault(_kernel(chip, "copy"), r"full\[0\] is uninitialised when used before InitSignal")
+    fault(_kernel(chip, "copy"), r"full\[0\] is uninitialised when used before InitMbarrier")
     for copier in (0, chip.lanes):
         fault(_kernel(chip, "init", "copy", "wait", copier=copier), r"race on full\[0\]")
 

@@ -155,27 +155,27 @@ def test_a_store_before_the_producer_has_finished(chip):
     def kernel(access):
         with tracing(chip, blocks=1) as trace:
             ints("y", trace.threads, access).store(lang.thread(), 1)
-            lang.await_producer()
+            lang.grid_dependency_wait()
         return trace.kernel
 
     run(kernel(lang.Access.FLAG))
-    fault(kernel(lang.Access.WRITE), "y is written by thread 0 .* before AwaitProducer")
+    fault(kernel(lang.Access.WRITE), "y is written by thread 0 .* before GridDependencyWait")
 
 
 def test_a_thread_that_never_awaits_the_producer(chip):
-    run(_under(chip, lambda: lang.thread() >= 0, lang.await_producer))
-    wrong = _under(chip, lambda: lang.thread() < 9, lang.await_producer)
-    fault(wrong, "thread 9 of block 0 ends without passing AwaitProducer")
+    run(_under(chip, lambda: lang.thread() >= 0, lang.grid_dependency_wait))
+    wrong = _under(chip, lambda: lang.thread() < 9, lang.grid_dependency_wait)
+    fault(wrong, "thread 9 of block 0 ends without passing GridDependencyWait")
 
 
 def test_early_reads_are_reported(chip):
     with tracing(chip, blocks=1) as trace:
         early, late, y = ints("early", 1, READ), ints("late", 1, READ), ints("y", trace.threads)
         first = early.load(0)
-        lang.release_consumer()
-        lang.await_producer()
+        lang.launch_dependents()
+        lang.grid_dependency_wait()
         y.store(lang.thread(), first + late.load(0))
     arguments = [np.zeros(each.size, np.int32) for each in trace.kernel.parameters]
     assert simulate(trace.kernel, arguments).early_reads == {early.memory}
-    body = tuple(each for each in trace.kernel.body if not isinstance(each, ir.AwaitProducer))
+    body = tuple(each for each in trace.kernel.body if not isinstance(each, ir.GridDependencyWait))
     assert not simulate(replace(trace.kernel, body=body), arguments).early_reads

@@ -22,14 +22,14 @@ def _box_kernel(corner, *, extents=(40, 5, 4), size=1024, to=256, waits=True):
     """Block `n` copies out the box at `corner + (0, 0, n)`, just as it lies in shared memory."""
     with tracing(HOPPER, warps=1) as trace:
         shape = {"extents": extents, "strides": STRIDES, "box": BOX}
-        x = lang.tile_source("x", DType.I32, size, lang.Access.READ, **shape)
+        x = lang.tensor_map("x", DType.I32, size, lang.Access.READ, **shape)
         y = lang.parameter("y", DType.I32, 3 * COUNT, lang.Access.WRITE)
         tile, full = lang.shared("tile", DType.I32, 768, swizzled=True), lang.Signals("full", 1)
         with lang.when(lang.thread().eq(0)):
             full.init(0)
             own = *corner[:2], corner[2] + lang.block()
             full.copy(0, [lang.TileTransfer(tile, to, x, own)])
-        lang.await_producer()
+        lang.grid_dependency_wait()
         if waits:
             full.wait(0)
         with lang.loop(lang.thread(), COUNT, 32) as at:

@@ -52,7 +52,7 @@ def test_every_chip_assembles_all_that_it_has(name, operand_bytes, resident):
             arrived.init(0)
             arrived.copy(0, [lang.Transfer(tile, 0, x, 0, 1024)], Cache.STREAM)
             arrived.wait(0)
-        lang.await_producer()
+        lang.grid_dependency_wait()
         lang.barrier(warp_only=True)
         for atom in (atom for atom in chip.atoms if atom.operand.bytes == operand_bytes):
             a, b = value.view(atom.operands[0]), value[:4].view(atom.operands[1])
@@ -180,8 +180,8 @@ def loads_around_a_wait():
     weights, x = source(DType.F32, access=Access.CONSTANT), source(DType.F32)
     at = lang.thread()
     early = weights.load(at) + weights.load(at + 512, cache=Cache.STREAM) + x.load(at)
-    lang.release_consumer()
-    lang.await_producer()
+    lang.launch_dependents()
+    lang.grid_dependency_wait()
     with lang.when(x.load(at) > 0):
         sink(DType.F32).store(at, early)
 

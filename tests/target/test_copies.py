@@ -86,7 +86,7 @@ def test_a_box_arrives_swizzled_with_zeros_for_what_is_outside(
         pytest.skip("needs the copy engine")
     size, count, skipped = 4096, int(np.prod(box)), 8 * box[0]
     with lang.tracing("box", machine.chip, blocks=1, threads=32) as trace:
-        x = lang.tile_source(
+        x = lang.tensor_map(
             "x", dtype, size, Access.READ, extents=extents, strides=strides, box=box
         )
         y, arrived = sink(dtype, count), lang.Signals("arrived", 1)

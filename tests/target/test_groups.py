@@ -9,7 +9,7 @@ from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
-from fusewright.lang import Access, GroupProduct, SharedOperand
+from fusewright.lang import Access, SharedOperand, WgmmaProduct
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from tests.support import ptxas
@@ -101,8 +101,8 @@ def test_a_group_multiplies_in_its_layouts(machine, atom, columns, a_form, b_for
     with lang.tracing("product", machine.chip, blocks=1, threads=128) as trace:
         pairs = enumerate(zip(*map(operands, inputs, (a_form, b_form)), strict=True))
         total = lang.Variable(lang.spread(99, warp.accumulator, columns // 2))
-        lang.group_mma(atom, [GroupProduct(total, *both, overwrites=k == 0) for k, both in pairs])
-        lang.await_mma()
+        lang.wgmma(atom, [WgmmaProduct(total, *both, overwrites=k == 0) for k, both in pairs])
+        lang.await_wgmma()
         store_result(atom, total, columns)
     wanted = a.astype(np.float64) @ b.astype(np.float64).T
     assert machine.run(trace.kernel, *inputs)[-1].tolist() == wanted.ravel().tolist()
@@ -118,7 +118,7 @@ def pipeline(columns, copier, tiles=5):
         )
         if copier == "engine":
             shape = {"extents": (depth, rows), "strides": (1, depth), "box": (64, 32)}
-            x = lang.tile_source("x", DType.F16, rows * depth, Access.READ, **shape)
+            x = lang.tensor_map("x", DType.F16, rows * depth, Access.READ, **shape)
             arrived = lang.Signals("arrived", 3)
             with lang.when(thread.eq(0)):
                 for slot in range(3):
@@ -155,11 +155,11 @@ def pipeline(columns, copier, tiles=5):
             pairs = [
                 [SharedOperand(stages, at + 16 * step) for at in starts] for step in range(STEPS)
             ]
-            lang.group_mma(F16, [GroupProduct(total, *both) for both in pairs])
-            lang.await_mma(1)
+            lang.wgmma(F16, [WgmmaProduct(total, *both) for both in pairs])
+            lang.await_wgmma(1)
             lang.barrier()
             fetch(k + 2)
-        lang.await_mma()
+        lang.await_wgmma()
         lang.await_copies()
         store_result(F16, total, columns, rows=128)
     return trace.kernel
@@ -203,7 +203,7 @@ def looping(body, accumulators=2, width=64):
         totals = [lang.Variable(lang.spread(0, DType.F32, width)) for _ in range(accumulators)]
         with lang.loop(0, 100) as k:
             body(tile, k, *totals)
-        lang.await_mma()
+        lang.await_wgmma()
         for total in totals:
             sink(DType.F32).store(lang.thread() * width, total.get(), alignment=4)
     return trace.kernel
@@ -212,11 +212,11 @@ def looping(body, accumulators=2, width=64):
 def test_arithmetic_before_a_wait_runs_beside_the_products():
     def body(tile, k, scores, total):
         operand = SharedOperand(tile, k % 2 * 8192)
-        lang.group_mma(F16, [GroupProduct(scores, operand, operand, overwrites=True)])
-        lang.group_mma(F16, [GroupProduct(total, operand, operand)])
-        lang.await_mma(1)
+        lang.wgmma(F16, [WgmmaProduct(scores, operand, operand, overwrites=True)])
+        lang.wgmma(F16, [WgmmaProduct(total, operand, operand)])
+        lang.await_wgmma(1)
         weight = lang.fold(Op.ADD, lang.compute(Op.EXP2, scores.get()))
-        lang.await_mma(0)
+        lang.await_wgmma(0)
         total.set(total.get() * weight)
 
     listing = listing_of(looping(body))
@@ -228,8 +228,8 @@ def from_registers(batches, pending):
     def body(tile, k, total):
         for step in range(batches):
             a = lang.load_matrices(tile, (k % 4 * batches + step) * 1024 + lang.thread() * 8, 4)
-            lang.group_mma(F16, [GroupProduct(total, a, SharedOperand(tile, 0))])
-            lang.await_mma(pending)
+            lang.wgmma(F16, [WgmmaProduct(total, a, SharedOperand(tile, 0))])
+            lang.await_wgmma(pending)
 
     return looping(body, accumulators=1)
 

@@ -137,8 +137,8 @@ def test_one_lane_has_nobody_to_wait_for():
     x, y = (ir.Parameter(name, DType.I32, 1, ir.Access.WRITE) for name in "xy")
     zero, loaded, read, reduced = (ir.Ssa(ir.Type(DType.I32)) for _ in range(4))
     body = (
-        ir.ReleaseConsumer(),
-        ir.AwaitProducer(),
+        ir.LaunchDependents(),
+        ir.GridDependencyWait(),
         ir.Position(zero, ir.Coordinate.THREAD),
         ir.Load(loaded, x, zero, 1, ir.Cache.DEFAULT),
         ir.Barrier(warp_only=False),
@@ -164,8 +164,8 @@ def test_what_a_chip_lacks_is_refused_with_its_line():
         ir.Shared("a", DType.U8, 1 << 18, False),
     )
     for kernel, chip, message in (
-        (copying.kernel, named_chip("sm_80"), here + "sm_80 has no InitSignal"),
-        (replace(copying.kernel, threads=1, lanes=1), host_cpu(), here + ".* has no InitSignal"),
+        (copying.kernel, named_chip("sm_80"), here + "sm_80 has no InitMbarrier"),
+        (replace(copying.kernel, threads=1, lanes=1), host_cpu(), here + ".* has no InitMbarrier"),
         (multiplying.kernel, named_chip("sm_75"), here + "sm_75 has no matrix instruction"),
         (replace(multiplying.kernel, threads=40), hopper, here + "this needs whole warps"),
         (shifting.kernel, hopper, here + "shl is not defined on f32"),

@@ -90,8 +90,8 @@ def test_bulk_copies_fill_two_stages_phase_after_phase(machine, cache):
             arrived.init(0)
             arrived.init(1)
             fetch(0)
-        lang.release_consumer()
-        lang.await_producer()
+        lang.launch_dependents()
+        lang.grid_dependency_wait()
         total = lang.Variable(lang.literal([0] * 4, DType.U32))
         with lang.loop(0, steps, unroll=2) as step:
             lang.barrier()

@@ -74,7 +74,7 @@ def test_a_kernel_that_stores_nothing_is_found(fusewright, where, monkeypatch):
     def idle(*given):
         plan = schedule(*given)
         first, second, third = plan.launches
-        body = tuple(each for each in second.kernel.body if isinstance(each, ir.AwaitProducer))
+        body = tuple(each for each in second.kernel.body if isinstance(each, ir.GridDependencyWait))
         second = replace(second, kernel=replace(second.kernel, body=body))
         return replace(plan, launches=(first, second, third))
 

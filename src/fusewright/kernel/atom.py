@@ -46,7 +46,7 @@ class MmaAtom:
 
 
 @dataclass(frozen=True)
-class GroupAtom:
+class WgmmaAtom:
     """An asynchronous product by `warps` neighbouring warps, with `b` in shared memory.
 
     Each warp has `warp.m` consecutive rows. Its accumulator is a run of `warp`'s `c` fragments,

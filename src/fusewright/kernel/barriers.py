@@ -68,7 +68,7 @@ def _is_hazard(earlier: _Use, later: _Use) -> bool:
             return False
         case _Kind.WRITE | _Kind.COPY_END, _Kind.WRITE | _Kind.COPY_START:
             return not earlier.array.disjoint
-        case _Kind.COPY, _:  # whoever comes next awaits the signal
+        case _Kind.COPY, _:  # whoever comes next awaits the mbarrier
             return False
         case _Kind.INIT, _ if isinstance(later.statement, ir.BulkCopy) and earlier.branches:
             return not any(branch is earlier.branches[-1] for branch in later.branches)
@@ -77,7 +77,7 @@ def _is_hazard(earlier: _Use, later: _Use) -> bool:
 
 def _touches(statement: ir.Statement) -> Iterator[tuple[ir.Shared, _Kind]]:
     match statement:
-        case ir.Load(memory=ir.Shared() as array) | ir.AwaitSignal(signals=array):
+        case ir.Load(memory=ir.Shared() as array) | ir.AwaitMbarrier(mbarriers=array):
             yield array, _Kind.READ
         case ir.LoadMatrices(memory=array):
             yield array, _Kind.READ
@@ -85,15 +85,15 @@ def _touches(statement: ir.Statement) -> Iterator[tuple[ir.Shared, _Kind]]:
             yield array, _Kind.WRITE
         case ir.Atomic(memory=ir.Shared() as array):
             yield array, _Kind.UPDATE
-        case ir.InitSignal(signals=array):
+        case ir.InitMbarrier(mbarriers=array):
             yield array, _Kind.INIT
-        case ir.BulkCopy(signals=array, transfers=transfers):
+        case ir.BulkCopy(mbarriers=array, transfers=transfers):
             yield array, _Kind.READ
             for transfer in transfers:
                 yield transfer.destination, _Kind.COPY
         case ir.AsyncCopy(transfer=transfer) | ir.TensorCopy(transfer=transfer):
             yield transfer.destination, _Kind.COPY_START
-        case ir.GroupMma():
+        case ir.WgmmaBatch():
             for operand in ir.shared_operands(statement):
                 yield operand.memory, _Kind.PRODUCT_START
 
@@ -106,7 +106,7 @@ def _awaited(kernel: ir.Kernel) -> dict[type[ir.Statement], list[tuple[ir.Shared
         for wait, start, end in (
             (ir.AwaitCopies, _Kind.COPY_START, _Kind.COPY_END),
             (ir.AwaitTensorCopies, _Kind.COPY_START, _Kind.COPY_END),
-            (ir.AwaitMma, _Kind.PRODUCT_START, _Kind.PRODUCT_END),
+            (ir.AwaitWgmma, _Kind.PRODUCT_START, _Kind.PRODUCT_END),
         )
     }
 

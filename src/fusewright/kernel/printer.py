@@ -27,11 +27,11 @@ def _declaration(memory: ir.Memory) -> str:
     array = f"{memory.name}: {memory.dtype}[{memory.size}]"
     if isinstance(memory, ir.TensorMapped):
         shape = f"extents={list(memory.extents)} strides={list(memory.strides)}"
-        return f"tile_source {array} {memory.access.value} {shape} box={list(memory.box)}"
+        return f"tensor_map {array} {memory.access.value} {shape} box={list(memory.box)}"
     if isinstance(memory, ir.Parameter):
         return f"parameter {array} {memory.access.value}"
     assert isinstance(memory, ir.Shared)
-    kind = "signals" if isinstance(memory, ir.Mbarriers) else "shared"
+    kind = "mbarriers" if isinstance(memory, ir.Mbarriers) else "shared"
     promises = " per_warp" * memory.per_warp + " disjoint" * memory.disjoint
     return f"{kind} {array}{promises}" + " swizzled" * memory.swizzled
 
@@ -80,11 +80,11 @@ class _Printer:
             case ir.While(going=going, body=body):
                 yield f"while {self._variable(going)}:"
                 yield from self.body(body)
-            case ir.BulkCopy(signals=signals, slot=slot, transfers=transfers, cache=cache):
-                yield f"bulk_copy {self._element(signals, slot)}{_hints(cache=cache)}:"
+            case ir.BulkCopy(mbarriers=mbarriers, slot=slot, transfers=transfers, cache=cache):
+                yield f"bulk_copy {self._element(mbarriers, slot)}{_hints(cache=cache)}:"
                 yield from (_INDENT + self._transfer(each) for each in transfers)
-            case ir.GroupMma(atom=atom, products=products):
-                yield f"group_mma {atom.name}:"
+            case ir.WgmmaBatch(atom=atom, products=products):
+                yield f"wgmma {atom.name}:"
                 yield from (_INDENT + self._product(each) for each in products)
             case _:
                 yield self._action(statement)
@@ -152,10 +152,10 @@ class _Printer:
                 return f"print({', '.join([repr(text), *map(self._name, values)])})"
             case ir.Barrier(warp_only=warp_only):
                 return "barrier warp" if warp_only else "barrier block"
-            case ir.InitSignal(signals=signals, slot=slot):
-                return f"init_signal {self._element(signals, slot)}"
-            case ir.AwaitSignal(signals=signals, slot=slot, phase=phase):
-                return f"await_signal {self._element(signals, slot)} phase {self._name(phase)}"
+            case ir.InitMbarrier(mbarriers=mbarriers, slot=slot):
+                return f"init_mbarrier {self._element(mbarriers, slot)}"
+            case ir.AwaitMbarrier(mbarriers=mbarriers, slot=slot, phase=phase):
+                return f"await_mbarrier {self._element(mbarriers, slot)} phase {self._name(phase)}"
             case ir.AsyncCopy(transfer=transfer, valid=valid):
                 condition = "" if valid is None else f" if {self._name(valid)} else 0"
                 return f"async_copy {self._transfer(transfer)}{condition}"
@@ -169,12 +169,12 @@ class _Printer:
                 return "commit_copies"
             case ir.AwaitCopies(pending=pending):
                 return f"await_copies pending {pending}"
-            case ir.AwaitMma(pending=pending):
-                return f"await_mma pending {pending}"
-            case ir.AwaitProducer():
-                return "await_producer"
-            case ir.ReleaseConsumer():
-                return "release_consumer"
+            case ir.AwaitWgmma(pending=pending):
+                return f"await_wgmma pending {pending}"
+            case ir.GridDependencyWait():
+                return "grid_dependency_wait"
+            case ir.LaunchDependents():
+                return "launch_dependents"
         raise NotImplementedError(type(statement).__name__)
 
     def _transfer(self, transfer: ir.RangeTransfer | ir.TmaTransfer) -> str:

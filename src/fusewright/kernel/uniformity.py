@@ -61,7 +61,7 @@ class Uniformity:
                         self._scopes[result] = self._define(statement)
                 case ir.Set(variable=variable, value=value):
                     self._assign(variable, min(control, self.of(value)))
-                case ir.GroupMma(products=products):
+                case ir.WgmmaBatch(products=products):
                     for product in products:
                         self._assign(product.accumulator, Scope.THREAD)
                 case ir.If():

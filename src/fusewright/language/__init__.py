@@ -52,7 +52,7 @@ from fusewright.language.copies import (
     await_copies,
     commit_copies,
     copy_async,
-    tile_source,
+    tensor_map,
 )
 from fusewright.language.definition import function
 from fusewright.language.element_types import (
@@ -92,12 +92,12 @@ from fusewright.language.functions import (
 )
 from fusewright.language.hints import Occupancy, occupancy, prefetch, scheduling_barrier
 from fusewright.language.matrices import (
-    GroupProduct,
     SharedOperand,
-    await_mma,
-    group_mma,
+    WgmmaProduct,
+    await_wgmma,
     load_matrices,
     mma,
+    wgmma,
 )
 from fusewright.language.memory import Array, parameter, shared
 from fusewright.language.printing import print
@@ -105,16 +105,16 @@ from fusewright.language.scaled import dot2, scaled_mma
 from fusewright.language.syntax.loops import unrolled
 from fusewright.language.tensor_copies import await_tensor_copies, copy_tensor
 from fusewright.language.threads import (
-    await_producer,
     barrier,
     block,
     blocks,
     chip,
+    grid_dependency_wait,
     lane,
     lane_read,
     lane_reduce,
+    launch_dependents,
     manual_barriers,
-    release_consumer,
     shuffle_down,
     shuffle_up,
     shuffle_xor,
@@ -162,7 +162,6 @@ __all__ = [
     "Float32",
     "Float64",
     "Format",
-    "GroupProduct",
     "Int32",
     "Int64",
     "Layout",
@@ -185,6 +184,7 @@ __all__ = [
     "UInt64",
     "Value",
     "Variable",
+    "WgmmaProduct",
     "atomic_add",
     "atomic_and",
     "atomic_compare_exchange",
@@ -194,9 +194,8 @@ __all__ = [
     "atomic_or",
     "atomic_xor",
     "await_copies",
-    "await_mma",
-    "await_producer",
     "await_tensor_copies",
+    "await_wgmma",
     "barrier",
     "bfloat16",
     "block",
@@ -233,7 +232,7 @@ __all__ = [
     "fma",
     "fold",
     "function",
-    "group_mma",
+    "grid_dependency_wait",
     "int8",
     "int16",
     "int32",
@@ -242,6 +241,7 @@ __all__ = [
     "lane",
     "lane_read",
     "lane_reduce",
+    "launch_dependents",
     "left_inverse",
     "literal",
     "load_matrices",
@@ -266,7 +266,6 @@ __all__ = [
     "raked_product",
     "recast_layout",
     "register_tensor",
-    "release_consumer",
     "repeat",
     "right_inverse",
     "rint",
@@ -286,9 +285,9 @@ __all__ = [
     "spread",
     "sqrt",
     "tanh",
+    "tensor_map",
     "thread",
     "threads_per_block",
-    "tile_source",
     "tiled_divide",
     "tracing",
     "uint8",
@@ -297,6 +296,7 @@ __all__ = [
     "uint64",
     "unrolled",
     "warp",
+    "wgmma",
     "when",
     "zipped_divide",
 ]

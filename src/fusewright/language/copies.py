@@ -34,7 +34,7 @@ class Transfer:
         )
 
 
-def tile_source(
+def tensor_map(
     name: str,
     dtype: DType,
     size: int,
@@ -104,7 +104,7 @@ class Signals:
         trace.add_shared(self._memory)
 
     def init(self, slot: Value | int) -> None:
-        current().add(ir.InitSignal, self._memory, as_offset(slot).ir)
+        current().add(ir.InitMbarrier, self._memory, as_offset(slot).ir)
 
     def copy(
         self,
@@ -117,4 +117,4 @@ class Signals:
         current().add(ir.BulkCopy, self._memory, as_offset(slot).ir, traced, cache)
 
     def wait(self, slot: Value | int, phase: Value | int = 0) -> None:
-        current().add(ir.AwaitSignal, self._memory, as_offset(slot).ir, as_offset(phase).ir)
+        current().add(ir.AwaitMbarrier, self._memory, as_offset(slot).ir, as_offset(phase).ir)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusewright.kernel import ir
-from fusewright.kernel.atom import GroupAtom, MmaAtom
+from fusewright.kernel.atom import MmaAtom, WgmmaAtom
 from fusewright.language.control import Variable
 from fusewright.language.memory import Array, as_offset
 from fusewright.language.tracer import current, error
@@ -48,7 +48,7 @@ class SharedOperand:
     transposed: bool = False
     panel: int = 0
 
-    def _traced(self, atom: GroupAtom, side: int) -> ir.MatrixDescriptor:
+    def _traced(self, atom: WgmmaAtom, side: int) -> ir.MatrixDescriptor:
         memory, dtype = self.array.memory, atom.warp.operands[side]
         if not (isinstance(memory, ir.Shared) and memory.swizzled and memory.dtype is dtype):
             raise error(f"this operand of {atom.name} is a swizzled shared array of {dtype}")
@@ -58,7 +58,7 @@ class SharedOperand:
 
 
 @dataclass(frozen=True)
-class GroupProduct:
+class WgmmaProduct:
     """`accumulator += a @ b.T`, or `=` if it `overwrites`."""
 
     accumulator: Variable
@@ -66,7 +66,7 @@ class GroupProduct:
     b: SharedOperand
     overwrites: bool = False
 
-    def _traced(self, atom: GroupAtom) -> ir.Wgmma:
+    def _traced(self, atom: WgmmaAtom) -> ir.Wgmma:
         warp, total = atom.warp, self.accumulator.ir
         columns = total.type.width * warp.n // warp.c.modes[1].size
         if total.type.dtype is not warp.accumulator or columns not in atom.widths:
@@ -79,16 +79,16 @@ class GroupProduct:
         return ir.Wgmma(total, a, self.b._traced(atom, 1), self.overwrites)
 
 
-def group_mma(atom: GroupAtom, products: Sequence[GroupProduct]) -> None:
-    """A group of warps starts a batch of products. `await_mma` makes their results readable."""
+def wgmma(atom: WgmmaAtom, products: Sequence[WgmmaProduct]) -> None:
+    """A group of warps starts a batch of products. `await_wgmma` makes their results readable."""
     trace = current()
     if atom not in trace.chip.group_atoms:
         raise error(f"{trace.chip.name} has no {atom.name}")
     if trace.threads % (atom.warps * trace.chip.lanes):
         raise error(f"{atom.name} needs whole groups of {atom.warps} warps")
-    trace.add(ir.GroupMma, atom, tuple(product._traced(atom) for product in products))
+    trace.add(ir.WgmmaBatch, atom, tuple(product._traced(atom) for product in products))
 
 
-def await_mma(pending: int = 0) -> None:
+def await_wgmma(pending: int = 0) -> None:
     """Waits for all but the latest `pending` batches of products."""
-    current().add(ir.AwaitMma, pending)
+    current().add(ir.AwaitWgmma, pending)

@@ -20,7 +20,7 @@ from fusewright.language.definition import Definition
 from fusewright.language.guards import BoundsGuard
 from fusewright.language.indices import assume_within
 from fusewright.language.memory import Array, parameter
-from fusewright.language.threads import await_producer, release_consumer
+from fusewright.language.threads import grid_dependency_wait, launch_dependents
 from fusewright.language.tile.tensor import Tensor
 from fusewright.language.tracer import MOST_COUNT, OWN_MODULES, Trace, tracing
 from fusewright.language.values import RunTimeValueError, Value, spread
@@ -79,8 +79,8 @@ def specialise(
         trace.grid = [_count(trace, f"blocks{a}", n, MOST_BLOCKS).ir for a, n in enumerate(grid)]
         tensors = list(trace.parameters)
         if is_planned:
-            await_producer()
-            release_consumer()
+            grid_dependency_wait()
+            launch_dependents()
         with _at_users_line(definition, trace):
             by_place = list(given.values())
             count = definition.function.__code__.co_argcount

@@ -120,13 +120,13 @@ def lane_reduce(op: Op, value: Value, lanes: int) -> Value:
     return Value(current().define(ir.LaneReduce, scalar.type, op, scalar, lanes))
 
 
-def await_producer() -> None:
+def grid_dependency_wait() -> None:
     """Waits for the launch before. Until then, store nothing, and read only what is complete."""
-    if current().chip.overlaps_launches:
-        current().add(ir.AwaitProducer)
+    if current().chip.dependent_launch:
+        current().add(ir.GridDependencyWait)
 
 
-def release_consumer() -> None:
+def launch_dependents() -> None:
     """Lets the next launch start, once every block has come this far."""
-    if current().chip.overlaps_launches:
-        current().add(ir.ReleaseConsumer)
+    if current().chip.dependent_launch:
+        current().add(ir.LaunchDependents)

@@ -1,7 +1,7 @@
 """Proves from the kernel IR that launches which overlap do not race.
 
-A kernel with `AwaitProducer` starts once the launch before it has passed `ReleaseConsumer`, or
-has ended. If that launch releases after its own wait, all launches before it are complete by
+A kernel with `GridDependencyWait` starts once the launch before it has passed `LaunchDependents`,
+or has ended. If that launch releases after its own wait, all launches before it are complete by
 then. If it releases before, only those are that were complete when it started.
 """
 
@@ -29,8 +29,8 @@ class _Prologue:
     reads: frozenset[ir.Memory] = frozenset()
 
 
-def awaits_producer(kernel: ir.Kernel) -> bool:
-    return any(isinstance(statement, ir.AwaitProducer) for statement in kernel.body)
+def is_dependent_launch(kernel: ir.Kernel) -> bool:
+    return any(isinstance(statement, ir.GridDependencyWait) for statement in kernel.body)
 
 
 def check_overlap(launches: Sequence[Launch], arena: Arena) -> None:
@@ -58,7 +58,7 @@ def check_overlap(launches: Sequence[Launch], arena: Arena) -> None:
 
 
 def _prologue(kernel: ir.Kernel) -> _Prologue:
-    waits = [each for each in ir.walk(kernel.body) if isinstance(each, ir.AwaitProducer)]
+    waits = [each for each in ir.walk(kernel.body) if isinstance(each, ir.GridDependencyWait)]
     if not waits:
         return _Prologue()
     wait = waits[0]
@@ -74,7 +74,7 @@ def _prologue(kernel: ir.Kernel) -> _Prologue:
                 reads.add(statement.transfer.source)
             case ir.BulkCopy():
                 reads.update(transfer.source for transfer in statement.transfers)
-            case ir.ReleaseConsumer():
+            case ir.LaunchDependents():
                 releases = True
             case (
                 ir.Store(memory=ir.Parameter() as memory)

@@ -163,12 +163,12 @@ def _overlaps(steps: Sequence[_Step], chip: Chip) -> list[Overlap]:
     settled: list[frozenset[e.Source]] = [frozenset() for _ in steps]
     late = [False] * len(steps)
     for place, step in enumerate(steps):
-        if place and chip.overlaps_launches and isinstance(step.config, Matvec):
+        if place and chip.dependent_launch and isinstance(step.config, Matvec):
             needed = {s: _operand(step, s) for s in step.config.choosers(step.nest)}
             if steps[place - 1].group.buffer not in needed.values():
                 settled[place] = frozenset(needed)
                 late[place - 1] = any(buffer.role is not Role.INPUT for buffer in needed.values())
-        elif place and chip.overlaps_launches and isinstance(step.config, TiledMatmul):
+        elif place and chip.dependent_launch and isinstance(step.config, TiledMatmul):
             # Weights may arrive at run time, and no launch writes an input.
             slots = (each for each in e.tensors(step.nest.value) if isinstance(each, Slot))
             settled[place] = frozenset(s for s in slots if _operand(step, s).role is Role.INPUT)

@@ -95,13 +95,13 @@ class Frame:
         """Makes a block's own array stand for a tensor, which then needs no parameter."""
         self._arrays[tensor] = array
 
-    def tile_source(
+    def tensor_map(
         self, tensor: Source, extents: Shape, strides: Shape, box: Shape
     ) -> TensorMapped:
         key = tensor, extents, strides, box
         if key not in self._sources:
             declared = self._declare(tensor)
-            self._sources[key] = lang.tile_source(
+            self._sources[key] = lang.tensor_map(
                 *declared, extents=extents, strides=strides, box=box
             )
         return self._sources[key]
@@ -129,7 +129,7 @@ class Frame:
             return
         self.waited = True
         if release and not self.overlap.release_late:
-            lang.release_consumer()
-        lang.await_producer()
+            lang.launch_dependents()
+        lang.grid_dependency_wait()
         if release and self.overlap.release_late:
-            lang.release_consumer()
+            lang.launch_dependents()

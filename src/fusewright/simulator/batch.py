@@ -12,13 +12,13 @@ from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.simulator import collectives
 from fusewright.simulator.banks import Banks
-from fusewright.simulator.groups import Groups
 from fusewright.simulator.memory import GlobalStorage, Storage
 from fusewright.simulator.ordering import Ordering
 from fusewright.simulator.phases import Phases
 from fusewright.simulator.shared import SharedStorage
 from fusewright.simulator.survey import MATRIX_ROW_BYTES, KernelSurvey
 from fusewright.simulator.threads import Threads
+from fusewright.simulator.warpgroups import Warpgroups
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Batch:
         self.launch, self.blocks = launch, blocks
         kernel, ordering, granules = launch.kernel, launch.ordering, launch.survey.granules
         self.phases = Phases(kernel, ordering, len(blocks))
-        self.groups = Groups(ordering.numbering)
+        self.groups = Warpgroups(ordering.numbering)
         self.shared = {
             array: SharedStorage(array, granules.get(array, 1), ordering, self.phases, len(blocks))
             for array in kernel.shared
@@ -103,17 +103,17 @@ class Batch:
         result[threads.active, 0] = lasts
         return result
 
-    def use_signal(
-        self, threads: Threads, use: ir.InitSignal | ir.BulkCopy | ir.AwaitSignal, slot: Array
+    def use_mbarrier(
+        self, threads: Threads, use: ir.InitMbarrier | ir.BulkCopy | ir.AwaitMbarrier, slot: Array
     ) -> Array:
         """Checks that each thread may use its slot, and gives the slots' numbers in `phases`."""
-        storage = self.shared[use.signals]
+        storage = self.shared[use.mbarriers]
         cells = threads.select(storage.locate(threads, slot, 1, 1, use.line))
-        if isinstance(use, ir.InitSignal):
+        if isinstance(use, ir.InitMbarrier):
             storage.check_write(threads, cells, use.line)
         else:
             storage.check_read(threads, cells, use.line, ir.Cache.DEFAULT)
-        return self.phases.slots(threads, use.signals, slot)
+        return self.phases.slots(threads, use.mbarriers, slot)
 
     def storage(self, memory: ir.Memory) -> Storage:
         if isinstance(memory, ir.Shared):

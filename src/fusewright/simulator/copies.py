@@ -85,7 +85,7 @@ def threads_that_read(threads: Threads, copy: ir.AsyncCopy, values: Values) -> T
 
 
 def bulk_copy(batch: Batch, threads: Threads, copy: ir.BulkCopy, values: Values) -> None:
-    slots, line = batch.use_signal(threads, copy, values[copy.slot]), copy.line
+    slots, line = batch.use_mbarrier(threads, copy, values[copy.slot]), copy.line
     batch.phases.start(threads, slots, line)
     for transfer in copy.transfers:
         source, count = batch.launch.parameters[transfer.source], transfer.count

@@ -87,7 +87,7 @@ class AccessHistory:
         if ((winners := self.writers[cells]) != stamps).any():
             race = self._describe(winners != stamps, winners, verb, cells, ids, verb, now)
             raise RaceError(f"{race} at once")
-        if by_copy:  # its signal orders it, and barriers do not
+        if by_copy:  # its mbarrier orders it, and barriers do not
             self.writers[cells] = -stamps
         self._has_recent_writes = True
 

@@ -27,7 +27,7 @@ _HISTORY_BYTES = 40  # for each cell of shared memory
 class Report:
     # Extra shared-memory wavefronts over the whole launch, for each source line that has any.
     bank_conflicts: Mapping[str, int]
-    # The parameters read before AwaitProducer. A kernel that has none reads nothing early.
+    # The parameters read before GridDependencyWait. A kernel that has none reads nothing early.
     early_reads: frozenset[ir.Parameter]
 
 

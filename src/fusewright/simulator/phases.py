@@ -1,4 +1,4 @@
-"""The phases of every signal slot in a batch of blocks, and what each thread knows of them.
+"""The phases of every mbarrier slot in a batch of blocks, and what each thread knows of them.
 
 A copy's data moves as soon as it starts, but it might take any time. So a phase counts as complete
 only for those who have awaited it, or who follow such a thread through a barrier.
@@ -17,7 +17,7 @@ from fusewright.simulator.threads import Threads
 
 
 class Phases:
-    """Slots are numbered across arrays and blocks, and counts run on across `InitSignal`."""
+    """Slots are numbered across arrays and blocks, and counts run on across `InitMbarrier`."""
 
     def __init__(self, kernel: ir.Kernel, ordering: Ordering, blocks: int) -> None:
         self._ordering, self._numbering = ordering, ordering.numbering
@@ -37,8 +37,8 @@ class Phases:
         self.known = np.zeros_like(self.awaited)
         self._last_waits = np.zeros(self.awaited.shape, np.int64)
 
-    def slots(self, threads: Threads, signals: ir.Mbarriers, slot: Array) -> Array:
-        first = threads.rows * len(self._names) + self._firsts[signals]
+    def slots(self, threads: Threads, mbarriers: ir.Mbarriers, slot: Array) -> Array:
+        first = threads.rows * len(self._names) + self._firsts[mbarriers]
         return np.asarray(first + threads.select(slot)[:, 0].astype(np.int64))
 
     def name(self, slot: int) -> str:

@@ -24,17 +24,17 @@ _END_LANES = [0, -1]
 
 @dataclass(frozen=True)
 class _Started:
-    statement: ir.GroupMma
+    statement: ir.WgmmaBatch
     reads: list[tuple[SharedStorage, Array]]
 
 
-class GroupProducts:
+class WgmmaQueue:
     def __init__(self, batch: Batch, registers: RegisterFile) -> None:
         self._batch, self._registers = batch, registers
         self._numbering = batch.launch.ordering.numbering
         self._flights: Flights[_Started] = Flights()
 
-    def start(self, threads: Threads, mma: ir.GroupMma, values: Mapping[ir.Ssa, Array]) -> None:
+    def start(self, threads: Threads, mma: ir.WgmmaBatch, values: Mapping[ir.Ssa, Array]) -> None:
         offsets = {
             operand: self._offset(threads, operand, values[operand.offset], mma.line)
             for operand in ir.shared_operands(mma)
@@ -57,7 +57,7 @@ class GroupProducts:
         self._flights.start(threads, started)
         self._flights.commit(threads)
 
-    def wait(self, threads: Threads, wait: ir.AwaitMma) -> None:
+    def wait(self, threads: Threads, wait: ir.AwaitWgmma) -> None:
         for owners, started in self._flights.finish(threads, wait.pending):
             ends = owners.only(_END_LANES)
             for storage, cells in started.reads:
@@ -70,14 +70,14 @@ class GroupProducts:
             if (thread := threads.first(owners.active)) is not None:
                 raise KernelError(
                     f"an accumulator is {verb} by {self._numbering.describe(thread)} at {line}, "
-                    f"which has not awaited the GroupMma at {started.statement.line}"
+                    f"which has not awaited the wgmma at {started.statement.line}"
                 )
 
     def check_finished(self) -> None:
         for owners, started in self._flights:
             if started.statement.products:
                 raise KernelError(
-                    f"the GroupMma by {self._numbering.describe(owners.ids[0])} at "
+                    f"the wgmma by {self._numbering.describe(owners.ids[0])} at "
                     f"{started.statement.line} is still in flight when it ends"
                 )
 

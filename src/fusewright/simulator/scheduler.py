@@ -5,7 +5,7 @@ from __future__ import annotations
 from fusewright.errors import KernelError
 from fusewright.simulator.batch import Batch
 from fusewright.simulator.faults import DeadlockError, RaceError, UninitialisedError
-from fusewright.simulator.warp import AtBarrier, AtSignal, Wait, Warp
+from fusewright.simulator.warp import AtBarrier, AtMbarrier, Wait, Warp
 
 
 class Scheduler:
@@ -36,7 +36,7 @@ class Scheduler:
         return bool(ready)
 
     def _is_ready(self, wait: Wait | None) -> bool:
-        if isinstance(wait, AtSignal):
+        if isinstance(wait, AtMbarrier):
             return bool((self._batch.phases.started[wait.slots] >= wait.needed).all())
         return wait is None
 
@@ -53,7 +53,7 @@ class Scheduler:
     def _pass_barrier(self) -> None:
         barriers: dict[int, AtBarrier] = {}
         for warp, wait in sorted(self._waits.items()):
-            if isinstance(wait, AtSignal):
+            if isinstance(wait, AtMbarrier):
                 raise self._deadlock(wait)
             barriers[warp] = wait
         first = next(iter(barriers.values()))
@@ -69,7 +69,7 @@ class Scheduler:
         self._batch.pass_barrier(first.threads, warp_only=False)
         self._waits.clear()
 
-    def _deadlock(self, wait: AtSignal) -> DeadlockError:
+    def _deadlock(self, wait: AtMbarrier) -> DeadlockError:
         phases = self._batch.phases
         row = (phases.started[wait.slots] < wait.needed).argmax()
         return DeadlockError(

@@ -57,7 +57,7 @@ class SharedStorage(Storage):
     def _check_initialised(self, threads: Threads, cells: Array, line: str) -> None:
         if not (writers := self.history.writers[cells]).all():
             row, column = np.argwhere(writers == 0)[0]
-            use = "used before InitSignal" if isinstance(self.memory, ir.Mbarriers) else "read"
+            use = "used before InitMbarrier" if isinstance(self.memory, ir.Mbarriers) else "read"
             raise UninitialisedError(
                 f"{self._name_cell(cells[row, column])} is uninitialised when {use} by "
                 f"{self.who(threads, row, line)}"
@@ -129,7 +129,7 @@ class SharedStorage(Storage):
             cell = cells[row, column]
             raise RaceError(
                 f"race on {self._name_cell(cell)}: {verb} by {self.who(threads, row, line)} while "
-                f"the GroupMma at {self._ordering.line_of(self._products[1][cell])} is not awaited"
+                f"the wgmma at {self._ordering.line_of(self._products[1][cell])} is not awaited"
             )
 
     def _check_arrived(

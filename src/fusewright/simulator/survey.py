@@ -15,7 +15,7 @@ class KernelSurvey:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.granules: dict[ir.Memory, int] = {}  # elements that every access moves together
         self.changed: set[ir.Memory] = set()
-        self.awaits_producer = False
+        self.is_dependent_launch = False
         self.dying: dict[ir.Statement, list[ir.Ssa]] = {}  # after their last use
         for statement in ir.walk(kernel.body):
             self._note(statement)
@@ -46,14 +46,14 @@ class KernelSurvey:
                     self._moves(memory, 1)
             case ir.LoadMatrices(memory=memory):
                 self._moves(memory, MATRIX_ROW_BYTES // memory.dtype.bytes)
-            case ir.GroupMma():
+            case ir.WgmmaBatch():
                 for operand in ir.shared_operands(statement):
                     self._moves(operand.memory, ir.SWIZZLE_UNIT // operand.memory.dtype.bytes)
             case ir.Arrive(counters=counters) | ir.Atomic(memory=counters):
                 self._moves(counters, 1)
                 self.changed.add(counters)
-            case ir.AwaitProducer():
-                self.awaits_producer = True
+            case ir.GridDependencyWait():
+                self.is_dependent_launch = True
 
     def _moves(self, memory: ir.Memory, elements: int) -> None:
         self.granules[memory] = math.gcd(self.granules.get(memory, 0), elements)

@@ -14,7 +14,7 @@ from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.simulator import atomics, collectives, copies
 from fusewright.simulator.batch import Batch
-from fusewright.simulator.products import GroupProducts
+from fusewright.simulator.products import WgmmaQueue
 from fusewright.simulator.registers import RegisterFile
 from fusewright.simulator.scaled import dot2, scaled_mma
 from fusewright.simulator.tensor_copies import TensorCopies
@@ -30,14 +30,14 @@ class AtBarrier:
 
 
 @dataclass(frozen=True)
-class AtSignal:
-    statement: ir.AwaitSignal
+class AtMbarrier:
+    statement: ir.AwaitMbarrier
     threads: Threads
     slots: Array
     needed: Array  # how many copies each thread's slot must have started
 
 
-Wait = AtBarrier | AtSignal
+Wait = AtBarrier | AtMbarrier
 
 
 class Warp:
@@ -55,23 +55,25 @@ class Warp:
         self._all = Threads(number, grid, None if self._exists.all() else self._exists)
         self._values: dict[ir.Ssa, Array] = {}
         self._registers = RegisterFile(self._numbering)
-        self._products = GroupProducts(batch, self._registers)
+        self._products = WgmmaQueue(batch, self._registers)
         self._copies = copies.AsyncCopies(batch)
         self._tensor_copies = TensorCopies(batch)
-        # The threads that have yet to pass AwaitProducer.
-        self._early = self._all if batch.launch.survey.awaits_producer else None
+        # The threads that have yet to pass GridDependencyWait.
+        self._early = self._all if batch.launch.survey.is_dependent_launch else None
 
     def run(self) -> Iterator[Wait]:
-        """Yields at a block's barrier, and at a signal that has not completed."""
+        """Yields at a block's barrier, and at a mbarrier that has not completed."""
         body = self._launch.kernel.body
         yield from self._run(body, self._all)
         self._copies.check_finished()
         self._tensor_copies.check_finished()
         self._products.check_finished()
         if self._early is not None:
-            line = next(each.line for each in ir.walk(body) if isinstance(each, ir.AwaitProducer))
+            line = next(
+                each.line for each in ir.walk(body) if isinstance(each, ir.GridDependencyWait)
+            )
             thread = self._numbering.describe(self._early.ids[0])
-            raise KernelError(f"{thread} ends without passing AwaitProducer at {line}")
+            raise KernelError(f"{thread} ends without passing GridDependencyWait at {line}")
 
     def _run(self, body: ir.Body, threads: Threads) -> Iterator[Wait]:
         values, dying = self._values, self._launch.survey.dying
@@ -95,7 +97,7 @@ class Warp:
                         self._batch.pass_barrier(threads, warp_only=True)
                     else:
                         yield AtBarrier(statement, threads)
-                case ir.AwaitSignal():
+                case ir.AwaitMbarrier():
                     yield from self._await(statement, threads)
                 case _:
                     self._act(statement, threads)
@@ -127,12 +129,12 @@ class Warp:
         for row in range(threads.ids.size):
             print(text % tuple(column[row] for column in columns), end="")
 
-    def _await(self, wait: ir.AwaitSignal, threads: Threads) -> Iterator[Wait]:
+    def _await(self, wait: ir.AwaitMbarrier, threads: Threads) -> Iterator[Wait]:
         phases = self._batch.phases
-        slots = self._batch.use_signal(threads, wait, self._values[wait.slot])
+        slots = self._batch.use_mbarrier(threads, wait, self._values[wait.slot])
         needed = phases.needed(threads, slots, self._values[wait.phase], wait.line)
         if (phases.started[slots] < needed).any():
-            yield AtSignal(wait, threads, slots, needed)
+            yield AtMbarrier(wait, threads, slots, needed)
         phases.end_wait(threads, slots, needed, wait.line)
 
     def _define(self, statement: ir.Producer, threads: Threads) -> Array:
@@ -205,8 +207,8 @@ class Warp:
             case ir.Store(memory=memory, offset=offset, value=value):
                 self._check_may_store(memory, threads, statement.line)
                 self._batch.store(threads, statement, values[offset], values[value])
-            case ir.InitSignal(slot=slot):
-                slots = self._batch.use_signal(threads, statement, values[slot])
+            case ir.InitMbarrier(slot=slot):
+                slots = self._batch.use_mbarrier(threads, statement, values[slot])
                 self._batch.phases.initialise(threads, slots, statement.line)
             case ir.BulkCopy(transfers=transfers):
                 for transfer in transfers:
@@ -229,17 +231,17 @@ class Warp:
             case ir.AwaitTensorCopies():
                 self._require_whole(threads, np.ones_like(self._exists), statement)
                 self._tensor_copies.wait_for_boxes(threads, statement)
-            case ir.GroupMma():
+            case ir.WgmmaBatch():
                 self._require_whole(threads, np.ones_like(self._exists), statement)
                 self._products.start(threads, statement, values)
-            case ir.AwaitMma():
+            case ir.AwaitWgmma():
                 self._require_whole(threads, np.ones_like(self._exists), statement)
                 self._products.wait(threads, statement)
-            case ir.AwaitProducer():
+            case ir.GridDependencyWait():
                 self._early = self._early and self._early.where(~threads.active)
             case ir.Print():
                 self._print(statement, threads)
-            case ir.Prefetch() | ir.ReleaseConsumer() | ir.SchedulingBarrier():
+            case ir.Prefetch() | ir.LaunchDependents() | ir.SchedulingBarrier():
                 pass
             case _:
                 raise NotImplementedError(type(statement).__name__)
@@ -256,7 +258,9 @@ class Warp:
             return
         if (thread := self._first_early(threads)) is not None:
             who = self._numbering.describe(thread)
-            raise KernelError(f"{memory.name} is written by {who} at {line} before AwaitProducer")
+            raise KernelError(
+                f"{memory.name} is written by {who} at {line} before GridDependencyWait"
+            )
 
     def _require_whole(self, threads: Threads, whole: Array, statement: ir.Statement) -> None:
         """In each block, either every lane of `whole` is active or none is."""

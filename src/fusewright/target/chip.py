@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from fusewright.core.dtypes import DType
-from fusewright.kernel.atom import GroupAtom, MmaAtom, ScaledAtom
+from fusewright.kernel.atom import MmaAtom, ScaledAtom, WgmmaAtom
 
 
 class Family(Enum):
@@ -34,7 +34,7 @@ class Chip:
     cache_bytes: int = 0  # of a core's largest cache that it does not share
     memory_bytes: int = field(default=0, compare=False)  # of a CPU that is present
     atoms: tuple[MmaAtom, ...] = ()
-    group_atoms: tuple[GroupAtom, ...] = ()
+    group_atoms: tuple[WgmmaAtom, ...] = ()
     scaled_atoms: tuple[ScaledAtom, ...] = ()
     packed_dots: tuple[DType, ...] = ()  # the types whose `Dot2` is one instruction
     buffer_accesses: bool = False  # a guarded access to global memory needs no branch
@@ -45,6 +45,6 @@ class Chip:
     bulk_copy: bool = False  # by a copy engine: runs, and boxes of a `TileSource`
     tensor_copy: bool = False  # by an engine that each warp instructs: padded boxes
     streams_atomics: bool = False  # an atomic can have a cache policy
-    overlaps_launches: bool = False
+    dependent_launch: bool = False
     features: str = ""  # as LLVM spells them
     triple: str = ""  # LLVM's name for the architecture and system

@@ -14,9 +14,9 @@ from fusewright.target.chip import Chip, Family
 from fusewright.target.chips import host_cpu
 from fusewright.target.cpu import lowering as cpu
 from fusewright.target.llvm.lowering import Lowering
-from fusewright.target.nvidia.group import uses_groups
 from fusewright.target.nvidia.lowering import NvidiaLowering
 from fusewright.target.nvidia.ptx import LLVM_OPTIONS
+from fusewright.target.nvidia.wgmma import uses_wgmma
 from fusewright.target.workers import Job
 
 _LOWERINGS: dict[Family, Callable[[Kernel, Chip], Lowering]] = {
@@ -72,7 +72,7 @@ def cpu_object(text: str) -> bytes:
 def _kernel_job(kernel: Kernel, chip: Chip) -> Job:
     job = _job(lower(kernel, chip), chip)
     # Code for "sm_90a" runs on no later chip, so only a kernel that needs it asks for it.
-    return job._replace(cpu=f"{chip.name}a") if uses_groups(kernel) else job
+    return job._replace(cpu=f"{chip.name}a") if uses_wgmma(kernel) else job
 
 
 def _job(text: str, chip: Chip) -> Job:

@@ -51,14 +51,14 @@ def test_every_warp_atom(chip, atom):
 @pytest.mark.parametrize("atom", HOPPER.group_atoms, ids=lambda atom: atom.name)
 def test_every_group_atom(atom):
     dtypes = [dtype.numpy for dtype in atom.warp.operands]
-    assert multiply("sm_90", atom, (4, 1), (64, 48, 128), dtypes=dtypes).all(ir.GroupMma)
+    assert multiply("sm_90", atom, (4, 1), (64, 48, 128), dtypes=dtypes).all(ir.WgmmaBatch)
 
 
 @pytest.mark.parametrize("orders", ["CCC", "FCF", "CFC"])
 @pytest.mark.parametrize("chip", ["sm_90", "sm_80", "gfx942"])
 def test_either_way_round_by_the_best_means(chip, orders):
     outcome = multiply(chip, DType.F16, (4, 2), (128, 128, 64), orders)
-    assert bool(outcome.all(ir.GroupMma)) == (chip == "sm_90")
+    assert bool(outcome.all(ir.WgmmaBatch)) == (chip == "sm_90")
     assert set(outcome.widths(ir.Store, "c")) == {4}
     if chip == "sm_80":
         loads = outcome.all(ir.LoadMatrices)
@@ -74,7 +74,7 @@ def test_sizes_need_not_be_powers_of_two(warps):
 
 def test_warps_stand_in_where_a_group_cannot_read_the_tiles():
     outcome = multiply("sm_90", DType.F16, (4, 1), (64, 16, 32))
-    assert outcome.all(ir.Mma) and not outcome.all(ir.GroupMma)
+    assert outcome.all(ir.Mma) and not outcome.all(ir.WgmmaBatch)
     with pytest.raises(KernelError, match="swizzled in rows of 128 bytes"):
         multiply("sm_90", HOPPER.group_atoms[0], (4, 1), (64, 16, 32))
 

@@ -198,11 +198,11 @@ def test_what_only_nvidia_has_is_refused():
     empty = replace(traced("gfx1250", lambda: None), shared=(tile, signals))
     for statement in (
         ir.LoadMatrices(row, tile, zero, False),
-        ir.GroupMma(named_chip("sm_90").group_atoms[0], ()),
-        ir.AwaitMma(0),
-        ir.InitSignal(signals, zero),
+        ir.WgmmaBatch(named_chip("sm_90").group_atoms[0], ()),
+        ir.AwaitWgmma(0),
+        ir.InitMbarrier(signals, zero),
         ir.BulkCopy(signals, zero, (), ir.Cache.DEFAULT),
-        ir.AwaitSignal(signals, zero, zero),
+        ir.AwaitMbarrier(signals, zero, zero),
         ir.Print("here", ()),
     ):
         with pytest.raises(KernelError, match=f"gfx1250 has no {type(statement).__name__}"):

@@ -65,12 +65,12 @@ class SchedulingBarrier(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class AwaitProducer(Statement):
+class GridDependencyWait(Statement):
     """Waits until the launch before this one has finished, and its stores are visible."""
 
 
 @dataclass(frozen=True, eq=False)
-class ReleaseConsumer(Statement):
+class LaunchDependents(Statement):
     """The next launch may start once every block has come here or finished."""
 
 

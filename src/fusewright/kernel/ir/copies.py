@@ -91,30 +91,30 @@ class AwaitTensorCopies(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class InitSignal(Statement):
+class InitMbarrier(Statement):
     """One thread prepares a slot, and may use it at once. Others need a barrier first."""
 
-    signals: Mbarriers
+    mbarriers: Mbarriers
     slot: Ssa
 
 
 @dataclass(frozen=True, eq=False)
 class BulkCopy(Statement):
-    """One thread starts transfers that together complete the next phase of a signal slot.
+    """One thread starts transfers that together complete the next phase of a mbarrier slot.
 
     A thread may touch their destinations only after it has awaited that phase.
     """
 
-    signals: Mbarriers
+    mbarriers: Mbarriers
     slot: Ssa
     transfers: tuple[RangeTransfer | TmaTransfer, ...]
     cache: Cache
 
 
 @dataclass(frozen=True, eq=False)
-class AwaitSignal(Statement):
+class AwaitMbarrier(Statement):
     """Waits for a slot's `phase`, counted from 0, which is its current phase or the one before."""
 
-    signals: Mbarriers
+    mbarriers: Mbarriers
     slot: Ssa
     phase: Ssa

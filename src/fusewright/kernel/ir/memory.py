@@ -62,7 +62,7 @@ class Shared(Memory):
 
 @dataclass(frozen=True, eq=False)
 class Mbarriers(Shared):
-    """Shared uint64 slots that count completed bulk copies. Only the signal operations use them."""
+    """Shared uint64 slots that count completed bulk copies. No load or store may touch them."""
 
 
 class Cache(Enum):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusewright.core.scalar import Op
-from fusewright.kernel.atom import GroupAtom, MmaAtom, ScaledAtom, ScaleSet
+from fusewright.kernel.atom import MmaAtom, ScaledAtom, ScaleSet, WgmmaAtom
 from fusewright.kernel.ir.memory import Shared
 from fusewright.kernel.ir.values import Producer, Register, Ssa, Statement
 
@@ -90,24 +90,24 @@ class Wgmma:
 
 
 @dataclass(frozen=True, eq=False)
-class GroupMma(Statement):
+class WgmmaBatch(Statement):
     """A group of warps starts a batch of products, which run in order, after earlier batches.
 
     Until the batch is awaited, its shared operands are being read, and only another batch may
     touch its accumulators.
     """
 
-    atom: GroupAtom
+    atom: WgmmaAtom
     products: tuple[Wgmma, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class AwaitMma(Statement):
+class AwaitWgmma(Statement):
     """Waits until at most the latest `pending` of this warp's batches are unfinished."""
 
     pending: int
 
 
-def shared_operands(mma: GroupMma) -> list[MatrixDescriptor]:
+def shared_operands(mma: WgmmaBatch) -> list[MatrixDescriptor]:
     operands = (operand for product in mma.products for operand in (product.a, product.b))
     return [operand for operand in operands if isinstance(operand, MatrixDescriptor)]

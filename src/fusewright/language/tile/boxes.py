@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusewright.kernel import ir
-from fusewright.language.copies import TileTransfer, tile_source
+from fusewright.language.copies import TileTransfer, tensor_map
 from fusewright.language.memory import Array
 from fusewright.language.tile.tensor import Tensor
 from fusewright.language.tracer import current, error, expect
@@ -34,7 +34,7 @@ class TileSource:
         self._order = sorted(range(len(box)), key=lambda n: (leaves[n][0] == 1, leaves[n][1]))
         extents, strides = zip(*(leaves[n] for n in self._order), strict=True)
         unit = ir.SWIZZLE_UNIT // tensor.dtype.bytes
-        self._source = tile_source(
+        self._source = tensor_map(
             memory.name,
             memory.dtype,
             memory.size,

@@ -9,8 +9,8 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.layout import Layout
 from fusewright.core.scalar import Op
-from fusewright.kernel.atom import GroupAtom, MmaAtom
-from fusewright.language.matrices import GroupProduct, SharedOperand, await_mma, group_mma, mma
+from fusewright.kernel.atom import MmaAtom, WgmmaAtom
+from fusewright.language.matrices import SharedOperand, WgmmaProduct, await_wgmma, mma, wgmma
 from fusewright.language.threads import lane_reduce
 from fusewright.language.tile.access import Registers
 from fusewright.language.tile.operands import load_together, shared_operand
@@ -32,7 +32,7 @@ class TiledMma:
 
     def __init__(
         self,
-        atom: MmaAtom | GroupAtom | DType | tuple[DType, DType],
+        atom: MmaAtom | WgmmaAtom | DType | tuple[DType, DType],
         warps: Layout | tuple[int, int] | None = None,
     ) -> None:
         trace = current()
@@ -41,23 +41,23 @@ class TiledMma:
             grid = warps if warps is None or isinstance(warps, Layout) else Layout(warps)
         if grid and (len(grid.modes) != 2 or not grid.size == right_inverse(grid).size == count):
             raise error(f"{grid} is not a grid of two modes that numbers the block's {count} warps")
-        self._is_named = isinstance(atom, MmaAtom | GroupAtom)
-        if not isinstance(atom, MmaAtom | GroupAtom):
+        self._is_named = isinstance(atom, MmaAtom | WgmmaAtom)
+        if not isinstance(atom, MmaAtom | WgmmaAtom):
             atom = _best_atom(atom if isinstance(atom, tuple) else (atom, atom), grid)
         if atom not in (*trace.chip.atoms, *trace.chip.group_atoms):
             raise error(f"{trace.chip.name} has no {atom.name}")
         grid = grid or _default_grid(atom, count)
-        if isinstance(atom, GroupAtom) and not _forms_groups(atom, grid):
+        if isinstance(atom, WgmmaAtom) and not _forms_groups(atom, grid):
             raise error(f"{atom.name} needs runs of {atom.warps} warps along m, unlike {grid}")
         self.atom, self.warps = atom, grid
-        self._warp_atom = atom.warp if isinstance(atom, GroupAtom) else atom
+        self._warp_atom = atom.warp if isinstance(atom, WgmmaAtom) else atom
         self._arrangement = Arrangement(self._warp_atom, grid)
         self._results = Results(self._arrangement)
 
     @property
     def is_asynchronous(self) -> bool:
         """Whether `gemm` may still be reading its operands until `wait`."""
-        return isinstance(self.atom, GroupAtom)
+        return isinstance(self.atom, WgmmaAtom)
 
     def partition_A(self, tile: Tensor) -> Tensor:
         return self._arrangement.partition(Side.A, tile)
@@ -103,20 +103,20 @@ class TiledMma:
         dtype = self._warp_atom.accumulator
         if extents(c) != shape or not isinstance(c.array, Registers) or c.dtype is not dtype:
             raise error(f"this product needs a fragment of C of {dtype} and {shape}, not {c}")
-        if isinstance(self.atom, GroupAtom):
+        if isinstance(self.atom, WgmmaAtom):
             products = self._group_products(self.atom, c, a, b, parts[0], accumulate)
             if not isinstance(products, str):
-                group_mma(self.atom, products)
+                wgmma(self.atom, products)
                 return
             if self._is_named:
                 raise error(f"{self.atom.name} cannot do this product: {products}")
-            await_mma()
+            await_wgmma()
         self._multiply_by_warps(c, *parts, accumulate=accumulate)
 
     def wait(self, pending: int = 0) -> None:
         """Waits for all but the latest `pending` products."""
         if self.is_asynchronous:
-            await_mma(pending)
+            await_wgmma(pending)
 
     def store(self, results: Value | Tensor, destination: Tensor) -> None:
         """Moves an accumulator, or a vector in its order, to a whole tile or a fragment of A."""
@@ -181,8 +181,8 @@ class TiledMma:
             c[:, m, n] = total
 
     def _group_products(
-        self, atom: GroupAtom, c: Tensor, a: Tensor, b: Tensor, part: Tensor, accumulate: bool
-    ) -> list[GroupProduct] | str:
+        self, atom: WgmmaAtom, c: Tensor, a: Tensor, b: Tensor, part: Tensor, accumulate: bool
+    ) -> list[WgmmaProduct] | str:
         """The instructions of a product, or why there are none."""
         warp, (count, _, atoms), registers = atom.warp, extents(c), c.array
         assert isinstance(registers, Registers)
@@ -200,7 +200,7 @@ class TiledMma:
                 left = self._in_place(atom, a, first, step)
                 products.append((variable, left or part[:, band, step], right, step))
         return [
-            GroupProduct(
+            WgmmaProduct(
                 variable,
                 left if isinstance(left, SharedOperand) else _fragments(left)[0],
                 right,
@@ -210,7 +210,7 @@ class TiledMma:
         ]
 
     def _in_place(
-        self, atom: GroupAtom, tile: Tensor, first: Index, step: int
+        self, atom: WgmmaAtom, tile: Tensor, first: Index, step: int
     ) -> SharedOperand | None:
         if len(extents(tile)) != 2:
             return None
@@ -225,7 +225,7 @@ def _fragments(part: Tensor) -> list[Value]:
     return [values[first : first + count] for first in range(0, values.width, count)]
 
 
-def _best_atom(operands: tuple[DType, DType], grid: Layout | None) -> MmaAtom | GroupAtom:
+def _best_atom(operands: tuple[DType, DType], grid: Layout | None) -> MmaAtom | WgmmaAtom:
     trace = current()
     for group in trace.chip.group_atoms:
         chosen = grid or _default_grid(group, trace.threads // trace.chip.lanes)
@@ -238,14 +238,14 @@ def _best_atom(operands: tuple[DType, DType], grid: Layout | None) -> MmaAtom | 
     return min(atoms, key=lambda atom: (atom.m, -atom.k))
 
 
-def _default_grid(atom: MmaAtom | GroupAtom, count: int) -> Layout:
+def _default_grid(atom: MmaAtom | WgmmaAtom, count: int) -> Layout:
     """Groups share B as it is. Single warps load least when their grid is about square."""
-    if isinstance(atom, GroupAtom):
+    if isinstance(atom, WgmmaAtom):
         return Layout((count, 1))
     down = max(n for n in range(1, math.isqrt(count) + 1) if count % n == 0)
     return Layout((down, count // down))
 
 
-def _forms_groups(atom: GroupAtom, grid: Layout) -> bool:
+def _forms_groups(atom: WgmmaAtom, grid: Layout) -> bool:
     down = grid.modes[0]
     return down.size % atom.warps == 0 and all(down(n) == n for n in range(atom.warps))

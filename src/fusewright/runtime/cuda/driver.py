@@ -17,7 +17,7 @@ from fusewright.runtime.cuda.tensor_map import TensorMap
 from fusewright.runtime.gpu.driver import BoundFunction, Calls, Gpu, unusable
 from fusewright.target.chip import Chip
 from fusewright.target.nvidia.chips import GENERATIONS, ptx_of
-from fusewright.target.nvidia.group import uses_groups
+from fusewright.target.nvidia.wgmma import uses_wgmma
 
 DEFAULT_STREAM = 1  # the legacy one, to the driver and to DLPack. It is PyTorch's default too
 
@@ -113,7 +113,7 @@ class CudaGpu(Gpu):
             raise DeviceError(f"the {what} is compiled for {chip.name}, {advice}")
         cure = '; compile it with target="cuda"'
         self._check_reads(ptx_of(chip), f"the {what}, as compiled for {chip.name}, needs", cure)
-        if chip.name != f"sm_{self.capability}" and any(map(uses_groups, kernels)):
+        if chip.name != f"sm_{self.capability}" and any(map(uses_wgmma, kernels)):
             raise DeviceError(
                 f"the {what} uses matrix instructions that only {chip.name} has, {advice}"
             )

@@ -13,7 +13,7 @@ from fusewright.core.dtypes import Array
 from fusewright.core.system import forking
 from fusewright.errors import DeviceError
 from fusewright.kernel import ir
-from fusewright.plan.overlap import awaits_producer
+from fusewright.plan.overlap import is_dependent_launch
 from fusewright.runtime import dlpack
 from fusewright.runtime.workspace import address_table
 from fusewright.target.chip import Chip
@@ -244,7 +244,7 @@ class Function:
     ) -> None:
         module = gpu.call(gpu.calls.load_module, binary)
         gpu.release_with(self, gpu.calls.unload_module, module)
-        self.kernel, self.overlaps = kernel, awaits_producer(kernel)
+        self.kernel, self.overlaps = kernel, is_dependent_launch(kernel)
         self._binary = binary  # HIP does not promise to copy it
         self.handle = gpu.call(gpu.calls.find_function, module, kernel.name.encode())
         self.launch_bytes = gpu.prepare(self.handle, kernel, prefer_shared=prefer_shared)

@@ -8,7 +8,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.ranges import integer_range
-from fusewright.kernel.atom import GroupAtom
+from fusewright.kernel.atom import WgmmaAtom
 from fusewright.schedule.gpu.engines import Atom, fma_atom, warp_atom
 from fusewright.target.chip import Chip
 
@@ -27,7 +27,7 @@ def choose_atom(
         warp = warp_atom(atom)
         if warp.accumulator.is_float:
             # Groups keep only about 14 bits of a sum of 8-bit floats.
-            coarse = isinstance(atom, GroupAtom) and warp.operand.bits == 8
+            coarse = isinstance(atom, WgmmaAtom) and warp.operand.bits == 8
             wanted = total.bits == 16 and depth <= _DEEPEST_COARSE_SUM if coarse else True
             fits = total.wide is warp.accumulator and wanted
         else:

@@ -14,7 +14,7 @@ from fusewright.errors import KernelError
 from fusewright.fusion.attention import MIXED, PEAK, TOTAL, Attention, find_attention
 from fusewright.fusion.band import Band
 from fusewright.fusion.nest import Nest
-from fusewright.kernel.atom import GroupAtom
+from fusewright.kernel.atom import WgmmaAtom
 from fusewright.kernel.ir import SWIZZLE_ROW
 from fusewright.schedule.bands import visible_tiles
 from fusewright.schedule.emitter import Emitter, all_of, masked
@@ -139,7 +139,7 @@ def _configs(
 ) -> Iterator[TiledAttention]:
     warps = (
         (atom.warps, 2 * atom.warps, 3 * atom.warps)
-        if isinstance(atom, GroupAtom)
+        if isinstance(atom, WgmmaAtom)
         else (1, 2, 4, 8)
     )
     for count in warps:
@@ -147,7 +147,7 @@ def _configs(
             for stages in (2, 3, 1):
                 config = TiledAttention(count, keys, stages, 1, chip.chiplets, found, atom, chip)
                 values = config.stagings[-1].shape
-                if isinstance(atom, GroupAtom) and values.pitch != values.row:
+                if isinstance(atom, WgmmaAtom) and values.pitch != values.row:
                     continue  # a group's instruction reads whole swizzle rows
                 registers = config.columns // 2 + keys * 3 // 4 + 48
                 by_registers = chip.registers // (config.threads * registers)

@@ -14,7 +14,7 @@ from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.layout import Layout, Nested
-from fusewright.kernel.atom import GroupAtom, MmaAtom
+from fusewright.kernel.atom import MmaAtom, WgmmaAtom
 from fusewright.kernel.ir import SWIZZLE_UNIT
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.gpu.rings import Elements, Tile
@@ -23,7 +23,7 @@ from fusewright.schedule.loops import evaluate, evaluate_narrow
 from fusewright.schedule.vectors import vector_index
 from fusewright.target.chip import Chip
 
-Atom = MmaAtom | GroupAtom
+Atom = MmaAtom | WgmmaAtom
 Accumulator = list[lang.Variable]
 Left = Elements | lang.Value  # a value is one band's `a` fragments, all along depth
 
@@ -44,7 +44,7 @@ def warp_atom(atom: Atom) -> MmaAtom:
 
     An instruction whose sums lie down columns computes the transpose, with its operands exchanged.
     """
-    if isinstance(atom, GroupAtom):
+    if isinstance(atom, WgmmaAtom):
         return atom.warp
     if not is_exchanged(atom):
         return atom
@@ -72,7 +72,7 @@ def is_fma(atom: Atom) -> bool:
 
 def transposes(atom: Atom, chip: Chip) -> bool:
     """Whether it can be fed from a tile whose lines run across depth."""
-    if isinstance(atom, GroupAtom):
+    if isinstance(atom, WgmmaAtom):
         return atom.transposes
     return is_fma(atom) or (chip.matrix_loads and atom.operand.bits == 16)
 
@@ -208,7 +208,7 @@ class GroupEngine(Engine):
     def __init__(
         self,
         emitter: Emitter,
-        atom: GroupAtom,
+        atom: WgmmaAtom,
         thread: Index,
         rows: int,
         columns: int,
@@ -232,8 +232,8 @@ class GroupEngine(Engine):
                         if isinstance(a, Tile)
                         else self._left(a, band, start)
                     )
-                    products.append(lang.GroupProduct(variable, left, right, anew and not start))
-        lang.group_mma(self.group_atom, products)
+                    products.append(lang.WgmmaProduct(variable, left, right, anew and not start))
+        lang.wgmma(self.group_atom, products)
 
     def product(self, a: Left, b: Elements, depth: int) -> Accumulator:
         into = [lang.Variable.unset(self.atom.accumulator, self.width) for _ in range(self.bands)]
@@ -241,7 +241,7 @@ class GroupEngine(Engine):
         return into
 
     def finish(self, pending: int = 0) -> None:
-        lang.await_mma(pending)
+        lang.await_wgmma(pending)
 
     def _shared(self, tile: Tile, first: Index, start: int) -> lang.SharedOperand:
         shape = tile.tiles.shape
@@ -288,7 +288,7 @@ class Shape:
     warps: tuple[int, int]
 
     def engine(self, emitter: Emitter, atom: Atom, thread: Index) -> Engine:
-        if isinstance(atom, GroupAtom):
+        if isinstance(atom, WgmmaAtom):
             return GroupEngine(emitter, atom, thread, self.rows, self.columns, self.warps)
         kind = FmaEngine if is_fma(atom) else WarpEngine
         return kind(emitter, atom, thread, self.rows, self.columns, self.warps)

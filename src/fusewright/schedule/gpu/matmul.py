@@ -11,7 +11,7 @@ from fusewright import language as lang
 from fusewright.core.index import Index, unflatten
 from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
-from fusewright.kernel.atom import GroupAtom
+from fusewright.kernel.atom import WgmmaAtom
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.gpu.engines import Atom, Engine, Shape, is_fma, transposes, warp_atom
 from fusewright.schedule.gpu.order import TileOrder
@@ -84,7 +84,7 @@ class TiledMatmul:
         """An operand that is computed makes a round trip, unless one warp alone needs each part."""
         atom = self.product.atom
         alone = side == 0 and self.shape.warps[1] == 1 and staging.leaves and not is_fma(atom)
-        return 0 if staging.is_direct or alone else 2 if isinstance(atom, GroupAtom) else 1
+        return 0 if staging.is_direct or alone else 2 if isinstance(atom, WgmmaAtom) else 1
 
     @property
     def shared_bytes(self) -> int:
@@ -198,7 +198,7 @@ def _fill_pipeline(emitter: Emitter, rings: Sequence[Ring], ahead: int) -> None:
     early = [
         ring
         for ring in rings
-        if emitter.chip.overlaps_launches
+        if emitter.chip.dependent_launch
         and all(each.is_constant or each in frame.overlap.settled for each in ring.staging.sources)
     ]
     for step in range(ahead):

@@ -12,7 +12,7 @@ from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Dot, Matmul, find_matmul, long_sums
 from fusewright.fusion.nest import Nest
-from fusewright.kernel.atom import GroupAtom
+from fusewright.kernel.atom import WgmmaAtom
 from fusewright.kernel.ir import SWIZZLE_ROW
 from fusewright.schedule.gpu.atoms import as_operand, choose_atom
 from fusewright.schedule.gpu.engines import Shape, is_fma, warp_atom
@@ -64,7 +64,7 @@ def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
     product = prepared(matmul)
     left, right = (isinstance(operand.value, e.Element) for operand in product.operands[0])
     # Only the first operand can come from registers, so it should be the one that is computed.
-    if left and not right and isinstance(product.atom, GroupAtom):
+    if left and not right and isinstance(product.atom, WgmmaAtom):
         dots = tuple(Dot(dot.right, dot.left) for dot in matmul.dots)
         return prepared(replace(matmul, row=matmul.column, column=matmul.row, dots=dots))
     return product
@@ -73,7 +73,7 @@ def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
 def _tiles(product: Product) -> Iterator[tuple[Shape, int]]:
     """A step is a swizzle row deep, or two where one would be too little work for its waits."""
     row = SWIZZLE_ROW // warp_atom(product.atom).operand.bytes
-    deep = isinstance(product.atom, GroupAtom) and product.matmul.depth.size >= 8 * row
+    deep = isinstance(product.atom, WgmmaAtom) and product.matmul.depth.size >= 8 * row
     for shape in _shapes(product):
         yield shape, row
         if deep and shape.rows * shape.columns <= _SMALL_TILE:
@@ -82,7 +82,7 @@ def _tiles(product: Product) -> Iterator[tuple[Shape, int]]:
 
 def _shapes(product: Product) -> Iterator[Shape]:
     atom, warp, matmul = product.atom, warp_atom(product.atom), product.matmul
-    if isinstance(atom, GroupAtom):
+    if isinstance(atom, WgmmaAtom):
         stacks = ((1, 1), (2, 1), (3, 1), (2, 2))
         layouts = [(groups * atom.warps, 1, bands) for groups, bands in stacks]
     else:
@@ -127,7 +127,7 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
     base = _with_tensor_copies(base)
     per_stage = sum(staging.stage_bytes for staging in base.stagings.values())
     registers = _accumulators(product, shape) * warp.accumulator.bytes // 4 + _OTHER_REGISTERS
-    registers += 0 if isinstance(product.atom, GroupAtom) else _OTHER_REGISTERS
+    registers += 0 if isinstance(product.atom, WgmmaAtom) else _OTHER_REGISTERS
     least = _least_splits(product)
     for splits in (least, *(each for each in _SPLITS if each > least)):
         crowded = base.blocks() * splits > 2 * chip.processors
@@ -152,7 +152,7 @@ def clocks(config: TiledMatmul) -> float:
     product, shape, chip = config.product, config.shape, config.product.chip
     warp, area = warp_atom(product.atom), shape.rows * shape.columns * len(product.operands)
     rows_deep = config.depth * warp.operand.bytes // SWIZZLE_ROW
-    if isinstance(product.atom, GroupAtom):
+    if isinstance(product.atom, WgmmaAtom):
         arithmetic = rows_deep * max(area / 32, shape.rows * (64 + shape.columns) / 64)
     elif is_fma(product.atom):
         arithmetic = area * config.depth / 128 * (1 + 24 / _accumulators(product, shape))

@@ -124,7 +124,7 @@ class Ring:
         emitter, shape, box = self.emitter, leaf.shape, leaf.box
         assert box is not None
         sizes = (shape.row, shape.lines, 1)[: len(box.extents)]
-        source = emitter.frame.tile_source(leaf.load.tensor, box.extents, box.strides, sizes)
+        source = emitter.frame.tensor_map(leaf.load.tensor, box.extents, box.strides, sizes)
         for panel in range(shape.panels):
             places = map(e.index_value, self._box_corner(leaf, step, panel))
             to = emitter.index(step % self.stages * shape.size + panel * shape.panel)

@@ -178,7 +178,7 @@ class AmdLowering(Lowering):
         match statement:
             case ir.Barrier():
                 self._barriers.emit(statement)
-            case ir.AwaitProducer() | ir.ReleaseConsumer():
+            case ir.GridDependencyWait() | ir.LaunchDependents():
                 pass  # launches do not overlap
             case ir.SchedulingBarrier(crossing=crossing):
                 mask = self.builder.int32(gcn.CROSSINGS[crossing])

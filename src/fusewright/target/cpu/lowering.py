@@ -26,7 +26,7 @@ LLVM_OPTIONS = ("-enable-shrink-wrap=false",)
 
 _INT32 = ir.Type(DType.I32)
 _SHARED_ALIGNMENT = 128
-_WITHOUT_EFFECT = ir.Barrier | ir.AwaitProducer | ir.ReleaseConsumer | ir.SchedulingBarrier
+_WITHOUT_EFFECT = ir.Barrier | ir.GridDependencyWait | ir.LaunchDependents | ir.SchedulingBarrier
 
 
 class CpuLowering(Lowering):

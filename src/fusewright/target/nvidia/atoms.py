@@ -6,7 +6,7 @@ import itertools
 
 from fusewright.core.dtypes import DType
 from fusewright.core.layout import Layout
-from fusewright.kernel.atom import GroupAtom, MmaAtom
+from fusewright.kernel.atom import MmaAtom, WgmmaAtom
 
 TYPE_NAMES = {
     DType.F16: "f16",
@@ -41,10 +41,10 @@ def _warp_atom(a: DType, b: DType) -> MmaAtom:
     )
 
 
-def _group_atom(warp: MmaAtom) -> GroupAtom:
+def _wgmma_atom(warp: MmaAtom) -> WgmmaAtom:
     """The `N` in its name stands for the number of columns."""
     types = _names(warp.accumulator, *warp.operands)
-    return GroupAtom(
+    return WgmmaAtom(
         name=f"wgmma.mma_async.sync.aligned.m64nNk{warp.k}.{types}",
         warp=warp,
         warps=4,
@@ -63,4 +63,4 @@ AMPERE_ATOMS = (
     *_every_pairing(DType.I8, DType.U8),
 )
 ADA_ATOMS = AMPERE_ATOMS + _every_pairing(DType.F8E4M3, DType.F8E5M2)
-HOPPER_GROUP_ATOMS = tuple(map(_group_atom, ADA_ATOMS))
+WGMMA_ATOMS = tuple(map(_wgmma_atom, ADA_ATOMS))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusewright.target.chip import Chip, Family
-from fusewright.target.nvidia.atoms import ADA_ATOMS, AMPERE_ATOMS, HOPPER_GROUP_ATOMS
+from fusewright.target.nvidia.atoms import ADA_ATOMS, AMPERE_ATOMS, WGMMA_ATOMS
 
 LANES = 32
 
@@ -49,7 +49,7 @@ class Generation:
 
     @property
     def chip(self) -> Chip:
-        atoms, group_atoms = ADA_ATOMS, HOPPER_GROUP_ATOMS
+        atoms, group_atoms = ADA_ATOMS, WGMMA_ATOMS
         if self.ptx < _MIXED_PTX:
             atoms = AMPERE_ATOMS
             group_atoms = tuple(each for each in group_atoms if each.warp.operand.bits == 16)
@@ -71,7 +71,7 @@ class Generation:
             matrix_loads=True,
             async_copy=self.is_ampere_or_later,
             bulk_copy=self.is_hopper_or_later,
-            overlaps_launches=self.is_hopper_or_later,
+            dependent_launch=self.is_hopper_or_later,
             features=f"+ptx{self.ptx}",
             triple="nvptx64-nvidia-cuda",
         )

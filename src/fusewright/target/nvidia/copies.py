@@ -27,12 +27,12 @@ def bulk_copy(
     lowering: Lowering, copy: ir.BulkCopy, written: frozenset[ir.Memory], space: str
 ) -> None:
     """`written` are those of its memories that need a fence first."""
-    builder, signal = lowering.builder, lowering.address(copy.signals, copy.slot)
+    builder, mbarrier = lowering.builder, lowering.address(copy.mbarriers, copy.slot)
     if written:
         is_shared = all(isinstance(memory, ir.Shared) for memory in written)
         ptx.effect(builder, ptx.SHARED_PROXY_FENCE if is_shared else ptx.PROXY_FENCE)
     sizes = [transfer.count * transfer.source.dtype.bytes for transfer in copy.transfers]
-    ptx.effect(builder, ptx.EXPECT_BYTES, signal, builder.int32(sum(sizes)))
+    ptx.effect(builder, ptx.EXPECT_BYTES, mbarrier, builder.int32(sum(sizes)))
     policy = []
     if copy.cache is ir.Cache.STREAM:
         policy = ptx.pure(builder, ptx.EVICT_FIRST_POLICY, ir.Type(DType.U64))
@@ -52,5 +52,5 @@ def bulk_copy(
         hint, last = (".L2::cache_hint", f", ${2 + len(source)}") if policy else ("", "")
         to = lowering.address(transfer.destination, transfer.to)
         ptx.effect(
-            builder, f"{name}{hint} [$0], {place}, [$1]{last};", to, signal, *source, *policy
+            builder, f"{name}{hint} [$0], {place}, [$1]{last};", to, mbarrier, *source, *policy
         )

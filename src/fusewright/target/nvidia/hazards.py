@@ -14,13 +14,13 @@ from fusewright.kernel import ir
 
 _Fact = TypeVar("_Fact")
 _Written = frozenset[ir.Memory]
-_InFlight = frozenset[tuple[ir.GroupMma, int]]  # with how many batches have started since
+_InFlight = frozenset[tuple[ir.WgmmaBatch, int]]  # with how many batches have started since
 
 
 def fenced_barriers(body: ir.Body) -> set[ir.Statement]:
     """The barriers that may publish what a group product reads. Each writer fences before them."""
     statements = list(ir.walk(body))
-    products = [p for each in statements if isinstance(each, ir.GroupMma) for p in each.products]
+    products = [p for each in statements if isinstance(each, ir.WgmmaBatch) for p in each.products]
     read = {o.memory for p in products for o in (p.a, p.b) if isinstance(o, ir.MatrixDescriptor)}
     copied = {each.transfer.destination for each in statements if isinstance(each, ir.AsyncCopy)}
     fenced: set[ir.Statement] = set()
@@ -63,13 +63,15 @@ def written_before_copies(body: ir.Body) -> dict[ir.Statement, _Written]:
     return found
 
 
-def overwriting_batches(body: ir.Body) -> set[ir.GroupMma]:
+def overwriting_batches(body: ir.Body) -> set[ir.WgmmaBatch]:
     """Those whose `a` registers a loop may compute anew while they are still being read.
 
     ptxas keeps other values out of such registers, but silently lets this happen.
     """
     statements = list(ir.walk(body))
-    oldest = max((each.pending for each in statements if isinstance(each, ir.AwaitMma)), default=0)
+    oldest = max(
+        (each.pending for each in statements if isinstance(each, ir.AwaitWgmma)), default=0
+    )
     makers: dict[ir.Ssa | ir.Register, list[ir.Statement]] = {}
     for each in statements:
         if isinstance(each, ir.Producer | ir.Set):
@@ -89,14 +91,14 @@ def overwriting_batches(body: ir.Body) -> set[ir.GroupMma]:
     fed = {
         each: {w for p in each.products if isinstance(p.a, ir.Ssa) for w in writers(p.a)}
         for each in statements
-        if isinstance(each, ir.GroupMma)
+        if isinstance(each, ir.WgmmaBatch)
     }
-    found: set[ir.GroupMma] = set()
+    found: set[ir.WgmmaBatch] = set()
 
     def step(statement: ir.Statement, flying: _InFlight) -> _InFlight:
-        if isinstance(statement, ir.GroupMma):
+        if isinstance(statement, ir.WgmmaBatch):
             return frozenset({(statement, 0), *((b, min(age + 1, oldest)) for b, age in flying)})
-        if isinstance(statement, ir.AwaitMma):
+        if isinstance(statement, ir.AwaitWgmma):
             return frozenset((batch, age) for batch, age in flying if age < statement.pending)
         found.update(batch for batch, _ in flying if statement in fed[batch])
         return flying

@@ -12,7 +12,7 @@ from fusewright.target.llvm.builder import LlvmValue, Raw
 from fusewright.target.llvm.lowering import Lowering, is_constant
 from fusewright.target.llvm.offsets import advance
 from fusewright.target.llvm.vectors import join
-from fusewright.target.nvidia import atomics, copies, group, hazards, memory, ptx, warp
+from fusewright.target.nvidia import atomics, copies, hazards, memory, ptx, warp, wgmma
 from fusewright.target.nvidia.arithmetic import NvidiaArithmetic
 from fusewright.target.nvidia.chips import GENERATIONS
 
@@ -23,15 +23,19 @@ class NvidiaLowering(Lowering):
     def __init__(self, kernel: ir.Kernel, chip: Chip) -> None:
         self._generation = GENERATIONS[chip.name]
         super().__init__(kernel, chip, NvidiaArithmetic(self._generation))
-        waits = (ir.AwaitSignal, ir.AwaitProducer) if chip.overlaps_launches else (ir.AwaitSignal,)
+        waits = (
+            (ir.AwaitMbarrier, ir.GridDependencyWait)
+            if chip.dependent_launch
+            else (ir.AwaitMbarrier,)
+        )
         self._early = _before_a_wait(kernel.body, waits)
         self._fenced = hazards.fenced_barriers(kernel.body)
         self._written = hazards.written_before_copies(kernel.body)
         self._overwriting = hazards.overwriting_batches(kernel.body)
-        self._pinned = group.waits_after_work(kernel.body)
-        batches = [each for each in ir.walk(kernel.body) if isinstance(each, ir.GroupMma)]
+        self._pinned = wgmma.waits_after_work(kernel.body)
+        batches = [each for each in ir.walk(kernel.body) if isinstance(each, ir.WgmmaBatch)]
         totals = dict.fromkeys(p.accumulator for batch in batches for p in batch.products)
-        self._accumulators = {each: group.Accumulator(self.builder, each.type) for each in totals}
+        self._accumulators = {each: wgmma.Accumulator(self.builder, each.type) for each in totals}
         self.variables.update(self._accumulators)
         self._thread = self._special_register(ir.Coordinate.THREAD, kernel.threads)
         if batches:  # their descriptors belong in uniform registers
@@ -159,12 +163,12 @@ class NvidiaLowering(Lowering):
                 if statement in self._fenced and self.chip.group_atoms:
                     ptx.effect(builder, ptx.SHARED_PROXY_FENCE)
                 ptx.effect(builder, ptx.WARP_BARRIER if statement.warp_only else ptx.BLOCK_BARRIER)
-            case ir.AwaitProducer() | ir.ReleaseConsumer() if not self.chip.overlaps_launches:
+            case ir.GridDependencyWait() | ir.LaunchDependents() if not self.chip.dependent_launch:
                 pass
-            case ir.AwaitProducer():
-                ptx.effect(builder, ptx.AWAIT_PRODUCER)
-            case ir.ReleaseConsumer():
-                ptx.effect(builder, ptx.RELEASE_CONSUMER)
+            case ir.GridDependencyWait():
+                ptx.effect(builder, ptx.GRID_DEPENDENCY_WAIT)
+            case ir.LaunchDependents():
+                ptx.effect(builder, ptx.LAUNCH_DEPENDENTS)
             case ir.Prefetch(memory=source):
                 # PTX does not promise that a prefetch outside any allocation is harmless.
                 offset = self.values[statement.offset].convert(DType.U64).at_most(source.size - 1)
@@ -174,33 +178,33 @@ class NvidiaLowering(Lowering):
                 ptx.effect(builder, ptx.SCHEDULING_FENCE)
             case ir.Print():
                 self._print(statement)
-            case ir.InitSignal() if self.chip.bulk_copy:
+            case ir.InitMbarrier() if self.chip.bulk_copy:
                 ptx.effect(
-                    builder, ptx.INIT_SIGNAL, self.address(statement.signals, statement.slot)
+                    builder, ptx.INIT_MBARRIER, self.address(statement.mbarriers, statement.slot)
                 )
             case ir.BulkCopy() if self.chip.bulk_copy:
                 space = self._generation.copy_space
                 copies.bulk_copy(self, statement, self._written[statement], space)
-            case ir.AwaitSignal() if self.chip.bulk_copy:
-                signal = self.address(statement.signals, statement.slot)
+            case ir.AwaitMbarrier() if self.chip.bulk_copy:
+                mbarrier = self.address(statement.mbarriers, statement.slot)
                 parity = self.values[statement.phase].convert(DType.U32) & 1
-                ptx.effect(builder, ptx.AWAIT_SIGNAL, signal, parity)
+                ptx.effect(builder, ptx.AWAIT_MBARRIER, mbarrier, parity)
             case ir.AsyncCopy() if self.chip.async_copy:
                 copies.thread_copy(self, statement)
             case ir.CommitCopies() if self.chip.async_copy:
                 ptx.effect(builder, ptx.COMMIT_COPIES)
             case ir.AwaitCopies() if self.chip.async_copy:
                 ptx.effect(builder, ptx.AWAIT_COPIES.format(pending=statement.pending))
-            case ir.GroupMma():
+            case ir.WgmmaBatch():
                 self._start_products(statement)
-            case ir.AwaitMma() if self.chip.group_atoms:
+            case ir.AwaitWgmma() if self.chip.group_atoms:
                 if statement in self._pinned:
                     ptx.effect(builder, ptx.SCHEDULING_FENCE)
                 ptx.effect(builder, ptx.AWAIT_PRODUCTS.format(pending=statement.pending))
             case _:
                 raise self.lacks(statement)
 
-    def _start_products(self, batch: ir.GroupMma) -> None:
+    def _start_products(self, batch: ir.WgmmaBatch) -> None:
         if batch.atom not in self.chip.group_atoms:
             raise KernelError(f"{self.chip.name} has no matrix instruction {batch.atom.name}")
         if batch in self._overwriting:
@@ -208,13 +212,13 @@ class NvidiaLowering(Lowering):
                 "these products' registers are computed anew before the products are awaited; "
                 "wait first, or let two batches take turns in each iteration"
             )
-        group.start_batch(self.builder, batch, self._accumulators, self._product_operand)
+        wgmma.start_batch(self.builder, batch, self._accumulators, self._product_operand)
 
     def _product_operand(self, operand: ir.Ssa | ir.MatrixDescriptor) -> LlvmValue:
         if isinstance(operand, ir.Ssa):
             return self.values[operand]
         base, offset = self.bases[operand.memory], self.values[operand.offset]
-        return group.descriptor_word(base, operand, offset, self.offsets)
+        return wgmma.descriptor_word(base, operand, offset, self.offsets)
 
 
 def _before_a_wait(body: ir.Body, waits: tuple[type[ir.Statement], ...]) -> set[ir.Statement]:

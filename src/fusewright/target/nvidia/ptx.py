@@ -43,17 +43,17 @@ PREFETCH = "prefetch.global.{level} [$0];"
 COUNT_IN = "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;"
 BLOCK_BARRIER = "bar.sync 0;"
 WARP_BARRIER = "bar.warp.sync 0xffffffff;"
-AWAIT_PRODUCER = "griddepcontrol.wait;"
-RELEASE_CONSUMER = "griddepcontrol.launch_dependents;"
+GRID_DEPENDENCY_WAIT = "griddepcontrol.wait;"
+LAUNCH_DEPENDENTS = "griddepcontrol.launch_dependents;"
 PROXY_FENCE = "fence.proxy.async;"
 SHARED_PROXY_FENCE = "fence.proxy.async.shared::cta;"
-INIT_SIGNAL = "mbarrier.init.shared::cta.b64 [$0], 1; " + SHARED_PROXY_FENCE
+INIT_MBARRIER = "mbarrier.init.shared::cta.b64 [$0], 1; " + SHARED_PROXY_FENCE
 EXPECT_BYTES = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
 EVICT_FIRST_POLICY = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
 BULK_COPY = "cp.async.bulk.{space}.global.mbarrier::complete_tx::bytes"
 TILE_COPY = "cp.async.bulk.tensor.{rank}d.{space}.global.mbarrier::complete_tx::bytes"
 PREFETCH_TENSOR_MAP = "prefetch.tensormap [$0];"
-AWAIT_SIGNAL = (
+AWAIT_MBARRIER = (
     "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
     "@!done bra again; }"
 )
@@ -66,7 +66,7 @@ THREAD_COPIES = {  # only the widest can bypass L1
 COMMIT_COPIES = "cp.async.commit_group;"
 AWAIT_COPIES = "cp.async.wait_group {pending};"
 LOAD_MATRICES = "ldmatrix.sync.aligned.m8n8.x{count}{transpose}.shared.b16"
-GROUP_FENCE = "wgmma.fence.sync.aligned;"
+WGMMA_FENCE = "wgmma.fence.sync.aligned;"
 COMMIT_PRODUCTS = "wgmma.commit_group.sync.aligned;"
 AWAIT_PRODUCTS = "wgmma.wait_group.sync.aligned {pending};"
 SCHEDULING_FENCE = "pmevent 0;"  # only a profiler sees it, but ptxas moves no work across it

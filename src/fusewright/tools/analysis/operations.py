@@ -58,7 +58,7 @@ def unit_of(kernel: ir.Kernel) -> Unit:
     for statement in ir.walk(kernel.body):
         if isinstance(statement, ir.Mma):
             return Unit(statement.atom.operand, is_matrix=True)
-        if isinstance(statement, ir.GroupMma):
+        if isinstance(statement, ir.WgmmaBatch):
             return Unit(statement.atom.warp.operand, is_matrix=True)
     is_double = any(parameter.dtype is DType.F64 for parameter in kernel.parameters)
     return Unit(DType.F64 if is_double else DType.F32)

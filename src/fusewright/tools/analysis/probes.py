@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
-from fusewright.kernel.atom import GroupAtom, MmaAtom
+from fusewright.kernel.atom import MmaAtom, WgmmaAtom
 from fusewright.kernel.ir import SWIZZLE_ROW, Access, Kernel
 from fusewright.target.chip import Chip
 from fusewright.tools.analysis.operations import Unit
@@ -128,7 +128,7 @@ def _products(chip: Chip, atom: MmaAtom, operands: lang.Array) -> _Body:
     return _distinct_sums(atom.accumulator, width, chains), step, count
 
 
-def _group_products(chip: Chip, atom: GroupAtom, operands: lang.Array) -> _Body:
+def _group_products(chip: Chip, atom: WgmmaAtom, operands: lang.Array) -> _Body:
     columns, warp = max(atom.widths), atom.warp
     depth, width = SWIZZLE_ROW // warp.operand.bytes, chip.vector_bytes // warp.operand.bytes
     tile = lang.shared("tile", warp.operand, columns * depth, swizzled=True)
@@ -138,8 +138,8 @@ def _group_products(chip: Chip, atom: GroupAtom, operands: lang.Array) -> _Body:
     slices = [lang.SharedOperand(tile, start) for start in range(0, depth, warp.k)] * _UNROLLED
 
     def step(sums: Sequence[lang.Variable]) -> None:
-        lang.group_mma(atom, [lang.GroupProduct(sums[0], each, each) for each in slices])
-        lang.await_mma()  # another group keeps the unit busy meanwhile
+        lang.wgmma(atom, [lang.WgmmaProduct(sums[0], each, each) for each in slices])
+        lang.await_wgmma()  # another group keeps the unit busy meanwhile
 
     held = warp.m * columns // chip.lanes
     total = lang.Variable(lang.spread(0, warp.accumulator, held))

@@ -83,7 +83,7 @@ class BulkFeed(DirectFeed):
             return
         shape, box = stream.shape(self.chunks), stream.box
         sizes = (shape.row, TILE_ROWS, 1)[: len(start)]
-        boxes = emitter.frame.tile_source(stream.tensor, box.extents, box.strides, sizes)
+        boxes = emitter.frame.tensor_map(stream.tensor, box.extents, box.strides, sizes)
         for panel in range(shape.panels):
             corner = [emitter.index(each) for each in (start[0] + panel * shape.row, *start[1:])]
             yield lang.TileTransfer(

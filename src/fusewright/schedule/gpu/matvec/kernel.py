@@ -130,7 +130,7 @@ class MatvecKernel:
                     later = step.index + shares.stages
                     self.feed.request(later, self._piece(later).starts)
                 with emitter.when(emitter.index(step.index).eq(refills - 1)):
-                    lang.release_consumer()
+                    lang.launch_dependents()
         epilogue.emit({key: [each.get() for each in sums] for key, sums in totals.items()})
 
     def _leave_if_dead(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
-from fusewright.kernel.atom import GroupAtom
+from fusewright.kernel.atom import WgmmaAtom
 from fusewright.target.llvm.builder import Alloca, Builder, LlvmValue, Raw
 from fusewright.target.llvm.offsets import Offsets
 from fusewright.target.llvm.vectors import join
@@ -19,8 +19,8 @@ _ADDRESS_MASK = 0x3FFFF
 _HIGH_WORD = 1 << 30 | ir.SWIZZLE_ROW * ir.SWIZZLE_ROWS // _UNIT
 
 
-def uses_groups(kernel: ir.Kernel) -> bool:
-    return any(isinstance(each, ir.GroupMma | ir.AwaitMma) for each in ir.walk(kernel.body))
+def uses_wgmma(kernel: ir.Kernel) -> bool:
+    return any(isinstance(each, ir.WgmmaBatch | ir.AwaitWgmma) for each in ir.walk(kernel.body))
 
 
 def waits_after_work(body: ir.Body) -> set[ir.Statement]:
@@ -30,8 +30,8 @@ def waits_after_work(body: ir.Body) -> set[ir.Statement]:
     for statement in ir.walk(body):
         if isinstance(statement, ir.Compute):
             has_worked |= statement.result.type.dtype.is_float
-        elif isinstance(statement, ir.GroupMma | ir.AwaitMma):
-            if has_worked and isinstance(statement, ir.AwaitMma):
+        elif isinstance(statement, ir.WgmmaBatch | ir.AwaitWgmma):
+            if has_worked and isinstance(statement, ir.AwaitWgmma):
                 found.add(statement)
             has_worked = False
     return found
@@ -68,7 +68,7 @@ def descriptor_word(
 
 def start_batch(
     builder: Builder,
-    batch: ir.GroupMma,
+    batch: ir.WgmmaBatch,
     accumulators: Mapping[ir.Register, Accumulator],
     lower: Callable[[ir.Ssa | ir.MatrixDescriptor], LlvmValue],
 ) -> None:
@@ -83,7 +83,7 @@ def start_batch(
         slots += accumulators[variable].slots
     unset = {s for v, first in firsts.items() if first.overwrites for s in accumulators[v].slots}
     inputs: list[LlvmValue] = []
-    lines = ["{ .reg .b64 a, b;", ptx.GROUP_FENCE]
+    lines = ["{ .reg .b64 a, b;", ptx.WGMMA_FENCE]
     for product in batch.products:
         names = []
         for name, operand in (("a", product.a), ("b", product.b)):
@@ -98,7 +98,7 @@ def start_batch(
     ptx.update(builder, "\n\t".join([*lines, ptx.COMMIT_PRODUCTS + " }"]), slots, inputs, unset)
 
 
-def _instruction(atom: GroupAtom, product: ir.Wgmma, operands: list[str]) -> str:
+def _instruction(atom: WgmmaAtom, product: ir.Wgmma, operands: list[str]) -> str:
     columns = product.accumulator.type.width * atom.warp.n // atom.warp.c.modes[1].size
     flags = [int(not product.overwrites)]
     if atom.warp.operand.is_float:

@@ -50,9 +50,9 @@ def _check_product(atom, columns, *, a_form="rows", b_form="rows", overwrites=Fa
         c = lang.parameter("c", warp.accumulator, atom.m * columns, lang.Access.WRITE)
         total = lang.Variable(lang.literal([first] * (columns // 2), warp.accumulator))
         lang.barrier()
-        lang.group_mma(atom, [lang.GroupProduct(total, *operands, overwrites)])
-        lang.group_mma(atom, [lang.GroupProduct(total, *operands)])
-        lang.await_mma()
+        lang.wgmma(atom, [lang.WgmmaProduct(total, *operands, overwrites)])
+        lang.wgmma(atom, [lang.WgmmaProduct(total, *operands)])
+        lang.await_wgmma()
         for place in range(columns // 2):
             row = lang.warp() * 16 + lang.lane() // 4 + place // 2 % 2 * 8
             column = place // 4 * 8 + lang.lane() % 4 * 2 + place % 2
@@ -96,19 +96,19 @@ class Stage:
     def multiply(self, half=0, *, skew=0, transposed=False):
         a = lang.SharedOperand(self.tile, half * 4096)
         b = lang.SharedOperand(self.tile, half * 4096 + skew, transposed)
-        lang.group_mma(GROUP_ATOM, [lang.GroupProduct(self.totals[half], a, b)])
+        lang.wgmma(GROUP_ATOM, [lang.WgmmaProduct(self.totals[half], a, b)])
 
     def multiply_other(self):
         self.multiply(1)
 
     def nothing(self):
-        lang.group_mma(GROUP_ATOM, [])
+        lang.wgmma(GROUP_ATOM, [])
 
     def wait(self):
-        lang.await_mma()
+        lang.await_wgmma()
 
     def wait_for_older(self):
-        lang.await_mma(1)
+        lang.await_wgmma(1)
 
     def get(self):
         self.totals[0].get()
@@ -172,7 +172,7 @@ def test_an_accumulator_in_flight(touch, verb):
     run(_kernel("fill sync multiply multiply_other wait_for_older", touch, "wait"))
     run(_kernel("fill sync multiply_other", touch, "wait"))
     wrong = _kernel("fill sync multiply multiply wait_for_older", touch, "wait")
-    fault(wrong, f"accumulator is {verb} by thread 0 .* not awaited the GroupMma")
+    fault(wrong, f"accumulator is {verb} by thread 0 .* not awaited the wgmma")
 
 
 def test_each_block_counts_its_own_batches():
@@ -186,7 +186,7 @@ def test_each_block_counts_its_own_batches():
 
 def test_a_product_in_flight_at_the_end():
     run(_kernel("fill sync multiply nothing wait_for_older"))
-    fault(_kernel("fill sync multiply wait_for_older"), "GroupMma by thread 0 .* still in flight")
+    fault(_kernel("fill sync multiply wait_for_older"), "wgmma by thread 0 .* still in flight")
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_a_whole_group_takes_part(takes_part, absent):
     whole = _when(lambda: (lang.warp() // 4).eq(lang.block()), "multiply")
     run(_kernel("fill sync", whole, "wait", warps=8))
     wrong = _kernel("fill sync", _when(takes_part, "multiply"), "wait", warps=8)
-    fault(wrong, f"GroupMma .* divergent control flow: thread {absent}")
+    fault(wrong, f"wgmma .* divergent control flow: thread {absent}")
 
 
 def test_a_group_starts_one_statement():
@@ -212,7 +212,7 @@ def test_a_group_starts_one_statement():
         return _kernel("fill sync", *steps, "wait", warps=8)
 
     run(kernel(4))
-    fault(kernel(2), "GroupMma .* divergent control flow: thread 64")
+    fault(kernel(2), "wgmma .* divergent control flow: thread 64")
 
 
 @pytest.mark.parametrize(

@@ -13,19 +13,19 @@ from fusewright.simulator.threads import Numbering, Threads
 
 @dataclass(frozen=True)
 class _Start:
-    statement: ir.GroupMma
+    statement: ir.WgmmaBatch
     threads: Threads
     offsets: Array  # by block and shared operand
 
 
-class Groups:
+class Warpgroups:
     def __init__(self, numbering: Numbering) -> None:
         self._numbering = numbering
         # For each group's warps: what the first to get there started, and how far each has come.
         self._starts: defaultdict[range, list[_Start]] = defaultdict(list)
         self._counts: Counter[tuple[range, int]] = Counter()
 
-    def join(self, threads: Threads, statement: ir.GroupMma, offsets: Array) -> None:
+    def join(self, threads: Threads, statement: ir.WgmmaBatch, offsets: Array) -> None:
         first_warp = threads.warp - threads.warp % statement.atom.warps
         group = range(first_warp, first_warp + statement.atom.warps)
         starts, place = self._starts[group], self._counts[group, threads.warp]
@@ -57,13 +57,13 @@ class Groups:
         if (differ := (own.offsets != first.offsets).any(axis=1) & blocks).any():
             one, other = (each.threads.grid[differ.argmax(), 0] for each in (first, own))
             raise KernelError(
-                f"the shared operands of the GroupMma at {own.statement.line} differ between "
+                f"the shared operands of the wgmma at {own.statement.line} differ between "
                 f"{self._numbering.describe(one)} and {self._numbering.describe(other)}"
             )
 
     def _absent(self, start: _Start, warp: int, row: int) -> KernelError:
         apart = (warp - start.threads.warp) << self._numbering.lane_bits
         return KernelError(
-            f"the GroupMma at {start.statement.line} is in divergent control flow: "
+            f"the wgmma at {start.statement.line} is in divergent control flow: "
             f"{self._numbering.describe(start.threads.grid[row, 0] + apart)} does not take part"
         )
