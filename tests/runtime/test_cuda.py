@@ -43,7 +43,7 @@ def test_the_graph_has_programmatic_edges():
 def test_tensor_maps_in_a_graph_follow_the_callers_arrays(torch):
     target = find_target("cuda")
     if not target.chip.bulk_copy:
-        pytest.skip(f"{target.chip.name} has no copy engine")
+        pytest.skip(f"{target.chip.name} has no TMA")
     device = target.open()
     loaded = plans.load(target, plans.doubling_by_tiles(target.chip), device)
     inputs = [torch.tensor(plans.ramp(i), device="cuda") for i in range(3)]

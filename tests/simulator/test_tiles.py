@@ -1,4 +1,4 @@
-"""Boxes that the copy engine brings, and the matrices that warps load."""
+"""Boxes that TMA brings, and the matrices that warps load."""
 
 import itertools
 import math

@@ -202,7 +202,7 @@ def test_a_whole_group_takes_part(takes_part, absent):
     whole = _when(lambda: (lang.warp() // 4).eq(lang.block()), "multiply")
     run(_kernel("fill sync", whole, "wait", warps=8))
     wrong = _kernel("fill sync", _when(takes_part, "multiply"), "wait", warps=8)
-    fault(wrong, f"wgmma .* divergent control flow: thread {absent}")
+    fault(wrong, f"[wW]gmma.* divergent control flow: thread {absent}")
 
 
 def test_a_group_starts_one_statement():

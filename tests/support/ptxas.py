@@ -39,7 +39,7 @@ def assemble(ptx: str, chip_name: str, *, optimise: bool = True) -> Resources:
         )
         report = done.stdout + done.stderr
         assert done.returncode == 0, report
-        assert not re.search(r"\(C75\d\d\)", report), report  # it has slowed down group products
+        assert not re.search(r"\(C75\d\d\)", report), report  # it has slowed down wgmma
 
         def figure(pattern: str) -> int:
             return max(map(int, re.findall(pattern, report)))

@@ -83,7 +83,7 @@ def test_a_box_arrives_swizzled_with_zeros_for_what_is_outside(
     machine, dtype, extents, strides, box, corner, cache
 ):
     if not machine.chip.bulk_copy:
-        pytest.skip("needs the copy engine")
+        pytest.skip("needs TMA")
     size, count, skipped = 4096, int(np.prod(box)), 8 * box[0]
     with lang.tracing("box", machine.chip, blocks=1, threads=32) as trace:
         x = lang.tensor_map(

@@ -47,7 +47,7 @@ class MmaAtom:
 
 @dataclass(frozen=True)
 class WgmmaAtom:
-    """An asynchronous product by `warps` neighbouring warps, with `b` in shared memory.
+    """An asynchronous product by a warpgroup of `warps` neighbours, with `b` in shared memory.
 
     Each warp has `warp.m` consecutive rows. Its accumulator is a run of `warp`'s `c` fragments,
     one for each `warp.n` columns, and `a` is either in shared memory or `warp`'s `a` fragment.

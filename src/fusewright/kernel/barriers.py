@@ -21,7 +21,7 @@ class _Kind(Enum):
     # precedes what comes after. What happens in between is left to the simulator.
     COPY_START = "asynchronous copy"
     COPY_END = "wait for copies"
-    PRODUCT_START = "group product"
+    PRODUCT_START = "wgmma"
     PRODUCT_END = "wait for products"
 
 

@@ -39,7 +39,7 @@ class Batch:
         self.launch, self.blocks = launch, blocks
         kernel, ordering, granules = launch.kernel, launch.ordering, launch.survey.granules
         self.phases = Phases(kernel, ordering, len(blocks))
-        self.groups = Warpgroups(ordering.numbering)
+        self.warpgroups = Warpgroups(ordering.numbering)
         self.shared = {
             array: SharedStorage(array, granules.get(array, 1), ordering, self.phases, len(blocks))
             for array in kernel.shared

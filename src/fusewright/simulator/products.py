@@ -1,4 +1,4 @@
-"""One warp's part in its group's products. They are computed at once, and held until awaited."""
+"""One warp's part in its warpgroup's wgmmas. They are computed at once, and held until awaited."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class WgmmaQueue:
             for operand in ir.shared_operands(mma)
         }
         none = np.zeros((len(threads.grid), 0), np.int64)
-        self._batch.groups.join(threads, mma, np.hstack([none, *offsets.values()]))
+        self._batch.warpgroups.join(threads, mma, np.hstack([none, *offsets.values()]))
         started, warp, lanes = _Started(mma, []), mma.atom.warp, self._numbering.lanes
         ends, first_row = threads.only(_END_LANES), threads.warp % mma.atom.warps * warp.m
         for product in mma.products:

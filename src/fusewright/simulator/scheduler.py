@@ -22,7 +22,7 @@ class Scheduler:
         except UninitialisedError:
             self._look_for_writer()
             raise
-        self._batch.groups.check_level()
+        self._batch.warpgroups.check_level()
         self._batch.phases.check_none_in_flight()
 
     def _take_turns(self) -> bool:
@@ -65,7 +65,7 @@ class Scheduler:
             if (differ := other.threads.active[:, 0] != blocks).any():
                 row = int(differ.argmax())
                 raise self._divergence(first, warp if blocks[row] else first.threads.warp, row)
-        self._batch.groups.check_level()
+        self._batch.warpgroups.check_level()
         self._batch.pass_barrier(first.threads, warp_only=False)
         self._waits.clear()
 

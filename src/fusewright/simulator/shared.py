@@ -34,7 +34,7 @@ class SharedStorage(Storage):
         self._copies: Array | None = None
         # The stamp of the asynchronous copy to a cell, until its thread awaits it.
         self._incoming: Array | None = None
-        # How many unfinished group products read a cell, and when the latest one started.
+        # How many unfinished wgmmas read a cell, and when the latest one started.
         self._products: Array | None = None
 
     def locate(

@@ -13,7 +13,7 @@ _ALIGNMENT_BYTES = 4
 
 
 class TensorCopies(AsyncCopies):
-    """Each is a batch of its own, and lane 0 stands for the engine."""
+    """Each is a batch of its own, and lane 0 stands for the TDM."""
 
     def start_box(self, warp: Threads, copy: ir.TensorCopy, values: Values) -> None:
         transfer, line, threads = copy.transfer, copy.line, _first_lanes(warp)

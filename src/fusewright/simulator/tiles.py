@@ -1,4 +1,4 @@
-"""Where the elements of boxes and of group operands lie."""
+"""Where the elements of TMA's boxes and of wgmma's operands lie."""
 
 from __future__ import annotations
 

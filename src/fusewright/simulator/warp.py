@@ -62,7 +62,7 @@ class Warp:
         self._early = self._all if batch.launch.survey.is_dependent_launch else None
 
     def run(self) -> Iterator[Wait]:
-        """Yields at a block's barrier, and at a mbarrier that has not completed."""
+        """Yields at a block's barrier, and at an mbarrier that has not completed."""
         body = self._launch.kernel.body
         yield from self._run(body, self._all)
         self._copies.check_finished()

@@ -21,20 +21,20 @@ class Chip:
     family: Family
     lanes: int  # threads in a warp
     max_threads: int  # in a block
-    processors: int  # multiprocessors, or cores
+    processors: int  # SMs, CUs, or a CPU's cores
     vector_bytes: int  # one thread's widest memory access
     arithmetic_bytes: int  # one thread's widest arithmetic
     shared_bytes: int = 0  # the most that a block can have
     banks: int = 32  # of shared memory, each 4 bytes wide
     chiplets: int = 1  # each has its own L2 cache, and block `b` runs on chiplet `b % chiplets`
-    registers: int = 0  # of 32 bits, that a processor's resident threads share
+    registers: int = 0  # of 32 bits, that an SM's resident threads share
     thread_registers: int = 0  # the most that one thread can have
-    resident_warps: int = 0  # the most on one processor
-    execution_units: int = 4  # in a processor, among which its warps are divided
+    resident_warps: int = 0  # the most on one SM or CU
+    execution_units: int = 4  # in an SM or CU, among which its warps are divided
     cache_bytes: int = 0  # of a core's largest cache that it does not share
     memory_bytes: int = field(default=0, compare=False)  # of a CPU that is present
     atoms: tuple[MmaAtom, ...] = ()
-    group_atoms: tuple[WgmmaAtom, ...] = ()
+    group_atoms: tuple[WgmmaAtom, ...] = ()  # wgmma
     scaled_atoms: tuple[ScaledAtom, ...] = ()
     packed_dots: tuple[DType, ...] = ()  # the types whose `Dot2` is one instruction
     buffer_accesses: bool = False  # a guarded access to global memory needs no branch
@@ -42,9 +42,9 @@ class Chip:
     async_copy: bool = False  # by each thread
     async_copy_bytes: tuple[int, ...] = (4, 8, 16)  # the sizes that such a copy can have
     async_copy_in_order: bool = False  # lane `l` of a whole warp writes the `l`th run of a row
-    bulk_copy: bool = False  # by a copy engine: runs, and boxes of a `TileSource`
-    tensor_copy: bool = False  # by an engine that each warp instructs: padded boxes
+    bulk_copy: bool = False  # by TMA: runs, and boxes of a tensor map
+    tensor_copy: bool = False  # by AMD's TDM, which each warp instructs: padded boxes
     streams_atomics: bool = False  # an atomic can have a cache policy
-    dependent_launch: bool = False
+    dependent_launch: bool = False  # programmatic: a kernel may start before the last has ended
     features: str = ""  # as LLVM spells them
     triple: str = ""  # LLVM's name for the architecture and system

@@ -1,4 +1,4 @@
-"""Finds a chip: the processor that this runs on, or a GPU by name."""
+"""Finds a chip: the CPU that this runs on, or a GPU by name."""
 
 from __future__ import annotations
 

@@ -64,9 +64,9 @@ def lower(kernel: Kernel, chip: Chip) -> str:
 
 
 def cpu_object(text: str) -> bytes:
-    """Optimises a module of LLVM IR, and makes a relocatable object of it for this processor."""
+    """Optimises a module of LLVM IR, and makes a relocatable object of it for this CPU."""
     job = _job(text, host_cpu())
-    return code_cache.run({job: "a module for this processor"})[job].object
+    return code_cache.run({job: "a module for this CPU"})[job].object
 
 
 def _kernel_job(kernel: Kernel, chip: Chip) -> Job:

@@ -66,7 +66,10 @@ class SchedulingBarrier(Statement):
 
 @dataclass(frozen=True, eq=False)
 class GridDependencyWait(Statement):
-    """Waits until the launch before this one has finished, and its stores are visible."""
+    """Waits until the launch before this one has finished, and its stores are visible.
+
+    A kernel that has one is started early, by programmatic dependent launch.
+    """
 
 
 @dataclass(frozen=True, eq=False)

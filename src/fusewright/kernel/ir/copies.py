@@ -65,7 +65,7 @@ class AwaitCopies(Statement):
 
 @dataclass(frozen=True, eq=False)
 class TensorCopy(Statement):
-    """A whole warp, whose lanes agree on every operand, starts to copy one box of rows.
+    """A whole warp, whose lanes agree on every operand, has AMD's TDM copy one box of rows.
 
     The transfer gives the first row. The others lie `stride` elements apart in the source, and are
     followed by a gap of `padding` in the destination. Only the first `inside` rows and columns,
@@ -92,7 +92,7 @@ class AwaitTensorCopies(Statement):
 
 @dataclass(frozen=True, eq=False)
 class InitMbarrier(Statement):
-    """One thread prepares a slot, and may use it at once. Others need a barrier first."""
+    """One thread prepares an mbarrier, and may use it at once. Others need a barrier first."""
 
     mbarriers: Mbarriers
     slot: Ssa
@@ -100,7 +100,7 @@ class InitMbarrier(Statement):
 
 @dataclass(frozen=True, eq=False)
 class BulkCopy(Statement):
-    """One thread starts transfers that together complete the next phase of a mbarrier slot.
+    """One thread starts transfers that together complete the next phase of an mbarrier.
 
     A thread may touch their destinations only after it has awaited that phase.
     """
@@ -113,7 +113,7 @@ class BulkCopy(Statement):
 
 @dataclass(frozen=True, eq=False)
 class AwaitMbarrier(Statement):
-    """Waits for a slot's `phase`, counted from 0, which is its current phase or the one before."""
+    """Waits for an mbarrier's `phase`, counted from 0, which is the current one or the last."""
 
     mbarriers: Mbarriers
     slot: Ssa

@@ -20,7 +20,7 @@ class Kernel:
     blocks: int  # a launch that is not part of a plan may have fewer
     threads: int
     lanes: int
-    resident_blocks: int = 1  # how many should fit one processor at a time, which caps registers
+    resident_blocks: int = 1  # how many should fit one SM or CU at a time, which caps registers
     scalars: tuple[Scalar, ...] = ()  # passed after the parameters, each aligned to its size
     most_registers: int = 0  # a cap for each thread, or 0 for none
 

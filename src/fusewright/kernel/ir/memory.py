@@ -34,12 +34,11 @@ class Parameter(Memory):
 
 @dataclass(frozen=True, eq=False)
 class TensorMapped(Parameter):
-    """A buffer as the copy engine sees it: an array of up to five dimensions, cut into boxes.
+    """A buffer as TMA sees it: an array of up to five dimensions, cut into boxes.
 
-    The kernel's argument is the engine's description of it, which the runtime makes from the
-    buffer's address. Only a `TileTransfer` uses one. Dimensions are innermost first, and may
-    overlap. The first stride is 1, the others are multiples of 16 bytes, and a box is one swizzle
-    row wide and at most 256 long.
+    The kernel's argument is a tensor map, which the runtime makes from the buffer's address. Only
+    a `TmaTransfer` uses one. Dimensions are innermost first, and may overlap. The first stride is
+    1, the others are multiples of 16 bytes, and a box is one swizzle row wide and at most 256 long.
     """
 
     extents: tuple[int, ...]

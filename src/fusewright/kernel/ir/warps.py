@@ -1,4 +1,4 @@
-"""What a warp, or a group of warps, does together."""
+"""What a warp, or a warpgroup, does together."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ class Wgmma:
 
 @dataclass(frozen=True, eq=False)
 class WgmmaBatch(Statement):
-    """A group of warps starts a batch of products, which run in order, after earlier batches.
+    """A warpgroup starts a batch of wgmmas, which run in order, after earlier batches.
 
     Until the batch is awaited, its shared operands are being read, and only another batch may
     touch its accumulators.

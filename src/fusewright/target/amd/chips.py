@@ -12,7 +12,7 @@ from fusewright.kernel.ir import Cache
 from fusewright.target.amd import atoms
 from fusewright.target.chip import Chip, Family
 
-SIMDS = 4  # in a processor: a compute unit on CDNA, and a work-group processor on the others
+SIMDS = 4  # in a CU on CDNA, and in a work-group processor (WGP) on the others
 
 
 class Isa(Enum):
@@ -59,7 +59,7 @@ class Architecture:
     name: str
     isa: Isa
     lanes: int
-    processors: int  # of a well-known card; the runtime knows the real number
+    processors: int  # CUs or WGPs of a well-known card; the runtime knows the real number
     chiplets: int
     lds_kib: int  # the most that a block can have
     processor_lds_kib: int
@@ -83,7 +83,7 @@ class Architecture:
 
     @property
     def is_gfx1250(self) -> bool:
-        """It has copy engines, and its own buffer descriptors and matrix operands."""
+        """It has a TDM, and its own buffer descriptors and matrix operands."""
         return self.name == "gfx1250"
 
     @property
@@ -199,7 +199,7 @@ _RX_9070_XT = Architecture(
     float8=atoms.OCP,
     packed_dots=(DType.F16, DType.BF16),
 )
-_MI455X = Architecture(  # its processors, chiplets, banks and cache are provisional
+_MI455X = Architecture(  # its CUs, chiplets, banks and cache are provisional
     "gfx1250",
     Isa.GFX12,
     lanes=32,

@@ -66,7 +66,7 @@ class AmdLowering(Lowering):
         """Gives their declarations."""
         for index, parameter in enumerate(self.kernel.parameters):
             if isinstance(parameter, ir.TensorMapped):
-                raise KernelError(f"{self.chip.name} has no copy engine for {parameter.name}")
+                raise KernelError(f"{self.chip.name} has no TMA for {parameter.name}")
             self.bases[parameter] = Raw(gcn.GLOBAL, f"%parameter{index}")
         pointers = [self.bases[parameter].typed for parameter in self.kernel.parameters]
         return pointers + [scalar.typed for scalar in self.scalars.values()]
@@ -179,7 +179,7 @@ class AmdLowering(Lowering):
             case ir.Barrier():
                 self._barriers.emit(statement)
             case ir.GridDependencyWait() | ir.LaunchDependents():
-                pass  # launches do not overlap
+                pass  # there is no programmatic dependent launch
             case ir.SchedulingBarrier(crossing=crossing):
                 mask = self.builder.int32(gcn.CROSSINGS[crossing])
                 self.builder.run(gcn.SCHEDULING_BARRIER, mask)

@@ -1,4 +1,4 @@
-"""gfx1250's tensor engine, which a wave instructs with a descriptor in its scalar registers."""
+"""gfx1250's Tensor Data Mover (TDM), which takes a descriptor in a wave's scalar registers."""
 
 from __future__ import annotations
 

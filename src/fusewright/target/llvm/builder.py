@@ -364,7 +364,7 @@ class Builder:
         return top
 
     def repeat_if(self, condition: LlvmValue, top: str) -> None:
-        """Ends the loop that began at `top`. No later stage may unroll it."""
+        """Ends the loop that began at `top`. No later pass may unroll it."""
         after, loop = self.label(), self.distinct_metadata('!{!"llvm.loop.unroll.disable"}')
         self.branch(condition, top, after, f", !llvm.loop {loop}")
         self.start_block(after)

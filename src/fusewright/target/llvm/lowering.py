@@ -78,7 +78,7 @@ class Lowering(ABC):
 
     @abstractmethod
     def run_on_target(self, statement: ir.Statement) -> None:
-        """Lowers a barrier, a mbarrier, a copy or a hint."""
+        """Lowers a barrier, an mbarrier, a copy or a hint."""
 
     def merge_bits(self, word: LlvmValue, mask: int, fill: int) -> LlvmValue:
         return (word & mask) ^ fill

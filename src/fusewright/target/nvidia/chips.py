@@ -17,9 +17,9 @@ _OLDEST_DRIVERS_PTX = 82
 class Generation:
     capability: int
     ptx: int  # the lowest version that has the chip and every instruction used on it
-    processors: int  # of a well-known card; the runtime knows the real number
+    processors: int  # SMs of a well-known card; the runtime knows the real number
     shared_kib: int  # the most that a block can have
-    resident_threads: int  # on one multiprocessor
+    resident_threads: int  # on one SM
     resident_blocks: int
 
     @property
@@ -34,7 +34,7 @@ class Generation:
 
     @property
     def is_hopper_or_later(self) -> bool:
-        """It has bulk copies and overlapped launches."""
+        """It has TMA and programmatic dependent launch."""
         return self.capability >= 90
 
     @property

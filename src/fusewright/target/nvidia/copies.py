@@ -1,4 +1,4 @@
-"""Asynchronous copies to shared memory, by a thread or by the copy engine, and their waits."""
+"""Asynchronous copies to shared memory, by a thread or by TMA, and their waits."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Finds the hazards between threads and the units that work beside them.
 
-The tensor cores and the copy engine reach memory through another proxy, which a barrier alone does
+The tensor cores and TMA reach memory through another proxy, which a barrier alone does
 not order. And a product reads its registers until it is awaited.
 """
 
@@ -18,7 +18,7 @@ _InFlight = frozenset[tuple[ir.WgmmaBatch, int]]  # with how many batches have s
 
 
 def fenced_barriers(body: ir.Body) -> set[ir.Statement]:
-    """The barriers that may publish what a group product reads. Each writer fences before them."""
+    """The barriers that may publish what a wgmma reads. Each writer fences before them."""
     statements = list(ir.walk(body))
     products = [p for each in statements if isinstance(each, ir.WgmmaBatch) for p in each.products]
     read = {o.memory for p in products for o in (p.a, p.b) if isinstance(o, ir.MatrixDescriptor)}

@@ -1,4 +1,4 @@
-"""Products by a group of warps (wgmma): their accumulators, descriptors and batches."""
+"""wgmma, the product by a warpgroup: its accumulators, descriptors and batches."""
 
 from __future__ import annotations
 

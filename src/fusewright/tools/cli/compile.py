@@ -28,7 +28,7 @@ def compile_model(
     """Compile a model, and save the program with its weights in one file."""
     pinned = parse_shapes(shapes or [])
     check_destination(output, model)
-    with display.stage("Compiled"):
+    with display.timed("Compiled"):
         made = program.compile(model, target, shapes=pinned, precision=precision, tune=tune)
     made.save(output)
     executable = program.executable_of(made)

@@ -28,15 +28,15 @@ def demo(
     dtype = np.dtype(np.float32 if found.chip.family is Family.CPU else np.float16)
     experts, top, width = (8, 2, 128) if small else (32, 4, 2880)
     display.say(f"One token through {top} of {experts} int4 experts of width {width}, in {dtype}.")
-    with display.stage("Built the layer"):
+    with display.timed("Built the layer"):
         model, feeds = workloads.moe(
             experts=experts, top=top, hidden=width, inner=width, dtype=dtype
         )
         recipe = Recipe(OnnxModel(model))
         del model
-    with display.stage(f"Compiled it for {found.chip.name}"):
+    with display.timed(f"Compiled it for {found.chip.name}"):
         compilation = Compilation(recipe, found, feeds, found.open())
-    with display.stage("Matched the float64 reference"):
+    with display.timed("Matched the float64 reference"):
         if problem := mismatch(compilation.run(), evaluate(recipe.graphs, feeds)):
             raise KernelError(f"the result differs from the float64 reference in {problem}")
     bench_report.print_kernels(benchmark(compilation, repeats=30), None)

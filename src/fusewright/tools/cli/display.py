@@ -31,7 +31,7 @@ def aside(wanted: bool) -> AbstractContextManager[object]:
 
 
 @contextmanager
-def stage(done: str) -> Iterator[None]:
+def timed(done: str) -> Iterator[None]:
     """Says that a step is done, and how long it took."""
     start = time.perf_counter()
     yield

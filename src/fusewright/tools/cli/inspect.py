@@ -36,7 +36,7 @@ def inspect(
     precision: Precision = None,
     tune: Tune = False,
     ir: Annotated[
-        Level | None, typer.Option(help="Print only the IR after this stage of the compiler.")
+        Level | None, typer.Option(help="Print only the IR at this level of the compiler.")
     ] = None,
     kernel: Annotated[
         str | None,
@@ -50,7 +50,7 @@ def inspect(
 ) -> None:
     """List a model's inputs, operators and unsupported parts, and the kernels that it becomes."""
     if ir and html:
-        raise typer.BadParameter("the page of --html has every stage's IR, so leave out --ir")
+        raise typer.BadParameter("the page of --html has the IR at every level, so leave out --ir")
     if html:
         check_destination(html, model, inputs)
 

@@ -38,7 +38,7 @@ def run(
     subject = open_subject(model, target, precision, tune=tune, simulate=simulate)
     files.check_holds(output, subject.output_names)
     subject = subject.fed(inputs, shapes, seed)
-    with display.stage(subject.readied):
+    with display.timed(subject.readied):
         executable = subject.saved or subject.recipe.executable(subject.target, lazy=True)
         loaded, tensors = executable.prepare(subject.feeds)
     outputs = {name: np.asarray(tensor) for name, tensor in loaded.run(tensors).items()}

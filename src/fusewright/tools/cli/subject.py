@@ -56,7 +56,7 @@ class Subject:
         return replace(self, feeds=feeds)
 
     def compiled(self, device: Device | None) -> Compilation:
-        with display.stage(self.readied):
+        with display.timed(self.readied):
             return Compilation(self.recipe, self.target, self.feeds, device, self.saved)
 
     @property

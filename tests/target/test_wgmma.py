@@ -32,7 +32,7 @@ STEPS = 4  # of an instruction's k in a swizzle row
 def machine(request):
     made = machine_named(request.param)
     if not made.chip.group_atoms:
-        pytest.skip("needs group products")
+        pytest.skip("needs wgmma")
     return made
 
 
@@ -236,7 +236,7 @@ def from_registers(batches, pending):
 
 @pytest.mark.parametrize(("batches", "pending"), [(1, 1), (2, 2)])
 def test_registers_that_are_being_read_may_not_be_computed_anew(batches, pending):
-    with pytest.raises(KernelError, match=r"test_groups.py:\d+: .* computed anew before"):
+    with pytest.raises(KernelError, match=r"test_wgmma.py:\d+: .* computed anew before"):
         generate([from_registers(batches, pending)], HOPPER)
 
 
