@@ -13,7 +13,7 @@ from fusewright.graph import builder as b
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
-from fusewright.tools import workloads
+from tests.models import workloads
 from tests.support.amd_code import metadata, resources
 from tests.support.graph_runner import Sketch, only_launch
 from tests.support.planning_only import weightless

@@ -17,9 +17,8 @@ import onnxruntime as ort
 from report import Figure, Report, parse_suites
 
 import fusewright as fw
-from fusewright.tools import workloads
 from fusewright.tools.tolerance import mismatch
-from tests.models import real_models
+from tests.models import real_models, workloads
 
 _QUIET_SECONDS = 0.05  # in which the other side's spinning threads go to sleep
 _RUNS_IN_A_TURN = 3

@@ -12,7 +12,7 @@ import torch
 from gpu_bench import Bench, Load, to_numpy
 from torch.nn import functional
 
-from fusewright.tools.workloads import ModelBuilder
+from tests.models.building import ModelBuilder
 
 sys.path.append(str(checkout.ROOT / "examples"))
 from flash_attention import attention

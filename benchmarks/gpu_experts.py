@@ -15,7 +15,7 @@ from weights import WeightFolder, WindowBuilder
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph.reference import evaluate
 from fusewright.tools.tolerance import mismatch
-from fusewright.tools.workloads import GROUP, expert_layer
+from tests.models.workloads import GROUP, expert_layer
 
 SPELLINGS = ("qmoe", "standard")
 _LAYERS = 24

@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from weights import WeightFolder, WindowBuilder
 
 from fusewright.core.dtypes import DType
-from fusewright.tools.workloads import GROUP, ModelBuilder
+from tests.models.building import ModelBuilder
+from tests.models.workloads import GROUP
 
 MATVECS = [(4096, 4096), (14336, 4096), (4096, 14336), (5120, 2880)]
 GEMMS = [(348, 3072, 768), (348, 768, 3072), (348, 768, 768), (4096, 4096, 4096)]

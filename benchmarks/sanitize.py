@@ -15,9 +15,9 @@ from report import Report, parse_suites
 import fusewright as fw
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph.reference import evaluate
-from fusewright.tools import workloads
 from fusewright.tools.tolerance import mismatch
-from fusewright.tools.workloads import ModelBuilder
+from tests.models import workloads
+from tests.models.building import ModelBuilder
 
 
 def _split_sum():

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from fusewright.tools.workloads import ModelBuilder
+from tests.models.building import ModelBuilder
 
 _SHIFT, _MOST_WINDOWS = 1088, 64  # elements between two windows; bytes stay aligned to 64
 _CHUNK = 1 << 22

@@ -15,9 +15,9 @@ from fusewright.errors import DeviceError, InputError, ModelError, UnsupportedEr
 from fusewright.frontend.onnx import limits
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.runtime.cuda.driver import CudaGpu
-from fusewright.tools import workloads
 from fusewright.tools.cli import main
-from tests.models import large_graphs
+from tests.models import large_graphs, workloads
+from tests.models.building import parsed
 from tests.runtime import models
 from tests.support import corruptions
 from tests.support.onnx_runner import one_node
@@ -31,7 +31,7 @@ def bad_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bad")
     good, new = models.difference(), models.difference()
     new.opset_import[0].version = 99
-    cycle = models.parsed("(float[2] x) => (float[2] y) { a = Relu(y)  y = Add(a, x) }")
+    cycle = parsed("(float[2] x) => (float[2] y) { a = Relu(y)  y = Add(a, x) }")
     for name in ("missing", "short", "linked", "outside"):
         model, path = workloads.matvec(64, 64)[0], folder / f"{name}.onnx"
         onnx.save(model, path, save_as_external_data=True, location=f"{name}.bin")
@@ -154,7 +154,7 @@ def nested_calls(depth, calls=1):
 
 
 def nested_branches(depth):
-    model = models.parsed("(float[2, 3] x, bool c) => (float[2, 3] y0) { }")
+    model = parsed("(float[2, 3] x, bool c) => (float[2, 3] y0) { }")
     graph = model.graph
     for n in range(depth):
         node = graph.node.add(op_type="If", input=["c"], output=[f"y{n}"])
@@ -217,11 +217,11 @@ def test_a_shape_is_not_folded_from_a_huge_tensor():
     body = "all = Expand(six, huge)  most = ReduceMax(all)  y = Reshape(x, most)"
     text = f"(float[2, 3] x) => (float[] y) {{ {body} }}"
     with pytest.raises(UnsupportedError, match="computed from 1,099,511,627,776 elements"):
-        fw.compile(models.parsed(text, six=np.array([6]), huge=np.array([2**40])), "cpu")
+        fw.compile(parsed(text, six=np.array([6]), huge=np.array([2**40])), "cpu")
 
 
 def expanding():
-    return models.parsed("(float[1] x, int64[2] shape) => (float[?, ?] y) { y = Expand(x, shape) }")
+    return parsed("(float[1] x, int64[2] shape) => (float[?, ?] y) { y = Expand(x, shape) }")
 
 
 def test_an_output_past_memory_is_refused_and_the_program_still_works(target):
@@ -242,7 +242,7 @@ def test_temporaries_count_together(monkeypatch):
 
 
 def test_a_view_that_is_too_large_to_copy_is_refused():
-    program = fw.compile(models.parsed("(float[n] x) => (float[1] y) { y = ReduceSum(x) }"), "cpu")
+    program = fw.compile(parsed("(float[n] x) => (float[1] y) { y = ReduceSum(x) }"), "cpu")
     with pytest.raises(DeviceError, match="no room for 1,099,511,627,776 more bytes"):
         program.run({"x": np.broadcast_to(np.float32(1), 2**38)})
     assert program.run({"x": X.ravel()})["y"] == 15

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fusewright.tools import workloads
+from tests.models import workloads
 
 FOLDER = Path(__file__).parents[2] / "benchmarks"
 

@@ -152,7 +152,7 @@ def test_ctrl_c_ends_a_long_run(child_environment):
         feeds = {"x": np.arange(7, dtype=np.float32)}
 
         def compiled(repeats):
-            model = models.parsed(text, r=np.array([repeats]))
+            model = parsed(text, r=np.array([repeats]))
             return fw.compile(model, "cpu", shapes={"x": (7,)})
 
         def interrupt(run):

@@ -12,8 +12,7 @@ from fusewright import passes
 from fusewright.ops.experts import Experts
 from fusewright.schedule.gpu.matvec.config import Matvec
 from fusewright.target.chips import host_cpu
-from fusewright.tools import workloads
-from tests.models import pitfalls
+from tests.models import pitfalls, workloads
 from tests.models.moe_spellings import MATVECS, SPELLINGS
 from tests.models.real_models import minilm
 from tests.models.seeded_weights import with_seeded_weights, without_weights

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusewright as fw
-from tests.models.dynamic_models import model_of
+from tests.models.building import model_of
 from tests.models.random_networks import Network
 from tests.support import oracle
 

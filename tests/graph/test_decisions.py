@@ -4,7 +4,7 @@ import pytest
 import fusewright as fw
 from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
-from fusewright.tools import workloads
+from tests.models import workloads
 from tests.support import oracle
 from tests.support.graph_runner import Sketch, groups
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fusewright as fw
-from tests.models.dynamic_models import model_of
+from tests.models.building import model_of
 from tests.support import oracle
 from tests.support.onnx_runner import one_node, run
 

@@ -6,7 +6,7 @@ from onnx.reference import ReferenceEvaluator
 
 import fusewright as fw
 from fusewright.fusion.attention import find_attention
-from tests.models.dynamic_models import model_of
+from tests.models.building import model_of
 from tests.support.graph_runner import groups
 from tests.support.onnx_runner import import_graph, run
 

@@ -19,8 +19,7 @@ from fusewright.graph.reference import evaluate
 from fusewright.ops.norms import standardize
 from fusewright.ops.quantized import dequantize
 from fusewright.ops.windows import Window, convolve
-from fusewright.tools import workloads
-from tests.models import pitfalls, real_models
+from tests.models import pitfalls, real_models, workloads
 from tests.support import oracle
 from tests.support.graph_runner import Sketch, groups
 from tests.support.onnx_runner import import_graph, one_node

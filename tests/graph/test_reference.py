@@ -8,7 +8,7 @@ from fusewright.core.scalar import Op
 from fusewright.errors import InputError
 from fusewright.graph import builder as b
 from fusewright.graph import reference
-from fusewright.tools import workloads
+from tests.models import workloads
 from tests.models.moe_spellings import SPELLINGS
 from tests.support import oracle
 from tests.support.onnx_runner import run

@@ -3,27 +3,8 @@
 import re
 
 import numpy as np
-from onnx import numpy_helper, parser
 
-_HEADER = '<ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1]>'
-
-
-def model_of(signature, body, **weights):
-    """In `body`, `$2` and `$[0,-1]` are int64 constants, and `$0.5` is a float."""
-    constants = {}
-
-    def name_of(match):
-        text = match.group(1)
-        numbers = np.array(text.strip("[]").split(","), np.float32 if "." in text else np.int64)
-        name = f"constant{len(constants)}"
-        constants[name] = numbers if text.startswith("[") else numbers[0]
-        return name
-
-    body = re.sub(r"\$(\[[^\]]*\]|-?[\d.]+)", name_of, body)
-    model = parser.parse_model(f"{_HEADER} model {signature} {{ {body} }}")
-    for name, value in (constants | weights).items():
-        model.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
-    return model
+from tests.models.building import model_of
 
 
 def _matrices(*names, rows=64, columns=64):

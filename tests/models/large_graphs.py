@@ -1,44 +1,26 @@
 """ONNX models of any number of nodes, in the shapes of graph that strain a compiler differently."""
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto
+
+from tests.models.building import ModelBuilder
 
 
-class _Graph:
-    def __init__(self):
-        self.nodes, self.weights = [], []
-        self._rng = np.random.default_rng(0)
+class _Graph(ModelBuilder):
+    __call__ = ModelBuilder.op
 
     def __len__(self):
         return len(self.nodes)
 
-    def __call__(self, op, *inputs, **attributes):
-        name = f"v{len(self.nodes)}"
-        inputs = [each if isinstance(each, str) else self.constant(each) for each in inputs]
-        self.nodes.append(helper.make_node(op, inputs, [name], **attributes))
-        return name
-
-    def constant(self, value):
-        value = np.float32(value) if isinstance(value, float) else np.asarray(value)
-        self.weights.append(numpy_helper.from_array(value, f"w{len(self.weights)}"))
-        return self.weights[-1].name
-
     def normal(self, *shape):
-        return (self._rng.standard_normal(shape) / shape[0] ** 0.5).astype(np.float32)
-
-    def model(self, shape, *outputs):
-        """Its one input is "x"."""
-        x = helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)
-        results = [helper.make_tensor_value_info(y, TensorProto.FLOAT, None) for y in outputs]
-        graph = helper.make_graph(self.nodes, "large", [x], results, self.weights)
-        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+        return super().normal(*shape, scale=shape[0] ** -0.5)
 
 
 def pointwise_chain(nodes):
     g, x = _Graph(), "x"
     while len(g) < nodes:
         x = g("Relu", g("Add", g("Mul", x, g.normal(64)), g.normal(64)))
-    return g.model((8, 64), x)
+    return g.model([x], x=(8, 64))
 
 
 def transformer(nodes):
@@ -57,7 +39,7 @@ def transformer(nodes):
         x = g("Add", x, g("MatMul", mixed, g.normal(32, 32)))
         h = g("LayerNormalization", x, g.normal(32), g.normal(32))
         x = g("Add", x, g("MatMul", g("Relu", g("MatMul", h, g.normal(32, 64))), g.normal(64, 32)))
-    return g.model((24, 32), x)
+    return g.model([x], x=(24, 32))
 
 
 def distinct_layers(nodes):
@@ -67,19 +49,18 @@ def distinct_layers(nodes):
         x = g("MatMul", x, g.normal(32, 32))
         for _ in range(8):
             x = g("Abs", g("Sub", g("Mul", x, 0.5 + len(g) / 2**17), 0.25))
-    return g.model((1, 32), x)
+    return g.model([x], x=(1, 32))
 
 
 def quantized_layers(nodes):
     """As ONNX Runtime's dynamic quantisation writes them."""
     g, x = _Graph(), "x"
     while len(g) < nodes:
-        codes, scale, zero = (f"{x}.{part}" for part in ("codes", "scale", "zero"))
-        g.nodes.append(helper.make_node("DynamicQuantizeLinear", [x], [codes, scale, zero]))
+        codes, scale, zero = g.op_with_outputs("DynamicQuantizeLinear", 3, x)
         weights = (g.normal(32, 32) * 128).astype(np.int8)
         product = g("MatMulInteger", codes, weights, zero, np.int8(0))
         x = g("Mul", g("Cast", product, to=TensorProto.FLOAT), g("Mul", scale, 1 / 128))
-    return g.model((24, 32), x)
+    return g.model([x], x=(24, 32))
 
 
 def _branches(g, count):
@@ -88,19 +69,19 @@ def _branches(g, count):
 
 def wide_sum(nodes):
     g = _Graph()
-    return g.model((8, 64), g("Sum", *_branches(g, nodes)))
+    return g.model([g("Sum", *_branches(g, nodes))], x=(8, 64))
 
 
 def wide_concat(nodes):
     g = _Graph()
-    return g.model((8, 64), g("Concat", *_branches(g, nodes), axis=0))
+    return g.model([g("Concat", *_branches(g, nodes), axis=0)], x=(8, 64))
 
 
 def uneven_concat(rows, widths):
     """Piece i is the first columns of `x`, plus i."""
     g = _Graph()
     pieces = [g("Add", g("Slice", "x", [0], [n], [1]), float(i)) for i, n in enumerate(widths)]
-    return g.model((rows, 3), g("Concat", *pieces, axis=1))
+    return g.model([g("Concat", *pieces, axis=1)], x=(rows, 3))
 
 
 def wide_fan_out(nodes):
@@ -109,13 +90,13 @@ def wide_fan_out(nodes):
     x = shared = g("Softmax", g("MatMul", "x", g.normal(64, 64)))
     while len(g) < nodes:
         x = g("Add", g("Mul", x, g.normal(64)), shared)
-    return g.model((8, 64), x)
+    return g.model([x], x=(8, 64))
 
 
 def many_outputs(nodes):
     g = _Graph()
     shared = g("Softmax", "x")
-    return g.model((8, 64), *(g("Mul", shared, g.normal(64)) for _ in range(nodes)))
+    return g.model([g("Mul", shared, g.normal(64)) for _ in range(nodes)], x=(8, 64))
 
 
 def tapped_chain(nodes):
@@ -123,7 +104,7 @@ def tapped_chain(nodes):
     g, steps = _Graph(), ["x"]
     while len(g) < nodes:
         steps.append(g("Relu", g("Add", steps[-1], g.normal(64))))
-    return g.model((8, 64), *steps[1:])
+    return g.model(steps[1:], x=(8, 64))
 
 
 def long_skips(nodes):
@@ -133,7 +114,7 @@ def long_skips(nodes):
         skips.append(x := g("Relu", g("MatMul", x, g.normal(32, 32))))
     for skip in reversed(skips):
         x = g("Relu", g("MatMul", g("Add", x, skip), g.normal(32, 32)))
-    return g.model((24, 32), x)
+    return g.model([x], x=(24, 32))
 
 
 def views(nodes):
@@ -141,7 +122,7 @@ def views(nodes):
     while len(g) < nodes:
         x = g("Reshape", g("Transpose", g("Reshape", x, [64, 8])), [8, 64])
         x = g("Squeeze", g("Unsqueeze", x, [0]), [0])
-    return g.model((8, 64), x)
+    return g.model([x], x=(8, 64))
 
 
 def viewed_layers(nodes):
@@ -151,7 +132,7 @@ def viewed_layers(nodes):
     while len(g) < nodes:
         x = g("Transpose", g("Transpose", x))
         total = g("Add", g("Mul", total, 0.5), x)
-    return g.model((8, 64), total)
+    return g.model([total], x=(8, 64))
 
 
 def shape_arithmetic(nodes):
@@ -161,7 +142,7 @@ def shape_arithmetic(nodes):
         rows = g("Unsqueeze", g("Gather", g("Shape", x), 0), [0])
         split = g("Relu", g("Reshape", x, g("Concat", rows, [-1], [8], axis=0)))
         x = g("Add", g("Reshape", split, g("Shape", x)), g.normal(64))
-    return g.model(("rows", 64), x)
+    return g.model([x], x=("rows", 64))
 
 
 def size_chain(nodes):
@@ -170,7 +151,7 @@ def size_chain(nodes):
     size = g("Shape", "x")
     for _ in range(nodes // 2):
         size = g("Sub", g("Add", size, [3, 3]), [3, 3])
-    return g.model(("rows", 64), g("Relu", g("Reshape", "x", size)))
+    return g.model([g("Relu", g("Reshape", "x", size))], x=("rows", 64))
 
 
 GRAPHS = {

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto, helper
 
-from fusewright.tools.workloads import ModelBuilder
+from tests.models.building import ModelBuilder
 
 
 @dataclass(frozen=True)

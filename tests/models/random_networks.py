@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 import fusewright as fw
-from tests.models.dynamic_models import model_of
+from tests.models.building import model_of
 from tests.support import oracle
 
 CHANNELS = [24, 64, 96, 128, 160, 256, 320, 512]

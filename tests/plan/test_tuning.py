@@ -6,7 +6,7 @@ from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.plan import tuning
 from fusewright.schedule.heuristics import candidates
-from fusewright.tools import workloads
+from tests.models import workloads
 from tests.support import oracle
 from tests.support.graph_runner import SM_90, Sketch, groups
 

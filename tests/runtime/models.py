@@ -1,16 +1,10 @@
 """Small ONNX models for the tests of the public surface and the command line."""
 
 import numpy as np
-import onnx
-from onnx import numpy_helper
+
+from tests.models.building import parsed
 
 TABLE = np.arange(12, dtype=np.float32).reshape(3, 4)
-
-
-def parsed(text, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> model {text}')
-    model.graph.initializer.extend(numpy_helper.from_array(v, name) for name, v in weights.items())
-    return model
 
 
 def difference(shape="[2, 3]", dtype="float"):

@@ -22,7 +22,8 @@ from fusewright.runtime.hip import driver as hip
 from fusewright.runtime.targets import find_target
 from fusewright.target.chip import Family
 from fusewright.target.compile import generate
-from fusewright.tools import workloads
+from tests.models import workloads
+from tests.models.building import parsed
 from tests.runtime import models, plans
 from tests.runtime.plans import ramp
 from tests.support import ptxas
@@ -106,13 +107,13 @@ def test_an_old_driver_runs_and_times_a_plan(plug_in, version):
 
 def integer_product():
     tensors = "(uint8[256, 256] a, int8[256, 256] b) => (int32[256, 256] y)"
-    return models.parsed(tensors + "{ y = MatMulInteger(a, b) }")
+    return parsed(tensors + "{ y = MatMulInteger(a, b) }")
 
 
 def float8_product():
     tensors = "(float8e4m3fn[256, 256] a, float8e4m3fn[256, 256] b) => (float16[256, 256] y)"
     casts = "c = Cast<to = 10>(a) d = Cast<to = 10>(b)"
-    return models.parsed(f"{tensors} {{ {casts} y = MatMul(c, d) }}")
+    return parsed(f"{tensors} {{ {casts} y = MatMul(c, d) }}")
 
 
 @pytest.mark.parametrize(("major", "minor"), [(8, 9), (9, 0)])

@@ -18,8 +18,7 @@ from fusewright.schedule.gpu.staging import Copy
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
-from fusewright.tools import workloads
-from tests.models import real_models
+from tests.models import real_models, workloads
 from tests.models.random_graphs import RandomGraph
 from tests.support import amd_code, oracle
 from tests.support.graph_runner import Sketch, check, check_config, configs, only_launch, statements

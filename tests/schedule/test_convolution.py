@@ -5,7 +5,7 @@ import fusewright as fw
 from fusewright.fusion.buffer import Role
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.session.program import executable_of
-from fusewright.tools.workloads import ModelBuilder
+from tests.models.building import ModelBuilder
 from tests.support import oracle
 from tests.support.graph_runner import configs
 from tests.support.onnx_runner import import_graph

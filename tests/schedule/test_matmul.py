@@ -17,7 +17,7 @@ from fusewright.schedule.gpu.staging import Copy
 from fusewright.schedule.heuristics import candidates
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
-from fusewright.tools import workloads
+from tests.models import workloads
 from tests.support import oracle, ptxas
 from tests.support.graph_runner import (
     SM_80,

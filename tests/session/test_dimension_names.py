@@ -6,7 +6,7 @@ import pytest
 import fusewright as fw
 from fusewright import passes
 from fusewright.errors import InputError, ModelError
-from tests.runtime import models
+from tests.models.building import parsed
 from tests.support import oracle
 
 SCORES = """(float[sequence, 8] q, float[sequence, 8] k, float[sequence, sequence] mask)
@@ -24,7 +24,7 @@ def scores(queries, keys):
 
 
 def assert_right(program, text, calls):
-    expected = oracle.loaded(models.parsed(text))
+    expected = oracle.loaded(parsed(text))
     for feeds in calls:
         assert oracle.mismatch(program.run(feeds), expected(feeds)) is None
 
@@ -45,7 +45,7 @@ def plans(monkeypatch):
     ids=["equal first", "unequal first"],
 )
 def test_a_name_across_inputs(sizes, compiles, plans, tmp_path):
-    program, calls = fw.compile(models.parsed(SCORES), "cpu"), [scores(*each) for each in sizes]
+    program, calls = fw.compile(parsed(SCORES), "cpu"), [scores(*each) for each in sizes]
     assert_right(program, SCORES, calls)
     program.save(tmp_path / "m.fw")
     assert_right(fw.load(tmp_path / "m.fw"), SCORES, [scores(11, 2), *calls])
@@ -55,14 +55,14 @@ def test_a_name_across_inputs(sizes, compiles, plans, tmp_path):
 def test_a_name_within_an_input_parts_axis_by_axis(plans):
     sizes = [(2, 2, 2), (3, 3, 3), (2, 8, 8), (3, 5, 5), (2, 8, 12), (4, 4, 4), (9, 2, 9)]
     calls = [{"x": normal(n, 3, h, w)} for n, h, w in sizes]
-    assert_right(fw.compile(models.parsed(POOL), "cpu"), POOL, calls)
+    assert_right(fw.compile(parsed(POOL), "cpu"), POOL, calls)
     assert len(plans) == 4
 
 
 @pytest.mark.parametrize("pinned", [["q", "k", "mask"], ["q"], ["mask"], ["q", "k"]])
 def test_pinned_shapes(pinned, tmp_path):
     feeds = scores(5, 7)
-    program = fw.compile(models.parsed(SCORES), "cpu", shapes={n: feeds[n].shape for n in pinned})
+    program = fw.compile(parsed(SCORES), "cpu", shapes={n: feeds[n].shape for n in pinned})
     program.save(tmp_path / "m.fw")
     for each in (program, fw.load(tmp_path / "m.fw")):
         assert_right(each, SCORES, [feeds])
@@ -73,14 +73,14 @@ def test_pinned_shapes(pinned, tmp_path):
 def test_a_pinned_size_that_does_not_carry_over_asks_for_another_pin():
     text = "(float[n, 4] a, float[n, 3] b) => (float[n, 3] y) { y = MatMul(a, b) }"
     with pytest.raises(ModelError, match=r"took \{'n': 2\} .* pin them too"):
-        fw.compile(models.parsed(text), "cpu", shapes={"a": (2, 4)})
+        fw.compile(parsed(text), "cpu", shapes={"a": (2, 4)})
     text = text.replace("[n,", '["?",')
-    program = fw.compile(models.parsed(text), "cpu", shapes={"a": (2, 4)})
+    program = fw.compile(parsed(text), "cpu", shapes={"a": (2, 4)})
     assert_right(program, text, [{"a": normal(2, 4), "b": normal(4, 3)}])
 
 
 def test_a_true_mismatch_is_refused_and_costs_no_compile(plans):
-    program = fw.compile(models.parsed(SCORES), "cpu")
+    program = fw.compile(parsed(SCORES), "cpu")
     assert_right(program, SCORES, [scores(4, 4), scores(6, 6)])
     with pytest.raises(InputError, match="'sequence' is 5 in input 'q', but 7 in input 'mask'"):
         program.run(scores(5, 5) | {"mask": normal(5, 7)})

@@ -14,6 +14,7 @@ from fusewright.runtime import targets
 from fusewright.runtime.gpu.driver import NoDeviceError
 from fusewright.session import executable
 from fusewright.session.program import executable_of
+from tests.models.building import parsed
 from tests.runtime import models
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -165,7 +166,7 @@ def test_wrong_feeds_are_refused_and_the_program_still_works(feeds, message):
 
 def test_an_input_with_an_initializer_cannot_be_fed():
     text = "(float[2, 3] x, float[2, 3] w) => (float[2, 3] y) { y = Add(x, w) }"
-    program = fw.compile(models.parsed(text, w=X), "cpu")
+    program = fw.compile(parsed(text, w=X), "cpu")
     np.testing.assert_array_equal(program.run({"x": X})["y"], 2 * X)
     with pytest.raises(InputError, match="'w' has an initializer"):
         program.run({"x": X, "w": X})

@@ -10,8 +10,9 @@ from fusewright import passes
 from fusewright.errors import InputError
 from fusewright.session import capacities
 from fusewright.session.program import executable_of
-from fusewright.tools import workloads
-from tests.models.dynamic_models import STEPS, chain, decoder, encoder, model_of
+from tests.models import workloads
+from tests.models.building import model_of
+from tests.models.dynamic_models import STEPS, chain, decoder, encoder
 from tests.models.real_models import minilm
 from tests.support import oracle
 from tests.support.onnx_runner import run

@@ -8,8 +8,8 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from fusewright.frontend.onnx.model import OnnxModel
-from fusewright.tools import workloads
-from tests.models import moe_spellings
+from tests.models import moe_spellings, workloads
+from tests.models.building import ModelBuilder
 
 _LARGE = 1 << 17  # elements; fusion would notice that a smaller constant is all zeros
 _ZEROS = "zeros"
@@ -25,8 +25,8 @@ def weightless(build, *arguments, **sizes):
         return _Builder(dtype, seed, zeros)
 
     with (
-        patch.object(workloads, "Builder", builder),
-        patch.multiple(moe_spellings, Builder=builder, _codes=_codes),
+        patch.object(workloads, "ModelBuilder", builder),
+        patch.multiple(moe_spellings, ModelBuilder=builder, _codes=_codes),
     ):
         model, feeds = build(*arguments, **sizes)
     shapes = {name: value.shape for name, value in feeds.items()}
@@ -49,7 +49,7 @@ class _Random:
         return np.broadcast_to(dtype(0), shape)
 
 
-class _Builder(workloads.ModelBuilder):
+class _Builder(ModelBuilder):
     def __init__(self, dtype, seed, zeros):
         super().__init__(dtype, seed)
         self.rng = _Random(self.rng, zeros)

@@ -8,7 +8,7 @@ from fusewright import passes
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
-from tests.runtime.models import parsed
+from tests.models.building import parsed
 
 ROWS, WIDTH = 4, 32
 

@@ -15,6 +15,7 @@ import typer
 from fusewright import passes
 from fusewright.errors import InputError
 from fusewright.tools.cli import commands, demo, files
+from tests.models.building import parsed
 from tests.runtime import models
 from tests.support.onnx_runner import one_node
 
@@ -86,14 +87,14 @@ def test_random_indices_are_seeded_and_cover_their_range(fusewright):
 
 def test_masks_are_ones_and_dynamic_dimensions_follow_or_are_one(fusewright):
     text = "(float[n] x, int64[m, n] attention_mask) => (int64[m, n] y) { y = Neg(attention_mask) }"
-    onnx.save(models.parsed(text), "masked.onnx")
+    onnx.save(parsed(text), "masked.onnx")
     assert fusewright("run masked.onnx --shape x=9")[0] == 0
     assert output().tolist() == [[-1] * 9]
 
 
 def test_one_name_may_stand_for_unequal_dimensions(fusewright):
     text = '(float["?", "?"] x, float["?", "?"] mask) => (float["?", "?"] y) { y = Mul(x, mask) }'
-    onnx.save(models.parsed(text), "open.onnx")
+    onnx.save(parsed(text), "open.onnx")
     assert fusewright("compile open.onnx --shape x=2x3 --target cpu -o open.fw")[0] == 0
     for model in ("open.onnx", "open.fw"):
         status, printed, _ = fusewright(f"run {model} -i x=x.npy")

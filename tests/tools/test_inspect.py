@@ -19,7 +19,7 @@ from fusewright.target.chips import named_chip
 from fusewright.tools.analysis import registers
 from fusewright.tools.analysis.operations import flops
 from fusewright.tools.cli.page.layout import lay_out
-from tests.runtime.models import parsed
+from tests.models.building import parsed
 from tests.support.amd_code import resources
 from tests.support.ptxas import assemble
 from tests.tools import samples

@@ -10,6 +10,7 @@ import pytest
 import fusewright as fw
 from fusewright.core.system import reading
 from fusewright.errors import InputError
+from tests.models.building import parsed
 from tests.runtime import models
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -92,7 +93,7 @@ def test_the_only_output_can_be_an_npy_file(dtype, fusewright):
     ("name", "message"), [("y.npy", "has 2 outputs; name an .npz"), ("y.npz", "'y' from 'y.npy'")]
 )
 def test_outputs_that_a_file_cannot_hold_are_refused(name, message, fusewright):
-    model = models.parsed("(float[2] x) => (float[2] y, float[2] z) { y = Neg(x)  z = Abs(x) }")
+    model = parsed("(float[2] x) => (float[2] y, float[2] z) { y = Neg(x)  z = Abs(x) }")
     model.graph.node[1].output[0] = model.graph.output[1].name = "y.npy"
     onnx.save(model, "two.onnx")
     status, printed, error = fusewright(f"run two.onnx -o {name}")

@@ -15,11 +15,11 @@ from fusewright.fusion import expr as e
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
 from fusewright.runtime import device
-from fusewright.tools import workloads
 from fusewright.tools.analysis import onnx_runtime
 from fusewright.tools.analysis.judging import Outcome, judge
 from fusewright.tools.tolerance import compare
-from tests.runtime.models import parsed
+from tests.models import workloads
+from tests.models.building import parsed
 from tests.tools import samples
 from tests.tools.samples import inject, named
 

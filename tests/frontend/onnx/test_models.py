@@ -7,8 +7,8 @@ import pytest
 
 from fusewright.graph.nodes import Constant, Map, Read, Reduce, TopK, in_order
 from fusewright.graph.reference import evaluate
-from fusewright.tools import workloads
-from tests.models import pitfalls, real_models
+from tests.models import pitfalls, real_models, workloads
+from tests.models.building import ModelBuilder
 from tests.models.moe_spellings import MATVECS, SPELLINGS
 from tests.models.seeded_weights import with_seeded_weights, without_weights
 from tests.support import oracle
@@ -108,7 +108,7 @@ def test_gpt2_as_pytorch_exports_it():
 
 
 def test_a_weight_free_copy_keeps_its_masks_and_gets_well_scaled_weights():
-    b = workloads.ModelBuilder(np.float32, seed=0)
+    b = ModelBuilder(np.float32, seed=0)
     mask = np.triu(np.full((96, 96), np.finfo(np.float32).min), 1)
     scores = b.op("MatMul", b.input("x", 96, 512), b.normal(512, 96, scale=100))
     model, feeds = b.finish(b.op("Add", scores, mask), 96, 96)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fusewright as fw
-from tests.runtime import models
+from tests.models.building import parsed
 from tests.support import oracle
 from tests.support.onnx_runner import one_node, run
 
@@ -75,7 +75,7 @@ def test_a_rounded_scale_keeps_the_ties_of_the_ratio(old, scale, mode, rounding)
 def test_ties_are_exact_where_sizes_vary(rounding, target):
     text = f"""(float[1, 1, old] x, float[1, 1, new] like) => (float[1, 1, new] y)
         {{ sizes = Shape(like)  y = Resize<nearest_mode = "{rounding}">(x, , , sizes) }}"""
-    program = fw.compile(models.parsed(text), **target)
+    program = fw.compile(parsed(text), **target)
     for old, new in [(3, 4), *SIZES]:
         got = program.run({"x": places(old), "like": places(new)})["y"]
         assert got.ravel().tolist() == exact(old, new, "half_pixel", rounding), (old, new)

@@ -14,7 +14,7 @@ from fusewright.frontend.onnx.model import InputSpec, NeedsValues, OnnxModel
 from fusewright.frontend.onnx.operators import OPERATORS
 from fusewright.graph.nodes import Constant, Input, Read, in_order
 from fusewright.graph.reference import evaluate
-from fusewright.tools import workloads
+from tests.models import workloads
 from tests.support import oracle
 from tests.support.onnx_runner import import_graph, one_node, run
 

@@ -9,7 +9,7 @@ from fusewright.fusion.cost import work
 from fusewright.ops.scans import cumulative, cumulative_log_sum_exp
 from fusewright.session import capacities
 from fusewright.session.program import executable_of
-from tests.models.dynamic_models import model_of
+from tests.models.building import model_of
 from tests.support import oracle
 from tests.support.graph_runner import Sketch, groups, run
 from tests.support.onnx_runner import one_node

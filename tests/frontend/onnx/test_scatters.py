@@ -13,7 +13,7 @@ from fusewright.fusion.groups import Group
 from fusewright.graph import builder as b
 from fusewright.ops.scatters import scatter_elements
 from fusewright.session.program import executable_of
-from tests.models.dynamic_models import model_of
+from tests.models.building import model_of
 from tests.support import oracle
 from tests.support.graph_runner import Sketch, groups
 from tests.support.onnx_runner import import_graph, one_node

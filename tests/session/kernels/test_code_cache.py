@@ -125,7 +125,7 @@ def test_writers_that_race_and_are_killed_leave_whole_entries(compiled, child_en
 
 COMPILER = """
 import fusewright as fw
-from fusewright.tools import workloads
+from tests.models import workloads
 from fusewright.target.workers import POOL
 jobs, run = [], POOL.run
 POOL.run = lambda batch: jobs.extend(batch) or run(batch)

@@ -12,6 +12,7 @@ import fusewright as fw
 from fusewright.core.system import host_memory, reading
 from fusewright.errors import DeviceError, ModelError
 from fusewright.frontend.onnx.model import OnnxModel
+from tests.models.building import parsed
 from tests.runtime import models
 
 TABLE = np.arange(4096, dtype=np.float32).reshape(1024, 4)
@@ -26,7 +27,7 @@ def staged(table):
     """Open shapes, and a second stage, so that every run has something to compile."""
     text = """(int64[n] ids) => (float[1, m, 4] y)
         { found = NonZero(ids)  y = Gather(table, found) }"""
-    return models.parsed(text, table=table)
+    return parsed(text, table=table)
 
 
 def assert_right(program, count):
@@ -66,7 +67,7 @@ def test_a_model_proto_may_change_under_a_program(raw):
 def test_an_output_does_not_depend_on_a_mapped_input(tmp_path):
     np.save(tmp_path / "x.npy", TABLE)
     x = np.load(tmp_path / "x.npy", mmap_mode="r+")
-    model = models.parsed("(float[n, 4] x) => (float[n, 4] y, float[n, 4] x) { y = Identity(x) }")
+    model = parsed("(float[n, 4] x) => (float[n, 4] y, float[n, 4] x) { y = Identity(x) }")
     outputs = fw.compile(model, "cpu").run({"x": x})
     x[:] = 0
     assert all(np.array_equal(each, TABLE) for each in outputs.values())
@@ -124,7 +125,7 @@ def test_a_function_s_default_tensor_may_be_external(tmp_path):
     (tmp_path / "data").write_bytes(TABLE.tobytes())
     node = helper.make_node("Constant", [], ["y"])
     node.attribute.append(helper.make_attribute_ref("value", onnx.AttributeProto.TENSOR))
-    model = models.parsed("() => (float[8] y) { y = own.Table() }")
+    model = parsed("() => (float[8] y) { y = own.Table() }")
     function = helper.make_function("own", "Table", [], ["y"], [node], model.opset_import)
     function.attribute_proto.append(helper.make_attribute("value", external("", 16, 8)))
     model.functions.append(function)

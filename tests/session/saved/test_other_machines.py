@@ -14,7 +14,7 @@ from fusewright.session.program import executable_of
 from fusewright.session.saved import compiled, container, programs
 from fusewright.session.saved.blocks import Blocks
 from fusewright.target.chips import host_cpu
-from fusewright.tools import workloads
+from tests.models import workloads
 from tests.saved.saved_models import FEEDS, Y, layer
 
 pytestmark = pytest.mark.filterwarnings("error:.*model.fw")

@@ -14,8 +14,8 @@ from fusewright.frontend.onnx.operators import OPERATORS
 from fusewright.plan import tuning
 from fusewright.session.program import executable_of
 from fusewright.session.saved import container, programs
-from fusewright.tools import workloads
-from tests.models import dynamic_models
+from tests.models import dynamic_models, workloads
+from tests.models.building import parsed
 from tests.runtime import models
 from tests.saved.saved_models import FEEDS, Y, layer, sample_path
 
@@ -67,7 +67,7 @@ def test_another_process_needs_no_cache_and_starts_no_llvm(saved, child_environm
 def test_weights_are_held_once(precision, path, not_compiling):
     weight = np.random.default_rng(0).standard_normal((512, 512), np.float32)
     text = "(float[1, 512] x) => (float[1, 512] y) { t = MatMul(x, a)  y = MatMul(t, b) }"
-    program = fw.compile(models.parsed(text, a=weight, b=-weight), "cpu", precision=precision)
+    program = fw.compile(parsed(text, a=weight, b=-weight), "cpu", precision=precision)
     program.save(path)
     assert path.stat().st_size < 1.05 * 2 * weight.nbytes
     with not_compiling():
@@ -111,7 +111,7 @@ def test_a_model_that_runs_in_stages_is_saved_whole(path):
     text = """(float[4] x, bool go) => (float[4] y) { y = If(go) <
         then_branch = yes () => (float[4] a) { a = Neg(x) },
         else_branch = no () => (float[4] b) { b = Add(x, x) }> }"""
-    program, x = fw.compile(models.parsed(text), "cpu"), np.arange(4, dtype=np.float32)
+    program, x = fw.compile(parsed(text), "cpu"), np.arange(4, dtype=np.float32)
     program.run({"x": x, "go": np.array(True)})
     program.save(path)
     loaded = fw.load(path)
@@ -146,7 +146,7 @@ def test_a_custom_operator_is_needed_only_to_compile_again(path, monkeypatch):
         double[1, 4](x, out := fl.Placeholder(x.shape, x.dtype))
         return out
 
-    model = models.parsed("(float[4] x) => (float[4] y) { y = com.example.SavedDouble(x) }")
+    model = parsed("(float[4] x) => (float[4] y) { y = com.example.SavedDouble(x) }")
     model.opset_import.add(domain="com.example", version=1)
     fw.compile(model, "cpu").save(path)
     del OPERATORS["com.example", "SavedDouble"]
