@@ -2,13 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from fusewright.core.drawing import Drawable
+from fusewright.core.index import Atom, Axis, Index, Substitution
 from fusewright.core.layout import Layout, Nested, keeps_modes
 from fusewright.errors import KernelError
+
+
+@dataclass(frozen=True, eq=False)
+class Xor(Atom):
+    """Of two indices that are not negative."""
+
+    a: Index
+    b: Index
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return 0, (1 << max(self.a.bounds[1], self.b.bounds[1]).bit_length()) - 1
+
+    @property
+    def free(self) -> frozenset[Axis]:
+        return self.a.free | self.b.free
+
+    def substituted(self, substitution: Substitution) -> Index:
+        result: Index = xor(substitution.index(self.a), substitution.index(self.b))
+        return result
+
+    def __str__(self) -> str:
+        return f"({self.a} ^ {self.b})"
+
+
+def xor(a: Any, b: Any) -> Any:
+    if not isinstance(a, Index):
+        return a ^ b
+    if not a.terms and not b.terms:
+        return Index.of(a.constant ^ b.constant)
+    return a + b if Index.of(0) in (a, b) else Xor(a, b).index
+
+
+def swizzled(offset: Any, swizzles: Sequence[Swizzle]) -> Any:
+    """An integer, an array or an index under swizzles of which none flips a bit that one reads."""
+    if not (active := [each for each in swizzles if each.bits]):
+        return offset
+    low, high = min(s.flipped for s in active), max(s.flipped << s.bits for s in active)
+    flips = (offset // s.read % (1 << s.bits) * (s.flipped // low) for s in active)
+    field = xor(offset % high // low, functools.reduce(xor, flips))
+    return offset // high * high + field * low + offset % low
 
 
 @dataclass(frozen=True)
@@ -31,11 +74,17 @@ class Swizzle:
         """It permutes each aligned run of so many offsets alike."""
         return 1 << self.base + abs(self.shift) + self.bits
 
+    @property
+    def flipped(self) -> int:
+        """The worth of the lowest bit that it flips."""
+        return 1 << self.base + max(-self.shift, 0)
+
+    @property
+    def read(self) -> int:
+        return 1 << self.base + max(self.shift, 0)
+
     def __call__(self, offset: Any) -> Any:
-        mask = (1 << self.bits) - 1 << self.base
-        if self.shift < 0:
-            return offset ^ (offset & mask) << -self.shift
-        return offset ^ offset >> self.shift & mask
+        return swizzled(offset, [self])
 
     def __str__(self) -> str:
         return f"Swizzle({self.bits},{self.base},{self.shift})"

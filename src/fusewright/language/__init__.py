@@ -86,11 +86,13 @@ from fusewright.language.functions import (
     log,
     rint,
     rsqrt,
+    sigmoid,
     sin,
     sqrt,
     tanh,
 )
 from fusewright.language.hints import Occupancy, occupancy, prefetch, scheduling_barrier
+from fusewright.language.indices import IndexEmitter
 from fusewright.language.matrices import (
     SharedOperand,
     WgmmaProduct,
@@ -101,6 +103,7 @@ from fusewright.language.matrices import (
 )
 from fusewright.language.memory import Array, parameter, shared
 from fusewright.language.printing import print
+from fusewright.language.reductions import block_reduce
 from fusewright.language.scaled import dot2, scaled_mma
 from fusewright.language.syntax.loops import unrolled
 from fusewright.language.tensor_copies import await_tensor_copies, copy_tensor
@@ -162,6 +165,7 @@ __all__ = [
     "Float32",
     "Float64",
     "Format",
+    "IndexEmitter",
     "Int32",
     "Int64",
     "Layout",
@@ -199,6 +203,7 @@ __all__ = [
     "barrier",
     "bfloat16",
     "block",
+    "block_reduce",
     "blocked_product",
     "blocks",
     "bool_",
@@ -279,6 +284,7 @@ __all__ = [
     "shuffle_down",
     "shuffle_up",
     "shuffle_xor",
+    "sigmoid",
     "sin",
     "size",
     "slice_and_offset",

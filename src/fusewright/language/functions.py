@@ -30,6 +30,11 @@ def rsqrt(x: Value) -> Value:
     return 1 / sqrt(x)
 
 
+def sigmoid(x: Value) -> Value:
+    """In float32 at least, since a narrower exponential overflows while the result is not 0."""
+    return (1 / (1 + exp(-x.to(x.dtype.wide)))).to(x.dtype)
+
+
 @overload
 def cdiv(dividend: int, divisor: int) -> int: ...
 @overload

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from weakref import WeakKeyDictionary
+from collections import ChainMap
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
 
 from fusewright.core.dtypes import DType
-from fusewright.core.index import Atom, Axis, Index, Quotient, Remainder, Size
+from fusewright.core.index import Atom, Axis, Division, Index, Remainder, Size, coarsen
 from fusewright.core.scalar import Op
+from fusewright.core.swizzle import Xor
 from fusewright.kernel import ir
+from fusewright.language import control
+from fusewright.language.memory import Array
 from fusewright.language.threads import thread
-from fusewright.language.tracer import Trace, current, error
+from fusewright.language.tracer import current, error
 from fusewright.language.values import Value, literal
 
 _DEEPEST = 64  # operations to look through; a longer chain is taken as it is
@@ -43,6 +50,8 @@ class _Known:
         match trace.definitions.get(value):
             case ir.Literal(elements=(number,)):
                 return Index.of(int(number))
+            case ir.Permute() if value in trace.ranges:
+                return self.opaque(value, *trace.ranges[value])
             case ir.Position(place=ir.Coordinate.THREAD):
                 return thread_axis().index
             case ir.Position(place=ir.Coordinate.BLOCK):
@@ -96,11 +105,9 @@ class _Known:
         return None
 
 
-_known: WeakKeyDictionary[Trace, _Known] = WeakKeyDictionary()
-
-
 def _table() -> _Known:
-    return _known.setdefault(current(), _Known())
+    table: _Known = current().kept.setdefault(_Known, _Known())
+    return table
 
 
 def _within_int32(index: Index) -> bool:
@@ -129,54 +136,171 @@ def to_index(number: Value | Index | int) -> Index:
 
 
 def assume_within(number: Value, low: int, high: int) -> Value:
-    """A copy of an int32 that is known, where the copy is used, to lie in `low..high`."""
-    trace, table = current(), _table()
+    """A copy of an integer that is known, where the copy is used, to lie in `low..high`."""
+    trace = current()
     copy = trace.define(ir.Permute, number.ir.type, (number.ir,), (0,))
-    table.indices[copy] = table.opaque(copy, low, high)
     trace.ranges[copy] = low, high
     return Value(copy)
 
 
+class IndexEmitter:
+    """Turns indices into values. A trace has one, and a subclass that is made in it takes over.
+
+    `known` has the value of each axis, and whatever else has been emitted in the bodies around.
+    """
+
+    def __init__(self) -> None:
+        self._trace, self._opaque = current(), _table().atoms
+        self._trace.kept[IndexEmitter] = self
+        self._numbers, self._thread = itertools.count(), thread_axis()
+
+    @classmethod
+    def current(cls) -> Self:
+        found: Self = current().kept.get(IndexEmitter) or cls()
+        return found
+
+    @property
+    def known(self) -> ChainMap[Hashable, Any]:
+        return self._trace.known
+
+    @property
+    def thread(self) -> Index:
+        return self._thread.index
+
+    def has_value(self, axis: Axis) -> bool:
+        return axis is self._thread or axis in self.known
+
+    def axis(self, name: str, extent: int) -> Axis:
+        """A new axis, for `loop` or `known` to give a value."""
+        return Axis.of(f"{name}_{next(self._numbers)}", extent)
+
+    def bind(self, name: str, value: Value, extent: int) -> Index:
+        """A run-time value below `extent`, as an index."""
+        axis = self.axis(name, extent)
+        self.known[axis] = value
+        return axis.index
+
+    def index_of(self, number: Value | Index | int) -> Index:
+        return to_index(number)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        outer, self._trace.known = self.known, self.known.new_child()
+        try:
+            yield
+        finally:
+            self._trace.known = outer
+
+    @contextmanager
+    def loop(self, axis: Axis, stop: Value | None = None, unroll: int = 1) -> Iterator[None]:
+        if axis.extent.bounds == (1, 1):
+            yield
+            return
+        end = stop if stop is not None else self.index(axis.extent)
+        with control.loop(0, end, unroll=unroll) as counter:
+            self.known[axis] = counter
+            yield
+
+    def below(self, index: Index, limit: Index | int) -> Value | bool:
+        """`index < limit`, as a Python bool where the ranges decide it."""
+        gap = index - limit
+        low, high = gap.bounds
+        if high < 0 or low >= 0:
+            return high < 0
+        found = coarsen(gap)
+        return self.below(found[0], 0) if found else self.index(gap) < 0
+
+    def index(self, index: Index, dtype: DType = DType.I32) -> Value:
+        """The value of an index, in `dtype` or in int64 if it needs that."""
+        reach = sum(abs(factor) * self._reach(atom) for atom, factor in index.terms)
+        dtype = dtype if reach + abs(index.constant) < 2**31 else DType.I64
+        if not index.terms:
+            return literal(index.constant, dtype)
+        # Outer axes come first, so that their sum can leave the loops.
+        terms = sorted(index.terms, key=lambda term: self._depth(term[0]))
+        parts = [self._term(atom, factor, dtype) for atom, factor in terms]
+        total = sum(parts[1:], parts[0])
+        return total + index.constant if index.constant else total
+
+    def atom(self, atom: Atom) -> Value:
+        value: Value | None = self.known.get(atom)
+        if value is None:
+            value = self.known[atom] = self._atom(atom)
+        return value
+
+    def load(self, array: Array, start: Index, count: int = 1, **options: Any) -> Value:
+        return array.load(self.index(start), count, alignment=self.alignment(start), **options)
+
+    def alignment(self, offset: Index) -> int:
+        most = self._trace.chip.vector_bytes
+        return min(offset.alignment & -offset.alignment or most, most)
+
+    def _atom(self, atom: Atom) -> Value:
+        match atom:
+            case Division():
+                return self._division(atom, DType.I32)
+            case Xor(a, b):
+                return self.index(a).to(DType.I32) ^ self.index(b).to(DType.I32)
+            case Axis() if atom is self._thread:
+                return thread()
+        raise error(f"{atom} has no value here: it was made in another kernel")
+
+    def _term(self, atom: Atom, factor: int, dtype: DType) -> Value:
+        if atom in self._opaque:
+            value, known = self._opaque[atom]
+            if factor % known:
+                value = value >> known.bit_length() - 1
+            else:
+                factor //= known
+        elif isinstance(atom, Division) and self._sources(atom):
+            value = self._division(atom, DType.I32 if _within_int32(atom.dividend) else dtype)
+        else:
+            value = self.atom(atom)
+        return value.to(dtype) if factor == 1 else value.to(dtype) * factor
+
+    def _division(self, atom: Division, dtype: DType) -> Value:
+        """Unsigned division is the cheaper kind, so a dividend is lifted to 0 if it has a floor."""
+        divisor, low = atom.divisor, atom.dividend.bounds[0]
+        divide = operator.mod if isinstance(atom, Remainder) else operator.floordiv
+        dtype = DType.I64 if divisor >= 2**31 else dtype
+        lift = 0 if self._sources(atom) else max(0, -(low // divisor))
+        signed = self.index(atom.dividend + lift * divisor, dtype)
+        dividend = signed if low + lift * divisor < 0 else _unsigned(signed)
+        result: Value = divide(dividend, divisor).view(signed.dtype)
+        return result - lift if lift and divide is operator.floordiv else result
+
+    def _sources(self, atom: Atom) -> list[Value]:
+        """The integers in an atom that could not be looked into."""
+        inside = atom.index.atoms() if self._opaque else ()
+        return [self._opaque[each][0] for each in inside if each in self._opaque]
+
+    def _reach(self, atom: Atom) -> int:
+        """Sums of a user's int32 are taken not to overflow."""
+        if sources := self._sources(atom):
+            return 2**31 if any(each.dtype.bits == 64 for each in sources) else 1
+        return max(map(abs, atom.bounds))
+
+    def _depth(self, atom: Atom) -> int:
+        scopes = self.known.maps[::-1]
+        if self._sources(atom):
+            return len(scopes)
+        axes = atom.free - {self._thread}
+        depths = (next((d for d, s in enumerate(scopes) if a in s), len(scopes)) for a in axes)
+        return max(depths, default=0)
+
+
 def to_value(index: Index, *, wide: bool = False) -> Value:
     """An int32, unless it must be `wide` or is made of 64-bit integers."""
-    atoms = _table().atoms
-    held = (atoms[atom][0].dtype for atom in index.atoms() if atom in atoms)
-    numbers = (index.constant, *(factor for _, factor in index.terms))
-    wide = wide or any(dtype.bits == 64 for dtype in held) or max(map(abs, numbers)) >= 2**31
-    dtype = DType.I64 if wide else DType.I32
-    # Terms of the thread come first, so that their sum can leave the loops.
-    terms = sorted(index.terms, key=lambda term: not term[0].free)
-    parts = [_term(atom, factor, dtype) for atom, factor in terms]
-    if index.constant or not parts:
-        parts.append(literal(index.constant, dtype))
-    return sum(parts[1:], parts[0])
+    return IndexEmitter.current().index(index, DType.I64 if wide else DType.I32)
 
 
-def _term(atom: Atom, factor: int, dtype: DType) -> Value:
-    if isinstance(atom, Quotient | Remainder):
-        value = _division(atom, wide=dtype is DType.I64)
-    elif isinstance(atom, Axis):
-        value = thread()
-    elif atom not in _table().atoms:
-        raise error("this tensor was made in another kernel")
-    else:
-        value, known = _table().atoms[atom]
-        if factor % known:
-            value = value >> known.bit_length() - 1
-        else:
-            factor //= known
-    return value.to(dtype) if factor == 1 else value.to(dtype) * factor
-
-
-def _division(atom: Quotient | Remainder, *, wide: bool) -> Value:
-    divisor, is_quotient = atom.divisor, isinstance(atom, Quotient)
-    dividend = to_value(atom.dividend, wide=wide and not _within_int32(atom.dividend))
-    if divisor & divisor - 1 == 0:
-        return dividend >> divisor.bit_length() - 1 if is_quotient else dividend & divisor - 1
-    if atom.dividend.bounds[0] >= 0:
-        unsigned = _unsigned(dividend)
-        return (unsigned // divisor if is_quotient else unsigned % divisor).view(dividend.dtype)
-    return dividend // divisor if is_quotient else dividend % divisor
+def handed_out(index: Index) -> Value:
+    """An index as a value for a callback, from which `to_index` gives the same index back."""
+    if not index.terms:
+        return to_value(index)
+    copy = assume_within(to_value(index), *index.bounds)
+    _table().indices[copy.ir] = index
+    return copy
 
 
 def _unsigned(value: Value) -> Value:

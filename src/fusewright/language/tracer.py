@@ -59,7 +59,10 @@ class Trace:
         self.counts: set[ir.Ssa] = set()  # the blocks and dynamic rows that a launch gives
         # The largest of those in this launch, and in any that the kernel is right for.
         self.launched_count = self.most_count = MOST_COUNT
-        self._known: ChainMap[Hashable, ir.Ssa] = ChainMap()
+        # What the language's own parts remember: to the end of the body, and of the kernel.
+        self.known: ChainMap[Hashable, Any] = ChainMap()
+        self.kept: dict[Hashable, Any] = {}
+        self._pure: ChainMap[Hashable, ir.Ssa] = ChainMap()
         self._visible: dict[ir.Ssa, None] = {}  # in the order of their definitions
 
     def add(self, kind: Callable[..., ir.Statement], *fields: Any) -> None:
@@ -113,22 +116,23 @@ class Trace:
         """Like `define`, but reuses an equal value that is still visible."""
         # -0.0 == 0.0, so literals are told apart by their text.
         key = (kind, type_, repr(fields) if kind is ir.Literal else fields)
-        result = self._known.get(key)
+        result = self._pure.get(key)
         if result is None:
-            result = self._known[key] = self.define(kind, type_, *fields)
+            result = self._pure[key] = self.define(kind, type_, *fields)
         return result
 
     @contextmanager
     def nested(self, resumed: TracedBody | None = None) -> Iterator[TracedBody]:
         """Collects the body of a branch or a loop, or adds to the end of one."""
-        outer, visible = (self.statements, self._known), len(self._visible)
+        outer, visible = (self.statements, self._pure, self.known), len(self._visible)
         body = TracedBody() if resumed is None else resumed
-        self.statements, self._known = body, self._known.new_child()
+        self.statements = body
+        self._pure, self.known = self._pure.new_child(), self.known.new_child()
         self._visible.update(dict.fromkeys(body.values))
         try:
             yield body
         finally:
-            self.statements, self._known = outer
+            self.statements, self._pure, self.known = outer
             body.values = [self._visible.popitem()[0] for _ in range(len(self._visible) - visible)]
 
     def inline(self, body: TracedBody) -> None:

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import ChainMap
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.index import Atom, Axis, Index, Quotient, Remainder
+from fusewright.core.index import Atom, Axis, Index
 from fusewright.core.scalar import COMPARISONS, Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.ranges import is_exact
 from fusewright.schedule.frame import FAULT, ZERO_DIVISOR, Frame
-from fusewright.schedule.gpu.swizzle import Xor
-from fusewright.schedule.vectors import VectorAxis, pattern, power_of_two_in, vector_axis, window
+from fusewright.schedule.vectors import VectorAxis, pattern, vector_axis, window
 
 # A jump in these would tell a widened operand from the same one stored and loaded.
 _DISCONTINUOUS = {*COMPARISONS, Op.FLOOR, Op.CEIL, Op.ROUND, Op.REM, Op.BITCAST}
-_FRESH_BOARD_BYTES = 16 << 10
 
 
-class Emitter:
+class Emitter(lang.IndexEmitter):
     """Emits each expression once for each scope. 16-bit floats are held as float32.
 
     A value is a vector if its expression uses a `VectorAxis`. Loops are run by `loops.py`, which
@@ -31,80 +27,18 @@ class Emitter:
     """
 
     def __init__(self, frame: Frame) -> None:
+        super().__init__()
         self.frame, self.chip = frame, frame.chip
-        self.known: ChainMap[Hashable, Any] = ChainMap()
         self.until_end = ExitStack()  # branches that hold all the rest of the kernel
-        self._numbers = itertools.count()
-        self._boards: list[lang.Array] = []
-
-    def axis(self, name: str, extent: int) -> Axis:
-        """A new axis, for `loop` or `known` to give a value."""
-        return Axis.of(f"{name}_{next(self._numbers)}", extent)
-
-    def bind(self, name: str, value: lang.Value, extent: int) -> Index:
-        """A run-time value below `extent`, as an index."""
-        axis = self.axis(name, extent)
-        self.known[axis] = value
-        return axis.index
-
-    def board(self, dtype: DType, size: int) -> lang.Array:
-        """Shared memory for one exchange. A fresh array spares a barrier, while they are few."""
-        taken = sum(each.memory.size * each.dtype.bytes for each in self._boards)
-        if taken + size * dtype.bytes > _FRESH_BOARD_BYTES:
-            for each in self._boards:
-                if each.dtype is dtype and each.memory.size >= size:
-                    return each
-        self._boards.append(lang.shared("partials", dtype, size))
-        return self._boards[-1]
 
     def is_bound(self, free: frozenset[Axis]) -> bool:
-        return all(isinstance(axis, VectorAxis) or axis in self.known for axis in free)
-
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        outer, self.known = self.known, self.known.new_child()
-        try:
-            yield
-        finally:
-            self.known = outer
-
-    @contextmanager
-    def loop(self, axis: Axis, stop: lang.Value | None = None, unroll: int = 1) -> Iterator[None]:
-        if axis.extent.bounds == (1, 1):
-            yield
-            return
-        end = stop if stop is not None else self.index(axis.extent)
-        with lang.loop(0, end, unroll=unroll) as counter, self.scope():
-            self.known[axis] = counter
-            yield
-
-    def below(self, index: Index, limit: Index | int) -> lang.Value | bool:
-        """`index < limit`, as a Python bool where the ranges decide it."""
-        test = e.negative(index - limit)
-        return bool(test.number) if isinstance(test, e.Const) else self.value(test)
+        return all(isinstance(axis, VectorAxis) or self.has_value(axis) for axis in free)
 
     @contextmanager
     def when(self, *conditions: lang.Value | bool) -> Iterator[None]:
-        with lang.when(all_of(*conditions)), self.scope():
+        condition = all_of(*conditions)
+        with self.scope() if condition is True else lang.when(condition):
             yield
-
-    def index(self, index: Index, dtype: DType = DType.I32) -> lang.Value:
-        """The value of an index, in `dtype` or in int64 if it needs that."""
-        reach = sum(abs(factor) * max(map(abs, atom.bounds)) for atom, factor in index.terms)
-        dtype = dtype if reach + abs(index.constant) < 2**31 else DType.I64
-        if not index.terms:
-            return lang.literal(index.constant, dtype)
-        # Outer axes come first, so that their sum can leave the loops.
-        terms = sorted(index.terms, key=lambda term: self._depth(term[0]))
-        parts = [_scaled(self.atom(atom).to(dtype), factor) for atom, factor in terms]
-        total = sum(parts[1:], parts[0])
-        return total + index.constant if index.constant else total
-
-    def atom(self, atom: Atom) -> lang.Value:
-        if atom not in self.known:
-            self.known[atom] = self._atom(atom)
-        value: lang.Value = self.known[atom]
-        return value
 
     def value(self, expr: e.Expr) -> lang.Value:
         if expr not in self.known:
@@ -145,40 +79,17 @@ class Emitter:
         else:
             array.store(self.index(offset), value)
 
-    def load(self, array: lang.Array, start: Index, count: int = 1, **options: Any) -> lang.Value:
-        return array.load(self.index(start), count, alignment=self.alignment(start), **options)
-
-    def alignment(self, offset: Index) -> int:
-        return power_of_two_in(offset.alignment, self.chip.vector_bytes)
-
-    def _depth(self, atom: Atom) -> int:
-        scopes = self.known.maps[::-1]
-        depths = (next((d for d, s in enumerate(scopes) if a in s), len(scopes)) for a in atom.free)
-        return max(depths, default=0)
-
     def _atom(self, atom: Atom) -> lang.Value:
         axis = vector_axis(atom.free)
         if axis and (found := pattern(atom.index, axis)):
             steps = found[1]
             return lang.literal(steps, DType.I32 if max(map(abs, steps)) < 2**31 else DType.I64)
         match atom:
-            case Quotient(dividend, divisor) | Remainder(dividend, divisor):
-                lift = max(0, -(dividend.bounds[0] // divisor))
-                signed = self.index(dividend + lift * divisor)
-                if divisor >= 2**31:
-                    signed = signed.to(DType.I64)
-                unsigned = signed.to(DType.U32 if signed.dtype is DType.I32 else DType.U64)
-                if isinstance(atom, Remainder):
-                    return (unsigned % divisor).to(signed.dtype)
-                quotient = (unsigned // divisor).to(signed.dtype)
-                return quotient - lift if lift else quotient
-            case Xor(a, b):
-                return self.index(a) ^ self.index(b)
             case e.Lookup(e.Pick() as pick):
                 return self._pick(pick)
             case e.Lookup():
                 return self._checked(atom)
-        raise AssertionError(f"{atom} has no value here")
+        return super()._atom(atom)
 
     def _checked(self, lookup: e.Lookup) -> lang.Value:
         raw, extent = self.value(lookup.value), lookup.extent
@@ -263,7 +174,7 @@ class Emitter:
         result = lang.Variable(lang.spread(0, first.dtype.wide, axis.size if axis else 1))
         with self.when(self.value(test)):
             result.set(self.value(first))
-        with lang.otherwise(), self.scope():
+        with lang.otherwise():
             result.set(self.value(second))
         return result.get()
 
@@ -282,7 +193,3 @@ def masked(condition: lang.Value | bool, value: lang.Value, otherwise: lang.Valu
     if isinstance(condition, bool):
         return value if condition else otherwise
     return lang.select(condition, value, otherwise)
-
-
-def _scaled(value: lang.Value, factor: int) -> lang.Value:
-    return value if factor == 1 else value * factor

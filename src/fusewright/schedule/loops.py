@@ -90,7 +90,7 @@ def run_loops(emitter: Emitter, values: Sequence[e.Expr], team: Team = SOLO) -> 
         for (extent, _), group in siblings.items():
             runners = team if extent > SHORT_LOOP else SOLO
             for loop, partial in zip(group, accumulate(emitter, group, runners), strict=True):
-                emitter.known[loop] = runners.combine(emitter, loop.op, partial)
+                emitter.known[loop] = runners.combine(loop.op, partial)
 
 
 def _rank(emitter: Emitter, ranking: e.Ranking, team: Team) -> None:

@@ -27,17 +27,8 @@ class ArrayView:
     swizzle: Swizzle | None = None
 
     def address(self, offset: Index) -> Value:
-        wide = self.array.memory.size >= 2**31
-        if self.swizzle is None:
-            return to_value(offset, wide=wide)
-        # Whole periods are added afterwards, so that few addresses need registers.
-        period = self.swizzle.period
-        low = Index(tuple(t for t in offset.terms if t[1] % period), offset.constant % period)
-        swizzled: Value = self.swizzle(to_value(low))
-        high = offset - low
-        moving = high - high.constant
-        swizzled = swizzled + to_value(moving).to(swizzled.dtype) if moving.terms else swizzled
-        return swizzled + high.constant if high.constant else swizzled
+        true = offset if self.swizzle is None else self.swizzle(offset)
+        return to_value(true, wide=self.array.memory.size >= 2**31)
 
     @property
     def widest(self) -> int:

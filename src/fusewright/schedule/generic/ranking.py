@@ -65,9 +65,9 @@ class Ranker:
         else:
             with emitter.loop(steps, unroll=4):
                 consider(steps.index)
-        top = team.combine(emitter, Op.MAX, key.get())
+        top = team.combine(Op.MAX, key.get())
         holders = lang.select(key.get().eq(top), position.get(), _NOWHERE)
-        return Candidate(top, team.combine(emitter, Op.MIN, holders))
+        return Candidate(top, team.combine(Op.MIN, holders))
 
     def _key(self, expr: e.Expr, dtype: DType) -> lang.Value:
         """A signed integer that sorts as the value should."""

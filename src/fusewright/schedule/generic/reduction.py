@@ -141,7 +141,7 @@ class Reduction:
         for number, (loop, partial) in enumerate(zip(loops, partials, strict=True)):
             size = row_blocks * self.splits * team.teams * partial.width
             board = emitter.frame.array(Own(Role.TEMPORARY, f"split{number}", partial.dtype, size))
-            total = team.combine(emitter, loop.op, partial)
+            total = team.combine(loop.op, partial)
             with emitter.when(emitter.below(team.rank, 1)):
                 board.store(emitter.index(slot(split, total.width)), total)
             boards.append(board)

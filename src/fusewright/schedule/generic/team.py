@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusewright import language as lang
-from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
-from fusewright.schedule.emitter import Emitter
 
 
 @dataclass(frozen=True)
@@ -34,31 +32,11 @@ class Team:
             return Team(size, thread // teams, teams, thread % teams, True, width)
         return Team(size, thread % size, teams, thread // size, False, width)
 
-    def combine(self, emitter: Emitter, op: Op, value: lang.Value) -> lang.Value:
+    def combine(self, op: Op, value: lang.Value) -> lang.Value:
         """Every thread of the block takes part, and all of a team get the same bits."""
-        lanes = 1 if self.interleaved else min(self.size, emitter.chip.lanes)
-        if lanes > 1:
-            value = lang.join([lang.lane_reduce(op, value[n], lanes) for n in range(value.width)])
-        parts, width = self.size // lanes, value.width
-        if parts == 1:
-            return value
-        # 8- and 16-bit values widen, so that neighbours do not share a bank.
-        dtype = value.dtype if value.dtype.bytes >= 4 else DType.I32
-        board = emitter.board(dtype, parts * self.teams * width)
-        across, down = (1, self.teams) if self.interleaved else (parts, 1)
-
-        def place(part: Index | int) -> Index:
-            return (self.number * across + Index.of(part) * down) * width
-
-        with emitter.when(emitter.below(self.rank % lanes, 1)):
-            at = emitter.index(place(self.rank // lanes))
-            board.store(at, value.to(dtype), alignment=width & -width)
-        if down == width == 1:
-            return lang.fold(op, emitter.load(board, place(0), parts)).to(value.dtype)
-        total = emitter.load(board, place(0), width)
-        for part in range(1, parts):
-            total = lang.compute(op, total, emitter.load(board, place(part), width))
-        return total.to(value.dtype)
+        return lang.block_reduce(
+            op, value, self.size, interleaved=self.interleaved, elementwise=True
+        )
 
 
 SOLO = Team(1, Index.of(0))

@@ -345,7 +345,7 @@ class AttentionKernel:
         config, emitter, found = self.config, self.emitter, self.config.attention
         (_, last), (_, final) = self._tiles(found.band), self._tiles(found.band.certain)
         is_low = lang.fold(Op.OR, softmax.peaks.get() <= least_peak).to(DType.I32)
-        is_low = Team.of(self.thread, config.threads).combine(emitter, Op.MAX, is_low).eq(1)
+        is_low = Team.of(self.thread, config.threads).combine(Op.MAX, is_low).eq(1)
         is_needed = all_of(is_low, emitter.below(self.block % config.splits, 1))
         more = masked(is_needed, final - last, lang.literal(0, DType.I32))
         tiles = -(-found.key.size // config.keys)

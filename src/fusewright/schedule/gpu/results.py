@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from fusewright import language as lang
 from fusewright.core.index import Axis, Index
+from fusewright.core.swizzle import xor
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
 from fusewright.schedule.gpu.engines import Engine
-from fusewright.schedule.gpu.swizzle import flipped, xor
+from fusewright.schedule.gpu.swizzle import flipped
 from fusewright.schedule.loops import evaluate, hoist
 from fusewright.schedule.vectors import pattern, vector_axis, vector_index
 
@@ -125,7 +126,7 @@ class TileStore:
         length = self.engine.atom.m if self.along_rows else _PATCH_COLUMNS
         # Units are swizzled so that neither a fragment's stores nor a vector's loads share a bank.
         turn = line // (_PATCH_COLUMNS // length) % (length // (2 * _UNIT))
-        unit = xor(along // _UNIT, turn * 2 + turn % 2)
+        unit: Index = xor(along // _UNIT, turn * 2 + turn % 2)
         return self.engine.warp * self.area + line * length + unit * _UNIT + along % _UNIT
 
     def _read(self, board: lang.Array, turn: _Turn) -> lang.Value:

@@ -7,38 +7,11 @@ from typing import TypeVar
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.index import Atom, Axis, Index, Substitution
+from fusewright.core.index import Index
+from fusewright.core.swizzle import xor
 from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, eq=False)
-class Xor(Atom):
-    """Of two indices below `SWIZZLE_ROWS`."""
-
-    a: Index
-    b: Index
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        return 0, SWIZZLE_ROWS - 1
-
-    @property
-    def free(self) -> frozenset[Axis]:
-        return self.a.free | self.b.free
-
-    def substituted(self, substitution: Substitution) -> Index:
-        return xor(substitution.index(self.a), substitution.index(self.b))
-
-    def __str__(self) -> str:
-        return f"({self.a} ^ {self.b})"
-
-
-def xor(a: Index, b: Index) -> Index:
-    if not a.terms and not b.terms:
-        return Index.of(a.constant ^ b.constant)
-    return a + b if Index.of(0) in (a, b) else Xor(a, b).index
 
 
 def flipped(flip: bool, a: T, b: T) -> tuple[T, T]:
@@ -118,7 +91,8 @@ class TileShape:
     def _swizzled(self, offset: Index) -> Index:
         """It is its own inverse."""
         row, within, unit = offset // self.row, offset % self.row, SWIZZLE_UNIT // self.dtype.bytes
-        return row * self.row + xor(within // unit, row % SWIZZLE_ROWS) * unit + within % unit
+        turned: Index = xor(within // unit, row % SWIZZLE_ROWS)
+        return row * self.row + turned * unit + within % unit
 
 
 @dataclass(frozen=True)
