@@ -5,6 +5,17 @@ from numpy.testing import assert_array_equal
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
+from fusewright.kernel.ir import Access
+from fusewright.language.copies import tensor_map
+from fusewright.language.matrices import (
+    SharedOperand,
+    WgmmaProduct,
+    await_wgmma,
+    load_matrices,
+    wgmma,
+)
+from fusewright.language.memory import parameter
+from fusewright.language.tracer import tracing
 from fusewright.simulator import simulate
 from fusewright.target.chips import named_chip
 
@@ -23,7 +34,7 @@ class Matmul:
     def __init__(self, m, n, k, source):
         self.m, self.n, self.k, self.steps = m, n, k, k // SIDE
         self.sources = source("a", m, k), source("b", n, k)
-        self.c = lang.parameter("c", DType.F32, m * n, lang.Access.WRITE)
+        self.c = parameter("c", DType.F32, m * n, Access.WRITE)
         self.tiles = [
             lang.shared(name, DType.F16, STAGES * TILE, disjoint=True, swizzled=True)
             for name in ("a_tile", "b_tile")
@@ -60,19 +71,19 @@ class Matmul:
         totals = [total[4 * j : 4 * j + 4] for j in range(8)]
         for k in range(0, SIDE, 16):
             at = swizzle(lang.warp() * 16 + lane % 16, k + lane // 16 * 8)
-            a = lang.load_matrices(self.tiles[0], stage + at, 4)
+            a = load_matrices(self.tiles[0], stage + at, 4)
             for j in range(8):
                 at = swizzle(8 * j + lane % 8, k + lane // 8 * 8)
-                b = lang.load_matrices(self.tiles[1], stage + at, 2)
+                b = load_matrices(self.tiles[1], stage + at, 2)
                 totals[j] = lang.mma(GROUP_ATOM.warp, a, b, totals[j])
         self.total.set(lang.join(totals))
 
     def wgmma(self, step):
         def product(k):
-            a, b = (lang.SharedOperand(tile, step % STAGES * TILE + k) for tile in self.tiles)
-            return lang.WgmmaProduct(self.total, a, b)
+            a, b = (SharedOperand(tile, step % STAGES * TILE + k) for tile in self.tiles)
+            return WgmmaProduct(self.total, a, b)
 
-        lang.wgmma(GROUP_ATOM, [product(k) for k in range(0, SIDE, 16)])
+        wgmma(GROUP_ATOM, [product(k) for k in range(0, SIDE, 16)])
 
     def store(self):
         total = self.total.get()
@@ -84,12 +95,12 @@ class Matmul:
 
 
 def _flat(name, rows, k):
-    return lang.parameter(name, DType.F16, rows * k, lang.Access.READ)
+    return parameter(name, DType.F16, rows * k, Access.READ)
 
 
 def _boxed(name, rows, k):
     shape = {"extents": (k, rows), "strides": (1, k), "box": (SIDE, SIDE)}
-    return lang.tensor_map(name, DType.F16, rows * k, lang.Access.READ, **shape)
+    return tensor_map(name, DType.F16, rows * k, Access.READ, **shape)
 
 
 def copies_and_warps(*shape):
@@ -113,11 +124,11 @@ def boxes_and_groups(*shape):
     with lang.loop(0, matmul.steps) as step:
         full.wait(step % STAGES, step // STAGES)
         matmul.wgmma(step)
-        lang.await_wgmma(1)
+        await_wgmma(1)
         ahead = step + STAGES - 1
         with lang.when(lang.thread().eq(0) & (ahead < matmul.steps)):
             full.copy(ahead % STAGES, matmul.boxes(ahead))
-    lang.await_wgmma()
+    await_wgmma()
     matmul.store()
 
 
@@ -128,9 +139,9 @@ def copies_and_groups(*shape):
     with lang.loop(0, matmul.steps) as step:
         lang.await_copies(STAGES - 2)
         matmul.wgmma(step)
-        lang.await_wgmma(1)
+        await_wgmma(1)
         matmul.copy_async(step + STAGES - 1)
-    lang.await_wgmma()
+    await_wgmma()
     matmul.store()
 
 
@@ -146,7 +157,7 @@ def one_buffer(*shape):
 
 def trace(pipeline, m, n, k):
     blocks = -(-m // SIDE) * (n // SIDE)
-    with lang.tracing("probe", HOPPER, blocks=blocks, threads=128) as traced:
+    with tracing("probe", HOPPER, blocks=blocks, threads=128) as traced:
         pipeline(m, n, k)
     return traced.kernel
 

@@ -10,6 +10,9 @@ from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
+from fusewright.kernel.ir import Access
+from fusewright.language import tracer
+from fusewright.language.memory import parameter
 from fusewright.simulator import simulate
 
 _WORDS = {
@@ -25,11 +28,11 @@ _WORDS = {
 
 
 def tracing(chip, *, warps=2, blocks=3):
-    return lang.tracing("probe", chip, blocks=blocks, threads=warps * chip.lanes)
+    return tracer.tracing("probe", chip, blocks=blocks, threads=warps * chip.lanes)
 
 
-def ints(name, size, access=lang.Access.WRITE):
-    return lang.parameter(name, DType.I32, size, access)
+def ints(name, size, access=Access.WRITE):
+    return parameter(name, DType.I32, size, access)
 
 
 def shared_ints(size, name="tile", **options):

@@ -11,6 +11,7 @@ from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.kernel.barriers import insert_barriers
+from fusewright.kernel.ir import Access
 from tests.kernel.support import fault, here, ints, lines_in, outline, run, shared_ints, tracing
 
 
@@ -135,7 +136,7 @@ def _set_when(condition):
 
 
 def _loaded(offset):
-    return ints("x", 1024, lang.Access.READ).load(offset)
+    return ints("x", 1024, Access.READ).load(offset)
 
 
 @pytest.mark.parametrize("per_warp", [False, True])
@@ -208,7 +209,7 @@ def test_a_hazard_inside_divergent_control_flow(chip, divergent):
 def test_a_pipeline_of_bulk_copies(chip):
     with tracing(chip) as trace:
         size = trace.threads
-        x, y = ints("x", 6 * size, lang.Access.CONSTANT), ints("y", 3 * size)
+        x, y = ints("x", 6 * size, Access.CONSTANT), ints("y", 3 * size)
         tile, full = shared_ints(2 * size), lang.Signals("full", 2)
 
         def fetch(part, slot):

@@ -65,8 +65,9 @@ def test_every_barrier_prevents_a_race(pipeline):
     ],
 )
 def test_leaving_one_batch_too_many_pending(monkeypatch, pipeline, wait):
-    original = getattr(lang, wait)
-    monkeypatch.setattr(lang, wait, lambda pending=-1: original(pending + 1))
+    module = pipelines if wait == "await_wgmma" else lang
+    original = getattr(module, wait)
+    monkeypatch.setattr(module, wait, lambda pending=-1: original(pending + 1))
     with pytest.raises(KernelError, match="race on"):
         pipelines.check(pipelines.trace(pipeline, *SHAPE), *SHAPE)
 

@@ -2,7 +2,17 @@ from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.kernel import ir
+from fusewright.kernel.ir import Access
 from fusewright.kernel.printer import show
+from fusewright.language.copies import tensor_map
+from fusewright.language.matrices import (
+    SharedOperand,
+    WgmmaProduct,
+    await_wgmma,
+    load_matrices,
+    wgmma,
+)
+from fusewright.language.memory import parameter
 from fusewright.target.chips import named_chip
 from tests.kernel.support import ints, shared_ints, tracing
 
@@ -84,15 +94,15 @@ def test_every_statement_prints():
     chip = named_chip("sm_90")
     with tracing(chip, warps=4) as trace:
         x, y = (
-            ints("x", 64, lang.Access.CONSTANT),
-            lang.parameter("y", DType.F32, 8, ir.Access.WRITE),
+            ints("x", 64, Access.CONSTANT),
+            parameter("y", DType.F32, 8, ir.Access.WRITE),
         )
-        count = lang.parameter("count", DType.U32, 1, ir.Access.WRITE)
+        count = parameter("count", DType.U32, 1, ir.Access.WRITE)
         tile, full = shared_ints(64), lang.Signals("full", 1)
         own = shared_ints(2, "own", per_warp=True)
         panel = lang.shared("panel", DType.F16, 4096, disjoint=True, swizzled=True)
         shape = {"extents": (64, 64), "strides": (1, 64), "box": (64, 8)}
-        z = lang.tensor_map("z", DType.F16, 4096, ir.Access.READ, **shape)
+        z = tensor_map("z", DType.F16, 4096, ir.Access.READ, **shape)
         box = lang.TileTransfer(panel, 0, z, (0, -8))
         with lang.when(lang.thread().eq(0)):
             full.init(0)
@@ -116,12 +126,12 @@ def test_every_statement_prints():
         lang.copy_async(lang.Transfer(tile, 0, x, 8, 4), lang.thread().eq(0))
         lang.commit_copies()
         lang.await_copies(1)
-        a = lang.load_matrices(panel, lang.thread(), 4, transposed=True)
-        operands = (lang.SharedOperand(panel, offset) for offset in (0, 16))
-        first = lang.WgmmaProduct(total, *operands, overwrites=True)
-        second = lang.WgmmaProduct(total, a, lang.SharedOperand(panel, 0, True, 512))
-        lang.wgmma(chip.group_atoms[0], [first, second])
-        lang.await_wgmma()
+        a = load_matrices(panel, lang.thread(), 4, transposed=True)
+        operands = (SharedOperand(panel, offset) for offset in (0, 16))
+        first = WgmmaProduct(total, *operands, overwrites=True)
+        second = WgmmaProduct(total, a, SharedOperand(panel, 0, True, 512))
+        wgmma(chip.group_atoms[0], [first, second])
+        await_wgmma()
         lang.occupancy(lang.Occupancy.REGISTERS, 64)
         trace.scalars.append(scalar := ir.Scalar("n", DType.I32))
         with lang.repeat(going := lang.Variable(lang.literal(True, DType.BOOL))):

@@ -10,6 +10,7 @@ import pytest
 from fusewright import lang as fl
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
+from fusewright.language.tracer import tracing
 from fusewright.target.chips import named_chip
 
 SCALE = 3
@@ -152,7 +153,7 @@ def test_it_means_what_it_does_in_python(program, target):
 
 
 def statements(function):
-    with fl.tracing("test", named_chip("sm_90"), blocks=1, threads=32) as trace:
+    with tracing("test", named_chip("sm_90"), blocks=1, threads=32) as trace:
         fl.function(function)(fl.thread())
     return [type(each) for each in ir.walk(trace.kernel.body)]
 

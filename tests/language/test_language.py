@@ -10,13 +10,16 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
+from fusewright.kernel.ir import Access
+from fusewright.language.memory import parameter
+from fusewright.language.tracer import tracing
 from fusewright.simulator import simulate
 from tests.support.graph_runner import SM_80, SM_90, statements
 
 
 def trace(body, chip=SM_90, threads=32):
-    with lang.tracing("test", chip, blocks=1, threads=threads) as traced:
-        body(lang.parameter("out", DType.I32, threads, lang.Access.WRITE), lang.thread())
+    with tracing("test", chip, blocks=1, threads=threads) as traced:
+        body(parameter("out", DType.I32, threads, Access.WRITE), lang.thread())
     return traced.kernel
 
 

@@ -11,6 +11,7 @@ from fusewright import lang as fl
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.kernel.printer import show
+from fusewright.language.tracer import tracing
 from fusewright.target.chips import named_chip
 
 SIMULATOR = {"target": "sm_90", "simulate": True}
@@ -105,7 +106,7 @@ def test_an_atomic_races_with_a_plain_access_and_both_lines_are_named(plain, ord
 
 
 def test_barriers_surround_atomics_but_do_not_part_them():
-    with fl.tracing("count", named_chip("sm_90"), blocks=1, threads=64) as trace:
+    with tracing("count", named_chip("sm_90"), blocks=1, threads=64) as trace:
         bins, going = fl.shared("bins", fl.int32, 64), fl.Variable(fl.literal(True, fl.bool_))
         with fl.repeat(going):
             bins.store(fl.thread(), 0)

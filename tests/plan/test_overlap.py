@@ -6,7 +6,8 @@ from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.fusion.buffer import Role
-from fusewright.lang import Access
+from fusewright.kernel.ir import Access
+from fusewright.language.memory import parameter
 from fusewright.plan.arena import Arena, plan_arena
 from fusewright.plan.launches import Launch, Plan
 from fusewright.plan.overlap import check_overlap
@@ -21,9 +22,9 @@ A, B, C, D = (buffer(name, Role.TEMPORARY) for name in "abcd")
 
 def launch(steps, source, result):
     with tracing("step", CHIP) as trace:
-        x = lang.parameter("source", DType.F32, SIZE, Access.READ)
-        y = lang.parameter("result", DType.U32, SIZE, Access.WRITE)
-        flag = lang.parameter("flag", DType.U32, 1, Access.FLAG)
+        x = parameter("source", DType.F32, SIZE, Access.READ)
+        y = parameter("result", DType.U32, SIZE, Access.WRITE)
+        flag = parameter("flag", DType.U32, 1, Access.FLAG)
         tile, signals = lang.shared("tile", DType.F32, SIZE), lang.Signals("arrived", 1)
         actions = {
             "wait": lang.grid_dependency_wait,

@@ -5,7 +5,10 @@ import numpy as np
 from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.lang import Access
+from fusewright.kernel.ir import Access
+from fusewright.language import tracer
+from fusewright.language.copies import tensor_map
+from fusewright.language.memory import parameter
 from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.device import CompiledPlan
 
@@ -26,7 +29,7 @@ def load(target, plan, device=None):
 
 def tracing(name, chip, size=SIZE):
     """One thread for each element."""
-    return lang.tracing(name, chip, blocks=size // chip.lanes, threads=chip.lanes)
+    return tracer.tracing(name, chip, blocks=size // chip.lanes, threads=chip.lanes)
 
 
 def element(chip):
@@ -36,8 +39,8 @@ def element(chip):
 def add_kernel(chip, size=SIZE):
     """c = a + b, which overlaps its neighbours where the chip can."""
     with tracing("add", chip, size) as trace:
-        a, b = (lang.parameter(name, DType.F32, size, Access.READ) for name in "ab")
-        c, at = lang.parameter("c", DType.F32, size, Access.WRITE), element(chip)
+        a, b = (parameter(name, DType.F32, size, Access.READ) for name in "ab")
+        c, at = parameter("c", DType.F32, size, Access.WRITE), element(chip)
         lang.grid_dependency_wait()
         lang.launch_dependents()
         c.store(at, a.load(at) + b.load(at))
@@ -63,8 +66,8 @@ def adding_reversed(chip, weights):
     """y = x + the sum of the weights, each of which is reversed when the plan is loaded."""
     size = weights[0].size
     with tracing("reverse", chip, size) as trace:
-        source = lang.parameter("source", DType.F32, size, Access.CONSTANT)
-        packed, at = lang.parameter("packed", DType.F32, size, Access.WRITE), element(chip)
+        source = parameter("source", DType.F32, size, Access.CONSTANT)
+        packed, at = parameter("packed", DType.F32, size, Access.WRITE), element(chip)
         packed.store(at, source.load(size - 1 - at))
     x, y = buffer("x", Role.INPUT, size), buffer("y", Role.OUTPUT, size)
     sums = [x, *(buffer(f"t{i}", Role.TEMPORARY, size) for i in range(len(weights) - 1)), y]
@@ -79,10 +82,10 @@ def adding_reversed(chip, weights):
 def gathering(chip, table):
     """y = table[indices], with a flag for an index past the end."""
     with tracing("gather", chip) as trace:
-        values = lang.parameter("table", DType.F32, table.size, Access.CONSTANT)
-        indices = lang.parameter("indices", DType.I32, SIZE, Access.READ)
-        out = lang.parameter("y", DType.F32, SIZE, Access.WRITE)
-        fault, at = lang.parameter("fault", DType.U32, 1, Access.FLAG), element(chip)
+        values = parameter("table", DType.F32, table.size, Access.CONSTANT)
+        indices = parameter("indices", DType.I32, SIZE, Access.READ)
+        out = parameter("y", DType.F32, SIZE, Access.WRITE)
+        fault, at = parameter("fault", DType.U32, 1, Access.FLAG), element(chip)
         index = indices.load(at)
         with lang.when(index >= table.size):
             fault.store(0, 1)
@@ -94,13 +97,13 @@ def gathering(chip, table):
 
 def doubling_by_tiles(chip):
     """y = x + x, read once through each of two tensor maps."""
-    with lang.tracing("tiles", chip, blocks=1, threads=SIZE) as trace:
+    with tracer.tracing("tiles", chip, blocks=1, threads=SIZE) as trace:
         shapes = [((32, 4), (1, 32), (32, 4)), ((32, 2, 2), (1, 32, 64), (32, 2, 2))]
         sources = [
-            lang.tensor_map("x", DType.F32, SIZE, Access.READ, extents=e, strides=s, box=b)
+            tensor_map("x", DType.F32, SIZE, Access.READ, extents=e, strides=s, box=b)
             for e, s, b in shapes
         ]
-        y, at = lang.parameter("y", DType.F32, SIZE, Access.WRITE), lang.thread()
+        y, at = parameter("y", DType.F32, SIZE, Access.WRITE), lang.thread()
         tiles = [lang.shared("tile", DType.F32, 2 * SIZE, swizzled=True) for _ in sources]
         arrived = lang.Signals("arrived", 1)
         with lang.when(at.eq(0)):

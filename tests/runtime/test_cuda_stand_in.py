@@ -11,6 +11,10 @@ from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.errors import DeviceError, InputError
 from fusewright.frontend.onnx.model import OnnxModel
+from fusewright.kernel.ir import Access
+from fusewright.language.matrices import await_wgmma
+from fusewright.language.memory import parameter
+from fusewright.language.tracer import tracing
 from fusewright.runtime import dlpack
 from fusewright.runtime.cuda.driver import CudaGpu
 from fusewright.runtime.device import CompiledPlan
@@ -90,8 +94,8 @@ def test_code_for_a_newer_chip_is_refused():
 
 def test_a_later_chip_runs_older_code_unless_it_has_group_products():
     chip, later = named_chip("sm_90"), Machine(COMPUTE_CAPABILITY_MAJOR=10).device
-    with lang.tracing("grouped", chip, blocks=1, threads=128) as trace:
-        lang.await_wgmma()
+    with tracing("grouped", chip, blocks=1, threads=128) as trace:
+        await_wgmma()
     plan = plans.adding(chip)
     later.load(CompiledPlan(plan, chip))
     grouped = replace(plan, launches=(*plan.launches, plans.Launch(trace.kernel, ())))
@@ -143,7 +147,7 @@ def test_launches_that_wait_for_their_producer_start_early(major, early):
 
 def test_one_bulk_copy_gives_every_kernel_the_largest_carve_out(machine):
     with plans.tracing("staged", machine.chip) as trace:
-        x = lang.parameter("x", DType.F32, SIZE, lang.Access.READ)
+        x = parameter("x", DType.F32, SIZE, Access.READ)
         tile, signals = lang.shared("tile", DType.F32, 16384), lang.Signals("arrived", 1)
         with lang.when(lang.thread().eq(0)):
             signals.init(0)

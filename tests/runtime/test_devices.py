@@ -10,6 +10,8 @@ from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.errors import DeviceError, InputError, KernelError
 from fusewright.fusion.buffer import Role
+from fusewright.kernel.ir import Access
+from fusewright.language.memory import parameter
 from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.targets import find_target
 from tests.runtime import plans
@@ -45,9 +47,9 @@ def test_a_fault_names_its_origin_and_leaves_the_plan_working(found):
 
 def test_a_counter_starts_every_run_at_zero(found):
     with plans.tracing("last", found.chip) as trace:
-        x = lang.parameter("x", DType.F32, SIZE, lang.Access.READ)
-        counter = lang.parameter("counter", DType.U32, 1, lang.Access.WRITE)
-        y = lang.parameter("y", DType.F32, 1, lang.Access.WRITE)
+        x = parameter("x", DType.F32, SIZE, Access.READ)
+        counter = parameter("counter", DType.U32, 1, Access.WRITE)
+        y = parameter("y", DType.F32, 1, Access.WRITE)
         with lang.when(lang.thread().eq(0)), lang.when(counter.arrive(0, trace.blocks)):
             y.store(0, x.load(0))
     x, y = buffer("x", Role.INPUT), buffer("y", Role.OUTPUT, 1)

@@ -6,6 +6,8 @@ import pytest
 from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.fusion.buffer import Role
+from fusewright.language.tracer import tracing
+from fusewright.plan.planner import declare
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Frame, Overlap, Own
 from fusewright.schedule.gpu.order import TileOrder
@@ -16,8 +18,8 @@ from tests.support.graph_runner import SM_90
 def tiles_by_block(order, rows, columns):
     """What each block of a traced kernel finds to be its tile."""
     blocks = rows * columns
-    with lang.tracing("order", SM_90, blocks=blocks, threads=SM_90.lanes) as trace:
-        frame = Frame(SM_90, Own(Role.OUTPUT, "out", DType.I32, 2 * blocks), Overlap())
+    with tracing("order", SM_90, blocks=blocks, threads=SM_90.lanes) as trace:
+        frame = Frame(SM_90, Own(Role.OUTPUT, "out", DType.I32, 2 * blocks), Overlap(), declare)
         emitter = Emitter(frame)
         place = order.locate(emitter, order.block(emitter, blocks), rows, columns)
         with lang.when(lang.thread().eq(0)):

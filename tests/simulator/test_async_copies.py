@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 from fusewright import lang
 from fusewright.errors import KernelError
+from fusewright.kernel.ir import Access
 from fusewright.simulator import simulate
 from tests.kernel.support import fault, here, ints, lines_in, run, shared_ints, tracing
 
@@ -17,7 +18,7 @@ class Stage:
 
     def __init__(self, trace, width):
         self.width, self.half = width, trace.threads * width
-        self.x = ints("x", self.half + 4, lang.Access.READ)
+        self.x = ints("x", self.half + 4, Access.READ)
         self.y, self.tile = ints("y", 3 * self.half), shared_ints(2 * self.half)
         self.own = lang.thread() * width
         self.other = (lang.thread() ^ (trace.threads - 1)) * width

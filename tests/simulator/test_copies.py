@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from fusewright import lang
+from fusewright.kernel.ir import Access
 from tests.kernel.support import fault, ints, lines_in, run, shared_ints, tracing
 
 pytestmark = pytest.mark.usefixtures("no_derived_barriers")
@@ -15,7 +16,7 @@ class Stage:
 
     def __init__(self, trace, copier):
         self.threads, self.is_copier = trace.threads, lang.thread().eq(copier)
-        self.x = ints("x", 6 * self.threads + 4, lang.Access.CONSTANT)
+        self.x = ints("x", 6 * self.threads + 4, Access.CONSTANT)
         self.y = ints("y", 3 * self.threads)
         self.tile, self.signals = shared_ints(2 * self.threads), lang.Signals("full", 2)
 

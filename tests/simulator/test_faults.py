@@ -10,10 +10,11 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
+from fusewright.kernel.ir import Access
 from fusewright.simulator import simulate
 from tests.kernel.support import fault, here, ints, lines_in, run, shared_ints, tracing
 
-READ = lang.Access.READ
+READ = Access.READ
 
 
 def test_a_load_past_the_end(chip):
@@ -97,7 +98,7 @@ def test_an_uninitialised_variable(chip):
     fault(kernel(0, 1), "variable is uninitialised when read by thread 0 ")
 
 
-@pytest.mark.parametrize("access", [lang.Access.CONSTANT, READ])
+@pytest.mark.parametrize("access", [Access.CONSTANT, READ])
 def test_a_store_to_a_read_only_parameter(chip, access):
     with tracing(chip, blocks=1) as trace:
         ints("x", trace.threads).store(lang.thread(), 7)
@@ -158,8 +159,8 @@ def test_a_store_before_the_producer_has_finished(chip):
             lang.grid_dependency_wait()
         return trace.kernel
 
-    run(kernel(lang.Access.FLAG))
-    fault(kernel(lang.Access.WRITE), "y is written by thread 0 .* before GridDependencyWait")
+    run(kernel(Access.FLAG))
+    fault(kernel(Access.WRITE), "y is written by thread 0 .* before GridDependencyWait")
 
 
 def test_a_thread_that_never_awaits_the_producer(chip):

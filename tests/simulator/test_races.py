@@ -9,6 +9,8 @@ import pytest
 from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
+from fusewright.kernel.ir import Access
+from fusewright.language.memory import parameter
 from fusewright.simulator import history, launch
 from tests.kernel.support import fault, here, ints, lines_in, run, shared_ints, tracing
 
@@ -108,16 +110,16 @@ def test_blocks_race_whatever_their_barriers(chip, monkeypatch, batch_lanes):
                 y.store(lang.block(), 1)
         return trace.kernel
 
-    run(kernel(lang.Access.WRITE, 0))
-    run(kernel(lang.Access.FLAG, 1))
-    fault(kernel(lang.Access.WRITE, 1), r"race on y\[")
+    run(kernel(Access.WRITE, 0))
+    run(kernel(Access.FLAG, 1))
+    fault(kernel(Access.WRITE, 1), r"race on y\[")
 
 
 def _split_sum(chip, *, release=True, acquire=True, cache=lang.Cache.COHERENT, counters=1):
     """Each block stores a part, and the last to arrive adds them up."""
     with tracing(chip, blocks=4) as trace:
         parts, y = ints("parts", 4 * trace.threads), ints("y", trace.threads)
-        count = lang.parameter("count", DType.U32, 2, lang.Access.WRITE)
+        count = parameter("count", DType.U32, 2, Access.WRITE)
         is_last = lang.shared("is_last", DType.BOOL, 1)
         parts.store(lang.block() * trace.threads + lang.thread(), lang.block() + lang.thread())
         _synchronise(release and "block")
@@ -146,7 +148,7 @@ def test_arrivals_order_blocks(chip, monkeypatch, batch_lanes):
 def test_arrivals_chain_through_counters(chip):
     with tracing(chip, warps=1, blocks=4) as trace:
         parts, y = ints("parts", 4), ints("y", 1)
-        count = lang.parameter("count", DType.U32, 3, lang.Access.WRITE)
+        count = parameter("count", DType.U32, 3, Access.WRITE)
         with lang.when(lang.thread().eq(0)):
             parts.store(lang.block(), lang.block() + 1)
             with lang.when(count.arrive(lang.block() // 2, 2)), lang.when(count.arrive(2, 2)):
@@ -186,7 +188,7 @@ def test_races_are_found_as_by_brute_force(chip, monkeypatch, logged_cells):
         steps = [step() for _ in range(8)]
         table = np.full((len(steps), 2 * chip.lanes), -1)
         with tracing(chip, blocks=1) as trace:
-            places, tile = ints("places", table.size, lang.Access.READ), ints("tile", 2)
+            places, tile = ints("places", table.size, Access.READ), ints("tile", 2)
             for row, each in enumerate(steps):
                 if isinstance(each, str):
                     _synchronise(each)

@@ -10,6 +10,10 @@ from numpy.testing import assert_array_equal
 from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
+from fusewright.kernel.ir import Access
+from fusewright.language.copies import tensor_map
+from fusewright.language.matrices import load_matrices
+from fusewright.language.memory import parameter
 from fusewright.simulator import simulate
 from tests.kernel.pipelines import HOPPER
 from tests.kernel.support import fault, here, run, tracing
@@ -22,8 +26,8 @@ def _box_kernel(corner, *, extents=(40, 5, 4), size=1024, to=256, waits=True):
     """Block `n` copies out the box at `corner + (0, 0, n)`, just as it lies in shared memory."""
     with tracing(HOPPER, warps=1) as trace:
         shape = {"extents": extents, "strides": STRIDES, "box": BOX}
-        x = lang.tensor_map("x", DType.I32, size, lang.Access.READ, **shape)
-        y = lang.parameter("y", DType.I32, 3 * COUNT, lang.Access.WRITE)
+        x = tensor_map("x", DType.I32, size, Access.READ, **shape)
+        y = parameter("y", DType.I32, 3 * COUNT, Access.WRITE)
         tile, full = lang.shared("tile", DType.I32, 768, swizzled=True), lang.Signals("full", 1)
         with lang.when(lang.thread().eq(0)):
             full.init(0)
@@ -82,13 +86,13 @@ def test_a_box_reads_early_and_only_what_is_inside():
 def _matrix_kernel(offset, count=4, *, dtype=DType.I16, transposed=False, filled=2048, lanes=32):
     width = count * 4 // dtype.bytes
     with tracing(HOPPER, warps=1, blocks=1) as trace:
-        y = lang.parameter("y", dtype, 32 * width, lang.Access.WRITE)
+        y = parameter("y", dtype, 32 * width, Access.WRITE)
         tile = lang.shared("tile", dtype, 2048)
         with lang.loop(lang.thread(), filled, 32) as at:
             tile.store(at, at.to(dtype))
         with lang.when(lang.lane() < lanes):
             at = offset(lang.lane())
-            loaded, line = lang.load_matrices(tile, at, count, transposed=transposed), here()
+            loaded, line = load_matrices(tile, at, count, transposed=transposed), here()
             y.store(lang.lane() * width, loaded)
     return trace.kernel, line
 

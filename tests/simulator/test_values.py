@@ -12,17 +12,19 @@ from fusewright.core.layout import Layout
 from fusewright.core.scalar import Op, evaluate
 from fusewright.errors import KernelError
 from fusewright.kernel.atom import MmaAtom
+from fusewright.kernel.ir import Access
+from fusewright.language.memory import parameter
 from fusewright.simulator import launch, simulate, warp
 from fusewright.target.chips import named_chip
 from tests.kernel.support import fault, ints, run, shared_ints, tracing
 
-READ, WRITE = lang.Access.READ, lang.Access.WRITE
+READ, WRITE = Access.READ, Access.WRITE
 
 
 def test_vectors_are_permuted_and_reinterpreted(chip):
     count = 6 * chip.lanes
     with tracing(chip) as trace:
-        x, y = lang.parameter("x", DType.U8, 4 * count, READ), ints("y", 2 * count)
+        x, y = parameter("x", DType.U8, 4 * count, READ), ints("y", 2 * count)
         at = lang.block() * trace.threads + lang.thread()
         word = x.load(at * 4, 4, alignment=4)[[3, 2, 1, 0]].view(DType.U32)
         merged = lang.merge_bits(word, 0xFF00FF00, 0x80000001).view(DType.I32)
@@ -44,7 +46,7 @@ def test_vectors_of_offsets_gather_and_scatter(chip):
 
 def test_narrow_floats_round_at_every_step(chip):
     with tracing(chip, warps=1, blocks=1) as trace:
-        x = lang.parameter("x", DType.F16, chip.lanes, WRITE)
+        x = parameter("x", DType.F16, chip.lanes, WRITE)
         x.store(lang.thread(), x.load(lang.thread()) + 4096 - 4096)
     assert set(run(trace.kernel)["x"] % 4) == {0}
 
@@ -103,9 +105,9 @@ def test_mma_multiplies_by_the_atoms_layouts(atom, lanes):
         return lang.join([layout(lang.lane(), value) for value in range(layout.size // lanes)])
 
     with tracing(replace(named_chip("sm_90"), lanes=lanes, atoms=(atom,)), warps=1) as trace:
-        a = lang.parameter("a", atom.operand, 3 * atom.m * atom.k, READ)
-        b = lang.parameter("b", atom.operands[1], atom.n * atom.k, READ)
-        c = lang.parameter("c", atom.accumulator, 3 * atom.m * atom.n, WRITE)
+        a = parameter("a", atom.operand, 3 * atom.m * atom.k, READ)
+        b = parameter("b", atom.operands[1], atom.n * atom.k, READ)
+        c = parameter("c", atom.accumulator, 3 * atom.m * atom.n, WRITE)
         own_a = a.load(offsets(atom.a) + lang.block() * (atom.m * atom.k))
         at = offsets(atom.c) + lang.block() * (atom.m * atom.n)
         c.store(at, lang.mma(atom, own_a, b.load(offsets(atom.b)), c.load(at)))

@@ -8,6 +8,9 @@ from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel.barriers import insert_barriers
+from fusewright.kernel.ir import Access
+from fusewright.language.matrices import SharedOperand, WgmmaProduct, await_wgmma, wgmma
+from fusewright.language.memory import parameter
 from tests.kernel.pipelines import GROUP_ATOM, HOPPER
 from tests.kernel.support import fault, lines_in, run, tracing
 
@@ -18,7 +21,7 @@ SIZE, PANEL = 16384, 2048
 
 def _staged(name, dtype):
     """A swizzled copy of an argument."""
-    source = lang.parameter(name, dtype, SIZE, lang.Access.READ)
+    source = parameter(name, dtype, SIZE, Access.READ)
     tile, unit = lang.shared(f"{name}_tile", dtype, SIZE, swizzled=True), 16 // dtype.bytes
     with lang.loop(lang.thread() * unit, SIZE, 128 * unit) as at:
         data = source.load(at, unit, alignment=unit)
@@ -39,20 +42,20 @@ def _check_product(atom, columns, *, a_form="rows", b_form="rows", overwrites=Fa
             mn, k = np.ogrid[:rows, : warp.k]
             if form == "transposed":
                 matrices.append(8 * width + mn // width * PANEL + k * width + mn % width)
-                operands.append(lang.SharedOperand(tile, 8 * width, True, PANEL))
+                operands.append(SharedOperand(tile, 8 * width, True, PANEL))
             elif form == "rows":
                 matrices.append(8 * width + warp.k + mn * width + k)
-                operands.append(lang.SharedOperand(tile, 8 * width + warp.k))
+                operands.append(SharedOperand(tile, 8 * width + warp.k))
             else:
                 matrices.append(mn // warp.m * warp.a.size + mn % warp.m + k * warp.m)
                 own = lang.join([warp.a(lang.lane(), v) for v in range(warp.a.size // 32)])
                 operands.append(source.load(own + lang.warp() * warp.a.size))
-        c = lang.parameter("c", warp.accumulator, atom.m * columns, lang.Access.WRITE)
+        c = parameter("c", warp.accumulator, atom.m * columns, Access.WRITE)
         total = lang.Variable(lang.literal([first] * (columns // 2), warp.accumulator))
         lang.barrier()
-        lang.wgmma(atom, [lang.WgmmaProduct(total, *operands, overwrites)])
-        lang.wgmma(atom, [lang.WgmmaProduct(total, *operands)])
-        lang.await_wgmma()
+        wgmma(atom, [WgmmaProduct(total, *operands, overwrites)])
+        wgmma(atom, [WgmmaProduct(total, *operands)])
+        await_wgmma()
         for place in range(columns // 2):
             row = lang.warp() * 16 + lang.lane() // 4 + place // 2 % 2 * 8
             column = place // 4 * 8 + lang.lane() % 4 * 2 + place % 2
@@ -85,7 +88,7 @@ class Stage:
 
     def __init__(self, trace):
         self.threads = trace.threads
-        self.x = lang.parameter("x", DType.F16, 8, lang.Access.READ)
+        self.x = parameter("x", DType.F16, 8, Access.READ)
         self.tile = lang.shared("tile", DType.F16, 8192, swizzled=True)
         self.totals = [lang.Variable(lang.literal([0] * 4, DType.F32)) for _ in range(2)]
 
@@ -94,21 +97,21 @@ class Stage:
             self.tile.store(at, self.x.load(0, 8, alignment=8), alignment=8)
 
     def multiply(self, half=0, *, skew=0, transposed=False):
-        a = lang.SharedOperand(self.tile, half * 4096)
-        b = lang.SharedOperand(self.tile, half * 4096 + skew, transposed)
-        lang.wgmma(GROUP_ATOM, [lang.WgmmaProduct(self.totals[half], a, b)])
+        a = SharedOperand(self.tile, half * 4096)
+        b = SharedOperand(self.tile, half * 4096 + skew, transposed)
+        wgmma(GROUP_ATOM, [WgmmaProduct(self.totals[half], a, b)])
 
     def multiply_other(self):
         self.multiply(1)
 
     def nothing(self):
-        lang.wgmma(GROUP_ATOM, [])
+        wgmma(GROUP_ATOM, [])
 
     def wait(self):
-        lang.await_wgmma()
+        await_wgmma()
 
     def wait_for_older(self):
-        lang.await_wgmma(1)
+        await_wgmma(1)
 
     def get(self):
         self.totals[0].get()

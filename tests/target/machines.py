@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.kernel.ir import Access
+from fusewright.language.memory import parameter
 from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cuda.driver import first_gpu
 from fusewright.runtime.gpu import memory
@@ -92,17 +92,17 @@ def _run_on_gpu(kernel, chip, arrays):
         table = address_table(block.address for block in blocks)
         call = BoundFunction(gpu, Function(gpu, kernel, code.binary), table)
         call.launch(gpu.stream)
-        for parameter, block, array in zip(kernel.parameters, blocks, arrays, strict=True):
-            if parameter.access is Access.WRITE:
+        for declared, block, array in zip(kernel.parameters, blocks, arrays, strict=True):
+            if declared.access is Access.WRITE:
                 memory.download(gpu, block.address, array)
 
 
 def source(dtype, size=1 << 16, access=Access.READ):
-    return lang.parameter("source", dtype, size, access)
+    return parameter("source", dtype, size, access)
 
 
 def sink(dtype, size=1 << 16):
-    return lang.parameter("sink", dtype, size, Access.WRITE)
+    return parameter("sink", dtype, size, Access.WRITE)
 
 
 def operand_names(atom):

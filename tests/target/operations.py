@@ -11,6 +11,7 @@ import numpy as np
 from fusewright import lang
 from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
 from fusewright.core.scalar import COMPARISONS, TRANSCENDENTALS, Op, evaluate
+from fusewright.language.tracer import tracing
 from tests.target.machines import random_bits, sink, source
 
 COUNT = 3072  # a multiple of a warp times each width that is tried
@@ -56,7 +57,7 @@ def _arity(op):
 def elementwise_kernel(chip, dtype, width, wanted, count=COUNT):
     """Its parameters are three operands, and then one result for each case."""
     threads, alignment = chip.lanes, width & -width
-    with lang.tracing("every", chip, blocks=count // width // threads, threads=threads) as trace:
+    with tracing("every", chip, blocks=count // width // threads, threads=threads) as trace:
         at = (lang.block() * threads + lang.thread()) * width
         a, b, c = (source(dtype, count).load(at, width, alignment=alignment) for _ in range(3))
         for op, to in wanted:

@@ -7,7 +7,10 @@ import pytest
 from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
-from fusewright.lang import Access, Cache
+from fusewright.kernel.ir import Access
+from fusewright.lang import Cache
+from fusewright.language.matrices import load_matrices
+from fusewright.language.tracer import tracing
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from fusewright.target.nvidia.chips import GENERATIONS
@@ -19,7 +22,7 @@ HOPPER, AMPERE = named_chip("sm_90"), named_chip("sm_80")
 
 def assembly(body, chip=HOPPER, **options):
     options = {"blocks": 100, "threads": min(128, chip.max_threads)} | options
-    with lang.tracing("kernel", chip, **options) as trace:
+    with tracing("kernel", chip, **options) as trace:
         body()
     return generate([trace.kernel], chip)[0].assembly
 
@@ -61,7 +64,7 @@ def test_every_chip_assembles_all_that_it_has(name, operand_bytes, resident):
             lang.copy_async(lang.Transfer(tile, 0, x, 0, 8), lang.thread() < 9)
             lang.commit_copies()
             lang.await_copies()
-        sink(DType.F16).store(0, lang.load_matrices(tile, lang.lane() * 8, 4, transposed=True))
+        sink(DType.F16).store(0, load_matrices(tile, lang.lane() * 8, 4, transposed=True))
         count = sink(DType.U32).arrive(0, 9).to(DType.I32) + tile.load(0).to(DType.I32)
         sink(DType.I32).store(0, lang.lane_reduce(Op.ADD, count, 32))
 
@@ -217,7 +220,7 @@ def test_a_load_for_the_next_iteration_stays_ahead(dtype, width):
 
 
 def test_a_chip_without_overlap_does_not_wait():
-    with lang.tracing("kernel", HOPPER, blocks=1, threads=32) as trace:
+    with tracing("kernel", HOPPER, blocks=1, threads=32) as trace:
         loads_around_a_wait()
     assert "griddepcontrol" not in generate([trace.kernel], AMPERE)[0].assembly
 

@@ -7,7 +7,12 @@ import pytest
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
-from fusewright.lang import Access, Cache
+from fusewright.kernel.ir import Access
+from fusewright.lang import Cache
+from fusewright.language.copies import tensor_map
+from fusewright.language.matrices import load_matrices
+from fusewright.language.memory import parameter
+from fusewright.language.tracer import tracing
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from tests.runtime.plans import doubling_by_tiles
@@ -25,7 +30,7 @@ def test_a_thread_copies_its_bytes_or_writes_zeros(machine, count):
     if not machine.chip.async_copy:
         pytest.skip("needs asynchronous copies")
     size = 64 * count
-    with lang.tracing("copy", machine.chip, blocks=1, threads=64) as trace:
+    with tracing("copy", machine.chip, blocks=1, threads=64) as trace:
         x, y, at = source(DType.U32, 2 * size), sink(DType.U32, 2 * size), lang.thread() * count
         tiles = [lang.shared("tile", DType.U32, size) for _ in range(2)]
         tiles[1].store(at, lang.spread(7, DType.U32, count))
@@ -48,10 +53,10 @@ def test_a_thread_copies_its_bytes_or_writes_zeros(machine, count):
 )
 def test_a_warp_loads_matrices_from_the_rows_that_its_lanes_name(machine, dtype, count, transposed):
     row = 16 // dtype.bytes
-    with lang.tracing("matrices", machine.chip, blocks=1, threads=32) as trace:
+    with tracing("matrices", machine.chip, blocks=1, threads=32) as trace:
         tile, lane = lang.shared("tile", dtype, 32 * row), lang.lane()
         tile.store(lane * row, source(dtype, 32 * row).load(lane * row, row), alignment=row)
-        loaded = lang.load_matrices(tile, lane * 5 % 32 * row, count, transposed=transposed)
+        loaded = load_matrices(tile, lane * 5 % 32 * row, count, transposed=transposed)
         sink(dtype, 32 * loaded.width).store(lane * loaded.width, loaded)
     data = random_bits(dtype, 32 * row)
     matrices = data.reshape(32, row)[np.arange(8 * count) * 5 % 32].reshape(count, 8, row)
@@ -85,10 +90,8 @@ def test_a_box_arrives_swizzled_with_zeros_for_what_is_outside(
     if not machine.chip.bulk_copy:
         pytest.skip("needs TMA")
     size, count, skipped = 4096, int(np.prod(box)), 8 * box[0]
-    with lang.tracing("box", machine.chip, blocks=1, threads=32) as trace:
-        x = lang.tensor_map(
-            "x", dtype, size, Access.READ, extents=extents, strides=strides, box=box
-        )
+    with tracing("box", machine.chip, blocks=1, threads=32) as trace:
+        x = tensor_map("x", dtype, size, Access.READ, extents=extents, strides=strides, box=box)
         y, arrived = sink(dtype, count), lang.Signals("arrived", 1)
         tile = lang.shared("tile", dtype, skipped + count, swizzled=True)
         with lang.when(lang.thread().eq(0)):
@@ -107,8 +110,8 @@ def test_a_box_arrives_swizzled_with_zeros_for_what_is_outside(
 @pytest.mark.parametrize("machine_name", ["sm_120", "sm_121"])
 def test_a_bulk_copy_is_no_call_into_the_driver(machine_name):
     chip = named_chip("sm_120")
-    with lang.tracing("run", chip, blocks=1, threads=32) as trace:
-        x = lang.parameter("x", DType.F32, 128, lang.Access.READ)
+    with tracing("run", chip, blocks=1, threads=32) as trace:
+        x = parameter("x", DType.F32, 128, Access.READ)
         tile, arrived = lang.shared("tile", DType.F32, 128), lang.Signals("arrived", 1)
         with lang.when(lang.thread().eq(0)):
             arrived.init(0)

@@ -6,6 +6,8 @@ import pytest
 from fusewright import lang
 from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
 from fusewright.core.scalar import Op, evaluate
+from fusewright.kernel.ir import Access
+from fusewright.language.tracer import tracing
 from fusewright.target.chips import host_cpu, named_chip
 from fusewright.target.compile import generate
 from tests.support import ptxas
@@ -80,7 +82,7 @@ def test_the_reference_rounds_once(value, dtype, nearest):
 @pytest.mark.parametrize("name", [name for name in EVERY_MACHINE if name != "sse2"])
 def test_only_fma_fuses(name, dtype):
     machine, step = machine_named(name), 2.0**-dtype.mantissa_bits
-    with lang.tracing("fuse", machine.chip, blocks=1, threads=machine.chip.lanes) as trace:
+    with tracing("fuse", machine.chip, blocks=1, threads=machine.chip.lanes) as trace:
         a, b, c = (source(dtype, 2).load(0, 2, alignment=2) for _ in range(3))
         sink(dtype, 4).store(0, lang.join([a * b + c, lang.fma(a, b, c)]))
     got = machine.run(trace.kernel, [1 + step] * 2, [1 - step] * 2, [-1] * 2)[-1]
@@ -91,7 +93,7 @@ def test_only_fma_fuses(name, dtype):
 def test_merge_bits_permute_and_literals(name):
     machine, words = machine_named(name), random_bits(DType.U32, 8)
     picks = [[0], [5, 5, 5], [7, 0, 3, 3, 1], [2, 1], [0, 4, 1, 4], [4, 4], list(range(8))[::-1]]
-    with lang.tracing("arrange", machine.chip, blocks=1, threads=machine.chip.lanes) as trace:
+    with tracing("arrange", machine.chip, blocks=1, threads=machine.chip.lanes) as trace:
         x = source(DType.U32, 8)
         parts = [x.load(0, 4), x.load(4), x.load(5, 3)]
         for each in picks:
@@ -117,8 +119,8 @@ def undefined_symbols(elf):
 
 def fill_and_copy(chip):
     """What LLVM would like to turn into memset and memcpy."""
-    with lang.tracing("idioms", chip, blocks=1, threads=1) as trace:
-        x, y = source(DType.F32, access=lang.Access.CONSTANT), sink(DType.F32)
+    with tracing("idioms", chip, blocks=1, threads=1) as trace:
+        x, y = source(DType.F32, access=Access.CONSTANT), sink(DType.F32)
         scratch = lang.shared("scratch", DType.F32, 1 << 16)
         with lang.loop(0, 1 << 16) as at:
             scratch.store(at, x.load(at))

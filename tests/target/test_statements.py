@@ -11,6 +11,8 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
+from fusewright.kernel.ir import Access
+from fusewright.language.tracer import tracing
 from fusewright.target.chips import host_cpu, named_chip
 from fusewright.target.compile import generate
 from tests.target.machines import GPU, machine_named, random_bits, run_in_place, sink, source
@@ -25,7 +27,7 @@ def machine(request):
 
 
 def one_warp(machine):
-    return lang.tracing("kernel", machine.chip, blocks=1, threads=machine.chip.lanes)
+    return tracing("kernel", machine.chip, blocks=1, threads=machine.chip.lanes)
 
 
 @pytest.mark.parametrize("dtype", SIZES, ids=str)
@@ -33,7 +35,7 @@ def test_vectors_move_whole_and_touch_nothing_else(machine, dtype):
     data, shapes = random_bits(dtype, 64), [(1, 1), (3, 2), (7, 4), (24, 8), (31, 16)]
     cases = list(itertools.product(shapes, lang.Cache))
     with one_warp(machine) as trace, lang.when(lang.thread().eq(0)):
-        x = source(dtype, 64, lang.Access.CONSTANT)
+        x = source(dtype, 64, Access.CONSTANT)
         for (width, start), cache in cases:
             loaded = x.load(start, width, alignment=start, cache=cache)
             sink(dtype, 64).store(start, loaded, alignment=start)
@@ -100,7 +102,7 @@ def test_loops_count_as_range_does_however_they_are_unrolled(machine, are_known)
 
 def test_the_last_block_to_arrive_sees_every_store_and_resets_the_counter(machine):
     blocks, threads = 300, machine.chip.lanes
-    with lang.tracing("arrive", machine.chip, blocks=blocks, threads=threads) as trace:
+    with tracing("arrive", machine.chip, blocks=blocks, threads=threads) as trace:
         parts, counter, total = sink(DType.I32, blocks), sink(DType.U32, 2), sink(DType.I32, 1)
         with lang.when(lang.thread().eq(0)):
             parts.store(lang.block(), lang.block() + 1)
@@ -112,7 +114,7 @@ def test_the_last_block_to_arrive_sees_every_store_and_resets_the_counter(machin
 
 def test_shared_arrays_pass_values_between_threads(machine):
     threads = min(machine.chip.max_threads, 128)
-    with lang.tracing("reverse", machine.chip, blocks=1, threads=threads) as trace:
+    with tracing("reverse", machine.chip, blocks=1, threads=threads) as trace:
         x, y = source(DType.U8, 16 * threads), sink(DType.U8, 16 * threads)
         first, second = (lang.shared(name, DType.U8, 16 * threads) for name in ("first", "second"))
         own, opposite = lang.thread() * 16, (threads - 1 - lang.thread()) * 16
@@ -124,7 +126,7 @@ def test_shared_arrays_pass_values_between_threads(machine):
 
 
 def test_a_cpu_kernel_runs_the_blocks_that_it_is_given_on_unaligned_memory():
-    with lang.tracing("blocks", host_cpu(), blocks=5, threads=1) as trace:
+    with tracing("blocks", host_cpu(), blocks=5, threads=1) as trace:
         at, y = lang.block() * 16, sink(DType.F32, 80)
         y.store(at, y.load(at, 16, alignment=16) + lang.block().to(DType.F32), alignment=16)
     array = np.ones(81, np.float32)[1:]
@@ -151,12 +153,12 @@ def test_one_lane_has_nobody_to_wait_for():
 
 def test_what_a_chip_lacks_is_refused_with_its_line():
     hopper = named_chip("sm_90")
-    with lang.tracing("copying", hopper, blocks=1, threads=32) as copying:
+    with tracing("copying", hopper, blocks=1, threads=32) as copying:
         lang.Signals("arrived", 1).init(0)
-    with lang.tracing("multiplying", hopper, blocks=1, threads=32) as multiplying:
+    with tracing("multiplying", hopper, blocks=1, threads=32) as multiplying:
         zero = lang.literal(0, DType.F16)
         lang.mma(hopper.atoms[0], zero, zero, 0)
-    with lang.tracing("shifting", hopper, blocks=1, threads=32) as shifting:
+    with tracing("shifting", hopper, blocks=1, threads=32) as shifting:
         one = lang.literal(1, DType.F32).ir
         shifting.define(ir.Compute, one.type, Op.SHL, (one, one))  # the language would refuse it
     here, large = (

@@ -8,6 +8,8 @@ import pytest
 from fusewright import lang
 from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
 from fusewright.core.scalar import Op, evaluate
+from fusewright.kernel.ir import Access
+from fusewright.language.tracer import tracing
 from fusewright.target.chips import named_chip
 from tests.target.machines import (
     WARP_MACHINES,
@@ -27,7 +29,7 @@ def machine(request):
 
 def test_lanes_read_and_reduce_every_type(machine):
     cases = list(itertools.product([Op.ADD, Op.MUL, Op.MAX, Op.MIN], [4, 32]))
-    with lang.tracing("lanes", machine.chip, blocks=1, threads=64) as trace:
+    with tracing("lanes", machine.chip, blocks=1, threads=64) as trace:
         at = lang.thread()
         for x in [source(dtype, 64).load(at) for dtype in ARITHMETIC_TYPES]:
             sink(x.dtype, 64).store(at, lang.lane_read(x, (at * 5 + 3) % 32))
@@ -59,7 +61,7 @@ def test_lanes_read_and_reduce_every_type(machine):
 def test_a_matrix_instruction_multiplies_in_its_layouts(machine, atom):
     if atom not in machine.chip.atoms:
         pytest.skip("needs this matrix instruction")
-    with lang.tracing("multiply", machine.chip, blocks=1, threads=32) as trace:
+    with tracing("multiply", machine.chip, blocks=1, threads=32) as trace:
         layouts, dtypes = (atom.a, atom.b, atom.c), (*atom.operands, atom.accumulator)
         places = [
             lang.join([each(lang.lane(), v) for v in range(each.size // 32)]) for each in layouts
@@ -77,8 +79,8 @@ def test_bulk_copies_fill_two_stages_phase_after_phase(machine, cache):
     if not machine.chip.bulk_copy:
         pytest.skip("needs bulk copies")
     steps, tile = 7, 256
-    with lang.tracing("stages", machine.chip, blocks=2, threads=64) as trace:
-        x, y = source(DType.U32, 2 * steps * tile, lang.Access.CONSTANT), sink(DType.U32, 2 * tile)
+    with tracing("stages", machine.chip, blocks=2, threads=64) as trace:
+        x, y = source(DType.U32, 2 * steps * tile, Access.CONSTANT), sink(DType.U32, 2 * tile)
         stages, arrived = lang.shared("stages", DType.U32, 2 * tile), lang.Signals("arrived", 2)
 
         def fetch(step):

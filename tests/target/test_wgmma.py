@@ -9,7 +9,16 @@ from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
-from fusewright.lang import Access, SharedOperand, WgmmaProduct
+from fusewright.kernel.ir import Access
+from fusewright.language.copies import tensor_map
+from fusewright.language.matrices import (
+    SharedOperand,
+    WgmmaProduct,
+    await_wgmma,
+    load_matrices,
+    wgmma,
+)
+from fusewright.language.tracer import tracing
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from tests.support import ptxas
@@ -98,11 +107,11 @@ def test_a_group_multiplies_in_its_layouts(machine, atom, columns, a_form, b_for
             return [SharedOperand(tile, k * 64, transposed=True, panel=64 * 64) for k in starts]
         return [SharedOperand(tile, k) for k in starts]
 
-    with lang.tracing("product", machine.chip, blocks=1, threads=128) as trace:
+    with tracing("product", machine.chip, blocks=1, threads=128) as trace:
         pairs = enumerate(zip(*map(operands, inputs, (a_form, b_form)), strict=True))
         total = lang.Variable(lang.spread(99, warp.accumulator, columns // 2))
-        lang.wgmma(atom, [WgmmaProduct(total, *both, overwrites=k == 0) for k, both in pairs])
-        lang.await_wgmma()
+        wgmma(atom, [WgmmaProduct(total, *both, overwrites=k == 0) for k, both in pairs])
+        await_wgmma()
         store_result(atom, total, columns)
     wanted = a.astype(np.float64) @ b.astype(np.float64).T
     assert machine.run(trace.kernel, *inputs)[-1].tolist() == wanted.ravel().tolist()
@@ -111,14 +120,14 @@ def test_a_group_multiplies_in_its_layouts(machine, atom, columns, a_form, b_for
 def pipeline(columns, copier, tiles=5):
     """Two groups multiply 128 rows by `columns` rows, in three stages that hold both."""
     rows, depth = 128 + columns, 64 * tiles
-    with lang.tracing("pipeline", HOPPER, blocks=1, threads=256) as trace:
+    with tracing("pipeline", HOPPER, blocks=1, threads=256) as trace:
         stages, thread = (
             lang.shared("stages", DType.F16, 3 * rows * 64, swizzled=True),
             lang.thread(),
         )
         if copier == "engine":
             shape = {"extents": (depth, rows), "strides": (1, depth), "box": (64, 32)}
-            x = lang.tensor_map("x", DType.F16, rows * depth, Access.READ, **shape)
+            x = tensor_map("x", DType.F16, rows * depth, Access.READ, **shape)
             arrived = lang.Signals("arrived", 3)
             with lang.when(thread.eq(0)):
                 for slot in range(3):
@@ -155,11 +164,11 @@ def pipeline(columns, copier, tiles=5):
             pairs = [
                 [SharedOperand(stages, at + 16 * step) for at in starts] for step in range(STEPS)
             ]
-            lang.wgmma(F16, [WgmmaProduct(total, *both) for both in pairs])
-            lang.await_wgmma(1)
+            wgmma(F16, [WgmmaProduct(total, *both) for both in pairs])
+            await_wgmma(1)
             lang.barrier()
             fetch(k + 2)
-        lang.await_wgmma()
+        await_wgmma()
         lang.await_copies()
         store_result(F16, total, columns, rows=128)
     return trace.kernel
@@ -198,12 +207,12 @@ def test_a_main_loop_has_uniform_descriptors_and_only_the_fences_it_needs(copier
 
 
 def looping(body, accumulators=2, width=64):
-    with lang.tracing("looping", HOPPER, blocks=1, threads=128) as trace:
+    with tracing("looping", HOPPER, blocks=1, threads=128) as trace:
         tile = staged(DType.F16, 1 << 14)
         totals = [lang.Variable(lang.spread(0, DType.F32, width)) for _ in range(accumulators)]
         with lang.loop(0, 100) as k:
             body(tile, k, *totals)
-        lang.await_wgmma()
+        await_wgmma()
         for total in totals:
             sink(DType.F32).store(lang.thread() * width, total.get(), alignment=4)
     return trace.kernel
@@ -212,11 +221,11 @@ def looping(body, accumulators=2, width=64):
 def test_arithmetic_before_a_wait_runs_beside_the_products():
     def body(tile, k, scores, total):
         operand = SharedOperand(tile, k % 2 * 8192)
-        lang.wgmma(F16, [WgmmaProduct(scores, operand, operand, overwrites=True)])
-        lang.wgmma(F16, [WgmmaProduct(total, operand, operand)])
-        lang.await_wgmma(1)
+        wgmma(F16, [WgmmaProduct(scores, operand, operand, overwrites=True)])
+        wgmma(F16, [WgmmaProduct(total, operand, operand)])
+        await_wgmma(1)
         weight = lang.fold(Op.ADD, lang.compute(Op.EXP2, scores.get()))
-        lang.await_wgmma(0)
+        await_wgmma(0)
         total.set(total.get() * weight)
 
     listing = listing_of(looping(body))
@@ -227,9 +236,9 @@ def test_arithmetic_before_a_wait_runs_beside_the_products():
 def from_registers(batches, pending):
     def body(tile, k, total):
         for step in range(batches):
-            a = lang.load_matrices(tile, (k % 4 * batches + step) * 1024 + lang.thread() * 8, 4)
-            lang.wgmma(F16, [WgmmaProduct(total, a, SharedOperand(tile, 0))])
-            lang.await_wgmma(pending)
+            a = load_matrices(tile, (k % 4 * batches + step) * 1024 + lang.thread() * 8, 4)
+            wgmma(F16, [WgmmaProduct(total, a, SharedOperand(tile, 0))])
+            await_wgmma(pending)
 
     return looping(body, accumulators=1)
 
@@ -253,7 +262,7 @@ def test_ordinary_stores_are_fenced_once_before_products_read_them():
 
 
 def test_only_group_products_tie_a_kernel_to_one_chip():
-    with lang.tracing("plain", HOPPER, blocks=1, threads=128) as trace:
+    with tracing("plain", HOPPER, blocks=1, threads=128) as trace:
         staged(DType.F16, 1024)
     assert ".target sm_90\n" in generate([trace.kernel], HOPPER)[0].assembly
     with pytest.raises(KernelError, match="sm_100 has no matrix instruction wgmma"):

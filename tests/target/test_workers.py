@@ -11,6 +11,7 @@ import pytest
 
 from fusewright import lang
 from fusewright.errors import FusewrightError
+from fusewright.language.tracer import tracing
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from fusewright.target.workers import Job, Pool
@@ -43,7 +44,7 @@ def pool():
 def test_code_comes_back_in_order_with_loadable_ptx():
     chip, kernels = named_chip("sm_90"), []
     for name in ("first", "second"):
-        with lang.tracing(name, chip, blocks=1, threads=32) as trace:
+        with tracing(name, chip, blocks=1, threads=32) as trace:
             lang.barrier()
         kernels.append(trace.kernel)
     codes = generate([*kernels, kernels[0]], chip)

@@ -22,7 +22,7 @@ from fusewright.core.scalar import Op
 from fusewright.core.swizzle import Swizzle
 from fusewright.kernel.arguments import Placeholder
 from fusewright.kernel.atom import Format, ScaleSet
-from fusewright.kernel.ir import Access, Cache, CacheLevel, Crossing
+from fusewright.kernel.ir import Cache, CacheLevel, Crossing
 from fusewright.language.annotations import (
     Bool,
     Const,
@@ -52,7 +52,6 @@ from fusewright.language.copies import (
     await_copies,
     commit_copies,
     copy_async,
-    tensor_map,
 )
 from fusewright.language.definition import function
 from fusewright.language.element_types import (
@@ -101,7 +100,7 @@ from fusewright.language.matrices import (
     mma,
     wgmma,
 )
-from fusewright.language.memory import Array, parameter, shared
+from fusewright.language.memory import Array, shared
 from fusewright.language.printing import print
 from fusewright.language.reductions import block_reduce
 from fusewright.language.scaled import dot2, scaled_mma
@@ -136,7 +135,6 @@ from fusewright.language.tile.tensor import (
 )
 from fusewright.language.tile.tiled_copy import CopyAtom, TiledCopy, copy
 from fusewright.language.tile.tiled_mma import TiledMma
-from fusewright.language.tracer import Trace, tracing
 from fusewright.language.values import (
     Value,
     compute,
@@ -153,7 +151,6 @@ from fusewright.language.values import (
 )
 
 __all__ = [
-    "Access",
     "Array",
     "Bool",
     "Cache",
@@ -182,7 +179,6 @@ __all__ = [
     "TileTransfer",
     "TiledCopy",
     "TiledMma",
-    "Trace",
     "Transfer",
     "UInt32",
     "UInt64",
@@ -264,7 +260,6 @@ __all__ = [
     "mma",
     "occupancy",
     "otherwise",
-    "parameter",
     "permute",
     "prefetch",
     "print",
@@ -291,11 +286,9 @@ __all__ = [
     "spread",
     "sqrt",
     "tanh",
-    "tensor_map",
     "thread",
     "threads_per_block",
     "tiled_divide",
-    "tracing",
     "uint8",
     "uint16",
     "uint32",

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
-from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
@@ -18,7 +18,10 @@ from fusewright.fusion.nest import Nest, Scattered, Slot
 from fusewright.fusion.rewrite import rewrite
 from fusewright.graph.nodes import LIVE_EXTENTS
 from fusewright.kernel.arguments import Traced
-from fusewright.kernel.ir import Kernel
+from fusewright.kernel.ir import Access, Kernel
+from fusewright.language.copies import tensor_map
+from fusewright.language.memory import parameter
+from fusewright.language.tracer import tracing
 from fusewright.plan.launches import Launch, Plan
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Frame, Liveness, Overlap, Own, Packed
@@ -127,11 +130,21 @@ def _shared_constants(groups: Sequence[Group], readers: int) -> frozenset[e.Sour
     return frozenset(t for t, nests in found.items() if t.is_constant and len(nests) >= readers)
 
 
+def declare(tensor: e.Source, **geometry: Any) -> Any:
+    """A kernel's next parameter: a tensor's array, or with a geometry, its tensor map."""
+    if isinstance(tensor, Own):
+        name, access = tensor.name, Access.FLAG if tensor.role is Role.FAULT else Access.WRITE
+    else:
+        name, access = str(tensor), Access.CONSTANT if tensor.is_constant else Access.READ
+    fields = name, tensor.dtype, tensor.size, access
+    return tensor_map(*fields, **geometry) if geometry else parameter(*fields)
+
+
 def build(
     nest: Nest, config: Schedule, chip: Chip, overlap: Overlap, liveness: Liveness | None = None
 ) -> tuple[Kernel, tuple[e.Source, ...]]:
     """A nest's kernel, and the tensor that each of its parameters stands for."""
-    frame = Frame(chip, Own(Role.OUTPUT, "out", nest.value.dtype, nest.capacity), overlap)
+    frame = Frame(chip, Own(Role.OUTPUT, "out", nest.value.dtype, nest.capacity), overlap, declare)
     frame.liveness = liveness
     if isinstance(nest, Scattered):
         frame.place = lambda position: e.substitute(nest.place, {nest.flat: position})
@@ -141,7 +154,7 @@ def build(
     name = f"{kind}_{'x'.join(map(str, extents))}"
     name += f"_k{longest}" if longest else ""
     resident = getattr(config, "resident_blocks", 1)
-    with lang.tracing(
+    with tracing(
         name, chip, blocks=config.blocks(nest), threads=config.threads, resident_blocks=resident
     ) as trace:
         emitter = Emitter(frame)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
@@ -14,8 +15,6 @@ from fusewright.fusion.expr import Expr, Source, index_value
 from fusewright.fusion.held import Held
 from fusewright.fusion.nest import Nest
 from fusewright.graph.nodes import Limit, Shape
-from fusewright.kernel.ir import TensorMapped
-from fusewright.language import Access, Cache
 from fusewright.schedule.gpu.swizzle import SharedTiles
 from fusewright.target.chip import Chip
 
@@ -77,51 +76,42 @@ class Frame:
     chip: Chip
     output: Own
     overlap: Overlap
+    declare: Callable[..., Any]  # the next parameter: a tensor's array, or its tensor map
     arguments: list[Source] = field(default_factory=list)  # one for each parameter
     place: Callable[[Index], Expr] = index_value  # where the result at a position is stored
     waited: bool = False
     liveness: Liveness | None = None
     _arrays: dict[Source, lang.Array] = field(default_factory=dict)
-    _sources: dict[tuple[Source, Shape, Shape, Shape], TensorMapped] = field(default_factory=dict)
+    _sources: dict[tuple[Source, Shape, Shape, Shape], Any] = field(default_factory=dict)
 
     def array(self, tensor: Source) -> lang.Array:
         if isinstance(tensor, SharedTiles):
             return tensor.array
         if tensor not in self._arrays:
-            self._arrays[tensor] = lang.parameter(*self._declare(tensor))
+            self.arguments.append(tensor)
+            self._arrays[tensor] = self.declare(tensor)
         return self._arrays[tensor]
 
     def provide(self, tensor: Source, array: lang.Array) -> None:
         """Makes a block's own array stand for a tensor, which then needs no parameter."""
         self._arrays[tensor] = array
 
-    def tensor_map(
-        self, tensor: Source, extents: Shape, strides: Shape, box: Shape
-    ) -> TensorMapped:
+    def tensor_map(self, tensor: Source, extents: Shape, strides: Shape, box: Shape) -> Any:
         key = tensor, extents, strides, box
         if key not in self._sources:
-            declared = self._declare(tensor)
-            self._sources[key] = lang.tensor_map(
-                *declared, extents=extents, strides=strides, box=box
-            )
+            self.arguments.append(tensor)
+            self._sources[key] = self.declare(tensor, extents=extents, strides=strides, box=box)
         return self._sources[key]
-
-    def _declare(self, tensor: Source) -> tuple[str, DType, int, Access]:
-        self.arguments.append(tensor)
-        if isinstance(tensor, Own):
-            name, access = tensor.name, Access.FLAG if tensor.role is Role.FAULT else Access.WRITE
-        else:
-            name, access = str(tensor), Access.CONSTANT if tensor.is_constant else Access.READ
-        return name, tensor.dtype, tensor.size, access
 
     def may_read(self, tensor: Source) -> bool:
         if isinstance(tensor, Held | SharedTiles):
             return False
         return self.waited or tensor.is_constant or tensor in self.overlap.settled
 
-    def cache(self, tensor: Source) -> Cache:
+    def cache(self, tensor: Source) -> lang.Cache:
         # Only the wait is sure to drop stale lines from a processor's own cache.
-        return Cache.DEFAULT if self.waited or tensor.is_constant else Cache.COHERENT
+        is_fresh = self.waited or tensor.is_constant
+        return lang.Cache.DEFAULT if is_fresh else lang.Cache.COHERENT
 
     def wait(self, *, release: bool = True) -> None:
         """Waits for the previous launch, once, and lets the next start as early as it may."""

@@ -7,6 +7,9 @@ import numpy as np
 from fusewright import lang as fl
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
+from fusewright.kernel.ir import Access
+from fusewright.language.memory import parameter
+from fusewright.language.tracer import tracing
 from fusewright.simulator import simulate
 from fusewright.target.chips import named_chip
 
@@ -33,10 +36,10 @@ def run(body, chip="sm_90", threads=64, **arrays):
         name: (array if array.base is None else array.base).ravel("K")
         for name, array in arrays.items()
     }
-    with fl.tracing("probe", named_chip(chip), blocks=1, threads=threads) as trace:
+    with tracing("probe", named_chip(chip), blocks=1, threads=threads) as trace:
         tensors = {
             name: fl.Tensor(
-                fl.parameter(name, DType.of(array.dtype), flat[name].size, fl.Access.WRITE),
+                parameter(name, DType.of(array.dtype), flat[name].size, Access.WRITE),
                 fl.Layout(array.shape, tuple(step // array.itemsize for step in array.strides)),
             )
             for name, array in arrays.items()

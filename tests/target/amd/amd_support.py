@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from fusewright import lang
+from fusewright.language.tracer import tracing
 from fusewright.simulator import simulate
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
@@ -18,7 +18,7 @@ every_chip = pytest.mark.parametrize("name", CHIPS)
 
 def traced(name, body, *, waves=1, blocks=1, **options):
     chip = named_chip(name)
-    with lang.tracing("test", chip, blocks=blocks, threads=waves * chip.lanes, **options) as trace:
+    with tracing("test", chip, blocks=blocks, threads=waves * chip.lanes, **options) as trace:
         body()
     return trace.kernel
 

@@ -10,7 +10,8 @@ from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
 from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.lang import Access, Crossing
+from fusewright.kernel.ir import Access
+from fusewright.lang import Crossing
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate, lower

@@ -9,6 +9,7 @@ from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.core.layout import Layout
 from fusewright.errors import KernelError
+from fusewright.language.tracer import tracing
 from fusewright.simulator import simulate
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
@@ -97,7 +98,7 @@ def test_only_gfx942_multiplies_fnuz_and_it_multiplies_no_other_flavour():
 
 def test_the_simulator_checks_that_half_waves_agree():
     chip = named_chip("gfx1100")
-    with lang.tracing("product", chip, blocks=1, threads=32) as trace:
+    with tracing("product", chip, blocks=1, threads=32) as trace:
         at = lang.thread()
         a = source(DType.F16, 512).load(at * 16, 16)
         sink(DType.F32, 256).store(at * 8, lang.mma(chip.atoms[0], a, a, 0))

@@ -8,7 +8,9 @@ import pytest
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
-from fusewright.lang import Access, Cache
+from fusewright.kernel.ir import Access
+from fusewright.lang import Cache
+from fusewright.language.memory import parameter
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import lower
 from tests.support.amd_code import resources
@@ -184,7 +186,7 @@ def test_a_barrier_waits_for_the_stores_that_an_arrival_publishes(name):
         sink(DType.F32).store(lang.thread(), 1)
         lang.barrier()
         with lang.when(lang.thread().eq(0)):
-            lang.parameter("counter", DType.U32, 1, Access.WRITE).arrive(0, 4)
+            parameter("counter", DType.U32, 1, Access.WRITE).arrive(0, 4)
 
     wait = per_chip(name, r"vmcnt\(0\)", "vscnt null, 0x0", r"s_wait_storecnt\w* 0x0")
     assert re.search(

@@ -21,12 +21,12 @@ def fragments(matrix, layout, lanes):
 
 
 def own_part(dtype, width):
-    lanes = lang.tracer.current().chip.lanes
+    lanes = lang.chip().lanes
     return source(dtype, lanes * width).load(lang.lane() * width, width, alignment=width)
 
 
 def keep(value):
-    lanes = lang.tracer.current().chip.lanes
+    lanes = lang.chip().lanes
     sink(value.dtype, lanes * value.width).store(lang.lane() * value.width, value)
 
 

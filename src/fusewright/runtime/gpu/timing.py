@@ -9,7 +9,9 @@ from typing import Any, Protocol
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.kernel.ir import Kernel
+from fusewright.kernel.ir import Access, Kernel
+from fusewright.language.memory import parameter
+from fusewright.language.tracer import tracing
 from fusewright.runtime.gpu.driver import BoundFunction, Function, Gpu
 from fusewright.runtime.gpu.memory import zeroed
 from fusewright.runtime.workspace import address_table
@@ -70,8 +72,8 @@ def _reader(chip: Chip, size: int) -> tuple[Kernel, bytes]:
     """A kernel that reads `size` bytes, and writes nothing if they are zero."""
     words = size // DType.U32.bytes
     blocks = words // (_THREADS * _WORDS)
-    with lang.tracing("flush_cache", chip, blocks=blocks, threads=_THREADS) as trace:
-        ballast = lang.parameter("ballast", DType.U32, words, lang.Access.WRITE)
+    with tracing("flush_cache", chip, blocks=blocks, threads=_THREADS) as trace:
+        ballast = parameter("ballast", DType.U32, words, Access.WRITE)
         at = (lang.block() * _THREADS + lang.thread()) * _WORDS
         seen = ballast.load(at, _WORDS, alignment=_WORDS)
         with lang.when((seen[0] | seen[1] | seen[2] | seen[3]) > 0):

@@ -10,6 +10,9 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.kernel.atom import MmaAtom, WgmmaAtom
 from fusewright.kernel.ir import SWIZZLE_ROW, Access, Kernel
+from fusewright.language.matrices import SharedOperand, WgmmaProduct, await_wgmma, wgmma
+from fusewright.language.memory import parameter
+from fusewright.language.tracer import tracing
 from fusewright.target.chip import Chip
 from fusewright.tools.analysis.operations import Unit
 
@@ -36,11 +39,9 @@ def streaming(chip: Chip, most_bytes: int, *, reads: bool, writes: bool) -> Kern
         blocks * _STREAMS * run,
         "copy" if reads and writes else "read" if reads else "fill",
     )
-    with lang.tracing(f"probe_{name}", chip, blocks=blocks, threads=threads) as trace:
-        source = lang.parameter("source", DType.U32, size, Access.READ) if reads else None
-        target = lang.parameter(
-            "target", DType.U32, size if writes else blocks * threads, Access.WRITE
-        )
+    with tracing(f"probe_{name}", chip, blocks=blocks, threads=threads) as trace:
+        source = parameter("source", DType.U32, size, Access.READ) if reads else None
+        target = parameter("target", DType.U32, size if writes else blocks * threads, Access.WRITE)
         ones = lang.spread(1, DType.U32, width)
         total = lang.Variable(lang.spread(0, DType.U32, width))
         start = lang.block() * (_STREAMS * run) + lang.thread() * width
@@ -77,9 +78,9 @@ def arithmetic(chip: Chip, unit: Unit) -> ArithmeticProbe:
     name = f"probe_{str(unit).lower().replace(' ', '_')}"
     groups = [atom for atom in chip.group_atoms if atom.warp.operands == (unit.dtype,) * 2]
     atoms = [atom for atom in chip.atoms if atom.operand is unit.dtype]
-    with lang.tracing(name, chip, blocks=blocks, threads=threads) as trace:
-        steps = lang.parameter("steps", DType.I32, 1, Access.READ).load(0)
-        operands = lang.parameter("operands", unit.dtype, OPERANDS, Access.READ)
+    with tracing(name, chip, blocks=blocks, threads=threads) as trace:
+        steps = parameter("steps", DType.I32, 1, Access.READ).load(0)
+        operands = parameter("operands", unit.dtype, OPERANDS, Access.READ)
         if not unit.is_matrix:
             sums, step, count = _multiply_adds(chip, operands)
         elif groups:
@@ -90,7 +91,7 @@ def arithmetic(chip: Chip, unit: Unit) -> ArithmeticProbe:
         with lang.loop(0, steps):
             step(sums)
         totals = lang.join([lang.fold(Op.ADD, each.get()) for each in sums])
-        result = lang.parameter("sums", totals.dtype, blocks * threads, Access.WRITE)
+        result = parameter("sums", totals.dtype, blocks * threads, Access.WRITE)
         result.store(lang.block() * threads + lang.thread(), lang.fold(Op.ADD, totals))
     return ArithmeticProbe(trace.kernel, 2 * count * blocks * threads)
 
@@ -135,11 +136,11 @@ def _group_products(chip: Chip, atom: WgmmaAtom, operands: lang.Array) -> _Body:
     for start in range(0, columns * depth, _GPU_THREADS * width):
         tile.store(start + lang.thread() * width, operands.load(0, width), alignment=width)
     lang.barrier()
-    slices = [lang.SharedOperand(tile, start) for start in range(0, depth, warp.k)] * _UNROLLED
+    slices = [SharedOperand(tile, start) for start in range(0, depth, warp.k)] * _UNROLLED
 
     def step(sums: Sequence[lang.Variable]) -> None:
-        lang.wgmma(atom, [lang.WgmmaProduct(sums[0], each, each) for each in slices])
-        lang.await_wgmma()  # another group keeps the unit busy meanwhile
+        wgmma(atom, [WgmmaProduct(sums[0], each, each) for each in slices])
+        await_wgmma()  # another group keeps the unit busy meanwhile
 
     held = warp.m * columns // chip.lanes
     total = lang.Variable(lang.spread(0, warp.accumulator, held))
