@@ -99,7 +99,7 @@ def derive(graph: Graph, chip: Chip, tuner: Tuner | None = None) -> tuple[Plan, 
         except Unfit as unfit:
             found = reliefs(prepared, groups, unfit.groups)
             stuck = (each for each in unfit.groups if each not in found or found[each] in stored)
-            generic.update(each.nest.abstracted()[0] for each in stuck)
+            generic.update(each.algorithm.nest for each in stuck)
             stored.update(found.values())
 
 

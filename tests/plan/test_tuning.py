@@ -3,6 +3,7 @@ import pytest
 
 import fusewright as fw
 from fusewright.core.dtypes import DType
+from fusewright.fusion.algorithm import Algorithm
 from fusewright.graph import builder as b
 from fusewright.plan import tuning
 from fusewright.schedule.heuristics import candidates
@@ -28,7 +29,7 @@ class Stopwatch:
 
 
 def tune(nest, device):
-    return tuning.tune({nest: candidates(nest, SM_90)}, SM_90, device)
+    return tuning.tune({nest: candidates(Algorithm(nest), SM_90)}, SM_90, device)
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def nest(tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "_MOST_TRIED", 4)
     s = Sketch(DType.F16)
     (group,) = groups(s.graph(b.matmul(s.input(128, 256), s.weights(256, 128))))
-    return group.nest.abstracted()[0]
+    return group.algorithm.nest
 
 
 def test_the_fastest_config_wins_and_is_remembered(nest):
@@ -45,7 +46,7 @@ def test_the_fastest_config_wins_and_is_remembered(nest):
     winner = tune(nest, first)[nest]
     sizes = [kernel.shared_bytes for kernel in first.timed]
     assert len(set(sizes)) > 1
-    assert repr(winner) == repr(candidates(nest, SM_90)[sizes.index(min(sizes))])
+    assert repr(winner) == repr(candidates(Algorithm(nest), SM_90)[sizes.index(min(sizes))])
     assert repr(tune(nest, second)[nest]) == repr(winner)
     assert not second.timed
 

@@ -280,7 +280,7 @@ def test_a_ragged_group_of_tiles_is_written_once(group):
 
 def test_a_large_product_has_choices_to_tune():
     (group,) = groups(dense(4096, 4096, 256)[0])
-    options = candidates(group.nest.abstracted()[0], SM_90)
+    options = candidates(group.algorithm, SM_90)
     assert all(isinstance(each, TiledMatmul) for each in options)
     assert len({each.order for each in options}) > 1 < len({each.shape for each in options})
 

@@ -5,11 +5,13 @@ import pytest
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
-from fusewright.fusion.buffer import Role
+from fusewright.core.index import Axis
+from fusewright.fusion import expr as e
+from fusewright.fusion.nest import Nest
 from fusewright.language.tracer import tracing
 from fusewright.plan.planner import declare
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.frame import Frame, Overlap, Own
+from fusewright.schedule.frame import Frame, Overlap
 from fusewright.schedule.gpu.order import TileOrder
 from fusewright.simulator import simulate
 from tests.support.graph_runner import SM_90
@@ -18,13 +20,14 @@ from tests.support.graph_runner import SM_90
 def tiles_by_block(order, rows, columns):
     """What each block of a traced kernel finds to be its tile."""
     blocks = rows * columns
+    nest = Nest.dense([Axis.of("i", 2 * blocks)], e.const(0, DType.I32))
     with tracing("order", SM_90, blocks=blocks, threads=SM_90.lanes) as trace:
-        frame = Frame(SM_90, Own(Role.OUTPUT, "out", DType.I32, 2 * blocks), Overlap(), declare)
+        frame = Frame(SM_90, nest, Overlap(), declare)
         emitter = Emitter(frame)
         place = order.locate(emitter, order.block(emitter, blocks), rows, columns)
         with lang.when(lang.thread().eq(0)):
             pair = lang.join([emitter.index(each) for each in place])
-            frame.array(frame.output).store(2 * lang.block(), pair)
+            frame.array(frame.outputs[0]).store(2 * lang.block(), pair)
     found = np.zeros(2 * blocks, np.int32)
     simulate(trace.kernel, [found])
     return list(map(tuple, found.reshape(-1, 2).tolist()))

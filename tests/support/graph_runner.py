@@ -11,7 +11,7 @@ from fusewright.graph.reference import evaluate
 from fusewright.kernel import ir
 from fusewright.runtime.device import CompiledPlan
 from fusewright.runtime.targets import Target, find_target
-from fusewright.schedule.heuristics import choose
+from fusewright.schedule.heuristics import candidates
 from fusewright.session.executable import Executable
 from fusewright.session.program import Program
 from fusewright.target.chips import named_chip
@@ -83,7 +83,7 @@ def groups(graph, chip=SM_90):
 
 
 def configs(graph, chip=SM_90):
-    return [choose(group.nest.abstracted()[0], chip) for group in groups(graph, chip)]
+    return [candidates(group.algorithm, chip)[0] for group in groups(graph, chip)]
 
 
 def only_launch(graph, chip=SM_90):

@@ -7,7 +7,6 @@ import numpy as np
 from fusewright import passes
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
-from fusewright.fusion.nest import Nest
 from tests.models.building import parsed
 
 ROWS, WIDTH = 4, 32
@@ -68,7 +67,7 @@ def inject(monkeypatch, *nodes, fault=scaled):
     def spoilt(group):
         if set(nodes).isdisjoint(group.origins):
             return group
-        return replace(group, nest=Nest(group.nest.axes, fault(group.nest.value)))
+        return replace(group, nest=group.nest.holding(fault(group.nest.value)))
 
     def faulty(fused, *rest):
         return schedule(replace(fused, groups=tuple(map(spoilt, fused.groups))), *rest)

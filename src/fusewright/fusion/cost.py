@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from fusewright.core.index import Index
 from fusewright.core.scalar import TRANSCENDENTALS
-from fusewright.fusion.expr import Apply, Element, Expr, Loop, lookups, walk
+from fusewright.fusion.expr import Apply, Element, Expr, Loop, Several, lookups, walk
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
 
@@ -17,7 +17,7 @@ _ROWS_PER_LOOKUP, _ROWS_PER_BLOCK = 32, 8
 
 def operations(value: Expr) -> int:
     """A rough instruction count for one element, loops aside."""
-    nodes = walk(value, enter=lambda node: isinstance(node, Apply))
+    nodes = walk(value, enter=lambda node: isinstance(node, Apply | Several))
     return sum(
         8 if isinstance(node, Apply) and node.op in TRANSCENDENTALS else 1
         for node in nodes

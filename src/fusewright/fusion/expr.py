@@ -6,7 +6,7 @@ Every expression is defined at every point of its axes, so it may be evaluated e
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias
@@ -131,6 +131,17 @@ class ZeroDivisor(Expr):
     @property
     def parts(self) -> tuple[Expr]:
         return (self.found,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Several(Expr):
+    """Values that are made together, and share loops and loads. Its type is the first's."""
+
+    values: tuple[Expr, ...]
+
+    @property
+    def parts(self) -> tuple[Expr, ...]:
+        return self.values
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -308,6 +319,14 @@ def weighted(weight: Expr, term: Expr) -> Expr:
     return Weighted(plain.dtype, Op.MUL, (weight, term)) if is_kept else plain
 
 
+def together(values: Sequence[Expr]) -> Expr:
+    return values[0] if len(values) == 1 else Several(values[0].dtype, tuple(values))
+
+
+def apart(value: Expr) -> tuple[Expr, ...]:
+    return value.values if isinstance(value, Several) else (value,)
+
+
 def cast(value: Expr, dtype: DType) -> Expr:
     return apply(Op.CAST, value, dtype=dtype)
 
@@ -343,6 +362,8 @@ def rebuilt(expr: Expr, change: Change) -> Expr:
             return Element(dtype, tensor, change(offset))
         case ZeroDivisor(dtype, found):
             return ZeroDivisor(dtype, change(found))
+        case Several(_, values):
+            return together([*map(change, values)])
         case Weighted(_, _, operands):
             return weighted(*map(change, operands))
         case Apply(dtype, op, operands):
@@ -448,6 +469,8 @@ def _text(node: Expr, texts: Mapping[Expr, str]) -> str:
         case Apply(dtype, op, operands):
             name = dtype if op is Op.CAST else op.value
             return f"{name}({', '.join(texts[operand] for operand in operands)})"
+        case Several(_, values):
+            return ", ".join(texts[value] for value in values)
         case ZeroDivisor(_, found):
             return f"fail_if({texts[found]})"
         case Fold(_, axis, body, _, op):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from fusewright.errors import DeviceError
 from fusewright.fusion import expr as e
+from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest
 from fusewright.graph import nodes as g
@@ -24,13 +26,24 @@ class Group:
     reason: str  # why its result is stored
     limits: tuple[g.Limit, ...] = ()
     holds: g.Node | None = field(default=None, compare=False)  # what its buffer has afterwards
+    siblings: tuple[Group, ...] = ()  # those that the nest's other stores stand for
 
     @property
     def contents(self) -> dict[Buffer, g.Node | None]:
-        return {self.buffer: self.holds}
+        """A buffer for each of the nest's stores."""
+        return {each.buffer: each.holds for each in (self, *self.siblings)}
+
+    @cached_property
+    def operands(self) -> tuple[e.Source, ...]:
+        """A buffer for each of the algorithm's slots."""
+        return tuple(e.tensors(*self.nest.roots))
+
+    @cached_property
+    def algorithm(self) -> Algorithm:
+        return Algorithm(self.nest.abstracted())
 
     def __str__(self) -> str:
-        return f"{self.buffer}: {self.nest}  # {self.reason}"
+        return f"{', '.join(map(repr, self.contents))}: {self.nest}  # {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,7 @@ def needed(
                 read.update(group.inputs)
         elif group.buffer in read:
             kept.append(group)
-            read.update(e.tensors(*group.nest.roots))
+            read.update(group.operands)
     return tuple(reversed(kept))
 
 

@@ -18,6 +18,8 @@ from fusewright.fusion.expr import (
     Loop,
     Pick,
     Source,
+    apart,
+    index_value,
     indices,
     tensors,
     walk,
@@ -40,16 +42,40 @@ class Slot(Interned):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Nest(Interned):
-    """`value` at every point of `axes`, stored in row-major order."""
+class Store(Interned):
+    """Where a nest's values go in a buffer of `room` elements. Indices are over the nest's `flat`.
 
-    axes: tuple[Axis, ...]
-    value: Expr
+    A value that several points share, such as a row's scale, is stored where `skip` is zero.
+    """
+
+    place: Expr  # an index, held as a value so that rewrites reach its lookups
+    room: int
+    skip: Index
 
     @staticmethod
-    def over(axes: Sequence[Axis], value: Expr) -> Nest:
+    def at(place: Index, room: int, skip: Index | int = 0) -> Store:
+        return Store(index_value(place), room, Index.of(skip))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Nest(Interned):
+    """At every point of `axes`, a value for each of `stores`."""
+
+    axes: tuple[Axis, ...]
+    value: Expr  # all of them, `together`
+    stores: tuple[Store, ...]
+
+    @staticmethod
+    def dense(axes: Sequence[Axis], value: Expr) -> Nest:
+        """One value, stored in row-major order."""
+        size = size_of(axes)
+        return Nest(tuple(axes), value, (Store.at(Axis.of("flat", size).index, size),))
+
+    @staticmethod
+    def over(axes: Sequence[Axis], value: Expr, stores: Sequence[Store] = ()) -> Nest:
+        """In the normal form, whose axes are the digits that its indices tell apart."""
         value, digits = split(value, axes)
-        return Nest(digits, value)
+        return Nest(digits, value, tuple(stores)) if stores else Nest.dense(digits, value)
 
     @staticmethod
     def outline(axes: Sequence[Axis], value: Expr) -> Nest:
@@ -60,16 +86,11 @@ class Nest(Interned):
         )
         if any(atom in axes for each in divisions for atom, _ in each.dividend.terms):
             return Nest.over(axes, value)
-        return Nest(tuple(axis for axis in axes if axis.size > 1), value)
+        return Nest.dense([axis for axis in axes if axis.size > 1], value)
 
     @property
     def size(self) -> int:
         return size_of(self.axes)
-
-    @property
-    def capacity(self) -> int:
-        """The size of the buffer that it writes."""
-        return self.size
 
     @property
     def flat(self) -> Axis:
@@ -78,10 +99,14 @@ class Nest(Interned):
 
     @property
     def roots(self) -> tuple[Expr, ...]:
-        return (self.value,)
+        return self.value, *(store.place for store in self.stores)
 
     def rewritten(self, rule: Callable[[Expr], Expr]) -> Nest:
-        return Nest(self.axes, rewrite(self.value, rule))
+        stores = (Store(rewrite(each.place, rule), each.room, each.skip) for each in self.stores)
+        return Nest(self.axes, rewrite(self.value, rule), tuple(stores))
+
+    def holding(self, value: Expr) -> Nest:
+        return Nest(self.axes, value, self.stores)
 
     @cached_property
     def loops(self) -> tuple[Loop, ...]:
@@ -98,8 +123,8 @@ class Nest(Interned):
     def columns(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.axes if axis not in self.rows)
 
-    def abstracted(self) -> tuple[Nest, tuple[Source, ...]]:
-        """This nest over slots, and the tensor for each slot."""
+    def abstracted(self) -> Nest:
+        """This nest over slots, which are numbered as `tensors` finds their operands."""
         operands = tensors(*self.roots)
         slots = {t: Slot(n, t.dtype, t.size, t.is_constant) for n, t in enumerate(operands)}
 
@@ -108,7 +133,7 @@ class Nest(Interned):
                 return Element(node.dtype, slots[node.tensor], node.offset)
             return node.over(node.axis, node.body, 0) if isinstance(node, Loop) else node
 
-        return self.rewritten(anonymous), tuple(operands)
+        return self.rewritten(anonymous)
 
     @cached_property
     def traffic(self) -> int:
@@ -119,33 +144,14 @@ class Nest(Interned):
             if isinstance(node, Element):
                 touched[node.tensor] += _distinct(node.offset, known)
         read = sum(min(count, t.size) * t.dtype.bytes for t, count in touched.items())
-        return read + self.size * self.value.dtype.bytes
+        written = zip(self.stores, apart(self.value), strict=True)
+        return read + sum(min(self.size, at.room) * value.dtype.bytes for at, value in written)
 
     def __repr__(self) -> str:
         domain = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
-        return f"out[{domain}] = {self.value}"
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Scattered(Nest):
-    """A nest whose values go to `place`, an index over `flat`, in a buffer of `room` elements."""
-
-    place: Expr
-    room: int
-
-    @property
-    def capacity(self) -> int:
-        return self.room
-
-    @property
-    def roots(self) -> tuple[Expr, ...]:
-        return self.value, self.place
-
-    def rewritten(self, rule: Callable[[Expr], Expr]) -> Nest:
-        return Scattered(self.axes, rewrite(self.value, rule), rewrite(self.place, rule), self.room)
-
-    def __repr__(self) -> str:
-        return f"{super().__repr__()} at {self.place}"
+        places = ", ".join(str(store.place) for store in self.stores)
+        is_dense = self is Nest.dense(self.axes, self.value)
+        return f"out[{domain}] = {self.value}" + ("" if is_dense else f" at {places}")
 
 
 def _distinct(index: Index, known: dict[Index, int]) -> int:

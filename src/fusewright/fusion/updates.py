@@ -7,7 +7,7 @@ from fusewright.errors import UnsupportedError
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.inlining import Inliner
-from fusewright.fusion.nest import Nest, Scattered
+from fusewright.fusion.nest import Nest, Store
 from fusewright.fusion.splitting import point_at, position_of
 from fusewright.graph import nodes as g
 
@@ -39,13 +39,13 @@ def state_buffer(state: g.Input) -> Buffer:
     return Buffer(state.name, Role.STATE, state.dtype, state.shape)
 
 
-def scattering(node: g.Update, inliner: Inliner) -> Scattered:
+def scattering(node: g.Update, inliner: Inliner) -> Nest:
     axes = node.values.axes
     coordinates = [axis.index for axis in axes]
     coordinates[node.axis] = e.lookup(inliner.use(node.places), node.shape[node.axis])
     nest = Nest.over(axes, inliner.use(node.values))
     place = flatten(coordinates, node.shape).substitute(point_at(nest.flat.index, axes))
-    return Scattered(nest.axes, nest.value, e.index_value(place), node.size)
+    return Nest(nest.axes, nest.value, (Store.at(place, node.size),))
 
 
 def _updates(user: g.Node, version: g.Node) -> bool:

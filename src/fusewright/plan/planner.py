@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fusewright.core.dtypes import DType
@@ -14,8 +14,7 @@ from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.groups import Fused, Group, OpaqueGroup
-from fusewright.fusion.nest import Nest, Scattered, Slot
-from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.nest import Nest, Slot
 from fusewright.graph.nodes import LIVE_EXTENTS
 from fusewright.kernel.arguments import Traced
 from fusewright.kernel.ir import Access, Kernel
@@ -27,7 +26,7 @@ from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Frame, Liveness, Overlap, Own, Packed
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.matvec.config import Matvec
-from fusewright.schedule.heuristics import Schedule, candidates, choose, generic
+from fusewright.schedule.heuristics import Schedule, candidates, generic
 from fusewright.target.chip import Chip
 
 _ROOM_TO_REPACK = 3  # times the weights: both layouts, and as much for all else
@@ -54,9 +53,8 @@ def schedule(
         chip, _shared_constants(groups, 2 if _may_repack(fused, groups, chip) else 1)
     )
     planner.extents = next((each for each in fused.inputs if each.name == LIVE_EXTENTS), None)
-    nests = {group: planner.abstracted(group.nest) for group in groups}
-    fixed: dict[Nest, Schedule] = {n: generic(n, chip) for n, _ in nests.values() if n in plain}
-    planner.configs.update(fixed)
+    nests = (group.algorithm.nest for group in groups)
+    planner.options = {nest: [generic(nest, chip)] for nest in nests if nest in plain}
     unfit: list[Group] = []
 
     @contextmanager
@@ -64,7 +62,7 @@ def schedule(
         try:
             yield
         except KernelError:
-            if nests[group][0] in fixed:
+            if group.algorithm.nest in plain:
                 raise
             unfit.append(group)
 
@@ -74,9 +72,7 @@ def schedule(
     if unfit:
         raise Unfit(unfit)
     if tuner:
-        free = {nest: operands for nest, operands in nests.values() if nest not in fixed}
-        fixed |= tuner({n: candidates(n, chip, planner.kept(n, each)) for n, each in free.items()})
-        planner.configs.update(fixed)
+        planner.options |= {nest: [best] for nest, best in tuner(planner.options).items()}
     launches: list[Launch] = []
     traced = functools.cache(lambda trace: trace(chip))
     # No launch starts early on the strength of what lies beyond a user's kernel.
@@ -90,7 +86,8 @@ def schedule(
         launches += (opaque_launch(group, traced(group.routine.trace)) for group in opaque)
     if unfit:
         raise Unfit(unfit)
-    limits = {group.buffer: group.limits for group in groups if group.limits}
+    stored = (each for group in groups for each in (group, *group.siblings))
+    limits = {each.buffer: each.limits for each in stored if each.limits}
     return Plan(fused.inputs, fused.outputs, tuple(planner.setup), tuple(launches), limits)
 
 
@@ -98,11 +95,12 @@ def repeated(
     nest: Nest, config: Schedule, chip: Chip, operands: Sequence[Mapping[Slot, Buffer]]
 ) -> Plan:
     """One nest, launched once for each set of operands."""
-    planner, result = (
-        _Planner(chip),
-        Buffer("result", Role.TEMPORARY, nest.value.dtype, (nest.capacity,)),
+    planner, outputs = _Planner(chip), Frame(chip, nest, Overlap(), declare).outputs
+    first, *others = (
+        Group(nest, Buffer(each.name, Role.TEMPORARY, each.dtype, (each.size,)), (), "it is timed")
+        for each in outputs
     )
-    group = Group(nest, result, (), "it is being timed")
+    group = replace(first, siblings=tuple(others))
     ordered = (
         tuple(each[slot] for slot in sorted(each, key=lambda s: s.number)) for each in operands
     )
@@ -124,9 +122,9 @@ def _may_repack(fused: Fused, groups: Sequence[Group], chip: Chip) -> bool:
 def _shared_constants(groups: Sequence[Group], readers: int) -> frozenset[e.Source]:
     """The constants that so many different loop nests read, such as a tied embedding."""
     found: dict[e.Source, set[Nest]] = {}
-    for nest, operands in (group.nest.abstracted() for group in groups):
-        for operand in operands:
-            found.setdefault(operand, set()).add(nest)
+    for group in groups:
+        for operand in group.operands:
+            found.setdefault(operand, set()).add(group.algorithm.nest)
     return frozenset(t for t, nests in found.items() if t.is_constant and len(nests) >= readers)
 
 
@@ -144,10 +142,7 @@ def build(
     nest: Nest, config: Schedule, chip: Chip, overlap: Overlap, liveness: Liveness | None = None
 ) -> tuple[Kernel, tuple[e.Source, ...]]:
     """A nest's kernel, and the tensor that each of its parameters stands for."""
-    frame = Frame(chip, Own(Role.OUTPUT, "out", nest.value.dtype, nest.capacity), overlap, declare)
-    frame.liveness = liveness
-    if isinstance(nest, Scattered):
-        frame.place = lambda position: e.substitute(nest.place, {nest.flat: position})
+    frame = Frame(chip, nest, overlap, declare, liveness=liveness)
     extents = [axis.size for axis in nest.axes] or [1]
     longest = max((loop.axis.size for loop in nest.loops), default=None)
     kind = type(config).__name__.lower().removeprefix("tiled").removeprefix("cpu")
@@ -178,7 +173,7 @@ def _overlaps(steps: Sequence[_Step], chip: Chip) -> list[Overlap]:
     for place, step in enumerate(steps):
         if place and chip.dependent_launch and isinstance(step.config, Matvec):
             needed = {s: _operand(step, s) for s in step.config.choosers(step.nest)}
-            if steps[place - 1].group.buffer not in needed.values():
+            if steps[place - 1].group.contents.keys().isdisjoint(needed.values()):
                 settled[place] = frozenset(needed)
                 late[place - 1] = any(buffer.role is not Role.INPUT for buffer in needed.values())
         elif place and chip.dependent_launch and isinstance(step.config, TiledMatmul):
@@ -199,22 +194,19 @@ class _Planner:
     def __init__(self, chip: Chip, shared: frozenset[e.Source] = frozenset()) -> None:
         self.chip, self._shared = chip, shared
         self.setup: list[Launch] = []
-        self.configs: dict[Nest, Schedule] = {}
+        self.options: dict[Nest, Sequence[Schedule]] = {}  # the first of each is used
         self.extents: Buffer | None = None
         self._kernels: dict[Hashable, tuple[Kernel, tuple[e.Source, ...]]] = {}
         self._packed: dict[Nest, Buffer] = {}
         self._texts: dict[Nest, str] = {}
-        self.abstracted = functools.cache(lambda nest: nest.abstracted())
-
-    def kept(self, nest: Nest, operands: Sequence[e.Source]) -> frozenset[e.Source]:
-        slots = (each for each in e.tensors(nest.value) if isinstance(each, Slot))
-        return frozenset(slot for slot in slots if operands[slot.number] in self._shared)
 
     def step(self, group: Group) -> _Step:
-        nest, operands = self.abstracted(group.nest)
-        if nest not in self.configs:
-            self.configs[nest] = choose(nest, self.chip, self.kept(nest, operands))
-        return _Step(group, nest, operands, self.configs[nest])
+        nest, operands = group.algorithm.nest, group.operands
+        if nest not in self.options:
+            slots = (each for each in e.tensors(nest.value) if isinstance(each, Slot))
+            kept = frozenset(slot for slot in slots if operands[slot.number] in self._shared)
+            self.options[nest] = candidates(group.algorithm, self.chip, kept)
+        return _Step(group, nest, operands, self.options[nest][0])
 
     def launch(self, step: _Step, overlap: Overlap) -> Launch:
         limits = step.group.limits
@@ -230,7 +222,7 @@ class _Planner:
     def _buffer(self, step: _Step, tensor: e.Source) -> Buffer:
         match tensor:
             case Own(Role.OUTPUT):
-                return step.group.buffer
+                return list(step.group.contents)[tensor.store]
             case Own(role, name, dtype, size):
                 return Buffer(f"{step.group.buffer}.{name}", role, dtype, (size,))
             case Buffer():
@@ -245,7 +237,7 @@ class _Planner:
                 return e.load(_operand(step, node.tensor), node.offset)
             return node
 
-        nest = Nest(recipe.axes, rewrite(recipe.value, concrete))
+        nest = recipe.rewritten(concrete)
         if nest not in self._packed:
             name = f"packed{len(self._packed)}"
             buffer = self._packed[nest] = Buffer(name, Role.PACKED, nest.value.dtype, (nest.size,))

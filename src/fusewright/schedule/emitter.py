@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from fusewright import language as lang
@@ -56,11 +56,30 @@ class Emitter(lang.IndexEmitter):
         """The value as it would be after a store and a load."""
         return self.value(expr).to(expr.dtype).to(expr.dtype.wide)
 
-    def store(self, offset: Index, expr: e.Expr) -> None:
-        """Writes part of the kernel's result."""
-        place = e.as_index(self.frame.place(offset))
-        assert place is not None
-        self.write(self.frame.array(self.frame.output), place, self.value(expr))
+    def store(self, position: Index, values: e.Expr) -> None:
+        """Writes the nest's values at one of its positions, or at a vector of them."""
+        nest, axis = self.frame.nest, vector_axis(position.free)
+        for store, output, expr in zip(
+            nest.stores, self.frame.outputs, e.apart(values), strict=True
+        ):
+            place = e.as_index(e.substitute(store.place, {nest.flat: position}))
+            assert place is not None
+            array, value = self.frame.array(output), self.value(expr)
+            skip = store.skip.substitute({nest.flat: position})
+            if axis is None or axis not in skip.free:
+                self._write_where_zero(skip, array, place, value)
+                continue
+            for n in range(axis.size):
+                one = value[n] if value.width > 1 else value
+                at: dict[Axis, int] = {axis: n}
+                self._write_where_zero(skip.substitute(at), array, place.substitute(at), one)
+
+    def _write_where_zero(
+        self, skip: Index, array: lang.Array, offset: Index, value: lang.Value
+    ) -> None:
+        if (is_due := self.below(skip, 1)) is not False:
+            with nullcontext() if is_due is True else self.when(is_due):
+                self.write(array, offset, value)
 
     def read(self, array: lang.Array, offset: Index) -> lang.Value:
         """An element, or one for each place on the offset's vector axis."""
@@ -126,6 +145,9 @@ class Emitter(lang.IndexEmitter):
                 with lang.when(is_found := self.value(found)):
                     self.frame.array(ZERO_DIVISOR).store(0, 1)
                 return is_found
+            case e.Several(_, values):
+                first, *_ = map(self.value, values)
+                return first
             case e.Element():
                 return self._load(expr).to(expr.dtype.wide)
             case e.Apply(dtype, Op.CAST, (source,)):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.index import Index
 from fusewright.core.interning import Interned
 from fusewright.fusion.buffer import Role
-from fusewright.fusion.expr import Expr, Source, index_value
+from fusewright.fusion.expr import Source, apart
 from fusewright.fusion.held import Held
 from fusewright.fusion.nest import Nest
 from fusewright.graph.nodes import Limit, Shape
@@ -27,7 +27,8 @@ class Own:
     name: str
     dtype: DType
     size: int
-    is_constant: bool = False
+    store: int = 0  # which of the results it is
+    is_constant = False
 
 
 FAULT = Own(Role.FAULT, "fault", DType.U32, 1)
@@ -74,15 +75,23 @@ class Frame:
     """Declares a parameter for each tensor when the kernel first uses it."""
 
     chip: Chip
-    output: Own
+    nest: Nest
     overlap: Overlap
     declare: Callable[..., Any]  # the next parameter: a tensor's array, or its tensor map
     arguments: list[Source] = field(default_factory=list)  # one for each parameter
-    place: Callable[[Index], Expr] = index_value  # where the result at a position is stored
     waited: bool = False
     liveness: Liveness | None = None
     _arrays: dict[Source, lang.Array] = field(default_factory=dict)
     _sources: dict[tuple[Source, Shape, Shape, Shape], Any] = field(default_factory=dict)
+
+    @cached_property
+    def outputs(self) -> list[Own]:
+        """One for each of the nest's stores."""
+        pairs = zip(self.nest.stores, apart(self.nest.value), strict=True)
+        return [
+            Own(Role.OUTPUT, f"out{number or ''}", value.dtype, store.room, number)
+            for number, (store, value) in enumerate(pairs)
+        ]
 
     def array(self, tensor: Source) -> lang.Array:
         if isinstance(tensor, SharedTiles):

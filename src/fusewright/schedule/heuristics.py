@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from fusewright.core.index import Axis
+from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.cost import FEW_ROWS, operations
 from fusewright.fusion.expr import Loop, Source
 from fusewright.fusion.nest import Nest
@@ -20,7 +21,7 @@ from fusewright.schedule.generic.reduction import Reduction, longest_loops
 from fusewright.schedule.generic.selection import Selection
 from fusewright.schedule.gpu.attention import attention_configs
 from fusewright.schedule.gpu.matmul_configs import matmul_configs
-from fusewright.schedule.gpu.matvec.config import Matvec
+from fusewright.schedule.gpu.matvec.config import matvec_configs
 from fusewright.schedule.vectors import contiguous_bytes, floor_power_of_two, vector_width
 from fusewright.target.chip import Chip
 
@@ -38,28 +39,27 @@ class Schedule(Protocol):
     def emit(self, nest: Nest, emitter: Emitter) -> None: ...
 
 
-def candidates(nest: Nest, chip: Chip, kept: frozenset[Source] = frozenset()) -> Sequence[Schedule]:
-    """The configs that are worth timing, of which the first is the one that `choose` gives."""
-    chosen = choose(nest, chip, kept)
-    if isinstance(chosen, Matvec):
-        return chosen.variants(chip)
-    return attention_configs(nest, chip) or matmul_configs(nest, chip) or [chosen]
+def candidates(
+    algorithm: Algorithm, chip: Chip, kept: frozenset[Source] = frozenset()
+) -> Sequence[Schedule]:
+    """The configs that are worth timing, the likeliest first.
 
-
-def choose(nest: Nest, chip: Chip, kept: frozenset[Source] = frozenset()) -> Schedule:
-    """`kept` are constants that other kernels read too, which repacking would store twice.
-
-    Raises KernelError if the schedule that the nest calls for has no config that fits the chip.
+    `kept` are constants that other kernels read too, which repacking would store twice. Raises
+    KernelError if the schedule that the algorithm calls for has no config that fits the chip.
     """
-    if own := cpu_config(nest, chip, kept):
-        return own
-    if not nest.loops:
-        return generic(nest, chip)
-    if special := Selection.choose(nest, chip) or Matvec.choose(nest, chip, kept):
-        return special
-    if tiled := attention_configs(nest, chip) or matmul_configs(nest, chip):
-        return tiled[0]
-    return generic(nest, chip)
+    nest = algorithm.nest
+    if own := cpu_config(algorithm, chip, kept):
+        return [own]
+    if selection := Selection.choose(nest, chip):
+        return [selection]
+    if nest.loops and chip.lanes > 1:
+        if algorithm.attention:
+            return attention_configs(algorithm.attention, chip)
+        if algorithm.matvec and (configs := matvec_configs(algorithm.matvec, nest, chip, kept)):
+            return configs
+        if algorithm.matmul:
+            return matmul_configs(algorithm.matmul, nest, chip)
+    return [generic(nest, chip)]
 
 
 def generic(nest: Nest, chip: Chip) -> Pointwise | Reduction:

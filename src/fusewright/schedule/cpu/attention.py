@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
-from fusewright.fusion.attention import MIXED, PEAK, TOTAL, Attention, find_attention
+from fusewright.fusion.attention import MIXED, PEAK, TOTAL, Attention
 from fusewright.fusion.held import Held, held_in
 from fusewright.fusion.nest import Nest
 from fusewright.schedule.bands import visible_tiles
@@ -44,13 +44,11 @@ class CpuAttention:
 
     tile: RegisterTile
     chunk: int
+    attention: Attention = field(repr=False)
     threads = 1
 
     @staticmethod
-    def choose(nest: Nest, chip: Chip) -> CpuAttention | None:
-        found = find_attention(nest)
-        if found is None:
-            return None
+    def choose(found: Attention, chip: Chip) -> CpuAttention:
         rows, keys = found.row.size, found.key.size
 
         def cycles(tile: RegisterTile) -> float:
@@ -62,15 +60,15 @@ class CpuAttention:
 
         tile = min(RegisterTile.fitting(chip, lanes_of(_F32, chip)), key=cycles)
         chunks = ceiling(keys * tile.width, _SCORES)
-        return CpuAttention(tile, rounded_up(ceiling(keys, chunks), tile.scalars))
+        return CpuAttention(tile, rounded_up(ceiling(keys, chunks), tile.scalars), found)
 
     def blocks(self, nest: Nest) -> int:
-        found = _found(nest)
+        found = self.attention
         return found.batch.size * ceiling(found.row.size, self.tile.width)
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         emitter.frame.wait()
-        found, width = _found(nest), self.tile.width
+        found, width = self.attention, self.tile.width
         batch, down = block_coordinates(emitter, found.batch.size, ceiling(found.row.size, width))
         emitter.known[found.batch] = emitter.index(batch)
         rows = Span.of(found.row.size).piece(emitter, width, down)
@@ -225,9 +223,3 @@ class _Block:
         per_row = {PEAK: self.peak, TOTAL: self.total}
         epilogue = Epilogue(emitter, found.value, found.place, found.row, found.column, per_row)
         epilogue.store_turned(self.columns, self.rows, {MIXED: self.mixed})
-
-
-def _found(nest: Nest) -> Attention:
-    found = find_attention(nest)
-    assert found is not None
-    return found

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.expr import Source
-from fusewright.fusion.nest import Nest
 from fusewright.schedule.cpu.attention import CpuAttention
 from fusewright.schedule.cpu.matmul import CpuMatmul
 from fusewright.schedule.cpu.sliding import Sliding
@@ -12,13 +12,15 @@ from fusewright.target.chip import Chip, Family
 
 
 def cpu_config(
-    nest: Nest, chip: Chip, kept: frozenset[Source]
+    algorithm: Algorithm, chip: Chip, kept: frozenset[Source]
 ) -> CpuAttention | CpuMatmul | Transposing | Sliding | None:
     if chip.family is not Family.CPU:
         return None
+    if algorithm.attention:
+        return CpuAttention.choose(algorithm.attention, chip)
+    product, nest = algorithm.thin_matmul, algorithm.nest
     return (
-        CpuAttention.choose(nest, chip)
-        or CpuMatmul.choose(nest, chip, kept)
+        (product and CpuMatmul.choose(product, chip, kept))
         or Transposing.choose(nest, chip)
         or Sliding.choose(nest, chip)
     )

@@ -5,25 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
+from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
+from fusewright.fusion.splitting import point_at, size_of
+from fusewright.fusion.thin import Statistic, ThinMatmul
 from fusewright.schedule.cpu.blocking import Blocking, OperandFacts, Problem
 from fusewright.schedule.cpu.epilogue import Epilogue
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.panel import Panel, Read, copy, lanes_of
 from fusewright.schedule.cpu.prefetch import Prefetcher
-from fusewright.schedule.cpu.product import CpuProduct
 from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling
 from fusewright.schedule.cpu.staging import in_place, staged
 from fusewright.schedule.cpu.tile import Factors, multiply
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.liveness import Box, is_alive, leave_if_dead
+from fusewright.schedule.loops import evaluate, run_loops
 from fusewright.target.chip import Chip
 
 _T = TypeVar("_T")
@@ -35,15 +38,13 @@ class CpuMatmul:
     blocking: Blocking
     run: int | None  # blocks respect the resident operand's runs of this length
     kept: frozenset[e.Source]  # constants that are read in their own layout
+    product: ThinMatmul = field(repr=False)
     threads = 1
 
     @staticmethod
-    def choose(nest: Nest, chip: Chip, kept: frozenset[e.Source]) -> CpuMatmul | None:
-        product = CpuProduct.find(nest)
-        if product is None:
-            return None
+    def choose(product: ThinMatmul, chip: Chip, kept: frozenset[e.Source]) -> CpuMatmul | None:
         matmul, dtype, lanes = product.matmul, product.dtype, lanes_of(product.dtype, chip)
-        rows, columns = (product.operands(of_columns=each) for each in (False, True))
+        rows, columns = (_operands(matmul, of_columns=each) for each in (False, True))
         streams_columns = _urge_to_stream(columns[0]) >= _urge_to_stream(rows[0])
         resident, streamed = (rows, columns) if streams_columns else (columns, rows)
         streamed = [each.packed(lanes, kept) for each in streamed]
@@ -56,57 +57,51 @@ class CpuMatmul:
         )
         sizes = matmul.batch.size, matmul.depth.size, resident[0].taps, len(matmul.dots)
         blocking = Problem(*sides, *sizes, lanes, max(dtype.bytes, 4)).best(chip)
-        return CpuMatmul(streams_columns, blocking, run, kept)
+        return CpuMatmul(streams_columns, blocking, run, kept, product)
 
     def blocks(self, nest: Nest) -> int:
-        return math.prod(self._grid(_found(nest)))
+        return math.prod(self._grid())
 
-    def _axes(self, product: CpuProduct) -> tuple[Axis, Axis]:
+    def _axes(self) -> tuple[Axis, Axis]:
         """The resident lines and the streamed ones."""
-        axes = product.matmul.row, product.matmul.column
+        axes = self.product.matmul.row, self.product.matmul.column
         return axes if self.streams_columns else axes[::-1]
 
-    def box(self, product: CpuProduct, residents: Span, streams: Span) -> Box:
-        pairs = zip(self._axes(product), (residents, streams), strict=True)
+    def box(self, residents: Span, streams: Span) -> Box:
+        pairs = zip(self._axes(), (residents, streams), strict=True)
         return {axis: (span.first, span.count) for axis, span in pairs}
 
-    def _grid(self, product: CpuProduct) -> tuple[int, int, int, int]:
-        resident, streamed = self._axes(product)
+    def _grid(self) -> tuple[int, int, int, int]:
+        resident, streamed = self._axes()
         stretches, down = self.blocking.resident_grid(resident.size, self.run)
         across = ceiling(streamed.size, self.blocking.streamed)
-        return product.matmul.batch.size, stretches, down, across
+        return self.product.matmul.batch.size, stretches, down, across
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         emitter.frame.wait()
-        product, blocking = _found(nest), self.blocking
-        (resident, streamed), grid = self._axes(product), self._grid(product)
+        product, blocking = self.product, self.blocking
+        (resident, streamed), grid = self._axes(), self._grid()
         batch, stretch, down, across = block_coordinates(emitter, *grid)
         emitter.known[product.matmul.batch] = emitter.index(batch)
         length = resident.size // grid[1]
         residents = Span.of(length, stretch * length).piece(emitter, blocking.resident, down)
         streams = Span.of(streamed.size).piece(emitter, blocking.streamed, across)
-        leave_if_dead(emitter, product.matmul.place, self.box(product, residents, streams))
-        product.emit_statistics(emitter)
-        _Block(self, product, emitter, residents, streams).emit()
+        leave_if_dead(emitter, product.matmul.place, self.box(residents, streams))
+        if product.statistics:
+            _emit_statistics(emitter, product.statistics)
+        _Block(self, emitter, residents, streams).emit()
 
 
 class _Block:
-    def __init__(
-        self,
-        config: CpuMatmul,
-        product: CpuProduct,
-        emitter: Emitter,
-        residents: Span,
-        streams: Span,
-    ) -> None:
+    def __init__(self, config: CpuMatmul, emitter: Emitter, residents: Span, streams: Span) -> None:
         self.config, self.blocking, self.emitter = config, config.blocking, emitter
-        self.matmul, self.dtype = matmul, _ = product.matmul, product.dtype
-        self.product, self.residents, self.streams = product, residents, streams
+        self.matmul, self.dtype = matmul, _ = config.product.matmul, config.product.dtype
+        self.residents, self.streams = residents, streams
         self.passes = ceiling(residents.most, self.blocking.steps[0])
-        self.resident = product.operands(of_columns=not config.streams_columns)
+        self.resident = _operands(matmul, of_columns=not config.streams_columns)
         self.streamed = [
             each.packed(self.blocking.steps[1], config.kept)
-            for each in product.operands(of_columns=config.streams_columns)
+            for each in _operands(matmul, of_columns=config.streams_columns)
         ]
         self.epilogue = Epilogue(emitter, matmul.value, matmul.place, matmul.row, matmul.column)
         self.is_turned = self.blocking.streams_vectors != config.streams_columns
@@ -158,7 +153,7 @@ class _Block:
     @contextmanager
     def _if_alive(self, residents: Span, streams: Span, sums: list[Panel]) -> Iterator[None]:
         """Skips a dead tile. Sums that the block finishes as a whole must still be defined."""
-        emitter, box = self.emitter, self.config.box(self.product, residents, streams)
+        emitter, box = self.emitter, self.config.box(residents, streams)
         with emitter.when(alive := is_alive(emitter, self.matmul.place, box)):
             yield
         if alive is True or self.ends_tiles:
@@ -195,10 +190,21 @@ class _Block:
         return [readers[matrix] for matrix in matrices]
 
 
-def _found(nest: Nest) -> CpuProduct:
-    product = CpuProduct.find(nest)
-    assert product is not None
-    return product
+def _operands(matmul: Matmul, *, of_columns: bool) -> list[Matrix]:
+    if of_columns:
+        return [Matrix(dot.right, matmul.column, matmul.depth) for dot in matmul.dots]
+    return [Matrix(dot.left, matmul.row, matmul.depth) for dot in matmul.dots]
+
+
+def _emit_statistics(emitter: Emitter, statistics: Sequence[Statistic]) -> None:
+    for each in statistics:
+        emitter.frame.provide(each, lang.shared("statistic", each.dtype.wide, each.size))
+    axes = statistics[0].axes
+    with Span.of(size_of(axes)).positions(emitter) as row:
+        loops = [e.substitute(each.loop, point_at(row, axes)) for each in statistics]
+        run_loops(emitter, loops)
+        for each, loop in zip(statistics, loops, strict=True):
+            emitter.frame.array(each).store(emitter.index(row), evaluate(emitter, loop))
 
 
 def _urge_to_stream(matrix: Matrix) -> tuple[bool, bool, int]:

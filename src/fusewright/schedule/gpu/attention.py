@@ -11,7 +11,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
-from fusewright.fusion.attention import MIXED, PEAK, TOTAL, Attention, find_attention
+from fusewright.fusion.attention import MIXED, PEAK, TOTAL, Attention
 from fusewright.fusion.band import Band
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
@@ -117,11 +117,8 @@ class TiledAttention:
         AttentionKernel(self, emitter).emit()
 
 
-def attention_configs(nest: Nest, chip: Chip) -> list[TiledAttention]:
+def attention_configs(found: Attention, chip: Chip) -> list[TiledAttention]:
     """The likeliest first."""
-    found = find_attention(nest) if chip.lanes > 1 else None
-    if found is None:
-        return []
     operands = [found.dot.left, found.dot.right, found.values]
     atom = choose_atom(operands, operands, DType.F32, found.depth.size, chip)
     # A head that fills no instruction gains nothing from one, and would have its weights rounded.

@@ -10,7 +10,7 @@ from dataclasses import replace
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
-from fusewright.fusion.matmul import Dot, Matmul, find_matmul, long_sums
+from fusewright.fusion.matmul import Dot, Matmul, long_sums
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
 from fusewright.kernel.ir import SWIZZLE_ROW
@@ -29,10 +29,7 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
 _LONGEST_SUM = 1 << 15  # of float32 terms
 
 
-def matmul_configs(nest: Nest, chip: Chip) -> list[TiledMatmul]:
-    matmul = find_matmul(nest) if chip.lanes > 1 else None
-    if matmul is None:
-        return []
+def matmul_configs(matmul: Matmul, nest: Nest, chip: Chip) -> list[TiledMatmul]:
     product = product_of(matmul, nest, chip)
     configs = [c for shape, depth in _tiles(product) for c in _variants(product, shape, depth)]
     if not configs:

@@ -60,7 +60,7 @@ class TileStore:
         self.engine, self.emitter, self.axes, self.corner = engine, engine.emitter, axes, corner
         self.value, self.place = e.substitute(value, point), place.substitute(point)
         widest = min(
-            _WIDEST, self.emitter.chip.vector_bytes // self.emitter.frame.output.dtype.bytes
+            _WIDEST, self.emitter.chip.vector_bytes // self.emitter.frame.nest.value.dtype.bytes
         )
         runs = [_run(place, axis, widest) for axis in axes]
         steps = [

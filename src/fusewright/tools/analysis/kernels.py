@@ -69,7 +69,7 @@ def kernels_of(compilation: Compilation) -> list[KernelFacts]:
         graph, fused = compilation.derivation(compiled)
         for launch, group in zip(compiled.plan.launches, fused.groups, strict=True):
             if launch not in found:
-                work = flops_of(group.nest.abstracted()[0]) if isinstance(group, Group) else 0
+                work = flops_of(group.algorithm) if isinstance(group, Group) else 0
                 place = number, counts[compiled], stages[compiled], compiled, launch, group
                 found[launch] = KernelFacts(*place, work, unit_for(launch.kernel), not graph.live)
             number += 1

@@ -9,8 +9,8 @@ import numpy as np
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import TRANSCENDENTALS, Op
 from fusewright.fusion import expr as e
-from fusewright.fusion.attention import Attention, find_attention
-from fusewright.fusion.nest import Nest
+from fusewright.fusion.algorithm import Algorithm
+from fusewright.fusion.attention import Attention
 from fusewright.fusion.splitting import size_of
 from fusewright.kernel import ir
 
@@ -29,18 +29,18 @@ class Unit(NamedTuple):
         return f"{self.dtype} {'matrix' if self.is_matrix else 'FMA'}"
 
 
-def flops(nest: Nest) -> int:
+def flops(algorithm: Algorithm) -> int:
     """An operation counts once for each point of the axes that it depends on.
 
     So a product is 2MNK, and work that a schedule repeats or pads does not count.
     """
     total = 0
-    for node in e.walk(*nest.roots):
+    for node in e.walk(*algorithm.nest.roots):
         if isinstance(node, e.Apply):
             total += _COUNTS.get(node.op, 0) * size_of(node.free)
         elif isinstance(node, e.Loop):
             total += size_of(node.free) * node.axis.size
-    attention = find_attention(nest)
+    attention = algorithm.attention
     return round(total * _unmasked_share(attention)) if attention else total
 
 

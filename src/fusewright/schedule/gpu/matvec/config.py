@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from fusewright.fusion import expr as e
-from fusewright.fusion.contraction import Contraction, find_contraction
+from fusewright.fusion.contraction import Contraction
 from fusewright.fusion.cost import FEW_ROWS
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
@@ -31,33 +31,6 @@ class Matvec:
     tiling: Tiling = field(repr=False)
     packing: Packing = field(repr=False)
 
-    @staticmethod
-    def choose(nest: Nest, chip: Chip, kept: frozenset[e.Source]) -> Matvec | None:
-        contraction = find_contraction(nest) if chip.lanes > 1 else None
-        if contraction is None or not _suits(nest, contraction):
-            return None
-        dtypes = {term.vector.dtype for term in contraction.terms}
-        tiling = tiling_for(dtypes.pop(), chip) if len(dtypes) == 1 else None
-        packing = pack(contraction, tiling, chip, kept) if tiling else None
-        if tiling is None or packing is None:
-            return None
-        tile_bytes = packing.chunk_bytes * packing.chunks * contraction.slice.size
-        all_tiles = packing.tiles * size_of(contraction.batch)
-        if tile_bytes > _LONGEST_LONE_BLOCK and all_tiles < chip.processors // 2:
-            return None
-        first = next(iter(_shares(contraction, tiling, packing, chip)), None)
-        if first is None:
-            return None
-        return Matvec(first, _resident(first, tiling, packing, chip), contraction, tiling, packing)
-
-    def variants(self, chip: Chip) -> list[Matvec]:
-        return [
-            replace(
-                self, shares=each, resident_blocks=_resident(each, self.tiling, self.packing, chip)
-            )
-            for each in _shares(self.contraction, self.tiling, self.packing, chip)
-        ]
-
     @property
     def threads(self) -> int:
         return self.shares.warps * self.tiling.lanes
@@ -72,6 +45,26 @@ class Matvec:
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         MatvecKernel(nest, self.contraction, self.tiling, self.packing, self.shares, emitter).emit()
+
+
+def matvec_configs(
+    contraction: Contraction, nest: Nest, chip: Chip, kept: frozenset[e.Source]
+) -> list[Matvec]:
+    """The likeliest first, and none if another schedule suits it better."""
+    dtypes = {term.vector.dtype for term in contraction.terms}
+    suits = len(dtypes) == 1 and _suits(nest, contraction)
+    tiling = tiling_for(dtypes.pop(), chip) if suits else None
+    packing = pack(contraction, tiling, chip, kept) if tiling else None
+    if tiling is None or packing is None:
+        return []
+    tile_bytes = packing.chunk_bytes * packing.chunks * contraction.slice.size
+    all_tiles = packing.tiles * size_of(contraction.batch)
+    if tile_bytes > _LONGEST_LONE_BLOCK and all_tiles < chip.processors // 2:
+        return []
+    return [
+        Matvec(each, _resident(each, tiling, packing, chip), contraction, tiling, packing)
+        for each in _shares(contraction, tiling, packing, chip)
+    ]
 
 
 def _suits(nest: Nest, contraction: Contraction) -> bool:

@@ -1,0 +1,78 @@
+"""Finds a matrix product that may have few rows, and then a norm fused into it."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis
+from fusewright.fusion import expr as e
+from fusewright.fusion.contraction import find_contraction, is_constant
+from fusewright.fusion.cost import FEW_ROWS
+from fusewright.fusion.held import held_in
+from fusewright.fusion.matmul import Matmul, find_sides, long_sums, matmul_over, sibling_sums
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.splitting import position_of, size_of
+
+_ALIGNED = 16  # elements, which the widest vector holds
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """A long sum with few results, as a tensor over `axes` in the block's own memory."""
+
+    loop: e.Fold
+    axes: tuple[Axis, ...]
+    is_constant = False
+
+    @property
+    def dtype(self) -> DType:
+        return self.loop.dtype
+
+    @property
+    def size(self) -> int:
+        return size_of(self.axes)
+
+
+@dataclass(frozen=True)
+class ThinMatmul:
+    matmul: Matmul
+    dtype: DType  # of its sums
+    statistics: tuple[Statistic, ...]  # which each block works out first
+
+
+def find_thin_matmul(nest: Nest) -> ThinMatmul | None:
+    partial = [each for each in long_sums(nest) if each.free != set(nest.axes)]
+    axes = tuple(axis for axis in nest.axes if any(axis in each.free for each in partial))
+    if size_of(axes) > FEW_ROWS:
+        return None
+    statistics = tuple(Statistic(each, axes) for each in partial)
+    stand_ins: dict[e.Expr, e.Expr] = {
+        each.loop: e.load(each, position_of(axes)) for each in statistics
+    }
+    matmul = _matmul(nest.holding(rewrite(nest.value, replaced=stand_ins)))
+    types = {load.dtype.wide for load in held_in(matmul.value)} if matmul else set()
+    return ThinMatmul(matmul, types.pop(), statistics) if matmul and len(types) == 1 else None
+
+
+def _matmul(nest: Nest) -> Matmul | None:
+    if not (sums := sibling_sums(nest)):
+        return None
+    if sides := find_sides(sums, nest.axes, few=1):
+        rows, columns = sides
+        if max(size_of(rows), size_of(columns)) <= FEW_ROWS:
+            return None
+        whole = matmul_over(nest, sums, rows, columns)
+        # Vectors must not straddle a jump in the output, so the images of a batch stay apart.
+        inner = [*itertools.takewhile(columns.__contains__, reversed(nest.axes))][::-1]
+        if not whole or inner == columns or size_of(inner) <= FEW_ROWS:
+            return whole
+        if size_of(inner) % _ALIGNED == 0 and is_constant(whole.dots[0].right):
+            return whole
+        return matmul_over(nest, sums, rows, inner)
+    matvec = find_contraction(nest)
+    if matvec and size_of(matvec.rows) > FEW_ROWS and matvec.rows[-1] is nest.axes[-1]:
+        return matmul_over(nest, sums, [], matvec.rows)
+    return None
