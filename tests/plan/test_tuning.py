@@ -20,8 +20,8 @@ class Stopwatch:
     def __init__(self):
         self.timed = []
 
-    def load(self, compiled):
-        self.timed.append(compiled.plan.launches[0].kernel)
+    def load_plan(self, plan, chip):
+        self.timed.append(plan.launches[0].kernel)
         return self
 
     def time_run(self, feeds, repeats):
