@@ -24,6 +24,7 @@ from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
+_PACKAGE = __name__.partition(".")[0]
 _PATIENCE_SECONDS = 60  # for an import, which may itself be waiting for the thread that forks
 
 _freed: WeakSet[threading.RLock] = WeakSet()
@@ -78,7 +79,7 @@ def _imports_for_us(frame: FrameType | None) -> bool:
     importing = False
     while frame:
         importing |= frame.f_code.co_name in ("<module>", "_find_and_load")
-        if importing and str(frame.f_globals.get("__name__")).partition(".")[0] == __package__:
+        if importing and str(frame.f_globals.get("__name__")).partition(".")[0] == _PACKAGE:
             return True
         frame = frame.f_back
     return False
@@ -105,7 +106,7 @@ def _locks_of_cached_properties() -> Iterator[threading.RLock]:
     """Until Python 3.12, each has one lock for all the instances of its class."""
     if sys.version_info < (3, 12):
         for name, module in sys.modules.copy().items():
-            if module and name.partition(".")[0] == __package__:
+            if module and name.partition(".")[0] == _PACKAGE:
                 for kind in vars(module).values():
                     if isinstance(kind, type) and kind.__module__ == name:
                         for member in vars(kind).values():
