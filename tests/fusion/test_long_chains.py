@@ -8,8 +8,8 @@ import pytest
 from fusewright import passes
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
-from fusewright.graph.builder import functions as f
 from fusewright.kernel import ir
+from fusewright.ops import activations as f
 from tests.support.graph_runner import SM_90, Sketch, groups
 
 CPU = {"target": "cpu"}

@@ -6,7 +6,8 @@ import pytest
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
-from fusewright.graph.builder import functions as f
+from fusewright.ops import activations as f
+from fusewright.ops import elementary
 from fusewright.ops.norms import lp_norm, standardize
 from fusewright.target.chips import host_cpu
 from tests.support.graph_runner import SM_90, Sketch, groups
@@ -28,11 +29,11 @@ def peak(x, axes):
 
 
 def softmax_unshifted(x, axes):
-    return f.exp(x) * (1 / total(f.exp(x), axes))
+    return b.exp(x) * (1 / total(b.exp(x), axes))
 
 
 def softmax_by_log_sum_exp(x, axes):
-    return f.exp(x - (f.log(total(f.exp(x - peak(x, axes)), axes)) + peak(x, axes)))
+    return b.exp(x - (b.log(total(b.exp(x - peak(x, axes)), axes)) + peak(x, axes)))
 
 
 def softmax_masked_and_guarded(x, axes):
@@ -46,12 +47,12 @@ def layer_norm(x, axes):
 
 def layer_norm_by_power(x, axes):
     centred = x - mean(x, axes)
-    return centred / f.sqrt(mean(f.power(centred, b.constant(2.0)), axes) + EPSILON)
+    return centred / b.sqrt(mean(elementary.power(centred, b.constant(2.0)), axes) + EPSILON)
 
 
 def layer_norm_by_moments(x, axes):
     variance = f.relu(mean(x * x, axes) - mean(x, axes) * mean(x, axes))
-    inverse = f.power(variance + EPSILON, b.constant(-0.5))
+    inverse = elementary.power(variance + EPSILON, b.constant(-0.5))
     return x * inverse - mean(x, axes) * inverse
 
 
@@ -65,13 +66,13 @@ def rms_norm(x, axes):
 
 
 def rms_norm_by_expansion(x, axes):
-    return x / f.sqrt(b.broadcast_to(mean(x * x, axes), x.shape) + EPSILON)
+    return x / b.sqrt(b.broadcast_to(mean(x * x, axes), x.shape) + EPSILON)
 
 
 def rms_norm_by_dot(x, axes):
     last = b.move_axis(x, axes[-1], -1)
     squares = b.squeeze(b.matmul(b.unsqueeze(last, -2), b.unsqueeze(last, -1)), -1)
-    return b.move_axis(last / f.sqrt(squares + EPSILON), -1, axes[-1])
+    return b.move_axis(last / b.sqrt(squares + EPSILON), -1, axes[-1])
 
 
 def unit_length(x, axes):

@@ -9,7 +9,7 @@ from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.placement import fuse
 from fusewright.graph import builder as b
-from fusewright.graph.builder import functions as f
+from fusewright.ops import activations as f
 from tests.support.graph_runner import SM_90, Sketch, groups
 
 OUTPUT = "it is an output"
@@ -21,14 +21,14 @@ def stored(graph):
 
 def costly(x):
     for _ in range(10):
-        x = f.tanh(x)
+        x = b.tanh(x)
     return x
 
 
 def test_views_and_arithmetic_are_one_kernel():
     s = Sketch()
     x = b.transpose(b.reshape(s.unfed(6, 35), [10, 21]), [1, 0])
-    x = b.concat([f.exp(b.pad(x, 0, 2, 1)), b.slice_axis(x, 0, step=-2)], 0)
+    x = b.concat([b.exp(b.pad(x, 0, 2, 1)), b.slice_axis(x, 0, step=-2)], 0)
     y = b.gather(x, s.unfed(7, dtype=DType.I32)) + s.weights(10)
     assert stored(s.graph(y)) == [((7, 10), OUTPUT)]
 
@@ -68,7 +68,7 @@ def test_overlapping_slices_of_a_dot_store_it():
 def test_a_broadcast_repeats_cheap_arithmetic_but_not_costly():
     s = Sketch()
     row, table = s.unfed(1024), s.unfed(1024, 1024)
-    assert len(stored(s.graph(f.exp(row) + table))) == 1
+    assert len(stored(s.graph(b.exp(row) + table))) == 1
     assert stored(s.graph(costly(row) + table))[0] == (
         (1024,),
         "a broadcast would repeat its arithmetic",

@@ -4,7 +4,7 @@ import pytest
 
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
-from fusewright.graph.builder import functions as f
+from fusewright.ops import activations as f
 from tests.support.graph_runner import Sketch, groups
 
 TOP, ROWS, COLUMNS = 4, 24, 40

@@ -9,9 +9,9 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
-from fusewright.graph.builder import functions
 from fusewright.graph.nodes import Constant, Map, Read, Reduce, TopK, in_order
 from fusewright.graph.reference import fold
+from fusewright.ops import elementary
 from fusewright.ops.quantized import unpack
 
 RNG = np.random.default_rng(0)
@@ -100,5 +100,5 @@ def test_elementary_functions_are_within_a_few_roundings(name, dtype):
     x = np.concatenate([sizes, -sizes, [np.nan]]).astype(dtype)
     with np.errstate(all="ignore"):
         want = getattr(np, name)(x.astype(np.float64)).astype(dtype)
-    got = value(getattr(functions, name)(b.constant(x)))
+    got = value(getattr(elementary, name)(b.constant(x)))
     np.testing.assert_allclose(got, want, rtol=8 * np.finfo(dtype).eps)

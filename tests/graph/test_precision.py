@@ -11,11 +11,12 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.fusion.buffer import Role
 from fusewright.graph import builder as b
-from fusewright.graph.builder.functions import exp, gelu_tanh, relu, sqrt
+from fusewright.graph.builder import exp, sqrt
 from fusewright.graph.nodes import Constant, Graph, Map, Read, Reduce, in_order, with_operands
 from fusewright.graph.precision import Narrower
 from fusewright.graph.precision.products import unviewed
 from fusewright.graph.reference import evaluate
+from fusewright.ops.activations import gelu_tanh, relu
 from fusewright.ops.norms import standardize
 from fusewright.ops.quantized import dequantize
 from fusewright.ops.windows import Window, convolve

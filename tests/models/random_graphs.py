@@ -12,8 +12,8 @@ import numpy as np
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
-from fusewright.graph.builder import functions as f
 from fusewright.graph.reference import evaluate
+from fusewright.ops import activations as f
 from fusewright.ops.quantized import dequantize_blocks, unpack
 from fusewright.tools.tolerance import mismatch
 from tests.support.graph_runner import Sketch, run
@@ -198,8 +198,8 @@ def looked_up(g, x, exact):
 
 def unary(g, x, exact):
     if x.dtype.is_float and g.chance(0.4):
-        bounded = f.clip(x, -2, 2)
-        return Sample(g.pick([f.exp, f.sigmoid, lambda t: f.sqrt(t + 3)])(bounded), exact=False)
+        bounded = b.clip(x, -2, 2)
+        return Sample(g.pick([b.exp, f.sigmoid, lambda t: b.sqrt(t + 3)])(bounded), exact=False)
     options = [abs, f.relu, lambda t: t * t, lambda t: t + 1]
     return Sample(g.pick(options + [lambda t: -t, lambda t: 2 - t] * exact)(x), exact)
 
@@ -244,7 +244,7 @@ def centred(g, x, exact):
 
 
 def softened(g, x, exact):
-    return Sample(b.softmax(f.clip(x, -2, 2), g.axes(x)), False) if x.dtype.is_float else None
+    return Sample(b.softmax(b.clip(x, -2, 2), g.axes(x)), False) if x.dtype.is_float else None
 
 
 def multiplied(g, x, exact):

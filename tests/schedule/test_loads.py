@@ -6,7 +6,7 @@ import pytest
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
-from fusewright.graph.builder import functions as f
+from fusewright.ops import activations as f
 from fusewright.ops.quantized import dequantize_blocks, unpack
 from tests.support.graph_runner import (
     SM_90,

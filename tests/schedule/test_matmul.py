@@ -9,8 +9,8 @@ import fusewright as fw
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.graph import builder as b
-from fusewright.graph.builder import functions
 from fusewright.kernel import ir
+from fusewright.ops import activations as f
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.order import TileOrder
 from fusewright.schedule.gpu.staging import Copy
@@ -121,7 +121,7 @@ def test_swiglu_is_an_epilogue(spelling, target):
         both = b.matmul(x, s.weights(128, 192, scale=0.1))
         cuts = [(0, None, 2), (1, None, 2)] if spelling == "interleaved" else [(0, 96), (96, None)]
         gate, up = (b.slice_axis(both, 1, *cut) for cut in cuts)
-    assert len(s.check(target, gate * functions.sigmoid(gate) * up).plan.launches) == 1
+    assert len(s.check(target, gate * f.sigmoid(gate) * up).plan.launches) == 1
 
 
 @pytest.mark.parametrize("order", [[1, 2, 0, 3], [1, 2, 3, 0]])

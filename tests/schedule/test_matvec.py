@@ -6,8 +6,8 @@ import pytest
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
-from fusewright.graph.builder import functions as f
 from fusewright.kernel import ir
+from fusewright.ops import activations as f
 from fusewright.ops.quantized import dequantize_blocks, e2m1, unpack
 from fusewright.schedule.gpu.matvec.config import Matvec
 from fusewright.target.chips import named_chip

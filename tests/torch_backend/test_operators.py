@@ -91,6 +91,8 @@ def indexing(x, y, ids):
         *(x[:, ids], x[ids % 2, :, ids], x[..., -1 - rows], x.index_select(2, rows), put),
         *(x.gather(1, index), F.embedding(ids, x[0]), F.one_hot(ids, 7), x.scatter(1, index, 2.0)),
         *(x.scatter_add(1, index, y), x.scatter_reduce(1, index, y, "amax", include_self=False)),
+        *(x.scatter_reduce(1, index, y, "mean", include_self=own) for own in (False, True)),
+        (x * 9).long().scatter_reduce(1, index, (y * 9).long(), "mean"),
         *(x.index_add(1, rows, y[:, :3]), x.masked_scatter(y > 0, y), x.take_along_dim(index, 1)),
     ]
 

@@ -1,7 +1,8 @@
-"""What a decoder's attention layer is made of. Tensors are [batch, heads, tokens, width]."""
+"""What attention is made of. Tensors are [batch, heads, tokens, width]."""
 
 import math
 
+from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.graph.builder.functions import exp, tanh
@@ -63,42 +64,77 @@ def _for_each_query_head(x: Proxy, heads: int) -> Proxy:
     return repeat(x, 1, heads // x.shape[1], heads)
 
 
-def attention_scores(
-    q: Proxy, k: Proxy, scale: float, softcap: float | None = None, bias: Proxy | None = None
-) -> Proxy:
-    """[batch, heads, queries, keys], in a wide type."""
+def attention_scores(q: Proxy, k: Proxy, scale: float | None = None) -> Proxy:
+    """[batch, heads, queries, keys], in a wide type. The usual scale is `width ** -0.5`."""
     if q.rank != 4 or k.rank != 4 or not same_shape(k.shape[:1], q.shape[:1]):
         raise ModelError(f"the queries {q} and keys {k} do not fit each other")
     # The scale would be rounded as a 16-bit constant, and it multiplies an exponent.
-    scores = matmul(q, move_axis(_for_each_query_head(k, q.shape[1]), -1, -2)).widened() * scale
-    if softcap:
-        scores = tanh(scores / softcap) * softcap
-    return scores if bias is None else scores + broadcast_to(bias.cast(scores.dtype), scores.shape)
+    dots = matmul(q, move_axis(_for_each_query_head(k, q.shape[1]), -1, -2)).widened()
+    return dots * (1 / math.sqrt(max(q.shape[3], 1)) if scale is None else scale)
 
 
-def attend(scores: Proxy, v: Proxy, sinks: Proxy | None = None) -> Proxy:
-    """Values weighted by a softmax. `sinks` is one more score for each head, with no value."""
-    if sinks is None:
-        shares = softmax(scores, -1)
-    else:
-        peak = reduce(Op.MAX, scores, -1, keep=True)
-        weights = exp(scores - peak)
-        sink = arrange(sinks.cast(scores.dtype), peak.shape, [1])
-        drained = exp(minimum(sink - peak, _LARGEST_EXPONENT))
-        shares = weights / (reduce(Op.ADD, weights, -1, keep=True) + drained)
-    values = _for_each_query_head(v, scores.shape[1])
-    return matmul(shares, values.cast(shares.dtype)).cast(v.dtype)
+def softcapped(scores: Proxy, cap: float | None) -> Proxy:
+    return tanh(scores / cap) * cap if cap else scores
+
+
+def masked(scores: Proxy, mask: Proxy | None, fill: float = -math.inf) -> Proxy:
+    """A mask of bool keeps the scores where it is true, and one of numbers is added."""
+    if mask is None:
+        return scores
+    if mask.dtype is DType.BOOL:
+        return where(broadcast_to(mask, scores.shape), scores, fill)
+    return scores + broadcast_to(mask.cast(scores.dtype), scores.shape)
+
+
+def window_masks(
+    scores: Proxy, position: Proxy | int, left: int | None = None, right: int | None = 0
+) -> list[Proxy]:
+    """Query `i` is at key `position + i`, and sees so many keys on each side, or all for None."""
+    query, key = (positions(scores.shape[2:], axis) for axis in range(2))
+    query = query + position if isinstance(position, Proxy) or position != 0 else query
+    masks = [] if right is None else [key <= (query + right if right else query)]
+    return masks if left is None else [*masks, key >= query - left]
 
 
 def causal(
     scores: Proxy, position: Proxy | int, window: int | None = None, fill: float = -math.inf
 ) -> Proxy:
     """Leaves query `i` the keys up to `position + i`, or only the last `window` of those."""
-    query, key = positions(scores.shape, 2), positions(scores.shape, 3)
     if isinstance(position, Proxy):
         position = arrange(as_index(position, scores.shape[3]), scores.shape, range(position.rank))
-    scores = where(key <= query + position, scores, fill)
-    return scores if window is None else where(key > query + position - window, scores, fill)
+    for mask in window_masks(scores, position, None if window is None else window - 1):
+        scores = masked(scores, mask, fill)
+    return scores
+
+
+def _powers(scores: Proxy, axis: int) -> tuple[Proxy, Proxy, Proxy]:
+    """A softmax before its division, with the row max and the row sum."""
+    row_max = reduce(Op.MAX, scores, axis, keep=True)
+    powers = exp(scores - row_max)
+    return powers, row_max, reduce(Op.ADD, powers, axis, keep=True)
+
+
+def softmax_of_masked(scores: Proxy, axis: int = -1) -> tuple[Proxy, Proxy]:
+    """A softmax, and which rows a mask hides whole. Those are NaN, for the caller to replace."""
+    powers, row_max, row_sum = _powers(scores, axis)
+    return powers / row_sum, row_max.equals(-math.inf)
+
+
+def weighted_values(weights: Proxy, v: Proxy) -> Proxy:
+    """In the type of the weights, which are [batch, heads, queries, keys]."""
+    if v.rank != 4 or not same_shape(v.shape[::2], (weights.shape[0], weights.shape[3])):
+        raise ModelError(f"the values {v} do not fit the keys, whose scores are {weights}")
+    return matmul(weights, _for_each_query_head(v, weights.shape[1]).cast(weights.dtype))
+
+
+def attend(scores: Proxy, v: Proxy, sinks: Proxy | None = None) -> Proxy:
+    """Values weighted by a softmax. `sinks` is one more score for each head, with no value."""
+    if sinks is None:
+        return weighted_values(softmax(scores, -1), v).cast(v.dtype)
+    powers, row_max, row_sum = _powers(scores, -1)
+    sink = arrange(sinks.cast(scores.dtype), row_max.shape, [1])
+    drained = exp(minimum(sink - row_max, _LARGEST_EXPONENT))
+    return weighted_values(powers / (row_sum + drained), v).cast(v.dtype)
 
 
 def cached_attention(
@@ -106,18 +142,18 @@ def cached_attention(
     k: Proxy,
     v: Proxy,
     position: Proxy | int,
-    scale: float,
+    scale: float | None,
     window: int | None = None,
     sinks: Proxy | None = None,
     softcap: float | None = None,
     bias: Proxy | None = None,
 ) -> Proxy:
-    """Causal attention over whole caches, which hold the queries' own keys and values already.
+    """Causal attention over whole KV caches, which hold the queries' own keys and values already.
 
     `position` is the first query's row in the caches: a scalar, or one for each batch entry.
     Rows that no query sees must be finite, as they may be read and given no weight.
     """
     if not same_shape(k.shape[:3], v.shape[:3]):
         raise ModelError(f"the keys {k} and values {v} do not fit each other")
-    scores = attention_scores(q, k, scale, softcap, bias)
+    scores = masked(softcapped(attention_scores(q, k, scale), softcap), bias)
     return attend(causal(scores, position, window), v, sinks)

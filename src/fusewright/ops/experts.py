@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fusewright.core.scalar import Op
-from fusewright.graph.builder.functions import clip, swish
+from fusewright.graph.builder.functions import clip
 from fusewright.graph.builder.gathers import gather
 from fusewright.graph.builder.reductions import matmul, reduce
 from fusewright.graph.builder.tensor import Proxy
 from fusewright.graph.builder.views import reshape, squeeze, unsqueeze
 from fusewright.graph.grouping import tiles_by_group
 from fusewright.graph.nodes import Iota, in_order
+from fusewright.ops.activations import swish
 from fusewright.ops.quantized import dequantize, dequantize_blocks, unpack
 
 # Grouping costs launches and padding, which only many repeated reads of the experts pay for.

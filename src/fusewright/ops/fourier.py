@@ -10,11 +10,11 @@ import numpy as np
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.scalar import Op
+from fusewright.graph.builder import arange
 from fusewright.graph.builder.gathers import gather
 from fusewright.graph.builder.reductions import matmul, reduce
 from fusewright.graph.builder.tensor import Proxy, apply, constant, where
 from fusewright.graph.builder.views import move_axis, pad, reshape, slice_axis, unsqueeze
-from fusewright.ops.resampling import counted
 
 _LONGEST_DIRECT = 512
 _LARGEST_TABLE = 1 << 22  # roots; a longer prime length looks each up as it goes
@@ -37,7 +37,7 @@ def _direct(x: Proxy, length: int, sign: int, bins: int, parts: int) -> Proxy:
         turns = np.outer(np.arange(samples), np.arange(bins)) % length
         table = constant(np.ascontiguousarray(roots[turns].swapaxes(1, 2)))
     else:
-        products = unsqueeze(counted(samples, DType.I64), 1) * counted(bins, DType.I64)
+        products = unsqueeze(arange(samples, DType.I64), 1) * arange(bins, DType.I64)
         table = move_axis(gather(constant(roots), apply(Op.REM, products, length)), 1, 2)
     rows = reshape(x, (*batch, samples * given))
     product = matmul(rows, reshape(table, (samples * given, bins * parts)))
@@ -57,7 +57,7 @@ def _transform(x: Proxy, length: int, sign: int, bins: int, parts: int) -> Proxy
     needed = -(-bins // outer)
     x = move_axis(_transform(move_axis(x, -3, -2), inner, sign, needed, parts), -3, -2)
     # Unlike a slice, a gather is kept from taking the product before it apart.
-    return gather(reshape(x, (*batch, needed * outer, parts)), counted(bins, DType.I64), -2)
+    return gather(reshape(x, (*batch, needed * outer, parts)), arange(bins, DType.I64), -2)
 
 
 def fourier(x: Proxy, length: int, inverse: bool = False, onesided: bool = False) -> Proxy:
@@ -70,6 +70,6 @@ def fourier(x: Proxy, length: int, inverse: bool = False, onesided: bool = False
     if not inverse:
         return _transform(wide, length, -1, half if onesided else length, 2).cast(x.dtype)
     if onesided:  # all but the first bin and the middle one stand for their mirror images too
-        number = unsqueeze(counted(wide.shape[-2], DType.I64), 1)
+        number = unsqueeze(arange(wide.shape[-2], DType.I64), 1)
         wide = where((number > 0) & (number * 2 < length), wide * 2, wide)
     return (_transform(wide, length, 1, length, 1 if onesided else 2) / length).cast(x.dtype)

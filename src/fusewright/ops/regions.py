@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
+from fusewright.graph.builder import arange, ceil, floor
 from fusewright.graph.builder.functions import clip
 from fusewright.graph.builder.reductions import reduce
 from fusewright.graph.builder.tensor import (
@@ -23,7 +24,7 @@ from fusewright.graph.builder.tensor import (
     where,
 )
 from fusewright.graph.builder.views import reshape, unsqueeze
-from fusewright.ops.resampling import LINEAR, ceil, clamped, counted, floor, neighbours
+from fusewright.ops.resampling import LINEAR, clamped, neighbours
 
 _NEAR_AN_ELEMENT = 6  # samples that are more than half an element apart, and one to spare
 
@@ -80,7 +81,7 @@ class _Samples:
 
     def summed(self) -> _Taps:
         """Each element's weights in all of them together."""
-        elements = counted(self.extent, self.start.dtype)
+        elements = arange(self.extent, self.start.dtype)
         first, terms = self.last_before(elements - 1), []
         for number in (first + step for step in range(_NEAR_AN_ELEMENT)):
             at = self.at(number)
@@ -106,14 +107,14 @@ def roi_align(
     dtype, divisor = images.dtype, full((), 1, images.dtype)
     for axis, start, size, count in zip((2, 3), starts, sizes, bins, strict=True):
         size, extent = unsqueeze(size, 1, 2) / count, images.shape[axis]
-        start = unsqueeze(start, 1, 2) + unsqueeze(counted(count, dtype), 1) * size
+        start = unsqueeze(start, 1, 2) + unsqueeze(arange(count, dtype), 1) * size
         samples = _Samples(start, size, full((), ratio, dtype) if ratio else ceil(size), extent)
         if ratio:
-            taps = samples.listed(counted(ratio, dtype))
+            taps = samples.listed(arange(ratio, dtype))
         elif op is Op.ADD:
             taps = samples.summed()
         else:  # from the last before the image to the first after it; repeats change no maximum
-            numbers = maximum(samples.last_before(-1) - 1, 0) + counted(2 * extent + 6, dtype)
+            numbers = maximum(samples.last_before(-1) - 1, 0) + arange(2 * extent + 6, dtype)
             taps = samples.listed(minimum(numbers, samples.count - 1))
         images = _pool_axis(op, images, axis, taps, 0)
         divisor *= maximum(samples.count, 1)
@@ -127,7 +128,7 @@ def max_roi_pool(
     filled = []
     for axis, start, size, count in zip((2, 3), starts, sizes, bins, strict=True):
         start, size, extent = unsqueeze(start, 1, 2), unsqueeze(size, 1, 2), images.shape[axis]
-        number, elements = unsqueeze(counted(count, size.dtype), 1), counted(extent, size.dtype)
+        number, elements = unsqueeze(arange(count, size.dtype), 1), arange(extent, size.dtype)
         low = clip(floor(number * (size / count)) + start, 0, extent)
         high = clip(ceil((number + 1) * (size / count)) + start, 0, extent)
         taps = _Taps((elements >= low) & (elements < high))

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
-from fusewright.graph.builder.functions import clip, relu
+from fusewright.graph.builder import arange
+from fusewright.graph.builder.functions import clip, floor
 from fusewright.graph.builder.gathers import gather
 from fusewright.graph.builder.reductions import reduce
-from fusewright.graph.builder.tensor import Proxy, apply, arrange, constant, positions, where
+from fusewright.graph.builder.tensor import Proxy, arrange, constant, where
 from fusewright.graph.builder.views import move_axis, unsqueeze
+from fusewright.ops.activations import relu
 from fusewright.ops.known import known_value
 
 
@@ -35,19 +37,6 @@ def cubic(a: float = -0.75) -> Filter:
     return Filter(2, weight)
 
 
-def floor(x: Proxy) -> Proxy:
-    return apply(Op.FLOOR, x)
-
-
-def ceil(x: Proxy) -> Proxy:
-    return apply(Op.CEIL, x)
-
-
-def counted(count: int, dtype: DType) -> Proxy:
-    """0, 1, 2 and so on."""
-    return positions([count], 0).cast(dtype)
-
-
 def clamped(places: Proxy, extent: int) -> Proxy:
     """Whole floats as the nearest indices that are in range. NaN gives 0."""
     return clip(places.cast(DType.I32), 0, constant(extent - 1, DType.I32))
@@ -56,7 +45,7 @@ def clamped(places: Proxy, extent: int) -> Proxy:
 def neighbours(at: Proxy, filter_: Filter, stretch: float = 1.0) -> tuple[Proxy, Proxy]:
     """The places that a filter covers, as floats, and their weights, along a new last axis."""
     reach = math.ceil(filter_.radius * stretch)
-    at, steps = unsqueeze(at, -1), counted(2 * reach, at.dtype) - (reach - 1)
+    at, steps = unsqueeze(at, -1), arange(2 * reach, at.dtype) - (reach - 1)
     distances = abs(at - floor(at) - steps)
     return floor(at) + steps, filter_.weight(distances * (1 / stretch))
 

@@ -25,6 +25,7 @@ from fusewright.graph.builder.tensor import (
     constant,
     full,
     iota,
+    maximum,
     minimum,
     positions,
     where,
@@ -32,6 +33,7 @@ from fusewright.graph.builder.tensor import (
 from fusewright.graph.builder.updates import position, scatter
 from fusewright.graph.builder.views import concat, pad, reshape, slice_axis
 from fusewright.graph.nodes import Node, Read
+from fusewright.ops.elementary import floor_divide
 from fusewright.ops.known import known_value, sparse_table
 from fusewright.ops.scans import segmented
 
@@ -86,14 +88,17 @@ def scatter_mean(
     fetch: Callable[[Proxy], Proxy],
     x: Proxy,
     values: Proxy,
+    include_own: bool = True,
 ) -> Proxy:
-    """The mean of each element and all that go to it. Integers round down.
+    """The mean of all that go to each element, and of itself if included. Integers round down.
 
     `add` scatters values into a tensor by ADD, and `fetch` gathers from the same places.
     """
     if x.dtype is DType.BOOL or values.dtype is not x.dtype:
         raise ModelError(f"cannot take the mean of {x} and {values}")
-    counts = add(full(x.shape, 1, DType.I64), full(values.shape, 1, DType.I64))
+    counts = add(full(x.shape, include_own, DType.I64), full(values.shape, 1, DType.I64))
+    if not include_own:
+        x, counts = where(counts > 0, 0, x), maximum(counts, 1)
     if x.dtype.is_float and x.dtype is not DType.F64:  # in which no sum of these overflows
         total = add(x.cast(DType.F64), values.cast(DType.F64))
         return (total / counts.cast(DType.F64)).cast(x.dtype)
@@ -103,16 +108,9 @@ def scatter_mean(
     # Each is divided first, since the sum may not fit where the mean does.
     wide = DType.I64 if x.dtype.is_signed else DType.U64
     counts = counts.cast(wide)
-    wholes, rests = zip(
-        _floor_divided(x.cast(wide), counts),
-        _floor_divided(values.cast(wide), fetch(counts)),
-        strict=True,
-    )
-    return (add(*wholes) + add(*rests) / counts).cast(x.dtype)
-
-
-def _floor_divided(x: Proxy, divisor: Proxy) -> tuple[Proxy, Proxy]:
-    return x / divisor - (apply(Op.REM, x, divisor) < 0).cast(x.dtype), modulo(x, divisor)
+    parts = (x.cast(wide), counts), (values.cast(wide), fetch(counts))
+    wholes, rests = (add(*(part(*each) for each in parts)) for part in (floor_divide, modulo))
+    return (wholes + rests / counts).cast(x.dtype)
 
 
 def _checked(chosen: Proxy, extent: int) -> Proxy:

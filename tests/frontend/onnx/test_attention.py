@@ -71,7 +71,7 @@ def test_causal_attention_is_two_products_and_a_softmax_with_no_dense_mask():
     [
         (attention(*FLAT), ModelError, "'q_num_heads' is missing"),
         (attention(Q, K, V, q_num_heads=3), ModelError, "q_num_heads is 3"),
-        (attention(Q[:, :5], K, V), ModelError, "do not fit each other"),
+        (attention(Q[:, :5], K, V), ModelError, "5 query heads cannot share"),
         (attention(Q, K, V, None, PAST[0]), ModelError, "given together"),
         (attention(Q, K, V, normal(3, 2, 1, 5, 5)), ModelError, "does not broadcast"),
         (attention(Q, K, V, left_window_size=2), UnsupportedError, "left_window_size"),

@@ -142,7 +142,7 @@ X, W = normal(1, 4, 5, 5), normal(6, 4, 3, 3)
         (one_node("MaxPool", X, kernel_shape=[2]), ModelError, "does not fit"),
         (one_node("MaxPool", X, kernel_shape=[6, 1]), ModelError, "is larger than"),
         (one_node("Conv", X, W, group=2), ModelError, "in 2 groups"),
-        (one_node("Conv", X, W, normal(4)), ModelError, "each of 6 filters"),
+        (one_node("Conv", X, W, normal(4)), ModelError, "one value for each channel of .1, 6,"),
         (one_node("Conv", X, W, kernel_shape=[2, 2]), ModelError, "kernel_shape is"),
         (one_node("Conv", X, W, strides=[0, 1]), ModelError, "strides must be"),
         (one_node("Conv", X, W, pads=[1] * 4, auto_pad="VALID"), ModelError, "pads cannot"),

@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-import math
-
-from fusewright.core.dtypes import DType
-from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, lowers, require
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.builder.functions import exp
-from fusewright.graph.builder.tensor import positions
-
-
-def _shares(scores: Proxy, axis: int) -> tuple[Proxy, Proxy]:
-    """A softmax, and which of its rows are masked out whole. PyTorch makes those zero."""
-    peak = b.reduce(Op.MAX, scores, axis, keep=True)
-    powers = exp(scores - peak)
-    return powers / b.reduce(Op.ADD, powers, axis, keep=True), peak.equals(-math.inf)
+from fusewright.ops import decoding
 
 
 @lowers("_safe_softmax")
 def _safe_softmax(result: Result, x: Proxy, dim: int, dtype: object = None) -> Proxy:
-    shares, is_masked = _shares(x.cast(result.dtype.wide), dim)
-    return b.where(is_masked, 0, shares)
+    """PyTorch gives zeros for a row that is masked out whole."""
+    weights, is_hidden = decoding.softmax_of_masked(x.cast(result.dtype.wide), dim)
+    return b.where(is_hidden, 0, weights)
 
 
 def _attend(
@@ -37,20 +26,11 @@ def _attend(
 ) -> list[Proxy]:
     """If it is causal, a query sees the keys up to `ahead` places past its own."""
     require(not dropout, "attention with dropout")
-    heads = q.shape[-3]
-    k, v = (b.repeat(each, -3, heads // each.shape[-3], heads) for each in (k, v))
-    dots = b.matmul(q, b.move_axis(k, -1, -2)).widened()
-    scores = dots * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
-    if mask is not None and mask.dtype is DType.BOOL:
-        scores = b.where(mask, scores, -math.inf)
-    elif mask is not None:
-        scores += mask.cast(scores.dtype)
-    if ahead is not None:
-        query, key = (positions(scores.shape[-2:], axis) for axis in range(2))
-        scores = b.where(key <= (query if ahead == 0 else query + ahead), scores, -math.inf)
-    shares, is_masked = _shares(scores, -1)
-    y = b.matmul(shares, v.cast(shares.dtype))
-    return [y if mask is None and ahead in (None, 0) else b.where(is_masked, 0, y)]
+    scores = decoding.masked(decoding.attention_scores(q, k, scale), mask)
+    scores = scores if ahead is None else decoding.causal(scores, ahead)
+    weights, is_hidden = decoding.softmax_of_masked(scores)
+    y = decoding.weighted_values(weights, v)
+    return [y if mask is None and ahead in (None, 0) else b.where(is_hidden, 0, y)]
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")

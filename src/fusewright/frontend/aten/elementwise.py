@@ -15,9 +15,27 @@ from fusewright.core.extents import is_dynamic
 from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers, require
 from fusewright.frontend.aten.specs import TORCH_TYPES, dtype_of
-from fusewright.graph.builder import Proxy, apply, constant, full, maximum, minimum, where
-from fusewright.graph.builder import functions as f
+from fusewright.graph.builder import (
+    Proxy,
+    apply,
+    ceil,
+    clip,
+    constant,
+    exp,
+    floor,
+    full,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    modulo,
+    sqrt,
+    tanh,
+    where,
+)
 from fusewright.graph.nodes import Constant
+from fusewright.ops import activations
+from fusewright.ops import elementary as f
 
 
 def operands(dtype: DType, *values: Value) -> list[Proxy]:
@@ -48,58 +66,10 @@ def _promoted(a: Value, b: Value) -> list[Proxy]:
     return [each.cast(DType.U8) for each in pair] if dtype is DType.BOOL else pair
 
 
-def _truncated(x: Proxy) -> Proxy:
-    return where(x < 0, apply(Op.CEIL, x), apply(Op.FLOOR, x))
-
-
-def _is_negative(x: Proxy) -> Proxy:
-    """By the sign bit, so -0 is."""
-    return x.bitcast(DType(f"int{x.dtype.bits}")) < 0
-
-
-def _atan2(y: Proxy, x: Proxy) -> Proxy:
-    slope = where(y.equals(0) & x.equals(0), 0, where(abs(y).equals(abs(x)), 1, abs(y / x)))
-    angle = where(_is_negative(x), math.pi - f.atan(slope), f.atan(slope))
-    return where(_is_negative(y), -angle, angle)
-
-
-def _hypot(a: Proxy, b: Proxy) -> Proxy:
-    """Scaled by the longer side, whose square may overflow."""
-    longer, shorter = maximum(abs(a), abs(b)), minimum(abs(a), abs(b))
-    ratio = where(longer.equals(0), 0, shorter / longer)
-    is_infinite = abs(a).equals(math.inf) | abs(b).equals(math.inf)
-    return where(is_infinite, math.inf, longer * f.sqrt(1 + ratio * ratio))
-
-
-def _copysign(a: Proxy, b: Proxy) -> Proxy:
-    return where(_is_negative(b), -abs(a), abs(a))
-
-
-def _is_opposed(rest: Proxy, divisor: Proxy) -> Proxy:
-    """Whether a remainder is not 0, and lacks the divisor's sign."""
-    return ~rest.equals(0) & ((rest < 0) ^ (divisor < 0))
-
-
-def _floor_quotient(a: Proxy, b: Proxy) -> Proxy:
-    """From the remainder, because the rounded quotient may reach a whole number too soon."""
-    rest = apply(Op.REM, a, b)
-    whole = (a - rest) / b
-    whole = where(_is_opposed(rest, b), whole - 1, whole)
-    if not a.dtype.is_float:
-        return whole
-    return where(b.equals(0), a / b, _copysign(apply(Op.ROUND, whole), a / b))
-
-
-def _remainder(a: Proxy, b: Proxy) -> Proxy:
-    """Unlike Python's, a zero keeps the dividend's sign."""
-    rest = apply(Op.REM, a, b)
-    return where(_is_opposed(rest, b), rest + b, rest)
-
-
 _IN_RESULT_TYPE: dict[str, Callable[..., Proxy]] = {
     "abs": abs,
     "neg": operator.neg,
-    "relu": f.relu,
+    "relu": activations.relu,
     "sign": lambda x: where((x > 0) | (x < 0), f.sign(x), 0),
     "mul": operator.mul,
     "maximum": maximum,
@@ -111,22 +81,20 @@ _IN_RESULT_TYPE: dict[str, Callable[..., Proxy]] = {
 }
 _IN_WIDE_TYPE: dict[str, Callable[..., Proxy]] = {
     **{op.value: partial(apply, op) for op in (Op.ERF, Op.SIN, Op.COS)},
-    **{each.__name__: each for each in (f.exp, f.expm1, f.log, f.log1p, f.sqrt, f.sigmoid, f.tan)},
-    **{each.__name__: each for each in (f.asin, f.acos, f.atan, f.sinh, f.cosh, f.tanh)},
+    **{each.__name__: each for each in (exp, log, log1p, sqrt, tanh, activations.sigmoid)},
+    **{each.__name__: each for each in (f.asin, f.acos, f.atan, f.sinh, f.cosh, f.tan)},
     **{each.__name__: each for each in (f.asinh, f.acosh, f.atanh, f.log2, f.log10)},
+    **{each.__name__: each for each in (f.expm1, f.atan2, f.hypot, f.copysign)},
     "exp2": lambda x: f.power(constant(2, x.dtype), x),
     "reciprocal": lambda x: 1 / x,
-    "rsqrt": lambda x: 1 / f.sqrt(x),
-    "silu": f.swish,
-    "atan2": _atan2,
-    "hypot": _hypot,
-    "copysign": _copysign,
+    "rsqrt": lambda x: 1 / sqrt(x),
+    "silu": activations.swish,
 }
 _ROUNDINGS: dict[str, Callable[..., Proxy]] = {
-    "floor": partial(apply, Op.FLOOR),
-    "ceil": partial(apply, Op.CEIL),
+    "floor": floor,
+    "ceil": ceil,
     "round.default": partial(apply, Op.ROUND),
-    "trunc": _truncated,
+    "trunc": f.trunc,
 }
 _COMPARISONS: dict[str, Callable[..., Proxy]] = {
     "eq": Proxy.equals,
@@ -135,7 +103,7 @@ _COMPARISONS: dict[str, Callable[..., Proxy]] = {
 }
 _OF_ROUNDED_SCALARS: dict[str, Callable[..., Proxy]] = {
     "fmod": partial(apply, Op.REM),
-    "remainder": _remainder,
+    "remainder": modulo,
     "bitwise_and logical_and": operator.and_,
     "bitwise_or logical_or": operator.or_,
     "bitwise_xor logical_xor": operator.xor,
@@ -190,8 +158,8 @@ def _sub(result: Result, a: Value, b: Value, alpha: float = 1) -> Proxy:
 def _div(result: Result, a: Value, b: Value, rounding_mode: str | None = None) -> Proxy:
     a, b = operands(result.dtype, a, b)
     if rounding_mode == "floor":
-        return _floor_quotient(a.widened(), b.widened())
-    return _truncated(a / b) if rounding_mode and a.dtype.is_float else a / b
+        return f.floor_divide(a.widened(), b.widened())
+    return f.trunc(a / b) if rounding_mode and a.dtype.is_float else a / b
 
 
 @lowers("floor_divide")
@@ -203,7 +171,7 @@ def _floor_divide(result: Result, a: Value, b: Value) -> Proxy:
 def _pow(result: Result, base: Value, exponent: Value) -> Proxy:
     x, power = operands(result.dtype.wide, base, exponent)
     if not isinstance(exponent, Proxy) and exponent in (0.5, -0.5):
-        return f.sqrt(x) if exponent > 0 else 1 / f.sqrt(x)
+        return sqrt(x) if exponent > 0 else 1 / sqrt(x)
     if not isinstance(exponent, Proxy) and exponent == -2 and x.dtype.is_float:
         return 1 / (x * x)
     return f.power(x, power)
@@ -229,7 +197,7 @@ def _isinf(result: Result, x: Proxy) -> Proxy:
 
 @lowers("signbit")
 def _signbit(result: Result, x: Proxy) -> Proxy:
-    return _is_negative(x) if x.dtype.is_float or x.dtype.is_signed else apply(Op.NE, x, x)
+    return f.is_negative(x) if x.dtype.is_float or x.dtype.is_signed else apply(Op.NE, x, x)
 
 
 @lowers("where.self")
@@ -240,7 +208,7 @@ def _where(result: Result, condition: Proxy, a: Value, b: Value) -> Proxy:
 @lowers("clamp")
 def _clamp(result: Result, x: Proxy, min: Value | None = None, max: Value | None = None) -> Proxy:
     low, high = (None if each is None else converted(each, result.dtype) for each in (min, max))
-    return f.clip(x.cast(result.dtype), low, high)
+    return clip(x.cast(result.dtype), low, high)
 
 
 @lowers("hardtanh")
@@ -250,20 +218,19 @@ def _hardtanh(result: Result, x: Proxy, min_val: float = -1, max_val: float = 1)
 
 @lowers("gelu")
 def _gelu(result: Result, x: Proxy, approximate: str = "none") -> Proxy:
-    return (f.gelu_tanh if approximate == "tanh" else f.gelu)(x.widened())
+    return (activations.gelu_tanh if approximate == "tanh" else activations.gelu)(x)
 
 
 @lowers("leaky_relu")
 def _leaky_relu(result: Result, x: Proxy, negative_slope: float = 0.01) -> Proxy:
-    return where(x > 0, x.widened(), x.widened() * negative_slope)
+    return activations.leaky_relu(x, negative_slope)
 
 
 @lowers("elu")
 def _elu(
     result: Result, x: Proxy, alpha: float = 1, scale: float = 1, input_scale: float = 1
 ) -> Proxy:
-    x = x.widened()
-    return where(x > 0, x * scale, f.expm1(x * input_scale) * (alpha * scale))
+    return activations.elu(x, alpha, scale, input_scale)
 
 
 @lowers("_to_copy prims::convert_element_type")

@@ -7,8 +7,8 @@ from typing import Any
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers
-from fusewright.graph.builder import Proxy, apply, broadcast_to, iota, maximum, where
-from fusewright.graph.builder.tensor import indices_of, positions
+from fusewright.graph.builder import Proxy, apply, arange, broadcast_to, maximum, where
+from fusewright.graph.builder.tensor import positions
 
 
 def _filled(result: Result, value: Value) -> Proxy:
@@ -40,9 +40,7 @@ def _arange(result: Result, *limits: Any, **_: object) -> Proxy:
     start, step = limits[0] if limits[1:] else 0, limits[2] if limits[2:] else 1
     if result.dtype.is_integer:  # PyTorch truncates these, and not the elements
         start, step = (int(each) if isinstance(each, float) else each for each in (start, step))
-    if isinstance(start, float) or isinstance(step, float):
-        return positions(result.shape, 0).cast(DType.F64) * step + start
-    return _iota(result, result.shape[0], start, step)
+    return arange(result.shape[0], DType.I64 if result.dtype.is_integer else DType.F64, start, step)
 
 
 @lowers("linspace.default")
@@ -64,4 +62,4 @@ def _linspace(
 
 @lowers("prims::iota")
 def _iota(result: Result, length: int, start: int, step: int, **_: object) -> Proxy:
-    return iota(result.shape, indices_of(result.shape)[0] * step + start)
+    return arange(result.shape[0], DType.I64, start, step)

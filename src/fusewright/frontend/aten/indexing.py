@@ -13,7 +13,7 @@ from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.shapes import common_shape
 from fusewright.graph.builder.tensor import indices_of
 from fusewright.ops.scans import cumulative, cumulative_log_sum_exp
-from fusewright.ops.scatters import scatter_elements, scatter_nd
+from fusewright.ops.scatters import scatter_elements, scatter_mean, scatter_nd
 
 _REDUCTIONS = {"sum": Op.ADD, "add": Op.ADD, "prod": Op.MUL, "multiply": Op.MUL}
 _REDUCTIONS |= {"amax": Op.MAX, "amin": Op.MIN}
@@ -95,16 +95,21 @@ def _index_put(
     return b.arrange(written, x.shape, order)
 
 
+def _scattered(x: Proxy, dim: int, index: Proxy, source: Value) -> tuple[Proxy, Proxy, Proxy]:
+    """The target, the positions, and a value for each of those."""
+    x, index, values = _vector(x), _vector(index), converted(source, x.dtype)
+    values = b.read(values, index.shape, indices_of(index.shape)[: values.rank])
+    return x, _unsigned(index, x.shape[dim]), values
+
+
 @lowers("scatter")
 def _scatter(
     result: Result, x: Proxy, dim: int, index: Proxy, source: Value, reduce: str | None = None
 ) -> Proxy:
     require(reduce is None or reduce in _REDUCTIONS, f"the reduction {reduce!r}")
-    x, index, values = _vector(x), _vector(index), converted(source, x.dtype)
-    values = b.read(values, index.shape, indices_of(index.shape)[: values.rank])
+    x, index, values = _scattered(x, dim, index, source)
     op = _REDUCTIONS[reduce] if reduce else None
-    written = scatter_elements(x, _unsigned(index, x.shape[dim]), values, dim, op)
-    return b.reshape(written, result.shape)
+    return b.reshape(scatter_elements(x, index, values, dim, op), result.shape)
 
 
 lowers("scatter_add")(partial(_scatter, reduce="sum"))
@@ -120,16 +125,19 @@ def _scatter_reduce(
     reduce: str,
     include_self: bool = True,
 ) -> Proxy:
-    def total(start: Proxy, values: Value, how: str) -> Proxy:
-        if not include_self:
-            start = _scatter(result, start, dim, index, identity(_REDUCTIONS[how], start.dtype))
-        return _scatter(result, start, dim, index, values, how)
-
     if reduce != "mean":
-        return total(x, source, reduce)
-    require(x.dtype.is_float, "the mean of integers")
-    wide = x.widened()
-    return total(wide, source, "sum") / total(b.full(x.shape, 1, wide.dtype), 1, "sum")
+        if not include_self:
+            x = _scatter(result, x, dim, index, identity(_REDUCTIONS[reduce], x.dtype))
+        return _scatter(result, x, dim, index, source, reduce)
+    x, index, values = _scattered(x, dim, index, source)
+    mean = scatter_mean(
+        lambda into, terms: scatter_elements(into, index, terms, dim, Op.ADD),
+        lambda each: b.gather_elements(each, index, dim),
+        x,
+        values,
+        include_self,
+    )
+    return b.reshape(mean, result.shape)
 
 
 @lowers("masked_scatter")

@@ -9,9 +9,8 @@ from fusewright.frontend.aten.elementwise import operands
 from fusewright.frontend.aten.registry import Result, lowers, require
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.builder.functions import sqrt
 from fusewright.graph.builder.reductions import matmul_factors
-from fusewright.ops.norms import standardize
+from fusewright.ops import norms
 
 
 @lowers("mm bmm _int_mm")
@@ -31,15 +30,6 @@ def _addmm(
     return product + (bias if beta == 1 else bias * share) if beta else product
 
 
-def _affine(x: Proxy, weight: Proxy | None, bias: Proxy | None) -> Proxy:
-    x = x if weight is None else x * weight.cast(x.dtype)
-    return x if bias is None else x + bias.cast(x.dtype)
-
-
-def _per_channel(values: Proxy | None, x: Proxy) -> Proxy | None:
-    return None if values is None else b.arrange(values, x.shape, [1])
-
-
 @lowers("native_layer_norm")
 def _layer_norm(
     result: Result,
@@ -49,8 +39,8 @@ def _layer_norm(
     bias: Proxy | None,
     eps: float,
 ) -> list[Proxy]:
-    found = standardize(x.widened(), range(x.rank - len(normalized_shape), x.rank), eps)
-    return [_affine(found.value, weight, bias), found.mean, found.inverse_deviation]
+    axes = range(x.rank - len(normalized_shape), x.rank)
+    return list(norms.standardize(x, axes, eps, weight, bias))
 
 
 @lowers("native_group_norm")
@@ -65,13 +55,8 @@ def _group_norm(
     groups: int,
     eps: float,
 ) -> list[Proxy]:
-    grouped = b.reshape(x.widened(), (images, groups, channels // groups, *x.shape[2:]))
-    found = standardize(grouped, range(2, grouped.rank), eps)
-    y = _affine(b.reshape(found.value, x.shape), _per_channel(weight, x), _per_channel(bias, x))
-    return [
-        y,
-        *(b.reshape(each, (images, groups)) for each in (found.mean, found.inverse_deviation)),
-    ]
+    y, *statistics = norms.group_norm(x, groups, eps, weight, bias)
+    return [y, *(b.reshape(each, (images, groups)) for each in statistics)]
 
 
 @lowers("_native_batch_norm_legit_no_training _batch_norm_no_update")
@@ -85,11 +70,7 @@ def _frozen_batch_norm(
     momentum: float,
     eps: float,
 ) -> list[Proxy]:
-    wide = x.dtype.wide
-    scale = 1 if weight is None else weight.cast(wide)
-    factor = scale / sqrt(variance.cast(wide) + eps)
-    centred = x.widened() - b.arrange(mean.cast(wide), x.shape, [1])
-    return [_affine(centred, _per_channel(factor, x), _per_channel(bias, x))]
+    return [norms.batch_norm(x, mean, variance, eps, weight, bias)]
 
 
 @lowers("_native_batch_norm_legit.no_stats")
@@ -104,5 +85,5 @@ def _batch_norm(
 ) -> list[Proxy]:
     """By the batch's own statistics, which is how PyTorch spells instance normalisation too."""
     require(training, "batch normalisation without statistics")
-    y = standardize(x.widened(), [0, *range(2, x.rank)], eps).value
-    return [_affine(y, _per_channel(weight, x), _per_channel(bias, x))]
+    y = norms.standardize(x.widened(), [0, *range(2, x.rank)], eps).value
+    return [norms.affine(y, weight, bias, 1)]

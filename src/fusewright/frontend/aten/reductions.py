@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,7 +10,7 @@ from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, axes_in, converted, lowers
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.builder.functions import power, sqrt
+from fusewright.ops import norms
 
 Dims = int | Sequence[int] | None
 
@@ -48,23 +47,11 @@ def _var_mean(
     correction: float | None = None,
     keepdim: bool = False,
 ) -> list[Proxy]:
-    axes, wide = axes_in(x, dim), x.widened()
-    mean = b.mean(wide, axes, keep=True)
-    centred, count = wide - mean, math.prod(x.shape[axis] for axis in axes)
-    freedom = converted(count, wide.dtype) - (1 if correction is None else correction)
-    variance = b.reduce(Op.ADD, centred * centred, axes, keepdim) / b.maximum(freedom, 0)
-    return [variance, b.reshape(mean, result.shape)]
+    found = norms.moments(x, axes_in(x, dim), 1 if correction is None else correction)
+    return [b.reshape(each, result.shape) for each in reversed(found)]
 
 
-@lowers("var.correction prims::var")
-def _var(
-    result: Result,
-    x: Proxy,
-    dim: Dims = None,
-    correction: float | None = None,
-    keepdim: bool = False,
-) -> Proxy:
-    return _var_mean(result, x, dim, correction, keepdim)[0]
+lowers("var.correction prims::var")(lambda *given, **named: _var_mean(*given, **named)[0])
 
 
 @lowers("linalg_vector_norm")
@@ -76,13 +63,7 @@ def _norm(
     keepdim: bool = False,
     dtype: object = None,
 ) -> Proxy:
-    size, axes = abs(x.cast(result.dtype.wide)), axes_in(x, dim)
-    if math.isinf(ord):
-        return b.reduce(Op.MAX if ord > 0 else Op.MIN, size, axes, keepdim)
-    if not ord:
-        return b.reduce(Op.ADD, (~size.equals(0)).cast(size.dtype), axes, keepdim)
-    total = b.reduce(Op.ADD, power(size, b.constant(ord)), axes, keepdim)
-    return sqrt(total) if ord == 2 else power(total, b.constant(1 / ord))
+    return norms.lp_norm(x.cast(result.dtype.wide), axes_in(x, dim), ord, keepdim)
 
 
 @lowers("_softmax")

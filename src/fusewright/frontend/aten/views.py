@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 from fusewright.core.extents import is_dynamic
 from fusewright.core.index import Index
@@ -68,8 +67,7 @@ def _select(result: Result, x: Proxy, dim: int, index: int) -> Proxy:
 
 @lowers("split_with_sizes")
 def _split(result: Result, x: Proxy, sizes: Sequence[int], dim: int = 0) -> list[Proxy]:
-    ends = zip(accumulate(sizes), sizes, strict=True)
-    return [b.slice_axis(x, dim, end - size, end) for end, size in ends]
+    return b.split(x, dim, sizes)
 
 
 @lowers("diagonal")

@@ -13,6 +13,7 @@ from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.graph.builder.tensor import indices_of, positions
 from fusewright.ops import windows
+from fusewright.ops.norms import affine
 from fusewright.ops.transposed import Spread, convolve_transposed
 from fusewright.ops.windows import Window
 
@@ -51,7 +52,7 @@ def _convolution(
         y = convolve_transposed(x, weight, [Spread(*axis) for axis in axes], groups)
     else:
         y = windows.convolve(x, weight, _windows(space, kernel, stride, padding, dilation), groups)
-    return y if bias is None else y + b.arrange(bias.cast(y.dtype), y.shape, [1])
+    return affine(y, None, bias, 1)
 
 
 def _batched(x: Proxy, rank: int) -> Proxy:

@@ -6,7 +6,7 @@ refused, so a handler cannot ignore one by forgetting it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, TypeVar, cast
@@ -17,7 +17,7 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.folding import value_of
 from fusewright.frontend.onnx.nodes import OnnxNode, Subgraph
 from fusewright.frontend.onnx.tensors import Weight, element_type
-from fusewright.graph.builder import Proxy
+from fusewright.graph.builder import Proxy, same_shape
 
 T = TypeVar("T")
 
@@ -102,6 +102,12 @@ class Call:
 
     def input(self, place: int) -> Proxy:
         return self.operand(place).tensor
+
+    def floats(self, place: int = 0) -> Proxy:
+        x = self.input(place)
+        if not x.dtype.is_float:
+            raise ModelError(f"the input must be a float, not {x.dtype}")
+        return x
 
     def optional(self, place: int) -> Proxy | None:
         return self.input(place) if self.has_input(place) else None
@@ -213,6 +219,9 @@ class Call:
             raise UnsupportedError(f"{name}={value!r} is not supported, only {allowed}")
         return options[value]
 
+    def word(self, name: str, options: Iterable[str], default: str | None = None) -> str:
+        return self.choice(name, {option: option for option in options}, default)
+
     def require(self, name: str, *allowed: float | str) -> None:
         """Accepts an attribute only if it is absent or has one of these values."""
         if self.has(name):
@@ -234,6 +243,12 @@ class Call:
         if extra:
             verb = "are" if len(extra) > 1 else "is"
             raise UnsupportedError(f"{' and '.join(extra)} {verb} not supported")
+
+
+def shaped(x: Proxy, name: str, shape: Sequence[int]) -> Proxy:
+    if not same_shape(x.shape, shape):
+        raise ModelError(f"{name} must have shape {list(shape)}, not {list(x.shape)}")
+    return x
 
 
 class SubByte(Enum):

@@ -1,30 +1,16 @@
-"""Activations and elementary functions that are not scalar operations of their own."""
+"""Scalar operations by name, and the few composites of them that the graph's passes need."""
 
 import math
 from collections.abc import Callable
 from functools import wraps
+from typing import Concatenate, ParamSpec
 
-import numpy as np
-
-from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
-from fusewright.graph.builder.shapes import common_shape
-from fusewright.graph.builder.tensor import (
-    Operand,
-    Proxy,
-    apply,
-    broadcast_to,
-    full,
-    maximum,
-    minimum,
-    where,
-)
-from fusewright.graph.nodes import Constant
+from fusewright.graph.builder.tensor import Operand, Proxy, apply, maximum, minimum, where
 
 Unary = Callable[[Proxy], Proxy]
-
-_LARGEST_UNROLLED_POWER = 16
+_Rest = ParamSpec("_Rest")
 
 
 def exp(x: Proxy) -> Proxy:
@@ -43,128 +29,47 @@ def tanh(x: Proxy) -> Proxy:
     return apply(Op.TANH, x)
 
 
+def floor(x: Proxy) -> Proxy:
+    return apply(Op.FLOOR, x)
+
+
+def ceil(x: Proxy) -> Proxy:
+    return apply(Op.CEIL, x)
+
+
 def clip(x: Proxy, low: Operand | None, high: Operand | None) -> Proxy:
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 
 
-def relu(x: Proxy) -> Proxy:
-    return maximum(x, 0)
-
-
-def sigmoid(x: Proxy) -> Proxy:
-    return 1 / (1 + exp(-x))
-
-
-def swish(x: Proxy, alpha: float = 1.0) -> Proxy:
-    return x * sigmoid(x if alpha == 1 else x * alpha)
-
-
-def gelu(x: Proxy) -> Proxy:
-    return x * 0.5 * (apply(Op.ERF, x * math.sqrt(0.5)) + 1)
-
-
-def gelu_tanh(x: Proxy) -> Proxy:
-    return x * 0.5 * (tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
-
-
-def sign(x: Proxy) -> Proxy:
-    """NaN and zeros are their own sign."""
-    if not (x.dtype.is_float or x.dtype.is_signed):
-        return minimum(x, 1)
-    return where(x > 0, 1, where(x < 0, -1, x))
-
-
 def modulo(a: Proxy, b: Proxy) -> Proxy:
-    """The remainder that takes the divisor's sign."""
+    """The remainder that takes the divisor's sign, unless it is zero."""
     rest = apply(Op.REM, a, b)
     if not (a.dtype.is_float or a.dtype.is_signed):
         return rest
-    moved = where((rest < 0) ^ (b < 0), rest + b, rest)
-    zero = where(b < 0, -abs(rest), abs(rest)) if a.dtype.is_float else rest
-    return where(rest.equals(0), zero, moved)
+    return where(is_opposed(rest, b), rest + b, rest)
 
 
-def _whole_power(x: Proxy, exponent: int) -> Proxy:
-    if exponent < 2:
-        return x if exponent else full(x.shape, 1, x.dtype)
-    root = _whole_power(x, exponent // 2)
-    return root * root * x if exponent % 2 else root * root
+def is_opposed(rest: Proxy, divisor: Proxy) -> Proxy:
+    """Whether a remainder is not 0, and lacks the divisor's sign."""
+    return ~rest.equals(0) & ((rest < 0) ^ (divisor < 0))
 
 
-def _power_by_bits(x: Proxy, exponent: Proxy, bits: int) -> tuple[Proxy, Proxy]:
-    """`x` to the power of the exponent's lowest bits, and `x ** 2 ** bits`."""
-    product = where((exponent & 1).equals(0), 1, x)
-    for bit in range(1, bits):
-        x = x * x
-        product = where(((exponent >> bit) & 1).equals(0), product, product * x)
-    return product, x * x
-
-
-def _integer_power(x: Proxy, exponent: Proxy) -> Proxy:
-    """It wraps, as repeated multiplication does. Only 1 and -1 have a reciprocal that is not 0."""
-    # After this many squarings an even number is 0, and an odd one is 1 + d with d ** 3 == 0.
-    bits = max(x.dtype.bits // 3 - 1, x.dtype.bits.bit_length() - 1)
-    low, square = _power_by_bits(x, exponent, bits)
-    d, n = square - 1, (exponent >> bits).cast(x.dtype)
-    binomial = 1 + n * d + (n * (n - 1) >> 1) * d * d
-    result = where((exponent >> bits).equals(0), low, where(square.equals(0), 0, low * binomial))
-    return where((exponent < 0) & ~abs(x).equals(1), 0, result)
-
-
-def _double_power(x: Proxy, exponent: Proxy) -> Proxy:
-    """A float64 POW is some units off in the last place, so whole powers that can be exact are."""
-    is_power_of_two = (x.bitcast(DType.I64) & 2**52 - 1).equals(0)
-    count, is_negative = abs(exponent), exponent < 0
-    base = where(is_negative & is_power_of_two, 1 / x, x)
-    product, _ = _power_by_bits(base, count.cast(DType.I32), 11)
-    is_ordinary = (count < 64) & (abs(product) > 1e-300) & (abs(product) < 1e300)
-    is_exact = apply(Op.FLOOR, count).equals(count) & (
-        is_ordinary | (is_power_of_two & (count < 2**11))
-    )
-    whole = where(is_negative & ~is_power_of_two, 1 / product, product)
-    return where(is_exact, whole, apply(Op.POW, x, exponent))
-
-
-def power(x: Proxy, exponent: Proxy) -> Proxy:
-    """The result has the type of `x`, whatever the exponent's is."""
-    if isinstance(exponent.node, Constant) and exponent.size == 1:
-        x = broadcast_to(x, common_shape(x.shape, exponent.shape))
-        value = exponent.node.value.item()
-        if x.dtype.is_integer and exponent.dtype.is_integer and value >= 0:
-            return _whole_power(x, value)
-        value = float(value)
-        if value.is_integer() and 0 <= value <= _LARGEST_UNROLLED_POWER:
-            return _whole_power(x, int(value))
-        if x.dtype.is_float and value.is_integer() and -_LARGEST_UNROLLED_POWER <= value < 0:
-            return _whole_power(1 / x, -int(value))
-        if x.dtype.is_float and value == 0.5:  # unlike sqrt, pow is positive at -0 and -inf
-            return where(x.equals(-math.inf), math.inf, abs(sqrt(x)))
-    if x.dtype is DType.F64:
-        return _double_power(x, exponent.cast(DType.F64))
-    if x.dtype.is_float:
-        dtype = x.dtype if exponent.dtype is x.dtype else x.dtype.wide
-        return apply(Op.POW, x.cast(dtype), exponent.cast(dtype)).cast(x.dtype)
-    if exponent.dtype.is_integer:
-        return _integer_power(x, exponent)
-    real = _double_power(x.cast(DType.F64), exponent.cast(DType.F64))
-    whole = apply(Op.ROUND, real)  # a root such as 9 ** 0.5 may fall just short of it
-    return where(abs(real - whole) <= abs(whole) * 2**-50, whole, real).cast(x.dtype)
-
-
-def _in_wide_type(function: Unary) -> Unary:
+def in_wide_type(
+    function: Callable[Concatenate[Proxy, _Rest], Proxy],
+) -> Callable[Concatenate[Proxy, _Rest], Proxy]:
     """For formulas whose constants or intermediate values need more than 16 bits."""
 
     @wraps(function)
-    def widened(x: Proxy) -> Proxy:
+    def widened(x: Proxy, /, *rest: _Rest.args, **named: _Rest.kwargs) -> Proxy:
         if not x.dtype.is_float:
             raise ModelError(f"{function.__name__} is not defined for {x.dtype}")
-        return function(x.widened()).cast(x.dtype)
+        return function(x.widened(), *rest, **named).cast(x.dtype)
 
     return widened
 
 
-def _odd_series(t: Proxy, ratio: Proxy) -> Proxy:
+def odd_series(t: Proxy, ratio: Proxy) -> Proxy:
     """The sum of `t * ratio**n / (2n + 1)`, to the type's precision if `|ratio| <= 1/25`."""
     terms = math.ceil(t.dtype.mantissa_bits / math.log2(25))
     total = ratio * (1 / (2 * terms + 1))
@@ -173,103 +78,7 @@ def _odd_series(t: Proxy, ratio: Proxy) -> Proxy:
     return t * (total + 1)
 
 
-def _with_sign_of(x: Proxy, magnitude: Proxy) -> Proxy:
-    return where(x < 0, -magnitude, where(x > 0, magnitude, x))
-
-
-@_in_wide_type
+@in_wide_type
 def log1p(x: Proxy) -> Proxy:
     t = x / (x + 2)  # log(1 + x) = 2 atanh(t)
-    return where(abs(x) < 1 / 3, _odd_series(t, t * t) * 2, log(x + 1))
-
-
-@_in_wide_type
-def expm1(x: Proxy) -> Proxy:
-    t = tanh(x * 0.5)
-    return where(abs(x) < 0.5, 2 * t / (1 - t), exp(x) - 1)
-
-
-def _binary_parts(x: Proxy) -> tuple[Proxy, Proxy]:
-    """`e` and `m`, near 1, with `x == 2**e * m`. What has no logarithm is its own `m`."""
-    places, whole = x.dtype.mantissa_bits, DType(f"int{x.dtype.bits}")
-    is_small = x < 2.0**-100  # and so may be subnormal
-    bits = where(is_small, x * 2.0**places, x).bitcast(whole)
-    e = bits - int(np.array(math.sqrt(0.5), x.dtype.numpy).view(whole.numpy)) >> places
-    m = (bits - apply(Op.SHL, e, places)).bitcast(x.dtype)
-    e = where(is_small, e - places, e).cast(DType.I32).cast(x.dtype)
-    return e, where((x > 0) & (x < math.inf), m, x)
-
-
-@_in_wide_type
-def log2(x: Proxy) -> Proxy:
-    e, m = _binary_parts(x)
-    return e + log(m) * (1 / math.log(2))
-
-
-@_in_wide_type
-def log10(x: Proxy) -> Proxy:
-    """Only the last sum rounds by much, so a power of ten gives its exponent."""
-    e, m = _binary_parts(x)
-    leading, rest = 1233 / 4096, 4.6050389811952137e-06  # log10(2), so that `e * leading` is exact
-    return e * leading + (e * rest + log(m) * (1 / math.log(10)))
-
-
-def softplus(x: Proxy) -> Proxy:
-    return relu(x) + log1p(exp(-abs(x)))
-
-
-@_in_wide_type
-def tan(x: Proxy) -> Proxy:
-    return apply(Op.SIN, x) / apply(Op.COS, x)
-
-
-@_in_wide_type
-def atan(x: Proxy) -> Proxy:
-    steep = abs(x) > 1
-    t = where(steep, 1 / x, x)
-    for _ in range(2):  # halves the angle, which leaves |t| < 1/5
-        t = t / (1 + sqrt(1 + t * t))
-    angle = _odd_series(t, -(t * t)) * 4
-    return where(steep, sign(x) * (math.pi / 2) - angle, angle)
-
-
-@_in_wide_type
-def asin(x: Proxy) -> Proxy:
-    return atan(x / sqrt((1 - x) * (1 + x)))
-
-
-@_in_wide_type
-def acos(x: Proxy) -> Proxy:
-    return atan(sqrt((1 - x) / (1 + x))) * 2
-
-
-@_in_wide_type
-def cosh(x: Proxy) -> Proxy:
-    root = exp(abs(x) * 0.5)  # exp(x) itself overflows before cosh(x) does
-    return root * 0.5 * root + 0.5 / root / root
-
-
-@_in_wide_type
-def sinh(x: Proxy) -> Proxy:
-    return tanh(x) * cosh(x)
-
-
-def _log_of_double(x: Proxy, otherwise: Proxy) -> Proxy:
-    """The inverse hyperbolic functions tend to log(2x), and get there before x * x overflows."""
-    return where(x > 2.0**28, log(x) + math.log(2), otherwise)
-
-
-@_in_wide_type
-def asinh(x: Proxy) -> Proxy:
-    size, square = abs(x), x * x
-    return _with_sign_of(x, _log_of_double(size, log1p(size + square / (1 + sqrt(1 + square)))))
-
-
-@_in_wide_type
-def acosh(x: Proxy) -> Proxy:
-    return _log_of_double(x, log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)))
-
-
-@_in_wide_type
-def atanh(x: Proxy) -> Proxy:
-    return (log1p(x) - log1p(-x)) * 0.5
+    return where(abs(x) < 1 / 3, odd_series(t, t * t) * 2, log(x + 1))

@@ -1,6 +1,6 @@
 """A handle on a node, with arithmetic; and leaves, reads and elementwise operations.
 
-A result with no elements is always an empty constant, so later stages never compute one.
+A result with no elements is always an empty constant, so later passes never compute one.
 """
 
 from __future__ import annotations
@@ -181,6 +181,13 @@ def iota(shape: Sequence[int], index: Index) -> Proxy:
 def positions(shape: Sequence[int], axis: int) -> Proxy:
     """Each element's position along one axis."""
     return iota(shape, indices_of(shape)[axis])
+
+
+def arange(count: int, dtype: DType, start: float = 0, step: float = 1) -> Proxy:
+    """Each element is rounded once, if at all. Whole numbers stay index arithmetic."""
+    if isinstance(start, float) or isinstance(step, float):
+        return (positions([count], 0).cast(DType.F64) * step + start).cast(dtype)
+    return iota([count], indices_of([count])[0] * step + start).cast(dtype)
 
 
 def read(x: Proxy, shape: Sequence[int], coordinates: Sequence[Index | Proxy]) -> Proxy:

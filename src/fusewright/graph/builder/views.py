@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from fusewright.core.extents import is_dynamic, same
 from fusewright.core.index import Index, flatten, unflatten
@@ -98,6 +98,10 @@ def slice_axis(
     shape, indices = _along(x, axis, steps_between(first, last, step))
     indices[axis] = indices[axis] * step + first
     return read(x, shape, indices)
+
+
+def split(x: Proxy, axis: int, sizes: Sequence[int]) -> list[Proxy]:
+    return [slice_axis(x, axis, *edges) for edges in pairwise([0, *accumulate(sizes)])]
 
 
 def _slice_edge(given: int | None, extent: int, step: int, at_end: bool) -> int:

@@ -1,81 +1,82 @@
 """Activation functions."""
 
+import math
+from collections.abc import Callable
+from functools import partial
+
+from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
-from fusewright.graph.builder import Proxy, broadcast_to, functions, reshape, where
-from fusewright.graph.builder.functions import Unary, clip, expm1
-from fusewright.graph.builder.tensor import of_one_type
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy, Unary, broadcast_to, of_one_type, reshape, where
+from fusewright.ops import activations as f
+
+Activation = tuple[Callable[..., Proxy], dict[str, float]]  # with its attributes and their defaults
+
+_LARGEST = DType.F32.largest_finite
 
 
-def _floats(call: Call) -> Proxy:
-    x = call.input(0)
-    if not x.dtype.is_float:
-        raise ModelError(f"the input must be a float, not {x.dtype}")
-    return x
+def _shrink(x: Proxy, bias: float, threshold: float) -> Proxy:
+    return where(x < -threshold, x + bias, where(x > threshold, x - bias, 0))
+
+
+# Recurrent layers and ONNX Runtime's fused operators name these too. The defaults are float32.
+ACTIVATIONS: dict[str, Activation] = {
+    "Sigmoid": (f.sigmoid, {}),
+    "Tanh": (b.tanh, {}),
+    "Softplus": (f.softplus, {}),
+    "Softsign": (lambda x: x / (abs(x) + 1), {}),
+    "Mish": (lambda x: x * b.tanh(f.softplus(x)), {}),
+    "Swish": (f.swish, {"alpha": 1.0}),
+    "Elu": (f.elu, {"alpha": 1.0}),
+    "Selu": (f.elu, {"alpha": 1.6732631921768188, "gamma": 1.0507010221481323}),
+    "Celu": (lambda x, alpha: f.elu(x, alpha, 1, 1 / alpha if alpha else math.inf), {"alpha": 1.0}),
+    "LeakyRelu": (f.leaky_relu, {"alpha": 0.009999999776482582}),
+    "ThresholdedRelu": (f.thresholded_relu, {"alpha": 1.0}),
+    "HardSigmoid": (f.hard_sigmoid, {"alpha": 0.20000000298023224, "beta": 0.5}),
+    "HardSwish": (lambda x: x * b.clip(x / 6 + 0.5, 0, 1), {}),
+    "Shrink": (_shrink, {"bias": 0.0, "lambd": 0.5}),
+}
+
+
+def _activate(activation: Activation, call: Call) -> Proxy:
+    function, usual = activation
+    return function(call.floats(), *(call.real(name, usual[name]) for name in usual))
+
+
+for _name, _activation in ACTIVATIONS.items():
+    operator(_name)(partial(_activate, _activation))
+operator("QuickGelu", MICROSOFT)(partial(_activate, (f.swish, {"alpha": 1.702})))
+operator("Gelu", MICROSOFT)(partial(_activate, (f.gelu, {})))
+# As operators, these take integers too.
+ACTIVATIONS |= {"Relu": (f.relu, {}), "Clip": (b.clip, {"min": -_LARGEST, "max": _LARGEST})}
 
 
 @operator("Relu")
 def _relu(call: Call) -> Proxy:
-    return functions.relu(call.input(0))
-
-
-@operator("Sigmoid")
-def _sigmoid(call: Call) -> Proxy:
-    return functions.sigmoid(_floats(call))
-
-
-@operator("Softplus")
-def _softplus(call: Call) -> Proxy:
-    return functions.softplus(_floats(call))
-
-
-@operator("Softsign")
-def _softsign(call: Call) -> Proxy:
-    x = _floats(call)
-    return x / (abs(x) + 1)
-
-
-@operator("Mish")
-def _mish(call: Call) -> Proxy:
-    x = _floats(call)
-    return x * functions.tanh(functions.softplus(x))
-
-
-@operator("Swish")
-def _swish(call: Call) -> Proxy:
-    return functions.swish(_floats(call), call.real("alpha", 1.0))
-
-
-@operator("QuickGelu", MICROSOFT)
-def _quick_gelu(call: Call) -> Proxy:
-    return functions.swish(_floats(call), call.real("alpha", 1.702))
+    return f.relu(call.input(0))
 
 
 def _gelu_form(call: Call) -> Unary:
-    forms: dict[str, Unary] = {"none": functions.gelu, "tanh": functions.gelu_tanh}
+    forms: dict[str, Unary] = {"none": f.gelu, "tanh": f.gelu_tanh}
     return call.choice("approximate", forms, "none")
 
 
 @operator("Gelu")
 def _gelu(call: Call) -> Proxy:
-    return _gelu_form(call)(_floats(call))
-
-
-@operator("Gelu", MICROSOFT)
-def _exact_gelu(call: Call) -> Proxy:
-    return functions.gelu(_floats(call))
+    return _gelu_form(call)(call.floats())
 
 
 @operator("BiasGelu", MICROSOFT)
 def _bias_gelu(call: Call) -> Proxy:
-    x = _floats(call)
-    return functions.gelu(x + broadcast_to(call.input(1), x.shape))
+    x = call.floats()
+    return f.gelu(x + broadcast_to(call.input(1), x.shape))
 
 
 @operator("FastGelu", MICROSOFT)
 def _fast_gelu(call: Call) -> Proxy:
-    x, bias = _floats(call), call.optional(1)
-    return functions.gelu_tanh(x if bias is None else x + broadcast_to(bias, x.shape))
+    x, bias = call.floats(), call.optional(1)
+    return f.gelu_tanh(x if bias is None else x + broadcast_to(bias, x.shape))
 
 
 def _gated(gate: Proxy, linear: Proxy) -> Proxy:
@@ -86,38 +87,13 @@ def _gated(gate: Proxy, linear: Proxy) -> Proxy:
 
 @operator("SwiGLU")
 def _swiglu(call: Call) -> Proxy:
-    return _gated(_swish(call), call.input(1))
+    return _gated(_activate(ACTIVATIONS["Swish"], call), call.input(1))
 
 
 @operator("GeGLU")
 def _geglu(call: Call) -> Proxy:
-    x, linear = of_one_type(_floats(call), call.input(1))
+    x, linear = of_one_type(call.floats(), call.input(1))
     return _gated(_gelu_form(call)(x.widened()), linear.widened()).cast(x.dtype)
-
-
-@operator("Elu")
-def _elu(call: Call) -> Proxy:
-    x = _floats(call)
-    return where(x < 0, expm1(x) * call.real("alpha", 1.0), x)
-
-
-@operator("Selu")
-def _selu(call: Call) -> Proxy:
-    x = _floats(call)
-    alpha, gamma = call.real("alpha", 1.6732631921768188), call.real("gamma", 1.0507010221481323)
-    return where(x > 0, x * gamma, expm1(x) * (alpha * gamma))
-
-
-@operator("Celu")
-def _celu(call: Call) -> Proxy:
-    x, alpha = _floats(call), call.real("alpha", 1.0)
-    return where(x < 0, expm1(x / alpha) * alpha, x)
-
-
-@operator("LeakyRelu")
-def _leaky_relu(call: Call) -> Proxy:
-    x = _floats(call)
-    return where(x < 0, x * call.real("alpha", 0.009999999776482582), x)
 
 
 @operator("PRelu")
@@ -126,34 +102,10 @@ def _prelu(call: Call) -> Proxy:
     return where(x < 0, x * broadcast_to(call.input(1), x.shape), x)
 
 
-@operator("ThresholdedRelu")
-def _thresholded_relu(call: Call) -> Proxy:
-    x = _floats(call)
-    return where(x.widened() > call.real("alpha", 1.0), x, 0)
-
-
-@operator("HardSigmoid")
-def _hard_sigmoid(call: Call) -> Proxy:
-    slope = call.real("alpha", 0.20000000298023224)
-    return clip(_floats(call) * slope + call.real("beta", 0.5), 0, 1)
-
-
-@operator("HardSwish")
-def _hard_swish(call: Call) -> Proxy:
-    x = _floats(call)
-    return x * clip(x / 6 + 0.5, 0, 1)
-
-
-@operator("Shrink")
-def _shrink(call: Call) -> Proxy:
-    x, bias, threshold = _floats(call), call.real("bias", 0.0), call.real("lambd", 0.5)
-    return where(x < -threshold, x + bias, where(x > threshold, x - bias, 0))
-
-
 @operator("Clip")
 def _clip(call: Call) -> Proxy:
     """A bound that is left out is the type's last finite number, so infinity never passes."""
-    x = _floats(call) if call.opset < 11 else call.input(0)
+    x = call.floats() if call.opset < 11 else call.input(0)
     ends = (-x.dtype.largest_finite, x.dtype.largest_finite) if x.dtype.is_float else (None, None)
 
     def bound(place: int, name: str) -> Proxy | float | None:
@@ -161,4 +113,4 @@ def _clip(call: Call) -> Proxy:
             return call.real(name) if call.has(name) else ends[place]
         return reshape(call.input(1 + place), ()) if call.has_input(1 + place) else ends[place]
 
-    return clip(x, bound(0, "min"), bound(1, "max"))
+    return b.clip(x, bound(0, "min"), bound(1, "max"))

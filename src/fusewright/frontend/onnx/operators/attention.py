@@ -8,11 +8,10 @@ from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
 from fusewright.graph import builder
-from fusewright.graph.builder import Proxy, broadcast_to, matmul, reshape, where
-from fusewright.graph.builder.functions import tanh
+from fusewright.graph.builder import Proxy, broadcast_to, reshape, where
 from fusewright.graph.builder.tensor import of_one_type, positions
 from fusewright.graph.nodes import Shape
-from fusewright.ops.decoding import merge_heads, split_heads
+from fusewright.ops import decoding
 
 
 def _by_head(call: Call, place: int, attribute: str) -> Proxy:
@@ -24,7 +23,7 @@ def _by_head(call: Call, place: int, attribute: str) -> Proxy:
         if call.integer(attribute, x.shape[1]) != x.shape[1]:
             raise ModelError(f"{attribute} is {call.integer(attribute)}, but the input is {x}")
         return x
-    return split_heads(x, call.integer(attribute))
+    return decoding.split_heads(x, call.integer(attribute))
 
 
 def _with_past(call: Call, place: int, new: Proxy) -> Proxy:
@@ -39,29 +38,20 @@ def _window_size(call: Call, name: str) -> int | None:
     return None if size == -1 else size
 
 
-def _position_tests(call: Call, shape: Shape, past: int) -> tuple[list[Proxy], bool]:
+def _position_masks(call: Call, scores: Proxy, past: int) -> tuple[list[Proxy], bool]:
     """What a key's position must pass, and whether that can leave a query with no key."""
-    batch, _, queries, keys = shape
+    batch, _, queries, keys = scores.shape
     left, right = _window_size(call, "left_window_size"), _window_size(call, "right_window_size")
     if call.flag("is_causal"):
         right = 0
-    query, key = positions((queries, keys), 0), positions((queries, keys), 1)
-    tests = []
-    if call.opset >= 24 and call.has_input(6):
-        if call.has_input(4):
-            raise ModelError("nonpad_kv_seqlen cannot be used with past_key and past_value")
-        lengths = reshape(call.input(6), (batch, 1, 1, 1))
-        query += lengths - queries
-        tests.append(positions((1, keys), 1) < lengths)
-        can_empty = True
-    else:
-        query = query + past if past else query
+    if call.opset < 24 or not call.has_input(6):
         can_empty = left is not None and past + queries - left > keys
-    if right is not None:
-        tests.append(key <= query + right if right else key <= query)
-    if left is not None:
-        tests.append(key >= query - left)
-    return tests, can_empty
+        return decoding.window_masks(scores, past, left, right), can_empty
+    if call.has_input(4):
+        raise ModelError("nonpad_kv_seqlen cannot be used with past_key and past_value")
+    lengths = reshape(call.input(6), (batch, 1, 1, 1))
+    in_window = decoding.window_masks(scores, lengths - queries, left, right)
+    return [positions((1, keys), 1) < lengths, *in_window], True
 
 
 def _mask(call: Call, shape: Shape) -> Proxy | None:
@@ -81,24 +71,17 @@ def _mask(call: Call, shape: Shape) -> Proxy | None:
 
 def _masked(call: Call, scores: Proxy, past: int) -> tuple[Proxy, Proxy | None]:
     """The scores, and which queries have a key to attend to, unless all do."""
-    tests, can_empty = _position_tests(call, scores.shape, past)
+    masks, can_empty = _position_masks(call, scores, past)
     mask = _mask(call, scores.shape)
-    open_keys = list(tests)
-    if mask is not None and mask.dtype is DType.BOOL:
-        scores = where(broadcast_to(mask, scores.shape), scores, -math.inf)
-        open_keys.append(mask)
-    elif mask is not None:
-        scores += broadcast_to(mask.cast(scores.dtype), scores.shape)
-        open_keys.append(builder.apply(Op.NE, mask, -math.inf))
-    for test in tests:
-        scores = where(test, scores, -math.inf)
-    if mask is None and not can_empty:
+    scores = functools.reduce(decoding.masked, [mask, *masks], scores)
+    if mask is not None:
+        masks.append(mask if mask.dtype is DType.BOOL else builder.apply(Op.NE, mask, -math.inf))
+    elif not can_empty:
         return scores, None
-    is_open = functools.reduce(Proxy.__and__, open_keys)
-    return scores, builder.reduce(Op.MAX, is_open, -1, keep=True)
+    return scores, builder.reduce(Op.MAX, functools.reduce(Proxy.__and__, masks), -1, keep=True)
 
 
-def _shares(call: Call, scores: Proxy, dtype: DType) -> Proxy:
+def _weights(call: Call, scores: Proxy, dtype: DType) -> Proxy:
     """The softmax, which is rounded only where the model asks for casts."""
     precision = call.dtype("softmax_precision", dtype)
     if not precision.is_float:
@@ -114,26 +97,18 @@ def _attention(call: Call) -> list[Proxy]:
     if call.has_input(4) != call.has_input(5):
         raise ModelError("past_key and past_value must be given together")
     k, v = _with_past(call, 4, new_k), _with_past(call, 5, _by_head(call, 2, "kv_num_heads"))
-    batch, heads, _, width = q.shape
-    if k.shape[:3] != v.shape[:3] or k.shape[0] != batch or not k.shape[1] or heads % k.shape[1]:
-        raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
-
-    def shared(x: Proxy) -> Proxy:
-        return builder.repeat(x, 1, heads // x.shape[1], heads)
-
-    # The scale would be rounded as a 16-bit constant, and it multiplies an exponent.
-    dots = matmul(q, builder.move_axis(shared(k), -1, -2)).widened()
-    scaled = capped = dots * call.real("scale", 1 / math.sqrt(max(width, 1)))
-    if cap := call.real("softcap", 0.0):
-        capped = tanh(scaled / cap) * cap
+    if k.shape[1] != v.shape[1]:
+        raise ModelError(f"the keys {k} and values {v} do not fit each other")
+    scaled = decoding.attention_scores(q, k, call.real("scale") if call.has("scale") else None)
+    capped = decoding.softcapped(scaled, call.real("softcap", 0.0))
     scores, has_keys = _masked(call, capped, k.shape[2] - new_k.shape[2])
-    shares = _shares(call, scores, q.dtype)
-    y = matmul(shares, shared(v).cast(shares.dtype)).cast(q.dtype)
+    weights = _weights(call, scores, q.dtype)
+    y = decoding.weighted_values(weights, v).cast(q.dtype)
     if has_keys is not None:
-        shares, y = where(has_keys, shares, 0), where(has_keys, y, 0)
+        weights, y = where(has_keys, weights, 0), where(has_keys, y, 0)
     if call.input(0).rank == 3:
-        y = merge_heads(y)
+        y = decoding.merge_heads(y)
     shown = call.choice(
-        "qk_matmul_output_mode", dict(enumerate([scaled, capped, scores, shares])), 0
+        "qk_matmul_output_mode", dict(enumerate([scaled, capped, scores, weights])), 0
     )
     return [y, k, v, shown.cast(q.dtype)]

@@ -6,8 +6,8 @@ from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, SubByte, operator
 from fusewright.frontend.onnx.measures import as_tensor
-from fusewright.graph.builder import Proxy, broadcast_to, constant, full, iota, reshape
-from fusewright.graph.builder.tensor import indices_of, of_one_type, positions
+from fusewright.graph.builder import Proxy, arange, broadcast_to, constant, full, iota, reshape
+from fusewright.graph.builder.tensor import indices_of, of_one_type
 from fusewright.graph.builder.views import steps_between
 
 
@@ -52,10 +52,8 @@ def _range(call: Call) -> Proxy:
         raise ModelError("the step cannot be 0")
     if dtype.is_integer:
         first, last = (call.integers(place)[0] for place in range(2))
-        shape = [steps_between(first, last, int(step))]
-        return iota(shape, indices_of(shape)[0] * int(step) + first).cast(dtype)
-    count = max(math.ceil((limit - start) / step), 0)
-    return (positions([count], 0).cast(dtype.wide) * step + start).cast(dtype)
+        return arange(steps_between(first, last, int(step)), dtype, first, int(step))
+    return arange(max(math.ceil((limit - start) / step), 0), dtype, start, step)
 
 
 @operator("EyeLike")

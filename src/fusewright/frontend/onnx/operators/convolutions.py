@@ -9,7 +9,6 @@ from fusewright.frontend.onnx.call import Call, operator
 from fusewright.frontend.onnx.operators.quantization import eight_bit_operand, zero_point
 from fusewright.graph.builder import (
     Proxy,
-    arrange,
     constant,
     full,
     gather,
@@ -17,8 +16,9 @@ from fusewright.graph.builder import (
     reshape,
     unsqueeze,
 )
-from fusewright.graph.builder.functions import power
 from fusewright.graph.builder.tensor import indices_of, of_one_type
+from fusewright.ops.elementary import power
+from fusewright.ops.norms import per_channel
 from fusewright.ops.quantized import integer_dot
 from fusewright.ops.scatters import scatter_elements
 from fusewright.ops.transposed import Spread, convolve_transposed, overlap_add
@@ -33,7 +33,7 @@ from fusewright.ops.windows import (
     sum_pool,
 )
 
-_PADDINGS = {name: name for name in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
+_PADDINGS = "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"
 
 
 def _sizes(call: Call, name: str, count: int, least: int) -> list[int]:
@@ -52,7 +52,7 @@ def _geometry(
     if rank < 1 or len(kernel) != rank or min(kernel) < 1:
         raise ModelError(f"a kernel of {list(kernel)} does not fit {x}")
     strides, dilations = _sizes(call, "strides", rank, 1), _sizes(call, "dilations", rank, 1)
-    pads, padding = _sizes(call, "pads", 2 * rank, 0), call.choice("auto_pad", _PADDINGS, "NOTSET")
+    pads, padding = _sizes(call, "pads", 2 * rank, 0), call.word("auto_pad", _PADDINGS, "NOTSET")
     if padding != "NOTSET" and any(pads):
         raise ModelError(f"pads cannot be used with auto_pad={padding!r}")
     return strides, dilations, pads, padding
@@ -89,14 +89,8 @@ def filter_windows(call: Call, x: Proxy, weights: Proxy) -> list[Window]:
     return _windows(call, x, _kernel(call, weights))
 
 
-def _per_filter(values: Proxy, shape: Sequence[int]) -> Proxy:
-    if values.shape != (shape[1],):
-        raise ModelError(f"{values} does not have one value for each of {shape[1]} filters")
-    return arrange(values, shape, [1])
-
-
 def with_bias(y: Proxy, bias: Proxy | None) -> Proxy:
-    return y if bias is None else y + _per_filter(bias, y.shape)
+    return y if bias is None else y + per_channel(bias, y.shape)
 
 
 def convolution(call: Call, x: Proxy, weights: Proxy) -> Proxy:
@@ -164,7 +158,7 @@ def _conv_integer(call: Call) -> Proxy:
     windows, groups = filter_windows(call, x, weights), call.integer("group", 1)
     factors = convolution_factors(x, weights, windows, groups, 0 if x_zero is None else x_zero)
     if weight_zero is not None and weight_zero.size != 1:
-        weight_zero = _per_filter(weight_zero, factors[0].shape[:-1])
+        weight_zero = per_channel(weight_zero, factors[0].shape[:-1])
     elif weight_zero is not None:
         weight_zero = reshape(weight_zero, ())
     return integer_dot(*factors, x_zero, weight_zero)
@@ -172,13 +166,6 @@ def _conv_integer(call: Call) -> Proxy:
 
 def _pool_windows(call: Call) -> list[Window]:
     return _windows(call, call.input(0), call.ints("kernel_shape"), call.flag("ceil_mode"))
-
-
-def _floats(call: Call) -> Proxy:
-    x = call.input(0)
-    if not x.dtype.is_float:
-        raise ModelError(f"the input must be a float, not {x.dtype}")
-    return x
 
 
 @operator("MaxPool")
@@ -208,20 +195,24 @@ def _max_unpool(call: Call) -> Proxy:
 
 @operator("AveragePool")
 def _average_pool(call: Call) -> Proxy:
-    return average_pool(_floats(call), _pool_windows(call), call.flag("count_include_pad"))
+    return average_pool(call.floats(), _pool_windows(call), call.flag("count_include_pad"))
+
+
+def norm_order(call: Call) -> int:
+    p = call.integer("p", 2)
+    if p < 1:
+        raise ModelError(f"p must be positive, not {p}")
+    return p
 
 
 @operator("LpPool")
 def _lp_pool(call: Call) -> Proxy:
-    p = call.integer("p", 2)
-    if p < 1:
-        raise ModelError(f"p must be positive, not {p}")
-    return lp_pool(_floats(call), _pool_windows(call), p)
+    return lp_pool(call.floats(), _pool_windows(call), norm_order(call))
 
 
 @operator("LRN")
 def _local_response_norm(call: Call) -> Proxy:
-    x, size = _floats(call), call.integer("size")
+    x, size = call.floats(), call.integer("size")
     if x.rank < 2 or size < 1:
         raise ModelError(f"it needs channels and a positive size, not {x} and {size}")
     wide = x.widened()

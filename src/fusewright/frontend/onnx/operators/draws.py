@@ -56,23 +56,16 @@ def _random_normal(call: Call) -> Proxy:
     return (standard * call.real("scale", 1.0) + call.real("mean", 0.0)).cast(dtype)
 
 
-def _floats(call: Call) -> Proxy:
-    x = call.input(0)
-    if not x.dtype.is_float:
-        raise ModelError(f"the input must be a float, not {x.dtype}")
-    return x
-
-
 @operator("Bernoulli")
 def _bernoulli(call: Call) -> Proxy:
-    chances = _floats(call)
+    chances = call.floats()
     drawn = draws.uniform(_key(call), chances.shape, chances.dtype.wide)
     return (drawn < chances.widened()).cast(call.dtype("dtype", chances.dtype))
 
 
 @operator("Multinomial")
 def _multinomial(call: Call) -> Proxy:
-    logits, count = _floats(call), call.integer("sample_size", 1)
+    logits, count = call.floats(), call.integer("sample_size", 1)
     dtype = call.dtype("dtype", DType.I32)
     if logits.rank != 2 or not logits.shape[1] or count < 0:
         raise ModelError(f"cannot draw {count} classes from each row of {logits}")

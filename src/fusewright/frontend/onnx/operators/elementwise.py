@@ -6,12 +6,12 @@ from functools import partial, reduce
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
-from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
-from fusewright.graph.builder import Proxy, apply, full, functions, where
+from fusewright.graph.builder import Proxy, apply, full, log1p, modulo, where
+from fusewright.ops import elementary
 
 _UNARY_OPS = {
-    "Abs": Op.ABS, "Neg": Op.NEG, "Exp": Op.EXP, "Log": Op.LOG, "Sqrt": Op.SQRT, "Tanh": Op.TANH,
+    "Abs": Op.ABS, "Neg": Op.NEG, "Exp": Op.EXP, "Log": Op.LOG, "Sqrt": Op.SQRT,
     "Erf": Op.ERF, "Sin": Op.SIN, "Cos": Op.COS, "Floor": Op.FLOOR, "Ceil": Op.CEIL,
     "Round": Op.ROUND, "Not": Op.NOT, "BitwiseNot": Op.NOT,
 }  # fmt: skip
@@ -22,26 +22,26 @@ _BINARY_OPS = {
 }  # fmt: skip
 _UNARY: dict[str, Callable[..., Proxy]] = {
     **{name: partial(apply, op) for name, op in _UNARY_OPS.items()},
-    "Acos": functions.acos,
-    "Acosh": functions.acosh,
-    "Asin": functions.asin,
-    "Asinh": functions.asinh,
-    "Atan": functions.atan,
-    "Atanh": functions.atanh,
-    "Cosh": functions.cosh,
-    "Expm1": functions.expm1,
+    "Acos": elementary.acos,
+    "Acosh": elementary.acosh,
+    "Asin": elementary.asin,
+    "Asinh": elementary.asinh,
+    "Atan": elementary.atan,
+    "Atanh": elementary.atanh,
+    "Cosh": elementary.cosh,
+    "Expm1": elementary.expm1,
     "IsNaN": lambda x: apply(Op.NE, x, x),
-    "Log1p": functions.log1p,
+    "Log1p": log1p,
     "Reciprocal": lambda x: 1 / x,
-    "Sign": functions.sign,
-    "Sinh": functions.sinh,
-    "Tan": functions.tan,
+    "Sign": elementary.sign,
+    "Sinh": elementary.sinh,
+    "Tan": elementary.tan,
 }
 _BINARY: dict[str, Callable[..., Proxy]] = {
     **{name: partial(apply, op) for name, op in _BINARY_OPS.items()},
-    "Greater": lambda a, b: a > b,
-    "GreaterOrEqual": lambda a, b: a >= b,
-    "Pow": functions.power,
+    "Greater": Proxy.__gt__,
+    "GreaterOrEqual": Proxy.__ge__,
+    "Pow": elementary.power,
 }
 
 
@@ -69,8 +69,11 @@ def _mean(call: Call) -> Proxy:
 
 @operator("Mod")
 def _mod(call: Call) -> Proxy:
-    a, b = call.input(0), call.input(1)
-    return apply(Op.REM, a, b) if call.flag("fmod") else functions.modulo(a, b)
+    x, divisor = call.input(0), call.input(1)
+    if call.flag("fmod"):
+        return apply(Op.REM, x, divisor)
+    rest = modulo(x, divisor)
+    return elementary.copysign(rest, divisor) if x.dtype.is_float else rest  # for a zero's sign
 
 
 @operator("BitShift")
@@ -83,9 +86,7 @@ def _bit_shift(call: Call) -> Proxy:
 
 @operator("IsInf")
 def _is_inf(call: Call) -> Proxy:
-    x = call.input(0)
-    if not x.dtype.is_float:
-        raise ModelError(f"the input must be a float, not {x.dtype}")
+    x = call.floats()
     negative, positive = call.flag("detect_negative", True), call.flag("detect_positive", True)
     if negative and positive:
         return abs(x).equals(math.inf)

@@ -6,20 +6,22 @@ import math
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
+from fusewright.frontend.onnx.call import MICROSOFT, Call, operator, shaped
 from fusewright.graph import builder
-from fusewright.graph.builder import Proxy, functions, reshape, slice_axis
+from fusewright.graph.builder import Proxy, reshape, slice_axis
 from fusewright.graph.builder.functions import Unary
 from fusewright.graph.nodes import Shape
+from fusewright.ops import activations
+from fusewright.ops.elementary import power
 from fusewright.ops.experts import Experts, PackedExperts, Projection, swiglu
 from fusewright.ops.quantized import fields_per_byte
 
 _ACTIVATIONS: dict[str, Unary] = {
-    "relu": functions.relu,
-    "relu2": lambda x: functions.power(functions.relu(x), builder.constant(2)),
-    "gelu": functions.gelu_tanh,
-    "geglu": functions.gelu_tanh,
-    "silu": functions.swish,
+    "relu": activations.relu,
+    "relu2": lambda x: power(activations.relu(x), builder.constant(2)),
+    "gelu": activations.gelu_tanh,
+    "geglu": activations.gelu_tanh,
+    "silu": activations.swish,
     "identity": lambda x: x,
 }
 
@@ -37,12 +39,6 @@ _AMBIGUOUS = (
 )
 
 
-def _expect(x: Proxy, name: str, shape: Shape) -> Proxy:
-    if x.shape != shape:
-        raise ModelError(f"{name} must have shape {list(shape)}, not {list(x.shape)}")
-    return x
-
-
 def _fusion(call: Call) -> int:
     """0 if fc1 is one projection; 1 if gate and up rows alternate in it; 2 if they are halves."""
     fusion = call.choice("swiglu_fusion", {0: 0, 1: 1, 2: 2}, 0)
@@ -55,9 +51,7 @@ def _route(call: Call, logits: Proxy, weights: Proxy | None) -> tuple[Proxy, Pro
     scores, chosen = builder.top_k(logits, call.integer("k", 1))
     normalize = call.flag("normalize_routing_weights")
     if weights is not None:
-        shares = builder.gather_elements(
-            _expect(weights, "router_weights", logits.shape), chosen, 1
-        )
+        shares = builder.gather_elements(shaped(weights, "router_weights", logits.shape), chosen, 1)
         return chosen, shares / builder.reduce(Op.ADD, shares, 1, True) if normalize else shares
     if normalize:
         return chosen, builder.softmax(scores, 1)
@@ -71,8 +65,7 @@ def _activate(call: Call, gate: Proxy, up: Proxy | None = None) -> Proxy:
     if fusion == 1:
         gate, up = slice_axis(gate, -1, 0, None, 2), slice_axis(gate, -1, 1, None, 2)
     elif fusion == 2:
-        half = gate.shape[-1] // 2
-        gate, up = slice_axis(gate, -1, 0, half), slice_axis(gate, -1, half)
+        gate, up = builder.split(gate, -1, [gate.shape[-1] // 2] * 2)
     if up is None and kind in ("swiglu", "geglu"):
         raise ModelError(f"{kind} needs fc3, or swiglu_fusion set to 1 or 2")
     if kind == "swiglu" and up is not None:
@@ -102,7 +95,7 @@ def _shapes(call: Call, first_weights: Proxy, rows: int) -> dict[str, Shape]:
     if x.rank not in (2, 3) or first_weights.rank != 3:
         raise ModelError(f"the input {x} must have rank 2 or 3, and fc1 {first_weights} rank 3")
     experts, hidden = first_weights.shape[0], x.shape[-1]
-    _expect(logits, "router_probs", (math.prod(x.shape[:-1]), experts))
+    shaped(logits, "router_probs", (math.prod(x.shape[:-1]), experts))
     if _fusion(call) and rows % 2:
         raise ModelError(f"{rows} rows of fc1 cannot hold both gate and up")
     inner = rows // 2 if _fusion(call) else rows
@@ -115,7 +108,7 @@ def _shapes(call: Call, first_weights: Proxy, rows: int) -> dict[str, Shape]:
 
 def _bias(call: Call, name: str, place: int, shape: Shape) -> Proxy | None:
     bias = call.optional(place)
-    return None if bias is None else _expect(bias, f"{name}_experts_bias", shape[:2])
+    return None if bias is None else shaped(bias, f"{name}_experts_bias", shape[:2])
 
 
 def _layer(
@@ -137,7 +130,7 @@ def _moe(call: Call) -> Proxy:
     projections = {}
     for name, place in {"fc1": 2, "fc2": 4, "fc3": 6}.items():
         if name != "fc3" or call.has_input(place):
-            weights = _expect(call.input(place), f"{name}_experts_weights", shapes[name])
+            weights = shaped(call.input(place), f"{name}_experts_weights", shapes[name])
             projections[name] = Projection(weights, _bias(call, name, place + 1, shapes[name]))
     return _layer(call, projections, call.input(0).dtype, None)
 
@@ -151,12 +144,12 @@ def _packed_projection(call: Call, name: str, shape: Shape, dtype: DType) -> Pro
     in_rows = (experts, rows, -(-columns // fields))
     if packed.shape != in_rows and packed.shape == (experts, columns, rows // fields):
         raise UnsupportedError(_PREPACKED)
-    _expect(packed, f"{name}_experts_weights", in_rows)
+    shaped(packed, f"{name}_experts_weights", in_rows)
     block = None if scales.rank != 3 else block_size if block_size > 0 else columns
     blocks = [-(-columns // block)] if block else []
-    *outer, count = _expect(scales, f"{name}_scales", (experts, rows, *blocks)).shape
+    *outer, count = shaped(scales, f"{name}_scales", (experts, rows, *blocks)).shape
     if zeros is not None:
-        _expect(zeros, f"{name}_zero_points", (*outer, -(-count // fields)))
+        shaped(zeros, f"{name}_zero_points", (*outer, -(-count // fields)))
     weights = PackedExperts(packed, bits, columns, block, scales.cast(dtype), zeros)
     return Projection(weights, _bias(call, name, bias_at, shape))
 

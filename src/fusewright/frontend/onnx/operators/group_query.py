@@ -1,12 +1,11 @@
-"""ONNX Runtime's GroupQueryAttention: norms, rotary embeddings, a cache and causal attention."""
+"""ONNX Runtime's GroupQueryAttention: norms, rotary embeddings, a KV cache, causal attention."""
 
-import math
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import ModelError
-from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
+from fusewright.frontend.onnx.call import MICROSOFT, Call, operator, shaped
 from fusewright.frontend.onnx.folding import NeedsValues
 from fusewright.frontend.onnx.operators.rotary import angles_at
 from fusewright.graph import builder
@@ -15,16 +14,7 @@ from fusewright.graph.builder.functions import clip
 from fusewright.graph.builder.shapes import same_shape, with_extent
 from fusewright.graph.builder.tensor import empty, of_one_type, positions
 from fusewright.graph.nodes import Input, Update
-from fusewright.ops import short_cache
-from fusewright.ops.decoding import (
-    attend,
-    attention_scores,
-    cached_attention,
-    causal,
-    merge_heads,
-    rotary,
-    split_heads,
-)
+from fusewright.ops import decoding, short_cache
 from fusewright.ops.norms import rms_norm
 
 _PASTS, _LAST_PLACES, _TOTAL, _TABLES = (3, 4), 5, 6, (7, 8)
@@ -33,7 +23,7 @@ _POSITION_IDS, _BIAS, _SINKS, _NORMS, _QUERY_COUNTS = 9, 10, 11, (14, 15), 16
 
 @dataclass(frozen=True)
 class _Options:
-    scale: float
+    scale: float | None
     window: int | None
     sinks: Proxy | None
     softcap: float
@@ -52,7 +42,7 @@ def _options(call: Call, q: Proxy) -> _Options:
         sinks = builder.full(q.shape[1:2], 0, q.dtype)
     if (bias := call.optional(_BIAS)) is not None and bias.rank != 4:
         raise ModelError(f"attention_bias must have rank 4, not {bias}")
-    scale = call.real("scale", 0.0) or 1 / math.sqrt(q.shape[3])
+    scale = call.real("scale", 0.0) or None
     return _Options(scale, None if window == -1 else window, sinks, call.real("softcap", 0.0), bias)
 
 
@@ -60,14 +50,13 @@ def _projections(call: Call) -> list[Proxy]:
     heads, shared = call.integer("num_heads"), call.integer("kv_num_heads")
     if call.has_input(1) or call.has_input(2):
         counts = heads, shared, shared
-        q, k, v = (split_heads(call.input(place), n) for place, n in enumerate(counts))
+        q, k, v = (decoding.split_heads(call.input(place), n) for place, n in enumerate(counts))
         fitting = q.shape[0], shared, 0 if k.shape[2] == 0 else q.shape[2], q.shape[3]
         if not all(same_shape(fitting, x.shape) for x in (k, v)):
             raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
         return of_one_type(q, k, v)
-    packed = split_heads(call.input(0), heads + 2 * shared)
-    spans = (0, heads), (heads, heads + shared), (heads + shared, None)
-    return [slice_axis(packed, 1, *span) for span in spans]
+    packed = decoding.split_heads(call.input(0), heads + 2 * shared)
+    return builder.split(packed, 1, (heads, shared, shared))
 
 
 def _normalized(call: Call, q: Proxy, k: Proxy) -> list[Proxy]:
@@ -76,12 +65,8 @@ def _normalized(call: Call, q: Proxy, k: Proxy) -> list[Proxy]:
     epsilons = [call.real(f"{name}_norm_epsilon", common) for name in "qk"]
     if not any(map(call.has_input, _NORMS)):
         return [q, k]
-    results = []
-    for x, weight, epsilon in zip((q, k), map(call.input, _NORMS), epsilons, strict=True):
-        if weight.shape != x.shape[3:]:
-            raise ModelError(f"a norm's weights must have shape [{x.shape[3]}], not {weight}")
-        results.append(rms_norm(x, weight, epsilon))
-    return results
+    gains = (shaped(call.input(place), "a norm's weights", q.shape[3:]) for place in _NORMS)
+    return list(map(rms_norm, (q, k), gains, epsilons))
 
 
 def _counts(call: Call, batch: int, tokens: int) -> tuple[Proxy, Proxy]:
@@ -112,8 +97,8 @@ def _rotated(call: Call, q: Proxy, k: Proxy, before: Proxy) -> tuple[Proxy, Prox
             is_first_prompt = reshape(call.input(_TOTAL), ()).equals(tokens)
             places = where(is_first_prompt, first + steps, places)
     cos, sin = (angles_at(call.input(place), places) for place in _TABLES)
-    q = rotary(q, cos, sin, interleaved)
-    return q, k if k.shape[2] == 0 else rotary(k, cos, sin, interleaved)
+    q = decoding.rotary(q, cos, sin, interleaved)
+    return q, k if k.shape[2] == 0 else decoding.rotary(k, cos, sin, interleaved)
 
 
 def _past(call: Call, place: int, new: Proxy) -> Proxy:
@@ -172,7 +157,7 @@ def _over_whole_cache(
     if bias is not None:
         bias = builder.pad(bias, 3, 0, k.shape[2] - bias.shape[3])
     first = reshape(before, before.shape[:1])
-    y = cached_attention(
+    y = decoding.cached_attention(
         q, k, v, first, options.scale, options.window, options.sinks, options.softcap, bias
     )
     return [y, k, v]
@@ -197,12 +182,13 @@ def _over_short_cache(
         k, v = (step.extended(past, new, window) for past, new in pairs)
         places = step.reach(window, tokens)
     bias = None if options.bias is None else short_cache.bias_at(options.bias, places)
-    scores = attention_scores(q, k, options.scale, options.softcap, bias)
+    scores = decoding.softcapped(decoding.attention_scores(q, k, options.scale), options.softcap)
+    scores = decoding.masked(scores, bias)
     if tokens == 1:
         scores = short_cache.from_position(scores, places, builder.maximum(after - window, 0))
     else:
-        scores = causal(short_cache.from_position(scores, places, 0), window - 1, window)
-    return [attend(scores, v, options.sinks), *presents]
+        scores = decoding.causal(short_cache.from_position(scores, places, 0), window - 1, window)
+    return [decoding.attend(scores, v, options.sinks), *presents]
 
 
 @operator("GroupQueryAttention", MICROSOFT)
@@ -228,4 +214,4 @@ def _group_query_attention(call: Call) -> list[Proxy]:
     else:
         caches = [_appended(call, past, new, before, after) for past, new in pairs]
         y, k, v = _over_whole_cache(q, caches, before, options)
-    return [merge_heads(y), k, v]
+    return [decoding.merge_heads(y), k, v]

@@ -5,6 +5,7 @@ from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, Repeated, operator
 from fusewright.graph.builder import Proxy, broadcast_to, constant, einsum, full, matmul, move_axis
 from fusewright.ops.determinant import eliminate
+from fusewright.ops.elementary import scaled
 
 _MOST_UNROLLED = 4  # rows of a determinant
 
@@ -17,12 +18,6 @@ def _matmul(call: Call) -> Proxy:
 @operator("Einsum")
 def _einsum(call: Call) -> Proxy:
     return einsum(call.text("equation"), *call.inputs())
-
-
-def scaled(x: Proxy, factor: float) -> Proxy:
-    if factor == 1:
-        return x
-    return (x.cast(x.dtype.wide if x.dtype.is_float else DType.F64) * factor).cast(x.dtype)
 
 
 @operator("Gemm")

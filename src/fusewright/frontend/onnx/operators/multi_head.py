@@ -1,16 +1,22 @@
 """ONNX Runtime's MultiHeadAttention, and its Attention, which projects its own input."""
 
 import math
-from itertools import accumulate, pairwise
 
 from fusewright.core.extents import same
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
+from fusewright.frontend.onnx.call import MICROSOFT, Call, operator, shaped
 from fusewright.graph import builder
-from fusewright.graph.builder import Proxy, arrange, constant, reshape, slice_axis, where
+from fusewright.graph.builder import Proxy, arrange, constant, reshape, where
 from fusewright.graph.builder.shapes import same_shape
 from fusewright.graph.builder.tensor import of_one_type, positions
-from fusewright.ops.decoding import attend, attention_scores, causal, merge_heads, split_heads
+from fusewright.ops.decoding import (
+    attend,
+    attention_scores,
+    causal,
+    masked,
+    merge_heads,
+    split_heads,
+)
 
 
 def _members(packed: Proxy, heads: int, count: int) -> list[Proxy]:
@@ -34,14 +40,11 @@ def _biased(call: Call, projections: list[Proxy]) -> list[Proxy]:
     bias = call.optional(3)
     if bias is None:
         return projections
-    results, start = [], 0
-    for x in projections:
-        _, heads, _, width = x.shape
-        part = slice_axis(bias, 0, start, start + heads * width)
-        results.append(x + reshape(part, (heads, 1, width)))
-        start += heads * width
-    if bias.shape != (start,):
-        raise ModelError(f"the bias must have {start} elements, and is {bias}")
+    sizes = [x.shape[1] * x.shape[3] for x in projections]
+    parts = zip(
+        projections, builder.split(shaped(bias, "the bias", [sum(sizes)]), 0, sizes), strict=True
+    )
+    results = [x + reshape(part, (x.shape[1], 1, -1)) for x, part in parts]
     # Keys and values that come by head are from a cache, and had their bias when they entered it.
     is_cached = call.has_input(1) and call.input(1).rank == 4
     return [results[0], *projections[1:]] if is_cached else results
@@ -53,7 +56,7 @@ def _is_open(mask: Proxy, scores: Proxy) -> Proxy:
         return positions(scores.shape, 3).cast(mask.dtype) < arrange(mask, scores.shape, [0])
     if same_shape(mask.shape, (2 * batch,)):  # the ends, and then the starts
         key = positions(scores.shape, 3).cast(mask.dtype)
-        end, start = (slice_axis(mask, 0, at, at + batch) for at in (0, batch))
+        end, start = builder.split(mask, 0, (batch, batch))
         return (key < arrange(end, scores.shape, [0])) & (key >= arrange(start, scores.shape, [0]))
     if same_shape(mask.shape, (batch, keys)):
         return arrange(mask, scores.shape, [0, 3]) > 0
@@ -63,8 +66,7 @@ def _is_open(mask: Proxy, scores: Proxy) -> Proxy:
 
 
 def _attended(call: Call, q: Proxy, k: Proxy, v: Proxy, past: int, mask: Proxy | None) -> Proxy:
-    scale = call.real("scale", 0.0) or 1 / math.sqrt(q.shape[3])
-    scores, bias = attention_scores(q, k, scale), call.optional(5)
+    scores, bias = attention_scores(q, k, call.real("scale", 0.0) or None), call.optional(5)
     penalty = constant(call.real("mask_filter_value", -10000.0), scores.dtype)
     if mask is not None:
         scores += where(_is_open(mask, scores), 0, penalty)
@@ -74,15 +76,13 @@ def _attended(call: Call, q: Proxy, k: Proxy, v: Proxy, past: int, mask: Proxy |
         # Later keys get the lowest number, so they tie with others that are masked as low.
         is_alone = mask is None and bias is None
         scores = causal(scores, past, fill=-math.inf if is_alone else -scores.dtype.largest_finite)
-    if bias is not None:
-        scores += builder.broadcast_to(bias.cast(scores.dtype), scores.shape)
-    return merge_heads(attend(scores, v))
+    return merge_heads(attend(masked(scores, bias), v))
 
 
 @operator("MultiHeadAttention", MICROSOFT)
 def _multi_head_attention(call: Call) -> list[Proxy]:
     q, k, v = of_one_type(*_biased(call, _projections(call, call.integer("num_heads"))))
-    if not same_shape(k.shape[:3], v.shape[:3]) or k.shape[1] != q.shape[1]:
+    if not q.shape[1] == k.shape[1] == v.shape[1]:
         raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
     past = 0
     if call.has_input(6) or call.has_input(7):
@@ -107,8 +107,8 @@ def _attention(call: Call) -> list[Proxy]:
     projected, heads = builder.matmul(call.input(0), call.input(1)), call.integer("num_heads")
     if call.has_input(2):
         projected += builder.broadcast_to(call.input(2), projected.shape)
-    edges = pairwise([0, *accumulate(_hidden_sizes(call, call.input(1)))])
-    q, k, v = (split_heads(slice_axis(projected, -1, *edge), heads) for edge in edges)
+    sizes = _hidden_sizes(call, call.input(1))
+    q, k, v = (split_heads(each, heads) for each in builder.split(projected, -1, sizes))
     past = 0
     if (cache := call.optional(4)) is not None:
         if cache.rank != 5 or cache.shape[0] != 2:

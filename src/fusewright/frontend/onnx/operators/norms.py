@@ -3,12 +3,14 @@
 from onnx import TensorProto
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import same
+from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
-from fusewright.graph.builder import Proxy, arrange, broadcast_to, mean, reshape, where
-from fusewright.graph.builder.functions import sqrt
-from fusewright.graph.builder.shapes import resolve_axis
-from fusewright.ops.norms import Standardized, lp_norm, standardize
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy, arrange, broadcast_to, full, gather, reduce, slice_axis
+from fusewright.ops import norms
+from fusewright.ops.activations import swish
 
 _EPSILON = 9.999999747378752e-06  # 1e-5 as a float32 attribute
 _SKIP_EPSILON = 9.999999960041972e-13
@@ -25,36 +27,33 @@ def _stash_type(call: Call) -> DType:
     return call.choice("stash_type", {int(code): types[code] for code in types}, 1)
 
 
-def _standardize(call: Call, x: Proxy, axes: range, centre: bool = True) -> Standardized:
-    stashed = x.cast(DType.F64) if _stash_type(call) is DType.F64 else x
-    result = standardize(stashed, axes, call.real("epsilon", _EPSILON), centre)
-    return Standardized(result.value.cast(x.dtype), result.mean, result.inverse_deviation)
+def _stashed(call: Call, x: Proxy) -> Proxy:
+    return x.cast(DType.F64) if _stash_type(call) is DType.F64 else x.widened()
 
 
-def _trailing_axes(call: Call, x: Proxy) -> range:
-    return range(resolve_axis(call.integer("axis", -1), x.rank), x.rank)
+def _weight(call: Call, place: int) -> Proxy:
+    """A scale or a bias, which has the type of the input."""
+    return b.of_one_type(call.input(0), call.input(place))[1]
 
 
-def _affine(x: Proxy, scale: Proxy, bias: Proxy | None) -> Proxy:
-    scaled = x * broadcast_to(scale, x.shape)
-    return scaled if bias is None else scaled + broadcast_to(bias, x.shape)
+def _layer_norm(call: Call, scale: Proxy, bias: Proxy | None, centre: bool) -> list[Proxy]:
+    x, epsilon = _stashed(call, call.input(0)), call.real("epsilon", _EPSILON)
+    axes = range(b.resolve_axis(call.integer("axis", -1), x.rank), x.rank)
+    y, *statistics = norms.standardize(x, axes, epsilon, scale, bias, centre)
+    return [y.cast(scale.dtype), *(each.cast(_stash_type(call)) for each in statistics)]
 
 
 @operator("LayerNormalization")
-def _layer_norm(call: Call) -> list[Proxy]:
-    x, stash = call.input(0), _stash_type(call)
-    result = _standardize(call, x, _trailing_axes(call, x))
-    y = _affine(result.value, call.input(1), call.optional(2))
-    return [y, result.mean.cast(stash), result.inverse_deviation.cast(stash)]
+def _centred_layer_norm(call: Call) -> list[Proxy]:
+    bias = _weight(call, 2) if call.has_input(2) else None
+    return _layer_norm(call, _weight(call, 1), bias, centre=True)
 
 
 @operator("SimplifiedLayerNormalization")
 @operator("SimplifiedLayerNormalization", MICROSOFT)
 def _simplified_layer_norm(call: Call) -> list[Proxy]:
-    x, scale = call.input(0), call.input(1)
-    result = _standardize(call, x, _trailing_axes(call, x), centre=False)
-    y = _affine(result.value.cast(scale.dtype), scale, None)
-    return [y, result.inverse_deviation.cast(_stash_type(call))]
+    y, _, inverse_deviation = _layer_norm(call, call.input(1), None, centre=False)
+    return [y, inverse_deviation]
 
 
 @operator("RMSNormalization")
@@ -63,18 +62,19 @@ def _rms_norm(call: Call) -> Proxy:
 
 
 def _skip_norm(call: Call, beta: Proxy | None, bias: Proxy | None, centre: bool) -> list[Proxy]:
-    x = call.input(0)
-    total = x + broadcast_to(call.input(1), x.shape)
+    x, gamma = call.input(0), _weight(call, 2)
+    total = x + b.broadcast_to(call.input(1), x.shape)
     if bias is not None:
-        total += broadcast_to(bias, x.shape)
-    result = standardize(total, -1, call.real("epsilon", _SKIP_EPSILON), centre)
-    statistics = (each.cast(DType.F32) for each in (result.mean, result.inverse_deviation))
-    return [_affine(result.value, call.input(2), beta), *statistics, total]
+        total += b.broadcast_to(bias, x.shape)
+    epsilon = call.real("epsilon", _SKIP_EPSILON)
+    y, *statistics = norms.standardize(total, -1, epsilon, gamma, beta, centre)
+    return [y, *(each.cast(DType.F32) for each in statistics), total]
 
 
 @operator("SkipLayerNormalization", MICROSOFT)
 def _skip_layer_norm(call: Call) -> list[Proxy]:
-    return _skip_norm(call, call.optional(3), call.optional(4), centre=True)
+    beta = _weight(call, 3) if call.has_input(3) else None
+    return _skip_norm(call, beta, call.optional(4), centre=True)
 
 
 @operator("SkipSimplifiedLayerNormalization", MICROSOFT)
@@ -82,15 +82,27 @@ def _skip_simplified_layer_norm(call: Call) -> list[Proxy]:
     return _skip_norm(call, None, call.optional(3), centre=False)
 
 
-def _per_channel(values: Proxy, x: Proxy) -> Proxy:
-    """Lays values along axis 1 of `x`. A vector has one channel."""
-    if values.shape != (x.shape[1:2] or (1,)):
-        raise ModelError(f"{values} does not have one value for each channel of {x}")
-    return arrange(values, x.shape, [min(1, x.rank - 1)])
-
-
-def _channel_affine(call: Call, x: Proxy) -> Proxy:
-    return _affine(x, _per_channel(call.input(1), x), _per_channel(call.input(2), x))
+@operator("EmbedLayerNormalization", MICROSOFT)
+def _embed_layer_norm(call: Call) -> list[Proxy]:
+    words, mask, places = call.input(0), call.optional(7), call.input(3)
+    call.without_effect("mask_index_type")  # it only guides shape inference
+    if words.rank != 2:
+        raise ModelError(f"the input ids must be [batch, tokens], not {words}")
+    total = gather(call.input(2), words)
+    if call.has_input(8):
+        places = gather(places, call.input(8))
+    elif not same((places := slice_axis(places, 0, 0, words.shape[1])).shape[0], words.shape[1]):
+        raise ModelError(f"{words} has more tokens than the {places.shape[0]} positions")
+    total += broadcast_to(places, total.shape)
+    if call.has_input(1) or call.has_input(4):
+        total += broadcast_to(gather(call.input(4), call.input(1)), total.shape)
+    _, gamma, beta = b.of_one_type(total, call.input(5), call.input(6))
+    y = norms.standardize(total, -1, call.real("epsilon", _SKIP_EPSILON), gamma, beta).value
+    if mask is None:
+        lengths = full(words.shape[:1], 0, DType.I32)
+    else:
+        lengths = reduce(Op.ADD, broadcast_to(mask, words.shape).equals(1).cast(DType.I32), 1)
+    return [y, lengths, total]
 
 
 @operator("BatchNormalization")
@@ -98,44 +110,67 @@ def _batch_norm(call: Call) -> Proxy:
     call.require("training_mode", 0)
     call.require("spatial", 1)
     call.without_effect("momentum")
-    x = call.input(0)
-    scale, bias, average, variance = (call.input(at).cast(x.dtype.wide) for at in range(1, 5))
-    factor = scale / sqrt(variance + call.real("epsilon", _EPSILON))
-    centred = x.widened() - _per_channel(average, x)
-    return _affine(centred, _per_channel(factor, x), _per_channel(bias, x)).cast(x.dtype)
+    x, scale, bias, mean, variance = map(call.input, range(5))
+    return norms.batch_norm(x, mean, variance, call.real("epsilon", _EPSILON), scale, bias)
 
 
 @operator("InstanceNormalization")
 def _instance_norm(call: Call) -> Proxy:
     x = call.input(0)
-    epsilon = call.real("epsilon", _EPSILON)
-    return _channel_affine(call, standardize(x, range(2, x.rank), epsilon).value)
+    unit = norms.standardize(x.widened(), range(2, x.rank), call.real("epsilon", _EPSILON)).value
+    return norms.affine(unit, _weight(call, 1), _weight(call, 2), 1).cast(x.dtype)
 
 
 @operator("GroupNormalization")
 def _group_norm(call: Call) -> Proxy:
     x, groups = call.input(0), call.integer("num_groups")
-    if x.rank < 2 or groups < 1 or x.shape[1] % groups:
-        raise ModelError(f"the channels of {x} do not form {groups} groups")
-    grouped = reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-    y = _standardize(call, grouped, range(2, grouped.rank)).value
-    if call.opset < 21:  # the scale and the bias were per group
-        return reshape(_channel_affine(call, y), x.shape)
-    return _channel_affine(call, reshape(y, x.shape))
+    scale, bias = _weight(call, 1), _weight(call, 2)
+    if call.opset < 21 and x.rank > 1 and groups > 0:  # they were for each group
+        scale, bias = (
+            b.repeat(each, 0, x.shape[1] // groups, x.shape[1]) for each in (scale, bias)
+        )
+    found = norms.group_norm(_stashed(call, x), groups, call.real("epsilon", _EPSILON), scale, bias)
+    return found.value.cast(x.dtype)
+
+
+def _channel_axis(call: Call, x: Proxy) -> int:
+    if x.rank != 4:
+        raise ModelError(f"the input must have rank 4, not {x}")
+    return 3 if call.flag("channels_last", True) else 1
+
+
+def _activated_group_norm(call: Call, x: Proxy) -> Proxy:
+    axis, groups = _channel_axis(call, x), call.integer("groups")
+    epsilon, gamma, beta = call.real("epsilon", _EPSILON), call.input(1), call.input(2)
+    y = norms.group_norm(x.widened(), groups, epsilon, gamma, beta, axis).value
+    return (swish(y) if call.choice("activation", {0: False, 1: True}) else y).cast(x.dtype)
+
+
+@operator("GroupNorm", MICROSOFT)
+def _plain_group_norm(call: Call) -> Proxy:
+    return _activated_group_norm(call, call.input(0))
+
+
+@operator("SkipGroupNorm", MICROSOFT)
+def _skip_group_norm(call: Call) -> list[Proxy]:
+    x, skip, bias = call.input(0), call.input(3), call.optional(4)
+    axis = _channel_axis(call, x)
+    total = x + arrange(skip, x.shape, [0, axis] if skip.rank == 2 else range(4))
+    if bias is not None:
+        total += arrange(bias, x.shape, [axis])
+    return [_activated_group_norm(call, total), total]
 
 
 @operator("LpNormalization")
 def _lp_normalization(call: Call) -> Proxy:
     x = call.input(0)
-    norm = lp_norm(x, call.integer("axis", -1), call.choice("p", {1: 1, 2: 2}, 2), keep=True)
-    return where(norm.equals(0), 0, x.widened() / norm).cast(x.dtype)
+    norm = norms.lp_norm(x, call.integer("axis", -1), call.choice("p", {1: 1, 2: 2}, 2), keep=True)
+    return b.where(norm.equals(0), 0, x.widened() / norm).cast(x.dtype)
 
 
 @operator("MeanVarianceNormalization")
 def _mean_variance_normalization(call: Call) -> Proxy:
     x = call.input(0)
     axes = (call.ints("axes") if call.has("axes") else [0, 2, 3]) or range(x.rank)
-    wide = x.widened()
-    centred = wide - mean(wide, axes, keep=True)
-    deviation = sqrt(mean(centred * centred, axes, keep=True))
-    return (centred / (deviation + call.real("epsilon", 1e-9))).cast(x.dtype)
+    mean, variance = norms.moments(x, axes)
+    return ((x.widened() - mean) / (b.sqrt(variance) + call.real("epsilon", 1e-9))).cast(x.dtype)

@@ -2,36 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.onnx.call import Call, Repeated, operator
+from fusewright.frontend.onnx.call import Call, Repeated, operator, shaped
+from fusewright.frontend.onnx.operators.activations import ACTIVATIONS, Activation
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.builder import functions as f
 from fusewright.graph.builder.functions import Unary
-from fusewright.graph.builder.shapes import same_shape
 from fusewright.graph.builder.tensor import positions
 
 _MOST_UNROLLED = 4  # steps; a streaming model then stays one graph
 
-# Each with the defaults of its alpha and beta, if it takes them.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Proxy], tuple[float, ...]]] = {
-    "relu": (f.relu, ()),
-    "tanh": (f.tanh, ()),
-    "sigmoid": (f.sigmoid, ()),
-    "softplus": (f.softplus, ()),
-    "softsign": (lambda x: x / (abs(x) + 1), ()),
-    "leakyrelu": (lambda x, alpha: b.where(x < 0, x * alpha, x), (0.01,)),
-    "thresholdedrelu": (lambda x, alpha: b.where(x > alpha, x, 0), (1.0,)),
-    "elu": (lambda x, alpha: b.where(x < 0, f.expm1(x) * alpha, x), (1.0,)),
-    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
-    "scaledtanh": (lambda x, alpha, beta: f.tanh(x * beta) * alpha, (1.0, 1.0)),
-    "hardsigmoid": (lambda x, alpha, beta: f.clip(x * alpha + beta, 0, 1), (0.2, 0.5)),
+_NAMED = "Relu Tanh Sigmoid Softplus Softsign LeakyRelu ThresholdedRelu Elu HardSigmoid"
+_ACTIVATIONS: dict[str, Activation] = {
+    **{name.lower(): ACTIVATIONS[name] for name in _NAMED.split()},
+    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
+    "scaledtanh": (lambda x, alpha, beta: b.tanh(x * beta) * alpha, {"alpha": 1.0, "beta": 1.0}),
 }
 
 
@@ -46,16 +37,15 @@ def _activations(call: Call, defaults: Sequence[str], directions: int) -> list[l
         if name.lower() not in _ACTIVATIONS:
             raise UnsupportedError(f"the activation {name!r} is not supported")
         function, usual = _ACTIVATIONS[name.lower()]
-        numbers = [next(source, default) for source, default in zip(given, usual, strict=False)]
+        numbers = list(map(next, given, usual.values()))
         return lambda x: function(x, *numbers)
 
     flat = iter(list(map(bound, names)))
     return [[next(flat) for _ in defaults] for _ in range(directions)]
 
 
-def _parts(x: Proxy, count: int) -> list[Proxy]:
-    width = x.shape[-1] // count
-    return [b.slice_axis(x, -1, at * width, (at + 1) * width) for at in range(count)]
+def _parts(x: Proxy, count: int, axis: int = -1) -> list[Proxy]:
+    return b.split(x, axis, [x.shape[axis] // count] * count)
 
 
 def _row(x: Proxy, place: int) -> Proxy:
@@ -78,7 +68,7 @@ class _Cell:
     is_variant: bool  # GRU's linear_before_reset, or LSTM's input_forget
 
     def clipped(self, x: Proxy) -> Proxy:
-        return x if self.limit is None else f.clip(x, -self.limit, self.limit)
+        return x if self.limit is None else b.clip(x, -self.limit, self.limit)
 
     def __call__(
         self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[Unary]
@@ -92,9 +82,9 @@ class _Gru(_Cell):
     def __call__(
         self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[Unary]
     ) -> list[Proxy]:
-        (h,), (weights, bias), width = state, own, state[0].shape[-1]
+        (h,), (weights, bias) = state, own
         xz, xr, xh = _parts(x, 3)
-        rz, rr, rh = (b.slice_axis(weights, 0, at * width, (at + 1) * width) for at in range(3))
+        rz, rr, rh = _parts(weights, 3, 0)
         bz, br, bh = _parts(bias, 3)
         update = act[0](self.clipped(xz + _project(h, rz) + bz))
         reset = act[0](self.clipped(xr + _project(h, rr) + br))
@@ -175,12 +165,6 @@ class _Layer:
         return b.gather_elements(x, b.maximum(mirrored, 0), 0)
 
 
-def _checked(x: Proxy, shape: Sequence[int], name: str) -> Proxy:
-    if not same_shape(x.shape, shape):
-        raise ModelError(f"{name} must have shape {list(shape)}, not {list(x.shape)}")
-    return x
-
-
 def _recurrent(call: Call, kind: type[_Cell], is_variant: bool) -> list[Proxy] | Repeated:
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     backwards, is_batch_first = call.choice("direction", ways, "forward"), call.flag("layout")
@@ -190,19 +174,17 @@ def _recurrent(call: Call, kind: type[_Cell], is_variant: bool) -> list[Proxy] |
     x = b.move_axis(x, 0, 1) if is_batch_first else x
     (steps, batch, features), width = x.shape, call.integer("hidden_size", recurrent.shape[2])
     wide, rows = x.dtype.wide, kind.gates * width
-    _checked(weights, (ways_count, rows, features), "W")
-    _checked(recurrent, (ways_count, rows, width), "R")
+    shaped(weights, "W", (ways_count, rows, features))
+    shaped(recurrent, "R", (ways_count, rows, width))
 
     def optional(place: int, name: str, *shape: int, swapped: bool = False) -> Proxy:
         if (given := call.optional(place)) is None:
             return b.full(shape, 0, wide)
-        return _checked(b.move_axis(given, 0, 1) if swapped else given, shape, name).widened()
+        return shaped(b.move_axis(given, 0, 1) if swapped else given, name, shape).widened()
 
     bias = optional(3, "B", ways_count, 2 * rows)
     lengths = call.optional(4)
-    lengths = (
-        None if lengths is None else _checked(lengths, [batch], "sequence_lens").cast(DType.I64)
-    )
+    lengths = None if lengths is None else shaped(lengths, "sequence_lens", [batch]).cast(DType.I64)
     initial = [
         optional(5 + at, "the initial state", ways_count, batch, width, swapped=is_batch_first)
         for at in range(kind.states)

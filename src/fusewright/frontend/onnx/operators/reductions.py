@@ -8,6 +8,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
+from fusewright.frontend.onnx.operators.convolutions import norm_order
 from fusewright.graph import builder
 from fusewright.graph.builder import Proxy, mean, reduce, reshape, top_k, where
 from fusewright.graph.builder.functions import exp, log
@@ -78,7 +79,7 @@ def _global_max_pool(call: Call) -> Proxy:
 @operator("GlobalLpPool")
 def _global_lp_pool(call: Call) -> Proxy:
     x = call.input(0)
-    return lp_norm(x, _spatial_axes(x), call.integer("p", 2), keep=True).cast(x.dtype)
+    return lp_norm(x, _spatial_axes(x), norm_order(call), keep=True).cast(x.dtype)
 
 
 def _softmax_axes(call: Call, rank: int) -> range:

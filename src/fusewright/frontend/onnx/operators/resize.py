@@ -17,19 +17,21 @@ from fusewright.core.extents import is_dynamic
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
-from fusewright.graph.builder import Proxy, apply, arrange, constant, gather, repeat, where
+from fusewright.graph.builder import (
+    Proxy,
+    apply,
+    arange,
+    arrange,
+    ceil,
+    constant,
+    floor,
+    gather,
+    repeat,
+    where,
+)
 from fusewright.graph.builder.shapes import resolve_axes
 from fusewright.ops.known import known_value
-from fusewright.ops.resampling import (
-    LINEAR,
-    ceil,
-    counted,
-    cubic,
-    floor,
-    interpolate,
-    pick_nearest,
-    tabulated,
-)
+from fusewright.ops.resampling import LINEAR, cubic, interpolate, pick_nearest, tabulated
 
 _FINEST_EXACT_SCALE = 64  # the denominator of scales that are taken not to have been rounded
 _TIE = 1e-6  # a rounded coordinate so near to a half is one, as in ONNX Runtime
@@ -53,7 +55,7 @@ class _Change:
 
 
 def _coordinates(change: _Change, mode: str, dtype: DType, crop: Sequence[Proxy]) -> Proxy:
-    at = counted(change.new, dtype)
+    at = arange(change.new, dtype)
     old, new = constant(change.old, dtype), constant(change.new, dtype)
     ratio = change.ratio if dtype is DType.F64 or change.scale is None else None
 
@@ -95,10 +97,6 @@ _REPEATING = {  # these repeat each element, at a whole scale
     ("tf_half_pixel_for_nn", "floor"),
     *((mode, f"round_prefer_{side}") for mode in _CENTRED for side in ("floor", "ceil")),
 }
-
-
-def _named(call: Call, name: str, options: Sequence[str], default: str) -> str:
-    return call.choice(name, {option: option for option in options}, default)
 
 
 def _by_scales(x: Proxy, axes: Sequence[int], scales: Sequence[float]) -> list[_Change]:
@@ -171,7 +169,7 @@ def _coordinate_type(x: Proxy, change: _Change, method: str, mode: str) -> DType
 
 def _asymmetric(call: Call, scales: Sequence[float]) -> Proxy:
     """Upsample, and Resize in opset 10."""
-    x, method = call.input(0), _named(call, "mode", ("nearest", "linear"), "nearest")
+    x, method = call.input(0), call.word("mode", ("nearest", "linear"), "nearest")
     y = x if method == "nearest" else _as_floats(x)
     for change in _by_scales(x, range(x.rank), scales):
         at = _coordinates(
@@ -226,9 +224,9 @@ def _is_whole(crop: Sequence[Proxy]) -> bool:
 def _resize(call: Call) -> Proxy:
     if call.opset < 11:
         return _asymmetric(call, _reals(call, 1))
-    x, method = call.input(0), _named(call, "mode", ("nearest", "linear", "cubic"), "nearest")
-    mode = _named(call, "coordinate_transformation_mode", _TRANSFORMATIONS, "half_pixel")
-    rounding = _named(call, "nearest_mode", list(_ROUNDINGS), "round_prefer_floor")
+    x, method = call.input(0), call.word("mode", ("nearest", "linear", "cubic"), "nearest")
+    mode = call.word("coordinate_transformation_mode", _TRANSFORMATIONS, "half_pixel")
+    rounding = call.word("nearest_mode", _ROUNDINGS, "round_prefer_floor")
     filter_ = {"cubic": cubic(call.real("cubic_coeff_a", -0.75))}.get(method, LINEAR)
     antialias, exclude = call.flag("antialias"), call.flag("exclude_outside")
     fill, changes = call.real("extrapolation_value", 0.0), _changes(call, x)

@@ -5,10 +5,10 @@ from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
 from fusewright.frontend.onnx.operators.convolutions import filter_windows, with_bias
-from fusewright.graph.builder import Proxy, constant, gather, maximum, where
+from fusewright.graph.builder import Proxy, ceil, constant, floor, gather, maximum, where
 from fusewright.graph.builder.tensor import of_one_type
 from fusewright.ops.regions import max_roi_pool, roi_align
-from fusewright.ops.resampling import LINEAR, ceil, cubic, floor
+from fusewright.ops.resampling import LINEAR, cubic
 from fusewright.ops.sampling import Outside, convolve_deformed, grid_sample
 
 

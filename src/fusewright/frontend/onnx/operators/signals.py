@@ -3,12 +3,22 @@
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
-from fusewright.graph.builder import Proxy, move_axis, read, reshape, slice_axis, unsqueeze, where
-from fusewright.graph.builder.functions import expm1, log1p
+from fusewright.graph.builder import (
+    Proxy,
+    arange,
+    floor,
+    move_axis,
+    read,
+    reshape,
+    slice_axis,
+    unsqueeze,
+    where,
+)
+from fusewright.graph.builder.functions import log1p
 from fusewright.graph.builder.shapes import resolve_axis
 from fusewright.graph.builder.tensor import indices_of
+from fusewright.ops.elementary import expm1
 from fusewright.ops.fourier import fourier
-from fusewright.ops.resampling import counted, floor
 
 # Vocoders divide the two parts of a bin to get its phase. Where the signal is steady, a few float32
 # terms often cancel to exactly 0 in both, and float64 is cheap for so few.
@@ -67,14 +77,16 @@ def _stft(call: Call) -> Proxy:
 
 @operator("MelWeightMatrix")
 def _mel_weight_matrix(call: Call) -> Proxy:
-    bands = _positive("num_mel_bins", call.number(0))
+    filters = _positive("num_mel_bins", call.number(0))
     length = _positive("dft_length", call.number(1))
     rate, *limits = (reshape(call.input(at), ()).cast(DType.F64) for at in (2, 3, 4))
     low, high = (log1p(each / _MEL_BREAK) for each in limits)
-    hertz = expm1(counted(bands + 2, DType.F64) * ((high - low) / (bands + 2)) + low) * _MEL_BREAK
+    hertz = (
+        expm1(arange(filters + 2, DType.F64) * ((high - low) / (filters + 2)) + low) * _MEL_BREAK
+    )
     edges = floor(hertz * (length + 1) / rate)
-    left, peak, right = (slice_axis(edges, 0, at, at + bands) for at in range(3))
-    at = unsqueeze(counted(length // 2 + 1, DType.F64), 1)
+    left, peak, right = (slice_axis(edges, 0, at, at + filters) for at in range(3))
+    at = unsqueeze(arange(length // 2 + 1, DType.F64), 1)
     slope = where(at < peak, (at - left) / (peak - left), (right - at) / (right - peak))
     weights = where(at.equals(peak), 1, where((at > left) & (at < right), slope, 0))
     return weights.cast(call.dtype("output_datatype", DType.F32))

@@ -1,7 +1,6 @@
 """Operators that only move elements, to places that are known at import."""
 
 import math
-from itertools import accumulate, pairwise
 
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import same
@@ -113,7 +112,7 @@ def _split(call: Call) -> list[Proxy]:
         sizes = [max(min(share, extent - share * part), 0) for part in range(count)]
     if len(sizes) != count or not same(sum(sizes), extent) or min(sizes) < 0:
         raise ModelError(f"cannot split {extent} into {sizes}, for {count} outputs")
-    return [slice_axis(x, axis, low, high) for low, high in pairwise([0, *accumulate(sizes)])]
+    return builder.split(x, axis, sizes)
 
 
 @operator("Pad", packed=SubByte.MOVES)
