@@ -176,7 +176,10 @@ def main(arguments=None):
 
     missing = sorted({name for name, _, _ in chosen if not (given.folder / name).exists()})
     logging.disable(logging.WARNING)  # the exporter's and the quantiser's advice
-    for module in ("fusewright.frontend.onnx.model", *["tests.models.architectures"] * bool(missing)):
+    for module in (
+        "fusewright.frontend.onnx.model",
+        *["tests.models.architectures"] * bool(missing),
+    ):
         importlib.import_module(module)  # once, and not in every process
     gc.freeze()
     gc.set_threshold(50_000)  # compiling makes many objects, and few cycles

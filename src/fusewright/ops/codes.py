@@ -9,8 +9,8 @@ from enum import Enum
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
-from fusewright.graph.builder.functions import clip
-from fusewright.graph.builder.tensor import Proxy, apply, maximum, minimum, where
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Constant, Map, Read
 from fusewright.ops.quantized import e2m1, from_steps, sign_extended
 
@@ -81,7 +81,7 @@ def decoded(x: Proxy) -> Proxy:
     """The same numbers in a type that has arithmetic: int8, uint8 or float32 if `x` is coded."""
     fields = fields_of(x)
     if x.dtype is DType.F8E8M0:
-        return where(fields.equals(_E8M0_NAN), float("nan"), power_of_two(fields))
+        return b.where(fields.equals(_E8M0_NAN), float("nan"), power_of_two(fields))
     if x.dtype is DType.F4E2M1:
         return e2m1(fields, DType.F32)
     if x.dtype not in _MANTISSA_BITS:
@@ -95,7 +95,7 @@ def decoded(x: Proxy) -> Proxy:
 
 def power_of_two(biased: Proxy) -> Proxy:
     """`2 ** (biased - 127)` in float32, for uint8 up to 254. The least is subnormal."""
-    return maximum(biased.cast(DType.U32) * (1 << 23), 1 << 22).bitcast(DType.F32)
+    return b.maximum(biased.cast(DType.U32) * (1 << 23), 1 << 22).bitcast(DType.F32)
 
 
 def _bias(dtype: DType) -> int:
@@ -107,7 +107,7 @@ def encoded(
 ) -> Proxy:
     """A cast to a coded type. Integers round to even and wrap. The options are for float8e8m0."""
     if dtype in INTEGERS:
-        whole = apply(Op.ROUND, x).cast(DType.I64) if x.dtype.is_float else x
+        whole = b.apply(Op.ROUND, x).cast(DType.I64) if x.dtype.is_float else x
         return labelled(_low_bits(whole, dtype), dtype)
     if dtype is DType.F8E8M0:
         return labelled(_exponents(x, saturate, rounding), dtype)
@@ -120,16 +120,16 @@ def coded_steps(steps: Proxy, zero_point: Proxy | None, dtype: DType) -> Proxy:
     """As `from_steps`, to a coded type, which always saturates. The zero point is decoded."""
     if dtype in INTEGERS:
         fields = from_steps(steps, zero_point, field_type(dtype))
-        return labelled(clip(fields, *integer_limits(dtype)), dtype)
+        return labelled(b.clip(fields, *integer_limits(dtype)), dtype)
     steps = steps.widened()
     return encoded(steps if zero_point is None else steps + zero_point.cast(steps.dtype), dtype)
 
 
 def _exponents(x: Proxy, saturate: bool, rounding: Rounding) -> Proxy:
     size = abs(x.cast(DType.F64))  # in which every power that is in range is normal
-    inside = clip(size, 2.0**-_E8M0_BIAS, 2.0**_E8M0_BIAS)
+    inside = b.clip(size, 2.0**-_E8M0_BIAS, 2.0**_E8M0_BIAS)
     exponents = ((inside.bitcast(DType.U64) + rounding.value) >> 52) - (1023 - _E8M0_BIAS)
-    return where(size.equals(size if saturate else inside), exponents.cast(DType.U8), _E8M0_NAN)
+    return b.where(size.equals(size if saturate else inside), exponents.cast(DType.U8), _E8M0_NAN)
 
 
 def _small_floats(x: Proxy, dtype: DType) -> Proxy:
@@ -137,9 +137,9 @@ def _small_floats(x: Proxy, dtype: DType) -> Proxy:
     places, unsigned = x.dtype.mantissa_bits, DType(f"uint{x.dtype.bits}")
     own_bias = (1 << x.dtype.bits - places - 2) - 1
     mantissa, least = _MANTISSA_BITS[dtype], own_bias + 1 - _bias(dtype)
-    size = where(x.equals(x), minimum(abs(x), dtype.largest_finite), 0)
-    exponent = maximum(size.bitcast(unsigned) >> places, least)  # subnormals share the least
+    size = b.where(x.equals(x), b.minimum(abs(x), dtype.largest_finite), 0)
+    exponent = b.maximum(size.bitcast(unsigned) >> places, least)  # subnormals share the least
     per_step = ((2 * own_bias + mantissa - exponent) * (1 << places)).bitcast(x.dtype)
-    steps = apply(Op.ROUND, size * per_step).cast(unsigned)
+    steps = b.apply(Op.ROUND, size * per_step).cast(unsigned)
     sign = (x.bitcast(unsigned) >> x.dtype.bits - 1) * (1 << dtype.code_bits - 1)
     return (steps + (exponent - least) * (1 << mantissa) + sign).cast(DType.U8)

@@ -5,20 +5,8 @@ import math
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
-from fusewright.graph.builder.functions import exp, tanh
-from fusewright.graph.builder.reductions import matmul, reduce, softmax
-from fusewright.graph.builder.shapes import same_shape
-from fusewright.graph.builder.tensor import Proxy, arrange, broadcast_to, minimum, positions, where
-from fusewright.graph.builder.updates import position as as_index
-from fusewright.graph.builder.views import (
-    concat,
-    move_axis,
-    repeat,
-    reshape,
-    slice_axis,
-    transpose,
-    unsqueeze,
-)
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 _LARGEST_EXPONENT = 80.0  # its power is finite in float32, and leaves the keys no weight
@@ -28,14 +16,14 @@ def split_heads(x: Proxy, heads: int) -> Proxy:
     """From [batch, tokens, heads * width]."""
     if x.rank != 3 or heads < 1 or x.shape[2] % heads:
         raise ModelError(f"{x} does not split into {heads} heads")
-    split = reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
-    return transpose(split, _SWAP_HEADS_AND_TOKENS)
+    split = b.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
+    return b.transpose(split, _SWAP_HEADS_AND_TOKENS)
 
 
 def merge_heads(x: Proxy) -> Proxy:
     """To [batch, tokens, heads * width]."""
     batch, heads, tokens, width = x.shape
-    return reshape(transpose(x, _SWAP_HEADS_AND_TOKENS), (batch, tokens, heads * width))
+    return b.reshape(b.transpose(x, _SWAP_HEADS_AND_TOKENS), (batch, tokens, heads * width))
 
 
 def rotary(x: Proxy, cos: Proxy, sin: Proxy, interleaved: bool = False) -> Proxy:
@@ -45,36 +33,36 @@ def rotary(x: Proxy, cos: Proxy, sin: Proxy, interleaved: bool = False) -> Proxy
     same place in two halves.
     """
     pairs = cos.shape[-1]
-    if not same_shape(sin.shape, cos.shape) or 2 * pairs > x.shape[-1]:
+    if not b.same_shape(sin.shape, cos.shape) or 2 * pairs > x.shape[-1]:
         raise ModelError(f"the cosines {cos} and sines {sin} do not fit {x}")
     starts, step = ((0, 1), 2) if interleaved else ((0, pairs), 1)
-    real, imaginary = (slice_axis(x, -1, at, at + pairs * step, step).widened() for at in starts)
-    cos, sin = (broadcast_to(each.cast(real.dtype), real.shape) for each in (cos, sin))
+    real, imaginary = (b.slice_axis(x, -1, at, at + pairs * step, step).widened() for at in starts)
+    cos, sin = (b.broadcast_to(each.cast(real.dtype), real.shape) for each in (cos, sin))
     # Both results read the same two elements, so a sum that makes those is computed once.
     results = real * cos - imaginary * sin, real * sin + imaginary * cos
     member = -1 if interleaved else -2
-    joined = concat([unsqueeze(each, member) for each in results], member)
-    turned = reshape(joined, (*x.shape[:-1], 2 * pairs)).cast(x.dtype)
-    return concat([turned, slice_axis(x, -1, 2 * pairs)], -1)
+    joined = b.concat([b.unsqueeze(each, member) for each in results], member)
+    turned = b.reshape(joined, (*x.shape[:-1], 2 * pairs)).cast(x.dtype)
+    return b.concat([turned, b.slice_axis(x, -1, 2 * pairs)], -1)
 
 
 def _for_each_query_head(x: Proxy, heads: int) -> Proxy:
     if not x.shape[1] or heads % x.shape[1]:
         raise ModelError(f"{heads} query heads cannot share the heads of {x}")
-    return repeat(x, 1, heads // x.shape[1], heads)
+    return b.repeat(x, 1, heads // x.shape[1], heads)
 
 
 def attention_scores(q: Proxy, k: Proxy, scale: float | None = None) -> Proxy:
     """[batch, heads, queries, keys], in a wide type. The usual scale is `width ** -0.5`."""
-    if q.rank != 4 or k.rank != 4 or not same_shape(k.shape[:1], q.shape[:1]):
+    if q.rank != 4 or k.rank != 4 or not b.same_shape(k.shape[:1], q.shape[:1]):
         raise ModelError(f"the queries {q} and keys {k} do not fit each other")
     # The scale would be rounded as a 16-bit constant, and it multiplies an exponent.
-    dots = matmul(q, move_axis(_for_each_query_head(k, q.shape[1]), -1, -2)).widened()
+    dots = b.matmul(q, b.move_axis(_for_each_query_head(k, q.shape[1]), -1, -2)).widened()
     return dots * (1 / math.sqrt(max(q.shape[3], 1)) if scale is None else scale)
 
 
 def softcapped(scores: Proxy, cap: float | None) -> Proxy:
-    return tanh(scores / cap) * cap if cap else scores
+    return b.tanh(scores / cap) * cap if cap else scores
 
 
 def masked(scores: Proxy, mask: Proxy | None, fill: float = -math.inf) -> Proxy:
@@ -82,15 +70,15 @@ def masked(scores: Proxy, mask: Proxy | None, fill: float = -math.inf) -> Proxy:
     if mask is None:
         return scores
     if mask.dtype is DType.BOOL:
-        return where(broadcast_to(mask, scores.shape), scores, fill)
-    return scores + broadcast_to(mask.cast(scores.dtype), scores.shape)
+        return b.where(b.broadcast_to(mask, scores.shape), scores, fill)
+    return scores + b.broadcast_to(mask.cast(scores.dtype), scores.shape)
 
 
 def window_masks(
     scores: Proxy, position: Proxy | int, left: int | None = None, right: int | None = 0
 ) -> list[Proxy]:
     """Query `i` is at key `position + i`, and sees so many keys on each side, or all for None."""
-    query, key = (positions(scores.shape[2:], axis) for axis in range(2))
+    query, key = (b.positions(scores.shape[2:], axis) for axis in range(2))
     query = query + position if isinstance(position, Proxy) or position != 0 else query
     masks = [] if right is None else [key <= (query + right if right else query)]
     return masks if left is None else [*masks, key >= query - left]
@@ -101,7 +89,9 @@ def causal(
 ) -> Proxy:
     """Leaves query `i` the keys up to `position + i`, or only the last `window` of those."""
     if isinstance(position, Proxy):
-        position = arrange(as_index(position, scores.shape[3]), scores.shape, range(position.rank))
+        position = b.arrange(
+            b.position(position, scores.shape[3]), scores.shape, range(position.rank)
+        )
     for mask in window_masks(scores, position, None if window is None else window - 1):
         scores = masked(scores, mask, fill)
     return scores
@@ -109,9 +99,9 @@ def causal(
 
 def _powers(scores: Proxy, axis: int) -> tuple[Proxy, Proxy, Proxy]:
     """A softmax before its division, with the row max and the row sum."""
-    row_max = reduce(Op.MAX, scores, axis, keep=True)
-    powers = exp(scores - row_max)
-    return powers, row_max, reduce(Op.ADD, powers, axis, keep=True)
+    row_max = b.reduce(Op.MAX, scores, axis, keep=True)
+    powers = b.exp(scores - row_max)
+    return powers, row_max, b.reduce(Op.ADD, powers, axis, keep=True)
 
 
 def softmax_of_masked(scores: Proxy, axis: int = -1) -> tuple[Proxy, Proxy]:
@@ -122,18 +112,18 @@ def softmax_of_masked(scores: Proxy, axis: int = -1) -> tuple[Proxy, Proxy]:
 
 def weighted_values(weights: Proxy, v: Proxy) -> Proxy:
     """In the type of the weights, which are [batch, heads, queries, keys]."""
-    if v.rank != 4 or not same_shape(v.shape[::2], (weights.shape[0], weights.shape[3])):
+    if v.rank != 4 or not b.same_shape(v.shape[::2], (weights.shape[0], weights.shape[3])):
         raise ModelError(f"the values {v} do not fit the keys, whose scores are {weights}")
-    return matmul(weights, _for_each_query_head(v, weights.shape[1]).cast(weights.dtype))
+    return b.matmul(weights, _for_each_query_head(v, weights.shape[1]).cast(weights.dtype))
 
 
 def attend(scores: Proxy, v: Proxy, sinks: Proxy | None = None) -> Proxy:
     """Values weighted by a softmax. `sinks` is one more score for each head, with no value."""
     if sinks is None:
-        return weighted_values(softmax(scores, -1), v).cast(v.dtype)
+        return weighted_values(b.softmax(scores, -1), v).cast(v.dtype)
     powers, row_max, row_sum = _powers(scores, -1)
-    sink = arrange(sinks.cast(scores.dtype), row_max.shape, [1])
-    drained = exp(minimum(sink - row_max, _LARGEST_EXPONENT))
+    sink = b.arrange(sinks.cast(scores.dtype), row_max.shape, [1])
+    drained = b.exp(b.minimum(sink - row_max, _LARGEST_EXPONENT))
     return weighted_values(powers / (row_sum + drained), v).cast(v.dtype)
 
 
@@ -153,7 +143,7 @@ def cached_attention(
     `position` is the first query's row in the caches: a scalar, or one for each batch entry.
     Rows that no query sees must be finite, as they may be read and given no weight.
     """
-    if not same_shape(k.shape[:3], v.shape[:3]):
+    if not b.same_shape(k.shape[:3], v.shape[:3]):
         raise ModelError(f"the keys {k} and values {v} do not fit each other")
     scores = masked(softcapped(attention_scores(q, k, scale), softcap), bias)
     return attend(causal(scores, position, window), v, sinks)

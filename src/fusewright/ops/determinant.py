@@ -1,9 +1,7 @@
 """Determinants, by Gaussian elimination with partial pivoting."""
 
-from fusewright.graph.builder.gathers import gather, gather_elements
-from fusewright.graph.builder.reductions import top_k
-from fusewright.graph.builder.tensor import Proxy, broadcast_to, positions, where
-from fusewright.graph.builder.views import reshape, unsqueeze
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 
 
 def eliminate(step: Proxy, matrices: Proxy, product: Proxy) -> list[Proxy]:
@@ -13,12 +11,12 @@ def eliminate(step: Proxy, matrices: Proxy, product: Proxy) -> list[Proxy]:
     the step are spent, and hold anything.
     """
     *batch, size, _ = matrices.shape
-    column = unsqueeze(gather(matrices, step, -1), -1)
-    rows = positions(column.shape, -2)
-    _, best = top_k(where(rows < step, -1, abs(column)), 1, -2)
-    pivot = gather_elements(column, best, -2)
-    pivot_row = gather_elements(matrices, broadcast_to(best, (*batch, 1, size)), -2)
-    others = where(rows.equals(best), unsqueeze(gather(matrices, step, -2), -2), matrices)
-    factors = where(pivot.equals(0), 0, unsqueeze(gather(others, step, -1), -1) / pivot)
-    signed = where(best.equals(step), pivot, -pivot)
-    return [others - factors * pivot_row, product * reshape(signed, batch)]
+    column = b.unsqueeze(b.gather(matrices, step, -1), -1)
+    rows = b.positions(column.shape, -2)
+    _, best = b.top_k(b.where(rows < step, -1, abs(column)), 1, -2)
+    pivot = b.gather_elements(column, best, -2)
+    pivot_row = b.gather_elements(matrices, b.broadcast_to(best, (*batch, 1, size)), -2)
+    others = b.where(rows.equals(best), b.unsqueeze(b.gather(matrices, step, -2), -2), matrices)
+    factors = b.where(pivot.equals(0), 0, b.unsqueeze(b.gather(others, step, -1), -1) / pivot)
+    signed = b.where(best.equals(step), pivot, -pivot)
+    return [others - factors * pivot_row, product * b.reshape(signed, batch)]

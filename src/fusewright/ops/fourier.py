@@ -10,11 +10,8 @@ import numpy as np
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.scalar import Op
-from fusewright.graph.builder import arange
-from fusewright.graph.builder.gathers import gather
-from fusewright.graph.builder.reductions import matmul, reduce
-from fusewright.graph.builder.tensor import Proxy, apply, constant, where
-from fusewright.graph.builder.views import move_axis, pad, reshape, slice_axis, unsqueeze
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 
 _LONGEST_DIRECT = 512
 _LARGEST_TABLE = 1 << 22  # roots; a longer prime length looks each up as it goes
@@ -35,13 +32,13 @@ def _direct(x: Proxy, length: int, sign: int, bins: int, parts: int) -> Proxy:
     roots = _rotations(length, sign)[:, :given, :parts].astype(x.dtype.numpy)
     if samples * bins <= _LARGEST_TABLE:
         turns = np.outer(np.arange(samples), np.arange(bins)) % length
-        table = constant(np.ascontiguousarray(roots[turns].swapaxes(1, 2)))
+        table = b.constant(np.ascontiguousarray(roots[turns].swapaxes(1, 2)))
     else:
-        products = unsqueeze(arange(samples, DType.I64), 1) * arange(bins, DType.I64)
-        table = move_axis(gather(constant(roots), apply(Op.REM, products, length)), 1, 2)
-    rows = reshape(x, (*batch, samples * given))
-    product = matmul(rows, reshape(table, (samples * given, bins * parts)))
-    return reshape(product, (*batch, bins, parts))
+        products = b.unsqueeze(b.arange(samples, DType.I64), 1) * b.arange(bins, DType.I64)
+        table = b.move_axis(b.gather(b.constant(roots), b.apply(Op.REM, products, length)), 1, 2)
+    rows = b.reshape(x, (*batch, samples * given))
+    product = b.matmul(rows, b.reshape(table, (samples * given, bins * parts)))
+    return b.reshape(product, (*batch, bins, parts))
 
 
 def _transform(x: Proxy, length: int, sign: int, bins: int, parts: int) -> Proxy:
@@ -50,14 +47,14 @@ def _transform(x: Proxy, length: int, sign: int, bins: int, parts: int) -> Proxy
     if length <= _LONGEST_DIRECT or inner == 1:
         return _direct(x, length, sign, bins, parts)
     outer, batch = length // inner, x.shape[:-2]
-    x = reshape(pad(x, -2, 0, length - x.shape[-2]), (*batch, outer, inner, x.shape[-1]))
-    x = _transform(move_axis(x, -3, -2), outer, sign, outer, 2)
+    x = b.reshape(b.pad(x, -2, 0, length - x.shape[-2]), (*batch, outer, inner, x.shape[-1]))
+    x = _transform(b.move_axis(x, -3, -2), outer, sign, outer, 2)
     twiddles = _rotations(length, sign)[np.outer(np.arange(inner), np.arange(outer))]
-    x = reduce(Op.ADD, unsqueeze(x, -1) * constant(twiddles, x.dtype), -2)
+    x = b.reduce(Op.ADD, b.unsqueeze(x, -1) * b.constant(twiddles, x.dtype), -2)
     needed = -(-bins // outer)
-    x = move_axis(_transform(move_axis(x, -3, -2), inner, sign, needed, parts), -3, -2)
+    x = b.move_axis(_transform(b.move_axis(x, -3, -2), inner, sign, needed, parts), -3, -2)
     # Unlike a slice, a gather is kept from taking the product before it apart.
-    return gather(reshape(x, (*batch, needed * outer, parts)), arange(bins, DType.I64), -2)
+    return b.gather(b.reshape(x, (*batch, needed * outer, parts)), b.arange(bins, DType.I64), -2)
 
 
 def fourier(x: Proxy, length: int, inverse: bool = False, onesided: bool = False) -> Proxy:
@@ -66,10 +63,10 @@ def fourier(x: Proxy, length: int, inverse: bool = False, onesided: bool = False
     If `onesided`, the spectrum is the first half of a real signal's, and an inverse has one part.
     """
     half, wide = length // 2 + 1, x.widened()
-    wide = slice_axis(wide, -2, 0, half if inverse and onesided else length)
+    wide = b.slice_axis(wide, -2, 0, half if inverse and onesided else length)
     if not inverse:
         return _transform(wide, length, -1, half if onesided else length, 2).cast(x.dtype)
     if onesided:  # all but the first bin and the middle one stand for their mirror images too
-        number = unsqueeze(arange(wide.shape[-2], DType.I64), 1)
-        wide = where((number > 0) & (number * 2 < length), wide * 2, wide)
+        number = b.unsqueeze(b.arange(wide.shape[-2], DType.I64), 1)
+        wide = b.where((number > 0) & (number * 2 < length), wide * 2, wide)
     return (_transform(wide, length, 1, length, 1 if onesided else 2) / length).cast(x.dtype)

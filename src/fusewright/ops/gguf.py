@@ -5,9 +5,17 @@ from functools import partial
 from typing import NamedTuple
 
 from fusewright.core.dtypes import DType
-from fusewright.graph.builder.gathers import gather
-from fusewright.graph.builder.tensor import Proxy, constant, indices_of, iota, read, where
-from fusewright.graph.builder.views import concat, repeat
+from fusewright.graph.builder import (
+    Proxy,
+    concat,
+    constant,
+    gather,
+    indices_of,
+    iota,
+    read,
+    repeat,
+    where,
+)
 from fusewright.ops.codes import power_of_two
 from fusewright.ops.quantized import e2m1
 

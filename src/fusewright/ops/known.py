@@ -6,9 +6,9 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.core.extents import dimensions_in
 from fusewright.core.index import Index
 from fusewright.errors import InputError, ModelError
+from fusewright.graph import builder as b
 from fusewright.graph import reference
-from fusewright.graph.builder.gathers import as_progression
-from fusewright.graph.builder.tensor import Proxy, constant, full, indices_of, iota
+from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Input, Iota, Node, Opaque, Read
 
 
@@ -41,17 +41,17 @@ def sparse_table(table: Array) -> tuple[Proxy, Proxy]:
     """
     is_set, axes = table >= 0, range(table.ndim)
     lines = [np.flatnonzero(is_set.any(tuple(set(axes) - {axis}))) for axis in axes]
-    box, inside, digits = table[np.ix_(*lines)], full(table.shape, True, DType.BOOL), []
-    for at, line in zip(indices_of(table.shape), lines, strict=True):
+    box, inside, digits = table[np.ix_(*lines)], b.full(table.shape, True, DType.BOOL), []
+    for at, line in zip(b.indices_of(table.shape), lines, strict=True):
         first, last = int(line[0]), int(line[-1])
         step = int(line[1]) - first if len(line) > 1 else 1
         if (np.diff(line) != step).any():
             break
-        place, phase = iota(table.shape, at), iota(table.shape, (at - first) % step)
+        place, phase = b.iota(table.shape, at), b.iota(table.shape, (at - first) % step)
         inside &= (place >= first) & (place <= last) & (phase < 1)
         digits.append((at - first) // step % len(line))
     else:
-        if box.min() >= 0 and (entry := as_progression(box, digits)) is not None:
-            return inside, iota(table.shape, entry)
-    entries = constant(table, DType.I32 if table.max() < 2**31 else DType.I64)
+        if box.min() >= 0 and (entry := b.as_progression(box, digits)) is not None:
+            return inside, b.iota(table.shape, entry)
+    entries = b.constant(table, DType.I32 if table.max() < 2**31 else DType.I64)
     return entries >= 0, entries

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Axes, Proxy
+from fusewright.graph.builder import Proxy
 from fusewright.ops.elementary import power
 
 
@@ -47,7 +47,7 @@ def affine(x: Proxy, scale: Proxy | None, bias: Proxy | None, axis: int | None =
 
 def standardize(
     x: Proxy,
-    axes: Axes,
+    axes: b.Axes,
     epsilon: float,
     scale: Proxy | None = None,
     bias: Proxy | None = None,
@@ -89,7 +89,7 @@ def batch_norm(
     return b.reshape(affine(centred, factor, bias, 1).cast(x.dtype), x.shape)
 
 
-def lp_norm(x: Proxy, axes: Axes, p: float, keep: bool = False) -> Proxy:
+def lp_norm(x: Proxy, axes: b.Axes, p: float, keep: bool = False) -> Proxy:
     """The result is in the wide type of `x`. The norm of order 0 counts what is not zero."""
     wide = x.widened()
     if math.isinf(p):

@@ -4,19 +4,8 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.graph.builder.functions import clip
-from fusewright.graph.builder.reductions import reduce
-from fusewright.graph.builder.tensor import (
-    Proxy,
-    apply,
-    indices_of,
-    iota,
-    maximum,
-    minimum,
-    read,
-    where,
-)
-from fusewright.graph.builder.views import pad, repeat
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Read
 
 FLOAT8 = (DType.F8E4M3, DType.F8E5M2, DType.F8E4M3FNUZ, DType.F8E5M2FNUZ)
@@ -33,10 +22,10 @@ def unpack(packed: Proxy, bits: int, count: int | None = None, signed: bool = Fa
     if packed.dtype is not DType.U8 or not packed.rank:
         raise ModelError(f"packed values must be rows of uint8, not {packed}")
     fields = fields_per_byte(bits)
-    words = repeat(packed, -1, fields, packed.shape[-1] * fields if count is None else count)
+    words = b.repeat(packed, -1, fields, packed.shape[-1] * fields if count is None else count)
     if fields == 1:
         return words.bitcast(DType.I8) if signed else words
-    shifts = iota(words.shape, indices_of(words.shape)[-1] % fields * bits).cast(DType.U8)
+    shifts = b.iota(words.shape, b.indices_of(words.shape)[-1] % fields * bits).cast(DType.U8)
     field = (words >> shifts) & ((1 << bits) - 1)
     return sign_extended(field, bits) if signed else field
 
@@ -48,9 +37,9 @@ def sign_extended(field: Proxy, bits: int) -> Proxy:
 
 def unpack_stream(stream: Proxy, bits: int, count: int) -> Proxy:
     """Fields that follow one another through a list of bytes, and may lie across two."""
-    at, padded = indices_of([count])[0] * bits, pad(stream, 0, 0, 1)
-    low, high = (read(padded, [count], [at // 8 + step]).cast(DType.U16) for step in (0, 1))
-    words = (low | high * 256) >> iota([count], at % 8).cast(DType.U16)
+    at, padded = b.indices_of([count])[0] * bits, b.pad(stream, 0, 0, 1)
+    low, high = (b.read(padded, [count], [at // 8 + step]).cast(DType.U16) for step in (0, 1))
+    words = (low | high * 256) >> b.iota([count], at % 8).cast(DType.U16)
     return words.cast(DType.U8) & (1 << bits) - 1
 
 
@@ -82,7 +71,7 @@ def dequantize_blocks(
 
     def spread(per_block: Proxy) -> Proxy:
         if per_block.rank == codes.rank:
-            per_element = repeat(per_block, axis, block, codes.shape[axis])
+            per_element = b.repeat(per_block, axis, block, codes.shape[axis])
             if per_element.shape == codes.shape:
                 return per_element
         raise ModelError(f"{per_block} does not have one value for each block of {codes}")
@@ -94,7 +83,7 @@ def dequantize_blocks(
 def saturating_cast(x: Proxy, dtype: DType) -> Proxy:
     """To a float type, with its largest finite value in place of any that is larger."""
     largest = dtype.largest_finite
-    return clip(x.widened() if x.dtype.is_float else x.cast(DType.F32), -largest, largest).cast(
+    return b.clip(x.widened() if x.dtype.is_float else x.cast(DType.F32), -largest, largest).cast(
         dtype
     )
 
@@ -110,21 +99,21 @@ def from_steps(
     steps: Proxy, zero_point: Proxy | None, dtype: DType, saturate: bool = True
 ) -> Proxy:
     """The codes of values that are divided by their scale already."""
-    steps = (steps if dtype.is_float else apply(Op.ROUND, steps)).widened()
+    steps = (steps if dtype.is_float else b.apply(Op.ROUND, steps)).widened()
     if zero_point is not None:
         steps += zero_point.cast(steps.dtype)
     if dtype.is_float:
         return saturating_cast(steps, dtype) if saturate else steps.cast(dtype)
-    return clip(steps, *dtype.limits).cast(dtype)
+    return b.clip(steps, *dtype.limits).cast(dtype)
 
 
 def quantize_dynamically(x: Proxy) -> tuple[Proxy, Proxy, Proxy]:
     """Uint8 codes that span the tensor's range and zero, with their scale and zero point."""
     if x.dtype is not DType.F32:
         raise ModelError(f"the input must be float32, not {x.dtype}")
-    low = minimum(reduce(Op.MIN, x, range(x.rank)), 0)
-    high = maximum(reduce(Op.MAX, x, range(x.rank)), 0)
-    scale = where(high.equals(low), 1, (high - low) / 255)
+    low = b.minimum(b.reduce(Op.MIN, x, range(x.rank)), 0)
+    high = b.maximum(b.reduce(Op.MAX, x, range(x.rank)), 0)
+    scale = b.where(high.equals(low), 1, (high - low) / 255)
     zero = quantize(-low, scale, None, DType.U8)
     return quantize(x, scale, zero, DType.U8), scale, zero
 
@@ -135,22 +124,22 @@ def _row_sums(x: Proxy) -> Proxy:
         used = {a for each in x.node.coordinates if isinstance(each, Index) for a in each.free}
         rows = zip(x.node.axes[:-1], x.shape, strict=False)
         shape = [extent if axis in used else 1 for axis, extent in rows] + [x.shape[-1]]
-        x = read(x, shape, indices_of(shape))
-    return reduce(Op.ADD, x.cast(DType.I32), -1)
+        x = b.read(x, shape, b.indices_of(shape))
+    return b.reduce(Op.ADD, x.cast(DType.I32), -1)
 
 
-def integer_dot(a: Proxy, b: Proxy, a_zero: Proxy | None, b_zero: Proxy | None) -> Proxy:
-    """The int32 sum of `(a - a_zero) * (b - b_zero)` along the last axis.
+def integer_dot(x: Proxy, y: Proxy, x_zero: Proxy | None, y_zero: Proxy | None) -> Proxy:
+    """The int32 sum of `(x - x_zero) * (y - y_zero)` along the last axis.
 
     The zero points broadcast against the result. They are multiplied out, which leaves a product
     of raw 8-bit values for a matrix instruction.
     """
-    total = reduce(Op.ADD, a.cast(DType.I32) * b.cast(DType.I32), -1)
-    if b_zero is not None:
-        total -= _row_sums(a) * b_zero.cast(DType.I32)
-    if a_zero is not None:
-        centred = _row_sums(b)
-        if b_zero is not None:
-            centred -= b_zero.cast(DType.I32) * b.shape[-1]
-        total -= centred * a_zero.cast(DType.I32)
+    total = b.reduce(Op.ADD, x.cast(DType.I32) * y.cast(DType.I32), -1)
+    if y_zero is not None:
+        total -= _row_sums(x) * y_zero.cast(DType.I32)
+    if x_zero is not None:
+        centred = _row_sums(y)
+        if y_zero is not None:
+            centred -= y_zero.cast(DType.I32) * y.shape[-1]
+        total -= centred * x_zero.cast(DType.I32)
     return total

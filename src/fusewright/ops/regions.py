@@ -10,20 +10,8 @@ from dataclasses import dataclass
 
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
-from fusewright.graph.builder import arange, ceil, floor
-from fusewright.graph.builder.functions import clip
-from fusewright.graph.builder.reductions import reduce
-from fusewright.graph.builder.tensor import (
-    Proxy,
-    arrange,
-    full,
-    indices_of,
-    maximum,
-    minimum,
-    read,
-    where,
-)
-from fusewright.graph.builder.views import reshape, unsqueeze
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops.resampling import LINEAR, clamped, neighbours
 
 _NEAR_AN_ELEMENT = 6  # samples that are more than half an element apart, and one to spare
@@ -41,13 +29,13 @@ class _Taps:
 def _pool_axis(op: Op, x: Proxy, axis: int, taps: _Taps, dead: float) -> Proxy:
     shape = [*x.shape, taps.live.shape[2]]
     shape[axis], along = taps.live.shape[1], [0, axis, 4]
-    at: list[Index | Proxy] = [*indices_of(shape)]
+    at: list[Index | Proxy] = [*b.indices_of(shape)]
     tap = at.pop()
-    at[axis] = tap if taps.places is None else arrange(taps.places, shape, along)
-    values = read(x, shape, at)
+    at[axis] = tap if taps.places is None else b.arrange(taps.places, shape, along)
+    values = b.read(x, shape, at)
     if taps.weights is not None:
-        values *= arrange(taps.weights, shape, along)
-    return reduce(op, where(arrange(taps.live, shape, along), values, dead), -1)
+        values *= b.arrange(taps.weights, shape, along)
+    return b.reduce(op, b.where(b.arrange(taps.live, shape, along), values, dead), -1)
 
 
 @dataclass(frozen=True)
@@ -64,8 +52,8 @@ class _Samples:
 
     def last_before(self, place: Proxy | float) -> Proxy:
         """The number of the last that is short of a place, or else of the first."""
-        number = floor((place - self.start) * self.count / self.size - 0.5)
-        return where(self.count > 1, clip(number, 0, self.count - 1), 0)
+        number = b.floor((place - self.start) * self.count / self.size - 0.5)
+        return b.where(self.count > 1, b.clip(number, 0, self.count - 1), 0)
 
     def counts(self, at: Proxy) -> Proxy:
         """Whether a point is near enough to the image not to read as zero."""
@@ -74,19 +62,19 @@ class _Samples:
     def listed(self, numbers: Proxy) -> _Taps:
         """The two elements around each of these."""
         at = self.at(numbers)
-        places, weights = neighbours(clip(at, 0, self.extent - 1), LINEAR)
-        live = arrange(self.counts(at), places.shape, range(3))
+        places, weights = neighbours(b.clip(at, 0, self.extent - 1), LINEAR)
+        live = b.arrange(self.counts(at), places.shape, range(3))
         parts = live, weights, clamped(places, self.extent)
-        return _Taps(*(reshape(each, (*at.shape[:2], 2 * at.shape[2])) for each in parts))
+        return _Taps(*(b.reshape(each, (*at.shape[:2], 2 * at.shape[2])) for each in parts))
 
     def summed(self) -> _Taps:
         """Each element's weights in all of them together."""
-        elements = arange(self.extent, self.start.dtype)
+        elements = b.arange(self.extent, self.start.dtype)
         first, terms = self.last_before(elements - 1), []
         for number in (first + step for step in range(_NEAR_AN_ELEMENT)):
             at = self.at(number)
-            weight = LINEAR.weight(abs(clip(at, 0, self.extent - 1) - elements))
-            terms.append(where(self.counts(at) & (number < self.count), weight, 0))
+            weight = LINEAR.weight(abs(b.clip(at, 0, self.extent - 1) - elements))
+            terms.append(b.where(self.counts(at) & (number < self.count), weight, 0))
         weights = sum(terms[1:], terms[0])
         return _Taps(weights > 0, weights)
 
@@ -104,21 +92,21 @@ def roi_align(
     There is an image for each region, and a vector of starts and sizes for each of its two axes.
     A bin has `ratio` samples along each, or for 0 as many as it has elements.
     """
-    dtype, divisor = images.dtype, full((), 1, images.dtype)
+    dtype, divisor = images.dtype, b.full((), 1, images.dtype)
     for axis, start, size, count in zip((2, 3), starts, sizes, bins, strict=True):
-        size, extent = unsqueeze(size, 1, 2) / count, images.shape[axis]
-        start = unsqueeze(start, 1, 2) + unsqueeze(arange(count, dtype), 1) * size
-        samples = _Samples(start, size, full((), ratio, dtype) if ratio else ceil(size), extent)
+        size, extent = b.unsqueeze(size, 1, 2) / count, images.shape[axis]
+        start = b.unsqueeze(start, 1, 2) + b.unsqueeze(b.arange(count, dtype), 1) * size
+        samples = _Samples(start, size, b.full((), ratio, dtype) if ratio else b.ceil(size), extent)
         if ratio:
-            taps = samples.listed(arange(ratio, dtype))
+            taps = samples.listed(b.arange(ratio, dtype))
         elif op is Op.ADD:
             taps = samples.summed()
         else:  # from the last before the image to the first after it; repeats change no maximum
-            numbers = maximum(samples.last_before(-1) - 1, 0) + arange(2 * extent + 6, dtype)
-            taps = samples.listed(minimum(numbers, samples.count - 1))
+            numbers = b.maximum(samples.last_before(-1) - 1, 0) + b.arange(2 * extent + 6, dtype)
+            taps = samples.listed(b.minimum(numbers, samples.count - 1))
         images = _pool_axis(op, images, axis, taps, 0)
-        divisor *= maximum(samples.count, 1)
-    return images / unsqueeze(divisor, -1) if op is Op.ADD else images
+        divisor *= b.maximum(samples.count, 1)
+    return images / b.unsqueeze(divisor, -1) if op is Op.ADD else images
 
 
 def max_roi_pool(
@@ -127,12 +115,12 @@ def max_roi_pool(
     """Like `roi_align`, over the whole elements that each bin touches. An empty bin gives 0."""
     filled = []
     for axis, start, size, count in zip((2, 3), starts, sizes, bins, strict=True):
-        start, size, extent = unsqueeze(start, 1, 2), unsqueeze(size, 1, 2), images.shape[axis]
-        number, elements = unsqueeze(arange(count, size.dtype), 1), arange(extent, size.dtype)
-        low = clip(floor(number * (size / count)) + start, 0, extent)
-        high = clip(ceil((number + 1) * (size / count)) + start, 0, extent)
+        start, size, extent = b.unsqueeze(start, 1, 2), b.unsqueeze(size, 1, 2), images.shape[axis]
+        number, elements = b.unsqueeze(b.arange(count, size.dtype), 1), b.arange(extent, size.dtype)
+        low = b.clip(b.floor(number * (size / count)) + start, 0, extent)
+        high = b.clip(b.ceil((number + 1) * (size / count)) + start, 0, extent)
         taps = _Taps((elements >= low) & (elements < high))
         images = _pool_axis(Op.MAX, images, axis, taps, -math.inf)
-        filled.append(reshape(low < high, low.shape[:2]))
-    rows, columns = (arrange(filled[at], images.shape, [0, 2 + at]) for at in range(2))
-    return where(rows & columns, images, 0)
+        filled.append(b.reshape(low < high, low.shape[:2]))
+    rows, columns = (b.arrange(filled[at], images.shape, [0, 2 + at]) for at in range(2))
+    return b.where(rows & columns, images, 0)

@@ -6,12 +6,8 @@ from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
-from fusewright.graph.builder import arange
-from fusewright.graph.builder.functions import clip, floor
-from fusewright.graph.builder.gathers import gather
-from fusewright.graph.builder.reductions import reduce
-from fusewright.graph.builder.tensor import Proxy, arrange, constant, where
-from fusewright.graph.builder.views import move_axis, unsqueeze
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops.activations import relu
 from fusewright.ops.known import known_value
 
@@ -32,33 +28,33 @@ def cubic(a: float = -0.75) -> Filter:
 
     def weight(d: Proxy) -> Proxy:
         near, far = (d - 1) * ((d * (a + 2) - 1) * d - 1), (d - 1) * (d - 2) * (d - 2) * a
-        return where(d <= 1, near, where(d >= 2, 0, far))
+        return b.where(d <= 1, near, b.where(d >= 2, 0, far))
 
     return Filter(2, weight)
 
 
 def clamped(places: Proxy, extent: int) -> Proxy:
     """Whole floats as the nearest indices that are in range. NaN gives 0."""
-    return clip(places.cast(DType.I32), 0, constant(extent - 1, DType.I32))
+    return b.clip(places.cast(DType.I32), 0, b.constant(extent - 1, DType.I32))
 
 
 def neighbours(at: Proxy, filter_: Filter, stretch: float = 1.0) -> tuple[Proxy, Proxy]:
     """The places that a filter covers, as floats, and their weights, along a new last axis."""
     reach = math.ceil(filter_.radius * stretch)
-    at, steps = unsqueeze(at, -1), arange(2 * reach, at.dtype) - (reach - 1)
-    distances = abs(at - floor(at) - steps)
-    return floor(at) + steps, filter_.weight(distances * (1 / stretch))
+    at, steps = b.unsqueeze(at, -1), b.arange(2 * reach, at.dtype) - (reach - 1)
+    distances = abs(at - b.floor(at) - steps)
+    return b.floor(at) + steps, filter_.weight(distances * (1 / stretch))
 
 
 def tabulated(x: Proxy) -> Proxy:
     """A constant if no input or run-time extent has a say, so that no kernel repeats the work."""
     value = known_value(x)
-    return x if value is None else constant(value)
+    return x if value is None else b.constant(value)
 
 
 def pick_nearest(x: Proxy, axis: int, places: Proxy) -> Proxy:
     """`x` at a vector of whole coordinates. Those beyond an edge take the edge."""
-    return gather(x, tabulated(clamped(places, x.shape[axis])), axis)
+    return b.gather(x, tabulated(clamped(places, x.shape[axis])), axis)
 
 
 def interpolate(
@@ -75,12 +71,14 @@ def interpolate(
     """
     places, weights = neighbours(at, filter_, stretch)
     if exclude_outside:
-        weights = where((places >= 0) & (places < constant(x.shape[axis], at.dtype)), weights, 0)
+        weights = b.where(
+            (places >= 0) & (places < b.constant(x.shape[axis], at.dtype)), weights, 0
+        )
     if exclude_outside or stretch != 1:
-        total = reduce(Op.ADD, weights, -1, keep=True)
-        weights /= where(total.equals(0), 1, total)
+        total = b.reduce(Op.ADD, weights, -1, keep=True)
+        weights /= b.where(total.equals(0), 1, total)
     # With the taps first, neighbouring results read neighbouring entries of the tables.
-    chosen = tabulated(move_axis(clamped(places, x.shape[axis]), 1, 0))
-    weights = tabulated(move_axis(weights, 1, 0).cast(x.dtype))
-    taps = gather(x, chosen, axis)
-    return reduce(Op.ADD, taps * arrange(weights, taps.shape, [axis, axis + 1]), axis)
+    chosen = tabulated(b.move_axis(clamped(places, x.shape[axis]), 1, 0))
+    weights = tabulated(b.move_axis(weights, 1, 0).cast(x.dtype))
+    taps = b.gather(x, chosen, axis)
+    return b.reduce(Op.ADD, taps * b.arrange(weights, taps.shape, [axis, axis + 1]), axis)

@@ -8,20 +8,8 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import unflatten
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
-from fusewright.graph.builder.functions import clip
-from fusewright.graph.builder.gathers import gather
-from fusewright.graph.builder.reductions import matmul, reduce
-from fusewright.graph.builder.tensor import (
-    Proxy,
-    apply,
-    arrange,
-    constant,
-    indices_of,
-    iota,
-    read,
-    where,
-)
-from fusewright.graph.builder.views import reshape, unsqueeze
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops.resampling import LINEAR, Filter, clamped, neighbours
 from fusewright.ops.windows import Window
 
@@ -39,8 +27,8 @@ def _reflected(at: Proxy, extent: int, align_corners: bool) -> Proxy:
     low, span = (0.0, extent - 1) if align_corners else (-0.5, extent)
     if not span:
         return at * 0
-    turn = apply(Op.REM, abs(at - low), 2 * span)
-    return where(turn > span, 2 * span - turn, turn) + low
+    turn = b.apply(Op.REM, abs(at - low), 2 * span)
+    return b.where(turn > span, 2 * span - turn, turn) + low
 
 
 def sample(
@@ -64,23 +52,23 @@ def sample(
         if width == 2 and outside is Outside.REFLECTION:  # the others reflect each tap
             at = _reflected(at, extent, align_corners)
         if outside is not Outside.REFLECTION:  # further out nothing changes, and inf has no taps
-            at = clip(at, -width, extent - 1 + width)
+            at = b.clip(at, -width, extent - 1 + width)
         if filter_:
             places, weights = neighbours(at, filter_)
-            factors.append(arrange(weights.cast(x.dtype), shape, along))
+            factors.append(b.arrange(weights.cast(x.dtype), shape, along))
         else:
-            places = unsqueeze(apply(Op.ROUND, at), -1)
+            places = b.unsqueeze(b.apply(Op.ROUND, at), -1)
         if outside is Outside.ZEROS:
-            masks.append(arrange((places >= 0) & (places < extent), shape, along))
+            masks.append(b.arrange((places >= 0) & (places < extent), shape, along))
         elif outside is Outside.REFLECTION and width != 2:
             places = _reflected(places, extent, align_corners)
-        chosen.append(arrange(clamped(places, extent), shape, along))
-    values = read(x, shape, [*indices_of(shape)[:2], *chosen])
+        chosen.append(b.arrange(clamped(places, extent), shape, along))
+    values = b.read(x, shape, [*b.indices_of(shape)[:2], *chosen])
     for mask in masks:
-        values = where(mask, values, 0)
+        values = b.where(mask, values, 0)
     if not filter_:
-        return reshape(values, shape[:first_tap])
-    return reduce(
+        return b.reshape(values, shape[:first_tap])
+    return b.reduce(
         Op.ADD, values * math.prod(factors[1:], start=factors[0]), range(first_tap, len(shape))
     )
 
@@ -97,7 +85,7 @@ def grid_sample(
         raise ModelError("bool cannot be interpolated; use the nearest element")
     coordinates = []
     for axis, extent in enumerate(x.shape[2:]):
-        at = gather(grid, constant(rank - 1 - axis), -1).widened() + 1
+        at = b.gather(grid, b.constant(rank - 1 - axis), -1).widened() + 1
         coordinates.append(at / 2 * (extent - 1) if align_corners else (at * extent - 1) / 2)
     values = x
     if filter_:
@@ -127,22 +115,22 @@ def convolve_deformed(
         if given is not None and given.shape != wanted:
             raise ModelError(f"the {name} must have shape {list(wanted)}, not {given}")
     shape = (batch * offset_groups, taps, *counts)
-    offsets = reshape(offsets, (*shape[:2], rank, *counts)).widened()
-    _, tap, *results = indices_of(shape)
+    offsets = b.reshape(offsets, (*shape[:2], rank, *counts)).widened()
+    _, tap, *results = b.indices_of(shape)
     coordinates = [
-        iota(shape, result * window.stride + step * window.dilation - window.before).cast(
+        b.iota(shape, result * window.stride + step * window.dilation - window.before).cast(
             offsets.dtype
         )
-        + gather(offsets, constant(axis), 2)
+        + b.gather(offsets, b.constant(axis), 2)
         for axis, (window, result, step) in enumerate(
             zip(windows, results, unflatten(tap, kernel), strict=True)
         )
     ]
-    images = reshape(x, (shape[0], channels // offset_groups, *space)).widened()
+    images = b.reshape(x, (shape[0], channels // offset_groups, *space)).widened()
     columns = sample(images, coordinates, LINEAR)
     if mask is not None:
-        columns *= reshape(mask, (shape[0], 1, *shape[1:])).widened()
+        columns *= b.reshape(mask, (shape[0], 1, *shape[1:])).widened()
     depth = weights.shape[1] * taps
-    columns = reshape(columns.cast(x.dtype), (batch, groups, depth, math.prod(counts)))
-    product = matmul(reshape(weights, (groups, filters // groups, depth)), columns)
-    return reshape(product, (batch, filters, *counts))
+    columns = b.reshape(columns.cast(x.dtype), (batch, groups, depth, math.prod(counts)))
+    product = b.matmul(b.reshape(weights, (groups, filters // groups, depth)), columns)
+    return b.reshape(product, (batch, filters, *counts))

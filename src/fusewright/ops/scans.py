@@ -7,26 +7,15 @@ from a scan of the chunks' totals. So the work is linear, and the order of a sum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import is_dynamic
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op, identity
 from fusewright.errors import ModelError
-from fusewright.graph.builder.functions import exp, log1p
-from fusewright.graph.builder.reductions import reduce
-from fusewright.graph.builder.shapes import resolve_axis, with_extent
-from fusewright.graph.builder.tensor import (
-    Proxy,
-    apply,
-    indices_of,
-    iota,
-    maximum,
-    minimum,
-    read,
-    where,
-)
-from fusewright.graph.builder.views import slice_axis, squeeze
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 
 _CHUNK = 16
 _LONGEST_DIRECT = 32  # a row this short is one chunk
@@ -63,28 +52,30 @@ def segmented(op: Op, x: Proxy, keys: Proxy, axis: int) -> Proxy:
 
 
 def _monoid(op: Op, dtype: DType) -> _Monoid:
-    return _Monoid(identity(op, dtype), lambda x: reduce(op, x, -1), lambda a, b: apply(op, a, b))
+    return _Monoid(identity(op, dtype), lambda x: b.reduce(op, x, -1), partial(b.apply, op))
 
 
 def _log_sum_exp(x: Proxy) -> Proxy:
     """Leaves the peak's own 1 out of the sum, which would swallow the small terms."""
-    peak = reduce(Op.MAX, x, -1, keep=True)
+    peak = b.reduce(Op.MAX, x, -1, keep=True)
     is_peak = x.equals(peak)
-    ties = reduce(Op.ADD, is_peak.cast(x.dtype), -1) - 1
-    return squeeze(peak, -1) + log1p(ties + reduce(Op.ADD, where(is_peak, 0, exp(x - peak)), -1))
+    ties = b.reduce(Op.ADD, is_peak.cast(x.dtype), -1) - 1
+    return b.squeeze(peak, -1) + b.log1p(
+        ties + b.reduce(Op.ADD, b.where(is_peak, 0, b.exp(x - peak)), -1)
+    )
 
 
-def _log_add_exp(a: Proxy, b: Proxy) -> Proxy:
-    peak = maximum(a, b)
-    return peak + log1p(exp(where(a.equals(b), 0, minimum(a, b) - peak)))
+def _log_add_exp(x: Proxy, y: Proxy) -> Proxy:
+    peak = b.maximum(x, y)
+    return peak + b.log1p(b.exp(b.where(x.equals(y), 0, b.minimum(x, y) - peak)))
 
 
 def _directed(monoid: _Monoid, x: Proxy, axis: int, exclusive: bool, reverse: bool) -> Proxy:
-    axis, step = resolve_axis(axis, x.rank), -1 if reverse else 1
+    axis, step = b.resolve_axis(axis, x.rank), -1 if reverse else 1
     if not x.size:
         return x
-    totals = _scan(monoid, slice_axis(x, axis, step=step), axis, exclusive)
-    return slice_axis(totals, axis, step=step)
+    totals = _scan(monoid, b.slice_axis(x, axis, step=step), axis, exclusive)
+    return b.slice_axis(totals, axis, step=step)
 
 
 def _along(x: Proxy, axis: int, extents: tuple[int, ...], place: Callable[..., Index]) -> Proxy:
@@ -92,12 +83,12 @@ def _along(x: Proxy, axis: int, extents: tuple[int, ...], place: Callable[..., I
 
     What lies outside the row is some other element, for the caller to mask.
     """
-    shape = (*with_extent(x.shape, axis, extents[0]), *extents[1:])
-    indices, length = indices_of(shape), x.shape[axis]
+    shape = (*b.with_extent(x.shape, axis, extents[0]), *extents[1:])
+    indices, length = b.indices_of(shape), x.shape[axis]
     at = place(indices[axis], *indices[x.rank :])
     # A graph for capacities keeps a place within a run-time extent's capacity by itself.
     indices[axis] = at if is_dynamic(length) else at % length
-    return read(x, shape, indices[: x.rank])
+    return b.read(x, shape, indices[: x.rank])
 
 
 def _scan(
@@ -111,11 +102,11 @@ def _scan(
         return _along(each, axis, (length, chunk), lambda i, k: i // chunk * chunk + k)
 
     terms = peers(x)
-    at = indices_of(terms.shape)
-    counts = iota(terms.shape, at[-1] - at[axis] % chunk) < (0 if exclusive else 1)
+    at = b.indices_of(terms.shape)
+    counts = b.iota(terms.shape, at[-1] - at[axis] % chunk) < (0 if exclusive else 1)
     if keys is not None:
         counts &= peers(keys).equals(_along(keys, axis, (length, chunk), lambda i, _: i))
-    own = monoid.fold(where(counts, terms, monoid.neutral))
+    own = monoid.fold(b.where(counts, terms, monoid.neutral))
     if chunk == most:
         return own
 
@@ -129,13 +120,13 @@ def _scan(
         return _along(each, axis, (length,), lambda i: i // chunk - 1)
 
     terms, last_keys = in_chunks(x), None
-    continues = iota(x.shape, indices_of(x.shape)[axis]) >= chunk
+    continues = b.iota(x.shape, b.indices_of(x.shape)[axis]) >= chunk
     if keys is not None:
-        ends = slice_axis(in_chunks(keys), -1, chunk - 1)
+        ends = b.slice_axis(in_chunks(keys), -1, chunk - 1)
         terms, last_keys = (
-            where(in_chunks(keys).equals(ends), terms, monoid.neutral),
-            squeeze(ends, -1),
+            b.where(in_chunks(keys).equals(ends), terms, monoid.neutral),
+            b.squeeze(ends, -1),
         )
         continues &= before(last_keys).equals(keys)
     carried = _scan(monoid, monoid.fold(terms), axis, exclusive=False, keys=last_keys)
-    return where(continues, monoid.combine(before(carried), own), own)
+    return b.where(continues, monoid.combine(before(carried), own), own)

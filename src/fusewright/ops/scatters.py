@@ -14,24 +14,8 @@ from fusewright.core.extents import is_dynamic, same
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op, identity
 from fusewright.errors import ModelError
-from fusewright.graph.builder.functions import modulo
-from fusewright.graph.builder.gathers import component, take_along
-from fusewright.graph.builder.reductions import reduce, top_k
-from fusewright.graph.builder.shapes import resolve_axis, same_shape, with_extent
-from fusewright.graph.builder.tensor import (
-    Proxy,
-    apply,
-    arrange,
-    constant,
-    full,
-    iota,
-    maximum,
-    minimum,
-    positions,
-    where,
-)
-from fusewright.graph.builder.updates import position, scatter
-from fusewright.graph.builder.views import concat, pad, reshape, slice_axis
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Node, Read
 from fusewright.ops.elementary import floor_divide
 from fusewright.ops.known import known_value, sparse_table
@@ -49,38 +33,42 @@ def scatter_elements(
 
     `op` is ADD, MUL, MAX or MIN, and takes in the old element. Without one the last value wins.
     """
-    axis = resolve_axis(axis, x.rank)
+    axis = b.resolve_axis(axis, x.rank)
     others = [place for place in range(x.rank) if place != axis]
     fits = chosen.rank == x.rank and all(chosen.shape[at] <= x.shape[at] for at in others)
-    if not (fits and same_shape(chosen.shape, values.shape) and values.dtype is x.dtype):
+    if not (fits and b.same_shape(chosen.shape, values.shape) and values.dtype is x.dtype):
         raise ModelError(f"the indices {chosen} and the updates {values} do not fit the data {x}")
     if not values.size:
         return x
     for at in others:
         if not same(covered := chosen.shape[at], x.shape[at]):
-            head = scatter_elements(slice_axis(x, at, 0, covered), chosen, values, axis, op)
-            return concat([head, slice_axis(x, at, covered)], at)
+            head = scatter_elements(b.slice_axis(x, at, 0, covered), chosen, values, axis, op)
+            return b.concat([head, b.slice_axis(x, at, covered)], at)
     for at in set(others) - _varying(chosen.node):
-        chosen = slice_axis(chosen, at, 0, 1)
+        chosen = b.slice_axis(chosen, at, 0, 1)
     places = _checked(chosen, x.shape[axis])
-    return _scatter(x, places, values, axis, op, with_extent(places.shape, axis, x.shape[axis]))
+    return _scatter(x, places, values, axis, op, b.with_extent(places.shape, axis, x.shape[axis]))
 
 
 def scatter_nd(x: Proxy, tuples: Proxy, values: Proxy, op: Op | None = None) -> Proxy:
     """The inverse of `gather_nd`, with `op` as for `scatter_elements`."""
     depth = int(tuples.shape[-1]) if tuples.rank else x.rank + 1
     outer, grid, inner = tuples.shape[:-1], x.shape[:depth], x.shape[depth:]
-    if depth > x.rank or not same_shape(values.shape, outer + inner) or values.dtype is not x.dtype:
+    if (
+        depth > x.rank
+        or not b.same_shape(values.shape, outer + inner)
+        or values.dtype is not x.dtype
+    ):
         raise ModelError(f"the indices {tuples} and the updates {values} do not fit the data {x}")
     if not values.size:
         return x
-    places = full(outer, 0, DType.I64)
+    places = b.full(outer, 0, DType.I64)
     for at, extent in enumerate(grid):
-        places = places * extent + _checked(component(tuples, at), extent)
+        places = places * extent + _checked(b.component(tuples, at), extent)
     count = math.prod(outer)
-    places = reshape(places, (count, *[1] * len(inner)))
-    rows, values = reshape(x, (math.prod(grid), *inner)), reshape(values, (count, *inner))
-    return reshape(_scatter(rows, places, values, 0, op, grid), x.shape)
+    places = b.reshape(places, (count, *[1] * len(inner)))
+    rows, values = b.reshape(x, (math.prod(grid), *inner)), b.reshape(values, (count, *inner))
+    return b.reshape(_scatter(rows, places, values, 0, op, grid), x.shape)
 
 
 def scatter_mean(
@@ -96,20 +84,20 @@ def scatter_mean(
     """
     if x.dtype is DType.BOOL or values.dtype is not x.dtype:
         raise ModelError(f"cannot take the mean of {x} and {values}")
-    counts = add(full(x.shape, include_own, DType.I64), full(values.shape, 1, DType.I64))
+    counts = add(b.full(x.shape, include_own, DType.I64), b.full(values.shape, 1, DType.I64))
     if not include_own:
-        x, counts = where(counts > 0, 0, x), maximum(counts, 1)
+        x, counts = b.where(counts > 0, 0, x), b.maximum(counts, 1)
     if x.dtype.is_float and x.dtype is not DType.F64:  # in which no sum of these overflows
         total = add(x.cast(DType.F64), values.cast(DType.F64))
         return (total / counts.cast(DType.F64)).cast(x.dtype)
     if x.dtype.is_float:
         total, sizes = add(x, values), counts.cast(x.dtype)
-        return where(abs(total) < math.inf, total / sizes, add(x / sizes, values / fetch(sizes)))
+        return b.where(abs(total) < math.inf, total / sizes, add(x / sizes, values / fetch(sizes)))
     # Each is divided first, since the sum may not fit where the mean does.
     wide = DType.I64 if x.dtype.is_signed else DType.U64
     counts = counts.cast(wide)
     parts = (x.cast(wide), counts), (values.cast(wide), fetch(counts))
-    wholes, rests = (add(*(part(*each) for each in parts)) for part in (floor_divide, modulo))
+    wholes, rests = (add(*(part(*each) for each in parts)) for part in (floor_divide, b.modulo))
     return (wholes + rests / counts).cast(x.dtype)
 
 
@@ -118,7 +106,7 @@ def _checked(chosen: Proxy, extent: int) -> Proxy:
         raise ModelError(f"indices must be integers, not {chosen.dtype}")
     if not extent:
         raise ModelError("every index is out of range for an axis of extent 0")
-    return position(chosen, extent)
+    return b.position(chosen, extent)
 
 
 def _varying(node: Node) -> set[int]:
@@ -151,8 +139,8 @@ def _scatter(
         is_written, arriving = _by_comparing(places, values, axis, extent, op)
     else:
         is_written, arriving = _by_sorting(places, values, axis, extent, op)
-    result = arriving if op is None else apply(op, x.widened(), arriving).cast(x.dtype)
-    return where(is_written, result, x)
+    result = arriving if op is None else b.apply(op, x.widened(), arriving).cast(x.dtype)
+    return b.where(is_written, result, x)
 
 
 def _from_known(
@@ -162,54 +150,58 @@ def _from_known(
     keys = np.take_along_axis(places, order, axis)
     is_last = np.diff(keys, axis=axis, append=extent) != 0
     if op is not None and not is_last.all():
-        values = segmented(op, take_along(values, constant(order), axis), constant(keys), axis)
+        values = segmented(
+            op, b.take_along(values, b.constant(order), axis), b.constant(keys), axis
+        )
         order = np.indices(order.shape)[axis]
-    table = np.full(with_extent(places.shape, axis, extent), -1)
+    table = np.full(b.with_extent(places.shape, axis, extent), -1)
     at = list(np.nonzero(is_last))
     at[axis] = keys[is_last]
     table[tuple(at)] = order[is_last]
-    is_written, source = (reshape(each, table.shape) for each in sparse_table(table.reshape(grid)))
-    return is_written, take_along(values, source, axis)
+    is_written, source = (
+        b.reshape(each, table.shape) for each in sparse_table(table.reshape(grid))
+    )
+    return is_written, b.take_along(values, source, axis)
 
 
 def _by_comparing(
     places: Proxy, values: Proxy, axis: int, extent: int, op: Op | None
 ) -> tuple[Proxy, Proxy]:
     def laid_out(each: Proxy) -> Proxy:
-        shape = (*with_extent(each.shape, axis, extent), each.shape[axis])
-        return arrange(each, shape, [each.rank if at == axis else at for at in range(each.rank)])
+        shape = (*b.with_extent(each.shape, axis, extent), each.shape[axis])
+        return b.arrange(each, shape, [each.rank if at == axis else at for at in range(each.rank)])
 
     wanted = laid_out(places)
-    hits = wanted.equals(positions(wanted.shape, axis))
-    last = reduce(Op.MAX, where(hits, positions(hits.shape, -1).cast(DType.I32), -1), -1)
+    hits = wanted.equals(b.positions(wanted.shape, axis))
+    last = b.reduce(Op.MAX, b.where(hits, b.positions(hits.shape, -1).cast(DType.I32), -1), -1)
     if op is None:
-        return last >= 0, take_along(values, last, axis)
-    return last >= 0, reduce(op, where(hits, laid_out(values), identity(op, values.dtype)), -1)
+        return last >= 0, b.take_along(values, last, axis)
+    return last >= 0, b.reduce(op, b.where(hits, laid_out(values), identity(op, values.dtype)), -1)
 
 
 def _by_sorting(
     places: Proxy, values: Proxy, axis: int, extent: int, op: Op | None
 ) -> tuple[Proxy, Proxy]:
-    count, steps = places.shape[axis], positions(places.shape, axis)
-    keys, order = top_k(places.cast(DType.I32) if extent < 2**31 else places, count, axis, False)
+    count, steps = places.shape[axis], b.positions(places.shape, axis)
+    keys, order = b.top_k(places.cast(DType.I32) if extent < 2**31 else places, count, axis, False)
     if op is not None:
-        values, order = segmented(op, take_along(values, order, axis), keys, axis), steps
+        values, order = segmented(op, b.take_along(values, order, axis), keys, axis), steps
     if is_dynamic(extent, *places.shape) and Index.of(places.size).bounds[1] <= _FEW_TO_SORT:
         is_found, last = _last_equal(keys, axis, extent)  # an update needs constant extents
-        return is_found, take_along(values, take_along(order, last, axis), axis)
-    is_last = keys < pad(keys, axis, -1, 1, fill=extent)
+        return is_found, b.take_along(values, b.take_along(order, last, axis), axis)
+    is_last = keys < b.pad(keys, axis, -1, 1, fill=extent)
     # Each of the others gets a place of its own past the end.
-    spread = where(is_last, keys.cast(DType.I64), steps + extent)
-    blank = full(with_extent(places.shape, axis, extent + count), -1, DType.I32)
-    last = slice_axis(scatter(blank, order.cast(DType.I32), axis, spread), axis, 0, extent)
-    return last >= 0, take_along(values, last, axis)
+    spread = b.where(is_last, keys.cast(DType.I64), steps + extent)
+    blank = b.full(b.with_extent(places.shape, axis, extent + count), -1, DType.I32)
+    last = b.slice_axis(b.scatter(blank, order.cast(DType.I32), axis, spread), axis, 0, extent)
+    return last >= 0, b.take_along(values, last, axis)
 
 
 def _last_equal(keys: Proxy, axis: int, extent: int) -> tuple[Proxy, Proxy]:
     """Whether each number below `extent` is among sorted keys, and where it is last."""
-    wanted = positions(with_extent(keys.shape, axis, extent), axis).cast(keys.dtype)
-    end, last = Index.of(keys.shape[axis] - 1), full(wanted.shape, 0, DType.I64)
+    wanted = b.positions(b.with_extent(keys.shape, axis, extent), axis).cast(keys.dtype)
+    end, last = Index.of(keys.shape[axis] - 1), b.full(wanted.shape, 0, DType.I64)
     for bit in reversed(range(end.bounds[1].bit_length())):
-        probe = minimum(last + (1 << bit), iota((), end))
-        last = where(take_along(keys, probe, axis) <= wanted, probe, last)
-    return take_along(keys, last, axis).equals(wanted), last
+        probe = b.minimum(last + (1 << bit), b.iota((), end))
+        last = b.where(b.take_along(keys, probe, axis) <= wanted, probe, last)
+    return b.take_along(keys, last, axis).equals(wanted), last

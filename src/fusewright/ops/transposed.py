@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from fusewright.core.index import Index, unflatten
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
-from fusewright.graph.builder.reductions import reduce
-from fusewright.graph.builder.tensor import Proxy, full, indices_of, iota, read, where
-from fusewright.graph.builder.views import concat, pad, reshape
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops.windows import Window, convolve
 
 
@@ -60,8 +59,8 @@ class Spread:
     def masked(self, y: Proxy, axis: int) -> Proxy:
         if self.gap == 1:
             return y
-        rest = iota(y.shape, (indices_of(y.shape)[axis] + self.before) % self.gap)
-        return where(rest.equals(0), y, 0)
+        rest = b.iota(y.shape, (b.indices_of(y.shape)[axis] + self.before) % self.gap)
+        return b.where(rest.equals(0), y, 0)
 
 
 def _convolve_phases(
@@ -74,16 +73,16 @@ def _convolve_phases(
     outer = (groups * filters, *map(len, phases))
     shape = (x.shape[0], *outer, *(spread.count for spread in spreads))
     if 0 in taps:
-        return full(shape, 0, x.dtype)
+        return b.full(shape, 0, x.dtype)
     kernel = (math.prod(outer), channels, *taps)
-    row, channel, *steps = indices_of(kernel)
+    row, channel, *steps = b.indices_of(kernel)
     filter_, *phase = unflatten(row, outer)
     at, windows = [filter_ // filters * channels + channel, filter_ % filters], []
     for (spread, each), count, offset, step in zip(pairs, taps, phase, steps, strict=True):
         at.append(offset + each.start + (count - 1 - step) * spread.phases)
         before = (count - 1) * spread.step - spread.first
         windows.append(Window(count, 1, spread.step, before, 0, spread.count))
-    return reshape(convolve(x, read(weights, kernel, at), windows, groups), shape)
+    return b.reshape(convolve(x, b.read(weights, kernel, at), windows, groups), shape)
 
 
 def convolve_transposed(
@@ -94,7 +93,7 @@ def convolve_transposed(
         raise ModelError(f"the weights {weights} do not fit {x} in {groups} groups")
     shape = (x.shape[0], groups * weights.shape[1], *(spread.extent for spread in spreads))
     if 0 in shape or not x.size:
-        return full(shape, 0, x.dtype)
+        return b.full(shape, 0, x.dtype)
 
     def joined(chosen: Sequence[range]) -> Proxy:
         if len(chosen) == len(spreads):
@@ -102,13 +101,13 @@ def convolve_transposed(
         spread = spreads[len(chosen)]
         longer = spread.taps % spread.phases  # this many phases have one more tap
         parts = filter(None, (range(longer), range(longer, spread.phases)))
-        return concat([joined([*chosen, part]) for part in parts], 2 + len(chosen))
+        return b.concat([joined([*chosen, part]) for part in parts], 2 + len(chosen))
 
-    image, filter_, *results = indices_of(shape)
+    image, filter_, *results = b.indices_of(shape)
     phases, inputs = zip(*map(Spread.source, spreads, results), strict=True)
     # As data, they make this a gather, which placement keeps from taking a product apart.
-    places = (iota(shape, each) for each in inputs)
-    y = read(joined([]), shape, [image, filter_, *phases, *places])
+    places = (b.iota(shape, each) for each in inputs)
+    y = b.read(joined([]), shape, [image, filter_, *phases, *places])
     for axis, spread in enumerate(spreads, 2):
         y = spread.masked(y, axis)
     return y
@@ -118,11 +117,11 @@ def overlap_add(x: Proxy, taps_axis: int, axis: int, spread: Spread) -> Proxy:
     """Adds up the blocks that lie along `axis`. The earlier `taps_axis`, within each, goes away."""
     count = -(-spread.taps // spread.phases)
     before = (count - 1) * spread.step
-    x = pad(x, taps_axis, 0, count * spread.phases - spread.taps)
-    x = pad(x, axis, before - spread.first, spread.first + spread.count - x.shape[axis])
+    x = b.pad(x, taps_axis, 0, count * spread.phases - spread.taps)
+    x = b.pad(x, axis, before - spread.first, spread.first + spread.count - x.shape[axis])
     shape = list(x.shape)
     shape[taps_axis], shape[axis] = count, spread.extent
-    at = indices_of(shape)
+    at = b.indices_of(shape)
     tap, (phase, block) = at[taps_axis], spread.source(at[axis])
     at[taps_axis], at[axis] = phase + tap * spread.phases, block + before - tap * spread.step
-    return spread.masked(reduce(Op.ADD, read(x, shape, at), taps_axis), axis - 1)
+    return spread.masked(b.reduce(Op.ADD, b.read(x, shape, at), taps_axis), axis - 1)

@@ -11,21 +11,8 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Index, flatten, unflatten
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
-from fusewright.graph.builder.reductions import reduce
-from fusewright.graph.builder.tensor import (
-    Operand,
-    Proxy,
-    arrange,
-    constant,
-    full,
-    indices_of,
-    iota,
-    maximum,
-    minimum,
-    read,
-    where,
-)
-from fusewright.graph.builder.views import pad, unsqueeze
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops.norms import lp_norm
 
 
@@ -46,10 +33,10 @@ class Window:
         return max((self.count - 1) * self.stride + (self.taps - 1) * self.dilation + 1, 0)
 
 
-def _padded(x: Proxy, windows: Sequence[Window], fill: Operand) -> Proxy:
+def _padded(x: Proxy, windows: Sequence[Window], fill: b.Operand) -> Proxy:
     for axis, window in enumerate(windows, 2):
         after = max(window.reach - window.before - x.shape[axis], 0)
-        x = pad(x, axis, window.before, after, fill=fill)
+        x = b.pad(x, axis, window.before, after, fill=fill)
     return x
 
 
@@ -61,52 +48,52 @@ def _covered(
 
 
 def convolution_factors(
-    x: Proxy, weights: Proxy, windows: Sequence[Window], groups: int, fill: Operand = 0
+    x: Proxy, weights: Proxy, windows: Sequence[Window], groups: int, fill: b.Operand = 0
 ) -> tuple[Proxy, Proxy]:
     """Two reads of [batch, filters, *positions, depth], with depth in the order of the weights."""
     filters, *depth = weights.shape
     if groups < 1 or filters % groups or depth[0] * groups != x.shape[1]:
         raise ModelError(f"the weights {weights} do not fit {x} in {groups} groups")
     shape = (x.shape[0], filters, *(window.count for window in windows), math.prod(depth))
-    image, filter_, *positions, summed = indices_of(shape)
+    image, filter_, *positions, summed = b.indices_of(shape)
     channel, *taps = unflatten(summed, depth)
     first_channel = filter_ // max(filters // groups, 1) * depth[0]
     at = [image, first_channel + channel, *_covered(windows, positions, taps)]
-    return read(_padded(x, windows, fill), shape, at), read(
+    return b.read(_padded(x, windows, fill), shape, at), b.read(
         weights, shape, [filter_, channel, *taps]
     )
 
 
 def convolve(x: Proxy, weights: Proxy, windows: Sequence[Window], groups: int = 1) -> Proxy:
     patches, filters = convolution_factors(x, weights, windows, groups)
-    return reduce(Op.ADD, patches * filters, -1)
+    return b.reduce(Op.ADD, patches * filters, -1)
 
 
-def _patches(x: Proxy, windows: Sequence[Window], fill: Operand) -> Proxy:
+def _patches(x: Proxy, windows: Sequence[Window], fill: b.Operand) -> Proxy:
     """[batch, channels, *positions, taps]"""
     kernel = [window.taps for window in windows]
     shape = (*x.shape[:2], *(window.count for window in windows), math.prod(kernel))
-    image, channel, *positions, tap = indices_of(shape)
+    image, channel, *positions, tap = b.indices_of(shape)
     at = _covered(windows, positions, unflatten(tap, kernel))
-    return read(_padded(x, windows, fill), shape, [image, channel, *at])
+    return b.read(_padded(x, windows, fill), shape, [image, channel, *at])
 
 
 def max_pool(x: Proxy, windows: Sequence[Window]) -> Proxy:
-    return reduce(Op.MAX, _patches(x, windows, x.dtype.limits[0]), -1)
+    return b.reduce(Op.MAX, _patches(x, windows, x.dtype.limits[0]), -1)
 
 
 def max_pool_with_places(x: Proxy, windows: Sequence[Window]) -> tuple[Proxy, Proxy]:
     """Also each first maximum's row-major position in its own channel of its own image."""
     peaks, values, space = max_pool(x, windows), _patches(x, windows, 0), x.shape[2:]
-    nowhere = constant(math.prod(space), DType.I64)
-    places = _patches(iota(x.shape, flatten(indices_of(x.shape)[2:], space)), windows, nowhere)
-    wins = values.equals(unsqueeze(peaks, -1)) | ~values.equals(values)
-    return peaks, reduce(Op.MIN, where(wins, places, nowhere), -1)
+    nowhere = b.constant(math.prod(space), DType.I64)
+    places = _patches(b.iota(x.shape, flatten(b.indices_of(x.shape)[2:], space)), windows, nowhere)
+    wins = values.equals(b.unsqueeze(peaks, -1)) | ~values.equals(values)
+    return peaks, b.reduce(Op.MIN, b.where(wins, places, nowhere), -1)
 
 
 def sum_pool(x: Proxy, windows: Sequence[Window]) -> Proxy:
     """The result is in the wide type of `x`."""
-    return reduce(Op.ADD, _patches(x, windows, 0).widened(), -1)
+    return b.reduce(Op.ADD, _patches(x, windows, 0).widened(), -1)
 
 
 def lp_pool(x: Proxy, windows: Sequence[Window], p: int) -> Proxy:
@@ -118,11 +105,11 @@ def _taps_within(window: Window, start: int, stop: int, dtype: DType) -> Proxy |
     if start <= 0 and window.reach <= stop:
         return window.taps
     shape = [window.count]
-    corner = indices_of(shape)[0] * window.stride
+    corner = b.indices_of(shape)[0] * window.stride
 
     def taps_below(edge: int) -> Proxy:
-        count = iota(shape, (edge - 1 - corner) // window.dilation + 1)
-        return minimum(maximum(count, 0), window.taps)
+        count = b.iota(shape, (edge - 1 - corner) // window.dilation + 1)
+        return b.minimum(b.maximum(count, 0), window.taps)
 
     return (taps_below(stop) - taps_below(start)).cast(dtype)
 
@@ -130,11 +117,11 @@ def _taps_within(window: Window, start: int, stop: int, dtype: DType) -> Proxy |
 def average_pool(x: Proxy, windows: Sequence[Window], count_padding: bool) -> Proxy:
     """What hangs over the end of the padding is never counted."""
     total = sum_pool(x, windows)
-    divisor = full(total.shape, 1, total.dtype)
+    divisor = b.full(total.shape, 1, total.dtype)
     for axis, window in enumerate(windows, 2):
         start, stop = window.before, window.before + x.shape[axis]
         if count_padding:
             start, stop = 0, stop + window.after
         taps = _taps_within(window, start, stop, total.dtype)
-        divisor *= arrange(taps, total.shape, [axis]) if isinstance(taps, Proxy) else taps
+        divisor *= b.arrange(taps, total.shape, [axis]) if isinstance(taps, Proxy) else taps
     return (total / divisor).cast(x.dtype)

@@ -7,12 +7,12 @@ from typing import Any
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers
-from fusewright.graph.builder import Proxy, apply, arange, broadcast_to, maximum, where
-from fusewright.graph.builder.tensor import positions
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 
 
 def _filled(result: Result, value: Value) -> Proxy:
-    return broadcast_to(converted(value, result.dtype), result.shape)
+    return b.broadcast_to(converted(value, result.dtype), result.shape)
 
 
 @lowers("full full_like fill")
@@ -40,7 +40,9 @@ def _arange(result: Result, *limits: Any, **_: object) -> Proxy:
     start, step = limits[0] if limits[1:] else 0, limits[2] if limits[2:] else 1
     if result.dtype.is_integer:  # PyTorch truncates these, and not the elements
         start, step = (int(each) if isinstance(each, float) else each for each in (start, step))
-    return arange(result.shape[0], DType.I64 if result.dtype.is_integer else DType.F64, start, step)
+    return b.arange(
+        result.shape[0], DType.I64 if result.dtype.is_integer else DType.F64, start, step
+    )
 
 
 @lowers("linspace.default")
@@ -53,13 +55,13 @@ def _linspace(
         dtype = DType.F32 if getattr(device, "type", None) == "cuda" else DType.F64
     first, last = (converted(each, result.dtype).cast(dtype) for each in (start, end))
     count = converted(steps, DType.I64)
-    step = (last - first) / maximum(count - 1, 1).cast(dtype)
-    at = positions(result.shape, 0)
-    rising = apply(Op.FMA, step, at.cast(dtype), first)
-    falling = apply(Op.FMA, -step, (count - 1 - at).cast(dtype), last)
-    return where(at.equals(0), first, where(at < count >> 1, rising, falling))
+    step = (last - first) / b.maximum(count - 1, 1).cast(dtype)
+    at = b.positions(result.shape, 0)
+    rising = b.apply(Op.FMA, step, at.cast(dtype), first)
+    falling = b.apply(Op.FMA, -step, (count - 1 - at).cast(dtype), last)
+    return b.where(at.equals(0), first, b.where(at < count >> 1, rising, falling))
 
 
 @lowers("prims::iota")
 def _iota(result: Result, length: int, start: int, step: int, **_: object) -> Proxy:
-    return arange(result.shape[0], DType.I64, start, step)
+    return b.arange(result.shape[0], DType.I64, start, step)

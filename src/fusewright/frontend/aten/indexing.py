@@ -10,8 +10,6 @@ from fusewright.core.scalar import Op, identity
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers, require
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.builder.shapes import common_shape
-from fusewright.graph.builder.tensor import indices_of
 from fusewright.ops.scans import cumulative, cumulative_log_sum_exp
 from fusewright.ops.scatters import scatter_elements, scatter_mean, scatter_nd
 
@@ -50,7 +48,7 @@ def _chosen(indices: Sequence[Proxy | None]) -> tuple[dict[int, Proxy], int]:
     given = {axis: each for axis, each in enumerate(indices) if each is not None}
     is_mask = (each.dtype in (DType.BOOL, DType.U8) for each in given.values())
     require(not any(is_mask), "indexing by a mask")
-    shape = common_shape(*(each.shape for each in given.values()))
+    shape = b.common_shape(*(each.shape for each in given.values()))
     are_adjacent = max(given) - min(given) < len(given)
     chosen = {axis: b.broadcast_to(each.cast(DType.I64), shape) for axis, each in given.items()}
     return chosen, min(given) if are_adjacent else 0
@@ -60,7 +58,7 @@ def _chosen(indices: Sequence[Proxy | None]) -> tuple[dict[int, Proxy], int]:
 def _index(result: Result, x: Proxy, indices: Sequence[Proxy | None]) -> Proxy:
     chosen, first = _chosen(indices)
     places = range(first, first + len(result.shape) - x.rank + len(chosen))
-    others = (at for place, at in enumerate(indices_of(result.shape)) if place not in places)
+    others = (at for place, at in enumerate(b.indices_of(result.shape)) if place not in places)
     coordinates = [
         b.arrange(chosen[axis], result.shape, places) if axis in chosen else next(others)
         for axis in range(x.rank)
@@ -98,7 +96,7 @@ def _index_put(
 def _scattered(x: Proxy, dim: int, index: Proxy, source: Value) -> tuple[Proxy, Proxy, Proxy]:
     """The target, the positions, and a value for each of those."""
     x, index, values = _vector(x), _vector(index), converted(source, x.dtype)
-    values = b.read(values, index.shape, indices_of(index.shape)[: values.rank])
+    values = b.read(values, index.shape, b.indices_of(index.shape)[: values.rank])
     return x, _unsigned(index, x.shape[dim]), values
 
 

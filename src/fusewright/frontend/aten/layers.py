@@ -9,13 +9,12 @@ from fusewright.frontend.aten.elementwise import operands
 from fusewright.frontend.aten.registry import Result, lowers, require
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.builder.reductions import matmul_factors
 from fusewright.ops import norms
 
 
 @lowers("mm bmm _int_mm")
 def _product(result: Result, left: Proxy, right: Proxy, out_dtype: object = None) -> Proxy:
-    left, right = (factor.cast(result.dtype) for factor in matmul_factors(left, right))
+    left, right = (factor.cast(result.dtype) for factor in b.matmul_factors(left, right))
     return b.reduce(Op.ADD, left * right, -1)
 
 

@@ -7,7 +7,6 @@ from fusewright.core.index import Index
 from fusewright.frontend.aten.specs import Sizes, TensorSpec
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.builder.tensor import indices_of
 
 
 def strided_input(name: str, spec: TensorSpec, sizes: Sizes) -> tuple[Proxy, Proxy]:
@@ -20,7 +19,7 @@ def strided_input(name: str, spec: TensorSpec, sizes: Sizes) -> tuple[Proxy, Pro
         return memory, b.arrange(memory, shape, spec.order)
     span = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
     memory = b.placeholder(name, spec.dtype, [span])
-    steps = (stride * at for at, stride in zip(indices_of(shape), strides, strict=True))
+    steps = (stride * at for at, stride in zip(b.indices_of(shape), strides, strict=True))
     return memory, b.read(memory, shape, [sum(steps, Index.of(0))])
 
 

@@ -16,8 +16,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import UnsupportedError
 from fusewright.frontend.aten.specs import TORCH_TYPES
-from fusewright.graph.builder import Proxy, constant
-from fusewright.graph.builder.shapes import resolve_axes
+from fusewright.graph.builder import Proxy, constant, resolve_axes
 from fusewright.graph.nodes import Shape
 from fusewright.ops.quantized import FLOAT8, saturating_cast
 

@@ -10,8 +10,6 @@ from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.builder.shapes import resolve_axis
-from fusewright.graph.builder.tensor import empty, indices_of, positions
 
 
 @lowers("alias detach clone lift_fresh lift_fresh_copy")
@@ -53,15 +51,15 @@ def _slice(
     end: int | None = None,
     step: int = 1,
 ) -> Proxy:
-    at = indices_of(result.shape)
+    at = b.indices_of(result.shape)
     at[dim] = at[dim] * step + _first(x, dim, start)
     return b.read(x, result.shape, at)
 
 
 @lowers("select")
 def _select(result: Result, x: Proxy, dim: int, index: int) -> Proxy:
-    at = indices_of(result.shape)
-    at.insert(resolve_axis(dim, x.rank), Index.of(_first(x, dim, index)))
+    at = b.indices_of(result.shape)
+    at.insert(b.resolve_axis(dim, x.rank), Index.of(_first(x, dim, index)))
     return b.read(x, result.shape, at)
 
 
@@ -72,7 +70,7 @@ def _split(result: Result, x: Proxy, sizes: Sequence[int], dim: int = 0) -> list
 
 @lowers("diagonal")
 def _diagonal(result: Result, x: Proxy, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Proxy:
-    *at, along = indices_of(result.shape)
+    *at, along = b.indices_of(result.shape)
     moved = {dim1 % x.rank: along + max(-offset, 0), dim2 % x.rank: along + max(offset, 0)}
     for axis in sorted(moved):
         at.insert(axis, moved[axis])
@@ -81,7 +79,7 @@ def _diagonal(result: Result, x: Proxy, offset: int = 0, dim1: int = 0, dim2: in
 
 @lowers("unfold")
 def _unfold(result: Result, x: Proxy, dimension: int, size: int, step: int) -> Proxy:
-    *at, within = indices_of(result.shape)
+    *at, within = b.indices_of(result.shape)
     if x.rank:
         at[dimension] = at[dimension] * step + within
     return b.read(x, result.shape, at)
@@ -102,7 +100,7 @@ def _repeat(result: Result, x: Proxy, repeats: Sequence[int]) -> Proxy:
 @lowers("cat")
 def _cat(result: Result, tensors: Sequence[Proxy], dim: int = 0) -> Proxy:
     pieces = [each.cast(result.dtype) for each in tensors if each.size]  # of any rank, if empty
-    return b.concat(pieces, dim) if pieces else empty(result.shape, result.dtype)
+    return b.concat(pieces, dim) if pieces else b.empty(result.shape, result.dtype)
 
 
 @lowers("constant_pad_nd")
@@ -125,7 +123,7 @@ def _slice_scatter(
     if not source.size:
         return x
     first, count = _first(x, dim, start), source.shape[dim]
-    at, past = indices_of(x.shape), positions(x.shape, dim % x.rank) - first
+    at, past = b.indices_of(x.shape), b.positions(x.shape, dim % x.rank) - first
     at[dim] = (at[dim] - first) // step
     if not is_dynamic(count):
         at[dim] %= count
@@ -137,5 +135,5 @@ def _slice_scatter(
 
 @lowers("select_scatter")
 def _select_scatter(result: Result, x: Proxy, source: Proxy, dim: int, index: int) -> Proxy:
-    chosen = positions(x.shape, dim % x.rank).equals(_first(x, dim, index))
+    chosen = b.positions(x.shape, dim % x.rank).equals(_first(x, dim, index))
     return b.where(chosen, b.unsqueeze(source.cast(x.dtype), dim), x)

@@ -11,7 +11,6 @@ from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, lowers
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.builder.tensor import indices_of, positions
 from fusewright.ops import windows
 from fusewright.ops.norms import affine
 from fusewright.ops.transposed import Spread, convolve_transposed
@@ -101,10 +100,10 @@ def _adaptive_mean(x: Proxy, axis: int, count: int) -> Proxy:
     extent = int(x.shape[axis])
     longest = -(-(count - math.gcd(extent, count) + extent) // count)
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :], longest)
-    *at, tap = indices_of(shape)
+    *at, tap = b.indices_of(shape)
     start, stop = at[axis] * extent // count, (at[axis] * extent + extent + count - 1) // count
     at[axis] = (start + tap) % extent
-    inside = positions(shape, x.rank) < b.iota(shape, stop - start)
+    inside = b.positions(shape, x.rank) < b.iota(shape, stop - start)
     total = b.reduce(Op.ADD, b.where(inside, b.read(x, shape, at), 0), -1)
     return total / b.iota(total.shape, stop - start).cast(DType.I32).cast(x.dtype)
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import Array, DType
-from fusewright.graph.builder.shapes import extents_of
-from fusewright.graph.builder.tensor import ORIGIN, Proxy
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Opaque, Routine, Shape
 from fusewright.graph.reference import KnownRoutine
 from fusewright.kernel.arguments import TensorType, Traced
@@ -53,6 +53,6 @@ def launch(
     routine = KnownRoutine(*parts, meaning) if meaning else Routine(*parts)
     nodes = tuple(each.node for each in arguments)
     return [
-        Proxy(Opaque(dtype, extents_of(shape), ORIGIN.get(), routine, nodes, place))
+        Proxy(Opaque(dtype, b.extents_of(shape), b.ORIGIN.get(), routine, nodes, place))
         for place, (dtype, shape) in enumerate(results)
     ]

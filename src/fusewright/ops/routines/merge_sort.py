@@ -14,7 +14,6 @@ from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
-from fusewright.graph.builder.reductions import order_keys
 from fusewright.language.definition import define
 from fusewright.ops.routines.launch import launch
 from fusewright.target.chip import Chip
@@ -46,7 +45,7 @@ def _is_long(node: g.Node) -> bool:
 
 def _sorted(x: b.Proxy, shape: g.Shape, largest: bool) -> b.Proxy:
     length, count = x.shape[-1], shape[-1]
-    keys = b.reshape(~order_keys(x) if largest else order_keys(x), (-1, length))
+    keys = b.reshape(~b.order_keys(x) if largest else b.order_keys(x), (-1, length))
     keys = b.pad(keys, 1, 0, -length % _FIRST_RUN, fill=keys.dtype.limits[1])
     types, run = (keys.dtype, DType.I32), _FIRST_RUN
     keys, positions = launch(sort_runs, _for_each_element, [keys], [(t, keys.shape) for t in types])

@@ -8,7 +8,7 @@ from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Proxy, Unary, broadcast_to, of_one_type, reshape, where
+from fusewright.graph.builder import Proxy
 from fusewright.ops import activations as f
 
 Activation = tuple[Callable[..., Proxy], dict[str, float]]  # with its attributes and their defaults
@@ -17,7 +17,7 @@ _LARGEST = DType.F32.largest_finite
 
 
 def _shrink(x: Proxy, bias: float, threshold: float) -> Proxy:
-    return where(x < -threshold, x + bias, where(x > threshold, x - bias, 0))
+    return b.where(x < -threshold, x + bias, b.where(x > threshold, x - bias, 0))
 
 
 # Recurrent layers and ONNX Runtime's fused operators name these too. The defaults are float32.
@@ -57,8 +57,8 @@ def _relu(call: Call) -> Proxy:
     return f.relu(call.input(0))
 
 
-def _gelu_form(call: Call) -> Unary:
-    forms: dict[str, Unary] = {"none": f.gelu, "tanh": f.gelu_tanh}
+def _gelu_form(call: Call) -> b.Unary:
+    forms: dict[str, b.Unary] = {"none": f.gelu, "tanh": f.gelu_tanh}
     return call.choice("approximate", forms, "none")
 
 
@@ -70,13 +70,13 @@ def _gelu(call: Call) -> Proxy:
 @operator("BiasGelu", MICROSOFT)
 def _bias_gelu(call: Call) -> Proxy:
     x = call.floats()
-    return f.gelu(x + broadcast_to(call.input(1), x.shape))
+    return f.gelu(x + b.broadcast_to(call.input(1), x.shape))
 
 
 @operator("FastGelu", MICROSOFT)
 def _fast_gelu(call: Call) -> Proxy:
     x, bias = call.floats(), call.optional(1)
-    return f.gelu_tanh(x if bias is None else x + broadcast_to(bias, x.shape))
+    return f.gelu_tanh(x if bias is None else x + b.broadcast_to(bias, x.shape))
 
 
 def _gated(gate: Proxy, linear: Proxy) -> Proxy:
@@ -92,14 +92,14 @@ def _swiglu(call: Call) -> Proxy:
 
 @operator("GeGLU")
 def _geglu(call: Call) -> Proxy:
-    x, linear = of_one_type(call.floats(), call.input(1))
+    x, linear = b.of_one_type(call.floats(), call.input(1))
     return _gated(_gelu_form(call)(x.widened()), linear.widened()).cast(x.dtype)
 
 
 @operator("PRelu")
 def _prelu(call: Call) -> Proxy:
     x = call.input(0)
-    return where(x < 0, x * broadcast_to(call.input(1), x.shape), x)
+    return b.where(x < 0, x * b.broadcast_to(call.input(1), x.shape), x)
 
 
 @operator("Clip")
@@ -111,6 +111,6 @@ def _clip(call: Call) -> Proxy:
     def bound(place: int, name: str) -> Proxy | float | None:
         if call.opset < 11:
             return call.real(name) if call.has(name) else ends[place]
-        return reshape(call.input(1 + place), ()) if call.has_input(1 + place) else ends[place]
+        return b.reshape(call.input(1 + place), ()) if call.has_input(1 + place) else ends[place]
 
     return b.clip(x, bound(0, "min"), bound(1, "max"))

@@ -7,9 +7,8 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
-from fusewright.graph import builder
-from fusewright.graph.builder import Proxy, broadcast_to, reshape, where
-from fusewright.graph.builder.tensor import of_one_type, positions
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Shape
 from fusewright.ops import decoding
 
@@ -28,7 +27,7 @@ def _by_head(call: Call, place: int, attribute: str) -> Proxy:
 
 def _with_past(call: Call, place: int, new: Proxy) -> Proxy:
     past = call.optional(place)
-    return new if past is None else builder.concat([past, new], 2)
+    return new if past is None else b.concat([past, new], 2)
 
 
 def _window_size(call: Call, name: str) -> int | None:
@@ -49,9 +48,9 @@ def _position_masks(call: Call, scores: Proxy, past: int) -> tuple[list[Proxy], 
         return decoding.window_masks(scores, past, left, right), can_empty
     if call.has_input(4):
         raise ModelError("nonpad_kv_seqlen cannot be used with past_key and past_value")
-    lengths = reshape(call.input(6), (batch, 1, 1, 1))
+    lengths = b.reshape(call.input(6), (batch, 1, 1, 1))
     in_window = decoding.window_masks(scores, lengths - queries, left, right)
-    return [positions((1, keys), 1) < lengths, *in_window], True
+    return [b.positions((1, keys), 1) < lengths, *in_window], True
 
 
 def _mask(call: Call, shape: Shape) -> Proxy | None:
@@ -60,12 +59,12 @@ def _mask(call: Call, shape: Shape) -> Proxy | None:
     if mask is None:
         return None
     if not mask.rank:
-        mask = broadcast_to(mask, shape[-1:])
+        mask = b.broadcast_to(mask, shape[-1:])
     if mask.dtype.is_integer:
         mask = mask.cast(DType.F32)
     if mask.shape[-1] < shape[-1]:
         fill = False if mask.dtype is DType.BOOL else -math.inf
-        mask = builder.pad(mask, -1, 0, shape[-1] - mask.shape[-1], fill=fill)
+        mask = b.pad(mask, -1, 0, shape[-1] - mask.shape[-1], fill=fill)
     return mask
 
 
@@ -75,10 +74,10 @@ def _masked(call: Call, scores: Proxy, past: int) -> tuple[Proxy, Proxy | None]:
     mask = _mask(call, scores.shape)
     scores = functools.reduce(decoding.masked, [mask, *masks], scores)
     if mask is not None:
-        masks.append(mask if mask.dtype is DType.BOOL else builder.apply(Op.NE, mask, -math.inf))
+        masks.append(mask if mask.dtype is DType.BOOL else b.apply(Op.NE, mask, -math.inf))
     elif not can_empty:
         return scores, None
-    return scores, builder.reduce(Op.MAX, functools.reduce(Proxy.__and__, masks), -1, keep=True)
+    return scores, b.reduce(Op.MAX, functools.reduce(Proxy.__and__, masks), -1, keep=True)
 
 
 def _weights(call: Call, scores: Proxy, dtype: DType) -> Proxy:
@@ -87,13 +86,13 @@ def _weights(call: Call, scores: Proxy, dtype: DType) -> Proxy:
     if not precision.is_float:
         raise ModelError(f"softmax_precision must be a float type, not {precision}")
     if precision is dtype:
-        return builder.softmax(scores, -1)
-    return builder.softmax(scores.cast(precision), -1).cast(dtype)
+        return b.softmax(scores, -1)
+    return b.softmax(scores.cast(precision), -1).cast(dtype)
 
 
 @operator("Attention")
 def _attention(call: Call) -> list[Proxy]:
-    q, new_k = of_one_type(_by_head(call, 0, "q_num_heads"), _by_head(call, 1, "kv_num_heads"))
+    q, new_k = b.of_one_type(_by_head(call, 0, "q_num_heads"), _by_head(call, 1, "kv_num_heads"))
     if call.has_input(4) != call.has_input(5):
         raise ModelError("past_key and past_value must be given together")
     k, v = _with_past(call, 4, new_k), _with_past(call, 5, _by_head(call, 2, "kv_num_heads"))
@@ -105,7 +104,7 @@ def _attention(call: Call) -> list[Proxy]:
     weights = _weights(call, scores, q.dtype)
     y = decoding.weighted_values(weights, v).cast(q.dtype)
     if has_keys is not None:
-        weights, y = where(has_keys, weights, 0), where(has_keys, y, 0)
+        weights, y = b.where(has_keys, weights, 0), b.where(has_keys, y, 0)
     if call.input(0).rank == 3:
         y = decoding.merge_heads(y)
     shown = call.choice(

@@ -6,21 +6,20 @@ from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, SubByte, operator
 from fusewright.frontend.onnx.measures import as_tensor
-from fusewright.graph.builder import Proxy, arange, broadcast_to, constant, full, iota, reshape
-from fusewright.graph.builder.tensor import indices_of, of_one_type
-from fusewright.graph.builder.views import steps_between
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 
 
 @operator("Constant")
 def _constant(call: Call) -> Proxy:
     if call.has("value_int"):
-        return constant(call.integer("value_int"), DType.I64)
+        return b.constant(call.integer("value_int"), DType.I64)
     if call.has("value_ints"):
-        return constant(call.ints("value_ints"), DType.I64)
+        return b.constant(call.ints("value_ints"), DType.I64)
     if call.has("value_float"):
-        return constant(call.real("value_float"), DType.F32)
+        return b.constant(call.real("value_float"), DType.F32)
     if call.has("value_floats"):
-        return constant(call.numbers("value_floats"), DType.F32)
+        return b.constant(call.numbers("value_floats"), DType.F32)
     return call.weight("value").tensor()
 
 
@@ -28,8 +27,8 @@ def _constant(call: Call) -> Proxy:
 def _constant_of_shape(call: Call) -> Proxy:
     shape = call.integers(0)
     if not call.has("value"):
-        return full(shape, 0, DType.F32)
-    return broadcast_to(reshape(call.weight("value").tensor(), ()), shape)
+        return b.full(shape, 0, DType.F32)
+    return b.broadcast_to(b.reshape(call.weight("value").tensor(), ()), shape)
 
 
 @operator("Shape", packed=SubByte.READS)
@@ -40,20 +39,20 @@ def _shape(call: Call) -> Proxy:
 
 @operator("Size", packed=SubByte.READS)
 def _size(call: Call) -> Proxy:
-    return constant(call.input(0).size, DType.I64)
+    return b.constant(call.input(0).size, DType.I64)
 
 
 @operator("Range")
 def _range(call: Call) -> Proxy:
     call.require("stash_type", 1)
-    dtype = of_one_type(*map(call.input, range(3)))[0].dtype
+    dtype = b.of_one_type(*map(call.input, range(3)))[0].dtype
     start, limit, step = map(call.number, range(3))
     if not step:
         raise ModelError("the step cannot be 0")
     if dtype.is_integer:
         first, last = (call.integers(place)[0] for place in range(2))
-        return arange(steps_between(first, last, int(step)), dtype, first, int(step))
-    return arange(max(math.ceil((limit - start) / step), 0), dtype, start, step)
+        return b.arange(b.steps_between(first, last, int(step)), dtype, first, int(step))
+    return b.arange(max(math.ceil((limit - start) / step), 0), dtype, start, step)
 
 
 @operator("EyeLike")
@@ -61,6 +60,6 @@ def _eye_like(call: Call) -> Proxy:
     x = call.input(0)
     if x.rank != 2:
         raise ModelError(f"the input must be a matrix, not {x}")
-    row, column = indices_of(x.shape)
-    diagonal = iota(x.shape, column - row).equals(call.integer("k", 0))
+    row, column = b.indices_of(x.shape)
+    diagonal = b.iota(x.shape, column - row).equals(call.integer("k", 0))
     return diagonal.cast(call.dtype("dtype", x.dtype))

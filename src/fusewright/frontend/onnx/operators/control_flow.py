@@ -12,7 +12,6 @@ from fusewright.frontend.onnx.call import Call, Inline, NodeValue, Repeated, Sub
 from fusewright.frontend.onnx.nodes import Subgraph
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.builder.shapes import resolve_axis
 
 
 def _scalar(call: Call, place: int, dtype: DType, meaning: str) -> Proxy | None:
@@ -89,7 +88,7 @@ class _Scan:
     def _finish(self, call: Call) -> list[Proxy]:
         results = call.inputs()
         return results[: self.states] + [
-            b.move_axis(_backwards(x, flipped), 0, resolve_axis(axis, x.rank))
+            b.move_axis(_backwards(x, flipped), 0, b.resolve_axis(axis, x.rank))
             for x, (axis, flipped) in zip(results[self.states :], self.outputs, strict=True)
         ]
 

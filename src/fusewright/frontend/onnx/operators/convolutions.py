@@ -7,16 +7,8 @@ from fusewright.core.index import flatten
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
 from fusewright.frontend.onnx.operators.quantization import eight_bit_operand, zero_point
-from fusewright.graph.builder import (
-    Proxy,
-    constant,
-    full,
-    gather,
-    iota,
-    reshape,
-    unsqueeze,
-)
-from fusewright.graph.builder.tensor import indices_of, of_one_type
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops.elementary import power
 from fusewright.ops.norms import per_channel
 from fusewright.ops.quantized import integer_dot
@@ -126,7 +118,7 @@ def _spreads(call: Call, x: Proxy, kernel: Sequence[int]) -> list[Spread]:
 
 @operator("ConvTranspose")
 def _conv_transpose(call: Call) -> Proxy:
-    x, weights = of_one_type(call.input(0), call.input(1))
+    x, weights = b.of_one_type(call.input(0), call.input(1))
     spreads = _spreads(call, x, _kernel(call, weights))
     y = convolve_transposed(x, weights, spreads, call.integer("group", 1))
     return with_bias(y, call.optional(2))
@@ -139,11 +131,11 @@ def _col2im(call: Call) -> Proxy:
     if columns.rank != 3 or taps < 1 or columns.shape[1] % taps:
         raise ModelError(f"{columns} is not [batch, channels * {taps}, blocks]")
     outer = (columns.shape[0], columns.shape[1] // taps)
-    windows = _windows(call, full((*outer, *image), 0, columns.dtype), kernel)
+    windows = _windows(call, b.full((*outer, *image), 0, columns.dtype), kernel)
     counts = [window.count for window in windows]
     if math.prod(counts) != columns.shape[2]:
         raise ModelError(f"an image of {image} has {counts} blocks, which {columns} does not")
-    y = reshape(columns, (*outer, *kernel, *counts)).widened()
+    y = b.reshape(columns, (*outer, *kernel, *counts)).widened()
     for window, extent in zip(windows, image, strict=True):
         spread = Spread(window.taps, window.stride, window.dilation, window.before, extent)
         y = overlap_add(y, 2, 2 + rank, spread)
@@ -154,13 +146,13 @@ def _col2im(call: Call) -> Proxy:
 def _conv_integer(call: Call) -> Proxy:
     x, weights = eight_bit_operand(call, 0), eight_bit_operand(call, 1)
     x_zero, weight_zero = zero_point(call, 2, x), zero_point(call, 3, weights)
-    x_zero = None if x_zero is None else reshape(x_zero, ())
+    x_zero = None if x_zero is None else b.reshape(x_zero, ())
     windows, groups = filter_windows(call, x, weights), call.integer("group", 1)
     factors = convolution_factors(x, weights, windows, groups, 0 if x_zero is None else x_zero)
     if weight_zero is not None and weight_zero.size != 1:
         weight_zero = per_channel(weight_zero, factors[0].shape[:-1])
     elif weight_zero is not None:
-        weight_zero = reshape(weight_zero, ())
+        weight_zero = b.reshape(weight_zero, ())
     return integer_dot(*factors, x_zero, weight_zero)
 
 
@@ -175,11 +167,11 @@ def _max_pool(call: Call) -> list[Proxy]:
     if call.output_count < 2:
         return [max_pool(x, windows)]
     y, places = max_pool_with_places(x, windows)
-    space, (image, channel, *_) = x.shape[2:], indices_of(y.shape)
+    space, (image, channel, *_) = x.shape[2:], b.indices_of(y.shape)
     if backwards:
-        numbering = iota(space, flatten(indices_of(space)[::-1], space[::-1]))
-        places = gather(reshape(numbering, [-1]), places)
-    return [y, places + iota(y.shape, (image * x.shape[1] + channel) * math.prod(space))]
+        numbering = b.iota(space, flatten(b.indices_of(space)[::-1], space[::-1]))
+        places = b.gather(b.reshape(numbering, [-1]), places)
+    return [y, places + b.iota(y.shape, (image * x.shape[1] + channel) * math.prod(space))]
 
 
 @operator("MaxUnpool")
@@ -189,8 +181,8 @@ def _max_unpool(call: Call) -> Proxy:
     shape = call.integers(2) if call.has_input(2) else shape
     if places.shape != x.shape or len(shape) != x.rank:
         raise ModelError(f"the indices {places} and the output shape {shape} do not fit {x}")
-    blank, row = reshape(full(shape, 0, x.dtype), [math.prod(shape)]), [x.size]
-    return reshape(scatter_elements(blank, reshape(places, row), reshape(x, row), 0), shape)
+    blank, row = b.reshape(b.full(shape, 0, x.dtype), [math.prod(shape)]), [x.size]
+    return b.reshape(scatter_elements(blank, b.reshape(places, row), b.reshape(x, row), 0), shape)
 
 
 @operator("AveragePool")
@@ -218,6 +210,6 @@ def _local_response_norm(call: Call) -> Proxy:
     wide = x.widened()
     across = Window(size, 1, 1, (size - 1) // 2, size // 2, x.shape[1])
     others = [Window(1, 1, 1, 0, 0, extent) for extent in x.shape[2:]]
-    total = reshape(sum_pool(unsqueeze(wide * wide, 1), [across, *others]), x.shape)
+    total = b.reshape(sum_pool(b.unsqueeze(wide * wide, 1), [across, *others]), x.shape)
     base = total * (call.real("alpha", 9.999999747378752e-05) / size) + call.real("bias", 1.0)
-    return (wide / power(base, constant(call.real("beta", 0.75), base.dtype))).cast(x.dtype)
+    return (wide / power(base, b.constant(call.real("beta", 0.75), base.dtype))).cast(x.dtype)

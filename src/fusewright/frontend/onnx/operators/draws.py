@@ -7,7 +7,8 @@ import numpy as np
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
-from fusewright.graph.builder import Proxy, minimum
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops import draws
 
 RANDOM_OPERATORS = frozenset(
@@ -44,7 +45,7 @@ def _random_uniform(call: Call) -> Proxy:
     if low < high:  # rounding must not reach `high`
         with np.errstate(over="ignore"):
             least, most = np.array([low, high]).astype(dtype.numpy)
-        drawn = minimum(drawn, float(np.nextafter(most, least)))
+        drawn = b.minimum(drawn, float(np.nextafter(most, least)))
     return drawn.cast(dtype)
 
 

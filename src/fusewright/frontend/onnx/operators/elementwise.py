@@ -7,7 +7,8 @@ from functools import partial, reduce
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.frontend.onnx.call import Call, operator
-from fusewright.graph.builder import Proxy, apply, full, log1p, modulo, where
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops import elementary
 
 _UNARY_OPS = {
@@ -21,7 +22,7 @@ _BINARY_OPS = {
     "Equal": Op.EQ, "Less": Op.LT, "LessOrEqual": Op.LE,
 }  # fmt: skip
 _UNARY: dict[str, Callable[..., Proxy]] = {
-    **{name: partial(apply, op) for name, op in _UNARY_OPS.items()},
+    **{name: partial(b.apply, op) for name, op in _UNARY_OPS.items()},
     "Acos": elementary.acos,
     "Acosh": elementary.acosh,
     "Asin": elementary.asin,
@@ -30,15 +31,15 @@ _UNARY: dict[str, Callable[..., Proxy]] = {
     "Atanh": elementary.atanh,
     "Cosh": elementary.cosh,
     "Expm1": elementary.expm1,
-    "IsNaN": lambda x: apply(Op.NE, x, x),
-    "Log1p": log1p,
+    "IsNaN": lambda x: b.apply(Op.NE, x, x),
+    "Log1p": b.log1p,
     "Reciprocal": lambda x: 1 / x,
     "Sign": elementary.sign,
     "Sinh": elementary.sinh,
     "Tan": elementary.tan,
 }
 _BINARY: dict[str, Callable[..., Proxy]] = {
-    **{name: partial(apply, op) for name, op in _BINARY_OPS.items()},
+    **{name: partial(b.apply, op) for name, op in _BINARY_OPS.items()},
     "Greater": Proxy.__gt__,
     "GreaterOrEqual": Proxy.__ge__,
     "Pow": elementary.power,
@@ -50,10 +51,10 @@ def _positional(function: Callable[..., Proxy], arity: int, call: Call) -> Proxy
 
 
 def _variadic(op: Op, call: Call) -> Proxy:
-    return reduce(partial(apply, op), call.inputs())
+    return reduce(partial(b.apply, op), call.inputs())
 
 
-for _arity, _table in enumerate((_UNARY, _BINARY, {"Where": where}), 1):
+for _arity, _table in enumerate((_UNARY, _BINARY, {"Where": b.where}), 1):
     for _name, _function in _table.items():
         operator(_name)(partial(_positional, _function, _arity))
 for _name, _op in {"Sum": Op.ADD, "Max": Op.MAX, "Min": Op.MIN}.items():
@@ -63,7 +64,7 @@ for _name, _op in {"Sum": Op.ADD, "Max": Op.MAX, "Min": Op.MIN}.items():
 @operator("Mean")
 def _mean(call: Call) -> Proxy:
     terms = call.inputs()
-    total = reduce(partial(apply, Op.ADD), (term.widened() for term in terms))
+    total = reduce(partial(b.apply, Op.ADD), (term.widened() for term in terms))
     return (total / len(terms)).cast(terms[0].dtype)
 
 
@@ -71,8 +72,8 @@ def _mean(call: Call) -> Proxy:
 def _mod(call: Call) -> Proxy:
     x, divisor = call.input(0), call.input(1)
     if call.flag("fmod"):
-        return apply(Op.REM, x, divisor)
-    rest = modulo(x, divisor)
+        return b.apply(Op.REM, x, divisor)
+    rest = b.modulo(x, divisor)
     return elementary.copysign(rest, divisor) if x.dtype.is_float else rest  # for a zero's sign
 
 
@@ -80,8 +81,8 @@ def _mod(call: Call) -> Proxy:
 def _bit_shift(call: Call) -> Proxy:
     x, count = call.input(0), call.input(1)
     if count.dtype.is_signed:
-        count = where(count < 0, count.dtype.bits, count)
-    return apply(call.choice("direction", {"LEFT": Op.SHL, "RIGHT": Op.SHR}), x, count)
+        count = b.where(count < 0, count.dtype.bits, count)
+    return b.apply(call.choice("direction", {"LEFT": Op.SHL, "RIGHT": Op.SHR}), x, count)
 
 
 @operator("IsInf")
@@ -92,4 +93,4 @@ def _is_inf(call: Call) -> Proxy:
         return abs(x).equals(math.inf)
     if negative or positive:
         return x.equals(math.inf if positive else -math.inf)
-    return full(x.shape, False, DType.BOOL)
+    return b.full(x.shape, False, DType.BOOL)

@@ -7,18 +7,17 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator, shaped
-from fusewright.graph import builder
-from fusewright.graph.builder import Proxy, reshape, slice_axis
-from fusewright.graph.builder.functions import Unary
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Shape
 from fusewright.ops import activations
 from fusewright.ops.elementary import power
 from fusewright.ops.experts import Experts, PackedExperts, Projection, swiglu
 from fusewright.ops.quantized import fields_per_byte
 
-_ACTIVATIONS: dict[str, Unary] = {
+_ACTIVATIONS: dict[str, b.Unary] = {
     "relu": activations.relu,
-    "relu2": lambda x: power(activations.relu(x), builder.constant(2)),
+    "relu2": lambda x: power(activations.relu(x), b.constant(2)),
     "gelu": activations.gelu_tanh,
     "geglu": activations.gelu_tanh,
     "silu": activations.swish,
@@ -48,14 +47,14 @@ def _fusion(call: Call) -> int:
 def _route(call: Call, logits: Proxy, weights: Proxy | None) -> tuple[Proxy, Proxy]:
     """The chosen experts of each token, and their shares."""
     call.require("use_sparse_mixer", 0)
-    scores, chosen = builder.top_k(logits, call.integer("k", 1))
+    scores, chosen = b.top_k(logits, call.integer("k", 1))
     normalize = call.flag("normalize_routing_weights")
     if weights is not None:
-        shares = builder.gather_elements(shaped(weights, "router_weights", logits.shape), chosen, 1)
-        return chosen, shares / builder.reduce(Op.ADD, shares, 1, True) if normalize else shares
+        shares = b.gather_elements(shaped(weights, "router_weights", logits.shape), chosen, 1)
+        return chosen, shares / b.reduce(Op.ADD, shares, 1, True) if normalize else shares
     if normalize:
-        return chosen, builder.softmax(scores, 1)
-    return chosen, builder.gather_elements(builder.softmax(logits, 1), chosen, 1)
+        return chosen, b.softmax(scores, 1)
+    return chosen, b.gather_elements(b.softmax(logits, 1), chosen, 1)
 
 
 def _activate(call: Call, gate: Proxy, up: Proxy | None = None) -> Proxy:
@@ -63,9 +62,9 @@ def _activate(call: Call, gate: Proxy, up: Proxy | None = None) -> Proxy:
     if fusion and up is not None:
         raise ModelError("fc3 cannot be given when gate and up are fused in fc1")
     if fusion == 1:
-        gate, up = slice_axis(gate, -1, 0, None, 2), slice_axis(gate, -1, 1, None, 2)
+        gate, up = b.slice_axis(gate, -1, 0, None, 2), b.slice_axis(gate, -1, 1, None, 2)
     elif fusion == 2:
-        gate, up = builder.split(gate, -1, [gate.shape[-1] // 2] * 2)
+        gate, up = b.split(gate, -1, [gate.shape[-1] // 2] * 2)
     if up is None and kind in ("swiglu", "geglu"):
         raise ModelError(f"{kind} needs fc3, or swiglu_fusion set to 1 or 2")
     if kind == "swiglu" and up is not None:
@@ -116,11 +115,11 @@ def _layer(
 ) -> Proxy:
     x, logits = call.input(0), call.input(1)
     chosen, shares = _route(call, logits, router_weights)
-    tokens = reshape(x, (logits.shape[0], x.shape[-1])).cast(dtype)
+    tokens = b.reshape(x, (logits.shape[0], x.shape[-1])).cast(dtype)
     first = [projections[name] for name in ("fc1", "fc3") if name in projections]
     experts = Experts(first, functools.partial(_activate, call), projections["fc2"])
     mixed = experts(tokens, chosen, shares.cast(dtype))
-    return reshape(mixed.cast(x.dtype), x.shape)
+    return b.reshape(mixed.cast(x.dtype), x.shape)
 
 
 @operator("MoE", MICROSOFT)

@@ -5,13 +5,8 @@ from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
 from fusewright.frontend.onnx.operators.activations import ACTIVATIONS, Activation
 from fusewright.frontend.onnx.operators.convolutions import convolution
 from fusewright.frontend.onnx.operators.linear import gemm
-from fusewright.graph.builder import (
-    Proxy,
-    broadcast_to,
-    matmul,
-    move_axis,
-    split,
-)
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops.activations import gelu
 from fusewright.ops.elementary import scaled
 
@@ -29,7 +24,7 @@ def _activation(call: Call) -> Activation:
 def _fused_conv(call: Call) -> Proxy:
     y = convolution(call, call.input(0), call.input(1))
     if call.has_input(3):
-        y += broadcast_to(call.input(3), y.shape)
+        y += b.broadcast_to(call.input(3), y.shape)
     if not call.has("activation"):
         return y
     function, usual = _activation(call)
@@ -52,21 +47,21 @@ def _fused_matmul(call: Call) -> Proxy:
     for place, side in enumerate("AB"):
         x = call.input(place)
         if call.flag(f"transBatch{side}"):
-            x = move_axis(x, 0, -2)
-        operands.append(move_axis(x, -1, -2) if call.flag(f"trans{side}") and x.rank > 1 else x)
-    return scaled(matmul(*operands), call.real("alpha", 1.0))
+            x = b.move_axis(x, 0, -2)
+        operands.append(b.move_axis(x, -1, -2) if call.flag(f"trans{side}") and x.rank > 1 else x)
+    return scaled(b.matmul(*operands), call.real("alpha", 1.0))
 
 
 @operator("NhwcConv", MICROSOFT)
 def _nhwc_conv(call: Call) -> Proxy:
-    x, weights = (move_axis(call.input(place), -1, 1) for place in range(2))
-    return move_axis(convolution(call, x, weights), 1, -1)
+    x, weights = (b.move_axis(call.input(place), -1, 1) for place in range(2))
+    return b.move_axis(convolution(call, x, weights), 1, -1)
 
 
 @operator("BiasAdd", MICROSOFT)
 def _bias_add(call: Call) -> Proxy:
     x = call.input(0)
-    return x + broadcast_to(call.input(1), x.shape) + broadcast_to(call.input(2), x.shape)
+    return x + b.broadcast_to(call.input(1), x.shape) + b.broadcast_to(call.input(2), x.shape)
 
 
 @operator("BiasSplitGelu", MICROSOFT)
@@ -74,5 +69,5 @@ def _bias_split_gelu(call: Call) -> Proxy:
     x = call.input(0)
     if not x.rank or x.shape[-1] % 2:
         raise ModelError(f"the last axis of {x} does not split in two")
-    linear, gate = split(x + broadcast_to(call.input(1), x.shape), -1, [x.shape[-1] // 2] * 2)
+    linear, gate = b.split(x + b.broadcast_to(call.input(1), x.shape), -1, [x.shape[-1] // 2] * 2)
     return linear * gelu(gate)

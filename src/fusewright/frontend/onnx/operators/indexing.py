@@ -1,27 +1,26 @@
 """Operators that pick elements by position."""
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import same
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, SubByte, operator
-from fusewright.graph import builder
-from fusewright.graph.builder import Proxy, constant, gather, reshape, where
-from fusewright.graph.builder.shapes import resolve_axis, with_extent
-from fusewright.graph.builder.tensor import indices_of, positions
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 
 
 @operator("Gather", packed=SubByte.MOVES)
 def _gather(call: Call) -> Proxy:
-    return gather(call.input(0), call.input(1), call.integer("axis", 0))
+    return b.gather(call.input(0), call.input(1), call.integer("axis", 0))
 
 
 @operator("GatherElements", packed=SubByte.MOVES)
 def _gather_elements(call: Call) -> Proxy:
-    return builder.gather_elements(call.input(0), call.input(1), call.integer("axis", 0))
+    return b.gather_elements(call.input(0), call.input(1), call.integer("axis", 0))
 
 
 @operator("GatherND", packed=SubByte.MOVES)
 def _gather_nd(call: Call) -> Proxy:
-    return builder.gather_nd(call.input(0), call.input(1), call.integer("batch_dims", 0))
+    return b.gather_nd(call.input(0), call.input(1), call.integer("batch_dims", 0))
 
 
 @operator("OneHot")
@@ -30,11 +29,11 @@ def _one_hot(call: Call) -> Proxy:
     if choices.shape != (2,) or depth < 1:
         raise ModelError(f"it needs two values and a positive depth, not {choices} and {depth}")
     if call.opset >= 11:
-        chosen = where(chosen < 0, chosen + depth, chosen)
-    axis = resolve_axis(call.integer("axis", -1), chosen.rank + 1)
-    chosen = builder.unsqueeze(chosen, axis)
-    hot = chosen.equals(positions(with_extent(chosen.shape, axis, depth), axis))
-    return where(hot, gather(choices, constant(1)), gather(choices, constant(0)))
+        chosen = b.where(chosen < 0, chosen + depth, chosen)
+    axis = b.resolve_axis(call.integer("axis", -1), chosen.rank + 1)
+    chosen = b.unsqueeze(chosen, axis)
+    hot = chosen.equals(b.positions(b.with_extent(chosen.shape, axis, depth), axis))
+    return b.where(hot, b.gather(choices, b.constant(1)), b.gather(choices, b.constant(0)))
 
 
 @operator("Trilu")
@@ -42,7 +41,22 @@ def _trilu(call: Call) -> Proxy:
     x = call.input(0)
     if x.rank < 2:
         raise ModelError(f"the input must hold matrices, and is {x}")
-    *_, row, column = indices_of(x.shape)
-    diagonal = builder.iota(x.shape, column - row)
-    edge = reshape(call.input(1), ()) if call.has_input(1) else constant(0, DType.I64)
-    return where(diagonal >= edge if call.flag("upper", True) else diagonal <= edge, x, 0)
+    *_, row, column = b.indices_of(x.shape)
+    diagonal = b.iota(x.shape, column - row)
+    edge = b.reshape(call.input(1), ()) if call.has_input(1) else b.constant(0, DType.I64)
+    return b.where(diagonal >= edge if call.flag("upper", True) else diagonal <= edge, x, 0)
+
+
+@operator("ReverseSequence")
+def _reverse_sequence(call: Call) -> Proxy:
+    x, lengths = call.input(0), call.input(1)
+    batch, time = call.integer("batch_axis", 1), call.integer("time_axis", 0)
+    if {batch, time} != {0, 1}:
+        raise ModelError(f"batch_axis and time_axis must be 0 and 1, not {batch} and {time}")
+    fits = x.rank > 1 and lengths.rank == 1 and same(lengths.size, x.shape[batch])
+    if not (fits and lengths.dtype.is_signed):
+        raise ModelError(f"the lengths {lengths} do not fit {x}")
+    # A negative length is out of range too, and must not count from the end.
+    checked = b.position(b.where(lengths < 0, x.shape[time] + 1, lengths), x.shape[time] + 1)
+    steps, ends = b.positions(x.shape, time), b.arrange(checked, x.shape, [batch])
+    return b.gather_elements(x, b.where(steps < ends, ends - 1 - steps, steps), time)

@@ -5,10 +5,8 @@ import math
 from fusewright.core.extents import same
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator, shaped
-from fusewright.graph import builder
-from fusewright.graph.builder import Proxy, arrange, constant, reshape, where
-from fusewright.graph.builder.shapes import same_shape
-from fusewright.graph.builder.tensor import of_one_type, positions
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops.decoding import (
     attend,
     attention_scores,
@@ -22,8 +20,8 @@ from fusewright.ops.decoding import (
 def _members(packed: Proxy, heads: int, count: int) -> list[Proxy]:
     if packed.rank != 5 or packed.shape[2:4] != (heads, count):
         raise ModelError(f"{packed} must be [batch, tokens, {heads}, {count}, width]")
-    by_member = builder.transpose(packed, (3, 0, 2, 1, 4))
-    return [builder.gather(by_member, constant(member)) for member in range(count)]
+    by_member = b.transpose(packed, (3, 0, 2, 1, 4))
+    return [b.gather(by_member, b.constant(member)) for member in range(count)]
 
 
 def _projections(call: Call, heads: int) -> list[Proxy]:
@@ -41,10 +39,8 @@ def _biased(call: Call, projections: list[Proxy]) -> list[Proxy]:
     if bias is None:
         return projections
     sizes = [x.shape[1] * x.shape[3] for x in projections]
-    parts = zip(
-        projections, builder.split(shaped(bias, "the bias", [sum(sizes)]), 0, sizes), strict=True
-    )
-    results = [x + reshape(part, (x.shape[1], 1, -1)) for x, part in parts]
+    parts = zip(projections, b.split(shaped(bias, "the bias", [sum(sizes)]), 0, sizes), strict=True)
+    results = [x + b.reshape(part, (x.shape[1], 1, -1)) for x, part in parts]
     # Keys and values that come by head are from a cache, and had their bias when they entered it.
     is_cached = call.has_input(1) and call.input(1).rank == 4
     return [results[0], *projections[1:]] if is_cached else results
@@ -52,24 +48,26 @@ def _biased(call: Call, projections: list[Proxy]) -> list[Proxy]:
 
 def _is_open(mask: Proxy, scores: Proxy) -> Proxy:
     batch, _, queries, keys = scores.shape
-    if same_shape(mask.shape, (batch,)):
-        return positions(scores.shape, 3).cast(mask.dtype) < arrange(mask, scores.shape, [0])
-    if same_shape(mask.shape, (2 * batch,)):  # the ends, and then the starts
-        key = positions(scores.shape, 3).cast(mask.dtype)
-        end, start = builder.split(mask, 0, (batch, batch))
-        return (key < arrange(end, scores.shape, [0])) & (key >= arrange(start, scores.shape, [0]))
-    if same_shape(mask.shape, (batch, keys)):
-        return arrange(mask, scores.shape, [0, 3]) > 0
-    if same_shape(mask.shape, (batch, queries, keys)):
-        return arrange(mask, scores.shape, [0, 2, 3]) > 0
+    if b.same_shape(mask.shape, (batch,)):
+        return b.positions(scores.shape, 3).cast(mask.dtype) < b.arrange(mask, scores.shape, [0])
+    if b.same_shape(mask.shape, (2 * batch,)):  # the ends, and then the starts
+        key = b.positions(scores.shape, 3).cast(mask.dtype)
+        end, start = b.split(mask, 0, (batch, batch))
+        return (key < b.arrange(end, scores.shape, [0])) & (
+            key >= b.arrange(start, scores.shape, [0])
+        )
+    if b.same_shape(mask.shape, (batch, keys)):
+        return b.arrange(mask, scores.shape, [0, 3]) > 0
+    if b.same_shape(mask.shape, (batch, queries, keys)):
+        return b.arrange(mask, scores.shape, [0, 2, 3]) > 0
     raise UnsupportedError(f"a key_padding_mask of {mask} is not supported for scores of {scores}")
 
 
 def _attended(call: Call, q: Proxy, k: Proxy, v: Proxy, past: int, mask: Proxy | None) -> Proxy:
     scores, bias = attention_scores(q, k, call.real("scale", 0.0) or None), call.optional(5)
-    penalty = constant(call.real("mask_filter_value", -10000.0), scores.dtype)
+    penalty = b.constant(call.real("mask_filter_value", -10000.0), scores.dtype)
     if mask is not None:
-        scores += where(_is_open(mask, scores), 0, penalty)
+        scores += b.where(_is_open(mask, scores), 0, penalty)
     if call.flag("unidirectional"):
         if not same(k.shape[2], past + q.shape[2]):
             raise UnsupportedError("unidirectional attention needs one new key for each query")
@@ -81,13 +79,13 @@ def _attended(call: Call, q: Proxy, k: Proxy, v: Proxy, past: int, mask: Proxy |
 
 @operator("MultiHeadAttention", MICROSOFT)
 def _multi_head_attention(call: Call) -> list[Proxy]:
-    q, k, v = of_one_type(*_biased(call, _projections(call, call.integer("num_heads"))))
+    q, k, v = b.of_one_type(*_biased(call, _projections(call, call.integer("num_heads"))))
     if not q.shape[1] == k.shape[1] == v.shape[1]:
         raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
     past = 0
     if call.has_input(6) or call.has_input(7):
         past = call.input(6).shape[2]
-        k, v = builder.concat([call.input(6), k], 2), builder.concat([call.input(7), v], 2)
+        k, v = b.concat([call.input(6), k], 2), b.concat([call.input(7), v], 2)
     return [_attended(call, q, k, v, past, call.optional(4)), k, v]
 
 
@@ -104,18 +102,18 @@ def _attention(call: Call) -> list[Proxy]:
     call.require("do_rotary", 0)
     call.require("past_present_share_buffer", 0)
     call.without_effect("rotary_embedding_dim")
-    projected, heads = builder.matmul(call.input(0), call.input(1)), call.integer("num_heads")
+    projected, heads = b.matmul(call.input(0), call.input(1)), call.integer("num_heads")
     if call.has_input(2):
-        projected += builder.broadcast_to(call.input(2), projected.shape)
+        projected += b.broadcast_to(call.input(2), projected.shape)
     sizes = _hidden_sizes(call, call.input(1))
-    q, k, v = (split_heads(each, heads) for each in builder.split(projected, -1, sizes))
+    q, k, v = (split_heads(each, heads) for each in b.split(projected, -1, sizes))
     past = 0
     if (cache := call.optional(4)) is not None:
         if cache.rank != 5 or cache.shape[0] != 2:
             raise ModelError(f"the past must be [2, batch, heads, tokens, width], not {cache}")
-        keys, values = (builder.gather(cache, constant(member)) for member in range(2))
-        past, k, v = cache.shape[3], builder.concat([keys, k], 2), builder.concat([values, v], 2)
+        keys, values = (b.gather(cache, b.constant(member)) for member in range(2))
+        past, k, v = cache.shape[3], b.concat([keys, k], 2), b.concat([values, v], 2)
     y = _attended(call, q, k, v, past, call.optional(3))
     if call.output_count < 2:
         return [y]
-    return [y, builder.concat([builder.unsqueeze(each, 0) for each in (k, v)], 0)]
+    return [y, b.concat([b.unsqueeze(each, 0) for each in (k, v)], 0)]

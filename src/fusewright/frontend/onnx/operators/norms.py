@@ -8,7 +8,7 @@ from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
 from fusewright.graph import builder as b
-from fusewright.graph.builder import Proxy, arrange, broadcast_to, full, gather, reduce, slice_axis
+from fusewright.graph.builder import Proxy
 from fusewright.ops import norms
 from fusewright.ops.activations import swish
 
@@ -88,20 +88,20 @@ def _embed_layer_norm(call: Call) -> list[Proxy]:
     call.without_effect("mask_index_type")  # it only guides shape inference
     if words.rank != 2:
         raise ModelError(f"the input ids must be [batch, tokens], not {words}")
-    total = gather(call.input(2), words)
+    total = b.gather(call.input(2), words)
     if call.has_input(8):
-        places = gather(places, call.input(8))
-    elif not same((places := slice_axis(places, 0, 0, words.shape[1])).shape[0], words.shape[1]):
+        places = b.gather(places, call.input(8))
+    elif not same((places := b.slice_axis(places, 0, 0, words.shape[1])).shape[0], words.shape[1]):
         raise ModelError(f"{words} has more tokens than the {places.shape[0]} positions")
-    total += broadcast_to(places, total.shape)
+    total += b.broadcast_to(places, total.shape)
     if call.has_input(1) or call.has_input(4):
-        total += broadcast_to(gather(call.input(4), call.input(1)), total.shape)
+        total += b.broadcast_to(b.gather(call.input(4), call.input(1)), total.shape)
     _, gamma, beta = b.of_one_type(total, call.input(5), call.input(6))
     y = norms.standardize(total, -1, call.real("epsilon", _SKIP_EPSILON), gamma, beta).value
     if mask is None:
-        lengths = full(words.shape[:1], 0, DType.I32)
+        lengths = b.full(words.shape[:1], 0, DType.I32)
     else:
-        lengths = reduce(Op.ADD, broadcast_to(mask, words.shape).equals(1).cast(DType.I32), 1)
+        lengths = b.reduce(Op.ADD, b.broadcast_to(mask, words.shape).equals(1).cast(DType.I32), 1)
     return [y, lengths, total]
 
 
@@ -155,9 +155,9 @@ def _plain_group_norm(call: Call) -> Proxy:
 def _skip_group_norm(call: Call) -> list[Proxy]:
     x, skip, bias = call.input(0), call.input(3), call.optional(4)
     axis = _channel_axis(call, x)
-    total = x + arrange(skip, x.shape, [0, axis] if skip.rank == 2 else range(4))
+    total = x + b.arrange(skip, x.shape, [0, axis] if skip.rank == 2 else range(4))
     if bias is not None:
-        total += arrange(bias, x.shape, [axis])
+        total += b.arrange(bias, x.shape, [axis])
     return [_activated_group_norm(call, total), total]
 
 

@@ -7,9 +7,15 @@ from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, SubByte, operator
 from fusewright.frontend.onnx.folding import is_zero
 from fusewright.graph import builder
-from fusewright.graph.builder import Proxy, arrange, reshape, where
-from fusewright.graph.builder.reductions import matmul_factors
-from fusewright.graph.builder.shapes import common_shape, resolve_axis
+from fusewright.graph.builder import (
+    Proxy,
+    arrange,
+    common_shape,
+    matmul_factors,
+    reshape,
+    resolve_axis,
+    where,
+)
 from fusewright.ops import gguf
 from fusewright.ops.codes import INTEGERS, coded_steps, decoded
 from fusewright.ops.quantized import (

@@ -13,8 +13,6 @@ from fusewright.frontend.onnx.call import Call, Repeated, operator, shaped
 from fusewright.frontend.onnx.operators.activations import ACTIVATIONS, Activation
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.builder.functions import Unary
-from fusewright.graph.builder.tensor import positions
 
 _MOST_UNROLLED = 4  # steps; a streaming model then stays one graph
 
@@ -26,14 +24,14 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def _activations(call: Call, defaults: Sequence[str], directions: int) -> list[list[Unary]]:
+def _activations(call: Call, defaults: Sequence[str], directions: int) -> list[list[b.Unary]]:
     names = call.texts("activations") if call.has("activations") else [*defaults] * directions
     if len(names) not in (len(defaults) * directions, len(defaults) * 2):
         raise ModelError(f"it needs {len(defaults) * directions} activations, not {len(names)}")
     parts = ("activation_alpha", "activation_beta")
     given = [iter(call.numbers(name) if call.has(name) else ()) for name in parts]
 
-    def bound(name: str) -> Unary:
+    def bound(name: str) -> b.Unary:
         if name.lower() not in _ACTIVATIONS:
             raise UnsupportedError(f"the activation {name!r} is not supported")
         function, usual = _ACTIVATIONS[name.lower()]
@@ -71,7 +69,7 @@ class _Cell:
         return x if self.limit is None else b.clip(x, -self.limit, self.limit)
 
     def __call__(
-        self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[Unary]
+        self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[b.Unary]
     ) -> list[Proxy]:
         return [act[0](self.clipped(x + _project(state[0], own[0]) + own[1]))]
 
@@ -80,7 +78,7 @@ class _Gru(_Cell):
     gates, usual = 3, ("Sigmoid", "Tanh")
 
     def __call__(
-        self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[Unary]
+        self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[b.Unary]
     ) -> list[Proxy]:
         (h,), (weights, bias) = state, own
         xz, xr, xh = _parts(x, 3)
@@ -96,7 +94,7 @@ class _Lstm(_Cell):
     gates, states, usual = 4, 2, ("Sigmoid", "Tanh", "Tanh")
 
     def __call__(
-        self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[Unary]
+        self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[b.Unary]
     ) -> list[Proxy]:
         h, c = state
         enter, leave, forget, new = _parts(x + _project(h, own[0]) + own[1], 4)
@@ -117,7 +115,7 @@ class _Layer:
 
     cell: _Cell
     backwards: Sequence[bool]
-    activations: Sequence[Sequence[Unary]]
+    activations: Sequence[Sequence[b.Unary]]
     has_lengths: bool
     is_batch_first: bool
     dtype: DType
@@ -149,7 +147,7 @@ class _Layer:
             for at in range(count)
         ]
         if lengths is not None:
-            y = b.where(positions(y.shape, 0) < b.unsqueeze(lengths, 1), y, 0)
+            y = b.where(b.positions(y.shape, 0) < b.unsqueeze(lengths, 1), y, 0)
             finals = [b.where(b.unsqueeze(lengths > 0, 1), each, 0) for each in finals]
         if self.is_batch_first:
             y, finals = b.transpose(y, (2, 0, 1, 3)), [b.move_axis(each, 1, 0) for each in finals]
@@ -161,7 +159,7 @@ class _Layer:
             return x
         if lengths is None:
             return b.slice_axis(x, 0, step=-1)
-        mirrored = b.unsqueeze(lengths, 1) - 1 - positions(x.shape, 0)
+        mirrored = b.unsqueeze(lengths, 1) - 1 - b.positions(x.shape, 0)
         return b.gather_elements(x, b.maximum(mirrored, 0), 0)
 
 

@@ -9,11 +9,8 @@ from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
 from fusewright.frontend.onnx.operators.convolutions import norm_order
-from fusewright.graph import builder
-from fusewright.graph.builder import Proxy, mean, reduce, reshape, top_k, where
-from fusewright.graph.builder.functions import exp, log
-from fusewright.graph.builder.shapes import resolve_axis
-from fusewright.graph.builder.tensor import positions
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops.norms import lp_norm
 
 Reduction = Callable[[Proxy, Sequence[int], bool], Proxy]
@@ -28,22 +25,22 @@ def _in_wide_floats(reduction: Reduction) -> Reduction:
 
 
 def _log_sum_exp(x: Proxy, axes: Sequence[int], keep: bool) -> Proxy:
-    peak = reduce(Op.MAX, x, axes, keep=True)
-    shift = where(abs(peak) < math.inf, peak, 0)
-    total = log(reduce(Op.ADD, exp(x - shift), axes, keep))
-    return total + reshape(shift, total.shape)
+    peak = b.reduce(Op.MAX, x, axes, keep=True)
+    shift = b.where(abs(peak) < math.inf, peak, 0)
+    total = b.log(b.reduce(Op.ADD, b.exp(x - shift), axes, keep))
+    return total + b.reshape(shift, total.shape)
 
 
 _REDUCTIONS: dict[str, Reduction] = {
-    "ReduceSum": partial(reduce, Op.ADD),
-    "ReduceProd": partial(reduce, Op.MUL),
-    "ReduceMax": partial(reduce, Op.MAX),
-    "ReduceMin": partial(reduce, Op.MIN),
-    "ReduceMean": mean,
-    "ReduceL1": lambda x, axes, keep: reduce(Op.ADD, abs(x), axes, keep),
-    "ReduceSumSquare": lambda x, axes, keep: reduce(Op.ADD, x * x, axes, keep),
+    "ReduceSum": partial(b.reduce, Op.ADD),
+    "ReduceProd": partial(b.reduce, Op.MUL),
+    "ReduceMax": partial(b.reduce, Op.MAX),
+    "ReduceMin": partial(b.reduce, Op.MIN),
+    "ReduceMean": b.mean,
+    "ReduceL1": lambda x, axes, keep: b.reduce(Op.ADD, abs(x), axes, keep),
+    "ReduceSumSquare": lambda x, axes, keep: b.reduce(Op.ADD, x * x, axes, keep),
     "ReduceL2": _in_wide_floats(lambda x, axes, keep: lp_norm(x, axes, 2, keep)),
-    "ReduceLogSum": _in_wide_floats(lambda x, axes, keep: log(reduce(Op.ADD, x, axes, keep))),
+    "ReduceLogSum": _in_wide_floats(lambda x, axes, keep: b.log(b.reduce(Op.ADD, x, axes, keep))),
     "ReduceLogSumExp": _in_wide_floats(_log_sum_exp),
 }
 
@@ -67,13 +64,13 @@ def _spatial_axes(x: Proxy) -> range:
 @operator("GlobalAveragePool")
 def _global_average_pool(call: Call) -> Proxy:
     x = call.input(0)
-    return mean(x, _spatial_axes(x), keep=True)
+    return b.mean(x, _spatial_axes(x), keep=True)
 
 
 @operator("GlobalMaxPool")
 def _global_max_pool(call: Call) -> Proxy:
     x = call.input(0)
-    return reduce(Op.MAX, x, _spatial_axes(x), keep=True)
+    return b.reduce(Op.MAX, x, _spatial_axes(x), keep=True)
 
 
 @operator("GlobalLpPool")
@@ -84,20 +81,20 @@ def _global_lp_pool(call: Call) -> Proxy:
 
 def _softmax_axes(call: Call, rank: int) -> range:
     """Before opset 13, the axis and all those after it form one row."""
-    axis = resolve_axis(call.integer("axis", -1 if call.opset >= 13 else 1), rank)
+    axis = b.resolve_axis(call.integer("axis", -1 if call.opset >= 13 else 1), rank)
     return range(axis, axis + 1 if call.opset >= 13 else rank)
 
 
 @operator("Softmax")
 def _softmax(call: Call) -> Proxy:
     x = call.input(0)
-    return builder.softmax(x, _softmax_axes(call, x.rank))
+    return b.softmax(x, _softmax_axes(call, x.rank))
 
 
 @operator("LogSoftmax")
 def _log_softmax(call: Call) -> Proxy:
     x = call.input(0)
-    return builder.log_softmax(x, _softmax_axes(call, x.rank))
+    return b.log_softmax(x, _softmax_axes(call, x.rank))
 
 
 @operator("Hardmax")
@@ -106,19 +103,19 @@ def _hardmax(call: Call) -> Proxy:
     axes = _softmax_axes(call, x.rank)
     if not x.size:
         return x
-    rows = reshape(x, (*x.shape[: axes.start], -1, *x.shape[axes.stop :]))
-    hot = top_k(rows, 1, axes.start)[1].equals(positions(rows.shape, axes.start))
-    return reshape(hot.cast(x.dtype), x.shape)
+    rows = b.reshape(x, (*x.shape[: axes.start], -1, *x.shape[axes.stop :]))
+    hot = b.top_k(rows, 1, axes.start)[1].equals(b.positions(rows.shape, axes.start))
+    return b.reshape(hot.cast(x.dtype), x.shape)
 
 
 def _position_of_best(largest: bool, call: Call) -> Proxy:
     x, axis = call.input(0), call.integer("axis", 0)
     if call.flag("select_last_index"):
-        from_end = top_k(builder.slice_axis(x, axis, step=-1), 1, axis, largest)[1]
+        from_end = b.top_k(b.slice_axis(x, axis, step=-1), 1, axis, largest)[1]
         position = x.shape[axis] - 1 - from_end
     else:
-        position = top_k(x, 1, axis, largest)[1]
-    return position if call.flag("keepdims", True) else builder.squeeze(position, axis)
+        position = b.top_k(x, 1, axis, largest)[1]
+    return position if call.flag("keepdims", True) else b.squeeze(position, axis)
 
 
 operator("ArgMax")(partial(_position_of_best, True))
@@ -129,4 +126,4 @@ operator("ArgMin")(partial(_position_of_best, False))
 def _top_k(call: Call) -> tuple[Proxy, Proxy]:
     call.without_effect("sorted")  # sorted=0 allows any order
     count = int(call.number(1)) if call.opset >= 10 else call.integer("k")
-    return top_k(call.input(0), count, call.integer("axis", -1), call.flag("largest", True))
+    return b.top_k(call.input(0), count, call.integer("axis", -1), call.flag("largest", True))

@@ -17,19 +17,8 @@ from fusewright.core.extents import is_dynamic
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
-from fusewright.graph.builder import (
-    Proxy,
-    apply,
-    arange,
-    arrange,
-    ceil,
-    constant,
-    floor,
-    gather,
-    repeat,
-    where,
-)
-from fusewright.graph.builder.shapes import resolve_axes
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops.known import known_value
 from fusewright.ops.resampling import LINEAR, cubic, interpolate, pick_nearest, tabulated
 
@@ -55,15 +44,15 @@ class _Change:
 
 
 def _coordinates(change: _Change, mode: str, dtype: DType, crop: Sequence[Proxy]) -> Proxy:
-    at = arange(change.new, dtype)
-    old, new = constant(change.old, dtype), constant(change.new, dtype)
+    at = b.arange(change.new, dtype)
+    old, new = b.constant(change.old, dtype), b.constant(change.new, dtype)
     ratio = change.ratio if dtype is DType.F64 or change.scale is None else None
 
     def unscaled(places: Proxy) -> Proxy:
         if ratio:  # one division of exact numbers, so a whole or a half comes out exactly
-            return places * constant(ratio[1], dtype) / constant(ratio[0], dtype)
+            return places * b.constant(ratio[1], dtype) / b.constant(ratio[0], dtype)
         assert change.scale is not None
-        return places / constant(change.scale, dtype)
+        return places / b.constant(change.scale, dtype)
 
     match mode:
         case "asymmetric":
@@ -75,22 +64,26 @@ def _coordinates(change: _Change, mode: str, dtype: DType, crop: Sequence[Proxy]
         case "half_pixel_symmetric":
             return unscaled(at - (new - 1) / 2) + (old - 1) / 2
         case "pytorch_half_pixel":
-            return where(new > 1, unscaled(at + 0.5) - 0.5, 0)
+            return b.where(new > 1, unscaled(at + 0.5) - 0.5, 0)
         case "align_corners":
-            return where(new > 1, at * (old - 1) / (new - 1), 0)
+            return b.where(new > 1, at * (old - 1) / (new - 1), 0)
     start, end = (each.cast(dtype) for each in crop)
     spread = start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
-    return where(new > 1, spread, (start + end) * 0.5 * (old - 1))
+    return b.where(new > 1, spread, (start + end) * 0.5 * (old - 1))
 
 
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _CROP = "tf_crop_and_resize"
 _TRANSFORMATIONS = (*_CENTRED, "asymmetric", "align_corners", "tf_half_pixel_for_nn", _CROP)
 _ROUNDINGS: dict[str, Callable[[Proxy, float], Proxy]] = {
-    "round_prefer_floor": lambda at, tie: floor(at) + (at - floor(at) > 0.5 + tie).cast(at.dtype),
-    "round_prefer_ceil": lambda at, tie: floor(at) + (at - floor(at) >= 0.5 - tie).cast(at.dtype),
-    "floor": lambda at, _: floor(at),
-    "ceil": lambda at, _: ceil(at),
+    "round_prefer_floor": lambda at, tie: (
+        b.floor(at) + (at - b.floor(at) > 0.5 + tie).cast(at.dtype)
+    ),
+    "round_prefer_ceil": lambda at, tie: (
+        b.floor(at) + (at - b.floor(at) >= 0.5 - tie).cast(at.dtype)
+    ),
+    "floor": lambda at, _: b.floor(at),
+    "ceil": lambda at, _: b.ceil(at),
 }
 _REPEATING = {  # these repeat each element, at a whole scale
     ("asymmetric", "floor"),
@@ -142,7 +135,7 @@ def _scale(new: int, old: int) -> float | None:
 
 def _nearest(x: Proxy, change: _Change, at: Proxy, mode: str, rounding: str) -> Proxy:
     if change.times and (mode, rounding) in _REPEATING:
-        return repeat(x, change.axis, change.times, change.new)
+        return b.repeat(x, change.axis, change.times, change.new)
     chosen = _ROUNDINGS[rounding](at, 0 if at.dtype is DType.F64 else _TIE)
     return pick_nearest(x, change.axis, chosen)
 
@@ -156,7 +149,7 @@ def _as_floats(x: Proxy) -> Proxy:
 
 
 def _rounded_to(y: Proxy, dtype: DType) -> Proxy:
-    return (apply(Op.ROUND, y) if y.dtype.is_float and dtype.is_integer else y).cast(dtype)
+    return (b.apply(Op.ROUND, y) if y.dtype.is_float and dtype.is_integer else y).cast(dtype)
 
 
 def _coordinate_type(x: Proxy, change: _Change, method: str, mode: str) -> DType:
@@ -196,7 +189,7 @@ def _upsample(call: Call) -> Proxy:
 
 
 def _changes(call: Call, x: Proxy) -> list[_Change]:
-    axes = resolve_axes(call.ints("axes") if call.has("axes") else range(x.rank), x.rank)
+    axes = b.resolve_axes(call.ints("axes") if call.has("axes") else range(x.rank), x.rank)
     scales = _reals(call, 2) if call.has_input(2) and call.input(2).size else []
     sizes = call.integers(3) if call.has_input(3) and call.input(3).size else []
     if bool(scales) == bool(sizes):
@@ -213,7 +206,7 @@ def _crops(call: Call, mode: str, count: int) -> list[list[Proxy]]:
         return [[]] * count
     if region is None or region.shape != (2 * count,):
         raise ModelError(f"{_CROP} needs a roi of {2 * count} numbers")
-    return [[gather(region, constant(at + end)) for end in (0, count)] for at in range(count)]
+    return [[b.gather(region, b.constant(at + end)) for end in (0, count)] for at in range(count)]
 
 
 def _is_whole(crop: Sequence[Proxy]) -> bool:
@@ -242,9 +235,9 @@ def _resize(call: Call) -> Proxy:
             stretch = max(1 / (change.scale or change.new / change.old), 1) if shrinks else 1
             y = interpolate(y, change.axis, at, filter_, stretch, exclude)
         if crop:
-            beyond.append((change.axis, (at < 0) | (at > constant(change.old - 1, at.dtype))))
+            beyond.append((change.axis, (at < 0) | (at > b.constant(change.old - 1, at.dtype))))
     y = _rounded_to(y, x.dtype)
     for axis, outside in beyond:
-        filler = _rounded_to(constant(fill), x.dtype)
-        y = where(arrange(tabulated(outside), y.shape, [axis]), filler, y)
+        filler = _rounded_to(b.constant(fill), x.dtype)
+        y = b.where(b.arrange(tabulated(outside), y.shape, [axis]), filler, y)
     return y

@@ -2,8 +2,8 @@
 
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
-from fusewright.graph.builder import Proxy, gather, reshape, unsqueeze
-from fusewright.graph.builder.tensor import positions
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops.decoding import merge_heads, rotary, split_heads
 
 
@@ -11,7 +11,7 @@ def angles_at(table: Proxy, places: Proxy) -> Proxy:
     """The rows of a table of sines or cosines, for [batch, tokens] and for all heads."""
     if table.rank != 2 or places.rank != 2:
         raise ModelError(f"the table {table} and the positions {places} must have rank 2")
-    return unsqueeze(gather(table, places), 1)
+    return b.unsqueeze(b.gather(table, places), 1)
 
 
 def _rotated(call: Call, heads: int, cos: Proxy, sin: Proxy) -> Proxy:
@@ -27,7 +27,7 @@ def _rotated(call: Call, heads: int, cos: Proxy, sin: Proxy) -> Proxy:
 @operator("RotaryEmbedding")
 def _rotary_embedding(call: Call) -> Proxy:
     tables, places = (call.input(1), call.input(2)), call.optional(3)
-    cos, sin = (unsqueeze(t, 1) if places is None else angles_at(t, places) for t in tables)
+    cos, sin = (b.unsqueeze(t, 1) if places is None else angles_at(t, places) for t in tables)
     return _rotated(call, call.integer("num_heads", 0), cos, sin)
 
 
@@ -37,7 +37,7 @@ def _microsoft_rotary_embedding(call: Call) -> Proxy:
     call.require("is_packed_batching", 0)
     x, places = call.input(0), call.input(1)
     if places.rank < 2:  # only the first token's
-        places = reshape(places, (1, 1)) + positions((1, x.shape[-2]), 1)
+        places = b.reshape(places, (1, 1)) + b.positions((1, x.shape[-2]), 1)
     cos, sin = angles_at(call.input(2), places), angles_at(call.input(3), places)
     heads = call.integer("num_heads", 0) or x.shape[-1] // (2 * cos.shape[-1])
     return _rotated(call, heads, cos, sin)

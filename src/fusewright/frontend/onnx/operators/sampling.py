@@ -5,8 +5,8 @@ from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
 from fusewright.frontend.onnx.operators.convolutions import filter_windows, with_bias
-from fusewright.graph.builder import Proxy, ceil, constant, floor, gather, maximum, where
-from fusewright.graph.builder.tensor import of_one_type
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops.regions import max_roi_pool, roi_align
 from fusewright.ops.resampling import LINEAR, cubic
 from fusewright.ops.sampling import Outside, convolve_deformed, grid_sample
@@ -23,7 +23,7 @@ def _grid_sample(call: Call) -> Proxy:
 
 @operator("DeformConv")
 def _deform_conv(call: Call) -> Proxy:
-    x, weights, offsets = of_one_type(*map(call.input, range(3)))
+    x, weights, offsets = b.of_one_type(*map(call.input, range(3)))
     windows = filter_windows(call, x, weights)
     groups = call.integer("group", 1), call.integer("offset_group", 1)
     y = convolve_deformed(x, weights, offsets, call.optional(4), windows, *groups)
@@ -31,10 +31,10 @@ def _deform_conv(call: Call) -> Proxy:
 
 
 def _images_and_columns(call: Call, count: int) -> tuple[Proxy, list[Proxy]]:
-    x, regions = of_one_type(call.input(0), call.input(1))
+    x, regions = b.of_one_type(call.input(0), call.input(1))
     if x.rank != 4 or not x.dtype.is_float or regions.shape[1:] != (count,):
         raise ModelError(f"it needs float images and [regions, {count}], not {x} and {regions}")
-    return x, [gather(regions, constant(column), 1).widened() for column in range(count)]
+    return x, [b.gather(regions, b.constant(column), 1).widened() for column in range(count)]
 
 
 def _checked_bins(bins: list[int]) -> list[int]:
@@ -55,17 +55,21 @@ def _roi_align(call: Call) -> Proxy:
     default = "half_pixel" if call.opset >= 16 else "output_half_pixel"
     shift = call.choice("coordinate_transformation_mode", shifts, default)
     left, top, right, bottom = (each * scale - shift for each in corners)
-    sizes = [size if shift else maximum(size, 1) for size in (bottom - top, right - left)]
+    sizes = [size if shift else b.maximum(size, 1) for size in (bottom - top, right - left)]
     bins = _checked_bins([call.integer("output_height", 1), call.integer("output_width", 1)])
     op = call.choice("mode", {"avg": Op.ADD, "max": Op.MAX}, "avg")
-    return roi_align(gather(x, chosen).widened(), [top, left], sizes, bins, ratio, op).cast(x.dtype)
+    return roi_align(b.gather(x, chosen).widened(), [top, left], sizes, bins, ratio, op).cast(
+        x.dtype
+    )
 
 
 @operator("MaxRoiPool")
 def _max_roi_pool(call: Call) -> Proxy:
     x, (chosen, *corners) = _images_and_columns(call, 5)
     scaled = (each * call.real("spatial_scale", 1.0) for each in corners)
-    left, top, right, bottom = (where(at < 0, ceil(at - 0.5), floor(at + 0.5)) for at in scaled)
-    sizes = [maximum(size + 1, 1) for size in (bottom - top, right - left)]
+    left, top, right, bottom = (
+        b.where(at < 0, b.ceil(at - 0.5), b.floor(at + 0.5)) for at in scaled
+    )
+    sizes = [b.maximum(size + 1, 1) for size in (bottom - top, right - left)]
     bins = _checked_bins(call.ints("pooled_shape"))
-    return max_roi_pool(gather(x, chosen.cast(DType.I64)), [top, left], sizes, bins)
+    return max_roi_pool(b.gather(x, chosen.cast(DType.I64)), [top, left], sizes, bins)

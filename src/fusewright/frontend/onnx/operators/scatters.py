@@ -8,20 +8,8 @@ from fusewright.core.extents import same
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, SubByte, operator
-from fusewright.graph.builder import (
-    Proxy,
-    broadcast_to,
-    full,
-    gather_elements,
-    gather_nd,
-    position,
-    reshape,
-    where,
-)
-from fusewright.graph.builder.functions import modulo
-from fusewright.graph.builder.gathers import take_along
-from fusewright.graph.builder.shapes import resolve_axis, same_shape, with_extent
-from fusewright.graph.builder.tensor import positions
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops.scans import cumulative, cumulative_log_sum_exp
 from fusewright.ops.scatters import scatter_elements, scatter_mean, scatter_nd
 
@@ -53,7 +41,7 @@ def _scatter_elements(call: Call) -> Proxy:
     return _scattered(
         call,
         lambda x, values, op: scatter_elements(x, chosen, values, axis, op),
-        lambda x: gather_elements(x, chosen, axis),
+        lambda x: b.gather_elements(x, chosen, axis),
     )
 
 
@@ -63,34 +51,34 @@ def _scatter_nd(call: Call) -> Proxy:
     return _scattered(
         call,
         lambda x, values, op: scatter_nd(x, tuples, values, op),
-        lambda x: gather_nd(x, tuples) if tuples.size else broadcast_to(x, call.input(2).shape),
+        lambda x: b.gather_nd(x, tuples) if tuples.size else b.broadcast_to(x, call.input(2).shape),
     )
 
 
 @operator("TensorScatter", packed=SubByte.MOVES)
 def _tensor_scatter(call: Call) -> Proxy:
     past, values, starts = call.input(0), call.input(1), call.optional(2)
-    axis = resolve_axis(call.integer("axis", -2), past.rank)
+    axis = b.resolve_axis(call.integer("axis", -2), past.rank)
     wraps = call.choice("mode", {"linear": False, "circular": True}, "linear")
-    outlines = (with_extent(each.shape, axis, 0) for each in (past, values))
-    fits = values.rank == past.rank and same_shape(*outlines) and values.dtype is past.dtype
+    outlines = (b.with_extent(each.shape, axis, 0) for each in (past, values))
+    fits = values.rank == past.rank and b.same_shape(*outlines) and values.dtype is past.dtype
     if not (axis and fits and values.shape[axis] <= past.shape[axis]):
         raise ModelError(f"cannot write {values} into {past} along axis {axis}")
-    starts = full(past.shape[:1], 0, DType.I64) if starts is None else starts
+    starts = b.full(past.shape[:1], 0, DType.I64) if starts is None else starts
     if starts.dtype is not DType.I64 or starts.rank != 1 or not same(starts.size, past.shape[0]):
         raise ModelError(f"the write indices must be one int64 for each sample, not {starts}")
     if not values.size:
         return past
     room, count = past.shape[axis], values.shape[axis]
-    starts = reshape(starts, (past.shape[0], *[1] * (past.rank - 1)))
-    places = positions(with_extent(starts.shape, axis, room), axis)
+    starts = b.reshape(starts, (past.shape[0], *[1] * (past.rank - 1)))
+    places = b.positions(b.with_extent(starts.shape, axis, room), axis)
     if wraps:
-        length = full((), room, DType.I64)
-        offsets = modulo(places - modulo(starts, length), length)
+        length = b.full((), room, DType.I64)
+        offsets = b.modulo(places - b.modulo(starts, length), length)
     else:  # a negative start would count from the end of the spare room, which means nothing
-        offsets = places - position(where(starts < 0, room, starts), room - count + 1)
+        offsets = places - b.position(b.where(starts < 0, room, starts), room - count + 1)
     is_new = (offsets >= 0) & (offsets < count)
-    return where(is_new, take_along(values, where(is_new, offsets, 0), axis), past)
+    return b.where(is_new, b.take_along(values, b.where(is_new, offsets, 0), axis), past)
 
 
 def _cumulative(op: Op, call: Call) -> Proxy:

@@ -8,9 +8,6 @@ from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, Counted, operator
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.builder.functions import clip
-from fusewright.graph.builder.shapes import resolve_axis
-from fusewright.graph.builder.tensor import empty, positions
 from fusewright.ops.known import known_value
 from fusewright.ops.routines.suppression import suppress
 from fusewright.ops.selections import distinct_rows, true_positions
@@ -26,14 +23,14 @@ def _non_zero(call: Call) -> Counted:
     x = call.input(0)
     found, count = true_positions(b.reshape(x.cast(DType.BOOL), (x.size,)))
     rows = _coordinates(b.unsqueeze(found, 0), x.shape)
-    return Counted(b.concat(rows, 0) if rows else empty((0, 1), DType.I64), count, 1)
+    return Counted(b.concat(rows, 0) if rows else b.empty((0, 1), DType.I64), count, 1)
 
 
 def _with_axis(call: Call) -> tuple[Proxy, int]:
     """Without an axis, the input is flattened."""
     x = call.input(0)
     if call.has("axis"):
-        return x, resolve_axis(call.integer("axis"), x.rank)
+        return x, b.resolve_axis(call.integer("axis"), x.rank)
     return b.reshape(x, (x.size,)), 0
 
 
@@ -86,11 +83,11 @@ def _non_max_suppression(call: Call) -> Counted:
     if not are_floats or scores.rank != 3 or boxes.shape != (*scores.shape[::2], 4):
         raise ModelError(f"the boxes {boxes} do not fit the scores {scores}")
     most = total = scores.shape[2]
-    limit = clip(b.constant(0, DType.I64) if limit is None else limit, 0, total)
+    limit = b.clip(b.constant(0, DType.I64) if limit is None else limit, 0, total)
     if (known := known_value(limit)) is not None:
         most = int(known)
     if not most or not scores.size:
-        return Counted(empty((0, 3), DType.I64), b.constant(0, DType.I64))
+        return Counted(b.empty((0, 3), DType.I64), b.constant(0, DType.I64))
 
     competes = b.full(scores.shape, True, DType.BOOL) if least is None else scores > least
     order = b.top_k(b.where(competes, scores, -math.inf), total)[1].cast(DType.I32)
@@ -99,7 +96,7 @@ def _non_max_suppression(call: Call) -> Counted:
     overlap = b.constant(0, DType.F32) if overlap is None else overlap
     kept, counts = suppress(order, candidates, _corners(boxes, is_centred), overlap, most)
 
-    is_used = positions(kept.shape, 2) < b.unsqueeze(counts, 2).cast(DType.I64)
+    is_used = b.positions(kept.shape, 2) < b.unsqueeze(counts, 2).cast(DType.I64)
     slots, count = true_positions(b.reshape(is_used, (kept.size,)))
     slots = b.unsqueeze(slots, 1)
     box = b.gather(b.reshape(kept, (kept.size,)), slots).cast(DType.I64)

@@ -3,20 +3,8 @@
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
-from fusewright.graph.builder import (
-    Proxy,
-    arange,
-    floor,
-    move_axis,
-    read,
-    reshape,
-    slice_axis,
-    unsqueeze,
-    where,
-)
-from fusewright.graph.builder.functions import log1p
-from fusewright.graph.builder.shapes import resolve_axis
-from fusewright.graph.builder.tensor import indices_of
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.ops.elementary import expm1
 from fusewright.ops.fourier import fourier
 
@@ -43,22 +31,24 @@ def _positive(name: str, value: float) -> int:
 def _dft(call: Call) -> Proxy:
     x, inverse, onesided = _signal(call), call.flag("inverse"), call.flag("onesided")
     if call.opset < 20:
-        axis = resolve_axis(call.integer("axis", 1), x.rank)
+        axis = b.resolve_axis(call.integer("axis", 1), x.rank)
     else:
-        axis = resolve_axis(int(call.number(2)) if call.has_input(2) else -2, x.rank)
+        axis = b.resolve_axis(int(call.number(2)) if call.has_input(2) else -2, x.rank)
     if axis == x.rank - 1:
         raise ModelError("the last axis holds the real and imaginary parts, so it cannot be axis")
     if onesided and x.shape[-1] != (2 if inverse else 1):
         raise ModelError(f"onesided needs a real signal, or a complex spectrum to invert, not {x}")
     length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
     length = _positive("dft_length", call.number(1) if call.has_input(1) else length)
-    return move_axis(fourier(move_axis(x, axis, -2), length, inverse, onesided), -2, axis)
+    return b.move_axis(fourier(b.move_axis(x, axis, -2), length, inverse, onesided), -2, axis)
 
 
 @operator("STFT")
 def _stft(call: Call) -> Proxy:
     x, window, onesided = call.input(0), call.optional(2), call.flag("onesided", True)
-    x = unsqueeze(x, 2) if x.rank == 2 and x.dtype.is_float else _signal(call)  # as PyTorch exports
+    x = (
+        b.unsqueeze(x, 2) if x.rank == 2 and x.dtype.is_float else _signal(call)
+    )  # as PyTorch exports
     if x.rank != 3 or (onesided and x.shape[2] != 1):
         raise ModelError(f"the signal must be [batch, samples, 1], or 2 unless onesided, not {x}")
     step = _positive("frame_step", call.number(1))
@@ -67,11 +57,11 @@ def _stft(call: Call) -> Proxy:
     if length > x.shape[1] or (window is not None and window.shape != (length,)):
         raise ModelError(f"frames of {length} do not fit the signal {x} and the window {window}")
     shape = (x.shape[0], (x.shape[1] - length) // step + 1, length, x.shape[2])
-    batch, frame, offset, part = indices_of(shape)
+    batch, frame, offset, part = b.indices_of(shape)
     wide = DType.F64 if length <= _SHORT_FRAME else x.dtype.wide
-    frames = read(x, shape, [batch, frame * step + offset, part]).cast(wide)
+    frames = b.read(x, shape, [batch, frame * step + offset, part]).cast(wide)
     if window is not None:
-        frames *= unsqueeze(window.cast(wide), 1)
+        frames *= b.unsqueeze(window.cast(wide), 1)
     return fourier(frames, length, onesided=onesided).cast(x.dtype)
 
 
@@ -79,14 +69,14 @@ def _stft(call: Call) -> Proxy:
 def _mel_weight_matrix(call: Call) -> Proxy:
     filters = _positive("num_mel_bins", call.number(0))
     length = _positive("dft_length", call.number(1))
-    rate, *limits = (reshape(call.input(at), ()).cast(DType.F64) for at in (2, 3, 4))
-    low, high = (log1p(each / _MEL_BREAK) for each in limits)
+    rate, *limits = (b.reshape(call.input(at), ()).cast(DType.F64) for at in (2, 3, 4))
+    low, high = (b.log1p(each / _MEL_BREAK) for each in limits)
     hertz = (
-        expm1(arange(filters + 2, DType.F64) * ((high - low) / (filters + 2)) + low) * _MEL_BREAK
+        expm1(b.arange(filters + 2, DType.F64) * ((high - low) / (filters + 2)) + low) * _MEL_BREAK
     )
-    edges = floor(hertz * (length + 1) / rate)
-    left, peak, right = (slice_axis(edges, 0, at, at + filters) for at in range(3))
-    at = unsqueeze(arange(length // 2 + 1, DType.F64), 1)
-    slope = where(at < peak, (at - left) / (peak - left), (right - at) / (right - peak))
-    weights = where(at.equals(peak), 1, where((at > left) & (at < right), slope, 0))
+    edges = b.floor(hertz * (length + 1) / rate)
+    left, peak, right = (b.slice_axis(edges, 0, at, at + filters) for at in range(3))
+    at = b.unsqueeze(b.arange(length // 2 + 1, DType.F64), 1)
+    slope = b.where(at < peak, (at - left) / (peak - left), (right - at) / (right - peak))
+    weights = b.where(at.equals(peak), 1, b.where((at > left) & (at < right), slope, 0))
     return weights.cast(call.dtype("output_datatype", DType.F32))

@@ -6,10 +6,8 @@ from fusewright.core.dtypes import DType
 from fusewright.core.extents import same
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.call import Call, SubByte, operator
-from fusewright.graph import builder
-from fusewright.graph.builder import Proxy, reshape, slice_axis, transpose
-from fusewright.graph.builder.shapes import common_shape, resolve_axes, resolve_axis
-from fusewright.graph.builder.tensor import Operand
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 
 
 def _required(values: list[int] | None, name: str) -> list[int]:
@@ -30,7 +28,7 @@ def _dropout(call: Call) -> list[Proxy]:
     ratio = call.optional(1)
     if call.has_input(2) and call.number(2) and (ratio is None or call.number(1)):
         raise UnsupportedError("training mode is not supported")
-    return [x, builder.full(x.shape, 1, DType.BOOL if call.opset >= 10 else x.dtype)]
+    return [x, b.full(x.shape, 1, DType.BOOL if call.opset >= 10 else x.dtype)]
 
 
 @operator("Reshape", packed=SubByte.MOVES)
@@ -40,48 +38,48 @@ def _reshape(call: Call) -> Proxy:
         if 0 in shape[x.rank :]:
             raise ModelError(f"the shape {shape} copies an extent that {list(x.shape)} lacks")
         shape = [extent or x.shape[axis] for axis, extent in enumerate(shape)]
-    return reshape(x, shape)
+    return b.reshape(x, shape)
 
 
 @operator("Flatten", packed=SubByte.MOVES)
 def _flatten(call: Call) -> Proxy:
     x, axis = call.input(0), call.integer("axis", 1)
-    cut = axis if axis == x.rank else resolve_axis(axis, x.rank)
-    return reshape(x, (math.prod(x.shape[:cut]), math.prod(x.shape[cut:])))
+    cut = axis if axis == x.rank else b.resolve_axis(axis, x.rank)
+    return b.reshape(x, (math.prod(x.shape[:cut]), math.prod(x.shape[cut:])))
 
 
 @operator("Squeeze", packed=SubByte.MOVES)
 def _squeeze(call: Call) -> Proxy:
     x, axes = call.input(0), call.listed("axes", 1, since=13)
     units = (axis for axis, extent in enumerate(x.shape) if 1 <= extent <= 1)
-    return builder.squeeze(x, *(axes or units))
+    return b.squeeze(x, *(axes or units))
 
 
 @operator("Unsqueeze", packed=SubByte.MOVES)
 def _unsqueeze(call: Call) -> Proxy:
-    return builder.unsqueeze(call.input(0), *_required(call.listed("axes", 1, since=13), "axes"))
+    return b.unsqueeze(call.input(0), *_required(call.listed("axes", 1, since=13), "axes"))
 
 
 @operator("Transpose", packed=SubByte.MOVES)
 def _transpose(call: Call) -> Proxy:
     x = call.input(0)
-    return transpose(x, call.ints("perm") if call.has("perm") else range(x.rank)[::-1])
+    return b.transpose(x, call.ints("perm") if call.has("perm") else range(x.rank)[::-1])
 
 
 @operator("Expand", packed=SubByte.MOVES)
 def _expand(call: Call) -> Proxy:
     x = call.input(0)
-    return builder.broadcast_to(x, common_shape(x.shape, tuple(call.integers(1))))
+    return b.broadcast_to(x, b.common_shape(x.shape, tuple(call.integers(1))))
 
 
 @operator("Tile", packed=SubByte.MOVES)
 def _tile(call: Call) -> Proxy:
-    return builder.tile(call.input(0), call.integers(1))
+    return b.tile(call.input(0), call.integers(1))
 
 
 @operator("Concat", packed=SubByte.MOVES)
 def _concat(call: Call) -> Proxy:
-    return builder.concat(call.inputs(), call.integer("axis"))
+    return b.concat(call.inputs(), call.integer("axis"))
 
 
 @operator("Slice", packed=SubByte.MOVES)
@@ -89,20 +87,20 @@ def _slice(call: Call) -> Proxy:
     x = call.input(0)
     starts = _required(call.listed("starts", 1, since=10), "starts")
     ends = _required(call.listed("ends", 2, since=10), "ends")
-    axes = resolve_axes(call.listed("axes", 3, since=10) or range(len(starts)), x.rank)
+    axes = b.resolve_axes(call.listed("axes", 3, since=10) or range(len(starts)), x.rank)
     steps = call.integers(4) if call.has_input(4) else [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps):
         raise ModelError("starts, ends, axes and steps differ in length")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         # Unlike Python, a backward slice that starts before the front takes the first element.
-        x = slice_axis(x, axis, max(start, -x.shape[axis]), end, step)
+        x = b.slice_axis(x, axis, max(start, -x.shape[axis]), end, step)
     return x
 
 
 @operator("Split", packed=SubByte.MOVES)
 def _split(call: Call) -> list[Proxy]:
     x, count = call.input(0), call.output_count
-    axis = resolve_axis(call.integer("axis", 0), x.rank)
+    axis = b.resolve_axis(call.integer("axis", 0), x.rank)
     extent, sizes = x.shape[axis], call.listed("split", 1, since=13)
     if not sizes:
         parts = call.integer("num_outputs", count)
@@ -112,21 +110,21 @@ def _split(call: Call) -> list[Proxy]:
         sizes = [max(min(share, extent - share * part), 0) for part in range(count)]
     if len(sizes) != count or not same(sum(sizes), extent) or min(sizes) < 0:
         raise ModelError(f"cannot split {extent} into {sizes}, for {count} outputs")
-    return builder.split(x, axis, sizes)
+    return b.split(x, axis, sizes)
 
 
 @operator("Pad", packed=SubByte.MOVES)
 def _pad(call: Call) -> Proxy:
     x, mode = call.input(0), call.text("mode", "constant")
     pads = _required(call.listed("pads", 1, since=11), "pads")
-    fill: Operand = call.real("value", 0.0) if call.opset < 11 else 0
+    fill: b.Operand = call.real("value", 0.0) if call.opset < 11 else 0
     if call.has_input(2):
-        fill = reshape(call.input(2), ())
-    axes = resolve_axes(call.integers(3) if call.has_input(3) else range(x.rank), x.rank)
+        fill = b.reshape(call.input(2), ())
+    axes = b.resolve_axes(call.integers(3) if call.has_input(3) else range(x.rank), x.rank)
     if len(pads) != 2 * len(axes):
         raise ModelError(f"{len(axes)} axes need {2 * len(axes)} pads, not {len(pads)}")
     for place, axis in enumerate(axes):
-        x = builder.pad(x, axis, pads[place], pads[place + len(axes)], mode, fill)
+        x = b.pad(x, axis, pads[place], pads[place + len(axes)], mode, fill)
     return x
 
 
@@ -147,14 +145,14 @@ def _depth_to_space(call: Call) -> Proxy:
         digits, order = (channels, side, side), (0, 1, 4, 2, 5, 3)
     else:
         digits, order = (side, side, channels), (0, 3, 4, 1, 5, 2)
-    blocks = transpose(reshape(x, (batch, *digits, height, width)), order)
-    return reshape(blocks, (batch, channels, height * side, width * side))
+    blocks = b.transpose(b.reshape(x, (batch, *digits, height, width)), order)
+    return b.reshape(blocks, (batch, channels, height * side, width * side))
 
 
 @operator("SpaceToDepth")
 def _space_to_depth(call: Call) -> Proxy:
     x, side, channels_first = _image_and_block(call)
     batch, channels, height, width = x.shape
-    blocks = reshape(x, (batch, channels, height // side, side, width // side, side))
-    moved = transpose(blocks, (0, 1, 3, 5, 2, 4) if channels_first else (0, 3, 5, 1, 2, 4))
-    return reshape(moved, (batch, channels * side**2, height // side, width // side))
+    blocks = b.reshape(x, (batch, channels, height // side, side, width // side, side))
+    moved = b.transpose(blocks, (0, 1, 3, 5, 2, 4) if channels_first else (0, 3, 5, 1, 2, 4))
+    return b.reshape(moved, (batch, channels * side**2, height // side, width // side))
