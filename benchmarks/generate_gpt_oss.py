@@ -15,6 +15,7 @@ from fusewright.llm.folders import activation_type
 from fusewright.llm.loop import DecodeLoop
 from fusewright.llm.sampling import Sampling
 from fusewright.runtime.targets import find_target
+from fusewright.session.executable import Executable
 
 _PREFILL_REPEATS, _PROFILE_REPEATS, _TRACED_TOKENS = 5, 7, 32
 
@@ -60,7 +61,7 @@ class Run:
         target = find_target(arguments.target or "cuda", simulate=small and not arguments.target)
         with stage("Drawing the weights"):
             self.model = Checkpoint(config, random_tensors(config), activation_type(target.chip))
-        self.device = target.open()
+        self.target, self.device = target, target.open()
         self.room = self.device.free_bytes()
         self.loop = DecodeLoop(
             self.model, target, self.device, arguments.context or self.long, stage
@@ -117,7 +118,7 @@ class Run:
         text = self.prompt[: self.short] + self.written[:-1]
         first = len(text) - min(_TRACED_TOKENS, self.count)
         caches = self.loop.begin(text[: first + 1], self.sampling).feeds
-        program, chosen = self.loop.program("a step that tells its experts", self._traced), []
+        program, chosen = Executable.from_graph(self._traced(), self.target, self.device), []
         for place in range(first, len(text)):
             feeds = {"token": text[place], "position": place}
             feeds = {name: np.array([value], np.int32) for name, value in feeds.items()}

@@ -7,9 +7,7 @@ its machine code.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fusewright.fusion.groups import Fused, check_sizes
@@ -43,9 +41,6 @@ class Derivation(NamedTuple):
     fused: Fused
 
 
-_record: ContextVar[dict[Plan, Derivation] | None] = ContextVar("record", default=None)
-
-
 def finished(graph: Graph) -> Graph:
     return _through(_FINISHING, graph)
 
@@ -61,29 +56,17 @@ def _through(passes: Sequence[Pass], graph: Graph) -> Graph:
     return graph
 
 
-def plan(graph: Graph, chip: Chip, tuner: Tuner | None = None) -> Plan:
-    made, derivation = derive(graph, chip, tuner)
-    if (record := _record.get()) is not None:
-        record[made] = derivation
-    return made
-
-
-@contextmanager
-def recording(record: dict[Plan, Derivation]) -> Iterator[None]:
-    """Keeps the derivation of each plan that is made meanwhile, which a program has no use for."""
-    token = _record.set(record)
-    try:
-        yield
-    finally:
-        _record.reset(token)
-
-
 def fused(graph: Graph, chip: Chip) -> Fused:
     """The groups as they are at first, before any is found not to fit the chip."""
     return fuse(_through(_BEFORE_FUSION, graph), launch_cost(chip))
 
 
-def derive(graph: Graph, chip: Chip, tuner: Tuner | None = None) -> tuple[Plan, Derivation]:
+def plan(
+    graph: Graph,
+    chip: Chip,
+    tuner: Tuner | None = None,
+    observe: Callable[[Plan, Derivation], None] | None = None,
+) -> Plan:
     """Where a kernel does not fit the chip, stores a part of it and plans again.
 
     One that has no part left to store gets the generic schedule, which stages nothing.
@@ -95,12 +78,16 @@ def derive(graph: Graph, chip: Chip, tuner: Tuner | None = None) -> tuple[Plan, 
         groups = fuse(prepared, launch_cost(chip), stored)
         check_sizes(groups)
         try:
-            return schedule(groups, chip, tuner, generic), Derivation(graph, groups)
+            made = schedule(groups, chip, tuner, generic)
         except Unfit as unfit:
             found = reliefs(prepared, groups, unfit.groups)
             stuck = (each for each in unfit.groups if each not in found or found[each] in stored)
             generic.update(each.algorithm.nest for each in stuck)
             stored.update(found.values())
+        else:
+            if observe:
+                observe(made, Derivation(graph, groups))
+            return made
 
 
 def launch_cost(chip: Chip) -> int:

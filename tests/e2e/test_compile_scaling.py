@@ -12,7 +12,6 @@ from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.fusion.buffer import Role
 from fusewright.runtime.device import CompiledPlan
 from fusewright.session.capacities import History
-from fusewright.session.signature import Signature
 from fusewright.target.chips import named_chip
 from tests.models.large_graphs import GRAPHS, feeds_for, uneven_concat
 
@@ -24,7 +23,7 @@ def calls_to_plan(model):
     """By function, as one that is quadratic would be lost in the total of a small model."""
     with cProfile.Profile() as profile:
         source, chip = OnnxModel(model), named_chip("sm_90")
-        history = History(Signature(source.inputs).inputs)
+        history = History({spec.name: spec.shape for spec in source.inputs})
         for feeds in feeds_for(model):
             general = history.generalise(shapes := {"x": feeds["x"].shape}, source.graph)
         CompiledPlan(passes.plan(general[0] if general else source.graph(shapes), chip), chip)

@@ -52,7 +52,7 @@ def assert_still_free(before, after):
 @pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_runs_of_changing_shapes_and_refused_ones_grow_no_memory(name):
     program = fw.compile(models.embedding(), name)
-    device, free = executable_of(program).device, []
+    device, free = executable_of(program).compiler.device, []
 
     def run(number):
         ids = np.full((1 + number % 3, 1 + number % 7), number % 3)
@@ -70,7 +70,7 @@ def test_runs_of_changing_shapes_and_refused_ones_grow_no_memory(name):
 @pytest.mark.gpu
 def test_runs_on_device_arrays_grow_no_memory():
     program = fw.compile(models.difference("[256, 256]"), "cuda")
-    device, free = executable_of(program).device, []
+    device, free = executable_of(program).compiler.device, []
     one = device.copy_of(np.ones((256, 256), np.float32))
     latest = [one]
 
@@ -164,8 +164,9 @@ def test_ctrl_c_ends_a_long_run(child_environment):
 
         short, endless = compiled(1 << 20), compiled(1 << 40)
         right, executable = short.run(feeds), executable_of(short)
+        chip = executable.compiler.target.chip
         many = replace(executable.plan, launches=executable.plan.launches * 20_000)
-        interrupt(executable.device.load(CompiledPlan(many, executable.target.chip)).run)
+        interrupt(executable.compiler.device.load(CompiledPlan(many, chip)).run)
         print(short.run(feeds) == right)
         interrupt(endless.run)
     """

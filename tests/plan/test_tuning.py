@@ -15,21 +15,16 @@ from tests.support.graph_runner import SM_90, Sketch, groups
 class Stopwatch:
     """A device on which the kernel that uses the least shared memory is the fastest."""
 
-    name = "a stand-in"
-
     def __init__(self):
         self.timed = []
 
-    def load_plan(self, plan, chip):
+    def __call__(self, plan):
         self.timed.append(plan.launches[0].kernel)
-        return self
-
-    def time_run(self, feeds, repeats):
-        return float(self.timed[-1].shared_bytes)
+        return lambda repeats: float(self.timed[-1].shared_bytes)
 
 
 def tune(nest, device):
-    return tuning.tune({nest: candidates(Algorithm(nest), SM_90)}, SM_90, device)
+    return tuning.tune({nest: candidates(Algorithm(nest), SM_90)}, SM_90, "a stand-in", device)
 
 
 @pytest.fixture

@@ -56,7 +56,9 @@ class StreamedDriver(StandInDriver):
         self.add(stream, lambda: self.bytes_at(address, size).fill(byte))
 
     def cuLaunchKernel(self, function, blocks, *rest):
-        """Only of kernels on float32 whose one scalar is their grid."""
+        """Only of kernels on float32 whose one scalar is their grid, or into a capture."""
+        if self.captured is not None:
+            return super().cuLaunchKernel(function, blocks, *rest)
         *_, stream, pointers, _ = rest
         self.launched_on.append(int(stream) or DEFAULT)
         kernel = replace(self.functions[int(function)].kernel, blocks=blocks)

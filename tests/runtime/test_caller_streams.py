@@ -13,7 +13,6 @@ from fusewright import lang as fl
 from fusewright.errors import DeviceError, InputError
 from fusewright.runtime import dlpack
 from fusewright.runtime.cuda import driver
-from fusewright.runtime.direct import gpu as runners
 from fusewright.runtime.gpu.driver import Function
 from fusewright.runtime.targets import find_target
 from tests.runtime import models, plans
@@ -35,7 +34,6 @@ def api(request, monkeypatch):
 
     monkeypatch.setattr(Function, "__init__", announce)
     monkeypatch.setattr(driver, "first_gpu", lambda: gpu)
-    monkeypatch.setattr(runners, "_functions", {})
     return api
 
 

@@ -21,7 +21,7 @@ from fusewright.runtime.device import CompiledPlan
 from fusewright.runtime.gpu.arrays import DeviceArray, address_of
 from fusewright.runtime.gpu.device import GpuDevice
 from fusewright.runtime.targets import Target
-from fusewright.session.executable import Executable
+from fusewright.session.executable import Compiler, Executable
 from fusewright.session.signature import Signature
 from fusewright.target.chips import named_chip
 from tests.runtime import models, plans
@@ -106,7 +106,7 @@ def test_a_later_chip_runs_older_code_unless_it_has_group_products():
 def test_arrays_are_only_as_large_as_their_live_extents(machine):
     model = OnnxModel(models.difference("[n, m]"))
     target = Target(machine.chip, named=True)
-    executable = Executable(Signature(model.inputs), model.graph, target, device=machine.device)
+    executable = Executable(Signature(model.inputs), model.graph, Compiler(target, machine.device))
     for shape, skew in [((2, 3), 0), ((3, 5), 0), ((4, 2), 4), ((1, 7), None)]:
         x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
         left = x
@@ -114,9 +114,11 @@ def test_arrays_are_only_as_large_as_their_live_extents(machine):
             spare = np.full(0 if skew else 32 * 512, np.nan, np.float32)  # the stand-in maps it all
             left = Foreign(machine, np.append(x, spare), skew)
             left.layout = x.dtype, shape, None
-        _, feeds = executable.prepare({"left": left, "right": 3 * x})
+        sized, feeds = executable.prepare({"left": left, "right": 3 * x})
         loaded = machine.load(executable.plan)  # which tells the stand-in about its kernels
-        np.testing.assert_array_equal(np.asarray(loaded.run(feeds)["y"]), -2 * x, strict=True)
+        np.testing.assert_array_equal(
+            np.asarray(loaded.run(feeds, sized.live)["y"]), -2 * x, strict=True
+        )
     assert executable.latest.coverage
 
 
@@ -142,7 +144,9 @@ def test_launches_that_wait_for_their_producer_start_early(major, early):
     machine = Machine(COMPUTE_CAPABILITY_MAJOR=major)
     loaded = machine.load(plans.doubling(machine.chip, 3))
     machine.run(loaded, x=ramp())
-    assert [node.early for node in machine.api.graphs[int(loaded.graph.graph)].values()] == early
+    assert [
+        node.early for node in machine.api.graphs[int(loaded._graphs.latest.graph)].values()
+    ] == early
 
 
 def test_one_bulk_copy_gives_every_kernel_the_largest_carve_out(machine):

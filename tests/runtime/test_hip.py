@@ -16,11 +16,11 @@ import fusewright as fw
 from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.errors import DeviceError, InputError
-from fusewright.runtime import dlpack, gpus
+from fusewright.runtime import dlpack, targets
 from fusewright.runtime.cuda import driver as cuda
+from fusewright.runtime.gpu.device import GpuDevice
 from fusewright.runtime.gpu.driver import NoDeviceError
 from fusewright.runtime.gpu.graphs import MOST_UNPATCHED
-from fusewright.runtime.gpu.lent import LentGpuDevice
 from fusewright.runtime.gpu.memory import upload
 from fusewright.runtime.hip import library as hip_library
 from fusewright.runtime.hip.driver import HipGpu, first_gpu
@@ -73,7 +73,7 @@ def library(root, monkeypatch):
     finally:
         slot.value = None
         first_gpu.cache_clear()
-        gpus._other_gpu.cache_clear()
+        targets._other_gpu.cache_clear()
 
 
 class Foreign:
@@ -144,7 +144,9 @@ def test_gfx1250_is_compiled_for_and_never_run(library, tmp_path):
         lambda: scaling()[2, 64](ramp(), 2.0, 0, 0.0),
         lambda: scaling().on("gfx1250")[2, 64](Foreign(ramp()), 2.0, 0, 0.0),
         lambda: plans.load(
-            find_target("gfx1250"), plans.adding(named_chip("gfx1250")), LentGpuDevice(first_gpu())
+            find_target("gfx1250"),
+            plans.adding(named_chip("gfx1250")),
+            GpuDevice(first_gpu(), is_lent=True),
         ),
     ):
         with pytest.raises(DeviceError, match=words):

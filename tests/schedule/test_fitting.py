@@ -111,7 +111,9 @@ def test_a_quantised_operand_is_stored_as_its_codes():
     s = Sketch()
     codes = b.concat([s.unfed(64, 32, dtype=DType.I8) for _ in range(24)], 1)
     graph = s.graph(b.matmul(codes.cast(F32) * 0.01, s.weights(768, 64)))
-    stored, _ = passes.derive(graph, replace(SM_86, shared_bytes=32 << 10))[1].fused.groups
+    found = {}
+    plan = passes.plan(graph, replace(SM_86, shared_bytes=32 << 10), observe=found.__setitem__)
+    stored, _ = found[plan].fused.groups
     assert (stored.buffer.dtype, stored.buffer.shape) == (DType.I8, (64, 768))
     assert "would not fit" in stored.reason
 
@@ -162,6 +164,6 @@ def test_a_config_that_fails_only_when_it_is_traced(monkeypatch, tmp_path):
     monkeypatch.setattr(TiledMatmul, "emit", emit)
     monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path))
     model, feeds = concat_then_convolution([32, 32], 8, 32)
-    graph, device = import_graph(model, feeds), SM_80  # nothing is timed, so a name will do
-    for tuner in (None, functools.partial(tuning.tune, chip=SM_80, device=device)):
+    graph = import_graph(model, feeds)
+    for tuner in (None, functools.partial(tuning.tune, chip=SM_80, device="none", timer=None)):
         assert kinds(passes.plan(graph, SM_80, tuner)) == ["pointwise", "reduction"]

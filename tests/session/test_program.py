@@ -180,7 +180,7 @@ def test_an_unknown_target_lists_the_known_ones():
 @pytest.mark.usefixtures("no_gpu")
 def test_targets_without_a_gpu():
     model, feeds = models.difference(), {"left": X, "right": X}
-    assert executable_of(fw.compile(model)).device.name == "the CPU"
+    assert executable_of(fw.compile(model)).compiler.device.name == "the CPU"
     with pytest.raises(DeviceError, match="no NVIDIA GPU"):
         fw.compile(model, "cuda")
     named = fw.compile(model, "sm_80")

@@ -3,7 +3,8 @@
 import numpy as np
 from onnx import helper, numpy_helper
 
-from fusewright.frontend.onnx.model import NeedsValues, OnnxModel
+from fusewright.frontend.inputs import NeedsValues
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph.reference import evaluate
 from tests.models.building import ModelBuilder
 

@@ -115,7 +115,7 @@ def test_sizes_that_vary_share_one_program(device, monkeypatch):
         x = torch.randn(batch, length, 8, device=device)
         assert_same(run(x, w, count), function(x, w, count))
     (region,) = regions
-    assert len({prepared.plan for prepared in region._prepared.values()}) == 2
+    assert len(region.plans.snapshot().plans) == 2
 
 
 def test_strides_and_numbers_may_vary_too(device):

@@ -50,7 +50,6 @@ def test_the_layer_copies_no_expert(device, monkeypatch):
     example, regions = runpy.run_path(str(EXAMPLE)), watch_regions(monkeypatch)
     layer = example["ExpertLayer"]().to(device)
     check(layer, torch.randn(example["TOKENS"], example["HIDDEN"], device=device))
-    ((executable,),) = (region.programs.executables.values() for region in regions)
-    plan = executable.plan
+    (plan,) = (region.plans.plan for region in regions)
     stored = {each for launch in plan.launches for each in launch.arguments} - {*plan.inputs}
     assert max(each.size for each in stored) < layer.down[0].numel()

@@ -9,9 +9,10 @@ import torch
 
 from fusewright.errors import InputError
 from fusewright.runtime.cuda.driver import CudaGpu
-from fusewright.runtime.gpu.lent import MOST_GRAPHS, LentGpuDevice
+from fusewright.runtime.gpu.device import ALIGNMENT, MOST_LENT_GRAPHS, GpuDevice
 from fusewright.runtime.targets import Target
-from fusewright.torch_backend import places
+from fusewright.session.executable import Compiler
+from fusewright.torch_backend import region
 from tests.torch_backend.support import assert_same, compiled
 
 stand_in = pytest.importorskip("tests.runtime.stand_in_driver")
@@ -44,15 +45,14 @@ def machine(monkeypatch):
     api = Machine()
     gpu = CudaGpu(api)
 
-    class Device(LentGpuDevice):
+    class Device(GpuDevice):
         def load(self, plan):
             api.kernels |= {code.binary: kernel for kernel, code in plan.code.items()}
             return super().load(plan)
 
-    place = places.TorchDevice(
-        Target(gpu.chip), Device(gpu), places.GPU_ALIGNMENT, lambda: api.stream
-    )
-    monkeypatch.setattr(places, "place_of", lambda device: place)
+    compiler = Compiler(Target(gpu.chip), Device(gpu, is_lent=True))
+    place = region.TorchDevice(compiler, ALIGNMENT, lambda: api.stream)
+    monkeypatch.setattr(region, "place_of", lambda device: place)
     yield api
     assert api.depth == 0
 
@@ -76,12 +76,16 @@ def test_a_call_is_one_graph_on_the_current_stream_and_copies_nothing(machine):
 
 
 def test_only_the_launches_whose_tensors_moved_are_patched(machine, monkeypatch):
-    function, (x, w, *others), out = compiled(layers), matrices(3 + MOST_GRAPHS), matrices(1)[0]
+    function, (x, w, *others), out = (
+        compiled(layers),
+        matrices(3 + MOST_LENT_GRAPHS),
+        matrices(1)[0],
+    )
     function(x, w, others[0])
     monkeypatch.setattr("fusewright.torch_backend.region.Region._allocate", lambda *_: out)
     for v in others:
         assert_same(function(x, w, v), layers(x, w, v))
-    assert machine.calls["cuGraphInstantiate"] == MOST_GRAPHS
+    assert machine.calls["cuGraphInstantiate"] == MOST_LENT_GRAPHS
     assert machine.calls["cuGraphExecKernelNodeSetParams"] == 2
     for v in others[1:]:
         assert_same(function(x, w, v), layers(x, w, v))
@@ -105,7 +109,7 @@ def test_sizes_reach_the_device_when_they_change(machine):
 def test_an_index_out_of_range_is_raised_by_the_next_call(machine):
     function, table = compiled(torch.nn.functional.embedding), torch.randn(8, 4)
     function(torch.tensor([1, 8]), table)
-    with pytest.raises(InputError, match="in an earlier call, an index is out of range"):
+    with pytest.raises(InputError, match="in an earlier run, an index is out of range"):
         function(torch.tensor([1, 2]), table)
     assert_same(function(torch.tensor([1, 2]), table), table[1:3])
 

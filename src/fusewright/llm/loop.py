@@ -1,9 +1,9 @@
-"""Runs a decoder token by token. Shapes are static, so a growing cache compiles nothing."""
+"""Runs a decoder token by token. Shapes are static, so a growing KV cache compiles nothing."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,12 +13,12 @@ import numpy as np
 from fusewright.core.dtypes import Array, DType
 from fusewright.errors import InputError
 from fusewright.graph import builder as b
-from fusewright.graph.nodes import Graph
+from fusewright.graph.nodes import Graph, Shape
 from fusewright.llm.checkpoint.decoder import Pass
-from fusewright.llm.sampling import Sampling, choose
+from fusewright.llm.sampling import Sampling, choose, placeholders
 from fusewright.runtime.device import AnyArray, Device
 from fusewright.runtime.targets import Target
-from fusewright.session.executable import Executable
+from fusewright.session.executable import Compiler, PlanCache, SizedPlan
 
 CHUNKS = (16, 64, 512, 2048)  # the numbers of tokens that a prefill program may take
 
@@ -49,10 +49,10 @@ def prefill_graph(decoder: Decoder, capacity: int, count: int) -> Graph:
     return b.finish([tokens, start, *made.caches], {}, effects=made.updates)
 
 
-def decode_graph(decoder: Decoder, capacity: int, sampling: Mapping[str, Array]) -> Graph:
+def decode_graph(decoder: Decoder, capacity: int, sampling: Mapping[str, Shape]) -> Graph:
     """It leaves the next token and position where it found these, so it needs no host."""
     token, position = (b.state(name, DType.I32, [1]) for name in ("token", "position"))
-    settings = {n: b.placeholder(n, DType.of(v.dtype), v.shape) for n, v in sampling.items()}
+    settings = placeholders(sampling)
     made = decoder.forward(token, b.squeeze(position, 0), capacity)
     with b.originating_in("sampling"):
         chosen, first = choose(made.logits, position, settings).cast(DType.I32), b.constant(0)
@@ -61,11 +61,24 @@ def decode_graph(decoder: Decoder, capacity: int, sampling: Mapping[str, Array])
     return b.finish(inputs, {"logits": made.logits}, effects=[*made.updates, *steps])
 
 
+def _graph(decoder: Decoder, capacity: int, shapes: Mapping[str, Shape]) -> Graph:
+    """A prefill is known by the shape of its tokens, and a decode step by its sampling settings."""
+    if "tokens" in shapes:
+        return prefill_graph(decoder, capacity, *shapes["tokens"])
+    return decode_graph(decoder, capacity, shapes)
+
+
+def _name(shapes: Mapping[str, Shape]) -> str:
+    if "tokens" in shapes:
+        return f"the prefill of {shapes['tokens'][0]} tokens"
+    return " with ".join(filter(None, ["the decode step", ", ".join(shapes)]))
+
+
 @dataclass(frozen=True)
 class DecodeStep:
     """The decode program with its feeds. Each call makes one more token, and gives its logits."""
 
-    program: Executable
+    program: SizedPlan
     feeds: dict[str, AnyArray]
 
     def __call__(self) -> AnyArray:
@@ -73,7 +86,7 @@ class DecodeStep:
 
 
 class DecodeLoop:
-    """The programs for caches of one capacity. It serves one thread at a time."""
+    """The plans for KV caches of one capacity. It serves one thread at a time."""
 
     def __init__(
         self,
@@ -85,18 +98,13 @@ class DecodeLoop:
     ) -> None:
         self.decoder, self.capacity = decoder, capacity
         self.cache_bytes = decoder.cache_bytes(capacity)
-        self._target, self._device, self._stage = target, device, stage
-        self._programs: dict[Hashable, Executable] = {}
+        self._device = device
+        self._plans = PlanCache(
+            lambda shapes, _: _graph(decoder, capacity, shapes),
+            Compiler(target, device),
+            compiling=lambda shapes: stage(f"Compiling {_name(shapes)}"),
+        )
         self._spare: dict[str, AnyArray] = {}  # caches that no call of `tokens` is using
-
-    def program(self, name: str, build: Callable[[], Graph]) -> Executable:
-        """Compiled and loaded on first use."""
-        if name not in self._programs:
-            with self._stage(f"Compiling {name}"):
-                program = Executable.from_graph(build(), self._target, self._device)
-                _ = program.loaded
-            self._programs[name] = program
-        return self._programs[name]
 
     def prepare(self, length: int, sampling: Sampling) -> None:
         """Compiles whatever a prompt of this length will need."""
@@ -104,16 +112,14 @@ class DecodeLoop:
         if length > 1:
             self.prefill_program(length)
 
-    def prefill_program(self, length: int) -> Executable:
+    def prefill_program(self, length: int) -> SizedPlan:
         """One size serves a whole prompt: the largest that is not mostly padding."""
         most = min(max(2 * length, CHUNKS[0]), self.capacity)
         count = max((size for size in CHUNKS if size <= most), default=most)
-        name = f"the prefill of {count} tokens"
-        return self.program(name, lambda: prefill_graph(self.decoder, self.capacity, count))
+        return self._plans.plan_for({"tokens": (count,)})
 
-    def _decode_program(self, sampling: Mapping[str, Array]) -> Executable:
-        name = " with ".join(filter(None, ["the decode step", ", ".join(sampling)]))
-        return self.program(name, lambda: decode_graph(self.decoder, self.capacity, sampling))
+    def _decode_program(self, settings: Mapping[str, Array]) -> SizedPlan:
+        return self._plans.plan_for({name: array.shape for name, array in settings.items()})
 
     def begin(self, prompt: Sequence[int], sampling: Sampling) -> DecodeStep:
         """Reads a prompt into the spare caches, in place of what they held."""
@@ -170,7 +176,7 @@ class DecodeLoop:
             program.loaded.run(self._with_caches(program, feeds, caches))
 
     def _with_caches(
-        self, program: Executable, feeds: dict[str, AnyArray], caches: dict[str, AnyArray]
+        self, program: SizedPlan, feeds: dict[str, AnyArray], caches: dict[str, AnyArray]
     ) -> dict[str, AnyArray]:
         for buffer in program.plan.inputs:
             if buffer.name not in feeds and buffer.name not in caches:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder.functions import exp, log, log1p
 from fusewright.graph.builder.tensor import positions
+from fusewright.graph.nodes import Shape
 from fusewright.llm import arguments
 
 _ROW = 1024  # logits that one block folds, before a second stage folds the rows
@@ -55,6 +57,12 @@ class Sampling:
         if self.top_p < 1:
             feeds["top_p"] = np.array([max(float(self.top_p), _LEAST_SHARE)], np.float32)
         return feeds
+
+
+def placeholders(shapes: Mapping[str, Shape]) -> dict[str, b.Proxy]:
+    """For `Sampling.feeds` of these shapes."""
+    types = {name: DType.U32 if name == "seed" else DType.F32 for name in shapes}
+    return {name: b.placeholder(name, types[name], shape) for name, shape in shapes.items()}
 
 
 def choose(logits: b.Proxy, counter: b.Proxy, settings: dict[str, b.Proxy]) -> b.Proxy:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fusewright.fusion.buffer import Buffer
 from fusewright.graph.nodes import Limit
-from fusewright.kernel.ir import Kernel
+from fusewright.kernel.ir import Kernel, Scalar
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,15 +19,24 @@ class Launch:
     origins: tuple[str, ...] = ()  # the model's nodes that it computes
     traffic: int = 0  # the bytes that it must read and write, each counted once
     config: str = ""  # of its schedule, as text
+    scalars: tuple[Scalar, ...] = ()  # of the plan's, one for each of the kernel's
+    blocks: Scalar | None = None  # of the plan's, an int32 that takes the place of the kernel's
+    checked: tuple[str, ...] = ()  # the accesses that its fault flag numbers, from 1
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """A run supplies an address for each input and then each output, and its scalars."""
+
     inputs: tuple[Buffer, ...]  # unused ones too
     outputs: tuple[Buffer, ...]  # no launch writes an empty one
     setup: tuple[Launch, ...]  # run once, at load: each writes a PACKED buffer from CONSTANT ones
     launches: tuple[Launch, ...]
     limits: Mapping[Buffer, tuple[Limit, ...]] = field(default_factory=dict)  # of what is written
+    scalars: tuple[Scalar, ...] = ()  # that launches take by value
+    # If kernels load a run's scalars, the device puts them here. A new size then costs one small
+    # copy, and no launch of a replayed graph changes.
+    extents: Buffer | None = None
 
     def __str__(self) -> str:
         return "\n".join(

@@ -88,7 +88,8 @@ def schedule(
         raise Unfit(unfit)
     stored = (each for group in groups for each in (group, *group.siblings))
     limits = {each.buffer: each.limits for each in stored if each.limits}
-    return Plan(fused.inputs, fused.outputs, tuple(planner.setup), tuple(launches), limits)
+    inputs, setup = tuple(b for b in fused.inputs if b is not planner.extents), tuple(planner.setup)
+    return Plan(inputs, fused.outputs, setup, tuple(launches), limits, extents=planner.extents)
 
 
 def repeated(

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import track
 
 from fusewright.core.system import cache, host_memory
 from fusewright.errors import InputError, KernelError
@@ -26,49 +24,45 @@ _MOST_TRIED = 16
 _MOST_LAUNCHES, _COLD_BYTES = 16, 96 << 20  # enough distinct weights that none stays in a cache
 _REPEATS, _NOISE = 10, 0.01
 
+# Loads a plan, and gives what measures its seconds from a number of repeats.
+Timer = Callable[[Plan], Callable[[int], float]]
 
-class Timed(Protocol):
-    def time_run(self, feeds: Mapping[str, Any], repeats: int, /) -> float: ...
 
+def fastest(
+    subject: str, names: Sequence[str], times: Iterable[float], noise: float = 0.0
+) -> int | None:
+    """The place of the first option that is within `noise` of the fastest, unless none can run.
 
-class Bench(Protocol):
-    """What tuning needs of a device."""
-
-    @property
-    def name(self) -> str: ...
-
-    def load_plan(self, plan: Plan, chip: Chip) -> Timed: ...
+    `times` is read only if no winner is remembered on disk. A winner is known by its name, so one
+    that no longer exists is simply searched for again.
+    """
+    entry = cache.path("tuning", subject)
+    if (remembered := (cache.read(entry) or b"").decode(errors="replace")) in names:
+        return names.index(remembered)
+    if (least := min(seconds := list(times))) == math.inf:
+        return None
+    place = next(n for n, each in enumerate(seconds) if each <= least * (1 + noise))
+    cache.write(entry, names[place].encode())
+    return place
 
 
 def tune(
-    candidates: Mapping[Nest, Sequence[Schedule]], chip: Chip, device: Bench
+    candidates: Mapping[Nest, Sequence[Schedule]], chip: Chip, device: str, timer: Timer
 ) -> dict[Nest, Schedule]:
-    """The best config for each nest that has a choice. Winners are remembered on disk."""
-    winners: dict[Nest, Schedule] = {}
-    unknown: dict[Nest, Sequence[Schedule]] = {}
-    for nest, every in candidates.items():
-        if len(options := every[:_MOST_TRIED]) > 1:
-            remembered = (cache.read(_path(nest, chip, device)) or b"").decode(errors="replace")
-            if known := next((each for each in options if repr(each) == remembered), None):
-                winners[nest] = known
-            else:
-                unknown[nest] = options
-    with Progress(console=Console(stderr=True), transient=True, disable=not unknown) as progress:
-        bar = progress.add_task("Tuning", total=sum(map(len, unknown.values())))
-        for nest, options in unknown.items():
-            times = []
-            for seconds in timings(nest, options, chip, device):
-                times.append(seconds)
-                progress.advance(bar)
-            if min(times) == math.inf:
-                continue
-            good_enough = min(times) * (1 + _NOISE)
-            winners[nest] = next(c for c, t in zip(options, times, strict=True) if t <= good_enough)
-            cache.write(_path(nest, chip, device), repr(winners[nest]).encode())
+    """The best config for each nest that has a choice, on the device of this name."""
+    choices = {nest: every[:_MOST_TRIED] for nest, every in candidates.items() if len(every) > 1}
+    winners = {}
+    for number, (nest, options) in enumerate(choices.items(), 1):
+        title, console = f"Tuning kernel {number} of {len(choices)}", Console(stderr=True)
+        times = _timings(nest, options, chip, timer)
+        shown = track(times, title, len(options), console=console, transient=True)
+        subject = f"{device} {chip.name} {chip.processors} {nest.digest} {nest}"
+        if (place := fastest(subject, [*map(repr, options)], shown, _NOISE)) is not None:
+            winners[nest] = options[place]
     return winners
 
 
-def timings(nest: Nest, options: Sequence[Schedule], chip: Chip, device: Bench) -> Iterator[float]:
+def _timings(nest: Nest, options: Sequence[Schedule], chip: Chip, timer: Timer) -> Iterator[float]:
     """Each config's seconds for one launch, in a row of launches as a model has them."""
     operands = _operands(nest)
     plans: list[Plan | None] = []
@@ -78,14 +72,13 @@ def timings(nest: Nest, options: Sequence[Schedule], chip: Chip, device: Bench) 
         except KernelError:  # it does not fit the chip after all
             plans.append(None)
     generate([plan.launches[0].kernel for plan in plans if plan], chip)  # all at once, in parallel
-    loaded = None
     for plan in plans:
         if plan is None:
             yield math.inf
             continue
-        loaded = device.load_plan(plan, chip)  # the last one still holds the weights
+        measure = timer(plan)  # the last one still holds the weights
         try:
-            yield loaded.time_run({}, _REPEATS) / len(operands)
+            yield measure(_REPEATS) / len(operands)
         except InputError:  # made-up indices were out of range
             yield math.inf
 
@@ -111,8 +104,3 @@ def _operands(nest: Nest) -> list[Mapping[Slot, Buffer]]:
     weights = sum(slot.size * slot.dtype.bytes for slot in slots if slot.is_constant)
     launches = max(2, min(_MOST_LAUNCHES, -(-_COLD_BYTES // max(weights, nest.traffic // 8, 1))))
     return [shared | {s: made_up(s) for s in slots if s.is_constant} for _ in range(launches)]
-
-
-def _path(nest: Nest, chip: Chip, device: Bench) -> Path:
-    """A winner is known by its text, so one that no longer exists is simply searched for again."""
-    return cache.path("tuning", f"{device.name} {chip.name} {chip.processors} {nest.digest} {nest}")

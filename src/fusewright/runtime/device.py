@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import math
+import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.system import host_memory
-from fusewright.errors import InputError
+from fusewright.errors import DeviceError, InputError
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.kernel.ir import Kernel
 from fusewright.plan.arena import plan_arena
 from fusewright.plan.launches import Plan
 from fusewright.plan.overlap import check_overlap
 from fusewright.runtime import dlpack, host
+from fusewright.simulator import Report
 from fusewright.target.chip import Chip
 from fusewright.target.compile import Code, generate
+
+_NO_CLOCK = "the simulator checks kernels, and cannot time them"
 
 
 class AnyArray(Protocol):
@@ -38,16 +42,17 @@ class AnyArray(Protocol):
 Feeds = Mapping[str, AnyArray]
 
 
-class LiveFeeds(dict[str, AnyArray]):
-    """For a plan with spare capacity: these, and the outputs, may be smaller than its buffers."""
+class LiveSizes(NamedTuple):
+    """What a run uses of a plan with spare capacity. Its arrays lie at their buffers' fronts."""
 
-    def __init__(self, feeds: Feeds, output_shapes: Mapping[str, tuple[int, ...]]) -> None:
-        super().__init__(feeds)
-        self.output_shapes = output_shapes
+    scalars: tuple[int, ...]
+    shapes: Mapping[str, tuple[int, ...]]  # of the outputs
+
+    def shape(self, output: Buffer) -> tuple[int, ...]:
+        return self.shapes.get(output.name, output.shape)
 
 
-def live_shape(output: Buffer, feeds: Feeds) -> tuple[int, ...]:
-    return feeds.output_shapes[output.name] if isinstance(feeds, LiveFeeds) else output.shape
+EXACT = LiveSizes((), {})
 
 
 class CompiledPlan:
@@ -70,25 +75,51 @@ class CompiledPlan:
         kernels = list(dict.fromkeys(launch.kernel for launch in launches))
         return dict(zip(kernels, generate(kernels, self.chip), strict=True))
 
+    def check_room(self, device: str, free_bytes: int) -> None:
+        """Counts what a run writes, since inputs and weights may be on the device already.
+
+        A host lends memory that it does not have, and kills the process that then uses it.
+        """
+        outputs = self.plan.outputs
+        if (needed := self.arena.bytes + sum(output.bytes for output in outputs)) <= free_bytes:
+            return
+        largest = max([*outputs, *self.arena.offsets], key=lambda buffer: buffer.bytes)
+        name = f"the output {largest.name!r}"
+        if largest.role is not Role.OUTPUT:
+            writer = next(each for each in self.plan.launches if largest in each.arguments)
+            name = f"a result of node {writer.origins[-1]!r}" if writer.origins else "a temporary"
+        raise DeviceError(
+            f"a run needs {needed:,} bytes of memory, but {device} has {free_bytes:,} free: "
+            f"{name} is {largest.dtype}{list(largest.shape)}; "
+            "use smaller shapes, or a device with more memory"
+        )
+
 
 class LoadedPlan(ABC):
     """A plan on a device. Feeds have the plan's types and shapes; any thread may call."""
 
     @abstractmethod
-    def run(self, feeds: Feeds) -> dict[str, AnyArray]:
+    def run(self, feeds: Feeds, live: LiveSizes = EXACT) -> dict[str, AnyArray]:
         """The outputs by name, which no later run overwrites."""
 
-    @abstractmethod
-    def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
-        """The median seconds of all launches together, without copies to or from the host."""
+    def run_at(self, addresses: list[int], scalars: tuple[Any, ...], stream: int) -> Report | None:
+        """Runs on the caller's memory, whose sizes and alignment the caller has checked.
 
-    @abstractmethod
-    def time_launches(self, feeds: Feeds, repeats: int = 30) -> list[float]:
+        A GPU queues the run on the stream with this handle, or for 0 on the default one, and does
+        not wait. Only the simulator gives a report, which is of the last launch.
+        """
+        raise NotImplementedError
+
+    def time_runs(self, feeds: Feeds, repeats: int, live: LiveSizes = EXACT) -> list[float]:
+        """Samples of the seconds of all launches together, without copies to or from the host."""
+        raise DeviceError(_NO_CLOCK)
+
+    def time_launches(self, feeds: Feeds, repeats: int, live: LiveSizes = EXACT) -> list[float]:
         """The median seconds of each launch alone."""
+        raise DeviceError(_NO_CLOCK)
 
-    def time_runs(self, feeds: Feeds, repeats: int = 30) -> list[float]:
-        """Each of the times whose median `time_run` gives."""
-        return [self.time_run(feeds, 1) for _ in range(repeats)]
+    def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
+        return statistics.median(self.time_runs(feeds, repeats))
 
     def wait(self) -> None:  # noqa: B027
         """Returns once its runs are done, and raises what they found."""
@@ -113,6 +144,7 @@ class Device(Arrays, ABC):
     """Plans that are loaded by one `Device` object share their constants.
 
     State is a feed that a run changes where it lies. The defaults here keep it on the host.
+    A device `is_lent` if another library allocates its plans' outputs, and calls their `run_at`.
     """
 
     name: str
@@ -120,9 +152,6 @@ class Device(Arrays, ABC):
 
     @abstractmethod
     def load(self, compiled: CompiledPlan) -> LoadedPlan: ...
-
-    def load_plan(self, plan: Plan, chip: Chip) -> LoadedPlan:
-        return self.load(CompiledPlan(plan, chip))
 
     def zeros(self, dtype: DType, shape: tuple[int, ...]) -> AnyArray:
         """An array in this device's memory, which any of its plans can take as state."""

@@ -14,6 +14,7 @@ from fusewright.errors import InputError
 CPU, CUDA, CUDA_HOST, ROCM, CUDA_MANAGED = 1, 2, 3, 10, 13
 HOST_KINDS = (CPU, CUDA_HOST)
 UNORDERED = -1  # the stream of a consumer that orders its own work
+DEFAULT_STREAMS = {CUDA: 1, ROCM: 0}  # CUDA's is its legacy stream, which is PyTorch's default too
 _KIND_NAMES = {CUDA: "CUDA device", CUDA_MANAGED: "CUDA device", ROCM: "ROCm device"}
 
 _FAMILIES = {"i": 0, "u": 1, "f": 2, "bf": 4, "bool": 6, "f8e4m3": 10, "f8e5m2": 12}
@@ -114,6 +115,11 @@ class ExportedMemory:
         if 0 in self.shape:  # its address may be null
             return np.empty(self.shape, self.dtype)
         return np.asarray(self).view(self.dtype)
+
+
+def host_array(address: int, dtype: DType, size: int) -> Array:
+    """The caller keeps the memory alive."""
+    return ExportedMemory(address, dtype.numpy, (size,), None, None).as_host_array()
 
 
 def borrow(value: Any, stream: int | None = None) -> ExportedMemory:

@@ -14,6 +14,8 @@ from fusewright.plan.arena import ALIGNMENT
 
 
 class HostBlock:
+    """`address` is where the device sees the bytes that the host sees as `array`."""
+
     def __init__(self, array: Array) -> None:
         self.array = array
         self.address: int = array.ctypes.data

@@ -2,31 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from fusewright.core.dtypes import Array
 from fusewright.core.system import forking, host_memory
-from fusewright.errors import DeviceError, KernelError
+from fusewright.errors import KernelError
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.graph.nodes import LIVE_EXTENTS, Limit
+from fusewright.graph.nodes import Limit
+from fusewright.kernel.ir import Scalar
 from fusewright.plan.launches import Launch
-from fusewright.runtime import host
-from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LoadedPlan, live_shape
+from fusewright.runtime import dlpack, host
+from fusewright.runtime.device import (
+    EXACT,
+    AnyArray,
+    CompiledPlan,
+    Device,
+    Feeds,
+    LiveSizes,
+    LoadedPlan,
+)
 from fusewright.runtime.faults import Faults
-from fusewright.runtime.room import check_room
+from fusewright.runtime.workspace import converted
 from fusewright.simulator import Report, simulate
 
 _POISON = 0xFF  # NaN in every float type
-_NO_CLOCK = "the simulator checks kernels, and cannot time them"
 
 
 class SimulatorDevice(Device):
     name = "the simulator"
 
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
-        check_room(compiled, "the host", host_memory.available_bytes())
+        compiled.check_room("the host", host_memory.available_bytes())
         return SimulatedPlan(compiled)
 
 
@@ -44,30 +54,43 @@ class SimulatedPlan(LoadedPlan):
         self._counters = compiled.buffers(Role.COUNTER)
         self._packed = _unwritten(compiled.buffers(Role.PACKED))
         for launch in self._plan.setup:
-            _launch(launch, self._resident, self._packed, self._banks)
+            _launch(launch, self._resident, self._packed, {}, self._banks)
         self.reports: list[Report] = []
 
-    def run(self, feeds: Feeds) -> dict[str, AnyArray]:
+    def run(self, feeds: Feeds, live: LiveSizes = EXACT) -> dict[str, AnyArray]:
         plan = self._plan
-        arrays = self._resident | {b: _flat(host.argument(b, feeds[b.name])) for b in plan.inputs}
-        arrays |= {buffer: _zeros(buffer) for buffer in (*plan.outputs, *self._counters)}
+        arrays = {b: _flat(host.argument(b, feeds[b.name])) for b in plan.inputs}
+        arrays |= {buffer: _zeros(buffer) for buffer in plan.outputs}
+        self._launch_all(arrays, live.scalars)
+        return {b.name: host.front(arrays[b], live.shape(b)) for b in plan.outputs}
+
+    def run_at(self, addresses: list[int], scalars: tuple[Any, ...], stream: int) -> Report:
+        given = zip((*self._plan.inputs, *self._plan.outputs), addresses, strict=True)
+        arrays = {b: dlpack.host_array(address, b.dtype, b.size) for b, address in given}
+        return self._launch_all(arrays, scalars)[-1]
+
+    def _launch_all(self, given: Mapping[Buffer, Array], scalars: Sequence[Any]) -> list[Report]:
+        plan, numbers = self._plan, converted(self._plan, scalars)
+        if plan.extents:
+            given = {**given, plan.extents: np.array(scalars, np.int32)}
+        arrays = {**self._resident, **given, **{b: _zeros(b) for b in self._counters}}
         arena = host.allocate(self._arena.bytes).array
         for buffer, start in self._arena.offsets.items():
             arrays[buffer] = arena[start : start + buffer.bytes].view(buffer.dtype.numpy)
         written = self._packed | _unwritten([*self._arena.offsets, *plan.outputs])
-        for buffer in (each for each in plan.inputs if arrays[each].size < each.size):
-            given, arrays[buffer] = arrays[buffer], _zeros(buffer)
-            arrays[buffer][: given.size] = given
-            written[buffer] = np.arange(buffer.size) < given.size  # the rest is not the caller's
+        for buffer, front in given.items():
+            if front.size < buffer.size:  # the rest is not the caller's
+                arrays[buffer] = _zeros(buffer)
+                arrays[buffer][: front.size] = front
+                written[buffer] = np.arange(buffer.size) < front.size
         pending = dict(plan.limits)
         with self._lock:
+            reports = self.reports = []
             try:
-                self.reports = []
                 for launch in plan.launches:
                     for buffer in pending.keys() & launch.arguments:
-                        extents = np.asarray(feeds[LIVE_EXTENTS])
-                        _poison(arrays[buffer], written[buffer], pending.pop(buffer), extents)
-                    self.reports.append(_launch(launch, arrays, written, self._banks))
+                        _poison(arrays[buffer], written[buffer], pending.pop(buffer), scalars)
+                    reports.append(_launch(launch, arrays, written, numbers, self._banks))
             finally:
                 self._faults.check()
         for buffer in plan.outputs:
@@ -76,27 +99,30 @@ class SimulatedPlan(LoadedPlan):
                     f"no launch writes {len(missing)} of the {buffer.size} elements of output "
                     f"{buffer.name!r}; the first is at offset {missing[0]}"
                 )
-        return {b.name: host.front(arrays[b], live_shape(b, feeds)) for b in plan.outputs}
-
-    def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
-        raise DeviceError(_NO_CLOCK)
-
-    def time_launches(self, feeds: Feeds, repeats: int = 30) -> list[float]:
-        raise DeviceError(_NO_CLOCK)
+        return reports
 
 
 def _launch(
-    launch: Launch, arrays: dict[Buffer, Array], written: dict[Buffer, Array], banks: int
+    launch: Launch,
+    arrays: Mapping[Buffer, Array],
+    written: Mapping[Buffer, Array],
+    numbers: Mapping[Scalar, Any],
+    banks: int,
 ) -> Report:
-    masks = [written.get(buffer) for buffer in launch.arguments]
-    report = simulate(launch.kernel, [arrays[b] for b in launch.arguments], masks, banks=banks)
+    kernel = (
+        replace(launch.kernel, blocks=numbers[launch.blocks]) if launch.blocks else launch.kernel
+    )
+    masks, scalars = [*map(written.get, launch.arguments)], [numbers[s] for s in launch.scalars]
+    report = simulate(
+        kernel, [arrays[b] for b in launch.arguments], masks, banks=banks, scalars=scalars
+    )
     for buffer in launch.arguments:
         if buffer.role is Role.COUNTER and arrays[buffer].any():
             raise KernelError(f"{launch.kernel.name} does not leave its counter {buffer} at zero")
     return report
 
 
-def _poison(array: Array, written: Array, limits: Sequence[Limit], extents: Array) -> None:
+def _poison(array: Array, written: Array, limits: Sequence[Limit], extents: Sequence[int]) -> None:
     """A dead element may be read unwritten, so it holds what would spoil any result it reached."""
     for stride, capacity, slot in limits:
         dead = np.s_[:, extents[slot] :]

@@ -1,56 +1,83 @@
-"""The memory that a loaded plan owns, and where the caller's buffers go in its launches."""
+"""The memory that a loaded plan owns, and the arguments of its launches."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from fusewright.core.dtypes import Array
+from fusewright.core.dtypes import Array, DType
+from fusewright.errors import InputError
 from fusewright.fusion.buffer import Buffer, Role
+from fusewright.kernel.ir import Scalar
 from fusewright.plan.arena import ALIGNMENT
+from fusewright.plan.launches import Plan
 from fusewright.runtime.constants import Block, Resident
 from fusewright.runtime.device import CompiledPlan
-from fusewright.runtime.faults import Faults
+
+_WORDS = {DType.I32: "i4x", DType.U32: "I4x", DType.F32: "f4x"}
+_WORDS |= {DType.I64: "q", DType.U64: "Q", DType.F64: "d"}
+_UNFIT = struct.error, OverflowError, TypeError
 
 
 class Workspace:
-    """`arguments[i]` holds the addresses that launch i is given, and never moves."""
+    """`words` has 8 bytes for each buffer and each scalar, those that a run supplies first.
+
+    It never moves. Launch i takes the words at `arguments[i]`, and `grids[i]` is the place of its
+    number of blocks, if a run supplies that.
+    """
 
     def __init__(
         self,
         compiled: CompiledPlan,
         constants: Mapping[Buffer, Resident],
-        faults: Faults,
+        others: Mapping[Buffer, int],
         zeroed: Callable[[int], Block],
     ) -> None:
-        launches = compiled.plan.launches
+        """`others` has the addresses of the fault flags and of the extents."""
+        plan = self._plan = compiled.plan
         offsets, size = dict(compiled.arena.offsets), compiled.arena.bytes
         for counter in compiled.buffers(Role.COUNTER):
             offsets[counter] = size
             size += -(-counter.bytes // ALIGNMENT) * ALIGNMENT
-        self._constants, self._scratch = constants, zeroed(size)
-        own = {buffer: self._scratch.address + offset for buffer, offset in offsets.items()}
-        own |= {buffer: resident.block.address for buffer, resident in constants.items()}
-        own |= faults.addresses
-        self.arguments = [address_table(own.get(b, 0) for b in each.arguments) for each in launches]
-        self._uses: dict[Buffer, list[tuple[int, int]]] = {}
-        for place, launch in enumerate(launches):
-            for position, buffer in enumerate(launch.arguments):
-                if buffer not in own:
-                    self._uses.setdefault(buffer, []).append((place, position))
-        self._bound: dict[Buffer, int] = {}
-        self.inputs = [buffer for buffer in compiled.plan.inputs if buffer in self._uses]
+        own = {buffer: resident.block.address for buffer, resident in constants.items()}
+        own |= others
+        if offsets:
+            self._scratch = zeroed(size)
+            own |= {buffer: self._scratch.address + offset for buffer, offset in offsets.items()}
+        self._constants, self.has_memory = constants, bool(own)
+        given = *plan.inputs, *plan.outputs
+        order = *given, *plan.scalars, *own
+        place = {each: n for n, each in enumerate(order)}
+        self.words = address_table([0] * (len(order) - len(own)) + [*own.values()])
+        self.arguments = [[place[a] for a in (*e.arguments, *e.scalars)] for e in plan.launches]
+        self.grids = [place[each.blocks] if each.blocks else None for each in plan.launches]
+        layout = "Q" * len(given) + "".join(_WORDS[scalar.dtype] for scalar in plan.scalars)
+        self._pack_into, self._bytes = struct.Struct(f"={layout}").pack_into, self.words.data
+        self._count = len(plan.scalars)
 
-    def launches_with(self, buffer: Buffer) -> set[int]:
-        return {place for place, _ in self._uses.get(buffer, ())}
+    def pack(self, addresses: Sequence[int], scalars: Sequence[Any]) -> None:
+        try:
+            self._pack_into(self._bytes, 0, *addresses, *scalars[: self._count])
+        except _UNFIT:
+            converted(self._plan, scalars)
+            raise
 
-    def bind(self, buffer: Buffer, address: int) -> None:
-        """Points every use of an input or an output at `address`."""
-        if self._bound.get(buffer) != address:
-            for place, position in self._uses.get(buffer, ()):
-                self.arguments[place][position] = address
-            self._bound[buffer] = address
+
+def converted(plan: Plan, scalars: Sequence[Any]) -> dict[Scalar, Any]:
+    """The value that each scalar has in its own type. Raises InputError if one does not fit."""
+    values = {}
+    for scalar, given in zip(plan.scalars, scalars, strict=False):
+        word = struct.Struct(f"={_WORDS[scalar.dtype]}")
+        try:
+            (values[scalar],) = word.unpack(word.pack(given))
+        except _UNFIT:
+            name = next(e.kernel.name for e in plan.launches if scalar in (*e.scalars, e.blocks))
+            problem = f"{given!r} is not {scalar.dtype}"
+            raise InputError(f"argument `{scalar.name}` of {name}: {problem}") from None
+    return values
 
 
 def address_table(addresses: Iterable[int]) -> Array:

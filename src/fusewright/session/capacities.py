@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from fusewright.core.extents import (
     Assumptions,
@@ -18,9 +16,9 @@ from fusewright.core.extents import (
 )
 from fusewright.core.index import Size
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.onnx.model import InputSpec, NeedsValues
-from fusewright.graph.nodes import LIVE_EXTENTS, LIVE_SLOTS, Graph, LiveShapes, Shape
-from fusewright.runtime.device import Feeds, LiveFeeds
+from fusewright.frontend.inputs import NeedsValues
+from fusewright.graph.nodes import Graph, LiveShapes, Shape
+from fusewright.runtime.device import LiveSizes
 
 # The first capacity of a leading axis, of a decoder's cache, and of any other axis.
 LEAST_BATCH, LEAST_CACHE, LEAST_LENGTH = 32, 4096, 512
@@ -31,7 +29,7 @@ Sizes = dict[str, int]
 Dimensions = tuple[int | str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Coverage:
     """The sizes that one program can run."""
 
@@ -48,26 +46,29 @@ class Coverage:
             and self.assumptions.hold_for(sizes)
         )
 
-    def feeds(self, tensors: Feeds, sizes: Sizes) -> LiveFeeds:
-        slots = np.zeros(LIVE_SLOTS, np.int32)
-        slots[: len(self.live.slots)] = [measure(index, sizes) for index in self.live.slots]
+    def at(self, sizes: Sizes) -> LiveSizes:
         shapes = {
             name: tuple(measure(extent, sizes) for extent in extents)
             for name, extents in self.live.outputs.items()
         }
-        return LiveFeeds({**tensors, LIVE_EXTENTS: slots}, shapes)
+        return LiveSizes(tuple(measure(index, sizes) for index in self.live.slots), shapes)
 
 
 class History:
     """The sizes that a model has met. A dimension is dynamic from its second size on.
 
     Axes that share a name are one dimension, until the model takes shapes in which they differ.
+    A negative number, which PyTorch may pass, is the size of another dimension.
     """
 
-    def __init__(self, inputs: Mapping[str, InputSpec]) -> None:
-        self._declared = {
-            name: _named(name, spec.shape) for name, spec in inputs.items() if spec.shape
-        }
+    def __init__(
+        self,
+        declared: Mapping[str, Sequence[int | str | None] | None],
+        batches: Collection[str] | None = None,
+    ) -> None:
+        """`batches` are the dimensions that lead, by default the first of each shape of several."""
+        self._declared = {name: _named(name, shape) for name, shape in declared.items() if shape}
+        self._batches = batches
         self._first: Sizes = {}
         self._largest: Sizes = {}  # of the dimensions that have varied
         self._needed: set[str] = set()  # some operator must know these
@@ -109,15 +110,14 @@ class History:
                 continue
             except (ModelError, UnsupportedError, NeedsValues):
                 return None  # if the fault is the model's, the exact graph will say so in numbers
-            if graph.live is None:
-                return None
-            if not self._has_cache and _outlasts(graph.live, self._tokens(shapes)):
+            live = graph.live or LiveShapes((), {}, frozenset())  # no value may depend on them
+            if not self._has_cache and _outlasts(live, self._tokens(shapes)):
                 self._has_cache = True
                 continue
-            ceilings |= _affordable(graph.live, sizes, _allowed(assumptions, capacities))
+            ceilings |= _affordable(live, sizes, _allowed(assumptions, capacities))
             if capacities == self._capacities(shapes, sizes, ceilings):
                 fixed = {name: size for name, size in sizes.items() if name not in capacities}
-                return graph, Coverage(fixed, capacities, assumptions, graph.live)
+                return graph, Coverage(fixed, capacities, assumptions, live)
         return None
 
     def _dimensions(self, name: str, shape: Shape) -> Dimensions:
@@ -125,7 +125,7 @@ class History:
 
     def _axes(self, shapes: Mapping[str, Shape]) -> list[tuple[str, int]]:
         return [
-            (dimension, size)
+            (dimension, size) if size >= 0 else (f"-{dimension}", -size)
             for name, shape in shapes.items()
             for dimension, size in zip(self._dimensions(name, shape), shape, strict=True)
             if isinstance(dimension, str)
@@ -171,6 +171,7 @@ class History:
 
     def _capacities(self, shapes: Mapping[str, Shape], sizes: Sizes, ceilings: Sizes) -> Sizes:
         leading = {self._dimensions(n, shape)[0] for n, shape in shapes.items() if len(shape) > 1}
+        leading = leading if self._batches is None else {*self._batches}
         capacities = {}
         for name in sorted(sizes.keys() & self._largest.keys() - self._needed - self._step(shapes)):
             is_cache = self._has_cache and name not in self._tokens(shapes)
@@ -184,8 +185,14 @@ class History:
         extents: dict[int | str, int] = {
             name: extent_of(Size(name, 1, most).index) for name, most in capacities.items()
         }
+
+        def symbolic(dimension: int | str, size: int) -> int:
+            return (
+                extents.get(dimension, size) if size >= 0 else -extents.get(f"-{dimension}", -size)
+            )
+
         return {
-            name: tuple(map(extents.get, self._dimensions(name, shape), shape))
+            name: tuple(map(symbolic, self._dimensions(name, shape), shape))
             for name, shape in shapes.items()
         }
 

@@ -1,101 +1,230 @@
-"""A model on a target, compiled for its first shapes and then for ranges of them. Internal."""
+"""A model on a target, compiled for its first sizes and then for ranges of them. Internal."""
 
 from __future__ import annotations
 
 import copy
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping
-from contextlib import suppress
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from fusewright import passes
 from fusewright.core.dtypes import Array
+from fusewright.core.recent import Recent
 from fusewright.core.system import forking
 from fusewright.errors import InputError
-from fusewright.frontend.onnx.model import InputSpec, NeedsValues
-from fusewright.frontend.onnx.stage import Rest, Stage
+from fusewright.frontend.inputs import InputSpec, NeedsValues
 from fusewright.graph.nodes import Graph, Shape
 from fusewright.plan import tuning
-from fusewright.plan.launches import Launch, Plan
-from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LoadedPlan
+from fusewright.plan.launches import Plan
+from fusewright.runtime.device import (
+    EXACT,
+    AnyArray,
+    CompiledPlan,
+    Device,
+    Feeds,
+    LiveSizes,
+    LoadedPlan,
+)
 from fusewright.runtime.targets import Target
 from fusewright.session.capacities import Coverage, History
 from fusewright.session.signature import Signature
-from fusewright.session.stages import GraphBuilder, Preparer, Staged, rest_of
-from fusewright.target.compile import Code
+from fusewright.session.stages import GraphBuilder, Host, rest_of, typed
 
-__all__ = ["Executable", "GraphBuilder", "Snapshot", "Specialisation"]
+if TYPE_CHECKING:
+    from fusewright.frontend.onnx.stage import Rest, Stage
 
-MOST_SPECIALISATIONS = 32
+MOST_SPECIALISATIONS, MOST_SIZES = 32, 64
 
 # Compiling and loading share tables across programs. A run of what is ready takes no part in this.
 _preparing = forking.lock()
 
 
-class Specialisation:
-    """The model at one set of shapes and of values that are used as shapes, or over `coverage`."""
+class Compiler:
+    """Makes plans for one device, where they share their constants and can share state.
 
-    def __init__(
-        self, compiled: CompiledPlan, coverage: Coverage | None = None, rest: Rest | None = None
-    ) -> None:
-        self.compiled, self.coverage = compiled, coverage
-        self.rest = rest  # the stages that follow, if any
-        self.loaded: LoadedPlan | None = None
+    `observe` is told what each plan was made from, which a program has no use for.
+    """
 
-
-@dataclass(frozen=True)
-class Snapshot:
-    """What an executable has compiled and learnt, apart from any device."""
-
-    history: History
-    used_as_shapes: tuple[str, ...]
-    plans: tuple[tuple[_Key, CompiledPlan, Coverage | None], ...]  # the latest run's is last
-
-
-class Executable:
     def __init__(
         self,
-        signature: Signature,
-        build: GraphBuilder,
         target: Target,
+        device: Device | None = None,
         *,
         tune: bool = False,
-        device: Device | None = None,
-        lazy: bool = False,
+        observe: Callable[[Plan, passes.Derivation], None] | None = None,
     ) -> None:
-        """Executables that are given one `device` share their constants, and can share state.
-
-        One that is not `lazy` compiles at once, if its shapes are all known.
-        """
-        self.signature, self.target, self._build = signature, target, build
-        if device is not None:
-            self.device = device
         if tune and target.simulate:
             raise InputError("`tune` times kernels on a device, so it cannot go with `simulate`")
-        self._tuner = partial(tuning.tune, chip=target.chip, device=self.device) if tune else None
-        self._used_as_shapes: tuple[str, ...] = ()
-        self._history = History(signature.inputs)
-        self._recent: OrderedDict[_Key, Specialisation] = OrderedDict()
-        self._general: list[tuple[_Key, Specialisation]] = []  # a copy, for any thread to read
-        self._latest: Specialisation | None = None
-        if not lazy and (shapes := signature.static_shapes) is not None:
-            with _preparing, suppress(NeedsValues):
-                self._latest = self._compile(shapes, {})
-                if not target.named:
-                    self._load(self._latest)
-
-    @classmethod
-    def from_graph(cls, graph: Graph, target: Target, device: Device | None = None) -> Executable:
-        specs = [InputSpec(each.name, each.dtype, each.shape, False) for each in graph.inputs]
-        return cls(Signature(specs), lambda shapes, values: graph, target, device=device)
+        if device is not None:
+            self.device = device
+        self.target, self._observe = target, observe
+        self._tuned_on = self.device.name if tune else None
 
     @cached_property
     def device(self) -> Device:
         return self.target.open()
+
+    def compile(self, graph: Graph) -> CompiledPlan:
+        chip, name = self.target.chip, self._tuned_on
+        tuner = partial(tuning.tune, chip=chip, device=name, timer=self._timer) if name else None
+        compiled = CompiledPlan(passes.plan(graph, chip, tuner, self._observe), chip)
+        if not self.target.simulate:
+            _ = compiled.code  # so that a chip that is absent gets its errors now too
+        return compiled
+
+    def _timer(self, plan: Plan) -> Callable[[int], float]:
+        return partial(self.device.load(CompiledPlan(plan, self.target.chip)).time_run, {})
+
+
+class PlanKey(NamedTuple):
+    """A plan is for exactly these shapes or for a `Coverage`, and for values used as shapes."""
+
+    shapes: Hashable
+    values: Hashable
+
+
+class Specialisation:
+    """A plan, and in `rest` the host's steps and the stages that follow it, if any."""
+
+    def __init__(
+        self, key: PlanKey, compiled: CompiledPlan, rest: Rest | None, compiler: Compiler
+    ) -> None:
+        self.key, self.compiled, self.rest, self.compiler = key, compiled, rest, compiler
+        self.coverage = key.shapes if isinstance(key.shapes, Coverage) else None
+        self.ran = [compiled]  # by the latest run, in order; a loop's comes once for each trip
+        self.stages: WeakKeyDictionary[Stage, Executable] = WeakKeyDictionary()
+        self.lock = forking.lock()  # for a run of several stages
+        self._loaded: LoadedPlan | None = None
+
+    def load(self) -> LoadedPlan:
+        if self._loaded is None:
+            with _preparing:
+                self._loaded = self._loaded or self.compiler.device.load(self.compiled)
+        return self._loaded
+
+
+class SizedPlan:
+    """A plan on its device, at one set of sizes. Its runs and times include the host's steps."""
+
+    def __init__(self, whole: Specialisation, live: LiveSizes) -> None:
+        self.whole, self.plan, self.live, self.loaded = (
+            whole,
+            whole.compiled.plan,
+            live,
+            whole.load(),
+        )
+        self.notes: Any = None  # what its caller has worked out for these sizes
+
+    def run(self, feeds: Feeds) -> dict[str, AnyArray]:
+        return self._run_stages(feeds) if self.whole.rest else self.loaded.run(feeds, self.live)
+
+    def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
+        return statistics.median(self.time_runs(feeds, repeats))
+
+    def time_runs(self, feeds: Feeds, repeats: int = 30) -> list[float]:
+        """By the wall clock, if the host takes part."""
+        if self.whole.rest:
+            return wall_times(partial(self.run, feeds), repeats)
+        return self.loaded.time_runs(feeds, repeats, self.live)
+
+    def time_launches(self, feeds: Feeds, repeats: int = 30) -> list[float]:
+        timed: dict[CompiledPlan, list[float]] = {}
+
+        def time_once(stage: SizedPlan, feeds: Feeds) -> None:
+            if (compiled := stage.whole.compiled) not in timed:
+                timed[compiled] = stage.loaded.time_launches(feeds, repeats, stage.live)
+
+        if self.whole.rest:
+            self._run_stages(feeds, time_once)
+        else:
+            time_once(self, feeds)
+        return [seconds for compiled in self.whole.ran for seconds in timed[compiled]]
+
+    def _run_stages(
+        self, given: Feeds, watch: Callable[[SizedPlan, Feeds], None] | None = None
+    ) -> dict[str, AnyArray]:
+        whole, device = self.whole, self.whole.compiler.device
+        ran: list[SizedPlan] = []
+
+        def run(sized: SizedPlan, feeds: Feeds) -> tuple[Feeds, Rest | None]:
+            ran.append(sized)
+            if watch:
+                watch(sized, feeds)
+            return sized.loaded.run(feeds, sized.live), sized.whole.rest
+
+        def run_stage(stage: Stage, feeds: Feeds) -> tuple[Feeds, Rest | None]:
+            if stage not in whole.stages:
+                known = typed(stage, feeds)
+                whole.stages[stage] = Executable(
+                    Signature(known.inputs), known.graph, whole.compiler
+                )
+            return run(*whole.stages[stage].prepare(feeds))
+
+        with whole.lock:
+            feeds = {name: device.resident(tensor) for name, tensor in given.items()}
+            try:
+                outputs = Host(run_stage, device).finish(feeds, *run(self, feeds))
+            finally:
+                with ExitStack() as waits:  # past one that raises, so that no fault is left behind
+                    for loaded in {each.loaded for each in ran}:
+                        waits.callback(loaded.wait)
+            whole.ran = [each.whole.compiled for each in ran]
+        if all(isinstance(each, np.ndarray) for each in given.values()):
+            return {name: np.asarray(tensor) for name, tensor in outputs.items()}
+        return {name: device.resident(tensor) for name, tensor in outputs.items()}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a cache has compiled and learnt, apart from any device."""
+
+    history: History | None
+    used_as_shapes: tuple[str, ...]
+    plans: dict[PlanKey, CompiledPlan]  # the latest run's is last
+
+
+class PlanCache:
+    """A model's plans by size. Without a `history`, each set of sizes has a plan of its own."""
+
+    def __init__(
+        self,
+        build: GraphBuilder,
+        compiler: Compiler,
+        history: History | None = None,
+        compiling: Callable[[Mapping[str, Shape]], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """`compiling` encloses the making of the plan for some shapes."""
+        self.compiler, self._build, self._history, self._compiling = (
+            compiler,
+            build,
+            history,
+            compiling,
+        )
+        self._used_as_shapes: tuple[str, ...] = ()
+        self._plans = Recent[PlanKey, Specialisation](MOST_SPECIALISATIONS)
+        self._sized = Recent[Hashable, SizedPlan](MOST_SIZES)
+        self._latest: Specialisation | None = None
+
+    def plan_for(
+        self, shapes: Mapping[str, Shape], feeds: Feeds = MappingProxyType({})
+    ) -> SizedPlan:
+        """Compiles and loads it if need be. Only the feeds that are used as shapes are read."""
+        key: Hashable = *shapes, *shapes.values()
+        if self._used_as_shapes:
+            key = _key(shapes, self._values(feeds))
+        sized = self._sized.get(key) or self._sized.keep(key, self._fit(shapes, feeds))
+        if sized.whole is not self._latest:
+            self._latest = sized.whole
+            self._plans.use(sized.whole.key)
+        return sized
 
     @property
     def latest(self) -> Specialisation:
@@ -112,135 +241,128 @@ class Executable:
 
     @property
     def loaded(self) -> LoadedPlan:
-        return self._load(self.latest)
-
-    @property
-    def launched(self) -> list[tuple[Launch, Code]]:
-        """Every launch of the latest run, in order."""
-        latest = self.latest
-        plans = latest.loaded.ran if isinstance(latest.loaded, Staged) else [latest.compiled]
-        return [
-            (launch, each.code[launch.kernel]) for each in plans for launch in each.plan.launches
-        ]
+        return self.latest.load()
 
     def snapshot(self) -> Snapshot:
         with _preparing:
-            items = sorted(self._recent.copy().items(), key=lambda item: item[1] is self._latest)
-            plans = tuple((key, s.compiled, s.coverage) for key, s in items if s.rest is None)
+            plans = {each.key: each.compiled for each in self._plans.entries() if not each.rest}
             return Snapshot(copy.deepcopy(self._history), self._used_as_shapes, plans)
 
     def restore(self, snapshot: Snapshot) -> None:
-        """Takes the plans that an executable of the same model compiled before."""
+        """Takes the plans that were compiled for the same model before."""
         with _preparing:
             self._history, self._used_as_shapes = snapshot.history, snapshot.used_as_shapes
-            for key, compiled, coverage in snapshot.plans:
-                self._latest = self._add(key, Specialisation(compiled, coverage))
+            for key, compiled in snapshot.plans.items():
+                self._latest = self._plans.keep(
+                    key, Specialisation(key, compiled, None, self.compiler)
+                )
 
-    def prepare(self, feeds: Mapping[str, object]) -> tuple[LoadedPlan, dict[str, AnyArray]]:
-        """Checks a caller's feeds. Gives the plan for them, and the feeds as it takes them."""
-        tensors = self.signature.accept(feeds, self.device.accept)
-        shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        values = self._values(tensors)
-        key = _key(shapes, values)
-        try:
-            self._recent.move_to_end(key)
-            found = self._recent[key]
-        except KeyError:
-            self.signature.check_shapes(shapes)
-            found = self._covering(shapes, values) or self._specialise(shapes, tensors)
-        self._latest = found
-        if found.coverage:
-            tensors = found.coverage.feeds(tensors, self._history.sizes(shapes))
-        return found.loaded or self._load(found), tensors
-
-    def _values(self, tensors: Feeds) -> dict[str, Array]:
+    def _values(self, feeds: Feeds) -> dict[str, Array]:
         """Copies, since a graph may keep them as constants."""
-        specs = self.signature.inputs
-        return {n: np.array(tensors[n], specs[n].dtype.numpy) for n in self._used_as_shapes}
+        return {
+            n: np.array(feeds[n], feeds[n].dtype.newbyteorder("=")) for n in self._used_as_shapes
+        }
 
-    def _covering(
+    def _fit(self, shapes: Mapping[str, Shape], feeds: Feeds) -> SizedPlan:
+        if (found := self._find(shapes, self._values(feeds))) is None:
+            with self._compiling(shapes):
+                found = self._latest = self._specialise(shapes, feeds)
+                found.load()
+        if found.coverage and self._history:
+            return SizedPlan(found, found.coverage.at(self._history.sizes(shapes)))
+        return SizedPlan(found, EXACT)
+
+    def _find(
         self, shapes: Mapping[str, Shape], values: Mapping[str, Array]
     ) -> Specialisation | None:
-        wanted = _key({}, values).values
-        for key, each in self._general:
-            if key.values == wanted and each.coverage and self._history.fits(each.coverage, shapes):
-                with suppress(KeyError):  # another thread has dropped it
-                    self._recent.move_to_end(key)
+        key = _key(shapes, values)
+        if (exact := self._plans.get(key)) or not self._history:
+            return exact
+        for each in reversed(self._plans.entries()):
+            if (
+                each.coverage
+                and each.key.values == key.values
+                and self._history.fits(each.coverage, shapes)
+            ):
                 return each
         return None
 
-    def _generalise(
-        self, shapes: Mapping[str, Shape], values: Mapping[str, Array]
-    ) -> Specialisation | None:
-        """Values that are new may change with every shape, so they get an exact plan."""
-        key = _key({}, values)._replace(shapes=object())
-        if values and not any(each.values == key.values for each in self._recent.copy()):
-            self._history.record(shapes)
-            return None
-        found = self._history.generalise(shapes, lambda symbolic: self._build(symbolic, values))
-        return found and self._keep(key, *found)
-
-    def _specialise(self, shapes: Mapping[str, Shape], tensors: Feeds) -> Specialisation:
+    def _specialise(self, shapes: Mapping[str, Shape], feeds: Feeds) -> Specialisation:
         with _preparing:
             while True:
-                values = self._values(tensors)
+                values = self._values(feeds)
                 try:
                     return (
-                        self._recent.get(_key(shapes, values))
-                        or self._covering(shapes, values)
+                        self._find(shapes, values)
                         or self._generalise(shapes, values)
-                        or self._compile(shapes, values)
+                        or self._keep(_key(shapes, values), self._build(shapes, values))
                     )
                 except NeedsValues as needed:
                     if values.keys() >= set(needed.names):
                         raise
                     self._used_as_shapes = tuple(sorted({*values, *needed.names}))
 
-    def _compile(self, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Specialisation:
-        return self._keep(_key(shapes, values), self._build(shapes, values))
+    def _generalise(
+        self, shapes: Mapping[str, Shape], values: Mapping[str, Array]
+    ) -> Specialisation | None:
+        """Values that are new may change with every shape, so they get an exact plan."""
+        if self._history is None:
+            return None
+        held = _key(shapes, values).values
+        if values and all(each.key.values != held for each in self._plans.entries()):
+            self._history.record(shapes)
+            return None
+        found = self._history.generalise(shapes, lambda symbolic: self._build(symbolic, values))
+        return found and self._keep(PlanKey(found[1], held), found[0])
 
-    def _keep(self, key: _Key, graph: Graph, coverage: Coverage | None = None) -> Specialisation:
-        chip = self.target.chip
-        compiled = CompiledPlan(passes.plan(graph, chip, self._tuner), chip)
-        if not self.target.simulate:
-            _ = compiled.code  # so that a chip that is absent gets its errors now too
-        return self._add(key, Specialisation(compiled, coverage, rest_of(graph)))
-
-    def _add(self, key: _Key, made: Specialisation) -> Specialisation:
-        self._recent[key] = made
-        if len(self._recent) > MOST_SPECIALISATIONS:
-            self._recent.popitem(last=False)
-        self._general = [item for item in self._recent.copy().items() if item[1].coverage][::-1]
-        return made
-
-    def _load(self, specialisation: Specialisation) -> LoadedPlan:
-        with _preparing:
-            if specialisation.loaded is None:
-                compiled, rest = specialisation.compiled, specialisation.rest
-                loaded = self.device.load(compiled)
-                if rest:
-                    start = partial(_open, self.target, self._tuner is not None, self.device)
-                    loaded = Staged(loaded, compiled, rest, self.device, start)
-                specialisation.loaded = loaded
-            return specialisation.loaded
+    def _keep(self, key: PlanKey, graph: Graph) -> Specialisation:
+        made = Specialisation(key, self.compiler.compile(graph), rest_of(graph), self.compiler)
+        self._sized.clear()  # they would hold on to a plan that is dropped, or pass over this one
+        return self._plans.keep(key, made)
 
 
-def _open(target: Target, tune: bool, device: Device, stage: Stage) -> Preparer:
-    signature = Signature(stage.inputs)
-    executable = Executable(signature, stage.graph, target, tune=tune, device=device, lazy=True)
+class Executable(PlanCache):
+    """For a model whose inputs a caller feeds by name."""
 
-    def prepare(feeds: Feeds) -> tuple[LoadedPlan, CompiledPlan, Feeds]:
-        loaded, tensors = executable.prepare(feeds)
-        return loaded, executable.latest.compiled, tensors
+    def __init__(self, signature: Signature, build: GraphBuilder, compiler: Compiler) -> None:
+        declared = {name: spec.shape for name, spec in signature.inputs.items()}
+        super().__init__(build, compiler, History(declared))
+        self.signature = signature
 
-    return prepare
+    @classmethod
+    def from_graph(cls, graph: Graph, target: Target, device: Device | None = None) -> Executable:
+        specs = [InputSpec(each.name, each.dtype, each.shape, False) for each in graph.inputs]
+        return cls(Signature(specs), lambda shapes, values: graph, Compiler(target, device)).ready()
+
+    def ready(self) -> Executable:
+        """Compiles at once, if its shapes are all known."""
+        if (shapes := self.signature.static_shapes) is not None:
+            with _preparing, suppress(NeedsValues):
+                self._latest = self._keep(_key(shapes, {}), self._build(shapes, {}))
+                if not self.compiler.target.named:
+                    self._latest.load()
+        return self
+
+    def prepare(self, feeds: Mapping[str, object]) -> tuple[SizedPlan, dict[str, AnyArray]]:
+        """Checks a caller's feeds. Gives the plan for them, and the feeds as it takes them."""
+        tensors = self.signature.accept(feeds, self.compiler.device.accept)
+        return self.plan_for({name: each.shape for name, each in tensors.items()}, tensors), tensors
+
+    def _fit(self, shapes: Mapping[str, Shape], feeds: Feeds) -> SizedPlan:
+        self.signature.check_shapes(shapes)
+        return super()._fit(shapes, feeds)
 
 
-class _Key(NamedTuple):
-    shapes: Hashable
-    values: Hashable
+def wall_times(call: Callable[[], object], repeats: int) -> list[float]:
+    """The seconds of each call, after two that warm it up."""
+    seconds = []
+    for _ in range(2 + repeats):
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+    return seconds[2:]
 
 
-def _key(shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> _Key:
+def _key(shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> PlanKey:
     held = [(name, value.shape, value.tobytes()) for name, value in values.items()]
-    return _Key(tuple(shapes.values()), tuple(held))
+    return PlanKey(tuple(shapes.items()), tuple(held))

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from fusewright.errors import InputError
+from fusewright.errors import InputError, ModelError
 from fusewright.runtime.targets import find_target
 from fusewright.session.executable import Executable
 from fusewright.session.recipe import Recipe
@@ -38,13 +38,14 @@ class Program:
         NumPy arrays in give NumPy arrays out. If any input is on the GPU (through DLPack), the
         outputs stay there, and the call does not wait for them.
         """
-        loaded, tensors = self._executable.prepare(feeds)
-        return loaded.run(tensors)
+        plan, tensors = self._executable.prepare(feeds)
+        return plan.run(tensors)
 
     @property
     def kernels(self) -> tuple[CompiledKernel, ...]:
         """Every launch of one run, in order. Where shapes vary, those of the latest run."""
-        codes = (code for _, code in self._executable.launched)
+        plans = self._executable.latest.ran
+        codes = (each.code[launch.kernel] for each in plans for launch in each.plan.launches)
         return tuple(CompiledKernel(code.name, code.assembly, code.binary) for code in codes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -54,7 +55,7 @@ class Program:
         programs.save(container.path_of(path), self._recipe, self._executable)
 
     def __repr__(self) -> str:
-        return f"<fusewright.Program for {self._executable.target.chip.name}>"
+        return f"<fusewright.Program for {self._executable.compiler.target.chip.name}>"
 
 
 def compile(
@@ -77,9 +78,14 @@ def compile(
     from fusewright.frontend.onnx.model import OnnxModel
 
     found = find_target(target, simulate=simulate)
-    if isinstance(model, str | os.PathLike) and container.is_saved(model):
-        raise InputError(f"{model} is a saved program, not an ONNX model; open it with `load`")
-    recipe = Recipe(OnnxModel(model), shapes, precision, tune=tune)
+    try:
+        source = OnnxModel(model)
+    except ModelError:
+        if isinstance(model, str | os.PathLike) and container.is_saved(model):
+            problem = f"{model} is a saved program, not an ONNX model; open it with `load`"
+            raise InputError(problem) from None
+        raise
+    recipe = Recipe(source, shapes, precision, tune=tune)
     return Program(recipe.executable(found), recipe)
 
 

@@ -12,13 +12,14 @@ from fusewright.core.dtypes import Array
 from fusewright.core.extents import is_dynamic
 from fusewright.core.system.build import this_build
 from fusewright.errors import InputError, ModelError
+from fusewright.frontend.inputs import InputSpec
 from fusewright.graph.nodes import Graph, Shape
 from fusewright.runtime.targets import Target
-from fusewright.session.executable import Executable
+from fusewright.session.executable import Compiler, Executable
 from fusewright.session.signature import Signature
 
 if TYPE_CHECKING:
-    from fusewright.frontend.onnx.model import InputSpec, OnnxModel
+    from fusewright.frontend.onnx.model import OnnxModel
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,12 @@ class Recipe:
     def executable(
         self, target: Target, *, lazy: bool = False, can_tune: bool = True
     ) -> Executable:
-        tune = self.tune and can_tune
+        """One that is not `lazy` compiles at once, if its shapes are all known."""
+        made = Executable(
+            self.signature, self.graphs, Compiler(target, tune=self.tune and can_tune)
+        )
         try:
-            return Executable(self.signature, self.graphs, target, tune=tune, lazy=lazy)
+            return made if lazy else made.ready()
         except ModelError as error:
             if not self.signature.hinted:
                 raise

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from fusewright.errors import InputError
-from fusewright.frontend.onnx.model import InputSpec
+from fusewright.frontend.inputs import InputSpec
 from fusewright.graph.nodes import Shape
 from fusewright.runtime.device import AnyArray
 

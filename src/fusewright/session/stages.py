@@ -1,29 +1,25 @@
-"""Runs a model whose branches, loops or sizes depend on data, stage by stage. Internal."""
+"""The host's steps in a model whose branches, loops or sizes depend on data. Internal."""
 
 from __future__ import annotations
 
 import itertools
-import statistics
-import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
-from weakref import WeakKeyDictionary
+from contextlib import suppress
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
-from fusewright.core.system import forking
 from fusewright.errors import ModelError
-from fusewright.frontend.onnx.expansion import Trim
-from fusewright.frontend.onnx.folding import NeedsValues
-from fusewright.frontend.onnx.stage import HostLoop, Rest, Stage
+from fusewright.frontend.inputs import NeedsValues
 from fusewright.graph import reference
 from fusewright.graph.nodes import Graph, Shape
-from fusewright.runtime.device import AnyArray, Arrays, CompiledPlan, Feeds, LiveFeeds, LoadedPlan
+from fusewright.runtime.device import AnyArray, Arrays, Feeds
+
+if TYPE_CHECKING:
+    from fusewright.frontend.onnx.stage import HostLoop, Rest, Stage
 
 GraphBuilder = Callable[[Mapping[str, Shape], Mapping[str, Array]], Graph]
-RunStage = Callable[[Stage, Feeds], tuple[Feeds, Rest | None]]
-Preparer = Callable[[Feeds], tuple[LoadedPlan, CompiledPlan, Feeds]]
 
 
 def typed(stage: Stage, feeds: Feeds) -> Stage:
@@ -31,8 +27,7 @@ def typed(stage: Stage, feeds: Feeds) -> Stage:
 
 
 def rest_of(graph: Graph) -> Rest | None:
-    assert graph.rest is None or isinstance(graph.rest, Rest)
-    return graph.rest
+    return cast("Rest | None", graph.rest)
 
 
 def graph_for(build: GraphBuilder, feeds: Feeds) -> Graph:
@@ -66,7 +61,9 @@ def evaluate(
 class Host:
     """Takes the steps between stages. It reads counts and conditions, and computes nothing."""
 
-    def __init__(self, run: RunStage, arrays: Arrays) -> None:
+    def __init__(
+        self, run: Callable[[Stage, Feeds], tuple[Feeds, Rest | None]], arrays: Arrays
+    ) -> None:
         self._run, self._arrays = run, arrays
 
     def finish(self, feeds: Feeds, outputs: Feeds, rest: Rest | None) -> dict[str, AnyArray]:
@@ -78,12 +75,11 @@ class Host:
                 return {name: found[name] for name in names}
             values = {**outputs, **rest.settled}
             values |= {name: feeds[source] for name, source in rest.passed.items()}
-            for step in rest.steps:
-                if isinstance(step, Trim):
-                    count = _number(values[step.count])
-                    values[step.result] = self._arrays.front(values[step.padded], count)
-                else:
-                    values |= self._loop(step, values)
+            for trim in rest.trims:
+                count = _number(values[trim.count])
+                values[trim.result] = self._arrays.front(values[trim.padded], count)
+            for loop in rest.loops:
+                values |= self._loop(loop, values)
             feeds = {name: values[name] for name in rest.stage.reads}
             outputs, rest = self._run(rest.stage, feeds)
 
@@ -133,81 +129,3 @@ def _empty(loop: HostLoop, feeds: Feeds) -> list[AnyArray]:
         else np.zeros(0, (dtype or DType.F32).numpy)
         for name, dtype in zip(names, declared, strict=True)
     ]
-
-
-class Staged(LoadedPlan):
-    """A first plan and all that follows it. `open` gives what prepares the plans of a stage."""
-
-    def __init__(
-        self,
-        first: LoadedPlan,
-        compiled: CompiledPlan,
-        rest: Rest,
-        arrays: Arrays,
-        open: Callable[[Stage], Preparer],
-    ) -> None:
-        self.first, self.rest = first, rest
-        self.ran = [compiled]  # by the latest run, in order
-        self._arrays, self._open, self._lock = arrays, open, forking.lock()
-        self._opened: WeakKeyDictionary[Stage, Preparer] = WeakKeyDictionary()
-
-    def run(self, feeds: Feeds) -> dict[str, AnyArray]:
-        return self._run(feeds, lambda loaded, feeds: None)
-
-    def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
-        return statistics.median(self.time_runs(feeds, repeats))
-
-    def time_runs(self, feeds: Feeds, repeats: int = 30) -> list[float]:
-        """By the wall clock, since the host takes part."""
-        seconds = []
-        for _ in range(repeats + 1):
-            start = time.perf_counter()
-            self.run(feeds)
-            seconds.append(time.perf_counter() - start)
-        return seconds[1:]
-
-    def time_launches(self, feeds: Feeds, repeats: int = 30) -> list[float]:
-        timed: dict[LoadedPlan, list[float]] = {}
-        seconds: list[float] = []
-
-        def time_once(loaded: LoadedPlan, feeds: Feeds) -> None:
-            if loaded not in timed:
-                timed[loaded] = loaded.time_launches(feeds, repeats)
-            seconds.extend(timed[loaded])
-
-        self._run(feeds, time_once)
-        return seconds
-
-    def _run(self, given: Feeds, watch: Callable[[LoadedPlan, Feeds], None]) -> dict[str, AnyArray]:
-        ran, used = self.ran[:1], {self.first}
-
-        def run(stage: Stage, feeds: Feeds) -> tuple[Feeds, Rest | None]:
-            if stage not in self._opened:
-                self._opened[stage] = self._open(typed(stage, feeds))
-            whole, compiled, tensors = self._opened[stage](feeds)
-            loaded, rest = (whole.first, whole.rest) if isinstance(whole, Staged) else (whole, None)
-            ran.append(compiled)
-            used.add(loaded)
-            watch(loaded, tensors)
-            return loaded.run(tensors), rest
-
-        with self._lock:
-            feeds = {name: self._arrays.resident(tensor) for name, tensor in given.items()}
-            if isinstance(given, LiveFeeds):
-                feeds = LiveFeeds(feeds, given.output_shapes)
-            watch(self.first, feeds)
-            try:
-                outputs = Host(run, self._arrays).finish(feeds, self.first.run(feeds), self.rest)
-            finally:
-                _wait_for_all(used)
-            self.ran = ran
-        if all(isinstance(each, np.ndarray) for each in given.values()):
-            return {name: np.asarray(tensor) for name, tensor in outputs.items()}
-        return {name: self._arrays.resident(tensor) for name, tensor in outputs.items()}
-
-
-def _wait_for_all(plans: set[LoadedPlan]) -> None:
-    """Also those after one that raises, so that no fault is left for a later run to find."""
-    with ExitStack() as stack:
-        for plan in plans:
-            stack.callback(plan.wait)

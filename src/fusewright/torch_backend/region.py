@@ -3,27 +3,54 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from fusewright.core.system import forking
+from fusewright.core.recent import Recent
 from fusewright.errors import DeviceError
 from fusewright.frontend.aten.model import AtenModel, is_literal
-from fusewright.frontend.aten.specs import expression_of, is_number, measure, traced
-from fusewright.torch_backend import places
-from fusewright.torch_backend.inputs import span
-from fusewright.torch_backend.programs import OutputSpec, PreparedCall, Programs
+from fusewright.frontend.aten.specs import TORCH_TYPES, expression_of, is_number, measure, traced
+from fusewright.graph.nodes import Graph, Shape
+from fusewright.runtime.gpu.device import ALIGNMENT, GpuDevice
+from fusewright.runtime.libraries import CurrentStream, torch_stream
+from fusewright.runtime.targets import Target, find_gpu, find_target
+from fusewright.session.capacities import History
+from fusewright.session.executable import MOST_SIZES, Compiler, PlanCache, SizedPlan
+from fusewright.torch_backend.inputs import InputGuard, span
 from fusewright.torch_backend.refusals import Refusals
 
-_MOST_PREPARED = 64
 _MOST_SPARE = 2  # an output keeps memory of up to this many times its size
 _MOST_NAMED = 8
 
 _address = torch.Tensor.data_ptr
+
+
+class TorchDevice(NamedTuple):
+    compiler: Compiler
+    alignment: int  # in bytes, of what its kernels are given
+    current_stream: CurrentStream
+
+
+def place_of(device: torch.device) -> TorchDevice:
+    if device.type == "cpu":
+        target = find_target("cpu")
+        return TorchDevice(Compiler(target, target.open(is_lent=True)), 1, lambda: 0)
+    gpu = find_gpu("hip" if torch.version.hip else "cuda", device.index)
+    gpu.check_shared()
+    compiler = Compiler(Target(gpu.chip), GpuDevice(gpu, is_lent=True))
+    return TorchDevice(compiler, ALIGNMENT, torch_stream(device.index))
+
+
+class _Output(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    capacity: int  # the elements that kernels may write, where those are more than it has
 
 
 class Region:
@@ -31,18 +58,25 @@ class Region:
 
     def __init__(self, model: AtenModel, device: torch.device, refusals: Refusals) -> None:
         self.model, self.device, self.symbols = model, device, model.symbols
-        self._refusals, self._lock = refusals, forking.lock()
-        self._prepared: dict[tuple[int, ...], PreparedCall | None] = {}
-        self._count = len(model.inputs)
+        self._refusals, self._count = refusals, len(model.inputs)
+        self._refused = Recent[tuple[int, ...], None](MOST_SIZES)  # sizes that PyTorch has to run
         self._aligned: list[int] = []  # the latest addresses that were found to be
 
     @functools.cached_property
-    def place(self) -> places.TorchDevice:
-        return places.place_of(self.device)
+    def place(self) -> TorchDevice:
+        return place_of(self.device)
 
     @functools.cached_property
-    def programs(self) -> Programs:
-        return Programs(self.model, self.symbols, self.place)
+    def plans(self) -> PlanCache:
+        model, symbols = self.model, self.symbols
+
+        def graph(sizes: Mapping[str, Shape], _: object) -> Graph:
+            return model.graph(dict(zip(symbols, sizes["symbols"], strict=True)))
+
+        leading = [spec.extents[0] for spec in model.inputs.values() if len(spec.extents) > 1]
+        batches = [str(each) for each in leading if each in symbols][:1]
+        history = History({"symbols": [*map(str, symbols)]}, batches)
+        return PlanCache(graph, self.place.compiler, history)
 
     def function(self) -> Callable[..., Sequence[torch.Tensor]]:
         """For a graph's generated code, which calls only what has a name."""
@@ -53,10 +87,18 @@ class Region:
         return fusewright_region
 
     def run(self, inputs: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> Sequence[torch.Tensor]:
-        prepared = self._prepared.get(sizes) or self._prepare(sizes)
-        if prepared is None:
+        if self._refused and sizes in self._refused:
             return self._run_in_pytorch(inputs, sizes)
-        inputs = prepared.inputs.conformed(inputs, self.device)
+        try:
+            sized = self.plans.plan_for({"symbols": sizes})
+            guard, specs = sized.notes or self._describe(sized, sizes)
+        except DeviceError:
+            raise
+        except Exception as error:
+            self._refusals.report([f"{self._name} ({type(error).__name__}: {error})"], error)
+            self._refused.keep(sizes, None)
+            return self._run_in_pytorch(inputs, sizes)
+        inputs = guard.conformed(inputs, self.device)
         addresses = list(map(_address, inputs))
         if addresses != self._aligned:
             alignment = self.place.alignment
@@ -64,34 +106,30 @@ class Region:
                 inputs = [span(x).clone() if _address(x) % alignment else x for x in inputs]
                 addresses = list(map(_address, inputs))
             self._aligned = addresses
-        outputs = [self._allocate(output) for output in prepared.outputs]
-        lent = [*addresses, 0, *map(_address, outputs)]  # nothing reads the input of sizes
-        prepared.plan.run_at(lent, prepared.extents, self.place.current_stream())
-        return outputs if prepared.extents is None else [*map(_trimmed, outputs, prepared.outputs)]
+        outputs, scalars = [*map(self._allocate, specs)], sized.live.scalars
+        sized.loaded.run_at(
+            [*addresses, *map(_address, outputs)], scalars, self.place.current_stream()
+        )
+        return [*map(_trimmed, outputs, specs)] if sized.whole.coverage else outputs
 
-    def _allocate(self, output: OutputSpec) -> torch.Tensor:
+    def _allocate(self, output: _Output) -> torch.Tensor:
         if output.capacity:
             return torch.empty(output.capacity, dtype=output.dtype, device=self.device)
         return torch.empty_strided(
             output.shape, output.strides, dtype=output.dtype, device=self.device
         )
 
-    def _prepare(self, sizes: tuple[int, ...]) -> PreparedCall | None:
-        """None, if PyTorch has to run these sizes."""
-        with self._lock:
-            if sizes in self._prepared:
-                return self._prepared[sizes]
-            try:
-                prepared: PreparedCall | None = self.programs.prepare(sizes)
-            except DeviceError:
-                raise
-            except Exception as error:
-                self._refusals.report([f"{self._name} ({type(error).__name__}: {error})"], error)
-                prepared = None
-            if len(self._prepared) >= _MOST_PREPARED:
-                del self._prepared[next(iter(self._prepared))]
-            self._prepared[sizes] = prepared
-            return prepared
+    def _describe(
+        self, sized: SizedPlan, values: Sequence[int]
+    ) -> tuple[InputGuard, list[_Output]]:
+        sizes, outputs = dict(zip(self.symbols, values, strict=True)), []
+        buffers = sized.plan.outputs
+        for spec, buffer in zip(self.model.outputs.values(), buffers, strict=True):
+            shape, strides = spec.shape(sizes), spec.dense_strides(sizes)
+            capacity = buffer.size if buffer.size > math.prod(shape) else 0
+            outputs.append(_Output(shape, strides, TORCH_TYPES[spec.dtype], capacity))
+        sized.notes = notes = InputGuard(self.model.inputs.values(), sizes), outputs
+        return notes
 
     @property
     def _name(self) -> str:
@@ -117,7 +155,7 @@ class Region:
         return [values[node] for node in self.model.outputs]
 
 
-def _trimmed(memory: torch.Tensor, output: OutputSpec) -> torch.Tensor:
+def _trimmed(memory: torch.Tensor, output: _Output) -> torch.Tensor:
     if not output.capacity:
         return memory
     live = memory.as_strided(output.shape, output.strides)

@@ -10,7 +10,8 @@ from onnx import numpy_helper, parser
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import FusewrightError, InputError, ModelError, UnsupportedError
-from fusewright.frontend.onnx.model import InputSpec, NeedsValues, OnnxModel
+from fusewright.frontend.inputs import InputSpec, NeedsValues
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.frontend.onnx.operators import OPERATORS
 from fusewright.graph.nodes import Constant, Input, Read, in_order
 from fusewright.graph.reference import evaluate

@@ -11,8 +11,8 @@ import pytest
 
 from fusewright import lang as fl
 from fusewright.errors import DeviceError, InputError
+from fusewright.runtime import device
 from fusewright.runtime.cuda import driver
-from fusewright.runtime.direct import gpu as runners
 from fusewright.simulator import simulate
 
 stand_in = pytest.importorskip("tests.runtime.stand_in_driver")
@@ -39,6 +39,8 @@ class Driver(stand_in.StandInDriver):
         if not self.depth:
             return (self.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
         kernel = self.functions[int(function)].kernel
+        if kernel is None:  # it only empties the cache
+            return (stand_in.OK,)
         assert (sizes[1:], shared, extra) == ([1, 1, kernel.threads, 1, 1], kernel.shared_bytes, 0)
         count = len(kernel.parameters)
         slots = (ctypes.c_void_p * (count + len(kernel.scalars))).from_address(pointers)
@@ -65,7 +67,7 @@ class Driver(stand_in.StandInDriver):
 
 @pytest.fixture
 def api(monkeypatch):
-    api, generate = Driver(), runners.generate
+    api, generate = Driver(), device.generate
     gpu = driver.CudaGpu(api)
 
     def announce(kernels, chip):
@@ -74,7 +76,7 @@ def api(monkeypatch):
         return codes
 
     monkeypatch.setattr(driver, "first_gpu", lambda: gpu)
-    monkeypatch.setattr(runners, "generate", announce)
+    monkeypatch.setattr(device, "generate", announce)
     return api
 
 
@@ -144,7 +146,7 @@ def test_device_arrays_are_queued_on_the_current_stream_with_no_other_call(api, 
     kernel[2, 32](2, x, y)
     calls, cupy.stream.ptr = api.calls.copy(), 77
     kernel[1, 32](10, x, y)
-    assert api.streams == [0, 77] and api.calls == calls and (y.held == 1).all()
+    assert api.streams == [1, 77] and api.calls == calls and (y.held == 1).all()
     api.finish()
     assert (y.held[:32] == 13).all() and (y.held[32:] == 3).all()
 

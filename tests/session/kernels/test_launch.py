@@ -10,7 +10,7 @@ import pytest
 from fusewright import lang as fl
 from fusewright.errors import DeviceError, InputError, KernelError
 from fusewright.runtime.cuda import driver
-from fusewright.runtime.direct.host import CpuRunner
+from fusewright.session.kernels.runners import Runner
 
 SIMULATOR = {"target": "sm_90", "simulate": True}
 OFFSET, SETTINGS = 0, SimpleNamespace(factor=1)
@@ -233,7 +233,7 @@ def test_the_fastest_config_wins_and_is_remembered(monkeypatch, tmp_path):
         timed.append(runner.traced.kernel.threads)
         return abs(timed[-1] - 64)
 
-    monkeypatch.setattr(CpuRunner, "time", time)
+    monkeypatch.setattr(Runner, "time", time)
     monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path))
     for increment in (tuned().on("cpu"), tuned().on("cpu")):
         increment[GEOMETRY](ramp(128), 1)

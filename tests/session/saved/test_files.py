@@ -14,7 +14,6 @@ from typer.testing import CliRunner
 import fusewright as fw
 from fusewright.core.index import Atom
 from fusewright.errors import InputError, ModelError, UnsupportedError
-from fusewright.runtime.device import CompiledPlan
 from fusewright.session.saved import compiled, container, records
 from fusewright.tools.cli.commands import app
 from tests.saved.saved_models import FEEDS, MATRIX, Y, layer
@@ -83,7 +82,7 @@ def test_the_table_has_every_type_that_its_records_hold():
     hints = (hint for each in known for hint in typing.get_type_hints(each).values())
     held = {each for hint in hints for each in named(hint) if isinstance(each, type)}
     ours = {each for each in held if each.__module__.startswith("fusewright")}
-    assert ours - known == {Atom, CompiledPlan}  # one is abstract, and SavedPlan stands for one
+    assert ours - known == {Atom}  # which is abstract
 
 
 def test_a_file_names_only_types_of_the_table():

@@ -32,7 +32,7 @@ def test_the_results_kernels_and_faults_are_the_same(target, path):
     loaded = fw.load(path)
     assert bits(loaded.run(FEEDS)) == bits(program.run(FEEDS)) == bits({"y": Y})
     assert repr(loaded) == repr(program)
-    assert executable_of(loaded).target.simulate == target.get("simulate", False)
+    assert executable_of(loaded).compiler.target.simulate == target.get("simulate", False)
     if not target.get("simulate"):
         assert loaded.kernels == program.kernels
     with pytest.raises(InputError, match="out of range"):

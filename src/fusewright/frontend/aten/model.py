@@ -119,7 +119,7 @@ class AtenModel:
             found += (traced(each) for each in node.all_input_nodes if is_number(each))
         return sorted(symbols_in(*map(expression_of, found)), key=str)
 
-    def graph(self, sizes: Sizes, unread: Sequence[Proxy] = ()) -> Graph:
+    def graph(self, sizes: Sizes) -> Graph:
         """Its inputs and outputs are in order, and each is laid out as PyTorch has it."""
         values: dict[fx.Node, Any] = {}
         inputs = []
@@ -129,4 +129,4 @@ class AtenModel:
         for node in self.nodes:
             values[node] = lower(node, values.__getitem__, sizes)
         outputs = {n.name: strided_output(values[n], spec) for n, spec in self.outputs.items()}
-        return finished(builder.finish([*inputs, *unread], outputs))
+        return finished(builder.finish(inputs, outputs))

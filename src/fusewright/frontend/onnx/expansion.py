@@ -9,6 +9,7 @@ from functools import partial
 
 from fusewright.core.extents import NeedsSizes, is_dynamic
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontend.inputs import NeedsValues
 from fusewright.frontend.onnx import limits
 from fusewright.frontend.onnx.call import (
     Call,
@@ -21,7 +22,7 @@ from fusewright.frontend.onnx.call import (
 )
 from fusewright.frontend.onnx.dynamic_operators import DYNAMIC_OPERATORS
 from fusewright.frontend.onnx.file import blaming
-from fusewright.frontend.onnx.folding import Folder, NeedsValues, value_of
+from fusewright.frontend.onnx.folding import Folder, value_of
 from fusewright.frontend.onnx.measures import dimensions_of, varying
 from fusewright.frontend.onnx.nodes import OnnxNode
 from fusewright.frontend.onnx.operators import OPERATORS

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +13,13 @@ from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontend.inputs import InputSpec
 from fusewright.frontend.onnx.external import LFS_POINTER
 from fusewright.frontend.onnx.limits import check_limits, too_deep
 from fusewright.frontend.onnx.tensors import Weight, WeightReader, element_type
 
 _MOST_BYTES = 1 << 31
 _NEVER_READ = {"doc_string", "metadata_props", "denotation", "producer_name", "producer_version"}
-
-
-@dataclass(frozen=True)
-class InputSpec:
-    """A dimension is a number, a name, or None; a shape of None has unknown rank."""
-
-    name: str
-    dtype: DType
-    shape: tuple[int | str | None, ...] | None
-    optional: bool = False  # it has an initializer
 
 
 @contextmanager

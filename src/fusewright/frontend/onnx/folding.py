@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from fusewright.core.dtypes import Array
 from fusewright.core.extents import NeedsSizes, is_dynamic, tentatively
-from fusewright.errors import FusewrightError, InputError, ModelError, UnsupportedError
+from fusewright.errors import InputError, ModelError, UnsupportedError
+from fusewright.frontend.inputs import NeedsValues
 from fusewright.frontend.onnx import measures
 from fusewright.frontend.onnx.limits import check_folded
 from fusewright.graph import reference
@@ -20,18 +21,6 @@ _LARGEST_STEP = 4096  # elements of an intermediate value
 _FREE_BYTES = 64  # a result this small is worth folding even if it outgrows its sources
 
 _FED: WeakKeyDictionary[Node, bool] = WeakKeyDictionary()
-
-
-class NeedsValues(FusewrightError):
-    """The graph's shapes depend on the values of these inputs, which must be passed as well."""
-
-    def __init__(self, names: Iterable[str], nodes: Iterable[Node] = ()) -> None:
-        self.names, self.nodes = tuple(names), tuple(nodes)  # the latter are what is wanted
-        super().__init__(self.names)
-
-    def __str__(self) -> str:
-        listed = ", ".join(map(repr, self.names))
-        return f"the model cannot be compiled without the values of the inputs {listed}"
 
 
 def _fold(node: Node) -> Array:

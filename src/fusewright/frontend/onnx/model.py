@@ -15,12 +15,12 @@ from onnx import ModelProto
 from fusewright.core.dtypes import Array
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import InputError, ModelError, UnsupportedError
+from fusewright.frontend.inputs import InputSpec
 from fusewright.frontend.onnx import file as onnx_file
 from fusewright.frontend.onnx.call import NodeValue
 from fusewright.frontend.onnx.expansion import Expansion
 from fusewright.frontend.onnx.external import ExternalData, files_of
-from fusewright.frontend.onnx.file import InputSpec, blaming
-from fusewright.frontend.onnx.folding import NeedsValues
+from fusewright.frontend.onnx.file import blaming
 from fusewright.frontend.onnx.functions import Functions
 from fusewright.frontend.onnx.nodes import NodeReader, opsets_of, sort_nodes
 from fusewright.frontend.onnx.skeleton import Skeleton
@@ -29,8 +29,6 @@ from fusewright.frontend.onnx.support import check_operators
 from fusewright.graph import builder
 from fusewright.graph.nodes import Graph, Shape, Update
 from fusewright.passes import finished
-
-__all__ = ["InputSpec", "NeedsValues", "OnnxModel"]
 
 
 class OnnxModel:

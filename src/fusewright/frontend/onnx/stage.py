@@ -10,9 +10,9 @@ import numpy as np
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import ModelError
+from fusewright.frontend.inputs import InputSpec
 from fusewright.frontend.onnx.call import NodeValue
 from fusewright.frontend.onnx.expansion import Expansion, Repeat, Trim
-from fusewright.frontend.onnx.file import InputSpec
 from fusewright.frontend.onnx.measures import varying
 from fusewright.frontend.onnx.nodes import OnnxNode
 from fusewright.graph import builder
@@ -66,18 +66,14 @@ class Rest:
 
     passed: Mapping[str, str]  # values that are the graph's inputs, by their other names
     settled: Mapping[str, Array]  # constants that the host reads
-    steps: Sequence[Trim | HostLoop]
+    trims: Sequence[Trim]
+    loops: Sequence[HostLoop]
     stage: Stage
     outputs: tuple[str, ...]
 
     def through(self, rewrite: Callable[[Graph], Graph]) -> Rest:
-        steps = [
-            replace(each, body=replace(each.body, rewrite=rewrite))
-            if isinstance(each, HostLoop)
-            else each
-            for each in self.steps
-        ]
-        return replace(self, steps=steps, stage=replace(self.stage, rewrite=rewrite))
+        loops = [replace(each, body=replace(each.body, rewrite=rewrite)) for each in self.loops]
+        return replace(self, loops=loops, stage=replace(self.stage, rewrite=rewrite))
 
 
 def expand(expansion: Expansion, outputs: Outputs) -> tuple[dict[str, builder.Proxy], Rest | None]:
@@ -93,14 +89,15 @@ def expand(expansion: Expansion, outputs: Outputs) -> tuple[dict[str, builder.Pr
         return results, None
     cut = _Cut(expansion)
     left = {name: declared for name, declared in outputs.items() if name not in results}
-    steps = [each if isinstance(each, Trim) else cut.loop(each) for each in expansion.steps]
+    loops = [cut.loop(each) for each in expansion.steps if isinstance(each, Repeat)]
     for each in expansion.steps:
         if isinstance(each, Trim):
             cut.for_host([each.padded, each.count])
         else:
             cut.for_host([each.trips, each.going, *each.initial])
     stage = cut.stage(expansion.pending[::-1], left)
-    return cut.computed | results, Rest(cut.passed, cut.settled, steps, stage, tuple(outputs))
+    rest = Rest(cut.passed, cut.settled, cut.trims, loops, stage, tuple(outputs))
+    return cut.computed | results, rest
 
 
 def _output(name: str, value: NodeValue, declared: DType | None) -> builder.Proxy:
@@ -114,7 +111,7 @@ class _Cut:
 
     def __init__(self, expansion: Expansion) -> None:
         self._known, self._serial = expansion.known, expansion.serial
-        self._trims = [each for each in expansion.steps if isinstance(each, Trim)]
+        self.trims = [each for each in expansion.steps if isinstance(each, Trim)]
         self.computed: dict[str, builder.Proxy] = {}
         self.passed: dict[str, str] = {}
         self.settled: dict[str, Array] = {}
@@ -144,7 +141,7 @@ class _Cut:
 
     def _dimensions(self, name: str) -> Dimensions | None:
         """Extents that are equal here get one name, so that they can vary together."""
-        for trim in self._trims:
+        for trim in self.trims:
             if trim.result == name:
                 return trim.count, *_named(self._known[trim.padded].tensor.shape[1:])
         return _named(self._known[name].tensor.shape) if name in self._known else None

@@ -2,83 +2,105 @@
 
 from __future__ import annotations
 
+import math
 import statistics
+import threading
 import time
+from typing import Any
 
 import numpy as np
 
 from fusewright.core.dtypes import Array
 from fusewright.core.system import host_memory
-from fusewright.fusion.buffer import Buffer
 from fusewright.plan.launches import Launch
 from fusewright.runtime import host
 from fusewright.runtime.constants import Constants
-from fusewright.runtime.cpu.interrupts import Interruptible
 from fusewright.runtime.cpu.jit import Library
-from fusewright.runtime.cpu.pool import TURN, launch_table, launcher
-from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LoadedPlan, live_shape
+from fusewright.runtime.cpu.pool import LONG_SECONDS, TURN, interruptibly, launch_table, launcher
+from fusewright.runtime.device import (
+    EXACT,
+    AnyArray,
+    CompiledPlan,
+    Device,
+    Feeds,
+    LiveSizes,
+    LoadedPlan,
+)
 from fusewright.runtime.faults import Faults
-from fusewright.runtime.room import check_room
 from fusewright.runtime.workspace import Workspace, address_table
 
 _WARM_UP = 2
-
-
-def _trimmed(array: Array, shape: tuple[int, ...]) -> Array:
-    """A copy, if a view would keep spare capacity from being freed."""
-    return array if array.shape == shape else host.front(array, shape).copy()
+_UNREAD = np.empty(0)
 
 
 class CpuDevice(Device):
     name = "the CPU"
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_lent: bool = False) -> None:
         self._constants = Constants(host.allocate, lambda data: host.HostBlock(host.dense(data)))
+        self._is_lent = is_lent
 
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
-        check_room(compiled, "the host", host_memory.available_bytes())
+        if not self._is_lent:
+            compiled.check_room("the host", host_memory.available_bytes())
         return CpuPlan(compiled, self._constants)
 
 
 class CpuPlan(LoadedPlan):
     def __init__(self, compiled: CompiledPlan, constants: Constants) -> None:
-        self._plan, self._threads = compiled.plan, compiled.chip.processors
+        plan = self._plan = compiled.plan
+        self._threads = compiled.chip.processors
         self._libraries = {k: Library(code.binary, k.name) for k, code in compiled.code.items()}
         self._faults = Faults(compiled, host.allocate)
+        others = dict(self._faults.addresses)
+        if plan.extents:
+            self._extents = np.zeros(plan.extents.size, np.int32)
+            others[plan.extents] = self._extents.ctypes.data
         placed = constants.place(compiled, self._launch_once)
-        self._workspace = Workspace(compiled, placed, self._faults, host.allocate)
-        rows = map(self._row, self._plan.launches, self._workspace.arguments)
-        self._table = host.HostBlock(launch_table(rows))
-        self._interruptible = Interruptible()
+        space = self._workspace = Workspace(compiled, placed, others, host.allocate)
+        # A kernel takes its arguments side by side, so each launch has a copy of its words.
+        self._places = np.array([place for each in space.arguments for place in each], np.intp)
+        self._copies = space.words[self._places]
+        tables = np.split(self._copies, np.cumsum([*map(len, space.arguments)], dtype=np.intp))
+        self._rows = host.HostBlock(launch_table(map(self._row, plan.launches, tables)))
+        self._grids = [(row, place) for row, place in enumerate(space.grids) if place is not None]
+        self._used = {buffer for launch in plan.launches for buffer in launch.arguments}
+        self._seconds = math.inf  # of the last run
 
-    def run(self, feeds: Feeds) -> dict[str, AnyArray]:
-        arrays = self._arrays(feeds)
+    def run_at(
+        self, addresses: list[int], scalars: tuple[Any, ...], stream: int, stop: int = 0
+    ) -> None:
+        """`stop` is as for `launcher`."""
+        with TURN:
+            self._bind(addresses, scalars)
+            launcher(self._threads)(self._rows.address, len(self._plan.launches), stop)
+            self._faults.check()
 
-        def launch(stop: int) -> None:
-            with TURN:
-                self._bind(arrays)
-                launcher(self._threads)(self._table.address, len(self._plan.launches), stop)
-                self._faults.check()
+    def run(self, feeds: Feeds, live: LiveSizes = EXACT) -> dict[str, AnyArray]:
+        arrays, start = self._arrays(feeds), time.perf_counter()
+        if self._seconds > LONG_SECONDS and threading.current_thread() is threading.main_thread():
+            interruptibly(lambda stop: self.run_at(_addresses(arrays), live.scalars, 0, stop))
+        else:
+            self.run_at(_addresses(arrays), live.scalars, 0)
+        self._seconds = time.perf_counter() - start
+        outputs = zip(self._plan.outputs, arrays[len(self._plan.inputs) :], strict=True)
+        return {buffer.name: _trimmed(array, live.shape(buffer)) for buffer, array in outputs}
 
-        self._interruptible(launch)
-        return {b.name: _trimmed(arrays[b], live_shape(b, feeds)) for b in self._plan.outputs}
+    def time_runs(self, feeds: Feeds, repeats: int, live: LiveSizes = EXACT) -> list[float]:
+        return self._time(feeds, live, [(self._rows.address, len(self._plan.launches))], repeats)[0]
 
-    def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
-        return statistics.median(self.time_runs(feeds, repeats))
+    def time_launches(self, feeds: Feeds, repeats: int, live: LiveSizes = EXACT) -> list[float]:
+        rows = [(row.ctypes.data, 1) for row in self._rows.array]
+        return list(map(statistics.median, self._time(feeds, live, rows, repeats)))
 
-    def time_runs(self, feeds: Feeds, repeats: int = 30) -> list[float]:
-        return self._time(feeds, [(self._table.address, len(self._plan.launches))], repeats)[0]
-
-    def time_launches(self, feeds: Feeds, repeats: int = 30) -> list[float]:
-        rows = [(row.ctypes.data, 1) for row in self._table.array]
-        return list(map(statistics.median, self._time(feeds, rows, repeats)))
-
-    def _time(self, feeds: Feeds, parts: list[tuple[int, int]], repeats: int) -> list[list[float]]:
+    def _time(
+        self, feeds: Feeds, live: LiveSizes, parts: list[tuple[int, int]], repeats: int
+    ) -> list[list[float]]:
         """Runs the parts in order, so that each reads what it would in a run."""
         samples: list[list[float]] = [[] for _ in parts]
         arrays = self._arrays(feeds)
         with TURN:
-            self._bind(arrays)
+            self._bind(_addresses(arrays), live.scalars)
             run = launcher(self._threads)
             for _ in range(_WARM_UP + repeats):
                 for seconds, (address, count) in zip(samples, parts, strict=True):
@@ -88,13 +110,19 @@ class CpuPlan(LoadedPlan):
                 self._faults.check()
         return [seconds[_WARM_UP:] for seconds in samples]
 
-    def _arrays(self, feeds: Feeds) -> dict[Buffer, Array]:
-        inputs = {b: host.argument(b, feeds[b.name]) for b in self._workspace.inputs}
-        return inputs | {b: np.empty(b.shape, b.dtype.numpy) for b in self._plan.outputs}
+    def _arrays(self, feeds: Feeds) -> list[Array]:
+        plan, used = self._plan, self._used
+        inputs = [host.argument(b, feeds[b.name]) if b in used else _UNREAD for b in plan.inputs]
+        return inputs + [np.empty(b.shape, b.dtype.numpy) for b in plan.outputs]
 
-    def _bind(self, arrays: dict[Buffer, Array]) -> None:
-        for buffer, array in arrays.items():
-            self._workspace.bind(buffer, array.ctypes.data)
+    def _bind(self, addresses: list[int], scalars: tuple[Any, ...]) -> None:
+        self._workspace.pack(addresses, scalars)
+        words = self._workspace.words
+        words.take(self._places, None, self._copies, "clip")  # the one mode that needs no buffer
+        for row, place in self._grids:
+            self._rows.array[row, 2] = words[place]
+        if self._plan.extents:
+            self._extents[: len(scalars)] = scalars
 
     def _row(self, launch: Launch, arguments: Array) -> tuple[int, Array, int]:
         kernel = launch.kernel
@@ -105,3 +133,12 @@ class CpuPlan(LoadedPlan):
         table = launch_table([self._row(launch, arguments)])
         with TURN:
             launcher(self._threads)(table.ctypes.data, 1)
+
+
+def _addresses(arrays: list[Array]) -> list[int]:
+    return [array.ctypes.data for array in arrays]
+
+
+def _trimmed(array: Array, shape: tuple[int, ...]) -> Array:
+    """A copy, if a view would keep spare capacity from being freed."""
+    return array if array.shape == shape else host.front(array, shape).copy()

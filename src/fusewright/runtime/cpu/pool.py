@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -19,6 +20,8 @@ from fusewright.target.compile import cpu_object
 # A run uses every core, so runs take turns. A fork waits its turn too, and so never copies a
 # plan that is half run.
 TURN = forking.awaited_lock()
+
+LONG_SECONDS = 0.1  # of a run, beside which starting a thread costs nothing
 
 _Start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
@@ -42,6 +45,34 @@ def launcher(threads: int) -> Callable[..., None]:
     _Start(library["start_pool"])(state.address, threads)
     run, pool = _Run(library["run_launches"]), state.address
     return lambda rows, count, stop=0: run(pool, rows, count, stop)
+
+
+def interruptibly(run: Callable[[int], None]) -> None:
+    """Lets Ctrl-C end a long run. Python's main thread handles no signal in foreign code.
+
+    `run` takes the `stop` of `launcher`, and keeps alive all that its launches use. After an
+    interrupt, the launch that has begun ends by itself, and no other begins.
+    """
+    stop, errors, done = allocate(1), list[BaseException](), threading.Event()
+
+    def work() -> None:
+        try:
+            run(stop.address)
+        except BaseException as error:
+            errors.append(error)
+        done.set()
+
+    try:
+        try:
+            threading.Thread(target=work, name="fusewright run", daemon=True).start()
+        except RuntimeError:  # the system has no thread left, or Python is shutting down
+            work()
+        while not done.wait(LONG_SECONDS):  # a signal that another thread took does not wake it
+            pass
+    finally:
+        stop.array.fill(1)
+    if errors:
+        raise errors.pop()
 
 
 def pool_object() -> bytes:

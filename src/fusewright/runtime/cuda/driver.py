@@ -6,21 +6,21 @@ import ctypes
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
 from fusewright.errors import DeviceError
 from fusewright.kernel import ir
 from fusewright.runtime import dlpack
-from fusewright.runtime.cuda import launch, versions
+from fusewright.runtime.cuda import versions
 from fusewright.runtime.cuda.tensor_map import TensorMap
-from fusewright.runtime.gpu.driver import BoundFunction, Calls, Gpu, unusable
+from fusewright.runtime.gpu.driver import BoundFunction, Calls, Gpu, launch_in_turn, unusable
 from fusewright.target.chip import Chip
 from fusewright.target.nvidia.chips import GENERATIONS, ptx_of
 from fusewright.target.nvidia.wgmma import uses_wgmma
 
-DEFAULT_STREAM = 1  # the legacy one, to the driver and to DLPack. It is PyTorch's default too
-
+_ALL_OF_IT = 100  # percent of an SM's L1 that becomes shared memory
 _DEVICE_FILE = Path("/dev/nvidiactl")
 
 
@@ -62,7 +62,7 @@ def _start(api: Any) -> int:
 class CudaGpu(Gpu):
     """It works in the primary context, which other libraries share."""
 
-    vendor, stream_number, checks_context = "NVIDIA", DEFAULT_STREAM, True
+    vendor, checks_context = "NVIDIA", True
     kinds = dlpack.CUDA, dlpack.CUDA_MANAGED
 
     def __init__(self, api: Any, ordinal: int = 0) -> None:
@@ -125,9 +125,6 @@ class CudaGpu(Gpu):
                 f"and this one is {versions.named(self.version)}{cure}"
             )
 
-    def stream_numbered(self, number: int) -> Any:
-        return self.api.CUstream(number)
-
     def follow_all_streams(self, stream: int) -> None:
         if self.version < versions.CONTEXT_EVENTS:
             with self.capture_lock:
@@ -136,27 +133,78 @@ class CudaGpu(Gpu):
         event = self._event()
         with self.capture_lock:
             self.call(self.api.cuCtxRecordEvent, self._context, event)
-        self.call(self.api.cuStreamWaitEvent, self.stream_numbered(stream), event, 0)
+        self.call(self.api.cuStreamWaitEvent, self.queue(stream), event, 0)
         self._spare_events.append(event)
 
     def prepare(self, function: Any, kernel: ir.Kernel, *, prefer_shared: bool) -> int:
-        launch.reserve_shared(self, function, kernel.shared_bytes, prefer_shared=prefer_shared)
+        api, attributes = self.api, self.api.CUfunction_attribute
+        limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.call(api.cuFuncSetAttribute, function, limit, kernel.shared_bytes)
+        if prefer_shared:
+            carve_out = attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            self.call(api.cuFuncSetAttribute, function, carve_out, _ALL_OF_IT)
         return kernel.shared_bytes
 
-    def launch(self, call: BoundFunction, stream: Any, *, early: bool) -> None:
-        launch.start(self, call, stream, early=early and self.version >= versions.EARLY_EDGES)
+    def launch_dependent(self, call: BoundFunction, queue: Any) -> None:
+        if self.version < versions.EARLY_EDGES:
+            call.launch(queue)
+            return
+        api, kinds = self.api, self.api.CUlaunchAttributeID
+        config, attribute = _with_geometry(call, api.CUlaunchConfig()), api.CUlaunchAttribute()
+        attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.hStream, config.attrs, config.numAttrs = queue, [attribute], 1
+        call.refresh()
+        self.call(api.cuLaunchKernelEx, config, call.function.handle, call.pointers, 0)
 
     def node_parameters(self, call: BoundFunction) -> Any:
-        return launch.node_parameters(self, call)
+        parameters = _with_geometry(call, self.api.CUDA_KERNEL_NODE_PARAMS())
+        parameters.func, parameters.kernelParams = call.function.handle, call.pointers
+        return parameters
+
+    def add_node(self, graph: Any, after: Sequence[Any], parameters: Any) -> Any:
+        add = self.api.cuGraphAddKernelNode
+        return self.call(add, graph, after or None, len(after), parameters)
 
     def graph_of(self, calls: Sequence[BoundFunction]) -> tuple[Any, list[Any]]:
         if self.version < versions.EARLY_EDGES:
-            return launch.chain(self, calls)
-        graph = launch.capture(self, calls)
-        return graph, launch.nodes_in_order(self, graph, len(calls))
+            return super().graph_of(calls)
+        api, graph = self.api, self._capture(calls)
+        # The driver lists nodes in no promised order, but the edges of one stream form a chain.
+        nodes, _ = self.call(api.cuGraphGetNodes, graph, len(calls))
+        chain: TopologicalSorter[int] = TopologicalSorter({int(node): () for node in nodes})
+        earlier, later, _, edges = self.call(api.cuGraphGetEdges, graph, 4 * len(calls))  # or fewer
+        for before, after in zip(earlier[:edges], later[:edges], strict=True):
+            chain.add(int(after), int(before))
+        return graph, [api.CUgraphNode(node) for node in chain.static_order()]
+
+    def _capture(self, calls: Sequence[BoundFunction]) -> Any:
+        api = self.api
+        # The default stream cannot be captured. A relaxed capture restricts no other thread.
+        stream = self.call(api.cuStreamCreate, int(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        try:
+            with self.capture_lock:
+                self.call(api.cuStreamBeginCapture, stream, relaxed)
+                try:
+                    launch_in_turn(calls, stream)
+                except BaseException:
+                    api.cuStreamEndCapture(stream)
+                    raise
+                return self.call(api.cuStreamEndCapture, stream)
+        finally:
+            api.cuStreamDestroy(stream)
 
     def tensor_map(self, source: ir.TensorMapped) -> TensorMap:
         return TensorMap(self, source)
+
+
+def _with_geometry(call: BoundFunction, fields: Any) -> Any:
+    kernel = call.function.kernel
+    fields.gridDimX, fields.gridDimY, fields.gridDimZ = kernel.blocks, 1, 1
+    fields.blockDimX, fields.blockDimY, fields.blockDimZ = kernel.threads, 1, 1
+    fields.sharedMemBytes = kernel.shared_bytes
+    return fields
 
 
 def _calls(api: Any, version: int) -> Calls:
@@ -179,6 +227,7 @@ def _calls(api: Any, version: int) -> Calls:
         query_event=api.cuEventQuery,
         await_event=api.cuEventSynchronize,
         elapsed_time=versions.elapsed_time(api, version),
+        stream=api.CUstream,
         await_stream=api.cuStreamSynchronize,
         follow_event=api.cuStreamWaitEvent,
         is_capturing=api.cuStreamIsCapturing,
@@ -186,6 +235,7 @@ def _calls(api: Any, version: int) -> Calls:
         unload_module=api.cuModuleUnload,
         find_function=api.cuModuleGetFunction,
         launch=api.cuLaunchKernel,
+        create_graph=api.cuGraphCreate,
         destroy_graph=api.cuGraphDestroy,
         instantiate=api.cuGraphInstantiate,
         destroy_executable=api.cuGraphExecDestroy,

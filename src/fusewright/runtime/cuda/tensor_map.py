@@ -1,4 +1,4 @@
-"""The copy engine's description of a buffer, which a kernel takes by value. Needs the context."""
+"""A tensor map: TMA's description of a buffer, which a kernel takes by value."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ class TensorMap:
     def describe(self, buffer_address: int) -> None:
         if buffer_address != self._described:
             encode = self._gpu.api.cuTensorMapEncodeTiled
-            encoded = self._gpu.call(encode, *self._kind, buffer_address, *self._shape)
+            with self._gpu:
+                encoded = self._gpu.call(encode, *self._kind, buffer_address, *self._shape)
             ctypes.memmove(self.address, encoded.getPtr(), TENSOR_MAP_BYTES)
             self._described = buffer_address

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +16,8 @@ from fusewright.core.dtypes import Array
 from fusewright.fusion.buffer import Buffer
 from fusewright.runtime import dlpack
 from fusewright.runtime.faults import Faults
-from fusewright.runtime.gpu.driver import Gpu
-from fusewright.runtime.gpu.memory import DeviceBlock, download
-from fusewright.runtime.gpu.turns import RunOrder
+from fusewright.runtime.gpu.driver import Gpu, RunOrder
+from fusewright.runtime.gpu.memory import DeviceBlock, PinnedBlock, download
 from fusewright.runtime.libraries import CurrentStream
 
 _PER_THREAD = 2  # one number, for a stream that differs in each thread
@@ -50,7 +52,7 @@ class DeviceArray:
             raise ValueError("an array on the GPU cannot reach the host without a copy")
         gpu, array = self._gpu, np.empty(self.shape, self.dtype)
         with gpu:
-            _follow(gpu, self._origin.writer, gpu.stream_number)
+            _follow(gpu, self._origin.writer, 0)
             download(gpu, self._view.address, array)
         if self._origin.faults:
             self._origin.faults.check()
@@ -72,7 +74,7 @@ class DeviceArray:
         if copy or (dl_device is not None and tuple(dl_device) != gpu.place):
             raise BufferError("this array is only shared where it lies; np.asarray copies it")
         with gpu:
-            use_on(gpu, [self], stream or gpu.stream_number)
+            use_on(gpu, [self], 0 if stream == gpu.dlpack_stream else stream or 0)
         return dlpack.lend(self._view, gpu.place)
 
     def __repr__(self) -> str:
@@ -152,7 +154,7 @@ def array_in(
 ) -> DeviceArray:
     """It owns the block, which the default stream has written."""
     view = dlpack.ExportedMemory(block.address, dtype, shape, None, _Lease(_Slot(block), []))
-    return DeviceArray(gpu, view, Origin(gpu.stream_number, current_stream))
+    return DeviceArray(gpu, view, Origin(0, current_stream))
 
 
 class OutputPool:
@@ -173,3 +175,43 @@ class OutputPool:
         lease = _Lease(slot, self._free)
         view = dlpack.ExportedMemory(slot.block.address, buffer.dtype.numpy, shape, None, lease)
         return DeviceArray(self._gpu, view, origin)
+
+
+class _Landing:
+    """Where one copy arrives, and the event that says when."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        self.block, self.event = PinnedBlock(gpu, size), gpu.event_of(self)
+
+
+class Fetcher:
+    """Reads arrays while later work is queued behind them.
+
+    Landings are used again, because allocating or freeing one waits for the GPU.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._spare: defaultdict[int, list[_Landing]] = defaultdict(list)
+
+    def __call__(self, array: DeviceArray) -> Callable[[], Array]:
+        gpu, size = self._gpu, math.prod(array.shape) * array.dtype.itemsize
+        with gpu:
+            try:
+                landing = self._spare[size].pop()
+            except IndexError:
+                landing = _Landing(gpu, size)
+            use_on(gpu, [array], 0)
+            ends = landing.block.host_address, address_of(array)
+            gpu.call(gpu.calls.queue_download, *ends, size, gpu.stream)
+            gpu.call(gpu.calls.record_event, landing.event, gpu.stream)
+
+        @cache
+        def arrival() -> Array:
+            with gpu:
+                gpu.call(gpu.calls.await_event, landing.event)
+            contents = landing.block.array.view(array.dtype).reshape(array.shape).copy()
+            self._spare[size].append(landing)
+            return contents
+
+        return arrival

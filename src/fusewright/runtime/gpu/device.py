@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,24 @@ import numpy as np
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.system import forking
 from fusewright.errors import DeviceError, InputError
-from fusewright.fusion.buffer import Role
+from fusewright.fusion.buffer import Buffer, Role
 from fusewright.plan.launches import Launch
 from fusewright.runtime import dlpack, host
 from fusewright.runtime.constants import Constants
-from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LoadedPlan, live_shape
+from fusewright.runtime.device import (
+    EXACT,
+    AnyArray,
+    CompiledPlan,
+    Device,
+    Feeds,
+    LiveSizes,
+    LoadedPlan,
+)
 from fusewright.runtime.faults import Faults
 from fusewright.runtime.gpu import memory, timing
 from fusewright.runtime.gpu.arrays import (
     DeviceArray,
+    Fetcher,
     Origin,
     OutputPool,
     address_of,
@@ -30,40 +40,49 @@ from fusewright.runtime.gpu.arrays import (
     give_back,
     use_on,
 )
-from fusewright.runtime.gpu.driver import BoundFunction, Function, Gpu, uses_bulk_copies
-from fusewright.runtime.gpu.fetching import Fetcher
-from fusewright.runtime.gpu.graphs import Graphs, LaunchGraph
-from fusewright.runtime.gpu.turns import RunOrder
+from fusewright.runtime.gpu.driver import (
+    BoundFunction,
+    Function,
+    Gpu,
+    RunOrder,
+    launch_in_turn,
+    uses_bulk_copies,
+)
+from fusewright.runtime.gpu.graphs import Graphs
 from fusewright.runtime.libraries import CurrentStream, stream_of
-from fusewright.runtime.room import check_room
 from fusewright.runtime.workspace import Workspace, address_table
 
-_ALIGNMENT = 16  # of a kernel's parameters
+ALIGNMENT = 16  # of a kernel's parameters
+MOST_LENT_GRAPHS = 4  # of a plan, since PyTorch's allocator moves among a few addresses
+
+_Copies = Sequence[tuple[Buffer, AnyArray]]
 
 
 class GpuDevice(Device):
     lookahead = 2
 
-    def __init__(self, gpu: Gpu) -> None:
-        self.name, self._gpu = f"the {gpu.name}", gpu
+    def __init__(self, gpu: Gpu, *, is_lent: bool = False) -> None:
+        self.name, self.gpu, self._is_lent = f"the {gpu.name}", gpu, is_lent
         self._constants = Constants(partial(memory.DeviceBlock, gpu), partial(memory.upload, gpu))
         self._fetcher = Fetcher(gpu)
         self._current_streams: dict[type, CurrentStream | None] = {}
 
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
-        self._gpu.check_runs(compiled.chip, compiled.code, "program")
-        check_room(compiled, self.name, self.free_bytes())
-        with self._gpu:
-            return GpuPlan(self._gpu, compiled, self._constants)
+        self.gpu.check_runs(compiled.chip, compiled.code, "program")
+        if not self._is_lent:
+            compiled.check_room(self.name, self.free_bytes())
+        most = MOST_LENT_GRAPHS if self._is_lent else 1
+        with self.gpu:
+            return GpuPlan(self.gpu, compiled, self._constants, most)
 
     def zeros(self, dtype: DType, shape: tuple[int, ...]) -> AnyArray:
-        with self._gpu:
-            block = memory.zeroed(self._gpu, math.prod(shape) * dtype.bytes)
-        return array_in(self._gpu, block, dtype.numpy, shape)
+        with self.gpu:
+            block = memory.zeroed(self.gpu, math.prod(shape) * dtype.bytes)
+        return array_in(self.gpu, block, dtype.numpy, shape)
 
     def copy_of(self, array: Array) -> DeviceArray:
-        with self._gpu:
-            return array_in(self._gpu, memory.upload(self._gpu, array), array.dtype, array.shape)
+        with self.gpu:
+            return array_in(self.gpu, memory.upload(self.gpu, array), array.dtype, array.shape)
 
     def resident(self, tensor: AnyArray) -> DeviceArray:
         if isinstance(tensor, DeviceArray):
@@ -76,19 +95,19 @@ class GpuDevice(Device):
         return super().front(tensor, rows)
 
     def stack(self, tensors: Sequence[AnyArray]) -> AnyArray:
-        gpu, first = self._gpu, tensors[0]
+        gpu, first = self.gpu, tensors[0]
         rows, size = (
             list(map(self.resident, tensors)),
             math.prod(first.shape) * first.dtype.itemsize,
         )
         with gpu:
             block = memory.DeviceBlock(gpu, size * len(rows))
-            borrowed = use_on(gpu, rows, gpu.stream_number)
+            borrowed = use_on(gpu, rows, 0)
             for place, row in enumerate(rows if size else ()):
                 to = block.address + place * size
                 gpu.call(gpu.calls.queue_copy, to, address_of(row), size, gpu.stream)
             if borrowed:
-                give_back(gpu, borrowed, gpu.stream_number)
+                give_back(gpu, borrowed, 0)
         shape = len(rows), *first.shape
         return array_in(gpu, block, first.dtype, shape, current_stream_of(rows))
 
@@ -96,170 +115,237 @@ class GpuDevice(Device):
         return self._fetcher(tensor) if isinstance(tensor, DeviceArray) else super().fetch(tensor)
 
     def free_bytes(self) -> int:
-        with self._gpu:
-            return int(self._gpu.call(self._gpu.calls.free_and_total_bytes)[0])
+        with self.gpu:
+            return int(self.gpu.call(self.gpu.calls.free_and_total_bytes)[0])
 
     def accept(self, value: object) -> AnyArray:
         if isinstance(value, DeviceArray):
             return value
         if not isinstance(value, np.ndarray | np.generic):
             kind, ordinal = dlpack.place_of(value)
-            if kind in self._gpu.kinds and ordinal == self._gpu.place.ordinal:
+            if kind in self.gpu.kinds and ordinal == self.gpu.place.ordinal:
                 return self._borrow(value)
         return super().accept(value)
 
     def _borrow(self, value: object) -> DeviceArray:
         """It is ready on its library's current stream, or is made ready on the default one."""
-        gpu, kind = self._gpu, type(value)
+        gpu, kind = self.gpu, type(value)
         if kind not in self._current_streams:
             gpu.check_shared()
             self._current_streams[kind] = stream_of(kind, gpu.place.ordinal)
         current = self._current_streams[kind]
-        view = dlpack.borrow(value, dlpack.UNORDERED if current else gpu.stream_number)
+        view = dlpack.borrow(value, dlpack.UNORDERED if current else gpu.dlpack_stream)
         if not view.is_contiguous:
             raise InputError("an array on the GPU must be contiguous; pass a copy that is")
-        return DeviceArray(gpu, view, Origin(_stream(gpu, current), current))
-
-
-def _stream(gpu: Gpu, current: CurrentStream | None) -> int:
-    return (current() if current else 0) or gpu.stream_number
-
-
-def _on_device(feeds: Feeds) -> list[DeviceArray]:
-    return [each for each in feeds.values() if isinstance(each, DeviceArray)]
+        return DeviceArray(gpu, view, Origin(current() if current else 0, current))
 
 
 class GpuPlan(LoadedPlan):
-    def __init__(self, gpu: Gpu, compiled: CompiledPlan, constants: Constants) -> None:
+    """A graph has its arguments baked in, so launches that take scalars are queued one by one."""
+
+    def __init__(
+        self, gpu: Gpu, compiled: CompiledPlan, constants: Constants, most_graphs: int
+    ) -> None:
         plan = self._plan = compiled.plan
         self._gpu, self._lock = gpu, forking.lock()
-        # Two kernels share a multiprocessor only if they divide its L1 in the same way.
+        # Two kernels share an SM only if they divide its L1 in the same way.
         self._prefer_shared = uses_bulk_copies({launch.kernel for launch in plan.launches})
+        # A graph that the caller has captured may launch a user's kernel at any time.
+        load = partial(Function, gpu, prefer_shared=self._prefer_shared, lasts=bool(plan.scalars))
         self._functions = {
-            kernel: Function(gpu, kernel, code.binary, prefer_shared=self._prefer_shared)
-            for kernel, code in compiled.code.items()
+            kernel: load(kernel, code.binary) for kernel, code in compiled.code.items()
         }
         self._faults = Faults(compiled, partial(memory.PinnedBlock, gpu))
-        placed = constants.place(compiled, self._launch_once)
-        self._workspace = Workspace(compiled, placed, self._faults, partial(memory.zeroed, gpu))
-        tables = zip(plan.launches, self._workspace.arguments, strict=True)
-        self._calls = [
-            BoundFunction(gpu, self._functions[each.kernel], table) for each, table in tables
-        ]
         self._staging = {b: memory.StagingBuffer(gpu, b) for b in (*plan.inputs, *plan.outputs)}
         self._pools = {buffer: OutputPool(gpu, buffer) for buffer in plan.outputs}
-        # After this event, pinned inputs may be rewritten.
-        self._sent, self._sending = gpu.call(gpu.calls.create_event, gpu.untimed_flags), False
-        gpu.release_with(self, gpu.calls.destroy_event, self._sent)
-        self._turns = RunOrder(gpu)
-        buffers = *plan.outputs, *self._workspace.inputs
-        self._graphs = Graphs(gpu, self._calls, self._workspace, buffers, 1)
-        gpu.wait()
+        self._used = {buffer for launch in plan.launches for buffer in launch.arguments}
+        others = dict(self._faults.addresses)
+        if plan.extents:
+            self._staging[plan.extents] = memory.StagingBuffer(gpu, plan.extents)
+            others[plan.extents] = self._staging[plan.extents].block.address
+        placed = constants.place(compiled, self._launch_once)
+        space = self._workspace = Workspace(compiled, placed, others, partial(memory.zeroed, gpu))
+        self._calls = [
+            BoundFunction(gpu, self._functions[launch.kernel], space.words, places, grid)
+            for launch, places, grid in zip(
+                plan.launches, space.arguments, space.grids, strict=True
+            )
+        ]
+        is_graph = plan.launches and not plan.scalars
+        self._graphs = Graphs(gpu, self._calls, space, most_graphs) if is_graph else None
+        self._is_bare = bool(plan.scalars) and not space.has_memory  # so its runs need no turns
+        self._extents: tuple[int, ...] | None = None  # as the GPU has them
+        self._is_sending = False
+        if space.has_memory:
+            gpu.wait()
 
-    @property
-    def graph(self) -> LaunchGraph:
-        """The latest run's."""
-        return self._graphs.kept[0][1]
+    @cached_property
+    def _turns(self) -> RunOrder:
+        return RunOrder(self._gpu)
 
-    def run(self, feeds: Feeds) -> dict[str, AnyArray]:
+    @cached_property
+    def _sent(self) -> Any:
+        """After this event, pinned inputs may be rewritten."""
+        return self._gpu.event_of(self)
+
+    def run_at(self, addresses: list[int], scalars: tuple[Any, ...], stream: int) -> None:
+        gpu = self._gpu
+        with self._lock:
+            if self._is_bare:
+                self._workspace.pack(addresses, scalars)
+                launch_in_turn(self._calls, gpu.queue(stream))
+                return
+            with gpu:
+                if not gpu.is_capturing(stream):
+                    self._check_earlier_runs()
+                    self._take_turn(addresses, scalars, stream)
+                elif self._plan.extents:
+                    raise DeviceError(
+                        "a program whose sizes vary cannot be captured in a graph; "
+                        "compile it with dynamic=False"
+                    )
+                else:  # whoever replays the caller's graph orders it
+                    self._workspace.pack(addresses, scalars)
+                    launch_in_turn(self._calls, gpu.queue(stream))
+
+    def run(self, feeds: Feeds, live: LiveSizes = EXACT) -> dict[str, AnyArray]:
         with self._lock, self._gpu:
-            if self._faults.any_set:
-                self._turns.wait()
-                self._faults.check("in an earlier run, ")
-            on_device = _on_device(feeds)
-            return self._queue(feeds, on_device) if on_device else self._run_from_host(feeds)
+            self._check_earlier_runs()
+            if on_device := _on_device(feeds):
+                return self._run_on_device(feeds, live, on_device)
+            self._run_staged(feeds, live)
+            pinned = {b.name: self._staging[b].fetch(live.shape(b)) for b in self._plan.outputs}
+            self._gpu.wait()
+            self._faults.check()
+            return {name: array.copy() for name, array in pinned.items()}
 
     def wait(self) -> None:
         with self._lock, self._gpu:
             self._turns.wait()
             self._faults.check()
 
-    def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
-        with self._lock, self._gpu:
-            use_on(self._gpu, _on_device(feeds), self._gpu.stream_number)
-            replay = partial(self._graphs.replay, self._run_staged(feeds), self._gpu.stream)
-            seconds = timing.time_whole(self._gpu, replay, repeats)
-            self._faults.check()
-        return seconds
+    def time_runs(self, feeds: Feeds, repeats: int, live: LiveSizes = EXACT) -> list[float]:
+        with self._timing(feeds, live) as addresses:
+            work = partial(self._launch, addresses, live.scalars, self._gpu.stream)
+            return timing.time_whole(self._gpu, work, repeats)
 
-    def time_launches(self, feeds: Feeds, repeats: int = 30) -> list[float]:
-        with self._lock, self._gpu:
-            use_on(self._gpu, _on_device(feeds), self._gpu.stream_number)
-            self._graphs.bind(self._run_staged(feeds))
-            seconds = timing.time_each_cold(
-                self._gpu, self._calls, repeats, prefer_shared=self._prefer_shared
-            )
-            self._faults.check()
-        return seconds
+    def time_launches(self, feeds: Feeds, repeats: int, live: LiveSizes = EXACT) -> list[float]:
+        with self._timing(feeds, live) as addresses:
+            self._workspace.pack(addresses, live.scalars)
+            gpu, each = self._gpu, [partial(call.launch, self._gpu.stream) for call in self._calls]
+            return timing.time_each_cold(gpu, each, repeats, prefer_shared=self._prefer_shared)
 
-    def _queue(self, feeds: Feeds, on_device: list[DeviceArray]) -> dict[str, AnyArray]:
+    @contextmanager
+    def _timing(self, feeds: Feeds, live: LiveSizes) -> Iterator[list[int]]:
+        with self._lock, self._gpu:
+            use_on(self._gpu, _on_device(feeds), 0)
+            yield self._run_staged(feeds, live)
+            self._faults.check()
+
+    def _check_earlier_runs(self) -> None:
+        if self._faults.any_set:
+            self._turns.wait()
+            self._faults.check("in an earlier run, ")
+
+    def _run_on_device(
+        self, feeds: Feeds, live: LiveSizes, on_device: list[DeviceArray]
+    ) -> dict[str, AnyArray]:
         gpu, current = self._gpu, current_stream_of(on_device)
-        stream, queue = _stream(gpu, current), gpu.stream
-        if stream != gpu.stream_number:
-            queue = gpu.stream_numbered(stream)
-            if gpu.call(gpu.calls.is_capturing, queue):
-                raise DeviceError(
-                    "a run cannot be captured in a graph, since its outputs' memory is used again; "
-                    'capture the model under torch.compile(backend="fusewright")'
-                )
-        self._turns.precede(stream)
-        borrowed = use_on(gpu, on_device, stream)
-        origin = Origin(self._turns, current, self._faults)
+        if gpu.is_capturing(stream := current() if current else 0):
+            raise DeviceError(
+                "a run cannot be captured in a graph, since its outputs' memory is used again; "
+                'capture the model under torch.compile(backend="fusewright")'
+            )
+        addresses, copies = self._place_inputs(feeds)
+        borrowed, origin = (
+            use_on(gpu, on_device, stream),
+            Origin(self._turns, current, self._faults),
+        )
         outputs: dict[str, AnyArray] = {}
-        addresses = []
         try:
             for buffer, pool in self._pools.items():
-                array = outputs[buffer.name] = pool.take(live_shape(buffer, feeds), origin, stream)
+                array = outputs[buffer.name] = pool.take(live.shape(buffer), origin, stream)
                 addresses.append(address_of(array))
-            self._graphs.replay(addresses + self._place_inputs(feeds, queue), queue)
+            self._take_turn(addresses, live.scalars, stream, copies)
         finally:
-            self._turns.ran_on(stream)
             if borrowed:
                 give_back(gpu, borrowed, stream)
         return outputs
 
-    def _run_from_host(self, feeds: Feeds) -> dict[str, AnyArray]:
-        self._run_staged(feeds)
-        pinned = {b.name: self._staging[b].fetch(live_shape(b, feeds)) for b in self._plan.outputs}
-        self._gpu.wait()
-        self._faults.check()
-        return {name: array.copy() for name, array in pinned.items()}
-
-    def _run_staged(self, feeds: Feeds) -> list[int]:
+    def _run_staged(self, feeds: Feeds, live: LiveSizes) -> list[int]:
         """On the default stream, which the host must then wait for. Gives the addresses."""
-        gpu = self._gpu
-        self._turns.precede(gpu.stream_number)
-        self._turns.ran_on(gpu.stream_number)
-        addresses = [self._staging[buffer].block.address for buffer in self._plan.outputs]
-        addresses += self._place_inputs(feeds, gpu.stream, is_awaited=True)
-        self._graphs.replay(addresses, gpu.stream)
+        addresses, copies = self._place_inputs(feeds)
+        addresses += [self._staging[buffer].block.address for buffer in self._plan.outputs]
+        self._take_turn(addresses, live.scalars, 0, copies, is_awaited=True)
         return addresses
 
-    def _place_inputs(self, feeds: Feeds, queue: Any, *, is_awaited: bool = False) -> list[int]:
-        """Their addresses. Those that kernels cannot read where they lie are copied."""
-        gpu, addresses, from_host = self._gpu, [], False
-        for buffer in self._workspace.inputs:
-            value = feeds[buffer.name]
-            if isinstance(value, DeviceArray) and not (at := address_of(value)) % _ALIGNMENT:
-                addresses.append(at)
-                continue
-            if buffer.role is Role.STATE:
-                raise InputError(f"the state {buffer.name!r} must be an aligned array on the GPU")
-            staging = self._staging[buffer]
+    def _place_inputs(self, feeds: Feeds) -> tuple[list[int], _Copies]:
+        """Their addresses, and those that have to be copied there for kernels to read them."""
+        addresses, copies = [], []
+        for buffer in self._plan.inputs:
+            if buffer not in self._used:
+                at = 0
+            elif (
+                not isinstance(x := feeds[buffer.name], DeviceArray)
+                or (at := address_of(x)) % ALIGNMENT
+            ):
+                if buffer.role is Role.STATE:
+                    raise InputError(
+                        f"the state {buffer.name!r} must be an aligned array on the GPU"
+                    )
+                at = self._staging[buffer].block.address
+                copies.append((buffer, x))
+            addresses.append(at)
+        return addresses, copies
+
+    def _take_turn(
+        self,
+        addresses: list[int],
+        scalars: tuple[Any, ...],
+        stream: int,
+        copies: _Copies = (),
+        *,
+        is_awaited: bool = False,
+    ) -> None:
+        """Every run that uses the plan's own memory comes through here."""
+        queue, extents = self._gpu.queue(stream), self._plan.extents
+        if extents and scalars != self._extents:
+            copies, self._extents = [*copies, (extents, np.array(scalars, np.int32))], None
+        self._turns.precede(stream)
+        try:
+            if copies:
+                self._copy_in(copies, queue, is_awaited)
+            self._extents = scalars
+            self._launch(addresses, scalars, queue)
+        finally:
+            self._turns.ran_on(stream)
+
+    def _copy_in(self, copies: _Copies, queue: Any, is_awaited: bool) -> None:
+        gpu, from_host = self._gpu, False
+        for buffer, value in copies:
             if isinstance(value, DeviceArray):
-                staging.align(address_of(value), value.shape, queue)
-            else:
-                if self._sending:
-                    gpu.call(gpu.calls.await_event, self._sent)
-                    self._sending = False
-                staging.send(np.asarray(value), queue)
-                from_host = True
-            addresses.append(staging.block.address)
+                self._staging[buffer].align(address_of(value), value.shape, queue)
+                continue
+            if self._is_sending:
+                gpu.call(gpu.calls.await_event, self._sent)
+                self._is_sending = False
+            self._staging[buffer].send(np.asarray(value), queue)
+            from_host = True
         if from_host and not is_awaited:
             gpu.call(gpu.calls.record_event, self._sent, queue)
-            self._sending = True
-        return addresses
+            self._is_sending = True
+
+    def _launch(self, addresses: list[int], scalars: tuple[Any, ...], queue: Any) -> None:
+        if self._graphs:
+            self._graphs.replay(addresses, queue)
+        else:
+            self._workspace.pack(addresses, scalars)
+            launch_in_turn(self._calls, queue)
 
     def _launch_once(self, launch: Launch, addresses: list[int]) -> None:
         call = BoundFunction(self._gpu, self._functions[launch.kernel], address_table(addresses))
         call.launch(self._gpu.stream)
+
+
+def _on_device(feeds: Feeds) -> list[DeviceArray]:
+    return [each for each in feeds.values() if isinstance(each, DeviceArray)]

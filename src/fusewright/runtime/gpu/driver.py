@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from fusewright.core.dtypes import Array
@@ -56,6 +57,7 @@ class Calls(NamedTuple):
     query_event: DriverFunction
     await_event: DriverFunction
     elapsed_time: DriverFunction
+    stream: Callable[[int], Any]
     await_stream: DriverFunction
     follow_event: DriverFunction
     is_capturing: DriverFunction
@@ -63,6 +65,7 @@ class Calls(NamedTuple):
     unload_module: DriverFunction
     find_function: DriverFunction
     launch: DriverFunction
+    create_graph: DriverFunction
     destroy_graph: DriverFunction
     instantiate: DriverFunction
     destroy_executable: DriverFunction
@@ -79,11 +82,14 @@ class Described(Protocol):
 
 
 class Gpu(ABC):
-    """Calls need its context, which is current inside `with gpu:`."""
+    """Calls need its context, which is current inside `with gpu:`.
+
+    A stream is known by its handle's number, and the default one by 0. `queue` gives what the
+    driver takes for it, and `stream` is that of the default one.
+    """
 
     vendor: str
     kinds: tuple[int, ...]  # the DLPack devices whose arrays it can use
-    stream_number: int  # of the default stream, as DLPack names it
     checks_context: bool  # a launch fails, and does no harm, if the context is not current
     pinned_flags: int  # for host memory that kernels can reach
     untimed_flags: int  # for an event that only orders
@@ -91,7 +97,10 @@ class Gpu(ABC):
 
     def __init__(self, api: Any, calls: Calls, place: dlpack.DeviceId, name: str) -> None:
         self.api, self.calls, self.place, self.name = api, calls, place, name
-        self.stream = self.stream_numbered(self.stream_number)
+        default = self.dlpack_stream = dlpack.DEFAULT_STREAMS[place.kind]
+        self.queue = functools.lru_cache(64)(lambda stream: calls.stream(stream or default))
+        self.stream = self.queue(0)
+        self.lasting_modules: dict[Hashable, Any] = {}
         self.capture_lock = threading.Lock()  # calls that involve every stream break a capture
         self._unreleased: deque[tuple[Callable[[Any], Any], Any]] = deque()
         self._held: deque[tuple[Any, object]] = deque()
@@ -122,9 +131,6 @@ class Gpu(ABC):
         """Raises DeviceError unless this GPU runs the kernels as they are compiled for `chip`."""
 
     @abstractmethod
-    def stream_numbered(self, number: int) -> Any: ...
-
-    @abstractmethod
     def follow_all_streams(self, stream: int) -> None:
         """Makes a stream wait for what every stream has queued, even one since destroyed."""
 
@@ -133,20 +139,35 @@ class Gpu(ABC):
         """Sets up a loaded function, and gives the shared bytes that a launch has to ask for."""
 
     @abstractmethod
-    def launch(self, call: BoundFunction, stream: Any, *, early: bool) -> None: ...
-
-    @abstractmethod
     def node_parameters(self, call: BoundFunction) -> Any: ...
 
     @abstractmethod
+    def add_node(self, graph: Any, after: Sequence[Any], parameters: Any) -> Any: ...
+
     def graph_of(self, calls: Sequence[BoundFunction]) -> tuple[Any, list[Any]]:
         """A graph that runs the calls in turn, and its nodes in that order."""
+        graph, nodes = self.call(self.calls.create_graph, 0), list[Any]()
+        try:
+            for call in calls:
+                call.refresh()
+                nodes.append(self.add_node(graph, nodes[-1:], self.node_parameters(call)))
+        except BaseException:
+            self.calls.destroy_graph(graph)
+            raise
+        return graph, nodes
+
+    def launch_dependent(self, call: BoundFunction, queue: Any) -> None:
+        """A programmatic dependent launch, if the driver has those: it may start early."""
+        call.launch(queue)
+
+    def is_capturing(self, stream: int) -> bool:
+        return bool(stream and self.call(self.calls.is_capturing, self.queue(stream)))
 
     def check_shared(self) -> None:  # noqa: B027
         """Raises DeviceError if other libraries' streams would mean nothing to this driver."""
 
     def tensor_map(self, source: ir.TensorMapped) -> Described:
-        raise DeviceError(f"the {self.name} has no copy engine for {source.name}")
+        raise DeviceError(f"the {self.name} has no tensor map for {source.name}")
 
     def call(self, function: DriverFunction, *arguments: Any) -> Any:
         """What a driver function returns besides its status: nothing, one value, or a tuple."""
@@ -194,7 +215,7 @@ class Gpu(ABC):
         """Keeps `owner` alive until the stream's work so far is done, and lets earlier ones go."""
         self._let_go()
         event = self._event()
-        self.call(self.calls.record_event, event, self.stream_numbered(stream))
+        self.call(self.calls.record_event, event, self.queue(stream))
         self._held.append((event, owner))
 
     def _let_go(self) -> None:
@@ -208,9 +229,14 @@ class Gpu(ABC):
         """Makes one stream wait for the work that another has queued so far."""
         if first != then:
             event = self._event()
-            self.call(self.calls.record_event, event, self.stream_numbered(first))
-            self.call(self.calls.follow_event, self.stream_numbered(then), event, 0)
+            self.call(self.calls.record_event, event, self.queue(first))
+            self.call(self.calls.follow_event, self.queue(then), event, 0)
             self._spare_events.append(event)
+
+    def event_of(self, owner: object, *, is_timed: bool = False) -> Any:
+        event = self.call(self.calls.create_event, 0 if is_timed else self.untimed_flags)
+        self.release_with(owner, self.calls.destroy_event, event)
+        return event
 
     def _event(self) -> Any:
         try:
@@ -231,19 +257,61 @@ def _disown() -> None:
 forking.in_child(_disown)
 
 
+class RunOrder:
+    """A plan's runs share an arena and staging memory, so each waits for the one before it.
+
+    A caller may destroy a stream once its call returns, so a run there leaves an event. The
+    default stream is always there to be asked, so a run on it costs nothing.
+    """
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._is_aside = gpu, False
+        self._done = gpu.event_of(self)
+
+    def precede(self, stream: int) -> None:
+        """Makes a stream wait for the runs so far."""
+        gpu = self._gpu
+        if self._is_aside:
+            gpu.call(gpu.calls.follow_event, gpu.queue(stream), self._done, 0)
+        else:
+            gpu.order(0, stream)
+
+    def wait(self) -> None:
+        """Makes the host wait for them."""
+        self.precede(0)
+        self._gpu.wait()
+
+    def ran_on(self, stream: int) -> None:
+        """Ends a turn that began with `precede`."""
+        gpu = self._gpu
+        if stream:
+            gpu.call(gpu.calls.record_event, self._done, gpu.queue(stream))
+            gpu.unfinished[id(self._done)] = self._done
+        self._is_aside = bool(stream)
+
+
 def uses_bulk_copies(kernels: Iterable[ir.Kernel]) -> bool:
     statements = (statement for kernel in kernels for statement in ir.walk(kernel.body))
     return any(isinstance(statement, ir.BulkCopy) for statement in statements)
 
 
 class Function:
-    """A kernel that the driver has loaded."""
+    """A kernel that the driver has loaded. One that `lasts` is never unloaded."""
 
     def __init__(
-        self, gpu: Gpu, kernel: ir.Kernel, binary: bytes, *, prefer_shared: bool = False
+        self,
+        gpu: Gpu,
+        kernel: ir.Kernel,
+        binary: bytes,
+        *,
+        prefer_shared: bool = False,
+        lasts: bool = False,
     ) -> None:
-        module = gpu.call(gpu.calls.load_module, binary)
-        gpu.release_with(self, gpu.calls.unload_module, module)
+        modules, key = gpu.lasting_modules if lasts else {}, (binary, kernel.shared_bytes)
+        if (module := modules.get(key)) is None:
+            module = modules[key] = gpu.call(gpu.calls.load_module, binary)
+        if not lasts:
+            gpu.release_with(self, gpu.calls.unload_module, module)
         self.kernel, self.overlaps = kernel, is_dependent_launch(kernel)
         self._binary = binary  # HIP does not promise to copy it
         self.handle = gpu.call(gpu.calls.find_function, module, kernel.name.encode())
@@ -251,31 +319,57 @@ class Function:
 
 
 class BoundFunction:
-    """A function with a table of addresses, which the driver reads each time that it is given."""
+    """A function with its arguments, which the driver reads each time that it is given.
 
-    def __init__(self, gpu: Gpu, function: Function, arguments: Array) -> None:
-        self._gpu, self.function, self._arguments = gpu, function, arguments
-        start = arguments.ctypes.data
-        self._pointers = address_table(range(start, start + arguments.nbytes, arguments.itemsize))
-        self._maps = {
-            position: gpu.tensor_map(parameter)
-            for position, parameter in enumerate(function.kernel.parameters)
-            if isinstance(parameter, ir.TensorMapped)
-        }
-        for position, tensor_map in self._maps.items():
-            self._pointers[position] = tensor_map.address
+    They are the 8-byte `words` at `places`, or all of them. `grid` is the place of its number of
+    blocks, if that is not the kernel's own.
+    """
 
-    @property
-    def pointers(self) -> int:
-        """The address of what the driver takes as a launch's parameters."""
-        return int(self._pointers.ctypes.data)
+    def __init__(
+        self,
+        gpu: Gpu,
+        function: Function,
+        words: Array,
+        places: Sequence[int] | None = None,
+        grid: int | None = None,
+    ) -> None:
+        kernel, start = function.kernel, words.ctypes.data
+        self.gpu, self.function, self._words, self._grid = gpu, function, words.data, grid
+        self.may_start_early = function.overlaps and grid is None
+        self.places = range(words.size) if places is None else places
+        self._table = address_table(start + place * words.itemsize for place in self.places)
+        self.pointers: int = self._table.ctypes.data  # what the driver takes as its parameters
+        self._maps: list[tuple[Described, int]] = []
+        for position, parameter in enumerate(kernel.parameters):
+            if isinstance(parameter, ir.TensorMapped):
+                self._maps.append((gpu.tensor_map(parameter), self.places[position]))
+                self._table[position] = self._maps[-1][0].address
 
     def refresh(self) -> None:
-        """Brings the tensor maps up to date with the table."""
-        for position, tensor_map in self._maps.items():
-            tensor_map.describe(int(self._arguments[position]))
+        """Brings the tensor maps up to date with the words."""
+        for tensor_map, place in self._maps:
+            tensor_map.describe(self._words[place])
 
-    def launch(self, stream: Any, *, early: bool = False) -> None:
-        """An `early` launch may start before the one before it ends."""
-        self.refresh()
-        self._gpu.launch(self, stream, early=early)
+    def launch(self, queue: Any) -> None:
+        """It needs no context."""
+        gpu, function = self.gpu, self.function
+        kernel = function.kernel
+        if not (blocks := kernel.blocks if self._grid is None else self._words[self._grid]):
+            return
+        if self._maps:
+            self.refresh()
+        shared, threads = function.launch_bytes, kernel.threads
+        arguments = function.handle, blocks, 1, 1, threads, 1, 1, shared, queue, self.pointers, 0
+        # The caller's library has nearly always made the context current, and it is slow to.
+        if not gpu.checks_context or gpu.calls.launch(*arguments)[0]:
+            with gpu:
+                gpu.call(gpu.calls.launch, *arguments)
+
+
+def launch_in_turn(calls: Sequence[BoundFunction], queue: Any) -> None:
+    """The first follows whatever the stream has, so only the others may start early."""
+    for call in calls:
+        if call is not calls[0] and call.may_start_early:
+            call.gpu.launch_dependent(call, queue)
+        else:
+            call.launch(queue)

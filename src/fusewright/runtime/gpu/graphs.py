@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fusewright.fusion.buffer import Buffer
+from fusewright.core.recent import Recent
 from fusewright.runtime.gpu.driver import BoundFunction, Gpu
 from fusewright.runtime.workspace import Workspace
 
@@ -41,48 +42,30 @@ class Graphs:
     """
 
     def __init__(
-        self,
-        gpu: Gpu,
-        calls: Sequence[BoundFunction],
-        workspace: Workspace,
-        buffers: Sequence[Buffer],
-        most: int,
+        self, gpu: Gpu, calls: Sequence[BoundFunction], workspace: Workspace, most: int
     ) -> None:
-        self._gpu, self._calls, self._workspace, self._buffers = gpu, calls, workspace, buffers
-        self._most = most if gpu.calls.patch_node else MOST_UNPATCHED
-        self._users = [workspace.launches_with(buffer) for buffer in buffers]
-        self._bound = [0] * len(buffers)
-        self.kept: list[tuple[list[int], LaunchGraph]] = []  # the latest first
+        self._gpu, self._calls, self._workspace = gpu, calls, workspace
+        self._kept = Recent[tuple[int, ...], LaunchGraph](
+            most if gpu.calls.patch_node else MOST_UNPATCHED
+        )
+        self._users = defaultdict[int, set[int]](set)  # the calls that take each word
+        for n, call in enumerate(calls):
+            for place in call.places:
+                self._users[place].add(n)
+        self._addresses: list[int] | None = None  # of `latest`
 
-    def replay(self, addresses: list[int], stream: Any) -> None:
-        """With one address for each of the buffers."""
-        if self._calls:
-            graph = self._graph_for(addresses)
-            self._gpu.call(self._gpu.calls.launch_graph, graph.executable, stream)
+    def replay(self, addresses: list[int], queue: Any) -> None:
+        if addresses != self._addresses:
+            self._addresses, key = None, tuple(addresses)
+            self.latest = self._kept.use(key) or self._kept.keep(key, self._graph_for(key))
+            self._addresses = addresses
+        self._gpu.call(self._gpu.calls.launch_graph, self.latest.executable, queue)
 
-    def bind(self, addresses: list[int]) -> None:
-        """Points the calls themselves at these."""
-        for n in _moved(self._bound, addresses):
-            self._workspace.bind(self._buffers[n], addresses[n])
-        self._bound = addresses
-
-    def _graph_for(self, addresses: list[int]) -> LaunchGraph:
-        kept = self.kept
-        for place, (baked, graph) in enumerate(kept):
-            if baked == addresses:
-                if place:
-                    kept.insert(0, kept.pop(place))
-                return graph
-        self.bind(addresses)
-        if len(kept) == self._most and self._gpu.calls.patch_node:
-            baked, graph = kept.pop()
-            graph.patch({place for n in _moved(baked, addresses) for place in self._users[n]})
-        else:
-            graph = LaunchGraph(self._gpu, self._calls)
-        kept.insert(0, (addresses, graph))
-        del kept[self._most :]
+    def _graph_for(self, addresses: tuple[int, ...]) -> LaunchGraph:
+        self._workspace.pack(addresses, ())
+        if len(self._kept) < self._kept.most or not self._gpu.calls.patch_node:
+            return LaunchGraph(self._gpu, self._calls)
+        baked, graph = self._kept.popitem(last=False)
+        moved = [n for n, address in enumerate(addresses) if address != baked[n]]
+        graph.patch({call for place in moved for call in self._users[place]})
         return graph
-
-
-def _moved(before: list[int], now: list[int]) -> list[int]:
-    return [n for n, address in enumerate(now) if address != before[n]]

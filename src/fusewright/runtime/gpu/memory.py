@@ -30,8 +30,8 @@ class DeviceBlock:
         gpu.release_with(self, gpu.calls.free, self.address)
 
 
-class PinnedBlock:
-    """Host memory that the copy engines, and kernels too, can reach."""
+class PinnedBlock(host.HostBlock):
+    """Host memory that the driver copies asynchronously, and that kernels can reach."""
 
     def __init__(self, gpu: Gpu, size: int) -> None:
         calls = gpu.calls

@@ -1,11 +1,10 @@
-"""Times work on the GPU with events. All need the context."""
+"""Times work on the default stream, with events. All need the context."""
 
 from __future__ import annotations
 
 import functools
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
@@ -22,18 +21,12 @@ _WARM_UP = 3
 _THREADS, _WORDS = 256, 4
 
 
-class Launchable(Protocol):
-    def launch(self, stream: Any) -> None: ...
-
-
 class _Stopwatch:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._start, self._stop = (gpu.call(gpu.calls.create_event, 0) for _ in range(2))
-        for event in (self._start, self._stop):
-            gpu.release_with(self, gpu.calls.destroy_event, event)
+        self._start, self._stop = (gpu.event_of(self, is_timed=True) for _ in range(2))
 
-    def seconds(self, work: Callable[[], None]) -> float:
+    def seconds(self, work: Callable[[], object]) -> float:
         gpu, calls = self._gpu, self._gpu.calls
         gpu.call(calls.record_event, self._start, gpu.stream)
         work()
@@ -42,13 +35,13 @@ class _Stopwatch:
         return float(gpu.call(calls.elapsed_time, self._start, self._stop)) / 1e3
 
 
-def time_whole(gpu: Gpu, work: Callable[[], None], repeats: int) -> float:
+def time_whole(gpu: Gpu, work: Callable[[], object], repeats: int) -> list[float]:
     watch = _Stopwatch(gpu)
-    return statistics.median([watch.seconds(work) for _ in range(_WARM_UP + repeats)][_WARM_UP:])
+    return [watch.seconds(work) for _ in range(_WARM_UP + repeats)][_WARM_UP:]
 
 
 def time_each_cold(
-    gpu: Gpu, calls: Sequence[Launchable], repeats: int, *, prefer_shared: bool
+    gpu: Gpu, calls: Sequence[Callable[[], object]], repeats: int, *, prefer_shared: bool
 ) -> list[float]:
     """Runs the calls in order, so that each reads what it would in a run, but not from L2.
 
@@ -63,7 +56,7 @@ def time_each_cold(
     for _ in range(_WARM_UP + repeats):
         for seconds, call in zip(samples, calls, strict=True):
             flush.launch(gpu.stream)
-            seconds.append(watch.seconds(functools.partial(call.launch, gpu.stream)))
+            seconds.append(watch.seconds(call))
     return [statistics.median(seconds[_WARM_UP:]) for seconds in samples]
 
 

@@ -18,8 +18,6 @@ from fusewright.runtime.hip import library
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chip import Chip
 
-DEFAULT_STREAM = 0  # the null stream, to HIP and to DLPack. It is PyTorch's default too
-
 _DEVICE_FILE = Path("/dev/kfd")
 
 
@@ -42,7 +40,7 @@ class _Previous(threading.local):
 
 
 class HipGpu(Gpu):
-    vendor, stream_number, checks_context = "AMD", DEFAULT_STREAM, False
+    vendor, checks_context = "AMD", False
     kinds = (dlpack.ROCM,)
 
     def __init__(self, api: Any, ordinal: int = 0) -> None:
@@ -116,20 +114,12 @@ class HipGpu(Gpu):
                 "and the two cannot share streams; import PyTorch or CuPy before compiling"
             )
 
-    def stream_numbered(self, number: int) -> Any:
-        return self.api.ihipStream_t.fromObj(number)
-
     def follow_all_streams(self, stream: int) -> None:
         """HIP has no event for a whole device, so the host waits."""
         self.call(self.api.hipDeviceSynchronize)
 
     def prepare(self, function: Any, kernel: ir.Kernel, *, prefer_shared: bool) -> int:
         return 0  # the code object itself says how much LDS it needs
-
-    def launch(self, call: BoundFunction, stream: Any, *, early: bool) -> None:
-        kernel = call.function.kernel
-        geometry = kernel.blocks, 1, 1, kernel.threads, 1, 1, call.function.launch_bytes
-        self.call(self.calls.launch, call.function.handle, *geometry, stream, call.pointers, 0)
 
     def node_parameters(self, call: BoundFunction) -> Any:
         parameters, kernel = self.api.hipKernelNodeParams(), call.function.kernel
@@ -139,19 +129,10 @@ class HipGpu(Gpu):
         block.x, block.y, block.z = kernel.threads, 1, 1
         return parameters
 
-    def graph_of(self, calls: Sequence[BoundFunction]) -> tuple[Any, list[Any]]:
-        """Launches do not overlap, so a plain chain needs no capture."""
-        graph, nodes = self.call(self.api.hipGraphCreate, 0), list[Any]()
-        try:
-            for call in calls:
-                before = (ctypes.c_void_p * 1)(*map(int, nodes[-1:]))
-                after = ctypes.addressof(before), min(len(nodes), 1)
-                parameters = self.node_parameters(call)
-                nodes.append(self.call(self.api.hipGraphAddKernelNode, graph, *after, parameters))
-        except BaseException:
-            self.calls.destroy_graph(graph)
-            raise
-        return graph, nodes
+    def add_node(self, graph: Any, after: Sequence[Any], parameters: Any) -> Any:
+        before = (ctypes.c_void_p * 1)(*map(int, after))
+        add = self.api.hipGraphAddKernelNode
+        return self.call(add, graph, ctypes.addressof(before), len(after), parameters)
 
 
 def _calls(api: Any) -> Calls:
@@ -174,6 +155,7 @@ def _calls(api: Any) -> Calls:
         query_event=api.hipEventQuery,
         await_event=api.hipEventSynchronize,
         elapsed_time=api.hipEventElapsedTime,
+        stream=api.ihipStream_t.fromObj,
         await_stream=api.hipStreamSynchronize,
         follow_event=api.hipStreamWaitEvent,
         is_capturing=api.hipStreamIsCapturing,
@@ -181,6 +163,7 @@ def _calls(api: Any) -> Calls:
         unload_module=api.hipModuleUnload,
         find_function=api.hipModuleGetFunction,
         launch=api.hipModuleLaunchKernel,
+        create_graph=api.hipGraphCreate,
         destroy_graph=api.hipGraphDestroy,
         instantiate=api.hipGraphInstantiateWithFlags,
         destroy_executable=api.hipGraphExecDestroy,

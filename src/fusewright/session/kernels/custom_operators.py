@@ -23,7 +23,7 @@ from fusewright.language.annotations import FormalKind
 from fusewright.language.definition import Definition
 from fusewright.language.specialise import specialise
 from fusewright.session.kernels.decorators import RECORDING, Recorded
-from fusewright.session.kernels.memo import exactly
+from fusewright.session.kernels.launcher import exactly
 from fusewright.target.chip import Chip, Family
 
 

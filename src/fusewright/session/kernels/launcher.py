@@ -10,20 +10,22 @@ from types import FunctionType
 from typing import Any, NamedTuple, Protocol
 
 from fusewright.core.dtypes import DType
+from fusewright.core.recent import Recent
 from fusewright.errors import FusewrightError, InputError
 from fusewright.kernel.arguments import Traced
 from fusewright.language.annotations import Formal, FormalKind
 from fusewright.language.captures import Captures
 from fusewright.language.definition import Definition
 from fusewright.language.specialise import MOST_BLOCKS, specialise
-from fusewright.runtime.direct.arrays import READERS, Description, Signature, describe
-from fusewright.runtime.direct.choice import runner_for, target_for
-from fusewright.runtime.direct.runner import Runner
 from fusewright.runtime.targets import Target
-from fusewright.session.kernels.memo import exactly, remember
+from fusewright.session.kernels.arrays import READERS, Description, Signature, describe
+from fusewright.session.kernels.runners import Runner, runner_for, target_for
 from fusewright.simulator import Report
 from fusewright.target.chip import Chip, Family
 from fusewright.target.compile import Code, generate
+
+MOST_REMEMBERED = 4096
+_SIMPLE = frozenset({int, str, DType, type(None)})
 
 
 class Geometry(Protocol):
@@ -59,8 +61,8 @@ class Launcher:
         self.constants = [each for each in definition.formals if each.kind is FormalKind.CONSTANT]
         self.scalars = [each for each in definition.formals if isinstance(each.kind, DType)]
         self._sort = _sorter(source, self.tensors, self.scalars, self.constants)
-        self._prepared: dict[Hashable, PreparedLaunch] = {}
-        self._traced: dict[Hashable, tuple[Traced, Captures]] = {}
+        self._prepared = Recent[Hashable, PreparedLaunch](MOST_REMEMBERED)
+        self._traced = Recent[Hashable, tuple[Traced, Captures]](MOST_REMEMBERED)
 
     def on(self, target: str, *, simulate: bool) -> Launcher:
         return Launcher(self.definition, self._source, target, simulate=simulate)
@@ -96,7 +98,9 @@ class Launcher:
         self, launch: Geometry, given: Given, addresses: list[int], scalars: tuple[Any, ...]
     ) -> Report | None:
         prepared = self.prepare(launch, given)
-        return prepared.runner.run(addresses, scalars + prepared.rows + launch.grid, launch.blocks)
+        return prepared.runner.run(
+            addresses, (*scalars, *prepared.rows, *launch.grid, launch.blocks)
+        )
 
     def prepare(self, launch: Geometry, given: Given) -> PreparedLaunch:
         key = launch.threads, len(launch.grid), given[0], *map(exactly, given[1])
@@ -114,7 +118,7 @@ class Launcher:
                     raise self._refusal(formal, "the kernel writes to it, but it is read-only")
             runner = runner_for(traced, tensors, target)
             prepared = PreparedLaunch(captures, runner, self._rows(tensors), traced.most_count)
-            remember(self._prepared, key, prepared)
+            self._prepared.keep(key, prepared)
         return prepared
 
     def compile(self, launch: Geometry, given: Given) -> Code:
@@ -170,7 +174,7 @@ class Launcher:
                 launched_count=MOST_BLOCKS if found and count > found[0].most_count else count,
             )
             found = traced, Captures([self._source, *given.constants])
-            remember(self._traced, key, found)
+            self._traced.keep(key, found)
         return found
 
     def unhashable(self, given: Given) -> InputError:
@@ -183,6 +187,16 @@ class Launcher:
 
     def _refusal(self, formal: Formal, problem: object) -> InputError:
         return InputError(f"argument `{formal.name}` of {self.definition.name}: {problem}")
+
+
+def exactly(constant: Any) -> Any:
+    """A key that tells apart what Python holds equal: 1, 1.0 and True, or 0.0 and -0.0."""
+    kind = type(constant)
+    if kind in _SIMPLE:
+        return constant
+    if isinstance(constant, tuple):
+        return kind, *map(exactly, constant)
+    return kind, constant.hex() if kind is float else constant
 
 
 def _sorter(source: FunctionType, *groups: Sequence[Formal]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright.errors import FusewrightError, KernelError
-from fusewright.runtime.direct.arrays import READERS
+from fusewright.session.kernels.arrays import READERS
 from fusewright.session.kernels.handles import kernel_of
 
 TENSOR, NUMBER, TUPLE, RECORD, THING = range(5)

@@ -8,9 +8,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from fusewright.core.system import cache
+from fusewright.core.recent import Recent
 from fusewright.errors import InputError, KernelError
 from fusewright.kernel.printer import show
+from fusewright.plan.tuning import fastest
 from fusewright.session.kernels.decorators import (
     RECORDING,
     Grid,
@@ -19,10 +20,9 @@ from fusewright.session.kernels.decorators import (
     traced_by_torch,
 )
 from fusewright.session.kernels.handles import is_compiling, new_handle
-from fusewright.session.kernels.memo import exactly, remember
+from fusewright.session.kernels.launcher import MOST_REMEMBERED, Given, PreparedLaunch, exactly
 
 if TYPE_CHECKING:
-    from fusewright.session.kernels.launcher import Given, PreparedLaunch
     from fusewright.simulator import Report
 
 Config = Mapping[str, Any]
@@ -47,7 +47,7 @@ class TunedKernel:
                     f"every config of {kernel.launcher.definition.name} sets the same ones of its "
                     f"constants {self._names}, unlike {config}"
                 )
-        self._winners: dict[Hashable, tuple[Config, Given, PreparedLaunch]] = {}
+        self._winners = Recent[Hashable, tuple[Config, Given, PreparedLaunch]](MOST_REMEMBERED)
         self._others: dict[UserKernel, Any] = {kernel: self}
         self.handle = new_handle(self, kernel.launcher.definition.name, *kernel.handle[1:])
         self.best: Config | None = None  # the config of the latest launch
@@ -59,7 +59,7 @@ class TunedKernel:
         kernel = self._kernel.on(target, simulate=simulate)
         if kernel not in self._others:
             other = self._others[kernel] = copy.copy(self)
-            other._kernel, other._winners, other.best = kernel, {}, None
+            other._kernel, other._winners, other.best = kernel, Recent(MOST_REMEMBERED), None
             other.handle = self.handle[0], target, simulate
         return cast(Self, self._others[kernel])
 
@@ -107,8 +107,7 @@ class TunedKernel:
         except TypeError:
             raise launcher.unhashable(given) from None
         if known is None or not known[2].captures.are_current():
-            known = self._search(geometry, given, addresses, scalars)
-            remember(self._winners, key, known)
+            known = self._winners.keep(key, self._search(geometry, given, addresses, scalars))
         self.best, given, _ = known
         return launcher.run(self._launch(geometry, self.best), given, addresses, scalars)
 
@@ -129,16 +128,11 @@ class TunedKernel:
         if not candidates:
             raise refusals[0]
         runners = [prepared.runner for _, _, prepared in candidates]
-        if len(candidates) == 1 or not runners[0].has_clock:
+        if len(candidates) == 1 or self.handle[2]:  # the simulator has no clock
             return candidates[0]
-        texts = (show(runner.traced.kernel) for runner in runners)
-        entry = cache.path("tuning", "\n".join([runners[0].name, *texts]))
-        places = {str(place).encode(): place for place in range(len(candidates))}
-        if (place := places.get(cache.read(entry) or b"")) is None:
-            times = [
-                prepared.runner.time(addresses, scalars + prepared.rows + each.grid, each.blocks)
-                for (_, _, prepared), each in zip(candidates, launches, strict=True)
-            ]
-            place = times.index(min(times))
-            cache.write(entry, str(place).encode())
-        return candidates[place]
+        subject = "\n".join([runners[0].name, *(show(each.traced.kernel) for each in runners)])
+        times = (
+            prepared.runner.time(addresses, (*scalars, *prepared.rows, *each.grid, each.blocks))
+            for (_, _, prepared), each in zip(candidates, launches, strict=True)
+        )
+        return candidates[fastest(subject, [*map(str, range(len(candidates)))], times) or 0]

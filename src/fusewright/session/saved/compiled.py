@@ -2,38 +2,30 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from fusewright.core import extents, index
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.layout import Layout
 from fusewright.core.scalar import Op
-from fusewright.frontend.onnx.model import InputSpec
+from fusewright.frontend.inputs import InputSpec
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.graph.nodes import Limit, LiveShapes
 from fusewright.kernel import atom, ir
+from fusewright.plan.arena import Arena
 from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.cpu import pool
 from fusewright.runtime.device import CompiledPlan
-from fusewright.session import executable as executables
 from fusewright.session.capacities import Coverage, History
-from fusewright.session.executable import Executable, Snapshot
+from fusewright.session.executable import Executable, PlanKey, Snapshot
 from fusewright.session.saved import records
 from fusewright.session.saved.blocks import Blocks, restored
 from fusewright.target.chip import Chip, Family
 from fusewright.target.compile import Code
-
-
-@dataclass(frozen=True)
-class SavedPlan:
-    key: Any
-    plan: Plan
-    code: dict[ir.Kernel, Code]
-    coverage: Coverage | None
 
 
 @dataclass(frozen=True)
@@ -42,41 +34,49 @@ class Compiled:
 
     chip: Chip
     inputs: tuple[InputSpec, ...]
-    history: History
-    used_as_shapes: tuple[str, ...]
-    plans: tuple[SavedPlan, ...]
+    snapshot: Snapshot
     thread_pool: bytes | None
 
     @property
     def kernels(self) -> list[ir.Kernel]:
-        return [kernel for each in self.plans for kernel in each.code]
+        return [kernel for each in self.snapshot.plans.values() for kernel in each.code]
 
     def restore(self, executable: Executable) -> None:
         if self.thread_pool:
             pool.adopt_object(self.thread_pool)
-        plans = []
-        for each in self.plans:
-            compiled = CompiledPlan(each.plan, executable.target.chip)
-            compiled.code = each.code
-            plans.append((each.key, compiled, each.coverage))
-        executable.restore(Snapshot(self.history, self.used_as_shapes, tuple(plans)))
+        for each in self.snapshot.plans.values():
+            each.chip = executable.compiler.target.chip
+        executable.restore(self.snapshot)
 
 
 _TYPES = records.table(
-    (ir, atom, index, extents, executables),
-    *(Compiled, SavedPlan, Chip, Family, Code, InputSpec, DType, Op, Layout),
+    (ir, atom, index, extents),
+    *(
+        Compiled,
+        Snapshot,
+        PlanKey,
+        CompiledPlan,
+        Arena,
+        Chip,
+        Family,
+        Code,
+        InputSpec,
+        DType,
+        Op,
+        Layout,
+    ),
     *(Plan, Launch, Buffer, Role, Limit, History, Coverage, LiveShapes),
 )
 
 
 def compiled_part(executable: Executable, inputs: Sequence[InputSpec]) -> Compiled | None:
     """None if there is no machine code to keep."""
-    snapshot, chip = executable.snapshot(), executable.target.chip
-    if executable.target.simulate or not snapshot.plans:
+    snapshot, target = executable.snapshot(), executable.compiler.target
+    if target.simulate or not snapshot.plans:
         return None
-    plans = tuple(_saved_plan(*each) for each in snapshot.plans)
-    threads = pool.pool_object() if chip.family is Family.CPU else None
-    return Compiled(chip, tuple(inputs), snapshot.history, snapshot.used_as_shapes, plans, threads)
+    plans = {key: _outlined(each) for key, each in snapshot.plans.items()}
+    threads = pool.pool_object() if target.chip.family is Family.CPU else None
+    return Compiled(target.chip, tuple(inputs), replace(snapshot, plans=plans), threads)
 
 
 def encode(compiled: Compiled, blocks: Blocks) -> bytes:
@@ -91,16 +91,18 @@ def decode(data: Array, blocks: Sequence[Array]) -> Compiled:
     return compiled
 
 
-def _saved_plan(key: Any, compiled: CompiledPlan, coverage: Coverage | None) -> SavedPlan:
+def _outlined(compiled: CompiledPlan) -> CompiledPlan:
     outlines = {kernel: _outline(kernel) for kernel in compiled.code}
 
     def outlined(launches: Sequence[Launch]) -> tuple[Launch, ...]:
         return tuple(replace(each, kernel=outlines[each.kernel]) for each in launches)
 
-    plan = compiled.plan
-    plan = replace(plan, setup=outlined(plan.setup), launches=outlined(plan.launches))
-    code = {outlines[kernel]: replace(each, llvm_ir="") for kernel, each in compiled.code.items()}
-    return SavedPlan(key, plan, code, coverage)
+    saved, plan = copy.copy(compiled), compiled.plan
+    saved.plan = replace(plan, setup=outlined(plan.setup), launches=outlined(plan.launches))
+    saved.code = {
+        outlines[kernel]: replace(each, llvm_ir="") for kernel, each in compiled.code.items()
+    }
+    return saved
 
 
 def _outline(kernel: ir.Kernel) -> ir.Kernel:

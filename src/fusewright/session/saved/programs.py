@@ -13,8 +13,7 @@ from fusewright.core.system.build import this_build
 from fusewright.core.system.writing import destination
 from fusewright.errors import DeviceError, ModelError, UnsupportedError
 from fusewright.runtime.device import Device
-from fusewright.runtime.gpus import TARGETS_BY_FAMILY, find_gpu
-from fusewright.runtime.targets import Target, find_target
+from fusewright.runtime.targets import TARGETS_BY_FAMILY, Target, find_target
 from fusewright.session.executable import Executable
 from fusewright.session.recipe import Recipe, StoredModel
 from fusewright.session.saved import compiled, container
@@ -45,7 +44,7 @@ class _Absent(Target):
 
     reason: str = ""
 
-    def open(self) -> Device:
+    def open(self, *, is_lent: bool = False) -> Device:
         raise DeviceError(self.reason)
 
 
@@ -71,7 +70,7 @@ def open_saved(path: Path, target: str | None = None) -> Opened:
         fit = _on_this_cpu(path, code) if on_cpu else _on_this_gpu(path, manifest["target"], code)
     recipe = _recipe(path, manifest, blocks, code)
     code = code if fit.keeps_code else None
-    can_tune = manifest["tune"] and _is_present(fit.target)
+    can_tune = manifest["tune"] and (not fit.target.named or fit.target.is_present)
     executable = recipe.executable(fit.target, lazy=code is not None, can_tune=can_tune)
     if code:
         code.restore(executable)
@@ -90,17 +89,6 @@ def _recipe(
         return Recipe(source, *options, tune=manifest["tune"], inputs=inputs)
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"the model in {path} cannot be compiled here: {error}") from None
-
-
-def _is_present(target: Target) -> bool:
-    try:
-        return not target.named or _gpu_chip(target.chip).name == target.chip.name
-    except DeviceError:
-        return False
-
-
-def _gpu_chip(like: Chip) -> Chip:
-    return find_gpu(TARGETS_BY_FAMILY[like.family]).chip
 
 
 def _on_this_cpu(path: Path, code: Compiled | None) -> _Fit:
@@ -131,7 +119,7 @@ def _features(chip: Chip) -> set[str]:
 def _on_this_gpu(path: Path, name: str, code: Compiled | None) -> _Fit:
     chip = code.chip if code else named_chip(name)
     try:
-        gpu = find_gpu(TARGETS_BY_FAMILY[chip.family])
+        gpu = Target(chip).gpu
         gpu.check_runs(chip, code.kernels if code else (), "program")
     except DeviceError as error:
         cause = str(error).partition("; compile it with")[0]
@@ -147,7 +135,7 @@ def _on_this_gpu(path: Path, name: str, code: Compiled | None) -> _Fit:
 def save(path: Path, recipe: Recipe, executable: Executable) -> None:
     if not isinstance(recipe.source, StoredModel):
         destination(path, spared=recipe.source.files)
-    blocks, target = Blocks(recipe.precision), executable.target
+    blocks, target = Blocks(recipe.precision), executable.compiler.target
     manifest: dict[str, Any] = {
         "model": blocks.add(zlib.compress(recipe.source.skeleton)),
         "weights": {name: blocks.add(data) for name, data in recipe.source.stored.items()},

@@ -52,8 +52,6 @@ class Encoder:
         kind = type(value)
         if isinstance(value, np.ndarray):
             return ["array", self._array(value)]
-        if kind is object:
-            return ["unique", None]
         if kind is bytes:
             return ["bytes", value.decode("latin-1")]
         if kind in _COLLECTIONS.values():
@@ -82,8 +80,6 @@ def decode(
             made.append(_COLLECTIONS[name](map(part, contents)))
         elif name == "dict":
             made.append({part(key): part(item) for key, item in contents})
-        elif name == "unique":
-            made.append(object())
         elif name == "bytes":
             made.append(contents.encode("latin-1"))
         elif name == "array":

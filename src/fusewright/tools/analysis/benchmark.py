@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
+from fusewright.session.executable import wall_times
+from fusewright.session.program import Program
 from fusewright.tools.analysis import onnx_runtime, timing
 from fusewright.tools.analysis.compilation import Compilation
 from fusewright.tools.analysis.roofline import Roofline
@@ -45,8 +48,10 @@ class Rival:
 
 
 def benchmark(compilation: Compilation, repeats: int) -> Benchmark:
-    call = timing.time_program(compilation, repeats)
-    launches = timing.time_device(compilation, repeats)
+    call = Samples(
+        wall_times(partial(Program(compilation.executable).run, compilation.feeds), repeats)
+    )
+    launches = Samples(compilation.sized.time_runs(compilation.tensors, repeats))
     kernels = timing.time_kernels(compilation, repeats)
     return Benchmark(compilation.device.name, repeats, call, launches, kernels)
 
@@ -55,5 +60,5 @@ def rival(compilation: Compilation, session: onnx_runtime.Session, repeats: int)
     """Time it last: its threads go on spinning after a run."""
     ours, feeds = Verification(compilation, None), onnx_runtime.native(compilation.feeds)
     outputs = ours.compare(ours.outputs, session.run(feeds))
-    call = timing.time_calls(lambda: session.run(feeds), repeats)
+    call = Samples(wall_times(partial(session.run, feeds), repeats))
     return Rival(session.version, session.provider, call, outputs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
@@ -14,9 +13,9 @@ from fusewright.passes import Derivation
 from fusewright.plan.launches import Plan
 from fusewright.runtime.device import CompiledPlan, Device
 from fusewright.runtime.targets import Target
-from fusewright.session.executable import Executable
+from fusewright.session.executable import Compiler, Executable
 from fusewright.session.recipe import Recipe
-from fusewright.session.stages import Staged, graph_for
+from fusewright.session.stages import graph_for
 from fusewright.tools.analysis.devices import ReferenceDevice
 
 
@@ -37,37 +36,29 @@ class Compilation:
         self._derivations: dict[Plan, Derivation] = {}
         self.device = device or ReferenceDevice(lambda each: self.derivation(each).graph)
         tune = recipe.tune and device is not None and not target.simulate
-        self.executable = Executable(
-            recipe.signature, recipe.graphs, target, tune=tune, device=self.device, lazy=True
-        )
+        compiler = Compiler(target, self.device, tune=tune, observe=self._derivations.__setitem__)
+        self.executable = Executable(recipe.signature, recipe.graphs, compiler)
         if saved:
             snapshot = saved.snapshot()
-            exact = tuple(each for each in snapshot.plans if each[2] is None)
+            exact = {k: plan for k, plan in snapshot.plans.items() if not plan.plan.extents}
             self.executable.restore(replace(snapshot, plans=exact))
-        with self.recording():
-            self.loaded, self.tensors = self.executable.prepare(self.feeds)
-
-    def recording(self) -> AbstractContextManager[None]:
-        """Runs need it too, since later stages are compiled as they are reached."""
-        return passes.recording(self._derivations)
+        self.sized, self.tensors = self.executable.prepare(self.feeds)
 
     def run(self) -> dict[str, Array]:
-        with self.recording():
-            return {name: np.asarray(each) for name, each in self.loaded.run(self.tensors).items()}
+        return {name: np.asarray(each) for name, each in self.sized.run(self.tensors).items()}
 
     @property
     def has_stages(self) -> bool:
-        return isinstance(self.loaded, Staged)
+        return self.sized.whole.rest is not None
 
     @property
     def plans(self) -> list[CompiledPlan]:
         """Those of the latest run, in order. A loop's comes once for each trip."""
-        if isinstance(self.loaded, Staged):
-            return self.loaded.ran
-        return [self.executable.latest.compiled]
+        return self.sized.whole.ran
 
     def derivation(self, compiled: CompiledPlan) -> Derivation:
         if compiled.plan not in self._derivations:  # it was saved, by this same build
             graph = graph_for(self.recipe.graphs, self.feeds)
-            _, self._derivations[compiled.plan] = passes.derive(graph, compiled.chip)
+            again = passes.plan(graph, compiled.chip, None, self._derivations.__setitem__)
+            self._derivations[compiled.plan] = self._derivations.pop(again)
         return self._derivations[compiled.plan]

@@ -8,40 +8,50 @@ from typing import Any, cast
 import numpy as np
 
 from fusewright.core.dtypes import Array
-from fusewright.errors import DeviceError
 from fusewright.fusion.buffer import Buffer
 from fusewright.graph import reference
 from fusewright.graph.nodes import Graph
+from fusewright.plan.launches import Plan
 from fusewright.runtime import host
-from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LoadedPlan, live_shape
+from fusewright.runtime.device import (
+    EXACT,
+    AnyArray,
+    CompiledPlan,
+    Device,
+    Feeds,
+    LiveSizes,
+    LoadedPlan,
+)
 
-Watcher = Callable[[CompiledPlan, LoadedPlan, Feeds], dict[str, AnyArray]]
+Watcher = Callable[[CompiledPlan, LoadedPlan, Feeds, LiveSizes], dict[str, AnyArray]]
 
 
-def at_capacity(buffer: Buffer, feed: AnyArray) -> Array:
-    """A feed in the whole of its buffer, which may have room to spare."""
-    flat = np.asarray(feed).astype(buffer.dtype.numpy, copy=False).reshape(-1)
-    spare = np.zeros(buffer.size - flat.size, flat.dtype)
-    return (np.concatenate([flat, spare]) if spare.size else flat).reshape(buffer.shape)
+def at_capacity(plan: Plan, feeds: Feeds, live: LiveSizes) -> dict[Buffer, Array]:
+    """What a run supplies, each in the whole of its buffer, which may have room to spare."""
+    given: dict[Buffer, object] = {buffer: feeds[buffer.name] for buffer in plan.inputs}
+    if plan.extents:
+        given[plan.extents] = live.scalars
+    values = {}
+    for buffer, feed in given.items():
+        flat = np.asarray(feed).astype(buffer.dtype.numpy, copy=False).reshape(-1)
+        spare = np.zeros(buffer.size - flat.size, flat.dtype)
+        values[buffer] = (np.concatenate([flat, spare]) if spare.size else flat).reshape(
+            buffer.shape
+        )
+    return values
 
 
-class _Untimed(LoadedPlan):
+class _Examined(LoadedPlan):
     def __init__(
-        self, run: Callable[[Feeds], dict[str, AnyArray]], wait: Callable[[], None]
+        self, run: Callable[[Feeds, LiveSizes], dict[str, AnyArray]], wait: Callable[[], None]
     ) -> None:
         self._run, self._wait = run, wait
 
-    def run(self, feeds: Feeds) -> dict[str, AnyArray]:
-        return self._run(feeds)
+    def run(self, feeds: Feeds, live: LiveSizes = EXACT) -> dict[str, AnyArray]:
+        return self._run(feeds, live)
 
     def wait(self) -> None:
         self._wait()
-
-    def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
-        raise DeviceError("this plan is only being examined, and cannot be timed")
-
-    def time_launches(self, feeds: Feeds, repeats: int = 30) -> list[float]:
-        return [self.time_run(feeds, repeats)]
 
 
 class Watched:
@@ -61,10 +71,11 @@ class Watched:
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
         loaded = self.real.load(compiled)
 
-        def run(feeds: Feeds) -> dict[str, AnyArray]:
-            return self.watcher(compiled, loaded, feeds) if self.watcher else loaded.run(feeds)
+        def run(feeds: Feeds, live: LiveSizes) -> dict[str, AnyArray]:
+            watcher = self.watcher
+            return watcher(compiled, loaded, feeds, live) if watcher else loaded.run(feeds, live)
 
-        return _Untimed(run, loaded.wait)
+        return _Examined(run, loaded.wait)
 
 
 class ReferenceDevice(Device):
@@ -76,10 +87,10 @@ class ReferenceDevice(Device):
         self._graph_of = graph_of
 
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
-        def run(feeds: Feeds) -> dict[str, AnyArray]:
+        def run(feeds: Feeds, live: LiveSizes) -> dict[str, AnyArray]:
             plan = compiled.plan
-            given = {each.name: at_capacity(each, feeds[each.name]) for each in plan.inputs}
+            given = {b.name: value for b, value in at_capacity(plan, feeds, live).items()}
             found = reference.evaluate(self._graph_of(compiled), given)
-            return {b.name: host.front(found[b.name], live_shape(b, feeds)) for b in plan.outputs}
+            return {b.name: host.front(found[b.name], live.shape(b)) for b in plan.outputs}
 
-        return _Untimed(run, lambda: None)
+        return _Examined(run, lambda: None)

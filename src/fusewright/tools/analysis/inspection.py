@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fusewright.errors import DeviceError
 from fusewright.kernel.ir import Kernel
-from fusewright.runtime.gpus import TARGETS_BY_FAMILY, find_gpu
-from fusewright.runtime.targets import Target
-from fusewright.target.chip import Family
 from fusewright.tools.analysis import roofline, timing
 from fusewright.tools.analysis.compilation import Compilation
 from fusewright.tools.analysis.kernels import KernelFacts, kernels_of
@@ -38,17 +34,6 @@ class Inspection:
     @property
     def flops(self) -> int:
         return sum(each.flops * each.count for each in self.kernels)
-
-
-def is_present(target: Target) -> bool:
-    """Whether this very chip is here, and not just one that could run its code."""
-    chip = target.chip
-    if target.simulate or chip.family is Family.CPU:
-        return not target.simulate
-    try:
-        return find_gpu(TARGETS_BY_FAMILY[chip.family]).chip.name == chip.name
-    except DeviceError:
-        return False
 
 
 def all_kernels(compilation: Compilation) -> list[KernelFacts]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,10 +11,10 @@ import numpy as np
 from fusewright.core.dtypes import Array
 from fusewright.errors import InputError, KernelError
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.graph.nodes import LIVE_EXTENTS, Input, Node, in_order
+from fusewright.graph.nodes import Input, Node, in_order
 from fusewright.plan.launches import Launch
 from fusewright.runtime import host
-from fusewright.runtime.device import AnyArray, CompiledPlan, Feeds, LoadedPlan, live_shape
+from fusewright.runtime.device import EXACT, AnyArray, CompiledPlan, Feeds, LiveSizes, LoadedPlan
 from fusewright.tools.analysis.compilation import Compilation
 from fusewright.tools.analysis.devices import Watched, at_capacity
 from fusewright.tools.analysis.judging import Outcome, judge
@@ -60,24 +59,26 @@ class Localiser:
             self._device.watcher = None
 
     def _check(
-        self, compiled: CompiledPlan, loaded: LoadedPlan, feeds: Feeds
+        self, compiled: CompiledPlan, loaded: LoadedPlan, feeds: Feeds, live: LiveSizes
     ) -> dict[str, AnyArray]:
-        stepped = self._step_through(compiled, feeds)
+        stepped = self._step_through(compiled, feeds, live)
         try:
-            outputs = loaded.run(feeds)
+            outputs = loaded.run(feeds, live)
             loaded.wait()
         except (KernelError, InputError):
             self.is_wrong_together = True
             raise _Stop from None
         for buffer in (each for each in compiled.plan.outputs if each in stepped):
-            alone = host.front(stepped[buffer], live_shape(buffer, feeds))
+            alone = host.front(stepped[buffer], live.shape(buffer))
             if compare(np.asarray(outputs[buffer.name]), alone, None).problem:
                 self.is_wrong_together = True
         return outputs
 
-    def _step_through(self, compiled: CompiledPlan, feeds: Feeds) -> dict[Buffer, Array]:
+    def _step_through(
+        self, compiled: CompiledPlan, feeds: Feeds, live: LiveSizes
+    ) -> dict[Buffer, Array]:
         plan, groups = compiled.plan, self._compilation.derivation(compiled).fused.groups
-        values = {buffer: at_capacity(buffer, feeds[buffer.name]) for buffer in plan.inputs}
+        values = at_capacity(plan, feeds, live)
         fed = {buffer.name: value for buffer, value in values.items()}
         held = (node for group in groups for node in group.contents.values() if node)
         known: dict[Node, Array] = {n: fed[n.name] for n in in_order(held) if isinstance(n, Input)}
@@ -91,7 +92,7 @@ class Localiser:
                 self._note(launch, Outcome.WRONG, Comparison(str(error)))
                 raise _Stop from None
             verdicts = [
-                judge(node, results[b], known, _live(b, node, feeds), self._tolerance)
+                judge(node, results[b], known, _in_use(b, node, live), self._tolerance)
                 for b, node in nodes.items()
                 if node
             ]
@@ -127,13 +128,13 @@ def _badness(verdict: tuple[Outcome, Comparison]) -> tuple[Outcome, float]:
     return verdict[0], verdict[1].error or 0.0
 
 
-def _live(buffer: Buffer, node: Node, feeds: Mapping[str, AnyArray]) -> Array | None:
-    """The elements that are in use, in a plan with spare capacity."""
-    if LIVE_EXTENTS not in feeds:
+def _in_use(buffer: Buffer, node: Node, live: LiveSizes) -> Array | None:
+    """The elements that are, in a plan with spare capacity."""
+    if live is EXACT:
         return None
-    live, extents = np.ones(buffer.size, bool), np.asarray(feeds[LIVE_EXTENTS])
+    used = np.ones(buffer.size, bool)
     for stride, capacity, slot in node.limits:
-        live.reshape(-1, capacity, stride)[:, extents[slot] :] = False
+        used.reshape(-1, capacity, stride)[:, live.scalars[slot] :] = False
     if buffer.role is Role.OUTPUT:
-        live[math.prod(live_shape(buffer, feeds)) :] = False
-    return live.reshape(buffer.shape)
+        used[math.prod(live.shape(buffer)) :] = False
+    return used.reshape(buffer.shape)

@@ -18,7 +18,7 @@ from pathlib import Path
 from fusewright.errors import DeviceError
 from fusewright.kernel.ir import Kernel
 from fusewright.runtime.gpu.driver import Function, Gpu
-from fusewright.runtime.gpus import find_gpu
+from fusewright.runtime.targets import find_gpu
 from fusewright.target.amd import elf
 from fusewright.target.chip import Chip, Family
 from fusewright.target.compile import Code

@@ -5,32 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.kernel.ir import Kernel
 from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.device import AnyArray, CompiledPlan, Device, LoadedPlan
-from fusewright.target.compile import Code
+from fusewright.runtime.simulator import SimulatorDevice
 
 _POISON = 0xFF  # NaN in most float types, so that an element that is never written stands out
 _MOST_LOADED = 64  # for the launches that a loop repeats
-
-
-class _Excerpt(CompiledPlan):
-    """Part of another plan, with that plan's machine code."""
-
-    def __init__(self, plan: Plan, whole: CompiledPlan) -> None:
-        super().__init__(plan, whole.chip)
-        self._whole = whole
-
-    @cached_property
-    def code(self) -> dict[Kernel, Code]:
-        launches = (*self.plan.setup, *self.plan.launches)
-        return {launch.kernel: self._whole.code[launch.kernel] for launch in launches}
 
 
 class Stepper:
@@ -74,7 +59,10 @@ class Stepper:
         alone = replace(launch, arguments=tuple(fed.get(each, each) for each in launch.arguments))
         packed = {buffer for buffer in launch.arguments if buffer.role is Role.PACKED}
         setup = tuple(each for each in compiled.plan.setup if not packed.isdisjoint(each.arguments))
-        return self._device.load(_Excerpt(Plan(tuple(fed.values()), (), setup, (alone,)), compiled))
+        excerpt = CompiledPlan(Plan(tuple(fed.values()), (), setup, (alone,)), compiled.chip)
+        if not isinstance(self._device, SimulatorDevice):  # which needs none
+            excerpt.code = {each.kernel: compiled.code[each.kernel] for each in (*setup, alone)}
+        return self._device.load(excerpt)
 
 
 def _poisoned(buffer: Buffer) -> Array:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +14,6 @@ from fusewright.tools.analysis.kernels import KernelFacts, kernels_of
 from fusewright.tools.analysis.roofline import Roofline
 
 PERCENTILES = 50, 90, 99
-_WARM_UP = 2
 
 
 @dataclass(frozen=True)
@@ -49,34 +47,8 @@ class TimedKernel:
         return self.least_seconds(roofline) / self.seconds if is_known else None
 
 
-def time_calls(call: Callable[[], object], repeats: int) -> Samples:
-    seconds = []
-    for _ in range(_WARM_UP + repeats):
-        start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
-    return Samples(seconds[_WARM_UP:])
-
-
-def time_program(compilation: Compilation, repeats: int) -> Samples:
-    """What `Program.run` does, from arrays on the host to arrays on the host."""
-
-    def call() -> object:
-        loaded, tensors = compilation.executable.prepare(compilation.feeds)
-        return loaded.run(tensors)
-
-    with compilation.recording():
-        return time_calls(call, repeats)
-
-
-def time_device(compilation: Compilation, repeats: int) -> Samples:
-    with compilation.recording():
-        return Samples(compilation.loaded.time_runs(compilation.tensors, repeats))
-
-
 def time_kernels(compilation: Compilation, repeats: int) -> list[TimedKernel]:
-    with compilation.recording():
-        seconds = compilation.loaded.time_launches(compilation.tensors, repeats)
+    seconds = compilation.sized.time_launches(compilation.tensors, repeats)
     launches = (launch for compiled in compilation.plans for launch in compiled.plan.launches)
     times: defaultdict[Launch, list[float]] = defaultdict(list)
     for launch, each in zip(launches, seconds, strict=True):

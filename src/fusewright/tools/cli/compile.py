@@ -32,7 +32,7 @@ def compile_model(
         made = program.compile(model, target, shapes=pinned, precision=precision, tune=tune)
     made.save(output)
     executable = program.executable_of(made)
-    chip, size = executable.target.chip.name, output.stat().st_size
+    chip, size = executable.compiler.target.chip.name, output.stat().st_size
     display.say(f"Wrote {output} for {chip}: {size:,} bytes.")
     if executable.signature.static_shapes is None:
         display.say("It holds no kernels, as some dimensions are open; pin them with --shape.")

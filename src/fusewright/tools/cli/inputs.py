@@ -8,7 +8,8 @@ import numpy as np
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.errors import InputError
-from fusewright.frontend.onnx.model import InputSpec, NeedsValues, OnnxModel
+from fusewright.frontend.inputs import InputSpec, NeedsValues
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph.nodes import Check, Graph, Input, Node, Read, Shape, in_order, underlying
 from fusewright.session.recipe import Recipe
 from fusewright.session.signature import Signature

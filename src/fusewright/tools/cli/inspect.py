@@ -19,7 +19,6 @@ from fusewright.tools.analysis.inspection import (
     Inspection,
     all_kernels,
     inspect_kernels,
-    is_present,
 )
 from fusewright.tools.analysis.listings import Level, listings, select
 from fusewright.tools.analysis.survey import survey
@@ -93,7 +92,7 @@ def _device(subject: Subject, *, is_wanted: bool) -> Device | None:
     """A chip that is absent has none, even if this machine's GPU could run its code."""
     if subject.recipe.tune and subject.source:
         return subject.open_device()
-    if (is_wanted or subject.recipe.tune) and is_present(subject.target):
+    if (is_wanted or subject.recipe.tune) and subject.target.is_present:
         return subject.open_device()
     return None
 

@@ -45,4 +45,4 @@ def run(
     files.write_arrays(output, outputs)
     for name, array in outputs.items():
         display.say(f"  {name}: {array.dtype}{list(array.shape)}")
-    display.say(f"Ran on {executable.device.name}, and wrote {output}.")
+    display.say(f"Ran on {executable.compiler.device.name}, and wrote {output}.")

@@ -45,7 +45,7 @@ class Subject:
         return list(dict.fromkeys(each.name for each in graph.output))
 
     def open_device(self) -> Device:
-        return self.saved.device if self.saved else self.target.open()
+        return self.saved.compiler.device if self.saved else self.target.open()
 
     def fed(self, inputs: Sequence[str] | None, shapes: Sequence[str] | None, seed: int) -> Subject:
         feeds, invented = gather_feeds(self.recipe, inputs or [], shapes or [], seed)
@@ -84,9 +84,9 @@ def open_subject(
         option = "--precision" if precision else "--tune"
         raise InputError(f"{path} is compiled already; give {option} to `fusewright compile`")
     recipe, executable, notes = open_saved(path, None if target == "auto" else target)
-    if simulate or executable.target.simulate:
-        return Subject(recipe, Target(executable.target.chip, simulate=True, named=True))
+    if simulate or executable.compiler.target.simulate:
+        return Subject(recipe, Target(executable.compiler.target.chip, simulate=True, named=True))
     for note in notes:
-        if note != getattr(executable.target, "reason", None):  # a run raises that one
+        if note != getattr(executable.compiler.target, "reason", None):  # a run raises that one
             display.say(f"Note: {note}.")
-    return Subject(recipe, executable.target, saved=executable)
+    return Subject(recipe, executable.compiler.target, saved=executable)

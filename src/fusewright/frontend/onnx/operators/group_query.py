@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import ModelError
+from fusewright.frontend.inputs import NeedsValues
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator, shaped
-from fusewright.frontend.onnx.folding import NeedsValues
 from fusewright.frontend.onnx.operators.rotary import angles_at
 from fusewright.graph import builder
 from fusewright.graph.builder import Proxy, reshape, slice_axis, where

@@ -14,7 +14,6 @@ from fusewright.errors import InputError
 from fusewright.kernel.arguments import Placeholder, TensorType
 from fusewright.runtime import dlpack
 from fusewright.runtime.gpu.arrays import DeviceArray, current_stream_of
-from fusewright.runtime.gpus import DEFAULT_STREAMS
 from fusewright.runtime.libraries import CurrentStream, cupy_stream, torch_stream
 
 Signature = tuple[Hashable, ...]  # a function, and the arguments that make it give a `Description`
@@ -111,7 +110,7 @@ class Lease(int):
 def _read_dlpack(array: Any) -> tuple[Signature, int]:
     kind, ordinal = dlpack.place_of(array)
     place = dlpack.DeviceId(dlpack.CUDA if kind == dlpack.CUDA_MANAGED else kind, ordinal)
-    view = dlpack.borrow(array, DEFAULT_STREAMS.get(place.kind))
+    view = dlpack.borrow(array, dlpack.DEFAULT_STREAMS.get(place.kind))
     facts = view.dtype, view.shape, view.strides, place, view.is_writable
     address = Lease(view.address)
     address.view = view

@@ -1,1 +1,0 @@
-"""Launches one kernel on the caller's own arrays, outside any plan."""
