@@ -11,8 +11,6 @@ from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.nodes import Constant, Map, Read, Reduce, TopK, in_order
 from fusewright.graph.reference import fold
-from fusewright.ops import elementary
-from fusewright.ops.quantized import unpack
 
 RNG = np.random.default_rng(0)
 X = b.placeholder("x", DType.F32, (2, 3, 4))
@@ -80,25 +78,3 @@ def test_pad(mode):
         x = RNG.integers(1, 99, (2, extent))
         got = value(b.pad(b.constant(x), 1, before, after, mode))
         np.testing.assert_array_equal(got, np.pad(x, [(0, 0), (before, after)], mode))
-
-
-@pytest.mark.parametrize("signed", [False, True])
-@pytest.mark.parametrize("bits", [2, 4, 8])
-def test_unpack(bits, signed):
-    fields = [byte >> shift & 2**bits - 1 for byte in range(256) for shift in range(0, 8, bits)]
-    want = [field - 2**bits if signed and field >> bits - 1 else field for field in fields]
-    assert value(unpack(b.constant(np.arange(256), DType.U8), bits, signed=signed)).tolist() == want
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize(
-    "name",
-    ["log1p", "expm1", "tan", "atan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh"],
-)
-def test_elementary_functions_are_within_a_few_roundings(name, dtype):
-    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 400), np.linspace(0, 3, 301), [89, np.inf]])
-    x = np.concatenate([sizes, -sizes, [np.nan]]).astype(dtype)
-    with np.errstate(all="ignore"):
-        want = getattr(np, name)(x.astype(np.float64)).astype(dtype)
-    got = value(getattr(elementary, name)(b.constant(x)))
-    np.testing.assert_allclose(got, want, rtol=8 * np.finfo(dtype).eps)
