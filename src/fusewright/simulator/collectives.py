@@ -1,7 +1,8 @@
-"""What a whole warp computes together."""
+"""What a whole warp computes together, and the other products that hardware has."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cache
 
 import numpy as np
@@ -9,10 +10,13 @@ import numpy as np
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.layout import Layout
 from fusewright.core.scalar import Op, evaluate
-from fusewright.kernel.atom import MmaAtom
+from fusewright.kernel import ir
+from fusewright.kernel.atom import SCALE_BLOCK, Format, MmaAtom
 
 _MATRIX_ROWS = 8
 _MATRIX_LANES = 32
+_E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
+_SCALES = np.append(2.0 ** np.arange(-127, 128), np.nan)
 
 
 def _every_lane(value: Array, lanes: int) -> Array:
@@ -97,3 +101,31 @@ def _run_elements(layout: Layout, count: int, lanes: int) -> Array:
 def _holders(layout: Layout, lanes: int) -> Array:
     """Where each element of the matrix is in the warp's fragments. Of copies, the first counts."""
     return np.unique(_elements(layout, lanes), return_index=True)[1]
+
+
+def scaled_mma(product: ir.ScaledMma, values: Mapping[ir.Ssa, Array], lanes: int) -> Array:
+    atom, operands = product.atom, []
+    for side, (fragment, layout) in enumerate(((product.a, atom.a), (product.b, atom.b))):
+        rows, registers = layout.size // atom.k, values[product.scales[side]]
+        elements = matrix(_decoded(values[fragment], atom.formats[side]), layout, rows, lanes)
+        row, k = np.indices((rows, atom.k))
+        lane, byte = np.divmod(atom.scales(row, k // SCALE_BLOCK, product.sets[side].value), 4)
+        with np.errstate(invalid="ignore"):
+            operands.append(elements * _SCALES[registers[:, lane % registers.shape[1], byte]])
+    n, m = np.divmod(atom.c(*np.indices((lanes, atom.c.size // lanes))), atom.m)
+    with np.errstate(all="ignore"):
+        total = (operands[0] @ operands[1].swapaxes(1, 2))[:, m, n] + values[product.c]
+        return np.asarray(total.astype(np.float32))
+
+
+def _decoded(fragment: Array, kind: Format) -> Array:
+    if kind is not Format.E2M1:
+        return fragment.astype(np.float64)
+    nibbles = np.stack([fragment & 15, fragment >> 4], axis=-1)
+    return np.asarray(_E2M1[nibbles.reshape(*fragment.shape[:2], -1)])
+
+
+def dot2(a: Array, b: Array, c: Array) -> Array:
+    with np.errstate(all="ignore"):
+        products = a.astype(np.float64) * b.astype(np.float64)
+        return np.asarray((products.sum(axis=2, keepdims=True) + c).astype(np.float32))

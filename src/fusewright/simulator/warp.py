@@ -14,11 +14,10 @@ from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.simulator import atomics, collectives, copies
 from fusewright.simulator.batch import Batch
-from fusewright.simulator.products import WgmmaQueue
 from fusewright.simulator.registers import RegisterFile
-from fusewright.simulator.scaled import dot2, scaled_mma
 from fusewright.simulator.tensor_copies import TensorCopies
 from fusewright.simulator.threads import Threads
+from fusewright.simulator.wgmma import WgmmaQueue
 
 _MOST_TRIPS = 100_000  # of a While
 
@@ -155,7 +154,7 @@ class Warp:
             case ir.MergeBits(word=word, mask=mask, fill=fill):
                 return np.asarray(values[word] & np.uint32(mask) ^ np.uint32(fill))
             case ir.Dot2(a=a, b=b, c=c):
-                return dot2(values[a], values[b], values[c])
+                return collectives.dot2(values[a], values[b], values[c])
             case ir.Position(place=place):
                 return self._positions[place]
             case ir.Argument(scalar=scalar):
@@ -182,7 +181,7 @@ class Warp:
                         )
                 return collectives.mma(atom, values[a], values[b], values[c], self._lanes)
             case ir.ScaledMma():
-                return scaled_mma(statement, values, self._lanes)
+                return collectives.scaled_mma(statement, values, self._lanes)
             case ir.LoadMatrices(offset=offset):
                 return self._batch.load_matrices(threads, statement, values[offset])
             case ir.LaneReduce(op=op, value=value, lanes=group):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
-from fusewright.kernel.ir import Cache, Type
+from fusewright.kernel.ir import AtomicOp, Cache, Type
 from fusewright.target.amd import gcn
 from fusewright.target.amd.chips import Architecture
 from fusewright.target.llvm.builder import Builder, LlvmValue, Raw, listed
@@ -20,6 +20,16 @@ _OUT_OF_RANGE = 2**31
 def fits(memory: ir.Memory) -> bool:
     """Offsets have 32 bits, and half of them must be out of range."""
     return isinstance(memory, ir.Parameter) and memory.size * memory.dtype.bytes < _OUT_OF_RANGE
+
+
+def atomic_name(atomic: ir.Atomic) -> str | None:
+    """Of the buffer instruction, if every chip has one."""
+    op, dtype = atomic.op, atomic.result.type.dtype
+    if dtype.is_float:
+        return "fadd" if (op, dtype) == (AtomicOp.ADD, DType.F32) else None
+    if op in (AtomicOp.MIN, AtomicOp.MAX):
+        return f"{'s' if dtype.is_signed else 'u'}{op.value}"
+    return {AtomicOp.EXCHANGE: "swap", AtomicOp.COMPARE_EXCHANGE: "cmpswap"}.get(op, op.value)
 
 
 class BufferResource:

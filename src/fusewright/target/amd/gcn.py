@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
-from fusewright.kernel.ir import CacheLevel, Crossing
+from fusewright.kernel.ir import CacheLevel, Coordinate, Crossing
 from fusewright.target.amd.chips import Isa
 
-GLOBAL, SHARED, BUFFER = "ptr addrspace(1)", "ptr addrspace(3)", "ptr addrspace(8)"
+BUFFER = "ptr addrspace(8)"
 STACK_SPACE = 5
 CODE_OBJECT_VERSION = (
     '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}'
 )
 
-THREAD = "llvm.amdgcn.workitem.id.x"
-BLOCK = "llvm.amdgcn.workgroup.id.x"
+POSITIONS = {
+    Coordinate.THREAD: "llvm.amdgcn.workitem.id.x",
+    Coordinate.BLOCK: "llvm.amdgcn.workgroup.id.x",
+}
 
 EXP2 = "llvm.amdgcn.exp2"  # within 1 ulp; a subnormal result is zero
 RECIPROCAL = "llvm.amdgcn.rcp"  # within 1 ulp

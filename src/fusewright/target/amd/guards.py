@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from fusewright.core.scalar import Op
 from fusewright.kernel import ir
 from fusewright.kernel.uniformity import Scope, Uniformity
-from fusewright.target.amd.atomics import buffer_operation
-from fusewright.target.amd.buffers import fits
+from fusewright.target.amd.buffers import atomic_name, fits
 
 _MOST_WORK = 12  # statements for each access, which lanes that are guarded off now run too
 _Access = ir.Load | ir.Store | ir.Atomic
@@ -58,7 +57,7 @@ def _only_guards(branch: ir.If, cleared: set[ir.Register]) -> bool:
             case ir.Load() | ir.Store() | ir.Atomic():
                 if not fits(statement.memory) or statement.offset.type.width > 1:
                     return False
-                if isinstance(statement, ir.Atomic) and not buffer_operation(statement):
+                if isinstance(statement, ir.Atomic) and not atomic_name(statement):
                     return False
                 if not isinstance(statement, ir.Store):
                     zeros.add(statement.result)

@@ -19,15 +19,6 @@ def uniform(value: LlvmValue) -> LlvmValue:
     return move_words(value, lambda word: builder.call(word.type, gcn.READ_FIRST_LANE, word))
 
 
-def with_uniform_wave(thread: LlvmValue, threads: int, lanes: int) -> LlvmValue:
-    """The same number, from which LLVM can tell that a wave's lanes agree on `thread // lanes`."""
-    if threads <= lanes:
-        return thread
-    shift = lanes.bit_length() - 1
-    wave = uniform(thread >> shift) & (1 << ((threads - 1) // lanes).bit_length()) - 1
-    return wave << shift | thread & lanes - 1
-
-
 def read_fixed(value: LlvmValue, lane: int) -> LlvmValue:
     builder = value.builder
     number = builder.int32(lane)

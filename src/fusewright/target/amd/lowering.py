@@ -2,51 +2,45 @@
 
 from __future__ import annotations
 
-from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.target.amd import (
-    atomics,
-    barriers,
-    buffers,
-    gcn,
-    lanes,
-    memory,
-    products,
-    tensor_copies,
-)
+from fusewright.target.amd import barriers, buffers, copies, gcn, lanes, products
 from fusewright.target.amd.arithmetic import AmdArithmetic
 from fusewright.target.amd.chips import ARCHITECTURES
-from fusewright.target.amd.copies import Copies
 from fusewright.target.amd.guards import guards
 from fusewright.target.amd.occupancy import resident_waves
 from fusewright.target.chip import Chip
-from fusewright.target.llvm.builder import LlvmValue, Raw
-from fusewright.target.llvm.lowering import INVARIANT, Lowering, is_constant
-from fusewright.target.llvm.offsets import advance
-from fusewright.target.llvm.vectors import join
+from fusewright.target.llvm import atomics
+from fusewright.target.llvm.builder import UNSIGNED, LlvmValue, Raw, spell
+from fusewright.target.llvm.gpu import GLOBAL, GpuLowering
+from fusewright.target.llvm.lowering import INVARIANT, is_constant
 
 _LDS = "@__fusewright_lds"
+_WIDEST_COHERENT = 8  # LLVM sets the scope's cache bits only on an atomic access
 
 
-class AmdLowering(Lowering):
+class AmdLowering(GpuLowering):
+    positions = gcn.POSITIONS
+
     def __init__(self, kernel: ir.Kernel, chip: Chip) -> None:
         self._architecture = architecture = ARCHITECTURES[chip.name]
         super().__init__(kernel, chip, AmdArithmetic(architecture))
         self.builder.stack_space = gcn.STACK_SPACE
         self.builder.rare_function = "alwaysinline"  # a call would need scratch memory
         self._barriers = barriers.Barriers(self.builder, kernel, architecture)
-        self._copies = Copies(self, architecture)
+        self._copies = copies.Copies(self, architecture)
         self._guards = guards(kernel) if chip.buffer_accesses else set()
         self._valid: LlvmValue | None = None  # the condition of the guard that is being lowered
-        thread = self._register(gcn.THREAD, kernel.threads)
-        self._thread = lanes.with_uniform_wave(thread, kernel.threads, kernel.lanes)
+        self.thread = self.special_register(ir.Coordinate.THREAD)
+        if kernel.threads > kernel.lanes:
+            self.make_warp_uniform(lanes.uniform)
 
     def module(self) -> str:
         kernel, builder = self.kernel, self.builder
         builder.add_global(gcn.CODE_OBJECT_VERSION)
         parameters = ", ".join(self._bind_parameters())
-        self._bind_shared()
+        lds = f"internal addrspace(3) global [{kernel.shared_bytes} x i8] poison, align 128"
+        self.bind_shared(_LDS, lds)
         self.lower(kernel.body)
         return builder.module(
             f"protected amdgpu_kernel void @{kernel.name}({parameters}) nounwind convergent "
@@ -67,26 +61,9 @@ class AmdLowering(Lowering):
         for index, parameter in enumerate(self.kernel.parameters):
             if isinstance(parameter, ir.TensorMapped):
                 raise KernelError(f"{self.chip.name} has no TMA for {parameter.name}")
-            self.bases[parameter] = Raw(gcn.GLOBAL, f"%parameter{index}")
+            self.bases[parameter] = Raw(GLOBAL, f"%parameter{index}")
         pointers = [self.bases[parameter].typed for parameter in self.kernel.parameters]
         return pointers + [scalar.typed for scalar in self.scalars.values()]
-
-    def _bind_shared(self) -> None:
-        size = self.kernel.shared_bytes
-        for array, offset in self.kernel.shared_offsets.items():
-            self.builder.add_global(
-                f"{_LDS} = internal addrspace(3) global [{size} x i8] poison, align 128"
-            )
-            self.bases[array] = advance(Raw(gcn.SHARED, _LDS), self.builder.int32(offset))
-
-    def position(self, place: ir.Coordinate) -> LlvmValue:
-        if place is ir.Coordinate.THREAD:
-            return self._thread
-        return self._register(gcn.BLOCK, max(self.kernel.blocks, 1))
-
-    def _register(self, intrinsic: str, count: int) -> LlvmValue:
-        call = f"call range(i32 0, {count}) i32 @{intrinsic}()"
-        return self.builder.define(ir.Type(DType.I32), call)
 
     def lower(self, body: ir.Body) -> None:
         for statement in body:
@@ -101,63 +78,63 @@ class AmdLowering(Lowering):
         return buffers.BufferResource(self.builder, self._architecture, array, self.bases[array])
 
     def load(self, load: ir.Load, type: ir.Type) -> LlvmValue:
-        if self._valid is not None:
-            buffer, offset = self._buffer(load.memory), self.values[load.offset]
-            return buffer.load(offset, self._valid, type, load.alignment, load.cache)
-        cache, notes = load.cache, INVARIANT if is_constant(load.memory) else ""
-        if isinstance(load.memory, ir.Shared):
-            cache, notes = ir.Cache.DEFAULT, self._copies.lds_notes
-        is_gather = load.offset.type.width > 1
-        part, alignment = (ir.Type(type.dtype), 1) if is_gather else (type, load.alignment)
-        return join(
-            [
-                memory.load(self.builder, at, part, alignment, cache, notes)
-                for at in self._addresses(load)
-            ]
-        )
+        if self._valid is None:
+            return super().load(load, type)
+        buffer, offset = self._buffer(load.memory), self.values[load.offset]
+        return buffer.load(offset, self._valid, type, load.alignment, load.cache)
 
     def store(self, store: ir.Store, value: LlvmValue) -> None:
-        if self._valid is not None:
+        if self._valid is None:
+            super().store(store, value)
+        else:
             buffer, offset = self._buffer(store.memory), self.values[store.offset]
             buffer.store(offset, self._valid, value, store.alignment, store.cache)
-            return
-        cache, notes = store.cache, ""
-        if isinstance(store.memory, ir.Shared):
-            cache, notes = ir.Cache.DEFAULT, self._copies.lds_notes
-        is_scatter = store.offset.type.width > 1
-        parts, alignment = (value.elements(), 1) if is_scatter else ([value], store.alignment)
-        for address, part in zip(self._addresses(store), parts, strict=True):
-            memory.store(address, part, alignment, cache, notes)
 
-    def _addresses(self, access: ir.Load | ir.Store) -> list[Raw]:
-        base, offsets = self.bases[access.memory], self.values[access.offset].elements()
-        return [self.offsets.address(base, access.memory, offset) for offset in offsets]
+    def widest(self, access: ir.Load | ir.Store) -> int:
+        return _WIDEST_COHERENT if _is_coherent(access) else super().widest(access)
+
+    def load_words(self, load: ir.Load, pointer: Raw, words: ir.Type) -> LlvmValue:
+        size = words.width * words.dtype.bytes
+        words = ir.Type(UNSIGNED[8 * size]) if _is_coherent(load) else words
+        text = self._access("load", load, f"{spell(words)}, {pointer.typed}", size)
+        return self.builder.define(words, text + INVARIANT * is_constant(load.memory))
+
+    def store_words(self, store: ir.Store, pointer: Raw, words: LlvmValue) -> None:
+        size = words.width * words.dtype.bytes
+        words = words.view(UNSIGNED[8 * size]) if _is_coherent(store) else words
+        self.builder.emit(self._access("store", store, f"{words.typed}, {pointer.typed}", size))
+
+    def _access(self, verb: str, access: ir.Load | ir.Store, operands: str, size: int) -> str:
+        if _is_coherent(access):
+            return f"{verb} atomic {operands} {gcn.DEVICE} monotonic, align {size}"
+        streams = gcn.NON_TEMPORAL if access.cache is ir.Cache.STREAM else ""
+        notes = self._copies.lds_notes if isinstance(access.memory, ir.Shared) else streams
+        return f"{verb} {operands}, align {size}{notes}"
 
     def count_in(self, counter: Raw, last: LlvmValue) -> LlvmValue:
-        return atomics.count_in(counter, last)
+        """At this scope, the release writes a chiplet's L2 back and the acquire empties it."""
+        text = f"atomicrmw uinc_wrap {counter.typed}, {last.typed} {gcn.DEVICE} acq_rel"
+        return self.builder.define(last.type, text + gcn.IN_DEVICE_MEMORY)
 
     def atomic(self, atomic: ir.Atomic) -> LlvmValue:
         value = self.values[atomic.value]
         expected = None if atomic.expected is None else self.values[atomic.expected]
         # Only a buffer instruction takes a cache policy.
         needs_buffer = self._valid is not None or atomic.cache is ir.Cache.STREAM
-        if (
-            needs_buffer
-            and buffers.fits(atomic.memory)
-            and (name := atomics.buffer_operation(atomic))
-        ):
+        if needs_buffer and buffers.fits(atomic.memory) and (name := buffers.atomic_name(atomic)):
             operands = [value] if expected is None else [value, expected]
             buffer, offset = self._buffer(atomic.memory), self.values[atomic.offset]
             return buffer.update(name, offset, self._valid, operands, atomic.cache)
         address = self.address(atomic.memory, atomic.offset)
-        return atomics.update(self.arithmetic, atomic.op, address, value, expected)
+        scope, is_float = gcn.DEVICE, value.dtype.is_float
+        notes = gcn.IN_DEVICE_MEMORY + gcn.MAY_LOSE_SUBNORMALS * is_float
+        if isinstance(atomic.memory, ir.Shared):
+            scope, notes = gcn.WORK_GROUP, ""
+        return atomics.update(self.arithmetic, atomic.op, address, value, expected, scope, notes)
 
     def define_on_target(self, definition: ir.Producer) -> LlvmValue:
         values, architecture = self.values, self._architecture
-        if self.kernel.threads % self.kernel.lanes:
-            raise KernelError(
-                f"this needs whole warps, but there are {self.kernel.threads} threads"
-            )
+        self.require_whole_warps()
         match definition:
             case ir.LaneRead(value=value, lane=lane):
                 if (fixed := self.offsets.constant(values[lane])) is not None:
@@ -183,8 +160,10 @@ class AmdLowering(Lowering):
             case ir.SchedulingBarrier(crossing=crossing):
                 mask = self.builder.int32(gcn.CROSSINGS[crossing])
                 self.builder.run(gcn.SCHEDULING_BARRIER, mask)
-            case ir.Prefetch():
-                self._prefetch(statement)
+            case ir.Prefetch(level=level):
+                if self._architecture.is_gfx1250:  # it is only a hint, which the others lack
+                    scope = self.builder.int32(gcn.PREFETCH_SCOPES[level])
+                    self.builder.run(gcn.PREFETCH, self.prefetched(statement), scope)
             case ir.AsyncCopy() if self.chip.async_copy:
                 self._copies.start(statement)
             case ir.CommitCopies() if self.chip.async_copy:
@@ -192,18 +171,12 @@ class AmdLowering(Lowering):
             case ir.AwaitCopies() if self.chip.async_copy:
                 self._copies.wait(statement)
             case ir.TensorCopy() if self.chip.tensor_copy:
-                tensor_copies.start(self, statement)
+                copies.start_tensor_copy(self, statement)
             case ir.AwaitTensorCopies() if self.chip.tensor_copy:
-                tensor_copies.wait(self, statement)
+                copies.await_tensor_copies(self, statement)
             case _:
                 raise self.lacks(statement)
 
-    def _prefetch(self, prefetch: ir.Prefetch) -> None:
-        """It is only a hint, and the other chips have no instruction for it."""
-        if self._architecture.is_gfx1250:
-            source = prefetch.memory
-            offset = self.values[prefetch.offset].convert(DType.U64).at_most(source.size - 1)
-            address = self.offsets.address(self.bases[source], source, offset)
-            self.builder.run(
-                gcn.PREFETCH, address, self.builder.int32(gcn.PREFETCH_SCOPES[prefetch.level])
-            )
+
+def _is_coherent(access: ir.Load | ir.Store) -> bool:
+    return access.cache is ir.Cache.COHERENT and not isinstance(access.memory, ir.Shared)

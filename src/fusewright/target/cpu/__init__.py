@@ -1,1 +1,1 @@
-"""x86-64 and AArch64 processors."""
+"""x86-64 and AArch64 CPUs."""

@@ -1,4 +1,4 @@
-"""What a processor's instructions offer beyond the portable arithmetic."""
+"""What a CPU's instructions offer beyond the portable arithmetic."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Describes a processor from LLVM's facts about it, and counts the cores that may be used."""
+"""Describes a CPU from LLVM's facts about it, and counts the cores that may be used."""
 
 from __future__ import annotations
 

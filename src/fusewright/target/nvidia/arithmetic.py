@@ -16,8 +16,9 @@ from fusewright.target.llvm.arithmetic import (
 )
 from fusewright.target.llvm.builder import LlvmValue
 from fusewright.target.llvm.pieces import each_element
-from fusewright.target.llvm.vectors import join
-from fusewright.target.nvidia import float8, ptx
+from fusewright.target.llvm.vectors import join, padded, permute
+from fusewright.target.nvidia import ptx
+from fusewright.target.nvidia.atoms import TYPE_NAMES
 from fusewright.target.nvidia.chips import Generation
 
 _FUSED = Op.ADD, Op.SUB, Op.MUL
@@ -29,6 +30,8 @@ _BYTE_SPREADS = {
     DType.F16: (0x64006400, (0x7150, 0x7352)),
 }
 
+# The least f32 that rounds past the greatest finite value.
+_FLOAT8_OVERFLOWS = {DType.F8E4M3: 464 + 2.0**-15, DType.F8E5M2: 61440.0}
 # The least f32 whose exponential overflows. Its correction is positive, so infinity stays.
 _EXP_OVERFLOW = 88.72283935546875
 _EXP_UNDERFLOW = -105.0
@@ -82,7 +85,7 @@ class NvidiaArithmetic(Arithmetic):
 
     def cast(self, x: LlvmValue, dtype: DType) -> LlvmValue:
         if dtype is DType.F16 and self._converts_float8(x.dtype):
-            return float8.to_f16(x)
+            return _float8_to_f16(x)
         # Small integers avoid the conversion unit, which is far slower than the adder.
         is_fast = dtype in (DType.F16, DType.F32) and x.dtype.is_integer
         if not is_fast or x.dtype.bits > dtype.mantissa_bits:
@@ -97,11 +100,11 @@ class NvidiaArithmetic(Arithmetic):
         return self.compute(Op.SUB, [shifted, shifted.like(whole + bias)], dtype)
 
     def widen(self, x: LlvmValue) -> LlvmValue:
-        return super().widen(float8.to_f16(x) if self._converts_float8(x.dtype) else x)
+        return super().widen(_float8_to_f16(x) if self._converts_float8(x.dtype) else x)
 
     def narrow(self, x: LlvmValue, dtype: DType) -> LlvmValue:
         return (
-            float8.from_f32(x, dtype) if self._converts_float8(dtype) else super().narrow(x, dtype)
+            _f32_to_float8(x, dtype) if self._converts_float8(dtype) else super().narrow(x, dtype)
         )
 
     def _converts_float8(self, dtype: DType) -> bool:
@@ -144,3 +147,23 @@ def _spread_bytes(words: LlvmValue, dtype: DType) -> LlvmValue:
         for selector in selectors
     ]
     return join(registers).view(dtype)
+
+
+def _float8_to_f16(x: LlvmValue) -> LlvmValue:
+    """The hardware converts 8-bit floats in pairs."""
+    text = ptx.FROM_FLOAT8_PAIR.format(type=TYPE_NAMES[x.dtype])
+    pairs = padded(x, 2).view(DType.U16).elements()
+    words = [ptx.pure(x.builder, text, Type(DType.U32), pair)[0] for pair in pairs]
+    return permute([join(words).view(DType.F16)], range(x.width))
+
+
+def _f32_to_float8(x: LlvmValue, dtype: DType) -> LlvmValue:
+    """The instruction saturates. The next code up is what an overflow gives: NaN or infinity."""
+    text, elements = ptx.TO_FLOAT8_PAIR.format(type=TYPE_NAMES[dtype]), padded(x, 2).elements()
+    pairs = []
+    for both in zip(elements[::2], elements[1::2], strict=True):
+        (pair,) = ptx.pure(x.builder, text, Type(DType.U16), *both)
+        for element, step in zip(both, (1, 1 << 8), strict=True):
+            pair = (abs(element) >= _FLOAT8_OVERFLOWS[dtype]).select(pair + step, pair)
+        pairs.append(pair)
+    return permute([join(pairs).view(dtype)], range(x.width))

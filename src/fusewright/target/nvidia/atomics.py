@@ -7,6 +7,7 @@ from fusewright.kernel.ir import AtomicOp, Cache, Type
 from fusewright.target.llvm import atomics
 from fusewright.target.llvm.arithmetic import Arithmetic
 from fusewright.target.llvm.builder import LlvmValue, Raw
+from fusewright.target.llvm.gpu import SHARED
 from fusewright.target.nvidia import ptx
 from fusewright.target.nvidia.chips import Generation
 
@@ -19,7 +20,7 @@ def update(
     operands: tuple[LlvmValue, LlvmValue | None],
     cache: Cache,
 ) -> LlvmValue:
-    (value, expected), is_shared = operands, address.spelling == ptx.SHARED
+    (value, expected), is_shared = operands, address.spelling == SHARED
     instruction = _instruction(generation, op, value.dtype)
     streams = cache is Cache.STREAM and not is_shared
     if instruction is None or not (streams or value.dtype.bits == 16):

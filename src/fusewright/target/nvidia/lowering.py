@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.target.chip import Chip
-from fusewright.target.llvm.builder import LlvmValue, Raw
-from fusewright.target.llvm.lowering import Lowering, is_constant
+from fusewright.target.llvm.builder import UNSIGNED, LlvmValue, Raw, spell
+from fusewright.target.llvm.gpu import GLOBAL, SHARED, GpuLowering
+from fusewright.target.llvm.lowering import INVARIANT, is_constant
 from fusewright.target.llvm.offsets import advance
 from fusewright.target.llvm.vectors import join
-from fusewright.target.nvidia import atomics, copies, hazards, memory, ptx, warp, wgmma
+from fusewright.target.nvidia import atomics, copies, hazards, ptx, warp, wgmma
 from fusewright.target.nvidia.arithmetic import NvidiaArithmetic
 from fusewright.target.nvidia.chips import GENERATIONS
 
 _SHARED_MEMORY = "@__fusewright_shared"
 
 
-class NvidiaLowering(Lowering):
+class NvidiaLowering(GpuLowering):
+    positions = ptx.POSITIONS
+
     def __init__(self, kernel: ir.Kernel, chip: Chip) -> None:
         self._generation = GENERATIONS[chip.name]
         super().__init__(kernel, chip, NvidiaArithmetic(self._generation))
-        waits = (
-            (ir.AwaitMbarrier, ir.GridDependencyWait)
-            if chip.dependent_launch
-            else (ir.AwaitMbarrier,)
-        )
+        waits = (ir.AwaitMbarrier, *[ir.GridDependencyWait] * chip.dependent_launch)
         self._early = _before_a_wait(kernel.body, waits)
         self._fenced = hazards.fenced_barriers(kernel.body)
         self._written = hazards.written_before_copies(kernel.body)
@@ -37,14 +34,18 @@ class NvidiaLowering(Lowering):
         totals = dict.fromkeys(p.accumulator for batch in batches for p in batch.products)
         self._accumulators = {each: wgmma.Accumulator(self.builder, each.type) for each in totals}
         self.variables.update(self._accumulators)
-        self._thread = self._special_register(ir.Coordinate.THREAD, kernel.threads)
+        self.thread = self.special_register(ir.Coordinate.THREAD)
         if batches:  # their descriptors belong in uniform registers
-            self._thread = warp.with_uniform_warp(self._thread, kernel.threads)
+            self.make_warp_uniform(lambda x: warp.read_lane(x, self.builder.int32(0)))
 
     def module(self) -> str:
         kernel, builder, generation = self.kernel, self.builder, self._generation
         parameters = ", ".join(self._bind_parameters())
-        self._bind_shared()
+        is_swizzled = any(array.swizzled for array in kernel.shared)
+        alignment = ir.SWIZZLE_ROW * (ir.SWIZZLE_ROWS if is_swizzled else 1)
+        self.bind_shared(
+            _SHARED_MEMORY, f"external addrspace(3) global [0 x i8], align {alignment}"
+        )
         self.lower(kernel.body)
         warps = -(-kernel.threads // kernel.lanes)
         fit = min(generation.resident_blocks, generation.resident_threads // kernel.lanes // warps)
@@ -60,32 +61,14 @@ class NvidiaLowering(Lowering):
         declarations = []
         for index, parameter in enumerate(self.kernel.parameters):
             name, is_map = f"%parameter{index}", isinstance(parameter, ir.TensorMapped)
-            self.bases[parameter] = Raw(ptx.GENERIC if is_map else ptx.GLOBAL, name)
-            declarations.append(f"{ptx.TENSOR_MAP if is_map else ptx.GLOBAL} {name}")
+            self.bases[parameter] = Raw(ptx.GENERIC if is_map else GLOBAL, name)
+            declarations.append(f"{ptx.TENSOR_MAP if is_map else GLOBAL} {name}")
         maps = [base for base in self.bases.values() if base.spelling == ptx.GENERIC]
         if maps and self.chip.bulk_copy:
-            with self.builder.when(self._thread < self.kernel.lanes):
+            with self.builder.when(self.thread < self.kernel.lanes):
                 for each in maps:
                     ptx.effect(self.builder, ptx.PREFETCH_TENSOR_MAP, each)
         return declarations + [scalar.typed for scalar in self.scalars.values()]
-
-    def _bind_shared(self) -> None:
-        is_swizzled = any(array.swizzled for array in self.kernel.shared)
-        alignment = ir.SWIZZLE_ROW * (ir.SWIZZLE_ROWS if is_swizzled else 1)
-        for array, offset in self.kernel.shared_offsets.items():
-            self.builder.add_global(
-                f"{_SHARED_MEMORY} = external addrspace(3) global [0 x i8], align {alignment}"
-            )
-            self.bases[array] = advance(Raw(ptx.SHARED, _SHARED_MEMORY), self.builder.int32(offset))
-
-    def position(self, place: ir.Coordinate) -> LlvmValue:
-        if place is ir.Coordinate.THREAD:
-            return self._thread
-        return self._special_register(place, max(self.kernel.blocks, 1))
-
-    def _special_register(self, place: ir.Coordinate, count: int) -> LlvmValue:
-        call = f"call range(i32 0, {count}) i32 @{ptx.POSITIONS[place]}()"
-        return self.builder.define(ir.Type(DType.I32), call)
 
     def merge_bits(self, word: LlvmValue, mask: int, fill: int) -> LlvmValue:
         # LLVM would split this into two instructions, which ptxas does not join again.
@@ -93,26 +76,27 @@ class NvidiaLowering(Lowering):
         scalar = ir.Type(word.dtype)
         return join([ptx.pure(self.builder, text, scalar, part)[0] for part in word.elements()])
 
-    def load(self, load: ir.Load, type: ir.Type) -> LlvmValue:
-        movable = is_constant(load.memory) and load not in self._early
-        is_gather = load.offset.type.width > 1
-        part, alignment = (ir.Type(type.dtype), 1) if is_gather else (type, load.alignment)
-        return join(
-            [
-                memory.load(self.builder, address, part, alignment, load.cache, is_movable=movable)
-                for address in self._addresses(load)
-            ]
-        )
+    def load_words(self, load: ir.Load, pointer: Raw, words: ir.Type) -> LlvmValue:
+        # Only a load of a constant may be movable: LLVM and ptxas then take it across any wait.
+        is_movable, count = is_constant(load.memory) and load not in self._early, words.width
+        if load.cache is ir.Cache.DEFAULT or pointer.spelling == SHARED:
+            suffix = f", align {count * words.dtype.bytes}{INVARIANT if is_movable else ''}"
+            return self.builder.define(words, f"load {spell(words)}, {pointer.typed}{suffix}")
+        qualifiers = ptx.CACHE_OPERATORS[load.cache] + (".nc" if is_movable else "")
+        shape, targets = (f".v{count}", ptx.registers(0, count)) if count > 1 else ("", "$0")
+        text = f"ld.global{qualifiers}{shape}.u{words.dtype.bits} {targets}, [${count}];"
+        register = UNSIGNED[max(words.dtype.bits, 16)]  # there are no registers of one byte
+        loaded = ptx.ordered(self.builder, text, ir.Type(register, count), pointer)
+        return join(loaded).convert(words.dtype)
 
-    def store(self, store: ir.Store, value: LlvmValue) -> None:
-        is_scatter = store.offset.type.width > 1
-        parts, alignment = (value.elements(), 1) if is_scatter else ([value], store.alignment)
-        for address, part in zip(self._addresses(store), parts, strict=True):
-            memory.store(address, part, alignment, store.cache)
-
-    def _addresses(self, access: ir.Load | ir.Store) -> Iterator[Raw]:
-        for offset in self.values[access.offset].elements():
-            yield self.offsets.address(self.bases[access.memory], access.memory, offset)
+    def store_words(self, store: ir.Store, pointer: Raw, words: LlvmValue) -> None:
+        count, bits = words.width, words.dtype.bits
+        if store.cache is ir.Cache.DEFAULT or pointer.spelling == SHARED:
+            self.builder.emit(f"store {words.typed}, {pointer.typed}, align {count * bits // 8}")
+            return
+        shape, sources = (f".v{count}", ptx.registers(1, count)) if count > 1 else ("", "$1")
+        text = f"st.global{ptx.CACHE_OPERATORS[store.cache]}{shape}.u{bits} [$0], {sources};"
+        ptx.effect(self.builder, text, pointer, *words.convert(UNSIGNED[max(bits, 16)]).elements())
 
     def count_in(self, counter: Raw, last: LlvmValue) -> LlvmValue:
         return ptx.ordered(self.builder, ptx.COUNT_IN, last.type, counter, last)[0]
@@ -139,10 +123,7 @@ class NvidiaLowering(Lowering):
 
     def define_on_target(self, definition: ir.Producer) -> LlvmValue:
         values = self.values
-        if self.kernel.threads % self.kernel.lanes:
-            raise KernelError(
-                f"this needs whole warps, but there are {self.kernel.threads} threads"
-            )
+        self.require_whole_warps()
         match definition:
             case ir.LaneRead():
                 return warp.read_lane(values[definition.value], values[definition.lane])
@@ -169,10 +150,8 @@ class NvidiaLowering(Lowering):
                 ptx.effect(builder, ptx.GRID_DEPENDENCY_WAIT)
             case ir.LaunchDependents():
                 ptx.effect(builder, ptx.LAUNCH_DEPENDENTS)
-            case ir.Prefetch(memory=source):
-                # PTX does not promise that a prefetch outside any allocation is harmless.
-                offset = self.values[statement.offset].convert(DType.U64).at_most(source.size - 1)
-                address = self.offsets.address(self.bases[source], source, offset)
+            case ir.Prefetch():
+                address = self.prefetched(statement)
                 ptx.effect(builder, ptx.PREFETCH.format(level=statement.level.value), address)
             case ir.SchedulingBarrier():
                 ptx.effect(builder, ptx.SCHEDULING_FENCE)

@@ -7,9 +7,8 @@ from collections.abc import Collection, Sequence
 from fusewright.core.scalar import Op
 from fusewright.kernel.ir import Cache, Coordinate, Type
 from fusewright.target.llvm.builder import Alloca, Builder, LlvmValue, Raw, Typed, listed, spell
+from fusewright.target.llvm.gpu import GLOBAL, SHARED
 
-GLOBAL = "ptr addrspace(1)"
-SHARED = "ptr addrspace(3)"
 GENERIC = "ptr"
 TENSOR_MAP_BYTES = 128
 TENSOR_MAP = f'{GENERIC} byval([{TENSOR_MAP_BYTES} x i8]) align 64 "nvvm.grid_constant"'

@@ -66,13 +66,6 @@ def load_matrices(builder: Builder, row: Raw, type: Type, transposed: bool) -> L
     return conversions.from_stored(join(words), type.dtype)
 
 
-def with_uniform_warp(thread: LlvmValue, threads: int) -> LlvmValue:
-    """The same number, from which ptxas can tell that a warp's lanes agree on `thread // 32`."""
-    builder, shift = thread.builder, LANES.bit_length() - 1
-    warp = _shuffle(ptx.SHUFFLE_FROM, thread >> shift, builder.int32(0))
-    return (warp & (1 << (threads // LANES - 1).bit_length()) - 1) << shift | thread & LANES - 1
-
-
 def _shuffle(intrinsic: str, value: LlvmValue, lane: LlvmValue) -> LlvmValue:
     builder = value.builder
     members, last_lane = builder.int32(_EVERY_LANE), builder.int32(LANES - 1)
