@@ -81,7 +81,7 @@ def test_attention_keeps_such_a_factor_too(operand, target):
     shares = b.softmax(b.matmul(q, b.move_axis(k, -1, -2)) / 6, -1)
     operands = {"queries": (shares, v), "values": (shares, x * keep), "shares": (shares * keep, x)}
     y = b.matmul(*operands[operand])
-    assert bool(find_attention(groups(s.graph(y))[-1].nest)) == (operand != "shares")
+    assert find_attention(groups(s.graph(y))[-1].nest)
     s.check(target, y)
 
 

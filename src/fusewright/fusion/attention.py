@@ -1,103 +1,120 @@
-"""Finds attention in a loop nest: a softmax has an online form, so its scores need no storing."""
+"""Attention is dots, a pointwise map and a dot, with optional row state. It stores no scores."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
-from fusewright.fusion.band import Band, find_band, uncast
+from fusewright.fusion.band import Band, find_band
+from fusewright.fusion.cost import inner_loops
 from fusewright.fusion.held import held, held_in
 from fusewright.fusion.matmul import Dot, split_dot, stand_in
 from fusewright.fusion.nest import Nest
+from fusewright.fusion.normal import ONE, powers_of
+from fusewright.fusion.online import is_scored, online
 from fusewright.fusion.rewrite import rewrite
-from fusewright.fusion.scales import is_bounded, pinned_factors
+from fusewright.fusion.scales import pinned_factors
 from fusewright.fusion.splitting import point_at, position_of, size_of
-from fusewright.fusion.sums import SHORT_LOOP, factors, product
+from fusewright.fusion.sums import SHORT_LOOP, factors, product, unwidened
 
-DOT, PEAK, MIXED, TOTAL = range(4)
-"""The held tensors: a query times a key; a row's greatest score; and with `w = exp(score - peak)`,
-the sums over keys of `w * values` and of `w`. Both are NaN for a row whose peak is not finite."""
+PV, ROW_MAX, ROW_SUM, FIRST_DOT = range(4)
+"""The held tensors: the sum over keys of `weight * gate * values`; a row's greatest score; the sum
+of its weights; and from there on each dot of a query and a key."""
 
 WIDEST_HEAD = 256
+_MOST_DOTS = 3
 _LONG_AXIS = 32
+_LEAST_RATE = 1 / 64  # below it, a finite mask may leave a key some weight
 
 
 @dataclass(frozen=True)
 class Attention:
-    """`value`, made from PEAK, MIXED and TOTAL, is stored at `place`. No other loop is long."""
+    """`value`, made from PV and the row state, is stored at `place`. No other loop is long.
+
+    With a `rate`, a weight is `exp(rate * (score - ROW_MAX))`, in which a maximum that is not
+    finite counts as zero. Without one, it is the score itself.
+    """
 
     batch: Axis
     row: Axis
     key: Axis
     column: Axis
-    depth: Axis
-    dot: Dot  # the queries and the keys, whose "column" is `key`
-    score: e.Expr  # of DOT, batch, row and key
+    dots: tuple[tuple[Axis, Dot], ...]  # each over its own depth; the "column" is `key`
+    score: e.Expr  # of the dots, batch, row and key
+    rate: float | None
+    gate: e.Expr  # of batch, row and key
     values: e.Expr  # of batch, key and column
     value: e.Expr
     place: Index
     band: Band
 
+    @property
+    def depth(self) -> int:
+        return sum(depth.size for depth, _ in self.dots)
+
+    @property
+    def operands(self) -> list[e.Expr]:
+        """All that a matrix instruction must hold. Exponentials are at most 1, and fit any."""
+        sides = [side for _, dot in self.dots for side in (dot.left, dot.right)]
+        weights = [] if self.rate else [self.score]
+        return [*sides, self.values, *weights, *([] if self.gate is ONE else [self.gate])]
+
 
 def find_attention(nest: Nest) -> Attention | None:
-    sums = [loop for loop in nest.loops if isinstance(loop, e.Fold)]
-    for peak in (loop for loop in sums if loop.op is Op.MAX and loop.dtype.wide is DType.F32):
-        same = [loop for loop in sums if loop.op is Op.ADD and loop.axis.size == peak.axis.size]
-        totals = [loop for loop in same if loop.free == peak.free]
-        mixes = [loop for loop in same if loop.free == set(nest.axes) != peak.free]
-        if len(totals) == len(mixes) == 1 and (found := _match(nest, peak, *totals, *mixes)):
-            return found
-    return None
+    def anonymous(node: e.Expr) -> e.Expr:
+        return node.over(node.axis, node.body, 0) if isinstance(node, e.Loop) else node
 
-
-def _match(nest: Nest, peak: e.Fold, total: e.Fold, mix: e.Fold) -> Attention | None:
-    key = Axis.of("key", peak.axis.extent)
-    score = uncast(peak.at(key.index))
-
-    def is_weight(part: e.Expr) -> bool:
-        match uncast(part):
-            case e.Apply(_, Op.EXP, (exponent,)):
-                match uncast(exponent):
-                    case e.Apply(_, Op.SUB, (minuend, subtrahend)):
-                        return uncast(minuend) is score and uncast(subtrahend) is peak
-        return False
-
-    body = mix.at(key.index)
-
-    def varies(part: e.Expr) -> bool:
-        return key in part.free
-
-    def is_scaled(part: e.Expr) -> bool:
-        return sum(map(varies, factors(part))) == 1 and not pinned_factors(part, varies)
-
-    def may_move(factor: e.Expr) -> bool:
-        """Any other factor of the weights may be all that keeps the mixed values finite."""
-        return _is_temperature(factor) or peak in e.walk(factor) or is_bounded(values[0], varies)
-
-    parts = factors(body, lambda part: part is body or peak in e.walk(part) or is_scaled(part))
-    weights = [part for part in parts if key in part.free and peak in e.walk(part)]
-    values = [part for part in parts if key in part.free and part not in weights]
-    dots = [n for n in e.walk(score) if isinstance(n, e.Fold) and key in n.free]
-    if (len(weights), len(values), len(dots)) != (1, 1, 1) or not is_weight(total.at(key.index)):
+    if not any(loop.free == set(nest.axes) and any(inner_loops(loop)) for loop in nest.loops):
         return None
-    mixed = _normalised(
-        weights[0], held(MIXED, DType.F32, nest.axes), key, total, is_weight, may_move
-    )
-    columns = [axis for axis in nest.axes if axis not in peak.free]
-    depth = Axis.of("depth", dots[0].axis.extent)
-    queries = [axis for axis in peak.free if axis not in values[0].free]
-    found = split_dot(dots[0], depth, queries, [key], _is_temperature)
-    if not mixed or not found or dots[0].op is not Op.ADD or not dots[0].dtype.is_float:
+    # Two nodes of the graph may take the same maximum.
+    nest = nest.holding(rewrite(nest.value, anonymous))
+    loops = {loop for loop in nest.loops if any(inner_loops(loop))}
+    key = Axis.of("key", min(loop.axis.size for loop in loops))
+    if any(loop.dtype.wide is not DType.F32 for loop in loops):
         return None
-    shares = factors(body, lambda part: part is body or peak in e.walk(part))
-    if not all(may_move(part) for part in shares if not varies(part)):
+    nest = nest.holding(online(nest.value, loops, key))
+    state = [loop for loop in nest.loops if any(inner_loops(loop))]
+    widest = [loop for loop in state if loop.free == set(nest.axes)]
+    is_one = len(widest) == 1 and all(loop.axis.size == key.size for loop in state)
+    return _attention(nest, key, widest[0], state) if is_one else None
+
+
+def _attention(nest: Nest, key: Axis, pv: e.Loop, state: list[e.Loop]) -> Attention | None:
+    if not (summand := _summand(pv, key)):
         return None
-    dot, factor = found
-    rows = [a for a in nest.axes if a not in {*columns, *values[0].free, *dot.right.free}]
+    score, rate, parts = summand
+    columns = [axis for axis in nest.axes if axis not in score.free]
+    gates = [part for part in parts if part.free.isdisjoint(columns)]
+    mixed = _product([part for part in parts if part not in gates])
+    if key not in mixed.free:
+        return None
+    values, scale = _unscaled(mixed, key)
+    row_axes = score.free - {key}
+    stand_ins: dict[e.Expr, e.Expr] = {
+        pv: product([scale, held(PV, DType.F32, nest.axes)], DType.F32)
+    }
+    for loop in (each for each in state if each is not pv):
+        if rate and loop is e.reduce(Op.MAX, key, score, 0):
+            stand_ins[loop] = held(ROW_MAX, loop.dtype, row_axes)
+        elif _is_row_sum(loop, key, score, rate):
+            stand_ins[loop] = held(ROW_SUM, loop.dtype, row_axes)
+        else:
+            return None
+
+    dots: list[tuple[Axis, Dot]] = []
+    queries = [axis for axis in row_axes if axis not in values.free]
+    for total in (node for node in e.walk(score) if isinstance(node, e.Fold) and key in node.free):
+        depth = Axis.of("depth", total.axis.extent)
+        found = split_dot(total, depth, queries, [key], _is_temperature)
+        if not found or total.op is not Op.ADD or not total.dtype.is_float:
+            return None
+        stand_ins[total] = stand_in(FIRST_DOT + len(dots), total, found[1], [*row_axes, key])
+        dots.append((depth, found[0]))
+    shared = {*columns, *values.free, *(axis for _, dot in dots for axis in dot.right.free)}
+    rows = [axis for axis in nest.axes if axis not in shared]
     if rows and (longest := max(rows, key=lambda axis: axis.size)).size >= _LONG_AXIS:
         rows = [longest]  # heads that share keys stay apart, so that a mask keeps its shape
     batches = [axis for axis in nest.axes if axis not in (*rows, *columns)]
@@ -106,63 +123,66 @@ def _match(nest: Nest, peak: e.Fold, total: e.Fold, mix: e.Fold) -> Attention | 
     point = point_at(batch.index, batches) | point_at(row.index, rows)
     point |= point_at(column.index, columns)
 
-    outer = product([mixed, *(part for part in parts if not varies(part))], DType.F32)
-    stand_ins: dict[e.Expr, e.Expr] = {
-        peak: held(PEAK, peak.dtype, peak.free),
-        total: held(TOTAL, total.dtype, peak.free),
-        dots[0]: stand_in(DOT, dots[0], factor, [*peak.free, key]),
-    }
-    stand_ins[mix] = rewrite(outer, replaced=stand_ins)
-    score, value = (rewrite(each, replaced=stand_ins) for each in (score, nest.value))
-    pieces = [e.substitute(each, point) for each in (dot.left, dot.right, score, values[0], value)]
-    loops = [node for node in e.walk(*pieces) if isinstance(node, e.Loop)]
-    if max(depth.size, column.size) > WIDEST_HEAD or DOT in held_in(value).values():
+    def placed(part: e.Expr) -> e.Expr:
+        return e.substitute(rewrite(part, replaced=stand_ins), point)
+
+    dots = [(depth, Dot(placed(dot.left), placed(dot.right))) for depth, dot in dots]
+    score, gate, values, value = map(placed, (score, _product(gates), values, nest.value))
+    loaded = [values, gate, *(side for _, dot in dots for side in (dot.left, dot.right))]
+    loops = [node for node in e.walk(score, value, *loaded) if isinstance(node, e.Loop)]
+    is_misplaced = (
+        held_in(*loaded, *loops)
+        or any(number < FIRST_DOT for number in held_in(score).values())
+        or any(number >= FIRST_DOT for number in held_in(value).values())
+    )
+    widest = max(column.size, *(depth.size for depth, _ in dots), 0)
+    if is_misplaced or widest > WIDEST_HEAD or not 0 < len(dots) <= _MOST_DOTS:
         return None
-    if any(loop.axis.size > SHORT_LOOP or held_in(loop) for loop in loops):
+    if any(loop.axis.size > SHORT_LOOP for loop in loops):
         return None
-    left, right, score, mixing, value = pieces
-    place, band = position_of(nest.axes).substitute(point), find_band(score, row, key)
-    axes = batch, row, key, column, depth
-    return Attention(*axes, Dot(left, right), score, mixing, value, place, band)
+    band = find_band(score if rate else e.apply(Op.LOG, score), row, key)
+    band = Band() if rate and rate < _LEAST_RATE else band
+    place, axes = position_of(nest.axes).substitute(point), (batch, row, key, column)
+    return Attention(*axes, tuple(dots), score, rate, gate, values, value, place, band)
+
+
+def _summand(loop: e.Loop, key: Axis) -> tuple[e.Expr, float | None, list[e.Expr]] | None:
+    """A sum's score and rate, and its other factors."""
+    body = loop.at(key.index)
+    if isinstance(loop, e.OnlineSum):
+        score, *parts = e.apart(body)
+        return score, loop.rate, list(map(unwidened, parts))
+    parts = factors(body, lambda part: part.free == body.free and is_scored(part, key))
+    scored = [part for part in parts if is_scored(part, key)]
+    if isinstance(loop, e.Fold) and loop.op is Op.ADD and scored:
+        return _product(scored), None, [part for part in parts if part not in scored]
+    return None
+
+
+def _is_row_sum(loop: e.Loop, key: Axis, score: e.Expr, rate: float | None) -> bool:
+    if rate:
+        return _summand(loop, key) == (score, rate, [])
+    own, other = (powers_of(each, lambda _: True) for each in (score, loop.at(key.index)))
+    return isinstance(loop, e.Fold) and loop.op is Op.ADD and own == other
+
+
+def _product(parts: list[e.Expr]) -> e.Expr:
+    return parts[0] if len(parts) == 1 else product(parts, DType.F32)
+
+
+def _unscaled(values: e.Expr, key: Axis) -> tuple[e.Expr, e.Expr]:
+    """The values, and a scale of theirs that can move out of the sum."""
+
+    def varies(part: e.Expr) -> bool:
+        return key in part.free
+
+    def is_scaled(part: e.Expr) -> bool:
+        return sum(map(varies, factors(part))) == 1 and not pinned_factors(part, varies)
+
+    parts = factors(values, is_scaled)
+    return next(filter(varies, parts)), product([p for p in parts if not varies(p)], DType.F32)
 
 
 def _is_temperature(factor: e.Expr) -> bool:
     """Exporters put the softmax's scale on the queries and the keys."""
     return isinstance(factor, e.Const) and factor.number != 0
-
-
-def _normalised(
-    share: e.Expr,
-    mixed: e.Expr,
-    key: Axis,
-    total: e.Fold,
-    is_weight: Callable[[e.Expr], bool],
-    may_move: Callable[[e.Expr], bool],
-) -> e.Expr | None:
-    """Does to the sum of weighted values what `share` does to each weight, if that is the same."""
-    if is_weight(share):
-        return mixed
-
-    def inner(part: e.Expr) -> e.Expr | None:
-        return _normalised(part, mixed, key, total, is_weight, may_move)
-
-    def is_zero(part: e.Expr) -> bool:
-        return isinstance(part, e.Const) and part.number == 0
-
-    def is_factor(part: e.Expr) -> bool:
-        return key not in part.free and may_move(part)
-
-    zero = e.const(0, DType.F32)
-    match uncast(share):
-        case e.Apply(_, Op.DIV | Op.MUL as op, (part, other)) if is_factor(other):
-            return (result := inner(part)) and e.apply(op, result, e.cast(other, DType.F32))
-        case e.Apply(_, Op.MUL, (other, part)) if is_factor(other):
-            return (result := inner(part)) and e.apply(Op.MUL, result, e.cast(other, DType.F32))
-        case e.Apply(_, Op.SELECT, (test, part, other)) if is_zero(other) and key not in test.free:
-            return (result := inner(part)) and e.apply(Op.SELECT, test, result, zero)
-        case e.Apply(_, Op.SELECT, (test, other, part)) if is_zero(other):
-            if test is e.apply(Op.NE, part, part) and total in e.walk(part):
-                test = e.apply(Op.NE, total, total)  # one NaN share makes all of its row NaN
-            if key not in test.free:
-                return (result := inner(part)) and e.apply(Op.SELECT, test, zero, result)
-    return None

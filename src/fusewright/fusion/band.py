@@ -11,6 +11,7 @@ from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
+from fusewright.fusion.normal import uncast
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.sums import unwidened
 
@@ -85,15 +86,6 @@ def find_band(score: e.Expr, row: Axis, key: Axis) -> Band:
     return Band(tuple(firsts), tuple(lasts))
 
 
-def uncast(value: e.Expr) -> e.Expr:
-    """The value under casts between floats. A weight is rounded for its product in any case."""
-    while isinstance(value, e.Apply) and value.op is Op.CAST and value.dtype.bits in (16, 32):
-        if not (value.dtype.is_float and value.operands[0].dtype.wide is DType.F32):
-            break
-        value = value.operands[0]
-    return value
-
-
 def _masked(score: e.Expr) -> float | None:
     """The constant that sinks a score, if one does."""
     match unwidened(uncast(score)):
@@ -104,6 +96,8 @@ def _masked(score: e.Expr) -> float | None:
                 floor = _masked(mask)
                 if floor == -math.inf or (floor and _cannot_lift(rest, floor)):
                     return floor
+        case e.Apply(_, Op.MUL | Op.DIV, (a, e.Const() as scale)) if 0 < scale.number < math.inf:
+            return -math.inf if _masked(a) == -math.inf else None
         case e.Apply(_, Op.SELECT, (_, a, b)):
             floors = [floor for floor in (_masked(a), _masked(b)) if floor == -math.inf]
             return floors[0] if len(floors) == 2 else None

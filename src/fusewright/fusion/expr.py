@@ -175,6 +175,17 @@ class Fold(Loop):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class OnlineSum(Loop):
+    """A reduction whose state is a tuple: the maximum of a score, and a sum that is scaled by it.
+
+    `body` is the score and any factors, `together`. The value is the sum of their product with
+    `exp(rate * (score - maximum))`, in which a maximum that is not finite counts as zero.
+    """
+
+    rate: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Ranking(Loop):
     """The positions of the `count` best values of `body`. Only a `Pick` uses one."""
 
@@ -475,6 +486,8 @@ def _text(node: Expr, texts: Mapping[Expr, str]) -> str:
             return f"fail_if({texts[found]})"
         case Fold(_, axis, body, _, op):
             return f"{op.value}[{axis} < {axis.extent}]({texts[body]})"
+        case OnlineSum(_, axis, body, _, rate):
+            return f"online{rate:+g}[{axis} < {axis.extent}]({texts[body]})"
         case Ranking(_, axis, body, _, count, largest):
             name = "top" if largest else "bottom"
             return f"{name}{count}[{axis} < {axis.extent}]({texts[body]})"

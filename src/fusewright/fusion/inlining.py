@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
@@ -13,30 +13,38 @@ from fusewright.fusion.regular import formula
 from fusewright.fusion.splitting import position_of
 from fusewright.fusion.sums import flat_reduce
 from fusewright.graph import nodes as g
+from fusewright.graph.stretches import Stretch, find_stretches
 
 
 class Inliner:
     """Keeps what is stored so far, and what every other node is made of given that."""
 
     def __init__(self, graph: g.Graph) -> None:
-        self.order = g.in_order([*graph.inputs, *graph.roots])
+        order = g.in_order([*graph.inputs, *graph.roots])
+        self.users = g.users_among(order)
+        self.stretches = find_stretches(order, self.users, set(graph.outputs.values()))
+        self.order = _stretches_first(order, self.stretches)
         self.number = {node: place for place, node in enumerate(self.order)}
-        self.users = g.users_among(self.order)
         self.stored: dict[g.Node, Buffer] = {
             node: Buffer(node.name, Role.INPUT, node.dtype, node.shape) for node in graph.inputs
         }
         self._definitions: dict[g.Node, e.Expr] = {}
-        self._loops: set[g.Node] = set()
+        self._plain: set[g.Node] = set()
 
     def store(self, node: g.Node, buffer: Buffer) -> None:
         self.stored[node] = buffer
         self._forget(self.users[node])
 
-    def keep_loops(self, nodes: Iterable[g.Node], *, kept: bool) -> None:
-        """Whether the reductions among these nodes stay one loop each, however short they are."""
-        reductions = {node for node in nodes if isinstance(node, g.Reduce)}
-        self._loops = self._loops | reductions if kept else self._loops - reductions
-        self._forget(reductions)
+    def release(self, node: g.Node) -> None:
+        """Takes a store back."""
+        del self.stored[node]
+        self._forget(self.users[node])
+
+    def keep_plain(self, nodes: Iterable[g.Node], *, kept: bool) -> None:
+        """Whether these keep the forms that the laws know: one loop each, and plain formulas."""
+        changed = {node for node in nodes if isinstance(node, g.Reduce | g.Refined)}
+        (self._plain.update if kept else self._plain.difference_update)(changed)
+        self._forget(changed)
 
     def _forget(self, nodes: Iterable[g.Node]) -> None:
         stale = list(nodes)
@@ -119,6 +127,8 @@ class Inliner:
                 return _constant(node, f"c{origin}")
             case g.Iota():
                 return e.index_value(node.index)
+            case g.Refined() if node in self._plain:
+                return self.use(node.arguments[-1])
             case g.Map():
                 return e.apply(node.op, *map(self.use, node.arguments), dtype=node.dtype)
             case g.Read():
@@ -129,7 +139,7 @@ class Inliner:
                 }
                 return e.substitute(self.use(source), at)
             case g.Reduce():
-                reduce = e.reduce if node in self._loops else flat_reduce
+                reduce = e.reduce if node in self._plain else flat_reduce
                 return reduce(node.op, node.source.axes[-1], self.use(node.source), origin)
             case g.Check():
                 return e.ZeroDivisor(node.dtype, self.use(node.source))
@@ -141,6 +151,17 @@ class Inliner:
                 pick = e.Pick(node.dtype, ranking, node.axes[-1].index)
                 return e.index_value(e.lookup(pick, axis.size))
         raise TypeError(node)
+
+
+def _stretches_first(order: list[g.Node], stretches: Sequence[Stretch]) -> list[g.Node]:
+    """Whatever else needs a stretch's row state waits until the stretch has ended."""
+    turns = {node: float(place) for place, node in enumerate(order)}
+    inside = {node: stretch.pv for stretch in stretches for node in stretch.nodes}
+    for node in order:
+        ends = {inside[each] for each in node.operands if each in inside} - {inside.get(node), node}
+        after = [turns[each] for each in (node, *node.operands)]
+        turns[node] = max([*after, *(turns[end] + 0.5 for end in ends)])
+    return sorted(order, key=turns.__getitem__)
 
 
 def _constant(node: g.Constant, name: str) -> e.Expr:

@@ -15,8 +15,9 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.cost import FEW_ROWS
 from fusewright.fusion.held import held
 from fusewright.fusion.nest import Nest
+from fusewright.fusion.normal import Test
 from fusewright.fusion.rewrite import rewrite
-from fusewright.fusion.scales import Test, is_gain, pinned_factors
+from fusewright.fusion.scales import is_gain, pinned_factors
 from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP, factors, product, scale_after_padding
 

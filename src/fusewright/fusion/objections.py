@@ -14,11 +14,13 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP
 from fusewright.graph import nodes as g
+from fusewright.graph.stretches import Stretch
 
 _MOST_DEPTH, _MOST_NODES = 64, 400  # they bound compile time and registers
 _MOST_NESTED = 64  # iterations of the short loops that one thread runs within another loop
 _CHEAP_OPERATIONS = 64  # pointwise work that is cheaper to repeat than to store
 _LONGEST_ROW = 1 << 22  # elements that one block can normalise alone
+_OWN_KERNEL = "attention is a kernel of its own"
 
 
 def _spread_over_capacity(node: g.Node, value: e.Expr) -> Iterator[int]:
@@ -33,7 +35,9 @@ def _spread_over_capacity(node: g.Node, value: e.Expr) -> Iterator[int]:
 class Judge:
     def __init__(self, inliner: Inliner, launch_cost: int) -> None:
         self.inliner, self.launch_cost = inliner, launch_cost
-        self.attentions: set[int] = set()  # the origins of the sums that are known to be attention
+        self.attentions: dict[
+            g.Node, Stretch
+        ] = {}  # the stretches that are, by each of their nodes
 
     def objection(self, node: g.Node) -> tuple[g.Node, str] | None:
         """A tensor that should be stored before `node` uses it, and why."""
@@ -55,17 +59,30 @@ class Judge:
             if any(origin in self.inliner.loop_origins(each) for each in looping):
                 cut = cuts.holder(self.inliner, node, origin)
                 return cut, "its kernel would write all of a capacity"
+        state = self.row_state(node) if isinstance(node, g.Map) and looping else None
+        if state and size_of(value.free) > max(fold.size for fold in state.folds):
+            origin = min(self.inliner.loop_origins(node))
+            return cuts.holder(self.inliner, node, origin), _OWN_KERNEL
         if not looping or (isinstance(node, g.Map) and len(looping) == 1):
             return None
-        for origin, reason in self._gathered_products(node) + self._bad_loops(
+        for origin, reason in self._gathered_products(node) + self.bad_loops(
             self.inliner.outline(node)
         ):
             if any(origin in self.inliner.loop_origins(each) for each in looping):
                 return cuts.holder(self.inliner, node, origin), reason
         return None
 
+    def row_state(self, node: g.Node) -> Stretch | None:
+        """The attention from whose row state a node is made, with no other loop."""
+        loops = {self.inliner.order[origin] for origin in self.inliner.loop_origins(node)}
+        found = {self.attentions.get(loop) for loop in loops}
+        stretch = found.pop() if len(found) == 1 else None
+        return stretch if stretch and stretch.pv not in loops and loops & stretch.folds else None
+
     def is_costly(self, node: g.Node) -> bool:
-        value = self.inliner.use(node)
+        value, stretch = self.inliner.use(node), self.attentions.get(node)
+        if (stretch and node is not stretch.pv) or self.row_state(node):
+            return False  # attention's kernel stores whatever is needed of these
         if cuts.is_inflated(self.inliner, node):
             return False
         if self.inliner.loop_origins(node):
@@ -74,12 +91,16 @@ class Judge:
             return sum(done[o] for o in done.keys() - repeatable) > self.launch_cost
         return operations(value) > _CHEAP_OPERATIONS
 
-    def _bad_loops(self, nest: Nest) -> list[tuple[int, str]]:
+    def bad_loops(self, nest: Nest) -> list[tuple[int, str]]:
         """The origins of loops that do not belong in this nest, the worst first."""
         loops = [node for node in e.walk(nest.value) if isinstance(node, e.Loop)]
-        if attentions := [loop.origin for loop in loops if loop.origin in self.attentions]:
-            whole = len(attentions) == 1 and find_attention(nest)
-            return [] if whole else [(o, "attention is a kernel of its own") for o in attentions]
+        made = {self.inliner.order[loop.origin]: loop.origin for loop in loops}
+        if stretches := {self.attentions[node] for node in made if node in self.attentions}:
+            sums = [made[each.pv] for each in stretches if each.pv in made]
+            state = sorted(made[fold] for each in stretches for fold in each.folds if fold in made)
+            is_state = not sums and all(node in self.attentions for node in made)
+            whole = len(stretches) == 1 and (is_state or find_attention(nest))
+            return [] if whole else [(o, _OWN_KERNEL) for o in (*sorted(sums), *state)]
         found = [
             (inner.origin, "its loop would run inside another")
             for loop in loops

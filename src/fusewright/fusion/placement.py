@@ -8,15 +8,14 @@ stay fused.
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
-from dataclasses import replace
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index, flatten
-from fusewright.core.scalar import Op
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
-from fusewright.fusion.attention import find_attention
+from fusewright.fusion.attention import WIDEST_HEAD, Attention, find_attention
 from fusewright.fusion.buffer import Buffer, Role
+from fusewright.fusion.contraction import is_constant
 from fusewright.fusion.groups import Fused, Group, OpaqueGroup, needed, opaque_group
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.nest import Nest
@@ -25,7 +24,7 @@ from fusewright.fusion.splitting import position_of
 from fusewright.fusion.sums import SHORT_LOOP, unwidened
 from fusewright.fusion.updates import copy_of, needs_snapshot, scattering, state_buffer, state_of
 from fusewright.graph import nodes as g
-from fusewright.graph.softmaxes import Stretch, softmax_stretch
+from fusewright.graph.stretches import Stretch
 
 _LONGEST_RANKING = 1024  # candidates that every block can rank for itself
 _MOST_SHARED = 256  # nodes that kernel after kernel may inline again, which bounds compile time
@@ -103,8 +102,10 @@ class _Placer:
         self._judge = Judge(inliner, launch_cost)
         self.reasons: dict[g.Node, str] = {}
         self._results: dict[g.Routine, list[g.Opaque]] = {}
-        self._postponed: set[g.Node] = set()  # until the sum that may make them attention
-        self._stretches: dict[g.Node, Stretch] = {}  # by their ends
+        stretches = filter(_may_be_attention, inliner.stretches)
+        self._stretches = {node: each for each in stretches for node in _all_of(each)}
+        self._inlined: set[g.Node] = set()  # the sums of attention that no kernel holds yet
+        self._waiting: set[g.Node] = set()  # for the sum that may make them attention
 
     def groups(self, node: g.Node) -> Iterator[Group | OpaqueGroup]:
         """The launches that store a node. A routine's goes with its first result."""
@@ -138,43 +139,65 @@ class _Placer:
 
     def visit(self, node: g.Node) -> None:
         """Stores whatever it takes for `node` to make a good kernel, unless that can wait."""
-        found = softmax_stretch(node, self.inliner.users, self.inliner.number)
-        if found and self.outputs.isdisjoint(found.nodes) and self._has_sum(node.operands[0]):
-            self._postponed |= found.nodes
-            nodes = found.nodes | self._stretches.get(found.end, found).nodes
-            self._stretches[found.end] = replace(found, nodes=nodes)
-        if node in self._stretches:
-            self._settle_stretch(self._stretches.pop(node))
-        if node not in self._postponed:
+        stretch = self._stretches.get(node)
+        if stretch is None:
             self._settle(node)
+        elif node is stretch.pv:
+            if not self._is_attention(stretch):
+                self._give_up(stretch)
+        elif node in stretch.dots or not self._must_wait(node, stretch):
+            self._settle(node)
+        else:
+            self._waiting.add(node)
 
-    def _settle_stretch(self, stretch: Stretch) -> None:
-        ordered = sorted(stretch.nodes, key=self.inliner.number.__getitem__)
-        for count in self._counts(ordered[0]):
-            self.store(count, "attention's mask needs it for every score")
-        for statistic in self._row_statistics(ordered[0]):
-            self.store(statistic, "attention reads it many times")
-        own = self.inliner.loop_origins(ordered[0]) | {
-            self.inliner.number[each] for each in ordered
-        }
-        terms = stretch.mix.source
-        self.inliner.keep_loops(stretch.nodes, kept=True)
-        while foreign := self.inliner.loop_origins(terms) - own:
-            cut = terms
-            while cut in stretch.nodes:  # a test on the weights may hold the loop
-                cut = cuts.holder(self.inliner, cut, max(foreign))
+    def _must_wait(self, node: g.Node, stretch: Stretch) -> bool:
+        """Whether only attention could make a good kernel of it."""
+        if node in stretch.folds or not self._waiting.isdisjoint(node.operands):
+            return True
+        origins = self.inliner.loop_origins(node)
+        dots = [dot for dot in stretch.dots if self.inliner.number[dot] in origins]
+        return len(dots) > 1 or (cuts.repeats(node) and bool(dots))
+
+    def _is_attention(self, stretch: Stretch) -> bool:
+        inliner, before, nodes = self.inliner, len(self.reasons), _all_of(stretch)
+        self._judge.attentions |= dict.fromkeys(nodes, stretch)
+        inliner.keep_plain(nodes - stretch.dots, kept=True)
+        own = {inliner.number[each] for each in nodes}
+        rows = max(dot.size for dot in stretch.dots) // stretch.pv.source.shape[-1]
+        while foreign := inliner.loop_origins(stretch.pv) - own:
+            # A mask's length or a query's norm is smaller than anything that is made from it.
+            cut = inliner.order[max(foreign)]
+            in_dot = any(max(foreign) in inliner.loop_origins(dot) for dot in stretch.dots)
+            is_small = cut.size <= rows and (in_dot or cut.dtype.is_integer)
+            if not (is_small and isinstance(cut, g.Reduce)):
+                cut = stretch.pv
+                while cut in nodes:
+                    cut = cuts.holder(inliner, cut, max(foreign))
             self.store(cut, "attention reads it many times")
-        if find_attention(self.inliner.nest(stretch.end)):
-            self._judge.attentions.add(self.inliner.number[stretch.mix])
-            return
-        self.inliner.keep_loops(stretch.nodes, kept=False)
-        self._postponed -= stretch.nodes
-        for node in ordered:
+        found = find_attention(inliner.nest(stretch.pv))
+        if found and (stretch.folds or _spares_traffic(found, stretch)):
+            self._inlined.add(stretch.pv)
+            return True
+        for node in list(self.reasons)[before:]:
+            inliner.release(node)
+            del self.reasons[node]
+        return False
+
+    def _give_up(self, stretch: Stretch) -> None:
+        nodes = _all_of(stretch)
+        self.inliner.keep_plain(nodes, kept=False)
+        for node in nodes:
+            del self._stretches[node], self._judge.attentions[node]
+        for node in sorted(
+            nodes & {*self._waiting, stretch.pv}, key=self.inliner.number.__getitem__
+        ):
             self._settle(node)
 
     def _settle(self, node: g.Node) -> None:
         while found := self._judge.objection(node):
             cut, reason = found
+            if (stretch := self._judge.row_state(cut)) and stretch.pv in self._inlined:
+                self.store(stretch.pv, "other kernels need its row state")
             # Once what it shares is stored, it may be a mere view of that.
             if not (self._store_shared(cut) and self._is_view(cut)):
                 self._store(cut, reason)
@@ -202,34 +225,31 @@ class _Placer:
 
     def _store(self, node: g.Node, reason: str, buffer: Buffer | None = None) -> None:
         name = f"t{self.inliner.number[node]}"
+        if self._inlined:
+            self._inlined -= {self.inliner.order[n] for n in self.inliner.loop_origins(node)}
         self.inliner.store(node, buffer or Buffer(name, Role.TEMPORARY, node.dtype, node.shape))
         self.reasons[node] = reason
-
-    def _counts(self, node: g.Node) -> list[g.Node]:
-        """The small reductions of integers that are inlined into it, such as a mask's length."""
-        found = (self.inliner.order[origin] for origin in sorted(self.inliner.loop_origins(node)))
-        return [
-            each
-            for each in found
-            if isinstance(each, g.Reduce) and each.dtype.is_integer and each.size <= node.size
-        ]
-
-    def _row_statistics(self, peak: g.Node) -> list[g.Node]:
-        """The long reductions that a whole row of scores shares, such as its query's norm."""
-        (scores,) = peak.operands
-        found = (self.inliner.order[origin] for origin in sorted(self.inliner.loop_origins(scores)))
-        return [
-            each
-            for each in found
-            if isinstance(each, g.Reduce) and each.source.size > SHORT_LOOP * each.size
-            if each.size <= peak.size < scores.size
-        ]
 
     def _is_view(self, node: g.Node) -> bool:
         is_load = isinstance(unwidened(self.inliner.use(node)), e.Element)
         return is_load and not self.inliner.loop_origins(node)
 
-    def _has_sum(self, node: g.Node) -> bool:
-        """Whether its values come from a sum, as scores do. One behind an index does not count."""
-        parts = e.walk(self.inliner.use(node), enter=lambda part: isinstance(part, e.Apply))
-        return any(isinstance(part, e.Fold) and part.op is Op.ADD for part in parts)
+
+def _all_of(stretch: Stretch) -> set[g.Node]:
+    return {*stretch.dots, *stretch.nodes, stretch.pv}
+
+
+def _may_be_attention(stretch: Stretch) -> bool:
+    depth = max(dot.source.shape[-1] for dot in stretch.dots)
+    return depth <= WIDEST_HEAD and (bool(stretch.folds) or depth < stretch.pv.source.shape[-1])
+
+
+def _spares_traffic(found: Attention, stretch: Stretch) -> bool:
+    """Without row state it is two products, which are as good apart unless the scores are large.
+
+    Constant matrices are better repacked, each for a product of its own.
+    """
+    scores = found.batch.size * found.row.size * found.key.size
+    is_repeated = scores > max(dot.size for dot in stretch.dots)
+    has_weights = any(map(is_constant, (found.values, *(dot.right for _, dot in found.dots))))
+    return found.key.size > found.column.size and not (is_repeated or has_weights)

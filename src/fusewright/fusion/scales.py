@@ -6,14 +6,11 @@ where the sum cannot overflow without it, or where it scales quantised values.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
+from fusewright.fusion.normal import Test
 from fusewright.fusion.sums import factors, unwidened
-
-Test = Callable[[e.Expr], bool]
 
 _MOST_BOUNDED = 5  # float16 factors whose product leaves float32 room for any sum
 _LARGEST_MOVED = 2.0**16  # a sum that is smaller by this much does not vanish

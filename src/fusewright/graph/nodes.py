@@ -115,6 +115,14 @@ class Map(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Refined(Map):
+    """A select that always takes its first choice, which is the second with less rounding.
+
+    The laws may take the second, whose formula is plain.
+    """
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
     """Folds the last axis of a numeric `source` away, by ADD, MUL, MAX or MIN."""
 

@@ -6,7 +6,7 @@ model's own nodes that leads to a test for infinity or NaN overflows as its type
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -15,9 +15,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import COMPARISONS, Op
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
-from fusewright.graph.softmaxes import softmax_stretch
-
-Users = Mapping[g.Node, Sequence[g.Node]]
+from fusewright.graph.stretches import Users, find_stretches
 
 _OVERFLOWING = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.FMA, Op.POW, Op.EXP})
 _LEAST_LIMIT = DType.F16.largest_finite  # a comparison with this much or more looks for overflow
@@ -29,7 +27,7 @@ def expose_overflows(graph: g.Graph) -> g.Graph:
         return graph
     users = g.users_among(order)
     tests = {n for n in order if _is_test(n) and _leaves_its_node(n, users, outputs)}
-    attention = _in_attention(order, users) if tests else set()
+    attention = _in_attention(order, users, outputs) if tests else set()
     # A NaN between a softmax and its product is a row that a mask hides, not an overflow.
     guards = {test for test in tests & attention if _compares_with_itself(test)}
     if not (tested := _leading_to(tests - guards)):
@@ -88,18 +86,16 @@ def _leaves_its_node(test: g.Node, users: Users, outputs: set[g.Node]) -> bool:
     )
 
 
-def _in_attention(order: Sequence[g.Node], users: Users) -> set[g.Node]:
+def _in_attention(order: Sequence[g.Node], users: Users, outputs: set[g.Node]) -> set[g.Node]:
     """The nodes from a softmax's maximum up to its product, which must keep their form."""
-    number = {node: place for place, node in enumerate(order)}
-    found: set[g.Node] = set()
-    for stretch in filter(None, (softmax_stretch(node, users, number) for node in order)):
-        shares = {node for node in stretch.nodes if number[node] < number[stretch.mix]}
-        peak = min(shares, key=number.__getitem__)
-        for node in shares:
-            match node:
-                case g.Map(op=Op.EXP, arguments=(exponent,)):
-                    if peak in map(g.underlying, g.underlying(exponent).operands):
-                        found |= shares
+    number, found = {node: place for place, node in enumerate(order)}, set[g.Node]()
+    for stretch in find_stretches(order, users, outputs):
+        after: set[g.Node] = {fold for fold in stretch.folds if fold.op is Op.MAX}
+        for node in sorted(stretch.nodes, key=number.__getitem__):
+            if not after.isdisjoint(node.operands):
+                after.add(node)
+        if any(isinstance(node, g.Map) and node.op is Op.EXP for node in after):
+            found |= after
     return found
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -35,6 +36,11 @@ def evaluate_narrow(emitter: Emitter, value: e.Expr) -> lang.Value:
     """In the expression's own type, as an operand of a matrix instruction is."""
     run_loops(emitter, [value])
     return emitter.narrow(value)
+
+
+def finite_or_zero(maximum: lang.Value) -> lang.Value:
+    """What an online sum subtracts from scores, which must not be one infinity from another."""
+    return lang.select(abs(maximum) < math.inf, maximum, 0)
 
 
 def hoist(emitter: Emitter, values: Sequence[e.Expr], team: Team = SOLO) -> None:

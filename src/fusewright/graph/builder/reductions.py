@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import is_dynamic, same
+from fusewright.core.extents import same
 from fusewright.core.index import unflatten
 from fusewright.core.scalar import Op, identity
 from fusewright.errors import ModelError
@@ -23,12 +23,12 @@ from fusewright.graph.builder.tensor import (
     empty,
     full,
     indices_of,
-    positions,
     read,
+    refined,
     where,
 )
-from fusewright.graph.builder.views import concat, move_axis, slice_axis, unsqueeze
-from fusewright.graph.nodes import Map, Reduce, TopK, are_alike
+from fusewright.graph.builder.views import move_axis, unsqueeze
+from fusewright.graph.nodes import Reduce, TopK
 
 Axes = int | Sequence[int]
 
@@ -69,39 +69,8 @@ def softmax(x: Proxy, axes: Axes) -> Proxy:
     count = math.prod(x.shape[axis] for axis in _resolve(axes, x.rank))
     if x.dtype is DType.F16 and count > float(np.finfo(np.float16).max):
         return softmax(x.widened(), axes).cast(x.dtype)  # the sum can reach the count
-    x = _unshifted(x, axes)
-    if _resolve(axes, x.rank) == [x.rank - 1] and (pieces := _with_one_appended(x)):
-        return _softmax_with_sink(*pieces)
     powers = exp(x - reduce(Op.MAX, x, axes, keep=True))
     return powers / reduce(Op.ADD, powers, axes, keep=True)
-
-
-def _unshifted(x: Proxy, axes: Axes) -> Proxy:
-    """What `x` was before its maximum was subtracted, which a softmax does in any case."""
-    if isinstance(x.node, Map) and x.node.op is Op.SUB:
-        before = Proxy(x.node.arguments[0])
-        if are_alike(x.node, (before - reduce(Op.MAX, before, axes, keep=True)).node):
-            return before
-    return x
-
-
-def _with_one_appended(x: Proxy) -> tuple[Proxy, Proxy] | None:
-    """The rest of each row and its last element, if `x` joins the two."""
-    if not (isinstance(x.node, Map) and x.node.op is Op.SELECT) or is_dynamic(*x.shape):
-        return None
-    (test, rest, last), length = x.node.arguments, x.shape[-1] - 1
-    if not length or not are_alike(test, (positions(x.shape, x.rank - 1) < length).node):
-        return None
-    return slice_axis(Proxy(rest), -1, 0, length), slice_axis(Proxy(last), -1, length)
-
-
-def _softmax_with_sink(x: Proxy, sink: Proxy) -> Proxy:
-    """Keeps the loops to `x` alone, so that they may still be those of attention."""
-    own = reduce(Op.MAX, x, -1, keep=True)
-    powers, is_masked, peak = exp(x - own), own.equals(-math.inf), apply(Op.MAX, own, sink)
-    shrink, drained = exp(own - peak), exp(sink - peak)
-    total = where(is_masked, 0, reduce(Op.ADD, powers, -1, keep=True) * shrink) + drained
-    return concat([where(is_masked, 0, powers * shrink) / total, drained / total], -1)
 
 
 def log_softmax(x: Proxy, axes: Axes) -> Proxy:
@@ -110,7 +79,8 @@ def log_softmax(x: Proxy, axes: Axes) -> Proxy:
     is_peak = shifted.equals(0)
     ties = reduce(Op.ADD, is_peak.cast(shifted.dtype), axes, keep=True) - 1
     rest = reduce(Op.ADD, where(is_peak, 0, exp(shifted)), axes, keep=True)
-    return (shifted - log1p(ties + rest)).cast(x.dtype)
+    plain = apply(Op.LOG, reduce(Op.ADD, exp(shifted), axes, keep=True))
+    return (shifted - refined(log1p(ties + rest), plain)).cast(x.dtype)
 
 
 def top_k(x: Proxy, count: int, axis: int = -1, largest: bool = True) -> tuple[Proxy, Proxy]:

@@ -20,7 +20,18 @@ from fusewright.core.index import Index
 from fusewright.core.scalar import TRANSCENDENTALS, Op, result_type
 from fusewright.errors import ModelError
 from fusewright.graph.builder.shapes import common_shape, extents_of
-from fusewright.graph.nodes import Constant, Graph, Input, Iota, Map, Node, Read, Shape, axes_of
+from fusewright.graph.nodes import (
+    Constant,
+    Graph,
+    Input,
+    Iota,
+    Map,
+    Node,
+    Read,
+    Refined,
+    Shape,
+    axes_of,
+)
 
 ORIGIN: ContextVar[str] = ContextVar("origin", default="")
 
@@ -250,6 +261,14 @@ def where(condition: Proxy, if_true: Operand, if_false: Operand) -> Proxy:
         raise ModelError(f"a condition must be bool, not {condition.dtype}")
     choices = of_one_type(if_true, if_false)
     return _map(Op.SELECT, choices[0].dtype, [condition, *choices])
+
+
+def refined(precise: Proxy, plain: Proxy) -> Proxy:
+    """`precise`, with a plainer formula for the same value."""
+    node = where(constant(True), precise, plain).node
+    if not precise.size:
+        return precise
+    return Proxy(Refined(node.dtype, node.extents, node.origin, Op.SELECT, node.operands))
 
 
 def maximum(a: Operand, b: Operand) -> Proxy:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
-from fusewright.graph.nodes import Constant, Iota, Map, Node, Read, Reduce
+from fusewright.graph.nodes import Constant, Iota, Map, Node, Read, Reduce, underlying
 
 
 class Facts:
@@ -62,12 +62,17 @@ class Facts:
                     return held
         if not (isinstance(node, Map) and _has_infinity(node)):
             return None
-        values = [self.dead[each].get(axis) for each in node.arguments]
-        is_uniform = axis not in self.varying[node.arguments[-1]]
+        arguments = node.arguments
+        if node.op in (Op.ADD, Op.MUL) and axis not in self.varying[arguments[0]]:
+            arguments = arguments[::-1]
+        values = [self.dead[each].get(axis) for each in arguments]
+        is_uniform = axis not in self.varying[arguments[-1]]
         match node.op, values:
             case Op.CAST, [value]:
                 return value
-            case Op.SUB, [value, _] if value == -math.inf and is_uniform:
+            case Op.ADD | Op.SUB, [value, _] if value == -math.inf and is_uniform:
+                return value
+            case Op.MUL | Op.DIV, [value, _] if value == -math.inf and _is_positive(arguments[1]):
                 return value
             case Op.EXP, [value] if value == -math.inf:
                 return 0
@@ -76,6 +81,11 @@ class Facts:
             case Op.SELECT, [_, 0, 0]:
                 return 0
         return None
+
+
+def _is_positive(node: Node) -> bool:
+    number = underlying(node)
+    return isinstance(number, Constant) and number.size == 1 and 0 < number.value.item() < math.inf
 
 
 def _has_infinity(node: Node) -> bool:

@@ -1,7 +1,7 @@
 """The CPU's attention: an online softmax between two products of the same micro-kernel.
 
-Vectors lie along the queries throughout. So a row's peak and total are elementwise, and keys and
-values are a tile's scalars, which are read where they lie.
+Vectors lie along the queries throughout. So the row max and the row sum are elementwise, and keys
+and values are a tile's scalars, which are read where they lie.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
-from fusewright.fusion.attention import MIXED, PEAK, TOTAL, Attention
+from fusewright.fusion.attention import FIRST_DOT, PV, ROW_MAX, ROW_SUM, Attention
 from fusewright.fusion.held import Held, held_in
 from fusewright.fusion.nest import Nest
 from fusewright.schedule.bands import visible_tiles
@@ -28,7 +28,7 @@ from fusewright.schedule.cpu.staging import in_place, staged
 from fusewright.schedule.cpu.tile import Factors, RegisterTile, multiply
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.liveness import Box, leave_if_dead
-from fusewright.schedule.loops import evaluate
+from fusewright.schedule.loops import evaluate, finite_or_zero
 from fusewright.schedule.vectors import vector_index
 from fusewright.target.chip import Chip
 
@@ -52,7 +52,7 @@ class CpuAttention:
         rows, keys = found.row.size, found.key.size
 
         def cycles(tile: RegisterTile) -> float:
-            total = found.depth.size * tile.cycles(keys, rows)
+            total = found.depth * tile.cycles(keys, rows)
             total += keys * tile.cycles(found.column.size, rows)
             total += keys * ceiling(rows, tile.lanes) * _SOFTMAX_CYCLES
             # A wider block computes more of what the band masks.
@@ -83,32 +83,35 @@ class _Block:
     ) -> None:
         self.tile, self.found, self.emitter, self.rows = config.tile, found, emitter, rows
         self.chunk, self.columns = config.chunk, Span.of(found.column.size)
-        self.peak, self.total, self.mixed, self.scores = (
+        sizes = {"row_max": 1, "row_sum": 1, "pv": found.column.size}
+        sizes |= {f"dot{number}": config.chunk for number in range(len(found.dots))}
+        self.row_max, self.row_sum, self.pv, *self.dots = (
             Panel.new(emitter, name, _F32, lines, rows.most).at(_ONLY, rows.first)
-            for name, lines in (
-                ("peak", 1),
-                ("total", 1),
-                ("mixed", found.column.size),
-                ("scores", config.chunk),
-            )
+            for name, lines in sizes.items()
         )
 
     def emit(self) -> None:
         emitter, found, rows = self.emitter, self.found, self.rows
-        depths = Span.of(found.depth.size)
-        queries = Matrix(found.dot.left, found.row, found.depth)
-        read_queries = staged(emitter, queries, _F32, (depths, rows), for_vectors=True)
-        self._fill(self.peak, Span.of(1), -math.inf)
-        self._fill(self.total, Span.of(1), 0)
-        self._fill(self.mixed, self.columns, 0)
+        depths = [Span.of(depth.size) for depth, _ in found.dots]
+        queries = [
+            staged(
+                emitter, Matrix(dot.left, found.row, depth), _F32, (span, rows), for_vectors=True
+            )
+            for (depth, dot), span in zip(found.dots, depths, strict=True)
+        ]
+        self._fill(self.row_max, Span.of(1), -math.inf)
+        self._fill(self.row_sum, Span.of(1), 0)
+        self._fill(self.pv, self.columns, 0)
         with self._passes() as visited, visited.pieces(emitter, self.chunk) as keys:
-            scores = self.scores.at(keys.first, rows.first)
-            read_keys = self._scalars(Matrix(found.dot.right, found.key, found.depth), depths, keys)
-            self._multiply(Factors(read_keys, read_queries), keys, depths, scores)
-            self._weigh(keys, scores)
+            dots = [panel.at(keys.first, rows.first) for panel in self.dots]
+            for number, (depth, dot) in enumerate(found.dots):
+                read_keys = self._scalars(Matrix(dot.right, found.key, depth), depths[number], keys)
+                factors = Factors(read_keys, queries[number])
+                self._multiply(factors, keys, depths[number], dots[number])
+            self._weigh(keys, dots)
             values = Matrix(found.values, found.column, found.key)
-            factors = Factors(self._scalars(values, keys, self.columns), scores.read)
-            self._multiply(factors, self.columns, keys, self.mixed)
+            factors = Factors(self._scalars(values, keys, self.columns), dots[0].read)
+            self._multiply(factors, self.columns, keys, self.pv)
         self._finish()
 
     @contextmanager
@@ -127,7 +130,7 @@ class _Block:
         with lang.loop(0, 2) as number, emitter.scope():
             is_first, is_low = number.eq(0), lang.Variable(lang.literal(False, DType.BOOL))
             for row, width in rows.vectors(emitter, self.tile.width):
-                lows = self.peak.read(_ONLY, row, width) <= band.least_peak
+                lows = self.row_max.read(_ONLY, row, width) <= band.least_peak
                 is_low.set(is_low.get() | lang.fold(Op.OR, lows))
             with emitter.when(is_first | (is_low.get() & (last < final))):
                 yield self._tiles(
@@ -153,7 +156,7 @@ class _Block:
     def _multiply(self, factors: Factors, lines: Span, depths: Span, sums: Panel) -> None:
         with lines.pieces(self.emitter, self.tile.scalars) as scalars:
             spans = scalars, self.rows, depths
-            multiply(self.emitter, factors, spans, sums, resumes=sums is self.mixed)
+            multiply(self.emitter, factors, spans, sums, resumes=sums is self.pv)
 
     def _fill(self, panel: Panel, lines: Span, number: float) -> None:
         def read(line: Index, row: Index, width: int) -> lang.Value:
@@ -161,41 +164,48 @@ class _Block:
 
         copy(self.emitter, lines, self.rows, self.tile.lanes, read, panel.write)
 
-    def _weigh(self, keys: Span, scores: Panel) -> None:
-        """Turns dots into weights, and scales what came before to the new peak."""
-        emitter, masks = self.emitter, self._masks(keys)
+    def _weigh(self, keys: Span, dots: list[Panel]) -> None:
+        """Turns the first dots into weights, and scales what came before to the new row max."""
+        emitter, found, masks, scores = self.emitter, self.found, self._masks(keys), dots[0]
+
+        def at(value: e.Expr, key: Index, row: Index, width: int) -> lang.Value:
+            point = {found.key: key, found.row: row + vector_index(width)}
+            placed = e.substitute(value, point)
+            for load, number in held_in(placed).items():
+                emitter.known[load] = dots[number - FIRST_DOT].read(key, row, width)
+            for mask in filter(masks.__contains__, e.walk(value)):
+                emitter.known[e.substitute(mask, point)] = masks[mask](key, row, width)
+            return lang.spread(evaluate(emitter, placed), _F32, width)
+
         for row, width in self.rows.vectors(emitter, self.tile.width):
-            before = self.peak.read(_ONLY, row, width)
-            peak = lang.Variable(before)
-            with keys.positions(emitter, unroll=2) as key:
-                point = {self.found.key: key, self.found.row: row + vector_index(width)}
-                score = e.substitute(self.found.score, point)
-                for load in held_in(score):
-                    emitter.known[load] = scores.read(key, row, width)
-                for mask, read in masks.items():
-                    value = read(key, row, width)
-                    emitter.known[e.substitute(mask, point)] = value
-                value = lang.spread(evaluate(emitter, score), _F32, width)
-                scores.write(key, row, value)
-                # A NaN is passed over here, and reaches the total through its weight.
-                peak.set(lang.select(value > peak.get(), value, peak.get()))
-            self.peak.write(_ONLY, row, peak.get())
-            base = lang.select(peak.get().eq(-math.inf), 0, peak.get())
-            fading = lang.compute(Op.EXP, before - base)
+            earlier = self.row_sum.read(_ONLY, row, width)
+            if found.rate:
+                before = self.row_max.read(_ONLY, row, width)
+                most = lang.Variable(before)
+                with keys.positions(emitter, unroll=2) as key:
+                    scores.write(key, row, value := at(found.score, key, row, width))
+                    # A NaN is passed over here, and reaches the row sum through its weight.
+                    most.set(lang.select(value > most.get(), value, most.get()))
+                self.row_max.write(_ONLY, row, most.get())
+                base = finite_or_zero(most.get())
+                fading = lang.exp((before - base) * found.rate)
+                earlier *= fading
+                with self.columns.positions(emitter, unroll=4) as column:
+                    self.pv.write(column, row, self.pv.read(column, row, width) * fading)
             total = lang.Variable(lang.spread(0, _F32, width))
             with keys.positions(emitter, unroll=2) as key:
-                weight = lang.compute(Op.EXP, scores.read(key, row, width) - base)
-                scores.write(key, row, weight)
+                if found.rate:
+                    weight = lang.exp((scores.read(key, row, width) - base) * found.rate)
+                else:
+                    weight = at(found.score, key, row, width)
+                scores.write(key, row, weight * at(found.gate, key, row, width))
                 total.set(total.get() + weight)
-            earlier = self.total.read(_ONLY, row, width)
-            self.total.write(_ONLY, row, lang.fma(earlier, fading, total.get()))
-            with self.columns.positions(emitter, unroll=4) as column:
-                self.mixed.write(column, row, self.mixed.read(column, row, width) * fading)
+            self.row_sum.write(_ONLY, row, earlier + total.get())
 
     def _masks(self, keys: Span) -> dict[e.Expr, Read]:
         """Stages the score's loads that lie along the keys, which would be gathers otherwise."""
         found = self.found
-        loads = Matrix(found.score, found.row, found.key).loads
+        loads = Matrix(e.together([found.score, found.gate]), found.row, found.key).loads
         matrices = (
             Matrix(load, found.row, found.key)
             for load in loads
@@ -213,13 +223,10 @@ class _Block:
     def _finish(self) -> None:
         emitter, found = self.emitter, self.found
         for row, width in self.rows.vectors(emitter, self.tile.width):
-            peak, total = (each.read(_ONLY, row, width) for each in (self.peak, self.total))
-            peak = lang.select(total.eq(total) | peak.eq(math.inf), peak, math.nan)
-            self.peak.write(_ONLY, row, peak)
-            spoiled = peak - peak  # NaN unless the peak is finite
-            self.total.write(_ONLY, row, total + spoiled)
-            with self.columns.positions(emitter, unroll=4) as column:
-                self.mixed.write(column, row, self.mixed.read(column, row, width) + spoiled)
-        per_row = {PEAK: self.peak, TOTAL: self.total}
+            most, total = (each.read(_ONLY, row, width) for each in (self.row_max, self.row_sum))
+            self.row_max.write(
+                _ONLY, row, lang.select(total.eq(total) | most.eq(math.inf), most, math.nan)
+            )
+        per_row = {ROW_MAX: self.row_max, ROW_SUM: self.row_sum}
         epilogue = Epilogue(emitter, found.value, found.place, found.row, found.column, per_row)
-        epilogue.store_turned(self.columns, self.rows, {MIXED: self.mixed})
+        epilogue.store_turned(self.columns, self.rows, {PV: self.pv})

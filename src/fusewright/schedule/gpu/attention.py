@@ -11,7 +11,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
-from fusewright.fusion.attention import MIXED, PEAK, TOTAL, Attention
+from fusewright.fusion.attention import PV, Attention
 from fusewright.fusion.band import Band
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
@@ -33,7 +33,7 @@ from fusewright.schedule.gpu.engines import (
 from fusewright.schedule.gpu.order import by_chiplet
 from fusewright.schedule.gpu.results import TileStore, staging_bytes
 from fusewright.schedule.gpu.rings import Corner, Elements, Ring, Tile, await_commits, commit
-from fusewright.schedule.gpu.softmax import OnlineSoftmax
+from fusewright.schedule.gpu.softmax import RowState
 from fusewright.schedule.gpu.splits import gathered
 from fusewright.schedule.gpu.staging import Operand, Staging, stage
 from fusewright.schedule.gpu.swizzle import SharedTiles, TileShape
@@ -82,12 +82,12 @@ class TiledAttention:
 
     @cached_property
     def stagings(self) -> tuple[Staging, ...]:
-        """Of the queries, the keys and the values."""
+        """Of each dot's queries, each dot's keys, and the values."""
         found, dtype = self.attention, warp_atom(self.atom).operand
-        depth = _rounded_up(found.depth.size, SWIZZLE_ROW // dtype.bytes)
+        dots = [(k, _rounded_up(k.size, SWIZZLE_ROW // dtype.bytes), dot) for k, dot in found.dots]
         operands = (
-            (found.dot.left, found.row, found.depth, self.rows, depth),
-            (found.dot.right, found.key, found.depth, self.keys, depth),
+            *((dot.left, found.row, k, self.rows, length) for k, length, dot in dots),
+            *((dot.right, found.key, k, self.keys, length) for k, length, dot in dots),
             (found.values, found.column, found.key, self.columns, self.keys),
         )
         return tuple(
@@ -101,6 +101,11 @@ class TiledAttention:
         )
 
     @property
+    def ring_stages(self) -> list[int]:
+        dots = len(self.attention.dots)
+        return [1] * dots + [self.stages] * (dots + 1)
+
+    @property
     def weights_shape(self) -> TileShape | None:
         """Where the result's layout is not the operand's, weights make a round trip."""
         dtype = warp_atom(self.atom).operand
@@ -109,7 +114,7 @@ class TiledAttention:
     @property
     def shared_bytes(self) -> int:
         total = self.weights_shape.bytes if self.weights_shape else 0
-        for stages, each in zip((1, self.stages, self.stages), self.stagings, strict=True):
+        for stages, each in zip(self.ring_stages, self.stagings, strict=True):
             total += stages * each.stage_bytes + 128 + (0 if each.is_direct else each.shape.bytes)
         return total + self.warps * (staging_bytes(warp_atom(self.atom).m, 4) + 256)
 
@@ -119,10 +124,9 @@ class TiledAttention:
 
 def attention_configs(found: Attention, chip: Chip) -> list[TiledAttention]:
     """The likeliest first."""
-    operands = [found.dot.left, found.dot.right, found.values]
-    atom = choose_atom(operands, operands, DType.F32, found.depth.size, chip)
+    atom = choose_atom(found.operands, found.operands, DType.F32, found.depth, chip)
     # A head that fills no instruction gains nothing from one, and would have its weights rounded.
-    if warp_atom(atom).operand.bits != 16 or found.depth.size < _LEAST_DEPTH:
+    if warp_atom(atom).operand.bits != 16 or found.depth < _LEAST_DEPTH:
         atom = fma_atom(DType.F32, chip.lanes)
     # Wide heads fit into a small shared memory only with fewer keys in a step.
     for steps in ((32,), (16,), (8,)) if is_fma(atom) else ((64, 128), (32,), (16,)):
@@ -146,7 +150,7 @@ def _configs(
                 values = config.stagings[-1].shape
                 if isinstance(atom, WgmmaAtom) and values.pitch != values.row:
                     continue  # a group's instruction reads whole swizzle rows
-                registers = config.columns // 2 + keys * 3 // 4 + 48
+                registers = config.columns // 2 + keys * (2 * len(found.dots) + 1) // 4 + 48
                 by_registers = chip.registers // (config.threads * registers)
                 by_memory = (chip.shared_bytes + _RESERVED_BYTES) // (
                     config.shared_bytes + _RESERVED_BYTES
@@ -160,10 +164,10 @@ def _configs(
 def _clocks(config: TiledAttention) -> float:
     found, chip = config.attention, config.chip
     rounds = -(-config.blocks() // chip.processors)
-    area, width = config.rows * config.keys, found.depth.size + config.columns
+    area, width = config.rows * config.keys, found.depth + config.columns
     arithmetic = area * width / (64 if is_fma(config.atom) else 2048) + area / 24
     arithmetic *= max(1, 128 / config.threads)
-    moved = sum(each.shape.bytes for each in config.stagings[1:]) / 32
+    moved = sum(each.shape.bytes for each in config.stagings[len(found.dots) :]) / 32
     stalls = (1000 if config.stages == 1 else 300) / min(rounds, config.resident_blocks)
     steps = -(-config.steps // config.splits)
     meeting = 2500 + 200 * config.splits if config.splits > 1 else 0
@@ -199,10 +203,11 @@ class AttentionKernel:
         )
         zero = Index.of(0)
         corners: Sequence[Corner] = (
-            lambda step: (self.first_row, zero),
-            lambda step: (self._first_key(step), zero),
+            *[lambda step: (self.first_row, zero)] * len(found.dots),
+            *[lambda step: (self._first_key(step), zero)] * len(found.dots),
             lambda step: (zero, self._first_key(step)),
         )
+        names = [*(f"{side}{n or ''}" for side in "qk" for n in range(len(found.dots))), "v"]
         self.rings = [
             Ring(
                 emitter,
@@ -215,7 +220,7 @@ class AttentionKernel:
                 results=1,
             )
             for name, staging, corner, stages in zip(
-                "qkv", config.stagings, corners, (1, config.stages, config.stages), strict=True
+                names, config.stagings, corners, config.ring_stages, strict=True
             )
         ]
         shape = config.weights_shape
@@ -252,39 +257,43 @@ class AttentionKernel:
             number = self.emitter.bind("tile", self.emitter.index(number), tiles)
         return number * self.config.keys
 
-    def _request(self, ring: Ring, step: Index) -> None:
+    def _request(self, rings: Sequence[Ring], step: Index) -> None:
         if (exists := self.emitter.below(step, self.count)) is not False:
             with self.emitter.when(exists):
-                ring.request(step)
+                for ring in rings:
+                    ring.request(step)
 
     def emit(self) -> None:
         config, emitter, found = self.config, self.emitter, self.config.attention
-        queries, keys, values = self.rings
+        queries, (*keys, values) = self.rings[: len(found.dots)], self.rings[len(found.dots) :]
         stages, zero = config.stages, Index.of(0)
         emitter.frame.wait()
-        queries.request(zero)
+        for ring in queries:
+            ring.request(zero)
         self.first, self.count, is_own = self._steps()
         # A batch of copies holds one step's keys and the values of the step before.
         for batch in range(stages):
             self._request(keys, Index.of(batch))
             if batch:
-                self._request(values, Index.of(batch - 1))
+                self._request([values], Index.of(batch - 1))
             commit(self.rings)
 
         def refill(step: Index) -> None:
             self._request(keys, step + stages)
-            self._request(values, step + stages - 1)
+            self._request([values], step + stages - 1)
             commit(self.rings)
 
         softmax, mixed = (
-            OnlineSoftmax(self.scores, found, self.point, self.first_row),
+            RowState(self.scores, found, self.point, self.first_row),
             self.mixes.zeros(),
         )
         await_commits(self.rings, stages - 1)
-        left = queries.receive(zero)
-        (dots,) = self.scores.product(left, keys.receive(zero), found.depth.size)
+        left = [ring.receive(zero) for ring in queries]
+        dots = self._dots(left, [ring.receive(zero) for ring in keys])
         self.scores.finish()
-        weights = lang.Variable(self._narrow(softmax.weigh(dots.get(), self._first_key(zero))))
+        weights = lang.Variable(
+            self._narrow(softmax.weigh([each.get() for each in dots], self._first_key(zero)))
+        )
 
         step = emitter.axis("step", self.count.bounds[1] - 1)
         if step.size:
@@ -293,11 +302,14 @@ class AttentionKernel:
                 # Were this branch last, LLVM would sink the softmax past it, and past the wait.
                 refill(step.index)
                 await_commits(self.rings, stages - 1)
-                tiles = keys.receive(step.index + 1), values.receive(step.index)
-                (dots,) = self.scores.product(left, tiles[0], found.depth.size)
-                self.mixes.multiply(mixed, self._operand(weights.get()), tiles[1], config.keys)
+                tiles = [ring.receive(step.index + 1) for ring in keys]
+                tile = values.receive(step.index)
+                dots = self._dots(left, tiles)
+                self.mixes.multiply(mixed, self._operand(weights.get()), tile, config.keys)
                 self.scores.finish(1)
-                fresh = softmax.weigh(dots.get(), self._first_key(step.index + 1))
+                fresh = softmax.weigh(
+                    [each.get() for each in dots], self._first_key(step.index + 1)
+                )
                 self.mixes.finish()
                 weights.set(self._narrow(fresh))
                 mixed[0].set(mixed[0].get() * softmax.correction(self.mixes))
@@ -314,8 +326,7 @@ class AttentionKernel:
             self._go_past_band(found.band.least_peak, softmax, left, mixed)
 
         def store(sums: lang.Value) -> None:
-            peaks, totals, poison = softmax.finish(self.mixes)
-            results.store({MIXED: [sums * poison]}, {PEAK: peaks, TOTAL: totals})
+            results.store({PV: [sums]}, softmax.finish())
 
         if config.splits == 1:
             store(mixed[0].get())
@@ -331,8 +342,8 @@ class AttentionKernel:
     def _go_past_band(
         self,
         least_peak: float,
-        softmax: OnlineSoftmax,
-        queries: Elements,
+        softmax: RowState,
+        queries: Sequence[Elements],
         mixed: list[lang.Variable],
     ) -> None:
         """Takes the keys behind a finite mask too, if a row has met none that outweighs them.
@@ -341,7 +352,7 @@ class AttentionKernel:
         """
         config, emitter, found = self.config, self.emitter, self.config.attention
         (_, last), (_, final) = self._tiles(found.band), self._tiles(found.band.certain)
-        is_low = lang.fold(Op.OR, softmax.peaks.get() <= least_peak).to(DType.I32)
+        is_low = lang.fold(Op.OR, softmax.row_max.get() <= least_peak).to(DType.I32)
         is_low = Team.of(self.thread, config.threads).combine(Op.MAX, is_low).eq(1)
         is_needed = all_of(is_low, emitter.below(self.block % config.splits, 1))
         more = masked(is_needed, final - last, lang.literal(0, DType.I32))
@@ -349,17 +360,23 @@ class AttentionKernel:
         with lang.loop(0, more) as counter, emitter.scope():
             step = emitter.bind("step", emitter.index(self.count) + counter, tiles)
             self.first = emitter.bind("tile", last + 1 + counter, tiles) - step
-            for ring in self.rings[1:]:
+            for ring in self.rings[len(queries) :]:
                 ring.request(step)
             commit(self.rings)
             await_commits(self.rings, 0)
-            keys, values = (ring.receive(step) for ring in self.rings[1:])
-            (dots,) = self.scores.product(queries, keys, found.depth.size)
+            *keys, values = (ring.receive(step) for ring in self.rings[len(queries) :])
+            dots = self._dots(queries, keys)
             self.scores.finish()
-            weights = self._narrow(softmax.weigh(dots.get(), self._first_key(step)))
+            weights = self._narrow(
+                softmax.weigh([each.get() for each in dots], self._first_key(step))
+            )
             mixed[0].set(mixed[0].get() * softmax.correction(self.mixes))
             self.mixes.multiply(mixed, self._operand(weights), values, config.keys)
             self.mixes.finish()
+
+    def _dots(self, queries: Sequence[Elements], keys: Sequence[Elements]) -> list[lang.Variable]:
+        each = zip(queries, keys, self.config.attention.dots, strict=True)
+        return [self.scores.product(left, right, depth.size)[0] for left, right, (depth, _) in each]
 
     def _narrow(self, weights: lang.Value) -> lang.Value:
         return weights.to(self.scores.atom.operand)

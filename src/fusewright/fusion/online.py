@@ -1,0 +1,184 @@
+"""The law of online softmax: a sum whose terms carry `exp(-c M)` joins the loop of the maximum `M`.
+
+For a score `s` with the maximum `M`, and `u` and `f` that are the same all along the sum,
+
+    sum(exp(c s + u) * f * v) = exp(c M + u) * f * sum(exp(c (s - M)) * v)
+
+The last sum is an `OnlineSum`, which needs no other loop's result. Any exponent has such a maximum,
+whether the model subtracts it or not.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from fractions import Fraction
+
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis
+from fusewright.core.scalar import Op
+from fusewright.fusion import expr as e
+from fusewright.fusion.normal import Powers, Terms, plus, powers_of, ratio, sum_of, terms_of, uncast
+from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.scales import is_bounded
+from fusewright.fusion.sums import product
+
+_MOST_PEELED = 4
+
+
+def online(value: e.Expr, loops: set[e.Loop], key: Axis) -> e.Expr:
+    """Rewrites these reductions over `key`, which all come from one score, by the law."""
+    return _Law(key).applied(value, loops)
+
+
+def is_scored(value: e.Expr, key: Axis) -> bool:
+    """Whether it is made from a sum that differs from key to key."""
+    nodes = e.walk(value, enter=lambda node: key in node.free)
+    return any(isinstance(node, e.Loop) and key in node.free for node in nodes)
+
+
+class _Law:
+    def __init__(self, key: Axis) -> None:
+        self.key = key
+        self._scores: list[e.Expr] = []
+        self._state: set[e.Expr] = set()  # the reductions that it has made
+
+    def applied(self, value: e.Expr, loops: set[e.Loop]) -> e.Expr:
+        done: dict[e.Expr, e.Expr] = {}
+        for loop in e.walk(value):
+            if loop in loops and isinstance(loop, e.Fold):
+                done[loop] = self._peeled(loop, lambda part: rewrite(part, replaced=done))
+        return rewrite(value, self._cancelled, replaced=done)
+
+    def _varies(self, part: e.Expr) -> bool:
+        return self.key in part.free
+
+    def _has_state(self, part: e.Expr) -> bool:
+        return not self._state.isdisjoint(e.walk(part))
+
+    def _peeled(self, loop: e.Fold, current: Callable[[e.Expr], e.Expr]) -> e.Expr:
+        """A reduction over the keys and a few more elements, such as a sink, is cut in two."""
+        body, extra = current(loop.body), loop.axis.size - self.key.size
+        for first in range(extra + 1) if extra <= _MOST_PEELED else ():
+            places = (*range(first), *range(first + self.key.size, loop.axis.size))
+            rest = [e.substitute(body, {loop.axis: place}) for place in places]
+            if not any(self._has_other_loop(each) for each in rest):
+                along = e.substitute(body, {loop.axis: self.key.index + first})
+                made = self._sum(along) if loop.op is Op.ADD else self._extreme(loop.op, along)
+                return functools.reduce(lambda a, b: e.apply(loop.op, a, b), rest, made)
+        return loop
+
+    def _has_other_loop(self, value: e.Expr) -> bool:
+        nodes = e.walk(value, enter=lambda node: node not in self._state)
+        return any(isinstance(node, e.Loop) and node not in self._state for node in nodes)
+
+    def _made(self, loop: e.Expr) -> e.Expr:
+        self._state.add(loop)
+        return loop
+
+    def _at_maximum(self, terms: Terms, own: e.Expr) -> tuple[e.Expr, Fraction, Terms]:
+        """The score that a sum of terms grows with, how fast, and the sum where that is greatest.
+
+        If it is none of the scores so far, it is `own`.
+        """
+        for score in (*self._scores, uncast(own)):
+            if (rate := ratio(terms, terms_of(score), self._varies)) > 0:
+                break
+        if score not in self._scores:
+            self._scores.append(score)
+        inside = terms_of(score)
+        rest = {t: n for t, n in plus(terms, inside, -rate).items() if n or t not in inside}
+        maximum = self._made(e.reduce(Op.MAX, self.key, score, 0))
+        return (
+            score,
+            rate,
+            plus({maximum: rate}, {t: n for t, n in rest.items() if not self._varies(t)}),
+        )
+
+    def _extreme(self, op: Op, body: e.Expr) -> e.Expr:
+        """The maximum of `c s + u` is `c M + u`, and a minimum is the maximum of the negation."""
+        if op is Op.MIN:
+            return e.apply(Op.NEG, self._extreme(Op.MAX, e.apply(Op.NEG, body)))
+        if op is Op.MAX and (found := self._at_maximum(terms_of(body), body))[1]:
+            return sum_of(found[2])
+        return e.reduce(op, self.key, body, 0)
+
+    def _sum(self, body: e.Expr) -> e.Expr:
+        form, zeros = self._guarded(body)
+        inside = {f: n for f, n in form.factors.items() if self._varies(f)}
+        # Any other factor may be all that keeps the sum finite.
+        if not all(is_bounded(factor, self._varies) for factor in inside):
+            inside |= {f: n for f, n in form.factors.items() if not self._may_move(f)}
+        rest = Powers({f: n for f, n in form.factors.items() if f not in inside}, form.exponent)
+        rates = [rate for term, rate in form.exponent.items() if self._varies(term)]
+        is_exponential = bool(rates)
+        is_mixed = is_exponential and any(is_scored(factor, self.key) for factor in inside)
+        if is_mixed or not all(rates) or not (is_exponential or self._has_state(body)):
+            return self._made(e.reduce(Op.ADD, self.key, body, 0))
+        parts = [f if n == 1 else Powers({f: n}).value for f, n in inside.items()]
+        if is_exponential:
+            score, rate, factor = self._at_top(rest)
+            own = e.reduce(Op.ADD, self.key, e.together([score, *parts]), 0)
+            assert isinstance(own, e.Fold)
+            total: e.Expr = e.OnlineSum(DType.F32, own.axis, own.body, 0, float(rate))
+        else:
+            total, factor = e.reduce(Op.ADD, self.key, product(parts, DType.F32), 0), rest.value
+        result = e.apply(Op.MUL, factor, self._made(total))
+        for is_zero in zeros:
+            result = e.apply(Op.SELECT, is_zero, e.const(0, DType.F32), result)
+        return result
+
+    def _may_move(self, factor: e.Expr) -> bool:
+        is_number = isinstance(factor, e.Const) and factor.number != 0
+        return not self._varies(factor) and (is_number or self._has_state(factor))
+
+    def _at_top(self, weight: Powers) -> tuple[e.Expr, Fraction, e.Expr]:
+        """A weight's score, its rate, and its value at the greatest score."""
+        own = sum_of({term: n for term, n in weight.exponent.items() if self._varies(term)})
+        score, rate, exponent = self._at_maximum(weight.exponent, own)
+        return score, rate, replace(weight, exponent=exponent).value
+
+    def _guarded(self, value: e.Expr) -> tuple[Powers, list[e.Expr]]:
+        """A product, and the tests that make it zero for a whole row."""
+        whole = powers_of(value, lambda part: is_scored(part, self.key) or self._has_state(part))
+        form, zeros = Powers({}, whole.exponent), list[e.Expr]()
+        for factor, power in whole.factors.items():
+            inner = Powers({factor: 1})
+            if power == 1 and self._varies(factor) and (choice := _zero_or(factor)):
+                is_zero, part = choice
+                found, more = self._guarded(part)
+                is_weight = any(self._varies(term) and n for term, n in found.exponent.items())
+                is_bare = is_weight and not any(map(self._varies, found.factors))
+                if is_bare and _tests_for_nan(is_zero, part):
+                    top = self._at_top(found)[2]  # one NaN weight makes all of its row NaN
+                    is_zero = e.apply(Op.NE, top, top)
+                if not self._varies(is_zero) and (is_weight or self._has_state(part)):
+                    inner, zeros = found, [*zeros, *more, is_zero]
+            form = form.times(inner, power)
+        return form, zeros
+
+    def _cancelled(self, value: e.Expr) -> e.Expr:
+        """In a quotient of two such sums, the `exp(c M)` that could overflow each is gone."""
+        if isinstance(value, e.Apply) and value.op in (Op.MUL, Op.DIV):
+            form = powers_of(value, self._has_state)
+            if any(term in self._state and not n for term, n in form.exponent.items()):
+                return form.value
+        return value
+
+
+def _zero_or(value: e.Expr) -> tuple[e.Expr, e.Expr] | None:
+    """For a choice between zero and something else: when it is zero, and what else."""
+    match uncast(value):
+        case e.Apply(_, Op.SELECT, (test, e.Const(number=0), part)):
+            return test, part
+        case e.Apply(_, Op.SELECT, (test, part, e.Const(number=0))):
+            return e.apply(Op.NOT, test), part
+    return None
+
+
+def _tests_for_nan(test: e.Expr, value: e.Expr) -> bool:
+    match test:
+        case e.Apply(_, Op.NE, (a, b)) | e.Apply(_, Op.NOT, (e.Apply(_, Op.EQ, (a, b)),)):
+            return uncast(a) is uncast(b) is uncast(value)
+    return False
