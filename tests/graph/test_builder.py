@@ -78,3 +78,10 @@ def test_pad(mode):
         x = RNG.integers(1, 99, (2, extent))
         got = value(b.pad(b.constant(x), 1, before, after, mode))
         np.testing.assert_array_equal(got, np.pad(x, [(0, 0), (before, after)], mode))
+
+
+def test_a_range_of_whole_floats_stays_index_arithmetic():
+    whole, thirds = b.arange(5, DType.F32, 2.0, -3.0), b.arange(1000, DType.F32, 0.1, 1 / 3)
+    assert all(node.dtype is not DType.F64 for node in in_order([whole.node]))
+    assert value(whole).tolist() == [2, -1, -4, -7, -10]
+    assert np.array_equal(value(thirds), np.float32(np.arange(1000) * (1 / 3) + 0.1))

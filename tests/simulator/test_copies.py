@@ -139,7 +139,7 @@ def test_initialising_again_starts_from_phase_zero(chip):
     fault(_kernel(chip, *START, "init"), "initialised again .* may be in flight")
 
 
-def test_a_signal_before_its_initialisation(chip):
+def test_an_mbarrier_before_its_initialisation(chip):
     _assert_copied(_kernel(chip, "init", "copy", "sync", "wait", "read"), 0)
     fault(_kernel(chip, "copy"), r"full\[0\] is uninitialised when used before InitMbarrier")
     for copier in (0, chip.lanes):

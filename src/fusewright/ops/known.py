@@ -1,4 +1,4 @@
-"""Positions that are known while the graph is built, as index arithmetic where they are regular."""
+"""Values that are known while the graph is built, as index arithmetic where they are regular."""
 
 import numpy as np
 
@@ -12,26 +12,35 @@ from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Input, Iota, Node, Opaque, Read
 
 
+def dimensions_of(node: Node) -> set[str]:
+    """Those that a node's own shape or indices use."""
+    indices = [*node.extents]
+    if isinstance(node, Iota):
+        indices.append(node.index)
+    elif isinstance(node, Read):
+        indices += (each for each in node.coordinates if isinstance(each, Index))
+    return set().union(*map(dimensions_in, indices))
+
+
+def folded(node: Node) -> Array:
+    """The value of a node that no input leads to."""
+    try:
+        return reference.fold(node)
+    except InputError as error:  # so the model is at fault
+        raise ModelError(str(error)) from None
+
+
 def known_value(x: Proxy) -> Array | None:
     """The value of a tensor that needs no input and no run-time extent."""
     seen, pending = {x.node}, [x.node]
     while pending:
         node = pending.pop()
-        if isinstance(node, Input | Opaque) or any(map(dimensions_in, _indices(node))):
+        if isinstance(node, Input | Opaque) or dimensions_of(node):
             return None
         fresh = set(node.operands) - seen
         seen |= fresh
         pending += fresh
-    try:
-        return reference.fold(x.node)
-    except InputError as error:  # no input is involved, so the model is at fault
-        raise ModelError(str(error)) from None
-
-
-def _indices(node: Node) -> list[Index]:
-    own = node.coordinates if isinstance(node, Read) else ()
-    own = (node.index,) if isinstance(node, Iota) else own
-    return [*node.extents, *(each for each in own if isinstance(each, Index))]
+    return folded(x.node)
 
 
 def sparse_table(table: Array) -> tuple[Proxy, Proxy]:

@@ -40,9 +40,7 @@ def _arange(result: Result, *limits: Any, **_: object) -> Proxy:
     start, step = limits[0] if limits[1:] else 0, limits[2] if limits[2:] else 1
     if result.dtype.is_integer:  # PyTorch truncates these, and not the elements
         start, step = (int(each) if isinstance(each, float) else each for each in (start, step))
-    return b.arange(
-        result.shape[0], DType.I64 if result.dtype.is_integer else DType.F64, start, step
-    )
+    return b.arange(result.shape[0], result.dtype.wide, start, step)
 
 
 @lowers("linspace.default")

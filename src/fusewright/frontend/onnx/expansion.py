@@ -23,12 +23,13 @@ from fusewright.frontend.onnx.call import (
 from fusewright.frontend.onnx.dynamic_operators import DYNAMIC_OPERATORS
 from fusewright.frontend.onnx.file import blaming
 from fusewright.frontend.onnx.folding import Folder, value_of
-from fusewright.frontend.onnx.measures import dimensions_of, varying
+from fusewright.frontend.onnx.measures import varying
 from fusewright.frontend.onnx.nodes import OnnxNode
 from fusewright.frontend.onnx.operators import OPERATORS
 from fusewright.frontend.onnx.support import NEWEST_OPSETS
 from fusewright.graph import builder
 from fusewright.graph.nodes import Input, in_order
+from fusewright.ops.known import dimensions_of
 
 _MOST_SIZES = 16  # elements of an input that holds sizes, not data
 _MOST_ARITHMETIC = 256  # elements of a value that is computed from those

@@ -8,26 +8,19 @@ from weakref import WeakKeyDictionary
 
 from fusewright.core.dtypes import Array
 from fusewright.core.extents import NeedsSizes, is_dynamic, tentatively
-from fusewright.errors import InputError, ModelError, UnsupportedError
+from fusewright.errors import UnsupportedError
 from fusewright.frontend.inputs import NeedsValues
 from fusewright.frontend.onnx import measures
 from fusewright.frontend.onnx.limits import check_folded
-from fusewright.graph import reference
 from fusewright.graph.builder import Proxy, constant
 from fusewright.graph.nodes import Constant, Input, Node, Opaque, in_order
+from fusewright.ops.known import dimensions_of, folded
 
 _LARGEST_RESULT = 256  # elements
 _LARGEST_STEP = 4096  # elements of an intermediate value
 _FREE_BYTES = 64  # a result this small is worth folding even if it outgrows its sources
 
 _FED: WeakKeyDictionary[Node, bool] = WeakKeyDictionary()
-
-
-def _fold(node: Node) -> Array:
-    try:
-        return reference.fold(node)
-    except InputError as error:  # no input is involved, so the model is at fault
-        raise ModelError(str(error)) from None
 
 
 def value_of(tensor: Proxy) -> Array:
@@ -37,10 +30,10 @@ def value_of(tensor: Proxy) -> Array:
     order = in_order([tensor.node])
     if names := [node.name for node in order if isinstance(node, Input)]:
         raise NeedsValues(names, [tensor.node])
-    if any(map(measures.dimensions_of, order)):
+    if any(map(dimensions_of, order)):
         return measures.evaluate(tensor.node)
     check_folded(order)
-    return _fold(tensor.node)
+    return folded(tensor.node)
 
 
 def _is_fed(root: Node) -> bool:
@@ -94,7 +87,7 @@ class Folder:
                     self._values[node] = value
                 self._measured.add(node)
             elif node.size * node.dtype.bytes <= max(available, _FREE_BYTES):
-                return constant(_fold(node))
+                return constant(folded(node))
         self.left.add(node)
         return tensor
 
@@ -110,7 +103,7 @@ class Folder:
             is_known = not isinstance(node, Input | Opaque) and node not in self.left
             if not (is_known and _is_within(node, _LARGEST_STEP)):
                 return None
-            if measures.dimensions_of(node):
+            if dimensions_of(node):
                 sources.append(node)
             fresh = set(node.operands) - seen
             seen |= fresh

@@ -11,12 +11,13 @@ import numpy as np
 
 from fusewright.core import scalar
 from fusewright.core.dtypes import Array, DType
-from fusewright.core.extents import NeedsSizes, dimensions_in, extent_of, is_dynamic, smaller
+from fusewright.core.extents import NeedsSizes, extent_of, is_dynamic, smaller
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.graph import builder
 from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Constant, Input, Iota, Map, Node, Read, Reduce, in_order
+from fusewright.ops.known import dimensions_of
 
 _MOST_ELEMENTS = 256
 
@@ -48,16 +49,6 @@ def as_tensor(extents: Sequence[int]) -> Proxy:
     if not is_dynamic(*extents):
         return builder.constant(extents, DType.I64)
     return builder.concat([builder.iota([1], Index.of(extent)) for extent in extents], 0)
-
-
-def dimensions_of(node: Node) -> set[str]:
-    """Those that a node's own shape or indices use."""
-    indices = [*node.extents]
-    if isinstance(node, Iota):
-        indices.append(node.index)
-    elif isinstance(node, Read):
-        indices += (each for each in node.coordinates if isinstance(each, Index))
-    return set().union(*map(dimensions_in, indices))
 
 
 def varying(order: Sequence[Node]) -> set[Node]:

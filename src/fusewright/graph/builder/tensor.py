@@ -196,9 +196,10 @@ def positions(shape: Sequence[int], axis: int) -> Proxy:
 
 def arange(count: int, dtype: DType, start: float = 0, step: float = 1) -> Proxy:
     """Each element is rounded once, if at all. Whole numbers stay index arithmetic."""
-    if isinstance(start, float) or isinstance(step, float):
+    if any(isinstance(x, float) and (x % 1 or abs(x) > 2**31) for x in (start, step)):
         return (positions([count], 0).cast(DType.F64) * step + start).cast(dtype)
-    return iota([count], indices_of([count])[0] * step + start).cast(dtype)
+    first, stride = (int(x) if isinstance(x, float) else x for x in (start, step))
+    return iota([count], indices_of([count])[0] * stride + first).cast(dtype)
 
 
 def read(x: Proxy, shape: Sequence[int], coordinates: Sequence[Index | Proxy]) -> Proxy:

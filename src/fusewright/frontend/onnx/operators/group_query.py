@@ -8,11 +8,8 @@ from fusewright.errors import ModelError
 from fusewright.frontend.inputs import NeedsValues
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator, shaped
 from fusewright.frontend.onnx.operators.rotary import angles_at
-from fusewright.graph import builder
-from fusewright.graph.builder import Proxy, reshape, slice_axis, where
-from fusewright.graph.builder.functions import clip
-from fusewright.graph.builder.shapes import same_shape, with_extent
-from fusewright.graph.builder.tensor import empty, of_one_type, positions
+from fusewright.graph import builder as b
+from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Input, Update
 from fusewright.ops import decoding, short_cache
 from fusewright.ops.norms import rms_norm
@@ -39,7 +36,7 @@ def _options(call: Call, q: Proxy) -> _Options:
     if window != -1 and window < 1:
         raise ModelError(f"local_window_size must be positive or -1, not {window}")
     if call.integer("smooth_softmax", 0) == 1 and sinks is None:
-        sinks = builder.full(q.shape[1:2], 0, q.dtype)
+        sinks = b.full(q.shape[1:2], 0, q.dtype)
     if (bias := call.optional(_BIAS)) is not None and bias.rank != 4:
         raise ModelError(f"attention_bias must have rank 4, not {bias}")
     scale = call.real("scale", 0.0) or None
@@ -52,11 +49,11 @@ def _projections(call: Call) -> list[Proxy]:
         counts = heads, shared, shared
         q, k, v = (decoding.split_heads(call.input(place), n) for place, n in enumerate(counts))
         fitting = q.shape[0], shared, 0 if k.shape[2] == 0 else q.shape[2], q.shape[3]
-        if not all(same_shape(fitting, x.shape) for x in (k, v)):
+        if not all(b.same_shape(fitting, x.shape) for x in (k, v)):
             raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
-        return of_one_type(q, k, v)
+        return b.of_one_type(q, k, v)
     packed = decoding.split_heads(call.input(0), heads + 2 * shared)
-    return builder.split(packed, 1, (heads, shared, shared))
+    return b.split(packed, 1, (heads, shared, shared))
 
 
 def _normalized(call: Call, q: Proxy, k: Proxy) -> list[Proxy]:
@@ -73,12 +70,12 @@ def _counts(call: Call, batch: int, tokens: int) -> tuple[Proxy, Proxy]:
     """The tokens that each batch entry has before and after this step, as [batch, 1]."""
 
     def column(place: int) -> Proxy:
-        return reshape(call.input(place), (batch, 1)).cast(DType.I64)
+        return b.reshape(call.input(place), (batch, 1)).cast(DType.I64)
 
     after = column(_LAST_PLACES) + 1
     if call.has_input(_QUERY_COUNTS):
         return after - column(_QUERY_COUNTS), after
-    return builder.maximum(after - tokens, 0), after  # only a first prompt has padding
+    return b.maximum(after - tokens, 0), after  # only a first prompt has padding
 
 
 def _rotated(call: Call, q: Proxy, k: Proxy, before: Proxy) -> tuple[Proxy, Proxy]:
@@ -88,25 +85,25 @@ def _rotated(call: Call, q: Proxy, k: Proxy, before: Proxy) -> tuple[Proxy, Prox
             call.optional(place)
         return q, k
     batch, _, tokens, _ = q.shape
-    steps = positions((batch, tokens), 1)
+    steps = b.positions((batch, tokens), 1)
     places = before + steps
     if given is not None:
-        places = reshape(given, (batch, tokens))
+        places = b.reshape(given, (batch, tokens))
         if not call.has_input(_QUERY_COUNTS):  # a first prompt takes only the very first position
-            first = slice_axis(slice_axis(places, 0, 0, 1), 1, 0, 1)
-            is_first_prompt = reshape(call.input(_TOTAL), ()).equals(tokens)
-            places = where(is_first_prompt, first + steps, places)
+            first = b.slice_axis(b.slice_axis(places, 0, 0, 1), 1, 0, 1)
+            is_first_prompt = b.reshape(call.input(_TOTAL), ()).equals(tokens)
+            places = b.where(is_first_prompt, first + steps, places)
     cos, sin = (angles_at(call.input(place), places) for place in _TABLES)
     q = decoding.rotary(q, cos, sin, interleaved)
     return q, k if k.shape[2] == 0 else decoding.rotary(k, cos, sin, interleaved)
 
 
 def _past(call: Call, place: int, new: Proxy) -> Proxy:
-    nothing = with_extent(new.shape, 2, 0)
+    nothing = b.with_extent(new.shape, 2, 0)
     if not any(map(call.has_input, _PASTS)):
-        return empty(nothing, new.dtype)
-    past, _ = of_one_type(call.input(place), new)
-    if past.rank != 4 or not same_shape(with_extent(past.shape, 2, 0), nothing):
+        return b.empty(nothing, new.dtype)
+    past, _ = b.of_one_type(call.input(place), new)
+    if past.rank != 4 or not b.same_shape(b.with_extent(past.shape, 2, 0), nothing):
         raise ModelError(f"the cache {past} does not fit the new rows {new}")
     return past
 
@@ -116,29 +113,29 @@ def _is_state(x: Proxy) -> bool:
 
 
 def _by_entry(counts: Proxy) -> Proxy:
-    return reshape(counts, (counts.shape[0], 1, 1, 1))
+    return b.reshape(counts, (counts.shape[0], 1, 1, 1))
 
 
 def _appended(call: Call, past: Proxy, new: Proxy, before: Proxy, after: Proxy) -> Proxy:
     start = _by_entry(before)
     if _is_state(past):
-        return builder.update(past, new, 2, start)
-    past = builder.pad(past, 2, 0, max(call.integers(_TOTAL)[0] - past.shape[2], 0))
+        return b.update(past, new, 2, start)
+    past = b.pad(past, 2, 0, max(call.integers(_TOTAL)[0] - past.shape[2], 0))
     tokens, rows = new.shape[2], past.shape[2]
     if tokens > rows:
         raise ModelError(f"a cache of {rows} rows cannot take {tokens} more")
-    steps = positions(past.shape, 2) - builder.position(start, rows - tokens + 1)
-    fresh = builder.gather_elements(new, clip(steps, 0, tokens - 1), 2)
+    steps = b.positions(past.shape, 2) - b.position(start, rows - tokens + 1)
+    fresh = b.gather_elements(new, b.clip(steps, 0, tokens - 1), 2)
     # Padding and the past's unused rows may hold anything, and attention needs them finite.
     valid = tokens if tokens == 1 else _by_entry(after - before)
-    return where(steps < 0, past, where(steps < valid, fresh, 0))
+    return b.where(steps < 0, past, b.where(steps < valid, fresh, 0))
 
 
 def _borrowed(past: Proxy, after: Proxy) -> Proxy:
     """Another layer's cache, which has this step's rows already."""
     if isinstance(past.node, Update) and _is_state(Proxy(past.node.target)):
         return past  # state starts as zeros
-    return where(positions(past.shape, 2) < _by_entry(after), past, 0)
+    return b.where(b.positions(past.shape, 2) < _by_entry(after), past, 0)
 
 
 def _may_evict(call: Call, capacity: int) -> bool:
@@ -155,8 +152,8 @@ def _over_whole_cache(
     k, v = caches
     bias = options.bias
     if bias is not None:
-        bias = builder.pad(bias, 3, 0, k.shape[2] - bias.shape[3])
-    first = reshape(before, before.shape[:1])
+        bias = b.pad(bias, 3, 0, k.shape[2] - bias.shape[3])
+    first = b.reshape(before, before.shape[:1])
     y = decoding.cached_attention(
         q, k, v, first, options.scale, options.window, options.sinks, options.softcap, bias
     )
@@ -185,7 +182,7 @@ def _over_short_cache(
     scores = decoding.softcapped(decoding.attention_scores(q, k, options.scale), options.softcap)
     scores = decoding.masked(scores, bias)
     if tokens == 1:
-        scores = short_cache.from_position(scores, places, builder.maximum(after - window, 0))
+        scores = short_cache.from_position(scores, places, b.maximum(after - window, 0))
     else:
         scores = decoding.causal(short_cache.from_position(scores, places, 0), window - 1, window)
     return [decoding.attend(scores, v, options.sinks), *presents]
@@ -200,14 +197,14 @@ def _group_query_attention(call: Call) -> list[Proxy]:
     q, k = _rotated(call, q, k, before)
     pairs = [(_past(call, place, new), new) for place, new in zip(_PASTS, (k, v), strict=True)]
     (keys, _), (values, _) = pairs
-    if not same_shape(keys.shape, values.shape) or _is_state(keys) != _is_state(values):
+    if not b.same_shape(keys.shape, values.shape) or _is_state(keys) != _is_state(values):
         raise ModelError("the caches must have one shape, and be both updated in place or neither")
     tokens, rows = q.shape[2], keys.shape[2]
     if k.shape[2] == 0 and tokens != 0:
         call.require("sliding_window_cache", 0)
         if tokens > rows:
             raise ModelError(f"with no new keys, the cache {keys} must hold the {tokens} tokens")
-        first = builder.position(before, rows - tokens + 1)
+        first = b.position(before, rows - tokens + 1)
         y, k, v = _over_whole_cache(q, [_borrowed(x, after) for x, _ in pairs], first, options)
     elif call.flag("sliding_window_cache") and _may_evict(call, rows):
         y, k, v = _over_short_cache(q, pairs, before, after, options)
