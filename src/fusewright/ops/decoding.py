@@ -97,17 +97,9 @@ def causal(
     return scores
 
 
-def _powers(scores: Proxy, axis: int) -> tuple[Proxy, Proxy, Proxy]:
-    """A softmax before its division, with the row max and the row sum."""
-    row_max = b.reduce(Op.MAX, scores, axis, keep=True)
-    powers = b.exp(scores - row_max)
-    return powers, row_max, b.reduce(Op.ADD, powers, axis, keep=True)
-
-
-def softmax_of_masked(scores: Proxy, axis: int = -1) -> tuple[Proxy, Proxy]:
-    """A softmax, and which rows a mask hides whole. Those are NaN, for the caller to replace."""
-    powers, row_max, row_sum = _powers(scores, axis)
-    return powers / row_sum, row_max.equals(-math.inf)
+def hidden_rows(scores: Proxy, axis: int = -1) -> Proxy:
+    """Those that a mask hides whole, so that their softmax is NaN."""
+    return b.reduce(Op.MAX, scores, axis, keep=True).equals(-math.inf)
 
 
 def weighted_values(weights: Proxy, v: Proxy) -> Proxy:
@@ -121,7 +113,9 @@ def attend(scores: Proxy, v: Proxy, sinks: Proxy | None = None) -> Proxy:
     """Values weighted by a softmax. `sinks` is one more score for each head, with no value."""
     if sinks is None:
         return weighted_values(b.softmax(scores, -1), v).cast(v.dtype)
-    powers, row_max, row_sum = _powers(scores, -1)
+    row_max = b.reduce(Op.MAX, scores, -1, keep=True)
+    powers = b.exp(scores - row_max)
+    row_sum = b.reduce(Op.ADD, powers, -1, keep=True)
     sink = b.arrange(sinks.cast(scores.dtype), row_max.shape, [1])
     drained = b.exp(b.minimum(sink - row_max, _LARGEST_EXPONENT))
     return weighted_values(powers / (row_sum + drained), v).cast(v.dtype)

@@ -11,8 +11,8 @@ from fusewright.ops import decoding
 @lowers("_safe_softmax")
 def _safe_softmax(result: Result, x: Proxy, dim: int, dtype: object = None) -> Proxy:
     """PyTorch gives zeros for a row that is masked out whole."""
-    weights, is_hidden = decoding.softmax_of_masked(x.cast(result.dtype.wide), dim)
-    return b.where(is_hidden, 0, weights)
+    wide = x.cast(result.dtype.wide)
+    return b.where(decoding.hidden_rows(wide, dim), 0, b.softmax(wide, dim))
 
 
 def _attend(
@@ -28,9 +28,10 @@ def _attend(
     require(not dropout, "attention with dropout")
     scores = decoding.masked(decoding.attention_scores(q, k, scale), mask)
     scores = scores if ahead is None else decoding.causal(scores, ahead)
-    weights, is_hidden = decoding.softmax_of_masked(scores)
-    y = decoding.weighted_values(weights, v)
-    return [y if mask is None and ahead in (None, 0) else b.where(is_hidden, 0, y)]
+    y = decoding.weighted_values(b.softmax(scores, -1), v)
+    if mask is None and ahead in (None, 0):
+        return [y]
+    return [b.where(decoding.hidden_rows(scores), 0, y)]
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
