@@ -14,7 +14,7 @@ from fusewright.core.dtypes import DType
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
-from fusewright.schedule.gpu.staging import Copy
+from fusewright.lang import CopyAtom
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
@@ -148,7 +148,7 @@ def test_a_chain_into_one_accumulator_for_each_row_saves_registers(chip):
 def test_copies_to_shared_memory_are_asynchronous_on_request(chip):
     def pick(options):
         plain = next(each for each in options if each.splits == 1 and each.shape.rows <= 64)
-        return replace(plain, stages=2, copies=(Copy.ASYNC, Copy.ASYNC))
+        return replace(plain, stages=2, copies=(CopyAtom.ASYNC, CopyAtom.ASYNC))
 
     if not chip.async_copy:
         with pytest.raises(fw.FusewrightError, match="has no such copies"):
@@ -170,7 +170,7 @@ def test_copies_are_asynchronous_by_default_where_they_are_wide(chip):
 def test_a_pipeline_of_tensor_copies_is_right_at_ragged_edges(stages):
     def pick(options):
         plain = next(each for each in options if each.splits == 1 and each.shape.rows <= 64)
-        assert plain.copies == (Copy.TENSOR, Copy.TENSOR)
+        assert plain.copies == (CopyAtom.TILE, CopyAtom.TILE)
         return replace(plain, stages=stages)
 
     check_config(*product(72, 100, 520), named_chip("gfx1250"), pick)

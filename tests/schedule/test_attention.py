@@ -10,7 +10,6 @@ from fusewright.fusion.attention import find_attention
 from fusewright.graph import builder as b
 from fusewright.graph.builder.tensor import positions
 from fusewright.schedule.gpu.attention import TiledAttention
-from fusewright.schedule.gpu.engines import warp_atom
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from tests.support import oracle, ptxas
@@ -273,4 +272,4 @@ def test_a_long_head_runs_on_group_products_without_spills():
 @pytest.mark.parametrize(("depth", "operand"), [(8, F32), (16, F16)])
 def test_a_head_that_fills_no_instruction_keeps_its_weights_in_float32(depth, operand):
     (config,) = configs(attention("plain", depth=depth)[0])
-    assert warp_atom(config.atom).operand is operand
+    assert config.atom.warp.operand is operand

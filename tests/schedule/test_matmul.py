@@ -10,10 +10,10 @@ from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
+from fusewright.lang import CopyAtom
 from fusewright.ops import activations as f
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.order import TileOrder
-from fusewright.schedule.gpu.staging import Copy
 from fusewright.schedule.heuristics import candidates
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
@@ -154,7 +154,7 @@ def test_int4_weights_stay_packed_in_shared_memory(chip):
     (config,) = configs(graph, chip)
     (staging,) = (each for each in config.stagings.values() if not each.is_direct)
     assert staging.stage_bytes == staging.shape.outer * config.depth // 2
-    assert staging.copy is not Copy.THREADS and config.stages > 1
+    assert staging.atom is not CopyAtom.VECTOR and config.stages > 1
 
 
 def test_a_computed_operand_feeds_a_group_from_registers():
@@ -234,8 +234,8 @@ def pipelined(copy):
     return pick
 
 
-LOOPS = [(SM_90, Copy.BULK), (SM_90, Copy.ASYNC), (SM_90, Copy.THREADS)]
-LOOPS += [(SM_80, Copy.ASYNC), (SM_80, Copy.THREADS)]
+LOOPS = [(SM_90, CopyAtom.TILE), (SM_90, CopyAtom.ASYNC), (SM_90, CopyAtom.VECTOR)]
+LOOPS += [(SM_80, CopyAtom.ASYNC), (SM_80, CopyAtom.VECTOR)]
 
 
 @pytest.mark.parametrize("flipped", [False, True])
@@ -253,7 +253,7 @@ def test_the_simulator_finds_the_race_without_the_back_edge_barrier(chip, copy):
         """The barrier between one step's reads and the next step's writes."""
         main = next(each for each in kernel.body if isinstance(each, ir.For))
         barriers = statements(main.body, ir.Barrier)
-        return barriers[-1 if chip.group_atoms and copy is not Copy.THREADS else 0]
+        return barriers[-1 if chip.group_atoms and copy is not CopyAtom.VECTOR else 0]
 
     with pytest.raises(KernelError, match="race"):
         check_config(graph, feeds, chip, pipelined(copy), lambda k: without_barrier(k, guard(k)))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from fusewright.core.dtypes import DType
-from fusewright.core.layout import Layout
+from fusewright.core.layout import Layout, Nested
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,18 @@ class MmaAtom:
         return self.operand, self.other_operand or self.operand
 
     @property
+    def is_fma(self) -> bool:
+        return self.name == _FMA
+
+    @property
+    def warp(self) -> MmaAtom:
+        """As a tiled product sees it: a lane's sums lie along rows.
+
+        Where they lie down columns, the instruction is square, and is given exchanged operands.
+        """
+        return _exchanged(self) if self.c(0, 1) < self.m else self
+
+    @property
     def feeds_itself(self) -> bool:
         """Whether a run of result fragments is, lane for lane, an `a` fragment."""
         (lanes, count), needed = (mode.size for mode in self.c.modes), self.a.modes[1].size
@@ -43,6 +56,38 @@ class MmaAtom:
             for lane in range(lanes)
             for n in range(needed)
         )
+
+
+_FMA = "fma"
+
+
+def fma_atom(dtype: DType, lanes: int, other: DType | None = None) -> MmaAtom:
+    """Plain multiply-adds, for the types and chips that have no exact matrix instruction.
+
+    A lane has two rows and two columns, and a vector of 16 bytes of each along `k`.
+    """
+    m, k, quads = lanes // 2, 16 // dtype.bytes, (4, lanes // 4)
+    a = Layout((quads, (k, 2)), ((0, 1), (m, m // 2)))
+    b = Layout((quads, (k, 2)), ((2, 0), (8, 1)))
+    c = Layout((quads, (2, 2)), ((2 * m, 1), (m, m // 2)))
+    total = DType.I32 if dtype.is_integer and dtype.bits < 32 else dtype.wide
+    return MmaAtom(_FMA, m, 8, k, dtype, total, a, b, c, None if other is dtype else other)
+
+
+@functools.cache
+def _exchanged(atom: MmaAtom) -> MmaAtom:
+    def transposed(stride: Nested) -> Nested:
+        if isinstance(stride, int):
+            return stride * atom.n if stride < atom.m else stride // atom.m
+        return tuple(map(transposed, stride))
+
+    return replace(atom, c=Layout(atom.c.shape, transposed(atom.c.stride)))
+
+
+def run_in(layout: Layout, extent: int) -> int:
+    """How many of a lane's values in a fragment are neighbours along its second coordinate."""
+    count, step = layout.modes[1].leaves[0]
+    return count if step == extent else 1
 
 
 @dataclass(frozen=True)

@@ -92,14 +92,7 @@ from fusewright.language.functions import (
 )
 from fusewright.language.hints import Occupancy, occupancy, prefetch, scheduling_barrier
 from fusewright.language.indices import IndexEmitter
-from fusewright.language.matrices import (
-    SharedOperand,
-    WgmmaProduct,
-    await_wgmma,
-    load_matrices,
-    mma,
-    wgmma,
-)
+from fusewright.language.matrices import mma
 from fusewright.language.memory import Array, shared
 from fusewright.language.printing import print
 from fusewright.language.reductions import block_reduce
@@ -125,7 +118,11 @@ from fusewright.language.threads import (
     warp,
 )
 from fusewright.language.tile.boxes import TileSource
+from fusewright.language.tile.computed import Computed
 from fusewright.language.tile.pipeline import Pipeline
+from fusewright.language.tile.results import Epilogue
+from fusewright.language.tile.sources import Fetch, TileFunction
+from fusewright.language.tile.staging import StagedTile, Staging
 from fusewright.language.tile.tensor import (
     Tensor,
     local_tile,
@@ -155,10 +152,13 @@ __all__ = [
     "Bool",
     "Cache",
     "CacheLevel",
+    "Computed",
     "Const",
     "CopyAtom",
     "Crossing",
     "DynamicTensor",
+    "Epilogue",
+    "Fetch",
     "Float32",
     "Float64",
     "Format",
@@ -171,10 +171,12 @@ __all__ = [
     "Pipeline",
     "Placeholder",
     "ScaleSet",
-    "SharedOperand",
     "Signals",
+    "StagedTile",
+    "Staging",
     "Swizzle",
     "Tensor",
+    "TileFunction",
     "TileSource",
     "TileTransfer",
     "TiledCopy",
@@ -184,7 +186,6 @@ __all__ = [
     "UInt64",
     "Value",
     "Variable",
-    "WgmmaProduct",
     "atomic_add",
     "atomic_and",
     "atomic_compare_exchange",
@@ -195,7 +196,6 @@ __all__ = [
     "atomic_xor",
     "await_copies",
     "await_tensor_copies",
-    "await_wgmma",
     "barrier",
     "bfloat16",
     "block",
@@ -245,7 +245,6 @@ __all__ = [
     "launch_dependents",
     "left_inverse",
     "literal",
-    "load_matrices",
     "local_tile",
     "log",
     "logical_divide",
@@ -295,7 +294,6 @@ __all__ = [
     "uint64",
     "unrolled",
     "warp",
-    "wgmma",
     "when",
     "zipped_divide",
 ]

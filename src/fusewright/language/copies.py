@@ -43,13 +43,15 @@ def tensor_map(
     extents: Sequence[int],
     strides: Sequence[int],
     box: Sequence[int],
+    live: Sequence[tuple[int, int]] = (),
 ) -> ir.TensorMapped:
-    """Declares the kernel's next argument, as an array that the copy engine cuts into boxes."""
+    """Declares the kernel's next argument, as an array that TMA cuts into boxes."""
     if strides[0] != 1 or any(stride <= 0 or stride * dtype.bytes % 16 for stride in strides[1:]):
         raise error(f"strides {tuple(strides)} are not 1 and then multiples of 16 bytes")
     if box[0] * dtype.bytes != ir.SWIZZLE_ROW or max(box) > 256:
         raise error(f"a box is {ir.SWIZZLE_ROW} bytes wide and at most 256 long, not {tuple(box)}")
-    source = ir.TensorMapped(name, dtype, size, access, tuple(extents), tuple(strides), tuple(box))
+    shape = tuple(extents), tuple(strides), tuple(box)
+    source = ir.TensorMapped(name, dtype, size, access, *shape, tuple(live))
     current().parameters.append(source)
     return source
 

@@ -53,7 +53,7 @@ class _Known:
             case ir.Permute() if value in trace.ranges:
                 return self.opaque(value, *trace.ranges[value])
             case ir.Position(place=ir.Coordinate.THREAD):
-                return thread_axis().index
+                return thread_index()
             case ir.Position(place=ir.Coordinate.BLOCK):
                 return self.opaque(value, 0, trace.blocks - 1)
             case ir.For(start=start, stop=stop, step=step):
@@ -118,8 +118,8 @@ def _range(index: Index) -> tuple[int, int]:
     return index.bounds if _within_int32(index) else (-(2**63), 2**63)
 
 
-def thread_axis() -> Axis:
-    return Axis.of("thread", current().threads)
+def thread_index() -> Index:
+    return IndexEmitter.current().thread
 
 
 def to_index(number: Value | Index | int) -> Index:
@@ -152,7 +152,8 @@ class IndexEmitter:
     def __init__(self) -> None:
         self._trace, self._opaque = current(), _table().atoms
         self._trace.kept[IndexEmitter] = self
-        self._numbers, self._thread = itertools.count(), thread_axis()
+        self._numbers = itertools.count()
+        self._thread: Axis | None = None
 
     @classmethod
     def current(cls) -> Self:
@@ -165,6 +166,7 @@ class IndexEmitter:
 
     @property
     def thread(self) -> Index:
+        self._thread = self._thread or self.axis("thread", self._trace.threads)
         return self._thread.index
 
     def has_value(self, axis: Axis) -> bool:

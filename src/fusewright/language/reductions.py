@@ -6,7 +6,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.language.control import when
-from fusewright.language.indices import IndexEmitter, thread_axis
+from fusewright.language.indices import IndexEmitter
 from fusewright.language.memory import Array, shared
 from fusewright.language.threads import lane_reduce
 from fusewright.language.tracer import current, error, expect
@@ -28,7 +28,7 @@ def block_reduce(
     With `threads`, each team of so many has its own result. They are neighbours, unless the teams
     are `interleaved`. If `elementwise`, each element of a vector has its own too.
     """
-    trace, indices, thread = current(), IndexEmitter.current(), thread_axis().index
+    trace, indices = current(), IndexEmitter.current()
     size = trace.threads if threads is None else threads
     if op not in (Op.ADD, Op.MUL, Op.MAX, Op.MIN):
         raise error(f"threads are combined by ADD, MUL, MAX or MIN, not {op}")
@@ -45,6 +45,7 @@ def block_reduce(
     narrow = DType.F32 if value.dtype.is_float else DType.I32
     dtype = value.dtype if value.dtype.bytes >= 4 else narrow
     scratch = _scratch(dtype, parts * teams * width)
+    thread = indices.thread
     rank, team = (
         (thread // teams, thread % teams) if interleaved else (thread % size, thread // size)
     )

@@ -118,7 +118,7 @@ def _count(trace: Trace, name: str, known: int | None, most: int) -> Value:
     count: Value = _scalar(trace, name, DType.I32, known)
     if known is None:
         count = assume_within(count, 0, most)
-        trace.counts.add(count.ir)
+        trace.counts[count.ir] = len(trace.scalars) - 1
     return count
 
 

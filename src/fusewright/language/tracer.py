@@ -56,7 +56,8 @@ class Trace:
         # What `ranges.py` cannot read from definitions.
         self.ranges: dict[ir.Ssa, tuple[int, int]] = {}
         self.counters: dict[ir.Ssa, tuple[ir.Ssa, ...]] = {}  # start, stop and step
-        self.counts: set[ir.Ssa] = set()  # the blocks and dynamic rows that a launch gives
+        # The blocks and dynamic rows that a launch gives, each with its place among the scalars.
+        self.counts: dict[ir.Ssa, int] = {}
         # The largest of those in this launch, and in any that the kernel is right for.
         self.launched_count = self.most_count = MOST_COUNT
         # What the language's own parts remember: to the end of the body, and of the kernel.

@@ -15,7 +15,6 @@ from fusewright.fusion.expr import Source, apart
 from fusewright.fusion.held import Held
 from fusewright.fusion.nest import Nest
 from fusewright.graph.nodes import Limit, Shape
-from fusewright.schedule.gpu.swizzle import SharedTiles
 from fusewright.target.chip import Chip
 
 
@@ -52,6 +51,25 @@ class Packed(Interned):
 
     def __str__(self) -> str:
         return f"packed{self.digest % 10**6}"
+
+
+@dataclass(frozen=True)
+class InShared:
+    """A shared array, as a tensor that expressions can load from."""
+
+    array: lang.Array
+    is_constant = False
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+    @property
+    def size(self) -> int:
+        return self.array.memory.size
+
+    def __str__(self) -> str:
+        return self.array.memory.name
 
 
 @dataclass(frozen=True)
@@ -94,7 +112,7 @@ class Frame:
         ]
 
     def array(self, tensor: Source) -> lang.Array:
-        if isinstance(tensor, SharedTiles):
+        if isinstance(tensor, InShared):
             return tensor.array
         if tensor not in self._arrays:
             self.arguments.append(tensor)
@@ -113,7 +131,7 @@ class Frame:
         return self._sources[key]
 
     def may_read(self, tensor: Source) -> bool:
-        if isinstance(tensor, Held | SharedTiles):
+        if isinstance(tensor, Held | InShared):
             return False
         return self.waited or tensor.is_constant or tensor in self.overlap.settled
 

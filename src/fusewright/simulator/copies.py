@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -92,7 +92,9 @@ def bulk_copy(batch: Batch, threads: Threads, copy: ir.BulkCopy, values: Values)
         destination = batch.shared[transfer.destination]
         if isinstance(transfer, ir.TmaTransfer):
             corners = np.hstack([threads.select(values[each]) for each in transfer.corner])
-            data = _read_boxes(source, transfer.source, threads, corners.astype(np.int64), copy)
+            extents = transfer.source.extents_for(list(batch.launch.scalars.values()))
+            mapped = replace(transfer.source, extents=extents)
+            data = _read_boxes(source, mapped, threads, corners.astype(np.int64), copy)
             to = _box_cells(destination, threads, values[transfer.to], count, line)
         else:
             read = _run_cells(source, threads, values[transfer.start], count, line)

@@ -133,7 +133,7 @@ def test_a_kept_step_is_still_there(atom):
         (lambda x: fl.Pipeline(lambda n: [x], 9, stages=1, keep=1), "cannot have 1 stages"),
         (lambda x: fl.Pipeline(lambda n: [x[n, :]], 9, stages=2), "tiles of two modes"),
         (lambda x: fl.Pipeline(lambda n: [x], 2, stages=2).wait(2), "no step 2"),
-        (lambda x: fl.Pipeline(lambda n: [x], 2, stages=2, atom=CopyAtom.TILE), "no copy engine"),
+        (lambda x: fl.Pipeline(lambda n: [x], 2, stages=2, atom=CopyAtom.TILE), "no TMA"),
     ],
 )
 def test_mistakes_name_their_line(mistake, message):

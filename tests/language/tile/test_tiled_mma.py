@@ -122,8 +122,8 @@ def test_results_are_reduced_by_rows_and_feed_the_next_product(chip):
     outcome = run(body, chip, 4 * named_chip(chip).lanes, a=a, b=b, w=w, out=out)
     first = a.astype(np.float32) @ b.T
     assert_array_equal(out, (first - first.max(1, keepdims=True)) @ w.T)
-    has_board = any(array.name.startswith("board") for array in outcome.kernel.shared)
-    assert has_board == chip.startswith("gfx")
+    has_scratch = any(array.name.startswith("scratch") for array in outcome.kernel.shared)
+    assert has_scratch == (chip in ("gfx950", "gfx1100"))
 
 
 def test_a_stage_that_a_product_still_reads_must_be_kept():
@@ -148,7 +148,7 @@ def product(x, c, a, b):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda x: fl.TiledMma(DType.F64), "sm_80 has no matrix instruction for f64"),
+        (lambda x: fl.TiledMma((DType.F16, DType.I8)), "no matrix instruction for f16 and i8"),
         (lambda x: fl.TiledMma(HOPPER.group_atoms[0]), "sm_80 has no wgmma"),
         (lambda x: fl.TiledMma(x.dtype, (2, 2)), "the block's 2 warps"),
         (lambda x: fl.TiledMma(x.dtype).partition_A(x[:24, :]), r"of \(16, 16\), not \(24, 64\)"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -44,6 +45,12 @@ class TensorMapped(Parameter):
     extents: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    live: tuple[tuple[int, int], ...] = ()  # dimensions whose extent is the launch's nth scalar
+
+    def extents_for(self, scalars: Sequence[float]) -> tuple[int, ...]:
+        """Those of one launch. None can be 0, so a kernel must keep out of an empty tensor."""
+        given = {dimension: max(int(scalars[number]), 1) for dimension, number in self.live}
+        return tuple(given.get(n, extent) for n, extent in enumerate(self.extents))
 
 
 SWIZZLE_ROW, SWIZZLE_UNIT, SWIZZLE_ROWS = 128, 16, 8

@@ -26,7 +26,7 @@ def _cut(place: ArrayView, where: Predicate) -> tuple[list[Run], list[int]]:
         return runs([place])
     # Elements that share an offset may differ in their predicates.
     size = place.view.layout.size
-    alone = [ArrayView(place.array, place.view.sliced(n), place.swizzle) for n in range(size)]
+    alone = [ArrayView(place.array, place.view.sliced(n), place.swizzles) for n in range(size)]
     singles = [runs([each])[0][0] for each in alone]
     return [Run((n,), run.offsets, run.checks) for n, run in enumerate(singles)], list(range(size))
 
@@ -72,26 +72,15 @@ def store(place: ArrayView, value: Value, where: Predicate, cache: Cache) -> Non
                     place.array.store(address, part, alignment=part.width, cache=cache)
 
 
-def _asynchronous_runs(places: list[ArrayView]) -> list[Run] | str:
-    """Runs that the chip can copy with one instruction each, or why there are none."""
-    chip, size = current().chip, places[0].array.dtype.bytes
-    if not chip.async_copy or chip.async_copy_in_order:
-        return f"{chip.name} has no asynchronous copies to addresses of each thread's choice"
-    cuts, _ = runs(places, max(max(chip.async_copy_bytes) // size, 1))
-    if any(len(run.elements) * size not in chip.async_copy_bytes for run in cuts):
-        return f"it is not made of aligned runs of {min(chip.async_copy_bytes)} bytes or more"
-    return cuts
-
-
-def obstacle_to_copies(source: ArrayView) -> str | None:
-    found = _asynchronous_runs([source])
-    return found if isinstance(found, str) else None
-
-
 def start_copy(source: ArrayView, destination: ArrayView, where: Predicate) -> None:
-    cuts = _asynchronous_runs([source, destination])
-    if isinstance(cuts, str):
-        raise error(f"{source.view.layout} cannot be copied asynchronously: {cuts}")
+    chip, size = current().chip, source.array.dtype.bytes
+    refusal = f"{source.view.layout} cannot be copied asynchronously"
+    if not chip.async_copy or chip.async_copy_in_order:
+        raise error(f"{refusal}: {chip.name} has no such copies to addresses of a thread's choice")
+    cuts, _ = runs([source, destination], max(max(chip.async_copy_bytes) // size, 1))
+    if any(len(run.elements) * size not in chip.async_copy_bytes for run in cuts):
+        least = min(chip.async_copy_bytes)
+        raise error(f"{refusal}: it is not made of aligned runs of {least} bytes or more")
     if _is_elementwise(where):
         raise error("an asynchronous copy takes one predicate: cut a range to give it an edge")
     for run in cuts:

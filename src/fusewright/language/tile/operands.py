@@ -1,83 +1,127 @@
-"""Feeds matrix instructions from shared memory, where a tile's layout allows more than loads."""
+"""Feeds a warp's matrix instructions: from fragments, by plain loads, by ldmatrix or in place."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+
 from fusewright.core.index import Axis, Index
+from fusewright.kernel.atom import WgmmaAtom, run_in
 from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
-from fusewright.language.indices import thread_axis, to_value
+from fusewright.language.indices import thread_index, to_value
 from fusewright.language.matrices import SharedOperand, load_matrices
-from fusewright.language.tile.staging import standard_swizzle
+from fusewright.language.tile.access import Registers
+from fusewright.language.tile.partitions import Arrangement, Side
+from fusewright.language.tile.rings import LazyTile
+from fusewright.language.tile.shared_tiles import SharedTile, flipped, standard_swizzle
 from fusewright.language.tile.tensor import Tensor
-from fusewright.language.tracer import current
+from fusewright.language.tile.tiled_copy import extents
+from fusewright.language.tracer import current, error
 from fusewright.language.values import Value, join
 
-_ROWS, _QUAD, _REGISTER_BYTES = 8, 4, 4  # of a matrix load: each quad of lanes gets a row
+Tile = Tensor | SharedTile | LazyTile
+
+_MATRIX_ROWS, _MOST_MATRICES, _REGISTER_BYTES = 8, 4, 4  # of ldmatrix
 
 
-def load_together(part: Tensor) -> Value:
-    """`part.load()` by a whole warp, which uses matrix loads if its lanes' parts make matrices."""
-    place, chip = part.place, current().chip
-    run, unit = _REGISTER_BYTES // part.dtype.bytes, SWIZZLE_UNIT // part.dtype.bytes
-    suits = chip.matrix_loads and part.is_shared and run and part.size % run == 0
-    if not suits or part.view.bounds or (part.swizzle and 1 << part.swizzle.base < unit):
-        return part.load()
-    steps, thread = part.view.offset.steps, thread_axis().index
-    firsts = steps[::run]
-    gap = steps[1] - steps[0] if run > 1 else 1
-    is_regular = steps == [first + n * gap for first in firsts for n in range(run)]
+class Fragments:
+    """A warp's part of an operand: `count` atoms along its outer mode, and `steps` along K."""
 
-    def start(warp: Index, row: Index | int, place_in_row: Index | int) -> Index:
-        other = warp * chip.lanes + row * _QUAD + place_in_row
-        return part.view.offset.start.substitute({thread_axis(): other})
-
-    warp = Axis.of("warp", current().threads // chip.lanes).index
-    row, column = Axis.of("row", _ROWS).index, Axis.of("column", _QUAD).index
-    line, whole = thread % _ROWS, start(warp, row, column)
-    if transposed := gap != 1:
-        fits = run == 2 and whole is start(warp, 0, column) + row
-        address = start(thread // chip.lanes, 0, line // 2) + line % 2 * gap
-    else:
-        fits = whole is start(warp, row, 0) + column * run
-        address = start(thread // chip.lanes, line, 0)
-    if not (is_regular and fits) or any(n % unit for n in (address.alignment, *firsts)):
-        return part.load()
-
-    loaded, matrix = [], thread // _ROWS
-    while firsts:
-        a, *more = firsts[:4]
-        if len(more) == 3 and more[2] - more[1] == more[0] - a:
-            count, moved = 4, matrix % 2 * (more[0] - a) + matrix // 2 % 2 * (more[1] - a)
+    def __init__(self, arrangement: Arrangement, side: Side, tile: Tile) -> None:
+        atom, self._arrangement, self._side = arrangement.atom, arrangement, side
+        self._layout, self._extent = (atom.a, atom.m) if side is Side.A else (atom.b, atom.n)
+        self._values = self._layout.modes[1].size
+        sizes = tile.extents if isinstance(tile, SharedTile | LazyTile) else extents(tile)
+        if isinstance(tile, Tensor) and (len(sizes) != 2 or isinstance(tile.array, Registers)):
+            if len(sizes) != 3 or sizes[0] != self._values:
+                raise error(f"{tile} is neither a tile nor a fragment of {side.value}")
+            _, self.count, self.steps = sizes
         else:
-            count, moved = (2, matrix % 2 * (more[0] - a)) if more else (1, Index.of(0))
-        at = place.address(address + moved + a)
-        loaded.append(load_matrices(place.array, at, count, transposed=transposed))
-        firsts = firsts[count:]
-    return join(loaded)
+            _, self.count, self.steps = arrangement.fragment_shape(side, sizes)
+            if isinstance(tile, Tensor) and tile.is_shared and not tile.view.bounds:
+                offset = tile.view.offset
+                plain = lambda outer, depth: offset.start + offset.layout(outer, depth)  # noqa: E731
+                tile = SharedTile(tile.place.array, sizes, plain, tile.swizzles, Index.of(0))
+            elif isinstance(tile, Tensor):
+                tile = arrangement.partition(side, tile)
+        self.tile = tile
 
+    def load(self, numbers: Sequence[int], step: Index | int) -> list[Value]:
+        """The vectors of some neighbouring atoms, at a step along K."""
+        tile, extent, layout = self.tile, self._extent, self._layout
+        if isinstance(tile, Tensor):
+            return [tile[:, number, step].load() for number in numbers]
+        firsts = [self._arrangement.first(self._side, self.count, number) for number in numbers]
+        start = Index.of(step) * self._arrangement.atom.k
+        if isinstance(tile, SharedTile) and self._matrices is not None:
+            return self._load_matrices(tile, firsts, start, self._matrices)
+        run = min(run_in(layout, extent), max(SWIZZLE_UNIT // tile.dtype.bytes, 1))
+        lane = thread_index() % current().chip.lanes
+        places = [Index.of(layout(lane, n)) for n in range(0, self._values, run)]
+        return [
+            join([tile.read(first + at % extent, at // extent + start, run) for at in places])
+            for first in firsts
+        ]
 
-def shared_operand(
-    tile: Tensor, first: Index, start: int, depth: int, *, transposes: bool
-) -> SharedOperand | None:
-    """`tile[first:, start:start + depth]` for a group product, if it can read that."""
-    if not tile.is_shared or tile.swizzle != standard_swizzle(tile.dtype) or tile.view.bounds:
+    def in_place(self, atom: WgmmaAtom, number: int, step: int) -> SharedOperand | None:
+        """A warpgroup's band of A or all its B, at a step along K, if wgmma can read it there."""
+        tile, depth = self.tile, atom.warp.k
+        if not isinstance(tile, SharedTile) or tile.swizzles != (standard_swizzle(tile.dtype),):
+            return None
+        first, lines = (
+            self._arrangement.first(self._side, self.count, number),
+            self.count * atom.warp.n,
+        )
+        if self._side is Side.A:
+            first, lines = first // atom.m * atom.m, atom.m
+        row, start = SWIZZLE_ROW // tile.dtype.bytes, Index.of(step * depth)
+        line, k = Axis.of("line", lines).index, Axis.of("k", depth).index
+        corner, period = tile.plain(first, start), row * SWIZZLE_ROWS
+        offset, moves = tile.start + corner, tile.plain(first + line, start + k) - corner
+        within = offset.constant % period
+        if (offset - offset.constant).alignment % period:
+            return None
+        if moves is line * row + k:
+            fits = within % depth == 0 and within < row
+            return SharedOperand(tile.array, to_value(offset)) if fits else None
+        panel = (tile.plain(first + row, start) - corner).constant if lines > row else period
+        is_transposed = moves is line // row * panel + line % row + k * row
+        if atom.transposes and is_transposed and not within and panel % period == 0:
+            return SharedOperand(tile.array, to_value(offset), True, panel)
         return None
-    row, (outer, along) = SWIZZLE_ROW // tile.dtype.bytes, tile.layout.modes
-    offset = tile.view.offset.start + outer(first) + along(start)
-    period, array = row * SWIZZLE_ROWS, tile.place.array
-    if (offset - offset.constant).alignment % period:
+
+    @functools.cached_property
+    def _matrices(self) -> bool | None:
+        """Whether ldmatrix has to transpose the tile, or None if it cannot read it."""
+        tile, atom = self.tile, self._arrangement.atom
+        assert isinstance(tile, SharedTile)
+        unit = SWIZZLE_UNIT // tile.dtype.bytes
+        suits = current().chip.matrix_loads and tile.dtype.bits == atom.operand.bits
+        if not suits or atom.is_fma or tile.unit < unit:
+            return None
+        for transposed in (False, True)[: 1 + (tile.dtype.bits == 16)]:
+            lines, length = flipped(transposed, *tile.extents)
+            line, run = Axis.of("line", lines).index, Axis.of("run", length // unit).index
+            within = Axis.of("within", unit)
+            start = tile.plain(*flipped(transposed, line, run * unit + within.index)) - within.index
+            if within not in start.free and (tile.start + start).alignment % unit == 0:
+                return transposed
         return None
-    within, steps = (
-        offset.constant % period,
-        [along(start + k) - along(start) for k in range(depth)],
-    )
-    lies = [outer(n) for n in range(outer.size)]
-    if steps == list(range(depth)) and lies == list(range(0, outer.size * row, row)):
-        fits = within % depth == 0 and within < row
-        return SharedOperand(array, to_value(offset)) if fits else None
-    panel = lies[row] if outer.size > row else period
-    is_transposed = steps == list(range(0, depth * row, row)) and all(
-        at == n // row * panel + n % row for n, at in enumerate(lies)
-    )
-    if transposes and is_transposed and not within and panel % period == 0:
-        return SharedOperand(array, to_value(offset), True, panel)
-    return None
+
+    def _load_matrices(
+        self, tile: SharedTile, firsts: Sequence[Index], start: Index, transposed: bool
+    ) -> list[Value]:
+        run, extent, count = _REGISTER_BYTES // tile.dtype.bytes, self._extent, self._values
+        registers, lane, found = count // run, thread_index() % current().chip.lanes, []
+        together = _MOST_MATRICES // registers
+        for done in range(0, len(firsts), together):
+            matrices = min(together, len(firsts) - done) * registers
+            matrix, line = lane // _MATRIX_ROWS % matrices, lane % _MATRIX_ROWS
+            at = Index.of(self._layout(0, matrix % registers * run))
+            outer = firsts[done] + matrix // registers * extent + at % extent
+            depth = at // extent + start
+            corner = (outer, depth + line) if transposed else (outer + line, depth)
+            offset = to_value(tile.offset(*corner))
+            loaded = load_matrices(tile.array, offset, matrices, transposed=transposed)
+            found += [loaded[n : n + count] for n in range(0, loaded.width, count)]
+        return found

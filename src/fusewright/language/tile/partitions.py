@@ -9,7 +9,7 @@ from fusewright.core.algebra import composition, right_inverse
 from fusewright.core.index import Index
 from fusewright.core.layout import Layout, make_layout
 from fusewright.kernel.atom import MmaAtom
-from fusewright.language.indices import thread_axis
+from fusewright.language.indices import thread_index
 from fusewright.language.tile.tensor import Tensor
 from fusewright.language.tile.tiled_copy import extents
 from fusewright.language.tracer import current, error
@@ -33,10 +33,13 @@ class Arrangement:
         down, across = self.warps.modes
         return down.size, across.size
 
-    def position(self) -> tuple[Index, Index]:
-        """This warp's place in the grid."""
-        number = Index.of(right_inverse(self.warps)(thread_axis().index // current().chip.lanes))
-        return number % self.counts[0], number // self.counts[0]
+    def first(self, side: Side, count: int, number: int) -> Index:
+        """The first row of this warp's nth atom of A or of B, of which it has `count`."""
+        warp = Index.of(right_inverse(self.warps)(thread_index() // current().chip.lanes))
+        down = self.counts[0]
+        if side is Side.A:
+            return (warp % down + number * down) * self.atom.m
+        return (warp // down % self.counts[1] * count + number) * self.atom.n
 
     def fragment_shape(self, side: Side, shape: tuple[int, ...]) -> tuple[int, int, int]:
         """A lane's values in one atom, and the number of atoms along each mode of a tile."""
@@ -65,7 +68,7 @@ class Arrangement:
 
     def partition(self, side: Side, tile: Tensor) -> Tensor:
         shares = composition(tile, self.layout_tv(side, extents(tile)))
-        part: Tensor = shares[thread_axis().index, :, :, :]
+        part: Tensor = shares[thread_index(), :, :, :]
         return part
 
     def _facts(self, side: Side) -> tuple[Layout, tuple[int, int], tuple[int, int]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fusewright.core.index import Index
-from fusewright.core.swizzle import Swizzle
+from fusewright.core.swizzle import Swizzle, swizzled
 from fusewright.language.indices import is_within, to_value, within
 from fusewright.language.memory import Array
 from fusewright.language.tile.views import View
@@ -24,18 +24,16 @@ class ArrayView:
 
     array: Array
     view: View
-    swizzle: Swizzle | None = None
+    swizzles: tuple[Swizzle, ...] = ()
 
     def address(self, offset: Index) -> Value:
-        true = offset if self.swizzle is None else self.swizzle(offset)
-        return to_value(true, wide=self.array.memory.size >= 2**31)
+        return to_value(swizzled(offset, self.swizzles), wide=self.array.memory.size >= 2**31)
 
     @property
     def widest(self) -> int:
         """The most elements that one access could take, were they contiguous."""
         most = max(current().chip.vector_bytes // self.array.dtype.bytes, 1)
-        if self.swizzle and self.swizzle.bits:
-            most = min(most, 1 << self.swizzle.base)
+        most = min([most, *(1 << each.base for each in self.swizzles if each.bits)])
         alignment = self.view.offset.start.alignment
         return min(most, alignment & -alignment or most)
 

@@ -1,109 +1,190 @@
-"""The layout of a staged tile, and the boxes in which the copy engine brings it."""
+"""Staging by analysis: how a tile gets into shared memory.
+
+Views, transposes, broadcasts and gathers are already in the offsets of a tile's loads. Each load
+that can be copied is staged as it lies, so packed weights stay packed, and the arithmetic is done
+on the way out of shared memory.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-from fusewright.core.dtypes import DType
-from fusewright.core.layout import Layout, make_layout
-from fusewright.core.swizzle import Swizzle, SwizzledLayout
-from fusewright.kernel import ir
+from fusewright.core.index import Axis, Index
+from fusewright.errors import KernelError
 from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
-from fusewright.language.copies import TileTransfer
-from fusewright.language.indices import to_value
-from fusewright.language.tile.tensor import Tensor
-from fusewright.language.tile.tiled_copy import contiguous_mode, extents
-from fusewright.language.tracer import current
+from fusewright.language.tile.shared_tiles import TileShape, flipped
+from fusewright.language.tile.sources import Box, Fetch, Obstacle, Point, TileFunction
+from fusewright.language.tile.tiled_copy import CopyAtom
+from fusewright.target.chip import Chip
 
-_LONGEST_BOX, _MOST_DIMENSIONS = 256, 5
-
-
-def standard_swizzle(dtype: DType) -> Swizzle:
-    """The one that the copy engine writes and group products read."""
-    bits = SWIZZLE_ROWS.bit_length() - 1
-    return Swizzle(bits, (SWIZZLE_UNIT // dtype.bytes).bit_length() - 1, bits)
-
-
-def staged_layout(dtype: DType, shape: tuple[int, ...], fast: int, slots: int) -> SwizzledLayout:
-    """`(rows, columns, slot)`, contiguous along mode `fast`. Long lines are cut into panels."""
-    row, length, lines = SWIZZLE_ROW // dtype.bytes, shape[fast], shape[1 - fast]
-    pitch, period = length if length % row else row, row * SWIZZLE_ROWS
-    panels, panel = length // pitch, -(-lines * pitch // period) * period
-    along = Layout((pitch, panels), (1, panel)) if panels > 1 else Layout(length, 1)
-    modes = (Layout(lines, pitch), along) if fast else (along, Layout(lines, pitch))
-    return SwizzledLayout(
-        standard_swizzle(dtype), make_layout(*modes, Layout(slots, panels * panel))
-    )
+_SHARINGS, _LONGEST_BOX = (1, 2, 4, 8), 256
 
 
 @dataclass(frozen=True)
-class Boxes:
-    """A tile as the copy engine sees it. `order` lists its root's modes, innermost first."""
+class Leaf:
+    """A load that is copied: by each thread, as boxes, or if it is one line, as a whole."""
 
-    order: tuple[int, ...]
-    extents: tuple[int, ...]
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
-
-    def declare(self, tile: Tensor) -> ir.TensorMapped:
-        memory = tile.place.array.memory
-        assert isinstance(memory, ir.Parameter)
-        fields = memory.name, memory.dtype, memory.size, memory.access
-        source = ir.TensorMapped(*fields, self.extents, self.strides, self.box)
-        current().parameters.append(source)
-        return source
-
-    def transfers(
-        self, source: ir.TensorMapped, tile: Tensor, to: Tensor
-    ) -> Iterator[TileTransfer]:
-        fast, sizes = contiguous_mode(tile), extents(tile)
-        starts = [tile.view.axes[mode].position.start for mode in self.order]
-        for along in range(0, sizes[fast], self.box[0]):
-            for line in range(0, sizes[1 - fast], self.box[1]):
-                corner = starts[0] + along, starts[1] + line, *starts[2:]
-                within = to.layout(line, along) if fast else to.layout(along, line)
-                offset = to_value(to.view.offset.start + within)
-                yield TileTransfer(to.place.array, offset, source, list(map(to_value, corner)))
+    fetch: Fetch
+    atom: CopyAtom
+    shape: TileShape
+    sharing: int = 1  # the tile's elements along a line that use the same loaded element
+    width: int = 0  # loaded elements in one thread's copy
+    box: Box | None = None
 
 
-def find_boxes(tile: Tensor) -> Boxes | str:
-    """How the copy engine can bring a tile, or why it cannot."""
-    chip, view, root = current().chip, tile.view, tile.view.root
-    if not chip.bulk_copy:
-        return f"{chip.name} has no copy engine"
-    if root is None or view.limits or len(root.leaves) != len(root.modes):
-        return "it is not a plain box of a tensor with flat modes"
-    fast, sizes = contiguous_mode(tile), extents(tile)
-    order = [_axis_along(tile, mode) for mode in (fast, 1 - fast)]
-    if None in order or order[0] == order[1] or len(root.modes) > _MOST_DIMENSIONS:
-        return "its modes do not step along two of at most five modes of its tensor"
-    others = sorted(set(range(len(root.modes))) - set(order), key=lambda n: root.leaves[n][1])
-    axes = [n for n in (*order, *others) if n is not None]
-    row, unit = SWIZZLE_ROW // tile.dtype.bytes, SWIZZLE_UNIT // tile.dtype.bytes
-    lengths = tuple(root.leaves[n][0] for n in axes)
-    strides = (root.leaves[axes[0]][1], *(_stride(*root.leaves[n], unit) for n in axes[1:]))
-    if strides[0] != 1 or any(stride <= 0 or stride % unit for stride in strides[1:]):
-        return f"its tensor's strides are not 1 and multiples of {SWIZZLE_UNIT} bytes"
-    if sizes[fast] % row or view.axes[axes[0]].position.start.alignment % unit or not root.size:
-        return f"its lines are not aligned multiples of {SWIZZLE_ROW} bytes"
-    lines = sizes[1 - fast]
-    heights = (n for n in range(_LONGEST_BOX, 0, -SWIZZLE_ROWS) if lines % n == 0)
-    height = lines if lines <= _LONGEST_BOX else next(heights, None)
-    if height is None:
-        return f"it has over {_LONGEST_BOX} lines, which are not a multiple of {SWIZZLE_ROWS}"
-    return Boxes(tuple(axes), lengths, strides, (row, height, *[1] * (len(axes) - 2)))
+class Staging:
+    """How tiles of a source travel: by `atom`, or else by the best means. It needs no trace.
+
+    `transposes` says whether their reader can take lines that run along the outer mode. The lines
+    of a `dense` tile have no gaps, so that a layout can describe it.
+    """
+
+    ROW_BYTES = SWIZZLE_ROW  # TMA and wgmma take lines that are multiples of this
+
+    def __init__(
+        self,
+        source: TileFunction,
+        extents: tuple[int, int],
+        chip: Chip,
+        atom: CopyAtom | None = None,
+        *,
+        transposes: bool = True,
+        dense: bool = False,
+    ) -> None:
+        self.source, self._chip, self._wanted, self._dense = source, chip, atom, dense
+        self.shape = TileShape.of(source.dtype, *extents, False, dense).suited_to(chip)
+        self.leaves: list[Leaf] = []
+        self.is_direct = False  # the one leaf is the tile
+        if atom is CopyAtom.VECTOR:
+            return
+        reasons = []
+
+        def takes(fetch: Fetch, transposes: bool, sharings: tuple[int, ...]) -> bool:
+            try:
+                self.leaves.append(self._leaf(fetch, transposes, sharings))
+            except Obstacle as obstacle:
+                reasons.append(f"{fetch}: {obstacle}")
+            return bool(self.leaves)
+
+        if source.plain and takes(source.plain, transposes, (1,)):
+            self.shape, self.is_direct = self.leaves[0].shape, True
+            return
+        for fetch in source.fetches:
+            if {source.outer, source.depth} <= fetch.offset.free:
+                takes(fetch, True, _SHARINGS)
+        if atom and not self.leaves:
+            why = (
+                "; ".join(dict.fromkeys(reasons)) or "it loads nothing that varies along both axes"
+            )
+            raise KernelError(f"this tile cannot travel by CopyAtom.{atom.name}: {why}")
+
+    @property
+    def atom(self) -> CopyAtom:
+        atoms = {leaf.atom for leaf in self.leaves}
+        return CopyAtom.ASYNC if CopyAtom.ASYNC in atoms else next(iter(atoms), CopyAtom.VECTOR)
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(leaf.shape.bytes for leaf in self.leaves)
+
+    def of(self, source: TileFunction) -> Staging:
+        """The same means for another source, whose loads differ only in where they start."""
+        other, fetches = (
+            copy.copy(self),
+            dict(zip(self.source.fetches, source.fetches, strict=True)),
+        )
+        other.source, other.leaves = source, []
+        for leaf in self.leaves:
+            box = leaf.box and self._box(fetches[leaf.fetch], leaf.shape)
+            other.leaves.append(replace(leaf, fetch=fetches[leaf.fetch], box=box))
+        return other
+
+    def _leaf(self, fetch: Fetch, transposes: bool, sharings: tuple[int, ...]) -> Leaf:
+        chip, wanted, source, tile = self._chip, self._wanted, self.source, self.shape
+        turns = (False, True)[: 1 + transposes]
+        if wanted is CopyAtom.TILE or (chip.bulk_copy and wanted is None):
+            try:
+                return self._whole(fetch, turns)
+            except Obstacle:
+                if wanted:
+                    raise
+        if not chip.async_copy:
+            raise Obstacle(f"{chip.name} has no such copies")
+        sizes = sorted(chip.async_copy_bytes, reverse=True)
+        if wanted is None and sizes[0] < chip.vector_bytes:
+            raise Obstacle("a thread's own loads are wider than its copies")
+        widths = [size // fetch.dtype.bytes for size in sizes if size >= fetch.dtype.bytes]
+        for width, transposed, n in ((w, t, n) for w in widths for t in turns for n in sharings):
+            along, length = (source.outer, tile.outer) if transposed else (source.depth, tile.depth)
+            if length % (n * width) == 0 and fetch.has_runs(along, width, n):
+                extents = (length // n, tile.depth) if transposed else (tile.outer, length // n)
+                shape = TileShape.of(fetch.dtype, *extents, transposed, self._dense)
+                return Leaf(fetch, CopyAtom.ASYNC, shape.suited_to(chip), n, width)
+        raise Obstacle(f"it has no aligned runs of {sizes[-1]} bytes along an axis that suits")
+
+    def _whole(self, fetch: Fetch, turns: tuple[bool, ...]) -> Leaf:
+        chip, tile, depth = self._chip, self.shape, self.source.depth
+        if not (chip.bulk_copy or chip.tensor_copy):
+            raise Obstacle(f"{chip.name} has no TMA")
+        unit, start = SWIZZLE_UNIT // fetch.dtype.bytes, fetch.offset - depth.index
+        is_line = tile.outer == 1 and tile.depth == depth.size and depth not in start.free
+        if is_line and chip.bulk_copy and not self._dense and fetch.has_runs(depth, unit):
+            return Leaf(
+                fetch, CopyAtom.TILE, TileShape(fetch.dtype, 1, tile.depth, False, tile.depth)
+            )
+        obstacles = []
+        for transposed in turns:
+            shape = TileShape.of(fetch.dtype, tile.outer, tile.depth, transposed, self._dense)
+            shape = replace(shape, swizzles=(), padding=unit) if chip.tensor_copy else shape
+            try:
+                return Leaf(fetch, CopyAtom.TILE, shape, box=self._box(fetch, shape))
+            except Obstacle as obstacle:
+                obstacles.append(obstacle)
+        raise obstacles[0]
+
+    def _box(self, fetch: Fetch, shape: TileShape) -> Box:
+        along, across = flipped(shape.transposed, self.source.depth, self.source.outer)
+        unit = SWIZZLE_UNIT // fetch.dtype.bytes
+        if not (shape.has_whole_rows and box_height(shape)):
+            raise Obstacle(f"its lines are not multiples of {SWIZZLE_ROW} bytes, in whole boxes")
+        box = fetch.box(along, across, (shape.pitch, shape.lines))
+        if shape.length % shape.pitch and any(along in each.free for each in box.corner[2:]):
+            raise Obstacle("its tiles straddle the end of a run")
+        if box.strides[0] != 1 or any(n <= 0 or n % unit for n in box.strides[1:]):
+            raise Obstacle(f"its strides are not 1 and positive multiples of {SWIZZLE_UNIT} bytes")
+        if box.corner[0].substitute({along: 0}).alignment % unit or Index.of(0) in box.extents:
+            raise Obstacle(f"it is empty, or its lines are not aligned to {SWIZZLE_UNIT} bytes")
+        if shape.padding and (
+            any(at.bounds[0] < 0 for at in box.corner)
+            or any(
+                (at - n).bounds[1] >= 0
+                for at, n in zip(box.corner[2:], box.extents[2:], strict=True)
+            )
+        ):
+            raise Obstacle("a tensor copy has zeros only past the ends of its rows and columns")
+        return box
+
+    def at(
+        self, point: Mapping[Axis, Index], outer: Index | int, depth: Index | int, **options: int
+    ) -> StagedTile:
+        """The tile at a corner of the matrix that `point` chooses, for a `Pipeline`."""
+        return StagedTile(self, point, (Index.of(outer), Index.of(depth)), **options)
 
 
-def _stride(extent: int, stride: int, unit: int) -> int:
-    """No step is taken along a mode of one element, so any stride will do."""
-    return unit if extent == 1 else stride
+@dataclass(frozen=True)
+class StagedTile:
+    staging: Staging
+    point: Point
+    corner: tuple[Index, Index]
+    buffers: int = 1  # computed tiles in use at once; with none, it is computed as it is read
+    held: int = 0  # the most vectors of the next step that a thread loads ahead
+    lag: int = 0  # it arrives so many steps late
+    early: int = False  # it may start to travel before the pause in `Pipeline.start`
 
 
-def _axis_along(tile: Tensor, mode: int) -> int | None:
-    """The mode of its root along which a tile's mode takes single steps."""
-    steps = [axis.position.layout.modes[mode] for axis in tile.view.axes]
-    moving = [n for n, each in enumerate(steps) if each.cosize > 1]
-    if len(moving) == 1 and steps[moving[0]] == Layout(steps[moving[0]].shape):
-        return moving[0]
-    return None
+def box_height(shape: TileShape) -> int:
+    """Lines in each of a panel's boxes, which start at whole periods of the swizzle, or 0."""
+    heights = (n for n in range(_LONGEST_BOX, 0, -SWIZZLE_ROWS) if shape.lines % n == 0)
+    return shape.lines if shape.lines <= _LONGEST_BOX else next(heights, 0)

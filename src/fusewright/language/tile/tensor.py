@@ -10,7 +10,7 @@ from fusewright.core.algebra import Tiler, zipped_divide
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.layout import Layout, Nested, keeps_modes, make_layout
-from fusewright.core.swizzle import SwizzledLayout
+from fusewright.core.swizzle import Swizzle, SwizzledLayout
 from fusewright.kernel import ir
 from fusewright.kernel.ir import Cache
 from fusewright.language.indices import is_within, to_index, to_value
@@ -32,7 +32,9 @@ class Tensor:
 
     def __init__(self, array: Array | Registers | None, layout: Layout | SwizzledLayout) -> None:
         self.array = array
-        self.swizzle = layout.swizzle if isinstance(layout, SwizzledLayout) else None
+        self.swizzles: tuple[Swizzle, ...] = (
+            (layout.swizzle,) if isinstance(layout, SwizzledLayout) else ()
+        )
         self.view = View.of(layout.layout if isinstance(layout, SwizzledLayout) else layout)
 
     @property
@@ -135,7 +137,7 @@ class Tensor:
         if not isinstance(self.array, Array):
             kind = "is in registers" if self.array else "has only coordinates"
             raise error(f"this needs a tensor in global or shared memory, and {self} {kind}")
-        return ArrayView(self.array, self.view, self.swizzle)
+        return ArrayView(self.array, self.view, self.swizzles)
 
     @property
     def is_shared(self) -> bool:

@@ -6,9 +6,8 @@ import math
 from enum import Enum
 
 from fusewright.core.algebra import composition, raked_product, right_inverse, zipped_divide
-from fusewright.core.index import Index
 from fusewright.core.layout import Layout, make_layout
-from fusewright.language.indices import thread_axis
+from fusewright.language.indices import thread_index
 from fusewright.language.tile import access
 from fusewright.language.tile.access import Predicate
 from fusewright.language.tile.tensor import Tensor
@@ -19,7 +18,10 @@ from fusewright.language.tracer import current, error
 class CopyAtom(Enum):
     VECTOR = "vector"  # loads and stores, as wide as is provable
     ASYNC = "async"  # each thread's own copies from global to shared memory, which it awaits
-    TILE = "tile"  # the copy engine's, which only a `Pipeline` can start
+    TILE = "tile"  # TMA's, or gfx1250's tensor copies, which only a `Pipeline` can start
+
+    def __repr__(self) -> str:
+        return self.value
 
 
 def copy(
@@ -58,21 +60,28 @@ class TiledCopy:
     @staticmethod
     def along(tensor: Tensor, atom: CopyAtom = CopyAtom.VECTOR) -> TiledCopy:
         """The one that suits a tile in memory: neighbouring threads have neighbouring vectors."""
-        return coalesced(tensor, current().threads, atom)
+        sizes, fast, threads = extents(tensor), contiguous_mode(tensor), current().threads
+        width = math.gcd(max(current().chip.vector_bytes // tensor.dtype.bytes, 1), sizes[fast])
+        if len(sizes) == 1:
+            return TiledCopy(Layout((threads,)), Layout((width,)), atom)
+        along = math.gcd(sizes[fast] // width, threads & -threads)
+        slow = max((n for n in range(len(sizes)) if n != fast), key=sizes.__getitem__)
+        shape, stride, values = [1] * len(sizes), [0] * len(sizes), [1] * len(sizes)
+        shape[fast], stride[fast], values[fast] = along, 1, width
+        shape[slow], stride[slow] = min(threads // along, sizes[slow]), along
+        return TiledCopy(Layout(tuple(shape), tuple(stride)), Layout(tuple(values)), atom)
 
     def partition(self, tensor: Tensor) -> Tensor:
         """This thread's part: `(value, repeats along mode 0, repeats along mode 1, ...)`."""
-        needed = self.layout_tv.modes[0].size
-        if needed > current().threads:
-            raise error(f"this copy needs {needed} threads, and the block has {current().threads}")
-        return self.part_of(tensor, thread_axis().index)
+        count, thread = self.layout_tv.modes[0].size, thread_index()
+        if count > current().threads:
+            raise error(f"this copy needs {count} threads, and the block has {current().threads}")
 
-    def part_of(self, tensor: Tensor, thread: Index) -> Tensor:
         def share_out(layout: Layout) -> Layout:
             tile, rest = zipped_divide(layout, self.tile).modes
             return make_layout(*composition(tile, self.layout_tv).modes, *rest.modes)
 
-        count, shares = self.layout_tv.modes[0].size, tensor.rearranged(share_out)
+        shares = tensor.rearranged(share_out)
         part: Tensor = shares[(thread % count, *[None] * (len(shares.shape) - 1))]
         return part.limited(thread, count)
 
@@ -93,17 +102,3 @@ def contiguous_mode(tensor: Tensor) -> int:
     """The mode along which neighbours are closest in memory; of equals, the last."""
     steps = [abs(mode(1)) if mode.size > 1 else 0 for mode in tensor.layout.modes]
     return min(reversed(range(len(steps))), key=lambda n: steps[n] or math.inf)
-
-
-def coalesced(tensor: Tensor, threads: int, atom: CopyAtom = CopyAtom.VECTOR) -> TiledCopy:
-    sizes, fast = extents(tensor), contiguous_mode(tensor)
-    widest = max(current().chip.vector_bytes // tensor.dtype.bytes, 1)
-    width = math.gcd(widest, sizes[fast])
-    if len(sizes) == 1:
-        return TiledCopy(Layout((threads,)), Layout((width,)), atom)
-    along = math.gcd(sizes[fast] // width, threads & -threads)
-    slow = max((n for n in range(len(sizes)) if n != fast), key=sizes.__getitem__)
-    shape, stride, values = [1] * len(sizes), [0] * len(sizes), [1] * len(sizes)
-    shape[fast], stride[fast], values[fast] = along, 1, width
-    shape[slow], stride[slow] = min(threads // along, sizes[slow]), along
-    return TiledCopy(Layout(tuple(shape), tuple(stride)), Layout(tuple(values)), atom)

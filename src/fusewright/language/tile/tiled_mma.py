@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 
 from fusewright.core.algebra import right_inverse
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.layout import Layout
 from fusewright.core.scalar import Op
-from fusewright.kernel.atom import MmaAtom, WgmmaAtom
-from fusewright.language.matrices import SharedOperand, WgmmaProduct, await_wgmma, mma, wgmma
-from fusewright.language.threads import lane_reduce
+from fusewright.kernel.atom import MmaAtom, WgmmaAtom, fma_atom
+from fusewright.language.control import Variable
+from fusewright.language.indices import IndexEmitter, thread_index
+from fusewright.language.matrices import WgmmaProduct, await_wgmma, mma, wgmma
+from fusewright.language.threads import lane, lane_read, lane_reduce
 from fusewright.language.tile.access import Registers
-from fusewright.language.tile.operands import load_together, shared_operand
+from fusewright.language.tile.operands import Fragments, Tile
 from fusewright.language.tile.partitions import Arrangement, Side
-from fusewright.language.tile.results import Results
+from fusewright.language.tile.results import (
+    Calling,
+    Epilogue,
+    FragmentShape,
+    Results,
+    check_width,
+    patch_columns,
+    storing,
+)
 from fusewright.language.tile.tensor import Tensor, register_tensor
 from fusewright.language.tile.tiled_copy import extents
 from fusewright.language.tile.views import at_users_line
-from fusewright.language.tracer import current, error
-from fusewright.language.values import Value, fold, join, spread
+from fusewright.language.tracer import current, error, expect
+from fusewright.language.values import Value, compute, fma, fold, join, spread
 
 
 class TiledMma:
@@ -44,15 +55,25 @@ class TiledMma:
         self._is_named = isinstance(atom, MmaAtom | WgmmaAtom)
         if not isinstance(atom, MmaAtom | WgmmaAtom):
             atom = _best_atom(atom if isinstance(atom, tuple) else (atom, atom), grid)
-        if atom not in (*trace.chip.atoms, *trace.chip.group_atoms):
+        if not atom.warp.is_fma and atom not in (*trace.chip.atoms, *trace.chip.group_atoms):
             raise error(f"{trace.chip.name} has no {atom.name}")
         grid = grid or _default_grid(atom, count)
         if isinstance(atom, WgmmaAtom) and not _forms_groups(atom, grid):
             raise error(f"{atom.name} needs runs of {atom.warps} warps along m, unlike {grid}")
         self.atom, self.warps = atom, grid
-        self._warp_atom = atom.warp if isinstance(atom, WgmmaAtom) else atom
+        self._warp_atom = atom.warp
+        self._exchanged = None  # the instruction that takes B first, and so gives the transpose
+        if isinstance(atom, MmaAtom) and atom.warp is not atom:
+            alike = (each for each in trace.chip.atoms if (each.m, each.k) == (atom.m, atom.k))
+            self._exchanged = next(each for each in alike if each.operands == atom.operands[::-1])
         self._arrangement = Arrangement(self._warp_atom, grid)
         self._results = Results(self._arrangement)
+
+    @staticmethod
+    def scratch_bytes(atom: MmaAtom | WgmmaAtom) -> int:
+        """The shared memory that each warp needs for each accumulator that it stores."""
+        dtype = atom.warp.accumulator
+        return atom.warp.m * patch_columns(dtype) * dtype.bytes
 
     @property
     def is_asynchronous(self) -> bool:
@@ -80,149 +101,212 @@ class TiledMma:
     def make_fragment_C(self, shape: tuple[int, int]) -> Tensor:
         """An accumulator of zeros."""
         count, bands, atoms = sizes = self._arrangement.fragment_shape(Side.C, shape)
-        # A group's instruction updates a whole band of rows in place.
-        chunk = count * atoms if self.is_asynchronous else count
-        registers = Registers(self._warp_atom.accumulator, math.prod(sizes), chunk)
+        # wgmma updates a whole band of rows in place.
+        registers = Registers(self._warp_atom.accumulator, math.prod(sizes), count * atoms)
         return Tensor(registers, Layout((count, bands, atoms), (1, count * atoms, count)))
 
     def load_A(self, tile: Tensor) -> Value:
-        """`partition_A(tile).load()`, by matrix loads where they apply. Whole warps take part."""
-        return load_together(self.partition_A(tile))
+        """`partition_A(tile).load()`, by ldmatrix where it applies. Whole warps take part."""
+        return _all_of(Fragments(self._arrangement, Side.A, tile))
 
     def load_B(self, tile: Tensor) -> Value:
-        return load_together(self.partition_B(tile))
+        return _all_of(Fragments(self._arrangement, Side.B, tile))
 
-    def gemm(self, c: Tensor, a: Tensor, b: Tensor, *, accumulate: bool = True) -> None:
-        """Adds `a @ b.T` to an accumulator, or sets it. An operand is a tile or a fragment."""
-        parts = [self._operand(side, each) for side, each in ((Side.A, a), (Side.B, b))]
-        (_, bands, steps), (_, atoms, other_steps) = map(extents, parts)
-        shape = self._warp_atom.c.modes[1].size, bands, atoms
-        if steps != other_steps:
-            depths = [n * self._warp_atom.k for n in (steps, other_steps)]
-            raise error(f"A is {depths[0]} deep, and B is {depths[1]}")
-        dtype = self._warp_atom.accumulator
+    def gemm(
+        self,
+        c: Tensor,
+        a: Tile | Value,
+        b: Tile,
+        *,
+        accumulate: bool = True,
+        depth: int | None = None,
+    ) -> None:
+        """Adds `a @ b.T` to an accumulator, or sets it. An operand is a tile or a fragment.
+
+        A may also be a vector of results. Both operands are zero past `depth`, if it is given.
+        """
+        atom = self._warp_atom
+        for side, operand, dtype in zip("AB", (a, b), atom.operands, strict=True):
+            if (given := getattr(operand, "dtype", dtype)) is not dtype:
+                raise error(f"{side} of {self.atom.name} is {dtype}, not {given}")
+        a = self._results.as_operand(a, self._shape_of(c)[1]) if isinstance(a, Value) else a
+        left, right = (
+            Fragments(self._arrangement, Side.A, a),
+            Fragments(self._arrangement, Side.B, b),
+        )
+        if left.steps != right.steps:
+            raise error(f"A is {left.steps * atom.k} deep, and B is {right.steps * atom.k}")
+        shape, dtype = (atom.c.modes[1].size, left.count, right.count), atom.accumulator
         if extents(c) != shape or not isinstance(c.array, Registers) or c.dtype is not dtype:
             raise error(f"this product needs a fragment of C of {dtype} and {shape}, not {c}")
-        if isinstance(self.atom, WgmmaAtom):
-            products = self._group_products(self.atom, c, a, b, parts[0], accumulate)
-            if not isinstance(products, str):
-                wgmma(self.atom, products)
-                return
-            if self._is_named:
-                raise error(f"{self.atom.name} cannot do this product: {products}")
-            await_wgmma()
-        self._multiply_by_warps(c, *parts, accumulate=accumulate)
+        steps = left.steps if depth is None else min(left.steps, -(-depth // atom.k))
+        with IndexEmitter.current().scope():
+            if isinstance(self.atom, WgmmaAtom):
+                why = self._multiply_by_groups(self.atom, c, left, right, steps, accumulate)
+                if why is None:
+                    return
+                if self._is_named:
+                    raise error(f"{self.atom.name} cannot do this product: {why}")
+                await_wgmma()
+            if not accumulate:
+                c.store(0)
+            self._multiply_by_warps(c, left, right, steps)
 
     def wait(self, pending: int = 0) -> None:
         """Waits for all but the latest `pending` products."""
         if self.is_asynchronous:
             await_wgmma(pending)
 
-    def store(self, results: Value | Tensor, destination: Tensor) -> None:
-        """Moves an accumulator, or a vector in its order, to a whole tile or a fragment of A."""
-        values = results.load() if isinstance(results, Tensor) else results
+    def store(
+        self,
+        results: Value | Tensor | Sequence[Tensor],
+        destination: Tensor | Epilogue | Callable[..., None],
+        *,
+        rows: Sequence[Value] = (),
+    ) -> None:
+        """Moves an accumulator, or a vector in its order, to a whole tile or a fragment of A.
+
+        Or gives an epilogue some accumulators, and then `rows`, which have a value for each row.
+        """
+        if not isinstance(destination, Tensor):
+            matrices = results if isinstance(results, Sequence) else [results]
+            shapes = set(map(self._shape_of, matrices))
+            if len(shapes) != 1 or not callable(destination):
+                raise error("results go to a tensor, or accumulators of one shape to a function")
+            epilogue = destination if isinstance(destination, Epilogue) else Calling(destination)
+            loaded = [each.load() for each in matrices if isinstance(each, Tensor)]
+            self._results.to_epilogue(loaded, rows, shapes.pop(), epilogue)
+            return
+        values = results.load() if isinstance(results, Tensor) else expect(results, Value)
         values = spread(values, destination.dtype, values.width)
         if isinstance(destination.array, Registers):
-            self._results.to_operand(values, self._operand(Side.A, destination))
+            Fragments(self._arrangement, Side.A, destination)
+            self._results.to_fragment(values, destination)
+            return
+        shape = self._arrangement.fragment_shape(Side.C, extents(destination))
+        check_width(values, shape)
+        if destination.is_shared:
+            self.partition_C(destination).store(values)
         else:
-            self._results.to_memory(values, destination)
+            epilogue = storing(destination, (self._warp_atom.m, shape[2] * self._warp_atom.n))
+            self._results.to_epilogue([values], (), shape, epilogue)
 
-    def reduce_rows(self, op: Op, c: Tensor) -> Value:
-        """Combines each whole row of an accumulator, and gives those of this thread's rows."""
-        atom, numbers = self._warp_atom, self._row_numbers(c)
-        rows = [atom.c(lane, 0) % atom.m for lane in range(current().chip.lanes)]
-        lanes = rows.count(0)
-        if self._arrangement.counts[1] != 1 or any(rows[:lanes]):
-            raise error("rows are reduced only if neighbouring lanes of one warp have all of each")
-        values = c.load()
+    def prefetch(self, c: Tensor, epilogue: Epilogue) -> None:
+        """Lets an epilogue start the first loads that it will need when `c` is stored."""
+        self._results.prefetch(self._shape_of(c), epilogue, c.dtype)
+
+    def place(self, c: Tensor, number: int) -> tuple[Index, Index]:
+        """The row and the column, in the block's tile, of an accumulator's nth element."""
+        atom, (count, bands, atoms) = self._warp_atom, self._shape_of(c)
+        at = Index.of(atom.c(thread_index() % current().chip.lanes, number % count))
+        row = self._arrangement.first(Side.A, bands, number // count % bands)
+        column = self._arrangement.first(Side.B, atoms, number // (count * bands))
+        return row + at % atom.m, column + at // atom.m
+
+    def reduce_rows(self, op: Op, c: Tensor, *, lanes: bool = True) -> Value:
+        """Combines each whole row of an accumulator, and gives those of this thread's rows.
+
+        Without `lanes` it combines only this thread's part, and `reduce_lanes` does the rest.
+        """
+        numbers, values = self._row_numbers(c), c.load()
         picks = (
             [n for n, at in enumerate(numbers) if at == row] for row in range(max(numbers) + 1)
         )
-        return join([lane_reduce(op, fold(op, values[each]), lanes) for each in picks])
+        own = join([fold(op, values[each]) for each in picks])
+        return self.reduce_lanes(op, own) if lanes else own
+
+    def reduce_lanes(self, op: Op, rows: Value) -> Value:
+        """Combines the values of all the lanes that share each of this thread's rows."""
+        if self._arrangement.counts[1] != 1:
+            raise error("rows are reduced only if one warp has all of each")
+        atom, distances = self._warp_atom, range(current().chip.lanes.bit_length() - 1)
+        partners = [1 << n for n in distances if atom.c(1 << n, 0) % atom.m == 0]
+        if partners[0] == 1:
+            return join([lane_reduce(op, each, 2 * partners[-1]) for each in rows])
+        for distance in partners:
+            rows = compute(op, rows, lane_read(rows, lane() ^ distance))
+        return rows
 
     def broadcast_rows(self, rows: Value, c: Tensor) -> Value:
         """A value for each of this thread's rows, repeated to match an accumulator's elements."""
         numbers = self._row_numbers(c)
         return spread(rows, rows.dtype, max(numbers) + 1)[numbers]
 
+    def _shape_of(self, c: Tensor | Value) -> FragmentShape:
+        sizes = extents(c) if isinstance(c, Tensor) else ()
+        if len(sizes) != 3 or sizes[0] != self._warp_atom.c.modes[1].size:
+            raise error(f"{c if sizes else 'a vector'} is not a fragment of C")
+        return sizes[0], sizes[1], sizes[2]
+
     def _row_numbers(self, c: Tensor) -> list[int]:
-        atom, sizes = self._warp_atom, extents(c)
-        rows = [atom.c(0, n) % atom.m for n in range(atom.c.modes[1].size)]
-        if len(sizes) != 3 or sizes[0] != len(rows):
-            raise error(f"{c} is not a fragment of C")
+        atom, (count, bands, atoms) = self._warp_atom, self._shape_of(c)
+        rows = [atom.c(0, n) % atom.m for n in range(count)]
         distinct = sorted(set(rows))
-        return [
-            distinct.index(row) + band * len(distinct)
-            for _ in range(sizes[2])
-            for band in range(sizes[1])
-            for row in rows
-        ]
+        own = [distinct.index(row) + band * len(distinct) for band in range(bands) for row in rows]
+        return own * atoms
 
-    def _operand(self, side: Side, operand: Tensor) -> Tensor:
-        atom, sizes = self._warp_atom, extents(operand)
-        layout, dtype = (atom.a, atom.operands[0]) if side is Side.A else (atom.b, atom.operands[1])
-        if operand.dtype is not dtype:
-            raise error(f"{side.value} of {self.atom.name} is {dtype}, not {operand.dtype}")
-        if len(sizes) == 2 and not isinstance(operand.array, Registers):
-            return self._arrangement.partition(side, operand)
-        if len(sizes) != 3 or sizes[0] != layout.modes[1].size:
-            raise error(f"{operand} is neither a tile nor a fragment of {side.value}")
-        return operand
+    def _multiply_by_warps(self, c: Tensor, a: Fragments, b: Fragments, steps: int) -> None:
+        count, indices = extents(c)[0], IndexEmitter.current()
 
-    def _multiply_by_warps(self, c: Tensor, a: Tensor, b: Tensor, *, accumulate: bool) -> None:
-        _, bands, atoms = extents(c)
-        places = [(m, n) for m in range(bands) for n in range(atoms)]
-        sums = {(m, n): c[:, m, n].load() if accumulate else 0.0 for m, n in places}
-        for step in range(extents(a)[2]):
-            lefts, rights = _fragments(a[:, :, step]), _fragments(b[:, :, step])
-            for m, n in places:
-                sums[m, n] = mma(self._warp_atom, lefts[m], rights[n], sums[m, n])
-        for (m, n), total in sums.items():
-            c[:, m, n] = total
+        def add(steps: Sequence[Index | int]) -> None:
+            values = c.load()
+            sums = [values[n : n + count] for n in range(0, values.width, count)]
+            for step in steps:
+                rights = b.load(range(b.count), step)
+                for band in range(a.count):
+                    (left,) = a.load([band], step)
+                    own = slice(band, None, a.count)
+                    sums[own] = map(self._instruction, [left] * b.count, rights, sums[own])
+            c.store(join(sums))
 
-    def _group_products(
-        self, atom: WgmmaAtom, c: Tensor, a: Tensor, b: Tensor, part: Tensor, accumulate: bool
-    ) -> list[WgmmaProduct] | str:
-        """The instructions of a product, or why there are none."""
-        warp, (count, _, atoms), registers = atom.warp, extents(c), c.array
-        assert isinstance(registers, Registers)
-        columns, (down, across) = atoms * warp.n, self._arrangement.position()
-        is_whole = registers.size == c.size and registers.chunk == count * atoms
-        if columns not in atom.widths or not is_whole:
+        # Multiply-adds are too many to write out, unless registers must be indexed.
+        if self._warp_atom.is_fma and not any(isinstance(each.tile, Tensor) for each in (a, b)):
+            with indices.loop(step := indices.axis("step", steps)):
+                add([step.index])
+        else:
+            add(range(steps))
+
+    def _instruction(self, a: Value, b: Value, c: Value) -> Value:
+        atom = self._warp_atom
+        if atom.is_fma:
+            a, b = a.to(atom.accumulator), b.to(atom.accumulator)
+            for k in range(atom.k):
+                c = fma(a[[k, k, k + atom.k, k + atom.k]], b[[k, k + atom.k] * 2], c)
+            return c
+        return mma(self._exchanged, b, a, c) if self._exchanged else mma(atom, a, b, c)
+
+    def _multiply_by_groups(
+        self, atom: WgmmaAtom, c: Tensor, a: Fragments, b: Fragments, steps: int, accumulate: bool
+    ) -> str | None:
+        """Gives the reason, if wgmma cannot do it."""
+        assert isinstance(c.array, Registers)
+        bands: list[Variable] = c.array.variables
+        if (
+            b.count * atom.warp.n not in atom.widths
+            or c.array.size != c.size
+            or len(bands) != a.count
+        ):
             return f"a warp needs a whole fragment of at most {atom.widths[-1]} columns"
-        products = []
-        for step in range(extents(part)[2]):
-            right = self._in_place(atom, b, across * columns, step)
-            if right is None:
-                return "B must be a tile in shared memory, swizzled in rows of 128 bytes"
-            for band, variable in enumerate(registers.variables):
-                first = (down // atom.warps * atom.warps + band * self.warps.modes[0].size) * warp.m
-                left = self._in_place(atom, a, first, step)
-                products.append((variable, left or part[:, band, step], right, step))
-        return [
+        rights = [right for step in range(steps) if (right := b.in_place(atom, 0, step))]
+        if len(rights) < steps:
+            return "B must be a tile in shared memory, swizzled in rows of 128 bytes"
+        products = [
             WgmmaProduct(
                 variable,
-                left if isinstance(left, SharedOperand) else _fragments(left)[0],
+                a.in_place(atom, band, step) or a.load([band], step)[0],
                 right,
                 overwrites=not (accumulate or step),
             )
-            for variable, left, right, step in products
+            for step, right in enumerate(rights)
+            for band, variable in enumerate(bands)
         ]
-
-    def _in_place(
-        self, atom: WgmmaAtom, tile: Tensor, first: Index, step: int
-    ) -> SharedOperand | None:
-        if len(extents(tile)) != 2:
-            return None
-        depth = atom.warp.k
-        return shared_operand(tile, first, step * depth, depth, transposes=atom.transposes)
+        wgmma(atom, products)
+        return None
 
 
-def _fragments(part: Tensor) -> list[Value]:
-    """The vector of each atom."""
-    values = part.load() if isinstance(part.array, Registers) else load_together(part)
-    count = extents(part)[0]
-    return [values[first : first + count] for first in range(0, values.width, count)]
+def _all_of(operand: Fragments) -> Value:
+    numbers = range(operand.count)
+    return join([each for step in range(operand.steps) for each in operand.load(numbers, step)])
 
 
 def _best_atom(operands: tuple[DType, DType], grid: Layout | None) -> MmaAtom | WgmmaAtom:
@@ -233,6 +317,9 @@ def _best_atom(operands: tuple[DType, DType], grid: Layout | None) -> MmaAtom | 
             return group
     atoms = [atom for atom in trace.chip.atoms if atom.operands == operands]
     if not atoms:
+        left, right = (fma_atom(dtype, trace.chip.lanes).accumulator for dtype in operands)
+        if trace.chip.lanes > 1 and left is right is not DType.BOOL:
+            return fma_atom(operands[0], trace.chip.lanes, operands[1])
         names = " and ".join(map(str, dict.fromkeys(operands)))
         raise error(f"{trace.chip.name} has no matrix instruction for {names}")
     return min(atoms, key=lambda atom: (atom.m, -atom.k))

@@ -20,7 +20,7 @@ from fusewright.fusion.attention import FIRST_DOT, PV, ROW_MAX, ROW_SUM, Attenti
 from fusewright.fusion.held import Held, held_in
 from fusewright.fusion.nest import Nest
 from fusewright.schedule.bands import visible_tiles
-from fusewright.schedule.cpu.epilogue import Epilogue
+from fusewright.schedule.cpu.epilogue import CpuEpilogue
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.panel import Panel, Read, copy, lanes_of
 from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling, rounded_up
@@ -228,5 +228,5 @@ class _Block:
                 _ONLY, row, lang.select(total.eq(total) | most.eq(math.inf), most, math.nan)
             )
         per_row = {ROW_MAX: self.row_max, ROW_SUM: self.row_sum}
-        epilogue = Epilogue(emitter, found.value, found.place, found.row, found.column, per_row)
+        epilogue = CpuEpilogue(emitter, found.value, found.place, found.row, found.column, per_row)
         epilogue.store_turned(self.columns, self.rows, {PV: self.pv})

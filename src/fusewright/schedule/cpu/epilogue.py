@@ -17,7 +17,7 @@ from fusewright.schedule.vectors import vector_index
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class CpuEpilogue:
     """`value` is stored at `place`. Held tensors are given by their numbers."""
 
     emitter: Emitter

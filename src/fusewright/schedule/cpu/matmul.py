@@ -17,7 +17,7 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import point_at, size_of
 from fusewright.fusion.thin import Statistic, ThinMatmul
 from fusewright.schedule.cpu.blocking import Blocking, OperandFacts, Problem
-from fusewright.schedule.cpu.epilogue import Epilogue
+from fusewright.schedule.cpu.epilogue import CpuEpilogue
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.panel import Panel, Read, copy, lanes_of
 from fusewright.schedule.cpu.prefetch import Prefetcher
@@ -103,7 +103,7 @@ class _Block:
             each.packed(self.blocking.steps[1], config.kept)
             for each in _operands(matmul, of_columns=config.streams_columns)
         ]
-        self.epilogue = Epilogue(emitter, matmul.value, matmul.place, matmul.row, matmul.column)
+        self.epilogue = CpuEpilogue(emitter, matmul.value, matmul.place, matmul.row, matmul.column)
         self.is_turned = self.blocking.streams_vectors != config.streams_columns
         self.ends_tiles = self.blocking.chunk >= matmul.depth.size and not self.is_turned
 

@@ -11,7 +11,7 @@ from fusewright.fusion.held import held
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
-from fusewright.schedule.cpu.epilogue import Epilogue
+from fusewright.schedule.cpu.epilogue import CpuEpilogue
 from fusewright.schedule.cpu.matrix import Matrix, jumps
 from fusewright.schedule.cpu.panel import lanes_of
 from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling
@@ -67,7 +67,7 @@ class Transposing:
             panels[number] = turned(emitter, matrix, load.dtype.wide, (rows, columns))
             stand_ins[load] = held(number, load.dtype, (row, column))
         value = e.substitute(rewrite(nest.value, replaced=stand_ins), point)
-        Epilogue(emitter, value, place, row, column).store(rows, columns, panels)
+        CpuEpilogue(emitter, value, place, row, column).store(rows, columns, panels)
 
 
 def _crosswise(nest: Nest, row: Axis) -> list[e.Element]:

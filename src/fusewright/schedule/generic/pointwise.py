@@ -61,7 +61,7 @@ class Pointwise:
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         emitter.frame.wait()
         block = emitter.bind("block", lang.block(), self.blocks(nest))
-        thread = emitter.bind("thread", lang.thread(), self.threads)
+        thread = emitter.thread
         first, total = (block * self.threads + thread) * self.repeats, self._vectors(nest)
         repeat, whole, tail = emitter.axis("repeat", self.repeats), *divmod(self.line, self.width)
         per_line = whole + bool(tail)

@@ -46,7 +46,7 @@ class Reduction:
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         emitter.frame.wait()
         block = emitter.bind("block", lang.block(), self.blocks(nest))
-        thread = emitter.bind("thread", lang.thread(), self.threads)
+        thread = emitter.thread
         team = Team.of(thread, self.team, interleaved=self.interleaved, width=self.width)
         sharing, groups = self.splits * self.column_blocks, size_of(nest.rows) // self.registers
         repeat = emitter.axis("repeat", self.repeats)

@@ -44,7 +44,7 @@ class Selection:
         emitter.frame.wait()
         rows = nest.axes[:-1]
         point = point_at(emitter.bind("block", lang.block(), size_of(rows)), rows)
-        team = Team.of(emitter.bind("thread", lang.thread(), self.threads), self.threads)
+        team = Team.of(emitter.thread, self.threads)
         pick = _pick(e.substitute(nest.value, point))
         assert pick is not None
         hoist(emitter, [pick.ranking.body], team)

@@ -8,9 +8,10 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.ranges import integer_range
-from fusewright.kernel.atom import WgmmaAtom
-from fusewright.schedule.gpu.engines import Atom, fma_atom, warp_atom
+from fusewright.kernel.atom import MmaAtom, WgmmaAtom, fma_atom
 from fusewright.target.chip import Chip
+
+Atom = MmaAtom | WgmmaAtom
 
 _SIXTEEN_BITS = (DType.F16, DType.BF16)
 _DEEPEST_INTEGER_SUM = 1 << 15  # of products of bytes, that an int32 is sure to hold
@@ -24,7 +25,7 @@ def choose_atom(
     sides = [[_exact_types(value) for value in side] for side in (lefts, rights)]
 
     def suits(atom: Atom) -> bool:
-        warp = warp_atom(atom)
+        warp = atom.warp
         if warp.accumulator.is_float:
             # Groups keep only about 14 bits of a sum of 8-bit floats.
             coarse = isinstance(atom, WgmmaAtom) and warp.operand.bits == 8
@@ -37,7 +38,7 @@ def choose_atom(
         )
 
     def cost(atom: Atom) -> tuple[int, int]:
-        operands = warp_atom(atom).operands
+        operands = atom.warp.operands
         conversions = sum(
             d is not types[0] for d, side in zip(operands, sides, strict=True) for types in side
         )
@@ -45,6 +46,13 @@ def choose_atom(
 
     atoms: list[Atom] = [*chip.group_atoms, *chip.atoms]
     return min(filter(suits, atoms), key=cost, default=None) or fma_atom(total.wide, chip.lanes)
+
+
+def transposes(atom: Atom, chip: Chip) -> bool:
+    """Whether it is well fed from a tile whose lines run across K."""
+    if isinstance(atom, WgmmaAtom):
+        return atom.transposes
+    return atom.is_fma or (chip.matrix_loads and atom.operand.bits == 16)
 
 
 def as_operand(value: e.Expr, dtype: DType) -> e.Expr:

@@ -1,9 +1,8 @@
-"""The matmul schedule: a pipelined loop over depth, for any atom and any kind of copy."""
+"""The matmul schedule: a pipelined loop over K, for any atom and any kind of copy."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,17 +12,25 @@ from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.gpu.engines import Atom, Engine, Shape, is_fma, transposes, warp_atom
+from fusewright.schedule.gpu.atoms import Atom, transposes
+from fusewright.schedule.gpu.epilogue import TileStore
+from fusewright.schedule.gpu.operands import Operand, copied_from
 from fusewright.schedule.gpu.order import TileOrder
-from fusewright.schedule.gpu.results import TileStore, staging_bytes
-from fusewright.schedule.gpu.rings import Corner, Ring, await_commits, await_slabs, commit
 from fusewright.schedule.gpu.splits import gathered
-from fusewright.schedule.gpu.staging import Copy, Operand, Staging, stage
-from fusewright.schedule.gpu.swizzle import TileShape
 from fusewright.schedule.liveness import leave_if_dead
 from fusewright.target.chip import Chip
 
 _EARLY_EPILOGUE = 64  # accumulators up to which the epilogue's loads start before the main loop
+_MOST_HELD = 8  # vectors of the next tile in one thread's registers
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A block's tile of results, and the warps along each of its sides."""
+
+    rows: int
+    columns: int
+    warps: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -41,10 +48,10 @@ class TiledMatmul:
     shape: Shape
     depth: int  # of a step
     stages: int
-    splits: int  # blocks that share a tile's depth
+    splits: int  # of split-K: blocks that share a tile
     order: TileOrder
     product: Product = field(repr=False)
-    copies: tuple[Copy | None, Copy | None] = (None, None)  # by default, the best that works
+    copies: tuple[lang.CopyAtom | None, ...] = (None, None)  # by default, the best that works
     resident_blocks: int = 1
 
     @property
@@ -64,43 +71,36 @@ class TiledMatmul:
         return self.product.matmul.batch.size * math.prod(self.grid) * self.splits
 
     @cached_property
-    def stagings(self) -> dict[tuple[int, Operand], Staging]:
+    def stagings(self) -> dict[tuple[int, Operand], lang.Staging]:
         """By side and operand; siblings may share one."""
-        product, outers = self.product, (self.shape.rows, self.shape.columns)
-        dtypes, flips = warp_atom(product.atom).operands, transposes(product.atom, product.chip)
+        chip, outers = self.product.chip, (self.shape.rows, self.shape.columns)
+        flips = transposes(self.product.atom, chip)
         return {
-            (side, operand): stage(
-                operand,
-                TileShape(dtypes[side], outers[side], self.depth),
-                product.chip,
-                self.copies[side],
-                transposes=flips,
+            (side, operand): lang.Staging(
+                operand, (outers[side], self.depth), chip, self.copies[side], transposes=flips
             )
-            for pair in product.operands
+            for pair in self.product.operands
             for side, operand in enumerate(pair)
         }
 
-    def computed_tiles(self, side: int, staging: Staging) -> int:
-        """An operand that is computed makes a round trip, unless one warp alone needs each part."""
+    def buffers(self, side: int, staging: lang.Staging) -> int:
+        """A computed tile goes through shared memory, unless each part is for one warp alone."""
         atom = self.product.atom
-        alone = side == 0 and self.shape.warps[1] == 1 and staging.leaves and not is_fma(atom)
+        alone = side == 0 and self.shape.warps[1] == 1 and staging.leaves and not atom.warp.is_fma
         return 0 if staging.is_direct or alone else 2 if isinstance(atom, WgmmaAtom) else 1
 
     @property
     def shared_bytes(self) -> int:
-        atom = warp_atom(self.product.atom)
         rings = sum(
-            self.stages * each.stage_bytes
-            + self.computed_tiles(side, each) * each.shape.bytes
-            + 128
+            self.stages * each.stage_bytes + self.buffers(side, each) * each.shape.bytes + 128
             for (side, _), each in self.stagings.items()
         )
-        boards = len(self.product.operands) * math.prod(self.shape.warps)
-        return rings + boards * staging_bytes(atom.m, atom.accumulator.bytes)
+        scratches = len(self.product.operands) * math.prod(self.shape.warps)
+        return rings + scratches * lang.TiledMma.scratch_bytes(self.product.atom)
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
-        matmul, shape = self.product.matmul, self.shape
-        thread = emitter.bind("thread", lang.thread(), self.threads)
+        matmul, shape, steps = self.product.matmul, self.shape, self.steps
+        mma = lang.TiledMma(self.product.atom, shape.warps)
         block = self.order.block(emitter, self.blocks())
         batch, tile, split = unflatten(
             block, (matmul.batch.size, math.prod(self.grid), self.splits)
@@ -109,106 +109,60 @@ class TiledMatmul:
         firsts, point = (row * shape.rows, column * shape.columns), {matmul.batch: batch}
         box = {matmul.row: (firsts[0], shape.rows), matmul.column: (firsts[1], shape.columns)}
         leave_if_dead(emitter, matmul.place.substitute(point), box)
-        engine = shape.engine(emitter, self.product.atom, thread)
+        options = {key: self._options(emitter, *key) for key in self.stagings}
 
-        def corner(side: int) -> Corner:
-            return lambda step: (firsts[side], (split * self.steps + step) * self.depth)
+        def tiles(step: lang.Value) -> list[lang.StagedTile]:
+            k = (split * steps + emitter.index_of(step)) * self.depth
+            stagings = self.stagings.items()
+            return [each.at(point, firsts[key[0]], k, **options[key]) for key, each in stagings]
 
-        rings = {
-            (side, operand): Ring(
-                emitter,
-                f"{'ab'[side]}{number}_",
-                staging,
-                thread=thread,
-                point=point,
-                corner=corner(side),
-                stages=self.stages,
-                results=self.computed_tiles(side, staging),
-            )
-            for number, ((side, operand), staging) in enumerate(self.stagings.items())
-        }
-        results = TileStore(
-            engine, matmul.value, matmul.place, (matmul.row, matmul.column), firsts, point
+        # An asynchronous product still reads the last step's tiles while the next one starts.
+        late = mma.is_asynchronous and self.stages > 1
+        pipeline = lang.Pipeline(
+            tiles, steps, stages=self.stages, keep=int(late), starts=False, refills=not late
         )
-        ahead = self.steps if self.steps <= self.stages else self.stages - 1
-        _fill_pipeline(emitter, list(rings.values()), ahead)
-        if engine.bands * engine.width * len(matmul.dots) <= _EARLY_EPILOGUE and self.splits == 1:
-            results.prefetch()
-        sums = self._main_loop(engine, rings, ahead)
-        if self.splits == 1:
-            results.store(dict(enumerate(sums)))
-        else:
-            self._join_splits(engine, results, sums, block)
-
-    def _main_loop(
-        self, engine: Engine, rings: dict[tuple[int, Operand], Ring], ahead: int
-    ) -> list[list[lang.Value]]:
-        emitter, every = engine.emitter, list(rings.values())
-        totals = [engine.zeros() for _ in self.product.operands]
-        step = emitter.axis("step", self.steps)
+        pipeline.start(pause=emitter.frame.wait)
+        totals = [mma.make_fragment_C((shape.rows, shape.columns)) for _ in matmul.dots]
+        axes = matmul.row, matmul.column
+        results = TileStore(emitter, matmul.value, matmul.place, axes, firsts, point)
+        if sum(each.size for each in totals) <= _EARLY_EPILOGUE and self.splits == 1:
+            mma.prefetch(totals[0], results)
         # Fragments in registers must not change under a product that is still running.
-        pending = (
-            0 if any(not r.staging.is_direct and not r.results for r in every) else len(totals)
+        in_registers = any(
+            not (each.is_direct or options[key]["buffers"]) for key, each in self.stagings.items()
         )
+        with emitter.loop(step := emitter.axis("step", steps)):
+            staged = dict(zip(self.stagings, pipeline.wait(step.index), strict=True))
+            for total, (a, b) in zip(totals, self.product.operands, strict=True):
+                mma.gemm(total, staged[0, a], staged[1, b], depth=matmul.depth.size)
+            mma.wait(len(totals) if late and not in_registers else 0)
+            if late:
+                pipeline.release(step.index)
+        mma.wait()
+        if self.splits == 1:
+            results.store(mma, dict(enumerate(totals)))
+        else:
+            self._join_splits(mma, totals, results, block)
 
-        def refill() -> None:
-            if ahead < self.steps:
-                with emitter.when(emitter.below(step.index + ahead, self.steps)):
-                    early = emitter.bind("early", emitter.index(step.index), self.steps - ahead)
-                    for ring in every:
-                        ring.request(early + ahead)
-            commit(every)
-
-        with emitter.loop(step):
-            await_commits(every, ahead - 1)
-            await_slabs(every, ahead - 1, emitter.below(step.index + ahead - 1, self.steps))
-            if not engine.is_asynchronous:
-                refill()
-            tiles = {key: ring.receive(step.index) for key, ring in rings.items()}
-            if self.steps > 1:
-                with emitter.when(emitter.below(step.index + 1, self.steps)):
-                    done = emitter.bind("done", emitter.index(step.index), self.steps - 1)
-                    for ring in every:
-                        ring.prefetch(done + 1)
-            for total, (left, right) in zip(totals, self.product.operands, strict=True):
-                depth = min(self.depth, self.product.matmul.depth.size)
-                engine.multiply(total, tiles[0, left], tiles[1, right], depth)
-            if engine.is_asynchronous:
-                engine.finish(pending)
-                refill()
-        engine.finish()
-        return [[band.get() for band in total] for total in totals]
+    def _options(self, emitter: Emitter, side: int, operand: Operand) -> dict[str, int]:
+        """Constants and inputs start to travel before the previous launch ends."""
+        staging = self.stagings[side, operand]
+        return {
+            "buffers": self.buffers(side, staging),
+            "held": 0 if operand.jumps(operand.depth) else _MOST_HELD,
+            "early": emitter.chip.dependent_launch
+            and not emitter.frame.waited
+            and all(map(emitter.frame.may_read, copied_from(staging))),
+        }
 
     def _join_splits(
-        self, engine: Engine, results: TileStore, sums: list[list[lang.Value]], block: Index
+        self, mma: lang.TiledMma, totals: list[lang.Tensor], results: TileStore, block: Index
     ) -> None:
-        whole = lang.join([band for total in sums for band in total])
-        with gathered(engine, whole, block, self.splits) as each_part:
-            results.prefetch()
-            total = lang.Variable(lang.spread(0, whole.dtype, whole.width))
-            each_part(lambda part: total.set(total.get() + part))
-            joined, count = total.get(), engine.bands
-            bands = [joined[n : n + engine.width] for n in range(0, whole.width, engine.width)]
-            results.store({n: bands[n * count : (n + 1) * count] for n in range(len(sums))})
-
-
-def _fill_pipeline(emitter: Emitter, rings: Sequence[Ring], ahead: int) -> None:
-    """Constants and inputs start to travel before the previous launch ends."""
-    frame = emitter.frame
-    early = [
-        ring
-        for ring in rings
-        if emitter.chip.dependent_launch
-        and all(each.is_constant or each in frame.overlap.settled for each in ring.staging.sources)
-    ]
-    for step in range(ahead):
-        for ring in early:
-            ring.request(Index.of(step))
-    frame.wait()
-    for step in range(ahead):
-        for ring in rings:
-            if ring not in early:
-                ring.request(Index.of(step))
-        commit(rings)
-    for ring in rings:
-        ring.prefetch(Index.of(0))
+        whole, size = lang.join([each.load() for each in totals]), totals[0].size
+        with gathered(results.emitter, whole, block, self.splits) as each_part:
+            mma.prefetch(totals[0], results)
+            joined = lang.Variable(lang.spread(0, whole.dtype, whole.width))
+            each_part(lambda part: joined.set(joined.get() + part))
+            for number, total in enumerate(totals):
+                total.store(joined.get()[number * size : (number + 1) * size])
+            results.store(mma, dict(enumerate(totals)))

@@ -7,18 +7,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Dot, Matmul, long_sums
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
-from fusewright.kernel.ir import SWIZZLE_ROW
 from fusewright.schedule.gpu.atoms import as_operand, choose_atom
-from fusewright.schedule.gpu.engines import Shape, is_fma, warp_atom
-from fusewright.schedule.gpu.matmul import Product, TiledMatmul
+from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
+from fusewright.schedule.gpu.operands import Operand, repacked
 from fusewright.schedule.gpu.order import TileOrder
-from fusewright.schedule.gpu.staging import Copy, Operand, repacked
 from fusewright.target.chip import Chip
 
 _MOST_ACCUMULATORS, _MOST_STAGES, _OTHER_REGISTERS = 128, 12, 56
@@ -49,9 +48,7 @@ def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
         lefts, rights = [d.left for d in matmul.dots], [d.right for d in matmul.dots]
         total = max((each.dtype for each in long_sums(nest)), key=lambda dtype: dtype.bits)
         atom = choose_atom(lefts, rights, total, matmul.depth.size, chip)
-        sides = zip(
-            (lefts, rights), (matmul.row, matmul.column), warp_atom(atom).operands, strict=True
-        )
+        sides = zip((lefts, rights), (matmul.row, matmul.column), atom.warp.operands, strict=True)
         left, right = (
             [repacked(Operand(as_operand(v, dtype), outer, matmul.depth), dtype) for v in values]
             for values, outer, dtype in sides
@@ -69,7 +66,7 @@ def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
 
 def _tiles(product: Product) -> Iterator[tuple[Shape, int]]:
     """A step is a swizzle row deep, or two where one would be too little work for its waits."""
-    row = SWIZZLE_ROW // warp_atom(product.atom).operand.bytes
+    row = lang.Staging.ROW_BYTES // product.atom.warp.operand.bytes
     deep = isinstance(product.atom, WgmmaAtom) and product.matmul.depth.size >= 8 * row
     for shape in _shapes(product):
         yield shape, row
@@ -78,13 +75,13 @@ def _tiles(product: Product) -> Iterator[tuple[Shape, int]]:
 
 
 def _shapes(product: Product) -> Iterator[Shape]:
-    atom, warp, matmul = product.atom, warp_atom(product.atom), product.matmul
+    atom, warp, matmul = product.atom, product.atom.warp, product.matmul
     if isinstance(atom, WgmmaAtom):
         stacks = ((1, 1), (2, 1), (3, 1), (2, 2))
         layouts = [(groups * atom.warps, 1, bands) for groups, bands in stacks]
     else:
         layouts = [(2, 1, 1), (2, 2, 1), (2, 2, 2), (4, 1, 2), (4, 2, 2), (2, 2, 4), (2, 4, 4)]
-    most = _MOST_ACCUMULATORS // (2 if is_fma(atom) else 1) * 4 // warp.accumulator.bytes
+    most = _MOST_ACCUMULATORS // (2 if atom.warp.is_fma else 1) * 4 // warp.accumulator.bytes
     for down, across, bands in layouts:
         for columns in _WIDTHS:
             shape = Shape(down * bands * warp.m, columns, (down, across))
@@ -102,7 +99,9 @@ def _accumulators(product: Product, shape: Shape) -> int:
 def _with_tensor_copies(config: TiledMatmul) -> TiledMatmul:
     """Asks for them on each side that can have them."""
     for side in range(2 * config.product.chip.tensor_copy):
-        left, right = (Copy.TENSOR if n == side else copy for n, copy in enumerate(config.copies))
+        left, right = (
+            lang.CopyAtom.TILE if n == side else copy for n, copy in enumerate(config.copies)
+        )
         with suppress(KernelError):
             if (wanted := replace(config, copies=(left, right))).stagings:
                 config = wanted
@@ -111,7 +110,7 @@ def _with_tensor_copies(config: TiledMatmul) -> TiledMatmul:
 
 def _least_splits(product: Product) -> int:
     """A very deep sum is made in blocks, since rounding errors pile up in one accumulator."""
-    warp, depth = warp_atom(product.atom), product.matmul.depth.size
+    warp, depth = product.atom.warp, product.matmul.depth.size
     longest = _LONGEST_SUM * (1 if warp.operand.bits >= 32 else 8)
     if warp.accumulator is not DType.F32 or depth <= longest:
         return 1
@@ -119,7 +118,7 @@ def _least_splits(product: Product) -> int:
 
 
 def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmul]:
-    chip, warp = product.chip, warp_atom(product.atom)
+    chip, warp = product.chip, product.atom.warp
     base = TiledMatmul(shape, depth, 0, 1, TileOrder(8, chip.chiplets), product)
     base = _with_tensor_copies(base)
     per_stage = sum(staging.stage_bytes for staging in base.stagings.values())
@@ -131,7 +130,7 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
         if splits > least and (crowded or base.steps % splits or base.steps < 4 * splits):
             continue
         steps, seen = -(-base.steps // splits), set()
-        # Blocks that could share a processor will, even while others are idle.
+        # Blocks that could share an SM will, even while others are idle.
         for resident in range(min(3, -(-base.blocks() * splits // chip.processors)), 0, -1):
             room = (chip.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
             stages = min((room - base.shared_bytes) // max(per_stage, 1), steps, _MOST_STAGES)
@@ -145,13 +144,13 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
 
 
 def clocks(config: TiledMatmul) -> float:
-    """A rough model of the time that a config takes, in the clocks of one processor."""
+    """A rough model of the time that a config takes, in the clocks of one SM."""
     product, shape, chip = config.product, config.shape, config.product.chip
-    warp, area = warp_atom(product.atom), shape.rows * shape.columns * len(product.operands)
-    rows_deep = config.depth * warp.operand.bytes // SWIZZLE_ROW
+    warp, area = product.atom.warp, shape.rows * shape.columns * len(product.operands)
+    rows_deep = config.depth * warp.operand.bytes // lang.Staging.ROW_BYTES
     if isinstance(product.atom, WgmmaAtom):
         arithmetic = rows_deep * max(area / 32, shape.rows * (64 + shape.columns) / 64)
-    elif is_fma(product.atom):
+    elif product.atom.warp.is_fma:
         arithmetic = area * config.depth / 128 * (1 + 24 / _accumulators(product, shape))
     else:
         fragments = shape.rows * shape.warps[1] + shape.columns * shape.warps[0]
@@ -159,7 +158,7 @@ def clocks(config: TiledMatmul) -> float:
     stagings = config.stagings.values()
     for staging in stagings:
         if not staging.is_direct:
-            slow = staging.copy is Copy.THREADS
+            slow = not staging.leaves
             arithmetic += staging.shape.outer * config.depth / (6 if slow else 16)
     arithmetic *= max(1, 128 / config.threads / config.resident_blocks)
 

@@ -1,4 +1,4 @@
-"""Blocks that share one tile of results meet in global memory, within the launch."""
+"""Split-K's reduction: blocks that share a tile of results meet in global memory."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.fusion.buffer import Role
+from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Own
-from fusewright.schedule.gpu.engines import Engine
 
 _WIDTH, _MOST_IN_FLIGHT = 4, 160  # values
 
@@ -19,37 +19,44 @@ Visit = Callable[[lang.Value], None]
 
 @contextmanager
 def gathered(
-    engine: Engine, part: lang.Value, block: Index, splits: int
+    emitter: Emitter, part: lang.Value, block: Index, splits: int
 ) -> Iterator[Callable[[Visit], None]]:
     """Each warp stores its part, and the last of a tile's to do so runs the `with` block.
 
     That gets a function that visits every split's part, always in the same order.
     """
-    emitter, lanes, warps = engine.emitter, engine.emitter.chip.lanes, engine.warp.bounds[1] + 1
+    lanes = emitter.chip.lanes
+    warp, lane, warps = (
+        emitter.thread // lanes,
+        emitter.thread % lanes,
+        lang.threads_per_block() // lanes,
+    )
     tiles, count = (block.bounds[1] + 1) // splits, -(-part.width // _WIDTH) * _WIDTH
     size = tiles * splits * warps * lanes * count
-    board = emitter.frame.array(Own(Role.TEMPORARY, "partials", part.dtype, size))
+    partials = emitter.frame.array(Own(Role.TEMPORARY, "partials", part.dtype, size))
     counters = emitter.frame.array(Own(Role.COUNTER, "arrived", DType.U32, tiles * warps))
-    mine = block // splits * warps + engine.warp
+    mine = block // splits * warps + warp
 
     def starts(split: Index) -> dict[int, Index]:
-        first = (mine * splits + split) * lanes * count + engine.lane * _WIDTH
+        first = (mine * splits + split) * lanes * count + lane * _WIDTH
         return {n: first + n * lanes for n in range(0, count, _WIDTH)}
 
     def each_part(visit: Visit) -> None:
         split = emitter.axis("split", splits)
         with emitter.loop(split, unroll=max(1, min(splits, _MOST_IN_FLIGHT // count))):
             pieces = (
-                emitter.load(board, start, min(_WIDTH, part.width - n), cache=lang.Cache.COHERENT)
+                emitter.load(
+                    partials, start, min(_WIDTH, part.width - n), cache=lang.Cache.COHERENT
+                )
                 for n, start in starts(split.index).items()
             )
             visit(lang.join(list(pieces)))
 
     for n, start in starts(block % splits).items():
-        board.store(emitter.index(start), part[n : n + _WIDTH], alignment=_WIDTH)
+        partials.store(emitter.index(start), part[n : n + _WIDTH], alignment=_WIDTH)
     lang.barrier(warp_only=True)
     is_last = lang.Variable(lang.literal(0, DType.I32))
-    with emitter.when(emitter.below(engine.lane, 1)):
+    with emitter.when(emitter.below(lane, 1)):
         is_last.set(counters.arrive(emitter.index(mine), splits).to(DType.I32))
     lang.barrier(warp_only=True)
     with emitter.when(lang.lane_read(is_last.get(), 0).eq(1)):

@@ -24,7 +24,7 @@ from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import product
 from fusewright.schedule.emitter import Emitter, all_of, masked
 from fusewright.schedule.generic.team import Team
-from fusewright.schedule.gpu.matvec.feed import BulkFeed, DirectFeed, Part, Starts
+from fusewright.schedule.gpu.matvec.feed import Feed, Starts
 from fusewright.schedule.gpu.matvec.packing import Lines, Packing, Weights
 from fusewright.schedule.gpu.matvec.reader import Reader
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
@@ -93,27 +93,29 @@ class MatvecKernel:
         emitter, shares = self.emitter, self.shares
         self._leave_if_dead()
         steps = shares.steps(self.contraction, self.packing)
-        self.feed = (
-            BulkFeed(emitter, self.parts, self.warp, shares.stages, shares.chunks)
-            if emitter.chip.bulk_copy
-            else DirectFeed(emitter)
-        )
-        self.reader = Reader(self.feed, self.tiling, self.lane, shares.chunks)
+        pieces: dict[Index, _Piece] = {}  # of the first steps
+
+        def starts(step: Index) -> Starts:
+            return (pieces.get(step) or self._piece(step)).starts
+
+        self.feed = Feed(emitter, self.parts, starts, steps, shares.stages, shares.chunks)
+        self.reader, pipeline = Reader(self.feed, self.tiling, self.lane), self.feed.pipeline
         choices = [e.index_value(s.matrix.substitute(self.batch)) for s in self.packing.streams]
         # The next launch's weights must not overtake these, so it starts after the last request.
         refills = steps - shares.stages
         if not all(map(emitter.frame.may_read, e.tensors(*choices))):
             emitter.frame.wait(release=not refills)
         hoist(emitter, choices, self.team)
-        pieces = [self._piece(Index.of(stage)) for stage in range(shares.stages)]
-        for stage, piece in enumerate(pieces):
-            self.feed.request(Index.of(stage), piece.starts)
+        pieces |= {step: self._piece(step) for step in map(Index.of, range(shares.stages))}
+        first = pieces[Index.of(0)]
+        if pipeline:
+            pipeline.start()
 
         epilogue = MatvecEpilogue(self)
         for _ in range(2):  # what can be read before the wait, and then the rest
             uniform = (loop for loop in self.nest.loops if loop.free <= self.batch.keys())
             hoist(emitter, [e.substitute(loop, self.batch) for loop in uniform], self.team)
-            hoist(emitter, self._operands(pieces[0].slice if steps == 1 else None), self.team)
+            hoist(emitter, self._operands(first.slice if steps == 1 else None), self.team)
             hoist(emitter, list(epilogue.values.values()))
             emitter.frame.wait(release=not refills)
 
@@ -121,14 +123,12 @@ class MatvecKernel:
         totals = {key: [lang.Variable(zero) for _ in self.sums] for key in self.outputs}
         step = emitter.axis("step", steps)
         with emitter.loop(step):
-            piece = self._piece(step.index) if steps > 1 else pieces[0]
+            piece = self._piece(step.index) if steps > 1 else first
             for key, sums in self._multiply(step.index, piece).items():
                 for total, part in zip(totals[key], sums, strict=True):
                     total.set(masked(piece.exists, total.get() + part, total.get()))
-            if refills:
-                with emitter.when(emitter.below(step.index, refills)):
-                    later = step.index + shares.stages
-                    self.feed.request(later, self._piece(later).starts)
+            if refills and pipeline:
+                pipeline.release(step.index)
                 with emitter.when(emitter.index(step.index).eq(refills - 1)):
                     lang.launch_dependents()
         epilogue.emit({key: [each.get() for each in sums] for key, sums in totals.items()})
@@ -172,7 +172,7 @@ class MatvecKernel:
             moved = lang.minimum(emitter.index(first), packing.chunks - length)
             skipped = emitter.bind("skipped", emitter.index(first) - moved, overhang + 1)
             first = emitter.bind("first", moved, packing.chunks - length + 1)
-        starts: dict[Part, tuple[Index, ...]] = {}
+        starts: Starts = {}
         for stream, tile in self.parts:
             point = self.batch | {self.contraction.slice: slice_}
             matrix, which = (
@@ -182,11 +182,10 @@ class MatvecKernel:
             hoist(emitter, [e.index_value(matrix)], self.team)
             if isinstance(stream, Lines):
                 along = first * (stream.per_chunk // TILE_ROWS)
-                point |= {stream.row: which * TILE_ROWS, stream.along: along}
-                starts[stream, tile] = tuple(each.substitute(point) for each in stream.box.corner)
+                starts[stream, tile] = point, which * TILE_ROWS, along
             else:
                 chunk = (matrix * packing.tiles + which) * packing.chunks + first
-                starts[stream, tile] = (chunk * stream.per_chunk,)
+                starts[stream, tile] = {stream.chunk: chunk}, Index.of(0), Index.of(0)
         return _Piece(slice_, first, skipped, emitter.below(number, in_slice * slices), starts)
 
     def _multiply(self, step: Index, piece: _Piece) -> dict[tuple[int, ...], list[lang.Value]]:
@@ -299,18 +298,18 @@ class MatvecEpilogue:
         kernel, team, emitter = self.kernel, self.team, self.kernel.emitter
         lanes, warps = kernel.tiling.lanes, kernel.shares.warps
         size = len(totals) * lanes  # for each warp: [term, tile, vector, lane]
-        board = lang.shared("sums", DType.F32, warps * size)
+        scratch = lang.shared("sums", DType.F32, warps * size)
         places = [
             emitter.index(kernel.warp * size + kernel.lane + n) for n in range(0, size, lanes)
         ]
-        board.store(
+        scratch.store(
             lang.join(places), lang.join([lang.fold(Op.ADD, lang.join(x)) for x in totals.values()])
         )
         with emitter.when(emitter.below(kernel.warp, 1)):
             width = self.results // TILE_ROWS
             for term, placeholder in enumerate(self.sums.values()):
                 start = (kernel.lane + term * lanes) * width
-                pieces = [emitter.load(board, start + n * size, width) for n in range(warps)]
+                pieces = [emitter.load(scratch, start + n * size, width) for n in range(warps)]
                 total = lang.fold(Op.ADD, lang.join(pieces))
                 emitter.known[placeholder] = lang.lane_reduce(Op.ADD, total, team.size)
             for value in self.values.values():

@@ -1,7 +1,7 @@
 """Where a matvec finds its weights.
 
 They are repacked at load time, into the order in which lanes consume them. Codes that other
-kernels read too stay where they lie if a copy engine can cut them into boxes, which is a little
+kernels read too stay where they lie if TMA can cut them into boxes, which is a little
 slower but stores nothing twice.
 """
 
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
@@ -23,12 +24,10 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.ranges import integer_range
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
-from fusewright.kernel.ir import SWIZZLE_ROW
 from fusewright.schedule.frame import Packed
 from fusewright.schedule.gpu.matvec.forms import Form, fields_of, form_of, shared_by
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, MmaTiling, Tiling
-from fusewright.schedule.gpu.staging import Box, Operand, stage
-from fusewright.schedule.gpu.swizzle import TileShape
+from fusewright.schedule.gpu.operands import Operand
 from fusewright.target.chip import Chip
 
 ACCESS_BYTES = 16  # of a lane's load, and the unit of a bulk copy
@@ -48,27 +47,39 @@ class PackedStream:
     def dtype(self) -> DType:
         return self.packed.dtype
 
+    @property
+    def chunk(self) -> Axis:
+        return Axis.of("chunk", self.packed.size // self.per_chunk)
+
+    def staging(self, chunks: int, chip: Chip) -> lang.Staging:
+        """A piece is one line, from some chunk on."""
+        along = Axis.of("along", chunks * self.per_chunk)
+        load = e.load(self.packed, self.chunk.index * self.per_chunk + along.index)
+        return lang.Staging(Operand(load, Axis.of("line", 1), along), (1, along.size), chip)
+
 
 @dataclass(frozen=True)
 class Lines:
     """A constant's own rows, of which a chunk is `per_chunk` elements of a tile."""
 
-    tensor: e.Source
-    box: Box  # its corner is over `row`, `along`, and what chooses the matrix
+    load: e.Element  # over `row`, `along`, and what chooses the matrix
     row: Axis
     along: Axis
     per_chunk: int
 
     @property
     def dtype(self) -> DType:
-        return self.tensor.dtype
+        return self.load.dtype
 
     @property
     def matrix(self) -> Index:
-        return sum(self.box.corner[2:], Index.of(0)).substitute({self.row: 0, self.along: 0})
+        return self.load.offset.substitute({self.row: 0, self.along: 0})
 
-    def shape(self, chunks: int) -> TileShape:
-        return TileShape(self.dtype, TILE_ROWS, chunks * self.per_chunk // TILE_ROWS)
+    def staging(self, chunks: int, chip: Chip) -> lang.Staging:
+        extents = TILE_ROWS, chunks * self.per_chunk // TILE_ROWS
+        return lang.Staging(
+            Operand(self.load, self.row, self.along), extents, chip, transposes=False
+        )
 
 
 @dataclass(frozen=True)
@@ -133,9 +144,11 @@ def pack(
     products = max(-(-8 * ACCESS_BYTES // (form.bits * tiling.matrix_values)) for form in forms)
     grouped = any(form.zero or form.scales for form in forms)
     chunk = max(products * tiling.stacked * GROUP, _LONGEST_GROUP if grouped else 0)
-    boxed = max(chunk, *(8 * SWIZZLE_ROW // form.bits for form in forms))
+    boxed = max(chunk, *(8 * lang.Staging.ROW_BYTES // form.bits for form in forms))
     lines = [_lines(form, contraction, boxed, chip) for form in forms]
-    if not (isinstance(tiling, MmaTiling) and all(each and each.tensor in kept for each in lines)):
+    if not (
+        isinstance(tiling, MmaTiling) and all(each and each.load.tensor in kept for each in lines)
+    ):
         lines = [None] * len(forms)
     packer = _Packer(contraction, tiling, boxed if all(lines) else chunk)
     terms = tuple(map(packer.weights, forms, lines))
@@ -165,12 +178,11 @@ def _lines(form: Form, contraction: Contraction, chunk: int, chip: Chip) -> Line
         return None
     row, along = Axis.of("row", size_of(contraction.rows)), Axis.of("along", column.size // sharing)
     point = point_at(row.index, contraction.rows) | {column: along.index * sharing}
-    shape = TileShape(load.dtype, TILE_ROWS, chunk // sharing)
-    staging = stage(Operand(e.substitute(load, point), row, along), shape, chip, transposes=False)
+    load = e.load(load.tensor, load.offset.substitute(point))
+    lines = Lines(load, row, along, TILE_ROWS * chunk // sharing)
+    staging = lines.staging(1, chip)
     box = staging.leaves[0].box if staging.is_direct else None
-    if box is None or box.corner[0] is not along.index:
-        return None
-    return Lines(load.tensor, box, row, along, shape.outer * shape.depth)
+    return lines if box and box.corner[0] is along.index else None
 
 
 def _above(value: e.Expr, lowest: int, dtype: DType) -> e.Expr:

@@ -10,7 +10,7 @@ from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.fusion.held import held_in
-from fusewright.schedule.gpu.matvec.feed import DirectFeed
+from fusewright.schedule.gpu.matvec.feed import Feed
 from fusewright.schedule.gpu.matvec.packing import ACCESS_BYTES, Lines, Table, Weights, field_order
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
 from fusewright.schedule.gpu.matvec.widening import widen, widen_minifloats
@@ -20,10 +20,9 @@ LineColumn = tuple[Index, Index]  # a row of the tile, and a column of the piece
 
 @dataclass(frozen=True)
 class Reader:
-    feed: DirectFeed
+    feed: Feed
     tiling: Tiling
     lane: Index
-    chunks: int
 
     @cached_property
     def _places(self) -> list[LineColumn]:
@@ -75,8 +74,7 @@ class Reader:
         starts = [(row, column - column % run) for row, column in places]
         runs = {}
         for row, column in dict.fromkeys(starts):
-            at = lines.shape(self.chunks).offset(row, column // sharing)
-            codes = self.feed.read((lines, tile), at, run // sharing)
+            codes = self.feed.read((lines, tile), column // sharing, run // sharing, row)
             words = codes if lines.dtype.is_float else codes.view(DType.U32)
             runs[row, column] = self._widened(weights, tile, words, [(row, column)] * run)
         picks = (

@@ -1,0 +1,172 @@
+"""A user's tile as a source: tensors, and a Python function of their elements."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fusewright.core.algebra import zipped_divide
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index
+from fusewright.kernel import ir
+from fusewright.language.copies import tensor_map
+from fusewright.language.indices import handed_out, is_within, to_index, to_value
+from fusewright.language.memory import Array
+from fusewright.language.tile.runs import passes
+from fusewright.language.tile.shared_tiles import SharedTile
+from fusewright.language.tile.sources import Box, Fetch, Obstacle, Point, TileFunction
+from fusewright.language.tile.tensor import Tensor
+from fusewright.language.tile.tiled_copy import extents
+from fusewright.language.tile.views import OffsetMap
+from fusewright.language.tracer import current, error, expect
+from fusewright.language.values import Value, join, literal, select, spread
+
+_MOST_DIMENSIONS, _FAR_OUTSIDE = 5, -(2**30)
+
+
+class Computed(TileFunction):
+    """The tile of `function(row, columns, *values)`, with a vector of values from each of `tiles`.
+
+    It is zero wherever one of them lies outside its tensor. With no function, it is the one tile.
+    """
+
+    def __init__(self, dtype: DType, function: Callable[..., Value] | None, *tiles: Tensor) -> None:
+        if any(len(extents(tile)) != 2 or not tile.is_global for tile in tiles):
+            raise error("a pipeline's step is a sequence of tiles of two modes in global memory")
+        if len(shapes := set(map(extents, tiles))) != 1:
+            raise error(f"a tile is computed from tiles of one shape, not of {sorted(shapes)}")
+        self.dtype, self._function = expect(dtype, DType), function
+        self.outer, self.depth = map(Axis.of, ("row", "column"), shapes.pop())
+        self._fetches = [_ViewFetch(tile, self.outer, self.depth) for tile in tiles]
+
+    @property
+    def fetches(self) -> Sequence[Fetch]:
+        return self._fetches
+
+    @property
+    def plain(self) -> Fetch | None:
+        return None if self._function else self._fetches[0]
+
+    def jumps(self, axis: Axis) -> int:
+        modes = (each.tile.layout.modes[axis is self.depth] for each in self._fetches)
+        return sum(mode(1) > 1 for mode in modes)
+
+    def values(
+        self,
+        place: tuple[Index, Index],
+        width: int,
+        point: Point,
+        corner: tuple[Index, Index],
+        staged: Mapping[Fetch, SharedTile],
+    ) -> Value:
+        loaded = [staged.get(fetch, fetch).read(*place, width) for fetch in self._fetches]
+        if self._function is None:
+            return loaded[0]
+        columns = handed_out(place[1]) + literal(range(width), DType.I32)
+        value = spread(self._function(handed_out(place[0]), columns, *loaded), self.dtype, width)
+        points = [{self.outer: place[0], self.depth: place[1] + n} for n in range(width)]
+        for fetch in (each for each in self._fetches if each.is_guarded):
+            is_inside = join([spread(fetch.holds(each), DType.BOOL) for each in points])
+            value = select(is_inside, value, 0)
+        return value
+
+
+class _ViewFetch(Fetch):
+    """Its guard is the edges of all that its tile was cut from."""
+
+    def __init__(self, tile: Tensor, outer: Axis, depth: Axis) -> None:
+        self.tile, self.dtype, self._place = tile, tile.dtype, (outer.index, depth.index)
+        self.offset = self._at(tile.view.offset)
+        self._checks = [(self._at(each.position), each.extent) for each in tile.view.bounds]
+        self.is_guarded = bool(self._checks)
+        self._vectors = functools.cache(lambda width: zipped_divide(tile, (1, width)))
+
+    def __str__(self) -> str:
+        return str(self.tile)
+
+    def _at(self, mapping: OffsetMap) -> Index:
+        found: Index = mapping.start + mapping.layout(*self._place)
+        return found
+
+    def read(self, outer: Index, depth: Index, width: int) -> Value:
+        vector: Tensor = self._vectors(width)[None, (outer, depth // width)]
+        return vector.load()
+
+    def array(self) -> Array:
+        return self.tile.place.array
+
+    def index(self, index: Index) -> Value:
+        return to_value(index, wide=self.array().memory.size >= 2**31)
+
+    def holds(self, point: Point) -> Value | bool:
+        checks = [(position.substitute(point), extent) for position, extent in self._checks]
+        verdicts = {check: is_within(*check) for check in checks}
+        open_ = tuple(check for check, verdict in verdicts.items() if verdict is None)
+        return False not in verdicts.values() and passes(open_)
+
+    def start(self, point: Point) -> tuple[Value, Value | bool]:
+        start, valid = self.index(self.offset.substitute(point)), self.holds(point)
+        return start if valid is True else select(spread(valid, DType.BOOL), start, 0), valid
+
+    def guard_varies(self, point: Point, axis: Axis) -> bool:
+        def varies(position: Index, extent: Index) -> bool:
+            runs = (1 << n for n in range(axis.size.bit_length()))
+            return all(extent.alignment % run or axis in (position // run).free for run in runs)
+
+        return any(varies(position.substitute(point), end) for position, end in self._checks)
+
+    def box(self, along: Axis, across: Axis, spans: tuple[int, int]) -> Box:
+        """A dimension for each mode of its tensor, so that all that lies outside is zero."""
+        view, root = self.tile.view, self.tile.view.root
+        if root is None or not len(root.leaves) == len(root.modes) <= _MOST_DIMENSIONS:
+            raise Obstacle("its tensor does not have at most five flat modes")
+        corner = [self._at(axis.position) for axis in view.axes]
+        ends = [axis.extent for axis in view.axes]
+        for limit in view.limits:
+            position, end = self._at(limit.position), limit.extent
+            mode = corner.index(position) if position in corner else None
+            is_known = end in _launch_extents() or (not end.terms and end.constant > 0)
+            if mode is None or not is_known or ends[mode].terms or (end - ends[mode]).bounds[1] > 0:
+                raise Obstacle("it has an edge that only the kernel knows")
+            ends[mode] = end
+        moving = [[n for n, at in enumerate(corner) if a in at.free] for a in (along, across)]
+        order = [each[0] for each in moving if len(each) == 1]
+        if len(set(order)) != 2 or any(
+            (corner[n] - axis.index).free & {along, across}
+            for n, axis in zip(order, (along, across), strict=True)
+        ):
+            raise Obstacle("its modes do not take single steps along two modes of its tensor")
+        order += sorted(set(range(len(corner))) - set(order), key=lambda n: root.leaves[n][1])
+        for n, end in enumerate(ends):
+            if end.terms:  # a tensor map has at least one row, so an empty tensor's is not read
+                corner[n] += to_index(
+                    select(to_value(end) > 0, literal(0, DType.I32), _FAR_OUTSIDE)
+                )
+        # No step is taken along a mode of one element, so any stride will do.
+        unit = ir.SWIZZLE_UNIT // self.dtype.bytes
+        strides = [
+            unit if count == 1 and n != order[0] else s for n, (count, s) in enumerate(root.leaves)
+        ]
+        return Box(*zip(*((ends[n], strides[n], corner[n]) for n in order), strict=True))
+
+    def tensor_map(
+        self, extents: Sequence[Index], strides: Sequence[int], box: Sequence[int]
+    ) -> Any:
+        memory, kept = self.array().memory, current().kept
+        assert isinstance(memory, ir.Parameter)
+        if (key := (memory, extents, strides, box)) not in kept:
+            live = [(n, _launch_extents()[end]) for n, end in enumerate(extents) if end.terms]
+            kept[key] = tensor_map(
+                *(memory.name, memory.dtype, memory.size, memory.access),
+                extents=[end.bounds[1] for end in extents],
+                strides=strides,
+                box=box,
+                live=live,
+            )
+        return kept[key]
+
+
+def _launch_extents() -> dict[Index, int]:
+    """Those that a launch gives, each with its place among the kernel's scalars."""
+    return {to_index(Value(count)): place for count, place in current().counts.items()}

@@ -1,0 +1,228 @@
+"""One tile's ring of stages in shared memory: the copies into it, and the tiles out of it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index, weighted_sum
+from fusewright.core.layout import Layout, make_layout
+from fusewright.kernel.ir import SWIZZLE_UNIT
+from fusewright.language.control import Variable, when
+from fusewright.language.copies import TileTransfer, Transfer, copy_async
+from fusewright.language.indices import IndexEmitter
+from fusewright.language.memory import Array, shared
+from fusewright.language.tensor_copies import copy_tensor
+from fusewright.language.tile.runs import passes
+from fusewright.language.tile.shared_tiles import SharedTile, TileShape, flipped
+from fusewright.language.tile.staging import Leaf, StagedTile, box_height
+from fusewright.language.tile.tensor import Tensor
+from fusewright.language.tile.tiled_copy import CopyAtom
+from fusewright.language.tracer import current, error
+from fusewright.language.values import Value, maximum, minimum
+
+
+@dataclass(frozen=True)
+class LazyTile:
+    """A tile that is computed from its staged loads by whoever reads it."""
+
+    dtype: DType
+    extents: tuple[int, ...]
+    read: Callable[[Index, Index, int], Value]
+
+
+class Ring:
+    """Step `n` uses stage `n % stages`. With `per_warp`, each warp has stages of its own."""
+
+    def __init__(self, sample: StagedTile, stages: int, per_warp: bool) -> None:
+        trace, staging = current(), sample.staging
+        self.sample, self._stages, self._indices = sample, stages, IndexEmitter.current()
+        self._threads, self._thread = trace.threads, self._indices.thread
+        self._warp, self._warps = (
+            self._thread // trace.chip.lanes,
+            trace.threads // trace.chip.lanes,
+        )
+        self._first = self._warp * stages if per_warp else Index.of(0)
+        self.slots = stages * (self._warps if per_warp else 1)
+        if per_warp and not (
+            staging.is_direct and staging.atom is CopyAtom.TILE and trace.chip.bulk_copy
+        ):
+            raise error("a warp's own pipeline takes only tiles that TMA brings")
+
+        def declare(name: str, shape: TileShape, count: int) -> Array:
+            name, size = f"{name}{len(trace.shared)}", shape.size * count
+            promises = {"per_warp": per_warp, "disjoint": True, "swizzled": bool(shape.swizzles)}
+            return shared(name, shape.dtype, size, **promises)
+
+        self._arrays = [declare("shared", leaf.shape, self.slots) for leaf in staging.leaves]
+        self._buffers = 0 if staging.is_direct else sample.buffers
+        if self._buffers:
+            self._computed = declare("computed", staging.shape, self._buffers)
+        shape = staging.shape
+        self._width = math.gcd(SWIZZLE_UNIT // shape.dtype.bytes, shape.depth)
+        self._turns = -(-shape.outer * shape.depth // (self._width * trace.threads))
+        holds = not staging.leaves and self._turns <= sample.held
+        self.held = [Variable.unset(shape.dtype, self._width) for _ in range(self._turns * holds)]
+        whole = [leaf.shape for leaf in staging.leaves if leaf.atom is CopyAtom.TILE]
+        self.uses_tma = bool(whole) and trace.chip.bulk_copy
+        self.tensor_copies = sum(each.panels for each in whole if each.padding)  # in a step
+
+    def slot(self, step: Index) -> Index:
+        return self._first + step % self._stages
+
+    def transfers(self, tile: StagedTile, step: Index) -> Iterator[Transfer | TileTransfer]:
+        """What one thread asks of TMA."""
+        for leaf, array in zip(tile.staging.leaves, self._arrays, strict=True):
+            fetch, shape, first = leaf.fetch, leaf.shape, self.slot(step) * leaf.shape.size
+            if leaf.box:
+                sizes = (shape.pitch, box_height(shape), *[1] * (len(leaf.box.corner) - 2))
+                source = fetch.tensor_map(leaf.box.extents, leaf.box.strides, sizes)
+                for panel in range(shape.panels):
+                    for line in range(0, shape.lines, sizes[1]):
+                        to = self._indices.index(first + panel * shape.panel + line * shape.pitch)
+                        corner = map(fetch.index, _box_corner(tile, leaf, panel, line))
+                        yield TileTransfer(array, to, source, list(corner))
+            elif leaf.atom is CopyAtom.TILE:
+                start, _ = fetch.start(_wrapped(tile, Index.of(0), Index.of(0)))
+                yield Transfer(array, self._indices.index(first), fetch.array(), start, shape.size)
+
+    def copy(self, tile: StagedTile, step: Index) -> None:
+        """Starts the copies in which all threads take part."""
+        for leaf, array in zip(tile.staging.leaves, self._arrays, strict=True):
+            first = self.slot(step) * leaf.shape.size
+            if leaf.atom is CopyAtom.ASYNC:
+                self._copy_runs(tile, leaf, array, first)
+            elif leaf.shape.padding:
+                self._copy_slabs(tile, leaf, array, first)
+
+    def hold(self, tile: StagedTile, step: Index) -> None:
+        """Loads a tile that goes through registers, for the next `receive`."""
+        for number, variable in enumerate(self.held):
+            variable.set(self._lazy(tile, step).read(*self._share(number), self._width))
+
+    def receive(self, tile: Callable[[], StagedTile], step: Index) -> SharedTile | LazyTile:
+        """A step's tile, once its copies have arrived."""
+        shape, indices = self.sample.staging.shape, self._indices
+        if self.sample.staging.is_direct:
+            return _slot_of(self._arrays[0], shape, self.slot(step))
+        if not self._buffers:
+            return self._lazy(tile(), step)
+        result = _slot_of(self._computed, shape, step % self._buffers)
+
+        def write(turn: Index | int, value: Callable[[Index, Index], Value]) -> None:
+            number, place = self._thread + turn * self._threads, self._share(turn)
+            with when(indices.below(number, shape.outer * shape.depth // self._width)):
+                result.write(*place, value(*place))
+
+        for number, variable in enumerate(self.held):
+            write(number, lambda *_, kept=variable: kept.get())
+        if not self.held:
+            read, turn = self._lazy(tile(), step).read, indices.axis("turn", self._turns)
+            with indices.loop(turn, unroll=2):
+                write(turn.index, lambda outer, depth: read(outer, depth, self._width))
+        return result
+
+    def tensor(self, step: Index) -> Tensor:
+        """A dense tile that has been received."""
+        shape, slots = self.sample.staging.shape, self._buffers or self.slots
+        along = Layout((shape.pitch, shape.panels), (1, shape.panel))
+        modes = Layout(shape.outer, shape.pitch + shape.padding), along, Layout(slots, shape.size)
+        layout = make_layout(modes[0], along if shape.panels > 1 else along.modes[0], modes[2])
+        stages = Tensor(self._computed if self._buffers else self._arrays[0], layout)
+        stages.swizzles = shape.swizzles
+        tile: Tensor = stages[:, :, step % slots if self._buffers else self.slot(step)]
+        return tile
+
+    def _lazy(self, tile: StagedTile, step: Index) -> LazyTile:
+        source, shape = tile.staging.source, tile.staging.shape
+        staged = {
+            leaf.fetch: _slot_of(array, leaf.shape, self.slot(step), leaf.sharing)
+            for leaf, array in zip(tile.staging.leaves, self._arrays, strict=True)
+        }
+        values = functools.partial(
+            source.values, point=tile.point, corner=tile.corner, staged=staged
+        )
+        return LazyTile(shape.dtype, (shape.outer, shape.depth), lambda o, d, n: values((o, d), n))
+
+    def _share(self, turn: Index | int) -> tuple[Index, Index]:
+        """Where this thread's nth vector of a computed tile is. Neighbours take near inputs."""
+        source, shape = self.sample.staging.source, self.sample.staging.shape
+        number, in_line = self._thread + turn * self._threads, shape.depth // self._width
+        if source.jumps(source.outer) <= source.jumps(source.depth) != 0:
+            return number % shape.outer, number // shape.outer % in_line * self._width
+        return number // in_line % shape.outer, number % in_line * self._width
+
+    def _copy_runs(self, tile: StagedTile, leaf: Leaf, array: Array, first: Index) -> None:
+        """Threads fill a tile in the order of its memory, so the swizzle is in what they fetch."""
+        below, shape, count = self._indices.below, leaf.shape, leaf.shape.size // leaf.width
+        for number in (self._thread + done for done in range(0, count, self._threads)):
+            offset = number % count * leaf.width
+            line, along = shape.element_at(offset)
+            inside = below(line, shape.lines), below(along, shape.length)
+            line, along = line % shape.lines, along % shape.length * leaf.sharing
+            outer, depth = flipped(shape.transposed, line, along)
+            start, holds = leaf.fetch.start(_wrapped(tile, outer, depth))
+            is_before_end = below(tile.corner[1] + depth, tile.staging.source.depth.size)
+            valid, to = (
+                passes((), *inside, holds, is_before_end),
+                self._indices.index(first + offset),
+            )
+            with when(below(number, count)):
+                copy_async(Transfer(array, to, leaf.fetch.array(), start, leaf.width), valid)
+
+    def _copy_slabs(self, tile: StagedTile, leaf: Leaf, array: Array, first: Index) -> None:
+        """Each warp asks for an equal share of the lines of each panel."""
+        index, shape, box = self._indices.index, leaf.shape, leaf.box
+        assert box is not None
+        rows, spare = divmod(shape.lines, self._warps)
+        if spare:
+            raise error(f"{self._warps} warps cannot share a tensor copy of {shape.lines} lines")
+        for panel in range(shape.panels):
+            along, line, *rest = _box_corner(tile, leaf, panel, 0)
+            line += self._warp * rows
+            start = weighted_sum(list(zip((along, line, *rest), box.strides, strict=True)))
+            to = first + panel * shape.panel + self._warp * rows * (shape.pitch + shape.padding)
+            left = (box.extents[1] - line, rows), (box.extents[0] - along, shape.pitch)
+            lines, columns = (maximum(minimum(index(n), most), 0) for n, most in left)
+            copy_tensor(
+                Transfer(
+                    array, index(to), leaf.fetch.array(), leaf.fetch.index(start), shape.pitch
+                ),
+                rows=rows,
+                stride=box.strides[1],
+                padding=shape.padding,
+                inside=(lines, columns),
+            )
+
+
+def _slot_of(array: Array, shape: TileShape, slot: Index, sharing: int = 1) -> SharedTile:
+    down, across = flipped(shape.transposed, 1, sharing)
+    return SharedTile(
+        array,
+        (shape.outer * down, shape.depth * across),
+        lambda outer, depth: shape.plain(outer // down, depth // across),
+        shape.swizzles,
+        slot * shape.size,
+    )
+
+
+def _wrapped(tile: StagedTile, *place: Index) -> dict[Axis, Index]:
+    """The source's axes at a place in a tile. One that is past an end stands for another."""
+    source = tile.staging.source
+    sides = zip((source.outer, source.depth), tile.corner, place, strict=True)
+    return {**tile.point, **{axis: (first + at) % axis.size for axis, first, at in sides}}
+
+
+def _box_corner(tile: StagedTile, leaf: Leaf, panel: int, line: int) -> list[Index]:
+    source = tile.staging.source
+    outer, depth = flipped(leaf.shape.transposed, line, panel * leaf.shape.pitch)
+    point = {
+        **tile.point,
+        source.outer: tile.corner[0] + outer,
+        source.depth: tile.corner[1] + depth,
+    }
+    assert leaf.box is not None
+    return [index.substitute(point) for index in leaf.box.corner]

@@ -1,0 +1,136 @@
+"""Where a tile comes from: loads at known offsets, and a function that combines them."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Division, Index, Quotient, Remainder
+from fusewright.language.memory import Array
+from fusewright.language.tile.shared_tiles import SharedTile
+from fusewright.language.values import Value
+
+Point = Mapping[Axis, Index]
+
+
+class Obstacle(Exception):
+    """Says why a load cannot be copied in some way."""
+
+
+@dataclass(frozen=True)
+class Box:
+    """A load as TMA sees it, innermost dimension first. A launch may give an extent."""
+
+    extents: tuple[Index, ...]
+    strides: tuple[int, ...]
+    corner: tuple[Index, ...]  # over the matrix's axes
+
+
+class Fetch(ABC):
+    """A load from global memory at `offset`. If it `is_guarded`, it is zero in some places."""
+
+    dtype: DType
+    offset: Index
+    is_guarded: bool
+
+    @abstractmethod
+    def array(self) -> Array: ...
+
+    @abstractmethod
+    def tensor_map(
+        self, extents: Sequence[Index], strides: Sequence[int], box: Sequence[int]
+    ) -> Any:
+        """The kernel's parameter from which TMA copies boxes."""
+
+    @abstractmethod
+    def index(self, index: Index) -> Value:
+        """The value of its offset, or of a part of that."""
+
+    @abstractmethod
+    def start(self, point: Point) -> tuple[Value, Value | bool]:
+        """An offset that is safe to read, and whether the guard holds."""
+
+    @abstractmethod
+    def guard_varies(self, point: Point, axis: Axis) -> bool:
+        """Whether the guard may change along an axis of the point."""
+
+    def has_runs(self, along: Axis, width: int, sharing: int = 1) -> bool:
+        """Whether an axis is made of aligned runs of `width` elements, each used so many times."""
+        if along.size % (length := width * sharing):
+            return False
+        run, within = Axis.of("run", along.size // length), Axis.of("within", length)
+        point = {along: run.index * length + within.index}
+        start = self.offset.substitute(point) - within.index // sharing
+        is_aligned = within not in start.free and start.alignment % width == 0
+        return is_aligned and not self.guard_varies(point, within)
+
+    def box(self, along: Axis, across: Axis, spans: tuple[int, int]) -> Box:
+        """Two dimensions for a tile of `spans`, and a third for whatever else moves the offset."""
+        if self.is_guarded:
+            raise Obstacle("a box has no padding")
+        rest, dimensions = self.offset, []
+        for axis, span in zip((along, across), spans, strict=True):
+            digit, extent, stride = _lowest_digit(rest, axis, span)
+            rest -= digit * stride
+            dimensions.append((Index.of(extent), stride, digit))
+        if rest.bounds[0] < 0:
+            raise Obstacle("its strides are not positive")
+        if rest.bounds != (0, 0):
+            step = rest.alignment
+            dimensions.append((Index.of(rest.bounds[1] // step + 1), step, rest // step))
+        return Box(*zip(*dimensions, strict=True))
+
+
+def _lowest_digit(offset: Index, axis: Axis, span: int) -> tuple[Index, int, int]:
+    """The digit of an axis that moves within a tile: its index, its extent and its stride."""
+    for atom, stride in offset.terms:
+        if atom is axis or (isinstance(atom, Remainder) and atom.dividend is axis.index):
+            extent = atom.bounds[1] + 1
+            others = list((offset - atom.index * stride).separate(axis)[1].atoms())
+            higher = [each for each in others if isinstance(each, Quotient)]
+            steady = all(q.dividend is axis.index and q.divisor % extent == 0 for q in higher)
+            looks_up = not all(isinstance(each, Axis | Division) for each in others)
+            whole = atom is axis or math.gcd(extent, axis.size) % span == 0
+            if steady and whole and not looks_up and others.count(axis) <= len(higher):
+                return atom.index, extent, stride
+    raise Obstacle(f"it is not strided along {axis} for {span} elements at a time")
+
+
+class TileFunction(ABC):
+    """A matrix over `outer` and `depth`. Any other axis of its loads chooses among matrices."""
+
+    dtype: DType
+    outer: Axis
+    depth: Axis
+
+    @property
+    @abstractmethod
+    def fetches(self) -> Sequence[Fetch]:
+        """The loads that could be copied ahead."""
+
+    @property
+    @abstractmethod
+    def plain(self) -> Fetch | None:
+        """The load that it is, if it is no more than that."""
+
+    @abstractmethod
+    def jumps(self, axis: Axis) -> int:
+        """How many of its loads are far from contiguous along an axis."""
+
+    @abstractmethod
+    def values(
+        self,
+        place: tuple[Index, Index],
+        width: int,
+        point: Point,
+        corner: tuple[Index, Index],
+        staged: Mapping[Fetch, SharedTile],
+    ) -> Value:
+        """A vector along depth, from a place in the tile at `corner`. It is zero past depth's end.
+
+        Some of its loads may be `staged`, as tiles with the same corner.
+        """

@@ -1,0 +1,128 @@
+"""A fused expression as the source of a product's tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index
+from fusewright.core.scalar import Op
+from fusewright.fusion import expr as e
+from fusewright.fusion.contraction import is_constant
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.splitting import position_of
+from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.frame import InShared, Packed
+from fusewright.schedule.loops import evaluate, evaluate_narrow
+from fusewright.schedule.vectors import contiguous_bytes, vector_index
+
+_MOST_GROWTH, _ALIGNMENT = 1.5, 16
+
+
+class ElementFetch(lang.Fetch):
+    """A load, and zero where `guard` does not hold."""
+
+    def __init__(self, load: e.Element, guard: e.Expr | None = None) -> None:
+        self.load, self.guard, self.is_guarded = load, guard, guard is not None
+        self.dtype, self.offset = load.dtype, load.offset
+
+    def __str__(self) -> str:
+        return str(self.load)
+
+    def array(self) -> lang.Array:
+        return Emitter.current().frame.array(self.load.tensor)
+
+    def tensor_map(
+        self, extents: Sequence[Index], strides: Sequence[int], box: Sequence[int]
+    ) -> Any:
+        shape = tuple(map(int, extents)), tuple(strides), tuple(box)
+        return Emitter.current().frame.tensor_map(self.load.tensor, *shape)
+
+    def index(self, index: Index) -> lang.Value:
+        return evaluate(Emitter.current(), e.index_value(index))
+
+    def start(self, point: Mapping[Axis, Index]) -> tuple[lang.Value, lang.Value | bool]:
+        start, guard = self.index(self.offset.substitute(point)), self.guard
+        return start, guard is None or evaluate(Emitter.current(), e.substitute(guard, point))
+
+    def guard_varies(self, point: Mapping[Axis, Index], axis: Axis) -> bool:
+        return self.guard is not None and axis in e.substitute(self.guard, point).free
+
+
+@dataclass(unsafe_hash=True)
+class Operand(lang.TileFunction):
+    value: e.Expr
+    outer: Axis
+    depth: Axis
+
+    def __post_init__(self) -> None:
+        self.dtype = self.value.dtype
+
+    @cached_property
+    def fetches(self) -> list[ElementFetch]:
+        nodes = e.walk(self.value, enter=lambda node: not isinstance(node, e.Loop))
+        return [ElementFetch(node) for node in nodes if isinstance(node, e.Element)]
+
+    @cached_property
+    def plain(self) -> ElementFetch | None:
+        """Padding with zeros becomes its guard."""
+        value, zero, guard = self.value, e.const(0, self.dtype), None
+        while isinstance(value, e.Apply) and value.op is Op.SELECT and zero in value.operands[1:]:
+            test, if_true, if_false = value.operands
+            test, value = (test, if_true) if if_false is zero else (e.apply(Op.NOT, test), if_false)
+            guard = e.apply(Op.AND, guard, test) if guard else test
+        return ElementFetch(value, guard) if isinstance(value, e.Element) else None
+
+    def jumps(self, axis: Axis) -> int:
+        return sum(step is None for step in contiguous_bytes(self.value, axis).values())
+
+    def values(
+        self,
+        place: tuple[Index, Index],
+        width: int,
+        point: Mapping[Axis, Index],
+        corner: tuple[Index, Index],
+        staged: Mapping[lang.Fetch, Any],
+    ) -> lang.Value:
+        outer, depth = place[0], place[1] + vector_index(width)
+        reads: dict[e.Expr, e.Expr] = {
+            fetch.load: e.load(InShared(staged[fetch].array), staged[fetch].offset(outer, depth))
+            for fetch in self.fetches
+            if fetch in staged
+        }
+        outer, depth = corner[0] + outer, corner[1] + depth
+        wrapped = {self.outer: outer % self.outer.size, self.depth: depth % self.depth.size}
+        value = e.substitute(rewrite(self.value, replaced=reads), {**point, **wrapped})
+        value = e.apply(
+            Op.SELECT, e.negative(depth - self.depth.size), value, e.const(0, self.dtype)
+        )
+        return lang.spread(evaluate_narrow(Emitter.current(), value), self.dtype, width)
+
+
+def copied_from(staging: lang.Staging) -> list[e.Source]:
+    """The tensors that its copies read."""
+    fetches = (leaf.fetch for leaf in staging.leaves if isinstance(leaf.fetch, ElementFetch))
+    return e.tensors(*(part for each in fetches for part in (each.load, each.guard) if part))
+
+
+def repacked(operand: Operand, dtype: DType) -> Operand:
+    """A constant operand as aligned lines along depth, unless it is that already or would grow."""
+    value, unit = operand.value, _ALIGNMENT // dtype.bytes
+    if not is_constant(value) or e.lookups(value):
+        return operand
+    if isinstance(value, e.Element) and ElementFetch(value).has_runs(operand.depth, unit):
+        return operand
+    depth = Axis.of(operand.depth.name, -(-operand.depth.size // unit) * unit)
+    wrapped = e.substitute(e.cast(value, dtype), {operand.depth: depth.index % operand.depth.size})
+    inside = e.negative(depth.index - operand.depth.size)
+    axes = [*sorted(value.free - {operand.outer, operand.depth}, key=str), operand.outer, depth]
+    packed = Packed(Nest.over(axes, e.apply(Op.SELECT, inside, wrapped, e.const(0, dtype))))
+    before = sum(tensor.size * tensor.dtype.bytes for tensor in e.tensors(value))
+    if packed.size * dtype.bytes > _MOST_GROWTH * before:
+        return operand
+    return Operand(e.load(packed, position_of(axes)), operand.outer, depth)
