@@ -13,9 +13,8 @@ add[blocks, threads](x, y, out, n)
 
 from fusewright import language as _language
 from fusewright.language import *  # noqa: F403
-from fusewright.session.kernels.decorators import kernel
-from fusewright.session.kernels.operators import onnx_operator
-from fusewright.session.kernels.tuned import autotune
+from fusewright.session.kernels.custom_operators import onnx_operator
+from fusewright.session.kernels.decorators import autotune, kernel
 
 __all__ = ["autotune", "kernel", "onnx_operator"]
 __all__ += _language.__all__

@@ -1,16 +1,19 @@
 """Small plans made by hand, which test the runtime apart from the compiler."""
 
 import numpy as np
+import pytest
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
+from fusewright.errors import InputError
 from fusewright.fusion.buffer import Buffer, Role
+from fusewright.kernel import ir
 from fusewright.kernel.ir import Access
 from fusewright.language import tracer
 from fusewright.language.copies import tensor_map
 from fusewright.language.memory import parameter
 from fusewright.plan.launches import Launch, Plan
-from fusewright.runtime.device import CompiledPlan
+from fusewright.runtime.device import CompiledPlan, LiveSizes
 
 SIZE = 128
 
@@ -119,3 +122,35 @@ def doubling_by_tiles(chip):
 
 def ramp(start=0, size=SIZE):
     return np.arange(start, start + size, dtype=np.float32)
+
+
+def graph_of(loaded):
+    """The driver's graph, of a plan on a GPU that has run on one set of addresses."""
+    (made,) = loaded._graphs._kept
+    return made.graph
+
+
+def scaling_twice(chip):
+    """y = x * first * second, through a temporary. A run's scalars are those, and the blocks."""
+    with tracing("scale", chip) as trace:
+        trace.scalars.append(factor := ir.Scalar("factor", DType.F32))
+        x = parameter("x", DType.F32, SIZE, Access.READ)
+        y, at = parameter("y", DType.F32, SIZE, Access.WRITE), element(chip)
+        y.store(at, x.load(at) * lang.Value(trace.define(ir.Argument, ir.Type(DType.F32), factor)))
+    x, t, y = buffer("x", Role.INPUT), buffer("t", Role.TEMPORARY), buffer("y", Role.OUTPUT)
+    first, second = (ir.Scalar(name, DType.F32) for name in ("first", "second"))
+    blocks = ir.Scalar("blocks", DType.I32)
+    launches = (
+        Launch(trace.kernel, (x, t), scalars=(first,), blocks=blocks),
+        Launch(trace.kernel, (t, y), scalars=(second,)),
+    )
+    return Plan((x,), (y,), (), launches, scalars=(first, second, blocks))
+
+
+def check_scalars(target):
+    loaded, blocks = load(target, scaling_twice(target.chip)), SIZE // target.chip.lanes
+    for first, second in [(2, 3), (0.5, -8)]:
+        y = loaded.run({"x": ramp()}, LiveSizes((first, second, blocks)))["y"]
+        np.testing.assert_array_equal(y, ramp() * first * second)
+    with pytest.raises(InputError, match="`second` of scale: 'two' is not"):
+        loaded.run({"x": ramp()}, LiveSizes((1, "two", blocks)))

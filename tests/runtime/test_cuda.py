@@ -35,7 +35,7 @@ def test_the_graph_has_programmatic_edges():
     loaded = plans.load(target, plans.doubling(target.chip))
     loaded.run({"x": plans.ramp()})
     with gpu:
-        _, _, edges, count = gpu.call(gpu.api.cuGraphGetEdges, loaded._graphs.latest.graph, 16)
+        _, _, edges, count = gpu.call(gpu.api.cuGraphGetEdges, plans.graph_of(loaded), 16)
     programmatic = int(gpu.api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
     assert [int(edge.type) for edge in edges[:count]].count(programmatic) == 3
 

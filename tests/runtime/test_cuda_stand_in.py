@@ -119,7 +119,11 @@ def test_arrays_are_only_as_large_as_their_live_extents(machine):
         np.testing.assert_array_equal(
             np.asarray(loaded.run(feeds, sized.live)["y"]), -2 * x, strict=True
         )
-    assert executable.latest.coverage
+    assert [each.name for each in executable.plan.inputs] == [*feeds] == ["left", "right"]
+    assert executable.latest.coverage and sized.live.scalars
+    copies = machine.api.calls["_copy"]
+    loaded.run(feeds, sized.live)
+    assert machine.api.calls["_copy"] - copies == 3  # the arrays, and not the same extents again
 
 
 def test_running_out_of_memory_is_reported():
@@ -145,7 +149,7 @@ def test_launches_that_wait_for_their_producer_start_early(major, early):
     loaded = machine.load(plans.doubling(machine.chip, 3))
     machine.run(loaded, x=ramp())
     assert [
-        node.early for node in machine.api.graphs[int(loaded._graphs.latest.graph)].values()
+        node.early for node in machine.api.graphs[int(plans.graph_of(loaded))].values()
     ] == early
 
 

@@ -32,6 +32,10 @@ def test_a_later_run_leaves_earlier_outputs_alone(found):
         np.testing.assert_array_equal(result, 16 * ramp(i))
 
 
+def test_a_run_supplies_its_launches_scalars(found):
+    plans.check_scalars(found)
+
+
 def test_setup_launches_repack_constants_of_any_layout(found):
     weights = [ramp(), ramp(0, 2 * SIZE)[::2], ramp(7)]
     loaded = plans.load(found, plans.adding_reversed(found.chip, weights))

@@ -101,7 +101,7 @@ def test_an_old_driver_runs_and_times_a_plan(plug_in, version):
     loaded = target.open().load(compiled)
     np.testing.assert_array_equal(loaded.run({"x": ramp()})["y"], 4 * ramp())
     assert loaded.time_run({"x": ramp()}, 1) == 2e-3
-    nodes = api.graphs[int(loaded._graphs.latest.graph)].values()
+    nodes = api.graphs[int(plans.graph_of(loaded))].values()
     assert [node.early for node in nodes] == [False, version >= 12030]
 
 

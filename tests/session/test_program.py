@@ -1,5 +1,6 @@
 """`fw.compile` and `Program`."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -110,6 +111,9 @@ def test_the_least_recently_used_specialisation_is_dropped(monkeypatch):
     assert plan_for(1) is one
     plan_for(3)
     assert plan_for(1) is one and plan_for(2) is not two
+    loaded = weakref.ref(executable_of(program).loaded)
+    plan_for(3), plan_for(6)
+    assert loaded() is None  # nothing else holds a dropped plan's memory
 
 
 def test_an_input_that_is_used_as_a_shape_is_specialised_on(target):

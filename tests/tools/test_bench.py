@@ -13,8 +13,8 @@ from fusewright.runtime.targets import find_target
 from fusewright.simulator import simulate
 from fusewright.target.compile import generate
 from fusewright.tools.analysis import probes, roofline
-from fusewright.tools.analysis.operations import Unit
-from fusewright.tools.analysis.timing import Samples
+from fusewright.tools.analysis.benchmark import Samples
+from fusewright.tools.analysis.kernels import Unit
 
 ON_DEVICES = pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 F32, F16_MATRIX = Unit(DType.F32), Unit(DType.F16, is_matrix=True)

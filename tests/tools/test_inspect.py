@@ -17,7 +17,7 @@ from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.runtime.cuda.driver import CudaGpu
 from fusewright.target.chips import named_chip
 from fusewright.tools.analysis import registers
-from fusewright.tools.analysis.operations import flops
+from fusewright.tools.analysis.kernels import flops
 from fusewright.tools.cli.page.layout import lay_out
 from tests.models.building import parsed
 from tests.support.amd_code import resources
@@ -75,7 +75,7 @@ def test_masked_attention_counts_only_what_the_mask_leaves():
         )
         model.opset_import[0].version = 23
         (group,) = passes.fused(OnnxModel(model).graph({}), named_chip("sm_90")).groups
-        return flops(group.nest) / (4 * 2 * 256 * 256 * 64)
+        return flops(group.algorithm) / (4 * 2 * 256 * 256 * 64)
 
     assert 1 < counted(0) < 1.05 and 0.5 < counted(1) < 0.53
 

@@ -118,6 +118,20 @@ def test_sizes_that_vary_share_one_program(device, monkeypatch):
     assert len(region.plans.snapshot().plans) == 2
 
 
+def test_a_number_that_is_in_no_shape_is_a_scalar_of_the_run(monkeypatch):
+    def function(x, shift):
+        return x + shift
+
+    regions, run, x = watch_regions(monkeypatch), compiled(function, dynamic=True), torch.randn(8)
+    torch._dynamo.mark_static(x)
+    for shift in (3, 4, -5, -6, 7, -8, 100, -100):
+        assert_same(run(x, shift), function(x, shift))
+    (region,) = regions
+    plans = region.plans.snapshot().plans.values()
+    assert len(plans) == 4  # for each sign, the first number and then all
+    assert all(len(each.plan.inputs) == 1 for each in plans)
+
+
 def test_strides_and_numbers_may_vary_too(device):
     def function(x, shift, scale):
         return x * scale + shift

@@ -12,7 +12,7 @@ _Entry = TypeVar("_Entry")
 class Recent(OrderedDict[_Key, _Entry]):
     """Holds the `most` entries that were kept or used last. Any thread may call, with no lock."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int = 1) -> None:
         self.most = most
 
     def use(self, key: _Key) -> _Entry | None:

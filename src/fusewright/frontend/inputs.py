@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
-from fusewright.errors import FusewrightError
+from fusewright.errors import FusewrightError, InputError
 from fusewright.graph.nodes import Node
 
 
@@ -18,6 +18,22 @@ class InputSpec:
     dtype: DType
     shape: tuple[int | str | None, ...] | None
     optional: bool = False  # it has an initializer
+
+    def check(self, shape: Sequence[int]) -> None:
+        if (declared := self.shape) is None:
+            return
+        if len(shape) != len(declared):
+            cause = f"its rank is {len(declared)}, not {len(shape)}"
+        elif axes := [
+            n for n, size in enumerate(declared) if isinstance(size, int) and size != shape[n]
+        ]:
+            cause = f"the size of axis {axes[0]} differs"
+        else:
+            return
+        wanted, given = (
+            ", ".join("?" if n is None else str(n) for n in s) for s in (declared, shape)
+        )
+        raise InputError(f"input {self.name!r} must have shape [{wanted}], not [{given}]: {cause}")
 
 
 class NeedsValues(FusewrightError):

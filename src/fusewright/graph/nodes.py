@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.extents import extent_of
@@ -281,20 +281,13 @@ class LiveShapes:
     tensor_bytes: frozenset[Index]  # of each reduction, and of all inputs and outputs together
 
 
-class Continuation(Protocol):
-    """What is left of a model after a graph, because the host must look at data to go on."""
-
-    def through(self, rewrite: Callable[[Graph], Graph]) -> Continuation:
-        """The same, with each of its graphs rewritten."""
-
-
 @dataclass(frozen=True, eq=False)
 class Graph:
     inputs: tuple[Input, ...]
     outputs: Mapping[str, Node]
     effects: tuple[Node, ...] = ()  # updates and checks, which happen whatever the outputs read
     live: LiveShapes | None = None
-    rest: Continuation | None = None
+    rest: Any = None  # what is left of the model, if the host must look at data to go on
 
     @property
     def roots(self) -> list[Node]:

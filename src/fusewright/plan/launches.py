@@ -34,8 +34,8 @@ class Plan:
     launches: tuple[Launch, ...]
     limits: Mapping[Buffer, tuple[Limit, ...]] = field(default_factory=dict)  # of what is written
     scalars: tuple[Scalar, ...] = ()  # that launches take by value
-    # If kernels load a run's scalars, the device puts them here. A new size then costs one small
-    # copy, and no launch of a replayed graph changes.
+    # Or else kernels load a run's scalars from here, where the device puts them. A new size then
+    # costs one small copy, and no launch of a replayed graph changes.
     extents: Buffer | None = None
 
     def __str__(self) -> str:

@@ -7,6 +7,7 @@ import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -45,14 +46,11 @@ Feeds = Mapping[str, AnyArray]
 class LiveSizes(NamedTuple):
     """What a run uses of a plan with spare capacity. Its arrays lie at their buffers' fronts."""
 
-    scalars: tuple[int, ...]
-    shapes: Mapping[str, tuple[int, ...]]  # of the outputs
+    scalars: tuple[int, ...] = ()
+    shapes: Mapping[str, tuple[int, ...]] = MappingProxyType({})  # of the outputs
 
     def shape(self, output: Buffer) -> tuple[int, ...]:
         return self.shapes.get(output.name, output.shape)
-
-
-EXACT = LiveSizes((), {})
 
 
 class CompiledPlan:
@@ -99,7 +97,7 @@ class LoadedPlan(ABC):
     """A plan on a device. Feeds have the plan's types and shapes; any thread may call."""
 
     @abstractmethod
-    def run(self, feeds: Feeds, live: LiveSizes = EXACT) -> dict[str, AnyArray]:
+    def run(self, feeds: Feeds, live: LiveSizes = LiveSizes()) -> dict[str, AnyArray]:
         """The outputs by name, which no later run overwrites."""
 
     def run_at(self, addresses: list[int], scalars: tuple[Any, ...], stream: int) -> Report | None:
@@ -110,11 +108,13 @@ class LoadedPlan(ABC):
         """
         raise NotImplementedError
 
-    def time_runs(self, feeds: Feeds, repeats: int, live: LiveSizes = EXACT) -> list[float]:
+    def time_runs(self, feeds: Feeds, repeats: int, live: LiveSizes = LiveSizes()) -> list[float]:
         """Samples of the seconds of all launches together, without copies to or from the host."""
         raise DeviceError(_NO_CLOCK)
 
-    def time_launches(self, feeds: Feeds, repeats: int, live: LiveSizes = EXACT) -> list[float]:
+    def time_launches(
+        self, feeds: Feeds, repeats: int, live: LiveSizes = LiveSizes()
+    ) -> list[float]:
         """The median seconds of each launch alone."""
         raise DeviceError(_NO_CLOCK)
 

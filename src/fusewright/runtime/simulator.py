@@ -16,17 +16,8 @@ from fusewright.graph.nodes import Limit
 from fusewright.kernel.ir import Scalar
 from fusewright.plan.launches import Launch
 from fusewright.runtime import dlpack, host
-from fusewright.runtime.device import (
-    EXACT,
-    AnyArray,
-    CompiledPlan,
-    Device,
-    Feeds,
-    LiveSizes,
-    LoadedPlan,
-)
-from fusewright.runtime.faults import Faults
-from fusewright.runtime.workspace import converted
+from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
+from fusewright.runtime.workspace import Faults, converted
 from fusewright.simulator import Report, simulate
 
 _POISON = 0xFF  # NaN in every float type
@@ -57,7 +48,7 @@ class SimulatedPlan(LoadedPlan):
             _launch(launch, self._resident, self._packed, {}, self._banks)
         self.reports: list[Report] = []
 
-    def run(self, feeds: Feeds, live: LiveSizes = EXACT) -> dict[str, AnyArray]:
+    def run(self, feeds: Feeds, live: LiveSizes = LiveSizes()) -> dict[str, AnyArray]:
         plan = self._plan
         arrays = {b: _flat(host.argument(b, feeds[b.name])) for b in plan.inputs}
         arrays |= {buffer: _zeros(buffer) for buffer in plan.outputs}

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
-from fusewright.errors import InputError
+from fusewright.errors import InputError, KernelError
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.kernel.ir import Scalar
 from fusewright.plan.arena import ALIGNMENT
 from fusewright.plan.launches import Plan
+from fusewright.runtime import host
 from fusewright.runtime.constants import Block, Resident
 from fusewright.runtime.device import CompiledPlan
+from fusewright.schedule.frame import ZERO_DIVISOR
 
 _WORDS = {DType.I32: "i4x", DType.U32: "I4x", DType.F32: "f4x"}
 _WORDS |= {DType.I64: "q", DType.U64: "Q", DType.F64: "d"}
@@ -33,17 +35,19 @@ class Workspace:
         self,
         compiled: CompiledPlan,
         constants: Mapping[Buffer, Resident],
-        others: Mapping[Buffer, int],
         zeroed: Callable[[int], Block],
+        shared: Callable[[int], host.HostBlock],
+        extents: int,
     ) -> None:
-        """`others` has the addresses of the fault flags and of the extents."""
+        """`shared` allocates what the host reaches too, and `extents` is their buffer's address."""
         plan = self._plan = compiled.plan
         offsets, size = dict(compiled.arena.offsets), compiled.arena.bytes
         for counter in compiled.buffers(Role.COUNTER):
             offsets[counter] = size
             size += -(-counter.bytes // ALIGNMENT) * ALIGNMENT
         own = {buffer: resident.block.address for buffer, resident in constants.items()}
-        own |= others
+        self.faults = Faults(compiled, shared)
+        own |= self.faults.addresses | ({plan.extents: extents} if plan.extents else {})
         if offsets:
             self._scratch = zeroed(size)
             own |= {buffer: self._scratch.address + offset for buffer, offset in offsets.items()}
@@ -51,16 +55,20 @@ class Workspace:
         given = *plan.inputs, *plan.outputs
         order = *given, *plan.scalars, *own
         place = {each: n for n, each in enumerate(order)}
+        used = {buffer for launch in plan.launches for buffer in launch.arguments}
+        self.inputs = [
+            (b, b.name if b in used else None) for b in plan.inputs
+        ]  # None: it is unread
         self.words = address_table([0] * (len(order) - len(own)) + [*own.values()])
         self.arguments = [[place[a] for a in (*e.arguments, *e.scalars)] for e in plan.launches]
         self.grids = [place[each.blocks] if each.blocks else None for each in plan.launches]
         layout = "Q" * len(given) + "".join(_WORDS[scalar.dtype] for scalar in plan.scalars)
         self._pack_into, self._bytes = struct.Struct(f"={layout}").pack_into, self.words.data
-        self._count = len(plan.scalars)
+        self._takes_scalars = bool(plan.scalars)  # or else they are its extents
 
     def pack(self, addresses: Sequence[int], scalars: Sequence[Any]) -> None:
         try:
-            self._pack_into(self._bytes, 0, *addresses, *scalars[: self._count])
+            self._pack_into(self._bytes, 0, *addresses, *(scalars if self._takes_scalars else ()))
         except _UNFIT:
             converted(self._plan, scalars)
             raise
@@ -69,7 +77,7 @@ class Workspace:
 def converted(plan: Plan, scalars: Sequence[Any]) -> dict[Scalar, Any]:
     """The value that each scalar has in its own type. Raises InputError if one does not fit."""
     values = {}
-    for scalar, given in zip(plan.scalars, scalars, strict=False):
+    for scalar, given in zip(plan.scalars, scalars if plan.scalars else (), strict=True):
         word = struct.Struct(f"={_WORDS[scalar.dtype]}")
         try:
             (values[scalar],) = word.unpack(word.pack(given))
@@ -82,3 +90,47 @@ def converted(plan: Plan, scalars: Sequence[Any]) -> dict[Scalar, Any]:
 
 def address_table(addresses: Iterable[int]) -> Array:
     return np.array(list(addresses), np.uintp)
+
+
+_STRIDE = 16  # a GPU kernel's parameters are aligned to this
+_MOST_NAMED = 12
+
+
+class Faults:
+    def __init__(self, compiled: CompiledPlan, allocate: Callable[[int], host.HostBlock]) -> None:
+        buffers = compiled.buffers(Role.FAULT)
+        self._launches = compiled.plan.launches
+        self._block = (allocate if buffers else host.allocate)(len(buffers) * _STRIDE)
+        self._words = self._block.array.view(np.uint32)[:: _STRIDE // 4]
+        self._words.fill(0)
+        self.flags = {b: self._words[place : place + 1] for place, b in enumerate(buffers)}
+        self.addresses = {b: self._block.address + i * _STRIDE for i, b in enumerate(buffers)}
+
+    @property
+    def any_set(self) -> bool:
+        return bool(self.flags and np.count_nonzero(self._words))
+
+    def check(self, when: str = "") -> None:
+        """Raises if a flag is set, and clears them all. No launch may be running."""
+        if not self.any_set:
+            return
+        raised = {buffer: int(flag[0]) for buffer, flag in self.flags.items() if flag[0]}
+        self._words.fill(0)
+        # Later launches may only be passing on what the first one read in place of the element.
+        launch = next(each for each in self._launches if raised.keys() & each.arguments)
+        if launch.checked:
+            raise KernelError(
+                f"{launch.checked[raised[launch.arguments[-1]] - 1]} is out of bounds"
+            )
+        names = ", ".join(launch.origins[:_MOST_NAMED]) or f"kernel {launch.kernel.name}"
+        more = len(launch.origins) - _MOST_NAMED
+        others = f" and {more} more" if more > 0 else ""
+        if all(each.name.endswith(ZERO_DIVISOR.name) for each in raised.keys() & launch.arguments):
+            raise InputError(
+                f"{when}an integer is divided by zero in {launch.origins[-1]}; "
+                "no element of its divisor may be zero"
+            )
+        raise InputError(
+            f"{when}an index is out of range in {names}{others}; "
+            "an index must be below the size of the axis that it selects from"
+        )

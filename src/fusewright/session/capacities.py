@@ -133,8 +133,8 @@ class History:
 
     def _agreed_sizes(self, shapes: Mapping[str, Shape]) -> Sizes | None:
         """None if a dimension has two sizes."""
-        axes = set(self._axes(shapes))
-        return sizes if len(sizes := dict(axes)) == len(axes) else None
+        sizes = dict(axes := self._axes(shapes))
+        return sizes if len(sizes) == len(set(axes)) else None
 
     def _split(self, shapes: Mapping[str, Shape]) -> None:
         """Axes that are still equal stay one dimension. The first axis keeps the name."""

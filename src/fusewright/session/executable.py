@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -24,24 +24,20 @@ from fusewright.frontend.inputs import InputSpec, NeedsValues
 from fusewright.graph.nodes import Graph, Shape
 from fusewright.plan import tuning
 from fusewright.plan.launches import Plan
-from fusewright.runtime.device import (
-    EXACT,
-    AnyArray,
-    CompiledPlan,
-    Device,
-    Feeds,
-    LiveSizes,
-    LoadedPlan,
-)
+from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
 from fusewright.runtime.targets import Target
 from fusewright.session.capacities import Coverage, History
 from fusewright.session.signature import Signature
-from fusewright.session.stages import GraphBuilder, Host, rest_of, typed
+from fusewright.session.stages import GraphBuilder, Host, typed
 
 if TYPE_CHECKING:
     from fusewright.frontend.onnx.stage import Rest, Stage
 
 MOST_SPECIALISATIONS, MOST_SIZES = 32, 64
+
+# Exact shapes or a `Coverage`, and the contents of the inputs that are used as shapes.
+PlanKey = tuple[Hashable, Hashable]
+Outputs = dict[str, AnyArray]
 
 # Compiling and loading share tables across programs. A run of what is ready takes no part in this.
 _preparing = forking.lock()
@@ -58,6 +54,7 @@ class Compiler:
         target: Target,
         device: Device | None = None,
         *,
+        narrow: passes.Pass = lambda graph: graph,
         tune: bool = False,
         observe: Callable[[Plan, passes.Derivation], None] | None = None,
     ) -> None:
@@ -65,7 +62,7 @@ class Compiler:
             raise InputError("`tune` times kernels on a device, so it cannot go with `simulate`")
         if device is not None:
             self.device = device
-        self.target, self._observe = target, observe
+        self.target, self._narrow, self._observe = target, narrow, observe
         self._tuned_on = self.device.name if tune else None
 
     @cached_property
@@ -75,20 +72,13 @@ class Compiler:
     def compile(self, graph: Graph) -> CompiledPlan:
         chip, name = self.target.chip, self._tuned_on
         tuner = partial(tuning.tune, chip=chip, device=name, timer=self._timer) if name else None
-        compiled = CompiledPlan(passes.plan(graph, chip, tuner, self._observe), chip)
+        compiled = CompiledPlan(passes.plan(self._narrow(graph), chip, tuner, self._observe), chip)
         if not self.target.simulate:
             _ = compiled.code  # so that a chip that is absent gets its errors now too
         return compiled
 
     def _timer(self, plan: Plan) -> Callable[[int], float]:
         return partial(self.device.load(CompiledPlan(plan, self.target.chip)).time_run, {})
-
-
-class PlanKey(NamedTuple):
-    """A plan is for exactly these shapes or for a `Coverage`, and for values used as shapes."""
-
-    shapes: Hashable
-    values: Hashable
 
 
 class Specialisation:
@@ -98,7 +88,7 @@ class Specialisation:
         self, key: PlanKey, compiled: CompiledPlan, rest: Rest | None, compiler: Compiler
     ) -> None:
         self.key, self.compiled, self.rest, self.compiler = key, compiled, rest, compiler
-        self.coverage = key.shapes if isinstance(key.shapes, Coverage) else None
+        self.coverage = key[0] if isinstance(key[0], Coverage) else None
         self.ran = [compiled]  # by the latest run, in order; a loop's comes once for each trip
         self.stages: WeakKeyDictionary[Stage, Executable] = WeakKeyDictionary()
         self.lock = forking.lock()  # for a run of several stages
@@ -115,16 +105,16 @@ class SizedPlan:
     """A plan on its device, at one set of sizes. Its runs and times include the host's steps."""
 
     def __init__(self, whole: Specialisation, live: LiveSizes) -> None:
-        self.whole, self.plan, self.live, self.loaded = (
-            whole,
-            whole.compiled.plan,
-            live,
-            whole.load(),
-        )
+        self.whole, self.plan, self.live = whole, whole.compiled.plan, live
+        self.loaded = whole.load()
         self.notes: Any = None  # what its caller has worked out for these sizes
 
-    def run(self, feeds: Feeds) -> dict[str, AnyArray]:
-        return self._run_stages(feeds) if self.whole.rest else self.loaded.run(feeds, self.live)
+    def run_alone(self, feeds: Feeds) -> Outputs:
+        return self.loaded.run(feeds, self.live)
+
+    def run(self, feeds: Feeds, each: Callable[[SizedPlan, Feeds], Outputs] = run_alone) -> Outputs:
+        """`each` runs this plan, and then that of every stage which the run reaches."""
+        return self._run_stages(feeds, each) if self.whole.rest else each(self, feeds)
 
     def time_run(self, feeds: Feeds, repeats: int = 30) -> float:
         return statistics.median(self.time_runs(feeds, repeats))
@@ -136,36 +126,29 @@ class SizedPlan:
         return self.loaded.time_runs(feeds, repeats, self.live)
 
     def time_launches(self, feeds: Feeds, repeats: int = 30) -> list[float]:
-        timed: dict[CompiledPlan, list[float]] = {}
+        timed: dict[Plan, list[float]] = {}
 
-        def time_once(stage: SizedPlan, feeds: Feeds) -> None:
-            if (compiled := stage.whole.compiled) not in timed:
-                timed[compiled] = stage.loaded.time_launches(feeds, repeats, stage.live)
+        def time_once(stage: SizedPlan, feeds: Feeds) -> Outputs:
+            if stage.plan not in timed:
+                timed[stage.plan] = stage.loaded.time_launches(feeds, repeats, stage.live)
+            return stage.run_alone(feeds)
 
-        if self.whole.rest:
-            self._run_stages(feeds, time_once)
-        else:
-            time_once(self, feeds)
-        return [seconds for compiled in self.whole.ran for seconds in timed[compiled]]
+        self.run(feeds, time_once)
+        return [seconds for compiled in self.whole.ran for seconds in timed[compiled.plan]]
 
-    def _run_stages(
-        self, given: Feeds, watch: Callable[[SizedPlan, Feeds], None] | None = None
-    ) -> dict[str, AnyArray]:
+    def _run_stages(self, given: Feeds, each: Callable[[SizedPlan, Feeds], Outputs]) -> Outputs:
         whole, device = self.whole, self.whole.compiler.device
         ran: list[SizedPlan] = []
 
         def run(sized: SizedPlan, feeds: Feeds) -> tuple[Feeds, Rest | None]:
             ran.append(sized)
-            if watch:
-                watch(sized, feeds)
-            return sized.loaded.run(feeds, sized.live), sized.whole.rest
+            return each(sized, feeds), sized.whole.rest
 
         def run_stage(stage: Stage, feeds: Feeds) -> tuple[Feeds, Rest | None]:
             if stage not in whole.stages:
                 known = typed(stage, feeds)
-                whole.stages[stage] = Executable(
-                    Signature(known.inputs), known.graph, whole.compiler
-                )
+                signature = Signature(known.inputs)
+                whole.stages[stage] = Executable(signature, known.graph, whole.compiler)
             return run(*whole.stages[stage].prepare(feeds))
 
         with whole.lock:
@@ -174,10 +157,10 @@ class SizedPlan:
                 outputs = Host(run_stage, device).finish(feeds, *run(self, feeds))
             finally:
                 with ExitStack() as waits:  # past one that raises, so that no fault is left behind
-                    for loaded in {each.loaded for each in ran}:
+                    for loaded in {sized.loaded for sized in ran}:
                         waits.callback(loaded.wait)
-            whole.ran = [each.whole.compiled for each in ran]
-        if all(isinstance(each, np.ndarray) for each in given.values()):
+            whole.ran = [sized.whole.compiled for sized in ran]
+        if all(isinstance(tensor, np.ndarray) for tensor in given.values()):
             return {name: np.asarray(tensor) for name, tensor in outputs.items()}
         return {name: device.resident(tensor) for name, tensor in outputs.items()}
 
@@ -202,25 +185,20 @@ class PlanCache:
         compiling: Callable[[Mapping[str, Shape]], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         """`compiling` encloses the making of the plan for some shapes."""
-        self.compiler, self._build, self._history, self._compiling = (
-            compiler,
-            build,
-            history,
-            compiling,
-        )
+        self.compiler, self._build, self._history = compiler, build, history
+        self._compiling = compiling
         self._used_as_shapes: tuple[str, ...] = ()
         self._plans = Recent[PlanKey, Specialisation](MOST_SPECIALISATIONS)
-        self._sized = Recent[Hashable, SizedPlan](MOST_SIZES)
+        self._sized = Recent[PlanKey, SizedPlan](MOST_SIZES)
         self._latest: Specialisation | None = None
 
     def plan_for(
         self, shapes: Mapping[str, Shape], feeds: Feeds = MappingProxyType({})
     ) -> SizedPlan:
         """Compiles and loads it if need be. Only the feeds that are used as shapes are read."""
-        key: Hashable = *shapes, *shapes.values()
-        if self._used_as_shapes:
-            key = _key(shapes, self._values(feeds))
-        sized = self._sized.get(key) or self._sized.keep(key, self._fit(shapes, feeds))
+        if (sized := self._sized.get(self._key(shapes, feeds))) is None:
+            sized = self._fit(shapes, feeds)  # which may find more feeds to be used as shapes
+            self._sized.keep(self._key(shapes, feeds), sized)
         if sized.whole is not self._latest:
             self._latest = sized.whole
             self._plans.use(sized.whole.key)
@@ -257,31 +235,28 @@ class PlanCache:
                     key, Specialisation(key, compiled, None, self.compiler)
                 )
 
-    def _values(self, feeds: Feeds) -> dict[str, Array]:
-        """Copies, since a graph may keep them as constants."""
-        return {
-            n: np.array(feeds[n], feeds[n].dtype.newbyteorder("=")) for n in self._used_as_shapes
-        }
+    def _key(self, shapes: Mapping[str, Shape], feeds: Feeds) -> PlanKey:
+        held: Hashable = ()
+        if names := self._used_as_shapes:
+            held = tuple((n, x.shape, x.tobytes()) for n, x in _values(names, feeds).items())
+        return (*shapes, *shapes.values()), held
 
     def _fit(self, shapes: Mapping[str, Shape], feeds: Feeds) -> SizedPlan:
-        if (found := self._find(shapes, self._values(feeds))) is None:
+        if (found := self._find(shapes, feeds)) is None:
             with self._compiling(shapes):
                 found = self._latest = self._specialise(shapes, feeds)
                 found.load()
         if found.coverage and self._history:
             return SizedPlan(found, found.coverage.at(self._history.sizes(shapes)))
-        return SizedPlan(found, EXACT)
+        return SizedPlan(found, LiveSizes())
 
-    def _find(
-        self, shapes: Mapping[str, Shape], values: Mapping[str, Array]
-    ) -> Specialisation | None:
-        key = _key(shapes, values)
-        if (exact := self._plans.get(key)) or not self._history:
+    def _find(self, shapes: Mapping[str, Shape], feeds: Feeds) -> Specialisation | None:
+        if (exact := self._plans.get(key := self._key(shapes, feeds))) or not self._history:
             return exact
         for each in reversed(self._plans.entries()):
             if (
                 each.coverage
-                and each.key.values == key.values
+                and each.key[1] == key[1]
                 and self._history.fits(each.coverage, shapes)
             ):
                 return each
@@ -290,33 +265,27 @@ class PlanCache:
     def _specialise(self, shapes: Mapping[str, Shape], feeds: Feeds) -> Specialisation:
         with _preparing:
             while True:
-                values = self._values(feeds)
                 try:
-                    return (
-                        self._find(shapes, values)
-                        or self._generalise(shapes, values)
-                        or self._keep(_key(shapes, values), self._build(shapes, values))
-                    )
+                    return self._find(shapes, feeds) or self._make(shapes, feeds)
                 except NeedsValues as needed:
-                    if values.keys() >= set(needed.names):
+                    if set(self._used_as_shapes) >= set(needed.names):
                         raise
-                    self._used_as_shapes = tuple(sorted({*values, *needed.names}))
+                    self._used_as_shapes = tuple(sorted({*self._used_as_shapes, *needed.names}))
 
-    def _generalise(
-        self, shapes: Mapping[str, Shape], values: Mapping[str, Array]
-    ) -> Specialisation | None:
+    def _make(self, shapes: Mapping[str, Shape], feeds: Feeds) -> Specialisation:
         """Values that are new may change with every shape, so they get an exact plan."""
-        if self._history is None:
-            return None
-        held = _key(shapes, values).values
-        if values and all(each.key.values != held for each in self._plans.entries()):
-            self._history.record(shapes)
-            return None
-        found = self._history.generalise(shapes, lambda symbolic: self._build(symbolic, values))
-        return found and self._keep(PlanKey(found[1], held), found[0])
+        key, values = self._key(shapes, feeds), _values(self._used_as_shapes, feeds)
+        if history := self._history:
+            if values and all(each.key[1] != key[1] for each in self._plans.entries()):
+                history.record(shapes)
+            elif found := history.generalise(
+                shapes, lambda symbolic: self._build(symbolic, values)
+            ):
+                return self._keep((found[1], key[1]), found[0])
+        return self._keep(key, self._build(shapes, values))
 
     def _keep(self, key: PlanKey, graph: Graph) -> Specialisation:
-        made = Specialisation(key, self.compiler.compile(graph), rest_of(graph), self.compiler)
+        made = Specialisation(key, self.compiler.compile(graph), graph.rest, self.compiler)
         self._sized.clear()  # they would hold on to a plan that is dropped, or pass over this one
         return self._plans.keep(key, made)
 
@@ -338,7 +307,7 @@ class Executable(PlanCache):
         """Compiles at once, if its shapes are all known."""
         if (shapes := self.signature.static_shapes) is not None:
             with _preparing, suppress(NeedsValues):
-                self._latest = self._keep(_key(shapes, {}), self._build(shapes, {}))
+                self._latest = self._keep(self._key(shapes, {}), self._build(shapes, {}))
                 if not self.compiler.target.named:
                     self._latest.load()
         return self
@@ -363,6 +332,6 @@ def wall_times(call: Callable[[], object], repeats: int) -> list[float]:
     return seconds[2:]
 
 
-def _key(shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> PlanKey:
-    held = [(name, value.shape, value.tobytes()) for name, value in values.items()]
-    return PlanKey(tuple(shapes.items()), tuple(held))
+def _values(names: Sequence[str], feeds: Feeds) -> dict[str, Array]:
+    """Copies, since a graph may keep them as constants."""
+    return {name: np.array(feeds[name], feeds[name].dtype.newbyteorder("=")) for name in names}

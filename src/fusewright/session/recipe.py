@@ -52,7 +52,7 @@ class Recipe:
         self.inputs = self.model.inputs if inputs is None else inputs
         self.signature = Signature(self.inputs, shapes)
         self.shapes = self.signature.pinned
-        self._narrow = passes.narrower(precision)
+        self.narrow = passes.narrower(precision)
         self.build = this_build()  # now, since the source may change while the program lives
 
     @cached_property
@@ -62,21 +62,19 @@ class Recipe:
     def graphs(self, shapes: Mapping[str, Shape], values: Mapping[str, Array]) -> Graph:
         model = self.model
         try:
-            graph = model.graph(shapes, values)
+            return model.graph(shapes, values)
         except ModelError as error:
             is_exact = not any(is_dynamic(*shape) for shape in shapes.values())
             if is_exact and (cause := self.signature.disagreement(shapes)):
                 raise InputError(f"{cause}, and the model cannot take that: {error}") from error
             raise
-        return self._narrow(graph)
 
     def executable(
         self, target: Target, *, lazy: bool = False, can_tune: bool = True
     ) -> Executable:
         """One that is not `lazy` compiles at once, if its shapes are all known."""
-        made = Executable(
-            self.signature, self.graphs, Compiler(target, tune=self.tune and can_tune)
-        )
+        compiler = Compiler(target, narrow=self.narrow, tune=self.tune and can_tune)
+        made = Executable(self.signature, self.graphs, compiler)
         try:
             return made if lazy else made.ready()
         except ModelError as error:

@@ -72,15 +72,7 @@ class Signature:
 
     def check_shapes(self, shapes: Mapping[str, Shape]) -> None:
         for name, shape in shapes.items():
-            declared = self.inputs[name].shape
-            if declared is None:
-                continue
-            expected = f"input {name!r} must have shape {_spelled(declared)}, not {_spelled(shape)}"
-            if len(shape) != len(declared):
-                raise InputError(f"{expected}: its rank is {len(declared)}, not {len(shape)}")
-            for axis, (size, dimension) in enumerate(zip(shape, declared, strict=True)):
-                if isinstance(dimension, int) and size != dimension:
-                    raise InputError(f"{expected}: the size of axis {axis} differs")
+            self.inputs[name].check(shape)
 
     def disagreement(self, shapes: Mapping[str, Shape]) -> str | None:
         """Says where one name has two sizes, if anywhere."""
@@ -132,10 +124,6 @@ def _shape(name: str, sizes: Sequence[int]) -> Shape:
     if any(size < 0 for size in shape):
         raise problem
     return shape
-
-
-def _spelled(shape: Sequence[int | str | None]) -> str:
-    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -24,10 +24,6 @@ GraphBuilder = Callable[[Mapping[str, Shape], Mapping[str, Array]], Graph]
 
 def typed(stage: Stage, feeds: Feeds) -> Stage:
     return stage.taking({name: DType.of(tensor.dtype) for name, tensor in feeds.items()})
-
-
-def rest_of(graph: Graph) -> Rest | None:
-    return cast("Rest | None", graph.rest)
 
 
 def graph_for(build: GraphBuilder, feeds: Feeds) -> Graph:
@@ -51,7 +47,7 @@ def evaluate(
 
     def once(build: GraphBuilder, feeds: Feeds) -> tuple[Feeds, Rest | None]:
         graph = graph_for(build, feeds)
-        return run(graph, {name: np.asarray(each) for name, each in feeds.items()}), rest_of(graph)
+        return run(graph, {name: np.asarray(each) for name, each in feeds.items()}), graph.rest
 
     host = Host(lambda stage, feeds: once(typed(stage, feeds).graph, feeds), Arrays())
     outputs = host.finish(feeds, *once(build, feeds))

@@ -5,23 +5,31 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._C._dynamo.guards import TensorGuards
 
 from fusewright.core.recent import Recent
-from fusewright.errors import DeviceError
+from fusewright.errors import DeviceError, InputError
 from fusewright.frontend.aten.model import AtenModel, is_literal
-from fusewright.frontend.aten.specs import TORCH_TYPES, expression_of, is_number, measure, traced
+from fusewright.frontend.aten.specs import (
+    TORCH_TYPES,
+    Sizes,
+    TensorSpec,
+    expression_of,
+    is_number,
+    measure,
+    traced,
+)
 from fusewright.graph.nodes import Graph, Shape
 from fusewright.runtime.gpu.device import ALIGNMENT, GpuDevice
 from fusewright.runtime.libraries import CurrentStream, torch_stream
 from fusewright.runtime.targets import Target, find_gpu, find_target
 from fusewright.session.capacities import History
 from fusewright.session.executable import MOST_SIZES, Compiler, PlanCache, SizedPlan
-from fusewright.torch_backend.inputs import InputGuard, span
 from fusewright.torch_backend.refusals import Refusals
 
 _MOST_SPARE = 2  # an output keeps memory of up to this many times its size
@@ -60,6 +68,7 @@ class Region:
         self.model, self.device, self.symbols = model, device, model.symbols
         self._refusals, self._count = refusals, len(model.inputs)
         self._refused = Recent[tuple[int, ...], None](MOST_SIZES)  # sizes that PyTorch has to run
+        self._last: tuple[object, SizedPlan | None] = None, None  # the latest sizes, and their plan
         self._aligned: list[int] = []  # the latest addresses that were found to be
 
     @functools.cached_property
@@ -87,17 +96,12 @@ class Region:
         return fusewright_region
 
     def run(self, inputs: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> Sequence[torch.Tensor]:
-        if self._refused and sizes in self._refused:
+        known, sized = self._last
+        if sizes != known:
+            self._last = _, sized = sizes, self._plan_for(sizes)
+        if sized is None:
             return self._run_in_pytorch(inputs, sizes)
-        try:
-            sized = self.plans.plan_for({"symbols": sizes})
-            guard, specs = sized.notes or self._describe(sized, sizes)
-        except DeviceError:
-            raise
-        except Exception as error:
-            self._refusals.report([f"{self._name} ({type(error).__name__}: {error})"], error)
-            self._refused.keep(sizes, None)
-            return self._run_in_pytorch(inputs, sizes)
+        guard, specs = sized.notes
         inputs = guard.conformed(inputs, self.device)
         addresses = list(map(_address, inputs))
         if addresses != self._aligned:
@@ -119,17 +123,28 @@ class Region:
             output.shape, output.strides, dtype=output.dtype, device=self.device
         )
 
-    def _describe(
-        self, sized: SizedPlan, values: Sequence[int]
-    ) -> tuple[InputGuard, list[_Output]]:
+    def _plan_for(self, sizes: tuple[int, ...]) -> SizedPlan | None:
+        """None, if PyTorch has to run these sizes."""
+        if sizes in self._refused:
+            return None
+        try:
+            sized = self.plans.plan_for({"symbols": sizes})
+            sized.notes = sized.notes or self._notes(sized, sizes)
+        except DeviceError:
+            raise
+        except Exception as error:
+            self._refusals.report([f"{self._name} ({type(error).__name__}: {error})"], error)
+            return self._refused.keep(sizes, None)
+        return sized
+
+    def _notes(self, sized: SizedPlan, values: Sequence[int]) -> tuple[InputGuard, list[_Output]]:
         sizes, outputs = dict(zip(self.symbols, values, strict=True)), []
         buffers = sized.plan.outputs
         for spec, buffer in zip(self.model.outputs.values(), buffers, strict=True):
             shape, strides = spec.shape(sizes), spec.dense_strides(sizes)
             capacity = buffer.size if buffer.size > math.prod(shape) else 0
             outputs.append(_Output(shape, strides, TORCH_TYPES[spec.dtype], capacity))
-        sized.notes = notes = InputGuard(self.model.inputs.values(), sizes), outputs
-        return notes
+        return InputGuard(self.model.inputs.values(), sizes), outputs
 
     @property
     def _name(self) -> str:
@@ -160,3 +175,49 @@ def _trimmed(memory: torch.Tensor, output: _Output) -> torch.Tensor:
         return memory
     live = memory.as_strided(output.shape, output.strides)
     return live.clone() if output.capacity > _MOST_SPARE * live.numel() else live
+
+
+class InputGuard:
+    """Holds a region's inputs to the types, shapes and strides that its kernels were made for.
+
+    Dynamo does not: it may skip a weight's guards, and an operator's real result may have other
+    strides than were traced.
+    """
+
+    def __init__(self, specs: Iterable[TensorSpec], sizes: Sizes) -> None:
+        self._wanted = [(TORCH_TYPES[s.dtype], s.shape(sizes), s.strides(sizes)) for s in specs]
+        self._accepted: TensorGuards | None = None  # knows tensors like the latest that fitted
+
+    def conformed(
+        self, inputs: Sequence[torch.Tensor], device: torch.device
+    ) -> Sequence[torch.Tensor]:
+        if self._accepted is not None and self._accepted.check(*inputs):
+            return inputs
+        fitted = [
+            _conformed(x, *each, device) for x, each in zip(inputs, self._wanted, strict=True)
+        ]
+        if all(x is y for x, y in zip(inputs, fitted, strict=True)):
+            self._accepted = TensorGuards(
+                *inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None
+            )
+        return fitted
+
+
+def span(x: torch.Tensor) -> torch.Tensor:
+    """All from its first element to its last."""
+    last = sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided([last + 1 if x.numel() else 0], [1])
+
+
+def _conformed(
+    x: torch.Tensor, dtype: torch.dtype, shape: Shape, strides: Shape, device: torch.device
+) -> torch.Tensor:
+    if (x.dtype, x.shape) != (dtype, shape):
+        raise InputError(
+            f"a tensor that was traced as {dtype}{list(shape)} is now {x.dtype}{list(x.shape)}; "
+            "after replacing a weight's data by another kind, call torch.compiler.reset()"
+        )
+    steps = zip(shape, x.stride(), strides, strict=True)
+    if x.stride() != strides and any(n > 1 and real != wanted for n, real, wanted in steps):
+        x = x.new_empty_strided(shape, strides).copy_(x)
+    return x if x.device == device else span(x).to(device)

@@ -60,7 +60,7 @@ def test_graphs_share_weights_and_leave_the_proto_alone():
     [
         ({}, "'x' is .* so its shape must be given"),
         ({"xx": (1, 2, 3)}, "no input 'xx'; the nearest is 'x'"),
-        ({"x": (2, 3)}, r"must have shape \['n', None, 3\], not \[2, 3\]"),
+        ({"x": (2, 3)}, r"must have shape \[n, \?, 3\], not \[2, 3\]"),
         ({"x": (1, 2, 4)}, r"not \[1, 2, 4\]"),
         ({"x": (-1, 2, 3)}, "is not a shape"),
     ],

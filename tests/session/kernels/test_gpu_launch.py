@@ -13,7 +13,9 @@ from fusewright import lang as fl
 from fusewright.errors import DeviceError, InputError
 from fusewright.runtime import device
 from fusewright.runtime.cuda import driver
+from fusewright.runtime.targets import find_target
 from fusewright.simulator import simulate
+from tests.runtime import plans
 
 stand_in = pytest.importorskip("tests.runtime.stand_in_driver")
 
@@ -149,6 +151,11 @@ def test_device_arrays_are_queued_on_the_current_stream_with_no_other_call(api, 
     assert api.streams == [1, 77] and api.calls == calls and (y.held == 1).all()
     api.finish()
     assert (y.held[:32] == 13).all() and (y.held[32:] == 3).all()
+
+
+def test_a_plan_of_several_launches_takes_scalars_as_a_kernel_does(api):
+    plans.check_scalars(find_target("cuda"))
+    assert len(api.streams) == 4 and not api.graphs
 
 
 def test_a_tensor_map_follows_its_array(api, cupy):

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import fusewright as fw
 from fusewright.core.index import Atom
 from fusewright.errors import InputError, ModelError, UnsupportedError
-from fusewright.session.saved import compiled, container, records
+from fusewright.session.saved import compiled, container
 from fusewright.tools.cli.commands import app
 from tests.saved.saved_models import FEEDS, MATRIX, Y, layer
 
@@ -87,7 +87,7 @@ def test_the_table_has_every_type_that_its_records_hold():
 
 def test_a_file_names_only_types_of_the_table():
     with pytest.raises(KeyError):
-        records.decode([["pathlib.PosixPath", {}]], {}, np.asarray)
+        compiled.decode_records([["pathlib.PosixPath", {}]], {}, np.asarray)
 
 
 @pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()])

@@ -57,6 +57,19 @@ assert (fw.load(sys.argv[1]).run(FEEDS)["y"] == Y).all()
 """
 
 
+def test_loading_and_running_import_no_onnx(saved, child_environment):
+    script = f"""
+import sys
+import numpy as np
+from fusewright import load
+feeds = np.load(sys.argv[2])
+assert load(sys.argv[1]).run(dict(feeds))["y"].tolist() == {Y.tolist()}
+assert "onnx" not in sys.modules
+"""
+    np.savez(feeds := saved.with_name("feeds.npz"), **FEEDS)
+    subprocess.run([sys.executable, "-c", script, saved, feeds], env=child_environment, check=True)
+
+
 def test_another_process_needs_no_cache_and_starts_no_llvm(saved, child_environment):
     environment = child_environment | {"FUSEWRIGHT_CACHE": str(saved.parent / "cache")}
     subprocess.run([sys.executable, "-c", LOADER, saved], env=environment, check=True)

@@ -149,11 +149,7 @@ def _checked_shape(spec: InputSpec, shape: Shape | None) -> Shape:
     numbers = [extent for extent in shape if not is_dynamic(extent)]
     if not all(isinstance(extent, int | np.integer) and extent >= 0 for extent in numbers):
         raise InputError(f"{list(shape)} is not a shape, for the input {spec.name!r}")
-    if spec.shape is not None and (
-        len(shape) != len(spec.shape)
-        or any(isinstance(a, int) and a != b for a, b in zip(spec.shape, shape, strict=True))
-    ):
-        raise InputError(f"the input {spec.name!r} must have shape {declared}, not {list(shape)}")
+    spec.check(shape)
     return tuple(extent if is_dynamic(extent) else int(extent) for extent in shape)
 
 

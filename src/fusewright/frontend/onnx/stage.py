@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,7 +32,6 @@ class Stage:
     constants: Mapping[str, NodeValue]
     reads: Mapping[str, Dimensions | None]
     serial: int
-    rewrite: Callable[[Graph], Graph] | None = None
     inputs: tuple[InputSpec, ...] = ()
 
     def taking(self, types: Mapping[str, DType]) -> Stage:
@@ -50,8 +49,7 @@ class Stage:
                 )
             known[spec.name] = NodeValue(tensor)
         outputs, rest = expand(Expansion(self.nodes, known, self.serial), self.outputs)
-        graph = finished(replace(builder.finish(inputs, outputs), rest=rest))
-        return self.rewrite(graph) if self.rewrite else graph
+        return finished(replace(builder.finish(inputs, outputs), rest=rest))
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,10 +68,6 @@ class Rest:
     loops: Sequence[HostLoop]
     stage: Stage
     outputs: tuple[str, ...]
-
-    def through(self, rewrite: Callable[[Graph], Graph]) -> Rest:
-        loops = [replace(each, body=replace(each.body, rewrite=rewrite)) for each in self.loops]
-        return replace(self, loops=loops, stage=replace(self.stage, rewrite=rewrite))
 
 
 def expand(expansion: Expansion, outputs: Outputs) -> tuple[dict[str, builder.Proxy], Rest | None]:

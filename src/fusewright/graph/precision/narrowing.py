@@ -30,8 +30,7 @@ class Narrower:
 
     def __call__(self, graph: Graph) -> Graph:
         self._weights = {key: kept for key, kept in self._weights.items() if kept[0]() is not None}
-        narrow = _Rebuilder(with_scales_outside(graph), self._dtype, self.converted).graph
-        return replace(narrow, rest=graph.rest and graph.rest.through(self))
+        return _Rebuilder(with_scales_outside(graph), self._dtype, self.converted).graph
 
     def converted(self, values: Array) -> Array:
         """A finite mask stays finite."""

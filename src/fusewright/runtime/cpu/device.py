@@ -17,16 +17,7 @@ from fusewright.runtime import host
 from fusewright.runtime.constants import Constants
 from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cpu.pool import LONG_SECONDS, TURN, interruptibly, launch_table, launcher
-from fusewright.runtime.device import (
-    EXACT,
-    AnyArray,
-    CompiledPlan,
-    Device,
-    Feeds,
-    LiveSizes,
-    LoadedPlan,
-)
-from fusewright.runtime.faults import Faults
+from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
 from fusewright.runtime.workspace import Workspace, address_table
 
 _WARM_UP = 2
@@ -51,20 +42,15 @@ class CpuPlan(LoadedPlan):
         plan = self._plan = compiled.plan
         self._threads = compiled.chip.processors
         self._libraries = {k: Library(code.binary, k.name) for k, code in compiled.code.items()}
-        self._faults = Faults(compiled, host.allocate)
-        others = dict(self._faults.addresses)
-        if plan.extents:
-            self._extents = np.zeros(plan.extents.size, np.int32)
-            others[plan.extents] = self._extents.ctypes.data
-        placed = constants.place(compiled, self._launch_once)
-        space = self._workspace = Workspace(compiled, placed, others, host.allocate)
+        self._extents = np.zeros(plan.extents.size if plan.extents else 0, np.int32)
+        placed, extents = constants.place(compiled, self._launch_once), self._extents.ctypes.data
+        space = self._workspace = Workspace(compiled, placed, host.allocate, host.allocate, extents)
         # A kernel takes its arguments side by side, so each launch has a copy of its words.
         self._places = np.array([place for each in space.arguments for place in each], np.intp)
         self._copies = space.words[self._places]
         tables = np.split(self._copies, np.cumsum([*map(len, space.arguments)], dtype=np.intp))
         self._rows = host.HostBlock(launch_table(map(self._row, plan.launches, tables)))
         self._grids = [(row, place) for row, place in enumerate(space.grids) if place is not None]
-        self._used = {buffer for launch in plan.launches for buffer in launch.arguments}
         self._seconds = math.inf  # of the last run
 
     def run_at(
@@ -74,22 +60,24 @@ class CpuPlan(LoadedPlan):
         with TURN:
             self._bind(addresses, scalars)
             launcher(self._threads)(self._rows.address, len(self._plan.launches), stop)
-            self._faults.check()
+            self._workspace.faults.check()
 
-    def run(self, feeds: Feeds, live: LiveSizes = EXACT) -> dict[str, AnyArray]:
+    def run(self, feeds: Feeds, live: LiveSizes = LiveSizes()) -> dict[str, AnyArray]:
         arrays, start = self._arrays(feeds), time.perf_counter()
         if self._seconds > LONG_SECONDS and threading.current_thread() is threading.main_thread():
             interruptibly(lambda stop: self.run_at(_addresses(arrays), live.scalars, 0, stop))
         else:
             self.run_at(_addresses(arrays), live.scalars, 0)
         self._seconds = time.perf_counter() - start
-        outputs = zip(self._plan.outputs, arrays[len(self._plan.inputs) :], strict=True)
-        return {buffer.name: _trimmed(array, live.shape(buffer)) for buffer, array in outputs}
+        outputs = enumerate(self._plan.outputs, len(self._plan.inputs))
+        return {buffer.name: _trimmed(arrays[n], live.shape(buffer)) for n, buffer in outputs}
 
-    def time_runs(self, feeds: Feeds, repeats: int, live: LiveSizes = EXACT) -> list[float]:
+    def time_runs(self, feeds: Feeds, repeats: int, live: LiveSizes = LiveSizes()) -> list[float]:
         return self._time(feeds, live, [(self._rows.address, len(self._plan.launches))], repeats)[0]
 
-    def time_launches(self, feeds: Feeds, repeats: int, live: LiveSizes = EXACT) -> list[float]:
+    def time_launches(
+        self, feeds: Feeds, repeats: int, live: LiveSizes = LiveSizes()
+    ) -> list[float]:
         rows = [(row.ctypes.data, 1) for row in self._rows.array]
         return list(map(statistics.median, self._time(feeds, live, rows, repeats)))
 
@@ -107,13 +95,15 @@ class CpuPlan(LoadedPlan):
                     start = time.perf_counter()
                     run(address, count)
                     seconds.append(time.perf_counter() - start)
-                self._faults.check()
+                self._workspace.faults.check()
         return [seconds[_WARM_UP:] for seconds in samples]
 
     def _arrays(self, feeds: Feeds) -> list[Array]:
-        plan, used = self._plan, self._used
-        inputs = [host.argument(b, feeds[b.name]) if b in used else _UNREAD for b in plan.inputs]
-        return inputs + [np.empty(b.shape, b.dtype.numpy) for b in plan.outputs]
+        inputs = [
+            _UNREAD if name is None else host.argument(b, feeds[name])
+            for b, name in self._workspace.inputs
+        ]
+        return inputs + [np.empty(b.shape, b.dtype.numpy) for b in self._plan.outputs]
 
     def _bind(self, addresses: list[int], scalars: tuple[Any, ...]) -> None:
         self._workspace.pack(addresses, scalars)

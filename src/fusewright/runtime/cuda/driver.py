@@ -79,7 +79,8 @@ class CudaGpu(Gpu):
         self.untimed_flags = int(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
     def __enter__(self) -> None:
-        self.call(self.api.cuCtxPushCurrent, self._context)
+        if self.is_inherited or self.api.cuCtxPushCurrent(self._context)[0]:
+            self.call(self.api.cuCtxPushCurrent, self._context)  # which says what is wrong
 
     def __exit__(self, *_: object) -> None:
         self.api.cuCtxPopCurrent()

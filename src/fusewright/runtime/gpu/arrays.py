@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -15,10 +16,10 @@ from numpy.typing import DTypeLike
 from fusewright.core.dtypes import Array
 from fusewright.fusion.buffer import Buffer
 from fusewright.runtime import dlpack
-from fusewright.runtime.faults import Faults
 from fusewright.runtime.gpu.driver import Gpu, RunOrder
 from fusewright.runtime.gpu.memory import DeviceBlock, PinnedBlock, download
 from fusewright.runtime.libraries import CurrentStream
+from fusewright.runtime.workspace import Faults
 
 _PER_THREAD = 2  # one number, for a stream that differs in each thread
 
@@ -81,8 +82,7 @@ class DeviceArray:
         return f"DeviceArray({self.dtype}{list(self.shape)} on {self._gpu.place})"
 
 
-def address_of(array: DeviceArray) -> int:
-    return array._view.address
+address_of: Callable[[DeviceArray], int] = operator.attrgetter("_view.address")
 
 
 def front_of(array: DeviceArray, rows: int) -> DeviceArray:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -11,22 +12,14 @@ from typing import Any
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
+from fusewright.core.recent import Recent
 from fusewright.core.system import forking
 from fusewright.errors import DeviceError, InputError
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.plan.launches import Launch
 from fusewright.runtime import dlpack, host
 from fusewright.runtime.constants import Constants
-from fusewright.runtime.device import (
-    EXACT,
-    AnyArray,
-    CompiledPlan,
-    Device,
-    Feeds,
-    LiveSizes,
-    LoadedPlan,
-)
-from fusewright.runtime.faults import Faults
+from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
 from fusewright.runtime.gpu import memory, timing
 from fusewright.runtime.gpu.arrays import (
     DeviceArray,
@@ -48,12 +41,12 @@ from fusewright.runtime.gpu.driver import (
     launch_in_turn,
     uses_bulk_copies,
 )
-from fusewright.runtime.gpu.graphs import Graphs
 from fusewright.runtime.libraries import CurrentStream, stream_of
 from fusewright.runtime.workspace import Workspace, address_table
 
 ALIGNMENT = 16  # of a kernel's parameters
 MOST_LENT_GRAPHS = 4  # of a plan, since PyTorch's allocator moves among a few addresses
+MOST_UNPATCHED = 16  # if the driver cannot patch a graph
 
 _Copies = Sequence[tuple[Buffer, AnyArray]]
 
@@ -96,10 +89,8 @@ class GpuDevice(Device):
 
     def stack(self, tensors: Sequence[AnyArray]) -> AnyArray:
         gpu, first = self.gpu, tensors[0]
-        rows, size = (
-            list(map(self.resident, tensors)),
-            math.prod(first.shape) * first.dtype.itemsize,
-        )
+        rows = list(map(self.resident, tensors))
+        size = math.prod(first.shape) * first.dtype.itemsize
         with gpu:
             block = memory.DeviceBlock(gpu, size * len(rows))
             borrowed = use_on(gpu, rows, 0)
@@ -152,36 +143,28 @@ class GpuPlan(LoadedPlan):
         self._prefer_shared = uses_bulk_copies({launch.kernel for launch in plan.launches})
         # A graph that the caller has captured may launch a user's kernel at any time.
         load = partial(Function, gpu, prefer_shared=self._prefer_shared, lasts=bool(plan.scalars))
-        self._functions = {
-            kernel: load(kernel, code.binary) for kernel, code in compiled.code.items()
-        }
-        self._faults = Faults(compiled, partial(memory.PinnedBlock, gpu))
-        self._staging = {b: memory.StagingBuffer(gpu, b) for b in (*plan.inputs, *plan.outputs)}
+        self._functions = {k: load(k, code.binary) for k, code in compiled.code.items()}
+        staged = filter(None, (*plan.inputs, *plan.outputs, plan.extents))
+        self._staging = {buffer: memory.StagingBuffer(gpu, buffer) for buffer in staged}
         self._pools = {buffer: OutputPool(gpu, buffer) for buffer in plan.outputs}
-        self._used = {buffer for launch in plan.launches for buffer in launch.arguments}
-        others = dict(self._faults.addresses)
-        if plan.extents:
-            self._staging[plan.extents] = memory.StagingBuffer(gpu, plan.extents)
-            others[plan.extents] = self._staging[plan.extents].block.address
         placed = constants.place(compiled, self._launch_once)
-        space = self._workspace = Workspace(compiled, placed, others, partial(memory.zeroed, gpu))
+        allocators = partial(memory.zeroed, gpu), partial(memory.PinnedBlock, gpu)
+        extents = self._staging[plan.extents].block.address if plan.extents else 0
+        space = self._workspace = Workspace(compiled, placed, *allocators, extents)
+        self._faults = space.faults
+        bound = zip(plan.launches, space.arguments, space.grids, strict=True)
         self._calls = [
             BoundFunction(gpu, self._functions[launch.kernel], space.words, places, grid)
-            for launch, places, grid in zip(
-                plan.launches, space.arguments, space.grids, strict=True
-            )
+            for launch, places, grid in bound
         ]
         is_graph = plan.launches and not plan.scalars
         self._graphs = Graphs(gpu, self._calls, space, most_graphs) if is_graph else None
-        self._is_bare = bool(plan.scalars) and not space.has_memory  # so its runs need no turns
+        # One launch on nothing but the caller's memory has no other run to wait for.
+        self._is_bare = not is_graph and len(self._calls) == 1 and not space.has_memory
         self._extents: tuple[int, ...] | None = None  # as the GPU has them
-        self._is_sending = False
+        self._turns, self._is_sending = RunOrder(gpu), False
         if space.has_memory:
             gpu.wait()
-
-    @cached_property
-    def _turns(self) -> RunOrder:
-        return RunOrder(self._gpu)
 
     @cached_property
     def _sent(self) -> Any:
@@ -193,11 +176,10 @@ class GpuPlan(LoadedPlan):
         with self._lock:
             if self._is_bare:
                 self._workspace.pack(addresses, scalars)
-                launch_in_turn(self._calls, gpu.queue(stream))
+                self._calls[0].launch(gpu.queue(stream))
                 return
             with gpu:
                 if not gpu.is_capturing(stream):
-                    self._check_earlier_runs()
                     self._take_turn(addresses, scalars, stream)
                 elif self._plan.extents:
                     raise DeviceError(
@@ -208,9 +190,8 @@ class GpuPlan(LoadedPlan):
                     self._workspace.pack(addresses, scalars)
                     launch_in_turn(self._calls, gpu.queue(stream))
 
-    def run(self, feeds: Feeds, live: LiveSizes = EXACT) -> dict[str, AnyArray]:
+    def run(self, feeds: Feeds, live: LiveSizes = LiveSizes()) -> dict[str, AnyArray]:
         with self._lock, self._gpu:
-            self._check_earlier_runs()
             if on_device := _on_device(feeds):
                 return self._run_on_device(feeds, live, on_device)
             self._run_staged(feeds, live)
@@ -224,12 +205,14 @@ class GpuPlan(LoadedPlan):
             self._turns.wait()
             self._faults.check()
 
-    def time_runs(self, feeds: Feeds, repeats: int, live: LiveSizes = EXACT) -> list[float]:
+    def time_runs(self, feeds: Feeds, repeats: int, live: LiveSizes = LiveSizes()) -> list[float]:
         with self._timing(feeds, live) as addresses:
             work = partial(self._launch, addresses, live.scalars, self._gpu.stream)
             return timing.time_whole(self._gpu, work, repeats)
 
-    def time_launches(self, feeds: Feeds, repeats: int, live: LiveSizes = EXACT) -> list[float]:
+    def time_launches(
+        self, feeds: Feeds, repeats: int, live: LiveSizes = LiveSizes()
+    ) -> list[float]:
         with self._timing(feeds, live) as addresses:
             self._workspace.pack(addresses, live.scalars)
             gpu, each = self._gpu, [partial(call.launch, self._gpu.stream) for call in self._calls]
@@ -242,11 +225,6 @@ class GpuPlan(LoadedPlan):
             yield self._run_staged(feeds, live)
             self._faults.check()
 
-    def _check_earlier_runs(self) -> None:
-        if self._faults.any_set:
-            self._turns.wait()
-            self._faults.check("in an earlier run, ")
-
     def _run_on_device(
         self, feeds: Feeds, live: LiveSizes, on_device: list[DeviceArray]
     ) -> dict[str, AnyArray]:
@@ -257,10 +235,8 @@ class GpuPlan(LoadedPlan):
                 'capture the model under torch.compile(backend="fusewright")'
             )
         addresses, copies = self._place_inputs(feeds)
-        borrowed, origin = (
-            use_on(gpu, on_device, stream),
-            Origin(self._turns, current, self._faults),
-        )
+        borrowed = use_on(gpu, on_device, stream)
+        origin = Origin(self._turns, current, self._faults)
         outputs: dict[str, AnyArray] = {}
         try:
             for buffer, pool in self._pools.items():
@@ -282,17 +258,12 @@ class GpuPlan(LoadedPlan):
     def _place_inputs(self, feeds: Feeds) -> tuple[list[int], _Copies]:
         """Their addresses, and those that have to be copied there for kernels to read them."""
         addresses, copies = [], []
-        for buffer in self._plan.inputs:
-            if buffer not in self._used:
+        for buffer, name in self._workspace.inputs:
+            if name is None:
                 at = 0
-            elif (
-                not isinstance(x := feeds[buffer.name], DeviceArray)
-                or (at := address_of(x)) % ALIGNMENT
-            ):
+            elif not isinstance(x := feeds[name], DeviceArray) or (at := address_of(x)) % ALIGNMENT:
                 if buffer.role is Role.STATE:
-                    raise InputError(
-                        f"the state {buffer.name!r} must be an aligned array on the GPU"
-                    )
+                    raise InputError(f"the state {name!r} must be an aligned array on the GPU")
                 at = self._staging[buffer].block.address
                 copies.append((buffer, x))
             addresses.append(at)
@@ -313,6 +284,9 @@ class GpuPlan(LoadedPlan):
             copies, self._extents = [*copies, (extents, np.array(scalars, np.int32))], None
         self._turns.precede(stream)
         try:
+            if self._faults.any_set:
+                self._turns.wait()
+                self._faults.check("in an earlier run, ")
             if copies:
                 self._copy_in(copies, queue, is_awaited)
             self._extents = scalars
@@ -349,3 +323,62 @@ class GpuPlan(LoadedPlan):
 
 def _on_device(feeds: Feeds) -> list[DeviceArray]:
     return [each for each in feeds.values() if isinstance(each, DeviceArray)]
+
+
+class LaunchGraph:
+    """One or more calls as a graph, with the arguments that they have now."""
+
+    def __init__(self, gpu: Gpu, calls: Sequence[BoundFunction]) -> None:
+        self._gpu, self._calls = gpu, calls
+        self.graph, self._nodes = gpu.graph_of(calls)  # its nodes name what is patched
+        gpu.release_with(self, gpu.calls.destroy_graph, self.graph)
+        self.executable = gpu.call(gpu.calls.instantiate, self.graph, 0)
+        gpu.release_with(self, gpu.calls.destroy_executable, self.executable)
+        self._parameters = [gpu.node_parameters(call) for call in calls]
+
+    def patch(self, places: Iterable[int]) -> None:
+        """Reads these calls' arguments again. Replays that are already queued keep the old."""
+        gpu = self._gpu
+        assert gpu.calls.patch_node
+        for place in places:
+            self._calls[place].refresh()
+            node = self._nodes[place], self._parameters[place]
+            gpu.call(gpu.calls.patch_node, self.executable, *node)
+
+
+class Graphs:
+    """A graph for each of the latest sets of addresses, which allocators hand out again and again.
+
+    Once there are `most`, the oldest is patched for a new set. If the driver cannot patch, more
+    are kept, and the oldest is replaced.
+    """
+
+    def __init__(
+        self, gpu: Gpu, calls: Sequence[BoundFunction], workspace: Workspace, most: int
+    ) -> None:
+        self._gpu, self._calls, self._workspace = gpu, calls, workspace
+        self._kept: Recent[LaunchGraph, list[int]]
+        self._kept = Recent(most if gpu.calls.patch_node else MOST_UNPATCHED)
+        self._users = defaultdict[int, set[int]](set)  # the calls that take each word
+        for n, call in enumerate(calls):
+            for place in call.places:
+                self._users[place].add(n)
+
+    def replay(self, addresses: list[int], queue: Any) -> None:
+        for graph, baked in reversed(self._kept.items()):  # for so few, quicker than hashing
+            if baked == addresses:
+                self._kept.move_to_end(graph)
+                break
+        else:
+            graph = self._graph_for(addresses)
+            self._kept.keep(graph, addresses)
+        self._gpu.call(self._gpu.calls.launch_graph, graph.executable, queue)
+
+    def _graph_for(self, addresses: list[int]) -> LaunchGraph:
+        self._workspace.pack(addresses, ())
+        if len(self._kept) < self._kept.most or not self._gpu.calls.patch_node:
+            return LaunchGraph(self._gpu, self._calls)
+        graph, baked = self._kept.popitem(last=False)
+        moved = [n for n, address in enumerate(addresses) if address != baked[n]]
+        graph.patch({call for place in moved for call in self._users[place]})
+        return graph

@@ -266,14 +266,17 @@ class RunOrder:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._is_aside = gpu, False
-        self._done = gpu.event_of(self)
+
+    @functools.cached_property
+    def _done(self) -> Any:
+        return self._gpu.event_of(self)
 
     def precede(self, stream: int) -> None:
         """Makes a stream wait for the runs so far."""
         gpu = self._gpu
         if self._is_aside:
             gpu.call(gpu.calls.follow_event, gpu.queue(stream), self._done, 0)
-        else:
+        elif stream:
             gpu.order(0, stream)
 
     def wait(self) -> None:
@@ -334,7 +337,8 @@ class BoundFunction:
         grid: int | None = None,
     ) -> None:
         kernel, start = function.kernel, words.ctypes.data
-        self.gpu, self.function, self._words, self._grid = gpu, function, words.data, grid
+        self.gpu, self.function, self._words = gpu, function, words.data
+        self._blocks = (kernel.blocks,) if grid is None else words.data[grid:]
         self.may_start_early = function.overlaps and grid is None
         self.places = range(words.size) if places is None else places
         self._table = address_table(start + place * words.itemsize for place in self.places)
@@ -352,13 +356,12 @@ class BoundFunction:
 
     def launch(self, queue: Any) -> None:
         """It needs no context."""
-        gpu, function = self.gpu, self.function
-        kernel = function.kernel
-        if not (blocks := kernel.blocks if self._grid is None else self._words[self._grid]):
+        if not (blocks := self._blocks[0]):
             return
         if self._maps:
             self.refresh()
-        shared, threads = function.launch_bytes, kernel.threads
+        gpu, function = self.gpu, self.function
+        shared, threads = function.launch_bytes, function.kernel.threads
         arguments = function.handle, blocks, 1, 1, threads, 1, 1, shared, queue, self.pointers, 0
         # The caller's library has nearly always made the context current, and it is slow to.
         if not gpu.checks_context or gpu.calls.launch(*arguments)[0]:

@@ -6,14 +6,11 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from fusewright.errors import InputError, KernelError, ModelError
-from fusewright.frontend.onnx.call import Call, operator
-from fusewright.frontend.onnx.nodes import domain_name
-from fusewright.frontend.onnx.operators import OPERATORS
 from fusewright.graph import builder
 from fusewright.graph.builder.shapes import extents_of
 from fusewright.graph.builder.tensor import ORIGIN
@@ -26,13 +23,31 @@ from fusewright.session.kernels.decorators import RECORDING, Recorded
 from fusewright.session.kernels.launcher import exactly
 from fusewright.target.chip import Chip, Family
 
+if TYPE_CHECKING:
+    from fusewright.frontend.onnx.call import Call
 
-def registrar(domain: str, name: str) -> Callable[[Callable[..., Any]], object]:
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def onnx_operator(domain: str, name: str) -> Callable[[_Function], _Function]:
+    """Registers a function that takes a `Placeholder` for each input, and attributes by name.
+
+    It makes placeholders for the outputs, launches one kernel on them all, and returns the outputs.
+    """
+    # These load ONNX, which a kernel's author may never need.
+    from fusewright.frontend.onnx.call import operator
+    from fusewright.frontend.onnx.nodes import domain_name
+    from fusewright.frontend.onnx.operators import OPERATORS
+
     known = OPERATORS.get((domain_name(domain), name))
     if known and getattr(known.handler, "func", None) is not _expand:
         raise InputError(f"the operator {name} is built in; register yours in another domain")
-    register = operator(name, domain_name(domain))
-    return lambda function: register(functools.partial(_expand, function))
+
+    def decorate(function: _Function) -> _Function:
+        operator(name, domain_name(domain))(functools.partial(_expand, function))
+        return function
+
+    return decorate
 
 
 @dataclass(frozen=True)

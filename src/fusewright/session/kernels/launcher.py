@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from types import FunctionType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from fusewright.core.dtypes import DType
 from fusewright.core.recent import Recent
@@ -19,8 +18,7 @@ from fusewright.language.definition import Definition
 from fusewright.language.specialise import MOST_BLOCKS, specialise
 from fusewright.runtime.targets import Target
 from fusewright.session.kernels.arrays import READERS, Description, Signature, describe
-from fusewright.session.kernels.runners import Runner, runner_for, target_for
-from fusewright.simulator import Report
+from fusewright.session.kernels.runners import Geometry, Runner, runner_for, target_for
 from fusewright.target.chip import Chip, Family
 from fusewright.target.compile import Code, generate
 
@@ -28,25 +26,11 @@ MOST_REMEMBERED = 4096
 _SIMPLE = frozenset({int, str, DType, type(None)})
 
 
-class Geometry(Protocol):
-    blocks: int
-    grid: tuple[int, ...]
-    threads: int
-
-
 class Given(NamedTuple):
     """All that a specialisation depends on among the arguments."""
 
     signatures: tuple[Signature, ...]
     constants: tuple[Any, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class PreparedLaunch:
-    captures: Captures
-    runner: Runner
-    rows: tuple[int, ...]  # of each dynamic tensor
-    most_blocks: int
 
 
 class Launcher:
@@ -61,7 +45,7 @@ class Launcher:
         self.constants = [each for each in definition.formals if each.kind is FormalKind.CONSTANT]
         self.scalars = [each for each in definition.formals if isinstance(each.kind, DType)]
         self._sort = _sorter(source, self.tensors, self.scalars, self.constants)
-        self._prepared = Recent[Hashable, PreparedLaunch](MOST_REMEMBERED)
+        self._prepared = Recent[Hashable, Runner](MOST_REMEMBERED)
         self._traced = Recent[Hashable, tuple[Traced, Captures]](MOST_REMEMBERED)
 
     def on(self, target: str, *, simulate: bool) -> Launcher:
@@ -94,22 +78,14 @@ class Launcher:
             raise self._refusal(self.tensors[len(signatures)], error) from None
         return tuple.__new__(Given, (tuple(signatures), constants)), addresses, scalars
 
-    def run(
-        self, launch: Geometry, given: Given, addresses: list[int], scalars: tuple[Any, ...]
-    ) -> Report | None:
-        prepared = self.prepare(launch, given)
-        return prepared.runner.run(
-            addresses, (*scalars, *prepared.rows, *launch.grid, launch.blocks)
-        )
-
-    def prepare(self, launch: Geometry, given: Given) -> PreparedLaunch:
+    def prepare(self, launch: Geometry, given: Given) -> Runner:
         key = launch.threads, len(launch.grid), given[0], *map(exactly, given[1])
         try:
-            prepared = self._prepared.get(key)
+            runner = self._prepared.get(key)
         except TypeError:
             raise self.unhashable(given) from None
         if not (
-            prepared and launch.blocks <= prepared.most_blocks and prepared.captures.are_current()
+            runner and launch.blocks <= runner.traced.most_count and runner.captures.are_current()
         ):
             tensors, target = self._survey(given)
             traced, captures = self._trace(launch, given, tensors, target)
@@ -117,9 +93,9 @@ class Launcher:
                 if traced.writes(n) and not tensor.is_writable:
                     raise self._refusal(formal, "the kernel writes to it, but it is read-only")
             runner = runner_for(traced, tensors, target)
-            prepared = PreparedLaunch(captures, runner, self._rows(tensors), traced.most_count)
-            self._prepared.keep(key, prepared)
-        return prepared
+            runner.captures, runner.rows = captures, self._rows(tensors)
+            self._prepared.keep(key, runner)
+        return runner
 
     def compile(self, launch: Geometry, given: Given) -> Code:
         tensors, target = self._survey(given)
@@ -130,7 +106,7 @@ class Launcher:
         self, launch: Geometry, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> list[Any]:
         given, arrays = self.read(arguments, keywords)[0], self.sorted(arguments, keywords)[0]
-        traced = self.prepare(launch, given).runner.traced
+        traced = self.prepare(launch, given).traced
         return [array for n, array in enumerate(arrays) if traced.writes(n)]
 
     def _survey(self, given: Given) -> tuple[list[Description], Target]:

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,6 +17,7 @@ from fusewright.errors import DeviceError, InputError
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.kernel.arguments import TensorType, Traced
 from fusewright.kernel.ir import Scalar
+from fusewright.language.captures import Captures
 from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime import dlpack
 from fusewright.runtime.device import CompiledPlan, Device, LoadedPlan
@@ -36,6 +37,12 @@ _WITHOUT_A_GPU = 'to run it anyway, use `.on("cpu")` or `.on("sm_90", simulate=T
 _loaded: WeakKeyDictionary[Traced, dict[Gpu | None, LoadedPlan]] = WeakKeyDictionary()
 
 
+class Geometry(Protocol):
+    blocks: int
+    grid: tuple[int, ...]
+    threads: int
+
+
 def target_for(name: str, tensors: Sequence[Description], *, simulate: bool) -> Target:
     """A kernel is written for a GPU, so unlike a model it never falls back on the CPU."""
     if name not in GPU_TARGETS or simulate:
@@ -52,11 +59,17 @@ def runner_for(traced: Traced, tensors: Sequence[Description], target: Target) -
         if away := [tensor.place for tensor in tensors if not tensor.is_on_host]:
             raise InputError(f"an array is on {away[0]}, but the kernel runs on {device.name}")
         needs = [1 if target.simulate else tensor.type.dtype.bytes for tensor in tensors]
-        return Runner(traced, tensors, device.name, _load(traced, chip, device), needs)
+        return Runner(traced, tensors, device, _load(traced, chip, device), needs)
     gpu = _gpu(TARGETS_BY_FAMILY[chip.family], tensors)
     gpu.check_runs(chip, [traced.kernel], "kernel")
     device = GpuDevice(gpu, is_lent=True)
-    return GpuRunner(traced, tensors, device, _load(traced, chip, device, gpu))
+    kind: type[GpuRunner] = _Staged
+    if not all(tensor.is_on_host for tensor in tensors):
+        gpu.check_shared()
+        first, *others = {tensor.current_stream for tensor in tensors}
+        # One library frees and writes to its arrays in the order of its stream.
+        kind = GpuRunner if first and not others else _Borrowed
+    return kind(traced, tensors, device, _load(traced, chip, device, gpu), traced.alignments)
 
 
 def _gpu(name: str, tensors: Sequence[Description]) -> Gpu:
@@ -101,40 +114,46 @@ def _load(traced: Traced, chip: Chip, device: Device, gpu: Gpu | None = None) ->
 
 
 class Runner:
-    """For arrays of one kind on the host. `addresses` has one for each tensor."""
+    """For arrays of one kind. `addresses` has one for each tensor."""
+
+    captures: Captures  # what the kernel was traced with
+    rows: tuple[int, ...]  # of each dynamic tensor
 
     def __init__(
         self,
         traced: Traced,
         tensors: Sequence[Description],
-        name: str,
+        device: Device,
         plan: LoadedPlan,
         needs: Sequence[int],
     ) -> None:
-        """`name` is the device's, and `needs` are the bytes that must divide each address."""
-        self.traced, self.name, self._tensors, self._run_at = traced, name, tensors, plan.run_at
+        """`needs` are the bytes that must divide each address."""
+        self.traced, self.device, self._tensors, self._run_at = traced, device, tensors, plan.run_at
         self._needs, self._widest = needs, max(needs, default=1)
         self._written = [n for n in range(len(tensors)) if traced.writes(n)]
+        # One for each library. An array with none has been made ready on the default stream.
+        self._libraries = dict.fromkeys(tensor.current_stream for tensor in tensors)
+        self._current_stream = next(filter(None, self._libraries), lambda: 0)
 
-    def run(self, addresses: list[int], scalars: tuple[Any, ...]) -> Report | None:
-        return self._launch(addresses, scalars, 0)
+    def run(
+        self, addresses: list[int], scalars: tuple[Any, ...], launch: Geometry
+    ) -> Report | None:
+        for address in addresses:
+            if address % self._widest:
+                self._check_alignment(addresses)
+        numbers = *scalars, *self.rows, *launch.grid, launch.blocks
+        return self._run_at(addresses, numbers, self._current_stream())
 
-    def time(self, addresses: list[int], scalars: tuple[Any, ...]) -> float:
+    def time(self, addresses: list[int], scalars: tuple[Any, ...], launch: Geometry) -> float:
         """The seconds of a launch on copies of what it writes."""
         samples = []
         for _ in range(_REPEATS):
             copies = {n: self._span(n, addresses[n]).copy() for n in self._written}
             spare = [copies[n].ctypes.data if n in copies else at for n, at in enumerate(addresses)]
             start = time.perf_counter()
-            self.run(spare, scalars)
+            self.run(spare, scalars, launch)
             samples.append(time.perf_counter() - start)
         return statistics.median(samples)
-
-    def _launch(self, addresses: list[int], scalars: tuple[Any, ...], stream: int) -> Report | None:
-        for address in addresses:
-            if address % self._widest:
-                self._check_alignment(addresses)
-        return self._run_at(addresses, scalars, stream)
 
     def _check_alignment(self, addresses: Sequence[int]) -> None:
         kernel = self.traced.kernel
@@ -151,76 +170,72 @@ class Runner:
 
 
 class GpuRunner(Runner):
-    """For arrays that lie on the GPU, or for copies of the host's."""
+    device: GpuDevice
 
-    def __init__(
-        self, traced: Traced, tensors: Sequence[Description], device: GpuDevice, plan: LoadedPlan
-    ) -> None:
-        super().__init__(traced, tensors, device.name, plan, traced.alignments)
-        self._gpu, self._is_staged = device.gpu, all(tensor.is_on_host for tensor in tensors)
-        if not self._is_staged:
-            device.gpu.check_shared()
-        # One for each library. An array with none has been made ready on the default stream.
-        self._libraries = list(dict.fromkeys(tensor.current_stream for tensor in tensors))
-        self._current_stream = next(filter(None, self._libraries), lambda: 0)
-        self._is_plain = self._libraries == [self._current_stream]
-
-    def run(self, addresses: list[int], scalars: tuple[Any, ...]) -> None:
-        if self._is_plain:  # its library frees and writes to arrays in this stream's order
-            self._launch(addresses, scalars, self._current_stream())
-            return
-        with self._gpu:
-            (self._run_staged if self._is_staged else self._run_borrowed)(addresses, scalars)
-
-    def time(self, addresses: list[int], scalars: tuple[Any, ...]) -> float:
-        with (gpu := self._gpu):
+    def time(self, addresses: list[int], scalars: tuple[Any, ...], launch: Geometry) -> float:
+        with (gpu := self.device.gpu):
             if gpu.call(gpu.calls.is_capturing, gpu.queue(self._current_stream())):
                 raise DeviceError(
                     "a kernel cannot be tuned while a graph is captured; launch it first"
                 )
             for each in self._streams():
                 gpu.call(gpu.calls.await_stream, gpu.queue(each))
-            places, _held = self._upload(addresses) if self._is_staged else (addresses, [])
+            self._check_alignment(addresses)
             sizes = {n: self._tensors[n].type.bytes for n in self._written}
             copies = {n: DeviceBlock(gpu, size) for n, size in sizes.items()}
-            spare = [copies[n].address if n in copies else at for n, at in enumerate(places)]
+            spare = [copies[n].address if n in copies else at for n, at in enumerate(addresses)]
 
             def restore() -> None:
                 for n, size in sizes.items():
-                    gpu.call(gpu.calls.queue_copy, spare[n], places[n], size, gpu.stream)
+                    gpu.call(gpu.calls.queue_copy, spare[n], addresses[n], size, gpu.stream)
 
-            steps = restore, partial(self._launch, spare, scalars, 0)
+            numbers = *scalars, *self.rows, *launch.grid, launch.blocks
+            steps = restore, partial(self._run_at, spare, numbers, 0)
             prefers = uses_bulk_copies([self.traced.kernel])
             return timing.time_each_cold(gpu, steps, _REPEATS, prefer_shared=prefers)[1]
 
     def _streams(self) -> set[int]:
         return {each() if each else 0 for each in self._libraries}
 
-    def _run_borrowed(self, addresses: list[int], scalars: tuple[Any, ...]) -> None:
-        gpu, stream = self._gpu, self._current_stream()
-        if gpu.is_capturing(stream):
-            self._launch(addresses, scalars, stream)  # whoever replays it orders it
-            return
-        others = self._streams() - {stream}
-        for other in others:
-            gpu.order(other, stream)
-        self._launch(addresses, scalars, stream)
-        for other in others:
-            gpu.order(stream, other)
-        gpu.hold(addresses, stream)
 
-    def _run_staged(self, addresses: list[int], scalars: tuple[Any, ...]) -> None:
-        places, _held = self._upload(addresses)
-        self._launch(places, scalars, 0)
-        self._gpu.wait()
-        for n in self._written:
-            _download_elements(
-                self._gpu, self._tensors[n].type, places[n], self._span(n, addresses[n])
-            )
+class _Borrowed(GpuRunner):
+    """For arrays of several libraries, or of one whose stream is unknown."""
+
+    def run(self, addresses: list[int], scalars: tuple[Any, ...], launch: Geometry) -> None:
+        with (gpu := self.device.gpu):
+            if gpu.is_capturing(stream := self._current_stream()):
+                super().run(addresses, scalars, launch)  # whoever replays it orders it
+                return
+            others = self._streams() - {stream}
+            for other in others:
+                gpu.order(other, stream)
+            super().run(addresses, scalars, launch)
+            for other in others:
+                gpu.order(stream, other)
+            gpu.hold(addresses, stream)
+
+
+class _Staged(GpuRunner):
+    """For arrays on the host, which are copied to the GPU, and back if they are stored to."""
+
+    def run(self, addresses: list[int], scalars: tuple[Any, ...], launch: Geometry) -> None:
+        with (gpu := self.device.gpu):
+            places, _held = self._upload(addresses)
+            super().run(places, scalars, launch)
+            gpu.wait()
+            for n in self._written:
+                _download_elements(
+                    gpu, self._tensors[n].type, places[n], self._span(n, addresses[n])
+                )
+
+    def time(self, addresses: list[int], scalars: tuple[Any, ...], launch: Geometry) -> float:
+        with self.device.gpu:
+            places, _held = self._upload(addresses)
+            return super().time(places, scalars, launch)
 
     def _upload(self, addresses: Sequence[int]) -> tuple[list[int], list[DeviceBlock]]:
         """Arrays that overlap on the host share one block, and so overlap on the GPU too."""
-        gpu, places, blocks = self._gpu, list(addresses), list[DeviceBlock]()
+        gpu, places, blocks = self.device.gpu, list(addresses), list[DeviceBlock]()
         ends = [at + tensor.type.bytes for at, tensor in zip(addresses, self._tensors, strict=True)]
         stretches: list[list[int]] = []
         for n in sorted(range(len(addresses)), key=addresses.__getitem__):

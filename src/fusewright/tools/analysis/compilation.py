@@ -9,14 +9,16 @@ import numpy as np
 
 from fusewright import passes
 from fusewright.core.dtypes import Array
+from fusewright.fusion.buffer import Buffer
+from fusewright.graph import reference
 from fusewright.passes import Derivation
 from fusewright.plan.launches import Plan
-from fusewright.runtime.device import CompiledPlan, Device
+from fusewright.runtime import host
+from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
 from fusewright.runtime.targets import Target
 from fusewright.session.executable import Compiler, Executable
 from fusewright.session.recipe import Recipe
 from fusewright.session.stages import graph_for
-from fusewright.tools.analysis.devices import ReferenceDevice
 
 
 class Compilation:
@@ -34,9 +36,10 @@ class Compilation:
         """
         self.recipe, self.target, self.feeds = recipe, target, feeds
         self._derivations: dict[Plan, Derivation] = {}
-        self.device = device or ReferenceDevice(lambda each: self.derivation(each).graph)
+        self.device = device or _Reference(self)
         tune = recipe.tune and device is not None and not target.simulate
-        compiler = Compiler(target, self.device, tune=tune, observe=self._derivations.__setitem__)
+        observe = self._derivations.__setitem__
+        compiler = Compiler(target, self.device, narrow=recipe.narrow, tune=tune, observe=observe)
         self.executable = Executable(recipe.signature, recipe.graphs, compiler)
         if saved:
             snapshot = saved.snapshot()
@@ -58,7 +61,45 @@ class Compilation:
 
     def derivation(self, compiled: CompiledPlan) -> Derivation:
         if compiled.plan not in self._derivations:  # it was saved, by this same build
-            graph = graph_for(self.recipe.graphs, self.feeds)
+            graph = self.recipe.narrow(graph_for(self.recipe.graphs, self.feeds))
             again = passes.plan(graph, compiled.chip, None, self._derivations.__setitem__)
             self._derivations[compiled.plan] = self._derivations.pop(again)
         return self._derivations[compiled.plan]
+
+
+class _Reference(Device):
+    """Loads nothing. A run evaluates the plan's graph, which shows the stages that come next."""
+
+    name = "the reference"
+
+    def __init__(self, compilation: Compilation) -> None:
+        self._compilation = compilation
+
+    def load(self, compiled: CompiledPlan) -> LoadedPlan:
+        return _Evaluated(compiled, self._compilation)
+
+
+class _Evaluated(LoadedPlan):
+    def __init__(self, compiled: CompiledPlan, compilation: Compilation) -> None:
+        self._compiled, self._compilation = compiled, compilation
+
+    def run(self, feeds: Feeds, live: LiveSizes = LiveSizes()) -> dict[str, AnyArray]:
+        plan, graph = self._compiled.plan, self._compilation.derivation(self._compiled).graph
+        given = {buffer.name: value for buffer, value in at_capacity(plan, feeds, live).items()}
+        found = reference.evaluate(graph, given)
+        return {b.name: host.front(found[b.name], live.shape(b)) for b in plan.outputs}
+
+
+def at_capacity(plan: Plan, feeds: Feeds, live: LiveSizes) -> dict[Buffer, Array]:
+    """What a run supplies, each in the whole of its buffer, which may have room to spare."""
+    given: dict[Buffer, object] = {buffer: feeds[buffer.name] for buffer in plan.inputs}
+    if plan.extents:
+        given[plan.extents] = live.scalars
+    values = {}
+    for buffer, feed in given.items():
+        flat = np.asarray(feed).astype(buffer.dtype.numpy, copy=False).reshape(-1)
+        spare = np.zeros(buffer.size - flat.size, flat.dtype)
+        values[buffer] = (np.concatenate([flat, spare]) if spare.size else flat).reshape(
+            buffer.shape
+        )
+    return values

@@ -1,18 +1,28 @@
-"""What is known about each launch of a run, without timing it."""
+"""What is known about each launch of a run."""
 
 from __future__ import annotations
 
 import functools
-from collections import Counter
+import statistics
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import TRANSCENDENTALS, Op
+from fusewright.fusion import expr as e
+from fusewright.fusion.algorithm import Algorithm
+from fusewright.fusion.attention import Attention
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.groups import Group, OpaqueGroup
+from fusewright.fusion.splitting import size_of
+from fusewright.kernel import ir
 from fusewright.plan.launches import Launch
 from fusewright.runtime.device import CompiledPlan
 from fusewright.target.compile import Code
 from fusewright.tools.analysis.compilation import Compilation
-from fusewright.tools.analysis.operations import Unit, flops, unit_of
 
 _DATA = Role.INPUT, Role.STATE, Role.TEMPORARY, Role.OUTPUT
 
@@ -28,6 +38,7 @@ class KernelFacts:
     flops: int
     unit: Unit
     is_exact: bool  # or else its bytes and FLOPs are those of a capacity, which it may not fill
+    seconds: float = 0.0  # the median of one launch, if it was timed
 
     @property
     def name(self) -> str:
@@ -60,8 +71,29 @@ def results_of(launch: Launch, group: Group | OpaqueGroup) -> dict[Buffer, Buffe
     return {b: filled[b.name, b.role] for b in launch.arguments if (b.name, b.role) in filled}
 
 
-def kernels_of(compilation: Compilation) -> list[KernelFacts]:
-    """Each launch of the latest run, once however often it came."""
+@dataclass(frozen=True)
+class Totals:
+    kernels: list[KernelFacts]
+
+    @property
+    def traffic(self) -> int:
+        return sum(each.launch.traffic * each.count for each in self.kernels)
+
+    @property
+    def flops(self) -> int:
+        return sum(each.flops * each.count for each in self.kernels)
+
+
+def kernels_of(compilation: Compilation, repeats: int = 0) -> list[KernelFacts]:
+    """Each launch of a run, once however often it came. With `repeats` it is timed."""
+    times = defaultdict[Launch, list[float]](list)
+    if repeats:
+        seconds = compilation.sized.time_launches(compilation.tensors, repeats)
+        launches = (launch for each in compilation.plans for launch in each.plan.launches)
+        for launch, each in zip(launches, seconds, strict=True):
+            times[launch].append(each)
+    elif compilation.has_stages:  # only a run shows those after the first
+        compilation.run()
     counts, found = Counter(compilation.plans), dict[Launch, KernelFacts]()
     stages = {compiled: stage for stage, compiled in enumerate(counts)}
     flops_of, unit_for, number = functools.cache(flops), functools.cache(unit_of), 0
@@ -71,6 +103,59 @@ def kernels_of(compilation: Compilation) -> list[KernelFacts]:
             if launch not in found:
                 work = flops_of(group.algorithm) if isinstance(group, Group) else 0
                 place = number, counts[compiled], stages[compiled], compiled, launch, group
-                found[launch] = KernelFacts(*place, work, unit_for(launch.kernel), not graph.live)
+                mean = statistics.fmean(times.get(launch, [0]))
+                found[launch] = KernelFacts(
+                    *place, work, unit_for(launch.kernel), not graph.live, mean
+                )
             number += 1
     return list(found.values())
+
+
+_COUNTS = dict.fromkeys(
+    (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.REM, Op.MAX, Op.MIN, Op.SQRT, Op.EXP2, *TRANSCENDENTALS), 1
+) | {Op.FMA: 2}
+
+
+class Unit(NamedTuple):
+    """A kind of arithmetic that has a peak rate of its own."""
+
+    dtype: DType
+    is_matrix: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {'matrix' if self.is_matrix else 'FMA'}"
+
+
+def flops(algorithm: Algorithm) -> int:
+    """An operation counts once for each point of the axes that it depends on.
+
+    So a product is 2MNK, and work that a schedule repeats or pads does not count.
+    """
+    total = 0
+    for node in e.walk(*algorithm.nest.roots):
+        if isinstance(node, e.Apply):
+            total += _COUNTS.get(node.op, 0) * size_of(node.free)
+        elif isinstance(node, e.Loop):
+            total += size_of(node.free) * node.axis.size
+    attention = algorithm.attention
+    return round(total * _unmasked_share(attention)) if attention else total
+
+
+def _unmasked_share(attention: Attention) -> float:
+    rows, keys = np.arange(attention.row.size), attention.key.size
+    first, last = np.zeros_like(rows), np.full_like(rows, keys - 1)
+    for edge in attention.band.firsts:
+        first = np.maximum(first, edge.base.bounds[0] + edge.slope * rows)
+    for edge in attention.band.lasts:
+        last = np.minimum(last, edge.base.bounds[1] + edge.slope * rows)
+    return float(np.clip(last - first + 1, 0, attention.band.most_keys(1, keys)).mean()) / keys
+
+
+def unit_of(kernel: ir.Kernel) -> Unit:
+    for statement in ir.walk(kernel.body):
+        if isinstance(statement, ir.Mma):
+            return Unit(statement.atom.operand, is_matrix=True)
+        if isinstance(statement, ir.WgmmaBatch):
+            return Unit(statement.atom.warp.operand, is_matrix=True)
+    is_double = any(parameter.dtype is DType.F64 for parameter in kernel.parameters)
+    return Unit(DType.F64 if is_double else DType.F32)

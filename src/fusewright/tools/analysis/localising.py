@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusewright.core.dtypes import Array
+from fusewright.core.dtypes import Array, DType
 from fusewright.errors import InputError, KernelError
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.graph.nodes import Input, Node, in_order
-from fusewright.plan.launches import Launch
+from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime import host
-from fusewright.runtime.device import EXACT, AnyArray, CompiledPlan, Feeds, LiveSizes, LoadedPlan
-from fusewright.tools.analysis.compilation import Compilation
-from fusewright.tools.analysis.devices import Watched, at_capacity
+from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
+from fusewright.runtime.simulator import SimulatorDevice
+from fusewright.session.executable import SizedPlan
+from fusewright.tools.analysis.compilation import Compilation, at_capacity
 from fusewright.tools.analysis.judging import Outcome, judge
 from fusewright.tools.analysis.kernels import results_of
-from fusewright.tools.analysis.stepping import Stepper
 from fusewright.tools.tolerance import Comparison, compare
 
 
@@ -42,34 +44,29 @@ class Localiser:
     So the error of earlier launches is not held against it.
     """
 
-    def __init__(self, compilation: Compilation, device: Watched, tolerance: float | None) -> None:
-        self._compilation, self._device, self._tolerance = compilation, device, tolerance
-        self._stepper, self._launched = Stepper(device.real), 0
+    def __init__(self, compilation: Compilation, tolerance: float | None) -> None:
+        self._compilation, self._tolerance = compilation, tolerance
+        self._stepper, self._launched = Stepper(compilation.device), 0
         self._seen: dict[Launch, tuple[int, int]] = {}  # a number and a trip
         self.worst: dict[Launch, CheckedLaunch] = {}
         self.first: dict[Outcome, CheckedLaunch] = {}
         self.is_wrong_together = False  # a whole plan does not give what its launches do alone
 
     def run(self, *, past_wrong: bool) -> None:
-        self._past_wrong, self._device.watcher = past_wrong, self._check
-        try:
-            with suppress(_Stop):
-                self._compilation.run()
-        finally:
-            self._device.watcher = None
+        self._past_wrong = past_wrong
+        with suppress(_Stop):
+            self._compilation.sized.run(self._compilation.tensors, self._check)
 
-    def _check(
-        self, compiled: CompiledPlan, loaded: LoadedPlan, feeds: Feeds, live: LiveSizes
-    ) -> dict[str, AnyArray]:
-        stepped = self._step_through(compiled, feeds, live)
+    def _check(self, sized: SizedPlan, feeds: Feeds) -> dict[str, AnyArray]:
+        stepped = self._step_through(sized.whole.compiled, feeds, sized.live)
         try:
-            outputs = loaded.run(feeds, live)
-            loaded.wait()
+            outputs = sized.run_alone(feeds)
+            sized.loaded.wait()
         except (KernelError, InputError):
             self.is_wrong_together = True
             raise _Stop from None
-        for buffer in (each for each in compiled.plan.outputs if each in stepped):
-            alone = host.front(stepped[buffer], live.shape(buffer))
+        for buffer in (each for each in sized.plan.outputs if each in stepped):
+            alone = host.front(stepped[buffer], sized.live.shape(buffer))
             if compare(np.asarray(outputs[buffer.name]), alone, None).problem:
                 self.is_wrong_together = True
         return outputs
@@ -130,7 +127,7 @@ def _badness(verdict: tuple[Outcome, Comparison]) -> tuple[Outcome, float]:
 
 def _in_use(buffer: Buffer, node: Node, live: LiveSizes) -> Array | None:
     """The elements that are, in a plan with spare capacity."""
-    if live is EXACT:
+    if not live.shapes:
         return None
     used = np.ones(buffer.size, bool)
     for stride, capacity, slot in node.limits:
@@ -138,3 +135,59 @@ def _in_use(buffer: Buffer, node: Node, live: LiveSizes) -> Array | None:
     if buffer.role is Role.OUTPUT:
         used[math.prod(live.shape(buffer)) :] = False
     return used.reshape(buffer.shape)
+
+
+_POISON = 0xFF  # NaN in most float types, so that an element that is never written stands out
+_MOST_LOADED = 64  # for the launches that a loop repeats
+
+
+class Stepper:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._loaded = functools.lru_cache(_MOST_LOADED)(self._load)
+
+    def launch(
+        self,
+        compiled: CompiledPlan,
+        launch: Launch,
+        results: Collection[Buffer],
+        values: Mapping[Buffer, Array],
+    ) -> dict[Buffer, Array]:
+        """`values` has what the inputs and the earlier launches hold. They are not changed."""
+        read = tuple(b for b in dict.fromkeys(launch.arguments) if b in values and b not in results)
+        loaded = self._loaded(compiled, launch, read, tuple(results))
+        given: list[AnyArray] = [values[buffer].reshape(-1) for buffer in read]
+        for buffer in results:
+            before = values[buffer] if buffer in values else _poisoned(buffer)
+            given.append(self._device.copy_of(before.reshape(-1)))
+        loaded.run({str(place): tensor for place, tensor in enumerate(given)})
+        loaded.wait()
+        filled = zip(results, given[len(read) :], strict=True)
+        return {buffer: np.asarray(tensor).reshape(buffer.shape) for buffer, tensor in filled}
+
+    def _load(
+        self,
+        compiled: CompiledPlan,
+        launch: Launch,
+        read: tuple[Buffer, ...],
+        results: tuple[Buffer, ...],
+    ) -> LoadedPlan:
+        """Results become state, since a kernel may update only part of one."""
+        fed = {
+            old: Buffer(
+                str(place), Role.INPUT if old in read else Role.STATE, old.dtype, (old.size,)
+            )
+            for place, old in enumerate((*read, *results))
+        }
+        alone = replace(launch, arguments=tuple(fed.get(each, each) for each in launch.arguments))
+        packed = {buffer for buffer in launch.arguments if buffer.role is Role.PACKED}
+        setup = tuple(each for each in compiled.plan.setup if not packed.isdisjoint(each.arguments))
+        excerpt = CompiledPlan(Plan(tuple(fed.values()), (), setup, (alone,)), compiled.chip)
+        if not isinstance(self._device, SimulatorDevice):  # which needs none
+            excerpt.code = {each.kernel: compiled.code[each.kernel] for each in (*setup, alone)}
+        return self._device.load(excerpt)
+
+
+def _poisoned(buffer: Buffer) -> Array:
+    byte = 1 if buffer.dtype is DType.BOOL else _POISON
+    return np.full(buffer.bytes, byte, np.uint8).view(buffer.dtype.numpy)

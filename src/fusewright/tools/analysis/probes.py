@@ -14,7 +14,7 @@ from fusewright.language.matrices import SharedOperand, WgmmaProduct, await_wgmm
 from fusewright.language.memory import parameter
 from fusewright.language.tracer import tracing
 from fusewright.target.chip import Chip
-from fusewright.tools.analysis.operations import Unit
+from fusewright.tools.analysis.kernels import Unit
 
 OPERANDS = 64  # the elements of an arithmetic probe's input
 

@@ -19,12 +19,9 @@ from fusewright.errors import DeviceError
 from fusewright.kernel.ir import Kernel
 from fusewright.runtime.gpu.driver import Function, Gpu
 from fusewright.runtime.targets import find_gpu
-from fusewright.target.amd import elf
 from fusewright.target.chip import Chip, Family
 from fusewright.target.compile import Code
 from fusewright.target.cpu.chips import usable_cores
-
-_WIDE_NUMBERS = {0xCC: 1, 0xCD: 2, 0xCE: 4, 0xCF: 8}  # MessagePack's tags, and the bytes after each
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ def count_registers(
     if chip.family is Family.CPU:
         return {}, "Registers are unknown: a CPU's code declares no count."
     if chip.family is Family.AMD:
-        found = {kernel: _in_code_object(code.binary) for kernel, code in codes.items()}
+        found = {kernel: _declared(code.assembly) for kernel, code in codes.items()}
         return found, "Registers are the vector registers that the code object declares."
     with suppress(DeviceError):
         if (gpu := find_gpu("cuda")).chip.name == chip.name:
@@ -65,17 +62,9 @@ def find_toolkit_program(name: str) -> str | None:
     return shutil.which(name, path=os.pathsep.join(filter(None, folders)))
 
 
-def _in_code_object(binary: bytes) -> RegisterUse:
-    note = next(
-        each.data for each in elf.read_sections(binary) if each.kind == elf.SectionKind.NOTE
-    )
-
-    def number(key: bytes) -> int:
-        at = note.index(key) + len(key)
-        size = _WIDE_NUMBERS.get(note[at])
-        return int.from_bytes(note[at + 1 :][:size], "big") if size else note[at]
-
-    return RegisterUse(number(b".vgpr_count"), number(b".private_segment_fixed_size"))
+def _declared(assembly: str) -> RegisterUse:
+    keys = "vgpr_count", "private_segment_fixed_size"
+    return RegisterUse(*(int(re.findall(rf"\.{key}: +(\d+)", assembly)[0]) for key in keys))
 
 
 def _from_driver(gpu: Gpu, kernel: Kernel, code: Code) -> RegisterUse:

@@ -45,7 +45,7 @@ def bench(
         compiling = time.perf_counter() - start
         session = onnx_runtime.Session(subject.onnx, peer_of=chip) if against else None
         ours = benchmark(compilation, repeats)
-        units = (each.facts.unit for each in ours.kernels)
+        units = (each.unit for each in ours.kernels)
         roofs = roofline.measure(device, chip, units, again=remeasure)
         theirs = rival(compilation, session, repeats) if session else None
     if as_json:

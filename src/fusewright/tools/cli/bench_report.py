@@ -7,8 +7,8 @@ from typing import Any
 
 from fusewright.tools.analysis.benchmark import Benchmark, Rival
 from fusewright.tools.analysis.compilation import Compilation
+from fusewright.tools.analysis.kernels import KernelFacts
 from fusewright.tools.analysis.roofline import Roofline
-from fusewright.tools.analysis.timing import TimedKernel
 from fusewright.tools.analysis.verification import all_agree
 from fusewright.tools.cli.display import amount, microseconds, percent, say, table
 
@@ -19,14 +19,13 @@ def roofs_in_words(roofline: Roofline) -> str:
 
 
 def print_kernels(bench: Benchmark, roofline: Roofline | None) -> None:
-    has_loops = any(each.facts.count > 1 for each in bench.kernels)
+    has_loops = any(each.count > 1 for each in bench.kernels)
     heads = ["#", "kernel", "launches" * has_loops, "blocks", "time, us", "MB", "GB/s", "GFLOP/s"]
     rows = [[*heads, "of roofline", "bound by"]]
-    for each in bench.kernels:
-        facts = each.facts
+    for facts in bench.kernels:
         names = str(facts.number), facts.name, f"{facts.count:,}" * has_loops
-        figures = _figures(facts.launch.traffic, facts.flops, each.seconds)
-        roof = (percent(each.share(roofline)), each.bound(roofline)) if roofline else ()
+        figures = _figures(facts.launch.traffic, facts.flops, facts.seconds)
+        roof = (percent(roofline.share(facts)), roofline.bound(facts)) if roofline else ()
         rows.append([*names, f"{facts.launch.kernel.blocks:,}", *figures, *roof])
     whole = _figures(bench.traffic, bench.flops, bench.launches.median)
     share = bench.share(roofline) if roofline else None
@@ -106,17 +105,16 @@ def as_data(
     return report
 
 
-def _kernel_data(kernel: TimedKernel, roofline: Roofline) -> dict[str, Any]:
-    facts = kernel.facts
+def _kernel_data(facts: KernelFacts, roofline: Roofline) -> dict[str, Any]:
     return {
         "number": facts.number,
         "name": facts.name,
         "nodes": list(facts.launch.origins),
         "launches": facts.count,
-        "seconds": kernel.seconds,
+        "seconds": facts.seconds,
         "bytes": facts.launch.traffic,
         "flops": facts.flops,
         "unit": str(facts.unit),
-        "bound": kernel.bound(roofline),
-        "roofline_share": kernel.share(roofline),
+        "bound": roofline.bound(facts),
+        "roofline_share": roofline.share(facts),
     }

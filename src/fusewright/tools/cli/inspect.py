@@ -17,10 +17,12 @@ from fusewright.session.saved.container import is_saved
 from fusewright.session.saved.programs import read_recipe
 from fusewright.tools.analysis.inspection import (
     Inspection,
-    all_kernels,
+    Level,
     inspect_kernels,
+    listings,
+    select,
 )
-from fusewright.tools.analysis.listings import Level, listings, select
+from fusewright.tools.analysis.kernels import kernels_of
 from fusewright.tools.analysis.survey import survey
 from fusewright.tools.cli import display, inspect_report, page
 from fusewright.tools.cli.options import Inputs, Model, Precision, Seed, Shapes, TargetName, Tune
@@ -106,7 +108,7 @@ def _print_ir(opening: Callable[[], Subject], level: Level, wanted: str | None) 
     with display.aside(True):
         subject = opening()
         compilation = subject.compiled(_device(subject, is_wanted=False))
-    kernels = all_kernels(compilation)
+    kernels = kernels_of(compilation)
     chosen = select(kernels, wanted) if wanted else kernels
     inspect_report.print_listings(
         list(listings(compilation, chosen, level, whole=not wanted)), level

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusewright.fusion.buffer import Buffer
-from fusewright.tools.analysis.inspection import Inspection
+from fusewright.tools.analysis.inspection import Inspection, Level
 from fusewright.tools.analysis.kernels import KernelFacts
-from fusewright.tools.analysis.listings import Level
 from fusewright.tools.analysis.registers import RegisterUse
 from fusewright.tools.analysis.survey import Survey
 from fusewright.tools.cli.display import (

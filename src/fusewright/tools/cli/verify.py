@@ -9,7 +9,6 @@ import typer
 from fusewright.core.dtypes import Array
 from fusewright.errors import InputError, KernelError
 from fusewright.tools.analysis import onnx_runtime
-from fusewright.tools.analysis.devices import Watched
 from fusewright.tools.analysis.judging import Outcome
 from fusewright.tools.analysis.localising import Localiser
 from fusewright.tools.analysis.verification import Verification, all_agree
@@ -70,16 +69,15 @@ def verify(
         onnx_runtime.library()
     subject = open_subject(model, target, precision, tune=tune, simulate=simulate)
     subject = subject.fed(inputs, shapes, seed)
-    device = Watched(subject.open_device())
-    compilation = subject.compiled(device.as_device)
+    compilation = subject.compiled(subject.open_device())
     oracle, want = _oracle(subject, against, expected)
     run = Verification(compilation, tolerance)
     outputs = run.compare(run.outputs, run.reference if want is None else want)
-    verify_report.print_outputs(run, outputs, f"on {device.real.name} with {oracle}")
+    verify_report.print_outputs(run, outputs, f"on {compilation.device.name} with {oracle}")
     agrees = all_agree(outputs) and not run.failure
     blames_oracle = bool(not agrees and want and verify_report.blame_oracle(run, oracle, want))
     if every_kernel or not (agrees or blames_oracle):
-        kernels = Localiser(compilation, device, tolerance)
+        kernels = Localiser(compilation, tolerance)
         kernels.run(past_wrong=every_kernel)
         if every_kernel:
             verify_report.print_steps(kernels)

@@ -90,8 +90,8 @@ def _compiled(found: Survey, inspection: Inspection) -> Iterator[Content]:
         "Read and written": amount(inspection.traffic, "B"),
         "Arithmetic": amount(inspection.flops, "FLOP"),
     }
-    if inspection.timed:
-        seconds = sum(timed.seconds * each.count for each, timed in inspection.timed.items())
+    if inspection.roofline and inspection.kernels:
+        seconds = sum(each.seconds * each.count for each in inspection.kernels)
         totals["Kernels, each timed alone"] = f"{microseconds(seconds)} µs"
     tiles = (tag("div", tag("dt", k), tag("dd", v)) for k, v in totals.items())
     yield tag("dl", tiles, id="totals")

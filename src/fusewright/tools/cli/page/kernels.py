@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fusewright.kernel.ir import Kernel
-from fusewright.tools.analysis.inspection import Inspection
+from fusewright.tools.analysis.inspection import Inspection, Level, kernel_listing
 from fusewright.tools.analysis.kernels import KernelFacts
-from fusewright.tools.analysis.listings import Level, kernel_listing
 from fusewright.tools.analysis.survey import Survey
 from fusewright.tools.cli.display import amount, microseconds, percent
 from fusewright.tools.cli.inspect_report import registers_in_words, typed
@@ -34,9 +33,9 @@ def _figures(kernel: KernelFacts, inspection: Inspection) -> dict[str, tuple[str
     }
     if inspection.compilation.has_stages:
         figures["Launches"] = f"{kernel.count:,}", kernel.count
-    if inspection.roofline and (timed := inspection.timed.get(kernel)):
-        share = timed.share(inspection.roofline)
-        figures["Time, µs"] = microseconds(timed.seconds), timed.seconds
+    if inspection.roofline:
+        share = inspection.roofline.share(kernel)
+        figures["Time, µs"] = microseconds(kernel.seconds), kernel.seconds
         figures["Of roofline"] = percent(share), share or 0
     return figures
 

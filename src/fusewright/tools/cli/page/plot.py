@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from fusewright.tools.analysis.inspection import Inspection
 from fusewright.tools.analysis.kernels import KernelFacts
-from fusewright.tools.analysis.nominal import nominal_roofline
-from fusewright.tools.analysis.roofline import Roofline
+from fusewright.tools.analysis.roofline import Roofline, nominal_roofline
 from fusewright.tools.cli.display import amount, counted, microseconds
 from fusewright.tools.cli.page.graph import kind_of
 from fusewright.tools.cli.page.markup import Markup, tag
@@ -44,9 +43,7 @@ class _Scale:
 def roofline_figure(inspection: Inspection) -> Markup:
     chip, kernels = inspection.compilation.target.chip, inspection.kernels
     roofs = inspection.roofline or nominal_roofline(chip, (each.unit for each in kernels))
-    seconds = {each: timed.seconds for each, timed in inspection.timed.items()} or {
-        each: roofs.least_seconds(each.launch.traffic, each.flops, each.unit) for each in kernels
-    }
+    seconds = {k: k.seconds if inspection.roofline else roofs.least_seconds(k) for k in kernels}
     shown = {each: time for each, time in seconds.items() if each.flops and time > 0}
     if roofs.nominal_for:
         caption = (
