@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from rich.console import Console
@@ -51,11 +52,11 @@ def tune(
 ) -> dict[Nest, Schedule]:
     """The best config for each nest that has a choice, on the device of this name."""
     choices = {nest: every[:_MOST_TRIED] for nest, every in candidates.items() if len(every) > 1}
-    winners = {}
+    console, winners = Console(stderr=True), {}
+    show = partial(track, console=console, transient=True, disable=not console.is_terminal)
     for number, (nest, options) in enumerate(choices.items(), 1):
-        title, console = f"Tuning kernel {number} of {len(choices)}", Console(stderr=True)
-        times = _timings(nest, options, chip, timer)
-        shown = track(times, title, len(options), console=console, transient=True)
+        title = f"Tuning kernel {number} of {len(choices)}"
+        shown = show(_timings(nest, options, chip, timer), title, len(options))
         subject = f"{device} {chip.name} {chip.processors} {nest.digest} {nest}"
         if (place := fastest(subject, [*map(repr, options)], shown, _NOISE)) is not None:
             winners[nest] = options[place]

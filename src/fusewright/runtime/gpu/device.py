@@ -363,16 +363,19 @@ class Graphs:
         for n, call in enumerate(calls):
             for place in call.places:
                 self._users[place].add(n)
+        self._addresses: list[int] | None = None  # of the latest graph
 
     def replay(self, addresses: list[int], queue: Any) -> None:
-        for graph, baked in reversed(self._kept.items()):  # for so few, quicker than hashing
-            if baked == addresses:
-                self._kept.move_to_end(graph)
-                break
-        else:
-            graph = self._graph_for(addresses)
-            self._kept.keep(graph, addresses)
-        self._gpu.call(self._gpu.calls.launch_graph, graph.executable, queue)
+        if addresses != self._addresses:
+            stale, self._addresses = self._addresses, None
+            for graph, baked in reversed(self._kept.items()):  # for so few, quicker than hashing
+                if baked is not stale and baked == addresses:
+                    self._kept.move_to_end(graph)
+                    break
+            else:
+                baked = self._kept.keep(graph := self._graph_for(addresses), addresses)
+            self._latest, self._addresses = graph.executable, baked
+        self._gpu.call(self._gpu.calls.launch_graph, self._latest, queue)
 
     def _graph_for(self, addresses: list[int]) -> LaunchGraph:
         self._workspace.pack(addresses, ())
