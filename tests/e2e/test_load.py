@@ -142,7 +142,7 @@ def test_ctrl_c_ends_a_long_run(child_environment):
         import os, signal, threading
         import numpy as np
         from dataclasses import replace
-        from tests.runtime import models
+        from tests.models.building import parsed
         import fusewright as fw
         from fusewright.session.program import executable_of
         from fusewright.runtime.device import CompiledPlan
