@@ -94,7 +94,8 @@ class StandInDriver(QueuedDevice):
             return word
         address, *shape = self.tensor_maps[word]
         strides = tuple(stride * parameter.dtype.bytes for stride in parameter.strides[1:])
-        assert shape == [parameter.extents, strides, parameter.box]
+        extents = shape[0] if parameter.live else parameter.extents
+        assert shape == [extents, strides, parameter.box] and min(extents) > 0
         return address
 
     def _execute(self, node):

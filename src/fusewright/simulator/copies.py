@@ -148,6 +148,8 @@ def _read_boxes(
     reads = last[:, 0] >= 0
     if storage.checks_reads and (readers := threads.among(reads)):
         storage.check_read(readers, np.where(inside, cells, last)[reads], copy.line, copy.cache)
+    if not len(storage.rows):
+        return np.zeros((*cells.shape, storage.granule), storage.rows.dtype)
     data = storage.rows.take(cells, axis=0)
     data[~inside] = 0
     return data

@@ -45,7 +45,8 @@ def run(body, chip="sm_90", threads=64, **arrays):
             for name, array in arrays.items()
         }
         body(**tensors)
-    report = simulate(trace.kernel, [flat[each.name] for each in trace.kernel.parameters])
+    arguments = [flat[each.name] for each in trace.kernel.parameters]
+    report = simulate(trace.kernel, arguments, banks=trace.chip.banks)
     return Outcome(trace.kernel, report)
 
 

@@ -178,6 +178,19 @@ def test_a_tensor_map_follows_its_array(api, cupy):
     assert out.held[0] == 12 and api.calls["cuTensorMapEncodeTiled"] == 2
 
 
+def test_a_dynamic_tensor_s_map_has_the_rows_of_each_launch(api, cupy):
+    @fl.kernel
+    def fetch(scale: fl.Float32, x: fl.DynamicTensor):
+        fl.Pipeline(lambda _: [fl.local_tile(x, (8, 32), (0, 0))], 1, stages=1).wait(0)
+
+    x = cupy.ndarray(np.ones((8, 32), np.float32))
+    for scale, rows in enumerate([5, 5, 8, 0]):
+        x.shape = rows, 32
+        fetch[1, 32](scale, x)
+    api.queue.clear()
+    assert [extents for _, extents, *_ in api.tensor_maps.values()] == [(32, 5), (32, 8), (32, 1)]
+
+
 def test_what_would_fault_is_refused(api, cupy):
     x = cupy.ndarray(ONES)
     with pytest.raises(InputError, match=r"`y` of axpy: .*16 bytes at a time"):

@@ -173,7 +173,7 @@ class SharedTile:
     @property
     def unit(self) -> int:
         """The longest vector that stays together."""
-        kept = (each.flipped for each in self.swizzles if each.bits)
+        kept = (1 << each.base for each in self.swizzles if each.bits)
         return min([SWIZZLE_UNIT // self.dtype.bytes, *kept])
 
     def offset(self, outer: Index, depth: Index) -> Index:

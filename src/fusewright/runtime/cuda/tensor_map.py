@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 
 from fusewright.kernel.ir import TensorMapped
 from fusewright.runtime import host
@@ -18,14 +19,14 @@ class TensorMap:
     def __init__(self, gpu: Gpu, source: TensorMapped) -> None:
         api, size = gpu.api, source.dtype.bytes
         self._gpu, self._block = gpu, host.allocate(TENSOR_MAP_BYTES)
-        self._described: int | None = None
+        self._source = source
+        self._described: tuple[int, tuple[int, ...]] | None = None
         self.address = self._block.address
         element = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[size]}")
         self._kind = element, len(source.extents)
         # The first stride is implied, but the driver wants an array even if that leaves none.
         strides = [stride * size for stride in source.strides[1:]] or [0]
         self._shape = (
-            [api.cuuint64_t(extent) for extent in source.extents],
             [api.cuuint64_t(stride) for stride in strides],
             [api.cuuint32_t(length) for length in source.box],
             [api.cuuint32_t(1) for _ in source.box],
@@ -35,10 +36,13 @@ class TensorMap:
             api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
         )
 
-    def describe(self, buffer_address: int) -> None:
-        if buffer_address != self._described:
-            encode = self._gpu.api.cuTensorMapEncodeTiled
-            with self._gpu:
-                encoded = self._gpu.call(encode, *self._kind, buffer_address, *self._shape)
+    def describe(self, buffer_address: int, scalars: Sequence[int]) -> None:
+        """`scalars` are the launch's, if they give any of its extents."""
+        extents = self._source.extents_for(scalars) if scalars else self._source.extents
+        if (buffer_address, extents) != self._described:
+            gpu, start = self._gpu, buffer_address or self.address  # an empty array may have none
+            given = *self._kind, start, [*map(gpu.api.cuuint64_t, extents)], *self._shape
+            with gpu:
+                encoded = gpu.call(gpu.api.cuTensorMapEncodeTiled, *given)
             ctypes.memmove(self.address, encoded.getPtr(), TENSOR_MAP_BYTES)
-            self._described = buffer_address
+            self._described = buffer_address, extents

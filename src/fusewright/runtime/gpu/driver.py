@@ -78,7 +78,7 @@ class Described(Protocol):
 
     address: int
 
-    def describe(self, buffer_address: int) -> None: ...
+    def describe(self, buffer_address: int, scalars: Sequence[int]) -> None: ...
 
 
 class Gpu(ABC):
@@ -343,16 +343,17 @@ class BoundFunction:
         self.places = range(words.size) if places is None else places
         self._table = address_table(start + place * words.itemsize for place in self.places)
         self.pointers: int = self._table.ctypes.data  # what the driver takes as its parameters
-        self._maps: list[tuple[Described, int]] = []
+        self._maps: list[tuple[Described, int, Sequence[int]]] = []
         for position, parameter in enumerate(kernel.parameters):
             if isinstance(parameter, ir.TensorMapped):
-                self._maps.append((gpu.tensor_map(parameter), self.places[position]))
+                scalars = self.places[len(kernel.parameters) :] if parameter.live else ()
+                self._maps.append((gpu.tensor_map(parameter), self.places[position], scalars))
                 self._table[position] = self._maps[-1][0].address
 
     def refresh(self) -> None:
         """Brings the tensor maps up to date with the words."""
-        for tensor_map, place in self._maps:
-            tensor_map.describe(self._words[place])
+        for tensor_map, place, scalars in self._maps:
+            tensor_map.describe(self._words[place], scalars and [self._words[n] for n in scalars])
 
     def launch(self, queue: Any) -> None:
         """It needs no context."""
