@@ -78,7 +78,7 @@ def plan(
         groups = fuse(prepared, launch_cost(chip), stored)
         check_sizes(groups)
         try:
-            made = schedule(groups, chip, tuner, generic)
+            made, groups = schedule(groups, chip, tuner, generic)
         except Unfit as unfit:
             found = reliefs(prepared, groups, unfit.groups)
             stuck = (each for each in unfit.groups if each not in found or found[each] in stored)

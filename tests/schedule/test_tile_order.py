@@ -9,7 +9,7 @@ from fusewright.core.index import Axis
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
 from fusewright.language.tracer import tracing
-from fusewright.plan.planner import declare
+from fusewright.plan.kernels import declare
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Frame, Overlap
 from fusewright.schedule.gpu.order import TileOrder

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 from fusewright.errors import DeviceError
@@ -16,7 +16,7 @@ from fusewright.graph import nodes as g
 MOST_TENSOR_BYTES = 1 << 40
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     """One kernel's worth of the graph."""
 
@@ -25,13 +25,15 @@ class Group:
     origins: tuple[str, ...]
     reason: str  # why its result is stored
     limits: tuple[g.Limit, ...] = ()
-    holds: g.Node | None = field(default=None, compare=False)  # what its buffer has afterwards
+    holds: g.Node | None = None  # what its buffer has afterwards
     siblings: tuple[Group, ...] = ()  # those that the nest's other stores stand for
+    beside: tuple[Group, ...] = ()  # other nests, which the same launch has blocks for
 
     @property
     def contents(self) -> dict[Buffer, g.Node | None]:
-        """A buffer for each of the nest's stores."""
-        return {each.buffer: each.holds for each in (self, *self.siblings)}
+        """A buffer for each store."""
+        nests = (self, *self.beside)
+        return {each.buffer: each.holds for nest in nests for each in (nest, *nest.siblings)}
 
     @cached_property
     def operands(self) -> tuple[e.Source, ...]:
@@ -43,7 +45,8 @@ class Group:
         return Algorithm(self.nest.abstracted())
 
     def __str__(self) -> str:
-        return f"{', '.join(map(repr, self.contents))}: {self.nest}  # {self.reason}"
+        stored = ", ".join(each.buffer.name for each in (self, *self.siblings))
+        return "\nbeside ".join([f"{stored}: {self.nest}  # {self.reason}", *map(str, self.beside)])
 
 
 @dataclass(frozen=True)
@@ -72,35 +75,37 @@ def check_sizes(fused: Fused) -> None:
             )
 
 
+def conflict(first: Group | OpaqueGroup, second: Group | OpaqueGroup) -> bool:
+    """Whether two groups must keep their order."""
+    written, later = first.contents.keys(), second.contents.keys()
+    return not (written.isdisjoint([*second.operands, *later]) and later.isdisjoint(first.operands))
+
+
 def needed(
     groups: list[Group | OpaqueGroup], read: set[e.Source]
 ) -> tuple[Group | OpaqueGroup, ...]:
     kept: list[Group | OpaqueGroup] = []
     for group in reversed(groups):
-        if isinstance(group, OpaqueGroup):
-            if not read.isdisjoint(group.results):
-                kept.append(group)
-                read.update(group.inputs)
-        elif group.buffer in read:
+        if not read.isdisjoint(group.contents):
             kept.append(group)
             read.update(group.operands)
     return tuple(reversed(kept))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class OpaqueGroup:
     routine: g.Routine
-    inputs: tuple[Buffer, ...]
+    operands: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
     origins: tuple[str, ...]
-    holds: tuple[g.Opaque, ...] = field(default=(), compare=False)  # the results that are used
+    holds: tuple[g.Opaque, ...] = ()  # the results that are used
 
     @property
     def contents(self) -> dict[Buffer, g.Node | None]:
         return dict.fromkeys(self.results) | {self.results[n.place]: n for n in self.holds}
 
     def __str__(self) -> str:
-        return f"{', '.join(map(repr, self.results))}: {self.routine.name}{list(self.inputs)}"
+        return f"{', '.join(map(repr, self.results))}: {self.routine.name}{list(self.operands)}"
 
 
 def opaque_group(

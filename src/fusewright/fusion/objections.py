@@ -65,12 +65,16 @@ class Judge:
             return cuts.holder(self.inliner, node, origin), _OWN_KERNEL
         if not looping or (isinstance(node, g.Map) and len(looping) == 1):
             return None
-        for origin, reason in self._gathered_products(node) + self.bad_loops(
+        for origin, reason in self._gathered_products(node) + self._bad_loops(
             self.inliner.outline(node)
         ):
             if any(origin in self.inliner.loop_origins(each) for each in looping):
                 return cuts.holder(self.inliner, node, origin), reason
         return None
+
+    def allows(self, nest: Nest) -> bool:
+        is_small = nest.value.depth <= _MOST_DEPTH and bulk(nest.value) <= _MOST_NODES
+        return is_small and not self._bad_loops(nest)
 
     def row_state(self, node: g.Node) -> Stretch | None:
         """The attention from whose row state a node is made, with no other loop."""
@@ -91,7 +95,7 @@ class Judge:
             return sum(done[o] for o in done.keys() - repeatable) > self.launch_cost
         return operations(value) > _CHEAP_OPERATIONS
 
-    def bad_loops(self, nest: Nest) -> list[tuple[int, str]]:
+    def _bad_loops(self, nest: Nest) -> list[tuple[int, str]]:
         """The origins of loops that do not belong in this nest, the worst first."""
         loops = [node for node in e.walk(nest.value) if isinstance(node, e.Loop)]
         made = {self.inliner.order[loop.origin]: loop.origin for loop in loops}

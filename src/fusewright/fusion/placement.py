@@ -20,6 +20,7 @@ from fusewright.fusion.groups import Fused, Group, OpaqueGroup, needed, opaque_g
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.objections import Judge
+from fusewright.fusion.siblings import join_siblings
 from fusewright.fusion.splitting import position_of
 from fusewright.fusion.sums import SHORT_LOOP, unwidened
 from fusewright.fusion.updates import copy_of, needs_snapshot, scattering, state_buffer, state_of
@@ -83,7 +84,8 @@ def fuse(graph: g.Graph, launch_cost: int, reliefs: Container[g.Node] = ()) -> F
     ]
     wanted: set[e.Source] = {*outputs, *states.values(), *(group.buffer for group in checks)}
     wanted |= {inliner.stored[node] for node in graph.effects if isinstance(node, g.Check)}
-    return Fused(inputs, tuple(outputs), needed([*groups, *checks], wanted))
+    kept = needed([*groups, *checks], wanted)
+    return Fused(inputs, tuple(outputs), tuple(join_siblings(kept, placer.judge.allows)))
 
 
 def _unreshaped(node: g.Node) -> g.Node:
@@ -99,7 +101,7 @@ def _unreshaped(node: g.Node) -> g.Node:
 class _Placer:
     def __init__(self, inliner: Inliner, launch_cost: int, outputs: set[g.Node]) -> None:
         self.inliner, self.outputs = inliner, outputs
-        self._judge = Judge(inliner, launch_cost)
+        self.judge = Judge(inliner, launch_cost)
         self.reasons: dict[g.Node, str] = {}
         self._results: dict[g.Routine, list[g.Opaque]] = {}
         stretches = filter(_may_be_attention, inliner.stretches)
@@ -160,7 +162,7 @@ class _Placer:
 
     def _is_attention(self, stretch: Stretch) -> bool:
         inliner, before, nodes = self.inliner, len(self.reasons), _all_of(stretch)
-        self._judge.attentions |= dict.fromkeys(nodes, stretch)
+        self.judge.attentions |= dict.fromkeys(nodes, stretch)
         inliner.keep_plain(nodes - stretch.dots, kept=True)
         own = {inliner.number[each] for each in nodes}
         rows = max(dot.size for dot in stretch.dots) // stretch.pv.source.shape[-1]
@@ -187,16 +189,16 @@ class _Placer:
         nodes = _all_of(stretch)
         self.inliner.keep_plain(nodes, kept=False)
         for node in nodes:
-            del self._stretches[node], self._judge.attentions[node]
+            del self._stretches[node], self.judge.attentions[node]
         for node in sorted(
             nodes & {*self._waiting, stretch.pv}, key=self.inliner.number.__getitem__
         ):
             self._settle(node)
 
     def _settle(self, node: g.Node) -> None:
-        while found := self._judge.objection(node):
+        while found := self.judge.objection(node):
             cut, reason = found
-            if (stretch := self._judge.row_state(cut)) and stretch.pv in self._inlined:
+            if (stretch := self.judge.row_state(cut)) and stretch.pv in self._inlined:
                 self.store(stretch.pv, "other kernels need its row state")
             # Once what it shares is stored, it may be a mere view of that.
             if not (self._store_shared(cut) and self._is_view(cut)):
@@ -217,7 +219,7 @@ class _Placer:
             shared = cuts.shared(self.inliner, pending[-1])
             if len(shared) > _MOST_SHARED:
                 self._store(shared[_MOST_SHARED // 2], "it ends a long chain that others read")
-            elif costly := next(filter(self._judge.is_costly, shared), None):
+            elif costly := next(filter(self.judge.is_costly, shared), None):
                 pending.append(costly)
             elif (ready := pending.pop()) is not node:
                 self._store(ready, "several kernels need it, and it is costly")

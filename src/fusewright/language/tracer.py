@@ -46,6 +46,7 @@ class Trace:
         self.scalars: list[ir.Scalar] = []
         self.statements: list[ir.Statement] = []
         self.grid: Sequence[ir.Ssa] = ()  # the blocks along each axis, if the launch says
+        self.first_block = 0  # of the range that this part of a kernel has
         self.resident_blocks, self.most_registers = 1, 0
         self.fast_math, self.derives_barriers = False, True
         self.guard: Guard | None = None

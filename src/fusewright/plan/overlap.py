@@ -30,7 +30,7 @@ class _Prologue:
 
 
 def is_dependent_launch(kernel: ir.Kernel) -> bool:
-    return any(isinstance(statement, ir.GridDependencyWait) for statement in kernel.body)
+    return any(isinstance(statement, ir.GridDependencyWait) for statement in ir.walk(kernel.body))
 
 
 def check_overlap(launches: Sequence[Launch], arena: Arena) -> None:
@@ -57,16 +57,31 @@ def check_overlap(launches: Sequence[Launch], arena: Arena) -> None:
             complete = place
 
 
+def _before_wait(body: ir.Body, name: str) -> tuple[list[ir.Statement], bool]:
+    """All that may run before the wait, and whether there is one. Every path must have it."""
+    before: list[ir.Statement] = []
+    for statement in body:
+        inside = list(ir.walk([statement]))
+        if not (waits := [each for each in inside if isinstance(each, ir.GridDependencyWait)]):
+            before += inside
+            continue
+        if isinstance(statement, ir.If):
+            arms = [_before_wait(arm, name) for arm in (statement.then, statement.otherwise)]
+            if all(has_wait for _, has_wait in arms):
+                return [*before, *(each for early, _ in arms for each in early)], True
+        if statement is not waits[0]:
+            raise KernelError(f"{waits[0].line}: {name} must wait for its producer unconditionally")
+        return before, True
+    return before, False
+
+
 def _prologue(kernel: ir.Kernel) -> _Prologue:
-    waits = [each for each in ir.walk(kernel.body) if isinstance(each, ir.GridDependencyWait)]
+    before, waits = _before_wait(kernel.body, kernel.name)
     if not waits:
         return _Prologue()
-    wait = waits[0]
-    if wait not in kernel.body:
-        raise KernelError(f"{wait.line}: {kernel.name} must wait for its producer unconditionally")
     reads: set[ir.Memory] = set()
     releases = False
-    for statement in ir.walk(kernel.body[: kernel.body.index(wait)]):
+    for statement in before:
         match statement:
             case ir.Load():
                 reads.add(statement.memory)

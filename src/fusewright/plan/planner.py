@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.fusion.groups import Fused, Group, OpaqueGroup
+from fusewright.fusion.groups import Fused, Group, OpaqueGroup, conflict
+from fusewright.fusion.matmul import long_sums
 from fusewright.fusion.nest import Nest, Slot
 from fusewright.graph.nodes import LIVE_EXTENTS
 from fusewright.kernel.arguments import Traced
-from fusewright.kernel.ir import Access, Kernel
-from fusewright.language.copies import tensor_map
-from fusewright.language.memory import parameter
-from fusewright.language.tracer import tracing
+from fusewright.kernel.ir import Kernel
+from fusewright.plan.kernels import Piece, build, declare
 from fusewright.plan.launches import Launch, Plan
-from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Frame, Liveness, Overlap, Own, Packed
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.matvec.config import Matvec
@@ -30,6 +27,7 @@ from fusewright.schedule.heuristics import Schedule, candidates, generic
 from fusewright.target.chip import Chip
 
 _ROOM_TO_REPACK = 3  # times the weights: both layouts, and as much for all else
+_WINDOW, _MOST_BESIDE = 8, 4
 
 Tuner = Callable[[Mapping[Nest, Sequence[Schedule]]], Mapping[Nest, Schedule]]
 
@@ -43,9 +41,10 @@ class Unfit(Exception):
 
 def schedule(
     fused: Fused, chip: Chip, tuner: Tuner | None = None, plain: Container[Nest] = ()
-) -> Plan:
-    """`tuner` picks among the candidates of any distinct nest; heuristics choose for the rest.
+) -> tuple[Plan, Fused]:
+    """The plan, and a group for each of its launches.
 
+    `tuner` picks among the candidates of any distinct nest; heuristics choose for the rest.
     The nests in `plain` get the generic schedule. Any other may raise Unfit.
     """
     groups = [group for group in fused.groups if isinstance(group, Group)]
@@ -58,13 +57,13 @@ def schedule(
     unfit: list[Group] = []
 
     @contextmanager
-    def fitting(group: Group) -> Iterator[None]:
+    def fitting(*groups: Group) -> Iterator[None]:
         try:
             yield
         except KernelError:
-            if group.algorithm.nest in plain:
+            if groups[0].algorithm.nest in plain:
                 raise
-            unfit.append(group)
+            unfit.extend(groups)
 
     for group in groups:
         with fitting(group):
@@ -72,24 +71,30 @@ def schedule(
     if unfit:
         raise Unfit(unfit)
     if tuner:
-        planner.options |= {nest: [best] for nest, best in tuner(planner.options).items()}
+        for nest, best in tuner(planner.options).items():
+            planner.options[nest] = [best, *planner.options[nest]]
     launches: list[Launch] = []
+    launched: list[Group | OpaqueGroup] = []
     traced = functools.cache(lambda trace: trace(chip))
     # No launch starts early on the strength of what lies beyond a user's kernel.
     for _, alike in itertools.groupby(fused.groups, type):
         run = list(alike)
-        steps = [planner.step(group) for group in run if isinstance(group, Group)]
-        for step, overlap in zip(steps, _overlaps(steps, chip), strict=True):
-            with fitting(step.group):
-                launches.append(planner.launch(step, overlap))
-        opaque = (group for group in run if isinstance(group, OpaqueGroup))
+        rounds = planner.side_by_side([group for group in run if isinstance(group, Group)])
+        for steps, overlaps in zip(rounds, _overlaps(rounds, chip), strict=True):
+            first, *others = together = [step.group for step in steps]
+            launched.append(replace(first, beside=tuple(others)) if others else first)
+            with fitting(*together):
+                launches.append(planner.launch(steps, overlaps))
+        opaque = [group for group in run if isinstance(group, OpaqueGroup)]
+        launched += opaque
         launches += (opaque_launch(group, traced(group.routine.trace)) for group in opaque)
     if unfit:
         raise Unfit(unfit)
     stored = (each for group in groups for each in (group, *group.siblings))
     limits = {each.buffer: each.limits for each in stored if each.limits}
     inputs, setup = tuple(b for b in fused.inputs if b is not planner.extents), tuple(planner.setup)
-    return Plan(inputs, fused.outputs, setup, tuple(launches), limits, extents=planner.extents)
+    plan = Plan(inputs, fused.outputs, setup, tuple(launches), limits, extents=planner.extents)
+    return plan, replace(fused, groups=tuple(launched))
 
 
 def repeated(
@@ -106,7 +111,7 @@ def repeated(
         tuple(each[slot] for slot in sorted(each, key=lambda s: s.number)) for each in operands
     )
     launches = tuple(
-        planner.launch(_Step(group, nest, each, config), Overlap()) for each in ordered
+        planner.launch([_Step(group, nest, each, config)], [Overlap()]) for each in ordered
     )
     return Plan((), (), tuple(planner.setup), launches)
 
@@ -129,36 +134,6 @@ def _shared_constants(groups: Sequence[Group], readers: int) -> frozenset[e.Sour
     return frozenset(t for t, nests in found.items() if t.is_constant and len(nests) >= readers)
 
 
-def declare(tensor: e.Source, **geometry: Any) -> Any:
-    """A kernel's next parameter: a tensor's array, or with a geometry, its tensor map."""
-    if isinstance(tensor, Own):
-        name, access = tensor.name, Access.FLAG if tensor.role is Role.FAULT else Access.WRITE
-    else:
-        name, access = str(tensor), Access.CONSTANT if tensor.is_constant else Access.READ
-    fields = name, tensor.dtype, tensor.size, access
-    return tensor_map(*fields, **geometry) if geometry else parameter(*fields)
-
-
-def build(
-    nest: Nest, config: Schedule, chip: Chip, overlap: Overlap, liveness: Liveness | None = None
-) -> tuple[Kernel, tuple[e.Source, ...]]:
-    """A nest's kernel, and the tensor that each of its parameters stands for."""
-    frame = Frame(chip, nest, overlap, declare, liveness=liveness)
-    extents = [axis.size for axis in nest.axes] or [1]
-    longest = max((loop.axis.size for loop in nest.loops), default=None)
-    kind = type(config).__name__.lower().removeprefix("tiled").removeprefix("cpu")
-    name = f"{kind}_{'x'.join(map(str, extents))}"
-    name += f"_k{longest}" if longest else ""
-    resident = getattr(config, "resident_blocks", 1)
-    with tracing(
-        name, chip, blocks=config.blocks(nest), threads=config.threads, resident_blocks=resident
-    ) as trace:
-        emitter = Emitter(frame)
-        with emitter.until_end:
-            config.emit(nest, emitter)
-    return trace.kernel, tuple(frame.arguments)
-
-
 @dataclass(frozen=True)
 class _Step:
     group: Group
@@ -167,21 +142,41 @@ class _Step:
     config: Schedule
 
 
-def _overlaps(steps: Sequence[_Step], chip: Chip) -> list[Overlap]:
+def _overlaps(rounds: Sequence[Sequence[_Step]], chip: Chip) -> list[list[Overlap]]:
     """A launch starts copying weights early if the one just before it has no say in which."""
-    settled: list[frozenset[e.Source]] = [frozenset() for _ in steps]
-    late = [False] * len(steps)
-    for place, step in enumerate(steps):
-        if place and chip.dependent_launch and isinstance(step.config, Matvec):
-            needed = {s: _operand(step, s) for s in step.config.choosers(step.nest)}
-            if steps[place - 1].group.contents.keys().isdisjoint(needed.values()):
-                settled[place] = frozenset(needed)
-                late[place - 1] = any(buffer.role is not Role.INPUT for buffer in needed.values())
-        elif place and chip.dependent_launch and isinstance(step.config, TiledMatmul):
-            # Weights may arrive at run time, and no launch writes an input.
-            slots = (each for each in e.tensors(step.nest.value) if isinstance(each, Slot))
-            settled[place] = frozenset(s for s in slots if _operand(step, s).role is Role.INPUT)
-    return list(map(Overlap, settled, late))
+    found = [[Overlap() for _ in steps] for steps in rounds]
+    for place in range(1, len(rounds) if chip.dependent_launch else 0):
+        written = {buffer for step in rounds[place - 1] for buffer in step.group.contents}
+        for number, step in enumerate(rounds[place]):
+            early: list[e.Source] = []
+            if isinstance(step.config, Matvec):
+                early = step.config.choosers(step.nest)
+            elif isinstance(step.config, TiledMatmul):
+                # Weights may arrive at run time, and no launch writes an input.
+                slots = e.tensors(step.nest.value)
+                early = [slot for slot in slots if _operand(step, slot).role is Role.INPUT]
+            buffers = [_operand(step, slot) for slot in early]
+            if written.isdisjoint(buffers):
+                found[place][number] = Overlap(frozenset(early))
+                if any(buffer.role is not Role.INPUT for buffer in buffers):
+                    found[place - 1] = [replace(x, release_late=True) for x in found[place - 1]]
+    return found
+
+
+def _factors(group: Group) -> set[e.Source]:
+    """What a product reads all along its sums, constants aside."""
+    return {
+        node.tensor
+        for total in long_sums(group.nest)
+        for node in e.walk(total.body)
+        if isinstance(node, e.Element) and total.axis in node.free and not node.tensor.is_constant
+    }
+
+
+def _fits_beside(a: Schedule, b: Schedule) -> bool:
+    if isinstance(a, TiledMatmul) and isinstance(b, TiledMatmul):
+        return a.threads == b.threads and a.resident_blocks == b.resident_blocks
+    return isinstance(a, Matvec) and isinstance(b, Matvec) and a.threads == b.threads
 
 
 def _operand(step: _Step, slot: e.Source) -> Buffer:
@@ -197,9 +192,9 @@ class _Planner:
         self.setup: list[Launch] = []
         self.options: dict[Nest, Sequence[Schedule]] = {}  # the first of each is used
         self.extents: Buffer | None = None
-        self._kernels: dict[Hashable, tuple[Kernel, tuple[e.Source, ...]]] = {}
+        self._kernels: dict[tuple[Piece, ...], tuple[Kernel, list[list[e.Source]]]] = {}
         self._packed: dict[Nest, Buffer] = {}
-        self._texts: dict[Nest, str] = {}
+        self._texts: dict[int, str] = {}  # by the identity of a config, which is slow to print
 
     def step(self, group: Group) -> _Step:
         nest, operands = group.algorithm.nest, group.operands
@@ -209,16 +204,49 @@ class _Planner:
             self.options[nest] = candidates(group.algorithm, self.chip, kept)
         return _Step(group, nest, operands, self.options[nest][0])
 
-    def launch(self, step: _Step, overlap: Overlap) -> Launch:
-        limits = step.group.limits
+    def side_by_side(self, groups: Sequence[Group]) -> list[list[_Step]]:
+        """Products of one operand share a launch, as Q, K and V do, if they need no order."""
+        rounds: list[list[_Step]] = []
+        for step in map(self.step, groups):
+            for steps in reversed(rounds[-_WINDOW:]):
+                if any(conflict(each.group, step.group) for each in steps):
+                    rounds.append([step])
+                    break
+                if alike := self._with_one_block_size([*steps, step]):
+                    steps[:] = alike
+                    break
+            else:
+                rounds.append([step])
+        return rounds
+
+    def _with_one_block_size(self, steps: Sequence[_Step]) -> list[_Step]:
+        """The largest keeps its config, and the others take their likeliest that suits it."""
+        if len(steps) > _MOST_BESIDE or not isinstance(steps[-1].config, Matvec | TiledMatmul):
+            return []
+        if _factors(steps[0].group).isdisjoint(_factors(steps[-1].group)):
+            return []
+        wanted = self.options[max(steps, key=lambda step: step.nest.traffic).nest][0]
+        suited = ((c for c in self.options[s.nest] if _fits_beside(wanted, c)) for s in steps)
+        configs = [config for each in suited for config in itertools.islice(each, 1)]
+        pairs = zip(steps, configs, strict=True) if len(configs) == len(steps) else ()
+        return [replace(step, config=config) for step, config in pairs]
+
+    def launch(self, steps: Sequence[_Step], overlaps: Sequence[Overlap]) -> Launch:
+        pieces = tuple(map(self._piece, steps, overlaps))
+        if pieces not in self._kernels:
+            self._kernels[pieces] = build(pieces, self.chip)
+        kernel, tensors = self._kernels[pieces]
+        pairs = zip(steps, tensors, strict=True)
+        arguments = tuple(self._buffer(step, tensor) for step, own in pairs for tensor in own)
+        origins = tuple(dict.fromkeys(name for step in steps for name in step.group.origins))
+        traffic, text = sum(step.nest.traffic for step in steps), "; ".join(p.text for p in pieces)
+        return Launch(kernel, arguments, origins, traffic, text)
+
+    def _piece(self, step: _Step, overlap: Overlap) -> Piece:
+        limits, number = step.group.limits, id(step.config)
         liveness = Liveness(limits, self.extents) if limits and self.extents else None
-        key = step.nest, overlap, liveness
-        if key not in self._kernels:
-            self._kernels[key] = build(step.nest, step.config, self.chip, overlap, liveness)
-        kernel, tensors = self._kernels[key]
-        arguments = tuple(self._buffer(step, tensor) for tensor in tensors)
-        config = self._texts[step.nest] = self._texts.get(step.nest) or repr(step.config)
-        return Launch(kernel, arguments, step.group.origins, step.nest.traffic, config)
+        text = self._texts[number] = self._texts.get(number) or repr(step.config)
+        return Piece(step.nest, step.config, text, overlap, liveness)
 
     def _buffer(self, step: _Step, tensor: e.Source) -> Buffer:
         match tensor:
@@ -243,15 +271,15 @@ class _Planner:
             name = f"packed{len(self._packed)}"
             buffer = self._packed[nest] = Buffer(name, Role.PACKED, nest.value.dtype, (nest.size,))
             group = Group(nest, buffer, step.group.origins, "a kernel reads it in this layout")
-            self.setup.append(self.launch(self.step(group), Overlap()))
+            self.setup.append(self.launch([self.step(group)], [Overlap()]))
         return self._packed[nest]
 
 
 def opaque_launch(group: OpaqueGroup, traced: Traced) -> Launch:
-    buffers, kernel = (*group.inputs, *group.results), traced.kernel
+    buffers, kernel = (*group.operands, *group.results), traced.kernel
     places = group.routine.places
     for tensor, place in enumerate(places):
-        if traced.writes(tensor) and place < len(group.inputs):
+        if traced.writes(tensor) and place < len(group.operands):
             raise KernelError(
                 f"node {group.origins[0]!r}: {kernel.name} writes to "
                 f"`{kernel.parameters[tensor].name}`, which is an input of the operator"

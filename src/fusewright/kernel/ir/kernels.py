@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -23,19 +24,23 @@ class Kernel:
     resident_blocks: int = 1  # how many should fit one SM or CU at a time, which caps registers
     scalars: tuple[Scalar, ...] = ()  # passed after the parameters, each aligned to its size
     most_registers: int = 0  # a cap for each thread, or 0 for none
+    overlays: tuple[int, ...] = ()  # where `shared` starts again: a block uses only one such run
 
     @property
     def shared_offsets(self) -> dict[Shared, int]:
         """Where each shared array starts in the block's memory, in bytes."""
-        offsets, end = {}, 0
-        for array in sorted(self.shared, key=lambda each: not each.swizzled):
-            offsets[array] = end
-            end += _footprint(array)
+        offsets = {}
+        for first, last in itertools.pairwise((0, *self.overlays, len(self.shared))):
+            end = 0
+            for array in sorted(self.shared[first:last], key=lambda each: not each.swizzled):
+                offsets[array] = end
+                end += _footprint(array)
         return offsets
 
     @property
     def shared_bytes(self) -> int:
-        return sum(map(_footprint, self.shared))
+        ends = (offset + _footprint(array) for array, offset in self.shared_offsets.items())
+        return max(ends, default=0)
 
 
 def _footprint(array: Shared) -> int:

@@ -101,7 +101,8 @@ def kernels_of(compilation: Compilation, repeats: int = 0) -> list[KernelFacts]:
         graph, fused = compilation.derivation(compiled)
         for launch, group in zip(compiled.plan.launches, fused.groups, strict=True):
             if launch not in found:
-                work = flops_of(group.algorithm) if isinstance(group, Group) else 0
+                nests = (group, *group.beside) if isinstance(group, Group) else ()
+                work = sum(flops_of(each.algorithm) for each in nests)
                 place = number, counts[compiled], stages[compiled], compiled, launch, group
                 mean = statistics.fmean(times.get(launch, [0]))
                 found[launch] = KernelFacts(

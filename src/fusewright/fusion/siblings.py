@@ -1,0 +1,180 @@
+"""Siblings: groups that share axes and a load become one nest with several stores.
+
+The largest is the host. Each other one has the host's points, or one for each of its rows. One that
+a sibling reads is inlined there, rounded as its store would round it.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from fusewright.core.index import Axis, Index
+from fusewright.fusion import expr as e
+from fusewright.fusion.algorithm import Algorithm
+from fusewright.fusion.buffer import Role
+from fusewright.fusion.groups import Group, OpaqueGroup, conflict
+from fusewright.fusion.matmul import long_sums
+from fusewright.fusion.nest import Nest, Store
+from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.splitting import point_at, position_of, size_of
+from fusewright.fusion.sums import SHORT_LOOP
+
+_WINDOW, _MOST_STORES, _MOST_ORDERS = 8, 4, 24
+_LONGEST_ROW = 1 << 15  # past it, a reduction is better shared among blocks
+
+Placed = tuple[Index, Index]  # a sibling's position and its store's `skip`, over the host's axes
+
+
+def join_siblings(
+    groups: Sequence[Group | OpaqueGroup], is_good: Callable[[Nest], bool]
+) -> list[Group | OpaqueGroup]:
+    """`is_good` says whether placement would let a nest be."""
+    writers = Counter(buffer for group in groups for buffer in group.contents)
+    readers = Counter(tensor for group in groups for tensor in group.operands)
+    done: list[Group | OpaqueGroup] = []
+    members: dict[Group | OpaqueGroup, list[Group]] = {}
+
+    def joined(first: Group | OpaqueGroup, second: Group | OpaqueGroup) -> Group | None:
+        is_related = any(
+            not each.is_constant and (each in first.operands or each in first.contents)
+            for each in second.operands
+        )
+        if not (is_related and first in members and second in members):
+            return None
+        both = [*members[first], *members[second]]
+        inside = Counter(tensor for each in both for tensor in each.operands)
+        # Placement has its reasons to store a temporary that nothing else reads.
+        if any(
+            m.buffer.role is Role.TEMPORARY and 0 < inside[m.buffer] == readers[m.buffer]
+            for m in both
+        ):
+            return None
+        made = _joined(both) if len(both) <= _MOST_STORES else None
+        if made is None or not is_good(made.nest) or not _keeps_form(made, both):
+            return None
+        members[made] = both
+        return made
+
+    for group in groups:
+        if isinstance(group, Group) and writers[group.buffer] == 1 and _may_join(group):
+            members[group] = [group]
+        done.append(group)
+        last = len(done) - 1
+        for place in range(last - 1, max(last - _WINDOW, 0) - 1, -1):
+            first, *between, second = done[place : last + 1]
+            rises = not any(conflict(each, second) for each in between)
+            sinks = not any(conflict(first, each) for each in between)
+            if (rises or sinks) and (made := joined(first, second)):
+                done[place : last + 1] = [made, *between] if rises else [*between, made]
+                last = place if rises else last - 1
+    return done
+
+
+def _may_join(group: Group) -> bool:
+    nest = group.nest
+    has_own_kernel = any(
+        isinstance(node, e.ZeroDivisor) or (isinstance(node, e.Ranking) and node.count > SHORT_LOOP)
+        for node in e.walk(nest.value)
+    )
+    is_dense = nest is Nest.dense(nest.axes, nest.value)
+    return is_dense and not has_own_kernel and group.buffer.role is not Role.STATE
+
+
+def _joined(members: Sequence[Group]) -> Group | None:
+    """They are in the order of their launches."""
+    host = max(reversed(members), key=lambda each: each.nest.size)
+    values: dict[e.Source, Callable[[Index], e.Expr]] = {}
+    for each in members:
+        loads = (n for n in e.walk(each.nest.value) if isinstance(n, e.Element))
+        # What is read many times, as a product's operand is, must not be computed each time.
+        if any(n.tensor in values and size_of(n.free) > n.tensor.size for n in loads):
+            return None
+        values[each.buffer] = _function(each.nest, dict(values))
+    axes = host.nest.axes
+    whole = position_of(axes)
+    others = [each for each in members if each is not host]
+    options = [list(_placements(each, host, values)) for each in others]
+    for placed in itertools.islice(itertools.product(*options), _MOST_ORDERS):
+        at = point_at(host.nest.flat.index, axes)
+        stores = [
+            Store.at(position.substitute(at), each.buffer.size, skip.substitute(at))
+            for each, (position, skip) in zip(others, placed, strict=True)
+        ]
+        parts = (values[each.buffer](p) for each, (p, _) in zip(others, placed, strict=True))
+        value = e.together([values[host.buffer](whole), *parts])
+        nest = Nest.over(axes, value, [*host.nest.stores, *stores])
+        if not host.algorithm.attention or Algorithm(nest.abstracted()).attention:
+            origins = tuple(dict.fromkeys(name for each in members for name in each.origins))
+            return replace(host, nest=nest, origins=origins, siblings=tuple(others))
+    return None
+
+
+def _function(
+    nest: Nest, others: Mapping[e.Source, Callable[[Index], e.Expr]]
+) -> Callable[[Index], e.Expr]:
+    """A nest's value at any position, with the others inlined."""
+
+    def inlined(node: e.Expr) -> e.Expr:
+        if isinstance(node, e.Element) and node.tensor in others:
+            return e.cast(e.cast(others[node.tensor](node.offset), node.dtype.wide), node.dtype)
+        return node
+
+    value = rewrite(nest.value, inlined)
+    return lambda position: e.substitute(value, point_at(position, nest.axes))
+
+
+def _placements(
+    guest: Group, host: Group, values: Mapping[e.Source, Callable[[Index], e.Expr]]
+) -> Iterator[Placed]:
+    """Where a sibling's points may lie among the host's, so that both need the same ones."""
+    axes, size = host.nest.axes, guest.nest.size
+    whole, (times, rest) = position_of(axes), divmod(host.nest.size, size)
+    loads = (n for n in e.walk(host.nest.value) if isinstance(n, e.Element))
+    offsets = [load.offset for load in loads if load.tensor is guest.buffer]
+    found: list[Placed] = []
+    # Attention may store its rows in another order than their state's.
+    is_attention = bool(host.algorithm.attention)
+    rows = [loop.free for loop in host.nest.loops] if is_attention else []
+    for free in (*(offset.free for offset in offsets), *rows):
+        own = [axis for axis in axes if axis in free]
+        skip = sum((axis.index for axis in axes if axis not in own), Index.of(0))
+        orders = itertools.islice(itertools.permutations(own), _MOST_ORDERS)
+        positions = map(position_of, orders) if size_of(own) == size else ()
+        found += ((each, skip) for each in positions if is_attention or each in offsets)
+    point = Axis.of("point", size).index
+    if not rest and _loads(values[guest.buffer](point)) & _loads(
+        values[host.buffer](point * times)
+    ):
+        found.append((whole // times, whole % times))
+    for position, skip in dict.fromkeys(found):
+        if _limits(guest, position) == _limits(host, whole):
+            yield position, skip
+
+
+def _loads(value: e.Expr) -> set[tuple[e.Source, Index]]:
+    """What a value reads at the first step of each loop, constants aside."""
+    steps = {node.axis: 0 for node in e.walk(value) if isinstance(node, e.Loop)}
+    loads = (n for n in e.walk(value) if isinstance(n, e.Element) and not n.tensor.is_constant)
+    return {(load.tensor, load.offset.substitute(steps)) for load in loads}
+
+
+def _limits(group: Group, position: Index) -> set[tuple[Index, int]]:
+    return {(position // stride % capacity, slot) for stride, capacity, slot in group.limits}
+
+
+def _keeps_form(joined: Group, members: Sequence[Group]) -> bool:
+    """Whether each member's loops can still have the schedule that they had alone."""
+
+    def form(group: Group) -> tuple[int, ...]:
+        algorithm, nest = group.algorithm, group.nest
+        if algorithm.attention:
+            return (0,)
+        found = algorithm.matmul, algorithm.thin_matmul, algorithm.matvec
+        is_long = any(loop.axis.size > _LONGEST_ROW for loop in nest.loops)
+        shape = len(long_sums(nest)), size_of(nest.columns), *map(bool, found)
+        return shape if any(found) or is_long else ()
+
+    return all(form(each) in ((), form(joined)) for each in members)
