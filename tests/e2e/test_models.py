@@ -1,5 +1,6 @@
 """Whole models through the whole compiler."""
 
+import math
 import os
 import random
 from functools import partial
@@ -9,7 +10,7 @@ import pytest
 
 import fusewright as fw
 from fusewright import passes
-from fusewright.ops.experts import Experts
+from fusewright.graph import grouping
 from fusewright.schedule.gpu.matvec.config import Matvec
 from fusewright.target.chips import host_cpu
 from tests.models import pitfalls, workloads
@@ -62,8 +63,8 @@ def test_matvec_spelling(name, target):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_is_three_kernels_that_store_no_expert(name, monkeypatch):
-    # Long prompts are grouped by expert instead, which graph/test_grouped_experts.py covers.
-    monkeypatch.setattr(Experts, "__call__", Experts.per_token)
+    # Long prompts are grouped by expert instead, which graph/test_grouping.py covers.
+    monkeypatch.setattr(grouping, "_FEWEST_REPEATED_BYTES", math.inf)
     rng = random.Random(name)
     for hidden, inner in WIDTHS * 2 if name in MOE else rng.sample(WIDTHS, 2):
         sizes = {

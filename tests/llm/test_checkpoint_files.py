@@ -65,18 +65,17 @@ def test_tensors_take_the_places_that_transformers_gives_them(copied, variant):
     model = transformers.AutoModelForCausalLM.from_pretrained(copied, dtype=torch.float32)
     ours, theirs = open_decoder(copied, CHIP).weights, model.requires_grad_(False).model
     assert (ours.head is ours.embedding) == (model.lm_head.weight is theirs.embed_tokens.weight)
-    pairs = [(ours.embedding, [theirs.embed_tokens]), (ours.head, [model.lm_head])]
+    pairs = [(ours.embedding, theirs.embed_tokens), (ours.head, model.lm_head)]
     for layer, other in zip(ours.layers, theirs.layers, strict=True):
-        pairs += [(layer.key_value, [other.self_attn.k_proj, other.self_attn.v_proj])]
-        pairs += [(layer.down, [other.mlp.down_proj])]
-    for linear, modules in pairs:
+        pairs += [(layer.key, other.self_attn.k_proj), (layer.value, other.self_attn.v_proj)]
+        pairs += [(layer.down, other.mlp.down_proj)]
+    for linear, module in pairs:
         (matrix,) = linear.matrix.arrays
-        assert np.array_equal(matrix.astype(np.float32), torch.cat([m.weight for m in modules]))
-        if getattr(modules[0], "bias", None) is None:
+        assert np.array_equal(matrix.astype(np.float32), module.weight)
+        if getattr(module, "bias", None) is None:
             assert linear.bias is None
         else:
-            bias = torch.cat([m.bias for m in modules])
-            assert np.array_equal(linear.bias.astype(np.float32), bias)
+            assert np.array_equal(linear.bias.astype(np.float32), module.bias)
 
 
 def test_the_config_may_name_the_file_and_tensors_may_be_named_as_in_memory(checkpoint, tmp_path):

@@ -131,7 +131,9 @@ def test_a_decode_layer_is_eight_kernels_at_most_and_copies_no_weight(checkpoint
     decoder = open_decoder(checkpoint("gpt_oss")[0], chip)
     plan = passes.plan(decode_graph(decoder, 64, {}), chip)
     uses = [{buffer.name for buffer in launch.arguments} for launch in plan.launches]
-    starts = [next(n for n, names in enumerate(uses) if f"cache.{at}" in names) for at in (0, 1)]
+    starts = [
+        next(n for n, names in enumerate(uses) if f"cache.{at}.keys" in names) for at in (0, 1)
+    ]
     assert all(end - start <= 8 for start, end in pairwise(starts))
     assert {buffer.role for buffer in plan.inputs} == {Role.STATE}
     launches = (*plan.setup, *plan.launches)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from fusewright.core.index import Index
 from fusewright.core.scalar import TRANSCENDENTALS
-from fusewright.fusion.expr import Apply, Element, Expr, Loop, Several, lookups, walk
+from fusewright.fusion.expr import Apply, Element, Expr, Fold, Loop, Several, lookups, walk
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
+from fusewright.fusion.sums import SHORT_LOOP
 
 FEW_ROWS = 16  # a dot with no more rows than this is bound by reading its weights
 _ROWS_PER_LOOKUP, _ROWS_PER_BLOCK = 32, 8
@@ -50,11 +51,12 @@ def inner_loops(loop: Loop) -> Iterator[Loop]:
 def work(nest: Nest) -> Counter[int]:
     """The iterations of the nest's loops, by their origins.
 
-    Every loop runs once for each row, except that neighbouring rows share those that resolve an
-    index, or that have few results.
+    Every loop runs once for each row, except that neighbouring rows share those that have few
+    results, or that resolve an index for a long sum.
     """
     rows = size_of(nest.rows)
-    resolving = set(walk(*(lookup.value for lookup in lookups(nest.value))))
+    sums = (loop for loop in nest.loops if isinstance(loop, Fold) and loop.axis.size > SHORT_LOOP)
+    resolving = set(walk(*(lookup.value for lookup in lookups(*sums))))
     total: Counter[int] = Counter()
 
     def count(loop: Loop, runs: int) -> None:

@@ -42,7 +42,7 @@ class Slot(Interned):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Store(Interned):
+class Destination(Interned):
     """Where a nest's values go in a buffer of `room` elements. Indices are over the nest's `flat`.
 
     A value that several points share, such as a row's scale, is stored where `skip` is zero.
@@ -53,8 +53,8 @@ class Store(Interned):
     skip: Index
 
     @staticmethod
-    def at(place: Index, room: int, skip: Index | int = 0) -> Store:
-        return Store(index_value(place), room, Index.of(skip))
+    def at(place: Index, room: int, skip: Index | int = 0) -> Destination:
+        return Destination(index_value(place), room, Index.of(skip))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,16 +63,16 @@ class Nest(Interned):
 
     axes: tuple[Axis, ...]
     value: Expr  # all of them, `together`
-    stores: tuple[Store, ...]
+    stores: tuple[Destination, ...]
 
     @staticmethod
     def dense(axes: Sequence[Axis], value: Expr) -> Nest:
         """One value, stored in row-major order."""
         size = size_of(axes)
-        return Nest(tuple(axes), value, (Store.at(Axis.of("flat", size).index, size),))
+        return Nest(tuple(axes), value, (Destination.at(Axis.of("flat", size).index, size),))
 
     @staticmethod
-    def over(axes: Sequence[Axis], value: Expr, stores: Sequence[Store] = ()) -> Nest:
+    def over(axes: Sequence[Axis], value: Expr, stores: Sequence[Destination] = ()) -> Nest:
         """In the normal form, whose axes are the digits that its indices tell apart."""
         value, digits = split(value, axes)
         return Nest(digits, value, tuple(stores)) if stores else Nest.dense(digits, value)
@@ -102,7 +102,9 @@ class Nest(Interned):
         return self.value, *(store.place for store in self.stores)
 
     def rewritten(self, rule: Callable[[Expr], Expr]) -> Nest:
-        stores = (Store(rewrite(each.place, rule), each.room, each.skip) for each in self.stores)
+        stores = (
+            Destination(rewrite(each.place, rule), each.room, each.skip) for each in self.stores
+        )
         return Nest(self.axes, rewrite(self.value, rule), tuple(stores))
 
     def holding(self, value: Expr) -> Nest:

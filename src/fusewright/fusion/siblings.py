@@ -17,7 +17,7 @@ from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.groups import Group, OpaqueGroup, conflict
 from fusewright.fusion.matmul import long_sums
-from fusewright.fusion.nest import Nest, Store
+from fusewright.fusion.nest import Destination, Nest
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP
@@ -100,7 +100,7 @@ def _joined(members: Sequence[Group]) -> Group | None:
     for placed in itertools.islice(itertools.product(*options), _MOST_ORDERS):
         at = point_at(host.nest.flat.index, axes)
         stores = [
-            Store.at(position.substitute(at), each.buffer.size, skip.substitute(at))
+            Destination.at(position.substitute(at), each.buffer.size, skip.substitute(at))
             for each, (position, skip) in zip(others, placed, strict=True)
         ]
         parts = (values[each.buffer](p) for each, (p, _) in zip(others, placed, strict=True))

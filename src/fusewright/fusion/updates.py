@@ -7,7 +7,7 @@ from fusewright.errors import UnsupportedError
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.inlining import Inliner
-from fusewright.fusion.nest import Nest, Store
+from fusewright.fusion.nest import Destination, Nest
 from fusewright.fusion.splitting import point_at, position_of
 from fusewright.graph import nodes as g
 
@@ -45,7 +45,7 @@ def scattering(node: g.Update, inliner: Inliner) -> Nest:
     coordinates[node.axis] = e.lookup(inliner.use(node.places), node.shape[node.axis])
     nest = Nest.over(axes, inliner.use(node.values))
     place = flatten(coordinates, node.shape).substitute(point_at(nest.flat.index, axes))
-    return Nest(nest.axes, nest.value, (Store.at(place, node.size),))
+    return Nest(nest.axes, nest.value, (Destination.at(place, node.size),))
 
 
 def _updates(user: g.Node, version: g.Node) -> bool:

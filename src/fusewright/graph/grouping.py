@@ -1,76 +1,298 @@
-"""A stable counting sort on the device, into tiles that each hold members of one group."""
+"""The law of grouping: a contraction whose matrix is chosen by a looked-up index that repeats is
+grouped by that index, so that each matrix is read once for many vectors.
 
-from dataclasses import dataclass
+The choices are sorted into tiles that have one matrix each, which makes a batched matrix product.
+What lies between two such products, as an expert's activation does, stays in the sorted order.
+"""
 
-from fusewright.core.dtypes import DType
-from fusewright.core.index import Index
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from fusewright.core.extents import extent_of
+from fusewright.core.index import Axis, Index, Quotient, flatten, unflatten
 from fusewright.core.scalar import Op
-from fusewright.graph.builder.gathers import gather
-from fusewright.graph.builder.reductions import reduce
-from fusewright.graph.builder.tensor import (
-    Proxy,
-    arrange,
-    full,
-    indices_of,
-    minimum,
-    positions,
-    read,
-    where,
-)
-from fusewright.graph.builder.updates import scatter
-from fusewright.graph.builder.views import reshape, slice_axis, unsqueeze
+from fusewright.graph import builder as b
+from fusewright.graph import nodes as g
+from fusewright.graph.builder.shapes import extents_of
+from fusewright.graph.builder.tensor import indices_of, positions
+from fusewright.graph.counting_sort import tiles_by_group
 
-_CHUNK = 128  # counting within chunks and then across them avoids comparing all pairs
+# Grouping costs launches and padding, which only many repeated reads of the matrices pay for.
+_FEWEST_CHOICES, _FEWEST_USES, _FEWEST_REPEATED_BYTES = 96, 4, 256 << 20
+_LEAST_MATRIX = 1 << 12  # elements
+_MOST_VECTORS = 16  # that share each choice; more make a matrix product as it is
+_DEEPEST = 48  # nodes before a product that move into the sorted order
+
+Point = tuple[Index, ...]
+
+
+class _Choice(NamedTuple):
+    """The nth choice is the element of `indices` at `position`, which is over `axis`."""
+
+    indices: g.Node
+    position: Index
+    axis: Axis
+    matrices: int
 
 
 @dataclass(frozen=True)
-class GroupTiles:
-    """There are as many tiles as any choices could need. Slots that are left over name row 0."""
+class _Product:
+    """A sum whose terms are at `point`, over the choice, the `rest`, and then the summed axis."""
 
-    tile_group: Proxy  # [tiles]
-    slot_row: Proxy  # [tiles, height]: the row whose choice is in each slot
-    slot: Proxy  # [rows, choices]: where each choice is, among all slots
-
-
-def _count(test: Proxy) -> Proxy:
-    return reduce(Op.ADD, test.cast(DType.I32), -1)
-
-
-def _sums_before(x: Proxy) -> Proxy:
-    """For each place along the last axis, the sum of all earlier ones."""
-    shape = (*x.shape, x.shape[-1])
-    is_earlier = positions(shape, -1) < positions(shape, -2)
-    return reduce(Op.ADD, where(is_earlier, unsqueeze(x, -2), 0), -1)
+    choice: _Choice
+    chosen: tuple[Axis, ...]  # the axes of its results that the choice stands for
+    rest: tuple[Axis, ...]
+    summed: Axis
+    point: Point
+    bytes: int  # of all its matrices
 
 
-def tiles_by_group(chosen: Proxy, groups: int, height: int) -> GroupTiles:
-    """Sorts [rows, choices] of integers below `groups`."""
-    size, most = chosen.size, Index.of(chosen.size).bounds[1]  # these differ for run-time rows
-    chunks = (most + _CHUNK - 1) // _CHUNK
-    places = positions((chunks * _CHUNK,), 0)
-    sources = minimum(places, size - 1)
-    # What fills the last chunks is a group of its own, whose slots come after all that are used.
-    members = where(places < size, gather(reshape(chosen, (size,)), sources), groups)
-    chunked = reshape(members.cast(DType.I32), (chunks, _CHUNK))
+def group_by_index(graph: g.Graph) -> g.Graph:
+    order = g.in_order(graph.roots)
+    gathering, known = set[g.Node](), set[g.Node]()
+    for node in order:
+        if isinstance(node, g.Constant | g.Iota | g.Map | g.Read):
+            if known.issuperset(node.operands):
+                known.add(node)
+            elif _gathers_matrices(node) or not gathering.isdisjoint(node.operands):
+                gathering.add(node)
+    sums = (n for n in order if isinstance(n, g.Reduce) and g.is_dot(n) and n.source in gathering)
+    layers: defaultdict[_Choice, dict[g.Node, _Product]] = defaultdict(dict)
+    for total in sums:
+        if product := _product(total, gathering, known):
+            layers[product.choice][total] = product
+    made: dict[g.Node, g.Node] = {}
+    sorters = [_Sorter(each, made, known) for each in layers.values() if _pays([*each.values()])]
+    by_sum = {total: sorter for sorter in sorters for total in sorter.products}
+    for node in order if sorters else ():
+        with b.originating_in(node.origin):
+            plain = g.with_operands(node, [made[each] for each in node.operands])
+            made[node] = by_sum[node].grouped(node) if node in by_sum else plain
+    return graph.rebuilt(made) if sorters else graph
 
-    shape = (groups + 1, chunks, _CHUNK)
-    counts = _count(arrange(chunked, shape, [1, 2]).equals(positions(shape, 0).cast(DType.I32)))
-    first_tile = _sums_before((reduce(Op.ADD, counts, -1) + (height - 1)) / height)
-    first_slot = unsqueeze(first_tile, -1) * height + _sums_before(counts)
 
-    shape = (chunks, _CHUNK, _CHUNK)
-    is_peer = unsqueeze(chunked, 1).equals(unsqueeze(chunked, 2))
-    ranks = _count(is_peer & (positions(shape, 2) < positions(shape, 1)))
-    slot = read(first_slot, places.shape, [members, indices_of(places.shape)[0] // _CHUNK])
-    slot += reshape(ranks, places.shape)
+def _pays(products: Sequence[_Product]) -> bool:
+    choices = extent_of(products[0].choice.axis.extent)
+    uses = choices // products[0].choice.matrices  # of an average matrix
+    is_costly = (uses - 1) * sum(each.bytes for each in products) > _FEWEST_REPEATED_BYTES
+    return is_costly and choices >= _FEWEST_CHOICES and uses >= _FEWEST_USES
 
-    spare = groups * (height - 1)
-    tiles, rows = (size + spare) // height, (sources / chosen.shape[1]).cast(DType.I32)
-    slot_row = scatter(full((places.size + spare,), 0, DType.I32), rows, 0, slot)
-    has_started = slice_axis(first_tile, 0, 0, groups) <= positions((tiles, 1), 0).cast(DType.I32)
-    tile, line = indices_of((tiles, height))
-    return GroupTiles(
-        _count(has_started) - 1,
-        read(slot_row, (tiles, height), [tile * height + line]),
-        reshape(slice_axis(slot, 0, 0, size), chosen.shape),
+
+def _gathers_matrices(node: g.Node) -> bool:
+    if not isinstance(node, g.Read) or len(node.operands) != 2:
+        return False
+    pairs = zip(node.source.extents, node.coordinates, strict=True)
+    return math.prod(n.bounds[1] for n, at in pairs if isinstance(at, Index)) >= _LEAST_MATRIX
+
+
+def _at(index: Index, node: g.Node, point: Point) -> Index:
+    return index.substitute(dict(zip(node.axes, point, strict=True)))
+
+
+def _under_views(node: g.Node, point: Point) -> tuple[g.Node, Index]:
+    """What a node is a view of, and the position there."""
+    while isinstance(node, g.Read) and len(node.operands) == 1:
+        at = (each for each in node.coordinates if isinstance(each, Index))
+        node, point = node.source, tuple(_at(each, node, point) for each in at)
+    return node, flatten(point, node.shape)
+
+
+def _gathers(term: g.Node, gathering: set[g.Node]) -> Iterator[tuple[g.Read, Point]]:
+    """The gathers of matrices that a term is made from, nearest first, each at the term's axes."""
+    found = {term: tuple(axis.index for axis in term.axes)}
+    for node in itertools.islice(pending := [term], _DEEPEST):
+        point = found[node]
+        if isinstance(node, g.Read):
+            if _gathers_matrices(node):
+                yield node, point
+            at = (each if isinstance(each, Index) else Index.of(0) for each in node.coordinates)
+            point = tuple(_at(each, node, point) for each in at)
+        for operand in node.operands[: 1 if isinstance(node, g.Read) else None]:
+            if operand in gathering and operand not in found:
+                found[operand] = point
+                pending.append(operand)
+
+
+def _product(total: g.Reduce, gathering: set[g.Node], known: set[g.Node]) -> _Product | None:
+    *axes, summed = total.source.axes
+    point = tuple(axis.index for axis in total.source.axes)
+    for gather, at in _gathers(total.source, gathering):
+        indices, position = _under_views(gather.operands[1], at)
+        # A sum over the choices and the columns together is a sum of sums.
+        runs = [
+            a.divisor
+            for a in position.atoms()
+            if isinstance(a, Quotient) and a.dividend is summed.index
+        ]
+        outer, inner = Axis.of("outer", summed.size // runs[0]) if runs else None, summed
+        split: dict[Axis, Index] = {}
+        if outer:
+            inner = Axis.of("inner", runs[0])
+            split = {summed: outer.index * runs[0] + inner.index}
+        position, results = position.substitute(split), [*axes, *([outer] if outer else [])]
+        chosen = tuple(axis for axis in results if axis in position.free)
+        inside = (_at(each, gather, at) for each in gather.coordinates if isinstance(each, Index))
+        own = {axis for each in inside for axis in each.substitute(split).free}
+        rest = tuple(axis for axis in results if axis not in chosen)
+        vectors = math.prod(axis.extent.bounds[1] for axis in rest if axis not in own)
+        if not chosen or inner in position.free or inner not in own or vectors > _MOST_VECTORS:
+            continue
+        shape = _shape(chosen)
+        axis = Axis.of("choice", Index.of(math.prod(shape)))
+        sorted_ = dict(zip(chosen, unflatten(axis.index, shape), strict=True))
+        place = gather.coordinates.index(gather.operands[1])
+        choice = _Choice(indices, position.substitute(sorted_), axis, gather.source.shape[place])
+        constants = g.in_order([gather.source] if gather.source in known else [])
+        leaves: list[g.Node] = [n for n in constants if isinstance(n, g.Constant)] or [
+            g.underlying(gather.source)
+        ]
+        terms = tuple(each.substitute(split).substitute(sorted_) for each in point)
+        return _Product(
+            choice, chosen, rest, inner, terms, sum(n.size * n.dtype.bytes for n in leaves)
+        )
+    return None
+
+
+def _shape(axes: Sequence[Axis]) -> g.Shape:
+    return tuple(extent_of(axis.extent) for axis in axes)
+
+
+class _Named(NamedTuple):
+    """A tensor with a name for each of its axes."""
+
+    tensor: b.Proxy
+    axes: tuple[Axis, ...]
+
+    def over(self, axes: Sequence[Axis]) -> b.Proxy:
+        return b.arrange(self.tensor, _shape(axes), [*map(axes.index, self.axes)])
+
+
+def _ordered(axes: Iterable[Axis]) -> tuple[Axis, ...]:
+    """The choices come first, so that a stored tensor keeps its rows whole."""
+    first = "tile", "slot", "choice", "matrix"
+    return tuple(
+        sorted(set(axes), key=lambda a: (first.index(a.name) if a.name in first else 4, a.name))
     )
+
+
+def _read(source: b.Proxy, at: Sequence[Index | _Named]) -> _Named:
+    used = (each.axes if isinstance(each, _Named) else each.free for each in at)
+    axes = _ordered(axis for each in used for axis in each)
+    own = dict(zip(axes, indices_of(_shape(axes)), strict=True))
+    places = [each.over(axes) if isinstance(each, _Named) else each.substitute(own) for each in at]
+    return _Named(b.read(source, _shape(axes), places), axes)
+
+
+class _Sorter:
+    """Rebuilds the products of one choice over tiles and their slots."""
+
+    def __init__(
+        self, products: Mapping[g.Node, _Product], made: Mapping[g.Node, g.Node], known: set[g.Node]
+    ) -> None:
+        self.products, self._made, self._known = products, made, known
+        self._choice = next(iter(products.values())).choice
+        self._matrix = Axis.of("matrix", self._choice.matrices)
+        self._sums: dict[g.Node, _Named] = {}
+        self._moved: dict[tuple[g.Node, Point], _Named] = {}
+        self._follows: dict[tuple[g.Node, int], bool] = {}
+
+    @cached_property
+    def _sorted(self) -> tuple[dict[Axis, _Named], b.Proxy]:
+        """The matrix of each tile and the choice in each slot; and the slot of each choice."""
+        indices, position, axis, count = self._choice
+        chosen = _read(b.Proxy(self._made[indices]), unflatten(position, indices.shape)).over(
+            [axis]
+        )
+        uses = chosen.size // count
+        height = 128 if uses >= 128 else 64 if uses > 24 else 32
+        # The lookup checks each index, and makes a negative one count from the end.
+        tiles = tiles_by_group(b.gather(positions((count,), 0), chosen), count, height)
+        tile, slot = map(Axis.of, ("tile", "slot"), tiles.slot_choice.node.extents)
+        by_axis = {self._matrix: _Named(tiles.tile_group, (tile,))}
+        return by_axis | {axis: _Named(tiles.slot_choice, (tile, slot))}, tiles.slot
+
+    def grouped(self, total: g.Node) -> g.Node:
+        product, (by_axis, slots) = self.products[total], self._sorted
+        axes = (*by_axis[self._choice.axis].axes, *product.rest)
+        terms = self._in_slots(self._move(total.operands[0], product.point, _DEEPEST))
+        sums = b.reduce(Op.ADD, terms.over([*axes, product.summed]), -1)
+        self._sums[total] = _Named(sums, axes)
+        slot = _Named(b.reshape(slots, _shape(product.chosen)), product.chosen)
+        rows = b.reshape(sums, (sums.shape[0] * sums.shape[1], *sums.shape[2:]))
+        results = _read(rows, [slot, *(axis.index for axis in product.rest)])
+        extra = [axis for axis in product.chosen if axis not in total.axes]
+        whole = results.over([*total.axes, *extra])
+        return (b.reduce(Op.ADD, whole, -1) if extra else whole).node
+
+    def _in_slots(self, named: _Named) -> _Named:
+        by_axis = self._sorted[0]
+        return _read(named.tensor, [by_axis.get(axis, axis.index) for axis in named.axes])
+
+    def _move(self, node: g.Node, point: Point, depth: int) -> _Named:
+        """A node at a point over the choice, or over the matrix where it looks that up."""
+        if (node, point) not in self._moved:
+            with b.originating_in(node.origin):
+                found = (
+                    self._moved_inside(node, point, depth - 1)
+                    if self._is_moved(node, depth)
+                    else None
+                )
+                self._moved[node, point] = found or _read(b.Proxy(self._made[node]), point)
+        return self._moved[node, point]
+
+    def _is_moved(self, node: g.Node, depth: int) -> bool:
+        """Whether it needs the choice, or may do without an axis that its shape has."""
+        if isinstance(node, g.Read) or node in self._known:
+            return depth > 0
+        return self._needs_choice(node, depth)
+
+    def _needs_choice(self, node: g.Node, depth: int) -> bool:
+        if node in self._sums or node is self._choice.indices:
+            return True
+        if (node, depth) not in self._follows:
+            operands = node.operands if isinstance(node, g.Map | g.Read) and depth else ()
+            self._follows[node, depth] = any(
+                self._needs_choice(each, depth - 1) for each in operands
+            )
+        return self._follows[node, depth]
+
+    def _moved_inside(self, node: g.Node, point: Point, depth: int) -> _Named | None:
+        choice = self._choice
+        if isinstance(node, g.Map):
+            parts = [self._move(each, point, depth) for each in node.arguments]
+            axes = {axis for each in parts for axis in each.axes}
+            if {choice.axis, self._matrix} <= axes or self._sorted[0][self._matrix].axes[0] in axes:
+                parts = list(map(self._in_slots, parts))
+            order = _ordered(axis for each in parts for axis in each.axes)
+            arguments = tuple(each.over(order).node for each in parts)
+            return _Named(
+                b.Proxy(replace(node, extents=extents_of(_shape(order)), arguments=arguments)),
+                order,
+            )
+        if isinstance(node, g.Read):
+            at: list[Index | _Named] = []
+            for each, extent in zip(node.coordinates, node.source.shape, strict=True):
+                if isinstance(each, Index):
+                    at.append(_at(each, node, point))
+                elif (*_under_views(each, point), extent) == (*choice[:2], choice.matrices):
+                    at.append(self._matrix.index)
+                else:
+                    at.append(self._move(each, point, depth))
+            plain = tuple(each for each in at if isinstance(each, Index))
+            if len(plain) == len(at):
+                return self._move(node.source, plain, depth)
+            return _read(b.Proxy(self._made[node.source]), at)
+        if node in self._sums:
+            product, at_axis = self.products[node], dict(zip(node.axes, point, strict=True))
+            chosen = [at_axis.get(axis, axis.index) for axis in product.chosen]
+            if flatten(chosen, _shape(product.chosen)) is choice.axis.index:
+                sums = self._sums[node]
+                return _read(sums.tensor, [at_axis.get(axis, axis.index) for axis in sums.axes])
+        return None

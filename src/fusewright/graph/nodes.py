@@ -262,6 +262,12 @@ def users_among(nodes: Iterable[Node]) -> defaultdict[Node, list[Node]]:
     return users
 
 
+def is_dot(node: Reduce) -> bool:
+    term = underlying(node.source)
+    is_product = isinstance(term, Map) and term.op is Op.MUL
+    return node.op is Op.ADD and node.dtype.is_float and is_product
+
+
 def underlying(node: Node) -> Node:
     """What it is a view or a conversion of."""
     while isinstance(node, Read) or (isinstance(node, Map) and node.op is Op.CAST):

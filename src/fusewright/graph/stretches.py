@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
-from fusewright.core.scalar import Op
 from fusewright.graph import nodes as g
 
 Users = Mapping[g.Node, Sequence[g.Node]]
@@ -32,9 +31,12 @@ def find_stretches(
     """No two share a node. One with row state wins, and then the one that spares more memory."""
     number = {node: place for place, node in enumerate(order)}
     sides: dict[tuple[g.Node, ...], Stretch] = {}
-    for dot in (node for node in order if isinstance(node, g.Reduce) and _is_dot(node)):
+    for dot in (node for node in order if isinstance(node, g.Reduce) and g.is_dot(node)):
         if found := _after(dot, users, outputs, number):
-            side = found.pv, *(each for each in found.pv.source.operands if each in found.nodes)
+            side = (
+                found.pv,
+                *(each for each in g.underlying(found.pv.source).operands if each in found.nodes),
+            )
             if other := sides.get(side):
                 dots, folds = other.dots | found.dots, other.folds | found.folds
                 found = Stretch(dots, folds, found.pv, other.nodes | found.nodes)
@@ -56,11 +58,6 @@ def _most_elements(node: g.Node) -> int:
     return math.prod(extent.bounds[1] for extent in node.extents)
 
 
-def _is_dot(node: g.Reduce) -> bool:
-    is_product = isinstance(node.source, g.Map) and node.source.op is Op.MUL
-    return node.op is Op.ADD and node.dtype.is_float and is_product
-
-
 def _after(
     dot: g.Reduce, users: Users, outputs: Container[g.Node], number: Mapping[g.Node, int]
 ) -> Stretch | None:
@@ -72,7 +69,7 @@ def _after(
         if not isinstance(user, g.Reduce):
             return None
         folds.add(user)
-    sums = [n for n in folds if _is_dot(n) and _most_elements(n.source) >= 2 * _most_elements(dot)]
+    sums = [n for n in folds if g.is_dot(n) and _most_elements(n.source) >= 2 * _most_elements(dot)]
     if len(sums) != 1:
         return None
     folds.remove(sums[0])

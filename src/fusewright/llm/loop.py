@@ -10,6 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
+from fusewright import passes
 from fusewright.core.dtypes import Array, DType
 from fusewright.errors import InputError
 from fusewright.graph import builder as b
@@ -46,7 +47,7 @@ def prefill_graph(decoder: Decoder, capacity: int, count: int) -> Graph:
     tokens = b.placeholder("tokens", DType.I32, [count])
     start = b.placeholder("start", DType.I32, [1])
     made = decoder.forward(tokens, b.squeeze(start, 0), capacity)
-    return b.finish([tokens, start, *made.caches], {}, effects=made.updates)
+    return passes.finished(b.finish([tokens, start, *made.caches], {}, effects=made.updates))
 
 
 def decode_graph(decoder: Decoder, capacity: int, sampling: Mapping[str, Shape]) -> Graph:

@@ -164,12 +164,12 @@ def _overlaps(rounds: Sequence[Sequence[_Step]], chip: Chip) -> list[list[Overla
 
 
 def _factors(group: Group) -> set[e.Source]:
-    """What a product reads all along its sums, constants aside."""
+    """What a product reads all along its sums."""
     return {
         node.tensor
         for total in long_sums(group.nest)
         for node in e.walk(total.body)
-        if isinstance(node, e.Element) and total.axis in node.free and not node.tensor.is_constant
+        if isinstance(node, e.Element) and total.axis in node.free
     }
 
 

@@ -63,50 +63,66 @@ class Checkpoint:
     def forward(self, tokens: b.Proxy, start: b.Proxy, capacity: int) -> Pass:
         """`tokens` are the rows of the caches from the scalar `start` on."""
         a, weights = self.architecture, self.weights
-        shape = 1, 2 * a.cache_heads, capacity, a.head  # the keys' heads, then the values'
-        caches = [b.state(f"cache.{place}", self._dtype, shape) for place in range(len(a.windows))]
+        shape = 1, a.cache_heads, capacity, a.head
+        caches = [
+            [b.state(f"cache.{place}.{name}", self._dtype, shape) for name in ("keys", "values")]
+            for place in range(len(a.windows))
+        ]
         tables = self._rotary_tables(capacity)
         first = b.position(start, capacity - tokens.size + 1)
-        rows = first + positions(tokens.shape, 0)
-        cos, sin = (b.gather(table, rows) for table in tables)
-        is_key = positions((1, shape[1], *cos.shape), 1) < a.cache_heads
-        updates, routes = [], []
+        turns = [b.gather(table, first + positions(tokens.shape, 0)) for table in tables]
+        updates, routes = list[b.Proxy](), list[b.Proxy]()
         x = _scaled(
             b.gather(weights.embedding.matrix.tensor(self._dtype), tokens), a.embedding_scale
         )
-        for place, (layer, cache) in enumerate(zip(weights.layers, caches, strict=True)):
+        for place, layer in enumerate(weights.layers):
             with b.originating_in(f"layers.{place}.attention"):
-                normed = b.unsqueeze(self._norm(x, layer.attention_norm), 0)
-                q = decoding.split_heads(_linear(normed, layer.query), a.heads)
-                kv = decoding.split_heads(_linear(normed, layer.key_value), shape[1])
-                # Values turn by no angle, so that one expression fills the whole cache.
-                kv = decoding.rotary(kv, b.where(is_key, cos, 1), b.where(is_key, sin, 0))
-                updates.append(b.update(cache, kv, 2, start))
-                mixed = decoding.cached_attention(
-                    decoding.rotary(q, cos, sin),
-                    *_halves(updates[-1], 1),
-                    first,
-                    a.attention_scale,
-                    a.windows[place],
-                    None if layer.sinks is None else b.constant(layer.sinks),
-                )
-                attended = _linear(b.squeeze(decoding.merge_heads(mixed), 0), layer.output)
+                q, *fresh = self._project(self._norm(x, layer.attention_norm), layer, turns)
+                pairs = zip(caches[place], fresh, strict=True)
+                updates += (b.update(cache, each, 2, start) for cache, each in pairs)
+                attended = self._attend(q, updates[-2], updates[-1], first, layer, a.windows[place])
                 x += _scaled(attended, a.residual_scale)
             with b.originating_in(f"layers.{place}.feed_forward"):
-                normed = self._norm(x, layer.feed_forward_norm)
-                if layer.router is None:
-                    gate, up = (_linear(normed, each) for each in layer.gate_up)
-                    result = _linear(experts.swiglu(gate, up), layer.down)
-                else:
-                    scores, chosen = b.top_k(_linear(normed, layer.router), a.top)
-                    result = self._experts(layer)(normed, chosen, b.softmax(scores, -1))
-                    routes.append(chosen)
+                result, chosen = self._feed_forward(self._norm(x, layer.feed_forward_norm), layer)
                 x += _scaled(result, a.residual_scale)
+                routes += chosen
         with b.originating_in("head"):
             logits = _linear(self._norm(b.slice_axis(x, 0, -1), weights.norm), weights.head)
             logits = _scaled(b.squeeze(logits, 0).widened(), a.logit_scale)
-        state = [*caches, *tables] if capacity > a.rotary.steady else caches
-        return Pass(logits, state, updates, routes)
+        state = [cache for pair in caches for cache in pair]
+        return Pass(
+            logits, state + tables if capacity > a.rotary.steady else state, updates, routes
+        )
+
+    def _project(self, x: b.Proxy, layer: Layer, turns: list[b.Proxy]) -> list[b.Proxy]:
+        """Q, K and V, by heads."""
+        a, x = self.architecture, b.unsqueeze(x, 0)
+        q = decoding.split_heads(_linear(x, layer.query), a.heads)
+        k, v = (
+            decoding.split_heads(_linear(x, w), a.cache_heads) for w in (layer.key, layer.value)
+        )
+        return [decoding.rotary(q, turns[0], turns[1]), decoding.rotary(k, turns[0], turns[1]), v]
+
+    def _attend(
+        self, q: b.Proxy, k: b.Proxy, v: b.Proxy, first: b.Proxy, layer: Layer, window: int | None
+    ) -> b.Proxy:
+        scale = self.architecture.attention_scale
+        sinks = None if layer.sinks is None else b.constant(layer.sinks)
+        mixed = decoding.cached_attention(q, k, v, first, scale, window, sinks)
+        return _linear(b.squeeze(decoding.merge_heads(mixed), 0), layer.output)
+
+    def _feed_forward(self, x: b.Proxy, layer: Layer) -> tuple[b.Proxy, list[b.Proxy]]:
+        """Its result, and the experts that it chose, if it has any."""
+        if layer.router is None:
+            gate, up = (_linear(x, each) for each in layer.gate_up)
+            return _linear(experts.swiglu(gate, up), layer.down), []
+        scores, chosen = b.top_k(_linear(x, layer.router), self.architecture.top)
+        *first, down = (
+            experts.Projection(each.matrix.tensor(self._dtype), _bias(each, self._dtype))
+            for each in (*layer.gate_up, layer.down)
+        )
+        shares = b.softmax(scores, -1)
+        return experts.through_experts(x, chosen, shares, first, self._activate, down), [chosen]
 
     def _rotary_tables(self, capacity: int) -> list[b.Proxy]:
         a = self.architecture
@@ -118,13 +134,6 @@ class Checkpoint:
 
     def _norm(self, x: b.Proxy, gains: Array) -> b.Proxy:
         return rms_norm(x, b.constant(gains), self.architecture.epsilon)
-
-    def _experts(self, layer: Layer) -> experts.Experts:
-        *first, down = (
-            experts.Projection(each.matrix.tensor(self._dtype), _bias(each, self._dtype))
-            for each in (*layer.gate_up, layer.down)
-        )
-        return experts.Experts(first, self._activate, down)
 
     def _activate(self, both: b.Proxy) -> b.Proxy:
         a = self.architecture

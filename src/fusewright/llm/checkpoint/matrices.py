@@ -21,12 +21,6 @@ SCALE_TYPE = DType.BF16
 Source = Array | Stored
 
 
-def stacked(parts: Sequence[Source]) -> Array:
-    first, *others = arrays = list(map(np.asarray, parts))
-    alike = all(each.dtype == first.dtype for each in others)
-    return np.concatenate(arrays, dtype=None if alike else np.float32) if others else first
-
-
 class WeightMatrix(Protocol):
     """[..., rows, columns]. Every graph reads the same arrays, so a device holds them once."""
 
@@ -42,16 +36,16 @@ class WeightMatrix(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Dense:
-    parts: Sequence[Source]  # to be stacked by rows
-    transposed: bool = False  # they are [..., columns, rows]
+    source: Source
+    transposed: bool = False  # it is [..., columns, rows]
 
     @property
     def bytes(self) -> int:
-        return sum(part.nbytes for part in self.parts)
+        return self.source.nbytes
 
     @cached_property
     def arrays(self) -> Sequence[Array]:
-        return [stacked(self.parts)]
+        return [np.asarray(self.source)]
 
     def tensor(self, dtype: DType) -> b.Proxy:
         (values,) = map(b.constant, self.arrays)
@@ -92,18 +86,18 @@ class Quantizer:
 class Quantized:
     """Unsigned codes around half their range, times a scale for each group."""
 
-    parts: Sequence[Source]
+    source: Source
     quantizer: Quantizer
     transposed: bool = False
 
     @property
     def bytes(self) -> int:
-        groups = sum(math.prod(part.shape) for part in self.parts) // GROUP
+        groups = math.prod(self.source.shape) // GROUP
         return groups * (GROUP * self.quantizer.bits // 8 + SCALE_TYPE.bytes)
 
     @cached_property
     def arrays(self) -> Sequence[Array]:
-        values = stacked(self.parts)
+        values = np.asarray(self.source)
         values = values.swapaxes(-1, -2) if self.transposed else values
         *rows, columns = values.shape
         groups = math.prod(rows) * columns // GROUP

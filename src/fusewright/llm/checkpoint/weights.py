@@ -21,7 +21,6 @@ from fusewright.llm.checkpoint.matrices import (
     Quantizer,
     Source,
     WeightMatrix,
-    stacked,
 )
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
@@ -45,7 +44,8 @@ class Linear:
 class Layer:
     attention_norm: Array
     query: Linear
-    key_value: Linear
+    key: Linear
+    value: Linear
     sinks: Array | None
     output: Linear
     feed_forward_norm: Array
@@ -99,7 +99,8 @@ class DecoderWeights:
         return Layer(
             attention_norm=self._vector(f"{layer}.input_layernorm.weight", a.width),
             query=project(a.width, queries, f"{attention}.q_proj"),
-            key_value=project(a.width, keys, f"{attention}.k_proj", f"{attention}.v_proj"),
+            key=project(a.width, keys, f"{attention}.k_proj"),
+            value=project(a.width, keys, f"{attention}.v_proj"),
             sinks=self._vector(f"{attention}.sinks", a.heads) if a.family == GPT_OSS else None,
             output=project(queries, a.width, f"{attention}.o_proj"),
             feed_forward_norm=self._vector(f"{layer}.post_attention_layernorm.weight", a.width),
@@ -138,28 +139,20 @@ class DecoderWeights:
         return Linear(self.matrices[-1], bias)
 
     def _linear(
-        self, columns: int, rows: int, *names: str, biased: bool = False, exact: bool = False
+        self, columns: int, rows: int, name: str, *, biased: bool = False, exact: bool = False
     ) -> Linear:
-        """Several projections of one input become one. An `exact` one is never quantised."""
-        parts = (self._take(f"{name}.weight", rows, columns) for name in names)
-        matrix = self._matrix(*parts, exact=exact)
-        found = {
-            n: self._vector(f"{n}.bias", rows)
-            for n in names
-            if biased and f"{n}.bias" in self._left
-        }
-        if not found:
-            return Linear(matrix)
-        missing = np.zeros_like(next(iter(found.values())))
-        return Linear(matrix, stacked([found.get(name, missing) for name in names]))
+        """An `exact` one is never quantised."""
+        matrix = self._matrix(self._take(f"{name}.weight", rows, columns), exact=exact)
+        has_bias = biased and f"{name}.bias" in self._left
+        return Linear(matrix, self._vector(f"{name}.bias", rows) if has_bias else None)
 
     def _matrix(
-        self, *parts: Source, exact: bool = False, transposed: bool = False
+        self, source: Source, *, exact: bool = False, transposed: bool = False
     ) -> WeightMatrix:
-        if self._quantizer is None or exact or parts[0].shape[-2 if transposed else -1] % GROUP:
-            self.matrices.append(Dense(parts, transposed))
+        if self._quantizer is None or exact or source.shape[-2 if transposed else -1] % GROUP:
+            self.matrices.append(Dense(source, transposed))
         else:
-            self.matrices.append(Quantized(parts, self._quantizer, transposed))
+            self.matrices.append(Quantized(source, self._quantizer, transposed))
         return self.matrices[-1]
 
     def _vector(self, name: str, *shape: int) -> Array:

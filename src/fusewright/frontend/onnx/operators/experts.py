@@ -12,7 +12,7 @@ from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Shape
 from fusewright.ops import activations
 from fusewright.ops.elementary import power
-from fusewright.ops.experts import Experts, PackedExperts, Projection, swiglu
+from fusewright.ops.experts import PackedExperts, Projection, swiglu, through_experts
 from fusewright.ops.quantized import fields_per_byte
 
 _ACTIVATIONS: dict[str, b.Unary] = {
@@ -117,8 +117,8 @@ def _layer(
     chosen, shares = _route(call, logits, router_weights)
     tokens = b.reshape(x, (logits.shape[0], x.shape[-1])).cast(dtype)
     first = [projections[name] for name in ("fc1", "fc3") if name in projections]
-    experts = Experts(first, functools.partial(_activate, call), projections["fc2"])
-    mixed = experts(tokens, chosen, shares.cast(dtype))
+    activate = functools.partial(_activate, call)
+    mixed = through_experts(tokens, chosen, shares.cast(dtype), first, activate, projections["fc2"])
     return b.reshape(mixed.cast(x.dtype), x.shape)
 
 
