@@ -14,7 +14,7 @@ from fusewright.ops.experts import PackedExperts, Projection, swiglu, through_ex
 from fusewright.runtime.targets import find_target
 from fusewright.schedule.cpu.matmul import CpuMatmul
 from fusewright.schedule.gpu.matmul import TiledMatmul
-from fusewright.schedule.gpu.staging import Copy
+from fusewright.lang import CopyAtom
 from fusewright.tools.tolerance import mismatch
 from tests.models import workloads
 from tests.support import oracle
@@ -152,8 +152,8 @@ def test_many_tokens_through_large_experts_make_two_matrix_products(tokens):
     assert len(products) == 2
     for product in products:
         for (side, _), staging in product.stagings.items():
-            assert staging.copy is not Copy.THREADS
-            assert [leaf.load.dtype for leaf in staging.leaves] == [(DType.U8, DType.F16)[side]]
+            assert staging.atom is not CopyAtom.VECTOR
+            assert [leaf.fetch.dtype for leaf in staging.leaves] == [(DType.U8, DType.F16)[side]]
     on_cpu = configs(graph, find_target("cpu").chip)
     assert sum(isinstance(config, CpuMatmul) for config in on_cpu) == 2
     slots = products[0].product.matmul.batch.size * products[0].product.matmul.column.size

@@ -1,14 +1,16 @@
-"""Dots of a few rows with constant matrices, on matrix instructions."""
+"""Dots of a few rows with matrices, on matrix instructions."""
 
 import numpy as np
 import pytest
 
+from fusewright import passes
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
 from fusewright.ops import activations as f
 from fusewright.ops.quantized import dequantize_blocks, e2m1, unpack
+from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.matvec.config import Matvec
 from fusewright.target.chips import named_chip
 from tests.support import ptxas
@@ -35,26 +37,26 @@ EVERY_FORMAT = pytest.mark.parametrize("form", FORMATS, ids=str)
 EVERY_TYPE = pytest.mark.parametrize("dtype", [DType.F16, DType.BF16], ids=str)
 
 
-def matrices(s, form, *shape):
-    bits, group, zero_points = form
+def matrices(s, form, *shape, fed=False):
+    (bits, group, zero_points), held = form, s.fed if fed else b.constant
     *outer, columns = shape
     if bits == 16:
-        return s.weights(*shape, scale=columns**-0.5)
+        return held(s.normal(*shape, scale=columns**-0.5))
 
     def fields(count):
         packed = s.rng.integers(0, 256, (*outer, -(-count * bits // 8)), np.uint8)
-        return unpack(b.constant(packed), bits, count)
+        return unpack(held(packed), bits, count)
 
     group = group or columns
     groups = -(-columns // group)
-    scales = s.weights(*outer, groups, scale=columns**-0.5 / 2**bits)
+    scales = held(s.normal(*outer, groups, scale=columns**-0.5 / 2**bits))
     zeros = fields(groups) if zero_points else 1 << bits - 1
     return dequantize_blocks(fields(columns), scales, zeros, group)
 
 
-def projection(s, form, tokens, rows, columns):
+def projection(s, form, tokens, rows, columns, fed=False):
     x = s.input(tokens, columns)
-    return b.matmul(x, b.transpose(matrices(s, form, rows, columns), [1, 0]))
+    return b.matmul(x, b.transpose(matrices(s, form, rows, columns, fed=fed), [1, 0]))
 
 
 def mxfp4(s, *shape):
@@ -180,3 +182,49 @@ def test_infinity_and_nan_reach_their_own_results_only(target):
     y = b.matmul(s.fed(x), b.constant(weights))
     assert is_matvec(s, y)
     s.check(target, y)
+
+
+@pytest.mark.parametrize("form", [FORMATS[n] for n in (0, 2, 3, 7, 10)], ids=str)
+@pytest.mark.parametrize("size", [(1, 64, 512), (3, 41, 288), (2, 24, 100)], ids=str)
+def test_matrices_may_be_fed(form, size, target):
+    s = Sketch(DType.F16)
+    graph = s.graph(projection(s, form, *size, fed=True))
+    assert not check(graph, s.feeds, target).plan.setup
+    assert isinstance(configs(graph)[0], Matvec)
+
+
+@pytest.mark.parametrize("chip", ["sm_80", "gfx942", "gfx1201"])
+@pytest.mark.parametrize("form", [FORMATS[0], FORMATS[4]], ids=str)
+def test_fed_matrices_need_no_tma(form, chip):
+    s = Sketch(DType.BF16)
+    chosen = s.fed(np.array([[2, 0], [1, 2]]))
+    result = b.matmul(
+        b.gather(matrices(s, form, 3, 40, 160, fed=True), chosen), s.input(2, 1, 160, 1)
+    )
+    graph = s.graph(result)
+    assert isinstance(configs(graph, named_chip(chip))[0], Matvec)
+    check(graph, s.feeds, named_chip(chip))
+
+
+def test_fed_weights_travel_before_the_wait_unless_a_launch_writes_them(target):
+    s = Sketch(DType.F16)
+    x, w = s.input(1, 256), s.input(256, 256) * 1
+    made = b.softmax(s.input(256, 256), -1)
+    hidden = b.matmul(b.matmul(x, b.transpose(made, [1, 0])), b.transpose(w, [1, 0]))
+    graph = s.graph(hidden, made)
+
+    def is_early(launch):
+        kinds = [type(each) for each in ir.walk(launch.kernel.body)]
+        return kinds.index(ir.BulkCopy) < kinds.index(ir.GridDependencyWait)
+
+    assert list(map(is_early, passes.plan(graph, SM_90).launches[1:])) == [False, True]
+    check(graph, s.feeds, target)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_more_vectors_than_a_block_takes_are_a_padded_tile(is_transposed, target):
+    s = Sketch(DType.F16)
+    w = s.input(1024, 1024) if is_transposed else b.transpose(s.input(1024, 1024), [1, 0])
+    graph = s.graph(b.matmul(s.input(8, 1024), w))
+    assert isinstance(configs(graph)[0], TiledMatmul)
+    check(graph, s.feeds, target)

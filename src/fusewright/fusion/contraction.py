@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fusewright.core.index import Axis
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
+from fusewright.fusion.normal import Test
 from fusewright.fusion.scales import pinned_factors
 from fusewright.fusion.splitting import periods
 from fusewright.fusion.sums import SHORT_LOOP, factors
@@ -18,14 +20,14 @@ class Term:
     """One sum: `outer * matrix * vector`, over slices and columns."""
 
     reduce: e.Fold
-    matrix: tuple[e.Expr, ...]  # constant factors that vary along rows and columns
+    matrix: tuple[e.Expr, ...]  # the factors that vary along rows and columns
     vector: e.Expr  # the factor that varies along columns but not along rows
     outer: tuple[e.Expr, ...]  # factors that do not vary along columns
 
 
 @dataclass(frozen=True)
 class Contraction:
-    """Sibling sums of constant matrices times vectors.
+    """Sibling sums of matrices times vectors.
 
     The summed axis is split into slices and columns, such that looked-up indices, which choose a
     matrix, are the same all along a slice.
@@ -37,6 +39,10 @@ class Contraction:
     slice: Axis
     column: Axis
     terms: tuple[Term, ...]
+
+    @property
+    def is_constant(self) -> bool:
+        return all(is_constant(factor) for term in self.terms for factor in term.matrix)
 
 
 def find_contraction(nest: Nest) -> Contraction | None:
@@ -55,10 +61,11 @@ def find_contraction(nest: Nest) -> Contraction | None:
     bodies = [each.at(slice_.index * width + column.index) for each in sums]
 
     along = [f for body in bodies for f in factors(body) if column in f.free]
-    choices = e.lookups(*(f for f in along if is_constant(f)))
+    is_matrix = _matrix_test(along, nest.rows)
+    choices = e.lookups(*filter(is_matrix, along))
     if any(column in choice.free for choice in choices):
         return None
-    others = {axis for f in along if not is_constant(f) for axis in f.free}
+    others = {axis for f in along if not is_matrix(f) for axis in f.free}
     others |= {axis for choice in choices for axis in choice.free}
     rows = tuple(axis for axis in nest.rows if axis not in others)
 
@@ -70,7 +77,7 @@ def find_contraction(nest: Nest) -> Contraction | None:
         pinned = pinned_factors(body, lambda part: column in part.free)
 
         def divisible(part: e.Expr, pinned: set[e.Expr] = pinned) -> bool:
-            is_whole = is_constant(part) and not pinned.isdisjoint(factors(part))
+            is_whole = is_matrix(part) and not pinned.isdisjoint(factors(part))
             return varies_by_row(part) and column in part.free and not is_whole
 
         parts = factors(body, divisible)
@@ -86,10 +93,26 @@ def find_contraction(nest: Nest) -> Contraction | None:
     return Contraction(rows, vectors, batch, slice_, column, tuple(terms))
 
 
+def _matrix_test(factors: Sequence[e.Expr], axes: Sequence[Axis]) -> Test:
+    """The matrix is the constants, or else what has the longest axis that some factor lacks."""
+    if any(is_constant(each) and not each.free.isdisjoint(axes) for each in factors):
+        return is_constant
+    choosing = {axis for choice in e.lookups(*factors) for axis in choice.free}
+    rows = (a for a in axes if a not in choosing and any(a not in each.free for each in factors))
+    longest = max(rows, key=lambda axis: axis.size, default=None)
+    return lambda part: (
+        longest in part.free and not any(isinstance(n, e.Loop) for n in _leaves(part))
+    )
+
+
+def _leaves(value: e.Expr) -> Iterator[e.Expr]:
+    """It does not look into indices."""
+    return e.walk(value, enter=lambda node: isinstance(node, e.Apply))
+
+
 def is_constant(value: e.Expr) -> bool:
     """Whether a value is known at load time, for each value of the indices that it looks up."""
-    nodes = e.walk(value, enter=lambda node: isinstance(node, e.Apply))
     return not any(
         isinstance(node, e.Loop) or (isinstance(node, e.Element) and not node.tensor.is_constant)
-        for node in nodes
+        for node in _leaves(value)
     )

@@ -46,13 +46,13 @@ def join_siblings(
             return None
         both = [*members[first], *members[second]]
         inside = Counter(tensor for each in both for tensor in each.operands)
-        # Placement has its reasons to store a temporary that nothing else reads.
-        if any(
-            m.buffer.role is Role.TEMPORARY and 0 < inside[m.buffer] == readers[m.buffer]
-            for m in both
-        ):
+        temporaries = (each for each in both if each.buffer.role is Role.TEMPORARY)
+        spared = [each for each in temporaries if 0 < inside[each.buffer] == readers[each.buffer]]
+        # Placement has its reasons to store what one kernel alone reads.
+        if any(readers[each.buffer] == 1 for each in spared):
             return None
-        made = _joined(both) if len(both) <= _MOST_STORES else None
+        stored = [each for each in both if each not in spared]
+        made = _joined(both, stored) if len(stored) <= _MOST_STORES else None
         if made is None or not is_good(made.nest) or not _keeps_form(made, both):
             return None
         members[made] = both
@@ -83,19 +83,17 @@ def _may_join(group: Group) -> bool:
     return is_dense and not has_own_kernel and group.buffer.role is not Role.STATE
 
 
-def _joined(members: Sequence[Group]) -> Group | None:
+def _joined(members: Sequence[Group], stored: Sequence[Group]) -> Group | None:
     """They are in the order of their launches."""
-    host = max(reversed(members), key=lambda each: each.nest.size)
+    host = max(reversed(stored), key=lambda each: each.nest.size)
     values: dict[e.Source, Callable[[Index], e.Expr]] = {}
     for each in members:
-        loads = (n for n in e.walk(each.nest.value) if isinstance(n, e.Element))
-        # What is read many times, as a product's operand is, must not be computed each time.
-        if any(n.tensor in values and size_of(n.free) > n.tensor.size for n in loads):
+        if not _read_often(each.nest).isdisjoint(values):
             return None
         values[each.buffer] = _function(each.nest, dict(values))
     axes = host.nest.axes
     whole = position_of(axes)
-    others = [each for each in members if each is not host]
+    others = [each for each in stored if each is not host]
     options = [list(_placements(each, host, values)) for each in others]
     for placed in itertools.islice(itertools.product(*options), _MOST_ORDERS):
         at = point_at(host.nest.flat.index, axes)
@@ -110,6 +108,18 @@ def _joined(members: Sequence[Group]) -> Group | None:
             origins = tuple(dict.fromkeys(name for each in members for name in each.origins))
             return replace(host, nest=nest, origins=origins, siblings=tuple(others))
     return None
+
+
+def _read_often(nest: Nest) -> set[e.Source]:
+    """These must not be computed at each use, as a product's operand or a window's would be."""
+    loops = [node for node in e.walk(nest.value) if isinstance(node, e.Loop)]
+    return {
+        load.tensor
+        for load in e.walk(nest.value)
+        if isinstance(load, e.Element)
+        for around in (load.free, *(n.body.free for n in loops if n.axis in load.free))
+        if size_of(around) > load.tensor.size
+    }
 
 
 def _function(

@@ -73,6 +73,6 @@ def _matmul(nest: Nest) -> Matmul | None:
             return whole
         return matmul_over(nest, sums, rows, inner)
     matvec = find_contraction(nest)
-    if matvec and size_of(matvec.rows) > FEW_ROWS and matvec.rows[-1] is nest.axes[-1]:
-        return matmul_over(nest, sums, [], matvec.rows)
-    return None
+    if not (matvec and matvec.is_constant and size_of(matvec.rows) > FEW_ROWS):
+        return None
+    return matmul_over(nest, sums, [], matvec.rows) if matvec.rows[-1] is nest.axes[-1] else None

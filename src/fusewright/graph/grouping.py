@@ -121,43 +121,47 @@ def _gathers(term: g.Node, gathering: set[g.Node]) -> Iterator[tuple[g.Read, Poi
 
 
 def _product(total: g.Reduce, gathering: set[g.Node], known: set[g.Node]) -> _Product | None:
-    *axes, summed = total.source.axes
-    point = tuple(axis.index for axis in total.source.axes)
-    for gather, at in _gathers(total.source, gathering):
-        indices, position = _under_views(gather.operands[1], at)
-        # A sum over the choices and the columns together is a sum of sums.
-        runs = [
-            a.divisor
-            for a in position.atoms()
-            if isinstance(a, Quotient) and a.dividend is summed.index
-        ]
-        outer, inner = Axis.of("outer", summed.size // runs[0]) if runs else None, summed
-        split: dict[Axis, Index] = {}
-        if outer:
-            inner = Axis.of("inner", runs[0])
-            split = {summed: outer.index * runs[0] + inner.index}
-        position, results = position.substitute(split), [*axes, *([outer] if outer else [])]
-        chosen = tuple(axis for axis in results if axis in position.free)
-        inside = (_at(each, gather, at) for each in gather.coordinates if isinstance(each, Index))
-        own = {axis for each in inside for axis in each.substitute(split).free}
-        rest = tuple(axis for axis in results if axis not in chosen)
-        vectors = math.prod(axis.extent.bounds[1] for axis in rest if axis not in own)
-        if not chosen or inner in position.free or inner not in own or vectors > _MOST_VECTORS:
-            continue
-        shape = _shape(chosen)
-        axis = Axis.of("choice", Index.of(math.prod(shape)))
-        sorted_ = dict(zip(chosen, unflatten(axis.index, shape), strict=True))
-        place = gather.coordinates.index(gather.operands[1])
-        choice = _Choice(indices, position.substitute(sorted_), axis, gather.source.shape[place])
-        constants = g.in_order([gather.source] if gather.source in known else [])
-        leaves: list[g.Node] = [n for n in constants if isinstance(n, g.Constant)] or [
-            g.underlying(gather.source)
-        ]
-        terms = tuple(each.substitute(split).substitute(sorted_) for each in point)
-        return _Product(
-            choice, chosen, rest, inner, terms, sum(n.size * n.dtype.bytes for n in leaves)
-        )
-    return None
+    gathers = list(_gathers(total.source, gathering))
+    if not gathers:
+        return None
+    (gather, at), (*results, summed) = gathers[0], total.source.axes
+    indices, position = _under_views(gather.operands[1], at)
+    point: dict[Axis, Index] = {axis: axis.index for axis in total.source.axes}
+    for atom in position.atoms():
+        # One sum over the choices and the columns is a sum of sums.
+        if (
+            isinstance(atom, Quotient)
+            and atom.dividend is summed.index
+            and summed.size % atom.divisor == 0
+        ):
+            whole, summed = summed, Axis.of("inner", atom.divisor)
+            results.append(Axis.of("outer", whole.size // atom.divisor))
+            point[whole] = results[-1].index * atom.divisor + summed.index
+    position = position.substitute(point)
+    inside = (_at(each, gather, at) for each in gather.coordinates if isinstance(each, Index))
+    own = {axis for each in inside for axis in each.substitute(point).free}
+    chosen = tuple(axis for axis in results if axis in position.free)
+    rest = tuple(axis for axis in results if axis not in chosen)
+    vectors = math.prod(axis.extent.bounds[1] for axis in rest if axis not in own)
+    if not chosen or summed in position.free or summed not in own or vectors > _MOST_VECTORS:
+        return None
+    axis = Axis.of("choice", Index.of(math.prod(_shape(chosen))))
+    flat = dict(zip(chosen, unflatten(axis.index, _shape(chosen)), strict=True))
+    count = gather.source.shape[gather.coordinates.index(gather.operands[1])]
+    return _Product(
+        _Choice(indices, position.substitute(flat), axis, count),
+        *(chosen, rest, summed),
+        tuple(each.substitute(flat) for each in point.values()),
+        sum(_bytes(each.source, known) for each, _ in gathers),
+    )
+
+
+def _bytes(matrices: g.Node, known: set[g.Node]) -> int:
+    """As they lie in memory, which is less than they may be decoded to."""
+    stored = [g.underlying(matrices)]
+    if matrices in known:
+        stored = [node for node in g.in_order(stored) if isinstance(node, g.Constant)]
+    return sum(node.size * node.dtype.bytes for node in stored)
 
 
 def _shape(axes: Sequence[Axis]) -> g.Shape:

@@ -150,7 +150,7 @@ def _overlaps(rounds: Sequence[Sequence[_Step]], chip: Chip) -> list[list[Overla
         for number, step in enumerate(rounds[place]):
             early: list[e.Source] = []
             if isinstance(step.config, Matvec):
-                early = step.config.choosers(step.nest)
+                early = step.config.packing.prerequisites
             elif isinstance(step.config, TiledMatmul):
                 # Weights may arrive at run time, and no launch writes an input.
                 slots = e.tensors(step.nest.value)

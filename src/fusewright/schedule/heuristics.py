@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
+from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis
 from fusewright.fusion.algorithm import Algorithm
+from fusewright.fusion.contraction import Contraction
 from fusewright.fusion.cost import FEW_ROWS, operations
 from fusewright.fusion.expr import Loop, Source
 from fusewright.fusion.nest import Nest
@@ -28,6 +30,7 @@ from fusewright.target.chip import Chip
 _GPU_THREADS = 256
 _RESIDENT_THREADS = 1024  # for each processor, enough to hide memory latency
 _SPLIT_WORK = 1 << 14  # iterations that pay for a block's trip through global memory
+_LEAST_TILED = 1 << 20  # elements of a matrix
 
 
 class Schedule(Protocol):
@@ -55,11 +58,25 @@ def candidates(
     if nest.loops and chip.lanes > 1:
         if algorithm.attention:
             return attention_configs(algorithm.attention, chip)
-        if algorithm.matvec and (configs := matvec_configs(algorithm.matvec, nest, chip, kept)):
-            return configs
         if algorithm.matmul:
             return matmul_configs(algorithm.matmul, nest, chip)
+        if algorithm.matvec and (configs := _few_vectors(algorithm, algorithm.matvec, chip, kept)):
+            return configs
     return [generic(nest, chip)]
+
+
+def _few_vectors(
+    algorithm: Algorithm, contraction: Contraction, chip: Chip, kept: frozenset[Source]
+) -> Sequence[Schedule]:
+    """With more vectors than a matvec's block takes, a padded tile beats reading weights again."""
+    matvecs = matvec_configs(contraction, algorithm.nest, chip, kept)
+    is_dense = all(term.bits == 16 for each in matvecs[:1] for term in each.packing.terms)
+    most = matvecs[0].shares.vectors if matvecs else 1
+    thin = algorithm.thin_matmul if is_dense and size_of(contraction.vectors) > most else None
+    is_large = size_of(contraction.rows) * contraction.column.size >= _LEAST_TILED
+    if thin and is_large and not thin.statistics and thin.dtype is DType.F32:
+        return matmul_configs(thin.matmul, algorithm.nest, chip)
+    return matvecs
 
 
 def generic(nest: Nest, chip: Chip) -> Pointwise | Reduction:

@@ -1,4 +1,4 @@
-"""The matvec schedule's config: constant matrices times a few 16-bit vectors."""
+"""The matvec schedule's config: matrices times a few 16-bit vectors."""
 
 from __future__ import annotations
 
@@ -38,11 +38,6 @@ class Matvec:
     def blocks(self, nest: Nest) -> int:
         return self.shares.blocks(self.contraction, self.packing)
 
-    def choosers(self, nest: Nest) -> list[e.Source]:
-        """The tensors that decide which weights are read."""
-        choices = (e.index_value(stream.matrix) for stream in self.packing.streams)
-        return [tensor for tensor in e.tensors(*choices) if not tensor.is_constant]
-
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         MatvecKernel(nest, self.contraction, self.tiling, self.packing, self.shares, emitter).emit()
 
@@ -69,10 +64,20 @@ def matvec_configs(
 
 def _suits(nest: Nest, contraction: Contraction) -> bool:
     sums = {term.reduce for term in contraction.terms}
+    nodes = e.walk(*(factor for term in contraction.terms for factor in term.matrix))
+    loads = [node for node in nodes if isinstance(node, e.Element)]
+    widest = max(loads, key=lambda load: load.tensor.size * load.dtype.bits, default=None)
+    # A window reads each element many times, where a matrix has two bits or more for each.
+    is_window = (
+        widest
+        and not widest.children
+        and 2 * size_of(widest.free) > widest.tensor.size * widest.dtype.bits
+    )
     return (
         size_of(contraction.vectors) <= FEW_ROWS
         and size_of(nest.columns) <= _MOST_OUTPUTS
         and contraction.column.size >= GROUP
+        and (contraction.is_constant or not is_window)
         and sums.isdisjoint(e.walk(*(each.body for each in sums)))
         and all(
             loop in sums or loop.axis.size <= SHORT_LOOP or loop.free.isdisjoint(contraction.rows)
@@ -107,7 +112,9 @@ def _shares(contraction: Contraction, tiling: Tiling, packing: Packing, chip: Ch
     def shares(warps: int, chunks: int) -> Shares:
         pieces = contraction.slice.size * -(-packing.chunks // chunks)
         stages = min(-(-pieces // warps), _BLOCK_BYTES // (warps * chunks * chunk_bytes))
-        return Shares(tiles, vectors, warps, chunks, stages if chip.bulk_copy else 1)
+        return Shares(
+            tiles, vectors, warps, chunks, stages if chip.bulk_copy and packing.streams else 1
+        )
 
     def cost(each: Shares) -> float:
         """Roughly a block's time: its chunks, repeated ones too, and each piece's overhead."""
@@ -134,5 +141,7 @@ def _resident(shares: Shares, tiling: Tiling, packing: Packing, chip: Chip) -> i
     by_registers = chip.registers // (registers * shares.warps * chip.lanes)
     # Loads straight from global memory need the registers that stages would have saved.
     return (
-        max(1, min(chip.shared_bytes // (staged + 2048), by_registers, 8)) if chip.bulk_copy else 1
+        max(1, min(chip.shared_bytes // (staged + 2048), by_registers, 8))
+        if chip.bulk_copy and packing.streams
+        else 1
     )

@@ -1,4 +1,4 @@
-"""What a constant matrix is made of: codes, a zero point and scales.
+"""What a matrix is made of: codes, a zero point and scales.
 
 Nothing here knows how a model spells quantisation. A factor that takes few values is a code, and
 one that is the same along a group is a scale or a zero point.
@@ -14,7 +14,7 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.core.index import Axis
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
-from fusewright.fusion.contraction import Term, is_constant
+from fusewright.fusion.contraction import Term
 from fusewright.fusion.ranges import integer_range, outcomes
 from fusewright.fusion.sums import product
 from fusewright.schedule.gpu.matvec.tiling import GROUP
@@ -82,7 +82,7 @@ def shared_by(value: e.Expr, column: Axis, columns: int) -> bool:
 def form_of(term: Term, column: Axis, operand: DType) -> Form | None:
     scales = tuple(factor for factor in term.matrix if shared_by(factor, column, GROUP))
     fine = [factor for factor in term.matrix if factor not in scales]
-    if not fine or not all(map(is_constant, term.matrix)):
+    if not fine:
         return None
     if len(fine) == 1 and (fields := fields_of(fine[0], column)) and fields.holds(_E2M1):
         return Form(fields.code(column), 4, 0, None, scales, is_minifloat=True)
@@ -97,6 +97,15 @@ def form_of(term: Term, column: Axis, operand: DType) -> Form | None:
     if bits is None or (bits <= operand.mantissa_bits and shift > exact // 2):
         return None
     return Form(code, bits, low, zero, scales)
+
+
+def plain_form(term: Term, column: Axis, operand: DType) -> Form | None:
+    """With codes that are the operand itself, as a kernel works them out from where they lie."""
+    form = form_of(term, column, operand)
+    if form is None:
+        return None
+    fine = [factor for factor in term.matrix if factor not in form.scales]
+    return Form(product(fine, operand), operand.bits, 0, None, form.scales)
 
 
 def _without_zero(

@@ -7,6 +7,7 @@ previous launch has no say in that choice, the weights travel while that launch 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ from fusewright.schedule.gpu.matvec.reader import Reader
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
 from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.loops import evaluate, evaluate_narrow, hoist
-from fusewright.schedule.vectors import vector_index
+from fusewright.schedule.vectors import vector_axis, vector_index
 
 
 @dataclass(frozen=True)
@@ -99,11 +100,11 @@ class MatvecKernel:
             return (pieces.get(step) or self._piece(step)).starts
 
         self.feed = Feed(emitter, self.parts, starts, steps, shares.stages, shares.chunks)
-        self.reader, pipeline = Reader(self.feed, self.tiling, self.lane), self.feed.pipeline
+        pipeline = self.feed.pipeline
         choices = [e.index_value(s.matrix.substitute(self.batch)) for s in self.packing.streams]
         # The next launch's weights must not overtake these, so it starts after the last request.
         refills = steps - shares.stages
-        if not all(map(emitter.frame.may_read, e.tensors(*choices))):
+        if not all(map(emitter.frame.may_read, self.packing.prerequisites)):
             emitter.frame.wait(release=not refills)
         hoist(emitter, choices, self.team)
         pieces |= {step: self._piece(step) for step in map(Index.of, range(shares.stages))}
@@ -191,6 +192,8 @@ class MatvecKernel:
     def _multiply(self, step: Index, piece: _Piece) -> dict[tuple[int, ...], list[lang.Value]]:
         """This lane's sums over a piece, for each term, tile and vector."""
         emitter, contraction = self.emitter, self.contraction
+        load = functools.partial(self._load, piece)
+        self.reader = Reader(self.feed, self.tiling, self.lane, load)
         groups = self.shares.chunks * self.packing.chunk // GROUP
         units = range(0, groups, self.tiling.unit)
         fragments = {
@@ -242,19 +245,23 @@ class MatvecKernel:
         }
 
     def _fragment(self, term: int, vector: int, piece: _Piece, unit: int) -> lang.Value:
-        """This lane's share of a vector for a unit, with zeros past its end."""
-        tiling, columns = self.tiling, self.contraction.column
-        column = piece.first * self.packing.chunk + unit * GROUP + tiling.vector_start(self.lane)
-        column += vector_index(width := tiling.vector_values)
+        """This lane's share of a vector for a unit."""
+        tiling, value = self.tiling, self.contraction.terms[term].vector
+        column = unit * GROUP + tiling.vector_start(self.lane) + vector_index(tiling.vector_values)
+        loaded = self._load(piece, value, Index.of(0), column, vector)
+        return loaded[self.reader.vector_order(self.packing.terms[term])]
+
+    def _load(
+        self, piece: _Piece, value: e.Expr, row: Index, column: Index, vector: int = 0
+    ) -> lang.Value:
+        """A factor at one or more columns of a piece, with zeros past the last."""
+        columns, axis = self.contraction.column, vector_axis(column.free)
+        column, width = piece.first * self.packing.chunk + column, axis.size if axis else 1
         point = {self.contraction.slice: piece.slice, columns: column % columns.size}
-        value = e.substitute(
-            self.contraction.terms[term].vector, self.point(Index.of(0), vector) | point
-        )
+        value = e.substitute(value, self.point(row, vector) | point)
         narrow = lang.spread(evaluate_narrow(self.emitter, value), value.dtype, width)
-        inside = masked(
-            self.emitter.below(column, columns.size), narrow, lang.spread(0, value.dtype, width)
-        )
-        return inside[self.reader.vector_order(self.packing.terms[term])]
+        zeros = lang.spread(0, value.dtype, width)
+        return masked(self.emitter.below(column, columns.size), narrow, zeros)
 
     def _unit(
         self, weights: Weights, tile: int, unit: int, groups: int, vectors: list[lang.Value]

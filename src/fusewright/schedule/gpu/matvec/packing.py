@@ -1,8 +1,8 @@
 """Where a matvec finds its weights.
 
-They are repacked at load time, into the order in which lanes consume them. Codes that other
-kernels read too stay where they lie if TMA can cut them into boxes, which is a little
-slower but stores nothing twice.
+Constants are repacked at load time, into the order in which lanes consume them. Codes that arrive
+at run time, or that other kernels read too, stay where they lie. TMA brings those if it can, which
+is a little slower than packed ones. Else each lane loads its own.
 """
 
 from __future__ import annotations
@@ -18,16 +18,17 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
-from fusewright.fusion.contraction import Contraction
+from fusewright.fusion.contraction import Contraction, is_constant
 from fusewright.fusion.held import held
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.ranges import integer_range
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.schedule.frame import Packed
-from fusewright.schedule.gpu.matvec.forms import Form, fields_of, form_of, shared_by
+from fusewright.schedule.gpu.matvec.forms import Form, fields_of, form_of, plain_form, shared_by
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, MmaTiling, Tiling
 from fusewright.schedule.gpu.operands import Operand
+from fusewright.schedule.vectors import contiguous_bytes
 from fusewright.target.chip import Chip
 
 ACCESS_BYTES = 16  # of a lane's load, and the unit of a bulk copy
@@ -86,9 +87,9 @@ class Lines:
 class Table:
     """A chunk is [groups of `columns`, rows of the tile]."""
 
-    stream: PackedStream
+    stream: PackedStream | None  # None if it is read where it lies
     columns: int
-    value: e.Expr  # of an entry, which is a held tensor
+    value: e.Expr  # of an entry, which is a held tensor; or with no stream, of the contraction
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Weights:
     Codes narrower than the operand are fields of uint32 words, packed in `field_order`.
     """
 
-    codes: PackedStream | Lines
+    codes: PackedStream | Lines | e.Expr
     bits: int
     offset: int
     zero: Table | None
@@ -107,8 +108,8 @@ class Weights:
 
     @property
     def streams(self) -> list[PackedStream | Lines]:
-        tables = (self.zero, *self.scales)
-        return [self.codes, *(table.stream for table in tables if table)]
+        tables = (table.stream for table in (self.zero, *self.scales) if table)
+        return [each for each in (self.codes, *tables) if isinstance(each, PackedStream | Lines)]
 
 
 @dataclass(frozen=True)
@@ -123,8 +124,17 @@ class Packing:
         return list(dict.fromkeys(stream for term in self.terms for stream in term.streams))
 
     @property
+    def prerequisites(self) -> list[e.Source]:
+        """What must be complete before weights travel: they, and all that chooses them."""
+        choices = e.tensors(*(e.index_value(stream.matrix) for stream in self.streams))
+        rows = (stream.load.tensor for stream in self.streams if isinstance(stream, Lines))
+        return [tensor for tensor in (*choices, *rows) if not tensor.is_constant]
+
+    @property
     def chunk_bytes(self) -> int:
-        return sum(stream.per_chunk * stream.dtype.bytes for stream in self.streams)
+        loaded = sum(term.bits for term in self.terms if isinstance(term.codes, e.Expr))
+        staged = sum(stream.per_chunk * stream.dtype.bytes for stream in self.streams)
+        return staged + loaded * self.chunk * TILE_ROWS // 8
 
 
 def field_order(bits: int) -> list[int]:
@@ -146,9 +156,11 @@ def pack(
     chunk = max(products * tiling.stacked * GROUP, _LONGEST_GROUP if grouped else 0)
     boxed = max(chunk, *(8 * lang.Staging.ROW_BYTES // form.bits for form in forms))
     lines = [_lines(form, contraction, boxed, chip) for form in forms]
-    if not (
-        isinstance(tiling, MmaTiling) and all(each and each.load.tensor in kept for each in lines)
-    ):
+    is_fed = not contraction.is_constant
+    stays = all(each and (is_fed or each.load.tensor in kept) for each in lines)
+    if not (isinstance(tiling, MmaTiling) and stays):
+        if is_fed:
+            return _in_place(contraction, tiling)
         lines = [None] * len(forms)
     packer = _Packer(contraction, tiling, boxed if all(lines) else chunk)
     terms = tuple(map(packer.weights, forms, lines))
@@ -159,6 +171,19 @@ def pack(
         sum(t.size * t.dtype.bytes for t in each if t.is_constant) for each in (sources, made)
     )
     return packing if after <= _MOST_GROWTH * before + _FREE_BYTES else None
+
+
+def _in_place(contraction: Contraction, tiling: Tiling) -> Packing | None:
+    """None unless each lane's run of a row is a run in memory."""
+    column, terms = contraction.column, []
+    for term in contraction.terms:
+        form = plain_form(term, column, tiling.operand)
+        if form is None or None in contiguous_bytes(form.code, column).values():
+            return None
+        scales = tuple(Table(None, GROUP, each) for each in form.scales)
+        terms.append(Weights(form.code, form.bits, 0, None, scales, False))
+    packer = _Packer(contraction, tiling, tiling.unit * GROUP)
+    return Packing(packer.chunk_columns, packer.chunk.size, packer.tile.size, tuple(terms))
 
 
 def _lines(form: Form, contraction: Contraction, chunk: int, chip: Chip) -> Lines | None:
@@ -224,6 +249,8 @@ class _Packer:
 
     def _table(self, value: e.Expr) -> Table:
         """A value that is made from one narrower load is stored as that, and made again."""
+        if not is_constant(value):
+            return Table(None, GROUP, value)
         nodes = e.walk(value, enter=lambda node: isinstance(node, e.Apply))
         leaves = [node for node in nodes if not isinstance(node, e.Apply | e.Const)]
         stored = (

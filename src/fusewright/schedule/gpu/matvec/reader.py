@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
+from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
 from fusewright.schedule.gpu.matvec.feed import Feed
-from fusewright.schedule.gpu.matvec.packing import ACCESS_BYTES, Lines, Table, Weights, field_order
+from fusewright.schedule.gpu.matvec.packing import ACCESS_BYTES, Lines, PackedStream, Table, Weights, field_order
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
 from fusewright.schedule.gpu.matvec.widening import widen, widen_minifloats
+from fusewright.schedule.vectors import vector_index
 
 LineColumn = tuple[Index, Index]  # a row of the tile, and a column of the piece
 
@@ -23,6 +25,7 @@ class Reader:
     feed: Feed
     tiling: Tiling
     lane: Index
+    load: Callable[[e.Expr, Index, Index], lang.Value]  # at a block's row and a piece's column
 
     @cached_property
     def _places(self) -> list[LineColumn]:
@@ -44,8 +47,8 @@ class Reader:
         tiling, start = self.tiling, product * self.tiling.matrix_values
         numbers = range(start, start + tiling.matrix_values)
         places = [(row, column + product * tiling.stacked * GROUP) for row, column in self._places]
-        if isinstance(weights.codes, Lines):
-            return self._from_lines(weights, weights.codes, tile, places)
+        if not isinstance(weights.codes, PackedStream):
+            return self._from_rows(weights, tile, places)
         per_load, words = (
             8 * ACCESS_BYTES // weights.bits,
             ACCESS_BYTES // weights.codes.dtype.bytes,
@@ -60,20 +63,25 @@ class Reader:
         return lang.join(parts)
 
     def entry(self, table: Table, tile: int, row: Index, group: Index) -> lang.Value:
+        if table.stream is None:
+            return self.load(table.value, tile * TILE_ROWS + row, group * GROUP).to(DType.F32)
         at, emitter = group // (table.columns // GROUP) * TILE_ROWS + row, self.feed.emitter
         stored = self.feed.read((table.stream, tile), at)
         with emitter.scope():
             emitter.known.update(dict.fromkeys(held_in(table.value), stored.to(stored.dtype.wide)))
             return emitter.value(table.value).to(DType.F32)
 
-    def _from_lines(
-        self, weights: Weights, lines: Lines, tile: int, places: list[LineColumn]
-    ) -> lang.Value:
+    def _from_rows(self, weights: Weights, tile: int, places: list[LineColumn]) -> lang.Value:
         """A lane's weights are runs along rows, as long as its run of the vector."""
-        run, sharing = self.tiling.vector_values, lines.dtype.bits // weights.bits
+        run, lines = self.tiling.vector_values, weights.codes
         starts = [(row, column - column % run) for row, column in places]
         runs = {}
         for row, column in dict.fromkeys(starts):
+            if isinstance(lines, e.Expr):
+                along = column + vector_index(run)
+                runs[row, column] = self.load(lines, tile * TILE_ROWS + row, along)
+                continue
+            sharing = lines.dtype.bits // weights.bits
             codes = self.feed.read((lines, tile), column // sharing, run // sharing, row)
             words = codes if lines.dtype.is_float else codes.view(DType.U32)
             runs[row, column] = self._widened(weights, tile, words, [(row, column)] * run)
