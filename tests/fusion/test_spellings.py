@@ -65,9 +65,6 @@ class Writer:
             lambda: b.reduce(Op.MAX, x, -1, keep=True), lambda: -b.reduce(Op.MIN, -x, -1, keep=True)
         )
 
-    def exp(self, x):
-        return self.any(lambda: exp(x), lambda: b.apply(Op.POW, 4, x * (1 / math.log(4))))
-
     def matmul(self, x, y):
         def turned(z):
             return b.move_axis(z, -1, -2)
@@ -84,18 +81,18 @@ class Writer:
 
     def log_sum_exp(self, x):
         most = self.most(x)
-        return log(self.total(self.exp(self.minus(x, most)))) + most
+        return log(self.total(exp(self.minus(x, most)))) + most
 
     def powers(self, x, rate):
         """In proportion to `exp(rate * x)` along each row."""
         scaled = self.scaled(x, rate)
         return self.any(
-            lambda: self.exp(self.minus(scaled, self.most(scaled))),
-            lambda: self.exp(self.scaled(self.minus(x, self.most(x)), rate)),
-            lambda: self.exp(self.minus(scaled, self.scaled(self.most(x), rate))),
-            lambda: self.exp(self.minus(scaled, self.most(scaled) + 1)),
+            lambda: exp(self.minus(scaled, self.most(scaled))),
+            lambda: exp(self.scaled(self.minus(x, self.most(x)), rate)),
+            lambda: exp(self.minus(scaled, self.scaled(self.most(x), rate))),
+            lambda: exp(self.minus(scaled, self.most(scaled) + 1)),
             lambda: self.over(exp(scaled), exp(self.most(scaled))),
-            lambda: self.exp(scaled),
+            lambda: exp(scaled),
         )
 
     def softmax(self, x, rate):
@@ -105,8 +102,8 @@ class Writer:
             lambda: b.softmax(self.minus(scaled, self.most(scaled)), -1),
             lambda: self.over(self.view(powers), self.total(powers)),
             lambda: self.over(powers, self.total(self.view(powers))),
-            lambda: self.exp(b.log_softmax(scaled, -1)),
-            lambda: self.exp(self.minus(scaled, self.log_sum_exp(scaled))),
+            lambda: exp(b.log_softmax(scaled, -1)),
+            lambda: exp(self.minus(scaled, self.log_sum_exp(scaled))),
         )
 
     def attention(self, s, n, variant):
@@ -130,6 +127,9 @@ class Writer:
             lambda: self.matmul(self.softmax(x, 1 / 8), v),
             lambda: self.over(self.matmul(powers, v), self.total(powers)),
         )
+        if variant == "base two":
+            powers = b.apply(Op.POW, 2, self.scaled(self.minus(x, self.most(x)), 1 / 8))
+            y = self.matmul(self.over(powers, self.total(powers)), v)
         if variant == "log-sum-exp":
             return [b.transpose(y, (1, 0, 2)), self.log_sum_exp(self.scaled(x, 1 / 8))]
         return [y]
@@ -188,7 +188,7 @@ class Writer:
 LAYERS = [
     *(
         ("attention", 96, 1024, each)
-        for each in ("plain", "causal", "two dots", "sigmoid", "log-sum-exp")
+        for each in ("plain", "causal", "two dots", "sigmoid", "base two", "log-sum-exp")
     ),
     *(("norm", 40, 1024, each) for each in ("layer", "rms", "residual")),
     *(("experts", tokens, tokens, each) for tokens in (1, 256) for each in ("dense", "int4")),

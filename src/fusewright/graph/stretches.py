@@ -37,20 +37,23 @@ def find_stretches(
                 found.pv,
                 *(each for each in g.underlying(found.pv.source).operands if each in found.nodes),
             )
-            if other := sides.get(side):
+            # A smaller sum, such as a bias for each row, is worth storing.
+            other = sides.setdefault(side, found)
+            if _scores(found) > _scores(other):
+                sides[side] = found
+            elif _scores(found) == _scores(other):
                 dots, folds = other.dots | found.dots, other.folds | found.folds
-                found = Stretch(dots, folds, found.pv, other.nodes | found.nodes)
-            sides[side] = found
+                sides[side] = Stretch(dots, folds, found.pv, other.nodes | found.nodes)
     chosen, taken = [], set[g.Node]()
-    for each in sorted(sides.values(), key=_worth, reverse=True):
+    for each in sorted(sides.values(), key=lambda s: (bool(s.folds), _scores(s)), reverse=True):
         if taken.isdisjoint(own := {*each.dots, *each.nodes, each.pv}):
             chosen.append(each)
             taken |= own
     return chosen
 
 
-def _worth(stretch: Stretch) -> tuple[bool, int]:
-    return bool(stretch.folds), max(map(_most_elements, stretch.dots))
+def _scores(stretch: Stretch) -> int:
+    return max(map(_most_elements, stretch.dots))
 
 
 def _most_elements(node: g.Node) -> int:
