@@ -10,11 +10,11 @@ from fusewright.graph import grouping
 from fusewright.graph.counting_sort import tiles_by_group
 from fusewright.graph.grouping import group_by_index
 from fusewright.graph.reference import evaluate
+from fusewright.lang import CopyAtom
 from fusewright.ops.experts import PackedExperts, Projection, swiglu, through_experts
 from fusewright.runtime.targets import find_target
 from fusewright.schedule.cpu.matmul import CpuMatmul
 from fusewright.schedule.gpu.matmul import TiledMatmul
-from fusewright.lang import CopyAtom
 from fusewright.tools.tolerance import mismatch
 from tests.models import workloads
 from tests.support import oracle

@@ -26,7 +26,7 @@ class Feed:
         chunks: int,
     ) -> None:
         self.emitter, self._parts, self.pipeline = emitter, parts, None
-        if not emitter.chip.bulk_copy:
+        if not (emitter.chip.bulk_copy and parts):
             return
         stagings = [stream.staging(chunks, emitter.chip) for stream, _ in parts]
 

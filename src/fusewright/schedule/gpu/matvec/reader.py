@@ -12,7 +12,14 @@ from fusewright.core.index import Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
 from fusewright.schedule.gpu.matvec.feed import Feed
-from fusewright.schedule.gpu.matvec.packing import ACCESS_BYTES, Lines, PackedStream, Table, Weights, field_order
+from fusewright.schedule.gpu.matvec.packing import (
+    ACCESS_BYTES,
+    Lines,
+    PackedStream,
+    Table,
+    Weights,
+    field_order,
+)
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
 from fusewright.schedule.gpu.matvec.widening import widen, widen_minifloats
 from fusewright.schedule.vectors import vector_index
