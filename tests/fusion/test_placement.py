@@ -78,12 +78,12 @@ def test_a_broadcast_repeats_cheap_arithmetic_but_not_costly():
 def test_two_outputs_share_a_costly_dot_and_repeat_a_cheap_sum():
     s = Sketch()
     dot = b.matmul(s.unfed(8, 1024), s.unfed(1024, 1024))
-    assert stored(s.graph(dot + 1, dot * 2))[0] == (
+    assert stored(s.graph(dot + 1, b.matmul(dot, s.unfed(1024, 64))))[0] == (
         (8, 1024),
         "several kernels need it, and it is costly",
     )
     total = b.reduce(Op.ADD, s.unfed(8, 64), -1)
-    assert len(stored(s.graph(total + 1, total * 2))) == 2
+    assert len(stored(s.graph(total + 1, b.slice_axis(total, 0, 3)))) == 2
 
 
 @pytest.mark.parametrize(("candidates", "count", "kept"), [(32, 4, 0), (5000, 4, 1), (64, 20, 1)])

@@ -48,7 +48,10 @@ def test_a_projection_is_written_straight_into_state(tokens, target):
 def test_old_contents_are_kept_for_whatever_still_needs_them():
     count, zero = b.state("count", DType.I32, [4]), b.constant(0, DType.I32)
     found = groups(b.finish([count], {"y": count * 2}, [b.update(count, count + 1, 0, zero)]))
-    assert [each.buffer.role for each in found] == [Role.TEMPORARY, Role.OUTPUT, Role.STATE]
+    assert [{buffer.role for buffer in each.contents} for each in found] == [
+        {Role.TEMPORARY, Role.OUTPUT},
+        {Role.STATE},
+    ]
 
 
 def test_contents_between_two_updates_cannot_be_read():
