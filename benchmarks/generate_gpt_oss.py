@@ -32,7 +32,7 @@ def layer_starts(plan):
     starts = {}
     for place, launch in enumerate(plan.launches):
         for buffer in launch.arguments:
-            if buffer in plan.inputs and buffer.name.startswith("cache."):
+            if buffer in plan.inputs and buffer.name.endswith(".keys"):
                 starts.setdefault(buffer, place)
     return sorted(starts.values())
 

@@ -24,6 +24,7 @@ SUITES = {
     "moe": gpu_experts.moe,
     "matvec": gpu_products.matvec,
     "gemm": gpu_products.gemm,
+    "rows": gpu_products.few_rows,
     "attention": gpu_products.attention,
     "distilgpt2": gpu_models.distilgpt2,
 }

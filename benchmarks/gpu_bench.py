@@ -69,7 +69,7 @@ class Bench(Report):
     def compile(self, model):
         return fw.compile(model, self.device, **self._options)
 
-    def time_peer(self, name, work, want, load, notes=()):
+    def time_peer(self, name, work, want, load, notes=(), *, is_ours=False):
         """`work` gives a list of tensors, like `want`, which is None if this peer is the judge."""
         with self.attempt(name):
             seconds = self._seconds(work) / load.count
@@ -77,7 +77,7 @@ class Bench(Report):
             if want is not None:
                 error, problem = compare(work(), want)
                 notes.append(f"error {error:.1e}")
-            self.peer(Figure(name, seconds, "; ".join(notes), problem))
+            (self.ours if is_ours else self.peer)(Figure(name, seconds, "; ".join(notes), problem))
 
     def time_ours(self, name, model, feeds, want, load):
         """`want` is a list of tensors, or makes one from our outputs."""

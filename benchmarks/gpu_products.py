@@ -11,11 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from weights import WeightFolder, WindowBuilder
 
 from fusewright.core.dtypes import DType
+from fusewright.torch_backend import backend
 from tests.models.building import ModelBuilder
 from tests.models.workloads import GROUP
 
 MATVECS = [(4096, 4096), (14336, 4096), (4096, 14336), (5120, 2880)]
 GEMMS = [(348, 3072, 768), (348, 768, 3072), (348, 768, 768), (4096, 4096, 4096)]
+FEW_ROWS = [(rows, 14336, 4096) for rows in (1, 4, 8, 16)]
 ATTENTIONS = [((1, 12, 348, 64), True), ((2, 32, 8192, 128), False)]
 
 _INT4_TILES = 8  # of 16 columns, in PyTorch's packing
@@ -92,8 +94,31 @@ def gemm(bench):
             _dense(bench, m, n, k, Load(16, operations=2 * m * n * k), with_bias=True)
 
 
-def _attend(calls, causal, backend):
-    with sdpa_kernel(backend):
+def _few_rows(bench, m, n, k):
+    load, options = Load(8, bytes=2 * n * k), {"device": bench.device, "dtype": torch.bfloat16}
+    torch.manual_seed(0)
+    calls = [
+        (torch.randn(m, k, **options), torch.randn(n, k, **options)) for _ in range(load.count)
+    ]
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda x, w: functional.linear(x, w), backend=backend, dynamic=False)
+
+    def work(linear=functional.linear):
+        return [linear(*each) for each in calls]
+
+    bench.time_peer("cuBLAS", work, None, load)
+    bench.time_peer("fusewright", functools.partial(work, compiled), work(), load, is_ours=True)
+
+
+def few_rows(bench):
+    for m, n, k in [(8, 48, 64)] if bench.rehearsal else FEW_ROWS:
+        bench.begin(f"linear bf16 {m}x{n}x{k} under torch.compile")
+        with bench.attempt("set-up"):
+            _few_rows(bench, m, n, k)
+
+
+def _attend(calls, causal, kind):
+    with sdpa_kernel(kind):
         return [functional.scaled_dot_product_attention(*each, is_causal=causal) for each in calls]
 
 
@@ -109,8 +134,8 @@ def _attention(bench, shape, causal):
     if not bench.rehearsal:
         backends["cuDNN"] = SDPBackend.CUDNN_ATTENTION
     want = _attend(calls, causal, SDPBackend.FLASH_ATTENTION)
-    for name, backend in backends.items():
-        bench.time_peer(name, functools.partial(_attend, calls, causal, backend), want, load)
+    for name, kind in backends.items():
+        bench.time_peer(name, functools.partial(_attend, calls, causal, kind), want, load)
     b, results = ModelBuilder(DType.BF16.numpy, seed=0), []
     for place, tensors in enumerate(calls):
         names = [f"{letter}{place}" for letter in "qkv"]
