@@ -97,9 +97,7 @@ def gemm(bench):
 def _few_rows(bench, m, n, k):
     load, options = Load(8, bytes=2 * n * k), {"device": bench.device, "dtype": torch.bfloat16}
     torch.manual_seed(0)
-    calls = [
-        (torch.randn(m, k, **options), torch.randn(n, k, **options)) for _ in range(load.count)
-    ]
+    calls = [[torch.randn(rows, k, **options) for rows in (m, n)] for _ in range(load.count)]
     torch._dynamo.reset()
     compiled = torch.compile(lambda x, w: functional.linear(x, w), backend=backend, dynamic=False)
 

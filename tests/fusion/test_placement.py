@@ -78,7 +78,7 @@ def test_a_broadcast_repeats_cheap_arithmetic_but_not_costly():
 def test_two_outputs_share_a_costly_dot_and_repeat_a_cheap_sum():
     s = Sketch()
     dot = b.matmul(s.unfed(8, 1024), s.unfed(1024, 1024))
-    assert stored(s.graph(*(b.matmul(dot + n, s.unfed(1024, 64)) for n in (1, 2))))[0] == (
+    assert stored(s.graph(b.slice_axis(dot + 1, 0, 1), b.slice_axis(dot * 2, 1, 9)))[0] == (
         (8, 1024),
         "several kernels need it, and it is costly",
     )
