@@ -26,7 +26,10 @@ class Launch:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A run supplies an address for each input and then each output, and its scalars."""
+    """A run supplies an address for each output and then each input, and its scalars.
+
+    Outputs come first because they move most often, so comparing two runs' addresses ends early.
+    """
 
     inputs: tuple[Buffer, ...]  # unused ones too
     outputs: tuple[Buffer, ...]  # no launch writes an empty one

@@ -56,7 +56,7 @@ class SimulatedPlan(LoadedPlan):
         return {b.name: host.front(arrays[b], live.shape(b)) for b in plan.outputs}
 
     def run_at(self, addresses: list[int], scalars: tuple[Any, ...], stream: int) -> Report:
-        given = zip((*self._plan.inputs, *self._plan.outputs), addresses, strict=True)
+        given = zip((*self._plan.outputs, *self._plan.inputs), addresses, strict=True)
         arrays = {b: dlpack.host_array(address, b.dtype, b.size) for b, address in given}
         return self._launch_all(arrays, scalars)[-1]
 

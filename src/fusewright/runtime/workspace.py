@@ -52,7 +52,7 @@ class Workspace:
             self._scratch = zeroed(size)
             own |= {buffer: self._scratch.address + offset for buffer, offset in offsets.items()}
         self._constants, self.has_memory = constants, bool(own)
-        given = *plan.inputs, *plan.outputs
+        given = *plan.outputs, *plan.inputs
         order = *given, *plan.scalars, *own
         place = {each: n for n, each in enumerate(order)}
         used = {buffer for launch in plan.launches for buffer in launch.arguments}

@@ -83,13 +83,12 @@ class History:
             if size != first:
                 self._largest[name] = max(size, self._largest.get(name, first))
 
-    def fits(self, coverage: Coverage, shapes: Mapping[str, Shape]) -> bool:
+    def fit(self, coverage: Coverage, shapes: Mapping[str, Shape]) -> LiveSizes | None:
+        """None if a plan with this coverage is not for these shapes."""
         sizes = self._agreed_sizes(shapes)
-        return (
-            sizes is not None
-            and coverage.includes(sizes)
-            and self._step(shapes) <= coverage.fixed.keys()
-        )
+        if sizes and coverage.includes(sizes) and self._step(shapes) <= coverage.fixed.keys():
+            return coverage.at(sizes)
+        return None
 
     def generalise(
         self, shapes: Mapping[str, Shape], build: Callable[[Mapping[str, Shape]], Graph]

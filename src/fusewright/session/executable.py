@@ -242,28 +242,9 @@ class PlanCache:
         return (*shapes, *shapes.values()), held
 
     def _fit(self, shapes: Mapping[str, Shape], feeds: Feeds) -> SizedPlan:
-        if (found := self._find(shapes, feeds)) is None:
-            with self._compiling(shapes):
-                found = self._latest = self._specialise(shapes, feeds)
-                found.load()
-        if found.coverage and self._history:
-            return SizedPlan(found, found.coverage.at(self._history.sizes(shapes)))
-        return SizedPlan(found, LiveSizes())
-
-    def _find(self, shapes: Mapping[str, Shape], feeds: Feeds) -> Specialisation | None:
-        if (exact := self._plans.get(key := self._key(shapes, feeds))) or not self._history:
-            return exact
-        for each in reversed(self._plans.entries()):
-            if (
-                each.coverage
-                and each.key[1] == key[1]
-                and self._history.fits(each.coverage, shapes)
-            ):
-                return each
-        return None
-
-    def _specialise(self, shapes: Mapping[str, Shape], feeds: Feeds) -> Specialisation:
-        with _preparing:
+        if found := self._find(shapes, feeds):
+            return found
+        with self._compiling(shapes), _preparing:
             while True:
                 try:
                     return self._find(shapes, feeds) or self._make(shapes, feeds)
@@ -272,22 +253,32 @@ class PlanCache:
                         raise
                     self._used_as_shapes = tuple(sorted({*self._used_as_shapes, *needed.names}))
 
-    def _make(self, shapes: Mapping[str, Shape], feeds: Feeds) -> Specialisation:
+    def _find(self, shapes: Mapping[str, Shape], feeds: Feeds) -> SizedPlan | None:
+        if exact := self._plans.get(key := self._key(shapes, feeds)):
+            return SizedPlan(exact, LiveSizes())
+        for each in reversed(self._plans.entries()):
+            coverage, history = each.coverage if each.key[1] == key[1] else None, self._history
+            if coverage and history and (live := history.fit(coverage, shapes)):
+                return SizedPlan(each, live)
+        return None
+
+    def _make(self, shapes: Mapping[str, Shape], feeds: Feeds) -> SizedPlan:
         """Values that are new may change with every shape, so they get an exact plan."""
         key, values = self._key(shapes, feeds), _values(self._used_as_shapes, feeds)
         if history := self._history:
             if values and all(each.key[1] != key[1] for each in self._plans.entries()):
                 history.record(shapes)
-            elif found := history.generalise(
-                shapes, lambda symbolic: self._build(symbolic, values)
-            ):
-                return self._keep((found[1], key[1]), found[0])
-        return self._keep(key, self._build(shapes, values))
+            elif found := history.generalise(shapes, lambda sizes: self._build(sizes, values)):
+                graph, coverage = found
+                live = coverage.at(history.sizes(shapes))
+                return SizedPlan(self._keep((coverage, key[1]), graph), live)
+        return SizedPlan(self._keep(key, self._build(shapes, values)), LiveSizes())
 
     def _keep(self, key: PlanKey, graph: Graph) -> Specialisation:
         made = Specialisation(key, self.compiler.compile(graph), graph.rest, self.compiler)
         self._sized.clear()  # they would hold on to a plan that is dropped, or pass over this one
-        return self._plans.keep(key, made)
+        self._latest = self._plans.keep(key, made)
+        return made
 
 
 class Executable(PlanCache):
@@ -307,9 +298,9 @@ class Executable(PlanCache):
         """Compiles at once, if its shapes are all known."""
         if (shapes := self.signature.static_shapes) is not None:
             with _preparing, suppress(NeedsValues):
-                self._latest = self._keep(self._key(shapes, {}), self._build(shapes, {}))
+                made = self._keep(self._key(shapes, {}), self._build(shapes, {}))
                 if not self.compiler.target.named:
-                    self._latest.load()
+                    made.load()
         return self
 
     def prepare(self, feeds: Mapping[str, object]) -> tuple[SizedPlan, dict[str, AnyArray]]:

@@ -112,7 +112,7 @@ class Region:
             self._aligned = addresses
         outputs, scalars = [*map(self._allocate, specs)], sized.live.scalars
         sized.loaded.run_at(
-            [*addresses, *map(_address, outputs)], scalars, self.place.current_stream()
+            [*map(_address, outputs), *addresses], scalars, self.place.current_stream()
         )
         return [*map(_trimmed, outputs, specs)] if sized.whole.coverage else outputs
 

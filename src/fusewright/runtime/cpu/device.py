@@ -69,7 +69,7 @@ class CpuPlan(LoadedPlan):
         else:
             self.run_at(_addresses(arrays), live.scalars, 0)
         self._seconds = time.perf_counter() - start
-        outputs = enumerate(self._plan.outputs, len(self._plan.inputs))
+        outputs = enumerate(self._plan.outputs)
         return {buffer.name: _trimmed(arrays[n], live.shape(buffer)) for n, buffer in outputs}
 
     def time_runs(self, feeds: Feeds, repeats: int, live: LiveSizes = LiveSizes()) -> list[float]:
@@ -103,7 +103,7 @@ class CpuPlan(LoadedPlan):
             _UNREAD if name is None else host.argument(b, feeds[name])
             for b, name in self._workspace.inputs
         ]
-        return inputs + [np.empty(b.shape, b.dtype.numpy) for b in self._plan.outputs]
+        return [np.empty(b.shape, b.dtype.numpy) for b in self._plan.outputs] + inputs
 
     def _bind(self, addresses: list[int], scalars: tuple[Any, ...]) -> None:
         self._workspace.pack(addresses, scalars)

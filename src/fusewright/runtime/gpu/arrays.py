@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -82,7 +81,8 @@ class DeviceArray:
         return f"DeviceArray({self.dtype}{list(self.shape)} on {self._gpu.place})"
 
 
-address_of: Callable[[DeviceArray], int] = operator.attrgetter("_view.address")
+def address_of(array: DeviceArray) -> int:
+    return array._view.address
 
 
 def front_of(array: DeviceArray, rows: int) -> DeviceArray:

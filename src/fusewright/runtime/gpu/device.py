@@ -234,7 +234,7 @@ class GpuPlan(LoadedPlan):
                 "a run cannot be captured in a graph, since its outputs' memory is used again; "
                 'capture the model under torch.compile(backend="fusewright")'
             )
-        addresses, copies = self._place_inputs(feeds)
+        (inputs, copies), addresses = self._place_inputs(feeds), []
         borrowed = use_on(gpu, on_device, stream)
         origin = Origin(self._turns, current, self._faults)
         outputs: dict[str, AnyArray] = {}
@@ -242,7 +242,7 @@ class GpuPlan(LoadedPlan):
             for buffer, pool in self._pools.items():
                 array = outputs[buffer.name] = pool.take(live.shape(buffer), origin, stream)
                 addresses.append(address_of(array))
-            self._take_turn(addresses, live.scalars, stream, copies)
+            self._take_turn(addresses + inputs, live.scalars, stream, copies)
         finally:
             if borrowed:
                 give_back(gpu, borrowed, stream)
@@ -250,8 +250,8 @@ class GpuPlan(LoadedPlan):
 
     def _run_staged(self, feeds: Feeds, live: LiveSizes) -> list[int]:
         """On the default stream, which the host must then wait for. Gives the addresses."""
-        addresses, copies = self._place_inputs(feeds)
-        addresses += [self._staging[buffer].block.address for buffer in self._plan.outputs]
+        inputs, copies = self._place_inputs(feeds)
+        addresses = [self._staging[buffer].block.address for buffer in self._plan.outputs] + inputs
         self._take_turn(addresses, live.scalars, 0, copies, is_awaited=True)
         return addresses
 
