@@ -26,12 +26,12 @@ def mask(mma, scores, first_row, first_key, shape, length, is_causal):
 
 
 @fl.function
-def online_softmax(mma, scores, peaks, totals, scale):
-    """Turns scores into weights. Gives each row's new peak and total, and what shrinks the old."""
-    new_peaks = fl.maximum(peaks, mma.reduce_rows(fl.Op.MAX, scores) * scale)
-    scores.store(fl.exp2(fl.fma(scores.load(), scale, mma.broadcast_rows(-new_peaks, scores))))
-    shrink = fl.exp2(peaks - new_peaks)
-    return new_peaks, fl.fma(totals, shrink, mma.reduce_rows(fl.Op.ADD, scores)), shrink
+def online_softmax(mma, scores, row_max, row_sum, scale):
+    """Turns scores into weights. Gives each row's new max and sum, and what shrinks the old."""
+    new_max = fl.maximum(row_max, mma.reduce_rows(fl.Op.MAX, scores) * scale)
+    scores.store(fl.exp2(fl.fma(scores.load(), scale, mma.broadcast_rows(-new_max, scores))))
+    shrink = fl.exp2(row_max - new_max)
+    return new_max, fl.fma(row_sum, shrink, mma.reduce_rows(fl.Op.ADD, scores)), shrink
 
 
 @fl.kernel
@@ -64,7 +64,7 @@ def attention_kernel(
         )
 
     mma = fl.TiledMma(q.dtype, warps=(ROWS // WARP_ROWS, 1))
-    scores, mixed = mma.make_fragment_C((ROWS, KEYS)), mma.make_fragment_C((ROWS, width))
+    scores, pv = mma.make_fragment_C((ROWS, KEYS)), mma.make_fragment_C((ROWS, width))
     weights = mma.make_fragment_A((ROWS, KEYS))
     once = fl.Pipeline(lambda _: [own_rows(q)], 1, stages=1)
     pipeline = fl.Pipeline(tiles, steps + 1, stages=2)
@@ -73,24 +73,24 @@ def attention_kernel(
     mma.gemm(scores, queries, keys, accumulate=False)
     mma.wait()
     mask(mma, scores, tile * ROWS, 0, (ROWS, KEYS), length, CAUSAL)
-    peaks, totals, _ = online_softmax(mma, scores, -math.inf, 0.0, scale)
+    row_max, row_sum, _ = online_softmax(mma, scores, -math.inf, 0.0, scale)
     mma.store(scores.load().to(q.dtype), weights)
 
     for step in range(1, steps):
         keys, values = pipeline.wait(step)
         mma.gemm(scores, queries, keys, accumulate=False)
-        mma.gemm(mixed, weights, values.T)
+        mma.gemm(pv, weights, values.T)
         mma.wait(1)
         mask(mma, scores, tile * ROWS, step * KEYS, (ROWS, KEYS), length, CAUSAL)
-        peaks, totals, shrink = online_softmax(mma, scores, peaks, totals, scale)
+        row_max, row_sum, shrink = online_softmax(mma, scores, row_max, row_sum, scale)
         mma.wait()
         mma.store(scores.load().to(q.dtype), weights)
-        mixed.store(mixed.load() * mma.broadcast_rows(shrink, mixed))
+        pv.store(pv.load() * mma.broadcast_rows(shrink, pv))
 
     _, values = pipeline.wait(steps)
-    mma.gemm(mixed, weights, values.T)
+    mma.gemm(pv, weights, values.T)
     mma.wait()
-    result = mixed.load() * mma.broadcast_rows(1 / totals, mixed)
+    result = pv.load() * mma.broadcast_rows(1 / row_sum, pv)
     mma.store(result.to(out.dtype), own_rows(out))
 
 

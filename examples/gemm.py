@@ -1,6 +1,6 @@
 """A pipelined GEMM, `c = a @ b`, of any size, with either operand stored either way round.
 
-On Hopper this is tile copies and wgmma with one barrier a step. On Ampere it is cp.async, ldmatrix
+On Hopper this is TMA and wgmma with one barrier a step. On Ampere it is cp.async, ldmatrix
 and mma.sync, and on AMD's chips it is MFMA or WMMA.
 """
 

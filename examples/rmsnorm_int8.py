@@ -2,9 +2,10 @@
 
 import numpy as np
 from common import command_line, normal, report
-from softmax import THREADS, block_reduce
 
 from fusewright import lang as fl
+
+THREADS = 256
 
 
 @fl.kernel
@@ -14,9 +15,9 @@ def rmsnorm_kernel(
     row = fl.block()
     share = fl.TiledCopy.along(gain)
     values = share.partition(x[row, :]).load().to(fl.float32)
-    mean_square = block_reduce(fl.Op.ADD, values * values) / x.shape[1]
+    mean_square = fl.block_reduce(fl.Op.ADD, values * values) / x.shape[1]
     normed = values * fl.rsqrt(mean_square + epsilon) * share.partition(gain).load().to(fl.float32)
-    peak = block_reduce(fl.Op.MAX, abs(normed))
+    peak = fl.block_reduce(fl.Op.MAX, abs(normed))
     inverse = 127 / peak if peak > 0 else 0.0
     share.partition(out[row, :]).store(fl.rint(normed * inverse).to(fl.int8))
     if fl.thread() == 0:

@@ -10,24 +10,13 @@ from fusewright import lang as fl
 THREADS = 256
 
 
-@fl.function
-def block_reduce(op, values):
-    """Combines every thread's vector, and gives all of them the result."""
-    lanes = fl.chip().lanes
-    of_warps = fl.shared_tensor(values.dtype, THREADS // lanes)
-    of_this_warp = fl.lane_reduce(op, fl.fold(op, values), lanes)
-    if fl.lane() == 0:
-        of_warps[fl.warp()] = of_this_warp
-    return fl.fold(op, of_warps.load())
-
-
 @fl.kernel
 def softmax_kernel(x: fl.Tensor, out: fl.Tensor):
     row, result = x[fl.block(), :], out[fl.block(), :]
     share = fl.TiledCopy.along(row)
     values = share.partition(row).load(fill=-math.inf).to(fl.float32)
-    weights = fl.exp(values - block_reduce(fl.Op.MAX, values))
-    scale = 1 / block_reduce(fl.Op.ADD, weights)
+    weights = fl.exp(values - fl.block_reduce(fl.Op.MAX, values))
+    scale = 1 / fl.block_reduce(fl.Op.ADD, weights)
     share.partition(result).store((weights * scale).to(out.dtype))
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import fusewright
+from fusewright import lang
 
 ROOT = Path(fusewright.__file__).parent
 
@@ -79,6 +80,19 @@ def test_schedules_see_only_the_chip():
         other for module, other in EDGES if (part(module), part(other)) == ("schedule", "target")
     }
     assert seen == {"target.chip"}
+
+
+def test_schedules_use_only_the_public_language():
+    """They reach the kernel IR through it alone. The atoms are a part of the chip's table."""
+    for module in (each for each in SOURCES if part(each) == "schedule"):
+        below = {other for other in IMPORTS[module] if part(other) in ("language", "kernel")}
+        assert below <= {"language", "kernel.atom"}, module
+        for node in ast.walk(TREES[module]):
+            if isinstance(node, ast.ImportFrom):
+                assert node.module != "fusewright.language", module
+                assert all(a.asname == "lang" for a in node.names if a.name == "language"), module
+            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "lang":
+                assert node.attr in lang.__all__, (module, node.attr)
 
 
 def test_vendors_know_nothing_of_each_other():

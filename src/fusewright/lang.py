@@ -11,10 +11,9 @@ def add(x: fl.Tensor, y: fl.Tensor, out: fl.Tensor, n: fl.Int32):
 add[blocks, threads](x, y, out, n)
 """
 
-from fusewright import language as _language
 from fusewright.language import *  # noqa: F403
-from fusewright.session.kernels.custom_operators import onnx_operator
-from fusewright.session.kernels.decorators import autotune, kernel
+from fusewright.session.kernels.custom_operators import onnx_operator as onnx_operator
+from fusewright.session.kernels.decorators import autotune as autotune
+from fusewright.session.kernels.decorators import kernel as kernel
 
-__all__ = ["autotune", "kernel", "onnx_operator"]
-__all__ += _language.__all__
+globals()["__all__"] = sorted(name for name in dir() if not name.startswith("_"))

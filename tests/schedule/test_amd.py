@@ -166,6 +166,17 @@ def test_copies_are_asynchronous_by_default_where_they_are_wide(chip):
     assert ("tensor_load_to_lds" in generate([kernel], chip)[0].assembly) == chip.tensor_copy
 
 
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize("name", ["gfx942", "gfx950", "gfx1201"])
+def test_no_bank_conflict_whichever_way_an_operand_lies(name, turned):
+    s = Sketch(F16)
+    left = b.transpose(s.input(128, 64), [1, 0]) if turned else s.input(64, 128)
+    right = s.input(128, 96) if turned else b.transpose(s.input(96, 128), [1, 0])
+    for graph, feeds in ((s.graph(b.matmul(left, right)), s.feeds), attention(1, 64)):
+        kernel, report = check_config(graph, feeds, named_chip(name), lambda options: options[0])
+        assert statements(kernel.body, ir.Mma) and report.bank_conflicts == {}
+
+
 @pytest.mark.parametrize("stages", [2, 3, 9])
 def test_a_pipeline_of_tensor_copies_is_right_at_ragged_edges(stages):
     def pick(options):

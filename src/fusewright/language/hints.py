@@ -17,8 +17,8 @@ _LEAST_REGISTERS = 24  # what the assemblers need for themselves
 
 
 class Occupancy(Enum):
-    BLOCKS = "blocks"  # that should fit one processor at a time
-    WAVES_PER_EU = "waves per execution unit"  # or warps for each of a processor's schedulers
+    BLOCKS = "blocks"  # that should fit one SM or CU at a time
+    WAVES_PER_EU = "waves per execution unit"  # or warps for each of an SM's schedulers
     REGISTERS = "registers"  # the most for one thread
 
 

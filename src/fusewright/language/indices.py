@@ -17,6 +17,7 @@ from fusewright.core.swizzle import Xor
 from fusewright.kernel import ir
 from fusewright.language import control
 from fusewright.language.memory import Array
+from fusewright.language.ranges import range_of
 from fusewright.language.threads import thread
 from fusewright.language.tracer import current, error
 from fusewright.language.values import Value, literal
@@ -31,39 +32,30 @@ class _Known:
         self.indices: dict[ir.Ssa, Index] = {}
         self.atoms: dict[Atom, tuple[Value, int]] = {}
 
-    def opaque(self, value: ir.Ssa, low: float, high: float, factor: int = 1) -> Index:
-        least, most = value.type.dtype.limits
-        low, high = (low, high) if least <= low <= high <= most else (least, most)
-        factor = factor & -factor or 1  # only powers of two survive wrapping
-        atom = Size(f"v{len(self.atoms)}", int(low) // factor, int(high) // factor)
+    def opaque(self, value: ir.Ssa, factor: int = 1) -> Index:
+        factor, (low, high) = factor & -factor or 1, range_of(value)  # only 2**n survives wrapping
+        atom = Size(f"v{len(self.atoms)}", low // factor, high // factor)
         self.atoms[atom] = Value(value), factor
         return atom.index * factor
 
     def index(self, value: ir.Ssa, depth: int = 0) -> Index:
         if value not in self.indices:
             found = self._definition(value, depth + 1) if depth < _DEEPEST else None
-            self.indices[value] = found or self.opaque(value, *value.type.dtype.limits)
+            self.indices[value] = found or self.opaque(value)
         return self.indices[value]
 
     def _definition(self, value: ir.Ssa, depth: int) -> Index | None:
-        trace = current()
-        match trace.definitions.get(value):
+        match current().definitions.get(value):
             case ir.Literal(elements=(number,)):
                 return Index.of(int(number))
-            case ir.Permute() if value in trace.ranges:
-                return self.opaque(value, *trace.ranges[value])
             case ir.Position(place=ir.Coordinate.THREAD):
                 return thread_index()
-            case ir.Position(place=ir.Coordinate.BLOCK):
-                return self.opaque(value, 0, trace.blocks - 1)
-            case ir.For(start=start, stop=stop, step=step):
-                first, end = self.index(start, depth), self.index(stop, depth)
-                factor = math.gcd(first.alignment, step)
-                return self.opaque(value, _range(first)[0], _range(end)[1] - 1, factor)
+            case ir.For(start=start, step=step):
+                return self.opaque(value, math.gcd(self.index(start, depth).alignment, step))
             case ir.Compute(op=Op.SELECT, operands=(_, *choices)):
-                a, b = (self.index(choice, depth) for choice in choices)
-                ends = *a.bounds, *b.bounds
-                return self.opaque(value, min(ends), max(ends), math.gcd(a.alignment, b.alignment))
+                return self.opaque(
+                    value, math.gcd(*(self.index(c, depth).alignment for c in choices))
+                )
             case ir.Compute(op=op, operands=operands):
                 if all(each.type.width == 1 and each.type.dtype.is_integer for each in operands):
                     return self._operation(value, op, [self.index(o, depth) for o in operands])
@@ -92,17 +84,10 @@ class _Known:
             if op is Op.AND and constant & constant + 1 == 0:
                 return a % (constant + 1)
         if op is Op.MUL and b.terms:
-            ends = [x * y for x in a.bounds for y in b.bounds]
-            return self.opaque(value, min(ends), max(ends), a.alignment * b.alignment)
+            return self.opaque(value, a.alignment * b.alignment)
         if op in (Op.MIN, Op.MAX) and fits:
-            low, high = map(min if op is Op.MIN else max, a.bounds, b.bounds)
-            return self.opaque(value, low, high, math.gcd(a.alignment, b.alignment))
-        if op is Op.AND and constant is not None:
-            ends = [0, constant] if constant > 0 else [int(least), int(most)]
-            return self.opaque(value, ends[0], ends[1], constant)
-        if op is Op.REM and fits and a.bounds[0] >= 0:
-            return self.opaque(value, 0, a.bounds[1])
-        return None
+            return self.opaque(value, math.gcd(a.alignment, b.alignment))
+        return self.opaque(value, constant) if op is Op.AND and constant is not None else None
 
 
 def _table() -> _Known:
@@ -112,10 +97,6 @@ def _table() -> _Known:
 
 def _within_int32(index: Index) -> bool:
     return index.bounds[0] >= -(2**31) and index.bounds[1] < 2**31
-
-
-def _range(index: Index) -> tuple[int, int]:
-    return index.bounds if _within_int32(index) else (-(2**63), 2**63)
 
 
 def thread_index() -> Index:

@@ -1,4 +1,4 @@
-"""Copies of padded boxes by an engine that each warp instructs for itself."""
+"""Copies of padded boxes by AMD's Tensor Data Mover, which each warp instructs for itself."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A kernel's tensor as the copy engine sees it."""
+"""A kernel's tensor as TMA sees it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class TileSource:
         leaves, memory = view.layout.leaves, tensor.place.array.memory
         if len(box) != len(leaves) or len(box) > _MOST_DIMENSIONS or min(box) < 1:
             raise error(f"a box of {tuple(box)} does not fit {tensor}, or has over five extents")
-        # The engine counts innermost first. An extent of one may have any stride.
+        # TMA counts innermost first. An extent of one may have any stride.
         self._order = sorted(range(len(box)), key=lambda n: (leaves[n][0] == 1, leaves[n][1]))
         extents, strides = zip(*(leaves[n] for n in self._order), strict=True)
         unit = ir.SWIZZLE_UNIT // tensor.dtype.bytes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusewright.core.algebra import zipped_divide
@@ -14,11 +14,9 @@ from fusewright.language.copies import tensor_map
 from fusewright.language.indices import handed_out, is_within, to_index, to_value
 from fusewright.language.memory import Array
 from fusewright.language.tile.runs import passes
-from fusewright.language.tile.shared_tiles import SharedTile
-from fusewright.language.tile.sources import Box, Fetch, Obstacle, Point, TileFunction
+from fusewright.language.tile.sources import Box, Fetch, Obstacle, Point, Staged, TileFunction
 from fusewright.language.tile.tensor import Tensor
 from fusewright.language.tile.tiled_copy import extents
-from fusewright.language.tile.views import OffsetMap
 from fusewright.language.tracer import current, error, expect
 from fusewright.language.values import Value, join, literal, select, spread
 
@@ -38,35 +36,23 @@ class Computed(TileFunction):
             raise error(f"a tile is computed from tiles of one shape, not of {sorted(shapes)}")
         self.dtype, self._function = expect(dtype, DType), function
         self.outer, self.depth = map(Axis.of, ("row", "column"), shapes.pop())
-        self._fetches = [_ViewFetch(tile, self.outer, self.depth) for tile in tiles]
-
-    @property
-    def fetches(self) -> Sequence[Fetch]:
-        return self._fetches
-
-    @property
-    def plain(self) -> Fetch | None:
-        return None if self._function else self._fetches[0]
+        self.fetches: Sequence[_ViewFetch] = [
+            _ViewFetch(each, self.outer, self.depth) for each in tiles
+        ]
+        self.plain = None if function else self.fetches[0]
 
     def jumps(self, axis: Axis) -> int:
-        modes = (each.tile.layout.modes[axis is self.depth] for each in self._fetches)
+        modes = (each.tile.layout.modes[axis is self.depth] for each in self.fetches)
         return sum(mode(1) > 1 for mode in modes)
 
-    def values(
-        self,
-        place: tuple[Index, Index],
-        width: int,
-        point: Point,
-        corner: tuple[Index, Index],
-        staged: Mapping[Fetch, SharedTile],
-    ) -> Value:
-        loaded = [staged.get(fetch, fetch).read(*place, width) for fetch in self._fetches]
+    def read(self, corner: Point, staged: Staged, outer: Index, depth: Index, width: int) -> Value:
+        loaded = [staged.get(fetch, fetch).read(outer, depth, width) for fetch in self.fetches]
         if self._function is None:
             return loaded[0]
-        columns = handed_out(place[1]) + literal(range(width), DType.I32)
-        value = spread(self._function(handed_out(place[0]), columns, *loaded), self.dtype, width)
-        points = [{self.outer: place[0], self.depth: place[1] + n} for n in range(width)]
-        for fetch in (each for each in self._fetches if each.is_guarded):
+        columns = handed_out(depth) + literal(range(width), DType.I32)
+        value = spread(self._function(handed_out(outer), columns, *loaded), self.dtype, width)
+        points = [self.moved(corner, outer, depth + n) for n in range(width)]
+        for fetch in (each for each in self.fetches if each.is_guarded):
             is_inside = join([spread(fetch.holds(each), DType.BOOL) for each in points])
             value = select(is_inside, value, 0)
         return value
@@ -77,17 +63,13 @@ class _ViewFetch(Fetch):
 
     def __init__(self, tile: Tensor, outer: Axis, depth: Axis) -> None:
         self.tile, self.dtype, self._place = tile, tile.dtype, (outer.index, depth.index)
-        self.offset = self._at(tile.view.offset)
-        self._checks = [(self._at(each.position), each.extent) for each in tile.view.bounds]
+        self.offset = tile.view.offset(*self._place)
+        self._checks = [(each.position(*self._place), each.extent) for each in tile.view.bounds]
         self.is_guarded = bool(self._checks)
         self._vectors = functools.cache(lambda width: zipped_divide(tile, (1, width)))
 
     def __str__(self) -> str:
         return str(self.tile)
-
-    def _at(self, mapping: OffsetMap) -> Index:
-        found: Index = mapping.start + mapping.layout(*self._place)
-        return found
 
     def read(self, outer: Index, depth: Index, width: int) -> Value:
         vector: Tensor = self._vectors(width)[None, (outer, depth // width)]
@@ -121,10 +103,10 @@ class _ViewFetch(Fetch):
         view, root = self.tile.view, self.tile.view.root
         if root is None or not len(root.leaves) == len(root.modes) <= _MOST_DIMENSIONS:
             raise Obstacle("its tensor does not have at most five flat modes")
-        corner = [self._at(axis.position) for axis in view.axes]
+        corner = [axis.position(*self._place) for axis in view.axes]
         ends = [axis.extent for axis in view.axes]
         for limit in view.limits:
-            position, end = self._at(limit.position), limit.extent
+            position, end = limit.position(*self._place), limit.extent
             mode = corner.index(position) if position in corner else None
             is_known = end in _launch_extents() or (not end.terms and end.constant > 0)
             if mode is None or not is_known or ends[mode].terms or (end - ends[mode]).bounds[1] > 0:
@@ -138,32 +120,24 @@ class _ViewFetch(Fetch):
         ):
             raise Obstacle("its modes do not take single steps along two modes of its tensor")
         order += sorted(set(range(len(corner))) - set(order), key=lambda n: root.leaves[n][1])
-        for n, end in enumerate(ends):
-            if end.terms:  # a tensor map has at least one row, so an empty tensor's is not read
-                corner[n] += to_index(
-                    select(to_value(end) > 0, literal(0, DType.I32), _FAR_OUTSIDE)
-                )
-        # No step is taken along a mode of one element, so any stride will do.
-        unit = ir.SWIZZLE_UNIT // self.dtype.bytes
-        strides = [
-            unit if count == 1 and n != order[0] else s for n, (count, s) in enumerate(root.leaves)
-        ]
-        return Box(*zip(*((ends[n], strides[n], corner[n]) for n in order), strict=True))
+        dimensions: list[tuple[Index, int, Index]] = []
+        for n in order:
+            (count, stride), at = root.leaves[n], corner[n]
+            if ends[n].terms:  # a tensor map has at least one row, so keep out of an empty tensor
+                at += to_index(select(to_value(ends[n]) > 0, literal(0, DType.I32), _FAR_OUTSIDE))
+            if count == 1 and dimensions:  # no step is taken along it, so any stride will do
+                stride = ir.SWIZZLE_UNIT // self.dtype.bytes
+            dimensions.append((ends[n], stride, at))
+        return Box(*zip(*dimensions, strict=True))
 
-    def tensor_map(
-        self, extents: Sequence[Index], strides: Sequence[int], box: Sequence[int]
-    ) -> Any:
-        memory, kept = self.array().memory, current().kept
+    def tensor_map(self, box: Box, sizes: tuple[int, ...]) -> Any:
+        memory, kept, ends = self.array().memory, current().kept, box.extents
         assert isinstance(memory, ir.Parameter)
-        if (key := (memory, extents, strides, box)) not in kept:
-            live = [(n, _launch_extents()[end]) for n, end in enumerate(extents) if end.terms]
-            kept[key] = tensor_map(
-                *(memory.name, memory.dtype, memory.size, memory.access),
-                extents=[end.bounds[1] for end in extents],
-                strides=strides,
-                box=box,
-                live=live,
-            )
+        if (key := (memory, ends, box.strides, sizes)) not in kept:
+            fields = memory.name, memory.dtype, memory.size, memory.access
+            most = [end.bounds[1] for end in ends]
+            live = [(n, _launch_extents()[end]) for n, end in enumerate(ends) if end.terms]
+            kept[key] = tensor_map(*fields, extents=most, strides=box.strides, box=sizes, live=live)
         return kept[key]
 
 

@@ -40,8 +40,7 @@ class Fragments:
             _, self.count, self.steps = arrangement.fragment_shape(side, sizes)
             if isinstance(tile, Tensor) and tile.is_shared and not tile.view.bounds:
                 offset = tile.view.offset
-                plain = lambda outer, depth: offset.start + offset.layout(outer, depth)  # noqa: E731
-                tile = SharedTile(tile.place.array, sizes, plain, tile.swizzles, Index.of(0))
+                tile = SharedTile(tile.place.array, sizes, offset, tile.swizzles, Index.of(0))
             elif isinstance(tile, Tensor):
                 tile = arrangement.partition(side, tile)
         self.tile = tile
@@ -62,6 +61,9 @@ class Fragments:
             join([tile.read(first + at % extent, at // extent + start, run) for at in places])
             for first in firsts
         ]
+
+    def load_all(self) -> Value:
+        return join([x for step in range(self.steps) for x in self.load(range(self.count), step)])
 
     def in_place(self, atom: WgmmaAtom, number: int, step: int) -> SharedOperand | None:
         """A warpgroup's band of A or all its B, at a step along K, if wgmma can read it there."""

@@ -41,6 +41,11 @@ class Arrangement:
             return (warp % down + number * down) * self.atom.m
         return (warp // down % self.counts[1] * count + number) * self.atom.n
 
+    def place(self, lane: Index, number: int) -> tuple[Index, Index]:
+        """The row and the column, in an atom, of a lane's nth result."""
+        at = Index.of(self.atom.c(lane, number))
+        return at % self.atom.m, at // self.atom.m
+
     def fragment_shape(self, side: Side, shape: tuple[int, ...]) -> tuple[int, int, int]:
         """A lane's values in one atom, and the number of atoms along each mode of a tile."""
         layout, sizes, sharers = self._facts(side)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -53,12 +52,8 @@ class Pipeline:
         if not 0 <= keep < stages:
             raise error(f"a pipeline that keeps {keep:d} steps cannot have {stages} stages")
         trace, self._indices = current(), IndexEmitter.current()
-        self._tiles, self._steps, self._refills, self._cache = (
-            tiles,
-            to_index(steps),
-            refills,
-            cache,
-        )
+        self._tiles, self._steps = tiles, to_index(steps)
+        self._refills, self._cache = refills, cache
         self._most = max(min(self._steps.bounds[1], MOST_COUNT), 1)
         self._stages = min(stages, self._most)
         self._buffers = min(keep + 1, self._stages)
@@ -132,10 +127,11 @@ class Pipeline:
             if key in self._signals:
                 self._signals[key].wait(index(self._rings[0].slot(own)), index(own // self._stages))
         found: dict[Ring, Any] = {}
-        at = functools.cache(self._at)
         for key, own in present.items():
-            for ring in self._groups[key]:
-                found[ring] = ring.receive(lambda o=own, r=ring: at(o)[r], own)  # type: ignore[misc]
+            rings = self._groups[key]
+            is_computed = not all(ring.sample.staging.is_direct or ring.held for ring in rings)
+            tiles = self._at(own) if is_computed else {ring: ring.sample for ring in rings}
+            found |= {ring: ring.receive(tiles[ring], own) for ring in rings}
         self._hold(now + 1)
         for ring, is_tensor, turned in zip(self._rings, self._is_tensor, self._turned, strict=True):
             if is_tensor:
@@ -167,13 +163,10 @@ class Pipeline:
         """The tiles of a step that exists."""
         if step.bounds[1] >= self._most or step.bounds[0] < 0:
             low = min(max(step.bounds[0], 0), self._most - 1)
-            step = (
-                self._indices.bind("step", self._indices.index(step - low), self._most - low) + low
-            )
+            above = self._indices.index(step - low)
+            step = self._indices.bind("step", above, self._most - low) + low
         tiles = zip(self._rings, self._described(step), self._turned, strict=True)
-        return {
-            ring: self._staged(tile, turned, ring.sample.staging) for ring, tile, turned in tiles
-        }
+        return {r: self._staged(tile, turned, r.sample.staging) for r, tile, turned in tiles}
 
     def _is_past(self, step: Index) -> bool:
         """Whether a step is sure to lie outside the run."""

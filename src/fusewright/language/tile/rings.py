@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
-from fusewright.core.index import Axis, Index, weighted_sum
+from fusewright.core.index import Index, weighted_sum
 from fusewright.core.layout import Layout, make_layout
 from fusewright.kernel.ir import SWIZZLE_UNIT
 from fusewright.language.control import Variable, when
@@ -41,15 +41,14 @@ class Ring:
         trace, staging = current(), sample.staging
         self.sample, self._stages, self._indices = sample, stages, IndexEmitter.current()
         self._threads, self._thread = trace.threads, self._indices.thread
-        self._warp, self._warps = (
-            self._thread // trace.chip.lanes,
-            trace.threads // trace.chip.lanes,
-        )
+        self._warp = self._thread // trace.chip.lanes
+        self._warps = self._warp.bounds[1] + 1
         self._first = self._warp * stages if per_warp else Index.of(0)
         self.slots = stages * (self._warps if per_warp else 1)
-        if per_warp and not (
-            staging.is_direct and staging.atom is CopyAtom.TILE and trace.chip.bulk_copy
-        ):
+        whole = [leaf.shape for leaf in staging.leaves if leaf.atom is CopyAtom.TILE]
+        self.uses_tma = bool(whole) and trace.chip.bulk_copy
+        self.tensor_copies = sum(each.panels for each in whole if each.padding)  # in a step
+        if per_warp and not (staging.is_direct and self.uses_tma):
             raise error("a warp's own pipeline takes only tiles that TMA brings")
 
         def declare(name: str, shape: TileShape, count: int) -> Array:
@@ -66,9 +65,6 @@ class Ring:
         self._turns = -(-shape.outer * shape.depth // (self._width * trace.threads))
         holds = not staging.leaves and self._turns <= sample.held
         self.held = [Variable.unset(shape.dtype, self._width) for _ in range(self._turns * holds)]
-        whole = [leaf.shape for leaf in staging.leaves if leaf.atom is CopyAtom.TILE]
-        self.uses_tma = bool(whole) and trace.chip.bulk_copy
-        self.tensor_copies = sum(each.panels for each in whole if each.padding)  # in a step
 
     def slot(self, step: Index) -> Index:
         return self._first + step % self._stages
@@ -79,14 +75,14 @@ class Ring:
             fetch, shape, first = leaf.fetch, leaf.shape, self.slot(step) * leaf.shape.size
             if leaf.box:
                 sizes = (shape.pitch, box_height(shape), *[1] * (len(leaf.box.corner) - 2))
-                source = fetch.tensor_map(leaf.box.extents, leaf.box.strides, sizes)
+                source = fetch.tensor_map(leaf.box, sizes)
                 for panel in range(shape.panels):
                     for line in range(0, shape.lines, sizes[1]):
                         to = self._indices.index(first + panel * shape.panel + line * shape.pitch)
                         corner = map(fetch.index, _box_corner(tile, leaf, panel, line))
                         yield TileTransfer(array, to, source, list(corner))
             elif leaf.atom is CopyAtom.TILE:
-                start, _ = fetch.start(_wrapped(tile, Index.of(0), Index.of(0)))
+                start, _ = fetch.start(tile.corner)
                 yield Transfer(array, self._indices.index(first), fetch.array(), start, shape.size)
 
     def copy(self, tile: StagedTile, step: Index) -> None:
@@ -103,13 +99,13 @@ class Ring:
         for number, variable in enumerate(self.held):
             variable.set(self._lazy(tile, step).read(*self._share(number), self._width))
 
-    def receive(self, tile: Callable[[], StagedTile], step: Index) -> SharedTile | LazyTile:
+    def receive(self, tile: StagedTile, step: Index) -> SharedTile | LazyTile:
         """A step's tile, once its copies have arrived."""
         shape, indices = self.sample.staging.shape, self._indices
         if self.sample.staging.is_direct:
             return _slot_of(self._arrays[0], shape, self.slot(step))
         if not self._buffers:
-            return self._lazy(tile(), step)
+            return self._lazy(tile, step)
         result = _slot_of(self._computed, shape, step % self._buffers)
 
         def write(turn: Index | int, value: Callable[[Index, Index], Value]) -> None:
@@ -120,7 +116,7 @@ class Ring:
         for number, variable in enumerate(self.held):
             write(number, lambda *_, kept=variable: kept.get())
         if not self.held:
-            read, turn = self._lazy(tile(), step).read, indices.axis("turn", self._turns)
+            read, turn = self._lazy(tile, step).read, indices.axis("turn", self._turns)
             with indices.loop(turn, unroll=2):
                 write(turn.index, lambda outer, depth: read(outer, depth, self._width))
         return result
@@ -142,10 +138,8 @@ class Ring:
             leaf.fetch: _slot_of(array, leaf.shape, self.slot(step), leaf.sharing)
             for leaf, array in zip(tile.staging.leaves, self._arrays, strict=True)
         }
-        values = functools.partial(
-            source.values, point=tile.point, corner=tile.corner, staged=staged
-        )
-        return LazyTile(shape.dtype, (shape.outer, shape.depth), lambda o, d, n: values((o, d), n))
+        read = functools.partial(source.read, tile.corner, staged)
+        return LazyTile(shape.dtype, (shape.outer, shape.depth), read)
 
     def _share(self, turn: Index | int) -> tuple[Index, Index]:
         """Where this thread's nth vector of a computed tile is. Neighbours take near inputs."""
@@ -158,18 +152,18 @@ class Ring:
     def _copy_runs(self, tile: StagedTile, leaf: Leaf, array: Array, first: Index) -> None:
         """Threads fill a tile in the order of its memory, so the swizzle is in what they fetch."""
         below, shape, count = self._indices.below, leaf.shape, leaf.shape.size // leaf.width
+        source = tile.staging.source
         for number in (self._thread + done for done in range(0, count, self._threads)):
             offset = number % count * leaf.width
             line, along = shape.element_at(offset)
             inside = below(line, shape.lines), below(along, shape.length)
             line, along = line % shape.lines, along % shape.length * leaf.sharing
             outer, depth = flipped(shape.transposed, line, along)
-            start, holds = leaf.fetch.start(_wrapped(tile, outer, depth))
-            is_before_end = below(tile.corner[1] + depth, tile.staging.source.depth.size)
-            valid, to = (
-                passes((), *inside, holds, is_before_end),
-                self._indices.index(first + offset),
+            start, holds = leaf.fetch.start(source.moved(tile.corner, outer, depth))
+            valid = passes(
+                (), *inside, holds, below(tile.corner[source.depth] + depth, source.depth.size)
             )
+            to = self._indices.index(first + offset)
             with when(below(number, count)):
                 copy_async(Transfer(array, to, leaf.fetch.array(), start, leaf.width), valid)
 
@@ -187,14 +181,10 @@ class Ring:
             to = first + panel * shape.panel + self._warp * rows * (shape.pitch + shape.padding)
             left = (box.extents[1] - line, rows), (box.extents[0] - along, shape.pitch)
             lines, columns = (maximum(minimum(index(n), most), 0) for n, most in left)
+            source = leaf.fetch.array(), leaf.fetch.index(start)
+            row, stride = Transfer(array, index(to), *source, shape.pitch), box.strides[1]
             copy_tensor(
-                Transfer(
-                    array, index(to), leaf.fetch.array(), leaf.fetch.index(start), shape.pitch
-                ),
-                rows=rows,
-                stride=box.strides[1],
-                padding=shape.padding,
-                inside=(lines, columns),
+                row, rows=rows, stride=stride, padding=shape.padding, inside=(lines, columns)
             )
 
 
@@ -209,20 +199,10 @@ def _slot_of(array: Array, shape: TileShape, slot: Index, sharing: int = 1) -> S
     )
 
 
-def _wrapped(tile: StagedTile, *place: Index) -> dict[Axis, Index]:
-    """The source's axes at a place in a tile. One that is past an end stands for another."""
-    source = tile.staging.source
-    sides = zip((source.outer, source.depth), tile.corner, place, strict=True)
-    return {**tile.point, **{axis: (first + at) % axis.size for axis, first, at in sides}}
-
-
 def _box_corner(tile: StagedTile, leaf: Leaf, panel: int, line: int) -> list[Index]:
-    source = tile.staging.source
-    outer, depth = flipped(leaf.shape.transposed, line, panel * leaf.shape.pitch)
-    point = {
-        **tile.point,
-        source.outer: tile.corner[0] + outer,
-        source.depth: tile.corner[1] + depth,
-    }
+    point, source = dict(tile.corner), tile.staging.source
+    along, across = flipped(leaf.shape.transposed, source.depth, source.outer)
+    point[along] += panel * leaf.shape.pitch
+    point[across] += line
     assert leaf.box is not None
     return [index.substitute(point) for index in leaf.box.corner]

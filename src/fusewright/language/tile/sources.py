@@ -15,6 +15,7 @@ from fusewright.language.tile.shared_tiles import SharedTile
 from fusewright.language.values import Value
 
 Point = Mapping[Axis, Index]
+Staged = Mapping["Fetch", SharedTile]
 
 
 class Obstacle(Exception):
@@ -41,10 +42,8 @@ class Fetch(ABC):
     def array(self) -> Array: ...
 
     @abstractmethod
-    def tensor_map(
-        self, extents: Sequence[Index], strides: Sequence[int], box: Sequence[int]
-    ) -> Any:
-        """The kernel's parameter from which TMA copies boxes."""
+    def tensor_map(self, box: Box, sizes: tuple[int, ...]) -> Any:
+        """The kernel's parameter from which TMA copies boxes of these sizes."""
 
     @abstractmethod
     def index(self, index: Index) -> Value:
@@ -106,30 +105,20 @@ class TileFunction(ABC):
     dtype: DType
     outer: Axis
     depth: Axis
+    fetches: Sequence[Fetch]  # the loads that could be copied ahead
+    plain: Fetch | None  # the load that it is, if it is no more than that
 
-    @property
-    @abstractmethod
-    def fetches(self) -> Sequence[Fetch]:
-        """The loads that could be copied ahead."""
-
-    @property
-    @abstractmethod
-    def plain(self) -> Fetch | None:
-        """The load that it is, if it is no more than that."""
+    def moved(self, corner: Point, outer: Index, depth: Index) -> Point:
+        """The point at a place in a tile. One that is past an end stands for another."""
+        sides = (self.outer, outer), (self.depth, depth)
+        return {**corner, **{axis: (corner[axis] + at) % axis.size for axis, at in sides}}
 
     @abstractmethod
     def jumps(self, axis: Axis) -> int:
         """How many of its loads are far from contiguous along an axis."""
 
     @abstractmethod
-    def values(
-        self,
-        place: tuple[Index, Index],
-        width: int,
-        point: Point,
-        corner: tuple[Index, Index],
-        staged: Mapping[Fetch, SharedTile],
-    ) -> Value:
+    def read(self, corner: Point, staged: Staged, outer: Index, depth: Index, width: int) -> Value:
         """A vector along depth, from a place in the tile at `corner`. It is zero past depth's end.
 
         Some of its loads may be `staged`, as tiles with the same corner.

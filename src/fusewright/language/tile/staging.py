@@ -8,10 +8,9 @@ on the way out of shared memory.
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from fusewright.core.index import Axis, Index
+from fusewright.core.index import Index
 from fusewright.errors import KernelError
 from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
 from fusewright.language.tile.shared_tiles import TileShape, flipped
@@ -75,9 +74,7 @@ class Staging:
             if {source.outer, source.depth} <= fetch.offset.free:
                 takes(fetch, True, _SHARINGS)
         if atom and not self.leaves:
-            why = (
-                "; ".join(dict.fromkeys(reasons)) or "it loads nothing that varies along both axes"
-            )
+            why = "; ".join(dict.fromkeys(reasons)) or "none of its loads varies along both axes"
             raise KernelError(f"this tile cannot travel by CopyAtom.{atom.name}: {why}")
 
     @property
@@ -91,14 +88,12 @@ class Staging:
 
     def of(self, source: TileFunction) -> Staging:
         """The same means for another source, whose loads differ only in where they start."""
-        other, fetches = (
-            copy.copy(self),
-            dict(zip(self.source.fetches, source.fetches, strict=True)),
-        )
+        other = copy.copy(self)
         other.source, other.leaves = source, []
         for leaf in self.leaves:
-            box = leaf.box and self._box(fetches[leaf.fetch], leaf.shape)
-            other.leaves.append(replace(leaf, fetch=fetches[leaf.fetch], box=box))
+            fetch = source.fetches[self.source.fetches.index(leaf.fetch)]
+            box = leaf.box and self._box(fetch, leaf.shape)
+            other.leaves.append(replace(leaf, fetch=fetch, box=box))
         return other
 
     def _leaf(self, fetch: Fetch, transposes: bool, sharings: tuple[int, ...]) -> Leaf:
@@ -131,9 +126,8 @@ class Staging:
         unit, start = SWIZZLE_UNIT // fetch.dtype.bytes, fetch.offset - depth.index
         is_line = tile.outer == 1 and tile.depth == depth.size and depth not in start.free
         if is_line and chip.bulk_copy and not self._dense and fetch.has_runs(depth, unit):
-            return Leaf(
-                fetch, CopyAtom.TILE, TileShape(fetch.dtype, 1, tile.depth, False, tile.depth)
-            )
+            line = TileShape(fetch.dtype, 1, tile.depth, False, tile.depth)
+            return Leaf(fetch, CopyAtom.TILE, line)
         obstacles = []
         for transposed in turns:
             shape = TileShape.of(fetch.dtype, tile.outer, tile.depth, transposed, self._dense)
@@ -156,28 +150,23 @@ class Staging:
             raise Obstacle(f"its strides are not 1 and positive multiples of {SWIZZLE_UNIT} bytes")
         if box.corner[0].substitute({along: 0}).alignment % unit or Index.of(0) in box.extents:
             raise Obstacle(f"it is empty, or its lines are not aligned to {SWIZZLE_UNIT} bytes")
-        if shape.padding and (
-            any(at.bounds[0] < 0 for at in box.corner)
-            or any(
-                (at - n).bounds[1] >= 0
-                for at, n in zip(box.corner[2:], box.extents[2:], strict=True)
-            )
+        overruns = (at - end for at, end in zip(box.corner[2:], box.extents[2:], strict=True))
+        if shape.padding and any(
+            at.bounds[1] >= 0 for at in (*overruns, *(-1 - c for c in box.corner))
         ):
             raise Obstacle("a tensor copy has zeros only past the ends of its rows and columns")
         return box
 
-    def at(
-        self, point: Mapping[Axis, Index], outer: Index | int, depth: Index | int, **options: int
-    ) -> StagedTile:
+    def at(self, point: Point, outer: Index | int, depth: Index | int, **how: int) -> StagedTile:
         """The tile at a corner of the matrix that `point` chooses, for a `Pipeline`."""
-        return StagedTile(self, point, (Index.of(outer), Index.of(depth)), **options)
+        corner = {self.source.outer: Index.of(outer), self.source.depth: Index.of(depth)}
+        return StagedTile(self, {**point, **corner}, **how)
 
 
 @dataclass(frozen=True)
 class StagedTile:
     staging: Staging
-    point: Point
-    corner: tuple[Index, Index]
+    corner: Point
     buffers: int = 1  # computed tiles in use at once; with none, it is computed as it is read
     held: int = 0  # the most vectors of the next step that a thread loads ahead
     lag: int = 0  # it arrives so many steps late

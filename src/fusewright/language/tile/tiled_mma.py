@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -11,7 +12,6 @@ from fusewright.core.index import Index
 from fusewright.core.layout import Layout
 from fusewright.core.scalar import Op
 from fusewright.kernel.atom import MmaAtom, WgmmaAtom, fma_atom
-from fusewright.language.control import Variable
 from fusewright.language.indices import IndexEmitter, thread_index
 from fusewright.language.matrices import WgmmaProduct, await_wgmma, mma, wgmma
 from fusewright.language.threads import lane, lane_read, lane_reduce
@@ -23,9 +23,7 @@ from fusewright.language.tile.results import (
     Epilogue,
     FragmentShape,
     Results,
-    check_width,
     patch_columns,
-    storing,
 )
 from fusewright.language.tile.tensor import Tensor, register_tensor
 from fusewright.language.tile.tiled_copy import extents
@@ -107,10 +105,10 @@ class TiledMma:
 
     def load_A(self, tile: Tensor) -> Value:
         """`partition_A(tile).load()`, by ldmatrix where it applies. Whole warps take part."""
-        return _all_of(Fragments(self._arrangement, Side.A, tile))
+        return Fragments(self._arrangement, Side.A, tile).load_all()
 
     def load_B(self, tile: Tensor) -> Value:
-        return _all_of(Fragments(self._arrangement, Side.B, tile))
+        return Fragments(self._arrangement, Side.B, tile).load_all()
 
     def gemm(
         self,
@@ -130,10 +128,8 @@ class TiledMma:
             if (given := getattr(operand, "dtype", dtype)) is not dtype:
                 raise error(f"{side} of {self.atom.name} is {dtype}, not {given}")
         a = self._results.as_operand(a, self._shape_of(c)[1]) if isinstance(a, Value) else a
-        left, right = (
-            Fragments(self._arrangement, Side.A, a),
-            Fragments(self._arrangement, Side.B, b),
-        )
+        left = Fragments(self._arrangement, Side.A, a)
+        right = Fragments(self._arrangement, Side.B, b)
         if left.steps != right.steps:
             raise error(f"A is {left.steps * atom.k} deep, and B is {right.steps * atom.k}")
         shape, dtype = (atom.c.modes[1].size, left.count, right.count), atom.accumulator
@@ -170,26 +166,20 @@ class TiledMma:
         """
         if not isinstance(destination, Tensor):
             matrices = results if isinstance(results, Sequence) else [results]
-            shapes = set(map(self._shape_of, matrices))
-            if len(shapes) != 1 or not callable(destination):
-                raise error("results go to a tensor, or accumulators of one shape to a function")
+            kinds = {(self._shape_of(each), each.dtype) for each in matrices}
+            if len(kinds) != 1 or not callable(destination):
+                raise error("results go to a tensor, or accumulators of one kind to a function")
             epilogue = destination if isinstance(destination, Epilogue) else Calling(destination)
             loaded = [each.load() for each in matrices if isinstance(each, Tensor)]
-            self._results.to_epilogue(loaded, rows, shapes.pop(), epilogue)
+            self._results.to_epilogue(loaded, rows, kinds.pop()[0], epilogue)
             return
         values = results.load() if isinstance(results, Tensor) else expect(results, Value)
         values = spread(values, destination.dtype, values.width)
         if isinstance(destination.array, Registers):
             Fragments(self._arrangement, Side.A, destination)
             self._results.to_fragment(values, destination)
-            return
-        shape = self._arrangement.fragment_shape(Side.C, extents(destination))
-        check_width(values, shape)
-        if destination.is_shared:
-            self.partition_C(destination).store(values)
         else:
-            epilogue = storing(destination, (self._warp_atom.m, shape[2] * self._warp_atom.n))
-            self._results.to_epilogue([values], (), shape, epilogue)
+            self._results.to_memory(values, destination)
 
     def prefetch(self, c: Tensor, epilogue: Epilogue) -> None:
         """Lets an epilogue start the first loads that it will need when `c` is stored."""
@@ -197,11 +187,10 @@ class TiledMma:
 
     def place(self, c: Tensor, number: int) -> tuple[Index, Index]:
         """The row and the column, in the block's tile, of an accumulator's nth element."""
-        atom, (count, bands, atoms) = self._warp_atom, self._shape_of(c)
-        at = Index.of(atom.c(thread_index() % current().chip.lanes, number % count))
-        row = self._arrangement.first(Side.A, bands, number // count % bands)
-        column = self._arrangement.first(Side.B, atoms, number // (count * bands))
-        return row + at % atom.m, column + at // atom.m
+        (count, bands, atoms), first = self._shape_of(c), self._arrangement.first
+        row, column = self._arrangement.place(thread_index() % current().chip.lanes, number % count)
+        across, down = divmod(number // count, bands)
+        return first(Side.A, bands, down) + row, first(Side.B, atoms, across) + column
 
     def reduce_rows(self, op: Op, c: Tensor, *, lanes: bool = True) -> Value:
         """Combines each whole row of an accumulator, and gives those of this thread's rows.
@@ -280,33 +269,19 @@ class TiledMma:
     ) -> str | None:
         """Gives the reason, if wgmma cannot do it."""
         assert isinstance(c.array, Registers)
-        bands: list[Variable] = c.array.variables
-        if (
-            b.count * atom.warp.n not in atom.widths
-            or c.array.size != c.size
-            or len(bands) != a.count
-        ):
+        bands = c.array.variables
+        is_whole = c.array.size == c.size and len(bands) == a.count
+        if b.count * atom.warp.n not in atom.widths or not is_whole:
             return f"a warp needs a whole fragment of at most {atom.widths[-1]} columns"
         rights = [right for step in range(steps) if (right := b.in_place(atom, 0, step))]
         if len(rights) < steps:
             return "B must be a tile in shared memory, swizzled in rows of 128 bytes"
-        products = [
-            WgmmaProduct(
-                variable,
-                a.in_place(atom, band, step) or a.load([band], step)[0],
-                right,
-                overwrites=not (accumulate or step),
-            )
-            for step, right in enumerate(rights)
-            for band, variable in enumerate(bands)
-        ]
+        products = []
+        for (step, right), (band, sums) in itertools.product(enumerate(rights), enumerate(bands)):
+            left = a.in_place(atom, band, step) or a.load([band], step)[0]
+            products.append(WgmmaProduct(sums, left, right, overwrites=not (accumulate or step)))
         wgmma(atom, products)
         return None
-
-
-def _all_of(operand: Fragments) -> Value:
-    numbers = range(operand.count)
-    return join([each for step in range(operand.steps) for each in operand.load(numbers, step)])
 
 
 def _best_atom(operands: tuple[DType, DType], grid: Layout | None) -> MmaAtom | WgmmaAtom:

@@ -32,6 +32,10 @@ class OffsetMap:
     start: Index
     layout: Layout
 
+    def __call__(self, *coordinate: Index) -> Index:
+        offset: Index = self.start + self.layout(*coordinate)
+        return offset
+
     @property
     def steps(self) -> list[int]:
         """`layout(n)` for each element in turn."""

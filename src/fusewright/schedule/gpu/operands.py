@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from fusewright import language as lang
@@ -20,6 +19,8 @@ from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import InShared, Packed
 from fusewright.schedule.loops import evaluate, evaluate_narrow
 from fusewright.schedule.vectors import contiguous_bytes, vector_index
+
+Point = Mapping[Axis, Index]
 
 _MOST_GROWTH, _ALIGNMENT = 1.5, 16
 
@@ -37,20 +38,18 @@ class ElementFetch(lang.Fetch):
     def array(self) -> lang.Array:
         return Emitter.current().frame.array(self.load.tensor)
 
-    def tensor_map(
-        self, extents: Sequence[Index], strides: Sequence[int], box: Sequence[int]
-    ) -> Any:
-        shape = tuple(map(int, extents)), tuple(strides), tuple(box)
+    def tensor_map(self, box: Any, sizes: tuple[int, ...]) -> Any:
+        shape = tuple(map(int, box.extents)), box.strides, sizes
         return Emitter.current().frame.tensor_map(self.load.tensor, *shape)
 
     def index(self, index: Index) -> lang.Value:
         return evaluate(Emitter.current(), e.index_value(index))
 
-    def start(self, point: Mapping[Axis, Index]) -> tuple[lang.Value, lang.Value | bool]:
+    def start(self, point: Point) -> tuple[lang.Value, lang.Value | bool]:
         start, guard = self.index(self.offset.substitute(point)), self.guard
         return start, guard is None or evaluate(Emitter.current(), e.substitute(guard, point))
 
-    def guard_varies(self, point: Mapping[Axis, Index], axis: Axis) -> bool:
+    def guard_varies(self, point: Point, axis: Axis) -> bool:
         return self.guard is not None and axis in e.substitute(self.guard, point).free
 
 
@@ -62,45 +61,30 @@ class Operand(lang.TileFunction):
 
     def __post_init__(self) -> None:
         self.dtype = self.value.dtype
-
-    @cached_property
-    def fetches(self) -> list[ElementFetch]:
         nodes = e.walk(self.value, enter=lambda node: not isinstance(node, e.Loop))
-        return [ElementFetch(node) for node in nodes if isinstance(node, e.Element)]
-
-    @cached_property
-    def plain(self) -> ElementFetch | None:
-        """Padding with zeros becomes its guard."""
+        self.fetches = [ElementFetch(node) for node in nodes if isinstance(node, e.Element)]
+        # Padding with zeros becomes a plain load's guard.
         value, zero, guard = self.value, e.const(0, self.dtype), None
         while isinstance(value, e.Apply) and value.op is Op.SELECT and zero in value.operands[1:]:
             test, if_true, if_false = value.operands
             test, value = (test, if_true) if if_false is zero else (e.apply(Op.NOT, test), if_false)
             guard = e.apply(Op.AND, guard, test) if guard else test
-        return ElementFetch(value, guard) if isinstance(value, e.Element) else None
+        self.plain = ElementFetch(value, guard) if isinstance(value, e.Element) else None
 
     def jumps(self, axis: Axis) -> int:
         return sum(step is None for step in contiguous_bytes(self.value, axis).values())
 
-    def values(
-        self,
-        place: tuple[Index, Index],
-        width: int,
-        point: Mapping[Axis, Index],
-        corner: tuple[Index, Index],
-        staged: Mapping[lang.Fetch, Any],
+    def read(
+        self, corner: Point, staged: Mapping[Any, Any], outer: Index, depth: Index, width: int
     ) -> lang.Value:
-        outer, depth = place[0], place[1] + vector_index(width)
+        depth += vector_index(width)
         reads: dict[e.Expr, e.Expr] = {
-            fetch.load: e.load(InShared(staged[fetch].array), staged[fetch].offset(outer, depth))
-            for fetch in self.fetches
-            if fetch in staged
+            fetch.load: e.load(InShared(tile.array), tile.offset(outer, depth))
+            for fetch, tile in staged.items()
         }
-        outer, depth = corner[0] + outer, corner[1] + depth
-        wrapped = {self.outer: outer % self.outer.size, self.depth: depth % self.depth.size}
-        value = e.substitute(rewrite(self.value, replaced=reads), {**point, **wrapped})
-        value = e.apply(
-            Op.SELECT, e.negative(depth - self.depth.size), value, e.const(0, self.dtype)
-        )
+        value = e.substitute(rewrite(self.value, replaced=reads), self.moved(corner, outer, depth))
+        is_before_end = e.negative(corner[self.depth] + depth - self.depth.size)
+        value = e.apply(Op.SELECT, is_before_end, value, e.const(0, self.dtype))
         return lang.spread(evaluate_narrow(Emitter.current(), value), self.dtype, width)
 
 
