@@ -81,14 +81,6 @@ class Emitter(lang.IndexEmitter):
             with nullcontext() if is_due is True else self.when(is_due):
                 self.write(array, offset, value)
 
-    def read(self, array: lang.Array, offset: Index) -> lang.Value:
-        """An element, or one for each place on the offset's vector axis."""
-        axis = vector_axis(offset.free)
-        found = pattern(offset, axis) if axis else (offset, [0])
-        if found and found[1] == list(range(len(found[1]))):
-            return self.load(array, found[0], len(found[1]))
-        return array.load(self.index(offset))
-
     def write(self, array: lang.Array, offset: Index, value: lang.Value) -> None:
         axis = vector_axis(offset.free)
         value = lang.spread(value.to(array.dtype), array.dtype, axis.size if axis else 1)
