@@ -221,10 +221,15 @@ def test_fed_weights_travel_before_the_wait_unless_a_launch_writes_them(target):
     check(graph, s.feeds, target)
 
 
-@pytest.mark.parametrize("is_transposed", [False, True])
-def test_more_vectors_than_a_block_takes_are_a_padded_tile(is_transposed, target):
+def test_more_vectors_than_a_block_takes_are_a_padded_tile_if_the_matrix_is_large():
+    for rows, kind in ((4096, Matvec), (14336, TiledMatmul)):
+        s = Sketch(DType.F16)
+        result = b.matmul(s.unfed(8, 4096), b.transpose(s.unfed(rows, 4096), [1, 0]))
+        assert isinstance(configs(s.graph(result))[0], kind)
+
+
+def test_so_are_a_few_for_a_fed_matrix_that_lies_the_other_way(target):
     s = Sketch(DType.F16)
-    w = s.input(1024, 1024) if is_transposed else b.transpose(s.input(1024, 1024), [1, 0])
-    graph = s.graph(b.matmul(s.input(8, 1024), w))
+    graph = s.graph(b.matmul(s.input(3, 1024), s.input(1024, 1024)))
     assert isinstance(configs(graph)[0], TiledMatmul)
     check(graph, s.feeds, target)

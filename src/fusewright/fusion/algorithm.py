@@ -10,6 +10,7 @@ from fusewright.fusion.attention import Attention, find_attention
 from fusewright.fusion.contraction import Contraction, find_contraction
 from fusewright.fusion.matmul import Matmul, find_matmul
 from fusewright.fusion.nest import Nest
+from fusewright.fusion.online import in_one_pass
 from fusewright.fusion.thin import ThinMatmul, find_thin_matmul
 
 
@@ -32,6 +33,11 @@ class Algorithm(Interned):
     def thin_matmul(self) -> ThinMatmul | None:
         """With any number of rows."""
         return find_thin_matmul(self.nest)
+
+    @cached_property
+    def online(self) -> Nest | None:
+        """The nest itself, with a softmax's maximum and sum as one reduction."""
+        return in_one_pass(self.nest)
 
     @cached_property
     def matvec(self) -> Contraction | None:

@@ -14,7 +14,7 @@ from fusewright.fusion.held import held, held_in
 from fusewright.fusion.matmul import Dot, split_dot, stand_in
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.normal import ONE, powers_of
-from fusewright.fusion.online import is_scored, online
+from fusewright.fusion.online import online
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.scales import pinned_factors
 from fusewright.fusion.splitting import point_at, position_of, size_of
@@ -75,7 +75,7 @@ def find_attention(nest: Nest) -> Attention | None:
     key = Axis.of("key", min(loop.axis.size for loop in loops))
     if any(loop.dtype.wide is not DType.F32 for loop in loops):
         return None
-    nest = nest.holding(online(nest.value, loops, key))
+    nest = nest.holding(online(nest.value, loops, key, lambda part: _is_scored(part, key)))
     state = [loop for loop in nest.loops if any(inner_loops(loop))]
     widest = [loop for loop in state if loop.free == set(nest.axes)]
     is_one = len(widest) == 1 and all(loop.axis.size == key.size for loop in state)
@@ -152,8 +152,8 @@ def _summand(loop: e.Loop, key: Axis) -> tuple[e.Expr, float | None, list[e.Expr
     if isinstance(loop, e.OnlineSum):
         score, *parts = e.apart(body)
         return score, loop.rate, list(map(unwidened, parts))
-    parts = factors(body, lambda part: part.free == body.free and is_scored(part, key))
-    scored = [part for part in parts if is_scored(part, key)]
+    parts = factors(body, lambda part: part.free == body.free and _is_scored(part, key))
+    scored = [part for part in parts if _is_scored(part, key)]
     if isinstance(loop, e.Fold) and loop.op is Op.ADD and scored:
         return _product(scored), None, [part for part in parts if part not in scored]
     return None
@@ -186,3 +186,9 @@ def _unscaled(values: e.Expr, key: Axis) -> tuple[e.Expr, e.Expr]:
 def _is_temperature(factor: e.Expr) -> bool:
     """Exporters put the softmax's scale on the queries and the keys."""
     return isinstance(factor, e.Const) and factor.number != 0
+
+
+def _is_scored(value: e.Expr, key: Axis) -> bool:
+    """Whether it is made from a sum that differs from key to key."""
+    nodes = e.walk(value, enter=lambda node: key in node.free)
+    return any(isinstance(node, e.Loop) and key in node.free for node in nodes)

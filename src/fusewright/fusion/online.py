@@ -11,6 +11,7 @@ whether the model subtracts it or not.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
@@ -19,7 +20,18 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
-from fusewright.fusion.normal import Powers, Terms, plus, powers_of, ratio, sum_of, terms_of, uncast
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.normal import (
+    Powers,
+    Terms,
+    Test,
+    plus,
+    powers_of,
+    ratio,
+    sum_of,
+    terms_of,
+    uncast,
+)
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.scales import is_bounded
 from fusewright.fusion.sums import product
@@ -27,20 +39,29 @@ from fusewright.fusion.sums import product
 _MOST_PEELED = 4
 
 
-def online(value: e.Expr, loops: set[e.Loop], key: Axis) -> e.Expr:
-    """Rewrites these reductions over `key`, which all come from one score, by the law."""
-    return _Law(key).applied(value, loops)
+def online(value: e.Expr, loops: set[e.Loop], key: Axis, has_score: Test) -> e.Expr:
+    """Rewrites these reductions over `key`. Only factors that have the score are taken apart."""
+    return _Law(key, has_score).applied(value, loops)
 
 
-def is_scored(value: e.Expr, key: Axis) -> bool:
-    """Whether it is made from a sum that differs from key to key."""
-    nodes = e.walk(value, enter=lambda node: key in node.free)
-    return any(isinstance(node, e.Loop) and key in node.free for node in nodes)
+def in_one_pass(nest: Nest) -> Nest | None:
+    """The nest with a softmax's sum in its maximum's loop, if it has one and nothing longer."""
+    size = max(loop.axis.size for loop in nest.loops)
+    key, loops = Axis.of("key", size), {loop for loop in nest.loops if loop.axis.size == size}
+    nodes = list(e.walk(*(loop.body for loop in loops)))
+    # The law looks through casts, but here the model must get the rounding that it asks for.
+    is_rounded = any(uncast(node) is not node and node.dtype.bits < 32 for node in nodes)
+    is_nested = any(isinstance(node, e.Loop) and node not in nest.loops for node in nodes)
+    if is_rounded or is_nested or any(loop.dtype.wide is not DType.F32 for loop in loops):
+        return None
+    made = nest.holding(online(nest.value, loops, key, lambda part: key in part.free))
+    is_online = any(isinstance(loop, e.OnlineSum) for loop in made.loops)
+    return made if is_online and not loops.isdisjoint(nodes) else None
 
 
 class _Law:
-    def __init__(self, key: Axis) -> None:
-        self.key = key
+    def __init__(self, key: Axis, has_score: Test) -> None:
+        self.key, self._has_score = key, has_score
         self._scores: list[e.Expr] = []
         self._state: set[e.Expr] = set()  # the reductions that it has made
 
@@ -90,11 +111,8 @@ class _Law:
         inside = terms_of(score)
         rest = {t: n for t, n in plus(terms, inside, -rate).items() if n or t not in inside}
         maximum = self._made(e.reduce(Op.MAX, self.key, score, 0))
-        return (
-            score,
-            rate,
-            plus({maximum: rate}, {t: n for t, n in rest.items() if not self._varies(t)}),
-        )
+        uniform = {term: n for term, n in rest.items() if not self._varies(term)}
+        return score, rate, plus({maximum: rate}, uniform)
 
     def _extreme(self, op: Op, body: e.Expr) -> e.Expr:
         """The maximum of `c s + u` is `c M + u`, and a minimum is the maximum of the negation."""
@@ -113,7 +131,7 @@ class _Law:
         rest = Powers({f: n for f, n in form.factors.items() if f not in inside}, form.exponent)
         rates = [rate for term, rate in form.exponent.items() if self._varies(term)]
         is_exponential = bool(rates)
-        is_mixed = is_exponential and any(is_scored(factor, self.key) for factor in inside)
+        is_mixed = is_exponential and any(map(self._has_score, inside))
         if is_mixed or not all(rates) or not (is_exponential or self._has_state(body)):
             return self._made(e.reduce(Op.ADD, self.key, body, 0))
         parts = [f if n == 1 else Powers({f: n}).value for f, n in inside.items()]
@@ -141,7 +159,7 @@ class _Law:
 
     def _guarded(self, value: e.Expr) -> tuple[Powers, list[e.Expr]]:
         """A product, and the tests that make it zero for a whole row."""
-        whole = powers_of(value, lambda part: is_scored(part, self.key) or self._has_state(part))
+        whole = powers_of(value, lambda part: self._has_score(part) or self._has_state(part))
         form, zeros = Powers({}, whole.exponent), list[e.Expr]()
         for factor, power in whole.factors.items():
             inner = Powers({factor: 1})
@@ -153,10 +171,24 @@ class _Law:
                 if is_bare and _tests_for_nan(is_zero, part):
                     top = self._at_top(found)[2]  # one NaN weight makes all of its row NaN
                     is_zero = e.apply(Op.NE, top, top)
+                elif is_bare and self._is_the_mask(is_zero, score := self._at_top(found)[0]):
+                    maximum = self._made(e.reduce(Op.MAX, self.key, score, 0))
+                    is_zero = e.apply(Op.EQ, maximum, e.const(-math.inf, maximum.dtype))
                 if not self._varies(is_zero) and (is_weight or self._has_state(part)):
                     inner, zeros = found, [*zeros, *more, is_zero]
             form = form.times(inner, power)
         return form, zeros
+
+    def _is_the_mask(self, test: e.Expr, score: e.Expr) -> bool:
+        """Whether a score is minus infinity where the test holds, and a dot alone elsewhere."""
+        is_negated = isinstance(test, e.Apply) and test.op is Op.NOT
+        bare = test.children[0] if is_negated else test
+        shut, open_ = (
+            rewrite(score, replaced={bare: e.const(holds != is_negated, DType.BOOL)})
+            for holds in (True, False)
+        )
+        is_sunk = isinstance(shut, e.Const) and shut.number == -math.inf
+        return is_sunk and all(isinstance(term, e.Fold) for term in terms_of(open_))
 
     def _cancelled(self, value: e.Expr) -> e.Expr:
         """In a quotient of two such sums, the `exp(c M)` that could overflow each is gone."""

@@ -265,7 +265,7 @@ def users_among(nodes: Iterable[Node]) -> defaultdict[Node, list[Node]]:
 def is_dot(node: Reduce) -> bool:
     term = underlying(node.source)
     is_product = isinstance(term, Map) and term.op is Op.MUL
-    return node.op is Op.ADD and node.dtype.is_float and is_product
+    return node.op is Op.ADD and is_product
 
 
 def underlying(node: Node) -> Node:

@@ -31,7 +31,11 @@ def find_stretches(
     """No two share a node. One with row state wins, and then the one that spares more memory."""
     number = {node: place for place, node in enumerate(order)}
     sides: dict[tuple[g.Node, ...], Stretch] = {}
-    for dot in (node for node in order if isinstance(node, g.Reduce) and g.is_dot(node)):
+    for dot in (
+        node
+        for node in order
+        if isinstance(node, g.Reduce) and g.is_dot(node) and node.dtype.is_float
+    ):
         if found := _after(dot, users, outputs, number):
             side = (
                 found.pv,

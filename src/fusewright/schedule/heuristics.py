@@ -24,13 +24,15 @@ from fusewright.schedule.generic.selection import Selection
 from fusewright.schedule.gpu.attention import attention_configs
 from fusewright.schedule.gpu.matmul_configs import matmul_configs
 from fusewright.schedule.gpu.matvec.config import matvec_configs
+from fusewright.schedule.loops import LONGEST_CHAIN, WRITTEN_OUT
 from fusewright.schedule.vectors import contiguous_bytes, floor_power_of_two, vector_width
 from fusewright.target.chip import Chip
 
 _GPU_THREADS = 256
 _RESIDENT_THREADS = 1024  # for each processor, enough to hide memory latency
 _SPLIT_WORK = 1 << 14  # iterations that pay for a block's trip through global memory
-_LEAST_TILED = 1 << 20  # elements of a matrix
+# Elements of a matrix. On an H100 the matvec wins for 8x4096x4096, and loses for 8x14336x4096.
+_LEAST_TILED, _LEAST_READ_AGAIN = 1 << 20, 1 << 25
 
 
 class Schedule(Protocol):
@@ -62,7 +64,13 @@ def candidates(
             return matmul_configs(algorithm.matmul, nest, chip)
         if algorithm.matvec and (configs := _few_vectors(algorithm, algorithm.matvec, chip, kept)):
             return configs
-    return [generic(nest, chip)]
+    config = generic(nest, chip)
+    if chip.lanes > 1 and isinstance(config, Reduction) and config.splits == 1:
+        # A row that does not stay in registers is read again for each pass.
+        steps = max(loop.axis.size for loop in nest.loops) // (config.team * config.width)
+        if WRITTEN_OUT < steps <= LONGEST_CHAIN and not config.interleaved:
+            config = replace(config, online=algorithm.online)
+    return [config]
 
 
 def _few_vectors(
@@ -73,7 +81,9 @@ def _few_vectors(
     is_dense = all(term.bits == 16 for each in matvecs[:1] for term in each.packing.terms)
     most = matvecs[0].shares.vectors if matvecs else 1
     thin = algorithm.thin_matmul if is_dense and size_of(contraction.vectors) > most else None
-    is_large = size_of(contraction.rows) * contraction.column.size >= _LEAST_TILED
+    size = size_of(contraction.rows) * contraction.column.size
+    again = size * ((size_of(contraction.vectors) - 1) // most)
+    is_large = again >= _LEAST_READ_AGAIN if matvecs else size >= _LEAST_TILED
     if thin and is_large and not thin.statistics and thin.dtype is DType.F32:
         return matmul_configs(thin.matmul, algorithm.nest, chip)
     return matvecs

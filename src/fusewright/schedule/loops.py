@@ -22,7 +22,7 @@ from fusewright.schedule.vectors import contiguous_bytes, vector_axis, vector_in
 
 WRITTEN_OUT = 4  # steps up to which a loop is written out, so that later ones reuse its loads
 # Additions into one accumulator. Rounding errors of like terms pile up in a longer chain.
-_LONGEST_CHAIN, _BLOCK = 1024, 256
+LONGEST_CHAIN, _BLOCK = 1024, 256
 _PREFETCH_BYTES = 8192
 _UNCACHED = 4  # times a core's cache, from which a tensor is taken to come from memory
 
@@ -86,17 +86,17 @@ def next_wave(emitter: Emitter, values: Sequence[e.Expr]) -> list[e.Loop]:
 def run_loops(emitter: Emitter, values: Sequence[e.Expr], team: Team = SOLO) -> None:
     """Runs every loop that can run. Short ones are not worth sharing with the team."""
     while wave := next_wave(emitter, values):
-        siblings: dict[tuple[int, bool], list[e.Fold]] = {}
+        siblings: dict[tuple[int, bool], list[e.Loop]] = {}
         for loop in wave:
-            if isinstance(loop, e.Fold):
+            if isinstance(loop, e.Ranking):
+                _rank(emitter, loop, team)
+            else:
                 key = loop.axis.size, vector_axis(loop.free) is None
                 siblings.setdefault(key, []).append(loop)
-            elif isinstance(loop, e.Ranking):
-                _rank(emitter, loop, team)
         for (extent, _), group in siblings.items():
             runners = team if extent > SHORT_LOOP else SOLO
-            for loop, partial in zip(group, accumulate(emitter, group, runners), strict=True):
-                emitter.known[loop] = runners.combine(loop.op, partial)
+            for total in accumulate(emitter, group, runners):
+                emitter.known[total.loop] = total.combined(runners)
 
 
 def _rank(emitter: Emitter, ranking: e.Ranking, team: Team) -> None:
@@ -108,7 +108,9 @@ def _rank(emitter: Emitter, ranking: e.Ranking, team: Team) -> None:
     emitter.known[ranking] = [winner.position for winner in winners]
 
 
-def accumulate(emitter: Emitter, loops: Sequence[e.Fold], team: Team) -> list[lang.Value]:
+def accumulate(
+    emitter: Emitter, loops: Sequence[e.Loop], team: Team
+) -> list[_Total | _OnlineTotal]:
     """This thread's share of reductions of one extent, which it expands to (steps, team, width)."""
     extent, across = loops[0].axis.size, vector_axis(loops[0].free)
     width = 1 if across else min(team.width or natural_width(emitter, loops), extent)
@@ -117,7 +119,12 @@ def accumulate(emitter: Emitter, loops: Sequence[e.Fold], team: Team) -> list[la
     vectors, tail = divmod(inner, width)
     rounds, left_over = divmod(vectors, team.size)
     steps = slices.size * (rounds + bool(left_over) + bool(tail))
-    totals = [_Total(emitter, loop, width, steps) for loop in loops]
+    totals = [
+        _Total(emitter, loop, width, steps)
+        if isinstance(loop, e.Fold)
+        else _OnlineTotal(emitter, loop)
+        for loop in loops
+    ]
 
     def step(position: Index, valid: lang.Value | bool = True) -> None:
         terms = [total.terms(slices.index * inner + position) for total in totals]
@@ -147,15 +154,19 @@ def accumulate(emitter: Emitter, loops: Sequence[e.Fold], team: Team) -> list[la
             step(vector_at(number), emitter.below(team.rank, left_over))
         if tail:
             step(vector_index(tail) + vectors * width, emitter.below(team.rank, 1))
-    return [total.result() for total in totals]
+    return totals
 
 
 @contextmanager
 def _in_blocks(
-    emitter: Emitter, axis: Axis, totals: Sequence[_Total], steps: int, unroll: int = 1
+    emitter: Emitter,
+    axis: Axis,
+    totals: Sequence[_Total | _OnlineTotal],
+    steps: int,
+    unroll: int = 1,
 ) -> Iterator[None]:
     """A loop with so many `steps` in each trip. Long sums end a block every few trips."""
-    sums = [total for total in totals if total.blocks]
+    sums = [total for total in totals if isinstance(total, _Total) and total.blocks]
     length = max(1, _BLOCK // (steps * max(total.chain for total in totals)))
     if not sums or axis.size <= length:
         with emitter.loop(axis, unroll=unroll):
@@ -170,7 +181,7 @@ def _in_blocks(
             total.end_block()
 
 
-def _element_order(emitter: Emitter, loops: Sequence[e.Fold], width: int) -> Index:
+def _element_order(emitter: Emitter, loops: Sequence[e.Loop], width: int) -> Index:
     """On a CPU, a register takes the same field of each byte in a run, which spares shuffles."""
     element, fields = vector_index(width), min(periods(loops[0].axis, e.indices(*loops)), default=1)
     if emitter.chip.lanes > 1 or width % fields or 4 * width < fields * emitter.chip.vector_bytes:
@@ -178,7 +189,7 @@ def _element_order(emitter: Emitter, loops: Sequence[e.Fold], width: int) -> Ind
     return element % (width // fields) * fields + element // (width // fields)
 
 
-def _prefetch(emitter: Emitter, loops: Sequence[e.Fold], position: Index) -> None:
+def _prefetch(emitter: Emitter, loops: Sequence[e.Loop], position: Index) -> None:
     """A core's own prefetcher loses a matrix that is read as several short rows at a time."""
     chip, axis = emitter.chip, vector_axis(position.free)
     if chip.lanes > 1 or axis is None:
@@ -200,18 +211,18 @@ def natural_width(emitter: Emitter, loops: Sequence[e.Loop]) -> int:
     return max(vector_width(loop.body, loop.axis, emitter.chip) for loop in loops)
 
 
-def _written_out(loops: Sequence[e.Fold]) -> int:
+def _written_out(loops: Sequence[e.Loop]) -> int:
     """How many steps need no loop. Nested loops would multiply the code."""
     short = len(loops) <= 4 and all(iterations(loop) <= SHORT_LOOP for loop in loops)
     return SHORT_LOOP if short else WRITTEN_OUT
 
 
-def _unrolling(emitter: Emitter, loops: Sequence[e.Fold], width: int) -> int:
+def _unrolling(emitter: Emitter, loops: Sequence[e.Loop], width: int) -> int:
     """A GPU hides latency with loads in flight, as long as registers last."""
     return max(1, min(4, 128 // (width * len(loops)))) if emitter.chip.lanes > 1 else 1
 
 
-def _slice_length(loops: Sequence[e.Fold], width: int, threads: int) -> int:
+def _slice_length(loops: Sequence[e.Loop], width: int, threads: int) -> int:
     """An inner extent within which looked-up indices stay put and vectors stay contiguous."""
     axis, extent = loops[0].axis, loops[0].axis.size
     looked_up = [each.value for each in e.lookups(*loops) if axis in each.free]
@@ -235,7 +246,7 @@ class _Total:
         self.length = 1
         self.chain = -(-width // self.width)  # additions in a step
         self.blocks: lang.Variable | None = None  # the sum of the blocks that have ended
-        if loop.op is Op.ADD and self.dtype.is_float and steps * self.chain > _LONGEST_CHAIN:
+        if loop.op is Op.ADD and self.dtype.is_float and steps * self.chain > LONGEST_CHAIN:
             self.blocks = lang.Variable(lang.spread(0, DType.F64, self.width))
 
     def terms(self, position: Index) -> list[e.Expr]:
@@ -318,8 +329,41 @@ class _Total:
         self.blocks.set(self.blocks.get() + self.total.get().to(DType.F64))
         self.total.set(self.blank)
 
-    def result(self) -> lang.Value:
+    def combined(self, team: Team) -> lang.Value:
         total = self.total.get()
         if self.blocks:
             total = (self.blocks.get() + total.to(DType.F64)).to(self.dtype)
-        return total if self.across else lang.fold(self.loop.op, total)
+        return team.combine(self.loop.op, total if self.across else lang.fold(self.loop.op, total))
+
+
+class _OnlineTotal:
+    """An online sum's state, for one row: the maximum so far, and the sum that it scales."""
+
+    chain = 1
+
+    def __init__(self, emitter: Emitter, loop: e.Loop) -> None:
+        assert isinstance(loop, e.OnlineSum)
+        self.emitter, self.loop, self.rate = emitter, loop, loop.rate
+        self.maximum, self.total = (
+            lang.Variable(lang.literal(n, DType.F32)) for n in (-math.inf, 0)
+        )
+
+    def terms(self, position: Index) -> list[e.Expr]:
+        score, *parts = e.apart(self.loop.at(position))
+        return [score, product(parts, DType.F32)]
+
+    def add(self, terms: Sequence[e.Expr], valid: lang.Value | bool) -> None:
+        score, factor = map(self.emitter.value, terms)
+        maximum = lang.maximum(self.maximum.get(), lang.fold(Op.MAX, score))
+        total = self._scaled(maximum) + lang.fold(Op.ADD, self._weight(score, maximum) * factor)
+        for state, value in ((self.total, total), (self.maximum, maximum)):
+            state.set(masked(valid, value, state.get()))
+
+    def combined(self, team: Team) -> lang.Value:
+        return team.combine(Op.ADD, self._scaled(team.combine(Op.MAX, self.maximum.get())))
+
+    def _scaled(self, maximum: lang.Value) -> lang.Value:
+        return self.total.get() * self._weight(self.maximum.get(), maximum)
+
+    def _weight(self, score: lang.Value, maximum: lang.Value) -> lang.Value:
+        return lang.exp((score - finite_or_zero(maximum)) * self.rate)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
@@ -16,7 +16,7 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.schedule.emitter import Emitter, all_of, masked
 from fusewright.schedule.frame import Own
-from fusewright.schedule.generic.team import Team
+from fusewright.schedule.generic.team import SOLO, Team
 from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.loops import WRITTEN_OUT, accumulate, evaluate, hoist, run_loops
 from fusewright.schedule.vectors import vector_index
@@ -34,6 +34,7 @@ class Reduction:
     repeats: int = 1  # groups of rows that a block takes in turn
     splits: int = 1  # blocks that share a row's longest loops, if it has no columns
     column_blocks: int = 1  # blocks that share a row's columns, and each repeat its loops
+    online: Nest | None = field(default=None, repr=False)  # the nest, with one pass fewer
 
     @property
     def threads(self) -> int:
@@ -44,6 +45,7 @@ class Reduction:
         return -(-size_of(nest.rows) // rows_in_block) * self.splits * self.column_blocks
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
+        nest = self.online or nest
         emitter.frame.wait()
         block = emitter.bind("block", lang.block(), self.blocks(nest))
         thread = emitter.thread
@@ -127,12 +129,13 @@ class Reduction:
         run_loops(emitter, [loop.body for loop in loops], team)
         row_blocks, split = (block.bounds[1] + 1) // self.splits, block % self.splits
         if emitter.chip.lanes == 1 and loops[0].axis.size % self.splits == 0:
-            partials = accumulate(emitter, [_run(loop, split, self.splits) for loop in loops], team)
+            totals = accumulate(emitter, [_run(loop, split, self.splits) for loop in loops], team)
         else:
             everyone = replace(
                 team, size=team.size * self.splits, rank=split * team.size + team.rank
             )
-            partials = accumulate(emitter, loops, everyone)
+            totals = accumulate(emitter, loops, everyone)
+        partials = [total.combined(SOLO) for total in totals]
 
         def slot(split: Index, width: int) -> Index:
             return ((block // self.splits * self.splits + split) * team.teams + team.number) * width
