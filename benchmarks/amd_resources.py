@@ -15,7 +15,7 @@ from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from tests.models import workloads
 from tests.support.amd_code import metadata, resources
-from tests.support.graph_runner import Sketch, only_launch
+from tests.support.graph_runner import Sketch, generic_launch, only_launch
 from tests.support.planning_only import weightless
 
 MATVEC = 1, 14336, 4096
@@ -54,8 +54,8 @@ def product_as_mlir(m, n, k):
     return _MLIR.format(m=m, n=n, k=k, w=w, w_axes=w_axes)
 
 
-def our_code(graph, chip):
-    (code,) = generate([only_launch(graph, chip).kernel], chip)
+def our_code(graph, chip, launch=only_launch):
+    (code,) = generate([launch(graph, chip).kernel], chip)
     return code.binary
 
 
@@ -109,9 +109,10 @@ def show_expansion(chips):
         chained = replace(chip, packed_dots=())
         # With registers as wide as a load's f32 products, each element gets its own accumulator.
         unchained = replace(chained, arithmetic_bytes=2 * chip.vector_bytes)
-        used = [resources(our_code(product(*MATVEC), each)) for each in (chip, chained, unchained)]
+        forms = chip, chained, unchained
+        used = [resources(our_code(product(*MATVEC), each, generic_launch)) for each in forms]
         rows.append((chip, [(each.vgprs + each.agprs, each.occupancy) for each in used]))
-    title = "The matvec as compiled / chained without packed dots / not chained"
+    title = "The generic reduction as compiled / chained without packed dots / not chained"
     print_table(title, ("Vector registers", "Occupancy"), rows)
 
 

@@ -54,3 +54,19 @@ def test_the_links_lead_somewhere(page):
 
 def test_every_page_is_in_the_readme():
     assert PAGES and [page.name for page in PAGES if f"(docs/{page.name})" not in README] == []
+
+
+def test_the_architecture_prints_what_it_shows(capsys):
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    code, text = (
+        re.findall(rf"^```{kind}\n(.*?)^```", page, re.M | re.S) for kind in ("python", "text")
+    )
+    exec("\n".join(code), {})
+    assert len(text) == 4 and capsys.readouterr().out == "".join(text)
+
+
+def test_the_architecture_names_files_that_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    names = re.findall(r"`(\w+/[\w/]*\.py)`", page)
+    folders = ROOT, ROOT / "src" / "fusewright"
+    assert [name for name in names if not any((each / name).exists() for each in folders)] == []

@@ -21,7 +21,15 @@ from fusewright.target.compile import generate
 from tests.models import real_models, workloads
 from tests.models.random_graphs import RandomGraph
 from tests.support import amd_code, oracle
-from tests.support.graph_runner import Sketch, check, check_config, configs, only_launch, statements
+from tests.support.graph_runner import (
+    Sketch,
+    check,
+    check_config,
+    configs,
+    generic_launch,
+    only_launch,
+    statements,
+)
 from tests.support.planning_only import weightless
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
@@ -138,9 +146,11 @@ def test_a_chain_into_one_accumulator_for_each_row_saves_registers(chip):
     chained = replace(chip, packed_dots=())
     # With registers as wide as a load's f32 products, each element gets its own accumulator.
     unchained = replace(chained, arithmetic_bytes=2 * chip.vector_bytes)
-    assert configs(graph, unchained) == configs(graph, chained) == configs(graph, chip)
+    launches = {each: generic_launch(graph, each) for each in (chip, chained, unchained)}
+    assert len({launch.config for launch in launches.values()}) == 1
     *lean, wide = (
-        amd_code.resources(codes(graph, c)[0].binary) for c in (chip, chained, unchained)
+        amd_code.resources(generate([launches[c].kernel], c)[0].binary)
+        for c in (chip, chained, unchained)
     )
     assert max(each.vgprs + each.agprs for each in lean) < wide.vgprs + wide.agprs
 

@@ -228,11 +228,12 @@ def test_grouped_heads_and_views_around_it(rows, target):
 
 
 def test_projections_before_and_after_are_kernels_of_their_own(target):
+    """On a GPU, the three before it share a launch."""
     s = Sketch(F16)
     x = s.input(70, 64)
     q, k, v = (b.matmul(x, s.weights(64, 64, scale=0.1)) for _ in range(3))
     result = b.matmul(b.matmul(b.softmax(scores_of(q, k), -1), v), s.weights(64, 64))
-    assert len(s.check(target, result).plan.launches) == 5
+    assert len(s.check(target, result).plan.launches) == 3 + 2 * (target["target"] == "cpu")
 
 
 def test_shares_that_are_an_output_are_stored(target):

@@ -93,4 +93,4 @@ def test_rows_with_a_key_still_skip_tiles(spelling, target):
 def test_a_lone_mask_of_the_lowest_number_needs_no_watching():
     s = Sketch(F16)
     band = band_of(attention(s, added(s, -65504)))
-    assert band.lasts and band.least_peak is None
+    assert band.lasts and band.least_max is None

@@ -9,6 +9,7 @@ from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.graph.reference import evaluate
 from fusewright.kernel import ir
+from fusewright.plan.planner import schedule
 from fusewright.runtime.device import CompiledPlan
 from fusewright.runtime.targets import Target, find_target
 from fusewright.schedule.heuristics import candidates
@@ -88,6 +89,13 @@ def configs(graph, chip=SM_90):
 
 def only_launch(graph, chip=SM_90):
     (launch,) = passes.plan(graph, chip).launches
+    return launch
+
+
+def generic_launch(graph, chip):
+    """The only launch, under the schedule that takes any nest."""
+    fused = passes.fused(graph, chip)
+    (launch,) = schedule(fused, chip, plain={fused.groups[0].algorithm.nest})[0].launches
     return launch
 
 

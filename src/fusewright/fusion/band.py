@@ -16,7 +16,7 @@ from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.sums import unwidened
 
 _LOWEST_FILL = -6e4  # a mask that fills in more than this is not worth watching
-_MARGIN = 512  # a peak this many times nearer to zero than a mask leaves it no weight
+_MARGIN = 512  # a row max this many times nearer to zero than a mask leaves it no weight
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class Edge:
     """The key `base + slope * row`. The base may depend on the batch, and on data.
 
     A finite mask only loses to a higher score. So its edge holds for a row whose greatest score
-    within the band passes `least_peak`, which only the kernel can tell.
+    within the band passes `least_max`, which only the kernel can tell.
     """
 
     base: Index
     slope: int
-    least_peak: float = -math.inf
+    least_max: float = -math.inf
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,15 @@ class Band:
         return bool(self.firsts or self.lasts)
 
     @property
-    def least_peak(self) -> float | None:
+    def least_max(self) -> float | None:
         """A row with no greater score in this band must visit all of `certain`."""
-        most = max((edge.least_peak for edge in self.lasts), default=-math.inf)
+        most = max((edge.least_max for edge in self.lasts), default=-math.inf)
         return None if most == -math.inf else most
 
     @property
     def certain(self) -> Band:
         """The band that holds whatever the scores are."""
-        return Band(self.firsts, tuple(x for x in self.lasts if x.least_peak == -math.inf))
+        return Band(self.firsts, tuple(x for x in self.lasts if x.least_max == -math.inf))
 
     def most_keys(self, rows: int, keys: int) -> int:
         """At most how many keys so many neighbouring rows see between them."""
@@ -77,10 +77,10 @@ def find_band(score: e.Expr, row: Axis, key: Axis) -> Band:
             slope = int(by_row is row.index)
             least, most = (0, 0) if slope else by_row.bounds
             if (sign == 1) != outcome:
-                # If nothing else masks, and every row has a key, no peak can be that low.
+                # If nothing else masks, and every row has a key, no row max can be that low.
                 has_key = len(tests) == 1 and turn.bounds[0] >= (sign == 1)
-                peak = -math.inf if has_key and _cannot_lift(score, floor) else floor / _MARGIN
-                lasts.append(Edge(base + most - (sign == 1), slope, peak))
+                least_max = -math.inf if has_key and _cannot_lift(score, floor) else floor / _MARGIN
+                lasts.append(Edge(base + most - (sign == 1), slope, least_max))
             elif floor == -math.inf:
                 firsts.append(Edge(base + least + (sign == -1), slope))
     return Band(tuple(firsts), tuple(lasts))

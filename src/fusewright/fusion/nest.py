@@ -19,6 +19,7 @@ from fusewright.fusion.expr import (
     Pick,
     Source,
     apart,
+    as_index,
     index_value,
     indices,
     tensors,
@@ -151,7 +152,7 @@ class Nest(Interned):
 
     def __repr__(self) -> str:
         domain = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
-        places = ", ".join(str(store.place) for store in self.stores)
+        places = ", ".join(str(as_index(store.place)) for store in self.stores)
         is_dense = self is Nest.dense(self.axes, self.value)
         return f"out[{domain}] = {self.value}" + ("" if is_dense else f" at {places}")
 

@@ -55,13 +55,14 @@ def schedule(
     nests = (group.algorithm.nest for group in groups)
     planner.options = {nest: [generic(nest, chip)] for nest in nests if nest in plain}
     unfit: list[Group] = []
+    tuned: Mapping[Nest, Schedule] = {}
 
     @contextmanager
     def fitting(*groups: Group) -> Iterator[None]:
         try:
             yield
         except KernelError:
-            if groups[0].algorithm.nest in plain:
+            if any(each.algorithm.nest in plain or each.algorithm.nest in tuned for each in groups):
                 raise
             unfit.extend(groups)
 
@@ -71,7 +72,8 @@ def schedule(
     if unfit:
         raise Unfit(unfit)
     if tuner:
-        for nest, best in tuner(planner.options).items():
+        tuned = tuner(planner.options)
+        for nest, best in tuned.items():
             planner.options[nest] = [best, *planner.options[nest]]
     launches: list[Launch] = []
     launched: list[Group | OpaqueGroup] = []

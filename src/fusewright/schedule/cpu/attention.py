@@ -123,14 +123,14 @@ class _Block:
             return
         ends, step = (rows.first, rows.first + rows.count - 1), self.tile.scalars
         first, last = visible_tiles(emitter, band, size, {}, ends, step)
-        if band.least_peak is None:
+        if band.least_max is None:
             yield self._tiles(first if band.firsts else None, last)
             return
         _, final = visible_tiles(emitter, band.certain, size, {}, ends, step)
         with lang.loop(0, 2) as number, emitter.scope():
             is_first, is_low = number.eq(0), lang.Variable(lang.literal(False, DType.BOOL))
             for row, width in rows.vectors(emitter, self.tile.width):
-                lows = self.row_max.read(_ONLY, row, width) <= band.least_peak
+                lows = self.row_max.read(_ONLY, row, width) <= band.least_max
                 is_low.set(is_low.get() | lang.fold(Op.OR, lows))
             with emitter.when(is_first | (is_low.get() & (last < final))):
                 yield self._tiles(

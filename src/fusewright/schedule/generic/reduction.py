@@ -140,14 +140,14 @@ class Reduction:
         def slot(split: Index, width: int) -> Index:
             return ((block // self.splits * self.splits + split) * team.teams + team.number) * width
 
-        boards = []
+        stored = []
         for number, (loop, partial) in enumerate(zip(loops, partials, strict=True)):
             size = row_blocks * self.splits * team.teams * partial.width
-            board = emitter.frame.array(Own(Role.TEMPORARY, f"split{number}", partial.dtype, size))
+            array = emitter.frame.array(Own(Role.TEMPORARY, f"split{number}", partial.dtype, size))
             total = team.combine(loop.op, partial)
             with emitter.when(emitter.below(team.rank, 1)):
-                board.store(emitter.index(slot(split, total.width)), total)
-            boards.append(board)
+                array.store(emitter.index(slot(split, total.width)), total)
+            stored.append(array)
 
         counters = emitter.frame.array(Own(Role.COUNTER, "arrived", DType.U32, row_blocks))
         verdict = lang.shared("is_last", DType.I32, 1)
@@ -157,8 +157,8 @@ class Reduction:
             verdict.store(0, is_last.to(DType.I32))
         readers = 1 if team.interleaved else math.gcd(team.size, emitter.chip.lanes)
         with emitter.when(verdict.load(0).eq(1), emitter.below(team.rank, readers)):
-            for loop, board, partial in zip(loops, boards, partials, strict=True):
-                blank = lang.spread(identity(loop.op, board.dtype), board.dtype, partial.width)
+            for loop, array, partial in zip(loops, stored, partials, strict=True):
+                blank = lang.spread(identity(loop.op, array.dtype), array.dtype, partial.width)
                 running, step = (
                     lang.Variable(blank),
                     emitter.axis("step", -(-self.splits // readers)),
@@ -166,7 +166,7 @@ class Reduction:
                 with emitter.loop(step, unroll=4):
                     other = step.index * readers + team.rank % readers
                     at = slot(other % self.splits, partial.width)
-                    part = emitter.load(board, at, partial.width, cache=lang.Cache.COHERENT)
+                    part = emitter.load(array, at, partial.width, cache=lang.Cache.COHERENT)
                     part = masked(emitter.below(other, self.splits), part, blank)
                     running.set(lang.compute(loop.op, running.get(), part))
                 emitter.known[loop] = lang.lane_reduce(loop.op, running.get(), readers)

@@ -197,7 +197,7 @@ class AttentionKernel:
             stages=1,
             starts=False,
         )
-        steps = self.most_steps if found.band.least_peak is None else self.key_tiles
+        steps = self.most_steps if found.band.least_max is None else self.key_tiles
         self.pipeline = lang.Pipeline(
             tiles_of, steps, stages=config.stages, starts=False, refills=False
         )
@@ -267,8 +267,8 @@ class AttentionKernel:
         pipeline.release(count - 1)
         mma.gemm(pv, weights.get(), pipeline.wait(count)[-1])
         mma.wait()
-        if found.band.least_peak is not None:
-            self._go_past_band(found.band.least_peak, count, state, queries, pv)
+        if found.band.least_max is not None:
+            self._go_past_band(found.band.least_max, count, state, queries, pv)
 
         axes, corner = (found.row, found.column), (self.first_row, Index.of(0))
         results = TileStore(emitter, found.value, found.place, axes, corner, self.point)
@@ -285,7 +285,7 @@ class AttentionKernel:
 
     def _go_past_band(
         self,
-        least_peak: float,
+        least_max: float,
         count: Index,
         state: RowState,
         queries: Sequence[Any],
@@ -297,7 +297,7 @@ class AttentionKernel:
         """
         config, emitter, found = self.config, self.emitter, self.config.attention
         (_, last), (_, final) = self._tiles(found.band), self._tiles(found.band.certain)
-        is_low = lang.fold(Op.OR, state.row_max.get() <= least_peak).to(DType.I32)
+        is_low = lang.fold(Op.OR, state.row_max.get() <= least_max).to(DType.I32)
         is_low = lang.block_reduce(Op.MAX, is_low).eq(1)
         is_needed = all_of(is_low, emitter.below(self.block % config.splits, 1))
         more = masked(is_needed, final - last, lang.literal(0, DType.I32))
