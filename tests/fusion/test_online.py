@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import fusewright as fw
+from fusewright import passes
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder.functions import exp
+from fusewright.ops.norms import rms_norm
 from tests.models.building import parsed
 from tests.support import oracle
 from tests.support.graph_runner import SM_80, Sketch, check, configs, groups
@@ -136,4 +138,31 @@ def test_a_long_row_is_summed_in_the_loop_of_its_maximum(make, target):
     x[0, :20000], x[1], x[2, 7], x[3, -1] = -np.inf, -np.inf, np.inf, np.nan
     graph = s.graph(make(s.fed(x)))
     assert configs(graph, SM_80)[0].online
+    check(graph, s.feeds, target)
+
+
+def only_kinds(graph):
+    return [each.kernel.name.partition("_")[0] for each in passes.plan(graph, SM_80).launches]
+
+
+@pytest.mark.parametrize("tokens", [7, 300])
+def test_norms_of_the_queries_and_keys_do_not_hide_it(tokens):
+    s = Sketch(F16)
+    x = s.unfed(tokens, 256)
+    q, k, v = (b.matmul(x, s.weights(256, 128)) for _ in range(3))
+    q, k = (rms_norm(each, s.weights(128), 1e-6) for each in (q, k))
+    mixed = b.matmul(b.softmax(b.matmul(q, b.transpose(k, (1, 0))), -1), v)
+    assert "attention" in only_kinds(s.graph(b.matmul(mixed, s.weights(128, 256))))
+
+
+def test_nor_do_larger_or_smaller_products_in_the_scores(target):
+    """A gathered one for relative positions, as in DeBERTa, and one for each key."""
+    s = Sketch(F16)
+    q, k, v = (s.input(4, 100, 32) for _ in range(3))
+    distances = s.fed(np.broadcast_to(s.rng.integers(0, 512, (100, 100)), (4, 100, 100)).copy())
+    relative = b.gather_elements(b.matmul(q, s.weights(32, 512)), distances, -1)
+    keys = b.move_axis(k, -1, -2)
+    scores = (b.matmul(q, keys) + relative + b.matmul(s.weights(1, 32), keys)) / 8
+    graph = s.graph(b.matmul(b.softmax(scores, -1), v))
+    assert only_kinds(graph)[-1] == "attention"
     check(graph, s.feeds, target)

@@ -105,7 +105,7 @@ class _Placer:
         self.reasons: dict[g.Node, str] = {}
         self._results: dict[g.Routine, list[g.Opaque]] = {}
         stretches = filter(_may_be_attention, inliner.stretches)
-        self._stretches = {node: each for each in stretches for node in _all_of(each)}
+        self._stretches = {node: each for each in stretches for node in each.whole}
         self._inlined: set[g.Node] = set()  # the sums of attention that no kernel holds yet
         self._waiting: set[g.Node] = set()  # for the sum that may make them attention
 
@@ -161,7 +161,7 @@ class _Placer:
         return len(dots) > 1 or (cuts.repeats(node) and bool(dots))
 
     def _is_attention(self, stretch: Stretch) -> bool:
-        inliner, before, nodes = self.inliner, len(self.reasons), _all_of(stretch)
+        inliner, before, nodes = self.inliner, len(self.reasons), stretch.whole
         self.judge.attentions |= dict.fromkeys(nodes, stretch)
         inliner.keep_plain(nodes - stretch.dots, kept=True)
         own = {inliner.number[each] for each in nodes}
@@ -186,7 +186,7 @@ class _Placer:
         return False
 
     def _give_up(self, stretch: Stretch) -> None:
-        nodes = _all_of(stretch)
+        nodes = stretch.whole
         self.inliner.keep_plain(nodes, kept=False)
         for node in nodes:
             del self._stretches[node], self.judge.attentions[node]
@@ -235,10 +235,6 @@ class _Placer:
     def _is_view(self, node: g.Node) -> bool:
         is_load = isinstance(unwidened(self.inliner.use(node)), e.Element)
         return is_load and not self.inliner.loop_origins(node)
-
-
-def _all_of(stretch: Stretch) -> set[g.Node]:
-    return {*stretch.dots, *stretch.nodes, stretch.pv}
 
 
 def _may_be_attention(stretch: Stretch) -> bool:

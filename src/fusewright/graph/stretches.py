@@ -7,9 +7,11 @@ Only fusion can tell whether it is attention.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
+from fusewright.core.scalar import TRANSCENDENTALS
 from fusewright.graph import nodes as g
 
 Users = Mapping[g.Node, Sequence[g.Node]]
@@ -24,40 +26,48 @@ class Stretch:
     pv: g.Reduce  # the sum that the scores weight
     nodes: frozenset[g.Node]  # all that lie after a dot and before one of those
 
+    @property
+    def whole(self) -> set[g.Node]:
+        return {*self.dots, *self.nodes, self.pv}
+
 
 def find_stretches(
     order: Sequence[g.Node], users: Users, outputs: Container[g.Node]
 ) -> list[Stretch]:
-    """No two share a node. One with row state wins, and then the one that spares more memory."""
+    """No two share a node."""
     number = {node: place for place, node in enumerate(order)}
-    sides: dict[tuple[g.Node, ...], Stretch] = {}
-    for dot in (
-        node
-        for node in order
-        if isinstance(node, g.Reduce) and g.is_dot(node) and node.dtype.is_float
-    ):
+    sides: defaultdict[tuple[g.Node, ...], list[Stretch]] = defaultdict(list)
+    for dot in (n for n in order if isinstance(n, g.Reduce) and g.is_dot(n) and n.dtype.is_float):
         if found := _after(dot, users, outputs, number):
-            side = (
-                found.pv,
-                *(each for each in g.underlying(found.pv.source).operands if each in found.nodes),
-            )
-            # A smaller sum, such as a bias for each row, is worth storing.
-            other = sides.setdefault(side, found)
-            if _scores(found) > _scores(other):
-                sides[side] = found
-            elif _scores(found) == _scores(other):
-                dots, folds = other.dots | found.dots, other.folds | found.folds
-                sides[side] = Stretch(dots, folds, found.pv, other.nodes | found.nodes)
+            factors = g.underlying(found.pv.source).operands
+            sides[found.pv, *(each for each in factors if each in found.nodes)].append(found)
     chosen, taken = [], set[g.Node]()
-    for each in sorted(sides.values(), key=lambda s: (bool(s.folds), _scores(s)), reverse=True):
-        if taken.isdisjoint(own := {*each.dots, *each.nodes, each.pv}):
+    for each in sorted(map(_joined, sides.values()), key=_likelihood, reverse=True):
+        if taken.isdisjoint(each.whole):
             chosen.append(each)
-            taken |= own
+            taken |= each.whole
     return chosen
 
 
-def _scores(stretch: Stretch) -> int:
-    return max(map(_most_elements, stretch.dots))
+def _joined(parts: Sequence[Stretch]) -> Stretch:
+    """A sum that is much smaller than the scores, such as a bias for each row, is worth storing."""
+    sizes = [max(map(_most_elements, each.dots)) for each in parts]
+    rows = [_most_elements(fold.source) for each in parts for fold in each.folds]
+    scores = min([*rows, max(sizes)])
+    kept = [each for each, size in zip(parts, sizes, strict=True) if 2 * size > scores]
+    return Stretch(
+        frozenset(dot for each in kept for dot in each.dots),
+        frozenset(fold for each in kept for fold in each.folds),
+        kept[0].pv,
+        frozenset(node for each in kept for node in each.nodes),
+    )
+
+
+def _likelihood(stretch: Stretch) -> tuple[bool, bool, int]:
+    """The projections around attention make stretches too, which are deeper and plainer."""
+    is_curved = any(isinstance(n, g.Map) and n.op in TRANSCENDENTALS for n in stretch.nodes)
+    depth = max(dot.source.extents[-1].bounds[1] for dot in stretch.dots)
+    return is_curved and bool(stretch.folds), is_curved, -depth
 
 
 def _most_elements(node: g.Node) -> int:
