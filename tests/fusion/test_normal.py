@@ -39,6 +39,7 @@ POWERS = {
     "a reciprocal": (op("mul", A, op("div", 1, B)), Powers({A: 1, B: -1})),
     "a power of minus one": (op("pow", B, -1), Powers({B: -1})),
     "exponents add": (op("div", op("exp", A), op("exp", B)), Powers({}, {A: 1, B: -1})),
+    "an exponential is positive": (op("abs", op("exp", A)), Powers({}, {A: 1})),
     "another base": (op("pow", 2, A), Powers({}, {A: Fraction(math.log(2))})),
     "a sum is a factor": (op("add", A, B), Powers({op("add", A, B): 1})),
 }

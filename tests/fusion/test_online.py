@@ -39,9 +39,9 @@ def hidden(s, x):
     return s.fed(keep)
 
 
-def masked_twice(s, x, v):
+def masked_twice(s, x, v, fill=-math.inf):
     keep = hidden(s, x)
-    return [b.matmul(b.where(keep, b.softmax(b.where(keep, x, -math.inf), -1), 0), v)]
+    return [b.matmul(b.where(keep, b.softmax(b.where(keep, x, fill), -1), 0), v)]
 
 
 def with_its_state(s, x, v):
@@ -70,6 +70,7 @@ LAYERS = {
     ],
     "one more in the total": lambda s, x, v: [b.matmul(exp(x) / (total(exp(x)) + 1), v)],
     "a given log-sum-exp": lambda s, x, v: [b.matmul(exp(x - s.input(*x.shape[:-1], 1)), v)],
+    "masked twice, by a finite fill": lambda s, x, v: masked_twice(s, x, v, -65504),
     "a gate": lambda s, x, v: [b.matmul(b.softmax(x, -1) * s.input(*x.shape[1:]), v)],
     **{
         each.__name__: each

@@ -115,6 +115,8 @@ def powers_of(value: e.Expr, divisible: Test) -> Powers:
                     return both
             case e.Apply(_, Op.EXP, (a,)):
                 return Powers({}, terms_of(a))
+            case e.Apply(_, Op.ABS, (a,)) if not form(a).factors:
+                return form(a)
             case e.Apply(_, Op.POW, (a, b)) if _number(a) > 0:
                 return Powers({}, plus({}, terms_of(b), Fraction(math.log(_number(a)))))
             case e.Apply(_, Op.POW, (a, b)) if _number(b) == -1:

@@ -162,33 +162,30 @@ class _Law:
         whole = powers_of(value, lambda part: self._has_score(part) or self._has_state(part))
         form, zeros = Powers({}, whole.exponent), list[e.Expr]()
         for factor, power in whole.factors.items():
-            inner = Powers({factor: 1})
-            if power == 1 and self._varies(factor) and (choice := _zero_or(factor)):
-                is_zero, part = choice
-                found, more = self._guarded(part)
-                is_weight = any(self._varies(term) and n for term, n in found.exponent.items())
-                is_bare = is_weight and not any(map(self._varies, found.factors))
-                if is_bare and _tests_for_nan(is_zero, part):
-                    top = self._at_top(found)[2]  # one NaN weight makes all of its row NaN
-                    is_zero = e.apply(Op.NE, top, top)
-                elif is_bare and self._is_the_mask(is_zero, score := self._at_top(found)[0]):
-                    maximum = self._made(e.reduce(Op.MAX, self.key, score, 0))
-                    is_zero = e.apply(Op.EQ, maximum, e.const(-math.inf, maximum.dtype))
-                if not self._varies(is_zero) and (is_weight or self._has_state(part)):
-                    inner, zeros = found, [*zeros, *more, is_zero]
-            form = form.times(inner, power)
+            choice = _zero_or(factor) if power == 1 and self._varies(factor) else None
+            inner, tests = (choice and self._through(*choice)) or (Powers({factor: 1}), [])
+            form, zeros = form.times(inner, power), zeros + tests
         return form, zeros
 
-    def _is_the_mask(self, test: e.Expr, score: e.Expr) -> bool:
-        """Whether a score is minus infinity where the test holds, and a dot alone elsewhere."""
-        is_negated = isinstance(test, e.Apply) and test.op is Op.NOT
-        bare = test.children[0] if is_negated else test
-        shut, open_ = (
-            rewrite(score, replaced={bare: e.const(holds != is_negated, DType.BOOL)})
-            for holds in (True, False)
-        )
+    def _through(self, is_zero: e.Expr, weight: e.Expr) -> tuple[Powers, list[e.Expr]] | None:
+        """The same for a weight that is zero under a test, if its factors can leave the test."""
+        form, zeros = self._guarded(weight)
+        is_exponential = any(self._varies(term) and n for term, n in form.exponent.items())
+        if not self._varies(is_zero):
+            return (form, [*zeros, is_zero]) if is_exponential or self._has_state(weight) else None
+        if not is_exponential or any(map(self._varies, form.factors)):
+            return None
+        score, _, top = self._at_top(form)
+        if _tests_for_nan(is_zero, weight):  # one NaN weight makes all of its row NaN
+            return form, [*zeros, e.apply(Op.NE, top, top)]
+        # A mask after the softmax must be the one before it, so that a row with no key is known.
+        shut, open_ = (_given(score, is_zero, holds) for holds in (True, False))
+        if isinstance(shut, e.Const) and math.isfinite(shut.number):
+            return form.times(Powers({e.cast(e.apply(Op.NOT, is_zero), DType.F32): 1})), zeros
         is_sunk = isinstance(shut, e.Const) and shut.number == -math.inf
-        return is_sunk and all(isinstance(term, e.Fold) for term in terms_of(open_))
+        if is_sunk and all(isinstance(term, e.Fold) for term in terms_of(open_)):
+            return form, [*zeros, e.apply(Op.EQ, e.reduce(Op.MAX, self.key, score, 0), shut)]
+        return None
 
     def _cancelled(self, value: e.Expr) -> e.Expr:
         """In a quotient of two such sums, the `exp(c M)` that could overflow each is gone."""
@@ -197,6 +194,12 @@ class _Law:
             if any(term in self._state and not n for term, n in form.exponent.items()):
                 return form.value
         return value
+
+
+def _given(value: e.Expr, test: e.Expr, holds: bool) -> e.Expr:
+    if isinstance(test, e.Apply) and test.op is Op.NOT:
+        return _given(value, test.operands[0], not holds)
+    return rewrite(value, replaced={test: e.const(holds, DType.BOOL)})
 
 
 def _zero_or(value: e.Expr) -> tuple[e.Expr, e.Expr] | None:

@@ -41,6 +41,10 @@ class _Choice(NamedTuple):
     axis: Axis
     matrices: int
 
+    def is_like(self, other: _Choice) -> bool:
+        """Each gather may check the same indices for itself."""
+        return self[1:] == other[1:] and g.are_alike(self.indices, other.indices)
+
 
 @dataclass(frozen=True)
 class _Product:
@@ -50,6 +54,7 @@ class _Product:
     chosen: tuple[Axis, ...]  # the axes of its results that the choice stands for
     rest: tuple[Axis, ...]
     summed: Axis
+    parts: Mapping[Axis, Index]  # each of those axes, as an index over the sum's own
     point: Point
     bytes: int  # of all its matrices
 
@@ -67,7 +72,8 @@ def group_by_index(graph: g.Graph) -> g.Graph:
     layers: defaultdict[_Choice, dict[g.Node, _Product]] = defaultdict(dict)
     for total in sums:
         if product := _product(total, gathering, known):
-            layers[product.choice][total] = product
+            alike = (each for each in layers if each.is_like(product.choice))
+            layers[next(alike, product.choice)][total] = product
     made: dict[g.Node, g.Node] = {}
     sorters = [_Sorter(each, made, known) for each in layers.values() if _pays([*each.values()])]
     by_sum = {total: sorter for sorter in sorters for total in sorter.products}
@@ -124,19 +130,24 @@ def _product(total: g.Reduce, gathering: set[g.Node], known: set[g.Node]) -> _Pr
     gathers = list(_gathers(total.source, gathering))
     if not gathers:
         return None
-    (gather, at), (*results, summed) = gathers[0], total.source.axes
+    gather, at = gathers[0]
     indices, position = _under_views(gather.operands[1], at)
-    point: dict[Axis, Index] = {axis: axis.index for axis in total.source.axes}
-    for atom in position.atoms():
-        # One sum over the choices and the columns is a sum of sums.
-        if (
-            isinstance(atom, Quotient)
-            and atom.dividend is summed.index
-            and summed.size % atom.divisor == 0
-        ):
-            whole, summed = summed, Axis.of("inner", atom.divisor)
-            results.append(Axis.of("outer", whole.size // atom.divisor))
-            point[whole] = results[-1].index * atom.divisor + summed.index
+    # An axis may run over the choices and the rows, or the choices and the columns.
+    runs = {a.dividend: a.divisor for a in position.atoms() if isinstance(a, Quotient)}
+    point, parts = dict[Axis, Index](), dict[Axis, Index]()
+    for whole in total.source.axes:
+        run, point[whole] = runs.get(whole.index), whole.index
+        if run and not whole.extent.terms and whole.size % run == 0:
+            outer, inner = Axis.of(f"{whole}a", whole.size // run), Axis.of(f"{whole}b", run)
+            point[whole] = outer.index * run + inner.index
+            is_summed = whole is total.source.axes[-1]
+            parts |= {
+                outer: outer.index if is_summed else whole.index // run,
+                inner: whole.index % run,
+            }
+        else:
+            parts[whole] = whole.index
+    *results, summed = parts
     position = position.substitute(point)
     inside = (_at(each, gather, at) for each in gather.coordinates if isinstance(each, Index))
     own = {axis for each in inside for axis in each.substitute(point).free}
@@ -150,7 +161,7 @@ def _product(total: g.Reduce, gathering: set[g.Node], known: set[g.Node]) -> _Pr
     count = gather.source.shape[gather.coordinates.index(gather.operands[1])]
     return _Product(
         _Choice(indices, position.substitute(flat), axis, count),
-        *(chosen, rest, summed),
+        *(chosen, rest, summed, parts),
         tuple(each.substitute(flat) for each in point.values()),
         sum(_bytes(each.source, known) for each, _ in gathers),
     )
@@ -231,7 +242,8 @@ class _Sorter:
         slot = _Named(b.reshape(slots, _shape(product.chosen)), product.chosen)
         rows = b.reshape(sums, (sums.shape[0] * sums.shape[1], *sums.shape[2:]))
         results = _read(rows, [slot, *(axis.index for axis in product.rest)])
-        extra = [axis for axis in product.chosen if axis not in total.axes]
+        results = _read(results.tensor, [product.parts[axis] for axis in results.axes])
+        extra = [axis for axis in results.axes if axis not in total.axes]
         whole = results.over([*total.axes, *extra])
         return (b.reduce(Op.ADD, whole, -1) if extra else whole).node
 
@@ -258,7 +270,7 @@ class _Sorter:
         return self._needs_choice(node, depth)
 
     def _needs_choice(self, node: g.Node, depth: int) -> bool:
-        if node in self._sums or node is self._choice.indices:
+        if node in self._sums or g.are_alike(node, self._choice.indices):
             return True
         if (node, depth) not in self._follows:
             operands = node.operands if isinstance(node, g.Map | g.Read) and depth else ()
@@ -285,7 +297,7 @@ class _Sorter:
             for each, extent in zip(node.coordinates, node.source.shape, strict=True):
                 if isinstance(each, Index):
                     at.append(_at(each, node, point))
-                elif (*_under_views(each, point), extent) == (*choice[:2], choice.matrices):
+                elif choice.is_like(_Choice(*_under_views(each, point), choice.axis, extent)):
                     at.append(self._matrix.index)
                 else:
                     at.append(self._move(each, point, depth))
@@ -294,8 +306,9 @@ class _Sorter:
                 return self._move(node.source, plain, depth)
             return _read(b.Proxy(self._made[node.source]), at)
         if node in self._sums:
-            product, at_axis = self.products[node], dict(zip(node.axes, point, strict=True))
-            chosen = [at_axis.get(axis, axis.index) for axis in product.chosen]
+            product = self.products[node]
+            at_axis = {axis: _at(part, node, point) for axis, part in product.parts.items()}
+            chosen = [at_axis[axis] for axis in product.chosen]
             if flatten(chosen, _shape(product.chosen)) is choice.axis.index:
                 sums = self._sums[node]
                 return _read(sums.tensor, [at_axis.get(axis, axis.index) for axis in sums.axes])
