@@ -138,7 +138,7 @@ def test_what_lies_between_a_host_arrays_elements_is_not_written_back(api):
         both[:, 1] += 1
         return status
 
-    driver.first_gpu().calls = driver.first_gpu().calls._replace(upload=then_another_thread_writes)
+    driver.first_gpu().calls.upload = then_another_thread_writes
     axpy()[2, 32](2, ONES, both[:, 0])
     assert (both == 3).all()
 

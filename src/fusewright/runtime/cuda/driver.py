@@ -15,7 +15,8 @@ from fusewright.kernel import ir
 from fusewright.runtime import dlpack
 from fusewright.runtime.cuda import versions
 from fusewright.runtime.cuda.tensor_map import TensorMap
-from fusewright.runtime.gpu.driver import BoundFunction, Calls, Gpu, launch_in_turn, unusable
+from fusewright.runtime.gpu.calls import Calls
+from fusewright.runtime.gpu.driver import BoundFunction, Gpu, launch_in_turn, unusable
 from fusewright.target.chip import Chip
 from fusewright.target.nvidia.chips import GENERATIONS, ptx_of
 from fusewright.target.nvidia.wgmma import uses_wgmma
@@ -69,9 +70,10 @@ class CudaGpu(Gpu):
         self.version = _start(api)
         self._device = self.call(api.cuDeviceGet, ordinal)
         name = self.call(api.cuDeviceGetName, 256, self._device).split(b"\0")[0].decode()
-        super().__init__(
-            api, _calls(api, self.version), dlpack.DeviceId(dlpack.CUDA, ordinal), name
-        )
+        calls = Calls(lambda cuda, _: getattr(api, cuda))
+        calls.elapsed_time = versions.elapsed_time(api, self.version)
+        calls.patch_node = api.cuGraphExecKernelNodeSetParams
+        super().__init__(api, calls, dlpack.DeviceId(dlpack.CUDA, ordinal), name)
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         self.capability = 10 * major + minor
         self._context = self.call(api.cuDevicePrimaryCtxRetain, self._device)
@@ -206,40 +208,3 @@ def _with_geometry(call: BoundFunction, fields: Any) -> Any:
     fields.blockDimX, fields.blockDimY, fields.blockDimZ = kernel.threads, 1, 1
     fields.sharedMemBytes = kernel.shared_bytes
     return fields
-
-
-def _calls(api: Any, version: int) -> Calls:
-    return Calls(
-        allocate=api.cuMemAlloc,
-        free=api.cuMemFree,
-        free_and_total_bytes=api.cuMemGetInfo,
-        allocate_pinned=api.cuMemHostAlloc,
-        free_pinned=api.cuMemFreeHost,
-        map_pinned=api.cuMemHostGetDevicePointer,
-        queue_fill=api.cuMemsetD8Async,
-        upload=api.cuMemcpyHtoD,
-        download=api.cuMemcpyDtoH,
-        queue_upload=api.cuMemcpyHtoDAsync,
-        queue_download=api.cuMemcpyDtoHAsync,
-        queue_copy=api.cuMemcpyDtoDAsync,
-        create_event=api.cuEventCreate,
-        destroy_event=api.cuEventDestroy,
-        record_event=api.cuEventRecord,
-        query_event=api.cuEventQuery,
-        await_event=api.cuEventSynchronize,
-        elapsed_time=versions.elapsed_time(api, version),
-        stream=api.CUstream,
-        await_stream=api.cuStreamSynchronize,
-        follow_event=api.cuStreamWaitEvent,
-        is_capturing=api.cuStreamIsCapturing,
-        load_module=api.cuModuleLoadData,
-        unload_module=api.cuModuleUnload,
-        find_function=api.cuModuleGetFunction,
-        launch=api.cuLaunchKernel,
-        create_graph=api.cuGraphCreate,
-        destroy_graph=api.cuGraphDestroy,
-        instantiate=api.cuGraphInstantiate,
-        destroy_executable=api.cuGraphExecDestroy,
-        patch_node=api.cuGraphExecKernelNodeSetParams,
-        launch_graph=api.cuGraphLaunch,
-    )

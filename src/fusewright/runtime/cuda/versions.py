@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from typing import Any, NamedTuple
 
-from fusewright.runtime.gpu.driver import DriverFunction
+from fusewright.runtime.gpu.calls import DriverFunction
 
 OLDEST = 12020
 

@@ -8,7 +8,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from fusewright.core.dtypes import Array
 from fusewright.core.system import forking
@@ -16,10 +16,9 @@ from fusewright.errors import DeviceError
 from fusewright.kernel import ir
 from fusewright.plan.overlap import is_dependent_launch
 from fusewright.runtime import dlpack
+from fusewright.runtime.gpu.calls import Calls, DriverFunction
 from fusewright.runtime.workspace import address_table
 from fusewright.target.chip import Chip
-
-DriverFunction = Callable[..., tuple[Any, ...]]  # gives a status, which is 0 or an error, first
 
 INHERITED = (
     "this process was forked from one that had used the GPU, and so cannot use it; "
@@ -34,43 +33,6 @@ class NoDeviceError(DeviceError):
 def unusable(vendor: str, cause: str, cure: str, *, is_there: bool = True) -> DeviceError:
     kind = DeviceError if is_there else NoDeviceError
     return kind(f'no {vendor} GPU can be used: {cause}; {cure}, or use the target "cpu"')
-
-
-class Calls(NamedTuple):
-    """The functions that take the same arguments in CUDA and in HIP."""
-
-    allocate: DriverFunction
-    free: DriverFunction
-    free_and_total_bytes: DriverFunction
-    allocate_pinned: DriverFunction
-    free_pinned: DriverFunction
-    map_pinned: DriverFunction
-    queue_fill: DriverFunction
-    upload: DriverFunction
-    download: DriverFunction
-    queue_upload: DriverFunction
-    queue_download: DriverFunction
-    queue_copy: DriverFunction
-    create_event: DriverFunction
-    destroy_event: DriverFunction
-    record_event: DriverFunction
-    query_event: DriverFunction
-    await_event: DriverFunction
-    elapsed_time: DriverFunction
-    stream: Callable[[int], Any]
-    await_stream: DriverFunction
-    follow_event: DriverFunction
-    is_capturing: DriverFunction
-    load_module: DriverFunction
-    unload_module: DriverFunction
-    find_function: DriverFunction
-    launch: DriverFunction
-    create_graph: DriverFunction
-    destroy_graph: DriverFunction
-    instantiate: DriverFunction
-    destroy_executable: DriverFunction
-    patch_node: DriverFunction | None
-    launch_graph: DriverFunction
 
 
 class Described(Protocol):

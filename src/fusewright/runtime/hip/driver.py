@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,7 +14,8 @@ from typing import Any
 from fusewright.errors import DeviceError
 from fusewright.kernel import ir
 from fusewright.runtime import dlpack
-from fusewright.runtime.gpu.driver import BoundFunction, Calls, Gpu, unusable
+from fusewright.runtime.gpu.calls import Calls
+from fusewright.runtime.gpu.driver import BoundFunction, Gpu, unusable
 from fusewright.runtime.hip import library
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chip import Chip
@@ -59,7 +61,9 @@ class HipGpu(Gpu):
         # Modes follow the name, as in "gfx942:sramecc+:xnack-". The code suits them all.
         self._architecture: str = properties.gcnArchName.partition(":")[0]
         name = properties.name or "AMD GPU"
-        super().__init__(api, _calls(api), dlpack.DeviceId(dlpack.ROCM, ordinal), name)
+        # No node is patched: each patch would take memory that is freed only with the graph.
+        calls = Calls(lambda _, hip: operator.attrgetter(hip)(api))
+        super().__init__(api, calls, dlpack.DeviceId(dlpack.ROCM, ordinal), name)
         self.pinned_flags = api.hipHostMallocMapped | api.hipHostMallocCoherent
         self.untimed_flags = api.hipEventDisableTiming
         self._previous = _Previous()
@@ -133,40 +137,3 @@ class HipGpu(Gpu):
         before = (ctypes.c_void_p * 1)(*map(int, after))
         add = self.api.hipGraphAddKernelNode
         return self.call(add, graph, ctypes.addressof(before), len(after), parameters)
-
-
-def _calls(api: Any) -> Calls:
-    return Calls(
-        allocate=api.hipMalloc,
-        free=api.hipFree,
-        free_and_total_bytes=api.hipMemGetInfo,
-        allocate_pinned=api.hipHostMalloc,
-        free_pinned=api.hipHostFree,
-        map_pinned=api.hipHostGetDevicePointer,
-        queue_fill=api.hipMemsetD8Async,
-        upload=api.hipMemcpyHtoD,
-        download=api.hipMemcpyDtoH,
-        queue_upload=api.hipMemcpyHtoDAsync,
-        queue_download=api.hipMemcpyDtoHAsync,
-        queue_copy=api.hipMemcpyDtoDAsync,
-        create_event=api.hipEventCreateWithFlags,
-        destroy_event=api.hipEventDestroy,
-        record_event=api.hipEventRecord,
-        query_event=api.hipEventQuery,
-        await_event=api.hipEventSynchronize,
-        elapsed_time=api.hipEventElapsedTime,
-        stream=api.ihipStream_t.fromObj,
-        await_stream=api.hipStreamSynchronize,
-        follow_event=api.hipStreamWaitEvent,
-        is_capturing=api.hipStreamIsCapturing,
-        load_module=api.hipModuleLoadData,
-        unload_module=api.hipModuleUnload,
-        find_function=api.hipModuleGetFunction,
-        launch=api.hipModuleLaunchKernel,
-        create_graph=api.hipGraphCreate,
-        destroy_graph=api.hipGraphDestroy,
-        instantiate=api.hipGraphInstantiateWithFlags,
-        destroy_executable=api.hipGraphExecDestroy,
-        patch_node=None,  # each patch would take memory that is freed only with the graph
-        launch_graph=api.hipGraphLaunch,
-    )
