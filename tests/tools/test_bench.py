@@ -13,7 +13,7 @@ from fusewright.runtime.targets import find_target
 from fusewright.simulator import simulate
 from fusewright.target.compile import generate
 from fusewright.tools.analysis import probes, roofline
-from fusewright.tools.analysis.benchmark import Samples
+from fusewright.tools.analysis.benchmark import summary
 from fusewright.tools.analysis.kernels import Unit
 
 ON_DEVICES = pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -51,8 +51,8 @@ def test_json_is_all_that_is_printed_and_its_figures_fit_together(fusewright, na
 
 
 def test_percentiles_are_those_of_the_samples():
-    summary = Samples([*range(100, -1, -1)]).summary
-    assert summary == {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100, "mean": 50}
+    found = summary([*range(100, -1, -1)])
+    assert found == {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100, "mean": 50}
 
 
 def test_the_roofline_is_measured_once_unless_asked_or_spoilt(fusewright):

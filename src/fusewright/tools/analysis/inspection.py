@@ -1,39 +1,48 @@
-"""All that `inspect` finds out about a compiled model, and its text after each pass."""
+"""All that is found out about a compiled model's kernels, and its text after each pass."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from enum import StrEnum
+from functools import cached_property
 
 from fusewright.errors import InputError
-from fusewright.kernel.ir import Kernel
 from fusewright.kernel.printer import show
 from fusewright.tools.analysis.compilation import Compilation
-from fusewright.tools.analysis.kernels import KernelFacts, Totals, kernels_of
-from fusewright.tools.analysis.registers import RegisterUse, count_registers
+from fusewright.tools.analysis.kernels import KernelFacts, kernels_of
+from fusewright.tools.analysis.registers import Registers, count_registers
 from fusewright.tools.analysis.roofline import Roofline, measure
 
-_REPEATS = 10
 
+class Inspection:
+    def __init__(self, compilation: Compilation, repeats: int = 0) -> None:
+        """With `repeats`, the kernels are timed."""
+        self.compilation, self.kernels = compilation, kernels_of(compilation, repeats)
+        self.codes = {each.launch.kernel: each.code for each in self.kernels}
+        self.launches = sum(each.count for each in self.kernels)
+        self.traffic = sum(each.launch.traffic * each.count for each in self.kernels)
+        self.flops = sum(each.flops * each.count for each in self.kernels)
+        self.roofline: Roofline | None = None
 
-@dataclass(frozen=True)
-class Inspection(Totals):
-    compilation: Compilation
-    registers: dict[Kernel, RegisterUse]
-    about_registers: str
-    roofline: Roofline | None  # if the kernels were timed, as measured on their device
+    def measure_roofline(self, *, again: bool = False) -> None:
+        device, chip = self.compilation.device, self.compilation.target.chip
+        self.roofline = measure(device, chip, (each.unit for each in self.kernels), again=again)
 
-    @property
-    def launches(self) -> int:
-        return sum(each.count for each in self.kernels)
+    @cached_property
+    def registers(self) -> Registers:
+        return count_registers(self.codes, self.compilation.target.chip)
 
-
-def inspect_kernels(compilation: Compilation, *, is_timed: bool) -> Inspection:
-    chip, kernels = compilation.target.chip, kernels_of(compilation, _REPEATS if is_timed else 0)
-    roofs = measure(compilation.device, chip, (each.unit for each in kernels)) if is_timed else None
-    registers = count_registers({each.launch.kernel: each.code for each in kernels}, chip)
-    return Inspection(kernels, compilation, *registers, roofs)
+    def select(self, wanted: str | None) -> list[KernelFacts]:
+        """All, or by a kernel's number or name, or else by a node that it computes."""
+        if not wanted:
+            return self.kernels
+        found = [each for each in self.kernels if wanted in (str(each.number), each.name)]
+        if found := found or [each for each in self.kernels if wanted in each.launch.origins]:
+            return found
+        raise InputError(
+            f"no kernel has the number or name {wanted!r}, or computes such a node; "
+            "run `inspect` without --kernel to list them"
+        )
 
 
 class Level(StrEnum):
@@ -64,11 +73,10 @@ def kernel_listing(kernel: KernelFacts, level: Level) -> str:
     raise InputError("the graph comes before there are kernels; use --ir fused with --kernel")
 
 
-def listings(
-    compilation: Compilation, kernels: Sequence[KernelFacts], level: Level, *, whole: bool
-) -> Iterator[tuple[str, str]]:
-    """Titles and texts: for each stage if `whole` allows it, or else for each distinct kernel."""
-    if whole and level in (Level.GRAPH, Level.FUSED, Level.PLAN):
+def listings(inspection: Inspection, wanted: str | None, level: Level) -> Iterator[tuple[str, str]]:
+    """Titles and texts: for each stage if the level has that, or else for each distinct kernel."""
+    compilation = inspection.compilation
+    if not wanted and level in (Level.GRAPH, Level.FUSED, Level.PLAN):
         for stage, compiled in enumerate(dict.fromkeys(compilation.plans)):
             graph, fused = compilation.derivation(compiled)
             shown = {Level.GRAPH: graph, Level.FUSED: fused, Level.PLAN: compiled.plan}[level]
@@ -76,19 +84,8 @@ def listings(
         return
     is_shared = level not in (Level.FUSED, Level.PLAN)
     alike: dict[object, list[KernelFacts]] = {}
-    for each in kernels:
+    for each in inspection.select(wanted):
         alike.setdefault(each.launch.kernel if is_shared else each, []).append(each)
     for same in alike.values():
         numbers = ", ".join(str(each.number) for each in same)
         yield f"kernel {numbers}: {same[0].name}", kernel_listing(same[0], level)
-
-
-def select(kernels: Sequence[KernelFacts], wanted: str) -> list[KernelFacts]:
-    """By a kernel's number or name, or else by a node that it computes."""
-    found = [each for each in kernels if wanted in (str(each.number), each.name)]
-    if found := found or [each for each in kernels if wanted in each.launch.origins]:
-        return found
-    raise InputError(
-        f"no kernel has the number or name {wanted!r}, or computes such a node; "
-        "run `inspect` without --kernel to list them"
-    )

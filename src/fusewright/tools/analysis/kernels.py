@@ -71,19 +71,6 @@ def results_of(launch: Launch, group: Group | OpaqueGroup) -> dict[Buffer, Buffe
     return {b: filled[b.name, b.role] for b in launch.arguments if (b.name, b.role) in filled}
 
 
-@dataclass(frozen=True)
-class Totals:
-    kernels: list[KernelFacts]
-
-    @property
-    def traffic(self) -> int:
-        return sum(each.launch.traffic * each.count for each in self.kernels)
-
-    @property
-    def flops(self) -> int:
-        return sum(each.flops * each.count for each in self.kernels)
-
-
 def kernels_of(compilation: Compilation, repeats: int = 0) -> list[KernelFacts]:
     """Each launch of a run, once however often it came. With `repeats` it is timed."""
     times = defaultdict[Launch, list[float]](list)

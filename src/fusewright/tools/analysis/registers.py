@@ -30,10 +30,10 @@ class RegisterUse:
     local_bytes: int  # of a thread's own memory, which is where it spills
 
 
-def count_registers(
-    codes: Mapping[Kernel, Code], chip: Chip
-) -> tuple[dict[Kernel, RegisterUse], str]:
-    """Those that are known, and a sentence on where they come from."""
+Registers = tuple[dict[Kernel, RegisterUse], str]  # those that are known, and a sentence on how
+
+
+def count_registers(codes: Mapping[Kernel, Code], chip: Chip) -> Registers:
     if chip.family is Family.CPU:
         return {}, "Registers are unknown: a CPU's code declares no count."
     if chip.family is Family.AMD:

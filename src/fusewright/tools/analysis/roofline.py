@@ -46,6 +46,12 @@ class Roofline:
         is_known = kernel.is_exact and kernel.seconds > 0
         return self.least_seconds(kernel) / kernel.seconds if is_known else None
 
+    def share_of_run(self, kernels: Sequence[KernelFacts], seconds: float) -> float | None:
+        """The least time of each launch, added up, over that of the whole run."""
+        is_known = kernels and seconds > 0 and all(each.is_exact for each in kernels)
+        least = sum(self.least_seconds(each) * each.count for each in kernels)
+        return least / seconds if is_known else None
+
 
 def measure(device: Device, chip: Chip, units: Iterable[Unit], *, again: bool = False) -> Roofline:
     """Each figure is kept in the cache, for this device and this text of its kernels."""

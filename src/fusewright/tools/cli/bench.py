@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from fusewright.tools.analysis import onnx_runtime, roofline
-from fusewright.tools.analysis.benchmark import benchmark, rival
+from fusewright.tools.analysis import onnx_runtime
+from fusewright.tools.analysis.benchmark import Figures, benchmark, rival
 from fusewright.tools.cli import bench_report, display
 from fusewright.tools.cli.options import Inputs, Model, Precision, Seed, Shapes, TargetName, Tune
 from fusewright.tools.cli.subject import open_subject
@@ -42,15 +42,13 @@ def bench(
         subject = open_subject(model, target, precision, tune=tune).fed(inputs, shapes, seed)
         device, chip, start = subject.open_device(), subject.target.chip, time.perf_counter()
         compilation = subject.compiled(device)
-        compiling = time.perf_counter() - start
+        report: Figures = {"model": str(model), "compile_seconds": time.perf_counter() - start}
         session = onnx_runtime.Session(subject.onnx, peer_of=chip) if against else None
-        ours = benchmark(compilation, repeats)
-        units = (each.unit for each in ours.kernels)
-        roofs = roofline.measure(device, chip, units, again=remeasure)
-        theirs = rival(compilation, session, repeats) if session else None
+        report |= benchmark(compilation, repeats, remeasure=remeasure)
+        if session:
+            report["onnxruntime"] = rival(compilation, session, report)
     if as_json:
-        report = bench_report.as_data(model, compilation, compiling, ours, roofs, theirs)
         print(json.dumps(report, indent=2, allow_nan=False))
     else:
-        bench_report.print_kernels(ours, roofs)
-        bench_report.print_percentiles(ours, theirs)
+        bench_report.print_kernels(report)
+        bench_report.print_percentiles(report)

@@ -39,4 +39,4 @@ def demo(
     with display.timed("Matched the float64 reference"):
         if problem := mismatch(compilation.run(), evaluate(recipe.graphs, feeds)):
             raise KernelError(f"the result differs from the float64 reference in {problem}")
-    bench_report.print_kernels(benchmark(compilation, repeats=30), None)
+    bench_report.print_kernels(benchmark(compilation, repeats=30, has_roofline=False))

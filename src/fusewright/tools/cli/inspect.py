@@ -1,6 +1,5 @@
 """The `inspect` command."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -11,22 +10,16 @@ from onnx import ModelProto
 from fusewright.core.system.writing import replacing
 from fusewright.errors import UnsupportedError
 from fusewright.frontend.onnx.file import load_proto
-from fusewright.runtime.device import Device
 from fusewright.runtime.targets import find_target
 from fusewright.session.saved.container import is_saved
 from fusewright.session.saved.programs import read_recipe
-from fusewright.tools.analysis.inspection import (
-    Inspection,
-    Level,
-    inspect_kernels,
-    listings,
-    select,
-)
-from fusewright.tools.analysis.kernels import kernels_of
+from fusewright.tools.analysis.inspection import Inspection, Level, listings
 from fusewright.tools.analysis.survey import survey
 from fusewright.tools.cli import display, inspect_report, page
 from fusewright.tools.cli.options import Inputs, Model, Precision, Seed, Shapes, TargetName, Tune
 from fusewright.tools.cli.subject import Subject, check_destination, open_subject
+
+_REPEATS = 10  # of a kernel that is timed for the page
 
 
 def inspect(
@@ -55,12 +48,15 @@ def inspect(
     if html:
         check_destination(html, model, inputs)
 
-    def subject() -> Subject:
+    def inspected() -> Inspection:
         opened = open_subject(model, target, precision, tune=tune)
-        return replace(opened, saved=None).fed(inputs, shapes, seed)  # saved kernels keep no IR
+        subject = replace(opened, saved=None).fed(inputs, shapes, seed)  # saved kernels keep no IR
+        return _inspect(subject, is_timed=html is not None)
 
     if ir:
-        _print_ir(subject, ir, kernel)
+        with display.aside(True):
+            whole = inspected()
+        inspect_report.print_listings(list(listings(whole, kernel, ir)), ir)
         return
     if target != "auto":
         find_target(target)
@@ -68,12 +64,11 @@ def inspect(
     inspect_report.print_survey(model, found)
     if not found.has_problems:
         try:
-            inspection = _inspect(subject(), is_timed=html is not None)
+            inspection = inspected()
         except UnsupportedError as error:
             found = replace(found, other_problems=[str(error)])
     if inspection:
-        shown = select(inspection.kernels, kernel) if kernel else inspection.kernels
-        inspect_report.print_kernels(inspection, shown, found)
+        inspect_report.print_kernels(inspection, inspection.select(kernel), found)
     else:
         inspect_report.print_problems(found)
     if html:
@@ -90,26 +85,13 @@ def _proto(path: Path) -> ModelProto:
     return load_proto(path)
 
 
-def _device(subject: Subject, *, is_wanted: bool) -> Device | None:
-    """A chip that is absent has none, even if this machine's GPU could run its code."""
-    if subject.recipe.tune and subject.source:
-        return subject.open_device()
-    if (is_wanted or subject.recipe.tune) and subject.target.is_present:
-        return subject.open_device()
-    return None
-
-
 def _inspect(subject: Subject, *, is_timed: bool) -> Inspection:
-    device = _device(subject, is_wanted=is_timed)
-    return inspect_kernels(subject.compiled(device), is_timed=is_timed and device is not None)
-
-
-def _print_ir(opening: Callable[[], Subject], level: Level, wanted: str | None) -> None:
-    with display.aside(True):
-        subject = opening()
-        compilation = subject.compiled(_device(subject, is_wanted=False))
-    kernels = kernels_of(compilation)
-    chosen = select(kernels, wanted) if wanted else kernels
-    inspect_report.print_listings(
-        list(listings(compilation, chosen, level, whole=not wanted)), level
-    )
+    """A chip that is absent has no device, even if this machine's GPU could run its code."""
+    tunes = subject.recipe.tune
+    has_device = (tunes and subject.source) or ((tunes or is_timed) and subject.target.is_present)
+    compilation = subject.compiled(subject.open_device() if has_device else None)
+    if not (is_timed and has_device):
+        return Inspection(compilation)
+    inspection = Inspection(compilation, _REPEATS)
+    inspection.measure_roofline()
+    return inspection

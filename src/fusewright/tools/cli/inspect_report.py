@@ -8,13 +8,14 @@ from pathlib import Path
 from fusewright.fusion.buffer import Buffer
 from fusewright.tools.analysis.inspection import Inspection, Level
 from fusewright.tools.analysis.kernels import KernelFacts
-from fusewright.tools.analysis.registers import RegisterUse
 from fusewright.tools.analysis.survey import Survey
 from fusewright.tools.cli.display import (
     amount,
     columns,
     counted,
     listing,
+    microseconds,
+    percent,
     printable_lines,
     say,
     table,
@@ -36,11 +37,25 @@ def typed(buffer: Buffer) -> str:
     return f"{buffer.name} {buffer.dtype}{list(buffer.shape)}"
 
 
-def registers_in_words(registers: RegisterUse | None) -> str:
-    if registers is None:
-        return "unknown"
-    local = f" + {registers.local_bytes} B local" if registers.local_bytes else ""
-    return f"{registers.count}{local}"
+def figures(facts: KernelFacts, inspection: Inspection) -> dict[str, tuple[str, float]]:
+    """A launch's columns, in a terminal and on the page: as text, and as what they sort by."""
+    kernel, traffic = facts.launch.kernel, facts.launch.traffic
+    held = inspection.registers[0].get(kernel)
+    local = f" + {held.local_bytes} B local" if held and held.local_bytes else ""
+    found: dict[str, tuple[str, float]] = {
+        "blocks x threads": (f"{kernel.blocks:,} x {kernel.threads}", kernel.blocks),
+        "bytes": (amount(traffic, "B"), traffic),
+        "FLOPs": (amount(facts.flops), facts.flops),
+        "registers": (f"{held.count}{local}", held.count) if held else ("unknown", 0),
+        "shared": (amount(kernel.shared_bytes, "B"), kernel.shared_bytes),
+    }
+    if inspection.compilation.has_stages:
+        found["launches"] = f"{facts.count:,}", facts.count
+    if inspection.roofline:
+        share = inspection.roofline.share(facts)
+        found["time, us"] = microseconds(facts.seconds), facts.seconds
+        found["of roofline"] = percent(share), share or 0
+    return found
 
 
 def print_survey(path: Path, found: Survey) -> None:
@@ -64,14 +79,10 @@ def print_problems(found: Survey) -> None:
 
 def print_kernels(inspection: Inspection, kernels: Sequence[KernelFacts], found: Survey) -> None:
     say("Nothing in it is unsupported." if not inspection.compilation.has_stages else STAGES)
-    rows = [["#", "kernel", "blocks x threads", "bytes", "FLOPs", "registers", "shared"]]
-    for each in kernels:
-        kernel = each.launch.kernel
-        work = amount(each.launch.traffic, "B"), amount(each.flops)
-        held = registers_in_words(inspection.registers.get(kernel))
-        sizes = f"{kernel.blocks:,} x {kernel.threads}", *work, held
-        rows.append([str(each.number), each.name, *sizes, amount(kernel.shared_bytes, "B")])
-    head, *lines = columns(rows, "><>>>>>")
+    figured = {each: figures(each, inspection) for each in kernels}
+    titles = [*next(iter(figured.values()), ())]
+    rows = [[str(k.number), k.name, *(text for text, _ in f.values())] for k, f in figured.items()]
+    head, *lines = columns([["#", "kernel", *titles], *rows], "><" + ">" * len(titles))
     indent, stage = " " * head.index("kernel"), None
     say()
     say(head)
@@ -81,13 +92,12 @@ def print_kernels(inspection: Inspection, kernels: Sequence[KernelFacts], found:
         say(line)
         listing(f"{indent}  nodes:  ", map(found.labelled, each.launch.origins or ["none"]))
         say(f"{indent}  stores: {', '.join(map(typed, each.results))}, because {each.reason}")
-    distinct = len({each.launch.kernel for each in inspection.kernels})
     say()
     say(
-        f"{counted(inspection.launches, 'launch')} of {counted(distinct, 'kernel')}: "
+        f"{counted(inspection.launches, 'launch')} of {counted(len(inspection.codes), 'kernel')}: "
         f"{amount(inspection.traffic, 'B')} and {amount(inspection.flops, 'FLOP')} in all."
     )
-    say(inspection.about_registers)
+    say(inspection.registers[1])
 
 
 def print_listings(found: Sequence[tuple[str, str]], level: Level) -> None:

@@ -14,7 +14,7 @@ from fusewright.tools.cli.display import amount, counted, microseconds
 from fusewright.tools.cli.inspect_report import STAGES, about_model
 from fusewright.tools.cli.page.graph import KINDS, draw_graph, kind_of
 from fusewright.tools.cli.page.kernels import TABS, kernel_table, kernel_templates
-from fusewright.tools.cli.page.markup import Content, Markup, tag
+from fusewright.tools.cli.page.markup import Content, Markup, definitions, tag
 from fusewright.tools.cli.page.plot import roofline_figure
 
 
@@ -86,22 +86,21 @@ def _compiled(found: Survey, inspection: Inspection) -> Iterator[Content]:
     kernels, compilation = inspection.kernels, inspection.compilation
     totals = {
         "Launches": f"{inspection.launches:,}",
-        "Distinct kernels": f"{len({each.launch.kernel for each in kernels}):,}",
+        "Distinct kernels": f"{len(inspection.codes):,}",
         "Read and written": amount(inspection.traffic, "B"),
         "Arithmetic": amount(inspection.flops, "FLOP"),
     }
-    if inspection.roofline and inspection.kernels:
+    if inspection.roofline:
         seconds = sum(each.seconds * each.count for each in inspection.kernels)
         totals["Kernels, each timed alone"] = f"{microseconds(seconds)} µs"
-    tiles = (tag("div", tag("dt", k), tag("dd", v)) for k, v in totals.items())
-    yield tag("dl", tiles, id="totals")
+    yield definitions(totals, id="totals")
     used = {kind_of(each) for each in kernels}
     kinds = (tag("li", tag("i", class_=k), k) for k in (*KINDS, "other") if k in used)
     plot = _card("Roofline", tag("ul", kinds, class_="legend"), roofline_figure(inspection))
     fed = {name: str(list(array.shape)) for name, array in compilation.feeds.items()}
     yield tag("div", plot, _model(found, fed), id="overview")
     yield _explorer(found, inspection)
-    note = tag("p", inspection.about_registers, class_="note")
+    note = tag("p", inspection.registers[1], class_="note")
     yield _card("Kernels", tag("div", kernel_table(inspection, found), class_="wide"), note)
     yield kernel_templates(inspection, found)
 

@@ -8,42 +8,23 @@ from fusewright.kernel.ir import Kernel
 from fusewright.tools.analysis.inspection import Inspection, Level, kernel_listing
 from fusewright.tools.analysis.kernels import KernelFacts
 from fusewright.tools.analysis.survey import Survey
-from fusewright.tools.cli.display import amount, microseconds, percent
-from fusewright.tools.cli.inspect_report import registers_in_words, typed
+from fusewright.tools.cli.inspect_report import figures, typed
 from fusewright.tools.cli.page.graph import kind_of, operators_in
-from fusewright.tools.cli.page.markup import Markup, preformatted, tag
+from fusewright.tools.cli.page.markup import Markup, definitions, preformatted, tag
 
-_SHARED_LEVELS = Level.SCHEDULE, Level.KERNEL, Level.LLVM, Level.ASSEMBLY
-TABS = dict(
-    zip(
-        (Level.FUSED, *_SHARED_LEVELS),
-        ("Loop nest", "Schedule", "Kernel IR", "LLVM IR", "Assembly"),
-        strict=True,
-    )
-)
-
-
-def _figures(kernel: KernelFacts, inspection: Inspection) -> dict[str, tuple[str, float]]:
-    """As text, and as what they sort by."""
-    traffic, registers = kernel.launch.traffic, inspection.registers.get(kernel.launch.kernel)
-    figures: dict[str, tuple[str, float]] = {
-        "Bytes": (amount(traffic, "B"), traffic),
-        "FLOPs": (amount(kernel.flops), kernel.flops),
-        "Registers": (registers_in_words(registers), registers.count if registers else 0),
-    }
-    if inspection.compilation.has_stages:
-        figures["Launches"] = f"{kernel.count:,}", kernel.count
-    if inspection.roofline:
-        share = inspection.roofline.share(kernel)
-        figures["Time, µs"] = microseconds(kernel.seconds), kernel.seconds
-        figures["Of roofline"] = percent(share), share or 0
-    return figures
+TABS = {
+    Level.FUSED: "Loop nest",
+    Level.SCHEDULE: "Schedule",
+    Level.KERNEL: "Kernel IR",
+    Level.LLVM: "LLVM IR",
+    Level.ASSEMBLY: "Assembly",
+}
 
 
 def kernel_table(inspection: Inspection, found: Survey) -> Markup:
-    figures = {each: _figures(each, inspection) for each in inspection.kernels}
-    heads = [_head("#", "number"), *map(_head, ("Kernel", "Operators", "Stored because"))]
-    heads += (_head(title, "number") for title in figures[inspection.kernels[0]])
+    figured = {each: figures(each, inspection) for each in inspection.kernels}
+    heads = [_head("#", "number"), *map(_head, ("kernel", "operators", "stored because"))]
+    heads += (_head(title, "number") for title in figured[inspection.kernels[0]])
     rows = (
         tag(
             "tr",
@@ -51,7 +32,7 @@ def kernel_table(inspection: Inspection, found: Survey) -> Markup:
             tag("td", tag("button", tag("i", class_=kind_of(each)), each.name, class_="name")),
             tag("td", operators_in(each, found)),
             tag("td", each.reason),
-            (tag("td", text, class_="number", data_value=n) for text, n in figures[each].values()),
+            (tag("td", text, class_="number", data_value=n) for text, n in figured[each].values()),
             data_kernel=each.number,
         )
         for each in inspection.kernels
@@ -76,10 +57,7 @@ def kernel_templates(inspection: Inspection, found: Survey) -> Iterator[Markup]:
 
 
 def _about(facts: KernelFacts, inspection: Inspection, found: Survey) -> list[Markup]:
-    kernel = facts.launch.kernel
-    figures = {title: text for title, (text, _) in _figures(facts, inspection).items()}
-    figures["Blocks"], figures["Threads"] = f"{kernel.blocks:,}", str(kernel.threads)
-    figures["Shared"] = amount(kernel.shared_bytes, "B")
+    texts = {title: text for title, (text, _) in figures(facts, inspection).items() if text}
     stored = tag("code", ", ".join(map(typed, facts.results)))
     nodes = (
         tag("li", tag("b", found.operator_of.get(origin, "")), " ", origin)
@@ -87,7 +65,7 @@ def _about(facts: KernelFacts, inspection: Inspection, found: Survey) -> list[Ma
     )
     return [
         tag("h3", tag("i", class_=kind_of(facts)), f"{facts.number} {facts.name}"),
-        tag("dl", (tag("div", tag("dt", k), tag("dd", v)) for k, v in figures.items() if v)),
+        definitions(texts),
         tag("p", "Stores ", stored, f", because {facts.reason}."),
         tag("ul", nodes, class_="chips nodes"),
     ]

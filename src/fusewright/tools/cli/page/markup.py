@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
-from fusewright.tools.cli.display import printable
+from fusewright.tools.cli.display import printable, printable_lines
 
 _VOID = frozenset({"meta", "link", "input"})
 
@@ -40,9 +40,12 @@ def tag(name: str, /, *children: Content, **attributes: str | float | None) -> M
     return Markup(f"<{name}{pairs}>" + ("" if name in _VOID else f"{_escaped(children)}</{name}>"))
 
 
+def definitions(terms: Mapping[str, str], id: str | None = None) -> Markup:
+    return tag("dl", (tag("div", tag("dt", k), tag("dd", v)) for k, v in terms.items()), id=id)
+
+
 def preformatted(text: str) -> Markup:
-    lines = (printable(line.expandtabs()) for line in text.split("\n"))
-    return Markup(html.escape("\n".join(lines), quote=False))
+    return Markup(html.escape(printable_lines(text), quote=False))
 
 
 def shortened(text: str, most: int) -> str:
