@@ -72,11 +72,11 @@ def test_a_kernel_that_stores_nothing_is_found(fusewright, where, monkeypatch):
     schedule = passes.schedule
 
     def idle(*given):
-        plan = schedule(*given)
+        plan, fused = schedule(*given)
         first, second, third = plan.launches
         body = tuple(each for each in second.kernel.body if isinstance(each, ir.GridDependencyWait))
         second = replace(second, kernel=replace(second.kernel, body=body))
-        return replace(plan, launches=(first, second, third))
+        return replace(plan, launches=(first, second, third)), fused
 
     monkeypatch.setattr(passes, "schedule", idle)
     status, printed, _ = fusewright(f"verify layers.onnx {where}")

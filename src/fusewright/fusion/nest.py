@@ -139,14 +139,19 @@ class Nest(Interned):
         return self.rewritten(anonymous)
 
     @cached_property
-    def traffic(self) -> int:
-        """An estimate of the bytes read and written, each counted once."""
+    def reads(self) -> dict[Source, int]:
+        """An estimate of the bytes read of each tensor, each counted once."""
         touched: Counter[Source] = Counter()
         known: dict[Index, int] = {}
         for node in walk(self.value):
             if isinstance(node, Element):
                 touched[node.tensor] += _distinct(node.offset, known)
-        read = sum(min(count, t.size) * t.dtype.bytes for t, count in touched.items())
+        return {t: min(count, t.size) * t.dtype.bytes for t, count in touched.items()}
+
+    @cached_property
+    def traffic(self) -> int:
+        """The bytes read and written."""
+        read = sum(self.reads.values())
         written = zip(self.stores, apart(self.value), strict=True)
         return read + sum(min(self.size, at.room) * value.dtype.bytes for at, value in written)
 

@@ -181,6 +181,16 @@ def _fits_beside(a: Schedule, b: Schedule) -> bool:
     return isinstance(a, Matvec) and isinstance(b, Matvec) and a.threads == b.threads
 
 
+def _traffic(steps: Sequence[_Step]) -> int:
+    """An operand that nests side by side share counts once."""
+    total, seen = 0, dict[Buffer, int]()
+    for step in steps:
+        reads = {_operand(step, slot): size for slot, size in step.nest.reads.items()}
+        total += step.nest.traffic - sum(min(n, seen.get(b, 0)) for b, n in reads.items())
+        seen |= reads
+    return total
+
+
 def _operand(step: _Step, slot: e.Source) -> Buffer:
     assert isinstance(slot, Slot)
     buffer = step.operands[slot.number]
@@ -241,8 +251,9 @@ class _Planner:
         pairs = zip(steps, tensors, strict=True)
         arguments = tuple(self._buffer(step, tensor) for step, own in pairs for tensor in own)
         origins = tuple(dict.fromkeys(name for step in steps for name in step.group.origins))
-        traffic, text = sum(step.nest.traffic for step in steps), "; ".join(p.text for p in pieces)
-        return Launch(kernel, arguments, origins, traffic, text)
+        return Launch(
+            kernel, arguments, origins, _traffic(steps), "; ".join(p.text for p in pieces)
+        )
 
     def _piece(self, step: _Step, overlap: Overlap) -> Piece:
         limits, number = step.group.limits, id(step.config)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -9,10 +10,12 @@ import numpy as np
 
 from fusewright import passes
 from fusewright.core.dtypes import Array
-from fusewright.fusion.buffer import Buffer
+from fusewright.fusion.buffer import Buffer, Role
+from fusewright.fusion.groups import Fused, Group, OpaqueGroup
 from fusewright.graph import reference
+from fusewright.kernel.ir import Access
 from fusewright.passes import Derivation
-from fusewright.plan.launches import Plan
+from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime import host
 from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
 from fusewright.runtime.targets import Target
@@ -63,8 +66,34 @@ class Compilation:
         if compiled.plan not in self._derivations:  # it was saved, by this same build
             graph = self.recipe.narrow(graph_for(self.recipe.graphs, self.feeds))
             again = passes.plan(graph, compiled.chip, None, self._derivations.__setitem__)
-            self._derivations[compiled.plan] = self._derivations.pop(again)
+            graph, fused = self._derivations.pop(again)
+            self._derivations[compiled.plan] = Derivation(graph, _as_launched(fused, compiled.plan))
         return self._derivations[compiled.plan]
+
+
+def label(buffer: Buffer) -> tuple[str, Role]:
+    """What a saved plan's buffer has in common with that of the same plan when made again."""
+    return buffer.name, buffer.role
+
+
+def _as_launched(fused: Fused, saved: Plan) -> Fused:
+    """Which nests are side by side depends on their configs, which tuning may have changed."""
+    writers = defaultdict[tuple[str, Role], list[Group]](list)
+    for group in (each for each in fused.groups if isinstance(each, Group)):
+        for nest in replace(group, beside=()), *group.beside:
+            for buffer in nest.contents:
+                writers[label(buffer)].append(nest)
+    opaque = (each for each in fused.groups if isinstance(each, OpaqueGroup))
+
+    def launched(launch: Launch) -> Group | OpaqueGroup:
+        if not launch.config:
+            return next(opaque)
+        bound = zip(launch.kernel.parameters, launch.arguments, strict=True)
+        written = dict.fromkeys(label(b) for each, b in bound if each.access is Access.WRITE)
+        first, *others = dict.fromkeys(writers[each].pop(0) for each in written if writers[each])
+        return replace(first, beside=tuple(others))
+
+    return replace(fused, groups=tuple(map(launched, saved.launches)))
 
 
 class _Reference(Device):

@@ -18,11 +18,12 @@ from fusewright.fusion.attention import Attention
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.groups import Group, OpaqueGroup
 from fusewright.fusion.splitting import size_of
+from fusewright.graph.nodes import Node
 from fusewright.kernel import ir
 from fusewright.plan.launches import Launch
 from fusewright.runtime.device import CompiledPlan
 from fusewright.target.compile import Code
-from fusewright.tools.analysis.compilation import Compilation
+from fusewright.tools.analysis.compilation import Compilation, label
 
 _DATA = Role.INPUT, Role.STATE, Role.TEMPORARY, Role.OUTPUT
 
@@ -49,14 +50,12 @@ class KernelFacts:
         return self.compiled.code[self.launch.kernel]
 
     @property
-    def reason(self) -> str:
-        if isinstance(self.group, Group):
-            return self.group.reason
-        return "nothing is fused with this kernel"
+    def stores(self) -> list[Stored]:
+        return stores_of(self.launch, self.group)
 
     @property
     def results(self) -> list[Buffer]:
-        return list(results_of(self.launch, self.group))
+        return [each.buffer for each in self.stores]
 
     @property
     def operands(self) -> list[Buffer]:
@@ -65,10 +64,24 @@ class KernelFacts:
         return [b for b in dict.fromkeys(self.launch.arguments) if b in others and b.role in _DATA]
 
 
-def results_of(launch: Launch, group: Group | OpaqueGroup) -> dict[Buffer, Buffer]:
-    """The group's buffer for each that the launch fills. A saved plan has equal ones of its own."""
-    filled = {(buffer.name, buffer.role): buffer for buffer in group.contents}
-    return {b: filled[b.name, b.role] for b in launch.arguments if (b.name, b.role) in filled}
+class Stored(NamedTuple):
+    """One of the buffers that a launch fills."""
+
+    buffer: Buffer
+    node: Node | None  # what it holds afterwards
+    reason: str
+    origins: tuple[str, ...]  # of its own loop nest, and not of those beside that
+
+
+def stores_of(launch: Launch, group: Group | OpaqueGroup) -> list[Stored]:
+    if isinstance(group, Group):
+        parts = ((s, nest) for nest in (group, *group.beside) for s in (nest, *nest.siblings))
+        stores = [Stored(each.buffer, each.holds, each.reason, n.origins) for each, n in parts]
+    else:
+        reason = "nothing is fused with this kernel"
+        stores = [Stored(*each, reason, group.origins) for each in group.contents.items()]
+    own = {label(buffer): buffer for buffer in launch.arguments}
+    return [s._replace(buffer=own[label(s.buffer)]) for s in stores if label(s.buffer) in own]
 
 
 def kernels_of(compilation: Compilation, repeats: int = 0) -> list[KernelFacts]:

@@ -21,7 +21,7 @@ from fusewright.runtime.simulator import SimulatorDevice
 from fusewright.session.executable import SizedPlan
 from fusewright.tools.analysis.compilation import Compilation, at_capacity
 from fusewright.tools.analysis.judging import Outcome, judge
-from fusewright.tools.analysis.kernels import results_of
+from fusewright.tools.analysis.kernels import Stored, stores_of
 from fusewright.tools.tolerance import Comparison, compare
 
 
@@ -32,6 +32,7 @@ class CheckedLaunch:
     launch: Launch
     outcome: Outcome
     comparison: Comparison
+    store: Stored | None  # the one that this is about, if the launch has several
 
 
 class _Stop(Exception):
@@ -82,20 +83,23 @@ class Localiser:
         last_use = {buffer: launch for launch in plan.launches for buffer in launch.arguments}
         holders: dict[Buffer, list[Node]] = {}
         for launch, group in zip(plan.launches, groups, strict=True):
-            nodes = {b: group.contents[own] for b, own in results_of(launch, group).items()}
+            stores = stores_of(launch, group)
             try:
-                results = self._stepper.launch(compiled, launch, nodes, values)
+                results = self._stepper.launch(compiled, launch, [s.buffer for s in stores], values)
             except (KernelError, InputError) as error:  # a fault, or an index out of range
                 self._note(launch, Outcome.WRONG, Comparison(str(error)))
                 raise _Stop from None
-            verdicts = [
-                judge(node, results[b], known, _in_use(b, node, live), self._tolerance)
-                for b, node in nodes.items()
-                if node
-            ]
-            self._note(launch, *max(verdicts, key=_badness, default=(Outcome.UNCHECKED, _NOTHING)))
+            verdicts: dict[Stored | None, tuple[Outcome, Comparison]] = {
+                s: judge(
+                    node, results[s.buffer], known, _in_use(s.buffer, node, live), self._tolerance
+                )
+                for s in stores
+                if (node := s.node)
+            } or {None: (Outcome.UNCHECKED, Comparison(None))}
+            worst = max(verdicts, key=lambda each: _badness(*verdicts[each]))
+            self._note(launch, *verdicts[worst], worst if len(stores) > 1 else None)
             values |= results
-            for buffer, node in nodes.items():
+            for buffer, node, *_ in stores:
                 if node and node not in known:
                     known[node] = results[buffer]
                     holders.setdefault(buffer, []).append(node)
@@ -106,23 +110,22 @@ class Localiser:
                         del known[node]
         return values
 
-    def _note(self, launch: Launch, outcome: Outcome, comparison: Comparison) -> None:
+    def _note(
+        self, launch: Launch, outcome: Outcome, comparison: Comparison, store: Stored | None = None
+    ) -> None:
         number, trip = self._seen.get(launch, (self._launched, 0))
         self._seen[launch], self._launched = (number, trip + 1), self._launched + 1
-        step = CheckedLaunch(number, trip, launch, outcome, comparison)
+        step = CheckedLaunch(number, trip, launch, outcome, comparison, store)
         self.first.setdefault(outcome, step)
         before = self.worst.setdefault(launch, step)
-        if _badness((outcome, comparison)) > _badness((before.outcome, before.comparison)):
+        if _badness(outcome, comparison) > _badness(before.outcome, before.comparison):
             self.worst[launch] = step
         if outcome is Outcome.WRONG and not self._past_wrong:
             raise _Stop
 
 
-_NOTHING = Comparison(None)
-
-
-def _badness(verdict: tuple[Outcome, Comparison]) -> tuple[Outcome, float]:
-    return verdict[0], verdict[1].error or 0.0
+def _badness(outcome: Outcome, comparison: Comparison) -> tuple[Outcome, float]:
+    return outcome, comparison.error or 0.0
 
 
 def _in_use(buffer: Buffer, node: Node, live: LiveSizes) -> Array | None:

@@ -91,7 +91,8 @@ def print_kernels(inspection: Inspection, kernels: Sequence[KernelFacts], found:
             say(f"Stage {stage}, run {counted(each.count, 'time')}:")
         say(line)
         listing(f"{indent}  nodes:  ", map(found.labelled, each.launch.origins or ["none"]))
-        say(f"{indent}  stores: {', '.join(map(typed, each.results))}, because {each.reason}")
+        for store in each.stores:
+            say(f"{indent}  stores: {typed(store.buffer)}, because {store.reason}")
     say()
     say(
         f"{counted(inspection.launches, 'launch')} of {counted(len(inspection.codes), 'kernel')}: "

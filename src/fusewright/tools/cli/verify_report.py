@@ -70,7 +70,7 @@ def print_steps(kernels: Localiser) -> None:
     say(f"Compared each kernel with {REFERENCE}, on the values that it read:")
     rows = []
     for step in kernels.worst.values():
-        detail = _detail(step.comparison) if step.outcome is not Outcome.UNCHECKED else ""
+        detail = _found_in(step) if step.outcome is not Outcome.UNCHECKED else ""
         rows.append([str(step.number), step.launch.kernel.name, _WORDS[step.outcome], detail])
     table(rows, "><<<")
 
@@ -98,6 +98,10 @@ def explain(kernels: Localiser, recipe: Recipe, oracle: str) -> str:
     )
 
 
+def _found_in(step: CheckedLaunch) -> str:
+    return (f"in {step.store.buffer.name}: " if step.store else "") + _detail(step.comparison)
+
+
 def _title(step: CheckedLaunch) -> str:
     return f"kernel {step.number} ({step.launch.kernel.name})"
 
@@ -106,5 +110,6 @@ def _print_step(lead: str, step: CheckedLaunch, recipe: Recipe) -> None:
     kinds = survey(ModelProto.FromString(recipe.model.skeleton))
     again = f", on launch {step.trip + 1} of its loop" if step.trip else ""
     say(f"{lead} {_title(step)}{again}:")
-    say(f"  {_detail(step.comparison)}")
-    listing("  nodes: ", map(kinds.labelled, step.launch.origins or ["none; it only copies"]))
+    say(f"  {_found_in(step)}")
+    origins = (step.store or step.launch).origins
+    listing("  nodes: ", map(kinds.labelled, origins or ["none; it only copies"]))

@@ -31,7 +31,7 @@ def kernel_table(inspection: Inspection, found: Survey) -> Markup:
             tag("td", str(each.number), class_="number", data_value=each.number),
             tag("td", tag("button", tag("i", class_=kind_of(each)), each.name, class_="name")),
             tag("td", operators_in(each, found)),
-            tag("td", each.reason),
+            tag("td", "; ".join(dict.fromkeys(store.reason for store in each.stores))),
             (tag("td", text, class_="number", data_value=n) for text, n in figured[each].values()),
             data_kernel=each.number,
         )
@@ -58,7 +58,10 @@ def kernel_templates(inspection: Inspection, found: Survey) -> Iterator[Markup]:
 
 def _about(facts: KernelFacts, inspection: Inspection, found: Survey) -> list[Markup]:
     texts = {title: text for title, (text, _) in figures(facts, inspection).items() if text}
-    stored = tag("code", ", ".join(map(typed, facts.results)))
+    stored = (
+        tag("p", "Stores ", tag("code", typed(each.buffer)), f", because {each.reason}.")
+        for each in facts.stores
+    )
     nodes = (
         tag("li", tag("b", found.operator_of.get(origin, "")), " ", origin)
         for origin in facts.launch.origins
@@ -66,6 +69,6 @@ def _about(facts: KernelFacts, inspection: Inspection, found: Survey) -> list[Ma
     return [
         tag("h3", tag("i", class_=kind_of(facts)), f"{facts.number} {facts.name}"),
         definitions(texts),
-        tag("p", "Stores ", stored, f", because {facts.reason}."),
+        *stored,
         tag("ul", nodes, class_="chips nodes"),
     ]
