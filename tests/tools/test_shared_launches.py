@@ -31,7 +31,7 @@ def models(fusewright):
 
 
 def test_inspect_gives_each_result_its_own_reason(fusewright):
-    status, printed, _ = fusewright("inspect siblings.onnx --target gfx942 --kernel 0 --html p")
+    status, printed, _ = fusewright("inspect siblings.onnx --target cpu --kernel 0 --html p")
     stores = dict(re.findall(r"stores: (\w+) .*, because (.*)", printed))
     assert status == 0 and stores.pop("h") == "it is an output" and stores
     assert "it is an output" not in stores.values()

@@ -76,15 +76,15 @@ _Body = tuple[list[lang.Variable], _Step, int]  # sums, a step, and its multiply
 def arithmetic(chip: Chip, unit: Unit) -> ArithmeticProbe:
     blocks, threads = chip.processors * _BLOCKS_PER_PROCESSOR, _threads(chip)
     name = f"probe_{str(unit).lower().replace(' ', '_')}"
-    groups = [atom for atom in chip.group_atoms if atom.warp.operands == (unit.dtype,) * 2]
+    wgmmas = [atom for atom in chip.group_atoms if atom.warp.operands == (unit.dtype,) * 2]
     atoms = [atom for atom in chip.atoms if atom.operand is unit.dtype]
     with tracing(name, chip, blocks=blocks, threads=threads) as trace:
         steps = parameter("steps", DType.I32, 1, Access.READ).load(0)
         operands = parameter("operands", unit.dtype, OPERANDS, Access.READ)
         if not unit.is_matrix:
             sums, step, count = _multiply_adds(chip, operands)
-        elif groups:
-            sums, step, count = _group_products(chip, groups[0], operands)
+        elif wgmmas:
+            sums, step, count = _wgmma_products(chip, wgmmas[0], operands)
         else:
             largest = max(atoms, key=lambda atom: atom.m * atom.n * atom.k)
             sums, step, count = _products(chip, largest, operands)
@@ -129,7 +129,7 @@ def _products(chip: Chip, atom: MmaAtom, operands: lang.Array) -> _Body:
     return _distinct_sums(atom.accumulator, width, chains), step, count
 
 
-def _group_products(chip: Chip, atom: WgmmaAtom, operands: lang.Array) -> _Body:
+def _wgmma_products(chip: Chip, atom: WgmmaAtom, operands: lang.Array) -> _Body:
     columns, warp = max(atom.widths), atom.warp
     depth, width = SWIZZLE_ROW // warp.operand.bytes, chip.vector_bytes // warp.operand.bytes
     tile = lang.shared("tile", warp.operand, columns * depth, swizzled=True)
@@ -140,7 +140,7 @@ def _group_products(chip: Chip, atom: WgmmaAtom, operands: lang.Array) -> _Body:
 
     def step(sums: Sequence[lang.Variable]) -> None:
         wgmma(atom, [WgmmaProduct(sums[0], each, each) for each in slices])
-        await_wgmma()  # another group keeps the unit busy meanwhile
+        await_wgmma()  # another warpgroup keeps the unit busy meanwhile
 
     held = warp.m * columns // chip.lanes
     total = lang.Variable(lang.spread(0, warp.accumulator, held))
