@@ -36,7 +36,7 @@ def benchmark(
     found = Inspection(compilation, repeats)
     if has_roofline:
         found.measure_roofline(again=remeasure)
-    figures = {
+    figures: Figures = {
         "target": compilation.target.chip.name,
         "device": compilation.device.name.removeprefix("the "),
         "precision": compilation.recipe.precision,

@@ -50,7 +50,7 @@ class KernelFacts:
         return self.compiled.code[self.launch.kernel]
 
     @property
-    def stores(self) -> list[Stored]:
+    def stores(self) -> list[StoreFacts]:
         return stores_of(self.launch, self.group)
 
     @property
@@ -64,7 +64,7 @@ class KernelFacts:
         return [b for b in dict.fromkeys(self.launch.arguments) if b in others and b.role in _DATA]
 
 
-class Stored(NamedTuple):
+class StoreFacts(NamedTuple):
     """One of the buffers that a launch fills."""
 
     buffer: Buffer
@@ -73,13 +73,13 @@ class Stored(NamedTuple):
     origins: tuple[str, ...]  # of its own loop nest, and not of those beside that
 
 
-def stores_of(launch: Launch, group: Group | OpaqueGroup) -> list[Stored]:
+def stores_of(launch: Launch, group: Group | OpaqueGroup) -> list[StoreFacts]:
     if isinstance(group, Group):
         parts = ((s, nest) for nest in (group, *group.beside) for s in (nest, *nest.siblings))
-        stores = [Stored(each.buffer, each.holds, each.reason, n.origins) for each, n in parts]
+        stores = [StoreFacts(each.buffer, each.holds, each.reason, n.origins) for each, n in parts]
     else:
         reason = "nothing is fused with this kernel"
-        stores = [Stored(*each, reason, group.origins) for each in group.contents.items()]
+        stores = [StoreFacts(*each, reason, group.origins) for each in group.contents.items()]
     own = {label(buffer): buffer for buffer in launch.arguments}
     return [s._replace(buffer=own[label(s.buffer)]) for s in stores if label(s.buffer) in own]
 

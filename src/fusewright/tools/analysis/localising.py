@@ -21,7 +21,7 @@ from fusewright.runtime.simulator import SimulatorDevice
 from fusewright.session.executable import SizedPlan
 from fusewright.tools.analysis.compilation import Compilation, at_capacity
 from fusewright.tools.analysis.judging import Outcome, judge
-from fusewright.tools.analysis.kernels import Stored, stores_of
+from fusewright.tools.analysis.kernels import StoreFacts, stores_of
 from fusewright.tools.tolerance import Comparison, compare
 
 
@@ -32,7 +32,7 @@ class CheckedLaunch:
     launch: Launch
     outcome: Outcome
     comparison: Comparison
-    store: Stored | None  # the one that this is about, if the launch has several
+    store: StoreFacts | None  # the one that this is about, if the launch has several
 
 
 class _Stop(Exception):
@@ -89,7 +89,7 @@ class Localiser:
             except (KernelError, InputError) as error:  # a fault, or an index out of range
                 self._note(launch, Outcome.WRONG, Comparison(str(error)))
                 raise _Stop from None
-            verdicts: dict[Stored | None, tuple[Outcome, Comparison]] = {
+            verdicts: dict[StoreFacts | None, tuple[Outcome, Comparison]] = {
                 s: judge(
                     node, results[s.buffer], known, _in_use(s.buffer, node, live), self._tolerance
                 )
@@ -111,7 +111,11 @@ class Localiser:
         return values
 
     def _note(
-        self, launch: Launch, outcome: Outcome, comparison: Comparison, store: Stored | None = None
+        self,
+        launch: Launch,
+        outcome: Outcome,
+        comparison: Comparison,
+        store: StoreFacts | None = None,
     ) -> None:
         number, trip = self._seen.get(launch, (self._launched, 0))
         self._seen[launch], self._launched = (number, trip + 1), self._launched + 1
