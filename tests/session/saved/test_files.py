@@ -3,6 +3,7 @@
 import json
 import os
 import struct
+import typing
 import zlib
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 import fusewright as fw
+from fusewright.core.index import Atom
 from fusewright.errors import InputError, ModelError, UnsupportedError
 from fusewright.session.saved import compiled, container
 from fusewright.tools.cli.commands import app
@@ -72,13 +74,20 @@ def test_other_files_are_named_for_what_they_are(saved, tmp_path):
         fw.compile(saved)
 
 
-@pytest.mark.parametrize(
-    "name", ["pathlib:PosixPath", "fusewright.session.saved.container:Path", "fusewright.lang:cdiv"]
-)
-def test_a_file_names_only_types_of_the_package(name):
-    data = zlib.compress(json.dumps([[name, {}]]).encode())
-    with pytest.raises(KeyError, match=name):
-        compiled.decode(np.frombuffer(data, np.uint8), [])
+def test_the_table_has_every_type_that_its_records_hold():
+    def named(hint):
+        return {hint}.union(*map(named, typing.get_args(hint)))
+
+    known = set(compiled._TYPES.values())
+    hints = (hint for each in known for hint in typing.get_type_hints(each).values())
+    held = {each for hint in hints for each in named(hint) if isinstance(each, type)}
+    ours = {each for each in held if each.__module__.startswith("fusewright")}
+    assert ours - known == {Atom}  # which is abstract
+
+
+def test_a_file_names_only_types_of_the_table():
+    with pytest.raises(KeyError):
+        compiled.decode_records([["pathlib.PosixPath", {}]], {}, np.asarray)
 
 
 @pytest.mark.parametrize("error", [OSError(28, "No space left on device"), KeyboardInterrupt()])

@@ -1,28 +1,37 @@
 """The compiled part of a file: plans and their machine code, for the build that wrote them.
 
 It is the compiler's plain records as JSON. An object is an entry in a list, after its parts, so
-objects that were one stay one. A file can name only types that this package defines.
+objects that were one stay one. A file can name only the types of a given table.
 """
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-import functools
 import json
-import pkgutil
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, cast
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
-from fusewright.core.dtypes import Array
+from fusewright.core import extents, index
+from fusewright.core.dtypes import Array, DType
 from fusewright.core.interning import Interned
+from fusewright.core.layout import Layout
+from fusewright.core.scalar import Op
 from fusewright.frontend.inputs import InputSpec
-from fusewright.kernel import ir
+from fusewright.fusion.buffer import Buffer, Role
+from fusewright.graph.nodes import Limit, LiveShapes
+from fusewright.kernel import atom, ir
+from fusewright.plan.arena import Arena
+from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.cpu import pool
+from fusewright.runtime.device import CompiledPlan
+from fusewright.session.capacities import Coverage, History
 from fusewright.session.executable import Executable, Snapshot
 from fusewright.session.saved.blocks import Blocks, restored
 from fusewright.target.chip import Chip, Family
@@ -51,13 +60,24 @@ class Compiled:
 
 
 _COLLECTIONS: dict[str, type] = {each.__name__: each for each in (tuple, list, set, frozenset)}
-_PACKAGE = "fusewright."
+
+
+def _table(modules: Iterable[ModuleType], *others: type) -> dict[str, type]:
+    """The dataclasses, named tuples and enumerations that the modules define, and `others`."""
+    types = [
+        each
+        for module in modules
+        for each in vars(module).values()
+        if isinstance(each, type) and each.__module__.startswith(module.__name__)
+        if dataclasses.is_dataclass(each) or issubclass(each, Enum | tuple)
+    ]
+    return {f"{each.__module__}.{each.__qualname__}": each for each in (*types, *others)}
 
 
 class _Encoder:
-    def __init__(self, blocks: Blocks) -> None:
+    def __init__(self, types: Mapping[str, type], array: Callable[[Array], Any]) -> None:
         self.entries: list[list[Any]] = []
-        self._blocks = blocks
+        self._names, self._array = {each: name for name, each in types.items()}, array
         self._places: dict[int, tuple[int, object]] = {}  # holds the object, so its id is its own
 
     def encode(self, value: object) -> Any:
@@ -67,40 +87,38 @@ class _Encoder:
         if value is None or type(value) in (bool, int, float, str):
             return value
         if id(value) not in self._places:
-            self.entries.append(self._entry(_outline(value)))
+            self.entries.append(self._entry(value))
             self._places[id(value)] = len(self.entries) - 1, value
         return [self._places[id(value)][0]]
 
     def _entry(self, value: Any) -> list[Any]:
         kind = type(value)
         if isinstance(value, np.ndarray):
-            return ["array", self._blocks.describe(value)]
+            return ["array", self._array(value)]
         if kind is bytes:
             return ["bytes", value.decode("latin-1")]
         if kind in _COLLECTIONS.values():
             return [kind.__name__, [self.encode(each) for each in value]]
         if isinstance(value, Mapping):
             return ["dict", [[self.encode(key), self.encode(item)] for key, item in value.items()]]
-        if not (name := f"{kind.__module__}:{kind.__qualname__}").startswith(_PACKAGE):
+        if kind not in self._names:
             raise TypeError(f"a {kind.__qualname__} cannot be saved")
         if isinstance(value, Enum):
-            return [name, value.name]
-        return [name, {each: self.encode(getattr(value, each)) for each in _field_names(value)}]
+            return [self._names[kind], value.name]
+        fields = {name: self.encode(getattr(value, name)) for name in _field_names(value)}
+        return [self._names[kind], fields]
 
 
-def encode(compiled: Compiled, blocks: Blocks) -> bytes:
-    encoder = _Encoder(blocks)
-    encoder.encode(compiled)
-    return zlib.compress(json.dumps(encoder.entries, separators=(",", ":")).encode())
-
-
-def decode(data: Array, blocks: Sequence[Array]) -> Compiled:
+def decode_records(
+    entries: Sequence[Sequence[Any]], types: Mapping[str, type], array: Callable[[Any], Array]
+) -> Any:
+    """The object of the last entry."""
     made: list[Any] = []
 
     def part(encoded: Any) -> Any:
         return made[encoded[0]] if type(encoded) is list else encoded
 
-    for name, contents in json.loads(zlib.decompress(data.data)):
+    for name, contents in entries:
         if name in _COLLECTIONS:
             made.append(_COLLECTIONS[name](map(part, contents)))
         elif name == "dict":
@@ -108,20 +126,12 @@ def decode(data: Array, blocks: Sequence[Array]) -> Compiled:
         elif name == "bytes":
             made.append(contents.encode("latin-1"))
         elif name == "array":
-            made.append(restored(contents, blocks))
-        elif issubclass(kind := _type_named(name), Enum):
+            made.append(array(contents))
+        elif issubclass(kind := types[name], Enum):
             made.append(kind[contents])
         else:
             made.append(_record(kind, {key: part(item) for key, item in contents.items()}))
-    return cast(Compiled, made[-1])
-
-
-@functools.cache
-def _type_named(name: str) -> type:
-    kind = pkgutil.resolve_name(name) if name.startswith(_PACKAGE) else None
-    if not (isinstance(kind, type) and kind.__module__.startswith(_PACKAGE)):
-        raise KeyError(name)
-    return kind
+    return made[-1]
 
 
 def _field_names(record: Any) -> Iterable[str]:
@@ -138,23 +148,53 @@ def _record(kind: type, fields: dict[str, Any]) -> Any:
     return record
 
 
+_TYPES = _table(
+    (ir, atom, index, extents),
+    *(Compiled, Snapshot, CompiledPlan, Arena, Chip, Family, Code, InputSpec, DType, Op, Layout),
+    *(Plan, Launch, Buffer, Role, Limit, History, Coverage, LiveShapes),
+)
+
+
 def compiled_part(executable: Executable, inputs: Sequence[InputSpec]) -> Compiled | None:
     """None if there is no machine code to keep."""
     snapshot, target = executable.snapshot(), executable.compiler.target
     if target.simulate or not snapshot.plans:
         return None
+    plans = {key: _outlined(each) for key, each in snapshot.plans.items()}
     threads = pool.pool_object() if target.chip.family is Family.CPU else None
-    return Compiled(target.chip, tuple(inputs), snapshot, threads)
+    return Compiled(target.chip, tuple(inputs), replace(snapshot, plans=plans), threads)
 
 
-def _outline(value: object) -> object:
-    """What a run needs of it. A device asks only which kinds of statement a kernel uses."""
-    if isinstance(value, Code):
-        return replace(value, llvm_ir="")
-    if not isinstance(value, ir.Kernel):
-        return value
+def encode(compiled: Compiled, blocks: Blocks) -> bytes:
+    encoder = _Encoder(_TYPES, blocks.describe)
+    encoder.encode(compiled)
+    return zlib.compress(json.dumps(encoder.entries, separators=(",", ":")).encode())
+
+
+def decode(data: Array, blocks: Sequence[Array]) -> Compiled:
+    entries = json.loads(zlib.decompress(data.data))
+    compiled: Compiled = decode_records(entries, _TYPES, lambda each: restored(each, blocks))
+    return compiled
+
+
+def _outlined(compiled: CompiledPlan) -> CompiledPlan:
+    outlines = {kernel: _outline(kernel) for kernel in compiled.code}
+
+    def outlined(launches: Sequence[Launch]) -> tuple[Launch, ...]:
+        return tuple(replace(each, kernel=outlines[each.kernel]) for each in launches)
+
+    saved, plan = copy.copy(compiled), compiled.plan
+    saved.plan = replace(plan, setup=outlined(plan.setup), launches=outlined(plan.launches))
+    saved.code = {
+        outlines[kernel]: replace(each, llvm_ir="") for kernel, each in compiled.code.items()
+    }
+    return saved
+
+
+def _outline(kernel: ir.Kernel) -> ir.Kernel:
+    """Keeps the first statement of each kind, as a device asks only which kinds a kernel uses."""
     first: dict[type, ir.Statement] = {}
-    for statement in ir.walk(value.body):
+    for statement in ir.walk(kernel.body):
         if not isinstance(statement, ir.If | ir.Loop):
             first.setdefault(type(statement), statement)
-    return replace(value, body=tuple(replace(each, line="") for each in first.values()))
+    return replace(kernel, body=tuple(replace(each, line="") for each in first.values()))
