@@ -106,10 +106,11 @@ def test_two_halves_of_the_keys_merge_by_their_log_sum_exps(target):
     assert sorted(kinds) == ["attention", "attention", "pointwise"]
 
 
-def test_an_mlp_with_constant_weights_stays_two_products():
+@pytest.mark.parametrize(("rows", "make"), [(512, Sketch.weights), (4096, Sketch.unfed)])
+def test_an_mlp_stays_two_products(rows, make):
     s = Sketch(F16)
-    hidden = b.maximum(b.matmul(s.unfed(4096, 96), s.weights(96, 384)), 0)
-    assert len(groups(s.graph(b.matmul(hidden, s.weights(384, 96))))) == 2
+    hidden = b.maximum(b.matmul(s.unfed(rows, 96), make(s, 96, 384)), 0)
+    assert len(groups(s.graph(b.matmul(hidden, make(s, 384, 96))))) == 2
 
 
 @pytest.mark.parametrize(

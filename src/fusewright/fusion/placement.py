@@ -245,9 +245,10 @@ def _may_be_attention(stretch: Stretch) -> bool:
 def _spares_traffic(found: Attention, stretch: Stretch) -> bool:
     """Without row state it is two products, which are as good apart unless the scores are large.
 
-    Constant matrices are better repacked, each for a product of its own.
+    An MLP's are better apart. Its matrices are constant, or far more rows than keys share them.
     """
-    scores = found.batch.size * found.row.size * found.key.size
-    is_repeated = scores > max(dot.size for dot in stretch.dots)
+    batch, rows, keys = found.batch.size, found.row.size, found.key.size
+    is_repeated = batch * rows * keys > max(dot.size for dot in stretch.dots)
     has_weights = any(map(is_constant, (found.values, *(dot.right for _, dot in found.dots))))
-    return found.key.size > found.column.size and not (is_repeated or has_weights)
+    is_mlp = has_weights or (batch == 1 and rows > 2 * keys)
+    return keys > found.column.size and not (is_repeated or is_mlp)

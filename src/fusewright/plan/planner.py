@@ -235,6 +235,10 @@ class _Planner:
         """The largest keeps its config, and the others take their likeliest that suits it."""
         if len(steps) > _MOST_BESIDE or not isinstance(steps[-1].config, Matvec | TiledMatmul):
             return []
+        # Matmuls that each fill the chip twice over gain nothing, and compete for the cache.
+        waves = (s.config.blocks(s.nest) // self.chip.processors for s in (steps[0], steps[-1]))
+        if isinstance(steps[-1].config, TiledMatmul) and min(waves) >= 2:
+            return []
         if _factors(steps[0].group).isdisjoint(_factors(steps[-1].group)):
             return []
         wanted = self.options[max(steps, key=lambda step: step.nest.traffic).nest][0]

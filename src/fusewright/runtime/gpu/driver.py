@@ -301,6 +301,7 @@ class BoundFunction:
         kernel, start = function.kernel, words.ctypes.data
         self.gpu, self.function, self._words = gpu, function, words.data
         self._blocks = (kernel.blocks,) if grid is None else words.data[grid:]
+        self._fixed = function.handle, kernel.threads, function.launch_bytes
         self.may_start_early = function.overlaps and grid is None
         self.places = range(words.size) if places is None else places
         self._table = address_table(start + place * words.itemsize for place in self.places)
@@ -323,9 +324,8 @@ class BoundFunction:
             return
         if self._maps:
             self.refresh()
-        gpu, function = self.gpu, self.function
-        shared, threads = function.launch_bytes, function.kernel.threads
-        arguments = function.handle, blocks, 1, 1, threads, 1, 1, shared, queue, self.pointers, 0
+        gpu, (handle, threads, shared) = self.gpu, self._fixed
+        arguments = handle, blocks, 1, 1, threads, 1, 1, shared, queue, self.pointers, 0
         # The caller's library has nearly always made the context current, and it is slow to.
         if not gpu.checks_context or gpu.calls.launch(*arguments)[0]:
             with gpu:
