@@ -7,8 +7,7 @@ refused, so a handler cannot ignore one by forgetting it.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from fusewright.core.dtypes import Array, DType
@@ -25,19 +24,6 @@ MICROSOFT = "com.microsoft"
 
 
 @dataclass(frozen=True)
-class NodeValue:
-    tensor: Proxy
-
-    @classmethod
-    def of(cls, weight: Weight) -> NodeValue:
-        return cls(weight.tensor())
-
-    def holding(self, tensor: Proxy) -> NodeValue:
-        """Another tensor of the same type in the model."""
-        return replace(self, tensor=tensor)
-
-
-@dataclass(frozen=True)
 class Counted:
     """A result whose size depends on data: the first `count` along `axis` of a padded tensor."""
 
@@ -51,7 +37,7 @@ class Inline:
     """The results are those of a body, whose nodes are expanded next."""
 
     body: Subgraph
-    arguments: Sequence[NodeValue | None]  # its inputs, and then its captures
+    arguments: Sequence[Proxy | None]  # its inputs, and then its captures
 
 
 @dataclass(frozen=True)
@@ -66,7 +52,7 @@ class Repeated:
     step: Handler
     trips: Proxy | None
     carried: Sequence[Proxy]
-    fixed: Sequence[NodeValue | Proxy]
+    fixed: Sequence[Proxy]
     stacked: Sequence[DType | None]  # the type of each, if it is declared
     finish: Handler = lambda call: call.inputs()
     going: Proxy | None = None
@@ -78,7 +64,7 @@ class Repeated:
 
 
 class Call:
-    def __init__(self, node: OnnxNode, values: Mapping[str, NodeValue]) -> None:
+    def __init__(self, node: OnnxNode, values: Mapping[str, Proxy]) -> None:
         self.opset = node.opset
         self._captured = {inner: values[outer] for inner, outer in node.captured.items()}
         self.identity = " ".join((node.origin, *node.outputs))  # no other call shares it
@@ -91,17 +77,11 @@ class Call:
     def has_input(self, place: int) -> bool:
         return place in self._inputs
 
-    def operand(self, place: int) -> NodeValue:
+    def input(self, place: int) -> Proxy:
         if place not in self._inputs:
             raise ModelError(f"input {place} is missing")
         self._unread_inputs.discard(place)
         return self._inputs[place]
-
-    def operands(self) -> list[NodeValue | None]:
-        return [self.operand(at) if self.has_input(at) else None for at in range(self.input_count)]
-
-    def input(self, place: int) -> Proxy:
-        return self.operand(place).tensor
 
     def floats(self, place: int = 0) -> Proxy:
         x = self.input(place)
@@ -111,6 +91,9 @@ class Call:
 
     def optional(self, place: int) -> Proxy | None:
         return self.input(place) if self.has_input(place) else None
+
+    def optionals(self) -> list[Proxy | None]:
+        return [self.optional(place) for place in range(self.input_count)]
 
     def inputs(self) -> list[Proxy]:
         """All the inputs of an operator that takes one or more."""
@@ -178,14 +161,14 @@ class Call:
     def body(self, name: str) -> Subgraph:
         return self._attribute(name, Subgraph, None)
 
-    def captures(self, body: Subgraph) -> list[NodeValue]:
+    def captures(self, body: Subgraph) -> list[Proxy]:
         """The values outside a body that it reads."""
         for name in body.captures:
             if name not in self._captured:
                 raise ModelError(f"its body reads {name!r}, which nothing defines")
         return [self._captured[name] for name in body.captures]
 
-    def inline(self, body: Subgraph, inputs: Sequence[NodeValue | None]) -> Inline:
+    def inline(self, body: Subgraph, inputs: Sequence[Proxy | None]) -> Inline:
         return Inline(body, [*inputs, *self.captures(body)])
 
     def texts(self, name: str) -> list[str]:
@@ -251,15 +234,7 @@ def shaped(x: Proxy, name: str, shape: Sequence[int]) -> Proxy:
     return x
 
 
-class SubByte(Enum):
-    """What an operator does with integers narrower than a byte."""
-
-    REFUSES = auto()
-    READS = auto()
-    MOVES = auto()  # its results have the type of its first input
-
-
-Single = Proxy | NodeValue | Counted
+Single = Proxy | Counted
 Result = Single | Sequence[Single] | Inline | Repeated
 Handler = Callable[[Call], Result]
 H = TypeVar("H", bound=Handler)
@@ -268,21 +243,20 @@ H = TypeVar("H", bound=Handler)
 @dataclass(frozen=True)
 class Operator:
     handler: Handler
-    packed: SubByte
+    takes_coded: bool  # types such as int4, which have no arithmetic
 
     def expand(
-        self, node: OnnxNode, values: Mapping[str, NodeValue]
-    ) -> list[NodeValue | Counted] | Inline | Repeated:
+        self, node: OnnxNode, values: Mapping[str, Proxy]
+    ) -> list[Single] | Inline | Repeated:
         call = Call(node, values)
-        for dtype in (values[name].tensor.dtype for name in node.inputs if name):
-            if dtype.is_coded and self.packed is SubByte.REFUSES:
+        for dtype in (values[name].dtype for name in node.inputs if name):
+            if dtype.is_coded and not self.takes_coded:
                 raise UnsupportedError(f"inputs of {dtype} are not supported; cast them first")
         result = self.handler(call)
         if isinstance(result, Inline | Repeated):
             call.refuse_leftovers(len(node.outputs))
             return result
-        each = result if isinstance(result, Sequence) else [result]
-        results = [NodeValue(one) if isinstance(one, Proxy) else one for one in each]
+        results = list(result) if isinstance(result, Sequence) else [result]
         call.refuse_leftovers(len(results))
         return results
 
@@ -290,11 +264,11 @@ class Operator:
 OPERATORS: dict[tuple[str, str], Operator] = {}
 
 
-def operator(name: str, domain: str = "", packed: SubByte = SubByte.REFUSES) -> Callable[[H], H]:
+def operator(name: str, domain: str = "", coded: bool = False) -> Callable[[H], H]:
     """Registers a handler, which expands one operator to primitives."""
 
     def register(handler: H) -> H:
-        OPERATORS[domain, name] = Operator(handler, packed)
+        OPERATORS[domain, name] = Operator(handler, coded)
         return handler
 
     return register

@@ -11,15 +11,7 @@ from fusewright.core.extents import NeedsSizes, is_dynamic
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.inputs import NeedsValues
 from fusewright.frontend.onnx import limits
-from fusewright.frontend.onnx.call import (
-    Call,
-    Counted,
-    Inline,
-    NodeValue,
-    Operator,
-    Repeated,
-    SubByte,
-)
+from fusewright.frontend.onnx.call import Call, Counted, Inline, Operator, Repeated
 from fusewright.frontend.onnx.dynamic_operators import DYNAMIC_OPERATORS
 from fusewright.frontend.onnx.file import blaming
 from fusewright.frontend.onnx.folding import Folder, value_of
@@ -60,7 +52,7 @@ class Expansion:
     """After `run`, `steps` come next, and then the `pending` nodes, which lie last first."""
 
     def __init__(
-        self, nodes: Sequence[OnnxNode], known: dict[str, NodeValue], serial: int = 0
+        self, nodes: Sequence[OnnxNode], known: dict[str, builder.Proxy], serial: int = 0
     ) -> None:
         self.known, self.pending, self.serial = known, list(reversed(nodes)), serial
         self.steps: list[Trim | Repeat] = []
@@ -80,11 +72,10 @@ class Expansion:
                 return
 
     def _expand(self, node: OnnxNode) -> None:
-        known = self.known
         try:
-            results = self._operator(node).expand(node, known)
+            results = self._operator(node).expand(node, self.known)
         except (ArithmeticError, IndexError, ValueError) as error:
-            given = ", ".join(str(known[name].tensor) for name in node.inputs if name)
+            given = ", ".join(str(self.known[name]) for name in node.inputs if name)
             raise ModelError(f"it cannot be applied to {given}: {error}") from error
         if isinstance(results, Inline):
             self._inline(node, results)
@@ -95,17 +86,17 @@ class Expansion:
                 if name and isinstance(result, Counted):
                     limits.check_result(result.padded.shape)
                     self._trim(node, name, result)
-                elif name and isinstance(result, NodeValue):
-                    limits.check_result(result.tensor.shape)
-                    known[name] = result.holding(self._folder(result.tensor))
+                elif name and isinstance(result, builder.Proxy):
+                    limits.check_result(result.shape)
+                    self._hold(name, result)
 
     def _operator(self, node: OnnxNode) -> Operator:
         if node.handler:
-            return Operator(node.handler, SubByte.READS)
+            return Operator(node.handler, takes_coded=True)
         if (node.domain, node.op_type) not in OPERATORS:
             raise UnsupportedError("this operator is not supported")
         if node.op_type not in DYNAMIC_OPERATORS or node.domain not in NEWEST_OPSETS:
-            given = (self.known[name].tensor.node for name in node.inputs if name)
+            given = (self.known[name].node for name in node.inputs if name)
             if names := set().union(*map(dimensions_of, given)):
                 raise NeedsSizes(names)
         return OPERATORS[node.domain, node.op_type]
@@ -114,7 +105,7 @@ class Expansion:
         """Whether to compile for the inputs' values. If not, a stage computes what is needed."""
         order = in_order(needed.nodes)
         computed = {each for each in varying(order) if each.operands}
-        if computed.isdisjoint(self.known[name].tensor.node for name in node.reads):
+        if computed.isdisjoint(self.known[name].node for name in node.reads):
             return True
         for each in order:
             is_input = isinstance(each, Input)
@@ -131,11 +122,9 @@ class Expansion:
         self.serial += 1
         return partial(lambda suffix, name: name and name + suffix, f"⟨{self.serial}⟩")
 
-    def _hold(self, name: str, value: NodeValue | builder.Proxy | None) -> str:
+    def _hold(self, name: str, value: builder.Proxy | None) -> str:
         if value is not None:
-            self.known[name] = (
-                value if isinstance(value, NodeValue) else NodeValue(self._folder(value))
-            )
+            self.known[name] = self._folder(value)
         return "" if value is None else name
 
     def _then(
@@ -151,7 +140,7 @@ class Expansion:
     def _inline(self, node: OnnxNode, inline: Inline) -> None:
         body, fresh = inline.body, self._names()
         given = dict(zip((*body.inputs, *body.captures), inline.arguments, strict=True))
-        given |= {name: NodeValue.of(weight) for name, weight in body.weights.items()}
+        given |= {name: weight.tensor() for name, weight in body.weights.items()}
         names = {name: self._hold(fresh(name), value) for name, value in given.items()}
 
         def rename(name: str) -> str:
@@ -161,7 +150,7 @@ class Expansion:
             raise ModelError(f"it has {len(node.outputs)} outputs, but its body has fewer")
         for inner, outer in zip(body.outputs, node.outputs, strict=False):
             if outer:
-                self._then(node, [rename(inner)], [outer], lambda call: call.operand(0))
+                self._then(node, [rename(inner)], [outer], lambda call: call.input(0))
         self.pending += (each.renamed(rename) for each in reversed(body.nodes))
 
     def _trim(self, node: OnnxNode, name: str, counted: Counted) -> None:
@@ -180,7 +169,7 @@ class Expansion:
         def numbered(kind: str, count: int) -> tuple[str, ...]:
             return tuple(fresh(f"{kind} {place}") for place in range(count))
 
-        def held(kind: str, values: Sequence[NodeValue | builder.Proxy]) -> tuple[str, ...]:
+        def held(kind: str, values: Sequence[builder.Proxy]) -> tuple[str, ...]:
             return tuple(map(self._hold, numbered(kind, len(values)), values))
 
         fixed, count = held("fixed", loop.fixed), len(loop.carried) + len(loop.stacked)

@@ -10,7 +10,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, defs, help
 
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.onnx.call import OPERATORS, Call, Inline, NodeValue
+from fusewright.frontend.onnx.call import OPERATORS, Call, Inline
 from fusewright.frontend.onnx.nodes import (
     NodeReader,
     Opsets,
@@ -19,6 +19,7 @@ from fusewright.frontend.onnx.nodes import (
     opsets_of,
     origin_of,
 )
+from fusewright.graph.builder import Proxy
 
 _STANDARD_DOMAINS = ("", "ai.onnx.preview")
 _Schema = Any  # the stubs of `defs.OpSchema` leave out all that concerns function bodies
@@ -84,7 +85,7 @@ class _Caller:
         self._attributes = {each.name: each for each in (*defaults, *self._node.attribute)}
 
     def __call__(self, call: Call) -> Inline:
-        given = call.operands()
+        given = call.optionals()
         if isinstance(self._definition, FunctionProto):
             types: tuple[bytes, ...] = ()
         else:
@@ -92,7 +93,7 @@ class _Caller:
         if types not in self._bodies:
             self._bodies[types] = self._read(self._function(types))
         body = self._bodies[types]
-        if any(given[len(body.inputs) :]):
+        if any(each is not None for each in given[len(body.inputs) :]):
             raise ModelError(f"it has {len(given)} inputs, but its function has {len(body.inputs)}")
         return call.inline(body, [*given, *[None] * len(body.inputs)][: len(body.inputs)])
 
@@ -130,11 +131,11 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
     return max((each for each in versions if each <= opset), default=min(versions))
 
 
-def _type_of(value: NodeValue | None) -> TypeProto:
+def _type_of(value: Proxy | None) -> TypeProto:
     if value is None:
         return TypeProto()
-    shape = [None if is_dynamic(extent) else extent for extent in value.tensor.shape]
-    code = helper.np_dtype_to_tensor_dtype(value.tensor.dtype.numpy)
+    shape = [None if is_dynamic(extent) else extent for extent in value.shape]
+    code = helper.np_dtype_to_tensor_dtype(value.dtype.numpy)
     return helper.make_tensor_type_proto(code, shape)
 
 

@@ -17,7 +17,6 @@ from fusewright.core.extents import is_dynamic
 from fusewright.errors import InputError, ModelError, UnsupportedError
 from fusewright.frontend.inputs import InputSpec
 from fusewright.frontend.onnx import file as onnx_file
-from fusewright.frontend.onnx.call import NodeValue
 from fusewright.frontend.onnx.expansion import Expansion
 from fusewright.frontend.onnx.external import ExternalData, files_of
 from fusewright.frontend.onnx.file import blaming
@@ -91,25 +90,23 @@ class OnnxModel:
         which must start as zeros and whose layout is private, and those outputs are dropped.
         """
         self._check_names([*shapes, *values, *in_place])
-        known: dict[str, NodeValue] = {}
+        known: dict[str, builder.Proxy] = {}
         for name, weight in self._weights.items():
             with builder.originating_in(name):
-                known[name] = NodeValue.of(weight)
+                known[name] = weight.tensor()
         inputs = []
         for spec in self.inputs:
             if spec.name in values:
-                known[spec.name] = NodeValue(_specialized(spec, values[spec.name]))
+                known[spec.name] = _specialized(spec, values[spec.name])
             elif spec.name in shapes or not spec.optional:
                 shape = _checked_shape(spec, shapes.get(spec.name))
                 declare = builder.state if spec.name in in_place else builder.placeholder
                 inputs.append(declare(spec.name, spec.dtype, shape))
-                known[spec.name] = NodeValue(inputs[-1])
+                known[spec.name] = inputs[-1]
         outputs, rest = expand(Expansion(self._nodes, known), self._output_types)
         if rest and in_place:
             raise UnsupportedError("a cache cannot be updated in place where sizes depend on data")
-        effects = [
-            _take_update(outputs, name, known[past].tensor) for past, name in in_place.items()
-        ]
+        effects = [_take_update(outputs, name, known[past]) for past, name in in_place.items()]
         return finished(replace(builder.finish(inputs, outputs, effects), rest=rest))
 
     @property

@@ -11,7 +11,6 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import ModelError
 from fusewright.frontend.inputs import InputSpec
-from fusewright.frontend.onnx.call import NodeValue
 from fusewright.frontend.onnx.expansion import Expansion, Repeat, Trim
 from fusewright.frontend.onnx.measures import varying
 from fusewright.frontend.onnx.nodes import OnnxNode
@@ -29,7 +28,7 @@ class Stage:
 
     nodes: Sequence[OnnxNode]
     outputs: Outputs
-    constants: Mapping[str, NodeValue]
+    constants: Mapping[str, builder.Proxy]
     reads: Mapping[str, Dimensions | None]
     serial: int
     inputs: tuple[InputSpec, ...] = ()
@@ -42,12 +41,10 @@ class Stage:
         known, inputs = dict(self.constants), []
         for spec in self.inputs:
             if spec.name in values:
-                tensor = builder.constant(np.array(values[spec.name], order="C"))
+                known[spec.name] = builder.constant(np.array(values[spec.name], order="C"))
             else:
-                inputs.append(
-                    tensor := builder.placeholder(spec.name, spec.dtype, shapes[spec.name])
-                )
-            known[spec.name] = NodeValue(tensor)
+                known[spec.name] = builder.placeholder(spec.name, spec.dtype, shapes[spec.name])
+                inputs.append(known[spec.name])
         outputs, rest = expand(Expansion(self.nodes, known, self.serial), self.outputs)
         return finished(replace(builder.finish(inputs, outputs), rest=rest))
 
@@ -94,10 +91,10 @@ def expand(expansion: Expansion, outputs: Outputs) -> tuple[dict[str, builder.Pr
     return cut.computed | results, rest
 
 
-def _output(name: str, value: NodeValue, declared: DType | None) -> builder.Proxy:
-    if declared not in (None, value.tensor.dtype):
-        raise ModelError(f"output {name!r} is declared as {declared}, but is {value.tensor.dtype}")
-    return value.tensor
+def _output(name: str, value: builder.Proxy, declared: DType | None) -> builder.Proxy:
+    if declared not in (None, value.dtype):
+        raise ModelError(f"output {name!r} is declared as {declared}, but is {value.dtype}")
+    return value
 
 
 class _Cut:
@@ -112,7 +109,7 @@ class _Cut:
 
     def for_host(self, names: Iterable[str]) -> None:
         for name in filter(None, names):
-            tensor = self._known[name].tensor
+            tensor = self._known[name]
             if isinstance(tensor.node, Input):
                 self.passed[name] = tensor.node.name
             elif isinstance(tensor.node, Constant) and not is_dynamic(*tensor.shape):
@@ -127,8 +124,8 @@ class _Cut:
         own = {name for node in nodes for name in node.outputs}
         names = dict.fromkeys(name for node in nodes for name in node.reads if name not in own)
         given = {name: self._known[name] for name in names if name in self._known}
-        changing = varying(in_order(value.tensor.node for value in given.values()))
-        constants = {name: v for name, v in given.items() if v.tensor.node not in changing}
+        changing = varying(in_order(value.node for value in given.values()))
+        constants = {name: v for name, v in given.items() if v.node not in changing}
         self.for_host(name for name in given if name not in constants)
         reads = {name: self._dimensions(name) for name in names if name not in constants}
         return Stage(nodes, outputs, constants, reads, self._serial)
@@ -137,8 +134,8 @@ class _Cut:
         """Extents that are equal here get one name, so that they can vary together."""
         for trim in self.trims:
             if trim.result == name:
-                return trim.count, *_named(self._known[trim.padded].tensor.shape[1:])
-        return _named(self._known[name].tensor.shape) if name in self._known else None
+                return trim.count, *_named(self._known[trim.padded].shape[1:])
+        return _named(self._known[name].shape) if name in self._known else None
 
 
 def _named(shape: Shape) -> Dimensions:

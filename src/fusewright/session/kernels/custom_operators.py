@@ -66,7 +66,7 @@ class _Recipe:
 
 
 def _expand(function: Callable[..., Any], call: Call) -> list[builder.Proxy]:
-    tensors = [call.optional(place) for place in range(call.input_count)]
+    tensors = call.optionals()
     given = [None if t is None else Placeholder(t.shape, t.dtype) for t in tensors]
     inputs, nodes = [p for p in given if p], tuple(t.node for t in tensors if t is not None)
     outputs, launch = _record(function, given, call.attributes())

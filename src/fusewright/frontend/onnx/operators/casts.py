@@ -2,7 +2,7 @@
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
-from fusewright.frontend.onnx.call import Call, SubByte, operator
+from fusewright.frontend.onnx.call import Call, operator
 from fusewright.graph.builder import Proxy
 from fusewright.ops import codes
 from fusewright.ops.quantized import FLOAT8, saturating_cast
@@ -19,17 +19,17 @@ def _cast_to(call: Call, dtype: DType) -> Proxy:
     return saturating_cast(x, dtype) if saturate and dtype in FLOAT8 else x.cast(dtype)
 
 
-@operator("Cast", packed=SubByte.READS)
+@operator("Cast", coded=True)
 def _cast(call: Call) -> Proxy:
     return _cast_to(call, call.dtype("to"))
 
 
-@operator("CastLike", packed=SubByte.READS)
+@operator("CastLike", coded=True)
 def _cast_like(call: Call) -> Proxy:
     return _cast_to(call, call.input(1).dtype)
 
 
-@operator("BitCast", packed=SubByte.READS)
+@operator("BitCast", coded=True)
 def _bit_cast(call: Call) -> Proxy:
     x, dtype = call.input(0), call.dtype("to")
     if dtype.code_bits != x.dtype.code_bits:

@@ -4,7 +4,7 @@ import math
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
-from fusewright.frontend.onnx.call import Call, SubByte, operator
+from fusewright.frontend.onnx.call import Call, operator
 from fusewright.frontend.onnx.measures import as_tensor
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
@@ -31,13 +31,13 @@ def _constant_of_shape(call: Call) -> Proxy:
     return b.broadcast_to(b.reshape(call.weight("value").tensor(), ()), shape)
 
 
-@operator("Shape", packed=SubByte.READS)
+@operator("Shape", coded=True)
 def _shape(call: Call) -> Proxy:
     shape = call.input(0).shape
     return as_tensor(shape[call.integer("start", 0) : call.integer("end", len(shape))])
 
 
-@operator("Size", packed=SubByte.READS)
+@operator("Size", coded=True)
 def _size(call: Call) -> Proxy:
     return b.constant(call.input(0).size, DType.I64)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import same
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.onnx.call import Call, Inline, NodeValue, Repeated, SubByte, operator
+from fusewright.frontend.onnx.call import Call, Inline, Repeated, operator
 from fusewright.frontend.onnx.nodes import Subgraph
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
@@ -38,7 +38,7 @@ def _if(call: Call) -> Inline:
     return call.inline(branches[bool(call.value(0).item())], [])
 
 
-@operator("Loop", packed=SubByte.MOVES)
+@operator("Loop", coded=True)
 def _loop(call: Call) -> Repeated:
     body = call.body("body")
     trips, going = (
@@ -54,8 +54,8 @@ def _loop(call: Call) -> Repeated:
     shape = () if going is None else going.shape
 
     def step(call: Call) -> Inline:
-        counter, *others = call.operands()
-        return Inline(run, [counter, NodeValue(b.full(shape, True, DType.BOOL)), *others])
+        counter, *others = call.inputs()
+        return Inline(run, [counter, b.full(shape, True, DType.BOOL), *others])
 
     stacked = body.output_types[1 + len(carried) :]
     return Repeated(step, trips, carried, call.captures(body), stacked, going=going)
@@ -70,19 +70,19 @@ class _Scan:
     inputs: Sequence[tuple[int, bool]]  # each one's axis, and whether it is read backwards
     outputs: Sequence[tuple[int, bool]]
 
-    def over(self, tensors: Sequence[Proxy], captures: Sequence[NodeValue]) -> Repeated:
+    def over(self, tensors: Sequence[Proxy], captures: Sequence[Proxy]) -> Repeated:
         scanned = [
             _backwards(b.move_axis(x, axis, 0), flipped)
             for x, (axis, flipped) in zip(tensors[self.states :], self.inputs, strict=True)
         ]
         length, stacked = _common_length(scanned), self.body.output_types[self.states :]
-        fixed = [*map(NodeValue, scanned), *captures]
+        fixed = [*scanned, *captures]
         return Repeated(self._step, length, tensors[: self.states], fixed, stacked, self._finish)
 
     def _step(self, call: Call) -> Inline:
-        given, first = call.operands(), 1 + self.states
+        given, first = call.inputs(), 1 + self.states
         end = first + len(self.inputs)
-        rows = [NodeValue(b.gather(call.input(at), call.input(0))) for at in range(first, end)]
+        rows = [b.gather(each, given[0]) for each in given[first:end]]
         return Inline(self.body, [*given[1:first], *rows, *given[end:]])
 
     def _finish(self, call: Call) -> list[Proxy]:
@@ -111,7 +111,7 @@ def _ways(call: Call, axes: str, directions: str, count: int) -> list[tuple[int,
     return [(axis, bool(direction)) for axis, direction in zip(*lists, strict=True)]
 
 
-@operator("Scan", packed=SubByte.MOVES)
+@operator("Scan", coded=True)
 def _scan(call: Call) -> Repeated:
     body, count, is_batched = call.body("body"), call.integer("num_scan_inputs"), call.opset < 9
     if is_batched and call.has_input(0):
@@ -134,7 +134,7 @@ def _scan(call: Call) -> Repeated:
     def one_of_the_batch(call: Call) -> Repeated:
         counter, *given = call.inputs()
         rows = [b.gather(each, counter) for each in given[: len(body.inputs)]]
-        return scan.over(rows, [*map(NodeValue, given[len(body.inputs) :])])
+        return scan.over(rows, given[len(body.inputs) :])
 
-    fixed = [*map(NodeValue, tensors), *call.captures(body)]
+    fixed = [*tensors, *call.captures(body)]
     return Repeated(one_of_the_batch, _common_length(tensors), [], fixed, body.output_types)

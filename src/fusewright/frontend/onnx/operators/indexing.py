@@ -3,22 +3,22 @@
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import same
 from fusewright.errors import ModelError
-from fusewright.frontend.onnx.call import Call, SubByte, operator
+from fusewright.frontend.onnx.call import Call, operator
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 
 
-@operator("Gather", packed=SubByte.MOVES)
+@operator("Gather", coded=True)
 def _gather(call: Call) -> Proxy:
     return b.gather(call.input(0), call.input(1), call.integer("axis", 0))
 
 
-@operator("GatherElements", packed=SubByte.MOVES)
+@operator("GatherElements", coded=True)
 def _gather_elements(call: Call) -> Proxy:
     return b.gather_elements(call.input(0), call.input(1), call.integer("axis", 0))
 
 
-@operator("GatherND", packed=SubByte.MOVES)
+@operator("GatherND", coded=True)
 def _gather_nd(call: Call) -> Proxy:
     return b.gather_nd(call.input(0), call.input(1), call.integer("batch_dims", 0))
 

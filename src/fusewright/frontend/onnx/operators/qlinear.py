@@ -8,7 +8,7 @@ from functools import partial
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
-from fusewright.frontend.onnx.call import MICROSOFT, OPERATORS, Call, NodeValue, operator
+from fusewright.frontend.onnx.call import MICROSOFT, OPERATORS, Call, operator
 from fusewright.frontend.onnx.nodes import OnnxNode
 from fusewright.frontend.onnx.operators.quantization import (
     beside_product,
@@ -114,7 +114,7 @@ def _delegate(call: Call, op_type: str, inputs: Sequence[Proxy | None], opset: i
     own = ("channels_last", "opset")
     attributes = {name: each for name, each in call.attributes().items() if name not in own}
     node = OnnxNode("", "", op_type, names, ("y",), attributes, opset)
-    values = {name: NodeValue(x) for name, x in zip(names, inputs, strict=True) if x is not None}
+    values = {name: x for name, x in zip(names, inputs, strict=True) if x is not None}
     result = OPERATORS["", op_type].handler(inner := Call(node, values))
     inner.refuse_leftovers(1)
     assert isinstance(result, Proxy)

@@ -4,7 +4,7 @@ import math
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError
-from fusewright.frontend.onnx.call import MICROSOFT, Call, SubByte, operator
+from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
 from fusewright.frontend.onnx.folding import is_zero
 from fusewright.graph import builder
 from fusewright.graph.builder import (
@@ -64,8 +64,8 @@ def _check_codes(dtype: DType, zero: Proxy | None, most_bits: int) -> None:
         raise ModelError(f"the zero point is {zero.dtype}, but the quantized values are {dtype}")
 
 
-@operator("DequantizeLinear", packed=SubByte.READS)
-@operator("DequantizeLinear", MICROSOFT, packed=SubByte.READS)
+@operator("DequantizeLinear", coded=True)
+@operator("DequantizeLinear", MICROSOFT, coded=True)
 def _dequantize_linear(call: Call) -> Proxy:
     codes, zero = call.input(0), call.optional(2)
     _check_codes(codes.dtype, zero, most_bits=64)
@@ -73,8 +73,8 @@ def _dequantize_linear(call: Call) -> Proxy:
     return dequantize(decoded(codes), scale, _spread_zero_point(call, zero, codes))
 
 
-@operator("QuantizeLinear", packed=SubByte.READS)
-@operator("QuantizeLinear", MICROSOFT, packed=SubByte.READS)
+@operator("QuantizeLinear", coded=True)
+@operator("QuantizeLinear", MICROSOFT, coded=True)
 def _quantize_linear(call: Call) -> Proxy:
     x, zero, saturate = call.input(0), call.optional(2), call.flag("saturate", True)
     dtype = call.dtype("output_dtype", DType.U8 if zero is None else zero.dtype)
@@ -175,7 +175,7 @@ def _matmul_n_bits(call: Call) -> Proxy:
     return y if bias is None else y + reshape(bias, (rows,))
 
 
-@operator("GatherBlockQuantized", MICROSOFT, packed=SubByte.READS)
+@operator("GatherBlockQuantized", MICROSOFT, coded=True)
 def _gather_block_quantized(call: Call) -> Proxy:
     codes, chosen, scales = call.input(0), call.input(1), call.input(2)
     bits, zero_points = call.integer("bits", 4), call.optional(3)

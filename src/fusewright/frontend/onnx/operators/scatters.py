@@ -7,7 +7,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.extents import same
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
-from fusewright.frontend.onnx.call import Call, SubByte, operator
+from fusewright.frontend.onnx.call import Call, operator
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.ops.scans import cumulative, cumulative_log_sum_exp
@@ -55,7 +55,7 @@ def _scatter_nd(call: Call) -> Proxy:
     )
 
 
-@operator("TensorScatter", packed=SubByte.MOVES)
+@operator("TensorScatter", coded=True)
 def _tensor_scatter(call: Call) -> Proxy:
     past, values, starts = call.input(0), call.input(1), call.optional(2)
     axis = b.resolve_axis(call.integer("axis", -2), past.rank)

@@ -5,7 +5,7 @@ import math
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import same
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.onnx.call import Call, SubByte, operator
+from fusewright.frontend.onnx.call import Call, operator
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 
@@ -16,7 +16,7 @@ def _required(values: list[int] | None, name: str) -> list[int]:
     return values
 
 
-@operator("Identity", packed=SubByte.MOVES)
+@operator("Identity", coded=True)
 def _identity(call: Call) -> Proxy:
     return call.input(0)
 
@@ -31,7 +31,7 @@ def _dropout(call: Call) -> list[Proxy]:
     return [x, b.full(x.shape, 1, DType.BOOL if call.opset >= 10 else x.dtype)]
 
 
-@operator("Reshape", packed=SubByte.MOVES)
+@operator("Reshape", coded=True)
 def _reshape(call: Call) -> Proxy:
     x, shape = call.input(0), call.integers(1)
     if not call.flag("allowzero"):
@@ -41,48 +41,48 @@ def _reshape(call: Call) -> Proxy:
     return b.reshape(x, shape)
 
 
-@operator("Flatten", packed=SubByte.MOVES)
+@operator("Flatten", coded=True)
 def _flatten(call: Call) -> Proxy:
     x, axis = call.input(0), call.integer("axis", 1)
     cut = axis if axis == x.rank else b.resolve_axis(axis, x.rank)
     return b.reshape(x, (math.prod(x.shape[:cut]), math.prod(x.shape[cut:])))
 
 
-@operator("Squeeze", packed=SubByte.MOVES)
+@operator("Squeeze", coded=True)
 def _squeeze(call: Call) -> Proxy:
     x, axes = call.input(0), call.listed("axes", 1, since=13)
     units = (axis for axis, extent in enumerate(x.shape) if 1 <= extent <= 1)
     return b.squeeze(x, *(axes or units))
 
 
-@operator("Unsqueeze", packed=SubByte.MOVES)
+@operator("Unsqueeze", coded=True)
 def _unsqueeze(call: Call) -> Proxy:
     return b.unsqueeze(call.input(0), *_required(call.listed("axes", 1, since=13), "axes"))
 
 
-@operator("Transpose", packed=SubByte.MOVES)
+@operator("Transpose", coded=True)
 def _transpose(call: Call) -> Proxy:
     x = call.input(0)
     return b.transpose(x, call.ints("perm") if call.has("perm") else range(x.rank)[::-1])
 
 
-@operator("Expand", packed=SubByte.MOVES)
+@operator("Expand", coded=True)
 def _expand(call: Call) -> Proxy:
     x = call.input(0)
     return b.broadcast_to(x, b.common_shape(x.shape, tuple(call.integers(1))))
 
 
-@operator("Tile", packed=SubByte.MOVES)
+@operator("Tile", coded=True)
 def _tile(call: Call) -> Proxy:
     return b.tile(call.input(0), call.integers(1))
 
 
-@operator("Concat", packed=SubByte.MOVES)
+@operator("Concat", coded=True)
 def _concat(call: Call) -> Proxy:
     return b.concat(call.inputs(), call.integer("axis"))
 
 
-@operator("Slice", packed=SubByte.MOVES)
+@operator("Slice", coded=True)
 def _slice(call: Call) -> Proxy:
     x = call.input(0)
     starts = _required(call.listed("starts", 1, since=10), "starts")
@@ -97,7 +97,7 @@ def _slice(call: Call) -> Proxy:
     return x
 
 
-@operator("Split", packed=SubByte.MOVES)
+@operator("Split", coded=True)
 def _split(call: Call) -> list[Proxy]:
     x, count = call.input(0), call.output_count
     axis = b.resolve_axis(call.integer("axis", 0), x.rank)
@@ -113,7 +113,7 @@ def _split(call: Call) -> list[Proxy]:
     return b.split(x, axis, sizes)
 
 
-@operator("Pad", packed=SubByte.MOVES)
+@operator("Pad", coded=True)
 def _pad(call: Call) -> Proxy:
     x, mode = call.input(0), call.text("mode", "constant")
     pads = _required(call.listed("pads", 1, since=11), "pads")
