@@ -14,9 +14,9 @@ from onnx import GraphProto, ModelProto, ValueInfoProto
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.inputs import InputSpec
-from fusewright.frontend.onnx.external import LFS_POINTER
+from fusewright.frontend.onnx.external import LFS_POINTER, ExternalData
 from fusewright.frontend.onnx.limits import check_limits, too_deep
-from fusewright.frontend.onnx.tensors import Weight, WeightReader, element_type
+from fusewright.frontend.onnx.tensors import Weight, element_type, read_weight
 
 _MOST_BYTES = 1 << 31
 _NEVER_READ = {"doc_string", "metadata_props", "denotation", "producer_name", "producer_version"}
@@ -90,7 +90,7 @@ def _fields_with_text(descriptor: Any) -> list[str]:
     return [field.name for field in fields if field.name not in _NEVER_READ]
 
 
-def read_weights(graph: GraphProto, reader: WeightReader) -> dict[str, Weight]:
+def read_weights(graph: GraphProto, external: ExternalData) -> dict[str, Weight]:
     if graph.sparse_initializer:
         name = graph.sparse_initializer[0].values.name
         raise UnsupportedError(f"the sparse initializer {name!r} is not supported")
@@ -99,7 +99,7 @@ def read_weights(graph: GraphProto, reader: WeightReader) -> dict[str, Weight]:
         with blaming(f"initializer {proto.name!r}"):
             if proto.name in weights:
                 raise ModelError("it is defined twice")
-            weights[proto.name] = reader.read(proto)
+            weights[proto.name] = read_weight(proto, external)
     return weights
 
 

@@ -54,9 +54,9 @@ class OnnxModel:
         skeleton = Skeleton(proto, ExternalData(path, stored))
         self.files = [each.absolute() for each in files_of(path, proto)] if path else []
         self.skeleton, self.stored = skeleton.data, skeleton.stored
-        proto, reader = ModelProto.FromString(self.skeleton), skeleton.reader()
+        proto, external = ModelProto.FromString(self.skeleton), ExternalData(None, self.stored)
         graph = proto.graph
-        self._weights = onnx_file.read_weights(graph, reader)
+        self._weights = onnx_file.read_weights(graph, external)
         self.inputs = tuple(
             onnx_file.read_input(each, each.name in self._weights) for each in graph.input
         )
@@ -68,11 +68,9 @@ class OnnxModel:
             with blaming(f"output {output.name!r}"):
                 self._output_types[output.name] = onnx_file.declared_type(output)
         self.output_names: tuple[str, ...] = tuple(self._output_types)
-        nodes, opsets = (
-            NodeReader(reader, Functions(proto.functions)),
-            opsets_of(proto.opset_import),
-        )
-        unsorted = [nodes.node(each, opsets) for each in graph.node]
+        reader = NodeReader(external, Functions(proto.functions))
+        opsets = opsets_of(proto.opset_import)
+        unsorted = [reader.node(each, opsets) for each in graph.node]
         self._nodes = sort_nodes(unsorted, {*names, *self._weights}, self.output_names)
 
     def graph(

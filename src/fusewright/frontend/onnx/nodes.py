@@ -11,8 +11,9 @@ from onnx import AttributeProto, GraphProto, NodeProto, OperatorSetIdProto
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.frontend.onnx.external import ExternalData
 from fusewright.frontend.onnx.file import blaming, declared_type, read_weights
-from fusewright.frontend.onnx.tensors import Weight, WeightReader
+from fusewright.frontend.onnx.tensors import Weight, read_weight
 
 Opsets = Mapping[str, int]
 
@@ -77,10 +78,10 @@ class NodeReader:
 
     def __init__(
         self,
-        weights: WeightReader,
+        external: ExternalData,
         function_of: Callable[[NodeProto, Opsets, NodeReader], Callable[[Any], Any] | None],
     ) -> None:
-        self._weights, self._function_of = weights, function_of
+        self._external, self._function_of = external, function_of
 
     def node(self, proto: NodeProto, opsets: Opsets) -> OnnxNode:
         origin, domain = origin_of(proto), domain_name(proto.domain)
@@ -116,7 +117,7 @@ class NodeReader:
         return Subgraph(tuple(inputs), tuple(outputs), ordered, weights, captures)
 
     def _subgraph(self, graph: GraphProto, opsets: Opsets) -> Subgraph:
-        weights = read_weights(graph, self._weights)
+        weights = read_weights(graph, self._external)
         inputs = [each.name for each in graph.input if each.name not in weights]
         body = self.body(inputs, [each.name for each in graph.output], graph.node, opsets, weights)
         return replace(body, output_types=tuple(map(declared_type, graph.output)))
@@ -136,7 +137,7 @@ class NodeReader:
             case AttributeProto.STRINGS:
                 return tuple(each.decode(errors="replace") for each in proto.strings)
             case AttributeProto.TENSOR:
-                return self._weights.read(proto.t)
+                return read_weight(proto.t, self._external)
             case AttributeProto.GRAPH:
                 return self._subgraph(proto.g, opsets)
         kind = AttributeProto.AttributeType.Name(proto.type).lower()

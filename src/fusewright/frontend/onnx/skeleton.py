@@ -12,7 +12,7 @@ from fusewright.core.dtypes import Array
 from fusewright.frontend.onnx.external import ExternalData, external_tensors
 from fusewright.frontend.onnx.file import blaming
 from fusewright.frontend.onnx.nodes import origin_of
-from fusewright.frontend.onnx.tensors import WeightReader, external_span
+from fusewright.frontend.onnx.tensors import external_span, read_weight
 
 _MOST_INLINE = 64  # elements
 
@@ -22,7 +22,7 @@ class Skeleton:
 
     def __init__(self, model: ModelProto, external: ExternalData) -> None:
         self.stored: dict[str, Array] = {}
-        self._reader = WeightReader(external)
+        self._external = external
         bare = ModelProto(
             ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
         )
@@ -43,9 +43,6 @@ class Skeleton:
             self._strip_attributes(function.attribute_proto, f"function {function.name!r}")
         self.data: bytes = bare.SerializeToString()
 
-    def reader(self) -> WeightReader:
-        return WeightReader(ExternalData(None, self.stored))
-
     def _strip(self, nodes: Iterable[NodeProto]) -> None:
         for node in nodes:
             self._strip_attributes(node.attribute, f"node {origin_of(node)!r} ({node.op_type})")
@@ -62,7 +59,7 @@ class Skeleton:
         if tensor.data_location != TensorProto.EXTERNAL and math.prod(tensor.dims) <= _MOST_INLINE:
             return tensor
         with blaming(subject):
-            array = self._reader.read(tensor).array
+            array = read_weight(tensor, self._external).array
         location = str(len(self.stored))
         self.stored[location] = array.reshape(-1).view(np.uint8)
         moved = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)

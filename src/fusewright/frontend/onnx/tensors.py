@@ -81,29 +81,22 @@ def external_span(proto: TensorProto) -> FileSpan:
     return span_of(proto, math.prod(shape) * dtype.bytes)
 
 
-@dataclass(frozen=True)
-class WeightReader:
-    external: ExternalData
-
-    def read(self, proto: TensorProto) -> Weight:
-        array = self._elements(proto, *_storage(proto))
-        return Weight(array, tuple(proto.dims), element_type(proto.data_type))
-
-    def _elements(self, proto: TensorProto, dtype: DType, shape: Shape) -> Array:
-        size = math.prod(shape) * dtype.bytes
-        if proto.data_location == TensorProto.EXTERNAL:
-            data = self.external[span_of(proto, size)]
-        elif proto.HasField("raw_data"):
-            data = np.frombuffer(proto.raw_data, np.uint8)
-        elif (declared := element_type(proto.data_type)).is_coded:
-            data = _listed_codes(proto, declared.code_bits)
-        else:
-            try:
-                data = numpy_helper.to_array(proto).reshape(-1).view(np.uint8)
-            except ValueError as error:
-                raise ModelError(f"its values do not fill the shape {list(shape)}") from error
-        if data.size != size:
-            raise ModelError(f"it has {data.size} bytes, but its type and shape need {size}")
-        array: Array = np.require(data.view(dtype.numpy).reshape(shape), requirements="A")
-        array.flags.writeable = False
-        return array
+def read_weight(proto: TensorProto, external: ExternalData) -> Weight:
+    (dtype, shape), declared = _storage(proto), element_type(proto.data_type)
+    size = math.prod(shape) * dtype.bytes
+    if proto.data_location == TensorProto.EXTERNAL:
+        data = external[span_of(proto, size)]
+    elif proto.HasField("raw_data"):
+        data = np.frombuffer(proto.raw_data, np.uint8)
+    elif declared.is_coded:
+        data = _listed_codes(proto, declared.code_bits)
+    else:
+        try:
+            data = numpy_helper.to_array(proto).reshape(-1).view(np.uint8)
+        except ValueError as error:
+            raise ModelError(f"its values do not fill the shape {list(shape)}") from error
+    if data.size != size:
+        raise ModelError(f"it has {data.size} bytes, but its type and shape need {size}")
+    array: Array = np.require(data.view(dtype.numpy).reshape(shape), requirements="A")
+    array.flags.writeable = False
+    return Weight(array, tuple(proto.dims), declared)
