@@ -7,9 +7,9 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from onnx import AttributeProto, GraphProto, ModelProto, TensorProto
+from onnx import ModelProto, TensorProto
 
 from fusewright.core.dtypes import Array
 from fusewright.core.system import reading
@@ -24,6 +24,19 @@ class FileSpan(NamedTuple):
     end: int
 
 
+def messages_in(root: Any) -> Iterator[Any]:
+    """A protobuf message and all within it. Listing a tensor's fields would copy its data."""
+    pending = [root]
+    while pending:
+        yield (message := pending.pop())
+        if isinstance(message, TensorProto):
+            pending += message.external_data
+            continue
+        for field, value in message.ListFields():
+            if field.type == field.TYPE_MESSAGE and field.name != "metadata_props":
+                pending += [value] if hasattr(value, "DESCRIPTOR") else value
+
+
 def span_of(tensor: TensorProto, size: int) -> FileSpan:
     entries = _entries(tensor)
     offset, length = entries.get("offset", "0"), entries.get("length", str(size))
@@ -34,23 +47,8 @@ def span_of(tensor: TensorProto, size: int) -> FileSpan:
 
 def external_tensors(model: ModelProto) -> Iterator[TensorProto]:
     """At any depth of subgraphs and functions, whether they are supported or not."""
-    graphs: list[GraphProto] = [model.graph]
-    graphs += (g for each in model.training_info for g in (each.initialization, each.algorithm))
-    attributes: list[AttributeProto] = []
-    for function in model.functions:
-        attributes += function.attribute_proto
-        attributes += (each for node in function.node for each in node.attribute)
-    while graphs or attributes:
-        if graphs:
-            graph = graphs.pop()
-            dense, sparse = [*graph.initializer], [*graph.sparse_initializer]
-            attributes += (each for node in graph.node for each in node.attribute)
-        else:
-            held = attributes.pop()
-            dense, sparse = [held.t, *held.tensors], [held.sparse_tensor, *held.sparse_tensors]
-            graphs += [held.g] if held.HasField("g") else held.graphs
-        dense += (part for each in sparse for part in (each.values, each.indices))
-        yield from (each for each in dense if each.data_location == TensorProto.EXTERNAL)
+    tensors = (each for each in messages_in(model) if isinstance(each, TensorProto))
+    return (each for each in tensors if each.data_location == TensorProto.EXTERNAL)
 
 
 def files_of(path: Path, model: ModelProto) -> list[Path]:

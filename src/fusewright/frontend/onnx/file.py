@@ -14,12 +14,12 @@ from onnx import GraphProto, ModelProto, ValueInfoProto
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.inputs import InputSpec
-from fusewright.frontend.onnx.external import LFS_POINTER, ExternalData
+from fusewright.frontend.onnx.external import LFS_POINTER, ExternalData, messages_in
 from fusewright.frontend.onnx.limits import check_limits, too_deep
 from fusewright.frontend.onnx.tensors import Weight, element_type, read_weight
 
 _MOST_BYTES = 1 << 31
-_NEVER_READ = {"doc_string", "metadata_props", "denotation", "producer_name", "producer_version"}
+_NEVER_READ = {"doc_string", "denotation", "producer_name", "producer_version"}
 
 
 @contextmanager
@@ -66,28 +66,21 @@ def load_proto(path: Path) -> ModelProto:
 def check_proto(proto: ModelProto) -> None:
     """Refuses what could not be read safely, or in good time."""
     check_limits(proto)
-    pending: list[Any] = [proto]
-    while pending:
-        message = pending.pop()
-        for name in _fields_with_text(message.DESCRIPTOR):
+    for message in messages_in(proto):
+        for name in _text_fields(message.DESCRIPTOR):
             value = getattr(message, name)
-            if hasattr(value, "DESCRIPTOR"):
-                pending += [value] if message.HasField(name) else []
-                continue
             for each in [value] if isinstance(value, str | bytes) else value:
                 if isinstance(each, bytes):  # protobuf gives these for a string that is not UTF-8
                     raise ModelError(
                         f"the {name} {each[:80]!r} in the model is not UTF-8; "
                         "the file is damaged, so download or export it again"
                     )
-                if not isinstance(each, str):
-                    pending.append(each)
 
 
 @functools.cache
-def _fields_with_text(descriptor: Any) -> list[str]:
-    fields = (f for f in descriptor.fields if f.type in (f.TYPE_STRING, f.TYPE_MESSAGE))
-    return [field.name for field in fields if field.name not in _NEVER_READ]
+def _text_fields(descriptor: Any) -> list[str]:
+    names = (field.name for field in descriptor.fields if field.type == field.TYPE_STRING)
+    return [name for name in names if name not in _NEVER_READ]
 
 
 def read_weights(graph: GraphProto, external: ExternalData) -> dict[str, Weight]:

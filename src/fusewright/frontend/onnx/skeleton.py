@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
+from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TensorProto
 
 from fusewright.core.dtypes import Array
-from fusewright.frontend.onnx.external import ExternalData, external_tensors
+from fusewright.frontend.onnx.external import ExternalData, external_tensors, messages_in
 from fusewright.frontend.onnx.file import blaming
 from fusewright.frontend.onnx.nodes import origin_of
 from fusewright.frontend.onnx.tensors import external_span, read_weight
@@ -37,23 +37,19 @@ class Skeleton:
         external.load(spans)
         for each in model.graph.initializer:
             bare.graph.initializer.append(self._outside(each, f"initializer {each.name!r}"))
-        self._strip(bare.graph.node)
-        for function in bare.functions:
-            self._strip(function.node)
-            self._strip_attributes(function.attribute_proto, f"function {function.name!r}")
+        for each in messages_in(bare):
+            if isinstance(each, NodeProto):
+                self._strip(each.attribute, f"node {origin_of(each)!r} ({each.op_type})")
+            elif isinstance(each, FunctionProto):
+                self._strip(each.attribute_proto, f"function {each.name!r}")
         self.data: bytes = bare.SerializeToString()
 
-    def _strip(self, nodes: Iterable[NodeProto]) -> None:
-        for node in nodes:
-            self._strip_attributes(node.attribute, f"node {origin_of(node)!r} ({node.op_type})")
-
-    def _strip_attributes(self, attributes: Iterable[AttributeProto], subject: str) -> None:
+    def _strip(self, attributes: Iterable[AttributeProto], subject: str) -> None:
         for attribute in attributes:
             held = [attribute.t] if attribute.HasField("t") else attribute.g.initializer
             for each in held:
                 if (moved := self._outside(each, subject)) is not each:
                     each.CopyFrom(moved)
-            self._strip(attribute.g.node)
 
     def _outside(self, tensor: TensorProto, subject: str) -> TensorProto:
         if tensor.data_location != TensorProto.EXTERNAL and math.prod(tensor.dims) <= _MOST_INLINE:
