@@ -62,9 +62,17 @@ class Node:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def operands(self) -> tuple[Node, ...]:
-        return ()
+        """The nodes that its fields hold, in order."""
+        values = _own_fields(self).values()
+        held = (each for v in values for each in (v if isinstance(v, tuple) else (v,)))
+        return tuple(each for each in held if isinstance(each, Node))
+
+
+def _own_fields(node: Node) -> dict[str, Any]:
+    """Those that not every node has."""
+    return {name: getattr(node, name) for name in node.__match_args__[len(Node.__match_args__) :]}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,10 +105,6 @@ class Read(Node):
     source: Node
     coordinates: tuple[Index | Node, ...]
 
-    @property
-    def operands(self) -> tuple[Node, ...]:
-        return (self.source, *(each for each in self.coordinates if isinstance(each, Node)))
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Map(Node):
@@ -108,10 +112,6 @@ class Map(Node):
 
     op: Op
     arguments: tuple[Node, ...]
-
-    @property
-    def operands(self) -> tuple[Node, ...]:
-        return self.arguments
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -129,10 +129,6 @@ class Reduce(Node):
     op: Op
     source: Node
 
-    @property
-    def operands(self) -> tuple[Node, ...]:
-        return (self.source,)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TopK(Node):
@@ -143,10 +139,6 @@ class TopK(Node):
 
     source: Node
     largest: bool
-
-    @property
-    def operands(self) -> tuple[Node, ...]:
-        return (self.source,)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -161,20 +153,12 @@ class Update(Node):
     axis: int
     places: Node
 
-    @property
-    def operands(self) -> tuple[Node, ...]:
-        return self.target, self.values, self.places
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Check(Node):
     """An effect: the run fails if `source`, one bool, says that a divisor is zero."""
 
     source: Node
-
-    @property
-    def operands(self) -> tuple[Node, ...]:
-        return (self.source,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,47 +179,19 @@ class Opaque(Node):
     arguments: tuple[Node, ...]
     place: int
 
-    @property
-    def operands(self) -> tuple[Node, ...]:
-        return self.arguments
-
 
 def with_operands(node: Node, operands: Sequence[Node]) -> Node:
     """The same operation on other operands, or the node itself if they are its own."""
     if tuple(operands) == node.operands:
         return node
-    match node:
-        case Map() | Opaque():
-            return replace(node, arguments=tuple(operands))
-        case Read():
-            others = iter(operands[1:])
-            at = tuple(
-                next(others) if isinstance(each, Node) else each for each in node.coordinates
-            )
-            return replace(node, source=operands[0], coordinates=at)
-        case Reduce() | TopK() | Check():
-            return replace(node, source=operands[0])
-        case Update():
-            return replace(node, target=operands[0], values=operands[1], places=operands[2])
-    raise TypeError(node)
+    fresh = iter(operands)
 
+    def swapped(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(swapped, value))
+        return next(fresh) if isinstance(value, Node) else value
 
-def are_alike(a: Node, b: Node) -> bool:
-    """Whether two nodes are the same operations on the same nodes. It suits shallow ones."""
-    if a is b or (a.dtype, a.extents) != (b.dtype, b.extents):
-        return a is b
-    match a, b:
-        case Constant(), Constant():
-            alike = a.value.tobytes() == b.value.tobytes()
-        case Iota(), Iota():
-            alike = a.index is b.index
-        case Read(), Read():
-            alike = a.coordinates == b.coordinates
-        case (Map(op=one), Map(op=other)) | (Reduce(op=one), Reduce(op=other)):
-            alike = one is other
-        case _:
-            alike = False
-    return alike and all(map(are_alike, a.operands, b.operands))
+    return replace(node, **{name: swapped(value) for name, value in _own_fields(node).items()})
 
 
 def in_order(roots: Iterable[Node], without: Container[Node] = ()) -> list[Node]:
