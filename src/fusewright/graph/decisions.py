@@ -23,7 +23,7 @@ def widen_decisions(graph: g.Graph) -> g.Graph:
 
     def widened(node: g.Node) -> g.Node:
         if node not in wide:
-            wide[node] = _cast(same[node], DType.F32) if _is_narrow(node) else same[node]
+            wide[node] = g.converted(same[node], DType.F32) if _is_narrow(node) else same[node]
         return wide[node]
 
     for node in order:
@@ -31,12 +31,11 @@ def widen_decisions(graph: g.Graph) -> g.Graph:
             wide[node] = replace(
                 g.with_operands(node, [*map(widened, node.operands)]), dtype=DType.F32
             )
-            same[node] = _cast(wide[node], node.dtype)
+            same[node] = g.converted(wide[node], node.dtype)
         elif isinstance(node, g.TopK) and node.source in decisive:
             same[node] = replace(node, source=wide[node.source])
         else:
-            operands = [same[each] for each in node.operands]
-            same[node] = node if operands == [*node.operands] else g.with_operands(node, operands)
+            same[node] = g.with_operands(node, [same[each] for each in node.operands])
     return graph.rebuilt(same)
 
 
@@ -64,7 +63,3 @@ def _decisive(order: list[g.Node], outputs: set[g.Node]) -> set[g.Node]:
 
 def _is_narrow(node: g.Node) -> bool:
     return node.dtype in (DType.F16, DType.BF16)
-
-
-def _cast(node: g.Node, dtype: DType) -> g.Node:
-    return g.Map(dtype, node.extents, node.origin, Op.CAST, (node,), limits=node.limits)

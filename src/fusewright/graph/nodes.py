@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fusewright.core.dtypes import Array, DType
-from fusewright.core.extents import extent_of
+from fusewright.core.extents import dimensions_in, extent_of
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
 
@@ -194,6 +194,17 @@ def with_operands(node: Node, operands: Sequence[Node]) -> Node:
     return replace(node, **{name: swapped(value) for name, value in _own_fields(node).items()})
 
 
+def converted(node: Node, dtype: DType) -> Node:
+    return Map(dtype, node.extents, node.origin, Op.CAST, (node,), limits=node.limits)
+
+
+def dimensions_of(node: Node) -> set[str]:
+    """Those that a node's own shape or indices use."""
+    others = (node.index,) if isinstance(node, Iota) else getattr(node, "coordinates", ())
+    indices = (each for each in (*node.extents, *others) if isinstance(each, Index))
+    return set().union(*map(dimensions_in, indices))
+
+
 def in_order(roots: Iterable[Node], without: Container[Node] = ()) -> list[Node]:
     """The roots and all that they need, operands first. It does not look into `without`."""
     order: list[Node] = []
@@ -259,6 +270,13 @@ class Graph:
         """The graph with each root replaced."""
         outputs = {name: made[node] for name, node in self.outputs.items()}
         return replace(self, outputs=outputs, effects=tuple(made[node] for node in self.effects))
+
+    def rewritten(self, rule: Callable[[Node], Node]) -> Graph:
+        """Each node gives way to what `rule` makes of it, once its operands have."""
+        made: dict[Node, Node] = {}
+        for node in in_order(self.roots):
+            made[node] = rule(with_operands(node, [made[each] for each in node.operands]))
+        return self.rebuilt(made)
 
     def __str__(self) -> str:
         nodes = in_order([*self.inputs, *self.roots])

@@ -30,7 +30,7 @@ def expose_overflows(graph: g.Graph) -> g.Graph:
     attention = _in_attention(order, users, outputs) if tests else set()
     # A NaN between a softmax and its product is a row that a mask hides, not an overflow.
     guards = {test for test in tests & attention if _compares_with_itself(test)}
-    if not (tested := _leading_to(tests - guards)):
+    if not (tested := _leading_to(tests - guards, order)):
         return graph
     wide: set[g.Node] = set()  # these may hold more than their type can
     made: dict[g.Node, g.Node] = {}
@@ -99,21 +99,17 @@ def _in_attention(order: Sequence[g.Node], users: Users, outputs: set[g.Node]) -
     return found
 
 
-def _leading_to(tests: set[g.Node]) -> set[g.Node]:
+def _leading_to(tests: set[g.Node], order: Sequence[g.Node]) -> set[g.Node]:
     """The nodes whose operands could pass an overflow on to a test."""
-    found: set[g.Node] = set()
-    pending = list(tests)
-    while pending:
-        if (node := pending.pop()) in found:
-            continue
-        found.add(node)
+    found = set(tests)
+    for node in filter(found.__contains__, reversed(order)):
         match node:
             case g.Reduce(op=Op.ADD, source=g.Map(op=Op.MUL) as terms):
                 # A limit on dequantised weights would keep their scales inside the sum.
                 if any(map(_is_dequantised, terms.arguments)):
-                    pending += (each for each in terms.arguments if not _is_dequantised(each))
+                    found.update(each for each in terms.arguments if not _is_dequantised(each))
                     continue
-        pending += (each for each in node.operands if each.dtype.is_float)
+        found.update(each for each in node.operands if each.dtype.is_float)
     return found
 
 

@@ -12,7 +12,7 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph import builder as b
 from fusewright.graph.builder.tensor import positions
-from fusewright.graph.nodes import Node, in_order, with_operands
+from fusewright.graph.nodes import Node
 from fusewright.llm.checkpoint.decoder import Pass
 
 
@@ -64,15 +64,13 @@ class ExportedDecoder:
         shapes = dict.fromkeys(self._presents, self._cache_shape(capacity))
         shapes |= {name: value.shape for name, value in given.items()}
         graph = self._model.graph(shapes, in_place=self._presents)
-        made: dict[Node, Node] = {n: given[n.name].node for n in graph.inputs if n.name in given}
-        for node in in_order(graph.roots):
-            if node not in made:
-                made[node] = with_operands(node, [made[each] for each in node.operands])
-        logits = b.Proxy(made[graph.outputs[self._logits]])
+        fed: dict[Node, Node] = {n: given[n.name].node for n in graph.inputs if n.name in given}
+        graph = graph.rewritten(lambda node: fed.get(node, node))
+        logits = b.Proxy(graph.outputs[self._logits])
         return Pass(
             b.reshape(b.slice_axis(logits, -2, -1), [-1]).widened(),
             [b.Proxy(node) for node in graph.inputs if node.mutable],
-            [b.Proxy(made[node]) for node in graph.effects],
+            list(map(b.Proxy, graph.effects)),
         )
 
     def _cache_shape(self, capacity: int) -> tuple[int, ...]:

@@ -1,25 +1,24 @@
 """Values that are known while the graph is built, as index arithmetic where they are regular."""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
-from fusewright.core.extents import dimensions_in
-from fusewright.core.index import Index
 from fusewright.errors import InputError, ModelError
 from fusewright.graph import builder as b
 from fusewright.graph import reference
 from fusewright.graph.builder import Proxy
-from fusewright.graph.nodes import Input, Iota, Node, Opaque, Read
+from fusewright.graph.nodes import Input, Node, Opaque, dimensions_of, in_order
+
+_FED: WeakKeyDictionary[Node, bool] = WeakKeyDictionary()
 
 
-def dimensions_of(node: Node) -> set[str]:
-    """Those that a node's own shape or indices use."""
-    indices = [*node.extents]
-    if isinstance(node, Iota):
-        indices.append(node.index)
-    elif isinstance(node, Read):
-        indices += (each for each in node.coordinates if isinstance(each, Index))
-    return set().union(*map(dimensions_in, indices))
+def is_fed(root: Node) -> bool:
+    """Whether an input or a kernel leads to it. Every layer may ask, so answers are kept."""
+    for node in in_order([root], without=_FED):
+        _FED[node] = isinstance(node, Input | Opaque) or any(_FED[each] for each in node.operands)
+    return _FED[root]
 
 
 def folded(node: Node) -> Array:
@@ -32,14 +31,8 @@ def folded(node: Node) -> Array:
 
 def known_value(x: Proxy) -> Array | None:
     """The value of a tensor that needs no input and no run-time extent."""
-    seen, pending = {x.node}, [x.node]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, Input | Opaque) or dimensions_of(node):
-            return None
-        fresh = set(node.operands) - seen
-        seen |= fresh
-        pending += fresh
+    if is_fed(x.node) or any(map(dimensions_of, in_order([x.node]))):
+        return None
     return folded(x.node)
 
 

@@ -20,8 +20,7 @@ from fusewright.frontend.onnx.nodes import OnnxNode
 from fusewright.frontend.onnx.operators import OPERATORS
 from fusewright.frontend.onnx.support import NEWEST_OPSETS
 from fusewright.graph import builder
-from fusewright.graph.nodes import Input, in_order
-from fusewright.ops.known import dimensions_of
+from fusewright.graph.nodes import Input, dimensions_of, in_order
 
 _MOST_SIZES = 16  # elements of an input that holds sizes, not data
 _MOST_ARITHMETIC = 256  # elements of a value that is computed from those

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from weakref import WeakKeyDictionary
 
 from fusewright.core.dtypes import Array
 from fusewright.core.extents import NeedsSizes, is_dynamic, tentatively
@@ -13,14 +12,12 @@ from fusewright.frontend.inputs import NeedsValues
 from fusewright.frontend.onnx import measures
 from fusewright.frontend.onnx.limits import check_folded
 from fusewright.graph.builder import Proxy, constant
-from fusewright.graph.nodes import Constant, Input, Node, Opaque, in_order
-from fusewright.ops.known import dimensions_of, folded
+from fusewright.graph.nodes import Constant, Input, Node, Opaque, dimensions_of, in_order
+from fusewright.ops.known import folded, is_fed
 
 _LARGEST_RESULT = 256  # elements
 _LARGEST_STEP = 4096  # elements of an intermediate value
 _FREE_BYTES = 64  # a result this small is worth folding even if it outgrows its sources
-
-_FED: WeakKeyDictionary[Node, bool] = WeakKeyDictionary()
 
 
 def value_of(tensor: Proxy) -> Array:
@@ -36,17 +33,10 @@ def value_of(tensor: Proxy) -> Array:
     return folded(tensor.node)
 
 
-def _is_fed(root: Node) -> bool:
-    """Whether an input leads to it. Every layer may ask, so no node is looked at twice."""
-    for node in in_order([root], without=_FED):
-        _FED[node] = isinstance(node, Input) or any(_FED[each] for each in node.operands)
-    return _FED[root]
-
-
 def is_zero(tensor: Proxy) -> bool:
     """Whether every element is known at import to be zero."""
     try:
-        return not _is_fed(tensor.node) and not value_of(tensor).any()
+        return not is_fed(tensor.node) and not value_of(tensor).any()
     except (NeedsValues, NeedsSizes, UnsupportedError):
         return False
 

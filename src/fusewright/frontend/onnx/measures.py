@@ -16,8 +16,17 @@ from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.graph import builder
 from fusewright.graph.builder import Proxy
-from fusewright.graph.nodes import Constant, Input, Iota, Map, Node, Read, Reduce, in_order
-from fusewright.ops.known import dimensions_of
+from fusewright.graph.nodes import (
+    Constant,
+    Input,
+    Iota,
+    Map,
+    Node,
+    Read,
+    Reduce,
+    dimensions_of,
+    in_order,
+)
 
 _MOST_ELEMENTS = 256
 

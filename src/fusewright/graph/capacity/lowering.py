@@ -19,7 +19,7 @@ from fusewright.graph.capacity.parameters import Parameters, capacity_of
 
 
 def at_capacity(graph: g.Graph) -> g.Graph:
-    if not any(map(_varies, g.in_order([*graph.inputs, *graph.roots]))):
+    if not any(map(g.dimensions_of, g.in_order([*graph.inputs, *graph.roots]))):
         return graph
     dense = replace(graph, outputs={name: _dense(node) for name, node in graph.outputs.items()})
     order = g.in_order([*dense.inputs, *dense.roots])
@@ -34,12 +34,6 @@ def at_capacity(graph: g.Graph) -> g.Graph:
     )
     lowered = dense.rebuilt({node: tensor.node for node, tensor in lowering.made.items()})
     return replace(lowered, inputs=b.finish(inputs, {}).inputs, live=live)
-
-
-def _varies(node: g.Node) -> bool:
-    """A size may also be a mere number, which is in no tensor's shape."""
-    others = (node.index,) if isinstance(node, g.Iota) else getattr(node, "coordinates", ())
-    return any(isinstance(each, Index) and dimensions_in(each) for each in (*node.extents, *others))
 
 
 def _outer_rank(node: g.Node) -> int:

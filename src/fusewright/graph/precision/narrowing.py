@@ -11,7 +11,7 @@ import numpy as np
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.scalar import COMPARISONS, Op
 from fusewright.errors import InputError
-from fusewright.graph.nodes import Constant, Graph, Map, Node, TopK, in_order, with_operands
+from fusewright.graph import nodes as g
 from fusewright.graph.precision.choice import Choice
 from fusewright.graph.precision.products import with_scales_outside
 from fusewright.graph.precision.ranges import is_exact_cast
@@ -28,9 +28,9 @@ class Narrower:
         self._dtype = _PRECISIONS[precision]
         self._weights: dict[int, tuple[weakref.ref[Array], Array]] = {}
 
-    def __call__(self, graph: Graph) -> Graph:
+    def __call__(self, graph: g.Graph) -> g.Graph:
         self._weights = {key: kept for key, kept in self._weights.items() if kept[0]() is not None}
-        return _Rebuilder(with_scales_outside(graph), self._dtype, self.converted).graph
+        return _Rebuilder(graph.rewritten(with_scales_outside), self._dtype, self.converted).graph
 
     def converted(self, values: Array) -> Array:
         """A finite mask stays finite."""
@@ -43,20 +43,16 @@ class Narrower:
         return self._weights[id(values)][1]
 
 
-def _cast(node: Node, dtype: DType) -> Node:
-    return Map(dtype, node.extents, node.origin, Op.CAST, (node,), limits=node.limits)
-
-
 class _Rebuilder:
     """Makes up to two versions of each node. Those that no output needs fall away."""
 
-    def __init__(self, graph: Graph, dtype: DType, convert: Callable[[Array], Array]) -> None:
-        order = in_order(graph.roots)
+    def __init__(self, graph: g.Graph, dtype: DType, convert: Callable[[Array], Array]) -> None:
+        order = g.in_order(graph.roots)
         choice = self._choice = Choice(order, dtype)
         self._dtype, self._convert = dtype, convert
-        self._wide: dict[Node, Node] = {}  # in the node's own type
-        self._narrow: dict[Node, Node] = {}
-        unrounded: dict[Node, Node] = {}
+        self._wide: dict[g.Node, g.Node] = {}  # in the node's own type
+        self._narrow: dict[g.Node, g.Node] = {}
+        unrounded: dict[g.Node, g.Node] = {}
         for node in order:
             self._wide[node] = self._in_own_type(node)
             if node in choice.rounded:
@@ -64,28 +60,28 @@ class _Rebuilder:
             if node in choice.narrow or node in choice.lossless or node in choice.wanted:
                 self._narrow[node] = self._narrowed(node)
             if node in choice.narrow:
-                self._wide[node] = _cast(self._narrow[node], DType.F32)
+                self._wide[node] = g.converted(self._narrow[node], DType.F32)
         results = self._wide | unrounded
         self.graph = graph.rebuilt(results)
 
-    def _in_own_type(self, node: Node) -> Node:
-        orders = isinstance(node, TopK) or (isinstance(node, Map) and node.op in COMPARISONS)
+    def _in_own_type(self, node: g.Node) -> g.Node:
+        orders = isinstance(node, g.TopK) or (isinstance(node, g.Map) and node.op in COMPARISONS)
         if orders and self._choice.has_narrow_operands(node):
-            return with_operands(node, self._narrow_operands(node))
-        return with_operands(node, [self._wide[each] for each in node.operands])
+            return g.with_operands(node, self._narrow_operands(node))
+        return g.with_operands(node, [self._wide[each] for each in node.operands])
 
-    def _narrow_operands(self, node: Node) -> list[Node]:
+    def _narrow_operands(self, node: g.Node) -> list[g.Node]:
         return [(self._narrow if n.dtype is DType.F32 else self._wide)[n] for n in node.operands]
 
-    def _narrowed(self, node: Node) -> Node:
+    def _narrowed(self, node: g.Node) -> g.Node:
         choice = self._choice
-        if isinstance(node, Constant):
+        if isinstance(node, g.Constant):
             return replace(node, dtype=self._dtype, value=self._convert(node.value))
-        if isinstance(node, Map) and node.op is Op.CAST:
+        if isinstance(node, g.Map) and node.op is Op.CAST:
             (source,) = self._narrow_operands(node)
             if source.dtype is self._dtype:
                 return source
         is_computed_narrow = node in choice.narrow and node not in choice.rounded
         if is_computed_narrow or is_exact_cast(node) or choice.only_moves(node):
-            return replace(with_operands(node, self._narrow_operands(node)), dtype=self._dtype)
-        return _cast(self._wide[node], self._dtype)
+            return replace(g.with_operands(node, self._narrow_operands(node)), dtype=self._dtype)
+        return g.converted(self._wide[node], self._dtype)

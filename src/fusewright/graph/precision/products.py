@@ -7,7 +7,7 @@ from dataclasses import replace
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph.builder import Proxy, originating_in
-from fusewright.graph.nodes import Constant, Graph, Map, Node, Read, Reduce, in_order, with_operands
+from fusewright.graph.nodes import Constant, Map, Node, Read, Reduce, with_operands
 
 _LARGEST_MOVED = 16  # the sum that is left behind is larger by as much
 
@@ -53,15 +53,12 @@ def _unscaled(factor: Node) -> tuple[Node, float]:
     return factor, 1.0
 
 
-def with_scales_outside(graph: Graph) -> Graph:
+def with_scales_outside(node: Node) -> Node:
     """Turns `(a * s) @ b` into `(a @ b) * s`, so that `a` need not be rounded a second time."""
-    made: dict[Node, Node] = {}
-    for old in in_order(graph.roots):
-        node = made[old] = with_operands(old, [made[each] for each in old.operands])
-        if factors := factors_of(node):
-            (a, left), (b, right) = map(_unscaled, factors)
-            if (a, b) != factors:
-                total = with_operands(node, [with_operands(node.operands[0], [a, b])])
-                with originating_in(node.origin):
-                    made[old] = replace((Proxy(total) * (left * right)).node, limits=old.limits)
-    return graph.rebuilt(made)
+    if factors := factors_of(node):
+        (a, left), (b, right) = map(_unscaled, factors)
+        if (a, b) != factors:
+            total = with_operands(node, [with_operands(node.operands[0], [a, b])])
+            with originating_in(node.origin):
+                return replace((Proxy(total) * (left * right)).node, limits=node.limits)
+    return node

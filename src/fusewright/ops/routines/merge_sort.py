@@ -25,22 +25,19 @@ _GPU_THREADS, _CPU_TASKS = 128, 256  # in a block
 
 
 def sort_long_rankings(graph: g.Graph) -> g.Graph:
-    order = g.in_order(graph.roots)
-    if not any(map(_is_long, order)):
-        return graph
-    made: dict[g.Node, g.Node] = {}
-    for node in order:
-        made[node] = g.with_operands(node, [made[each] for each in node.operands])
-        if isinstance(node, g.TopK) and _is_long(node):
-            with b.originating_in(node.origin):
-                made[node] = _sorted(b.Proxy(made[node.source]), node.shape, node.largest).node
-    return graph.rebuilt(made)
+    def rule(node: g.Node) -> g.Node:
+        if not (isinstance(node, g.TopK) and _is_long(node)):
+            return node
+        with b.originating_in(node.origin):
+            return _sorted(b.Proxy(node.source), node.shape, node.largest).node
+
+    return graph.rewritten(rule)
 
 
-def _is_long(node: g.Node) -> bool:
-    if not isinstance(node, g.TopK) or node.source.size > _MOST_ELEMENTS:
-        return False
-    return node.shape[-1] > _FEW_WINNERS and node.shape[-1] * node.source.shape[-1] > _FEW_STEPS
+def _is_long(node: g.TopK) -> bool:
+    count, length = node.shape[-1], node.source.shape[-1]
+    is_slow = count > _FEW_WINNERS and count * length > _FEW_STEPS
+    return is_slow and node.source.size <= _MOST_ELEMENTS
 
 
 def _sorted(x: b.Proxy, shape: g.Shape, largest: bool) -> b.Proxy:
