@@ -5,7 +5,7 @@ A result with no elements is always an empty constant, so later passes never com
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -50,6 +50,10 @@ def originating_in(origin: str) -> Iterator[None]:
         ORIGIN.reset(token)
 
 
+def _binary(op: Op, swapped: bool = False) -> Callable[[Proxy, Operand], Proxy]:
+    return lambda own, other: apply(op, other, own) if swapped else apply(op, own, other)
+
+
 @dataclass(frozen=True, eq=False)
 class Proxy:
     """Operators broadcast and never promote; a Python number takes the tensor's type."""
@@ -85,32 +89,17 @@ class Proxy:
     def widened(self) -> Proxy:
         return self.cast(self.dtype.wide)
 
-    def equals(self, other: Operand) -> Proxy:
-        return apply(Op.EQ, self, other)
-
-    def __add__(self, other: Operand) -> Proxy:
-        return apply(Op.ADD, self, other)
-
-    def __radd__(self, other: float) -> Proxy:
-        return apply(Op.ADD, other, self)
-
-    def __sub__(self, other: Operand) -> Proxy:
-        return apply(Op.SUB, self, other)
-
-    def __rsub__(self, other: float) -> Proxy:
-        return apply(Op.SUB, other, self)
-
-    def __mul__(self, other: Operand) -> Proxy:
-        return apply(Op.MUL, self, other)
-
-    def __rmul__(self, other: float) -> Proxy:
-        return apply(Op.MUL, other, self)
-
-    def __truediv__(self, other: Operand) -> Proxy:
-        return apply(Op.DIV, self, other)
-
-    def __rtruediv__(self, other: float) -> Proxy:
-        return apply(Op.DIV, other, self)
+    equals = _binary(Op.EQ)
+    __add__, __radd__ = _binary(Op.ADD), _binary(Op.ADD, swapped=True)
+    __sub__, __rsub__ = _binary(Op.SUB), _binary(Op.SUB, swapped=True)
+    __mul__, __rmul__ = _binary(Op.MUL), _binary(Op.MUL, swapped=True)
+    __truediv__, __rtruediv__ = _binary(Op.DIV), _binary(Op.DIV, swapped=True)
+    __lt__, __gt__ = _binary(Op.LT), _binary(Op.LT, swapped=True)
+    __le__, __ge__ = _binary(Op.LE), _binary(Op.LE, swapped=True)
+    __and__ = _binary(Op.AND)
+    __or__ = _binary(Op.OR)
+    __xor__ = _binary(Op.XOR)
+    __rshift__ = _binary(Op.SHR)
 
     def __neg__(self) -> Proxy:
         return apply(Op.NEG, self)
@@ -118,32 +107,8 @@ class Proxy:
     def __abs__(self) -> Proxy:
         return apply(Op.ABS, self)
 
-    def __and__(self, other: Operand) -> Proxy:
-        return apply(Op.AND, self, other)
-
-    def __or__(self, other: Operand) -> Proxy:
-        return apply(Op.OR, self, other)
-
-    def __xor__(self, other: Operand) -> Proxy:
-        return apply(Op.XOR, self, other)
-
     def __invert__(self) -> Proxy:
         return apply(Op.NOT, self)
-
-    def __rshift__(self, other: Operand) -> Proxy:
-        return apply(Op.SHR, self, other)
-
-    def __lt__(self, other: Operand) -> Proxy:
-        return apply(Op.LT, self, other)
-
-    def __le__(self, other: Operand) -> Proxy:
-        return apply(Op.LE, self, other)
-
-    def __gt__(self, other: Operand) -> Proxy:
-        return apply(Op.LT, other, self)
-
-    def __ge__(self, other: Operand) -> Proxy:
-        return apply(Op.LE, other, self)
 
     def __bool__(self) -> bool:
         raise TypeError("a tensor has no truth value while the graph is built; use where()")
