@@ -15,17 +15,9 @@ _MOST_CASES = 1 << 18
 
 def integer_range(value: Expr) -> tuple[int, int] | None:
     """Bounds on a value, if it is always an integer and there are few enough cases to try."""
-    nodes = list(walk(value, enter=_is_computed))
-    cases: dict[Expr, Array] = {}
-    for node in nodes:
-        if isinstance(node, Const):
-            cases[node] = node.array.reshape(1)
-        elif not _is_computed(node):
-            if (domain := _domain(node)) is None:
-                return None
-            cases[node] = np.array(domain).astype(node.dtype.numpy)
-    found = _outcomes(value, cases)
-    if found is None:
+    domains = ((node, _domain(node)) for node in walk(value, enter=_is_computed))
+    cases = {node: np.array(domain).astype(node.dtype.numpy) for node, domain in domains if domain}
+    if (found := outcomes(value, cases)) is None:
         return None
     found = found.astype(np.float64)
     if not (np.isfinite(found).all() and (found == np.floor(found)).all()):

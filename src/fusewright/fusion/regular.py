@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
-from fusewright.core.index import Atom, Axis, weighted_sum
+from fusewright.core.index import Axis
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
+from fusewright.graph.builder import as_progression
 
 _MOST_INSPECTED = 1 << 16
 _MOST_BANDS = 3
@@ -32,15 +33,8 @@ def formula(data: Array, axes: Sequence[Axis]) -> e.Expr | None:
 def _progression(data: Array, axes: Sequence[Axis], dtype: DType) -> e.Expr | None:
     if max(-int(data.min()), int(data.max())) >= 2**31:
         return None
-    first = int(data.flat[0])
-    steps = [
-        (axis.index, int(data.take(1, place).flat[0]) - first)
-        for place, axis in enumerate(axes)
-        if axis.size > 1
-    ]
-    index = weighted_sum(steps) + first
-    points: dict[Atom, Array] = dict(zip(axes, np.indices(data.shape, sparse=True), strict=True))
-    return e.index_value(index, dtype) if (index.evaluate(points) == data).all() else None
+    index = as_progression(data.astype(np.int64), [axis.index for axis in axes])
+    return None if index is None else e.index_value(index, dtype)
 
 
 def _bands(bits: Array, row: Axis, column: Axis, dtype: DType) -> e.Expr | None:
