@@ -1,4 +1,4 @@
-"""Between PyTorch's strided tensors and a graph's dense inputs and outputs, without a copy."""
+"""From PyTorch's strided tensors to a graph's dense inputs, without a copy."""
 
 from __future__ import annotations
 
@@ -21,8 +21,3 @@ def strided_input(name: str, spec: TensorSpec, sizes: Sizes) -> tuple[Proxy, Pro
     memory = b.placeholder(name, spec.dtype, [span])
     steps = (stride * at for at, stride in zip(b.indices_of(shape), strides, strict=True))
     return memory, b.read(memory, shape, [sum(steps, Index.of(0))])
-
-
-def strided_output(x: Proxy, spec: TensorSpec) -> Proxy:
-    """Its elements in the order that `spec.dense_strides` gives them."""
-    return b.transpose(x, spec.order)

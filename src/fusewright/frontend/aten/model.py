@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from fusewright.errors import UnsupportedError
-from fusewright.frontend.aten.layouts import strided_input, strided_output
+from fusewright.frontend.aten.layouts import strided_input
 from fusewright.frontend.aten.registry import Result, converted, lowering_of, require
 from fusewright.frontend.aten.specs import (
     Expression,
@@ -128,5 +128,5 @@ class AtenModel:
             inputs.append(memory)
         for node in self.nodes:
             values[node] = lower(node, values.__getitem__, sizes)
-        outputs = {n.name: strided_output(values[n], spec) for n, spec in self.outputs.items()}
+        outputs = {n.name: builder.transpose(values[n], s.order) for n, s in self.outputs.items()}
         return finished(builder.finish(inputs, outputs))
