@@ -9,7 +9,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder.functions import exp
-from fusewright.ops import decoding
+from fusewright.ops import attention
 from fusewright.ops.norms import rms_norm
 from fusewright.target.chips import named_chip
 from tests.models.building import parsed
@@ -126,11 +126,11 @@ def projections(s, tokens, fed):
     x = rms_norm(s.input(1, tokens, 128), s.weights(128), 1e-5)
     held = (s.input if fed else s.weights for _ in range(3))
     q, k, v = (
-        decoding.split_heads(b.matmul(x, b.transpose(make(32 * n, 128), [1, 0])), n)
+        attention.split_heads(b.matmul(x, b.transpose(make(32 * n, 128), [1, 0])), n)
         for make, n in zip(held, (8, 2, 2), strict=True)
     )
     cos, sin = s.input(tokens, 16), s.input(tokens, 16)
-    return s.graph(decoding.rotary(q, cos, sin), decoding.rotary(k, cos, sin), v)
+    return s.graph(attention.rotary(q, cos, sin), attention.rotary(k, cos, sin), v)
 
 
 @pytest.mark.parametrize("fed", [False, True])

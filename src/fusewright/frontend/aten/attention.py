@@ -10,7 +10,7 @@ import torch
 from fusewright.frontend.aten.registry import Result, lowers, require
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.ops import decoding
+from fusewright.ops import attention
 
 _FLASH = "_scaled_dot_product_flash_attention"
 _KERNELS = (
@@ -25,7 +25,7 @@ _KERNELS = (
 def _safe_softmax(result: Result, x: Proxy, dim: int, dtype: object = None) -> Proxy:
     """PyTorch gives zeros for a row that is masked out whole."""
     wide = x.cast(result.dtype.wide)
-    return b.where(decoding.hidden_rows(wide, dim), 0, b.softmax(wide, dim))
+    return b.where(attention.hidden_rows(wide, dim), 0, b.softmax(wide, dim))
 
 
 def _attend(
@@ -36,15 +36,15 @@ def _attend(
     options.update(zip(names, rest, strict=False))
     require(not options.get("dropout_p"), "attention with dropout")
     mask, ahead = options.get("attn_mask", options.get("attn_bias")), 0
-    scores = decoding.masked(decoding.attention_scores(q, k, options.get("scale")), mask)
+    scores = attention.masked(attention.attention_scores(q, k, options.get("scale")), mask)
     if options.get("is_causal"):
         if kernel == _FLASH:  # it alone aligns the last query with the last key
             ahead = k.shape[-2] - q.shape[-2]
-        scores = decoding.causal(scores, ahead)
-    y = decoding.weighted_values(b.softmax(scores, -1), v)
+        scores = attention.causal(scores, ahead)
+    y = attention.weighted_values(b.softmax(scores, -1), v)
     if mask is None and ahead == 0:
         return [y]
-    return [b.where(decoding.hidden_rows(scores), 0, y)]
+    return [b.where(attention.hidden_rows(scores), 0, y)]
 
 
 for _kernel in _KERNELS:

@@ -12,7 +12,7 @@ from fusewright.graph.builder.tensor import positions
 from fusewright.llm.checkpoint.config import GPT_OSS, read_architecture
 from fusewright.llm.checkpoint.matrices import Quantizer, Source
 from fusewright.llm.checkpoint.weights import DecoderWeights, Layer, Linear
-from fusewright.ops import decoding, experts
+from fusewright.ops import attention, experts
 from fusewright.ops.norms import rms_norm
 
 _TABLES = "rotary.cos", "rotary.sin"
@@ -97,19 +97,19 @@ class Checkpoint:
     def _project(self, x: b.Proxy, layer: Layer, turns: list[b.Proxy]) -> list[b.Proxy]:
         """Q, K and V, by heads."""
         a, x = self.architecture, b.unsqueeze(x, 0)
-        q = decoding.split_heads(_linear(x, layer.query), a.heads)
+        q = attention.split_heads(_linear(x, layer.query), a.heads)
         k, v = (
-            decoding.split_heads(_linear(x, w), a.cache_heads) for w in (layer.key, layer.value)
+            attention.split_heads(_linear(x, w), a.cache_heads) for w in (layer.key, layer.value)
         )
-        return [decoding.rotary(q, turns[0], turns[1]), decoding.rotary(k, turns[0], turns[1]), v]
+        return [attention.rotary(q, turns[0], turns[1]), attention.rotary(k, turns[0], turns[1]), v]
 
     def _attend(
         self, q: b.Proxy, k: b.Proxy, v: b.Proxy, first: b.Proxy, layer: Layer, window: int | None
     ) -> b.Proxy:
         scale = self.architecture.attention_scale
         sinks = None if layer.sinks is None else b.constant(layer.sinks)
-        mixed = decoding.cached_attention(q, k, v, first, scale, window, sinks)
-        return _linear(b.squeeze(decoding.merge_heads(mixed), 0), layer.output)
+        mixed = attention.cached_attention(q, k, v, first, scale, window, sinks)
+        return _linear(b.squeeze(attention.merge_heads(mixed), 0), layer.output)
 
     def _feed_forward(self, x: b.Proxy, layer: Layer) -> tuple[b.Proxy, list[b.Proxy]]:
         """Its result, and the experts that it chose, if it has any."""

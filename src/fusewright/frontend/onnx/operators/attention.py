@@ -10,7 +10,7 @@ from fusewright.frontend.onnx.call import Call, operator
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Shape
-from fusewright.ops import decoding
+from fusewright.ops import attention
 
 
 def _by_head(call: Call, place: int, attribute: str) -> Proxy:
@@ -22,7 +22,7 @@ def _by_head(call: Call, place: int, attribute: str) -> Proxy:
         if call.integer(attribute, x.shape[1]) != x.shape[1]:
             raise ModelError(f"{attribute} is {call.integer(attribute)}, but the input is {x}")
         return x
-    return decoding.split_heads(x, call.integer(attribute))
+    return attention.split_heads(x, call.integer(attribute))
 
 
 def _with_past(call: Call, place: int, new: Proxy) -> Proxy:
@@ -45,11 +45,11 @@ def _position_masks(call: Call, scores: Proxy, past: int) -> tuple[list[Proxy], 
         right = 0
     if call.opset < 24 or not call.has_input(6):
         can_empty = left is not None and past + queries - left > keys
-        return decoding.window_masks(scores, past, left, right), can_empty
+        return attention.window_masks(scores, past, left, right), can_empty
     if call.has_input(4):
         raise ModelError("nonpad_kv_seqlen cannot be used with past_key and past_value")
     lengths = b.reshape(call.input(6), (batch, 1, 1, 1))
-    in_window = decoding.window_masks(scores, lengths - queries, left, right)
+    in_window = attention.window_masks(scores, lengths - queries, left, right)
     return [b.positions((1, keys), 1) < lengths, *in_window], True
 
 
@@ -72,7 +72,7 @@ def _masked(call: Call, scores: Proxy, past: int) -> tuple[Proxy, Proxy | None]:
     """The scores, and which queries have a key to attend to, unless all do."""
     masks, can_empty = _position_masks(call, scores, past)
     mask = _mask(call, scores.shape)
-    scores = functools.reduce(decoding.masked, [mask, *masks], scores)
+    scores = functools.reduce(attention.masked, [mask, *masks], scores)
     if mask is not None:
         masks.append(mask if mask.dtype is DType.BOOL else b.apply(Op.NE, mask, -math.inf))
     elif not can_empty:
@@ -98,15 +98,15 @@ def _attention(call: Call) -> list[Proxy]:
     k, v = _with_past(call, 4, new_k), _with_past(call, 5, _by_head(call, 2, "kv_num_heads"))
     if k.shape[1] != v.shape[1]:
         raise ModelError(f"the keys {k} and values {v} do not fit each other")
-    scaled = decoding.attention_scores(q, k, call.real("scale") if call.has("scale") else None)
-    capped = decoding.softcapped(scaled, call.real("softcap", 0.0))
+    scaled = attention.attention_scores(q, k, call.real("scale") if call.has("scale") else None)
+    capped = attention.softcapped(scaled, call.real("softcap", 0.0))
     scores, has_keys = _masked(call, capped, k.shape[2] - new_k.shape[2])
     weights = _weights(call, scores, q.dtype)
-    y = decoding.weighted_values(weights, v).cast(q.dtype)
+    y = attention.weighted_values(weights, v).cast(q.dtype)
     if has_keys is not None:
         weights, y = b.where(has_keys, weights, 0), b.where(has_keys, y, 0)
     if call.input(0).rank == 3:
-        y = decoding.merge_heads(y)
+        y = attention.merge_heads(y)
     shown = call.choice(
         "qk_matmul_output_mode", dict(enumerate([scaled, capped, scores, weights])), 0
     )

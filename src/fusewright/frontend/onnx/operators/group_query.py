@@ -11,7 +11,7 @@ from fusewright.frontend.onnx.operators.rotary import angles_at
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Input, Update
-from fusewright.ops import decoding, short_cache
+from fusewright.ops import attention, short_cache
 from fusewright.ops.norms import rms_norm
 
 _PASTS, _LAST_PLACES, _TOTAL, _TABLES = (3, 4), 5, 6, (7, 8)
@@ -47,12 +47,12 @@ def _projections(call: Call) -> list[Proxy]:
     heads, shared = call.integer("num_heads"), call.integer("kv_num_heads")
     if call.has_input(1) or call.has_input(2):
         counts = heads, shared, shared
-        q, k, v = (decoding.split_heads(call.input(place), n) for place, n in enumerate(counts))
+        q, k, v = (attention.split_heads(call.input(place), n) for place, n in enumerate(counts))
         fitting = q.shape[0], shared, 0 if k.shape[2] == 0 else q.shape[2], q.shape[3]
         if not all(b.same_shape(fitting, x.shape) for x in (k, v)):
             raise ModelError(f"the queries {q}, keys {k} and values {v} do not fit each other")
         return b.of_one_type(q, k, v)
-    packed = decoding.split_heads(call.input(0), heads + 2 * shared)
+    packed = attention.split_heads(call.input(0), heads + 2 * shared)
     return b.split(packed, 1, (heads, shared, shared))
 
 
@@ -94,8 +94,8 @@ def _rotated(call: Call, q: Proxy, k: Proxy, before: Proxy) -> tuple[Proxy, Prox
             is_first_prompt = b.reshape(call.input(_TOTAL), ()).equals(tokens)
             places = b.where(is_first_prompt, first + steps, places)
     cos, sin = (angles_at(call.input(place), places) for place in _TABLES)
-    q = decoding.rotary(q, cos, sin, interleaved)
-    return q, k if k.shape[2] == 0 else decoding.rotary(k, cos, sin, interleaved)
+    q = attention.rotary(q, cos, sin, interleaved)
+    return q, k if k.shape[2] == 0 else attention.rotary(k, cos, sin, interleaved)
 
 
 def _past(call: Call, place: int, new: Proxy) -> Proxy:
@@ -154,7 +154,7 @@ def _over_whole_cache(
     if bias is not None:
         bias = b.pad(bias, 3, 0, k.shape[2] - bias.shape[3])
     first = b.reshape(before, before.shape[:1])
-    y = decoding.cached_attention(
+    y = attention.cached_attention(
         q, k, v, first, options.scale, options.window, options.sinks, options.softcap, bias
     )
     return [y, k, v]
@@ -179,13 +179,13 @@ def _over_short_cache(
         k, v = (step.extended(past, new, window) for past, new in pairs)
         places = step.reach(window, tokens)
     bias = None if options.bias is None else short_cache.bias_at(options.bias, places)
-    scores = decoding.softcapped(decoding.attention_scores(q, k, options.scale), options.softcap)
-    scores = decoding.masked(scores, bias)
+    scores = attention.softcapped(attention.attention_scores(q, k, options.scale), options.softcap)
+    scores = attention.masked(scores, bias)
     if tokens == 1:
         scores = short_cache.from_position(scores, places, b.maximum(after - window, 0))
     else:
-        scores = decoding.causal(short_cache.from_position(scores, places, 0), window - 1, window)
-    return [decoding.attend(scores, v, options.sinks), *presents]
+        scores = attention.causal(short_cache.from_position(scores, places, 0), window - 1, window)
+    return [attention.attend(scores, v, options.sinks), *presents]
 
 
 @operator("GroupQueryAttention", MICROSOFT)
@@ -211,4 +211,4 @@ def _group_query_attention(call: Call) -> list[Proxy]:
     else:
         caches = [_appended(call, past, new, before, after) for past, new in pairs]
         y, k, v = _over_whole_cache(q, caches, before, options)
-    return [decoding.merge_heads(y), k, v]
+    return [attention.merge_heads(y), k, v]

@@ -7,7 +7,7 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator, shaped
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.ops.decoding import (
+from fusewright.ops.attention import (
     attend,
     attention_scores,
     causal,

@@ -4,7 +4,7 @@ from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.ops.decoding import merge_heads, rotary, split_heads
+from fusewright.ops.attention import merge_heads, rotary, split_heads
 
 
 def angles_at(table: Proxy, places: Proxy) -> Proxy:

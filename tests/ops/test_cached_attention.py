@@ -7,7 +7,7 @@ from fusewright.core.dtypes import DType
 from fusewright.fusion.attention import find_attention
 from fusewright.fusion.matmul import long_sums
 from fusewright.graph import builder as b
-from fusewright.ops.decoding import cached_attention, rotary, split_heads
+from fusewright.ops.attention import cached_attention, rotary, split_heads
 from fusewright.tools.tolerance import mismatch
 from tests.support.graph_runner import Sketch, groups, run
 
