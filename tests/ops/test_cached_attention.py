@@ -7,7 +7,7 @@ from fusewright.core.dtypes import DType
 from fusewright.fusion.attention import find_attention
 from fusewright.fusion.matmul import long_sums
 from fusewright.graph import builder as b
-from fusewright.ops.attention import cached_attention, rotary, split_heads
+from fusewright.ops.attention import CausalAttention, rotary, split_heads
 from fusewright.tools.tolerance import mismatch
 from tests.support.graph_runner import Sketch, groups, run
 
@@ -26,7 +26,8 @@ def test_a_rotated_projection_computes_each_sum_once(tokens, kernels, interleave
 def test_sinks_of_any_size_stay_within_one_kernel(target):
     s, sinks = Sketch(), np.float32([-1e4, 0.5, 200, 1e30])
     q, k, v = s.input(1, 4, 3, 32), s.input(1, 2, 48, 32), s.input(1, 2, 48, 32)
-    graph = s.graph(cached_attention(q, k, v, s.fed(np.int32(30)), 0.2, 9, s.fed(sinks)))
+    position = s.fed(np.int32(30))
+    graph = s.graph(CausalAttention(0.2, 9, s.fed(sinks)).over_caches(q, k, v, position))
     (group,) = groups(graph)
     assert find_attention(group.nest)
 

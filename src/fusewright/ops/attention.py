@@ -1,6 +1,7 @@
 """What attention is made of. Tensors are [batch, heads, tokens, width]."""
 
 import math
+from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
@@ -121,23 +122,27 @@ def attend(scores: Proxy, v: Proxy, sinks: Proxy | None = None) -> Proxy:
     return weighted_values(powers / (row_sum + drained), v).cast(v.dtype)
 
 
-def cached_attention(
-    q: Proxy,
-    k: Proxy,
-    v: Proxy,
-    position: Proxy | int,
-    scale: float | None,
-    window: int | None = None,
-    sinks: Proxy | None = None,
-    softcap: float | None = None,
-    bias: Proxy | None = None,
-) -> Proxy:
-    """Causal attention over whole KV caches, which hold the queries' own keys and values already.
+@dataclass(frozen=True)
+class CausalAttention:
+    scale: float | None
+    window: int | None = None
+    sinks: Proxy | None = None
+    softcap: float | None = None
+    bias: Proxy | None = None  # with a column for each position in the text
 
-    `position` is the first query's row in the caches: a scalar, or one for each batch entry.
-    Rows that no query sees must be finite, as they may be read and given no weight.
-    """
-    if not b.same_shape(k.shape[:3], v.shape[:3]):
-        raise ModelError(f"the keys {k} and values {v} do not fit each other")
-    scores = masked(softcapped(attention_scores(q, k, scale), softcap), bias)
-    return attend(causal(scores, position, window), v, sinks)
+    def scores(self, q: Proxy, k: Proxy) -> Proxy:
+        """Before the bias and any mask."""
+        return softcapped(attention_scores(q, k, self.scale), self.softcap)
+
+    def over_caches(self, q: Proxy, k: Proxy, v: Proxy, position: Proxy) -> Proxy:
+        """The KV caches are whole, and hold the queries' own keys and values already.
+
+        `position` is the first query's row in the caches: a scalar, or one for each batch entry.
+        Rows that no query sees must be finite, as they may be read and given no weight.
+        """
+        if not b.same_shape(k.shape[:3], v.shape[:3]):
+            raise ModelError(f"the keys {k} and values {v} do not fit each other")
+        bias = self.bias
+        if bias is not None:
+            bias = b.pad(bias, 3, 0, k.shape[2] - bias.shape[3])
+        return attend(causal(masked(self.scores(q, k), bias), position, self.window), v, self.sinks)

@@ -108,7 +108,7 @@ class Checkpoint:
     ) -> b.Proxy:
         scale = self.architecture.attention_scale
         sinks = None if layer.sinks is None else b.constant(layer.sinks)
-        mixed = attention.cached_attention(q, k, v, first, scale, window, sinks)
+        mixed = attention.CausalAttention(scale, window, sinks).over_caches(q, k, v, first)
         return _linear(b.squeeze(attention.merge_heads(mixed), 0), layer.output)
 
     def _feed_forward(self, x: b.Proxy, layer: Layer) -> tuple[b.Proxy, list[b.Proxy]]:

@@ -1,7 +1,5 @@
 """ONNX Runtime's GroupQueryAttention: norms, rotary embeddings, a KV cache, causal attention."""
 
-from dataclasses import dataclass
-
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import is_dynamic
 from fusewright.errors import ModelError
@@ -12,22 +10,14 @@ from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Input, Update
 from fusewright.ops import attention, short_cache
+from fusewright.ops.attention import CausalAttention
 from fusewright.ops.norms import rms_norm
 
 _PASTS, _LAST_PLACES, _TOTAL, _TABLES = (3, 4), 5, 6, (7, 8)
 _POSITION_IDS, _BIAS, _SINKS, _NORMS, _QUERY_COUNTS = 9, 10, 11, (14, 15), 16
 
 
-@dataclass(frozen=True)
-class _Options:
-    scale: float | None
-    window: int | None
-    sinks: Proxy | None
-    softcap: float
-    bias: Proxy | None  # with a column for each position in the text
-
-
-def _options(call: Call, q: Proxy) -> _Options:
+def _options(call: Call, q: Proxy) -> CausalAttention:
     call.require("causal", 1)
     call.require("qk_output", 0)
     call.require("k_quant_type", "NONE")
@@ -39,8 +29,8 @@ def _options(call: Call, q: Proxy) -> _Options:
         sinks = b.full(q.shape[1:2], 0, q.dtype)
     if (bias := call.optional(_BIAS)) is not None and bias.rank != 4:
         raise ModelError(f"attention_bias must have rank 4, not {bias}")
-    scale = call.real("scale", 0.0) or None
-    return _Options(scale, None if window == -1 else window, sinks, call.real("softcap", 0.0), bias)
+    scale, softcap = call.real("scale", 0.0) or None, call.real("softcap", 0.0)
+    return CausalAttention(scale, None if window == -1 else window, sinks, softcap, bias)
 
 
 def _projections(call: Call) -> list[Proxy]:
@@ -146,22 +136,12 @@ def _may_evict(call: Call, capacity: int) -> bool:
     return is_dynamic(total) or total > capacity
 
 
-def _over_whole_cache(
-    q: Proxy, caches: list[Proxy], before: Proxy, options: _Options
-) -> list[Proxy]:
-    k, v = caches
-    bias = options.bias
-    if bias is not None:
-        bias = b.pad(bias, 3, 0, k.shape[2] - bias.shape[3])
-    first = b.reshape(before, before.shape[:1])
-    y = attention.cached_attention(
-        q, k, v, first, options.scale, options.window, options.sinks, options.softcap, bias
-    )
-    return [y, k, v]
-
-
 def _over_short_cache(
-    q: Proxy, pairs: list[tuple[Proxy, Proxy]], before: Proxy, after: Proxy, options: _Options
+    q: Proxy,
+    pairs: list[tuple[Proxy, Proxy]],
+    before: Proxy,
+    after: Proxy,
+    options: CausalAttention,
 ) -> list[Proxy]:
     """State is never an output, so it can be a ring, where the operator's own cache must shift."""
     (keys, _), window, tokens = pairs[0], options.window, q.shape[2]
@@ -179,8 +159,7 @@ def _over_short_cache(
         k, v = (step.extended(past, new, window) for past, new in pairs)
         places = step.reach(window, tokens)
     bias = None if options.bias is None else short_cache.bias_at(options.bias, places)
-    scores = attention.softcapped(attention.attention_scores(q, k, options.scale), options.softcap)
-    scores = attention.masked(scores, bias)
+    scores = attention.masked(options.scores(q, k), bias)
     if tokens == 1:
         scores = short_cache.from_position(scores, places, b.maximum(after - window, 0))
     else:
@@ -204,11 +183,11 @@ def _group_query_attention(call: Call) -> list[Proxy]:
         call.require("sliding_window_cache", 0)
         if tokens > rows:
             raise ModelError(f"with no new keys, the cache {keys} must hold the {tokens} tokens")
-        first = b.position(before, rows - tokens + 1)
-        y, k, v = _over_whole_cache(q, [_borrowed(x, after) for x, _ in pairs], first, options)
+        k, v = (_borrowed(past, after) for past, _ in pairs)
+        y = options.over_caches(q, k, v, b.squeeze(b.position(before, rows - tokens + 1), 1))
     elif call.flag("sliding_window_cache") and _may_evict(call, rows):
         y, k, v = _over_short_cache(q, pairs, before, after, options)
     else:
-        caches = [_appended(call, past, new, before, after) for past, new in pairs]
-        y, k, v = _over_whole_cache(q, caches, before, options)
+        k, v = (_appended(call, past, new, before, after) for past, new in pairs)
+        y = options.over_caches(q, k, v, b.squeeze(before, 1))
     return [attention.merge_heads(y), k, v]
