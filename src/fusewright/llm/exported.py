@@ -11,7 +11,6 @@ from fusewright.core.dtypes import Array
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph import builder as b
-from fusewright.graph.builder.tensor import positions
 from fusewright.graph.nodes import Node
 from fusewright.llm.checkpoint.decoder import Pass
 
@@ -53,8 +52,8 @@ class ExportedDecoder:
         first = b.position(start, capacity - tokens.size + 1)
         by_role = {
             "input_ids": tokens,
-            "position_ids": first + positions(tokens.shape, 0),
-            "attention_mask": positions([capacity], 0) < first + tokens.size,
+            "position_ids": first + b.positions(tokens.shape, 0),
+            "attention_mask": b.positions([capacity], 0) < first + tokens.size,
         }
         given = {}
         for name in self._types.keys() - self._presents.keys():

@@ -9,7 +9,6 @@ import numpy as np
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
-from fusewright.graph.builder.functions import clip
 from fusewright.graph.nodes import Graph
 from fusewright.llm import arguments
 from fusewright.llm.checkpoint.matrices import GROUP, SCALE_TYPE, Quantizer
@@ -51,7 +50,7 @@ def _graph(bits: int, dtype: DType) -> Graph:
 
     def steps(values: b.Proxy, scale: b.Proxy) -> b.Proxy:
         ratio = values * b.where(scale.equals(0), 0, 1 / scale)
-        return clip(b.apply(Op.ROUND, ratio), -half, half - 1)
+        return b.clip(b.apply(Op.ROUND, ratio), -half, half - 1)
 
     x = source.cast(DType.F32)
     low, high = (b.reduce(op, x, -1, keep=True) for op in (Op.MIN, Op.MAX))

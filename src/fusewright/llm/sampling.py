@@ -12,8 +12,6 @@ import numpy as np
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
-from fusewright.graph.builder.functions import exp, log, log1p
-from fusewright.graph.builder.tensor import positions
 from fusewright.graph.nodes import Shape
 from fusewright.llm import arguments
 
@@ -76,11 +74,11 @@ def choose(logits: b.Proxy, counter: b.Proxy, settings: dict[str, b.Proxy]) -> b
         least = _threshold(keys, b.full(rows.shape, 1, DType.F32), settings["top_k"])
         scaled = b.where(keys >= least, scaled, -math.inf)
     if "top_p" in settings:
-        masses = exp(scaled)
+        masses = b.exp(scaled)
         least = _threshold(keys, masses, settings["top_p"] * _fold(Op.ADD, masses))
         scaled = b.where(keys >= least, scaled, -math.inf)
     # With Gumbel noise added, the greatest is distributed as the softmax.
-    return _arg_max(scaled - log(_exponential(rows, counter, settings["seed"])))
+    return _arg_max(scaled - b.log(_exponential(rows, counter, settings["seed"])))
 
 
 def _fold(op: Op, x: b.Proxy) -> b.Proxy:
@@ -101,7 +99,7 @@ def _in_order(x: b.Proxy) -> b.Proxy:
 
 def _threshold(keys: b.Proxy, weights: b.Proxy, target: b.Proxy) -> b.Proxy:
     """The greatest key that weighs `target` together with all above it, found digit by digit."""
-    digits = positions([1 << _DIGIT_BITS], 0).cast(DType.U32)
+    digits = b.positions([1 << _DIGIT_BITS], 0).cast(DType.U32)
     found = b.constant(0, DType.U32)
     for shift in reversed(range(0, 32, _DIGIT_BITS)):
         candidates = found + digits * (1 << shift)
@@ -114,9 +112,9 @@ def _exponential(like: b.Proxy, counter: b.Proxy, seed: b.Proxy) -> b.Proxy:
     """Draws of mean 1, which are finest near 0, where they decide a rare token's chance."""
     high, low = (b.slice_axis(seed, 0, place, place + 1) for place in (0, 1))
     outer = _mix(_mix(_mix(high) ^ low) + counter.cast(DType.U32))
-    places = b.reshape(positions([like.size], 0), like.shape).cast(DType.U32)
+    places = b.reshape(b.positions([like.size], 0), like.shape).cast(DType.U32)
     bits = _mix(_mix(places + outer) ^ _mix(_mix(~outer) + high))
-    return -log1p(-b.minimum((bits.cast(DType.F32) + 0.5) * 2.0**-32, _BELOW_ONE))
+    return -b.log1p(-b.minimum((bits.cast(DType.F32) + 0.5) * 2.0**-32, _BELOW_ONE))
 
 
 def _mix(x: b.Proxy) -> b.Proxy:

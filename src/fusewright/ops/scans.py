@@ -56,13 +56,8 @@ def _monoid(op: Op, dtype: DType) -> _Monoid:
 
 
 def _log_sum_exp(x: Proxy) -> Proxy:
-    """Leaves the peak's own 1 out of the sum, which would swallow the small terms."""
     peak = b.reduce(Op.MAX, x, -1, keep=True)
-    is_peak = x.equals(peak)
-    ties = b.reduce(Op.ADD, is_peak.cast(x.dtype), -1) - 1
-    return b.squeeze(peak, -1) + b.log1p(
-        ties + b.reduce(Op.ADD, b.where(is_peak, 0, b.exp(x - peak)), -1)
-    )
+    return b.squeeze(peak + b.log_sum_of_powers(x - peak, x.equals(peak), -1), -1)
 
 
 def _log_add_exp(x: Proxy, y: Proxy) -> Proxy:

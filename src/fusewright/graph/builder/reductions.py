@@ -73,14 +73,17 @@ def softmax(x: Proxy, axes: Axes) -> Proxy:
     return powers / reduce(Op.ADD, powers, axes, keep=True)
 
 
-def log_softmax(x: Proxy, axes: Axes) -> Proxy:
-    """Leaves the maximum's own 1 out of the sum, which would swallow a near-certainty's log."""
-    shifted = (x - reduce(Op.MAX, x, axes, keep=True)).widened()
-    is_peak = shifted.equals(0)
+def log_sum_of_powers(shifted: Proxy, is_peak: Proxy, axes: Axes) -> Proxy:
+    """Of values less their maximum. Its own 1 is left out, as it would swallow small terms."""
     ties = reduce(Op.ADD, is_peak.cast(shifted.dtype), axes, keep=True) - 1
-    rest = reduce(Op.ADD, where(is_peak, 0, exp(shifted)), axes, keep=True)
+    return log1p(ties + reduce(Op.ADD, where(is_peak, 0, exp(shifted)), axes, keep=True))
+
+
+def log_softmax(x: Proxy, axes: Axes) -> Proxy:
+    shifted = (x - reduce(Op.MAX, x, axes, keep=True)).widened()
+    precise = log_sum_of_powers(shifted, shifted.equals(0), axes)
     plain = apply(Op.LOG, reduce(Op.ADD, exp(shifted), axes, keep=True))
-    return (shifted - refined(log1p(ties + rest), plain)).cast(x.dtype)
+    return (shifted - refined(precise, plain)).cast(x.dtype)
 
 
 def top_k(x: Proxy, count: int, axis: int = -1, largest: bool = True) -> tuple[Proxy, Proxy]:

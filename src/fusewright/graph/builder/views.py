@@ -100,7 +100,9 @@ def slice_axis(
     return read(x, shape, indices)
 
 
-def split(x: Proxy, axis: int, sizes: Sequence[int]) -> list[Proxy]:
+def split(x: Proxy, axis: int, sizes: int | Sequence[int]) -> list[Proxy]:
+    """Into pieces of these sizes, or so many equal ones."""
+    sizes = [x.shape[axis] // sizes] * sizes if isinstance(sizes, int) else sizes
     return [slice_axis(x, axis, *edges) for edges in pairwise([0, *accumulate(sizes)])]
 
 

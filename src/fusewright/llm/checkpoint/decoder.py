@@ -8,11 +8,11 @@ from typing import Any
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.graph import builder as b
-from fusewright.graph.builder.tensor import positions
 from fusewright.llm.checkpoint.config import GPT_OSS, read_architecture
 from fusewright.llm.checkpoint.matrices import Quantizer, Source
 from fusewright.llm.checkpoint.weights import DecoderWeights, Layer, Linear
 from fusewright.ops import attention, experts
+from fusewright.ops.elementary import scaled
 from fusewright.ops.norms import rms_norm
 
 _TABLES = "rotary.cos", "rotary.sin"
@@ -70,9 +70,9 @@ class Checkpoint:
         ]
         tables = self._rotary_tables(capacity)
         first = b.position(start, capacity - tokens.size + 1)
-        turns = [b.gather(table, first + positions(tokens.shape, 0)) for table in tables]
+        turns = [b.gather(table, first + b.positions(tokens.shape, 0)) for table in tables]
         updates, routes = list[b.Proxy](), list[b.Proxy]()
-        x = _scaled(
+        x = scaled(
             b.gather(weights.embedding.matrix.tensor(self._dtype), tokens), a.embedding_scale
         )
         for place, layer in enumerate(weights.layers):
@@ -81,14 +81,14 @@ class Checkpoint:
                 pairs = zip(caches[place], fresh, strict=True)
                 updates += (b.update(cache, each, 2, start) for cache, each in pairs)
                 attended = self._attend(q, updates[-2], updates[-1], first, layer, a.windows[place])
-                x += _scaled(attended, a.residual_scale)
+                x += scaled(attended, a.residual_scale)
             with b.originating_in(f"layers.{place}.feed_forward"):
                 result, chosen = self._feed_forward(self._norm(x, layer.feed_forward_norm), layer)
-                x += _scaled(result, a.residual_scale)
+                x += scaled(result, a.residual_scale)
                 routes += chosen
         with b.originating_in("head"):
             logits = _linear(self._norm(b.slice_axis(x, 0, -1), weights.norm), weights.head)
-            logits = _scaled(b.squeeze(logits, 0).widened(), a.logit_scale)
+            logits = scaled(b.squeeze(logits, 0).widened(), a.logit_scale)
         state = [cache for pair in caches for cache in pair]
         return Pass(
             logits, state + tables if capacity > a.rotary.steady else state, updates, routes
@@ -138,7 +138,8 @@ class Checkpoint:
     def _activate(self, both: b.Proxy) -> b.Proxy:
         a = self.architecture
         if a.family != GPT_OSS:
-            return experts.swiglu(*_halves(both, -1))
+            gate, up = b.split(both, -1, 2)
+            return experts.swiglu(gate, up)
         gate, up = (b.slice_axis(both, -1, first, None, 2) for first in (0, 1))
         return experts.swiglu(gate, up, a.swiglu_alpha, 1, a.swiglu_limit)
 
@@ -151,13 +152,3 @@ def _linear(x: b.Proxy, linear: Linear) -> b.Proxy:
 
 def _bias(linear: Linear, dtype: DType) -> b.Proxy | None:
     return None if linear.bias is None else b.constant(linear.bias).cast(dtype)
-
-
-def _halves(x: b.Proxy, axis: int) -> tuple[b.Proxy, b.Proxy]:
-    half = x.shape[axis] // 2
-    return b.slice_axis(x, axis, 0, half), b.slice_axis(x, axis, half)
-
-
-def _scaled(x: b.Proxy, factor: float) -> b.Proxy:
-    """The factor would be rounded as a 16-bit constant."""
-    return x if factor == 1 else (x.widened() * factor).cast(x.dtype)

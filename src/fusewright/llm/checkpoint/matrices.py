@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 
@@ -19,19 +18,6 @@ GROUP = 32  # columns that share a scale
 SCALE_TYPE = DType.BF16
 
 Source = Array | Stored
-
-
-class WeightMatrix(Protocol):
-    """[..., rows, columns]. Every graph reads the same arrays, so a device holds them once."""
-
-    @property
-    def bytes(self) -> int: ...
-
-    @property
-    def arrays(self) -> Sequence[Array]:
-        """What is held, which is read or made on first use."""
-
-    def tensor(self, dtype: DType) -> b.Proxy: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,3 +96,8 @@ class Quantized:
         bits, (packed, scales) = self.quantizer.bits, map(b.constant, self.arrays)
         codes = quantized.unpack(packed, bits)
         return quantized.dequantize_blocks(codes, scales.cast(dtype), 2 ** (bits - 1), GROUP)
+
+
+# [..., rows, columns]. Its `arrays` are read or made on first use. Every graph reads the same ones,
+# so a device holds them once.
+WeightMatrix = Dense | Mxfp4 | Quantized

@@ -64,7 +64,7 @@ def _activate(call: Call, gate: Proxy, up: Proxy | None = None) -> Proxy:
     if fusion == 1:
         gate, up = b.slice_axis(gate, -1, 0, None, 2), b.slice_axis(gate, -1, 1, None, 2)
     elif fusion == 2:
-        gate, up = b.split(gate, -1, [gate.shape[-1] // 2] * 2)
+        gate, up = b.split(gate, -1, 2)
     if up is None and kind in ("swiglu", "geglu"):
         raise ModelError(f"{kind} needs fc3, or swiglu_fusion set to 1 or 2")
     if kind == "swiglu" and up is not None:

@@ -69,5 +69,5 @@ def _bias_split_gelu(call: Call) -> Proxy:
     x = call.input(0)
     if not x.rank or x.shape[-1] % 2:
         raise ModelError(f"the last axis of {x} does not split in two")
-    linear, gate = b.split(x + b.broadcast_to(call.input(1), x.shape), -1, [x.shape[-1] // 2] * 2)
+    linear, gate = b.split(x + b.broadcast_to(call.input(1), x.shape), -1, 2)
     return linear * gelu(gate)

@@ -7,6 +7,7 @@ from fusewright.core.extents import same
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
+from fusewright.frontend.onnx.tensors import element_type
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.ops import norms
@@ -18,13 +19,8 @@ _SKIP_EPSILON = 9.999999960041972e-13
 
 def _stash_type(call: Call) -> DType:
     """The type of the statistics as outputs. They are never computed in less than float32."""
-    types = {
-        TensorProto.FLOAT: DType.F32,
-        TensorProto.DOUBLE: DType.F64,
-        TensorProto.FLOAT16: DType.F16,
-        TensorProto.BFLOAT16: DType.BF16,
-    }
-    return call.choice("stash_type", {int(code): types[code] for code in types}, 1)
+    codes = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16
+    return call.choice("stash_type", {int(code): element_type(code) for code in codes}, 1)
 
 
 def _stashed(call: Call, x: Proxy) -> Proxy:

@@ -42,10 +42,6 @@ def _activations(call: Call, defaults: Sequence[str], directions: int) -> list[l
     return [[next(flat) for _ in defaults] for _ in range(directions)]
 
 
-def _parts(x: Proxy, count: int, axis: int = -1) -> list[Proxy]:
-    return b.split(x, axis, [x.shape[axis] // count] * count)
-
-
 def _row(x: Proxy, place: int) -> Proxy:
     return b.squeeze(b.slice_axis(x, 0, place, place + 1), 0)
 
@@ -81,9 +77,9 @@ class _Gru(_Cell):
         self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[b.Unary]
     ) -> list[Proxy]:
         (h,), (weights, bias) = state, own
-        xz, xr, xh = _parts(x, 3)
-        rz, rr, rh = _parts(weights, 3, 0)
-        bz, br, bh = _parts(bias, 3)
+        xz, xr, xh = b.split(x, -1, 3)
+        rz, rr, rh = b.split(weights, 0, 3)
+        bz, br, bh = b.split(bias, -1, 3)
         update = act[0](self.clipped(xz + _project(h, rz) + bz))
         reset = act[0](self.clipped(xr + _project(h, rr) + br))
         past = reset * (_project(h, rh) + bh) if self.is_variant else _project(reset * h, rh) + bh
@@ -97,8 +93,8 @@ class _Lstm(_Cell):
         self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[b.Unary]
     ) -> list[Proxy]:
         h, c = state
-        enter, leave, forget, new = _parts(x + _project(h, own[0]) + own[1], 4)
-        peepholes = _parts(own[2], 3) if len(own) > 2 else None
+        enter, leave, forget, new = b.split(x + _project(h, own[0]) + own[1], -1, 4)
+        peepholes = b.split(own[2], -1, 3) if len(own) > 2 else None
 
         def gate(total: Proxy, place: int, c: Proxy) -> Proxy:
             return act[0](self.clipped(total + peepholes[place] * c if peepholes else total))
@@ -194,7 +190,7 @@ def _recurrent(call: Call, kind: type[_Cell], is_variant: bool) -> list[Proxy] |
     layer = _Layer(cell, backwards, activations, lengths is not None, is_batch_first, x.dtype)
     carried, fixed = [_row(each, at) for at in range(ways_count) for each in initial], []
     for at in range(ways_count):
-        input_bias, own_bias = _parts(_row(bias, at), 2)
+        input_bias, own_bias = b.split(_row(bias, at), -1, 2)
         projected = _project(layer.in_order(x, at, lengths), _row(weights, at)) + input_bias
         fixed += [projected, _row(recurrent, at), own_bias, *(_row(p, at) for p in peepholes)]
     kept = [] if lengths is None else [lengths]
