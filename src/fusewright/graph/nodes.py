@@ -163,12 +163,13 @@ class Check(Node):
 
 @dataclass(frozen=True, eq=False)
 class Routine:
-    """One launch of a user's own kernel."""
+    """One launch of a kernel that is no loop nest: a user's, or the compiler's own."""
 
     name: str
     results: tuple[tuple[DType, Shape], ...]
     places: tuple[int, ...]  # of the kernel's tensors, among the arguments and then the results
     trace: Callable[[Chip], Traced]  # equal ones give the same kernel
+    meaning: Callable[..., Sequence[Array]] | None = None  # its results in NumPy, for the reference
 
 
 @dataclass(frozen=True, eq=False, repr=False)

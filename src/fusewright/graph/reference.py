@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -48,13 +47,6 @@ _FOLDS: dict[Op, np.ufunc] = {
 }
 
 Block = tuple[slice, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class KnownRoutine(Routine):
-    """A kernel of the compiler's own, with the results that it gives for arrays."""
-
-    meaning: Callable[..., Sequence[Array]]
 
 
 def evaluate(graph: Graph, feeds: Mapping[str, Array]) -> dict[str, Array]:
@@ -196,7 +188,7 @@ class _Evaluator:
                 if self.values[node.source]:
                     raise zero_divisor(node)
                 return self.values[node.source]
-            case Opaque(routine=KnownRoutine() as routine):
+            case Opaque(routine=routine) if routine.meaning:
                 if routine not in self.results:
                     given = (np.asarray(self.values[x], x.dtype.numpy) for x in node.arguments)
                     self.results[routine] = routine.meaning(*given)

@@ -9,7 +9,6 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Opaque, Routine, Shape
-from fusewright.graph.reference import KnownRoutine
 from fusewright.kernel.arguments import TensorType, Traced
 from fusewright.language.definition import Definition
 from fusewright.language.specialise import specialise
@@ -49,8 +48,7 @@ def launch(
     """
     types = (*((each.dtype, each.shape) for each in arguments), *results)
     recipe = _Recipe(kernel, geometry, types, tuple(constants))
-    parts = kernel.name, tuple(results), tuple(range(len(types))), recipe
-    routine = KnownRoutine(*parts, meaning) if meaning else Routine(*parts)
+    routine = Routine(kernel.name, tuple(results), tuple(range(len(types))), recipe, meaning)
     nodes = tuple(each.node for each in arguments)
     return [
         Proxy(Opaque(dtype, b.extents_of(shape), b.ORIGIN.get(), routine, nodes, place))
