@@ -16,7 +16,7 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.folding import value_of
 from fusewright.frontend.onnx.nodes import OnnxNode, Subgraph
 from fusewright.frontend.onnx.tensors import Weight, element_type
-from fusewright.graph.builder import Proxy, same_shape
+from fusewright.graph.builder import Proxy, broadcast_to, same_shape
 
 T = TypeVar("T")
 
@@ -98,6 +98,10 @@ class Call:
     def inputs(self) -> list[Proxy]:
         """All the inputs of an operator that takes one or more."""
         return [self.input(place) for place in range(max(len(self._node.inputs), 1))]
+
+    def plus(self, x: Proxy, place: int) -> Proxy:
+        """`x` plus an optional input that broadcasts to it, such as a bias."""
+        return x + broadcast_to(self.input(place), x.shape) if self.has_input(place) else x
 
     def value(self, place: int) -> Array:
         """An input that has to be known at import."""

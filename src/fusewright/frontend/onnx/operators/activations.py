@@ -75,8 +75,7 @@ def _bias_gelu(call: Call) -> Proxy:
 
 @operator("FastGelu", MICROSOFT)
 def _fast_gelu(call: Call) -> Proxy:
-    x, bias = call.floats(), call.optional(1)
-    return f.gelu_tanh(x if bias is None else x + b.broadcast_to(bias, x.shape))
+    return f.gelu_tanh(call.plus(call.floats(), 1))
 
 
 def _gated(gate: Proxy, linear: Proxy) -> Proxy:

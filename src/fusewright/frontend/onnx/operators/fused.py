@@ -22,9 +22,7 @@ def _activation(call: Call) -> Activation:
 
 @operator("FusedConv", MICROSOFT)
 def _fused_conv(call: Call) -> Proxy:
-    y = convolution(call, call.input(0), call.input(1))
-    if call.has_input(3):
-        y += b.broadcast_to(call.input(3), y.shape)
+    y = call.plus(convolution(call, call.input(0), call.input(1)), 3)
     if not call.has("activation"):
         return y
     function, usual = _activation(call)

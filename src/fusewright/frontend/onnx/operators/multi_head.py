@@ -102,10 +102,8 @@ def _attention(call: Call) -> list[Proxy]:
     call.require("do_rotary", 0)
     call.require("past_present_share_buffer", 0)
     call.without_effect("rotary_embedding_dim")
-    projected, heads = b.matmul(call.input(0), call.input(1)), call.integer("num_heads")
-    if call.has_input(2):
-        projected += b.broadcast_to(call.input(2), projected.shape)
-    sizes = _hidden_sizes(call, call.input(1))
+    projected = call.plus(b.matmul(call.input(0), call.input(1)), 2)
+    heads, sizes = call.integer("num_heads"), _hidden_sizes(call, call.input(1))
     q, k, v = (split_heads(each, heads) for each in b.split(projected, -1, sizes))
     past = 0
     if (cache := call.optional(4)) is not None:

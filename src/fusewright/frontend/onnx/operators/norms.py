@@ -57,11 +57,9 @@ def _rms_norm(call: Call) -> Proxy:
     return _simplified_layer_norm(call)[0]
 
 
-def _skip_norm(call: Call, beta: Proxy | None, bias: Proxy | None, centre: bool) -> list[Proxy]:
+def _skip_norm(call: Call, beta: Proxy | None, bias_at: int, centre: bool) -> list[Proxy]:
     x, gamma = call.input(0), _weight(call, 2)
-    total = x + b.broadcast_to(call.input(1), x.shape)
-    if bias is not None:
-        total += b.broadcast_to(bias, x.shape)
+    total = call.plus(x + b.broadcast_to(call.input(1), x.shape), bias_at)
     epsilon = call.real("epsilon", _SKIP_EPSILON)
     y, *statistics = norms.standardize(total, -1, epsilon, gamma, beta, centre)
     return [y, *(each.cast(DType.F32) for each in statistics), total]
@@ -70,12 +68,12 @@ def _skip_norm(call: Call, beta: Proxy | None, bias: Proxy | None, centre: bool)
 @operator("SkipLayerNormalization", MICROSOFT)
 def _skip_layer_norm(call: Call) -> list[Proxy]:
     beta = _weight(call, 3) if call.has_input(3) else None
-    return _skip_norm(call, beta, call.optional(4), centre=True)
+    return _skip_norm(call, beta, bias_at=4, centre=True)
 
 
 @operator("SkipSimplifiedLayerNormalization", MICROSOFT)
 def _skip_simplified_layer_norm(call: Call) -> list[Proxy]:
-    return _skip_norm(call, None, call.optional(3), centre=False)
+    return _skip_norm(call, None, bias_at=3, centre=False)
 
 
 @operator("EmbedLayerNormalization", MICROSOFT)

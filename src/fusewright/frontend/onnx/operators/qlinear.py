@@ -74,13 +74,12 @@ def _qlinear_matmul(call: Call) -> Proxy:
 
 @operator("QGemm", MICROSOFT)
 def _qgemm(call: Call) -> Proxy:
-    a, b, bias = eight_bit_operand(call, 0), eight_bit_operand(call, 3), call.optional(6)
+    a, b = eight_bit_operand(call, 0), eight_bit_operand(call, 3)
     if a.rank != 2 or b.rank != 2:
         raise ModelError(f"the inputs must be matrices, not {a} and {b}")
     a = move_axis(a, 0, 1) if call.flag("transA") else a
     b = move_axis(b, 0, 1) if call.flag("transB") else b
-    total = integer_matmul(a, b, zero_point(call, 2, a), zero_point(call, 5, b))
-    total = total if bias is None else total + broadcast_to(bias, total.shape)
+    total = call.plus(integer_matmul(a, b, zero_point(call, 2, a), zero_point(call, 5, b)), 6)
     scale = _product_scale(a, b, _scale(call, 1) * call.real("alpha", 1.0), _scale(call, 4))
     if call.has_input(7) or call.has_input(8):
         return _requantized(call, total, scale, 7)

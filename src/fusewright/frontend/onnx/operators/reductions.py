@@ -55,28 +55,20 @@ for _name, _reduction in _REDUCTIONS.items():
     operator(_name)(partial(_reduce, _reduction, 13 if _name == "ReduceSum" else 18))
 
 
-def _spatial_axes(x: Proxy) -> range:
+def _global_pool(reduction: Reduction, call: Call) -> Proxy:
+    x = call.input(0)
     if x.rank < 2:
         raise ModelError(f"the input must have batch and channel axes, and is {x}")
-    return range(2, x.rank)
+    return reduction(x, range(2, x.rank), True).cast(x.dtype)
 
 
-@operator("GlobalAveragePool")
-def _global_average_pool(call: Call) -> Proxy:
-    x = call.input(0)
-    return b.mean(x, _spatial_axes(x), keep=True)
-
-
-@operator("GlobalMaxPool")
-def _global_max_pool(call: Call) -> Proxy:
-    x = call.input(0)
-    return b.reduce(Op.MAX, x, _spatial_axes(x), keep=True)
+operator("GlobalAveragePool")(partial(_global_pool, _REDUCTIONS["ReduceMean"]))
+operator("GlobalMaxPool")(partial(_global_pool, _REDUCTIONS["ReduceMax"]))
 
 
 @operator("GlobalLpPool")
 def _global_lp_pool(call: Call) -> Proxy:
-    x = call.input(0)
-    return lp_norm(x, _spatial_axes(x), norm_order(call), keep=True).cast(x.dtype)
+    return _global_pool(lambda x, axes, keep: lp_norm(x, axes, norm_order(call), keep), call)
 
 
 def _softmax_axes(call: Call, rank: int) -> range:
