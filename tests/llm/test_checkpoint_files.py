@@ -16,7 +16,6 @@ from fusewright.llm.checkpoint.decoder import Checkpoint
 from fusewright.llm.checkpoint.files import list_tensors, read_json
 from fusewright.llm.checkpoint.matrices import GROUP, Quantized
 from fusewright.llm.folders import open_decoder
-from fusewright.llm.quantizing import quantizer_for
 from fusewright.target.chips import named_chip
 from tests.llm.tiny_checkpoints import edit
 
@@ -148,7 +147,7 @@ def test_weights_are_read_when_loaded_and_held_once(checkpoint, name, weights):
 def test_int4_beats_plain_rounding_over_several_slabs():
     values = np.random.default_rng(0).standard_normal((9000, GROUP)).astype(DType.BF16.numpy)
     values[5] = 0
-    packed, scales = Quantized([values], quantizer_for("int4")).arrays
+    packed, scales = Quantized([values], 4).arrays
     codes = np.stack([packed & 15, packed >> 4], -1).reshape(values.shape)
     exact, restored = values.astype(np.float32), (codes - 8.0) * scales.astype(np.float32)
     steps = np.abs(exact).max(-1, keepdims=True) / 7 + 1e-30

@@ -16,7 +16,7 @@ from fusewright.llm.checkpoint.files import list_tensors, read_json, weight_file
 from fusewright.llm.checkpoint.libraries import extra
 from fusewright.llm.exported import ExportedDecoder
 from fusewright.llm.loop import Decoder
-from fusewright.llm.quantizing import quantizer_for
+from fusewright.llm.quantizing import weight_bits
 from fusewright.llm.text import EXPORTED
 from fusewright.target.chip import Chip, Family
 
@@ -39,14 +39,14 @@ def find_folder(model: str | os.PathLike[str]) -> Path:
 
 def open_decoder(folder: Path, chip: Chip, weights: str | None = None) -> Decoder:
     """A checkpoint's matrices are not read until its `load`."""
-    quantizer = quantizer_for(weights)
+    bits = weight_bits(weights)
     if (folder / EXPORTED).exists():
-        if quantizer:
+        if bits:
             raise InputError(
                 "`weights` quantises a checkpoint; an ONNX model runs as it was exported"
             )
         return ExportedDecoder(folder, read_json(folder / EXPORTED))
-    decoder = Checkpoint(_config(folder), list_tensors(folder), activation_type(chip), quantizer)
+    decoder = Checkpoint(_config(folder), list_tensors(folder), activation_type(chip), bits)
     reading.require_room(decoder.weight_bytes, folder)
     return decoder
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
@@ -11,9 +11,11 @@ from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.nodes import Graph
 from fusewright.llm import arguments
-from fusewright.llm.checkpoint.matrices import GROUP, SCALE_TYPE, Quantizer
 from fusewright.runtime.targets import find_target
 from fusewright.session.executable import Executable
+
+GROUP = 32  # columns that share a scale
+SCALE_TYPE = DType.BF16
 
 _BITS = {"int4": 4, "int8": 8}
 _SLAB = 1 << 13  # groups
@@ -21,15 +23,18 @@ _SLAB = 1 << 13  # groups
 _OVERSHOOTS = np.linspace(-1, 0.875, 16, dtype=np.float32)
 
 
-def quantizer_for(weights: str | None) -> Quantizer | None:
+def weight_bits(weights: str | None) -> int | None:
     if weights is None:
         return None
     if not isinstance(weights, str) or weights not in _BITS:
         arguments.refuse("weights", " or ".join(_BITS), weights)
-    return Quantizer(_BITS[weights], partial(_encode, _BITS[weights]))
+    return _BITS[weights]
 
 
-def _encode(bits: int, groups: Array, codes: Array, scales: Array) -> None:
+def quantize_groups(groups: Array, bits: int) -> tuple[Array, Array]:
+    """The packed codes and the scales of [groups, GROUP] values."""
+    codes = np.empty((len(groups), GROUP * bits // 8), np.uint8)
+    scales = np.empty(len(groups), SCALE_TYPE.numpy)
     loaded = _program(bits, DType.of(groups.dtype)).loaded
     for start in range(0, len(groups), _SLAB):
         part = slice(start, start + _SLAB)
@@ -37,6 +42,7 @@ def _encode(bits: int, groups: Array, codes: Array, scales: Array) -> None:
         count = len(slab)
         made = loaded.run({"x": slab if count == _SLAB else np.resize(slab, (_SLAB, GROUP))})
         codes[part], scales[part] = (np.asarray(made[n])[:count] for n in ("codes", "scales"))
+    return codes, scales
 
 
 @cache

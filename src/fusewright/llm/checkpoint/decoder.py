@@ -9,7 +9,7 @@ from typing import Any
 from fusewright.core.dtypes import Array, DType
 from fusewright.graph import builder as b
 from fusewright.llm.checkpoint.config import GPT_OSS, read_architecture
-from fusewright.llm.checkpoint.matrices import Quantizer, Source
+from fusewright.llm.checkpoint.matrices import Source
 from fusewright.llm.checkpoint.weights import DecoderWeights, Layer, Linear
 from fusewright.ops import attention, experts
 from fusewright.ops.elementary import scaled
@@ -36,10 +36,10 @@ class Checkpoint:
         config: Mapping[str, Any],
         tensors: Mapping[str, Source],
         dtype: DType,
-        quantizer: Quantizer | None = None,
+        bits: int | None = None,
     ) -> None:
         a = self.architecture = read_architecture(config)
-        self.weights, self._dtype = DecoderWeights(a, tensors, quantizer), dtype
+        self.weights, self._dtype = DecoderWeights(a, tensors, bits), dtype
         self.context, self.vocabulary = a.context, a.vocabulary
         self.weight_bytes = sum(matrix.bytes for matrix in self.weights.matrices)
         self._tables: dict[int, tuple[Array, Array]] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,10 +12,8 @@ import numpy as np
 from fusewright.core.dtypes import Array, DType
 from fusewright.graph import builder as b
 from fusewright.llm.checkpoint.files import Stored
+from fusewright.llm.quantizing import GROUP, SCALE_TYPE, quantize_groups
 from fusewright.ops import quantized
-
-GROUP = 32  # columns that share a scale
-SCALE_TYPE = DType.BF16
 
 Source = Array | Stored
 
@@ -60,42 +58,30 @@ class Mxfp4:
         return values * b.repeat(scales, -1, GROUP, values.shape[-1])
 
 
-@dataclass(frozen=True)
-class Quantizer:
-    """`encode` fills the packed codes and the scales of [groups, GROUP] values."""
-
-    bits: int
-    encode: Callable[[Array, Array, Array], None]
-
-
 @dataclass(frozen=True, eq=False)
 class Quantized:
     """Unsigned codes around half their range, times a scale for each group."""
 
     source: Source
-    quantizer: Quantizer
+    bits: int
     transposed: bool = False
 
     @property
     def bytes(self) -> int:
         groups = math.prod(self.source.shape) // GROUP
-        return groups * (GROUP * self.quantizer.bits // 8 + SCALE_TYPE.bytes)
+        return groups * (GROUP * self.bits // 8 + SCALE_TYPE.bytes)
 
     @cached_property
     def arrays(self) -> Sequence[Array]:
         values = np.asarray(self.source)
         values = values.swapaxes(-1, -2) if self.transposed else values
-        *rows, columns = values.shape
-        groups = math.prod(rows) * columns // GROUP
-        codes = np.empty((groups, GROUP * self.quantizer.bits // 8), np.uint8)
-        scales = np.empty(groups, SCALE_TYPE.numpy)
-        self.quantizer.encode(values.reshape(groups, GROUP), codes, scales)
-        return codes.reshape(*rows, -1), scales.reshape(*rows, -1)
+        parts = quantize_groups(values.reshape(-1, GROUP), self.bits)
+        return [each.reshape(*values.shape[:-1], -1) for each in parts]
 
     def tensor(self, dtype: DType) -> b.Proxy:
-        bits, (packed, scales) = self.quantizer.bits, map(b.constant, self.arrays)
-        codes = quantized.unpack(packed, bits)
-        return quantized.dequantize_blocks(codes, scales.cast(dtype), 2 ** (bits - 1), GROUP)
+        packed, scales = map(b.constant, self.arrays)
+        codes = quantized.unpack(packed, self.bits)
+        return quantized.dequantize_blocks(codes, scales.cast(dtype), 2 ** (self.bits - 1), GROUP)
 
 
 # [..., rows, columns]. Its `arrays` are read or made on first use. Every graph reads the same ones,

@@ -13,15 +13,8 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.llm.checkpoint.config import GPT_OSS, GRANITE_MOE, DecoderConfig
 from fusewright.llm.checkpoint.files import Stored
-from fusewright.llm.checkpoint.matrices import (
-    GROUP,
-    Dense,
-    Mxfp4,
-    Quantized,
-    Quantizer,
-    Source,
-    WeightMatrix,
-)
+from fusewright.llm.checkpoint.matrices import Dense, Mxfp4, Quantized, Source, WeightMatrix
+from fusewright.llm.quantizing import GROUP
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
 # Biases that the config turns off, and the tables and masks that old versions saved.
@@ -62,14 +55,11 @@ class DecoderWeights:
     """
 
     def __init__(
-        self,
-        architecture: DecoderConfig,
-        tensors: Mapping[str, Source],
-        quantizer: Quantizer | None,
+        self, architecture: DecoderConfig, tensors: Mapping[str, Source], bits: int | None
     ) -> None:
         a = self._architecture = architecture
         self._left = {_usual(name): tensor for name, tensor in tensors.items()}
-        self._quantizer = quantizer
+        self._bits = bits  # that matrices are quantised to
         self.matrices: list[WeightMatrix] = []
         self.embedding, self.head = self._ends()
         layers = [f"model.layers.{place}" for place in range(len(a.windows))]
@@ -149,10 +139,10 @@ class DecoderWeights:
     def _matrix(
         self, source: Source, *, exact: bool = False, transposed: bool = False
     ) -> WeightMatrix:
-        if self._quantizer is None or exact or source.shape[-2 if transposed else -1] % GROUP:
+        if self._bits is None or exact or source.shape[-2 if transposed else -1] % GROUP:
             self.matrices.append(Dense(source, transposed))
         else:
-            self.matrices.append(Quantized(source, self._quantizer, transposed))
+            self.matrices.append(Quantized(source, self._bits, transposed))
         return self.matrices[-1]
 
     def _vector(self, name: str, *shape: int) -> Array:
