@@ -73,6 +73,8 @@ def test_tensors_take_the_places_that_transformers_gives_them(copied, variant):
         assert np.array_equal(matrix.astype(np.float32), module.weight)
         if getattr(module, "bias", None) is None:
             assert linear.bias is None
+        elif linear.bias is None:  # transformers makes zeros of one that is left out
+            assert not module.bias.any()
         else:
             assert np.array_equal(linear.bias.astype(np.float32), module.bias)
 
@@ -147,7 +149,7 @@ def test_weights_are_read_when_loaded_and_held_once(checkpoint, name, weights):
 def test_int4_beats_plain_rounding_over_several_slabs():
     values = np.random.default_rng(0).standard_normal((9000, GROUP)).astype(DType.BF16.numpy)
     values[5] = 0
-    packed, scales = Quantized([values], 4).arrays
+    packed, scales = Quantized(values, 4).arrays
     codes = np.stack([packed & 15, packed >> 4], -1).reshape(values.shape)
     exact, restored = values.astype(np.float32), (codes - 8.0) * scales.astype(np.float32)
     steps = np.abs(exact).max(-1, keepdims=True) / 7 + 1e-30
