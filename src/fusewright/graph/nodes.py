@@ -195,6 +195,24 @@ def with_operands(node: Node, operands: Sequence[Node]) -> Node:
     return replace(node, **{name: swapped(value) for name, value in _own_fields(node).items()})
 
 
+def are_alike(a: Node, b: Node) -> bool:
+    """Whether two nodes are the same operations on the same nodes. It suits shallow ones."""
+    if a is b or (a.dtype, a.extents) != (b.dtype, b.extents):
+        return a is b
+    match a, b:
+        case Constant(), Constant():
+            alike = a.value.tobytes() == b.value.tobytes()
+        case Iota(), Iota():
+            alike = a.index is b.index
+        case Read(), Read():
+            alike = a.coordinates == b.coordinates
+        case (Map(op=one), Map(op=other)) | (Reduce(op=one), Reduce(op=other)):
+            alike = one is other
+        case _:
+            alike = False
+    return alike and all(map(are_alike, a.operands, b.operands))
+
+
 def converted(node: Node, dtype: DType) -> Node:
     return Map(dtype, node.extents, node.origin, Op.CAST, (node,), limits=node.limits)
 
