@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from fusewright.core.dtypes import DType
 from fusewright.errors import InputError
 from fusewright.kernel import ir
+from fusewright.kernel.uses import uses_in
 
 _WIDEST_ACCESS = 16  # bytes
 _MOST_ELEMENTS = 2**31 - 1  # so that offsets have 32 bits
@@ -78,29 +79,13 @@ class Traced:
 
 
 def written(kernel: ir.Kernel) -> set[ir.Memory]:
-    return {
-        each.counters if isinstance(each, ir.Arrive) else each.memory
-        for each in ir.walk(kernel.body)
-        if isinstance(each, ir.Store | ir.Atomic | ir.Arrive)
-    }
+    return {use.memory for use in uses_in(kernel.body) if use.kind.writes}
 
 
 def alignments(kernel: ir.Kernel) -> dict[ir.Memory, int]:
     """In bytes, as the widest access to each parameter has it."""
     found: dict[ir.Memory, int] = {each: each.dtype.bytes for each in kernel.parameters}
-
-    def note(memory: ir.Memory, elements: int) -> None:
-        needed = min(1 << (elements * memory.dtype.bytes).bit_length() - 1, _WIDEST_ACCESS)
-        found[memory] = max(found.get(memory, 1), needed)
-
-    for statement in ir.walk(kernel.body):
-        match statement:
-            case ir.Load(result=value) | ir.Store(value=value):
-                run = value.type.width // statement.offset.type.width
-                note(statement.memory, min(run, statement.alignment))
-            case ir.AsyncCopy(transfer=transfer):
-                note(transfer.source, transfer.count)
-            case ir.BulkCopy(transfers=transfers):
-                for each in transfers:
-                    note(each.source, _WIDEST_ACCESS)
+    for memory, _, run, alignment in uses_in(kernel.body):
+        size = min(run, alignment) * memory.dtype.bytes
+        found[memory] = max(found.get(memory, 1), min(1 << size.bit_length() - 1, _WIDEST_ACCESS))
     return found

@@ -4,36 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from enum import Enum
 
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.kernel.uniformity import Scope, Uniformity
+from fusewright.kernel.uses import MemoryUse, UseKind, uses_in, uses_of
 
-
-class _Kind(Enum):
-    READ = "read"
-    WRITE = "write"
-    UPDATE = "atomic update"
-    COPY = "bulk copy"
-    INIT = "initialisation"
-    # Asynchronous work is two uses: a start that follows what came before, and a wait that
-    # precedes what comes after. What happens in between is left to the simulator.
-    COPY_START = "asynchronous copy"
-    COPY_END = "wait for copies"
-    PRODUCT_START = "wgmma"
-    PRODUCT_END = "wait for products"
-
-
-_STARTS = _Kind.COPY_START, _Kind.PRODUCT_START
-_ENDS = _Kind.COPY_END, _Kind.PRODUCT_END
-_READS = _Kind.READ, _Kind.PRODUCT_START, _Kind.PRODUCT_END
+_STARTS = UseKind.COPY_START, UseKind.PRODUCT_START
+# What each kind of wait ends. It counts as a use of every array that such work starts on.
+_AWAITED: dict[type[ir.Statement], tuple[UseKind, UseKind]] = {
+    ir.AwaitCopies: (UseKind.COPY_START, UseKind.COPY_END),
+    ir.AwaitTensorCopies: (UseKind.COPY_START, UseKind.COPY_END),
+    ir.AwaitWgmma: (UseKind.PRODUCT_START, UseKind.PRODUCT_END),
+}
 
 
 @dataclass(frozen=True, eq=False)
 class _Use:
     array: ir.Shared
-    kind: _Kind
+    kind: UseKind
     scope: Scope  # of the barrier that orders it
     statement: ir.Statement
     branches: tuple[ir.Body, ...]  # the If bodies around it, outermost first
@@ -41,7 +30,7 @@ class _Use:
     @property
     def key(self) -> object:
         """All reads of an array have the same hazards, so one stands for the rest."""
-        return self.array if self.kind in _READS else self
+        return self if self.kind.writes else self.array
 
 
 # The uses that no barrier has ordered yet.
@@ -59,56 +48,20 @@ def insert_barriers(kernel: ir.Kernel) -> ir.Kernel:
 def _is_hazard(earlier: _Use, later: _Use) -> bool:
     if earlier.array is not later.array or earlier.statement is later.statement:
         return False
-    if later.kind in _ENDS or (earlier.kind in _READS and later.kind in _READS):
+    if type(later.statement) in _AWAITED or not (earlier.kind.writes or later.kind.writes):
         return False
     match earlier.kind, later.kind:
-        case (_Kind.INIT, _Kind.INIT) | (_Kind.COPY_END, _Kind.COPY_START):
+        case (UseKind.INIT, UseKind.INIT) | (UseKind.COPY_END, UseKind.COPY_START):
             return False
-        case _Kind.UPDATE, _Kind.UPDATE:
+        case UseKind.UPDATE, UseKind.UPDATE:
             return False
-        case _Kind.WRITE | _Kind.COPY_END, _Kind.WRITE | _Kind.COPY_START:
+        case UseKind.WRITE | UseKind.COPY_END, UseKind.WRITE | UseKind.COPY_START:
             return not earlier.array.disjoint
-        case _Kind.COPY, _:  # whoever comes next awaits the mbarrier
+        case UseKind.COPY, _:  # whoever comes next awaits the mbarrier
             return False
-        case _Kind.INIT, _ if isinstance(later.statement, ir.BulkCopy) and earlier.branches:
+        case UseKind.INIT, _ if isinstance(later.statement, ir.BulkCopy) and earlier.branches:
             return not any(branch is earlier.branches[-1] for branch in later.branches)
     return True
-
-
-def _touches(statement: ir.Statement) -> Iterator[tuple[ir.Shared, _Kind]]:
-    match statement:
-        case ir.Load(memory=ir.Shared() as array) | ir.AwaitMbarrier(mbarriers=array):
-            yield array, _Kind.READ
-        case ir.LoadMatrices(memory=array):
-            yield array, _Kind.READ
-        case ir.Store(memory=ir.Shared() as array):
-            yield array, _Kind.WRITE
-        case ir.Atomic(memory=ir.Shared() as array):
-            yield array, _Kind.UPDATE
-        case ir.InitMbarrier(mbarriers=array):
-            yield array, _Kind.INIT
-        case ir.BulkCopy(mbarriers=array, transfers=transfers):
-            yield array, _Kind.READ
-            for transfer in transfers:
-                yield transfer.destination, _Kind.COPY
-        case ir.AsyncCopy(transfer=transfer) | ir.TensorCopy(transfer=transfer):
-            yield transfer.destination, _Kind.COPY_START
-        case ir.WgmmaBatch():
-            for operand in ir.shared_operands(statement):
-                yield operand.memory, _Kind.PRODUCT_START
-
-
-def _awaited(kernel: ir.Kernel) -> dict[type[ir.Statement], list[tuple[ir.Shared, _Kind]]]:
-    """What each kind of wait touches: every array of the work that it could end."""
-    touched = dict.fromkeys(touch for each in ir.walk(kernel.body) for touch in _touches(each))
-    return {
-        wait: [(array, end) for array, kind in touched if kind is start]
-        for wait, start, end in (
-            (ir.AwaitCopies, _Kind.COPY_START, _Kind.COPY_END),
-            (ir.AwaitTensorCopies, _Kind.COPY_START, _Kind.COPY_END),
-            (ir.AwaitWgmma, _Kind.PRODUCT_START, _Kind.PRODUCT_END),
-        )
-    }
 
 
 def _hazards(pending: _Pending, uses: Iterable[_Use]) -> list[tuple[_Use, _Use]]:
@@ -124,7 +77,7 @@ class _Placer:
         self._kernel = kernel
         self._uniformity = Uniformity(kernel)
         self._uses: dict[ir.Statement, list[_Use]] = {}
-        self._awaited = _awaited(kernel)
+        self._all = dict.fromkeys(uses_in(kernel.body))
         self._collect(kernel.body, ())
 
     def place(self, body: ir.Body, pending: _Pending, control: Scope) -> tuple[ir.Body, _Pending]:
@@ -186,12 +139,8 @@ class _Placer:
 
     def _exposed(self, statement: ir.Statement) -> list[_Use]:
         """The uses in a statement that can be reached with no barrier to order them."""
-        match statement:
-            case ir.If():
-                return [*self._exposed_in(statement.then), *self._exposed_in(statement.otherwise)]
-            case ir.For() | ir.While():
-                return list(self._exposed_in(statement.body))
-        return self._uses.get(statement, [])
+        inner = [use for body in ir.bodies(statement) for use in self._exposed_in(body)]
+        return inner or self._uses.get(statement, [])
 
     def _exposed_in(self, body: ir.Body) -> Iterator[_Use]:
         ordered = Scope.THREAD
@@ -237,12 +186,18 @@ class _Placer:
     def _collect(self, body: ir.Body, branches: tuple[ir.Body, ...]) -> None:
         one_warp = self._kernel.threads <= self._kernel.lanes
         for statement in body:
-            if isinstance(statement, ir.If):
-                for branch in (statement.then, statement.otherwise):
-                    self._collect(branch, (*branches, branch))
-            elif isinstance(statement, ir.Loop):
-                self._collect(statement.body, branches)
-            for array, kind in self._awaited.get(type(statement)) or _touches(statement):
-                scope = Scope.WARP if one_warp or array.per_warp else Scope.BLOCK
-                use = _Use(array, kind, scope, statement, branches)
-                self._uses.setdefault(statement, []).append(use)
+            for inner in ir.bodies(statement):
+                self._collect(
+                    inner, (*branches, inner) if isinstance(statement, ir.If) else branches
+                )
+            for array, kind, _, _ in self._touches(statement):
+                if isinstance(array, ir.Shared):
+                    scope = Scope.WARP if one_warp or array.per_warp else Scope.BLOCK
+                    use = _Use(array, kind, scope, statement, branches)
+                    self._uses.setdefault(statement, []).append(use)
+
+    def _touches(self, statement: ir.Statement) -> Iterable[MemoryUse]:
+        if type(statement) not in _AWAITED:
+            return uses_of(statement)
+        start, end = _AWAITED[type(statement)]
+        return dict.fromkeys(MemoryUse(use.memory, end) for use in self._all if use.kind is start)

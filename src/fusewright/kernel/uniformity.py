@@ -64,14 +64,11 @@ class Uniformity:
                 case ir.WgmmaBatch(products=products):
                     for product in products:
                         self._assign(product.accumulator, Scope.THREAD)
-                case ir.If():
+                case ir.If() | ir.For() | ir.While():
+                    if isinstance(statement, ir.For):
+                        self._scopes[statement.counter] = self.of(statement.start)
                     inner = min(control, self.of_control(statement))
-                    self._visit(statement.then + statement.otherwise, inner)
-                case ir.While():
-                    self._visit(statement.body, min(control, self.of_control(statement)))
-                case ir.For():
-                    self._scopes[statement.counter] = self.of(statement.start)
-                    self._visit(statement.body, min(control, self.of_control(statement)))
+                    self._visit(sum(ir.bodies(statement), ()), inner)
 
     def _assign(self, variable: ir.Register, scope: Scope) -> None:
         if scope < self.of(variable):

@@ -16,6 +16,7 @@ import numpy as np
 from fusewright.errors import KernelError
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.kernel import ir
+from fusewright.kernel.uses import uses_of
 from fusewright.plan.arena import Arena
 from fusewright.plan.launches import Launch
 
@@ -80,25 +81,15 @@ def _prologue(kernel: ir.Kernel) -> _Prologue:
     if not waits:
         return _Prologue()
     reads: set[ir.Memory] = set()
-    releases = False
     for statement in before:
-        match statement:
-            case ir.Load():
-                reads.add(statement.memory)
-            case ir.AsyncCopy():
-                reads.add(statement.transfer.source)
-            case ir.BulkCopy():
-                reads.update(transfer.source for transfer in statement.transfers)
-            case ir.LaunchDependents():
-                releases = True
-            case (
-                ir.Store(memory=ir.Parameter() as memory)
-                | ir.Atomic(memory=ir.Parameter() as memory)
-                | ir.Arrive(counters=memory)
-            ) if memory.access is not ir.Access.FLAG:
+        for memory, kind, _, _ in uses_of(statement):
+            if not kind.writes:
+                reads.add(memory)
+            elif isinstance(memory, ir.Parameter) and memory.access is not ir.Access.FLAG:
                 raise KernelError(
                     f"{statement.line}: {kernel.name} stores to {memory.name} before its wait"
                 )
+    releases = any(isinstance(statement, ir.LaunchDependents) for statement in before)
     return _Prologue(True, releases, frozenset(reads))
 
 

@@ -10,13 +10,14 @@ import numpy as np
 from fusewright.core.dtypes import Array
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
+from fusewright.kernel.uses import UNIT_BYTES
 from fusewright.simulator import collectives
 from fusewright.simulator.banks import Banks
 from fusewright.simulator.memory import GlobalStorage, Storage
 from fusewright.simulator.ordering import Ordering
 from fusewright.simulator.phases import Phases
 from fusewright.simulator.shared import SharedStorage
-from fusewright.simulator.survey import MATRIX_ROW_BYTES, KernelSurvey
+from fusewright.simulator.survey import KernelSurvey
 from fusewright.simulator.threads import Threads
 from fusewright.simulator.warpgroups import Warpgroups
 
@@ -54,7 +55,7 @@ class Batch:
 
     def load_matrices(self, threads: Threads, load: ir.LoadMatrices, offset: Array) -> Array:
         """Each row counts as read by the lane that names it."""
-        storage, width = self.shared[load.memory], MATRIX_ROW_BYTES // load.memory.dtype.bytes
+        storage, width = self.shared[load.memory], UNIT_BYTES // load.memory.dtype.bytes
         rows = load.result.type.width * self.launch.kernel.lanes // width
         namers = threads.only(list(range(rows)))
         offset = np.broadcast_to(offset[:, :rows], (len(offset), rows, 1))

@@ -10,12 +10,12 @@ import numpy as np
 from fusewright.core.dtypes import Array
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
+from fusewright.kernel.uses import UNIT_BYTES
 from fusewright.simulator import tiles
 from fusewright.simulator.batch import Batch
 from fusewright.simulator.flights import Flights
 from fusewright.simulator.memory import GlobalStorage, Storage
 from fusewright.simulator.shared import SharedStorage
-from fusewright.simulator.survey import COPY_ALIGNMENT_BYTES
 from fusewright.simulator.threads import Threads
 
 Values = Mapping[ir.Ssa, Array]
@@ -106,11 +106,11 @@ def bulk_copy(batch: Batch, threads: Threads, copy: ir.BulkCopy, values: Values)
 
 
 def _run_cells(storage: Storage, threads: Threads, offset: Array, count: int, line: str) -> Array:
-    alignment = COPY_ALIGNMENT_BYTES // storage.memory.dtype.bytes
+    alignment = UNIT_BYTES // storage.memory.dtype.bytes
     if count % alignment:
         raise KernelError(
             f"the bulk copy at {line} moves {count} elements of {storage.memory.name}, "
-            f"which is not a multiple of {COPY_ALIGNMENT_BYTES} bytes"
+            f"which is not a multiple of {UNIT_BYTES} bytes"
         )
     first = storage.locate(threads, offset, count, alignment, line)
     return storage.cells(threads.select(first), count)
@@ -137,7 +137,7 @@ def _read_boxes(
         corner = corners[row].tolist()
         return KernelError(f"the box of {source.name} at {corner}, used by {who}, {problem}")
 
-    alignment = COPY_ALIGNMENT_BYTES // source.dtype.bytes
+    alignment = UNIT_BYTES // source.dtype.bytes
     if (misaligned := corners[:, 0] % alignment != 0).any():
         raise fault(int(misaligned.argmax()), f"is not aligned to {alignment} elements")
     offsets, inside = tiles.box_offsets(source, corners, storage.granule)

@@ -6,57 +6,24 @@ import math
 from weakref import WeakKeyDictionary
 
 from fusewright.kernel import ir
-
-COPY_ALIGNMENT_BYTES = 16
-MATRIX_ROW_BYTES = 16
+from fusewright.kernel.arguments import written
+from fusewright.kernel.uses import uses_in
 
 
 class KernelSurvey:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.granules: dict[ir.Memory, int] = {}  # elements that every access moves together
-        self.changed: set[ir.Memory] = set()
-        self.is_dependent_launch = False
+        self.changed = written(kernel)
         self.dying: dict[ir.Statement, list[ir.Ssa]] = {}  # after their last use
-        for statement in ir.walk(kernel.body):
-            self._note(statement)
+        for memory, _, run, alignment in uses_in(kernel.body):
+            # No cell straddles the edge of a tensor map.
+            edge = memory.extents[0] if isinstance(memory, ir.TensorMapped) else 0
+            self.granules[memory] = math.gcd(self.granules.get(memory, 0), run, alignment, edge)
+        statements = list(ir.walk(kernel.body))
+        self.wait = next((s for s in statements if isinstance(s, ir.GridDependencyWait)), None)
         _, self.live_bytes = self._find_lifetimes(kernel.body)
-        variables = {each.variable for each in ir.walk(kernel.body) if isinstance(each, ir.Set)}
+        variables = {each.variable for each in statements if isinstance(each, ir.Set)}
         self.live_bytes += sum(map(_bytes, variables))
-
-    def _note(self, statement: ir.Statement) -> None:
-        match statement:
-            case (
-                ir.Load(memory=memory, offset=offset, alignment=alignment, result=value)
-                | ir.Store(memory=memory, offset=offset, alignment=alignment, value=value)
-            ):
-                self._moves(memory, math.gcd(value.type.width // offset.type.width, alignment))
-                if isinstance(statement, ir.Store):
-                    self.changed.add(memory)
-            case ir.BulkCopy(transfers=transfers):
-                for transfer in transfers:
-                    for memory in (transfer.source, transfer.destination):
-                        self._moves(memory, COPY_ALIGNMENT_BYTES // memory.dtype.bytes)
-                    if isinstance(transfer, ir.TmaTransfer):  # no cell straddles the edge
-                        self._moves(transfer.source, transfer.source.extents[0])
-            case ir.AsyncCopy(transfer=transfer):
-                for memory in (transfer.source, transfer.destination):
-                    self._moves(memory, transfer.count)
-            case ir.TensorCopy(transfer=transfer):
-                for memory in (transfer.source, transfer.destination):
-                    self._moves(memory, 1)
-            case ir.LoadMatrices(memory=memory):
-                self._moves(memory, MATRIX_ROW_BYTES // memory.dtype.bytes)
-            case ir.WgmmaBatch():
-                for operand in ir.shared_operands(statement):
-                    self._moves(operand.memory, ir.SWIZZLE_UNIT // operand.memory.dtype.bytes)
-            case ir.Arrive(counters=counters) | ir.Atomic(memory=counters):
-                self._moves(counters, 1)
-                self.changed.add(counters)
-            case ir.GridDependencyWait():
-                self.is_dependent_launch = True
-
-    def _moves(self, memory: ir.Memory, elements: int) -> None:
-        self.granules[memory] = math.gcd(self.granules.get(memory, 0), elements)
 
     def _find_lifetimes(self, body: ir.Body) -> tuple[set[ir.Ssa], int]:
         """The outer values that a body uses, and the most bytes of its own that live at once."""
@@ -64,8 +31,8 @@ class KernelSurvey:
         used: set[ir.Ssa] = set()
         live = peak = 0
         for statement in reversed(body):
-            touched, nested_peak = set(ir.values_in(statement)), 0
-            for nested in _bodies(statement):
+            touched, nested_peak = set(ir.held_in(statement, ir.Ssa)), 0
+            for nested in ir.bodies(statement):
                 outer, nested_bytes = self._find_lifetimes(nested)
                 touched |= outer
                 nested_peak = max(nested_peak, nested_bytes)
@@ -90,9 +57,3 @@ def survey(kernel: ir.Kernel) -> KernelSurvey:
 
 def _bytes(value: ir.Ssa | ir.Register) -> int:
     return value.type.width * value.type.dtype.bytes
-
-
-def _bodies(statement: ir.Statement) -> tuple[ir.Body, ...]:
-    if isinstance(statement, ir.If):
-        return statement.then, statement.otherwise
-    return (statement.body,) if isinstance(statement, ir.Loop) else ()

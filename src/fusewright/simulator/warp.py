@@ -58,21 +58,17 @@ class Warp:
         self._copies = copies.AsyncCopies(batch)
         self._tensor_copies = TensorCopies(batch)
         # The threads that have yet to pass GridDependencyWait.
-        self._early = self._all if batch.launch.survey.is_dependent_launch else None
+        self._early = self._all if batch.launch.survey.wait else None
 
     def run(self) -> Iterator[Wait]:
         """Yields at a block's barrier, and at an mbarrier that has not completed."""
-        body = self._launch.kernel.body
-        yield from self._run(body, self._all)
+        yield from self._run(self._launch.kernel.body, self._all)
         self._copies.check_finished()
         self._tensor_copies.check_finished()
         self._products.check_finished()
-        if self._early is not None:
-            line = next(
-                each.line for each in ir.walk(body) if isinstance(each, ir.GridDependencyWait)
-            )
+        if self._early and (wait := self._launch.survey.wait):
             thread = self._numbering.describe(self._early.ids[0])
-            raise KernelError(f"{thread} ends without passing GridDependencyWait at {line}")
+            raise KernelError(f"{thread} ends without passing GridDependencyWait at {wait.line}")
 
     def _run(self, body: ir.Body, threads: Threads) -> Iterator[Wait]:
         values, dying = self._values, self._launch.survey.dying

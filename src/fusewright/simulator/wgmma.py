@@ -37,7 +37,7 @@ class WgmmaQueue:
     def start(self, threads: Threads, mma: ir.WgmmaBatch, values: Mapping[ir.Ssa, Array]) -> None:
         offsets = {
             operand: self._offset(threads, operand, values[operand.offset], mma.line)
-            for operand in ir.shared_operands(mma)
+            for operand in ir.held_in(mma, ir.MatrixDescriptor)
         }
         none = np.zeros((len(threads.grid), 0), np.int64)
         self._batch.warpgroups.join(threads, mma, np.hstack([none, *offsets.values()]))

@@ -77,12 +77,15 @@ class LaunchDependents(Statement):
     """The next launch may start once every block has come here or finished."""
 
 
+def bodies(statement: Statement) -> tuple[Body, ...]:
+    if isinstance(statement, If):
+        return statement.then, statement.otherwise
+    return (statement.body,) if isinstance(statement, Loop) else ()
+
+
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:
     """Every statement, nested ones too, in source order."""
     for statement in body:
         yield statement
-        if isinstance(statement, If):
-            yield from walk(statement.then)
-            yield from walk(statement.otherwise)
-        elif isinstance(statement, Loop):
-            yield from walk(statement.body)
+        for inner in bodies(statement):
+            yield from walk(inner)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from fusewright.kernel.ir.copies import RangeTransfer, TmaTransfer
 from fusewright.kernel.ir.memory import SWIZZLE_ROW, SWIZZLE_ROWS, Parameter, Shared
-from fusewright.kernel.ir.values import Body, Scalar, Ssa, Statement
+from fusewright.kernel.ir.values import Body, Scalar, Statement
 from fusewright.kernel.ir.warps import MatrixDescriptor, Wgmma
 
 
@@ -49,13 +50,14 @@ def _footprint(array: Shared) -> int:
 
 
 Part = RangeTransfer | TmaTransfer | Wgmma | MatrixDescriptor
+_Held = TypeVar("_Held")
 
 
-def values_in(holder: Statement | Part) -> Iterator[Ssa]:
-    """Those that it uses or defines, apart from in its bodies."""
+def held_in(holder: Statement | Part, kind: type[_Held]) -> Iterator[_Held]:
+    """The values, say, that it uses or defines, apart from in its bodies."""
     for held in vars(holder).values():
         for part in held if isinstance(held, tuple) else (held,):
-            if isinstance(part, Ssa):
+            if isinstance(part, kind):
                 yield part
             elif isinstance(part, Part):
-                yield from values_in(part)
+                yield from held_in(part, kind)

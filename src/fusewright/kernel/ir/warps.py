@@ -106,8 +106,3 @@ class AwaitWgmma(Statement):
     """Waits until at most the latest `pending` of this warp's batches are unfinished."""
 
     pending: int
-
-
-def shared_operands(mma: WgmmaBatch) -> list[MatrixDescriptor]:
-    operands = (operand for product in mma.products for operand in (product.a, product.b))
-    return [operand for operand in operands if isinstance(operand, MatrixDescriptor)]

@@ -5,10 +5,11 @@ A full fence waits for every load in flight, which would undo all prefetching.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from fusewright.kernel import ir
+from fusewright.kernel.uses import MemoryUse, uses_before
 from fusewright.target.amd import gcn
 from fusewright.target.amd.chips import Architecture
 from fusewright.target.llvm.builder import Builder
@@ -16,15 +17,10 @@ from fusewright.target.llvm.builder import Builder
 _ORDERED = ir.Access.READ, ir.Access.WRITE
 
 
-class _Use(NamedTuple):
-    memory: ir.Parameter
-    writes: bool
-
-
 class Barriers:
     def __init__(self, builder: Builder, kernel: ir.Kernel, architecture: Architecture) -> None:
         self._builder, self._architecture = builder, architecture
-        self._global = set(_ordering_global_memory(kernel.body, set(), set()))
+        self._global = set(_ordering_global_memory(kernel.body))
         statements = list(ir.walk(kernel.body))
         self._publishes = any(isinstance(each, ir.Arrive) for each in statements)
         self._copies = any(isinstance(each, ir.AsyncCopy | ir.TensorCopy) for each in statements)
@@ -57,38 +53,14 @@ class Barriers:
             builder.run(gcn.WAIT_FOR_LDS, builder.int16(0))
 
 
-def _ordering_global_memory(
-    body: ir.Body, before: set[_Use], after: set[_Use]
-) -> Iterator[ir.Barrier]:
+def _ordering_global_memory(body: ir.Body) -> Iterator[ir.Statement]:
     """The barriers that may stand between two conflicting uses of global memory."""
-    uses = [_uses(statement) for statement in body]
-    for at, statement in enumerate(body):
-        if not isinstance(statement, ir.Barrier | ir.If | ir.Loop):
-            continue
-        earlier, later = before.union(*uses[:at]), after.union(*uses[at + 1 :])
-        if isinstance(statement, ir.If):
-            for branch in (statement.then, statement.otherwise):
-                yield from _ordering_global_memory(branch, earlier, later)
-        elif isinstance(statement, ir.Loop):
-            yield from _ordering_global_memory(statement.body, earlier | uses[at], later | uses[at])
-        elif any(a.writes or (b.writes and a.memory is b.memory) for a in earlier for b in later):
-            yield statement
+    before, after = uses_before(body), uses_before(body, backwards=True)
+    for barrier in (each for each in before if isinstance(each, ir.Barrier)):
+        pairs = itertools.product(*(filter(_is_ordered, uses[barrier]) for uses in (before, after)))
+        if any(a.kind.writes or (b.kind.writes and a.memory is b.memory) for a, b in pairs):
+            yield barrier
 
 
-def _uses(outer: ir.Statement) -> set[_Use]:
-    uses = set()
-    for statement in ir.walk([outer]):
-        match statement:
-            case ir.Store(memory=memory) | ir.Atomic(memory=memory) | ir.Arrive(counters=memory):
-                writes = True
-            case (
-                ir.Load(memory=memory)
-                | ir.AsyncCopy(transfer=ir.RangeTransfer(source=memory))
-                | ir.TensorCopy(transfer=ir.RangeTransfer(source=memory))
-            ):
-                writes = False
-            case _:
-                continue
-        if isinstance(memory, ir.Parameter) and memory.access in _ORDERED:
-            uses.add(_Use(memory, writes))
-    return uses
+def _is_ordered(use: MemoryUse) -> bool:
+    return isinstance(use.memory, ir.Parameter) and use.memory.access in _ORDERED

@@ -30,11 +30,9 @@ def _find(body: ir.Body, zeros: set[ir.Ssa]) -> Iterator[ir.If]:
             zeros.add(statement.result)
         elif isinstance(statement, ir.If) and _only_guards(statement, cleared):
             yield statement
-        elif isinstance(statement, ir.If):
-            for branch in (statement.then, statement.otherwise):
-                yield from _find(branch, zeros)
-        elif isinstance(statement, ir.Loop):
-            yield from _find(statement.body, zeros)
+        else:
+            for inner in ir.bodies(statement):
+                yield from _find(inner, zeros)
         cleared -= {each.variable for each in ir.walk([statement]) if isinstance(each, ir.Set)}
         if isinstance(statement, ir.Set) and statement.value in zeros:
             cleared.add(statement.variable)

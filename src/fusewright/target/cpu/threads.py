@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections import Counter
+from typing import TypeVar
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
@@ -13,19 +14,15 @@ from fusewright.target.llvm.loops import CountedLoop
 from fusewright.target.llvm.lowering import Lowering
 
 _MOST_KEPT_BYTES = 4 << 20  # of a worker's stack
+_Held = TypeVar("_Held")
 
 
 def _meets(statement: ir.Statement) -> bool:
     return any(isinstance(s, ir.Barrier) and not s.warp_only for s in ir.walk([statement]))
 
 
-def _used(body: Iterable[ir.Statement]) -> list[ir.Ssa]:
-    return [value for statement in ir.walk(list(body)) for value in ir.values_in(statement)]
-
-
-def _variables(body: Iterable[ir.Statement]) -> list[ir.Register]:
-    fields = (field for statement in ir.walk(list(body)) for field in vars(statement).values())
-    return [field for field in fields if isinstance(field, ir.Register)]
+def _held(body: ir.Body, kind: type[_Held]) -> list[_Held]:
+    return list(dict.fromkeys(each for s in ir.walk(body) for each in ir.held_in(s, kind)))
 
 
 class Turns:
@@ -38,7 +35,7 @@ class Turns:
         self._lowering, self._builder = lowering, lowering.builder
         self._threads, self._kept_bytes = lowering.kernel.threads, 0
         self._arrays: dict[ir.Ssa | ir.Register, Raw] = {}
-        self._stretches_of: dict[ir.Ssa | ir.Register, int] = {}
+        self._stretches_of: Counter[ir.Ssa | ir.Register] = Counter()
         self._count_uses(lowering.kernel.body)
         self.thread = self._builder.int32(0)
 
@@ -51,26 +48,22 @@ class Turns:
 
     def _count_uses(self, body: ir.Body, *, is_nested: bool = False) -> None:
         for meets, group in itertools.groupby(body, _meets):
-            stretch = list(group)
+            stretch = tuple(group)
             for statement in stretch if meets else ():
-                going = [statement.going] if isinstance(statement, ir.While) else []
-                self._count([*ir.values_in(statement), *going])
-                for inner in ("then", "otherwise", "body"):
-                    self._count_uses(getattr(statement, inner, ()), is_nested=True)
+                for kind in (ir.Ssa, ir.Register):
+                    self._stretches_of.update(set(ir.held_in(statement, kind)))
+                for inner in ir.bodies(statement):
+                    self._count_uses(inner, is_nested=True)
             if not meets:
-                self._count([*_used(stretch), *_variables(stretch)])
+                self._stretches_of.update(_held(stretch, ir.Ssa))
                 # A variable may also be carried round a loop, from a stretch to itself.
-                self._count(_variables(stretch) if is_nested else ())
-
-    def _count(self, things: Iterable[ir.Ssa | ir.Register]) -> None:
-        for thing in set(things):
-            self._stretches_of[thing] = self._stretches_of.get(thing, 0) + 1
+                self._stretches_of.update(_held(stretch, ir.Register) * (2 if is_nested else 1))
 
     def _take_turns(self, stretch: ir.Body) -> None:
         lowering = self._lowering
         made = [s.result for s in stretch if isinstance(s, ir.Producer) and self._is_kept(s)]
-        needed = [value for value in dict.fromkeys(_used(stretch)) if value in self._arrays]
-        variables = [v for v in dict.fromkeys(_variables(stretch)) if self._stretches_of[v] > 1]
+        needed = [value for value in _held(stretch, ir.Ssa) if value in self._arrays]
+        variables = [v for v in _held(stretch, ir.Register) if self._stretches_of[v] > 1]
 
         def turn(thread: LlvmValue) -> None:
             self.thread = thread
@@ -89,7 +82,7 @@ class Turns:
 
     def _together(self, statement: ir.Statement) -> None:
         lowering = self._lowering
-        kept = [value for value in ir.values_in(statement) if value in self._arrays]
+        kept = [value for value in ir.held_in(statement, ir.Ssa) if value in self._arrays]
         lowering.values.update({value: self._slot(value).get() for value in kept})
         if isinstance(statement, ir.While):
             lowering.variables[statement.going] = self._slot(statement.going)

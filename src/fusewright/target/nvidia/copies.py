@@ -23,9 +23,7 @@ def thread_copy(lowering: Lowering, copy: ir.AsyncCopy) -> None:
     ptx.effect(builder, text + ";", *arguments)
 
 
-def bulk_copy(
-    lowering: Lowering, copy: ir.BulkCopy, written: frozenset[ir.Memory], space: str
-) -> None:
+def bulk_copy(lowering: Lowering, copy: ir.BulkCopy, written: set[ir.Memory], space: str) -> None:
     """`written` are those of its memories that need a fence first."""
     builder, mbarrier = lowering.builder, lowering.address(copy.mbarriers, copy.slot)
     if written:

@@ -6,61 +6,46 @@ not order. And a product reads its registers until it is awaited.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
 
 from fusewright.core.scalar import Op
 from fusewright.kernel import ir
+from fusewright.kernel.uses import MemoryUse, UseKind, follow, uses_before, uses_in, uses_of
 
-_Fact = TypeVar("_Fact")
-_Written = frozenset[ir.Memory]
-_InFlight = frozenset[tuple[ir.WgmmaBatch, int]]  # with how many batches have started since
+_InFlight = set[tuple[ir.WgmmaBatch, int]]  # with how many batches have started since
+_STORES = UseKind.WRITE, UseKind.UPDATE
 
 
 def fenced_barriers(body: ir.Body) -> set[ir.Statement]:
     """The barriers that may publish what a wgmma reads. Each writer fences before them."""
-    statements = list(ir.walk(body))
-    products = [p for each in statements if isinstance(each, ir.WgmmaBatch) for p in each.products]
-    read = {o.memory for p in products for o in (p.a, p.b) if isinstance(o, ir.MatrixDescriptor)}
-    copied = {each.transfer.destination for each in statements if isinstance(each, ir.AsyncCopy)}
+    read = _memories(uses_in(body), UseKind.PRODUCT_START)
+    copied = _memories(uses_in(body), UseKind.COPY_START)
     fenced: set[ir.Statement] = set()
 
-    def step(statement: ir.Statement, written: _Written) -> _Written:
-        match statement:
-            case ir.Store(memory=memory) | ir.Atomic(memory=memory) if memory in read:
-                return written | {memory}
-            case ir.AwaitCopies():
-                return written | copied & read
-            case ir.Barrier() if written:
-                fenced.add(statement)
-                return frozenset()
-        return written
+    def step(statement: ir.Statement, written: set[ir.Memory]) -> set[ir.Memory]:
+        if isinstance(statement, ir.Barrier) and written:
+            fenced.add(statement)
+            return set()
+        if isinstance(statement, ir.AwaitCopies):
+            return written | copied & read
+        return written | _memories(uses_of(statement), *_STORES) & read
 
     if read:
-        _follow(body, frozenset(), step)
+        follow(body, set(), step)
     return fenced
 
 
-def written_before_copies(body: ir.Body) -> dict[ir.Statement, _Written]:
+def written_before_copies(body: ir.Body) -> dict[ir.Statement, set[ir.Memory]]:
     """For each bulk copy, those of its memories that threads may have written by then."""
-    found: dict[ir.Statement, _Written] = {}
+    return {
+        copy: _memories(before, *_STORES, UseKind.COPY_START) & _memories(uses_of(copy), *UseKind)
+        for copy, before in uses_before(body).items()
+        if isinstance(copy, ir.BulkCopy)
+    }
 
-    def step(statement: ir.Statement, written: _Written) -> _Written:
-        match statement:
-            case (
-                ir.Store(memory=memory)
-                | ir.AsyncCopy(transfer=ir.RangeTransfer(destination=memory))
-            ):
-                return written | {memory}
-            case ir.Atomic(memory=memory):
-                return written | {memory}
-            case ir.BulkCopy(transfers=transfers):
-                used = {memory for each in transfers for memory in (each.destination, each.source)}
-                found[statement] = written & used
-        return written
 
-    _follow(body, frozenset(), step)
-    return found
+def _memories(uses: Iterable[MemoryUse], *kinds: UseKind) -> set[ir.Memory]:
+    return {use.memory for use in uses if use.kind in kinds}
 
 
 def overwriting_batches(body: ir.Body) -> set[ir.WgmmaBatch]:
@@ -97,30 +82,12 @@ def overwriting_batches(body: ir.Body) -> set[ir.WgmmaBatch]:
 
     def step(statement: ir.Statement, flying: _InFlight) -> _InFlight:
         if isinstance(statement, ir.WgmmaBatch):
-            return frozenset({(statement, 0), *((b, min(age + 1, oldest)) for b, age in flying)})
+            return {(statement, 0), *((b, min(age + 1, oldest)) for b, age in flying)}
         if isinstance(statement, ir.AwaitWgmma):
-            return frozenset((batch, age) for batch, age in flying if age < statement.pending)
+            return {(batch, age) for batch, age in flying if age < statement.pending}
         found.update(batch for batch, _ in flying if statement in fed[batch])
         return flying
 
     if any(fed.values()):
-        _follow(body, frozenset(), step)
+        follow(body, set(), step)
     return found
-
-
-def _follow(
-    body: ir.Body,
-    facts: frozenset[_Fact],
-    step: Callable[[ir.Statement, frozenset[_Fact]], frozenset[_Fact]],
-) -> frozenset[_Fact]:
-    """Carries a set along every path. A statement's last visit sees all that may reach it."""
-    for statement in body:
-        if isinstance(statement, ir.If):
-            branches = statement.then, statement.otherwise
-            facts = frozenset().union(*(_follow(each, facts, step) for each in branches))
-        elif isinstance(statement, ir.Loop):
-            while not (after := _follow(statement.body, facts, step)) <= facts:
-                facts |= after
-        else:
-            facts = step(statement, facts)
-    return facts
