@@ -18,68 +18,68 @@ from tests.kernel.support import ints, shared_ints, tracing
 
 EXPECTED = """\
 kernel probe(blocks=3, threads=128, lanes=32, resident_blocks=1, most_registers=64):
-  parameter x: i32[64] constant
-  parameter y: f32[8] write
-  parameter count: u32[1] write
-  tensor_map z: f16[4096] read extents=[64, 64] strides=[1, 64] box=[64, 8]
-  shared tile: i32[64]
-  mbarriers full: u64[1]
-  shared own: i32[2] per_warp
-  shared panel: f16[4096] disjoint swizzled
-  scalar n: i32
+  x: i32[64] = Parameter(access=constant)
+  y: f32[8] = Parameter(access=write)
+  count: u32[1] = Parameter(access=write)
+  z: f16[4096] = TensorMapped(access=read, extents=[64, 64], strides=[1, 64], box=[64, 8])
+  tile: i32[64] = Shared(per_warp=False)
+  full: u64[1] = Mbarriers(per_warp=False)
+  own: i32[2] = Shared(per_warp=True)
+  panel: f16[4096] = Shared(per_warp=False, disjoint=True, swizzled=True)
+  n: i32 = Scalar()
   %0: i32 = thread
   %1: bool = eq(%0, 0)
   if %1:
-    init_mbarrier full[0]
-    bulk_copy full[0] stream:
-      tile[0 +: 64] = x[0 +: 64]
-      panel[0 +: 512] = z.box(0, -8)
+    InitMbarrier(mbarriers=full, slot=0)
+    BulkCopy(mbarriers=full, slot=0, cache=stream):
+      RangeTransfer(destination=tile, to=0, source=x, start=0, count=64)
+      TmaTransfer(destination=panel, to=0, source=z, corner=[0, -8])
   else:
     %2: i32 = block
-    prefetch x[%2]
-  grid_dependency_wait
-  launch_dependents
-  barrier block
-  await_mbarrier full[0] phase 0
+    Prefetch(memory=x, offset=%2)
+  GridDependencyWait()
+  LaunchDependents()
+  Barrier(warp_only=False)
+  AwaitMbarrier(mbarriers=full, slot=0, phase=0)
   %3: f32x4 = [0.0, 0.1, -1.0, inf]
   $0 = %3
   for %4: i32 in range(0, 64, 4) unroll 2:
     %5: i32x4 = tile[%4 +: 4] align 4
     %6: f16x8 = bitcast(%5: i32x4)
-    %7: f16x4 = permute(%6)[4, 5, 6, 7]
+    %7: f16x4 = Permute(sources=[%6], picks=[4, 5, 6, 7])
     %8: f32x4 = $0
-    %9: f32x4 = mma(mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32, %6, %7, %8)
+    %9: f32x4 = Mma(atom=mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32, a=%6, b=%7, c=%8)
     $0 = %9
-  %10: bool = arrive(count[0], expected=3)
+  %10: bool = Arrive(counters=count, offset=0, expected=3)
   if %10:
     %11: u32 = count[0] coherent
-    %12: u32 = merge_bits(%11, mask=0x000f000f, fill=0x64006400)
+    %12: u32 = MergeBits(word=%11, mask=983055, fill=1677747200)
   if false:
     pass
   %13: f32 = y[0]
   %14: f32 = mul(%13, 0.5)
-  %15: f32 = lane_reduce(max, %14, lanes=8)
-  %16: f32 = lane_read(%15, lane=3)
+  %15: f32 = LaneReduce(op=max, value=%14, lanes=8)
+  %16: f32 = LaneRead(value=%15, lane=3)
   y[4] = %16 align 4
-  barrier warp
-  barrier block
-  async_copy tile[0 +: 4] = x[8 +: 4] if %1 else 0
-  commit_copies
-  await_copies pending 1
-  %17: f16x8 = load_matrices(panel[%0]) transposed
-  wgmma wgmma.mma_async.sync.aligned.m64nNk16.f32.f16.f16:
-    $0 = panel[0] @ panel[16]
-    $0 += %17 @ transposed(panel[0], panel=512)
-  await_wgmma pending 0
+  Barrier(warp_only=True)
+  Barrier(warp_only=False)
+  AsyncCopy(transfer=RangeTransfer(destination=tile, to=0, source=x, start=8, count=4), valid=%1)
+  CommitCopies()
+  AwaitCopies(pending=1)
+  %17: f16x8 = LoadMatrices(memory=panel, offset=%0, transposed=True)
+  WgmmaBatch(atom=wgmma.mma_async.sync.aligned.m64nNk16.f32.f16.f16):
+    Wgmma(accumulator=$0, a=MatrixDescriptor(memory=panel, offset=0), b=MatrixDescriptor(memory=panel, offset=16), overwrites=True)
+    Wgmma(accumulator=$0, a=%17, b=MatrixDescriptor(memory=panel, offset=0, transposed=True, panel=512))
+  AwaitWgmma(pending=0)
   $1 = true
   while $1:
-    %18: i32 = n
-    %19: i32 = atomic_compare_exchange(own[0], %18, expected=0)
+    %18: i32 = Argument(scalar=n)
+    %19: i32 = Atomic(op=compare_exchange, memory=own, offset=0, value=%18, expected=0)
     %20: f32 = exp(%13) fast
     y[0] = %20 stream
     %21: i64 = cast(%19: i32)
-    print('got %lld\\n', %21)
-    scheduling_barrier crossing memory
+    Print(format='got %lld\\n', values=[%21])
+    SchedulingBarrier(crossing=memory)
     $1 = false"""
 
 # No one chip has these as well as Hopper's statements.

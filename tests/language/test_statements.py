@@ -116,7 +116,8 @@ def test_barriers_surround_atomics_but_do_not_part_them():
     kinds = (ir.Barrier, ir.Store, ir.Atomic, ir.Load)
     order = [type(s).__name__[0] for s in ir.walk(trace.kernel.body) if isinstance(s, kinds)]
     assert "".join(order) == "BSBAABL"
-    assert "while $0:" in show(trace.kernel) and "atomic_max(bins[1], 1)" in show(trace.kernel)
+    assert "while $0:" in show(trace.kernel)
+    assert "Atomic(op=max, memory=bins, offset=1, value=1)" in show(trace.kernel)
 
 
 @fl.kernel

@@ -1,8 +1,11 @@
-"""Prints a kernel as text."""
+"""Prints a kernel as text. What has no notation of its own is shown by its class and fields."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import fields
+from enum import Enum
+from typing import Any
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
@@ -18,22 +21,10 @@ def show(kernel: ir.Kernel) -> str:
         f"kernel {kernel.name}(blocks={kernel.blocks}, threads={kernel.threads}, "
         f"lanes={kernel.lanes}, resident_blocks={kernel.resident_blocks}{cap}):"
     )
-    memories = (_INDENT + _declaration(memory) for memory in (*kernel.parameters, *kernel.shared))
-    scalars = (f"{_INDENT}scalar {each.name}: {each.dtype}" for each in kernel.scalars)
-    return "\n".join([header, *memories, *scalars, *_Printer().body(kernel.body)])
-
-
-def _declaration(memory: ir.Memory) -> str:
-    array = f"{memory.name}: {memory.dtype}[{memory.size}]"
-    if isinstance(memory, ir.TensorMapped):
-        shape = f"extents={list(memory.extents)} strides={list(memory.strides)}"
-        return f"tensor_map {array} {memory.access.value} {shape} box={list(memory.box)}"
-    if isinstance(memory, ir.Parameter):
-        return f"parameter {array} {memory.access.value}"
-    assert isinstance(memory, ir.Shared)
-    kind = "mbarriers" if isinstance(memory, ir.Mbarriers) else "shared"
-    promises = " per_warp" * memory.per_warp + " disjoint" * memory.disjoint
-    return f"{kind} {array}{promises}" + " swizzled" * memory.swizzled
+    printer = _Printer()
+    memories = (_INDENT + printer.declaration(m) for m in (*kernel.parameters, *kernel.shared))
+    scalars = (f"{_INDENT}{each.name}: {each.dtype} = Scalar()" for each in kernel.scalars)
+    return "\n".join([header, *memories, *scalars, *printer.body(kernel.body)])
 
 
 def _number(element: float, dtype: DType) -> str:
@@ -44,9 +35,9 @@ def _number(element: float, dtype: DType) -> str:
     return repr(float(element) if dtype.is_float else int(element))
 
 
-def _hints(alignment: int = 1, cache: ir.Cache = ir.Cache.DEFAULT) -> str:
-    aligned = f" align {alignment}" if alignment > 1 else ""
-    return aligned if cache is ir.Cache.DEFAULT else f"{aligned} {cache.value}"
+def _hints(access: ir.Load | ir.Store) -> str:
+    aligned = f" align {access.alignment}" if access.alignment > 1 else ""
+    return aligned if access.cache is ir.Cache.DEFAULT else f"{aligned} {access.cache.value}"
 
 
 class _Printer:
@@ -55,12 +46,16 @@ class _Printer:
         self._values: dict[ir.Ssa, int] = {}
         self._variables: dict[ir.Register, int] = {}
 
+    def declaration(self, memory: ir.Memory) -> str:
+        rest = self._record(memory, "name", "dtype", "size")
+        return f"{memory.name}: {memory.dtype}[{memory.size}] = {rest}"
+
     def body(self, body: ir.Body) -> list[str]:
         lines = [line for statement in body for line in self._lines(statement)]
         return [_INDENT + line for line in lines or ["pass"]]
 
     def _lines(self, statement: ir.Statement) -> Iterator[str]:
-        name = self._name
+        name = self._text
         match statement:
             case ir.Literal(result=result, elements=(element,)):
                 self._literals[result] = _number(element, result.type.dtype)
@@ -73,135 +68,66 @@ class _Printer:
                     yield "else:"
                     yield from self.body(otherwise)
             case ir.For(counter=counter, start=start, stop=stop, step=step, unroll=unroll):
-                bounds = name(start, stop) + (f", {step}" if step != 1 else "")
+                bounds = f"{name(start)}, {name(stop)}" + (f", {step}" if step != 1 else "")
                 unrolled = f" unroll {unroll}" if unroll != 1 else ""
                 yield f"for {name(counter)}: {counter.type} in range({bounds}){unrolled}:"
                 yield from self.body(statement.body)
             case ir.While(going=going, body=body):
-                yield f"while {self._variable(going)}:"
+                yield f"while {name(going)}:"
                 yield from self.body(body)
-            case ir.BulkCopy(mbarriers=mbarriers, slot=slot, transfers=transfers, cache=cache):
-                yield f"bulk_copy {self._element(mbarriers, slot)}{_hints(cache=cache)}:"
-                yield from (_INDENT + self._transfer(each) for each in transfers)
-            case ir.WgmmaBatch(atom=atom, products=products):
-                yield f"wgmma {atom.name}:"
-                yield from (_INDENT + self._product(each) for each in products)
+            case ir.Set(variable=variable, value=value):
+                yield f"{name(variable)} = {name(value)}"
+            case ir.Store(value=value):
+                yield f"{self._element(statement, value)} = {name(value)}{_hints(statement)}"
+            case ir.BulkCopy(transfers=parts) | ir.WgmmaBatch(products=parts):
+                yield self._record(statement, "transfers", "products") + ":"
+                yield from (_INDENT + self._record(each) for each in parts)
             case _:
-                yield self._action(statement)
+                yield self._record(statement)
 
     def _expression(self, statement: ir.Producer) -> str:
-        name, type_ = self._name, statement.result.type
+        name, result = self._text, statement.result
         match statement:
             case ir.Literal(elements=elements):
-                return f"[{', '.join(_number(each, type_.dtype) for each in elements)}]"
-            case ir.Position(place=place):
-                return place.value
+                return f"[{', '.join(_number(each, result.type.dtype) for each in elements)}]"
             case ir.Compute(op=Op.CAST | Op.BITCAST as op, operands=(operand,)):
                 return f"{op.value}({name(operand)}: {operand.type})"
             case ir.Compute(op=op, operands=operands, fast=fast):
-                return f"{op.value}({name(*operands)})" + " fast" * fast
-            case ir.Argument(scalar=scalar):
-                return scalar.name
-            case ir.Atomic(op=op, memory=memory, offset=offset, value=value, expected=expected):
-                only = "" if expected is None else f", expected={name(expected)}"
-                arguments = f"{self._element(memory, offset)}, {name(value)}{only}"
-                return f"atomic_{op.value}({arguments}){_hints(cache=statement.cache)}"
-            case ir.MergeBits(word=word, mask=mask, fill=fill):
-                return f"merge_bits({name(word)}, mask={mask:#010x}, fill={fill:#010x})"
-            case ir.Permute(sources=sources, picks=picks):
-                return f"permute({name(*sources)}){list(picks)}"
+                return f"{op.value}({', '.join(map(name, operands))})" + " fast" * fast
+            case ir.Position(place=place):
+                return place.value
             case ir.Get(variable=variable):
-                return self._variable(variable)
-            case ir.Load(memory=memory, offset=offset, alignment=alignment, cache=cache):
-                return self._element(memory, offset, type_.width) + _hints(alignment, cache)
-            case ir.LaneRead(value=value, lane=lane):
-                return f"lane_read({name(value)}, lane={name(lane)})"
-            case ir.LaneReduce(op=op, value=value, lanes=lanes):
-                return f"lane_reduce({op.value}, {name(value)}, lanes={lanes})"
-            case ir.Mma(atom=atom, a=a, b=b, c=c):
-                return f"mma({atom.name}, {name(a, b, c)})"
-            case ir.ScaledMma(atom=atom, a=a, b=b, c=c, scales=scales, sets=sets):
-                formats = " ".join(each.value for each in atom.formats)
-                chosen = ", ".join(
-                    f"{name(x)}.{s.value}" for x, s in zip(scales, sets, strict=True)
-                )
-                return f"scaled_mma({atom.name} {formats}, {name(a, b, c)}, scales=[{chosen}])"
-            case ir.Dot2(a=a, b=b, c=c):
-                return f"dot2({name(a, b, c)})"
-            case ir.LoadMatrices(memory=memory, offset=offset, transposed=transposed):
-                return (
-                    f"load_matrices({self._element(memory, offset)})" + " transposed" * transposed
-                )
-            case ir.Arrive(counters=counters, offset=offset, expected=expected):
-                return f"arrive({self._element(counters, offset)}, expected={expected})"
-        raise NotImplementedError(type(statement).__name__)
+                return name(variable)
+            case ir.Load():
+                return self._element(statement, result) + _hints(statement)
+        return self._record(statement, "result")
 
-    def _action(self, statement: ir.Statement) -> str:
-        match statement:
-            case ir.Set(variable=variable, value=value):
-                return f"{self._variable(variable)} = {self._name(value)}"
-            case ir.Store(memory=memory, offset=offset, alignment=alignment, value=value):
-                place = self._element(memory, offset, value.type.width)
-                return f"{place} = {self._name(value)}{_hints(alignment, statement.cache)}"
-            case ir.Prefetch(memory=memory, offset=offset, level=level):
-                into = "" if level is ir.CacheLevel.L2 else f" into {level.value}"
-                return f"prefetch {self._element(memory, offset)}{into}"
-            case ir.SchedulingBarrier(crossing=crossing):
-                return f"scheduling_barrier crossing {crossing.value}"
-            case ir.Print(format=text, values=values):
-                return f"print({', '.join([repr(text), *map(self._name, values)])})"
-            case ir.Barrier(warp_only=warp_only):
-                return "barrier warp" if warp_only else "barrier block"
-            case ir.InitMbarrier(mbarriers=mbarriers, slot=slot):
-                return f"init_mbarrier {self._element(mbarriers, slot)}"
-            case ir.AwaitMbarrier(mbarriers=mbarriers, slot=slot, phase=phase):
-                return f"await_mbarrier {self._element(mbarriers, slot)} phase {self._name(phase)}"
-            case ir.AsyncCopy(transfer=transfer, valid=valid):
-                condition = "" if valid is None else f" if {self._name(valid)} else 0"
-                return f"async_copy {self._transfer(transfer)}{condition}"
-            case ir.TensorCopy(transfer=transfer, rows=rows, stride=stride, padding=padding):
-                box = f"rows {rows} stride {stride} padding {padding}"
-                inside = self._name(*statement.inside)
-                return f"tensor_copy {self._transfer(transfer)} {box} inside [{inside}]"
-            case ir.AwaitTensorCopies(pending=pending):
-                return f"await_tensor_copies pending {pending}"
-            case ir.CommitCopies():
-                return "commit_copies"
-            case ir.AwaitCopies(pending=pending):
-                return f"await_copies pending {pending}"
-            case ir.AwaitWgmma(pending=pending):
-                return f"await_wgmma pending {pending}"
-            case ir.GridDependencyWait():
-                return "grid_dependency_wait"
-            case ir.LaunchDependents():
-                return "launch_dependents"
-        raise NotImplementedError(type(statement).__name__)
+    def _element(self, access: ir.Load | ir.Store, value: ir.Ssa) -> str:
+        run = f" +: {value.type.width}" if value.type.width > access.offset.type.width else ""
+        return f"{access.memory.name}[{self._text(access.offset)}{run}]"
 
-    def _transfer(self, transfer: ir.RangeTransfer | ir.TmaTransfer) -> str:
-        to = self._element(transfer.destination, transfer.to, transfer.count)
-        if isinstance(transfer, ir.TmaTransfer):
-            return f"{to} = {transfer.source.name}.box({self._name(*transfer.corner)})"
-        return f"{to} = {self._element(transfer.source, transfer.start, transfer.count)}"
-
-    def _product(self, product: ir.Wgmma) -> str:
-        total, assign = self._variable(product.accumulator), "=" if product.overwrites else "+="
-        return f"{total} {assign} {self._operand(product.a)} @ {self._operand(product.b)}"
-
-    def _operand(self, operand: ir.Ssa | ir.MatrixDescriptor) -> str:
-        if isinstance(operand, ir.Ssa):
-            return self._name(operand)
-        start = self._element(operand.memory, operand.offset)
-        return f"transposed({start}, panel={operand.panel})" if operand.transposed else start
-
-    def _name(self, *values: ir.Ssa) -> str:
-        return ", ".join(
-            self._literals.get(value) or f"%{self._values.setdefault(value, len(self._values))}"
-            for value in values
+    def _record(self, holder: ir.Statement | ir.Part | ir.Memory, *omitted: str) -> str:
+        """Fields that have their defaults are left out too."""
+        shown = (
+            f"{each.name}={self._text(held)}"
+            for each in fields(holder)
+            if each.name not in ("line", *omitted)
+            and (held := getattr(holder, each.name)) != each.default
         )
+        return f"{type(holder).__name__}({', '.join(shown)})"
 
-    def _variable(self, variable: ir.Register) -> str:
-        return f"${self._variables.setdefault(variable, len(self._variables))}"
-
-    def _element(self, memory: ir.Memory, offset: ir.Ssa, count: int = 1) -> str:
-        run = f" +: {count}" if count > offset.type.width else ""
-        return f"{memory.name}[{self._name(offset)}{run}]"
+    def _text(self, thing: Any) -> str:
+        match thing:
+            case ir.Ssa() if thing in self._literals:
+                return self._literals[thing]
+            case ir.Ssa():
+                return f"%{self._values.setdefault(thing, len(self._values))}"
+            case ir.Register():
+                return f"${self._variables.setdefault(thing, len(self._variables))}"
+            case Enum():
+                return thing.name.lower()
+            case tuple():
+                return f"[{', '.join(map(self._text, thing))}]"
+        if isinstance(thing, ir.Part):
+            return self._record(thing)
+        return getattr(thing, "name", repr(thing))  # a memory, a scalar and an atom have names

@@ -168,7 +168,7 @@ def test_a_tensor_copy_pads_rows_and_fills_with_zeros():
     x, wanted = np.arange(14 * 200).reshape(14, 200).astype(np.float16), np.zeros((16, 64))
     wanted[:11, :50] = x[3:, 16:66]
     assert simulated(box_kernel(), x).tolist() == wanted.ravel().tolist()
-    assert "rows 8 stride 200 padding 8" in show(box_kernel())
+    assert "rows=8, stride=200, padding=8" in show(box_kernel())
 
 
 def test_a_tensor_copy_is_one_instruction_with_its_descriptor():

@@ -148,7 +148,7 @@ def test_another_chips_product_never_reaches_llvm():
     with pytest.raises(KernelError, match="gfx942 has no v_mfma_scale"):
         scaled_kernel("gfx942", newer.scaled_atoms[0], first)
     scaled = scaled_kernel("gfx950", newer.scaled_atoms[0], first)
-    assert "scaled_mma(v_mfma_scale_f32_16x16x128_f8f6f4 e4m3 e4m3" in show(scaled)
+    assert "ScaledMma(atom=v_mfma_scale_f32_16x16x128_f8f6f4, " in show(scaled)
     ocp = next(atom for atom in newer.atoms if atom.operand is DType.F8E4M3)
     for kernel in (scaled, product_kernel("gfx950", ocp), dot_kernel("gfx950", DType.BF16)):
         with pytest.raises(KernelError, match="gfx942 has no"):
