@@ -80,7 +80,7 @@ kernel probe(blocks=3, threads=128, lanes=32, resident_blocks=1, most_registers=
     %21: i64 = cast(%19: i32)
     Print(format='got %lld\\n', values=[%21])
     SchedulingBarrier(crossing=memory)
-    $1 = false"""
+    $1 = false"""  # noqa: E501
 
 # No one chip has these as well as Hopper's statements.
 ONLY_ON_AMD = {ir.ScaledMma, ir.Dot2, ir.TensorCopy, ir.AwaitTensorCopies}

@@ -156,6 +156,7 @@ class ScaledAtom:
     b: Layout
     c: Layout
     scales: Layout
+    accumulator = DType.F32
 
     @property
     def scale_sets(self) -> tuple[ScaleSet, ...]:

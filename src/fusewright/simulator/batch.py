@@ -13,13 +13,13 @@ from fusewright.kernel import ir
 from fusewright.kernel.uses import UNIT_BYTES
 from fusewright.simulator import collectives
 from fusewright.simulator.banks import Banks
+from fusewright.simulator.convergence import Warpgroups
 from fusewright.simulator.memory import GlobalStorage, Storage
 from fusewright.simulator.ordering import Ordering
 from fusewright.simulator.phases import Phases
 from fusewright.simulator.shared import SharedStorage
 from fusewright.simulator.survey import KernelSurvey
 from fusewright.simulator.threads import Threads
-from fusewright.simulator.warpgroups import Warpgroups
 
 
 @dataclass(frozen=True)
@@ -38,20 +38,13 @@ class LaunchState:
 class Batch:
     def __init__(self, launch: LaunchState, blocks: range) -> None:
         self.launch, self.blocks = launch, blocks
-        kernel, ordering, granules = launch.kernel, launch.ordering, launch.survey.granules
-        self.phases = Phases(kernel, ordering, len(blocks))
-        self.warpgroups = Warpgroups(ordering.numbering)
+        granules, count = launch.survey.granules, len(blocks)
+        self.phases = Phases(launch.kernel, launch.ordering, count)
+        self.warpgroups = Warpgroups()
         self.shared = {
-            array: SharedStorage(array, granules.get(array, 1), ordering, self.phases, len(blocks))
-            for array in kernel.shared
+            array: SharedStorage(array, granules.get(array, 1), self.phases, launch.banks, count)
+            for array in launch.kernel.shared
         }
-
-    def load(self, threads: Threads, load: ir.Load, offset: Array) -> Array:
-        value = self.storage(load.memory).load(threads, load, offset)
-        if isinstance(load.memory, ir.Shared):
-            width = load.result.type.width
-            self.launch.banks.access(threads, load.memory, offset, width, load.alignment, load.line)
-        return value
 
     def load_matrices(self, threads: Threads, load: ir.LoadMatrices, offset: Array) -> Array:
         """Each row counts as read by the lane that names it."""
@@ -59,16 +52,9 @@ class Batch:
         rows = load.result.type.width * self.launch.kernel.lanes // width
         namers = threads.only(list(range(rows)))
         offset = np.broadcast_to(offset[:, :rows], (len(offset), rows, 1))
-        cells = storage.cells(storage.locate(namers, offset, width, width, load.line), width)
+        cells = storage.cells(namers, offset, width, width, load.line)
         storage.check_read(namers, namers.select(cells), load.line, ir.Cache.DEFAULT)
-        self.launch.banks.access(namers, load.memory, offset, width, width, load.line)
         return collectives.distribute_matrices(storage.gather(cells), transposed=load.transposed)
-
-    def store(self, threads: Threads, store: ir.Store, offset: Array, value: Array) -> None:
-        self.storage(store.memory).store(threads, store, offset, value)
-        if isinstance(store.memory, ir.Shared):
-            width, alignment = store.value.type.width, store.alignment
-            self.launch.banks.access(threads, store.memory, offset, width, alignment, store.line)
 
     def pass_barrier(self, threads: Threads, *, warp_only: bool) -> None:
         """For a block's barrier, any one of its warps stands for the rest."""

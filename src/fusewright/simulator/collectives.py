@@ -11,7 +11,7 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.core.layout import Layout
 from fusewright.core.scalar import Op, evaluate
 from fusewright.kernel import ir
-from fusewright.kernel.atom import SCALE_BLOCK, Format, MmaAtom
+from fusewright.kernel.atom import SCALE_BLOCK, Format, MmaAtom, ScaledAtom
 
 _MATRIX_ROWS = 8
 _MATRIX_LANES = 32
@@ -70,7 +70,9 @@ def matrix(fragment: Array, layout: Layout, rows: int, lanes: int) -> Array:
     return flat.take(_holders(layout, lanes), axis=1).reshape(len(flat), -1, rows).swapaxes(1, 2)
 
 
-def multiply_add(atom: MmaAtom, a: Array, b: Array, c: Array | None, lanes: int) -> Array:
+def multiply_add(
+    atom: MmaAtom | ScaledAtom, a: Array, b: Array, c: Array | None, lanes: int
+) -> Array:
     """`c + a @ b.T` as a run of `c` fragments. Floats round once, and integers wrap around."""
     with np.errstate(all="ignore"):
         # Sums of products of 8-bit integers are exact in float64 too.
@@ -112,10 +114,7 @@ def scaled_mma(product: ir.ScaledMma, values: Mapping[ir.Ssa, Array], lanes: int
         lane, byte = np.divmod(atom.scales(row, k // SCALE_BLOCK, product.sets[side].value), 4)
         with np.errstate(invalid="ignore"):
             operands.append(elements * _SCALES[registers[:, lane % registers.shape[1], byte]])
-    n, m = np.divmod(atom.c(*np.indices((lanes, atom.c.size // lanes))), atom.m)
-    with np.errstate(all="ignore"):
-        total = (operands[0] @ operands[1].swapaxes(1, 2))[:, m, n] + values[product.c]
-        return np.asarray(total.astype(np.float32))
+    return multiply_add(atom, operands[0], operands[1], values[product.c], lanes)
 
 
 def _decoded(fragment: Array, kind: Format) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,71 +13,60 @@ from fusewright.kernel import ir
 from fusewright.kernel.uses import UNIT_BYTES
 from fusewright.simulator import tiles
 from fusewright.simulator.batch import Batch
-from fusewright.simulator.flights import Flights
+from fusewright.simulator.flights import End
 from fusewright.simulator.memory import GlobalStorage, Storage
-from fusewright.simulator.shared import SharedStorage
 from fusewright.simulator.threads import Threads
 
 Values = Mapping[ir.Ssa, Array]
 
-
-@dataclass(frozen=True)
-class PendingCopy:
-    destination: SharedStorage
-    cells: Array
-    line: str
+_TDM_ALIGNMENT_BYTES = 4
 
 
-class AsyncCopies:
-    """Those of one warp's threads."""
-
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
-        self._flights: Flights[PendingCopy] = Flights()
-
-    def start(self, threads: Threads, copy: ir.AsyncCopy, values: Values) -> None:
-        transfer, count, line = copy.transfer, copy.transfer.count, copy.line
-        source = self._batch.launch.parameters[transfer.source]
-        destination, offset = self._batch.shared[transfer.destination], values[transfer.to]
-        if copy.in_order:
-            self._check_in_order(threads, offset[..., 0], count, line)
-        read = source.cells(
-            source.locate(threads, values[transfer.start], count, count, line), count
-        )
-        to = destination.cells(destination.locate(threads, offset, count, count, line), count)
-        data, readers = source.gather(read), threads_that_read(threads, copy, values)
-        if readers and source.checks_reads:
-            source.check_read(readers, readers.select(read), line, ir.Cache.DEFAULT)
-        if copy.valid is not None:
-            data = np.where(values[copy.valid], data, np.zeros((), data.dtype))
-        cells = threads.select(to)
-        destination.start_copy(threads, cells, line)
-        destination.scatter(cells, threads.select(data))
-        self._batch.launch.banks.access(threads, transfer.destination, offset, count, count, line)
-        self._flights.start(threads, PendingCopy(destination, to, line))
-
-    def _check_in_order(self, threads: Threads, offsets: Array, count: int, line: str) -> None:
-        expected = offsets[:, :1] + count * np.arange(threads.grid.shape[1])
-        if (thread := threads.first(offsets != expected)) is not None:
-            who = self._batch.launch.ordering.numbering.describe(thread)
+def thread_copy(batch: Batch, threads: Threads, copy: ir.AsyncCopy, values: Values) -> End:
+    transfer, count, line = copy.transfer, copy.transfer.count, copy.line
+    source, offset = batch.launch.parameters[transfer.source], values[transfer.to]
+    if copy.in_order:
+        expected = offset[:, :1, 0] + count * np.arange(threads.grid.shape[1])
+        if astray := threads.where(offset[..., 0] != expected):
             raise KernelError(
-                f"{who} at {line} does not copy to just after the lane before it, "
+                f"{astray.describe()} at {line} does not copy to just after the lane before it, "
                 "as this chip needs: permute the source's offsets instead"
             )
+    destination = batch.shared[transfer.destination]
+    read = source.cells(threads, values[transfer.start], count, count, line)
+    to = destination.cells(threads, offset, count, count, line)
+    data, readers = source.gather(read), threads_that_read(threads, copy, values)
+    if readers and source.checks_reads:
+        source.check_read(readers, readers.select(read), line, ir.Cache.DEFAULT)
+    if copy.valid is not None:
+        data = np.where(values[copy.valid], data, np.zeros((), data.dtype))
+    return destination.start_copy(threads, to, data, line)
 
-    def commit(self, threads: Threads) -> None:
-        self._flights.commit(threads)
 
-    def wait(self, threads: Threads, wait: ir.AwaitCopies | ir.AwaitTensorCopies) -> None:
-        for owners, copy in self._flights.finish(threads, wait.pending):
-            copy.destination.end_copy(owners, owners.select(copy.cells), wait.line)
-
-    def check_finished(self) -> None:
-        for owners, copy in self._flights:
-            who = self._batch.launch.ordering.numbering.describe(owners.ids[0])
+def tensor_copy(batch: Batch, warp: Threads, copy: ir.TensorCopy, values: Values) -> End:
+    """A padded box. Lane 0 stands for the TDM."""
+    transfer, line, threads = copy.transfer, copy.line, warp.only([0])
+    operands = [values[each] for each in (transfer.to, transfer.start, *copy.inside)]
+    for operand in operands:
+        if odd := warp.where((operand != operand[:, :1])[..., 0]):
             raise KernelError(
-                f"the asynchronous copy by {who} at {copy.line} is still in flight when it ends"
+                f"{odd.describe()} at {line} disagrees with lane 0 about a tensor copy"
             )
+    to, start, rows, columns = (each[:, :1].astype(np.int64) for each in operands)
+    source = batch.launch.parameters[transfer.source]
+    destination = batch.shared[transfer.destination]
+    row, column = np.indices((copy.rows, copy.columns)).reshape(2, -1)
+    inside = (row < rows) & (column < columns)
+    # Elements outside are not read, so the first one, if that is read, stands in for them.
+    offsets = np.where(inside[..., :1], start + inside * (row * copy.stride + column), 0)
+    read = source.locate(threads, offsets, row.size, 1, line)
+    if source.checks_reads and (readers := threads.where(inside[..., 0])):
+        source.check_read(readers, readers.select(read), line, ir.Cache.DEFAULT)
+    data = np.where(inside, source.gather(read), np.zeros((), source.rows.dtype))
+    alignment = max(1, _TDM_ALIGNMENT_BYTES // transfer.source.dtype.bytes)
+    pitch = copy.columns + copy.padding
+    first = destination.locate(threads, to, copy.rows * pitch - copy.padding, alignment, line)
+    return destination.start_copy(threads, first + row * pitch + column, data, line)
 
 
 def threads_that_read(threads: Threads, copy: ir.AsyncCopy, values: Values) -> Threads | None:
@@ -113,7 +102,7 @@ def _run_cells(storage: Storage, threads: Threads, offset: Array, count: int, li
             f"which is not a multiple of {UNIT_BYTES} bytes"
         )
     first = storage.locate(threads, offset, count, alignment, line)
-    return storage.cells(threads.select(first), count)
+    return np.asarray(threads.select(first) + np.arange(count // storage.granule))
 
 
 def _box_cells(storage: Storage, threads: Threads, offset: Array, count: int, line: str) -> Array:
@@ -133,8 +122,7 @@ def _read_boxes(
     """Each thread's box, with zeros outside the source's extents."""
 
     def fault(row: int, problem: str) -> KernelError:
-        who = storage.who(threads, row, copy.line)
-        corner = corners[row].tolist()
+        who, corner = f"{threads.describe(row)} at {copy.line}", corners[row].tolist()
         return KernelError(f"the box of {source.name} at {corner}, used by {who}, {problem}")
 
     alignment = UNIT_BYTES // source.dtype.bytes

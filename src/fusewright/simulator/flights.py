@@ -2,43 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from fusewright.core.dtypes import Array
+from fusewright.errors import KernelError
+from fusewright.kernel import ir
 from fusewright.simulator.threads import Threads
 
-Work = TypeVar("Work")
+End = Callable[[Threads, str], None]
+"""Ends some threads' part in a piece of work, at the line of their wait."""
 
 
-class Flights(Generic[Work]):
+class _Flight(NamedTuple):
+    threads: Threads
+    batch: Array
+    line: str
+    end: End
+    accumulator: ir.Register | None
+
+
+class Flights:
     """Each thread counts its own batches, so one piece of work may finish a part at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, what: str) -> None:
+        self._what = what
         self._closed: Array = np.zeros((1, 1), np.int64)
-        self._unfinished: list[tuple[Threads, Array, Work]] = []  # with the batch's number
+        self._unfinished: list[_Flight] = []
 
-    def __iter__(self) -> Iterator[tuple[Threads, Work]]:
-        return ((threads, work) for threads, _, work in self._unfinished)
-
-    def start(self, threads: Threads, work: Work) -> None:
-        self._unfinished.append((threads, self._closed, work))
+    def start(
+        self, threads: Threads, line: str, end: End, accumulator: ir.Register | None = None
+    ) -> None:
+        self._unfinished.append(_Flight(threads, self._closed, line, end, accumulator))
 
     def commit(self, threads: Threads) -> None:
         self._closed = self._closed + (1 if threads.mask is None else threads.mask)
 
-    def finish(self, threads: Threads, pending: int) -> list[tuple[Threads, Work]]:
-        """Takes out all but the latest `pending` closed batches of these threads."""
-        finished, unfinished = [], []
-        for owners, batch, work in self._unfinished:
-            due = batch < self._closed - pending
+    def wait(self, threads: Threads, pending: int, line: str) -> None:
+        """Ends all but the latest `pending` closed batches of these threads."""
+        flights, self._unfinished = self._unfinished, []
+        for flight in flights:
+            due = flight.batch < self._closed - pending
             if threads.mask is not None:
                 due = due & threads.mask
-            if done := owners.where(due):
-                finished.append((done, work))
-            if waiting := owners.where(~due):
-                unfinished.append((waiting, batch, work))
-        self._unfinished = unfinished
-        return finished
+            if done := flight.threads.where(due):
+                flight.end(done, line)
+            if waiting := flight.threads.where(~due):
+                self._unfinished.append(flight._replace(threads=waiting))
+
+    def check_idle(self, threads: Threads, variable: ir.Register, verb: str, line: str) -> None:
+        for flight in self._unfinished:
+            if flight.accumulator is variable and (early := threads.where(flight.threads.active)):
+                raise KernelError(
+                    f"an accumulator is {verb} by {early.describe()} at {line}, "
+                    f"which has not awaited the {self._what} at {flight.line}"
+                )
+
+    def check_finished(self) -> None:
+        for flight in self._unfinished:
+            raise KernelError(
+                f"the {self._what} by {flight.threads.describe()} at {flight.line} is still in "
+                "flight when it ends"
+            )

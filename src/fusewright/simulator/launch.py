@@ -47,7 +47,16 @@ def simulate(
     written = [None] * len(arguments) if initialised is None else initialised
 
     def run(batch_size: int) -> Report:
-        return _run(kernel, arguments, written, scalars, Banks(banks, bank_bytes), batch_size)
+        facts, ordering = survey(kernel), Ordering(kernel)
+        parameters = {
+            parameter: GlobalStorage(parameter, facts, ordering, data, known)
+            for parameter, data, known in zip(kernel.parameters, arguments, written, strict=True)
+        }
+        numbers = dict(zip(kernel.scalars, scalars, strict=True))
+        launch = LaunchState(kernel, facts, ordering, parameters, Banks(banks, bank_bytes), numbers)
+        for start in range(0, kernel.blocks, batch_size):
+            Scheduler(Batch(launch, range(start, min(start + batch_size, kernel.blocks)))).run()
+        return Report(dict(launch.banks.conflicts), frozenset(launch.early_reads))
 
     try:
         _check_arguments(kernel, arguments, written)
@@ -61,33 +70,6 @@ def simulate(
         return run(1)
     except KernelError as fault:
         raise KernelError(f"kernel {kernel.name}: {fault}") from None
-
-
-def _run(
-    kernel: ir.Kernel,
-    arguments: Sequence[Array],
-    initialised: Sequence[Array | None],
-    scalars: Sequence[float],
-    banks: Banks,
-    batch_size: int,
-) -> Report:
-    facts, ordering = survey(kernel), Ordering(kernel)
-    parameters = {
-        parameter: GlobalStorage(
-            parameter,
-            facts.granules.get(parameter, 1),
-            ordering,
-            data,
-            written,
-            is_stored_to=parameter in facts.changed,
-        )
-        for parameter, data, written in zip(kernel.parameters, arguments, initialised, strict=True)
-    }
-    numbers = dict(zip(kernel.scalars, scalars, strict=True))
-    launch = LaunchState(kernel, facts, ordering, parameters, banks, numbers)
-    for start in range(0, kernel.blocks, batch_size):
-        Scheduler(Batch(launch, range(start, min(start + batch_size, kernel.blocks)))).run()
-    return Report(dict(banks.conflicts), frozenset(launch.early_reads))
 
 
 def _batch_size(kernel: ir.Kernel) -> int:

@@ -16,6 +16,7 @@ from fusewright.kernel import ir
 from fusewright.simulator.faults import UninitialisedError
 from fusewright.simulator.history import AccessHistory
 from fusewright.simulator.ordering import Ordering
+from fusewright.simulator.survey import KernelSurvey
 from fusewright.simulator.threads import Threads
 
 
@@ -42,22 +43,23 @@ class Storage(ABC):
             raise self._bad_offset(threads, offset, span, spare != 0, problem, line)
         return offset if self.granule == 1 else offset // self.granule
 
-    def cells(self, first: Array, width: int) -> Array:
-        count = width // self.granule
+    def cells(
+        self, threads: Threads, offset: Array, width: int, alignment: int, line: str
+    ) -> Array:
+        """Checks an instruction's access, and gives all its cells."""
+        first, count = self.locate(threads, offset, width, alignment, line), width // self.granule
         return first if count == first.shape[-1] else first + np.arange(count)
 
     def load(self, threads: Threads, load: ir.Load, offset: Array) -> Array:
-        width = load.result.type.width
-        cells = self.cells(self.locate(threads, offset, width, load.alignment, load.line), width)
+        cells = self.cells(threads, offset, load.result.type.width, load.alignment, load.line)
         if self.checks_reads:
             self.check_read(threads, threads.select(cells), load.line, load.cache)
         return self.gather(cells)
 
     def store(self, threads: Threads, store: ir.Store, offset: Array, value: Array) -> None:
-        width = store.value.type.width
-        first = self.locate(threads, offset, width, store.alignment, store.line)
-        cells = self.cells(threads.select(first), width)
-        self.check_write(threads, cells, store.line)
+        width, line = store.value.type.width, store.line
+        cells = threads.select(self.cells(threads, offset, width, store.alignment, line))
+        self.check_write(threads, cells, line)
         self.scatter(cells, threads.select(value))
 
     def gather(self, cells: Array) -> Array:
@@ -80,9 +82,6 @@ class Storage(ABC):
     @abstractmethod
     def check_update(self, threads: Threads, cells: Array, line: str) -> None: ...
 
-    def who(self, threads: Threads, row: int, line: str) -> str:
-        return f"{self._ordering.numbering.describe(threads.ids[row])} at {line}"
-
     def _name_cell(self, cell: int) -> str:
         return f"{self.memory.name}[{cell * self.granule}]"
 
@@ -92,7 +91,7 @@ class Storage(ABC):
         row, column = np.argwhere(threads.select(bad))[0]
         start = int(threads.select(offset)[row, column])
         elements = f"{start}:{start + span}" if span > 1 else start
-        who = self.who(threads, row, line)
+        who = f"{threads.describe(row)} at {line}"
         return KernelError(f"{self.memory.name}[{elements}], used by {who}, {problem}")
 
 
@@ -100,13 +99,12 @@ class GlobalStorage(Storage):
     def __init__(
         self,
         parameter: ir.Parameter,
-        granule: int,
+        facts: KernelSurvey,
         ordering: Ordering,
         data: Array,
         initialised: Array | None,
-        *,
-        is_stored_to: bool,
     ) -> None:
+        granule = facts.granules.get(parameter, 1)
         super().__init__(parameter, granule, ordering)
         self._access = parameter.access
         whole = parameter.size - parameter.size % granule
@@ -114,7 +112,7 @@ class GlobalStorage(Storage):
         self._initialised = (
             None if initialised is None else initialised[:whole].reshape(-1, granule)
         )
-        can_race = is_stored_to and parameter.access is ir.Access.WRITE
+        can_race = parameter in facts.changed and parameter.access is ir.Access.WRITE
         self._history = (
             AccessHistory(len(self.rows), ordering, self._name_cell) if can_race else None
         )
@@ -139,7 +137,7 @@ class GlobalStorage(Storage):
             row, column, within = np.argwhere(~known)[0]
             raise UninitialisedError(
                 f"{self.memory.name}[{cells[row, column] * self.granule + within}] is "
-                f"uninitialised when read by {self.who(threads, row, line)}"
+                f"uninitialised when read by {threads.describe(row)} at {line}"
             )
 
     def check_write(self, threads: Threads, cells: Array, line: str) -> None:
@@ -152,6 +150,6 @@ class GlobalStorage(Storage):
     def check_writable(self, threads: Threads, cells: Array, line: str) -> None:
         if self._access in (ir.Access.CONSTANT, ir.Access.READ):
             raise KernelError(
-                f"{self._name_cell(cells[0, 0])} is written by {self.who(threads, 0, line)}, "
+                f"{self._name_cell(cells[0, 0])} is written by {threads.describe()} at {line}, "
                 f"but its access is {self._access.name}"
             )

@@ -20,7 +20,7 @@ class Phases:
     """Slots are numbered across arrays and blocks, and counts run on across `InitMbarrier`."""
 
     def __init__(self, kernel: ir.Kernel, ordering: Ordering, blocks: int) -> None:
-        self._ordering, self._numbering = ordering, ordering.numbering
+        self.ordering, self._numbering = ordering, ordering.numbering
         self._firsts: dict[ir.Mbarriers, int] = {}
         self._names: list[str] = []
         for array in kernel.shared:
@@ -45,16 +45,16 @@ class Phases:
         return self._names[slot % len(self._names)]
 
     def initialise(self, threads: Threads, slots: Array, line: str) -> None:
-        self._check_idle(threads, slots, self._ordering.tick(line), "initialised again")
+        self._check_idle(threads, slots, self.ordering.tick(line), "initialised again")
         self._started_before_init[slots] = self.started[slots]
         self.known[slots] = self.started[slots, None]
 
     def start(self, threads: Threads, slots: Array, line: str) -> None:
-        now, describe = self._ordering.tick(line), self._ordering.describe
+        now, describe = self.ordering.tick(line), self.ordering.describe
         self._check_idle(threads, slots, now, "given another bulk copy")
         waits, stamps = self._last_waits[slots], now + threads.ids
         # A waiter that comes late finds the slot two phases on, and cannot tell that from none.
-        late = ~self._ordering.by_barriers(waits, threads.ids[:, None])
+        late = ~self.ordering.by_barriers(waits, threads.ids[:, None])
         if late.any():
             row, column = np.argwhere(late)[0]
             raise self._overtaken(slots[row], waits[row, column], stamps[row])
@@ -75,14 +75,14 @@ class Phases:
         if (ahead := (known < before) | (phases < 0)).any():
             row = ahead.argmax()
             raise KernelError(
-                f"{self._numbering.describe(threads.ids[row])} at {line} awaits phase "
+                f"{threads.describe(row)} at {line} awaits phase "
                 f"{phases[row]} of {self.name(slots[row])}, but is not ordered after a wait for "
                 f"phase {phases[row] - 1}"
             )
         return np.asarray(before + 1)
 
     def end_wait(self, threads: Threads, slots: Array, needed: Array, line: str) -> None:
-        stamps = self._ordering.tick(line) + threads.ids
+        stamps = self.ordering.tick(line) + threads.ids
         if (late := self.started[slots] > needed).any():
             row = late.argmax()
             raise self._overtaken(slots[row], stamps[row], self._started_by[slots[row]])
@@ -105,21 +105,21 @@ class Phases:
             slot = int(flying.argmax())
             raise KernelError(
                 f"the bulk copy on {self.name(slot)} by "
-                f"{self._ordering.describe(self._started_by[slot])} is still in flight when its "
+                f"{self.ordering.describe(self._started_by[slot])} is still in flight when its "
                 f"block ends"
             )
 
     def _check_idle(self, threads: Threads, slots: Array, now: int, verb: str) -> None:
         known = self.known[slots, self._numbering.within_block(threads.ids)]
         if (busy := known < self.started[slots]).any():
-            row, describe = busy.argmax(), self._ordering.describe
+            row, describe = busy.argmax(), self.ordering.describe
             raise KernelError(
                 f"{self.name(slots[row])} is {verb} by {describe(now + threads.ids[row])} while "
                 f"the copy by {describe(self._started_by[slots[row]])} may be in flight"
             )
 
     def _overtaken(self, slot: int, wait: int, copy: int) -> RaceError:
-        describe = self._ordering.describe
+        describe = self.ordering.describe
         return RaceError(
             f"race on {self.name(slot)}: the wait by {describe(wait)} may be overtaken by a later "
             f"phase's bulk copy by {describe(copy)}"

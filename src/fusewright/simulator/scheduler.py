@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from fusewright.errors import KernelError
 from fusewright.simulator.batch import Batch
+from fusewright.simulator.convergence import Visit
 from fusewright.simulator.faults import DeadlockError, RaceError, UninitialisedError
-from fusewright.simulator.warp import AtBarrier, AtMbarrier, Wait, Warp
+from fusewright.simulator.warp import AtMbarrier, Wait, Warp
 
 
 class Scheduler:
     def __init__(self, batch: Batch) -> None:
-        self._batch, self._numbering = batch, batch.launch.ordering.numbering
-        self._running = {n: Warp(batch, n).run() for n in range(self._numbering.warps)}
+        self._batch, self._warps = batch, range(batch.launch.ordering.numbering.warps)
+        self._running = {n: Warp(batch, n).run() for n in self._warps}
         self._waits: dict[int, Wait] = {}
 
     def run(self) -> None:
@@ -42,7 +43,7 @@ class Scheduler:
 
     def _look_for_writer(self) -> None:
         """A read that came too early is better reported as a race with the write it missed."""
-        for _ in range(self._numbering.warps):
+        for _ in self._warps:
             try:
                 self._take_turns()
             except RaceError as race:
@@ -51,20 +52,14 @@ class Scheduler:
                 continue
 
     def _pass_barrier(self) -> None:
-        barriers: dict[int, AtBarrier] = {}
+        barriers: dict[int, Visit] = {}
         for warp, wait in sorted(self._waits.items()):
             if isinstance(wait, AtMbarrier):
                 raise self._deadlock(wait)
             barriers[warp] = wait
         first = next(iter(barriers.values()))
-        blocks = first.threads.active[:, 0]
-        for warp in range(self._numbering.warps):
-            other = barriers.get(warp)
-            if other is None or other.statement is not first.statement:
-                raise self._divergence(first, warp, int(blocks.argmax()))
-            if (differ := other.threads.active[:, 0] != blocks).any():
-                row = int(differ.argmax())
-                raise self._divergence(first, warp if blocks[row] else first.threads.warp, row)
+        for warp in self._warps:
+            first.require(warp, barriers.get(warp))
         self._batch.warpgroups.check_level()
         self._batch.pass_barrier(first.threads, warp_only=False)
         self._waits.clear()
@@ -73,13 +68,6 @@ class Scheduler:
         phases = self._batch.phases
         row = (phases.started[wait.slots] < wait.needed).argmax()
         return DeadlockError(
-            f"deadlock: {self._numbering.describe(wait.threads.ids[row])} at {wait.statement.line} "
+            f"deadlock: {wait.threads.describe(row)} at {wait.statement.line} "
             f"awaits a phase of {phases.name(wait.slots[row])} that no bulk copy starts"
-        )
-
-    def _divergence(self, barrier: AtBarrier, absent_warp: int, row: int) -> KernelError:
-        thread = self._numbering.ids(self._batch.blocks, absent_warp)[row, 0]
-        return KernelError(
-            f"the Barrier at {barrier.statement.line} is in divergent control flow: "
-            f"{self._numbering.describe(thread)} does not take part"
         )

@@ -7,27 +7,31 @@ import numpy as np
 from fusewright.core.dtypes import Array
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
+from fusewright.simulator.banks import Banks
 from fusewright.simulator.faults import RaceError, UninitialisedError
+from fusewright.simulator.flights import End
 from fusewright.simulator.history import AccessHistory
 from fusewright.simulator.memory import Storage
-from fusewright.simulator.ordering import Ordering
 from fusewright.simulator.phases import Phases
 from fusewright.simulator.threads import Threads
+
+# Any thread differs from one of these two, so they race with all that the whole warp would.
+_END_LANES = [0, -1]
 
 
 class SharedStorage(Storage):
     """The copies of one array in all the blocks of a batch, end to end."""
 
     def __init__(
-        self, array: ir.Shared, granule: int, ordering: Ordering, phases: Phases, blocks: int
+        self, array: ir.Shared, granule: int, phases: Phases, banks: Banks, blocks: int
     ) -> None:
-        super().__init__(array, granule, ordering)
-        self._phases = phases
+        super().__init__(array, granule, phases.ordering)
+        self._phases, self._banks = phases, banks
         self._cells_per_block = array.size // granule
         self._bases = np.arange(blocks)[:, None, None] * self._cells_per_block
         cells = blocks * self._cells_per_block
         self.rows = np.zeros((cells, granule), array.dtype.numpy)
-        self.history = AccessHistory(cells, ordering, self._name_cell)
+        self.history = AccessHistory(cells, self._ordering, self._name_cell)
         # The stamp of the first use, whose warp then owns the cell.
         self._owners = np.zeros(cells, np.int64) if array.per_warp else None
         # The slot of the bulk copy that filled a cell, and how many phases it takes to see it.
@@ -42,15 +46,20 @@ class SharedStorage(Storage):
     ) -> Array:
         return np.asarray(super().locate(threads, offset, width, alignment, line) + self._bases)
 
+    def cells(
+        self, threads: Threads, offset: Array, width: int, alignment: int, line: str
+    ) -> Array:
+        cells = super().cells(threads, offset, width, alignment, line)
+        self._banks.access(threads, self.memory, offset, width, alignment, line)
+        return cells
+
     def check_read(self, threads: Threads, cells: Array, line: str, cache: ir.Cache) -> None:
-        self._claim(threads, cells, line)
-        self._check_arrived(threads, cells, line, self._phases.awaited, "read")
-        self._check_landed(threads, cells, line, "read")
+        self._check_free(threads, cells, line, "read")
         self.history.read(threads, cells, line)
         self._check_initialised(threads, cells, line)
 
     def check_update(self, threads: Threads, cells: Array, line: str) -> None:
-        self._check_may_change(threads, cells, line)
+        self._check_free(threads, cells, line, "written")
         self.history.update(threads, cells, line)
         self._check_initialised(threads, cells, line)
 
@@ -60,83 +69,84 @@ class SharedStorage(Storage):
             use = "used before InitMbarrier" if isinstance(self.memory, ir.Mbarriers) else "read"
             raise UninitialisedError(
                 f"{self._name_cell(cells[row, column])} is uninitialised when {use} by "
-                f"{self.who(threads, row, line)}"
+                f"{threads.describe(row)} at {line}"
             )
 
-    def _check_may_change(self, threads: Threads, cells: Array, line: str) -> None:
-        self._claim(threads, cells, line)
-        self._check_arrived(threads, cells, line, self._phases.awaited, "written")
-        self._check_landed(threads, cells, line, "written")
-        self._check_unread(threads, cells, line, "written")
-
     def check_write(self, threads: Threads, cells: Array, line: str) -> None:
-        self._check_may_change(threads, cells, line)
+        self._check_free(threads, cells, line, "written")
         self.history.write(threads, cells, line)
         if self._copies is not None:
             self._copies[1][cells] = 0
 
     def receive(self, threads: Threads, cells: Array, slots: Array, line: str) -> None:
         """Poisons a bulk copy's destination for each thread, until it awaits the latest phase."""
-        self._claim(threads, cells, line)
-        self._check_arrived(threads, cells, line, self._phases.known, "copied to")
-        self._check_landed(threads, cells, line, "copied to")
-        self._check_unread(threads, cells, line, "copied to")
+        self._check_free(threads, cells, line, "copied to")
         self.history.write(threads, cells, line, by_copy=True)
         if self._copies is None:
             self._copies = np.zeros((2, len(self.rows)), np.int32)
         self._copies[0][cells] = slots[:, None]
         self._copies[1][cells] = self._phases.started[slots, None]
 
-    def start_copy(self, threads: Threads, cells: Array, line: str) -> None:
+    def start_copy(self, threads: Threads, to: Array, data: Array, line: str) -> End:
+        """To everybody else, it is as if each thread stored its cells at its wait."""
+        cells = threads.select(to)
         self.check_write(threads, cells, line)
+        self.scatter(cells, threads.select(data))
         if self._incoming is None:
             self._incoming = np.zeros(len(self.rows), np.int64)
-        self._incoming[cells] = self.history.writers[cells]
+        incoming = self._incoming
+        incoming[cells] = self.history.writers[cells]
 
-    def end_copy(self, threads: Threads, cells: Array, line: str) -> None:
-        """To everybody else, it is as if each thread stored its cells at its wait."""
-        assert self._incoming is not None
-        self._incoming[cells] = 0
-        self.history.prolong_write(threads, cells, line)
+        def end(owners: Threads, line: str) -> None:
+            incoming[owners.select(to)] = 0
+            self.history.prolong_write(owners, owners.select(to), line)
 
-    def start_reading(self, threads: Threads, cells: Array, line: str) -> None:
-        """A warp's threads read the same cells, `[blocks, 1, cells]`, until `end_reading`."""
-        self.check_read(threads, threads.select(cells), line, ir.Cache.DEFAULT)
+        return end
+
+    def start_reading(self, warp: Threads, cells: Array, line: str) -> End:
+        """A warp's threads all read the same cells, `[blocks, 1, cells]`."""
+        ends = warp.only(_END_LANES)
+        self.check_read(ends, ends.select(cells), line, ir.Cache.DEFAULT)
         if self._products is None:
             self._products = np.zeros((2, len(self.rows)), np.int64)
         counts, starts = self._products
-        held = cells[threads.active[:, 0]]
+        held = cells[warp.active[:, 0]]
         counts[held] += 1
         starts[held] = self._ordering.tick(line)
 
-    def end_reading(self, threads: Threads, cells: Array, line: str) -> None:
-        assert self._products is not None
-        self._products[0][cells[threads.active[:, 0]]] -= 1
-        self.history.prolong_read(threads, threads.select(cells), line)
+        def end(owners: Threads, line: str) -> None:
+            counts[cells[owners.active[:, 0]]] -= 1
+            ends = owners.only(_END_LANES)
+            self.history.prolong_read(ends, ends.select(cells), line)
 
-    def _check_landed(self, threads: Threads, cells: Array, line: str, verb: str) -> None:
+        return end
+
+    def _check_free(self, threads: Threads, cells: Array, line: str, verb: str) -> None:
+        """Nothing that is in flight, and no other warp's claim, forbids the access."""
+        self._claim(threads, cells, line)
+        self._check_arrived(threads, cells, line, verb)
         if self._incoming is not None and (copies := self._incoming[cells]).any():
             row, column = np.argwhere(copies)[0]
             raise RaceError(
                 f"race on {self._name_cell(cells[row, column])}: {verb} by "
-                f"{self.who(threads, row, line)} while the asynchronous copy by "
+                f"{threads.describe(row)} at {line} while the asynchronous copy by "
                 f"{self._ordering.describe(copies[row, column])} is not awaited"
             )
-
-    def _check_unread(self, threads: Threads, cells: Array, line: str, verb: str) -> None:
-        if self._products is not None and (counts := self._products[0][cells]).any():
+        if verb == "read" or self._products is None:
+            return
+        if (counts := self._products[0][cells]).any():
             row, column = np.argwhere(counts)[0]
             cell = cells[row, column]
             raise RaceError(
-                f"race on {self._name_cell(cell)}: {verb} by {self.who(threads, row, line)} while "
-                f"the wgmma at {self._ordering.line_of(self._products[1][cell])} is not awaited"
+                f"race on {self._name_cell(cell)}: {verb} by {threads.describe(row)} at {line} "
+                f"while the wgmma at {self._ordering.line_of(self._products[1][cell])} is not "
+                "awaited"
             )
 
-    def _check_arrived(
-        self, threads: Threads, cells: Array, line: str, seen: Array, verb: str
-    ) -> None:
+    def _check_arrived(self, threads: Threads, cells: Array, line: str, verb: str) -> None:
         if self._copies is None:
             return
+        seen = self._phases.known if verb == "copied to" else self._phases.awaited
         slots, needed = self._copies[0][cells], self._copies[1][cells]
         early = seen[slots, self._ordering.numbering.within_block(threads.ids)[:, None]] < needed
         if early.any():
@@ -144,8 +154,8 @@ class SharedStorage(Storage):
             cell = cells[row, column]
             copier = self._ordering.describe(self.history.writers[cell])
             raise KernelError(
-                f"{self._name_cell(cell)} is {verb} by {self.who(threads, row, line)}, which has "
-                f"not awaited the bulk copy by {copier}"
+                f"{self._name_cell(cell)} is {verb} by {threads.describe(row)} at {line}, which "
+                f"has not awaited the bulk copy by {copier}"
             )
 
     def _claim(self, threads: Threads, cells: Array, line: str) -> None:
@@ -160,7 +170,7 @@ class SharedStorage(Storage):
             raise KernelError(
                 f"{self._name_cell(cells[row, column])} is per_warp, but two warps use it: "
                 f"{self._ordering.describe(owners[row, column])} and "
-                f"{self.who(threads, row, line)}"
+                f"{threads.describe(row)} at {line}"
             )
         self._owners[cells] = self._ordering.tick(line) + ids
 

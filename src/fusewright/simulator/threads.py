@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import SupportsIndex
 
 import numpy as np
 
@@ -42,6 +43,7 @@ class Numbering:
 class Threads:
     """At least one is active."""
 
+    numbering: Numbering
     warp: int
     grid: Array  # the ids of them all, active or not
     mask: Array | None = None  # None where all are active
@@ -61,7 +63,7 @@ class Threads:
     def only(self, lanes: list[int]) -> Threads:
         """Some lanes of whole warps, as if they were all that a warp has."""
         mask = None if self.mask is None else self.mask[:, :1]
-        return Threads(self.warp, self.grid[:, lanes], mask)
+        return replace(self, grid=self.grid[:, lanes], mask=mask)
 
     @cached_property
     def active(self) -> Array:
@@ -83,7 +85,6 @@ class Threads:
             value = np.broadcast_to(value, (*self.grid.shape, value.shape[2]))
         return value.reshape(-1, value.shape[2]) if self.mask is None else value[self.active]
 
-    def first(self, condition: Array) -> int | None:
-        """The id of an active thread for which a condition holds."""
-        those = self.where(condition)
-        return None if those is None else int(those.ids[0])
+    def describe(self, row: SupportsIndex = 0) -> str:
+        """Names one of the active threads."""
+        return self.numbering.describe(self.ids[row])

@@ -12,20 +12,19 @@ from fusewright.core.dtypes import Array
 from fusewright.core.scalar import evaluate
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.simulator import atomics, collectives, copies
+from fusewright.kernel.uses import uses_of
+from fusewright.simulator import atomics, collectives, copies, wgmma
 from fusewright.simulator.batch import Batch
+from fusewright.simulator.convergence import Visit
+from fusewright.simulator.flights import Flights
 from fusewright.simulator.registers import RegisterFile
-from fusewright.simulator.tensor_copies import TensorCopies
 from fusewright.simulator.threads import Threads
-from fusewright.simulator.wgmma import WgmmaQueue
 
 _MOST_TRIPS = 100_000  # of a While
-
-
-@dataclass(frozen=True)
-class AtBarrier:
-    statement: ir.Barrier
-    threads: Threads
+_BY_WHOLE_WARPS = (
+    *(ir.Barrier, ir.LaneRead, ir.LaneReduce, ir.Mma, ir.ScaledMma, ir.LoadMatrices),
+    *(ir.TensorCopy, ir.AwaitTensorCopies, ir.WgmmaBatch, ir.AwaitWgmma),
+)
 
 
 @dataclass(frozen=True)
@@ -36,43 +35,45 @@ class AtMbarrier:
     needed: Array  # how many copies each thread's slot must have started
 
 
-Wait = AtBarrier | AtMbarrier
+Wait = Visit | AtMbarrier
 
 
 class Warp:
     def __init__(self, batch: Batch, number: int) -> None:
         self._batch, self._launch = batch, batch.launch
-        self._numbering = batch.launch.ordering.numbering
-        self._lanes = self._numbering.lanes
+        numbering = batch.launch.ordering.numbering
+        self._lanes = numbering.lanes
         positions = number * self._lanes + np.arange(self._lanes, dtype=np.int32)
         self._positions = {
             ir.Coordinate.THREAD: positions.reshape(1, -1, 1),
             ir.Coordinate.BLOCK: np.array(batch.blocks, np.int32).reshape(-1, 1, 1),
         }
         self._exists = positions[None] < batch.launch.kernel.threads
-        grid = self._numbering.ids(batch.blocks, number)
-        self._all = Threads(number, grid, None if self._exists.all() else self._exists)
+        grid = numbering.ids(batch.blocks, number)
+        self._all = Threads(numbering, number, grid, None if self._exists.all() else self._exists)
         self._values: dict[ir.Ssa, Array] = {}
-        self._registers = RegisterFile(self._numbering)
-        self._products = WgmmaQueue(batch, self._registers)
-        self._copies = copies.AsyncCopies(batch)
-        self._tensor_copies = TensorCopies(batch)
+        self._registers = RegisterFile()
+        self._copies, self._boxes = Flights("asynchronous copy"), Flights("asynchronous copy")
+        self._products = Flights("wgmma")
         # The threads that have yet to pass GridDependencyWait.
         self._early = self._all if batch.launch.survey.wait else None
 
     def run(self) -> Iterator[Wait]:
         """Yields at a block's barrier, and at an mbarrier that has not completed."""
         yield from self._run(self._launch.kernel.body, self._all)
-        self._copies.check_finished()
-        self._tensor_copies.check_finished()
-        self._products.check_finished()
+        for flights in (self._copies, self._boxes, self._products):
+            flights.check_finished()
         if self._early and (wait := self._launch.survey.wait):
-            thread = self._numbering.describe(self._early.ids[0])
+            thread = self._early.describe()
             raise KernelError(f"{thread} ends without passing GridDependencyWait at {wait.line}")
 
     def _run(self, body: ir.Body, threads: Threads) -> Iterator[Wait]:
         values, dying = self._values, self._launch.survey.dying
         for statement in body:
+            if threads.mask is not None:
+                self._check_whole(statement, threads)
+            if self._early:
+                self._check_early(statement, threads, self._early)
             match statement:
                 case ir.Producer():
                     values[statement.result] = self._define(statement, threads)
@@ -86,12 +87,10 @@ class Warp:
                     yield from self._loop(statement, threads)
                 case ir.While():
                     yield from self._repeat(statement, threads)
+                case ir.Barrier(warp_only=True):
+                    self._batch.pass_barrier(threads, warp_only=True)
                 case ir.Barrier():
-                    self._require_whole(threads, self._exists, statement)
-                    if statement.warp_only:
-                        self._batch.pass_barrier(threads, warp_only=True)
-                    else:
-                        yield AtBarrier(statement, threads)
+                    yield Visit("Barrier", statement, threads)
                 case ir.AwaitMbarrier():
                     yield from self._await(statement, threads)
                 case _:
@@ -115,7 +114,7 @@ class Warp:
             yield from self._run(loop.body, threads)
         raise KernelError(
             f"the loop at {loop.line} has not ended after {_MOST_TRIPS:,} trips in "
-            f"{self._numbering.describe(threads.ids[0])}; it may not wait for another thread"
+            f"{threads.describe()}; it may not wait for another thread"
         )
 
     def _print(self, statement: ir.Print, threads: Threads) -> None:
@@ -142,8 +141,9 @@ class Warp:
             case ir.Permute():
                 return _permute([values[each] for each in statement.sources], statement.picks)
             case ir.Load():
-                self._note_read(statement.memory, threads)
-                return self._batch.load(threads, statement, values[statement.offset])
+                return self._batch.storage(statement.memory).load(
+                    threads, statement, values[statement.offset]
+                )
             case ir.Get(variable=variable):
                 self._products.check_idle(threads, variable, "read", statement.line)
                 return self._registers.get(threads, variable, statement.line)
@@ -156,24 +156,16 @@ class Warp:
             case ir.Argument(scalar=scalar):
                 return np.full((1, 1, 1), self._launch.scalars[scalar], dtype.numpy)
             case ir.Atomic(memory=memory):
-                self._check_may_store(memory, threads, statement.line)
                 return atomics.update(self._batch.storage(memory), threads, statement, values)
-            case ir.Arrive(counters=counters, offset=offset):
-                self._check_may_store(counters, threads, statement.line)
+            case ir.Arrive(offset=offset):
                 return self._batch.arrive(threads, statement, values[offset])
-        return self._define_together(statement, threads)
-
-    def _define_together(self, statement: ir.Producer, threads: Threads) -> Array:
-        values, dtype = self._values, statement.result.type.dtype
-        self._require_whole(threads, np.ones_like(self._exists), statement)
-        match statement:
             case ir.Mma(atom=atom, a=a, b=b, c=c):
                 for operand, layout in ((a, atom.a), (b, atom.b)):
                     unlike = collectives.unlike_copies(values[operand], layout, self._lanes)
-                    if unlike is not None and (thread := threads.first(unlike)) is not None:
+                    if unlike is not None and (odd := threads.where(unlike)):
                         raise KernelError(
-                            f"{self._numbering.describe(thread)} at {statement.line} differs from "
-                            f"another lane in an element that {atom.name} needs in both"
+                            f"{odd.describe()} at {statement.line} differs from another lane in "
+                            f"an element that {atom.name} needs in both"
                         )
                 return collectives.mma(atom, values[a], values[b], values[c], self._lanes)
             case ir.ScaledMma():
@@ -184,54 +176,44 @@ class Warp:
                 return collectives.lane_reduce(op, values[value], dtype, group, self._lanes)
             case ir.LaneRead(value=value, lane=lane):
                 named = values[lane]
-                thread = threads.first(((named < 0) | (named >= self._lanes))[..., 0])
-                if thread is not None:
+                if astray := threads.where(((named < 0) | (named >= self._lanes))[..., 0]):
                     raise KernelError(
-                        f"{self._numbering.describe(thread)} at {statement.line} reads from a "
-                        f"lane outside its warp of {self._lanes}"
+                        f"{astray.describe()} at {statement.line} reads from a lane outside its "
+                        f"warp of {self._lanes}"
                     )
                 return collectives.lane_read(values[value], named)
         raise NotImplementedError(type(statement).__name__)
 
     def _act(self, statement: ir.Statement, threads: Threads) -> None:
-        values = self._values
+        batch, values = self._batch, self._values
         match statement:
             case ir.Set(variable=variable, value=value):
                 self._products.check_idle(threads, variable, "set", statement.line)
                 self._registers.set(threads, variable, values[value])
             case ir.Store(memory=memory, offset=offset, value=value):
-                self._check_may_store(memory, threads, statement.line)
-                self._batch.store(threads, statement, values[offset], values[value])
+                batch.storage(memory).store(threads, statement, values[offset], values[value])
             case ir.InitMbarrier(slot=slot):
-                slots = self._batch.use_mbarrier(threads, statement, values[slot])
-                self._batch.phases.initialise(threads, slots, statement.line)
-            case ir.BulkCopy(transfers=transfers):
-                for transfer in transfers:
-                    self._note_read(transfer.source, threads)
-                copies.bulk_copy(self._batch, threads, statement, values)
-            case ir.AsyncCopy(transfer=transfer):
-                if statement.in_order:
-                    self._require_whole(threads, np.ones_like(self._exists), statement)
-                if readers := copies.threads_that_read(threads, statement, values):
-                    self._note_read(transfer.source, readers)
-                self._copies.start(threads, statement, values)
+                slots = batch.use_mbarrier(threads, statement, values[slot])
+                batch.phases.initialise(threads, slots, statement.line)
+            case ir.BulkCopy():
+                copies.bulk_copy(batch, threads, statement, values)
+            case ir.AsyncCopy():
+                end = copies.thread_copy(batch, threads, statement, values)
+                self._copies.start(threads, statement.line, end)
             case ir.CommitCopies():
                 self._copies.commit(threads)
-            case ir.AwaitCopies():
-                self._copies.wait(threads, statement)
-            case ir.TensorCopy(transfer=transfer):
-                self._require_whole(threads, np.ones_like(self._exists), statement)
-                self._note_read(transfer.source, threads)
-                self._tensor_copies.start_box(threads, statement, values)
-            case ir.AwaitTensorCopies():
-                self._require_whole(threads, np.ones_like(self._exists), statement)
-                self._tensor_copies.wait_for_boxes(threads, statement)
+            case ir.AwaitCopies(pending=pending):
+                self._copies.wait(threads, pending, statement.line)
+            case ir.TensorCopy():  # each is a batch of its own, of lane 0's
+                end = copies.tensor_copy(batch, threads, statement, values)
+                self._boxes.start(threads.only([0]), statement.line, end)
+                self._boxes.commit(threads.only([0]))
+            case ir.AwaitTensorCopies(pending=pending):
+                self._boxes.wait(threads.only([0]), pending, statement.line)
             case ir.WgmmaBatch():
-                self._require_whole(threads, np.ones_like(self._exists), statement)
-                self._products.start(threads, statement, values)
-            case ir.AwaitWgmma():
-                self._require_whole(threads, np.ones_like(self._exists), statement)
-                self._products.wait(threads, statement)
+                wgmma.start(batch, threads, statement, values, self._registers, self._products)
+            case ir.AwaitWgmma(pending=pending):
+                self._products.wait(threads, pending, statement.line)
             case ir.GridDependencyWait():
                 self._early = self._early and self._early.where(~threads.active)
             case ir.Print():
@@ -241,32 +223,31 @@ class Warp:
             case _:
                 raise NotImplementedError(type(statement).__name__)
 
-    def _first_early(self, threads: Threads) -> int | None:
-        return None if self._early is None else threads.first(self._early.active)
+    def _check_early(self, statement: ir.Statement, threads: Threads, early: Threads) -> None:
+        """Notes what is read before GridDependencyWait, and refuses what is written."""
+        for memory, kind, _, _ in uses_of(statement):
+            users = threads.where(early.active)
+            if users and isinstance(statement, ir.AsyncCopy):
+                users = copies.threads_that_read(users, statement, self._values)
+            if not (users and isinstance(memory, ir.Parameter)):
+                continue
+            if not kind.writes:
+                self._launch.early_reads.add(memory)
+            elif memory.access is not ir.Access.FLAG:
+                raise KernelError(
+                    f"{memory.name} is written by {users.describe()} at {statement.line} before "
+                    "GridDependencyWait"
+                )
 
-    def _note_read(self, memory: ir.Memory, threads: Threads) -> None:
-        if isinstance(memory, ir.Parameter) and self._first_early(threads) is not None:
-            self._launch.early_reads.add(memory)
-
-    def _check_may_store(self, memory: ir.Memory, threads: Threads, line: str) -> None:
-        if not isinstance(memory, ir.Parameter) or memory.access is ir.Access.FLAG:
-            return
-        if (thread := self._first_early(threads)) is not None:
-            who = self._numbering.describe(thread)
-            raise KernelError(
-                f"{memory.name} is written by {who} at {line} before GridDependencyWait"
-            )
-
-    def _require_whole(self, threads: Threads, whole: Array, statement: ir.Statement) -> None:
-        """In each block, either every lane of `whole` is active or none is."""
-        if threads.mask is None:
-            return
-        absent = threads.active.any(axis=1, keepdims=True) & whole & ~threads.active
-        if absent.any():
-            raise KernelError(
-                f"the {type(statement).__name__} at {statement.line} is in divergent control flow: "
-                f"{self._numbering.describe(threads.grid[absent][0])} does not take part"
-            )
+    def _check_whole(self, statement: ir.Statement, threads: Threads) -> None:
+        """In each block, all the lanes that a statement needs take part, or none does."""
+        in_order = isinstance(statement, ir.AsyncCopy) and statement.in_order
+        if in_order or isinstance(statement, _BY_WHOLE_WARPS):
+            needed = self._exists if isinstance(statement, ir.Barrier) else True
+            absent = threads.active.any(axis=1, keepdims=True) & needed & ~threads.active
+            if absent.any():
+                visit = Visit(type(statement).__name__, statement, threads)
+                raise visit.absence(threads.grid[absent][0])
 
 
 def _permute(sources: Sequence[Array], picks: tuple[int, ...]) -> Array:
