@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
-from fusewright.kernel.ir import AtomicOp, Cache, Type
+from fusewright.kernel.ir import AtomicOp, Type
 from fusewright.target.amd import gcn
-from fusewright.target.amd.chips import Architecture
-from fusewright.target.llvm.builder import Builder, LlvmValue, Raw, listed
+from fusewright.target.amd.chips import ARCHITECTURES
+from fusewright.target.llvm.builder import LlvmValue, Raw, Typed, listed
+from fusewright.target.llvm.lowering import Lowering
 from fusewright.target.llvm.pieces import accesses, words_of
 from fusewright.target.llvm.vectors import join, permute
 
@@ -32,69 +33,48 @@ def atomic_name(atomic: ir.Atomic) -> str | None:
     return {AtomicOp.EXCHANGE: "swap", AtomicOp.COMPARE_EXCHANGE: "cmpswap"}.get(op, op.value)
 
 
-class BufferResource:
+class BufferAccess:
+    """Each lane's access from an offset. Where it is not `valid`, that is out of range."""
+
     def __init__(
-        self, builder: Builder, architecture: Architecture, memory: ir.Memory, base: Raw
+        self, lowering: Lowering, memory: ir.Memory, offset: ir.Ssa, valid: LlvmValue | None
     ) -> None:
-        self._builder, self._bits, self._dtype = builder, architecture.cache_bits, memory.dtype
+        builder, architecture = lowering.builder, ARCHITECTURES[lowering.chip.name]
+        self._builder, self._bits = builder, gcn.CACHE_BITS[architecture.isa]
         size = builder.constant(Type(DType.I64), [memory.size * memory.dtype.bytes])
         flags = gcn.buffer_flags(architecture.isa, has_long_descriptors=architecture.is_gfx1250)
-        arguments = listed([base, builder.int16(0), size, builder.int32(flags)])
+        arguments = listed([lowering.bases[memory], builder.int16(0), size, builder.int32(flags)])
         self._descriptor = builder.raw(
             gcn.BUFFER, f"call {gcn.BUFFER} @{gcn.MAKE_BUFFER}({arguments})"
         )
+        at = lowering.values[offset].convert(DType.U32) * memory.dtype.bytes
+        self._at = at if valid is None else valid.select(at, _OUT_OF_RANGE)
 
-    def load(
-        self, offset: LlvmValue, valid: LlvmValue | None, type: Type, alignment: int, cache: Cache
-    ) -> LlvmValue:
-        at, parts = self._bytes(offset, valid), []
-        policy = self._builder.int32(self._bits.load.of(cache))
-        for start, count in accesses(type, alignment):
-            place = self._place(at + start * type.dtype.bytes)
-            words = words_of(type.dtype, count)
-            part = self._builder.call(words, gcn.BUFFER_LOAD, *place, policy)
+    def load(self, load: ir.Load, type: Type) -> LlvmValue:
+        parts = []
+        for start, count in accesses(type, load.alignment):
+            place = self._place(load, self._at + start * type.dtype.bytes)
+            part = self._builder.call(words_of(type.dtype, count), gcn.BUFFER_LOAD, *place)
             parts.append(part.view(type.dtype))
         return join(parts)
 
-    def store(
-        self,
-        offset: LlvmValue,
-        valid: LlvmValue | None,
-        value: LlvmValue,
-        alignment: int,
-        cache: Cache,
-    ) -> None:
-        at, policy = self._bytes(offset, valid), self._builder.int32(self._bits.store.of(cache))
-        for start, count in accesses(value.type, alignment):
+    def store(self, store: ir.Store, value: LlvmValue) -> None:
+        for start, count in accesses(value.type, store.alignment):
             part = permute([value], range(start, start + count))
             words = part.view(words_of(value.dtype, count).dtype)
-            place = self._place(at + start * value.dtype.bytes)
-            self._builder.run(gcn.BUFFER_STORE, words, *place, policy)
+            place = self._place(store, self._at + start * value.dtype.bytes)
+            self._builder.run(gcn.BUFFER_STORE, words, *place)
 
-    def update(
-        self,
-        name: str,
-        offset: LlvmValue,
-        valid: LlvmValue | None,
-        values: list[LlvmValue],
-        cache: Cache,
-    ) -> LlvmValue:
-        policy = self._builder.int32(self._bits.atomic.of(cache))
-        place, function = self._place(self._bytes(offset, valid)), gcn.BUFFER_ATOMIC.format(name)
-        return self._builder.call(values[0].type, function, *values, *place, policy)
+    def update(self, atomic: ir.Atomic, values: list[LlvmValue]) -> LlvmValue:
+        function = gcn.BUFFER_ATOMIC.format(atomic_name(atomic))
+        return self._builder.call(values[0].type, function, *values, *self._place(atomic, self._at))
 
-    def copy_to_lds(
-        self, offset: LlvmValue, valid: LlvmValue | None, row: Raw, size: int, notes: str
-    ) -> None:
+    def copy_to_lds(self, row: Raw, size: int, notes: str) -> None:
         """Each lane's `size` bytes go to its own place in `row`."""
         builder, zero = self._builder, self._builder.int32(0)
-        at = self._bytes(offset, valid)
-        arguments = (self._descriptor, row, builder.int32(size), at, zero, zero, zero)
+        arguments = (self._descriptor, row, builder.int32(size), self._at, zero, zero, zero)
         builder.emit(f"call void @{gcn.BUFFER_TO_LDS}({listed(arguments)}){notes}")
 
-    def _bytes(self, offset: LlvmValue, valid: LlvmValue | None) -> LlvmValue:
-        at = offset.convert(DType.U32) * self._dtype.bytes
-        return at if valid is None else valid.select(at, _OUT_OF_RANGE)
-
-    def _place(self, at: LlvmValue) -> tuple[Raw, LlvmValue, LlvmValue]:
-        return self._descriptor, at, self._builder.int32(0)
+    def _place(self, access: ir.Load | ir.Store | ir.Atomic, at: LlvmValue) -> list[Typed]:
+        policy = self._bits[type(access)].get(access.cache, 0)
+        return [self._descriptor, at, self._builder.int32(0), self._builder.int32(policy)]

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
-from typing import NamedTuple
 
 from fusewright.core.dtypes import DType
 from fusewright.kernel.atom import MmaAtom, ScaledAtom
-from fusewright.kernel.ir import Cache
 from fusewright.target.amd import atoms
 from fusewright.target.chip import Chip, Family
 
@@ -21,37 +19,6 @@ class Isa(Enum):
     GFX9 = 9
     GFX11 = 11
     GFX12 = 12
-
-
-class Policies(NamedTuple):
-    """The cache operand of one kind of buffer instruction, for each `Cache`."""
-
-    default: int
-    stream: int
-    coherent: int
-
-    def of(self, cache: Cache) -> int:
-        return {Cache.STREAM: self.stream, Cache.COHERENT: self.coherent}.get(cache, self.default)
-
-
-class CacheBits(NamedTuple):
-    load: Policies
-    store: Policies
-    atomic: Policies  # always one among the whole device
-
-
-_NT, _SC1 = 2, 16
-_GFX9_BITS = CacheBits(Policies(0, _NT, _SC1), Policies(0, _NT, _SC1), Policies(0, _NT, 0))
-_GLC, _SLC, _DLC = 1, 2, 4
-_GFX11_BITS = CacheBits(
-    Policies(0, _SLC | _DLC, _GLC), Policies(0, _GLC | _SLC | _DLC, 0), Policies(0, _SLC, 0)
-)
-_TH_NT, _TH_ATOMIC_NT, _SCOPE_DEV = 1, 2, 16
-_GFX12_BITS = CacheBits(
-    Policies(0, _TH_NT, _SCOPE_DEV),
-    Policies(0, _TH_NT, _SCOPE_DEV),
-    Policies(_SCOPE_DEV, _SCOPE_DEV | _TH_ATOMIC_NT, _SCOPE_DEV),
-)
 
 
 @dataclass(frozen=True)
@@ -69,7 +36,6 @@ class Architecture:
     register_granule: int  # a wave's registers are allocated this many at a time
     thread_registers: int  # accumulation registers included
     resident_waves: int  # on one SIMD
-    cache_bits: CacheBits
     atoms: tuple[MmaAtom, ...]
     scaled_atoms: tuple[ScaledAtom, ...] = ()
     converts_bf16: bool = False  # from f32, in one instruction
@@ -134,27 +100,18 @@ _MI300X = Architecture(
     register_granule=8,
     thread_registers=512,
     resident_waves=8,
-    cache_bits=_GFX9_BITS,
     atoms=atoms.CDNA3_ATOMS,
     float8=atoms.FNUZ,
     packed_dots=(DType.F16,),
     copy_bytes=(4,),
 )
-_MI355X = Architecture(
-    "gfx950",
-    Isa.GFX9,
-    lanes=64,
+_MI355X = replace(
+    _MI300X,
+    name="gfx950",
     processors=256,
-    chiplets=8,
     lds_kib=160,
     processor_lds_kib=160,
     banks=64,
-    last_cache_mib=256,
-    simd_registers=512,
-    register_granule=8,
-    thread_registers=512,
-    resident_waves=8,
-    cache_bits=_GFX9_BITS,
     atoms=atoms.CDNA4_ATOMS,
     scaled_atoms=atoms.CDNA4_SCALED_ATOMS,
     converts_bf16=True,
@@ -176,28 +133,17 @@ _RX_7900_XTX = Architecture(
     register_granule=24,
     thread_registers=256,
     resident_waves=16,
-    cache_bits=_GFX11_BITS,
     atoms=atoms.RDNA3_ATOMS,
     packed_dots=(DType.F16, DType.BF16),
 )
-_RX_9070_XT = Architecture(
-    "gfx1201",
-    Isa.GFX12,
-    lanes=32,
+_RX_9070_XT = replace(
+    _RX_7900_XTX,
+    name="gfx1201",
+    isa=Isa.GFX12,
     processors=32,  # 64 compute units, in pairs
-    chiplets=1,
-    lds_kib=64,
-    processor_lds_kib=128,
-    banks=32,
     last_cache_mib=64,
-    simd_registers=1536,
-    register_granule=24,
-    thread_registers=256,
-    resident_waves=16,
-    cache_bits=_GFX12_BITS,
     atoms=atoms.RDNA4_ATOMS,
     float8=atoms.OCP,
-    packed_dots=(DType.F16, DType.BF16),
 )
 _MI455X = Architecture(  # its CUs, chiplets, banks and cache are provisional
     "gfx1250",
@@ -213,7 +159,6 @@ _MI455X = Architecture(  # its CUs, chiplets, banks and cache are provisional
     register_granule=16,
     thread_registers=1024,
     resident_waves=16,
-    cache_bits=_GFX12_BITS,
     atoms=atoms.GFX1250_ATOMS,
     scaled_atoms=atoms.GFX1250_SCALED_ATOMS,
     converts_bf16=True,

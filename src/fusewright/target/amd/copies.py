@@ -46,10 +46,8 @@ class Copies:
             name = gcn.ASYNC_TO_LDS.format(bits=8 * size)
             builder.run(name, self._source(transfer, valid), to, zero, zero)
         elif buffers.fits(transfer.source):
-            base = lowering.bases[transfer.source]
-            buffer = buffers.BufferResource(builder, self._architecture, transfer.source, base)
-            start = lowering.values[transfer.start]
-            buffer.copy_to_lds(start, valid, self._row(transfer), size, self._copy_notes)
+            access = buffers.BufferAccess(lowering, transfer.source, transfer.start, valid)
+            access.copy_to_lds(self._row(transfer), size, self._copy_notes)
         else:
             source, row = self._source(transfer, valid), self._row(transfer)
             arguments = listed([source, row, builder.int32(size), zero, zero])

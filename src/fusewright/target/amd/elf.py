@@ -15,7 +15,6 @@ DYNAMIC_ENTRY = struct.Struct("<QQ")
 
 SHARED_OBJECT = 3
 WRITABLE, LOADED, EXECUTABLE = 1, 2, 4  # of a section
-ABSOLUTE = 0xFFF1  # in place of a symbol's section
 
 
 class SectionKind(IntEnum):

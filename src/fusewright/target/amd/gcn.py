@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
-from fusewright.kernel.ir import CacheLevel, Coordinate, Crossing
+from fusewright.kernel.ir import (
+    Atomic,
+    Cache,
+    CacheLevel,
+    Coordinate,
+    Crossing,
+    Load,
+    Statement,
+    Store,
+)
 from fusewright.target.amd.chips import Isa
 
 BUFFER = "ptr addrspace(8)"
@@ -68,6 +77,28 @@ WAIT_FOR_ASYNC = "llvm.amdgcn.s.wait.asynccnt"
 WAIT_FOR_TENSORS = "llvm.amdgcn.s.wait.tensorcnt"
 WAIT_FOR_LDS = "llvm.amdgcn.s.wait.dscnt"
 MOST_PENDING = 63  # that a wait can name
+
+_NT, _SC1 = 2, 16
+_GLC, _SLC, _DLC = 1, 2, 4
+_TH_NT, _TH_ATOMIC_NT, _SCOPE_DEV = 1, 2, 16
+# A buffer instruction's cache operand, unless it is 0. An atomic is one among the whole device.
+CACHE_BITS: dict[Isa, dict[type[Statement], dict[Cache, int]]] = {
+    Isa.GFX9: {
+        Load: {Cache.STREAM: _NT, Cache.COHERENT: _SC1},
+        Store: {Cache.STREAM: _NT, Cache.COHERENT: _SC1},
+        Atomic: {Cache.STREAM: _NT},
+    },
+    Isa.GFX11: {
+        Load: {Cache.STREAM: _SLC | _DLC, Cache.COHERENT: _GLC},
+        Store: {Cache.STREAM: _GLC | _SLC | _DLC},
+        Atomic: {Cache.STREAM: _SLC},
+    },
+    Isa.GFX12: {
+        Load: {Cache.STREAM: _TH_NT, Cache.COHERENT: _SCOPE_DEV},
+        Store: {Cache.STREAM: _TH_NT, Cache.COHERENT: _SCOPE_DEV},
+        Atomic: dict.fromkeys(Cache, _SCOPE_DEV) | {Cache.STREAM: _SCOPE_DEV | _TH_ATOMIC_NT},
+    },
+}
 
 
 def cdna_wait(*, memory: int = MOST_PENDING, lds: int = 15) -> int:

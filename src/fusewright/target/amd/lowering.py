@@ -74,21 +74,14 @@ class AmdLowering(GpuLowering):
             else:
                 super().lower((statement,))
 
-    def _buffer(self, array: ir.Memory) -> buffers.BufferResource:
-        return buffers.BufferResource(self.builder, self._architecture, array, self.bases[array])
+    def _buffer(self, access: ir.Load | ir.Store | ir.Atomic) -> buffers.BufferAccess:
+        return buffers.BufferAccess(self, access.memory, access.offset, self._valid)
 
     def load(self, load: ir.Load, type: ir.Type) -> LlvmValue:
-        if self._valid is None:
-            return super().load(load, type)
-        buffer, offset = self._buffer(load.memory), self.values[load.offset]
-        return buffer.load(offset, self._valid, type, load.alignment, load.cache)
+        return (super() if self._valid is None else self._buffer(load)).load(load, type)
 
     def store(self, store: ir.Store, value: LlvmValue) -> None:
-        if self._valid is None:
-            super().store(store, value)
-        else:
-            buffer, offset = self._buffer(store.memory), self.values[store.offset]
-            buffer.store(offset, self._valid, value, store.alignment, store.cache)
+        (super() if self._valid is None else self._buffer(store)).store(store, value)
 
     def widest(self, access: ir.Load | ir.Store) -> int:
         return _WIDEST_COHERENT if _is_coherent(access) else super().widest(access)
@@ -117,20 +110,16 @@ class AmdLowering(GpuLowering):
         return self.builder.define(last.type, text + gcn.IN_DEVICE_MEMORY)
 
     def atomic(self, atomic: ir.Atomic) -> LlvmValue:
-        value = self.values[atomic.value]
-        expected = None if atomic.expected is None else self.values[atomic.expected]
         # Only a buffer instruction takes a cache policy.
         needs_buffer = self._valid is not None or atomic.cache is ir.Cache.STREAM
-        if needs_buffer and buffers.fits(atomic.memory) and (name := buffers.atomic_name(atomic)):
-            operands = [value] if expected is None else [value, expected]
-            buffer, offset = self._buffer(atomic.memory), self.values[atomic.offset]
-            return buffer.update(name, offset, self._valid, operands, atomic.cache)
+        if needs_buffer and buffers.fits(atomic.memory) and buffers.atomic_name(atomic):
+            operands = [self.values[each] for each in (atomic.value, atomic.expected) if each]
+            return self._buffer(atomic).update(atomic, operands)
         address = self.address(atomic.memory, atomic.offset)
-        scope, is_float = gcn.DEVICE, value.dtype.is_float
-        notes = gcn.IN_DEVICE_MEMORY + gcn.MAY_LOSE_SUBNORMALS * is_float
         if isinstance(atomic.memory, ir.Shared):
-            scope, notes = gcn.WORK_GROUP, ""
-        return atomics.update(self.arithmetic, atomic.op, address, value, expected, scope, notes)
+            return atomics.update(self, atomic, address, gcn.WORK_GROUP)
+        notes = gcn.IN_DEVICE_MEMORY + gcn.MAY_LOSE_SUBNORMALS * atomic.memory.dtype.is_float
+        return atomics.update(self, atomic, address, gcn.DEVICE, notes)
 
     def define_on_target(self, definition: ir.Producer) -> LlvmValue:
         values, architecture = self.values, self._architecture

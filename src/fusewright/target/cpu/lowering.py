@@ -70,8 +70,8 @@ class CpuLowering(Lowering):
     def load(self, load: ir.Load, type: ir.Type) -> LlvmValue:
         address = self.address(load.memory, load.offset)
         if load.offset.type.width > 1:
-            unused = Raw(spell(type), "poison")
-            return self.builder.call(type, "llvm.masked.gather", address, _all(type), unused)
+            every, unused = self._first(type.width, type), Raw(spell(type), "poison")
+            return self.builder.call(type, "llvm.masked.gather", address, every, unused)
         if whole := self._masked_type(type):
             zeros = Raw(spell(whole), "zeroinitializer")
             mask = self._first(type.width, whole)
@@ -83,7 +83,9 @@ class CpuLowering(Lowering):
     def store(self, store: ir.Store, value: LlvmValue) -> None:
         address = self.address(store.memory, store.offset)
         if store.offset.type.width > 1:
-            self.builder.run("llvm.masked.scatter", value, address, _all(value.type))
+            self.builder.run(
+                "llvm.masked.scatter", value, address, self._first(value.width, value.type)
+            )
         elif whole := self._masked_type(value.type):
             padded = self.permute([value], [min(n, value.width - 1) for n in range(whole.width)])
             self.builder.run("llvm.masked.store", padded, address, self._first(value.width, whole))
@@ -113,17 +115,12 @@ class CpuLowering(Lowering):
         return self.builder.define(last.type, instruction)
 
     def atomic(self, atomic: ir.Atomic) -> LlvmValue:
-        address, value = self.address(atomic.memory, atomic.offset), self.values[atomic.value]
-        expected = None if atomic.expected is None else self.values[atomic.expected]
-        return atomics.update(self.arithmetic, atomic.op, address, value, expected)
+        return atomics.update(self, atomic, self.address(atomic.memory, atomic.offset))
 
     def _print(self, statement: ir.Print) -> None:
         """Straight to standard output, since Python does not flush C's buffer."""
         builder = self.builder
-        text, numbers = (
-            builder.string(statement.format),
-            map(self.values.__getitem__, statement.values),
-        )
+        text, numbers = builder.string(statement.format), [self.values[v] for v in statement.values]
         builder.add_global("declare i32 @dprintf(i32, ptr, ...)")
         arguments = listed([builder.int32(1), text, *numbers])
         builder.define(_INT32, f"call i32 (i32, ptr, ...) @dprintf({arguments})")
@@ -142,10 +139,6 @@ class CpuLowering(Lowering):
             self._print(statement)
         elif not isinstance(statement, _WITHOUT_EFFECT):
             raise self.lacks(statement)
-
-
-def _all(type: ir.Type) -> Raw:
-    return Raw(spell(ir.Type(DType.BOOL, type.width)), "splat (i1 true)")
 
 
 def _alignment(access: ir.Load | ir.Store) -> int:

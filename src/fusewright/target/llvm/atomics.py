@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from fusewright.core.scalar import Op
-from fusewright.kernel.ir import AtomicOp
+from fusewright.kernel.ir import Atomic, AtomicOp
 from fusewright.target.llvm.arithmetic import Arithmetic
 from fusewright.target.llvm.builder import LlvmValue, Raw, spell
+from fusewright.target.llvm.lowering import Lowering
 
 
 def update(
-    arithmetic: Arithmetic,
-    op: AtomicOp,
-    address: Raw,
-    value: LlvmValue,
-    expected: LlvmValue | None,
-    scope: str = "",
-    notes: str = "",
+    lowering: Lowering, atomic: Atomic, address: Raw, scope: str = "", notes: str = ""
 ) -> LlvmValue:
     """`scope` is a `syncscope`, or nothing for the whole system. `notes` are metadata."""
+    op, value = atomic.op, lowering.values[atomic.value]
     builder, dtype, order = value.builder, value.dtype, f"{scope} monotonic"
-    if expected is not None:
-        return _compare_exchange(address, expected.bits(), value.bits(), order).view(dtype)
+    if atomic.expected is not None:
+        expected = lowering.values[atomic.expected].bits()
+        return _compare_exchange(address, expected, value.bits(), order).view(dtype)
     if op is AtomicOp.EXCHANGE:
         instruction, value = "xchg", value.bits()
     elif dtype.is_integer:
@@ -28,7 +25,7 @@ def update(
     elif op is AtomicOp.ADD and dtype.wide is dtype:
         instruction = "fadd"
     else:
-        return _retried(arithmetic, Op(op.value), address, value, order)
+        return _retried(lowering.arithmetic, Op(op.value), address, value, order)
     text = f"atomicrmw {instruction} {address.typed}, {value.typed} {order}{notes}"
     return builder.define(value.type, text).view(dtype)
 

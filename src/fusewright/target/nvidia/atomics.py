@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 from fusewright.core.dtypes import DType
-from fusewright.kernel.ir import AtomicOp, Cache, Type
+from fusewright.kernel.ir import Atomic, AtomicOp, Cache, Type
 from fusewright.target.llvm import atomics
-from fusewright.target.llvm.arithmetic import Arithmetic
-from fusewright.target.llvm.builder import LlvmValue, Raw
+from fusewright.target.llvm.builder import LlvmValue
 from fusewright.target.llvm.gpu import SHARED
+from fusewright.target.llvm.lowering import Lowering
 from fusewright.target.nvidia import ptx
 from fusewright.target.nvidia.chips import Generation
 
 
-def update(
-    generation: Generation,
-    arithmetic: Arithmetic,
-    op: AtomicOp,
-    address: Raw,
-    operands: tuple[LlvmValue, LlvmValue | None],
-    cache: Cache,
-) -> LlvmValue:
-    (value, expected), is_shared = operands, address.spelling == SHARED
-    instruction = _instruction(generation, op, value.dtype)
-    streams = cache is Cache.STREAM and not is_shared
+def update(lowering: Lowering, atomic: Atomic, generation: Generation) -> LlvmValue:
+    address, value = lowering.address(atomic.memory, atomic.offset), lowering.values[atomic.value]
+    instruction = _instruction(generation, atomic.op, value.dtype)
+    is_shared = address.spelling == SHARED
+    streams = atomic.cache is Cache.STREAM and not is_shared
     if instruction is None or not (streams or value.dtype.bits == 16):
         scope = ptx.BLOCK_SCOPE if is_shared else ptx.DEVICE_SCOPE
-        return atomics.update(arithmetic, op, address, value, expected, scope)
+        return atomics.update(lowering, atomic, address, scope)
     builder, bits = value.builder, value.bits()
     policy = ptx.pure(builder, ptx.EVICT_FIRST_POLICY, Type(DType.U64)) if streams else []
     text = ptx.ATOMIC.format(

@@ -102,12 +102,7 @@ class NvidiaLowering(GpuLowering):
         return ptx.ordered(self.builder, ptx.COUNT_IN, last.type, counter, last)[0]
 
     def atomic(self, atomic: ir.Atomic) -> LlvmValue:
-        address = self.address(atomic.memory, atomic.offset)
-        expected = None if atomic.expected is None else self.values[atomic.expected]
-        operands = self.values[atomic.value], expected
-        return atomics.update(
-            self._generation, self.arithmetic, atomic.op, address, operands, atomic.cache
-        )
+        return atomics.update(self, atomic, self._generation)
 
     def _print(self, statement: ir.Print) -> None:
         """`vprintf` takes its numbers in memory. Each has 8 bytes."""
