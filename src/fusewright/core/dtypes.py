@@ -82,23 +82,19 @@ class DType(Enum):
     @property
     def largest_finite(self) -> float:
         """The greatest number of a float type."""
-        return float(ml_dtypes.finfo(self.numpy).max)  # type: ignore[no-untyped-call,unused-ignore]
+        return float(self._float_info.max)
 
     @property
     def mantissa_bits(self) -> int:
         """How many bits of a float's significand are stored."""
-        return _MANTISSA_BITS.get(self) or int(np.finfo(self.numpy).nmant)
+        return int(self._float_info.nmant)
+
+    @property
+    def _float_info(self) -> Any:
+        return ml_dtypes.finfo(self.numpy)  # type: ignore[no-untyped-call,unused-ignore]
 
     def __str__(self) -> str:
         return self.name.lower()
 
 
 ARITHMETIC_TYPES = tuple(dtype for dtype in DType if not dtype.is_coded)
-
-_MANTISSA_BITS = {  # NumPy knows the rest
-    DType.F8E4M3: 3,
-    DType.F8E5M2: 2,
-    DType.F8E4M3FNUZ: 3,
-    DType.F8E5M2FNUZ: 2,
-    DType.BF16: 7,
-}

@@ -10,8 +10,7 @@ from fusewright.kernel.ir import Type
 from fusewright.target.amd import gcn
 from fusewright.target.amd.atoms import FLOAT8_NAMES
 from fusewright.target.amd.chips import Architecture
-from fusewright.target.llvm import conversions
-from fusewright.target.llvm.arithmetic import PACKED_OPERATIONS, Arithmetic, compute_packed
+from fusewright.target.llvm.arithmetic import PACKED_OPERATIONS, Arithmetic
 from fusewright.target.llvm.builder import LlvmValue, spell
 from fusewright.target.llvm.pieces import each_element
 from fusewright.target.llvm.vectors import join, padded, permute
@@ -21,25 +20,16 @@ class AmdArithmetic(Arithmetic):
     def __init__(self, architecture: Architecture) -> None:
         self._float8 = architecture.float8
         converts = {DType.F16, DType.BF16} if architecture.converts_bf16 else {DType.F16}
-        super().__init__(has_fma=True, has_rounding=True, converts=frozenset(converts))
+        super().__init__(converts, packed={(DType.F16, op) for op in PACKED_OPERATIONS})
 
     def fast(self, op: Op, operands: Sequence[LlvmValue]) -> LlvmValue:
         x, dtype = operands[0], operands[-1].dtype
-        if dtype is DType.F16 and op in PACKED_OPERATIONS:
-            return compute_packed(op, operands, "contract")
         if dtype is DType.F32 and op in gcn.QUICK_FUNCTIONS:
             call = f"call afn {spell(x.type)} @{gcn.QUICK_FUNCTIONS[op]}({x.typed})"
             return x.builder.define(x.type, call)
         return super().fast(op, operands)
 
-    def compute_narrow(self, op: Op, operands: Sequence[LlvmValue]) -> LlvmValue:
-        if operands[0].dtype is DType.F16 and op in PACKED_OPERATIONS:
-            return compute_packed(op, operands)
-        return super().compute_narrow(op, operands)
-
     def widen(self, x: LlvmValue) -> LlvmValue:
-        if x.dtype is DType.BF16:
-            return conversions.bf16_to_f32(x)
         if x.dtype not in self._float8:
             return super().widen(x)
         builder, name = x.builder, gcn.FROM_FLOAT8_PAIR.format(type=FLOAT8_NAMES[x.dtype])
@@ -63,12 +53,6 @@ class AmdArithmetic(Arithmetic):
                 word = builder.call(word.type, name, *elements[at : at + 2], word, is_upper)
             words.append(word)
         return permute([join(words).view(dtype)], range(x.width))
-
-    def maximum(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
-        return a.intrinsic("maximum", b)
-
-    def minimum(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
-        return a.intrinsic("minimum", b)
 
     def quick_divide(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         return a * each_element(gcn.RECIPROCAL, b) if a.dtype is DType.F32 else a / b

@@ -78,10 +78,13 @@ class AmdLowering(GpuLowering):
         return buffers.BufferAccess(self, access.memory, access.offset, self._valid)
 
     def load(self, load: ir.Load, type: ir.Type) -> LlvmValue:
-        return (super() if self._valid is None else self._buffer(load)).load(load, type)
+        return self._buffer(load).load(load, type) if self._valid else super().load(load, type)
 
     def store(self, store: ir.Store, value: LlvmValue) -> None:
-        (super() if self._valid is None else self._buffer(store)).store(store, value)
+        if self._valid:
+            self._buffer(store).store(store, value)
+        else:
+            super().store(store, value)
 
     def widest(self, access: ir.Load | ir.Store) -> int:
         return _WIDEST_COHERENT if _is_coherent(access) else super().widest(access)

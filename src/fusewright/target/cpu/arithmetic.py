@@ -22,8 +22,8 @@ class CpuArithmetic(Arithmetic):
         def has(x86_feature: str) -> bool:
             return is_arm(chip.triple) or has_feature(chip.features, x86_feature)
 
-        converts = frozenset({DType.F16} if has("f16c") else ())
-        super().__init__(has_fma=has("fma"), has_rounding=has("sse4.1"), converts=converts)
+        super().__init__(converts={DType.F16} if has("f16c") else set())
+        self.has_fma, self.has_rounding, self.has_max = has("fma"), has("sse4.1"), False
         self._scales = has_feature(chip.features, "avx512bw")
 
     def compute(self, op: Op, operands: Sequence[LlvmValue], result: DType) -> LlvmValue:

@@ -12,7 +12,6 @@ from fusewright.target.elementary.primitives import (
     Primitives,
     nearest_multiple,
     polynomial,
-    power_of_two,
 )
 from fusewright.target.llvm.builder import SIGNED, LlvmValue
 
@@ -45,13 +44,6 @@ def exp2(unit: Primitives, x: LlvmValue) -> LlvmValue:
     series = (1, 1, *polynomials.EXP[x.dtype])
     result = polynomial(unit, x - doublings, [c * math.log(2) ** n for n, c in enumerate(series)])
     return vanishes.select(0, unit.doubled(result, doublings, count))
-
-
-def doubled(x: LlvmValue, count: LlvmValue) -> LlvmValue:
-    """Two factors, since one would be out of range near overflow and for subnormal results."""
-    count = count.view(SIGNED[x.dtype.bits])
-    half = count >> 1
-    return x * power_of_two(half, x.dtype) * power_of_two(count - half, x.dtype)
 
 
 def log(unit: Primitives, x: LlvmValue) -> LlvmValue:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import COMPARISONS, TRANSCENDENTALS, Op
 from fusewright.errors import KernelError
 from fusewright.kernel.ir import Type
 from fusewright.target.elementary import exponential, remainder, sigmoidal, trigonometric
+from fusewright.target.elementary.primitives import Primitives
 from fusewright.target.llvm import conversions
-from fusewright.target.llvm.builder import LlvmValue, Term, listed, spell
+from fusewright.target.llvm.builder import LlvmValue, listed, spell
 
 _Rule = Callable[..., LlvmValue]
 
@@ -75,7 +76,6 @@ _INTEGER: dict[Op, _Rule] = {
     Op.SHL: _shift_left,
     Op.SHR: _shift_right,
 }
-_ROUNDINGS = {Op.FLOOR: "floor", Op.CEIL: "ceil", Op.ROUND: "roundeven"}
 _PACKED_INSTRUCTIONS = {Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul"}
 _PACKED_INTRINSICS = {Op.FMA: "llvm.fma", Op.MAX: "llvm.maximum", Op.MIN: "llvm.minimum"}
 _FAST_INSTRUCTIONS = {**_PACKED_INSTRUCTIONS, Op.DIV: "fdiv"}
@@ -84,7 +84,7 @@ FAST_FLAGS = "contract reassoc nsz arcp afn"  # infinities and NaNs still pass t
 PACKED_OPERATIONS = frozenset({*_PACKED_INSTRUCTIONS, *_PACKED_INTRINSICS})
 
 
-def compute_packed(op: Op, operands: Sequence[LlvmValue], flags: str = "") -> LlvmValue:
+def _compute_packed(op: Op, operands: Sequence[LlvmValue], flags: str = "") -> LlvmValue:
     """In the operands' own 16-bit type, of which a GPU's instruction takes two at a time."""
     first, natives = operands[0], [conversions.to_native(operand) for operand in operands]
     if op in _PACKED_INSTRUCTIONS:
@@ -94,13 +94,12 @@ def compute_packed(op: Op, operands: Sequence[LlvmValue], flags: str = "") -> Ll
     return conversions.from_native(first, first.dtype, instruction)
 
 
-class Arithmetic:
-    """A target says what its chip has, and overrides what the chip does better."""
+class Arithmetic(Primitives):
+    has_max = True  # and min, in which a NaN wins
 
-    def __init__(self, *, has_fma: bool, has_rounding: bool, converts: frozenset[DType]) -> None:
-        self._has_fma = has_fma
-        self._has_rounding = has_rounding
+    def __init__(self, converts: Set[DType], packed: Set[tuple[DType, Op]] = frozenset()) -> None:
         self._converts = converts  # the 16-bit floats that it converts to and from f32
+        self._packed = packed  # what it computes in such a type itself
         self._floating: dict[Op, _Rule] = {
             **_COMMON,
             **_RING,
@@ -136,12 +135,14 @@ class Arithmetic:
         if op not in rules:
             raise KernelError(f"{op.value} is not defined on {dtype}")
         if dtype.wide is not dtype:
-            return self.compute_narrow(op, operands)
+            return self._compute_narrow(op, operands)
         return rules[op](*operands)
 
     def fast(self, op: Op, operands: Sequence[LlvmValue]) -> LlvmValue:
         """An operation on floats that may be fused, reordered or approximated."""
         dtype = operands[-1].dtype
+        if (dtype, op) in self._packed:
+            return _compute_packed(op, operands, "contract")
         if dtype.wide is not dtype and op in _LOOSENED:
             wide = self.fast(op, [self.cast(operand, dtype.wide) for operand in operands])
             return self.cast(wide, dtype)
@@ -149,9 +150,11 @@ class Arithmetic:
             return operands[0].binary(f"{_FAST_INSTRUCTIONS[op]} {FAST_FLAGS}", operands[1])
         return self.compute(op, operands, dtype)
 
-    def compute_narrow(self, op: Op, operands: Sequence[LlvmValue]) -> LlvmValue:
+    def _compute_narrow(self, op: Op, operands: Sequence[LlvmValue]) -> LlvmValue:
         """An operation on narrow floats. f32 is wide enough that rounding twice does no harm."""
         first = operands[0]
+        if (first.dtype, op) in self._packed:
+            return _compute_packed(op, operands)
         sign = 1 << first.dtype.bits - 1
         has_sign_bit = not first.dtype.is_fnuz  # where it is all that tells NaN from zero
         if op is Op.NEG and has_sign_bit:
@@ -199,33 +202,13 @@ class Arithmetic:
         return conversions.f32_to_small_float(x, dtype)
 
     def maximum(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
-        return b.is_nan().select(b, a.at_least(b))
+        return a.intrinsic("maximum", b) if self.has_max else b.is_nan().select(b, a.at_least(b))
 
     def minimum(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
-        return b.is_nan().select(b, a.at_most(b))
-
-    def multiply_add(self, a: LlvmValue, b: Term, c: Term) -> LlvmValue:
-        return a.intrinsic("fma", b, c) if self._has_fma else a * b + c
-
-    def quick_divide(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
-        return a / b
+        return a.intrinsic("minimum", b) if self.has_max else b.is_nan().select(b, a.at_most(b))
 
     def exp(self, x: LlvmValue) -> LlvmValue:
         return exponential.exp(self, x)
 
-    def doubled(self, x: LlvmValue, times: LlvmValue, count: LlvmValue) -> LlvmValue:
-        return exponential.doubled(x, count)
-
     def exp2(self, x: LlvmValue) -> LlvmValue:
         return exponential.exp2(self, x)
-
-    def round(self, x: LlvmValue, direction: Op = Op.ROUND) -> LlvmValue:
-        if self._has_rounding:
-            return x.intrinsic(_ROUNDINGS[direction])
-        whole = 2.0**x.dtype.mantissa_bits  # from here up there are only integers
-        nearest = ((abs(x) + whole) - whole).intrinsic("copysign", x)
-        if direction is Op.FLOOR:
-            nearest = (nearest > x).select(nearest - 1, nearest)
-        elif direction is Op.CEIL:
-            nearest = (nearest < x).select(nearest + 1, nearest)
-        return (abs(x) < whole).select(nearest.intrinsic("copysign", x), x)

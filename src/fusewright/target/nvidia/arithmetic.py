@@ -8,12 +8,7 @@ from collections.abc import Sequence
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.kernel.ir import Type
-from fusewright.target.llvm.arithmetic import (
-    FAST_FLAGS,
-    PACKED_OPERATIONS,
-    Arithmetic,
-    compute_packed,
-)
+from fusewright.target.llvm.arithmetic import FAST_FLAGS, PACKED_OPERATIONS, Arithmetic
 from fusewright.target.llvm.builder import LlvmValue
 from fusewright.target.llvm.pieces import each_element
 from fusewright.target.llvm.vectors import join, padded, permute
@@ -21,7 +16,6 @@ from fusewright.target.nvidia import ptx
 from fusewright.target.nvidia.atoms import TYPE_NAMES
 from fusewright.target.nvidia.chips import Generation
 
-_FUSED = Op.ADD, Op.SUB, Op.MUL
 _SHIFTS = {Op.SHL: LlvmValue.__lshift__, Op.SHR: LlvmValue.__rshift__}
 
 # A register of 2**mantissa_bits, and selectors whose digits pick a word's bytes (0-3) or its (4-7).
@@ -41,10 +35,11 @@ _LN2_NEAREST = float(DType.F32.numpy.type(math.log(2)))
 class NvidiaArithmetic(Arithmetic):
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
-        self._packed = frozenset({DType.F16, DType.BF16})
-        if not generation.is_ampere_or_later:
-            self._packed -= {DType.BF16}
-        super().__init__(has_fma=True, has_rounding=True, converts=self._packed)
+        if generation.is_ampere_or_later:
+            halves, operations = {DType.F16, DType.BF16}, PACKED_OPERATIONS
+        else:
+            halves, operations = {DType.F16}, PACKED_OPERATIONS - {Op.MAX, Op.MIN}
+        super().__init__(halves, packed={(dtype, op) for dtype in halves for op in operations})
 
     def compute(self, op: Op, operands: Sequence[LlvmValue], result: DType) -> LlvmValue:
         if op in _SHIFTS and result.is_integer and result.bits == 64:
@@ -55,8 +50,6 @@ class NvidiaArithmetic(Arithmetic):
 
     def fast(self, op: Op, operands: Sequence[LlvmValue]) -> LlvmValue:
         x, dtype = operands[0], operands[-1].dtype
-        if dtype in self._packed and op in _FUSED:
-            return compute_packed(op, operands, "contract")
         if dtype is not DType.F32:
             return super().fast(op, operands)
         match op:
@@ -73,15 +66,6 @@ class NvidiaArithmetic(Arithmetic):
             case _ if op in ptx.QUICK_FUNCTIONS:
                 return each_element(ptx.QUICK_FUNCTIONS[op], x)
         return super().fast(op, operands)
-
-    def compute_narrow(self, op: Op, operands: Sequence[LlvmValue]) -> LlvmValue:
-        first = operands[0]
-        is_packed = op in PACKED_OPERATIONS
-        if op in (Op.MAX, Op.MIN):
-            is_packed = self._generation.is_ampere_or_later
-        if not is_packed or first.dtype not in self._packed:
-            return super().compute_narrow(op, operands)
-        return compute_packed(op, operands)
 
     def cast(self, x: LlvmValue, dtype: DType) -> LlvmValue:
         if dtype is DType.F16 and self._converts_float8(x.dtype):
@@ -109,12 +93,6 @@ class NvidiaArithmetic(Arithmetic):
 
     def _converts_float8(self, dtype: DType) -> bool:
         return dtype in (DType.F8E4M3, DType.F8E5M2) and self._generation.is_ada_or_later
-
-    def maximum(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
-        return a.intrinsic("maximum", b)
-
-    def minimum(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
-        return a.intrinsic("minimum", b)
 
     def quick_divide(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         return each_element(ptx.QUICK_DIVIDE, a, b) if a.dtype is DType.F32 else a / b

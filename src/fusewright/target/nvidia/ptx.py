@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.kernel.ir import Cache, Coordinate, Type
-from fusewright.target.llvm.builder import Alloca, Builder, LlvmValue, Raw, Typed, listed, spell
+from fusewright.target.llvm.builder import Alloca, Builder, LlvmValue, Typed, listed, spell
 from fusewright.target.llvm.gpu import GLOBAL, SHARED
 
 GENERIC = "ptr"
@@ -102,9 +103,7 @@ def ordered(
 
 def effect(builder: Builder, text: str, *arguments: Typed) -> None:
     """Ordered assembly with no result, which threads that reach it together also run together."""
-    constraints = ",".join([*_classes(arguments), "~{memory}"])
-    call = f'"{text}", "{constraints}"({listed(arguments)})'
-    builder.emit(f"call void asm sideeffect {call} nounwind convergent")
+    ordered(builder, text, Type(DType.U32, 0), *arguments, warp_wide=True)
 
 
 def update(
@@ -116,23 +115,10 @@ def update(
 ) -> None:
     """An effect on registers of one type, its first operands. It reads all but the `unset`."""
     kept = {index: slot.get() for index, slot in enumerate(slots) if slot not in unset}
-    dtype, element = slots[0].type.dtype, spell(slots[0].type)
-    # Early clobbers. Otherwise an argument of equal value, such as zero, may share a register
-    # that an earlier instruction of the text has changed.
-    outputs = [f"=&{_REGISTER_CLASSES[element]}"] * len(slots)
-    constraints = ",".join([*outputs, *_classes(arguments), *map(str, kept), "~{memory}"])
-    call = f'"{text}", "{constraints}"({listed([*arguments, *kept.values()])}) nounwind convergent'
-    aggregate = builder.structure(element, len(slots))
-    result = builder.raw(aggregate, f"call {aggregate} asm sideeffect {call}")
-    for slot, field in zip(slots, builder.fields(result, dtype, len(slots)), strict=True):
-        slot.set(field)
-
-
-def _classes(arguments: Sequence[Typed]) -> list[str]:
-    return [
-        _REGISTER_CLASSES[a.spelling if isinstance(a, Raw) else a.typed.split()[0]]
-        for a in arguments
-    ]
+    result, attributes = Type(slots[0].type.dtype, len(slots)), "nounwind convergent"
+    updated = _assembly(builder, text, result, arguments, attributes, is_ordered=True, tied=kept)
+    for slot, value in zip(slots, updated, strict=True):
+        slot.set(value)
 
 
 def _assembly(
@@ -143,14 +129,23 @@ def _assembly(
     attributes: str,
     *,
     is_ordered: bool,
+    tied: Mapping[int, LlvmValue] | None = None,
 ) -> list[LlvmValue]:
-    dtype = result.dtype
-    element = spell(Type(dtype))
-    outputs = [f"={_REGISTER_CLASSES[element]}"] * result.width
-    constraints = ",".join([*outputs, *_classes(arguments), *(["~{memory}"] * is_ordered)])
+    """If it updates its results in place, `tied` has what some of them start as."""
+    element = spell(Type(result.dtype))
+    # Early clobbers. Otherwise an argument of equal value, such as zero, may share a register
+    # that an earlier instruction of the text has changed.
+    mark, tied = ("=", {}) if tied is None else ("=&", tied)
+    outputs = [mark + _REGISTER_CLASSES[element]] * result.width
+    inputs = [_REGISTER_CLASSES[each.typed.rpartition(" ")[0]] for each in arguments]
+    constraints = ",".join([*outputs, *inputs, *map(str, tied), *(["~{memory}"] * is_ordered)])
     kind = "asm sideeffect" if is_ordered else "asm"
-    call = f'{kind} "{text}", "{constraints}"({listed(arguments)}) {attributes}'
+    call = f'{kind} "{text}", "{constraints}"({listed([*arguments, *tied.values()])}) {attributes}'
+    if result.width == 0:
+        builder.emit(f"call void {call}")
+        return []
     if result.width == 1:
         return [builder.define(result, f"call {element} {call}")]
     aggregate = builder.structure(element, result.width)
-    return builder.fields(builder.raw(aggregate, f"call {aggregate} {call}"), dtype, result.width)
+    made = builder.raw(aggregate, f"call {aggregate} {call}")
+    return builder.fields(made, result.dtype, result.width)
