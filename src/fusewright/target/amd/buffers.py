@@ -5,6 +5,8 @@ That makes a predicate cost one select, with no branch to cut the code into smal
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.kernel.ir import AtomicOp, Type
@@ -47,13 +49,17 @@ class BufferAccess:
         self._descriptor = builder.raw(
             gcn.BUFFER, f"call {gcn.BUFFER} @{gcn.MAKE_BUFFER}({arguments})"
         )
-        at = lowering.values[offset].convert(DType.U32) * memory.dtype.bytes
-        self._at = at if valid is None else valid.select(at, _OUT_OF_RANGE)
+        self._offset, self._valid, self._size = lowering.values[offset], valid, memory.dtype.bytes
+
+    @cached_property
+    def _at(self) -> LlvmValue:
+        at = self._offset.convert(DType.U32) * self._size
+        return at if self._valid is None else self._valid.select(at, _OUT_OF_RANGE)
 
     def load(self, load: ir.Load, type: Type) -> LlvmValue:
         parts = []
         for start, count in accesses(type, load.alignment):
-            place = self._place(load, self._at + start * type.dtype.bytes)
+            place = self._place(load, self._at + start * self._size)
             part = self._builder.call(words_of(type.dtype, count), gcn.BUFFER_LOAD, *place)
             parts.append(part.view(type.dtype))
         return join(parts)
@@ -62,7 +68,7 @@ class BufferAccess:
         for start, count in accesses(value.type, store.alignment):
             part = permute([value], range(start, start + count))
             words = part.view(words_of(value.dtype, count).dtype)
-            place = self._place(store, self._at + start * value.dtype.bytes)
+            place = self._place(store, self._at + start * self._size)
             self._builder.run(gcn.BUFFER_STORE, words, *place)
 
     def update(self, atomic: ir.Atomic, values: list[LlvmValue]) -> LlvmValue:
