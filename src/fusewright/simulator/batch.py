@@ -14,7 +14,7 @@ from fusewright.kernel.uses import UNIT_BYTES
 from fusewright.simulator import collectives
 from fusewright.simulator.banks import Banks
 from fusewright.simulator.convergence import Warpgroups
-from fusewright.simulator.memory import GlobalStorage, Storage
+from fusewright.simulator.memory import Storage
 from fusewright.simulator.ordering import Ordering
 from fusewright.simulator.phases import Phases
 from fusewright.simulator.shared import SharedStorage
@@ -29,7 +29,7 @@ class LaunchState:
     kernel: ir.Kernel
     survey: KernelSurvey
     ordering: Ordering
-    parameters: Mapping[ir.Parameter, GlobalStorage]
+    parameters: Mapping[ir.Parameter, Storage]
     banks: Banks
     scalars: Mapping[ir.Scalar, float]
     early_reads: set[ir.Parameter] = field(default_factory=set)
@@ -53,8 +53,8 @@ class Batch:
         namers = threads.only(list(range(rows)))
         offset = np.broadcast_to(offset[:, :rows], (len(offset), rows, 1))
         cells = storage.cells(namers, offset, width, width, load.line)
-        storage.check_read(namers, namers.select(cells), load.line, ir.Cache.DEFAULT)
-        return collectives.distribute_matrices(storage.gather(cells), transposed=load.transposed)
+        read = storage.read(namers, cells, load.line)
+        return collectives.distribute_matrices(read, transposed=load.transposed)
 
     def pass_barrier(self, threads: Threads, *, warp_only: bool) -> None:
         """For a block's barrier, any one of its warps stands for the rest."""
@@ -72,7 +72,7 @@ class Batch:
     def arrive(self, threads: Threads, arrive: ir.Arrive, offset: Array) -> Array:
         counters, ordering = self.launch.parameters[arrive.counters], self.launch.ordering
         cells = threads.select(counters.locate(threads, offset, 1, 1, arrive.line))
-        counters.check_writable(threads, cells, arrive.line)
+        counters.check_allowed(threads, cells, arrive.line, "written")
         # Like reads, arrivals race with stores and not with each other.
         counters.check_read(threads, cells, arrive.line, ir.Cache.COHERENT)
         now, lasts = ordering.tick(arrive.line), []

@@ -14,7 +14,7 @@ from fusewright.kernel.uses import UNIT_BYTES
 from fusewright.simulator import tiles
 from fusewright.simulator.batch import Batch
 from fusewright.simulator.flights import End
-from fusewright.simulator.memory import GlobalStorage, Storage
+from fusewright.simulator.memory import Storage
 from fusewright.simulator.threads import Threads
 
 Values = Mapping[ir.Ssa, Array]
@@ -35,9 +35,7 @@ def thread_copy(batch: Batch, threads: Threads, copy: ir.AsyncCopy, values: Valu
     destination = batch.shared[transfer.destination]
     read = source.cells(threads, values[transfer.start], count, count, line)
     to = destination.cells(threads, offset, count, count, line)
-    data, readers = source.gather(read), threads_that_read(threads, copy, values)
-    if readers and source.checks_reads:
-        source.check_read(readers, readers.select(read), line, ir.Cache.DEFAULT)
+    data = source.read(threads_that_read(threads, copy, values), read, line)
     if copy.valid is not None:
         data = np.where(values[copy.valid], data, np.zeros((), data.dtype))
     return destination.start_copy(threads, to, data, line)
@@ -60,9 +58,8 @@ def tensor_copy(batch: Batch, warp: Threads, copy: ir.TensorCopy, values: Values
     # Elements outside are not read, so the first one, if that is read, stands in for them.
     offsets = np.where(inside[..., :1], start + inside * (row * copy.stride + column), 0)
     read = source.locate(threads, offsets, row.size, 1, line)
-    if source.checks_reads and (readers := threads.where(inside[..., 0])):
-        source.check_read(readers, readers.select(read), line, ir.Cache.DEFAULT)
-    data = np.where(inside, source.gather(read), np.zeros((), source.rows.dtype))
+    data = source.read(threads.where(inside[..., 0]), read, line)
+    data = np.where(inside, data, np.zeros((), data.dtype))
     alignment = max(1, _TDM_ALIGNMENT_BYTES // transfer.source.dtype.bytes)
     pitch = copy.columns + copy.padding
     first = destination.locate(threads, to, copy.rows * pitch - copy.padding, alignment, line)
@@ -113,7 +110,7 @@ def _box_cells(storage: Storage, threads: Threads, offset: Array, count: int, li
 
 
 def _read_boxes(
-    storage: GlobalStorage,
+    storage: Storage,
     source: ir.TensorMapped,
     threads: Threads,
     corners: Array,

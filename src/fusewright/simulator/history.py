@@ -34,7 +34,7 @@ class AccessHistory:
         # Atomic updates do not race with each other, so a second history keeps them as its reads.
         self._updates: AccessHistory | None = None
 
-    def read(self, threads: Threads, cells: Array, line: str, *, coherent: bool = True) -> None:
+    def read(self, threads: Threads, cells: Array, line: str, *, coherent: bool) -> None:
         now = self._ordering.tick(line)
         if self._has_recent_writes and (writers := self.writers[cells]).any():
             ids = threads.ids[:, None]
@@ -70,7 +70,7 @@ class AccessHistory:
         self.writers[cells] = self._ordering.tick(line) + threads.ids[:, None]
         self._has_recent_writes = True
 
-    def write(self, threads: Threads, cells: Array, line: str, *, by_copy: bool = False) -> None:
+    def write(self, threads: Threads, cells: Array, line: str, *, by_copy: bool) -> None:
         now, ids = self._ordering.tick(line), threads.ids[:, None]
         verb = "overwritten by a bulk copy" if by_copy else "written"
         if self._has_recent_writes and (writers := self.writers[cells]).any():

@@ -13,7 +13,7 @@ from fusewright.kernel import ir
 from fusewright.simulator.banks import Banks
 from fusewright.simulator.batch import Batch, LaunchState
 from fusewright.simulator.faults import DeadlockError
-from fusewright.simulator.memory import GlobalStorage
+from fusewright.simulator.memory import global_storage
 from fusewright.simulator.ordering import Ordering
 from fusewright.simulator.scheduler import Scheduler
 from fusewright.simulator.survey import survey
@@ -49,7 +49,7 @@ def simulate(
     def run(batch_size: int) -> Report:
         facts, ordering = survey(kernel), Ordering(kernel)
         parameters = {
-            parameter: GlobalStorage(parameter, facts, ordering, data, known)
+            parameter: global_storage(parameter, facts, ordering, data, known)
             for parameter, data, known in zip(kernel.parameters, arguments, written, strict=True)
         }
         numbers = dict(zip(kernel.scalars, scalars, strict=True))

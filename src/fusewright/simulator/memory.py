@@ -6,8 +6,6 @@ together, so a vector costs no more to check than a scalar.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-
 import numpy as np
 
 from fusewright.core.dtypes import Array
@@ -20,11 +18,16 @@ from fusewright.simulator.survey import KernelSurvey
 from fusewright.simulator.threads import Threads
 
 
-class Storage(ABC):
-    rows: Array
+class Storage:
+    """Given no `ordering` it looks for no races, and given no `initialised` all is defined."""
 
-    def __init__(self, memory: ir.Memory, granule: int, ordering: Ordering) -> None:
-        self.memory, self.granule, self._ordering = memory, granule, ordering
+    def __init__(
+        self, memory: ir.Memory, rows: Array, initialised: Array | None, ordering: Ordering | None
+    ) -> None:
+        self.memory, self.rows, self.granule = memory, rows, rows.shape[1]
+        self._initialised = initialised
+        self.history = ordering and AccessHistory(len(rows), ordering, self._name_cell)
+        self.checks_reads = initialised is not None or ordering is not None
 
     def locate(
         self, threads: Threads, offset: Array, width: int, alignment: int, line: str
@@ -52,8 +55,14 @@ class Storage(ABC):
 
     def load(self, threads: Threads, load: ir.Load, offset: Array) -> Array:
         cells = self.cells(threads, offset, load.result.type.width, load.alignment, load.line)
-        if self.checks_reads:
-            self.check_read(threads, threads.select(cells), load.line, load.cache)
+        return self.read(threads, cells, load.line, load.cache)
+
+    def read(
+        self, readers: Threads | None, cells: Array, line: str, cache: ir.Cache = ir.Cache.DEFAULT
+    ) -> Array:
+        """Gives every thread's cells, but only `readers` count as having read theirs."""
+        if readers and self.checks_reads:
+            self.check_read(readers, readers.select(cells), line, cache)
         return self.gather(cells)
 
     def store(self, threads: Threads, store: ir.Store, offset: Array, value: Array) -> None:
@@ -69,21 +78,47 @@ class Storage(ABC):
     def scatter(self, cells: Array, elements: Array) -> None:
         self.rows[cells] = elements.reshape(*cells.shape, self.granule)
 
-    @property
-    def checks_reads(self) -> bool:
-        return True
+    def check_read(self, threads: Threads, cells: Array, line: str, cache: ir.Cache) -> None:
+        self.check_allowed(threads, cells, line, "read")
+        if self.history:
+            coherent = cache is ir.Cache.COHERENT or isinstance(self.memory, ir.Shared)
+            self.history.read(threads, cells, line, coherent=coherent)
+        self._check_initialised(threads, cells, line)
 
-    @abstractmethod
-    def check_read(self, threads: Threads, cells: Array, line: str, cache: ir.Cache) -> None: ...
+    def check_update(self, threads: Threads, cells: Array, line: str) -> None:
+        self.check_allowed(threads, cells, line, "written")
+        if self.history:
+            self.history.update(threads, cells, line)
+        self._check_initialised(threads, cells, line)
 
-    @abstractmethod
-    def check_write(self, threads: Threads, cells: Array, line: str) -> None: ...
+    def check_write(self, threads: Threads, cells: Array, line: str, *, bulk: bool = False) -> None:
+        self.check_allowed(threads, cells, line, "copied to" if bulk else "written")
+        if self.history:
+            self.history.write(threads, cells, line, by_copy=bulk)
+        if self._initialised is not None:
+            self._initialised[cells] = True
 
-    @abstractmethod
-    def check_update(self, threads: Threads, cells: Array, line: str) -> None: ...
+    def check_allowed(self, threads: Threads, cells: Array, line: str, verb: str) -> None:
+        access = self.memory.access if isinstance(self.memory, ir.Parameter) else None
+        if verb != "read" and access in (ir.Access.CONSTANT, ir.Access.READ):
+            raise KernelError(
+                f"{self._name_cell(cells[0, 0])} is written by {threads.describe()} at {line}, "
+                f"but its access is {access.name}"
+            )
 
-    def _name_cell(self, cell: int) -> str:
-        return f"{self.memory.name}[{cell * self.granule}]"
+    def _check_initialised(self, threads: Threads, cells: Array, line: str) -> None:
+        if self._initialised is not None and not (known := self._initialised.take(cells, 0)).all():
+            row, column, within = np.argwhere(~known)[0]
+            use = "used before InitMbarrier" if isinstance(self.memory, ir.Mbarriers) else "read"
+            raise UninitialisedError(
+                f"{self._name_cell(cells[row, column], within)} is uninitialised when {use} by "
+                f"{threads.describe(row)} at {line}"
+            )
+
+    def _name_cell(self, cell: int, within: int = 0) -> str:
+        """The blocks' copies of a shared array lie end to end."""
+        first = cell % (self.memory.size // self.granule) * self.granule
+        return f"{self.memory.name}[{first + within}]"
 
     def _bad_offset(
         self, threads: Threads, offset: Array, span: int, bad: Array, problem: str, line: str
@@ -95,61 +130,19 @@ class Storage(ABC):
         return KernelError(f"{self.memory.name}[{elements}], used by {who}, {problem}")
 
 
-class GlobalStorage(Storage):
-    def __init__(
-        self,
-        parameter: ir.Parameter,
-        facts: KernelSurvey,
-        ordering: Ordering,
-        data: Array,
-        initialised: Array | None,
-    ) -> None:
-        granule = facts.granules.get(parameter, 1)
-        super().__init__(parameter, granule, ordering)
-        self._access = parameter.access
-        whole = parameter.size - parameter.size % granule
-        self.rows = data[:whole].reshape(-1, granule)
-        self._initialised = (
-            None if initialised is None else initialised[:whole].reshape(-1, granule)
-        )
-        can_race = parameter in facts.changed and parameter.access is ir.Access.WRITE
-        self._history = (
-            AccessHistory(len(self.rows), ordering, self._name_cell) if can_race else None
-        )
+def global_storage(
+    parameter: ir.Parameter,
+    facts: KernelSurvey,
+    ordering: Ordering,
+    data: Array,
+    known: Array | None,
+) -> Storage:
+    """Stores go to `data` in place, and to `known`, which says what has been written."""
+    granule = facts.granules.get(parameter, 1)
 
-    @property
-    def checks_reads(self) -> bool:
-        return self._history is not None or self._initialised is not None
+    def rows(array: Array) -> Array:
+        return array[: array.size - array.size % granule].reshape(-1, granule)
 
-    def check_read(self, threads: Threads, cells: Array, line: str, cache: ir.Cache) -> None:
-        if self._history:
-            self._history.read(threads, cells, line, coherent=cache is ir.Cache.COHERENT)
-        self._check_initialised(threads, cells, line)
-
-    def check_update(self, threads: Threads, cells: Array, line: str) -> None:
-        self.check_writable(threads, cells, line)
-        if self._history:
-            self._history.update(threads, cells, line)
-        self._check_initialised(threads, cells, line)
-
-    def _check_initialised(self, threads: Threads, cells: Array, line: str) -> None:
-        if self._initialised is not None and not (known := self._initialised.take(cells, 0)).all():
-            row, column, within = np.argwhere(~known)[0]
-            raise UninitialisedError(
-                f"{self.memory.name}[{cells[row, column] * self.granule + within}] is "
-                f"uninitialised when read by {threads.describe(row)} at {line}"
-            )
-
-    def check_write(self, threads: Threads, cells: Array, line: str) -> None:
-        self.check_writable(threads, cells, line)
-        if self._history:
-            self._history.write(threads, cells, line)
-        if self._initialised is not None:
-            self._initialised[cells] = True
-
-    def check_writable(self, threads: Threads, cells: Array, line: str) -> None:
-        if self._access in (ir.Access.CONSTANT, ir.Access.READ):
-            raise KernelError(
-                f"{self._name_cell(cells[0, 0])} is written by {threads.describe()} at {line}, "
-                f"but its access is {self._access.name}"
-            )
+    can_race = parameter in facts.changed and parameter.access is ir.Access.WRITE
+    initialised = None if known is None else rows(known)
+    return Storage(parameter, rows(data), initialised, ordering if can_race else None)

@@ -8,7 +8,7 @@ from fusewright.core.dtypes import Array
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.simulator.banks import Banks
-from fusewright.simulator.faults import RaceError, UninitialisedError
+from fusewright.simulator.faults import RaceError
 from fusewright.simulator.flights import End
 from fusewright.simulator.history import AccessHistory
 from fusewright.simulator.memory import Storage
@@ -22,16 +22,17 @@ _END_LANES = [0, -1]
 class SharedStorage(Storage):
     """The copies of one array in all the blocks of a batch, end to end."""
 
+    history: AccessHistory
+
     def __init__(
         self, array: ir.Shared, granule: int, phases: Phases, banks: Banks, blocks: int
     ) -> None:
-        super().__init__(array, granule, phases.ordering)
-        self._phases, self._banks = phases, banks
-        self._cells_per_block = array.size // granule
-        self._bases = np.arange(blocks)[:, None, None] * self._cells_per_block
-        cells = blocks * self._cells_per_block
-        self.rows = np.zeros((cells, granule), array.dtype.numpy)
-        self.history = AccessHistory(cells, self._ordering, self._name_cell)
+        per_block = array.size // granule
+        cells = blocks * per_block
+        rows = np.zeros((cells, granule), array.dtype.numpy)
+        super().__init__(array, rows, np.zeros((cells, 1), bool), phases.ordering)
+        self._phases, self._ordering, self._banks = phases, phases.ordering, banks
+        self._bases = np.arange(blocks)[:, None, None] * per_block
         # The stamp of the first use, whose warp then owns the cell.
         self._owners = np.zeros(cells, np.int64) if array.per_warp else None
         # The slot of the bulk copy that filled a cell, and how many phases it takes to see it.
@@ -53,35 +54,14 @@ class SharedStorage(Storage):
         self._banks.access(threads, self.memory, offset, width, alignment, line)
         return cells
 
-    def check_read(self, threads: Threads, cells: Array, line: str, cache: ir.Cache) -> None:
-        self._check_free(threads, cells, line, "read")
-        self.history.read(threads, cells, line)
-        self._check_initialised(threads, cells, line)
-
-    def check_update(self, threads: Threads, cells: Array, line: str) -> None:
-        self._check_free(threads, cells, line, "written")
-        self.history.update(threads, cells, line)
-        self._check_initialised(threads, cells, line)
-
-    def _check_initialised(self, threads: Threads, cells: Array, line: str) -> None:
-        if not (writers := self.history.writers[cells]).all():
-            row, column = np.argwhere(writers == 0)[0]
-            use = "used before InitMbarrier" if isinstance(self.memory, ir.Mbarriers) else "read"
-            raise UninitialisedError(
-                f"{self._name_cell(cells[row, column])} is uninitialised when {use} by "
-                f"{threads.describe(row)} at {line}"
-            )
-
-    def check_write(self, threads: Threads, cells: Array, line: str) -> None:
-        self._check_free(threads, cells, line, "written")
-        self.history.write(threads, cells, line)
+    def check_write(self, threads: Threads, cells: Array, line: str, *, bulk: bool = False) -> None:
+        super().check_write(threads, cells, line, bulk=bulk)
         if self._copies is not None:
             self._copies[1][cells] = 0
 
     def receive(self, threads: Threads, cells: Array, slots: Array, line: str) -> None:
         """Poisons a bulk copy's destination for each thread, until it awaits the latest phase."""
-        self._check_free(threads, cells, line, "copied to")
-        self.history.write(threads, cells, line, by_copy=True)
+        self.check_write(threads, cells, line, bulk=True)
         if self._copies is None:
             self._copies = np.zeros((2, len(self.rows)), np.int32)
         self._copies[0][cells] = slots[:, None]
@@ -121,7 +101,7 @@ class SharedStorage(Storage):
 
         return end
 
-    def _check_free(self, threads: Threads, cells: Array, line: str, verb: str) -> None:
+    def check_allowed(self, threads: Threads, cells: Array, line: str, verb: str) -> None:
         """Nothing that is in flight, and no other warp's claim, forbids the access."""
         self._claim(threads, cells, line)
         self._check_arrived(threads, cells, line, verb)
@@ -173,6 +153,3 @@ class SharedStorage(Storage):
                 f"{threads.describe(row)} at {line}"
             )
         self._owners[cells] = self._ordering.tick(line) + ids
-
-    def _name_cell(self, cell: int) -> str:
-        return super()._name_cell(cell % self._cells_per_block)

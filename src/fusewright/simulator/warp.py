@@ -140,10 +140,8 @@ class Warp:
                 return np.array(statement.elements, dtype.numpy).reshape(1, 1, -1)
             case ir.Permute():
                 return _permute([values[each] for each in statement.sources], statement.picks)
-            case ir.Load():
-                return self._batch.storage(statement.memory).load(
-                    threads, statement, values[statement.offset]
-                )
+            case ir.Load(memory=memory, offset=offset):
+                return self._batch.storage(memory).load(threads, statement, values[offset])
             case ir.Get(variable=variable):
                 self._products.check_idle(threads, variable, "read", statement.line)
                 return self._registers.get(threads, variable, statement.line)
