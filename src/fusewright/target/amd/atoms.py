@@ -7,6 +7,7 @@ may interleave the half-waves more finely than is said here, where a run is one 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 
 from fusewright.core.dtypes import DType
 from fusewright.core.layout import Layout
@@ -17,8 +18,12 @@ FNUZ = (DType.F8E4M3FNUZ, DType.F8E5M2FNUZ)
 # One mnemonic serves both flavours, and the chip decides what the bits mean.
 FLOAT8_NAMES = dict(zip((*OCP, *FNUZ), ("fp8", "bf8") * 2, strict=True))
 
-_HALVES = (DType.F16, DType.BF16)
-_BYTES = (DType.I8, DType.U8)
+_Pair = tuple[DType, DType]  # the types of `a` and `b`
+_HALVES = (DType.F16, DType.F16), (DType.BF16, DType.BF16)
+_SINGLE, _SIGNED_BYTES = (DType.F32, DType.F32), (DType.I8, DType.I8)
+_BYTES, _OCP, _FNUZ = (
+    tuple(itertools.product(each, each)) for each in ((DType.I8, DType.U8), OCP, FNUZ)
+)
 _RUN_BYTES = 16
 
 
@@ -52,31 +57,23 @@ def _atom(kind: str, size: int, k: int, a: DType, b: DType, inputs: Layout, c: L
     return MmaAtom(name, size, size, k, a, total, inputs, inputs, c, None if b is a else b)
 
 
-def _mfma(k: int, a: DType, b: DType | None = None) -> tuple[MmaAtom, ...]:
+def _mfma(k: int, *pairs: _Pair) -> Iterator[MmaAtom]:
     """The 16x16 instruction of depth `k`, then the 32x32 one, which is half as deep."""
-    return tuple(
-        _atom(
-            "mfma",
-            size,
-            depth,
-            a,
-            b or a,
-            fragment_layout(size, depth, 64, k // 4),
-            sum_layout(size, 64, 4),
-        )
-        for size, depth in ((16, k), (32, k // 2))
-    )
+    for (a, b), (size, depth) in itertools.product(pairs, ((16, k), (32, k // 2))):
+        inputs = fragment_layout(size, depth, 64, k // 4)
+        yield _atom("mfma", size, depth, a, b, inputs, sum_layout(size, 64, 4))
 
 
-def _wmma(k: int, a: DType, b: DType | None = None) -> tuple[MmaAtom]:
-    inputs = fragment_layout(16, k, 32, min(k // 2, _RUN_BYTES // a.bytes))
-    return (_atom("wmma", 16, k, a, b or a, inputs, sum_layout(16, 32, 8)),)
+def _wmma(k: int, *pairs: _Pair) -> Iterator[MmaAtom]:
+    for a, b in pairs:
+        inputs = fragment_layout(16, k, 32, min(k // 2, _RUN_BYTES // a.bytes))
+        yield _atom("wmma", 16, k, a, b, inputs, sum_layout(16, 32, 8))
 
 
-def _replicated_wmma(a: DType, b: DType | None = None) -> tuple[MmaAtom]:
+def _replicated_wmma(*pairs: _Pair) -> Iterator[MmaAtom]:
     """Both half-waves hold all of `a` and `b`, and they share the sum by even and odd rows."""
     inputs = Layout(((16, 2), 16), ((1, 0), 16))
-    return (_atom("wmma", 16, 16, a, b or a, inputs, sum_layout(16, 32, 1)),)
+    return (_atom("wmma", 16, 16, a, b, inputs, sum_layout(16, 32, 1)) for a, b in pairs)
 
 
 def _scaled(
@@ -103,36 +100,14 @@ def _scaled_wmma() -> list[ScaledAtom]:
     return _scaled("v_wmma_scale_f32_16x16x128_f8f6f4", 16, 128, 32, sum_layout(16, 32, 8), scales)
 
 
-def _pairings(dtypes: tuple[DType, DType]) -> list[tuple[DType, DType]]:
-    return list(itertools.product(dtypes, dtypes))
+def _cdna(*float8: _Pair) -> tuple[MmaAtom, ...]:
+    return (*_mfma(16, *_HALVES), *_mfma(4, _SINGLE), *_mfma(32, _SIGNED_BYTES, *float8))
 
 
-def _joined(*groups: tuple[MmaAtom, ...]) -> tuple[MmaAtom, ...]:
-    return tuple(itertools.chain(*groups))
-
-
-def _cdna(float8: tuple[DType, DType]) -> tuple[MmaAtom, ...]:
-    return _joined(
-        *(_mfma(16, dtype) for dtype in _HALVES),
-        _mfma(4, DType.F32),
-        _mfma(32, DType.I8),
-        *(_mfma(32, a, b) for a, b in _pairings(float8)),
-    )
-
-
-CDNA3_ATOMS = _cdna(FNUZ)
-CDNA4_ATOMS = _joined(*(_mfma(32, dtype) for dtype in _HALVES), _mfma(64, DType.I8), _cdna(OCP))
-RDNA3_ATOMS = _joined(
-    *map(_replicated_wmma, _HALVES), *itertools.starmap(_replicated_wmma, _pairings(_BYTES))
-)
-RDNA4_ATOMS = _joined(
-    *(_wmma(16, dtype) for dtype in _HALVES),
-    *(_wmma(16, a, b) for a, b in _pairings(_BYTES) + _pairings(OCP)),
-)
-GFX1250_ATOMS = _joined(
-    *(_wmma(32, dtype) for dtype in _HALVES),
-    _wmma(4, DType.F32),
-    *(_wmma(64, a, b) for a, b in _pairings(_BYTES) + _pairings(OCP)),
-)
+CDNA3_ATOMS = _cdna(*_FNUZ)
+CDNA4_ATOMS = (*_mfma(32, *_HALVES), *_mfma(64, _SIGNED_BYTES), *_cdna(*_OCP))
+RDNA3_ATOMS = tuple(_replicated_wmma(*_HALVES, *_BYTES))
+RDNA4_ATOMS = tuple(_wmma(16, *_HALVES, *_BYTES, *_OCP))
+GFX1250_ATOMS = (*_wmma(32, *_HALVES), *_wmma(4, _SINGLE), *_wmma(64, *_BYTES, *_OCP))
 CDNA4_SCALED_ATOMS = (*_scaled_mfma(16, 128), *_scaled_mfma(32, 64))
 GFX1250_SCALED_ATOMS = tuple(_scaled_wmma())

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,7 @@ SIGNED = {8: DType.I8, 16: DType.I16, 32: DType.I32, 64: DType.I64}
 _ELEMENTS = {DType.BOOL: "i1", DType.F32: "float", DType.F64: "double"}
 
 Term: TypeAlias = "LlvmValue | float"
+Typed: TypeAlias = "LlvmValue | Raw"
 
 
 def vector_of(element: str, width: int) -> str:
@@ -44,12 +45,6 @@ def _spell_number(number: float, dtype: DType) -> str:
     return "0x" + struct.pack(">d", float(rounded)).hex()
 
 
-class Typed(Protocol):
-    @property
-    def typed(self) -> str:
-        """The type and then the value, as in `i32 %v7`."""
-
-
 @dataclass(frozen=True)
 class Raw:
     """A value whose type the kernel IR has no name for."""
@@ -59,6 +54,7 @@ class Raw:
 
     @property
     def typed(self) -> str:
+        """The type and then the value, as in `i32 %v7`."""
         return f"{self.spelling} {self.text}"
 
 
