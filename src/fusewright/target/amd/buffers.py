@@ -5,8 +5,6 @@ That makes a predicate cost one select, with no branch to cut the code into smal
 
 from __future__ import annotations
 
-from functools import cached_property
-
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.kernel.ir import AtomicOp, Type
@@ -51,35 +49,36 @@ class BufferAccess:
         )
         self._offset, self._valid, self._size = lowering.values[offset], valid, memory.dtype.bytes
 
-    @cached_property
-    def _at(self) -> LlvmValue:
-        at = self._offset.convert(DType.U32) * self._size
-        return at if self._valid is None else self._valid.select(at, _OUT_OF_RANGE)
-
     def load(self, load: ir.Load, type: Type) -> LlvmValue:
-        parts = []
+        at, parts = self._bytes(), []
         for start, count in accesses(type, load.alignment):
-            place = self._place(load, self._at + start * self._size)
+            place = self._place(load, at + start * self._size)
             part = self._builder.call(words_of(type.dtype, count), gcn.BUFFER_LOAD, *place)
             parts.append(part.view(type.dtype))
         return join(parts)
 
     def store(self, store: ir.Store, value: LlvmValue) -> None:
+        at = self._bytes()
         for start, count in accesses(value.type, store.alignment):
             part = permute([value], range(start, start + count))
             words = part.view(words_of(value.dtype, count).dtype)
-            place = self._place(store, self._at + start * self._size)
+            place = self._place(store, at + start * self._size)
             self._builder.run(gcn.BUFFER_STORE, words, *place)
 
     def update(self, atomic: ir.Atomic, values: list[LlvmValue]) -> LlvmValue:
         function = gcn.BUFFER_ATOMIC.format(atomic_name(atomic))
-        return self._builder.call(values[0].type, function, *values, *self._place(atomic, self._at))
+        place = self._place(atomic, self._bytes())
+        return self._builder.call(values[0].type, function, *values, *place)
 
     def copy_to_lds(self, row: Raw, size: int, notes: str) -> None:
         """Each lane's `size` bytes go to its own place in `row`."""
         builder, zero = self._builder, self._builder.int32(0)
-        arguments = (self._descriptor, row, builder.int32(size), self._at, zero, zero, zero)
+        arguments = (self._descriptor, row, builder.int32(size), self._bytes(), zero, zero, zero)
         builder.emit(f"call void @{gcn.BUFFER_TO_LDS}({listed(arguments)}){notes}")
+
+    def _bytes(self) -> LlvmValue:
+        at = self._offset.convert(DType.U32) * self._size
+        return at if self._valid is None else self._valid.select(at, _OUT_OF_RANGE)
 
     def _place(self, access: ir.Load | ir.Store | ir.Atomic, at: LlvmValue) -> list[Typed]:
         policy = self._bits[type(access)].get(access.cache, 0)
