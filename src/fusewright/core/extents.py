@@ -22,7 +22,6 @@ from fusewright.core.index import (
     Axis,
     Division,
     Index,
-    Quotient,
     Size,
     Substitution,
     Symbolic,
@@ -86,8 +85,7 @@ def measure(index: Index, sizes: Mapping[str, int]) -> int:
         if isinstance(atom, Size):
             value = sizes[atom.name]
         elif isinstance(atom, Division):
-            divided = divmod(measure(atom.dividend, sizes), atom.divisor)
-            value = divided[0] if isinstance(atom, Quotient) else divided[1]
+            value = atom.applied(measure(atom.dividend, sizes))
         else:
             assert isinstance(atom, Combined), atom
             combine = _OPERATIONS[atom.operation]

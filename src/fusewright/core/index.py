@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from fusewright.core.interning import Interned
 
@@ -106,6 +106,13 @@ class Division(Atom):
     def depth(self) -> int:
         return 1 + self.dividend.depth
 
+    def applied(self, dividend: Any) -> Any:
+        """The same division of an index, an integer or an array."""
+        return dividend // self.divisor if isinstance(self, Quotient) else dividend % self.divisor
+
+    def substituted(self, substitution: Substitution) -> Index:
+        return cast(Index, self.applied(substitution.index(self.dividend)))
+
 
 @dataclass(frozen=True, eq=False)
 class Quotient(Division):
@@ -113,9 +120,6 @@ class Quotient(Division):
     def bounds(self) -> tuple[int, int]:
         low, high = self.dividend.bounds
         return low // self.divisor, high // self.divisor
-
-    def substituted(self, substitution: Substitution) -> Index:
-        return substitution.index(self.dividend) // self.divisor
 
     def __str__(self) -> str:
         return f"({_operand(self.dividend)} // {self.divisor})"
@@ -126,9 +130,6 @@ class Remainder(Division):
     @property
     def bounds(self) -> tuple[int, int]:
         return 0, self.divisor - 1
-
-    def substituted(self, substitution: Substitution) -> Index:
-        return substitution.index(self.dividend) % self.divisor
 
     def __str__(self) -> str:
         return f"({_operand(self.dividend)} % {self.divisor})"
@@ -203,13 +204,10 @@ class Index(Interned):
         """The value, given integers or integer arrays for the atoms that are not divisions."""
         total = self.constant
         for atom, factor in self.terms:
-            match atom:
-                case Quotient(dividend, divisor):
-                    value = dividend.evaluate(values) // divisor
-                case Remainder(dividend, divisor):
-                    value = dividend.evaluate(values) % divisor
-                case _:
-                    value = values[atom]
+            if isinstance(atom, Division):
+                value = atom.applied(atom.dividend.evaluate(values))
+            else:
+                value = values[atom]
             total = total + factor * value
         return total
 
