@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial, reduce
-from types import FrameType
 from typing import Any, Self
 
 from fusewright.core.dtypes import DType
@@ -44,11 +43,12 @@ def truth(thing: Any) -> Value | bool:
 class Control:
     """A statement of control flow, which is Python's own until `begin` is called."""
 
-    def __init__(self, uses: tuple[tuple[str, ...], ...], frame: FrameType) -> None:
+    def __init__(self, uses: tuple[tuple[str, ...], ...]) -> None:
         self.is_traced = False
-        self._uses, self._frame, self._open = Uses(*uses), frame, ExitStack()
+        self._uses, self._open = Uses(*uses), ExitStack()
 
     def __enter__(self) -> Self:
+        self._frame = sys._getframe(1)
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
@@ -78,7 +78,7 @@ class Control:
 
 class Branch(Control):
     def __init__(self, test: object, uses: tuple[tuple[str, ...], ...]) -> None:
-        super().__init__(uses, sys._getframe(1))
+        super().__init__(uses)
         self._test = truth(test)
         self._arms: list[TracedBody] = []
         self._ends: list[dict[StateSlot, Any]] = []

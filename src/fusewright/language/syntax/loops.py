@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from io import IOBase
-from types import FrameType
 from typing import Any
 
 from fusewright.core.dtypes import DType
@@ -74,10 +72,8 @@ class _Carried:
 
 
 class _Loop(Control):
-    def __init__(
-        self, uses: tuple[tuple[str, ...], ...], ended: str | None, frame: FrameType
-    ) -> None:
-        super().__init__(uses, frame)
+    def __init__(self, uses: tuple[tuple[str, ...], ...], ended: str | None) -> None:
+        super().__init__(uses)
         self._ended = ended
 
     def _has_ended(self) -> Any:
@@ -174,7 +170,7 @@ class ForLoop(_Loop):
     def __init__(
         self, items: Iterable[Any], uses: tuple[tuple[str, ...], ...], ended: str | None
     ) -> None:
-        super().__init__(uses, ended, sys._getframe(1))
+        super().__init__(uses, ended)
         self._items = items
 
     def __iter__(self) -> Iterator[Any]:
@@ -219,9 +215,6 @@ class ForLoop(_Loop):
 
 class WhileLoop(_Loop):
     """Its trips are unrolled for as long as the condition is known."""
-
-    def __init__(self, uses: tuple[tuple[str, ...], ...], ended: str | None) -> None:
-        super().__init__(uses, ended, sys._getframe(1))
 
     def goes_on(self, test: object) -> bool:
         test = truth(test)
