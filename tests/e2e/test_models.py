@@ -11,7 +11,7 @@ import pytest
 import fusewright as fw
 from fusewright import passes
 from fusewright.graph import grouping
-from fusewright.schedule.gpu.matvec.config import Matvec
+from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.target.chips import host_cpu
 from tests.models import pitfalls, workloads
 from tests.models.moe_spellings import MATVECS, SPELLINGS

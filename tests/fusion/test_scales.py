@@ -10,7 +10,7 @@ from fusewright.fusion.matmul import find_matmul
 from fusewright.graph import builder as b
 from fusewright.graph.builder.reductions import einsum
 from fusewright.ops.quantized import dequantize
-from fusewright.schedule.gpu.matvec.config import Matvec
+from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.tools.tolerance import mismatch
 from tests.support.graph_runner import Sketch, configs, groups, run
 

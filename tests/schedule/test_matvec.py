@@ -11,7 +11,7 @@ from fusewright.kernel import ir
 from fusewright.ops import activations as f
 from fusewright.ops.quantized import dequantize_blocks, e2m1, unpack
 from fusewright.schedule.gpu.matmul import TiledMatmul
-from fusewright.schedule.gpu.matvec.config import Matvec
+from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.target.chips import named_chip
 from tests.support import ptxas
 from tests.support.graph_runner import (

@@ -22,7 +22,7 @@ from fusewright.plan.kernels import Piece, build, declare
 from fusewright.plan.launches import Launch, Plan
 from fusewright.schedule.frame import Frame, Liveness, Overlap, Own, Packed
 from fusewright.schedule.gpu.matmul import TiledMatmul
-from fusewright.schedule.gpu.matvec.config import Matvec
+from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.schedule.heuristics import Schedule, candidates, generic
 from fusewright.target.chip import Chip
 

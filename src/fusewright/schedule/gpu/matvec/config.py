@@ -1,8 +1,6 @@
-"""The matvec schedule's config: matrices times a few 16-bit vectors."""
+"""The configs that a matvec may have: matrices times a few 16-bit vectors."""
 
 from __future__ import annotations
-
-from dataclasses import dataclass, field
 
 from fusewright.fusion import expr as e
 from fusewright.fusion.contraction import Contraction
@@ -10,8 +8,7 @@ from fusewright.fusion.cost import FEW_ROWS
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import SHORT_LOOP
-from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.gpu.matvec.kernel import MatvecKernel, Shares
+from fusewright.schedule.gpu.matvec.kernel import Matvec, Shares
 from fusewright.schedule.gpu.matvec.packing import Packing, pack
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling, tiling_for
 from fusewright.schedule.vectors import floor_power_of_two
@@ -21,25 +18,6 @@ _LONGEST_LONE_BLOCK = 1 << 18  # bytes; past this, a few blocks are better split
 _PIECE_BYTES, _BLOCK_BYTES = 8 << 10, 56 << 10
 _HELD_REGISTERS = 24  # of the vectors, which a lane keeps while weights arrive
 _MOST_WARPS, _MOST_OUTPUTS = 12, 4
-
-
-@dataclass(frozen=True)
-class Matvec:
-    shares: Shares
-    resident_blocks: int
-    contraction: Contraction = field(repr=False)
-    tiling: Tiling = field(repr=False)
-    packing: Packing = field(repr=False)
-
-    @property
-    def threads(self) -> int:
-        return self.shares.warps * self.tiling.lanes
-
-    def blocks(self, nest: Nest) -> int:
-        return self.shares.blocks(self.contraction, self.packing)
-
-    def emit(self, nest: Nest, emitter: Emitter) -> None:
-        MatvecKernel(nest, self.contraction, self.tiling, self.packing, self.shares, emitter).emit()
 
 
 def matvec_configs(
@@ -56,10 +34,40 @@ def matvec_configs(
     all_tiles = packing.tiles * size_of(contraction.batch)
     if tile_bytes > _LONGEST_LONE_BLOCK and all_tiles < chip.processors // 2:
         return []
-    return [
-        Matvec(each, _resident(each, tiling, packing, chip), contraction, tiling, packing)
-        for each in _shares(contraction, tiling, packing, chip)
-    ]
+    outputs = min(_MOST_OUTPUTS, chip.lanes // TILE_ROWS)
+    vectors = min(outputs, floor_power_of_two(2 * size_of(contraction.vectors) - 1))
+    tiles = 1
+    while (
+        2 * tiles * vectors <= outputs
+        and 2 * tiles * tile_bytes <= _BLOCK_BYTES // 2
+        and all_tiles >= 8 * tiles * chip.processors
+    ):
+        tiles *= 2
+    chunk_bytes = tiles * packing.chunk_bytes
+    if chunk_bytes > _BLOCK_BYTES // 2:
+        return []
+    distinct = len({term.vector for term in contraction.terms})
+    held = vectors * distinct * _vector_registers(tiling, packing.chunk)
+    longest = max(1, min(_HELD_REGISTERS // held, _PIECE_BYTES // chunk_bytes, packing.chunks))
+
+    def config(warps: int, chunks: int) -> Matvec:
+        pieces = contraction.slice.size * -(-packing.chunks // chunks)
+        stages = min(-(-pieces // warps), _BLOCK_BYTES // (warps * chunks * chunk_bytes))
+        # Loads straight from global memory need the registers that stages would have saved.
+        is_staged = chip.bulk_copy and packing.streams
+        shares = Shares(tiles, vectors, warps, chunks, stages if is_staged else 1)
+        resident = _resident(shares, tiling, packing, chip) if is_staged else 1
+        return Matvec(shares, resident, contraction, tiling, packing)
+
+    def cost(config: Matvec) -> float:
+        """Roughly a block's time: its chunks, repeated ones too, and each piece's overhead."""
+        steps, each = config.steps, config.shares
+        latency = steps * (each.chunks + 1) * (4 if all_tiles < chip.processors else 1)
+        stalls = 1.5 if chip.bulk_copy and each.stages == 1 < steps else 1
+        return stalls * (steps * each.warps * (each.chunks + 1) + latency)
+
+    options = (config(w, c) for w in range(1, _MOST_WARPS + 1) for c in range(1, longest + 1))
+    return sorted((each for each in options if each.shares.stages), key=cost)
 
 
 def _suits(nest: Nest, contraction: Contraction) -> bool:
@@ -86,47 +94,6 @@ def _suits(nest: Nest, contraction: Contraction) -> bool:
     )
 
 
-def _shares(contraction: Contraction, tiling: Tiling, packing: Packing, chip: Chip) -> list[Shares]:
-    """The likeliest first."""
-    outputs = min(_MOST_OUTPUTS, chip.lanes // TILE_ROWS)
-    vectors = min(outputs, floor_power_of_two(2 * size_of(contraction.vectors) - 1))
-    tile_bytes = packing.chunk_bytes * packing.chunks * contraction.slice.size
-    all_tiles = packing.tiles * size_of(contraction.batch)
-    tiles = 1
-    while (
-        2 * tiles * vectors <= outputs
-        and 2 * tiles * tile_bytes <= _BLOCK_BYTES // 2
-        and all_tiles >= 8 * tiles * chip.processors
-    ):
-        tiles *= 2
-    chunk_bytes = tiles * packing.chunk_bytes
-    if chunk_bytes > _BLOCK_BYTES // 2:
-        return []
-    held = (
-        vectors
-        * len({term.vector for term in contraction.terms})
-        * _vector_registers(tiling, packing.chunk)
-    )
-    longest = max(1, min(_HELD_REGISTERS // held, _PIECE_BYTES // chunk_bytes, packing.chunks))
-
-    def shares(warps: int, chunks: int) -> Shares:
-        pieces = contraction.slice.size * -(-packing.chunks // chunks)
-        stages = min(-(-pieces // warps), _BLOCK_BYTES // (warps * chunks * chunk_bytes))
-        return Shares(
-            tiles, vectors, warps, chunks, stages if chip.bulk_copy and packing.streams else 1
-        )
-
-    def cost(each: Shares) -> float:
-        """Roughly a block's time: its chunks, repeated ones too, and each piece's overhead."""
-        steps = each.steps(contraction, packing)
-        latency = steps * (each.chunks + 1) * (4 if all_tiles < chip.processors else 1)
-        stalls = 1.5 if chip.bulk_copy and each.stages == 1 < steps else 1
-        return stalls * (steps * each.warps * (each.chunks + 1) + latency)
-
-    options = (shares(w, c) for w in range(1, _MOST_WARPS + 1) for c in range(1, longest + 1))
-    return sorted((each for each in options if each.stages), key=cost)
-
-
 def _vector_registers(tiling: Tiling, columns: int) -> int:
     return columns * tiling.vector_values // (2 * tiling.unit * GROUP)
 
@@ -139,9 +106,4 @@ def _resident(shares: Shares, tiling: Tiling, packing: Packing, chip: Chip) -> i
         8 + 2 * _vector_registers(tiling, shares.chunks * packing.chunk)
     )
     by_registers = chip.registers // (registers * shares.warps * chip.lanes)
-    # Loads straight from global memory need the registers that stages would have saved.
-    return (
-        max(1, min(chip.shared_bytes // (staged + 2048), by_registers, 8))
-        if chip.bulk_copy and packing.streams
-        else 1
-    )
+    return max(1, min(chip.shared_bytes // (staged + 2048), by_registers, 8))

@@ -99,15 +99,6 @@ def form_of(term: Term, column: Axis, operand: DType) -> Form | None:
     return Form(code, bits, low, zero, scales)
 
 
-def plain_form(term: Term, column: Axis, operand: DType) -> Form | None:
-    """With codes that are the operand itself, as a kernel works them out from where they lie."""
-    form = form_of(term, column, operand)
-    if form is None:
-        return None
-    fine = [factor for factor in term.matrix if factor not in form.scales]
-    return Form(product(fine, operand), operand.bits, 0, None, form.scales)
-
-
 def _without_zero(
     value: e.Expr, whole: tuple[int, int], column: Axis
 ) -> tuple[e.Expr, e.Expr, tuple[int, int]] | None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
@@ -25,9 +25,8 @@ from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import product
 from fusewright.schedule.emitter import Emitter, all_of, masked
 from fusewright.schedule.generic.team import Team
-from fusewright.schedule.gpu.matvec.feed import Feed, Starts
-from fusewright.schedule.gpu.matvec.packing import Lines, Packing, Weights
-from fusewright.schedule.gpu.matvec.reader import Reader
+from fusewright.schedule.gpu.matvec.packing import Packing, Weights
+from fusewright.schedule.gpu.matvec.reader import Reader, Starts
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
 from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.loops import evaluate, evaluate_narrow, hoist
@@ -44,15 +43,34 @@ class Shares:
     chunks: int  # in a piece
     stages: int  # pieces that a warp has on their way
 
-    def grid(self, contraction: Contraction, packing: Packing) -> tuple[int, int, int]:
-        vectors = -(-size_of(contraction.vectors) // self.vectors)
-        return size_of(contraction.batch), -(-packing.tiles // self.tiles), vectors
 
-    def blocks(self, contraction: Contraction, packing: Packing) -> int:
-        return math.prod(self.grid(contraction, packing))
+@dataclass(frozen=True)
+class Matvec:
+    shares: Shares
+    resident_blocks: int
+    contraction: Contraction = field(repr=False)
+    tiling: Tiling = field(repr=False)
+    packing: Packing = field(repr=False)
 
-    def steps(self, contraction: Contraction, packing: Packing) -> int:
-        return -(-contraction.slice.size * -(-packing.chunks // self.chunks) // self.warps)
+    @property
+    def threads(self) -> int:
+        return self.shares.warps * self.tiling.lanes
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        vectors = -(-size_of(self.contraction.vectors) // self.shares.vectors)
+        return size_of(self.contraction.batch), -(-self.packing.tiles // self.shares.tiles), vectors
+
+    @property
+    def steps(self) -> int:
+        pieces = self.contraction.slice.size * -(-self.packing.chunks // self.shares.chunks)
+        return -(-pieces // self.shares.warps)
+
+    def blocks(self, nest: Nest) -> int:
+        return math.prod(self.grid)
+
+    def emit(self, nest: Nest, emitter: Emitter) -> None:
+        MatvecKernel(self, nest, emitter).emit(self.steps)
 
 
 @dataclass(frozen=True)
@@ -67,40 +85,27 @@ class _Piece:
 
 
 class MatvecKernel:
-    def __init__(
-        self,
-        nest: Nest,
-        contraction: Contraction,
-        tiling: Tiling,
-        packing: Packing,
-        shares: Shares,
-        emitter: Emitter,
-    ) -> None:
+    def __init__(self, config: Matvec, nest: Nest, emitter: Emitter) -> None:
+        contraction, tiling, shares = config.contraction, config.tiling, config.shares
         self.nest, self.contraction, self.tiling = nest, contraction, tiling
-        self.packing, self.shares, self.emitter = packing, shares, emitter
-        block = emitter.bind("block", lang.block(), shares.blocks(contraction, packing))
-        batch, tiles, vectors = unflatten(block, shares.grid(contraction, packing))
+        self.packing, self.shares, self.emitter = config.packing, shares, emitter
+        block = emitter.bind("block", lang.block(), config.blocks(nest))
+        batch, tiles, vectors = unflatten(block, config.grid)
         self.batch = point_at(batch, contraction.batch)
         self.first_tile, self.first_vector = tiles * shares.tiles, vectors * shares.vectors
         self.warp = emitter.bind("warp", lang.warp(), shares.warps)
         self.lane = emitter.bind("lane", lang.lane(), tiling.lanes)
         self.team = Team(tiling.lanes, self.lane)
         self.sums = tiling.sums(self.lane)
-        self.parts = list(itertools.product(packing.streams, range(shares.tiles)))
+        self.reader = Reader(emitter, tiling, self.lane)
         counts = len(contraction.terms), shares.tiles, shares.vectors
         self.outputs = list(itertools.product(*map(range, counts)))
 
-    def emit(self) -> None:
+    def emit(self, steps: int) -> None:
         emitter, shares = self.emitter, self.shares
         self._leave_if_dead()
-        steps = shares.steps(self.contraction, self.packing)
         pieces: dict[Index, _Piece] = {}  # of the first steps
-
-        def starts(step: Index) -> Starts:
-            return (pieces.get(step) or self._piece(step)).starts
-
-        self.feed = Feed(emitter, self.parts, starts, steps, shares.stages, shares.chunks)
-        pipeline = self.feed.pipeline
+        self.pipeline = pipeline = self._pipeline(steps, pieces)
         choices = [e.index_value(s.matrix.substitute(self.batch)) for s in self.packing.streams]
         # The next launch's weights must not overtake these, so it starts after the last request.
         refills = steps - shares.stages
@@ -133,6 +138,28 @@ class MatvecKernel:
                 with emitter.when(emitter.index(step.index).eq(refills - 1)):
                     lang.launch_dependents()
         epilogue.emit({key: [each.get() for each in sums] for key, sums in totals.items()})
+
+    def _pipeline(self, steps: int, pieces: dict[Index, _Piece]) -> lang.Pipeline | None:
+        """Where there is TMA, each warp has one of its own, so warps never wait for each other."""
+        chip, shares = self.emitter.chip, self.shares
+        if not (chip.bulk_copy and self.packing.streams):
+            return None
+        stagings = {each: each.staging(shares.chunks, chip) for each in self.packing.streams}
+
+        def tiles(number: lang.Value) -> list[lang.StagedTile]:
+            step = self.emitter.index_of(number)
+            starts = (pieces.get(step) or self._piece(step)).starts
+            return [stagings[stream].at(*start) for (stream, _), start in starts.items()]
+
+        return lang.Pipeline(
+            tiles,
+            steps,
+            stages=shares.stages,
+            starts=False,
+            refills=False,
+            per_warp=True,
+            cache=lang.Cache.STREAM,
+        )
 
     def _leave_if_dead(self) -> None:
         groups = self.contraction.rows, self.contraction.vectors, self.nest.columns
@@ -174,26 +201,21 @@ class MatvecKernel:
             skipped = emitter.bind("skipped", emitter.index(first) - moved, overhang + 1)
             first = emitter.bind("first", moved, packing.chunks - length + 1)
         starts: Starts = {}
-        for stream, tile in self.parts:
-            point = self.batch | {self.contraction.slice: slice_}
-            matrix, which = (
-                stream.matrix.substitute(point),
-                (self.first_tile + tile) % packing.tiles,
-            )
+        point = self.batch | {self.contraction.slice: slice_}
+        for stream, tile in itertools.product(packing.streams, range(self.shares.tiles)):
+            matrix = stream.matrix.substitute(point)
+            which = (self.first_tile + tile) % packing.tiles
             hoist(emitter, [e.index_value(matrix)], self.team)
-            if isinstance(stream, Lines):
-                along = first * (stream.per_chunk // TILE_ROWS)
-                starts[stream, tile] = point, which * TILE_ROWS, along
+            if stream.is_packed:
+                corner = (matrix * packing.tiles + which) * packing.chunks + first, Index.of(0)
             else:
-                chunk = (matrix * packing.tiles + which) * packing.chunks + first
-                starts[stream, tile] = {stream.chunk: chunk}, Index.of(0), Index.of(0)
+                corner = which * TILE_ROWS, first * (stream.per_chunk // TILE_ROWS)
+            starts[stream, tile] = point, *corner
         return _Piece(slice_, first, skipped, emitter.below(number, in_slice * slices), starts)
 
     def _multiply(self, step: Index, piece: _Piece) -> dict[tuple[int, ...], list[lang.Value]]:
         """This lane's sums over a piece, for each term, tile and vector."""
-        emitter, contraction = self.emitter, self.contraction
-        load = functools.partial(self._load, piece)
-        self.reader = Reader(self.feed, self.tiling, self.lane, load)
+        emitter, contraction, entry = self.emitter, self.contraction, self.reader.entry
         groups = self.shares.chunks * self.packing.chunk // GROUP
         units = range(0, groups, self.tiling.unit)
         fragments = {
@@ -214,7 +236,8 @@ class MatvecKernel:
             for term, tile, vector in self.outputs
         }
         hoist(emitter, [factor for factors in outer.values() for factor in factors])
-        self.feed.receive(step, piece.starts)
+        tiles = self.pipeline.wait(step) if self.pipeline else ()
+        self.reader.receive(piece.starts, tiles, functools.partial(self._load, piece))
 
         sums = {key: [lang.literal(0, DType.F32)] * len(self.sums) for key in self.outputs}
         for unit, (term, weights), tile in itertools.product(
@@ -226,12 +249,8 @@ class MatvecKernel:
                 group = each.group + unit
                 skipped = piece.skipped * (self.packing.chunk // GROUP)
                 counts = all_of(emitter.below(group, groups), emitter.below(skipped, group + 1))
-                scales = [
-                    self.reader.entry(t, tile, each.row, group % groups) for t in weights.scales
-                ]
-                scale = math.prod(
-                    (s.to(DType.F32) for s in scales), start=lang.literal(1, DType.F32)
-                )
+                scales = [entry(table, tile, each.row, group % groups) for table in weights.scales]
+                scale = math.prod(scales, start=lang.literal(1, DType.F32))
                 for vector, dot in enumerate(dots):
                     old = sums[term, tile, vector][number]
                     sums[term, tile, vector][number] = masked(

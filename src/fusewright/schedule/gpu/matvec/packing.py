@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,9 +25,10 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.ranges import integer_range
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
+from fusewright.fusion.sums import product
 from fusewright.schedule.frame import Packed
-from fusewright.schedule.gpu.matvec.forms import Form, fields_of, form_of, plain_form, shared_by
-from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, MmaTiling, Tiling
+from fusewright.schedule.gpu.matvec.forms import Form, fields_of, form_of, shared_by
+from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, DotTiling, Tiling
 from fusewright.schedule.gpu.operands import Operand
 from fusewright.schedule.vectors import contiguous_bytes
 from fusewright.target.chip import Chip
@@ -37,57 +39,37 @@ _MOST_GROWTH, _FREE_BYTES = 1.5, 1 << 16
 
 
 @dataclass(frozen=True)
-class PackedStream:
-    """A packed constant, laid out as [matrix, tile, chunk of columns, `per_chunk` elements]."""
+class Stream:
+    """A tensor's lines, of which `per_chunk` elements make one chunk of a tile.
 
-    packed: Packed
-    matrix: Index  # of the contraction's axes and lookups
+    They are the matrix's own rows. Or the tensor is packed, as [matrix, tile, chunk, `per_chunk`],
+    and a line runs on from the start of any chunk.
+    """
+
+    tensor: e.Source
+    line: Axis
+    start: Index  # of a line
     per_chunk: int
+    matrix: Index  # which one, by the contraction's axes and lookups
+    length: int = 0  # of its own rows
 
     @property
-    def dtype(self) -> DType:
-        return self.packed.dtype
-
-    @property
-    def chunk(self) -> Axis:
-        return Axis.of("chunk", self.packed.size // self.per_chunk)
+    def is_packed(self) -> bool:
+        return isinstance(self.tensor, Packed)
 
     def staging(self, chunks: int, chip: Chip) -> lang.Staging:
-        """A piece is one line, from some chunk on."""
-        along = Axis.of("along", chunks * self.per_chunk)
-        load = e.load(self.packed, self.chunk.index * self.per_chunk + along.index)
-        return lang.Staging(Operand(load, Axis.of("line", 1), along), (1, along.size), chip)
-
-
-@dataclass(frozen=True)
-class Lines:
-    """A constant's own rows, of which a chunk is `per_chunk` elements of a tile."""
-
-    load: e.Element  # over `row`, `along`, and what chooses the matrix
-    row: Axis
-    along: Axis
-    per_chunk: int
-
-    @property
-    def dtype(self) -> DType:
-        return self.load.dtype
-
-    @property
-    def matrix(self) -> Index:
-        return self.load.offset.substitute({self.row: 0, self.along: 0})
-
-    def staging(self, chunks: int, chip: Chip) -> lang.Staging:
-        extents = TILE_ROWS, chunks * self.per_chunk // TILE_ROWS
-        return lang.Staging(
-            Operand(self.load, self.row, self.along), extents, chip, transposes=False
-        )
+        lines = 1 if self.is_packed else TILE_ROWS
+        extents = lines, chunks * self.per_chunk // lines
+        along = Axis.of("along", self.length or extents[1])
+        source = Operand(e.load(self.tensor, self.start + along.index), self.line, along)
+        return lang.Staging(source, extents, chip, transposes=False)
 
 
 @dataclass(frozen=True)
 class Table:
     """A chunk is [groups of `columns`, rows of the tile]."""
 
-    stream: PackedStream | None  # None if it is read where it lies
+    stream: Stream | None  # None if it is read where it lies
     columns: int
     value: e.Expr  # of an entry, which is a held tensor; or with no stream, of the contraction
 
@@ -99,7 +81,7 @@ class Weights:
     Codes narrower than the operand are fields of uint32 words, packed in `field_order`.
     """
 
-    codes: PackedStream | Lines | e.Expr
+    codes: Stream | e.Expr
     bits: int
     offset: int
     zero: Table | None
@@ -107,9 +89,9 @@ class Weights:
     is_minifloat: bool
 
     @property
-    def streams(self) -> list[PackedStream | Lines]:
+    def streams(self) -> list[Stream]:
         tables = (table.stream for table in (self.zero, *self.scales) if table)
-        return [each for each in (self.codes, *tables) if isinstance(each, PackedStream | Lines)]
+        return [each for each in (self.codes, *tables) if isinstance(each, Stream)]
 
 
 @dataclass(frozen=True)
@@ -120,20 +102,20 @@ class Packing:
     terms: tuple[Weights, ...]
 
     @property
-    def streams(self) -> list[PackedStream | Lines]:
+    def streams(self) -> list[Stream]:
         return list(dict.fromkeys(stream for term in self.terms for stream in term.streams))
 
     @property
     def prerequisites(self) -> list[e.Source]:
         """What must be complete before weights travel: they, and all that chooses them."""
         choices = e.tensors(*(e.index_value(stream.matrix) for stream in self.streams))
-        rows = (stream.load.tensor for stream in self.streams if isinstance(stream, Lines))
-        return [tensor for tensor in (*choices, *rows) if not tensor.is_constant]
+        weights = (stream.tensor for stream in self.streams)
+        return [tensor for tensor in (*choices, *weights) if not tensor.is_constant]
 
     @property
     def chunk_bytes(self) -> int:
         loaded = sum(term.bits for term in self.terms if isinstance(term.codes, e.Expr))
-        staged = sum(stream.per_chunk * stream.dtype.bytes for stream in self.streams)
+        staged = sum(stream.per_chunk * stream.tensor.dtype.bytes for stream in self.streams)
         return staged + loaded * self.chunk * TILE_ROWS // 8
 
 
@@ -157,15 +139,14 @@ def pack(
     boxed = max(chunk, *(8 * lang.Staging.ROW_BYTES // form.bits for form in forms))
     lines = [_lines(form, contraction, boxed, chip) for form in forms]
     is_fed = not contraction.is_constant
-    stays = all(each and (is_fed or each.load.tensor in kept) for each in lines)
-    if not (isinstance(tiling, MmaTiling) and stays):
+    stays = all(each and (is_fed or each.tensor in kept) for each in lines)
+    if isinstance(tiling, DotTiling) or not stays:
         if is_fed:
-            return _in_place(contraction, tiling)
+            return _in_place(contraction, tiling, forms)
         lines = [None] * len(forms)
     packer = _Packer(contraction, tiling, boxed if all(lines) else chunk)
-    terms = tuple(map(packer.weights, forms, lines))
-    packing = Packing(packer.chunk_columns, packer.chunk.size, packer.tile.size, terms)
-    made = {each.packed for each in packing.streams if isinstance(each, PackedStream)}
+    packing = packer.packing(map(packer.weights, forms, lines))
+    made = {each.tensor for each in packing.streams if each.is_packed}
     sources = e.tensors(*(factor for term in contraction.terms for factor in term.matrix))
     before, after = (
         sum(t.size * t.dtype.bytes for t in each if t.is_constant) for each in (sources, made)
@@ -173,29 +154,25 @@ def pack(
     return packing if after <= _MOST_GROWTH * before + _FREE_BYTES else None
 
 
-def _in_place(contraction: Contraction, tiling: Tiling) -> Packing | None:
-    """None unless each lane's run of a row is a run in memory."""
-    column, terms = contraction.column, []
-    for term in contraction.terms:
-        form = plain_form(term, column, tiling.operand)
-        if form is None or None in contiguous_bytes(form.code, column).values():
+def _in_place(contraction: Contraction, tiling: Tiling, forms: list[Form]) -> Packing | None:
+    """Lanes work the operand out themselves. None unless their runs of a row are runs in memory."""
+    terms = []
+    for term, form in zip(contraction.terms, forms, strict=True):
+        codes = product([each for each in term.matrix if each not in form.scales], tiling.operand)
+        if None in contiguous_bytes(codes, contraction.column).values():
             return None
         scales = tuple(Table(None, GROUP, each) for each in form.scales)
-        terms.append(Weights(form.code, form.bits, 0, None, scales, False))
-    packer = _Packer(contraction, tiling, tiling.unit * GROUP)
-    return Packing(packer.chunk_columns, packer.chunk.size, packer.tile.size, tuple(terms))
+        terms.append(Weights(codes, tiling.operand.bits, 0, None, scales, False))
+    return _Packer(contraction, tiling, tiling.unit * GROUP).packing(terms)
 
 
-def _lines(form: Form, contraction: Contraction, chunk: int, chip: Chip) -> Lines | None:
+def _lines(form: Form, contraction: Contraction, chunk: int, chip: Chip) -> Stream | None:
     """The codes where they lie, if they are plain numbers or bit fields in aligned rows."""
     column, load = contraction.column, form.code
     if form.bits < 16:
         fields = fields_of(form.code, column)
-        if (
-            not fields
-            or form.bits == 2
-            or not fields.holds(form.lowest + np.arange(1 << form.bits))
-        ):
+        in_order = form.lowest + np.arange(1 << form.bits)
+        if not fields or form.bits == 2 or not fields.holds(in_order):
             return None
         load = fields.load
     sharing = load.dtype.bits // form.bits
@@ -203,11 +180,12 @@ def _lines(form: Form, contraction: Contraction, chunk: int, chip: Chip) -> Line
         return None
     row, along = Axis.of("row", size_of(contraction.rows)), Axis.of("along", column.size // sharing)
     point = point_at(row.index, contraction.rows) | {column: along.index * sharing}
-    load = e.load(load.tensor, load.offset.substitute(point))
-    lines = Lines(load, row, along, TILE_ROWS * chunk // sharing)
-    staging = lines.staging(1, chip)
-    box = staging.leaves[0].box if staging.is_direct else None
-    return lines if box and box.corner[0] is along.index else None
+    start = load.offset.substitute(point) - along.index
+    if along in start.free:
+        return None
+    per_chunk, matrix = TILE_ROWS * chunk // sharing, start.substitute({row: 0})
+    lines = Stream(load.tensor, row, start, per_chunk, matrix, along.size)
+    return lines if any(leaf.box for leaf in lines.staging(1, chip).leaves) else None
 
 
 def _above(value: e.Expr, lowest: int, dtype: DType) -> e.Expr:
@@ -221,7 +199,10 @@ class _Packer:
         self.tile = Axis.of("tile", -(-size_of(contraction.rows) // TILE_ROWS))
         self.chunk = Axis.of("chunk", -(-contraction.column.size // chunk_columns))
 
-    def weights(self, form: Form, lines: Lines | None) -> Weights:
+    def packing(self, terms: Iterable[Weights]) -> Packing:
+        return Packing(self.chunk_columns, self.chunk.size, self.tile.size, tuple(terms))
+
+    def weights(self, form: Form, lines: Stream | None) -> Weights:
         zero, offset = None, -form.lowest
         if form.zero and (zeros := integer_range(form.zero)):
             zero, offset = self._table(_above(form.zero, zeros[0], DType.U8)), offset + zeros[0]
@@ -230,7 +211,7 @@ class _Packer:
             lines or self._codes(form), form.bits, offset, zero, scales, form.is_minifloat
         )
 
-    def _codes(self, form: Form) -> PackedStream:
+    def _codes(self, form: Form) -> Stream:
         lanes, per_load = self.tiling.lanes, 8 * ACCESS_BYTES // form.bits
         dense = form.bits == self.tiling.operand.bits
         order = [0] if dense else field_order(form.bits)
@@ -296,6 +277,7 @@ class _Packer:
 
     def _stream(
         self, value: e.Expr, matrices: list[Axis], matrix: Index, inner: tuple[Axis, ...]
-    ) -> PackedStream:
-        nest = Nest.over([*matrices, self.tile, self.chunk, *inner], value)
-        return PackedStream(Packed(nest), matrix, size_of(inner))
+    ) -> Stream:
+        outer, per_chunk = [*matrices, self.tile, self.chunk], size_of(inner)
+        packed, line = Packed(Nest.over([*outer, *inner], value)), Axis.of("line", size_of(outer))
+        return Stream(packed, line, line.index * per_chunk, per_chunk, matrix)

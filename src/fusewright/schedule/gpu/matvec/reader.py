@@ -2,48 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.index import Index
+from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
-from fusewright.schedule.gpu.matvec.feed import Feed
-from fusewright.schedule.gpu.matvec.packing import (
-    ACCESS_BYTES,
-    Lines,
-    PackedStream,
-    Table,
-    Weights,
-    field_order,
-)
+from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.gpu.matvec.packing import ACCESS_BYTES, Stream, Table, Weights, field_order
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
 from fusewright.schedule.gpu.matvec.widening import widen, widen_minifloats
 from fusewright.schedule.vectors import vector_index
 
 LineColumn = tuple[Index, Index]  # a row of the tile, and a column of the piece
+Part = tuple[Stream, int]  # a stream, and one of the block's tiles
+Starts = dict[Part, tuple[Mapping[Axis, Index], Index, Index]]  # a point, and a corner
+Load = Callable[[e.Expr, Index, Index], lang.Value]  # at a block's row and a piece's column
 
 
-@dataclass(frozen=True)
 class Reader:
-    feed: Feed
-    tiling: Tiling
-    lane: Index
-    load: Callable[[e.Expr, Index, Index], lang.Value]  # at a block's row and a piece's column
+    def __init__(self, emitter: Emitter, tiling: Tiling, lane: Index) -> None:
+        self.emitter, self.tiling, self.lane = emitter, tiling, lane
+        numbers = map(Index.of, range(tiling.matrix_values))
+        self._places = [tiling.matrix_element(lane, n) for n in numbers]  # in the first product
 
-    @cached_property
-    def _places(self) -> list[LineColumn]:
-        """Of this lane's weights in the first product."""
-        numbers = map(Index.of, range(self.tiling.matrix_values))
-        return [self.tiling.matrix_element(self.lane, number) for number in numbers]
+    def receive(self, starts: Starts, tiles: Sequence[Any], load: Load) -> None:
+        """Makes this the piece that is read: from `tiles` if it was staged, else where it lies."""
+        self._starts, self._tiles, self.load = starts, dict(zip(starts, tiles, strict=False)), load
 
     def vector_order(self, weights: Weights) -> list[int]:
         """Widening deals out fields that lie in their own order, so the vector is dealt alike."""
-        is_dealt = isinstance(weights.codes, Lines) and weights.bits < self.tiling.operand.bits
-        order = field_order(weights.bits) if is_dealt else [0]
+        is_dealt = isinstance(weights.codes, Stream) and not weights.codes.is_packed
+        order = field_order(weights.bits) if is_dealt and weights.bits < 16 else [0]
         count = len(order)
         return [
             n // count * count + order.index(n % count) for n in range(self.tiling.vector_values)
@@ -54,17 +46,15 @@ class Reader:
         tiling, start = self.tiling, product * self.tiling.matrix_values
         numbers = range(start, start + tiling.matrix_values)
         places = [(row, column + product * tiling.stacked * GROUP) for row, column in self._places]
-        if not isinstance(weights.codes, PackedStream):
+        if isinstance(weights.codes, e.Expr) or not weights.codes.is_packed:
             return self._from_rows(weights, tile, places)
-        per_load, words = (
-            8 * ACCESS_BYTES // weights.bits,
-            ACCESS_BYTES // weights.codes.dtype.bytes,
-        )
+        per_load = 8 * ACCESS_BYTES // weights.bits
+        words = ACCESS_BYTES // weights.codes.tensor.dtype.bytes
         count, parts = min(per_load, len(places)), []
         for first in numbers[::count]:
             at = (self.lane + first // per_load * tiling.lanes) * words
             word = first % per_load * words // per_load
-            codes = self.feed.read((weights.codes, tile), at, words)
+            codes = self._read((weights.codes, tile), at, words)
             codes = codes[word : word + count * words // per_load]
             parts.append(self._widened(weights, tile, codes, places[first - start :][:count]))
         return lang.join(parts)
@@ -72,11 +62,23 @@ class Reader:
     def entry(self, table: Table, tile: int, row: Index, group: Index) -> lang.Value:
         if table.stream is None:
             return self.load(table.value, tile * TILE_ROWS + row, group * GROUP).to(DType.F32)
-        at, emitter = group // (table.columns // GROUP) * TILE_ROWS + row, self.feed.emitter
-        stored = self.feed.read((table.stream, tile), at)
+        at, emitter = group // (table.columns // GROUP) * TILE_ROWS + row, self.emitter
+        stored = self._read((table.stream, tile), at)
         with emitter.scope():
             emitter.known.update(dict.fromkeys(held_in(table.value), stored.to(stored.dtype.wide)))
             return emitter.value(table.value).to(DType.F32)
+
+    def _read(self, part: Part, offset: Index, count: int = 1, row: Index | int = 0) -> lang.Value:
+        key, known, stream = (self, part, row, offset, count), self.emitter.known, part[0]
+        if key not in known and self._tiles:
+            known[key] = self._tiles[part].read(Index.of(row), offset, count)
+        elif key not in known:
+            start = self._starts[part][1] * stream.per_chunk + offset
+            array = self.emitter.frame.array(stream.tensor)
+            cache = lang.Cache.STREAM if count > 1 else lang.Cache.DEFAULT
+            known[key] = self.emitter.load(array, start, count, cache=cache)
+        value: lang.Value = known[key]
+        return value
 
     def _from_rows(self, weights: Weights, tile: int, places: list[LineColumn]) -> lang.Value:
         """A lane's weights are runs along rows, as long as its run of the vector."""
@@ -88,9 +90,9 @@ class Reader:
                 along = column + vector_index(run)
                 runs[row, column] = self.load(lines, tile * TILE_ROWS + row, along)
                 continue
-            sharing = lines.dtype.bits // weights.bits
-            codes = self.feed.read((lines, tile), column // sharing, run // sharing, row)
-            words = codes if lines.dtype.is_float else codes.view(DType.U32)
+            sharing = lines.tensor.dtype.bits // weights.bits
+            codes = self._read((lines, tile), column // sharing, run // sharing, row)
+            words = codes if lines.tensor.dtype.is_float else codes.view(DType.U32)
             runs[row, column] = self._widened(weights, tile, words, [(row, column)] * run)
         picks = (
             list(runs).index(start) * run + int(column % run)
@@ -107,9 +109,8 @@ class Reader:
         if weights.is_minifloat:
             return widen_minifloats(codes, operand)
         if weights.zero is None:
-            return widen(
-                codes, weights.bits, lang.spread(weights.offset, operand, len(places)), operand
-            )
+            offsets = lang.spread(weights.offset, operand, len(places))
+            return widen(codes, weights.bits, offsets, operand)
         groups = [(row, column // GROUP) for row, column in places]
         zeros = {
             group: (self.entry(weights.zero, tile, *group) + weights.offset).to(operand)

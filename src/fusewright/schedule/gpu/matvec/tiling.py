@@ -7,13 +7,13 @@ load of the vector by each lane serves a *unit* of groups, which the warp works 
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from fusewright import language as lang
 from fusewright.core.algebra import right_inverse
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
+from fusewright.core.layout import Layout
 from fusewright.kernel.atom import MmaAtom
 from fusewright.target.chip import Chip
 
@@ -30,71 +30,14 @@ class Sum:
     group: Index
 
 
-class Tiling(ABC):
-    operand: DType
-    lanes: int
-    unit: int  # groups
-    stacked: int  # groups in a product
-    vector_values: int  # that a lane holds for a unit
-
-    @property
-    def matrix_values(self) -> int:
-        """What a lane holds of the matrix for one product."""
-        return TILE_ROWS * self.stacked * GROUP // self.lanes
-
-    @abstractmethod
-    def matrix_element(self, lane: Index, number: Index) -> tuple[Index, Index]:
-        """The row and the column of the nth weight that a lane feeds to successive products."""
-
-    @abstractmethod
-    def vector_start(self, lane: Index) -> Index:
-        """The first of the consecutive columns that a lane holds of a unit."""
-
-    @abstractmethod
-    def sums(self, lane: Index) -> list[Sum]:
-        """The result values that a lane keeps."""
-
-    @abstractmethod
-    def multiply(self, matrix: lang.Value, vector: lang.Value) -> lang.Value: ...
-
-
 def tiling_for(dtype: DType, chip: Chip) -> Tiling | None:
     if dtype not in (DType.F16, DType.BF16) or chip.lanes < TILE_ROWS:
         return None
-    tilings = (MmaTiling(atom) for atom in chip.atoms if atom.operands == (dtype, dtype))
+    tilings = (Tiling(atom) for atom in chip.atoms if atom.operands == (dtype, dtype))
     return next((each for each in tilings if each.works), None) or DotTiling(dtype, chip.lanes)
 
 
-class DotTiling(Tiling):
-    """Each lane has a whole group of one row, and sums it with packed dot products."""
-
-    def __init__(self, operand: DType, lanes: int) -> None:
-        self.operand, self.lanes, self.vector_values = operand, lanes, GROUP
-        self.unit = self.stacked = lanes // TILE_ROWS
-
-    def matrix_element(self, lane: Index, number: Index) -> tuple[Index, Index]:
-        first = number // GROUP * self.unit * GROUP + self.vector_start(lane)
-        return lane // self.unit, first + number % GROUP
-
-    def vector_start(self, lane: Index) -> Index:
-        return lane % self.unit * GROUP
-
-    def sums(self, lane: Index) -> list[Sum]:
-        return [Sum(0, lane // self.unit, lane % self.unit)]
-
-    def multiply(self, matrix: lang.Value, vector: lang.Value) -> lang.Value:
-        total = lang.literal(0, DType.F32)
-        for first in range(0, GROUP, 2):
-            total = lang.dot2(matrix[first : first + 2], vector[first : first + 2], total)
-        return total
-
-
-def _row(m: Index) -> Index:
-    """Reverses the bits, so that neighbouring lanes' rows lie in other banks of a swizzled tile."""
-    return m % 2 * 4 + m // 2 % 2 * 2 + m // 4 % 2
-
-
-class MmaTiling(Tiling):
+class Tiling:
     """A matrix instruction, with no operand wasted on zeros.
 
     Its B operand holds a different group of the vector in each column. Its A operand holds a
@@ -106,7 +49,8 @@ class MmaTiling(Tiling):
         self.atom, self.operand, self.lanes = atom, atom.operand, atom.a.modes[0].size
         self.unit, self.stacked, self.steps = atom.n, atom.m // TILE_ROWS, GROUP // atom.k
         self.a_values, self.b_values = atom.a.modes[1].size, atom.b.modes[1].size
-        self.vector_values = self.steps * self.b_values
+        self.vector_values = self.steps * self.b_values  # that a lane holds for a unit
+        self.matrix_values = self.steps * self.a_values  # and for one product
 
     @property
     def works(self) -> bool:
@@ -118,23 +62,26 @@ class MmaTiling(Tiling):
         return is_all and len(rows) == 1 and neighbour not in rows.pop().free
 
     def matrix_element(self, lane: Index, number: Index) -> tuple[Index, Index]:
+        """The row and the column of the nth weight that a lane feeds to successive products."""
         instruction = number // self.a_values
         place = Index.of(self.atom.a(lane, number % self.a_values))
         m, k = place % self.atom.m, place // self.atom.m
         group = instruction // self.steps * self.stacked + m // TILE_ROWS
-        return _row(m), group * GROUP + self._column(k, instruction % self.steps)
+        return self._row(m), group * GROUP + self._column(k, instruction % self.steps)
 
     def vector_start(self, lane: Index) -> Index:
+        """The first of the consecutive columns that a lane holds of a unit."""
         place = Index.of(self.atom.b(lane, 0))
         return place % self.atom.n * GROUP + self._column(place // self.atom.n, Index.of(0))
 
     def sums(self, lane: Index) -> list[Sum]:
+        """The result values that a lane keeps."""
         found = []
         for value in range(self.atom.c.modes[1].size):
             place = Index.of(self.atom.c(lane, value))
             m, group = place % self.atom.m, place // self.atom.m
             if ((group - m // TILE_ROWS) % self.stacked).bounds == (0, 0):
-                found.append(Sum(value, _row(m), group))
+                found.append(Sum(value, self._row(m), group))
         return found
 
     def multiply(self, matrix: lang.Value, vector: lang.Value) -> lang.Value:
@@ -145,6 +92,10 @@ class MmaTiling(Tiling):
             total = lang.mma(self.atom, a, b, total)
         return total
 
+    def _row(self, m: Index) -> Index:
+        """Reversed bits put neighbouring lanes' rows in other banks of a swizzled tile."""
+        return m % 2 * 4 + m // 2 % 2 * 2 + m // 4 % 2
+
     def _column(self, k: Index, step: Index) -> Index:
         """The order of a sum is free, so columns are dealt out to give each lane a run of them."""
         holder, n = right_inverse(self.atom.b), self.atom.n
@@ -152,3 +103,26 @@ class MmaTiling(Tiling):
         place = Index.of(holder(k * n))
         run = place % self.lanes // min(lanes - {0}, default=1)
         return (run * self.steps + step) * self.b_values + place // self.lanes
+
+
+class DotTiling(Tiling):
+    """Each lane has a whole group of one row, and sums it with packed dot products."""
+
+    def __init__(self, dtype: DType, lanes: int) -> None:
+        unit = lanes // TILE_ROWS
+        a = Layout(((unit, TILE_ROWS), GROUP), ((TILE_ROWS, 1), lanes))
+        b = Layout(((unit, TILE_ROWS), GROUP), ((1, 0), unit))
+        c = Layout(((unit, TILE_ROWS), 1), ((TILE_ROWS + lanes, 1), 0))
+        super().__init__(MmaAtom("dot2", lanes, unit, GROUP, dtype, DType.F32, a, b, c))
+
+    def sums(self, lane: Index) -> list[Sum]:
+        return [Sum(0, lane // self.unit, lane % self.unit)]
+
+    def multiply(self, matrix: lang.Value, vector: lang.Value) -> lang.Value:
+        total = lang.literal(0, DType.F32)
+        for first in range(0, GROUP, 2):
+            total = lang.dot2(matrix[first : first + 2], vector[first : first + 2], total)
+        return total
+
+    def _row(self, m: Index) -> Index:
+        return m % TILE_ROWS
