@@ -5,12 +5,12 @@ from numpy.testing import assert_array_equal
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
+from fusewright.kernel import ir
 from fusewright.kernel.ir import Access
 from fusewright.language.copies import tensor_map
 from fusewright.language.matrices import (
-    SharedOperand,
-    WgmmaProduct,
     await_wgmma,
+    descriptor,
     load_matrices,
     wgmma,
 )
@@ -80,8 +80,8 @@ class Matmul:
 
     def wgmma(self, step):
         def product(k):
-            a, b = (SharedOperand(tile, step % STAGES * TILE + k) for tile in self.tiles)
-            return WgmmaProduct(self.total, a, b)
+            a, b = (descriptor(tile, step % STAGES * TILE + k) for tile in self.tiles)
+            return ir.Wgmma(self.total.ir, a, b)
 
         wgmma(GROUP_ATOM, [product(k) for k in range(0, SIDE, 16)])
 

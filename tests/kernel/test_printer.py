@@ -6,9 +6,8 @@ from fusewright.kernel.ir import Access
 from fusewright.kernel.printer import show
 from fusewright.language.copies import tensor_map
 from fusewright.language.matrices import (
-    SharedOperand,
-    WgmmaProduct,
     await_wgmma,
+    descriptor,
     load_matrices,
     wgmma,
 )
@@ -127,9 +126,9 @@ def test_every_statement_prints():
         lang.commit_copies()
         lang.await_copies(1)
         a = load_matrices(panel, lang.thread(), 4, transposed=True)
-        operands = (SharedOperand(panel, offset) for offset in (0, 16))
-        first = WgmmaProduct(total, *operands, overwrites=True)
-        second = WgmmaProduct(total, a, SharedOperand(panel, 0, True, 512))
+        operands = (descriptor(panel, offset) for offset in (0, 16))
+        first = ir.Wgmma(total.ir, *operands, overwrites=True)
+        second = ir.Wgmma(total.ir, a.ir, descriptor(panel, 0, True, 512))
         wgmma(chip.group_atoms[0], [first, second])
         await_wgmma()
         lang.occupancy(lang.Occupancy.REGISTERS, 64)

@@ -7,9 +7,10 @@ from numpy.testing import assert_array_equal
 from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
+from fusewright.kernel import ir
 from fusewright.kernel.barriers import insert_barriers
 from fusewright.kernel.ir import Access
-from fusewright.language.matrices import SharedOperand, WgmmaProduct, await_wgmma, wgmma
+from fusewright.language.matrices import await_wgmma, descriptor, wgmma
 from fusewright.language.memory import parameter
 from tests.kernel.pipelines import GROUP_ATOM, HOPPER
 from tests.kernel.support import fault, lines_in, run, tracing
@@ -42,19 +43,19 @@ def _check_product(atom, columns, *, a_form="rows", b_form="rows", overwrites=Fa
             mn, k = np.ogrid[:rows, : warp.k]
             if form == "transposed":
                 matrices.append(8 * width + mn // width * PANEL + k * width + mn % width)
-                operands.append(SharedOperand(tile, 8 * width, True, PANEL))
+                operands.append(descriptor(tile, 8 * width, True, PANEL))
             elif form == "rows":
                 matrices.append(8 * width + warp.k + mn * width + k)
-                operands.append(SharedOperand(tile, 8 * width + warp.k))
+                operands.append(descriptor(tile, 8 * width + warp.k))
             else:
                 matrices.append(mn // warp.m * warp.a.size + mn % warp.m + k * warp.m)
                 own = lang.join([warp.a(lang.lane(), v) for v in range(warp.a.size // 32)])
-                operands.append(source.load(own + lang.warp() * warp.a.size))
+                operands.append(source.load(own + lang.warp() * warp.a.size).ir)
         c = parameter("c", warp.accumulator, atom.m * columns, Access.WRITE)
         total = lang.Variable(lang.literal([first] * (columns // 2), warp.accumulator))
         lang.barrier()
-        wgmma(atom, [WgmmaProduct(total, *operands, overwrites)])
-        wgmma(atom, [WgmmaProduct(total, *operands)])
+        wgmma(atom, [ir.Wgmma(total.ir, *operands, overwrites)])
+        wgmma(atom, [ir.Wgmma(total.ir, *operands)])
         await_wgmma()
         for place in range(columns // 2):
             row = lang.warp() * 16 + lang.lane() // 4 + place // 2 % 2 * 8
@@ -97,9 +98,9 @@ class Stage:
             self.tile.store(at, self.x.load(0, 8, alignment=8), alignment=8)
 
     def multiply(self, half=0, *, skew=0, transposed=False):
-        a = SharedOperand(self.tile, half * 4096)
-        b = SharedOperand(self.tile, half * 4096 + skew, transposed)
-        wgmma(GROUP_ATOM, [WgmmaProduct(self.totals[half], a, b)])
+        a = descriptor(self.tile, half * 4096)
+        b = descriptor(self.tile, half * 4096 + skew, transposed)
+        wgmma(GROUP_ATOM, [ir.Wgmma(self.totals[half].ir, a, b)])
 
     def multiply_other(self):
         self.multiply(1)

@@ -9,12 +9,12 @@ from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.errors import KernelError
+from fusewright.kernel import ir
 from fusewright.kernel.ir import Access
 from fusewright.language.copies import tensor_map
 from fusewright.language.matrices import (
-    SharedOperand,
-    WgmmaProduct,
     await_wgmma,
+    descriptor,
     load_matrices,
     wgmma,
 )
@@ -101,16 +101,17 @@ def test_a_group_multiplies_in_its_layouts(machine, atom, columns, a_form, b_for
     def operands(data, form):
         dtype = DType.of(data.dtype)
         if form == "registers":
-            return list(map(source(dtype, data.size).load, places(warp.a, STEPS, depth)))
+            array = source(dtype, data.size)
+            return [array.load(each).ir for each in places(warp.a, STEPS, depth)]
         tile, starts = staged(dtype, data.size), range(0, depth, warp.k)
         if form == "panels":
-            return [SharedOperand(tile, k * 64, transposed=True, panel=64 * 64) for k in starts]
-        return [SharedOperand(tile, k) for k in starts]
+            return [descriptor(tile, k * 64, transposed=True, panel=64 * 64) for k in starts]
+        return [descriptor(tile, k) for k in starts]
 
     with tracing("product", machine.chip, blocks=1, threads=128) as trace:
         pairs = enumerate(zip(*map(operands, inputs, (a_form, b_form)), strict=True))
         total = lang.Variable(lang.spread(99, warp.accumulator, columns // 2))
-        wgmma(atom, [WgmmaProduct(total, *both, overwrites=k == 0) for k, both in pairs])
+        wgmma(atom, [ir.Wgmma(total.ir, *both, overwrites=k == 0) for k, both in pairs])
         await_wgmma()
         store_result(atom, total, columns)
     wanted = a.astype(np.float64) @ b.astype(np.float64).T
@@ -161,10 +162,8 @@ def pipeline(columns, copier, tiles=5):
                 lang.await_copies(1)
                 lang.barrier()
             starts = [(k % 3 * rows + top) * 64 for top in (thread // 128 * 64, 128)]
-            pairs = [
-                [SharedOperand(stages, at + 16 * step) for at in starts] for step in range(STEPS)
-            ]
-            wgmma(F16, [WgmmaProduct(total, *both) for both in pairs])
+            pairs = [[descriptor(stages, at + 16 * step) for at in starts] for step in range(STEPS)]
+            wgmma(F16, [ir.Wgmma(total.ir, *both) for both in pairs])
             await_wgmma(1)
             lang.barrier()
             fetch(k + 2)
@@ -220,9 +219,9 @@ def looping(body, accumulators=2, width=64):
 
 def test_arithmetic_before_a_wait_runs_beside_the_products():
     def body(tile, k, scores, total):
-        operand = SharedOperand(tile, k % 2 * 8192)
-        wgmma(F16, [WgmmaProduct(scores, operand, operand, overwrites=True)])
-        wgmma(F16, [WgmmaProduct(total, operand, operand)])
+        operand = descriptor(tile, k % 2 * 8192)
+        wgmma(F16, [ir.Wgmma(scores.ir, operand, operand, overwrites=True)])
+        wgmma(F16, [ir.Wgmma(total.ir, operand, operand)])
         await_wgmma(1)
         weight = lang.fold(Op.ADD, lang.compute(Op.EXP2, scores.get()))
         await_wgmma(0)
@@ -237,7 +236,7 @@ def from_registers(batches, pending):
     def body(tile, k, total):
         for step in range(batches):
             a = load_matrices(tile, (k % 4 * batches + step) * 1024 + lang.thread() * 8, 4)
-            wgmma(F16, [WgmmaProduct(total, a, SharedOperand(tile, 0))])
+            wgmma(F16, [ir.Wgmma(total.ir, a.ir, descriptor(tile, 0))])
             await_wgmma(pending)
 
     return looping(body, accumulators=1)

@@ -322,6 +322,19 @@ def unflatten(position: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     )
 
 
+def in_runs(axis: Axis, length: int) -> tuple[dict[Axis, Index], Axis]:
+    """The substitution that cuts an axis into runs, and the axis within one."""
+    run, within = Axis.of("run", -(-axis.size // length)), Axis.of("within", length)
+    return {axis: run.index * length + within.index}, within
+
+
+def has_runs(offset: Index, axis: Axis, width: int, sharing: int = 1) -> bool:
+    """Whether an axis steps through aligned runs of `width` offsets, each taken so many times."""
+    point, within = in_runs(axis, width * sharing)
+    start = offset.substitute(point) - within.index // sharing
+    return not (axis.size % within.size or within in start.free or start.alignment % width)
+
+
 def coarsen(index: Index, divisor: int = 0) -> tuple[Index, int] | None:
     """Finds `index == step * coarse + fine`, with `0 <= fine < step` and `step > 1`.
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from fusewright.core.dtypes import DType
-from fusewright.core.layout import Layout, Nested
+from fusewright.core.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -76,12 +76,8 @@ def fma_atom(dtype: DType, lanes: int, other: DType | None = None) -> MmaAtom:
 
 @functools.cache
 def _exchanged(atom: MmaAtom) -> MmaAtom:
-    def transposed(stride: Nested) -> Nested:
-        if isinstance(stride, int):
-            return stride * atom.n if stride < atom.m else stride // atom.m
-        return tuple(map(transposed, stride))
-
-    return replace(atom, c=Layout(atom.c.shape, transposed(atom.c.stride)))
+    strides = (step * atom.n if step < atom.m else step // atom.m for _, step in atom.c.leaves)
+    return replace(atom, c=atom.c.with_strides(strides))
 
 
 def run_in(layout: Layout, extent: int) -> int:

@@ -21,6 +21,7 @@ from fusewright.core.algebra import (
     tiled_divide as tiled_divide,
     zipped_divide as zipped_divide,
 )
+from fusewright.core.dtypes import DType as _DType
 from fusewright.core.layout import (
     Layout as Layout,
     make_layout as make_layout,
@@ -55,6 +56,7 @@ from fusewright.language.atomics import (
 )
 from fusewright.language.control import (
     Variable as Variable,
+    all_of as all_of,
     loop as loop,
     otherwise as otherwise,
     repeat as repeat,
@@ -65,29 +67,12 @@ from fusewright.language.copies import (
     TileTransfer as TileTransfer,
     Transfer as Transfer,
     await_copies as await_copies,
+    await_tensor_copies as await_tensor_copies,
     commit_copies as commit_copies,
     copy_async as copy_async,
+    copy_tensor as copy_tensor,
 )
 from fusewright.language.definition import function as function
-from fusewright.language.element_types import (
-    bfloat16 as bfloat16,
-    bool_ as bool_,
-    float8_e4m3fn as float8_e4m3fn,
-    float8_e4m3fnuz as float8_e4m3fnuz,
-    float8_e5m2 as float8_e5m2,
-    float8_e5m2fnuz as float8_e5m2fnuz,
-    float16 as float16,
-    float32 as float32,
-    float64 as float64,
-    int8 as int8,
-    int16 as int16,
-    int32 as int32,
-    int64 as int64,
-    uint8 as uint8,
-    uint16 as uint16,
-    uint32 as uint32,
-    uint64 as uint64,
-)
 from fusewright.language.functions import (
     cdiv as cdiv,
     ceil as ceil,
@@ -112,16 +97,11 @@ from fusewright.language.hints import (
     scheduling_barrier as scheduling_barrier,
 )
 from fusewright.language.indices import IndexEmitter as IndexEmitter
-from fusewright.language.matrices import mma as mma
+from fusewright.language.matrices import dot2 as dot2, mma as mma, scaled_mma as scaled_mma
 from fusewright.language.memory import Array as Array, shared as shared
 from fusewright.language.printing import print as print
 from fusewright.language.reductions import block_reduce as block_reduce
-from fusewright.language.scaled import dot2 as dot2, scaled_mma as scaled_mma
 from fusewright.language.syntax.loops import unrolled as unrolled
-from fusewright.language.tensor_copies import (
-    await_tensor_copies as await_tensor_copies,
-    copy_tensor as copy_tensor,
-)
 from fusewright.language.threads import (
     barrier as barrier,
     block as block,
@@ -140,8 +120,7 @@ from fusewright.language.threads import (
     threads_per_block as threads_per_block,
     warp as warp,
 )
-from fusewright.language.tile.boxes import TileSource as TileSource
-from fusewright.language.tile.computed import Computed as Computed
+from fusewright.language.tile.computed import Computed as Computed, TileSource as TileSource
 from fusewright.language.tile.pipeline import Pipeline as Pipeline
 from fusewright.language.tile.results import Epilogue as Epilogue
 from fusewright.language.tile.sources import Fetch as Fetch, TileFunction as TileFunction
@@ -173,6 +152,14 @@ from fusewright.language.values import (
     select as select,
     spread as spread,
 )
+
+# The element types, by the names that NumPy and PyTorch give them.
+bool_ = _DType.BOOL
+int8, int16, int32, int64 = _DType.I8, _DType.I16, _DType.I32, _DType.I64
+uint8, uint16, uint32, uint64 = _DType.U8, _DType.U16, _DType.U32, _DType.U64
+float8_e4m3fn, float8_e5m2 = _DType.F8E4M3, _DType.F8E5M2
+float8_e4m3fnuz, float8_e5m2fnuz = _DType("float8_e4m3fnuz"), _DType("float8_e5m2fnuz")
+float16, bfloat16, float32, float64 = _DType.F16, _DType.BF16, _DType.F32, _DType.F64
 
 if not _typing.TYPE_CHECKING:  # a type checker takes the names above as they are
     __all__ = [n for n, x in vars().items() if n[0] != "_" and not isinstance(x, _types.ModuleType)]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 from fusewright.kernel import ir
 from fusewright.kernel.ir import AtomicOp, Cache
-from fusewright.language.memory import Array, as_offset, checked_cache
-from fusewright.language.tile.tensor import Tensor
+from fusewright.language.memory import Array, checked_cache
+from fusewright.language.tile.tensor import Tensor, locate
 from fusewright.language.tracer import current, error
 from fusewright.language.values import Operand, Value, spread
 
@@ -15,25 +16,16 @@ _ON_FLOATS = AtomicOp.ADD, AtomicOp.MIN, AtomicOp.MAX
 _ON_BITS = AtomicOp.EXCHANGE, AtomicOp.COMPARE_EXCHANGE
 
 
-def element(target: Tensor | Array, index: Any) -> tuple[Array, Value]:
-    """The array and the offset of a tensor's element, or of an array's."""
-    if isinstance(target, Array):
-        return target, as_offset(index)
-    if not isinstance(target, Tensor):
-        raise error(f"expected a tensor and an index, got a {type(target).__name__}")
-    place = target.element(index).place
-    return place.array, place.address(place.view.offset.start)
-
-
 def _update(
     op: AtomicOp,
     target: Tensor | Array,
     index: Any,
     value: Operand,
+    *,
     expected: Operand | None = None,
     cache: Cache = Cache.DEFAULT,
 ) -> Value:
-    trace, (array, offset) = current(), element(target, index)
+    trace, (array, offset) = current(), locate(target, index)
     dtype = array.dtype
     is_float = dtype.is_float and dtype.bits >= 16 and op in _ON_FLOATS
     if not (is_float or (dtype.bits >= 32 and (dtype.is_integer or op in _ON_BITS))):
@@ -46,28 +38,13 @@ def _update(
     return array.guarded(at, type_, lambda: Value(trace.define(ir.Atomic, type_, *fields)))
 
 
-class _Update(Protocol):
-    def __call__(
-        self, target: Tensor | Array, index: Any, value: Operand, *, cache: Cache = ...
-    ) -> Value: ...
-
-
-def _atomic(op: AtomicOp) -> _Update:
-    def update(
-        target: Tensor | Array, index: Any, value: Operand, *, cache: Cache = Cache.DEFAULT
-    ) -> Value:
-        return _update(op, target, index, value, cache=cache)
-
-    return update
-
-
-atomic_add, atomic_min, atomic_max = map(_atomic, _ON_FLOATS)
-atomic_and, atomic_or, atomic_xor = map(_atomic, (AtomicOp.AND, AtomicOp.OR, AtomicOp.XOR))
-atomic_exchange = _atomic(AtomicOp.EXCHANGE)
+atomic_add, atomic_min, atomic_max = (partial(_update, op) for op in _ON_FLOATS)
+atomic_and, atomic_or = partial(_update, AtomicOp.AND), partial(_update, AtomicOp.OR)
+atomic_xor, atomic_exchange = partial(_update, AtomicOp.XOR), partial(_update, AtomicOp.EXCHANGE)
 
 
 def atomic_compare_exchange(
     target: Tensor | Array, index: Any, expected: Operand, value: Operand
 ) -> Value:
     """Stores `value` if the element has the bits of `expected`."""
-    return _update(AtomicOp.COMPARE_EXCHANGE, target, index, value, expected)
+    return _update(AtomicOp.COMPARE_EXCHANGE, target, index, value, expected=expected)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
@@ -34,6 +35,14 @@ class Variable:
     def set(self, value: Operand) -> None:
         type_ = self.ir.type
         current().add(ir.Set, self.ir, spread(value, type_.dtype, type_.width).ir)
+
+
+def all_of(*conditions: Value | bool) -> Value | bool:
+    """A Python bool, if those among them decide it."""
+    if any(each is False for each in conditions):
+        return False
+    unknown = [each for each in conditions if each is not True]
+    return reduce(operator.and_, unknown) if unknown else True
 
 
 @contextmanager

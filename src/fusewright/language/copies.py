@@ -1,4 +1,4 @@
-"""Asynchronous copies from global to shared memory."""
+"""Asynchronous copies from global to shared memory: a thread's, TMA's, and gfx1250's."""
 
 from __future__ import annotations
 
@@ -9,8 +9,12 @@ from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.kernel.ir import Access, Cache
 from fusewright.language.memory import Array, as_offset
-from fusewright.language.tracer import current, error
+from fusewright.language.tracer import current, error, require
 from fusewright.language.values import Value, spread
+
+_LONGEST_SIDE = 2**16 - 1
+_PADDED_ROW_BYTES = [8 << doublings for doublings in range(8)]
+_WIDEST_GAP_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -76,8 +80,7 @@ class TileTransfer:
 def copy_async(transfer: Transfer, valid: Value | bool = True) -> None:
     """This thread starts to copy 4, 8 or 16 bytes, or to write zeros unless `valid`."""
     trace = current()
-    if not trace.chip.async_copy:
-        raise error(f"{trace.chip.name} has no asynchronous copies")
+    require(trace.chip.async_copy, "asynchronous copies")
     if transfer.count * transfer.source.dtype.bytes not in trace.chip.async_copy_bytes:
         sizes = " or ".join(", ".join(map(str, trace.chip.async_copy_bytes)).rsplit(", ", 1))
         raise error(f"a thread copies {sizes} bytes on {trace.chip.name}")
@@ -100,8 +103,7 @@ class Signals:
 
     def __init__(self, name: str, slots: int, *, per_warp: bool = False) -> None:
         trace = current()
-        if not trace.chip.bulk_copy:
-            raise error(f"{trace.chip.name} has no bulk copies")
+        require(trace.chip.bulk_copy, "bulk copies")
         self._memory = ir.Mbarriers(name, DType.U64, slots, per_warp)
         trace.add_shared(self._memory)
 
@@ -120,3 +122,37 @@ class Signals:
 
     def wait(self, slot: Value | int, phase: Value | int = 0) -> None:
         current().add(ir.AwaitMbarrier, self._memory, as_offset(slot).ir, as_offset(phase).ir)
+
+
+def copy_tensor(
+    first_row: Transfer,
+    *,
+    rows: int,
+    stride: int,
+    padding: int = 0,
+    inside: tuple[Value | int, Value | int] | None = None,
+) -> None:
+    """A whole warp, whose lanes agree on every argument, has AMD's Tensor Data Mover copy a box.
+
+    Rows lie `stride` elements apart in the source, and each is followed by a gap of `padding` in
+    the destination. Elements beyond the first `inside` rows and columns arrive as zeros.
+    """
+    trace, columns, size = current(), first_row.count, first_row.source.dtype.bytes
+    require(trace.chip.tensor_copy, "tensor copies")
+    if not (0 < rows <= _LONGEST_SIDE and 0 < columns <= _LONGEST_SIDE and 0 <= stride < 2**48):
+        raise error(f"a tensor copy cannot have {rows} rows of {columns}, at a stride of {stride}")
+    has_gaps = columns * size in _PADDED_ROW_BYTES and 0 < padding * size <= _WIDEST_GAP_BYTES
+    if padding and (not has_gaps or padding * size % 4):
+        raise error(
+            f"a gap is a multiple of 4 bytes up to {_WIDEST_GAP_BYTES}, and follows a row of a "
+            f"power of two from 8 to 1024 bytes: not {padding * size} after {columns * size}"
+        )
+    extents = tuple(as_offset(each).to(DType.I32).ir for each in inside or (rows, columns))
+    trace.add(ir.TensorCopy, first_row._traced(4), rows, stride, padding, extents)
+
+
+def await_tensor_copies(pending: int = 0) -> None:
+    """Waits for all but the latest `pending` of this warp's tensor copies."""
+    if pending < 0:
+        raise error(f"{pending} copies cannot be pending")
+    current().add(ir.AwaitTensorCopies, pending)

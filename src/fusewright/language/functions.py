@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, overload
+from typing import Any, overload
 
 import numpy as np
 
@@ -13,11 +13,7 @@ from fusewright.language.tracer import current
 from fusewright.language.values import Value, compute, select
 
 
-class _Function(Protocol):
-    def __call__(self, x: Value, /) -> Value: ...
-
-
-def _function(op: Op) -> _Function:
+def _function(op: Op) -> Callable[[Value], Value]:
     return lambda x: compute(op, x)
 
 

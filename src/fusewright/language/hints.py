@@ -7,9 +7,8 @@ from typing import Any
 
 from fusewright.kernel import ir
 from fusewright.kernel.ir import CacheLevel, Crossing
-from fusewright.language.atomics import element
 from fusewright.language.memory import Array
-from fusewright.language.tile.tensor import Tensor
+from fusewright.language.tile.tensor import Tensor, locate
 from fusewright.language.tracer import current, error, expect
 from fusewright.target.chip import Family
 
@@ -54,7 +53,7 @@ def occupancy(kind: Occupancy, count: int) -> None:
 
 def prefetch(target: Tensor | Array, index: Any, level: CacheLevel = CacheLevel.L2) -> None:
     """Starts to bring an element's line of global memory into a cache. It need not exist."""
-    array, offset = element(target, index)
+    array, offset = locate(target, index)
     array.prefetch(offset, level)
 
 

@@ -298,8 +298,10 @@ def is_within(index: Index, extent: Index) -> bool | None:
     return True if low >= 0 and most < 0 else None
 
 
-def within(index: Index, extent: Index) -> Value:
-    """`0 <= index < extent`, at run time."""
+def within(index: Index, extent: Index) -> Value | bool:
+    """`0 <= index < extent`, as a Python bool where the ranges decide it."""
+    if (verdict := is_within(index, extent)) is not None:
+        return verdict
     value, end = to_value(index, wide=extent.constant >= 2**31), to_value(extent)
     if value.dtype is not end.dtype:
         value, end = value.to(DType.I64), end.to(DType.I64)

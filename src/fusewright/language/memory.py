@@ -1,4 +1,4 @@
-"""Global and shared arrays."""
+"""Global and shared arrays, and the checks of their bounds."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.kernel import ir
 from fusewright.kernel.ir import Access, Cache, CacheLevel
 from fusewright.language.control import Variable, when
-from fusewright.language.tracer import current, error, expect
-from fusewright.language.values import Operand, Value, literal, spread
+from fusewright.language.tracer import current, error, expect, source_line
+from fusewright.language.values import Operand, Value, fold, literal, spread
 
 
 def as_offset(offset: Value | int) -> Value:
@@ -30,6 +31,19 @@ def checked_cache(cache: Cache, array: Array) -> Cache:
     """Shared memory has no cache, so one source may name a policy for either kind."""
     expect(cache, Cache)
     return Cache.DEFAULT if isinstance(array.memory, ir.Shared) else cache
+
+
+class BoundsGuard:
+    """For a trace on the CPU, where a stray access would end the process.
+
+    An access that is out of bounds is skipped, and leaves its number, from 1, in `flag`.
+    """
+
+    def __init__(self) -> None:
+        self.flag = ir.Parameter("out_of_bounds", DType.U32, 1, ir.Access.FLAG)
+        self.sizes: dict[ir.Memory, Value] = {}  # those known only at run time
+        self.accesses: list[str] = []
+        current().kept[BoundsGuard] = self
 
 
 @dataclass(frozen=True)
@@ -86,8 +100,15 @@ class Array:
         return result.get()
 
     def _exists(self, at: Value, width: int) -> Value | bool:
-        guard = current().guard
-        return Value(guard(self.memory, at.ir, width // at.width)) if guard else True
+        if not (guard := current().kept.get(BoundsGuard)):
+            return True
+        start, size = at.to(DType.I64), guard.sizes.get(self.memory, self.memory.size)
+        exists = fold(Op.AND, (start >= 0) & (start <= size - width // at.width))
+        guard.accesses.append(f"{source_line()}: an access to {self.memory.name}")
+        with when(~exists):
+            place, number = literal(0, DType.I32), literal(len(guard.accesses), DType.U32)
+            current().add(ir.Store, guard.flag, place.ir, 1, number.ir)
+        return exists
 
     def prefetch(self, offset: Value | int, level: CacheLevel = CacheLevel.L2) -> None:
         if not isinstance(self.memory, ir.Parameter):

@@ -17,9 +17,8 @@ from fusewright.kernel import ir
 from fusewright.kernel.arguments import TensorType, Traced, alignments, written
 from fusewright.language.annotations import Formal, FormalKind
 from fusewright.language.definition import Definition
-from fusewright.language.guards import BoundsGuard
 from fusewright.language.indices import assume_within
-from fusewright.language.memory import Array, parameter
+from fusewright.language.memory import Array, BoundsGuard, parameter
 from fusewright.language.threads import grid_dependency_wait, launch_dependents
 from fusewright.language.tile.tensor import Tensor
 from fusewright.language.tracer import MOST_COUNT, OWN_MODULES, Trace, tracing
@@ -69,7 +68,7 @@ def specialise(
     blocks = math.prod(n or 0 for n in grid) if is_planned else MOST_BLOCKS
     with tracing(definition.name, chip, blocks=blocks, threads=threads) as trace:
         trace.launched_count = launched_count
-        guard = trace.guard = BoundsGuard() if is_guarded else None
+        guard = BoundsGuard() if is_guarded else None
         pairs = list(zip(definition.formals, arguments, strict=True))
         given = {f.name: argument for f, argument in pairs}
         for formal, argument in pairs:
@@ -81,7 +80,7 @@ def specialise(
         if is_planned:
             grid_dependency_wait()
             launch_dependents()
-        with _at_users_line(definition, trace):
+        with at_users_line(definition, trace):
             by_place = list(given.values())
             count = definition.function.__code__.co_argcount
             by_name = {f.name: given[f.name] for f in definition.formals[count:]}
@@ -129,14 +128,14 @@ def _tensor(trace: Trace, formal: Formal, type_: TensorType, is_planned: bool) -
     room = type_.with_most_rows()
     known = type_.shape[0] if is_planned else None
     rows = _count(trace, f"{formal.name}_rows", known, room.shape[0])
-    if isinstance(trace.guard, BoundsGuard):
+    if guard := trace.kept.get(BoundsGuard):
         last = (rows - 1).to(DType.I64) * type_.strides[0] + type_.row_span
-        trace.guard.sizes[array.memory] = last * (rows > 0).to(DType.I64)
+        guard.sizes[array.memory] = last * (rows > 0).to(DType.I64)
     return _Rows(array, Layout(room.shape, room.strides), rows)
 
 
 @contextmanager
-def _at_users_line(definition: Definition, trace: Trace) -> Iterator[None]:
+def at_users_line(definition: Definition, trace: Trace) -> Iterator[None]:
     """Whatever goes wrong in the function becomes a `KernelError` that begins with its line."""
     try:
         yield

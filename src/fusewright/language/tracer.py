@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
@@ -19,11 +19,6 @@ _current: ContextVar[Trace] = ContextVar("trace")
 _T = TypeVar("_T")
 MOST_COUNT = 2**31 - 1
 OWN_MODULES = ("fusewright.language", "fusewright.kernel", "fusewright.core", "contextlib")
-
-
-class Guard(Protocol):
-    def __call__(self, memory: ir.Memory, offset: ir.Ssa, count: int) -> ir.Ssa:
-        """Whether `count` elements from `offset` exist. The access is skipped if they do not."""
 
 
 class TracedBody(list[ir.Statement]):
@@ -49,7 +44,6 @@ class Trace:
         self.first_block = 0  # of the range that this part of a kernel has
         self.resident_blocks, self.most_registers = 1, 0
         self.fast_math, self.derives_barriers = False, True
-        self.guard: Guard | None = None
         self.lost_names: dict[str, str] = {}  # why control flow left a Python name unbound
         self.unread: list[str] = []  # the functions called whose source could not be rewritten
         self._outermost = self.statements
@@ -160,6 +154,11 @@ def source_line() -> str:
 
 def error(message: str) -> KernelError:
     return KernelError(f"{source_line()}: {message}")
+
+
+def require(is_present: object, feature: str) -> None:
+    if not is_present:
+        raise error(f"{current().chip.name} has no {feature}")
 
 
 def expect(thing: object, kind: type[_T]) -> _T:

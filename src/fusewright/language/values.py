@@ -288,6 +288,8 @@ def compute(op: Op, *operands: Operand) -> Value:
     if op in (Op.SHL, Op.SHR) and not isinstance(count := operands[1], Value) and count < 0:
         raise error(f"a shift's count is not negative, unlike {count}")
     values = tuple(spread(*pair, width).ir for pair in zip(operands, dtypes, strict=True))
+    if conditions and isinstance(operands[0], bool):
+        return Value(values[1 if operands[0] else 2])
     type_ = ir.Type(result_type(op, dtypes), width)
     fast = current().fast_math and type_.dtype.is_float
     return Value(current().define_pure(ir.Compute, type_, op, values, fast))
@@ -299,7 +301,7 @@ def _is_defined(op: Op, dtype: DType) -> bool:
     return op not in _OF_FLOATS and (dtype.is_integer or op not in _OF_INTEGERS | _OF_NUMBERS)
 
 
-def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+def select(condition: Value | bool, if_true: Operand, if_false: Operand) -> Value:
     return compute(Op.SELECT, condition, if_true, if_false)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fusewright import language as lang
@@ -36,7 +36,7 @@ class Emitter(lang.IndexEmitter):
 
     @contextmanager
     def when(self, *conditions: lang.Value | bool) -> Iterator[None]:
-        condition = all_of(*conditions)
+        condition = lang.all_of(*conditions)
         with self.scope() if condition is True else lang.when(condition):
             yield
 
@@ -78,7 +78,7 @@ class Emitter(lang.IndexEmitter):
         self, skip: Index, array: lang.Array, offset: Index, value: lang.Value
     ) -> None:
         if (is_due := self.below(skip, 1)) is not False:
-            with nullcontext() if is_due is True else self.when(is_due):
+            with lang.when(is_due):
                 self.write(array, offset, value)
 
     def write(self, array: lang.Array, offset: Index, value: lang.Value) -> None:
@@ -191,19 +191,3 @@ class Emitter(lang.IndexEmitter):
         with lang.otherwise():
             result.set(self.value(second))
         return result.get()
-
-
-def all_of(*conditions: lang.Value | bool) -> lang.Value | bool:
-    result: lang.Value | bool = True
-    for condition in conditions:
-        if condition is False:
-            return False
-        if isinstance(condition, lang.Value):
-            result = condition & result if isinstance(result, lang.Value) else condition
-    return result
-
-
-def masked(condition: lang.Value | bool, value: lang.Value, otherwise: lang.Value) -> lang.Value:
-    if isinstance(condition, bool):
-        return value if condition else otherwise
-    return lang.select(condition, value, otherwise)

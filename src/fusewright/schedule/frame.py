@@ -99,8 +99,7 @@ class Frame:
     arguments: list[Source] = field(default_factory=list)  # one for each parameter
     waited: bool = False
     liveness: Liveness | None = None
-    _arrays: dict[Source, lang.Array] = field(default_factory=dict)
-    _sources: dict[tuple[Source, Shape, Shape, Shape], Any] = field(default_factory=dict)
+    _declared: dict[tuple[Any, ...], Any] = field(default_factory=dict)
 
     @cached_property
     def outputs(self) -> list[Own]:
@@ -112,23 +111,18 @@ class Frame:
         ]
 
     def array(self, tensor: Source) -> lang.Array:
-        if isinstance(tensor, InShared):
-            return tensor.array
-        if tensor not in self._arrays:
+        return tensor.array if isinstance(tensor, InShared) else self.parameter(tensor)
+
+    def parameter(self, tensor: Source, **geometry: Shape) -> Any:
+        """A tensor's array, or given `extents`, `strides` and `box`, its tensor map."""
+        if (key := (tensor, *geometry.values())) not in self._declared:
             self.arguments.append(tensor)
-            self._arrays[tensor] = self.declare(tensor)
-        return self._arrays[tensor]
+            self._declared[key] = self.declare(tensor, **geometry)
+        return self._declared[key]
 
     def provide(self, tensor: Source, array: lang.Array) -> None:
         """Makes a block's own array stand for a tensor, which then needs no parameter."""
-        self._arrays[tensor] = array
-
-    def tensor_map(self, tensor: Source, extents: Shape, strides: Shape, box: Shape) -> Any:
-        key = tensor, extents, strides, box
-        if key not in self._sources:
-            self.arguments.append(tensor)
-            self._sources[key] = self.declare(tensor, extents=extents, strides=strides, box=box)
-        return self._sources[key]
+        self._declared[tensor,] = array
 
     def may_read(self, tensor: Source) -> bool:
         if isinstance(tensor, Held | InShared):

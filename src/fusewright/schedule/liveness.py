@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fusewright import language as lang
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
-from fusewright.schedule.emitter import Emitter, all_of
+from fusewright.schedule.emitter import Emitter
 
 Box = Mapping[Axis, tuple[Index | int, Index | int]]  # the first and the count along each axis
 
@@ -26,7 +26,7 @@ def is_alive(emitter: Emitter, place: Index, box: Box) -> lang.Value | bool:
         period = stride * capacity
         wraps = emitter.index(high // period) > emitter.index(low // period)
         tests.append(begins_alive | wraps)
-    return all_of(*tests)
+    return lang.all_of(*tests)
 
 
 def leave_if_dead(emitter: Emitter, place: Index, box: Box) -> None:

@@ -15,7 +15,7 @@ from fusewright.fusion.cost import iterations
 from fusewright.fusion.scales import pinned_factors
 from fusewright.fusion.splitting import periods
 from fusewright.fusion.sums import SHORT_LOOP, factors, product, unwidened
-from fusewright.schedule.emitter import Emitter, masked
+from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.generic.ranking import Candidate, Ranker
 from fusewright.schedule.generic.team import SOLO, Team
 from fusewright.schedule.vectors import contiguous_bytes, vector_axis, vector_index, vector_width
@@ -295,7 +295,7 @@ class _Total:
         assert total is not None
         if scale is not one:
             total = lang.fma(total, self.emitter.value(scale), old)
-        self.total.set(masked(valid, total, old))
+        self.total.set(lang.select(valid, total, old))
 
     def _packed_pairs(self, operands: Sequence[e.Expr]) -> list[tuple[lang.Value, lang.Value]]:
         """Two loaded 16-bit factors in pairs, if the chip multiplies and adds those at once."""
@@ -357,7 +357,7 @@ class _OnlineTotal:
         maximum = lang.maximum(self.maximum.get(), lang.fold(Op.MAX, score))
         total = self._scaled(maximum) + lang.fold(Op.ADD, self._weight(score, maximum) * factor)
         for state, value in ((self.total, total), (self.maximum, maximum)):
-            state.set(masked(valid, value, state.get()))
+            state.set(lang.select(valid, value, state.get()))
 
     def combined(self, team: Team) -> lang.Value:
         return team.combine(Op.ADD, self._scaled(team.combine(Op.MAX, self.maximum.get())))

@@ -37,11 +37,6 @@ def pattern(index: Index, axis: Axis) -> tuple[Index, list[int]] | None:
     return base, steps.tolist()
 
 
-def power_of_two_in(number: int, most: int) -> int:
-    """The largest power of two, up to `most`, that divides a number."""
-    return min(number & -number or most, most)
-
-
 def floor_power_of_two(number: int) -> int:
     return 1 << max(number, 1).bit_length() - 1
 
@@ -68,7 +63,7 @@ def window(load: e.Element, axis: Axis, chip: Chip) -> VectorWindow | None:
         return None
     widest = min(chip.vector_bytes // load.dtype.bytes, floor_power_of_two(high - low + 3))
     # Rounding out lets strided neighbours share a load. A CPU needs no alignment beyond that.
-    unit = power_of_two_in(moving.alignment, widest if chip.lanes > 1 else _MOST_STRIDE)
+    unit = math.gcd(moving.alignment, widest if chip.lanes > 1 else _MOST_STRIDE)
     if chip.lanes == 1 and high - low <= axis.size:
         unit = 1
     while True:

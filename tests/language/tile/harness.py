@@ -8,7 +8,9 @@ from fusewright import lang as fl
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.kernel.ir import Access
+from fusewright.language.definition import Definition
 from fusewright.language.memory import parameter
+from fusewright.language.specialise import at_users_line
 from fusewright.language.tracer import tracing
 from fusewright.simulator import simulate
 from fusewright.target.chips import named_chip
@@ -44,7 +46,8 @@ def run(body, chip="sm_90", threads=64, **arrays):
             )
             for name, array in arrays.items()
         }
-        body(**tensors)
+        with at_users_line(Definition("probe", body, (), True), trace):
+            body(**tensors)
     arguments = [flat[each.name] for each in trace.kernel.parameters]
     report = simulate(trace.kernel, arguments, banks=trace.chip.banks)
     return Outcome(trace.kernel, report)

@@ -1,101 +1,138 @@
-"""One thread's loads, stores and asynchronous copies of whole views, guarded at their edges."""
+"""One thread's loads and stores of whole views: as the widest vectors, guarded at their edges."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
+from fusewright.core.index import Index
+from fusewright.core.swizzle import Swizzle, swizzled
 from fusewright.kernel.ir import Cache
-from fusewright.language.control import Variable, when
-from fusewright.language.copies import Transfer, copy_async
-from fusewright.language.tile.runs import ArrayView, Run, passes, runs
-from fusewright.language.tracer import current, error
-from fusewright.language.values import Operand, Value, join, permute, select, spread
+from fusewright.language.control import Variable, all_of, when
+from fusewright.language.indices import is_within, to_value, within
+from fusewright.language.memory import Array
+from fusewright.language.tile.views import View
+from fusewright.language.tracer import current
+from fusewright.language.values import Operand, Value, join, permute, spread
 
 Predicate = Value | bool  # one for the whole view, or one for each element
+Checks = tuple[tuple[Index, Index], ...]  # positions, each with the extent that it must lie in
 
 
-def _is_elementwise(where: Predicate) -> bool:
-    return isinstance(where, Value) and where.width > 1
+@dataclass(frozen=True)
+class ArrayView:
+    """A view of an array in global or shared memory."""
+
+    array: Array
+    view: View
+    swizzles: tuple[Swizzle, ...] = ()
+
+    def address(self, offset: Index) -> Value:
+        return to_value(swizzled(offset, self.swizzles), wide=self.array.memory.size >= 2**31)
+
+    @property
+    def widest(self) -> int:
+        """The most elements that one access could take, were they contiguous."""
+        most = max(current().chip.vector_bytes // self.array.dtype.bytes, 1)
+        most = min([most, *(1 << each.base for each in self.swizzles if each.bits)])
+        alignment = self.view.offset.start.alignment
+        return min(most, alignment & -alignment or most)
+
+    def load(self, where: Predicate, fill: Operand, cache: Cache) -> Value:
+        array, (cuts, picks) = self.array, runs([self])
+        loaded: dict[Run, Value] = {}
+
+        def read(run: Run) -> Value:
+            width = len(run.elements)
+            return array.load(self.address(run.offsets[0]), width, alignment=width, cache=cache)
+
+        for test, group in _guarded(cuts, where):
+            if test is True:
+                loaded.update({run: read(run) for run in group})
+                continue
+            kept = {run: Variable(spread(fill, array.dtype, len(run.elements))) for run in group}
+            if test is not False:
+                with when(test):
+                    for run, variable in kept.items():
+                        variable.set(read(run))
+            loaded.update({run: variable.get() for run, variable in kept.items()})
+        return permute([loaded[run] for run in cuts], picks)
+
+    def store(self, value: Value, where: Predicate, cache: Cache) -> None:
+        for test, group in _guarded(runs([self])[0], where):
+            if test is not False:
+                with when(test):
+                    for run in group:
+                        address, part = self.address(run.offsets[0]), value[run.elements]
+                        self.array.store(address, part, alignment=part.width, cache=cache)
 
 
-def _cut(place: ArrayView, where: Predicate) -> tuple[list[Run], list[int]]:
-    if isinstance(where, Value):
-        spread(where, DType.BOOL, place.view.layout.size if where.width > 1 else 1)
-    if not _is_elementwise(where):
-        return runs([place])
-    # Elements that share an offset may differ in their predicates.
-    size = place.view.layout.size
-    alone = [ArrayView(place.array, place.view.sliced(n), place.swizzles) for n in range(size)]
-    singles = [runs([each])[0][0] for each in alone]
-    return [Run((n,), run.offsets, run.checks) for n, run in enumerate(singles)], list(range(size))
+@dataclass(frozen=True)
+class Run:
+    elements: tuple[int, ...]  # their numbers in the view, in the order of their offsets
+    offsets: tuple[Index, ...]  # of the first, in each place
+    checks: tuple[Checks, ...]  # for each place, those that may fail
+
+
+def runs(places: Sequence[ArrayView], most: int | None = None) -> tuple[list[Run], list[int]]:
+    """The widest vectors that are provably contiguous, aligned and whole in every place at once,
+    and where each element is in their concatenation.
+
+    Elements that are the same in every place, as in a broadcast, are taken once.
+    """
+    offsets = [place.view.offset.steps for place in places]
+    bounds = [place.view.bounds for place in places]
+    positions = [[bound.position.steps for bound in each] for each in bounds]
+    keys = list(zip(*offsets, *(steps for each in positions for steps in each), strict=True))
+    distinct = sorted({key: n for n, key in enumerate(keys)}.values(), key=keys.__getitem__)
+
+    def is_whole(run: Sequence[int], width: int) -> bool:
+        for steps in offsets:
+            first = steps[run[0]]
+            if first % width or [steps[n] for n in run] != list(range(first, first + width)):
+                return False
+        for each, all_steps in zip(bounds, positions, strict=True):
+            for bound, steps in zip(each, all_steps, strict=True):
+                low, high = (extreme(steps[n] for n in run) for extreme in (min, max))
+                edges = (bound.position.start + low).alignment, bound.extent.alignment
+                if low != high and (high - low >= width or any(edge % width for edge in edges)):
+                    return False
+        return True
+
+    def checks(number: int, first: int) -> Checks:
+        pairs = [
+            (bound.position.start + steps[first], bound.extent)
+            for bound, steps in zip(bounds[number], positions[number], strict=True)
+        ]
+        return tuple(pair for pair in dict.fromkeys(pairs) if not is_within(*pair))
+
+    def cut() -> Iterator[Run]:
+        done, widest = 0, min(most or 1 << 30, *(place.widest for place in places))
+        while done < len(distinct):
+            width = widest
+            while width > 1 and not is_whole(distinct[done : done + width], width):
+                width //= 2
+            first = distinct[done]
+            starts = (p.view.offset.start + s[first] for p, s in zip(places, offsets, strict=True))
+            tests = (checks(number, first) for number in range(len(places)))
+            yield Run(tuple(distinct[done : done + width]), tuple(starts), tuple(tests))
+            done += width
+
+    rank = {keys[n]: place for place, n in enumerate(distinct)}
+    return list(cut()), [rank[key] for key in keys]
+
+
+def passes(checks: Iterable[tuple[Index, Index]], where: Predicate = True) -> Value | bool:
+    return all_of(*(within(*check) for check in checks), where)
 
 
 def _guarded(cuts: list[Run], where: Predicate) -> Iterator[tuple[Predicate, list[Run]]]:
     """Runs that have the same checks share a branch."""
-    groups: dict[object, list[Run]] = {}
+    groups: dict[Checks, list[Run]] = {}
     for run in cuts:
-        groups.setdefault(run if _is_elementwise(where) else run.checks, []).append(run)
-    for group in groups.values():
-        own = where[group[0].elements[0]] if isinstance(where, Value) and where.width > 1 else where
-        checks = group[0].checks[0]
-        yield False if checks is None else passes(checks, own), group
-
-
-def load(place: ArrayView, where: Predicate, fill: Operand, cache: Cache) -> Value:
-    array, (cuts, picks) = place.array, _cut(place, where)
-    loaded: dict[Run, Value] = {}
-
-    def read(run: Run) -> Value:
-        width = len(run.elements)
-        return array.load(place.address(run.offsets[0]), width, alignment=width, cache=cache)
-
-    for test, group in _guarded(cuts, where):
-        if test is True:
-            loaded.update({run: read(run) for run in group})
-            continue
-        kept = {run: Variable(spread(fill, array.dtype, len(run.elements))) for run in group}
-        if test is not False:
-            with when(test):
-                for run, variable in kept.items():
-                    variable.set(read(run))
-        loaded.update({run: variable.get() for run, variable in kept.items()})
-    return permute([loaded[run] for run in cuts], picks)
-
-
-def store(place: ArrayView, value: Value, where: Predicate, cache: Cache) -> None:
-    for test, group in _guarded(_cut(place, where)[0], where):
-        if test is not False:
-            with when(test):
-                for run in group:
-                    address, part = place.address(run.offsets[0]), value[run.elements]
-                    place.array.store(address, part, alignment=part.width, cache=cache)
-
-
-def start_copy(source: ArrayView, destination: ArrayView, where: Predicate) -> None:
-    chip, size = current().chip, source.array.dtype.bytes
-    refusal = f"{source.view.layout} cannot be copied asynchronously"
-    if not chip.async_copy or chip.async_copy_in_order:
-        raise error(f"{refusal}: {chip.name} has no such copies to addresses of a thread's choice")
-    cuts, _ = runs([source, destination], max(max(chip.async_copy_bytes) // size, 1))
-    if any(len(run.elements) * size not in chip.async_copy_bytes for run in cuts):
-        least = min(chip.async_copy_bytes)
-        raise error(f"{refusal}: it is not made of aligned runs of {least} bytes or more")
-    if _is_elementwise(where):
-        raise error("an asynchronous copy takes one predicate: cut a range to give it an edge")
-    for run in cuts:
-        inside, has_room = run.checks
-        if has_room is None:
-            continue
-        valid = False if inside is None else passes(inside, where)
-        start = source.address(run.offsets[0])
-        if valid is not True:
-            start = select(spread(valid, DType.BOOL), start, 0)
-        to = destination.address(run.offsets[1])
-        with when(passes(has_room)):
-            copy_async(
-                Transfer(destination.array, to, source.array, start, len(run.elements)), valid
-            )
+        groups.setdefault(run.checks[0], []).append(run)
+    return ((passes(checks, where), group) for checks, group in groups.items())
 
 
 class Registers:

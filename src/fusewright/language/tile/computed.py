@@ -1,4 +1,4 @@
-"""A user's tile as a source: tensors, and a Python function of their elements."""
+"""A user's tensors as sources of tiles: for a pipeline, or for TMA by hand."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from fusewright.core.algebra import zipped_divide
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
 from fusewright.kernel import ir
-from fusewright.language.copies import tensor_map
-from fusewright.language.indices import handed_out, is_within, to_index, to_value
+from fusewright.language.copies import TileTransfer, tensor_map
+from fusewright.language.indices import handed_out, to_index, to_value
 from fusewright.language.memory import Array
-from fusewright.language.tile.runs import passes
+from fusewright.language.tile.access import passes
 from fusewright.language.tile.sources import Box, Fetch, Obstacle, Point, Staged, TileFunction
-from fusewright.language.tile.tensor import Tensor
+from fusewright.language.tile.tensor import Tensor, locate
 from fusewright.language.tile.tiled_copy import extents
-from fusewright.language.tracer import current, error, expect
+from fusewright.language.tracer import current, error, expect, require
 from fusewright.language.values import Value, join, literal, select, spread
 
 _MOST_DIMENSIONS, _FAR_OUTSIDE = 5, -(2**30)
@@ -82,14 +82,11 @@ class _ViewFetch(Fetch):
         return to_value(index, wide=self.array().memory.size >= 2**31)
 
     def holds(self, point: Point) -> Value | bool:
-        checks = [(position.substitute(point), extent) for position, extent in self._checks]
-        verdicts = {check: is_within(*check) for check in checks}
-        open_ = tuple(check for check, verdict in verdicts.items() if verdict is None)
-        return False not in verdicts.values() and passes(open_)
+        return passes((position.substitute(point), extent) for position, extent in self._checks)
 
     def start(self, point: Point) -> tuple[Value, Value | bool]:
         start, valid = self.index(self.offset.substitute(point)), self.holds(point)
-        return start if valid is True else select(spread(valid, DType.BOOL), start, 0), valid
+        return select(valid, start, 0), valid
 
     def guard_varies(self, point: Point, axis: Axis) -> bool:
         def varies(position: Index, extent: Index) -> bool:
@@ -131,16 +128,50 @@ class _ViewFetch(Fetch):
         return Box(*zip(*dimensions, strict=True))
 
     def tensor_map(self, box: Box, sizes: tuple[int, ...]) -> Any:
-        memory, kept, ends = self.array().memory, current().kept, box.extents
-        assert isinstance(memory, ir.Parameter)
-        if (key := (memory, ends, box.strides, sizes)) not in kept:
-            fields = memory.name, memory.dtype, memory.size, memory.access
-            most = [end.bounds[1] for end in ends]
-            live = [(n, _launch_extents()[end]) for n, end in enumerate(ends) if end.terms]
-            kept[key] = tensor_map(*fields, extents=most, strides=box.strides, box=sizes, live=live)
-        return kept[key]
+        return _tensor_map(self.tile, box, sizes)
+
+
+def _tensor_map(tensor: Tensor, box: Box, sizes: tuple[int, ...]) -> Any:
+    memory, kept, ends = tensor.place.array.memory, current().kept, box.extents
+    assert isinstance(memory, ir.Parameter)
+    if (key := (memory, ends, box.strides, sizes)) not in kept:
+        fields = memory.name, memory.dtype, memory.size, memory.access
+        most = [end.bounds[1] for end in ends]
+        live = [(n, _launch_extents()[end]) for n, end in enumerate(ends) if end.terms]
+        kept[key] = tensor_map(*fields, extents=most, strides=box.strides, box=sizes, live=live)
+    return kept[key]
 
 
 def _launch_extents() -> dict[Index, int]:
     """Those that a launch gives, each with its place among the kernel's scalars."""
     return {to_index(Value(count)): place for count, place in current().counts.items()}
+
+
+class TileSource:
+    """Cuts a whole tensor argument into boxes, for `Signals.copy`.
+
+    `box` and corners are in the tensor's own order. Along its contiguous dimension, a box is 128
+    bytes long.
+    """
+
+    def __init__(self, tensor: Tensor, box: Sequence[int]) -> None:
+        trace, view = current(), expect(tensor, Tensor).view
+        require(trace.chip.bulk_copy, "bulk copies")
+        if not tensor.is_global or view.root != view.layout or view.limits:
+            raise error("a tile source is a whole tensor argument, with fixed extents")
+        leaves = view.layout.leaves
+        if len(box) != len(leaves) or len(box) > _MOST_DIMENSIONS or min(box) < 1:
+            raise error(f"a box of {tuple(box)} does not fit {tensor}, or has over five extents")
+        # TMA counts innermost first. An extent of one may have any stride.
+        self._order = sorted(range(len(box)), key=lambda n: (leaves[n][0] == 1, leaves[n][1]))
+        extents, strides = zip(*(leaves[n] for n in self._order), strict=True)
+        unit = ir.SWIZZLE_UNIT // tensor.dtype.bytes
+        steps = tuple(s if n > 1 else unit for n, s in zip(extents, strides, strict=True))
+        whole, sizes = Box(tuple(map(Index.of, extents)), steps, ()), [box[n] for n in self._order]
+        self._source = _tensor_map(tensor, whole, tuple(sizes))
+
+    def transfer(self, corner: Sequence[Value | int], into: Tensor | Array) -> TileTransfer:
+        """The box at `corner`, to swizzled shared memory from the first element of `into`."""
+        if len(corner) != len(self._order):
+            raise error(f"this corner has {len(self._order)} coordinates, not {len(corner)}")
+        return TileTransfer(*locate(into, 0), self._source, [corner[n] for n in self._order])

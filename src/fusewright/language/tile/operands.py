@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from fusewright.core.index import Axis, Index
+from fusewright.core.index import Axis, Index, has_runs
 from fusewright.kernel.atom import WgmmaAtom, run_in
-from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
+from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT, MatrixDescriptor
 from fusewright.language.indices import thread_index, to_value
-from fusewright.language.matrices import SharedOperand, load_matrices
+from fusewright.language.matrices import descriptor, load_matrices
 from fusewright.language.tile.access import Registers
 from fusewright.language.tile.partitions import Arrangement, Side
 from fusewright.language.tile.rings import LazyTile
-from fusewright.language.tile.shared_tiles import SharedTile, flipped, standard_swizzle
+from fusewright.language.tile.shared_tiles import SharedTile, standard_swizzle
 from fusewright.language.tile.tensor import Tensor
 from fusewright.language.tile.tiled_copy import extents
 from fusewright.language.tracer import current, error
@@ -30,7 +30,7 @@ class Fragments:
     def __init__(self, arrangement: Arrangement, side: Side, tile: Tile) -> None:
         atom, self._arrangement, self._side = arrangement.atom, arrangement, side
         self._layout, self._extent = (atom.a, atom.m) if side is Side.A else (atom.b, atom.n)
-        self._values = self._layout.modes[1].size
+        self._values, self._lane = self._layout.modes[1].size, thread_index() % current().chip.lanes
         sizes = tile.extents if isinstance(tile, SharedTile | LazyTile) else extents(tile)
         if isinstance(tile, Tensor) and (len(sizes) != 2 or isinstance(tile.array, Registers)):
             if len(sizes) != 3 or sizes[0] != self._values:
@@ -55,8 +55,7 @@ class Fragments:
         if isinstance(tile, SharedTile) and self._matrices is not None:
             return self._load_matrices(tile, firsts, start, self._matrices)
         run = min(run_in(layout, extent), max(SWIZZLE_UNIT // tile.dtype.bytes, 1))
-        lane = thread_index() % current().chip.lanes
-        places = [Index.of(layout(lane, n)) for n in range(0, self._values, run)]
+        places = [Index.of(layout(self._lane, n)) for n in range(0, self._values, run)]
         return [
             join([tile.read(first + at % extent, at // extent + start, run) for at in places])
             for first in firsts
@@ -65,17 +64,13 @@ class Fragments:
     def load_all(self) -> Value:
         return join([x for step in range(self.steps) for x in self.load(range(self.count), step)])
 
-    def in_place(self, atom: WgmmaAtom, number: int, step: int) -> SharedOperand | None:
+    def in_place(self, atom: WgmmaAtom, number: int, step: int) -> MatrixDescriptor | None:
         """A warpgroup's band of A or all its B, at a step along K, if wgmma can read it there."""
         tile, depth = self.tile, atom.warp.k
         if not isinstance(tile, SharedTile) or tile.swizzles != (standard_swizzle(tile.dtype),):
             return None
-        first, lines = (
-            self._arrangement.first(self._side, self.count, number),
-            self.count * atom.warp.n,
-        )
-        if self._side is Side.A:
-            first, lines = first // atom.m * atom.m, atom.m
+        lines = atom.m if self._side is Side.A else self.count * atom.warp.n
+        first = self._arrangement.first(self._side, self.count, number) // lines * lines
         row, start = SWIZZLE_ROW // tile.dtype.bytes, Index.of(step * depth)
         line, k = Axis.of("line", lines).index, Axis.of("k", depth).index
         corner, period = tile.plain(first, start), row * SWIZZLE_ROWS
@@ -85,11 +80,11 @@ class Fragments:
             return None
         if moves is line * row + k:
             fits = within % depth == 0 and within < row
-            return SharedOperand(tile.array, to_value(offset)) if fits else None
+            return descriptor(tile.array, to_value(offset)) if fits else None
         panel = (tile.plain(first + row, start) - corner).constant if lines > row else period
         is_transposed = moves is line // row * panel + line % row + k * row
         if atom.transposes and is_transposed and not within and panel % period == 0:
-            return SharedOperand(tile.array, to_value(offset), True, panel)
+            return descriptor(tile.array, to_value(offset), True, panel)
         return None
 
     @functools.cached_property
@@ -101,20 +96,16 @@ class Fragments:
         suits = current().chip.matrix_loads and tile.dtype.bits == atom.operand.bits
         if not suits or atom.is_fma or tile.unit < unit:
             return None
-        for transposed in (False, True)[: 1 + (tile.dtype.bits == 16)]:
-            lines, length = flipped(transposed, *tile.extents)
-            line, run = Axis.of("line", lines).index, Axis.of("run", length // unit).index
-            within = Axis.of("within", unit)
-            start = tile.plain(*flipped(transposed, line, run * unit + within.index)) - within.index
-            if within not in start.free and (tile.start + start).alignment % unit == 0:
-                return transposed
-        return None
+        outer, depth = map(Axis.of, ("outer", "depth"), tile.extents)
+        offset = tile.start + tile.plain(outer.index, depth.index)
+        axes = (depth, outer)[: 1 + (tile.dtype.bits == 16)]
+        return next((axis is outer for axis in axes if has_runs(offset, axis, unit)), None)
 
     def _load_matrices(
         self, tile: SharedTile, firsts: Sequence[Index], start: Index, transposed: bool
     ) -> list[Value]:
         run, extent, count = _REGISTER_BYTES // tile.dtype.bytes, self._extent, self._values
-        registers, lane, found = count // run, thread_index() % current().chip.lanes, []
+        registers, lane, found = count // run, self._lane, []
         together = _MOST_MATRICES // registers
         for done in range(0, len(firsts), together):
             matrices = min(together, len(firsts) - done) * registers

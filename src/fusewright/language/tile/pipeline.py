@@ -9,15 +9,13 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.kernel.ir import Cache
 from fusewright.language.control import when
-from fusewright.language.copies import Signals, await_copies, commit_copies
+from fusewright.language.copies import Signals, await_copies, await_tensor_copies, commit_copies
 from fusewright.language.indices import IndexEmitter, handed_out, to_index
-from fusewright.language.tensor_copies import await_tensor_copies
 from fusewright.language.tile.computed import Computed
 from fusewright.language.tile.rings import Ring
 from fusewright.language.tile.staging import StagedTile, Staging
 from fusewright.language.tile.tensor import Tensor
 from fusewright.language.tile.tiled_copy import CopyAtom, contiguous_mode
-from fusewright.language.tile.views import at_users_line
 from fusewright.language.tracer import MOST_COUNT, current, error
 from fusewright.language.values import Value, literal
 
@@ -155,8 +153,7 @@ class Pipeline:
         else:
             # Where a warp's copies must be in order, registers take less shared memory.
             atom = how or (CopyAtom.VECTOR if chip.async_copy_in_order else None)
-            with at_users_line():
-                staging = Staging(tile, extents, chip, atom, transposes=False, dense=True)
+            staging = Staging(tile, extents, chip, atom, transposes=False, dense=True)
         return staging.at({}, 0, 0, buffers=self._buffers, held=MOST_COUNT)
 
     def _at(self, step: Index) -> dict[Ring, StagedTile]:

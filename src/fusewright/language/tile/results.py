@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -39,28 +38,23 @@ _WRITTEN_OUT = 4  # turns of a patch that need no loop
 _LOOKAHEAD = 2  # patches whose own loads are under way before they are needed
 
 
-class Epilogue(ABC):
-    """What becomes of results. It gets vectors of `width` along a row, or `down` a column."""
+@dataclass(frozen=True)
+class Epilogue:
+    """What becomes of results, in vectors of `width` along a row, or `down` a column.
 
+    `take` gets a vector of each result, after the place of its first element in the tile.
+    `prefetch` may start the loads that the vectors at some places will need.
+    """
+
+    take: Callable[[Index, Index, Sequence[Value]], None]
     width: int
     down: bool
+    prefetch: Callable[[Sequence[_Place]], None] = lambda places: None
 
-    def prefetch(self, places: Sequence[_Place]) -> None:  # noqa: B027
-        """May start the loads that the vectors at these places will need."""
-
-    @abstractmethod
-    def __call__(self, row: Index, column: Index, values: Sequence[Value]) -> None:
-        """Takes a vector of each result, whose first element is at this place in the tile."""
-
-
-@dataclass
-class Calling(Epilogue):
-    function: Callable[..., None]
-    width: int = 8
-    down: bool = False
-
-    def __call__(self, row: Index, column: Index, values: Sequence[Value]) -> None:
-        self.function(handed_out(row), handed_out(column), *values)
+    @staticmethod
+    def of(function: Callable[..., None], width: int = 8, down: bool = False) -> Epilogue:
+        """From `function(row, column, *vectors)`, which takes the place as values."""
+        return Epilogue(lambda i, j, xs: function(handed_out(i), handed_out(j), *xs), width, down)
 
 
 def patch_columns(dtype: DType) -> int:
@@ -71,10 +65,8 @@ class Results:
     def __init__(self, arrangement: Arrangement) -> None:
         self._arrangement, self._atom = arrangement, arrangement.atom
         self._indices, self._lanes = IndexEmitter.current(), current().chip.lanes
-        self._lane, self._run = (
-            self._indices.thread % self._lanes,
-            run_in(self._atom.c, self._atom.m),
-        )
+        self._lane = self._indices.thread % self._lanes
+        self._run = run_in(self._atom.c, self._atom.m)
         self._arrays: dict[tuple[int, DType, int], Array] = {}
 
     def to_memory(self, values: Value, tile: Tensor) -> None:
@@ -90,7 +82,7 @@ class Results:
         def store(row: Value, column: Value, vector: Value) -> None:
             vectors[None, (row // sizes[0], column // sizes[1])].store(vector)
 
-        self.to_epilogue([values], (), shape, Calling(store, width, down))
+        self.to_epilogue([values], (), shape, Epilogue.of(store, width, down))
 
     def prefetch(
         self, shape: FragmentShape, epilogue: Epilogue, dtype: DType, done: int = 0
@@ -131,7 +123,7 @@ class Results:
                     row += patch[0] * atom.m
                     found += [each.read(row, column, width, down=down) for each in lists]
                     with when(indices.below(number, atom.m * patch[2] // width)):
-                        epilogue(*self._in_tile(shape, patch, epilogue, number), found)
+                        epilogue.take(*self._in_tile(shape, patch, epilogue, number), found)
 
     def to_fragment(self, values: Value, fragment: Tensor) -> None:
         """In registers, if each lane already has the elements that it needs."""
@@ -202,9 +194,8 @@ class Results:
 
     def _in_tile(self, shape: FragmentShape, patch: _Patch, epilogue: Epilogue, n: Index) -> _Place:
         (row, column), first = self._in_patch(patch, epilogue, n), self._arrangement.first
-        return first(Side.A, shape[1], patch[0]) + row, first(Side.B, shape[2], 0) + patch[
-            1
-        ] + column
+        band, left, _ = patch
+        return first(Side.A, shape[1], band) + row, first(Side.B, shape[2], 0) + left + column
 
     def _write(self, tile: SharedTile, values: Value, shape: FragmentShape, patch: _Patch) -> None:
         (band, first, columns), numbers, step = patch, Layout(shape), self._atom.n

@@ -11,12 +11,10 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Index, weighted_sum
 from fusewright.core.layout import Layout, make_layout
 from fusewright.kernel.ir import SWIZZLE_UNIT
-from fusewright.language.control import Variable, when
-from fusewright.language.copies import TileTransfer, Transfer, copy_async
+from fusewright.language.control import Variable, all_of, when
+from fusewright.language.copies import TileTransfer, Transfer, copy_async, copy_tensor
 from fusewright.language.indices import IndexEmitter
 from fusewright.language.memory import Array, shared
-from fusewright.language.tensor_copies import copy_tensor
-from fusewright.language.tile.runs import passes
 from fusewright.language.tile.shared_tiles import SharedTile, TileShape, flipped
 from fusewright.language.tile.staging import Leaf, StagedTile, box_height
 from fusewright.language.tile.tensor import Tensor
@@ -160,9 +158,8 @@ class Ring:
             line, along = line % shape.lines, along % shape.length * leaf.sharing
             outer, depth = flipped(shape.transposed, line, along)
             start, holds = leaf.fetch.start(source.moved(tile.corner, outer, depth))
-            valid = passes(
-                (), *inside, holds, below(tile.corner[source.depth] + depth, source.depth.size)
-            )
+            is_before_end = below(tile.corner[source.depth] + depth, source.depth.size)
+            valid = all_of(*inside, holds, is_before_end)
             to = self._indices.index(first + offset)
             with when(below(number, count)):
                 copy_async(Transfer(array, to, leaf.fetch.array(), start, leaf.width), valid)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusewright.core.dtypes import DType
-from fusewright.core.index import Axis, Division, Index, Quotient, Remainder
+from fusewright.core.index import Axis, Division, Index, Quotient, Remainder, has_runs, in_runs
 from fusewright.language.memory import Array
 from fusewright.language.tile.shared_tiles import SharedTile
 from fusewright.language.values import Value
@@ -58,14 +58,9 @@ class Fetch(ABC):
         """Whether the guard may change along an axis of the point."""
 
     def has_runs(self, along: Axis, width: int, sharing: int = 1) -> bool:
-        """Whether an axis is made of aligned runs of `width` elements, each used so many times."""
-        if along.size % (length := width * sharing):
-            return False
-        run, within = Axis.of("run", along.size // length), Axis.of("within", length)
-        point = {along: run.index * length + within.index}
-        start = self.offset.substitute(point) - within.index // sharing
-        is_aligned = within not in start.free and start.alignment % width == 0
-        return is_aligned and not self.guard_varies(point, within)
+        """Whether its offset has such runs along an axis, with one guard for each."""
+        is_made_of_runs = has_runs(self.offset, along, width, sharing)
+        return is_made_of_runs and not self.guard_varies(*in_runs(along, width * sharing))
 
     def box(self, along: Axis, across: Axis, spans: tuple[int, int]) -> Box:
         """Two dimensions for a tile of `spans`, and a third for whatever else moves the offset."""

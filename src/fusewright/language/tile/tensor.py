@@ -14,11 +14,9 @@ from fusewright.core.swizzle import Swizzle, SwizzledLayout
 from fusewright.kernel import ir
 from fusewright.kernel.ir import Cache
 from fusewright.language.indices import is_within, to_index, to_value
-from fusewright.language.memory import Array, shared
-from fusewright.language.tile import access
-from fusewright.language.tile.access import Predicate, Registers
-from fusewright.language.tile.runs import ArrayView
-from fusewright.language.tile.views import View, at_users_line
+from fusewright.language.memory import Array, as_offset, shared
+from fusewright.language.tile.access import ArrayView, Predicate, Registers
+from fusewright.language.tile.views import View
 from fusewright.language.tracer import current, error
 from fusewright.language.values import Operand, Value, join, literal, select, spread
 
@@ -82,13 +80,6 @@ class Tensor:
         else:
             chosen.store(stored)
 
-    def element(self, key: Any) -> Tensor:
-        """The view of one element."""
-        view, is_element = self._select(key)
-        if not is_element:
-            raise error(f"this takes one element of {self}, and {key} names more")
-        return self._seen_through(view)
-
     def __iter__(self) -> None:
         raise error("a tensor cannot be iterated over: index it, or load it")
 
@@ -98,7 +89,7 @@ class Tensor:
         """Every element as a vector, first mode fastest, with `fill` outside or unless `where`."""
         self._check_vector()
         if not isinstance(self.array, Registers):
-            return access.load(self.place, where, fill, cache)
+            return join([place.load(own, fill, cache) for place, own, _ in self._parts(where)])
         offsets = self._register_offsets()
         value = self.array.read([offset or 0 for offset in offsets])
         if None in offsets:
@@ -112,7 +103,8 @@ class Tensor:
         self._check_vector()
         value = spread(value, self.dtype, self.size)
         if not isinstance(self.array, Registers):
-            access.store(self.place, value, where, cache)
+            for place, own, elements in self._parts(where):
+                place.store(value[elements], own, cache)
             return
         value = value if where is True else select(self._mask(where), value, self.load())
         inside = {n: at for n, at in enumerate(self._register_offsets()) if at is not None}
@@ -165,6 +157,13 @@ class Tensor:
                 f"a thread holds 1 to {_LONGEST_VECTOR} elements, and {self} has {self.size}: "
                 "take this thread's part of it"
             )
+
+    def _parts(self, where: Predicate) -> list[tuple[ArrayView, Predicate, slice]]:
+        """Views that each have one predicate, with the elements that they are."""
+        if not isinstance(where, Value) or where.width == 1:
+            return [(self.place, where, slice(None))]
+        alone = (self._seen_through(self.view.sliced(n)).place for n in range(self.size))
+        return [(place, self._mask(where)[n], slice(n, n + 1)) for n, place in enumerate(alone)]
 
     def _mask(self, where: Predicate) -> Value:
         return spread(where, DType.BOOL, self.size)
@@ -219,9 +218,20 @@ def _coordinate(key: Any, layout: Layout) -> Any:
     return to_index(key)
 
 
+def locate(target: Tensor | Array, key: Any) -> tuple[Array, Value]:
+    """The array and the offset of a tensor's element, or of an array's."""
+    if isinstance(target, Array):
+        return target, as_offset(key)
+    if not isinstance(target, Tensor):
+        raise error(f"expected a tensor and an index, got a {type(target).__name__}")
+    (view, is_element), place = target._select(key), target.place
+    if not is_element:
+        raise error(f"this takes one element of {target}, and {key} names more")
+    return place.array, place.address(view.offset.start)
+
+
 def _as_layout(layout: Layout | Nested) -> Layout:
-    with at_users_line():
-        layout = layout if isinstance(layout, Layout) else Layout(layout)
+    layout = layout if isinstance(layout, Layout) else Layout(layout)
     if not layout.size or any(stride < 0 for _, stride in layout.leaves):
         raise error(f"a new tensor's layout has elements, and no negative stride, unlike {layout}")
     return layout

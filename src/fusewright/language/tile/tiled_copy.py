@@ -7,12 +7,13 @@ from enum import Enum
 
 from fusewright.core.algebra import composition, raked_product, right_inverse, zipped_divide
 from fusewright.core.layout import Layout, make_layout
+from fusewright.language.control import when
+from fusewright.language.copies import Transfer, copy_async
 from fusewright.language.indices import thread_index
-from fusewright.language.tile import access
-from fusewright.language.tile.access import Predicate
+from fusewright.language.tile.access import ArrayView, Predicate, passes, runs
 from fusewright.language.tile.tensor import Tensor
-from fusewright.language.tile.views import at_users_line
 from fusewright.language.tracer import current, error
+from fusewright.language.values import Value, select
 
 
 class CopyAtom(Enum):
@@ -37,9 +38,29 @@ def copy(
     if atom is CopyAtom.VECTOR:
         destination.store(source.load(where=where))
     elif atom is CopyAtom.ASYNC:
-        access.start_copy(source.place, destination.place, where)
+        _start_copy(source.place, destination.place, where)
     else:
         raise error(f"a thread copies by CopyAtom.VECTOR or CopyAtom.ASYNC, not by {atom}")
+
+
+def _start_copy(source: ArrayView, destination: ArrayView, where: Predicate) -> None:
+    chip, size = current().chip, source.array.dtype.bytes
+    refusal = f"{source.view.layout} cannot be copied asynchronously"
+    if not chip.async_copy or chip.async_copy_in_order:
+        raise error(f"{refusal}: {chip.name} has no such copies to addresses of a thread's choice")
+    cuts, _ = runs([source, destination], max(max(chip.async_copy_bytes) // size, 1))
+    if any(len(run.elements) * size not in chip.async_copy_bytes for run in cuts):
+        least = min(chip.async_copy_bytes)
+        raise error(f"{refusal}: it is not made of aligned runs of {least} bytes or more")
+    if isinstance(where, Value) and where.width > 1:
+        raise error("an asynchronous copy takes one predicate: cut a range to give it an edge")
+    for run in cuts:
+        if (has_room := passes(run.checks[1])) is not False:
+            valid, count = passes(run.checks[0], where), len(run.elements)
+            start = select(valid, source.address(run.offsets[0]), 0)
+            to = destination.address(run.offsets[1])
+            with when(has_room):
+                copy_async(Transfer(destination.array, to, source.array, start, count), valid)
 
 
 class TiledCopy:
@@ -52,9 +73,8 @@ class TiledCopy:
         for layout in (threads, values):
             if not isinstance(layout, Layout) or right_inverse(layout).size != layout.size:
                 raise error(f"{layout} is not a layout that numbers its coordinates 0, 1, 2, ...")
-        with at_users_line():
-            owners = raked_product(threads, values)
-            self.layout_tv = composition(right_inverse(owners), Layout((threads.size, values.size)))
+        owners = raked_product(threads, values)
+        self.layout_tv = composition(right_inverse(owners), Layout((threads.size, values.size)))
         self.tile, self.atom = tuple(mode.size for mode in owners.modes), atom
 
     @staticmethod

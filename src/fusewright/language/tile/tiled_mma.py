@@ -11,24 +11,18 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.layout import Layout
 from fusewright.core.scalar import Op
+from fusewright.kernel import ir
 from fusewright.kernel.atom import MmaAtom, WgmmaAtom, fma_atom
 from fusewright.language.indices import IndexEmitter, thread_index
-from fusewright.language.matrices import WgmmaProduct, await_wgmma, mma, wgmma
+from fusewright.language.matrices import await_wgmma, mma, wgmma
 from fusewright.language.threads import lane, lane_read, lane_reduce
 from fusewright.language.tile.access import Registers
 from fusewright.language.tile.operands import Fragments, Tile
 from fusewright.language.tile.partitions import Arrangement, Side
-from fusewright.language.tile.results import (
-    Calling,
-    Epilogue,
-    FragmentShape,
-    Results,
-    patch_columns,
-)
+from fusewright.language.tile.results import Epilogue, FragmentShape, Results, patch_columns
 from fusewright.language.tile.tensor import Tensor, register_tensor
 from fusewright.language.tile.tiled_copy import extents
-from fusewright.language.tile.views import at_users_line
-from fusewright.language.tracer import current, error, expect
+from fusewright.language.tracer import current, error, expect, require
 from fusewright.language.values import Value, compute, fma, fold, join, spread
 
 
@@ -46,15 +40,13 @@ class TiledMma:
     ) -> None:
         trace = current()
         count = trace.threads // trace.chip.lanes
-        with at_users_line():
-            grid = warps if warps is None or isinstance(warps, Layout) else Layout(warps)
+        grid = warps if warps is None or isinstance(warps, Layout) else Layout(warps)
         if grid and (len(grid.modes) != 2 or not grid.size == right_inverse(grid).size == count):
             raise error(f"{grid} is not a grid of two modes that numbers the block's {count} warps")
         self._is_named = isinstance(atom, MmaAtom | WgmmaAtom)
         if not isinstance(atom, MmaAtom | WgmmaAtom):
             atom = _best_atom(atom if isinstance(atom, tuple) else (atom, atom), grid)
-        if not atom.warp.is_fma and atom not in (*trace.chip.atoms, *trace.chip.group_atoms):
-            raise error(f"{trace.chip.name} has no {atom.name}")
+        require(atom.warp.is_fma or atom in (*trace.chip.atoms, *trace.chip.group_atoms), atom.name)
         grid = grid or _default_grid(atom, count)
         if isinstance(atom, WgmmaAtom) and not _forms_groups(atom, grid):
             raise error(f"{atom.name} needs runs of {atom.warps} warps along m, unlike {grid}")
@@ -167,9 +159,9 @@ class TiledMma:
         if not isinstance(destination, Tensor):
             matrices = results if isinstance(results, Sequence) else [results]
             kinds = {(self._shape_of(each), each.dtype) for each in matrices}
-            if len(kinds) != 1 or not callable(destination):
+            epilogue = Epilogue.of(destination) if callable(destination) else destination
+            if len(kinds) != 1 or not isinstance(epilogue, Epilogue):
                 raise error("results go to a tensor, or accumulators of one kind to a function")
-            epilogue = destination if isinstance(destination, Epilogue) else Calling(destination)
             loaded = [each.load() for each in matrices if isinstance(each, Tensor)]
             self._results.to_epilogue(loaded, rows, kinds.pop()[0], epilogue)
             return
@@ -278,8 +270,8 @@ class TiledMma:
             return "B must be a tile in shared memory, swizzled in rows of 128 bytes"
         products = []
         for (step, right), (band, sums) in itertools.product(enumerate(rights), enumerate(bands)):
-            left = a.in_place(atom, band, step) or a.load([band], step)[0]
-            products.append(WgmmaProduct(sums, left, right, overwrites=not (accumulate or step)))
+            left = a.in_place(atom, band, step) or a.load([band], step)[0].ir
+            products.append(ir.Wgmma(sums.ir, left, right, overwrites=not (accumulate or step)))
         wgmma(atom, products)
         return None
 

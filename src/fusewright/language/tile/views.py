@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,15 +13,6 @@ from fusewright.language.indices import is_within, to_index
 from fusewright.language.tracer import error
 
 _RADIX = 1 << 128  # far above any stride, so that the digits of a packed stride stay apart
-
-
-@contextmanager
-def at_users_line() -> Iterator[None]:
-    """The algebra knows nothing of kernels, so its errors get their line here."""
-    try:
-        yield
-    except KernelError as refusal:
-        raise error(str(refusal)) from None
 
 
 @dataclass(frozen=True)
@@ -101,8 +91,7 @@ class View:
             layout, offset = slice_and_offset(coordinate, whole.layout)
             return OffsetMap(whole.start + offset, layout)
 
-        with at_users_line():
-            view = self._with_maps([cut(each) for each in self._maps])
+        view = self._with_maps([cut(each) for each in self._maps])
         bounds = (*self.axes, *self.limits)
         layouts = [self.layout, *(bound.position.layout for bound in bounds)]
         for number, (mode, *moves) in _fixed_modes(coordinate, layouts):
@@ -139,8 +128,7 @@ class View:
 
     def rearranged(self, change: Callable[[Layout], Layout]) -> View:
         """Coordinates keep modes apart that offsets alone would join, so they go if they must."""
-        with at_users_line():
-            wanted = change(self.layout)
+        wanted = change(self.layout)
         rootless = View(self.offset, None, (), tuple(self.bounds))
         flat = Bound(OffsetMap(Index.of(0), Layout(self.layout.shape)), Index.of(self.layout.size))
         by_mode, found = _mode_bounds(self.layout), []

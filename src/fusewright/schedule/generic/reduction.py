@@ -14,7 +14,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import point_at, position_of, size_of
-from fusewright.schedule.emitter import Emitter, all_of, masked
+from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Own
 from fusewright.schedule.generic.team import SOLO, Team
 from fusewright.schedule.liveness import Box, leave_if_dead
@@ -167,10 +167,10 @@ class Reduction:
                     other = step.index * readers + team.rank % readers
                     at = slot(other % self.splits, partial.width)
                     part = emitter.load(array, at, partial.width, cache=lang.Cache.COHERENT)
-                    part = masked(emitter.below(other, self.splits), part, blank)
+                    part = lang.select(emitter.below(other, self.splits), part, blank)
                     running.set(lang.compute(loop.op, running.get(), part))
                 emitter.known[loop] = lang.lane_reduce(loop.op, running.get(), readers)
-            with emitter.when(all_of(stores, emitter.below(team.rank, 1))):
+            with emitter.when(lang.all_of(stores, emitter.below(team.rank, 1))):
                 for value, place in zip(values, places, strict=True):
                     evaluate(emitter, value)
                     emitter.store(place, value)

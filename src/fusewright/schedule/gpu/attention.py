@@ -17,7 +17,7 @@ from fusewright.fusion.band import Band
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom, fma_atom
 from fusewright.schedule.bands import visible_tiles
-from fusewright.schedule.emitter import Emitter, all_of, masked
+from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.gpu.atoms import Atom, as_operand, choose_atom, transposes
 from fusewright.schedule.gpu.epilogue import TileStore
 from fusewright.schedule.gpu.operands import Operand
@@ -178,10 +178,8 @@ class AttentionKernel:
         self.first = Index.of(0)  # tile of keys, which is known once the launch before has ended
         self.key_tiles = -(-found.key.size // config.keys)
         self.most_steps = -(-config.steps // config.splits)
-        queries, (*keys, values) = (
-            config.stagings[: len(found.dots)],
-            config.stagings[len(found.dots) :],
-        )
+        dots = len(found.dots)
+        queries, (*keys, values) = config.stagings[:dots], config.stagings[dots:]
 
         def tiles_of(step: lang.Value) -> list[lang.StagedTile]:
             """A step's keys come with the values of the step before."""
@@ -278,9 +276,9 @@ class AttentionKernel:
         warps_row = self.first_row + emitter.thread // config.chip.lanes * config.atom.warp.m
         with (
             emitter.when(emitter.below(warps_row, found.row.size)),
-            gathered(emitter, state.part(pv, is_own), self.block, config.splits) as each_part,
+            gathered(emitter, state.part(pv, is_own), self.block, config.splits) as parts,
         ):
-            state.merge(pv, each_part)
+            state.merge(pv, parts)
             results.store(mma, {PV: pv}, state.finish())
 
     def _go_past_band(
@@ -299,8 +297,8 @@ class AttentionKernel:
         (_, last), (_, final) = self._tiles(found.band), self._tiles(found.band.certain)
         is_low = lang.fold(Op.OR, state.row_max.get() <= least_max).to(DType.I32)
         is_low = lang.block_reduce(Op.MAX, is_low).eq(1)
-        is_needed = all_of(is_low, emitter.below(self.block % config.splits, 1))
-        more = masked(is_needed, final - last, lang.literal(0, DType.I32))
+        is_needed = lang.all_of(is_low, emitter.below(self.block % config.splits, 1))
+        more = lang.select(is_needed, final - last, 0)
         with lang.loop(0, more) as counter:
             step = emitter.bind("step", emitter.index(count) + counter, self.key_tiles)
             self.first = emitter.bind("tile", last + 1 + counter, self.key_tiles) - step

@@ -126,7 +126,7 @@ class TiledMatmul:
         axes = matmul.row, matmul.column
         results = TileStore(emitter, matmul.value, matmul.place, axes, firsts, point)
         if sum(each.size for each in totals) <= _EARLY_EPILOGUE and self.splits == 1:
-            mma.prefetch(totals[0], results)
+            mma.prefetch(totals[0], results.epilogue)
         # Fragments in registers must not change under a product that is still running.
         in_registers = any(
             not (each.is_direct or options[key]["buffers"]) for key, each in self.stagings.items()
@@ -159,10 +159,11 @@ class TiledMatmul:
         self, mma: lang.TiledMma, totals: list[lang.Tensor], results: TileStore, block: Index
     ) -> None:
         whole, size = lang.join([each.load() for each in totals]), totals[0].size
-        with gathered(results.emitter, whole, block, self.splits) as each_part:
-            mma.prefetch(totals[0], results)
+        with gathered(results.emitter, whole, block, self.splits) as parts:
+            mma.prefetch(totals[0], results.epilogue)
             joined = lang.Variable(lang.spread(0, whole.dtype, whole.width))
-            each_part(lambda part: joined.set(joined.get() + part))
+            for part in parts:
+                joined.set(joined.get() + part)
             for number, total in enumerate(totals):
                 total.store(joined.get()[number * size : (number + 1) * size])
             results.store(mma, dict(enumerate(totals)))

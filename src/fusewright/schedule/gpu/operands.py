@@ -39,8 +39,8 @@ class ElementFetch(lang.Fetch):
         return Emitter.current().frame.array(self.load.tensor)
 
     def tensor_map(self, box: Any, sizes: tuple[int, ...]) -> Any:
-        shape = tuple(map(int, box.extents)), box.strides, sizes
-        return Emitter.current().frame.tensor_map(self.load.tensor, *shape)
+        frame, extents = Emitter.current().frame, tuple(map(int, box.extents))
+        return frame.parameter(self.load.tensor, extents=extents, strides=box.strides, box=sizes)
 
     def index(self, index: Index) -> lang.Value:
         return evaluate(Emitter.current(), e.index_value(index))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
@@ -14,8 +14,7 @@ from fusewright.fusion.attention import FIRST_DOT, ROW_MAX, ROW_SUM, Attention
 from fusewright.fusion.held import held, held_in
 from fusewright.fusion.normal import ONE
 from fusewright.fusion.rewrite import rewrite
-from fusewright.schedule.emitter import Emitter, masked
-from fusewright.schedule.gpu.splits import Visit
+from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, finite_or_zero
 from fusewright.schedule.vectors import vector_index
 
@@ -66,23 +65,20 @@ class RowState:
         """All that a block has found, as one vector for `merge`."""
         found = lang.join([pv.load(), self.row_sum.get(), self.row_max.get()])
         nothing = [0] * (pv.size + self._rows) + [self._least] * self._rows
-        return masked(counts, found, lang.literal(nothing, DType.F32))
+        return lang.select(counts, found, lang.literal(nothing, DType.F32))
 
-    def merge(self, pv: lang.Tensor, each_part: Callable[[Visit], None]) -> None:
+    def merge(self, pv: lang.Tensor, parts: Iterator[lang.Value]) -> None:
         """Takes on the state and the sums of several parts together."""
         width, rows, spread = pv.size, self._rows, self.mma.broadcast_rows
         pv.store(0)
         self.row_max.set(self._least)
         self.row_sum.set(0)
-
-        def add(part: lang.Value) -> None:
+        for part in parts:
             old, new = self.row_max.get(), part[width + rows :]
             self.row_max.set(most := lang.maximum(old, new))
             shrink, weight = (self._exp(each - finite_or_zero(most)) for each in (old, new))
             self.row_sum.set(self.row_sum.get() * shrink + part[width : width + rows] * weight)
             pv.store(lang.fma(part[:width], spread(weight, pv), pv.load() * spread(shrink, pv)))
-
-        each_part(add)
 
     def finish(self) -> dict[int, lang.Value]:
         """The row max and the row sum, for each of this lane's rows."""
@@ -101,11 +97,8 @@ class RowState:
         with emitter.scope():
             for n in range(0, width, 2):
                 (row, key), (_, other) = (self.mma.place(self._weights, n + m) for m in range(2))
-                row, key = (
-                    self.first_row + row,
-                    first_key + key + vector_index(2) * int(other - key),
-                )
-                point = {**self.point, found.row: row, found.key: key}
+                key += first_key + vector_index(2) * int(other - key)
+                point = {**self.point, found.row: self.first_row + row, found.key: key}
                 placed = _wrapped(value, point, (found.row, found.key))
                 # Past the end, two places can have the same stand-in, so each pair gets its own.
                 own: dict[e.Expr, e.Expr] = {}
@@ -113,8 +106,7 @@ class RowState:
                     own[load] = held(number * width + n, load.dtype, vector_index(2).free)
                     emitter.known[own[load]] = dots[number - FIRST_DOT][n : n + 2]
                 pair = lang.spread(evaluate(emitter, rewrite(placed, replaced=own)), DType.F32, 2)
-                nothing = lang.spread(fill, DType.F32, 2)
-                pairs.append(masked(emitter.below(key, found.key.size), pair, nothing))
+                pairs.append(lang.select(emitter.below(key, found.key.size), pair, fill))
         return lang.join(pairs)
 
 

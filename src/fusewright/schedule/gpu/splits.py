@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
@@ -14,23 +15,18 @@ from fusewright.schedule.frame import Own
 
 _WIDTH, _MOST_IN_FLIGHT = 4, 160  # values
 
-Visit = Callable[[lang.Value], None]
-
 
 @contextmanager
 def gathered(
     emitter: Emitter, part: lang.Value, block: Index, splits: int
-) -> Iterator[Callable[[Visit], None]]:
+) -> Iterator[Iterator[lang.Value]]:
     """Each warp stores its part, and the last of a tile's to do so runs the `with` block.
 
-    That gets a function that visits every split's part, always in the same order.
+    That gets a run-time loop over every split's part, always in the same order.
     """
     lanes = emitter.chip.lanes
-    warp, lane, warps = (
-        emitter.thread // lanes,
-        emitter.thread % lanes,
-        lang.threads_per_block() // lanes,
-    )
+    warp, lane = emitter.thread // lanes, emitter.thread % lanes
+    warps = lang.threads_per_block() // lanes
     tiles, count = (block.bounds[1] + 1) // splits, -(-part.width // _WIDTH) * _WIDTH
     size = tiles * splits * warps * lanes * count
     partials = emitter.frame.array(Own(Role.TEMPORARY, "partials", part.dtype, size))
@@ -41,16 +37,12 @@ def gathered(
         first = (mine * splits + split) * lanes * count + lane * _WIDTH
         return {n: first + n * lanes for n in range(0, count, _WIDTH)}
 
-    def each_part(visit: Visit) -> None:
+    def parts() -> Iterator[lang.Value]:
         split = emitter.axis("split", splits)
+        load = partial(emitter.load, partials, cache=lang.Cache.COHERENT)
         with emitter.loop(split, unroll=max(1, min(splits, _MOST_IN_FLIGHT // count))):
-            pieces = (
-                emitter.load(
-                    partials, start, min(_WIDTH, part.width - n), cache=lang.Cache.COHERENT
-                )
-                for n, start in starts(split.index).items()
-            )
-            visit(lang.join(list(pieces)))
+            pieces = starts(split.index).items()
+            yield lang.join([load(start, min(_WIDTH, part.width - n)) for n, start in pieces])
 
     for n, start in starts(block % splits).items():
         partials.store(emitter.index(start), part[n : n + _WIDTH], alignment=_WIDTH)
@@ -60,4 +52,4 @@ def gathered(
         is_last.set(counters.arrive(emitter.index(mine), splits).to(DType.I32))
     lang.barrier(warp_only=True)
     with emitter.when(lang.lane_read(is_last.get(), 0).eq(1)):
-        yield each_part
+        yield parts()

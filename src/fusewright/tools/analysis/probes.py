@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
+from fusewright.kernel import ir
 from fusewright.kernel.atom import MmaAtom, WgmmaAtom
 from fusewright.kernel.ir import SWIZZLE_ROW, Access, Kernel
-from fusewright.language.matrices import SharedOperand, WgmmaProduct, await_wgmma, wgmma
+from fusewright.language.matrices import await_wgmma, descriptor, wgmma
 from fusewright.language.memory import parameter
 from fusewright.language.tracer import tracing
 from fusewright.target.chip import Chip
@@ -136,10 +137,10 @@ def _wgmma_products(chip: Chip, atom: WgmmaAtom, operands: lang.Array) -> _Body:
     for start in range(0, columns * depth, _GPU_THREADS * width):
         tile.store(start + lang.thread() * width, operands.load(0, width), alignment=width)
     lang.barrier()
-    slices = [SharedOperand(tile, start) for start in range(0, depth, warp.k)] * _UNROLLED
+    slices = [descriptor(tile, start) for start in range(0, depth, warp.k)] * _UNROLLED
 
     def step(sums: Sequence[lang.Variable]) -> None:
-        wgmma(atom, [WgmmaProduct(sums[0], each, each) for each in slices])
+        wgmma(atom, [ir.Wgmma(sums[0].ir, each, each) for each in slices])
         await_wgmma()  # another warpgroup keeps the unit busy meanwhile
 
     held = warp.m * columns // chip.lanes

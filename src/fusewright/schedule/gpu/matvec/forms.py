@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
-from fusewright.core.index import Axis
+from fusewright.core.index import Axis, in_runs
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.contraction import Term
@@ -75,8 +75,8 @@ def fields_of(value: e.Expr, column: Axis) -> Fields | None:
 
 def shared_by(value: e.Expr, column: Axis, columns: int) -> bool:
     """Whether a value is the same along each run of so many columns."""
-    run, within = Axis.of("run", -(-column.size // columns)), Axis.of("within", columns)
-    return within not in e.substitute(value, {column: run.index * columns + within.index}).free
+    point, within = in_runs(column, columns)
+    return within not in e.substitute(value, point).free
 
 
 def form_of(term: Term, column: Axis, operand: DType) -> Form | None:

@@ -23,7 +23,7 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import product
-from fusewright.schedule.emitter import Emitter, all_of, masked
+from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.generic.team import Team
 from fusewright.schedule.gpu.matvec.packing import Packing, Weights
 from fusewright.schedule.gpu.matvec.reader import Reader, Starts
@@ -132,7 +132,7 @@ class MatvecKernel:
             piece = self._piece(step.index) if steps > 1 else first
             for key, sums in self._multiply(step.index, piece).items():
                 for total, part in zip(totals[key], sums, strict=True):
-                    total.set(masked(piece.exists, total.get() + part, total.get()))
+                    total.set(lang.select(piece.exists, total.get() + part, total.get()))
             if refills and pipeline:
                 pipeline.release(step.index)
                 with emitter.when(emitter.index(step.index).eq(refills - 1)):
@@ -248,12 +248,14 @@ class MatvecKernel:
             for number, each in enumerate(self.sums):
                 group = each.group + unit
                 skipped = piece.skipped * (self.packing.chunk // GROUP)
-                counts = all_of(emitter.below(group, groups), emitter.below(skipped, group + 1))
+                counts = lang.all_of(
+                    emitter.below(group, groups), emitter.below(skipped, group + 1)
+                )
                 scales = [entry(table, tile, each.row, group % groups) for table in weights.scales]
                 scale = math.prod(scales, start=lang.literal(1, DType.F32))
                 for vector, dot in enumerate(dots):
                     old = sums[term, tile, vector][number]
-                    sums[term, tile, vector][number] = masked(
+                    sums[term, tile, vector][number] = lang.select(
                         counts, lang.fma(dot[number], scale, old), old
                     )
         return {
@@ -279,8 +281,7 @@ class MatvecKernel:
         point = {self.contraction.slice: piece.slice, columns: column % columns.size}
         value = e.substitute(value, self.point(row, vector) | point)
         narrow = lang.spread(evaluate_narrow(self.emitter, value), value.dtype, width)
-        zeros = lang.spread(0, value.dtype, width)
-        return masked(self.emitter.below(column, columns.size), narrow, zeros)
+        return lang.select(self.emitter.below(column, columns.size), narrow, 0)
 
     def _unit(
         self, weights: Weights, tile: int, unit: int, groups: int, vectors: list[lang.Value]
@@ -294,7 +295,7 @@ class MatvecKernel:
                 result = self.tiling.multiply(matrix, vector)
                 fresh = [result[each.value] for each in self.sums]
                 earlier = (self.emitter.below(each.group // stacked, number) for each in self.sums)
-                dot[:] = map(masked, earlier, dot or fresh, fresh)
+                dot[:] = map(lang.select, earlier, dot or fresh, fresh)
         return dots
 
 
