@@ -100,7 +100,7 @@ def _flat(name, rows, k):
 
 def _boxed(name, rows, k):
     shape = {"extents": (k, rows), "strides": (1, k), "box": (SIDE, SIDE)}
-    return tensor_map(name, DType.F16, rows * k, Access.READ, **shape)
+    return tensor_map(ir.Parameter(name, DType.F16, rows * k, Access.READ), **shape)
 
 
 def copies_and_warps(*shape):

@@ -101,7 +101,7 @@ def test_every_statement_prints():
         own = shared_ints(2, "own", per_warp=True)
         panel = lang.shared("panel", DType.F16, 4096, disjoint=True, swizzled=True)
         shape = {"extents": (64, 64), "strides": (1, 64), "box": (64, 8)}
-        z = tensor_map("z", DType.F16, 4096, ir.Access.READ, **shape)
+        z = tensor_map(ir.Parameter("z", DType.F16, 4096, ir.Access.READ), **shape)
         box = lang.TileTransfer(panel, 0, z, (0, -8))
         with lang.when(lang.thread().eq(0)):
             full.init(0)

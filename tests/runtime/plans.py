@@ -103,7 +103,7 @@ def doubling_by_tiles(chip):
     with tracer.tracing("tiles", chip, blocks=1, threads=SIZE) as trace:
         shapes = [((32, 4), (1, 32), (32, 4)), ((32, 2, 2), (1, 32, 64), (32, 2, 2))]
         sources = [
-            tensor_map("x", DType.F32, SIZE, Access.READ, extents=e, strides=s, box=b)
+            tensor_map(ir.Parameter("x", DType.F32, SIZE, Access.READ), extents=e, strides=s, box=b)
             for e, s, b in shapes
         ]
         y, at = parameter("y", DType.F32, SIZE, Access.WRITE), lang.thread()
@@ -112,7 +112,7 @@ def doubling_by_tiles(chip):
         with lang.when(at.eq(0)):
             arrived.init(0)
             pairs = zip(tiles, sources, strict=True)
-            arrived.copy(0, [lang.TileTransfer(t, 0, x, [0] * len(x.box)) for t, x in pairs])
+            arrived.copy(0, [lang.TileTransfer(t, 0, x, [0] * len(x.memory.box)) for t, x in pairs])
         arrived.wait(0)
         first, second = (tile.load(at ^ at // 32 * 4) for tile in tiles)
         y.store(at, first + second)

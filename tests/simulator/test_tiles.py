@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
+from fusewright.kernel import ir
 from fusewright.kernel.ir import Access
 from fusewright.language.copies import tensor_map
 from fusewright.language.matrices import load_matrices
@@ -26,7 +27,7 @@ def _box_kernel(corner, *, extents=(40, 5, 4), size=1024, to=256, waits=True):
     """Block `n` copies out the box at `corner + (0, 0, n)`, just as it lies in shared memory."""
     with tracing(HOPPER, warps=1) as trace:
         shape = {"extents": extents, "strides": STRIDES, "box": BOX}
-        x = tensor_map("x", DType.I32, size, Access.READ, **shape)
+        x = tensor_map(ir.Parameter("x", DType.I32, size, Access.READ), **shape)
         y = parameter("y", DType.I32, 3 * COUNT, Access.WRITE)
         tile, full = lang.shared("tile", DType.I32, 768, swizzled=True), lang.Signals("full", 1)
         with lang.when(lang.thread().eq(0)):

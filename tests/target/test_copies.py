@@ -7,6 +7,7 @@ import pytest
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
+from fusewright.kernel import ir
 from fusewright.kernel.ir import Access
 from fusewright.lang import Cache
 from fusewright.language.copies import tensor_map
@@ -91,7 +92,9 @@ def test_a_box_arrives_swizzled_with_zeros_for_what_is_outside(
         pytest.skip("needs TMA")
     size, count, skipped = 4096, int(np.prod(box)), 8 * box[0]
     with tracing("box", machine.chip, blocks=1, threads=32) as trace:
-        x = tensor_map("x", dtype, size, Access.READ, extents=extents, strides=strides, box=box)
+        x = tensor_map(
+            ir.Parameter("x", dtype, size, Access.READ), extents=extents, strides=strides, box=box
+        )
         y, arrived = sink(dtype, count), lang.Signals("arrived", 1)
         tile = lang.shared("tile", dtype, skipped + count, swizzled=True)
         with lang.when(lang.thread().eq(0)):

@@ -128,7 +128,7 @@ def pipeline(columns, copier, tiles=5):
         )
         if copier == "engine":
             shape = {"extents": (depth, rows), "strides": (1, depth), "box": (64, 32)}
-            x = tensor_map("x", DType.F16, rows * depth, Access.READ, **shape)
+            x = tensor_map(ir.Parameter("x", DType.F16, rows * depth, Access.READ), **shape)
             arrived = lang.Signals("arrived", 3)
             with lang.when(thread.eq(0)):
                 for slot in range(3):

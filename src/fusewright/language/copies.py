@@ -7,10 +7,13 @@ from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
-from fusewright.kernel.ir import Access, Cache
+from fusewright.kernel.ir import Cache
 from fusewright.language.memory import Array, as_offset
-from fusewright.language.tracer import current, error, require
+from fusewright.language.tracer import current, error, expect, require
 from fusewright.language.values import Value, spread
+
+Counts = Sequence[int]
+Live = Sequence[tuple[int, int]]  # dimensions, each with the scalar that is its extent
 
 _LONGEST_SIDE = 2**16 - 1
 _PADDED_ROW_BYTES = [8 << doublings for doublings in range(8)]
@@ -39,25 +42,17 @@ class Transfer:
 
 
 def tensor_map(
-    name: str,
-    dtype: DType,
-    size: int,
-    access: Access,
-    *,
-    extents: Sequence[int],
-    strides: Sequence[int],
-    box: Sequence[int],
-    live: Sequence[tuple[int, int]] = (),
-) -> ir.TensorMapped:
-    """Declares the kernel's next argument, as an array that TMA cuts into boxes."""
+    memory: ir.Parameter, extents: Counts, strides: Counts, box: Counts, live: Live = ()
+) -> Array:
+    """Declares the kernel's next argument: the same memory, as TMA cuts it into boxes."""
+    dtype, shape = memory.dtype, (tuple(extents), tuple(strides), tuple(box))
     if strides[0] != 1 or any(stride <= 0 or stride * dtype.bytes % 16 for stride in strides[1:]):
         raise error(f"strides {tuple(strides)} are not 1 and then multiples of 16 bytes")
     if box[0] * dtype.bytes != ir.SWIZZLE_ROW or max(box) > 256:
         raise error(f"a box is {ir.SWIZZLE_ROW} bytes wide and at most 256 long, not {tuple(box)}")
-    shape = tuple(extents), tuple(strides), tuple(box)
-    source = ir.TensorMapped(name, dtype, size, access, *shape, tuple(live))
+    source = ir.TensorMapped(memory.name, dtype, memory.size, memory.access, *shape, tuple(live))
     current().parameters.append(source)
-    return source
+    return Array(source)
 
 
 @dataclass(frozen=True)
@@ -66,15 +61,15 @@ class TileTransfer:
 
     destination: Array
     to: Value | int
-    source: ir.TensorMapped
+    source: Array  # from `tensor_map`
     corner: Sequence[Value | int]
 
     def _traced(self) -> ir.TmaTransfer:
-        to = self.destination.memory
-        if not (isinstance(to, ir.Shared) and to.swizzled and to.dtype is self.source.dtype):
+        to, source = self.destination.memory, expect(self.source.memory, ir.TensorMapped)
+        if not (isinstance(to, ir.Shared) and to.swizzled and to.dtype is source.dtype):
             raise error("a box goes to a swizzled shared array of its own type")
         corner = tuple(as_offset(each).to(DType.I32).ir for each in self.corner)
-        return ir.TmaTransfer(to, as_offset(self.to).ir, self.source, corner)
+        return ir.TmaTransfer(to, as_offset(self.to).ir, source, corner)
 
 
 def copy_async(transfer: Transfer, valid: Value | bool = True) -> None:

@@ -11,7 +11,7 @@ from fusewright import language as lang
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.nest import Nest
-from fusewright.kernel.ir import Access, Kernel
+from fusewright.kernel.ir import Access, Kernel, Parameter
 from fusewright.language.copies import tensor_map
 from fusewright.language.memory import parameter
 from fusewright.language.tracer import current, tracing
@@ -32,14 +32,14 @@ class Piece:
     liveness: Liveness | None
 
 
-def declare(tensor: e.Source, **geometry: Any) -> Any:
+def declare(tensor: e.Source, **geometry: Any) -> lang.Array:
     """A kernel's next parameter: a tensor's array, or with a geometry, its tensor map."""
     if isinstance(tensor, Own):
         name, access = tensor.name, Access.FLAG if tensor.role is Role.FAULT else Access.WRITE
     else:
         name, access = str(tensor), Access.CONSTANT if tensor.is_constant else Access.READ
     fields = name, tensor.dtype, tensor.size, access
-    return tensor_map(*fields, **geometry) if geometry else parameter(*fields)
+    return tensor_map(Parameter(*fields), **geometry) if geometry else parameter(*fields)
 
 
 def build(pieces: Sequence[Piece], chip: Chip) -> tuple[Kernel, list[list[e.Source]]]:

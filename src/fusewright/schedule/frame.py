@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
@@ -54,25 +53,6 @@ class Packed(Interned):
 
 
 @dataclass(frozen=True)
-class InShared:
-    """A shared array, as a tensor that expressions can load from."""
-
-    array: lang.Array
-    is_constant = False
-
-    @property
-    def dtype(self) -> DType:
-        return self.array.dtype
-
-    @property
-    def size(self) -> int:
-        return self.array.memory.size
-
-    def __str__(self) -> str:
-        return self.array.memory.name
-
-
-@dataclass(frozen=True)
 class Overlap:
     """What a launch may do while the one before it still runs, and what the next one needs."""
 
@@ -95,11 +75,11 @@ class Frame:
     chip: Chip
     nest: Nest
     overlap: Overlap
-    declare: Callable[..., Any]  # the next parameter: a tensor's array, or its tensor map
+    declare: Callable[..., lang.Array]  # the next parameter
     arguments: list[Source] = field(default_factory=list)  # one for each parameter
     waited: bool = False
     liveness: Liveness | None = None
-    _declared: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+    _arrays: dict[tuple[Source | Shape, ...], lang.Array] = field(default_factory=dict)
 
     @cached_property
     def outputs(self) -> list[Own]:
@@ -110,22 +90,19 @@ class Frame:
             for number, (store, value) in enumerate(pairs)
         ]
 
-    def array(self, tensor: Source) -> lang.Array:
-        return tensor.array if isinstance(tensor, InShared) else self.parameter(tensor)
-
-    def parameter(self, tensor: Source, **geometry: Shape) -> Any:
-        """A tensor's array, or given `extents`, `strides` and `box`, its tensor map."""
-        if (key := (tensor, *geometry.values())) not in self._declared:
+    def array(self, tensor: Source, **geometry: Shape) -> lang.Array:
+        """A tensor's array, or given `extents`, `strides` and `box`, that of its tensor map."""
+        if (key := (tensor, *geometry.values())) not in self._arrays:
             self.arguments.append(tensor)
-            self._declared[key] = self.declare(tensor, **geometry)
-        return self._declared[key]
+            self._arrays[key] = self.declare(tensor, **geometry)
+        return self._arrays[key]
 
     def provide(self, tensor: Source, array: lang.Array) -> None:
         """Makes a block's own array stand for a tensor, which then needs no parameter."""
-        self._declared[tensor,] = array
+        self._arrays[tensor,] = array
 
     def may_read(self, tensor: Source) -> bool:
-        if isinstance(tensor, Held | InShared):
+        if isinstance(tensor, Held):
             return False
         return self.waited or tensor.is_constant or tensor in self.overlap.settled
 

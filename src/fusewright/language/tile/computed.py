@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from fusewright.core.algebra import zipped_divide
 from fusewright.core.dtypes import DType
@@ -127,19 +126,17 @@ class _ViewFetch(Fetch):
             dimensions.append((ends[n], stride, at))
         return Box(*zip(*dimensions, strict=True))
 
-    def tensor_map(self, box: Box, sizes: tuple[int, ...]) -> Any:
+    def tensor_map(self, box: Box, sizes: tuple[int, ...]) -> Array:
         return _tensor_map(self.tile, box, sizes)
 
 
-def _tensor_map(tensor: Tensor, box: Box, sizes: tuple[int, ...]) -> Any:
-    memory, kept, ends = tensor.place.array.memory, current().kept, box.extents
-    assert isinstance(memory, ir.Parameter)
-    if (key := (memory, ends, box.strides, sizes)) not in kept:
-        fields = memory.name, memory.dtype, memory.size, memory.access
-        most = [end.bounds[1] for end in ends]
-        live = [(n, _launch_extents()[end]) for n, end in enumerate(ends) if end.terms]
-        kept[key] = tensor_map(*fields, extents=most, strides=box.strides, box=sizes, live=live)
-    return kept[key]
+def _tensor_map(tensor: Tensor, box: Box, sizes: tuple[int, ...]) -> Array:
+    memory, kept = expect(tensor.place.array.memory, ir.Parameter), current().kept
+    if (key := (memory, box.extents, box.strides, sizes)) not in kept:
+        most = [end.bounds[1] for end in box.extents]
+        live = [(n, _launch_extents()[end]) for n, end in enumerate(box.extents) if end.terms]
+        kept[key] = tensor_map(memory, most, box.strides, sizes, live)
+    return expect(kept[key], Array)
 
 
 def _launch_extents() -> dict[Index, int]:

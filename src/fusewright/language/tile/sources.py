@@ -6,7 +6,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Division, Index, Quotient, Remainder, has_runs, in_runs
@@ -42,7 +41,7 @@ class Fetch(ABC):
     def array(self) -> Array: ...
 
     @abstractmethod
-    def tensor_map(self, box: Box, sizes: tuple[int, ...]) -> Any:
+    def tensor_map(self, box: Box, sizes: tuple[int, ...]) -> Array:
         """The kernel's parameter from which TMA copies boxes of these sizes."""
 
     @abstractmethod

@@ -11,12 +11,13 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
+from fusewright.fusion.buffer import Role
 from fusewright.fusion.contraction import is_constant
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import position_of
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.frame import InShared, Packed
+from fusewright.schedule.frame import Own, Packed
 from fusewright.schedule.loops import evaluate, evaluate_narrow
 from fusewright.schedule.vectors import contiguous_bytes, vector_index
 
@@ -38,9 +39,9 @@ class ElementFetch(lang.Fetch):
     def array(self) -> lang.Array:
         return Emitter.current().frame.array(self.load.tensor)
 
-    def tensor_map(self, box: Any, sizes: tuple[int, ...]) -> Any:
+    def tensor_map(self, box: Any, sizes: tuple[int, ...]) -> lang.Array:
         frame, extents = Emitter.current().frame, tuple(map(int, box.extents))
-        return frame.parameter(self.load.tensor, extents=extents, strides=box.strides, box=sizes)
+        return frame.array(self.load.tensor, extents=extents, strides=box.strides, box=sizes)
 
     def index(self, index: Index) -> lang.Value:
         return evaluate(Emitter.current(), e.index_value(index))
@@ -78,14 +79,15 @@ class Operand(lang.TileFunction):
         self, corner: Point, staged: Mapping[Any, Any], outer: Index, depth: Index, width: int
     ) -> lang.Value:
         depth += vector_index(width)
-        reads: dict[e.Expr, e.Expr] = {
-            fetch.load: e.load(InShared(tile.array), tile.offset(outer, depth))
-            for fetch, tile in staged.items()
-        }
+        emitter, reads = Emitter.current(), dict[e.Expr, e.Expr]()
+        for fetch, tile in staged.items():
+            stages = Own(Role.TEMPORARY, tile.array.memory.name, tile.dtype, tile.array.memory.size)
+            emitter.frame.provide(stages, tile.array)
+            reads[fetch.load] = e.load(stages, tile.offset(outer, depth))
         value = e.substitute(rewrite(self.value, replaced=reads), self.moved(corner, outer, depth))
         is_before_end = e.negative(corner[self.depth] + depth - self.depth.size)
         value = e.apply(Op.SELECT, is_before_end, value, e.const(0, self.dtype))
-        return lang.spread(evaluate_narrow(Emitter.current(), value), self.dtype, width)
+        return lang.spread(evaluate_narrow(emitter, value), self.dtype, width)
 
 
 def copied_from(staging: lang.Staging) -> list[e.Source]:
