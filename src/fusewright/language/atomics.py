@@ -33,9 +33,8 @@ def _update(
     if checked_cache(cache, array) is Cache.STREAM and not trace.chip.streams_atomics:
         raise error(f"{trace.chip.name} has no {cache} for atomics")
     given = spread(value, dtype).ir, None if expected is None else spread(expected, dtype).ir
-    at, type_ = spread(offset, offset.dtype), ir.Type(dtype)
-    fields = op, array.memory, at.ir, *given, checked_cache(cache, array)
-    return array.guarded(at, type_, lambda: Value(trace.define(ir.Atomic, type_, *fields)))
+    fields = op, array.memory, spread(offset, offset.dtype).ir, *given, checked_cache(cache, array)
+    return array.guarded(offset, ir.Atomic, ir.Type(dtype), *fields)
 
 
 atomic_add, atomic_min, atomic_max = (partial(_update, op) for op in _ON_FLOATS)

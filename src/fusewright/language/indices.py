@@ -90,11 +90,6 @@ class _Known:
         return self.opaque(value, constant) if op is Op.AND and constant is not None else None
 
 
-def _table() -> _Known:
-    table: _Known = current().kept.setdefault(_Known, _Known())
-    return table
-
-
 def _within_int32(index: Index) -> bool:
     return index.bounds[0] >= -(2**31) and index.bounds[1] < 2**31
 
@@ -113,7 +108,7 @@ def to_index(number: Value | Index | int) -> Index:
             raise error(f"a coordinate is an integer, not {type(number).__name__}") from None
     if number.width > 1 or not number.dtype.is_integer:
         raise error(f"a coordinate is one integer, not {number.ir.type}")
-    return _table().index(number.ir)
+    return IndexEmitter.current().integers.index(number.ir)
 
 
 def assume_within(number: Value, low: int, high: int) -> Value:
@@ -131,7 +126,8 @@ class IndexEmitter:
     """
 
     def __init__(self) -> None:
-        self._trace, self._opaque = current(), _table().atoms
+        self._trace, self.integers = current(), _Known()
+        self._opaque = self.integers.atoms
         self._trace.kept[IndexEmitter] = self
         self._numbers = itertools.count()
         self._thread: Axis | None = None
@@ -282,7 +278,7 @@ def handed_out(index: Index) -> Value:
     if not index.terms:
         return to_value(index)
     copy = assume_within(to_value(index), *index.bounds)
-    _table().indices[copy.ir] = index
+    IndexEmitter.current().integers.indices[copy.ir] = index
     return copy
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
@@ -70,8 +70,8 @@ class Array:
         if at.width > 1 and width not in (1, at.width):
             raise error(f"{at.width} offsets cannot load {width} elements")
         type_ = ir.Type(self.dtype, max(width, at.width))
-        fields = self.memory, at.ir, alignment, checked_cache(cache, self)
-        return self.guarded(at, type_, lambda: Value(current().define(ir.Load, type_, *fields)))
+        policy = checked_cache(cache, self)
+        return self.guarded(at, ir.Load, type_, self.memory, at.ir, alignment, policy)
 
     def store(
         self,
@@ -89,14 +89,13 @@ class Array:
             policy = checked_cache(cache, self)
             current().add(ir.Store, self.memory, at.ir, alignment, stored.ir, policy)
 
-    def guarded(self, at: Value, type_: ir.Type, access: Callable[[], Value]) -> Value:
-        """Where the trace checks bounds, an access outside them is skipped, and gives zero."""
-        exists = self._exists(at, type_.width)
-        if exists is True:
-            return access()
+    def guarded(self, at: Value, kind: type[ir.Statement], type_: ir.Type, *fields: Any) -> Value:
+        """An access's result. Where the trace checks bounds, one outside them gives zero."""
+        if (exists := self._exists(at, type_.width)) is True:
+            return Value(current().define(kind, type_, *fields))
         result = Variable(spread(0, type_.dtype, type_.width))
         with when(exists):
-            result.set(access())
+            result.set(Value(current().define(kind, type_, *fields)))
         return result.get()
 
     def _exists(self, at: Value, width: int) -> Value | bool:
@@ -117,9 +116,8 @@ class Array:
 
     def arrive(self, offset: Value | int, expected: int) -> Value:
         """Counts this thread in. True for the last one, which then sees the others' stores."""
-        at, type_ = as_offset(offset), ir.Type(DType.BOOL)
-        fields = self.memory, at.ir, expected
-        return self.guarded(at, type_, lambda: Value(current().define(ir.Arrive, type_, *fields)))
+        at = as_offset(offset)
+        return self.guarded(at, ir.Arrive, ir.Type(DType.BOOL), self.memory, at.ir, expected)
 
 
 def parameter(name: str, dtype: DType, size: int, access: Access) -> Array:

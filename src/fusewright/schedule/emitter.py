@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
@@ -66,20 +65,13 @@ class Emitter(lang.IndexEmitter):
             assert place is not None
             array, value = self.frame.array(output), self.value(expr)
             skip = store.skip.substitute({nest.flat: position})
-            if axis is None or axis not in skip.free:
-                self._write_where_zero(skip, array, place, value)
-                continue
-            for n in range(axis.size):
-                one = value[n] if value.width > 1 else value
-                at: dict[Axis, int] = {axis: n}
-                self._write_where_zero(skip.substitute(at), array, place.substitute(at), one)
-
-    def _write_where_zero(
-        self, skip: Index, array: lang.Array, offset: Index, value: lang.Value
-    ) -> None:
-        if (is_due := self.below(skip, 1)) is not False:
-            with lang.when(is_due):
-                self.write(array, offset, value)
+            # A vector is stored whole, unless only some of its elements are skipped.
+            points = [{axis: n} for n in range(axis.size)] if axis and axis in skip.free else [{}]
+            for n, at in enumerate(points):
+                own = value[n] if at and value.width > 1 else value
+                if (is_due := self.below(skip.substitute(at), 1)) is not False:
+                    with lang.when(is_due):
+                        self.write(array, place.substitute(at), own)
 
     def write(self, array: lang.Array, offset: Index, value: lang.Value) -> None:
         axis = vector_axis(offset.free)
@@ -163,11 +155,11 @@ class Emitter(lang.IndexEmitter):
         run = window(load, axis, self.chip)
         if run is None:
             return array.load(self.index(load.offset), cache=cache)
-        key: Any = (load.tensor, run.start, run.count)
-        if key not in self.known:
-            self.known[key] = self.load(array, run.start, run.count, cache=cache)
+        start, count, picks = run
+        if (key := (load.tensor, start, count)) not in self.known:
+            self.known[key] = self.load(array, start, count, cache=cache)
         whole: lang.Value = self.known[key]
-        return whole[run.picks]
+        return whole[picks]
 
     def _branches(self, test: e.Expr, first: e.Expr, second: e.Expr) -> bool:
         """Whether a select is a concatenation, whose other piece should not be read."""

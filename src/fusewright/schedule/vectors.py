@@ -41,17 +41,11 @@ def floor_power_of_two(number: int) -> int:
     return 1 << max(number, 1).bit_length() - 1
 
 
-@dataclass(frozen=True)
-class VectorWindow:
-    """`count` consecutive elements from `start`, of which a load wants those at `picks`."""
+def window(load: e.Element, axis: Axis, chip: Chip) -> tuple[Index, int, list[int]] | None:
+    """An aligned run of elements that covers a load with a small stride, within its buffer.
 
-    start: Index
-    count: int
-    picks: tuple[int, ...]
-
-
-def window(load: e.Element, axis: Axis, chip: Chip) -> VectorWindow | None:
-    """An aligned run of elements that covers a load with a small stride, within its buffer."""
+    Gives its start, its length, and the places in it that the load wants.
+    """
     found = pattern(load.offset, axis)
     if found is None:
         return None
@@ -70,7 +64,7 @@ def window(load: e.Element, axis: Axis, chip: Chip) -> VectorWindow | None:
         first, end = low // unit * unit, -(-high // unit) * unit
         least, most = moving.bounds
         if unit == 1 or (least + first >= 0 and most + end <= load.tensor.size):
-            return VectorWindow(moving + first, end - first, tuple(each - first for each in wanted))
+            return moving + first, end - first, [each - first for each in wanted]
         unit //= 2
 
 

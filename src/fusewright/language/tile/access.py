@@ -82,9 +82,8 @@ def runs(places: Sequence[ArrayView], most: int | None = None) -> tuple[list[Run
     Elements that are the same in every place, as in a broadcast, are taken once.
     """
     offsets = [place.view.offset.steps for place in places]
-    bounds = [place.view.bounds for place in places]
-    positions = [[bound.position.steps for bound in each] for each in bounds]
-    keys = list(zip(*offsets, *(steps for each in positions for steps in each), strict=True))
+    edges = [(place, each, each.position.steps) for place in places for each in place.view.bounds]
+    keys = list(zip(*offsets, *(steps for *_, steps in edges), strict=True))
     distinct = sorted({key: n for n, key in enumerate(keys)}.values(), key=keys.__getitem__)
 
     def is_whole(run: Sequence[int], width: int) -> bool:
@@ -92,35 +91,28 @@ def runs(places: Sequence[ArrayView], most: int | None = None) -> tuple[list[Run
             first = steps[run[0]]
             if first % width or [steps[n] for n in run] != list(range(first, first + width)):
                 return False
-        for each, all_steps in zip(bounds, positions, strict=True):
-            for bound, steps in zip(each, all_steps, strict=True):
-                low, high = (extreme(steps[n] for n in run) for extreme in (min, max))
-                edges = (bound.position.start + low).alignment, bound.extent.alignment
-                if low != high and (high - low >= width or any(edge % width for edge in edges)):
-                    return False
+        for _, bound, steps in edges:
+            low, high = (extreme(steps[n] for n in run) for extreme in (min, max))
+            ends = (bound.position.start + low).alignment, bound.extent.alignment
+            if low != high and (high - low >= width or any(end % width for end in ends)):
+                return False
         return True
 
-    def checks(number: int, first: int) -> Checks:
-        pairs = [
-            (bound.position.start + steps[first], bound.extent)
-            for bound, steps in zip(bounds[number], positions[number], strict=True)
-        ]
+    def checks(place: ArrayView, first: int) -> Checks:
+        pairs = ((b.position.start + steps[first], b.extent) for p, b, steps in edges if p is place)
         return tuple(pair for pair in dict.fromkeys(pairs) if not is_within(*pair))
 
-    def cut() -> Iterator[Run]:
-        done, widest = 0, min(most or 1 << 30, *(place.widest for place in places))
-        while done < len(distinct):
-            width = widest
-            while width > 1 and not is_whole(distinct[done : done + width], width):
-                width //= 2
-            first = distinct[done]
-            starts = (p.view.offset.start + s[first] for p, s in zip(places, offsets, strict=True))
-            tests = (checks(number, first) for number in range(len(places)))
-            yield Run(tuple(distinct[done : done + width]), tuple(starts), tuple(tests))
-            done += width
-
+    cuts, done, widest = [], 0, min(most or 1 << 30, *(place.widest for place in places))
+    while done < len(distinct):
+        width, first = widest, distinct[done]
+        while width > 1 and not is_whole(distinct[done : done + width], width):
+            width //= 2
+        starts = (p.view.offset.start + s[first] for p, s in zip(places, offsets, strict=True))
+        tests = (checks(place, first) for place in places)
+        cuts.append(Run(tuple(distinct[done : done + width]), tuple(starts), tuple(tests)))
+        done += width
     rank = {keys[n]: place for place, n in enumerate(distinct)}
-    return list(cut()), [rank[key] for key in keys]
+    return cuts, [rank[key] for key in keys]
 
 
 def passes(checks: Iterable[tuple[Index, Index]], where: Predicate = True) -> Value | bool:
