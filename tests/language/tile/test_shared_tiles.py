@@ -15,7 +15,7 @@ from fusewright.target.chips import named_chip
 )
 def test_a_swizzled_tile_holds_each_element_once(sizes, dense, chip):
     shape = TileShape.of(*sizes, dense).suited_to(named_chip(chip))
-    offsets = swizzled(shape.plain(*np.indices((shape.outer, shape.depth))), shape.swizzles)
+    offsets = swizzled(shape.layout(*np.indices((shape.outer, shape.depth))), shape.swizzles)
     assert np.unique(offsets).size == offsets.size and offsets.max() < shape.size
     line, along = map(int, shape.element_at(Index.of(offsets[27, 19])))
     assert (line, along) == ((19, 27) if shape.transposed else (27, 19))

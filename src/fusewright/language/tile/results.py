@@ -167,9 +167,7 @@ class Results:
         own = TileShape.of(values.dtype, rows, columns, False, True).suited_to(current().chip)
         array, start = self._array(0, values.dtype, own.size)
         sizes = rows * self._arrangement.counts[0], columns
-        tile = SharedTile(
-            array, sizes, lambda row, k: own.plain(row % rows, k), own.swizzles, start
-        )
+        tile = SharedTile(array, sizes, lambda i, k: own.layout(i % rows, k), own.swizzles, start)
         self._write(tile, values, shape, (band, 0, columns))
         return tile
 

@@ -101,10 +101,10 @@ class Ring:
         """A step's tile, once its copies have arrived."""
         shape, indices = self.sample.staging.shape, self._indices
         if self.sample.staging.is_direct:
-            return _slot_of(self._arrays[0], shape, self.slot(step))
+            return shape.slot(self._arrays[0], self.slot(step))
         if not self._buffers:
             return self._lazy(tile, step)
-        result = _slot_of(self._computed, shape, step % self._buffers)
+        result = shape.slot(self._computed, step % self._buffers)
 
         def write(turn: Index | int, value: Callable[[Index, Index], Value]) -> None:
             number, place = self._thread + turn * self._threads, self._share(turn)
@@ -122,9 +122,7 @@ class Ring:
     def tensor(self, step: Index) -> Tensor:
         """A dense tile that has been received."""
         shape, slots = self.sample.staging.shape, self._buffers or self.slots
-        along = Layout((shape.pitch, shape.panels), (1, shape.panel))
-        modes = Layout(shape.outer, shape.pitch + shape.padding), along, Layout(slots, shape.size)
-        layout = make_layout(modes[0], along if shape.panels > 1 else along.modes[0], modes[2])
+        layout = make_layout(*shape.layout.modes, Layout(slots, shape.size))
         stages = Tensor(self._computed if self._buffers else self._arrays[0], layout)
         stages.swizzles = shape.swizzles
         tile: Tensor = stages[:, :, step % slots if self._buffers else self.slot(step)]
@@ -133,7 +131,7 @@ class Ring:
     def _lazy(self, tile: StagedTile, step: Index) -> LazyTile:
         source, shape = tile.staging.source, tile.staging.shape
         staged = {
-            leaf.fetch: _slot_of(array, leaf.shape, self.slot(step), leaf.sharing)
+            leaf.fetch: leaf.shape.slot(array, self.slot(step), leaf.sharing)
             for leaf, array in zip(tile.staging.leaves, self._arrays, strict=True)
         }
         read = functools.partial(source.read, tile.corner, staged)
@@ -183,17 +181,6 @@ class Ring:
             copy_tensor(
                 row, rows=rows, stride=stride, padding=shape.padding, inside=(lines, columns)
             )
-
-
-def _slot_of(array: Array, shape: TileShape, slot: Index, sharing: int = 1) -> SharedTile:
-    down, across = flipped(shape.transposed, 1, sharing)
-    return SharedTile(
-        array,
-        (shape.outer * down, shape.depth * across),
-        lambda outer, depth: shape.plain(outer // down, depth // across),
-        shape.swizzles,
-        slot * shape.size,
-    )
 
 
 def _box_corner(tile: StagedTile, leaf: Leaf, panel: int, line: int) -> list[Index]:

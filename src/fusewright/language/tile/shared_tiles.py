@@ -7,10 +7,11 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
+from fusewright.core.layout import Layout, make_layout
 from fusewright.core.swizzle import Swizzle, swizzled
 from fusewright.kernel.atom import fma_atom, run_in
 from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
@@ -123,11 +124,21 @@ class TileShape:
     def bytes(self) -> int:
         return self.size * self.dtype.bytes
 
-    def plain(self, outer: Any, depth: Any) -> Any:
-        """An element's offset before swizzling."""
-        line, along = flipped(self.transposed, outer, depth)
-        across = line * (self.pitch + self.padding)
-        return along // self.pitch * self.panel + across + along % self.pitch
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """From `(outer, depth)` to an offset before swizzling."""
+        panels = Layout((self.pitch, self.panels), (1, self.panel))
+        along = panels if self.panels > 1 else panels.modes[0]
+        across = Layout(self.lines, self.pitch + self.padding)
+        return make_layout(*flipped(self.transposed, across, along))
+
+    def slot(self, array: Array, number: Index, sharing: int = 1) -> SharedTile:
+        """The nth in an array. So many neighbours along a line may share each element."""
+        down, across = flipped(self.transposed, 1, sharing)
+        extents, start = (self.outer * down, self.depth * across), number * self.size
+        return SharedTile(
+            array, extents, lambda i, k: self.layout(i // down, k // across), self.swizzles, start
+        )
 
     def element_at(self, offset: Index) -> tuple[Index, Index]:
         """The line that an offset holds, and the place along it. Either may be padding."""
