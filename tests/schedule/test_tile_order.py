@@ -12,7 +12,7 @@ from fusewright.language.tracer import tracing
 from fusewright.plan.kernels import declare
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Frame, Overlap
-from fusewright.schedule.gpu.order import TileOrder
+from fusewright.schedule.gpu.order import TileOrder, by_chiplet
 from fusewright.simulator import simulate
 from tests.support.graph_runner import SM_90
 
@@ -24,7 +24,7 @@ def tiles_by_block(order, rows, columns):
     with tracing("order", SM_90, blocks=blocks, threads=SM_90.lanes) as trace:
         frame = Frame(SM_90, nest, Overlap(), declare)
         emitter = Emitter(frame)
-        place = order.locate(emitter, order.block(emitter, blocks), rows, columns)
+        place = order.locate(emitter, by_chiplet(emitter, blocks, order.chiplets), rows, columns)
         with lang.when(lang.thread().eq(0)):
             pair = lang.join([emitter.index(each) for each in place])
             frame.array(frame.outputs[0]).store(2 * lang.block(), pair)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
@@ -66,6 +67,7 @@ class Emitter(lang.IndexEmitter):
             array, value = self.frame.array(output), self.value(expr)
             skip = store.skip.substitute({nest.flat: position})
             # A vector is stored whole, unless only some of its elements are skipped.
+            points: list[dict[Axis, int]]
             points = [{axis: n} for n in range(axis.size)] if axis and axis in skip.free else [{}]
             for n, at in enumerate(points):
                 own = value[n] if at and value.width > 1 else value
@@ -156,7 +158,8 @@ class Emitter(lang.IndexEmitter):
         if run is None:
             return array.load(self.index(load.offset), cache=cache)
         start, count, picks = run
-        if (key := (load.tensor, start, count)) not in self.known:
+        key: Any = load.tensor, start, count
+        if key not in self.known:
             self.known[key] = self.load(array, start, count, cache=cache)
         whole: lang.Value = self.known[key]
         return whole[picks]

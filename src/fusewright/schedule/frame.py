@@ -79,7 +79,7 @@ class Frame:
     arguments: list[Source] = field(default_factory=list)  # one for each parameter
     waited: bool = False
     liveness: Liveness | None = None
-    _arrays: dict[tuple[Source | Shape, ...], lang.Array] = field(default_factory=dict)
+    _arrays: dict[tuple[object, ...], lang.Array] = field(default_factory=dict)
 
     @cached_property
     def outputs(self) -> list[Own]:

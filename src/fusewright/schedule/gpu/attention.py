@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -54,7 +55,7 @@ class TiledAttention:
 
     @property
     def columns(self) -> int:
-        return _rounded_up(self.attention.column.size, self.atom.warp.n)
+        return lang.cdiv(self.attention.column.size, self.atom.warp.n) * self.atom.warp.n
 
     def blocks(self, nest: Nest | None = None) -> int:
         return self.attention.batch.size * -(-self.attention.row.size // self.rows) * self.splits
@@ -71,7 +72,7 @@ class TiledAttention:
         """Of each dot's queries, each dot's keys, and the values."""
         found, dtype = self.attention, self.atom.warp.operand
         row, flips = lang.Staging.ROW_BYTES // dtype.bytes, transposes(self.atom, self.chip)
-        dots = [(k, _rounded_up(k.size, row), dot) for k, dot in found.dots]
+        dots = [(k, lang.cdiv(k.size, row) * row, dot) for k, dot in found.dots]
         operands = (
             *((dot.left, found.row, k, self.rows, length) for k, length, dot in dots),
             *((dot.right, found.key, k, self.keys, length) for k, length, dot in dots),
@@ -117,26 +118,18 @@ def attention_configs(found: Attention, chip: Chip) -> list[TiledAttention]:
 def _configs(
     found: Attention, atom: Atom, chip: Chip, steps: Sequence[int]
 ) -> Iterator[TiledAttention]:
-    warps = (
-        (atom.warps, 2 * atom.warps, 3 * atom.warps)
-        if isinstance(atom, WgmmaAtom)
-        else (1, 2, 4, 8)
-    )
-    for count in warps:
-        for keys in steps:
-            for stages in (2, 3, 1):
-                config = TiledAttention(count, keys, stages, 1, chip.chiplets, found, atom, chip)
-                if isinstance(atom, WgmmaAtom) and not config.stagings[-1].shape.has_whole_rows:
-                    continue  # wgmma reads whole swizzle rows
-                registers = config.columns // 2 + keys * (2 * len(found.dots) + 1) // 4 + 48
-                by_registers = chip.registers // (config.threads * registers)
-                by_memory = (chip.shared_bytes + _RESERVED_BYTES) // (
-                    config.shared_bytes + _RESERVED_BYTES
-                )
-                if min(by_registers, by_memory) and (registers < 256 or keys < 128):
-                    config = replace(config, resident_blocks=min(by_registers, by_memory, 3))
-                    most = min(chip.processors // config.blocks(), config.steps)
-                    yield from (replace(config, splits=n) for n in _SPLITS if n <= max(most, 1))
+    warps = [n * atom.warps for n in (1, 2, 3)] if isinstance(atom, WgmmaAtom) else [1, 2, 4, 8]
+    for count, keys, stages in itertools.product(warps, steps, (2, 3, 1)):
+        config = TiledAttention(count, keys, stages, 1, chip.chiplets, found, atom, chip)
+        if isinstance(atom, WgmmaAtom) and not config.stagings[-1].shape.has_whole_rows:
+            continue  # wgmma reads whole swizzle rows
+        registers = config.columns // 2 + keys * (2 * len(found.dots) + 1) // 4 + 48
+        by_registers = chip.registers // (config.threads * registers)
+        by_memory = (chip.shared_bytes + _RESERVED_BYTES) // (config.shared_bytes + _RESERVED_BYTES)
+        if min(by_registers, by_memory) and (registers < 256 or keys < 128):
+            config = replace(config, resident_blocks=min(by_registers, by_memory, 3))
+            most = min(chip.processors // config.blocks(), config.steps)
+            yield from (replace(config, splits=n) for n in _SPLITS if n <= max(most, 1))
 
 
 def _clocks(config: TiledAttention) -> float:
@@ -156,10 +149,6 @@ def _clocks(config: TiledAttention) -> float:
     )
 
 
-def _rounded_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
-
-
 class AttentionKernel:
     def __init__(self, config: TiledAttention, emitter: Emitter) -> None:
         self.config, self.emitter, found = config, emitter, config.attention
@@ -172,9 +161,10 @@ class AttentionKernel:
             batch, tile = block // tiles, tiles - 1 - block % tiles
         else:
             batch, tile = block % batches, tiles - 1 - block // batches
-        self.first_row, self.point = tile * config.rows, {found.batch: batch}
+        self.results = TileStore(emitter, found, batch, (tile * config.rows, Index.of(0)))
+        self.first_row, self.point = tile * config.rows, self.results.point
         box: Box = {found.row: (self.first_row, config.rows), found.column: (0, found.column.size)}
-        leave_if_dead(emitter, found.place.substitute(self.point), box)
+        leave_if_dead(emitter, self.results.place, box)
         self.first = Index.of(0)  # tile of keys, which is known once the launch before has ended
         self.key_tiles = -(-found.key.size // config.keys)
         self.most_steps = -(-config.steps // config.splits)
@@ -232,14 +222,12 @@ class AttentionKernel:
 
     def emit(self) -> None:
         config, emitter, found = self.config, self.emitter, self.config.attention
-        mma, pipeline = self.mma, self.pipeline
+        mma, pipeline, results = self.mma, self.pipeline, self.results
         emitter.frame.wait()
         self.queries.start()
         self.first, count, is_own = self._steps()
         pipeline.start(0, count)
-        state = RowState(
-            emitter, mma, (config.rows, config.keys), found, self.point, self.first_row
-        )
+        state = RowState(found, results, mma, (config.rows, config.keys))
         pv = mma.make_fragment_C((config.rows, config.columns))
 
         queries, (*keys, _) = self.queries.wait(0), pipeline.wait(0)
@@ -268,8 +256,6 @@ class AttentionKernel:
         if found.band.least_max is not None:
             self._go_past_band(found.band.least_max, count, state, queries, pv)
 
-        axes, corner = (found.row, found.column), (self.first_row, Index.of(0))
-        results = TileStore(emitter, found.value, found.place, axes, corner, self.point)
         if config.splits == 1:
             results.store(mma, {PV: pv}, state.finish())
             return

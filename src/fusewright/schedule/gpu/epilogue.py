@@ -6,9 +6,11 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from fusewright import language as lang
-from fusewright.core.index import Axis, Index, has_runs
+from fusewright.core.index import Index, has_runs
 from fusewright.fusion import expr as e
+from fusewright.fusion.attention import Attention
 from fusewright.fusion.held import held_in
+from fusewright.fusion.matmul import Matmul
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, hoist
 from fusewright.schedule.vectors import vector_index
@@ -17,25 +19,20 @@ _WIDEST = 8
 
 
 class TileStore:
-    """Stores `value` at `place`, for the tile at `corner` of the axes `row` and `column`."""
+    """A block's tile of a product's results, at `corner` of one batch's rows and columns."""
 
     def __init__(
-        self,
-        emitter: Emitter,
-        value: e.Expr,
-        place: Index,
-        axes: tuple[Axis, Axis],
-        corner: tuple[Index, Index],
-        point: Mapping[Axis, Index],
+        self, emitter: Emitter, found: Matmul | Attention, batch: Index, corner: tuple[Index, Index]
     ) -> None:
-        self.emitter, self.axes, self.corner = emitter, axes, corner
-        self.value, self.place = e.substitute(value, point), place.substitute(point)
+        self.emitter, self.corner, self.point = emitter, corner, {found.batch: batch}
+        self.axes = found.row, found.column
+        self.value = e.substitute(found.value, self.point)
+        self.place = found.place.substitute(self.point)
         widest = min(_WIDEST, emitter.chip.vector_bytes // emitter.frame.nest.value.dtype.bytes)
         widths = [1 << n for n in range(widest.bit_length())]
-        runs = [max(n for n in widths if has_runs(place, axis, n)) for axis in axes]
-        steps = [
-            abs(place.substitute(dict.fromkeys(place.free, 0) | {a: 1}).constant) for a in axes
-        ]
+        runs = [max(n for n in widths if has_runs(found.place, axis, n)) for axis in self.axes]
+        origin = dict.fromkeys(found.place.free, 0)
+        steps = [abs(found.place.substitute(origin | {axis: 1}).constant) for axis in self.axes]
         down = runs[0] > runs[1] or (runs[0] == runs[1] and 0 < steps[0] < steps[1])
         self.epilogue = lang.Epilogue(self._take, runs[0 if down else 1], down, self._prefetch)
         self._at = functools.cache(self._vector_at)

@@ -15,7 +15,7 @@ from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.gpu.atoms import Atom, transposes
 from fusewright.schedule.gpu.epilogue import TileStore
 from fusewright.schedule.gpu.operands import Operand, copied_from
-from fusewright.schedule.gpu.order import TileOrder
+from fusewright.schedule.gpu.order import TileOrder, by_chiplet
 from fusewright.schedule.gpu.splits import gathered
 from fusewright.schedule.liveness import leave_if_dead
 from fusewright.target.chip import Chip
@@ -101,19 +101,19 @@ class TiledMatmul:
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         matmul, shape, steps = self.product.matmul, self.shape, self.steps
         mma = lang.TiledMma(self.product.atom, shape.warps)
-        block = self.order.block(emitter, self.blocks())
-        batch, tile, split = unflatten(
-            block, (matmul.batch.size, math.prod(self.grid), self.splits)
-        )
+        block = by_chiplet(emitter, self.blocks(), self.order.chiplets)
+        counts = matmul.batch.size, math.prod(self.grid), self.splits
+        batch, tile, split = unflatten(block, counts)
         row, column = self.order.locate(emitter, tile, *self.grid)
-        firsts, point = (row * shape.rows, column * shape.columns), {matmul.batch: batch}
+        firsts = row * shape.rows, column * shape.columns
+        results = TileStore(emitter, matmul, batch, firsts)
         box = {matmul.row: (firsts[0], shape.rows), matmul.column: (firsts[1], shape.columns)}
-        leave_if_dead(emitter, matmul.place.substitute(point), box)
+        leave_if_dead(emitter, results.place, box)
         options = {key: self._options(emitter, *key) for key in self.stagings}
 
         def tiles(step: lang.Value) -> list[lang.StagedTile]:
             k = (split * steps + emitter.index_of(step)) * self.depth
-            stagings = self.stagings.items()
+            point, stagings = results.point, self.stagings.items()
             return [each.at(point, firsts[key[0]], k, **options[key]) for key, each in stagings]
 
         # An asynchronous product still reads the last step's tiles while the next one starts.
@@ -123,8 +123,6 @@ class TiledMatmul:
         )
         pipeline.start(pause=emitter.frame.wait)
         totals = [mma.make_fragment_C((shape.rows, shape.columns)) for _ in matmul.dots]
-        axes = matmul.row, matmul.column
-        results = TileStore(emitter, matmul.value, matmul.place, axes, firsts, point)
         if sum(each.size for each in totals) <= _EARLY_EPILOGUE and self.splits == 1:
             mma.prefetch(totals[0], results.epilogue)
         # Fragments in registers must not change under a product that is still running.

@@ -32,9 +32,6 @@ class TileOrder:
     group: int
     chiplets: int = 1
 
-    def block(self, emitter: Emitter, blocks: int) -> Index:
-        return by_chiplet(emitter, blocks, self.chiplets)
-
     def locate(
         self, emitter: Emitter, number: Index, rows: int, columns: int
     ) -> tuple[Index, Index]:

@@ -14,7 +14,7 @@ from fusewright.fusion.attention import FIRST_DOT, ROW_MAX, ROW_SUM, Attention
 from fusewright.fusion.held import held, held_in
 from fusewright.fusion.normal import ONE
 from fusewright.fusion.rewrite import rewrite
-from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.gpu.epilogue import TileStore
 from fusewright.schedule.loops import evaluate, finite_or_zero
 from fusewright.schedule.vectors import vector_index
 
@@ -26,16 +26,9 @@ class RowState:
     """
 
     def __init__(
-        self,
-        emitter: Emitter,
-        mma: lang.TiledMma,
-        shape: tuple[int, int],
-        attention: Attention,
-        point: Mapping[Axis, Index],
-        first_row: Index,
+        self, attention: Attention, results: TileStore, mma: lang.TiledMma, shape: tuple[int, int]
     ) -> None:
-        self.emitter, self.mma, self.attention = emitter, mma, attention
-        self.point, self.first_row = point, first_row
+        self.attention, self.results, self.mma = attention, results, mma
         self._weights = mma.make_fragment_C(shape)
         self._rows = len({mma.place(self._weights, n)[0] for n in range(self._weights.shape[0])})
         self._least = -math.inf if attention.rate else 0
@@ -92,13 +85,14 @@ class RowState:
         self, value: e.Expr, dots: Sequence[lang.Value], first_key: Index, fill: float
     ) -> lang.Value:
         """A function of the dots at each place of a tile, or `fill` past the last key."""
-        emitter, found, width = self.emitter, self.attention, self._weights.size
+        emitter, found, width = self.results.emitter, self.attention, self._weights.size
         pairs = []
         with emitter.scope():
             for n in range(0, width, 2):
                 (row, key), (_, other) = (self.mma.place(self._weights, n + m) for m in range(2))
                 key += first_key + vector_index(2) * int(other - key)
-                point = {**self.point, found.row: self.first_row + row, found.key: key}
+                row += self.results.corner[0]
+                point = {**self.results.point, found.row: row, found.key: key}
                 placed = _wrapped(value, point, (found.row, found.key))
                 # Past the end, two places can have the same stand-in, so each pair gets its own.
                 own: dict[e.Expr, e.Expr] = {}
