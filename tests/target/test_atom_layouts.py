@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from fusewright.lang import Layout
-from fusewright.language.tile.partitions import Arrangement, Side
+from fusewright.language.tile.partitions import Partition
 from fusewright.target.nvidia.chips import GENERATIONS
 
 atoms_nv = pytest.importorskip("tensor_layouts.atoms_nv", reason="pip install tensor-layouts")
@@ -37,6 +37,6 @@ def test_warp_atoms(atom):
 def test_group_accumulators(atom, columns):
     """An operand in registers is laid out as the warp's atom has it, which is checked above."""
     assert atom.warp in ATOMS
-    tiled = Arrangement(atom.warp, Layout((atom.warps, 1))).layout_tv(Side.C, (atom.m, columns))
+    tiled = Partition("C", atom.warp, Layout((atom.warps, 1))).layout_tv((atom.m, columns))
     ours = table(lambda thread, n: tiled(thread, n % 4, 0, n // 4), 128, columns // 2)
     assert ours == table(atoms_nv.gmma_c_layout(columns), 128, columns // 2)

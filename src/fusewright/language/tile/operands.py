@@ -11,7 +11,7 @@ from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT, Matrix
 from fusewright.language.indices import thread_index, to_value
 from fusewright.language.matrices import descriptor, load_matrices
 from fusewright.language.tile.access import Registers
-from fusewright.language.tile.partitions import Arrangement, Side
+from fusewright.language.tile.partitions import Partition
 from fusewright.language.tile.rings import LazyTile
 from fusewright.language.tile.shared_tiles import SharedTile, standard_swizzle
 from fusewright.language.tile.tensor import Tensor
@@ -27,39 +27,34 @@ _MATRIX_ROWS, _MOST_MATRICES, _REGISTER_BYTES = 8, 4, 4  # of ldmatrix
 class Fragments:
     """A warp's part of an operand: `count` atoms along its outer mode, and `steps` along K."""
 
-    def __init__(self, arrangement: Arrangement, side: Side, tile: Tile) -> None:
-        atom, self._arrangement, self._side = arrangement.atom, arrangement, side
-        self._layout, self._extent = (atom.a, atom.m) if side is Side.A else (atom.b, atom.n)
-        self._values, self._lane = self._layout.modes[1].size, thread_index() % current().chip.lanes
+    def __init__(self, partition: Partition, tile: Tile) -> None:
+        self._partition, self._lane = partition, thread_index() % current().chip.lanes
         sizes = tile.extents if isinstance(tile, SharedTile | LazyTile) else extents(tile)
         if isinstance(tile, Tensor) and (len(sizes) != 2 or isinstance(tile.array, Registers)):
-            if len(sizes) != 3 or sizes[0] != self._values:
-                raise error(f"{tile} is neither a tile nor a fragment of {side.value}")
+            if len(sizes) != 3 or sizes[0] != partition.values:
+                raise error(f"{tile} is neither a tile nor a fragment of {partition.side}")
             _, self.count, self.steps = sizes
         else:
-            _, self.count, self.steps = arrangement.fragment_shape(side, sizes)
+            _, self.count, self.steps = partition.fragment_shape(sizes)
             if isinstance(tile, Tensor) and tile.is_shared and not tile.view.bounds:
                 offset = tile.view.offset
                 tile = SharedTile(tile.place.array, sizes, offset, tile.swizzles, Index.of(0))
             elif isinstance(tile, Tensor):
-                tile = arrangement.partition(side, tile)
+                tile = partition.of(tile)
         self.tile = tile
 
     def load(self, numbers: Sequence[int], step: Index | int) -> list[Value]:
         """The vectors of some neighbouring atoms, at a step along K."""
-        tile, extent, layout = self.tile, self._extent, self._layout
+        tile, own = self.tile, self._partition
         if isinstance(tile, Tensor):
             return [tile[:, number, step].load() for number in numbers]
-        firsts = [self._arrangement.first(self._side, self.count, number) for number in numbers]
-        start = Index.of(step) * self._arrangement.atom.k
+        firsts = [self._partition.first(self.count, number) for number in numbers]
+        start = Index.of(step) * self._partition.atom.k
         if isinstance(tile, SharedTile) and self._matrices is not None:
             return self._load_matrices(tile, firsts, start, self._matrices)
-        run = min(run_in(layout, extent), max(SWIZZLE_UNIT // tile.dtype.bytes, 1))
-        places = [Index.of(layout(self._lane, n)) for n in range(0, self._values, run)]
-        return [
-            join([tile.read(first + at % extent, at // extent + start, run) for at in places])
-            for first in firsts
-        ]
+        run = min(run_in(own.layout, own.extents[0]), max(SWIZZLE_UNIT // tile.dtype.bytes, 1))
+        places = [own.place(self._lane, n) for n in range(0, own.values, run)]
+        return [join([tile.read(top + i, start + k, run) for i, k in places]) for top in firsts]
 
     def load_all(self) -> Value:
         return join([x for step in range(self.steps) for x in self.load(range(self.count), step)])
@@ -69,8 +64,8 @@ class Fragments:
         tile, depth = self.tile, atom.warp.k
         if not isinstance(tile, SharedTile) or tile.swizzles != (standard_swizzle(tile.dtype),):
             return None
-        lines = atom.m if self._side is Side.A else self.count * atom.warp.n
-        first = self._arrangement.first(self._side, self.count, number) // lines * lines
+        lines = atom.m if self._partition.side == "A" else self.count * atom.warp.n
+        first = self._partition.first(self.count, number) // lines * lines
         row, start = SWIZZLE_ROW // tile.dtype.bytes, Index.of(step * depth)
         line, k = Axis.of("line", lines).index, Axis.of("k", depth).index
         corner, period = tile.plain(first, start), row * SWIZZLE_ROWS
@@ -90,7 +85,7 @@ class Fragments:
     @functools.cached_property
     def _matrices(self) -> bool | None:
         """Whether ldmatrix has to transpose the tile, or None if it cannot read it."""
-        tile, atom = self.tile, self._arrangement.atom
+        tile, atom = self.tile, self._partition.atom
         assert isinstance(tile, SharedTile)
         unit = SWIZZLE_UNIT // tile.dtype.bytes
         suits = current().chip.matrix_loads and tile.dtype.bits == atom.operand.bits
@@ -104,15 +99,15 @@ class Fragments:
     def _load_matrices(
         self, tile: SharedTile, firsts: Sequence[Index], start: Index, transposed: bool
     ) -> list[Value]:
-        run, extent, count = _REGISTER_BYTES // tile.dtype.bytes, self._extent, self._values
+        run, count = _REGISTER_BYTES // tile.dtype.bytes, self._partition.values
         registers, lane, found = count // run, self._lane, []
         together = _MOST_MATRICES // registers
         for done in range(0, len(firsts), together):
             matrices = min(together, len(firsts) - done) * registers
             matrix, line = lane // _MATRIX_ROWS % matrices, lane % _MATRIX_ROWS
-            at = Index.of(self._layout(0, matrix % registers * run))
-            outer = firsts[done] + matrix // registers * extent + at % extent
-            depth = at // extent + start
+            row, k = self._partition.place(0, matrix % registers * run)
+            outer = firsts[done] + matrix // registers * self._partition.extents[0] + row
+            depth = start + k
             corner = (outer, depth + line) if transposed else (outer + line, depth)
             offset = to_value(tile.offset(*corner))
             loaded = load_matrices(tile.array, offset, matrices, transposed=transposed)

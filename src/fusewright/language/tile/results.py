@@ -22,7 +22,7 @@ from fusewright.language.control import when
 from fusewright.language.indices import IndexEmitter, handed_out
 from fusewright.language.memory import Array, shared
 from fusewright.language.tile.operands import Fragments
-from fusewright.language.tile.partitions import Arrangement, Side
+from fusewright.language.tile.partitions import Partition
 from fusewright.language.tile.shared_tiles import SharedTile, TileShape, flipped, spreading
 from fusewright.language.tile.tensor import Tensor, register_tensor
 from fusewright.language.tile.tiled_copy import contiguous_mode, extents
@@ -62,8 +62,8 @@ def patch_columns(dtype: DType) -> int:
 
 
 class Results:
-    def __init__(self, arrangement: Arrangement) -> None:
-        self._arrangement, self._atom = arrangement, arrangement.atom
+    def __init__(self, a: Partition, b: Partition, c: Partition) -> None:
+        self._a, self._b, self._c, self._atom = a, b, c, c.atom
         self._indices, self._lanes = IndexEmitter.current(), current().chip.lanes
         self._lane = self._indices.thread % self._lanes
         self._run = run_in(self._atom.c, self._atom.m)
@@ -73,7 +73,7 @@ class Results:
         """Whole vectors go out along the tile's contiguous mode."""
         shape, down = self._shape(values, extents(tile)), contiguous_mode(tile) == 0
         if tile.is_shared:
-            self._arrangement.partition(Side.C, tile).store(values)
+            self._c.of(tile).store(values)
             return
         length = self._atom.m if down else shape[2] * self._atom.n
         width = math.gcd(current().chip.vector_bytes // tile.dtype.bytes, length)
@@ -137,26 +137,26 @@ class Results:
             return
         for band in range(bands):
             tile = self._band_as_tile(values, shape, band)
-            fragment[:, band, :] = Fragments(self._arrangement, Side.A, tile).load_all()
+            fragment[:, band, :] = Fragments(self._a, tile).load_all()
 
     def as_operand(self, values: Value, bands: int) -> Tensor | SharedTile:
         """Results as the A of a product that starts at once."""
         atom = self._atom
-        columns = values.width // (bands * atom.c.modes[1].size) * atom.n
+        columns = values.width // (bands * self._c.values) * atom.n
         if bands == 1 and not atom.feeds_itself:
             return self._band_as_tile(values, self._operand_shape(values, 1, columns), 0)
-        fragment = register_tensor(values.dtype, (atom.a.modes[1].size, bands, columns // atom.k))
+        fragment = register_tensor(values.dtype, (self._a.values, bands, columns // atom.k))
         self.to_fragment(values, fragment)
         return fragment
 
     def _shape(self, values: Value, tile: tuple[int, ...]) -> FragmentShape:
-        shape = self._arrangement.fragment_shape(Side.C, tile)
+        shape = self._c.fragment_shape(tile)
         if values.width != (wanted := math.prod(shape)):
             raise error(f"this takes the {wanted} results of a thread, not {values.width}")
         return shape
 
     def _operand_shape(self, values: Value, bands: int, columns: int) -> FragmentShape:
-        down, across = self._arrangement.counts
+        down, across = self._c.counts
         if across != 1:
             raise error("results become an operand only if each warp has whole rows of them")
         return self._shape(values, (bands * down * self._atom.m, columns))
@@ -166,7 +166,7 @@ class Results:
         rows, columns = self._atom.m, shape[2] * self._atom.n
         own = TileShape.of(values.dtype, rows, columns, False, True).suited_to(current().chip)
         array, start = self._array(0, values.dtype, own.size)
-        sizes = rows * self._arrangement.counts[0], columns
+        sizes = rows * self._c.counts[0], columns
         tile = SharedTile(array, sizes, lambda i, k: own.layout(i % rows, k), own.swizzles, start)
         self._write(tile, values, shape, (band, 0, columns))
         return tile
@@ -191,14 +191,13 @@ class Results:
         return flipped(epilogue.down, number // in_line % lines, number % in_line * epilogue.width)
 
     def _in_tile(self, shape: FragmentShape, patch: _Patch, epilogue: Epilogue, n: Index) -> _Place:
-        (row, column), first = self._in_patch(patch, epilogue, n), self._arrangement.first
-        band, left, _ = patch
-        return first(Side.A, shape[1], band) + row, first(Side.B, shape[2], 0) + left + column
+        (band, left, _), (row, column) = patch, self._in_patch(patch, epilogue, n)
+        return self._a.first(shape[1], band) + row, self._b.first(shape[2], 0) + left + column
 
     def _write(self, tile: SharedTile, values: Value, shape: FragmentShape, patch: _Patch) -> None:
         (band, first, columns), numbers, step = patch, Layout(shape), self._atom.n
         for column, n in itertools.product(range(0, columns, step), range(0, shape[0], self._run)):
-            row, within = self._arrangement.place(self._lane, n)
+            row, within = self._c.place(self._lane, n)
             start = numbers(n, band, (first + column) // step)
             tile.write(row, column + within, values[start : start + self._run])
 
@@ -220,7 +219,7 @@ class Results:
         def by_lane(place: Callable[[Index], _Place]) -> Callable[[int], int]:
             return lambda lane: int(layout(*place(Index.of(lane))))
 
-        stores = by_lane(lambda lane: self._arrangement.place(lane, 0))
+        stores = by_lane(lambda lane: self._c.place(lane, 0))
         accesses = [(1 if epilogue.down else self._run, stores)]
         for patch in {patch[2]: patch for patch in patches}.values():
             accesses.append((epilogue.width, by_lane(partial(self._in_patch, patch, epilogue))))
@@ -230,10 +229,10 @@ class Results:
 
     def _by_row(self, number: int, values: Value, bands: int) -> SharedTile:
         """A matrix with one value all along each row."""
-        height, count = self._atom.m, self._atom.c.modes[1].size
+        height, count = self._atom.m, self._c.values
         array, start = self._array(number, values.dtype, bands * height)
         tile = SharedTile(array, (bands * height, 1), lambda row, _: row, (), start)
-        places = [self._arrangement.place(self._lane, n) for n in range(count)]
+        places = [self._c.place(self._lane, n) for n in range(count)]
         own = dict.fromkeys(row for row, _ in places)
         rows = [row + band * height for band in range(bands) for row in own]
         with when(self._indices.below(places[0][1], 1)):

@@ -122,9 +122,9 @@ class Ring:
     def tensor(self, step: Index) -> Tensor:
         """A dense tile that has been received."""
         shape, slots = self.sample.staging.shape, self._buffers or self.slots
+        array = self._computed if self._buffers else self._arrays[0]
         layout = make_layout(*shape.layout.modes, Layout(slots, shape.size))
-        stages = Tensor(self._computed if self._buffers else self._arrays[0], layout)
-        stages.swizzles = shape.swizzles
+        stages = Tensor(array, layout, *shape.swizzles)
         tile: Tensor = stages[:, :, step % slots if self._buffers else self.slot(step)]
         return tile
 

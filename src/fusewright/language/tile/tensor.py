@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fusewright.core.algebra import Tiler, zipped_divide
@@ -28,12 +29,8 @@ class Tensor:
     element's coordinate is checked only if it is known at compile time, or by the simulator.
     """
 
-    def __init__(self, array: Array | Registers | None, layout: Layout | SwizzledLayout) -> None:
-        self.array = array
-        self.swizzles: tuple[Swizzle, ...] = (
-            (layout.swizzle,) if isinstance(layout, SwizzledLayout) else ()
-        )
-        self.view = View.of(layout.layout if isinstance(layout, SwizzledLayout) else layout)
+    def __init__(self, array: Array | Registers | None, layout: Layout, *swizzles: Swizzle) -> None:
+        self.array, self.view, self.swizzles = array, View.of(layout), swizzles
 
     @property
     def layout(self) -> Layout:
@@ -245,11 +242,11 @@ def shared_tensor(
     `disjoint` promises that no element is stored twice without a read between, which spares the
     barriers between stores.
     """
-    is_swizzled = isinstance(layout, SwizzledLayout)
-    plain = _as_layout(layout.layout if isinstance(layout, SwizzledLayout) else layout)
-    whole = layout if isinstance(layout, SwizzledLayout) else plain
-    name = f"shared{len(current().shared)}"
-    return Tensor(shared(name, dtype, whole.cosize, disjoint=disjoint, swizzled=is_swizzled), whole)
+    declare = partial(shared, f"shared{len(current().shared)}", dtype, disjoint=disjoint)
+    if isinstance(layout, SwizzledLayout):
+        plain = _as_layout(layout.layout)
+        return Tensor(declare(layout.cosize, swizzled=True), plain, layout.swizzle)
+    return Tensor(declare(_as_layout(layout).cosize), _as_layout(layout))
 
 
 def local_tile(tensor: Tensor, tiler: tuple[Tiler, ...], coordinate: tuple[Any, ...]) -> Tensor:

@@ -18,7 +18,7 @@ from fusewright.language.matrices import await_wgmma, mma, wgmma
 from fusewright.language.threads import lane, lane_read, lane_reduce
 from fusewright.language.tile.access import Registers
 from fusewright.language.tile.operands import Fragments, Tile
-from fusewright.language.tile.partitions import Arrangement, Side
+from fusewright.language.tile.partitions import Partition
 from fusewright.language.tile.results import Epilogue, FragmentShape, Results, patch_columns
 from fusewright.language.tile.tensor import Tensor, register_tensor
 from fusewright.language.tile.tiled_copy import extents
@@ -56,8 +56,8 @@ class TiledMma:
         if isinstance(atom, MmaAtom) and atom.warp is not atom:
             alike = (each for each in trace.chip.atoms if (each.m, each.k) == (atom.m, atom.k))
             self._exchanged = next(each for each in alike if each.operands == atom.operands[::-1])
-        self._arrangement = Arrangement(self._warp_atom, grid)
-        self._results = Results(self._arrangement)
+        self._a, self._b, self._c = (Partition(side, atom.warp, grid) for side in "ABC")
+        self._results = Results(self._a, self._b, self._c)
 
     @staticmethod
     def scratch_bytes(atom: MmaAtom | WgmmaAtom) -> int:
@@ -71,36 +71,34 @@ class TiledMma:
         return isinstance(self.atom, WgmmaAtom)
 
     def partition_A(self, tile: Tensor) -> Tensor:
-        return self._arrangement.partition(Side.A, tile)
+        return self._a.of(tile)
 
     def partition_B(self, tile: Tensor) -> Tensor:
-        return self._arrangement.partition(Side.B, tile)
+        return self._b.of(tile)
 
     def partition_C(self, tile: Tensor) -> Tensor:
-        return self._arrangement.partition(Side.C, tile)
+        return self._c.of(tile)
 
     def make_fragment_A(self, shape: tuple[int, int]) -> Tensor:
         """Registers for this thread's part of a tile of that shape."""
-        dtype = self._warp_atom.operands[0]
-        return register_tensor(dtype, self._arrangement.fragment_shape(Side.A, shape))
+        return register_tensor(self._warp_atom.operands[0], self._a.fragment_shape(shape))
 
     def make_fragment_B(self, shape: tuple[int, int]) -> Tensor:
-        dtype = self._warp_atom.operands[1]
-        return register_tensor(dtype, self._arrangement.fragment_shape(Side.B, shape))
+        return register_tensor(self._warp_atom.operands[1], self._b.fragment_shape(shape))
 
     def make_fragment_C(self, shape: tuple[int, int]) -> Tensor:
         """An accumulator of zeros."""
-        count, bands, atoms = sizes = self._arrangement.fragment_shape(Side.C, shape)
+        count, bands, atoms = sizes = self._c.fragment_shape(shape)
         # wgmma updates a whole band of rows in place.
         registers = Registers(self._warp_atom.accumulator, math.prod(sizes), count * atoms)
         return Tensor(registers, Layout((count, bands, atoms), (1, count * atoms, count)))
 
     def load_A(self, tile: Tensor) -> Value:
         """`partition_A(tile).load()`, by ldmatrix where it applies. Whole warps take part."""
-        return Fragments(self._arrangement, Side.A, tile).load_all()
+        return Fragments(self._a, tile).load_all()
 
     def load_B(self, tile: Tensor) -> Value:
-        return Fragments(self._arrangement, Side.B, tile).load_all()
+        return Fragments(self._b, tile).load_all()
 
     def gemm(
         self,
@@ -120,8 +118,7 @@ class TiledMma:
             if (given := getattr(operand, "dtype", dtype)) is not dtype:
                 raise error(f"{side} of {self.atom.name} is {dtype}, not {given}")
         a = self._results.as_operand(a, self._shape_of(c)[1]) if isinstance(a, Value) else a
-        left = Fragments(self._arrangement, Side.A, a)
-        right = Fragments(self._arrangement, Side.B, b)
+        left, right = Fragments(self._a, a), Fragments(self._b, b)
         if left.steps != right.steps:
             raise error(f"A is {left.steps * atom.k} deep, and B is {right.steps * atom.k}")
         shape, dtype = (atom.c.modes[1].size, left.count, right.count), atom.accumulator
@@ -168,7 +165,7 @@ class TiledMma:
         values = results.load() if isinstance(results, Tensor) else expect(results, Value)
         values = spread(values, destination.dtype, values.width)
         if isinstance(destination.array, Registers):
-            Fragments(self._arrangement, Side.A, destination)
+            Fragments(self._a, destination)
             self._results.to_fragment(values, destination)
         else:
             self._results.to_memory(values, destination)
@@ -179,10 +176,10 @@ class TiledMma:
 
     def place(self, c: Tensor, number: int) -> tuple[Index, Index]:
         """The row and the column, in the block's tile, of an accumulator's nth element."""
-        (count, bands, atoms), first = self._shape_of(c), self._arrangement.first
-        row, column = self._arrangement.place(thread_index() % current().chip.lanes, number % count)
+        count, bands, atoms = self._shape_of(c)
+        row, column = self._c.place(thread_index() % current().chip.lanes, number % count)
         across, down = divmod(number // count, bands)
-        return first(Side.A, bands, down) + row, first(Side.B, atoms, across) + column
+        return self._a.first(bands, down) + row, self._b.first(atoms, across) + column
 
     def reduce_rows(self, op: Op, c: Tensor, *, lanes: bool = True) -> Value:
         """Combines each whole row of an accumulator, and gives those of this thread's rows.
@@ -198,7 +195,7 @@ class TiledMma:
 
     def reduce_lanes(self, op: Op, rows: Value) -> Value:
         """Combines the values of all the lanes that share each of this thread's rows."""
-        if self._arrangement.counts[1] != 1:
+        if self._c.counts[1] != 1:
             raise error("rows are reduced only if one warp has all of each")
         atom, distances = self._warp_atom, range(current().chip.lanes.bit_length() - 1)
         partners = [1 << n for n in distances if atom.c(1 << n, 0) % atom.m == 0]
@@ -215,7 +212,7 @@ class TiledMma:
 
     def _shape_of(self, c: Tensor | Value) -> FragmentShape:
         sizes = extents(c) if isinstance(c, Tensor) else ()
-        if len(sizes) != 3 or sizes[0] != self._warp_atom.c.modes[1].size:
+        if len(sizes) != 3 or sizes[0] != self._c.values:
             raise error(f"{c if sizes else 'a vector'} is not a fragment of C")
         return sizes[0], sizes[1], sizes[2]
 
