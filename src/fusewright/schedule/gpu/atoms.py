@@ -22,7 +22,7 @@ def choose_atom(
     lefts: Sequence[e.Expr], rights: Sequence[e.Expr], total: DType, depth: int, chip: Chip
 ) -> Atom:
     """Falls back on multiply-adds, so float32 stays exact."""
-    sides = [[_exact_types(value) for value in side] for side in (lefts, rights)]
+    exact = [(n, _exact_types(value)) for n, side in enumerate((lefts, rights)) for value in side]
 
     def suits(atom: Atom) -> bool:
         warp = atom.warp
@@ -33,16 +33,12 @@ def choose_atom(
             fits = total.wide is warp.accumulator and wanted
         else:
             fits = total is warp.accumulator or depth <= _DEEPEST_INTEGER_SUM
-        return fits and all(
-            d in types for d, side in zip(warp.operands, sides, strict=True) for types in side
-        )
+        return fits and all(warp.operands[side] in types for side, types in exact)
 
     def cost(atom: Atom) -> tuple[int, int]:
+        """Its conversions, and then its width."""
         operands = atom.warp.operands
-        conversions = sum(
-            d is not types[0] for d, side in zip(operands, sides, strict=True) for types in side
-        )
-        return conversions, operands[0].bits
+        return sum(operands[side] is not types[0] for side, types in exact), operands[0].bits
 
     atoms: list[Atom] = [*chip.group_atoms, *chip.atoms]
     return min(filter(suits, atoms), key=cost, default=None) or fma_atom(total.wide, chip.lanes)

@@ -30,7 +30,7 @@ _LONGEST_SUM = 1 << 15  # of float32 terms
 
 def matmul_configs(matmul: Matmul, nest: Nest, chip: Chip) -> list[TiledMatmul]:
     product = product_of(matmul, nest, chip)
-    configs = [c for shape, depth in _tiles(product) for c in _variants(product, shape, depth)]
+    configs = [each for tile in _tiles(product) for each in _variants(product, *tile)]
     if not configs:
         raise KernelError(f"no tiles of this product fit the shared memory of {chip.name}")
     best, *others = sorted(configs, key=clocks)
@@ -66,16 +66,9 @@ def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
 
 def _tiles(product: Product) -> Iterator[tuple[Shape, int]]:
     """A step is a swizzle row deep, or two where one would be too little work for its waits."""
-    row = lang.Staging.ROW_BYTES // product.atom.warp.operand.bytes
-    deep = isinstance(product.atom, WgmmaAtom) and product.matmul.depth.size >= 8 * row
-    for shape in _shapes(product):
-        yield shape, row
-        if deep and shape.rows * shape.columns <= _SMALL_TILE:
-            yield shape, 2 * row
-
-
-def _shapes(product: Product) -> Iterator[Shape]:
     atom, warp, matmul = product.atom, product.atom.warp, product.matmul
+    row = lang.Staging.ROW_BYTES // warp.operand.bytes
+    deep = isinstance(atom, WgmmaAtom) and matmul.depth.size >= 8 * row
     if isinstance(atom, WgmmaAtom):
         stacks = ((1, 1), (2, 1), (3, 1), (2, 2))
         layouts = [(groups * atom.warps, 1, bands) for groups, bands in stacks]
@@ -88,7 +81,9 @@ def _shapes(product: Product) -> Iterator[Shape]:
             fits = columns % (across * warp.n) == 0 and _accumulators(product, shape) <= most
             small = shape.rows <= 64 or shape.rows < 2 * matmul.row.size
             if fits and small and (columns == _WIDTHS[0] or columns < 2 * matmul.column.size):
-                yield shape
+                yield shape, row
+                if deep and shape.rows * shape.columns <= _SMALL_TILE:
+                    yield shape, 2 * row
 
 
 def _accumulators(product: Product, shape: Shape) -> int:
