@@ -21,6 +21,7 @@ from fusewright.graph.grouping import group_by_index
 from fusewright.graph.nodes import Graph, Node
 from fusewright.graph.overflows import expose_overflows
 from fusewright.graph.precision import Narrower
+from fusewright.graph.stretches import detach_outputs
 from fusewright.ops.routines.merge_sort import sort_long_rankings
 from fusewright.plan.launches import Plan
 from fusewright.plan.planner import Tuner, Unfit, schedule
@@ -30,7 +31,7 @@ Pass = Callable[[Graph], Graph]
 
 # These are part of what a model means, so the reference sees them too.
 _FINISHING: tuple[Pass, ...] = (expose_overflows, check_divisors, group_by_index, at_capacity)
-_BEFORE_FUSION: tuple[Pass, ...] = (widen_decisions, sort_long_rankings)
+_BEFORE_FUSION: tuple[Pass, ...] = (widen_decisions, sort_long_rankings, detach_outputs)
 
 _LAUNCH_ITERATIONS = 1 << 13  # of one processor's loops, in the time that a launch takes
 

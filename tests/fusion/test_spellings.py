@@ -130,6 +130,13 @@ class Writer:
         if variant == "base two":
             powers = b.apply(Op.POW, 2, self.scaled(self.minus(x, self.most(x)), 1 / 8))
             y = self.matmul(self.over(powers, self.total(powers)), v)
+        if variant == "weights from the log-sum-exp":
+            small = self.scaled(x, 1 / 8)
+            lse = self.any(lambda: b.log_sum_exp(small, -1, True), lambda: self.log_sum_exp(small))
+            return [self.matmul(exp(self.minus(small, lse)), v), b.squeeze(lse, -1)]
+        if variant == "row state":
+            powers = exp(self.scaled(self.minus(x, most := self.most(x)), 1 / 8))
+            return [self.matmul(self.over(powers, total := self.total(powers)), v), most, total]
         if variant == "log-sum-exp":
             return [b.transpose(y, (1, 0, 2)), self.log_sum_exp(self.scaled(x, 1 / 8))]
         return [y]
@@ -190,6 +197,7 @@ LAYERS = [
         ("attention", 96, 1024, each)
         for each in ("plain", "causal", "two dots", "sigmoid", "base two", "log-sum-exp")
     ),
+    *(("attention", 96, 1024, each) for each in ("weights from the log-sum-exp", "row state")),
     *(("norm", 40, 1024, each) for each in ("layer", "rms", "residual")),
     *(("experts", tokens, tokens, each) for tokens in (1, 256) for each in ("dense", "int4")),
 ]

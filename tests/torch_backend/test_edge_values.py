@@ -101,3 +101,16 @@ def test_gaps_between_elements_are_kept(dynamic, device):
         return filled, changed[1:], changed[0], filled.as_strided((2, 3), (16, 1)) + 1
 
     check(function, torch.randn(4, 3, device=device), dynamic=dynamic)
+
+
+def test_a_log_sum_exp_keeps_infinities_and_takes_any_input(device):
+    def function(x):
+        whole = x[0].nan_to_num(0, 0, 0).long()
+        return (
+            *(x.logsumexp(1), x.logsumexp((0, 1), keepdim=True), x[0, 0].logsumexp(0)),
+            *(x[:, :0].logsumexp(1), whole[:1].logsumexp(0), x.half().logsumexp(1)),
+        )
+
+    inf = math.inf
+    x = torch.tensor([[3, -inf], [-inf, -inf], [inf, 1], [math.nan, 0], [1e4, -1e4]])
+    assert_identical(function, device, x)

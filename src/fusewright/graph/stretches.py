@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from fusewright.core.scalar import TRANSCENDENTALS
+from fusewright.core.scalar import TRANSCENDENTALS, Op
 from fusewright.graph import nodes as g
 
 Users = Mapping[g.Node, Sequence[g.Node]]
@@ -47,6 +47,17 @@ def find_stretches(
             chosen.append(each)
             taken |= each.whole
     return chosen
+
+
+def detach_outputs(graph: g.Graph) -> g.Graph:
+    """An output that lies within a stretch becomes a copy, so that its store cuts nothing."""
+    order, outputs = g.in_order(graph.roots), dict(graph.outputs)
+    stretches = find_stretches(order, g.users_among(order), set(outputs.values()))
+    for name, node in graph.outputs.items():
+        if any(g.underlying(node) in each.nodes for each in stretches):
+            like = node.dtype, node.extents, node.origin
+            outputs[name] = g.Map(*like, Op.CAST, (node,), limits=node.limits)
+    return replace(graph, outputs=outputs)
 
 
 def _joined(parts: Sequence[Stretch]) -> Stretch:

@@ -76,6 +76,11 @@ def _log_softmax(result: Result, x: Proxy, dim: int, half_to_float: bool) -> Pro
     return b.log_softmax(x.cast(result.dtype.wide), axes_in(x, dim))
 
 
+@lowers("logsumexp")
+def _log_sum_exp(result: Result, x: Proxy, dim: Dims, keepdim: bool = False) -> Proxy:
+    return b.log_sum_exp(x.cast(result.dtype.wide), axes_in(x, dim), keepdim)
+
+
 def _best(
     largest: bool, result: Result, x: Proxy, dim: int | None = None, keepdim: bool = False
 ) -> list[Proxy]:

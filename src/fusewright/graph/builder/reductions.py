@@ -27,7 +27,7 @@ from fusewright.graph.builder.tensor import (
     refined,
     where,
 )
-from fusewright.graph.builder.views import move_axis, unsqueeze
+from fusewright.graph.builder.views import move_axis, reshape, unsqueeze
 from fusewright.graph.nodes import Reduce, TopK
 
 Axes = int | Sequence[int]
@@ -71,6 +71,13 @@ def softmax(x: Proxy, axes: Axes) -> Proxy:
         return softmax(x.widened(), axes).cast(x.dtype)  # the sum can reach the count
     powers = exp(x - reduce(Op.MAX, x, axes, keep=True))
     return powers / reduce(Op.ADD, powers, axes, keep=True)
+
+
+def log_sum_exp(x: Proxy, axes: Axes, keep: bool = False) -> Proxy:
+    peak = reduce(Op.MAX, x, axes, keep=True)
+    shift = where(abs(peak) < math.inf, peak, 0)
+    total = apply(Op.LOG, reduce(Op.ADD, exp(x - shift), axes, keep))
+    return total + reshape(shift, total.shape)
 
 
 def log_sum_of_powers(shifted: Proxy, is_peak: Proxy, axes: Axes) -> Proxy:

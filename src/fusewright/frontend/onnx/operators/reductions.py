@@ -1,6 +1,5 @@
 """Reductions, softmax, global pools and top-k."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -24,13 +23,6 @@ def _in_wide_floats(reduction: Reduction) -> Reduction:
     return widened
 
 
-def _log_sum_exp(x: Proxy, axes: Sequence[int], keep: bool) -> Proxy:
-    peak = b.reduce(Op.MAX, x, axes, keep=True)
-    shift = b.where(abs(peak) < math.inf, peak, 0)
-    total = b.log(b.reduce(Op.ADD, b.exp(x - shift), axes, keep))
-    return total + b.reshape(shift, total.shape)
-
-
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceSum": partial(b.reduce, Op.ADD),
     "ReduceProd": partial(b.reduce, Op.MUL),
@@ -41,7 +33,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceSumSquare": lambda x, axes, keep: b.reduce(Op.ADD, x * x, axes, keep),
     "ReduceL2": _in_wide_floats(lambda x, axes, keep: lp_norm(x, axes, 2, keep)),
     "ReduceLogSum": _in_wide_floats(lambda x, axes, keep: b.log(b.reduce(Op.ADD, x, axes, keep))),
-    "ReduceLogSumExp": _in_wide_floats(_log_sum_exp),
+    "ReduceLogSumExp": _in_wide_floats(b.log_sum_exp),
 }
 
 
