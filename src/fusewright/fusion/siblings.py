@@ -24,6 +24,7 @@ from fusewright.fusion.sums import SHORT_LOOP
 
 _WINDOW, _MOST_STORES, _MOST_ORDERS = 8, 4, 24
 _LONGEST_ROW = 1 << 15  # past it, a reduction is better shared among blocks
+_MOST_NODES = 256  # placement cuts long chains to bound compile time, and they stay cut
 
 Placed = tuple[Index, Index]  # a sibling's position and its store's `skip`, over the host's axes
 
@@ -85,6 +86,9 @@ def _may_join(group: Group) -> bool:
 
 def _joined(members: Sequence[Group], stored: Sequence[Group]) -> Group | None:
     """They are in the order of their launches."""
+    origins = tuple(dict.fromkeys(name for each in members for name in each.origins))
+    if len(origins) > _MOST_NODES:
+        return None
     host = max(reversed(stored), key=lambda each: each.nest.size)
     values: dict[e.Source, Callable[[Index], e.Expr]] = {}
     for each in members:
@@ -105,7 +109,6 @@ def _joined(members: Sequence[Group], stored: Sequence[Group]) -> Group | None:
         value = e.together([values[host.buffer](whole), *parts])
         nest = Nest.over(axes, value, [*host.nest.stores, *stores])
         if not host.algorithm.attention or Algorithm(nest.abstracted()).attention:
-            origins = tuple(dict.fromkeys(name for each in members for name in each.origins))
             return replace(host, nest=nest, origins=origins, siblings=tuple(others))
     return None
 

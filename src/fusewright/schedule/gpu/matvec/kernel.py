@@ -106,7 +106,7 @@ class MatvecKernel:
         self._leave_if_dead()
         pieces: dict[Index, _Piece] = {}  # of the first steps
         self.pipeline = pipeline = self._pipeline(steps, pieces)
-        choices = [e.index_value(s.matrix.substitute(self.batch)) for s in self.packing.streams]
+        choices = [e.substitute(each, self.batch) for each in self.packing.choices]
         # The next launch's weights must not overtake these, so it starts after the last request.
         refills = steps - shares.stages
         if not all(map(emitter.frame.may_read, self.packing.prerequisites)):
@@ -120,7 +120,7 @@ class MatvecKernel:
         epilogue = MatvecEpilogue(self)
         for _ in range(2):  # what can be read before the wait, and then the rest
             uniform = (loop for loop in self.nest.loops if loop.free <= self.batch.keys())
-            hoist(emitter, [e.substitute(loop, self.batch) for loop in uniform], self.team)
+            hoist(emitter, [*choices, *(e.substitute(x, self.batch) for x in uniform)], self.team)
             hoist(emitter, self._operands(first.slice if steps == 1 else None), self.team)
             hoist(emitter, list(epilogue.values.values()))
             emitter.frame.wait(release=not refills)

@@ -106,6 +106,12 @@ class Packing:
         return list(dict.fromkeys(stream for term in self.terms for stream in term.streams))
 
     @property
+    def choices(self) -> list[e.Expr]:
+        """These hold the lookups that choose the matrices."""
+        in_place = (term.codes for term in self.terms if isinstance(term.codes, e.Expr))
+        return [*(e.index_value(stream.matrix) for stream in self.streams), *in_place]
+
+    @property
     def prerequisites(self) -> list[e.Source]:
         """What must be complete before weights travel: they, and all that chooses them."""
         choices = e.tensors(*(e.index_value(stream.matrix) for stream in self.streams))
