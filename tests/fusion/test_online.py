@@ -106,11 +106,18 @@ def test_two_halves_of_the_keys_merge_by_their_log_sum_exps(target):
     assert sorted(kinds) == ["attention", "attention", "pointwise"]
 
 
-@pytest.mark.parametrize(("rows", "make"), [(512, Sketch.weights), (4096, Sketch.unfed)])
+@pytest.mark.parametrize(("rows", "make"), [(512, Sketch.weights), (4096, Sketch.unfed), (4, Sketch.unfed)])
 def test_an_mlp_stays_two_products(rows, make):
     s = Sketch(F16)
     hidden = b.maximum(b.matmul(s.unfed(rows, 96), make(s, 96, 384)), 0)
     assert len(groups(s.graph(b.matmul(hidden, make(s, 384, 96))))) == 2
+
+
+def test_so_do_narrow_experts():
+    s = Sketch(F16)
+    chosen = s.unfed(4, dtype=DType.I64)
+    hidden = b.maximum(b.matmul(s.unfed(4, 32, 64), b.gather(s.unfed(8, 64, 256), chosen)), 0)
+    assert len(groups(s.graph(b.matmul(hidden, b.gather(s.unfed(8, 256, 64), chosen))))) == 2
 
 
 @pytest.mark.parametrize(

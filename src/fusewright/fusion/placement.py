@@ -16,6 +16,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.attention import WIDEST_HEAD, Attention, find_attention
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.contraction import is_constant
+from fusewright.fusion.cost import FEW_ROWS
 from fusewright.fusion.groups import Fused, Group, OpaqueGroup, needed, opaque_group
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.nest import Nest
@@ -245,10 +246,12 @@ def _may_be_attention(stretch: Stretch) -> bool:
 def _spares_traffic(found: Attention, stretch: Stretch) -> bool:
     """Without row state it is two products, which are as good apart unless the scores are large.
 
-    An MLP's are better apart. Its matrices are constant, or far more rows than keys share them.
+    An MLP's are better apart. Its matrices are constant or chosen, as experts are. Or all rows
+    share them, and those are few, or far more than the keys.
     """
     batch, rows, keys = found.batch.size, found.row.size, found.key.size
     is_repeated = batch * rows * keys > max(dot.size for dot in stretch.dots)
     has_weights = any(map(is_constant, (found.values, *(dot.right for _, dot in found.dots))))
-    is_mlp = has_weights or (batch == 1 and rows > 2 * keys)
+    is_shared = batch == 1 and not FEW_ROWS < rows <= 2 * keys
+    is_mlp = has_weights or is_shared or any(e.lookups(found.values))
     return keys > found.column.size and not (is_repeated or is_mlp)
