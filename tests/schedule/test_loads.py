@@ -9,6 +9,7 @@ from fusewright.graph import builder as b
 from fusewright.ops import activations as f
 from fusewright.ops.quantized import dequantize_blocks, unpack
 from tests.support.graph_runner import (
+    SM_80,
     SM_90,
     Sketch,
     access_bytes,
@@ -30,12 +31,14 @@ def int4_projection(s, give, columns, zero_points=False):
 @pytest.mark.parametrize("columns", [2880, 4096])
 @pytest.mark.parametrize("zero_points", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "fed"), [(DType.F16, True), (DType.F32, True), (DType.F32, False)], ids=str
+    ("dtype", "fed", "chip"),
+    [(DType.F16, True, SM_80), (DType.F32, True, SM_90), (DType.F32, False, SM_90)],
+    ids=["f16 with no TMA", "f32", "f32 constant"],
 )
-def test_int4_is_read_in_place_16_bytes_at_a_time(dtype, fed, zero_points, columns):
+def test_int4_is_read_in_place_16_bytes_at_a_time(dtype, fed, chip, zero_points, columns):
     s = Sketch(dtype)
     y = int4_projection(s, s.fed if fed else b.constant, columns, zero_points)
-    (launch,) = s.check(SM_90, y).plan.launches
+    (launch,) = s.check(chip, y).plan.launches
     by_shape = {each.shape: each.name for each in launch.arguments}
     words = loads_from(launch, by_shape[ROWS, columns // 2])
     assert min(map(access_bytes, words)) >= 16

@@ -190,7 +190,8 @@ def test_matrices_may_be_fed(form, size, target):
     s = Sketch(DType.F16)
     graph = s.graph(projection(s, form, *size, fed=True))
     assert not check(graph, s.feeds, target).plan.setup
-    assert isinstance(configs(graph)[0], Matvec)
+    # TMA does not bring 2-bit codes, and with one vector the generic schedule loads them faster.
+    assert isinstance(configs(graph)[0], Matvec) == (form[0] > 2 or size[0] > 1)
 
 
 @pytest.mark.parametrize("chip", ["sm_80", "gfx942", "gfx1201"])
@@ -199,7 +200,7 @@ def test_fed_matrices_need_no_tma(form, chip):
     s = Sketch(DType.BF16)
     chosen = s.fed(np.array([[2, 0], [1, 2]]))
     result = b.matmul(
-        b.gather(matrices(s, form, 3, 40, 160, fed=True), chosen), s.input(2, 1, 160, 1)
+        b.gather(matrices(s, form, 3, 40, 160, fed=True), chosen), s.input(2, 1, 160, 2)
     )
     graph = s.graph(result)
     assert isinstance(configs(graph, named_chip(chip))[0], Matvec)

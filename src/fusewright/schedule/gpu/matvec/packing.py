@@ -162,6 +162,10 @@ def pack(
 
 def _in_place(contraction: Contraction, tiling: Tiling, forms: list[Form]) -> Packing | None:
     """Lanes work the operand out themselves. None unless their runs of a row are runs in memory."""
+    # With one vector, the generic schedule's wider loads of narrow codes are faster.
+    run = tiling.vector_values * min(form.bits for form in forms) // 8
+    if 2 * run < ACCESS_BYTES and size_of(contraction.vectors) == 1:
+        return None
     terms = []
     for term, form in zip(contraction.terms, forms, strict=True):
         codes = product([each for each in term.matrix if each not in form.scales], tiling.operand)
