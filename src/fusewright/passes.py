@@ -14,13 +14,13 @@ from fusewright.fusion.groups import Fused, check_sizes
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.placement import fuse
 from fusewright.fusion.relief import reliefs
-from fusewright.graph.capacity import at_capacity
+from fusewright.graph.capacity.lowering import at_capacity
 from fusewright.graph.decisions import widen_decisions
 from fusewright.graph.divisors import check_divisors
 from fusewright.graph.grouping import group_by_index
 from fusewright.graph.nodes import Graph, Node
 from fusewright.graph.overflows import expose_overflows
-from fusewright.graph.precision import Narrower
+from fusewright.graph.precision.narrowing import Narrower
 from fusewright.graph.stretches import detach_outputs
 from fusewright.ops.routines.merge_sort import sort_long_rankings
 from fusewright.plan.launches import Plan

@@ -106,7 +106,9 @@ def test_two_halves_of_the_keys_merge_by_their_log_sum_exps(target):
     assert sorted(kinds) == ["attention", "attention", "pointwise"]
 
 
-@pytest.mark.parametrize(("rows", "make"), [(512, Sketch.weights), (4096, Sketch.unfed), (4, Sketch.unfed)])
+@pytest.mark.parametrize(
+    ("rows", "make"), [(512, Sketch.weights), (4096, Sketch.unfed), (4, Sketch.unfed)]
+)
 def test_an_mlp_stays_two_products(rows, make):
     s = Sketch(F16)
     hidden = b.maximum(b.matmul(s.unfed(rows, 96), make(s, 96, 384)), 0)

@@ -13,7 +13,7 @@ from fusewright.fusion.buffer import Role
 from fusewright.graph import builder as b
 from fusewright.graph.builder import exp, sqrt
 from fusewright.graph.nodes import Constant, Graph, Map, Read, Reduce, in_order, with_operands
-from fusewright.graph.precision import Narrower
+from fusewright.graph.precision.narrowing import Narrower
 from fusewright.graph.precision.products import unviewed
 from fusewright.graph.reference import evaluate
 from fusewright.ops.activations import gelu_tanh, relu

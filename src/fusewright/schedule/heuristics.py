@@ -16,7 +16,10 @@ from fusewright.fusion.expr import Loop, Source
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import SHORT_LOOP
-from fusewright.schedule.cpu.choice import cpu_config
+from fusewright.schedule.cpu.attention import CpuAttention
+from fusewright.schedule.cpu.matmul import CpuMatmul
+from fusewright.schedule.cpu.sliding import Sliding
+from fusewright.schedule.cpu.transposing import Transposing
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.generic.pointwise import Pointwise
 from fusewright.schedule.generic.reduction import Reduction, longest_loops
@@ -26,7 +29,7 @@ from fusewright.schedule.gpu.matmul_configs import matmul_configs
 from fusewright.schedule.gpu.matvec.config import matvec_configs
 from fusewright.schedule.loops import LONGEST_CHAIN, WRITTEN_OUT
 from fusewright.schedule.vectors import contiguous_bytes, floor_power_of_two, vector_width
-from fusewright.target.chip import Chip
+from fusewright.target.chip import Chip, Family
 
 _GPU_THREADS = 256
 _RESIDENT_THREADS = 1024  # for each processor, enough to hide memory latency
@@ -53,7 +56,7 @@ def candidates(
     KernelError if the schedule that the algorithm calls for has no config that fits the chip.
     """
     nest = algorithm.nest
-    if own := cpu_config(algorithm, chip, kept):
+    if chip.family is Family.CPU and (own := _on_cpu(algorithm, chip, kept)):
         return [own]
     if selection := Selection.choose(nest, chip):
         return [selection]
@@ -71,6 +74,14 @@ def candidates(
         if WRITTEN_OUT < steps <= LONGEST_CHAIN and not config.interleaved:
             config = replace(config, online=algorithm.online)
     return [config]
+
+
+def _on_cpu(algorithm: Algorithm, chip: Chip, kept: frozenset[Source]) -> Schedule | None:
+    if algorithm.attention:
+        return CpuAttention.choose(algorithm.attention, chip)
+    product, nest = algorithm.thin_matmul, algorithm.nest
+    matmul = CpuMatmul.choose(product, chip, kept) if product else None
+    return matmul or Transposing.choose(nest, chip) or Sliding.choose(nest, chip)
 
 
 def _few_vectors(

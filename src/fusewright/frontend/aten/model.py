@@ -10,8 +10,9 @@ import sympy
 import torch
 from torch import fx
 
+from fusewright.core.extents import same
+from fusewright.core.index import Index
 from fusewright.errors import UnsupportedError
-from fusewright.frontend.aten.layouts import strided_input
 from fusewright.frontend.aten.registry import Result, converted, lowering_of, require
 from fusewright.frontend.aten.specs import (
     Expression,
@@ -97,6 +98,20 @@ def check(node: fx.Node) -> None:
         require(made[place] is not None, f"its result number {place + 1}")
 
 
+def _strided_input(name: str, spec: TensorSpec, sizes: Sizes) -> tuple[Proxy, Proxy]:
+    """The memory from a tensor's first element to its last, and the tensor as a view of that."""
+    shape, strides, dense = spec.shape(sizes), spec.strides(sizes), spec.dense_strides(sizes)
+    if 0 in shape or all(
+        n == 1 or same(x, y) for n, x, y in zip(shape, strides, dense, strict=True)
+    ):
+        memory = builder.placeholder(name, spec.dtype, [shape[axis] for axis in spec.order])
+        return memory, builder.arrange(memory, shape, spec.order)
+    span = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+    memory = builder.placeholder(name, spec.dtype, [span])
+    steps = (stride * at for at, stride in zip(builder.indices_of(shape), strides, strict=True))
+    return memory, builder.read(memory, shape, [sum(steps, Index.of(0))])
+
+
 class AtenModel:
     """`nodes` are in order, and lead from `inputs` to `outputs`, which are all tensors."""
 
@@ -124,7 +139,7 @@ class AtenModel:
         values: dict[fx.Node, Any] = {}
         inputs = []
         for node, spec in self.inputs.items():
-            memory, values[node] = strided_input(node.name, spec, sizes)
+            memory, values[node] = _strided_input(node.name, spec, sizes)
             inputs.append(memory)
         for node in self.nodes:
             values[node] = lower(node, values.__getitem__, sizes)

@@ -5,7 +5,3 @@ may hold anything or be left unwritten, but it never reaches a live result and n
 `parameters` brings the live extents in, `facts` finds what is known along an axis, and `lowering`
 rebuilds the graph.
 """
-
-from fusewright.graph.capacity.lowering import at_capacity
-
-__all__ = ["at_capacity"]

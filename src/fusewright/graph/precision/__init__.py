@@ -3,7 +3,3 @@
 A 16-bit node is computed in float32, but may be stored in its own type. So `ranges` says which
 values might not survive that, `choice` gives each node a type, and `narrowing` rebuilds the graph.
 """
-
-from fusewright.graph.precision.narrowing import Narrower
-
-__all__ = ["Narrower"]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
-from fusewright.graph.precision import Narrower
+from fusewright.graph.precision.narrowing import Narrower
 from fusewright.runtime.host import dense
 
 _SAMPLES = 64
