@@ -107,7 +107,7 @@ def test_two_halves_of_the_keys_merge_by_their_log_sum_exps(target):
 
 
 @pytest.mark.parametrize(
-    ("rows", "make"), [(512, Sketch.weights), (4096, Sketch.unfed), (4, Sketch.unfed)]
+    ("rows", "make"), [(512, Sketch.weights), (4096, Sketch.unfed), (197, Sketch.unfed)]
 )
 def test_an_mlp_stays_two_products(rows, make):
     s = Sketch(F16)

@@ -16,7 +16,6 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.attention import WIDEST_HEAD, Attention, find_attention
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.contraction import is_constant
-from fusewright.fusion.cost import FEW_ROWS
 from fusewright.fusion.groups import Fused, Group, OpaqueGroup, needed, opaque_group
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.nest import Nest
@@ -30,6 +29,7 @@ from fusewright.graph.stretches import Stretch
 
 _LONGEST_RANKING = 1024  # candidates that every block can rank for itself
 _MOST_SHARED = 256  # nodes that kernel after kernel may inline again, which bounds compile time
+_WIDEST_MLP = 8  # hidden units for each input
 _CHECKS = "no result depends on these indices, but they must be in range"
 
 
@@ -247,11 +247,13 @@ def _spares_traffic(found: Attention, stretch: Stretch) -> bool:
     """Without row state it is two products, which are as good apart unless the scores are large.
 
     An MLP's are better apart. Its matrices are constant or chosen, as experts are. Or all rows
-    share them, and those are few, or far more than the keys.
+    share them, and are far more than the keys, or the keys are a few times a row's width.
     """
     batch, rows, keys = found.batch.size, found.row.size, found.key.size
     is_repeated = batch * rows * keys > max(dot.size for dot in stretch.dots)
     has_weights = any(map(is_constant, (found.values, *(dot.right for _, dot in found.dots))))
-    is_shared = batch == 1 and not FEW_ROWS < rows <= 2 * keys
-    is_mlp = has_weights or is_shared or any(e.lookups(found.values))
+    is_widening = rows != keys <= _WIDEST_MLP * found.depth  # self-attention has a key for each row
+    is_shared = batch == 1 and (rows > 2 * keys or is_widening)
+    is_chosen = any(each.free for each in e.lookups(found.values))  # a live extent has no axes
+    is_mlp = has_weights or is_shared or is_chosen
     return keys > found.column.size and not (is_repeated or is_mlp)
