@@ -252,8 +252,10 @@ def _spares_traffic(found: Attention, stretch: Stretch) -> bool:
     batch, rows, keys = found.batch.size, found.row.size, found.key.size
     is_repeated = batch * rows * keys > max(dot.size for dot in stretch.dots)
     has_weights = any(map(is_constant, (found.values, *(dot.right for _, dot in found.dots))))
-    is_widening = rows != keys <= _WIDEST_MLP * found.depth  # self-attention has a key for each row
+    may_be_head = rows == keys and 2 * found.depth <= WIDEST_HEAD  # of self-attention
+    is_widening = keys <= _WIDEST_MLP * found.depth and not may_be_head
     is_shared = batch == 1 and (rows > 2 * keys or is_widening)
-    is_chosen = any(each.free for each in e.lookups(found.values))  # a live extent has no axes
+    choices = e.walk(*(each.value for each in e.lookups(found.values)))
+    is_chosen = any(isinstance(n, e.Element) and n.free for n in choices)  # not just a live extent
     is_mlp = has_weights or is_shared or is_chosen
     return keys > found.column.size and not (is_repeated or is_mlp)
