@@ -15,6 +15,7 @@ from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.buffer import Role
+from fusewright.fusion.cost import bulk
 from fusewright.fusion.groups import Group, OpaqueGroup, conflict
 from fusewright.fusion.matmul import long_sums
 from fusewright.fusion.nest import Destination, Nest
@@ -24,7 +25,7 @@ from fusewright.fusion.sums import SHORT_LOOP
 
 _WINDOW, _MOST_STORES, _MOST_ORDERS = 8, 4, 24
 _LONGEST_ROW = 1 << 15  # past it, a reduction is better shared among blocks
-_MOST_NODES = 256  # placement cuts long chains to bound compile time, and they stay cut
+_MOST_NODES = 256  # of the model, or of expressions; what placement cut for its size stays cut
 
 Placed = tuple[Index, Index]  # a sibling's position and its store's `skip`, over the host's axes
 
@@ -87,7 +88,7 @@ def _may_join(group: Group) -> bool:
 def _joined(members: Sequence[Group], stored: Sequence[Group]) -> Group | None:
     """They are in the order of their launches."""
     origins = tuple(dict.fromkeys(name for each in members for name in each.origins))
-    if len(origins) > _MOST_NODES:
+    if max(len(origins), sum(bulk(each.nest.value) for each in members)) > _MOST_NODES:
         return None
     host = max(reversed(stored), key=lambda each: each.nest.size)
     values: dict[e.Source, Callable[[Index], e.Expr]] = {}
