@@ -97,11 +97,10 @@ def _joined(members: Sequence[Group], stored: Sequence[Group]) -> Group | None:
             return None
         values[each.buffer] = _function(each.nest, dict(values))
     axes = host.nest.axes
-    whole = position_of(axes)
+    whole, at = position_of(axes), point_at(host.nest.flat.index, axes)
     others = [each for each in stored if each is not host]
     options = [list(_placements(each, host, values)) for each in others]
     for placed in itertools.islice(itertools.product(*options), _MOST_ORDERS):
-        at = point_at(host.nest.flat.index, axes)
         stores = [
             Destination.at(position.substitute(at), each.buffer.size, skip.substitute(at))
             for each, (position, skip) in zip(others, placed, strict=True)
@@ -191,4 +190,5 @@ def _keeps_form(joined: Group, members: Sequence[Group]) -> bool:
         shape = len(long_sums(nest)), size_of(nest.columns), *map(bool, found)
         return shape if any(found) or is_long else ()
 
-    return all(form(each) in ((), form(joined)) for each in members)
+    forms = set(filter(None, map(form, members)))
+    return not forms or forms == {form(joined)}

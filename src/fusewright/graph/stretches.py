@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from fusewright.core.scalar import TRANSCENDENTALS, Op
+from fusewright.core.scalar import TRANSCENDENTALS
 from fusewright.graph import nodes as g
 
 Users = Mapping[g.Node, Sequence[g.Node]]
@@ -51,12 +51,13 @@ def find_stretches(
 
 def detach_outputs(graph: g.Graph) -> g.Graph:
     """An output that lies within a stretch becomes a copy, so that its store cuts nothing."""
+    if len(graph.roots) == 1:  # a stretch goes on to another root
+        return graph
     order, outputs = g.in_order(graph.roots), dict(graph.outputs)
     stretches = find_stretches(order, g.users_among(order), set(outputs.values()))
     for name, node in graph.outputs.items():
         if any(g.underlying(node) in each.nodes for each in stretches):
-            like = node.dtype, node.extents, node.origin
-            outputs[name] = g.Map(*like, Op.CAST, (node,), limits=node.limits)
+            outputs[name] = g.converted(node, node.dtype)
     return replace(graph, outputs=outputs)
 
 
