@@ -18,8 +18,9 @@ from fusewright.core.dtypes import DType
 from fusewright.errors import DeviceError, InputError
 from fusewright.runtime import dlpack, targets
 from fusewright.runtime.cuda import driver as cuda
-from fusewright.runtime.gpu.device import MOST_UNPATCHED, GpuDevice
+from fusewright.runtime.gpu.device import GpuDevice
 from fusewright.runtime.gpu.driver import NoDeviceError
+from fusewright.runtime.gpu.graphs import MOST_UNPATCHED
 from fusewright.runtime.gpu.memory import upload
 from fusewright.runtime.hip import library as hip_library
 from fusewright.runtime.hip.driver import HipGpu, first_gpu

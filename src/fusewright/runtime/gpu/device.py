@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
-from fusewright.core.recent import Recent
 from fusewright.core.system import forking
 from fusewright.errors import DeviceError, InputError
 from fusewright.fusion.buffer import Buffer, Role
@@ -41,12 +39,12 @@ from fusewright.runtime.gpu.driver import (
     launch_in_turn,
     uses_bulk_copies,
 )
+from fusewright.runtime.gpu.graphs import Graphs
 from fusewright.runtime.libraries import CurrentStream, stream_of
 from fusewright.runtime.workspace import Workspace, address_table
 
 ALIGNMENT = 16  # of a kernel's parameters
 MOST_LENT_GRAPHS = 4  # of a plan, since PyTorch's allocator moves among a few addresses
-MOST_UNPATCHED = 16  # if the driver cannot patch a graph
 
 _Copies = Sequence[tuple[Buffer, AnyArray]]
 
@@ -323,65 +321,3 @@ class GpuPlan(LoadedPlan):
 
 def _on_device(feeds: Feeds) -> list[DeviceArray]:
     return [each for each in feeds.values() if isinstance(each, DeviceArray)]
-
-
-class LaunchGraph:
-    """One or more calls as a graph, with the arguments that they have now."""
-
-    def __init__(self, gpu: Gpu, calls: Sequence[BoundFunction]) -> None:
-        self._gpu, self._calls = gpu, calls
-        self.graph, self._nodes = gpu.graph_of(calls)  # its nodes name what is patched
-        gpu.release_with(self, gpu.calls.destroy_graph, self.graph)
-        self.executable = gpu.call(gpu.calls.instantiate, self.graph, 0)
-        gpu.release_with(self, gpu.calls.destroy_executable, self.executable)
-        self._parameters = [gpu.node_parameters(call) for call in calls]
-
-    def patch(self, places: Iterable[int]) -> None:
-        """Reads these calls' arguments again. Replays that are already queued keep the old."""
-        gpu = self._gpu
-        assert gpu.calls.patch_node
-        for place in places:
-            self._calls[place].refresh()
-            node = self._nodes[place], self._parameters[place]
-            gpu.call(gpu.calls.patch_node, self.executable, *node)
-
-
-class Graphs:
-    """A graph for each of the latest sets of addresses, which allocators hand out again and again.
-
-    Once there are `most`, the oldest is patched for a new set. If the driver cannot patch, more
-    are kept, and the oldest is replaced.
-    """
-
-    def __init__(
-        self, gpu: Gpu, calls: Sequence[BoundFunction], workspace: Workspace, most: int
-    ) -> None:
-        self._gpu, self._calls, self._workspace = gpu, calls, workspace
-        self._kept: Recent[LaunchGraph, list[int]]
-        self._kept = Recent(most if gpu.calls.patch_node else MOST_UNPATCHED)
-        self._users = defaultdict[int, set[int]](set)  # the calls that take each word
-        for n, call in enumerate(calls):
-            for place in call.places:
-                self._users[place].add(n)
-        self._addresses: list[int] | None = None  # of the latest graph
-
-    def replay(self, addresses: list[int], queue: Any) -> None:
-        if addresses != self._addresses:
-            stale, self._addresses = self._addresses, None
-            for graph, baked in reversed(self._kept.items()):  # for so few, quicker than hashing
-                if baked is not stale and baked == addresses:
-                    self._kept.move_to_end(graph)
-                    break
-            else:
-                baked = self._kept.keep(graph := self._graph_for(addresses), addresses)
-            self._latest, self._addresses = graph.executable, baked
-        self._gpu.call(self._gpu.calls.launch_graph, self._latest, queue)
-
-    def _graph_for(self, addresses: list[int]) -> LaunchGraph:
-        self._workspace.pack(addresses, ())
-        if len(self._kept) < self._kept.most or not self._gpu.calls.patch_node:
-            return LaunchGraph(self._gpu, self._calls)
-        graph, baked = self._kept.popitem(last=False)
-        moved = [n for n, address in enumerate(addresses) if address != baked[n]]
-        graph.patch({call for place in moved for call in self._users[place]})
-        return graph
