@@ -35,9 +35,7 @@ def _spread_over_capacity(node: g.Node, value: e.Expr) -> Iterator[int]:
 class Judge:
     def __init__(self, inliner: Inliner, launch_cost: int) -> None:
         self.inliner, self.launch_cost = inliner, launch_cost
-        self.attentions: dict[
-            g.Node, Stretch
-        ] = {}  # the stretches that are, by each of their nodes
+        self.attentions: dict[g.Node, Stretch] = {}  # by each of their nodes
 
     def objection(self, node: g.Node) -> tuple[g.Node, str] | None:
         """A tensor that should be stored before `node` uses it, and why."""

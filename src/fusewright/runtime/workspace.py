@@ -56,9 +56,7 @@ class Workspace:
         order = *given, *plan.scalars, *own
         place = {each: n for n, each in enumerate(order)}
         used = {buffer for launch in plan.launches for buffer in launch.arguments}
-        self.inputs = [
-            (b, b.name if b in used else None) for b in plan.inputs
-        ]  # None: it is unread
+        self.inputs = [(b, b.name if b in used else None) for b in plan.inputs]  # None if unread
         self.words = address_table([0] * (len(order) - len(own)) + [*own.values()])
         self.arguments = [[place[a] for a in (*e.arguments, *e.scalars)] for e in plan.launches]
         self.grids = [place[each.blocks] if each.blocks else None for each in plan.launches]

@@ -165,7 +165,7 @@ class TiledMma:
         values = results.load() if isinstance(results, Tensor) else expect(results, Value)
         values = spread(values, destination.dtype, values.width)
         if isinstance(destination.array, Registers):
-            Fragments(self._a, destination)
+            Fragments(self._a, destination)  # raises unless it is a fragment of A
             self._results.to_fragment(values, destination)
         else:
             self._results.to_memory(values, destination)

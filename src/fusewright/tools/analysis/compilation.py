@@ -114,12 +114,12 @@ class _Evaluated(LoadedPlan):
 
     def run(self, feeds: Feeds, live: LiveSizes = LiveSizes()) -> dict[str, AnyArray]:
         plan, graph = self._compiled.plan, self._compilation.derivation(self._compiled).graph
-        given = {buffer.name: value for buffer, value in at_capacity(plan, feeds, live).items()}
+        given = {buffer.name: value for buffer, value in padded_feeds(plan, feeds, live).items()}
         found = reference.evaluate(graph, given)
         return {b.name: host.front(found[b.name], live.shape(b)) for b in plan.outputs}
 
 
-def at_capacity(plan: Plan, feeds: Feeds, live: LiveSizes) -> dict[Buffer, Array]:
+def padded_feeds(plan: Plan, feeds: Feeds, live: LiveSizes) -> dict[Buffer, Array]:
     """What a run supplies, each in the whole of its buffer, which may have room to spare."""
     given: dict[Buffer, object] = {buffer: feeds[buffer.name] for buffer in plan.inputs}
     if plan.extents:

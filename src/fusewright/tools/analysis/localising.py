@@ -19,7 +19,7 @@ from fusewright.runtime import host
 from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
 from fusewright.runtime.simulator import SimulatorDevice
 from fusewright.session.executable import SizedPlan
-from fusewright.tools.analysis.compilation import Compilation, at_capacity
+from fusewright.tools.analysis.compilation import Compilation, padded_feeds
 from fusewright.tools.analysis.judging import Outcome, judge
 from fusewright.tools.analysis.kernels import StoreFacts, stores_of
 from fusewright.tools.tolerance import Comparison, compare
@@ -76,7 +76,7 @@ class Localiser:
         self, compiled: CompiledPlan, feeds: Feeds, live: LiveSizes
     ) -> dict[Buffer, Array]:
         plan, groups = compiled.plan, self._compilation.derivation(compiled).fused.groups
-        values = at_capacity(plan, feeds, live)
+        values = padded_feeds(plan, feeds, live)
         fed = {buffer.name: value for buffer, value in values.items()}
         held = (node for group in groups for node in group.contents.values() if node)
         known: dict[Node, Array] = {n: fed[n.name] for n in in_order(held) if isinstance(n, Input)}

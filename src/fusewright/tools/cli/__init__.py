@@ -35,9 +35,8 @@ def main() -> None:
 
 
 def _dispatch() -> None:
-    from fusewright.tools.cli.commands import (
-        app,  # slow, so it must be here to be interrupted cleanly
-    )
+    # The import is slow, so it must be here to be interrupted cleanly.
+    from fusewright.tools.cli.commands import app
 
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

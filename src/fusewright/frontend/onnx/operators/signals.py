@@ -46,9 +46,8 @@ def _dft(call: Call) -> Proxy:
 @operator("STFT")
 def _stft(call: Call) -> Proxy:
     x, window, onesided = call.input(0), call.optional(2), call.flag("onesided", True)
-    x = (
-        b.unsqueeze(x, 2) if x.rank == 2 and x.dtype.is_float else _signal(call)
-    )  # as PyTorch exports
+    # PyTorch exports a real signal with no last axis.
+    x = b.unsqueeze(x, 2) if x.rank == 2 and x.dtype.is_float else _signal(call)
     if x.rank != 3 or (onesided and x.shape[2] != 1):
         raise ModelError(f"the signal must be [batch, samples, 1], or 2 unless onesided, not {x}")
     step = _positive("frame_step", call.number(1))
