@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from fusewright.session.program import Program, compile
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
-_TARGETS = {"CPU": "cpu", "CPU:0": "cpu", "CUDA": "cuda", "CUDA:0": "cuda"}
+_DEVICES = "cpu(:0)?|cuda(:[0-9]{1,9})?"
 _OPTIONS = ("shapes", "precision", "tune", "simulate")
 _TOLERANCES = ("rtol", "atol")  # ONNX's test runner passes its own on to `prepare`
 
@@ -95,12 +96,11 @@ class Backend(base.Backend):
 
 
 def _target_of(device: str) -> str:
-    if not isinstance(device, str) or device.upper() not in _TARGETS:
+    if not isinstance(device, str) or not re.fullmatch(_DEVICES, device.lower()):
         raise DeviceError(
-            f'the device must be "CPU" or "CUDA", not {device!r}; '
-            "CUDA_VISIBLE_DEVICES chooses among GPUs"
+            f'the device must be "CPU" or "CUDA", or such as "CUDA:1", not {device!r}'
         )
-    return _TARGETS[device.upper()]
+    return device.lower().removesuffix(":0")
 
 
 def _check_options(options: Mapping[str, Any], known: Sequence[str]) -> None:

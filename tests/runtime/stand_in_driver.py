@@ -63,9 +63,9 @@ def entry(method):
 
 
 class StandInDriver(QueuedDevice):
-    def __init__(self, status=OK, capacity=1 << 30, version=13000, **attributes):
+    def __init__(self, status=OK, capacity=1 << 30, version=13000, count=1, **attributes):
         super().__init__()
-        self.version = version
+        self.version, self.count, self.retained = version, count, []
         self.status, self.capacity, self.attributes = status, capacity, ATTRIBUTES | attributes
         self.kernels, self.functions, self.graphs, self.events = {}, {}, {}, {}
         self.peak, self.captured = 0, None
@@ -127,6 +127,9 @@ class StandInDriver(QueuedDevice):
         self.first_form = _ELAPSED_TIME(first_form)
         return OK, ctypes.cast(self.first_form, ctypes.c_void_p).value, 0
 
+    def cuDeviceGetCount(self):
+        return OK, self.count
+
     def cuDeviceGet(self, ordinal):
         return OK, driver.CUdevice(ordinal)
 
@@ -137,6 +140,7 @@ class StandInDriver(QueuedDevice):
         return OK, self.attributes[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def cuDevicePrimaryCtxRetain(self, device):
+        self.retained.append(int(device))
         return OK, driver.CUcontext(7)
 
     def cuCtxPushCurrent(self, context):

@@ -128,6 +128,9 @@ class StandInHip(QueuedDevice):
     def hipInit(self, flags):
         assert _low(flags) == [0]
 
+    def hipGetDeviceCount(self, where):
+        _give(where, 2, ctypes.c_int)
+
     def hipGetDevice(self, where):
         _give(where, self.device, ctypes.c_int)
 
@@ -211,6 +214,7 @@ class StandInHip(QueuedDevice):
 
     def hipGraphLaunch(self, executable, stream):
         assert stream == 0
+        self.launches.append((self.device, stream))
         self.queue.extend(self.graphs[executable].values())
 
     def hipGraphDestroy(self, graph):

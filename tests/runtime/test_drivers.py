@@ -14,8 +14,9 @@ import pytest
 
 import fusewright as fw
 from fusewright import passes
-from fusewright.errors import DeviceError
+from fusewright.errors import DeviceError, InputError
 from fusewright.frontend.onnx.model import OnnxModel
+from fusewright.runtime import targets
 from fusewright.runtime.cuda import driver, versions
 from fusewright.runtime.gpu.driver import NoDeviceError
 from fusewright.runtime.hip import driver as hip
@@ -40,10 +41,12 @@ def plug_in(monkeypatch):
     def plug_in(**options):
         api = stand_in.StandInDriver(**options)
         monkeypatch.setattr(driver, "first_gpu", functools.cache(lambda: driver.CudaGpu(api)))
+        monkeypatch.setattr(driver, "bindings", lambda: api)
         return api
 
     monkeypatch.setattr(hip, "first_gpu", no_amd_gpu)
-    return plug_in
+    yield plug_in
+    targets._other_gpu.cache_clear()
 
 
 @pytest.fixture
@@ -91,6 +94,40 @@ def test_a_driver_that_the_bindings_cannot_open_is_named_as_too_old(with_library
     script = "from fusewright.runtime.cuda.driver import first_gpu; first_gpu()"
     said = with_library("int cuInit(int flags) { return 0; }", script).stderr
     assert re.search(r"DeviceError: .* too old .* R535 \(CUDA 12.2\) or later", said)
+
+
+def test_a_gpu_s_number_chooses_it_and_leaves_the_first_alone(plug_in):
+    api, target = plug_in(count=2), find_target("cuda:1")
+    compiled = plans.CompiledPlan(plans.doubling(target.chip, 2), target.chip)
+    api.kernels |= {code.binary: kernel for kernel, code in compiled.code.items()}
+    device = target.open()
+    y = device.load(compiled).run({"x": device.resident(ramp())})["y"]
+    np.testing.assert_array_equal(y, 4 * ramp())
+    assert (api.retained, y.__dlpack_device__()[1]) == ([1], 1)
+    with pytest.raises(InputError, match="on CUDA device 1, but the program runs on"):
+        find_target("cuda:0").open().accept(y)
+
+
+def test_a_saved_program_keeps_its_code_on_the_gpu_that_is_named(plug_in, tmp_path, monkeypatch):
+    api, program = plug_in(count=2), fw.compile(models.difference(), "sm_90")
+    program.save(tmp_path / "saved.fw")
+    monkeypatch.delattr(passes, "plan")
+    assert fw.load(tmp_path / "saved.fw", "cuda:1").kernels == program.kernels
+    assert api.retained == [1] and api.calls["cuModuleLoadData"]
+
+
+def test_a_number_that_names_no_gpu_is_refused(plug_in):
+    plug_in(count=2)
+    with pytest.raises(DeviceError, match="no NVIDIA GPU number 2: this process sees 2"):
+        fw.compile(models.difference(), "cuda:2")
+    with pytest.raises(DeviceError, match="no NVIDIA GPU number 2"):
+        fw.Generator("any", "cuda:2")
+    for name in ("cuda:", "cuda:-1", "hip:one", "cuda:1:1", "cuda:" + "9" * 30):
+        with pytest.raises(InputError, match="must end in a GPU's number"):
+            find_target(name)
+    with pytest.raises(InputError, match=r"no chip named 'cpu:1'.*cuda:N"):
+        find_target("cpu:1")
+    assert find_target("cuda:2", simulate=True).chip.name == "sm_90"
 
 
 @pytest.mark.parametrize("version", [12020, 12040, 12060])

@@ -244,6 +244,18 @@ def test_a_users_kernel_runs_where_its_arrays_lie(library):
     np.testing.assert_array_equal(library.bytes_at(x.block.address, 512).view("f4"), 2 * ramp())
     with pytest.raises(DeviceError, match='for "cuda" cannot be launched on ROCm device 1'):
         scaling().on("cuda")[2, 64](x, 2.0, 0, 0.0)
+    with pytest.raises(DeviceError, match='for "hip:0" cannot be launched on ROCm device 1'):
+        scaling().on("hip:0")[2, 64](x, 2.0, 0, 0.0)
+
+
+def test_a_gpu_s_number_chooses_it(library):
+    x = np.ones((2, 3), np.float32)
+    y = fw.compile(models.difference(), "hip:1").run({"left": 3 * x, "right": x})["y"]
+    scaling().on("hip:1")[2, 64](ramp(), 2.0, 0, 0.0)
+    assert (y == 2).all() and {device for device, _ in library.launches} == {1}
+    assert library.device == 0
+    with pytest.raises(DeviceError, match="no AMD GPU number 2: this process sees 2"):
+        fw.compile(models.difference(), "hip:2")
 
 
 def hip_error(folder, before=""):

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fusewright import FusewrightError, passes
+from fusewright.plan import tuning
 from fusewright.torch_backend import backend
 from tests.torch_backend.support import assert_same, check, compiled, watch_regions
 
@@ -222,11 +223,31 @@ def test_autocast_is_followed(device):
 
 @pytest.mark.parametrize(
     ("given", "words"),
-    [({"options": {"stict": True}}, "no option 'stict'"), ({"mode": "max-autotune"}, "no mode")],
+    [
+        ({"options": {"stict": True}}, "no option 'stict'"),
+        ({"options": {"tune": 1}}, "'tune' must be True or False"),
+        ({"mode": "fastest"}, "no mode 'fastest', only .*'max-autotune'"),
+    ],
 )
 def test_unknown_settings_are_refused(given, words):
     with pytest.raises(FusewrightError, match=words):
         torch.compile(lambda x: x + 1, backend=backend, **given)(torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("given", "tunes"),
+    [
+        ({"mode": "reduce-overhead"}, False),  # which transformers passes
+        ({"mode": "max-autotune"}, True),
+        ({"options": {"tune": True}}, True),
+    ],
+)
+def test_a_mode_or_an_option_asks_for_tuning(given, tunes, device, monkeypatch, tmp_path):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path))
+    monkeypatch.setattr(tuning, "_MOST_TRIED", 2)
+    x = torch.randn(128, 128, device=device)
+    assert_same(torch.compile(lambda x: x @ x, backend=backend, **given)(x), x @ x)
+    assert any(tmp_path.glob("tuning/*")) == tunes
 
 
 @pytest.mark.gpu

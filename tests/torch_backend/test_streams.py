@@ -52,7 +52,7 @@ def machine(monkeypatch):
 
     compiler = Compiler(Target(gpu.chip), Device(gpu, is_lent=True))
     place = region.TorchDevice(compiler, ALIGNMENT, lambda: api.stream)
-    monkeypatch.setattr(region, "place_of", lambda device: place)
+    monkeypatch.setattr(region, "place_of", lambda device, tune: place)
     yield api
     assert api.depth == 0
 

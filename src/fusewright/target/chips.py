@@ -1,4 +1,4 @@
-"""Finds a chip: the CPU that this runs on, or a GPU by name."""
+"""Finds a chip: the CPU that this runs on, or a chip by name."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 from fusewright.errors import InputError
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chip import Chip
-from fusewright.target.cpu.chips import cpu_chip, usable_cores
+from fusewright.target.cpu.chips import CPUS, cpu_chip, usable_cores
 from fusewright.target.nvidia.chips import GENERATIONS
 
 
@@ -20,10 +20,12 @@ def host_cpu() -> Chip:
 
 
 def named_chip(name: str) -> Chip:
-    """A GPU such as "sm_90" or "gfx942", which need not be present."""
+    """One such as "sm_90", "gfx942" or "x86-64-v3", which need not be present."""
     if name in GENERATIONS:
         return GENERATIONS[name].chip
     if name in ARCHITECTURES:
         return ARCHITECTURES[name].chip
-    known = ", ".join([*GENERATIONS, *ARCHITECTURES])
+    if name in CPUS:
+        return CPUS[name]
+    known = ", ".join([*GENERATIONS, *ARCHITECTURES, *CPUS])
     raise InputError(f"there is no chip named {name!r}; the known chips are {known}")

@@ -13,6 +13,7 @@ from fusewright.target.amd.lowering import AmdLowering
 from fusewright.target.chip import Chip, Family
 from fusewright.target.chips import host_cpu
 from fusewright.target.cpu import lowering as cpu
+from fusewright.target.cpu.chips import llvm_name
 from fusewright.target.llvm.lowering import Lowering
 from fusewright.target.nvidia.lowering import NvidiaLowering
 from fusewright.target.nvidia.ptx import LLVM_OPTIONS
@@ -63,10 +64,14 @@ def lower(kernel: Kernel, chip: Chip) -> str:
     return _LOWERINGS[chip.family](kernel, chip).module()
 
 
-def cpu_object(text: str) -> bytes:
-    """Optimises a module of LLVM IR, and makes a relocatable object of it for this CPU."""
-    job = _job(text, host_cpu())
-    return code_cache.run({job: "a module for this CPU"})[job].object
+def cpu_object(text: str, triple: str = "") -> bytes:
+    """Optimises a module of LLVM IR, and makes a relocatable object of it.
+
+    That runs on every CPU of the triple, which is this machine's by default.
+    """
+    triple = triple or host_cpu().triple
+    job = Job(text, triple, "", "", cpu.LLVM_OPTIONS, wants_object=True)
+    return code_cache.run({job: f"a module for {triple}"})[job].object
 
 
 def _kernel_job(kernel: Kernel, chip: Chip) -> Job:
@@ -78,4 +83,4 @@ def _kernel_job(kernel: Kernel, chip: Chip) -> Job:
 def _job(text: str, chip: Chip) -> Job:
     is_ptx = chip.family is Family.NVIDIA
     options = LLVM_OPTIONS if is_ptx else cpu.LLVM_OPTIONS if chip.family is Family.CPU else ()
-    return Job(text, chip.triple, chip.name, chip.features, options, wants_object=not is_ptx)
+    return Job(text, chip.triple, llvm_name(chip), chip.features, options, wants_object=not is_ptx)

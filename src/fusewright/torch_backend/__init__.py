@@ -27,6 +27,15 @@ _ALSO_DECOMPOSED = """
     view_copy permute_copy narrow_copy unbind_copy dist
 """
 
+# Whether each of torch.compile's modes tunes. A region on a GPU is a CUDA graph in all of them.
+_TUNES = {
+    "default": False,
+    "lite": False,
+    "reduce-overhead": False,
+    "max-autotune": True,
+    "max-autotune-no-cudagraphs": True,
+}
+
 
 class _NeedsGradients(Exception):
     pass
@@ -39,20 +48,27 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     return {op: spelling for op, spelling in table.items() if not lowering_of(op)}
 
 
-def _is_strict(mode: str | None, options: Mapping[str, Any]) -> bool:
-    if mode is not None:
-        raise InputError(f"the fusewright back end has no mode {mode!r}; leave `mode` out")
-    if unknown := sorted(options.keys() - {"strict"}):
-        raise InputError(f"the fusewright back end has no option {unknown[0]!r}, only 'strict'")
-    if not isinstance(strict := options.get("strict", False), bool):
-        raise InputError(f"the option 'strict' must be True or False, not {strict!r}")
-    return strict
+def _settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, bool]:
+    if mode is not None and mode not in _TUNES:
+        known = ", ".join(map(repr, _TUNES))
+        raise InputError(f"the fusewright back end has no mode {mode!r}, only {known}")
+    settings = {"strict": False, "tune": _TUNES[mode or "default"]}
+    for name, value in options.items():
+        if name not in settings:
+            raise InputError(
+                f"the fusewright back end has no option {name!r}, only 'strict' and 'tune'"
+            )
+        if not isinstance(value, bool):
+            raise InputError(f"the option {name!r} must be True or False, not {value!r}")
+    return settings | dict(options)
 
 
-def _compile(module: fx.GraphModule, examples: Sequence[Any], refused: Refusals) -> Any:
+def _compile(module: fx.GraphModule, examples: Sequence[Any], *, strict: bool, tune: bool) -> Any:
+    refused = Refusals(strict)
+
     def for_inference(aten: fx.GraphModule, _: object) -> Any:
         returned = keep_eager_strides(aten.graph, module.graph)
-        return make_boxed_func(partitioned(aten, returned, refused).forward)
+        return make_boxed_func(partitioned(aten, returned, refused, tune=tune).forward)
 
     def for_training(*_: object) -> NoReturn:
         raise _NeedsGradients
@@ -80,7 +96,7 @@ class _Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Any:
         try:
-            return _compile(module, examples, Refusals(_is_strict(mode, options or {})))
+            return _compile(module, examples, **_settings(mode, options or {}))
         except FusewrightError as error:
             kind, message = type(error), str(error)
 

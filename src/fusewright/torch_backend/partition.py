@@ -32,7 +32,7 @@ _aten = torch.ops.aten
 
 
 def partitioned(
-    module: fx.GraphModule, returned: Iterable[fx.Node], refusals: Refusals
+    module: fx.GraphModule, returned: Iterable[fx.Node], refusals: Refusals, *, tune: bool
 ) -> fx.GraphModule:
     """The caller sees the strides of what is `returned`."""
     for node in module.graph.find_nodes(
@@ -41,11 +41,12 @@ def partitioned(
         module.graph.erase_node(node)  # tracing has checked it
     kinds = Kinds(module.graph, returned)
     refusals.report(kinds.refused)
-    return fx.GraphModule(module, _Cutter(module.graph, kinds, refusals).outer)
+    return fx.GraphModule(module, _Cutter(module.graph, kinds, refusals, tune).outer)
 
 
 class _Cutter:
-    def __init__(self, graph: fx.Graph, kinds: Kinds, refusals: Refusals) -> None:
+    def __init__(self, graph: fx.Graph, kinds: Kinds, refusals: Refusals, tune: bool) -> None:
+        self._tune = tune
         self.outer, self._kinds, self._refusals = fx.Graph(), kinds, refusals
         self._order = {node: place for place, node in enumerate(graph.nodes)}
         self._made: dict[fx.Node, fx.Node] = {}  # in the outer graph
@@ -122,7 +123,7 @@ class _Cutter:
         shared = (n for n in inside if not self._is_repeated(n) and self._escapes(n, inside))
         parts = (inputs, inside, {*wanted, *shared})
         model = AtenModel(*(sorted(each, key=self._order.__getitem__) for each in parts))
-        region = Region(model, device, self._refusals)
+        region = Region(model, device, self._refusals, self._tune)
         arguments = [self._made[node] for node in model.inputs]
         arguments += (self._symbols[symbol]() for symbol in region.symbols)
         results = self.outer.call_function(region.function(), tuple(arguments))

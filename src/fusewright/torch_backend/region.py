@@ -44,13 +44,13 @@ class TorchDevice(NamedTuple):
     current_stream: CurrentStream
 
 
-def place_of(device: torch.device) -> TorchDevice:
+def place_of(device: torch.device, tune: bool) -> TorchDevice:
     if device.type == "cpu":
         target = find_target("cpu")
-        return TorchDevice(Compiler(target, target.open(is_lent=True)), 1, lambda: 0)
+        return TorchDevice(Compiler(target, target.open(is_lent=True), tune=tune), 1, lambda: 0)
     gpu = find_gpu("hip" if torch.version.hip else "cuda", device.index)
     gpu.check_shared()
-    compiler = Compiler(Target(gpu.chip), GpuDevice(gpu, is_lent=True))
+    compiler = Compiler(Target(gpu.chip), GpuDevice(gpu, is_lent=True), tune=tune)
     return TorchDevice(compiler, ALIGNMENT, torch_stream(device.index))
 
 
@@ -64,16 +64,18 @@ class _Output(NamedTuple):
 class Region:
     """Its arguments are the model's inputs, and then the values of `symbols`."""
 
-    def __init__(self, model: AtenModel, device: torch.device, refusals: Refusals) -> None:
+    def __init__(
+        self, model: AtenModel, device: torch.device, refusals: Refusals, tune: bool
+    ) -> None:
         self.model, self.device, self.symbols = model, device, model.symbols
-        self._refusals, self._count = refusals, len(model.inputs)
+        self._refusals, self._count, self._tune = refusals, len(model.inputs), tune
         self._refused = Recent[tuple[int, ...], None](MOST_SIZES)  # sizes that PyTorch has to run
         self._last: tuple[object, SizedPlan | None] = None, None  # the latest sizes, and their plan
         self._aligned: list[int] = []  # the latest addresses that were found to be
 
     @functools.cached_property
     def place(self) -> TorchDevice:
-        return place_of(self.device)
+        return place_of(self.device, self._tune)
 
     @functools.cached_property
     def plans(self) -> PlanCache:

@@ -7,6 +7,7 @@ import pytest
 
 import fusewright as fw
 from fusewright.errors import DeviceError, InputError
+from fusewright.runtime import targets
 from fusewright.runtime.cuda import driver as cuda
 from fusewright.runtime.gpu.driver import NoDeviceError
 from fusewright.runtime.hip import driver as hip
@@ -14,6 +15,7 @@ from fusewright.session.program import executable_of
 from fusewright.session.saved import compiled, container, programs
 from fusewright.session.saved.blocks import Blocks
 from fusewright.target.chips import host_cpu
+from fusewright.target.cpu.chips import CPUS, is_arm, shortfall
 from tests.models import workloads
 from tests.saved.saved_models import FEEDS, Y, layer
 
@@ -61,6 +63,51 @@ def test_code_that_this_cpu_can_run_is_kept_and_uses_its_cores(saved, not_compil
         assert (fw.load(saved).run(FEEDS)["y"] == Y).all()
     monkeypatch.delattr(compiled.Compiled, "restore")
     assert (fw.load(saved, "cpu").run(FEEDS)["y"] == Y).all()
+
+
+@pytest.mark.skipif(bool(shortfall(host_cpu(), CPUS["x86-64-v3"])), reason="needs AVX2")
+def test_a_named_cpu_s_code_runs_on_all_the_cores_that_it_meets(path, not_compiling):
+    program = fw.compile(layer(), "x86-64-v3")
+    assert "zmm" not in "".join(kernel.assembly for kernel in program.kernels)
+    program.save(path)
+    with not_compiling():
+        fw.load(path).save(path)
+        loaded = fw.load(path)
+        for each in (program, loaded):
+            assert (each.run(FEEDS)["y"] == Y).all() and "x86-64-v3" in repr(each)
+            assert executable_of(each).loaded._threads == host_cpu().processors
+    assert loaded.kernels == program.kernels
+
+
+def test_a_named_cpu_stays_the_target_in_another_build(path, monkeypatch):
+    name = next(name for name, chip in CPUS.items() if not shortfall(host_cpu(), chip))
+    fw.compile(layer(), name).save(path)
+    monkeypatch.setattr(programs, "this_build", lambda: "a later one")
+    with pytest.warns(UserWarning, match="another build"):
+        assert name in repr(fw.load(path))
+
+
+def test_another_architecture_compiles_and_saves_but_does_not_run(path, not_compiling):
+    name, machine = ("x86-64-v3", 62) if is_arm(host_cpu().triple) else ("aarch64", 183)
+    program = fw.compile(layer(), name)
+    program.save(path)
+    manifest, arrays = container.read(path)
+    threads = compiled.decode(arrays[manifest["compiled"]["block"]], arrays).thread_pool
+    objects = [threads, *(kernel.binary for kernel in program.kernels)]
+    assert {int.from_bytes(each[18:20], "little") for each in objects} == {machine}  # in ELF
+    with not_compiling():
+        for each in (program, fw.load(path, name)):
+            assert each.kernels == program.kernels
+            with pytest.raises(DeviceError, match=r'compiled for \w+ Linux, and this.*"cpu"'):
+                each.run(FEEDS)
+    with pytest.warns(UserWarning, match="so it is compiled again"):
+        assert (fw.load(path).run(FEEDS)["y"] == Y).all()
+
+
+def test_a_cpu_that_lacks_a_named_one_s_features_refuses_to_run(monkeypatch):
+    monkeypatch.setattr(targets, "host_cpu", lambda: CPUS["x86-64-v3"])
+    with pytest.raises(DeviceError, match=r"x86-64-v4.*this one lacks \(avx512bw"):
+        fw.compile(layer(), "x86-64-v4").run(FEEDS)
 
 
 @pytest.fixture

@@ -27,20 +27,20 @@ _UNREAD = np.empty(0)
 class CpuDevice(Device):
     name = "the CPU"
 
-    def __init__(self, *, is_lent: bool = False) -> None:
+    def __init__(self, threads: int, *, is_lent: bool = False) -> None:
         self._constants = Constants(host.allocate, lambda data: host.HostBlock(host.dense(data)))
-        self._is_lent = is_lent
+        self._threads, self._is_lent = threads, is_lent
 
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
         if not self._is_lent:
             compiled.check_room("the host", host_memory.available_bytes())
-        return CpuPlan(compiled, self._constants)
+        return CpuPlan(compiled, self._constants, self._threads)
 
 
 class CpuPlan(LoadedPlan):
-    def __init__(self, compiled: CompiledPlan, constants: Constants) -> None:
+    def __init__(self, compiled: CompiledPlan, constants: Constants, threads: int) -> None:
         plan = self._plan = compiled.plan
-        self._threads = compiled.chip.processors
+        self._threads = threads
         self._libraries = {k: Library(code.binary, k.name) for k, code in compiled.code.items()}
         self._extents = np.zeros(plan.extents.size if plan.extents else 0, np.int32)
         placed, extents = constants.place(compiled, self._launch_once), self._extents.ctypes.data

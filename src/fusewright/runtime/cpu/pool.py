@@ -16,6 +16,7 @@ from fusewright.runtime.cpu.pool_ir import POOL_BYTES, pool_ir
 from fusewright.runtime.host import allocate
 from fusewright.target.chips import host_cpu
 from fusewright.target.compile import cpu_object
+from fusewright.target.cpu.chips import system_of
 
 # A run uses every core, so runs take turns. A fork waits its turn too, and so never copies a
 # plan that is half run.
@@ -25,7 +26,7 @@ LONG_SECONDS = 0.1  # of a run, beside which starting a thread costs nothing
 
 _Start = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-_objects: list[bytes] = []
+_objects: dict[str, bytes] = {}  # by system
 
 
 def launch_table(launches: Iterable[tuple[int, Array, int]]) -> Array:
@@ -75,22 +76,21 @@ def interruptibly(run: Callable[[int], None]) -> None:
         raise errors.pop()
 
 
-def pool_object() -> bytes:
-    """The machine code of the workers and of the launch loop."""
-    if not _objects:
-        _objects.append(cpu_object(pool_ir(host_cpu().triple)))
-    return _objects[0]
+def pool_object(triple: str) -> bytes:
+    """The machine code of the workers and of the launch loop, for every CPU of the triple."""
+    if (system := system_of(triple)) not in _objects:
+        _objects[system] = cpu_object(pool_ir(triple), triple)
+    return _objects[system]
 
 
-def adopt_object(binary: bytes) -> None:
+def adopt_object(triple: str, binary: bytes) -> None:
     """Takes what `pool_object` gave another process, so that this one need not start LLVM."""
-    if not _objects:
-        _objects.append(binary)
+    _objects.setdefault(system_of(triple), binary)
 
 
 @functools.cache
 def _library() -> Library:
-    library = Library(pool_object(), "start_pool", "run_launches")
+    library = Library(pool_object(host_cpu().triple), "start_pool", "run_launches")
     _keep_for_ever(library)
     return library
 

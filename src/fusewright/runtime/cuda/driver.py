@@ -16,7 +16,13 @@ from fusewright.runtime import dlpack
 from fusewright.runtime.cuda import versions
 from fusewright.runtime.cuda.tensor_map import TensorMap
 from fusewright.runtime.gpu.calls import Calls
-from fusewright.runtime.gpu.driver import BoundFunction, Gpu, launch_in_turn, unusable
+from fusewright.runtime.gpu.driver import (
+    BoundFunction,
+    Gpu,
+    launch_in_turn,
+    refuse_inherited,
+    unusable,
+)
 from fusewright.target.chip import Chip
 from fusewright.target.nvidia.chips import GENERATIONS, ptx_of
 from fusewright.target.nvidia.wgmma import uses_wgmma
@@ -28,12 +34,16 @@ _DEVICE_FILE = Path("/dev/nvidiactl")
 @functools.cache
 def first_gpu() -> CudaGpu:
     """The first one that CUDA_VISIBLE_DEVICES leaves. Raises DeviceError if there is none."""
+    return CudaGpu(bindings())
+
+
+def bindings() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError:
         cause, cure = "cuda-bindings is not installed", "pip install cuda-bindings"
         raise unusable("NVIDIA", cause, cure, is_there=_DEVICE_FILE.exists()) from None
-    return CudaGpu(driver)
+    return driver
 
 
 def _start(api: Any) -> int:
@@ -67,7 +77,10 @@ class CudaGpu(Gpu):
     kinds = dlpack.CUDA, dlpack.CUDA_MANAGED
 
     def __init__(self, api: Any, ordinal: int = 0) -> None:
+        refuse_inherited(api)
         self.version = _start(api)
+        if ordinal:
+            self.check_ordinal(ordinal, self.call(api.cuDeviceGetCount), "CUDA_VISIBLE_DEVICES")
         self._device = self.call(api.cuDeviceGet, ordinal)
         name = self.call(api.cuDeviceGetName, 256, self._device).split(b"\0")[0].decode()
         calls = Calls(lambda cuda, _: getattr(api, cuda))

@@ -58,6 +58,9 @@ class DeviceArray:
             self._origin.faults.check()
         return array if dtype is None else array.astype(dtype, copy=False)
 
+    def is_on(self, gpu: Gpu) -> bool:
+        return self._gpu is gpu
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._gpu.place.kind, self._gpu.place.ordinal
 

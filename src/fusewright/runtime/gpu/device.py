@@ -108,7 +108,7 @@ class GpuDevice(Device):
             return int(self.gpu.call(self.gpu.calls.free_and_total_bytes)[0])
 
     def accept(self, value: object) -> AnyArray:
-        if isinstance(value, DeviceArray):
+        if isinstance(value, DeviceArray) and value.is_on(self.gpu):
             return value
         if not isinstance(value, np.ndarray | np.generic):
             kind, ordinal = dlpack.place_of(value)

@@ -125,6 +125,13 @@ class Gpu(ABC):
     def is_capturing(self, stream: int) -> bool:
         return bool(stream and self.call(self.calls.is_capturing, self.queue(stream)))
 
+    def check_ordinal(self, ordinal: int, count: int, variable: str) -> None:
+        if ordinal >= count:
+            raise NoDeviceError(
+                f"there is no {self.vendor} GPU number {ordinal}: this process sees {count}, "
+                f"numbered from 0; name one of those, or check {variable}"
+            )
+
     def check_shared(self) -> None:  # noqa: B027
         """Raises DeviceError if other libraries' streams would mean nothing to this driver."""
 
@@ -208,6 +215,12 @@ class Gpu(ABC):
 
 
 _opened: weakref.WeakSet[Gpu] = weakref.WeakSet()
+
+
+def refuse_inherited(api: Any) -> None:
+    """A driver that the parent used for one GPU is of no use for another either."""
+    if any(gpu.is_inherited and gpu.api is api for gpu in _opened):
+        raise DeviceError(INHERITED)
 
 
 def _disown() -> None:

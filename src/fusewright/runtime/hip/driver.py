@@ -15,7 +15,7 @@ from fusewright.errors import DeviceError
 from fusewright.kernel import ir
 from fusewright.runtime import dlpack
 from fusewright.runtime.gpu.calls import Calls
-from fusewright.runtime.gpu.driver import BoundFunction, Gpu, unusable
+from fusewright.runtime.gpu.driver import BoundFunction, Gpu, refuse_inherited, unusable
 from fusewright.runtime.hip import library
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chip import Chip
@@ -26,12 +26,16 @@ _DEVICE_FILE = Path("/dev/kfd")
 @functools.cache
 def first_gpu() -> HipGpu:
     """The first one that HIP_VISIBLE_DEVICES leaves. Raises DeviceError if there is none."""
+    return HipGpu(bindings())
+
+
+def bindings() -> Any:
     try:
         from rocm.bindings import hip
     except ImportError:
         cause = "rocm-bindings-hip, the `hip` extra, is missing"
         raise unusable("AMD", cause, "install it", is_there=_DEVICE_FILE.exists()) from None
-    return HipGpu(hip)
+    return hip
 
 
 class _Previous(threading.local):
@@ -46,6 +50,7 @@ class HipGpu(Gpu):
     kinds = (dlpack.ROCM,)
 
     def __init__(self, api: Any, ordinal: int = 0) -> None:
+        refuse_inherited(api)
         try:
             with library.preferring_loaded():
                 (status,) = api.hipInit(0)
@@ -56,6 +61,8 @@ class HipGpu(Gpu):
             cause = f"the HIP runtime says {status.name}"
             is_there = status.name != "hipErrorNoDevice" and _DEVICE_FILE.exists()
             raise unusable("AMD", cause, "check `rocminfo`", is_there=is_there)
+        if ordinal:
+            self.check_ordinal(ordinal, self.call(api.hipGetDeviceCount), "HIP_VISIBLE_DEVICES")
         self._libraries = library.loaded()
         self._properties = properties = self.call(api.hipGetDeviceProperties, ordinal)
         # Modes follow the name, as in "gfx942:sramecc+:xnack-". The code suits them all.

@@ -60,7 +60,7 @@ def runner_for(traced: Traced, tensors: Sequence[Description], target: Target) -
             raise InputError(f"an array is on {away[0]}, but the kernel runs on {device.name}")
         needs = [1 if target.simulate else tensor.type.dtype.bytes for tensor in tensors]
         return Runner(traced, tensors, device, _load(traced, chip, device), needs)
-    gpu = _gpu(TARGETS_BY_FAMILY[chip.family], tensors)
+    gpu = _gpu(TARGETS_BY_FAMILY[chip.family], tensors, target.ordinal)
     gpu.check_runs(chip, [traced.kernel], "kernel")
     device = GpuDevice(gpu, is_lent=True)
     kind: type[GpuRunner] = _Staged
@@ -72,7 +72,7 @@ def runner_for(traced: Traced, tensors: Sequence[Description], target: Target) -
     return kind(traced, tensors, device, _load(traced, chip, device, gpu), traced.alignments)
 
 
-def _gpu(name: str, tensors: Sequence[Description]) -> Gpu:
+def _gpu(name: str, tensors: Sequence[Description], ordinal: int | None = None) -> Gpu:
     places = {"the host" if tensor.is_on_host else str(tensor.place) for tensor in tensors}
     if len(places) > 1:
         raise InputError(
@@ -85,9 +85,11 @@ def _gpu(name: str, tensors: Sequence[Description]) -> Gpu:
             _TARGETS_BY_PLACE[place.kind],
         ):
             raise DeviceError(f'a kernel for "{name}" cannot be launched on {place}')
+        if ordinal not in (None, place.ordinal):
+            raise DeviceError(f'a kernel for "{name}:{ordinal}" cannot be launched on {place}')
         return find_gpu(_TARGETS_BY_PLACE[place.kind], place.ordinal)
     try:
-        return find_gpu(name)
+        return find_gpu(name, ordinal or 0)
     except DeviceError as error:
         raise DeviceError(f"{error}; {_WITHOUT_A_GPU}") from None
 

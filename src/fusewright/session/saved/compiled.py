@@ -53,7 +53,7 @@ class Compiled:
 
     def restore(self, executable: Executable) -> None:
         if self.thread_pool:
-            pool.adopt_object(self.thread_pool)
+            pool.adopt_object(self.chip.triple, self.thread_pool)
         for each in self.snapshot.plans.values():
             each.chip = executable.compiler.target.chip
         executable.restore(self.snapshot)
@@ -161,7 +161,7 @@ def compiled_part(executable: Executable, inputs: Sequence[InputSpec]) -> Compil
     if target.simulate or not snapshot.plans:
         return None
     plans = {key: _outlined(each) for key, each in snapshot.plans.items()}
-    threads = pool.pool_object() if target.chip.family is Family.CPU else None
+    threads = pool.pool_object(target.chip.triple) if target.chip.family is Family.CPU else None
     return Compiled(target.chip, tuple(inputs), replace(snapshot, plans=plans), threads)
 
 

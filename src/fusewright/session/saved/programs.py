@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,11 +20,11 @@ from fusewright.session.recipe import Recipe, StoredModel
 from fusewright.session.saved import compiled, container
 from fusewright.session.saved.blocks import Blocks
 from fusewright.session.saved.compiled import Compiled
-from fusewright.target.chip import Chip, Family
+from fusewright.target.chip import Family
 from fusewright.target.chips import host_cpu, named_chip
+from fusewright.target.cpu.chips import CPUS, shortfall
 
 _AGAIN = "so it is compiled again; save it again to make loading fast"
-_MOST_NAMED = 6
 
 
 class Opened(NamedTuple):
@@ -63,18 +64,17 @@ def open_saved(path: Path, target: str | None = None) -> Opened:
             notes.append(f"{path} was saved by another build of Fusewright, {_AGAIN}")
     if target is not None or manifest["simulate"]:
         name = manifest["target"] if target is None else target
-        found = find_target(name, simulate=manifest["simulate"])
-        fit = _Fit(found, code is not None and code.chip == found.chip)
+        fit = _on_target(find_target(name, simulate=manifest["simulate"]), code)
     else:
-        on_cpu = manifest["target"] == "cpu"
-        fit = _on_this_cpu(path, code) if on_cpu else _on_this_gpu(path, manifest["target"], code)
+        on_cpu = manifest["target"] in ("cpu", *CPUS)
+        fit = (_on_this_cpu if on_cpu else _on_this_gpu)(path, manifest["target"], code)
     recipe = _recipe(path, manifest, blocks, code)
     code = code if fit.keeps_code else None
     can_tune = manifest["tune"] and (not fit.target.named or fit.target.is_present)
     executable = recipe.executable(fit.target, lazy=code is not None, can_tune=can_tune)
     if code:
         code.restore(executable)
-        if not fit.target.named:
+        if not fit.target.named or (code.chip.family is Family.CPU and fit.target.is_present):
             _ = executable.loaded
     return Opened(recipe, executable, [*notes, fit.note] if fit.note else notes)
 
@@ -91,18 +91,14 @@ def _recipe(
         raise type(error)(f"the model in {path} cannot be compiled here: {error}") from None
 
 
-def _on_this_cpu(path: Path, code: Compiled | None) -> _Fit:
+def _on_this_cpu(path: Path, name: str, code: Compiled | None) -> _Fit:
+    """A named CPU stays the target, so that saving the program again keeps it portable."""
     here = host_cpu()
-    if code is None:
-        return _Fit(Target(here))
-    saved = code.chip
-    if saved.triple != here.triple:
-        note = f"{path} was saved for {saved.triple}, and this is {here.triple}, {_AGAIN}"
-        return _Fit(Target(here), False, note)
-    if missing := sorted(_features(saved) - _features(here)):
-        names = ", ".join(missing[:_MOST_NAMED]) + (", ..." if missing[_MOST_NAMED:] else "")
-        note = f"{path} was saved for a CPU ({saved.name}) with features that this one lacks"
-        return _Fit(Target(here), False, f"{note} ({names}), {_AGAIN}")
+    saved = code.chip if code else CPUS.get(name, here)
+    if cause := shortfall(here, saved):
+        return _Fit(Target(here), False, f"{path} was saved for {cause}, {_AGAIN}")
+    if name in CPUS:
+        return _Fit(Target(saved, named=True))
     if here.processors > saved.processors or here.vector_bytes > saved.vector_bytes:
         sizes = (
             f"{c.processors} cores with {8 * c.vector_bytes}-bit vectors" for c in (saved, here)
@@ -112,8 +108,13 @@ def _on_this_cpu(path: Path, code: Compiled | None) -> _Fit:
     return _Fit(Target(here))
 
 
-def _features(chip: Chip) -> set[str]:
-    return {each[1:] for each in chip.features.split(",") if each.startswith("+")}
+def _on_target(found: Target, code: Compiled | None) -> _Fit:
+    """A GPU's number says only where to run, so code for its kind of chip is kept."""
+    if code and found.ordinal is not None and code.chip.name == found.chip.name:
+        with suppress(DeviceError):
+            found.gpu.check_runs(code.chip, code.kernels, "program")
+            return _Fit(replace(found, chip=code.chip))
+    return _Fit(found, code is not None and code.chip == found.chip)
 
 
 def _on_this_gpu(path: Path, name: str, code: Compiled | None) -> _Fit:
@@ -136,10 +137,11 @@ def save(path: Path, recipe: Recipe, executable: Executable) -> None:
     if not isinstance(recipe.source, StoredModel):
         destination(path, spared=recipe.source.files)
     blocks, target = Blocks(recipe.precision), executable.compiler.target
+    is_host = target.chip.family is Family.CPU and target.chip not in CPUS.values()
     manifest: dict[str, Any] = {
         "model": blocks.add(zlib.compress(recipe.source.skeleton)),
         "weights": {name: blocks.add(data) for name, data in recipe.source.stored.items()},
-        "target": "cpu" if target.chip.family is Family.CPU else target.chip.name,
+        "target": "cpu" if is_host else target.chip.name,
         "shapes": recipe.shapes,
         "precision": recipe.precision,
         "tune": recipe.tune,

@@ -1,4 +1,4 @@
-"""Describes a CPU from LLVM's facts about it, and counts the cores that may be used."""
+"""Describes a CPU from LLVM's facts about it, names some, and counts the cores that may be used."""
 
 from __future__ import annotations
 
@@ -11,6 +11,12 @@ from fusewright.target.chip import Chip, Family
 
 MOST_THREADS = 1024  # in a block of a user's kernel; they take turns on one core
 _STACK_BYTES = 2 << 20  # a block's shared arrays live on its thread's stack
+_MOST_NAMED = 6
+
+# A named CPU's kernels are cut into enough blocks for so many cores, and run on all that there are.
+_NAMED_CORES = 16
+_V3 = "cx16 sahf popcnt sse3 ssse3 sse4.1 sse4.2 avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
+_V4 = f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl"
 
 
 def has_feature(features: str, name: str) -> bool:
@@ -38,6 +44,39 @@ def cpu_chip(triple: str, name: str, features: str, cores: int) -> Chip:
         features=features,
         triple=triple,
     )
+
+
+def _named(name: str, architecture: str, features: str) -> Chip:
+    flags = ",".join(f"+{each}" for each in features.split())
+    return cpu_chip(f"{architecture}-unknown-linux-gnu", name, flags, _NAMED_CORES)
+
+
+CPUS = {
+    "x86-64-v3": _named("x86-64-v3", "x86_64", _V3),
+    "x86-64-v4": _named("x86-64-v4", "x86_64", _V4),
+    "aarch64": _named("aarch64", "aarch64", "fp-armv8 neon"),
+}
+
+
+def llvm_name(chip: Chip) -> str:
+    """LLVM has no processor that is named for its architecture."""
+    return "generic" if chip.name == "aarch64" else chip.name
+
+
+def system_of(triple: str) -> str:
+    """What object code depends on: the triple, with Linux's vendor and C library left out."""
+    return f"{triple.partition('-')[0]} Linux" if "-linux" in triple else triple
+
+
+def shortfall(here: Chip, wanted: Chip) -> str | None:
+    """Why the CPU `here` cannot run code for the one that is `wanted`, unless it can."""
+    if system_of(wanted.triple) != system_of(here.triple):
+        return f"{system_of(wanted.triple)}, and this is {system_of(here.triple)}"
+    needed = (each[1:] for each in wanted.features.split(",") if each.startswith("+"))
+    if missing := sorted(each for each in needed if not has_feature(here.features, each)):
+        names = ", ".join(missing[:_MOST_NAMED]) + (", ..." if missing[_MOST_NAMED:] else "")
+        return f"a CPU ({wanted.name}) with features that this one lacks ({names})"
+    return None
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -36,7 +36,7 @@ def generate(
     context: Annotated[
         int | None, typer.Option(help="The cache's length, if not what the text needs.")
     ] = None,
-    target: Annotated[str, typer.Option(help="auto, cpu, cuda or hip.")] = "auto",
+    target: Annotated[str, typer.Option(help="auto, cpu, cuda[:N] or hip[:N].")] = "auto",
 ) -> None:
     """Write a language model's reply to a prompt."""
     if raw and system is not None:

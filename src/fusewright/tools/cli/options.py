@@ -7,7 +7,10 @@ import typer
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a saved program.")]
 TargetName = Annotated[
-    str, typer.Option(metavar="NAME", help="auto, cpu, cuda, hip, or a chip such as sm_90.")
+    str,
+    typer.Option(
+        metavar="NAME", help="auto, cpu, cuda[:N], hip[:N], or a chip such as sm_90 or x86-64-v3."
+    ),
 ]
 Inputs = Annotated[
     list[str] | None,
