@@ -5,6 +5,7 @@ import tomllib
 import warnings
 from importlib.metadata import EntryPoint
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -245,9 +246,10 @@ def test_unknown_settings_are_refused(given, words):
 def test_a_mode_or_an_option_asks_for_tuning(given, tunes, device, monkeypatch, tmp_path):
     monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path))
     monkeypatch.setattr(tuning, "_MOST_TRIED", 2)
-    x = torch.randn(128, 128, device=device)
+    x, tuner = torch.randn(128, 128, device=device), Mock(wraps=tuning.tune)
+    monkeypatch.setattr(tuning, "tune", tuner)
     assert_same(torch.compile(lambda x: x @ x, backend=backend, **given)(x), x @ x)
-    assert any(tmp_path.glob("tuning/*")) == tunes
+    assert tuner.called == tunes
 
 
 @pytest.mark.gpu
