@@ -1,6 +1,7 @@
 """Compiling does work in proportion to a model's nodes. benchmarks/compile_scaling.py times it."""
 
 import cProfile
+import gc
 from collections import Counter
 
 import numpy as np
@@ -21,6 +22,7 @@ NODES = {"transformer": 54, "quantized_layers": 40, "long_skips": 60}
 
 def calls_to_plan(model):
     """By function, as one that is quadratic would be lost in the total of a small model."""
+    gc.collect()  # or the freeing of an earlier model's expressions would count
     with cProfile.Profile() as profile:
         source, chip = OnnxModel(model), named_chip("sm_90")
         history = History({spec.name: spec.shape for spec in source.inputs})

@@ -67,7 +67,7 @@ def inject(monkeypatch, *nodes, fault=scaled):
     def spoilt(group):
         if set(nodes).isdisjoint(group.origins):
             return group
-        return replace(group, nest=group.nest.holding(fault(group.nest.value)))
+        return replace(group, body=group.nest.holding(fault(group.nest.value)))
 
     def faulty(fused, *rest):
         return schedule(replace(fused, groups=tuple(map(spoilt, fused.groups))), *rest)

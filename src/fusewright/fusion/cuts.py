@@ -53,12 +53,12 @@ def largest_part(inliner: Inliner, node: g.Node) -> g.Node | None:
     return max(compact or parts[:32], key=nodes, default=None)
 
 
-def shared(inliner: Inliner, node: g.Node) -> list[g.Node]:
+def shared(inliner: Inliner, node: g.Node) -> tuple[g.Node, ...]:
     """The nodes inlined into `node` that something else needs too, latest first."""
     cone = inliner.cone(node)
     inside = set(cone)
-    return [
+    return tuple(
         each
         for each in cone[1:]
-        if each.size and not repeats(each) and not inside.issuperset(inliner.users[each])
-    ]
+        if not inside.issuperset(inliner.users[each]) and each.size and not repeats(each)
+    )

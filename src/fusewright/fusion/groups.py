@@ -11,6 +11,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest
+from fusewright.fusion.repeats import Repeat
 from fusewright.graph import nodes as g
 
 MOST_TENSOR_BYTES = 1 << 40
@@ -20,7 +21,7 @@ MOST_TENSOR_BYTES = 1 << 40
 class Group:
     """One kernel's worth of the graph."""
 
-    nest: Nest
+    body: Nest | Repeat
     buffer: Buffer
     origins: tuple[str, ...]
     reason: str  # why its result is stored
@@ -30,6 +31,11 @@ class Group:
     beside: tuple[Group, ...] = ()  # other nests, which the same launch has blocks for
 
     @property
+    def nest(self) -> Nest:
+        """Over its buffers. That of the `algorithm` costs a repeated layer nothing."""
+        return self.body.nest if isinstance(self.body, Repeat) else self.body
+
+    @cached_property
     def contents(self) -> dict[Buffer, g.Node | None]:
         """A buffer for each store."""
         nests = (self, *self.beside)
@@ -38,11 +44,13 @@ class Group:
     @cached_property
     def operands(self) -> tuple[e.Source, ...]:
         """A buffer for each of the algorithm's slots."""
-        return tuple(e.tensors(*self.nest.roots))
+        body = self.body
+        return body.operands if isinstance(body, Repeat) else tuple(e.tensors(*body.roots))
 
     @cached_property
     def algorithm(self) -> Algorithm:
-        return Algorithm(self.nest.abstracted())
+        body = self.body
+        return body.first.algorithm if isinstance(body, Repeat) else Algorithm(body.abstracted())
 
     def __str__(self) -> str:
         stored = ", ".join(each.buffer.name for each in (self, *self.siblings))

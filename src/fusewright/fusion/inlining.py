@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
@@ -10,14 +11,20 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.regular import formula
+from fusewright.fusion.repeats import Part, Repeat, Repeats
 from fusewright.fusion.splitting import position_of
 from fusewright.fusion.sums import flat_reduce
 from fusewright.graph import nodes as g
 from fusewright.graph.stretches import Stretch, find_stretches
 
+T = TypeVar("T")
+
 
 class Inliner:
-    """Keeps what is stored so far, and what every other node is made of given that."""
+    """Keeps what is stored so far, and what every other node is made of given that.
+
+    A node's expression is made only when it is asked for, which `once` spares a repeated layer.
+    """
 
     def __init__(self, graph: g.Graph) -> None:
         order = g.in_order([*graph.inputs, *graph.roots])
@@ -28,8 +35,11 @@ class Inliner:
         self.stored: dict[g.Node, Buffer] = {
             node: Buffer(node.name, Role.INPUT, node.dtype, node.shape) for node in graph.inputs
         }
+        self.attentions: dict[g.Node, Stretch] = {}  # by each of their nodes
+        self.repeats = Repeats()
         self._definitions: dict[g.Node, e.Expr] = {}
-        self._plain: set[g.Node] = set()
+        self._parts: dict[g.Node, Part | None] = {}
+        self._loops = self.once(self._find_loops)
 
     def store(self, node: g.Node, buffer: Buffer) -> None:
         self.stored[node] = buffer
@@ -40,18 +50,77 @@ class Inliner:
         del self.stored[node]
         self._forget(self.users[node])
 
-    def keep_plain(self, nodes: Iterable[g.Node], *, kept: bool) -> None:
-        """Whether these keep the forms that the laws know: one loop each, and plain formulas."""
-        changed = {node for node in nodes if isinstance(node, g.Reduce | g.Refined)}
-        (self._plain.update if kept else self._plain.difference_update)(changed)
-        self._forget(changed)
+    def take_for_attention(self, stretch: Stretch, *, taken: bool) -> None:
+        """Attention keeps the forms that the laws know: one loop each, and plain formulas."""
+        for node in (nodes := stretch.whole):
+            if taken:
+                self.attentions[node] = stretch
+            else:
+                del self.attentions[node]
+        self._forget(nodes)
 
     def _forget(self, nodes: Iterable[g.Node]) -> None:
         stale = list(nodes)
         while stale:
             user = stale.pop()
-            if self._definitions.pop(user, None) and user not in self.stored:
+            was_known = user in self._parts or user in self._definitions
+            self._parts.pop(user, None)
+            self._definitions.pop(user, None)
+            if was_known and user not in self.stored:
                 stale += self.users[user]
+
+    def part(self, root: g.Node) -> Part | None:
+        """A node's cone and the buffers that it reads, with all that placement asks of them."""
+        parts, stored, pending = self._parts, self.stored, [root]
+        while root not in parts:
+            node = pending[-1]
+            if missing := [n for n in node.operands if n not in parts and n not in stored]:
+                pending += missing
+            elif pending.pop() not in parts:
+                parts[node] = self._part(node)
+        return parts[root]
+
+    def _part(self, node: g.Node) -> Part | None:
+        repeats, number = self.repeats, self.number
+        own = repeats.single((operation(node), len(self.users[node])), number[node])
+        if isinstance(node, g.Constant):
+            buffer = Buffer(f"c{number[node]}", Role.CONSTANT, node.dtype, node.shape, node.value)
+            repeats.enrol(buffer, number[node])
+            return own
+        parts = [self.load_of(n) if n in self.stored else self._parts[n] for n in node.operands]
+        if stretch := self.attentions.get(node):
+            sides = stretch.dots, stretch.folds
+            roles = ((node in side, frozenset(each.extents for each in side)) for side in sides)
+            parts.append(repeats.single(tuple(roles), number[stretch.pv]))
+        return repeats.joined([own, *parts])
+
+    def load_of(self, node: g.Node) -> Part:
+        member = self.repeats.enrol(self.stored[node])
+        return self.repeats.single((node.dtype, node.extents), member)
+
+    def once(self, question: Callable[[g.Node], T]) -> Callable[[g.Node], T]:
+        """Asks about each pattern once. The answer must follow from a node's `part` alone.
+
+        Any nodes in an answer, or in its tuples, must be of the node's cone.
+        """
+        answers: dict[tuple[int, bool], tuple[T, Part]] = {}
+
+        def moved(answer: Any, first: Part, part: Part) -> Any:
+            if isinstance(answer, g.Node):
+                return self.order[first.counterpart(self.number[answer], part)]
+            if isinstance(answer, tuple):
+                return tuple(moved(each, first, part) for each in answer)
+            return answer
+
+        def ask(node: g.Node) -> T:
+            if (part := self.part(node)) is None:
+                return question(node)
+            if (key := (part.pattern, node in self.stored)) not in answers:
+                answers[key] = question(node), part
+            answer, first = answers[key]
+            return cast(T, moved(answer, first, part)) if answer and first != part else answer
+
+        return ask
 
     def use(self, node: g.Node) -> e.Expr:
         """What a consumer sees: a load, or the node's definition."""
@@ -93,41 +162,60 @@ class Inliner:
     def nest(self, node: g.Node) -> Nest:
         return Nest.over(node.axes, self.definition(node))
 
+    def body(self, node: g.Node, make: Callable[[g.Node], Nest]) -> Nest | Repeat:
+        """What `make` gives for a node, by way of the first that had its pattern."""
+        body = self.repeats.nest(self.part(node), lambda: make(node))
+        assert body is not None
+        return body
+
     def origins(self, node: g.Node) -> tuple[str, ...]:
         computed = (n for n in reversed(self.cone(node)) if n.operands and not _only_converts(n))
         return tuple(dict.fromkeys(each.origin for each in computed if each.origin))
 
     def loop_origins(self, node: g.Node) -> set[int]:
-        return {each.origin for each in e.walk(self.use(node)) if isinstance(each, e.Loop)}
+        return set() if node in self.stored else {self.number[each] for each in self._loops(node)}
+
+    def _find_loops(self, node: g.Node) -> tuple[g.Node, ...]:
+        return tuple(
+            {self.order[n.origin] for n in e.walk(self.use(node)) if isinstance(n, e.Loop)}
+        )
 
     def idle_lookups(self) -> dict[Nest, str]:
         """Indices that no gather checks, as they choose among equal values; and their origins."""
+        gathers = [n for n in self.order if isinstance(n, g.Read) and n.operands[1:] and n.size]
+        if all(map(self.once(lambda node: all(used for _, used in self._lookups(node))), gathers)):
+            return {}
         idle: dict[Nest, str] = {}
         checked: set[Nest] = set()
-        for node in self.order:
-            if not (isinstance(node, g.Read) and node.size):
-                continue
-            for axis, chosen in zip(node.source.axes, node.coordinates, strict=True):
-                if isinstance(chosen, Index):
-                    continue
-                index = e.lookup(self.use(chosen), axis.size)
-                if index is not e.Lookup(self.use(chosen), axis.size).index:
-                    continue  # it is known to be in range
+        for node in gathers:
+            for index, is_used in self._lookups(node):
                 nest = Nest.over([a for a in node.axes if a in index.free], e.index_value(index))
-                if axis in self.use(node.source).free:
+                if is_used:
                     checked.add(nest)
                 else:
                     idle[nest] = node.origin
         return {nest: origin for nest, origin in idle.items() if nest not in checked}
 
+    def _lookups(self, node: g.Node) -> Iterator[tuple[Index, bool]]:
+        """A gather's indices that may be out of range, and whether its source depends on each."""
+        assert isinstance(node, g.Read)
+        for axis, chosen in zip(node.source.axes, node.coordinates, strict=True):
+            if not isinstance(chosen, Index):
+                index = e.lookup(self.use(chosen), axis.size)
+                if index is e.Lookup(self.use(chosen), axis.size).index:
+                    yield index, axis in self.use(node.source).free
+
     def _define(self, node: g.Node) -> e.Expr:
-        origin = self.number[node]
+        origin, stretch = self.number[node], self.attentions.get(node)
+        is_plain = stretch and node not in stretch.dots
         match node:
             case g.Constant():
-                return _constant(node, f"c{origin}")
+                self.part(node)
+                load = e.load(self.repeats.buffers[origin], position_of(node.axes))
+                return formula(node.value, node.axes) or load
             case g.Iota():
                 return e.index_value(node.index)
-            case g.Refined() if node in self._plain:
+            case g.Refined() if is_plain:
                 return self.use(node.arguments[-1])
             case g.Map():
                 return e.apply(node.op, *map(self.use, node.arguments), dtype=node.dtype)
@@ -139,7 +227,7 @@ class Inliner:
                 }
                 return e.substitute(self.use(source), at)
             case g.Reduce():
-                reduce = e.reduce if node in self._plain else flat_reduce
+                reduce = e.reduce if is_plain else flat_reduce
                 return reduce(node.op, node.source.axes[-1], self.use(node.source), origin)
             case g.Check():
                 return e.ZeroDivisor(node.dtype, self.use(node.source))
@@ -164,9 +252,19 @@ def _stretches_first(order: list[g.Node], stretches: Sequence[Stretch]) -> list[
     return sorted(order, key=turns.__getitem__)
 
 
-def _constant(node: g.Constant, name: str) -> e.Expr:
-    buffer = Buffer(name, Role.CONSTANT, node.dtype, node.shape, node.value)
-    return formula(node.value, node.axes) or e.load(buffer, position_of(node.axes))
+def operation(node: g.Node) -> tuple[Any, ...]:
+    """All that fusion sees of a node but its operands. Of a constant, that is its formula."""
+    if isinstance(node, g.Constant):
+        found = formula(node.value, node.axes) if node.value.size else None
+        return g.Constant, node.dtype, node.extents, node.limits, found
+    fields = (getattr(node, name) for name in node.__dataclass_fields__ if name != "origin")
+    return type(node), *map(_without_nodes, fields)
+
+
+def _without_nodes(field: Any) -> Any:
+    if type(field) is tuple:
+        return tuple(None if isinstance(each, g.Node) else each for each in field)
+    return None if isinstance(field, g.Node) else field
 
 
 def _only_converts(node: g.Node) -> bool:

@@ -35,9 +35,11 @@ def _spread_over_capacity(node: g.Node, value: e.Expr) -> Iterator[int]:
 class Judge:
     def __init__(self, inliner: Inliner, launch_cost: int) -> None:
         self.inliner, self.launch_cost = inliner, launch_cost
-        self.attentions: dict[g.Node, Stretch] = {}  # by each of their nodes
+        self.attentions = inliner.attentions
+        self.objection = inliner.once(self._objection)
+        self.is_costly = inliner.once(self._is_costly)
 
-    def objection(self, node: g.Node) -> tuple[g.Node, str] | None:
+    def _objection(self, node: g.Node) -> tuple[g.Node, str] | None:
         """A tensor that should be stored before `node` uses it, and why."""
         inlined = [each for each in node.operands if each not in self.inliner.stored and each.size]
         if not inlined:
@@ -81,7 +83,7 @@ class Judge:
         stretch = found.pop() if len(found) == 1 else None
         return stretch if stretch and stretch.pv not in loops and loops & stretch.folds else None
 
-    def is_costly(self, node: g.Node) -> bool:
+    def _is_costly(self, node: g.Node) -> bool:
         value, stretch = self.inliner.use(node), self.attentions.get(node)
         if (stretch and node is not stretch.pv) or self.row_state(node):
             return False  # attention's kernel stores whatever is needed of these

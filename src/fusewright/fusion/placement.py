@@ -8,6 +8,7 @@ stay fused.
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
+from functools import partial
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index, flatten
@@ -86,7 +87,7 @@ def fuse(graph: g.Graph, launch_cost: int, reliefs: Container[g.Node] = ()) -> F
     wanted: set[e.Source] = {*outputs, *states.values(), *(group.buffer for group in checks)}
     wanted |= {inliner.stored[node] for node in graph.effects if isinstance(node, g.Check)}
     kept = needed([*groups, *checks], wanted)
-    return Fused(inputs, tuple(outputs), tuple(join_siblings(kept, placer.judge.allows)))
+    return Fused(inputs, tuple(outputs), tuple(join_siblings(kept, placer.judge)))
 
 
 def _unreshaped(node: g.Node) -> g.Node:
@@ -109,6 +110,9 @@ class _Placer:
         self._stretches = {node: each for each in stretches for node in each.whole}
         self._inlined: set[g.Node] = set()  # the sums of attention that no kernel holds yet
         self._waiting: set[g.Node] = set()  # for the sum that may make them attention
+        self._shared = inliner.once(partial(cuts.shared, inliner))
+        self._is_view = inliner.once(partial(_is_view, inliner))
+        self._is_good_attention = inliner.once(partial(_is_good_attention, inliner))
 
     def groups(self, node: g.Node) -> Iterator[Group | OpaqueGroup]:
         """The launches that store a node. A routine's goes with its first result."""
@@ -120,11 +124,12 @@ class _Placer:
                 copy = Nest.over(node.axes, inliner.use(node.target))
                 reason = "an update starts from a copy"
                 yield Group(copy, stored[node], (node.origin,), reason, holds=node.target)
-            nest = (
-                scattering(node, inliner) if isinstance(node, g.Update) else self.inliner.nest(node)
-            )
-            origins = inliner.origins(node)
-            yield Group(nest, stored[node], origins, self.reasons[node], node.limits, node)
+            body, origins = inliner.body(node, self._nest), inliner.origins(node)
+            yield Group(body, stored[node], origins, self.reasons[node], node.limits, node)
+
+    def _nest(self, node: g.Node) -> Nest:
+        inliner = self.inliner
+        return scattering(node, inliner) if isinstance(node, g.Update) else inliner.nest(node)
 
     def store_opaque(self, node: g.Opaque, home: Buffer | None) -> None:
         for operand in map(_unreshaped, node.arguments):
@@ -163,8 +168,7 @@ class _Placer:
 
     def _is_attention(self, stretch: Stretch) -> bool:
         inliner, before, nodes = self.inliner, len(self.reasons), stretch.whole
-        self.judge.attentions |= dict.fromkeys(nodes, stretch)
-        inliner.keep_plain(nodes - stretch.dots, kept=True)
+        inliner.take_for_attention(stretch, taken=True)
         own = {inliner.number[each] for each in nodes}
         rows = max(dot.size for dot in stretch.dots) // stretch.pv.source.shape[-1]
         while foreign := inliner.loop_origins(stretch.pv) - own:
@@ -177,8 +181,7 @@ class _Placer:
                 while cut in nodes:
                     cut = cuts.holder(inliner, cut, max(foreign))
             self.store(cut, "attention reads it many times")
-        found = find_attention(inliner.nest(stretch.pv))
-        if found and (stretch.folds or _spares_traffic(found, stretch)):
+        if self._is_good_attention(stretch.pv):
             self._inlined.add(stretch.pv)
             return True
         for node in list(self.reasons)[before:]:
@@ -188,9 +191,9 @@ class _Placer:
 
     def _give_up(self, stretch: Stretch) -> None:
         nodes = stretch.whole
-        self.inliner.keep_plain(nodes, kept=False)
+        self.inliner.take_for_attention(stretch, taken=False)
         for node in nodes:
-            del self._stretches[node], self.judge.attentions[node]
+            del self._stretches[node]
         for node in sorted(
             nodes & {*self._waiting, stretch.pv}, key=self.inliner.number.__getitem__
         ):
@@ -217,7 +220,7 @@ class _Placer:
         """Stores the costly parts of a node that others need too, and says if there were any."""
         pending, before = [] if node in self.inliner.stored else [node], len(self.reasons)
         while pending:
-            shared = cuts.shared(self.inliner, pending[-1])
+            shared = self._shared(pending[-1])
             if len(shared) > _MOST_SHARED:
                 self._store(shared[_MOST_SHARED // 2], "it ends a long chain that others read")
             elif costly := next(filter(self.judge.is_costly, shared), None):
@@ -233,9 +236,14 @@ class _Placer:
         self.inliner.store(node, buffer or Buffer(name, Role.TEMPORARY, node.dtype, node.shape))
         self.reasons[node] = reason
 
-    def _is_view(self, node: g.Node) -> bool:
-        is_load = isinstance(unwidened(self.inliner.use(node)), e.Element)
-        return is_load and not self.inliner.loop_origins(node)
+
+def _is_view(inliner: Inliner, node: g.Node) -> bool:
+    return isinstance(unwidened(inliner.use(node)), e.Element) and not inliner.loop_origins(node)
+
+
+def _is_good_attention(inliner: Inliner, pv: g.Node) -> bool:
+    found, stretch = find_attention(inliner.nest(pv)), inliner.attentions[pv]
+    return bool(found and (stretch.folds or _spares_traffic(found, stretch)))
 
 
 def _may_be_attention(stretch: Stretch) -> bool:

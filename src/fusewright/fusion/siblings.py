@@ -6,6 +6,7 @@ a sibling reads is inlined there, rounded as its store would round it.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +20,8 @@ from fusewright.fusion.cost import bulk
 from fusewright.fusion.groups import Group, OpaqueGroup, conflict
 from fusewright.fusion.matmul import long_sums
 from fusewright.fusion.nest import Destination, Nest
+from fusewright.fusion.objections import Judge
+from fusewright.fusion.repeats import Repeat
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP
@@ -30,10 +33,8 @@ _MOST_NODES = 256  # of the model, or of expressions; what placement cut for its
 Placed = tuple[Index, Index]  # a sibling's position and its store's `skip`, over the host's axes
 
 
-def join_siblings(
-    groups: Sequence[Group | OpaqueGroup], is_good: Callable[[Nest], bool]
-) -> list[Group | OpaqueGroup]:
-    """`is_good` says whether placement would let a nest be."""
+def join_siblings(groups: Sequence[Group | OpaqueGroup], judge: Judge) -> list[Group | OpaqueGroup]:
+    """`judge` says whether placement would let a nest be."""
     writers = Counter(buffer for group in groups for buffer in group.contents)
     readers = Counter(tensor for group in groups for tensor in group.operands)
     done: list[Group | OpaqueGroup] = []
@@ -54,14 +55,19 @@ def join_siblings(
         if any(readers[each.buffer] == 1 for each in spared):
             return None
         stored = [each for each in both if each not in spared]
-        made = _joined(both, stored) if len(stored) <= _MOST_STORES else None
-        if made is None or not is_good(made.nest) or not _keeps_form(made, both):
-            return None
-        members[made] = both
+        made = _joined(both, stored, judge) if len(stored) <= _MOST_STORES else None
+        if made:
+            members[made] = both
         return made
 
+    may_join = functools.cache(_may_join)
     for group in groups:
-        if isinstance(group, Group) and writers[group.buffer] == 1 and _may_join(group):
+        if (
+            isinstance(group, Group)
+            and writers[group.buffer] == 1
+            and group.buffer.role is not Role.STATE
+            and may_join(group.algorithm.nest)
+        ):
             members[group] = [group]
         done.append(group)
         last = len(done) - 1
@@ -75,22 +81,37 @@ def join_siblings(
     return done
 
 
-def _may_join(group: Group) -> bool:
-    nest = group.nest
+def _may_join(nest: Nest) -> bool:
     has_own_kernel = any(
         isinstance(node, e.ZeroDivisor) or (isinstance(node, e.Ranking) and node.count > SHORT_LOOP)
         for node in e.walk(nest.value)
     )
-    is_dense = nest is Nest.dense(nest.axes, nest.value)
-    return is_dense and not has_own_kernel and group.buffer.role is not Role.STATE
+    return nest is Nest.dense(nest.axes, nest.value) and not has_own_kernel
 
 
-def _joined(members: Sequence[Group], stored: Sequence[Group]) -> Group | None:
+def _joined(members: Sequence[Group], stored: Sequence[Group], judge: Judge) -> Group | None:
     """They are in the order of their launches."""
     origins = tuple(dict.fromkeys(name for each in members for name in each.origins))
-    if max(len(origins), sum(bulk(each.nest.value) for each in members)) > _MOST_NODES:
+    if len(origins) > _MOST_NODES:
         return None
-    host = max(reversed(stored), key=lambda each: each.nest.size)
+    host = max(reversed(stored), key=lambda each: each.algorithm.nest.size)
+    others = tuple(each for each in stored if each is not host)
+
+    def make() -> Nest | None:
+        nest = _joined_nest(members, host, others)
+        is_good = nest and judge.allows(nest) and _keeps_form(replace(host, body=nest), members)
+        return nest if is_good else None
+
+    repeats = judge.inliner.repeats
+    parts = [each.body.part if isinstance(each.body, Repeat) else None for each in members]
+    parts += (repeats.single(each in stored, repeats.enrol(each.buffer)) for each in members)
+    body = repeats.nest(repeats.joined(parts), make)
+    return replace(host, body=body, origins=origins, siblings=others) if body else None
+
+
+def _joined_nest(members: Sequence[Group], host: Group, others: Sequence[Group]) -> Nest | None:
+    if sum(bulk(each.nest.value) for each in members) > _MOST_NODES:
+        return None
     values: dict[e.Source, Callable[[Index], e.Expr]] = {}
     for each in members:
         if not _read_often(each.nest).isdisjoint(values):
@@ -98,7 +119,6 @@ def _joined(members: Sequence[Group], stored: Sequence[Group]) -> Group | None:
         values[each.buffer] = _function(each.nest, dict(values))
     axes = host.nest.axes
     whole, at = position_of(axes), point_at(host.nest.flat.index, axes)
-    others = [each for each in stored if each is not host]
     options = [list(_placements(each, host, values)) for each in others]
     for placed in itertools.islice(itertools.product(*options), _MOST_ORDERS):
         stores = [
@@ -109,7 +129,7 @@ def _joined(members: Sequence[Group], stored: Sequence[Group]) -> Group | None:
         value = e.together([values[host.buffer](whole), *parts])
         nest = Nest.over(axes, value, [*host.nest.stores, *stores])
         if not host.algorithm.attention or Algorithm(nest.abstracted()).attention:
-            return replace(host, nest=nest, origins=origins, siblings=tuple(others))
+            return nest
     return None
 
 

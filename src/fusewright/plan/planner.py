@@ -122,7 +122,7 @@ def _may_repack(fused: Fused, groups: Sequence[Group], chip: Chip) -> bool:
     """Whether there is memory for a second layout of all the weights."""
     if chip.lanes > 1:  # a model with state is one of several programs over the same weights
         return all(each.role is not Role.STATE for each in fused.inputs)
-    tensors = {each for group in groups for each in e.tensors(group.nest.value)}
+    tensors = {each for group in groups for each in group.operands}
     weights = sum(each.size * each.dtype.bytes for each in tensors if each.is_constant)
     return not 0 < chip.memory_bytes < _ROOM_TO_REPACK * weights
 
@@ -168,10 +168,10 @@ def _overlaps(rounds: Sequence[Sequence[_Step]], chip: Chip) -> list[list[Overla
 def _factors(group: Group) -> set[e.Source]:
     """What a product reads all along its sums."""
     return {
-        node.tensor
-        for total in long_sums(group.nest)
+        group.operands[node.tensor.number]
+        for total in long_sums(group.algorithm.nest)
         for node in e.walk(total.body)
-        if isinstance(node, e.Element) and total.axis in node.free
+        if isinstance(node, e.Element) and isinstance(node.tensor, Slot) and total.axis in node.free
     }
 
 
