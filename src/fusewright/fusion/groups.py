@@ -11,7 +11,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest
-from fusewright.fusion.repeats import Repeat
+from fusewright.fusion.repeats import RepeatedNest
 from fusewright.graph import nodes as g
 
 MOST_TENSOR_BYTES = 1 << 40
@@ -21,7 +21,7 @@ MOST_TENSOR_BYTES = 1 << 40
 class Group:
     """One kernel's worth of the graph."""
 
-    body: Nest | Repeat
+    body: Nest | RepeatedNest
     buffer: Buffer
     origins: tuple[str, ...]
     reason: str  # why its result is stored
@@ -33,7 +33,7 @@ class Group:
     @property
     def nest(self) -> Nest:
         """Over its buffers. That of the `algorithm` costs a repeated layer nothing."""
-        return self.body.nest if isinstance(self.body, Repeat) else self.body
+        return self.body.nest if isinstance(self.body, RepeatedNest) else self.body
 
     @cached_property
     def contents(self) -> dict[Buffer, g.Node | None]:
@@ -45,12 +45,14 @@ class Group:
     def operands(self) -> tuple[e.Source, ...]:
         """A buffer for each of the algorithm's slots."""
         body = self.body
-        return body.operands if isinstance(body, Repeat) else tuple(e.tensors(*body.roots))
+        return body.operands if isinstance(body, RepeatedNest) else tuple(e.tensors(*body.roots))
 
     @cached_property
     def algorithm(self) -> Algorithm:
         body = self.body
-        return body.first.algorithm if isinstance(body, Repeat) else Algorithm(body.abstracted())
+        return (
+            body.first.algorithm if isinstance(body, RepeatedNest) else Algorithm(body.abstracted())
+        )
 
     def __str__(self) -> str:
         stored = ", ".join(each.buffer.name for each in (self, *self.siblings))

@@ -11,7 +11,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.regular import formula
-from fusewright.fusion.repeats import Part, Repeat, Repeats
+from fusewright.fusion.repeats import Cone, RepeatedNest, Repeats
 from fusewright.fusion.splitting import position_of
 from fusewright.fusion.sums import flat_reduce
 from fusewright.graph import nodes as g
@@ -38,7 +38,7 @@ class Inliner:
         self.attentions: dict[g.Node, Stretch] = {}  # by each of their nodes
         self.repeats = Repeats()
         self._definitions: dict[g.Node, e.Expr] = {}
-        self._parts: dict[g.Node, Part | None] = {}
+        self._parts: dict[g.Node, Cone | None] = {}
         self._loops = self.once(self._find_loops)
 
     def store(self, node: g.Node, buffer: Buffer) -> None:
@@ -69,7 +69,7 @@ class Inliner:
             if was_known and user not in self.stored:
                 stale += self.users[user]
 
-    def part(self, root: g.Node) -> Part | None:
+    def part(self, root: g.Node) -> Cone | None:
         """A node's cone and the buffers that it reads, with all that placement asks of them."""
         parts, stored, pending = self._parts, self.stored, [root]
         while root not in parts:
@@ -80,7 +80,7 @@ class Inliner:
                 parts[node] = self._part(node)
         return parts[root]
 
-    def _part(self, node: g.Node) -> Part | None:
+    def _part(self, node: g.Node) -> Cone | None:
         repeats, number = self.repeats, self.number
         own = repeats.single((operation(node), len(self.users[node])), number[node])
         if isinstance(node, g.Constant):
@@ -94,7 +94,7 @@ class Inliner:
             parts.append(repeats.single(tuple(roles), number[stretch.pv]))
         return repeats.joined([own, *parts])
 
-    def load_of(self, node: g.Node) -> Part:
+    def load_of(self, node: g.Node) -> Cone:
         member = self.repeats.enrol(self.stored[node])
         return self.repeats.single((node.dtype, node.extents), member)
 
@@ -103,9 +103,9 @@ class Inliner:
 
         Any nodes in an answer, or in its tuples, must be of the node's cone.
         """
-        answers: dict[tuple[int, bool], tuple[T, Part]] = {}
+        answers: dict[tuple[int, bool], tuple[T, Cone]] = {}
 
-        def moved(answer: Any, first: Part, part: Part) -> Any:
+        def moved(answer: Any, first: Cone, part: Cone) -> Any:
             if isinstance(answer, g.Node):
                 return self.order[first.counterpart(self.number[answer], part)]
             if isinstance(answer, tuple):
@@ -162,7 +162,7 @@ class Inliner:
     def nest(self, node: g.Node) -> Nest:
         return Nest.over(node.axes, self.definition(node))
 
-    def body(self, node: g.Node, make: Callable[[g.Node], Nest]) -> Nest | Repeat:
+    def body(self, node: g.Node, make: Callable[[g.Node], Nest]) -> Nest | RepeatedNest:
         """What `make` gives for a node, by way of the first that had its pattern."""
         body = self.repeats.nest(self.part(node), lambda: make(node))
         assert body is not None

@@ -20,7 +20,7 @@ from fusewright.fusion.nest import Nest
 _MOST_MEMBERS = 1024  # a chain of views has no end, and each of its parts lists all before it
 
 
-class Part(NamedTuple):
+class Cone(NamedTuple):
     """Two with one `pattern` are the same operations, wired alike and in the same order.
 
     A member is a node's number, or a negative number that stands for a stored buffer.
@@ -29,14 +29,14 @@ class Part(NamedTuple):
     pattern: int
     members: tuple[int, ...]  # ascending
 
-    def counterpart(self, member: int, other: Part) -> int:
+    def counterpart(self, member: int, other: Cone) -> int:
         return other.members[bisect_left(self.members, member)]
 
 
 @dataclass(frozen=True, eq=False)
 class _First:
     nest: Nest
-    part: Part
+    part: Cone
 
     @cached_property
     def operands(self) -> list[e.Source]:
@@ -48,11 +48,11 @@ class _First:
 
 
 @dataclass(frozen=True, eq=False)
-class Repeat:
+class RepeatedNest:
     """The nest of a part, which is written out only if it is asked for."""
 
     first: _First
-    part: Part
+    part: Cone
     operands: tuple[e.Source, ...]  # in the places of the first's
 
     @cached_property
@@ -94,10 +94,10 @@ class Repeats:
             self._buffers[member] = buffer
         return self._members[buffer]
 
-    def single(self, kind: Hashable, member: int) -> Part:
-        return Part(self._kinds.setdefault(kind, -1 - len(self._kinds)), (member,))
+    def single(self, kind: Hashable, member: int) -> Cone:
+        return Cone(self._kinds.setdefault(kind, -1 - len(self._kinds)), (member,))
 
-    def joined(self, parts: Sequence[Part | None]) -> Part | None:
+    def joined(self, parts: Sequence[Cone | None]) -> Cone | None:
         if not (whole := [each for each in parts if each]) or len(whole) < len(parts):
             return None
         members = sorted(set().union(*(each.members for each in whole)))
@@ -105,9 +105,11 @@ class Repeats:
             return None
         place = dict(zip(members, itertools.count())).__getitem__
         key = tuple((each.pattern, *map(place, each.members)) for each in whole)
-        return Part(self._patterns.setdefault(key, len(self._patterns)), tuple(members))
+        return Cone(self._patterns.setdefault(key, len(self._patterns)), tuple(members))
 
-    def nest(self, part: Part | None, make: Callable[[], Nest | None]) -> Nest | Repeat | None:
+    def nest(
+        self, part: Cone | None, make: Callable[[], Nest | None]
+    ) -> Nest | RepeatedNest | None:
         """`make` is called once for each pattern, and must depend on nothing else."""
         if part is None:
             return make()
@@ -117,4 +119,4 @@ class Repeats:
         if (first := self._nests[part.pattern]) is None:
             return None
         members = (first.part.counterpart(self._members[each], part) for each in first.operands)
-        return Repeat(first, part, tuple(map(self._buffers.__getitem__, members)))
+        return RepeatedNest(first, part, tuple(map(self._buffers.__getitem__, members)))

@@ -21,7 +21,7 @@ from fusewright.fusion.groups import Group, OpaqueGroup, conflict
 from fusewright.fusion.matmul import long_sums
 from fusewright.fusion.nest import Destination, Nest
 from fusewright.fusion.objections import Judge
-from fusewright.fusion.repeats import Repeat
+from fusewright.fusion.repeats import RepeatedNest
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP
@@ -103,7 +103,7 @@ def _joined(members: Sequence[Group], stored: Sequence[Group], judge: Judge) -> 
         return nest if is_good else None
 
     repeats = judge.inliner.repeats
-    parts = [each.body.part if isinstance(each.body, Repeat) else None for each in members]
+    parts = [each.body.part if isinstance(each.body, RepeatedNest) else None for each in members]
     parts += (repeats.single(each in stored, repeats.enrol(each.buffer)) for each in members)
     body = repeats.nest(repeats.joined(parts), make)
     return replace(host, body=body, origins=origins, siblings=others) if body else None
