@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from fusewright.errors import DeviceError
 from fusewright.runtime.cuda.driver import first_gpu
+from fusewright.session import stored_plans
 
 settings.register_profile("repeatable", derandomize=True, deadline=None)
 settings.load_profile("repeatable")
@@ -17,6 +18,15 @@ def cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FUSEWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def recalled():
+    """Tests patch and count planning, so no plan is read back. Gives what would do so."""
+    with pytest.MonkeyPatch.context() as patch:
+        real = stored_plans.recalled
+        patch.setattr(stored_plans, "recalled", lambda graph, chip, make: make())
+        yield real
 
 
 def pytest_runtest_setup(item):

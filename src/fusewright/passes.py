@@ -58,9 +58,14 @@ def _through(passes: Sequence[Pass], graph: Graph) -> Graph:
     return graph
 
 
+def prepared(graph: Graph) -> Graph:
+    """The graph that fusion sees. Nothing after this reads a constant, but for its formula."""
+    return _through(_BEFORE_FUSION, graph)
+
+
 def fused(graph: Graph, chip: Chip) -> Fused:
     """The groups as they are at first, before any is found not to fit the chip."""
-    return fuse(_through(_BEFORE_FUSION, graph), launch_cost(chip))
+    return fuse(prepared(graph), launch_cost(chip))
 
 
 def plan(
@@ -68,21 +73,22 @@ def plan(
     chip: Chip,
     tuner: Tuner | None = None,
     observe: Callable[[Plan, Derivation], None] | None = None,
+    is_prepared: bool = False,
 ) -> Plan:
     """Where a kernel does not fit the chip, stores a part of it and plans again.
 
     One that has no part left to store gets the generic schedule, which stages nothing.
     """
-    prepared = _through(_BEFORE_FUSION, graph)
+    ready = graph if is_prepared else prepared(graph)
     stored: set[Node] = set()
     generic: set[Nest] = set()
     while True:
-        groups = fuse(prepared, launch_cost(chip), stored)
+        groups = fuse(ready, launch_cost(chip), stored)
         check_sizes(groups)
         try:
             made, groups = schedule(groups, chip, tuner, generic)
         except Unfit as unfit:
-            found = reliefs(prepared, groups, unfit.groups)
+            found = reliefs(ready, groups, unfit.groups)
             stuck = (each for each in unfit.groups if each not in found or found[each] in stored)
             generic.update(each.algorithm.nest for each in stuck)
             stored.update(found.values())

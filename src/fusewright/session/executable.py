@@ -26,6 +26,7 @@ from fusewright.plan import tuning
 from fusewright.plan.launches import Plan
 from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
 from fusewright.runtime.targets import Target
+from fusewright.session import stored_plans
 from fusewright.session.capacities import Coverage, History
 from fusewright.session.signature import Signature
 from fusewright.session.stages import GraphBuilder, Host, typed
@@ -70,9 +71,17 @@ class Compiler:
         return self.target.open()
 
     def compile(self, graph: Graph) -> CompiledPlan:
+        graph = self._narrow(graph)
+        # These need the kernels' IR, or what was measured.
+        if self.target.simulate or self._observe or self._tuned_on:
+            return self._compile(graph, False)
+        graph = passes.prepared(graph)
+        return stored_plans.recalled(graph, self.target.chip, partial(self._compile, graph, True))
+
+    def _compile(self, graph: Graph, is_prepared: bool) -> CompiledPlan:
         chip, name = self.target.chip, self._tuned_on
         tuner = partial(tuning.tune, chip=chip, device=name, timer=self._timer) if name else None
-        compiled = CompiledPlan(passes.plan(self._narrow(graph), chip, tuner, self._observe), chip)
+        compiled = CompiledPlan(passes.plan(graph, chip, tuner, self._observe, is_prepared), chip)
         if not self.target.simulate:
             _ = compiled.code  # so that a chip that is absent gets its errors now too
         return compiled

@@ -14,7 +14,7 @@ from fusewright.core.system import cache
 from fusewright.target.workers import POOL, Generated, Job
 
 _KIND = "code"
-_DIGEST_BYTES, _LENGTH_BYTES = 32, 8
+_LENGTH_BYTES = 8
 
 
 def run(jobs: Mapping[Job, str]) -> dict[Job, Generated]:
@@ -35,21 +35,13 @@ def _compiler() -> str:
     return f"{llvmlite.__version__} {llvm.llvm_version_info} {passes}"
 
 
-def _digest(path: Path, body: bytes) -> bytes:
-    """Covers the name too, so that one kernel's code is never taken for another's."""
-    return hashlib.sha256(path.name.encode() + body).digest()
-
-
 def _remember(path: Path, output: Generated) -> None:
     assembly = output.assembly.encode()
-    body = len(assembly).to_bytes(_LENGTH_BYTES) + assembly + output.object
-    cache.write(path, _digest(path, body) + body)
+    cache.write_sealed(path, len(assembly).to_bytes(_LENGTH_BYTES) + assembly + output.object)
 
 
 def _recall(path: Path) -> Generated | None:
-    entry = cache.read(path) or b""
-    digest, body = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    if _digest(path, body) != digest:
+    if (body := cache.read_sealed(path)) is None:
         return None
     end = _LENGTH_BYTES + int.from_bytes(body[:_LENGTH_BYTES])
     return Generated(body[_LENGTH_BYTES:end].decode(), body[end:])

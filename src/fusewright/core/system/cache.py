@@ -10,8 +10,9 @@ from pathlib import Path
 
 from fusewright.core.system import writing
 
-MOST_BYTES = {"code": 512 << 20, "tuning": 64 << 20, "roofline": 1 << 20}
+MOST_BYTES = {"code": 512 << 20, "plans": 512 << 20, "tuning": 64 << 20, "roofline": 1 << 20}
 
+_SEAL_BYTES = 32
 _LEAST_BYTES = 4096  # that a file takes on disk
 _OURS = re.compile(r"[0-9a-f]{32}")  # the folder may be one of the user's
 _TRIMS_TO_FILL = 64  # a process trims at its first write, and then as it writes this share
@@ -53,6 +54,22 @@ def write(entry: Path, data: bytes) -> None:
     if _allowances[home] < 0:
         _allowances[home] = most_bytes // _TRIMS_TO_FILL
         _trim(home, most_bytes - _allowances[home])
+
+
+def read_sealed(entry: Path) -> bytes | None:
+    """What `write_sealed` was given, unless the entry is damaged."""
+    data = read(entry) or b""
+    seal, body = data[:_SEAL_BYTES], data[_SEAL_BYTES:]
+    return body if _seal(entry, body) == seal else None
+
+
+def write_sealed(entry: Path, body: bytes) -> None:
+    write(entry, _seal(entry, body) + body)
+
+
+def _seal(entry: Path, body: bytes) -> bytes:
+    """Covers the name too, so that one entry is never taken for another."""
+    return hashlib.sha256(entry.name.encode() + body).digest()
 
 
 def _trim(home: Path, room: int) -> None:

@@ -31,7 +31,8 @@ def sort_long_rankings(graph: g.Graph) -> g.Graph:
         with b.originating_in(node.origin):
             return _sorted(b.Proxy(node.source), node.shape, node.largest).node
 
-    return graph.rewritten(rule)
+    rankings = (node for node in g.in_order(graph.roots) if isinstance(node, g.TopK))
+    return graph.rewritten(rule) if any(map(_is_long, rankings)) else graph
 
 
 def _is_long(node: g.TopK) -> bool:

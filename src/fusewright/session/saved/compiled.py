@@ -27,6 +27,7 @@ from fusewright.frontend.inputs import InputSpec
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.graph.nodes import Limit, LiveShapes
 from fusewright.kernel import atom, ir
+from fusewright.kernel.outline import outline
 from fusewright.plan.arena import Arena
 from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.cpu import pool
@@ -178,7 +179,7 @@ def decode(data: Array, blocks: Sequence[Array]) -> Compiled:
 
 
 def _outlined(compiled: CompiledPlan) -> CompiledPlan:
-    outlines = {kernel: _outline(kernel) for kernel in compiled.code}
+    outlines = {kernel: outline(kernel) for kernel in compiled.code}
 
     def outlined(launches: Sequence[Launch]) -> tuple[Launch, ...]:
         return tuple(replace(each, kernel=outlines[each.kernel]) for each in launches)
@@ -189,12 +190,3 @@ def _outlined(compiled: CompiledPlan) -> CompiledPlan:
         outlines[kernel]: replace(each, llvm_ir="") for kernel, each in compiled.code.items()
     }
     return saved
-
-
-def _outline(kernel: ir.Kernel) -> ir.Kernel:
-    """Keeps the first statement of each kind, as a device asks only which kinds a kernel uses."""
-    first: dict[type, ir.Statement] = {}
-    for statement in ir.walk(kernel.body):
-        if not isinstance(statement, ir.If | ir.Loop):
-            first.setdefault(type(statement), statement)
-    return replace(kernel, body=tuple(replace(each, line="") for each in first.values()))
