@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,35 +34,46 @@ class OpenFile:
         self._opened = os.fstat(descriptor)
         self.size = self._opened.st_size
 
-    def front(self, size: int) -> bytes:
-        return os.pread(self._descriptor, size, 0)
+    def front(self, size: int, start: int = 0) -> bytes:
+        return os.pread(self._descriptor, size, start)
 
     def read(self, start: int, size: int) -> Array:
         """Aligned and read-only bytes, as they were when the file was opened."""
+        return self.read_all([(start, size)])[0]
+
+    def read_all(self, spans: Sequence[tuple[int, int]]) -> list[Array]:
+        """As `read` for each, into one block, which is quicker for having large pages."""
+        offsets = [0, *itertools.accumulate(size + -size % _ALIGNMENT for _, size in spans)]
         try:
-            padded = np.empty(size + _ALIGNMENT, np.uint8)
+            padded = np.empty(offsets[-1] + _ALIGNMENT, np.uint8)
         except MemoryError:
             raise DeviceError(
-                f"the host has no room for {size:,} bytes of {self._path}; free some memory"
+                f"the host has no room for {offsets[-1]:,} bytes of {self._path}; free some memory"
             ) from None
-        data = padded[-padded.ctypes.data % _ALIGNMENT :][:size]
-
-        def fill(at: int) -> bool:
-            rest = data[at : at + _PIECE_BYTES]
-            while rest.size and (count := os.preadv(self._descriptor, [rest.data], start + at)):
-                rest, at = rest[count:], at + count
-            return not rest.size
-
-        if size <= _PIECE_BYTES:
-            is_whole = fill(0)
+        block = padded[-padded.ctypes.data % _ALIGNMENT :]
+        arrays = [block[at : at + size] for at, (_, size) in zip(offsets, spans, strict=False)]
+        pieces = [
+            (data[at : at + _PIECE_BYTES], start + at)
+            for data, (start, size) in zip(arrays, spans, strict=True)
+            for at in range(0, size, _PIECE_BYTES)
+        ]
+        if offsets[-1] <= _PIECE_BYTES:
+            is_whole = all(map(self._fill, pieces))
         else:
             with ThreadPoolExecutor(os.cpu_count()) as threads:
-                is_whole = all(threads.map(fill, range(0, size, _PIECE_BYTES)))
+                is_whole = all(threads.map(self._fill, pieces))
         now = os.fstat(self._descriptor)
         if not is_whole or (now.st_size, now.st_mtime_ns) != (self.size, self._opened.st_mtime_ns):
             raise ModelError(f"{self._path} changed while it was read; try again once it is whole")
-        data.flags.writeable = False
-        return data
+        for data in arrays:
+            data.flags.writeable = False
+        return arrays
+
+    def _fill(self, piece: tuple[Array, int]) -> bool:
+        rest, at = piece
+        while rest.size and (count := os.preadv(self._descriptor, [rest.data], at)):
+            rest, at = rest[count:], at + count
+        return not rest.size
 
 
 @contextmanager

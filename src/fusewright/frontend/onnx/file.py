@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
-from fusewright.core.dtypes import DType
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.system import reading
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.inputs import InputSpec
+from fusewright.frontend.onnx import bodies
 from fusewright.frontend.onnx.external import LFS_POINTER, ExternalData, messages_in
 from fusewright.frontend.onnx.limits import check_limits, too_deep
 from fusewright.frontend.onnx.tensors import Weight, element_type, read_weight
@@ -45,10 +48,14 @@ def load_proto(path: Path) -> ModelProto:
         raise ModelError(f"cannot read {path}: {error.strerror}{cure}") from error
     except ValueError as error:
         raise ModelError(f"cannot read {str(path)!r}: {error}") from error
+    return parse_proto(data, str(path))
+
+
+def parse_proto(data: bytes, name: str) -> ModelProto:
     if data.startswith(LFS_POINTER):
-        raise ModelError(f"{path} is a Git LFS pointer; fetch the model with `git lfs pull`")
+        raise ModelError(f"{name} is a Git LFS pointer; fetch the model with `git lfs pull`")
     complaint = (
-        f"{path} ({len(data)} bytes) is not an ONNX model, or is cut short; "
+        f"{name} ({len(data)} bytes) is not an ONNX model, or is cut short; "
         "download or export it again"
     )
     try:
@@ -61,6 +68,17 @@ def load_proto(path: Path) -> ModelProto:
         raise ModelError(complaint)
     check_proto(proto)
     return proto
+
+
+def load_apart(path: Path) -> tuple[ModelProto, dict[int, Array]]:
+    """As `load_proto`, but with the `raw_data` of large initializers beside it, by their places."""
+    if os.path.isfile(path) and bodies.LEAST_BYTES <= os.path.getsize(path) <= _MOST_BYTES:
+        with reading.opened(path) as file:
+            found = bodies.split(file)
+        with suppress(ModelError):  # the whole file gives the better message
+            if found:
+                return parse_proto(found[0], str(path)), found[1]
+    return load_proto(path), {}
 
 
 def check_proto(proto: ModelProto) -> None:

@@ -40,18 +40,19 @@ class OnnxModel:
     def __init__(
         self, source: str | os.PathLike[str] | ModelProto, stored: Mapping[str, Array] | None = None
     ) -> None:
+        bodies: dict[int, Array] = {}
         if isinstance(source, ModelProto):
             path, proto = None, source
             onnx_file.check_proto(proto)
         elif isinstance(source, str | os.PathLike):
             path = Path(source)
-            proto = onnx_file.load_proto(path)
+            proto, bodies = onnx_file.load_apart(path)
         else:
             raise InputError(f"a model is a path or a ModelProto, not {type(source).__name__}")
         if not proto.graph.output:
             raise ModelError("the model has no outputs")
         check_operators(proto)
-        skeleton = Skeleton(proto, ExternalData(path, stored))
+        skeleton = Skeleton(proto, ExternalData(path, stored), bodies)
         self.files = [each.absolute() for each in files_of(path, proto)] if path else []
         self.skeleton, self.stored = skeleton.data, skeleton.stored
         proto, external = ModelProto.FromString(self.skeleton), ExternalData(None, self.stored)

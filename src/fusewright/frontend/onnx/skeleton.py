@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TensorProto
@@ -20,7 +20,10 @@ _MOST_INLINE = 64  # elements
 class Skeleton:
     """In `data`, a large tensor is external, and its location is a key of `stored`."""
 
-    def __init__(self, model: ModelProto, external: ExternalData) -> None:
+    def __init__(
+        self, model: ModelProto, external: ExternalData, bodies: Mapping[int, Array]
+    ) -> None:
+        """`bodies` has the `raw_data` that was read apart, by the initializers' places."""
         self.stored: dict[str, Array] = {}
         self._external = external
         bare = ModelProto(
@@ -35,8 +38,9 @@ class Skeleton:
                 with blaming(f"tensor {each.name!r}"):
                     spans.append(external_span(each))
         external.load(spans)
-        for each in model.graph.initializer:
-            bare.graph.initializer.append(self._outside(each, f"initializer {each.name!r}"))
+        for place, each in enumerate(model.graph.initializer):
+            moved = self._outside(each, f"initializer {each.name!r}", bodies.get(place))
+            bare.graph.initializer.append(moved)
         for each in messages_in(bare):
             if isinstance(each, NodeProto):
                 self._strip(each.attribute, f"node {origin_of(each)!r} ({each.op_type})")
@@ -51,11 +55,12 @@ class Skeleton:
                 if (moved := self._outside(each, subject)) is not each:
                     each.CopyFrom(moved)
 
-    def _outside(self, tensor: TensorProto, subject: str) -> TensorProto:
-        if tensor.data_location != TensorProto.EXTERNAL and math.prod(tensor.dims) <= _MOST_INLINE:
+    def _outside(self, tensor: TensorProto, subject: str, body: Array | None = None) -> TensorProto:
+        is_inline = tensor.data_location != TensorProto.EXTERNAL and body is None
+        if is_inline and math.prod(tensor.dims) <= _MOST_INLINE:
             return tensor
         with blaming(subject):
-            array = read_weight(tensor, self._external).array
+            array = read_weight(tensor, self._external, body).array
         location = str(len(self.stored))
         self.stored[location] = array.reshape(-1).view(np.uint8)
         moved = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)

@@ -81,11 +81,14 @@ def external_span(proto: TensorProto) -> FileSpan:
     return span_of(proto, math.prod(shape) * dtype.bytes)
 
 
-def read_weight(proto: TensorProto, external: ExternalData) -> Weight:
+def read_weight(proto: TensorProto, external: ExternalData, body: Array | None = None) -> Weight:
+    """`body` is its `raw_data`, if that was read apart."""
     (dtype, shape), declared = _storage(proto), element_type(proto.data_type)
     size = math.prod(shape) * dtype.bytes
     if proto.data_location == TensorProto.EXTERNAL:
         data = external[span_of(proto, size)]
+    elif body is not None:
+        data = body
     elif proto.HasField("raw_data"):
         data = np.frombuffer(proto.raw_data, np.uint8)
     elif declared.is_coded:
