@@ -93,6 +93,21 @@ def test_a_worker_that_died_while_idle_is_replaced(pool):
     assert compiles(pool, "b")
 
 
+def test_an_offered_job_begins_at_once_and_leaves_the_caller_a_core(pool):
+    for name in "abc":
+        pool.offer(job(name))
+    assert len(pool.process_ids) == 1
+    assert compiles(pool, "a", "b", "c")
+
+
+def test_an_offered_job_that_fails_harms_only_a_run_that_asks_for_it(pool):
+    pool.offer(broken := job("broken", _UNSELECTABLE))
+    assert compiles(pool, "a", "b")
+    pool.offer(broken)
+    with pytest.raises(FusewrightError, match="compile kernel broken"):
+        pool.run({broken: "kernel broken"})
+
+
 def test_threads_get_their_own_code(pool):
     with ThreadPoolExecutor(4) as threads:
         assert all(threads.map(lambda n: compiles(pool, f"a{n}", f"b{n}"), range(12)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,13 +20,22 @@ _LENGTH_BYTES = 8
 
 def run(jobs: Mapping[Job, str]) -> dict[Job, Generated]:
     """As the pool's `run`, which gets only the jobs that have no entry."""
-    paths = {job: cache.path(_KIND, f"{_compiler()} {job}") for job in jobs}
+    paths = {job: _path(job) for job in jobs}
     outputs = {job: found for job, path in paths.items() if (found := _recall(path))}
     if missing := {job: name for job, name in jobs.items() if job not in outputs}:
         for job, output in POOL.run(missing).items():
             outputs[job] = output
             _remember(paths[job], output)
     return outputs
+
+
+def offer(job: Job) -> None:
+    if not os.path.exists(_path(job)):
+        POOL.offer(job)
+
+
+def _path(job: Job) -> Path:
+    return cache.path(_KIND, f"{_compiler()} {job}")
 
 
 @functools.cache

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
+from fusewright.errors import FusewrightError
 from fusewright.kernel.ir import Kernel
 from fusewright.target import code_cache
 from fusewright.target.amd import linker, occupancy
@@ -33,6 +36,16 @@ class Code:
     assembly: str = field(repr=False)
     binary: bytes = field(repr=False)  # PTX with a closing NUL, or an ELF object
     llvm_ir: str = field(default="", repr=False)  # before optimisation
+
+
+_begun: WeakKeyDictionary[Kernel, tuple[Chip, Job]] = WeakKeyDictionary()
+
+
+def begin(kernel: Kernel, chip: Chip) -> None:
+    """Sets LLVM to work on a kernel while others are traced. `generate` raises any error."""
+    with suppress(FusewrightError):
+        _begun[kernel] = chip, (job := _kernel_job(kernel, chip))
+        code_cache.offer(job)
 
 
 def generate(kernels: Sequence[Kernel], chip: Chip) -> list[Code]:
@@ -75,6 +88,8 @@ def cpu_object(text: str, triple: str = "") -> bytes:
 
 
 def _kernel_job(kernel: Kernel, chip: Chip) -> Job:
+    if (begun := _begun.pop(kernel, None)) and begun[0] is chip:
+        return begun[1]
     job = _job(lower(kernel, chip), chip)
     # Code for "sm_90a" runs on no later chip, so only a kernel that needs it asks for it.
     return job._replace(cpu=f"{chip.name}a") if uses_wgmma(kernel) else job

@@ -6,6 +6,7 @@ Its argument is the folder that holds llvmlite.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import pickle
@@ -92,6 +93,8 @@ def main() -> None:
     os.dup2(2, 1)  # whatever LLVM prints must not be taken for a reply
     jobs: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(jobs,), daemon=True).start()
+    with contextlib.suppress(Exception):  # the first job's reply says what is wrong
+        _llvm()
     while True:
         reply: tuple[str, bytes] | str
         try:

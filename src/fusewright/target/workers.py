@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import heapq
 import io
 import pickle
 import selectors
@@ -14,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -24,7 +25,7 @@ from fusewright.core.system import forking
 from fusewright.errors import FusewrightError
 from fusewright.target.cpu.chips import usable_cores
 
-_MOST_WORKERS = 16
+_FIRST_WORKERS, _MOST_WORKERS = 2, 16
 _REMEMBERED_BYTES = 64 << 20
 
 # A child that held the pipes of a worker which is not yet listed would never close them, and
@@ -95,58 +96,87 @@ class Pool:
         self._room = remembered_bytes
         self._lock = forking.lock()  # one batch at a time, since each can fill every core
         self._workers: list[_Worker] = []
+        self._busy: dict[_Worker, Job] = {}
+        self._offered: dict[Job, None] = {}  # and not yet begun
         self._outputs: OrderedDict[Job, Generated] = OrderedDict()
 
     @property
     def process_ids(self) -> list[int]:
         return [worker.process.pid for worker in self._workers]
 
+    def expect(self) -> None:
+        """Starts the first workers now, so that they are ready when jobs come."""
+        with self._lock:
+            self._hire(min(self._size, _FIRST_WORKERS))
+
+    def offer(self, job: Job) -> None:
+        """Begins a job that `run` will ask for, on cores that the caller leaves. It never waits."""
+        with self._lock, self._closing_on_error():
+            if job not in self._outputs and job not in self._busy.values():
+                self._offered[job] = None
+            self._collect(timeout=0)  # one that failed fails again in `run`, which knows its name
+            self._assign(self._offered, self._size - 1)
+
     def run(self, jobs: Mapping[Job, str]) -> dict[Job, Generated]:
         """Each job comes with the words that name it in an error."""
-        with self._lock:
+        with self._lock, self._closing_on_error():
+            self._offered.clear()
             outputs = {job: self._outputs[job] for job in jobs if job in self._outputs}
             for job in outputs:
                 self._outputs.move_to_end(job)
-            missing = {job: name for job, name in jobs.items() if job not in outputs}
-            try:
-                outputs.update(self._dispatch(missing))
-            except BaseException:
-                self.close()  # some are still at work on what nobody will ask for
-                raise
-            return outputs
-
-    def _dispatch(self, jobs: Mapping[Job, str]) -> dict[Job, Generated]:
-        waiting = sorted(jobs, key=lambda job: len(job.text))  # the longest is taken first
-        idle = self._hire(min(len(jobs), self._size))
-        outputs: dict[Job, Generated] = {}
-        with selectors.DefaultSelector() as busy:
+            waiting = dict.fromkeys(jobs.keys() - outputs.keys() - set(self._busy.values()))
             while len(outputs) < len(jobs):
-                while idle and waiting:
-                    worker, job = idle.pop(), waiting.pop()
-                    worker.send(job)
-                    busy.register(worker.replies, selectors.EVENT_READ, (worker, job))
-                for ready, _ in busy.select():
-                    worker, job = ready.data
-                    busy.unregister(worker.replies)
-                    output = worker.receive()
+                self._assign(waiting, self._size)
+                for job, output in self._collect(timeout=None).items():
+                    if job not in jobs:
+                        continue
                     if isinstance(output, str):
                         raise FusewrightError(f"LLVM could not compile {jobs[job]}: {output}")
                     outputs[job] = output
-                    self._remember(job, output)
-                    idle.append(worker)
-        return outputs
+            return outputs
 
-    def _hire(self, count: int) -> list[_Worker]:
-        for worker in [worker for worker in self._workers if worker.process.poll() is not None]:
-            self._workers.remove(worker)
-            worker.release()
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()  # some are still at work on what nobody will ask for
+            raise
+
+    def _assign(self, waiting: dict[Job, None], most: int) -> None:
+        """The longest jobs are taken first, until so many workers are busy."""
+        count = min(len(waiting), most - len(self._busy))
+        if count > 0:
+            self._hire(len(self._busy) + count)
+            idle = [worker for worker in self._workers if worker not in self._busy]
+            longest = heapq.nlargest(count, waiting, key=lambda job: len(job.text))
+            for worker, job in zip(idle, longest, strict=False):
+                del waiting[job]
+                self._busy[worker] = job
+                worker.send(job)
+
+    def _collect(self, timeout: float | None) -> dict[Job, Generated | str]:
+        with selectors.DefaultSelector() as busy:
+            for worker in self._busy:
+                busy.register(worker.replies, selectors.EVENT_READ, worker)
+            done = [ready.data for ready, _ in busy.select(timeout)]
+        replies = {self._busy.pop(worker): worker.receive() for worker in done}
+        for job, output in replies.items():
+            if not isinstance(output, str):
+                self._remember(job, output)
+        return replies
+
+    def _hire(self, count: int) -> None:
+        for worker in [each for each in self._workers if each not in self._busy]:
+            if worker.process.poll() is not None:
+                self._workers.remove(worker)
+                worker.release()
         try:
             while len(self._workers) < count:
                 with _hiring:
                     self._workers.append(_Worker())
         except OSError as error:
             raise FusewrightError(f"cannot start a process to generate code: {error}") from error
-        return self._workers[:count]
 
     def _remember(self, job: Job, output: Generated) -> None:
         self._outputs[job] = output
@@ -156,6 +186,7 @@ class Pool:
 
     def close(self) -> None:
         """Ends the workers. A later job starts new ones."""
+        self._busy, self._offered = {}, {}
         while self._workers:
             self._workers.pop().stop()
 
@@ -164,7 +195,7 @@ class Pool:
         for worker in self._workers:
             worker.release()
             worker.process.poll()  # finds that it is not our child, and stops tracking it
-        self._workers = []
+        self._workers, self._busy, self._offered = [], {}, {}
 
 
 def _footprint(job: Job, output: Generated) -> int:
