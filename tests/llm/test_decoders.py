@@ -66,6 +66,14 @@ def test_sharded_checkpoints_match_transformers(checkpoint, name):
     check(loop_of(folder), model, PROMPT[:1], WINDOW + 4)
 
 
+def test_layers_of_one_kind_are_built_once(checkpoint, monkeypatch):
+    decoder, built = open_decoder(checkpoint("llama")[0], named_chip("sm_90")), []
+    layer = decoder._layer
+    monkeypatch.setattr(decoder, "_layer", lambda *given: built.append(given) or layer(*given))
+    origins = {each.origin for each in decode_graph(decoder, 32, {}).effects}
+    assert len(built) == 1 and {"layers.0.attention", "layers.1.attention"} <= origins
+
+
 def test_dynamic_angles_follow_the_text_past_the_trained_length(copied):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     edit(copied / "config.json", max_position_embeddings=8, rope_parameters=rope)

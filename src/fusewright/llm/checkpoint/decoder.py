@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.graph import builder as b
+from fusewright.graph.builder.templates import Template
 from fusewright.llm.checkpoint.config import GPT_OSS, read_architecture
 from fusewright.llm.checkpoint.matrices import Source
 from fusewright.llm.checkpoint.weights import DecoderWeights, Layer, Linear
@@ -75,17 +77,15 @@ class Checkpoint:
         x = scaled(
             b.gather(weights.embedding.matrix.tensor(self._dtype), tokens), a.embedding_scale
         )
-        for place, layer in enumerate(weights.layers):
-            with b.originating_in(f"layers.{place}.attention"):
-                q, *fresh = self._project(self._norm(x, layer.attention_norm), layer, turns)
-                pairs = zip(caches[place], fresh, strict=True)
-                updates += (b.update(cache, each, 2, start) for cache, each in pairs)
-                attended = self._attend(q, updates[-2], updates[-1], first, layer, a.windows[place])
-                x += scaled(attended, a.residual_scale)
-            with b.originating_in(f"layers.{place}.feed_forward"):
-                result, chosen = self._feed_forward(self._norm(x, layer.feed_forward_norm), layer)
-                x += scaled(result, a.residual_scale)
-                routes += chosen
+        templates: dict[Hashable, Template] = {}
+        for place, (layer, window) in enumerate(zip(weights.layers, a.windows, strict=True)):
+            given, (form, arrays) = [x, *caches[place]], layer.contents()
+            if (kind := (form, window)) not in templates:
+                build = partial(self._layer, layer, window, start, first, turns)
+                templates[kind] = Template(build, given, [start, first, *turns], arrays)
+            x, keys, values, *chosen = templates[kind].copy(f"layers.{place}.", given, arrays)
+            updates += keys, values
+            routes += chosen
         with b.originating_in("head"):
             logits = _linear(self._norm(b.slice_axis(x, 0, -1), weights.norm), weights.head)
             logits = scaled(b.squeeze(logits, 0).widened(), a.logit_scale)
@@ -93,6 +93,26 @@ class Checkpoint:
         return Pass(
             logits, state + tables if capacity > a.rotary.steady else state, updates, routes
         )
+
+    def _layer(
+        self,
+        layer: Layer,
+        window: int | None,
+        start: b.Proxy,
+        first: b.Proxy,
+        turns: list[b.Proxy],
+        x: b.Proxy,
+        *caches: b.Proxy,
+    ) -> list[b.Proxy]:
+        """Its result, its updated keys and values, and the experts that it chose, if it has any."""
+        scale = self.architecture.residual_scale
+        with b.originating_in("attention"):
+            q, *fresh = self._project(self._norm(x, layer.attention_norm), layer, turns)
+            k, v = (b.update(old, new, 2, start) for old, new in zip(caches, fresh, strict=True))
+            x += scaled(self._attend(q, k, v, first, layer, window), scale)
+        with b.originating_in("feed_forward"):
+            result, chosen = self._feed_forward(self._norm(x, layer.feed_forward_norm), layer)
+            return [x + scaled(result, scale), k, v, *chosen]
 
     def _project(self, x: b.Proxy, layer: Layer, turns: list[b.Proxy]) -> list[b.Proxy]:
         """Q, K and V, by heads."""

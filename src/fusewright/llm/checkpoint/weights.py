@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -45,6 +46,23 @@ class Layer:
     router: Linear | None
     gate_up: tuple[Linear, ...]  # apart, or as one
     down: Linear
+
+    def contents(self) -> tuple[Hashable, list[Array]]:
+        """All about it but its weights' values, and those."""
+        arrays: list[Array] = []
+
+        def form(part: Any) -> Hashable:
+            if isinstance(part, np.ndarray):
+                arrays.append(part)
+                return part.dtype, part.shape, [*map(id, arrays)].index(id(part))
+            if isinstance(part, Layer | Linear):
+                return form([*vars(part).values()])
+            if isinstance(part, WeightMatrix):
+                options = (each for each in vars(part).values() if isinstance(each, int))
+                return type(part).__name__, *options, form(part.arrays)
+            return None if part is None else tuple(map(form, part))
+
+        return form(self), arrays
 
 
 class DecoderWeights:
