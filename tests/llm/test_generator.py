@@ -32,8 +32,8 @@ def folder(checkpoint):
 
 
 WITHOUT_TORCH = """
-import sys
-sys.modules["torch"] = None
+import atexit, sys
+atexit.register(lambda: print(sys.modules["torch"], "onnx" in sys.modules, file=sys.stderr))
 import fusewright
 from fusewright.tools.cli import main
 fusewright.Generator, fusewright.compile
@@ -52,7 +52,7 @@ def test_the_command_prints_transformers_greedy_text_without_pytorch(checkpoint,
         [sys.executable, "-c", WITHOUT_TORCH, *line], capture_output=True, text=True
     )
     assert (done.returncode, done.stdout) == (0, _without_terminal_codes(want) + "\n"), done.stderr
-    for words in ("Loading the weights", "Read 20 tokens", "wrote 9 at", "tokens/s"):
+    for words in ("Loading the weights", "Read 20 tokens", "wrote 9 at", "tokens/s", "None False"):
         assert words in done.stderr
     assert "PyTorch" not in done.stderr
     assert _without_terminal_codes("\x1b[2J\n\tü\u200d") == "\\x1b[2J\n\tü\u200d"

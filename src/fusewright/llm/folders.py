@@ -14,7 +14,6 @@ from fusewright.llm.checkpoint.config import read_architecture
 from fusewright.llm.checkpoint.decoder import Checkpoint
 from fusewright.llm.checkpoint.files import list_tensors, read_json, weight_files
 from fusewright.llm.checkpoint.libraries import extra
-from fusewright.llm.exported import ExportedDecoder
 from fusewright.llm.loop import Decoder
 from fusewright.llm.quantizing import weight_bits
 from fusewright.llm.text import EXPORTED
@@ -45,6 +44,8 @@ def open_decoder(folder: Path, chip: Chip, weights: str | None = None) -> Decode
             raise InputError(
                 "`weights` quantises a checkpoint; an ONNX model runs as it was exported"
             )
+        from fusewright.llm.exported import ExportedDecoder  # importing ONNX is slow
+
         return ExportedDecoder(folder, read_json(folder / EXPORTED))
     decoder = Checkpoint(_config(folder), list_tensors(folder), activation_type(chip), bits)
     reading.require_room(decoder.weight_bytes, folder)

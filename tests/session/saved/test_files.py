@@ -15,7 +15,7 @@ import fusewright as fw
 from fusewright.core.index import Atom
 from fusewright.errors import InputError, ModelError, UnsupportedError
 from fusewright.session.saved import compiled, container
-from fusewright.tools.cli.commands import app
+from fusewright.tools.cli.commands import application
 from tests.saved.saved_models import FEEDS, MATRIX, Y, layer
 
 
@@ -119,6 +119,6 @@ def test_a_link_and_permissions_outlast_a_save(program, path):
 def test_the_compile_command(options, path):
     onnx.save(layer("n"), model := path.with_name("layer.onnx"))
     arguments = ["compile", str(model), "--target", "cpu", "-o", str(path), *options]
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    result = CliRunner().invoke(application(), arguments, catch_exceptions=False)
     assert result.exit_code == 0 and ("no kernels" in result.output) == (not options)
     assert (fw.load(path).run(FEEDS)["y"] == Y).all()

@@ -36,12 +36,12 @@ def main() -> None:
 
 def _dispatch() -> None:
     # The import is slow, so it must be here to be interrupted cleanly.
-    from fusewright.tools.cli.commands import app
+    from fusewright.tools.cli.commands import application
 
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="fusewright")
+        application(sys.argv[1:])(prog_name="fusewright")
     finally:
         _flush()
 

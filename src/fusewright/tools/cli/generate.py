@@ -42,6 +42,9 @@ def generate(
     if raw and system is not None:
         raise typer.BadParameter("--system needs the chat template, which --raw turns off")
     Sampling(temperature, top_k, top_p, seed)  # refused before the model is loaded
+    if "transformers" not in sys.modules:
+        # It would import PyTorch, which takes longer than all the rest, and which nothing needs.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     generator = Generator(model, target, weights=weights, context=context, progress=True)
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": prompt}]
     for piece in generator.stream(
