@@ -14,7 +14,6 @@ from fusewright.fusion.groups import Fused, check_sizes
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.placement import fuse
 from fusewright.fusion.relief import reliefs
-from fusewright.graph.capacity.lowering import at_capacity
 from fusewright.graph.decisions import widen_decisions
 from fusewright.graph.divisors import check_divisors
 from fusewright.graph.grouping import group_by_index
@@ -30,7 +29,7 @@ from fusewright.target.chip import Chip
 Pass = Callable[[Graph], Graph]
 
 # These are part of what a model means, so the reference sees them too.
-_FINISHING: tuple[Pass, ...] = (expose_overflows, check_divisors, group_by_index, at_capacity)
+_FINISHING: tuple[Pass, ...] = (expose_overflows, check_divisors, group_by_index)
 _BEFORE_FUSION: tuple[Pass, ...] = (widen_decisions, sort_long_rankings, detach_outputs)
 
 _LAUNCH_ITERATIONS = 1 << 13  # of one processor's loops, in the time that a launch takes

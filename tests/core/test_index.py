@@ -205,7 +205,7 @@ def test_a_run_time_size_bounds_its_axis():
     assert row.index // 64 is Index.of(0)
     assert (size * 8 + column.index) // 8 is size
     with pytest.raises(TypeError, match="n is not known at compile time"):
-        _ = row.size
+        int(row.extent)
 
 
 @pytest.mark.parametrize("divisor", [0, -2])

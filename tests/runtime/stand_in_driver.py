@@ -9,7 +9,7 @@ import functools
 import itertools
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from cuda.bindings import driver
@@ -39,6 +39,8 @@ _ELAPSED_TIME = ctypes.CFUNCTYPE(
 class Node:
     function: int
     addresses: list[int]
+    blocks: int = 0
+    scalars: tuple = ()
     early: bool = False
 
 
@@ -83,18 +85,24 @@ class StandInDriver(QueuedDevice):
         if kernel is None:
             return Node(int(function), [])
         sizes = [getattr(geometry, f"{what}Dim{a}") for what in ("grid", "block") for a in "XYZ"]
-        assert sizes == [kernel.blocks, 1, 1, kernel.threads, 1, 1]
+        assert sizes[1:] == [1, 1, kernel.threads, 1, 1] and 0 < sizes[0] <= kernel.blocks
         assert geometry.sharedMemBytes == kernel.shared_bytes
-        slots = (ctypes.c_void_p * len(kernel.parameters)).from_address(pointers)
-        return Node(int(function), list(map(self._address, kernel.parameters, slots)))
+        count = len(kernel.parameters)
+        slots = (ctypes.c_void_p * (count + len(kernel.scalars))).from_address(pointers)
+        scalars = tuple(
+            np.frombuffer(ctypes.string_at(slot, each.dtype.bytes), each.dtype.numpy).item()
+            for each, slot in zip(kernel.scalars, slots[count:], strict=True)
+        )
+        bound = zip(kernel.parameters, slots, strict=False)
+        return Node(int(function), [self._address(*x, scalars) for x in bound], sizes[0], scalars)
 
-    def _address(self, parameter, slot):
+    def _address(self, parameter, slot, scalars=None):
         word = ctypes.c_uint64.from_address(slot).value
         if not isinstance(parameter, TensorMapped):
             return word
         address, *shape = self.tensor_maps[word]
         strides = tuple(stride * parameter.dtype.bytes for stride in parameter.strides[1:])
-        extents = shape[0] if parameter.live else parameter.extents
+        extents = shape[0] if scalars is None else parameter.extents_for(scalars)
         assert shape == [extents, strides, parameter.box] and min(extents) > 0
         return address
 
@@ -102,10 +110,8 @@ class StandInDriver(QueuedDevice):
         if kernel := self.functions[node.function].kernel:
             assert all(address % 16 == 0 for address in node.addresses)
             bound = zip(kernel.parameters, node.addresses, strict=True)
-            arrays = [
-                self.bytes_at(at, p.size * p.dtype.bytes).view(p.dtype.numpy) for p, at in bound
-            ]
-            simulate(kernel, arrays)
+            arrays = [self.array_at(at, p) for p, at in bound]
+            simulate(replace(kernel, blocks=node.blocks), arrays, scalars=node.scalars)
 
     def _copy(self, to, source, size, stream):
         assert int(stream) == 1

@@ -109,7 +109,7 @@ class StandInHip(QueuedDevice):
     def _execute(self, kernel, values):
         if kernel.name != "flush_cache":  # it reads gigabytes, and changes nothing
             arrays = [
-                self.bytes_at(address, p.size * p.dtype.bytes).view(p.dtype.numpy)
+                self.array_at(address, p)
                 for p, address in zip(kernel.parameters, values, strict=False)
             ]
             simulate(kernel, arrays, scalars=values[len(arrays) :])

@@ -111,8 +111,7 @@ def test_arrays_are_only_as_large_as_their_live_extents(machine):
         x = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
         left = x
         if skew is not None:
-            spare = np.full(0 if skew else 32 * 512, np.nan, np.float32)  # the stand-in maps it all
-            left = Foreign(machine, np.append(x, spare), skew)
+            left = Foreign(machine, x.reshape(-1), skew)
             left.layout = x.dtype, shape, None
         sized, feeds = executable.prepare({"left": left, "right": 3 * x})
         loaded = machine.load(executable.plan)  # which tells the stand-in about its kernels
@@ -123,7 +122,7 @@ def test_arrays_are_only_as_large_as_their_live_extents(machine):
     assert executable.latest.coverage and sized.live.scalars
     copies = machine.api.calls["_copy"]
     loaded.run(feeds, sized.live)
-    assert machine.api.calls["_copy"] - copies == 3  # the arrays, and not the same extents again
+    assert machine.api.calls["_copy"] - copies == 3  # sizes travel with the launches
 
 
 def test_running_out_of_memory_is_reported():

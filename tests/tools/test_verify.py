@@ -134,7 +134,7 @@ def test_a_near_tie_is_not_called_wrong_but_a_clear_loser_is():
     x = b.placeholder("x", DType.F32, (1, 3))
     best = b.top_k(x * 3, 1, -1)[1].node
     known = {x.node: np.array([[1, 1 + 2**-23, 0.9]], np.float32)}
-    outcomes = [judge(best, np.array([[at]]), known, None, None)[0] for at in range(3)]
+    outcomes = [judge(best, np.array([[at]]), known, None)[0] for at in range(3)]
     assert outcomes == [Outcome.SENSITIVE, Outcome.RIGHT, Outcome.WRONG]
 
 

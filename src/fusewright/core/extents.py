@@ -1,127 +1,200 @@
-"""Extents that are known only at run time, and what a graph assumes about them.
+"""Extents that are known only at run time, and what a plan assumes about them.
 
 An `Extent` stands in a shape where an int would. It does arithmetic, but refuses to become a
-number, so code that is not ready for it raises `NeedsSizes` and never takes a capacity for a size.
-`==` says whether two are equal for all sizes. An ordering that the ranges leave open is answered
-for the sizes at hand, and becomes an assumption that later sizes have to meet.
+number, so code that is not ready for it raises `NeedsSizes`. A comparison that the ranges leave
+open is answered for the likely sizes, and becomes an assumption that later sizes have to meet.
 """
 
 from __future__ import annotations
 
+import functools
 import math
+import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, TypeVar, cast
 
-from fusewright.core.index import (
-    Atom,
-    Axis,
-    Division,
-    Index,
-    Size,
-    Substitution,
-    Symbolic,
-)
+from fusewright.core import strides
+from fusewright.core.index import Atom, Axis, Index, Size, Symbolic, weighted_sum
+from fusewright.core.strides import Least, Stride, is_nonnegative
 from fusewright.errors import FusewrightError
 
-_OPERATIONS: dict[str, Callable[[int, int], int]] = {
-    "*": operator.mul,
-    "//": lambda a, b: a // max(b, 1),
-    "min": min,
-}
+ORIGIN: ContextVar[str] = ContextVar("origin", default="")
+"""The model's node that is being worked on."""
+
+_NARROW = 64
+_T = TypeVar("_T")
 
 
 class NeedsSizes(FusewrightError):
-    """The graph can be built only if these dimensions are fixed."""
+    """A plan can be made only if these dimensions are fixed, because of the node `origin`."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        self.names = frozenset(names)
+        self.names, self.origin = frozenset(names), ORIGIN.get()
         super().__init__(f"the sizes of {', '.join(sorted(self.names))} must be known")
 
 
 @dataclass(frozen=True, eq=False)
-class Combined(Atom):
-    """A product, a minimum, or a quotient by something positive, of two indices."""
-
-    operation: str
-    left: Index
-    right: Index
-
-    @cached_property
-    def bounds(self) -> tuple[int, int]:
-        combine = _OPERATIONS[self.operation]
-        corners = [combine(a, b) for a in self.left.bounds for b in self.right.bounds]
-        return min(corners), max(corners)
-
-    @property
-    def free(self) -> frozenset[Axis]:
-        return self.left.free | self.right.free
-
-    def substituted(self, substitution: Substitution) -> Index:
-        return Combined(self.operation, *map(substitution.index, (self.left, self.right))).index
+class Scope:
+    """Keeps one plan's dimensions apart from another's, so that no cache hides an assumption."""
 
     def __str__(self) -> str:
-        return f"(({self.left}) {self.operation} ({self.right}))"
+        return ""  # digests stay the same in every process
+
+
+@dataclass(frozen=True, eq=False)
+class Dimension(Size):
+    likely: int
+    scope: Scope
+
+    @property
+    def is_extent(self) -> bool:
+        return True
 
 
 def dimensions_in(index: Index) -> set[str]:
-    found = set()
-    for atom in index.atoms():
-        if isinstance(atom, Size):
-            found.add(atom.name)
-        elif isinstance(atom, Combined):
-            found |= dimensions_in(atom.left) | dimensions_in(atom.right)
-    return found
+    return {atom.name for atom in index.atoms() if isinstance(atom, Dimension)}
 
 
-def measure(index: Index, sizes: Mapping[str, int]) -> int:
-    """The value of an index that has no axes."""
-    total = index.constant
+def measure(index: Index, sizes: Mapping[str, Any], known: dict[Atom, Any] | None = None) -> Any:
+    """The value of an extent, for integers or arrays. `known` remembers its parts' values."""
+    known, total = {} if known is None else known, index.constant
     for atom, factor in index.terms:
-        if isinstance(atom, Size):
-            value = sizes[atom.name]
-        elif isinstance(atom, Division):
-            value = atom.applied(measure(atom.dividend, sizes))
-        else:
-            assert isinstance(atom, Combined), atom
-            combine = _OPERATIONS[atom.operation]
-            value = combine(measure(atom.left, sizes), measure(atom.right, sizes))
-        total += factor * value
+        if (value := known.get(atom)) is None:
+            value = known[atom] = (
+                sizes[atom.name]
+                if isinstance(atom, Dimension)
+                else atom.applied(*[measure(part, sizes, known) for part in atom.parts])
+            )
+        total = total + factor * value
     return total
+
+
+def fixed(index: Index, sizes: Mapping[str, int]) -> Index:
+    """An index of a graph, with numbers for its run-time extents."""
+
+    def term(atom: Atom) -> Index:
+        if atom.is_extent:
+            return Index.of(measure(atom.index, sizes))
+        if isinstance(atom, Axis):
+            return Axis(atom.name, fixed(atom.extent, sizes)).index
+        core, *others = parts = [fixed(part, sizes) for part in atom.parts]
+        is_product = isinstance(atom, strides.Product)
+        return core * math.prod(map(int, others)) if is_product else atom.over(*parts)
+
+    return weighted_sum([(term(atom), factor) for atom, factor in index.terms]) + index.constant
+
+
+def likely(extent: int | Index) -> int:
+    """The size that choices are made for. They must be right for any other."""
+    if isinstance(extent, Index | Extent):
+        return _likely(Index.of(extent))
+    return extent
+
+
+@functools.lru_cache(1 << 12)
+def _likely(index: Index) -> int:
+    sizes = {atom.name: atom.likely for atom in index.atoms() if isinstance(atom, Dimension)}
+    return int(measure(index, sizes))
+
+
+def greatest(extent: int) -> int:
+    """A number that it never passes."""
+    return extent.index.bounds[1] if isinstance(extent, Extent) else extent
+
+
+def ceiling_of(extent: int) -> int:
+    """A number where its parts cancel but for what division drops, and otherwise the extent."""
+    if not isinstance(extent, Extent):
+        return extent
+    low, high = strides.floor_of(extent.index), -strides.floor_of(-extent.index)
+    return high if high - low <= _NARROW else extent
+
+
+def bound(extent: int, least: int = 1) -> int:
+    """A number that it is assumed not to pass: `least`, or two to four times its likely size."""
+    if not isinstance(extent, Extent):
+        return extent
+    most = min(max(1 << (2 * likely(extent) - 1).bit_length(), least), greatest(extent))
+    _ASSUMPTIONS.get().is_negative(extent.index - most - 1)
+    return most
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """An extent is negative, or else only not zero."""
+
+    index: Index
+    is_negative: bool
+
+    def holds_for(self, sizes: Mapping[str, Any], known: dict[Atom, Any] | None = None) -> Any:
+        value = measure(self.index, sizes, known)
+        return value < 0 if self.is_negative else value != 0
+
+    def __str__(self) -> str:
+        sign = 1 if all(factor < 0 for _, factor in self.index.terms) else -1
+        side, edge = (self.index - self.index.constant) * -sign, self.index.constant * sign
+        return f"{side} {('>' if sign > 0 else '<') if self.is_negative else '!='} {edge}"
 
 
 @dataclass
 class Assumptions:
-    """The sizes that a graph is being built for, and what others must have in common with them."""
+    """The likely sizes of a plan, and what others must have in common with them."""
 
     sizes: Mapping[str, int]
-    negative: set[Index] = field(default_factory=set)
+    made: dict[Assumption, str] = field(default_factory=dict)  # each with the node that asked
+    scope: Scope = field(default_factory=Scope)
 
-    def hold_for(self, sizes: Mapping[str, int]) -> bool:
-        return all(measure(index, sizes) < 0 for index in self.negative)
+    def dimension(self, name: str, least: int, most: int) -> int:
+        return Dimension(name, least, most, self.sizes[name], self.scope).index.number
+
+    def hold_for(self, sizes: Mapping[str, Any]) -> Any:
+        """Sizes may be arrays that broadcast, and then so is the answer."""
+        known: dict[Atom, Any] = {}
+        verdicts = (each.holds_for(sizes, known) for each in self.made)
+        return functools.reduce(operator.and_, verdicts, True)
 
     def is_negative(self, index: Index) -> bool:
-        outcome = measure(index, self.sizes) < 0
+        outcome = likely(index) < 0
         assumed = index if outcome else -index - 1
-        if assumed.bounds[1] >= 0:
-            self.negative.add(assumed)
+        if not is_nonnegative(-assumed - 1):
+            self.made.setdefault(Assumption(assumed, True), ORIGIN.get())
         return outcome
+
+    def is_zero(self, index: Index) -> bool:
+        if not likely(index):
+            return self.is_negative(index - 1) and self.is_negative(-index - 1)
+        if is_nonnegative(index) or is_nonnegative(-index):
+            self.is_negative(index if likely(index) < 0 else -index)
+        elif index.bounds[0] <= 0 <= index.bounds[1] and index.constant % _step(index) == 0:
+            self.made.setdefault(Assumption(index, False), ORIGIN.get())
+        return False
+
+
+def _step(index: Index) -> int:
+    return math.gcd(*(factor for _, factor in index.terms))
 
 
 _ASSUMPTIONS: ContextVar[Assumptions] = ContextVar("assumptions")
+_IS_CHOOSING = ContextVar("choosing", default=False)
+
+
+@contextmanager
+def _setting(variable: ContextVar[_T], value: _T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 @contextmanager
 def assuming(assumptions: Assumptions) -> Iterator[None]:
-    token = _ASSUMPTIONS.set(assumptions)
-    try:
+    with _setting(_ASSUMPTIONS, assumptions):
         yield
-    finally:
-        _ASSUMPTIONS.reset(token)
 
 
 @contextmanager
@@ -131,68 +204,84 @@ def tentatively() -> Iterator[Assumptions]:
         yield apart
 
 
+@contextmanager
+def choosing() -> Iterator[None]:
+    """For choices of which any is right: `<` is for the likely sizes, and `==` is `identical`."""
+    with _setting(_IS_CHOOSING, True):
+        yield
+
+
 def extent_of(index: Index) -> int:
     """An index without axes, as it stands in a shape."""
-    return cast(int, Extent(index)) if index.terms else index.constant
+    return index.number
 
 
 def is_dynamic(*extents: object) -> bool:
     return any(isinstance(extent, Extent) for extent in extents)
 
 
+def identical(a: int, b: int) -> bool:
+    """Whether two extents are known to be equal for all sizes."""
+    return Index.of(a) is Index.of(b)
+
+
+def divides(divisor: int, extent: int) -> bool:
+    """Whether that is known for all sizes."""
+    if not is_dynamic(divisor, extent):
+        return extent % divisor == 0
+    return Stride.of(extent).over(Stride.of(divisor)) is not None
+
+
 def same(a: int, b: int) -> bool:
     """Whether two extents are equal now. If they are, they are assumed always to be."""
     if not is_dynamic(a, b):
         return a == b
-    return not measure(Index.of(a - b), _ASSUMPTIONS.get().sizes) and a <= b <= a
+    return not likely(a - b) and _ASSUMPTIONS.get().is_zero(Index.of(a - b))
 
 
 def smaller(a: int, b: int) -> int:
     """`min`, which assumes nothing."""
-    low, high = Index.of(a - b).bounds
-    if high <= 0 or low >= 0:
-        return a if high <= 0 else b
-    return extent_of(Combined("min", *sorted(map(Index.of, (a, b)), key=str)).index)
+    if not is_dynamic(a, b):
+        return min(a, b)
+    if (is_first := is_nonnegative(Index.of(b - a))) or is_nonnegative(Index.of(a - b)):
+        return a if is_first else b
+    return Least(*sorted(map(Index.of, (a, b)), key=str)).index.number
 
 
-def _monomials(index: Index) -> list[tuple[list[Atom], int]]:
-    def factors(atom: Atom) -> list[Atom]:
-        if isinstance(atom, Combined) and atom.operation == "*":
-            return [f for side in (atom.left, atom.right) for f in factors(side.terms[0][0])]
-        return [atom]
-
-    return [*((factors(atom), factor) for atom, factor in index.terms), ([], index.constant)]
+def larger(a: int, b: int) -> int:
+    return a + b - smaller(a, b)
 
 
-def _monomial(atoms: list[Atom]) -> Index:
-    ordered = [atom.index for atom in sorted(atoms, key=lambda atom: atom.digest)]
-    return reduce(lambda a, b: Combined("*", a, b).index, ordered) if atoms else Index.of(1)
+def _sign(extent: Index) -> int:
+    """In a choice, every extent is a size."""
+    if extent.bounds[0] > 0 or _IS_CHOOSING.get() or not (assumptions := _ASSUMPTIONS.get(None)):
+        return (likely(extent) > 0) - (likely(extent) < 0)
+    return 1 if assumptions.is_negative(-extent) else -assumptions.is_negative(extent)
 
 
 def _product(a: Index, b: Index) -> Index:
-    """Multiplied out and sorted, so that equal products are the same index."""
-    terms = (_monomial(x + y) * (m * n) for x, m in _monomials(a) for y, n in _monomials(b))
-    return sum(terms, Index.of(0))
+    if not (a.terms and b.terms):
+        return a * b.constant if a.terms else b * a.constant
+    a, b = (b, a) if a.is_extent and not b.is_extent else (a, b)
+    signs = [_sign(each) if each.is_extent else 1 for each in (a, b)]
+    if 0 in signs:
+        return Index.of(0)
+    stride = Stride.of(b * signs[1])
+    if a.is_extent:
+        return Stride.of(a * signs[0]).times(stride).extent * math.prod(signs)
+    return strides.scaled(a, stride) * signs[1]
 
 
-def _quotient(a: Index, b: Index) -> Index:
-    if not b.terms:
-        return a // b.constant if b.constant > 0 else -a // -b.constant
-    if not extent_of(b) > 0:
-        raise NeedsSizes(dimensions_in(b))
-    # Where the division is exact, the terms that hold b's longest term give the quotient.
-    atoms, scale = max(_monomials(b), key=lambda term: len(term[0]))
-    guess = Index.of(0)
-    for held, factor in _monomials(a):
-        if all(held.count(atom) >= atoms.count(atom) for atom in atoms):
-            for atom in atoms:
-                held.remove(atom)
-            guess += _monomial(held) * (factor // scale)
-    return guess if _product(guess, b) is a else Combined("//", a, b).index
+def _division(divide: Callable[[Index, Index], Index], flips: bool) -> Any:
+    def divided(a: Index, b: Index) -> Index:
+        if not (sign := _sign(b) if b.terms else (b.constant > 0) - (b.constant < 0)):
+            raise NeedsSizes(dimensions_in(a) | dimensions_in(b))
+        return divide(a * sign, b * sign) * (sign if flips else 1)
+
+    return divided
 
 
-def _remainder(a: Index, b: Index) -> Index:
-    return a % b.constant if b.constant > 0 and not b.terms else a - _product(_quotient(a, b), b)
+_quotient, _remainder = _division(strides.quotient, False), _division(strides.remainder, True)
 
 
 def _arithmetic(combine: Callable[[Index, Index], Index], reflected: bool = False) -> Any:
@@ -203,38 +292,62 @@ def _arithmetic(combine: Callable[[Index, Index], Index], reflected: bool = Fals
             return NotImplemented
         operands = self.index, Index.of(other)
         result = combine(*(operands[::-1] if reflected else operands))
-        return result if isinstance(other, Index) else extent_of(result)
+        return result if isinstance(other, Index) else result.number
 
     return method
 
 
-def _ordering(difference: Callable[[Index, Index], Index]) -> Any:
+def _ordering(compare: Callable[[Any, Any], bool], gap: Callable[[Index, Index], Index]) -> Any:
     def method(self: Extent, other: Any) -> Any:
-        if isinstance(other, float):
-            if not (math.isfinite(other) and other.is_integer()):
-                self.refuse()
-        elif not hasattr(type(other), "__index__"):
+        if not (isinstance(other, float) or hasattr(type(other), "__index__")):
             return NotImplemented
-        return _ASSUMPTIONS.get().is_negative(difference(self.index, Index.of(other)))
+        if _IS_CHOOSING.get() or (isinstance(other, float) and not math.isfinite(other)):
+            return compare(likely(self.index), likely(other))
+        if isinstance(other, float):
+            other = (math.ceil if compare in (operator.lt, operator.ge) else math.floor)(other)
+        return _ASSUMPTIONS.get().is_negative(gap(self.index, Index.of(other)))
 
     return method
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Extent(Symbolic):
     index: Index
+
+    @staticmethod
+    def joined(index: Index) -> Index:
+        return strides.join_digits(index)
 
     def refuse(self, *_: object, **__: object) -> NoReturn:
         raise NeedsSizes(dimensions_in(self.index))
 
     __index__ = __int__ = __float__ = __truediv__ = __rtruediv__ = __pow__ = __rpow__ = refuse
+
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(_product)
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
     __floordiv__, __rfloordiv__ = _arithmetic(_quotient), _arithmetic(_quotient, True)
     __mod__, __rmod__ = _arithmetic(_remainder), _arithmetic(_remainder, True)
-    __lt__, __le__ = _ordering(lambda a, b: a - b), _ordering(lambda a, b: a - b - 1)
-    __gt__, __ge__ = _ordering(lambda a, b: b - a), _ordering(lambda a, b: b - a - 1)
+    __lt__ = _ordering(operator.lt, lambda a, b: a - b)
+    __le__ = _ordering(operator.le, lambda a, b: a - b - 1)
+    __gt__ = _ordering(operator.gt, lambda a, b: b - a)
+    __ge__ = _ordering(operator.ge, lambda a, b: b - a - 1)
+
+    def __eq__(self, other: Any) -> bool:
+        if isinstance(other, float) and other.is_integer():
+            other = int(other)
+        if not isinstance(other, Extent | numbers.Integral):
+            return NotImplemented
+        gap, assumptions = self.index - Index.of(cast(int, other)), _ASSUMPTIONS.get(None)
+        if not gap.terms or _IS_CHOOSING.get() or assumptions is None:
+            return gap is Index.of(0)
+        return assumptions.is_zero(gap)
+
+    def __hash__(self) -> int:
+        return hash(self.index)
+
+    def __divmod__(self, other: int) -> tuple[int, int]:
+        return self // other, self % other
 
     def __neg__(self) -> Extent:
         return Extent(-self.index)
@@ -243,7 +356,7 @@ class Extent(Symbolic):
         return -self if self < 0 else self
 
     def __bool__(self) -> bool:
-        return bool(self > 0 or self < 0)
+        return self.index.bounds[0] > 0 or not _ASSUMPTIONS.get().is_zero(self.index)
 
     def __repr__(self) -> str:
         return str(self.index)

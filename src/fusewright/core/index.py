@@ -1,8 +1,10 @@
 """Index algebra: integer expressions in a normal form, with known range and alignment.
 
-An index is a constant plus a sum of multiples of atoms. An atom is an axis, a run-time extent, a
-quotient or remainder by a constant, or an integer loaded from a tensor (which fusion defines).
-Division rounds down.
+An index is a constant plus a sum of multiples of atoms. An atom is an axis, a quotient or a
+remainder, or an integer loaded from a tensor (which fusion defines). Division rounds down.
+
+A stride, a divisor or an axis's size may be `Symbolic`. It then brings its own arithmetic, from
+`core.strides`, and nothing here compares it.
 """
 
 from __future__ import annotations
@@ -11,13 +13,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from fusewright.core.interning import Interned
 
 
 class Atom(Interned):
     """A term that addition and scaling cannot look into."""
+
+    is_strided = False  # it multiplies or divides by a run-time extent
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -33,8 +37,31 @@ class Atom(Interned):
         """How deeply other atoms are nested in this one."""
         return 0
 
-    def substituted(self, substitution: Substitution) -> Index:
+    @property
+    def parts(self) -> tuple[Index, ...]:
+        """The indices that it is computed from."""
+        return ()
+
+    @property
+    def is_extent(self) -> bool:
+        """Whether the host can work it out from a run's sizes."""
+        return bool(self.parts) and all(part.is_extent for part in self.parts)
+
+    @property
+    def limit(self) -> Index | None:
+        """An extent that it stays below, if it is never negative."""
+        return None
+
+    def applied(self, *parts: Any) -> Any:
+        """The same operation on integers or arrays."""
         raise NotImplementedError
+
+    def over(self, *parts: Index) -> Index:
+        """The same operation on other indices."""
+        return cast(Index, self.applied(*parts))
+
+    def substituted(self, substitution: Substitution) -> Index:
+        return self.over(*map(substitution.index, self.parts))
 
     @property
     def index(self) -> Index:
@@ -55,8 +82,12 @@ class Axis(Atom):
 
     @property
     def size(self) -> int:
-        """The extent, where it is known at compile time."""
-        return int(self.extent)
+        """The extent, as it stands in a shape."""
+        return self.extent.number
+
+    @property
+    def limit(self) -> Index:
+        return self.extent
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
@@ -75,7 +106,7 @@ class Axis(Atom):
 
 @dataclass(frozen=True, eq=False)
 class Size(Atom):
-    """An extent that is fixed for one run, but not at compile time."""
+    """A number that is not known at compile time, and that no axis moves."""
 
     name: str
     least: int
@@ -106,12 +137,12 @@ class Division(Atom):
     def depth(self) -> int:
         return 1 + self.dividend.depth
 
-    def applied(self, dividend: Any) -> Any:
-        """The same division of an index, an integer or an array."""
-        return dividend // self.divisor if isinstance(self, Quotient) else dividend % self.divisor
+    @property
+    def parts(self) -> tuple[Index, ...]:
+        return (self.dividend,)
 
-    def substituted(self, substitution: Substitution) -> Index:
-        return cast(Index, self.applied(substitution.index(self.dividend)))
+    def applied(self, *parts: Any) -> Any:
+        return parts[0] // self.divisor if isinstance(self, Quotient) else parts[0] % self.divisor
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +170,10 @@ class Symbolic:
     """An extent that stands where an int would. It does its own arithmetic with indices."""
 
     index: Index
+    kind: ClassVar[Any]  # its one subclass, without which no index has a run-time extent
+
+    def __init_subclass__(cls) -> None:
+        Symbolic.kind = cls
 
 
 Terms = dict[Atom, int]
@@ -175,9 +210,22 @@ class Index(Interned):
         return max((atom.depth for atom, _ in self.terms), default=0)
 
     @cached_property
+    def is_extent(self) -> bool:
+        return all(atom.is_extent for atom, _ in self.terms)
+
+    @cached_property
+    def number(self) -> int:
+        """An index without axes, as it stands in a shape."""
+        return cast(int, Symbolic.kind(self)) if self.terms else self.constant
+
+    @cached_property
     def divisions(self) -> int:
         """How many it has when it is written out, which each reshape can multiply."""
-        return sum(1 + a.dividend.divisions for a, _ in self.terms if isinstance(a, Division))
+        return sum(
+            isinstance(atom, Division) + atom.parts[0].divisions
+            for atom, _ in self.terms
+            if atom.parts and not atom.is_extent
+        )
 
     @property
     def alignment(self) -> int:
@@ -185,11 +233,11 @@ class Index(Interned):
         return math.gcd(self.constant, *(factor for _, factor in self.terms))
 
     def atoms(self) -> Iterator[Atom]:
-        """Every atom, those inside quotients and remainders too, outermost first."""
+        """Every atom, those inside others too, outermost first."""
         for atom, _ in self.terms:
             yield atom
-            if isinstance(atom, Division):
-                yield from atom.dividend.atoms()
+            for part in atom.parts:
+                yield from part.atoms()
 
     def separate(self, axis: Axis) -> tuple[Index, Index]:
         """The part that is free of an axis, and the terms that use it."""
@@ -201,11 +249,11 @@ class Index(Interned):
         return Substitution(mapping).index(self)
 
     def evaluate(self, values: Mapping[Atom, Any]) -> Any:
-        """The value, given integers or integer arrays for the atoms that are not divisions."""
+        """The value, given integers or integer arrays for the atoms that have no parts."""
         total = self.constant
         for atom, factor in self.terms:
-            if isinstance(atom, Division):
-                value = atom.applied(atom.dividend.evaluate(values))
+            if parts := atom.parts:
+                value = atom.applied(*[part.evaluate(values) for part in parts])
             else:
                 value = values[atom]
             total = total + factor * value
@@ -262,6 +310,9 @@ class Index(Interned):
     __repr__ = __str__
 
 
+ZERO, ONE = Index.of(0), Index.of(1)
+
+
 class Substitution:
     """Replaces axes, all at once, and visits each node once."""
 
@@ -299,7 +350,8 @@ def weighted_sum(parts: Sequence[tuple[Index, int]]) -> Index:
         constant += index.constant * weight
         for atom, factor in index.terms:
             terms[atom] = terms.get(atom, 0) + factor * weight
-    return _join_digits(_sum(terms, constant))
+    total = _join_digits(_sum(terms, constant))
+    return Symbolic.kind.joined(total) if any(atom.is_strided for atom in terms) else total
 
 
 def flatten(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
@@ -312,12 +364,13 @@ def flatten(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
 
 
 def unflatten(position: Index, shape: Sequence[int]) -> tuple[Index, ...]:
-    """The coordinate at a row-major position."""
-    if 0 in shape:
+    """The coordinate at a row-major position. Only in a constant shape does that wrap around."""
+    if any(Index.of(extent) is ZERO for extent in shape):
         return tuple(Index.of(0) for _ in shape)
+    is_symbolic = any(isinstance(extent, Symbolic) for extent in shape)
     digits = [position // math.prod(shape[place + 1 :]) for place in range(len(shape))]
     return tuple(
-        digit if not place and isinstance(extent, Symbolic) else digit % extent
+        digit if not place and is_symbolic else digit % extent
         for place, (digit, extent) in enumerate(zip(digits, shape, strict=True))
     )
 
@@ -332,7 +385,8 @@ def has_runs(offset: Index, axis: Axis, width: int, sharing: int = 1) -> bool:
     """Whether an axis steps through aligned runs of `width` offsets, each taken so many times."""
     point, within = in_runs(axis, width * sharing)
     start = offset.substitute(point) - within.index // sharing
-    return not (axis.size % within.size or within in start.free or start.alignment % width)
+    is_ragged = axis.extent.alignment % within.size
+    return not (is_ragged or within in start.free or start.alignment % width)
 
 
 def coarsen(index: Index, divisor: int = 0) -> tuple[Index, int] | None:
@@ -351,6 +405,10 @@ def coarsen(index: Index, divisor: int = 0) -> tuple[Index, int] | None:
         if low // step == high // step:
             return whole + low // step, step
     return None
+
+
+def _is_multiple(number: int, divisor: int) -> bool:
+    return not (number.index.alignment if isinstance(number, Symbolic) else number) % divisor
 
 
 def _operand(index: Index) -> str:
@@ -382,7 +440,7 @@ def _quotient(index: Index, divisor: int) -> Index:
         if isinstance(atom, Quotient) and factor == 1:
             return _widen_dividend(index, atom) // (atom.divisor * divisor)
     match index:
-        case Index(((Remainder(dividend, modulus), 1),), 0) if modulus % divisor == 0:
+        case Index(((Remainder(dividend, modulus), 1),), 0) if _is_multiple(modulus, divisor):
             return dividend // divisor % (modulus // divisor)
     return Quotient(index, divisor).index
 
@@ -401,7 +459,7 @@ def _remainder(index: Index, divisor: int) -> Index:
         coarse, step = found
         return weighted_sum(((coarse % (divisor // step), step), (index, 1), (coarse, -step)))
     for atom, factor in index.terms:
-        if isinstance(atom, Remainder) and atom.divisor * factor % divisor == 0:
+        if isinstance(atom, Remainder) and _is_multiple(atom.divisor * factor, divisor):
             parts = ((index, 1), (atom.index, -factor), (atom.dividend, factor))
             return weighted_sum(parts) % divisor
     return Remainder(index, divisor).index
@@ -410,7 +468,7 @@ def _remainder(index: Index, divisor: int) -> Index:
 def _join_digits(index: Index) -> Index:
     """Puts neighbouring digits of one number together again: `4*(x // 4) + x % 4` is `x`."""
     for low, factor in index.terms:
-        if not isinstance(low, Remainder):
+        if not isinstance(low, Remainder) or low.is_strided:
             continue
         for high, high_factor in index.terms:
             if high_factor != factor * low.divisor:
@@ -426,7 +484,7 @@ def _join(high: Atom, low: Remainder) -> Index | None:
     """`high * low.divisor + low` as one digit, if they are neighbours."""
     upper = high.dividend if isinstance(high, Remainder) else high.index
     for atom, factor in upper.terms:
-        if isinstance(atom, Quotient) and factor == 1 and atom.divisor % low.divisor == 0:
+        if isinstance(atom, Quotient) and factor == 1 and _is_multiple(atom.divisor, low.divisor):
             number = _widen_dividend(upper, atom) // (atom.divisor // low.divisor)
             if number % low.divisor is low.index:
                 if isinstance(high, Remainder):

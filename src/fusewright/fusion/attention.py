@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
@@ -135,8 +136,13 @@ def _attention(nest: Nest, key: Axis, pv: e.Loop, state: list[e.Loop]) -> Attent
         or any(number < FIRST_DOT for number in held_in(score).values())
         or any(number >= FIRST_DOT for number in held_in(value).values())
     )
-    widest = max(column.size, *(depth.size for depth, _ in dots), 0)
-    if is_misplaced or widest > WIDEST_HEAD or not 0 < len(dots) <= _MOST_DOTS:
+    widths = column.size, *(depth.size for depth, _ in dots)
+    if (
+        is_misplaced
+        or is_dynamic(*widths)
+        or max(widths) > WIDEST_HEAD
+        or not 0 < len(dots) <= _MOST_DOTS
+    ):
         return None
     if any(loop.axis.size > SHORT_LOOP for loop in loops):
         return None

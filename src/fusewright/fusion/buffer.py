@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 
 from fusewright.core.dtypes import Array, DType
 
@@ -22,7 +23,7 @@ class Role(Enum):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Buffer:
-    """A dense row-major array."""
+    """A dense row-major array. Its shape may have run-time extents."""
 
     name: str
     role: Role
@@ -30,11 +31,11 @@ class Buffer:
     shape: tuple[int, ...]
     data: Array | None = None
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return self.size * self.dtype.bytes
 

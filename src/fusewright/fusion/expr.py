@@ -14,9 +14,11 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
+from fusewright.core.extents import greatest
 from fusewright.core.index import Atom, Axis, Index, Substitution, coarsen
 from fusewright.core.interning import Interned
 from fusewright.core.scalar import Op, evaluate, identity, result_type
+from fusewright.core.strides import is_below, is_nonnegative, is_symbolic
 
 
 class Source(Protocol):
@@ -215,7 +217,11 @@ class Lookup(Atom):
 
     @property
     def bounds(self) -> tuple[int, int]:
-        return 0, self.extent - 1
+        return 0, greatest(self.extent) - 1
+
+    @property
+    def limit(self) -> Index:
+        return Index.of(self.extent)
 
     @property
     def index(self) -> Index:
@@ -251,6 +257,8 @@ def negative(index: Index) -> Expr:
     low, high = index.bounds
     if high < 0 or low >= 0:
         return const(high < 0, DType.BOOL)
+    if is_symbolic(index) and (is_nonnegative(index) or is_nonnegative(-index - 1)):
+        return const(not is_nonnegative(index), DType.BOOL)
     found = coarsen(index)
     return negative(found[0]) if found else Negative(DType.BOOL, index)
 
@@ -267,7 +275,7 @@ def as_index(value: Expr) -> Index | None:
 
 def lookup(value: Expr, extent: int) -> Index:
     index = as_index(value)
-    if index is not None and -extent <= index.bounds[0] and index.bounds[1] < extent:
+    if index is not None and is_below(index + extent, Index.of(2 * extent)):
         return index % extent
     return Lookup(value, extent).index
 
@@ -315,6 +323,10 @@ def _on_indices(op: Op, operands: tuple[Expr, ...], dtype: DType) -> Expr | None
             result = a - b
         case Op.MUL, [Index() as a, Index((), factor)] | [Index((), factor), Index() as a]:
             result = a * factor
+        case Op.MUL, [Index() as a, Index() as b] if b.is_extent and b.bounds[0] > 0:
+            result = a * b.number
+        case Op.MUL, [Index() as a, Index() as b] if a.is_extent and a.bounds[0] > 0:
+            result = b * a.number
         case Op.DIV | Op.REM, [Index() as a, Index((), divisor)] if divisor > 0 <= a.bounds[0]:
             result = a // divisor if op is Op.DIV else a % divisor
         case _:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from fusewright.core.extents import likely
 from fusewright.errors import DeviceError
 from fusewright.fusion import expr as e
 from fusewright.fusion.algorithm import Algorithm
@@ -25,7 +26,6 @@ class Group:
     buffer: Buffer
     origins: tuple[str, ...]
     reason: str  # why its result is stored
-    limits: tuple[g.Limit, ...] = ()
     holds: g.Node | None = None  # what its buffer has afterwards
     siblings: tuple[Group, ...] = ()  # those that the nest's other stores stand for
     beside: tuple[Group, ...] = ()  # other nests, which the same launch has blocks for
@@ -78,9 +78,10 @@ def check_sizes(fused: Fused) -> None:
             origins = group.origins
             named[group.buffer] = f"a result of node {origins[-1]!r}" if origins else "a temporary"
     for buffer, name in named.items():
-        if buffer.bytes > MOST_TENSOR_BYTES:
+        if likely(buffer.bytes) > MOST_TENSOR_BYTES:
+            shape, size = [*map(likely, buffer.shape)], likely(buffer.bytes)
             raise DeviceError(
-                f"{name} is {buffer.dtype}{list(buffer.shape)} and needs {buffer.bytes:,} bytes, "
+                f"{name} is {buffer.dtype}{shape} and needs {size:,} bytes, "
                 "which is more memory than any device has; use smaller shapes"
             )
 

@@ -235,7 +235,7 @@ class Inliner:
                 axis, keys = node.source.axes[-1], self.use(node.source)
                 if axis.size == 1:
                     return e.const(0, node.dtype)
-                ranking = e.rank(axis, keys, origin, node.shape[-1], node.largest)
+                ranking = e.rank(axis, keys, origin, int(node.shape[-1]), node.largest)
                 pick = e.Pick(node.dtype, ranking, node.axes[-1].index)
                 return e.index_value(e.lookup(pick, axis.size))
         raise TypeError(node)
@@ -256,7 +256,7 @@ def operation(node: g.Node) -> tuple[Any, ...]:
     """All that fusion sees of a node but its operands. Of a constant, that is its formula."""
     if isinstance(node, g.Constant):
         found = formula(node.value, node.axes) if node.value.size else None
-        return g.Constant, node.dtype, node.extents, node.limits, found
+        return g.Constant, node.dtype, node.extents, found
     fields = (getattr(node, name) for name in node.__dataclass_fields__ if name != "origin")
     return type(node), *map(_without_nodes, fields)
 

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import greatest, likely
 from fusewright.core.index import Atom, Axis, Index, Quotient, Remainder
 from fusewright.core.interning import Interned
+from fusewright.core.strides import terms_of
 from fusewright.fusion.expr import (
     Element,
     Expr,
@@ -85,9 +87,10 @@ class Nest(Interned):
         divisions = (
             a for index in inside for a in index.atoms() if isinstance(a, Quotient | Remainder)
         )
-        if any(atom in axes for each in divisions for atom, _ in each.dividend.terms):
+        own = {axis.index for axis in axes}
+        if any(core in own for each in divisions for core, _ in terms_of(each.dividend)):
             return Nest.over(axes, value)
-        return Nest.dense([axis for axis in axes if axis.size > 1], value)
+        return Nest.dense([axis for axis in axes if greatest(axis.size) > 1], value)
 
     @property
     def size(self) -> int:
@@ -140,20 +143,22 @@ class Nest(Interned):
 
     @cached_property
     def reads(self) -> dict[Source, int]:
-        """An estimate of the bytes read of each tensor, each counted once."""
+        """An estimate of the bytes read of each tensor at the likely sizes, each counted once."""
         touched: Counter[Source] = Counter()
         known: dict[Index, int] = {}
         for node in walk(self.value):
             if isinstance(node, Element):
                 touched[node.tensor] += _distinct(node.offset, known)
-        return {t: min(count, t.size) * t.dtype.bytes for t, count in touched.items()}
+        return {t: min(count, likely(t.size)) * t.dtype.bytes for t, count in touched.items()}
 
     @cached_property
     def traffic(self) -> int:
         """The bytes read and written."""
         read = sum(self.reads.values())
         written = zip(self.stores, apart(self.value), strict=True)
-        return read + sum(min(self.size, at.room) * value.dtype.bytes for at, value in written)
+        return read + sum(
+            min(likely(self.size), likely(at.room)) * value.dtype.bytes for at, value in written
+        )
 
     def __repr__(self) -> str:
         domain = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
@@ -166,15 +171,17 @@ def _distinct(index: Index, known: dict[Index, int]) -> int:
     """At most how many values an index takes."""
     if index not in known:
         counts = (_distinct_atom(atom, known) for atom, _ in index.terms)
-        known[index] = min(size_of(index.free), math.prod(counts))
+        known[index] = min(likely(size_of(index.free)), math.prod(counts))
     return known[index]
 
 
 def _distinct_atom(atom: Atom, known: dict[Index, int]) -> int:
-    low, high = atom.bounds
-    count = high - low + 1
+    low, high = (0, 0) if atom.is_extent else atom.bounds
+    count = high - low + 1 if atom.limit is None else likely(atom.limit)
     if not isinstance(atom, Lookup):
         return count
     if isinstance(atom.value, Pick):
-        return min(count, size_of(atom.value.ranking.free) * _distinct(atom.value.place, known))
+        return min(
+            count, likely(size_of(atom.value.ranking.free)) * _distinct(atom.value.place, known)
+        )
     return min(count, math.prod(_distinct(index, known) for index in indices(atom.value)))

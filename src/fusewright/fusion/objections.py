@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
@@ -11,7 +11,7 @@ from fusewright.fusion.cost import FEW_ROWS, bulk, inner_loops, iterations, oper
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.matmul import find_matmul, find_sides, long_sums
 from fusewright.fusion.nest import Nest
-from fusewright.fusion.splitting import position_of, size_of
+from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import SHORT_LOOP
 from fusewright.graph import nodes as g
 from fusewright.graph.stretches import Stretch
@@ -21,15 +21,6 @@ _MOST_NESTED = 64  # iterations of the short loops that one thread runs within a
 _CHEAP_OPERATIONS = 64  # pointwise work that is cheaper to repeat than to store
 _LONGEST_ROW = 1 << 22  # elements that one block can normalise alone
 _OWN_KERNEL = "attention is a kernel of its own"
-
-
-def _spread_over_capacity(node: g.Node, value: e.Expr) -> Iterator[int]:
-    """The origins of loops whose every result goes all along a dynamic axis that is not theirs."""
-    for stride, capacity, _ in node.limits:
-        along = (position_of(node.axes) // stride % capacity).free
-        for loop in (each for each in e.walk(value) if isinstance(each, e.Loop)):
-            if along.isdisjoint(loop.free) and SHORT_LOOP < loop.axis.size != capacity > 1:
-                yield loop.origin
 
 
 class Judge:
@@ -55,10 +46,6 @@ class Judge:
             if cost > _CHEAP_OPERATIONS and cost * (node.size - source.size) > self.launch_cost:
                 return source, "a broadcast would repeat its arithmetic"
         looping = [each for each in inlined if self.inliner.loop_origins(each)]
-        for origin in _spread_over_capacity(node, value) if looping else ():
-            if any(origin in self.inliner.loop_origins(each) for each in looping):
-                cut = cuts.holder(self.inliner, node, origin)
-                return cut, "its kernel would write all of a capacity"
         state = self.row_state(node) if isinstance(node, g.Map) and looping else None
         if state and size_of(value.free) > max(fold.size for fold in state.folds):
             origin = min(self.inliner.loop_origins(node))

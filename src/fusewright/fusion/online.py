@@ -17,6 +17,7 @@ from dataclasses import replace
 from fractions import Fraction
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic
 from fusewright.core.index import Axis
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
@@ -81,8 +82,8 @@ class _Law:
     def _peeled(self, loop: e.Fold, current: Callable[[e.Expr], e.Expr]) -> e.Expr:
         """A reduction over the keys and a few more elements, such as a sink, is cut in two."""
         body, extra = current(loop.body), loop.axis.size - self.key.size
-        for first in range(extra + 1) if extra <= _MOST_PEELED else ():
-            places = (*range(first), *range(first + self.key.size, loop.axis.size))
+        for first in range(extra + 1) if not is_dynamic(extra) and extra <= _MOST_PEELED else ():
+            places = (*range(first), *(self.key.size + n for n in range(first, extra)))
             rest = [e.substitute(body, {loop.axis: place}) for place in places]
             if not any(self._has_other_loop(each) for each in rest):
                 along = e.substitute(body, {loop.axis: self.key.index + first})

@@ -11,6 +11,7 @@ from collections.abc import Container, Iterator
 from functools import partial
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import choosing
 from fusewright.core.index import Index, flatten
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
@@ -34,6 +35,7 @@ _WIDEST_MLP = 8  # hidden units for each input
 _CHECKS = "no result depends on these indices, but they must be in range"
 
 
+@choosing()
 def fuse(graph: g.Graph, launch_cost: int, reliefs: Container[g.Node] = ()) -> Fused:
     """`launch_cost` is the number of loop iterations that take as long as one more kernel.
 
@@ -125,7 +127,7 @@ class _Placer:
                 reason = "an update starts from a copy"
                 yield Group(copy, stored[node], (node.origin,), reason, holds=node.target)
             body, origins = inliner.body(node, self._nest), inliner.origins(node)
-            yield Group(body, stored[node], origins, self.reasons[node], node.limits, node)
+            yield Group(body, stored[node], origins, self.reasons[node], node)
 
     def _nest(self, node: g.Node) -> Nest:
         inliner = self.inliner
@@ -263,7 +265,5 @@ def _spares_traffic(found: Attention, stretch: Stretch) -> bool:
     may_be_head = rows == keys and 2 * found.depth <= WIDEST_HEAD  # of self-attention
     is_widening = keys <= _WIDEST_MLP * found.depth and not may_be_head
     is_shared = batch == 1 and (rows > 2 * keys or is_widening)
-    choices = e.walk(*(each.value for each in e.lookups(found.values)))
-    is_chosen = any(isinstance(n, e.Element) and n.free for n in choices)  # not just a live extent
-    is_mlp = has_weights or is_shared or is_chosen
+    is_mlp = has_weights or is_shared or bool(e.lookups(found.values))
     return keys > found.column.size and not (is_repeated or is_mlp)

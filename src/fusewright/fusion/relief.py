@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from fusewright.core.extents import choosing
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
 from fusewright.fusion.groups import Fused, Group
@@ -12,6 +13,7 @@ from fusewright.fusion.sums import SHORT_LOOP, unwidened
 from fusewright.graph import nodes as g
 
 
+@choosing()
 def reliefs(graph: g.Graph, fused: Fused, groups: Sequence[Group]) -> dict[Group, g.Node]:
     """For each of the groups that could be simpler, a tensor that is inlined into it."""
     inliner = Inliner(graph)

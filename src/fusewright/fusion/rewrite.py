@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from functools import cache
 
-from fusewright.core.index import Atom, Index, Quotient, Remainder, weighted_sum
+from fusewright.core.index import Atom, Index, weighted_sum
 from fusewright.fusion.expr import Expr, Lookup, lookup, rebuilt
 
 
@@ -18,14 +18,9 @@ def rewrite(
     """Applies `rule` to every node, children first, and replaces the given lookups and nodes."""
 
     def atom_of(atom: Atom) -> Index:
-        match atom:
-            case Lookup(value, extent):
-                return atoms[atom] if atoms and atom in atoms else lookup(expr_of(value), extent)
-            case Quotient(dividend, divisor):
-                return index_of(dividend) // divisor
-            case Remainder(dividend, divisor):
-                return index_of(dividend) % divisor
-        return atom.index
+        if not isinstance(atom, Lookup):
+            return atom.over(*map(index_of, atom.parts)) if atom.parts else atom.index
+        return atoms[atom] if atoms and atom in atoms else lookup(expr_of(atom.value), atom.extent)
 
     @cache
     def index_of(index: Index) -> Index:

@@ -7,6 +7,7 @@ where the sum cannot overflow without it, or where it scales quantised values.
 from __future__ import annotations
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import greatest
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.normal import Test
@@ -62,7 +63,7 @@ def _is_quantised(value: e.Expr, varies: Test) -> bool:
         if isinstance(node, e.Element):
             return (
                 node.tensor.is_constant
-                and node.tensor.size <= _LONGEST_TABLE
+                and greatest(node.tensor.size) <= _LONGEST_TABLE
                 and bool(node.children)
             )
         return isinstance(node, e.Apply | e.IndexValue | e.Negative)

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from fusewright.core.extents import divides
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.algorithm import Algorithm
@@ -164,7 +165,7 @@ def _placements(
 ) -> Iterator[Placed]:
     """Where a sibling's points may lie among the host's, so that both need the same ones."""
     axes, size = host.nest.axes, guest.nest.size
-    whole, (times, rest) = position_of(axes), divmod(host.nest.size, size)
+    whole, times = position_of(axes), host.nest.size // size
     loads = (n for n in e.walk(host.nest.value) if isinstance(n, e.Element))
     offsets = [load.offset for load in loads if load.tensor is guest.buffer]
     found: list[Placed] = []
@@ -178,13 +179,11 @@ def _placements(
         positions = map(position_of, orders) if size_of(own) == size else ()
         found += ((each, skip) for each in positions if is_attention or each in offsets)
     point = Axis.of("point", size).index
-    if not rest and _loads(values[guest.buffer](point)) & _loads(
+    if divides(size, host.nest.size) and _loads(values[guest.buffer](point)) & _loads(
         values[host.buffer](point * times)
     ):
         found.append((whole // times, whole % times))
-    for position, skip in dict.fromkeys(found):
-        if _limits(guest, position) == _limits(host, whole):
-            yield position, skip
+    yield from dict.fromkeys(found)
 
 
 def _loads(value: e.Expr) -> set[tuple[e.Source, Index]]:
@@ -192,10 +191,6 @@ def _loads(value: e.Expr) -> set[tuple[e.Source, Index]]:
     steps = {node.axis: 0 for node in e.walk(value) if isinstance(node, e.Loop)}
     loads = (n for n in e.walk(value) if isinstance(n, e.Element) and not n.tensor.is_constant)
     return {(load.tensor, load.offset.substitute(steps)) for load in loads}
-
-
-def _limits(group: Group, position: Index) -> set[tuple[Index, int]]:
-    return {(position // stride % capacity, slot) for stride, capacity, slot in group.limits}
 
 
 def _keeps_form(joined: Group, members: Sequence[Group]) -> bool:

@@ -5,22 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from fusewright.core.extents import greatest, likely
 from fusewright.core.index import Axis, Division, Index, flatten, unflatten
+from fusewright.core.strides import Stride, terms_of
 from fusewright.fusion.expr import Expr, Loop, indices, substitute, walk
 
 
 def periods(axis: Axis, among: Iterable[Index]) -> list[int]:
     """The sizes of an inner part of `axis` that would remove some division, smallest first."""
+    own, whole = axis.index, Stride.of(axis.extent)
     found = {
-        atom.divisor // math.gcd(atom.divisor, factor)
+        divisor.over(divisor.gcd(stride)): None
         for index in among
         if axis in index.free
         for atom in index.atoms()
-        if isinstance(atom, Division)
-        for term, factor in atom.dividend.terms
-        if term is axis
+        if isinstance(atom, Division) and axis in atom.free
+        for core, stride in terms_of(atom.dividend)
+        if core is own
+        for divisor in [Stride.of(atom.divisor)]
     }
-    return sorted(p for p in found if 1 < p < axis.size and axis.size % p == 0)
+    parts = [p for p in found if p and p not in (Stride(1), whole) and whole.over(p)]
+    parts.sort(key=lambda part: (likely(part.extent), len(part.factors)))
+    return [part.extent.number for part in parts]
 
 
 def split(value: Expr, axes: Sequence[Axis]) -> tuple[Expr, tuple[Axis, ...]]:
@@ -38,7 +44,7 @@ def split(value: Expr, axes: Sequence[Axis]) -> tuple[Expr, tuple[Axis, ...]]:
         new = [Axis.of(old.name + "h", old.size // period), Axis.of(old.name + "l", period)]
         value = substitute(value, {old: new[0].index * period + new[1].index})
         digits[place : place + 1] = new
-    digits = [digit for digit in digits if digit.size > 1]
+    digits = [digit for digit in digits if greatest(digit.size) > 1]
     named = tuple(Axis.of(f"i{place}", digit.extent) for place, digit in enumerate(digits))
     return substitute(value, {a: b.index for a, b in zip(digits, named, strict=True)}), named
 
@@ -63,5 +69,5 @@ def position_of(axes: Sequence[Axis]) -> Index:
 
 
 def point_at(position: Index, axes: Sequence[Axis]) -> dict[Axis, Index]:
-    """The point at a row-major position, which wraps around past the end."""
+    """The point at a row-major position, which wraps around past a constant end."""
     return dict(zip(axes, unflatten(position, [axis.size for axis in axes]), strict=True))

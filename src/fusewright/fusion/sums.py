@@ -102,7 +102,7 @@ def flat_reduce(op: Op, axis: Axis, body: Expr, origin: int) -> Expr:
         scaled = weighted(substitute(slope, {axis: outer}), cast(term, body.dtype))
         folded = reduce(op, both, scaled, inner.origin)
         return folded if rest is None else apply(op, folded, reduce(op, axis, rest, origin))
-    if axis.size * len(long) <= _MOST_UNROLLED:
+    if not axis.extent.terms and axis.size * len(long) <= _MOST_UNROLLED:
         terms = (substitute(body, {axis: place}) for place in range(axis.size))
         return functools.reduce(lambda a, b: apply(op, a, b), terms)
     return reduce(op, axis, body, origin)

@@ -6,6 +6,7 @@ import itertools
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import divides
 from fusewright.core.index import Axis
 from fusewright.fusion import expr as e
 from fusewright.fusion.contraction import find_contraction, is_constant
@@ -69,7 +70,7 @@ def _matmul(nest: Nest) -> Matmul | None:
         inner = [*itertools.takewhile(columns.__contains__, reversed(nest.axes))][::-1]
         if not whole or inner == columns or size_of(inner) <= FEW_ROWS:
             return whole
-        if size_of(inner) % _ALIGNED == 0 and is_constant(whole.dots[0].right):
+        if divides(_ALIGNED, size_of(inner)) and is_constant(whole.dots[0].right):
             return whole
         return matmul_over(nest, sums, rows, inner)
     matvec = find_contraction(nest)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
-from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.graph.builder.gathers import gather
 from fusewright.graph.builder.reductions import reduce
@@ -45,8 +44,8 @@ def _sums_before(x: Proxy) -> Proxy:
 
 def tiles_by_group(chosen: Proxy, groups: int, height: int) -> GroupTiles:
     """Sorts a vector of integers below `groups`."""
-    size, most = chosen.size, Index.of(chosen.size).bounds[1]  # these differ for run-time rows
-    chunks = (most + _CHUNK - 1) // _CHUNK
+    size = chosen.size
+    chunks = (size + _CHUNK - 1) // _CHUNK
     places = positions((chunks * _CHUNK,), 0)
     sources = minimum(places, size - 1)
     # What fills the last chunks is a group of its own, whose slots come after all that are used.

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import choosing
 from fusewright.core.scalar import Op
 from fusewright.graph import nodes as g
 
@@ -39,6 +40,7 @@ def widen_decisions(graph: g.Graph) -> g.Graph:
     return graph.rebuilt(same)
 
 
+@choosing()
 def _decisive(order: list[g.Node], outputs: set[g.Node]) -> set[g.Node]:
     """Walks back from each ranking, as far as a cast, an output, or the sum that made it."""
     found: set[g.Node] = set()

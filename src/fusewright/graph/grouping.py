@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from fusewright.core.extents import extent_of
+from fusewright.core.extents import divides, likely
 from fusewright.core.index import Axis, Index, Quotient, flatten, unflatten
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
@@ -85,9 +85,9 @@ def group_by_index(graph: g.Graph) -> g.Graph:
 
 
 def _pays(products: Sequence[_Product]) -> bool:
-    choices = extent_of(products[0].choice.axis.extent)
-    uses = choices // products[0].choice.matrices  # of an average matrix
-    is_costly = (uses - 1) * sum(each.bytes for each in products) > _FEWEST_REPEATED_BYTES
+    choices = likely(products[0].choice.axis.extent)
+    uses = choices // likely(products[0].choice.matrices)  # of an average matrix
+    is_costly = (uses - 1) * sum(likely(each.bytes) for each in products) > _FEWEST_REPEATED_BYTES
     return is_costly and choices >= _FEWEST_CHOICES and uses >= _FEWEST_USES
 
 
@@ -95,7 +95,7 @@ def _gathers_matrices(node: g.Node) -> bool:
     if not isinstance(node, g.Read) or len(node.operands) != 2:
         return False
     pairs = zip(node.source.extents, node.coordinates, strict=True)
-    return math.prod(n.bounds[1] for n, at in pairs if isinstance(at, Index)) >= _LEAST_MATRIX
+    return math.prod(likely(n) for n, at in pairs if isinstance(at, Index)) >= _LEAST_MATRIX
 
 
 def _at(index: Index, node: g.Node, point: Point) -> Index:
@@ -137,7 +137,7 @@ def _product(total: g.Reduce, gathering: set[g.Node], known: set[g.Node]) -> _Pr
     point, parts = dict[Axis, Index](), dict[Axis, Index]()
     for whole in total.source.axes:
         run, point[whole] = runs.get(whole.index), whole.index
-        if run and not whole.extent.terms and whole.size % run == 0:
+        if run and divides(run, whole.size):
             outer, inner = Axis.of(f"{whole}a", whole.size // run), Axis.of(f"{whole}b", run)
             point[whole] = outer.index * run + inner.index
             is_summed = whole is total.source.axes[-1]
@@ -153,7 +153,7 @@ def _product(total: g.Reduce, gathering: set[g.Node], known: set[g.Node]) -> _Pr
     own = {axis for each in inside for axis in each.substitute(point).free}
     chosen = tuple(axis for axis in results if axis in position.free)
     rest = tuple(axis for axis in results if axis not in chosen)
-    vectors = math.prod(axis.extent.bounds[1] for axis in rest if axis not in own)
+    vectors = math.prod(likely(axis.extent) for axis in rest if axis not in own)
     if not chosen or summed in position.free or summed not in own or vectors > _MOST_VECTORS:
         return None
     axis = Axis.of("choice", Index.of(math.prod(_shape(chosen))))
@@ -176,7 +176,7 @@ def _bytes(matrices: g.Node, known: set[g.Node]) -> int:
 
 
 def _shape(axes: Sequence[Axis]) -> g.Shape:
-    return tuple(extent_of(axis.extent) for axis in axes)
+    return tuple(axis.size for axis in axes)
 
 
 class _Named(NamedTuple):
@@ -225,7 +225,7 @@ class _Sorter:
         chosen = _read(b.Proxy(self._made[indices]), unflatten(position, indices.shape)).over(
             [axis]
         )
-        uses = chosen.size // count
+        uses = likely(chosen.size // count)
         height = 128 if uses >= 128 else 64 if uses > 24 else 32
         # The lookup checks each index, and makes a negative one count from the end.
         tiles = tiles_by_group(b.gather(positions((count,), 0), chosen), count, height)

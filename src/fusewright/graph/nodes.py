@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from fusewright.core.dtypes import Array, DType
-from fusewright.core.extents import dimensions_in, extent_of
+from fusewright.core.extents import dimensions_in, extent_of, fixed
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
 
@@ -26,25 +26,11 @@ def axes_of(extents: Sequence[Index | int]) -> tuple[Axis, ...]:
     return tuple(Axis.of(f"i{place}", extent) for place, extent in enumerate(extents))
 
 
-LIVE_EXTENTS = "_live_extents"
-"""The int32 input of a graph that is built for capacities. It says how much of each is in use."""
-LIVE_SLOTS = 64
-
-
-class Limit(NamedTuple):
-    """The element at offset `n` is dead if `n // stride % capacity` reaches a live extent."""
-
-    stride: int
-    capacity: int
-    slot: int  # in LIVE_EXTENTS
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     dtype: DType
     extents: tuple[Index, ...]
     origin: str  # the model's node that this came from
-    limits: tuple[Limit, ...] = field(default=(), kw_only=True)  # no result needs a dead element
 
     @cached_property
     def shape(self) -> Shape:
@@ -214,7 +200,7 @@ def are_alike(a: Node, b: Node) -> bool:
 
 
 def converted(node: Node, dtype: DType) -> Node:
-    return Map(dtype, node.extents, node.origin, Op.CAST, (node,), limits=node.limits)
+    return Map(dtype, node.extents, node.origin, Op.CAST, (node,))
 
 
 def dimensions_of(node: Node) -> set[str]:
@@ -222,6 +208,25 @@ def dimensions_of(node: Node) -> set[str]:
     others = (node.index,) if isinstance(node, Iota) else getattr(node, "coordinates", ())
     indices = (each for each in (*node.extents, *others) if isinstance(each, Index))
     return set().union(*map(dimensions_in, indices))
+
+
+def at_sizes(roots: Iterable[Node], sizes: Mapping[str, int]) -> dict[Node, Node]:
+    """Each node that the roots need, with numbers for its run-time extents."""
+    made: dict[Node, Node] = {}
+
+    def known(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(known, value))
+        if isinstance(value, Index):
+            return fixed(value, sizes)
+        return made[value] if isinstance(value, Node) else value
+
+    for node in in_order(roots):
+        fields = {n: known(v) for n, v in {"extents": node.extents, **_own_fields(node)}.items()}
+        if isinstance(node, Constant):  # an empty one may have a run-time extent
+            fields["value"] = node.value.reshape([*map(int, fields["extents"])])
+        made[node] = replace(node, **fields)
+    return made
 
 
 def in_order(roots: Iterable[Node], without: Container[Node] = ()) -> list[Node]:
@@ -261,24 +266,11 @@ def underlying(node: Node) -> Node:
     return node
 
 
-@dataclass(frozen=True)
-class LiveShapes:
-    """Indices over a model's dimensions, which say how to run a graph that is built for capacities.
-
-    Its inputs and outputs are dense at their live shapes, at the front of their buffers.
-    """
-
-    slots: tuple[Index, ...]  # what goes in LIVE_EXTENTS
-    outputs: Mapping[str, tuple[Index, ...]]
-    tensor_bytes: frozenset[Index]  # of each reduction, and of all inputs and outputs together
-
-
 @dataclass(frozen=True, eq=False)
 class Graph:
     inputs: tuple[Input, ...]
     outputs: Mapping[str, Node]
     effects: tuple[Node, ...] = ()  # updates and checks, which happen whatever the outputs read
-    live: LiveShapes | None = None
     rest: Any = None  # what is left of the model, if the host must look at data to go on
 
     @property

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from fusewright.core.extents import likely
 from fusewright.core.scalar import TRANSCENDENTALS
 from fusewright.graph import nodes as g
 
@@ -63,8 +64,8 @@ def detach_outputs(graph: g.Graph) -> g.Graph:
 
 def _joined(parts: Sequence[Stretch]) -> Stretch:
     """A sum that is much smaller than the scores, such as a bias for each row, is worth storing."""
-    sizes = [max(map(_most_elements, each.dots)) for each in parts]
-    rows = [_most_elements(fold.source) for each in parts for fold in each.folds]
+    sizes = [max(map(_likely_size, each.dots)) for each in parts]
+    rows = [_likely_size(fold.source) for each in parts for fold in each.folds]
     scores = min([*rows, max(sizes)])
     kept = [each for each, size in zip(parts, sizes, strict=True) if 2 * size > scores]
     return Stretch(
@@ -78,13 +79,13 @@ def _joined(parts: Sequence[Stretch]) -> Stretch:
 def _likelihood(stretch: Stretch) -> tuple[bool, bool, int]:
     """The projections around attention make stretches too, which are deeper and plainer."""
     is_curved = any(isinstance(n, g.Map) and n.op in TRANSCENDENTALS for n in stretch.nodes)
-    depth = max(dot.source.extents[-1].bounds[1] for dot in stretch.dots)
+    depth = max(likely(dot.source.extents[-1]) for dot in stretch.dots)
     return is_curved and bool(stretch.folds), is_curved, -depth
 
 
-def _most_elements(node: g.Node) -> int:
+def _likely_size(node: g.Node) -> int:
     """It assumes nothing about run-time extents, as a comparison of sizes would."""
-    return math.prod(extent.bounds[1] for extent in node.extents)
+    return math.prod(map(likely, node.extents))
 
 
 def _after(
@@ -98,7 +99,7 @@ def _after(
         if not isinstance(user, g.Reduce):
             return None
         folds.add(user)
-    sums = [n for n in folds if g.is_dot(n) and _most_elements(n.source) >= 2 * _most_elements(dot)]
+    sums = [n for n in folds if g.is_dot(n) and _likely_size(n.source) >= 2 * _likely_size(dot)]
     if len(sums) != 1:
         return None
     folds.remove(sums[0])

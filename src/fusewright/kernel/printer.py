@@ -104,6 +104,7 @@ class _Printer:
 
     def _element(self, access: ir.Load | ir.Store, value: ir.Ssa) -> str:
         run = f" +: {value.type.width}" if value.type.width > access.offset.type.width else ""
+        run += f" if {self._text(access.mask)}" if access.mask else ""
         return f"{access.memory.name}[{self._text(access.offset)}{run}]"
 
     def _record(self, holder: ir.Statement | ir.Part | ir.Memory, *omitted: str) -> str:

@@ -93,8 +93,8 @@ class Uniformity:
                 return self.of(variable)
             case ir.Load(memory=ir.Parameter(access=ir.Access.FLAG)):
                 return Scope.THREAD
-            case ir.Load(offset=offset):
-                return self.of(offset)
+            case ir.Load(offset=offset, mask=mask):
+                return max(self.of(offset), self.of(mask or offset))
             case ir.LaneRead(value=value, lane=lane):
                 return max(self.of(value), min(self.of(lane), Scope.WARP))
             case ir.LaneReduce(value=value, lanes=lanes):

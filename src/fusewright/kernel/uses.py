@@ -50,7 +50,9 @@ def uses_of(statement: ir.Statement) -> Iterator[MemoryUse]:
         case ir.Load(result=value) | ir.Store(value=value):
             kind = UseKind.READ if isinstance(statement, ir.Load) else UseKind.WRITE
             run = value.type.width // statement.offset.type.width
-            yield MemoryUse(statement.memory, kind, run, statement.alignment)
+            yield MemoryUse(
+                statement.memory, kind, 1 if statement.mask else run, statement.alignment
+            )
         case ir.Atomic(memory=memory) | ir.Arrive(counters=memory):
             yield MemoryUse(memory, UseKind.UPDATE)
         case ir.LoadMatrices():

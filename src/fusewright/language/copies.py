@@ -50,7 +50,8 @@ def tensor_map(
         raise error(f"strides {tuple(strides)} are not 1 and then multiples of 16 bytes")
     if box[0] * dtype.bytes != ir.SWIZZLE_ROW or max(box) > 256:
         raise error(f"a box is {ir.SWIZZLE_ROW} bytes wide and at most 256 long, not {tuple(box)}")
-    source = ir.TensorMapped(memory.name, dtype, memory.size, memory.access, *shape, tuple(live))
+    fields = memory.name, dtype, memory.size, memory.access, *shape, tuple(live)
+    source = ir.TensorMapped(*fields, varies=memory.varies)
     current().parameters.append(source)
     return Array(source)
 

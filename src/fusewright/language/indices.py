@@ -8,11 +8,12 @@ import operator
 from collections import ChainMap
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Atom, Axis, Division, Index, Remainder, Size, coarsen
 from fusewright.core.scalar import Op
+from fusewright.core.strides import Clamped, Inside, Product, Stride, is_nonnegative, is_symbolic
 from fusewright.core.swizzle import Xor
 from fusewright.kernel import ir
 from fusewright.language import control
@@ -20,7 +21,7 @@ from fusewright.language.memory import Array
 from fusewright.language.ranges import range_of
 from fusewright.language.threads import thread
 from fusewright.language.tracer import current, error
-from fusewright.language.values import Value, literal
+from fusewright.language.values import Value, compute, literal
 
 _DEEPEST = 64  # operations to look through; a longer chain is taken as it is
 
@@ -186,8 +187,23 @@ class IndexEmitter:
         low, high = gap.bounds
         if high < 0 or low >= 0:
             return high < 0
+        if is_symbolic(gap) and is_nonnegative(-gap - 1):
+            return True
         found = coarsen(gap)
         return self.below(found[0], 0) if found else self.index(gap) < 0
+
+    def least(self, a: Index | int, b: Index | int) -> Value:
+        """The smaller of two indices, in the type that its own range needs."""
+        a, b = Index.of(a), Index.of(b)
+        values = self.index(a), self.index(b)
+        dtype = max((each.dtype for each in values), key=lambda each: each.bits)
+        smaller = compute(Op.MIN, *(each.to(dtype) for each in values))
+        return smaller.to(DType.I32) if min(a.bounds[1], b.bounds[1]) < 2**31 else smaller
+
+    def offset(self, index: Index) -> Value:
+        """On a CPU, a run-time stride becomes a pointer's step only if no int32 wraps around it."""
+        is_strided = self._trace.chip.lanes == 1 and any(a.is_strided for a, _ in index.terms)
+        return self.index(index, DType.I64 if is_strided else DType.I32)
 
     def index(self, index: Index, dtype: DType = DType.I32) -> Value:
         """The value of an index, in `dtype` or in int64 if it needs that."""
@@ -195,6 +211,8 @@ class IndexEmitter:
         dtype = dtype if reach + abs(index.constant) < 2**31 else DType.I64
         if not index.terms:
             return literal(index.constant, dtype)
+        if index.is_extent:
+            return Value(self._trace.extent_value(index)).to(dtype)
         # Outer axes come first, so that their sum can leave the loops.
         terms = sorted(index.terms, key=lambda term: self._depth(term[0]))
         parts = [self._term(atom, factor, dtype) for atom, factor in terms]
@@ -208,7 +226,7 @@ class IndexEmitter:
         return value
 
     def load(self, array: Array, start: Index, count: int = 1, **options: Any) -> Value:
-        return array.load(self.index(start), count, alignment=self.alignment(start), **options)
+        return array.load(self.offset(start), count, alignment=self.alignment(start), **options)
 
     def alignment(self, offset: Index) -> int:
         most = self._trace.chip.vector_bytes
@@ -216,6 +234,15 @@ class IndexEmitter:
 
     def _atom(self, atom: Atom) -> Value:
         match atom:
+            case _ if atom.is_extent:
+                return Value(self._trace.extent_value(atom.index))
+            case Inside(value):
+                return self.index(value)
+            case Clamped(value, extent):
+                at, last = self._alike(value, extent - 1)
+                return compute(Op.MIN, _unsigned(at), _unsigned(last)).view(at.dtype)
+            case Division() if atom.is_strided:
+                return self._strided_division(atom)
             case Division():
                 return self._division(atom, DType.I32)
             case Xor(a, b):
@@ -231,17 +258,33 @@ class IndexEmitter:
                 value = value >> known.bit_length() - 1
             else:
                 factor //= known
+        elif isinstance(atom, Product) and not atom.is_extent:
+            stride = Stride(factor, atom.factors).extent
+            return self.index(atom.core, dtype).to(dtype) * self.index(stride, dtype).to(dtype)
         elif isinstance(atom, Division) and self._sources(atom):
             value = self._division(atom, DType.I32 if _within_int32(atom.dividend) else dtype)
         else:
             value = self.atom(atom)
         return value.to(dtype) if factor == 1 else value.to(dtype) * factor
 
+    def _alike(self, a: Index, b: Index) -> tuple[Value, Value]:
+        first, second = self.index(a), self.index(b)
+        dtype = first.dtype if first.dtype is second.dtype else DType.I64
+        return first.to(dtype), second.to(dtype)
+
+    def _strided_division(self, atom: Division) -> Value:
+        dividend, divisor = self._alike(*atom.parts)
+        divide = operator.mod if isinstance(atom, Remainder) else operator.floordiv
+        if is_nonnegative(atom.dividend):
+            return cast(Value, divide(_unsigned(dividend), _unsigned(divisor)).view(divisor.dtype))
+        return cast(Value, divide(dividend, divisor))
+
     def _division(self, atom: Division, dtype: DType) -> Value:
         """Unsigned division is the cheaper kind, so a dividend is lifted to 0 if it has a floor."""
         divisor, low = atom.divisor, atom.dividend.bounds[0]
         divide = operator.mod if isinstance(atom, Remainder) else operator.floordiv
         dtype = DType.I64 if divisor >= 2**31 else dtype
+        low = 0 if low < 0 and is_nonnegative(atom.dividend) else low
         lift = 0 if self._sources(atom) else max(0, -(low // divisor))
         signed = self.index(atom.dividend + lift * divisor, dtype)
         dividend = signed if low + lift * divisor < 0 else _unsigned(signed)

@@ -10,7 +10,7 @@ from fusewright.core.scalar import Op
 from fusewright.kernel import ir
 from fusewright.kernel.ir import Access, Cache, CacheLevel
 from fusewright.language.control import Variable, when
-from fusewright.language.tracer import current, error, expect, source_line
+from fusewright.language.tracer import current, error, expect, require, source_line
 from fusewright.language.values import Operand, Value, fold, literal, spread
 
 
@@ -25,6 +25,13 @@ def as_offset(offset: Value | int) -> Value:
 def _check_alignment(alignment: int) -> None:
     if alignment < 1 or alignment & alignment - 1:
         raise error(f"an alignment is a power of two, not {alignment}")
+
+
+def _lanes(mask: Value | None) -> ir.Ssa | None:
+    if mask is None:
+        return None
+    require(current().chip.lanes == 1, "masked loads or stores")
+    return mask.ir
 
 
 def checked_cache(cache: Cache, array: Array) -> Cache:
@@ -63,15 +70,19 @@ class Array:
         *,
         alignment: int = 1,
         cache: Cache = Cache.DEFAULT,
+        mask: Value | None = None,
     ) -> Value:
-        """`width` consecutive elements, or one element for each of a vector of offsets."""
+        """`width` consecutive elements, or one element for each of a vector of offsets.
+
+        Only the CPU takes a `mask`, which leaves zeros where it is false.
+        """
         at = as_offset(offset)
         _check_alignment(alignment)
         if at.width > 1 and width not in (1, at.width):
             raise error(f"{at.width} offsets cannot load {width} elements")
         type_ = ir.Type(self.dtype, max(width, at.width))
         policy = checked_cache(cache, self)
-        return self.guarded(at, ir.Load, type_, self.memory, at.ir, alignment, policy)
+        return self.guarded(at, ir.Load, type_, self.memory, at.ir, alignment, policy, _lanes(mask))
 
     def store(
         self,
@@ -80,6 +91,7 @@ class Array:
         *,
         alignment: int = 1,
         cache: Cache = Cache.DEFAULT,
+        mask: Value | None = None,
     ) -> None:
         at = as_offset(offset)
         _check_alignment(alignment)
@@ -87,7 +99,7 @@ class Array:
         stored = spread(value, self.dtype, width)
         with when(self._exists(at, width)):
             policy = checked_cache(cache, self)
-            current().add(ir.Store, self.memory, at.ir, alignment, stored.ir, policy)
+            current().add(ir.Store, self.memory, at.ir, alignment, stored.ir, policy, _lanes(mask))
 
     def guarded(self, at: Value, kind: type[ir.Statement], type_: ir.Type, *fields: Any) -> Value:
         """An access's result. Where the trace checks bounds, one outside them gives zero."""
@@ -120,9 +132,9 @@ class Array:
         return self.guarded(at, ir.Arrive, ir.Type(DType.BOOL), self.memory, at.ir, expected)
 
 
-def parameter(name: str, dtype: DType, size: int, access: Access) -> Array:
+def parameter(name: str, dtype: DType, size: int, access: Access, varies: bool = False) -> Array:
     """Declares the kernel's next argument."""
-    memory = ir.Parameter(name, dtype, size, access)
+    memory = ir.Parameter(name, dtype, size, access, varies=varies)
     current().parameters.append(memory)
     return Array(memory)
 

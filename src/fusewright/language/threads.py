@@ -33,7 +33,8 @@ def block(axis: int = 0) -> Value:
         return literal(0, DType.I32)
     number = _position(ir.Coordinate.BLOCK, trace.blocks)
     if rank == 1:
-        return number - trace.first_block if trace.first_block else number
+        first = trace.first_block
+        return number - Value(trace.extent_value(first)).to(DType.I32) if first else number
     # Every target launches a flat grid. Unsigned division is the cheaper kind.
     number, extents = number.view(DType.U32), [Value(each).view(DType.U32) for each in trace.grid]
     for extent in extents[:axis]:

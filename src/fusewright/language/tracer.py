@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, TypeVar
 
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Index
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.kernel.barriers import insert_barriers
@@ -41,7 +43,7 @@ class Trace:
         self.scalars: list[ir.Scalar] = []
         self.statements: list[ir.Statement] = []
         self.grid: Sequence[ir.Ssa] = ()  # the blocks along each axis, if the launch says
-        self.first_block = 0  # of the range that this part of a kernel has
+        self.first_block: Index | None = None  # of the range that this part of a kernel has
         self.resident_blocks, self.most_registers = 1, 0
         self.fast_math, self.derives_barriers = False, True
         self.lost_names: dict[str, str] = {}  # why control flow left a Python name unbound
@@ -77,6 +79,22 @@ class Trace:
     def zero_at_start(self, variable: ir.Register) -> None:
         zero = ir.Literal(ir.Ssa(variable.type), (0,) * variable.type.width)
         self._outermost[:0] = zero, ir.Set(variable, zero.result)
+
+    def scalar_for(self, extent: Index) -> ir.Scalar:
+        """The argument in which each launch passes a run-time extent."""
+        scalar = next((each for each in self.scalars if each.extent is extent), None)
+        if scalar is None:
+            dtype = DType.I32 if max(map(abs, extent.bounds)) <= MOST_COUNT else DType.I64
+            self.scalars.append(scalar := ir.Scalar(f"n{len(self.scalars)}", dtype, extent))
+        return scalar
+
+    def extent_value(self, extent: Index) -> ir.Ssa:
+        if not extent.terms:
+            return self.define_pure(ir.Literal, ir.Type(DType.I32), (extent.constant,))
+        scalar = self.scalar_for(extent)
+        value = self.define_pure(ir.Argument, ir.Type(scalar.dtype), scalar)
+        self.ranges[value] = extent.bounds
+        return value
 
     def sees(self, value: ir.Ssa) -> bool:
         return value in self._visible

@@ -13,6 +13,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.extents import is_dynamic
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op, identity
+from fusewright.core.strides import clamped
 from fusewright.errors import ModelError
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
@@ -81,8 +82,7 @@ def _along(x: Proxy, axis: int, extents: tuple[int, ...], place: Callable[..., I
     shape = (*b.with_extent(x.shape, axis, extents[0]), *extents[1:])
     indices, length = b.indices_of(shape), x.shape[axis]
     at = place(indices[axis], *indices[x.rank :])
-    # A graph for capacities keeps a place within a run-time extent's capacity by itself.
-    indices[axis] = at if is_dynamic(length) else at % length
+    indices[axis] = clamped(at, length)
     return b.read(x, shape, indices[: x.rank])
 
 

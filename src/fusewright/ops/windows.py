@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import ceiling_of
 from fusewright.core.index import Index, flatten, unflatten
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
@@ -35,7 +36,7 @@ class Window:
 
 def _padded(x: Proxy, windows: Sequence[Window], fill: b.Operand) -> Proxy:
     for axis, window in enumerate(windows, 2):
-        after = max(window.reach - window.before - x.shape[axis], 0)
+        after = max(ceiling_of(window.reach - window.before - x.shape[axis]), 0)
         x = b.pad(x, axis, window.before, after, fill=fill)
     return x
 

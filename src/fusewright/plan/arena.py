@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from fusewright.core.extents import likely
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.plan.launches import Launch
 
@@ -18,23 +19,26 @@ class Arena:
     bytes: int
 
 
-def plan_arena(launches: Sequence[Launch]) -> Arena:
-    """Keeps each temporary from its first launch to its last, both included."""
+def plan_arena(launches: Sequence[Launch], size: Callable[[int], int] = likely) -> Arena:
+    """Keeps each temporary from its first launch to its last, both included.
+
+    `size` gives the room for a number of bytes that is a run-time extent.
+    """
+
+    def footprint(buffer: Buffer) -> int:
+        return -(-max(size(buffer.bytes), 1) // ALIGNMENT) * ALIGNMENT
+
     last_use = {b: place for place, launch in enumerate(launches) for b in launch.arguments}
     space, offsets = _Space(), dict[Buffer, int]()
     for place, launch in enumerate(launches):
         temporaries = [b for b in dict.fromkeys(launch.arguments) if b.role is Role.TEMPORARY]
-        for buffer in sorted(temporaries, key=_footprint, reverse=True):
+        for buffer in sorted(temporaries, key=footprint, reverse=True):
             if buffer not in offsets:
-                offsets[buffer] = space.take(_footprint(buffer))
+                offsets[buffer] = space.take(footprint(buffer))
         for buffer in temporaries:
             if last_use[buffer] == place:
-                space.give_back(offsets[buffer], _footprint(buffer))
+                space.give_back(offsets[buffer], footprint(buffer))
     return Arena(offsets, space.end)
-
-
-def _footprint(buffer: Buffer) -> int:
-    return -(-max(buffer.bytes, 1) // ALIGNMENT) * ALIGNMENT
 
 
 class _Space:

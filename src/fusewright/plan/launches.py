@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from fusewright.fusion.buffer import Buffer
-from fusewright.graph.nodes import Limit
 from fusewright.kernel.ir import Kernel, Scalar
 
 
@@ -35,11 +33,12 @@ class Plan:
     outputs: tuple[Buffer, ...]  # no launch writes an empty one
     setup: tuple[Launch, ...]  # run once, at load: each writes a PACKED buffer from CONSTANT ones
     launches: tuple[Launch, ...]
-    limits: Mapping[Buffer, tuple[Limit, ...]] = field(default_factory=dict)  # of what is written
     scalars: tuple[Scalar, ...] = ()  # that launches take by value
-    # Or else kernels load a run's scalars from here, where the device puts them. A new size then
-    # costs one small copy, and no launch of a replayed graph changes.
-    extents: Buffer | None = None
+
+    @property
+    def has_extents(self) -> bool:
+        """Whether its scalars follow from a run's sizes, and not from a caller's arguments."""
+        return any(each.extent is not None for each in self.scalars)
 
     def __str__(self) -> str:
         return "\n".join(

@@ -3,6 +3,8 @@
 A kernel with `GridDependencyWait` starts once the launch before it has passed `LaunchDependents`,
 or has ended. If that launch releases after its own wait, all launches before it are complete by
 then. If it releases before, only those are that were complete when it started.
+
+The proof is for the likely sizes. It holds for any arena that keeps live buffers apart.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fusewright.core.extents import likely
 from fusewright.errors import KernelError
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.kernel import ir
@@ -98,7 +101,9 @@ class _Writers:
 
     def __init__(self, arena: Arena) -> None:
         self.of_buffer: dict[Buffer, int] = {}
-        spans = {buffer: (start, start + buffer.bytes) for buffer, start in arena.offsets.items()}
+        spans = {
+            buffer: (start, start + likely(buffer.bytes)) for buffer, start in arena.offsets.items()
+        }
         edges = sorted({edge for span in spans.values() for edge in span})
         rank = {edge: place for place, edge in enumerate(edges)}
         last = np.full(len(edges), -1)

@@ -9,18 +9,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import choosing, is_dynamic
+from fusewright.core.index import Index
 from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.groups import Fused, Group, OpaqueGroup, conflict
 from fusewright.fusion.matmul import long_sums
 from fusewright.fusion.nest import Nest, Slot
-from fusewright.graph.nodes import LIVE_EXTENTS
+from fusewright.graph.builder import originating_in
 from fusewright.kernel.arguments import Traced
-from fusewright.kernel.ir import Kernel
+from fusewright.kernel.ir import Kernel, Scalar
 from fusewright.plan.kernels import Piece, build, declare
 from fusewright.plan.launches import Launch, Plan
-from fusewright.schedule.frame import Frame, Liveness, Overlap, Own, Packed
+from fusewright.schedule.frame import Frame, Overlap, Own, Packed
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.schedule.heuristics import Schedule, candidates, generic
@@ -51,7 +53,6 @@ def schedule(
     planner = _Planner(
         chip, _shared_constants(groups, 2 if _may_repack(fused, groups, chip) else 1)
     )
-    planner.extents = next((each for each in fused.inputs if each.name == LIVE_EXTENTS), None)
     nests = (group.algorithm.nest for group in groups)
     planner.options = {nest: [generic(nest, chip)] for nest in nests if nest in plain}
     unfit: list[Group] = []
@@ -92,10 +93,7 @@ def schedule(
         launches += (opaque_launch(group, traced(group.routine.trace)) for group in opaque)
     if unfit:
         raise Unfit(unfit)
-    stored = (each for group in groups for each in (group, *group.siblings))
-    limits = {each.buffer: each.limits for each in stored if each.limits}
-    inputs, setup = tuple(b for b in fused.inputs if b is not planner.extents), tuple(planner.setup)
-    plan = Plan(inputs, fused.outputs, setup, tuple(launches), limits, extents=planner.extents)
+    plan = planner.plan(fused.inputs, fused.outputs, launches)
     return plan, replace(fused, groups=tuple(launched))
 
 
@@ -115,7 +113,7 @@ def repeated(
     launches = tuple(
         planner.launch([_Step(group, nest, each, config)], [Overlap()]) for each in ordered
     )
-    return Plan((), (), tuple(planner.setup), launches)
+    return planner.plan((), (), launches)
 
 
 def _may_repack(fused: Fused, groups: Sequence[Group], chip: Chip) -> bool:
@@ -165,6 +163,7 @@ def _overlaps(rounds: Sequence[Sequence[_Step]], chip: Chip) -> list[list[Overla
     return found
 
 
+@choosing()
 def _factors(group: Group) -> set[e.Source]:
     """What a product reads all along its sums."""
     return {
@@ -203,10 +202,28 @@ class _Planner:
         self.chip, self._shared = chip, shared
         self.setup: list[Launch] = []
         self.options: dict[Nest, Sequence[Schedule]] = {}  # the first of each is used
-        self.extents: Buffer | None = None
         self._kernels: dict[tuple[Piece, ...], tuple[Kernel, list[list[e.Source]]]] = {}
+        self._scalars: dict[tuple[Index, DType], Scalar] = {}
         self._packed: dict[Nest, Buffer] = {}
         self._texts: dict[int, str] = {}  # by the identity of a config, which is slow to print
+
+    def plan(
+        self, inputs: tuple[Buffer, ...], outputs: tuple[Buffer, ...], launches: Sequence[Launch]
+    ) -> Plan:
+        """A run also says how large each buffer is, so that memory can follow."""
+        for buffer in (
+            *inputs,
+            *outputs,
+            *(each for launch in launches for each in launch.arguments),
+        ):
+            if is_dynamic(buffer.size):
+                self._scalar(Index.of(buffer.bytes), DType.I64)
+        setup, scalars = tuple(self.setup), tuple(self._scalars.values())
+        return Plan(inputs, outputs, setup, tuple(launches), scalars)
+
+    def _scalar(self, extent: Index | None, dtype: DType) -> Scalar:
+        assert extent is not None
+        return self._scalars.setdefault((extent, dtype), Scalar(str(extent), dtype, extent))
 
     def step(self, group: Group) -> _Step:
         nest, operands = group.algorithm.nest, group.operands
@@ -216,6 +233,7 @@ class _Planner:
             self.options[nest] = candidates(group.algorithm, self.chip, kept)
         return _Step(group, nest, operands, self.options[nest][0])
 
+    @choosing()
     def side_by_side(self, groups: Sequence[Group]) -> list[list[_Step]]:
         """Products of one operand share a launch, as Q, K and V do, if they need no order."""
         rounds: list[list[_Step]] = []
@@ -250,20 +268,21 @@ class _Planner:
     def launch(self, steps: Sequence[_Step], overlaps: Sequence[Overlap]) -> Launch:
         pieces = tuple(map(self._piece, steps, overlaps))
         if pieces not in self._kernels:
-            self._kernels[pieces] = build(pieces, self.chip)
+            with originating_in(next(reversed(steps[0].group.origins), "")):
+                self._kernels[pieces] = build(pieces, self.chip)
         kernel, tensors = self._kernels[pieces]
         pairs = zip(steps, tensors, strict=True)
         arguments = tuple(self._buffer(step, tensor) for step, own in pairs for tensor in own)
         origins = tuple(dict.fromkeys(name for step in steps for name in step.group.origins))
-        return Launch(
-            kernel, arguments, origins, _traffic(steps), "; ".join(p.text for p in pieces)
-        )
+        config, blocks = "; ".join(p.text for p in pieces), sum(p.blocks for p in pieces)
+        scalars = tuple(self._scalar(each.extent, each.dtype) for each in kernel.scalars)
+        grid = self._scalar(Index.of(blocks), DType.I32) if is_dynamic(blocks) else None
+        return Launch(kernel, arguments, origins, _traffic(steps), config, scalars, grid)
 
     def _piece(self, step: _Step, overlap: Overlap) -> Piece:
-        limits, number = step.group.limits, id(step.config)
-        liveness = Liveness(limits, self.extents) if limits and self.extents else None
+        number = id(step.config)
         text = self._texts[number] = self._texts.get(number) or repr(step.config)
-        return Piece(step.nest, step.config, text, overlap, liveness)
+        return Piece(step.nest, step.config, text, overlap)
 
     def _buffer(self, step: _Step, tensor: e.Source) -> Buffer:
         match tensor:

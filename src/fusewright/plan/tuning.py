@@ -10,6 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
+from fusewright.core.extents import likely
 from fusewright.core.system import cache, host_memory
 from fusewright.errors import InputError, KernelError
 from fusewright.fusion import expr as e
@@ -91,14 +92,14 @@ def _operands(nest: Nest) -> list[Mapping[Slot, Buffer]]:
     random = np.random.default_rng(0)
 
     def made_up(slot: Slot) -> Buffer:
-        host_memory.require(slot.size * slot.dtype.bytes)
-        count = min(slot.size, 1 << 20)
+        host_memory.require((size := likely(slot.size)) * slot.dtype.bytes)
+        count = min(size, 1 << 20)
         if slot.dtype.is_float:
             sample = random.standard_normal(count, np.float32)
         else:
             sample = random.integers(0, 1 if slot in indices else 256, count).astype(np.float32)
         with np.errstate(all="ignore"):
-            data = np.resize(sample.astype(slot.dtype.numpy), slot.size)
+            data = np.resize(sample.astype(slot.dtype.numpy), size)
         return Buffer(str(slot), Role.CONSTANT, slot.dtype, data.shape, data)
 
     shared = {slot: made_up(slot) for slot in slots if not slot.is_constant}

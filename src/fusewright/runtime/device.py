@@ -13,11 +13,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
+from fusewright.core.extents import is_dynamic, measure
+from fusewright.core.index import Atom, Index
 from fusewright.core.system import host_memory
 from fusewright.errors import DeviceError, InputError
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.kernel.ir import Kernel
-from fusewright.plan.arena import plan_arena
+from fusewright.plan.arena import Arena, plan_arena
 from fusewright.plan.launches import Plan
 from fusewright.plan.overlap import check_overlap
 from fusewright.runtime import dlpack, host
@@ -44,10 +46,11 @@ Feeds = Mapping[str, AnyArray]
 
 
 class LiveSizes(NamedTuple):
-    """What a run uses of a plan with spare capacity. Its arrays lie at their buffers' fronts."""
+    """What a run's sizes come to, for a plan with run-time extents."""
 
     scalars: tuple[int, ...] = ()
     shapes: Mapping[str, tuple[int, ...]] = MappingProxyType({})  # of the outputs
+    sizes: Mapping[str, int] = MappingProxyType({})
 
     def shape(self, output: Buffer) -> tuple[int, ...]:
         return self.shapes.get(output.name, output.shape)
@@ -61,6 +64,21 @@ class CompiledPlan:
         self.arena = plan_arena(plan.launches)
         check_overlap(plan.launches, self.arena)
 
+    def at(self, sizes: Mapping[str, int]) -> LiveSizes:
+        known: dict[Atom, Any] = {}
+
+        def value(extent: Index | int | None) -> int:
+            assert extent is not None
+            return int(measure(Index.of(extent), sizes, known))
+
+        shapes = {each.name: tuple(map(value, each.shape)) for each in self.plan.outputs}
+        return LiveSizes(tuple(value(each.extent) for each in self.plan.scalars), shapes, sizes)
+
+    def bytes_in(self, scalars: Sequence[int]) -> Callable[[int], int]:
+        """Gives a buffer's number of bytes in a run with these scalars."""
+        given = dict(zip((each.extent for each in self.plan.scalars), scalars, strict=False))
+        return lambda count: given[Index.of(count)] if is_dynamic(count) else count
+
     def buffers(self, role: Role) -> list[Buffer]:
         """Those of one role that the launches use, in order."""
         used = (buffer for launch in self.plan.launches for buffer in launch.arguments)
@@ -73,22 +91,25 @@ class CompiledPlan:
         kernels = list(dict.fromkeys(launch.kernel for launch in launches))
         return dict(zip(kernels, generate(kernels, self.chip), strict=True))
 
-    def check_room(self, device: str, free_bytes: int) -> None:
+    def check_room(
+        self, device: str, free_bytes: int, arena: Arena, size: Callable[[int], int]
+    ) -> None:
         """Counts what a run writes, since inputs and weights may be on the device already.
 
         A host lends memory that it does not have, and kills the process that then uses it.
         """
         outputs = self.plan.outputs
-        if (needed := self.arena.bytes + sum(output.bytes for output in outputs)) <= free_bytes:
+        if (needed := arena.bytes + sum(size(output.bytes) for output in outputs)) <= free_bytes:
             return
-        largest = max([*outputs, *self.arena.offsets], key=lambda buffer: buffer.bytes)
+        largest = max([*outputs, *arena.offsets], key=lambda buffer: size(buffer.bytes))
         name = f"the output {largest.name!r}"
         if largest.role is not Role.OUTPUT:
             writer = next(each for each in self.plan.launches if largest in each.arguments)
             name = f"a result of node {writer.origins[-1]!r}" if writer.origins else "a temporary"
+        amount = f", of {size(largest.bytes):,} bytes" if is_dynamic(largest.size) else ""
         raise DeviceError(
             f"a run needs {needed:,} bytes of memory, but {device} has {free_bytes:,} free: "
-            f"{name} is {largest.dtype}{list(largest.shape)}; "
+            f"{name} is {largest.dtype}{list(largest.shape)}{amount}; "
             "use smaller shapes, or a device with more memory"
         )
 

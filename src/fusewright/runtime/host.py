@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from fusewright.core.dtypes import Array
@@ -38,11 +36,6 @@ def argument(buffer: Buffer, feed: object) -> Array:
     if buffer.role is Role.STATE and not (array is feed and array.flags.writeable):
         raise InputError(f"the state {buffer.name!r} must be a contiguous and writable array")
     return array
-
-
-def front(array: Array, shape: tuple[int, ...]) -> Array:
-    """A view of a dense array's first elements."""
-    return array.reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
 def dense(array: Array) -> Array:

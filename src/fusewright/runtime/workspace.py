@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
+from fusewright.core.index import Index
 from fusewright.errors import InputError, KernelError
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.kernel.ir import Scalar
-from fusewright.plan.arena import ALIGNMENT
+from fusewright.plan.arena import ALIGNMENT, Arena, plan_arena
 from fusewright.plan.launches import Plan
 from fusewright.runtime import host
 from fusewright.runtime.constants import Block, Resident
@@ -23,12 +24,15 @@ _WORDS = {DType.I32: "i4x", DType.U32: "I4x", DType.F32: "f4x"}
 _WORDS |= {DType.I64: "q", DType.U64: "Q", DType.F64: "d"}
 _UNFIT = struct.error, OverflowError, TypeError
 
+CheckRoom = Callable[[Arena, Callable[[int], int]], None]
+
 
 class Workspace:
     """`words` has 8 bytes for each buffer and each scalar, those that a run supplies first.
 
     It never moves. Launch i takes the words at `arguments[i]`, and `grids[i]` is the place of its
-    number of blocks, if a run supplies that.
+    number of blocks, if a run supplies that. With run-time extents, the arena is laid out for the
+    largest buffers that have been met, and `layouts` counts how often.
     """
 
     def __init__(
@@ -37,24 +41,22 @@ class Workspace:
         constants: Mapping[Buffer, Resident],
         zeroed: Callable[[int], Block],
         shared: Callable[[int], host.HostBlock],
-        extents: int,
+        check_room: CheckRoom,
     ) -> None:
-        """`shared` allocates what the host reaches too, and `extents` is their buffer's address."""
+        """`shared` allocates what the host reaches too."""
         plan = self._plan = compiled.plan
-        offsets, size = dict(compiled.arena.offsets), compiled.arena.bytes
-        for counter in compiled.buffers(Role.COUNTER):
-            offsets[counter] = size
-            size += -(-counter.bytes // ALIGNMENT) * ALIGNMENT
+        self._compiled, self._zeroed, self._check_room = compiled, zeroed, check_room
+        self._constants, self.faults = constants, Faults(compiled, shared)
         own = {buffer: resident.block.address for buffer, resident in constants.items()}
-        self.faults = Faults(compiled, shared)
-        own |= self.faults.addresses | ({plan.extents: extents} if plan.extents else {})
-        if offsets:
-            self._scratch = zeroed(size)
-            own |= {buffer: self._scratch.address + offset for buffer, offset in offsets.items()}
-        self._constants, self.has_memory = constants, bool(own)
+        own |= self.faults.addresses
+        self._counters = compiled.buffers(Role.COUNTER)
+        own |= dict.fromkeys([*compiled.arena.offsets, *self._counters], 0)
+        self.has_memory, self.layouts = bool(own), 0
+        self.scratch: Block | None = None
+
         given = *plan.outputs, *plan.inputs
         order = *given, *plan.scalars, *own
-        place = {each: n for n, each in enumerate(order)}
+        place = self._place = {each: n for n, each in enumerate(order)}
         used = {buffer for launch in plan.launches for buffer in launch.arguments}
         self.inputs = [(b, b.name if b in used else None) for b in plan.inputs]  # None if unread
         self.words = address_table([0] * (len(order) - len(own)) + [*own.values()])
@@ -62,20 +64,60 @@ class Workspace:
         self.grids = [place[each.blocks] if each.blocks else None for each in plan.launches]
         layout = "Q" * len(given) + "".join(_WORDS[scalar.dtype] for scalar in plan.scalars)
         self._pack_into, self._bytes = struct.Struct(f"={layout}").pack_into, self.words.data
-        self._takes_scalars = bool(plan.scalars)  # or else they are its extents
+
+        written = [*plan.outputs, *compiled.arena.offsets, *self._counters]
+        sizes = {Index.of(each.bytes) for each in written}
+        self._room = {n: 0 for n, each in enumerate(plan.scalars) if each.extent in sizes}
+        self._fitted: Sequence[Any] | None = None  # the latest scalars that were found to
+        self._is_laid_out = False
+        if not plan.has_extents:
+            self._lay_out(compiled.arena, lambda count: count)
+
+    def fits(self, scalars: Sequence[Any]) -> bool:
+        """Whether a run needs no more memory."""
+        if self._is_laid_out and (not self._room or scalars is self._fitted):
+            return True
+        if self._is_laid_out and all(scalars[n] <= room for n, room in self._room.items()):
+            self._fitted = scalars
+            return True
+        return False
+
+    def grow(self, scalars: Sequence[int]) -> None:
+        room = {n: with_spare(scalars[n], old) for n, old in self._room.items()}
+        size = self._compiled.bytes_in([room.get(n, each) for n, each in enumerate(scalars)])
+        self.scratch, self._is_laid_out, self._room = None, False, dict.fromkeys(room, 0)
+        self._lay_out(plan_arena(self._plan.launches, size), size)
+        self._room = room
+
+    def _lay_out(self, arena: Arena, size: Callable[[int], int]) -> None:
+        self._check_room(arena, size)
+        offsets, end = dict(arena.offsets), arena.bytes
+        for counter in self._counters:
+            offsets[counter] = end
+            end += -(-size(counter.bytes) // ALIGNMENT) * ALIGNMENT
+        if offsets:
+            self.scratch = self._zeroed(end)
+            for buffer, offset in offsets.items():
+                self.words[self._place[buffer]] = self.scratch.address + offset
+        self._is_laid_out, self.layouts = True, self.layouts + 1
 
     def pack(self, addresses: Sequence[int], scalars: Sequence[Any]) -> None:
         try:
-            self._pack_into(self._bytes, 0, *addresses, *(scalars if self._takes_scalars else ()))
+            self._pack_into(self._bytes, 0, *addresses, *scalars)
         except _UNFIT:
             converted(self._plan, scalars)
             raise
 
 
+def with_spare(size: int, room: int) -> int:
+    """The room for a size. What grows does so by a quarter at least, so that it seldom has to."""
+    return room if size <= room else max(size, room + room // 4)
+
+
 def converted(plan: Plan, scalars: Sequence[Any]) -> dict[Scalar, Any]:
     """The value that each scalar has in its own type. Raises InputError if one does not fit."""
     values = {}
-    for scalar, given in zip(plan.scalars, scalars if plan.scalars else (), strict=True):
+    for scalar, given in zip(plan.scalars, scalars, strict=True):
         word = struct.Struct(f"={_WORDS[scalar.dtype]}")
         try:
             (values[scalar],) = word.unpack(word.pack(given))

@@ -27,7 +27,7 @@ def visible_tiles(
         key = edge.base.substitute(point) + row * edge.slope
         return evaluate(emitter, e.index_value(key // step)).to(DType.I32)
 
-    first, last = (lang.literal(n, DType.I32) for n in (0, (keys - 1) // step))
+    first, last = (emitter.index(Index.of(n)).to(DType.I32) for n in (0, (keys - 1) // step))
     for edge in band.firsts:
         first = lang.minimum(lang.maximum(first, tile(edge, rows[0])), last)
     for edge in band.lasts:

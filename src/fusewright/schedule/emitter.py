@@ -2,21 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import greatest
 from fusewright.core.index import Atom, Axis, Index
 from fusewright.core.scalar import COMPARISONS, Op
+from fusewright.core.strides import is_nonnegative, unclamped
 from fusewright.fusion import expr as e
+from fusewright.fusion.held import held_in
 from fusewright.fusion.ranges import is_exact
 from fusewright.schedule.frame import FAULT, ZERO_DIVISOR, Frame
-from fusewright.schedule.vectors import VectorAxis, pattern, vector_axis, window
+from fusewright.schedule.vectors import (
+    VectorAxis,
+    floor_power_of_two,
+    is_near,
+    pattern,
+    vector_axis,
+    window,
+)
 
 # A jump in these would tell a widened operand from the same one stored and loaded.
 _DISCONTINUOUS = {*COMPARISONS, Op.FLOOR, Op.CEIL, Op.ROUND, Op.REM, Op.BITCAST}
+
+_UNSIGNED = {DType.I32: DType.U32, DType.I64: DType.U64}
+
+Edges = Sequence[tuple[Index, Index]]  # indices, each with the extent that it must stay within
 
 
 class Emitter(lang.IndexEmitter):
@@ -29,7 +45,6 @@ class Emitter(lang.IndexEmitter):
     def __init__(self, frame: Frame) -> None:
         super().__init__()
         self.frame, self.chip = frame, frame.chip
-        self.until_end = ExitStack()  # branches that hold all the rest of the kernel
 
     def is_bound(self, free: frozenset[Axis]) -> bool:
         return all(isinstance(axis, VectorAxis) or self.has_value(axis) for axis in free)
@@ -59,6 +74,7 @@ class Emitter(lang.IndexEmitter):
     def store(self, position: Index, values: e.Expr) -> None:
         """Writes the nest's values at one of its positions, or at a vector of them."""
         nest, axis = self.frame.nest, vector_axis(position.free)
+        edges = unclamped(position, axis)[1] if axis else []
         for store, output, expr in zip(
             nest.stores, self.frame.outputs, e.apart(values), strict=True
         ):
@@ -72,17 +88,38 @@ class Emitter(lang.IndexEmitter):
             for n, at in enumerate(points):
                 own = value[n] if at and value.width > 1 else value
                 if (is_due := self.below(skip.substitute(at), 1)) is not False:
-                    with lang.when(is_due):
-                        self.write(array, place.substitute(at), own)
+                    exist = [self._is_within(x.substitute(at), end) for x, end in edges if at]
+                    with lang.when(lang.all_of(is_due, *exist)):
+                        self._write(array, place.substitute(at), own, [] if at else edges)
 
-    def write(self, array: lang.Array, offset: Index, value: lang.Value) -> None:
+    def _write(self, array: lang.Array, offset: Index, value: lang.Value, edges: Edges) -> None:
+        """Past an edge, a GPU stores the last element again, and a CPU stores nothing."""
         axis = vector_axis(offset.free)
         value = lang.spread(value.to(array.dtype), array.dtype, axis.size if axis else 1)
+        mask = self.mask(edges) if axis and self.chip.lanes == 1 else None
+        if axis and self.chip.lanes == 1:
+            offset = unclamped(offset, axis)[0]
         found = pattern(offset, axis) if axis else (offset, [0])
         if found and found[1] == list(range(value.width)):
-            array.store(self.index(found[0]), value, alignment=self.alignment(found[0]))
+            start = found[0]
+            array.store(self.offset(start), value, alignment=self.alignment(start), mask=mask)
         else:
-            array.store(self.index(offset), value)
+            array.store(self.index(offset), value, mask=mask)
+
+    def mask(self, edges: Edges) -> lang.Value | None:
+        """Which elements of a vector lie within all its edges."""
+        tests = [self._is_within(*edge) for edge in edges]
+        return functools.reduce(operator.and_, tests) if tests else None
+
+    def exists(self, position: Index) -> lang.Value | None:
+        """Which elements of a ragged vector of positions do."""
+        axis = vector_axis(position.free)
+        return self.mask(unclamped(position, axis)[1]) if axis else None
+
+    def _is_within(self, index: Index, extent: Index) -> lang.Value:
+        """These are the tests that padding makes, so that LLVM can drop its selects."""
+        is_before_end = self.index(index - extent) < 0
+        return is_before_end if is_nonnegative(index) else is_before_end & ~(self.index(index) < 0)
 
     def _atom(self, atom: Atom) -> lang.Value:
         axis = vector_axis(atom.free)
@@ -97,14 +134,18 @@ class Emitter(lang.IndexEmitter):
         return super()._atom(atom)
 
     def _checked(self, lookup: e.Lookup) -> lang.Value:
-        raw, extent = self.value(lookup.value), lookup.extent
-        value = raw.to(DType.I32 if raw.dtype.bits <= 32 and extent < 2**31 else DType.I64)
+        raw, is_narrow = self.value(lookup.value), greatest(lookup.extent) < 2**31
+        value = raw.to(DType.I32 if raw.dtype.bits <= 32 and is_narrow else DType.I64)
+        extent, unsigned = self.index(lookup.limit, value.dtype), _UNSIGNED[value.dtype]
         if raw.dtype.is_signed:
             value = lang.select(value < 0, value + extent, value)
-        valid = value.to(DType.U32 if value.dtype is DType.I32 else DType.U64) < extent
-        with lang.when(~lang.fold(Op.AND, valid)):
+        is_fine = valid = value.to(unsigned) < extent.to(unsigned)
+        for load in held_in(lookup.value):  # a ragged vector of sums ends in zeros
+            exists = self.exists(load.offset)
+            is_fine = is_fine if exists is None else is_fine | ~exists
+        with lang.when(~lang.fold(Op.AND, is_fine)):
             self.frame.array(FAULT).store(0, 1)
-        return lang.select(valid, value, 0).to(DType.I32 if extent < 2**31 else DType.I64)
+        return lang.select(valid, value, 0).to(DType.I32 if is_narrow else DType.I64)
 
     def _pick(self, pick: e.Pick) -> lang.Value:
         winners: list[lang.Value] = self.known[pick.ranking]
@@ -155,6 +196,8 @@ class Emitter(lang.IndexEmitter):
         if axis is None:
             return self.load(array, load.offset, cache=cache)
         run = window(load, axis, self.chip)
+        if run is None and (masked := self._masked_load(load, axis)) is not None:
+            return masked
         if run is None:
             return array.load(self.index(load.offset), cache=cache)
         start, count, picks = run
@@ -163,6 +206,31 @@ class Emitter(lang.IndexEmitter):
             self.known[key] = self.load(array, start, count, cache=cache)
         whole: lang.Value = self.known[key]
         return whole[picks]
+
+    def _masked_load(self, load: e.Element, axis: Axis) -> lang.Value | None:
+        """A vector that crosses an edge has zeros there, unless they could become bad indices."""
+        if self.chip.lanes > 1 or load.tensor in self._looked_up:
+            return None
+        offset, edges = unclamped(load.offset, axis)
+        if offset is load.offset or not (found := pattern(offset, axis)) or not is_near(found[1]):
+            return None
+        (base, steps), mask = found, self.mask(edges)
+        if mask is None:
+            return self._load(e.load(load.tensor, offset))
+        picks = [step - min(steps) for step in steps]
+        width = 2 * floor_power_of_two(max(picks)) if max(picks) else 1
+        users = [[n for n, pick in enumerate(picks) if pick == at] for at in range(width)]
+        never = lang.literal(False, DType.BOOL)
+        turns = (
+            lang.permute([mask, never], [own[n % len(own)] if own else mask.width for own in users])
+            for n in range(max(map(len, users)))
+        )
+        array, wanted = self.frame.array(load.tensor), functools.reduce(operator.or_, turns)
+        return self.load(array, base + min(steps), width, mask=wanted)[picks]
+
+    @functools.cached_property
+    def _looked_up(self) -> set[e.Source]:
+        return set(e.tensors(*(each.value for each in e.lookups(*self.frame.nest.roots))))
 
     def _branches(self, test: e.Expr, first: e.Expr, second: e.Expr) -> bool:
         """Whether a select is a concatenation, whose other piece should not be read."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,7 +13,6 @@ from fusewright.fusion.buffer import Role
 from fusewright.fusion.expr import Source, apart
 from fusewright.fusion.held import Held
 from fusewright.fusion.nest import Nest
-from fusewright.graph.nodes import Limit, Shape
 from fusewright.target.chip import Chip
 
 
@@ -60,14 +59,6 @@ class Overlap:
     release_late: bool = False  # the next launch counts on the previous one being complete
 
 
-@dataclass(frozen=True)
-class Liveness:
-    """Which results a kernel need not make."""
-
-    limits: tuple[Limit, ...]
-    extents: Source
-
-
 @dataclass
 class Frame:
     """Declares a parameter for each tensor when the kernel first uses it."""
@@ -78,7 +69,6 @@ class Frame:
     declare: Callable[..., lang.Array]  # the next parameter
     arguments: list[Source] = field(default_factory=list)  # one for each parameter
     waited: bool = False
-    liveness: Liveness | None = None
     _arrays: dict[tuple[object, ...], lang.Array] = field(default_factory=dict)
 
     @cached_property
@@ -90,7 +80,7 @@ class Frame:
             for number, (store, value) in enumerate(pairs)
         ]
 
-    def array(self, tensor: Source, **geometry: Shape) -> lang.Array:
+    def array(self, tensor: Source, **geometry: Hashable) -> lang.Array:
         """A tensor's array, or given `extents`, `strides` and `box`, that of its tensor map."""
         if (key := (tensor, *geometry.values())) not in self._arrays:
             self.arguments.append(tensor)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import choosing, likely
 from fusewright.core.index import Axis
 from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.contraction import Contraction
@@ -47,6 +48,7 @@ class Schedule(Protocol):
     def emit(self, nest: Nest, emitter: Emitter) -> None: ...
 
 
+@choosing()
 def candidates(
     algorithm: Algorithm, chip: Chip, kept: frozenset[Source] = frozenset()
 ) -> Sequence[Schedule]:
@@ -70,7 +72,7 @@ def candidates(
     config = generic(nest, chip)
     if chip.lanes > 1 and isinstance(config, Reduction) and config.splits == 1:
         # A row that does not stay in registers is read again for each pass.
-        steps = max(loop.axis.size for loop in nest.loops) // (config.team * config.width)
+        steps = max(likely(loop.axis.size) for loop in nest.loops) // (config.team * config.width)
         if WRITTEN_OUT < steps <= LONGEST_CHAIN and not config.interleaved:
             config = replace(config, online=algorithm.online)
     return [config]
@@ -92,14 +94,15 @@ def _few_vectors(
     is_dense = all(term.bits == 16 for each in matvecs[:1] for term in each.packing.terms)
     most = matvecs[0].shares.vectors if matvecs else 1
     thin = algorithm.thin_matmul if is_dense and size_of(contraction.vectors) > most else None
-    size = size_of(contraction.rows) * contraction.column.size
-    again = size * ((size_of(contraction.vectors) - 1) // most)
+    size = likely(size_of(contraction.rows) * contraction.column.size)
+    again = size * ((likely(size_of(contraction.vectors)) - 1) // most)
     is_large = again >= _LEAST_READ_AGAIN if matvecs else size >= _LEAST_TILED
     if thin and is_large and not thin.statistics and thin.dtype is DType.F32:
         return matmul_configs(thin.matmul, algorithm.nest, chip)
     return matvecs
 
 
+@choosing()
 def generic(nest: Nest, chip: Chip) -> Pointwise | Reduction:
     """A config that suits any nest, since it reads operands from where they lie."""
     if not nest.loops:
@@ -127,22 +130,24 @@ def _lies_across(loop: Loop, row: Axis) -> bool:
 
 
 def _along(nest: Nest, main: Loop, chip: Chip) -> Reduction:
-    rows, columns = size_of(nest.rows), size_of(nest.columns)
+    rows, columns, length = map(likely, (size_of(nest.rows), size_of(nest.columns), main.axis.size))
     width = vector_width(main.body, main.axis, chip)
-    if columns > main.axis.size:
+    if columns > length:
         width = vector_width(nest.value, nest.columns[-1], chip)
-    vectors = -(-max(main.axis.size, columns) // width)
-    last = nest.rows[-1].size if nest.rows else 1
+    vectors = -(-max(length, columns) // width)
+    last = nest.rows[-1].extent.alignment if nest.rows else 1
+    is_open = bool(nest.rows and nest.rows[-1].extent.terms)
     siblings = sum(loop.axis.size == main.axis.size for loop in nest.loops)
     # Neighbouring rows share the operand that does not vary between them.
-    shares = columns == 1 and operations(main.body) > 2 and main.axis.size > SHORT_LOOP
+    shares = not nest.columns and operations(main.body) > 2 and main.axis.size > SHORT_LOOP
     registers = math.gcd(last, floor_power_of_two(4 // siblings)) if shares else 1
     if chip.lanes == 1:
         if registers == 1 and vectors >= 8 and width * 4 == chip.arithmetic_bytes:
             width *= 4  # several registers at a time, so that long chains overlap
-        work = registers * max(main.axis.size, columns)
+        work = registers * max(length, columns)
         most = min(max(FEW_ROWS, _SPLIT_WORK // work), rows // registers // (4 * chip.processors))
-        repeats = max(n for n in range(1, max(most, 1) + 1) if last // registers % n == 0)
+        fits = (n for n in range(1, most + 1) if is_open or last // registers % n == 0)
+        repeats = max(fits, default=1)
         return _shared_out(nest, main, chip, Reduction(1, 1, width, registers, repeats=repeats))
     wanted = chip.processors * _RESIDENT_THREADS
     if rows * chip.lanes < wanted * registers:
@@ -158,8 +163,10 @@ def _along(nest: Nest, main: Loop, chip: Chip) -> Reduction:
 
 
 def _across(nest: Nest, main: Loop, chip: Chip) -> Reduction:
-    rows, last = size_of(nest.rows), nest.rows[-1]
-    registers = math.gcd(last.size, vector_width(main.body, last, chip))
+    rows, last = likely(size_of(nest.rows)), nest.rows[-1]
+    registers = vector_width(main.body, last, chip)
+    if not (chip.lanes == 1 and last.extent.terms):
+        registers = math.gcd(last.extent.alignment, registers)
     if chip.lanes == 1:
         return _shared_out(nest, main, chip, Reduction(1, 1, 1, registers, interleaved=True))
     team = min(32, floor_power_of_two(max(main.axis.size, size_of(nest.columns)) // 2))
@@ -170,14 +177,14 @@ def _across(nest: Nest, main: Loop, chip: Chip) -> Reduction:
 
 def _shared_out(nest: Nest, main: Loop, chip: Chip, config: Reduction) -> Reduction:
     """Spreads few long rows over more blocks."""
-    spare = chip.processors * (4 if chip.lanes > 1 else 2) // config.blocks(nest)
-    columns = size_of(nest.columns)
-    if columns > 1:
-        share = max(4 * main.axis.size, 4 * config.team * config.width, 1024)
+    spare = chip.processors * (4 if chip.lanes > 1 else 2) // likely(config.blocks(nest))
+    columns, length = likely(size_of(nest.columns)), likely(main.axis.size)
+    if nest.columns:
+        share = max(4 * length, 4 * config.team * config.width, 1024)
         return replace(config, column_blocks=max(1, min(spare, columns // share)))
     if config.repeats > 1 or not longest_loops([nest.value]):
         return config
-    work = main.axis.size * config.teams * config.registers
-    splits = min(spare, work // _SPLIT_WORK, main.axis.size // (4 * config.team * config.width))
+    work = length * config.teams * config.registers
+    splits = min(spare, work // _SPLIT_WORK, length // (4 * config.team * config.width))
     whole_warps = config.interleaved or config.team >= chip.lanes
     return replace(config, splits=floor_power_of_two(splits)) if whole_warps else config

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import choosing, divides, greatest, is_dynamic, likely
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op, identity
+from fusewright.core.strides import clamped
 from fusewright.fusion import expr as e
 from fusewright.fusion.cost import iterations
 from fusewright.fusion.scales import pinned_factors
@@ -25,6 +27,8 @@ WRITTEN_OUT = 4  # steps up to which a loop is written out, so that later ones r
 LONGEST_CHAIN, _BLOCK = 1024, 256
 _PREFETCH_BYTES = 8192
 _UNCACHED = 4  # times a core's cache, from which a tensor is taken to come from memory
+
+Test = lang.Value | bool
 
 
 def evaluate(emitter: Emitter, value: e.Expr, team: Team = SOLO) -> lang.Value:
@@ -86,15 +90,15 @@ def next_wave(emitter: Emitter, values: Sequence[e.Expr]) -> list[e.Loop]:
 def run_loops(emitter: Emitter, values: Sequence[e.Expr], team: Team = SOLO) -> None:
     """Runs every loop that can run. Short ones are not worth sharing with the team."""
     while wave := next_wave(emitter, values):
-        siblings: dict[tuple[int, bool], list[e.Loop]] = {}
+        siblings: dict[tuple[Index, bool], list[e.Loop]] = {}
         for loop in wave:
             if isinstance(loop, e.Ranking):
                 _rank(emitter, loop, team)
             else:
-                key = loop.axis.size, vector_axis(loop.free) is None
+                key = loop.axis.extent, vector_axis(loop.free) is None
                 siblings.setdefault(key, []).append(loop)
         for (extent, _), group in siblings.items():
-            runners = team if extent > SHORT_LOOP else SOLO
+            runners = team if likely(extent) > SHORT_LOOP else SOLO
             for total in accumulate(emitter, group, runners):
                 emitter.known[total.loop] = total.combined(runners)
 
@@ -113,12 +117,13 @@ def accumulate(
 ) -> list[_Total | _OnlineTotal]:
     """This thread's share of reductions of one extent, which it expands to (steps, team, width)."""
     extent, across = loops[0].axis.size, vector_axis(loops[0].free)
-    width = 1 if across else min(team.width or natural_width(emitter, loops), extent)
+    width = 1 if across else min(team.width or natural_width(emitter, loops), greatest(extent))
     inner = _slice_length(loops, width, team.size)
     slices = emitter.axis("slice", extent // inner)
     vectors, tail = divmod(inner, width)
     rounds, left_over = divmod(vectors, team.size)
-    steps = slices.size * (rounds + bool(left_over) + bool(tail))
+    in_slice = greatest(rounds) + bool(greatest(left_over)) + bool(greatest(tail))
+    steps = greatest(slices.size) * in_slice
     totals = [
         _Total(emitter, loop, width, steps)
         if isinstance(loop, e.Fold)
@@ -126,26 +131,36 @@ def accumulate(
         for loop in loops
     ]
 
-    def step(position: Index, valid: lang.Value | bool = True) -> None:
+    def step(position: Index, valid: Test = True) -> None:
         terms = [total.terms(slices.index * inner + position) for total in totals]
         run_loops(emitter, [term for each in terms for term in each])
         for total, each in zip(totals, terms, strict=True):
-            total.add(each, valid)
-
-    counter = emitter.axis("step", max(rounds, 1))
+            total.add(each, valid, emitter.exists(position))
 
     def vector_at(number: Index) -> Index:
         return number * width + _element_order(emitter, loops, width)
 
     hoist(emitter, [loop.body for loop in loops])
-    with _in_blocks(emitter, slices, totals, steps // slices.size):
+    unroll = _unrolling(emitter, loops, width)
+    with _in_blocks(emitter, slices, totals, in_slice):
+        if is_dynamic(inner):  # each thread's loop ends where its vectors do
+            counter = emitter.axis("step", (vectors + team.size - 1) // team.size)
+            own = (vectors + team.size - 1 - team.rank) // team.size
+            with _in_blocks(emitter, counter, totals, 1, unroll, own):
+                place = emitter.index(counter.index * team.size + team.rank)
+                step(vector_at(emitter.bind("vector", place, vectors)))
+            if greatest(tail):
+                with emitter.when(emitter.below(team.rank, 1), emitter.below(-Index.of(tail), 0)):
+                    step(clamped(vector_index(width) + vectors * width, inner))
+            return totals
+        counter = emitter.axis("step", max(rounds, 1))
         if rounds <= _written_out(loops):
             for done in range(rounds):
                 step(vector_at(team.rank + done * team.size))
         else:
             position = vector_at(counter.index * team.size + team.rank)
             hoist(emitter, [loop.at(slices.index * inner + position) for loop in loops])
-            with _in_blocks(emitter, counter, totals, 1, _unrolling(emitter, loops, width)):
+            with _in_blocks(emitter, counter, totals, 1, unroll):
                 step(position)
                 _prefetch(emitter, loops, slices.index * inner + position)
         # Threads past the end repeat an element and drop it, so that no load sits in a branch.
@@ -164,16 +179,18 @@ def _in_blocks(
     totals: Sequence[_Total | _OnlineTotal],
     steps: int,
     unroll: int = 1,
+    trips: Index | None = None,
 ) -> Iterator[None]:
     """A loop with so many `steps` in each trip. Long sums end a block every few trips."""
     sums = [total for total in totals if isinstance(total, _Total) and total.blocks]
     length = max(1, _BLOCK // (steps * max(total.chain for total in totals)))
-    if not sums or axis.size <= length:
-        with emitter.loop(axis, unroll=unroll):
+    if not sums or greatest(axis.size) <= length:
+        with emitter.loop(axis, emitter.index(trips) if trips else None, unroll):
             yield
         return
-    with lang.loop(0, axis.size, length) as first, emitter.scope():
-        end = first + lang.minimum(axis.size - first, length)
+    stop = emitter.index(trips or axis.extent)
+    with lang.loop(0, stop, length) as first, emitter.scope():
+        end = first + lang.minimum(stop.to(first.dtype) - first, length)
         with lang.loop(first, end, unroll=unroll) as counter, emitter.scope():
             emitter.known[axis] = counter
             yield
@@ -183,7 +200,8 @@ def _in_blocks(
 
 def _element_order(emitter: Emitter, loops: Sequence[e.Loop], width: int) -> Index:
     """On a CPU, a register takes the same field of each byte in a run, which spares shuffles."""
-    element, fields = vector_index(width), min(periods(loops[0].axis, e.indices(*loops)), default=1)
+    found = (p for p in periods(loops[0].axis, e.indices(*loops)) if not is_dynamic(p))
+    element, fields = vector_index(width), min(found, default=1)
     if emitter.chip.lanes > 1 or width % fields or 4 * width < fields * emitter.chip.vector_bytes:
         return element
     return element % (width // fields) * fields + element // (width // fields)
@@ -196,13 +214,14 @@ def _prefetch(emitter: Emitter, loops: Sequence[e.Loop], position: Index) -> Non
         return
     for loop in loops:
         for load, step in contiguous_bytes(loop.body, loop.axis).items():
-            is_large = load.tensor.size * load.dtype.bytes > _UNCACHED * chip.cache_bytes
+            is_large = likely(load.tensor.size) * load.dtype.bytes > _UNCACHED * chip.cache_bytes
             if step and is_large and emitter.is_bound(load.free - {loop.axis}):
                 start = load.offset.substitute({loop.axis: position.substitute({axis: 0})})
                 ahead = start + _PREFETCH_BYTES // load.dtype.bytes
                 emitter.frame.array(load.tensor).prefetch(emitter.index(ahead))
 
 
+@choosing()
 def natural_width(emitter: Emitter, loops: Sequence[e.Loop]) -> int:
     if loops[0].axis.size <= SHORT_LOOP and not any(
         step for loop in loops for step in contiguous_bytes(loop.body, loop.axis).values()
@@ -211,6 +230,7 @@ def natural_width(emitter: Emitter, loops: Sequence[e.Loop]) -> int:
     return max(vector_width(loop.body, loop.axis, emitter.chip) for loop in loops)
 
 
+@choosing()
 def _written_out(loops: Sequence[e.Loop]) -> int:
     """How many steps need no loop. Nested loops would multiply the code."""
     short = len(loops) <= 4 and all(iterations(loop) <= SHORT_LOOP for loop in loops)
@@ -222,13 +242,15 @@ def _unrolling(emitter: Emitter, loops: Sequence[e.Loop], width: int) -> int:
     return max(1, min(4, 128 // (width * len(loops)))) if emitter.chip.lanes > 1 else 1
 
 
+@choosing()
 def _slice_length(loops: Sequence[e.Loop], width: int, threads: int) -> int:
     """An inner extent within which looked-up indices stay put and vectors stay contiguous."""
     axis, extent = loops[0].axis, loops[0].axis.size
     looked_up = [each.value for each in e.lookups(*loops) if axis in each.free]
     lengths = periods(axis, e.indices(*looked_up))
-    lengths += [length for length in periods(axis, e.indices(*loops)) if length % width]
-    return min((n for n in lengths if n >= max(width * threads // 2, width, 8)), default=extent)
+    lengths += [length for length in periods(axis, e.indices(*loops)) if not divides(width, length)]
+    least = max(width * threads // 2, width, 8)
+    return min((n for n in lengths if is_dynamic(n) or n >= least), default=extent)
 
 
 class _Total:
@@ -274,17 +296,21 @@ class _Total:
             rest = factors(rest[0], lambda part: part is unwidened(rest[0]))
         return [scale, product(rest[:-1], self.dtype), product(rest[-1:], self.dtype)]
 
-    def add(self, terms: Sequence[e.Expr], valid: lang.Value | bool) -> None:
+    def add(self, terms: Sequence[e.Expr], valid: Test, exists: lang.Value | None) -> None:
+        """A ragged vector has only the elements that `exists` says."""
         old, one = self.total.get(), e.const(1, self.dtype)
         scale, *operands = terms if len(terms) > 1 else (one, *terms)
         total: lang.Value | None = old if scale is one else None
-        if pairs := self._packed_pairs(operands):
+        if exists is None and (pairs := self._packed_pairs(operands)):
             cut: list[list[lang.Value]] = []
             for a, b in pairs:
                 total = lang.dot2(a, b, 0 if total is None else total)
         else:
             values = [self.emitter.value(each) for each in operands if each is not one]
-            cut = self._pieces(values or [self.emitter.value(one)])
+            values = values or [self.emitter.value(one)]
+            if exists is not None:
+                values = [lang.select(exists, value, self.blank[0]) for value in values]
+            cut = self._pieces(values)
         for pieces in cut:
             if total is None:
                 total = pieces[0] * pieces[1] if len(pieces) == 2 else pieces[0]
@@ -352,8 +378,10 @@ class _OnlineTotal:
         score, *parts = e.apart(self.loop.at(position))
         return [score, product(parts, DType.F32)]
 
-    def add(self, terms: Sequence[e.Expr], valid: lang.Value | bool) -> None:
+    def add(self, terms: Sequence[e.Expr], valid: Test, exists: lang.Value | None) -> None:
         score, factor = map(self.emitter.value, terms)
+        if exists is not None:
+            score, factor = lang.select(exists, score, -math.inf), lang.select(exists, factor, 0)
         maximum = lang.maximum(self.maximum.get(), lang.fold(Op.MAX, score))
         total = self._scaled(maximum) + lang.fold(Op.ADD, self._weight(score, maximum) * factor)
         for state, value in ((self.total, total), (self.maximum, maximum)):

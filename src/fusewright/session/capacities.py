@@ -11,19 +11,15 @@ from fusewright.core.extents import (
     NeedsSizes,
     assuming,
     dimensions_in,
-    extent_of,
-    measure,
 )
 from fusewright.core.index import Size
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.inputs import NeedsValues
-from fusewright.graph.nodes import Graph, LiveShapes, Shape
-from fusewright.runtime.device import LiveSizes
+from fusewright.graph.nodes import Graph, Shape
 
 # The first capacity of a leading axis, of a decoder's cache, and of any other axis.
 LEAST_BATCH, LEAST_CACHE, LEAST_LENGTH = 32, 4096, 512
 _GROWTH = 4
-_MOST_BYTES = 1 << 29  # spare capacity takes neither a tensor, nor all feeds and results, past this
 
 Sizes = dict[str, int]
 Dimensions = tuple[int | str, ...]
@@ -36,7 +32,6 @@ class Coverage:
     fixed: Sizes
     capacities: Sizes
     assumptions: Assumptions
-    live: LiveShapes
 
     def includes(self, sizes: Sizes) -> bool:
         return (
@@ -45,13 +40,6 @@ class Coverage:
             and all(1 <= sizes[name] <= most for name, most in self.capacities.items())
             and self.assumptions.hold_for(sizes)
         )
-
-    def at(self, sizes: Sizes) -> LiveSizes:
-        shapes = {
-            name: tuple(measure(extent, sizes) for extent in extents)
-            for name, extents in self.live.outputs.items()
-        }
-        return LiveSizes(tuple(measure(index, sizes) for index in self.live.slots), shapes)
 
 
 class History:
@@ -83,11 +71,11 @@ class History:
             if size != first:
                 self._largest[name] = max(size, self._largest.get(name, first))
 
-    def fit(self, coverage: Coverage, shapes: Mapping[str, Shape]) -> LiveSizes | None:
+    def fit(self, coverage: Coverage, shapes: Mapping[str, Shape]) -> Sizes | None:
         """None if a plan with this coverage is not for these shapes."""
         sizes = self._agreed_sizes(shapes)
         if sizes and coverage.includes(sizes) and self._step(shapes) <= coverage.fixed.keys():
-            return coverage.at(sizes)
+            return sizes
         return None
 
     def generalise(
@@ -103,20 +91,19 @@ class History:
             assumptions = Assumptions(sizes)
             try:
                 with assuming(assumptions):
-                    graph = build(self._symbolic(shapes, capacities))
+                    graph = build(self._symbolic(shapes, capacities, assumptions))
             except NeedsSizes as needed:
                 self._needed |= capacities.keys() & needed.names or capacities.keys()
                 continue
             except (ModelError, UnsupportedError, NeedsValues):
                 return None  # if the fault is the model's, the exact graph will say so in numbers
-            live = graph.live or LiveShapes((), {}, frozenset())  # no value may depend on them
-            if not self._has_cache and _outlasts(live, self._tokens(shapes)):
+            if not self._has_cache and _outlasts(graph, self._tokens(shapes)):
                 self._has_cache = True
                 continue
-            ceilings |= _affordable(live, sizes, _allowed(assumptions, capacities))
+            ceilings |= _allowed(assumptions, capacities)
             if capacities == self._capacities(shapes, sizes, ceilings):
                 fixed = {name: size for name, size in sizes.items() if name not in capacities}
-                return graph, Coverage(fixed, capacities, assumptions, live)
+                return graph, Coverage(fixed, capacities, assumptions)
         return None
 
     def _dimensions(self, name: str, shape: Shape) -> Dimensions:
@@ -180,9 +167,11 @@ class History:
             capacities[name] = min(capacity, ceilings.get(name, capacity))
         return {name: most for name, most in capacities.items() if sizes[name] and most > 1}
 
-    def _symbolic(self, shapes: Mapping[str, Shape], capacities: Sizes) -> dict[str, Shape]:
+    def _symbolic(
+        self, shapes: Mapping[str, Shape], capacities: Sizes, made: Assumptions
+    ) -> dict[str, Shape]:
         extents: dict[int | str, int] = {
-            name: extent_of(Size(name, 1, most).index) for name, most in capacities.items()
+            name: made.dimension(name, 1, most) for name, most in capacities.items()
         }
 
         def symbolic(dimension: int | str, size: int) -> int:
@@ -207,36 +196,17 @@ def _named(name: str, declared: Sequence[int | str | None]) -> Dimensions:
     )
 
 
-def _outlasts(live: LiveShapes, tokens: Sizes) -> bool:
+def _outlasts(graph: Graph, tokens: Sizes) -> bool:
     """Whether an output of several heads has a length that the tokens do not give, as caches do."""
-    lengths = (extent for extents in live.outputs.values() for extent in extents[2:])
+    lengths = (extent for node in graph.outputs.values() for extent in node.extents[2:])
     return any(dimensions_in(length) - tokens.keys() for length in lengths)
 
 
 def _allowed(assumptions: Assumptions, capacities: Sizes) -> Sizes:
     """No more than the model can take, as when it slices a table of positions."""
     allowed = dict(capacities)
-    for index in assumptions.negative:
+    for index in (each.index for each in assumptions.made if each.is_negative):
         match index.terms:
             case ((Size(name), factor),) if factor > 0:
                 allowed[name] = min(allowed[name], (-index.constant - 1) // factor)
     return allowed
-
-
-def _affordable(live: LiveShapes, sizes: Sizes, capacities: Sizes) -> Sizes:
-    """Halves the capacities that have most to spare, until no tensor is too large."""
-
-    def largest(at: Sizes) -> int:
-        return max((measure(size, at) for size in live.tensor_bytes), default=0)
-
-    while largest(capacities) > _MOST_BYTES:
-        halved = [{**capacities, n: most // 2} for n, most in capacities.items()]
-        helpful = [
-            each
-            for each in halved
-            if all(each[n] >= sizes[n] for n in each) and largest(each) < largest(capacities)
-        ]
-        if not helpful:
-            break
-        capacities = max(helpful, key=lambda each: min(each[n] / sizes[n] for n in each))
-    return capacities

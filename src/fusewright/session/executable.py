@@ -17,6 +17,7 @@ import numpy as np
 
 from fusewright import passes
 from fusewright.core.dtypes import Array
+from fusewright.core.extents import NeedsSizes, assuming
 from fusewright.core.recent import Recent
 from fusewright.core.system import forking
 from fusewright.errors import InputError
@@ -267,8 +268,8 @@ class PlanCache:
             return SizedPlan(exact, LiveSizes())
         for each in reversed(self._plans.entries()):
             coverage, history = each.coverage if each.key[1] == key[1] else None, self._history
-            if coverage and history and (live := history.fit(coverage, shapes)):
-                return SizedPlan(each, live)
+            if coverage and history and (sizes := history.fit(coverage, shapes)):
+                return SizedPlan(each, each.compiled.at(sizes))
         return None
 
     def _make(self, shapes: Mapping[str, Shape], feeds: Feeds) -> SizedPlan:
@@ -279,8 +280,9 @@ class PlanCache:
                 history.record(shapes)
             elif found := history.generalise(shapes, lambda sizes: self._build(sizes, values)):
                 graph, coverage = found
-                live = coverage.at(history.sizes(shapes))
-                return SizedPlan(self._keep((coverage, key[1]), graph), live)
+                with suppress(NeedsSizes), assuming(coverage.assumptions):
+                    made = self._keep((coverage, key[1]), graph)
+                    return SizedPlan(made, made.compiled.at(history.sizes(shapes)))
         return SizedPlan(self._keep(key, self._build(shapes, values)), LiveSizes())
 
     def _keep(self, key: PlanKey, graph: Graph) -> Specialisation:

@@ -101,8 +101,9 @@ def _check_arguments(
         if len(given) != len(kernel.parameters):
             raise KernelError(f"expected {len(kernel.parameters)} arguments, got {len(given)}")
     for parameter, data, written in zip(kernel.parameters, arguments, initialised, strict=True):
+        size = min(data.size, parameter.size) if parameter.varies else parameter.size
         for array, dtype in ((data, parameter.dtype.numpy), (written, np.dtype(bool))):
-            if array is not None and (array.dtype, array.shape) != (dtype, (parameter.size,)):
+            if array is not None and (array.dtype, array.shape) != (dtype, (size,)):
                 raise KernelError(
                     f"{parameter.name} needs a flat array of {parameter.size} {dtype}, "
                     f"got {array.dtype} of shape {array.shape}"

@@ -25,7 +25,7 @@ class Storage:
         self, memory: ir.Memory, rows: Array, initialised: Array | None, ordering: Ordering | None
     ) -> None:
         self.memory, self.rows, self.granule = memory, rows, rows.shape[1]
-        self._initialised = initialised
+        self._initialised, self.size = initialised, memory.size
         self.history = ordering and AccessHistory(len(rows), ordering, self._name_cell)
         self.checks_reads = initialised is not None or ordering is not None
 
@@ -37,9 +37,9 @@ class Storage:
         if threads.mask is not None:
             offset = np.where(threads.mask[..., None], offset, 0)
         span = width // offset.shape[2]
-        if offset.min() < 0 or offset.max() > self.memory.size - span:
-            outside = (offset < 0) | (offset > self.memory.size - span)
-            problem = f"is out of bounds, since the size is {self.memory.size}"
+        if offset.min() < 0 or offset.max() > self.size - span:
+            outside = (offset < 0) | (offset > self.size - span)
+            problem = f"is out of bounds, since the size is {self.size}"
             raise self._bad_offset(threads, offset, span, outside, problem, line)
         if alignment > 1 and offset.shape[2] == 1 and (spare := offset & (alignment - 1)).any():
             problem = f"is not aligned to {alignment} elements"
@@ -70,6 +70,19 @@ class Storage:
         cells = threads.select(self.cells(threads, offset, width, store.alignment, line))
         self.check_write(threads, cells, line)
         self.scatter(cells, threads.select(value))
+
+    def load_masked(self, threads: Threads, load: ir.Load, offset: Array, mask: Array) -> Array:
+        readers, offsets, _ = _unmasked(threads, offset, mask)
+        zeros = np.zeros(offsets.shape, self.rows.dtype)
+        return np.where(mask, self.load(readers, load, offsets), zeros) if readers else zeros
+
+    def store_masked(
+        self, threads: Threads, store: ir.Store, offset: Array, value: Array, mask: Array
+    ) -> None:
+        writers, offsets, places = _unmasked(threads, offset, mask)
+        if writers:
+            value = np.take_along_axis(np.broadcast_to(value, places.shape), places, -1)
+            self.store(writers, store, offsets, value)
 
     def gather(self, cells: Array) -> Array:
         """The elements of the last axis's cells, end to end."""
@@ -130,6 +143,14 @@ class Storage:
         return KernelError(f"{self.memory.name}[{elements}], used by {who}, {problem}")
 
 
+def _unmasked(threads: Threads, offset: Array, mask: Array) -> tuple[Threads | None, Array, Array]:
+    """The threads that access anything, and offsets in which a masked place repeats another."""
+    steps = np.arange(mask.shape[-1])
+    offsets, mask = np.broadcast_arrays(offset + steps * (offset.shape[-1] == 1), mask)
+    places = np.where(mask, steps, mask.argmax(-1)[..., None])
+    return threads.where(np.asarray(mask.any(-1))), np.take_along_axis(offsets, places, -1), places
+
+
 def global_storage(
     parameter: ir.Parameter,
     facts: KernelSurvey,
@@ -145,4 +166,6 @@ def global_storage(
 
     can_race = parameter in facts.changed and parameter.access is ir.Access.WRITE
     initialised = None if known is None else rows(known)
-    return Storage(parameter, rows(data), initialised, ordering if can_race else None)
+    storage = Storage(parameter, rows(data), initialised, ordering if can_race else None)
+    storage.size = min(parameter.size, data.size)
+    return storage

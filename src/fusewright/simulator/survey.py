@@ -18,6 +18,7 @@ class KernelSurvey:
         for memory, _, run, alignment in uses_in(kernel.body):
             # No cell straddles the edge of a tensor map.
             edge = memory.extents[0] if isinstance(memory, ir.TensorMapped) else 0
+            edge = 1 if edge and 0 in dict(getattr(memory, "live", ())) else edge
             self.granules[memory] = math.gcd(self.granules.get(memory, 0), run, alignment, edge)
         statements = list(ir.walk(kernel.body))
         self.wait = next((s for s in statements if isinstance(s, ir.GridDependencyWait)), None)

@@ -140,6 +140,9 @@ class Warp:
                 return np.array(statement.elements, dtype.numpy).reshape(1, 1, -1)
             case ir.Permute():
                 return _permute([values[each] for each in statement.sources], statement.picks)
+            case ir.Load(memory=memory, offset=offset, mask=ir.Ssa() as mask):
+                storage = self._batch.storage(memory)
+                return storage.load_masked(threads, statement, values[offset], values[mask])
             case ir.Load(memory=memory, offset=offset):
                 return self._batch.storage(memory).load(threads, statement, values[offset])
             case ir.Get(variable=variable):
@@ -188,6 +191,9 @@ class Warp:
             case ir.Set(variable=variable, value=value):
                 self._products.check_idle(threads, variable, "set", statement.line)
                 self._registers.set(threads, variable, values[value])
+            case ir.Store(memory=memory, offset=offset, value=value, mask=ir.Ssa() as mask):
+                given = values[offset], values[value], values[mask]
+                batch.storage(memory).store_masked(threads, statement, *given)
             case ir.Store(memory=memory, offset=offset, value=value):
                 batch.storage(memory).store(threads, statement, values[offset], values[value])
             case ir.InitMbarrier(slot=slot):

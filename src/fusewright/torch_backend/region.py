@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -32,7 +31,6 @@ from fusewright.session.capacities import History
 from fusewright.session.executable import MOST_SIZES, Compiler, PlanCache, SizedPlan
 from fusewright.torch_backend.refusals import Refusals
 
-_MOST_SPARE = 2  # an output keeps memory of up to this many times its size
 _MOST_NAMED = 8
 
 _address = torch.Tensor.data_ptr
@@ -58,7 +56,6 @@ class _Output(NamedTuple):
     shape: Shape
     strides: Shape
     dtype: torch.dtype
-    capacity: int  # the elements that kernels may write, where those are more than it has
 
 
 class Region:
@@ -116,11 +113,9 @@ class Region:
         sized.loaded.run_at(
             [*map(_address, outputs), *addresses], scalars, self.place.current_stream()
         )
-        return [*map(_trimmed, outputs, specs)] if sized.whole.coverage else outputs
+        return outputs
 
     def _allocate(self, output: _Output) -> torch.Tensor:
-        if output.capacity:
-            return torch.empty(output.capacity, dtype=output.dtype, device=self.device)
         return torch.empty_strided(
             output.shape, output.strides, dtype=output.dtype, device=self.device
         )
@@ -141,11 +136,9 @@ class Region:
 
     def _notes(self, sized: SizedPlan, values: Sequence[int]) -> tuple[InputGuard, list[_Output]]:
         sizes, outputs = dict(zip(self.symbols, values, strict=True)), []
-        buffers = sized.plan.outputs
-        for spec, buffer in zip(self.model.outputs.values(), buffers, strict=True):
+        for spec in self.model.outputs.values():
             shape, strides = spec.shape(sizes), spec.dense_strides(sizes)
-            capacity = buffer.size if buffer.size > math.prod(shape) else 0
-            outputs.append(_Output(shape, strides, TORCH_TYPES[spec.dtype], capacity))
+            outputs.append(_Output(shape, strides, TORCH_TYPES[spec.dtype]))
         return InputGuard(self.model.inputs.values(), sizes), outputs
 
     @property
@@ -170,13 +163,6 @@ class Region:
             given, named = fx.node.map_arg((node.args, node.kwargs), argument)
             values[node] = node.target(*given, **named)
         return [values[node] for node in self.model.outputs]
-
-
-def _trimmed(memory: torch.Tensor, output: _Output) -> torch.Tensor:
-    if not output.capacity:
-        return memory
-    live = memory.as_strided(output.shape, output.strides)
-    return live.clone() if output.capacity > _MOST_SPARE * live.numel() else live
 
 
 class InputGuard:

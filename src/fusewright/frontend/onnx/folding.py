@@ -49,7 +49,7 @@ def _for_all_sizes(node: Node, known: Mapping[Node, Array]) -> Array | None:
     """The value of a node that is made from run-time extents, unless it needs an assumption."""
     with tentatively() as assumptions, suppress(NeedsSizes):
         value = measures.evaluate(node, known)
-        if not assumptions.negative:
+        if not assumptions.made:
             return value
     return None
 

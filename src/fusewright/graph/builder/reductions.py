@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import same
+from fusewright.core.extents import ORIGIN, greatest, same
 from fusewright.core.index import unflatten
 from fusewright.core.scalar import Op, identity
 from fusewright.errors import ModelError
@@ -16,7 +16,6 @@ from fusewright.graph.builder.functions import exp, log1p
 from fusewright.graph.builder.gathers import gather_elements
 from fusewright.graph.builder.shapes import common_shape, extents_of, resolve_axes
 from fusewright.graph.builder.tensor import (
-    ORIGIN,
     Proxy,
     apply,
     arrange,
@@ -67,7 +66,7 @@ def mean(x: Proxy, axes: Axes, keep: bool = False) -> Proxy:
 
 def softmax(x: Proxy, axes: Axes) -> Proxy:
     count = math.prod(x.shape[axis] for axis in _resolve(axes, x.rank))
-    if x.dtype is DType.F16 and count > float(np.finfo(np.float16).max):
+    if x.dtype is DType.F16 and greatest(count) > float(np.finfo(np.float16).max):
         return softmax(x.widened(), axes).cast(x.dtype)  # the sum can reach the count
     powers = exp(x - reduce(Op.MAX, x, axes, keep=True))
     return powers / reduce(Op.ADD, powers, axes, keep=True)

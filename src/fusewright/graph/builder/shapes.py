@@ -46,7 +46,7 @@ def _unified(extents: set[int]) -> set[int]:
     if all(same(ordered[0], other) for other in ordered):
         return {ordered[0]}
     longer = {extent for extent in ordered if not same(extent, 1)}
-    return extents if longer == extents else _unified(longer)
+    return extents if len(longer) == len(extents) else _unified(longer)
 
 
 def common_shape(*shapes: Shape) -> Shape:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import cast
 
@@ -15,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import is_dynamic, same
+from fusewright.core.extents import ORIGIN, identical, is_dynamic, likely, same
 from fusewright.core.index import Index
 from fusewright.core.scalar import TRANSCENDENTALS, Op, result_type
 from fusewright.errors import ModelError
@@ -32,8 +31,6 @@ from fusewright.graph.nodes import (
     Shape,
     axes_of,
 )
-
-ORIGIN: ContextVar[str] = ContextVar("origin", default="")
 
 _FOR_FLOATS = TRANSCENDENTALS | {Op.FMA, Op.SQRT, Op.FLOOR, Op.CEIL, Op.ROUND}
 _FOR_BITS = frozenset({Op.AND, Op.OR, Op.XOR, Op.NOT, Op.SHL, Op.SHR})
@@ -134,7 +131,7 @@ def constant(value: ArrayLike, dtype: DType | None = None) -> Proxy:
 
 
 def empty(shape: Sequence[int], dtype: DType) -> Proxy:
-    zeros = np.zeros([extent.bounds[1] for extent in extents_of(shape)], dtype.numpy)
+    zeros = np.zeros([likely(extent) for extent in shape], dtype.numpy)
     return Proxy(Constant(dtype, extents_of(shape), ORIGIN.get(), zeros))
 
 
@@ -173,7 +170,7 @@ def read(x: Proxy, shape: Sequence[int], coordinates: Sequence[Index | Proxy]) -
         return empty(shape, x.dtype)
     if not x.size:
         raise ModelError(f"cannot read elements of the empty tensor {x}")
-    if tuple(shape) == x.shape and list(coordinates) == indices_of(shape):
+    if has_shape(x, shape) and list(coordinates) == indices_of(shape):
         return x
     places = tuple(each.node if isinstance(each, Proxy) else each for each in coordinates)
     return Proxy(Read(x.dtype, extents_of(shape), ORIGIN.get(), x.node, places))
@@ -182,15 +179,20 @@ def read(x: Proxy, shape: Sequence[int], coordinates: Sequence[Index | Proxy]) -
 def arrange(x: Proxy, shape: Sequence[int], places: Sequence[int]) -> Proxy:
     """Lays axis `i` of `x` along axis `places[i]` of `shape`, and broadcasts over the rest."""
     pairs = list(zip(x.shape, places, strict=True))
-    pairs = [(shape[at] if n != 1 and same(n, shape[at]) else n, at) for n, at in pairs]
-    if any(extent != shape[place] and not same(extent, 1) for extent, place in pairs):
+    found = [(not identical(n, 1) and same(n, shape[at]), n, at) for n, at in pairs]
+    if not all(is_along or same(n, 1) for is_along, n, _ in found):
         raise ModelError(f"the shape {list(x.shape)} does not broadcast to {list(shape)}")
     indices = indices_of(shape)
-    return read(x, shape, [indices[at] if n == shape[at] else Index.of(0) for n, at in pairs])
+    return read(x, shape, [indices[at] if is_along else Index.of(0) for is_along, _, at in found])
+
+
+def has_shape(x: Proxy, shape: Sequence[int]) -> bool:
+    """For all sizes."""
+    return x.node.extents == tuple(map(Index.of, shape))
 
 
 def broadcast_to(x: Proxy, shape: Sequence[int]) -> Proxy:
-    if x.shape == tuple(shape):
+    if has_shape(x, shape):
         return x
     if x.rank > len(shape):
         raise ModelError(f"the shape {list(x.shape)} does not broadcast to {list(shape)}")

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import ORIGIN
 from fusewright.errors import ModelError
-from fusewright.graph.builder.shapes import extents_of, resolve_axis
-from fusewright.graph.builder.tensor import ORIGIN, Proxy, positions, read
+from fusewright.graph.builder.shapes import extents_of, resolve_axis, same_shape
+from fusewright.graph.builder.tensor import Proxy, positions, read
 from fusewright.graph.nodes import Input, Update
 
 
@@ -32,7 +33,7 @@ def update(target: Proxy, values: Proxy, axis: int, start: Proxy) -> Proxy:
     axis = resolve_axis(axis, target.rank)
     spare = target.shape[axis] - values.shape[axis] if values.rank == target.rank else -1
     others = (each.shape[:axis] + each.shape[axis + 1 :] for each in (target, values))
-    if spare < 0 or values.dtype is not target.dtype or len(set(others)) > 1:
+    if spare < 0 or values.dtype is not target.dtype or not same_shape(*others):
         raise ModelError(f"cannot write {values} into {target} along axis {axis}")
     if not values.size:
         return target

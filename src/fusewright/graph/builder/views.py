@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from fusewright.core.extents import is_dynamic, same
+from fusewright.core.extents import identical, is_dynamic, same
 from fusewright.core.index import Index, flatten, unflatten
+from fusewright.core.strides import clamped
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.graph.builder.shapes import resolve_axes, resolve_axis, same_shape, with_extent
 from fusewright.graph.builder.tensor import (
@@ -14,6 +15,7 @@ from fusewright.graph.builder.tensor import (
     arrange,
     broadcast_to,
     empty,
+    has_shape,
     indices_of,
     of_one_type,
     positions,
@@ -28,12 +30,13 @@ _MOST_JOINED = 32
 def reshape(x: Proxy, shape: Sequence[int]) -> Proxy:
     """One extent may be -1, and is then whatever is left."""
     target = list(shape)
-    known = math.prod(extent for extent in shape if extent != -1)
-    if target.count(-1) == 1 and known > 0:
-        target[target.index(-1)] = x.size // known
+    left = [place for place, extent in enumerate(shape) if identical(extent, -1)]
+    known = math.prod(extent for place, extent in enumerate(shape) if place not in left)
+    if len(left) == 1 and known > 0:
+        target[left[0]] = x.size // known
     if not same(math.prod(target), x.size) or any(extent < 0 for extent in target):
         raise ModelError(f"cannot reshape {list(x.shape)} to {list(shape)}")
-    if tuple(target) == x.shape:
+    if has_shape(x, target):
         return x
     if is_dynamic(*target, *x.shape) and x.size:
         return read(x, target, _regrouped(indices_of(target), target, x.shape))
@@ -45,7 +48,7 @@ def _regrouped(at: Sequence[Index], shape: Sequence[int], other: Sequence[int]) 
     for cut in range(len(shape) + 1):
         for split in range(len(other) + 1):
             is_proper = 0 < cut + split < len(shape) + len(other)
-            if is_proper and math.prod(shape[:cut]) == math.prod(other[:split]):
+            if is_proper and identical(math.prod(shape[:cut]), math.prod(other[:split])):
                 outer = _regrouped(at[:cut], shape[:cut], other[:split])
                 return outer + _regrouped(at[cut:], shape[cut:], other[split:])
     return list(unflatten(flatten(at, shape), other))
@@ -122,7 +125,7 @@ def steps_between(start: int, stop: int, step: int) -> int:
 def repeat(x: Proxy, axis: int, times: int, extent: int) -> Proxy:
     """`x[i // times]` along one axis, for `i` up to `extent`: the last run may be short."""
     axis = resolve_axis(axis, x.rank)
-    if times < 1 or x.shape[axis] != -(-extent // times):
+    if times < 1 or not same(x.shape[axis], -(-extent // times)):
         raise ModelError(f"{extent} elements in blocks of {times} are not {x.shape[axis]} blocks")
     shape, indices = _along(x, axis, extent)
     indices[axis] //= times
@@ -133,7 +136,7 @@ def _cycle(x: Proxy, axis: int, start: int, extent: int) -> Proxy:
     """`x` over and over along one axis, with one copy beginning at `start`."""
     shape, indices = _along(x, axis, extent)
     indices[axis] -= start
-    if x.shape[axis] != extent or start:
+    if not (identical(x.shape[axis], extent) and identical(start, 0)):
         indices[axis] %= max(x.shape[axis], 1)
     return read(x, shape, indices)
 
@@ -166,8 +169,8 @@ def concat(pieces: Sequence[Proxy], axis: int) -> Proxy:
 
     def join(low: int, high: int) -> Proxy:
         if high - low == 1 and is_dynamic(*shape, *filled[low].shape):
-            at = indices_of(shape)  # a graph for capacities keeps these within the piece
-            at[axis] -= starts[low]
+            at = indices_of(shape)
+            at[axis] = clamped(at[axis] - starts[low], filled[low].shape[axis])
             return read(filled[low], shape, at)
         if high - low == 1:
             return _cycle(filled[low], axis, starts[low], starts[-1])

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import likely
 from fusewright.core.scalar import COMPARISONS, Op
 from fusewright.graph.nodes import Constant, Input, Map, Node, Opaque, Read, Reduce
 from fusewright.graph.precision.products import factors_of
@@ -62,7 +63,11 @@ class Choice:
         exact: set[Node] = set()
         for node in reversed(order):
             operands = _floats(node.operands)
-            if node in exact and factors_of(node) and operands[0].shape[-1] > _FEW_COORDINATES:
+            if (
+                node in exact
+                and factors_of(node)
+                and likely(operands[0].shape[-1]) > _FEW_COORDINATES
+            ):
                 exact.remove(node)
             elif node in exact:
                 exact.update(operands)

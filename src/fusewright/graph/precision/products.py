@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import choosing
 from fusewright.core.scalar import Op
 from fusewright.graph.builder import Proxy, originating_in
 from fusewright.graph.nodes import Constant, Map, Node, Read, Reduce, with_operands
@@ -18,6 +19,7 @@ def unviewed(node: Node) -> Node:
     return node
 
 
+@choosing()
 def factors_of(node: Node) -> tuple[Node, ...]:
     """The operands of a float32 sum of products that reuses one of them. Other nodes have none."""
     match node:
@@ -60,5 +62,5 @@ def with_scales_outside(node: Node) -> Node:
         if (a, b) != factors:
             total = with_operands(node, [with_operands(node.operands[0], [a, b])])
             with originating_in(node.origin):
-                return replace((Proxy(total) * (left * right)).node, limits=node.limits)
+                return (Proxy(total) * (left * right)).node
     return node

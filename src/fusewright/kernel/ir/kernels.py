@@ -19,7 +19,7 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     shared: tuple[Shared, ...]
     body: Body
-    blocks: int  # a launch that is not part of a plan may have fewer
+    blocks: int  # a launch may have fewer
     threads: int
     lanes: int
     resident_blocks: int = 1  # how many should fit one SM or CU at a time, which caps registers

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 from fusewright.core.dtypes import DType
@@ -31,6 +31,7 @@ class Parameter(Memory):
     """Global memory, passed as a pointer: aligned to 16 bytes on a GPU, an element on a CPU."""
 
     access: Access
+    varies: bool = field(default=False, kw_only=True)  # `size` is only the most that a run has
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,13 +98,15 @@ class AtomicOp(Enum):
 class Load(Producer):
     """Reads consecutive elements from a scalar `offset`, or one from each of a vector of offsets.
 
-    Offsets count elements, and are 32- or 64-bit integers that are not negative.
+    Offsets count elements, and are 32- or 64-bit integers that are not negative. Only the CPU takes
+    a `mask`: where that is false an element is zero, and its offset may be anything.
     """
 
     memory: Memory
     offset: Ssa
     alignment: int  # a power of two that divides a scalar offset
     cache: Cache
+    mask: Ssa | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +118,7 @@ class Store(Statement):
     alignment: int
     value: Ssa
     cache: Cache = Cache.DEFAULT  # a hint, for global memory
+    mask: Ssa | None = None
 
 
 @dataclass(frozen=True, eq=False)

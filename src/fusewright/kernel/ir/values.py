@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from fusewright.core.dtypes import DType
+from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 
 
@@ -38,6 +39,7 @@ class Scalar:
 
     name: str
     dtype: DType
+    extent: Index | None = None  # what the host works it out from, unless a caller gives it
 
 
 class Coordinate(Enum):

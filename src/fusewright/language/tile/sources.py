@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
-from fusewright.core.index import Axis, Division, Index, Quotient, Remainder, has_runs, in_runs
+from fusewright.core.extents import divides
+from fusewright.core.index import (
+    Axis,
+    Index,
+    Quotient,
+    Remainder,
+    Size,
+    has_runs,
+    in_runs,
+)
+from fusewright.core.strides import clamped, is_nonnegative
+from fusewright.core.strides import span as span_of
 from fusewright.language.memory import Array
 from fusewright.language.tile.shared_tiles import SharedTile
 from fusewright.language.values import Value
@@ -70,11 +80,11 @@ class Fetch(ABC):
             digit, extent, stride = _lowest_digit(rest, axis, span)
             rest -= digit * stride
             dimensions.append((Index.of(extent), stride, digit))
-        if rest.bounds[0] < 0:
+        if not is_nonnegative(rest):
             raise Obstacle("its strides are not positive")
         if rest.bounds != (0, 0):
             step = rest.alignment
-            dimensions.append((Index.of(rest.bounds[1] // step + 1), step, rest // step))
+            dimensions.append((span_of(rest // step)[1] + 1, step, rest // step))
         return Box(*zip(*dimensions, strict=True))
 
 
@@ -82,12 +92,12 @@ def _lowest_digit(offset: Index, axis: Axis, span: int) -> tuple[Index, int, int
     """The digit of an axis that moves within a tile: its index, its extent and its stride."""
     for atom, stride in offset.terms:
         if atom is axis or (isinstance(atom, Remainder) and atom.dividend is axis.index):
-            extent = atom.bounds[1] + 1
+            extent = atom.divisor if isinstance(atom, Remainder) else axis.size
             others = list((offset - atom.index * stride).separate(axis)[1].atoms())
-            higher = [each for each in others if isinstance(each, Quotient)]
-            steady = all(q.dividend is axis.index and q.divisor % extent == 0 for q in higher)
-            looks_up = not all(isinstance(each, Axis | Division) for each in others)
-            whole = atom is axis or math.gcd(extent, axis.size) % span == 0
+            higher = [each for each in others if isinstance(each, Quotient) and each.free]
+            steady = all(q.dividend is axis.index and divides(extent, q.divisor) for q in higher)
+            looks_up = not all(isinstance(each, Axis | Size) or each.parts for each in others)
+            whole = atom is axis or (divides(span, extent) and divides(span, axis.size))
             if steady and whole and not looks_up and others.count(axis) <= len(higher):
                 return atom.index, extent, stride
     raise Obstacle(f"it is not strided along {axis} for {span} elements at a time")
@@ -105,7 +115,7 @@ class TileFunction(ABC):
     def moved(self, corner: Point, outer: Index, depth: Index) -> Point:
         """The point at a place in a tile. One that is past an end stands for another."""
         sides = (self.outer, outer), (self.depth, depth)
-        return {**corner, **{axis: (corner[axis] + at) % axis.size for axis, at in sides}}
+        return {**corner, **{a: clamped(corner[a] + at, a.extent) for a, at in sides}}
 
     @abstractmethod
     def jumps(self, axis: Axis) -> int:

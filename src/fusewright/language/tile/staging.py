@@ -10,12 +10,15 @@ from __future__ import annotations
 import copy
 from dataclasses import dataclass, replace
 
+from fusewright.core.extents import identical
 from fusewright.core.index import Index
+from fusewright.core.strides import is_nonnegative
 from fusewright.errors import KernelError
 from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
 from fusewright.language.tile.shared_tiles import TileShape, flipped
 from fusewright.language.tile.sources import Box, Fetch, Obstacle, Point, TileFunction
 from fusewright.language.tile.tiled_copy import CopyAtom
+from fusewright.language.tracer import MOST_COUNT
 from fusewright.target.chip import Chip
 
 _SHARINGS, _LONGEST_BOX = (1, 2, 4, 8), 256
@@ -124,7 +127,7 @@ class Staging:
         if not (chip.bulk_copy or chip.tensor_copy):
             raise Obstacle(f"{chip.name} has no TMA")
         unit, start = SWIZZLE_UNIT // fetch.dtype.bytes, fetch.offset - depth.index
-        is_line = tile.outer == 1 and tile.depth == depth.size and depth not in start.free
+        is_line = tile.outer == 1 and identical(tile.depth, depth.size) and depth not in start.free
         if is_line and chip.bulk_copy and not self._dense and fetch.has_runs(depth, unit):
             line = TileShape(fetch.dtype, 1, tile.depth, False, tile.depth)
             return Leaf(fetch, CopyAtom.TILE, line)
@@ -148,11 +151,13 @@ class Staging:
             raise Obstacle("its tiles straddle the end of a run")
         if box.strides[0] != 1 or any(n <= 0 or n % unit for n in box.strides[1:]):
             raise Obstacle(f"its strides are not 1 and positive multiples of {SWIZZLE_UNIT} bytes")
+        if any(end.bounds[1] > MOST_COUNT for end in box.extents[:2]):
+            raise Obstacle("its coordinates may not fit an int32")
         if box.corner[0].substitute({along: 0}).alignment % unit or Index.of(0) in box.extents:
             raise Obstacle(f"it is empty, or its lines are not aligned to {SWIZZLE_UNIT} bytes")
         overruns = (at - end for at, end in zip(box.corner[2:], box.extents[2:], strict=True))
-        if shape.padding and any(
-            at.bounds[1] >= 0 for at in (*overruns, *(-1 - c for c in box.corner))
+        if shape.padding and not all(
+            map(is_nonnegative, (*(-1 - n for n in overruns), *box.corner))
         ):
             raise Obstacle("a tensor copy has zeros only past the ends of its rows and columns")
         return box

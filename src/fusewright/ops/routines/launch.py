@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import Array, DType
+from fusewright.core.extents import ORIGIN
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Opaque, Routine, Shape
@@ -47,10 +48,12 @@ def launch(
     `meaning` gives the same results in NumPy, for a launch that the reference may meet.
     """
     types = (*((each.dtype, each.shape) for each in arguments), *results)
+    for extent in (each for _, shape in types for each in shape):
+        int(extent)  # a routine is traced for one shape
     recipe = _Recipe(kernel, geometry, types, tuple(constants))
     routine = Routine(kernel.name, tuple(results), tuple(range(len(types))), recipe, meaning)
     nodes = tuple(each.node for each in arguments)
     return [
-        Proxy(Opaque(dtype, b.extents_of(shape), b.ORIGIN.get(), routine, nodes, place))
+        Proxy(Opaque(dtype, b.extents_of(shape), ORIGIN.get(), routine, nodes, place))
         for place, (dtype, shape) in enumerate(results)
     ]

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import bound, is_dynamic, likely
+from fusewright.core.strides import clamped
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.language.definition import define
@@ -36,15 +38,17 @@ def sort_long_rankings(graph: g.Graph) -> g.Graph:
 
 
 def _is_long(node: g.TopK) -> bool:
-    count, length = node.shape[-1], node.source.shape[-1]
+    """A ranking's loop finds a constant number of winners."""
+    count, length = likely(node.shape[-1]), likely(node.source.shape[-1])
     is_slow = count > _FEW_WINNERS and count * length > _FEW_STEPS
-    return is_slow and node.source.size <= _MOST_ELEMENTS
+    return (is_slow or is_dynamic(node.shape[-1])) and likely(node.source.size) <= _MOST_ELEMENTS
 
 
 def _sorted(x: b.Proxy, shape: g.Shape, largest: bool) -> b.Proxy:
-    length, count = x.shape[-1], shape[-1]
-    keys = b.reshape(~b.order_keys(x) if largest else b.order_keys(x), (-1, length))
-    keys = b.pad(keys, 1, 0, -length % _FIRST_RUN, fill=keys.dtype.limits[1])
+    keys = b.reshape(~b.order_keys(x) if largest else b.order_keys(x), (-1, x.shape[-1]))
+    rows, (most, length) = keys.shape[0], map(bound, keys.shape)  # a routine has one shape
+    count = length if is_dynamic(shape[-1]) else shape[-1]
+    keys = _padded(keys, most, length + -length % _FIRST_RUN)
     types, run = (keys.dtype, DType.I32), _FIRST_RUN
     keys, positions = launch(sort_runs, _for_each_element, [keys], [(t, keys.shape) for t in types])
     while run < length:
@@ -53,7 +57,15 @@ def _sorted(x: b.Proxy, shape: g.Shape, largest: bool) -> b.Proxy:
         arguments = [keys, positions, b.constant([run], DType.I32)]
         keys, positions = launch(merge_runs, _for_each_stretch, arguments, results, [count])
         run *= 2
+    positions = b.read(positions, (rows, shape[-1]), b.indices_of((rows, shape[-1])))
     return b.reshape(positions, shape).cast(DType.I64)
+
+
+def _padded(keys: b.Proxy, *shape: int) -> b.Proxy:
+    """Later places lose ties, so no key of the padding comes before a true one."""
+    at = map(clamped, b.indices_of(shape), keys.shape)
+    is_own = b.positions(shape, 1) < keys.shape[1]
+    return b.where(is_own, b.read(keys, shape, [*at]), keys.dtype.limits[1])
 
 
 def _stretch(chip: Chip) -> int:

@@ -6,19 +6,21 @@ import math
 import statistics
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from fusewright.core.dtypes import Array
 from fusewright.core.system import host_memory
+from fusewright.plan.arena import Arena
 from fusewright.plan.launches import Launch
 from fusewright.runtime import host
 from fusewright.runtime.constants import Constants
 from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cpu.pool import LONG_SECONDS, TURN, interruptibly, launch_table, launcher
 from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
-from fusewright.runtime.workspace import Workspace, address_table
+from fusewright.runtime.workspace import CheckRoom, Workspace, address_table
 
 _WARM_UP = 2
 _UNREAD = np.empty(0)
@@ -32,25 +34,32 @@ class CpuDevice(Device):
         self._threads, self._is_lent = threads, is_lent
 
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
-        if not self._is_lent:
-            compiled.check_room("the host", host_memory.available_bytes())
-        return CpuPlan(compiled, self._constants, self._threads)
+        def check_room(arena: Arena, size: Callable[[int], int]) -> None:
+            if not self._is_lent:
+                compiled.check_room("the host", host_memory.available_bytes(), arena, size)
+
+        return CpuPlan(compiled, self._constants, self._threads, check_room)
 
 
 class CpuPlan(LoadedPlan):
-    def __init__(self, compiled: CompiledPlan, constants: Constants, threads: int) -> None:
+    def __init__(
+        self, compiled: CompiledPlan, constants: Constants, threads: int, check_room: CheckRoom
+    ) -> None:
         plan = self._plan = compiled.plan
         self._threads = threads
         self._libraries = {k: Library(code.binary, k.name) for k, code in compiled.code.items()}
-        self._extents = np.zeros(plan.extents.size if plan.extents else 0, np.int32)
-        placed, extents = constants.place(compiled, self._launch_once), self._extents.ctypes.data
-        space = self._workspace = Workspace(compiled, placed, host.allocate, host.allocate, extents)
+        placed = constants.place(compiled, self._launch_once)
+        space = self._workspace = Workspace(
+            compiled, placed, host.allocate, host.allocate, check_room
+        )
         # A kernel takes its arguments side by side, so each launch has a copy of its words.
         self._places = np.array([place for each in space.arguments for place in each], np.intp)
         self._copies = space.words[self._places]
         tables = np.split(self._copies, np.cumsum([*map(len, space.arguments)], dtype=np.intp))
         self._rows = host.HostBlock(launch_table(map(self._row, plan.launches, tables)))
-        self._grids = [(row, place) for row, place in enumerate(space.grids) if place is not None]
+        grids = [(row, place) for row, place in enumerate(space.grids) if place is not None]
+        self._grids = np.array(grids, np.intp).T if grids else None
+        self._bound: tuple[Any, ...] | None = None  # the scalars that the rows have
         self._seconds = math.inf  # of the last run
 
     def run_at(
@@ -63,14 +72,13 @@ class CpuPlan(LoadedPlan):
             self._workspace.faults.check()
 
     def run(self, feeds: Feeds, live: LiveSizes = LiveSizes()) -> dict[str, AnyArray]:
-        arrays, start = self._arrays(feeds), time.perf_counter()
+        arrays, start = self._arrays(feeds, live), time.perf_counter()
         if self._seconds > LONG_SECONDS and threading.current_thread() is threading.main_thread():
             interruptibly(lambda stop: self.run_at(_addresses(arrays), live.scalars, 0, stop))
         else:
             self.run_at(_addresses(arrays), live.scalars, 0)
         self._seconds = time.perf_counter() - start
-        outputs = enumerate(self._plan.outputs)
-        return {buffer.name: _trimmed(arrays[n], live.shape(buffer)) for n, buffer in outputs}
+        return {buffer.name: arrays[n] for n, buffer in enumerate(self._plan.outputs)}
 
     def time_runs(self, feeds: Feeds, repeats: int, live: LiveSizes = LiveSizes()) -> list[float]:
         return self._time(feeds, live, [(self._rows.address, len(self._plan.launches))], repeats)[0]
@@ -86,7 +94,7 @@ class CpuPlan(LoadedPlan):
     ) -> list[list[float]]:
         """Runs the parts in order, so that each reads what it would in a run."""
         samples: list[list[float]] = [[] for _ in parts]
-        arrays = self._arrays(feeds)
+        arrays = self._arrays(feeds, live)
         with TURN:
             self._bind(_addresses(arrays), live.scalars)
             run = launcher(self._threads)
@@ -98,21 +106,25 @@ class CpuPlan(LoadedPlan):
                 self._workspace.faults.check()
         return [seconds[_WARM_UP:] for seconds in samples]
 
-    def _arrays(self, feeds: Feeds) -> list[Array]:
+    def _arrays(self, feeds: Feeds, live: LiveSizes) -> list[Array]:
+        if not self._workspace.fits(live.scalars):  # first, as that says if the outputs would not
+            with TURN:
+                self._workspace.grow(live.scalars)
         inputs = [
             _UNREAD if name is None else host.argument(b, feeds[name])
             for b, name in self._workspace.inputs
         ]
-        return [np.empty(b.shape, b.dtype.numpy) for b in self._plan.outputs] + inputs
+        return [np.empty(live.shape(b), b.dtype.numpy) for b in self._plan.outputs] + inputs
 
     def _bind(self, addresses: list[int], scalars: tuple[Any, ...]) -> None:
+        if not self._workspace.fits(scalars):
+            self._workspace.grow(scalars)
         self._workspace.pack(addresses, scalars)
         words = self._workspace.words
         words.take(self._places, None, self._copies, "clip")  # the one mode that needs no buffer
-        for row, place in self._grids:
-            self._rows.array[row, 2] = words[place]
-        if self._plan.extents:
-            self._extents[: len(scalars)] = scalars
+        if self._grids is not None and scalars is not self._bound:
+            self._rows.array[self._grids[0], 2] = words[self._grids[1]]
+            self._bound = scalars
 
     def _row(self, launch: Launch, arguments: Array) -> tuple[int, Array, int]:
         kernel = launch.kernel
@@ -127,8 +139,3 @@ class CpuPlan(LoadedPlan):
 
 def _addresses(arrays: list[Array]) -> list[int]:
     return [array.ctypes.data for array in arrays]
-
-
-def _trimmed(array: Array, shape: tuple[int, ...]) -> Array:
-    """A copy, if a view would keep spare capacity from being freed."""
-    return array if array.shape == shape else host.front(array, shape).copy()

@@ -217,7 +217,7 @@ class CudaGpu(Gpu):
 
 def _with_geometry(call: BoundFunction, fields: Any) -> Any:
     kernel = call.function.kernel
-    fields.gridDimX, fields.gridDimY, fields.gridDimZ = kernel.blocks, 1, 1
+    fields.gridDimX, fields.gridDimY, fields.gridDimZ = call.blocks, 1, 1
     fields.blockDimX, fields.blockDimY, fields.blockDimZ = kernel.threads, 1, 1
     fields.sharedMemBytes = kernel.shared_bytes
     return fields

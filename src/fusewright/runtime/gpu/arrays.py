@@ -18,7 +18,7 @@ from fusewright.runtime import dlpack
 from fusewright.runtime.gpu.driver import Gpu, RunOrder
 from fusewright.runtime.gpu.memory import DeviceBlock, PinnedBlock, download
 from fusewright.runtime.libraries import CurrentStream
-from fusewright.runtime.workspace import Faults
+from fusewright.runtime.workspace import Faults, with_spare
 
 _PER_THREAD = 2  # one number, for a stream that differs in each thread
 
@@ -164,13 +164,15 @@ class OutputPool:
     """Arrays for one output. It grows only while the caller holds all that it has."""
 
     def __init__(self, gpu: Gpu, buffer: Buffer) -> None:
-        self._gpu, self._buffer = gpu, buffer
+        self._gpu, self._buffer, self._room = gpu, buffer, 0
         self._free: list[_Slot] = []
 
     def take(self, shape: tuple[int, ...], origin: Origin, stream: int) -> DeviceArray:
         """For a run on this stream to write."""
         buffer = self._buffer
-        slot = self._free.pop() if self._free else _Slot(DeviceBlock(self._gpu, buffer.bytes))
+        if (size := math.prod(shape) * buffer.dtype.bytes) > self._room:
+            self._room, self._free = with_spare(size, self._room), []
+        slot = self._free.pop() if self._free else _Slot(DeviceBlock(self._gpu, self._room))
         if slot.readers:
             if slot.readers != {stream} or stream == _PER_THREAD:
                 self._gpu.follow_all_streams(stream)

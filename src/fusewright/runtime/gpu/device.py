@@ -14,9 +14,10 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.core.system import forking
 from fusewright.errors import DeviceError, InputError
 from fusewright.fusion.buffer import Buffer, Role
+from fusewright.plan.arena import Arena
 from fusewright.plan.launches import Launch
 from fusewright.runtime import dlpack, host
-from fusewright.runtime.constants import Constants
+from fusewright.runtime.constants import Block, Constants
 from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
 from fusewright.runtime.gpu import memory, timing
 from fusewright.runtime.gpu.arrays import (
@@ -41,10 +42,12 @@ from fusewright.runtime.gpu.driver import (
 )
 from fusewright.runtime.gpu.graphs import Graphs
 from fusewright.runtime.libraries import CurrentStream, stream_of
-from fusewright.runtime.workspace import Workspace, address_table
+from fusewright.runtime.workspace import CheckRoom, Workspace, address_table
 
 ALIGNMENT = 16  # of a kernel's parameters
 MOST_LENT_GRAPHS = 4  # of a plan, since PyTorch's allocator moves among a few addresses
+
+MOST_SIZED_GRAPHS = 8  # of a plan with run-time extents
 
 _Copies = Sequence[tuple[Buffer, AnyArray]]
 
@@ -60,11 +63,15 @@ class GpuDevice(Device):
 
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
         self.gpu.check_runs(compiled.chip, compiled.code, "program")
-        if not self._is_lent:
-            compiled.check_room(self.name, self.free_bytes())
+
+        def check_room(arena: Arena, size: Callable[[int], int]) -> None:
+            if not self._is_lent:
+                compiled.check_room(self.name, self.free_bytes(), arena, size)
+
         most = MOST_LENT_GRAPHS if self._is_lent else 1
+        most = MOST_SIZED_GRAPHS if compiled.plan.has_extents else most
         with self.gpu:
-            return GpuPlan(self.gpu, compiled, self._constants, most)
+            return GpuPlan(self.gpu, compiled, self._constants, most, check_room)
 
     def zeros(self, dtype: DType, shape: tuple[int, ...]) -> AnyArray:
         with self.gpu:
@@ -130,36 +137,41 @@ class GpuDevice(Device):
 
 
 class GpuPlan(LoadedPlan):
-    """A graph has its arguments baked in, so launches that take scalars are queued one by one."""
+    """A graph has its arguments baked in, so a user's kernel with scalars is queued as it is."""
 
     def __init__(
-        self, gpu: Gpu, compiled: CompiledPlan, constants: Constants, most_graphs: int
+        self,
+        gpu: Gpu,
+        compiled: CompiledPlan,
+        constants: Constants,
+        most_graphs: int,
+        check_room: CheckRoom,
     ) -> None:
         plan = self._plan = compiled.plan
         self._gpu, self._lock = gpu, forking.lock()
         # Two kernels share an SM only if they divide its L1 in the same way.
         self._prefer_shared = uses_bulk_copies({launch.kernel for launch in plan.launches})
         # A graph that the caller has captured may launch a user's kernel at any time.
-        load = partial(Function, gpu, prefer_shared=self._prefer_shared, lasts=bool(plan.scalars))
+        is_users = bool(plan.scalars) and not plan.has_extents
+        load = partial(Function, gpu, prefer_shared=self._prefer_shared, lasts=is_users)
         self._functions = {k: load(k, code.binary) for k, code in compiled.code.items()}
-        staged = filter(None, (*plan.inputs, *plan.outputs, plan.extents))
+        staged = *plan.inputs, *plan.outputs
         self._staging = {buffer: memory.StagingBuffer(gpu, buffer) for buffer in staged}
         self._pools = {buffer: OutputPool(gpu, buffer) for buffer in plan.outputs}
         placed = constants.place(compiled, self._launch_once)
         allocators = partial(memory.zeroed, gpu), partial(memory.PinnedBlock, gpu)
-        extents = self._staging[plan.extents].block.address if plan.extents else 0
-        space = self._workspace = Workspace(compiled, placed, *allocators, extents)
+        space = self._workspace = Workspace(compiled, placed, *allocators, check_room)
         self._faults = space.faults
         bound = zip(plan.launches, space.arguments, space.grids, strict=True)
         self._calls = [
             BoundFunction(gpu, self._functions[launch.kernel], space.words, places, grid)
             for launch, places, grid in bound
         ]
-        is_graph = plan.launches and not plan.scalars
+        is_graph = plan.launches and not is_users
         self._graphs = Graphs(gpu, self._calls, space, most_graphs) if is_graph else None
         # One launch on nothing but the caller's memory has no other run to wait for.
         self._is_bare = not is_graph and len(self._calls) == 1 and not space.has_memory
-        self._extents: tuple[int, ...] | None = None  # as the GPU has them
+        self._captured: set[Block | None] = set()  # arenas that a caller's graph may still use
         self._turns, self._is_sending = RunOrder(gpu), False
         if space.has_memory:
             gpu.wait()
@@ -179,12 +191,13 @@ class GpuPlan(LoadedPlan):
             with gpu:
                 if not gpu.is_capturing(stream):
                     self._take_turn(addresses, scalars, stream)
-                elif self._plan.extents:
+                elif not self._workspace.fits(scalars):
                     raise DeviceError(
-                        "a program whose sizes vary cannot be captured in a graph; "
-                        "compile it with dynamic=False"
+                        "a run cannot take more memory while it is captured in a graph; "
+                        "run it at these sizes first"
                     )
                 else:  # whoever replays the caller's graph orders it
+                    self._captured.add(self._workspace.scratch)
                     self._workspace.pack(addresses, scalars)
                     launch_in_turn(self._calls, gpu.queue(stream))
 
@@ -232,6 +245,7 @@ class GpuPlan(LoadedPlan):
                 "a run cannot be captured in a graph, since its outputs' memory is used again; "
                 'capture the model under torch.compile(backend="fusewright")'
             )
+        self._make_room(live.scalars)
         (inputs, copies), addresses = self._place_inputs(feeds), []
         borrowed = use_on(gpu, on_device, stream)
         origin = Origin(self._turns, current, self._faults)
@@ -248,8 +262,9 @@ class GpuPlan(LoadedPlan):
 
     def _run_staged(self, feeds: Feeds, live: LiveSizes) -> list[int]:
         """On the default stream, which the host must then wait for. Gives the addresses."""
+        self._make_room(live.scalars)
         inputs, copies = self._place_inputs(feeds)
-        addresses = [self._staging[buffer].block.address for buffer in self._plan.outputs] + inputs
+        addresses = [self._staging[b].address(live.shape(b)) for b in self._plan.outputs] + inputs
         self._take_turn(addresses, live.scalars, 0, copies, is_awaited=True)
         return addresses
 
@@ -262,7 +277,7 @@ class GpuPlan(LoadedPlan):
             elif not isinstance(x := feeds[name], DeviceArray) or (at := address_of(x)) % ALIGNMENT:
                 if buffer.role is Role.STATE:
                     raise InputError(f"the state {name!r} must be an aligned array on the GPU")
-                at = self._staging[buffer].block.address
+                at = self._staging[buffer].address(x.shape)
                 copies.append((buffer, x))
             addresses.append(at)
         return addresses, copies
@@ -277,9 +292,8 @@ class GpuPlan(LoadedPlan):
         is_awaited: bool = False,
     ) -> None:
         """Every run that uses the plan's own memory comes through here."""
-        queue, extents = self._gpu.queue(stream), self._plan.extents
-        if extents and scalars != self._extents:
-            copies, self._extents = [*copies, (extents, np.array(scalars, np.int32))], None
+        queue = self._gpu.queue(stream)
+        self._make_room(scalars)
         self._turns.precede(stream)
         try:
             if self._faults.any_set:
@@ -287,10 +301,15 @@ class GpuPlan(LoadedPlan):
                 self._faults.check("in an earlier run, ")
             if copies:
                 self._copy_in(copies, queue, is_awaited)
-            self._extents = scalars
             self._launch(addresses, scalars, queue)
         finally:
             self._turns.ran_on(stream)
+
+    def _make_room(self, scalars: tuple[Any, ...]) -> None:
+        if not self._workspace.fits(scalars):
+            self._turns.wait()
+            self._workspace.grow(scalars)
+            self._gpu.wait()  # for its counters to be zero
 
     def _copy_in(self, copies: _Copies, queue: Any, is_awaited: bool) -> None:
         gpu, from_host = self._gpu, False
@@ -309,7 +328,7 @@ class GpuPlan(LoadedPlan):
 
     def _launch(self, addresses: list[int], scalars: tuple[Any, ...], queue: Any) -> None:
         if self._graphs:
-            self._graphs.replay(addresses, queue)
+            self._graphs.replay(addresses, scalars, queue)
         else:
             self._workspace.pack(addresses, scalars)
             launch_in_turn(self._calls, queue)

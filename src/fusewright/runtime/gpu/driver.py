@@ -315,7 +315,7 @@ class BoundFunction:
         self.gpu, self.function, self._words = gpu, function, words.data
         self._blocks = (kernel.blocks,) if grid is None else words.data[grid:]
         self._fixed = function.handle, kernel.threads, function.launch_bytes
-        self.may_start_early = function.overlaps and grid is None
+        self.grid, self.may_start_early = grid, function.overlaps
         self.places = range(words.size) if places is None else places
         self._table = address_table(start + place * words.itemsize for place in self.places)
         self.pointers: int = self._table.ctypes.data  # what the driver takes as its parameters
@@ -325,6 +325,10 @@ class BoundFunction:
                 scalars = self.places[len(kernel.parameters) :] if parameter.live else ()
                 self._maps.append((gpu.tensor_map(parameter), self.places[position], scalars))
                 self._table[position] = self._maps[-1][0].address
+
+    @property
+    def blocks(self) -> int:
+        return self._blocks[0]
 
     def refresh(self) -> None:
         """Brings the tensor maps up to date with the words."""
@@ -348,7 +352,7 @@ class BoundFunction:
 def launch_in_turn(calls: Sequence[BoundFunction], queue: Any) -> None:
     """The first follows whatever the stream has, so only the others may start early."""
     for call in calls:
-        if call is not calls[0] and call.may_start_early:
+        if call is not calls[0] and call.may_start_early and call.blocks:
             call.gpu.launch_dependent(call, queue)
         else:
             call.launch(queue)

@@ -22,20 +22,22 @@ class LaunchGraph:
         gpu.release_with(self, gpu.calls.destroy_graph, self.graph)
         self.executable = gpu.call(gpu.calls.instantiate, self.graph, 0)
         gpu.release_with(self, gpu.calls.destroy_executable, self.executable)
-        self._parameters = [gpu.node_parameters(call) for call in calls]
+        self._parameters = [(call.blocks, gpu.node_parameters(call)) for call in calls]
 
     def patch(self, places: Iterable[int]) -> None:
         """Reads these calls' arguments again. Replays that are already queued keep the old."""
         gpu = self._gpu
         assert gpu.calls.patch_node
         for place in places:
-            self._calls[place].refresh()
-            node = self._nodes[place], self._parameters[place]
+            (call := self._calls[place]).refresh()
+            if call.blocks != self._parameters[place][0]:
+                self._parameters[place] = call.blocks, gpu.node_parameters(call)
+            node = self._nodes[place], self._parameters[place][1]
             gpu.call(gpu.calls.patch_node, self.executable, *node)
 
 
 class Graphs:
-    """A graph for each of the latest sets of addresses, which allocators hand out again and again.
+    """A graph for each of the latest sets of addresses and sizes, which come again and again.
 
     Once there are `most`, the oldest is patched for a new set. If the driver cannot patch, more
     are kept, and the oldest is replaced.
@@ -47,13 +49,19 @@ class Graphs:
         self._gpu, self._calls, self._workspace = gpu, calls, workspace
         self._kept: Recent[LaunchGraph, list[int]]
         self._kept = Recent(most if gpu.calls.patch_node else MOST_UNPATCHED)
-        self._users = defaultdict[int, set[int]](set)  # the calls that take each word
+        self._users = defaultdict[int | None, set[int]](set)  # the calls that take each word
         for n, call in enumerate(calls):
-            for place in call.places:
+            for place in (*call.places, call.grid):
                 self._users[place].add(n)
         self._addresses: list[int] | None = None  # of the latest graph
+        self._layouts = workspace.layouts
 
-    def replay(self, addresses: list[int], queue: Any) -> None:
+    def replay(self, addresses: list[int], scalars: Sequence[int], queue: Any) -> None:
+        if scalars:
+            addresses = [*addresses, *scalars]
+            if self._layouts != self._workspace.layouts:  # all of them have the old arena
+                self._kept.clear()
+                self._addresses, self._layouts = None, self._workspace.layouts
         if addresses != self._addresses:
             stale, self._addresses = self._addresses, None
             for graph, baked in reversed(self._kept.items()):  # for so few, quicker than hashing

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from fusewright.fusion.buffer import Buffer
 from fusewright.graph.nodes import Shape
 from fusewright.runtime import host
 from fusewright.runtime.gpu.driver import Gpu
+from fusewright.runtime.workspace import with_spare
 
 
 class DeviceBlock:
@@ -67,46 +67,44 @@ def download(gpu: Gpu, address: int, array: Array) -> None:
 class StagingBuffer:
     """A place on the GPU for an input or output that the caller has elsewhere.
 
-    Each side is allocated when it is first needed.
+    Each side is allocated when it is first needed, and again when a run needs more.
     """
 
     def __init__(self, gpu: Gpu, buffer: Buffer) -> None:
-        self._gpu, self._buffer, self._bytes = gpu, buffer, buffer.bytes
+        self._gpu, self._buffer, self._room = gpu, buffer, -1
+        self._pinned: PinnedBlock | None = None
+        self._array = np.empty(0)  # the pinned side, in the latest shape
 
-    @cached_property
-    def block(self) -> DeviceBlock:
-        return DeviceBlock(self._gpu, self._bytes)
-
-    @cached_property
-    def _pinned(self) -> PinnedBlock:
-        return PinnedBlock(self._gpu, self._bytes)
-
-    @cached_property
-    def array(self) -> Array:
-        """The pinned side."""
-        return self._pinned.array.view(self._buffer.dtype.numpy).reshape(self._buffer.shape)
+    def address(self, shape: Shape) -> int:
+        if (size := math.prod(shape) * self._buffer.dtype.bytes) > self._room:
+            room = with_spare(size, self._room)
+            self._block, self._room, self._pinned = DeviceBlock(self._gpu, room), room, None
+        return self._block.address
 
     def send(self, array: Array, stream: Any) -> None:
         """Queues a copy from the host. The one before it must be done."""
-        address = self.block.address  # first, so that the host pins nothing that cannot be sent
-        np.copyto(self._front(array.shape), array)
-        pinned = self._pinned.host_address
+        address = self.address(array.shape)  # first, so that nothing is pinned that cannot be sent
+        pinned = self._pin(array.shape)
+        np.copyto(self._array, array)
         self._copy(self._gpu.calls.queue_upload, address, pinned, array.shape, stream)
 
     def align(self, address: int, shape: Shape, stream: Any) -> None:
         """Queues a copy from elsewhere on the GPU."""
-        self._copy(self._gpu.calls.queue_copy, self.block.address, address, shape, stream)
+        self._copy(self._gpu.calls.queue_copy, self.address(shape), address, shape, stream)
 
     def fetch(self, shape: Shape) -> Array:
         """Queues a copy to the pinned array that it gives."""
-        pinned = self._pinned.host_address
-        self._copy(
-            self._gpu.calls.queue_download, pinned, self.block.address, shape, self._gpu.stream
-        )
-        return self._front(shape)
+        address, gpu = self.address(shape), self._gpu
+        self._copy(gpu.calls.queue_download, self._pin(shape), address, shape, gpu.stream)
+        return self._array
 
-    def _front(self, shape: Shape) -> Array:
-        return self.array if shape == self._buffer.shape else host.front(self.array, shape)
+    def _pin(self, shape: Shape) -> int:
+        if self._pinned is None or shape != self._array.shape:
+            self._pinned = self._pinned or PinnedBlock(self._gpu, self._room)
+            dtype = self._buffer.dtype
+            whole = self._pinned.array[: math.prod(shape) * dtype.bytes]
+            self._array = whole.view(dtype.numpy).reshape(shape)
+        return self._pinned.host_address
 
     def _copy(
         self, function: Callable[..., Any], to: int, source: int, shape: Shape, stream: Any

@@ -136,7 +136,7 @@ class HipGpu(Gpu):
         parameters, kernel = self.api.hipKernelNodeParams(), call.function.kernel
         parameters.func, parameters.kernelParams = call.function.handle, call.pointers
         grid, block = parameters.gridDim, parameters.blockDim
-        grid.x, grid.y, grid.z = kernel.blocks, 1, 1
+        grid.x, grid.y, grid.z = call.blocks, 1, 1
         block.x, block.y, block.z = kernel.threads, 1, 1
         return parameters
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import greatest, is_dynamic, likely
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
@@ -23,12 +24,11 @@ from fusewright.schedule.bands import visible_tiles
 from fusewright.schedule.cpu.epilogue import CpuEpilogue
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.panel import Panel, Read, copy, lanes_of
-from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling, rounded_up
 from fusewright.schedule.cpu.staging import in_place, staged
 from fusewright.schedule.cpu.tile import Factors, RegisterTile, multiply
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.loops import evaluate, finite_or_zero
+from fusewright.schedule.spans import Span, block_coordinates, ceiling, rounded_up
 from fusewright.schedule.vectors import vector_index
 from fusewright.target.chip import Chip
 
@@ -49,7 +49,7 @@ class CpuAttention:
 
     @staticmethod
     def choose(found: Attention, chip: Chip) -> CpuAttention:
-        rows, keys = found.row.size, found.key.size
+        rows, keys = likely(found.row.size), likely(found.key.size)
 
         def cycles(tile: RegisterTile) -> float:
             total = found.depth * tile.cycles(keys, rows)
@@ -59,6 +59,8 @@ class CpuAttention:
             return total * (1 + tile.width / keys if found.band else 1)
 
         tile = min(RegisterTile.fitting(chip, lanes_of(_F32, chip)), key=cycles)
+        if is_dynamic(found.key.size):
+            keys = min(greatest(found.key.size), _SCORES // tile.width)
         chunks = ceiling(keys * tile.width, _SCORES)
         return CpuAttention(tile, rounded_up(ceiling(keys, chunks), tile.scalars), found)
 
@@ -72,8 +74,6 @@ class CpuAttention:
         batch, down = block_coordinates(emitter, found.batch.size, ceiling(found.row.size, width))
         emitter.known[found.batch] = emitter.index(batch)
         rows = Span.of(found.row.size).piece(emitter, width, down)
-        box: Box = {found.row: (rows.first, rows.count), found.column: (0, found.column.size)}
-        leave_if_dead(emitter, found.place, box)
         _Block(self, found, emitter, rows).emit()
 
 
@@ -143,7 +143,10 @@ class _Block:
         first = Index.of(0)
         if number is not None:
             first = emitter.bind("first", number, ceiling(size, step)) * step
-        end = lang.minimum((last + 1) * step, size)
+        end = lang.minimum((last + 1) * step, emitter.index(Index.of(size)).to(DType.I32))
+        if is_dynamic(size):
+            keys = end - emitter.index(first).to(DType.I32)
+            return Span.between(emitter, first, keys, greatest(size))
         count = emitter.bind("keys", end - emitter.index(first), size + 1)
         counts = {*range(step, size + 1, step), *range(size, 0, -step)}
         return Span(first, count, frozenset(counts))

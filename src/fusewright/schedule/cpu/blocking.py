@@ -8,13 +8,15 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from fusewright.core.extents import greatest, is_dynamic, likely, smaller
 from fusewright.schedule.cpu.panel import pitch_of
-from fusewright.schedule.cpu.spans import ceiling, rounded_up
 from fusewright.schedule.cpu.tile import RegisterTile
+from fusewright.schedule.spans import ceiling, rounded_up
 from fusewright.target.chip import Chip
 
 _LONGEST_CHUNK = 768
 _PANEL_SHARE, _SUMS_SHARE = 7 / 16, 1 / 4  # of the cache; the rest is for what streams
+_MOST_SUMS = 1 << 20  # in a block that stores each tile at once
 _BLOCK_CYCLES, _TILE_CYCLES = 1000, 40
 _COPY_CYCLES, _TURN_CYCLES = 4, 4  # for a vector
 _MEMORY_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE = 5, 64
@@ -69,9 +71,27 @@ class Problem:
     dots: int
     lanes: int
     item_bytes: int
+    has_open_depth: bool = False
 
     def best(self, chip: Chip) -> Blocking:
         return min(self._candidates(chip), key=lambda each: self._cycles(each, chip.processors))
+
+    def for_any(self, best: Blocking, lines: tuple[int, int], chip: Chip) -> Blocking:
+        """Where lines are a run-time extent, each run cuts them evenly into blocks that fit."""
+        room, (resident_step, step) = chip.cache_bytes // (self.item_bytes * self.dots), best.steps
+        is_turned = best.streams_vectors != self.streamed.is_columns
+        is_deep = best.chunk < self.depth or self.has_open_depth
+        sums = int(_SUMS_SHARE * room) if is_turned or is_deep else _MOST_SUMS
+        resident, streamed = best.resident, best.streamed
+        if is_deep and not is_turned:
+            streamed = min(streamed, max(sums // pitch_of(resident, self.lanes) // step, 1) * step)
+        if is_dynamic(lines[0]):
+            most = min(int(_PANEL_SHARE * room) // best.chunk, sums // streamed)
+            resident = _cut(lines[0], resident, most, resident_step, chip.processors)
+        if is_dynamic(lines[1]):
+            most = sums // pitch_of(greatest(resident), self.lanes)
+            streamed = _cut(lines[1], streamed, most, step, chip.processors)
+        return replace(best, resident=resident, streamed=streamed)
 
     def _candidates(self, chip: Chip) -> Iterator[Blocking]:
         room = chip.cache_bytes // (self.item_bytes * self.dots)
@@ -93,7 +113,7 @@ class Problem:
                 yield replace(outline, resident=resident, streamed=streamed)
 
     def _chunk(self, chunks: int) -> int:
-        unit = self.taps if self.resident.run else 2 * self.lanes
+        unit = self.taps if self.resident.run or self.taps > 1 else 2 * self.lanes
         return min(self.depth, rounded_up(ceiling(self.depth, chunks), unit))
 
     def _resident_sizes(self, step: int, most: int, cores: int) -> set[int]:
@@ -135,6 +155,15 @@ class Problem:
             return lines * ceiling(self.depth, self.lanes) * cycles
         run = min(side.run or lines, lines)
         return self.depth * lines / run * ceiling(run, self.lanes) * _COPY_CYCLES
+
+
+def _cut(lines: int, size: int, most: int, step: int, cores: int) -> int:
+    """A multiple of `step` that cuts any number of lines as `size` cuts the likely number."""
+    pieces = ceiling(likely(lines), size)
+    most = size if pieces > cores else max(size, most // step * step)
+    share = min(pieces, cores)
+    even = ceiling(lines, rounded_up(ceiling(lines, most), share))
+    return smaller(ceiling(even, step), most // step) * step
 
 
 def _sizes(lines: int, step: int, most: int, cores: int) -> set[int]:

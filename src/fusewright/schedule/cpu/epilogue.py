@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fusewright.core.extents import is_dynamic
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
 from fusewright.fusion.splitting import periods
 from fusewright.schedule.cpu.panel import INTERLEAVED, Panel, Turner, lanes_of
-from fusewright.schedule.cpu.spans import Span, rounded_up
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate
-from fusewright.schedule.vectors import vector_index
+from fusewright.schedule.spans import Span, rounded_up
+from fusewright.schedule.vectors import vector_index, within
 
 
 @dataclass(frozen=True)
@@ -30,21 +31,36 @@ class CpuEpilogue:
     def store(self, rows: Span, columns: Span, sums: Mapping[int, Panel]) -> None:
         emitter = self.emitter
         lanes = min(lanes_of(each.array.dtype, emitter.chip) for each in sums.values())
-        if not periods(self.column, [self.place, *e.indices(self.value)]):
-            lanes *= INTERLEAVED
-        for count in columns.cases(emitter):
+        found = periods(self.column, [self.place, *e.indices(self.value)])
+        lanes *= 1 if found else INTERLEAVED
+
+        def store(row: Index, start: Index, width: int, column: Index) -> None:
+            point = {self.row: row, self.column: column}
+            value = e.substitute(self.value, point)
+            for load, number in held_in(value).items():
+                emitter.known[load] = (
+                    sums[number].read(row, start, width)
+                    if number in sums
+                    else self.per_row[number].read(Index.of(0), row, 1)
+                )
+            evaluate(emitter, value)
+            emitter.store(self.place.substitute(point), value)
+
+        # A vector that stays within a run needs no division of its own.
+        for run in [p for p in found if is_dynamic(p)][:1]:
+            with (
+                columns.runs(emitter, run, self.column.size // run) as (number, part),
+                rows.positions(emitter) as row,
+            ):
+                for start, width in part.vectors(emitter, lanes, 1):
+                    along = within(start, width, run)
+                    store(row, number * run + start, width, number * run + along)
+            return
+        for count in [0] if columns.is_ragged else columns.cases(emitter, lanes):
             with rows.positions(emitter) as row:
-                for column, width in Span.of(count, columns.first).vectors(emitter, lanes, 1):
-                    point = {self.row: row, self.column: column + vector_index(width)}
-                    value = e.substitute(self.value, point)
-                    for load, number in held_in(value).items():
-                        emitter.known[load] = (
-                            sums[number].read(row, column, width)
-                            if number in sums
-                            else self.per_row[number].read(Index.of(0), row, 1)
-                        )
-                    evaluate(emitter, value)
-                    emitter.store(self.place.substitute(point), value)
+                own = Span.of(count, columns.first) if count else columns
+                for start, width in own.vectors(emitter, lanes, 1):
+                    store(row, start, width, start + vector_index(width))
 
     def store_turned(self, columns: Span, rows: Span, sums: Mapping[int, Panel]) -> None:
         """From sums whose vectors lie along the rows."""

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import bound, greatest, is_dynamic, likely
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Matmul
@@ -19,16 +19,17 @@ from fusewright.fusion.thin import Statistic, ThinMatmul
 from fusewright.schedule.cpu.blocking import Blocking, OperandFacts, Problem
 from fusewright.schedule.cpu.epilogue import CpuEpilogue
 from fusewright.schedule.cpu.matrix import Matrix
-from fusewright.schedule.cpu.panel import Panel, Read, copy, lanes_of
+from fusewright.schedule.cpu.panel import Panel, Read, lanes_of
 from fusewright.schedule.cpu.prefetch import Prefetcher
-from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling
 from fusewright.schedule.cpu.staging import in_place, staged
 from fusewright.schedule.cpu.tile import Factors, multiply
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.liveness import Box, is_alive, leave_if_dead
 from fusewright.schedule.loops import evaluate, run_loops
+from fusewright.schedule.spans import Span, block_coordinates, ceiling
 from fusewright.target.chip import Chip
 
+_OPEN_DEPTH = 256  # at least, for a chunk of a depth that is known only at run time
+_MOST_STATISTICS = 1024
 _T = TypeVar("_T")
 
 
@@ -48,31 +49,32 @@ class CpuMatmul:
         streams_columns = _urge_to_stream(columns[0]) >= _urge_to_stream(rows[0])
         resident, streamed = (rows, columns) if streams_columns else (columns, rows)
         streamed = [each.packed(lanes, kept) for each in streamed]
-        if matmul.row.size == 1 and not all(each.is_packed for each in streamed):
+        if likely(matmul.row.size) == 1 and not all(each.is_packed for each in streamed):
             return None  # a reduction reads it as it lies
         run = resident[0].run if len({(each.run, each.taps) for each in resident}) == 1 else None
+        run = None if is_dynamic(run, resident[0].line.size) else run
         sides = (
             _side(resident, dtype, run, is_columns=not streams_columns),
             _side(streamed, dtype, None, is_columns=streams_columns),
         )
-        sizes = matmul.batch.size, matmul.depth.size, resident[0].taps, len(matmul.dots)
-        blocking = Problem(*sides, *sizes, lanes, max(dtype.bytes, 4)).best(chip)
+        depth = min(greatest(matmul.depth.size), max(likely(matmul.depth.size), _OPEN_DEPTH))
+        sizes = likely(matmul.batch.size), depth, resident[0].taps, len(matmul.dots)
+        problem = Problem(*sides, *sizes, lanes, max(dtype.bytes, 4), is_dynamic(matmul.depth.size))
+        lines = resident[0].line.size, streamed[0].line.size
+        blocking = problem.for_any(problem.best(chip), lines, chip)
         return CpuMatmul(streams_columns, blocking, run, kept, product)
 
     def blocks(self, nest: Nest) -> int:
         return math.prod(self._grid())
 
-    def _axes(self) -> tuple[Axis, Axis]:
+    @property
+    def axes(self) -> tuple[Axis, Axis]:
         """The resident lines and the streamed ones."""
         axes = self.product.matmul.row, self.product.matmul.column
         return axes if self.streams_columns else axes[::-1]
 
-    def box(self, residents: Span, streams: Span) -> Box:
-        pairs = zip(self._axes(), (residents, streams), strict=True)
-        return {axis: (span.first, span.count) for axis, span in pairs}
-
     def _grid(self) -> tuple[int, int, int, int]:
-        resident, streamed = self._axes()
+        resident, streamed = self.axes
         stretches, down = self.blocking.resident_grid(resident.size, self.run)
         across = ceiling(streamed.size, self.blocking.streamed)
         return self.product.matmul.batch.size, stretches, down, across
@@ -80,13 +82,12 @@ class CpuMatmul:
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         emitter.frame.wait()
         product, blocking = self.product, self.blocking
-        (resident, streamed), grid = self._axes(), self._grid()
+        (resident, streamed), grid = self.axes, self._grid()
         batch, stretch, down, across = block_coordinates(emitter, *grid)
         emitter.known[product.matmul.batch] = emitter.index(batch)
         length = resident.size // grid[1]
         residents = Span.of(length, stretch * length).piece(emitter, blocking.resident, down)
         streams = Span.of(streamed.size).piece(emitter, blocking.streamed, across)
-        leave_if_dead(emitter, product.matmul.place, self.box(residents, streams))
         if product.statistics:
             _emit_statistics(emitter, product.statistics)
         _Block(self, emitter, residents, streams).emit()
@@ -97,7 +98,8 @@ class _Block:
         self.config, self.blocking, self.emitter = config, config.blocking, emitter
         self.matmul, self.dtype = matmul, _ = config.product.matmul, config.product.dtype
         self.residents, self.streams = residents, streams
-        self.passes = ceiling(residents.most, self.blocking.steps[0])
+        held = min(likely(self.blocking.resident), likely(config.axes[0].size))
+        self.passes = ceiling(held, self.blocking.steps[0])
         self.resident = _operands(matmul, of_columns=not config.streams_columns)
         self.streamed = [
             each.packed(self.blocking.steps[1], config.kept)
@@ -105,7 +107,7 @@ class _Block:
         ]
         self.epilogue = CpuEpilogue(emitter, matmul.value, matmul.place, matmul.row, matmul.column)
         self.is_turned = self.blocking.streams_vectors != config.streams_columns
-        self.ends_tiles = self.blocking.chunk >= matmul.depth.size and not self.is_turned
+        self.ends_tiles = self.blocking.chunk >= greatest(matmul.depth.size) and not self.is_turned
 
     def emit(self) -> None:
         emitter, blocking, tile = self.emitter, self.blocking, self.blocking.tile
@@ -131,11 +133,8 @@ class _Block:
             Prefetcher(emitter, each, step, depths.most, self.passes) for each in self.streamed
         ]
         corner = streams[0].following(depths, lines, self.streams)
-        resumes = depths.most < self.matmul.depth.size and emitter.index(depths.first) > 0
-        with (
-            self.residents.pieces(emitter, resident_step) as others,
-            self._if_alive(others, lines, sums),
-        ):
+        resumes = depths.most < greatest(self.matmul.depth.size) and emitter.index(depths.first) > 0
+        with self.residents.pieces(emitter, resident_step) as others:
             done = (others.first - self.residents.first) // resident_step * depths.most
             scalars, vectors = self._oriented(others, lines)
             if self.ends_tiles:
@@ -149,23 +148,6 @@ class _Block:
                 multiply(emitter, factors, spans, total, resumes=resumes, each_step=prefetch)
             if self.ends_tiles:
                 self.epilogue.store(scalars, vectors, dict(enumerate(sums)))
-
-    @contextmanager
-    def _if_alive(self, residents: Span, streams: Span, sums: list[Panel]) -> Iterator[None]:
-        """Skips a dead tile. Sums that the block finishes as a whole must still be defined."""
-        emitter, box = self.emitter, self.config.box(residents, streams)
-        with emitter.when(alive := is_alive(emitter, self.matmul.place, box)):
-            yield
-        if alive is True or self.ends_tiles:
-            return
-
-        def zeros(line: Index, place: Index, width: int) -> lang.Value:
-            return lang.spread(0, self.dtype, width)
-
-        with lang.otherwise(), emitter.scope():
-            scalars, vectors = self._oriented(residents, streams)
-            for total in sums:
-                copy(emitter, scalars, vectors, self.blocking.tile.lanes, zeros, total.write)
 
     def _oriented(self, resident: _T, streamed: _T) -> tuple[_T, _T]:
         """What belongs to a tile's scalars, and what to its vectors."""
@@ -197,8 +179,9 @@ def _operands(matmul: Matmul, *, of_columns: bool) -> list[Matrix]:
 
 
 def _emit_statistics(emitter: Emitter, statistics: Sequence[Statistic]) -> None:
+    room = bound(statistics[0].size, _MOST_STATISTICS)
     for each in statistics:
-        emitter.frame.provide(each, lang.shared("statistic", each.dtype.wide, each.size))
+        emitter.frame.provide(each, lang.shared("statistic", each.dtype.wide, room))
     axes = statistics[0].axes
     with Span.of(size_of(axes)).positions(emitter) as row:
         loops = [e.substitute(each.loop, point_at(row, axes)) for each in statistics]
@@ -210,7 +193,7 @@ def _emit_statistics(emitter: Emitter, statistics: Sequence[Statistic]) -> None:
 def _urge_to_stream(matrix: Matrix) -> tuple[bool, bool, int]:
     """Weights stream, and an image stays, since only whole runs of it are quick to stage."""
     has_weights = any(load.tensor.is_constant for load in matrix.loads)
-    return matrix.run is None, has_weights, matrix.line.size
+    return matrix.run is None, has_weights, likely(matrix.line.size)
 
 
 def _side(
@@ -219,5 +202,5 @@ def _side(
     first, plain = matrices[0], all(each.is_plain(dtype) for each in matrices)
     packed = all(each.is_packed for each in matrices)
     return OperandFacts(
-        first.line.size, is_columns, first.lies_along_depth, plain, plain and packed, run
+        likely(first.line.size), is_columns, first.lies_along_depth, plain, plain and packed, run
     )

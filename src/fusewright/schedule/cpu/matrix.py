@@ -8,12 +8,15 @@ from functools import cached_property
 import numpy as np
 
 from fusewright.core.dtypes import DType
-from fusewright.core.index import Atom, Axis, Division, Index
+from fusewright.core.extents import greatest, is_dynamic
+from fusewright.core.index import ONE, Axis, Index
+from fusewright.core.strides import is_symbolic
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import periods, position_of, size_of
-from fusewright.schedule.cpu.spans import ceiling
 from fusewright.schedule.frame import Packed
+from fusewright.schedule.spans import ceiling
+from fusewright.schedule.vectors import typical_steps
 
 _NEAR = 4  # elements between neighbours that one wide load and a shuffle still serve
 _SHORTEST_RUN, _MOST_TAPS = 4, 11
@@ -50,22 +53,29 @@ class Matrix:
         """The length of an image's rows, if lines are pixels that do not follow on in memory."""
         if self.lies_along_depth:
             return None
-        found = (p for p in periods(self.line, e.indices(self.value)) if p >= _SHORTEST_RUN)
+        every = periods(self.line, e.indices(self.value))
+        found = (p for p in every if greatest(p) >= _SHORTEST_RUN)
         return next(found, self.line.size if tests_on(self.value, self.line) else None)
 
     @cached_property
     def taps(self) -> int:
         """How many consecutive depths slide along a run, and so meet its padding apart."""
         found = periods(self.depth, tests_on(self.value, self.line))
-        return found[0] if self.run and found and found[0] <= _MOST_TAPS else 1
+        is_few = found and not is_dynamic(found[0]) and found[0] <= _MOST_TAPS
+        return found[0] if self.run is not None and is_few else 1
 
     def is_plain(self, dtype: DType) -> bool:
-        """Whether an element takes only a load, at a line's offset plus a depth's."""
+        """Whether an element takes only a load, at a line's offset plus a depth's.
+
+        Lines that lie a run-time stride apart would each need a register.
+        """
         if not isinstance(self.value, e.Element) or self.value.dtype is not dtype:
             return False
         both = {self.line, self.depth}
         return not any(
-            both <= atom.free or (isinstance(atom, e.Lookup) and both & atom.free)
+            both <= atom.free
+            or (atom.is_strided and self.line in atom.free)
+            or (isinstance(atom, e.Lookup) and both & atom.free)
             for atom in self.value.offset.atoms()
         )
 
@@ -82,7 +92,7 @@ class Matrix:
         def repacked(node: e.Expr) -> e.Expr:
             if not {self.line, self.depth} <= node.free:
                 return node
-            if tiled := self._tiled(node, min(size, self.line.size), kept):
+            if tiled := self._tiled(node, min(size, greatest(self.line.size)), kept):
                 return tiled
             if isinstance(node, e.Apply):
                 return e.apply(node.op, *map(repacked, node.operands), dtype=node.dtype)
@@ -93,6 +103,8 @@ class Matrix:
     def _tiled(self, value: e.Expr, size: int, kept: frozenset[e.Source]) -> e.Expr | None:
         sources = e.tensors(value)
         if e.lookups(value) or not all(each.is_constant and each not in kept for each in sources):
+            return None
+        if any(map(is_symbolic, e.indices(value))):
             return None
         shared = self._depths_sharing(value)
         batches = sorted(value.free - {self.line, self.depth}, key=str)
@@ -127,13 +139,8 @@ def jumps(value: e.Expr, axis: Axis) -> float:
     """How many of a value's loads leap at an average step along an axis."""
     total = 0.0
     for load in e.walk(value):
-        if not isinstance(load, e.Element) or axis not in load.free or axis.size == 1:
+        if not isinstance(load, e.Element) or axis not in load.free or axis.extent is ONE:
             continue
-        atoms = [atom for atom in load.offset.atoms() if not isinstance(atom, Division)]
-        if any(isinstance(atom, e.Lookup) and axis in atom.free for atom in atoms):
-            total += 1
-            continue
-        point: dict[Atom, object] = {atom: atom.bounds[1] // 2 for atom in atoms}
-        point[axis] = np.arange(min(axis.size, 256))
-        total += float(np.mean(np.abs(np.diff(load.offset.evaluate(point))) > _NEAR))
+        steps = typical_steps(load.offset, axis, min(greatest(axis.size), 256), midway=True)
+        total += 1 if steps is None else float(np.mean(np.abs(np.diff(steps)) > _NEAR))
     return total

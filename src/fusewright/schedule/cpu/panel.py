@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
-from fusewright.schedule.cpu.spans import Span, ceiling
 from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.spans import Span, ceiling
+from fusewright.schedule.vectors import vector_index
 from fusewright.target.chip import Chip
 
 INTERLEAVED = 4  # registers that are worked on as one vector, so that long chains overlap
@@ -49,7 +50,8 @@ class Panel:
         return replace(self, origin=major * self.pitch + minor)
 
     def read(self, major: Index, minor: Index, width: int) -> lang.Value:
-        return self.emitter.load(self.array, self._offset(major, minor), width)
+        mask = self.emitter.exists(vector_index(width))
+        return self.emitter.load(self.array, self._offset(major, minor), int(width), mask=mask)
 
     def write(self, major: Index, minor: Index, value: lang.Value) -> None:
         offset = self._offset(major, minor)
@@ -83,7 +85,8 @@ class Turner:
         emitter, lanes = self.emitter, self.lanes
         with majors.pieces(emitter, lanes) as rows, minors.pieces(emitter, lanes) as columns:
             square = self.square.at(rows.first, columns.first)
-            for width in columns.cases(emitter):
+            for length in columns.cases(emitter, lanes):
+                width = columns.width(0, lanes, length)
                 with rows.positions(emitter, unroll=4) as row:
                     square.write(row, columns.first, read(row, columns.first, width))
             vectors = [square.read(rows.first + n, columns.first, lanes) for n in range(lanes)]

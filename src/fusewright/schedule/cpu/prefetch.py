@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusewright import language as lang
+from fusewright.core.extents import greatest
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.schedule.cpu.matrix import Matrix
-from fusewright.schedule.cpu.spans import Span, ceiling
 from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.spans import Span, ceiling
 
 CACHE_LINE = 64
 
@@ -29,14 +30,15 @@ class Prefetcher:
         """The depth and the line where streaming goes on, in this block or the next."""
         emitter, extent = self.emitter, self.matrix.depth.size
         depth, line = depths.first, tile.first + self.size
-        if self.chunk >= extent:
+        if self.chunk >= greatest(extent):
             return depth, line
         in_block = emitter.index(line - block.first - block.count) < 0
-        in_depth = emitter.index(depth + self.chunk) < extent
+        in_depth = emitter.index(depth + self.chunk - extent) < 0
         deeper = lang.select(in_depth, emitter.index(depth + self.chunk), 0)
-        next_depth = lang.select(in_block, emitter.index(depth), deeper)
+        next_depth = lang.select(in_block, emitter.index(depth).to(deeper.dtype), deeper)
         back = lang.select(in_depth & ~in_block, emitter.index(line - block.first), 0)
-        next_tile = lang.compute(Op.DIV, emitter.index(line) - back, self.size)
+        back = back.to(emitter.index(line).dtype)
+        next_tile = lang.compute(Op.DIV, emitter.index(line, back.dtype) - back, self.size)
         return (
             emitter.bind("depth", next_depth, extent),
             emitter.bind("tile", next_tile, line.bounds[1] // self.size + 1) * self.size,
@@ -46,7 +48,7 @@ class Prefetcher:
         """The share of the tile at `corner` that falls to a step, counted over all passes."""
         matrix, steps = self.matrix, self.passes * self.chunk
         for load in matrix.loads:
-            last = self.chunk - 1, min(self.size, matrix.line.size) - 1
+            last = self.chunk - 1, min(self.size, greatest(matrix.line.size)) - 1
             extent = (self._offset(load, *last) - self._offset(load, 0, 0)).bounds[1] + 1
             if e.lookups(load) or not 0 < extent <= self.size * self.chunk:
                 continue  # the tile is not in one piece

@@ -10,6 +10,7 @@ import itertools
 from dataclasses import dataclass
 
 from fusewright import language as lang
+from fusewright.core.extents import greatest, is_dynamic, likely
 from fusewright.core.index import Axis
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
@@ -19,11 +20,10 @@ from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, size_of
 from fusewright.schedule.cpu.matrix import jumps, tests_on
 from fusewright.schedule.cpu.panel import lanes_of
-from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling
 from fusewright.schedule.cpu.staging import intervals
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.liveness import leave_if_dead
-from fusewright.schedule.vectors import vector_axis, vector_index
+from fusewright.schedule.spans import Span, block_coordinates, ceiling
+from fusewright.schedule.vectors import vector_at, vector_axis, vector_index
 from fusewright.target.chip import Chip
 
 _MOST_TAPS = 64
@@ -42,17 +42,19 @@ class Sliding:
     def choose(nest: Nest, chip: Chip) -> Sliding | None:
         loops = [node for node in e.walk(nest.value) if isinstance(node, e.Loop)]
         taps = sum(map(iterations, loops))
-        if not nest.axes or taps > _MOST_TAPS or e.lookups(nest.value):
+        if not nest.axes or is_dynamic(taps) or taps > _MOST_TAPS or e.lookups(nest.value):
             return None
         along, width = nest.axes[-1], lanes_of(nest.value.dtype, chip)
-        if along.size < _SHORTEST_ROW or any(along not in loop.free for loop in loops):
+        if greatest(along.size) < _SHORTEST_ROW or any(along not in loop.free for loop in loops):
             return None
         if not tests_on(nest.value, along) and not (loops and jumps(nest.value, along) < 0.5):
             return None
-        cuts = intervals(_written_out(nest.value), along)
+        cuts = [] if is_dynamic(along.size) else intervals(_written_out(nest.value), along)
         if len({start // width for start, _ in cuts}) > _MOST_EDGES:
             return None
-        return Sliding(width, ceiling(_BLOCK_LOADS, (taps + 1) * ceiling(along.size, width)))
+        return Sliding(
+            width, ceiling(_BLOCK_LOADS, (taps + 1) * ceiling(likely(along.size), width))
+        )
 
     def blocks(self, nest: Nest) -> int:
         return ceiling(size_of(nest.axes[:-1]), self.rows)
@@ -62,10 +64,15 @@ class Sliding:
         (*outer, along), value = nest.axes, _written_out(nest.value)
         (block,) = block_coordinates(emitter, self.blocks(nest))
         rows = Span.of(size_of(outer)).piece(emitter, self.rows, block)
-        box = {nest.flat: (rows.first * along.size, rows.count * along.size)}
-        leave_if_dead(emitter, nest.flat.index, box)
         with rows.positions(emitter) as number:
             row = emitter.bind("row", emitter.index(number), size_of(outer))
+            if is_dynamic(along.size):
+                vector = emitter.axis("vector", ceiling(along.size, self.width))
+                with emitter.loop(vector), emitter.scope():
+                    at = vector_at(vector.index * self.width, self.width, along.size)
+                    placed = e.substitute(value, point_at(row, outer) | {along: at})
+                    emitter.store(row * along.size + at, placed)
+                return
             for span in self._spans(value, along):
                 for first, width in span.vectors(emitter, self.width, unroll=1):
                     at = first + vector_index(width)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic
 from fusewright.core.index import Axis, Index
+from fusewright.core.strides import clamped
 from fusewright.fusion import expr as e
 from fusewright.schedule.cpu.matrix import Matrix, tests_on
 from fusewright.schedule.cpu.panel import Panel, Read, Turner, copy, lanes_of
-from fusewright.schedule.cpu.spans import Span, ceiling, rounded_up
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate
+from fusewright.schedule.spans import Span, ceiling, rounded_up
 from fusewright.schedule.vectors import vector_index
 
 
@@ -49,6 +52,8 @@ def staged(
         rows = rows.at(lines.first, depths.first)
         copy(emitter, lines, depths, lanes, in_place(emitter, matrix.crosswise, dtype), rows.write)
         return lambda depth, line, _: rows.read(line, depth, 1)
+    if matrix.run is not None and is_dynamic(matrix.run, matrix.line.size):
+        return _stage_ragged_runs(emitter, matrix, matrix.run, dtype, spans).read
     panel = Panel.new(emitter, "panel", dtype, depths.most, lines.most)
     panel = panel.at(depths.first, lines.first)
     if by_runs and matrix.run:
@@ -81,6 +86,26 @@ def _stage_runs(
                 for start, end in intervals(matrix.at(depth, known + along.index), along):
                     for at, width in Span.of(end - start, start).vectors(emitter, lanes):
                         panel.write(depth, first + at, read(depth, known + at, width))
+
+
+def _stage_ragged_runs(
+    emitter: Emitter, matrix: Matrix, run: int, dtype: DType, spans: tuple[Span, Span]
+) -> Panel:
+    """Each run is taken in its own whole vectors, for which the panel has room at both ends."""
+    (depths, lines), lanes = spans, lanes_of(dtype, emitter.chip)
+    panel = Panel.new(emitter, "panel", dtype, depths.most, lines.most + 2 * lanes)
+    panel = panel.at(depths.first, lines.first - lanes)
+    taps = 1 if depths.is_ragged or math.gcd(*depths.counts) % matrix.taps else matrix.taps
+    runs = lines.runs(emitter, run, matrix.line.size // run)
+    with depths.pieces(emitter, taps) as piece, runs as (number, part):
+        first, end = part.first // lanes, (part.first + part.count - 1) // lanes + 1
+        with lang.loop(emitter.index(first), emitter.index(end)) as counter:
+            start = emitter.bind("vector", counter, ceiling(run, lanes)) * lanes
+            along = clamped(start + vector_index(lanes), run)
+            for depth in (piece.first + tap for tap in range(taps)):
+                value = evaluate(emitter, matrix.at(depth, number * run + along)).to(dtype)
+                panel.write(depth, number * run + start, lang.spread(value, dtype, lanes))
+    return panel
 
 
 def _runs(emitter: Emitter, lines: Span, run: int) -> Iterator[tuple[Index, Index, int]]:

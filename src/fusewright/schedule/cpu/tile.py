@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from fusewright import language as lang
 from fusewright.core.index import Index
 from fusewright.schedule.cpu.panel import Panel, Read, lanes_of
-from fusewright.schedule.cpu.spans import Span, ceiling
 from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.spans import Span, ceiling, rounded_up
 from fusewright.target.chip import Chip
 
 _PORTS, _LATENCY = 2, 4  # of a core's multiply-adds; it loads as many vectors in a cycle
 _LOAD_CYCLES = 0.025  # what a scalar's load adds to a step even so, and a vector's twice
+_HEIGHTS = 7
 _MOST_VECTORS, _MOST_SCALARS = 4, 14
 
 
@@ -64,6 +65,10 @@ class Factors:
     vectors: Read
 
 
+def _at_most(emitter: Emitter, number: int, limit: Index) -> Index:
+    return emitter.bind("line", emitter.least(number, limit), number + 1)
+
+
 def multiply(
     emitter: Emitter,
     factors: Factors,
@@ -79,10 +84,18 @@ def multiply(
     """
     rows, columns, depths = spans
     lanes = lanes_of(sums.array.dtype, emitter.chip)
-    for height in rows.cases(emitter):
-        for width in columns.cases(emitter):
-            lines = [rows.first + n for n in range(height)]
-            parts = [(columns.first + n, min(lanes, width - n)) for n in range(0, width, lanes)]
+    # Code for every ragged height would be long, so the last rows of some are done twice.
+    step = ceiling(rows.most, _HEIGHTS // (1 + columns.is_ragged)) if rows.is_ragged else 1
+    for height in rows.cases(emitter, step):
+        height = min(height, rows.most)
+        sure = rounded_up(height, step) - step + 1
+        lines = [
+            rows.first + (n if n < sure else _at_most(emitter, n, rows.count - 1))
+            for n in range(height)
+        ]
+        for width in columns.cases(emitter, lanes):
+            starts = range(0, width, lanes)
+            parts = [(columns.first + n, columns.width(n, lanes, width)) for n in starts]
             totals = {
                 (line, part): lang.Variable(lang.spread(0, sums.array.dtype, part[1]))
                 for line in lines

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from fusewright.core.extents import greatest
 from fusewright.core.index import Axis
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held
@@ -14,10 +15,9 @@ from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.schedule.cpu.epilogue import CpuEpilogue
 from fusewright.schedule.cpu.matrix import Matrix, jumps
 from fusewright.schedule.cpu.panel import lanes_of
-from fusewright.schedule.cpu.spans import Span, block_coordinates, ceiling
 from fusewright.schedule.cpu.staging import turned
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.liveness import leave_if_dead
+from fusewright.schedule.spans import Span, block_coordinates, ceiling
 from fusewright.target.chip import Chip
 
 _ROWS, _COLUMNS = 32, 128  # of a block
@@ -35,7 +35,11 @@ class Transposing:
     def choose(nest: Nest, chip: Chip) -> Transposing | None:
         if nest.loops or not nest.axes or nest.value.dtype.wide.bytes < 4:
             return None
-        long = [axis for axis in nest.axes if 2 * axis.size >= lanes_of(nest.value.dtype, chip)]
+        long = [
+            axis
+            for axis in nest.axes
+            if 2 * greatest(axis.size) >= lanes_of(nest.value.dtype, chip)
+        ]
         if nest.axes[-1] not in long:
             return None
         rows = (axis for axis in long[:-1] if 0 < len(_crosswise(nest, axis)) <= _MOST_OPERANDS)
@@ -59,8 +63,6 @@ class Transposing:
         rows = Span.of(row.size).piece(emitter, _ROWS, down)
         columns = Span.of(column.size).piece(emitter, _COLUMNS, across)
         place = position_of(nest.axes).substitute(point)
-        box = {row: (rows.first, rows.count), column: (columns.first, columns.count)}
-        leave_if_dead(emitter, place, box)
         panels, stand_ins = {}, dict[e.Expr, e.Expr]()
         for number, load in enumerate(_crosswise(nest, row)):
             matrix = Matrix(e.substitute(load, point), column, row)

@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusewright import language as lang
+from fusewright.core.extents import divides, greatest, is_dynamic, likely
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import point_at
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.loops import evaluate, hoist
-from fusewright.schedule.vectors import floor_power_of_two, vector_index, vector_width
+from fusewright.schedule.spans import Span, ceiling
+from fusewright.schedule.vectors import floor_power_of_two, vector_at, vector_width
 from fusewright.target.chip import Chip
 
 _GPU_THREADS = 256
@@ -33,19 +34,19 @@ class Pointwise:
         last = nest.axes[-1] if nest.axes else Axis.of("unit", 1)
         width = max(
             vector_width(nest.value, last, chip),
-            chip.vector_bytes // nest.value.dtype.wide.bytes if last.size < 8 else 1,
+            chip.vector_bytes // nest.value.dtype.wide.bytes if greatest(last.size) < 8 else 1,
         )
-        work = 1 + sum(loop.axis.size for loop in nest.loops)
+        work = 1 + sum(likely(loop.axis.size) for loop in nest.loops)
         if chip.lanes > 1:
             while width > 1 and work > 16 and nest.size // width < chip.processors * _GPU_THREADS:
                 width //= 2
-        elif work > 16 and last.size % (4 * width) == 0:
+        elif work > 16 and (is_dynamic(last.size) or divides(4 * width, last.size)):
             width *= 4  # independent accumulators, which share their scalar operands
-        width = floor_power_of_two(min(width, nest.size))
+        width = floor_power_of_two(min(width, greatest(nest.size)))
         line = 1
         for axis in reversed(nest.axes):
-            line *= axis.size if line < width else 1
-        vectors = nest.size // line * -(-line // width)
+            line *= axis.size if not is_dynamic(line) and line < width else 1
+        vectors = greatest(nest.size // line * ceiling(line, width))
         if chip.lanes == 1:
             repeats = max(1, min(vectors, _CPU_BLOCK_WORK // (work * min(width, 16))))
             return Pointwise(line, width, 1, repeats)
@@ -53,10 +54,10 @@ class Pointwise:
         return Pointwise(line, width, threads, 1)
 
     def blocks(self, nest: Nest) -> int:
-        return -(-self._vectors(nest) // (self.threads * self.repeats))
+        return ceiling(self._vectors(nest), self.threads * self.repeats)
 
     def _vectors(self, nest: Nest) -> int:
-        return nest.size // self.line * -(-self.line // self.width)
+        return nest.size // self.line * ceiling(self.line, self.width)
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         emitter.frame.wait()
@@ -64,25 +65,31 @@ class Pointwise:
         thread = emitter.thread
         first, total = (block * self.threads + thread) * self.repeats, self._vectors(nest)
         repeat, whole, tail = emitter.axis("repeat", self.repeats), *divmod(self.line, self.width)
-        per_line = whole + bool(tail)
+        per_line = ceiling(self.line, self.width)
 
         def store(line: Index, start: Index, width: int) -> None:
-            position = line * self.line + start + vector_index(width)
+            position = line * self.line + vector_at(start, width, self.line)
             value = e.substitute(nest.value, point_at(position, nest.axes))
             evaluate(emitter, value)
             emitter.store(position, value)
 
-        vector, count = Axis.of("vector", total), self.threads * self.repeats
-        start = vector.index // per_line * self.line + vector.index % per_line * self.width
-        lane = Axis.of("lane", self.width)
-        box: Box = {vector: (block * count, count), lane: (0, self.width)}
-        leave_if_dead(emitter, start + lane.index, box)
         if self.repeats > 1:
             hoist(emitter, [nest.value])
+        if emitter.chip.lanes == 1 and is_dynamic(total):  # it finds its place once for each line
+            own = Span.of(total).piece(emitter, self.repeats, block)
+            with own.runs(emitter, per_line, nest.size // self.line) as (line, part):
+                end = emitter.least(part.first + part.count, whole)
+                with lang.loop(emitter.index(part.first), end) as counter, emitter.scope():
+                    store(line, emitter.bind("place", counter, whole) * self.width, self.width)
+                if greatest(tail):
+                    with emitter.when(emitter.below(whole - part.first - part.count, 0)):
+                        width = self.width if is_dynamic(tail) else tail
+                        store(line, Index.of(whole * self.width), width)
+            return
         with emitter.loop(repeat), emitter.when(emitter.below(first + repeat.index, total)):
             number = emitter.bind("vector", emitter.index(first + repeat.index), total)
             line, place = number // per_line, number % per_line
-            if not tail:
+            if is_dynamic(tail) or not tail:
                 store(line, place * self.width, self.width)
                 return
             with emitter.when(emitter.below(place, whole)):

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
+from fusewright.core.strides import clamped
 from fusewright.fusion import expr as e
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.generic.team import Team
@@ -51,15 +53,16 @@ class Ranker:
 
         def consider(step: Index | int) -> None:
             # Threads past the end repeat a candidate, which changes nothing.
-            at = (team.rank + step * team.size) % extent
-            new = Candidate(self._key(self.ranking.at(at), worst.key.dtype), emitter.index(at))
+            at = clamped(team.rank + step * team.size, extent)
+            place = emitter.index(at).to(DType.I32)
+            new = Candidate(self._key(self.ranking.at(at), worst.key.dtype), place)
             old = Candidate(key.get(), position.get())
             better = new.beats(old) if previous is None else new.beats(old) & previous.beats(new)
             key.set(lang.select(better, new.key, old.key))
             position.set(lang.select(better, new.position, old.position))
 
         steps = emitter.axis("step", -(-extent // team.size))
-        if steps.size <= _HELD_IN_REGISTERS:
+        if not is_dynamic(extent) and steps.size <= _HELD_IN_REGISTERS:
             for step in range(steps.size):
                 consider(step)
         else:

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import choosing, divides, greatest, is_dynamic
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import identity
+from fusewright.core.strides import clamped
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.nest import Nest
@@ -17,9 +19,9 @@ from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Own
 from fusewright.schedule.generic.team import SOLO, Team
-from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.loops import WRITTEN_OUT, accumulate, evaluate, hoist, run_loops
-from fusewright.schedule.vectors import vector_index
+from fusewright.schedule.spans import ceiling
+from fusewright.schedule.vectors import vector_at, vector_index
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,21 @@ class Reduction:
         return self.team * self.teams
 
     def blocks(self, nest: Nest) -> int:
-        rows_in_block = self.registers * self.teams * self.repeats
-        return -(-size_of(nest.rows) // rows_in_block) * self.splits * self.column_blocks
+        groups = self._groups(nest.rows)
+        return ceiling(groups, self.teams * self.repeats) * self.splits * self.column_blocks
+
+    def _groups(self, rows: Sequence[Axis]) -> int:
+        """Only a vector of rows may be ragged."""
+        return size_of(rows[:-1]) * ceiling(rows[-1].size, self.registers) if rows else 1
+
+    def _points(self, rows: Sequence[Axis], group: Index) -> list[dict[Axis, Index]]:
+        if not rows or divides(self.registers, rows[-1].size):
+            within = [vector_index(self.registers)] if self.interleaved else range(self.registers)
+            return [point_at(group * self.registers + each, rows) for each in within]
+        *outer, last = rows
+        in_line = ceiling(last.size, self.registers)
+        along = vector_at(group % in_line * self.registers, self.registers, last.size)
+        return [point_at(group // in_line, outer) | {last: along}]
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         nest = self.online or nest
@@ -50,20 +65,12 @@ class Reduction:
         block = emitter.bind("block", lang.block(), self.blocks(nest))
         thread = emitter.thread
         team = Team.of(thread, self.team, interleaved=self.interleaved, width=self.width)
-        sharing, groups = self.splits * self.column_blocks, size_of(nest.rows) // self.registers
+        sharing, groups = self.splits * self.column_blocks, self._groups(nest.rows)
         repeat = emitter.axis("repeat", self.repeats)
         group = (block // sharing * self.repeats + repeat.index) * self.teams + team.number
 
-        row, column = Axis.of("row", size_of(nest.rows)), Axis.of("column", size_of(nest.columns))
-        point = point_at(row.index, nest.rows) | point_at(column.index, nest.columns)
-        rows = self.registers * self.teams * self.repeats
-        box: Box = {row: (block // sharing * rows, rows), column: (0, column.size)}
-        leave_if_dead(emitter, position_of(nest.axes).substitute(point), box)
-
         # Teams past the end repeat a row, since they must keep step, and store nothing.
-        first = group % groups * self.registers
-        within = [vector_index(self.registers)] if self.interleaved else range(self.registers)
-        points = [point_at(first + each, nest.rows) for each in within]
+        points = self._points(nest.rows, clamped(group, groups))
         values = [e.substitute(nest.value, point) for point in points]
         places = [position_of(nest.axes).substitute(point) for point in points]
         if self.repeats > 1:
@@ -87,20 +94,28 @@ class Reduction:
         places: Sequence[Index],
     ) -> None:
         columns = size_of(nest.columns)
-        width = 1 if self.interleaved else min(self.width, columns)
+        width = 1 if self.interleaved else min(self.width, greatest(columns))
         vectors, tail = divmod(columns, width)
         writers, writer = team.size * self.column_blocks, part * team.size + team.rank
         rounds, left_over = divmod(vectors, writers)
 
         def write(first: Index, count: int = width) -> None:
-            point = point_at(first * width + vector_index(count), nest.columns)
+            point = point_at(vector_at(first * width, count, columns), nest.columns)
             for value, place in zip(values, places, strict=True):
                 placed = e.substitute(value, point)
                 evaluate(emitter, placed)
                 emitter.store(place.substitute(point), placed)
 
-        if columns > 1:
+        if nest.columns:
             hoist(emitter, values)
+        if is_dynamic(columns):
+            step = emitter.axis("step", ceiling(vectors, writers))
+            with emitter.loop(step, emitter.index((vectors + writers - 1 - writer) // writers)):
+                write(emitter.bind("vector", emitter.index(step.index * writers + writer), vectors))
+            if greatest(tail):
+                with emitter.when(emitter.below(writer, 1), emitter.below(-Index.of(tail), 0)):
+                    write(Index.of(vectors))
+            return
         if rounds <= WRITTEN_OUT:
             for done in range(rounds):
                 write(writer + done * writers)
@@ -127,8 +142,8 @@ class Reduction:
         """Each block stores its partial results, and the last to do so adds them all in order."""
         loops = longest_loops(values)
         run_loops(emitter, [loop.body for loop in loops], team)
-        row_blocks, split = (block.bounds[1] + 1) // self.splits, block % self.splits
-        if emitter.chip.lanes == 1 and loops[0].axis.size % self.splits == 0:
+        row_blocks, split = self.blocks(emitter.frame.nest) // self.splits, block % self.splits
+        if emitter.chip.lanes == 1 and divides(self.splits, loops[0].axis.size):
             totals = accumulate(emitter, [_run(loop, split, self.splits) for loop in loops], team)
         else:
             everyone = replace(
@@ -176,6 +191,7 @@ class Reduction:
                     emitter.store(place, value)
 
 
+@choosing()
 def longest_loops(values: Sequence[e.Expr]) -> list[e.Fold]:
     """The longest reductions, if blocks can share them: nothing else that is long needs them."""
     loops = [node for node in e.walk(*values) if isinstance(node, e.Loop)]

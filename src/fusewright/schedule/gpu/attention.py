@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import greatest, likely
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
+from fusewright.core.strides import is_below
 from fusewright.errors import KernelError
 from fusewright.fusion.attention import PV, Attention
 from fusewright.fusion.band import Band
@@ -25,7 +27,6 @@ from fusewright.schedule.gpu.operands import Operand
 from fusewright.schedule.gpu.order import by_chiplet
 from fusewright.schedule.gpu.softmax import RowState
 from fusewright.schedule.gpu.splits import gathered
-from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.target.chip import Chip
 
 _RESERVED_BYTES = 1024
@@ -60,12 +61,11 @@ class TiledAttention:
     def blocks(self, nest: Nest | None = None) -> int:
         return self.attention.batch.size * -(-self.attention.row.size // self.rows) * self.splits
 
-    @property
-    def steps(self) -> int:
-        """At most how many tiles of keys a tile of queries sees."""
-        found = self.attention
-        most = found.band.most_keys(min(self.rows, found.row.size), found.key.size)
-        return min(-(-(most - 1) // self.keys) + 1, -(-found.key.size // self.keys))
+    def steps(self, size: Callable[[int], int] = likely) -> int:
+        """At most how many tiles of keys a tile of queries sees, by some measure of extents."""
+        found, keys = self.attention, size(self.attention.key.size)
+        most = found.band.most_keys(min(self.rows, size(found.row.size)), keys)
+        return min(-(-(most - 1) // self.keys) + 1, -(-keys // self.keys))
 
     @cached_property
     def stagings(self) -> tuple[lang.Staging, ...]:
@@ -128,19 +128,19 @@ def _configs(
         by_memory = (chip.shared_bytes + _RESERVED_BYTES) // (config.shared_bytes + _RESERVED_BYTES)
         if min(by_registers, by_memory) and (registers < 256 or keys < 128):
             config = replace(config, resident_blocks=min(by_registers, by_memory, 3))
-            most = min(chip.processors // config.blocks(), config.steps)
+            most = min(chip.processors // likely(config.blocks()), config.steps())
             yield from (replace(config, splits=n) for n in _SPLITS if n <= max(most, 1))
 
 
 def _clocks(config: TiledAttention) -> float:
     found, chip = config.attention, config.chip
-    rounds = -(-config.blocks() // chip.processors)
+    rounds = -(-likely(config.blocks()) // chip.processors)
     area, width = config.rows * config.keys, found.depth + config.columns
     arithmetic = area * width / (64 if config.atom.warp.is_fma else 2048) + area / 24
     arithmetic *= max(1, 128 / config.threads)
     moved = sum(each.shape.bytes for each in config.stagings[len(found.dots) :]) / 32
     stalls = (1000 if config.stages == 1 else 300) / min(rounds, config.resident_blocks)
-    steps = -(-config.steps // config.splits)
+    steps = -(-config.steps() // config.splits)
     meeting = 2500 + 200 * config.splits if config.splits > 1 else 0
     return (
         rounds * (steps * (max(arithmetic, moved) + stalls) + 8 * config.rows)
@@ -155,7 +155,7 @@ class AttentionKernel:
         self.mma = lang.TiledMma(config.atom, (config.warps, 1))
         block = by_chiplet(emitter, config.blocks(), config.chiplets)
         self.block, batches = block, found.batch.size
-        tiles, block = config.blocks() // config.splits // batches, block // config.splits
+        tiles, block = -(-found.row.size // config.rows), block // config.splits
         # Under a causal mask the last rows have the most to do, so they go first.
         if not found.band or config.chiplets > 1:
             batch, tile = block // tiles, tiles - 1 - block % tiles
@@ -163,11 +163,9 @@ class AttentionKernel:
             batch, tile = block % batches, tiles - 1 - block // batches
         self.results = TileStore(emitter, found, batch, (tile * config.rows, Index.of(0)))
         self.first_row, self.point = tile * config.rows, self.results.point
-        box: Box = {found.row: (self.first_row, config.rows), found.column: (0, found.column.size)}
-        leave_if_dead(emitter, self.results.place, box)
         self.first = Index.of(0)  # tile of keys, which is known once the launch before has ended
         self.key_tiles = -(-found.key.size // config.keys)
-        self.most_steps = -(-config.steps // config.splits)
+        self.most_steps = -(-config.steps(greatest) // config.splits)
         dots = len(found.dots)
         queries, (*keys, values) = config.stagings[:dots], config.stagings[dots:]
 
@@ -185,7 +183,7 @@ class AttentionKernel:
             stages=1,
             starts=False,
         )
-        steps = self.most_steps if found.band.least_max is None else self.key_tiles
+        steps = self.most_steps if found.band.least_max is None else greatest(self.key_tiles)
         self.pipeline = lang.Pipeline(
             tiles_of, steps, stages=config.stages, starts=False, refills=False
         )
@@ -211,12 +209,14 @@ class AttentionKernel:
 
     def _tiles(self, band: Band) -> tuple[lang.Value, lang.Value]:
         config, found = self.config, self.config.attention
-        rows = self.first_row, self.first_row + min(config.rows, found.row.size) - 1
+        rows = self.first_row, self.first_row + min(config.rows, greatest(found.row.size)) - 1
         return visible_tiles(self.emitter, band, found.key.size, self.point, rows, config.keys)
 
     def _first_key(self, step: Index) -> Index:
         number, tiles = self.first + step, self.key_tiles
-        if number.bounds[1] >= tiles:  # only by its bounds: no step past the last is taken
+        if not is_below(
+            number, Index.of(tiles)
+        ):  # only by its bounds: no step past the last is taken
             number = self.emitter.bind("tile", self.emitter.index(number), tiles)
         return number * self.config.keys
 
@@ -262,7 +262,9 @@ class AttentionKernel:
         warps_row = self.first_row + emitter.thread // config.chip.lanes * config.atom.warp.m
         with (
             emitter.when(emitter.below(warps_row, found.row.size)),
-            gathered(emitter, state.part(pv, is_own), self.block, config.splits) as parts,
+            gathered(
+                emitter, state.part(pv, is_own), self.block, config.blocks(), config.splits
+            ) as parts,
         ):
             state.merge(pv, parts)
             results.store(mma, {PV: pv}, state.finish())

@@ -6,7 +6,9 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from fusewright import language as lang
+from fusewright.core.extents import likely
 from fusewright.core.index import Index, has_runs
+from fusewright.core.strides import clamped
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import Attention
 from fusewright.fusion.held import held_in
@@ -32,7 +34,7 @@ class TileStore:
         widths = [1 << n for n in range(widest.bit_length())]
         runs = [max(n for n in widths if has_runs(found.place, axis, n)) for axis in self.axes]
         origin = dict.fromkeys(found.place.free, 0)
-        steps = [abs(found.place.substitute(origin | {axis: 1}).constant) for axis in self.axes]
+        steps = [abs(likely(found.place.substitute(origin | {axis: 1}))) for axis in self.axes]
         down = runs[0] > runs[1] or (runs[0] == runs[1] and 0 < steps[0] < steps[1])
         self.epilogue = lang.Epilogue(self._take, runs[0 if down else 1], down, self._prefetch)
         self._at = functools.cache(self._vector_at)
@@ -66,5 +68,5 @@ class TileStore:
         vector = vector_index(self.epilogue.width)
         within = (row + vector, column) if self.epilogue.down else (row, column + vector)
         sides = zip(self.axes, self.corner, within, strict=True)
-        point = {axis: (first + at) % axis.size for axis, first, at in sides}
+        point = {axis: clamped(first + at, axis.extent) for axis, first, at in sides}
         return e.substitute(self.value, point), self.place.substitute(point)

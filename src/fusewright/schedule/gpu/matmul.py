@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fusewright import language as lang
+from fusewright.core.extents import greatest
 from fusewright.core.index import Index, unflatten
 from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
@@ -17,7 +18,6 @@ from fusewright.schedule.gpu.epilogue import TileStore
 from fusewright.schedule.gpu.operands import Operand, copied_from
 from fusewright.schedule.gpu.order import TileOrder, by_chiplet
 from fusewright.schedule.gpu.splits import gathered
-from fusewright.schedule.liveness import leave_if_dead
 from fusewright.target.chip import Chip
 
 _EARLY_EPILOGUE = 64  # accumulators up to which the epilogue's loads start before the main loop
@@ -107,8 +107,6 @@ class TiledMatmul:
         row, column = self.order.locate(emitter, tile, *self.grid)
         firsts = row * shape.rows, column * shape.columns
         results = TileStore(emitter, matmul, batch, firsts)
-        box = {matmul.row: (firsts[0], shape.rows), matmul.column: (firsts[1], shape.columns)}
-        leave_if_dead(emitter, results.place, box)
         options = {key: self._options(emitter, *key) for key in self.stagings}
 
         def tiles(step: lang.Value) -> list[lang.StagedTile]:
@@ -119,7 +117,12 @@ class TiledMatmul:
         # An asynchronous product still reads the last step's tiles while the next one starts.
         late = mma.is_asynchronous and self.stages > 1
         pipeline = lang.Pipeline(
-            tiles, steps, stages=self.stages, keep=int(late), starts=False, refills=not late
+            tiles,
+            Index.of(steps),
+            stages=self.stages,
+            keep=int(late),
+            starts=False,
+            refills=not late,
         )
         pipeline.start(pause=emitter.frame.wait)
         totals = [mma.make_fragment_C((shape.rows, shape.columns)) for _ in matmul.dots]
@@ -132,7 +135,7 @@ class TiledMatmul:
         with emitter.loop(step := emitter.axis("step", steps)):
             staged = dict(zip(self.stagings, pipeline.wait(step.index), strict=True))
             for total, (a, b) in zip(totals, self.product.operands, strict=True):
-                mma.gemm(total, staged[0, a], staged[1, b], depth=matmul.depth.size)
+                mma.gemm(total, staged[0, a], staged[1, b], depth=greatest(matmul.depth.size))
             mma.wait(len(totals) if late and not in_registers else 0)
             if late:
                 pipeline.release(step.index)
@@ -157,7 +160,7 @@ class TiledMatmul:
         self, mma: lang.TiledMma, totals: list[lang.Tensor], results: TileStore, block: Index
     ) -> None:
         whole, size = lang.join([each.load() for each in totals]), totals[0].size
-        with gathered(results.emitter, whole, block, self.splits) as parts:
+        with gathered(results.emitter, whole, block, self.blocks(), self.splits) as parts:
             mma.prefetch(totals[0], results.epilogue)
             joined = lang.Variable(lang.spread(0, whole.dtype, whole.width))
             for part in parts:

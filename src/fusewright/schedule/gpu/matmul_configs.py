@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import bound, greatest, is_dynamic, likely
 from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Dot, Matmul, long_sums
@@ -47,7 +48,7 @@ def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
     def prepared(matmul: Matmul) -> Product:
         lefts, rights = [d.left for d in matmul.dots], [d.right for d in matmul.dots]
         total = max((each.dtype for each in long_sums(nest)), key=lambda dtype: dtype.bits)
-        atom = choose_atom(lefts, rights, total, matmul.depth.size, chip)
+        atom = choose_atom(lefts, rights, total, greatest(matmul.depth.size), chip)
         sides = zip((lefts, rights), (matmul.row, matmul.column), atom.warp.operands, strict=True)
         left, right = (
             [repacked(Operand(as_operand(v, dtype), outer, matmul.depth), dtype) for v in values]
@@ -107,6 +108,7 @@ def _least_splits(product: Product) -> int:
     """A very deep sum is made in blocks, since rounding errors pile up in one accumulator."""
     warp, depth = product.atom.warp, product.matmul.depth.size
     longest = _LONGEST_SUM * (1 if warp.operand.bits >= 32 else 8)
+    depth = bound(depth, longest)
     if warp.accumulator is not DType.F32 or depth <= longest:
         return 1
     return -(-depth // (longest // 4))
@@ -119,14 +121,15 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
     per_stage = sum(staging.stage_bytes for staging in base.stagings.values())
     registers = _accumulators(product, shape) * warp.accumulator.bytes // 4 + _OTHER_REGISTERS
     registers += 0 if isinstance(product.atom, WgmmaAtom) else _OTHER_REGISTERS
-    least = _least_splits(product)
+    least, blocks, whole = _least_splits(product), likely(base.blocks()), likely(base.steps)
     for splits in (least, *(each for each in _SPLITS if each > least)):
-        crowded = base.blocks() * splits > 2 * chip.processors
-        if splits > least and (crowded or base.steps % splits or base.steps < 4 * splits):
+        crowded = blocks * splits > 2 * chip.processors
+        if splits > least and (crowded or whole % splits or whole < 4 * splits):
             continue
-        steps, seen = -(-base.steps // splits), set()
+        steps, seen = -(-whole // splits), set()
+        steps = max(steps, 2) if is_dynamic(base.steps) else steps
         # Blocks that could share an SM will, even while others are idle.
-        for resident in range(min(3, -(-base.blocks() * splits // chip.processors)), 0, -1):
+        for resident in range(min(3, -(-blocks * splits // chip.processors)), 0, -1):
             room = (chip.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
             stages = min((room - base.shared_bytes) // max(per_stage, 1), steps, _MOST_STAGES)
             fits = resident * base.threads * registers <= chip.registers or resident == 1
@@ -157,11 +160,11 @@ def clocks(config: TiledMatmul) -> float:
             arithmetic += staging.shape.outer * config.depth / (6 if slow else 16)
     arithmetic *= max(1, 128 / config.threads / config.resident_blocks)
 
-    blocks = config.blocks()
+    blocks, steps = likely(config.blocks()), likely(config.steps)
     busy, rounds = min(blocks, chip.processors), -(-blocks // chip.processors)
     together = min(rounds, config.resident_blocks)
     moved = sum(staging.stage_bytes or staging.shape.bytes for staging in stagings)
-    latency = 1000 / max(config.stages - 1, 1) / together if config.stages < config.steps else 0
+    latency = 1000 / max(config.stages - 1, 1) / together if config.stages < steps else 0
     # Large tiles ask for the same lines at the same time more often, which the cache rewards.
     transfer = moved / min(64, (48 if area >= _SMALL_TILE else 36) * chip.processors / busy)
     step = max(arithmetic, transfer, latency, (240 + arithmetic / 2) / together) + 40 / together
@@ -169,4 +172,4 @@ def clocks(config: TiledMatmul) -> float:
     epilogue *= math.sqrt(max(1, 256 / config.threads / together))
     if config.splits > 1:
         epilogue += 3600 + area * warp.accumulator.bytes * (1 + config.splits) / 48
-    return rounds * (config.steps * step + (1500 + epilogue) / math.sqrt(together))
+    return rounds * (steps * step + (1500 + epilogue) / math.sqrt(together))

@@ -10,6 +10,7 @@ from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
+from fusewright.core.strides import is_symbolic
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.contraction import is_constant
@@ -40,7 +41,7 @@ class ElementFetch(lang.Fetch):
         return Emitter.current().frame.array(self.load.tensor)
 
     def tensor_map(self, box: Any, sizes: tuple[int, ...]) -> lang.Array:
-        frame, extents = Emitter.current().frame, tuple(map(int, box.extents))
+        frame, extents = Emitter.current().frame, box.extents
         return frame.array(self.load.tensor, extents=extents, strides=box.strides, box=sizes)
 
     def index(self, index: Index) -> lang.Value:
@@ -99,7 +100,7 @@ def copied_from(staging: lang.Staging) -> list[e.Source]:
 def repacked(operand: Operand, dtype: DType) -> Operand:
     """A constant operand as aligned lines along depth, unless it is that already or would grow."""
     value, unit = operand.value, _ALIGNMENT // dtype.bytes
-    if not is_constant(value) or e.lookups(value):
+    if not is_constant(value) or e.lookups(value) or any(map(is_symbolic, e.indices(value))):
         return operand
     if isinstance(value, e.Element) and ElementFetch(value).has_runs(operand.depth, unit):
         return operand

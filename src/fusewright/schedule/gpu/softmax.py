@@ -9,6 +9,7 @@ from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
+from fusewright.core.strides import clamped
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import FIRST_DOT, ROW_MAX, ROW_SUM, Attention
 from fusewright.fusion.held import held, held_in
@@ -108,5 +109,5 @@ def _wrapped(score: e.Expr, point: Mapping[Axis, Index], ragged: Sequence[Axis])
     """The score at a point that may lie past the end, which matters only if it loads something."""
     loads = set(e.tensors(score)) - {load.tensor for load in held_in(score)}
     return e.substitute(
-        score, {**point, **{axis: point[axis] % axis.size for axis in ragged if loads}}
+        score, {**point, **{axis: clamped(point[axis], axis.extent) for axis in ragged if loads}}
     )

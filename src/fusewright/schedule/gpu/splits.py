@@ -18,7 +18,7 @@ _WIDTH, _MOST_IN_FLIGHT = 4, 160  # values
 
 @contextmanager
 def gathered(
-    emitter: Emitter, part: lang.Value, block: Index, splits: int
+    emitter: Emitter, part: lang.Value, block: Index, blocks: int, splits: int
 ) -> Iterator[Iterator[lang.Value]]:
     """Each warp stores its part, and the last of a tile's to do so runs the `with` block.
 
@@ -27,7 +27,7 @@ def gathered(
     lanes = emitter.chip.lanes
     warp, lane = emitter.thread // lanes, emitter.thread % lanes
     warps = lang.threads_per_block() // lanes
-    tiles, count = (block.bounds[1] + 1) // splits, -(-part.width // _WIDTH) * _WIDTH
+    tiles, count = blocks // splits, -(-part.width // _WIDTH) * _WIDTH
     size = tiles * splits * warps * lanes * count
     partials = emitter.frame.array(Own(Role.TEMPORARY, "partials", part.dtype, size))
     counters = emitter.frame.array(Own(Role.COUNTER, "arrived", DType.U32, tiles * warps))

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from fusewright.core.extents import ORIGIN
 from fusewright.errors import InputError, KernelError, ModelError
 from fusewright.graph import builder
 from fusewright.graph.builder.shapes import extents_of
-from fusewright.graph.builder.tensor import ORIGIN
 from fusewright.graph.nodes import Opaque, Routine
 from fusewright.kernel.arguments import Placeholder, Traced
 from fusewright.language.annotations import FormalKind

@@ -18,14 +18,13 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.core import extents, index
+from fusewright.core import extents, index, strides
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.interning import Interned
 from fusewright.core.layout import Layout
 from fusewright.core.scalar import Op
 from fusewright.frontend.inputs import InputSpec
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.graph.nodes import Limit, LiveShapes
 from fusewright.kernel import atom, ir
 from fusewright.kernel.outline import outline
 from fusewright.plan.arena import Arena
@@ -150,9 +149,9 @@ def _record(kind: type, fields: dict[str, Any]) -> Any:
 
 
 _TYPES = _table(
-    (ir, atom, index, extents),
+    (ir, atom, index, extents, strides),
     *(Compiled, Snapshot, CompiledPlan, Arena, Chip, Family, Code, InputSpec, DType, Op, Layout),
-    *(Plan, Launch, Buffer, Role, Limit, History, Coverage, LiveShapes),
+    *(Plan, Launch, Buffer, Role, History, Coverage),
 )
 
 

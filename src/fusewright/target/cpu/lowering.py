@@ -69,6 +69,10 @@ class CpuLowering(Lowering):
 
     def load(self, load: ir.Load, type: ir.Type) -> LlvmValue:
         address = self.address(load.memory, load.offset)
+        if load.mask:
+            kind = "gather" if load.offset.type.width > 1 else "load"
+            given = address, self.values[load.mask], Raw(spell(type), "zeroinitializer")
+            return self.builder.call(type, f"llvm.masked.{kind}", *given)
         if load.offset.type.width > 1:
             every, unused = self._first(type.width, type), Raw(spell(type), "poison")
             return self.builder.call(type, "llvm.masked.gather", address, every, unused)
@@ -82,7 +86,10 @@ class CpuLowering(Lowering):
 
     def store(self, store: ir.Store, value: LlvmValue) -> None:
         address = self.address(store.memory, store.offset)
-        if store.offset.type.width > 1:
+        if store.mask:
+            kind = "scatter" if store.offset.type.width > 1 else "store"
+            self.builder.run(f"llvm.masked.{kind}", value, address, self.values[store.mask])
+        elif store.offset.type.width > 1:
             self.builder.run(
                 "llvm.masked.scatter", value, address, self._first(value.width, value.type)
             )

@@ -63,7 +63,7 @@ def _kernel(facts: KernelFacts, roofs: Roofline | None) -> Figures:
         "name": facts.name,
         "nodes": list(facts.launch.origins),
         "launches": facts.count,
-        "blocks": facts.launch.kernel.blocks,
+        "blocks": facts.blocks,
         "seconds": facts.seconds,
         "bytes": facts.launch.traffic,
         "flops": facts.flops,

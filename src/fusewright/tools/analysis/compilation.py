@@ -13,10 +13,10 @@ from fusewright.core.dtypes import Array
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.groups import Fused, Group, OpaqueGroup
 from fusewright.graph import reference
+from fusewright.graph.nodes import at_sizes
 from fusewright.kernel.ir import Access
 from fusewright.passes import Derivation
 from fusewright.plan.launches import Launch, Plan
-from fusewright.runtime import host
 from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
 from fusewright.runtime.targets import Target
 from fusewright.session.executable import Compiler, Executable
@@ -46,7 +46,7 @@ class Compilation:
         self.executable = Executable(recipe.signature, recipe.graphs, compiler)
         if saved:
             snapshot = saved.snapshot()
-            exact = {k: plan for k, plan in snapshot.plans.items() if not plan.plan.extents}
+            exact = {k: plan for k, plan in snapshot.plans.items() if not plan.plan.has_extents}
             self.executable.restore(replace(snapshot, plans=exact))
         self.sized, self.tensors = self.executable.prepare(self.feeds)
 
@@ -113,22 +113,6 @@ class _Evaluated(LoadedPlan):
         self._compiled, self._compilation = compiled, compilation
 
     def run(self, feeds: Feeds, live: LiveSizes = LiveSizes()) -> dict[str, AnyArray]:
-        plan, graph = self._compiled.plan, self._compilation.derivation(self._compiled).graph
-        given = {buffer.name: value for buffer, value in padded_feeds(plan, feeds, live).items()}
-        found = reference.evaluate(graph, given)
-        return {b.name: host.front(found[b.name], live.shape(b)) for b in plan.outputs}
-
-
-def padded_feeds(plan: Plan, feeds: Feeds, live: LiveSizes) -> dict[Buffer, Array]:
-    """What a run supplies, each in the whole of its buffer, which may have room to spare."""
-    given: dict[Buffer, object] = {buffer: feeds[buffer.name] for buffer in plan.inputs}
-    if plan.extents:
-        given[plan.extents] = live.scalars
-    values = {}
-    for buffer, feed in given.items():
-        flat = np.asarray(feed).astype(buffer.dtype.numpy, copy=False).reshape(-1)
-        spare = np.zeros(buffer.size - flat.size, flat.dtype)
-        values[buffer] = (np.concatenate([flat, spare]) if spare.size else flat).reshape(
-            buffer.shape
-        )
-    return values
+        graph = self._compilation.derivation(self._compiled).graph
+        exact = graph.rebuilt(at_sizes(graph.roots, live.sizes))
+        return {**reference.evaluate(exact, {name: np.asarray(x) for name, x in feeds.items()})}

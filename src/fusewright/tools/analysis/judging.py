@@ -53,10 +53,9 @@ def judge(
     node: g.Node,
     got: Array,
     known: Mapping[g.Node, Array],
-    live: Array | None,
     chosen: float | None,
 ) -> tuple[Outcome, Comparison]:
-    """`known` has the inputs and the stored values. Only `live` elements count, if it is given."""
+    """`known` has the inputs and the stored values."""
     root, feeds = _cut_out(node, known)
     rounding = coarsest_rounding(g.in_order([root]))[root]
     tolerance = tolerance_for(node.dtype, rounding, chosen)
@@ -64,8 +63,6 @@ def judge(
         want = _reference(root, feeds).reshape(got.shape)
     except (UnsupportedError, InputError):  # a user's kernel, or indices that an earlier one spoilt
         return Outcome.UNCHECKED, Comparison(None)
-    if live is not None:
-        got, want = (np.where(live, each, np.zeros((), each.dtype)) for each in (got, want))
     comparison = compare(got, want, tolerance)
     if not comparison.problem:
         return Outcome.RIGHT, comparison

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import likely
 from fusewright.core.scalar import TRANSCENDENTALS, Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.algorithm import Algorithm
@@ -38,12 +39,17 @@ class KernelFacts:
     group: Group | OpaqueGroup
     flops: int
     unit: Unit
-    is_exact: bool  # or else its bytes and FLOPs are those of a capacity, which it may not fill
+    is_exact: bool  # or else its bytes and FLOPs are those of its plan's likely sizes
     seconds: float = 0.0  # the median of one launch, if it was timed
 
     @property
     def name(self) -> str:
         return self.launch.kernel.name
+
+    @property
+    def blocks(self) -> int:
+        grid = self.launch.blocks
+        return likely(grid.extent) if grid and grid.extent else self.launch.kernel.blocks
 
     @property
     def code(self) -> Code:
@@ -98,7 +104,7 @@ def kernels_of(compilation: Compilation, repeats: int = 0) -> list[KernelFacts]:
     stages = {compiled: stage for stage, compiled in enumerate(counts)}
     flops_of, unit_for, number = functools.cache(flops), functools.cache(unit_of), 0
     for compiled in compilation.plans:
-        graph, fused = compilation.derivation(compiled)
+        fused = compilation.derivation(compiled).fused
         for launch, group in zip(compiled.plan.launches, fused.groups, strict=True):
             if launch not in found:
                 nests = (group, *group.beside) if isinstance(group, Group) else ()
@@ -106,7 +112,7 @@ def kernels_of(compilation: Compilation, repeats: int = 0) -> list[KernelFacts]:
                 place = number, counts[compiled], stages[compiled], compiled, launch, group
                 mean = statistics.fmean(times.get(launch, [0]))
                 found[launch] = KernelFacts(
-                    *place, work, unit_for(launch.kernel), not graph.live, mean
+                    *place, work, unit_for(launch.kernel), not compiled.plan.has_extents, mean
                 )
             number += 1
     return list(found.values())
@@ -135,15 +141,15 @@ def flops(algorithm: Algorithm) -> int:
     total = 0
     for node in e.walk(*algorithm.nest.roots):
         if isinstance(node, e.Apply):
-            total += _COUNTS.get(node.op, 0) * size_of(node.free)
+            total += _COUNTS.get(node.op, 0) * likely(size_of(node.free))
         elif isinstance(node, e.Loop):
-            total += size_of(node.free) * node.axis.size
+            total += likely(size_of(node.free) * node.axis.size)
     attention = algorithm.attention
     return round(total * _unmasked_share(attention)) if attention else total
 
 
 def _unmasked_share(attention: Attention) -> float:
-    rows, keys = np.arange(attention.row.size), attention.key.size
+    rows, keys = np.arange(likely(attention.row.size)), likely(attention.key.size)
     first, last = np.zeros_like(rows), np.full_like(rows, keys - 1)
     for edge in attention.band.firsts:
         first = np.maximum(first, edge.base.bounds[0] + edge.slope * rows)

@@ -11,15 +11,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
+from fusewright.core.extents import measure
+from fusewright.core.index import Index
 from fusewright.errors import InputError, KernelError
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.graph.nodes import Input, Node, in_order
+from fusewright.graph.nodes import Input, Node, at_sizes
 from fusewright.plan.launches import Launch, Plan
-from fusewright.runtime import host
 from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
 from fusewright.runtime.simulator import SimulatorDevice
 from fusewright.session.executable import SizedPlan
-from fusewright.tools.analysis.compilation import Compilation, padded_feeds
+from fusewright.tools.analysis.compilation import Compilation
 from fusewright.tools.analysis.judging import Outcome, judge
 from fusewright.tools.analysis.kernels import StoreFacts, stores_of
 from fusewright.tools.tolerance import Comparison, compare
@@ -67,7 +68,7 @@ class Localiser:
             self.is_wrong_together = True
             raise _Stop from None
         for buffer in (each for each in sized.plan.outputs if each in stepped):
-            alone = host.front(stepped[buffer], sized.live.shape(buffer))
+            alone = stepped[buffer]
             if compare(np.asarray(outputs[buffer.name]), alone, None).problem:
                 self.is_wrong_together = True
         return outputs
@@ -76,23 +77,26 @@ class Localiser:
         self, compiled: CompiledPlan, feeds: Feeds, live: LiveSizes
     ) -> dict[Buffer, Array]:
         plan, groups = compiled.plan, self._compilation.derivation(compiled).fused.groups
-        values = padded_feeds(plan, feeds, live)
+        values = {
+            b: np.asarray(feeds[b.name]).astype(b.dtype.numpy, copy=False) for b in plan.inputs
+        }
         fed = {buffer.name: value for buffer, value in values.items()}
         held = (node for group in groups for node in group.contents.values() if node)
-        known: dict[Node, Array] = {n: fed[n.name] for n in in_order(held) if isinstance(n, Input)}
+        exact = at_sizes(held, live.sizes)
+        known: dict[Node, Array] = {n: fed[n.name] for n in exact.values() if isinstance(n, Input)}
         last_use = {buffer: launch for launch in plan.launches for buffer in launch.arguments}
         holders: dict[Buffer, list[Node]] = {}
         for launch, group in zip(plan.launches, groups, strict=True):
             stores = stores_of(launch, group)
             try:
-                results = self._stepper.launch(compiled, launch, [s.buffer for s in stores], values)
+                results = self._stepper.launch(
+                    compiled, launch, [s.buffer for s in stores], values, live
+                )
             except (KernelError, InputError) as error:  # a fault, or an index out of range
                 self._note(launch, Outcome.WRONG, Comparison(str(error)))
                 raise _Stop from None
             verdicts: dict[StoreFacts | None, tuple[Outcome, Comparison]] = {
-                s: judge(
-                    node, results[s.buffer], known, _in_use(s.buffer, node, live), self._tolerance
-                )
+                s: judge(exact[node], results[s.buffer], known, self._tolerance)
                 for s in stores
                 if (node := s.node)
             } or {None: (Outcome.UNCHECKED, Comparison(None))}
@@ -100,9 +104,9 @@ class Localiser:
             self._note(launch, *verdicts[worst], worst if len(stores) > 1 else None)
             values |= results
             for buffer, node, *_ in stores:
-                if node and node not in known:
-                    known[node] = results[buffer]
-                    holders.setdefault(buffer, []).append(node)
+                if node and exact[node] not in known:
+                    known[exact[node]] = results[buffer]
+                    holders.setdefault(buffer, []).append(exact[node])
             for buffer in launch.arguments:
                 if buffer.role is Role.TEMPORARY and last_use[buffer] is launch:
                     values.pop(buffer, None)
@@ -132,18 +136,6 @@ def _badness(outcome: Outcome, comparison: Comparison) -> tuple[Outcome, float]:
     return outcome, comparison.error or 0.0
 
 
-def _in_use(buffer: Buffer, node: Node, live: LiveSizes) -> Array | None:
-    """The elements that are, in a plan with spare capacity."""
-    if not live.shapes:
-        return None
-    used = np.ones(buffer.size, bool)
-    for stride, capacity, slot in node.limits:
-        used.reshape(-1, capacity, stride)[:, live.scalars[slot] :] = False
-    if buffer.role is Role.OUTPUT:
-        used[math.prod(live.shape(buffer)) :] = False
-    return used.reshape(buffer.shape)
-
-
 _POISON = 0xFF  # NaN in most float types, so that an element that is never written stands out
 _MOST_LOADED = 64  # for the launches that a loop repeats
 
@@ -159,18 +151,22 @@ class Stepper:
         launch: Launch,
         results: Collection[Buffer],
         values: Mapping[Buffer, Array],
+        live: LiveSizes,
     ) -> dict[Buffer, Array]:
         """`values` has what the inputs and the earlier launches hold. They are not changed."""
         read = tuple(b for b in dict.fromkeys(launch.arguments) if b in values and b not in results)
         loaded = self._loaded(compiled, launch, read, tuple(results))
         given: list[AnyArray] = [values[buffer].reshape(-1) for buffer in read]
+        shapes = {b: [measure(Index.of(n), live.sizes) for n in b.shape] for b in results}
         for buffer in results:
-            before = values[buffer] if buffer in values else _poisoned(buffer)
+            before = values[buffer] if buffer in values else _poisoned(buffer.dtype, shapes[buffer])
             given.append(self._device.copy_of(before.reshape(-1)))
-        loaded.run({str(place): tensor for place, tensor in enumerate(given)})
+        loaded.run(
+            {str(place): tensor for place, tensor in enumerate(given)}, LiveSizes(live.scalars)
+        )
         loaded.wait()
         filled = zip(results, given[len(read) :], strict=True)
-        return {buffer: np.asarray(tensor).reshape(buffer.shape) for buffer, tensor in filled}
+        return {buffer: np.asarray(tensor).reshape(shapes[buffer]) for buffer, tensor in filled}
 
     def _load(
         self,
@@ -189,12 +185,14 @@ class Stepper:
         alone = replace(launch, arguments=tuple(fed.get(each, each) for each in launch.arguments))
         packed = {buffer for buffer in launch.arguments if buffer.role is Role.PACKED}
         setup = tuple(each for each in compiled.plan.setup if not packed.isdisjoint(each.arguments))
-        excerpt = CompiledPlan(Plan(tuple(fed.values()), (), setup, (alone,)), compiled.chip)
+        excerpt = CompiledPlan(
+            Plan(tuple(fed.values()), (), setup, (alone,), compiled.plan.scalars), compiled.chip
+        )
         if not isinstance(self._device, SimulatorDevice):  # which needs none
             excerpt.code = {each.kernel: compiled.code[each.kernel] for each in (*setup, alone)}
         return self._device.load(excerpt)
 
 
-def _poisoned(buffer: Buffer) -> Array:
-    byte = 1 if buffer.dtype is DType.BOOL else _POISON
-    return np.full(buffer.bytes, byte, np.uint8).view(buffer.dtype.numpy)
+def _poisoned(dtype: DType, shape: list[int]) -> Array:
+    byte = 1 if dtype is DType.BOOL else _POISON
+    return np.full(math.prod(shape) * dtype.bytes, byte, np.uint8).view(dtype.numpy)

@@ -43,7 +43,7 @@ def figures(facts: KernelFacts, inspection: Inspection) -> dict[str, tuple[str, 
     held = inspection.registers[0].get(kernel)
     local = f" + {held.local_bytes} B local" if held and held.local_bytes else ""
     found: dict[str, tuple[str, float]] = {
-        "blocks x threads": (f"{kernel.blocks:,} x {kernel.threads}", kernel.blocks),
+        "blocks x threads": (f"{facts.blocks:,} x {kernel.threads}", facts.blocks),
         "bytes": (amount(traffic, "B"), traffic),
         "FLOPs": (amount(facts.flops), facts.flops),
         "registers": (f"{held.count}{local}", held.count) if held else ("unknown", 0),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fusewright.core.extents import is_dynamic, likely
 from fusewright.fusion import expr as e
 from fusewright.fusion.contraction import Contraction
 from fusewright.fusion.cost import FEW_ROWS
@@ -31,7 +32,7 @@ def matvec_configs(
     if tiling is None or packing is None:
         return []
     tile_bytes = packing.chunk_bytes * packing.chunks * contraction.slice.size
-    all_tiles = packing.tiles * size_of(contraction.batch)
+    all_tiles = packing.tiles * likely(size_of(contraction.batch))
     if tile_bytes > _LONGEST_LONE_BLOCK and all_tiles < chip.processors // 2:
         return []
     outputs = min(_MOST_OUTPUTS, chip.lanes // TILE_ROWS)
@@ -75,6 +76,7 @@ def _suits(nest: Nest, contraction: Contraction) -> bool:
     nodes = e.walk(*(factor for term in contraction.terms for factor in term.matrix))
     loads = [node for node in nodes if isinstance(node, e.Element)]
     widest = max(loads, key=lambda load: load.tensor.size * load.dtype.bits, default=None)
+    inside = *contraction.rows, *nest.columns, contraction.slice, contraction.column
     # A window reads each element many times, where a matrix has two bits or more for each.
     is_window = (
         widest
@@ -83,6 +85,8 @@ def _suits(nest: Nest, contraction: Contraction) -> bool:
     )
     return (
         size_of(contraction.vectors) <= FEW_ROWS
+        and not is_dynamic(*(axis.size for axis in inside))
+        and not any(atom.is_extent for load in loads for atom in load.offset.atoms())
         and size_of(nest.columns) <= _MOST_OUTPUTS
         and contraction.column.size >= GROUP
         and (contraction.is_constant or not is_window)

@@ -16,6 +16,7 @@ from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index, unflatten
 from fusewright.core.scalar import Op
+from fusewright.core.strides import clamped
 from fusewright.fusion import expr as e
 from fusewright.fusion.contraction import Contraction
 from fusewright.fusion.held import held
@@ -28,7 +29,6 @@ from fusewright.schedule.generic.team import Team
 from fusewright.schedule.gpu.matvec.packing import Packing, Weights
 from fusewright.schedule.gpu.matvec.reader import Reader, Starts
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
-from fusewright.schedule.liveness import Box, leave_if_dead
 from fusewright.schedule.loops import evaluate, evaluate_narrow, hoist
 from fusewright.schedule.vectors import vector_axis, vector_index
 
@@ -103,7 +103,6 @@ class MatvecKernel:
 
     def emit(self, steps: int) -> None:
         emitter, shares = self.emitter, self.shares
-        self._leave_if_dead()
         pieces: dict[Index, _Piece] = {}  # of the first steps
         self.pipeline = pipeline = self._pipeline(steps, pieces)
         choices = [e.substitute(each, self.batch) for each in self.packing.choices]
@@ -161,26 +160,12 @@ class MatvecKernel:
             cache=lang.Cache.STREAM,
         )
 
-    def _leave_if_dead(self) -> None:
-        groups = self.contraction.rows, self.contraction.vectors, self.nest.columns
-        row, vector, column = lines = [
-            Axis.of(name, size_of(axes))
-            for name, axes in zip(("row", "vector", "column"), groups, strict=True)
-        ]
-        place = position_of(self.nest.axes).substitute(self.batch)
-        for line, axes in zip(lines, groups, strict=True):
-            place = place.substitute(point_at(line.index, axes))
-        box: Box = {
-            row: (self.first_tile * TILE_ROWS, self.shares.tiles * TILE_ROWS),
-            vector: (self.first_vector, self.shares.vectors),
-            column: (0, column.size),
-        }
-        leave_if_dead(self.emitter, place, box)
-
     def point(self, row: Index, vector: Index | int) -> dict[Axis, Index]:
         """The output's axes at one of the block's rows and vectors."""
         rows = point_at(self.first_tile * TILE_ROWS + row, self.contraction.rows)
-        return self.batch | rows | point_at(self.first_vector + vector, self.contraction.vectors)
+        vectors = self.contraction.vectors
+        at = clamped(self.first_vector + vector, size_of(vectors))
+        return self.batch | rows | point_at(at, vectors)
 
     def _operands(self, slice_: Index | None) -> list[e.Expr]:
         """The factors that the whole warp shares, with columns left open."""
