@@ -21,6 +21,7 @@ from fusewright.graph.nodes import Graph, Node
 from fusewright.graph.overflows import expose_overflows
 from fusewright.graph.precision.narrowing import Narrower
 from fusewright.graph.stretches import detach_outputs
+from fusewright.kernel.ir import Kernel
 from fusewright.ops.routines.merge_sort import sort_long_rankings
 from fusewright.plan.launches import Plan
 from fusewright.plan.planner import Tuner, Unfit, schedule
@@ -73,6 +74,7 @@ def plan(
     tuner: Tuner | None = None,
     observe: Callable[[Plan, Derivation], None] | None = None,
     is_prepared: bool = False,
+    begin: Callable[[Kernel], None] | None = None,
 ) -> Plan:
     """Where a kernel does not fit the chip, stores a part of it and plans again.
 
@@ -85,7 +87,7 @@ def plan(
         groups = fuse(ready, launch_cost(chip), stored)
         check_sizes(groups)
         try:
-            made, groups = schedule(groups, chip, tuner, generic)
+            made, groups = schedule(groups, chip, tuner, generic, begin)
         except Unfit as unfit:
             found = reliefs(ready, groups, unfit.groups)
             stuck = (each for each in unfit.groups if each not in found or found[each] in stored)

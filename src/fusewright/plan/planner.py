@@ -42,12 +42,17 @@ class Unfit(Exception):
 
 
 def schedule(
-    fused: Fused, chip: Chip, tuner: Tuner | None = None, plain: Container[Nest] = ()
+    fused: Fused,
+    chip: Chip,
+    tuner: Tuner | None = None,
+    plain: Container[Nest] = (),
+    begin: Callable[[Kernel], None] | None = None,
 ) -> tuple[Plan, Fused]:
     """The plan, and a group for each of its launches.
 
     `tuner` picks among the candidates of any distinct nest; heuristics choose for the rest.
     The nests in `plain` get the generic schedule. Any other may raise Unfit.
+    `begin` is given the kernel of each launch as soon as there is one.
     """
     groups = [group for group in fused.groups if isinstance(group, Group)]
     planner = _Planner(
@@ -88,6 +93,8 @@ def schedule(
             launched.append(replace(first, beside=tuple(others)) if others else first)
             with fitting(*together):
                 launches.append(planner.launch(steps, overlaps))
+                if begin:
+                    begin(launches[-1].kernel)
         opaque = [group for group in run if isinstance(group, OpaqueGroup)]
         launched += opaque
         launches += (opaque_launch(group, traced(group.routine.trace)) for group in opaque)

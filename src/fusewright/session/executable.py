@@ -31,6 +31,7 @@ from fusewright.session import stored_plans
 from fusewright.session.capacities import Coverage, History
 from fusewright.session.signature import Signature
 from fusewright.session.stages import GraphBuilder, Host, typed
+from fusewright.target.compile import head_start
 
 if TYPE_CHECKING:
     from fusewright.frontend.onnx.stage import Rest, Stage
@@ -82,7 +83,9 @@ class Compiler:
     def _compile(self, graph: Graph, is_prepared: bool) -> CompiledPlan:
         chip, name = self.target.chip, self._tuned_on
         tuner = partial(tuning.tune, chip=chip, device=name, timer=self._timer) if name else None
-        compiled = CompiledPlan(passes.plan(graph, chip, tuner, self._observe, is_prepared), chip)
+        begin = None if self.target.simulate else head_start(chip)
+        plan = passes.plan(graph, chip, tuner, self._observe, is_prepared, begin)
+        compiled = CompiledPlan(plan, chip)
         if not self.target.simulate:
             _ = compiled.code  # so that a chip that is absent gets its errors now too
         return compiled

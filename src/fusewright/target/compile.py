@@ -21,7 +21,7 @@ from fusewright.target.llvm.lowering import Lowering
 from fusewright.target.nvidia.lowering import NvidiaLowering
 from fusewright.target.nvidia.ptx import LLVM_OPTIONS
 from fusewright.target.nvidia.wgmma import uses_wgmma
-from fusewright.target.workers import Job
+from fusewright.target.workers import POOL, Job
 
 _LOWERINGS: dict[Family, Callable[[Kernel, Chip], Lowering]] = {
     Family.CPU: cpu.CpuLowering,
@@ -41,11 +41,21 @@ class Code:
 _begun: WeakKeyDictionary[Kernel, tuple[Chip, Job]] = WeakKeyDictionary()
 
 
-def begin(kernel: Kernel, chip: Chip) -> None:
-    """Sets LLVM to work on a kernel while others are traced. `generate` raises any error."""
+def head_start(chip: Chip) -> Callable[[Kernel], None]:
+    """Starts LLVM, and gives what sets it to work on a kernel while others are traced.
+
+    Any error is left for `generate` to raise.
+    """
+
+    def begin(kernel: Kernel) -> None:
+        if kernel not in _begun:
+            with suppress(FusewrightError):
+                _begun[kernel] = chip, (job := _kernel_job(kernel, chip))
+                code_cache.offer(job)
+
     with suppress(FusewrightError):
-        _begun[kernel] = chip, (job := _kernel_job(kernel, chip))
-        code_cache.offer(job)
+        POOL.expect()
+    return begin
 
 
 def generate(kernels: Sequence[Kernel], chip: Chip) -> list[Code]:
