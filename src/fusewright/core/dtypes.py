@@ -43,6 +43,8 @@ class DType(Enum):
     F6E3M2 = "float6_e3m2fn"
     F8E8M0 = "float8_e8m0fnu"
 
+    __hash__ = object.__hash__  # an Enum's own is slow, and types are in most keys
+
     def __init__(self, name: str) -> None:
         self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
         self.bytes: int = self.numpy.itemsize

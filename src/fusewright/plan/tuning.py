@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
-from rich.console import Console
-from rich.progress import track
 
 from fusewright.core.extents import likely
 from fusewright.core.system import cache, host_memory
@@ -52,6 +50,9 @@ def tune(
     candidates: Mapping[Nest, Sequence[Schedule]], chip: Chip, device: str, timer: Timer
 ) -> dict[Nest, Schedule]:
     """The best config for each nest that has a choice, on the device of this name."""
+    from rich.console import Console  # which is slow to import
+    from rich.progress import track
+
     choices = {nest: every[:_MOST_TRIED] for nest, every in candidates.items() if len(every) > 1}
     console, winners = Console(stderr=True), {}
     show = partial(track, console=console, transient=True, disable=not console.is_terminal)

@@ -20,6 +20,7 @@ from fusewright.core.dtypes import Array
 from fusewright.core.extents import NeedsSizes, assuming
 from fusewright.core.recent import Recent
 from fusewright.core.system import forking
+from fusewright.core.system.collector import collecting_seldom
 from fusewright.errors import InputError
 from fusewright.frontend.inputs import InputSpec, NeedsValues
 from fusewright.graph.nodes import Graph, Shape
@@ -72,6 +73,7 @@ class Compiler:
     def device(self) -> Device:
         return self.target.open()
 
+    @collecting_seldom()
     def compile(self, graph: Graph) -> CompiledPlan:
         graph = self._narrow(graph)
         # These need the kernels' IR, or what was measured.

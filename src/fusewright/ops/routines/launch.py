@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Opaque, Routine, Shape
 from fusewright.kernel.arguments import TensorType, Traced
-from fusewright.language.definition import Definition
+from fusewright.language.definition import Definition, define
 from fusewright.language.specialise import specialise
 from fusewright.target.chip import Chip
 
@@ -35,8 +36,11 @@ class _Recipe:
         return specialise(self.kernel, chip, arguments, threads, (blocks,))
 
 
+_defined = functools.cache(define)  # on first use, since rewriting a function's source is slow
+
+
 def launch(
-    kernel: Definition,
+    function: Callable[..., None],
     geometry: Geometry,
     arguments: Sequence[Proxy],
     results: Sequence[Type],
@@ -47,6 +51,7 @@ def launch(
 
     `meaning` gives the same results in NumPy, for a launch that the reference may meet.
     """
+    kernel = _defined(function)
     types = (*((each.dtype, each.shape) for each in arguments), *results)
     for extent in (each for _, shape in types for each in shape):
         int(extent)  # a routine is traced for one shape

@@ -16,7 +16,6 @@ from fusewright.core.extents import bound, is_dynamic, likely
 from fusewright.core.strides import clamped
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
-from fusewright.language.definition import define
 from fusewright.ops.routines.launch import launch
 from fusewright.target.chip import Chip
 
@@ -97,7 +96,6 @@ def _task(rows: int, each: int) -> Iterator[tuple[lang.Value, lang.Value]]:
         yield task // each, task % each
 
 
-@define
 def sort_runs(keys: lang.Tensor, new_keys: lang.Tensor, new_positions: lang.Tensor) -> None:
     rows, length = keys.shape
     with _task(rows, length) as (row, at):
@@ -111,7 +109,6 @@ def sort_runs(keys: lang.Tensor, new_keys: lang.Tensor, new_positions: lang.Tens
         new_positions[row, place] = at
 
 
-@define
 def merge_runs(
     keys: lang.Tensor,
     positions: lang.Tensor,

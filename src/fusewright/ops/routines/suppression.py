@@ -16,7 +16,6 @@ from fusewright import language as lang
 from fusewright.core.dtypes import Array, DType
 from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Shape
-from fusewright.language.definition import define
 from fusewright.ops.routines.launch import launch
 from fusewright.target.chip import Chip
 
@@ -54,7 +53,6 @@ def _overlaps(a: Sequence[Any], b: Sequence[Any], threshold: Any, on: Any = lang
     return (height > 0) & (width > 0) & (shared / (one + other - shared) > threshold)
 
 
-@define
 def suppress_boxes(
     order: lang.Tensor,
     candidates: lang.Tensor,

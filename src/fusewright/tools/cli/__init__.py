@@ -6,6 +6,7 @@ from contextlib import suppress
 from io import TextIOWrapper
 from typing import NoReturn
 
+from fusewright.core.system.collector import collecting_seldom
 from fusewright.errors import FusewrightError
 from fusewright.tools.cli.display import printable_lines
 
@@ -34,6 +35,7 @@ def main() -> None:
         )
 
 
+@collecting_seldom()
 def _dispatch() -> None:
     # The import is slow, so it must be here to be interrupted cleanly.
     from fusewright.tools.cli.commands import application
