@@ -15,7 +15,7 @@ from tests.support.graph_runner import SM_90, Sketch, check
 
 ROWS, WIDTH, LAYERS = 24, 32, 5
 CPU = {"target": "cpu"}
-WORK = {"_define", "_objection", "find_attention", "split", "_joined_nest", "build"}
+WORK = {"_define", "_objection", "find_attention", "abstracted", "split", "_joined_nest", "build"}
 
 
 def work_to_plan(name, nodes):

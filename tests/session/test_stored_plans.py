@@ -11,6 +11,7 @@ import pytest
 import fusewright as fw
 import fusewright.lang as fl
 from fusewright import passes
+from fusewright.core.extents import Assumptions, assuming
 from fusewright.core.system import cache
 from fusewright.graph import builder as b
 from fusewright.runtime.targets import Target
@@ -201,6 +202,22 @@ def test_a_plan_that_was_read_back_can_be_saved(planned, tmp_path, chip):
     made, read = (executable_of(fw.load(tmp_path / n, chip)) for n in ("made.fw", "read.fw"))
     assert str(made.plan) == str(read.plan) and len(planned) == 1
     assert [*made.latest.compiled.code.values()] == [*read.latest.compiled.code.values()]
+
+
+def test_what_planning_assumed_comes_back_with_its_plan(planned):
+    def compiled(likely, most=1 << 40):
+        with assuming(assumptions := Assumptions({"n": likely})):
+            s = Sketch()
+            x = s.unfed(assumptions.dimension("n", 1, most), 1024)
+            graph, before = s.graph(b.softmax(x, -1)), len(assumptions.made)
+            plan = Compiler(Target(SM_90, named=True)).compile(graph).plan
+        assert plan.inputs[0].shape[0].index is x.shape[0].index
+        return [(str(each), origin) for each, origin in assumptions.made.items()][before:]
+
+    assert compiled(100) == compiled(100) != []
+    assert len(planned) == 1
+    compiled(101), compiled(100, 4000)
+    assert len(planned) == 3
 
 
 def test_plans_for_sizes_that_vary_are_kept(planned):

@@ -197,6 +197,11 @@ def assuming(assumptions: Assumptions) -> Iterator[None]:
         yield
 
 
+def assumed() -> dict[Assumption, str]:
+    """What the plan that is being made has assumed so far, which the caller may add to."""
+    return assumptions.made if (assumptions := _ASSUMPTIONS.get(None)) else {}
+
+
 @contextmanager
 def tentatively() -> Iterator[Assumptions]:
     """Collects assumptions apart, without making them."""

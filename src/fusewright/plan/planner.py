@@ -13,6 +13,7 @@ from fusewright.core.extents import choosing, is_dynamic
 from fusewright.core.index import Index
 from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
+from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.groups import Fused, Group, OpaqueGroup, conflict
 from fusewright.fusion.matmul import long_sums
@@ -52,12 +53,13 @@ def schedule(
 
     `tuner` picks among the candidates of any distinct nest; heuristics choose for the rest.
     The nests in `plain` get the generic schedule. Any other may raise Unfit.
-    `begin` is given the kernel of each launch as soon as there is one.
+    `begin` is given each kernel as soon as it is traced.
     """
     groups = [group for group in fused.groups if isinstance(group, Group)]
     planner = _Planner(
         chip, _shared_constants(groups, 2 if _may_repack(fused, groups, chip) else 1)
     )
+    planner.begin = begin
     nests = (group.algorithm.nest for group in groups)
     planner.options = {nest: [generic(nest, chip)] for nest in nests if nest in plain}
     unfit: list[Group] = []
@@ -93,8 +95,6 @@ def schedule(
             launched.append(replace(first, beside=tuple(others)) if others else first)
             with fitting(*together):
                 launches.append(planner.launch(steps, overlaps))
-                if begin:
-                    begin(launches[-1].kernel)
         opaque = [group for group in run if isinstance(group, OpaqueGroup)]
         launched += opaque
         launches += (opaque_launch(group, traced(group.routine.trace)) for group in opaque)
@@ -209,9 +209,11 @@ class _Planner:
         self.chip, self._shared = chip, shared
         self.setup: list[Launch] = []
         self.options: dict[Nest, Sequence[Schedule]] = {}  # the first of each is used
+        self.begin: Callable[[Kernel], None] | None = None
         self._kernels: dict[tuple[Piece, ...], tuple[Kernel, list[list[e.Source]]]] = {}
         self._scalars: dict[tuple[Index, DType], Scalar] = {}
-        self._packed: dict[Nest, Buffer] = {}
+        self._packings: dict[Nest, tuple[Algorithm, list[e.Source]]] = {}  # and the slots it reads
+        self._packed: dict[tuple[Nest, tuple[Buffer, ...]], Buffer] = {}
         self._texts: dict[int, str] = {}  # by the identity of a config, which is slow to print
 
     def plan(
@@ -233,11 +235,13 @@ class _Planner:
         return self._scalars.setdefault((extent, dtype), Scalar(str(extent), dtype, extent))
 
     def step(self, group: Group) -> _Step:
-        nest, operands = group.algorithm.nest, group.operands
-        if nest not in self.options:
+        return self._step(group, group.algorithm, group.operands)
+
+    def _step(self, group: Group, algorithm: Algorithm, operands: tuple[e.Source, ...]) -> _Step:
+        if (nest := algorithm.nest) not in self.options:
             slots = (each for each in e.tensors(nest.value) if isinstance(each, Slot))
             kept = frozenset(slot for slot in slots if operands[slot.number] in self._shared)
-            self.options[nest] = candidates(group.algorithm, self.chip, kept)
+            self.options[nest] = candidates(algorithm, self.chip, kept)
         return _Step(group, nest, operands, self.options[nest][0])
 
     @choosing()
@@ -277,6 +281,8 @@ class _Planner:
         if pieces not in self._kernels:
             with originating_in(next(reversed(steps[0].group.origins), "")):
                 self._kernels[pieces] = build(pieces, self.chip)
+            if self.begin:
+                self.begin(self._kernels[pieces][0])
         kernel, tensors = self._kernels[pieces]
         pairs = zip(steps, tensors, strict=True)
         arguments = tuple(self._buffer(step, tensor) for step, own in pairs for tensor in own)
@@ -304,18 +310,17 @@ class _Planner:
         return _operand(step, tensor)
 
     def _pack(self, step: _Step, recipe: Nest) -> Buffer:
-        def concrete(node: e.Expr) -> e.Expr:
-            if isinstance(node, e.Element):
-                return e.load(_operand(step, node.tensor), node.offset)
-            return node
-
-        nest = recipe.rewritten(concrete)
-        if nest not in self._packed:
+        if recipe not in self._packings:
+            self._packings[recipe] = Algorithm(recipe.abstracted()), e.tensors(*recipe.roots)
+        algorithm, slots = self._packings[recipe]
+        operands = tuple(_operand(step, slot) for slot in slots)
+        if (key := (algorithm.nest, operands)) not in self._packed:
             name = f"packed{len(self._packed)}"
-            buffer = self._packed[nest] = Buffer(name, Role.PACKED, nest.value.dtype, (nest.size,))
-            group = Group(nest, buffer, step.group.origins, "a kernel reads it in this layout")
-            self.setup.append(self.launch([self.step(group)], [Overlap()]))
-        return self._packed[nest]
+            self._packed[key] = Buffer(name, Role.PACKED, recipe.value.dtype, (recipe.size,))
+            reason = "a kernel reads it in this layout"
+            group = Group(recipe, self._packed[key], step.group.origins, reason)
+            self.setup.append(self.launch([self._step(group, algorithm, operands)], [Overlap()]))
+        return self._packed[key]
 
 
 def opaque_launch(group: OpaqueGroup, traced: Traced) -> Launch:

@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from fusewright.core.dtypes import Array
+from fusewright.core.extents import Scope, assumed
 from fusewright.core.system.build import this_build
 from fusewright.fusion.inlining import operation
 from fusewright.graph import nodes as g
@@ -23,17 +24,17 @@ _SOFTWARE = this_build(), sys.version, np.__version__, ml_dtypes.__version__
 
 
 class PlanIdentity(NamedTuple):
-    """Graphs with one `text` have one plan, but for the arrays that its constants hold."""
+    """Graphs with one `text` have one plan, but for the objects that it has on loan."""
 
     text: str
-    arrays: list[Array]  # each once, in an order that the text fixes
+    lent: list[object]  # constants' arrays and dimensions' scopes, in an order that the text fixes
 
 
 class _Unspellable(Exception):
     """Nothing but running it could tell what it does."""
 
 
-def identify(graph: g.Graph, chip: Chip, *others: object) -> PlanIdentity | None:
+def identify(graph: g.Graph, chip: Chip) -> PlanIdentity | None:
     """For a graph that is about to be fused. It is None if the graph has a user's kernel."""
     order = g.in_order([*graph.inputs, *graph.roots])
     number = {node: place for place, node in enumerate(order)}
@@ -49,11 +50,14 @@ def identify(graph: g.Graph, chip: Chip, *others: object) -> PlanIdentity | None
         rows.append((kind, node.origin, reads))
     speller = _Speller(number)
     try:
+        # What is assumed already counts, since planning need not ask it again.
         ends = graph.inputs, graph.outputs, graph.effects
-        whole = speller.spell((_SOFTWARE, chip, ends, tuple(operations), others))
+        whole = speller.spell((_SOFTWARE, chip, ends, tuple(operations), assumed()))
     except _Unspellable:
         return None
-    return PlanIdentity(f"{speller.records}{whole}{rows}", [each for _, each in arrays.values()])
+    scopes = (each for each in speller.names if isinstance(each, Scope))
+    lent = [chip, *(each for _, each in arrays.values()), *scopes]
+    return PlanIdentity(f"{speller.records}{whole}{rows}", lent)
 
 
 class _Speller:
@@ -61,7 +65,7 @@ class _Speller:
 
     def __init__(self, number: Mapping[g.Node, int]) -> None:
         self.records: list[str] = []  # those that are equal only to themselves
-        self._names: dict[object, str] = {node: f"%{place}" for node, place in number.items()}
+        self.names: dict[object, str] = {node: f"%{place}" for node, place in number.items()}
 
     def spell(self, value: Any) -> str:
         if value is None or type(value) in (bool, int, float, str, bytes):
@@ -82,10 +86,10 @@ class _Speller:
             raise _Unspellable
         if type(value).__eq__ is not object.__eq__:
             return self._fields(value)
-        if value not in self._names:
+        if value not in self.names:
             self.records.append(self._fields(value))
-            self._names[value] = f"#{len(self.records)}"
-        return self._names[value]
+            self.names[value] = f"#{len(self.records)}"
+        return self.names[value]
 
     def _fields(self, record: Any) -> str:
         if isinstance(record, g.Routine):

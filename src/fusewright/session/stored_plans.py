@@ -8,6 +8,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fusewright.core.extents import Assumption, assumed
 from fusewright.core.interning import Interned
 from fusewright.core.system import cache
 from fusewright.fusion.buffer import Buffer
@@ -26,15 +27,18 @@ def recalled(graph: Graph, chip: Chip, make: Callable[[], CompiledPlan]) -> Comp
     """What `make` gives for a prepared graph, or once gave for one like it.
 
     A plan that is read back has this graph's constants, and only outlines of its kernels' IR.
+    What its planning assumed is assumed again.
     """
     if (identity := identify(graph, chip)) is None:
         return make()
-    path, lent = cache.path(_KIND, identity.text), [chip, *identity.arrays]
+    path, lent = cache.path(_KIND, identity.text), identity.lent
     if (entry := cache.read_sealed(path)) is not None:
-        compiled: CompiledPlan = _Reader(entry, lent).load()
+        found: tuple[CompiledPlan, dict[Assumption, str]] = _Reader(entry, lent).load()
+        compiled, assumptions = found
+        assumed().update(assumptions)
         return compiled
     compiled = make()
-    _Writer(file := io.BytesIO(), lent).dump(compiled)
+    _Writer(file := io.BytesIO(), lent).dump((compiled, assumed()))
     cache.write_sealed(path, file.getvalue())
     return compiled
 

@@ -48,10 +48,9 @@ def head_start(chip: Chip) -> Callable[[Kernel], None]:
     """
 
     def begin(kernel: Kernel) -> None:
-        if kernel not in _begun:
-            with suppress(FusewrightError):
-                _begun[kernel] = chip, (job := _kernel_job(kernel, chip))
-                code_cache.offer(job)
+        with suppress(FusewrightError):
+            _begun[kernel] = chip, (job := _kernel_job(kernel, chip))
+            code_cache.offer(job)
 
     with suppress(FusewrightError):
         POOL.expect()
