@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.graph import builder as b
@@ -59,6 +60,8 @@ def attention_scores(q: Proxy, k: Proxy, scale: float | None = None) -> Proxy:
         raise ModelError(f"the queries {q} and keys {k} do not fit each other")
     # The scale would be rounded as a 16-bit constant, and it multiplies an exponent.
     dots = b.matmul(q, b.move_axis(_for_each_query_head(k, q.shape[1]), -1, -2)).widened()
+    if scale is None and is_dynamic(q.shape[3]):
+        return dots * (1 / b.sqrt(b.constant(q.shape[3], dots.dtype)))
     return dots * (1 / math.sqrt(max(q.shape[3], 1)) if scale is None else scale)
 
 

@@ -5,6 +5,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
+from fusewright.core.formulas import Formula
+from fusewright.core.index import Index
+from fusewright.core.scalar import Op
 from fusewright.errors import InputError, ModelError
 from fusewright.graph import builder as b
 from fusewright.graph import reference
@@ -34,6 +37,18 @@ def known_value(x: Proxy) -> Array | None:
     if is_fed(x.node) or any(map(dimensions_of, in_order([x.node]))):
         return None
     return folded(x.node)
+
+
+def tensor_of(formula: Formula) -> Proxy:
+    """The scalar that a kernel computes for it."""
+
+    def operand(x: Formula | Index | float) -> Proxy:
+        if isinstance(x, Formula):
+            return tensor_of(x)
+        return b.iota((), x) if isinstance(x, Index) else b.constant(x, DType.F64)
+
+    operands = [operand(each).cast(formula.dtype) for each in formula.operands]
+    return operands[0] if formula.op is Op.CAST else b.apply(formula.op, *operands)
 
 
 def sparse_table(table: Array) -> tuple[Proxy, Proxy]:

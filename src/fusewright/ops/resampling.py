@@ -3,13 +3,17 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.ops.activations import relu
 from fusewright.ops.known import known_value
+
+Stretch = tuple[Any, Any] | None  # a ratio of at least 1, of floats or of run-time extents
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,17 @@ def clamped(places: Proxy, extent: int) -> Proxy:
     return b.clip(places.cast(DType.I32), 0, b.constant(extent - 1, DType.I32))
 
 
-def neighbours(at: Proxy, filter_: Filter, stretch: float = 1.0) -> tuple[Proxy, Proxy]:
+def neighbours(at: Proxy, filter_: Filter, stretch: Stretch = None) -> tuple[Proxy, Proxy]:
     """The places that a filter covers, as floats, and their weights, along a new last axis."""
-    reach = math.ceil(filter_.radius * stretch)
+    wide, narrow = stretch or (1, 1)
+    if is_dynamic(wide, narrow):
+        reach = (filter_.radius * wide + narrow - 1) // narrow
+        shrink: b.Operand = b.constant(narrow, at.dtype) / b.constant(wide, at.dtype)
+    else:
+        reach, shrink = math.ceil(filter_.radius * (wide / narrow)), 1 / (wide / narrow)
     at, steps = b.unsqueeze(at, -1), b.arange(2 * reach, at.dtype) - (reach - 1)
     distances = abs(at - b.floor(at) - steps)
-    return b.floor(at) + steps, filter_.weight(distances * (1 / stretch))
+    return b.floor(at) + steps, filter_.weight(distances * shrink)
 
 
 def tabulated(x: Proxy) -> Proxy:
@@ -62,10 +71,10 @@ def interpolate(
     axis: int,
     at: Proxy,
     filter_: Filter,
-    stretch: float = 1.0,
+    stretch: Stretch = None,
     exclude_outside: bool = False,
 ) -> Proxy:
-    """Floats `x` at a vector of coordinates. A `stretch` above 1 widens the filter, to antialias.
+    """Floats `x` at a vector of coordinates. A `stretch` widens the filter, to antialias.
 
     Elements beyond an edge repeat it, or else are left out. The weights always add up to 1.
     """
@@ -74,7 +83,7 @@ def interpolate(
         weights = b.where(
             (places >= 0) & (places < b.constant(x.shape[axis], at.dtype)), weights, 0
         )
-    if exclude_outside or stretch != 1:
+    if exclude_outside or stretch:
         total = b.reduce(Op.ADD, weights, -1, keep=True)
         weights /= b.where(total.equals(0), 1, total)
     # With the taps first, neighbouring results read neighbouring entries of the tables.

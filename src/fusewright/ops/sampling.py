@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from enum import Enum
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import identical, larger
 from fusewright.core.index import unflatten
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
@@ -25,9 +26,9 @@ class Outside(Enum):
 def _reflected(at: Proxy, extent: int, align_corners: bool) -> Proxy:
     """The mirrors stand in the middle of the outer elements, or else at their far sides."""
     low, span = (0.0, extent - 1) if align_corners else (-0.5, extent)
-    if not span:
+    if identical(span, 0):
         return at * 0
-    turn = b.apply(Op.REM, abs(at - low), 2 * span)
+    turn = b.apply(Op.REM, abs(at - low), larger(2 * span, 1))  # one element is read wherever
     return b.where(turn > span, 2 * span - turn, turn) + low
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import is_dynamic
+from fusewright.core.extents import greatest, is_dynamic, likely
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op, identity
 from fusewright.core.strides import clamped
@@ -20,6 +20,7 @@ from fusewright.graph.builder import Proxy
 
 _CHUNK = 16
 _LONGEST_DIRECT = 32  # a row this short is one chunk
+_MOST_TOTALS = 256  # a run-time number of totals stays one chunk up to this, which spares plans
 
 
 @dataclass(frozen=True)
@@ -87,26 +88,38 @@ def _along(x: Proxy, axis: int, extents: tuple[int, ...], place: Callable[..., I
 
 
 def _scan(
-    monoid: _Monoid, x: Proxy, axis: int, exclusive: bool, keys: Proxy | None = None
+    monoid: _Monoid,
+    x: Proxy,
+    axis: int,
+    exclusive: bool,
+    keys: Proxy | None = None,
+    are_totals: bool = False,
 ) -> Proxy:
     length = x.shape[axis]
-    most = Index.of(length).bounds[1]
-    chunk = most if most <= _LONGEST_DIRECT else _CHUNK
+    is_direct = greatest(length) <= _LONGEST_DIRECT or (
+        are_totals and is_dynamic(length) and likely(length) <= _CHUNK and length <= _MOST_TOTALS
+    )
+    chunk = length if is_direct else _CHUNK
+
+    def within(i: Index) -> Index:
+        return i if is_direct else i % chunk
 
     def peers(each: Proxy) -> Proxy:
-        return _along(each, axis, (length, chunk), lambda i, k: i // chunk * chunk + k)
+        return _along(
+            each, axis, (length, chunk), lambda i, k: k if is_direct else i // chunk * chunk + k
+        )
 
     terms = peers(x)
     at = b.indices_of(terms.shape)
-    counts = b.iota(terms.shape, at[-1] - at[axis] % chunk) < (0 if exclusive else 1)
+    counts = b.iota(terms.shape, at[-1] - within(at[axis])) < (0 if exclusive else 1)
     if keys is not None:
         counts &= peers(keys).equals(_along(keys, axis, (length, chunk), lambda i, _: i))
     own = monoid.fold(b.where(counts, terms, monoid.neutral))
-    if chunk == most:
+    if is_direct:
         return own
 
     # The last chunk carries into none, so only whole ones are folded.
-    chunks = (most - 1) // chunk if not is_dynamic(length) else (length + chunk - 1) // chunk
+    chunks = (length - 1) // chunk if not is_dynamic(length) else (length + chunk - 1) // chunk
 
     def in_chunks(each: Proxy) -> Proxy:
         return _along(each, axis, (chunks, chunk), lambda c, k: c * chunk + k)
@@ -123,5 +136,7 @@ def _scan(
             b.squeeze(ends, -1),
         )
         continues &= before(last_keys).equals(keys)
-    carried = _scan(monoid, monoid.fold(terms), axis, exclusive=False, keys=last_keys)
+    carried = _scan(
+        monoid, monoid.fold(terms), axis, exclusive=False, keys=last_keys, are_totals=True
+    )
     return b.where(continues, monoid.combine(before(carried), own), own)

@@ -4,26 +4,30 @@ Each is a gather in the end: an element of the result looks up the last value th
 the total of all that do. So nothing races, and a sum has one order.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
-from fusewright.core.extents import is_dynamic, same
+from fusewright.core.extents import greatest, identical, is_dynamic, same
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op, identity
+from fusewright.core.strides import clamped
 from fusewright.errors import ModelError
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.nodes import Node, Read
+from fusewright.graph.nodes import Node, Read, axes_of
 from fusewright.ops.elementary import floor_divide
 from fusewright.ops.known import known_value, sparse_table
+from fusewright.ops.progressions import element_of, keeps_below, stays_within
 from fusewright.ops.scans import segmented
 
 # Up to these, comparing every place with every position is quicker than sorting.
 _FEW_VALUES, _FEW_PAIRS = 16, 1 << 18
-_FEW_TO_SORT = 1 << 16  # a sort takes all of a capacity, so a larger one is compiled for its size
 
 
 def scatter_elements(
@@ -62,6 +66,8 @@ def scatter_nd(x: Proxy, tuples: Proxy, values: Proxy, op: Op | None = None) -> 
         raise ModelError(f"the indices {tuples} and the updates {values} do not fit the data {x}")
     if not values.size:
         return x
+    if is_dynamic(*grid, *outer) and (runs := _runs(tuples, grid)):
+        return _into_box(x, tuples, values, op, runs)
     places = b.full(outer, 0, DType.I64)
     for at, extent in enumerate(grid):
         places = places * extent + _checked(b.component(tuples, at), extent)
@@ -69,6 +75,80 @@ def scatter_nd(x: Proxy, tuples: Proxy, values: Proxy, op: Op | None = None) -> 
     places = b.reshape(places, (count, *[1] * len(inner)))
     rows, values = b.reshape(x, (math.prod(grid), *inner)), b.reshape(values, (count, *inner))
     return b.reshape(_scatter(rows, places, values, 0, op, grid), x.shape)
+
+
+class _Run(NamedTuple):
+    """Evenly spaced places along an axis of the data, one for each along an axis of the values."""
+
+    first: int
+    step: int
+    length: int
+    along: int | None
+
+
+def _runs(tuples: Proxy, grid: Sequence[int]) -> dict[int, _Run]:
+    """The axes that are written as a slice is. With fixed sizes, a table shows that."""
+    axes = axes_of(tuples.shape[:-1])
+    at = [axis.index for axis in axes]
+    parts = [element_of(tuples.node, [*at, Index.of(place)]) for place in range(len(grid))]
+    runs = {}
+    for place, ((index, used), extent) in enumerate(zip(parts, grid, strict=True)):
+        if index is None or sum(not used.isdisjoint(each.axes) for each in parts) > 1:
+            continue
+        if not used:
+            index += extent if index.number < 0 else 0
+            run = _Run(index.number, 1, 1, None)
+        else:
+            axis, *others = used
+            first, rest = index.separate(axis)
+            if others or [atom for atom, _ in rest.terms] != [axis]:
+                continue
+            run = _Run(first.number, rest.terms[0][1], axis.size, axes.index(axis))
+        if stays_within(index, 0, extent):
+            runs[place] = run
+    return runs
+
+
+def _into_box(
+    x: Proxy, tuples: Proxy, values: Proxy, op: Op | None, runs: Mapping[int, _Run]
+) -> Proxy:
+    """Takes out the box that the runs span, scatters along its other axes, and puts it back."""
+    *outer, depth = tuples.shape
+    left = [axis for axis in range(depth) if axis not in runs]
+    taken = [run.along for run in runs.values()]
+    spare = [axis for axis in range(len(outer)) if axis not in taken]
+    tail = (*(run.length for run in runs.values()), *x.shape[depth:])
+
+    shape = (*(outer[axis] for axis in spare), *tail)
+    own = dict(
+        zip([*spare, *taken, *range(len(outer), values.rank)], b.indices_of(shape), strict=True)
+    )
+    new = b.read(values, shape, [own[axis] for axis in range(values.rank)])
+    order = [*left, *runs, *range(depth, x.rank)]
+    if left or op or not identical(math.prod(shape[: len(spare)]), 1):
+        rows = (*shape[: len(spare)], 1)
+        own = dict(zip(spare, b.indices_of(rows), strict=False))
+        row = [own.get(axis, Index.of(0)) for axis in range(len(outer))]
+        parts = [b.read(tuples, rows, [*row, Index.of(axis)]) for axis in left]
+        others = b.concat(parts, -1) if left else b.empty((*rows[:-1], 0), DType.I64)
+        old = x
+        for axis, run in runs.items():
+            at = b.indices_of(box := b.with_extent(old.shape, axis, run.length))
+            at[axis] = at[axis] * run.step + run.first
+            old = b.read(old, box, at)
+        new = scatter_nd(b.transpose(old, order), others, new, op)
+    else:
+        new = b.reshape(new, tail)
+
+    at, tests = b.indices_of(x.shape), list[Proxy]()
+    for axis, run in runs.items():
+        past, step = (at[axis] - run.first) * (1 if run.step > 0 else -1), abs(run.step)
+        at[axis] = clamped(past // step, run.length)
+        if not identical(run.length, x.shape[axis]):
+            tests += b.iota(x.shape, past) >= 0, b.iota(x.shape, past) < run.length * step
+            tests += [b.iota(x.shape, past % step) < 1] * (step > 1)
+    new = b.read(new, x.shape, [at[axis] for axis in order])
+    return b.where(functools.reduce(operator.and_, tests), new, x) if tests else new
 
 
 def scatter_mean(
@@ -132,10 +212,14 @@ def _scatter(
         )
     extent, count = x.shape[axis], values.shape[axis]
     values = values if op is None else values.widened()
-    pairs = Index.of((places if op is None else values).size * extent).bounds[1]
+    pairs = (places if op is None else values).size * extent
     if not is_dynamic(extent) and (known := known_value(places)) is not None:
         is_written, arriving = _from_known(known, values, axis, extent, op, grid)
-    elif Index.of(count).bounds[1] <= _FEW_VALUES or pairs <= _FEW_PAIRS:
+    elif (
+        greatest(count) <= _FEW_VALUES
+        or keeps_below(pairs, _FEW_PAIRS + 1)
+        or keeps_below(count, _FEW_VALUES + 1)
+    ):
         is_written, arriving = _by_comparing(places, values, axis, extent, op)
     else:
         is_written, arriving = _by_sorting(places, values, axis, extent, op)
@@ -183,25 +267,14 @@ def _by_sorting(
     places: Proxy, values: Proxy, axis: int, extent: int, op: Op | None
 ) -> tuple[Proxy, Proxy]:
     count, steps = places.shape[axis], b.positions(places.shape, axis)
-    keys, order = b.top_k(places.cast(DType.I32) if extent < 2**31 else places, count, axis, False)
+    keys, order = b.top_k(
+        places.cast(DType.I32) if keeps_below(extent, 2**31) else places, count, axis, False
+    )
     if op is not None:
         values, order = segmented(op, b.take_along(values, order, axis), keys, axis), steps
-    if is_dynamic(extent, *places.shape) and Index.of(places.size).bounds[1] <= _FEW_TO_SORT:
-        is_found, last = _last_equal(keys, axis, extent)  # an update needs constant extents
-        return is_found, b.take_along(values, b.take_along(order, last, axis), axis)
     is_last = keys < b.pad(keys, axis, -1, 1, fill=extent)
     # Each of the others gets a place of its own past the end.
     spread = b.where(is_last, keys.cast(DType.I64), steps + extent)
     blank = b.full(b.with_extent(places.shape, axis, extent + count), -1, DType.I32)
     last = b.slice_axis(b.scatter(blank, order.cast(DType.I32), axis, spread), axis, 0, extent)
     return last >= 0, b.take_along(values, last, axis)
-
-
-def _last_equal(keys: Proxy, axis: int, extent: int) -> tuple[Proxy, Proxy]:
-    """Whether each number below `extent` is among sorted keys, and where it is last."""
-    wanted = b.positions(b.with_extent(keys.shape, axis, extent), axis).cast(keys.dtype)
-    end, last = Index.of(keys.shape[axis] - 1), b.full(wanted.shape, 0, DType.I64)
-    for bit in reversed(range(end.bounds[1].bit_length())):
-        probe = b.minimum(last + (1 << bit), b.iota((), end))
-        last = b.where(b.take_along(keys, probe, axis) <= wanted, probe, last)
-    return b.take_along(keys, last, axis).equals(wanted), last

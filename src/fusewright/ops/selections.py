@@ -6,6 +6,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
+from fusewright.ops.progressions import keeps_below
 from fusewright.ops.scans import cumulative
 
 
@@ -13,7 +14,7 @@ def true_positions(flags: Proxy) -> tuple[Proxy, Proxy]:
     """The positions along a vector that hold true and then the others, and how many hold true."""
     if not flags.size:
         return b.full((0,), 0, DType.I64), b.full((), 0, DType.I64)
-    dtype = DType.I32 if flags.size < 2**31 else DType.I64
+    dtype = DType.I32 if keeps_below(flags.size, 2**31) else DType.I64
     steps = b.positions(flags.shape, 0).cast(dtype)
     before = cumulative(Op.ADD, flags.cast(dtype), 0, exclusive=True)
     # The others fill up from the end, which they can do without waiting for the count.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import ceiling_of
+from fusewright.core.extents import ceiling_of, greatest, larger
 from fusewright.core.index import Index, flatten, unflatten
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
@@ -33,11 +33,16 @@ class Window:
         """How many elements, padding included, all positions span together."""
         return max((self.count - 1) * self.stride + (self.taps - 1) * self.dilation + 1, 0)
 
+    @property
+    def front(self) -> int:
+        """The padding that is made. It is a constant, of which some sizes may skip a part."""
+        return greatest(self.before)
+
 
 def _padded(x: Proxy, windows: Sequence[Window], fill: b.Operand) -> Proxy:
     for axis, window in enumerate(windows, 2):
         after = max(ceiling_of(window.reach - window.before - x.shape[axis]), 0)
-        x = b.pad(x, axis, window.before, after, fill=fill)
+        x = b.pad(x, axis, window.front, after, fill=fill)
     return x
 
 
@@ -45,7 +50,7 @@ def _covered(
     windows: Sequence[Window], positions: Sequence[Index], taps: Sequence[Index]
 ) -> list[Index]:
     steps = zip(windows, positions, taps, strict=True)
-    return [position * window.stride + tap * window.dilation for window, position, tap in steps]
+    return [at * w.stride + tap * w.dilation + (w.front - w.before) for w, at, tap in steps]
 
 
 def convolution_factors(
@@ -58,7 +63,7 @@ def convolution_factors(
     shape = (x.shape[0], filters, *(window.count for window in windows), math.prod(depth))
     image, filter_, *positions, summed = b.indices_of(shape)
     channel, *taps = unflatten(summed, depth)
-    first_channel = filter_ // max(filters // groups, 1) * depth[0]
+    first_channel = filter_ // larger(filters // groups, 1) * depth[0]
     at = [image, first_channel + channel, *_covered(windows, positions, taps)]
     return b.read(_padded(x, windows, fill), shape, at), b.read(
         weights, shape, [filter_, channel, *taps]
@@ -103,7 +108,7 @@ def lp_pool(x: Proxy, windows: Sequence[Window], p: int) -> Proxy:
 
 def _taps_within(window: Window, start: int, stop: int, dtype: DType) -> Proxy | int:
     """For each position, how many taps fall in this range of the padded axis."""
-    if start <= 0 and window.reach <= stop:
+    if greatest(start) <= 0 and ceiling_of(window.reach - stop) <= 0:
         return window.taps
     shape = [window.count]
     corner = b.indices_of(shape)[0] * window.stride

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fusewright.core.extents import identical
 from fusewright.frontend.aten.registry import Result, lowers, require
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
@@ -42,7 +43,7 @@ def _attend(
             ahead = k.shape[-2] - q.shape[-2]
         scores = attention.causal(scores, ahead)
     y = attention.weighted_values(b.softmax(scores, -1), v)
-    if mask is None and ahead == 0:
+    if mask is None and identical(ahead, 0):
         return [y]
     return [b.where(attention.hidden_rows(scores), 0, y)]
 

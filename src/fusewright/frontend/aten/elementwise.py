@@ -12,6 +12,7 @@ import torch
 
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import is_dynamic
+from fusewright.core.formulas import is_open
 from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers, require
 from fusewright.frontend.aten.specs import TORCH_TYPES, dtype_of
@@ -44,7 +45,7 @@ def operands(dtype: DType, *values: Value) -> list[Proxy]:
     def is_exact(value: Value) -> bool:
         if isinstance(value, Proxy):
             return value.dtype is dtype or not (value.dtype.is_float or value.rank == 0)
-        if is_dynamic(value):
+        if is_open(value):
             return False
         rounded = converted(value, dtype).node
         return isinstance(rounded, Constant) and float(rounded.value) == value
@@ -58,7 +59,7 @@ def operands(dtype: DType, *values: Value) -> list[Proxy]:
 def _promoted(a: Value, b: Value) -> list[Proxy]:
     def stand_in(value: Value) -> Any:
         if not isinstance(value, Proxy):
-            return 0 if is_dynamic(value) else value
+            return 0 if is_dynamic(value) else 0.0 if is_open(value) else value
         return torch.empty([1] * value.rank, dtype=TORCH_TYPES[value.dtype], device="meta")
 
     dtype = dtype_of(torch.result_type(stand_in(a), stand_in(b)))
@@ -142,16 +143,20 @@ for _kind, _table in (
         lowers(_names)(partial(_kind, _function))
 
 
+def _is_one(number: float) -> bool:
+    return not is_open(number) and number == 1
+
+
 @lowers("add")
 def _add(result: Result, a: Value, b: Value, alpha: float = 1) -> Proxy:
     a, b, factor = operands(result.dtype, a, b, alpha)
-    return a + (b if alpha == 1 else b * factor)
+    return a + (b if _is_one(alpha) else b * factor)
 
 
 @lowers("sub")
 def _sub(result: Result, a: Value, b: Value, alpha: float = 1) -> Proxy:
     a, b, factor = operands(result.dtype, a, b, alpha)
-    return a - (b if alpha == 1 else b * factor)
+    return a - (b if _is_one(alpha) else b * factor)
 
 
 @lowers("div")
@@ -170,9 +175,10 @@ def _floor_divide(result: Result, a: Value, b: Value) -> Proxy:
 @lowers("pow")
 def _pow(result: Result, base: Value, exponent: Value) -> Proxy:
     x, power = operands(result.dtype.wide, base, exponent)
-    if not isinstance(exponent, Proxy) and exponent in (0.5, -0.5):
-        return sqrt(x) if exponent > 0 else 1 / sqrt(x)
-    if not isinstance(exponent, Proxy) and exponent == -2 and x.dtype.is_float:
+    is_known = not (isinstance(exponent, Proxy) or is_open(exponent))
+    if is_known and exponent in (0.5, -0.5):
+        return sqrt(x) if exponent == 0.5 else 1 / sqrt(x)
+    if is_known and exponent == -2 and x.dtype.is_float:
         return 1 / (x * x)
     return f.power(x, power)
 

@@ -102,7 +102,7 @@ def _strided_input(name: str, spec: TensorSpec, sizes: Sizes) -> tuple[Proxy, Pr
     """The memory from a tensor's first element to its last, and the tensor as a view of that."""
     shape, strides, dense = spec.shape(sizes), spec.strides(sizes), spec.dense_strides(sizes)
     if 0 in shape or all(
-        n == 1 or same(x, y) for n, x, y in zip(shape, strides, dense, strict=True)
+        same(x, y) or same(n, 1) for n, x, y in zip(shape, strides, dense, strict=True)
     ):
         memory = builder.placeholder(name, spec.dtype, [shape[axis] for axis in spec.order])
         return memory, builder.arrange(memory, shape, spec.order)

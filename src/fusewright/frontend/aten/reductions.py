@@ -103,7 +103,7 @@ lowers("argmin")(lambda *given, **named: _best(False, *given, **named)[1])
 def _topk(
     result: Result, x: Proxy, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Sequence[Proxy]:
-    return b.top_k(x, int(k), dim, largest)
+    return b.top_k(x, k, dim, largest)
 
 
 @lowers("sort")
@@ -111,4 +111,4 @@ def _sort(
     result: Result, x: Proxy, dim: int = -1, descending: bool = False, stable: bool = False
 ) -> Sequence[Proxy]:
     keys = x.cast(DType.U8) if x.dtype is DType.BOOL else x
-    return b.top_k(keys, int(x.shape[dim]), dim, descending)
+    return b.top_k(keys, x.shape[dim], dim, descending)

@@ -14,10 +14,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import is_dynamic
+from fusewright.core.formulas import Formula
 from fusewright.errors import UnsupportedError
 from fusewright.frontend.aten.specs import TORCH_TYPES
 from fusewright.graph.builder import Proxy, constant, resolve_axes
 from fusewright.graph.nodes import Shape
+from fusewright.ops.known import tensor_of
 from fusewright.ops.quantized import FLOAT8, saturating_cast
 
 
@@ -29,7 +31,7 @@ class Result(NamedTuple):
 
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
-Value = Proxy | float  # a number may be a run-time extent
+Value = Proxy | float  # a number may be a run-time extent, or a `Formula`
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 
@@ -69,6 +71,9 @@ def _saturates(dtype: DType) -> bool:
 
 def converted(value: Value, dtype: DType) -> Proxy:
     """A tensor or a number in this type. An integer that is too large wraps, as in PyTorch."""
+    given: object = value
+    if isinstance(given, Formula):
+        value = tensor_of(given)
     if not isinstance(value, Proxy):
         if dtype.is_integer and not is_dynamic(value):
             return constant(np.asarray(value).astype(dtype.numpy))

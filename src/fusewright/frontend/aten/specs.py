@@ -14,7 +14,9 @@ import torch
 from torch import fx
 
 from fusewright.core.dtypes import ARITHMETIC_TYPES, DType
-from fusewright.core.extents import is_dynamic, smaller
+from fusewright.core.extents import is_dynamic, larger, smaller
+from fusewright.core.formulas import computed, is_open
+from fusewright.core.scalar import Op
 from fusewright.errors import UnsupportedError
 from fusewright.graph.nodes import Shape
 
@@ -34,8 +36,13 @@ _MEASURES: dict[str, Callable[[Any, Any], Any]] = {
     "Mod": operator.mod,
     "PythonMod": operator.mod,
     "Min": smaller,
-    "Max": lambda a, b: a + b - smaller(a, b),
+    "Max": larger,
 }
+# Python's floats. What gives an int ends in a cast.
+_IN_FLOATS = {"Add": Op.ADD, "Mul": Op.MUL, "Min": Op.MIN, "Max": Op.MAX, "FloatPow": Op.POW}
+_IN_FLOATS |= {"IntTrueDiv": Op.DIV, "FloatTrueDiv": Op.DIV, "OpaqueUnaryFn_sqrt": Op.SQRT}
+_IN_FLOATS |= {"ToFloat": Op.CAST, "TruncToInt": Op.CAST}
+_IN_FLOATS |= {"FloorToInt": Op.FLOOR, "CeilToInt": Op.CEIL, "RoundToInt": Op.ROUND}
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
@@ -62,10 +69,14 @@ def measure(expression: Expression, sizes: Sizes) -> Any:
         return int(expression)
     if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
         return math.prod([measure(expression.base, sizes)] * int(expression.exp))
-    if (combine := _MEASURES.get(type(expression).__name__)) is not None:
+    if (name := type(expression).__name__) in _MEASURES or name in _IN_FLOATS:
         parts = [measure(each, sizes) for each in expression.args]
-        if all(isinstance(each, int) or is_dynamic(each) for each in parts):
-            return functools.reduce(combine, parts)
+        if name in _MEASURES and all(isinstance(x, int) or is_dynamic(x) for x in parts):
+            return functools.reduce(_MEASURES[name], parts)
+        if name in _IN_FLOATS and is_open(*parts):
+            step = functools.partial(computed, _IN_FLOATS[name], DType.F64)
+            real = functools.reduce(step, parts) if parts[1:] else step(*parts)
+            return computed(Op.CAST, DType.I64, real) if name.endswith("ToInt") else real
     known = expression.xreplace({s: sympy.Integer(int(sizes[s])) for s in symbols_in(expression)})
     if known in (sympy.true, sympy.false):
         return bool(known)

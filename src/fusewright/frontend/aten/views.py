@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusewright.core.extents import is_dynamic
+from fusewright.core.extents import larger
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
+from fusewright.core.strides import clamped
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
@@ -38,8 +39,8 @@ def _permute(result: Result, x: Proxy, dims: Sequence[int]) -> Proxy:
 
 
 def _first(x: Proxy, dim: int, start: int | None) -> int:
-    start = start or 0
-    return max(start + x.shape[dim], 0) if start < 0 else start
+    start = 0 if start is None else start
+    return larger(start + x.shape[dim], 0) if start < 0 else start
 
 
 @lowers("slice")
@@ -124,9 +125,7 @@ def _slice_scatter(
         return x
     first, count = _first(x, dim, start), source.shape[dim]
     at, past = b.indices_of(x.shape), b.positions(x.shape, dim % x.rank) - first
-    at[dim] = (at[dim] - first) // step
-    if not is_dynamic(count):
-        at[dim] %= count
+    at[dim] = clamped((at[dim] - first) // step, count)
     inside = (past >= 0) & (past < count * step)
     if step != 1:
         inside &= b.apply(Op.REM, past, step).equals(0)

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import identical, is_dynamic
 from fusewright.core.scalar import Op
+from fusewright.core.strides import clamped
 from fusewright.frontend.aten.registry import Result, lowers
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
@@ -97,12 +99,17 @@ for _rank in (2, 3):
 
 def _adaptive_mean(x: Proxy, axis: int, count: int) -> Proxy:
     """Result `i` has the inputs from `floor(i * n / count)` up to `ceil((i + 1) * n / count)`."""
-    extent = int(x.shape[axis])
-    longest = -(-(count - math.gcd(extent, count) + extent) // count)
+    extent = x.shape[axis]
+    if not is_dynamic(extent, count):
+        longest = -(-(count - math.gcd(extent, count) + extent) // count)
+    elif identical(count * (extent // count), extent):
+        longest = extent // count
+    else:
+        longest = (extent + 2 * count - 2) // count
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :], longest)
     *at, tap = b.indices_of(shape)
     start, stop = at[axis] * extent // count, (at[axis] * extent + extent + count - 1) // count
-    at[axis] = (start + tap) % extent
+    at[axis] = clamped(start + tap, extent)
     inside = b.positions(shape, x.rank) < b.iota(shape, stop - start)
     total = b.reduce(Op.ADD, b.where(inside, b.read(x, shape, at), 0), -1)
     return total / b.iota(total.shape, stop - start).cast(DType.I32).cast(x.dtype)
@@ -112,5 +119,5 @@ def _adaptive_mean(x: Proxy, axis: int, count: int) -> Proxy:
 def _adaptive_average_pool(result: Result, x: Proxy, output_size: Sequence[int]) -> Proxy:
     x = x.widened()
     for axis, count in enumerate(output_size, x.rank - len(output_size)):
-        x = _adaptive_mean(x, axis, int(count))
+        x = _adaptive_mean(x, axis, count)
     return x

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.extents import is_dynamic
+from fusewright.core.formulas import is_open
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.folding import value_of
 from fusewright.frontend.onnx.nodes import OnnxNode, Subgraph
@@ -113,14 +114,13 @@ class Call:
             raise ModelError(f"input {place} must be a list of integers, not {tensor}")
         return [each if is_dynamic(each) else int(each) for each in self.value(place).reshape(-1)]
 
-    def number(self, place: int) -> int | float:
+    def number(self, place: int) -> Any:
+        """An int or a float; or where run-time extents lead to it, an `Extent` or a `Formula`."""
         tensor = self.input(place)
         if tensor.size != 1:
             raise ModelError(f"input {place} must be one number, not {tensor}")
         value = self.value(place).item()
-        if tensor.dtype.is_float:
-            return float(value)
-        return cast(int, value) if is_dynamic(value) else int(value)
+        return value if is_open(value) else float(value) if tensor.dtype.is_float else int(value)
 
     def listed(self, name: str, place: int, since: int) -> list[int] | None:
         """Optional integers that were an attribute, and are an input from opset `since`."""
@@ -143,9 +143,9 @@ class Call:
         value = self._node.attributes.get(name, default)
         if value is None:
             raise ModelError(f"the attribute {name!r} is missing")
-        if not isinstance(value, kind):
+        if not isinstance(value, kind) and not is_dynamic(value):  # which only a default can be
             raise ModelError(f"the attribute {name!r} has the wrong type ({type(value).__name__})")
-        return value
+        return cast(T, value)
 
     def integer(self, name: str, default: int | None = None) -> int:
         return self._attribute(name, int, default)

@@ -7,20 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from fusewright.core.extents import NeedsSizes, is_dynamic
+from fusewright.core.extents import is_dynamic
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.inputs import NeedsValues
 from fusewright.frontend.onnx import limits
 from fusewright.frontend.onnx.call import Call, Counted, Inline, Operator, Repeated
-from fusewright.frontend.onnx.dynamic_operators import DYNAMIC_OPERATORS
 from fusewright.frontend.onnx.file import blaming
 from fusewright.frontend.onnx.folding import Folder, value_of
 from fusewright.frontend.onnx.measures import varying
 from fusewright.frontend.onnx.nodes import OnnxNode
 from fusewright.frontend.onnx.operators import OPERATORS
-from fusewright.frontend.onnx.support import NEWEST_OPSETS
 from fusewright.graph import builder
-from fusewright.graph.nodes import Input, dimensions_of, in_order
+from fusewright.graph.nodes import Input, in_order
 
 _MOST_SIZES = 16  # elements of an input that holds sizes, not data
 _MOST_ARITHMETIC = 256  # elements of a value that is computed from those
@@ -94,10 +92,6 @@ class Expansion:
             return Operator(node.handler, takes_coded=True)
         if (node.domain, node.op_type) not in OPERATORS:
             raise UnsupportedError("this operator is not supported")
-        if node.op_type not in DYNAMIC_OPERATORS or node.domain not in NEWEST_OPSETS:
-            given = (self.known[name].node for name in node.inputs if name)
-            if names := set().union(*map(dimensions_of, given)):
-                raise NeedsSizes(names)
         return OPERATORS[node.domain, node.op_type]
 
     def _can_specialise(self, node: OnnxNode, needed: NeedsValues) -> bool:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from fusewright.core.dtypes import Array
 from fusewright.core.extents import NeedsSizes, is_dynamic, tentatively
+from fusewright.core.formulas import is_open
 from fusewright.errors import UnsupportedError
 from fusewright.frontend.inputs import NeedsValues
 from fusewright.frontend.onnx import measures
@@ -69,10 +70,10 @@ class Folder:
         if _is_within(node, _LARGEST_RESULT) and (sources := self._sources(node)) is not None:
             available = sum(each.value.nbytes for each in sources if isinstance(each, Constant))
             if not all(isinstance(each, Constant) for each in sources):
-                is_open = any(n in self._measured and n not in self._values for n in sources)
-                value = None if is_open else _for_all_sizes(node, self._values)
+                assumes = any(n in self._measured and n not in self._values for n in sources)
+                value = None if assumes else _for_all_sizes(node, self._values)
                 if value is not None:
-                    if not is_dynamic(*value.flat):
+                    if not is_open(*value.flat):
                         return constant(value.astype(node.dtype.numpy))
                     self._values[node] = value
                 self._measured.add(node)

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, defs, helper
 
-from fusewright.core.extents import is_dynamic
+from fusewright.core.extents import NeedsSizes, is_dynamic
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.call import OPERATORS, Call, Inline
 from fusewright.frontend.onnx.nodes import (
@@ -20,6 +20,7 @@ from fusewright.frontend.onnx.nodes import (
     origin_of,
 )
 from fusewright.graph.builder import Proxy
+from fusewright.graph.nodes import dimensions_of
 
 _STANDARD_DOMAINS = ("", "ai.onnx.preview")
 _Schema = Any  # the stubs of `defs.OpSchema` leave out all that concerns function bodies
@@ -91,7 +92,13 @@ class _Caller:
         else:
             types = tuple(_type_of(each).SerializeToString() for each in given)
         if types not in self._bodies:
-            self._bodies[types] = self._read(self._function(types))
+            try:
+                function = self._function(types)
+            except ModelError:
+                if names := set().union(*(dimensions_of(x.node) for x in given if x is not None)):
+                    raise NeedsSizes(names) from None  # the standard's body may need the numbers
+                raise
+            self._bodies[types] = self._read(function)
         body = self._bodies[types]
         if any(each is not None for each in given[len(body.inputs) :]):
             raise ModelError(f"it has {len(given)} inputs, but its function has {len(body.inputs)}")

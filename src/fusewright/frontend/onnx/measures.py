@@ -1,4 +1,4 @@
-"""Shape arithmetic on run-time extents: small tensors whose elements are ints and `Extent`s."""
+"""Shape arithmetic on run-time extents: small tensors of numbers, `Extent`s and `Formula`s."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from fusewright.core import scalar
 from fusewright.core.dtypes import Array, DType
-from fusewright.core.extents import NeedsSizes, extent_of, is_dynamic, smaller
+from fusewright.core.extents import NeedsSizes, extent_of, is_dynamic, larger, smaller
+from fusewright.core.formulas import computed, is_open
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.graph import builder
@@ -27,6 +28,7 @@ from fusewright.graph.nodes import (
     dimensions_of,
     in_order,
 )
+from fusewright.ops.progressions import element_of
 
 _MOST_ELEMENTS = 256
 
@@ -42,14 +44,13 @@ _OPERATIONS: dict[Op, Callable[..., Any]] = {
     Op.NEG: operator.neg,
     Op.LT: operator.lt,
     Op.LE: operator.le,
-    Op.EQ: lambda a, b: a <= b <= a,
-    Op.NE: lambda a, b: not a <= b <= a,
+    Op.EQ: operator.eq,
+    Op.NE: operator.ne,
     Op.DIV: _truncated,
     Op.REM: lambda a, b: a - _truncated(a, b) * b,
     Op.MIN: smaller,
-    Op.MAX: lambda a, b: a + b - smaller(a, b),
-    Op.ABS: lambda a: a if a >= 0 else -a,
-    Op.SELECT: lambda test, a, b: a if test else b,
+    Op.MAX: larger,
+    Op.ABS: abs,
     Op.CAST: lambda a: a,
 }
 
@@ -74,10 +75,10 @@ def evaluate(root: Node, known: Mapping[Node, Array] = MappingProxyType({})) -> 
     order = in_order([root], without=known)
     values = {each: known[each] for node in order for each in node.operands if each in known}
     for node in order:
-        elements = _elements(node, values)
-        if elements is None:
-            raise NeedsSizes(set().union(*map(dimensions_of, order)))
-        values[node] = np.fromiter(elements, object, len(elements)).reshape(node.shape)
+        if (elements := _elements(node, values)) is not None:
+            values[node] = np.fromiter(elements, object, len(elements)).reshape(node.shape)
+    if root not in values:
+        raise NeedsSizes(set().union(*map(dimensions_of, in_order([root]))))
     return values[root]
 
 
@@ -85,6 +86,9 @@ def _elements(node: Node, values: dict[Node, Array]) -> list[Any] | None:
     if is_dynamic(*node.shape) or node.size > _MOST_ELEMENTS:
         return None
     points = list(np.ndindex(node.shape))
+    if not all(each in values for each in node.operands):  # such as the last of a Range
+        found = [element_of(node, [*map(Index.of, point)]).value for point in points]
+        return None if None in found else [extent_of(each) for each in found if each is not None]
 
     def at(index: Index | Node, point: tuple[int, ...]) -> Any:
         if isinstance(index, Node):
@@ -114,11 +118,17 @@ def _elements(node: Node, values: dict[Node, Array]) -> list[Any] | None:
 
 
 def _applied(op: Op, operands: list[Any], types: list[DType], dtype: DType) -> Any:
-    if scalar.divides_integers(op, dtype) and 0 >= operands[1] >= 0:
+    if scalar.divides_integers(op, dtype) and not operands[1]:
         return None  # an error, once the sizes are numbers
-    if not is_dynamic(*operands):
+    if not is_open(*operands):
         arrays = [np.asarray(x, each.numpy) for x, each in zip(operands, types, strict=True)]
         return scalar.evaluate(op, arrays, dtype).item()
+    if op not in (Op.SELECT, Op.BITCAST) and any(each.is_float for each in (dtype, *types)):
+        return computed(op, dtype, *operands)
+    if op is Op.SELECT:
+        return operands[1 if operands[0] else 2]
+    if op is Op.CAST and dtype is DType.BOOL:
+        return bool(operands[0])
     if op not in _OPERATIONS or not (dtype.is_integer or op in scalar.COMPARISONS):
         return None
     result = _OPERATIONS[op](*operands)

@@ -190,6 +190,11 @@ def pad(
     total = before + x.shape[axis] + after
     if total < 0:
         raise ModelError(f"cannot pad an extent of {x.shape[axis]} by {before} and {after}")
+    if mode == "constant" and is_dynamic(before, after) and x.size:  # whatever their signs
+        shape, at = _along(x, axis, total)
+        position, at[axis] = positions(shape, axis), clamped(at[axis] - before, x.shape[axis])
+        inside = (position >= before) & (position < before + x.shape[axis])
+        return where(inside, read(x, shape, at), fill)
     x = slice_axis(x, axis, max(-before, 0), max(x.shape[axis] + min(after, 0), 0))
     before = min(max(before, 0), total)
     after = total - before - x.shape[axis]

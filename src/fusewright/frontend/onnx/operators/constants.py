@@ -3,6 +3,8 @@
 import math
 
 from fusewright.core.dtypes import DType
+from fusewright.core.formulas import computed, is_open
+from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
 from fusewright.frontend.onnx.measures import as_tensor
@@ -47,12 +49,18 @@ def _range(call: Call) -> Proxy:
     call.require("stash_type", 1)
     dtype = b.of_one_type(*map(call.input, range(3)))[0].dtype
     start, limit, step = map(call.number, range(3))
-    if not step:
+    if step == 0:
         raise ModelError("the step cannot be 0")
     if dtype.is_integer:
-        first, last = (call.integers(place)[0] for place in range(2))
-        return b.arange(b.steps_between(first, last, int(step)), dtype, first, int(step))
-    return b.arange(max(math.ceil((limit - start) / step), 0), dtype, start, step)
+        return b.arange(b.steps_between(start, limit, step), dtype, start, step)
+    if not is_open(start, limit, step):
+        return b.arange(max(math.ceil((limit - start) / step), 0), dtype, start, step)
+    steps = computed(Op.DIV, DType.F64, computed(Op.SUB, DType.F64, limit, start), step)
+    count = max(computed(Op.CAST, DType.I64, computed(Op.CEIL, DType.F64, steps)), 0)
+    if not is_open(start, step):
+        return b.arange(count, dtype, start, step)
+    first, stride = (b.reshape(call.input(place), ()).cast(DType.F64) for place in (0, 2))
+    return (b.arange(count, DType.F64) * stride + first).cast(dtype)
 
 
 @operator("EyeLike")

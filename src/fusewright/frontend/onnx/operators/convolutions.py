@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from fusewright.core.extents import larger, smaller
 from fusewright.core.index import flatten
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
@@ -57,13 +58,14 @@ def _windows(call: Call, x: Proxy, kernel: Sequence[int], ceil: bool = False) ->
         stride, span = strides[axis], (taps - 1) * dilations[axis] + 1
         before, after = pads[axis], pads[axis + rank]
         if padding.startswith("SAME"):
-            total = max((extent - 1) // stride * stride + span - extent, 0)
+            total = larger(span - 1 - (extent - 1) % stride, 0)
             before = (total + (padding == "SAME_LOWER")) // 2
             after = total - before
-        room = before + extent + after - span
-        count = (room + (stride - 1 if ceil else 0)) // stride + 1
-        if ceil and (count - 1) * stride >= before + extent:
-            count -= 1  # it would start in the padding
+        room = before + after - span
+        count = (extent + room) // stride + 1
+        if ceil:  # the last is dropped if it would start in the padding
+            slack = larger(room - 1, smaller(room + stride - 1, before - 1))
+            count = (extent + slack) // stride + 1
         if count < 1 <= extent:
             raise ModelError(f"a kernel of {list(kernel)} is larger than {x} with its padding")
         windows.append(Window(taps, stride, dilations[axis], before, after, max(count, 0)))
@@ -108,11 +110,11 @@ def _spreads(call: Call, x: Proxy, kernel: Sequence[int]) -> list[Spread]:
         before, size = pads[axis], whole - pads[axis] - pads[axis + rank]
         if wanted or padding.startswith("SAME"):
             size = wanted[axis - rank] if wanted else extent * strides[axis]
-            total = max(whole - size, 0) if wanted else whole - size
+            total = larger(whole - size, 0) if wanted else whole - size
             before = (total + (padding != "SAME_UPPER")) // 2
         if size < 1:
             raise ModelError(f"the padding leaves nothing of axis {axis + 2} of the result")
-        spreads.append(Spread(taps, strides[axis], dilations[axis], int(before), size))
+        spreads.append(Spread(taps, strides[axis], dilations[axis], before, size))
     return spreads
 
 

@@ -2,6 +2,8 @@
 
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import same
+from fusewright.core.formulas import computed
+from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
 from fusewright.graph import builder as b
@@ -25,7 +27,9 @@ def _gather_nd(call: Call) -> Proxy:
 
 @operator("OneHot")
 def _one_hot(call: Call) -> Proxy:
-    chosen, depth, choices = call.input(0).cast(DType.I64), int(call.number(1)), call.input(2)
+    chosen, depth, choices = call.input(0).cast(DType.I64), call.number(1), call.input(2)
+    if call.input(1).dtype.is_float:
+        depth = computed(Op.CAST, DType.I64, depth)
     if choices.shape != (2,) or depth < 1:
         raise ModelError(f"it needs two values and a positive depth, not {choices} and {depth}")
     if call.opset >= 11:

@@ -1,6 +1,7 @@
 """Products of matrices, and determinants."""
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, Repeated, operator
 from fusewright.graph.builder import Proxy, broadcast_to, constant, einsum, full, matmul, move_axis
@@ -41,7 +42,7 @@ def _det(call: Call) -> Proxy | Repeated:
     if x.rank < 2 or x.shape[-1] != x.shape[-2] or not x.dtype.is_float:
         raise ModelError(f"the input must be square matrices of floats, not {x}")
     size, carried = x.shape[-1], [x.widened(), full(x.shape[:-2], 1, x.dtype.wide)]
-    if size > _MOST_UNROLLED:
+    if is_dynamic(size) or size > _MOST_UNROLLED:
         return Repeated(
             lambda step: eliminate(*step.inputs()),
             constant(size, DType.I64),

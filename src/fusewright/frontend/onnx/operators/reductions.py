@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import is_dynamic
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
@@ -109,5 +110,6 @@ operator("ArgMin")(partial(_position_of_best, False))
 @operator("TopK")
 def _top_k(call: Call) -> tuple[Proxy, Proxy]:
     call.without_effect("sorted")  # sorted=0 allows any order
-    count = int(call.number(1)) if call.opset >= 10 else call.integer("k")
+    count = call.number(1) if call.opset >= 10 else call.integer("k")
+    count = count if is_dynamic(count) else int(count)
     return b.top_k(call.input(0), count, call.integer("axis", -1), call.flag("largest", True))

@@ -9,21 +9,27 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from operator import gt, lt
+from typing import cast
 
 import numpy as np
 
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import is_dynamic
+from fusewright.core.extents import NeedsSizes, dimensions_in, identical, is_dynamic, larger
+from fusewright.core.formulas import Formula, computed
+from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, operator
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.ops.known import known_value
-from fusewright.ops.resampling import LINEAR, cubic, interpolate, pick_nearest, tabulated
+from fusewright.ops.known import known_value, tensor_of
+from fusewright.ops.resampling import LINEAR, Stretch, cubic, interpolate, pick_nearest, tabulated
 
 _FINEST_EXACT_SCALE = 64  # the denominator of scales that are taken not to have been rounded
 _TIE = 1e-6  # a rounded coordinate so near to a half is one, as in ONNX Runtime
+
+Scale = float | Formula
 
 
 @dataclass(frozen=True)
@@ -33,26 +39,39 @@ class _Change:
     axis: int
     old: int
     new: int
-    scale: float | None  # None stands for new / old, where one is a run-time extent
+    scale: Scale | None  # None stands for the ratio, where that has a run-time extent
     ratio: tuple[int, int] | None  # the scale, if it is exact
 
     @property
     def times(self) -> int | None:
         """The scale, if it is whole."""
-        scale = self.scale
-        return int(scale) if scale and self.new == self.old * int(scale) and not scale % 1 else None
+        if not isinstance(scale := self.scale, float) or not scale or scale % 1:
+            return None
+        return int(scale) if identical(self.new, self.old * int(scale)) else None
+
+    @property
+    def stretch(self) -> Stretch:
+        """How much a filter is widened to antialias."""
+        if not self.new:
+            return None
+        if isinstance(self.scale, float):
+            return (1, self.scale) if self.scale < 1 else None
+        if self.ratio is None:
+            raise NeedsSizes(dimensions_in(Index.of(self.new)))
+        return larger(*self.ratio), self.ratio[0]
 
 
 def _coordinates(change: _Change, mode: str, dtype: DType, crop: Sequence[Proxy]) -> Proxy:
     at = b.arange(change.new, dtype)
     old, new = b.constant(change.old, dtype), b.constant(change.new, dtype)
-    ratio = change.ratio if dtype is DType.F64 or change.scale is None else None
+    scale = change.scale
+    ratio = change.ratio if dtype is DType.F64 or scale is None else None
 
     def unscaled(places: Proxy) -> Proxy:
         if ratio:  # one division of exact numbers, so a whole or a half comes out exactly
             return places * b.constant(ratio[1], dtype) / b.constant(ratio[0], dtype)
-        assert change.scale is not None
-        return places / b.constant(change.scale, dtype)
+        assert scale is not None
+        return places / (tensor_of(scale).cast(dtype) if isinstance(scale, Formula) else scale)
 
     match mode:
         case "asymmetric":
@@ -92,32 +111,41 @@ _REPEATING = {  # these repeat each element, at a whole scale
 }
 
 
-def _by_scales(x: Proxy, axes: Sequence[int], scales: Sequence[float]) -> list[_Change]:
-    if len(scales) != len(axes) or not all(0 < scale < math.inf for scale in scales):
-        raise ModelError(f"the scales must be {len(axes)} positive numbers, not {list(scales)}")
+def _by_scales(x: Proxy, axes: Sequence[int], scales: Sequence[Scale]) -> list[_Change]:
+    known = [each for each in scales if not isinstance(each, Formula)]
+    if len(scales) != len(axes) or not all(0 < scale < math.inf for scale in known):
+        raise ModelError(f"the scales must be {len(axes)} positive numbers, not {known}")
     changes = []
     for axis, scale in zip(axes, scales, strict=True):
-        old, exact = x.shape[axis], Fraction(scale)
-        if exact.denominator <= _FINEST_EXACT_SCALE:
+        old = x.shape[axis]
+        if isinstance(scale, Formula):
+            changes.append(_Change(axis, old, _scaled(old, scale), scale, None))
+        elif (exact := Fraction(scale)).denominator <= _FINEST_EXACT_SCALE:
             ratio = exact.as_integer_ratio()
-            changes.append(_Change(axis, old, old * ratio[0] // ratio[1], scale, ratio))
+            changes.append(_Change(axis, old, old * ratio[0] // ratio[1], float(scale), ratio))
         else:
-            new = int(np.float32(scale) * np.float32(int(old)))
-            changes.append(_Change(axis, old, new, scale, None))
+            changes.append(_Change(axis, old, _scaled(old, float(np.float32(scale))), scale, None))
     return changes
+
+
+def _scaled(extent: int, scale: Scale) -> int:
+    product = computed(Op.MUL, DType.F32, computed(Op.CAST, DType.F32, extent), scale)
+    return cast(int, computed(Op.CAST, DType.I64, product))
 
 
 def _by_sizes(call: Call, x: Proxy, axes: Sequence[int], sizes: Sequence[int]) -> list[_Change]:
     olds = [x.shape[axis] for axis in axes]
     if len(sizes) != len(axes) or any(size < 0 for size in sizes):
         raise ModelError(f"the sizes must be {len(axes)} extents, not {list(sizes)}")
-    policies: dict[str, Callable[..., Fraction] | None]
-    policies = {"stretch": None, "not_larger": min, "not_smaller": max}
-    if choose := call.choice("keep_aspect_ratio_policy", policies, "stretch"):
-        scale = choose(Fraction(int(n), int(old) or 1) for n, old in zip(sizes, olds, strict=True))
-        ratio = scale.as_integer_ratio()
+    policies = {"stretch": None, "not_larger": lt, "not_smaller": gt}
+    if wins := call.choice("keep_aspect_ratio_policy", policies, "stretch"):
+        up, down = sizes[0], olds[0] or 1
+        for new, old in zip(sizes, olds, strict=True):
+            up, down = (new, old or 1) if wins(new * down, up * (old or 1)) else (up, down)
+        if not is_dynamic(up, down):
+            up, down = Fraction(up, down).as_integer_ratio()
         return [
-            _Change(axis, old, int(old * scale + Fraction(1, 2)), float(scale), ratio)
+            _Change(axis, old, (2 * old * up + down) // (2 * down), _scale(up, down), (up, down))
             for axis, old in zip(axes, olds, strict=True)
         ]
     return [
@@ -130,7 +158,7 @@ def _scale(new: int, old: int) -> float | None:
     if not is_dynamic(new, old):
         return new / old if old else 1.0
     times = new // old
-    return float(times) if not is_dynamic(times) and times * old == new else None
+    return float(times) if not is_dynamic(times) and identical(times * old, new) else None
 
 
 def _nearest(x: Proxy, change: _Change, at: Proxy, mode: str, rounding: str) -> Proxy:
@@ -160,7 +188,7 @@ def _coordinate_type(x: Proxy, change: _Change, method: str, mode: str) -> DType
     return DType.F64 if cancels or x.dtype is DType.F64 else DType.F32
 
 
-def _asymmetric(call: Call, scales: Sequence[float]) -> Proxy:
+def _asymmetric(call: Call, scales: Sequence[Scale]) -> Proxy:
     """Upsample, and Resize in opset 10."""
     x, method = call.input(0), call.word("mode", ("nearest", "linear"), "nearest")
     y = x if method == "nearest" else _as_floats(x)
@@ -169,28 +197,28 @@ def _asymmetric(call: Call, scales: Sequence[float]) -> Proxy:
             change, "asymmetric", _coordinate_type(x, change, method, "asymmetric"), ()
         )
         if method == "nearest":
-            rounding = "ceil" if scales[change.axis] < 1 else "floor"
+            rounding = "ceil" if computed(Op.LT, DType.BOOL, change.scale, 1) else "floor"
             y = _nearest(y, change, at, "asymmetric", rounding)
         elif change.times != 1:
             y = interpolate(y, change.axis, at, LINEAR)
     return _rounded_to(y, x.dtype)
 
 
-def _reals(call: Call, place: int) -> list[float]:
-    return [float(each) for each in call.value(place).reshape(-1)]
+def _scales(call: Call, place: int) -> list[Scale]:
+    return [x if isinstance(x, Formula) else float(x) for x in call.value(place).reshape(-1)]
 
 
 @operator("Upsample")
 def _upsample(call: Call) -> Proxy:
-    scales = call.numbers("scales") if call.opset < 9 else _reals(call, 1)
-    if any(scale < 1 for scale in scales):
+    scales = call.numbers("scales") if call.opset < 9 else _scales(call, 1)
+    if any(not isinstance(scale, Formula) and scale < 1 for scale in scales):
         raise ModelError(f"the scales must be at least 1, not {scales}; Resize can shrink")
     return _asymmetric(call, scales)
 
 
 def _changes(call: Call, x: Proxy) -> list[_Change]:
     axes = b.resolve_axes(call.ints("axes") if call.has("axes") else range(x.rank), x.rank)
-    scales = _reals(call, 2) if call.has_input(2) and call.input(2).size else []
+    scales = _scales(call, 2) if call.has_input(2) and call.input(2).size else []
     sizes = call.integers(3) if call.has_input(3) and call.input(3).size else []
     if bool(scales) == bool(sizes):
         raise ModelError("it needs either scales or sizes")
@@ -216,7 +244,7 @@ def _is_whole(crop: Sequence[Proxy]) -> bool:
 @operator("Resize")
 def _resize(call: Call) -> Proxy:
     if call.opset < 11:
-        return _asymmetric(call, _reals(call, 1))
+        return _asymmetric(call, _scales(call, 1))
     x, method = call.input(0), call.word("mode", ("nearest", "linear", "cubic"), "nearest")
     mode = call.word("coordinate_transformation_mode", _TRANSFORMATIONS, "half_pixel")
     rounding = call.word("nearest_mode", _ROUNDINGS, "round_prefer_floor")
@@ -231,8 +259,7 @@ def _resize(call: Call) -> Proxy:
         if method == "nearest":
             y = _nearest(y, change, at, mode, rounding)
         else:
-            shrinks = antialias and change.new > 0
-            stretch = max(1 / (change.scale or change.new / change.old), 1) if shrinks else 1
+            stretch = change.stretch if antialias else None
             y = interpolate(y, change.axis, at, filter_, stretch, exclude)
         if crop:
             beyond.append((change.axis, (at < 0) | (at > b.constant(change.old - 1, at.dtype))))

@@ -1,9 +1,12 @@
 """Operators whose results have a size that depends on data."""
 
 import math
+from collections.abc import Sequence
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import bound, identical
 from fusewright.core.scalar import Op
+from fusewright.core.strides import clamped
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, Counted, operator
 from fusewright.graph import builder as b
@@ -73,6 +76,16 @@ def _corners(boxes: Proxy, is_centred: bool) -> Proxy:
     return b.concat([b.minimum(first, second), b.maximum(first, second)], 2)
 
 
+def _filled(x: Proxy, shape: Sequence[int]) -> Proxy:
+    for axis, (own, extent) in enumerate(zip(x.shape, shape, strict=True)):
+        if not identical(own, extent):
+            larger = b.with_extent(x.shape, axis, extent)
+            at = b.indices_of(larger)
+            at[axis] = clamped(at[axis], own)
+            x = b.where(b.positions(larger, axis) < own, b.read(x, larger, at), 0)
+    return x
+
+
 @operator("NonMaxSuppression")
 def _non_max_suppression(call: Call) -> Counted:
     boxes, scores = call.input(0), call.input(1)
@@ -82,14 +95,19 @@ def _non_max_suppression(call: Call) -> Counted:
     are_floats = boxes.dtype is scores.dtype is DType.F32
     if not are_floats or scores.rank != 3 or boxes.shape != (*scores.shape[::2], 4):
         raise ModelError(f"the boxes {boxes} do not fit the scores {scores}")
-    most = total = scores.shape[2]
+    if not scores.size:
+        return Counted(b.empty((0, 3), DType.I64), b.constant(0, DType.I64))
+    competes = b.full(scores.shape, True, DType.BOOL) if least is None else scores > least
+    # A routine has one shape, so a run-time extent is filled up with boxes that do not compete.
+    batches, _, total = shape = tuple(map(bound, scores.shape))
+    competes, scores = _filled(competes, shape), _filled(scores, shape)
+    boxes, most = _filled(boxes, (batches, total, 4)), total
     limit = b.clip(b.constant(0, DType.I64) if limit is None else limit, 0, total)
     if (known := known_value(limit)) is not None:
         most = int(known)
-    if not most or not scores.size:
+    if not most:
         return Counted(b.empty((0, 3), DType.I64), b.constant(0, DType.I64))
 
-    competes = b.full(scores.shape, True, DType.BOOL) if least is None else scores > least
     order = b.top_k(b.where(competes, scores, -math.inf), total)[1].cast(DType.I32)
     ends = b.reduce(Op.ADD, competes.cast(DType.I32), 2, keep=True)
     candidates = b.concat([ends, b.broadcast_to(limit.cast(DType.I32), ends.shape)], 2)

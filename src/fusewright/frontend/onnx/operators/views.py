@@ -51,7 +51,7 @@ def _flatten(call: Call) -> Proxy:
 @operator("Squeeze", coded=True)
 def _squeeze(call: Call) -> Proxy:
     x, axes = call.input(0), call.listed("axes", 1, since=13)
-    units = (axis for axis, extent in enumerate(x.shape) if 1 <= extent <= 1)
+    units = (axis for axis, extent in enumerate(x.shape) if extent == 1)
     return b.squeeze(x, *(axes or units))
 
 
@@ -106,9 +106,13 @@ def _split(call: Call) -> list[Proxy]:
         parts = call.integer("num_outputs", count)
         if parts != count or (call.opset < 18 and extent % count):
             raise ModelError(f"cannot split {extent} evenly in {parts}, for {count} outputs")
-        share = -(-extent // count)
-        sizes = [max(min(share, extent - share * part), 0) for part in range(count)]
-    if len(sizes) != count or not same(sum(sizes), extent) or min(sizes) < 0:
+        share = (extent + count - 1) // count
+        whole = [share] * (count - 1)
+        if (last := extent - sum(whole)) >= 0:
+            sizes = [*whole, last]
+        else:
+            sizes = [max(min(share, extent - share * part), 0) for part in range(count)]
+    if len(sizes) != count or not same(sum(sizes), extent) or any(size < 0 for size in sizes):
         raise ModelError(f"cannot split {extent} into {sizes}, for {count} outputs")
     return b.split(x, axis, sizes)
 
