@@ -218,7 +218,9 @@ class Emitter(lang.IndexEmitter):
         if mask is None:
             return self._load(e.load(load.tensor, offset))
         picks = [step - min(steps) for step in steps]
-        width = 2 * floor_power_of_two(max(picks)) if max(picks) else 1
+        if not max(picks):
+            return None  # only a vector's load takes a mask
+        width = 2 * floor_power_of_two(max(picks))
         users = [[n for n, pick in enumerate(picks) if pick == at] for at in range(width)]
         never = lang.literal(False, DType.BOOL)
         turns = (
