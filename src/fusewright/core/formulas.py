@@ -54,6 +54,16 @@ class Formula(Interned):
         )
         return self._applied(*values)
 
+    def over(self, others: Mapping[Index, Index]) -> Formula:
+        """The same steps on other extents."""
+
+        def replaced(x: Formula | Index | float) -> Formula | Index | float:
+            if isinstance(x, Formula):
+                return x.over(others)
+            return others[x] if isinstance(x, Index) else x
+
+        return Formula(self.op, self.dtype, tuple(map(replaced, self.operands)))
+
     def _applied(self, *operands: Any) -> Any:
         wide = [np.asarray(each, np.float64) for each in operands]
         return scalar.evaluate(self.op, wide, self.dtype)
@@ -101,7 +111,12 @@ class Rounded(Atom):
         low, high = (int(min(max(end, -_MOST), _MOST)) for end in self.formula.bounds)
         return low, high
 
+    def over(self, *parts: Index) -> Index:
+        return Rounded(self.formula.over(dict(zip(self.parts, parts, strict=True)))).index
+
     def applied(self, *parts: Any) -> Any:
+        if is_dynamic(*parts):
+            return self.over(*map(Index.of, parts)).number
         value = self.formula.value(dict(zip(self.parts, parts, strict=True)))
         value = np.clip(value.astype(np.int64), -_MOST, _MOST)
         return value if value.ndim else int(value)
