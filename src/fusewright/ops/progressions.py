@@ -16,12 +16,12 @@ from fusewright.graph.nodes import Constant, Iota, Map, Node, Read
 _DEEPEST = 4  # steps of arithmetic, each of which may fork
 
 
-class Element(NamedTuple):
+class IntegerAt(NamedTuple):
     value: Index | None  # unless it is data
     axes: frozenset[Axis]  # that it may vary along
 
 
-def element_of(node: Node, at: Sequence[Index], depth: int = 0) -> Element:
+def element_of(node: Node, at: Sequence[Index], depth: int = 0) -> IntegerAt:
     """A node at a coordinate. It may assume that a test gives the same all over."""
     while True:
         own = dict(zip(node.axes, at, strict=True))
@@ -38,7 +38,7 @@ def element_of(node: Node, at: Sequence[Index], depth: int = 0) -> Element:
             break
     index = node.index.substitute(own) if isinstance(node, Iota) else _computed(node, at, depth)
     used = at if index is None else [index]
-    return Element(index, frozenset().union(*(each.free for each in used)))
+    return IntegerAt(index, frozenset().union(*(each.free for each in used)))
 
 
 def _operands(node: Map, at: Sequence[Index], depth: int) -> list[Index] | None:

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.core import extents, index, strides
+from fusewright.core import extents, formulas, index, strides
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.interning import Interned
 from fusewright.core.layout import Layout
@@ -149,7 +149,7 @@ def _record(kind: type, fields: dict[str, Any]) -> Any:
 
 
 _TYPES = _table(
-    (ir, atom, index, extents, strides),
+    (ir, atom, index, extents, strides, formulas),
     *(Compiled, Snapshot, CompiledPlan, Arena, Chip, Family, Code, InputSpec, DType, Op, Layout),
     *(Plan, Launch, Buffer, Role, History, Coverage),
 )
