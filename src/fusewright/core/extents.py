@@ -160,9 +160,18 @@ class Assumptions:
     def is_negative(self, index: Index) -> bool:
         outcome = likely(index) < 0
         assumed = index if outcome else -index - 1
-        if not is_nonnegative(-assumed - 1):
+        if assumed.terms and not self._knows(assumed := assumed // _step(assumed)):
             self.made.setdefault(Assumption(assumed, True), ORIGIN.get())
         return outcome
+
+    def _knows(self, negative: Index) -> bool:
+        """Whether it follows from the ranges, or from factors that are assumed to be positive."""
+        if Assumption(negative, True) in self.made or is_nonnegative(-negative - 1):
+            return True
+        size = Stride.of(-(negative - min(negative.constant, 0)))
+        return (
+            size.number > 0 and len(size.factors) > 1 and all(self._knows(-x) for x in size.factors)
+        )
 
     def is_zero(self, index: Index) -> bool:
         if not likely(index):
@@ -258,23 +267,23 @@ def larger(a: int, b: int) -> int:
 
 
 def _sign(extent: Index) -> int:
-    """In a choice, every extent is a size."""
-    if extent.bounds[0] > 0 or _IS_CHOOSING.get() or not (assumptions := _ASSUMPTIONS.get(None)):
-        return (likely(extent) > 0) - (likely(extent) < 0)
+    """Of a stride or a divisor. In a choice, one that is likely to be positive is a size."""
+    assumptions = _ASSUMPTIONS.get(None)
+    if likely(extent) > 0 and (_IS_CHOOSING.get() or assumptions is None):
+        return 1
+    assumptions = _ASSUMPTIONS.get()
     return 1 if assumptions.is_negative(-extent) else -assumptions.is_negative(extent)
 
 
 def _product(a: Index, b: Index) -> Index:
     if not (a.terms and b.terms):
         return a * b.constant if a.terms else b * a.constant
-    a, b = (b, a) if a.is_extent and not b.is_extent else (a, b)
-    signs = [_sign(each) if each.is_extent else 1 for each in (a, b)]
-    if 0 in signs:
-        return Index.of(0)
-    stride = Stride.of(b * signs[1])
-    if a.is_extent:
-        return Stride.of(a * signs[0]).times(stride).extent * math.prod(signs)
-    return strides.scaled(a, stride) * signs[1]
+    if a.is_extent and b.is_extent:
+        signs = [-1 if likely(each) < 0 else 1 for each in (a, b)]
+        return Stride.of(a * signs[0]).times(Stride.of(b * signs[1])).extent * math.prod(signs)
+    index, extent = (b, a) if a.is_extent else (a, b)
+    sign = _sign(extent)
+    return strides.scaled(index, Stride.of(extent * sign)) * sign if sign else Index.of(0)
 
 
 def _division(divide: Callable[[Index, Index], Index], flips: bool) -> Any:

@@ -225,6 +225,29 @@ class Least(_Compound):
         return f"min({self.left}, {self.right})"
 
 
+@dataclass(frozen=True, eq=False)
+class Reciprocal(_Compound):
+    """`x // divisor == x * multiplier >> shift`, for `0 <= x < 2**31`. This is one of the two."""
+
+    divisor: Index
+    is_shift: bool
+
+    @property
+    def parts(self) -> tuple[Index, ...]:
+        return (self.divisor,)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return (31, 62) if self.is_shift else (2**31, 2**32 - 1)
+
+    def applied(self, *parts: Any) -> Any:
+        shift = 31 + ((divisor := max(int(parts[0]), 1)) - 1).bit_length()
+        return shift if self.is_shift else -(-(1 << shift) // divisor)
+
+    def __str__(self) -> str:
+        return f"{'shift' if self.is_shift else 'multiplier'}({self.divisor})"
+
+
 def _times(a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int]:
     corners = [x * y for x in a for y in b]
     return min(corners), max(corners)
@@ -412,7 +435,7 @@ def clamped(index: Index, extent: Index | int) -> Index:
 
 
 def unclamped(index: Index, axis: Axis) -> tuple[Index, list[tuple[Index, Index]]]:
-    """The index without the clamps that an axis moves, and the value and extent of each."""
+    """The index without the clamps that an axis moves, and the outermost's values and extents."""
     edges: list[tuple[Index, Index]] = []
 
     def bare(part: Index) -> Index:
@@ -421,9 +444,10 @@ def unclamped(index: Index, axis: Axis) -> tuple[Index, list[tuple[Index, Index]
         return weighted_sum([(opened(atom), n) for atom, n in part.terms]) + part.constant
 
     def opened(atom: Atom) -> Index:
+        if isinstance(atom, Inside):
+            return bare(atom.value)
         if isinstance(atom, Clamped) and axis in atom.free:
-            value = bare(atom.value)
-            edges.extend([] if isinstance(atom, Inside) else [(value, atom.extent)])
+            edges.append((value := unclamped(atom.value, axis)[0], atom.extent))
             return value
         return atom.over(*map(bare, atom.parts)) if atom.parts else Index(((atom, 1),), 0)
 

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self, cast
 
+from fusewright.core.strides import Reciprocal
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Atom, Axis, Division, Index, Remainder, Size, coarsen
 from fusewright.core.scalar import Op
@@ -198,7 +199,8 @@ class IndexEmitter:
         values = self.index(a), self.index(b)
         dtype = max((each.dtype for each in values), key=lambda each: each.bits)
         smaller = compute(Op.MIN, *(each.to(dtype) for each in values))
-        return smaller.to(DType.I32) if min(a.bounds[1], b.bounds[1]) < 2**31 else smaller
+        low, high = map(min, a.bounds, b.bounds)
+        return smaller.to(DType.I32) if max(-low, high) < 2**31 else smaller
 
     def offset(self, index: Index) -> Value:
         """On a CPU, a run-time stride becomes a pointer's step only if no int32 wraps around it."""
@@ -273,11 +275,20 @@ class IndexEmitter:
         return first.to(dtype), second.to(dtype)
 
     def _strided_division(self, atom: Division) -> Value:
+        """The host works out a reciprocal, since no chip divides quickly."""
         dividend, divisor = self._alike(*atom.parts)
-        divide = operator.mod if isinstance(atom, Remainder) else operator.floordiv
-        if is_nonnegative(atom.dividend):
-            return cast(Value, divide(_unsigned(dividend), _unsigned(divisor)).view(divisor.dtype))
-        return cast(Value, divide(dividend, divisor))
+        if not is_nonnegative(atom.dividend):
+            return dividend % divisor if isinstance(atom, Remainder) else dividend // divisor
+        if dividend.dtype is DType.I64:
+            quotient = _unsigned(dividend) // _unsigned(divisor)
+        else:
+            times, shift = (
+                self.atom(Reciprocal(atom.parts[1], each)).to(DType.U32).to(DType.U64)
+                for each in (False, True)
+            )
+            quotient = (_unsigned(dividend).to(DType.U64) * times >> shift).to(DType.U32)
+        signed = quotient.view(dividend.dtype)
+        return dividend - signed * divisor if isinstance(atom, Remainder) else signed
 
     def _division(self, atom: Division, dtype: DType) -> Value:
         """Unsigned division is the cheaper kind, so a dividend is lifted to 0 if it has a floor."""

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from fusewright.schedule.vectors import vector_index
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import greatest
 from fusewright.core.index import Atom, Axis, Index
 from fusewright.core.scalar import COMPARISONS, Op
-from fusewright.core.strides import is_nonnegative, unclamped
+from fusewright.core.strides import is_nonnegative, is_symbolic, unclamped
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
 from fusewright.fusion.ranges import is_exact
@@ -165,7 +166,7 @@ class Emitter(lang.IndexEmitter):
             case e.IndexValue(dtype, index):
                 return self.index(index).to(dtype)
             case e.Negative(_, index):
-                return self.index(index) < 0
+                return self.index(self._as_loaded(index)) < 0
             case e.Pick():
                 return self._pick(expr).to(expr.dtype)
             case e.ZeroDivisor(_, found):
@@ -214,21 +215,31 @@ class Emitter(lang.IndexEmitter):
         offset, edges = unclamped(load.offset, axis)
         if offset is load.offset or not (found := pattern(offset, axis)) or not is_near(found[1]):
             return None
-        (base, steps), mask = found, self.mask(edges)
-        if mask is None:
+        if not edges:
             return self._load(e.load(load.tensor, offset))
-        picks = [step - min(steps) for step in steps]
-        if not max(picks):
+        start, picks = found[0] + min(found[1]), [step - min(found[1]) for step in found[1]]
+        array = self.frame.array(load.tensor)
+        if picks == list(range(axis.size)):
+            return self.load(array, start, axis.size, mask=self.mask(edges))
+        width, (value, extent) = floor_power_of_two(2 * max(picks) + 1), edges[0]
+        if width == 1:
             return None  # only a vector's load takes a mask
-        width = 2 * floor_power_of_two(max(picks))
-        users = [[n for n, pick in enumerate(picks) if pick == at] for at in range(width)]
-        never = lang.literal(False, DType.BOOL)
-        turns = (
-            lang.permute([mask, never], [own[n % len(own)] if own else mask.width for own in users])
-            for n in range(max(map(len, users)))
+        if len(edges) == 1 and axis not in (shift := value - offset).free:
+            inside = self._is_within(start + shift + vector_index(width), extent)
+            return self.load(array, start, width, mask=inside)[picks]
+        # Other elements that are spread or repeated need only lie within the tensor.
+        steps = lang.literal(range(width), DType.I32)
+        first, end = (
+            lang.maximum(self.least(edge - start, width).to(DType.I64), 0).to(DType.I32)
+            for edge in (0, load.tensor.size)
         )
-        array, wanted = self.frame.array(load.tensor), functools.reduce(operator.or_, turns)
-        return self.load(array, base + min(steps), width, mask=wanted)[picks]
+        return self.load(array, start, width, mask=(steps >= first) & (steps < end))[picks]
+
+    def _as_loaded(self, index: Index) -> Index:
+        """A test's index as a masked load has it, since what lies past an edge is dropped."""
+        axis = vector_axis(index.free)
+        is_masked = axis and self.chip.lanes == 1 and is_symbolic(index) and not self._looked_up
+        return unclamped(index, axis)[0] if axis and is_masked else index
 
     @functools.cached_property
     def _looked_up(self) -> set[e.Source]:

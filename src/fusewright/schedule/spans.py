@@ -18,7 +18,7 @@ from fusewright.core.extents import greatest, is_dynamic
 from fusewright.core.index import Index
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import WRITTEN_OUT
-from fusewright.schedule.vectors import Ragged, floor_power_of_two
+from fusewright.schedule.vectors import Ragged
 
 _MOST_CASES = 2
 
@@ -40,6 +40,7 @@ class Span:
         emitter: Emitter, first: Index, count: lang.Value, most: int, unit: int = 1
     ) -> Span:
         """The count is a multiple of `unit`."""
+        count = count.to(DType.I32 if most < 2**31 else DType.I64)
         units = emitter.bind("count", count // unit - 1 if unit > 1 else count - 1, most // unit)
         return Span(first, (units + 1) * unit, _kept(_multiples(unit, most)))
 
@@ -139,8 +140,7 @@ class Span:
                 yield self.first + number.index * lanes, lanes
         if tail.terms:
             with emitter.when(emitter.below(-tail, 0)):
-                width = min(lanes, 2 * floor_power_of_two(self.most))
-                yield self.first + whole * lanes, Ragged.of(width, tail)
+                yield self.first + whole * lanes, Ragged.of(lanes, tail)
 
 
 def _multiples(unit: int, most: int) -> range:

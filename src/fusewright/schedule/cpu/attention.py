@@ -110,7 +110,7 @@ class _Block:
                 self._multiply(factors, keys, depths[number], dots[number])
             self._weigh(keys, dots)
             values = Matrix(found.values, found.column, found.key)
-            factors = Factors(self._scalars(values, keys, self.columns), dots[0].read)
+            factors = Factors(self._scalars(values, keys, self.columns), dots[0].read_whole)
             self._multiply(factors, self.columns, keys, self.pv)
         self._finish()
 

@@ -13,7 +13,7 @@ from fusewright.fusion.splitting import periods
 from fusewright.schedule.cpu.panel import INTERLEAVED, Panel, Turner, lanes_of
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate
-from fusewright.schedule.spans import Span, rounded_up
+from fusewright.schedule.spans import Span, ceiling, rounded_up
 from fusewright.schedule.vectors import vector_index, within
 
 
@@ -32,7 +32,8 @@ class CpuEpilogue:
         emitter = self.emitter
         lanes = min(lanes_of(each.array.dtype, emitter.chip) for each in sums.values())
         found = periods(self.column, [self.place, *e.indices(self.value)])
-        lanes *= 1 if found else INTERLEAVED
+        most = ceiling(columns.most, lanes) if columns.is_ragged else INTERLEAVED
+        lanes *= 1 if found else min(INTERLEAVED, most)
 
         def store(row: Index, start: Index, width: int, column: Index) -> None:
             point = {self.row: row, self.column: column}

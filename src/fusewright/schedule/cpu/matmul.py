@@ -52,13 +52,15 @@ class CpuMatmul:
         if likely(matmul.row.size) == 1 and not all(each.is_packed for each in streamed):
             return None  # a reduction reads it as it lies
         run = resident[0].run if len({(each.run, each.taps) for each in resident}) == 1 else None
-        run = None if is_dynamic(run, resident[0].line.size) else run
+        taps = resident[0].taps
+        if run is not None and is_dynamic(run, resident[0].line.size):
+            run, taps = None, resident[0].window
         sides = (
             _side(resident, dtype, run, is_columns=not streams_columns),
             _side(streamed, dtype, None, is_columns=streams_columns),
         )
         depth = min(greatest(matmul.depth.size), max(likely(matmul.depth.size), _OPEN_DEPTH))
-        sizes = likely(matmul.batch.size), depth, resident[0].taps, len(matmul.dots)
+        sizes = likely(matmul.batch.size), depth, taps, len(matmul.dots)
         problem = Problem(*sides, *sizes, lanes, max(dtype.bytes, 4), is_dynamic(matmul.depth.size))
         lines = resident[0].line.size, streamed[0].line.size
         blocking = problem.for_any(problem.best(chip), lines, chip)

@@ -64,6 +64,12 @@ class Matrix:
         is_few = found and not is_dynamic(found[0]) and found[0] <= _MOST_TAPS
         return found[0] if self.run is not None and is_few else 1
 
+    @cached_property
+    def window(self) -> int:
+        """How many consecutive depths read one channel, or else one row of it, if they are few."""
+        found = periods(self.depth, e.indices(self.value))
+        return max((n for n in found if not is_dynamic(n) and n <= _MOST_TAPS), default=1)
+
     def is_plain(self, dtype: DType) -> bool:
         """Whether an element takes only a load, at a line's offset plus a depth's.
 

@@ -53,6 +53,10 @@ class Panel:
         mask = self.emitter.exists(vector_index(width))
         return self.emitter.load(self.array, self._offset(major, minor), int(width), mask=mask)
 
+    def read_whole(self, major: Index, minor: Index, width: int) -> lang.Value:
+        """Without a mask, from a panel that was filled in whole vectors."""
+        return self.read(major, minor, int(width))
+
     def write(self, major: Index, minor: Index, value: lang.Value) -> None:
         offset = self._offset(major, minor)
         alignment = self.emitter.alignment(offset)

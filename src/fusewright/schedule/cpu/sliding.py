@@ -10,8 +10,8 @@ import itertools
 from dataclasses import dataclass
 
 from fusewright import language as lang
-from fusewright.core.extents import greatest, is_dynamic, likely
-from fusewright.core.index import Axis
+from fusewright.core.extents import greatest, is_dynamic, larger, likely
+from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.cost import iterations
@@ -22,6 +22,7 @@ from fusewright.schedule.cpu.matrix import jumps, tests_on
 from fusewright.schedule.cpu.panel import lanes_of
 from fusewright.schedule.cpu.staging import intervals
 from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.loops import hoist
 from fusewright.schedule.spans import Span, block_coordinates, ceiling
 from fusewright.schedule.vectors import vector_at, vector_axis, vector_index
 from fusewright.target.chip import Chip
@@ -67,11 +68,7 @@ class Sliding:
         with rows.positions(emitter) as number:
             row = emitter.bind("row", emitter.index(number), size_of(outer))
             if is_dynamic(along.size):
-                vector = emitter.axis("vector", ceiling(along.size, self.width))
-                with emitter.loop(vector), emitter.scope():
-                    at = vector_at(vector.index * self.width, self.width, along.size)
-                    placed = e.substitute(value, point_at(row, outer) | {along: at})
-                    emitter.store(row * along.size + at, placed)
+                self._emit_ragged(emitter, e.substitute(value, point_at(row, outer)), row, along)
                 return
             for span in self._spans(value, along):
                 for first, width in span.vectors(emitter, self.width, unroll=1):
@@ -79,6 +76,36 @@ class Sliding:
                     placed = e.substitute(value, point_at(row, outer) | {along: at})
                     _piece_together(emitter, placed)
                     emitter.store(row * along.size + at, placed)
+
+    def _emit_ragged(self, emitter: Emitter, value: e.Expr, row: Index, along: Axis) -> None:
+        """Only the vectors at a row's ends test for its edges, and mask their loads."""
+        width, length = self.width, along.size
+
+        def store(at: Index) -> None:
+            emitter.store(row * length + at, e.substitute(value, {along: at}))
+
+        def inner(margin: int) -> Axis:
+            return Axis.of("inner", (length - margin) // width - 1)
+
+        def is_clear(margin: int) -> bool:
+            at = (inner(margin).index + 1) * width + vector_index(width)
+            return not tests_on(e.substitute(value, {along: at}), inner(margin))
+
+        hoist(emitter, [value])
+        for index in e.indices(value):
+            emitter.offset(index.separate(along)[0])
+        vectors, skipped = emitter.axis("vector", ceiling(length, width)), 0
+        margin = (
+            next(filter(is_clear, range(width)), None) if greatest(length) > 3 * width else None
+        )
+        if margin is not None:
+            skipped = larger(inner(margin).size, 0)
+            with emitter.loop(number := inner(margin)), emitter.scope():
+                store((number.index + 1) * width + vector_index(width))
+        with lang.loop(0, emitter.index(vectors.extent - skipped)) as counter, emitter.scope():
+            after = counter + emitter.index(Index.of(skipped)).to(counter.dtype)
+            emitter.known[vectors] = lang.select(counter > 0, after, 0)
+            store(vector_at(vectors.index * width, width, length))
 
     def _spans(self, value: e.Expr, along: Axis) -> list[Span]:
         """Each is one vector, or has no edge of the padding within it."""

@@ -46,21 +46,21 @@ def staged(
     depths, lines = spans
     lanes = lanes_of(dtype, emitter.chip)
     if matrix.lies_along_depth and for_vectors:
-        return turned(emitter, matrix, dtype, spans).read
+        return turned(emitter, matrix, dtype, spans).read_whole
     if matrix.lies_along_depth:
         rows = Panel.new(emitter, "panel", dtype, lines.most, depths.most)
         rows = rows.at(lines.first, depths.first)
         copy(emitter, lines, depths, lanes, in_place(emitter, matrix.crosswise, dtype), rows.write)
         return lambda depth, line, _: rows.read(line, depth, 1)
     if matrix.run is not None and is_dynamic(matrix.run, matrix.line.size):
-        return _stage_ragged_runs(emitter, matrix, matrix.run, dtype, spans).read
+        return _stage_ragged_runs(emitter, matrix, matrix.run, dtype, spans).read_whole
     panel = Panel.new(emitter, "panel", dtype, depths.most, lines.most)
     panel = panel.at(depths.first, lines.first)
     if by_runs and matrix.run:
         _stage_runs(emitter, matrix, matrix.run, spans, panel)
     else:
         copy(emitter, depths, lines, lanes, in_place(emitter, matrix, dtype), panel.write)
-    return panel.read
+    return panel.read_whole
 
 
 def turned(emitter: Emitter, matrix: Matrix, dtype: DType, spans: tuple[Span, Span]) -> Panel:
@@ -95,16 +95,18 @@ def _stage_ragged_runs(
     (depths, lines), lanes = spans, lanes_of(dtype, emitter.chip)
     panel = Panel.new(emitter, "panel", dtype, depths.most, lines.most + 2 * lanes)
     panel = panel.at(depths.first, lines.first - lanes)
-    taps = 1 if depths.is_ragged or math.gcd(*depths.counts) % matrix.taps else matrix.taps
-    runs = lines.runs(emitter, run, matrix.line.size // run)
-    with depths.pieces(emitter, taps) as piece, runs as (number, part):
+    taps = 1 if depths.is_ragged else math.gcd(matrix.window, *depths.counts)
+    with depths.positions(emitter) as depth:
+        panel.write(depth, lines.first + lines.count, lang.spread(0, dtype, lanes))
+    with lines.runs(emitter, run, matrix.line.size // run) as (number, part):
         first, end = part.first // lanes, (part.first + part.count - 1) // lanes + 1
         with lang.loop(emitter.index(first), emitter.index(end)) as counter:
             start = emitter.bind("vector", counter, ceiling(run, lanes)) * lanes
             along = clamped(start + vector_index(lanes), run)
-            for depth in (piece.first + tap for tap in range(taps)):
-                value = evaluate(emitter, matrix.at(depth, number * run + along)).to(dtype)
-                panel.write(depth, number * run + start, lang.spread(value, dtype, lanes))
+            with depths.pieces(emitter, taps) as piece:
+                for depth in (piece.first + tap for tap in range(taps)):
+                    value = evaluate(emitter, matrix.at(depth, number * run + along)).to(dtype)
+                    panel.write(depth, number * run + start, lang.spread(value, dtype, lanes))
     return panel
 
 

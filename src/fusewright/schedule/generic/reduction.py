@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from fusewright import language as lang
@@ -100,7 +101,10 @@ class Reduction:
         rounds, left_over = divmod(vectors, writers)
 
         def write(first: Index, count: int = width) -> None:
-            point = point_at(vector_at(first * width, count, columns), nest.columns)
+            write_at(vector_at(first * width, count, columns))
+
+        def write_at(column: Index) -> None:
+            point = point_at(column, nest.columns)
             for value, place in zip(values, places, strict=True):
                 placed = e.substitute(value, point)
                 evaluate(emitter, placed)
@@ -108,10 +112,19 @@ class Reduction:
 
         if nest.columns:
             hoist(emitter, values)
+        if is_dynamic(size_of(nest.columns[1:])):  # no vector may straddle a run-time extent's end
+            inner = next(
+                n for n in reversed(range(len(nest.columns))) if nest.columns[n].extent.terms
+            )
+            line = size_of(nest.columns[inner:])
+            in_line = ceiling(line, width)
+            with _shares(emitter, columns // line * in_line, writers, writer) as number:
+                along = vector_at(number % in_line * width, width, line)
+                write_at(number // in_line * line + along)
+            return
         if is_dynamic(columns):
-            step = emitter.axis("step", ceiling(vectors, writers))
-            with emitter.loop(step, emitter.index((vectors + writers - 1 - writer) // writers)):
-                write(emitter.bind("vector", emitter.index(step.index * writers + writer), vectors))
+            with _shares(emitter, vectors, writers, writer) as number:
+                write(number)
             if greatest(tail):
                 with emitter.when(emitter.below(writer, 1), emitter.below(-Index.of(tail), 0)):
                     write(Index.of(vectors))
@@ -189,6 +202,14 @@ class Reduction:
                 for value, place in zip(values, places, strict=True):
                     evaluate(emitter, value)
                     emitter.store(place, value)
+
+
+@contextmanager
+def _shares(emitter: Emitter, count: int, takers: int, taker: Index) -> Iterator[Index]:
+    """A loop over one taker's share of the numbers below a run-time extent."""
+    step = emitter.axis("step", ceiling(count, takers))
+    with emitter.loop(step, emitter.index((count + takers - 1 - taker) // takers)):
+        yield emitter.bind("vector", emitter.index(step.index * takers + taker), count)
 
 
 @choosing()
