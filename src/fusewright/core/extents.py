@@ -123,6 +123,18 @@ def bound(extent: int, least: int = 1) -> int:
     return most
 
 
+def assume_below(extent: int, limit: int) -> bool:
+    """Whether it is likely to be below a limit, which then takes the place of any looser one."""
+    if not isinstance(extent, Extent):
+        return extent < limit
+    assumptions, index = _ASSUMPTIONS.get(), extent.index
+    if limit < (looser := assumptions.limits.get(index, 1 << 64)) and likely(index) < limit:
+        assumptions.made.pop(Assumption(index - looser, True), None)
+        assumptions.made.setdefault(Assumption(index - limit, True), "")
+        assumptions.limits[index] = limit
+    return likely(index) < limit
+
+
 @dataclass(frozen=True)
 class Assumption:
     """An extent is negative, or else only not zero."""
@@ -147,6 +159,7 @@ class Assumptions:
     sizes: Mapping[str, int]
     made: dict[Assumption, str] = field(default_factory=dict)  # each with the node that asked
     scope: Scope = field(default_factory=Scope)
+    limits: dict[Index, int] = field(default_factory=dict)  # for `assume_below`
 
     def dimension(self, name: str, least: int, most: int) -> int:
         return Dimension(name, least, most, self.sizes[name], self.scope).index.number

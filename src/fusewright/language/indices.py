@@ -8,14 +8,22 @@ import operator
 from collections import ChainMap
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self, cast
+from typing import Any, Self
 
-from fusewright.core.strides import Reciprocal
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Atom, Axis, Division, Index, Remainder, Size, coarsen
 from fusewright.core.scalar import Op
-from fusewright.core.strides import Clamped, Inside, Product, Stride, is_nonnegative, is_symbolic
+from fusewright.core.strides import (
+    Clamped,
+    Inside,
+    Product,
+    Reciprocal,
+    Stride,
+    is_nonnegative,
+    is_symbolic,
+)
 from fusewright.core.swizzle import Xor
+from fusewright.core.widths import fits_int32
 from fusewright.kernel import ir
 from fusewright.language import control
 from fusewright.language.memory import Array
@@ -210,7 +218,10 @@ class IndexEmitter:
     def index(self, index: Index, dtype: DType = DType.I32) -> Value:
         """The value of an index, in `dtype` or in int64 if it needs that."""
         reach = sum(abs(factor) * self._reach(atom) for atom, factor in index.terms)
-        dtype = dtype if reach + abs(index.constant) < 2**31 else DType.I64
+        is_narrow = reach + abs(index.constant) < 2**31
+        if not is_narrow and dtype is DType.I32 and is_symbolic(index):
+            is_narrow = fits_int32(index)  # its terms may wrap, as long as their sum does not
+        dtype = dtype if is_narrow else DType.I64
         if not index.terms:
             return literal(index.constant, dtype)
         if index.is_extent:

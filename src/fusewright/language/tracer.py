@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
+from fusewright.core.widths import fits_int32
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.kernel.barriers import insert_barriers
@@ -84,7 +85,7 @@ class Trace:
         """The argument in which each launch passes a run-time extent."""
         scalar = next((each for each in self.scalars if each.extent is extent), None)
         if scalar is None:
-            dtype = DType.I32 if max(map(abs, extent.bounds)) <= MOST_COUNT else DType.I64
+            dtype = DType.I32 if fits_int32(extent) else DType.I64
             self.scalars.append(scalar := ir.Scalar(f"n{len(self.scalars)}", dtype, extent))
         return scalar
 
@@ -93,7 +94,8 @@ class Trace:
             return self.define_pure(ir.Literal, ir.Type(DType.I32), (extent.constant,))
         scalar = self.scalar_for(extent)
         value = self.define_pure(ir.Argument, ir.Type(scalar.dtype), scalar)
-        self.ranges[value] = extent.bounds
+        least, most = map(int, scalar.dtype.limits)
+        self.ranges[value] = max(extent.bounds[0], least), min(extent.bounds[1], most)
         return value
 
     def sees(self, value: ir.Ssa) -> bool:

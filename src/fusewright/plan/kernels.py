@@ -12,6 +12,7 @@ from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import bound, greatest, identical, is_dynamic, likely
 from fusewright.core.index import Index
+from fusewright.core.widths import fits_int32
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.nest import Nest
@@ -60,7 +61,9 @@ def build(pieces: Sequence[Piece], chip: Chip) -> tuple[Kernel, list[list[e.Sour
     Each piece has a range of the blocks, and all of a block's shared memory.
     """
     starts = [0, *itertools.accumulate(each.blocks for each in pieces)]
-    blocks, scalars = bound(starts[-1], MOST_COUNT), list[Scalar]()
+    blocks, scalars = greatest(starts[-1]), list[Scalar]()
+    if is_dynamic(starts[-1]) and blocks > MOST_COUNT:
+        blocks = MOST_COUNT if fits_int32(Index.of(starts[-1])) else bound(starts[-1], MOST_COUNT)
     traced = [
         _trace(each, chip, start, blocks, scalars)
         for each, start in zip(pieces, starts[:-1], strict=True)

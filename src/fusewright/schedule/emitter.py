@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from fusewright.schedule.vectors import vector_index
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import greatest
@@ -25,6 +24,7 @@ from fusewright.schedule.vectors import (
     is_near,
     pattern,
     vector_axis,
+    vector_index,
     window,
 )
 

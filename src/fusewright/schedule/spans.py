@@ -40,7 +40,7 @@ class Span:
         emitter: Emitter, first: Index, count: lang.Value, most: int, unit: int = 1
     ) -> Span:
         """The count is a multiple of `unit`."""
-        count = count.to(DType.I32 if most < 2**31 else DType.I64)
+        count = count.to(DType.I32) if most < 2**31 else count
         units = emitter.bind("count", count // unit - 1 if unit > 1 else count - 1, most // unit)
         return Span(first, (units + 1) * unit, _kept(_multiples(unit, most)))
 

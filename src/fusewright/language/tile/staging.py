@@ -13,12 +13,12 @@ from dataclasses import dataclass, replace
 from fusewright.core.extents import identical
 from fusewright.core.index import Index
 from fusewright.core.strides import is_nonnegative
+from fusewright.core.widths import fits_int32
 from fusewright.errors import KernelError
 from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
 from fusewright.language.tile.shared_tiles import TileShape, flipped
 from fusewright.language.tile.sources import Box, Fetch, Obstacle, Point, TileFunction
 from fusewright.language.tile.tiled_copy import CopyAtom
-from fusewright.language.tracer import MOST_COUNT
 from fusewright.target.chip import Chip
 
 _SHARINGS, _LONGEST_BOX = (1, 2, 4, 8), 256
@@ -151,7 +151,7 @@ class Staging:
             raise Obstacle("its tiles straddle the end of a run")
         if box.strides[0] != 1 or any(n <= 0 or n % unit for n in box.strides[1:]):
             raise Obstacle(f"its strides are not 1 and positive multiples of {SWIZZLE_UNIT} bytes")
-        if any(end.bounds[1] > MOST_COUNT for end in box.extents[:2]):
+        if not all(map(fits_int32, box.extents)):
             raise Obstacle("its coordinates may not fit an int32")
         if box.corner[0].substitute({along: 0}).alignment % unit or Index.of(0) in box.extents:
             raise Obstacle(f"it is empty, or its lines are not aligned to {SWIZZLE_UNIT} bytes")
