@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -41,17 +42,15 @@ class RegisterTile:
 
     def cycles(self, scalars: int, width: int) -> float:
         """An estimate for one step over a whole matrix of this size."""
-        return sum(
-            across * down * _step_cycles(rows, ceiling(columns, self.lanes))
-            for down, rows in _cut(scalars, self.scalars)
-            for across, columns in _cut(width, self.width)
-        )
+        (down, rows), (across, columns) = divmod(scalars, self.scalars), divmod(width, self.width)
+        last, total = ceiling(columns, self.lanes), 0.0
+        for count, height in ((down, self.scalars), (rows > 0, rows)):
+            total += across * count * _step_cycles(height, self.vectors)
+            total += (last > 0) * count * _step_cycles(height, last)
+        return total
 
 
-def _cut(count: int, size: int) -> list[tuple[int, int]]:
-    return [(count // size, size), (count % size > 0, count % size)]
-
-
+@functools.cache
 def _step_cycles(scalars: int, vectors: int) -> float:
     busiest = max(scalars * vectors, 1.25 * (scalars + vectors))
     return max(busiest / _PORTS, _LATENCY) + (scalars + 2 * vectors) * _LOAD_CYCLES
