@@ -93,10 +93,11 @@ def test_a_worker_that_died_while_idle_is_replaced(pool):
     assert compiles(pool, "b")
 
 
-def test_an_offered_job_begins_at_once_and_leaves_the_caller_a_core(pool):
+def test_an_offered_job_begins_at_once(pool):
+    pool.offer(job("a"))
+    assert len(pool.process_ids) == 1
     for name in "abc":
         pool.offer(job(name))
-    assert len(pool.process_ids) == 1
     assert compiles(pool, "a", "b", "c")
 
 

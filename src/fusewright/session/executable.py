@@ -26,12 +26,14 @@ from fusewright.frontend.inputs import InputSpec, NeedsValues
 from fusewright.graph.nodes import Graph, Shape
 from fusewright.plan import tuning
 from fusewright.plan.launches import Plan
+from fusewright.runtime.cpu import pool
 from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
 from fusewright.runtime.targets import Target
 from fusewright.session import stored_plans
 from fusewright.session.capacities import Coverage, History
 from fusewright.session.signature import Signature
 from fusewright.session.stages import GraphBuilder, Host, typed
+from fusewright.target.chip import Family
 from fusewright.target.compile import head_start
 
 if TYPE_CHECKING:
@@ -86,6 +88,8 @@ class Compiler:
         chip, name = self.target.chip, self._tuned_on
         tuner = partial(tuning.tune, chip=chip, device=name, timer=self._timer) if name else None
         begin = None if self.target.simulate else head_start(chip)
+        if begin and chip.family is Family.CPU:
+            pool.begin_object(chip.triple)
         plan = passes.plan(graph, chip, tuner, self._observe, is_prepared, begin)
         compiled = CompiledPlan(plan, chip)
         if not self.target.simulate:

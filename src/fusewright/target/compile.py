@@ -92,8 +92,17 @@ def cpu_object(text: str, triple: str = "") -> bytes:
     That runs on every CPU of the triple, which is this machine's by default.
     """
     triple = triple or host_cpu().triple
-    job = Job(text, triple, "", "", cpu.LLVM_OPTIONS, wants_object=True)
+    job = _module_job(text, triple)
     return code_cache.run({job: f"a module for {triple}"})[job].object
+
+
+def begin_cpu_object(text: str, triple: str) -> None:
+    with suppress(FusewrightError):
+        code_cache.offer(_module_job(text, triple))
+
+
+def _module_job(text: str, triple: str) -> Job:
+    return Job(text, triple, "", "", cpu.LLVM_OPTIONS, wants_object=True)
 
 
 def _kernel_job(kernel: Kernel, chip: Chip) -> Job:

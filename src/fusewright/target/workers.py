@@ -110,12 +110,12 @@ class Pool:
             self._hire(min(self._size, _FIRST_WORKERS))
 
     def offer(self, job: Job) -> None:
-        """Begins a job that `run` will ask for, on cores that the caller leaves. It never waits."""
+        """Begins a job that `run` will ask for, if a worker is free, and does not wait for it."""
         with self._lock, self._closing_on_error():
             if job not in self._outputs and job not in self._busy.values():
                 self._offered[job] = None
             self._collect(timeout=0)  # one that failed fails again in `run`, which knows its name
-            self._assign(self._offered, self._size - 1)
+            self._assign(self._offered)
 
     def run(self, jobs: Mapping[Job, str]) -> dict[Job, Generated]:
         """Each job comes with the words that name it in an error."""
@@ -126,7 +126,7 @@ class Pool:
                 self._outputs.move_to_end(job)
             waiting = dict.fromkeys(jobs.keys() - outputs.keys() - set(self._busy.values()))
             while len(outputs) < len(jobs):
-                self._assign(waiting, self._size)
+                self._assign(waiting)
                 for job, output in self._collect(timeout=None).items():
                     if job not in jobs:
                         continue
@@ -143,9 +143,9 @@ class Pool:
             self.close()  # some are still at work on what nobody will ask for
             raise
 
-    def _assign(self, waiting: dict[Job, None], most: int) -> None:
-        """The longest jobs are taken first, until so many workers are busy."""
-        count = min(len(waiting), most - len(self._busy))
+    def _assign(self, waiting: dict[Job, None]) -> None:
+        """The longest jobs are taken first."""
+        count = min(len(waiting), self._size - len(self._busy))
         if count > 0:
             self._hire(len(self._busy) + count)
             idle = [worker for worker in self._workers if worker not in self._busy]

@@ -15,7 +15,7 @@ from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cpu.pool_ir import POOL_BYTES, pool_ir
 from fusewright.runtime.host import allocate
 from fusewright.target.chips import host_cpu
-from fusewright.target.compile import cpu_object
+from fusewright.target.compile import begin_cpu_object, cpu_object
 from fusewright.target.cpu.chips import system_of
 
 # A run uses every core, so runs take turns. A fork waits its turn too, and so never copies a
@@ -81,6 +81,12 @@ def pool_object(triple: str) -> bytes:
     if (system := system_of(triple)) not in _objects:
         _objects[system] = cpu_object(pool_ir(triple), triple)
     return _objects[system]
+
+
+def begin_object(triple: str) -> None:
+    """Sets LLVM to work on what `pool_object` will give."""
+    if system_of(triple) not in _objects:
+        begin_cpu_object(pool_ir(triple), triple)
 
 
 def adopt_object(triple: str, binary: bytes) -> None:

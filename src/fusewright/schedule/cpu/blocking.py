@@ -110,7 +110,9 @@ class Problem:
         for resident in sorted(self._resident_sizes(resident_step, most, chip.processors)):
             widest = sums // pitch_of(resident, self.lanes)
             for streamed in sorted(_sizes(self.streamed.lines, step, widest, chip.processors)):
-                yield Blocking(outline.tile, outline.streams_vectors, resident, streamed, outline.chunk)
+                yield Blocking(
+                    outline.tile, outline.streams_vectors, resident, streamed, outline.chunk
+                )
 
     def _chunk(self, chunks: int) -> int:
         unit = self.taps if self.resident.run or self.taps > 1 else 2 * self.lanes
