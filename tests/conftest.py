@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from fusewright import passes
 from fusewright.errors import DeviceError
 from fusewright.runtime.cuda.driver import first_gpu
 from fusewright.session import stored_plans
@@ -47,6 +48,14 @@ def pytest_runtest_setup(item):
 def target(request):
     """Keyword arguments for `fw.compile`."""
     return dict(request.param)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Every plan that is compiled."""
+    made, plan = [], passes.plan
+    monkeypatch.setattr(passes, "plan", lambda *given: made.append(plan(*given)) or made[-1])
+    return made
 
 
 @pytest.fixture

@@ -95,7 +95,7 @@ def test_a_child_works_wherever_another_thread_was(script):
 
         ffi.register_lock_callback(in_llvm, lambda: None)
         varying, simulated = compiled("n"), compiled(1, target="sm_90", simulate=True)
-        places = "Popen._close_pipe_fds _Worker.receive in_llvm History.generalise Faults.check"
+        places = "Popen._close_pipe_fds _Worker.receive in_llvm History.draft Faults.check"
         finished = []
         for n, place in enumerate([*places.split(), "simulate", "CompiledPlan.code"], 2):
             reached = threading.Event()

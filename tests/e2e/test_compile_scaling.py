@@ -12,7 +12,8 @@ from fusewright import passes
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.fusion.buffer import Role
 from fusewright.runtime.device import CompiledPlan
-from fusewright.session.capacities import History
+from fusewright.session.history import History
+from fusewright.session.patterns import Request
 from fusewright.target.chips import named_chip
 from tests.models.large_graphs import GRAPHS, feeds_for, uneven_concat
 
@@ -27,8 +28,9 @@ def calls_to_plan(model):
         source, chip = OnnxModel(model), named_chip("sm_90")
         history = History({spec.name: spec.shape for spec in source.inputs})
         for feeds in feeds_for(model):
-            general = history.generalise(shapes := {"x": feeds["x"].shape}, source.graph)
-        CompiledPlan(passes.plan(general[0] if general else source.graph(shapes), chip), chip)
+            request = Request({"x": feeds["x"].shape})
+            draft = history.draft(source.graph, request, None, looks_ahead=False)
+        draft.through(lambda graph: CompiledPlan(passes.plan(graph, chip), chip))
     return Counter({entry.code: entry.callcount for entry in profile.getstats()})
 
 

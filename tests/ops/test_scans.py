@@ -7,7 +7,6 @@ import fusewright as fw
 from fusewright.core.scalar import Op
 from fusewright.fusion.cost import work
 from fusewright.ops.scans import cumulative, cumulative_log_sum_exp
-from fusewright.session import capacities
 from fusewright.session.program import executable_of
 from tests.models.building import model_of
 from tests.support import oracle
@@ -56,9 +55,7 @@ def test_the_work_is_linear():
 
 
 @pytest.mark.parametrize("reverse", [0, 1])
-def test_run_time_extents_need_no_compiling(reverse, target, monkeypatch):
-    monkeypatch.setattr(capacities, "LEAST_BATCH", 3)
-    monkeypatch.setattr(capacities, "LEAST_LENGTH", 70)
+def test_run_time_extents_need_no_compiling(reverse, target):
     body = f"y = CumSum <reverse = {reverse}, exclusive = {reverse}> (x, $1)"
     model = model_of("(float[a, b] x) => (float[a, b] y)", body)
     program, expected, plans = fw.compile(model, **target), oracle.loaded(model), set()

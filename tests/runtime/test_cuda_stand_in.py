@@ -21,7 +21,8 @@ from fusewright.runtime.device import CompiledPlan
 from fusewright.runtime.gpu.arrays import DeviceArray, address_of
 from fusewright.runtime.gpu.device import GpuDevice
 from fusewright.runtime.targets import Target
-from fusewright.session.executable import Compiler, Executable
+from fusewright.session.compiler import Compiler
+from fusewright.session.executable import Executable
 from fusewright.session.signature import Signature
 from fusewright.target.chips import named_chip
 from tests.runtime import models, plans

@@ -15,6 +15,7 @@ NIBBLES = ((_ROWS * 7 + _COLUMNS) % 16 - 8).astype(np.int8)
 X = (np.arange(32, dtype=np.float32).reshape(2, 16) % 7 - 3) / 4
 Y = np.maximum(X @ MATRIX, 0) + NIBBLES[[3, -1]] * np.float32(0.5)  # exact in 16 bits too
 FEEDS = {"x": X, "ids": np.array([3, -1])}
+SAMPLE_SHAPES = {1: {"x": (2, 16)}, 2: {"x": ((1, 4), None)}}  # by format version
 
 
 def layer(batch="2"):
@@ -45,5 +46,5 @@ def sample_path(version):
 if __name__ == "__main__":
     if sample_path(VERSION).exists():
         raise SystemExit("this version has its sample already, and a sample never changes")
-    program = fw.compile(layer("n"), "cpu", shapes={"x": (2, 16)}, precision="f16")
+    program = fw.compile(layer("n"), "cpu", shapes=SAMPLE_SHAPES[VERSION], precision="f16")
     program.save(sample_path(VERSION))

@@ -7,7 +7,6 @@ import pytest
 from onnx import numpy_helper, parser
 
 import fusewright as fw
-from fusewright import passes
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph import reference
 from fusewright.session import stages
@@ -37,13 +36,6 @@ def check(model, target, *runs, **options):
         assert all(isinstance(each, np.ndarray) for each in got.values())
         assert oracle.mismatch(got, right) is None
     return program
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    made, plan = [], passes.plan
-    monkeypatch.setattr(passes, "plan", lambda *given: made.append(given) or plan(*given))
-    return made
 
 
 BRANCHES = """If <

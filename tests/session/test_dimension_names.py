@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import fusewright as fw
-from fusewright import passes
 from fusewright.errors import InputError, ModelError
 from tests.models.building import parsed
 from tests.support import oracle
@@ -27,13 +26,6 @@ def assert_right(program, text, calls):
     expected = oracle.loaded(parsed(text))
     for feeds in calls:
         assert oracle.mismatch(program.run(feeds), expected(feeds)) is None
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    made, plan = [], passes.plan
-    monkeypatch.setattr(passes, "plan", lambda *given: made.append(plan(*given)) or made[-1])
-    return made
 
 
 @pytest.mark.parametrize(

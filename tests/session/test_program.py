@@ -13,7 +13,7 @@ from fusewright.errors import DeviceError, InputError
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.runtime import targets
 from fusewright.runtime.gpu.driver import NoDeviceError
-from fusewright.session import executable
+from fusewright.session import executable, plans
 from fusewright.session.program import executable_of
 from tests.models.building import parsed
 from tests.runtime import models
@@ -100,11 +100,12 @@ def test_dynamic_dimensions_are_specialised_from_several_threads(target):
 
 
 def test_the_least_recently_used_specialisation_is_dropped(monkeypatch):
-    monkeypatch.setattr(executable, "MOST_SPECIALISATIONS", 2)
-    program = fw.compile(models.reshaping(), "cpu")
+    monkeypatch.setattr(plans, "MOST_SPECIALISATIONS", 2)
+    text = '(float[6] x, float[1] scale) => (float[?] y) { y = Resize(x, "", scale) }'
+    program = fw.compile(parsed(text), "cpu")
 
-    def plan_for(rows):
-        program.run({"x": X.ravel(), "shape": np.array([rows, -1])})
+    def plan_for(times):
+        program.run({"x": X.ravel(), "scale": np.array([times + 0.5], np.float32)})
         return executable_of(program).plan
 
     one, two = plan_for(1), plan_for(2)

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 
 import fusewright as fw
-from fusewright import passes
 from fusewright.errors import InputError
-from fusewright.session import capacities
 from fusewright.session.program import executable_of
 from tests.models import workloads
 from tests.models.building import model_of
@@ -19,22 +17,6 @@ from tests.support.onnx_runner import run
 
 GPT_OSS = Path(__file__).parents[1] / "exports" / "gpt_oss_int4" / "model.onnx"
 SIMULATED = {"target": "sm_90", "simulate": True}
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    """Every plan that is compiled."""
-    made, plan = [], passes.plan
-    monkeypatch.setattr(passes, "plan", lambda *given: made.append(plan(*given)) or made[-1])
-    return made
-
-
-@pytest.fixture
-def small_capacities(monkeypatch):
-    """The simulator visits every block, dead or not."""
-    monkeypatch.setattr(capacities, "LEAST_BATCH", 4)
-    monkeypatch.setattr(capacities, "LEAST_LENGTH", 64)
-    monkeypatch.setattr(capacities, "LEAST_CACHE", 64)
 
 
 def check(program, model, feeds):
@@ -54,21 +36,22 @@ def sentences(batch, length):
     return {"ids": random.integers(0, 64, (batch, length)), "mask": mask}
 
 
-@pytest.mark.usefixtures("small_capacities")
 def test_an_encoder_is_compiled_exactly_and_then_once_for_all_sizes(target, plans):
     model = encoder()
     program = fw.compile(model, **target)
-    for shape in [(2, 5), (3, 17), (1, 1), (4, 48), (1, 33), (2, 5)]:
+    for shape in [(2, 9), (3, 17), (1, 17), (4, 48), (1, 33), (2, 9)]:
         check(program, model, sentences(*shape))
     assert len(plans) == 2 and "attention" in kinds(plans[1])
-    assert executable_of(program).plan is plans[0]
+    assert executable_of(program).plan is plans[1]
+    check(program, model, sentences(1, 1))
 
 
-def test_a_capacity_stops_at_what_the_model_allows():
+def test_a_general_plan_stops_at_what_the_model_allows():
     program = fw.compile(encoder(), "cpu")
     for length in (5, 6):
         program.run(sentences(1, length))
-    assert executable_of(program).latest.coverage.capacities == {"length": 48}
+    coverage = executable_of(program).latest.coverage
+    assert [coverage.holds({"batch": 1, "length": n}) for n in (48, 49)] == [True, False]
     with pytest.raises(fw.FusewrightError, match=r"\[1, 49, 64\] and \[48, 64\] do not broadcast"):
         program.run(sentences(1, 49))
 
@@ -79,10 +62,9 @@ def test_run_time_extents_go_with_a_lower_precision(plans):
     for shape in [(2, 5), (3, 17), (1, 9)]:
         feeds = sentences(*shape)
         np.testing.assert_allclose(program.run(feeds)["y"], run(model, feeds)["y"], atol=2e-2)
-    assert len(plans) == 2 and len(plans[1].limits) == len(plans[1].launches)
+    assert len(plans) == 2
 
 
-@pytest.mark.usefixtures("small_capacities")
 def test_a_growing_cache_causes_no_recompilation(target, plans):
     model, random = decoder(), np.random.default_rng(0)
     program = fw.compile(model, **target)
@@ -94,7 +76,7 @@ def test_a_growing_cache_causes_no_recompilation(target, plans):
             keys, values = outputs["keys"], outputs["values"]
     first_prompt, _, any_prompt = plans
     assert executable_of(program).plan not in (first_prompt, any_prompt)
-    assert executable_of(program).latest.coverage.fixed == {"batch": 1, "length": 1}
+    assert executable_of(program).latest.coverage.free == ["past"]
 
 
 def test_an_exported_decoder_compiles_nothing_as_its_cache_grows(plans):
@@ -127,7 +109,7 @@ def test_a_decoders_steps_stay_on_the_matvec_schedule(plans):
         "w": random.integers(0, 256, (1024, 32, 16), np.uint8),
         "scales": random.random((1024, 32)).astype(np.float16),
     }
-    model = model_of(f"({inputs}) => (float16[?, ?, ?, ?] y)", body, **weights)
+    model = model_of(f"({inputs}) => (float16[?, ?, ?] t, float16[?, ?, ?, ?] y)", body, **weights)
     executable = executable_of(fw.compile(model, **SIMULATED))
     for past, tokens in [(0, 40), (40, 30), (70, 1), (71, 1), (3000, 1)]:
         shapes = {"x": (1, tokens, 1024), "cache": (1, 1, past, 1024)}
@@ -135,9 +117,7 @@ def test_a_decoders_steps_stay_on_the_matvec_schedule(plans):
     assert [kinds(plan)[0] for plan in plans] == ["matmul", "matmul", "matvec"]
 
 
-def test_dead_tokens_are_routed_to_no_expert(monkeypatch, plans):
-    monkeypatch.setattr(capacities, "LEAST_BATCH", 8)
-    monkeypatch.setattr(capacities, "LEAST_LENGTH", 8)
+def test_a_few_tokens_that_vary_meet_their_experts_as_vectors(plans):
     model, feeds = workloads.moe("qmoe", tokens=5, hidden=256, inner=128, experts=4, top=2)
     for each in (*model.graph.input, *model.graph.output):
         each.type.tensor_type.shape.dim[-2].dim_param = "tokens"
@@ -157,21 +137,20 @@ SCHEDULES = {
 
 @pytest.mark.parametrize("chip", ["sm_90", "gfx942", "cpu"])
 @pytest.mark.parametrize("kind", SCHEDULES)
-def test_blocks_past_a_live_extent_store_nothing(kind, chip):
+def test_each_schedule_takes_a_run_time_extent(kind, chip):
     random = np.random.default_rng(0)
     weights = random.standard_normal((64, 64), np.float32)
     model = model_of("(float[n, 64] x) => (float[n, 64] y)", SCHEDULES[kind], w=weights)
     program = fw.compile(model, chip, simulate=True)
-    for rows in (600, 20):
+    for rows in (600, 70, 20):
         feeds = {"x": random.standard_normal((rows, 64), np.float32) / 4}
         executable_of(program).prepare(feeds)
-    buffer = check(program, model, feeds)["y"].base
+    check(program, model, feeds)
     assert kinds(executable_of(program).plan) == [kind]
-    assert buffer.size == 2048 * 64 and np.isnan(buffer[buffer.size // 2 :]).all()  # the poison
+    assert executable_of(program).latest.coverage.free == ["n"]
 
 
-def test_a_narrow_product_on_the_cpu_finishes_no_sum_that_it_skipped(monkeypatch):
-    monkeypatch.setattr(capacities, "LEAST_BATCH", 128)
+def test_a_narrow_product_on_the_cpu_finishes_no_sum_that_it_skipped():
     weights = np.random.default_rng(0).standard_normal((512, 8), np.float32)
     model = model_of("(float[n, 512] x) => (float[n, 8] y)", "y = MatMul (x, w)", w=weights)
     program = fw.compile(model, "cpu", simulate=True)
@@ -198,23 +177,6 @@ def test_a_dimension_that_broadcasts_or_is_empty_gets_its_own_program():
         np.testing.assert_array_equal(program.run(feeds)["y"], feeds["a"] - feeds["b"], strict=True)
 
 
-def test_an_operator_that_is_not_listed_gets_exact_sizes(plans):
-    model = model_of("(float[n, 3] x) => (float[n, 3] y)", "y = Hardmax <axis = 0> (x)")
-    program = fw.compile(model, "cpu")
-    for rows in (2, 3, 4):
-        check(program, model, {"x": np.random.default_rng(rows).random((rows, 3), np.float32)})
-    assert [plan.inputs[0].shape for plan in plans] == [(2, 3), (3, 3), (4, 3)]
-
-
-def test_spare_capacity_is_bounded_by_memory(monkeypatch, plans):
-    monkeypatch.setattr(capacities, "_MOST_BYTES", 8192)
-    model = model_of("(float[n, m] x) => (float[n, m] y)", "y = Neg (x)")
-    program = fw.compile(model, "cpu")
-    for shape in [(2, 3), (5, 7), (40, 50)]:
-        check(program, model, {"x": np.ones(shape, np.float32)})
-    assert [plan.inputs[0].bytes for plan in plans[1:]] == [4096, 64 * 64 * 4]
-
-
 def test_a_reduction_of_a_broadcast_reduction():
     model = chain([("join", 1), ("ones", 2), ("expand", 1), ("sum_of_two", 2)])
     program = fw.compile(model, "cpu")
@@ -223,9 +185,7 @@ def test_a_reduction_of_a_broadcast_reduction():
 
 
 @pytest.mark.parametrize("seed", range(len(STEPS)))
-def test_random_chains_match_the_exact_graphs(seed, monkeypatch):
-    monkeypatch.setattr(capacities, "LEAST_BATCH", 4)
-    monkeypatch.setattr(capacities, "LEAST_LENGTH", 8)
+def test_random_chains_match_the_exact_graphs(seed):
     random, names = np.random.default_rng(seed), list(STEPS)
     chosen = [random.choice(names), names[seed % len(names)], random.choice(names)]
     model = chain([(name, random.integers(3)) for name in chosen])
@@ -233,7 +193,7 @@ def test_random_chains_match_the_exact_graphs(seed, monkeypatch):
     executable_of(program).prepare({"v0": np.zeros((2, 4, 3), np.float32)})
     for a, b in [(3, 5), (4, 8), (1, 1)]:
         check(program, model, {"v0": random.standard_normal((a, b, 3), np.float32)})
-        assert a == 1 or executable_of(program).latest.coverage
+        assert a == 1 or executable_of(program).latest.coverage.free
 
 
 @pytest.mark.hub

@@ -16,7 +16,7 @@ from fusewright.core.system import cache
 from fusewright.graph import builder as b
 from fusewright.runtime.targets import Target
 from fusewright.session import plan_keys, stored_plans
-from fusewright.session.executable import Compiler
+from fusewright.session.compiler import Compiler
 from fusewright.session.program import executable_of
 from fusewright.target.chips import host_cpu
 from tests.models.building import model_of

@@ -104,7 +104,7 @@ def test_outputs_have_eager_s_strides(device):
     check(function, image, weight)
 
 
-def test_sizes_that_vary_share_one_program(device, monkeypatch):
+def test_sizes_that_vary_share_one_program(device, plans, monkeypatch):
     def function(x, w, count):
         y = (x.transpose(0, 1) @ w).softmax(0)
         steps = torch.arange(x.shape[1], device=x.device) + count
@@ -116,11 +116,10 @@ def test_sizes_that_vary_share_one_program(device, monkeypatch):
     for batch, length, count in [(2, 5, 7), (3, 9, 4), (4, 6, 11), (7, 40, 300), (3, 4, 2)]:
         x = torch.randn(batch, length, 8, device=device)
         assert_same(run(x, w, count), function(x, w, count))
-    (region,) = regions
-    assert len(region.plans.snapshot().plans) == 2
+    assert len(regions) == 1 and len(plans) == 2
 
 
-def test_a_number_that_is_in_no_shape_is_a_scalar_of_the_run(monkeypatch):
+def test_a_number_that_is_in_no_shape_is_a_scalar_of_the_run(plans, monkeypatch):
     def function(x, shift):
         return x + shift
 
@@ -128,10 +127,9 @@ def test_a_number_that_is_in_no_shape_is_a_scalar_of_the_run(monkeypatch):
     torch._dynamo.mark_static(x)
     for shift in (3, 4, -5, -6, 7, -8, 100, -100):
         assert_same(run(x, shift), function(x, shift))
-    (region,) = regions
-    plans = region.plans.snapshot().plans.values()
-    assert len(plans) == 4  # for each sign, the first number and then all
-    assert all(len(each.plan.inputs) == 1 for each in plans)
+    assert len(regions) == 1
+    assert len(plans) == 3  # for the first number, and then for each sign
+    assert all(len(each.inputs) == 1 for each in plans)
 
 
 def test_strides_and_numbers_may_vary_too(device):

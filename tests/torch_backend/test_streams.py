@@ -11,7 +11,7 @@ from fusewright.errors import InputError
 from fusewright.runtime.cuda.driver import CudaGpu
 from fusewright.runtime.gpu.device import ALIGNMENT, MOST_LENT_GRAPHS, GpuDevice
 from fusewright.runtime.targets import Target
-from fusewright.session.executable import Compiler
+from fusewright.session.compiler import Compiler
 from fusewright.torch_backend import region
 from tests.torch_backend.support import assert_same, compiled
 

@@ -160,6 +160,7 @@ class Assumptions:
     made: dict[Assumption, str] = field(default_factory=dict)  # each with the node that asked
     scope: Scope = field(default_factory=Scope)
     limits: dict[Index, int] = field(default_factory=dict)  # for `assume_below`
+    unequal: set[Assumption] = field(default_factory=set)  # only an error depends on these
 
     def dimension(self, name: str, least: int, most: int) -> int:
         return Dimension(name, least, most, self.sizes[name], self.scope).index.number
@@ -263,7 +264,11 @@ def same(a: int, b: int) -> bool:
     """Whether two extents are equal now. If they are, they are assumed always to be."""
     if not is_dynamic(a, b):
         return a == b
-    return not likely(a - b) and _ASSUMPTIONS.get().is_zero(Index.of(a - b))
+    if not likely(gap := Index.of(a - b)):
+        return _ASSUMPTIONS.get().is_zero(gap)
+    if gap.terms and (assumptions := _ASSUMPTIONS.get(None)):
+        assumptions.unequal.add(Assumption(gap, False))
+    return False
 
 
 def smaller(a: int, b: int) -> int:

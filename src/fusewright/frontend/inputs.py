@@ -41,6 +41,7 @@ class NeedsValues(FusewrightError):
 
     def __init__(self, names: Iterable[str], nodes: Iterable[Node] = ()) -> None:
         self.names, self.nodes = tuple(names), tuple(nodes)  # the latter are what is wanted
+        self.origin = ""  # the model's node that wants them
         super().__init__(self.names)
 
     def __str__(self) -> str:

@@ -19,7 +19,8 @@ from fusewright.llm.checkpoint.decoder import Pass
 from fusewright.llm.sampling import Sampling, choose, placeholders
 from fusewright.runtime.device import AnyArray, Device
 from fusewright.runtime.targets import Target
-from fusewright.session.executable import Compiler, PlanCache, SizedPlan
+from fusewright.session.compiler import Compiler
+from fusewright.session.plans import PlanCache, SizedPlan
 
 CHUNKS = (16, 64, 512, 2048)  # the numbers of tokens that a prefill program may take
 

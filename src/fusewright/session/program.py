@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from fusewright.runtime.targets import find_target
 from fusewright.session.executable import Executable
 from fusewright.session.recipe import Recipe
 from fusewright.session.saved import container, programs
+from fusewright.session.signature import Shapes
 
 # Importing ONNX takes longer than loading a saved program, so only `compile` does it.
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def compile(
     model: str | os.PathLike[str] | onnx.ModelProto,
     target: str = "auto",
     *,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
     precision: str | None = None,
     tune: bool = False,
     simulate: bool = False,

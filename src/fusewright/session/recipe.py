@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -15,8 +15,9 @@ from fusewright.errors import InputError, ModelError
 from fusewright.frontend.inputs import InputSpec
 from fusewright.graph.nodes import Graph, Shape
 from fusewright.runtime.targets import Target
-from fusewright.session.executable import Compiler, Executable
-from fusewright.session.signature import Signature
+from fusewright.session.compiler import Compiler
+from fusewright.session.executable import Executable
+from fusewright.session.signature import Shapes, Signature
 
 if TYPE_CHECKING:
     from fusewright.frontend.onnx.model import OnnxModel
@@ -41,7 +42,7 @@ class Recipe:
     def __init__(
         self,
         source: OnnxModel | StoredModel,
-        shapes: Mapping[str, Sequence[int]] | None = None,
+        shapes: Shapes | None = None,
         precision: str | None = None,
         *,
         tune: bool = False,
@@ -51,7 +52,7 @@ class Recipe:
         self.source, self.precision, self.tune = source, precision, bool(tune)
         self.inputs = self.model.inputs if inputs is None else inputs
         self.signature = Signature(self.inputs, shapes)
-        self.shapes = self.signature.pinned
+        self.shapes = self.signature.given
         self.narrow = passes.narrower(precision)
         self.build = this_build()  # now, since the source may change while the program lives
 
@@ -72,7 +73,7 @@ class Recipe:
     def executable(
         self, target: Target, *, lazy: bool = False, can_tune: bool = True
     ) -> Executable:
-        """One that is not `lazy` compiles at once, if its shapes are all known."""
+        """One that is not `lazy` compiles at once, if its shapes are all known or have ranges."""
         compiler = Compiler(target, narrow=self.narrow, tune=self.tune and can_tune)
         made = Executable(self.signature, self.graphs, compiler)
         try:

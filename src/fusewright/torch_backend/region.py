@@ -27,8 +27,9 @@ from fusewright.graph.nodes import Graph, Shape
 from fusewright.runtime.gpu.device import ALIGNMENT, GpuDevice
 from fusewright.runtime.libraries import CurrentStream, torch_stream
 from fusewright.runtime.targets import Target, find_gpu, find_target
-from fusewright.session.capacities import History
-from fusewright.session.executable import MOST_SIZES, Compiler, PlanCache, SizedPlan
+from fusewright.session.compiler import Compiler
+from fusewright.session.history import History
+from fusewright.session.plans import MOST_SIZES, PlanCache, SizedPlan
 from fusewright.torch_backend.refusals import Refusals
 
 _MOST_NAMED = 8
@@ -81,9 +82,9 @@ class Region:
         def graph(sizes: Mapping[str, Shape], _: object) -> Graph:
             return model.graph(dict(zip(symbols, sizes["symbols"], strict=True)))
 
-        leading = [spec.extents[0] for spec in model.inputs.values() if len(spec.extents) > 1]
-        batches = [str(each) for each in leading if each in symbols][:1]
-        history = History({"symbols": [*map(str, symbols)]}, batches)
+        extents = (each for spec in model.inputs.values() for each in spec.extents)
+        lengths = {str(s) for each in extents for s in getattr(each, "free_symbols", ())}
+        history = History({"symbols": [*map(str, symbols)]}, lengths)
         return PlanCache(graph, self.place.compiler, history)
 
     def function(self) -> Callable[..., Sequence[torch.Tensor]]:

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import fusewright as fw
 from fusewright.core.index import Atom
 from fusewright.errors import InputError, ModelError, UnsupportedError
+from fusewright.frontend.steps import Stage
 from fusewright.session.saved import compiled, container
 from fusewright.tools.cli.commands import application
 from tests.saved.saved_models import FEEDS, MATRIX, Y, layer
@@ -22,7 +23,7 @@ from tests.saved.saved_models import FEEDS, MATRIX, Y, layer
 def test_the_layout_is_as_documented(saved):
     data = saved.read_bytes()
     magic, version, checksum, length, checked = struct.unpack_from("<8sIIQQ", data)
-    assert (magic, version, checksum) == (b"\x89FWPROG\n", 1, zlib.crc32(data[:12]))
+    assert (magic, version, checksum) == (b"\x89FWPROG\n", 2, zlib.crc32(data[:12]))
     assert data[checked:] == struct.pack("<I", zlib.crc32(data[:checked]))
     manifest, first = json.loads(data[32 : 32 + length]), -(-(32 + length) // 64) * 64
     assert all(start % 64 == 0 for start, _ in manifest["blocks"])
@@ -82,7 +83,7 @@ def test_the_table_has_every_type_that_its_records_hold():
     hints = (hint for each in known for hint in typing.get_type_hints(each).values())
     held = {each for hint in hints for each in named(hint) if isinstance(each, type)}
     ours = {each for each in held if each.__module__.startswith("fusewright")}
-    assert ours - known == {Atom}  # which is abstract
+    assert ours - known == {Atom, Stage}  # which are abstract
 
 
 def test_a_file_names_only_types_of_the_table():

@@ -17,7 +17,7 @@ from fusewright.session.saved import container, programs
 from tests.models import dynamic_models, workloads
 from tests.models.building import parsed
 from tests.runtime import models
-from tests.saved.saved_models import FEEDS, Y, layer, sample_path
+from tests.saved.saved_models import FEEDS, SAMPLE_SHAPES, Y, layer, sample_path
 
 pytestmark = pytest.mark.filterwarnings("error:.*model.fw")
 
@@ -45,7 +45,7 @@ def test_a_file_of_every_format_version_opens(version):
     loaded = fw.load(sample_path(version))
     assert bits(loaded.run(FEEDS)) == bits({"y": Y})
     recipe = programs.read_recipe(sample_path(version))
-    assert (recipe.shapes, recipe.precision) == ({"x": (2, 16)}, "f16")
+    assert (recipe.shapes, recipe.precision) == (SAMPLE_SHAPES[version], "f16")
 
 
 LOADER = """

@@ -17,20 +17,12 @@ from fusewright.frontend.onnx.folding import Folder, value_of
 from fusewright.frontend.onnx.measures import varying
 from fusewright.frontend.onnx.nodes import OnnxNode
 from fusewright.frontend.onnx.operators import OPERATORS
+from fusewright.frontend.steps import Trim
 from fusewright.graph import builder
 from fusewright.graph.nodes import Input, in_order
 
 _MOST_SIZES = 16  # elements of an input that holds sizes, not data
 _MOST_ARITHMETIC = 256  # elements of a value that is computed from those
-
-
-@dataclass(frozen=True)
-class Trim:
-    """The host keeps the first `count` rows of `padded`."""
-
-    padded: str
-    count: str
-    result: str
 
 
 @dataclass(frozen=True)
@@ -64,6 +56,7 @@ class Expansion:
                     self._expand(node)
             except NeedsValues as needed:
                 if self._can_specialise(node, needed):
+                    needed.origin = node.origin
                     raise
                 self.pending.append(node)
                 return

@@ -23,7 +23,7 @@ from fusewright.frontend.onnx.file import blaming
 from fusewright.frontend.onnx.functions import Functions
 from fusewright.frontend.onnx.nodes import NodeReader, opsets_of, sort_nodes
 from fusewright.frontend.onnx.skeleton import Skeleton
-from fusewright.frontend.onnx.stage import expand
+from fusewright.frontend.onnx.stage import expand, known_input
 from fusewright.frontend.onnx.support import check_operators
 from fusewright.graph import builder
 from fusewright.graph.nodes import Graph, Shape, Update
@@ -151,10 +151,10 @@ def _checked_shape(spec: InputSpec, shape: Shape | None) -> Shape:
 
 def _specialized(spec: InputSpec, value: Array) -> builder.Proxy:
     given = np.asarray(value)
-    if given.dtype.name != spec.dtype.value:
+    if given.dtype.name not in (spec.dtype.value, "object"):
         raise InputError(
             f"the input {spec.name!r} must be {spec.dtype.value}, not {given.dtype.name}"
         )
     _checked_shape(spec, given.shape)
     with builder.originating_in(spec.name):
-        return builder.constant(np.array(given, spec.dtype.numpy, order="C"))
+        return known_input(given, spec.dtype)

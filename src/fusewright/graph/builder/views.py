@@ -30,7 +30,7 @@ _MOST_JOINED = 32
 def reshape(x: Proxy, shape: Sequence[int]) -> Proxy:
     """One extent may be -1, and is then whatever is left."""
     target = list(shape)
-    left = [place for place, extent in enumerate(shape) if identical(extent, -1)]
+    left = [place for place, extent in enumerate(shape) if same(extent, -1)]
     known = math.prod(extent for place, extent in enumerate(shape) if place not in left)
     if len(left) == 1 and known > 0:
         target[left[0]] = x.size // known

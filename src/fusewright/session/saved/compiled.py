@@ -23,6 +23,7 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.core.interning import Interned
 from fusewright.core.layout import Layout
 from fusewright.core.scalar import Op
+from fusewright.frontend import steps
 from fusewright.frontend.inputs import InputSpec
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.kernel import atom, ir
@@ -31,9 +32,13 @@ from fusewright.plan.arena import Arena
 from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.cpu import pool
 from fusewright.runtime.device import CompiledPlan
-from fusewright.session.capacities import Coverage, History
-from fusewright.session.executable import Executable, Snapshot
+from fusewright.session import snapshot
+from fusewright.session.coverage import Coverage
+from fusewright.session.executable import Executable
+from fusewright.session.history import History
+from fusewright.session.patterns import Pattern
 from fusewright.session.saved.blocks import Blocks, restored
+from fusewright.session.snapshot import Snapshot
 from fusewright.target.chip import Chip, Family
 from fusewright.target.compile import Code
 
@@ -49,14 +54,14 @@ class Compiled:
 
     @property
     def kernels(self) -> list[ir.Kernel]:
-        return [kernel for each in self.snapshot.plans.values() for kernel in each.code]
+        return [kernel for each in self.snapshot.plans for kernel in each.code]
 
     def restore(self, executable: Executable) -> None:
         if self.thread_pool:
             pool.adopt_object(self.chip.triple, self.thread_pool)
-        for each in self.snapshot.plans.values():
+        for each in self.snapshot.plans:
             each.chip = executable.compiler.target.chip
-        executable.restore(self.snapshot)
+        self.snapshot.restore(executable)
 
 
 _COLLECTIONS: dict[str, type] = {each.__name__: each for each in (tuple, list, set, frozenset)}
@@ -149,20 +154,20 @@ def _record(kind: type, fields: dict[str, Any]) -> Any:
 
 
 _TYPES = _table(
-    (ir, atom, index, extents, strides, formulas),
-    *(Compiled, Snapshot, CompiledPlan, Arena, Chip, Family, Code, InputSpec, DType, Op, Layout),
+    (ir, atom, index, extents, strides, formulas, snapshot, steps),
+    *(Compiled, Pattern, CompiledPlan, Arena, Chip, Family, Code, InputSpec, DType, Op, Layout),
     *(Plan, Launch, Buffer, Role, History, Coverage),
 )
 
 
 def compiled_part(executable: Executable, inputs: Sequence[InputSpec]) -> Compiled | None:
     """None if there is no machine code to keep."""
-    snapshot, target = executable.snapshot(), executable.compiler.target
-    if target.simulate or not snapshot.plans:
+    kept, target = Snapshot.of(executable), executable.compiler.target
+    if target.simulate or not kept.plans:
         return None
-    plans = {key: _outlined(each) for key, each in snapshot.plans.items()}
+    kept = kept.rewritten(lambda plan: replace(plan, compiled=_outlined(plan.compiled)))
     threads = pool.pool_object(target.chip.triple) if target.chip.family is Family.CPU else None
-    return Compiled(target.chip, tuple(inputs), replace(snapshot, plans=plans), threads)
+    return Compiled(target.chip, tuple(inputs), kept, threads)
 
 
 def encode(compiled: Compiled, blocks: Blocks) -> bytes:

@@ -18,7 +18,7 @@ from fusewright.core.system import reading
 from fusewright.core.system.writing import replacing
 from fusewright.errors import InputError, ModelError, UnsupportedError
 
-VERSION = 1
+VERSION = 2  # which differs from 1 only in that `shapes` may hold ranges and open sizes
 MAGIC = b"\x89FWPROG\n"
 
 _ALIGNMENT = 64

@@ -75,7 +75,7 @@ def open_saved(path: Path, target: str | None = None) -> Opened:
     if code:
         code.restore(executable)
         if not fit.target.named or (code.chip.family is Family.CPU and fit.target.is_present):
-            _ = executable.loaded
+            executable.load()
     return Opened(recipe, executable, [*notes, fit.note] if fit.note else notes)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.session.executable import wall_times
+from fusewright.session.plans import wall_times
 from fusewright.session.program import Program
 from fusewright.tools.analysis import onnx_runtime
 from fusewright.tools.analysis.compilation import Compilation

@@ -19,8 +19,10 @@ from fusewright.passes import Derivation
 from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
 from fusewright.runtime.targets import Target
-from fusewright.session.executable import Compiler, Executable
+from fusewright.session.compiler import Compiler
+from fusewright.session.executable import Executable
 from fusewright.session.recipe import Recipe
+from fusewright.session.snapshot import Snapshot
 from fusewright.session.stages import graph_for
 
 
@@ -45,9 +47,8 @@ class Compilation:
         compiler = Compiler(target, self.device, narrow=recipe.narrow, tune=tune, observe=observe)
         self.executable = Executable(recipe.signature, recipe.graphs, compiler)
         if saved:
-            snapshot = saved.snapshot()
-            exact = {k: plan for k, plan in snapshot.plans.items() if not plan.plan.has_extents}
-            self.executable.restore(replace(snapshot, plans=exact))
+            exact = Snapshot.of(saved).rewritten(lambda p: None if p.coverage.free or p.rest else p)
+            exact.restore(self.executable)
         self.sized, self.tensors = self.executable.prepare(self.feeds)
 
     def run(self) -> dict[str, Array]:

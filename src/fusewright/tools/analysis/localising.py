@@ -19,7 +19,7 @@ from fusewright.graph.nodes import Input, Node, at_sizes
 from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
 from fusewright.runtime.simulator import SimulatorDevice
-from fusewright.session.executable import SizedPlan
+from fusewright.session.plans import SizedPlan
 from fusewright.tools.analysis.compilation import Compilation
 from fusewright.tools.analysis.judging import Outcome, judge
 from fusewright.tools.analysis.kernels import StoreFacts, stores_of

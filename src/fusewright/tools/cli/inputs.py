@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,8 +13,10 @@ from fusewright.frontend.inputs import InputSpec, NeedsValues
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph.nodes import Check, Graph, Input, Node, Read, Shape, in_order, underlying
 from fusewright.session.recipe import Recipe
-from fusewright.session.signature import Signature
+from fusewright.session.signature import UNKNOWN, Given, Signature
 from fusewright.tools.cli.files import read_named
+
+_SIZE = re.compile(r"\?|([0-9]+)(?:\.\.([0-9]+))?")
 
 
 def gather_feeds(
@@ -22,13 +25,16 @@ def gather_feeds(
     """The feeds, and the names of those that were made up."""
     feeds = read_named(sources, list(recipe.signature.inputs), "input")
     shapes = {name: array.shape for name, array in feeds.items()}
-    for name, shape in parse_shapes(shape_options).items():
-        if shapes.setdefault(name, shape) != shape:
-            raise InputError(f"input {name!r} has shape {list(shapes[name])}, not {list(shape)}")
-    specs = recipe.signature.inputs
+    given, specs = parse_shapes(shape_options), recipe.signature.inputs
     recipe.signature.check_names(shapes)
+    for name, shape in shapes.items():
+        wanted = given.get(name, shape)
+        if wanted != shape and all(isinstance(size, int) for size in wanted):
+            raise InputError(f"input {name!r} has shape {list(shape)}, not {list(wanted)}")
+    asked = Signature(recipe.inputs, given)
+    asked.check_shapes(shapes)
+    shapes = _all_shapes(recipe.inputs, shapes, {**recipe.shapes, **asked.given})
     recipe.signature.check_shapes(shapes)
-    shapes = _all_shapes(recipe.inputs, {**recipe.shapes, **shapes})
     missing = [name for name in specs if name not in feeds]
     bounds: dict[str, int] = {}
     divisors: set[str] = set()
@@ -44,29 +50,58 @@ def gather_feeds(
     return feeds, missing
 
 
-def parse_shapes(options: Sequence[str]) -> dict[str, Shape]:
+def parse_shapes(options: Sequence[str]) -> dict[str, tuple[Given, ...]]:
     shapes = {}
     for option in options:
         name, _, text = option.rpartition("=")
-        sizes = text.split("x") if text else []
-        if not name or not all(size.isdecimal() for size in sizes):
-            raise InputError(f"--shape takes a name and sizes, such as x=1x128, not {option!r}")
+        sizes = [_SIZE.fullmatch(size) for size in (text.split("x") if text else [])]
+        if not name or not all(sizes):
+            raise InputError(
+                "--shape takes a name and sizes, such as x=1x128, with 1..48 for a range and ? "
+                f"for an open size, not {option!r}"
+            )
         if name in shapes:
             raise InputError(
                 f"--shape is given twice for input {name!r}; give one, or none to leave it open"
             )
-        shapes[name] = tuple(map(int, sizes))
+        shapes[name] = tuple(_given(*size.groups()) for size in filter(None, sizes))
     return shapes
 
 
-def _all_shapes(specs: Sequence[InputSpec], given: Mapping[str, Shape]) -> dict[str, Shape]:
-    """An open dimension follows one of its name, best of all on the same axis, or else is 1."""
-    signature = Signature(specs, given)
+def _given(least: str | None, most: str | None) -> Given:
+    if least is None:
+        return None
+    return int(least) if most is None else (int(least), int(most))
+
+
+def _all_shapes(
+    specs: Sequence[InputSpec], fed: Mapping[str, Shape], given: Mapping[str, Sequence[Given]]
+) -> dict[str, Shape]:
+    """An open dimension follows one of its name, best of all on the same axis, or else is 1.
+
+    One with a range follows an input that is fed, or else takes its largest size.
+    """
+    by_name = {spec.name: spec.shape or () for spec in specs}
+    met = {d: n for name in fed for d, n in zip(by_name[name], fed[name], strict=False)}
+
+    def chosen(dimension: int | str | None, entry: Given) -> int | None:
+        if not isinstance(entry, tuple):
+            return entry
+        is_named = isinstance(dimension, str) and dimension != UNKNOWN
+        return met.get(dimension, entry[1]) if is_named else entry[1]
+
+    known: dict[str, Sequence[int | None]] = {
+        name: [*map(chosen, by_name[name] or [None] * len(shape), shape)]
+        for name, shape in given.items()
+    }
+    signature = Signature(specs, known := {**known, **fed})
     by_axis = {
-        (axis, dimension): given[spec.name][axis]
+        (axis, dimension): size
         for spec in reversed(specs)
-        if spec.name in given
-        for axis, dimension in enumerate(spec.shape or ())
+        for axis, (dimension, size) in enumerate(
+            zip(spec.shape or (), known.get(spec.name, ()), strict=False)
+        )
+        if size is not None
     }
 
     def size(axis: int, dimension: int | str | None) -> int:

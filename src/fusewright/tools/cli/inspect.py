@@ -13,6 +13,7 @@ from fusewright.frontend.onnx.file import load_proto
 from fusewright.runtime.targets import find_target
 from fusewright.session.saved.container import is_saved
 from fusewright.session.saved.programs import read_recipe
+from fusewright.tools.analysis.dimensions import dimension_facts
 from fusewright.tools.analysis.inspection import Inspection, Level, listings
 from fusewright.tools.analysis.survey import survey
 from fusewright.tools.cli import display, inspect_report, page
@@ -69,6 +70,9 @@ def inspect(
             found = replace(found, other_problems=[str(error)])
     if inspection:
         inspect_report.print_kernels(inspection, inspection.select(kernel), found)
+        made = inspection.compilation
+        if made.has_stages or made.executable.askers or made.recipe.signature.static_shapes is None:
+            inspect_report.print_dimensions(dimension_facts(made.recipe, made.target, made.feeds))
     else:
         inspect_report.print_problems(found)
     if html:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fusewright.fusion.buffer import Buffer
@@ -99,6 +99,14 @@ def print_kernels(inspection: Inspection, kernels: Sequence[KernelFacts], found:
         f"{amount(inspection.traffic, 'B')} and {amount(inspection.flops, 'FLOP')} in all."
     )
     say(inspection.registers[1])
+
+
+def print_dimensions(facts: Mapping[str, Sequence[str]]) -> None:
+    if facts:
+        say()
+        say("Dimensions, once they vary:")
+        rows = ((name, place, line) for name in facts for place, line in enumerate(facts[name]))
+        table([("" if place else name, line) for name, place, line in rows], "<<")
 
 
 def print_listings(found: Sequence[tuple[str, str]], level: Level) -> None:

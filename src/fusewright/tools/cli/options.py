@@ -26,7 +26,7 @@ Shapes = Annotated[
     typer.Option(
         "--shape",
         metavar="NAME=1x128",
-        help="The shape of a random input. Other dynamic dimensions are 1.",
+        help="The shape of a random input. A range gives its largest size; open sizes are 1.",
     ),
 ]
 Precision = Annotated[
