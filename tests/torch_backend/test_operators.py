@@ -1,11 +1,13 @@
 """Operators against eager, in strict mode. Each family is traced as one function."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch.nn import functional as F
 
+from fusewright import passes
 from tests.torch_backend.support import assert_same, compiled
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -162,6 +164,24 @@ def test_a_family_matches_eager(family, dtype, device):
     x, y = torch.randn(2, 2, 6, 8).to(device, dtype)
     given = x.clone(), y.clone(), torch.tensor([[4, 0, 2], [1, 5, 1]], device=device)
     assert_same(compiled(family, fullgraph=True)(*given), family(*given))
+
+
+def test_resampling_pools_and_sorts_take_run_time_extents(device, monkeypatch):
+    def function(x):
+        assigned = x.clone()
+        assigned[:, 1:, 2:, ::2] = x[:, :2, :-2, ::2]
+        return [
+            *(F.interpolate(x, scale_factor=0.6), F.interpolate(x, (9, 5), mode="bilinear")),
+            *(F.adaptive_avg_pool2d(x, (3, 2)), x.sort(3)[0], assigned / x.shape[3] ** 0.5),
+        ]
+
+    plan = Mock(wraps=passes.plan)
+    monkeypatch.setattr(passes, "plan", plan)
+    run = compiled(function, dynamic=True, fullgraph=True)
+    for height, width in [(14, 18), (15, 21), (17, 16), (20, 19), (13, 23)]:
+        x = torch.randn(2, 3, height, width, device=device)
+        assert_same(run(x), function(x))
+    assert plan.call_count == 2
 
 
 def test_special_values_go_where_they_do_in_eager(device):

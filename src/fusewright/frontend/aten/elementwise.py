@@ -159,7 +159,7 @@ def _sub(result: Result, a: Value, b: Value, alpha: float = 1) -> Proxy:
     return a - (b if _is_one(alpha) else b * factor)
 
 
-@lowers("div")
+@lowers("div true_divide")
 def _div(result: Result, a: Value, b: Value, rounding_mode: str | None = None) -> Proxy:
     a, b = operands(result.dtype, a, b)
     if rounding_mode == "floor":

@@ -55,6 +55,15 @@ def _for_all_sizes(node: Node, known: Mapping[Node, Array]) -> Array | None:
     return None
 
 
+def extents_in(tensor: Proxy) -> list[int] | None:
+    """The elements of a small tensor that only extents lead to, if they assume nothing."""
+    node = tensor.node
+    if not (node.dtype.is_integer and _is_within(node, _LARGEST_RESULT)) or is_fed(node):
+        return None
+    value = _for_all_sizes(node, {}) if any(map(dimensions_of, in_order([node]))) else None
+    return None if value is None else list(value.flat)
+
+
 class Folder:
     """Replaces small results by constants. It never looks below a result that it has left."""
 

@@ -4,11 +4,16 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
+import numpy as np
+
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.frontend.onnx.call import Call, operator
+from fusewright.frontend.onnx.folding import extents_in
+from fusewright.frontend.onnx.measures import as_tensor
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
+from fusewright.graph.nodes import Constant
 from fusewright.ops import elementary
 
 _UNARY_OPS = {
@@ -74,6 +79,12 @@ def _mod(call: Call) -> Proxy:
     if call.flag("fmod"):
         return b.apply(Op.REM, x, divisor)
     rest = b.modulo(x, divisor)
+    if (extents := extents_in(x)) and isinstance(divisor.node, Constant) and rest.size == x.size:
+        # The formula tests for a remainder of 0, which would give those sizes a plan of their own.
+        by = np.broadcast_to(divisor.node.value, rest.shape).ravel().tolist()
+        if min(by) > 0:
+            remainders = as_tensor([n % each for n, each in zip(extents, by, strict=True)])
+            return b.reshape(remainders, rest.shape).cast(x.dtype)
     return elementary.copysign(rest, divisor) if x.dtype.is_float else rest  # for a zero's sign
 
 
