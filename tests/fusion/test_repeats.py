@@ -1,12 +1,14 @@
 """A repeated layer is fused once, and one that differs a little is not taken for a repeat."""
 
 import cProfile
+import gc
 from collections import Counter
 
 import numpy as np
 import pytest
 
 from fusewright import passes
+from fusewright.core.extents import Assumptions, assuming
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.fusion import repeats
 from fusewright.graph import builder as b
@@ -18,18 +20,26 @@ CPU = {"target": "cpu"}
 WORK = {"_define", "_objection", "find_attention", "abstracted", "split", "_joined_nest", "build"}
 
 
-def work_to_plan(name, nodes):
+def work_to_plan(name, nodes, varies):
+    gc.collect()  # or what was found for an earlier model might still be known
     model = GRAPHS[name](nodes)
-    graph = OnnxModel(model).graph({"x": feeds_for(model)[0]["x"].shape})
-    with cProfile.Profile() as profile:
-        passes.plan(graph, SM_90)
+    rows, width = feeds_for(model)[0]["x"].shape
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    with assuming(assumptions := Assumptions({"rows": rows})):
+        rows = assumptions.dimension("rows", 1, 4096) if varies else rows
+        graph = OnnxModel(model).graph({"x": (rows, width)})
+        with cProfile.Profile() as profile:
+            passes.plan(graph, SM_90)
     calls = ((getattr(each.code, "co_name", ""), each.callcount) for each in profile.getstats())
     return Counter({function: count for function, count in calls if function in WORK})
 
 
-@pytest.mark.parametrize(("name", "nodes"), [("transformer", 80), ("quantized_layers", 40)])
-def test_more_layers_make_no_more_expressions_or_kernels(name, nodes):
-    few, many = (work_to_plan(name, count) for count in (nodes, 3 * nodes))
+@pytest.mark.parametrize(
+    ("name", "nodes", "varies"),
+    [("transformer", 80, False), ("quantized_layers", 40, False), ("quantized_layers", 40, True)],
+)
+def test_more_layers_make_no_more_expressions_or_kernels(name, nodes, varies):
+    few, many = (work_to_plan(name, count, varies) for count in (nodes, 3 * nodes))
     assert few["_define"]
     assert many == few
 

@@ -13,13 +13,17 @@ import fusewright.lang as fl
 from fusewright import passes
 from fusewright.core.extents import Assumptions, assuming
 from fusewright.core.system import cache
+from fusewright.frontend.onnx.model import OnnxModel
+from fusewright.fusion.buffer import Buffer
 from fusewright.graph import builder as b
+from fusewright.graph.nodes import Constant
 from fusewright.runtime.targets import Target
 from fusewright.session import plan_keys, stored_plans
 from fusewright.session.compiler import Compiler
 from fusewright.session.program import executable_of
 from fusewright.target.chips import host_cpu
 from tests.models.building import model_of
+from tests.models.large_graphs import GRAPHS
 from tests.support import oracle
 from tests.support.graph_runner import SM_90, Sketch, check
 
@@ -103,6 +107,24 @@ def test_what_planning_saw_is_part_of_the_key(planned, change):
     check_model(layer(**change), {"x": FEEDS["x"][: change.get("rows")]})
     check_model(layer())
     assert len(planned) == 2
+
+
+def test_planning_looks_at_a_constant_only_where_the_key_does(monkeypatch):
+    model = GRAPHS["transformer"](20)
+    graph, readers = passes.prepared(OnnxModel(model).graph({})), set()
+
+    def spy(name):
+        def read(record):
+            readers.add(sys._getframe(1).f_code.co_name)
+            return vars(record)[name]
+
+        return property(read, lambda record, value: vars(record).update({name: value}))
+
+    monkeypatch.setattr(Constant, "value", spy("value"), raising=False)
+    monkeypatch.setattr(Buffer, "data", spy("data"))
+    for chip in (host_cpu(), SM_90):
+        passes.plan(graph, chip, None, None, True)
+    assert readers == {"operation", "_part", "_define"}
 
 
 def test_constants_that_shared_an_array_are_not_taken_to_share_one():

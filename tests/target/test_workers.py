@@ -9,12 +9,17 @@ from pathlib import Path
 
 import pytest
 
+import fusewright as fw
 from fusewright import lang
 from fusewright.errors import FusewrightError
 from fusewright.language.tracer import tracing
+from fusewright.plan import planner
+from fusewright.target import code_cache
+from fusewright.target import compile as compiling
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from fusewright.target.workers import Job, Pool
+from tests.models.large_graphs import GRAPHS
 
 _UNSELECTABLE = """
     %x = load float, ptr %p
@@ -107,6 +112,16 @@ def test_an_offered_job_that_fails_harms_only_a_run_that_asks_for_it(pool):
     pool.offer(broken)
     with pytest.raises(FusewrightError, match="compile kernel broken"):
         pool.run({broken: "kernel broken"})
+
+
+def test_a_kernel_is_offered_before_the_next_is_traced_and_lowered_once(monkeypatch):
+    events = []
+    for owner, name in ((planner, "build"), (compiling, "lower"), (code_cache, "offer")):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *x, f=real: events.append(f.__name__) or f(*x))
+    fw.compile(GRAPHS["distinct_layers"](60), "sm_90")
+    assert events[:6] == ["build", "lower", "offer"] * 2
+    assert events.count("lower") == events.count("build")
 
 
 def test_threads_get_their_own_code(pool):
