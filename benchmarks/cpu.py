@@ -24,7 +24,7 @@ _QUIET_SECONDS = 0.05  # in which the other side's spinning threads go to sleep
 _RUNS_IN_A_TURN = 3
 
 
-def _onnx_runtime(model, feeds):
+def onnx_runtime(model, feeds):
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = len(os.sched_getaffinity(0))
@@ -35,7 +35,7 @@ def _onnx_runtime(model, feeds):
     return lambda: dict(zip(names, runner.run(None, feeds), strict=True))
 
 
-def _medians(sides, turns):
+def medians(sides, turns):
     """A turn begins with a run that is not timed, which wakes threads and fills caches."""
     samples = [[] for _ in sides]
     for _ in range(turns):
@@ -50,12 +50,12 @@ def _medians(sides, turns):
 
 
 def compare(report, peer_model, model, feeds, turns, **options):
-    peer, start = _onnx_runtime(peer_model, feeds), time.perf_counter()
+    peer, start = onnx_runtime(peer_model, feeds), time.perf_counter()
     shapes = {name: value.shape for name, value in feeds.items()}
     program = fw.compile(model, "cpu", shapes=shapes, **options)
     notes = f"kernels {len(program.kernels)}; compiled in {time.perf_counter() - start:.1f} s"
     problem = mismatch(program.run(feeds), peer())
-    theirs, ours = _medians([peer, lambda: program.run(feeds)], turns)
+    theirs, ours = medians([peer, lambda: program.run(feeds)], turns)
     report.peer(Figure("ONNX Runtime", theirs))
     report.ours(Figure("fusewright", ours, notes, problem))
 

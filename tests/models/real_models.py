@@ -33,7 +33,7 @@ def logits_of(model, **options):
     return Logits().eval()
 
 
-def export(module, example, path):
+def export(module, example, path, **options):
     """The file appears whole or not at all. Its input is `x`, and its output `y`."""
     import torch
 
@@ -41,17 +41,18 @@ def export(module, example, path):
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         partial = Path(folder, path.name)
         names = {"input_names": ["x"], "output_names": ["y"]}
-        torch.onnx.export(module, (example,), partial, **names, external_data=False, verbose=False)
+        options |= {"external_data": False, "verbose": False}
+        torch.onnx.export(module, (example,), partial, **names, **options)
         partial.replace(path)
     return path
 
 
-def _cached(name, folder, make_module, feeds):
+def _cached(name, folder, make_module, feeds, **options):
     path = Path(folder or cache_folder(), f"{name}.onnx")
     if not path.exists():
         import torch
 
-        export(make_module(), torch.from_numpy(feeds["x"]), path)
+        export(make_module(), torch.from_numpy(feeds["x"]), path, **options)
     return path
 
 
@@ -88,12 +89,13 @@ def random_gpt2(**sizes):
     return logits_of(model, use_cache=False)
 
 
-def _random_resnet50():
+def _random_resnet(**sizes):
     import torch
     import transformers
 
     torch.manual_seed(0)
-    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    config = transformers.ResNetConfig(num_labels=1000, **sizes)
+    model = transformers.ResNetForImageClassification(config)
     _perturb_vectors(model)
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
@@ -162,7 +164,17 @@ def resnet50(folder=None):
 
 
 def resnet50_random(folder=None):
-    return _cached("resnet50_random", folder, _random_resnet50, image_feeds())
+    return _cached("resnet50_random", folder, _random_resnet, image_feeds())
+
+
+def resnet18_random(folder=None):
+    """Its batch, height and width are dynamic."""
+    sizes = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+    feeds = {"x": np.concatenate([image_feeds()["x"]] * 2)}  # a size of 1 would be traced as fixed
+    axes = ({0: "batch", 2: "height", 3: "width"},)
+    return _cached(
+        "resnet18_random", folder, lambda: _random_resnet(**sizes), feeds, dynamic_shapes=axes
+    )
 
 
 MAKERS = {
@@ -176,6 +188,7 @@ MAKERS = {
         tiny_gpt2,
         resnet50,
         resnet50_random,
+        resnet18_random,
     )
 }
 
