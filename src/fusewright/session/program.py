@@ -6,18 +6,16 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 from fusewright.errors import InputError, ModelError
 from fusewright.runtime.targets import find_target
 from fusewright.session.executable import Executable
+from fusewright.session.interface import TensorInfo, inputs_of, outputs_of, recipe_of
 from fusewright.session.recipe import Recipe
 from fusewright.session.saved import container, programs
 from fusewright.session.signature import Shapes
-
-# Importing ONNX takes longer than loading a saved program, so only `compile` does it.
-if TYPE_CHECKING:
-    import onnx
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,18 @@ class Program:
         return plan.run(tensors)
 
     @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """Those that `run` must be fed, in the model's order, with what `shapes` says of them."""
+        return inputs_of(self._executable.signature)
+
+    @cached_property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        """What the model does not declare is inferred. Nothing is compiled for that."""
+        if self._recipe is None:
+            raise InputError("only a program that `compile` or `load` gave lists its outputs")
+        return outputs_of(self._recipe)
+
+    @property
     def kernels(self) -> tuple[CompiledKernel, ...]:
         """Every launch of one run, in order. Where shapes vary, those of the latest run."""
         plans = self._executable.latest.ran
@@ -60,7 +70,7 @@ class Program:
 
 
 def compile(
-    model: str | os.PathLike[str] | onnx.ModelProto,
+    model: Any,
     target: str = "auto",
     *,
     shapes: Shapes | None = None,
@@ -68,25 +78,26 @@ def compile(
     tune: bool = False,
     simulate: bool = False,
 ) -> Program:
-    """Compiles an ONNX model.
+    """Compiles an ONNX model or a program of torch.export, each as a path, bytes or an object.
 
-    `target` is "auto", "cpu", "cuda", "hip", or a chip such as "sm_90", which only `run` needs.
+    `target` is "auto", "cpu", "cuda", "hip", a GPU by its number, such as "cuda:1", or a chip such
+    as "sm_90" or "x86-64-v3", which only `run` needs.
     `shapes` pins dynamic dimensions, by input name; without it the model is compiled for the
     shapes that `run` meets. `precision` is "f16" or "bf16", and runs a float32 model in that type,
     with the same inputs and outputs. `tune` times several configs of each kernel on the device,
     and remembers the winners. `simulate` runs the kernels in the simulator, which checks them.
     """
-    from fusewright.frontend.onnx.model import OnnxModel
+    # Importing ONNX takes longer than loading a saved program, so only this does it.
+    from fusewright.frontend.onnx.sources import source_of
 
     found = find_target(target, simulate=simulate)
     try:
-        source = OnnxModel(model)
+        recipe = recipe_of(source_of(model), shapes, precision, tune=tune)
     except ModelError:
         if isinstance(model, str | os.PathLike) and container.is_saved(model):
             problem = f"{model} is a saved program, not an ONNX model; open it with `load`"
             raise InputError(problem) from None
         raise
-    recipe = Recipe(source, shapes, precision, tune=tune)
     return Program(recipe.executable(found), recipe)
 
 

@@ -16,7 +16,7 @@ from fusewright.runtime.device import AnyArray
 from fusewright.session.patterns import Range, axis_name
 
 _MOST_LISTED = 12
-_LARGEST_END = (1 << 31) - 1  # of a range
+LARGEST_END = (1 << 31) - 1  # of a range
 UNKNOWN = "?"  # what some exporters name every open dimension
 
 Shapes = Mapping[str, Sequence[int | Sequence[int] | None]]
@@ -161,8 +161,8 @@ def _shape(name: str, entries: Any) -> tuple[Given, ...]:
             "number from 0 up, None for an open one, or a pair (least, most)"
         ) from None
     for axis, given in enumerate(shape):
-        if isinstance(given, tuple) and not given[0] <= given[1] <= _LARGEST_END:
-            fault = "ends before it starts" if given[0] > given[1] else f"passes {_LARGEST_END:,}"
+        if isinstance(given, tuple) and not given[0] <= given[1] <= LARGEST_END:
+            fault = "ends before it starts" if given[0] > given[1] else f"passes {LARGEST_END:,}"
             raise InputError(
                 f"the range {_shown([given])[1:-1]} on axis {axis} of {name!r} {fault}; "
                 "give the least size and then the most, or leave the axis open"

@@ -127,10 +127,13 @@ def read_input(proto: ValueInfoProto, optional: bool) -> InputSpec:
         dtype = declared_type(proto)
         if dtype is None:
             raise ModelError("it has no element type")
+    return InputSpec(proto.name, dtype, declared_shape(proto), optional)
+
+
+def declared_shape(proto: ValueInfoProto) -> tuple[int | str | None, ...] | None:
     if not proto.type.tensor_type.HasField("shape"):
-        return InputSpec(proto.name, dtype, None, optional)
-    shape = tuple(
+        return None
+    return tuple(
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in proto.type.tensor_type.shape.dim
     )
-    return InputSpec(proto.name, dtype, shape, optional)

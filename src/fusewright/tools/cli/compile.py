@@ -13,7 +13,7 @@ from fusewright.tools.cli.subject import check_destination
 
 
 def compile_model(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or a .pt2 file.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")
     ],

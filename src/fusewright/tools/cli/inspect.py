@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from fusewright.core.system.writing import replacing
 from fusewright.errors import UnsupportedError
-from fusewright.frontend.onnx.file import load_proto
+from fusewright.frontend.onnx.sources import source_of
 from fusewright.runtime.targets import find_target
 from fusewright.session.saved.container import is_saved
 from fusewright.session.saved.programs import read_recipe
@@ -86,13 +86,15 @@ def _proto(path: Path) -> ModelProto:
     if is_saved(path):
         saved: ModelProto = ModelProto.FromString(read_recipe(path).model.skeleton)
         return saved
-    return load_proto(path)
+    return source_of(path).proto()
 
 
 def _inspect(subject: Subject, *, is_timed: bool) -> Inspection:
     """A chip that is absent has no device, even if this machine's GPU could run its code."""
     tunes = subject.recipe.tune
-    has_device = (tunes and subject.source) or ((tunes or is_timed) and subject.target.is_present)
+    has_device = (tunes and not subject.is_saved) or (
+        (tunes or is_timed) and subject.target.is_present
+    )
     compilation = subject.compiled(subject.open_device() if has_device else None)
     if not (is_timed and has_device):
         return Inspection(compilation)

@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file, or a saved program.")]
+Model = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An ONNX or a .pt2 file, or a saved program.")
+]
 TargetName = Annotated[
     str,
     typer.Option(

@@ -14,10 +14,12 @@ from fusewright.errors import InputError
 from fusewright.frontend.onnx.external import files_of
 from fusewright.frontend.onnx.file import load_proto
 from fusewright.frontend.onnx.model import OnnxModel
+from fusewright.frontend.onnx.sources import is_exported, source_of
 from fusewright.runtime.device import Device
 from fusewright.runtime.targets import Target, find_target
 from fusewright.session.executable import Executable
-from fusewright.session.recipe import Recipe
+from fusewright.session.interface import recipe_of
+from fusewright.session.recipe import Recipe, StoredModel
 from fusewright.session.saved.container import is_saved
 from fusewright.session.saved.programs import open_saved
 from fusewright.tools.analysis.compilation import Compilation
@@ -33,6 +35,10 @@ class Subject:
     source: Path | None = None  # its ONNX file
     saved: Executable | None = None  # with the code of a saved program
     feeds: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def is_saved(self) -> bool:
+        return isinstance(self.recipe.source, StoredModel)
 
     @property
     def onnx(self) -> Path | OnnxModel:
@@ -68,7 +74,8 @@ def check_destination(path: Path, model: Path, inputs: Sequence[str] | None = No
     """Refuses, before any work, to write over a file that the command reads."""
     fed = (each for source in inputs or () for each in possible_paths(source))
     replaces = destination(path, spared=[model, *fed]).exists()
-    if replaces and model.is_file() and not is_saved(model):  # a pipe can be read only once
+    # A pipe can be read only once.
+    if replaces and model.is_file() and not (is_saved(model) or is_exported(model)):
         destination(path, spared=files_of(model, load_proto(model)))
 
 
@@ -79,7 +86,8 @@ def open_subject(
         raise InputError("--tune times kernels on a device, so it cannot go with --simulate")
     if not is_saved(path):
         found = find_target(target, simulate=simulate)
-        return Subject(Recipe(OnnxModel(path), None, precision, tune=tune), found, path)
+        recipe = recipe_of(source_of(path), None, precision, tune=tune)
+        return Subject(recipe, found, None if is_exported(path) else path)
     if precision or tune:
         option = "--precision" if precision else "--tune"
         raise InputError(f"{path} is compiled already; give {option} to `fusewright compile`")
