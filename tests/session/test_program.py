@@ -30,7 +30,7 @@ class Exported:
 
 @pytest.fixture
 def no_gpu(monkeypatch):
-    def refuse(target):
+    def refuse(target, ordinal):
         raise NoDeviceError("no NVIDIA GPU can be used")
 
     monkeypatch.setattr(targets, "find_gpu", refuse)
@@ -38,7 +38,13 @@ def no_gpu(monkeypatch):
 
 def test_the_public_names_are_few():
     assert fw.__all__ == ["FusewrightError", "Generator", "Program", "compile", "load"]
-    assert [name for name in dir(fw.Program) if name[0] != "_"] == ["kernels", "run", "save"]
+    assert [name for name in dir(fw.Program) if name[0] != "_"] == [
+        "inputs",
+        "kernels",
+        "outputs",
+        "run",
+        "save",
+    ]
 
 
 def test_a_file_compiles_and_runs(target, tmp_path):

@@ -6,7 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,12 @@ _ZIP = b"PK\x03\x04"
 class ModelSource:
     onnx: Path | ModelProto
     ranges: Mapping[str, Ranges] = field(default_factory=dict)  # that PyTorch declares, by input
+    converted: Path | None = None  # the .pt2 file that it came from
 
     def read(self) -> OnnxModel:
-        return OnnxModel(self.onnx)
+        model = OnnxModel(self.onnx)
+        model.files += [self.converted.absolute()] if self.converted else []
+        return model
 
     def proto(self) -> ModelProto:
         return load_proto(self.onnx) if isinstance(self.onnx, Path) else self.onnx
@@ -43,8 +46,8 @@ def source_of(model: Any) -> ModelSource:
     if isinstance(model, str | os.PathLike):
         if not is_exported(path := Path(model)):
             return ModelSource(path)
-        model = exported.load(path, str(path))
-    elif isinstance(model, bytes | bytearray | memoryview):
+        return replace(source_of(exported.load(path, str(path))), converted=path)
+    if isinstance(model, bytes | bytearray | memoryview):
         if not (data := bytes(model)).startswith(_ZIP):
             return ModelSource(parse_proto(data, "the model"))
         model = exported.load(io.BytesIO(data), "the model")
