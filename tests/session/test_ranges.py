@@ -12,6 +12,7 @@ from fusewright.errors import InputError, ModelError
 from fusewright.session import policy
 from fusewright.session.program import executable_of
 from tests.models.building import model_of, parsed
+from tests.models.dynamic_models import decoder
 from tests.support import oracle
 
 pytestmark = pytest.mark.filterwarnings("error:.*may still compile")
@@ -186,6 +187,35 @@ def test_what_cannot_be_bounded_is_left_to_run_with_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="may still compile.*'grow'"):
         program = fw.compile(model, "cpu", shapes={"x": [(2, 6)]})
     assert program.run({"x": normal(4), "scales": np.array([1.5], "f4")})["y"].shape == (6,)
+
+
+def test_a_recurrent_layer(check):
+    weights = {"w": normal(1, 16, 8), "r": normal(1, 16, 4)}
+    body = "z = LSTM <hidden_size = 4> (x, w, r)  y = Relu (z)"
+    model = model_of("(float[t, b, 8] x) => (float[?, ?, ?, ?] y)", body, **weights)
+    calls = [{"x": normal(t, b, 8)} for t, b in [(1, 1), (3, 2), (5, 1), (5, 3)]]
+    assert check(model, {"x": ((1, 5), (1, 3), 8)}, calls) == 3
+
+
+def test_a_decoder_s_prompts_and_steps(check):
+    def feeds(length, past):
+        caches = {name: normal(1, 2, past, 32) for name in ("past_keys", "past_values")}
+        return {"ids": RNG.integers(0, 64, (1, length)), **caches}
+
+    shapes = {"ids": (1, (1, 16)), "past_keys": (1, 2, (0, 30), 32)}
+    assert check(decoder(), shapes, [feeds(5, 0), feeds(1, 5), feeds(3, 30)]) == 2
+
+
+def test_an_input_that_is_used_as_a_shape(check):
+    model = model_of("(float[n] x, int64[2] s) => (float[?, ?] y)", "y = Reshape (x, s)")
+    calls = [{"x": normal(12), "s": np.array(s)} for s in [(3, 4), (-1, 6), (2, -1), (0, 1)]]
+    check(model, {"x": [(1, 16)]}, calls)
+
+
+def test_open_dimensions_cost_no_plan_for_sizes_that_no_device_holds(check):
+    model = model_of("(float[b, h, w] x) => (float[b, h, w] y)", "y = Softmax (x)")
+    calls = [{"x": normal(*shape)} for shape in [(1, 1, 1), (4, 300, 20), (2, 3, 5000)]]
+    assert check(model, {"x": ((1, 4), None, None)}, calls) <= 2
 
 
 def test_stages_load_and_run_without_onnx(tmp_path, child_environment):

@@ -49,6 +49,13 @@ class Draft:
         self.failure: Coverage | None = None
         self.needed: dict[str, str] = {}
 
+    @staticmethod
+    def of(build: GraphBuilder, coverage: Coverage) -> Draft:
+        """One that makes the same plan again."""
+        return Draft(
+            build, coverage.pattern, {**coverage.likely}, coverage.ranges, coverage.weighed
+        )
+
     def graph(self) -> Graph:
         return self.through(lambda graph: graph)
 

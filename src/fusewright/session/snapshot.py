@@ -85,6 +85,5 @@ class Snapshot:
 
 def _stage_after(build: GraphBuilder, coverage: Coverage, number: int) -> Stage:
     """Imports a plan's graph again, for the nodes that follow it."""
-    draft = Draft(build, coverage.pattern, dict(coverage.likely), coverage.ranges, ())
-    stage: Stage = draft.graph().rest.stages[number]
+    stage: Stage = Draft.of(build, coverage).graph().rest.stages[number]
     return stage

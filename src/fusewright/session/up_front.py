@@ -6,7 +6,9 @@ invalid is covered by that error, together with the assumptions that were made u
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
@@ -39,6 +41,9 @@ from fusewright.session.plans import PlanCache, Specialisation
 from fusewright.session.signature import UNKNOWN, Signature
 
 _OPEN = 1 << 24  # the most of a size that nothing bounds
+_VAST = 1 << 20
+_USUAL = 32 * policy.LIKELY_OPEN
+_WORK_WEIGHT = 32  # so that a plan is for the very top of its band, if any sizes give that
 _MOST_ATTEMPTS = 8 * policy.MOST_UP_FRONT
 
 
@@ -336,20 +341,38 @@ class _Search:
         grid, plans = self.grid, [plan.coverage for plan in self._plans()]
         if plans and self._explorer.is_sample:
             return None
-        open_ = grid.valid.copy()
+        wanted = grid.valid & ~self._is_vast(grid.sizes)
         for coverage in filter(self._fits, self._refused):
-            open_ &= ~grid.holds(coverage)
-        work = np.broadcast_to(self._pattern.work(grid.sizes, self._weighed), open_.shape)
+            wanted &= ~grid.holds(coverage)
+        for coverage in plans:  # an unusual size needs a plan, but not one for its own band
+            wanted &= self._is_usual(grid.sizes) | ~grid.holds(coverage)
+        work = np.broadcast_to(self._pattern.work(grid.sizes, self._weighed), wanted.shape)
         for band, target, serving in self._bands(work, plans):
-            left = open_ & band
+            left = wanted & band
             for coverage in serving:
                 left &= ~grid.holds(coverage)
             if left.any():
-                cost = _distance(grid.sizes, target) + 2 * _distance(
-                    {"": work}, {"": self._work(target)}
-                )
+                cost = _distance(grid.sizes, target)
+                cost = cost + _WORK_WEIGHT * _distance({"": work}, {"": self._work(target)})
                 return grid.point(int(np.argmin(np.where(left, cost, np.inf)))), band & grid.valid
         return None
+
+    @property
+    def _open(self) -> list[str]:
+        return [name for name in self._pattern.dimensions if name not in self._explorer.declared]
+
+    def _is_usual(self, sizes: Mapping[str, Any]) -> Any:
+        verdicts = ((sizes[name] > 0) & (sizes[name] <= _USUAL) for name in self._open)
+        return functools.reduce(operator.and_, verdicts, np.True_)
+
+    def _is_vast(self, sizes: Mapping[str, Any]) -> Any:
+        """Whether open dimensions take an input past any size that is worth a plan up front."""
+        work, names = (
+            self._pattern.work,
+            [n for n in self._open if self.domain.ranges[n][1] >= _OPEN],
+        )
+        is_large = work(sizes, names) > work(self._target, names)
+        return np.logical_and(is_large, work(sizes, self._pattern.dimensions) > _VAST)
 
     def _work(self, sizes: Mapping[str, Any]) -> float:
         return float(self._pattern.work({**self._target, **sizes}, self._weighed))
@@ -375,11 +398,12 @@ class _Search:
 
     def _diagonal(self, work: float) -> dict[str, float]:
         """The sizes with this much work, on the way from the least to the most."""
-        steps = np.linspace(0, 1, 256)
+        steps = np.linspace(0, 1, 64)
         ends = {name: [max(n, 1) for n in self.domain.ranges[name]] for name in self._weighed}
         line = {name: least * (most / least) ** steps for name, (least, most) in ends.items()}
-        place = np.argmin(np.abs(self._pattern.work({**self._target, **line}, line) - work))
-        return {**self._target, **{name: float(sizes[place]) for name, sizes in line.items()}}
+        works = np.log(np.broadcast_to(self._pattern.work(line, line), steps.shape))
+        found = {name: np.interp(np.log(work), works, np.log(line[name])) for name in line}
+        return {**self._target, **{name: float(np.exp(size)) for name, size in found.items()}}
 
     def _attempt(self, point: Sizes, band: Array) -> None:
         cache, pattern = self._cache, self._pattern
@@ -401,7 +425,7 @@ class _Search:
             self._begin()
             return
         except (ModelError, InputError, UnsupportedError) as error:
-            is_first = not self._arrival.handover
+            is_first = not self._arrival.handover and self._is_usual(sizes)
             if isinstance(error, _TooMany) or (is_first and isinstance(error, UnsupportedError)):
                 raise
             self._errors.append(error)

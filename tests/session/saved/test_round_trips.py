@@ -132,6 +132,23 @@ def test_a_model_that_runs_in_stages_is_saved_whole(path):
         assert (loaded.run({"x": x, "go": np.array(go)})["y"] == y).all()
 
 
+def test_the_stages_that_runs_have_reached_are_kept_and_others_still_compile(path, not_compiling):
+    text = """(float[n] x) => (float[?] y) {
+        keep = Greater(x, $0.0)  kept = Compress(x, keep)
+        total = ReduceSum <keepdims = 0> (kept)  go = Greater(total, $50.0)
+        y = If(go) <then_branch = yes () => (float[?] a) { a = Neg(kept) },
+                    else_branch = no () => (float[?] b) { b = Add(x, x) }> }"""
+    program, x = fw.compile(parsed(text), "cpu"), np.arange(-2, 20, dtype=np.float32)
+    for length in (6, 8):
+        program.run({"x": x[:length]})
+    program.save(path)
+    with not_compiling():
+        loaded = fw.load(path)
+        assert (loaded.run({"x": x[:7]})["y"] == 2 * x[:7]).all()
+    assert (loaded.run({"x": x})["y"] == -x[3:]).all()
+    assert (loaded.run({"x": x[:2]})["y"] == 2 * x[:2]).all()
+
+
 def test_tuned_kernels_are_kept_and_a_new_compile_tunes(path, monkeypatch, not_compiling):
     tuned = []
 

@@ -20,10 +20,10 @@ from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
 from fusewright.runtime.targets import Target
 from fusewright.session.compiler import Compiler
+from fusewright.session.draft import Draft
 from fusewright.session.executable import Executable
 from fusewright.session.recipe import Recipe
-from fusewright.session.snapshot import Snapshot
-from fusewright.session.stages import graph_for
+from fusewright.session.snapshot import KeptPlan, Snapshot
 
 
 class Compilation:
@@ -35,7 +35,7 @@ class Compilation:
         device: Device | None,
         saved: Executable | None = None,
     ) -> None:
-        """Takes the code that `saved` has for exactly these shapes, or else compiles.
+        """Takes the code that `saved` has for exactly these shapes or a range, or else compiles.
 
         Without a device nothing is loaded, and the reference takes its place in a run.
         """
@@ -47,8 +47,7 @@ class Compilation:
         compiler = Compiler(target, self.device, narrow=recipe.narrow, tune=tune, observe=observe)
         self.executable = Executable(recipe.signature, recipe.graphs, compiler)
         if saved:
-            exact = Snapshot.of(saved).rewritten(lambda p: None if p.coverage.free or p.rest else p)
-            exact.restore(self.executable)
+            Snapshot.of(saved).rewritten(_if_usable).restore(self.executable)
         self.sized, self.tensors = self.executable.prepare(self.feeds)
 
     def run(self) -> dict[str, Array]:
@@ -65,11 +64,17 @@ class Compilation:
 
     def derivation(self, compiled: CompiledPlan) -> Derivation:
         if compiled.plan not in self._derivations:  # it was saved, by this same build
-            graph = self.recipe.narrow(graph_for(self.recipe.graphs, self.feeds))
-            again = passes.plan(graph, compiled.chip, None, self._derivations.__setitem__)
+            known, observe = self.sized.whole.coverage, self._derivations.__setitem__
+            again = Draft.of(self.recipe.graphs, known).through(
+                lambda graph: passes.plan(self.recipe.narrow(graph), compiled.chip, None, observe)
+            )
             graph, fused = self._derivations.pop(again)
             self._derivations[compiled.plan] = Derivation(graph, _as_launched(fused, compiled.plan))
         return self._derivations[compiled.plan]
+
+
+def _if_usable(plan: KeptPlan) -> KeptPlan | None:
+    return plan if not plan.rest and (plan.is_up_front or not plan.coverage.free) else None
 
 
 def label(buffer: Buffer) -> tuple[str, Role]:

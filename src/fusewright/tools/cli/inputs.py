@@ -79,10 +79,11 @@ def _all_shapes(
 ) -> dict[str, Shape]:
     """An open dimension follows one of its name, best of all on the same axis, or else is 1.
 
-    One with a range follows an input that is fed, or else takes its largest size.
+    One with a range follows one of its name that has a size, or else takes its largest size.
     """
     by_name = {spec.name: spec.shape or () for spec in specs}
-    met = {d: n for name in fed for d, n in zip(by_name[name], fed[name], strict=False)}
+    sized = (zip(by_name[name], shape, strict=False) for name, shape in {**given, **fed}.items())
+    met = {d: size for pairs in sized for d, size in pairs if isinstance(size, int)}
 
     def chosen(dimension: int | str | None, entry: Given) -> int | None:
         if not isinstance(entry, tuple):
