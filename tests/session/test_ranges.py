@@ -173,6 +173,15 @@ def test_every_count_after_a_selection(check):
     check(model, {"x": [(2, 9)]}, calls)
 
 
+def test_selections_by_one_mask_have_one_count(check):
+    body = """keep = Greater (x, $0.0)  a = NonZero (keep)  b = NonZero (keep)
+        shape = Shape (x)  again = Expand (keep, shape)  c = NonZero (again)
+        both = Add (a, b)  y = Add (both, c)"""
+    model = model_of("(float[n] x) => (int64[1, ?] y)", body)
+    calls = [{"x": np.arange(n, dtype="f4") - k} for n in (2, 9) for k in (-1, 0, 7, 9)]
+    assert check(model, {"x": [(2, 9)]}, calls) == 5
+
+
 def test_a_length_that_is_computed_from_data(check):
     body = """t = ReduceSum <keepdims = 0> (d)  r = Range ($0, t, $1)
         c = Cast <to = 1> (r)  y = Sin (c)"""

@@ -33,6 +33,11 @@ class Trim:
     padded: str
     count: str
     result: str
+    dimension: str  # the count's name, which is the same for counts of one mask
+
+
+def count_name(counted: str) -> str:
+    return f"count of {counted}"
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.core.index import Index
 from fusewright.errors import FusewrightError, InputError, ModelError, UnsupportedError
 from fusewright.frontend.inputs import NeedsValues
-from fusewright.frontend.steps import Handover, HostLoop, Term, Terms
+from fusewright.frontend.steps import Handover, HostLoop, Term, Terms, count_name
 from fusewright.session import policy
 from fusewright.session.coverage import Coverage, asker
 from fusewright.session.domain import MOST_DIMENSIONS, Domain, Grid
@@ -160,6 +160,7 @@ class _Explorer:
             inputs = {n: values[n] for n in handover.shapes if n not in handover.measured}
             terms = [*(each.shape for each in inputs.values()), *handover.measured.values()]
             names = {*names_in([term for each in terms for term in each]), *watched}
+            names |= domain.ranges.keys() & map(count_name, inputs)  # a mask may be counted again
             ranges = {name: own.get(name, (0, _OPEN)) for name in sorted(names)}
             likely = {n: plan.coverage.likely[n] for n in plan.coverage.free if n in names}
             reach = domain.only(names).widened(ranges)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from fusewright.core.extents import is_dynamic
@@ -17,7 +17,7 @@ from fusewright.frontend.onnx.folding import Folder, value_of
 from fusewright.frontend.onnx.measures import varying
 from fusewright.frontend.onnx.nodes import OnnxNode
 from fusewright.frontend.onnx.operators import OPERATORS
-from fusewright.frontend.steps import Trim
+from fusewright.frontend.steps import Trim, count_name
 from fusewright.graph import builder
 from fusewright.graph.nodes import Input, in_order
 
@@ -146,8 +146,27 @@ class Expansion:
             return
         fresh, axis = self._names(), counted.axis
         padded = self._hold(fresh("padded"), builder.move_axis(counted.padded, axis, 0))
-        self.steps.append(Trim(padded, self._hold(fresh("count"), counted.count), fresh("rows")))
+        dimension = count_name(fresh(node.origin))
+        if node.op_type == "NonZero":
+            dimension = count_name(self._share_mask(node))
+        count_held = self._hold(fresh("count"), counted.count)
+        self.steps.append(Trim(padded, count_held, fresh("rows"), dimension))
         self._then(node, [fresh("rows")], [name], lambda c: builder.move_axis(c.input(0), 0, axis))
+
+    def _share_mask(self, node: OnnxNode) -> str:
+        """Later NonZeros of the same mask take this one's result. Gives the mask's first name."""
+        mask = self.known[node.inputs[0]].node
+        names = [name for name, value in self.known.items() if value.node is mask]
+        for place, other in enumerate(self.pending):
+            is_alike = (other.domain, other.op_type) == (node.domain, node.op_type)
+            if (
+                is_alike
+                and not other.handler
+                and len(other.inputs) == 1
+                and other.inputs[0] in names
+            ):
+                self.pending[place] = replace(other, op_type="Identity", inputs=node.outputs[:1])
+        return names[0]
 
     def _repeat(self, node: OnnxNode, loop: Repeated) -> None:
         fresh = self._names()

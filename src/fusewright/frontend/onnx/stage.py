@@ -128,7 +128,6 @@ class _Cut:
 
     def __init__(self, expansion: Expansion) -> None:
         self._known, self._serial = expansion.known, expansion.serial
-        self._origin = expansion.pending[-1].origin
         self._expected: dict[str, Terms] = {}  # the shapes of what the host's steps give
         self._counts: dict[Node, str] = {}
         self.computed: dict[str, builder.Proxy] = {}
@@ -139,8 +138,7 @@ class _Cut:
 
     def trim(self, trim: Trim) -> Trim:
         self._for_host([trim.padded, trim.count])
-        own = f"count of {self._origin}⟨{self._serial}⟩{'+' * len(self._counts)}"
-        count = self._counts.setdefault(self._known[trim.count].node, own)
+        count = self._counts.setdefault(self._known[trim.count].node, trim.dimension)
         self._expected[trim.result] = count, *self._shape(trim.padded)[1:]
         return trim
 
