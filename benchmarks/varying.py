@@ -129,7 +129,7 @@ def detection(run):
     """Pages are scaled to multiples of 32."""
     sides = 32 * np.random.default_rng(1).integers(5, 31, (30, 2))
     calls = _images((1, *each) for each in sides.tolist())
-    run("PP-OCR detection", _pp_ocr("det"), calls, _by_size(calls))
+    run("PP-OCR detection", _pp_ocr("det"), calls, _by_size(calls), judge=_roughly(0.01))
 
 
 def recognition(run):
@@ -140,7 +140,7 @@ def recognition(run):
 
 
 def _roughly(bound):
-    """For models in which rounding moves an int8 step, or the phase of a wave."""
+    """For results that rounding moves far: int8 steps, a wave's phase, or a sigmoid's tail."""
 
     def judge(outputs, expected):
         for name, right in expected.items():
