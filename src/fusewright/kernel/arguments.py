@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from fusewright.core.dtypes import DType
+from fusewright.core.index import Index
 from fusewright.errors import InputError
 from fusewright.kernel import ir
 from fusewright.kernel.uses import uses_in
@@ -21,6 +22,7 @@ class TensorType:
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements, and not negative
+    varies: bool = False  # it is a vector, of which a run has only the front
 
     @staticmethod
     def dense(dtype: DType, shape: tuple[int, ...]) -> TensorType:
@@ -73,6 +75,7 @@ class Traced:
     # If its accesses are checked: a last parameter gets the number, from 1, of one that failed.
     checked: tuple[str, ...]
     most_count: int  # of blocks, and of a dynamic tensor's rows, for which it is right
+    blocks: Index | None = None  # of a routine's launch, where run-time extents decide them
 
     def writes(self, tensor: int) -> bool:
         return self.kernel.parameters[tensor].access is ir.Access.WRITE

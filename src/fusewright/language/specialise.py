@@ -122,7 +122,7 @@ def _count(trace: Trace, name: str, known: int | None, most: int) -> Value:
 
 
 def _tensor(trace: Trace, formal: Formal, type_: TensorType, is_planned: bool) -> Tensor:
-    array = parameter(formal.name, type_.dtype, type_.span, ir.Access.WRITE)
+    array = parameter(formal.name, type_.dtype, type_.span, ir.Access.WRITE, type_.varies)
     if formal.kind is FormalKind.TENSOR:
         return Tensor(array, Layout(type_.shape or (1,), type_.strides or (0,)))
     room = type_.with_most_rows()

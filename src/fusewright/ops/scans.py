@@ -21,6 +21,7 @@ from fusewright.graph.builder import Proxy
 _CHUNK = 16
 _LONGEST_DIRECT = 32  # a row this short is one chunk
 _MOST_TOTALS = 256  # a run-time number of totals stays one chunk up to this, which spares plans
+_MANY_ELEMENTS = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,16 @@ def _along(x: Proxy, axis: int, extents: tuple[int, ...], place: Callable[..., I
     return b.read(x, shape, indices[: x.rank])
 
 
+def _is_one_chunk(x: Proxy, axis: int, are_totals: bool) -> bool:
+    """Assuming that a row stays short can cost a plan, which only many rows are worth."""
+    if not is_dynamic(length := x.shape[axis]) or greatest(length) <= _LONGEST_DIRECT:
+        return greatest(length) <= _LONGEST_DIRECT
+    if are_totals:
+        return likely(length) <= _CHUNK and length <= _MOST_TOTALS
+    is_short = likely(length) <= _LONGEST_DIRECT
+    return is_short and likely(x.size) >= _MANY_ELEMENTS and length <= _LONGEST_DIRECT
+
+
 def _scan(
     monoid: _Monoid,
     x: Proxy,
@@ -96,9 +107,7 @@ def _scan(
     are_totals: bool = False,
 ) -> Proxy:
     length = x.shape[axis]
-    is_direct = greatest(length) <= _LONGEST_DIRECT or (
-        are_totals and is_dynamic(length) and likely(length) <= _CHUNK and length <= _MOST_TOTALS
-    )
+    is_direct = _is_one_chunk(x, axis, are_totals)
     chunk = length if is_direct else _CHUNK
 
     def within(i: Index) -> Index:

@@ -97,7 +97,7 @@ def schedule(
                 launches.append(planner.launch(steps, overlaps))
         opaque = [group for group in run if isinstance(group, OpaqueGroup)]
         launched += opaque
-        launches += (opaque_launch(group, traced(group.routine.trace)) for group in opaque)
+        launches += (planner.routine(group, traced(group.routine.trace)) for group in opaque)
     if unfit:
         raise Unfit(unfit)
     plan = planner.plan(fused.inputs, fused.outputs, launches)
@@ -291,6 +291,11 @@ class _Planner:
         scalars = tuple(self._scalar(each.extent, each.dtype) for each in kernel.scalars)
         grid = self._scalar(Index.of(blocks), DType.I32) if is_dynamic(blocks) else None
         return Launch(kernel, arguments, origins, _traffic(steps), config, scalars, grid)
+
+    def routine(self, group: OpaqueGroup, traced: Traced) -> Launch:
+        scalars = tuple(self._scalar(each.extent, each.dtype) for each in traced.kernel.scalars)
+        grid = self._scalar(traced.blocks, DType.I32) if traced.blocks else None
+        return replace(opaque_launch(group, traced), scalars=scalars, blocks=grid)
 
     def _piece(self, step: _Step, overlap: Overlap) -> Piece:
         number = id(step.config)

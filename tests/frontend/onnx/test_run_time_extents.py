@@ -45,6 +45,13 @@ ASSIGNMENT = """s = Shape (x)  n = Gather (s, $0)  h = Gather (s, $2)
     y = ScatterND <reduction = "REDUCTION"> (t, tuples, new)"""
 
 
+SORTS = {
+    "sort": "s = Shape <start = 3> (x)  y, i = TopK (x, s)",
+    "long_top_k": """r = Reshape (x, $[0,-1])  s = Shape <start = 1> (r)  k = Div (s, $[2])
+        y, i = TopK <largest = 0> (r, k)""",
+}
+
+
 def check(body, **target):
     random = np.random.default_rng(0)
     weights = {"w": random.standard_normal((4, 4, 3, 4), np.float32)}
@@ -61,6 +68,12 @@ def check(body, **target):
 @pytest.mark.parametrize("name", CASES)
 def test_one_plan_is_right_for_every_size(name):
     check(CASES[name])
+
+
+@pytest.mark.parametrize("name", SORTS)
+def test_a_sort_runs_at_its_live_size(name, target):
+    launches = check(SORTS[name], **target).compiled.plan.launches
+    assert {x.kernel.name for x in launches if x.blocks} >= {"sort_runs", "merge_runs"}
 
 
 @pytest.mark.parametrize(

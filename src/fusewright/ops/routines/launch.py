@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from fusewright.core.dtypes import Array, DType
-from fusewright.core.extents import ORIGIN
+from fusewright.core.extents import ORIGIN, greatest, is_dynamic
+from fusewright.core.index import Index
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Opaque, Routine, Shape
 from fusewright.kernel.arguments import TensorType, Traced
 from fusewright.language.definition import Definition, define
+from fusewright.language.indices import to_value
 from fusewright.language.specialise import specialise
 from fusewright.target.chip import Chip
+
+MOST_ELEMENTS = 1 << 30  # so that offsets have 32 bits
 
 Type = tuple[DType, Shape]
 # The blocks and the threads in each, for a chip, the first argument's shape and the constants.
@@ -32,8 +37,22 @@ class _Recipe:
 
     def __call__(self, chip: Chip) -> Traced:
         blocks, threads = self.geometry(chip, self.types[0][1], *self.constants)
-        arguments = [*(TensorType.dense(*each) for each in self.types), *self.constants]
-        return specialise(self.kernel, chip, arguments, threads, (blocks,))
+        arguments = [*(_tensor_type(*each) for each in self.types), *self.constants]
+        most = min(greatest(blocks), MOST_ELEMENTS)
+        traced = specialise(self.kernel, chip, arguments, threads, (most,))
+        return replace(traced, blocks=Index.of(blocks)) if is_dynamic(blocks) else traced
+
+
+def _tensor_type(dtype: DType, shape: Shape) -> TensorType:
+    if not is_dynamic(*shape):
+        return TensorType.dense(dtype, shape)
+    (size,) = shape
+    return TensorType(dtype, (min(greatest(size), MOST_ELEMENTS),), (1,), varies=True)
+
+
+def live(extent: int) -> Any:
+    """In a kernel, a constant of its launch as a number, or as an int32 that each run passes."""
+    return to_value(Index.of(extent)).to(DType.I32) if is_dynamic(extent) else extent
 
 
 _defined = functools.cache(define)  # on first use, since rewriting a function's source is slow
@@ -49,12 +68,11 @@ def launch(
 ) -> list[Proxy]:
     """The kernel takes the arguments, the results and the constants, in that order.
 
+    A vector of up to `MOST_ELEMENTS` may have a run-time extent, and so may a constant.
     `meaning` gives the same results in NumPy, for a launch that the reference may meet.
     """
     kernel = _defined(function)
     types = (*((each.dtype, each.shape) for each in arguments), *results)
-    for extent in (each for _, shape in types for each in shape):
-        int(extent)  # a routine is traced for one shape
     recipe = _Recipe(kernel, geometry, types, tuple(constants))
     routine = Routine(kernel.name, tuple(results), tuple(range(len(types))), recipe, meaning)
     nodes = tuple(each.node for each in arguments)

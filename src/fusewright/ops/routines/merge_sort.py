@@ -13,14 +13,14 @@ from contextlib import contextmanager
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import bound, is_dynamic, likely
-from fusewright.core.strides import clamped
+from fusewright.core.index import flatten
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
-from fusewright.ops.routines.launch import launch
+from fusewright.ops.progressions import keeps_below
+from fusewright.ops.routines.launch import MOST_ELEMENTS, launch, live
 from fusewright.target.chip import Chip
 
 _FEW_WINNERS, _FEW_STEPS = 64, 1 << 15  # up to either, a pass for each winner is quicker
-_MOST_ELEMENTS = 1 << 30  # so that offsets have 32 bits
 _FIRST_RUN = 32
 _GPU_THREADS, _CPU_TASKS = 128, 256  # in a block
 
@@ -40,31 +40,36 @@ def _is_long(node: g.TopK) -> bool:
     """A ranking's loop finds a constant number of winners."""
     count, length = likely(node.shape[-1]), likely(node.source.shape[-1])
     is_slow = count > _FEW_WINNERS and count * length > _FEW_STEPS
-    return (is_slow or is_dynamic(node.shape[-1])) and likely(node.source.size) <= _MOST_ELEMENTS
+    return (is_slow or is_dynamic(node.shape[-1])) and _fits(node.source)
+
+
+def _fits(source: g.Node) -> bool:
+    *rows, length = source.shape
+    return keeps_below(math.prod(rows) * _in_whole_runs(length), MOST_ELEMENTS + 1)
+
+
+def _in_whole_runs(length: int) -> int:
+    return (length + _FIRST_RUN - 1) // _FIRST_RUN * _FIRST_RUN
 
 
 def _sorted(x: b.Proxy, shape: g.Shape, largest: bool) -> b.Proxy:
-    keys = b.reshape(~b.order_keys(x) if largest else b.order_keys(x), (-1, x.shape[-1]))
-    rows, (most, length) = keys.shape[0], map(bound, keys.shape)  # a routine has one shape
-    count = length if is_dynamic(shape[-1]) else shape[-1]
-    keys = _padded(keys, most, length + -length % _FIRST_RUN)
-    types, run = (keys.dtype, DType.I32), _FIRST_RUN
-    keys, positions = launch(sort_runs, _for_each_element, [keys], [(t, keys.shape) for t in types])
-    while run < length:
-        results = [(t, keys.shape if 2 * run < length else (keys.shape[0], count)) for t in types]
+    """Later places lose ties, so no key of the padding comes before a true one."""
+    rows, length, count = math.prod(shape[:-1]), _in_whole_runs(x.shape[-1]), shape[-1]
+    keys = b.reshape(~b.order_keys(x) if largest else b.order_keys(x), (rows, x.shape[-1]))
+    keys = b.pad(keys, 1, 0, length - x.shape[-1], fill=keys.dtype.limits[1])
+    types, run, longest = (keys.dtype, DType.I32), _FIRST_RUN, bound(x.shape[-1])
+    keys, whole = b.reshape(keys, [rows * length]), [(each, (rows * length,)) for each in types]
+    keys, positions = launch(sort_runs, _for_each_element, [keys], whole, [rows, length])
+    width = length
+    while run < longest:
         # The length of a run is data, so that all the passes but the last are one kernel.
         arguments = [keys, positions, b.constant([run], DType.I32)]
-        keys, positions = launch(merge_runs, _for_each_stretch, arguments, results, [count])
         run *= 2
-    positions = b.read(positions, (rows, shape[-1]), b.indices_of((rows, shape[-1])))
-    return b.reshape(positions, shape).cast(DType.I64)
-
-
-def _padded(keys: b.Proxy, *shape: int) -> b.Proxy:
-    """Later places lose ties, so no key of the padding comes before a true one."""
-    at = map(clamped, b.indices_of(shape), keys.shape)
-    is_own = b.positions(shape, 1) < keys.shape[1]
-    return b.where(is_own, b.read(keys, shape, [*at]), keys.dtype.limits[1])
+        width = length if run < longest else count
+        results, sizes = [(each, (rows * width,)) for each in types], [rows, length, count, width]
+        keys, positions = launch(merge_runs, _for_each_stretch, arguments, results, sizes)
+    at = b.indices_of(shape)
+    return b.read(positions, shape, [flatten(at, (*shape[:-1], width))]).cast(DType.I64)
 
 
 def _stretch(chip: Chip) -> int:
@@ -74,16 +79,20 @@ def _stretch(chip: Chip) -> int:
 
 def _geometry(chip: Chip, tasks: int) -> tuple[int, int]:
     if chip.lanes > 1:
-        return -(-tasks // _GPU_THREADS), _GPU_THREADS
-    return -(-tasks // _CPU_TASKS), 1
+        return (tasks + _GPU_THREADS - 1) // _GPU_THREADS, _GPU_THREADS
+    return (tasks + _CPU_TASKS - 1) // _CPU_TASKS, 1
 
 
-def _for_each_element(chip: Chip, shape: g.Shape) -> tuple[int, int]:
+def _for_each_element(chip: Chip, shape: g.Shape, *_: int) -> tuple[int, int]:
     return _geometry(chip, math.prod(shape))
 
 
-def _for_each_stretch(chip: Chip, shape: g.Shape, _count: int) -> tuple[int, int]:
-    return _geometry(chip, shape[0] * -(-shape[1] // _stretch(chip)))
+def _for_each_stretch(chip: Chip, _: g.Shape, rows: int, length: int, *__: int) -> tuple[int, int]:
+    return _geometry(chip, rows * _stretches(chip, length))
+
+
+def _stretches(chip: Chip, length: int) -> int:
+    return (length + _stretch(chip) - 1) // _stretch(chip)
 
 
 @contextmanager
@@ -91,22 +100,28 @@ def _task(rows: int, each: int) -> Iterator[tuple[lang.Value, lang.Value]]:
     """A row and a number below `each`: one for a GPU's thread, and many in turn for a CPU's."""
     share = _GPU_THREADS if lang.chip().lanes > 1 else _CPU_TASKS
     first = lang.block() * share
-    end = lang.minimum(first + share, rows * each)
+    end = lang.minimum(first + share, live(rows * each))
     with lang.loop(first + lang.thread(), end, lang.threads_per_block()) as task:
-        yield task // each, task % each
+        yield task // live(each), task % live(each)
 
 
-def sort_runs(keys: lang.Tensor, new_keys: lang.Tensor, new_positions: lang.Tensor) -> None:
-    rows, length = keys.shape
-    with _task(rows, length) as (row, at):
-        key, start = keys[row, at], at & -_FIRST_RUN
+def sort_runs(
+    keys: lang.Tensor,
+    new_keys: lang.Tensor,
+    new_positions: lang.Tensor,
+    rows: lang.Const[int],
+    length: lang.Const[int],
+) -> None:
+    with _task(rows, length) as (number, at):
+        row = number * live(length)
+        key, start = keys[row + at], at & -_FIRST_RUN
         assert isinstance(keys.array, lang.Array)
-        rivals = keys.array.load(row * length + start, _FIRST_RUN, alignment=4)
+        rivals = keys.array.load(row + start, _FIRST_RUN, alignment=4)
         is_earlier = lang.literal(list(range(_FIRST_RUN)), lang.int32) < at - start
         precedes = (rivals < key) | (rivals.eq(key) & is_earlier)
         place = start + lang.fold(lang.Op.ADD, precedes.to(lang.int32))
-        new_keys[row, place] = key
-        new_positions[row, place] = at
+        new_keys[row + place] = key
+        new_positions[row + place] = at
 
 
 def merge_runs(
@@ -115,12 +130,16 @@ def merge_runs(
     run_length: lang.Tensor,
     new_keys: lang.Tensor,
     new_positions: lang.Tensor,
-    count: lang.Const[int],
+    rows: lang.Const[int],
+    row_length: lang.Const[int],
+    winners: lang.Const[int],
+    new_length: lang.Const[int],
 ) -> None:
-    """Only the first `count` of a run can win, so no more are read or written."""
-    (rows, length), run, stretch = keys.shape, run_length[0], _stretch(lang.chip())
-    with _task(rows, -(-length // stretch)) as (row, number):
-        first = number * stretch
+    """Only the first `winners` of a run can win, so no more are read or written."""
+    length, count = live(row_length), live(winners)
+    run, stretch = run_length[0], _stretch(lang.chip())
+    with _task(rows, _stretches(lang.chip(), row_length)) as (line, number):
+        row, new_row, first = line * length, line * live(new_length), number * stretch
         left = first & -(2 * run)
         right = min(left + run, length)
         lefts, rights = min(right - left, count), min(min(length - right, run), count)
@@ -130,20 +149,20 @@ def merge_runs(
             low, high = max(done - rights, 0), min(done, lefts)
             while low < high:
                 middle = (low + high) >> 1
-                is_taken = keys[row, left + middle] <= keys[row, right + done - 1 - middle]
+                is_taken = keys[row + left + middle] <= keys[row + right + done - 1 - middle]
                 low = lang.select(is_taken, middle + 1, low)
                 high = lang.select(is_taken, high, middle)
 
             def takes_left(i: lang.Value, j: lang.Value) -> lang.Value:
                 has_left, has_right = i < left + lefts, j < right + rights
-                one = keys[row, lang.select(has_left, i, left)]
-                other = keys[row, lang.select(has_right, j, left)]
+                one = keys[row + lang.select(has_left, i, left)]
+                other = keys[row + lang.select(has_right, j, left)]
                 is_taken: lang.Value = has_left & (~has_right | (one <= other))
                 return is_taken
 
             def move(source: lang.Value, place: lang.Value) -> None:
-                new_keys[row, place] = keys[row, source]
-                new_positions[row, place] = positions[row, source]
+                new_keys[new_row + place] = keys[row + source]
+                new_positions[new_row + place] = positions[row + source]
 
             i, j = left + low, right + done - low
             is_all_left = takes_left(i + size - 1, j)

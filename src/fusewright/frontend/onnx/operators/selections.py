@@ -1,12 +1,10 @@
 """Operators whose results have a size that depends on data."""
 
 import math
-from collections.abc import Sequence
 
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import bound, identical
+from fusewright.core.extents import bound
 from fusewright.core.scalar import Op
-from fusewright.core.strides import clamped
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import Call, Counted, operator
 from fusewright.graph import builder as b
@@ -76,13 +74,9 @@ def _corners(boxes: Proxy, is_centred: bool) -> Proxy:
     return b.concat([b.minimum(first, second), b.maximum(first, second)], 2)
 
 
-def _filled(x: Proxy, shape: Sequence[int]) -> Proxy:
-    for axis, (own, extent) in enumerate(zip(x.shape, shape, strict=True)):
-        if not identical(own, extent):
-            larger = b.with_extent(x.shape, axis, extent)
-            at = b.indices_of(larger)
-            at[axis] = clamped(at[axis], own)
-            x = b.where(b.positions(larger, axis) < own, b.read(x, larger, at), 0)
+def _filled(x: Proxy) -> Proxy:
+    for axis, extent in enumerate(x.shape):
+        x = b.pad(x, axis, 0, bound(extent) - extent)
     return x
 
 
@@ -95,24 +89,22 @@ def _non_max_suppression(call: Call) -> Counted:
     are_floats = boxes.dtype is scores.dtype is DType.F32
     if not are_floats or scores.rank != 3 or boxes.shape != (*scores.shape[::2], 4):
         raise ModelError(f"the boxes {boxes} do not fit the scores {scores}")
-    if not scores.size:
-        return Counted(b.empty((0, 3), DType.I64), b.constant(0, DType.I64))
-    competes = b.full(scores.shape, True, DType.BOOL) if least is None else scores > least
-    # A routine has one shape, so a run-time extent is filled up with boxes that do not compete.
-    batches, _, total = shape = tuple(map(bound, scores.shape))
-    competes, scores = _filled(competes, shape), _filled(scores, shape)
-    boxes, most = _filled(boxes, (batches, total, 4)), total
-    limit = b.clip(b.constant(0, DType.I64) if limit is None else limit, 0, total)
-    if (known := known_value(limit)) is not None:
-        most = int(known)
-    if not most:
+    total = scores.shape[2]
+    limit = b.constant(0, DType.I64) if limit is None else b.maximum(limit, 0)
+    known = known_value(limit)
+    if known == 0 or not scores.size:
         return Counted(b.empty((0, 3), DType.I64), b.constant(0, DType.I64))
 
+    competes = b.full(scores.shape, True, DType.BOOL) if least is None else scores > least
     order = b.top_k(b.where(competes, scores, -math.inf), total)[1].cast(DType.I32)
     ends = b.reduce(Op.ADD, competes.cast(DType.I32), 2, keep=True)
-    candidates = b.concat([ends, b.broadcast_to(limit.cast(DType.I32), ends.shape)], 2)
+    limit = b.minimum(limit, total).cast(DType.I32)
+    candidates = b.concat([ends, b.broadcast_to(limit, ends.shape)], 2)
     overlap = b.constant(0, DType.F32) if overlap is None else overlap
-    kept, counts = suppress(order, candidates, _corners(boxes, is_centred), overlap, most)
+    # This routine has one shape, so a run-time extent is filled up with what does not compete.
+    order, candidates, corners = map(_filled, (order, candidates, _corners(boxes, is_centred)))
+    most = order.shape[2] if known is None else min(order.shape[2], int(known))
+    kept, counts = suppress(order, candidates, corners, overlap, most)
 
     is_used = b.positions(kept.shape, 2) < b.unsqueeze(counts, 2).cast(DType.I64)
     slots, count = true_positions(b.reshape(is_used, (kept.size,)))
