@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from fusewright.core.index import Division
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import divides
 from fusewright.core.index import (
@@ -115,7 +116,15 @@ class TileFunction(ABC):
     def moved(self, corner: Point, outer: Index, depth: Index) -> Point:
         """The point at a place in a tile. One that is past an end stands for another."""
         sides = (self.outer, outer), (self.depth, depth)
-        return {**corner, **{a: clamped(corner[a] + at, a.extent) for a, at in sides}}
+        return {**corner, **{axis: self._wrapped(corner[axis] + at, axis) for axis, at in sides}}
+
+    def _wrapped(self, index: Index, axis: Axis) -> Index:
+        """Of an image's pixel in a batch of any size, only the image is clamped."""
+        unit = axis.extent.alignment
+        atoms = (atom for fetch in self.fetches for atom in fetch.offset.atoms())
+        if axis.extent.terms and any(isinstance(a, Division) and axis in a.free for a in atoms):
+            return clamped(index // unit, axis.size // unit) * unit + index % unit
+        return clamped(index, axis.extent)
 
     @abstractmethod
     def jumps(self, axis: Axis) -> int:
