@@ -90,9 +90,10 @@ def fixed(index: Index, sizes: Mapping[str, int]) -> Index:
 
 def likely(extent: int | Index) -> int:
     """The size that choices are made for. They must be right for any other."""
-    if isinstance(extent, Index | Extent):
-        return _likely(Index.of(extent))
-    return extent
+    if not isinstance(extent, Index | Extent):
+        return extent
+    supposed = _SUPPOSED.get()
+    return int(measure(Index.of(extent), *supposed)) if supposed else _likely(Index.of(extent))
 
 
 @functools.lru_cache(1 << 12)
@@ -118,21 +119,23 @@ def bound(extent: int, least: int = 1) -> int:
     """A number that it is assumed not to pass: `least`, or two to four times its likely size."""
     if not isinstance(extent, Extent):
         return extent
-    most = min(max(1 << (2 * likely(extent) - 1).bit_length(), least), greatest(extent))
+    most = min(max(1 << (2 * _likely(extent.index) - 1).bit_length(), least), greatest(extent))
     _ASSUMPTIONS.get().is_negative(extent.index - most - 1)
     return most
 
 
-def assume_below(extent: int, limit: int) -> bool:
-    """Whether it is likely to be below a limit, which then takes the place of any looser one."""
+def assume_below(extent: int, limit: int, room: int) -> bool:
+    """Whether `room` times its likely size is below a limit, which then replaces any looser one."""
     if not isinstance(extent, Extent):
         return extent < limit
-    assumptions, index = _ASSUMPTIONS.get(), extent.index
-    if limit < (looser := assumptions.limits.get(index, 1 << 64)) and likely(index) < limit:
+    if _likely(index := extent.index) * room >= limit:
+        return False
+    assumptions = _ASSUMPTIONS.get()
+    if limit < (looser := assumptions.limits.get(index, 1 << 64)):
         assumptions.made.pop(Assumption(index - looser, True), None)
         assumptions.made.setdefault(Assumption(index - limit, True), "")
         assumptions.limits[index] = limit
-    return likely(index) < limit
+    return True
 
 
 @dataclass(frozen=True)
@@ -172,7 +175,7 @@ class Assumptions:
         return functools.reduce(operator.and_, verdicts, True)
 
     def is_negative(self, index: Index) -> bool:
-        outcome = likely(index) < 0
+        outcome = _likely(index) < 0
         assumed = index if outcome else -index - 1
         if assumed.terms and not self._knows(assumed := assumed // _step(assumed)):
             self.made.setdefault(Assumption(assumed, True), ORIGIN.get())
@@ -188,10 +191,10 @@ class Assumptions:
         )
 
     def is_zero(self, index: Index) -> bool:
-        if not likely(index):
+        if not _likely(index):
             return self.is_negative(index - 1) and self.is_negative(-index - 1)
         if is_nonnegative(index) or is_nonnegative(-index):
-            self.is_negative(index if likely(index) < 0 else -index)
+            self.is_negative(index if _likely(index) < 0 else -index)
         elif index.bounds[0] <= 0 <= index.bounds[1] and index.constant % _step(index) == 0:
             self.made.setdefault(Assumption(index, False), ORIGIN.get())
         return False
@@ -202,6 +205,8 @@ def _step(index: Index) -> int:
 
 
 _ASSUMPTIONS: ContextVar[Assumptions] = ContextVar("assumptions")
+_SUPPOSED: ContextVar[tuple[Mapping[str, int], dict[Atom, Any]] | None]
+_SUPPOSED = ContextVar("supposed", default=None)
 _IS_CHOOSING = ContextVar("choosing", default=False)
 
 
@@ -236,6 +241,13 @@ def tentatively() -> Iterator[Assumptions]:
 def choosing() -> Iterator[None]:
     """For choices of which any is right: `<` is for the likely sizes, and `==` is `identical`."""
     with _setting(_IS_CHOOSING, True):
+        yield
+
+
+@contextmanager
+def supposing(sizes: Mapping[str, int]) -> Iterator[None]:
+    """Choices are made as if these sizes were the likely ones. Assumptions are not."""
+    with choosing(), _setting(_SUPPOSED, ({**_ASSUMPTIONS.get().sizes, **sizes}, {})):
         yield
 
 
@@ -287,7 +299,7 @@ def larger(a: int, b: int) -> int:
 def _sign(extent: Index) -> int:
     """Of a stride or a divisor. In a choice, one that is likely to be positive is a size."""
     assumptions = _ASSUMPTIONS.get(None)
-    if likely(extent) > 0 and (_IS_CHOOSING.get() or assumptions is None):
+    if _likely(extent) > 0 and (_IS_CHOOSING.get() or assumptions is None):
         return 1
     assumptions = _ASSUMPTIONS.get()
     return 1 if assumptions.is_negative(-extent) else -assumptions.is_negative(extent)
@@ -297,7 +309,7 @@ def _product(a: Index, b: Index) -> Index:
     if not (a.terms and b.terms):
         return a * b.constant if a.terms else b * a.constant
     if a.is_extent and b.is_extent:
-        signs = [-1 if likely(each) < 0 else 1 for each in (a, b)]
+        signs = [-1 if _likely(each) < 0 else 1 for each in (a, b)]
         return Stride.of(a * signs[0]).times(Stride.of(b * signs[1])).extent * math.prod(signs)
     index, extent = (b, a) if a.is_extent else (a, b)
     sign = _sign(extent)

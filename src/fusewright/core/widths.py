@@ -6,7 +6,7 @@ import functools
 import math
 from collections import Counter
 
-from fusewright.core.extents import Dimension, assume_below, likely
+from fusewright.core.extents import Dimension, assume_below
 from fusewright.core.index import Atom, Index, Quotient, Remainder
 from fusewright.core.strides import Least, Product, span
 
@@ -24,7 +24,7 @@ def fits_int32(index: Index) -> bool:
     work = math.prod(each.index.number for each in sorted(powers.elements(), key=str))
     room = _HEADROOM ** max(powers.values(), default=0)
     limit = 2**31 >> math.ceil(math.log2(max(low[0], high[0], 1) + 1))
-    return likely(work) * room < limit and assume_below(work, limit)
+    return assume_below(work, limit, room)
 
 
 @functools.lru_cache(1 << 12)

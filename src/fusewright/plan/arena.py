@@ -28,10 +28,11 @@ def plan_arena(launches: Sequence[Launch], size: Callable[[int], int] = likely) 
     def footprint(buffer: Buffer) -> int:
         return -(-max(size(buffer.bytes), 1) // ALIGNMENT) * ALIGNMENT
 
-    last_use = {b: place for place, launch in enumerate(launches) for b in launch.arguments}
+    used = [[b for each in launch.variants for b in each.arguments] for launch in launches]
+    last_use = {buffer: place for place, each in enumerate(used) for buffer in each}
     space, offsets = _Space(), dict[Buffer, int]()
-    for place, launch in enumerate(launches):
-        temporaries = [b for b in dict.fromkeys(launch.arguments) if b.role is Role.TEMPORARY]
+    for place, arguments in enumerate(used):
+        temporaries = [b for b in dict.fromkeys(arguments) if b.role is Role.TEMPORARY]
         for buffer in sorted(temporaries, key=footprint, reverse=True):
             if buffer not in offsets:
                 offsets[buffer] = space.take(footprint(buffer))

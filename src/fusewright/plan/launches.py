@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fusewright.fusion.buffer import Buffer
 from fusewright.kernel.ir import Kernel, Scalar
@@ -20,6 +22,12 @@ class Launch:
     scalars: tuple[Scalar, ...] = ()  # of the plan's, one for each of the kernel's
     blocks: Scalar | None = None  # of the plan's, an int32 that takes the place of the kernel's
     checked: tuple[str, ...] = ()  # the accesses that its fault flag numbers, from 1
+    others: tuple[Launch, ...] = ()  # variants that do the same, and are quicker at other sizes
+    choice: Scalar | None = None  # of the plan's: the place among `variants` of the one to run
+
+    @property
+    def variants(self) -> tuple[Launch, ...]:
+        return self, *self.others
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +42,16 @@ class Plan:
     setup: tuple[Launch, ...]  # run once, at load: each writes a PACKED buffer from CONSTANT ones
     launches: tuple[Launch, ...]
     scalars: tuple[Scalar, ...] = ()  # that launches take by value
+
+    @property
+    def variants(self) -> list[Launch]:
+        """All that any run may launch."""
+        return [each for launch in self.launches for each in launch.variants]
+
+    def chosen(self, scalars: Sequence[Any]) -> list[Launch]:
+        """What a run with these scalars launches."""
+        values = dict(zip(self.scalars, scalars, strict=True))
+        return [x.variants[values[x.choice]] if x.choice else x for x in self.launches]
 
     @property
     def has_extents(self) -> bool:

@@ -42,11 +42,16 @@ def check_overlap(launches: Sequence[Launch], arena: Arena) -> None:
     prologue_of, writers = functools.cache(_prologue), _Writers(arena)
     complete = 0  # how many launches have surely ended when this one starts
     for place, launch in enumerate(launches):
-        prologue = prologue_of(launch.kernel)
-        if not prologue.waits:
+        prologues = [prologue_of(each.kernel) for each in launch.variants]  # a run takes any one
+        if not any(each.waits for each in prologues):
             complete = place
-        bound = list(zip(launch.kernel.parameters, launch.arguments, strict=True))
-        for buffer in (buffer for parameter, buffer in bound if parameter in prologue.reads):
+        reads = {memory for each in prologues for memory in each.reads}
+        bound = [
+            pair
+            for each in launch.variants
+            for pair in zip(each.kernel.parameters, each.arguments, strict=True)
+        ]
+        for buffer in (buffer for parameter, buffer in bound if parameter in reads):
             early = f"launch {place} ({launch.kernel.name}) reads {buffer} before its wait"
             writer = writers.last_in_memory_of(buffer)
             if writer >= complete:
@@ -57,7 +62,7 @@ def check_overlap(launches: Sequence[Launch], arena: Arena) -> None:
         for parameter, buffer in bound:
             if parameter.access in (ir.Access.WRITE, ir.Access.FLAG):
                 writers.record(buffer, place)
-        if not prologue.releases:
+        if not any(each.releases for each in prologues):
             complete = place
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import cast
 
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import choosing, is_dynamic
+from fusewright.core.extents import choosing, is_dynamic, smaller, supposing
 from fusewright.core.index import Index
 from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
@@ -21,8 +22,10 @@ from fusewright.fusion.nest import Nest, Slot
 from fusewright.graph.builder import originating_in
 from fusewright.kernel.arguments import Traced
 from fusewright.kernel.ir import Kernel, Scalar
+from fusewright.plan import variants
 from fusewright.plan.kernels import Piece, build, declare
 from fusewright.plan.launches import Launch, Plan
+from fusewright.plan.variants import Tiled
 from fusewright.schedule.frame import Frame, Overlap, Own, Packed
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.matvec.kernel import Matvec
@@ -94,7 +97,8 @@ def schedule(
             first, *others = together = [step.group for step in steps]
             launched.append(replace(first, beside=tuple(others)) if others else first)
             with fitting(*together):
-                launches.append(planner.launch(steps, overlaps))
+                is_tuned = any(step.nest in tuned for step in steps)
+                launches.append((planner.launch if is_tuned else planner.varied)(steps, overlaps))
         opaque = [group for group in run if isinstance(group, OpaqueGroup)]
         launched += opaque
         launches += (planner.routine(group, traced(group.routine.trace)) for group in opaque)
@@ -187,6 +191,21 @@ def _fits_beside(a: Schedule, b: Schedule) -> bool:
     return isinstance(a, Matvec) and isinstance(b, Matvec) and a.threads == b.threads
 
 
+def _largest(steps: Sequence[_Step]) -> int:
+    return max(range(len(steps)), key=lambda n: steps[n].nest.traffic)
+
+
+def _beside(wanted: Schedule, options: Sequence[Sequence[Schedule]]) -> list[Schedule]:
+    """For each nest, its likeliest config that suits one. None, unless each has one."""
+    suited = ((config for config in each if _fits_beside(wanted, config)) for each in options)
+    configs = [config for each in suited for config in itertools.islice(each, 1)]
+    return configs if len(configs) == len(options) else []
+
+
+def _configured(steps: Sequence[_Step], configs: Sequence[Schedule]) -> list[_Step]:
+    return [replace(step, config=config) for step, config in zip(steps, configs, strict=False)]
+
+
 def _traffic(steps: Sequence[_Step]) -> int:
     """An operand that nests side by side share counts once."""
     total, seen = 0, dict[Buffer, int]()
@@ -213,8 +232,10 @@ class _Planner:
         self._kernels: dict[tuple[Piece, ...], tuple[Kernel, list[list[e.Source]]]] = {}
         self._scalars: dict[tuple[Index, DType], Scalar] = {}
         self._packings: dict[Nest, tuple[Algorithm, list[e.Source]]] = {}  # and the slots it reads
+        self._variants: dict[tuple[Piece, ...], list[Sequence[Schedule]]] = {}
         self._packed: dict[tuple[Nest, tuple[Buffer, ...]], Buffer] = {}
-        self._texts: dict[int, str] = {}  # by the identity of a config, which is slow to print
+        # By the identity of a config, which is slow to print, and is kept so that none reuses it.
+        self._texts: dict[int, tuple[str, Schedule]] = {}
 
     def plan(
         self, inputs: tuple[Buffer, ...], outputs: tuple[Buffer, ...], launches: Sequence[Launch]
@@ -223,7 +244,7 @@ class _Planner:
         for buffer in (
             *inputs,
             *outputs,
-            *(each for launch in launches for each in launch.arguments),
+            *(b for launch in launches for each in launch.variants for b in each.arguments),
         ):
             if is_dynamic(buffer.size):
                 self._scalar(Index.of(buffer.bytes), DType.I64)
@@ -270,22 +291,52 @@ class _Planner:
             return []
         if _factors(steps[0].group).isdisjoint(_factors(steps[-1].group)):
             return []
-        wanted = self.options[max(steps, key=lambda step: step.nest.traffic).nest][0]
-        suited = ((c for c in self.options[s.nest] if _fits_beside(wanted, c)) for s in steps)
-        configs = [config for each in suited for config in itertools.islice(each, 1)]
-        pairs = zip(steps, configs, strict=True) if len(configs) == len(steps) else ()
-        return [replace(step, config=config) for step, config in pairs]
+        options = [self.options[step.nest] for step in steps]
+        return _configured(steps, _beside(options[_largest(steps)][0], options))
 
-    def launch(self, steps: Sequence[_Step], overlaps: Sequence[Overlap]) -> Launch:
+    def varied(self, steps: Sequence[_Step], overlaps: Sequence[Overlap]) -> Launch:
+        """A launch with its variants, whose own buffers take no memory unless they are chosen."""
+        if (key := tuple(map(self._piece, steps, overlaps))) not in self._variants:
+            self._variants[key] = self._variants_of(steps, overlaps)
+        if len(every := self._variants[key]) == 1:
+            return self.launch(steps, overlaps)
+        choice = variants.cheapest([cast(Tiled, each[_largest(steps)]) for each in every])
+        gaps = (choice.number - n for n in range(len(every)))
+        first, *others = (
+            self.launch(_configured(steps, configs), overlaps, 1 - smaller(gap * gap, 1))
+            for configs, gap in zip(every, gaps, strict=True)
+        )
+        return replace(first, others=tuple(others), choice=self._scalar(choice, DType.I32))
+
+    def _variants_of(
+        self, steps: Sequence[_Step], overlaps: Sequence[Overlap]
+    ) -> list[Sequence[Schedule]]:
+        every: list[Sequence[Schedule]] = [[step.config for step in steps]]
+        for config, sizes in variants.rivals(steps[_largest(steps)].config):
+            configs: Sequence[Schedule] = [config]
+            if len(steps) > 1:
+                with supposing(sizes):
+                    configs = _beside(config, [variants.ranked(step.config) for step in steps])
+            with suppress(KernelError):  # it does not fit the chip after all
+                if configs:
+                    self._kernel(_configured(steps, configs), overlaps)
+                    every.append(configs)
+        return every
+
+    def _kernel(self, steps: Sequence[_Step], overlaps: Sequence[Overlap]) -> tuple[Piece, ...]:
         pieces = tuple(map(self._piece, steps, overlaps))
         if pieces not in self._kernels:
             with originating_in(next(reversed(steps[0].group.origins), "")):
                 self._kernels[pieces] = build(pieces, self.chip)
             if self.begin:
                 self.begin(self._kernels[pieces][0])
-        kernel, tensors = self._kernels[pieces]
+        return pieces
+
+    def launch(self, steps: Sequence[_Step], overlaps: Sequence[Overlap], used: int = 1) -> Launch:
+        """`used` is 1 in the runs that take it, and 0 in the others."""
+        kernel, tensors = self._kernels[pieces := self._kernel(steps, overlaps)]
         pairs = zip(steps, tensors, strict=True)
-        arguments = tuple(self._buffer(step, tensor) for step, own in pairs for tensor in own)
+        arguments = tuple(self._buffer(step, each, used) for step, own in pairs for each in own)
         origins = tuple(dict.fromkeys(name for step in steps for name in step.group.origins))
         config, blocks = "; ".join(p.text for p in pieces), sum(p.blocks for p in pieces)
         scalars = tuple(self._scalar(each.extent, each.dtype) for each in kernel.scalars)
@@ -298,16 +349,17 @@ class _Planner:
         return replace(opaque_launch(group, traced), scalars=scalars, blocks=grid)
 
     def _piece(self, step: _Step, overlap: Overlap) -> Piece:
-        number = id(step.config)
-        text = self._texts[number] = self._texts.get(number) or repr(step.config)
-        return Piece(step.nest, step.config, text, overlap)
+        if (number := id(step.config)) not in self._texts:
+            self._texts[number] = repr(step.config), step.config
+        return Piece(step.nest, step.config, self._texts[number][0], overlap)
 
-    def _buffer(self, step: _Step, tensor: e.Source) -> Buffer:
+    def _buffer(self, step: _Step, tensor: e.Source, used: int) -> Buffer:
         match tensor:
             case Own(Role.OUTPUT):
                 return list(step.group.contents)[tensor.store]
             case Own(role, name, dtype, size):
-                return Buffer(f"{step.group.buffer}.{name}", role, dtype, (size,))
+                count = size if role is Role.FAULT else size * used
+                return Buffer(f"{step.group.buffer}.{name}", role, dtype, (count,))
             case Buffer():
                 return tensor
             case Packed(nest):

@@ -81,13 +81,13 @@ class CompiledPlan:
 
     def buffers(self, role: Role) -> list[Buffer]:
         """Those of one role that the launches use, in order."""
-        used = (buffer for launch in self.plan.launches for buffer in launch.arguments)
+        used = (buffer for launch in self.plan.variants for buffer in launch.arguments)
         return [buffer for buffer in dict.fromkeys(used) if buffer.role is role]
 
     @cached_property
     def code(self) -> dict[Kernel, Code]:
         """Generated on first use, because the simulator needs none."""
-        launches = (*self.plan.setup, *self.plan.launches)
+        launches = (*self.plan.setup, *self.plan.variants)
         kernels = list(dict.fromkeys(launch.kernel for launch in launches))
         return dict(zip(kernels, generate(kernels, self.chip), strict=True))
 
@@ -104,7 +104,7 @@ class CompiledPlan:
         largest = max([*outputs, *arena.offsets], key=lambda buffer: size(buffer.bytes))
         name = f"the output {largest.name!r}"
         if largest.role is not Role.OUTPUT:
-            writer = next(each for each in self.plan.launches if largest in each.arguments)
+            writer = next(each for each in self.plan.variants if largest in each.arguments)
             name = f"a result of node {writer.origins[-1]!r}" if writer.origins else "a temporary"
         amount = f", of {size(largest.bytes):,} bytes" if is_dynamic(largest.size) else ""
         raise DeviceError(

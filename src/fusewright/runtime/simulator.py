@@ -37,7 +37,7 @@ class SimulatedPlan(LoadedPlan):
     def __init__(self, compiled: CompiledPlan) -> None:
         self._plan, self._compiled, self._lock = compiled.plan, compiled, forking.lock()
         self._faults, self._banks = Faults(compiled, host.allocate), compiled.chip.banks
-        launches = (*self._plan.setup, *self._plan.launches)
+        launches = (*self._plan.setup, *self._plan.variants)
         used = dict.fromkeys(buffer for launch in launches for buffer in launch.arguments)
         self._resident = {b: _flat(b.data) for b in used if b.data is not None}
         self._resident |= {b: _zeros(b) for b in used if b.role is Role.PACKED}
@@ -78,7 +78,7 @@ class SimulatedPlan(LoadedPlan):
         with self._lock:
             reports = self.reports = []
             try:
-                for launch in plan.launches:
+                for launch in plan.chosen(scalars):
                     reports.append(_launch(launch, arrays, written, numbers, self._banks))
             finally:
                 self._faults.check()

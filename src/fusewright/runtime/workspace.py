@@ -30,7 +30,7 @@ CheckRoom = Callable[[Arena, Callable[[int], int]], None]
 class Workspace:
     """`words` has 8 bytes for each buffer and each scalar, those that a run supplies first.
 
-    It never moves. Launch i takes the words at `arguments[i]`, and `grids[i]` is the place of its
+    It never moves. Variant i takes the words at `arguments[i]`, and `grids[i]` is the place of its
     number of blocks, if a run supplies that. With run-time extents, the arena is laid out for the
     largest buffers that have been met, and `layouts` counts how often.
     """
@@ -57,11 +57,11 @@ class Workspace:
         given = *plan.outputs, *plan.inputs
         order = *given, *plan.scalars, *own
         place = self._place = {each: n for n, each in enumerate(order)}
-        used = {buffer for launch in plan.launches for buffer in launch.arguments}
+        used = {buffer for launch in plan.variants for buffer in launch.arguments}
         self.inputs = [(b, b.name if b in used else None) for b in plan.inputs]  # None if unread
         self.words = address_table([0] * (len(order) - len(own)) + [*own.values()])
-        self.arguments = [[place[a] for a in (*e.arguments, *e.scalars)] for e in plan.launches]
-        self.grids = [place[each.blocks] if each.blocks else None for each in plan.launches]
+        self.arguments = [[place[a] for a in (*e.arguments, *e.scalars)] for e in plan.variants]
+        self.grids = [place[each.blocks] if each.blocks else None for each in plan.variants]
         layout = "Q" * len(given) + "".join(_WORDS[scalar.dtype] for scalar in plan.scalars)
         self._pack_into, self._bytes = struct.Struct(f"={layout}").pack_into, self.words.data
 
@@ -122,7 +122,7 @@ def converted(plan: Plan, scalars: Sequence[Any]) -> dict[Scalar, Any]:
         try:
             (values[scalar],) = word.unpack(word.pack(given))
         except _UNFIT:
-            name = next(e.kernel.name for e in plan.launches if scalar in (*e.scalars, e.blocks))
+            name = next(e.kernel.name for e in plan.variants if scalar in (*e.scalars, e.blocks))
             problem = f"{given!r} is not {scalar.dtype}"
             raise InputError(f"argument `{scalar.name}` of {name}: {problem}") from None
     return values
@@ -139,7 +139,7 @@ _MOST_NAMED = 12
 class Faults:
     def __init__(self, compiled: CompiledPlan, allocate: Callable[[int], host.HostBlock]) -> None:
         buffers = compiled.buffers(Role.FAULT)
-        self._launches = compiled.plan.launches
+        self._launches = compiled.plan.variants
         self._block = (allocate if buffers else host.allocate)(len(buffers) * _STRIDE)
         self._words = self._block.array.view(np.uint32)[:: _STRIDE // 4]
         self._words.fill(0)

@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fusewright.core.index import Division
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import divides
 from fusewright.core.index import (
     Axis,
+    Division,
     Index,
     Quotient,
     Remainder,

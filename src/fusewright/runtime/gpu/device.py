@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
+from fusewright.core.recent import Recent
 from fusewright.core.system import forking
 from fusewright.errors import DeviceError, InputError
 from fusewright.fusion.buffer import Buffer, Role
@@ -47,7 +48,8 @@ from fusewright.runtime.workspace import CheckRoom, Workspace, address_table
 ALIGNMENT = 16  # of a kernel's parameters
 MOST_LENT_GRAPHS = 4  # of a plan, since PyTorch's allocator moves among a few addresses
 
-MOST_SIZED_GRAPHS = 8  # of a plan with run-time extents
+MOST_SIZED_GRAPHS = 4  # of one set of variants, in a plan with run-time extents
+_MOST_SETS = 32
 
 _Copies = Sequence[tuple[Buffer, AnyArray]]
 
@@ -150,7 +152,7 @@ class GpuPlan(LoadedPlan):
         plan = self._plan = compiled.plan
         self._gpu, self._lock = gpu, forking.lock()
         # Two kernels share an SM only if they divide its L1 in the same way.
-        self._prefer_shared = uses_bulk_copies({launch.kernel for launch in plan.launches})
+        self._prefer_shared = uses_bulk_copies({launch.kernel for launch in plan.variants})
         # A graph that the caller has captured may launch a user's kernel at any time.
         is_users = bool(plan.scalars) and not plan.has_extents
         load = partial(Function, gpu, prefer_shared=self._prefer_shared, lasts=is_users)
@@ -162,13 +164,18 @@ class GpuPlan(LoadedPlan):
         allocators = partial(memory.zeroed, gpu), partial(memory.PinnedBlock, gpu)
         space = self._workspace = Workspace(compiled, placed, *allocators, check_room)
         self._faults = space.faults
-        bound = zip(plan.launches, space.arguments, space.grids, strict=True)
-        self._calls = [
-            BoundFunction(gpu, self._functions[launch.kernel], space.words, places, grid)
+        bound = zip(plan.variants, space.arguments, space.grids, strict=True)
+        self._bound = {
+            launch: BoundFunction(gpu, self._functions[launch.kernel], space.words, places, grid)
             for launch, places, grid in bound
-        ]
+        }
+        self._calls = [self._bound[launch] for launch in plan.launches]
         is_graph = plan.launches and not is_users
         self._graphs = Graphs(gpu, self._calls, space, most_graphs) if is_graph else None
+        # Each set of variants has its own graphs.
+        self._choices = [plan.scalars.index(each.choice) for each in plan.launches if each.choice]
+        self._by_choices = Recent[tuple[int, ...], tuple[list[BoundFunction], Graphs]](_MOST_SETS)
+        self._chosen_for: tuple[Any, ...] | None = None
         # One launch on nothing but the caller's memory has no other run to wait for.
         self._is_bare = not is_graph and len(self._calls) == 1 and not space.has_memory
         self._captured: set[Block | None] = set()  # arenas that a caller's graph may still use
@@ -198,6 +205,7 @@ class GpuPlan(LoadedPlan):
                     )
                 else:  # whoever replays the caller's graph orders it
                     self._captured.add(self._workspace.scratch)
+                    self._choose(scalars)
                     self._workspace.pack(addresses, scalars)
                     launch_in_turn(self._calls, gpu.queue(stream))
 
@@ -326,7 +334,18 @@ class GpuPlan(LoadedPlan):
             gpu.call(gpu.calls.record_event, self._sent, queue)
             self._is_sending = True
 
+    def _choose(self, scalars: tuple[Any, ...]) -> None:
+        if not self._choices or scalars is self._chosen_for:
+            return
+        key = tuple(scalars[place] for place in self._choices)
+        if (found := self._by_choices.use(key)) is None:
+            calls = [self._bound[launch] for launch in self._plan.chosen(scalars)]
+            graphs = Graphs(self._gpu, calls, self._workspace, MOST_SIZED_GRAPHS)
+            found = self._by_choices.keep(key, (calls, graphs))
+        (self._calls, self._graphs), self._chosen_for = found, scalars
+
     def _launch(self, addresses: list[int], scalars: tuple[Any, ...], queue: Any) -> None:
+        self._choose(scalars)
         if self._graphs:
             self._graphs.replay(addresses, scalars, queue)
         else:

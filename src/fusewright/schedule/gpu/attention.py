@@ -23,6 +23,7 @@ from fusewright.schedule.bands import visible_tiles
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.gpu.atoms import Atom, as_operand, choose_atom, transposes
 from fusewright.schedule.gpu.epilogue import TileStore
+from fusewright.schedule.gpu.estimates import AttentionEstimate
 from fusewright.schedule.gpu.operands import Operand
 from fusewright.schedule.gpu.order import by_chiplet
 from fusewright.schedule.gpu.softmax import RowState
@@ -45,6 +46,7 @@ class TiledAttention:
     atom: Atom = field(repr=False)
     chip: Chip = field(repr=False)
     resident_blocks: int = 1
+    is_single: bool = False  # only for runs with one tile of keys
 
     @property
     def threads(self) -> int:
@@ -133,19 +135,20 @@ def _configs(
 
 
 def _clocks(config: TiledAttention) -> float:
+    return estimate(config).clocks(likely(config.blocks()), -(-config.steps() // config.splits))
+
+
+def estimate(config: TiledAttention) -> AttentionEstimate:
     found, chip = config.attention, config.chip
-    rounds = -(-likely(config.blocks()) // chip.processors)
     area, width = config.rows * config.keys, found.depth + config.columns
     arithmetic = area * width / (64 if config.atom.warp.is_fma else 2048) + area / 24
     arithmetic *= max(1, 128 / config.threads)
     moved = sum(each.shape.bytes for each in config.stagings[len(found.dots) :]) / 32
-    stalls = (1000 if config.stages == 1 else 300) / min(rounds, config.resident_blocks)
-    steps = -(-config.steps() // config.splits)
-    meeting = 2500 + 200 * config.splits if config.splits > 1 else 0
-    return (
-        rounds * (steps * (max(arithmetic, moved) + stalls) + 8 * config.rows)
-        + meeting
-        + config.stages
+    return AttentionEstimate(
+        *(chip.processors, config.resident_blocks, config.stages, max(arithmetic, moved)),
+        epilogue=8 * config.rows,
+        meeting=2500 + 200 * config.splits if config.splits > 1 else 0,
+        is_single=config.is_single,
     )
 
 
@@ -164,8 +167,8 @@ class AttentionKernel:
         self.results = TileStore(emitter, found, batch, (tile * config.rows, Index.of(0)))
         self.first_row, self.point = tile * config.rows, self.results.point
         self.first = Index.of(0)  # tile of keys, which is known once the launch before has ended
-        self.key_tiles = -(-found.key.size // config.keys)
-        self.most_steps = -(-config.steps(greatest) // config.splits)
+        self.key_tiles = 1 if config.is_single else -(-found.key.size // config.keys)
+        self.most_steps = 1 if config.is_single else -(-config.steps(greatest) // config.splits)
         dots = len(found.dots)
         queries, (*keys, values) = config.stagings[:dots], config.stagings[dots:]
 

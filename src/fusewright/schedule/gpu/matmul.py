@@ -9,6 +9,7 @@ from functools import cached_property
 from fusewright import language as lang
 from fusewright.core.extents import greatest
 from fusewright.core.index import Index, unflatten
+from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
@@ -41,6 +42,12 @@ class Product:
     atom: Atom
     operands: tuple[tuple[Operand, Operand], ...]
     chip: Chip
+    # A config with no stages for each shape and depth, whose stagings are slow to work out.
+    outlines: dict[tuple[Shape, int], TiledMatmul] = field(default_factory=dict, compare=False)
+
+    @cached_property
+    def epilogue_nodes(self) -> int:
+        return len(list(e.walk(self.matmul.value)))
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from fusewright.fusion.matmul import Dot, Matmul, long_sums
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
 from fusewright.schedule.gpu.atoms import as_operand, choose_atom
+from fusewright.schedule.gpu.estimates import MatmulEstimate
 from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
 from fusewright.schedule.gpu.operands import Operand, repacked
 from fusewright.schedule.gpu.order import TileOrder
@@ -30,7 +31,11 @@ _LONGEST_SUM = 1 << 15  # of float32 terms
 
 
 def matmul_configs(matmul: Matmul, nest: Nest, chip: Chip) -> list[TiledMatmul]:
-    product = product_of(matmul, nest, chip)
+    return product_configs(product_of(matmul, nest, chip))
+
+
+def product_configs(product: Product) -> list[TiledMatmul]:
+    chip = product.chip
     configs = [each for tile in _tiles(product) for each in _variants(product, *tile)]
     if not configs:
         raise KernelError(f"no tiles of this product fit the shared memory of {chip.name}")
@@ -116,11 +121,13 @@ def _least_splits(product: Product) -> int:
 
 def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmul]:
     chip, warp = product.chip, product.atom.warp
-    base = TiledMatmul(shape, depth, 0, 1, TileOrder(8, chip.chiplets), product)
-    base = _with_tensor_copies(base)
+    if (base := product.outlines.get((shape, depth))) is None:
+        base = TiledMatmul(shape, depth, 0, 1, TileOrder(8, chip.chiplets), product)
+        base = product.outlines[shape, depth] = _with_tensor_copies(base)
     per_stage = sum(staging.stage_bytes for staging in base.stagings.values())
     registers = _accumulators(product, shape) * warp.accumulator.bytes // 4 + _OTHER_REGISTERS
     registers += 0 if isinstance(product.atom, WgmmaAtom) else _OTHER_REGISTERS
+    fixed = base.shared_bytes
     least, blocks, whole = _least_splits(product), likely(base.blocks()), likely(base.steps)
     for splits in (least, *(each for each in _SPLITS if each > least)):
         crowded = blocks * splits > 2 * chip.processors
@@ -131,7 +138,7 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
         # Blocks that could share an SM will, even while others are idle.
         for resident in range(min(3, -(-blocks * splits // chip.processors)), 0, -1):
             room = (chip.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
-            stages = min((room - base.shared_bytes) // max(per_stage, 1), steps, _MOST_STAGES)
+            stages = min((room - fixed) // max(per_stage, 1), steps, _MOST_STAGES)
             fits = resident * base.threads * registers <= chip.registers or resident == 1
             if fits and stages >= min(steps, 3 if resident > 1 else 2) and stages not in seen:
                 seen.add(stages)
@@ -142,7 +149,10 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
 
 
 def clocks(config: TiledMatmul) -> float:
-    """A rough model of the time that a config takes, in the clocks of one SM."""
+    return estimate(config).clocks(likely(config.blocks()), likely(config.steps))
+
+
+def estimate(config: TiledMatmul) -> MatmulEstimate:
     product, shape, chip = config.product, config.shape, config.product.chip
     warp, area = product.atom.warp, shape.rows * shape.columns * len(product.operands)
     rows_deep = config.depth * warp.operand.bytes // lang.Staging.ROW_BYTES
@@ -160,16 +170,13 @@ def clocks(config: TiledMatmul) -> float:
             arithmetic += staging.shape.outer * config.depth / (6 if slow else 16)
     arithmetic *= max(1, 128 / config.threads / config.resident_blocks)
 
-    blocks, steps = likely(config.blocks()), likely(config.steps)
-    busy, rounds = min(blocks, chip.processors), -(-blocks // chip.processors)
-    together = min(rounds, config.resident_blocks)
-    moved = sum(staging.stage_bytes or staging.shape.bytes for staging in stagings)
-    latency = 1000 / max(config.stages - 1, 1) / together if config.stages < steps else 0
-    # Large tiles ask for the same lines at the same time more often, which the cache rewards.
-    transfer = moved / min(64, (48 if area >= _SMALL_TILE else 36) * chip.processors / busy)
-    step = max(arithmetic, transfer, latency, (240 + arithmetic / 2) / together) + 40 / together
-    epilogue = area * (1 + len(list(e.walk(product.matmul.value))) / 8) / 16
-    epilogue *= math.sqrt(max(1, 256 / config.threads / together))
-    if config.splits > 1:
-        epilogue += 3600 + area * warp.accumulator.bytes * (1 + config.splits) / 48
-    return rounds * (steps * step + (1500 + epilogue) / math.sqrt(together))
+    return MatmulEstimate(
+        *(chip.processors, config.resident_blocks, config.stages, config.threads, arithmetic),
+        moved=sum(staging.stage_bytes or staging.shape.bytes for staging in stagings),
+        # Large tiles ask for the same lines at the same time more often, which the cache rewards.
+        bandwidth=48 if area >= _SMALL_TILE else 36,
+        epilogue=area * (1 + product.epilogue_nodes / 8) / 16,
+        meeting=3600 + area * warp.accumulator.bytes * (1 + config.splits) / 48
+        if config.splits > 1
+        else 0,
+    )

@@ -32,6 +32,7 @@ from fusewright.plan.arena import Arena
 from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.cpu import pool
 from fusewright.runtime.device import CompiledPlan
+from fusewright.schedule.gpu import estimates
 from fusewright.session import snapshot
 from fusewright.session.coverage import Coverage
 from fusewright.session.executable import Executable
@@ -154,7 +155,7 @@ def _record(kind: type, fields: dict[str, Any]) -> Any:
 
 
 _TYPES = _table(
-    (ir, atom, index, extents, strides, formulas, snapshot, steps),
+    (ir, atom, index, extents, strides, estimates, formulas, snapshot, steps),
     *(Compiled, Pattern, CompiledPlan, Arena, Chip, Family, Code, InputSpec, DType, Op, Layout),
     *(Plan, Launch, Buffer, Role, History, Coverage),
 )
@@ -186,7 +187,10 @@ def _outlined(compiled: CompiledPlan) -> CompiledPlan:
     outlines = {kernel: outline(kernel) for kernel in compiled.code}
 
     def outlined(launches: Sequence[Launch]) -> tuple[Launch, ...]:
-        return tuple(replace(each, kernel=outlines[each.kernel]) for each in launches)
+        return tuple(
+            replace(each, kernel=outlines[each.kernel], others=outlined(each.others))
+            for each in launches
+        )
 
     saved, plan = copy.copy(compiled), compiled.plan
     saved.plan = replace(plan, setup=outlined(plan.setup), launches=outlined(plan.launches))

@@ -84,9 +84,10 @@ class Localiser:
         held = (node for group in groups for node in group.contents.values() if node)
         exact = at_sizes(held, live.sizes)
         known: dict[Node, Array] = {n: fed[n.name] for n in exact.values() if isinstance(n, Input)}
-        last_use = {buffer: launch for launch in plan.launches for buffer in launch.arguments}
+        launches = plan.chosen(live.scalars)
+        last_use = {buffer: launch for launch in launches for buffer in launch.arguments}
         holders: dict[Buffer, list[Node]] = {}
-        for launch, group in zip(plan.launches, groups, strict=True):
+        for launch, group in zip(launches, groups, strict=True):
             stores = stores_of(launch, group)
             try:
                 results = self._stepper.launch(
@@ -182,7 +183,8 @@ class Stepper:
             )
             for place, old in enumerate((*read, *results))
         }
-        alone = replace(launch, arguments=tuple(fed.get(each, each) for each in launch.arguments))
+        arguments = tuple(fed.get(each, each) for each in launch.arguments)
+        alone = replace(launch, arguments=arguments, others=(), choice=None)
         packed = {buffer for buffer in launch.arguments if buffer.role is Role.PACKED}
         setup = tuple(each for each in compiled.plan.setup if not packed.isdisjoint(each.arguments))
         excerpt = CompiledPlan(

@@ -1,0 +1,83 @@
+"""Rough models of the time that a config takes, in the clocks of one SM.
+
+They are plain numbers, so that a saved plan can still ask which of its kernels suits a run.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from fusewright.core.index import Atom, Axis, Index
+
+
+@dataclass(frozen=True)
+class MatmulEstimate:
+    processors: int
+    resident_blocks: int
+    stages: int
+    threads: int
+    arithmetic: float  # of a step
+    moved: int  # bytes, in a step
+    bandwidth: int  # of the cache, for each SM when all are busy
+    epilogue: float
+    meeting: float  # of split-K's blocks
+
+    def clocks(self, blocks: int, steps: int) -> float:
+        busy, rounds = min(blocks, self.processors), -(-blocks // self.processors)
+        together, arithmetic = min(rounds, self.resident_blocks), self.arithmetic
+        latency = 1000 / max(self.stages - 1, 1) / together if self.stages < steps else 0
+        transfer = self.moved / min(64, self.bandwidth * self.processors / busy)
+        step = max(arithmetic, transfer, latency, (240 + arithmetic / 2) / together) + 40 / together
+        epilogue = self.epilogue * math.sqrt(max(1, 256 / self.threads / together)) + self.meeting
+        return rounds * (steps * step + (1500 + epilogue) / math.sqrt(together))
+
+
+@dataclass(frozen=True)
+class AttentionEstimate:
+    processors: int
+    resident_blocks: int
+    stages: int
+    work: float  # of a step
+    epilogue: float
+    meeting: float  # of the blocks that share keys
+    is_single: bool  # it has no loop, and so only one step
+
+    def clocks(self, blocks: int, steps: int) -> float:
+        if self.is_single and steps > 1:
+            return math.inf
+        rounds = -(-blocks // self.processors)
+        stalls = (1000 if self.stages == 1 else 300) / min(rounds, self.resident_blocks)
+        total = rounds * (steps * (self.work + stalls) + self.epilogue) + self.meeting + self.stages
+        return total * _WITHOUT_LOOP if self.is_single else total
+
+
+_WITHOUT_LOOP = 0.8
+
+Estimate = MatmulEstimate | AttentionEstimate
+
+
+@dataclass(frozen=True, eq=False)
+class Cheapest(Atom):
+    """The place of the least estimate. `extents` are the blocks and the steps of each in turn."""
+
+    estimates: tuple[Estimate, ...]
+    extents: tuple[Index, ...]
+
+    @property
+    def parts(self) -> tuple[Index, ...]:
+        return self.extents
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return 0, len(self.estimates) - 1
+
+    @property
+    def free(self) -> frozenset[Axis]:
+        return frozenset()
+
+    def applied(self, *parts: Any) -> Any:
+        clocks = [each.clocks(*parts[2 * n : 2 * n + 2]) for n, each in enumerate(self.estimates)]
+        return clocks.index(min(clocks))
+
+    def __str__(self) -> str:
+        return "variant"
