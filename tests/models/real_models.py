@@ -167,6 +167,12 @@ def resnet50_random(folder=None):
     return _cached("resnet50_random", folder, _random_resnet, image_feeds())
 
 
+def resnet50_open(folder=None):
+    """Its batch is dynamic."""
+    feeds = {"x": np.concatenate([image_feeds()["x"]] * 2)}  # a size of 1 would be traced as fixed
+    return _cached("resnet50_open", folder, _random_resnet, feeds, dynamic_shapes=({0: "batch"},))
+
+
 def resnet18_random(folder=None):
     """Its batch, height and width are dynamic."""
     sizes = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
@@ -188,6 +194,7 @@ MAKERS = {
         tiny_gpt2,
         resnet50,
         resnet50_random,
+        resnet50_open,
         resnet18_random,
     )
 }

@@ -38,7 +38,7 @@ class NeedsSizes(FusewrightError):
 
 
 @dataclass(frozen=True, eq=False)
-class Scope:
+class PlanToken:
     """Keeps one plan's dimensions apart from another's, so that no cache hides an assumption."""
 
     def __str__(self) -> str:
@@ -48,7 +48,7 @@ class Scope:
 @dataclass(frozen=True, eq=False)
 class Dimension(Size):
     likely: int
-    scope: Scope
+    scope: PlanToken
 
     @property
     def is_extent(self) -> bool:
@@ -82,7 +82,7 @@ def fixed(index: Index, sizes: Mapping[str, int]) -> Index:
         if isinstance(atom, Axis):
             return Axis(atom.name, fixed(atom.extent, sizes)).index
         core, *others = parts = [fixed(part, sizes) for part in atom.parts]
-        is_product = isinstance(atom, strides.Product)
+        is_product = isinstance(atom, strides.StridedProduct)
         return core * math.prod(map(int, others)) if is_product else atom.over(*parts)
 
     return weighted_sum([(term(atom), factor) for atom, factor in index.terms]) + index.constant
@@ -161,7 +161,7 @@ class Assumptions:
 
     sizes: Mapping[str, int]
     made: dict[Assumption, str] = field(default_factory=dict)  # each with the node that asked
-    scope: Scope = field(default_factory=Scope)
+    scope: PlanToken = field(default_factory=PlanToken)
     limits: dict[Index, int] = field(default_factory=dict)  # for `assume_below`
     unequal: set[Assumption] = field(default_factory=set)  # only an error depends on these
 
@@ -276,7 +276,7 @@ def same(a: int, b: int) -> bool:
     """Whether two extents are equal now. If they are, they are assumed always to be."""
     if not is_dynamic(a, b):
         return a == b
-    if not likely(gap := Index.of(a - b)):
+    if not _likely(gap := Index.of(a - b)):
         return _ASSUMPTIONS.get().is_zero(gap)
     if gap.terms and (assumptions := _ASSUMPTIONS.get(None)):
         assumptions.unequal.add(Assumption(gap, False))

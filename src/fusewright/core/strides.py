@@ -41,7 +41,7 @@ class Stride(NamedTuple):
         match index:
             case Index((), number):
                 return Stride(number)
-            case Index(((Product(core, factors), number),), 0) if core is ONE:
+            case Index(((StridedProduct(core, factors), number),), 0) if core is ONE:
                 return Stride(number, factors)
         return Stride(index.alignment, (index // index.alignment,))
 
@@ -68,7 +68,7 @@ class Stride(NamedTuple):
             return core * self.number
         if core is ONE and len(self.factors) == 1:
             return self.factors[0] * self.number
-        return Product(core, self.factors).index * self.number
+        return StridedProduct(core, self.factors).index * self.number
 
     @property
     def extent(self) -> Index:
@@ -86,7 +86,7 @@ class _Compound(Atom):
 
 
 @dataclass(frozen=True, eq=False)
-class Product(_Compound):
+class StridedProduct(_Compound):
     core: Index
     factors: tuple[Index, ...]
     is_strided = True
@@ -271,7 +271,7 @@ def is_symbolic(index: Index) -> bool:
 def terms_of(index: Index) -> Iterator[tuple[Index, Stride]]:
     """Each term's core and stride, the constant's last."""
     for atom, number in index.terms:
-        if isinstance(atom, Product):
+        if isinstance(atom, StridedProduct):
             yield atom.core, Stride(number, atom.factors)
         elif atom.is_extent:
             yield ONE, Stride(number, (atom.index,))
@@ -328,11 +328,11 @@ def is_nonnegative(index: Index, *positive: Index) -> bool:
 def floor_of(extent: Index) -> int:
     """A lower bound that sees products multiplied out, and what a quotient and a minimum lose."""
     best = extent.bounds[0]
-    terms = sorted(extent.terms, key=lambda term: not isinstance(term[0], Product))
+    terms = sorted(extent.terms, key=lambda term: not isinstance(term[0], StridedProduct))
     for atom, number in terms:
         rest = extent - atom.index * number
         match atom:
-            case Product(core, factors) if sums := [
+            case StridedProduct(core, factors) if sums := [
                 x for x in factors if x.constant or x.terms[1:]
             ]:
                 others = Stride(number, factors).over(Stride(1, (sums[0],)))

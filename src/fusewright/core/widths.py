@@ -8,7 +8,7 @@ from collections import Counter
 
 from fusewright.core.extents import Dimension, assume_below
 from fusewright.core.index import Atom, Index, Quotient, Remainder
-from fusewright.core.strides import Least, Product, span
+from fusewright.core.strides import Least, StridedProduct, span
 
 _HEADROOM = 64  # times the likely sizes, which a plan with 32-bit indices must still serve
 
@@ -41,7 +41,7 @@ def _of_atom(atom: Atom) -> _Majorant:
     if isinstance(atom, Dimension) and atom.least > 0:
         return 1, Counter([atom])
     parts = [_majorant(part) for part in atom.parts]
-    if isinstance(atom, Product):
+    if isinstance(atom, StridedProduct):
         return math.prod(n for n, _ in parts), sum((each for _, each in parts), Counter())
     if isinstance(atom, Quotient):
         return math.ceil(parts[0][0] / (1 if atom.is_strided else atom.divisor)), parts[0][1]

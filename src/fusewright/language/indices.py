@@ -16,9 +16,9 @@ from fusewright.core.scalar import Op
 from fusewright.core.strides import (
     Clamped,
     Inside,
-    Product,
     Reciprocal,
     Stride,
+    StridedProduct,
     is_nonnegative,
     is_symbolic,
 )
@@ -271,7 +271,7 @@ class IndexEmitter:
                 value = value >> known.bit_length() - 1
             else:
                 factor //= known
-        elif isinstance(atom, Product) and not atom.is_extent:
+        elif isinstance(atom, StridedProduct) and not atom.is_extent:
             stride = Stride(factor, atom.factors).extent
             return self.index(atom.core, dtype).to(dtype) * self.index(stride, dtype).to(dtype)
         elif isinstance(atom, Division) and self._sources(atom):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from fusewright.target.llvm.builder import LlvmValue
-from fusewright.target.llvm.offsets import Offsets, OffsetTerms, Stride
+from fusewright.target.llvm.offsets import CounterTerm, Offsets, OffsetTerms
 
 
 class CountedLoop:
@@ -58,4 +58,4 @@ class CountedLoop:
         first, end = self._offsets.constant(start), self._offsets.constant(stop)
         if first is None or end is None or first < 0:
             return OffsetTerms(counter)
-        return OffsetTerms(strides=(Stride(counter, end - 1, 1),))
+        return OffsetTerms(strides=(CounterTerm(counter, end - 1, 1),))

@@ -19,7 +19,7 @@ _LIMIT = 2**31
 
 
 @dataclass(frozen=True)
-class Stride:
+class CounterTerm:
     counter: LlvmValue
     bound: int  # the counter is in [0, bound]
     factor: int
@@ -30,7 +30,7 @@ class OffsetTerms:
     """An integer as `rest + strides + constant`, modulo its type's range."""
 
     rest: LlvmValue | None = None
-    strides: tuple[Stride, ...] = ()
+    strides: tuple[CounterTerm, ...] = ()
     constant: int = 0
 
     @property
@@ -45,12 +45,14 @@ class OffsetTerms:
         strides = {stride.counter: stride for stride in self.strides}
         for stride in other.strides:
             before = strides[stride.counter].factor if stride.counter in strides else 0
-            strides[stride.counter] = Stride(stride.counter, stride.bound, before + stride.factor)
+            strides[stride.counter] = CounterTerm(
+                stride.counter, stride.bound, before + stride.factor
+            )
         return OffsetTerms(rest, tuple(strides.values()), self.constant + other.constant)
 
     def times(self, factor: int) -> OffsetTerms:
         rest = None if self.rest is None else self.rest * factor
-        strides = tuple(Stride(s.counter, s.bound, s.factor * factor) for s in self.strides)
+        strides = tuple(CounterTerm(s.counter, s.bound, s.factor * factor) for s in self.strides)
         return OffsetTerms(rest, strides, self.constant * factor)
 
     @property
