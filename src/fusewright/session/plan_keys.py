@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from fusewright.core.dtypes import Array
-from fusewright.core.extents import Scope, assumed
+from fusewright.core.extents import PlanToken, assumed
 from fusewright.core.system.build import this_build
 from fusewright.fusion.inlining import operation
 from fusewright.graph import nodes as g
@@ -55,7 +55,7 @@ def identify(graph: g.Graph, chip: Chip) -> PlanIdentity | None:
         whole = speller.spell((_SOFTWARE, chip, ends, tuple(operations), assumed()))
     except _Unspellable:
         return None
-    scopes = (each for each in speller.names if isinstance(each, Scope))
+    scopes = (each for each in speller.names if isinstance(each, PlanToken))
     lent = [chip, *(each for _, each in arrays.values()), *scopes]
     return PlanIdentity(f"{speller.records}{whole}{rows}", lent)
 
