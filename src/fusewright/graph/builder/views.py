@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from fusewright.core.extents import identical, is_dynamic, same
+from fusewright.core.extents import identical, is_dynamic, larger, same
 from fusewright.core.index import Index, flatten, unflatten
 from fusewright.core.strides import clamped
 from fusewright.errors import ModelError, UnsupportedError
@@ -180,6 +180,12 @@ def concat(pieces: Sequence[Proxy], axis: int) -> Proxy:
     return join(0, len(filled))
 
 
+def _run(x: Proxy, axis: int, count: int, first: int, step: int) -> Proxy:
+    shape, at = _along(x, axis, count)
+    at[axis] = at[axis] * step + first
+    return read(x, shape, at)
+
+
 def pad(
     x: Proxy, axis: int, before: int, after: int, mode: str = "constant", fill: Operand = 0
 ) -> Proxy:
@@ -200,6 +206,15 @@ def pad(
     after = total - before - x.shape[axis]
     if not before and not after:
         return x
+    # One copy of each end is mostly enough, and needs no remainder by a run-time extent.
+    length, is_mirrored = x.shape[axis], int(mode == "reflect")
+    if (
+        mode in ("reflect", "wrap")
+        and is_dynamic(length)
+        and larger(before, after) + is_mirrored <= length
+    ):
+        ends = ((before, -1), (length - 2, -1)) if is_mirrored else ((length - before, 1), (0, 1))
+        return concat([_run(x, axis, before, *ends[0]), x, _run(x, axis, after, *ends[1])], axis)
     if mode == "reflect":
         return _cycle(concat([x, slice_axis(x, axis, -2, 0, -1)], axis), axis, before, total)
     if mode == "wrap":
