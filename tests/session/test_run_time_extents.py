@@ -109,7 +109,7 @@ def test_a_decoders_steps_stay_on_the_matvec_schedule(plans):
         "w": random.integers(0, 256, (1024, 32, 16), np.uint8),
         "scales": random.random((1024, 32)).astype(np.float16),
     }
-    model = model_of(f"({inputs}) => (float16[?, ?, ?] t, float16[?, ?, ?, ?] y)", body, **weights)
+    model = model_of(f"({inputs}) => (float16[?, ?, ?, ?] y)", body, **weights)
     executable = executable_of(fw.compile(model, **SIMULATED))
     for past, tokens in [(0, 40), (40, 30), (70, 1), (71, 1), (3000, 1)]:
         shapes = {"x": (1, tokens, 1024), "cache": (1, 1, past, 1024)}

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from fusewright.core.extents import is_dynamic
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import find_attention
+from fusewright.fusion.contraction import find_contraction
 from fusewright.fusion.cost import FEW_ROWS, bulk, inner_loops, iterations, operations, work
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.matmul import find_matmul, find_sides, long_sums
@@ -20,6 +22,7 @@ _MOST_DEPTH, _MOST_NODES = 64, 400  # they bound compile time and registers
 _MOST_NESTED = 64  # iterations of the short loops that one thread runs within another loop
 _CHEAP_OPERATIONS = 64  # pointwise work that is cheaper to repeat than to store
 _LONGEST_ROW = 1 << 22  # elements that one block can normalise alone
+_SPREAD = "a run-time extent would spread a matrix product"
 _OWN_KERNEL = "attention is a kernel of its own"
 
 
@@ -107,6 +110,9 @@ class Judge:
         if excess > (done.total() - excess) // 2 + self.launch_cost:
             worst = sorted(repeated, key=repeated.__getitem__, reverse=True)
             found += [(o, "inlining would repeat its loop") for o in worst if repeated[o] > 0]
+        matvec = find_contraction(nest) if is_dynamic(size_of(nest.columns)) else None
+        if matvec and matvec.is_constant:
+            found += [(term.reduce.origin, _SPREAD) for term in matvec.terms]
         return found + self._spoiled_products(nest, repeated)
 
     def _large_products(self, nest: Nest) -> list[int]:

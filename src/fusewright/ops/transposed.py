@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from fusewright.core.index import Index, unflatten
 from fusewright.core.scalar import Op
+from fusewright.core.strides import clamped
 from fusewright.errors import ModelError
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
@@ -106,7 +107,7 @@ def convolve_transposed(
     image, filter_, *results = b.indices_of(shape)
     phases, inputs = zip(*map(Spread.source, spreads, results), strict=True)
     # As data, they make this a gather, which placement keeps from taking a product apart.
-    places = (b.iota(shape, each) for each in inputs)
+    places = (b.iota(shape, clamped(at, s.count)) for at, s in zip(inputs, spreads, strict=True))
     y = b.read(joined([]), shape, [image, filter_, *phases, *places])
     for axis, spread in enumerate(spreads, 2):
         y = spread.masked(y, axis)

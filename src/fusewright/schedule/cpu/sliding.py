@@ -10,7 +10,7 @@ import itertools
 from dataclasses import dataclass
 
 from fusewright import language as lang
-from fusewright.core.extents import greatest, is_dynamic, larger, likely
+from fusewright.core.extents import greatest, is_dynamic, likely
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
@@ -20,11 +20,11 @@ from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, size_of
 from fusewright.schedule.cpu.matrix import jumps, tests_on
 from fusewright.schedule.cpu.panel import lanes_of
-from fusewright.schedule.cpu.staging import intervals
+from fusewright.schedule.cpu.staging import intervals, vector_in_row
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import hoist
 from fusewright.schedule.spans import Span, block_coordinates, ceiling
-from fusewright.schedule.vectors import vector_at, vector_axis, vector_index
+from fusewright.schedule.vectors import vector_axis, vector_index
 from fusewright.target.chip import Chip
 
 _MOST_TAPS = 64
@@ -78,34 +78,10 @@ class Sliding:
                     emitter.store(row * along.size + at, placed)
 
     def _emit_ragged(self, emitter: Emitter, value: e.Expr, row: Index, along: Axis) -> None:
-        """Only the vectors at a row's ends test for its edges, and mask their loads."""
-        width, length = self.width, along.size
-
-        def store(at: Index) -> None:
-            emitter.store(row * length + at, e.substitute(value, {along: at}))
-
-        def inner(margin: int) -> Axis:
-            return Axis.of("inner", (length - margin) // width - 1)
-
-        def is_clear(margin: int) -> bool:
-            at = (inner(margin).index + 1) * width + vector_index(width)
-            return not tests_on(e.substitute(value, {along: at}), inner(margin))
-
         hoist(emitter, [value])
-        for index in e.indices(value):
-            emitter.offset(index.separate(along)[0])
-        vectors, skipped = emitter.axis("vector", ceiling(length, width)), 0
-        margin = (
-            next(filter(is_clear, range(width)), None) if greatest(length) > 3 * width else None
-        )
-        if margin is not None:
-            skipped = larger(inner(margin).size, 0)
-            with emitter.loop(number := inner(margin)), emitter.scope():
-                store((number.index + 1) * width + vector_index(width))
-        with lang.loop(0, emitter.index(vectors.extent - skipped)) as counter, emitter.scope():
-            after = counter + emitter.index(Index.of(skipped)).to(counter.dtype)
-            emitter.known[vectors] = lang.select(counter > 0, after, 0)
-            store(vector_at(vectors.index * width, width, length))
+        with lang.loop(0, emitter.index(Index.of(ceiling(along.size, self.width)))) as number:
+            for _, at in vector_in_row(emitter, value, along, number, self.width):
+                emitter.store(row * along.size + at, e.substitute(value, {along: at}))
 
     def _spans(self, value: e.Expr, along: Axis) -> list[Span]:
         """Each is one vector, or has no edge of the padding within it."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
+from functools import partial
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import is_dynamic
+from fusewright.core.extents import greatest, is_dynamic
 from fusewright.core.index import Axis, Index
 from fusewright.core.strides import clamped
 from fusewright.fusion import expr as e
@@ -18,6 +20,8 @@ from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate
 from fusewright.schedule.spans import Span, ceiling, rounded_up
 from fusewright.schedule.vectors import vector_index
+
+_MOST_UNCLEAR = 8  # vectors at each end of a row
 
 
 def in_place(emitter: Emitter, matrix: Matrix, dtype: DType) -> Read:
@@ -99,15 +103,52 @@ def _stage_ragged_runs(
     with depths.positions(emitter) as depth:
         panel.write(depth, lines.first + lines.count, lang.spread(0, dtype, lanes))
     with lines.runs(emitter, run, matrix.line.size // run) as (number, part):
+        along = emitter.axis("along", run)
+        row = e.substitute(matrix.value, {matrix.line: number * run + along.index})
         first, end = part.first // lanes, (part.first + part.count - 1) // lanes + 1
         with lang.loop(emitter.index(first), emitter.index(end)) as counter:
-            start = emitter.bind("vector", counter, ceiling(run, lanes)) * lanes
-            along = clamped(start + vector_index(lanes), run)
-            with depths.pieces(emitter, taps) as piece:
-                for depth in (piece.first + tap for tap in range(taps)):
-                    value = evaluate(emitter, matrix.at(depth, number * run + along)).to(dtype)
-                    panel.write(depth, number * run + start, lang.spread(value, dtype, lanes))
+            for start, at in vector_in_row(emitter, row, along, counter, lanes):
+                with depths.pieces(emitter, taps) as piece:
+                    for depth in (piece.first + tap for tap in range(taps)):
+                        value = evaluate(
+                            emitter, e.substitute(row, {matrix.depth: depth, along: at})
+                        )
+                        vector = lang.spread(value.to(dtype), dtype, lanes)
+                        panel.write(depth, number * run + start, vector)
     return panel
+
+
+def vector_in_row(
+    emitter: Emitter, value: e.Expr, along: Axis, number: lang.Value, width: int
+) -> Iterator[tuple[Index, Index]]:
+    """The start and the places of the nth vector along a run-time extent, in two branches.
+
+    In the first it is clear of the row's ends, so that no test of the padding and no mask is left.
+    """
+    tests = tests_on(value, along)
+
+    def clear(lead: int, margin: int) -> Axis:
+        return Axis.of("clear", (along.size - margin) // width - lead)
+
+    def is_clear(lead: int, margin: int) -> bool:
+        at = (clear(lead, margin).index + lead) * width + vector_index(width)
+        return all(isinstance(e.negative(x.substitute({along: at})), e.Const) for x in tests)
+
+    lead = next((n for n in range(_MOST_UNCLEAR) if is_clear(n, n * width)), None)
+    is_inside: lang.Value | None = None
+    if lead is not None and greatest(along.size) >= (2 * lead + 1) * width:
+        margin = bisect_left(range(lead * width), True, key=partial(is_clear, lead))
+        inside = clear(lead, margin)
+        is_inside = (number >= lead) & (
+            number - lead < emitter.index(inside.extent).to(number.dtype)
+        )
+        with emitter.when(is_inside):
+            emitter.known[inside] = number - lead
+            start = (inside.index + lead) * width
+            yield start, start + vector_index(width)
+    with emitter.when(is_inside is None or ~is_inside):
+        start = emitter.bind("vector", number, ceiling(along.size, width)) * width
+        yield start, clamped(start + vector_index(width), along.extent)
 
 
 def _runs(emitter: Emitter, lines: Span, run: int) -> Iterator[tuple[Index, Index, int]]:
