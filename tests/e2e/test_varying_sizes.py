@@ -16,7 +16,7 @@ def test_every_step(steps, device):
     assert VaryingGraph(0, 24, steps).check(target=device) >= _LEAST_SHARED
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("seed", [0, 1, 208, 268])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_random_graph(seed, device):
     assert VaryingGraph(seed).check(target=device) >= _LEAST_SHARED

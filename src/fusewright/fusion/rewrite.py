@@ -18,6 +18,8 @@ def rewrite(
     """Applies `rule` to every node, children first, and replaces the given lookups and nodes."""
 
     def atom_of(atom: Atom) -> Index:
+        if atom.is_extent:
+            return atom.index
         if not isinstance(atom, Lookup):
             return atom.over(*map(index_of, atom.parts)) if atom.parts else atom.index
         return atoms[atom] if atoms and atom in atoms else lookup(expr_of(atom.value), atom.extent)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import choosing, is_dynamic, smaller, supposing
+from fusewright.core.extents import choosing, is_dynamic, likely, smaller, supposing
 from fusewright.core.index import Index
 from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
@@ -390,7 +390,7 @@ def opaque_launch(group: OpaqueGroup, traced: Traced) -> Launch:
                 f"`{kernel.parameters[tensor].name}`, which is an input of the operator"
             )
     arguments = [buffers[places[source]] for source in traced.sources]
-    traffic = sum(buffer.bytes for buffer in set(arguments))
+    traffic = sum(likely(buffer.bytes) for buffer in set(arguments))
     if len(arguments) < len(kernel.parameters):
         arguments.append(Buffer(f"{group.results[0]}.fault", Role.FAULT, DType.U32, (1,)))
     return Launch(kernel, tuple(arguments), group.origins, traffic)
