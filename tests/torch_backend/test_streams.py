@@ -157,3 +157,19 @@ def test_a_call_can_be_captured():
     x.normal_()
     graph.replay()
     assert_same(got, layers(x, w, v))
+
+
+@pytest.mark.gpu
+@needs_cuda
+def test_a_captured_call_outlives_calls_at_larger_sizes():
+    function, (x, w, v) = compiled(layers), matrices(3, "cuda")
+    others = [torch.randn(rows, 64, device="cuda").half() for rows in (70, 80, 200, 3000)]
+    for each in (x, *others[:2]):
+        function(each, w, v)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = function(others[1], w, v)
+    for each in others:
+        assert_same(function(each, w, v), layers(each, w, v))
+    others[1].normal_()
+    graph.replay()
+    assert_same(got, layers(others[1], w, v))
