@@ -115,11 +115,11 @@ class Span:
         return min(lanes, length - start)
 
     def vectors(
-        self, emitter: Emitter, lanes: int, unroll: int = WRITTEN_OUT
+        self, emitter: Emitter, lanes: int, unroll: int = WRITTEN_OUT, tail_lanes: int = 0
     ) -> Iterator[tuple[Index, int]]:
-        """The first position and the width of each vector."""
+        """The first position and the width of each vector. A ragged end may take narrower ones."""
         if self.is_ragged:
-            yield from self._ragged_vectors(emitter, lanes)
+            yield from self._ragged_vectors(emitter, lanes, tail_lanes or lanes)
             return
         for count in self.cases(emitter, lanes):
             whole, tail = divmod(count, lanes)
@@ -131,14 +131,19 @@ class Span:
                 with emitter.scope():
                     yield self.first + whole * lanes, tail
 
-    def _ragged_vectors(self, emitter: Emitter, lanes: int) -> Iterator[tuple[Index, int]]:
+    def _ragged_vectors(
+        self, emitter: Emitter, lanes: int, tail_lanes: int
+    ) -> Iterator[tuple[Index, int]]:
         whole, tail = self.count // lanes, self.count % lanes
         if self.most >= lanes:
             number = emitter.axis("vector", whole.number if whole.is_extent else self.most // lanes)
             with lang.loop(0, emitter.index(whole)) as counter, emitter.scope():
                 emitter.known[number] = counter
                 yield self.first + number.index * lanes, lanes
-        if tail.terms:
+        if tail.terms and tail_lanes < lanes:
+            end = Span(self.first + whole * lanes, tail, range(1, lanes))
+            yield from end._ragged_vectors(emitter, tail_lanes, tail_lanes)
+        elif tail.terms:
             with emitter.when(emitter.below(-tail, 0)):
                 yield self.first + whole * lanes, Ragged.of(lanes, tail)
 

@@ -14,7 +14,7 @@ from fusewright.schedule.cpu.panel import INTERLEAVED, Panel, Turner, lanes_of
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate
 from fusewright.schedule.spans import Span, ceiling, rounded_up
-from fusewright.schedule.vectors import vector_index, within
+from fusewright.schedule.vectors import floor_power_of_two, vector_index, within
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,11 @@ class CpuEpilogue:
         emitter = self.emitter
         lanes = min(lanes_of(each.array.dtype, emitter.chip) for each in sums.values())
         found = periods(self.column, [self.place, *e.indices(self.value)])
-        most = ceiling(columns.most, lanes) if columns.is_ragged else INTERLEAVED
+        # Between blocks of code, LLVM carries three vectors in one as single elements.
+        most = (
+            floor_power_of_two(ceiling(columns.most, lanes)) if columns.is_ragged else INTERLEAVED
+        )
+        native = lanes
         lanes *= 1 if found else min(INTERLEAVED, most)
 
         def store(row: Index, start: Index, width: int, column: Index) -> None:
@@ -60,7 +64,7 @@ class CpuEpilogue:
         for count in [0] if columns.is_ragged else columns.cases(emitter, lanes):
             with rows.positions(emitter) as row:
                 own = Span.of(count, columns.first) if count else columns
-                for start, width in own.vectors(emitter, lanes, 1):
+                for start, width in own.vectors(emitter, lanes, 1, native):
                     store(row, start, width, start + vector_index(width))
 
     def store_turned(self, columns: Span, rows: Span, sums: Mapping[int, Panel]) -> None:
