@@ -45,7 +45,7 @@ class MmaAtom:
         """
         return _exchanged(self) if self.c(0, 1) < self.m else self
 
-    @property
+    @functools.cached_property
     def feeds_itself(self) -> bool:
         """Whether a run of result fragments is, lane for lane, an `a` fragment."""
         (lanes, count), needed = (mode.size for mode in self.c.modes), self.a.modes[1].size

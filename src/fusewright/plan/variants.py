@@ -49,7 +49,7 @@ def ranked(config: Schedule) -> Sequence[Schedule]:
     if isinstance(config, TiledMatmul):
         return matmul_configs.product_configs(config.product)
     assert isinstance(config, TiledAttention)
-    best, *others = attention.attention_configs(config.attention, config.chip)
+    best, *others = attention.attention_configs(config.attention, config.chip, config.staged)
     keys = best.attention.key.size
     is_single = best.splits == 1 and likely(keys) <= best.keys < greatest(keys)
     return [replace(best, is_single=is_single), *others]

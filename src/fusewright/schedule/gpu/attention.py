@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from fusewright import language as lang
@@ -34,6 +33,9 @@ _RESERVED_BYTES = 1024
 _LEAST_DEPTH = 16  # of a 16-bit matrix instruction
 _SPLITS = (1, 4, 8, 16, 32)
 
+# By rows and keys. They are slow to find, so the configs of one attention share them.
+_Staged = dict[tuple[int, int], tuple[lang.Staging, ...]]
+
 
 @dataclass(frozen=True)
 class TiledAttention:
@@ -47,6 +49,7 @@ class TiledAttention:
     chip: Chip = field(repr=False)
     resident_blocks: int = 1
     is_single: bool = False  # only for runs with one tile of keys
+    staged: _Staged = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def threads(self) -> int:
@@ -69,9 +72,14 @@ class TiledAttention:
         most = found.band.most_keys(min(self.rows, size(found.row.size)), keys)
         return min(-(-(most - 1) // self.keys) + 1, -(-keys // self.keys))
 
-    @cached_property
+    @property
     def stagings(self) -> tuple[lang.Staging, ...]:
         """Of each dot's queries, each dot's keys, and the values."""
+        if (tile := (self.rows, self.keys)) not in self.staged:
+            self.staged[tile] = self._stagings()
+        return self.staged[tile]
+
+    def _stagings(self) -> tuple[lang.Staging, ...]:
         found, dtype = self.attention, self.atom.warp.operand
         row, flips = lang.Staging.ROW_BYTES // dtype.bytes, transposes(self.atom, self.chip)
         dots = [(k, lang.cdiv(k.size, row) * row, dot) for k, dot in found.dots]
@@ -104,7 +112,9 @@ class TiledAttention:
         AttentionKernel(self, emitter).emit()
 
 
-def attention_configs(found: Attention, chip: Chip) -> list[TiledAttention]:
+def attention_configs(
+    found: Attention, chip: Chip, staged: _Staged | None = None
+) -> list[TiledAttention]:
     """The likeliest first."""
     atom = choose_atom(found.operands, found.operands, DType.F32, found.depth, chip)
     # A head that fills no instruction gains nothing from one, and would have its weights rounded.
@@ -112,17 +122,19 @@ def attention_configs(found: Attention, chip: Chip) -> list[TiledAttention]:
         atom = fma_atom(DType.F32, chip.lanes)
     # Wide heads fit into a small shared memory only with fewer keys in a step.
     for steps in ((32,), (16,), (8,)) if atom.warp.is_fma else ((64, 128), (32,), (16,)):
-        if configs := sorted(_configs(found, atom, chip, steps), key=_clocks):
+        if configs := sorted(_configs(found, atom, chip, steps, staged or {}), key=_clocks):
             return configs
     raise KernelError(f"no tiles of this attention fit the shared memory of {chip.name}")
 
 
 def _configs(
-    found: Attention, atom: Atom, chip: Chip, steps: Sequence[int]
+    found: Attention, atom: Atom, chip: Chip, steps: Sequence[int], staged: _Staged
 ) -> Iterator[TiledAttention]:
     warps = [n * atom.warps for n in (1, 2, 3)] if isinstance(atom, WgmmaAtom) else [1, 2, 4, 8]
     for count, keys, stages in itertools.product(warps, steps, (2, 3, 1)):
-        config = TiledAttention(count, keys, stages, 1, chip.chiplets, found, atom, chip)
+        config = TiledAttention(
+            count, keys, stages, 1, chip.chiplets, found, atom, chip, staged=staged
+        )
         if isinstance(atom, WgmmaAtom) and not config.stagings[-1].shape.has_whole_rows:
             continue  # wgmma reads whole swizzle rows
         registers = config.columns // 2 + keys * (2 * len(found.dots) + 1) // 4 + 48
