@@ -33,6 +33,7 @@ from fusewright.schedule.heuristics import Schedule, candidates, generic
 from fusewright.target.chip import Chip
 
 _ROOM_TO_REPACK = 3  # times the weights: both layouts, and as much for all else
+_SHRINKAGE = 4  # a plan also serves this much less work than its likely sizes give
 _WINDOW, _MOST_BESIDE = 8, 4
 
 Tuner = Callable[[Mapping[Nest, Sequence[Schedule]]], Mapping[Nest, Schedule]]
@@ -286,8 +287,9 @@ class _Planner:
         if len(steps) > _MOST_BESIDE or not isinstance(steps[-1].config, Matvec | TiledMatmul):
             return []
         # Matmuls that each fill the chip twice over gain nothing, and compete for the cache.
-        waves = (s.config.blocks(s.nest) // self.chip.processors for s in (steps[0], steps[-1]))
-        if isinstance(steps[-1].config, TiledMatmul) and min(waves) >= 2:
+        blocks = [s.config.blocks(s.nest) for s in (steps[0], steps[-1])]
+        fewest = min(map(likely, blocks)) // (_SHRINKAGE if is_dynamic(*blocks) else 1)
+        if isinstance(steps[-1].config, TiledMatmul) and fewest >= 2 * self.chip.processors:
             return []
         if _factors(steps[0].group).isdisjoint(_factors(steps[-1].group)):
             return []
