@@ -58,9 +58,11 @@ def _hide_the_gpu():
 
 
 def _compile(model, chip, shapes, precision, path):
-    start = time.perf_counter()
-    fw.compile(model, chip, shapes=shapes, precision=precision).save(path)
-    return path, time.perf_counter() - start
+    if not path.exists():
+        start = time.perf_counter()
+        fw.compile(model, chip, shapes=shapes, precision=precision).save(path)
+        print(f"{path.name}: compiled in {time.perf_counter() - start:.0f} s", flush=True)
+    return path
 
 
 def _compare(ranged, pinned, feeds, tolerance):
@@ -84,8 +86,9 @@ def _submit(pool, folder, arguments):
         onnx.save(with_seeded_weights(source), model := Path(folder, f"{name}.onnx"))
         for precision in (None, "f16"):
             pins = ({key: x.shape for key, x in feed(*size).items()} for size in sizes)
+            stem = f"{name}_{precision or 'f32'}"
             jobs[name, precision] = [
-                (model, arguments.chip, shapes, precision, Path(folder, f"{name}{precision}{n}.fw"))
+                (model, arguments.chip, shapes, precision, Path(folder, f"{stem}_{n}.fw"))
                 for n, shapes in enumerate((ranges, *pins))
             ]
     longest = {key: pool.submit(_compile, *each[0]) for key, each in jobs.items()}
@@ -99,24 +102,26 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
     parser.add_argument("--chip", default="sm_90")
+    parser.add_argument("--folder", help="keep the compiled files here, and use those that are")
     for name in SUITES:
         parser.add_argument(f"--{name}", metavar="COPY", help="a copy without weights")
     arguments, report = parser.parse_args(), Report()
     logging.basicConfig()
     logging.getLogger("fusewright").setLevel(logging.INFO)  # it would tell of any compile
     spawning = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = arguments.folder or temporary
         with ProcessPoolExecutor(mp_context=spawning, initializer=_hide_the_gpu) as pool:
             jobs = _submit(pool, folder, arguments)
         for (name, precision), (whole, *pinned) in jobs.items():
             report.begin(f"{name} in {precision or 'float32'}")
             with report.attempt("ranges"):
-                (path, compiling), start = whole.result(), time.perf_counter()
-                ranged, (_, feed, _, sizes) = fw.load(path), SUITES[name]
+                start = time.perf_counter()
+                ranged, (_, feed, _, sizes) = fw.load(whole.result()), SUITES[name]
                 plans, loading = len(executable_of(ranged).plans), time.perf_counter() - start
-                print(f"  {plans} plans, compiled in {compiling:.0f} s, loaded in {loading:.1f} s")
+                print(f"  {plans} plans, loaded in {loading:.1f} s")
                 for size, job in zip(sizes, pinned, strict=True):
-                    exact, tolerance = fw.load(job.result()[0]), 2e-2 if precision else 1e-4
+                    exact, tolerance = fw.load(job.result()), 2e-2 if precision else 1e-4
                     ours, theirs = _compare(ranged, exact, feed(*size), tolerance)
                     times = f"{ours * 1e6:.0f} us, pinned {theirs * 1e6:.0f}"
                     print(

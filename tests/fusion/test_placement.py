@@ -75,6 +75,13 @@ def test_a_broadcast_repeats_cheap_arithmetic_but_not_costly():
     )
 
 
+def test_a_broadcast_does_not_repeat_a_division_of_integers():
+    s = Sketch()
+    row, other, table = (s.unfed(*x).cast(DType.I64) for x in ((1024,), (1024,), (1024, 1024)))
+    assert len(stored(s.graph(b.apply(Op.REM, row, 7) + table))) == 1
+    assert stored(s.graph(b.apply(Op.REM, row, other) + table))[0][0] == (1024,)
+
+
 def test_two_outputs_share_a_costly_dot_and_repeat_a_cheap_sum():
     s = Sketch()
     dot = b.matmul(s.unfed(8, 1024), s.unfed(1024, 1024))

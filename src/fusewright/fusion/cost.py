@@ -6,24 +6,30 @@ from collections import Counter
 from collections.abc import Iterator
 
 from fusewright.core.index import Index
-from fusewright.core.scalar import TRANSCENDENTALS
-from fusewright.fusion.expr import Apply, Element, Expr, Fold, Loop, Several, lookups, walk
+from fusewright.core.scalar import TRANSCENDENTALS, Op
+from fusewright.fusion.expr import Apply, Const, Element, Expr, Fold, Loop, Several, lookups, walk
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import SHORT_LOOP
 
 FEW_ROWS = 16  # a dot with no more rows than this is bound by reading its weights
+_DIVISION = 64  # of integers, which no vector unit does
 _ROWS_PER_LOOKUP, _ROWS_PER_BLOCK = 32, 8
 
 
 def operations(value: Expr) -> int:
     """A rough instruction count for one element, loops aside."""
     nodes = walk(value, enter=lambda node: isinstance(node, Apply | Several))
-    return sum(
-        8 if isinstance(node, Apply) and node.op in TRANSCENDENTALS else 1
-        for node in nodes
-        if isinstance(node, Apply | Element)
-    )
+    return sum(_instructions(node) for node in nodes if isinstance(node, Apply | Element))
+
+
+def _instructions(node: Expr) -> int:
+    match node:
+        case Apply(dtype, Op.DIV | Op.REM, (_, divisor)) if not dtype.is_float:
+            return 1 if isinstance(divisor, Const) else _DIVISION
+        case Apply(_, op, _) if op in TRANSCENDENTALS:
+            return 8
+    return 1
 
 
 def bulk(value: Expr) -> int:

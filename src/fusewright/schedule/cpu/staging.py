@@ -125,18 +125,21 @@ def vector_in_row(
 
     In the first it is clear of the row's ends, so that no test of the padding and no mask is left.
     """
-    tests = tests_on(value, along)
 
     def clear(lead: int, margin: int) -> Axis:
         return Axis.of("clear", (along.size - margin) // width - lead)
 
-    def is_clear(lead: int, margin: int) -> bool:
+    def decides(test: Index, lead: int, margin: int) -> bool:
         at = (clear(lead, margin).index + lead) * width + vector_index(width)
-        return all(isinstance(e.negative(x.substitute({along: at})), e.Const) for x in tests)
+        return isinstance(e.negative(test.substitute({along: at})), e.Const)
 
-    lead = next((n for n in range(_MOST_UNCLEAR) if is_clear(n, n * width)), None)
+    def is_clear(lead: int, margin: int) -> bool:
+        return all(decides(test, lead, margin) for test in edges)
+
+    edges = [x for x in tests_on(value, along) if decides(x, _MOST_UNCLEAR, _MOST_UNCLEAR * width)]
+    lead = next(n for n in range(_MOST_UNCLEAR + 1) if is_clear(n, n * width))
     is_inside: lang.Value | None = None
-    if lead is not None and greatest(along.size) >= (2 * lead + 1) * width:
+    if greatest(along.size) >= (2 * lead + 1) * width:
         margin = bisect_left(range(lead * width), True, key=partial(is_clear, lead))
         inside = clear(lead, margin)
         is_inside = (number >= lead) & (

@@ -40,7 +40,7 @@ class Pointwise:
         if chip.lanes > 1:
             while width > 1 and work > 16 and nest.size // width < chip.processors * _GPU_THREADS:
                 width //= 2
-        elif work > 16 and (is_dynamic(last.size) or divides(4 * width, last.size)):
+        elif work > 16 and _fills(last.size, 4 * width):
             width *= 4  # independent accumulators, which share their scalar operands
         width = floor_power_of_two(min(width, greatest(nest.size)))
         line = 1
@@ -100,3 +100,7 @@ class Pointwise:
                 )
             with lang.otherwise(), emitter.scope():
                 store(line, Index.of(whole * self.width), tail)
+
+
+def _fills(extent: int, width: int) -> bool:
+    return 2 * likely(extent) > width if is_dynamic(extent) else divides(width, extent)
