@@ -1,5 +1,7 @@
 """A GPU launch with run-time extents has variants, and a run takes the one that suits it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -82,3 +84,24 @@ def test_graphs_follow_the_variant_the_grid_and_the_arena():
         np.testing.assert_allclose(got, x.astype(np.float32) @ WEIGHTS, atol=1e-2)
         seen.add(chosen(compiled, size))
     assert len(seen) > 1 and machine.api.calls["cuGraphExecKernelNodeSetParams"]
+
+
+def test_device_memory_follows_the_sizes_that_were_met():
+    machine, peaks = Machine(), []
+    compiled = compiled_for(ATTENTION, machine.chip, 64)  # its bound is 16,384
+    loaded = machine.load(compiled.plan)
+    for size in (64, 8, 256):
+        x = np.zeros((2, size, 64), np.float16)
+        loaded.run({"x": x}, compiled.at({"n": size}))
+        peaks.append(machine.api.peak)
+    assert peaks[0] == peaks[1] < peaks[2] < 10 * x.nbytes
+
+
+def test_siblings_share_a_launch_unless_a_quarter_of_the_likely_work_fills_the_chip():
+    sizes = "(float16[n, 2048] x) => (float16[n, 128] y, float16[n, 64] z)"
+    model = OnnxModel(
+        model_of(sizes, "y = MatMul (x, w)  z = MatMul (x, v)", w=WEIGHTS, v=WEIGHTS[:, :64])
+    )
+    chip = replace(find_target("sm_90").chip, processors=8)
+    assert len(passes.plan(model.graph({"x": (4096, 2048)}), chip).launches) == 2
+    assert [len(compiled_for(model, chip, n).plan.launches) for n in (4096, 16384)] == [1, 2]
