@@ -200,7 +200,7 @@ SUITES = {x.__name__: x for x in (detection, recognition, piper, minilm, minilm_
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=3, help="how many each side gets")
+    parser.add_argument("--turns", type=int, default=15, help="how many each side gets")
     arguments, report = parse_suites(parser, SUITES), Report()
     print(f"{len(os.sched_getaffinity(0))} threads")
     with tempfile.TemporaryDirectory() as os.environ["FUSEWRIGHT_CACHE"]:
