@@ -18,7 +18,8 @@ from fusewright.target.chips import named_chip
 from tests.models.large_graphs import GRAPHS, feeds_for, uneven_concat
 
 GROWTH = 3
-NODES = {"transformer": 54, "quantized_layers": 40, "long_skips": 60}
+# Up to 450 nodes, all of shape_arithmetic is one expression, whose walks grow with it.
+NODES = {"transformer": 54, "quantized_layers": 40, "long_skips": 60, "shape_arithmetic": 450}
 
 
 def calls_to_plan(model):

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -28,6 +29,10 @@ class Machine(stand_in.StandInDriver):
 
     def bytes_at(self, address, size):
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+    def array_at(self, address, parameter):
+        """A tensor's end is unknown, so a parameter has all that its bound allows."""
+        return super().array_at(address, replace(parameter, varies=False))
 
     def cuMemcpyHtoDAsync(self, to, source, size, stream):
         assert int(stream) == (self.stream or 1)
@@ -103,7 +108,7 @@ def test_sizes_reach_the_device_when_they_change(machine):
     for length in (5, 9, 9, 7):
         x = torch.randn(1, length)
         assert_same(function(x), x.softmax(-1))
-    assert machine.calls["_copy"] == 2
+    assert len(machine.launched_on) == 4 and not machine.calls["_copy"]
 
 
 def test_an_index_out_of_range_is_raised_by_the_next_call(machine):
