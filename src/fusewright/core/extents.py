@@ -251,11 +251,6 @@ def supposing(sizes: Mapping[str, int]) -> Iterator[None]:
         yield
 
 
-def extent_of(index: Index) -> int:
-    """An index without axes, as it stands in a shape."""
-    return index.number
-
-
 def is_dynamic(*extents: object) -> bool:
     return any(isinstance(extent, Extent) for extent in extents)
 

@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from fusewright.core.dtypes import Array, DType
+from fusewright.core.extents import is_dynamic
 from fusewright.core.index import Index
 from fusewright.graph.nodes import Graph, Shape
 
 # A size: a number, a dimension by its name, or what follows from an earlier stage's dimensions.
 Term = int | str | Index
 Terms = tuple[Term, ...]
+
+
+def term_of(extent: int) -> Term:
+    return Index.of(extent) if is_dynamic(extent) else int(extent)
 
 
 class Stage(Protocol):

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from fusewright.core.dtypes import Array, DType
-from fusewright.core.extents import dimensions_in, extent_of, fixed
+from fusewright.core.extents import dimensions_in, fixed
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
 
@@ -34,7 +34,7 @@ class Node:
 
     @cached_property
     def shape(self) -> Shape:
-        return tuple(map(extent_of, self.extents))
+        return tuple(each.number for each in self.extents)
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:

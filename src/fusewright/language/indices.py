@@ -204,9 +204,7 @@ class IndexEmitter:
     def least(self, a: Index | int, b: Index | int) -> Value:
         """The smaller of two indices, in the type that its own range needs."""
         a, b = Index.of(a), Index.of(b)
-        values = self.index(a), self.index(b)
-        dtype = max((each.dtype for each in values), key=lambda each: each.bits)
-        smaller = compute(Op.MIN, *(each.to(dtype) for each in values))
+        smaller = compute(Op.MIN, *self._alike(a, b))
         low, high = map(min, a.bounds, b.bounds)
         return smaller.to(DType.I32) if max(-low, high) < 2**31 else smaller
 

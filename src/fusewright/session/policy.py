@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from fusewright.fusion.cost import FEW_ROWS
 from fusewright.target.chip import Chip, Family
 
-FEW = 16  # up to this much work, a weight meets so few rows that the product is a matvec
 LEAST_BOUND = 1 << 16  # a dimension with no range may grow to this,
 HEADROOM = 64  # or to this many times its size
 LIKELY_OPEN = 128  # of a dimension that has no range, in a plan that is made up front
@@ -23,19 +23,19 @@ class Policy:
     band_ratio: int
     # Without, a plan serves all work within this factor of its likely work, either way.
     reach: int
-    most_general: int  # once there are this many plans for more than FEW, none is added for speed
+    most_general: int  # of plans for more than FEW_ROWS, past which none is added for speed
     repeats_stages: bool  # whether a chain of stages is compiled again for speed
 
     def bands(self, most: float) -> list[float]:
         """The top of each, given the most work. A thin one at the end joins its neighbour."""
         tops, top = [], float(self.first_band)
-        while top * (math.sqrt(self.band_ratio) if top > FEW else 1) < most:
+        while top * (math.sqrt(self.band_ratio) if top > FEW_ROWS else 1) < most:
             tops.append(top)
             top *= self.band_ratio
         return [*tops, most]
 
     def is_near(self, work: float, likely: float) -> bool:
-        return likely / self.reach <= work <= likely * self.reach and not work <= FEW < likely
+        return likely / self.reach <= work <= likely * self.reach and not work <= FEW_ROWS < likely
 
     def rank(self, work: float, likely: float) -> tuple[bool, bool, float]:
         """Of the plans that can run a call, the one for which this is least does."""
@@ -43,11 +43,11 @@ class Policy:
 
     def deserves_plan(self, work: float, likelies: list[float]) -> bool:
         """For a call that no plan is near, given the likely work of the general plans so far."""
-        return work <= FEW or sum(likely > FEW for likely in likelies) < self.most_general
+        return work <= FEW_ROWS or sum(likely > FEW_ROWS for likely in likelies) < self.most_general
 
 
 # A CPU's kernels block their loops at run time. A GPU's tiles and split-K are compiled in.
-_CPU = Policy(first_band=FEW, band_ratio=16, reach=16, most_general=2, repeats_stages=False)
+_CPU = Policy(first_band=FEW_ROWS, band_ratio=16, reach=16, most_general=2, repeats_stages=False)
 _GPU = Policy(first_band=1, band_ratio=4, reach=4, most_general=6, repeats_stages=True)
 
 

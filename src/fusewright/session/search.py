@@ -300,9 +300,8 @@ class PlanSearch:
         made = list(coverage.assumptions.made)
         causes = [f"dimension {name!r}: {reason}" for name, reason in coverage.fixers.items()]
         cause = "; ".join([*causes, *map(coverage.limit, made[-3:])])
-        if {*self._pattern.dimensions} <= {*self._findings.declared}:
-            raise _TooMany(f"each plan serves only a few sizes ({cause})")
-        raise Unbounded(f"each plan serves only a few sizes ({cause})")
+        error = Unbounded if self._open else _TooMany
+        raise error(f"each plan serves only a few sizes ({cause})")
 
 
 class _TooMany(InputError):

@@ -6,14 +6,13 @@ import warnings
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
-from fusewright.core.index import Index
 from fusewright.errors import InputError
-from fusewright.frontend.steps import Handover, HostLoop, Term, Terms, count_name
+from fusewright.frontend.steps import Handover, HostLoop, Term, Terms, count_name, term_of
 from fusewright.session.domain import Domain, Grid
 from fusewright.session.history import named
 from fusewright.session.patterns import (
@@ -75,7 +74,7 @@ class _Explorer:
             search = PlanSearch(self._findings, arrival := pending.popleft())
             for plan, mask in search.run():
                 for buffer in plan.compiled.plan.outputs if first.handover else ():
-                    shape = tuple(map(_term, buffer.shape))
+                    shape = tuple(map(term_of, buffer.shape))
                     outputs[buffer.name].append(
                         _Output(buffer.dtype, shape, search.grid.points(mask))
                     )
@@ -97,12 +96,13 @@ class _Explorer:
         rest = plan.rest
         assert rest is not None
         known = {
-            b.name: TypedShape(b.dtype, (*map(_term, b.shape),)) for b in plan.compiled.plan.outputs
+            b.name: TypedShape(b.dtype, (*map(term_of, b.shape),))
+            for b in plan.compiled.plan.outputs
         }
         known |= {name: TypedShape(DType.of(x.dtype), x.shape) for name, x in rest.settled.items()}
         given = {each.name: each for each in plan.compiled.plan.inputs}
         for name, source in rest.passed.items():
-            known[name] = TypedShape(given[source].dtype, tuple(map(_term, given[source].shape)))
+            known[name] = TypedShape(given[source].dtype, tuple(map(term_of, given[source].shape)))
         last, own = rest.handovers[-1], dict[str, Range]()
         grid = Grid(domain, {})
         points = grid.points(grid.valid)
@@ -145,11 +145,6 @@ class _Explorer:
                 state = following
             known |= _results(loop, state, found, last, plan.coverage.free)
         return arriving(len(rest.loops), known, arrival.watched)
-
-
-def _term(extent: Any) -> Term:
-    index = Index.of(extent)
-    return index if index.terms else index.constant
 
 
 def _is_always(term: Term, axis: int, outputs: list[_Output]) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fusewright.core import scalar
 from fusewright.core.dtypes import Array, DType
-from fusewright.core.extents import NeedsSizes, extent_of, is_dynamic, larger, smaller
+from fusewright.core.extents import NeedsSizes, is_dynamic, larger, smaller
 from fusewright.core.formulas import computed, is_open
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
@@ -88,12 +88,12 @@ def _elements(node: Node, values: dict[Node, Array]) -> list[Any] | None:
     points = list(np.ndindex(node.shape))
     if not all(each in values for each in node.operands):  # such as the last of a Range
         found = [element_of(node, [*map(Index.of, point)]).value for point in points]
-        return None if None in found else [extent_of(each) for each in found if each is not None]
+        return None if None in found else [each.number for each in found if each is not None]
 
     def at(index: Index | Node, point: tuple[int, ...]) -> Any:
         if isinstance(index, Node):
             return values[index][point]
-        return extent_of(index.substitute(dict(zip(node.axes, point, strict=True))))
+        return index.substitute(dict(zip(node.axes, point, strict=True))).number
 
     match node:
         case Constant():

@@ -12,12 +12,11 @@ import numpy as np
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.extents import NeedsSizes, is_dynamic, larger
-from fusewright.core.index import Index
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx import measures
 from fusewright.frontend.onnx.expansion import Expansion, Repeat
 from fusewright.frontend.onnx.nodes import OnnxNode
-from fusewright.frontend.steps import Handover, HostLoop, Rest, Term, Terms, Trim
+from fusewright.frontend.steps import Handover, HostLoop, Rest, Term, Terms, Trim, term_of
 from fusewright.graph import builder
 from fusewright.graph.nodes import Constant, Graph, Input, Node, Shape, in_order
 from fusewright.passes import finished
@@ -151,7 +150,7 @@ class _Cut:
             self._expected |= dict.fromkeys(names[1:], self._shape(names[0]))
         trips: Term = f"trips of {node.origin}⟨{self._serial}⟩"
         if source.trips is not None and not source.decides and (known := _elements(source.trips)):
-            trips = _term(larger(known[0], 0))
+            trips = term_of(larger(known[0], 0))
         self._expected |= {counter: (), **dict.fromkeys(repeat.results[count:], (trips,))}
         reads = self.stage([node], dict.fromkeys(node.outputs))
         return HostLoop(
@@ -170,7 +169,7 @@ class _Cut:
         changing = measures.varying(in_order(value.node for value in given.values()))
         constants = {name: v for name, v in given.items() if v.node not in changing}
         measured = {
-            name: tuple(map(_term, elements))
+            name: tuple(map(term_of, elements))
             for name, value in given.items()
             if name not in constants and (elements := _elements(value))
         }
@@ -195,11 +194,7 @@ class _Cut:
     def _shape(self, name: str) -> Terms:
         if name in self._expected:
             return self._expected[name]
-        return tuple(map(_term, self._known[name].shape))
-
-
-def _term(extent: int) -> Term:
-    return Index.of(extent) if is_dynamic(extent) else int(extent)
+        return tuple(map(term_of, self._known[name].shape))
 
 
 def _elements(tensor: builder.Proxy) -> list[int] | None:

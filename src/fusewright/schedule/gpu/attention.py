@@ -229,9 +229,8 @@ class AttentionKernel:
 
     def _first_key(self, step: Index) -> Index:
         number, tiles = self.first + step, self.key_tiles
-        if not is_below(
-            number, Index.of(tiles)
-        ):  # only by its bounds: no step past the last is taken
+        # Only its bounds can pass the end: no step past the last is taken.
+        if not is_below(number, Index.of(tiles)):
             number = self.emitter.bind("tile", self.emitter.index(number), tiles)
         return number * self.config.keys
 
