@@ -41,6 +41,16 @@ class Transfer:
         )
 
 
+class PlainBox(tuple[int, ...]):
+    """The sizes of a box that arrives unswizzled. It needs a tensor map of its own."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PlainBox) and tuple(self) == tuple(other)
+
+    def __hash__(self) -> int:
+        return hash((PlainBox, *self))
+
+
 def tensor_map(
     memory: ir.Parameter, extents: Counts, strides: Counts, box: Counts, live: Live = ()
 ) -> Array:
@@ -48,9 +58,11 @@ def tensor_map(
     dtype, shape = memory.dtype, (tuple(extents), tuple(strides), tuple(box))
     if strides[0] != 1 or any(stride <= 0 or stride * dtype.bytes % 16 for stride in strides[1:]):
         raise error(f"strides {tuple(strides)} are not 1 and then multiples of 16 bytes")
-    if box[0] * dtype.bytes != ir.SWIZZLE_ROW or max(box) > 256:
-        raise error(f"a box is {ir.SWIZZLE_ROW} bytes wide and at most 256 long, not {tuple(box)}")
-    fields = memory.name, dtype, memory.size, memory.access, *shape, tuple(live)
+    swizzled, width = not isinstance(box, PlainBox), box[0] * dtype.bytes
+    if (width != ir.SWIZZLE_ROW if swizzled else width % ir.SWIZZLE_UNIT) or max(box) > 256:
+        wide = ir.SWIZZLE_ROW if swizzled else f"a multiple of {ir.SWIZZLE_UNIT}"
+        raise error(f"a box is {wide} bytes wide and at most 256 long, not {tuple(box)}")
+    fields = memory.name, dtype, memory.size, memory.access, *shape, tuple(live), swizzled
     source = ir.TensorMapped(*fields, varies=memory.varies)
     current().parameters.append(source)
     return Array(source)
@@ -58,7 +70,7 @@ def tensor_map(
 
 @dataclass(frozen=True)
 class TileTransfer:
-    """One box to a swizzled array, with zeros for what lies outside the source."""
+    """One box to shared memory, with zeros for what lies outside the source."""
 
     destination: Array
     to: Value | int
@@ -67,8 +79,11 @@ class TileTransfer:
 
     def _traced(self) -> ir.TmaTransfer:
         to, source = self.destination.memory, expect(self.source.memory, ir.TensorMapped)
-        if not (isinstance(to, ir.Shared) and to.swizzled and to.dtype is source.dtype):
-            raise error("a box goes to a swizzled shared array of its own type")
+        is_alike = isinstance(to, ir.Shared) and to.swizzled >= source.swizzled
+        if not (isinstance(to, ir.Shared) and is_alike and to.dtype is source.dtype):
+            raise error(
+                f"a box goes to a {'swizzled ' * source.swizzled}shared array of its own type"
+            )
         corner = tuple(as_offset(each).to(DType.I32).ir for each in self.corner)
         return ir.TmaTransfer(to, as_offset(self.to).ir, source, corner)
 

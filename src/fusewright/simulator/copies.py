@@ -81,7 +81,7 @@ def bulk_copy(batch: Batch, threads: Threads, copy: ir.BulkCopy, values: Values)
             extents = transfer.source.extents_for(list(batch.launch.scalars.values()))
             mapped = replace(transfer.source, extents=extents)
             data = _read_boxes(source, mapped, threads, corners.astype(np.int64), copy)
-            to = _box_cells(destination, threads, values[transfer.to], count, line)
+            to = _box_cells(destination, threads, values[transfer.to], transfer, line)
         else:
             read = _run_cells(source, threads, values[transfer.start], count, line)
             to = _run_cells(destination, threads, values[transfer.to], count, line)
@@ -102,10 +102,14 @@ def _run_cells(storage: Storage, threads: Threads, offset: Array, count: int, li
     return np.asarray(threads.select(first) + np.arange(count // storage.granule))
 
 
-def _box_cells(storage: Storage, threads: Threads, offset: Array, count: int, line: str) -> Array:
-    dtype, granule = storage.memory.dtype, storage.granule
-    first = storage.locate(threads, offset, count, tiles.SWIZZLE_PERIOD // dtype.bytes, line)
-    within = tiles.swizzled(np.arange(0, count, granule), dtype) // granule
+def _box_cells(
+    storage: Storage, threads: Threads, offset: Array, box: ir.TmaTransfer, line: str
+) -> Array:
+    dtype, granule, swizzled = storage.memory.dtype, storage.granule, box.source.swizzled
+    alignment = tiles.SWIZZLE_PERIOD if swizzled else ir.BOX_ALIGNMENT
+    first = storage.locate(threads, offset, box.count, alignment // dtype.bytes, line)
+    places = np.arange(0, box.count, granule)
+    within = (tiles.swizzled(places, dtype) if swizzled else places) // granule
     return np.asarray(threads.select(first) + within)
 
 

@@ -139,3 +139,42 @@ def test_a_kept_step_is_still_there(atom):
 def test_mistakes_name_their_line(mistake, message):
     with pytest.raises(KernelError, match=rf"test_tiled_copies.py:\d+: .*{message}"):
         run(mistake, "sm_80", x=counting(16, 32))
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(
+    ("dtype", "lines", "length", "boxes"),
+    [
+        (np.uint32, 32, 128, 1),
+        (np.uint32, 8, 32, 1),
+        (np.uint8, 32, 32, 1),
+        (np.float16, 6, 24, 1),
+        (np.uint8, 4, 512, 2),
+    ],
+)
+def test_an_unswizzled_tile_is_row_major(chip, dtype, lines, length, boxes):
+    x = counting(lines, 3 * length, dtype=dtype)
+    out = np.zeros_like(x)
+
+    def body(x, out):
+        indices = fl.IndexEmitter.current()
+
+        def tiles(step):
+            source = fl.Computed(x.dtype, None, fl.local_tile(x, (lines, length), (0, step)))
+            atom = CopyAtom.TILE if chip == "gfx1250" else None
+            plain = {"transposes": False, "swizzled": False}
+            return [fl.Staging(source, (lines, length), fl.chip(), atom, **plain).at({}, 0, 0)]
+
+        pipeline = fl.Pipeline(tiles, 3, stages=2)
+        with fl.loop(0, 3) as step:
+            (tile,) = pipeline.wait(step)
+            assert not tile.swizzles
+            with fl.loop(fl.thread(), lines * length, 64) as n:
+                place = map(indices.index_of, divmod(n, length))
+                out[n // length, step * length + n % length] = tile.read(*place)
+
+    copies = run(body, chip, x=x, out=out).all(ir.BulkCopy)
+    assert_array_equal(out, x)
+    if chip == "sm_90":
+        assert {len(each.transfers) for each in copies} == {boxes}
+        assert not copies[0].transfers[0].source.swizzled

@@ -24,8 +24,8 @@ class RangeTransfer:
 class TmaTransfer:
     """The box at int32 `corner`, to a swizzled array from a row that is a multiple of 8.
 
-    Elements outside the source's extents arrive as zeros. The corner's first coordinate is a
-    multiple of 16 bytes.
+    A source that is not swizzled goes to any array, from a multiple of 128 bytes. Elements outside
+    its extents arrive as zeros. The corner's first coordinate is a multiple of 16 bytes.
     """
 
     destination: Shared

@@ -40,13 +40,15 @@ class TensorMapped(Parameter):
 
     The kernel's argument is a tensor map, which the runtime makes from the buffer's address. Only
     a `TmaTransfer` uses one. Dimensions are innermost first, and may overlap. The first stride is
-    1, the others are multiples of 16 bytes, and a box is one swizzle row wide and at most 256 long.
+    1, the others are multiples of 16 bytes, and a box is at most 256 long each way. Its width is
+    one swizzle row if it arrives `swizzled`, and otherwise any multiple of 16 bytes.
     """
 
     extents: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
     live: tuple[tuple[int, int], ...] = ()  # dimensions whose extent is the launch's nth scalar
+    swizzled: bool = True
 
     def extents_for(self, scalars: Sequence[float]) -> tuple[int, ...]:
         """Those of one launch. None can be 0, so a kernel must keep out of an empty tensor."""
@@ -56,6 +58,8 @@ class TensorMapped(Parameter):
 
 SWIZZLE_ROW, SWIZZLE_UNIT, SWIZZLE_ROWS = 128, 16, 8
 """In a swizzled array, the 16-byte unit `u` of the 128-byte row `r` lies at unit `u ^ r % 8`."""
+
+BOX_ALIGNMENT = 128  # in bytes, of where a box that is not swizzled arrives
 
 
 @dataclass(frozen=True, eq=False)

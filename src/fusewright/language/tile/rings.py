@@ -12,7 +12,7 @@ from fusewright.core.index import Index, weighted_sum
 from fusewright.core.layout import Layout, make_layout
 from fusewright.kernel.ir import SWIZZLE_UNIT
 from fusewright.language.control import Variable, all_of, when
-from fusewright.language.copies import TileTransfer, Transfer, copy_async, copy_tensor
+from fusewright.language.copies import PlainBox, TileTransfer, Transfer, copy_async, copy_tensor
 from fusewright.language.indices import IndexEmitter
 from fusewright.language.memory import Array, shared
 from fusewright.language.tile.shared_tiles import SharedTile, TileShape, flipped
@@ -45,7 +45,9 @@ class Ring:
         self.slots = stages * (self._warps if per_warp else 1)
         whole = [leaf.shape for leaf in staging.leaves if leaf.atom is CopyAtom.TILE]
         self.uses_tma = bool(whole) and trace.chip.bulk_copy
-        self.tensor_copies = sum(each.panels for each in whole if each.padding)  # in a step
+        self.tensor_copies = (
+            sum(each.panels for each in whole) * trace.chip.tensor_copy
+        )  # in a step
         if per_warp and not (staging.is_direct and self.uses_tma):
             raise error("a warp's own pipeline takes only tiles that TMA brings")
 
@@ -73,7 +75,7 @@ class Ring:
             fetch, shape, first = leaf.fetch, leaf.shape, self.slot(step) * leaf.shape.size
             if leaf.box:
                 sizes = (shape.pitch, box_height(shape), *[1] * (len(leaf.box.corner) - 2))
-                source = fetch.tensor_map(leaf.box, sizes)
+                source = fetch.tensor_map(leaf.box, sizes if shape.swizzles else PlainBox(sizes))
                 for panel in range(shape.panels):
                     for line in range(0, shape.lines, sizes[1]):
                         to = self._indices.index(first + panel * shape.panel + line * shape.pitch)
@@ -89,7 +91,7 @@ class Ring:
             first = self.slot(step) * leaf.shape.size
             if leaf.atom is CopyAtom.ASYNC:
                 self._copy_runs(tile, leaf, array, first)
-            elif leaf.shape.padding:
+            elif self.tensor_copies:
                 self._copy_slabs(tile, leaf, array, first)
 
     def hold(self, tile: StagedTile, step: Index) -> None:

@@ -14,7 +14,7 @@ from fusewright.core.index import Index
 from fusewright.core.layout import Layout, make_layout
 from fusewright.core.swizzle import Swizzle, swizzled
 from fusewright.kernel.atom import fma_atom, run_in
-from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
+from fusewright.kernel.ir import BOX_ALIGNMENT, SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
 from fusewright.language.indices import IndexEmitter
 from fusewright.language.memory import Array
 from fusewright.language.values import Value, permute
@@ -24,6 +24,7 @@ T = TypeVar("T")
 WarpAccess = tuple[int, Callable[[int], int]]  # a vector's length, and each lane's offset
 
 _BANK_BYTES = 4
+LONGEST_BOX = 256
 
 
 def flipped(flip: bool, a: T, b: T) -> tuple[T, T]:
@@ -83,6 +84,7 @@ class TileShape:
     pitch: int
     swizzles: tuple[Swizzle, ...] = ()
     padding: int = 0
+    alignment: int = 1  # of each panel, if it has no swizzle
 
     @staticmethod
     def of(dtype: DType, outer: int, depth: int, transposed: bool, dense: bool) -> TileShape:
@@ -91,6 +93,14 @@ class TileShape:
         is_whole = length % row if dense else row % length == 0 and not transposed
         pitch = length if is_whole else row
         return TileShape(dtype, outer, depth, transposed, pitch, (standard_swizzle(dtype),))
+
+    @staticmethod
+    def plain(dtype: DType, outer: int, depth: int, transposed: bool) -> TileShape:
+        """With no swizzle. A line that is too long for one box is cut into equal parts."""
+        unit, length = SWIZZLE_UNIT // dtype.bytes, outer if transposed else depth
+        pitch = next((n for n in range(LONGEST_BOX, 0, -unit) if length % n == 0), length)
+        alignment = BOX_ALIGNMENT // dtype.bytes
+        return TileShape(dtype, outer, depth, transposed, pitch, alignment=alignment)
 
     def suited_to(self, chip: Chip) -> TileShape:
         return self if chip.matrix_loads or chip.lanes == 1 else _for_plain_loads(self, chip)
@@ -109,7 +119,7 @@ class TileShape:
 
     @functools.cached_property
     def panel(self) -> int:
-        period = max((each.period for each in self.swizzles), default=1)
+        period = max((each.period for each in self.swizzles), default=self.alignment)
         return -(-self.lines * (self.pitch + self.padding) // period) * period
 
     @property

@@ -10,18 +10,19 @@ from __future__ import annotations
 import copy
 from dataclasses import dataclass, replace
 
+from fusewright.core.dtypes import DType
 from fusewright.core.extents import identical
 from fusewright.core.index import Index
 from fusewright.core.strides import is_nonnegative
 from fusewright.core.widths import fits_int32
 from fusewright.errors import KernelError
 from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
-from fusewright.language.tile.shared_tiles import TileShape, flipped
+from fusewright.language.tile.shared_tiles import LONGEST_BOX, TileShape, flipped
 from fusewright.language.tile.sources import Box, Fetch, Obstacle, Point, TileFunction
 from fusewright.language.tile.tiled_copy import CopyAtom
 from fusewright.target.chip import Chip
 
-_SHARINGS, _LONGEST_BOX = (1, 2, 4, 8), 256
+_SHARINGS = 1, 2, 4, 8
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Staging:
     """How tiles of a source travel: by `atom`, or else by the best means. It needs no trace.
 
     `transposes` says whether their reader can take lines that run along the outer mode. The lines
-    of a `dense` tile have no gaps, so that a layout can describe it.
+    of a `dense` tile have no gaps, so that a layout can describe it. One that is not `swizzled` is
+    row-major, for a reader whose warps each take a run of one line.
     """
 
     ROW_BYTES = SWIZZLE_ROW  # TMA and wgmma take lines that are multiples of this
@@ -54,9 +56,11 @@ class Staging:
         *,
         transposes: bool = True,
         dense: bool = False,
+        swizzled: bool = True,
     ) -> None:
         self.source, self._chip, self._wanted, self._dense = source, chip, atom, dense
-        self.shape = TileShape.of(source.dtype, *extents, False, dense).suited_to(chip)
+        self._swizzled = swizzled
+        self.shape = self._shape(source.dtype, extents, False)
         self.leaves: list[Leaf] = []
         self.is_direct = False  # the one leaf is the tile
         if atom is CopyAtom.VECTOR:
@@ -99,6 +103,15 @@ class Staging:
             other.leaves.append(replace(leaf, fetch=fetch, box=box))
         return other
 
+    def _shape(self, dtype: DType, extents: tuple[int, int], transposed: bool) -> TileShape:
+        chip = self._chip
+        if self._swizzled:
+            return TileShape.of(dtype, *extents, transposed, self._dense).suited_to(chip)
+        shape = TileShape.plain(dtype, *extents, transposed)
+        if chip.async_copy_in_order:  # only whole warps copy
+            return replace(shape, alignment=chip.lanes * chip.vector_bytes // dtype.bytes)
+        return shape
+
     def _leaf(self, fetch: Fetch, transposes: bool, sharings: tuple[int, ...]) -> Leaf:
         chip, wanted, source, tile = self._chip, self._wanted, self.source, self.shape
         turns = (False, True)[: 1 + transposes]
@@ -118,8 +131,8 @@ class Staging:
             along, length = (source.outer, tile.outer) if transposed else (source.depth, tile.depth)
             if length % (n * width) == 0 and fetch.has_runs(along, width, n):
                 extents = (length // n, tile.depth) if transposed else (tile.outer, length // n)
-                shape = TileShape.of(fetch.dtype, *extents, transposed, self._dense)
-                return Leaf(fetch, CopyAtom.ASYNC, shape.suited_to(chip), n, width)
+                shape = self._shape(fetch.dtype, extents, transposed)
+                return Leaf(fetch, CopyAtom.ASYNC, shape, n, width)
         raise Obstacle(f"it has no aligned runs of {sizes[-1]} bytes along an axis that suits")
 
     def _whole(self, fetch: Fetch, turns: tuple[bool, ...]) -> Leaf:
@@ -133,8 +146,10 @@ class Staging:
             return Leaf(fetch, CopyAtom.TILE, line)
         obstacles = []
         for transposed in turns:
-            shape = TileShape.of(fetch.dtype, tile.outer, tile.depth, transposed, self._dense)
-            shape = replace(shape, swizzles=(), padding=unit) if chip.tensor_copy else shape
+            shape = TileShape.plain(fetch.dtype, tile.outer, tile.depth, transposed)
+            if self._swizzled:
+                shape = TileShape.of(fetch.dtype, tile.outer, tile.depth, transposed, self._dense)
+                shape = replace(shape, swizzles=(), padding=unit) if chip.tensor_copy else shape
             try:
                 return Leaf(fetch, CopyAtom.TILE, shape, box=self._box(fetch, shape))
             except Obstacle as obstacle:
@@ -144,8 +159,10 @@ class Staging:
     def _box(self, fetch: Fetch, shape: TileShape) -> Box:
         along, across = flipped(shape.transposed, self.source.depth, self.source.outer)
         unit = SWIZZLE_UNIT // fetch.dtype.bytes
-        if not (shape.has_whole_rows and box_height(shape)):
-            raise Obstacle(f"its lines are not multiples of {SWIZZLE_ROW} bytes, in whole boxes")
+        fits = shape.has_whole_rows if self._swizzled else shape.pitch % unit == 0
+        if not (fits and box_height(shape)):
+            row = SWIZZLE_ROW if self._swizzled else SWIZZLE_UNIT
+            raise Obstacle(f"its lines are not multiples of {row} bytes, in whole boxes")
         box = fetch.box(along, across, (shape.pitch, shape.lines))
         if shape.length % shape.pitch and any(along in each.free for each in box.corner[2:]):
             raise Obstacle("its tiles straddle the end of a run")
@@ -156,7 +173,7 @@ class Staging:
         if box.corner[0].substitute({along: 0}).alignment % unit or Index.of(0) in box.extents:
             raise Obstacle(f"it is empty, or its lines are not aligned to {SWIZZLE_UNIT} bytes")
         overruns = (at - end for at, end in zip(box.corner[2:], box.extents[2:], strict=True))
-        if shape.padding and not all(
+        if self._chip.tensor_copy and not all(
             map(is_nonnegative, (*(-1 - n for n in overruns), *box.corner))
         ):
             raise Obstacle("a tensor copy has zeros only past the ends of its rows and columns")
@@ -180,5 +197,5 @@ class StagedTile:
 
 def box_height(shape: TileShape) -> int:
     """Lines in each of a panel's boxes, which start at whole periods of the swizzle, or 0."""
-    heights = (n for n in range(_LONGEST_BOX, 0, -SWIZZLE_ROWS) if shape.lines % n == 0)
-    return shape.lines if shape.lines <= _LONGEST_BOX else next(heights, 0)
+    heights = (n for n in range(LONGEST_BOX, 0, -SWIZZLE_ROWS) if shape.lines % n == 0)
+    return shape.lines if shape.lines <= LONGEST_BOX else next(heights, 0)

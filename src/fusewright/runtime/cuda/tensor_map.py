@@ -26,12 +26,13 @@ class TensorMap:
         self._kind = element, len(source.extents)
         # The first stride is implied, but the driver wants an array even if that leaves none.
         strides = [stride * size for stride in source.strides[1:]] or [0]
+        swizzle = "128B" if source.swizzled else "NONE"
         self._shape = (
             [api.cuuint64_t(stride) for stride in strides],
             [api.cuuint32_t(length) for length in source.box],
             [api.cuuint32_t(1) for _ in source.box],
             api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
         )
