@@ -81,6 +81,16 @@ kernel probe(blocks=3, threads=128, lanes=32, resident_blocks=1, most_registers=
     SchedulingBarrier(crossing=memory)
     $1 = false"""  # noqa: E501
 
+ROLES = """\
+kernel probe(blocks=3, threads=384, lanes=32, resident_blocks=1, most_registers=168):
+  full: u64[1] = Mbarriers(per_warp=False, arrivals=4)
+  %0: i32 = thread
+  role of warps 0:8 with 232 registers:
+    NamedBarrier(number=0, warps=8, waits=True)
+  role of warps 8:12 with 40 registers:
+    %1: i32 = thread
+    ArriveMbarrier(mbarriers=full, slot=0, by=warp)"""
+
 # No one chip has these as well as Hopper's statements.
 ONLY_ON_AMD = {ir.ScaledMma, ir.Dot2, ir.TensorCopy, ir.AwaitTensorCopies}
 
@@ -141,5 +151,12 @@ def test_every_statement_prints():
             lang.print("got", old)
             lang.scheduling_barrier(lang.Crossing.MEMORY)
             going.set(False)
-    assert {type(each) for each in ir.walk(trace.kernel.body)} == _kinds(ir.Statement) - ONLY_ON_AMD
+    with tracing(chip, warps=8) as forked:
+        full = lang.Signals("full", 1, arrivals=4)
+        with lang.role(4, registers=40):
+            full.arrive(0, lang.ArrivalKind.WARP)
+        lang.NamedBarriers(1, 8).wait(0)
+    everything = ir.walk(trace.kernel.body + forked.kernel.body)
+    assert set(map(type, everything)) == _kinds(ir.Statement) - ONLY_ON_AMD
+    assert show(forked.kernel) == ROLES
     assert show(trace.kernel) == EXPECTED

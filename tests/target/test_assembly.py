@@ -243,7 +243,7 @@ def test_a_bulk_copy_expects_all_its_bytes_at_once(is_stored_to):
     ptx = assembly(body)
     assert len(opcodes(ptx, "cp.async.bulk")) == ptx.count(".L2::cache_hint") == 2
     assert "L2::evict_first" in ptx
-    assert len(opcodes(ptx, "fence.proxy.async")) == is_stored_to
+    assert len(opcodes(ptx, "fence.proxy.async")) == 1 + is_stored_to  # one follows the init
     for instruction, operand in ((r"arrive\.expect_tx", 176), (r"try_wait\.parity", 1)):
         (register,) = re.findall(rf"{instruction}.*?\], (%r\d+);", ptx)
         assert re.search(rf"mov\.b32\s+{register}, {operand};", ptx)

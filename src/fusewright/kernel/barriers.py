@@ -1,4 +1,7 @@
-"""Derives barriers from the reads and writes of shared arrays, each taken as a whole."""
+"""Derives barriers from the reads and writes of shared arrays, each taken as a whole.
+
+Each role gets its own. What orders one role with another is written out, as mbarriers are.
+"""
 
 from __future__ import annotations
 
@@ -77,8 +80,7 @@ class _Placer:
         self._kernel = kernel
         self._uniformity = Uniformity(kernel)
         self._uses: dict[ir.Statement, list[_Use]] = {}
-        self._all = dict.fromkeys(uses_in(kernel.body))
-        self._collect(kernel.body, ())
+        self._collect(kernel.body, (), dict.fromkeys(uses_in(kernel.body)))
 
     def place(self, body: ir.Body, pending: _Pending, control: Scope) -> tuple[ir.Body, _Pending]:
         """Guards a body that groups of `control` run together, and gives what it leaves pending."""
@@ -104,6 +106,13 @@ class _Placer:
                 otherwise, after_otherwise = self.place(statement.otherwise, pending, inner)
                 statement = replace(statement, then=then, otherwise=otherwise)
                 pending = after_then | after_otherwise
+            elif isinstance(statement, ir.Roles):
+                roles = [
+                    replace(role, body=self.place(role.body, pending, control)[0])
+                    for role in statement.roles
+                ]
+                pending = self._after(statement, pending)
+                statement = replace(statement, roles=tuple(roles))
             else:
                 pending = self._after(statement, pending)
             placed.append(statement)
@@ -139,6 +148,8 @@ class _Placer:
 
     def _exposed(self, statement: ir.Statement) -> list[_Use]:
         """The uses in a statement that can be reached with no barrier to order them."""
+        if isinstance(statement, ir.Roles):  # no role's barrier is the whole block's
+            return [use for each in ir.walk([statement]) for use in self._uses.get(each, ())]
         inner = [use for body in ir.bodies(statement) for use in self._exposed_in(body)]
         return inner or self._uses.get(statement, [])
 
@@ -167,6 +178,8 @@ class _Placer:
                 return {key: use for key, use in pending.items() if use.scope > _scope(statement)}
             case ir.If(then=then, otherwise=otherwise):
                 return self._after_all(then, pending) | self._after_all(otherwise, pending)
+            case ir.Roles():
+                return pending | {use.key: use for use in self._exposed(statement)}
             case ir.For(body=body) | ir.While(body=body):
                 after = self._after_all(body, pending)
                 return after if self._always_runs(statement) else pending | after
@@ -183,21 +196,25 @@ class _Placer:
         trips = self._uniformity.trips(loop)
         return trips is not None and trips[0] > 0
 
-    def _collect(self, body: ir.Body, branches: tuple[ir.Body, ...]) -> None:
+    def _collect(
+        self, body: ir.Body, branches: tuple[ir.Body, ...], own: Iterable[MemoryUse]
+    ) -> None:
+        """`own` are all the uses by the threads that run the body."""
         one_warp = self._kernel.threads <= self._kernel.lanes
         for statement in body:
             for inner in ir.bodies(statement):
-                self._collect(
-                    inner, (*branches, inner) if isinstance(statement, ir.If) else branches
-                )
-            for array, kind, _, _ in self._touches(statement):
+                around = (*branches, inner) if isinstance(statement, ir.If) else branches
+                is_role = isinstance(statement, ir.Roles)
+                self._collect(inner, around, dict.fromkeys(uses_in(inner)) if is_role else own)
+            for array, kind, _, _ in _touches(statement, own):
                 if isinstance(array, ir.Shared):
                     scope = Scope.WARP if one_warp or array.per_warp else Scope.BLOCK
                     use = _Use(array, kind, scope, statement, branches)
                     self._uses.setdefault(statement, []).append(use)
 
-    def _touches(self, statement: ir.Statement) -> Iterable[MemoryUse]:
-        if type(statement) not in _AWAITED:
-            return uses_of(statement)
-        start, end = _AWAITED[type(statement)]
-        return dict.fromkeys(MemoryUse(use.memory, end) for use in self._all if use.kind is start)
+
+def _touches(statement: ir.Statement, own: Iterable[MemoryUse]) -> Iterable[MemoryUse]:
+    if type(statement) not in _AWAITED:
+        return uses_of(statement)
+    start, end = _AWAITED[type(statement)]
+    return dict.fromkeys(MemoryUse(use.memory, end) for use in own if use.kind is start)

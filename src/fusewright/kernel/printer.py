@@ -75,6 +75,11 @@ class _Printer:
             case ir.While(going=going, body=body):
                 yield f"while {name(going)}:"
                 yield from self.body(body)
+            case ir.Roles():
+                for role, warps in statement.members.items():
+                    registers = f" with {role.registers} registers" if role.registers else ""
+                    yield f"role of warps {warps.start}:{warps.stop}{registers}:"
+                    yield from self.body(role.body)
             case ir.Set(variable=variable, value=value):
                 yield f"{name(variable)} = {name(value)}"
             case ir.Store(value=value):

@@ -20,11 +20,14 @@ class Scope(IntEnum):
 
 
 class Uniformity:
-    """A value made of only literals and the thread's number is judged by evaluating it."""
+    """A value made of only literals and the thread's number is judged by evaluating it.
+
+    For what is made inside a role, the role stands for the block.
+    """
 
     def __init__(self, kernel: ir.Kernel) -> None:
         self._threads = np.arange(kernel.threads)
-        self._lanes = kernel.lanes
+        self._lanes, self._members = kernel.lanes, slice(0, kernel.threads)
         self._scopes: dict[ir.Ssa | ir.Register, Scope] = {}
         self._by_thread: dict[ir.Ssa, Array] = {}
         self._changed = True
@@ -42,6 +45,10 @@ class Uniformity:
         if isinstance(statement, ir.While):
             return self.of(statement.going)
         return self.of(statement.start, statement.stop)
+
+    def by_thread(self, value: ir.Ssa) -> Array | None:
+        """What each of the block's threads has, where that is known."""
+        return self._by_thread.get(value)
 
     def trips(self, loop: ir.Loop) -> tuple[int, int] | None:
         """The fewest and the most iterations of any thread, where they are known."""
@@ -64,6 +71,12 @@ class Uniformity:
                 case ir.WgmmaBatch(products=products):
                     for product in products:
                         self._assign(product.accumulator, Scope.THREAD)
+                case ir.Roles():
+                    everyone = self._members
+                    for role, warps in statement.members.items():
+                        self._members = slice(warps.start * self._lanes, warps.stop * self._lanes)
+                        self._visit(role.body, control)
+                    self._members = everyone
                 case ir.If() | ir.For() | ir.While():
                     if isinstance(statement, ir.For):
                         self._scopes[statement.counter] = self.of(statement.start)
@@ -78,7 +91,7 @@ class Uniformity:
         table = self._evaluate(statement)
         if table is not None:
             self._by_thread[statement.result] = table
-            if (table == table[0]).all():
+            if (table[self._members] == table[self._members.start]).all():
                 return Scope.BLOCK
             first_lanes = table[self._threads - self._threads % self._lanes]
             return Scope.WARP if (table == first_lanes).all() else Scope.THREAD
@@ -109,7 +122,7 @@ class Uniformity:
             case ir.Literal(elements=elements):
                 return np.full(self._threads.size, elements[0], dtype.numpy)
             case ir.Position(place=ir.Coordinate.THREAD):
-                return self._threads.astype(dtype.numpy)
+                return (self._threads - self._members.start).astype(dtype.numpy)
             case ir.Compute(op=op, operands=operands):
                 if all(operand in self._by_thread for operand in operands):
                     return evaluate(op, [self._by_thread[operand] for operand in operands], dtype)

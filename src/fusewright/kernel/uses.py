@@ -59,7 +59,7 @@ def uses_of(statement: ir.Statement) -> Iterator[MemoryUse]:
             yield _in_units(statement.memory, UseKind.READ)
         case ir.InitMbarrier():
             yield MemoryUse(statement.mbarriers, UseKind.INIT)
-        case ir.AwaitMbarrier():
+        case ir.AwaitMbarrier() | ir.ArriveMbarrier():
             yield MemoryUse(statement.mbarriers, UseKind.READ)
         case ir.BulkCopy():
             yield MemoryUse(statement.mbarriers, UseKind.READ)
@@ -101,7 +101,7 @@ def follow(
 ) -> set[_Fact]:
     """Carries a set along every path. A statement's last visit sees all that may reach it."""
     for statement in reversed(body) if backwards else body:
-        if isinstance(statement, ir.If):
+        if isinstance(statement, ir.If | ir.Roles):
             ends = (follow(each, facts, step, backwards=backwards) for each in ir.bodies(statement))
             facts = set().union(*ends)
         elif isinstance(statement, ir.Loop):

@@ -32,7 +32,12 @@ from fusewright.core.scalar import Op as Op
 from fusewright.core.swizzle import Swizzle as Swizzle
 from fusewright.kernel.arguments import Placeholder as Placeholder
 from fusewright.kernel.atom import Format as Format, ScaleSet as ScaleSet
-from fusewright.kernel.ir import Cache as Cache, CacheLevel as CacheLevel, Crossing as Crossing
+from fusewright.kernel.ir import (
+    ArrivalKind as ArrivalKind,
+    Cache as Cache,
+    CacheLevel as CacheLevel,
+    Crossing as Crossing,
+)
 from fusewright.language.annotations import (
     Bool as Bool,
     Const as Const,
@@ -101,6 +106,7 @@ from fusewright.language.matrices import dot2 as dot2, mma as mma, scaled_mma as
 from fusewright.language.memory import Array as Array, shared as shared
 from fusewright.language.printing import print as print
 from fusewright.language.reductions import block_reduce as block_reduce
+from fusewright.language.roles import NamedBarriers as NamedBarriers, role as role
 from fusewright.language.syntax.loops import unrolled as unrolled
 from fusewright.language.threads import (
     barrier as barrier,
@@ -123,6 +129,7 @@ from fusewright.language.threads import (
 from fusewright.language.tile.computed import Computed as Computed, TileSource as TileSource
 from fusewright.language.tile.pipeline import Pipeline as Pipeline
 from fusewright.language.tile.results import Epilogue as Epilogue
+from fusewright.language.tile.scheduler import TileScheduler as TileScheduler
 from fusewright.language.tile.sources import Fetch as Fetch, TileFunction as TileFunction
 from fusewright.language.tile.staging import StagedTile as StagedTile, Staging as Staging
 from fusewright.language.tile.tensor import (

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial, reduce
+from typing import Any, Generic, TypeVar
 
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.language.ranges import range_of
 from fusewright.language.tracer import current, error
 from fusewright.language.values import Operand, Value, spread
+
+_Item = TypeVar("_Item")
 
 
 class Variable:
@@ -102,3 +105,19 @@ def repeat(going: Variable) -> Iterator[None]:
     with trace.nested() as body:
         yield
     trace.add(ir.While, going.ir, tuple(body))
+
+
+class Trips(Generic[_Item]):
+    """A run-time loop of the library's. It takes a `with`, or in rewritten source a `for`."""
+
+    def __init__(self, body: AbstractContextManager[_Item]) -> None:
+        self._body = body
+
+    def __enter__(self) -> _Item:
+        return self._body.__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        self._body.__exit__(*failure)
+
+    def __iter__(self) -> Iterator[_Item]:
+        raise error("this loop takes a `with`, or a `for` in a kernel or an `fl.function`")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
-from fusewright.kernel.ir import Cache
+from fusewright.kernel.ir import ArrivalKind, Cache
 from fusewright.language.memory import Array, as_offset
 from fusewright.language.tracer import current, error, expect, require
 from fusewright.language.values import Value, spread
@@ -18,6 +18,7 @@ Live = Sequence[tuple[int, int]]  # dimensions, each with the scalar that is its
 _LONGEST_SIDE = 2**16 - 1
 _PADDED_ROW_BYTES = [8 << doublings for doublings in range(8)]
 _WIDEST_GAP_BYTES = 512
+_MOST_ARRIVALS = 2**20 - 1
 
 
 @dataclass(frozen=True)
@@ -110,12 +111,14 @@ def await_copies(pending: int = 0) -> None:
 
 
 class Signals:
-    """Slots that tell when bulk copies have arrived. A slot's nth copy is its phase n."""
+    """mbarriers. A slot completes a phase, counted from 0, after every so many `arrivals`."""
 
-    def __init__(self, name: str, slots: int, *, per_warp: bool = False) -> None:
+    def __init__(self, name: str, slots: int, *, arrivals: int = 1, per_warp: bool = False) -> None:
         trace = current()
         require(trace.chip.bulk_copy, "bulk copies")
-        self._memory = ir.Mbarriers(name, DType.U64, slots, per_warp)
+        if not 0 < arrivals <= _MOST_ARRIVALS:
+            raise error(f"a phase takes 1 to {_MOST_ARRIVALS} arrivals, not {arrivals}")
+        self._memory = ir.Mbarriers(name, DType.U64, slots, per_warp, arrivals=arrivals)
         trace.add_shared(self._memory)
 
     def init(self, slot: Value | int) -> None:
@@ -127,9 +130,13 @@ class Signals:
         transfers: Sequence[Transfer | TileTransfer],
         cache: Cache = Cache.DEFAULT,
     ) -> None:
-        """One thread starts the transfers, which together complete the slot's next phase."""
+        """One thread starts the transfers, whose end counts as one arrival."""
         traced = tuple(transfer._traced() for transfer in transfers)
         current().add(ir.BulkCopy, self._memory, as_offset(slot).ir, traced, cache)
+
+    def arrive(self, slot: Value | int, by: ArrivalKind = ArrivalKind.THREAD) -> None:
+        """Whoever awaits the phase sees what the thread, or the warp, did before."""
+        current().add(ir.ArriveMbarrier, self._memory, as_offset(slot).ir, expect(by, ArrivalKind))
 
     def wait(self, slot: Value | int, phase: Value | int = 0) -> None:
         current().add(ir.AwaitMbarrier, self._memory, as_offset(slot).ir, as_offset(phase).ir)

@@ -8,11 +8,10 @@ from typing import Any
 from fusewright.kernel import ir
 from fusewright.kernel.ir import CacheLevel, Crossing
 from fusewright.language.memory import Array
+from fusewright.language.roles import LEAST_REGISTERS
 from fusewright.language.tile.tensor import Tensor, locate
 from fusewright.language.tracer import current, error, expect
 from fusewright.target.chip import Family
-
-_LEAST_REGISTERS = 24  # what the assemblers need for themselves
 
 
 class Occupancy(Enum):
@@ -34,7 +33,7 @@ def occupancy(kind: Occupancy, count: int) -> None:
         Occupancy.BLOCKS: (1, resident // warps),
         Occupancy.WAVES_PER_EU: (1, resident // warps * warps // chip.execution_units),
         Occupancy.REGISTERS: (
-            _LEAST_REGISTERS,
+            LEAST_REGISTERS,
             min(chip.thread_registers, chip.registers // trace.threads),
         ),
     }[kind]

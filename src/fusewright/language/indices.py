@@ -156,6 +156,16 @@ class IndexEmitter:
         self._thread = self._thread or self.axis("thread", self._trace.threads)
         return self._thread.index
 
+    @contextmanager
+    def other_threads(self) -> Iterator[None]:
+        """Inside, `thread` is that of the role being traced."""
+        self.integers.index(thread().ir)  # it must not come to mean the others' number
+        outer, self._thread = self._thread, None
+        try:
+            yield
+        finally:
+            self._thread = outer
+
     def has_value(self, axis: Axis) -> bool:
         return axis is self._thread or axis in self.known
 

@@ -47,6 +47,8 @@ def blocks(axis: int = 0) -> Value:
     trace = current()
     if _checked(axis) < len(trace.grid):
         return Value(trace.grid[axis])
+    if not axis and trace.own_blocks is not None:
+        return Value(trace.extent_value(trace.own_blocks)).to(DType.I32)
     return literal(1 if axis else trace.blocks, DType.I32)
 
 

@@ -16,6 +16,7 @@ from fusewright.core.widths import fits_int32
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.kernel.barriers import insert_barriers
+from fusewright.kernel.roles import with_roles
 from fusewright.target.chip import Chip
 
 _current: ContextVar[Trace] = ContextVar("trace")
@@ -45,6 +46,8 @@ class Trace:
         self.statements: list[ir.Statement] = []
         self.grid: Sequence[ir.Ssa] = ()  # the blocks along each axis, if the launch says
         self.first_block: Index | None = None  # of the range that this part of a kernel has
+        self.own_blocks: Index | None = None  # how many that range has
+        self.added_warps = 0  # by roles other than that of its `threads`
         self.resident_blocks, self.most_registers = 1, 0
         self.fast_math, self.derives_barriers = False, True
         self.lost_names: dict[str, str] = {}  # why control flow left a Python name unbound
@@ -151,6 +154,22 @@ class Trace:
             self.statements, self._pure, self.known = outer
             body.values = [self._visible.popitem()[0] for _ in range(len(self._visible) - visible)]
 
+    @contextmanager
+    def apart(self, threads: int) -> Iterator[TracedBody]:
+        """Collects a body for other threads, which have numbers of their own."""
+        outer = self.threads
+        with self.nested() as body:
+            self.threads = threads
+            fields = ir.Type(DType.I32), ir.Coordinate.THREAD
+            number = self._pure[ir.Position, fields[0], fields[1:]] = self.define(
+                ir.Position, *fields
+            )
+            self.ranges[number] = 0, threads - 1
+            try:
+                yield body
+            finally:
+                self.threads = outer
+
     def inline(self, body: TracedBody) -> None:
         """Makes a body's statements unconditional."""
         self.statements += body
@@ -217,4 +236,11 @@ def tracing(
         scalars=tuple(trace.scalars),
         most_registers=trace.most_registers,
     )
+    if trace.added_warps:
+        warps = threads // chip.lanes + trace.added_warps
+        resident = max(min(trace.resident_blocks, chip.resident_warps // warps), 1)
+        pool = (
+            chip.registers // resident if chip.moves_registers and not trace.most_registers else 0
+        )
+        kernel = with_roles(kernel, pool, chip.thread_registers)
     trace.kernel = insert_barriers(kernel) if trace.derives_barriers else kernel

@@ -13,6 +13,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.extents import bound, greatest, identical, is_dynamic, likely
 from fusewright.core.index import Index
 from fusewright.core.widths import fits_int32
+from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.nest import Nest
@@ -72,6 +73,8 @@ def build(pieces: Sequence[Piece], chip: Chip) -> tuple[Kernel, list[list[e.Sour
     if len(kernels) == 1:
         return kernels[0], tensors
     name = "_and_".join(dict.fromkeys(kernel.name for kernel in kernels))
+    if len({kernel.threads for kernel in kernels}) > 1:
+        raise KernelError(f"the parts of {name} differ in their threads, with any producers")
     with tracing(name, chip, blocks=blocks, threads=kernels[0].threads) as trace:
         trace.scalars = scalars
         _choose(kernels, starts[1:])
@@ -81,6 +84,7 @@ def build(pieces: Sequence[Piece], chip: Chip) -> tuple[Kernel, list[list[e.Sour
         shared=tuple(each for kernel in kernels for each in kernel.shared),
         overlays=tuple(itertools.accumulate(len(kernel.shared) for kernel in kernels[:-1])),
         resident_blocks=min(kernel.resident_blocks for kernel in kernels),
+        most_registers=max(kernel.most_registers for kernel in kernels),
     ), tensors
 
 
@@ -111,6 +115,7 @@ def _trace(
         name, chip, blocks=blocks, threads=config.threads, resident_blocks=resident
     ) as trace:
         trace.first_block, trace.scalars = None if identical(first, 0) else Index.of(first), scalars
+        trace.own_blocks = Index.of(piece.blocks)
         config.emit(nest, Emitter(frame))
     return trace.kernel, frame.arguments
 

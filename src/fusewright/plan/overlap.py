@@ -67,15 +67,15 @@ def check_overlap(launches: Sequence[Launch], arena: Arena) -> None:
 
 
 def _before_wait(body: ir.Body, name: str) -> tuple[list[ir.Statement], bool]:
-    """All that may run before the wait, and whether there is one. Every path must have it."""
+    """All that may run before the wait, and whether there is one. Every path and role has it."""
     before: list[ir.Statement] = []
     for statement in body:
         inside = list(ir.walk([statement]))
         if not (waits := [each for each in inside if isinstance(each, ir.GridDependencyWait)]):
             before += inside
             continue
-        if isinstance(statement, ir.If):
-            arms = [_before_wait(arm, name) for arm in (statement.then, statement.otherwise)]
+        if isinstance(statement, ir.If | ir.Roles):
+            arms = [_before_wait(arm, name) for arm in ir.bodies(statement)]
             if all(has_wait for _, has_wait in arms):
                 return [*before, *(each for early, _ in arms for each in early)], True
         if statement is not waits[0]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,11 +15,14 @@ from fusewright.simulator import collectives
 from fusewright.simulator.banks import Banks
 from fusewright.simulator.convergence import Warpgroups
 from fusewright.simulator.memory import Storage
+from fusewright.simulator.named import Rounds
 from fusewright.simulator.ordering import Ordering
 from fusewright.simulator.phases import Phases
 from fusewright.simulator.shared import SharedStorage
 from fusewright.simulator.survey import KernelSurvey
 from fusewright.simulator.threads import Threads
+
+_MbarrierUse = ir.InitMbarrier | ir.BulkCopy | ir.ArriveMbarrier | ir.AwaitMbarrier
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,9 @@ class Batch:
     def __init__(self, launch: LaunchState, blocks: range) -> None:
         self.launch, self.blocks = launch, blocks
         granules, count = launch.survey.granules, len(blocks)
+        launch.ordering.begin(blocks)
         self.phases = Phases(launch.kernel, launch.ordering, count)
-        self.warpgroups = Warpgroups()
+        self.warpgroups, self.named = Warpgroups(), Rounds(self.phases)
         self.shared = {
             array: SharedStorage(array, granules.get(array, 1), self.phases, launch.banks, count)
             for array in launch.kernel.shared
@@ -69,6 +73,12 @@ class Batch:
                 elif array.per_warp:
                     storage.history.settle_warp(threads.warp)
 
+    def pass_role_barrier(self, warps: Sequence[Threads]) -> None:
+        blocks = np.unique(warps[0].rows, return_inverse=True)[1]
+        news = np.maximum.reduce([self.phases.news(each, blocks) for each in warps])
+        for each in warps:
+            self.phases.learn(each, news, blocks)
+
     def arrive(self, threads: Threads, arrive: ir.Arrive, offset: Array) -> Array:
         counters, ordering = self.launch.parameters[arrive.counters], self.launch.ordering
         cells = threads.select(counters.locate(threads, offset, 1, 1, arrive.line))
@@ -90,9 +100,7 @@ class Batch:
         result[threads.active, 0] = lasts
         return result
 
-    def use_mbarrier(
-        self, threads: Threads, use: ir.InitMbarrier | ir.BulkCopy | ir.AwaitMbarrier, slot: Array
-    ) -> Array:
+    def use_mbarrier(self, threads: Threads, use: _MbarrierUse, slot: Array) -> Array:
         """Checks that each thread may use its slot, and gives the slots' numbers in `phases`."""
         storage = self.shared[use.mbarriers]
         cells = threads.select(storage.locate(threads, slot, 1, 1, use.line))

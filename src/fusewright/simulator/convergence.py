@@ -61,11 +61,10 @@ class Warpgroups:
                 f"{threads.numbering.describe(one)} and {threads.numbering.describe(other)}"
             )
 
-    def check_level(self) -> None:
-        """At a block's barrier and at its end, no warp may be behind its group."""
-        for group, starts in self._starts.items():
+    def check_level(self, warps: range) -> None:
+        """At their barrier and at their end, none of these warps may be behind its group."""
+        for group in [each for each in self._starts if each.start in warps]:
+            starts = self._starts.pop(group)
             for warp in group:
-                for missed, _ in starts[self._counts[group, warp] :]:
+                for missed, _ in starts[self._counts.pop((group, warp), 0) :]:
                     missed.require(warp, None)
-        self._starts.clear()
-        self._counts.clear()

@@ -13,8 +13,9 @@ from fusewright.kernel import ir
 from fusewright.kernel.uses import UNIT_BYTES
 from fusewright.simulator import tiles
 from fusewright.simulator.batch import Batch
-from fusewright.simulator.flights import End
+from fusewright.simulator.flights import End, Flights
 from fusewright.simulator.memory import Storage
+from fusewright.simulator.shared import Incoming
 from fusewright.simulator.threads import Threads
 
 Values = Mapping[ir.Ssa, Array]
@@ -22,7 +23,7 @@ Values = Mapping[ir.Ssa, Array]
 _TDM_ALIGNMENT_BYTES = 4
 
 
-def thread_copy(batch: Batch, threads: Threads, copy: ir.AsyncCopy, values: Values) -> End:
+def thread_copy(batch: Batch, threads: Threads, copy: ir.AsyncCopy, values: Values) -> Incoming:
     transfer, count, line = copy.transfer, copy.transfer.count, copy.line
     source, offset = batch.launch.parameters[transfer.source], values[transfer.to]
     if copy.in_order:
@@ -72,7 +73,7 @@ def threads_that_read(threads: Threads, copy: ir.AsyncCopy, values: Values) -> T
 
 def bulk_copy(batch: Batch, threads: Threads, copy: ir.BulkCopy, values: Values) -> None:
     slots, line = batch.use_mbarrier(threads, copy, values[copy.slot]), copy.line
-    batch.phases.start(threads, slots, line)
+    needed = batch.phases.arrive(threads, slots, line, copies=True)
     for transfer in copy.transfers:
         source, count = batch.launch.parameters[transfer.source], transfer.count
         destination = batch.shared[transfer.destination]
@@ -87,8 +88,30 @@ def bulk_copy(batch: Batch, threads: Threads, copy: ir.BulkCopy, values: Values)
             to = _run_cells(destination, threads, values[transfer.to], count, line)
             source.check_read(threads, read, line, copy.cache)
             data = source.gather(read)
-        destination.receive(threads, to, slots, line)
+        destination.receive(threads, to, slots, needed, line)
         destination.scatter(to, data)
+
+
+def arrive(
+    batch: Batch, threads: Threads, arrival: ir.ArriveMbarrier, slot: Array, copies: Flights
+) -> None:
+    """After `ArrivalKind.COPIES`, the phase stands for the threads' unfinished `copies`."""
+    if arrival.by is ir.ArrivalKind.WARP:
+        if odd := threads.where((slot != slot[:, :1])[..., 0]):
+            raise KernelError(f"{odd.describe()} at {arrival.line} differs from lane 0 in its slot")
+        batch.pass_barrier(threads, warp_only=True)
+        threads, slot = threads.only([0]), slot[:, :1]
+    slots, of_copies = (
+        batch.use_mbarrier(threads, arrival, slot),
+        arrival.by is ir.ArrivalKind.COPIES,
+    )
+    needed = batch.phases.arrive(threads, slots, arrival.line, copies=of_copies)
+    if of_copies:
+        phases = np.zeros((*threads.grid.shape, 2), np.int64)
+        phases[threads.active] = np.stack([slots, needed], axis=1)
+        for owners, copy in copies.take(threads):
+            assert isinstance(copy, Incoming)
+            copy.hand_over(owners, *owners.select(phases).T)
 
 
 def _run_cells(storage: Storage, threads: Threads, offset: Array, count: int, line: str) -> Array:

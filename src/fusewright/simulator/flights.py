@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +51,15 @@ class Flights:
                 flight.end(done, line)
             if waiting := flight.threads.where(~due):
                 self._unfinished.append(flight._replace(threads=waiting))
+
+    def take(self, threads: Threads) -> Iterator[tuple[Threads, End]]:
+        """Gives up these threads' part in all that is unfinished."""
+        flights, self._unfinished = self._unfinished, []
+        for flight in flights:
+            if taken := flight.threads.where(threads.active):
+                yield taken, flight.end
+            if left := flight.threads.where(~threads.active):
+                self._unfinished.append(flight._replace(threads=left))
 
     def check_idle(self, threads: Threads, variable: ir.Register, verb: str, line: str) -> None:
         for flight in self._unfinished:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -30,7 +31,8 @@ class AccessHistory:
         self._log: list[tuple[Threads, Array, int]] = []
         self._logged_cells = 0
         # The last reader, and the farthest from it of the readers that are not ordered before it.
-        self._readers: Array | None = None
+        # With clocks, each warp may be ordered in its own way, and has its own pair.
+        self._readers: dict[int, Array] = {}
         # Atomic updates do not race with each other, so a second history keeps them as its reads.
         self._updates: AccessHistory | None = None
 
@@ -58,8 +60,9 @@ class AccessHistory:
 
     def _check_readers(self, threads: Threads, cells: Array, did: str, does: str, now: int) -> None:
         self._enter_reads()
-        for readers in () if self._readers is None else self._readers:
-            self._check(readers[cells], did, cells, threads.ids[:, None], does, now)
+        for readers in itertools.chain(*self._readers.values()):
+            if (stamps := readers[cells]).any():
+                self._check(stamps, did, cells, threads.ids[:, None], does, now)
 
     def prolong_read(self, threads: Threads, cells: Array, line: str) -> None:
         """A read that nothing has overwritten lasted until now."""
@@ -77,11 +80,9 @@ class AccessHistory:
             self._check(writers, "written", cells, ids, verb, now)
         if self._updates:
             self._updates._check_readers(threads, cells, _UPDATED, verb, now)
-        self._enter_reads()
-        if self._readers is not None:
-            for readers in self._readers:
-                self._check(readers[cells], "read", cells, ids, verb, now)
-                readers[cells] = 0
+        self._check_readers(threads, cells, "read", verb, now)
+        for readers in self._readers.values():
+            readers[:, cells] = 0
         stamps = now + ids
         self.writers[cells] = stamps
         if ((winners := self.writers[cells]) != stamps).any():
@@ -93,7 +94,7 @@ class AccessHistory:
 
     def settle(self) -> None:
         """Every access so far is ordered before all that follow."""
-        self._has_recent_writes, self._readers, self._updates = False, None, None
+        self._has_recent_writes, self._readers, self._updates = False, {}, None
         self._log, self._logged_cells = [], 0
 
     def settle_warp(self, warp: int) -> None:
@@ -109,9 +110,9 @@ class AccessHistory:
     def _enter_reads(self) -> None:
         ordering = self._ordering
         for threads, cells, time in self._log:
-            if self._readers is None:
-                self._readers = np.zeros((2, self.writers.size), np.int64)
-            last, rival = self._readers
+            if (key := threads.warp * ordering.has_clocks) not in self._readers:
+                self._readers[key] = np.zeros((2, self.writers.size), np.int64)
+            last, rival = self._readers[key]
             stamps = np.repeat(time + threads.ids, cells.shape[1])
             cells = cells.ravel()
             before = last[cells], rival[cells]

@@ -21,6 +21,7 @@ from fusewright.simulator.survey import survey
 _BATCH_BYTES = 128 << 20
 _BATCH_LANES = 1 << 14  # enough to hide Python's overhead; more only leaves the cache
 _HISTORY_BYTES = 40  # for each cell of shared memory
+_READER_BYTES = 16  # more for each warp, where there are clocks
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ def simulate(
     written = [None] * len(arguments) if initialised is None else initialised
 
     def run(batch_size: int) -> Report:
-        facts, ordering = survey(kernel), Ordering(kernel)
+        facts = survey(kernel)
+        ordering = Ordering(kernel, has_clocks=facts.has_clocks)
         parameters = {
             parameter: global_storage(parameter, facts, ordering, data, known)
             for parameter, data, known in zip(kernel.parameters, arguments, written, strict=True)
@@ -75,7 +77,8 @@ def simulate(
 def _batch_size(kernel: ir.Kernel) -> int:
     facts = survey(kernel)
     cells = sum(array.size // facts.granules.get(array, 1) for array in kernel.shared)
-    block_bytes = kernel.threads * facts.live_bytes + kernel.shared_bytes + cells * _HISTORY_BYTES
+    history = _HISTORY_BYTES + _READER_BYTES * kernel.threads // kernel.lanes * facts.has_clocks
+    block_bytes = kernel.threads * facts.live_bytes + kernel.shared_bytes + cells * history
     return max(1, min(_BATCH_BYTES // (block_bytes + 1), _BATCH_LANES // kernel.lanes))
 
 
@@ -83,7 +86,7 @@ def _back_up(
     kernel: ir.Kernel, arguments: Sequence[Array], initialised: Sequence[Array | None]
 ) -> list[tuple[Array, Array]]:
     """Copies what a kernel may change, if it could deadlock."""
-    if not any(isinstance(array, ir.Mbarriers) for array in kernel.shared):
+    if not (survey(kernel).has_clocks or any(isinstance(a, ir.Mbarriers) for a in kernel.shared)):
         return []
     return [
         (array, array.copy())

@@ -6,7 +6,7 @@ from fusewright.errors import KernelError
 from fusewright.simulator.batch import Batch
 from fusewright.simulator.convergence import Visit
 from fusewright.simulator.faults import DeadlockError, RaceError, UninitialisedError
-from fusewright.simulator.warp import AtMbarrier, Wait, Warp
+from fusewright.simulator.warp import AtBarrier, AtMbarrier, AtNamedBarrier, Wait, Warp
 
 
 class Scheduler:
@@ -23,7 +23,7 @@ class Scheduler:
         except UninitialisedError:
             self._look_for_writer()
             raise
-        self._batch.warpgroups.check_level()
+        self._batch.warpgroups.check_level(self._warps)
         self._batch.phases.check_none_in_flight()
 
     def _take_turns(self) -> bool:
@@ -39,6 +39,8 @@ class Scheduler:
     def _is_ready(self, wait: Wait | None) -> bool:
         if isinstance(wait, AtMbarrier):
             return bool((self._batch.phases.started[wait.slots] >= wait.needed).all())
+        if isinstance(wait, AtNamedBarrier):
+            return all(each.is_open for each in wait.rounds)
         return wait is None
 
     def _look_for_writer(self) -> None:
@@ -52,22 +54,43 @@ class Scheduler:
                 continue
 
     def _pass_barrier(self) -> None:
-        barriers: dict[int, Visit] = {}
-        for warp, wait in sorted(self._waits.items()):
-            if isinstance(wait, AtMbarrier):
-                raise self._deadlock(wait)
-            barriers[warp] = wait
-        first = next(iter(barriers.values()))
-        for warp in self._warps:
-            first.require(warp, barriers.get(warp))
-        self._batch.warpgroups.check_level()
-        self._batch.pass_barrier(first.threads, warp_only=False)
-        self._waits.clear()
+        """No warp can run, so the block or a role is all at one barrier, or there is a fault."""
+        waits = dict(sorted(self._waits.items()))
+        barriers = {n: wait for n, wait in waits.items() if isinstance(wait, AtBarrier)}
+        for warps in dict.fromkeys(wait.warps for wait in barriers.values()):
+            visits = {n: wait.visit for n, wait in barriers.items() if wait.warps == warps}
+            if all(n in visits or n not in waits for n in warps):
+                self._open(warps, visits)
+                return
+        if stuck := [self._describe(w) for w in waits.values() if not isinstance(w, AtBarrier)]:
+            stuck += [self._describe(wait) for wait in barriers.values()]
+            places = {place: f"{who} at {place}" for who, place in reversed(stuck)}
+            reasons = dict.fromkeys(places[place] for _, place in stuck)
+            raise DeadlockError(f"deadlock: {'; '.join(reasons)}")
+        self._open(next(iter(barriers.values())).warps, {n: w.visit for n, w in barriers.items()})
 
-    def _deadlock(self, wait: AtMbarrier) -> DeadlockError:
+    def _open(self, warps: range, visits: dict[int, Visit]) -> None:
+        first = next(iter(visits.values()))
+        for warp in warps:
+            first.require(warp, visits.get(warp))
+            del self._waits[warp]
+        self._batch.warpgroups.check_level(warps)
+        if warps == self._warps:
+            self._batch.pass_barrier(first.threads, warp_only=False)
+        else:
+            self._batch.pass_role_barrier([visits[warp].threads for warp in warps])
+
+    def _describe(self, wait: Wait) -> tuple[str, str]:
+        """A thread that is stuck, and where and why."""
+        if isinstance(wait, AtBarrier):
+            return wait.visit.threads.describe(), f"{wait.visit.statement.line} waits at a barrier"
+        if isinstance(wait, AtNamedBarrier):
+            row = next(n for n, each in enumerate(wait.rounds) if not each.is_open)
+            who = wait.threads.describe(row * wait.threads.numbering.lanes)
+            return who, f"{wait.statement.line} waits at {wait.rounds[row]}"
         phases = self._batch.phases
-        row = (phases.started[wait.slots] < wait.needed).argmax()
-        return DeadlockError(
-            f"deadlock: {wait.threads.describe(row)} at {wait.statement.line} "
-            f"awaits a phase of {phases.name(wait.slots[row])} that no bulk copy starts"
+        row = int((phases.started[wait.slots] < wait.needed).argmax())
+        phase = (
+            f"a phase of {phases.name(wait.slots[row])} {phases.describe_arrivals(wait.slots[row])}"
         )
+        return wait.threads.describe(row), f"{wait.statement.line} awaits {phase}"

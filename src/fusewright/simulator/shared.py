@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import numpy as np
 
 from fusewright.core.dtypes import Array
@@ -17,6 +20,17 @@ from fusewright.simulator.threads import Threads
 
 # Any thread differs from one of these two, so they race with all that the whole warp would.
 _END_LANES = [0, -1]
+
+
+@dataclass(frozen=True)
+class Incoming:
+    """Threads' copies. They end at the threads' own wait, or with a phase of an mbarrier."""
+
+    end: End
+    hand_over: Callable[[Threads, Array, Array], None]  # with each one's slot, and phases to wait
+
+    def __call__(self, owners: Threads, line: str) -> None:
+        self.end(owners, line)
 
 
 class SharedStorage(Storage):
@@ -59,15 +73,21 @@ class SharedStorage(Storage):
         if self._copies is not None:
             self._copies[1][cells] = 0
 
-    def receive(self, threads: Threads, cells: Array, slots: Array, line: str) -> None:
-        """Poisons a bulk copy's destination for each thread, until it awaits the latest phase."""
+    def receive(
+        self, threads: Threads, cells: Array, slots: Array, needed: Array, line: str
+    ) -> None:
+        """A bulk copy starts."""
         self.check_write(threads, cells, line, bulk=True)
+        self._poison(cells, slots, needed)
+
+    def _poison(self, cells: Array, slots: Array, needed: Array) -> None:
+        """For each thread, until it has awaited so many phases."""
         if self._copies is None:
             self._copies = np.zeros((2, len(self.rows)), np.int32)
         self._copies[0][cells] = slots[:, None]
-        self._copies[1][cells] = self._phases.started[slots, None]
+        self._copies[1][cells] = needed[:, None]
 
-    def start_copy(self, threads: Threads, to: Array, data: Array, line: str) -> End:
+    def start_copy(self, threads: Threads, to: Array, data: Array, line: str) -> Incoming:
         """To everybody else, it is as if each thread stored its cells at its wait."""
         cells = threads.select(to)
         self.check_write(threads, cells, line)
@@ -81,7 +101,12 @@ class SharedStorage(Storage):
             incoming[owners.select(to)] = 0
             self.history.prolong_write(owners, owners.select(to), line)
 
-        return end
+        def hand_over(owners: Threads, slots: Array, needed: Array) -> None:
+            own = owners.select(to)
+            incoming[own], self.history.writers[own] = 0, -incoming[own]
+            self._poison(own, slots, needed)
+
+        return Incoming(end, hand_over)
 
     def start_reading(self, warp: Threads, cells: Array, line: str) -> End:
         """A warp's threads all read the same cells, `[blocks, 1, cells]`."""
@@ -126,7 +151,9 @@ class SharedStorage(Storage):
     def _check_arrived(self, threads: Threads, cells: Array, line: str, verb: str) -> None:
         if self._copies is None:
             return
-        seen = self._phases.known if verb == "copied to" else self._phases.awaited
+        # A producer hears from the consumers that its last copy has arrived.
+        is_told = verb == "copied to" or (verb == "written" and self._ordering.has_clocks)
+        seen = self._phases.known if is_told else self._phases.awaited
         slots, needed = self._copies[0][cells], self._copies[1][cells]
         early = seen[slots, self._ordering.numbering.within_block(threads.ids)[:, None]] < needed
         if early.any():

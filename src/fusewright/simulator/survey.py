@@ -22,6 +22,10 @@ class KernelSurvey:
             self.granules[memory] = math.gcd(self.granules.get(memory, 0), run, alignment, edge)
         statements = list(ir.walk(kernel.body))
         self.wait = next((s for s in statements if isinstance(s, ir.GridDependencyWait)), None)
+        # Whether anything but block and warp barriers orders a block's threads.
+        self.has_clocks = any(
+            isinstance(each, ir.Roles | ir.NamedBarrier | ir.ArriveMbarrier) for each in statements
+        ) or any(isinstance(each, ir.Mbarriers) and each.arrivals > 1 for each in kernel.shared)
         _, self.live_bytes = self._find_lifetimes(kernel.body)
         variables = {each.variable for each in statements if isinstance(each, ir.Set)}
         self.live_bytes += sum(map(_bytes, variables))

@@ -85,6 +85,14 @@ class Threads:
             value = np.broadcast_to(value, (*self.grid.shape, value.shape[2]))
         return value.reshape(-1, value.shape[2]) if self.mask is None else value[self.active]
 
+    def whole_warps(self, choices: Array) -> slice | None:
+        """Picks a thread of each warp, if the active ones are whole warps that choose alike."""
+        lanes = self.numbering.lanes
+        if self.ids.size != lanes * self.active.any(axis=1).sum():
+            return None
+        by_warp = choices.reshape(-1, lanes)
+        return slice(0, None, lanes) if (by_warp == by_warp[:, :1]).all() else None
+
     def describe(self, row: SupportsIndex = 0) -> str:
         """Names one of the active threads."""
         return self.numbering.describe(self.ids[row])

@@ -17,6 +17,7 @@ from fusewright.simulator import atomics, collectives, copies, wgmma
 from fusewright.simulator.batch import Batch
 from fusewright.simulator.convergence import Visit
 from fusewright.simulator.flights import Flights
+from fusewright.simulator.named import Round
 from fusewright.simulator.registers import RegisterFile
 from fusewright.simulator.threads import Threads
 
@@ -24,6 +25,7 @@ _MOST_TRIPS = 100_000  # of a While
 _BY_WHOLE_WARPS = (
     *(ir.Barrier, ir.LaneRead, ir.LaneReduce, ir.Mma, ir.ScaledMma, ir.LoadMatrices),
     *(ir.TensorCopy, ir.AwaitTensorCopies, ir.WgmmaBatch, ir.AwaitWgmma),
+    *(ir.Roles, ir.NamedBarrier),
 )
 
 
@@ -32,17 +34,30 @@ class AtMbarrier:
     statement: ir.AwaitMbarrier
     threads: Threads
     slots: Array
-    needed: Array  # how many copies each thread's slot must have started
+    needed: Array  # how many phases each thread's slot must have had
 
 
-Wait = Visit | AtMbarrier
+@dataclass(frozen=True)
+class AtBarrier:
+    visit: Visit
+    warps: range  # the block's, or a role's
+
+
+@dataclass(frozen=True)
+class AtNamedBarrier:
+    statement: ir.NamedBarrier
+    threads: Threads
+    rounds: list[Round]
+
+
+Wait = AtBarrier | AtMbarrier | AtNamedBarrier
 
 
 class Warp:
     def __init__(self, batch: Batch, number: int) -> None:
         self._batch, self._launch = batch, batch.launch
         numbering = batch.launch.ordering.numbering
-        self._lanes = numbering.lanes
+        self._lanes, self._fellows = numbering.lanes, range(numbering.warps)
         positions = number * self._lanes + np.arange(self._lanes, dtype=np.int32)
         self._positions = {
             ir.Coordinate.THREAD: positions.reshape(1, -1, 1),
@@ -59,7 +74,7 @@ class Warp:
         self._early = self._all if batch.launch.survey.wait else None
 
     def run(self) -> Iterator[Wait]:
-        """Yields at a block's barrier, and at an mbarrier that has not completed."""
+        """Yields at a barrier, and at an mbarrier that has not completed."""
         yield from self._run(self._launch.kernel.body, self._all)
         for flights in (self._copies, self._boxes, self._products):
             flights.check_finished()
@@ -90,13 +105,29 @@ class Warp:
                 case ir.Barrier(warp_only=True):
                     self._batch.pass_barrier(threads, warp_only=True)
                 case ir.Barrier():
-                    yield Visit("Barrier", statement, threads)
+                    yield AtBarrier(Visit("Barrier", statement, threads), self._fellows)
+                case ir.NamedBarrier():
+                    rounds = self._batch.named.arrive(threads, statement, values[statement.number])
+                    if statement.waits:
+                        yield AtNamedBarrier(statement, threads, rounds)
+                        self._batch.named.leave(threads, rounds)
+                case ir.Roles():
+                    yield from self._take_role(statement, threads)
                 case ir.AwaitMbarrier():
                     yield from self._await(statement, threads)
                 case _:
                     self._act(statement, threads)
             for value in dying.get(statement, ()):
                 del values[value]
+
+    def _take_role(self, fork: ir.Roles, threads: Threads) -> Iterator[Wait]:
+        outside = self._fellows, self._positions[ir.Coordinate.THREAD]
+        for role, warps in fork.members.items():
+            if threads.warp in warps:
+                self._fellows = warps
+                self._positions[ir.Coordinate.THREAD] = outside[1] - warps.start * self._lanes
+                yield from self._run(role.body, threads)
+        self._fellows, self._positions[ir.Coordinate.THREAD] = outside
 
     def _loop(self, loop: ir.For, threads: Threads) -> Iterator[Wait]:
         counter, stop = (self._values[end].astype(np.int64) for end in (loop.start, loop.stop))
@@ -201,9 +232,11 @@ class Warp:
                 batch.phases.initialise(threads, slots, statement.line)
             case ir.BulkCopy():
                 copies.bulk_copy(batch, threads, statement, values)
+            case ir.ArriveMbarrier(slot=slot):
+                copies.arrive(batch, threads, statement, values[slot], self._copies)
             case ir.AsyncCopy():
-                end = copies.thread_copy(batch, threads, statement, values)
-                self._copies.start(threads, statement.line, end)
+                incoming = copies.thread_copy(batch, threads, statement, values)
+                self._copies.start(threads, statement.line, incoming)
             case ir.CommitCopies():
                 self._copies.commit(threads)
             case ir.AwaitCopies(pending=pending):
@@ -246,7 +279,8 @@ class Warp:
     def _check_whole(self, statement: ir.Statement, threads: Threads) -> None:
         """In each block, all the lanes that a statement needs take part, or none does."""
         in_order = isinstance(statement, ir.AsyncCopy) and statement.in_order
-        if in_order or isinstance(statement, _BY_WHOLE_WARPS):
+        as_one = isinstance(statement, ir.ArriveMbarrier) and statement.by is ir.ArrivalKind.WARP
+        if in_order or as_one or isinstance(statement, _BY_WHOLE_WARPS):
             needed = self._exists if isinstance(statement, ir.Barrier) else True
             absent = threads.active.any(axis=1, keepdims=True) & needed & ~threads.active
             if absent.any():

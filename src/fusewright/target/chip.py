@@ -43,6 +43,8 @@ class Chip:
     async_copy_bytes: tuple[int, ...] = (4, 8, 16)  # the sizes that such a copy can have
     async_copy_in_order: bool = False  # lane `l` of a whole warp writes the `l`th run of a row
     bulk_copy: bool = False  # by TMA: runs, and boxes of a tensor map
+    warp_roles: bool = False  # warps may part ways, and meet at mbarriers and named barriers
+    moves_registers: bool = False  # from one warpgroup to another, by setmaxnreg
     tensor_copy: bool = False  # by AMD's TDM, which each warp instructs: padded boxes
     streams_atomics: bool = False  # an atomic can have a cache policy
     dependent_launch: bool = False  # programmatic: a kernel may start before the last has ended

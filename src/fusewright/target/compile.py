@@ -18,9 +18,9 @@ from fusewright.target.chips import host_cpu
 from fusewright.target.cpu import lowering as cpu
 from fusewright.target.cpu.chips import llvm_name
 from fusewright.target.llvm.lowering import Lowering
+from fusewright.target.nvidia.chips import needs_own_chip
 from fusewright.target.nvidia.lowering import NvidiaLowering
 from fusewright.target.nvidia.ptx import LLVM_OPTIONS
-from fusewright.target.nvidia.wgmma import uses_wgmma
 from fusewright.target.workers import POOL, Job
 
 _LOWERINGS: dict[Family, Callable[[Kernel, Chip], Lowering]] = {
@@ -110,7 +110,7 @@ def _kernel_job(kernel: Kernel, chip: Chip) -> Job:
         return begun[1]
     job = _job(lower(kernel, chip), chip)
     # Code for "sm_90a" runs on no later chip, so only a kernel that needs it asks for it.
-    return job._replace(cpu=f"{chip.name}a") if uses_wgmma(kernel) else job
+    return job._replace(cpu=f"{chip.name}a") if needs_own_chip(kernel) else job
 
 
 def _job(text: str, chip: Chip) -> Job:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -43,10 +44,52 @@ Loop = For | While
 
 
 @dataclass(frozen=True, eq=False)
+class WarpRole:
+    """What some warps do. Inside it, threads are numbered from its first."""
+
+    warps: int
+    body: Body
+    registers: int = 0  # that each thread has from here on, or 0 for as many as it started with
+
+
+@dataclass(frozen=True, eq=False)
+class Roles(Statement):
+    """The whole block comes here, and each role takes the next so many of its warps.
+
+    If they have `registers`, each is whole warpgroups, and together they ask for no more than the
+    kernel's `most_registers` for each thread. It is in no loop and in no other role.
+    """
+
+    roles: tuple[WarpRole, ...]
+
+    @property
+    def members(self) -> dict[WarpRole, range]:
+        """The warps of each."""
+        ends = itertools.accumulate(role.warps for role in self.roles)
+        return {r: range(end - r.warps, end) for r, end in zip(self.roles, ends, strict=True)}
+
+
+@dataclass(frozen=True, eq=False)
 class Barrier(Statement):
-    """Every thread of the block, or of the warp, waits here; it orders their memory accesses."""
+    """Every thread of the block, or of the warp, waits here; it orders their memory accesses.
+
+    Inside a role, the role stands for the block.
+    """
 
     warp_only: bool
+
+
+@dataclass(frozen=True, eq=False)
+class NamedBarrier(Statement):
+    """A whole warp counts itself in at a barrier, which opens once it has `warps`, of any roles.
+
+    One that `waits` stays until then, and sees what all of them did before. The int32 `number`
+    counts from 0, and the lanes agree on it.
+    """
+
+    number: Ssa
+    warps: int
+    waits: bool
 
 
 class Crossing(Enum):
@@ -80,6 +123,8 @@ class LaunchDependents(Statement):
 def bodies(statement: Statement) -> tuple[Body, ...]:
     if isinstance(statement, If):
         return statement.then, statement.otherwise
+    if isinstance(statement, Roles):
+        return tuple(role.body for role in statement.roles)
     return (statement.body,) if isinstance(statement, Loop) else ()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from enum import Enum
 
 from fusewright.kernel.ir.memory import Cache, Mbarriers, Parameter, Shared, TensorMapped
 from fusewright.kernel.ir.values import Ssa, Statement
@@ -100,7 +101,7 @@ class InitMbarrier(Statement):
 
 @dataclass(frozen=True, eq=False)
 class BulkCopy(Statement):
-    """One thread starts transfers that together complete the next phase of an mbarrier.
+    """One thread arrives at an mbarrier, whose phase then also needs these transfers to end.
 
     A thread may touch their destinations only after it has awaited that phase.
     """
@@ -111,9 +112,29 @@ class BulkCopy(Statement):
     cache: Cache
 
 
+class ArrivalKind(Enum):
+    """What counts as one arrival at an mbarrier."""
+
+    THREAD = "thread"
+    WARP = "warp"  # all its lanes take part, and agree on the slot
+    COPIES = "copies"  # the end of the `AsyncCopy`s that a thread has started; it does not wait
+
+
+@dataclass(frozen=True, eq=False)
+class ArriveMbarrier(Statement):
+    """Counts towards an mbarrier's current phase."""
+
+    mbarriers: Mbarriers
+    slot: Ssa
+    by: ArrivalKind
+
+
 @dataclass(frozen=True, eq=False)
 class AwaitMbarrier(Statement):
-    """Waits for an mbarrier's `phase`, counted from 0, which is the current one or the last."""
+    """Waits for an mbarrier's `phase`, counted from 0, which is the current one or the last.
+
+    What came before that phase's arrivals is then ordered before this thread.
+    """
 
     mbarriers: Mbarriers
     slot: Ssa

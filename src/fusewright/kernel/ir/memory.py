@@ -73,7 +73,12 @@ class Shared(Memory):
 
 @dataclass(frozen=True, eq=False)
 class Mbarriers(Shared):
-    """Shared uint64 slots that count completed bulk copies. No load or store may touch them."""
+    """Shared uint64 slots, which no load or store may touch.
+
+    A slot completes a phase once it has had so many `arrivals`, and the copies they announced.
+    """
+
+    arrivals: int = 1
 
 
 class Cache(Enum):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from io import IOBase
 from typing import Any
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
-from fusewright.language.control import Variable, loop, repeat
+from fusewright.language.control import Trips, Variable, loop, repeat
 from fusewright.language.syntax.branches import Control, both, negate, truth
 from fusewright.language.syntax.state import (
     Absence,
@@ -175,7 +176,11 @@ class ForLoop(_Loop):
 
     def __iter__(self) -> Iterator[Any]:
         counts = self._items
-        if not isinstance(counts, TracedRange):
+        if isinstance(counts, Trips):
+            if self._ended:
+                raise error("a loop over tiles cannot be left early")
+            yield from self._traced(counts)
+        elif not isinstance(counts, TracedRange):
             for item in counts:
                 yield item
                 if self._has_ended() is True:
@@ -183,12 +188,16 @@ class ForLoop(_Loop):
         elif self._ended or isinstance(counts.step, Value) or counts.step < 0:
             yield from self._stepped(counts)
         else:
-            self._make_variables()
-            counted = loop(counts.start, counts.stop, counts.step, unroll=counts.unroll)
-            counter = self._open.enter_context(counted)
-            self._enter_body()
-            yield counter
-            self._leave_body()
+            yield from self._traced(
+                loop(counts.start, counts.stop, counts.step, unroll=counts.unroll)
+            )
+
+    def _traced(self, trips: AbstractContextManager[Any]) -> Iterator[Any]:
+        self._make_variables()
+        item = self._open.enter_context(trips)
+        self._enter_body()
+        yield item
+        self._leave_body()
 
     def _stepped(self, counts: TracedRange) -> Iterator[Value]:
         """It counts in 64 bits, so that a step past the end cannot wrap around."""

@@ -38,7 +38,6 @@ class Ring:
     def __init__(self, sample: StagedTile, stages: int, per_warp: bool) -> None:
         trace, staging = current(), sample.staging
         self.sample, self._stages, self._indices = sample, stages, IndexEmitter.current()
-        self._threads, self._thread = trace.threads, self._indices.thread
         self._warp = self._thread // trace.chip.lanes
         self._warps = self._warp.bounds[1] + 1
         self._first = self._warp * stages if per_warp else Index.of(0)
@@ -66,6 +65,15 @@ class Ring:
         holds = not staging.leaves and self._turns <= sample.held
         self.held = [Variable.unset(shape.dtype, self._width) for _ in range(self._turns * holds)]
 
+    @property
+    def _thread(self) -> Index:
+        """Of the role that is being traced, since one may copy and another receive."""
+        return self._indices.thread
+
+    @property
+    def _threads(self) -> int:
+        return current().threads
+
     def slot(self, step: Index) -> Index:
         return self._first + step % self._stages
 
@@ -85,14 +93,15 @@ class Ring:
                 start, _ = fetch.start(tile.corner)
                 yield Transfer(array, self._indices.index(first), fetch.array(), start, shape.size)
 
-    def copy(self, tile: StagedTile, step: Index) -> None:
+    def copy(self, tile: StagedTile, step: Index, is_due: Value | bool = True) -> None:
         """Starts the copies in which all threads take part."""
         for leaf, array in zip(tile.staging.leaves, self._arrays, strict=True):
             first = self.slot(step) * leaf.shape.size
             if leaf.atom is CopyAtom.ASYNC:
-                self._copy_runs(tile, leaf, array, first)
+                self._copy_runs(tile, leaf, array, first, is_due)
             elif self.tensor_copies:
-                self._copy_slabs(tile, leaf, array, first)
+                with when(is_due):
+                    self._copy_slabs(tile, leaf, array, first)
 
     def hold(self, tile: StagedTile, step: Index) -> None:
         """Loads a tile that goes through registers, for the next `receive`."""
@@ -147,7 +156,9 @@ class Ring:
             return number % shape.outer, number // shape.outer % in_line * self._width
         return number // in_line % shape.outer, number % in_line * self._width
 
-    def _copy_runs(self, tile: StagedTile, leaf: Leaf, array: Array, first: Index) -> None:
+    def _copy_runs(
+        self, tile: StagedTile, leaf: Leaf, array: Array, first: Index, is_due: Value | bool
+    ) -> None:
         """Threads fill a tile in the order of its memory, so the swizzle is in what they fetch."""
         below, shape, count = self._indices.below, leaf.shape, leaf.shape.size // leaf.width
         source = tile.staging.source
@@ -161,7 +172,7 @@ class Ring:
             is_before_end = below(tile.corner[source.depth] + depth, source.depth.size)
             valid = all_of(*inside, holds, is_before_end)
             to = self._indices.index(first + offset)
-            with when(below(number, count)):
+            with when(all_of(below(number, count), is_due)):
                 copy_async(Transfer(array, to, leaf.fetch.array(), start, leaf.width), valid)
 
     def _copy_slabs(self, tile: StagedTile, leaf: Leaf, array: Array, first: Index) -> None:

@@ -193,6 +193,7 @@ class StagedTile:
     held: int = 0  # the most vectors of the next step that a thread loads ahead
     lag: int = 0  # it arrives so many steps late
     early: int = False  # it may start to travel before the pause in `Pipeline.start`
+    streams: int = False  # it is read once, so TMA has it evicted first
 
 
 def box_height(shape: TileShape) -> int:

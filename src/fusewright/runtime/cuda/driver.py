@@ -24,8 +24,7 @@ from fusewright.runtime.gpu.driver import (
     unusable,
 )
 from fusewright.target.chip import Chip
-from fusewright.target.nvidia.chips import GENERATIONS, ptx_of
-from fusewright.target.nvidia.wgmma import uses_wgmma
+from fusewright.target.nvidia.chips import GENERATIONS, needs_own_chip, ptx_of
 
 _ALL_OF_IT = 100  # percent of an SM's L1 that becomes shared memory
 _DEVICE_FILE = Path("/dev/nvidiactl")
@@ -129,7 +128,7 @@ class CudaGpu(Gpu):
             raise DeviceError(f"the {what} is compiled for {chip.name}, {advice}")
         cure = '; compile it with target="cuda"'
         self._check_reads(ptx_of(chip), f"the {what}, as compiled for {chip.name}, needs", cure)
-        if chip.name != f"sm_{self.capability}" and any(map(uses_wgmma, kernels)):
+        if chip.name != f"sm_{self.capability}" and any(map(needs_own_chip, kernels)):
             raise DeviceError(
                 f"the {what} uses matrix instructions that only {chip.name} has, {advice}"
             )

@@ -93,11 +93,16 @@ class Lowering(ABC):
         for statement in body:
             if isinstance(statement, ir.If | ir.Loop):
                 self.control(statement, self.lower)
+            elif isinstance(statement, ir.Roles):
+                self.fork(statement)
             else:
                 try:
                     self._simple(statement)
                 except KernelError as error:
                     raise _error(self.kernel, str(error), statement.line) from None
+
+    def fork(self, roles: ir.Roles) -> None:
+        raise _error(self.kernel, str(self.lacks(roles)), roles.line)
 
     def control(self, statement: ir.If | ir.Loop, lower: _LowerBody) -> None:
         if isinstance(statement, ir.If):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fusewright.kernel import ir
+from fusewright.kernel.roles import moves_registers
 from fusewright.target.chip import Chip, Family
 from fusewright.target.nvidia.atoms import ADA_ATOMS, AMPERE_ATOMS, WGMMA_ATOMS
 
@@ -71,10 +73,18 @@ class Generation:
             matrix_loads=True,
             async_copy=self.is_ampere_or_later,
             bulk_copy=self.is_hopper_or_later,
+            warp_roles=self.is_hopper_or_later,
+            moves_registers=self.capability == 90,
             dependent_launch=self.is_hopper_or_later,
             features=f"+ptx{self.ptx}",
             triple="nvptx64-nvidia-cuda",
         )
+
+
+def needs_own_chip(kernel: ir.Kernel) -> bool:
+    """Whether it has wgmma or setmaxnreg, which no later chip runs."""
+    products = (isinstance(each, ir.WgmmaBatch | ir.AwaitWgmma) for each in ir.walk(kernel.body))
+    return any(products) or moves_registers(kernel)
 
 
 def ptx_of(chip: Chip) -> int:

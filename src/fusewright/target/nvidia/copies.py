@@ -23,6 +23,17 @@ def thread_copy(lowering: Lowering, copy: ir.AsyncCopy) -> None:
     ptx.effect(builder, text + ";", *arguments)
 
 
+def arrive(lowering: Lowering, arrival: ir.ArriveMbarrier) -> None:
+    builder, mbarrier = lowering.builder, lowering.address(arrival.mbarriers, arrival.slot)
+    if arrival.by is ir.ArrivalKind.WARP:
+        lane = lowering.position(ir.Coordinate.THREAD) & lowering.kernel.lanes - 1
+        ptx.effect(builder, ptx.WARP_BARRIER)
+        ptx.effect(builder, ptx.ARRIVE_IN_LANE_ZERO, mbarrier, lane)
+    else:
+        text = ptx.ARRIVE if arrival.by is ir.ArrivalKind.THREAD else ptx.ARRIVE_AFTER_COPIES
+        ptx.effect(builder, text, mbarrier)
+
+
 def bulk_copy(lowering: Lowering, copy: ir.BulkCopy, written: set[ir.Memory], space: str) -> None:
     """`written` are those of its memories that need a fence first."""
     builder, mbarrier = lowering.builder, lowering.address(copy.mbarriers, copy.slot)

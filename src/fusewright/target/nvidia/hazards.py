@@ -23,7 +23,7 @@ def fenced_barriers(body: ir.Body) -> set[ir.Statement]:
     fenced: set[ir.Statement] = set()
 
     def step(statement: ir.Statement, written: set[ir.Memory]) -> set[ir.Memory]:
-        if isinstance(statement, ir.Barrier) and written:
+        if written and _publishes(statement):
             fenced.add(statement)
             return set()
         if isinstance(statement, ir.AwaitCopies):
@@ -33,6 +33,36 @@ def fenced_barriers(body: ir.Body) -> set[ir.Statement]:
     if read:
         follow(body, set(), step)
     return fenced
+
+
+def _publishes(statement: ir.Statement) -> bool:
+    if isinstance(statement, ir.ArriveMbarrier):
+        return statement.by is not ir.ArrivalKind.COPIES
+    return isinstance(statement, ir.Barrier | ir.NamedBarrier)
+
+
+def fenced_waits(body: ir.Body) -> set[ir.Statement]:
+    """The waits for threads' copies that a wgmma reads. Their writers go on, and cannot fence."""
+    uses = list(uses_in(body))
+    if not _memories(uses, UseKind.PRODUCT_START) & _memories(uses, UseKind.COPY_START):
+        return set()
+    arrivals = (each for each in ir.walk(body) if isinstance(each, ir.ArriveMbarrier))
+    filled = {each.mbarriers for each in arrivals if each.by is ir.ArrivalKind.COPIES}
+    return {s for s in ir.walk(body) if isinstance(s, ir.AwaitMbarrier) and s.mbarriers in filled}
+
+
+def fenced_initialisations(body: ir.Body) -> set[ir.Statement]:
+    """TMA must see an mbarrier prepared. One fence serves a row of them."""
+    found: set[ir.Statement] = set()
+    last = None
+    for statement in body:
+        if isinstance(statement, ir.InitMbarrier):
+            last = statement
+        elif last and not isinstance(statement, ir.Literal | ir.Compute | ir.Position):
+            found.add(last)
+        for inner in ir.bodies(statement):
+            found |= fenced_initialisations(inner)
+    return found | {last} if last else found
 
 
 def written_before_copies(body: ir.Body) -> dict[ir.Statement, set[ir.Memory]]:

@@ -14,6 +14,7 @@ from fusewright.target.llvm.vectors import join
 from fusewright.target.nvidia import atomics, copies, hazards, ptx, warp, wgmma
 from fusewright.target.nvidia.arithmetic import NvidiaArithmetic
 from fusewright.target.nvidia.chips import GENERATIONS
+from fusewright.target.nvidia.roles import RoleLowering
 
 _SHARED_MEMORY = "@__fusewright_shared"
 
@@ -26,7 +27,10 @@ class NvidiaLowering(GpuLowering):
         super().__init__(kernel, chip, NvidiaArithmetic(self._generation))
         waits = (ir.AwaitMbarrier, *[ir.GridDependencyWait] * chip.dependent_launch)
         self._early = _before_a_wait(kernel.body, waits)
-        self._fenced = hazards.fenced_barriers(kernel.body)
+        self._fenced = hazards.fenced_barriers(kernel.body) if chip.group_atoms else set()
+        self._fenced_after = hazards.fenced_waits(kernel.body)
+        self._fenced_after |= hazards.fenced_initialisations(kernel.body)
+        self._roles = RoleLowering(self)
         self._written = hazards.written_before_copies(kernel.body)
         self._overwriting = hazards.overwriting_batches(kernel.body)
         self._pinned = wgmma.waits_after_work(kernel.body)
@@ -35,7 +39,7 @@ class NvidiaLowering(GpuLowering):
         self._accumulators = {each: wgmma.Accumulator(self.builder, each.type) for each in totals}
         self.variables.update(self._accumulators)
         self.thread = self.special_register(ir.Coordinate.THREAD)
-        if batches:  # their descriptors belong in uniform registers
+        if batches or self._roles.most:  # descriptors and roles belong in uniform registers
             self.make_warp_uniform(lambda x: warp.read_lane(x, self.builder.int32(0)))
 
     def module(self) -> str:
@@ -132,13 +136,28 @@ class NvidiaLowering(GpuLowering):
             case _:
                 raise self.lacks(definition)
 
+    def fork(self, roles: ir.Roles) -> None:
+        if self.chip.warp_roles:
+            self._roles.fork(roles)
+        else:
+            super().fork(roles)
+
     def run_on_target(self, statement: ir.Statement) -> None:
+        if statement in self._fenced:
+            ptx.effect(self.builder, ptx.SHARED_PROXY_FENCE)
+        self._run(statement)
+        if statement in self._fenced_after:
+            ptx.effect(self.builder, ptx.SHARED_PROXY_FENCE)
+
+    def _run(self, statement: ir.Statement) -> None:
         builder = self.builder
         match statement:
             case ir.Barrier():
-                if statement in self._fenced and self.chip.group_atoms:
-                    ptx.effect(builder, ptx.SHARED_PROXY_FENCE)
-                ptx.effect(builder, ptx.WARP_BARRIER if statement.warp_only else ptx.BLOCK_BARRIER)
+                ptx.effect(
+                    builder, ptx.WARP_BARRIER if statement.warp_only else self._roles.barrier
+                )
+            case ir.NamedBarrier() if self.chip.warp_roles:
+                self._roles.named_barrier(statement)
             case ir.GridDependencyWait() | ir.LaunchDependents() if not self.chip.dependent_launch:
                 pass
             case ir.GridDependencyWait():
@@ -153,9 +172,10 @@ class NvidiaLowering(GpuLowering):
             case ir.Print():
                 self._print(statement)
             case ir.InitMbarrier() if self.chip.bulk_copy:
-                ptx.effect(
-                    builder, ptx.INIT_MBARRIER, self.address(statement.mbarriers, statement.slot)
-                )
+                text = ptx.INIT_MBARRIER.format(arrivals=statement.mbarriers.arrivals)
+                ptx.effect(builder, text, self.address(statement.mbarriers, statement.slot))
+            case ir.ArriveMbarrier() if self.chip.bulk_copy:
+                copies.arrive(self, statement)
             case ir.BulkCopy() if self.chip.bulk_copy:
                 space = self._generation.copy_space
                 copies.bulk_copy(self, statement, self._written[statement], space)
@@ -199,5 +219,8 @@ def _before_a_wait(body: ir.Body, waits: tuple[type[ir.Statement], ...]) -> set[
     """The statements that a wait may follow. Their loads are early on purpose."""
     for end in range(len(body), 0, -1):
         if any(isinstance(statement, waits) for statement in ir.walk(body[end - 1 : end])):
+            if isinstance(last := body[end - 1], ir.Roles):
+                inside = (_before_a_wait(role.body, waits) for role in last.roles)
+                return set(ir.walk(body[: end - 1])).union(*inside)
             return set(ir.walk(body[:end]))
     return set()

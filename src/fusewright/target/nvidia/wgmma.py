@@ -19,10 +19,6 @@ _ADDRESS_MASK = 0x3FFFF
 _HIGH_WORD = 1 << 30 | ir.SWIZZLE_ROW * ir.SWIZZLE_ROWS // _UNIT
 
 
-def uses_wgmma(kernel: ir.Kernel) -> bool:
-    return any(isinstance(each, ir.WgmmaBatch | ir.AwaitWgmma) for each in ir.walk(kernel.body))
-
-
 def waits_after_work(body: ir.Body) -> set[ir.Statement]:
     """The waits with arithmetic before them to hide. ptxas would rather wait first."""
     found: set[ir.Statement] = set()

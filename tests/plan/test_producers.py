@@ -1,0 +1,160 @@
+"""Producer warps and persistent blocks in a schedule: look-ups, early weights, and siblings."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+
+from fusewright import language as lang
+from fusewright import passes
+from fusewright.core.dtypes import DType
+from fusewright.core.index import unflatten
+from fusewright.errors import KernelError
+from fusewright.graph import builder as b
+from fusewright.graph.reference import evaluate
+from fusewright.kernel import ir
+from fusewright.kernel.roles import forks
+from fusewright.plan.arena import Arena
+from fusewright.plan.overlap import check_overlap
+from fusewright.runtime.device import CompiledPlan
+from fusewright.runtime.targets import Target
+from fusewright.schedule.gpu.epilogue import TileStore
+from fusewright.schedule.gpu.matmul import Shape, TiledMatmul
+from fusewright.target.chips import named_chip
+from fusewright.target.compile import generate
+from fusewright.tools.tolerance import mismatch
+from tests.support import ptxas
+from tests.support.graph_runner import SM_90, Sketch, check_config, loads_from, statements
+
+
+@dataclass(frozen=True)
+class Persistent(TiledMatmul):
+    """Three blocks share a product's tiles."""
+
+    producers: int = 4
+
+    def blocks(self, nest=None):
+        return 3
+
+    def emit(self, nest, emitter):
+        matmul, shape, frame = self.product.matmul, self.shape, emitter.frame
+        mma, counts = lang.TiledMma(self.product.atom, shape.warps), (matmul.batch.size, *self.grid)
+        options = {key: self._options(emitter, *key) for key in self.stagings}
+
+        def place(tile):
+            batch, row, column = unflatten(emitter.index_of(tile), counts)
+            firsts = row * shape.rows, column * shape.columns
+            return TileStore(emitter, matmul, batch, firsts), firsts
+
+        def tiles(tile, step):
+            (results, firsts), k = place(tile), emitter.index_of(step) * self.depth
+            return [
+                each.at(results.point, firsts[key[0]], k, **options[key], streams=key[0])
+                for key, each in self.stagings.items()
+            ]
+
+        def pause():
+            frame.waited = False
+            frame.wait()
+
+        pipeline = lang.Pipeline(
+            tiles,
+            self.steps,
+            stages=self.stages,
+            keep=1,
+            scheduler=lang.TileScheduler(counts[0] * counts[1] * counts[2]),
+            producers=self.producers,
+            starts=False,
+            refills=False,
+        )
+        pipeline.start(pause=pause)
+        with pipeline.each_tile() as (tile, steps):
+            total = mma.make_fragment_C((shape.rows, shape.columns))
+            with lang.loop(0, steps) as step:
+                mma.gemm(total, *pipeline.wait(step))
+                mma.wait(1)
+                pipeline.release(step)
+            mma.wait()
+            pipeline.finish()
+            place(tile)[0].store(mma, {0: total})
+
+
+def persistent(rows=128, columns=64, depth=64, producers=4, resident_blocks=1):
+    def pick(configs):
+        base = next(each for each in configs if isinstance(each, TiledMatmul))
+        shape, fields = Shape(rows, columns, (8, 1)), (depth, 3, 1, base.order, base.product)
+        return Persistent(shape, *fields, resident_blocks=resident_blocks, producers=producers)
+
+    return pick
+
+
+def experts(s, tiles=4, rows=128, columns=128, depth=320):
+    """Gathered rows, which threads copy, times chosen weights, which TMA brings."""
+    x = b.gather(s.input(50, depth), s.fed(s.rng.integers(0, 50, (tiles, rows), "int32")))
+    weights = s.weights(3, columns, depth, scale=depth**-0.5)
+    chosen = b.gather(weights, s.fed(s.rng.integers(0, 3, tiles, "int32")))
+    return s.graph(b.matmul(x, b.transpose(chosen, [0, 2, 1])))
+
+
+def launch_of(graph, pick):
+    plan = passes.plan(graph, SM_90, lambda options: {n: pick(x) for n, x in options.items()})
+    return plan, plan.launches[0]
+
+
+@pytest.mark.parametrize(
+    ("chip", "producers"), [("sm_90", 4), ("sm_90", 1), ("sm_90", 0), ("sm_80", 4), ("gfx950", 4)]
+)
+def test_gathered_rows_times_chosen_weights(chip, producers):
+    s = Sketch(DType.F16)
+    kernel, _ = check_config(experts(s), s.feeds, named_chip(chip), persistent(producers=producers))
+    assert kernel.threads == (8 + producers * (chip == "sm_90")) * kernel.lanes
+
+
+def test_producers_look_up_once_for_each_tile():
+    _, launch = launch_of(experts(Sketch(DType.F16)), persistent())
+    (fork,) = forks(launch.kernel)
+    producers = fork.roles[1].body
+    assert loads_from(launch, "x1", producers) and loads_from(launch, "x2", producers)
+    *_, steps = statements(producers, ir.For)
+    assert statements(steps.body, ir.AsyncCopy) and not statements(steps.body, ir.Load)
+    assert {each.cache for each in statements(steps.body, ir.BulkCopy)} == {ir.Cache.STREAM}
+
+
+@pytest.mark.parametrize(("rows", "resident_blocks"), [(128, 1), (256, 1), (128, 2)])
+def test_gathering_producers_do_not_spill(rows, resident_blocks):
+    graph = experts(Sketch(DType.F16), 64, rows, 128, 2880)
+    pick = persistent(rows, 64, 128 // resident_blocks * 128 // rows, 4, resident_blocks)
+    _, launch = launch_of(graph, pick)
+    ptx = generate([launch.kernel], SM_90)[0].assembly
+    used = ptxas.assemble(ptx, "sm_90")
+    assert (used.stack, used.registers) == (0, launch.kernel.most_registers)
+    assert "cp.async.mbarrier.arrive.noinc" in ptx
+    after_wait = ptx.split("wgmma.fence")[0].rsplit("mbarrier.try_wait", 1)[1]
+    assert "fence.proxy.async" in after_wait
+
+
+def test_weights_leave_before_the_wait_and_every_role_waits():
+    s = Sketch(DType.F16)
+    graph = s.graph(b.matmul(s.input(256, 320), s.weights(320, 128, scale=0.05)))
+    kernel, report = check_config(graph, s.feeds, SM_90, persistent())
+    assert any(each.access is ir.Access.CONSTANT for each in report.early_reads)
+    (fork,) = forks(kernel)
+    assert all(statements(role.body, ir.GridDependencyWait) for role in fork.roles)
+
+    body = tuple(each for each in fork.roles[1].body if not isinstance(each, ir.GridDependencyWait))
+    careless = replace(fork, roles=(fork.roles[0], replace(fork.roles[1], body=body)))
+    faulty = replace(kernel, body=(*kernel.body[:-1], careless))
+    _, launch = launch_of(graph, persistent())
+    with pytest.raises(KernelError, match="must wait for its producer unconditionally"):
+        check_overlap([replace(launch, kernel=faulty)], Arena({}, 0))
+
+
+def test_products_side_by_side_each_have_their_producers():
+    s = Sketch(DType.F16)
+    x = s.input(256, 256)
+    graph = s.graph(*(b.matmul(x, s.weights(256, n, scale=0.06)) for n in (192, 128)))
+    plan, launch = launch_of(graph, persistent())
+    assert len(plan.launches) == 1 and len(forks(launch.kernel)) == 2
+    loaded = Target(SM_90, simulate=True).open().load(CompiledPlan(plan, SM_90))
+    assert mismatch(loaded.run(s.feeds), evaluate(graph, s.feeds)) is None
+    used = ptxas.assemble(generate([launch.kernel], SM_90)[0].assembly, "sm_90")
+    assert (used.stack, used.registers) == (0, 168)
