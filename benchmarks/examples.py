@@ -1,4 +1,4 @@
-"""Times the GEMM and the attention of examples/ beside the compiler's own, on an NVIDIA GPU.
+"""Times the GEMMs and the attention of examples/ beside the compiler's own, on an NVIDIA GPU.
 
 Each figure is the median replay of a CUDA graph of one launch, and each result is checked against
 PyTorch's. The run fails if one is wrong, or if an example has under 90% of the compiler's speed.
@@ -6,6 +6,7 @@ PyTorch's. The run fails if one is wrong, or if an example has under 90% of the 
 
 import argparse
 import sys
+from functools import partial
 
 import checkout
 import torch
@@ -17,6 +18,7 @@ from tests.models.building import ModelBuilder
 sys.path.append(str(checkout.ROOT / "examples"))
 from flash_attention import attention
 from gemm import gemm
+from persistent_gemm import persistent_gemm
 
 _LEAST_SHARE = 0.9
 
@@ -48,12 +50,12 @@ class Comparison(Bench):
         self.peer(figure)
 
 
-def _gemm(bench):
+def _gemm(bench, example=gemm):
     side = 64 if bench.rehearsal else 4096
-    bench.begin(f"gemm f16 {side}x{side}x{side}")
+    bench.begin(f"{example.__name__} f16 {side}x{side}x{side}")
     a, b = torch.randn(2, side, side, device=bench.device, dtype=torch.float16)
     b *= side**-0.5
-    bench.race("MatMul", (a, b), gemm, a @ b, Load(operations=2 * side**3))
+    bench.race("MatMul", (a, b), example, a @ b, Load(operations=2 * side**3))
 
 
 def _attention(bench):
@@ -73,7 +75,7 @@ def main():
         parser.error("PyTorch finds no NVIDIA GPU")
     bench = Comparison(rehearsal, tune=False)
     torch.manual_seed(0)
-    for case in (_gemm, _attention):
+    for case in (_gemm, partial(_gemm, example=persistent_gemm), _attention):
         with bench.attempt("set-up"), torch.no_grad():
             case(bench)
     return bench.close()

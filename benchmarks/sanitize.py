@@ -8,7 +8,7 @@ import argparse
 import sys
 from functools import partial
 
-import checkout  # noqa: F401
+import checkout
 import numpy as np
 from report import Report, parse_suites
 
@@ -18,6 +18,9 @@ from fusewright.graph.reference import evaluate
 from fusewright.tools.tolerance import mismatch
 from tests.models import workloads
 from tests.models.building import ModelBuilder
+
+sys.path.append(str(checkout.ROOT / "examples"))
+from persistent_gemm import persistent_gemm
 
 
 def _split_sum():
@@ -58,6 +61,19 @@ def _attention(heads, shared_heads, length, width, causal):
     return b.finish_several({"y": y}, (1, heads, length, width), opset=23)
 
 
+def _compiled(make, target, simulate):
+    model, feeds = make()
+    program = fw.compile(model, target, simulate=simulate)
+    return program.run(feeds), evaluate(OnnxModel(model).graph({}), feeds)
+
+
+def _persistent_gemm(k, target, simulate):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-3, 4, shape).astype(np.float16) for shape in ((520, k), (k, 264)))
+    persistent_gemm(a, b, c := np.empty((520, 264), np.float16), target, simulate, blocks=3)
+    return {"c": c}, {"c": (a.astype(np.float32) @ b).astype(np.float16)}
+
+
 PROGRAMS = {
     "experts": partial(workloads.moe, experts=5, layers=2),
     "fed_experts": workloads.fed_expert_sum,
@@ -77,6 +93,10 @@ PROGRAMS = {
     "attention_causal": partial(_attention, 2, 2, 348, 64, causal=True),
     "attention_grouped": partial(_attention, 4, 2, 520, 128, causal=False),
 }
+CASES = {name: partial(_compiled, make) for name, make in PROGRAMS.items()} | {
+    "producers_tma": partial(_persistent_gemm, 328),
+    "producers_cp_async": partial(_persistent_gemm, 324),  # TMA cannot take these rows of A
+}
 
 
 def main():
@@ -85,12 +105,10 @@ def main():
     )
     parser.add_argument("--target", default="cuda")
     parser.add_argument("--simulate", action="store_true")
-    arguments, report = parse_suites(parser, PROGRAMS), Report()
+    arguments, report = parse_suites(parser, CASES), Report()
     for name in arguments.suites:
         with report.attempt(name):
-            model, feeds = PROGRAMS[name]()
-            program = fw.compile(model, arguments.target, simulate=arguments.simulate)
-            if problem := mismatch(program.run(feeds), evaluate(OnnxModel(model).graph({}), feeds)):
+            if problem := mismatch(*CASES[name](arguments.target, arguments.simulate)):
                 raise AssertionError(problem)
             print(f"  {name} matches the reference", flush=True)
     return report.close()

@@ -31,7 +31,7 @@ def test_every_gpu_suite_rehearses():
 
 
 def test_the_examples_race_the_compiler_in_a_rehearsal():
-    assert script("examples.py", "--rehearse").count("of the compiler's speed") == 2
+    assert script("examples.py", "--rehearse").count("of the compiler's speed") == 3
 
 
 def test_generation_rehearses():
@@ -41,8 +41,9 @@ def test_generation_rehearses():
 
 
 def test_the_sanitizer_s_programs_are_checked():
-    printed = script("sanitize.py", "--target", "sm_90", "--simulate", "gathers", "matvec_tails")
-    assert printed.count("matches the reference") == 2
+    cases = "gathers", "matvec_tails", "producers_cp_async"
+    printed = script("sanitize.py", "--target", "sm_90", "--simulate", *cases)
+    assert printed.count("matches the reference") == 3
 
 
 def test_a_wrong_result_or_an_error_fails_the_run_but_not_what_follows(module, capsys):

@@ -7,6 +7,7 @@ import gemm
 import gemm_w4a8
 import grouped_gemm
 import numpy as np
+import persistent_gemm
 import pytest
 import rmsnorm_int8
 import softmax
@@ -27,6 +28,7 @@ EXAMPLES = {
     "softmax": (softmax.softmax, [HALVES] * 2),
     "rmsnorm_int8": (rmsnorm_int8.rmsnorm_int8, [HALVES, HALVES[0], BYTES, FLOATS[0]]),
     "gemm": (gemm.gemm, [HALVES] * 3),
+    "persistent_gemm": (persistent_gemm.persistent_gemm, [HALVES] * 3),
     "gemm_w4a8": (
         gemm_w4a8.gemm_w4a8,
         [BYTES, FLOATS[0], BYTES[:, : SIDE // 2], HALVES[:, :32], HALVES],
@@ -37,7 +39,7 @@ EXAMPLES = {
     ),
     "flash_attention": (flash_attention.attention, [HEADS] * 4),
 }
-PRODUCTS = {"gemm", "gemm_w4a8", "grouped_gemm", "flash_attention"}
+PRODUCTS = {"gemm", "persistent_gemm", "gemm_w4a8", "grouped_gemm", "flash_attention"}
 
 
 @pytest.fixture
@@ -81,6 +83,14 @@ def test_hopper_s_main_loop_has_one_barrier_and_products_in_flight(assembly, nam
     start = max(n for n, event in enumerate(events) if event == "BAR")
     assert events[start : start + len(loop)] == loop
     assert all("STG.E.128" in line for line in code if "STG" in line)
+
+
+def test_producers_give_their_registers_away_and_need_one_barrier(assembly):
+    ptx = assembly("persistent_gemm", "sm_90")
+    assert ptxas.assemble(ptx, "sm_90").registers == (2 * 232 + 40) // 3
+    found = (re.search(r"^BAR|USETMAXREG.*0x\w+|HGMMA", x) for x in ptxas.disassemble(ptx, "sm_90"))
+    events = [each[0].split()[-1] for each in found if each]
+    assert events == ["BAR", hex(232), *["HGMMA"] * 4, hex(40)]
 
 
 @pytest.mark.parametrize("name", sorted(PRODUCTS))

@@ -9,6 +9,7 @@ import gemm
 import gemm_w4a8
 import grouped_gemm
 import numpy as np
+import persistent_gemm
 import pytest
 import rmsnorm_int8
 import softmax
@@ -94,6 +95,22 @@ def test_gemm_with_many_tiles_or_odd_rows(where, m, n, k, dtype):
     a, b = small_integers(m, k, dtype=dtype), small_integers(n, k, dtype=dtype).T
     gemm.gemm(a, b, c := unset(m, n, dtype=dtype), **where)
     assert_array_equal(c.astype(np.float32), a.astype(np.float32) @ b.astype(np.float32))
+
+
+@on(*CHIPS, "sm_120")
+def test_persistent_gemm(where):
+    k = 328 if has_large_tiles(where) else 136  # the ring wraps inside a tile, and between tiles
+    a, b, c = small_integers(264, k), small_integers(k, 264), unset(264, 264)
+    persistent_gemm.persistent_gemm(a, b, c, blocks=4, **where)
+    assert_array_equal(c, a.astype(np.float32) @ b)
+
+
+@on("sm_90")
+@pytest.mark.parametrize("k", [132, 131, 8], ids=["cp.async", "registers", "one step"])
+def test_persistent_gemm_with_rows_that_tma_cannot_take(where, k):
+    a, b, c = small_integers(700, k), small_integers(k, 40), unset(700, 40)
+    persistent_gemm.persistent_gemm(a, b, c, blocks=2, **where)
+    assert_array_equal(c, a.astype(np.float32) @ b)
 
 
 @on(*CHIPS)

@@ -25,8 +25,15 @@ def hoisted(loop: ir.For) -> ir.Body:
             varying |= {held for held in touched[each] if isinstance(held, ir.Register)}
             if isinstance(each, ir.Producer):
                 varying.add(each.result)
-    before = (each for each in loop.body if each not in staying)
+    # No load passes a store, so the loads travel together only if the stores of faults come last.
+    before = sorted((each for each in loop.body if each not in staying), key=_only_reports)
     return *before, replace(loop, body=tuple(each for each in loop.body if each in staying))
+
+
+def _only_reports(statement: ir.Statement) -> bool:
+    inside = ir.walk([statement])
+    is_local = not any(isinstance(each, ir.Get | ir.Set) for each in inside)
+    return isinstance(statement, ir.If) and is_local
 
 
 def _touched(statement: ir.Statement) -> set[_State]:

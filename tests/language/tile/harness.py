@@ -32,13 +32,13 @@ class Outcome:
         return [(a.result if kind is ir.Load else a.value).type.width for a in accesses]
 
 
-def run(body, chip="sm_90", threads=64, **arrays):
+def run(body, chip="sm_90", threads=64, blocks=1, **arrays):
     """An array may be a strided view that starts where its base does."""
     flat = {
         name: (array if array.base is None else array.base).ravel("K")
         for name, array in arrays.items()
     }
-    with tracing("probe", named_chip(chip), blocks=1, threads=threads) as trace:
+    with tracing("probe", named_chip(chip), blocks=blocks, threads=threads) as trace:
         tensors = {
             name: fl.Tensor(
                 parameter(name, DType.of(array.dtype), flat[name].size, Access.WRITE),

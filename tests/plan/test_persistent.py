@@ -116,6 +116,8 @@ def test_producers_look_up_once_for_each_tile():
     assert loads_from(launch, "x1", producers) and loads_from(launch, "x2", producers)
     *_, steps = statements(producers, ir.For)
     assert statements(steps.body, ir.AsyncCopy) and not statements(steps.body, ir.Load)
+    accesses = [type(each) for each in statements(producers, ir.Load | ir.Store)]
+    assert accesses == [ir.Load] * 9 + [ir.Store] * 9  # no load waits behind a fault's store
     assert {each.cache for each in statements(steps.body, ir.BulkCopy)} == {ir.Cache.STREAM}
 
 
