@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+import onnx.parser
 import pytest
 
+import fusewright as fw
+from fusewright import lang as fl
 from fusewright import language as lang
 from fusewright import passes
 from fusewright.core.dtypes import DType
@@ -21,6 +24,7 @@ from fusewright.schedule.gpu.epilogue import TileStore
 from fusewright.schedule.gpu.matmul import Shape, TiledMatmul
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
+from fusewright.target.nvidia.chips import needs_own_chip
 from fusewright.tools.tolerance import mismatch
 from tests.support import ptxas
 from tests.support.graph_runner import SM_90, Sketch, check_config, loads_from, statements
@@ -160,3 +164,24 @@ def test_products_side_by_side_each_have_their_producers():
     assert mismatch(loaded.run(s.feeds), evaluate(graph, s.feeds)) is None
     used = ptxas.assemble(generate([launch.kernel], SM_90)[0].assembly, "sm_90")
     assert (used.stack, used.registers) == (0, 168)
+
+
+@fl.kernel
+def _fetch(x: fl.Tensor, out: fl.Tensor):
+    (tile,) = fl.Pipeline(lambda _: [x], 1, stages=1, producers=4).wait(0)
+    out[fl.thread() // 32, fl.lane()] = tile[fl.thread() // 32, fl.lane()]
+
+
+def test_a_saved_program_keeps_its_roles(tmp_path):
+    @fl.onnx_operator("com.example.roles", "Fetch")
+    def fetch(x):
+        _fetch[1, 256](x, out := fl.Placeholder(x.shape, x.dtype))
+        return out
+
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21, "com.example.roles": 1]>
+        fetch (float[8, 32] x) => (float[8, 32] y) { y = com.example.roles.Fetch(x) }
+    """)
+    fw.compile(model, target="sm_90").save(tmp_path / "fetch.fw")
+    (launch,) = fw.load(tmp_path / "fetch.fw", target="sm_90")._executable.plan.launches
+    assert launch.kernel.threads == 384 and needs_own_chip(launch.kernel)
