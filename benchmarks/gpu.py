@@ -1,8 +1,8 @@
 """Times Fusewright beside its peers on an NVIDIA GPU, and checks each result against them.
 
 Every figure is the median replay of a CUDA graph, on random data. Memory-bound work walks through
-distinct weights, many times the size of L2. Needs PyTorch; moe also needs nvcc and sm_90, and
-distilgpt2 needs transformers and onnxscript.
+distinct weights, many times the size of L2. Needs PyTorch; moe also needs nvcc and sm_90,
+moe-tokens and int4-rows need humming-kernels, and distilgpt2 needs transformers and onnxscript.
 """
 
 import argparse
@@ -16,12 +16,15 @@ import checkout  # noqa: F401
 import gpu_experts
 import gpu_models
 import gpu_products
+import gpu_tokens
 import torch
 from gpu_bench import Bench
 from report import parse_suites
 
 SUITES = {
     "moe": gpu_experts.moe,
+    "moe-tokens": gpu_tokens.experts,
+    "int4-rows": gpu_tokens.dense,
     "matvec": gpu_products.matvec,
     "gemm": gpu_products.gemm,
     "rows": gpu_products.few_rows,

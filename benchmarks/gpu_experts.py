@@ -35,15 +35,15 @@ class Sizes:
         return self.top * 3 * self.width * row + self.experts * self.width * 2
 
 
-def _build(folder, spelling, sizes, layers):
+def build(folder, spelling, sizes, layers, tokens=1):
     """`workloads.moe` with every layer's result as an output: its path, feeds and weights."""
     b = WindowBuilder(np.float16, folder)
-    x, results = b.input("x", 1, sizes.width), {}
+    x, results = b.input("x", tokens, sizes.width), {}
     for layer in range(layers):
         x = results[f"y{layer}"] = expert_layer(b, x, spelling, *astuple(sizes), sizes.width)
     each = len(b.drawn) // layers
     weights = [b.drawn[start : start + each] for start in range(0, len(b.drawn), each)]
-    model, feeds = b.finish_several(results, (1, sizes.width))
+    model, feeds = b.finish_several(results, (tokens, sizes.width))
     return folder.save(model), feeds, weights
 
 
@@ -137,7 +137,7 @@ def _check_one_layer(bench, folder, sizes):
     want = None
     for spelling in SPELLINGS:
         with bench.attempt(f"one layer as {spelling}"):
-            path, feeds, _ = _build(folder, spelling, sizes, 1)
+            path, feeds, _ = build(folder, spelling, sizes, 1)
             want = want or evaluate(OnnxModel(path).graph({}), feeds)
             if problem := mismatch(bench.compile(path).run(feeds), want):
                 raise AssertionError(problem)
@@ -149,12 +149,12 @@ def moe(bench):
     bench.begin(f"int4 expert layer, one token, {sizes.bytes / 1e6:.1f} MB, each of {_LAYERS}")
     folder, load = WeightFolder(), Load(_LAYERS, bytes=sizes.bytes)
     name, kind = ("PyTorch", TorchLayer) if bench.rehearsal else ("hand-written CUDA", CudaLayer)
-    _, feeds, weights = _build(folder, SPELLINGS[0], sizes, _LAYERS)
+    _, feeds, weights = build(folder, SPELLINGS[0], sizes, _LAYERS)
     layers = [kind(sizes.top, *map(bench.tensor, each)) for each in weights]
     x = bench.tensor(feeds["x"][0])
     bench.time_peer(name, lambda: _through(layers, x), None, load)
     want = functools.partial(_layer_by_layer, layers, x, sizes.top)
     for spelling in SPELLINGS:
-        path, _, _ = _build(folder, spelling, sizes, _LAYERS)
+        path, _, _ = build(folder, spelling, sizes, _LAYERS)
         bench.time_ours(f"fusewright, {spelling}", path, feeds, want, load)
     _check_one_layer(bench, folder, sizes)

@@ -16,12 +16,12 @@ from fusewright.fusion.placement import fuse
 from fusewright.fusion.relief import reliefs
 from fusewright.graph.decisions import widen_decisions
 from fusewright.graph.divisors import check_divisors
-from fusewright.graph.grouping import group_by_index
 from fusewright.graph.nodes import Graph, Node
 from fusewright.graph.overflows import expose_overflows
 from fusewright.graph.precision.narrowing import Narrower
 from fusewright.graph.stretches import detach_outputs
 from fusewright.kernel.ir import Kernel
+from fusewright.ops.grouping import group_by_index, rank_while_sorting
 from fusewright.ops.routines.merge_sort import sort_long_rankings
 from fusewright.plan.launches import Plan
 from fusewright.plan.planner import Tuner, Unfit, schedule
@@ -31,7 +31,12 @@ Pass = Callable[[Graph], Graph]
 
 # These are part of what a model means, so the reference sees them too.
 _FINISHING: tuple[Pass, ...] = (expose_overflows, check_divisors, group_by_index)
-_BEFORE_FUSION: tuple[Pass, ...] = (widen_decisions, sort_long_rankings, detach_outputs)
+_BEFORE_FUSION: tuple[Pass, ...] = (
+    widen_decisions,
+    rank_while_sorting,
+    sort_long_rankings,
+    detach_outputs,
+)
 
 _LAUNCH_ITERATIONS = 1 << 13  # of one processor's loops, in the time that a launch takes
 
@@ -58,14 +63,14 @@ def _through(passes: Sequence[Pass], graph: Graph) -> Graph:
     return graph
 
 
-def prepared(graph: Graph) -> Graph:
+def prepared(graph: Graph, chip: Chip) -> Graph:
     """The graph that fusion sees. Nothing after this reads a constant, but for its formula."""
-    return _through(_BEFORE_FUSION, graph)
+    return _through(_BEFORE_FUSION, group_by_index(graph, chip) if chip.atoms else graph)
 
 
 def fused(graph: Graph, chip: Chip) -> Fused:
     """The groups as they are at first, before any is found not to fit the chip."""
-    return fuse(prepared(graph), launch_cost(chip))
+    return fuse(prepared(graph, chip), launch_cost(chip))
 
 
 def plan(
@@ -80,7 +85,7 @@ def plan(
 
     One that has no part left to store gets the generic schedule, which stages nothing.
     """
-    ready = graph if is_prepared else prepared(graph)
+    ready = graph if is_prepared else prepared(graph, chip)
     stored: set[Node] = set()
     generic: set[Nest] = set()
     while True:

@@ -97,7 +97,7 @@ def moe(
     return b.finish(x, tokens, hidden)
 
 
-def _int4_matmul(b, x, rows, columns):
+def int4_matmul(b, x, rows, columns):
     packed, scales, _ = _experts(b, 1, rows, columns)
     weights = packed.reshape(rows, -1, GROUP // 2), scales[0]
     return b.op(
@@ -118,7 +118,7 @@ def matvec(rows=14336, columns=4096, *, bits=16, dtype=np.float16, seed=0):
     x = b.input("x", 1, columns)
     if bits == 16:
         return b.finish(b.op("MatMul", x, b.normal(columns, rows, scale=columns**-0.5)), 1, rows)
-    return b.finish(_int4_matmul(b, x, rows, columns), 1, rows)
+    return b.finish(int4_matmul(b, x, rows, columns), 1, rows)
 
 
 def fed_expert_sum(experts=8, top=2, rows=512, columns=1024, *, dtype=np.float16, seed=0):
@@ -139,7 +139,7 @@ def interleaved_input(rows=64, columns=2880, *, dtype=np.float16, seed=0):
     pairs = b.op("Reshape", b.input("x", 1, 2 * columns), [1, columns, 2])
     gate, up = b.op_with_outputs("Split", 2, pairs, axis=2, num_outputs=2)
     activation = b.op("Squeeze", b.op("Mul", b.op("Mul", gate, b.op("Sigmoid", gate)), up), [2])
-    return b.finish(_int4_matmul(b, activation, rows, columns), 1, rows)
+    return b.finish(int4_matmul(b, activation, rows, columns), 1, rows)
 
 
 def _dense_then_reshape(b, x, tokens, columns, rows):

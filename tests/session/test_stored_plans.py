@@ -111,7 +111,7 @@ def test_what_planning_saw_is_part_of_the_key(planned, change):
 
 def test_planning_looks_at_a_constant_only_where_the_key_does(monkeypatch):
     model = GRAPHS["transformer"](20)
-    graph, readers = passes.prepared(OnnxModel(model).graph({})), set()
+    graph, readers = passes.prepared(OnnxModel(model).graph({}), named_chip("sm_90")), set()
 
     def spy(name):
         def read(record):

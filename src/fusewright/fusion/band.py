@@ -43,6 +43,11 @@ class Band:
         return bool(self.firsts or self.lasts)
 
     @property
+    def follows_data(self) -> bool:
+        """Whether the last key is looked up, as a cache's length is."""
+        return bool(e.lookups(*(e.index_value(edge.base) for edge in self.lasts)))
+
+    @property
     def least_max(self) -> float | None:
         """A row with no greater score in this band must visit all of `certain`."""
         most = max((edge.least_max for edge in self.lasts), default=-math.inf)

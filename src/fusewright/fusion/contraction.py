@@ -19,7 +19,7 @@ from fusewright.fusion.sums import SHORT_LOOP, factors
 class Term:
     """One sum: `outer * matrix * vector`, over slices and columns."""
 
-    reduce: e.Fold
+    reduce: e.Expr
     matrix: tuple[e.Expr, ...]  # the factors that vary along rows and columns
     vector: e.Expr  # the factor that varies along columns but not along rows
     outer: tuple[e.Expr, ...]  # factors that do not vary along columns

@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import likely
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.cost import FEW_ROWS
-from fusewright.fusion.held import held
+from fusewright.fusion.held import held, held_in
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.normal import Test
 from fusewright.fusion.rewrite import rewrite
@@ -22,6 +25,8 @@ from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP, factors, product, scale_after_padding
 
 _MOST_SIBLINGS = 2
+# A matrix of so many elements is worth tiles for more than this many vectors.
+LARGE_MATRIX, _MOST_VECTORS = 1 << 20, 4
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,22 @@ class Matmul:
     value: e.Expr
     place: Index
 
+    @property
+    def transposed(self) -> Matmul:
+        dots = tuple(Dot(dot.right, dot.left) for dot in self.dots)
+        return replace(self, row=self.column, column=self.row, dots=dots)
+
+    @cached_property
+    def is_needed(self) -> e.Expr | None:
+        """A test of the batch alone, without which the value needs no dot."""
+        selects = (n for n in e.walk(self.value) if isinstance(n, e.Apply) and n.op is Op.SELECT)
+        for test in dict.fromkeys(each.operands[0] for each in selects):
+            if test.free == {self.batch} and not held_in(test):
+                rest = rewrite(self.value, replaced={test: e.const(False, DType.BOOL)})
+                if not held_in(rest):
+                    return test
+        return None
+
 
 def long_sums(nest: Nest) -> list[e.Fold]:
     return [
@@ -71,7 +92,11 @@ def find_sides(
         columns = [x for x in axes if x in right - left - neither]
         if not best or min(size_of(rows), size_of(columns)) > min(map(size_of, best)):
             best = rows, columns
-    if best is None or min(map(size_of, best)) <= few:
+    if best is None:
+        return None
+    fewer, more = sorted(map(size_of, best))
+    is_large = more > few and likely(more * sums[0].axis.size) * len(sums) >= LARGE_MATRIX
+    if fewer <= (min(few, _MOST_VECTORS) if is_large else few):
         return None
     return best if axes.index(best[0][-1]) < axes.index(best[1][-1]) else best[::-1]
 

@@ -112,7 +112,8 @@ class Judge:
             found += [(o, "inlining would repeat its loop") for o in worst if repeated[o] > 0]
         matvec = find_contraction(nest) if is_dynamic(size_of(nest.columns)) else None
         if matvec and matvec.is_constant:
-            found += [(term.reduce.origin, _SPREAD) for term in matvec.terms]
+            sums = {term.reduce for term in matvec.terms}
+            found += [(loop.origin, _SPREAD) for loop in nest.loops if loop in sums]
         return found + self._spoiled_products(nest, repeated)
 
     def _large_products(self, nest: Nest) -> list[int]:

@@ -129,6 +129,7 @@ from fusewright.language.threads import (
 from fusewright.language.tile.computed import Computed as Computed, TileSource as TileSource
 from fusewright.language.tile.pipeline import Pipeline as Pipeline
 from fusewright.language.tile.results import Epilogue as Epilogue
+from fusewright.language.tile.rings import LazyTile as LazyTile
 from fusewright.language.tile.scheduler import TileScheduler as TileScheduler
 from fusewright.language.tile.sources import Fetch as Fetch, TileFunction as TileFunction
 from fusewright.language.tile.staging import StagedTile as StagedTile, Staging as Staging

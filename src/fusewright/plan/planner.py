@@ -27,6 +27,7 @@ from fusewright.plan.kernels import Piece, build, declare
 from fusewright.plan.launches import Launch, Plan
 from fusewright.plan.variants import Tiled
 from fusewright.schedule.frame import Frame, Overlap, Own, Packed
+from fusewright.schedule.gpu.attention import TiledAttention
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.schedule.heuristics import Schedule, candidates, generic
@@ -60,9 +61,7 @@ def schedule(
     `begin` is given each kernel as soon as it is traced.
     """
     groups = [group for group in fused.groups if isinstance(group, Group)]
-    planner = _Planner(
-        chip, _shared_constants(groups, 2 if _may_repack(fused, groups, chip) else 1)
-    )
+    planner = _Planner(chip, _kept_constants(fused, groups, chip))
     planner.begin = begin
     nests = (group.algorithm.nest for group in groups)
     planner.options = {nest: [generic(nest, chip)] for nest in nests if nest in plain}
@@ -128,13 +127,15 @@ def repeated(
     return planner.plan((), (), launches)
 
 
-def _may_repack(fused: Fused, groups: Sequence[Group], chip: Chip) -> bool:
-    """Whether there is memory for a second layout of all the weights."""
-    if chip.lanes > 1:  # a model with state is one of several programs over the same weights
-        return all(each.role is not Role.STATE for each in fused.inputs)
-    tensors = {each for group in groups for each in group.operands}
-    weights = sum(each.size * each.dtype.bytes for each in tensors if each.is_constant)
-    return not 0 < chip.memory_bytes < _ROOM_TO_REPACK * weights
+def _kept_constants(fused: Fused, groups: Sequence[Group], chip: Chip) -> frozenset[e.Source]:
+    """Those that a second layout would cost too much memory for."""
+    shared, every = (_shared_constants(groups, readers) for readers in (2, 1))
+    if chip.lanes == 1:
+        weights = sum(each.size * each.dtype.bytes for each in every)
+        return every if 0 < chip.memory_bytes < _ROOM_TO_REPACK * weights else shared
+    # A model with state is one of several programs, which agree only on the layout of codes.
+    has_state = any(each.role is Role.STATE for each in fused.inputs)
+    return shared | {each for each in every if has_state and each.dtype.is_float}
 
 
 def _shared_constants(groups: Sequence[Group], readers: int) -> frozenset[e.Source]:
@@ -160,18 +161,19 @@ def _overlaps(rounds: Sequence[Sequence[_Step]], chip: Chip) -> list[list[Overla
     for place in range(1, len(rounds) if chip.dependent_launch else 0):
         written = {buffer for step in rounds[place - 1] for buffer in step.group.contents}
         for number, step in enumerate(rounds[place]):
-            early: list[e.Source] = []
-            if isinstance(step.config, Matvec):
-                early = step.config.packing.prerequisites
-            elif isinstance(step.config, TiledMatmul):
+            config, early = step.config, list[e.Source]()
+            if isinstance(config, Matvec | TiledMatmul):
+                early = config.prerequisites
+            buffers = [_operand(step, slot) for slot in early]
+            if not written.isdisjoint(buffers):
+                early = []
+            elif any(buffer.role is not Role.INPUT for buffer in buffers):
+                found[place - 1] = [replace(x, release_late=True) for x in found[place - 1]]
+            if isinstance(config, TiledMatmul | TiledAttention):
                 # Weights may arrive at run time, and no launch writes an input.
                 slots = e.tensors(step.nest.value)
-                early = [slot for slot in slots if _operand(step, slot).role is Role.INPUT]
-            buffers = [_operand(step, slot) for slot in early]
-            if written.isdisjoint(buffers):
-                found[place][number] = Overlap(frozenset(early))
-                if any(buffer.role is not Role.INPUT for buffer in buffers):
-                    found[place - 1] = [replace(x, release_late=True) for x in found[place - 1]]
+                early = early + [s for s in slots if _operand(step, s).role is Role.INPUT]
+            found[place][number] = Overlap(frozenset(early))
     return found
 
 
@@ -188,7 +190,7 @@ def _factors(group: Group) -> set[e.Source]:
 
 def _fits_beside(a: Schedule, b: Schedule) -> bool:
     if isinstance(a, TiledMatmul) and isinstance(b, TiledMatmul):
-        return a.threads == b.threads and a.resident_blocks == b.resident_blocks
+        return len({(each.threads, each.producers, each.resident_blocks) for each in (a, b)}) == 1
     return isinstance(a, Matvec) and isinstance(b, Matvec) and a.threads == b.threads
 
 
@@ -287,7 +289,8 @@ class _Planner:
         if len(steps) > _MOST_BESIDE or not isinstance(steps[-1].config, Matvec | TiledMatmul):
             return []
         # Matmuls that each fill the chip twice over gain nothing, and compete for the cache.
-        blocks = [s.config.blocks(s.nest) for s in (steps[0], steps[-1])]
+        ends = (s.config for s in (steps[0], steps[-1]))
+        blocks = [each.tiles if isinstance(each, TiledMatmul) else 0 for each in ends]
         fewest = min(map(likely, blocks)) // (_SHRINKAGE if is_dynamic(*blocks) else 1)
         if isinstance(steps[-1].config, TiledMatmul) and fewest >= 2 * self.chip.processors:
             return []

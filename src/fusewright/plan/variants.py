@@ -34,7 +34,7 @@ class Cost(NamedTuple):
     @staticmethod
     def of(config: Tiled) -> Cost:
         if isinstance(config, TiledMatmul):
-            return Cost(matmul_configs.estimate(config), config.blocks(), config.steps)
+            return Cost(matmul_configs.estimate(config), config.tiles, config.steps)
         tiles = -(-config.attention.key.size // config.keys)
         steps = tiles if config.is_single else smaller(tiles, config.steps(greatest))
         return Cost(attention.estimate(config), config.blocks(), -(-steps // config.splits))

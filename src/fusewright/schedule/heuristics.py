@@ -66,7 +66,7 @@ def candidates(
         if algorithm.attention:
             return attention_configs(algorithm.attention, chip)
         if algorithm.matmul:
-            return matmul_configs(algorithm.matmul, nest, chip)
+            return matmul_configs(algorithm.matmul, nest, chip, kept)
         if algorithm.matvec and (configs := _few_vectors(algorithm, algorithm.matvec, chip, kept)):
             return configs
     config = generic(nest, chip)
@@ -98,7 +98,7 @@ def _few_vectors(
     again = size * ((likely(size_of(contraction.vectors)) - 1) // most)
     is_large = again >= _LEAST_READ_AGAIN if matvecs else size >= _LEAST_TILED
     if thin and is_large and not thin.statistics and thin.dtype is DType.F32:
-        return matmul_configs(thin.matmul, algorithm.nest, chip)
+        return matmul_configs(thin.matmul, algorithm.nest, chip, kept)
     return matvecs
 
 

@@ -59,7 +59,7 @@ class Compiler:
         # These need the kernels' IR, or what was measured.
         if self.target.simulate or self._observe or self._tuned_on:
             return self._compile(graph, False)
-        graph = passes.prepared(graph)
+        graph = passes.prepared(graph, self.target.chip)
         return stored_plans.recalled(graph, self.target.chip, partial(self._compile, graph, True))
 
     def _compile(self, graph: Graph, is_prepared: bool) -> CompiledPlan:

@@ -213,7 +213,7 @@ class Results:
         self, number: int, dtype: DType, patches: list[_Patch], epilogue: Epilogue
     ) -> SharedTile:
         """Room for a patch, which suits both the atom's stores and the epilogue's loads."""
-        sizes = self._atom.m, patch_columns(dtype)
+        sizes = self._atom.m, patches[0][2]
         layout = Layout(sizes, (1, sizes[0]) if epilogue.down else (sizes[1], 1))
 
         def by_lane(place: Callable[[Index], _Place]) -> Callable[[int], int]:

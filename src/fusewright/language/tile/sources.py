@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import divides
+from fusewright.core.extents import divides, identical, likely
 from fusewright.core.index import (
     Axis,
     Division,
     Index,
     Quotient,
     Remainder,
-    Size,
     has_runs,
     in_runs,
 )
@@ -94,14 +93,30 @@ def _lowest_digit(offset: Index, axis: Axis, span: int) -> tuple[Index, int, int
     for atom, stride in offset.terms:
         if atom is axis or (isinstance(atom, Remainder) and atom.dividend is axis.index):
             extent = atom.divisor if isinstance(atom, Remainder) else axis.size
-            others = list((offset - atom.index * stride).separate(axis)[1].atoms())
-            higher = [each for each in others if isinstance(each, Quotient) and each.free]
-            steady = all(q.dividend is axis.index and divides(extent, q.divisor) for q in higher)
-            looks_up = not all(isinstance(each, Axis | Size) or each.parts for each in others)
             whole = atom is axis or (divides(span, extent) and divides(span, axis.size))
-            if steady and whole and not looks_up and others.count(axis) <= len(higher):
+            if whole and _is_steady(offset - atom.index * stride, axis, extent):
                 return atom.index, extent, stride
     raise Obstacle(f"it is not strided along {axis} for {span} elements at a time")
+
+
+def _is_steady(index: Index, axis: Axis, run: int) -> bool:
+    """Whether it stays the same along each run of an axis, as the number of a page does."""
+    for atom, _ in index.terms:
+        if axis not in atom.free:
+            continue
+        if isinstance(atom, Quotient) and atom.dividend is axis.index:
+            if not divides(run, atom.divisor):
+                return False
+        elif atom.parts:
+            if not all(_is_steady(part, axis, run) for part in atom.parts):
+                return False
+        elif atom is axis or not identical(run, likely(run)):
+            return False
+        else:  # a lookup
+            point, within = in_runs(axis, run)
+            if within in atom.index.substitute(point).free:
+                return False
+    return True
 
 
 class TileFunction(ABC):

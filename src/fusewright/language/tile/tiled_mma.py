@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from fusewright.core.algebra import right_inverse
 from fusewright.core.dtypes import DType
@@ -52,6 +53,7 @@ class TiledMma:
             raise error(f"{atom.name} needs runs of {atom.warps} warps along m, unlike {grid}")
         self.atom, self.warps = atom, grid
         self._warp_atom = atom.warp
+        self._together: list[ir.Wgmma] | None = None
         self._exchanged = None  # the instruction that takes B first, and so gives the transpose
         if isinstance(atom, MmaAtom) and atom.warp is not atom:
             alike = (each for each in trace.chip.atoms if (each.m, each.k) == (atom.m, atom.k))
@@ -60,10 +62,10 @@ class TiledMma:
         self._results = Results(self._a, self._b, self._c)
 
     @staticmethod
-    def scratch_bytes(atom: MmaAtom | WgmmaAtom) -> int:
+    def scratch_bytes(atom: MmaAtom | WgmmaAtom, columns: int = 256) -> int:
         """The shared memory that each warp needs for each accumulator that it stores."""
         dtype = atom.warp.accumulator
-        return atom.warp.m * patch_columns(dtype) * dtype.bytes
+        return atom.warp.m * min(patch_columns(dtype), columns) * dtype.bytes
 
     @property
     def is_asynchronous(self) -> bool:
@@ -107,11 +109,13 @@ class TiledMma:
         b: Tile,
         *,
         accumulate: bool = True,
+        start: int = 0,
         depth: int | None = None,
     ) -> None:
         """Adds `a @ b.T` to an accumulator, or sets it. An operand is a tile or a fragment.
 
-        A may also be a vector of results. Both operands are zero past `depth`, if it is given.
+        A may also be a vector of results. The sum is over the columns from `start` to `depth`,
+        in whole instructions.
         """
         atom = self._warp_atom
         for side, operand, dtype in zip("AB", (a, b), atom.operands, strict=True):
@@ -124,7 +128,8 @@ class TiledMma:
         shape, dtype = (atom.c.modes[1].size, left.count, right.count), atom.accumulator
         if extents(c) != shape or not isinstance(c.array, Registers) or c.dtype is not dtype:
             raise error(f"this product needs a fragment of C of {dtype} and {shape}, not {c}")
-        steps = left.steps if depth is None else min(left.steps, -(-depth // atom.k))
+        end = left.steps if depth is None else min(left.steps, -(-depth // atom.k))
+        steps = range(start // atom.k, end)
         with IndexEmitter.current().scope():
             if isinstance(self.atom, WgmmaAtom):
                 why = self._multiply_by_groups(self.atom, c, left, right, steps, accumulate)
@@ -136,6 +141,15 @@ class TiledMma:
             if not accumulate:
                 c.store(0)
             self._multiply_by_warps(c, left, right, steps)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """The products inside start at its end, and count as one for `wait`."""
+        products = self._together = list[ir.Wgmma]()
+        yield
+        self._together = None
+        if products and isinstance(self.atom, WgmmaAtom):
+            wgmma(self.atom, products)
 
     def wait(self, pending: int = 0) -> None:
         """Waits for all but the latest `pending` products."""
@@ -223,7 +237,7 @@ class TiledMma:
         own = [distinct.index(row) + band * len(distinct) for band in range(bands) for row in rows]
         return own * atoms
 
-    def _multiply_by_warps(self, c: Tensor, a: Fragments, b: Fragments, steps: int) -> None:
+    def _multiply_by_warps(self, c: Tensor, a: Fragments, b: Fragments, steps: range) -> None:
         count, indices = extents(c)[0], IndexEmitter.current()
 
         def add(steps: Sequence[Index | int]) -> None:
@@ -239,10 +253,10 @@ class TiledMma:
 
         # Multiply-adds are too many to write out, unless registers must be indexed.
         if self._warp_atom.is_fma and not any(isinstance(each.tile, Tensor) for each in (a, b)):
-            with indices.loop(step := indices.axis("step", steps)):
-                add([step.index])
+            with indices.loop(step := indices.axis("step", len(steps))):
+                add([step.index + steps.start])
         else:
-            add(range(steps))
+            add(steps)
 
     def _instruction(self, a: Value, b: Value, c: Value) -> Value:
         atom = self._warp_atom
@@ -254,7 +268,7 @@ class TiledMma:
         return mma(self._exchanged, b, a, c) if self._exchanged else mma(atom, a, b, c)
 
     def _multiply_by_groups(
-        self, atom: WgmmaAtom, c: Tensor, a: Fragments, b: Fragments, steps: int, accumulate: bool
+        self, atom: WgmmaAtom, c: Tensor, a: Fragments, b: Fragments, steps: range, accumulate: bool
     ) -> str | None:
         """Gives the reason, if wgmma cannot do it."""
         assert isinstance(c.array, Registers)
@@ -262,14 +276,20 @@ class TiledMma:
         is_whole = c.array.size == c.size and len(bands) == a.count
         if b.count * atom.warp.n not in atom.widths or not is_whole:
             return f"a warp needs a whole fragment of at most {atom.widths[-1]} columns"
-        rights = [right for step in range(steps) if (right := b.in_place(atom, 0, step))]
-        if len(rights) < steps:
+        rights = [right for step in steps if (right := b.in_place(atom, 0, step))]
+        if len(rights) < len(steps):
             return "B must be a tile in shared memory, swizzled in rows of 128 bytes"
         products = []
-        for (step, right), (band, sums) in itertools.product(enumerate(rights), enumerate(bands)):
+        for (step, right), (band, sums) in itertools.product(
+            zip(steps, rights, strict=True), enumerate(bands)
+        ):
             left = a.in_place(atom, band, step) or a.load([band], step)[0].ir
-            products.append(ir.Wgmma(sums.ir, left, right, overwrites=not (accumulate or step)))
-        wgmma(atom, products)
+            overwrites = not accumulate and step == steps.start
+            products.append(ir.Wgmma(sums.ir, left, right, overwrites))
+        if self._together is None:
+            wgmma(atom, products)
+        else:
+            self._together += products
         return None
 
 

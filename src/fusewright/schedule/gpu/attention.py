@@ -10,12 +10,13 @@ from typing import Any
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import greatest, likely
-from fusewright.core.index import Index
+from fusewright.core.index import Index, unflatten
 from fusewright.core.scalar import Op
 from fusewright.core.strides import is_below
 from fusewright.errors import KernelError
 from fusewright.fusion.attention import PV, Attention
 from fusewright.fusion.band import Band
+from fusewright.fusion.expr import index_value, lookups, tensors
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom, fma_atom
 from fusewright.schedule.bands import visible_tiles
@@ -23,15 +24,18 @@ from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.gpu.atoms import Atom, as_operand, choose_atom, transposes
 from fusewright.schedule.gpu.epilogue import TileStore
 from fusewright.schedule.gpu.estimates import AttentionEstimate
+from fusewright.schedule.gpu.key_splits import WIDTH, Parts
 from fusewright.schedule.gpu.operands import Operand
 from fusewright.schedule.gpu.order import by_chiplet
 from fusewright.schedule.gpu.softmax import RowState
-from fusewright.schedule.gpu.splits import gathered
 from fusewright.target.chip import Chip
 
+X = int(__import__("os").environ.get("FW_X", 0))
 _RESERVED_BYTES = 1024
 _LEAST_DEPTH = 16  # of a 16-bit matrix instruction
 _SPLITS = (1, 4, 8, 16, 32)
+_USUAL_KEYS = 1024  # where data says how many there are
+_MEETING_STEPS = 3  # that take as long as the meeting of splits
 
 # By rows and keys. They are slow to find, so the configs of one attention share them.
 _Staged = dict[tuple[int, int], tuple[lang.Staging, ...]]
@@ -71,6 +75,17 @@ class TiledAttention:
         found, keys = self.attention, size(self.attention.key.size)
         most = found.band.most_keys(min(self.rows, size(found.row.size)), keys)
         return min(-(-(most - 1) // self.keys) + 1, -(-keys // self.keys))
+
+    @property
+    def usual_steps(self) -> int:
+        most = -(-_USUAL_KEYS // self.keys) if self.attention.band.follows_data else self.steps()
+        return min(self.steps(), most)
+
+    @property
+    def least_share(self) -> int:
+        """The steps of a split, if the usual number of keys were to fill the chip once."""
+        slots = self.chip.processors * self.resident_blocks * self.splits
+        return -(-self.usual_steps * likely(self.blocks()) // slots)
 
     @property
     def stagings(self) -> tuple[lang.Staging, ...]:
@@ -122,9 +137,17 @@ def attention_configs(
         atom = fma_atom(DType.F32, chip.lanes)
     # Wide heads fit into a small shared memory only with fewer keys in a step.
     for steps in ((32,), (16,), (8,)) if atom.warp.is_fma else ((64, 128), (32,), (16,)):
-        if configs := sorted(_configs(found, atom, chip, steps, staged or {}), key=_clocks):
-            return configs
+        if configs := list(_configs(found, atom, chip, steps, staged or {})):
+            # A step that is longer than a page would lose TMA.
+            fewest = min(map(_without_tma, configs))
+            return sorted((each for each in configs if _without_tma(each) == fewest), key=_clocks)
     raise KernelError(f"no tiles of this attention fit the shared memory of {chip.name}")
+
+
+def _without_tma(config: TiledAttention) -> int:
+    stagings = config.stagings if config.chip.bulk_copy else ()
+    sources = (each.source for each in stagings if each.atom is not lang.CopyAtom.TILE)
+    return sum(isinstance(each, Operand) and bool(lookups(each.value)) for each in sources)
 
 
 def _configs(
@@ -143,11 +166,18 @@ def _configs(
         if min(by_registers, by_memory) and (registers < 256 or keys < 128):
             config = replace(config, resident_blocks=min(by_registers, by_memory, 3))
             most = min(chip.processors // likely(config.blocks()), config.steps())
-            yield from (replace(config, splits=n) for n in _SPLITS if n <= max(most, 1))
+            # One sequence of a batch may be far longer than the others.
+            is_uneven = (
+                config.steps() > 4 * config.usual_steps and likely(found.row.size) <= atom.warp.m
+            )
+            least = _SPLITS[is_uneven]
+            yield from (
+                replace(config, splits=n) for n in _SPLITS if least <= n <= max(most, least)
+            )
 
 
 def _clocks(config: TiledAttention) -> float:
-    return estimate(config).clocks(likely(config.blocks()), -(-config.steps() // config.splits))
+    return estimate(config).clocks(likely(config.blocks()), -(-config.usual_steps // config.splits))
 
 
 def estimate(config: TiledAttention) -> AttentionEstimate:
@@ -159,7 +189,7 @@ def estimate(config: TiledAttention) -> AttentionEstimate:
     return AttentionEstimate(
         *(chip.processors, config.resident_blocks, config.stages, max(arithmetic, moved)),
         epilogue=8 * config.rows,
-        meeting=2500 + 200 * config.splits if config.splits > 1 else 0,
+        meeting=2500 + 40 * config.splits if config.splits > 1 else 0,
         is_single=config.is_single,
     )
 
@@ -169,18 +199,24 @@ class AttentionKernel:
         self.config, self.emitter, found = config, emitter, config.attention
         self.mma = lang.TiledMma(config.atom, (config.warps, 1))
         block = by_chiplet(emitter, config.blocks(), config.chiplets)
-        self.block, batches = block, found.batch.size
-        tiles, block = -(-found.row.size // config.rows), block // config.splits
+        batches, tiles = found.batch.size, -(-found.row.size // config.rows)
+        # Splits that have no keys come last, and so hold up no other block.
+        self.split, block = unflatten(block, (config.splits, batches * tiles))
+        self.tile = block
         # Under a causal mask the last rows have the most to do, so they go first.
         if not found.band or config.chiplets > 1:
             batch, tile = block // tiles, tiles - 1 - block % tiles
         else:
             batch, tile = block % batches, tiles - 1 - block // batches
-        self.results = TileStore(emitter, found, batch, (tile * config.rows, Index.of(0)))
+        self.results = TileStore(
+            emitter, found, batch, (tile * config.rows, Index.of(0)), *[WIDTH] * (config.splits > 1)
+        )
         self.first_row, self.point = tile * config.rows, self.results.point
         self.first = Index.of(0)  # tile of keys, which is known once the launch before has ended
         self.key_tiles = 1 if config.is_single else -(-found.key.size // config.keys)
-        self.most_steps = 1 if config.is_single else -(-config.steps(greatest) // config.splits)
+        most = config.steps(greatest)
+        shared = max(-(-most // config.splits), min(config.least_share + _MEETING_STEPS, most))
+        self.most_steps = 1 if config.is_single else shared
         dots = len(found.dots)
         queries, (*keys, values) = config.stagings[:dots], config.stagings[dots:]
 
@@ -203,24 +239,23 @@ class AttentionKernel:
             tiles_of, steps, stages=config.stages, starts=False, refills=False
         )
 
-    def _steps(self) -> tuple[Index, Index, lang.Value | bool]:
-        """This block's first tile of keys, how many it takes, and whether they are its own.
-
-        A split that is left with none repeats a tile, and its weights count for nothing.
-        """
+    def _steps(self) -> tuple[Index, Index, lang.Value]:
+        """This block's first tile of keys, how many it takes, and how many splits take any."""
         config, emitter, found = self.config, self.emitter, self.config.attention
-        tiles, most = self.key_tiles, self.most_steps
+        tiles, most, busy = self.key_tiles, self.most_steps, lang.literal(1, DType.I32)
         if not found.band and config.splits == 1:
-            return Index.of(0), Index.of(tiles), True
+            return Index.of(0), Index.of(tiles), busy
         first, last = self._tiles(found.band)
-        is_own: lang.Value | bool = True
         if config.splits > 1:
-            share = lang.compute(Op.DIV, last - first, config.splits) + 1
-            first += share * emitter.index(self.block % config.splits)
-            is_own, last = first <= last, lang.minimum(last, first + share - 1)
+            count, least = last - first + 1, config.least_share
+            share = lang.maximum(lang.compute(Op.DIV, count - 1, config.splits) + 1, least)
+            share = lang.select(count <= least + _MEETING_STEPS, count, share)
+            busy = lang.compute(Op.DIV, count - 1, share) + 1
+            first += share * emitter.index(self.split).to(DType.I32)
+            last = lang.minimum(last, first + share - 1)
             first = lang.minimum(first, last)
         start = emitter.bind("first", first, tiles if found.band.firsts or config.splits > 1 else 1)
-        return start, emitter.bind("more", last - first, most) + 1, is_own
+        return start, emitter.bind("more", last - first, most) + 1, busy
 
     def _tiles(self, band: Band) -> tuple[lang.Value, lang.Value]:
         config, found = self.config, self.config.attention
@@ -236,12 +271,56 @@ class AttentionKernel:
 
     def emit(self) -> None:
         config, emitter, found = self.config, self.emitter, self.config.attention
-        mma, pipeline, results = self.mma, self.pipeline, self.results
-        emitter.frame.wait()
-        self.queries.start()
-        self.first, count, is_own = self._steps()
-        pipeline.start(0, count)
-        state = RowState(found, results, mma, (config.rows, config.keys))
+        mma, results, frame = self.mma, self.results, emitter.frame
+        # The next launch's weights must not overtake a decoding step's keys.
+        is_decoding = found.band.follows_data and likely(found.row.size) <= config.atom.warp.m
+        edges = (index_value(each.base) for each in (*found.band.firsts, *found.band.lasts))
+        if not (is_decoding and all(map(frame.may_read, tensors(*edges)))):
+            frame.wait(release=not is_decoding or X & 1)
+        self.first, count, busy = self._steps()
+        is_busy = config.splits == 1 or emitter.index(self.split) < busy
+        if not frame.waited and not X & 2:
+            self._prefetch(count)
+        frame.wait(release=X & 1)
+        with emitter.when(is_busy):
+            self.queries.start()
+            self.pipeline.start(0, count)
+        if is_decoding and not X & 5:
+            lang.launch_dependents()
+        parts = Parts(
+            results,
+            self.tile,
+            config.blocks() // config.splits,
+            config.splits,
+            (config.rows, config.columns),
+        )
+        with emitter.when(is_busy):
+            pv, state = self._attend(count)
+            if X & 4:
+                lang.launch_dependents()
+            with emitter.when(config.splits == 1 or busy.eq(1)):
+                results.store(mma, {PV: pv}, state.finish())
+            if config.splits > 1:
+                with emitter.when(busy > 1):
+                    parts.store(mma, self.split, pv, state.finish())
+        if config.splits > 1:
+            with emitter.when(busy > 1):
+                parts.merge(found.rate, busy)
+
+    def _prefetch(self, count: Index) -> None:
+        """The launch before may still write a cache, but L2 keeps up with that."""
+        config, emitter = self.config, self.emitter
+        step = emitter.axis("step", min(config.stages + 1, self.most_steps))
+        with emitter.loop(step, emitter.least(count, step.size)):
+            key = self._first_key(step.index)
+            for staging in config.stagings[len(config.attention.dots) :]:
+                assert isinstance(staging.source, Operand)
+                staging.source.prefetch(self.point, config.attention.key, key, config.keys)
+
+    def _attend(self, count: Index) -> tuple[lang.Tensor, RowState]:
+        config, emitter, found = self.config, self.emitter, self.config.attention
+        mma, pipeline = self.mma, self.pipeline
+        state = RowState(found, self.results, mma, (config.rows, config.keys))
         pv = mma.make_fragment_C((config.rows, config.columns))
 
         queries, (*keys, _) = self.queries.wait(0), pipeline.wait(0)
@@ -269,19 +348,7 @@ class AttentionKernel:
         mma.wait()
         if found.band.least_max is not None:
             self._go_past_band(found.band.least_max, count, state, queries, pv)
-
-        if config.splits == 1:
-            results.store(mma, {PV: pv}, state.finish())
-            return
-        warps_row = self.first_row + emitter.thread // config.chip.lanes * config.atom.warp.m
-        with (
-            emitter.when(emitter.below(warps_row, found.row.size)),
-            gathered(
-                emitter, state.part(pv, is_own), self.block, config.blocks(), config.splits
-            ) as parts,
-        ):
-            state.merge(pv, parts)
-            results.store(mma, {PV: pv}, state.finish())
+        return pv, state
 
     def _go_past_band(
         self,
@@ -295,11 +362,11 @@ class AttentionKernel:
 
         That is rare, so these steps do not overlap. The first split takes them all.
         """
-        config, emitter, found = self.config, self.emitter, self.config.attention
+        emitter, found = self.emitter, self.config.attention
         (_, last), (_, final) = self._tiles(found.band), self._tiles(found.band.certain)
         is_low = lang.fold(Op.OR, state.row_max.get() <= least_max).to(DType.I32)
         is_low = lang.block_reduce(Op.MAX, is_low).eq(1)
-        is_needed = lang.all_of(is_low, emitter.below(self.block % config.splits, 1))
+        is_needed = lang.all_of(is_low, emitter.below(self.split, 1))
         more = lang.select(is_needed, final - last, 0)
         with lang.loop(0, more) as counter:
             step = emitter.bind("step", emitter.index(count) + counter, self.key_tiles)

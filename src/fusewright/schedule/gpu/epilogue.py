@@ -17,20 +17,23 @@ from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, hoist
 from fusewright.schedule.vectors import vector_index
 
-_WIDEST = 8
-
 
 class TileStore:
     """A block's tile of a product's results, at `corner` of one batch's rows and columns."""
 
     def __init__(
-        self, emitter: Emitter, found: Matmul | Attention, batch: Index, corner: tuple[Index, Index]
+        self,
+        emitter: Emitter,
+        found: Matmul | Attention,
+        batch: Index,
+        corner: tuple[Index, Index],
+        widest: int = 8,
     ) -> None:
         self.emitter, self.corner, self.point = emitter, corner, {found.batch: batch}
         self.axes = found.row, found.column
         self.value = e.substitute(found.value, self.point)
         self.place = found.place.substitute(self.point)
-        widest = min(_WIDEST, emitter.chip.vector_bytes // emitter.frame.nest.value.dtype.bytes)
+        widest = min(widest, emitter.chip.vector_bytes // emitter.frame.nest.value.dtype.bytes)
         widths = [1 << n for n in range(widest.bit_length())]
         runs = [max(n for n in widths if has_runs(found.place, axis, n)) for axis in self.axes]
         origin = dict.fromkeys(found.place.free, 0)
@@ -50,6 +53,11 @@ class TileStore:
         rows = {number: each for number, each in (rows or {}).items() if number in needed}
         self._numbers = [*matrices, *rows]
         mma.store(list(matrices.values()), self.epilogue, rows=list(rows.values()))
+
+    def take(self, row: Index, column: Index, held: Mapping[int, lang.Value]) -> None:
+        """One vector of each held tensor, by its number."""
+        self._numbers = list(held)
+        self._take(row, column, list(held.values()))
 
     def _prefetch(self, places: Sequence[tuple[Index, Index]]) -> None:
         hoist(self.emitter, [self._at(*place)[0] for place in places])

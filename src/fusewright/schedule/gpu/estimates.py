@@ -36,6 +36,29 @@ class MatmulEstimate:
 
 
 @dataclass(frozen=True)
+class StreamedEstimate:
+    """Of a matmul whose weights come from memory while its SMs multiply earlier ones."""
+
+    processors: int
+    resident_blocks: int
+    work: float  # of a step, when the SM has other tiles to turn to
+    alone: float  # and when it has none
+    fetched: float  # a step's share of the time of the whole chip's memory
+    epilogue: float
+    meeting: float  # of split-K's blocks
+
+    def clocks(self, blocks: int, steps: int) -> float:
+        own = -(-blocks // self.processors)
+        rounds, together = -(-own // self.resident_blocks), min(own, self.resident_blocks)
+        busy = steps * max(own * self.work, rounds * self.alone)
+        ends = self.epilogue + self.meeting
+        working = busy + (own - 1) * ends / together
+        memory = blocks * steps * self.fetched
+        # The ring hides one behind the other, but for the last tile's tail.
+        return math.hypot(working**2, memory**2) ** 0.5 + ends + 0.1 * steps * self.alone
+
+
+@dataclass(frozen=True)
 class AttentionEstimate:
     processors: int
     resident_blocks: int
@@ -56,7 +79,7 @@ class AttentionEstimate:
 
 _WITHOUT_LOOP = 0.8
 
-Estimate = MatmulEstimate | AttentionEstimate
+Estimate = MatmulEstimate | StreamedEstimate | AttentionEstimate
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, NamedTuple
 
 from fusewright import language as lang
-from fusewright.core.extents import greatest
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import greatest, identical, smaller
 from fusewright.core.index import Index, unflatten
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Matmul
@@ -16,13 +19,16 @@ from fusewright.kernel.atom import WgmmaAtom
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.gpu.atoms import Atom, transposes
 from fusewright.schedule.gpu.epilogue import TileStore
+from fusewright.schedule.gpu.narrow import NarrowOperand
 from fusewright.schedule.gpu.operands import Operand, copied_from
 from fusewright.schedule.gpu.order import TileOrder, by_chiplet
 from fusewright.schedule.gpu.splits import gathered
+from fusewright.schedule.loops import evaluate
 from fusewright.target.chip import Chip
 
 _EARLY_EPILOGUE = 64  # accumulators up to which the epilogue's loads start before the main loop
 _MOST_HELD = 8  # vectors of the next tile in one thread's registers
+_BATCH_FRAGMENTS = 4  # that are widened while the products of as many others run
 
 
 @dataclass(frozen=True)
@@ -40,10 +46,20 @@ class Product:
 
     matmul: Matmul
     atom: Atom
-    operands: tuple[tuple[Operand, Operand], ...]
+    operands: tuple[tuple[Operand | NarrowOperand, Operand], ...]
     chip: Chip
+    is_streamed: bool = False  # its rows are weights that are narrow, or that few columns share
     # A config with no stages for each shape and depth, whose stagings are slow to work out.
     outlines: dict[tuple[Shape, int], TiledMatmul] = field(default_factory=dict, compare=False)
+
+    @property
+    def is_narrow(self) -> bool:
+        return isinstance(self.operands[0][0], NarrowOperand)
+
+    @property
+    def deciders(self) -> list[e.Source]:
+        """The tensors that say which tiles need no product."""
+        return e.tensors(test) if (test := self.matmul.is_needed) else []
 
     @cached_property
     def epilogue_nodes(self) -> int:
@@ -60,6 +76,8 @@ class TiledMatmul:
     product: Product = field(repr=False)
     copies: tuple[lang.CopyAtom | None, ...] = (None, None)  # by default, the best that works
     resident_blocks: int = 1
+    is_persistent: bool = False  # the blocks that fit the chip at once take tiles in turn
+    producers: int = 0  # warps that only copy, and that `threads` leaves out
 
     @property
     def threads(self) -> int:
@@ -74,8 +92,13 @@ class TiledMatmul:
     def steps(self) -> int:
         return -(-self.product.matmul.depth.size // (self.depth * self.splits))
 
-    def blocks(self, nest: Nest | None = None) -> int:
+    @property
+    def tiles(self) -> int:
         return self.product.matmul.batch.size * math.prod(self.grid) * self.splits
+
+    def blocks(self, nest: Nest | None = None) -> int:
+        at_once = self.product.chip.processors * self.resident_blocks
+        return smaller(self.tiles, at_once) if self.is_persistent else self.tiles
 
     @cached_property
     def stagings(self) -> dict[tuple[int, Operand], lang.Staging]:
@@ -83,12 +106,25 @@ class TiledMatmul:
         chip, outers = self.product.chip, (self.shape.rows, self.shape.columns)
         flips = transposes(self.product.atom, chip)
         return {
-            (side, operand): lang.Staging(
-                operand, (outers[side], self.depth), chip, self.copies[side], transposes=flips
+            (side, part): lang.Staging(
+                part,
+                part.scaled(outers[side], self.depth),
+                chip,
+                self.copies[side],
+                transposes=flips and part.is_swizzled,
+                swizzled=part.is_swizzled,
             )
             for pair in self.product.operands
             for side, operand in enumerate(pair)
+            for part in operand.parts
         }
+
+    @property
+    def prerequisites(self) -> list[e.Source]:
+        """What must be complete before streamed weights travel: they, and all that chooses them."""
+        rows = [each for (side, _), each in self.stagings.items() if side == 0]
+        found = [*(t for each in rows for t in copied_from(each)), *self.product.deciders]
+        return [each for each in found if self.product.is_streamed and not each.is_constant]
 
     def buffers(self, side: int, staging: lang.Staging) -> int:
         """A computed tile goes through shared memory, unless each part is for one warp alone."""
@@ -103,71 +139,164 @@ class TiledMatmul:
             for (side, _), each in self.stagings.items()
         )
         scratches = len(self.product.operands) * math.prod(self.shape.warps)
-        return rings + scratches * lang.TiledMma.scratch_bytes(self.product.atom)
+        return rings + scratches * lang.TiledMma.scratch_bytes(
+            self.product.atom, self.shape.columns
+        )
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
-        matmul, shape, steps = self.product.matmul, self.shape, self.steps
-        mma = lang.TiledMma(self.product.atom, shape.warps)
-        block = by_chiplet(emitter, self.blocks(), self.order.chiplets)
-        counts = matmul.batch.size, math.prod(self.grid), self.splits
-        batch, tile, split = unflatten(block, counts)
-        row, column = self.order.locate(emitter, tile, *self.grid)
-        firsts = row * shape.rows, column * shape.columns
-        results = TileStore(emitter, matmul, batch, firsts)
-        options = {key: self._options(emitter, *key) for key in self.stagings}
+        MatmulKernel(self, emitter).emit()
 
-        def tiles(step: lang.Value) -> list[lang.StagedTile]:
-            k = (split * steps + emitter.index_of(step)) * self.depth
-            point, stagings = results.point, self.stagings.items()
-            return [each.at(point, firsts[key[0]], k, **options[key]) for key, each in stagings]
 
+class _Tile(NamedTuple):
+    number: Index
+    results: TileStore
+    split: Index
+
+
+class MatmulKernel:
+    def __init__(self, config: TiledMatmul, emitter: Emitter) -> None:
+        self.config, self.emitter, self.matmul = config, emitter, config.product.matmul
+        self.mma = lang.TiledMma(config.product.atom, config.shape.warps)
+        self.options = {key: self._options(*key) for key in config.stagings}
         # An asynchronous product still reads the last step's tiles while the next one starts.
-        late = mma.is_asynchronous and self.stages > 1
-        pipeline = lang.Pipeline(
-            tiles,
-            Index.of(steps),
-            stages=self.stages,
-            keep=int(late),
-            starts=False,
-            refills=not late,
-        )
-        pipeline.start(pause=emitter.frame.wait)
-        totals = [mma.make_fragment_C((shape.rows, shape.columns)) for _ in matmul.dots]
-        if sum(each.size for each in totals) <= _EARLY_EPILOGUE and self.splits == 1:
-            mma.prefetch(totals[0], results.epilogue)
-        # Fragments in registers must not change under a product that is still running.
-        in_registers = any(
-            not (each.is_direct or options[key]["buffers"]) for key, each in self.stagings.items()
-        )
-        with emitter.loop(step := emitter.axis("step", steps)):
-            staged = dict(zip(self.stagings, pipeline.wait(step.index), strict=True))
-            for total, (a, b) in zip(totals, self.product.operands, strict=True):
-                mma.gemm(total, staged[0, a], staged[1, b], depth=greatest(matmul.depth.size))
-            mma.wait(len(totals) if late and not in_registers else 0)
-            if late:
-                pipeline.release(step.index)
-        mma.wait()
-        if self.splits == 1:
-            results.store(mma, dict(enumerate(totals)))
-        else:
-            self._join_splits(mma, totals, results, block)
+        self.late = self.mma.is_asynchronous and config.stages > 1 and not config.product.is_narrow
 
-    def _options(self, emitter: Emitter, side: int, operand: Operand) -> dict[str, int]:
+    def emit(self) -> None:
+        config, emitter = self.config, self.emitter
+        how: dict[str, Any] = {"stages": config.stages, "keep": int(self.late), "starts": False}
+        if not config.is_persistent:
+            tile = self._locate(by_chiplet(emitter, config.tiles, config.order.chiplets))
+            steps = Index.of(config.steps)
+            self.pipeline = lang.Pipeline(
+                lambda step: self._staged(tile, step), steps, refills=not self.late, **how
+            )
+            self.pipeline.start(pause=emitter.frame.wait)
+            self._finish(tile, self._multiply(tile, None))
+            return
+        self.pipeline = lang.Pipeline(
+            lambda turn, step: self._staged(self._taken(turn), step),
+            lambda turn: self._steps(self._taken(turn)),
+            scheduler=lang.TileScheduler(Index.of(config.tiles), Index.of(config.blocks())),
+            producers=config.producers,
+            refills=False,
+            **how,
+        )
+        self.pipeline.start(pause=self._pause)
+        with self.pipeline.each_tile() as (turn, count):
+            totals = self._multiply(tile := self._taken(turn), count)
+            self.pipeline.finish()
+            self._finish(tile, totals)
+
+    def _pause(self) -> None:
+        self.emitter.frame.waited = False  # each role waits for itself
+        self.emitter.frame.wait()
+
+    def _options(self, side: int, operand: Operand) -> dict[str, int]:
         """Constants and inputs start to travel before the previous launch ends."""
-        staging = self.stagings[side, operand]
+        config, frame = self.config, self.emitter.frame
+        staging, product = config.stagings[side, operand], config.product
+        needed = *copied_from(staging), *product.deciders
         return {
-            "buffers": self.buffers(side, staging),
+            "buffers": config.buffers(side, staging),
             "held": 0 if operand.jumps(operand.depth) else _MOST_HELD,
-            "early": emitter.chip.dependent_launch
-            and not emitter.frame.waited
-            and all(map(emitter.frame.may_read, copied_from(staging))),
+            "early": frame.chip.dependent_launch and all(map(frame.may_read, needed)),
+            "streams": product.is_streamed and side == 0 and identical(config.grid[1], 1),
         }
 
-    def _join_splits(
-        self, mma: lang.TiledMma, totals: list[lang.Tensor], results: TileStore, block: Index
+    def _taken(self, turn: lang.Value) -> _Tile:
+        """Tiles that need no product are the last. Each block takes those second, while its ring
+        fills, so it goes on from the end."""
+        config, emitter = self.config, self.emitter
+        number = emitter.index_of(turn)
+        if (key := (self, number)) not in emitter.known:
+            if self.matmul.is_needed:
+                back = emitter.index(config.tiles + config.blocks() - 1 - number)
+                is_first = emitter.below(number, config.blocks())
+                own = lang.select(is_first, emitter.index(number), back)
+                number = emitter.bind("tile", own, config.tiles)
+            emitter.known[key] = self._locate(number)
+        tile: _Tile = emitter.known[key]
+        return tile
+
+    def _locate(self, number: Index) -> _Tile:
+        config, shape = self.config, self.config.shape
+        counts = self.matmul.batch.size, math.prod(config.grid), config.splits
+        batch, tile, split = unflatten(number, counts)
+        row, column = config.order.locate(self.emitter, tile, *config.grid)
+        corner = row * shape.rows, column * shape.columns
+        return _Tile(number, TileStore(self.emitter, self.matmul, batch, corner), split)
+
+    def _steps(self, tile: _Tile) -> Index:
+        emitter, steps = self.emitter, Index.of(self.config.steps)
+        if not (test := self.matmul.is_needed) or identical(self.config.steps, 1):
+            return steps
+        is_needed = evaluate(emitter, e.substitute(test, tile.results.point))
+        count = lang.select(is_needed, emitter.index(steps).to(DType.I32), 0)
+        return emitter.bind("steps", count, greatest(self.config.steps) + 1)
+
+    def _staged(self, tile: _Tile, step: lang.Value) -> list[lang.StagedTile]:
+        config, results = self.config, tile.results
+        k = (tile.split * config.steps + self.emitter.index_of(step)) * config.depth
+        return [
+            each.at(
+                results.point, *part.scaled(results.corner[side], k), **self.options[side, part]
+            )
+            for (side, part), each in config.stagings.items()
+        ]
+
+    def _multiply(self, tile: _Tile, count: lang.Value | None) -> list[lang.Tensor]:
+        config, emitter, mma, shape = self.config, self.emitter, self.mma, self.config.shape
+        totals = [mma.make_fragment_C((shape.rows, shape.columns)) for _ in self.matmul.dots]
+        if sum(each.size for each in totals) <= _EARLY_EPILOGUE and config.splits == 1:
+            mma.prefetch(totals[0], tile.results.epilogue)
+        step = (axis := emitter.axis("step", config.steps)).index
+        with emitter.loop(axis, count):
+            staged = dict(zip(config.stagings, self.pipeline.wait(step), strict=True))
+            (self._add_widened if config.product.is_narrow else self._add)(totals, staged, step)
+        mma.wait()
+        return totals
+
+    def _add(self, totals: list[lang.Tensor], staged: Mapping[Any, Any], step: Index) -> None:
+        config, depth = self.config, greatest(self.matmul.depth.size)
+        for total, (a, b) in zip(totals, config.product.operands, strict=True):
+            self.mma.gemm(total, staged[0, a], staged[1, b], depth=depth)
+        # Fragments in registers must not change under a product that is still running.
+        in_registers = any(
+            not (each.is_direct or self.options[key]["buffers"])
+            for key, each in config.stagings.items()
+        )
+        self.mma.wait(len(totals) if self.late and not in_registers else 0)
+        if self.late or config.is_persistent:
+            self.pipeline.release(step)
+
+    def _add_widened(
+        self, totals: list[lang.Tensor], staged: Mapping[Any, Any], step: Index
     ) -> None:
+        """A batch of weights is widened while the batch before it is multiplied."""
+        config, mma, atom = self.config, self.mma, self.config.product.atom.warp
+        parts = {part: tile for (side, part), tile in staged.items() if side == 0}
+        dots = [
+            (total, a.tile(parts, config.shape.rows), staged[1, b])
+            for total, (a, b) in zip(totals, config.product.operands, strict=True)
+            if isinstance(a, NarrowOperand)
+        ]
+        bands = len(dots) * config.shape.rows // (config.shape.warps[0] * atom.m)
+        length = min(max(_BATCH_FRAGMENTS // bands, 1) * atom.k, config.depth // 2)
+        for start in range(0, config.depth, length):
+            with mma.together():
+                for dot in dots:
+                    mma.gemm(*dot, start=start, depth=start + length)
+            # ptxas serialises them all if the last runs on into the next step.
+            mma.wait(int(start + length < config.depth))
+        self.pipeline.release(step)
+
+    def _finish(self, tile: _Tile, totals: list[lang.Tensor]) -> None:
+        config, mma, results = self.config, self.mma, tile.results
+        if config.splits == 1:
+            results.store(mma, dict(enumerate(totals)))
+            return
         whole, size = lang.join([each.load() for each in totals]), totals[0].size
-        with gathered(results.emitter, whole, block, self.blocks(), self.splits) as parts:
+        with gathered(self.emitter, whole, tile.number, config.tiles, config.splits) as parts:
             mma.prefetch(totals[0], results.epilogue)
             joined = lang.Variable(lang.spread(0, whole.dtype, whole.width))
             for part in parts:

@@ -10,16 +10,19 @@ from dataclasses import replace
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import bound, greatest, is_dynamic, likely
+from fusewright.core.index import Axis
 from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
-from fusewright.fusion.matmul import Dot, Matmul, long_sums
+from fusewright.fusion.matmul import LARGE_MATRIX, Matmul, long_sums
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
-from fusewright.schedule.gpu.atoms import as_operand, choose_atom
-from fusewright.schedule.gpu.estimates import MatmulEstimate
+from fusewright.schedule.gpu.atoms import Atom, as_operand, choose_atom
+from fusewright.schedule.gpu.estimates import MatmulEstimate, StreamedEstimate
 from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
+from fusewright.schedule.gpu.narrow import narrow_operands
 from fusewright.schedule.gpu.operands import Operand, repacked
 from fusewright.schedule.gpu.order import TileOrder
+from fusewright.schedule.gpu.streamed_configs import streamed_configs, streamed_estimate
 from fusewright.target.chip import Chip
 
 _MOST_ACCUMULATORS, _MOST_STAGES, _OTHER_REGISTERS = 128, 12, 56
@@ -27,21 +30,29 @@ _RESERVED_BYTES = 1024  # of shared memory, for each resident block
 _SMALL_TILE = 128 * 64
 _WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256)
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
+_FEW_COLUMNS, _MOST_SLOTS = 64, 256  # of any product, and of a tile of a grouped one
 _LONGEST_SUM = 1 << 15  # of float32 terms
 _COPY_CLOCKS, _STALLED_WARPS = 0.45, 0.45  # fitted to float32 products and convolutions on Hopper
 
 
-def matmul_configs(matmul: Matmul, nest: Nest, chip: Chip) -> list[TiledMatmul]:
-    return product_configs(product_of(matmul, nest, chip))
+def matmul_configs(
+    matmul: Matmul, nest: Nest, chip: Chip, kept: frozenset[e.Source] = frozenset()
+) -> list[TiledMatmul]:
+    streamed = _streamed(matmul, nest, chip, kept)
+    return (streamed and streamed_configs(streamed)) or product_configs(
+        product_of(matmul, nest, chip)
+    )
 
 
 def product_configs(product: Product) -> list[TiledMatmul]:
+    if product.is_streamed:
+        return streamed_configs(product)
     chip = product.chip
     configs = [each for tile in _tiles(product) for each in _variants(product, *tile)]
     if not configs:
         raise KernelError(f"no tiles of this product fit the shared memory of {chip.name}")
     best, *others = sorted(configs, key=clocks)
-    waves = best.blocks() > chip.processors * best.resident_blocks
+    waves = best.tiles > chip.processors * best.resident_blocks
     groups = (group for group in (4, 16) if waves and min(group, best.order.group) < best.grid[0])
     return [
         best,
@@ -51,24 +62,52 @@ def product_configs(product: Product) -> list[TiledMatmul]:
 
 
 def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
-    def prepared(matmul: Matmul) -> Product:
-        lefts, rights = [d.left for d in matmul.dots], [d.right for d in matmul.dots]
-        total = max((each.dtype for each in long_sums(nest)), key=lambda dtype: dtype.bits)
-        atom = choose_atom(lefts, rights, total, greatest(matmul.depth.size), chip)
-        sides = zip((lefts, rights), (matmul.row, matmul.column), atom.warp.operands, strict=True)
-        left, right = (
-            [repacked(Operand(as_operand(v, dtype), outer, matmul.depth), dtype) for v in values]
-            for values, outer, dtype in sides
-        )
-        return Product(matmul, atom, tuple(zip(left, right, strict=True)), chip)
-
-    product = prepared(matmul)
-    left, right = (isinstance(operand.value, e.Element) for operand in product.operands[0])
+    product = _prepared(matmul, nest, chip)
+    left, right = (isinstance(x.parts[0].value, e.Element) for x in product.operands[0])
     # Only the first operand can come from registers, so it should be the one that is computed.
     if left and not right and isinstance(product.atom, WgmmaAtom):
-        dots = tuple(Dot(dot.right, dot.left) for dot in matmul.dots)
-        return prepared(replace(matmul, row=matmul.column, column=matmul.row, dots=dots))
+        return _prepared(matmul.transposed, nest, chip)
     return product
+
+
+def _atom(matmul: Matmul, nest: Nest, chip: Chip) -> Atom:
+    lefts, rights = [d.left for d in matmul.dots], [d.right for d in matmul.dots]
+    total = max((each.dtype for each in long_sums(nest)), key=lambda dtype: dtype.bits)
+    return choose_atom(lefts, rights, total, greatest(matmul.depth.size), chip)
+
+
+def _operand(value: e.Expr, outer: Axis, depth: Axis, dtype: DType) -> Operand:
+    return repacked(Operand(as_operand(value, dtype), outer, depth), dtype)
+
+
+def _prepared(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
+    atom, depth = _atom(matmul, nest, chip), matmul.depth
+    a, b = atom.warp.operands
+    operands = (
+        (_operand(dot.left, matmul.row, depth, a), _operand(dot.right, matmul.column, depth, b))
+        for dot in matmul.dots
+    )
+    return Product(matmul, atom, tuple(operands), chip)
+
+
+def _streamed(matmul: Matmul, nest: Nest, chip: Chip, kept: frozenset[e.Source]) -> Product | None:
+    """The product with a large matrix as its rows, if that is narrow or has few vectors."""
+    for side in (matmul, matmul.transposed):
+        rows, columns, depth = (likely(axis.size) for axis in (side.row, side.column, side.depth))
+        is_few = columns <= (_MOST_SLOTS if side.is_needed else _FEW_COLUMNS) < rows
+        is_computed = not isinstance(side.dots[0].left, e.Element)
+        if rows * depth * len(side.dots) < LARGE_MATRIX or not (is_few or is_computed):
+            continue
+        atom = _atom(side, nest, chip)
+        if atom.warp.is_fma or atom.warp.operand.bits != 16 or depth > _LONGEST_SUM * 8:
+            continue
+        product = replace(_prepared(side, nest, chip), is_streamed=True)
+        if narrow := narrow_operands(side, atom.warp, chip, kept):
+            rights = (right for _, right in product.operands)
+            return replace(product, operands=tuple(zip(narrow, rights, strict=True)))
+        if is_few and not is_computed:
+            return product
+    return None
 
 
 def _tiles(product: Product) -> Iterator[tuple[Shape, int]]:
@@ -129,7 +168,7 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
     registers = _accumulators(product, shape) * warp.accumulator.bytes // 4 + _OTHER_REGISTERS
     registers += 0 if isinstance(product.atom, WgmmaAtom) else _OTHER_REGISTERS
     fixed = base.shared_bytes
-    least, blocks, whole = _least_splits(product), likely(base.blocks()), likely(base.steps)
+    least, blocks, whole = _least_splits(product), likely(base.tiles), likely(base.steps)
     for splits in (least, *(each for each in _SPLITS if each > least)):
         crowded = blocks * splits > 2 * chip.processors
         if splits > least and (crowded or whole % splits or whole < 4 * splits):
@@ -144,12 +183,13 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
                 seen.add(stages)
                 stages = stages if per_stage else min(steps, 2)  # one in registers
                 config = replace(base, stages=stages, splits=splits, resident_blocks=resident)
+                config = replace(config, is_persistent=bool(product.matmul.is_needed))
                 config.__dict__["stagings"] = base.stagings  # they depend on the shape alone
                 yield config
 
 
 def clocks(config: TiledMatmul) -> float:
-    return estimate(config).clocks(likely(config.blocks()), likely(config.steps))
+    return estimate(config).clocks(likely(config.tiles), likely(config.steps))
 
 
 def _thread_copies(staging: lang.Staging) -> int:
@@ -158,7 +198,9 @@ def _thread_copies(staging: lang.Staging) -> int:
     return sum(leaf.shape.outer * leaf.shape.depth // leaf.width for leaf in leaves)
 
 
-def estimate(config: TiledMatmul) -> MatmulEstimate:
+def estimate(config: TiledMatmul) -> MatmulEstimate | StreamedEstimate:
+    if config.product.is_streamed:
+        return streamed_estimate(config)
     product, shape, chip = config.product, config.shape, config.product.chip
     warp, area = product.atom.warp, shape.rows * shape.columns * len(product.operands)
     rows_deep = config.depth * warp.operand.bytes // lang.Staging.ROW_BYTES

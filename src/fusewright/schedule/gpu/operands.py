@@ -10,7 +10,7 @@ from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
-from fusewright.core.strides import is_symbolic
+from fusewright.core.strides import clamped, is_symbolic
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.contraction import is_constant
@@ -24,7 +24,7 @@ from fusewright.schedule.vectors import contiguous_bytes, vector_index
 
 Point = Mapping[Axis, Index]
 
-_MOST_GROWTH, _ALIGNMENT = 1.5, 16
+_MOST_GROWTH, _ALIGNMENT, _LINE_BYTES = 1.5, 16, 128
 
 
 class ElementFetch(lang.Fetch):
@@ -60,6 +60,7 @@ class Operand(lang.TileFunction):
     value: e.Expr
     outer: Axis
     depth: Axis
+    is_swizzled = True
 
     def __post_init__(self) -> None:
         self.dtype = self.value.dtype
@@ -72,6 +73,30 @@ class Operand(lang.TileFunction):
             test, value = (test, if_true) if if_false is zero else (e.apply(Op.NOT, test), if_false)
             guard = e.apply(Op.AND, guard, test) if guard else test
         self.plain = ElementFetch(value, guard) if isinstance(value, e.Element) else None
+
+    @property
+    def parts(self) -> list[Operand]:
+        """What is staged for it."""
+        return [self]
+
+    def scaled(self, outer: Any, depth: Any) -> tuple[Any, Any]:
+        """A corner or the extents of a product's tile, along its own axes."""
+        return outer, depth
+
+    def prefetch(self, point: Point, axis: Axis, first: Index, count: int) -> None:
+        """The block hints at some lines along one axis, if it can already tell where they are."""
+        emitter, other = Emitter.current(), self.depth if axis is self.outer else self.outer
+        for fetch in self.fetches:
+            run = _LINE_BYTES // fetch.dtype.bytes
+            pointers = e.tensors(e.index_value(fetch.offset))
+            if not (fetch.has_runs(other, 2) and all(map(emitter.frame.may_read, pointers))):
+                continue
+            across = -(-other.size // run)
+            for done in range(0, count * across, lang.threads_per_block()):
+                number = emitter.thread + done
+                at = {axis: clamped(first + number // across % count, axis.extent)}
+                start, _ = fetch.start({**point, **at, other: number % across * run})
+                lang.prefetch(fetch.array(), start)
 
     def jumps(self, axis: Axis) -> int:
         return sum(step is None for step in contiguous_bytes(self.value, axis).values())

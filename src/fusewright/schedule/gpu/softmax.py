@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
@@ -18,6 +18,10 @@ from fusewright.fusion.rewrite import rewrite
 from fusewright.schedule.gpu.epilogue import TileStore
 from fusewright.schedule.loops import evaluate, finite_or_zero
 from fusewright.schedule.vectors import vector_index
+
+
+def power(score: lang.Value, rate: float | None) -> lang.Value:
+    return lang.compute(Op.EXP2, score * (math.log2(math.e) * (rate or 1)))
 
 
 class RowState:
@@ -55,32 +59,13 @@ class RowState:
         """Brings earlier sums to the latest tile's row max."""
         pv.store(pv.load() * self.mma.broadcast_rows(self._shrink, pv))
 
-    def part(self, pv: lang.Tensor, counts: lang.Value | bool) -> lang.Value:
-        """All that a block has found, as one vector for `merge`."""
-        found = lang.join([pv.load(), self.row_sum.get(), self.row_max.get()])
-        nothing = [0] * (pv.size + self._rows) + [self._least] * self._rows
-        return lang.select(counts, found, lang.literal(nothing, DType.F32))
-
-    def merge(self, pv: lang.Tensor, parts: Iterator[lang.Value]) -> None:
-        """Takes on the state and the sums of several parts together."""
-        width, rows, spread = pv.size, self._rows, self.mma.broadcast_rows
-        pv.store(0)
-        self.row_max.set(self._least)
-        self.row_sum.set(0)
-        for part in parts:
-            old, new = self.row_max.get(), part[width + rows :]
-            self.row_max.set(most := lang.maximum(old, new))
-            shrink, weight = (self._exp(each - finite_or_zero(most)) for each in (old, new))
-            self.row_sum.set(self.row_sum.get() * shrink + part[width : width + rows] * weight)
-            pv.store(lang.fma(part[:width], spread(weight, pv), pv.load() * spread(shrink, pv)))
-
     def finish(self) -> dict[int, lang.Value]:
         """The row max and the row sum, for each of this lane's rows."""
         row_sum = self.mma.reduce_lanes(Op.ADD, self.row_sum.get())
         return {ROW_MAX: self.row_max.get(), ROW_SUM: row_sum}
 
     def _exp(self, value: lang.Value) -> lang.Value:
-        return lang.compute(Op.EXP2, value * (math.log2(math.e) * (self.attention.rate or 1)))
+        return power(value, self.attention.rate)
 
     def _tile(
         self, value: e.Expr, dots: Sequence[lang.Value], first_key: Index, fill: float

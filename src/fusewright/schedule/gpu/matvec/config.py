@@ -58,7 +58,7 @@ def matvec_configs(
         is_staged = chip.bulk_copy and packing.streams
         shares = Shares(tiles, vectors, warps, chunks, stages if is_staged else 1)
         resident = _resident(shares, tiling, packing, chip) if is_staged else 1
-        return Matvec(shares, resident, contraction, tiling, packing)
+        return Matvec(shares, resident, contraction, packing)
 
     def cost(config: Matvec) -> float:
         """Roughly a block's time: its chunks, repeated ones too, and each piece's overhead."""
@@ -90,7 +90,7 @@ def _suits(nest: Nest, contraction: Contraction) -> bool:
         and size_of(nest.columns) <= _MOST_OUTPUTS
         and contraction.column.size >= GROUP
         and (contraction.is_constant or not is_window)
-        and sums.isdisjoint(e.walk(*(each.body for each in sums)))
+        and sums.isdisjoint(e.walk(*(part for each in sums for part in each.children)))
         and all(
             loop in sums or loop.axis.size <= SHORT_LOOP or loop.free.isdisjoint(contraction.rows)
             for loop in nest.loops

@@ -6,6 +6,7 @@ one that is the same along a group is a scale or a zero point.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,10 +15,8 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.core.index import Axis, in_runs
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
-from fusewright.fusion.contraction import Term
 from fusewright.fusion.ranges import integer_range, outcomes
 from fusewright.fusion.sums import product
-from fusewright.schedule.gpu.matvec.tiling import GROUP
 
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).reshape(-1)
 
@@ -73,15 +72,24 @@ def fields_of(value: e.Expr, column: Axis) -> Fields | None:
     return Fields(loads[0], bits, values) if alike else None
 
 
+def plain_codes(form: Form, column: Axis) -> e.Element | None:
+    """The load of which a form's codes are the bit fields, in order and unchanged."""
+    fields = fields_of(form.code, column)
+    in_order = form.lowest + np.arange(1 << form.bits)
+    is_whole = fields and fields.bits == form.bits and column.size % (8 // form.bits) == 0
+    return fields.load if fields and is_whole and fields.holds(in_order) else None
+
+
 def shared_by(value: e.Expr, column: Axis, columns: int) -> bool:
     """Whether a value is the same along each run of so many columns."""
     point, within = in_runs(column, columns)
     return within not in e.substitute(value, point).free
 
 
-def form_of(term: Term, column: Axis, operand: DType) -> Form | None:
-    scales = tuple(factor for factor in term.matrix if shared_by(factor, column, GROUP))
-    fine = [factor for factor in term.matrix if factor not in scales]
+def form_of(matrix: Sequence[e.Expr], column: Axis, operand: DType, group: int) -> Form | None:
+    """From a matrix's factors. At least `group` columns share a scale."""
+    scales = tuple(factor for factor in matrix if shared_by(factor, column, group))
+    fine = [factor for factor in matrix if factor not in scales]
     if not fine:
         return None
     if len(fine) == 1 and (fields := fields_of(fine[0], column)) and fields.holds(_E2M1):
@@ -91,7 +99,8 @@ def form_of(term: Term, column: Axis, operand: DType) -> Form | None:
     if whole is None or max(map(abs, whole)) > exact:
         dense = all(factor.dtype is operand for factor in fine)
         return Form(product(fine, operand), operand.bits, 0, None, scales) if dense else None
-    code, zero, (low, high) = _without_zero(fine[0], whole, column) or (fine[0], None, whole)
+    found = _without_zero(fine[0], whole, column, group)
+    code, zero, (low, high) = found or (fine[0], None, whole)
     bits = next((bits for bits in (2, 4, 8) if high - low < 1 << bits), None)
     shift = max(abs(each - low) for each in (integer_range(zero) if zero else None) or (0,))
     if bits is None or (bits <= operand.mantissa_bits and shift > exact // 2):
@@ -100,7 +109,7 @@ def form_of(term: Term, column: Axis, operand: DType) -> Form | None:
 
 
 def _without_zero(
-    value: e.Expr, whole: tuple[int, int], column: Axis
+    value: e.Expr, whole: tuple[int, int], column: Axis, group: int
 ) -> tuple[e.Expr, e.Expr, tuple[int, int]] | None:
     """Finds `value == code - zero`, where a group shares the zero; and the code's range."""
     while isinstance(value, e.Apply) and value.op is Op.CAST:
@@ -111,5 +120,5 @@ def _without_zero(
             if not codes or not zeros or zeros[1] - zeros[0] > 255:
                 return None
             unwrapped = whole == (codes[0] - zeros[1], codes[1] - zeros[0])
-            return (code, zero, codes) if unwrapped and shared_by(zero, column, GROUP) else None
+            return (code, zero, codes) if unwrapped and shared_by(zero, column, group) else None
     return None

@@ -49,8 +49,11 @@ class Matvec:
     shares: Shares
     resident_blocks: int
     contraction: Contraction = field(repr=False)
-    tiling: Tiling = field(repr=False)
     packing: Packing = field(repr=False)
+
+    @property
+    def tiling(self) -> Tiling:
+        return self.packing.tiling
 
     @property
     def threads(self) -> int:
@@ -65,6 +68,10 @@ class Matvec:
     def steps(self) -> int:
         pieces = self.contraction.slice.size * -(-self.packing.chunks // self.shares.chunks)
         return -(-pieces // self.shares.warps)
+
+    @property
+    def prerequisites(self) -> list[e.Source]:
+        return self.packing.prerequisites
 
     def blocks(self, nest: Nest) -> int:
         return math.prod(self.grid)
@@ -97,7 +104,7 @@ class MatvecKernel:
         self.lane = emitter.bind("lane", lang.lane(), tiling.lanes)
         self.team = Team(tiling.lanes, self.lane)
         self.sums = tiling.sums(self.lane)
-        self.reader = Reader(emitter, tiling, self.lane)
+        self.reader = Reader(emitter, self.packing, self.lane)
         counts = len(contraction.terms), shares.tiles, shares.vectors
         self.outputs = list(itertools.product(*map(range, counts)))
 
@@ -253,8 +260,9 @@ class MatvecKernel:
     def _fragment(self, term: int, vector: int, piece: _Piece, unit: int) -> lang.Value:
         """This lane's share of a vector for a unit."""
         tiling, value = self.tiling, self.contraction.terms[term].vector
-        column = unit * GROUP + tiling.vector_start(self.lane) + vector_index(tiling.vector_values)
-        loaded = self._load(piece, value, Index.of(0), column, vector)
+        run = unit * GROUP + vector_index(tiling.vector_run)
+        starts = tiling.vector_starts(self.lane)
+        loaded = lang.join([self._load(piece, value, Index.of(0), run + n, vector) for n in starts])
         return loaded[self.reader.vector_order(self.packing.terms[term])]
 
     def _load(

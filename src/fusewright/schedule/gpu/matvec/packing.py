@@ -1,6 +1,7 @@
-"""Where a matvec finds its weights.
+"""Where a product finds its weights.
 
-Constants are repacked at load time, into the order in which lanes consume them. Codes that arrive
+Constants are repacked at load time, into the order in which lanes consume them. The matmul reads
+the same layout of narrow codes, so decoding and prompts share one copy. Codes that arrive
 at run time, or that other kernels read too, stay where they lie. TMA brings those if it can, which
 is a little slower than packed ones. Else each lane loads its own.
 """
@@ -11,8 +12,6 @@ import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-
-import numpy as np
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
@@ -27,7 +26,7 @@ from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import product
 from fusewright.schedule.frame import Packed
-from fusewright.schedule.gpu.matvec.forms import Form, fields_of, form_of, shared_by
+from fusewright.schedule.gpu.matvec.forms import Form, form_of, plain_codes, shared_by
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, DotTiling, Tiling
 from fusewright.schedule.gpu.operands import Operand
 from fusewright.schedule.vectors import contiguous_bytes
@@ -67,7 +66,7 @@ class Stream:
 
 @dataclass(frozen=True)
 class Table:
-    """A chunk is [groups of `columns`, rows of the tile]."""
+    """A chunk is [rows of the tile, groups of `columns`]."""
 
     stream: Stream | None  # None if it is read where it lies
     columns: int
@@ -96,6 +95,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class Packing:
+    tiling: Tiling
     chunk: int  # columns; a row is padded to a whole number of them
     chunks: int
     tiles: int
@@ -132,10 +132,15 @@ def field_order(bits: int) -> list[int]:
 
 
 def pack(
-    contraction: Contraction, tiling: Tiling, chip: Chip, kept: frozenset[e.Source]
+    contraction: Contraction,
+    tiling: Tiling,
+    chip: Chip,
+    kept: frozenset[e.Source],
+    group: int = GROUP,
 ) -> Packing | None:
     """None if the matrices would grow, as they would where they had to be dequantised."""
-    found = [form_of(term, contraction.column, tiling.operand) for term in contraction.terms]
+    column, terms = contraction.column, contraction.terms
+    found = [form_of(term.matrix, column, tiling.operand, group) for term in terms]
     forms = [form for form in found if form]
     if len(forms) < len(found):
         return None
@@ -150,7 +155,8 @@ def pack(
         if is_fed:
             return _in_place(contraction, tiling, forms)
         lines = [None] * len(forms)
-    packer = _Packer(contraction, tiling, boxed if all(lines) else chunk)
+        tiling = tiling.natural() if any(form.bits < 16 for form in forms) else tiling
+    packer = _Packer(contraction, tiling, boxed if all(lines) else chunk, group)
     packing = packer.packing(map(packer.weights, forms, lines))
     made = {each.tensor for each in packing.streams if each.is_packed}
     sources = e.tensors(*(factor for term in contraction.terms for factor in term.matrix))
@@ -178,16 +184,11 @@ def _in_place(contraction: Contraction, tiling: Tiling, forms: list[Form]) -> Pa
 
 def _lines(form: Form, contraction: Contraction, chunk: int, chip: Chip) -> Stream | None:
     """The codes where they lie, if they are plain numbers or bit fields in aligned rows."""
-    column, load = contraction.column, form.code
-    if form.bits < 16:
-        fields = fields_of(form.code, column)
-        in_order = form.lowest + np.arange(1 << form.bits)
-        if not fields or form.bits == 2 or not fields.holds(in_order):
-            return None
-        load = fields.load
-    sharing = load.dtype.bits // form.bits
-    if not (chip.bulk_copy and isinstance(load, e.Element)) or column.size % sharing:
+    column = contraction.column
+    load = plain_codes(form, column) if form.bits < 16 else form.code
+    if not (chip.bulk_copy and isinstance(load, e.Element)) or form.bits == 2:
         return None
+    sharing = load.dtype.bits // form.bits
     row, along = Axis.of("row", size_of(contraction.rows)), Axis.of("along", column.size // sharing)
     point = point_at(row.index, contraction.rows) | {column: along.index * sharing}
     start = load.offset.substitute(point) - along.index
@@ -204,13 +205,18 @@ def _above(value: e.Expr, lowest: int, dtype: DType) -> e.Expr:
 
 
 class _Packer:
-    def __init__(self, contraction: Contraction, tiling: Tiling, chunk_columns: int) -> None:
+    def __init__(
+        self, contraction: Contraction, tiling: Tiling, chunk_columns: int, group: int = GROUP
+    ) -> None:
+        self.group = group
         self.contraction, self.tiling, self.chunk_columns = contraction, tiling, chunk_columns
         self.tile = Axis.of("tile", -(-size_of(contraction.rows) // TILE_ROWS))
         self.chunk = Axis.of("chunk", -(-contraction.column.size // chunk_columns))
 
     def packing(self, terms: Iterable[Weights]) -> Packing:
-        return Packing(self.chunk_columns, self.chunk.size, self.tile.size, tuple(terms))
+        return Packing(
+            self.tiling, self.chunk_columns, self.chunk.size, self.tile.size, tuple(terms)
+        )
 
     def weights(self, form: Form, lines: Stream | None) -> Weights:
         zero, offset = None, -form.lowest
@@ -249,14 +255,13 @@ class _Packer:
         )
         value, made = stored, rewrite(value, replaced={stored: held(0, stored.dtype, ())})
         most = self.chunk_columns * TILE_ROWS * value.dtype.bytes // ACCESS_BYTES
-        sizes = (
-            GROUP << n for n in range(int(math.log2(min(most, self.chunk_columns) // GROUP)) + 1)
-        )
+        doublings = int(math.log2(min(most, self.chunk_columns) // self.group))
+        sizes = (self.group << n for n in range(doublings + 1))
         columns = max(n for n in sizes if shared_by(value, self.contraction.column, n))
         group, row = Axis.of("group", self.chunk_columns // columns), Axis.of("row", TILE_ROWS)
         value, matrices, matrix = self._enumerated(value)
         value = self._at(value, row.index, group.index * columns)
-        return Table(self._stream(value, matrices, matrix, (group, row)), columns, made)
+        return Table(self._stream(value, matrices, matrix, (row, group)), columns, made)
 
     def _enumerated(self, value: e.Expr) -> tuple[e.Expr, list[Axis], Index]:
         """The value over an axis for each thing that chooses a matrix, and the choice made."""

@@ -8,11 +8,19 @@ from typing import Any
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.gpu.matvec.packing import ACCESS_BYTES, Stream, Table, Weights, field_order
-from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
+from fusewright.schedule.gpu.matvec.packing import (
+    ACCESS_BYTES,
+    Packing,
+    Stream,
+    Table,
+    Weights,
+    field_order,
+)
+from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS
 from fusewright.schedule.gpu.matvec.widening import widen, widen_minifloats
 from fusewright.schedule.vectors import vector_index
 
@@ -22,8 +30,21 @@ Starts = dict[Part, tuple[Mapping[Axis, Index], Index, Index]]  # a point, and a
 Load = Callable[[e.Expr, Index, Index], lang.Value]  # at a block's row and a piece's column
 
 
+def entry_value(emitter: Emitter, table: Table, stored: lang.Value, dtype: DType) -> lang.Value:
+    """A scale or a zero point, from what its table holds."""
+    if isinstance(table.value, e.Element):
+        return stored.to(dtype)
+    with emitter.scope():
+        emitter.known.update(dict.fromkeys(held_in(table.value), stored.to(stored.dtype.wide)))
+        match table.value:
+            case e.Apply(own, Op.BITCAST, (bits,)):  # which need not go through float32
+                return emitter.narrow(bits).view(own).to(dtype)
+        return emitter.value(table.value).to(dtype)
+
+
 class Reader:
-    def __init__(self, emitter: Emitter, tiling: Tiling, lane: Index) -> None:
+    def __init__(self, emitter: Emitter, packing: Packing, lane: Index) -> None:
+        tiling, self.chunk = packing.tiling, packing.chunk
         self.emitter, self.tiling, self.lane = emitter, tiling, lane
         numbers = map(Index.of, range(tiling.matrix_values))
         self._places = [tiling.matrix_element(lane, n) for n in numbers]  # in the first product
@@ -62,11 +83,10 @@ class Reader:
     def entry(self, table: Table, tile: int, row: Index, group: Index) -> lang.Value:
         if table.stream is None:
             return self.load(table.value, tile * TILE_ROWS + row, group * GROUP).to(DType.F32)
-        at, emitter = group // (table.columns // GROUP) * TILE_ROWS + row, self.emitter
-        stored = self._read((table.stream, tile), at)
-        with emitter.scope():
-            emitter.known.update(dict.fromkeys(held_in(table.value), stored.to(stored.dtype.wide)))
-            return emitter.value(table.value).to(DType.F32)
+        entries = self.chunk // table.columns  # of a row, in a chunk
+        number = group // (table.columns // GROUP)
+        at = (number // entries * TILE_ROWS + row) * entries + number % entries
+        return entry_value(self.emitter, table, self._read((table.stream, tile), at), DType.F32)
 
     def _read(self, part: Part, offset: Index, count: int = 1, row: Index | int = 0) -> lang.Value:
         key, known, stream = (self, part, row, offset, count), self.emitter.known, part[0]

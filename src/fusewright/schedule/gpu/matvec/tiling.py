@@ -7,6 +7,8 @@ load of the vector by each lane serves a *unit* of groups, which the warp works 
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fusewright import language as lang
@@ -14,7 +16,7 @@ from fusewright.core.algebra import right_inverse
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
 from fusewright.core.layout import Layout
-from fusewright.kernel.atom import MmaAtom
+from fusewright.kernel.atom import MmaAtom, run_in
 from fusewright.target.chip import Chip
 
 TILE_ROWS = 8
@@ -30,6 +32,10 @@ class Sum:
     group: Index
 
 
+def divmod_of(index: Index | int, divisor: int) -> tuple[Index, Index]:
+    return Index.of(index) // divisor, Index.of(index) % divisor
+
+
 def tiling_for(dtype: DType, chip: Chip) -> Tiling | None:
     if dtype not in (DType.F16, DType.BF16) or chip.lanes < TILE_ROWS:
         return None
@@ -43,7 +49,12 @@ class Tiling:
     Its B operand holds a different group of the vector in each column. Its A operand holds a
     tile's weights for a few of those groups, one above the other. Their sums are in the matching
     columns of the result, and the other columns are dropped.
+
+    Rows and columns are dealt out to suit loads, unless it `is_natural`: then they are in the
+    instruction's own order, which is the only one in which a matmul can read the same weights.
     """
+
+    is_natural = False
 
     def __init__(self, atom: MmaAtom) -> None:
         self.atom, self.operand, self.lanes = atom, atom.operand, atom.a.modes[0].size
@@ -51,6 +62,11 @@ class Tiling:
         self.a_values, self.b_values = atom.a.modes[1].size, atom.b.modes[1].size
         self.vector_values = self.steps * self.b_values  # that a lane holds for a unit
         self.matrix_values = self.steps * self.a_values  # and for one product
+
+    def natural(self) -> Tiling:
+        other = copy.copy(self)
+        other.is_natural = True
+        return other
 
     @property
     def works(self) -> bool:
@@ -69,10 +85,26 @@ class Tiling:
         group = instruction // self.steps * self.stacked + m // TILE_ROWS
         return self._row(m), group * GROUP + self._column(k, instruction % self.steps)
 
-    def vector_start(self, lane: Index) -> Index:
-        """The first of the consecutive columns that a lane holds of a unit."""
-        place = Index.of(self.atom.b(lane, 0))
-        return place % self.atom.n * GROUP + self._column(place // self.atom.n, Index.of(0))
+    def holder(self, row: Index, column: Index) -> tuple[Index, Index]:
+        """The inverse of `matrix_element`, in the natural order."""
+        atom, (product, group) = self.atom, divmod_of(column // GROUP, self.stacked)
+        step, k = divmod_of(column % GROUP, atom.k)
+        value, lane = divmod_of(
+            right_inverse(atom.a)(row + group * TILE_ROWS + k * atom.m), self.lanes
+        )
+        return lane, (product * self.steps + step) * self.a_values + value
+
+    @property
+    def vector_run(self) -> int:
+        """How many of a lane's columns of a unit are consecutive."""
+        return run_in(self.atom.b, self.atom.n) if self.is_natural else self.vector_values
+
+    def vector_starts(self, lane: Index) -> Iterator[Index]:
+        """The first column of each such run."""
+        for number in range(0, self.vector_values, self.vector_run):
+            step, value = divmod(number, self.b_values)
+            k, n = divmod_of(self.atom.b(lane, value), self.atom.n)
+            yield n * GROUP + self._column(k, Index.of(step))
 
     def sums(self, lane: Index) -> list[Sum]:
         """The result values that a lane keeps."""
@@ -94,10 +126,12 @@ class Tiling:
 
     def _row(self, m: Index) -> Index:
         """Reversed bits put neighbouring lanes' rows in other banks of a swizzled tile."""
-        return m % 2 * 4 + m // 2 % 2 * 2 + m // 4 % 2
+        return m % TILE_ROWS if self.is_natural else m % 2 * 4 + m // 2 % 2 * 2 + m // 4 % 2
 
     def _column(self, k: Index, step: Index) -> Index:
         """The order of a sum is free, so columns are dealt out to give each lane a run of them."""
+        if self.is_natural:
+            return step * self.atom.k + k
         holder, n = right_inverse(self.atom.b), self.atom.n
         lanes = {holder(each * n) % self.lanes for each in range(self.atom.k)}
         place = Index.of(holder(k * n))

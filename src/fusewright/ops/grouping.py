@@ -15,17 +15,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from fusewright.core.extents import divides, likely
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import divides, is_dynamic, likely
 from fusewright.core.index import Axis, Index, Quotient, flatten, unflatten
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder.shapes import extents_of
 from fusewright.graph.builder.tensor import indices_of, positions
-from fusewright.graph.counting_sort import tiles_by_group
+from fusewright.ops.routines import counting_sort
+from fusewright.target.chip import Chip
 
 # Grouping costs launches and padding, which only many repeated reads of the matrices pay for.
 _FEWEST_CHOICES, _FEWEST_USES, _FEWEST_REPEATED_BYTES = 96, 4, 256 << 20
+_FEWEST_STREAMED_BYTES = 32 << 20  # of the chosen matrices; a GPU's cache holds fewer
+_HEIGHT_UNIT, _TALLEST = 8, 160  # of a tile
 _LEAST_MATRIX = 1 << 12  # elements
 _MOST_VECTORS = 16  # that share each choice; more make a matrix product as it is
 _DEEPEST = 48  # nodes before a product that move into the sorted order
@@ -59,7 +63,8 @@ class _Product:
     bytes: int  # of all its matrices
 
 
-def group_by_index(graph: g.Graph) -> g.Graph:
+def group_by_index(graph: g.Graph, chip: Chip | None = None) -> g.Graph:
+    """Where it pays on any chip, or on this one."""
     order = g.in_order(graph.roots)
     gathering, known = set[g.Node](), set[g.Node]()
     for node in order:
@@ -75,7 +80,8 @@ def group_by_index(graph: g.Graph) -> g.Graph:
             alike = (each for each in layers if each.is_like(product.choice))
             layers[next(alike, product.choice)][total] = product
     made: dict[g.Node, g.Node] = {}
-    sorters = [_Sorter(each, made, known) for each in layers.values() if _pays([*each.values()])]
+    paying = (each for each in layers.values() if _pays(each, chip))
+    sorters = [_Sorter(each, made, known) for each in paying]
     by_sum = {total: sorter for sorter in sorters for total in sorter.products}
     for node in order if sorters else ():
         with b.originating_in(node.origin):
@@ -84,11 +90,58 @@ def group_by_index(graph: g.Graph) -> g.Graph:
     return graph.rebuilt(made) if sorters else graph
 
 
-def _pays(products: Sequence[_Product]) -> bool:
-    choices = likely(products[0].choice.axis.extent)
-    uses = choices // likely(products[0].choice.matrices)  # of an average matrix
-    is_costly = (uses - 1) * sum(likely(each.bytes) for each in products) > _FEWEST_REPEATED_BYTES
-    return is_costly and choices >= _FEWEST_CHOICES and uses >= _FEWEST_USES
+def rank_while_sorting(graph: g.Graph) -> g.Graph:
+    """A router's top-k joins the launch that sorts its winners."""
+    order = g.in_order(graph.roots)
+    sorts: dict[g.Node, g.Opaque] = {}  # by their rankings
+    for sort in (node for node in order if isinstance(node, g.Opaque)):
+        if counting_sort.is_sort(sort):
+            (chosen,), (axis,) = sort.arguments, sort.arguments[0].axes
+            ranking, position = _under_views(chosen, (axis.index,))
+            if isinstance(ranking, g.TopK) and position is axis.index:
+                sorts |= {ranking: sort} if ranking.extents and chosen.size == ranking.size else {}
+    made: dict[g.Node, g.Node] = {}
+    joined: dict[g.Routine, list[b.Proxy]] = {}
+    for node in order if sorts else ():
+        plain = made[node] = g.with_operands(node, [made[each] for each in node.operands])
+        if isinstance(plain, g.TopK) and node in sorts:
+            with b.originating_in(sorts[node].origin):
+                if results := counting_sort.with_ranking(sorts[node], plain):
+                    joined[sorts[node].routine] = results
+                    made[node] = b.reshape(results[-1], node.shape).node
+        elif isinstance(node, g.Opaque) and node.routine in joined:
+            made[node] = joined[node.routine][node.place].node
+    return graph.rebuilt(made) if joined else graph
+
+
+def _pays(products: Mapping[g.Node, _Product], chip: Chip | None) -> bool:
+    """Matrix instructions hide the padding, so with them it pays once a choice may well repeat."""
+    (indices, _, axis, count), *_ = (each.choice for each in products.values())
+    choices, matrices = likely(axis.extent), likely(count)
+    if counting_sort.is_sort(indices) or is_dynamic(count) or count > counting_sort.MOST_GROUPS:
+        return False
+    size, uses = sum(likely(each.bytes) for each in products.values()), choices // matrices
+    if chip is None:
+        is_costly = (uses - 1) * size > _FEWEST_REPEATED_BYTES
+        return is_costly and choices >= _FEWEST_CHOICES and uses >= _FEWEST_USES
+    distinct = likely(indices.shape[-1]) if isinstance(indices, g.TopK) else 1
+    may_repeat = choices > distinct and choices**2 >= matrices
+    held = {atom.operand for atom in chip.atoms if atom.operand.bits == 16}
+    has_atoms = all(_operand_type(total) in held for total in products)
+    return may_repeat and has_atoms and choices * size >= _FEWEST_STREAMED_BYTES * matrices
+
+
+def _operand_type(total: g.Node) -> DType:
+    return g.underlying(g.underlying(total.operands[0]).operands[0]).dtype
+
+
+def _height(choices: int, matrices: int) -> int:
+    """A few tiles hold what most matrices get, which is two deviations over the mean."""
+    mean = choices / matrices
+    most = mean + 2 * math.sqrt(mean)
+    even = most / math.ceil(most / _TALLEST)
+    unit = _HEIGHT_UNIT if even <= _HEIGHT_UNIT else 2 * _HEIGHT_UNIT
+    return math.ceil(even / unit) * unit
 
 
 def _gathers_matrices(node: g.Node) -> bool:
@@ -219,25 +272,30 @@ class _Sorter:
         self._follows: dict[tuple[g.Node, int], bool] = {}
 
     @cached_property
-    def _sorted(self) -> tuple[dict[Axis, _Named], b.Proxy]:
-        """The matrix of each tile and the choice in each slot; and the slot of each choice."""
+    def _sorted(self) -> tuple[dict[Axis, _Named], b.Proxy, _Named]:
+        """The matrix of each tile and the choice in each slot; the slot of each choice; and whether
+        each tile holds any."""
         indices, position, axis, count = self._choice
         chosen = _read(b.Proxy(self._made[indices]), unflatten(position, indices.shape)).over(
             [axis]
         )
-        uses = likely(chosen.size // count)
-        height = 128 if uses >= 128 else 64 if uses > 24 else 32
-        # The lookup checks each index, and makes a negative one count from the end.
-        tiles = tiles_by_group(b.gather(positions((count,), 0), chosen), count, height)
-        tile, slot = map(Axis.of, ("tile", "slot"), tiles.slot_choice.node.extents)
+        if not (isinstance(indices, g.TopK) and indices.source.shape[-1] == count):
+            chosen = b.position(chosen, count)  # which checks it, and counts back a negative one
+        height = _height(likely(chosen.size), count)
+        tiles = counting_sort.tiles_by_group(chosen, count, height)
+        shape = tiles.tile_group.size, height
+        tile, slot = map(Axis.of, ("tile", "slot"), extents_of(shape))
         by_axis = {self._matrix: _Named(tiles.tile_group, (tile,))}
-        return by_axis | {axis: _Named(tiles.slot_choice, (tile, slot))}, tiles.slot
+        by_axis[axis] = _Named(b.reshape(tiles.slot_choice, shape), (tile, slot))
+        is_used = positions(shape[:1], 0).cast(DType.I32) < tiles.used
+        return by_axis, tiles.slot, _Named(is_used, (tile,))
 
     def grouped(self, total: g.Node) -> g.Node:
-        product, (by_axis, slots) = self.products[total], self._sorted
+        product, (by_axis, slots, is_used) = self.products[total], self._sorted
         axes = (*by_axis[self._choice.axis].axes, *product.rest)
         terms = self._in_slots(self._move(total.operands[0], product.point, _DEEPEST))
         sums = b.reduce(Op.ADD, terms.over([*axes, product.summed]), -1)
+        sums = b.where(is_used.over(axes), sums, 0)  # which lets a schedule skip the other tiles
         self._sums[total] = _Named(sums, axes)
         slot = _Named(b.reshape(slots, _shape(product.chosen)), product.chosen)
         rows = b.reshape(sums, (sums.shape[0] * sums.shape[1], *sums.shape[2:]))

@@ -1,0 +1,111 @@
+"""The configs of a matmul whose rows are streamed weights, the likeliest first.
+
+Its columns are the tokens, so a tile can be as narrow as one instruction. Blocks are persistent,
+and where the chip has warp roles, producers keep the ring full from one tile to the next.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusewright import language as lang
+from fusewright.core.extents import likely
+from fusewright.kernel.atom import WgmmaAtom
+from fusewright.schedule.gpu.estimates import StreamedEstimate
+from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
+from fusewright.schedule.gpu.narrow import NarrowOperand
+from fusewright.schedule.gpu.order import TileOrder
+
+_WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
+_SPLITS = (1, 2, 3, 4, 6, 8)
+_DEPTH, _MOST_STAGES = 64, 16
+_RESERVED_BYTES = 1024  # of shared memory, for each resident block
+_WARPGROUP = 4
+# Registers: a producer's, and a consumer's besides its accumulators.
+_PRODUCER, _DENSE, _WIDENING, _WITHOUT_GROUPS = 40, 40, 72, 48
+_MEMORY_BYTES, _CACHE_BYTES = 13, 40  # in a clock, for each SM
+
+
+def streamed_configs(product: Product) -> list[TiledMatmul]:
+    configs = (each for shape in _shapes(product) for each in _variants(product, shape))
+    return sorted(
+        configs, key=lambda x: streamed_estimate(x).clocks(*map(likely, (x.tiles, x.steps)))
+    )
+
+
+def _shapes(product: Product) -> Iterator[Shape]:
+    warp, count = product.atom.warp, likely(product.matmul.column.size)
+    whole = -(-count // warp.n) * warp.n
+    widths = {n for n in (*_WIDTHS, whole) if n % warp.n == 0 and n <= _WIDTHS[-1]}
+    fitting = [
+        n for n in sorted(widths) if n <= whole and -count % n <= max(count // 4, whole - count)
+    ]
+    for columns, warps, bands in itertools.product(fitting[-4:], (4, 8, 12, 16), (1, 2)):
+        if warps * product.chip.lanes <= product.chip.max_threads // 2:
+            yield Shape(warps * bands * warp.m, columns, (warps, 1))
+
+
+def _variants(product: Product, shape: Shape) -> Iterator[TiledMatmul]:
+    chip, (left, _) = product.chip, product.operands[0]
+    depth = left.depth if isinstance(left, NarrowOperand) else _DEPTH
+    base = TiledMatmul(shape, depth, 0, 1, TileOrder(8), product, is_persistent=True)
+    stagings = base.stagings.values()
+    per_stage, fixed = sum(each.stage_bytes for each in stagings), base.shared_bytes
+    registers = shape.rows * shape.columns * len(product.operands) // base.threads
+    registers += _WIDENING if product.is_narrow else _DENSE
+    registers += 0 if isinstance(product.atom, WgmmaAtom) else _WITHOUT_GROUPS
+    for resident, splits in itertools.product((1, 2, 3, 4), _SPLITS):
+        if splits > 1 and (
+            likely(base.tiles) * splits > 2 * chip.processors or likely(base.steps) < 3 * splits
+        ):
+            continue
+        producers = _producers(base, registers, resident)
+        room = (chip.shared_bytes + _RESERVED_BYTES) // resident - 2 * _RESERVED_BYTES - fixed
+        stages = min(room // per_stage, _MOST_STAGES) if per_stage else 2 * (room > 0)
+        config = replace(base, splits=splits, resident_blocks=resident)
+        in_all = likely(config.steps) * -(-likely(config.tiles) // likely(config.blocks()))
+        if producers is not None and stages >= (3 if resident > 1 else 2):
+            config = replace(config, stages=max(min(stages, in_all), 2), producers=producers)
+            config.__dict__["stagings"] = base.stagings  # they depend on the shape alone
+            yield config
+
+
+def _producers(config: TiledMatmul, registers: int, resident: int) -> int | None:
+    """One warp asks TMA, and a warpgroup makes threads' copies or lends its registers."""
+    chip, warps = config.product.chip, config.shape.warps[0]
+    room = chip.registers // (resident * chip.lanes * _WARPGROUP)  # for a warp of each warpgroup
+    groups = warps // _WARPGROUP
+    if registers > chip.thread_registers:
+        return None
+    if not chip.bulk_copy:
+        return 0 if groups * registers <= room else None
+    by_tma = all(each.atom is lang.CopyAtom.TILE for each in config.stagings.values())
+    if (groups + 1) * registers <= room:
+        return 1 if by_tma else _WARPGROUP
+    can_lend = isinstance(config.product.atom, WgmmaAtom)
+    return _WARPGROUP if can_lend and groups * registers + _PRODUCER <= room else None
+
+
+def streamed_estimate(config: TiledMatmul) -> StreamedEstimate:
+    product, shape, chip = config.product, config.shape, config.product.chip
+    rows, groups = shape.rows * len(product.operands), shape.warps[0] // _WARPGROUP
+    fragments = rows * config.depth / (64 * 16)  # for each of an SM's four schedulers
+    tensor = max(shape.columns / (2 if isinstance(product.atom, WgmmaAtom) else 1), 16)
+    widening = 20 if product.is_narrow else 0
+    sizes = [
+        sum(x.stage_bytes or x.shape.bytes for (s, _), x in config.stagings.items() if s == side)
+        for side in (0, 1)
+    ]
+    computed = sum(x.shape.bytes / 16 for x in config.stagings.values() if not x.is_direct)
+    work = max(fragments * math.hypot(tensor, widening) + computed, sum(sizes) / _CACHE_BYTES)
+    alone = max(work, fragments / groups * (tensor + 1.5 * widening) + 100, 1200 / config.stages)
+    area = shape.rows * shape.columns
+    return StreamedEstimate(
+        *(chip.processors, config.resident_blocks, work, alone),
+        fetched=sizes[0] / likely(config.grid[1]) / (_MEMORY_BYTES * chip.processors),
+        epilogue=600 + area * (1 + product.epilogue_nodes / 8) / 16,
+        meeting=3000 + rows * shape.columns * (1 + config.splits) / 12 if config.splits > 1 else 0,
+    )
