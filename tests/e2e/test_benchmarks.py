@@ -35,8 +35,8 @@ def test_the_examples_race_the_compiler_in_a_rehearsal():
 
 
 def test_generation_rehearses():
-    printed = script("generate.py", "gpt-oss-20b", "--rehearse", "--target", "cpu", "--profile")
-    for words in ("RANDOM", "tokens/s", "a layer", "prefill:", "TB/s", "from token to token"):
+    printed = script("generate.py", "gpt-oss-20b", "--rehearse", "--profile")
+    for words in ("RANDOM", "a layer", "sampling", "prompt:", "TB/s", "distinct", "made no more"):
         assert words in printed
 
 

@@ -8,8 +8,12 @@ import torch
 import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.graph import builder as b
 from fusewright.llm.checkpoint.config import read_architecture
+from fusewright.runtime.targets import find_target
+from fusewright.session.executable import Executable
 
 LLAMA = {"model_type": "llama", "vocab_size": 9, "hidden_size": 256, "intermediate_size": 8}
 LLAMA |= {"num_attention_heads": 4, "num_hidden_layers": 1, "max_position_embeddings": 64}
@@ -17,6 +21,17 @@ TRAINED = "original_max_position_embeddings"
 YARN = {"rope_type": "yarn", "factor": 8.0, TRAINED: 16}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONG = {"type": "longrope", "short_factor": [1.5] * 32, "long_factor": list(range(1, 33))}
+
+
+def turns_of(rotary, places, prompt, target="cpu", simulate=False):
+    given = b.placeholder("places", DType.I32, places.shape)
+    cos, sin = rotary.turns(given, b.constant([prompt]), places.max() + 1)
+    graph, found = (
+        b.finish([given], {"cos": cos, "sin": sin}),
+        find_target(target, simulate=simulate),
+    )
+    made = Executable.from_graph(graph, found).loaded.run({"places": places.astype(np.int32)})
+    return made["cos"], made["sin"]
 
 
 @pytest.mark.parametrize(
@@ -47,10 +62,16 @@ def test_rotary_tables_match_transformers(rope, top_level):
         theirs = LlamaRotaryEmbedding(transformers.LlamaConfig.from_dict(copy.deepcopy(config)))
         steps = [torch.arange(prompt), *torch.arange(prompt, 80)[:, None]]
         waves = zip(*(theirs(torch.ones(1), places[None]) for places in steps), strict=True)
-        for got, want in zip(
-            read_architecture(config).rotary.tables(80, prompt), waves, strict=True
-        ):
+        turns = turns_of(read_architecture(config).rotary, np.arange(80), prompt)
+        for got, want in zip(turns, waves, strict=True):
             np.testing.assert_allclose(got, torch.cat(want, 1)[0, :, :32], atol=3e-5)
+
+
+def test_angles_are_accurate_at_the_end_of_a_long_context(target):
+    rotary, places = read_architecture(LLAMA).rotary, np.arange(131072 - 8, 131072)
+    cos, sin = turns_of(rotary, places, 1, **target)
+    angles = places[:, None] * rotary.frequencies
+    np.testing.assert_allclose([cos, sin], [np.cos(angles), np.sin(angles)], atol=1e-6)
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "gpt_oss"])

@@ -1,6 +1,5 @@
-"""Prefill and decode, against transformers and ONNX Runtime."""
+"""Prompt steps and decode steps, against transformers and ONNX Runtime."""
 
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -8,145 +7,160 @@ import pytest
 import torch
 import transformers
 
-from fusewright import passes
-from fusewright.errors import InputError
-from fusewright.fusion.buffer import Role
 from fusewright.llm.folders import activation_type, open_decoder
-from fusewright.llm.loop import DecodeLoop, decode_graph
-from fusewright.llm.sampling import Sampling
-from fusewright.runtime.cpu.device import CpuDevice
+from fusewright.llm.graphs import Job, graph_of
 from fusewright.runtime.targets import find_target
 from fusewright.target.chips import named_chip
 from fusewright.tools.tolerance import mismatch
+from tests.llm.stepping import decoded, engine_of, request_for
 from tests.llm.tiny_checkpoints import END, WINDOW, edit, greedy, logits_of, router_margins
 from tests.support.exported_oracle import Oracle
 
 EXPORTED = Path(__file__).parent.parent / "exports" / "gpt_oss_int4"
-PROMPT = np.random.default_rng(0).integers(END, size=30).tolist()
+PROMPT = np.random.default_rng(0).integers(END, size=60).tolist()
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def loop_of(folder, target="cpu", simulate=False, weights=None, capacity=32):
-    found = find_target(target, simulate=simulate)
-    return DecodeLoop(open_decoder(folder, found.chip, weights), found, found.open(), capacity)
+def check(engine, model, prompts, count, dtype=np.float32):
+    for prompt, (tokens, got) in zip(prompts, decoded(engine, prompts, count), strict=True):
+        want = logits_of(model, prompt + tokens[:-1])[-count:]
+        for ours, theirs in zip(got.astype(dtype), want.astype(dtype), strict=True):
+            assert mismatch({"logits": ours}, {"logits": theirs}) is None
 
 
-def decoded(loop, prompt, count):
-    """Greedy tokens, and the logits that each was chosen from."""
-    step, tokens, logits = loop.begin(prompt, Sampling()), [], []
-    for _ in range(count):
-        logits.append(np.asarray(step()))
-        tokens.append(int(np.asarray(step.feeds["token"])[0]))
-    assert tokens == np.argmax(logits, -1).tolist()
-    return tokens, np.stack(logits)
-
-
-def check(loop, model, prompt, count, dtype=np.float32):
-    tokens, got = decoded(loop, prompt, count)
-    want = logits_of(model, prompt + tokens[:-1])[-count:]
-    for ours, theirs in zip(got.astype(dtype), want.astype(dtype), strict=True):
-        assert mismatch({"logits": ours}, {"logits": theirs}) is None
+def type_on(target):
+    return activation_type(find_target(target).chip).numpy
 
 
 def test_gpt_oss_with_mxfp4_experts_matches_transformers_past_its_window(checkpoint, target):
     folder, model = checkpoint("gpt_oss")
-    dtype = activation_type(find_target(target["target"]).chip).numpy
+    dtype = type_on(target["target"])
 
     def has_no_near_tie(prompt):
         """Rounding to 16 bits may settle one either way, and either expert is right."""
         return router_margins(model, prompt + greedy(model, prompt, 2))[-3:].min() > 0.05
 
-    prompt = next(filter(has_no_near_tie, (PROMPT[at:][: WINDOW + 6] for at in range(10))))
-    check(loop_of(folder, **target), model, prompt, 3, dtype)
+    prompts = [
+        next(filter(has_no_near_tie, (PROMPT[at:][:length] for at in range(20))))
+        for length in (WINDOW + 6, 3)
+    ]
+    check(engine_of(folder, **target, sequences=2, prompts=(2,)), model, prompts, 3, dtype)
 
 
 @pytest.mark.parametrize("name", ["llama", "granite_moe", "gpt_oss_dense"])
 def test_sharded_checkpoints_match_transformers(checkpoint, name):
     folder, model = checkpoint(name)
     assert len(list(folder.glob("*.safetensors"))) > 1
-    check(loop_of(folder), model, PROMPT[:1], WINDOW + 4)
+    check(engine_of(folder), model, [PROMPT[:1]], WINDOW + 4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_batch_of_different_lengths_matches_transformers_across_pages(checkpoint, device):
+    folder, model = checkpoint("llama")
+    engine = engine_of(folder, device, tokens=512, sequences=4, prompts=(8,), page=16)
+    check(engine, model, [PROMPT[:50], PROMPT[9:26], PROMPT[-1:]], 12, type_on(device))
+    assert {job.blocks for job in engine.plans.made if job.kind == "decode"} == {4}
+
+
+@pytest.mark.gpu
+def test_a_gpu_s_own_pages_match_transformers_with_padding_and_a_shared_prefix(copied, checkpoint):
+    edit(copied / "config.json", max_position_embeddings=1024)
+    text = np.random.default_rng(1).integers(END, size=700).tolist()
+    engine = engine_of(copied, "cuda", tokens=4096, sequences=4, prompts=(1, 4, 16))
+    prompts = [text, text[:130], text[5:65]]
+    check(engine, checkpoint("llama")[1], prompts, 8, type_on("cuda"))
+
+
+def test_a_prefix_is_reused_past_the_window_and_not_without_its_window(checkpoint):
+    folder, model = checkpoint("gpt_oss")
+    engine, blocks = engine_of(folder, page=4, tokens=256), []
+    read = engine.runner.read
+    engine.runner.read = lambda given: blocks.extend(start for _, start in given) or read(given)
+
+    def first_read(prompt):
+        blocks.clear()
+        check(engine, model, [prompt], 3)
+        return blocks[0]
+
+    assert first_read(PROMPT[:43]) == 0
+    assert first_read([*PROMPT[:41], 1, 2, 3]) == 40
+    # The window's pool is too small to have kept the start, although the other pool has.
+    assert first_read([*PROMPT[:13], 1]) == 0
+
+
+def test_one_sequence_s_nan_does_not_reach_the_next_that_has_its_pages(checkpoint):
+    folder, model = checkpoint("llama")
+    engine = engine_of(folder, tokens=32)
+    (embedding,) = engine.plans.decoder.weights.embedding.matrix.arrays
+    weights = engine.plans.decoder.weights
+    spoilt = embedding.copy()
+    spoilt[PROMPT[0]], spoilt[PROMPT[1]] = np.nan, np.inf
+    weights.embedding = type(weights.embedding)(type(weights.embedding.matrix)(spoilt))
+    engine.wait_for([request_for(engine, PROMPT[:29], 3)])
+    assert np.isnan(engine.runner.state["cache.1.keys"]).any()
+    check(engine, model, [PROMPT[2:20]], 3)
 
 
 def test_layers_of_one_kind_are_built_once(checkpoint, monkeypatch):
-    decoder, built = open_decoder(checkpoint("llama")[0], named_chip("sm_90")), []
+    folder, built = checkpoint("llama")[0], []
+    decoder = open_decoder(folder, named_chip("sm_90"))
     layer = decoder._layer
     monkeypatch.setattr(decoder, "_layer", lambda *given: built.append(given) or layer(*given))
-    origins = {each.origin for each in decode_graph(decoder, 32, {}).effects}
+    graph = graph_of(decoder, engine_of(folder).plans.sizes, Job("decode", 1))
+    origins = {each.origin for each in graph.effects}
     assert len(built) == 1 and {"layers.0.attention", "layers.1.attention"} <= origins
 
 
-def test_dynamic_angles_follow_the_text_past_the_trained_length(copied):
-    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
-    edit(copied / "config.json", max_position_embeddings=8, rope_parameters=rope)
-    loop = loop_of(copied)
-    assert loop.decoder.context == 32
-    for prompt in (PROMPT[:20], PROMPT[:5]):
+@pytest.mark.parametrize(
+    ("rope", "trained"),
+    [
+        ({"rope_type": "dynamic", "factor": 4.0}, {"max_position_embeddings": 8}),
+        (
+            {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [3.0] * 16},
+            {"max_position_embeddings": 32, "original_max_position_embeddings": 8},
+        ),
+    ],
+    ids=["dynamic", "longrope"],
+)
+def test_angles_follow_each_text_past_the_trained_length(copied, rope, trained):
+    """The prompts share tokens and pages run out, but keys are neither shared nor made otherwise."""
+    edit(copied / "config.json", **trained, rope_parameters=rope | {"rope_theta": 100.0})
+    engine = engine_of(copied, page=4, tokens=48, sequences=2)
+    assert engine.plans.decoder.context == 32
+    prompts = [PROMPT[:20], PROMPT[:17], PROMPT[:6]]
+    for prompt, (_, got) in zip(prompts, decoded(engine, prompts, 10), strict=True):
         model = transformers.AutoModelForCausalLM.from_pretrained(copied, dtype=torch.float32)
-        wanted = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
-        want = model.generate(torch.tensor([prompt]), max_new_tokens=8, **wanted).logits
-        _, got = decoded(loop, prompt, len(want))
-        assert mismatch({"logits": got}, {"logits": torch.cat(want).numpy()}) is None
-
-
-def test_any_prompt_may_follow_another_and_compiles_nothing_more(checkpoint, monkeypatch):
-    folder, model = checkpoint("llama")
-    loop = loop_of(folder, capacity=27)
-    check(loop, model, PROMPT[:26], 2)  # its second chunk has to overlap the first
-    monkeypatch.delattr(passes, "plan")
-    for length in (2, 17, 1, 18):
-        check(loop, model, PROMPT[-length:], 4)
-    for lookahead in (2, 0):
-        monkeypatch.setattr(CpuDevice, "lookahead", lookahead)
-        assert list(loop.tokens(PROMPT[:20], 100, Sampling())) == decoded(loop, PROMPT[:20], 8)[0]
-    earlier = loop.tokens(PROMPT[:3], 5, Sampling())
-    first = next(earlier)
-    loop.begin(PROMPT[:4], Sampling())
-    assert [first, *earlier] == decoded(loop, PROMPT[:3], 5)[0]
-    with pytest.raises(InputError, match="1 to 27 tokens, not 30"):
-        loop.begin(PROMPT, Sampling())
-    with pytest.raises(InputError, match="tokens past the 257 known"):
-        loop.begin([END + 1], Sampling())
+        tokens, cache, want = torch.tensor([prompt]), None, []
+        for _ in got:
+            made = model(tokens, past_key_values=cache, use_cache=True)
+            want.append(made.logits[0, -1].detach().numpy())
+            tokens, cache = made.logits[:, -1:].argmax(-1), made.past_key_values
+        assert mismatch({"logits": got}, {"logits": np.stack(want)}) is None
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("weights", [None, "int4"])
 def test_a_gpu_streams_the_tokens_that_it_makes_step_by_step(checkpoint, weights):
-    loop = loop_of(checkpoint("llama")[0], "cuda", weights=weights)
-    assert list(loop.tokens(PROMPT[:20], 12, Sampling())) == decoded(loop, PROMPT[:20], 12)[0]
+    engine = engine_of(checkpoint("llama")[0], "cuda", weights=weights)
+    engine.wait_for([request := request_for(engine, PROMPT[:20], 12)])
+    assert request.tokens[20:] == decoded(engine, [PROMPT[:20]], 12)[0][0]
 
 
 @pytest.mark.parametrize(("weights", "bits", "error"), [("int4", 4, 0.2), ("int8", 8, 0.02)])
 def test_quantised_weights_are_small_and_stay_close(checkpoint, weights, bits, error):
     folder, model = checkpoint("llama")
-    loop = loop_of(folder, weights=weights)
+    engine = engine_of(folder, weights=weights)
     count = sum(weight.numel() for weight in model.parameters() if weight.ndim == 2)
-    assert loop.decoder.weight_bytes == count * (bits + 0.5) / 8
-    assert list(loop.decoder.load())[-1] == 1
-    _, (got,) = decoded(loop, PROMPT[:1], 1)
+    assert engine.plans.decoder.weight_bytes == count * (bits + 0.5) / 8
+    assert list(engine.plans.decoder.load())[-1] == 1
+    ((_, (got,)),) = decoded(engine, [PROMPT[:1]], 1)
     (want,) = logits_of(model, PROMPT[:1])
     assert 0 < np.linalg.norm(got - want) < error * np.linalg.norm(want)
 
 
-@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", DEVICES)
 def test_an_exported_decoder_matches_onnx_runtime_past_its_window(name):
     prompt, oracle = PROMPT[:11], Oracle(EXPORTED)
-    tokens, got = decoded(loop_of(EXPORTED, name), prompt, 5)
+    ((tokens, got),) = decoded(engine_of(EXPORTED, name, tokens=32), [prompt], 5)
     want = [oracle.begin(prompt, 32), *(oracle.step([token]) for token in tokens[:-1])]
     assert mismatch({"logits": got}, {"logits": np.stack(want)}) is None
-
-
-def test_a_decode_layer_is_eight_kernels_at_most_and_copies_no_weight(checkpoint):
-    chip = named_chip("sm_90")
-    decoder = open_decoder(checkpoint("gpt_oss")[0], chip)
-    plan = passes.plan(decode_graph(decoder, 64, {}), chip)
-    uses = [{buffer.name for buffer in launch.arguments} for launch in plan.launches]
-    starts = [
-        next(n for n, names in enumerate(uses) if f"cache.{at}.keys" in names) for at in (0, 1)
-    ]
-    assert all(end - start <= 8 for start, end in pairwise(starts))
-    assert {buffer.role for buffer in plan.inputs} == {Role.STATE}
-    launches = (*plan.setup, *plan.launches)
-    read = [b.data for launch in launches for b in launch.arguments if b.data is not None]
-    for matrix in (decoder.weights.head.matrix, decoder.weights.layers[0].down.matrix):
-        for array in matrix.arrays:
-            assert not array.flags.writeable
-            assert any(np.shares_memory(array, each) for each in read)

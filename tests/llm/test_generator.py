@@ -16,9 +16,10 @@ from fusewright import passes
 from fusewright.core.system import host_memory
 from fusewright.errors import DeviceError, InputError, ModelError, UnsupportedError
 from fusewright.llm.checkpoint.files import Stored
-from fusewright.llm.loop import DecodeLoop
+from fusewright.llm.engine import Engine
 from fusewright.llm.text import Text
 from fusewright.runtime.cpu.device import CpuDevice
+from fusewright.session.compiler import Compiler
 from fusewright.tools.cli.generate import _without_terminal_codes
 from tests.llm.tiny_checkpoints import END, edit, greedy, write_tokenizer
 
@@ -60,14 +61,21 @@ def test_the_command_prints_transformers_greedy_text_without_pytorch(checkpoint,
 
 def test_a_reply_ends_at_a_stop_token_or_with_the_context(folder, monkeypatch):
     generator, script = fw.Generator(folder, "cpu", context=8), Text(folder).encode("yes", False)
-    monkeypatch.setattr(DecodeLoop, "prepare", lambda *_: None)
-    monkeypatch.setattr(
-        DecodeLoop, "tokens", lambda _, p, count, s: iter([*script, END, *script][:count])
-    )
+
+    def write(_, requests):
+        for request in requests:
+            for token in [*script, END, *script][len(request.times) :]:
+                request.add(token, len(request.times))
+
+    monkeypatch.setattr(Engine, "wait_for", write)
     assert "".join(generator.stream("a", chat=False)) == "yes"
     assert (generator.statistics.tokens, generator.statistics.stopped) == (4, True)
     assert "".join(generator.stream("abcdef", chat=False)) == "ye"
     assert (generator.statistics.tokens, generator.statistics.stopped) == (2, False)
+    stopped, cut = generator.generate(["a", "abcdef"], chat=False)
+    assert (stopped.text, stopped.tokens, stopped.finish_reason) == ("yes", [*script, END], "stop")
+    assert (cut.text, cut.tokens, cut.finish_reason) == ("ye", script[:2], "length")
+    assert generator.statistics is cut.statistics and generator.generate([]) == []
 
 
 def test_a_wrong_argument_is_named_before_anything_is_compiled(folder, tmp_path, monkeypatch):
@@ -88,6 +96,11 @@ def test_a_wrong_argument_is_named_before_anything_is_compiled(folder, tmp_path,
             generator.stream(prompt)
     with pytest.raises(InputError, match="is empty"):
         generator.stream("", chat=False)
+    for prompts in ("x", None, [{"role": "user", "content": "x"}]):
+        with pytest.raises(InputError, match="prompts must be a list of prompts"):
+            generator.generate(prompts)
+    with pytest.raises(InputError, match=r"prompts\[1\]: the prompt has 82 tokens"):
+        generator.generate(["x", "x" * 64])
     for name, values in {
         "max_tokens": (None, 0, 2.5, "9", True),
         "temperature": (None, "1", -1, 10**400),
@@ -99,12 +112,17 @@ def test_a_wrong_argument_is_named_before_anything_is_compiled(folder, tmp_path,
         for value in values:
             with pytest.raises(InputError, match=f"{name} must be"):
                 generator.stream("x", **{name: value})
+            with pytest.raises(InputError, match=f"^{name} must be"):
+                generator.generate(["x"], **{name: value})
     for name, values in {
         "model": (None, b"x"),
         "target": (None, ["cpu"]),
         "weights": ("int3", 4, []),
         "context": (65, 1, 8.5, "8"),
         "progress": ("no",),
+        "warm": ("no",),
+        "cache_bytes": (0, 100, 1e9),
+        "max_sequences": (0, 2.5, 10**6),
     }.items():
         for value in values:
             with pytest.raises(InputError, match=f"{name} must be"):
@@ -116,6 +134,45 @@ def test_a_wrong_argument_is_named_before_anything_is_compiled(folder, tmp_path,
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(UnsupportedError, match='extra "generate": pip install transformers'):
         fw.Generator(folder, "cpu")
+
+
+def test_a_token_that_the_model_lacks_is_refused(copied):
+    edit(copied / "tokenizer_config.json", extra_special_tokens=["<new>"])
+    with pytest.raises(InputError, match="tokens past the 257 known"):
+        fw.Generator(copied, "cpu").stream("<new>")
+
+
+def test_cache_bytes_bounds_the_cache_and_so_the_context(folder):
+    generator = fw.Generator(folder, "cpu", cache_bytes=50_000, max_sequences=1)
+    (reply,) = generator.generate(["x" * 17], chat=False)
+    caches = [x for name, x in generator._engine.runner.state.items() if name.startswith("cache")]
+    assert 40_000 < sum(each.nbytes for each in caches) <= 50_000
+    assert (len(reply.tokens), reply.finish_reason) == (32 - 17, "length")
+    with pytest.raises(InputError, match=r"context limit of 32; see .*cache_bytes"):
+        generator.stream("x" * 32, chat=False)
+    with pytest.raises(InputError, match=r"cache_bytes must be at least .* to hold 64 tokens"):
+        fw.Generator(folder, "cpu", cache_bytes=50_000, context=64)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_warm_generator_compiles_nothing_for_any_length_or_batch(folder, device, monkeypatch):
+    generator = fw.Generator(folder, device, max_sequences=2, warm=True)
+    monkeypatch.delattr(Compiler, "compile")
+    prompts = [letter * size for letter, size in zip("abcde", (1, 2, 17, 63, 40), strict=True)]
+    for some, temperature in [(prompts, 0), (prompts, 1), (prompts[2:3], 0), (prompts[:1], 1)]:
+        replies = generator.generate(some, chat=False, max_tokens=3, temperature=temperature)
+        assert all(reply.tokens for reply in replies)
+
+
+def test_an_exported_decoder_s_replies_take_turns_and_its_cache_grows(tmp_path, monkeypatch):
+    write_tokenizer(exported := shutil.copytree(EXPORTED, tmp_path / "exported"))
+    monkeypatch.setattr("fusewright.llm.generator._LEAST_CAPACITY", 16)
+    generator, options = fw.Generator(exported, "cpu"), {"chat": False, "max_tokens": 6}
+    left = generator.stream("ab", **options)
+    first, prompts = next(left), ["ab", "c" * 19, "ab"]
+    short, long, again = generator.generate(prompts, **options)
+    assert short.text == again.text == first + "".join(left) != long.text
+    assert long.text == "".join(generator.stream(prompts[1], **options))
 
 
 def test_a_model_that_is_too_large_is_refused_before_its_matrices_are_read(folder, monkeypatch):
@@ -158,7 +215,6 @@ def test_a_checkpoint_s_code_is_neither_run_nor_a_reason_to_refuse(copied, monke
     edit(copied / "config.json", auto_map={"AutoConfig": "own.A", "AutoModelForCausalLM": "own.B"})
     classes = {"AutoTokenizer": ["own.C", None]}
     edit(copied / "tokenizer_config.json", auto_map=classes, tokenizer_class="C")
-    monkeypatch.setattr(DecodeLoop, "prepare", lambda *_: None)
     assert fw.Generator(copied, "cpu").stream("Hi").statistics.prompt_tokens == 20
 
 

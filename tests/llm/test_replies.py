@@ -3,14 +3,15 @@
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
 
 import pytest
 
 import fusewright as fw
-from fusewright.llm import replies
-from fusewright.llm.loop import DecodeStep
+from fusewright.llm import requests
+from fusewright.llm.runner import Runner
 
 PROMPTS, COUNT = ["my pin is 1234", "where is Paris, then?", "x"], 24
 
@@ -20,29 +21,62 @@ def ask(generator, prompt):
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def alone(checkpoint, request):
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=[3, 1], ids=["seats for all", "one seat"])
+def alone(checkpoint, device, request):
     """A generator, and its reply to each prompt when nothing else runs."""
-    generator = fw.Generator(checkpoint("llama")[0], request.param)
+    generator = fw.Generator(checkpoint("llama")[0], device, max_sequences=request.param)
     want = ["".join(ask(generator, prompt)) for prompt in PROMPTS]
     assert len(set(want)) == len(want)
     return generator, want
 
 
-@pytest.fixture(params=[8, 1], ids=["caches for all", "one cache"])
-def caches(request, monkeypatch):
-    monkeypatch.setattr(replies, "MOST_CACHES", request.param)
-    return request.param
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(requests, "MOST_UNREAD", 4)
 
 
 @pytest.fixture
 def steps(monkeypatch):
-    """Has an entry for each decode step."""
-    step, taken = DecodeStep.__call__, []
-    monkeypatch.setattr(DecodeStep, "__call__", lambda self: taken.append(None) or step(self))
+    """Has each decode step's number of sequences."""
+    decode, taken = Runner.decode, []
+
+    def counted(self, rows, settle):
+        taken.append(len(rows))
+        return decode(self, rows, settle)
+
+    monkeypatch.setattr(Runner, "decode", counted)
     return taken
 
 
-def test_threads_get_their_own_replies_and_statistics(alone, caches):
+def seats_of(generator):
+    return generator._engine.plans.sizes.sequences
+
+
+def test_generate_gives_what_stream_does_in_one_batch(alone, steps):
+    generator, want = alone
+    replies = generator.generate(PROMPTS, chat=False, max_tokens=COUNT, temperature=3.0, seed=5)
+    assert [reply.text for reply in replies] == want
+    assert max(steps) == seats_of(generator)
+
+
+def test_without_a_seed_equal_prompts_get_different_replies(alone):
+    one, other = alone[0].generate(["x", "x"], chat=False, max_tokens=COUNT, temperature=9.0)
+    assert one.tokens != other.tokens
+
+
+def test_threads_join_one_batch(alone, steps, monkeypatch):
+    (generator, want), decode = alone, Runner.decode
+    monkeypatch.setattr(Runner, "decode", lambda *given: time.sleep(0.02) or decode(*given))
+    with ThreadPoolExecutor(len(PROMPTS)) as pool:
+        assert list(pool.map(lambda prompt: "".join(ask(generator, prompt)), PROMPTS)) == want
+    assert max(steps) == seats_of(generator)
+
+
+def test_threads_get_their_own_replies_and_statistics(alone):
     (generator, want), together = alone, threading.Barrier(len(PROMPTS), timeout=60)
 
     def work(prompt):
@@ -65,66 +99,68 @@ def test_a_thread_with_no_reply_sees_the_latest_statistics(alone):
         assert pool.submit(lambda: generator.statistics).result() is reply.statistics
 
 
-def test_one_thread_may_interleave_replies_at_a_linear_cost(alone, caches, steps):
+def test_one_thread_may_interleave_replies_at_a_linear_cost(alone, steps):
     generator, want = alone
     rows = zip_longest(*(ask(generator, prompt) for prompt in PROMPTS), fillvalue="")
     assert ["".join(column) for column in zip(*rows, strict=True)] == want
-    assert len(steps) <= len(PROMPTS) * COUNT * (1 if caches > 1 else 3)
+    assert sum(steps) <= len(PROMPTS) * COUNT
 
 
-def test_a_reply_that_is_left_costs_others_nothing_and_can_go_on(alone, caches, steps):
+def test_a_reply_that_is_left_costs_others_nothing_and_can_go_on(alone, steps):
     generator, want = alone
     left = ask(generator, PROMPTS[0])
     first = next(left)
     steps.clear()
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit("".join, ask(generator, PROMPTS[1])).result(60) == want[1]
-        assert len(steps) <= COUNT
+        assert sum(steps) <= COUNT + requests.MOST_UNREAD + 2  # a GPU is two steps ahead
         second = pool.submit(next, left).result(60)
     assert first + second + "".join(left) == want[0]
 
 
-def test_caches_are_taken_from_the_idlest_when_memory_is_short(alone, monkeypatch):
+def test_a_reply_that_is_closed_or_dropped_gives_its_pages_back(alone):
     generator, _ = alone
-    monkeypatch.setattr(generator._turns, "_room", 2 * generator._loop.cache_bytes)
-    first, second, third = (ask(generator, prompt) for prompt in PROMPTS)
-    for reply in (first, second, first, third):
-        next(reply)
-    assert [each._source is not None for each in (first, second, third)] == [True, False, True]
-    first.close()
-    assert (list(first), list(generator._turns._holders)) == ([], [third])
+    closed, dropped = (ask(generator, prompt) for prompt in PROMPTS[:2])
+    next(closed), next(dropped)
+    scheduler = generator._engine.scheduler
+    assert scheduler.running
+    closed.close()
+    del dropped
+    scheduler.tidy()
+    assert list(closed) == [] and all(pool.available == pool.size for pool in scheduler.pools)
 
 
 def test_an_interrupt_spoils_neither_its_reply_nor_the_next(alone, monkeypatch):
-    (generator, want), step = alone, DecodeStep.__call__
+    (generator, want), step = alone, Runner.decode
 
-    def interrupted(self):
-        step(self)
+    def interrupted(*given):
+        step(*given)
         raise KeyboardInterrupt
 
     reply = ask(generator, PROMPTS[0])
     first = next(reply)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(DecodeStep, "__call__", interrupted)
-        next(reply)
+        patch.setattr(Runner, "decode", interrupted)
+        for piece in reply:
+            first += piece
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit("".join, ask(generator, PROMPTS[1])).result(60) == want[1]
     assert first + "".join(reply) == want[0]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("alone", ["cpu"], indirect=True)
-def test_a_child_forked_during_another_thread_s_turn_gets_its_reply(alone, caches, monkeypatch):
-    (generator, want), step, parent = alone, DecodeStep.__call__, os.getpid()
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_child_forked_during_another_thread_s_turn_gets_its_reply(alone, monkeypatch):
+    (generator, want), step, parent = alone, Runner.decode, os.getpid()
     inside, forked = threading.Event(), threading.Event()
 
-    def paused(self):
+    def paused(*given):
         if os.getpid() == parent:
             inside.set()
             forked.wait(60)
-        return step(self)
+        return step(*given)
 
-    monkeypatch.setattr(DecodeStep, "__call__", paused)
+    monkeypatch.setattr(Runner, "decode", paused)
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit("".join, ask(generator, PROMPTS[0]))
         assert inside.wait(60)

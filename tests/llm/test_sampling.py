@@ -10,7 +10,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from fusewright.core.dtypes import DType
 from fusewright.errors import InputError
 from fusewright.graph import builder as b
-from fusewright.llm.sampling import Sampling, choose
+from fusewright.llm.sampling import WORDS, Sampling, draw, likeliest
 from fusewright.runtime.targets import find_target
 from fusewright.session.executable import Executable
 
@@ -19,20 +19,25 @@ LOGITS = np.random.default_rng(0).normal(-2, 3, SIZE).astype(np.float32)
 
 
 @functools.cache
-def _program(layout, target, simulate):
-    logits, counter = b.placeholder("logits", DType.F32, [SIZE]), b.placeholder("n", DType.I32, [1])
-    settings = {name: b.placeholder(name, DType.of(dtype), shape) for name, dtype, shape in layout}
-    graph = b.finish(
-        [logits, counter, *settings.values()], {"y": choose(logits, counter, settings)}
+def _program(rows, size, target, simulate):
+    logits = b.placeholder("logits", DType.F32, [rows, size])
+    counters, options = (
+        b.placeholder(n, DType.I32, [rows, w]) for n, w in [("n", 1), ("o", WORDS)]
     )
+    outputs = {"drawn": draw(logits, counters, options), "likeliest": likeliest(logits)}
+    graph = b.finish([logits, counters, options], outputs)
     return Executable.from_graph(graph, find_target(target, simulate=simulate))
 
 
-def draws(sampling, counters, logits=LOGITS, target="cpu", simulate=False):
-    feeds = sampling.feeds()
-    layout = tuple((name, array.dtype, array.shape) for name, array in feeds.items())
-    run = _program(layout, target, simulate).loaded.run
-    return [int(run(feeds | {"logits": logits, "n": np.int32([n])})["y"][0]) for n in counters]
+def step(samplings, counter, logits, target="cpu", simulate=False):
+    feeds = {"logits": logits, "o": np.stack([each.words() for each in samplings])}
+    feeds["n"] = np.full((len(logits), 1), counter, np.int32)
+    made = _program(*logits.shape, target, simulate).loaded.run(feeds)
+    return {name: tokens[:, 0].tolist() for name, tokens in made.items()}
+
+
+def draws(sampling, counters, logits=LOGITS, **target):
+    return [step([sampling], n, logits[None], **target)["drawn"][0] for n in counters]
 
 
 def chances(sampling):
@@ -89,7 +94,27 @@ def test_settings_beyond_float32_keep_their_meaning():
 def test_greedy_takes_the_first_of_the_greatest(target):
     logits = LOGITS.copy()
     logits[[1100, 1101, 1499]] = 50
-    assert draws(Sampling(top_k=3), [0], logits, **target) == [1100]
+    assert step([Sampling(top_k=3)], 0, logits[None], **target) == {
+        "drawn": [1100],
+        "likeliest": [1100],
+    }
+
+
+def test_each_row_has_its_own_options_and_draws_as_it_would_alone():
+    rows = [Sampling(2.0, 30, 0.6, 5), Sampling(), Sampling(3.0, seed=5), Sampling(3.0, seed=6)]
+    logits = np.stack([np.roll(LOGITS, n) for n in range(len(rows))])
+    for counter in range(20):
+        alone = [draws(each, [counter], row)[0] for each, row in zip(rows, logits, strict=True)]
+        assert step(rows, counter, logits)["drawn"] == alone
+
+
+@pytest.mark.parametrize("spoiler", [np.nan, np.inf, -np.inf])
+def test_logits_that_are_not_finite_still_give_a_token(spoiler):
+    for places in ([SIZE - 1], slice(None)):
+        logits = LOGITS.copy()
+        logits[places] = spoiler
+        for sampling in (Sampling(), Sampling(1.0), Sampling(1.0, 5, 0.5), Sampling(1.0, 0, 0.5)):
+            assert all(0 <= t < SIZE for (t,) in step([sampling], 0, logits[None]).values())
 
 
 def test_every_target_draws_the_same_tokens(target):

@@ -44,6 +44,14 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def prompts(value: object) -> Sequence[Any]:
+    """One prompt is a sequence too, of characters or of messages."""
+    is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+    if not isinstance(value, Sequence) or not is_list or any(isinstance(x, Mapping) for x in value):
+        refuse("prompts", "a list of prompts, each a string or a list of messages", value)
+    return value
+
+
 def messages(prompt: object) -> list[dict[str, Any]]:
     """A template would write what is missing as nothing, and anything else as Python prints it."""
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fusewright.core.dtypes import Array
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph import builder as b
 from fusewright.graph.nodes import Node
-from fusewright.llm.checkpoint.decoder import Pass
+from fusewright.llm.sizes import Sizes
+from fusewright.llm.step import Blocks, Pass
 
 
 class ExportedDecoder:
+    is_paged = False
+
     def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
         try:
             model, decoder = config["model"], config["model"]["decoder"]
@@ -37,19 +38,19 @@ class ExportedDecoder:
         self.weight_bytes = self._model.weight_bytes
         if self._logits not in self._model.output_names:
             raise ModelError(f"{path} has no output {self._logits!r}")
-
-    def cache_bytes(self, capacity: int) -> int:
         types = (dtype for name, dtype in self._types.items() if name in self._presents)
-        return math.prod(self._cache_shape(capacity)) * sum(dtype.bytes for dtype in types)
+        size = self._heads * self._head * sum(dtype.bytes for dtype in types)
+        self.token_bytes: Mapping[int | None, int] = {None: size}
 
     def load(self) -> Iterator[float]:
         yield 1.0
 
-    def state_for(self, prompt: int, capacity: int) -> dict[str, Array]:
-        return {}
+    def variant(self, prompt: int) -> int:
+        return 0
 
-    def forward(self, tokens: b.Proxy, start: b.Proxy, capacity: int) -> Pass:
-        first = b.position(start, capacity - tokens.size + 1)
+    def forward(self, blocks: Blocks, sizes: Sizes) -> Pass:
+        tokens, capacity = b.reshape(blocks.tokens, [-1]), sizes.table * sizes.page
+        first = b.position(b.component(blocks.starts, 0), capacity - tokens.size + 1)
         by_role = {
             "input_ids": tokens,
             "position_ids": first + b.positions(tokens.shape, 0),
@@ -60,17 +61,14 @@ class ExportedDecoder:
             if (value := by_role.get(self._roles.get(name, ""))) is None:
                 raise UnsupportedError(f"a decoder with the input {name!r} is not supported")
             given[name] = b.unsqueeze(value, 0).cast(self._types[name])
-        shapes = dict.fromkeys(self._presents, self._cache_shape(capacity))
+        shapes = dict.fromkeys(self._presents, (1, self._heads, capacity, self._head))
         shapes |= {name: value.shape for name, value in given.items()}
         graph = self._model.graph(shapes, in_place=self._presents)
         fed: dict[Node, Node] = {n: given[n.name].node for n in graph.inputs if n.name in given}
         graph = graph.rewritten(lambda node: fed.get(node, node))
         logits = b.Proxy(graph.outputs[self._logits])
         return Pass(
-            b.reshape(b.slice_axis(logits, -2, -1), [-1]).widened(),
+            b.reshape(b.slice_axis(logits, -2, -1), [1, -1]).widened(),
             [b.Proxy(node) for node in graph.inputs if node.mutable],
             list(map(b.Proxy, graph.effects)),
         )
-
-    def _cache_shape(self, capacity: int) -> tuple[int, ...]:
-        return 1, self._heads, capacity, self._head

@@ -14,8 +14,8 @@ from fusewright.llm.checkpoint.config import read_architecture
 from fusewright.llm.checkpoint.decoder import Checkpoint
 from fusewright.llm.checkpoint.files import list_tensors, read_json, weight_files
 from fusewright.llm.checkpoint.libraries import extra
-from fusewright.llm.loop import Decoder
 from fusewright.llm.quantizing import weight_bits
+from fusewright.llm.step import Decoder
 from fusewright.llm.text import EXPORTED
 from fusewright.target.chip import Chip, Family
 

@@ -4,26 +4,33 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
 
+from fusewright.core.system import forking
 from fusewright.errors import DeviceError, InputError
-from fusewright.llm import arguments
+from fusewright.llm import arguments, sizes
 from fusewright.llm.arguments import Messages
+from fusewright.llm.engine import Engine
 from fusewright.llm.folders import find_folder, open_decoder
-from fusewright.llm.loop import DecodeLoop, check_tokens
-from fusewright.llm.replies import Reply, ReplyTurns, Statistics
+from fusewright.llm.plans import Plans
+from fusewright.llm.replies import Completion, LatestStatistics, Reply, Statistics
+from fusewright.llm.requests import Request
 from fusewright.llm.sampling import Sampling
+from fusewright.llm.sizes import Sizes
 from fusewright.llm.text import Text
 from fusewright.runtime.targets import find_target
+from fusewright.session.compiler import Compiler
 
 _LEAST_CAPACITY = 512
+_MOST_SEQUENCES = 1024
+_CACHE_SHARE = 0.9  # by default, of the memory that the weights leave: plans need room too
 
 
 class Generator:
-    """A language model on a device. Threads may share it, and their replies take turns."""
+    """A language model on a device. Threads may share it, and their replies join one batch."""
 
     def __init__(
         self,
@@ -32,35 +39,50 @@ class Generator:
         *,
         weights: str | None = None,
         context: int | None = None,
+        cache_bytes: int | None = None,
+        max_sequences: int | None = None,
+        warm: bool = False,
         progress: bool = False,
     ) -> None:
         """`model` is a hub name, a checkpoint's folder, or one from ONNX Runtime's model builder.
 
-        `weights` is "int4" or "int8", and quantises a checkpoint as it is loaded. `context` fixes
-        the cache's length in tokens; without it, a prompt that needs a longer cache than any
-        before it compiles anew. `progress` shows the slow steps on the standard error stream.
+        `weights` is "int4" or "int8", and quantises a checkpoint as it is loaded. `context` limits
+        one sequence's tokens, `cache_bytes` the KV cache that all share, and `max_sequences` how
+        many are in a batch. `warm` makes every plan now, and not when it is first needed.
+        `progress` shows the slow steps on the standard error stream.
         """
         if not isinstance(target, str):
             arguments.refuse("the target", 'a name such as "cpu"', target)
-        self._progress = arguments.flag("progress", progress)
-        self._target, folder = find_target(target), find_folder(model)
-        self._device = self._target.open()
-        self._room = self._device.free_bytes()
-        decoder = self._decoder = open_decoder(folder, self._target.chip, weights)
+        self._progress, warm = arguments.flag("progress", progress), arguments.flag("warm", warm)
+        if cache_bytes is not None:
+            cache_bytes = arguments.whole("cache_bytes", cache_bytes, 1)
+        if max_sequences is not None:
+            max_sequences = arguments.whole("max_sequences", max_sequences, 1, _MOST_SEQUENCES)
+        found, folder = find_target(target), find_folder(model)
+        self._compiler = Compiler(found, found.open())
+        self._room = self._compiler.device.free_bytes()
+        decoder = self._decoder = open_decoder(folder, found.chip, weights)
         if context is not None:
             context = arguments.whole("the context", context, 2, decoder.context)
-        self._text, self._context = Text(folder), context
-        self._check_memory(self._capacity(1))
-        with self._stage("Loading the weights") as show:
-            for share in decoder.load():
-                show(f"{share:.0%}")
-        self._loop: DecodeLoop | None = None
-        self._turns = ReplyTurns((self._room - decoder.weight_bytes) // 2)  # programs need room too
+        tuning = sizes.tuning_for(found.chip)
+        self._tuning = tuning._replace(sequences=max_sequences or tuning.sequences)
+        if decoder.is_paged:
+            first = self._paged(context, cache_bytes)
+            self._limit = first.context
+        else:
+            self._limit = self._unpaged_limit(context, cache_bytes)
+            first = self._unpaged(self._limit if context or warm else 1)
+        self._text = Text(folder)
+        self._load()
+        self._latest, self._growing = LatestStatistics(), forking.lock()
+        self._engine = Engine(Plans(decoder, first, self._compiler, self._stage))
+        if warm:
+            self._engine.runner.warm()
 
     @property
     def statistics(self) -> Statistics:
         """Of the reply that this thread last asked for or read, or else of any thread's latest."""
-        return self._turns.statistics
+        return self._latest.get()
 
     def stream(
         self,
@@ -79,45 +101,118 @@ class Generator:
         text to continue. A temperature of 0 takes the likeliest token, and a `top_k` of 0 is off.
         """
         sampling = Sampling(temperature, top_k, top_p, seed)
-        max_tokens = arguments.whole("max_tokens", max_tokens, 1)
-        tokens = self._text.encode(prompt, arguments.flag("chat", chat))
-        limit = self._context or self._decoder.context
+        max_tokens, chat = (
+            arguments.whole("max_tokens", max_tokens, 1),
+            arguments.flag("chat", chat),
+        )
+        request = self._request(prompt, max_tokens, sampling, chat)
+        return Reply(self._engine_for(request.end), request, self._text, self._latest)
+
+    def generate(
+        self,
+        prompts: Sequence[str | Messages],
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        chat: bool = True,
+    ) -> list[Completion]:
+        """For each prompt, the whole of what `stream` would give. They are written together."""
+        Sampling(temperature, top_k, top_p, seed)
+        max_tokens, chat = (
+            arguments.whole("max_tokens", max_tokens, 1),
+            arguments.flag("chat", chat),
+        )
+        requests = []
+        for place, prompt in enumerate(arguments.prompts(prompts)):
+            sampling = Sampling(temperature, top_k, top_p, seed)  # with no seed, each draws its own
+            try:
+                requests.append(self._request(prompt, max_tokens, sampling, chat))
+            except InputError as error:
+                raise InputError(f"prompts[{place}]: {error}") from None
+        engine = self._engine_for(max((each.end for each in requests), default=1))
+        start = engine.clock()
+        try:
+            for each in requests:
+                each.wanted = each.end
+            engine.wait_for(requests)
+        finally:
+            for each in requests:
+                each.is_dropped = True
+        replies = [Completion.of(each, self._text, start) for each in requests]
+        if replies:
+            self._latest.set(replies[-1].statistics)
+        return replies
+
+    def _load(self) -> None:
+        with self._stage("Loading the weights") as show:
+            for share in self._decoder.load():
+                show(f"{share:.0%}")
+
+    def _request(
+        self, prompt: str | Messages, max_tokens: int, sampling: Sampling, chat: bool
+    ) -> Request:
+        tokens, decoder = self._text.encode(prompt, chat), self._decoder
         if not tokens:
             raise InputError("the prompt is empty")
-        if len(tokens) >= limit:
+        if len(tokens) >= self._limit:
+            cure = "" if self._limit == decoder.context else "; see `context` and `cache_bytes`"
             raise InputError(
                 f"the prompt has {len(tokens):,} tokens, which leaves no room for a reply in the "
-                f"context limit of {limit:,}"
+                f"context limit of {self._limit:,}{cure}"
             )
-        check_tokens(self._decoder, tokens)
-        count = min(max_tokens, limit - len(tokens))
-        with self._turns.lock:
-            loop = self._loop_for(self._capacity(len(tokens) + count))
-            loop.prepare(len(tokens), sampling)
-        return Reply(self._turns, loop, self._text, tokens, count, sampling)
+        if not 0 <= min(tokens) <= max(tokens) < decoder.vocabulary:
+            raise InputError(
+                f"the prompt has tokens past the {decoder.vocabulary:,} known to the model"
+            )
+        count, variant = min(max_tokens, self._limit - len(tokens)), decoder.variant(len(tokens))
+        return Request(tokens, count, sampling, self._text.stop_tokens, variant)
 
-    def _capacity(self, tokens: int) -> int:
-        rounded = max(1 << (tokens - 1).bit_length(), _LEAST_CAPACITY)
-        return self._context or min(rounded, self._decoder.context)
+    def _paged(self, context: int | None, cache_bytes: int | None) -> Sizes:
+        decoder = self._decoder
+        model = self._tuning, decoder.token_bytes, context or decoder.context
+        if cache_bytes is None:
+            room = int((self._room - decoder.weight_bytes) * _CACHE_SHARE)
+            least = context or min(_LEAST_CAPACITY, decoder.context)
+            found = sizes.by_default(*model, least, room)
+        else:
+            found, tokens = sizes.within(*model, cache_bytes), context or 2
+            if found.cache_bytes > cache_bytes or found.context < tokens:
+                _refuse_cache(cache_bytes, sizes.holding(*model, tokens).cache_bytes, tokens)
+        self._check_memory(found.cache_bytes, found.context)
+        return found
 
-    def _check_memory(self, capacity: int) -> None:
-        weights, cache = self._decoder.weight_bytes, self._decoder.cache_bytes(capacity)
-        if weights + cache > self._room:
+    def _unpaged_limit(self, context: int | None, cache_bytes: int | None) -> int:
+        limit, size = context or self._decoder.context, self._decoder.token_bytes[None]
+        if cache_bytes is None:
+            return limit
+        page = self._tuning.page
+        if (held := cache_bytes // (size * page) * page) < (tokens := context or 2):
+            _refuse_cache(cache_bytes, -(-tokens // page) * page * size, tokens)
+        return min(limit, held)
+
+    def _unpaged(self, tokens: int) -> Sizes:
+        """Such a cache grows by powers of two, as attention may read all of it."""
+        capacity = min(max(1 << (tokens - 1).bit_length(), _LEAST_CAPACITY), self._limit)
+        self._check_memory(capacity * self._decoder.token_bytes[None], capacity)
+        return sizes.unpaged(self._tuning, capacity, self._decoder.context)
+
+    def _engine_for(self, tokens: int) -> Engine:
+        with self._growing:
+            if self._engine.plans.sizes.context < tokens:
+                plans = Plans(self._decoder, self._unpaged(tokens), self._compiler, self._stage)
+                self._engine = Engine(plans)
+            return self._engine
+
+    def _check_memory(self, cache: int, tokens: int) -> None:
+        if (weights := self._decoder.weight_bytes) + cache > self._room:
             raise DeviceError(
                 f"the model needs {weights / 1e9:,.2f} GB for weights and {cache / 1e9:,.2f} GB "
-                f"for a cache of {capacity:,} tokens, but {self._device.name} has "
-                f"{self._room / 1e9:,.2f} GB; try int4 weights or a shorter context"
+                f"for a cache with a context of {tokens:,} tokens, but {self._compiler.device.name} "
+                f"has {self._room / 1e9:,.2f} GB; try int4 weights, or a smaller context or cache"
             )
-
-    def _loop_for(self, capacity: int) -> DecodeLoop:
-        if self._loop is None or self._loop.capacity < capacity:
-            self._check_memory(capacity)
-            if self._loop:
-                self._loop.free_caches()
-            self._loop = DecodeLoop(
-                self._decoder, self._target, self._device, capacity, self._stage
-            )
-        return self._loop
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[Callable[[str], None]]:
@@ -126,3 +221,7 @@ class Generator:
         with console.status(name) as status:
             yield lambda detail: status.update(f"{name}: {detail}")
         console.print(f"{name} took {time.perf_counter() - start:.1f} s.", soft_wrap=True)
+
+
+def _refuse_cache(cache_bytes: int, needed: int, tokens: int) -> None:
+    arguments.refuse("cache_bytes", f"at least {needed:,} to hold {tokens:,} tokens", cache_bytes)

@@ -1,19 +1,17 @@
-"""Replies that are written at the same time, by taking turns at each token."""
+"""A request's tokens as text, for a reader who takes it in pieces or whole."""
 
 from __future__ import annotations
 
 import threading
-import time
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from typing import Literal
 
 from fusewright.core.system import forking
-from fusewright.llm.loop import DecodeLoop
-from fusewright.llm.sampling import Sampling
+from fusewright.llm.engine import Engine
+from fusewright.llm.requests import Request
 from fusewright.llm.text import Cursor, Text
-
-MOST_CACHES = 8
 
 
 @dataclass
@@ -26,126 +24,86 @@ class Statistics:
     first_token_seconds: float = 0.0
     tokens_per_second: float = 0.0  # after the first
 
+    def record(self, request: Request, tokens: int, start: float) -> None:
+        first, last = request.times[0], request.times[tokens - 1]
+        self.tokens, self.first_token_seconds = tokens, first - start
+        self.tokens_per_second = (tokens - 1) / (last - first) if last > first else 0.0
+        self.stopped = request.stopped and request.prompt + tokens == len(request.tokens)
 
-class ReplyTurns:
-    """What a generator's replies share. None holds the lock while its reader has control."""
 
-    def __init__(self, room: int) -> None:
-        """Caches may take `room` bytes together, but there can always be one."""
-        self.lock, self._room = forking.lock(), room
-        self._holders: WeakKeyDictionary[Reply, int] = WeakKeyDictionary()  # the idlest first
-        self._latest, self._thread = Statistics(), threading.local()
+class LatestStatistics:
+    """Each thread's, and that of any thread for one that has none."""
 
-    @property
-    def statistics(self) -> Statistics:
-        return getattr(self._thread, "statistics", self._latest)
+    def __init__(self) -> None:
+        self._any, self._thread = Statistics(), threading.local()
 
-    def attend_to(self, statistics: Statistics) -> None:
-        self._latest = self._thread.statistics = statistics
+    def get(self) -> Statistics:
+        return getattr(self._thread, "statistics", self._any)
 
-    def hold(self, reply: Reply, size: int) -> None:
-        """Finds room for a reply's cache, if need be by taking those of the idlest replies."""
-        if self._holders.pop(reply, None) is None:
-            for other in list(self._holders):
-                sizes = [size, *self._holders.values()]
-                if len(sizes) <= MOST_CACHES and sum(sizes) <= self._room:
-                    break
-                other.evict()
-        self._holders[reply] = size
+    def set(self, statistics: Statistics) -> None:
+        self._any = self._thread.statistics = statistics
 
-    def release(self, reply: Reply) -> None:
-        self._holders.pop(reply, None)
+
+@dataclass(frozen=True)
+class Completion:
+    """A whole reply."""
+
+    text: str
+    tokens: list[int]  # with the stop token, which is no part of the text
+    finish_reason: Literal["stop", "length"]
+    statistics: Statistics
+
+    @staticmethod
+    def of(request: Request, text: Text, start: float) -> Completion:
+        statistics, tokens = Statistics(request.prompt), request.tokens[request.prompt :]
+        statistics.record(request, len(tokens), start)
+        shown = request.tokens[:-1] if request.stopped else request.tokens
+        whole, _ = text.piece(shown, Cursor(0, request.prompt), last=True)
+        return Completion(whole, tokens, "stop" if request.stopped else "length", statistics)
 
 
 class Reply(Iterator[str]):
     """A reply's text, in pieces. Any thread may read it, or leave it unfinished.
 
-    Its tokens follow from its prompt and its seed alone. So if it loses its cache, to another reply
-    or to an interrupt, it makes them again and goes on.
+    It joins the batch when it is first read.
     """
 
     def __init__(
-        self,
-        turns: ReplyTurns,
-        loop: DecodeLoop,
-        text: Text,
-        prompt: Sequence[int],
-        count: int,
-        sampling: Sampling,
+        self, engine: Engine, request: Request, text: Text, latest: LatestStatistics
     ) -> None:
-        self.statistics = Statistics(len(prompt))
-        self._turns, self._text, self._prompt = turns, text, prompt
-        self._count, self._sampling = count, sampling
-        self._loop: DecodeLoop | None = loop  # until the last token is made
-        self._source: Iterator[int] | None = None  # it holds the cache
-        self._made: list[int] = []  # which may be more than are read
-        self._read, self._cursor = list(prompt), Cursor(0, len(prompt))
-        self._ended, self._start = False, 0.0
-        turns.attend_to(self.statistics)
+        self.statistics = Statistics(request.prompt)
+        self._engine, self._request, self._text, self._latest = engine, request, text, latest
+        self._lock = forking.lock()
+        self._start: float | None = None
+        # The tokens that have been read, the text that has been given, and whether that is all.
+        self._progress = request.prompt, Cursor(0, request.prompt), False
+        self._drop = weakref.finalize(self, setattr, request, "is_dropped", True)
+        latest.set(self.statistics)
 
     def __next__(self) -> str:
-        self._turns.attend_to(self.statistics)
-        self._start = self._start or time.perf_counter()
-        while True:
-            with self._turns.lock:
-                if self._ended:
-                    raise StopIteration
+        self._latest.set(self.statistics)
+        with self._lock:
+            while not self._progress[-1]:
                 if piece := self._read_token():
                     return piece
+        raise StopIteration
 
     def close(self) -> None:
-        """Ends the reply, and frees its cache."""
-        with self._turns.lock:
-            self._ended = True
-            self._finish()
-
-    def evict(self) -> None:
-        self._source = None
-        if self._loop:
-            self._loop.free_caches()
-        self._turns.release(self)
+        """Ends the reply, whose pages then go to others."""
+        self._drop()
 
     def _read_token(self) -> str:
-        done = len(self._read) - len(self._prompt)
-        if self._loop and done == len(self._made):
-            self._make(self._loop)
-        last = done == len(self._made) or self._made[done] in self._text.stop_tokens
-        if not last:
-            self._read.append(self._made[done])
-        piece, cursor = self._text.piece(self._read, self._cursor, last)
-        self._record(min(done + 1, len(self._made)))
-        self.statistics.stopped = last and done < len(self._made)
-        self._cursor, self._ended = cursor, last
+        request, (read, cursor, _) = self._request, self._progress
+        if self._start is None:
+            self._start = self._engine.clock()
+        request.wanted = read + 1
+        self._engine.wait_for([request])
+        if request.is_dropped:
+            raise StopIteration
+        last = read == len(request.tokens) or request.tokens[read] in self._text.stop_tokens
+        if read < len(request.tokens):
+            self.statistics.record(request, read + 1 - request.prompt, self._start)
+        read += not last
+        piece, cursor = self._text.piece(request.tokens, cursor, last, read)
+        self._progress = read, cursor, last
         return piece
-
-    def _make(self, loop: DecodeLoop) -> None:
-        self._turns.hold(self, loop.cache_bytes)
-        source, self._source = self._source, None  # an exception ends it
-        place, wanted = len(self._made), len(self._made) + 1
-        if source is None:
-            # Going as far again keeps the work linear, however often its cache is taken.
-            source = loop.tokens(self._prompt, self._count, self._sampling)
-            place, wanted = 0, 2 * place + 1
-        for token in source:
-            if (place := place + 1) > len(self._made):
-                self._made.append(token)
-            if token in self._text.stop_tokens or place == self._count:
-                break
-            if place == wanted:
-                self._source = source
-                return
-        self._finish()
-
-    def _finish(self) -> None:
-        self._source = self._loop = None
-        self._turns.release(self)
-
-    def _record(self, tokens: int) -> None:
-        so_far, seconds = self.statistics, time.perf_counter() - self._start
-        if tokens == so_far.tokens:
-            return
-        if so_far.tokens:
-            so_far.tokens_per_second = (tokens - 1) / (seconds - so_far.first_token_seconds)
-        else:
-            so_far.first_token_seconds = seconds
-        so_far.tokens = tokens

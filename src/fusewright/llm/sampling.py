@@ -1,10 +1,9 @@
-"""Chooses the next token on the device, in parallel passes over the logits and with no sort."""
+"""Chooses each row's next token on the device, by its own options and with no sort."""
 
 from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,12 +11,11 @@ import numpy as np
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
-from fusewright.graph.nodes import Shape
 from fusewright.llm import arguments
+from fusewright.ops.routines.thresholds import GROUP, thresholds
 
-_ROW = 1024  # logits that one block folds, before a second stage folds the rows
-_DIGIT_BITS = 4  # of a threshold, that one pass finds
-_SIGN = 1 << 31
+WORDS = 5  # of a row's options
+
 _BELOW_ONE = 1 - 2.0**-24
 _COLDEST = 1e-20  # logits divided by less may overflow
 _HOTTEST, _LEAST_SHARE = 1e30, 1e-30  # float32 would make infinity and 0 of more extreme ones
@@ -41,78 +39,55 @@ class Sampling:
         seed = secrets.randbits(64) if self.seed is None else self.seed
         object.__setattr__(self, "seed", arguments.whole("seed", seed, 0, 2**64 - 1))
 
-    def feeds(self) -> dict[str, Array]:
-        """The run-time inputs of `choose`. Only which of them there are decides its kernels."""
-        if (temperature := float(self.temperature)) < _COLDEST:
-            return {}
+    @property
+    def is_greedy(self) -> bool:
+        return float(self.temperature) < _COLDEST
+
+    def words(self) -> Array:
+        """A row of `draw`'s options. Zeros take the likeliest token."""
+        if self.is_greedy:
+            return np.zeros(WORDS, np.int32)
         assert self.seed is not None
-        feeds: dict[str, Array] = {
-            "seed": np.array(divmod(self.seed, 2**32), np.uint32),
-            "temperature": np.array([min(temperature, _HOTTEST)], np.float32),
-        }
-        if self.top_k:
-            feeds["top_k"] = np.array([min(int(self.top_k), 2**31)], np.float32)
-        if self.top_p < 1:
-            feeds["top_p"] = np.array([max(float(self.top_p), _LEAST_SHARE)], np.float32)
-        return feeds
+        reals = min(float(self.temperature), _HOTTEST), max(float(self.top_p), _LEAST_SHARE)
+        wholes = min(int(self.top_k), 2**31 - 1), *divmod(self.seed, 2**32)
+        parts = np.array(reals, np.float32), np.array(wholes, np.uint32)
+        return np.concatenate([each.view(np.int32) for each in parts])
 
 
-def placeholders(shapes: Mapping[str, Shape]) -> dict[str, b.Proxy]:
-    """For `Sampling.feeds` of these shapes."""
-    types = {name: DType.U32 if name == "seed" else DType.F32 for name in shapes}
-    return {name: b.placeholder(name, types[name], shape) for name, shape in shapes.items()}
+def likeliest(logits: b.Proxy) -> b.Proxy:
+    """The int64 [rows, 1] tokens for float32 [rows, vocabulary] logits."""
+    return _arg_max(_in_groups(logits))
 
 
-def choose(logits: b.Proxy, counter: b.Proxy, settings: dict[str, b.Proxy]) -> b.Proxy:
-    """The int64 [1] token for float32 [vocabulary] logits. Each `counter` gives a fresh draw."""
-    rows = b.reshape(b.pad(logits, 0, 0, -logits.size % _ROW, fill=-math.inf), (-1, _ROW))
-    if not settings:
-        return _arg_max(rows)
-    keys = _in_order(rows)
-    scaled = (rows - _fold(Op.MAX, rows)) / settings["temperature"]
-    if "top_k" in settings:
-        least = _threshold(keys, b.full(rows.shape, 1, DType.F32), settings["top_k"])
-        scaled = b.where(keys >= least, scaled, -math.inf)
-    if "top_p" in settings:
-        masses = b.exp(scaled)
-        least = _threshold(keys, masses, settings["top_p"] * _fold(Op.ADD, masses))
-        scaled = b.where(keys >= least, scaled, -math.inf)
+def draw(logits: b.Proxy, counters: b.Proxy, options: b.Proxy) -> b.Proxy:
+    """As `likeliest`, by int32 [rows, WORDS] options. Each of [rows, 1] counters draws afresh."""
+    columns = b.split(b.unsqueeze(options, -1), 1, WORDS)
+    temperature, high, low = columns[0].bitcast(DType.F32), columns[3], columns[4]
+    groups = _in_groups(logits)
+    peak, least = (b.unsqueeze(each, 1, 2) for each in thresholds(groups, options))
+    scaled = b.where(groups < least, -math.inf, (groups - peak) * (1 / temperature))
     # With Gumbel noise added, the greatest is distributed as the softmax.
-    return _arg_max(scaled - b.log(_exponential(rows, counter, settings["seed"])))
+    noisy = scaled - b.log(_exponential(groups, b.unsqueeze(counters, -1), high, low))
+    chosen = _arg_max(b.where(temperature > 0, noisy, groups))
+    return b.minimum(chosen, logits.shape[1] - 1)  # a NaN may have spread to the padding
 
 
-def _fold(op: Op, x: b.Proxy) -> b.Proxy:
-    return b.reduce(op, b.reduce(op, x, -1), -1)
+def _in_groups(logits: b.Proxy) -> b.Proxy:
+    padded = b.pad(logits, 1, 0, -logits.shape[1] % GROUP, fill=-math.inf)
+    return b.reshape(padded, (logits.shape[0], -1, GROUP))
 
 
-def _arg_max(rows: b.Proxy) -> b.Proxy:
-    _, row = b.top_k(b.reduce(Op.MAX, rows, -1), 1)
-    _, column = b.top_k(b.squeeze(b.gather(rows, row), 0), 1)
-    return row * _ROW + column
+def _arg_max(groups: b.Proxy) -> b.Proxy:
+    _, group = b.top_k(b.reduce(Op.MAX, groups, -1), 1)
+    _, column = b.top_k(b.squeeze(b.take_along(groups, b.unsqueeze(group, -1), 1), 1), 1)
+    return group * GROUP + column
 
 
-def _in_order(x: b.Proxy) -> b.Proxy:
-    """Unsigned integers that compare as the floats do."""
-    bits = x.bitcast(DType.U32)
-    return b.where(x < 0, ~bits, bits | _SIGN)
-
-
-def _threshold(keys: b.Proxy, weights: b.Proxy, target: b.Proxy) -> b.Proxy:
-    """The greatest key that weighs `target` together with all above it, found digit by digit."""
-    digits = b.positions([1 << _DIGIT_BITS], 0).cast(DType.U32)
-    found = b.constant(0, DType.U32)
-    for shift in reversed(range(0, 32, _DIGIT_BITS)):
-        candidates = found + digits * (1 << shift)
-        above = b.where(keys >= b.unsqueeze(candidates, 1, 2), weights, 0)
-        found = b.reduce(Op.MAX, b.where(_fold(Op.ADD, above) >= target, candidates, 0), 0)
-    return found
-
-
-def _exponential(like: b.Proxy, counter: b.Proxy, seed: b.Proxy) -> b.Proxy:
+def _exponential(like: b.Proxy, *words: b.Proxy) -> b.Proxy:
     """Draws of mean 1, which are finest near 0, where they decide a rare token's chance."""
-    high, low = (b.slice_axis(seed, 0, place, place + 1) for place in (0, 1))
-    outer = _mix(_mix(_mix(high) ^ low) + counter.cast(DType.U32))
-    places = b.reshape(b.positions([like.size], 0), like.shape).cast(DType.U32)
+    counter, high, low = (each.bitcast(DType.U32) for each in words)
+    outer = _mix(_mix(_mix(high) ^ low) + counter)
+    places = b.reshape(b.positions([math.prod(like.shape[1:])], 0), like.shape[1:]).cast(DType.U32)
     bits = _mix(_mix(places + outer) ^ _mix(_mix(~outer) + high))
     return -b.log1p(-b.minimum((bits.cast(DType.F32) + 0.5) * 2.0**-32, _BELOW_ONE))
 

@@ -57,13 +57,15 @@ class Text:
             return list(self._tokenizer.encode(_valid(prompt), verbose=False))
         return self._encode_chat(arguments.messages(prompt))
 
-    def piece(self, tokens: Sequence[int], cursor: Cursor, last: bool) -> tuple[str, Cursor]:
-        """The text past the cursor, once no later token can change it, and the next cursor.
+    def piece(
+        self, tokens: Sequence[int], cursor: Cursor, last: bool, end: int | None = None
+    ) -> tuple[str, Cursor]:
+        """The text from the cursor to `end`, once no later token can change it; the next cursor.
 
         The pieces add up to what transformers decodes. tokenizers' DecodeStream would not do: it
         raises on stray bytes, and cannot give what it holds back when a reply ends.
         """
-        window = list(tokens[cursor.start :])
+        window = list(tokens[cursor.start : end])
         if not last and self._in_a_run_of_bytes(window[-1]):
             return "", cursor
         text = self._decode(window, self._tidies)
@@ -73,7 +75,7 @@ class Text:
         if open_ended and not last:
             return "", cursor
         piece = text[len(self._decode(window[: cursor.end - cursor.start], self._tidies)) :]
-        return piece, Cursor(cursor.end, len(tokens)) if piece else cursor
+        return piece, Cursor(cursor.end, cursor.start + len(window)) if piece else cursor
 
     def _in_a_run_of_bytes(self, token: int) -> bool:
         """Such a run is decoded as one. A token that the tokenizer lacks does not end it."""

@@ -48,6 +48,19 @@ def rotary(x: Proxy, cos: Proxy, sin: Proxy, interleaved: bool = False) -> Proxy
     return b.concat([turned, b.slice_axis(x, -1, 2 * pairs)], -1)
 
 
+def into_slots(cache: Proxy, fresh: Proxy, slots: Proxy) -> Proxy:
+    """A [heads, slots, width] cache with each token of `fresh` at its own of the flat `slots`."""
+    rows = b.reshape(b.move_axis(fresh, 1, 0), (cache.shape[0], -1, cache.shape[2]))
+    return b.scatter(cache, rows, 1, b.arrange(slots, rows.shape, [1]))
+
+
+def from_pages(cache: Proxy, table: Proxy, page: int) -> Proxy:
+    """Each sequence's tokens, from a [heads, slots, width] cache and a [batch, pages] table."""
+    heads, _, width = cache.shape
+    pages = b.gather(b.reshape(cache, (heads, -1, page, width)), table, 1)
+    return b.reshape(b.move_axis(pages, 0, 1), (table.shape[0], heads, -1, width))
+
+
 def _for_each_query_head(x: Proxy, heads: int) -> Proxy:
     if not x.shape[1] or heads % x.shape[1]:
         raise ModelError(f"{heads} query heads cannot share the heads of {x}")

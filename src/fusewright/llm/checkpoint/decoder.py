@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.graph import builder as b
@@ -12,25 +12,27 @@ from fusewright.graph.builder.templates import Template, input_like
 from fusewright.llm.checkpoint.config import GPT_OSS, read_architecture
 from fusewright.llm.checkpoint.matrices import Source
 from fusewright.llm.checkpoint.weights import DecoderWeights, Layer, Linear
+from fusewright.llm.sizes import Sizes
+from fusewright.llm.step import Blocks, Pass
 from fusewright.ops import attention, experts
 from fusewright.ops.elementary import scaled
 from fusewright.ops.norms import rms_norm
 
-_TABLES = "rotary.cos", "rotary.sin"
 
+class _Places(NamedTuple):
+    """Where a step's rows are, for the layers that have one window."""
 
-@dataclass(frozen=True)
-class Pass:
-    """What a decoder makes of a run of tokens."""
-
-    logits: b.Proxy  # float32 [vocabulary], after the last token
-    caches: list[b.Proxy]  # the state that it reads
-    updates: list[b.Proxy]  # the caches, with the tokens' keys and values written
-    routes: list[b.Proxy] = field(default_factory=list)  # each layer's chosen experts
+    starts: b.Proxy  # [blocks]
+    cos: b.Proxy  # [blocks, rows, pairs]
+    sin: b.Proxy
+    table: b.Proxy  # [blocks, pages]
+    slots: b.Proxy  # [blocks * rows]
 
 
 class Checkpoint:
     """Activations and caches are `dtype`: bfloat16 or float32. Weights stay as they are stored."""
+
+    is_paged = True
 
     def __init__(
         self,
@@ -43,11 +45,10 @@ class Checkpoint:
         self.weights, self._dtype = DecoderWeights(a, tensors, bits), dtype
         self.context, self.vocabulary = a.context, a.vocabulary
         self.weight_bytes = sum(matrix.bytes for matrix in self.weights.matrices)
-        self._tables: dict[int, tuple[Array, Array]] = {}
-
-    def cache_bytes(self, capacity: int) -> int:
-        a = self.architecture
-        return len(a.windows) * 2 * a.cache_heads * capacity * a.head * self._dtype.bytes
+        layer_bytes = 2 * a.cache_heads * a.head * dtype.bytes
+        self.token_bytes: Mapping[int | None, int] = {
+            window: layers * layer_bytes for window, layers in Counter(a.windows).items()
+        }
 
     def load(self) -> Iterator[float]:
         done = 0
@@ -55,81 +56,82 @@ class Checkpoint:
             done += sum(array.nbytes for array in matrix.arrays)
             yield done / self.weight_bytes
 
-    def state_for(self, prompt: int, capacity: int) -> dict[str, Array]:
-        rotary = self.architecture.rotary
-        if capacity <= rotary.steady:
-            return {}
-        return dict(zip(_TABLES, rotary.tables(capacity, prompt), strict=True))
+    def variant(self, prompt: int) -> int:
+        return self.architecture.rotary.variant(prompt)
 
-    def forward(self, tokens: b.Proxy, start: b.Proxy, capacity: int) -> Pass:
-        """`tokens` are the rows of the caches from the scalar `start` on."""
-        a, weights = self.architecture, self.weights
-        shape = 1, a.cache_heads, capacity, a.head
-        caches = [
-            [b.state(f"cache.{place}.{name}", self._dtype, shape) for name in ("keys", "values")]
-            for place in range(len(a.windows))
-        ]
-        tables = self._rotary_tables(capacity)
-        first = b.position(start, capacity - tokens.size + 1)
-        turns = [b.gather(table, first + b.positions(tokens.shape, 0)) for table in tables]
-        updates, routes = list[b.Proxy](), list[b.Proxy]()
-        x = scaled(
-            b.gather(weights.embedding.matrix.tensor(self._dtype), tokens), a.embedding_scale
-        )
+    def forward(self, blocks: Blocks, sizes: Sizes) -> Pass:
+        a, weights, (count, rows) = self.architecture, self.weights, blocks.tokens.shape
+        places, shared = self._places(blocks, sizes)
+        slots = {pool.window: pool.pages * sizes.page for pool in sizes.pools}
+        state, updates, routes = list[b.Proxy](), list[b.Proxy](), list[b.Proxy]()
+        x = b.gather(weights.embedding.matrix.tensor(self._dtype), b.reshape(blocks.tokens, [-1]))
+        x = scaled(x, a.embedding_scale)
         templates: dict[Hashable, Template] = {}
         for place, (layer, window) in enumerate(zip(weights.layers, a.windows, strict=True)):
-            given, (form, arrays) = [x, *caches[place]], layer.contents()
+            shape = a.cache_heads, slots[window], a.head
+            caches = [b.state(f"cache.{place}.{n}", self._dtype, shape) for n in ("keys", "values")]
+            given, (form, arrays) = [x, *caches], layer.contents()
             if (kind := (form, window)) not in templates:
                 stand_ins = [input_like(each.node) for each in given]
-                made = self._layer(layer, window, start, first, turns, *map(b.Proxy, stand_ins))
-                templates[kind] = Template(stand_ins, made, [start, first, *turns], arrays)
+                at = places[window]
+                made = self._layer(layer, window, at, sizes.page, *map(b.Proxy, stand_ins))
+                templates[kind] = Template(stand_ins, made, at, arrays)
             x, keys, values, *chosen = templates[kind].copy(f"layers.{place}.", given, arrays)
+            state += caches
             updates += keys, values
             routes += chosen
         with b.originating_in("head"):
-            logits = _linear(self._norm(b.slice_axis(x, 0, -1), weights.norm), weights.head)
-            logits = scaled(b.squeeze(logits, 0).widened(), a.logit_scale)
-        state = [cache for pair in caches for cache in pair]
-        return Pass(
-            logits, state + tables if capacity > a.rotary.steady else state, updates, routes
-        )
+            last = b.slice_axis(x, 0, rows - 1, count * rows, rows)
+            logits = _linear(self._norm(last, weights.norm), weights.head)
+            return Pass(scaled(logits.widened(), a.logit_scale), state, updates, shared, routes)
+
+    def _places(
+        self, blocks: Blocks, sizes: Sizes
+    ) -> tuple[dict[int | None, _Places], dict[str, b.Proxy]]:
+        """For each window, and by name those that take work."""
+        shape, keys = blocks.tokens.shape, sizes.table * sizes.page
+        with b.originating_in("places"):
+            starts = b.position(blocks.starts, keys - shape[1] + 1)
+            positions = b.unsqueeze(starts, 1) + b.positions(shape, 1)
+            prompts = b.unsqueeze(blocks.prompts, 1)
+            cos, sin = self.architecture.rotary.turns(positions, prompts, sizes.context)
+            places = {
+                pool.window: _Places(starts, cos, sin, table, blocks.slots(table, sizes.page))
+                for pool, table in zip(sizes.pools, blocks.tables, strict=True)
+            }
+        slots = {f"slots.{n}": each.slots for n, each in enumerate(places.values())}
+        return places, {"cos": cos, "sin": sin, **slots}
 
     def _layer(
-        self,
-        layer: Layer,
-        window: int | None,
-        start: b.Proxy,
-        first: b.Proxy,
-        turns: list[b.Proxy],
-        x: b.Proxy,
-        *caches: b.Proxy,
+        self, layer: Layer, window: int | None, at: _Places, page: int, x: b.Proxy, *caches: b.Proxy
     ) -> list[b.Proxy]:
         """Its result, its updated keys and values, and the experts that it chose, if it has any."""
-        scale = self.architecture.residual_scale
+        a = self.architecture
         with b.originating_in("attention"):
-            q, *fresh = self._project(self._norm(x, layer.attention_norm), layer, turns)
-            k, v = (b.update(old, new, 2, start) for old, new in zip(caches, fresh, strict=True))
-            x += scaled(self._attend(q, k, v, first, layer, window), scale)
+            q, k, v = self._project(self._norm(x, layer.attention_norm), layer, at)
+            keys = attention.into_slots(caches[0], k, at.slots)
+            values = attention.into_slots(caches[1], _finite(v), at.slots)
+            k, v = (attention.from_pages(each, at.table, page) for each in (keys, values))
+            sinks = None if layer.sinks is None else b.constant(layer.sinks)
+            causal = attention.CausalAttention(a.attention_scale, window, sinks)
+            mixed = attention.merge_heads(causal.over_caches(q, k, v, at.starts))
+            x += scaled(_linear(b.reshape(mixed, [x.shape[0], -1]), layer.output), a.residual_scale)
         with b.originating_in("feed_forward"):
             result, chosen = self._feed_forward(self._norm(x, layer.feed_forward_norm), layer)
-            return [x + scaled(result, scale), k, v, *chosen]
+            return [x + scaled(result, a.residual_scale), keys, values, *chosen]
 
-    def _project(self, x: b.Proxy, layer: Layer, turns: list[b.Proxy]) -> list[b.Proxy]:
-        """Q, K and V, by heads."""
-        a, x = self.architecture, b.unsqueeze(x, 0)
-        q = attention.split_heads(_linear(x, layer.query), a.heads)
-        k, v = (
-            attention.split_heads(_linear(x, w), a.cache_heads) for w in (layer.key, layer.value)
-        )
-        return [attention.rotary(q, turns[0], turns[1]), attention.rotary(k, turns[0], turns[1]), v]
+    def _project(self, x: b.Proxy, layer: Layer, at: _Places) -> list[b.Proxy]:
+        """Q, K and V, as [blocks, heads, rows, head]."""
+        a, cos, sin = self.architecture, b.unsqueeze(at.cos, 1), b.unsqueeze(at.sin, 1)
 
-    def _attend(
-        self, q: b.Proxy, k: b.Proxy, v: b.Proxy, first: b.Proxy, layer: Layer, window: int | None
-    ) -> b.Proxy:
-        scale = self.architecture.attention_scale
-        sinks = None if layer.sinks is None else b.constant(layer.sinks)
-        mixed = attention.CausalAttention(scale, window, sinks).over_caches(q, k, v, first)
-        return _linear(b.squeeze(attention.merge_heads(mixed), 0), layer.output)
+        def by_heads(linear: Linear, heads: int) -> b.Proxy:
+            return attention.split_heads(
+                b.reshape(_linear(x, linear), [*at.cos.shape[:2], -1]), heads
+            )
+
+        q, k = by_heads(layer.query, a.heads), by_heads(layer.key, a.cache_heads)
+        turned = [attention.rotary(each, cos, sin) for each in (q, k)]
+        return [*turned, by_heads(layer.value, a.cache_heads)]
 
     def _feed_forward(self, x: b.Proxy, layer: Layer) -> tuple[b.Proxy, list[b.Proxy]]:
         """Its result, and the experts that it chose, if it has any."""
@@ -144,14 +146,6 @@ class Checkpoint:
         shares = b.softmax(scores, -1)
         return experts.through_experts(x, chosen, shares, first, self._activate, down), [chosen]
 
-    def _rotary_tables(self, capacity: int) -> list[b.Proxy]:
-        a = self.architecture
-        if capacity > a.rotary.steady:  # the angles depend on the prompt's length
-            return [b.state(name, DType.F32, (capacity, a.head // 2)) for name in _TABLES]
-        if capacity not in self._tables:
-            self._tables[capacity] = a.rotary.tables(capacity)
-        return list(map(b.constant, self._tables[capacity]))
-
     def _norm(self, x: b.Proxy, gains: Array) -> b.Proxy:
         return rms_norm(x, b.constant(gains), self.architecture.epsilon)
 
@@ -162,6 +156,12 @@ class Checkpoint:
             return experts.swiglu(gate, up)
         gate, up = (b.slice_axis(both, -1, first, None, 2) for first in (0, 1))
         return experts.swiglu(gate, up, a.swiglu_alpha, 1, a.swiglu_limit)
+
+
+def _finite(values: b.Proxy) -> b.Proxy:
+    """Whoever has the page next gives its old rows no weight, which would not undo a NaN."""
+    largest = values.dtype.largest_finite
+    return b.where(values <= largest, b.maximum(values, -largest), largest)
 
 
 def _linear(x: b.Proxy, linear: Linear) -> b.Proxy:

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.core.dtypes import Array
+from fusewright.core.dtypes import Array, DType
+from fusewright.core.scalar import Op
 from fusewright.errors import UnsupportedError
+from fusewright.graph import builder as b
 
 _TRAINED = "original_max_position_embeddings"
 
@@ -24,20 +26,32 @@ class Rotary:
     magnitude: float = 1.0
     # A text of more than `steady` tokens has the frequencies that `longer` gives for its length.
     steady: float = math.inf
-    longer: Callable[[Array], Array] | None = None
+    longer: Callable[[b.Proxy], b.Proxy] | Array | None = None
 
-    def tables(self, positions: int, prompt: int = 0) -> tuple[Array, Array]:
-        """The cosines and the sines, as float32 [positions, pairs].
+    def turns(self, positions: b.Proxy, prompts: b.Proxy, most: int) -> tuple[b.Proxy, b.Proxy]:
+        """The cosines and the sines, as float32 [..., pairs], for positions below `most`.
 
         A token is turned once, for the length of the text that it is read with.
         """
-        places, frequencies = np.arange(positions)[:, None], self.frequencies
-        if self.longer:
-            lengths = np.maximum(places + 1, prompt)
-            frequencies = np.where(lengths > self.steady, self.longer(lengths), frequencies)
-        angles = places * frequencies
-        cos, sin = ((wave(angles) * self.magnitude).astype(np.float32) for wave in (np.cos, np.sin))
+        places, frequencies = (
+            b.unsqueeze(positions, -1).cast(DType.F64),
+            b.constant(self.frequencies),
+        )
+        if self.longer is not None and most > self.steady:
+            lengths = b.maximum(places + 1, b.unsqueeze(prompts, -1).cast(DType.F64))
+            longer = self.longer(lengths) if callable(self.longer) else b.constant(self.longer)
+            frequencies = b.where(lengths > self.steady, longer, frequencies)
+        # Whole turns go first, since float32 has no digits to spare for them.
+        turns = places * frequencies * (1 / math.tau)
+        angles = ((turns - b.apply(Op.ROUND, turns)) * math.tau).cast(DType.F32)
+        cos, sin = (b.apply(op, angles) * self.magnitude for op in (Op.COS, Op.SIN))
         return cos, sin
+
+    def variant(self, prompt: int) -> int:
+        """Equal for the lengths of prompt that give each position the same angles."""
+        if prompt <= self.steady:
+            return 0
+        return prompt if callable(self.longer) else 1
 
 
 def read_rotary(options: Options, head: int, context: int) -> Rotary:
@@ -68,9 +82,9 @@ def _proportional(options: Options, plain: Array, context: int) -> Rotary:
 def _dynamic(options: Options, plain: Array, context: int) -> Rotary:
     factor, shares = max(float(options["factor"]), 0), np.linspace(0, 1, plain.size)
 
-    def longer(lengths: Array) -> Array:
-        growth: Array = 1 + factor * np.maximum(lengths / context - 1, 0)
-        return plain / growth**shares
+    def longer(lengths: b.Proxy) -> b.Proxy:
+        growth = 1 + factor * b.maximum(lengths / context - 1, 0)
+        return b.constant(plain) * b.exp(b.log(growth) * b.constant(-shares))
 
     return Rotary(plain, int(context * max(factor, 1)), steady=context, longer=longer)
 
@@ -79,7 +93,7 @@ def _longrope(options: Options, plain: Array, context: int) -> Rotary:
     short, long = (plain / options[f"{kind}_factor"] for kind in ("short", "long"))
     if (magnitude := options.get("attention_factor")) is None:
         magnitude = math.sqrt(1 + math.log(max(_factor(options, context), 1), options[_TRAINED]))
-    return Rotary(short, context, float(magnitude), options[_TRAINED], lambda _: long)
+    return Rotary(short, context, float(magnitude), options[_TRAINED], long)
 
 
 def _llama3(options: Options, plain: Array, context: int) -> Rotary:

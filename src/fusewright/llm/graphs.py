@@ -1,0 +1,127 @@
+"""The graphs of a generator's plans, which need no device, and the arrays that they share.
+
+A sequence that decodes has a seat: a row of `cursors`, which each step moves on, and one of
+`seats`, which only the host changes. So a step needs nothing from the host.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from fusewright import passes
+from fusewright.core.dtypes import DType
+from fusewright.graph import builder as b
+from fusewright.graph.nodes import Graph
+from fusewright.llm import sampling
+from fusewright.llm.sizes import Sizes
+from fusewright.llm.step import Blocks, Decoder, Pass
+
+TOKEN, POSITION, CURSOR = range(3)  # a cursor's columns, and their number
+# A seat's columns. A prompt's block has the same, then a cursor's position, and then its tokens.
+PROMPT, OPTIONS, TABLES = 0, 1, 1 + sampling.WORDS
+EDITS = 256  # of each array, in one run. Those that are not needed go to as many spare words.
+
+_I32 = DType.I32
+
+
+class Job(NamedTuple):
+    """What a plan does, and for how many blocks."""
+
+    kind: Literal["prompt", "decode", "greedy", "sample", "edit"]
+    blocks: int = 0
+
+
+def jobs(sizes: Sizes) -> Iterator[Job]:
+    """All that a generator can need."""
+    yield from (Job("decode", rows) for rows in sizes.batches)
+    yield from (Job("prompt", blocks) for blocks in sizes.prompts)
+    yield from (Job(kind, rows) for rows in sizes.batches for kind in ("greedy", "sample"))
+    yield Job("edit")
+
+
+def seat_width(sizes: Sizes) -> int:
+    return TABLES + len(sizes.pools) * sizes.table
+
+
+def state_words(sizes: Sizes) -> dict[str, int]:
+    widths = {"cursors": CURSOR, "seats": seat_width(sizes)}
+    return {name: sizes.sequences * width + EDITS for name, width in widths.items()}
+
+
+def graph_of(decoder: Decoder, sizes: Sizes, job: Job) -> Graph:
+    match job.kind:
+        case "prompt":
+            return _prompt_graph(decoder, sizes, job.blocks)
+        case "decode":
+            inputs, made = decoding(decoder, sizes, job.blocks)
+            outputs = {"logits": made.logits, **made.shared}
+            return passes.finished(b.finish(inputs, outputs, made.updates))
+        case "edit":
+            return _edit_graph(sizes)
+    return _choice_graph(decoder, sizes, job.blocks, is_greedy=job.kind == "greedy")
+
+
+def decoding(decoder: Decoder, sizes: Sizes, rows: int) -> tuple[list[b.Proxy], Pass]:
+    """The inputs of a decode step for the first seats, and what it makes."""
+    inputs = [b.placeholder(name, _I32, [words]) for name, words in state_words(sizes).items()]
+    cursors, seats = _front(inputs[0], rows, CURSOR), _front(inputs[1], rows, seat_width(sizes))
+    tokens, starts = _columns(cursors, TOKEN, 1), b.component(cursors, POSITION)
+    made = decoder.forward(_blocks(sizes, seats, starts, tokens), sizes)
+    return [*inputs, *made.caches], made
+
+
+def _prompt_graph(decoder: Decoder, sizes: Sizes, count: int) -> Graph:
+    """It only fills the caches. A prompt's last token goes through the decode step."""
+    width = seat_width(sizes)
+    given = b.placeholder("blocks", _I32, [count, width + 1 + sizes.page])
+    starts, tokens = b.component(given, width), _columns(given, width + 1, sizes.page)
+    made = decoder.forward(_blocks(sizes, given, starts, tokens), sizes)
+    return passes.finished(b.finish([given, *made.caches], made.shared, made.updates))
+
+
+def _choice_graph(decoder: Decoder, sizes: Sizes, rows: int, *, is_greedy: bool) -> Graph:
+    """Leaves the next tokens and positions where the decode step found these."""
+    words, logits = (
+        state_words(sizes),
+        b.placeholder("logits", DType.F32, [rows, decoder.vocabulary]),
+    )
+    state, given = b.state("cursors", _I32, [words["cursors"]]), _seats(sizes)
+    seats = _front(given, rows, seat_width(sizes))
+    with b.originating_in("sampling"):
+        positions = _columns(_front(state, rows, CURSOR), POSITION, 1)
+        options = _columns(seats, OPTIONS, sampling.WORDS)
+        chosen = (
+            sampling.likeliest(logits) if is_greedy else sampling.draw(logits, positions, options)
+        )
+        is_taken = _columns(seats, PROMPT, 1) > 0
+        cursors = b.concat([chosen.cast(_I32), positions + is_taken.cast(_I32)], 1)
+        moved = b.update(state, b.reshape(cursors, [-1]), 0, b.constant(0))
+    return b.finish([logits, state, given], {}, [moved])
+
+
+def _edit_graph(sizes: Sizes) -> Graph:
+    """`edits` has the places and the values for each array."""
+    states = [b.state(name, _I32, [words]) for name, words in state_words(sizes).items()]
+    edits = b.placeholder("edits", _I32, [len(states) * 2 * EDITS])
+    parts = b.split(edits, 0, len(states) * 2)
+    made = [b.scatter(each, parts[2 * n + 1], 0, parts[2 * n]) for n, each in enumerate(states)]
+    return b.finish([edits, *states], {}, made)
+
+
+def _seats(sizes: Sizes) -> b.Proxy:
+    return b.placeholder("seats", _I32, [state_words(sizes)["seats"]])
+
+
+def _blocks(sizes: Sizes, seats: b.Proxy, starts: b.Proxy, tokens: b.Proxy) -> Blocks:
+    firsts = range(TABLES, seat_width(sizes), sizes.table)
+    tables = [_columns(seats, first, sizes.table) for first in firsts]
+    return Blocks(tokens, starts, b.component(seats, PROMPT), tables)
+
+
+def _front(words: b.Proxy, rows: int, width: int) -> b.Proxy:
+    return b.reshape(b.slice_axis(words, 0, 0, rows * width), [rows, width])
+
+
+def _columns(rows: b.Proxy, first: int, count: int) -> b.Proxy:
+    return b.slice_axis(rows, 1, first, first + count)

@@ -1,0 +1,160 @@
+"""Queues the scheduler's work on a device, and tells that only what has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusewright.core.dtypes import Array, DType
+from fusewright.fusion.buffer import Role
+from fusewright.llm import graphs
+from fusewright.llm.graphs import CURSOR, EDITS, POSITION, PROMPT, TABLES, TOKEN, Job
+from fusewright.llm.pages import SPARE
+from fusewright.llm.plans import Plans
+from fusewright.llm.scheduler import Running
+from fusewright.runtime.device import AnyArray
+
+
+@dataclass
+class _Seat:
+    number: int
+    pages: int = 0  # of each table, that the device has been told
+
+
+class Runner:
+    """It holds the caches and the seats, and serves one thread at a time.
+
+    Values in the caches are finite, so a table's entry that is out of date does no harm.
+    """
+
+    def __init__(self, plans: Plans) -> None:
+        self.plans, self._sizes, self._device = plans, plans.sizes, plans.compiler.device
+        self._words, self._width = graphs.state_words(self._sizes), graphs.seat_width(self._sizes)
+        self.state: dict[str, AnyArray] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        """Empties every seat, whatever an interrupt left in it."""
+        self.state |= {name: self._device.zeros(DType.I32, (n,)) for name, n in self._words.items()}
+        self._seats: dict[Running, _Seat] = {}
+        self._edits: dict[str, dict[int, int]] = {name: {} for name in self._words}
+
+    def run(self, job: Job, **feeds: AnyArray) -> dict[str, AnyArray]:
+        compiled, loaded = self.plans[job]
+        for buffer in compiled.plan.inputs:
+            if buffer.name not in self.state and buffer.role is Role.STATE:
+                self.state[buffer.name] = self._device.zeros(buffer.dtype, buffer.shape)
+        return loaded.run(self.state | feeds)
+
+    def warm(self) -> None:
+        """Runs each plan on padding, so that no later run is the first."""
+        self.run(Job("edit"), edits=self._edit_feed({}))
+        for count in self._sizes.prompts:
+            # There are only so many spare slots, and no sequence has a page yet.
+            given = self._block_feed([], count)
+            if self._sizes.pools:
+                given[:, TABLES : self._width : self._sizes.table] = 1 + np.arange(count)[:, None]
+            self.run(Job("prompt", count), blocks=given)
+        for rows in self._sizes.batches:
+            logits = self.run(Job("decode", rows))["logits"]
+            for kind in ("greedy", "sample"):
+                self.run(Job(kind, rows), logits=logits)
+        for arrival in [self._fetch() for _ in range(self._device.lookahead + 1)]:
+            arrival()
+
+    def read(self, blocks: Sequence[tuple[Running, int]]) -> None:
+        """Fills the caches with blocks of prompts."""
+        for count in self._sizes.cuts[len(blocks)]:
+            self.run(Job("prompt", count), blocks=self._block_feed(blocks[:count], count))
+            blocks = blocks[count:]
+
+    def decode(
+        self, rows: Sequence[Running], settle: Callable[[], None]
+    ) -> Callable[[], list[int]]:
+        """Gives what waits for each row's next token. `settle` waits for all the earlier ones."""
+        count = next(size for size in self._sizes.batches if size >= len(rows))
+        self._seat(rows, count, settle)
+        self._send_edits()
+        is_greedy = all(each.request.sampling.is_greedy for each in rows)
+        # The logits' memory is free again at once, so every step has the same addresses.
+        logits = self.run(Job("decode", count))["logits"]
+        self.run(Job("greedy" if is_greedy else "sample", count), logits=logits)
+        places = [self._seats[each].number * CURSOR + TOKEN for each in rows]
+        arrival = self._fetch()
+        return lambda: arrival()[places].tolist()
+
+    def _fetch(self) -> Callable[[], Array]:
+        cursors = self._device.front(self.state["cursors"], self._sizes.sequences * CURSOR)
+        return self._device.fetch(cursors)
+
+    def _seat(self, rows: Sequence[Running], count: int, settle: Callable[[], None]) -> None:
+        """A sequence keeps its seat, unless the batch has shrunk past it."""
+        staying = set(rows)
+        for each, seat in list(self._seats.items()):
+            if each not in staying or seat.number >= count:
+                self._vacate(self._seats.pop(each).number)
+        if new := [each for each in rows if each not in self._seats]:
+            if any(len(each.request.tokens) < each.cached for each in new):
+                settle()
+            taken = {seat.number for seat in self._seats.values()}
+            free = (number for number in range(count) if number not in taken)
+            for each, number in zip(new, free, strict=False):
+                self._take(each, number)
+        for each in rows if self._sizes.pools else ():
+            if (seat := self._seats[each]).pages < len(each.tables[0]):
+                self._extend(each, seat)
+
+    def _take(self, each: Running, number: int) -> None:
+        request, position = each.request, each.cached - 1
+        # One that has just turned out to be over has no token there, and any will do.
+        self._move(number, request.tokens[min(position, len(request.tokens) - 1)], position)
+        words = [request.prompt, *request.sampling.words().tolist()]
+        self._edits["seats"].update(enumerate(words, number * self._width + PROMPT))
+        self._seats[each] = _Seat(number)
+
+    def _extend(self, each: Running, seat: _Seat) -> None:
+        for place, table in zip(self._tables(seat.number), each.tables, strict=True):
+            self._edits["seats"].update(enumerate(table[seat.pages :], place + seat.pages))
+        seat.pages = len(each.tables[0])
+
+    def _vacate(self, number: int) -> None:
+        self._move(number, 0, 0)
+        self._edits["seats"].update(enumerate([0] * TABLES, number * self._width))
+        self._edits["seats"].update(dict.fromkeys(self._tables(number), SPARE))
+
+    def _move(self, number: int, token: int, position: int) -> None:
+        self._edits["cursors"][number * CURSOR + TOKEN] = token
+        self._edits["cursors"][number * CURSOR + POSITION] = position
+
+    def _tables(self, number: int) -> range:
+        """Where a seat's tables start."""
+        return range(number * self._width + TABLES, (number + 1) * self._width, self._sizes.table)
+
+    def _send_edits(self) -> None:
+        edits = {name: list(each.items()) for name, each in self._edits.items()}
+        self._edits = {name: {} for name in edits}
+        for at in range(0, max(map(len, edits.values())), EDITS):
+            some = {name: each[at : at + EDITS] for name, each in edits.items()}
+            self.run(Job("edit"), edits=self._edit_feed(some))
+
+    def _edit_feed(self, edits: dict[str, list[tuple[int, int]]]) -> Array:
+        feed = np.zeros((len(self._words), 2, EDITS), np.int32)
+        for part, (name, words) in zip(feed, self._words.items(), strict=True):
+            part[0] = np.arange(words - EDITS, words)
+            if pairs := edits.get(name):
+                part[:, : len(pairs)] = np.transpose(pairs)
+        return feed.reshape(-1)
+
+    def _block_feed(self, blocks: Sequence[tuple[Running, int]], count: int) -> Array:
+        """The rows that pad a prompt's last block go to slots of its own that it has yet to fill."""
+        page, width = self._sizes.page, self._width
+        feed = np.zeros((count, width + 1 + page), np.int32)
+        for row, (each, start) in zip(feed, blocks, strict=False):
+            row[PROMPT], row[width] = each.request.prompt, start
+            tokens = each.request.tokens[start : start + page]
+            row[width + 1 : width + 1 + len(tokens)] = tokens
+            for place, table in zip(self._tables(0), each.tables, strict=True):
+                row[place : place + len(table)] = table
+        return feed

@@ -1,0 +1,170 @@
+"""Continuous batching: decides what each step reads and decodes, and who holds which pages."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from fusewright.llm.pages import SPARE, PagePool
+from fusewright.llm.requests import Request
+from fusewright.llm.sizes import Sizes
+
+
+@dataclass(eq=False)
+class Running:
+    """A request with its pages. It counts what steps will have done, once they have all run."""
+
+    request: Request
+    tables: list[list[int]]  # for each pool, the page of each stretch of the text
+    passed: list[int]  # for each pool, how many of those its window has left behind
+    cached: int  # tokens whose keys and values are in its pages
+    published: int  # pages
+    known: int  # the tokens that it came with. The last of them starts the decoding.
+
+
+@dataclass
+class Work:
+    """A prompt step, and then a decode step."""
+
+    blocks: list[tuple[Running, int]] = field(default_factory=list)  # each with its first position
+    rows: list[Running] = field(default_factory=list)  # each decodes its position `cached - 1`
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the youngest gives its own up, and waits.
+
+    Steps run in order, so a page may change hands while the steps that used it are still queued.
+    """
+
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes, self._page = sizes, sizes.page
+        self.pools = [PagePool(range(sizes.spare, each.pages)) for each in sizes.pools]
+        self.running: list[Running] = []  # the oldest first
+        self.waiting: deque[Request] = deque()
+        self._due: dict[Request, int] = {}  # its length, once the steps so far have reported
+
+    def add(self, request: Request) -> None:
+        if request not in self._due:
+            self._due[request] = len(request.tokens)
+            self.waiting.append(request)
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self._due
+
+    def schedule(self) -> Work:
+        """The caller must run it, and add each row's token to its request sooner or later."""
+        self.tidy()
+        work, place = Work(), 0
+        while place < len(self.running) or self._admit():
+            self._advance(self.running[place], work)
+            place += 1
+        return work
+
+    def tidy(self) -> None:
+        """Takes back the pages that are no longer needed."""
+        for each in list(self.running):
+            request = each.request
+            self._publish(each)
+            if request.is_over or request.is_neglected or self._due[request] == request.end:
+                self._evict(each)
+            else:
+                self._slide(each)
+        running = {each.request for each in self.running}
+        for request, due in list(self._due.items()):
+            is_left = request.is_neglected and due == len(request.tokens)
+            if request not in running and (request.is_over or is_left):
+                del self._due[request]
+        self.waiting = deque(r for r in self.waiting if self._due.get(r, r.end) < r.end)
+
+    def _advance(self, each: Running, work: Work) -> None:
+        """Those that it takes pages from are younger, and so have no part in the work yet."""
+        is_first = True
+        while each.cached < each.known - 1:
+            if len(work.blocks) == self._sizes.prompts[-1] or not self._grow(each, is_first):
+                return
+            work.blocks.append((each, each.cached))
+            each.cached, is_first = min(each.cached + self._page, each.known - 1), False
+            self._publish(each)
+        if self._grow(each, is_first):
+            each.cached += 1
+            self._due[each.request] += 1
+            work.rows.append(each)
+
+    def _grow(self, each: Running, may_evict: bool) -> bool:
+        """Whether it has pages for its next position, or could get them."""
+        if not self.pools or each.cached < len(each.tables[0]) * self._page:
+            return True
+        while not all(pool.available for pool in self.pools):
+            if not may_evict:
+                return False
+            self._evict(youngest := self.running[-1])
+            if youngest is each:
+                return False
+        for pool, table in zip(self.pools, each.tables, strict=True):
+            table.append(pool.take())
+        return True
+
+    def _admit(self) -> bool:
+        """Only once the prompts before it have all their pages, so that what is left is known."""
+        if not self.waiting or len(self.running) == self._sizes.sequences:
+            return False
+        request = self.waiting[0]
+        is_reading = any(each.cached < each.known for each in self.running)
+        if is_reading or self._due[request] > len(request.tokens):
+            return False
+        count = self._reusable(request)
+        passed = self._sizes.passed(count * self._page)
+        keys = [[request.key(n, self._page) for n in range(first, count)] for first in passed]
+        pages = -(-len(request.tokens) // self._page)
+        for pool, shared, size in zip(self.pools, keys, self._sizes.pools, strict=True):
+            needed = sum(map(pool.is_idle, shared)) + min(pages - count, size.held)
+            # Each of the others will soon want one more, and would take it from this one.
+            if self.running and needed + len(self.running) > pool.available:
+                return False
+        tables = [
+            [SPARE] * first + [*map(pool.share, shared)]
+            for pool, first, shared in zip(self.pools, passed, keys, strict=True)
+        ]
+        self.waiting.popleft()
+        cached = count * self._page
+        self.running.append(Running(request, tables, passed, cached, count, len(request.tokens)))
+        return True
+
+    def _reusable(self, request: Request) -> int:
+        """The most pages from the start after which every pool has all that its window sees."""
+        best, found_from = 0, [0] * len(self.pools)
+        for number in range((len(request.tokens) - 1) // self._page if self.pools else 0):
+            key = request.key(number, self._page)
+            for place, pool in enumerate(self.pools):
+                if pool.find(key) is None:
+                    found_from[place] = number + 1
+            passed = self._sizes.passed((number + 1) * self._page)
+            if all(found <= first for found, first in zip(found_from, passed, strict=True)):
+                best = number + 1
+        return best
+
+    def _publish(self, each: Running) -> None:
+        while each.published < min(each.cached, len(each.request.tokens)) // self._page:
+            for pool, table in zip(self.pools, each.tables, strict=True):
+                if (page := table[each.published]) != SPARE:
+                    pool.publish(page, each.request.key(each.published, self._page))
+            each.published += 1
+
+    def _slide(self, each: Running) -> None:
+        passed = self._sizes.passed(each.cached)
+        if passed != each.passed:
+            for pool, table, old, new in zip(
+                self.pools, each.tables, each.passed, passed, strict=True
+            ):
+                for number in range(old, new):
+                    pool.release(table[number])
+                    table[number] = SPARE
+            each.passed = passed
+
+    def _evict(self, each: Running) -> None:
+        """A text's last pages are the first to go, since a prefix is of no use without its start."""
+        self.running.remove(each)
+        for pool, table, first in zip(self.pools, each.tables, each.passed, strict=True):
+            for page in reversed(table[first:]):
+                pool.release(page)
+        self.waiting.appendleft(each.request)

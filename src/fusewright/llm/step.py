@@ -1,0 +1,63 @@
+"""The step that every decoder implements: blocks of tokens and page tables in, logits out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from fusewright.graph import builder as b
+from fusewright.llm.pages import SPARE
+from fusewright.llm.sizes import Sizes
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A block is consecutive tokens of one sequence, within one page. All of these are int32.
+
+    Blocks of padding start at 0 in the spare page. In a prompt step they come last.
+    """
+
+    tokens: b.Proxy  # [blocks, rows]
+    starts: b.Proxy  # [blocks]: the position of the first row
+    prompts: b.Proxy  # [blocks]: the length of the prompt, on which some models' angles depend
+    tables: Sequence[b.Proxy]  # [blocks, pages] for each pool
+
+    def slots(self, table: b.Proxy, page: int) -> b.Proxy:
+        """Where each row's keys and values go, as [blocks * rows]. No two collide."""
+        shape, dtype = self.tokens.shape, self.tokens.dtype
+        starts = b.unsqueeze(self.starts, 1)
+        number, within = starts >> (page.bit_length() - 1), starts & (page - 1)
+        chosen = b.gather_elements(table, number, 1)
+        own = chosen * page + within + b.positions(shape, 1).cast(dtype)
+        from_the_end = b.reshape(b.arange(own.size, dtype, own.size - 1, -1), shape)
+        return b.reshape(b.where(chosen.equals(SPARE), from_the_end, own), [-1])
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What a decoder makes of blocks."""
+
+    logits: b.Proxy  # float32 [blocks, vocabulary], after each block's last token
+    caches: list[b.Proxy]  # the state that it reads
+    updates: list[b.Proxy]  # the caches, with the tokens' keys and values written
+    # What all layers read. As outputs they are stored, and not worked out again in each.
+    shared: dict[str, b.Proxy] = field(default_factory=dict)
+    routes: list[b.Proxy] = field(default_factory=list)  # each layer's chosen experts
+
+
+class Decoder(Protocol):
+    context: int  # the most tokens that it can attend to
+    vocabulary: int
+    weight_bytes: int
+    # What a token takes in the caches of the layers with each window.
+    token_bytes: Mapping[int | None, int]
+    is_paged: bool  # if not, it holds one sequence, and a step's blocks follow each other
+
+    def load(self) -> Iterator[float]:
+        """Reads and prepares the weights, and tells the share that is done."""
+
+    def variant(self, prompt: int) -> int:
+        """Equal for the lengths of prompt that give equal tokens equal keys."""
+
+    def forward(self, blocks: Blocks, sizes: Sizes) -> Pass: ...
