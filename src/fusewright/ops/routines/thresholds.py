@@ -70,6 +70,17 @@ class _Memory:
         self.warps = lang.shared_tensor(lang.uint64, lang.threads_per_block() // lang.chip().lanes)
         self.found = lang.shared_tensor(lang.uint64, 2)
 
+    def greatest(self, key: lang.Value) -> lang.Value:
+        """Over the block. `block_reduce` would count on derived barriers."""
+        lanes, warps = lang.chip().lanes, self.warps
+        key = lang.lane_reduce(Op.MAX, key, lanes)
+        with lang.when(lang.lane().eq(0)):
+            warps[lang.warp()] = key.to(lang.uint64)
+        lang.barrier()
+        key = lang.lane_reduce(Op.MAX, warps[lang.lane() % warps.size].to(lang.uint32), lanes)
+        lang.barrier()
+        return key
+
 
 class _Histogram:
     """The weights of the keys from `high` down to `low`. Bin 0 has the highest."""
@@ -152,7 +163,7 @@ def find_thresholds(
     for group in range(lang.thread(), count, threads):
         key = _key(peaks[row, group])
         ends = lang.maximum(ends, lang.join([key, ~key]))
-    top, bottom = lang.block_reduce(Op.MAX, ends, elementwise=True)
+    top, bottom = (memory.greatest(each) for each in ends)
     peak, rate = _logit(top), 1 / temperature
 
     def mass(x: lang.Value) -> lang.Value:
