@@ -56,9 +56,9 @@ def into_slots(cache: Proxy, fresh: Proxy, slots: Proxy) -> Proxy:
 
 def from_pages(cache: Proxy, table: Proxy, page: int) -> Proxy:
     """Each sequence's tokens, from a [heads, slots, width] cache and a [batch, pages] table."""
-    heads, _, width = cache.shape
-    pages = b.gather(b.reshape(cache, (heads, -1, page, width)), table, 1)
-    return b.reshape(b.move_axis(pages, 0, 1), (table.shape[0], heads, -1, width))
+    firsts = b.unsqueeze(b.position(table, cache.shape[1] // page), -1) * page
+    slots = b.reshape(firsts + b.positions([page], 0), (table.shape[0], -1))
+    return b.move_axis(b.gather(cache, slots, 1), 0, 1)
 
 
 def _for_each_query_head(x: Proxy, heads: int) -> Proxy:
