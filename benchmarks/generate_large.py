@@ -30,6 +30,12 @@ from fusewright.target.cpu.chips import usable_cores
 
 PARTS = "decode", "sampling", "prompt", "experts", "memory", "startup"
 SAMPLED = {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "seed": 0}
+_SAMPLINGS = {
+    "greedy": {},
+    "with a temperature": {"temperature": 0.8},
+    "with top-p too": {"temperature": 0.8, "top_p": 0.9},
+    "with top-k too": SAMPLED,
+}
 
 _PROMPT_REPEATS, _PROFILE_REPEATS, _SHARED_MEMORY = 5, 7, Path("/dev/shm")
 
@@ -151,10 +157,10 @@ class Run:
         return rows * count / seconds, written
 
     @contextmanager
-    def _seated(self, texts, length):
+    def _seated(self, texts, length, **options):
         """Leaves the device ready to decode these texts, from early in the page at that length."""
         length = max((length - 8) // self.sizes.page, 0) * self.sizes.page + 2
-        requests = [Request(text[:length], self.sizes.page, Sampling()) for text in texts]
+        requests = [Request(text[:length], self.sizes.page, Sampling(**options)) for text in texts]
         for each in requests:
             each.wanted = length + 1
         self.engine.wait_for(requests)
@@ -187,18 +193,20 @@ class Run:
             self._write(rows, 4, **SAMPLED)
             greedy = self.rates.get(rows) or self._write(rows, self.count)[0]
             rate, texts = self._write(rows, self.count, **SAMPLED)
-            # Other tokens choose other experts, so the two plans are also timed by themselves.
-            logits = self.runner.run(Job("decode", self._bucket(rows)))["logits"]
-            feeds, jobs = self.runner.state | {"logits": logits}, ("greedy", "sample")
-            plans = [self.plans[Job(kind, self._bucket(rows))] for kind in jobs]
-            times = [loaded.time_run(feeds, _PROFILE_REPEATS) * 1e6 for _, loaded in plans]
             print(
                 f"  sampling {rows:2}: {rate:,.1f} tokens/s with {SAMPLED}, which costs"
-                f" {greedy / rate - 1:.1%}; its plan takes {times[1]:,.1f} us, and the greedy one"
-                f" {times[0]:,.1f}"
+                f" {greedy / rate - 1:.1%}"
             )
-            if self.arguments.profile:
-                profile(*plans[1], feeds)
+            # Other tokens choose other experts, so the plan is also timed by itself.
+            compiled, loaded = self.plans[Job("sample", self._bucket(rows))]
+            for name, options in _SAMPLINGS.items():
+                with self._seated(texts, self.short, **options):
+                    logits = self.runner.run(Job("decode", self._bucket(rows)))["logits"]
+                    feeds = self.runner.state | {"logits": logits}
+                    seconds = loaded.time_run(feeds, _PROFILE_REPEATS)
+                    print(f"    its plan, {name}: {seconds * 1e6:,.1f} us")
+                    if self.arguments.profile and options is SAMPLED:
+                        profile(compiled, loaded, feeds)
             self.texts.setdefault(rows, texts)
 
     def prompt(self):
@@ -233,7 +241,7 @@ class Run:
         most, loaded = max(self.batches), self.plans.compiler.device.load(self._traced())
         texts, chosen = self.texts.get(most) or self._write(most, self.count)[1], []
         for length in (self.short + self.count // 2, self.short + self.count):
-            with self._seated(texts, length):
+            with self._seated(texts, length, **options):
                 chosen += list(np.asarray(loaded.run(self.runner.state)["experts"]))
         for rows in self.batches:
             counts = [len(np.unique(layer[:rows])) for layer in chosen]

@@ -10,7 +10,8 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from fusewright.core.dtypes import DType
 from fusewright.errors import InputError
 from fusewright.graph import builder as b
-from fusewright.llm.sampling import WORDS, Sampling, draw, likeliest
+from fusewright.llm.sampling import WORDS, Sampling
+from fusewright.ops.routines.draw import draw
 from fusewright.runtime.targets import find_target
 from fusewright.session.executable import Executable
 
@@ -21,23 +22,19 @@ LOGITS = np.random.default_rng(0).normal(-2, 3, SIZE).astype(np.float32)
 @functools.cache
 def _program(rows, size, target, simulate):
     logits = b.placeholder("logits", DType.F32, [rows, size])
-    counters, options = (
-        b.placeholder(n, DType.I32, [rows, w]) for n, w in [("n", 1), ("o", WORDS)]
-    )
-    outputs = {"drawn": draw(logits, counters, options), "likeliest": likeliest(logits)}
-    graph = b.finish([logits, counters, options], outputs)
+    options = b.placeholder("options", DType.I32, [rows, WORDS + 1])
+    graph = b.finish([logits, options], {"tokens": draw(logits, options)})
     return Executable.from_graph(graph, find_target(target, simulate=simulate))
 
 
 def step(samplings, counter, logits, target="cpu", simulate=False):
-    feeds = {"logits": logits, "o": np.stack([each.words() for each in samplings])}
-    feeds["n"] = np.full((len(logits), 1), counter, np.int32)
-    made = _program(*logits.shape, target, simulate).loaded.run(feeds)
-    return {name: tokens[:, 0].tolist() for name, tokens in made.items()}
+    options = np.int32([[*each.words(), counter] for each in samplings])
+    program = _program(*logits.shape, target, simulate)
+    return program.loaded.run({"logits": logits, "options": options})["tokens"].tolist()
 
 
 def draws(sampling, counters, logits=LOGITS, **target):
-    return [step([sampling], n, logits[None], **target)["drawn"][0] for n in counters]
+    return [step([sampling], n, logits[None], **target)[0] for n in counters]
 
 
 def chances(sampling):
@@ -73,6 +70,25 @@ def test_draws_follow_the_filtered_softmax(sampling):
     check_distribution(draws(sampling, range(DRAWS)), chances(sampling))
 
 
+def test_tokens_of_one_group_and_of_many_get_their_shares():
+    logits = np.full(SIZE, -np.inf, np.float32)
+    logits[:128], logits[128::100] = np.linspace(-1, 1, 128), 2
+    wanted = np.exp(logits.astype(np.float64))
+    rows = np.tile(logits, (50, 1))
+    samplings = [Sampling(1.0, seed=seed) for seed in range(len(rows))]
+    tokens = [token for n in range(1000) for token in step(samplings, n, rows)]
+    check_distribution(tokens, wanted / wanted.sum())
+
+
+@pytest.mark.gpu
+def test_a_gpu_draws_what_the_cpu_does_from_a_large_vocabulary():
+    logits = np.random.default_rng(1).normal(0, 2, (64, 201088)).astype(np.float32)
+    kinds = [(0, 0, 1), (0.8, 50, 0.9), (1, 0, 1), (0.7, 0, 0.9), (1, 5000, 1)]
+    samplings = [Sampling(*kinds[n % len(kinds)], seed=n) for n in range(len(logits))]
+    for counter in range(3):
+        assert step(samplings, counter, logits, "cuda") == step(samplings, counter, logits)
+
+
 def test_neighbouring_seeds_draw_independently_and_a_seed_repeats():
     first = [draws(Sampling(1.5, seed=seed), [0])[0] for seed in range(DRAWS)]
     check_distribution(first, chances(Sampling(1.5)))
@@ -94,10 +110,7 @@ def test_settings_beyond_float32_keep_their_meaning():
 def test_greedy_takes_the_first_of_the_greatest(target):
     logits = LOGITS.copy()
     logits[[1100, 1101, 1499]] = 50
-    assert step([Sampling(top_k=3)], 0, logits[None], **target) == {
-        "drawn": [1100],
-        "likeliest": [1100],
-    }
+    assert step([Sampling(top_k=3)], 0, logits[None], **target) == [1100]
 
 
 def test_each_row_has_its_own_options_and_draws_as_it_would_alone():
@@ -105,16 +118,16 @@ def test_each_row_has_its_own_options_and_draws_as_it_would_alone():
     logits = np.stack([np.roll(LOGITS, n) for n in range(len(rows))])
     for counter in range(20):
         alone = [draws(each, [counter], row)[0] for each, row in zip(rows, logits, strict=True)]
-        assert step(rows, counter, logits)["drawn"] == alone
+        assert step(rows, counter, logits) == alone
 
 
 @pytest.mark.parametrize("spoiler", [np.nan, np.inf, -np.inf])
-def test_logits_that_are_not_finite_still_give_a_token(spoiler):
+def test_logits_that_are_not_finite_still_give_a_token(spoiler, target):
     for places in ([SIZE - 1], slice(None)):
         logits = LOGITS.copy()
         logits[places] = spoiler
         for sampling in (Sampling(), Sampling(1.0), Sampling(1.0, 5, 0.5), Sampling(1.0, 0, 0.5)):
-            assert all(0 <= t < SIZE for (t,) in step([sampling], 0, logits[None]).values())
+            assert 0 <= step([sampling], 0, logits[None], **target)[0] < SIZE
 
 
 def test_every_target_draws_the_same_tokens(target):

@@ -3,14 +3,30 @@
 import numpy as np
 import pytest
 
+from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
-from fusewright.ops.routines.thresholds import GROUP, thresholds
+from fusewright.language import Tensor
+from fusewright.ops.routines.launch import launch
+from fusewright.ops.routines.logit_rows import GROUP, Row, block_for_each_row, logit_of
+from fusewright.ops.routines.thresholds import least_key
 from fusewright.runtime.targets import find_target
 from fusewright.session.executable import Executable
 
 # A temperature, a p and a k. The second k is more than the groups, which then bound nothing.
-OPTIONS = [(0.8, 0.9, 3), (2.0, 0.5, 300), (1.0, 0.99, 0), (1.0, 1.0, 1), (0.0, 0.5, 3)]
+OPTIONS = [(0.8, 0.9, 3), (2.0, 0.5, 300), (1.0, 0.99, 0), (1.0, 1.0, 1), (1.0, 1.0, 0)]
+
+
+def find_thresholds(
+    groups: Tensor, peaks: Tensor, options: Tensor, greatest: Tensor, least: Tensor
+):
+    lang.manual_barriers()
+    block, row = lang.block(), Row(groups, peaks)
+    temperature, p = (options[block, n].view(lang.float32) for n in (0, 1))
+    key = least_key(row, temperature, p, options[block, 2])
+    if lang.thread() == 0:
+        greatest[block], least[block] = logit_of(row.top), logit_of(key)
 
 
 def by_sorting(row, temperature, p, k):
@@ -28,9 +44,9 @@ def check(groups, target, simulate, spread=3.0, decimals=9):
     )
     x = b.placeholder("x", DType.F32, (len(OPTIONS), groups, GROUP))
     options = b.placeholder("options", DType.I32, words.shape)
-    graph = b.finish(
-        [x, options], dict(zip(("peak", "least"), thresholds(x, options), strict=True))
-    )
+    arguments, types = [x, b.reduce(Op.MAX, x, -1), options], [(DType.F32, x.shape[:1])] * 2
+    peak, least = launch(find_thresholds, block_for_each_row, arguments, types)
+    graph = b.finish([x, options], {"peak": peak, "least": least})
     loaded = Executable.from_graph(graph, find_target(target, simulate=simulate)).loaded
     made = loaded.run({"x": logits.reshape(x.shape), "options": words})
     want = [by_sorting(row, *each) for row, each in zip(logits, OPTIONS[:-1], strict=False)]
@@ -40,7 +56,7 @@ def check(groups, target, simulate, spread=3.0, decimals=9):
 
 @pytest.mark.parametrize("chip", ["sm_90", "gfx942", "gfx1201"])
 def test_it_is_right_in_the_simulator(chip):
-    check(5, chip, True)
+    check(70, chip, True)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -13,13 +13,14 @@ from fusewright import passes
 from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.graph.nodes import Graph
-from fusewright.llm import sampling
+from fusewright.llm.sampling import WORDS
 from fusewright.llm.sizes import Sizes
 from fusewright.llm.step import Blocks, Decoder, Pass
+from fusewright.ops.routines.draw import draw
 
 TOKEN, POSITION, CURSOR = range(3)  # a cursor's columns, and their number
 # A seat's columns. A prompt's block has the same, then a cursor's position, and then its tokens.
-PROMPT, OPTIONS, TABLES = 0, 1, 1 + sampling.WORDS
+PROMPT, OPTIONS, TABLES = 0, 1, 1 + WORDS
 EDITS = 256  # of each array, in one run. Those that are not needed go to as many spare words.
 
 _I32 = DType.I32
@@ -28,7 +29,7 @@ _I32 = DType.I32
 class Job(NamedTuple):
     """What a plan does, and for how many blocks."""
 
-    kind: Literal["prompt", "decode", "greedy", "sample", "edit"]
+    kind: Literal["prompt", "decode", "sample", "edit"]
     blocks: int = 0
 
 
@@ -36,7 +37,7 @@ def jobs(sizes: Sizes) -> Iterator[Job]:
     """All that a generator can need."""
     yield from (Job("decode", rows) for rows in sizes.batches)
     yield from (Job("prompt", blocks) for blocks in sizes.prompts)
-    yield from (Job(kind, rows) for rows in sizes.batches for kind in ("greedy", "sample"))
+    yield from (Job("sample", rows) for rows in sizes.batches)
     yield Job("edit")
 
 
@@ -59,7 +60,7 @@ def graph_of(decoder: Decoder, sizes: Sizes, job: Job) -> Graph:
             return passes.finished(b.finish(inputs, outputs, made.updates))
         case "edit":
             return _edit_graph(sizes)
-    return _choice_graph(decoder, sizes, job.blocks, is_greedy=job.kind == "greedy")
+    return _sample_graph(decoder, sizes, job.blocks)
 
 
 def decoding(decoder: Decoder, sizes: Sizes, rows: int) -> tuple[list[b.Proxy], Pass]:
@@ -80,22 +81,16 @@ def _prompt_graph(decoder: Decoder, sizes: Sizes, count: int) -> Graph:
     return passes.finished(b.finish([given, *made.caches], made.shared, made.updates))
 
 
-def _choice_graph(decoder: Decoder, sizes: Sizes, rows: int, *, is_greedy: bool) -> Graph:
+def _sample_graph(decoder: Decoder, sizes: Sizes, rows: int) -> Graph:
     """Leaves the next tokens and positions where the decode step found these."""
-    words, logits = (
-        state_words(sizes),
-        b.placeholder("logits", DType.F32, [rows, decoder.vocabulary]),
-    )
-    state, given = b.state("cursors", _I32, [words["cursors"]]), _seats(sizes)
+    logits = b.placeholder("logits", DType.F32, [rows, decoder.vocabulary])
+    state, given = b.state("cursors", _I32, [state_words(sizes)["cursors"]]), _seats(sizes)
     seats = _front(given, rows, seat_width(sizes))
     with b.originating_in("sampling"):
         positions = _columns(_front(state, rows, CURSOR), POSITION, 1)
-        options = _columns(seats, OPTIONS, sampling.WORDS)
-        chosen = (
-            sampling.likeliest(logits) if is_greedy else sampling.draw(logits, positions, options)
-        )
-        is_taken = _columns(seats, PROMPT, 1) > 0
-        cursors = b.concat([chosen.cast(_I32), positions + is_taken.cast(_I32)], 1)
+        chosen = draw(logits, b.concat([_columns(seats, OPTIONS, WORDS), positions], 1))
+        cursors = b.concat([b.unsqueeze(chosen, 1), positions + 1], 1)
+        cursors = b.where(_columns(seats, PROMPT, 1) > 0, cursors, 0)  # an empty seat stays so
         moved = b.update(state, b.reshape(cursors, [-1]), 0, b.constant(0))
     return b.finish([logits, state, given], {}, [moved])
 

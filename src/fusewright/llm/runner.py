@@ -58,9 +58,7 @@ class Runner:
                 given[:, TABLES : self._width : self._sizes.table] = 1 + np.arange(count)[:, None]
             self.run(Job("prompt", count), blocks=given)
         for rows in self._sizes.batches:
-            logits = self.run(Job("decode", rows))["logits"]
-            for kind in ("greedy", "sample"):
-                self.run(Job(kind, rows), logits=logits)
+            self._step(rows)
         for arrival in [self._fetch() for _ in range(self._device.lookahead + 1)]:
             arrival()
 
@@ -77,13 +75,14 @@ class Runner:
         count = next(size for size in self._sizes.batches if size >= len(rows))
         self._seat(rows, count, settle)
         self._send_edits()
-        is_greedy = all(each.request.sampling.is_greedy for each in rows)
-        # The logits' memory is free again at once, so every step has the same addresses.
-        logits = self.run(Job("decode", count))["logits"]
-        self.run(Job("greedy" if is_greedy else "sample", count), logits=logits)
+        self._step(count)
         places = [self._seats[each].number * CURSOR + TOKEN for each in rows]
         arrival = self._fetch()
         return lambda: arrival()[places].tolist()
+
+    def _step(self, count: int) -> None:
+        """The logits' memory is free again at once, so every step has the same addresses."""
+        self.run(Job("sample", count), logits=self.run(Job("decode", count))["logits"])
 
     def _fetch(self) -> Callable[[], Array]:
         cursors = self._device.front(self.state["cursors"], self._sizes.sequences * CURSOR)

@@ -1,58 +1,65 @@
-"""The least logit that top-k and then top-p keep, by a radix select with a block for each row.
+"""The least logit that top-k and then top-p keep, by a radix select in one block.
 
-Logits are ranked by integer keys. A pass weighs those in a range of keys into a histogram, and
-goes on with the bin in which the weight from the top reaches its target. Weights are integers, so
-the order of the additions changes nothing. A group whose greatest logit is below the range is not
-read, which for a small k is nearly every one.
+A pass weighs the logits in a range of keys into a histogram, and goes on with the bin in which the
+weight from the top reaches its target. Weights are integers, so the order of the additions changes
+nothing. A group whose greatest logit is below the range is not read, which for a small k is nearly
+every one.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import Any
 
 from fusewright import language as lang
-from fusewright.core.dtypes import DType
-from fusewright.core.scalar import Op
-from fusewright.graph import builder as b
-from fusewright.graph.nodes import Shape
-from fusewright.ops.routines.launch import launch
-from fusewright.target.chip import Chip
+from fusewright.ops.routines.logit_rows import GROUP, Row, key_of, logit_of
 
-GROUP = 128  # logits
-
-_DIGIT_BITS = 12
-_BINS = 1 << _DIGIT_BITS
-_SIGN = 1 << 31
+_BINS = 1 << 12
 _UNIT = 2.0**40  # the likeliest token's weight, which leaves room to add up 2^23 of them
-_MOST_THREADS = 1024
+_WEIGHTLESS = math.log(2 * _UNIT)  # so many temperatures below it
+
+_Function = Callable[[lang.Value], lang.Value]
 
 
-def thresholds(groups: b.Proxy, options: b.Proxy) -> list[b.Proxy]:
-    """Each row's greatest logit and its threshold, which is NaN if all are kept.
+def least_key(row: Row, temperature: lang.Value, p: lang.Value, k: lang.Value) -> lang.Value:
+    """It is 0 if all are kept, as they are by a p of 1 and a k of 0."""
+    bins, low = _Bins(row), lang.Variable(lang.literal(0, lang.uint32))
+    peak, rate, one = logit_of(row.top), 1 / temperature, lang.literal(1, lang.uint64)
 
-    `groups` is float32 [rows, groups, GROUP]. Each row of the int32 `options` starts with the bits
-    of its temperature and of its p, and its k. A temperature or a k of 0 filters nothing.
-    """
-    arguments = [groups, b.reduce(Op.MAX, groups, -1), options]
-    return launch(
-        find_thresholds, _block_for_each_row, arguments, [(DType.F32, groups.shape[:1])] * 2
-    )
+    def mass(x: lang.Value) -> lang.Value:
+        return (lang.exp((x - peak) * rate) * _UNIT).to(lang.uint64)
+
+    def share_of(total: lang.Value) -> lang.Value:
+        wanted = lang.ceil(total.to(lang.float64) * p.to(lang.float64)).to(lang.uint64)
+        return lang.maximum(lang.minimum(wanted, total), one)
+
+    with lang.when((k > 0) & (k < row.count * GROUP)):
+        # So many groups' greatest are as many logits, which bounds the kth.
+        with lang.when(k <= row.count):
+            bottom = ~row.greatest(lambda _, x: (~key_of(x)).to(lang.uint64)).to(lang.uint32)
+            histogram = _Histogram(bins, bottom, row.top)
+            row.for_peaks(lambda _, x: histogram.add(x, lambda _: one))
+            low.set(histogram.narrow(lambda _: k.to(lang.uint64))[0])
+        _select(bins, low, lambda _: one, lambda _: k.to(lang.uint64))
+    with lang.when(p < 1):
+        low.set(lang.maximum(low.get(), key_of(peak - _WEIGHTLESS * temperature)))
+        _select(bins, low, mass, share_of)
+    return low.get()
 
 
-def _block_for_each_row(chip: Chip, shape: Shape) -> tuple[int, int]:
-    warps = 1 << (shape[1] - 1).bit_length()
-    return shape[0], min(warps * chip.lanes, _MOST_THREADS) if chip.lanes > 1 else 1
-
-
-def _key(x: lang.Value) -> lang.Value:
-    """Unsigned integers that compare as the floats do."""
-    bits = x.view(lang.uint32)
-    return lang.select(x < 0, ~bits, bits | _SIGN)
-
-
-def _logit(key: lang.Value) -> lang.Value:
-    return lang.select(key < _SIGN, ~key, key ^ _SIGN).view(lang.float32)
+def _select(bins: _Bins, low: lang.Variable, weigh: _Function, target_for: _Function) -> None:
+    """Raises `low` to the greatest key that weighs the target together with all above it."""
+    high, left = lang.Variable(bins.row.top), lang.Variable(lang.literal(0, lang.uint64))
+    with lang.repeat(going := lang.Variable(low.get() < high.get())):
+        histogram, rest = _Histogram(bins, low.get(), high.get()), left.get()
+        bins.row.for_logits(
+            lambda _, peak: key_of(peak) >= histogram.low,
+            lambda _, __, x: histogram.add(x, weigh),
+        )
+        found = histogram.narrow(lambda total: lang.select(rest > 0, rest, target_for(total)))
+        for variable, value in zip((low, high, left), found, strict=True):
+            variable.set(value)
+        going.set(low.get() < high.get())
 
 
 def _up_to(value: lang.Value) -> lang.Value:
@@ -62,55 +69,44 @@ def _up_to(value: lang.Value) -> lang.Value:
     return value
 
 
-class _Memory:
+class _Bins:
     """A bin is two words, since not every GPU adds 64 bits to shared memory in one instruction."""
 
-    def __init__(self) -> None:
+    def __init__(self, row: Row) -> None:
         self.lows, self.highs = (lang.shared_tensor(lang.uint32, _BINS) for _ in range(2))
-        self.warps = lang.shared_tensor(lang.uint64, lang.threads_per_block() // lang.chip().lanes)
-        self.found = lang.shared_tensor(lang.uint64, 2)
-
-    def greatest(self, key: lang.Value) -> lang.Value:
-        """Over the block. `block_reduce` would count on derived barriers."""
-        lanes, warps = lang.chip().lanes, self.warps
-        key = lang.lane_reduce(Op.MAX, key, lanes)
-        with lang.when(lang.lane().eq(0)):
-            warps[lang.warp()] = key.to(lang.uint64)
-        lang.barrier()
-        key = lang.lane_reduce(Op.MAX, warps[lang.lane() % warps.size].to(lang.uint32), lanes)
-        lang.barrier()
-        return key
+        self.row, self.found = row, lang.shared_tensor(lang.uint64, 2)
 
 
 class _Histogram:
     """The weights of the keys from `high` down to `low`. Bin 0 has the highest."""
 
-    def __init__(self, memory: _Memory, low: lang.Value, high: lang.Value) -> None:
-        self.memory, self.low, self.high = memory, low, high
+    def __init__(self, bins: _Bins, low: lang.Value, high: lang.Value) -> None:
+        self.bins, self.low, self.high = bins, low, high
         self.shift = lang.literal(0, lang.uint32)
         for bits in (16, 8, 4, 2, 1):  # the least shift that leaves each key a bin
             wider = self.shift + (bits - 1)
             self.shift = lang.select((high - low) >> wider >= _BINS, wider + 1, self.shift)
         with lang.loop(lang.thread(), _BINS, lang.threads_per_block()) as place:
-            memory.lows[place], memory.highs[place] = 0, 0
+            bins.lows[place], bins.highs[place] = 0, 0
         lang.barrier()
 
-    def add(self, key: lang.Value, weigh: Callable[[], lang.Value]) -> None:
+    def add(self, x: lang.Value, weigh: _Function) -> None:
+        key = key_of(x)
         with lang.when((key >= self.low) & (key <= self.high)):
-            place, weight = ((self.high - key) >> self.shift).to(lang.int32), weigh()
+            place, weight = ((self.high - key) >> self.shift).to(lang.int32), weigh(x)
             low = weight.to(lang.uint32)
-            carry = lang.atomic_add(self.memory.lows, place, low) + low < low
+            carry = lang.atomic_add(self.bins.lows, place, low) + low < low
             high = (weight >> 32).to(lang.uint32) + carry.to(lang.uint32)
             with lang.when(high > 0):
-                lang.atomic_add(self.memory.highs, place, high)
+                lang.atomic_add(self.bins.highs, place, high)
 
-    def narrow(self, target_for: Callable[[lang.Value], lang.Value]) -> list[lang.Value]:
+    def narrow(self, target_for: _Function) -> list[lang.Value]:
         """The bin that reaches a target, as its keys' ends and what is left of the target in it.
 
         The target is given the whole weight. If it is more than that, both ends are `low`.
         """
         lang.barrier()
-        warps, found, lanes = self.memory.warps, self.memory.found, lang.chip().lanes
+        warps, found, lanes = self.bins.row.warps, self.bins.found, lang.chip().lanes
         first = lang.thread() * (share := _BINS // lang.threads_per_block())
         own = lang.Variable(lang.literal(0, lang.uint64))
         with lang.loop(first, first + share) as place:
@@ -139,67 +135,6 @@ class _Histogram:
         return [*(lang.select(target > total, self.low, end) for end in ends), found[1]]
 
     def _weight(self, place: lang.Value) -> lang.Value:
-        high, low = (each[place].to(lang.uint64) for each in (self.memory.highs, self.memory.lows))
+        high, low = (each[place].to(lang.uint64) for each in (self.bins.highs, self.bins.lows))
         weight: lang.Value = high << 32 | low
         return weight
-
-
-def find_thresholds(
-    groups: lang.Tensor,
-    peaks: lang.Tensor,
-    options: lang.Tensor,
-    greatest: lang.Tensor,
-    least: lang.Tensor,
-) -> None:
-    lang.manual_barriers()
-    row, count, threads = lang.block(), peaks.shape[1], lang.threads_per_block()
-    lanes, memory = lang.chip().lanes, _Memory()
-    width, array = min(GROUP // lanes, 4), groups.array
-    assert isinstance(array, lang.Array)
-    temperature, p = (options[row, n].view(lang.float32) for n in range(2))
-    k, one = options[row, 2].to(lang.uint64), lang.literal(1, lang.uint64)
-
-    ends = lang.literal([0, 0], lang.uint32)  # the greatest key, and the complement of the least
-    for group in range(lang.thread(), count, threads):
-        key = _key(peaks[row, group])
-        ends = lang.maximum(ends, lang.join([key, ~key]))
-    top, bottom = (memory.greatest(each) for each in ends)
-    peak, rate = _logit(top), 1 / temperature
-
-    def mass(x: lang.Value) -> lang.Value:
-        return (lang.exp((x - peak) * rate) * _UNIT).to(lang.uint64)
-
-    def share_of(total: lang.Value) -> lang.Value:
-        wanted = lang.ceil(total.to(lang.float64) * p.to(lang.float64)).to(lang.uint64)
-        return lang.maximum(lang.minimum(wanted, total), one)
-
-    def select(low: lang.Value, weigh: Any, target_for: Any) -> lang.Value:
-        """The greatest key from `low` on that weighs the target together with all above it."""
-        high, left = top, lang.literal(0, lang.uint64)
-        while low < high:
-            low, high, left = histogram_of(low, high, weigh).narrow(
-                lambda total, left=left: lang.select(left > 0, left, target_for(total))
-            )
-        return low
-
-    def histogram_of(low: lang.Value, high: lang.Value, weigh: Any) -> _Histogram:
-        histogram = _Histogram(memory, low, high)
-        for group in range(lang.warp(), count, threads // lanes):
-            if _key(peaks[row, group]) >= low:
-                for at in range(lang.lane() * width, GROUP, lanes * width):
-                    for x in array.load((row * count + group) * GROUP + at, width, alignment=width):
-                        histogram.add(_key(x), lambda x=x: weigh(x))
-        return histogram
-
-    low = lang.literal(0, lang.uint32)
-    if temperature > 0 and k > 0 and k < count * GROUP:
-        if k <= count:  # so many groups' greatest are as many logits, which bounds the kth
-            histogram = _Histogram(memory, ~bottom, top)
-            for group in range(lang.thread(), count, threads):
-                histogram.add(_key(peaks[row, group]), lambda: one)
-            low, _, _ = histogram.narrow(lambda _: k)
-        low = select(low, lambda _: one, lambda _: k)
-    if temperature > 0 and p < 1:
-        low = select(low, mass, share_of)
-    if lang.thread() == 0:
-        greatest[row], least[row] = peak, _logit(low)

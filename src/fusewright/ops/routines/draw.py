@@ -1,0 +1,124 @@
+"""Draws a token from each row of logits, by the row's own options, with a block for each row.
+
+Each logit gets an exponential clock, and with the clock's logarithm taken off, the greatest is
+distributed as the softmax. A group's earliest clock is drawn first, and as such clocks have no
+memory, the others are fresh ones added to it. That bounds the group's scores, so few are read.
+"""
+
+from __future__ import annotations
+
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
+from fusewright.graph import builder as b
+from fusewright.ops.routines.launch import launch
+from fusewright.ops.routines.logit_rows import GROUP, Row, block_for_each_row, key_of, logit_of
+from fusewright.ops.routines.thresholds import least_key
+
+_BELOW_ONE = 1 - 2.0**-24
+_SMALL = 2.0**-6  # three terms of the logarithm's series are enough below it
+
+
+def draw(logits: b.Proxy, options: b.Proxy) -> b.Proxy:
+    """The int32 [rows] tokens for float32 [rows, vocabulary] logits.
+
+    A row of the int32 `options` has the bits of a temperature and of a p, a k, the two halves of a
+    seed, and a counter. A temperature of 0 takes the first of the greatest logits.
+    """
+    rows, vocabulary = logits.shape
+    padded = b.pad(logits, 1, 0, -vocabulary % GROUP, fill=float("-inf"))
+    groups = b.reshape(padded, (rows, -1, GROUP))
+    arguments = [groups, b.reduce(Op.MAX, groups, -1), options]
+    (tokens,) = launch(draw_tokens, block_for_each_row, arguments, [(DType.I32, (rows,))])
+    # Logits that are not numbers may leave no winner, or one in the padding.
+    return b.minimum(tokens.bitcast(DType.U32), vocabulary - 1).bitcast(DType.I32)
+
+
+def _mix(x: lang.Value) -> lang.Value:
+    """MurmurHash3's finaliser: a bijection in which each bit of `x` flips half of the result."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+class _Clocks:
+    """They follow from the seed, the counter and the token alone."""
+
+    def __init__(self, high: lang.Value, low: lang.Value, counter: lang.Value) -> None:
+        self._outer = _mix(_mix(_mix(high) ^ low) + counter)
+        self._inner = _mix(_mix(~self._outer) + high)
+
+    def earliest(self, group: lang.Value) -> lang.Value:
+        return self._exponential(-1 - 2 * group) * (1 / GROUP)
+
+    def column_of_earliest(self, group: lang.Value) -> lang.Value:
+        return (self._bits(-2 - 2 * group) % GROUP).to(lang.int32)
+
+    def at(self, group: lang.Value, column: lang.Value) -> lang.Value:
+        is_earliest = column.eq(self.column_of_earliest(group))
+        later = lang.select(is_earliest, 0.0, self._exponential(group * GROUP + column))
+        return self.earliest(group) + later
+
+    def _bits(self, place: lang.Value) -> lang.Value:
+        return _mix(_mix(place.view(lang.uint32) + self._outer) ^ self._inner)
+
+    def _exponential(self, place: lang.Value) -> lang.Value:
+        """Of mean 1, and finest near 0, where it decides a rare token's chance."""
+        u = lang.minimum((self._bits(place).to(lang.float32) + 0.5) * 2.0**-32, _BELOW_ONE)
+        return lang.select(u < _SMALL, u * (1 + u * (0.5 + u * (1 / 3))), -lang.log(1 - u))
+
+
+def _entry(score: lang.Value, group: lang.Value, column: lang.Value) -> lang.Value:
+    """The greatest of these has the greatest score, and then the first token."""
+    token = (group * GROUP + column).view(lang.uint32)
+    entry: lang.Value = key_of(score).to(lang.uint64) << 32 | (~token).to(lang.uint64)
+    return entry
+
+
+def _likeliest(row: Row, best: lang.Variable) -> None:
+    row.for_logits(
+        lambda _, peak: key_of(peak) >= row.top,
+        lambda group, column, x: best.set(lang.maximum(best.get(), _entry(x, group, column))),
+    )
+
+
+def _luckiest(
+    row: Row, best: lang.Variable, clocks: _Clocks, temperature: lang.Value, least: lang.Value
+) -> None:
+    peak, rate = logit_of(row.top), 1 / temperature
+
+    def entry(
+        group: lang.Value, column: lang.Value, x: lang.Value, clock: lang.Value
+    ) -> lang.Value:
+        score = (x - peak) * rate - lang.log(clock)
+        return lang.select(key_of(x) >= least, _entry(score, group, column), 0)
+
+    def earliest(group: lang.Value, _: lang.Value) -> lang.Value:
+        column = clocks.column_of_earliest(group)
+        return entry(group, column, row.logit(group, column), clocks.earliest(group))
+
+    def may_win(group: lang.Value, x: lang.Value) -> lang.Value:
+        return entry(group, lang.literal(0, lang.int32), x, clocks.earliest(group)) > to_beat
+
+    def enter(group: lang.Value, column: lang.Value, x: lang.Value) -> None:
+        best.set(lang.maximum(best.get(), entry(group, column, x, clocks.at(group, column))))
+
+    best.set(to_beat := row.greatest(earliest))
+    row.for_logits(may_win, enter)
+
+
+def draw_tokens(
+    groups: lang.Tensor, peaks: lang.Tensor, options: lang.Tensor, tokens: lang.Tensor
+) -> None:
+    lang.manual_barriers()
+    block, best = lang.block(), lang.Variable(lang.literal(0, lang.uint64))
+    temperature, p = (options[block, n].view(lang.float32) for n in (0, 1))
+    row = Row(groups, peaks)
+    if temperature > 0:
+        clocks = _Clocks(*(options[block, n].view(lang.uint32) for n in (3, 4, 5)))
+        _luckiest(row, best, clocks, temperature, least_key(row, temperature, p, options[block, 2]))
+    else:
+        _likeliest(row, best)
+    winner = row.across_threads(best.get())
+    if lang.thread() == 0:
+        tokens[block] = (~winner.to(lang.uint32)).view(lang.int32)
