@@ -23,8 +23,8 @@ import fusewright as fw
 from fusewright import passes
 from fusewright.graph import builder as b
 from fusewright.llm import graphs
-from fusewright.llm.graphs import Job
-from fusewright.llm.requests import Request
+from fusewright.llm.graphs import StepJob
+from fusewright.llm.requests import TextRequest
 from fusewright.llm.sampling import Sampling
 from fusewright.target.cpu.chips import usable_cores
 
@@ -107,9 +107,10 @@ class Run:
         self.plans, self.runner = self.engine.plans, self.engine.runner
         self.decoder, self.sizes = self.plans.decoder, self.plans.sizes
         self.random, self.texts, self.rates = np.random.default_rng(0), {}, {}
+        sizes = self.decoder.weight_bytes / 1e9, self.sizes.cache_bytes / 1e9
         print(
-            f"  {len(self.decoder.weights.layers)} layers, {self.decoder.weight_bytes / 1e9:.2f} GB,"
-            f" a cache of {self.sizes.cache_bytes / 1e9:.2f} GB, on {self.plans.compiler.device.name}"
+            f"  {len(self.decoder.weights.layers)} layers, {sizes[0]:.2f} GB,"
+            f" a cache of {sizes[1]:.2f} GB, on {self.plans.compiler.device.name}"
         )
         self._compile()
 
@@ -160,7 +161,9 @@ class Run:
     def _seated(self, texts, length, **options):
         """Leaves the device ready to decode these texts, from early in the page at that length."""
         length = max((length - 8) // self.sizes.page, 0) * self.sizes.page + 2
-        requests = [Request(text[:length], self.sizes.page, Sampling(**options)) for text in texts]
+        requests = [
+            TextRequest(text[:length], self.sizes.page, Sampling(**options)) for text in texts
+        ]
         for each in requests:
             each.wanted = length + 1
         self.engine.wait_for(requests)
@@ -172,14 +175,14 @@ class Run:
         for rows in self.batches:
             self._write(rows, 4)
             rate, texts = self.rates[rows], self.texts[rows] = self._write(rows, self.count)
-            job = Job("decode", self._bucket(rows))
+            job = StepJob("decode", self._bucket(rows))
             plan = self.plans[job][0].plan
             most = [end - start for start, end in pairwise(layer_starts(plan))][-1:]
+            different = {token for text in texts for token in text[self.short :]}
             print(
-                f"  decode {rows:2}: {rate:8,.1f} tokens/s in all, {rows / rate * 1e6:,.0f} us a step,"
-                f" over {self.count:,} tokens after {self.short}; {sum(most)} kernels a layer,"
-                f" {len(plan.launches)} a step; {len({t for x in texts for t in x[self.short :]}):,}"
-                " different tokens",
+                f"  decode {rows:2}: {rate:8,.1f} tokens/s in all, {rows / rate * 1e6:,.0f} us a"
+                f" step, over {self.count:,} tokens after {self.short}; {sum(most)} kernels a"
+                f" layer, {len(plan.launches)} a step; {len(different):,} different tokens",
                 flush=True,
             )
             with self._seated(texts, self.short + self.count // 2):
@@ -198,10 +201,10 @@ class Run:
                 f" {greedy / rate - 1:.1%}"
             )
             # Other tokens choose other experts, so the plan is also timed by itself.
-            compiled, loaded = self.plans[Job("sample", self._bucket(rows))]
+            compiled, loaded = self.plans[StepJob("sample", self._bucket(rows))]
             for name, options in _SAMPLINGS.items():
                 with self._seated(texts, self.short, **options):
-                    logits = self.runner.run(Job("decode", self._bucket(rows)))["logits"]
+                    logits = self.runner.run(StepJob("decode", self._bucket(rows)))["logits"]
                     feeds = self.runner.state | {"logits": logits}
                     seconds = loaded.time_run(feeds, _PROFILE_REPEATS)
                     print(f"    its plan, {name}: {seconds * 1e6:,.1f} us")
@@ -241,7 +244,7 @@ class Run:
         most, loaded = max(self.batches), self.plans.compiler.device.load(self._traced())
         texts, chosen = self.texts.get(most) or self._write(most, self.count)[1], []
         for length in (self.short + self.count // 2, self.short + self.count):
-            with self._seated(texts, length, **options):
+            with self._seated(texts, length):
                 chosen += list(np.asarray(loaded.run(self.runner.state)["experts"]))
         for rows in self.batches:
             counts = [len(np.unique(layer[:rows])) for layer in chosen]
@@ -251,7 +254,7 @@ class Run:
             )
 
     def memory(self):
-        if used := self.generator._room - self.plans.compiler.device.free_bytes():
+        if used := self.generator._budget.room - self.plans.compiler.device.free_bytes():
             share = used / (self.decoder.weight_bytes + self.sizes.cache_bytes)
             print(f"  device memory: {used / 1e9:.2f} GB, {share:.3f}x weights plus cache")
 

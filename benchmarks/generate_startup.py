@@ -15,7 +15,7 @@ sys.modules["torch"] = None  # as in `fusewright generate`
 from fusewright import Generator, passes  # noqa: E402
 from fusewright.llm import generator as module  # noqa: E402
 from fusewright.llm.plans import Plans  # noqa: E402
-from fusewright.llm.runner import Runner  # noqa: E402
+from fusewright.llm.runner import StepRunner  # noqa: E402
 
 spans = {}
 
@@ -36,10 +36,10 @@ def watch(owner, attribute, name):
 watch(module, "find_target", "finding the device")
 watch(module, "open_decoder", "transformers, the config and the vectors")
 watch(module, "Text", "the tokenizer")
-watch(Generator, "_load", "reading the weights")
+watch(Generator, "_load", "reading the weights and the tokenizer")
 watch(Plans, "compile", "finding the plans")
 watch(Plans, "_load", "loading the plans and the weights")
-watch(Runner, "warm", "running each plan")
+watch(StepRunner, "warm", "running each plan")
 watch(passes, "plan", "COMPILING")
 
 start = time.perf_counter()

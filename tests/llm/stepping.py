@@ -4,14 +4,17 @@ from collections import defaultdict
 
 import numpy as np
 
+from fusewright.core.dtypes import DType
 from fusewright.llm import sizes
 from fusewright.llm.engine import Engine
 from fusewright.llm.folders import open_decoder
 from fusewright.llm.plans import Plans
-from fusewright.llm.requests import Request
+from fusewright.llm.requests import TextRequest
 from fusewright.llm.sampling import Sampling
 from fusewright.runtime.targets import find_target
 from fusewright.session.compiler import Compiler
+from fusewright.tools.tolerance import mismatch
+from tests.llm.tiny_checkpoints import greedy, logits_of, router_margins
 
 
 def engine_of(folder, target="cpu", simulate=False, weights=None, tokens=128, **changes):
@@ -26,9 +29,14 @@ def engine_of(folder, target="cpu", simulate=False, weights=None, tokens=128, **
     return Engine(Plans(decoder, chosen, Compiler(found)))
 
 
+def in_float32(patch):
+    """On a GPU too, where rounding to 16 bits would let a batch change a reply."""
+    patch.setattr("fusewright.llm.folders.activation_type", lambda chip: DType.F32)
+
+
 def request_for(engine, prompt, count, sampling=None):
     variant = engine.plans.decoder.variant(len(prompt))
-    request = Request(prompt, count, sampling or Sampling(), (), variant)
+    request = TextRequest(prompt, count, sampling or Sampling(), (), variant)
     request.wanted = request.end
     return request
 
@@ -53,3 +61,18 @@ def decoded(engine, prompts, count):
     results = [(each.tokens[each.prompt :], np.stack(seen[each])) for each in requests]
     assert all(tokens == np.argmax(logits, -1).tolist() for tokens, logits in results)
     return results
+
+
+def check(engine, model, prompts, count, dtype=np.float32):
+    for prompt, (tokens, got) in zip(prompts, decoded(engine, prompts, count), strict=True):
+        want = logits_of(model, prompt + tokens[:-1])[-count:]
+        for ours, theirs in zip(got.astype(dtype), want.astype(dtype), strict=True):
+            assert mismatch({"logits": ours}, {"logits": theirs}) is None
+
+
+def untied(model, tokens, length):
+    """A prompt with no near tie between experts, which rounding may rightly settle either way."""
+    for prompt in (tokens[at:][:length] for at in range(20)):
+        if router_margins(model, prompt + greedy(model, prompt, 2))[-3:].min() > 0.05:
+            return prompt
+    raise AssertionError("every prompt has a near tie")

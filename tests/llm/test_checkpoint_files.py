@@ -128,7 +128,7 @@ def test_damaged_files_are_refused(checkpoint, tmp_path):
 @pytest.mark.parametrize("name", ["gpt_oss", "gpt_oss_dense"])
 def test_weights_are_read_when_loaded_and_held_once(checkpoint, name, weights):
     folder, _ = checkpoint(name)
-    list(open_decoder(folder, CHIP, weights).load())  # compiles the quantiser
+    open_decoder(folder, CHIP, weights).description()  # compiles the quantiser
 
     def held():
         arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
@@ -138,7 +138,8 @@ def test_weights_are_read_when_loaded_and_held_once(checkpoint, name, weights):
     try:
         decoder = open_decoder(folder, CHIP, weights)
         vectors = held()
-        list(decoder.load())
+        for load in decoder.loads():
+            load()
         matrices = held() - vectors
     finally:
         tracemalloc.stop()

@@ -8,24 +8,17 @@ import torch
 import transformers
 
 from fusewright.llm.folders import activation_type, open_decoder
-from fusewright.llm.graphs import Job, graph_of
+from fusewright.llm.graphs import StepJob, graph_of
 from fusewright.runtime.targets import find_target
 from fusewright.target.chips import named_chip
 from fusewright.tools.tolerance import mismatch
-from tests.llm.stepping import decoded, engine_of, request_for
-from tests.llm.tiny_checkpoints import END, WINDOW, edit, greedy, logits_of, router_margins
+from tests.llm.stepping import check, decoded, engine_of, request_for, untied
+from tests.llm.tiny_checkpoints import END, WINDOW, edit, logits_of
 from tests.support.exported_oracle import Oracle
 
 EXPORTED = Path(__file__).parent.parent / "exports" / "gpt_oss_int4"
 PROMPT = np.random.default_rng(0).integers(END, size=60).tolist()
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def check(engine, model, prompts, count, dtype=np.float32):
-    for prompt, (tokens, got) in zip(prompts, decoded(engine, prompts, count), strict=True):
-        want = logits_of(model, prompt + tokens[:-1])[-count:]
-        for ours, theirs in zip(got.astype(dtype), want.astype(dtype), strict=True):
-            assert mismatch({"logits": ours}, {"logits": theirs}) is None
 
 
 def type_on(target):
@@ -35,15 +28,7 @@ def type_on(target):
 def test_gpt_oss_with_mxfp4_experts_matches_transformers_past_its_window(checkpoint, target):
     folder, model = checkpoint("gpt_oss")
     dtype = type_on(target["target"])
-
-    def has_no_near_tie(prompt):
-        """Rounding to 16 bits may settle one either way, and either expert is right."""
-        return router_margins(model, prompt + greedy(model, prompt, 2))[-3:].min() > 0.05
-
-    prompts = [
-        next(filter(has_no_near_tie, (PROMPT[at:][:length] for at in range(20))))
-        for length in (WINDOW + 6, 3)
-    ]
+    prompts = [untied(model, PROMPT, length) for length in (WINDOW + 6, 3)]
     check(engine_of(folder, **target, sequences=2, prompts=(2,)), model, prompts, 3, dtype)
 
 
@@ -106,7 +91,7 @@ def test_layers_of_one_kind_are_built_once(checkpoint, monkeypatch):
     decoder = open_decoder(folder, named_chip("sm_90"))
     layer = decoder._layer
     monkeypatch.setattr(decoder, "_layer", lambda *given: built.append(given) or layer(*given))
-    graph = graph_of(decoder, engine_of(folder).plans.sizes, Job("decode", 1))
+    graph = graph_of(decoder, engine_of(folder).plans.sizes, StepJob("decode", 1))
     origins = {each.origin for each in graph.effects}
     assert len(built) == 1 and {"layers.0.attention", "layers.1.attention"} <= origins
 
@@ -123,7 +108,7 @@ def test_layers_of_one_kind_are_built_once(checkpoint, monkeypatch):
     ids=["dynamic", "longrope"],
 )
 def test_angles_follow_each_text_past_the_trained_length(copied, rope, trained):
-    """The prompts share tokens and pages run out, but keys are neither shared nor made otherwise."""
+    """The prompts share tokens and pages run out, but no key is shared or made otherwise."""
     edit(copied / "config.json", **trained, rope_parameters=rope | {"rope_theta": 100.0})
     engine = engine_of(copied, page=4, tokens=48, sequences=2)
     assert engine.plans.decoder.context == 32
@@ -152,7 +137,7 @@ def test_quantised_weights_are_small_and_stay_close(checkpoint, weights, bits, e
     engine = engine_of(folder, weights=weights)
     count = sum(weight.numel() for weight in model.parameters() if weight.ndim == 2)
     assert engine.plans.decoder.weight_bytes == count * (bits + 0.5) / 8
-    assert list(engine.plans.decoder.load())[-1] == 1
+    assert sum(load() for load in engine.plans.decoder.loads()) == engine.plans.decoder.weight_bytes
     ((_, (got,)),) = decoded(engine, [PROMPT[:1]], 1)
     (want,) = logits_of(model, PROMPT[:1])
     assert 0 < np.linalg.norm(got - want) < error * np.linalg.norm(want)

@@ -17,9 +17,9 @@ from fusewright.core.system import host_memory
 from fusewright.errors import DeviceError, InputError, ModelError, UnsupportedError
 from fusewright.llm.checkpoint.files import Stored
 from fusewright.llm.engine import Engine
+from fusewright.llm.plans import Plans
 from fusewright.llm.text import Text
 from fusewright.runtime.cpu.device import CpuDevice
-from fusewright.session.compiler import Compiler
 from fusewright.tools.cli.generate import _without_terminal_codes
 from tests.llm.tiny_checkpoints import END, edit, greedy, write_tokenizer
 
@@ -157,7 +157,7 @@ def test_cache_bytes_bounds_the_cache_and_so_the_context(folder):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_warm_generator_compiles_nothing_for_any_length_or_batch(folder, device, monkeypatch):
     generator = fw.Generator(folder, device, max_sequences=2, warm=True)
-    monkeypatch.delattr(Compiler, "compile")
+    monkeypatch.delattr(Plans, "compile")
     prompts = [letter * size for letter, size in zip("abcde", (1, 2, 17, 63, 40), strict=True)]
     for some, temperature in [(prompts, 0), (prompts, 1), (prompts[2:3], 0), (prompts[:1], 1)]:
         replies = generator.generate(some, chat=False, max_tokens=3, temperature=temperature)
@@ -166,7 +166,7 @@ def test_a_warm_generator_compiles_nothing_for_any_length_or_batch(folder, devic
 
 def test_an_exported_decoder_s_replies_take_turns_and_its_cache_grows(tmp_path, monkeypatch):
     write_tokenizer(exported := shutil.copytree(EXPORTED, tmp_path / "exported"))
-    monkeypatch.setattr("fusewright.llm.generator._LEAST_CAPACITY", 16)
+    monkeypatch.setattr("fusewright.llm.budget._LEAST_CAPACITY", 16)
     generator, options = fw.Generator(exported, "cpu"), {"chat": False, "max_tokens": 6}
     left = generator.stream("ab", **options)
     first, prompts = next(left), ["ab", "c" * 19, "ab"]

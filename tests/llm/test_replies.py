@@ -11,7 +11,8 @@ import pytest
 
 import fusewright as fw
 from fusewright.llm import requests
-from fusewright.llm.runner import Runner
+from fusewright.llm.runner import StepRunner
+from tests.llm.stepping import in_float32
 
 PROMPTS, COUNT = ["my pin is 1234", "where is Paris, then?", "x"], 24
 
@@ -28,7 +29,9 @@ def device(request):
 @pytest.fixture(scope="module", params=[3, 1], ids=["seats for all", "one seat"])
 def alone(checkpoint, device, request):
     """A generator, and its reply to each prompt when nothing else runs."""
-    generator = fw.Generator(checkpoint("llama")[0], device, max_sequences=request.param)
+    with pytest.MonkeyPatch.context() as patch:
+        in_float32(patch)
+        generator = fw.Generator(checkpoint("llama")[0], device, max_sequences=request.param)
     want = ["".join(ask(generator, prompt)) for prompt in PROMPTS]
     assert len(set(want)) == len(want)
     return generator, want
@@ -42,13 +45,13 @@ def impatient(monkeypatch):
 @pytest.fixture
 def steps(monkeypatch):
     """Has each decode step's number of sequences."""
-    decode, taken = Runner.decode, []
+    decode, taken = StepRunner.decode, []
 
     def counted(self, rows, settle):
         taken.append(len(rows))
         return decode(self, rows, settle)
 
-    monkeypatch.setattr(Runner, "decode", counted)
+    monkeypatch.setattr(StepRunner, "decode", counted)
     return taken
 
 
@@ -69,8 +72,8 @@ def test_without_a_seed_equal_prompts_get_different_replies(alone):
 
 
 def test_threads_join_one_batch(alone, steps, monkeypatch):
-    (generator, want), decode = alone, Runner.decode
-    monkeypatch.setattr(Runner, "decode", lambda *given: time.sleep(0.02) or decode(*given))
+    (generator, want), decode = alone, StepRunner.decode
+    monkeypatch.setattr(StepRunner, "decode", lambda *given: time.sleep(0.02) or decode(*given))
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
         assert list(pool.map(lambda prompt: "".join(ask(generator, prompt)), PROMPTS)) == want
     assert max(steps) == seats_of(generator)
@@ -131,7 +134,7 @@ def test_a_reply_that_is_closed_or_dropped_gives_its_pages_back(alone):
 
 
 def test_an_interrupt_spoils_neither_its_reply_nor_the_next(alone, monkeypatch):
-    (generator, want), step = alone, Runner.decode
+    (generator, want), step = alone, StepRunner.decode
 
     def interrupted(*given):
         step(*given)
@@ -140,7 +143,7 @@ def test_an_interrupt_spoils_neither_its_reply_nor_the_next(alone, monkeypatch):
     reply = ask(generator, PROMPTS[0])
     first = next(reply)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Runner, "decode", interrupted)
+        patch.setattr(StepRunner, "decode", interrupted)
         for piece in reply:
             first += piece
     with ThreadPoolExecutor(1) as pool:
@@ -151,7 +154,7 @@ def test_an_interrupt_spoils_neither_its_reply_nor_the_next(alone, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_a_child_forked_during_another_thread_s_turn_gets_its_reply(alone, monkeypatch):
-    (generator, want), step, parent = alone, Runner.decode, os.getpid()
+    (generator, want), step, parent = alone, StepRunner.decode, os.getpid()
     inside, forked = threading.Event(), threading.Event()
 
     def paused(*given):
@@ -160,7 +163,7 @@ def test_a_child_forked_during_another_thread_s_turn_gets_its_reply(alone, monke
             forked.wait(60)
         return step(*given)
 
-    monkeypatch.setattr(Runner, "decode", paused)
+    monkeypatch.setattr(StepRunner, "decode", paused)
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit("".join, ask(generator, PROMPTS[0]))
         assert inside.wait(60)

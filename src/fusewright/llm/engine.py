@@ -3,35 +3,34 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from fusewright.core.system import forking
 from fusewright.llm.plans import Plans
-from fusewright.llm.requests import Request
-from fusewright.llm.runner import Runner
-from fusewright.llm.scheduler import Scheduler
+from fusewright.llm.requests import TextRequest
+from fusewright.llm.runner import StepRunner
+from fusewright.llm.scheduler import BatchScheduler
 
 _PATIENCE_SECONDS = 0.5  # in case an interrupt kept the thread that took a step from saying so
 
 
 class Engine:
     def __init__(self, plans: Plans) -> None:
-        self.plans, self.runner, self.scheduler = plans, Runner(plans), Scheduler(plans.sizes)
+        self.plans, self.runner, self.scheduler = (
+            plans,
+            StepRunner(plans),
+            BatchScheduler(plans.sizes),
+        )
         self._turn, self._stepped, self._turns = forking.lock(), forking.lock(), 0
         self._news = threading.Condition(self._stepped)
-        self._arrivals: deque[Request] = deque()
-        self._queued: deque[tuple[list[Request], Callable[[], list[int]]]] = deque()
+        self._arrivals: deque[TextRequest] = deque()
+        self._queued: deque[tuple[list[TextRequest], Callable[[], list[int]]]] = deque()
         self._is_torn = False  # by an exception or a fork, in the middle of a step
         self._resets = 0
 
-    def clock(self) -> float:
-        """It stands still while plans are made."""
-        return time.perf_counter() - self.plans.seconds
-
-    def wait_for(self, requests: Sequence[Request]) -> None:
+    def wait_for(self, requests: Sequence[TextRequest]) -> None:
         """Returns once each has the length that is `wanted` of it, or is over."""
         left, resets = deque(requests), None
         while left:
@@ -81,7 +80,7 @@ class Engine:
     def _collect(self, leaving: int = 0) -> None:
         while len(self._queued) > leaving:
             requests, arrival = self._queued.popleft()
-            tokens, now = arrival(), self.clock()
+            tokens, now = arrival(), self.plans.clock()
             for request, token in zip(requests, tokens, strict=True):
                 request.add(token, now)
 
@@ -89,5 +88,5 @@ class Engine:
         """No page can be trusted. Readers ask again, and their texts so far are read anew."""
         self._queued.clear()
         self.runner.reset()
-        self.scheduler = Scheduler(self.plans.sizes)
+        self.scheduler = BatchScheduler(self.plans.sizes)
         self._resets += 1

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph import builder as b
-from fusewright.graph.nodes import Node
+from fusewright.graph.nodes import Node, Shape
 from fusewright.llm.sizes import Sizes
-from fusewright.llm.step import Blocks, Pass
+from fusewright.llm.step import Pass, TokenBlocks
 
 
 class ExportedDecoder:
@@ -42,13 +42,16 @@ class ExportedDecoder:
         size = self._heads * self._head * sum(dtype.bytes for dtype in types)
         self.token_bytes: Mapping[int | None, int] = {None: size}
 
-    def load(self) -> Iterator[float]:
-        yield 1.0
+    def loads(self) -> Sequence[Callable[[], int]]:
+        return ()
+
+    def description(self) -> None:
+        return None
 
     def variant(self, prompt: int) -> int:
         return 0
 
-    def forward(self, blocks: Blocks, sizes: Sizes) -> Pass:
+    def forward(self, blocks: TokenBlocks, sizes: Sizes) -> Pass:
         tokens, capacity = b.reshape(blocks.tokens, [-1]), sizes.table * sizes.page
         first = b.position(b.component(blocks.starts, 0), capacity - tokens.size + 1)
         by_role = {
@@ -61,6 +64,7 @@ class ExportedDecoder:
             if (value := by_role.get(self._roles.get(name, ""))) is None:
                 raise UnsupportedError(f"a decoder with the input {name!r} is not supported")
             given[name] = b.unsqueeze(value, 0).cast(self._types[name])
+        shapes: dict[str, Shape]
         shapes = dict.fromkeys(self._presents, (1, self._heads, capacity, self._head))
         shapes |= {name: value.shape for name, value in given.items()}
         graph = self._model.graph(shapes, in_place=self._presents)

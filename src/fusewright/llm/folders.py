@@ -37,7 +37,7 @@ def find_folder(model: str | os.PathLike[str]) -> Path:
 
 
 def open_decoder(folder: Path, chip: Chip, weights: str | None = None) -> Decoder:
-    """A checkpoint's matrices are not read until its `load`."""
+    """A checkpoint's matrices are not read until its `loads` are called."""
     bits = weight_bits(weights)
     if (folder / EXPORTED).exists():
         if bits:

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import os
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-
-from rich.console import Console
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 
 from fusewright.core.system import forking
-from fusewright.errors import DeviceError, InputError
-from fusewright.llm import arguments, sizes
+from fusewright.core.system.threads import in_threads
+from fusewright.errors import InputError
+from fusewright.llm import arguments
 from fusewright.llm.arguments import Messages
+from fusewright.llm.budget import Budget
 from fusewright.llm.engine import Engine
 from fusewright.llm.folders import find_folder, open_decoder
 from fusewright.llm.plans import Plans
+from fusewright.llm.progress import Progress
 from fusewright.llm.replies import Completion, LatestStatistics, Reply, Statistics
-from fusewright.llm.requests import Request
+from fusewright.llm.requests import TextRequest
 from fusewright.llm.sampling import Sampling
-from fusewright.llm.sizes import Sizes
+from fusewright.llm.sizes import Sizes, tuning_for
 from fusewright.llm.text import Text
 from fusewright.runtime.targets import find_target
 from fusewright.session.compiler import Compiler
+from fusewright.target.cpu.chips import usable_cores
 
-_LEAST_CAPACITY = 512
 _MOST_SEQUENCES = 1024
-_CACHE_SHARE = 0.9  # by default, of the memory that the weights leave: plans need room too
+_MOST_LOADERS = 4  # each may hold a matrix that is yet to be quantised
 
 
 class Generator:
@@ -53,29 +54,24 @@ class Generator:
         """
         if not isinstance(target, str):
             arguments.refuse("the target", 'a name such as "cpu"', target)
-        self._progress, warm = arguments.flag("progress", progress), arguments.flag("warm", warm)
+        self._progress = Progress(arguments.flag("progress", progress))
+        warm = arguments.flag("warm", warm)
         if cache_bytes is not None:
             cache_bytes = arguments.whole("cache_bytes", cache_bytes, 1)
         if max_sequences is not None:
             max_sequences = arguments.whole("max_sequences", max_sequences, 1, _MOST_SEQUENCES)
         found, folder = find_target(target), find_folder(model)
         self._compiler = Compiler(found, found.open())
-        self._room = self._compiler.device.free_bytes()
         decoder = self._decoder = open_decoder(folder, found.chip, weights)
         if context is not None:
             context = arguments.whole("the context", context, 2, decoder.context)
-        tuning = sizes.tuning_for(found.chip)
-        self._tuning = tuning._replace(sequences=max_sequences or tuning.sequences)
-        if decoder.is_paged:
-            first = self._paged(context, cache_bytes)
-            self._limit = first.context
-        else:
-            self._limit = self._unpaged_limit(context, cache_bytes)
-            first = self._unpaged(self._limit if context or warm else 1)
-        self._text = Text(folder)
-        self._load()
+        tuning = tuning_for(found.chip)
+        tuning = tuning._replace(sequences=max_sequences or tuning.sequences)
+        self._budget = Budget(decoder, self._compiler.device, tuning, context, cache_bytes)
+        first = self._budget.sizes_for(self._budget.context if context or warm else 1)
+        self._text = self._load(folder)
         self._latest, self._growing = LatestStatistics(), forking.lock()
-        self._engine = Engine(Plans(decoder, first, self._compiler, self._stage))
+        self._engine = self._engine_with(first)
         if warm:
             self._engine.runner.warm()
 
@@ -101,10 +97,8 @@ class Generator:
         text to continue. A temperature of 0 takes the likeliest token, and a `top_k` of 0 is off.
         """
         sampling = Sampling(temperature, top_k, top_p, seed)
-        max_tokens, chat = (
-            arguments.whole("max_tokens", max_tokens, 1),
-            arguments.flag("chat", chat),
-        )
+        max_tokens = arguments.whole("max_tokens", max_tokens, 1)
+        chat = arguments.flag("chat", chat)
         request = self._request(prompt, max_tokens, sampling, chat)
         return Reply(self._engine_for(request.end), request, self._text, self._latest)
 
@@ -120,11 +114,9 @@ class Generator:
         chat: bool = True,
     ) -> list[Completion]:
         """For each prompt, the whole of what `stream` would give. They are written together."""
-        Sampling(temperature, top_k, top_p, seed)
-        max_tokens, chat = (
-            arguments.whole("max_tokens", max_tokens, 1),
-            arguments.flag("chat", chat),
-        )
+        Sampling(temperature, top_k, top_p, seed)  # refused even with no prompts
+        max_tokens = arguments.whole("max_tokens", max_tokens, 1)
+        chat = arguments.flag("chat", chat)
         requests = []
         for place, prompt in enumerate(arguments.prompts(prompts)):
             sampling = Sampling(temperature, top_k, top_p, seed)  # with no seed, each draws its own
@@ -133,7 +125,7 @@ class Generator:
             except InputError as error:
                 raise InputError(f"prompts[{place}]: {error}") from None
         engine = self._engine_for(max((each.end for each in requests), default=1))
-        start = engine.clock()
+        start = engine.plans.clock()
         try:
             for each in requests:
                 each.wanted = each.end
@@ -146,82 +138,48 @@ class Generator:
             self._latest.set(replies[-1].statistics)
         return replies
 
-    def _load(self) -> None:
-        with self._stage("Loading the weights") as show:
-            for share in self._decoder.load():
-                show(f"{share:.0%}")
+    def _load(self, folder: Path) -> Text:
+        """The tokenizer is read beside the weights."""
+        texts, done = list[Text](), list[int]()
+        with self._progress.stage("Loading the weights") as show:
+
+            def load(weights: Callable[[], int]) -> None:
+                done.append(weights())
+                show(f"{sum(done) / self._decoder.weight_bytes:.0%}")
+
+            tasks: list[Callable[[], None]] = [lambda: texts.append(Text(folder))]
+            tasks += (partial(load, each) for each in self._decoder.loads())
+            in_threads(lambda task: task(), tasks, min(usable_cores(), _MOST_LOADERS))
+        return texts[0]
 
     def _request(
         self, prompt: str | Messages, max_tokens: int, sampling: Sampling, chat: bool
-    ) -> Request:
-        tokens, decoder = self._text.encode(prompt, chat), self._decoder
+    ) -> TextRequest:
+        tokens, decoder, limit = (
+            self._text.encode(prompt, chat),
+            self._decoder,
+            self._budget.context,
+        )
         if not tokens:
             raise InputError("the prompt is empty")
-        if len(tokens) >= self._limit:
-            cure = "" if self._limit == decoder.context else "; see `context` and `cache_bytes`"
+        if len(tokens) >= limit:
+            cure = "" if limit == decoder.context else "; see `context` and `cache_bytes`"
             raise InputError(
                 f"the prompt has {len(tokens):,} tokens, which leaves no room for a reply in the "
-                f"context limit of {self._limit:,}{cure}"
+                f"context limit of {limit:,}{cure}"
             )
         if not 0 <= min(tokens) <= max(tokens) < decoder.vocabulary:
             raise InputError(
                 f"the prompt has tokens past the {decoder.vocabulary:,} known to the model"
             )
-        count, variant = min(max_tokens, self._limit - len(tokens)), decoder.variant(len(tokens))
-        return Request(tokens, count, sampling, self._text.stop_tokens, variant)
-
-    def _paged(self, context: int | None, cache_bytes: int | None) -> Sizes:
-        decoder = self._decoder
-        model = self._tuning, decoder.token_bytes, context or decoder.context
-        if cache_bytes is None:
-            room = int((self._room - decoder.weight_bytes) * _CACHE_SHARE)
-            least = context or min(_LEAST_CAPACITY, decoder.context)
-            found = sizes.by_default(*model, least, room)
-        else:
-            found, tokens = sizes.within(*model, cache_bytes), context or 2
-            if found.cache_bytes > cache_bytes or found.context < tokens:
-                _refuse_cache(cache_bytes, sizes.holding(*model, tokens).cache_bytes, tokens)
-        self._check_memory(found.cache_bytes, found.context)
-        return found
-
-    def _unpaged_limit(self, context: int | None, cache_bytes: int | None) -> int:
-        limit, size = context or self._decoder.context, self._decoder.token_bytes[None]
-        if cache_bytes is None:
-            return limit
-        page = self._tuning.page
-        if (held := cache_bytes // (size * page) * page) < (tokens := context or 2):
-            _refuse_cache(cache_bytes, -(-tokens // page) * page * size, tokens)
-        return min(limit, held)
-
-    def _unpaged(self, tokens: int) -> Sizes:
-        """Such a cache grows by powers of two, as attention may read all of it."""
-        capacity = min(max(1 << (tokens - 1).bit_length(), _LEAST_CAPACITY), self._limit)
-        self._check_memory(capacity * self._decoder.token_bytes[None], capacity)
-        return sizes.unpaged(self._tuning, capacity, self._decoder.context)
+        count, variant = min(max_tokens, limit - len(tokens)), decoder.variant(len(tokens))
+        return TextRequest(tokens, count, sampling, self._text.stop_tokens, variant)
 
     def _engine_for(self, tokens: int) -> Engine:
         with self._growing:
             if self._engine.plans.sizes.context < tokens:
-                plans = Plans(self._decoder, self._unpaged(tokens), self._compiler, self._stage)
-                self._engine = Engine(plans)
+                self._engine = self._engine_with(self._budget.sizes_for(tokens))
             return self._engine
 
-    def _check_memory(self, cache: int, tokens: int) -> None:
-        if (weights := self._decoder.weight_bytes) + cache > self._room:
-            raise DeviceError(
-                f"the model needs {weights / 1e9:,.2f} GB for weights and {cache / 1e9:,.2f} GB "
-                f"for a cache with a context of {tokens:,} tokens, but {self._compiler.device.name} "
-                f"has {self._room / 1e9:,.2f} GB; try int4 weights, or a smaller context or cache"
-            )
-
-    @contextmanager
-    def _stage(self, name: str) -> Iterator[Callable[[str], None]]:
-        console = Console(stderr=True, quiet=not self._progress, markup=False, highlight=False)
-        start = time.perf_counter()
-        with console.status(name) as status:
-            yield lambda detail: status.update(f"{name}: {detail}")
-        console.print(f"{name} took {time.perf_counter() - start:.1f} s.", soft_wrap=True)
-
-
-def _refuse_cache(cache_bytes: int, needed: int, tokens: int) -> None:
-    arguments.refuse("cache_bytes", f"at least {needed:,} to hold {tokens:,} tokens", cache_bytes)
+    def _engine_with(self, chosen: Sizes) -> Engine:
+        return Engine(Plans(self._decoder, chosen, self._compiler, self._progress))

@@ -15,7 +15,7 @@ from fusewright.graph import builder as b
 from fusewright.graph.nodes import Graph
 from fusewright.llm.sampling import WORDS
 from fusewright.llm.sizes import Sizes
-from fusewright.llm.step import Blocks, Decoder, Pass
+from fusewright.llm.step import Decoder, Pass, TokenBlocks
 from fusewright.ops.routines.draw import draw
 
 TOKEN, POSITION, CURSOR = range(3)  # a cursor's columns, and their number
@@ -26,19 +26,19 @@ EDITS = 256  # of each array, in one run. Those that are not needed go to as man
 _I32 = DType.I32
 
 
-class Job(NamedTuple):
+class StepJob(NamedTuple):
     """What a plan does, and for how many blocks."""
 
     kind: Literal["prompt", "decode", "sample", "edit"]
     blocks: int = 0
 
 
-def jobs(sizes: Sizes) -> Iterator[Job]:
+def jobs(sizes: Sizes) -> Iterator[StepJob]:
     """All that a generator can need."""
-    yield from (Job("decode", rows) for rows in sizes.batches)
-    yield from (Job("prompt", blocks) for blocks in sizes.prompts)
-    yield from (Job("sample", rows) for rows in sizes.batches)
-    yield Job("edit")
+    yield from (StepJob("decode", rows) for rows in sizes.batches)
+    yield from (StepJob("prompt", blocks) for blocks in sizes.prompts)
+    yield from (StepJob("sample", rows) for rows in sizes.batches)
+    yield StepJob("edit")
 
 
 def seat_width(sizes: Sizes) -> int:
@@ -50,7 +50,7 @@ def state_words(sizes: Sizes) -> dict[str, int]:
     return {name: sizes.sequences * width + EDITS for name, width in widths.items()}
 
 
-def graph_of(decoder: Decoder, sizes: Sizes, job: Job) -> Graph:
+def graph_of(decoder: Decoder, sizes: Sizes, job: StepJob) -> Graph:
     match job.kind:
         case "prompt":
             return _prompt_graph(decoder, sizes, job.blocks)
@@ -108,10 +108,10 @@ def _seats(sizes: Sizes) -> b.Proxy:
     return b.placeholder("seats", _I32, [state_words(sizes)["seats"]])
 
 
-def _blocks(sizes: Sizes, seats: b.Proxy, starts: b.Proxy, tokens: b.Proxy) -> Blocks:
+def _blocks(sizes: Sizes, seats: b.Proxy, starts: b.Proxy, tokens: b.Proxy) -> TokenBlocks:
     firsts = range(TABLES, seat_width(sizes), sizes.table)
     tables = [_columns(seats, first, sizes.table) for first in firsts]
-    return Blocks(tokens, starts, b.component(seats, PROMPT), tables)
+    return TokenBlocks(tokens, starts, b.component(seats, PROMPT), tables)
 
 
 def _front(words: b.Proxy, rows: int, width: int) -> b.Proxy:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.scalar import Op
+from fusewright.core.system import forking
 from fusewright.graph import builder as b
 from fusewright.graph.nodes import Graph
 from fusewright.llm import arguments
@@ -22,6 +23,8 @@ _SLAB = 1 << 13  # groups
 # How many steps past the last code a group's extreme may lie. Clipping it makes the steps finer.
 _OVERSHOOTS = np.linspace(-1, 0.875, 16, dtype=np.float32)
 
+_compiling = forking.lock()  # several threads load a checkpoint
+
 
 def weight_bits(weights: str | None) -> int | None:
     if weights is None:
@@ -35,7 +38,8 @@ def quantize_groups(groups: Array, bits: int) -> tuple[Array, Array]:
     """The packed codes and the scales of [groups, GROUP] values."""
     codes = np.empty((len(groups), GROUP * bits // 8), np.uint8)
     scales = np.empty(len(groups), SCALE_TYPE.numpy)
-    loaded = _program(bits, DType.of(groups.dtype)).loaded
+    with _compiling:
+        loaded = _program(bits, DType.of(groups.dtype)).loaded
     for start in range(0, len(groups), _SLAB):
         part = slice(start, start + _SLAB)
         slab = groups[part]

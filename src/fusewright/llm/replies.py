@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from fusewright.core.system import forking
 from fusewright.llm.engine import Engine
-from fusewright.llm.requests import Request
+from fusewright.llm.requests import TextRequest
 from fusewright.llm.text import Cursor, Text
 
 
@@ -24,7 +23,7 @@ class Statistics:
     first_token_seconds: float = 0.0
     tokens_per_second: float = 0.0  # after the first
 
-    def record(self, request: Request, tokens: int, start: float) -> None:
+    def record(self, request: TextRequest, tokens: int, start: float) -> None:
         first, last = request.times[0], request.times[tokens - 1]
         self.tokens, self.first_token_seconds = tokens, first - start
         self.tokens_per_second = (tokens - 1) / (last - first) if last > first else 0.0
@@ -54,7 +53,7 @@ class Completion:
     statistics: Statistics
 
     @staticmethod
-    def of(request: Request, text: Text, start: float) -> Completion:
+    def of(request: TextRequest, text: Text, start: float) -> Completion:
         statistics, tokens = Statistics(request.prompt), request.tokens[request.prompt :]
         statistics.record(request, len(tokens), start)
         shown = request.tokens[:-1] if request.stopped else request.tokens
@@ -69,7 +68,7 @@ class Reply(Iterator[str]):
     """
 
     def __init__(
-        self, engine: Engine, request: Request, text: Text, latest: LatestStatistics
+        self, engine: Engine, request: TextRequest, text: Text, latest: LatestStatistics
     ) -> None:
         self.statistics = Statistics(request.prompt)
         self._engine, self._request, self._text, self._latest = engine, request, text, latest
@@ -77,7 +76,6 @@ class Reply(Iterator[str]):
         self._start: float | None = None
         # The tokens that have been read, the text that has been given, and whether that is all.
         self._progress = request.prompt, Cursor(0, request.prompt), False
-        self._drop = weakref.finalize(self, setattr, request, "is_dropped", True)
         latest.set(self.statistics)
 
     def __next__(self) -> str:
@@ -90,12 +88,15 @@ class Reply(Iterator[str]):
 
     def close(self) -> None:
         """Ends the reply, whose pages then go to others."""
-        self._drop()
+        self._request.is_dropped = True
+
+    def __del__(self) -> None:
+        self.close()
 
     def _read_token(self) -> str:
         request, (read, cursor, _) = self._request, self._progress
         if self._start is None:
-            self._start = self._engine.clock()
+            self._start = self._engine.plans.clock()
         request.wanted = read + 1
         self._engine.wait_for([request])
         if request.is_dropped:

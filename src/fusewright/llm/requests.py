@@ -11,7 +11,7 @@ from fusewright.llm.sampling import Sampling
 MOST_UNREAD = 64  # tokens that are made ahead of a reader, who may never come back
 
 
-class Request:
+class TextRequest:
     """Its tokens follow from its prompt and its seed alone, so it can lose its pages and go on."""
 
     def __init__(

@@ -10,7 +10,7 @@ import numpy as np
 from fusewright.core.dtypes import Array, DType
 from fusewright.fusion.buffer import Role
 from fusewright.llm import graphs
-from fusewright.llm.graphs import CURSOR, EDITS, POSITION, PROMPT, TABLES, TOKEN, Job
+from fusewright.llm.graphs import CURSOR, EDITS, POSITION, PROMPT, TABLES, TOKEN, StepJob
 from fusewright.llm.pages import SPARE
 from fusewright.llm.plans import Plans
 from fusewright.llm.scheduler import Running
@@ -23,7 +23,7 @@ class _Seat:
     pages: int = 0  # of each table, that the device has been told
 
 
-class Runner:
+class StepRunner:
     """It holds the caches and the seats, and serves one thread at a time.
 
     Values in the caches are finite, so a table's entry that is out of date does no harm.
@@ -41,7 +41,7 @@ class Runner:
         self._seats: dict[Running, _Seat] = {}
         self._edits: dict[str, dict[int, int]] = {name: {} for name in self._words}
 
-    def run(self, job: Job, **feeds: AnyArray) -> dict[str, AnyArray]:
+    def run(self, job: StepJob, **feeds: AnyArray) -> dict[str, AnyArray]:
         compiled, loaded = self.plans[job]
         for buffer in compiled.plan.inputs:
             if buffer.name not in self.state and buffer.role is Role.STATE:
@@ -50,13 +50,13 @@ class Runner:
 
     def warm(self) -> None:
         """Runs each plan on padding, so that no later run is the first."""
-        self.run(Job("edit"), edits=self._edit_feed({}))
+        self.run(StepJob("edit"), edits=self._edit_feed({}))
         for count in self._sizes.prompts:
             # There are only so many spare slots, and no sequence has a page yet.
             given = self._block_feed([], count)
             if self._sizes.pools:
                 given[:, TABLES : self._width : self._sizes.table] = 1 + np.arange(count)[:, None]
-            self.run(Job("prompt", count), blocks=given)
+            self.run(StepJob("prompt", count), blocks=given)
         for rows in self._sizes.batches:
             self._step(rows)
         for arrival in [self._fetch() for _ in range(self._device.lookahead + 1)]:
@@ -65,7 +65,7 @@ class Runner:
     def read(self, blocks: Sequence[tuple[Running, int]]) -> None:
         """Fills the caches with blocks of prompts."""
         for count in self._sizes.cuts[len(blocks)]:
-            self.run(Job("prompt", count), blocks=self._block_feed(blocks[:count], count))
+            self.run(StepJob("prompt", count), blocks=self._block_feed(blocks[:count], count))
             blocks = blocks[count:]
 
     def decode(
@@ -82,7 +82,7 @@ class Runner:
 
     def _step(self, count: int) -> None:
         """The logits' memory is free again at once, so every step has the same addresses."""
-        self.run(Job("sample", count), logits=self.run(Job("decode", count))["logits"])
+        self.run(StepJob("sample", count), logits=self.run(StepJob("decode", count))["logits"])
 
     def _fetch(self) -> Callable[[], Array]:
         cursors = self._device.front(self.state["cursors"], self._sizes.sequences * CURSOR)
@@ -136,7 +136,7 @@ class Runner:
         self._edits = {name: {} for name in edits}
         for at in range(0, max(map(len, edits.values())), EDITS):
             some = {name: each[at : at + EDITS] for name, each in edits.items()}
-            self.run(Job("edit"), edits=self._edit_feed(some))
+            self.run(StepJob("edit"), edits=self._edit_feed(some))
 
     def _edit_feed(self, edits: dict[str, list[tuple[int, int]]]) -> Array:
         feed = np.zeros((len(self._words), 2, EDITS), np.int32)
@@ -147,7 +147,7 @@ class Runner:
         return feed.reshape(-1)
 
     def _block_feed(self, blocks: Sequence[tuple[Running, int]], count: int) -> Array:
-        """The rows that pad a prompt's last block go to slots of its own that it has yet to fill."""
+        """The rows that pad a prompt's last block go to its own slots, which it fills later."""
         page, width = self._sizes.page, self._width
         feed = np.zeros((count, width + 1 + page), np.int32)
         for row, (each, start) in zip(feed, blocks, strict=False):

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from fusewright.llm.pages import SPARE, PagePool
-from fusewright.llm.requests import Request
+from fusewright.llm.requests import TextRequest
 from fusewright.llm.sizes import Sizes
 
 
@@ -14,7 +14,7 @@ from fusewright.llm.sizes import Sizes
 class Running:
     """A request with its pages. It counts what steps will have done, once they have all run."""
 
-    request: Request
+    request: TextRequest
     tables: list[list[int]]  # for each pool, the page of each stretch of the text
     passed: list[int]  # for each pool, how many of those its window has left behind
     cached: int  # tokens whose keys and values are in its pages
@@ -30,7 +30,7 @@ class Work:
     rows: list[Running] = field(default_factory=list)  # each decodes its position `cached - 1`
 
 
-class Scheduler:
+class BatchScheduler:
     """First come, first served. When pages run out, the youngest gives its own up, and waits.
 
     Steps run in order, so a page may change hands while the steps that used it are still queued.
@@ -40,15 +40,16 @@ class Scheduler:
         self._sizes, self._page = sizes, sizes.page
         self.pools = [PagePool(range(sizes.spare, each.pages)) for each in sizes.pools]
         self.running: list[Running] = []  # the oldest first
-        self.waiting: deque[Request] = deque()
-        self._due: dict[Request, int] = {}  # its length, once the steps so far have reported
+        self.waiting: deque[TextRequest] = deque()
+        self._leaving: list[TextRequest] = []  # with no pages, but with tokens still on their way
+        self._due: dict[TextRequest, int] = {}  # its length, once the steps so far have reported
 
-    def add(self, request: Request) -> None:
+    def add(self, request: TextRequest) -> None:
         if request not in self._due:
             self._due[request] = len(request.tokens)
             self.waiting.append(request)
 
-    def __contains__(self, request: Request) -> bool:
+    def __contains__(self, request: TextRequest) -> bool:
         return request in self._due
 
     def schedule(self) -> Work:
@@ -67,14 +68,17 @@ class Scheduler:
             self._publish(each)
             if request.is_over or request.is_neglected or self._due[request] == request.end:
                 self._evict(each)
+                self._leaving.append(request)
             else:
                 self._slide(each)
-        running = {each.request for each in self.running}
-        for request, due in list(self._due.items()):
-            is_left = request.is_neglected and due == len(request.tokens)
-            if request not in running and (request.is_over or is_left):
+        leaving, self._leaving = self._leaving, []
+        for request in leaving:
+            if not request.is_over and self._due[request] > len(request.tokens):
+                self._leaving.append(request)
+            elif request.is_over or request.is_neglected:
                 del self._due[request]
-        self.waiting = deque(r for r in self.waiting if self._due.get(r, r.end) < r.end)
+            else:  # its reader has come back
+                self.waiting.append(request)
 
     def _advance(self, each: Running, work: Work) -> None:
         """Those that it takes pages from are younger, and so have no part in the work yet."""
@@ -98,6 +102,7 @@ class Scheduler:
             if not may_evict:
                 return False
             self._evict(youngest := self.running[-1])
+            self.waiting.appendleft(youngest.request)
             if youngest is each:
                 return False
         for pool, table in zip(self.pools, each.tables, strict=True):
@@ -106,6 +111,8 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """Only once the prompts before it have all their pages, so that what is left is known."""
+        while self.waiting and self.waiting[0].is_over:
+            del self._due[self.waiting.popleft()]
         if not self.waiting or len(self.running) == self._sizes.sequences:
             return False
         request = self.waiting[0]
@@ -130,7 +137,7 @@ class Scheduler:
         self.running.append(Running(request, tables, passed, cached, count, len(request.tokens)))
         return True
 
-    def _reusable(self, request: Request) -> int:
+    def _reusable(self, request: TextRequest) -> int:
         """The most pages from the start after which every pool has all that its window sees."""
         best, found_from = 0, [0] * len(self.pools)
         for number in range((len(request.tokens) - 1) // self._page if self.pools else 0):
@@ -162,9 +169,8 @@ class Scheduler:
             each.passed = passed
 
     def _evict(self, each: Running) -> None:
-        """A text's last pages are the first to go, since a prefix is of no use without its start."""
+        """A text's last pages go first, since a prefix is of no use without its start."""
         self.running.remove(each)
         for pool, table, first in zip(self.pools, each.tables, each.passed, strict=True):
             for page in reversed(table[first:]):
                 pool.release(page)
-        self.waiting.appendleft(each.request)

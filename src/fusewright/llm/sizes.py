@@ -28,7 +28,7 @@ def tuning_for(chip: Chip) -> Tuning:
     return _CPU if chip.family is Family.CPU else _GPU
 
 
-class Pool(NamedTuple):
+class PoolSize(NamedTuple):
     """The pages of all layers that have one window."""
 
     window: int | None
@@ -44,7 +44,7 @@ class Sizes:
     sequences: int
     prompts: tuple[int, ...]
     overhead: int
-    pools: tuple[Pool, ...] = ()
+    pools: tuple[PoolSize, ...] = ()
 
     @property
     def table(self) -> int:
@@ -100,7 +100,7 @@ def holding(
         held = min(-(-(window - 1) // page) + 1, sizes.table) if window else sizes.table
         # Twice what a full batch and a prompt step hold, so that as much again stays for reuse.
         count = min(pages, 2 * (held * sizes.sequences + prompts[-1])) if window else pages
-        pools.append(Pool(window, sizes.spare + count, held, size))
+        pools.append(PoolSize(window, sizes.spare + count, held, size))
     return replace(sizes, pools=tuple(pools))
 
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from fusewright.core.dtypes import Array
 from fusewright.graph import builder as b
 from fusewright.llm.pages import SPARE
 from fusewright.llm.sizes import Sizes
 
 
 @dataclass(frozen=True)
-class Blocks:
+class TokenBlocks:
     """A block is consecutive tokens of one sequence, within one page. All of these are int32.
 
     Blocks of padding start at 0 in the spare page. In a prompt step they come last.
@@ -54,10 +55,13 @@ class Decoder(Protocol):
     token_bytes: Mapping[int | None, int]
     is_paged: bool  # if not, it holds one sequence, and a step's blocks follow each other
 
-    def load(self) -> Iterator[float]:
-        """Reads and prepares the weights, and tells the share that is done."""
+    def loads(self) -> Sequence[Callable[[], int]]:
+        """Each reads and prepares some of the weights, in any thread, and gives their bytes."""
+
+    def description(self) -> tuple[object, Sequence[Array]] | None:
+        """All that its graphs are built from but the weights' values, and the weights, if known."""
 
     def variant(self, prompt: int) -> int:
         """Equal for the lengths of prompt that give equal tokens equal keys."""
 
-    def forward(self, blocks: Blocks, sizes: Sizes) -> Pass: ...
+    def forward(self, blocks: TokenBlocks, sizes: Sizes) -> Pass: ...

@@ -176,7 +176,7 @@ class Device(Arrays, ABC):
 
     def zeros(self, dtype: DType, shape: tuple[int, ...]) -> AnyArray:
         """An array in this device's memory, which any of its plans can take as state."""
-        block = host.allocate(math.prod(shape) * dtype.bytes)
+        block = host.allocate_sparse(math.prod(shape) * dtype.bytes)
         return block.array.view(dtype.numpy).reshape(shape)
 
     def copy_of(self, array: Array) -> AnyArray:

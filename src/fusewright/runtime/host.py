@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
+from contextlib import suppress
+
 import numpy as np
 
 from fusewright.core.dtypes import Array
@@ -28,6 +31,18 @@ def allocate(size: int) -> HostBlock:
         raise host_memory.no_room(size) from None
     start = -padded.ctypes.data % ALIGNMENT
     return HostBlock(padded[start : start + size])
+
+
+def allocate_sparse(size: int) -> HostBlock:
+    """As `allocate`, for what is written here and there, where huge pages would fill the gaps."""
+    host_memory.require(size)
+    try:
+        mapped = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
+    except OSError:
+        raise host_memory.no_room(size) from None
+    with suppress(AttributeError, OSError):  # a system with no huge pages
+        mapped.madvise(mmap.MADV_NOHUGEPAGE)
+    return HostBlock(np.frombuffer(mapped, np.uint8, size))
 
 
 def argument(buffer: Buffer, feed: object) -> Array:

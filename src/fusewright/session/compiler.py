@@ -18,11 +18,16 @@ from fusewright.runtime.cpu import pool
 from fusewright.runtime.device import CompiledPlan, Device
 from fusewright.runtime.targets import Target
 from fusewright.session import stored_plans
+from fusewright.session.plan_keys import PlanIdentity
 from fusewright.target.chip import Family
 from fusewright.target.compile import head_start
 
 # Compiling and loading share tables across programs. A run of what is ready takes no part in this.
 PREPARING = forking.lock()
+
+
+def _as_it_is(graph: Graph) -> Graph:
+    return graph
 
 
 class Compiler:
@@ -36,7 +41,7 @@ class Compiler:
         target: Target,
         device: Device | None = None,
         *,
-        narrow: passes.Pass = lambda graph: graph,
+        narrow: passes.Pass = _as_it_is,
         tune: bool = False,
         observe: Callable[[Plan, passes.Derivation], None] | None = None,
     ) -> None:
@@ -61,6 +66,15 @@ class Compiler:
             return self._compile(graph, False)
         graph = passes.prepared(graph, self.target.chip)
         return stored_plans.recalled(graph, self.target.chip, partial(self._compile, graph, True))
+
+    @collecting_seldom()
+    def compile_described(self, identity: PlanIdentity, build: Callable[[], Graph]) -> CompiledPlan:
+        """As `compile`, but the graph is not built if its plan is on disk."""
+        if self.target.simulate or self._observe or self._tuned_on or self._narrow is not _as_it_is:
+            return self.compile(build())
+        return stored_plans.recalled(
+            identity, self.target.chip, lambda: self._compile(build(), False)
+        )
 
     def _compile(self, graph: Graph, is_prepared: bool) -> CompiledPlan:
         chip, name = self.target.chip, self._tuned_on

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from fusewright.core.dtypes import Array
 from fusewright.core.extents import PlanToken, assumed
 from fusewright.core.system.build import this_build
 from fusewright.fusion.inlining import operation
+from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.target.chip import Chip
 
@@ -28,6 +30,7 @@ class PlanIdentity(NamedTuple):
 
     text: str
     lent: list[object]  # constants' arrays and dimensions' scopes, in an order that the text fixes
+    has_all_constants: bool = True  # if not, the text fixes the values of the others
 
 
 class _Unspellable(Exception):
@@ -60,6 +63,22 @@ def identify(graph: g.Graph, chip: Chip) -> PlanIdentity | None:
     return PlanIdentity(f"{speller.records}{whole}{rows}", lent)
 
 
+def describe(recipe: object, weights: Sequence[Array], chip: Chip) -> PlanIdentity | None:
+    """For the graph that our own code builds from a recipe, without building it.
+
+    That code may make constants of the `weights`, but may neither look at nor convert their values.
+    """
+    speller, places = _Speller({}), dict[int, int]()
+    sharing = [places.setdefault(id(each), len(places)) for each in weights]
+    seen = [operation(b.constant(each).node) for each in weights]
+    try:
+        whole = speller.spell((_SOFTWARE, chip, recipe, seen, sharing))
+    except _Unspellable:
+        return None
+    text = hashlib.sha256(f"{speller.records}{whole}".encode()).hexdigest()
+    return PlanIdentity(text, [chip, *weights], has_all_constants=False)
+
+
 class _Speller:
     """Leaves out no field, as `repr` may, and refuses any type that it does not know."""
 
@@ -72,6 +91,8 @@ class _Speller:
             return repr(value)
         if isinstance(value, np.generic):
             return repr(value.item())
+        if isinstance(value, np.ndarray):
+            return self.spell((value.dtype.name, value.shape, value.tobytes()))
         if isinstance(value, Enum):
             return f"{type(value).__name__}.{value.name}"
         if isinstance(value, tuple | list):

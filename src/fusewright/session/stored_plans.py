@@ -16,20 +16,22 @@ from fusewright.graph.nodes import Graph
 from fusewright.kernel.ir import Kernel
 from fusewright.kernel.outline import outline
 from fusewright.runtime.device import CompiledPlan
-from fusewright.session.plan_keys import identify
+from fusewright.session.plan_keys import PlanIdentity, identify
 from fusewright.target.chip import Chip
 from fusewright.target.compile import Code
 
 _KIND = "plans"
 
 
-def recalled(graph: Graph, chip: Chip, make: Callable[[], CompiledPlan]) -> CompiledPlan:
-    """What `make` gives for a prepared graph, or once gave for one like it.
+def recalled(
+    graph: Graph | PlanIdentity, chip: Chip, make: Callable[[], CompiledPlan]
+) -> CompiledPlan:
+    """What `make` gives for a prepared or a described graph, or once gave for one like it.
 
     A plan that is read back has this graph's constants, and only outlines of its kernels' IR.
     What its planning assumed is assumed again.
     """
-    if (identity := identify(graph, chip)) is None:
+    if (identity := identify(graph, chip) if isinstance(graph, Graph) else graph) is None:
         return make()
     path, lent = cache.path(_KIND, identity.text), identity.lent
     if (entry := cache.read_sealed(path)) is not None:
@@ -38,7 +40,7 @@ def recalled(graph: Graph, chip: Chip, make: Callable[[], CompiledPlan]) -> Comp
         assumed().update(assumptions)
         return compiled
     compiled = make()
-    _Writer(file := io.BytesIO(), lent).dump((compiled, assumed()))
+    _Writer(file := io.BytesIO(), identity).dump((compiled, assumed()))
     cache.write_sealed(path, file.getvalue())
     return compiled
 
@@ -46,15 +48,16 @@ def recalled(graph: Graph, chip: Chip, make: Callable[[], CompiledPlan]) -> Comp
 class _Writer(pickle.Pickler):
     """Writes the places of the `lent` objects, which a reader has its own of."""
 
-    def __init__(self, file: io.BytesIO, lent: Sequence[object]) -> None:
+    def __init__(self, file: io.BytesIO, identity: PlanIdentity) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._places = {id(each): place for place, each in enumerate(lent)}
+        self._places = {id(each): place for place, each in enumerate(identity.lent)}
+        self._has_all_constants = identity.has_all_constants
 
     def persistent_id(self, value: object) -> int | None:
         return self._places.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Buffer) and value.data is not None:
+        if isinstance(value, Buffer) and value.data is not None and self._has_all_constants:
             assert id(value.data) in self._places, "a plan's constants are its graph's"
         if isinstance(value, Kernel):
             value = outline(value)

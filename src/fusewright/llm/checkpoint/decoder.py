@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.graph import builder as b
 from fusewright.graph.builder.templates import Template, input_like
 from fusewright.llm.checkpoint.config import GPT_OSS, read_architecture
-from fusewright.llm.checkpoint.matrices import Source
-from fusewright.llm.checkpoint.weights import DecoderWeights, Layer, Linear
+from fusewright.llm.checkpoint.matrices import Source, WeightMatrix
+from fusewright.llm.checkpoint.weights import DecoderWeights, Layer, Linear, contents
 from fusewright.llm.sizes import Sizes
-from fusewright.llm.step import Blocks, Pass
+from fusewright.llm.step import Pass, TokenBlocks
 from fusewright.ops import attention, experts
 from fusewright.ops.elementary import scaled
 from fusewright.ops.norms import rms_norm
@@ -50,16 +51,18 @@ class Checkpoint:
             window: layers * layer_bytes for window, layers in Counter(a.windows).items()
         }
 
-    def load(self) -> Iterator[float]:
-        done = 0
-        for matrix in self.weights.matrices:
-            done += sum(array.nbytes for array in matrix.arrays)
-            yield done / self.weight_bytes
+    def loads(self) -> Sequence[Callable[[], int]]:
+        return [partial(_load, matrix) for matrix in self.weights.matrices]
+
+    def description(self) -> tuple[object, Sequence[Array]] | None:
+        w = self.weights
+        form, arrays = contents(w.embedding, w.layers, w.norm, w.head)
+        return (type(self), self.architecture, self._dtype, form), arrays
 
     def variant(self, prompt: int) -> int:
         return self.architecture.rotary.variant(prompt)
 
-    def forward(self, blocks: Blocks, sizes: Sizes) -> Pass:
+    def forward(self, blocks: TokenBlocks, sizes: Sizes) -> Pass:
         a, weights, (count, rows) = self.architecture, self.weights, blocks.tokens.shape
         places, shared = self._places(blocks, sizes)
         slots = {pool.window: pool.pages * sizes.page for pool in sizes.pools}
@@ -70,7 +73,7 @@ class Checkpoint:
         for place, (layer, window) in enumerate(zip(weights.layers, a.windows, strict=True)):
             shape = a.cache_heads, slots[window], a.head
             caches = [b.state(f"cache.{place}.{n}", self._dtype, shape) for n in ("keys", "values")]
-            given, (form, arrays) = [x, *caches], layer.contents()
+            given, (form, arrays) = [x, *caches], contents(layer)
             if (kind := (form, window)) not in templates:
                 stand_ins = [input_like(each.node) for each in given]
                 at = places[window]
@@ -86,7 +89,7 @@ class Checkpoint:
             return Pass(scaled(logits.widened(), a.logit_scale), state, updates, shared, routes)
 
     def _places(
-        self, blocks: Blocks, sizes: Sizes
+        self, blocks: TokenBlocks, sizes: Sizes
     ) -> tuple[dict[int | None, _Places], dict[str, b.Proxy]]:
         """For each window, and by name those that take work."""
         shape, keys = blocks.tokens.shape, sizes.table * sizes.page
@@ -156,6 +159,10 @@ class Checkpoint:
             return experts.swiglu(gate, up)
         gate, up = (b.slice_axis(both, -1, first, None, 2) for first in (0, 1))
         return experts.swiglu(gate, up, a.swiglu_alpha, 1, a.swiglu_limit)
+
+
+def _load(matrix: WeightMatrix) -> int:
+    return sum(array.nbytes for array in matrix.arrays)
 
 
 def _finite(values: b.Proxy) -> b.Proxy:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,23 +20,35 @@ Options = Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
+class _Growing:
+    """Frequencies whose base grows with a text's length past the trained one."""
+
+    plain: Array
+    factor: float
+    trained: int
+
+    def __call__(self, lengths: b.Proxy) -> b.Proxy:
+        growth = 1 + self.factor * b.maximum(lengths / self.trained - 1, 0)
+        shares = np.linspace(0, 1, self.plain.size)
+        return b.constant(self.plain) * b.exp(b.log(growth) * b.constant(-shares))
+
+
+@dataclass(frozen=True, eq=False)
 class Rotary:
     frequencies: Array  # radians for each position, of each pair
     context: int
     magnitude: float = 1.0
     # A text of more than `steady` tokens has the frequencies that `longer` gives for its length.
     steady: float = math.inf
-    longer: Callable[[b.Proxy], b.Proxy] | Array | None = None
+    longer: _Growing | Array | None = None
 
     def turns(self, positions: b.Proxy, prompts: b.Proxy, most: int) -> tuple[b.Proxy, b.Proxy]:
         """The cosines and the sines, as float32 [..., pairs], for positions below `most`.
 
         A token is turned once, for the length of the text that it is read with.
         """
-        places, frequencies = (
-            b.unsqueeze(positions, -1).cast(DType.F64),
-            b.constant(self.frequencies),
-        )
+        places = b.unsqueeze(positions, -1).cast(DType.F64)
+        frequencies = b.constant(self.frequencies)
         if self.longer is not None and most > self.steady:
             lengths = b.maximum(places + 1, b.unsqueeze(prompts, -1).cast(DType.F64))
             longer = self.longer(lengths) if callable(self.longer) else b.constant(self.longer)
@@ -80,13 +92,8 @@ def _proportional(options: Options, plain: Array, context: int) -> Rotary:
 
 
 def _dynamic(options: Options, plain: Array, context: int) -> Rotary:
-    factor, shares = max(float(options["factor"]), 0), np.linspace(0, 1, plain.size)
-
-    def longer(lengths: b.Proxy) -> b.Proxy:
-        growth = 1 + factor * b.maximum(lengths / context - 1, 0)
-        return b.constant(plain) * b.exp(b.log(growth) * b.constant(-shares))
-
-    return Rotary(plain, int(context * max(factor, 1)), steady=context, longer=longer)
+    longer = _Growing(plain, max(float(options["factor"]), 0), context)
+    return Rotary(plain, int(context * max(longer.factor, 1)), steady=context, longer=longer)
 
 
 def _longrope(options: Options, plain: Array, context: int) -> Rotary:

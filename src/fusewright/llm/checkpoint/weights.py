@@ -47,22 +47,24 @@ class Layer:
     gate_up: tuple[Linear, ...]  # apart, or as one
     down: Linear
 
-    def contents(self) -> tuple[Hashable, list[Array]]:
-        """All about it but its weights' values, and those."""
-        arrays: list[Array] = []
 
-        def form(part: Any) -> Hashable:
-            if isinstance(part, np.ndarray):
-                arrays.append(part)
-                return part.dtype, part.shape, [*map(id, arrays)].index(id(part))
-            if isinstance(part, Layer | Linear):
-                return form([*vars(part).values()])
-            if isinstance(part, WeightMatrix):
-                options = (each for each in vars(part).values() if isinstance(each, int))
-                return type(part).__name__, *options, form(part.arrays)
-            return None if part is None else tuple(map(form, part))
+def contents(*parts: object) -> tuple[Hashable, list[Array]]:
+    """All about layers, linear maps and vectors but their weights' values, and those."""
+    arrays: list[Array] = []
+    places: dict[int, int] = {}
 
-        return form(self), arrays
+    def form(part: Any) -> Hashable:
+        if isinstance(part, np.ndarray):
+            arrays.append(part)
+            return DType.of(part.dtype), part.shape, places.setdefault(id(part), len(places))
+        if isinstance(part, Layer | Linear):
+            return form([*vars(part).values()])
+        if isinstance(part, WeightMatrix):
+            options = (each for each in vars(part).values() if isinstance(each, int))
+            return type(part).__name__, *options, form(part.arrays)
+        return None if part is None else tuple(map(form, part))
+
+    return form(parts), arrays
 
 
 class DecoderWeights:

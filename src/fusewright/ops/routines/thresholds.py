@@ -120,12 +120,12 @@ class _Histogram:
         through += lang.lane_read(sums, lang.warp()) - warps[lang.warp()]
         total = lang.lane_read(sums, lanes - 1)
         target, above = target_for(total), lang.Variable(through - own.get())
-        with lang.when((above.get() < target) & (target <= through)):
-            with lang.loop(first, first + share) as place:
-                after = above.get() + self._weight(place)
-                with lang.when((above.get() < target) & (target <= after)):
-                    found[0], found[1] = place.to(lang.uint64), target - above.get()
-                above.set(after)
+        is_here = (above.get() < target) & (target <= through)
+        with lang.when(is_here), lang.loop(first, first + share) as place:
+            after = above.get() + self._weight(place)
+            with lang.when((above.get() < target) & (target <= after)):
+                found[0], found[1] = place.to(lang.uint64), target - above.get()
+            above.set(after)
         with lang.when(lang.thread().eq(0) & (target > total)):
             found[0], found[1] = 0, 0
         lang.barrier()

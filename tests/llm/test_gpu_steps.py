@@ -1,0 +1,103 @@
+"""The steps on GPUs that are not here: their code, their results, and what the driver is asked."""
+
+import functools
+import importlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fusewright as fw
+from fusewright.core.dtypes import DType
+from fusewright.llm import sizes
+from fusewright.llm.checkpoint.decoder import Checkpoint
+from fusewright.llm.graphs import StepJob
+from fusewright.llm.plans import Plans
+from fusewright.runtime.cuda import driver
+from fusewright.runtime.targets import find_target
+from fusewright.session.compiler import Compiler
+from fusewright.target.amd.chips import ARCHITECTURES
+from tests.llm.stepping import check, engine_of, untied
+from tests.llm.tiny_checkpoints import END, WINDOW
+from tests.support import amd_code
+
+PROMPT = np.random.default_rng(0).integers(END, size=60).tolist()
+STEPS = [StepJob("decode", 1), StepJob("decode", 8), StepJob("decode", 64), StepJob("prompt", 32)]
+
+
+@pytest.fixture(scope="module")
+def gpt_oss_20b():
+    """A layer of each kind, and one more since a prompt step leaves most of the last out."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+        shapes = importlib.import_module("generate_checkpoints")
+    config, tensors = shapes.GPT_OSS | {"num_hidden_layers": 3}, {}
+    for shard in shapes.shards(config):
+        for name, (shape, block) in shard.items():
+            is_large = np.prod(shape) > block.size  # such zeros take no memory
+            tensors[name] = np.zeros(shape, block.dtype) if is_large else np.resize(block, shape)
+    decoder = Checkpoint(config, tensors, DType.BF16)
+
+    @functools.cache
+    def compiled(chip, job):
+        target = find_target(chip)
+        model = sizes.tuning_for(target.chip), decoder.token_bytes, decoder.context
+        return Plans(decoder, sizes.by_default(*model, 512, 1 << 34), Compiler(target)).compile(job)
+
+    return compiled
+
+
+def name_of(job):
+    return f"{job.kind} {job.blocks}"
+
+
+@pytest.mark.parametrize("job", [*STEPS, StepJob("sample", 64)], ids=name_of)
+@pytest.mark.parametrize("chip", ARCHITECTURES)
+def test_no_kernel_spills_on_an_amd_chip(gpt_oss_20b, chip, job):
+    used = {k.name: amd_code.resources(c.binary) for k, c in gpt_oss_20b(chip, job).code.items()}
+    assert not {name: each for name, each in used.items() if each.spills or each.scratch}
+
+
+@pytest.mark.parametrize("job", STEPS, ids=name_of)
+def test_attention_over_pages_is_one_launch_with_no_temporary(gpt_oss_20b, job):
+    compiled = gpt_oss_20b("sm_90", job)
+    names = [each.kernel.name for each in compiled.plan.launches]
+    assert sum(name.startswith("attention") for name in names) == (2 if job.kind == "prompt" else 3)
+    assert compiled.arena.bytes < (1 << 28 if job.kind == "prompt" else 1 << 25)
+
+
+def test_a_layer_is_six_launches_for_one_sequence_and_sampling_is_five(gpt_oss_20b):
+    names = [each.kernel.name for each in gpt_oss_20b("sm_90", STEPS[0]).plan.launches]
+    *_, second, third = (n for n, name in enumerate(names) if name.startswith("attention"))
+    assert third - second <= 6
+    assert len(gpt_oss_20b("sm_90", StepJob("sample", 64)).plan.launches) <= 5
+
+
+@pytest.mark.parametrize("chip", ARCHITECTURES)
+def test_the_steps_are_right_in_the_simulator(checkpoint, chip):
+    folder, model = checkpoint("gpt_oss")
+    prompts = [untied(model, PROMPT, length) for length in (WINDOW + 6, 3)]
+    engine = engine_of(folder, chip, simulate=True, sequences=2, prompts=(2,))
+    check(engine, model, prompts, 3, DType.BF16.numpy)
+
+
+def test_a_gpu_is_kept_ahead_and_told_nothing_in_a_steady_step(checkpoint, monkeypatch):
+    api = pytest.importorskip("tests.runtime.stand_in_driver").StandInDriver()
+    monkeypatch.setattr(driver, "first_gpu", functools.cache(lambda: driver.CudaGpu(api)))
+    load = Plans._load
+
+    def announced(plans, job, compiled):
+        api.kernels |= {code.binary: kernel for kernel, code in compiled.code.items()}
+        load(plans, job, compiled)
+
+    monkeypatch.setattr(Plans, "_load", announced)
+    folder, options = checkpoint("llama")[0], {"chat": False, "max_tokens": 8}
+    reply = fw.Generator(folder, "cuda", max_sequences=1).stream("ab", **options)
+    text, before = next(reply), api.calls.copy()
+    text += next(reply) + next(reply)
+    asked = api.calls - before
+    assert len(api.queue) > api.done and asked.pop("cuGraphLaunch") >= 4
+    assert asked.pop("_copy") == asked["cuEventRecord"] <= 6  # the tokens, on their way back
+    assert set(asked) <= {"cuEventRecord", "cuEventSynchronize", "cuStreamIsCapturing"}
+    want = "".join(fw.Generator(folder, "cpu", max_sequences=1).stream("ab", **options))
+    assert text + "".join(reply) == want
