@@ -126,6 +126,7 @@ class Run:
         with stage("Loading them"):
             for job in jobs:
                 self.plans[job]
+        gc.collect()  # of what compiling left, which would otherwise fall into one measurement
 
     def _bucket(self, rows):
         return next((n for n in self.sizes.batches if n >= rows), self.sizes.sequences)
