@@ -6,13 +6,17 @@ compute-sanitizer --tool racecheck python benchmarks/sanitize.py
 
 import argparse
 import sys
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import checkout
+import generate_checkpoints as checkpoints
 import numpy as np
 from report import Report, parse_suites
 
 import fusewright as fw
+from fusewright.core.dtypes import DType
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph.reference import evaluate
 from fusewright.tools.tolerance import mismatch
@@ -47,6 +51,12 @@ def _gemm(m, n, k, dtype=np.float16):
     return b.finish(b.op("Gemm", b.input("x", m, k), weights, b.normal(n)), m, n)
 
 
+def _int4_rows(tokens, rows, columns):
+    b = ModelBuilder(np.float16, seed=0)
+    product = workloads.int4_matmul(b, b.input("x", tokens, columns), rows, columns)
+    return b.finish(product, tokens, rows)
+
+
 def _convolution():
     b = ModelBuilder(np.float16, seed=0)
     x, weights = b.input("x", 1, 24, 15, 17), b.normal(40, 24, 3, 3, scale=0.1)
@@ -74,8 +84,27 @@ def _persistent_gemm(k, target, simulate):
     return {"c": c}, {"c": (a.astype(np.float32) @ b).astype(np.float16)}
 
 
+def _paged_batch(target, simulate):
+    """A prompt step, and a decode step that splits the longest sequence, beside the CPU's."""
+    from tests.llm.stepping import decoded, engine_of
+
+    rng, results = np.random.default_rng(0), []
+    prompts = [rng.integers(1000, size=length).tolist() for length in (3, 70, 450)]
+    with tempfile.TemporaryDirectory() as name:
+        checkpoints.write(checkpoints.small(checkpoints.GPT_OSS), folder := Path(name))
+        for where in ((target, simulate), ("cpu",)):
+            engine = engine_of(folder, *where, tokens=8192, sequences=4, prompts=(4,))
+            logits = np.stack([each for _, each in decoded(engine, prompts, 1)])
+            results.append({"logits": logits.astype(DType.BF16.numpy)})
+    return results
+
+
 PROGRAMS = {
     "experts": partial(workloads.moe, experts=5, layers=2),
+    "grouped_experts": partial(workloads.moe, tokens=6, experts=8, hidden=1024, inner=1088),
+    "grouped_experts_many": partial(workloads.moe, tokens=150, experts=8, hidden=1024, inner=1088),
+    "streamed_int4": partial(_int4_rows, 21, 1000, 2880),
+    "streamed_dense": partial(_gemm, 9, 1096, 2048),
     "fed_experts": workloads.fed_expert_sum,
     "matvec_long": partial(workloads.matvec, 1000, 14336),
     "matvec_long_int4": partial(workloads.matvec, 1000, 14336, bits=4),
@@ -94,6 +123,7 @@ PROGRAMS = {
     "attention_grouped": partial(_attention, 4, 2, 520, 128, causal=False),
 }
 CASES = {name: partial(_compiled, make) for name, make in PROGRAMS.items()} | {
+    "paged_batch": _paged_batch,
     "producers_tma": partial(_persistent_gemm, 328),
     "producers_cp_async": partial(_persistent_gemm, 324),  # TMA cannot take these rows of A
 }

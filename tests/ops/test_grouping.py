@@ -1,20 +1,26 @@
 """Tokens grouped by expert, which makes each projection one batched matrix product."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import fusewright as fw
+from fusewright import passes
 from fusewright.core.dtypes import DType
+from fusewright.fusion import matmul
 from fusewright.graph import builder as b
-from fusewright.graph import grouping
-from fusewright.graph.counting_sort import tiles_by_group
-from fusewright.graph.grouping import group_by_index
 from fusewright.graph.reference import evaluate
 from fusewright.lang import CopyAtom
+from fusewright.ops import grouping
 from fusewright.ops.experts import PackedExperts, Projection, swiglu, through_experts
+from fusewright.ops.grouping import group_by_index
+from fusewright.ops.routines.counting_sort import tiles_by_group
 from fusewright.runtime.targets import find_target
 from fusewright.schedule.cpu.matmul import CpuMatmul
+from fusewright.schedule.gpu import matmul_configs
 from fusewright.schedule.gpu.matmul import TiledMatmul
+from fusewright.target.chips import named_chip
 from fusewright.tools.tolerance import mismatch
 from tests.models import workloads
 from tests.support import oracle
@@ -24,6 +30,8 @@ RNG = np.random.default_rng(0)
 CHOICES = {
     "spread": RNG.integers(0, 20, (150, 3)),
     "all the last": np.full((64, 2), 19),
+    "one": np.array([7]),
+    "more than a block's threads": RNG.integers(0, 20, 2500),
     "most tiles": np.repeat(np.arange(20), 9)[:, None],
 }
 
@@ -31,9 +39,11 @@ CHOICES = {
 @pytest.mark.parametrize("name", CHOICES)
 def test_every_choice_gets_a_slot_of_its_own_in_order(name, target):
     s, chosen, height = Sketch(), CHOICES[name].ravel(), 8
-    tiling = tiles_by_group(s.fed(chosen), 20, height)
-    graph = s.graph(tiling.tile_group, tiling.slot_choice, tiling.slot)
-    tile_group, slot_choice, slot = run(graph, s.feeds, target).values()
+    tiling = tiles_by_group(s.fed(chosen.astype(np.int32)), 20, height)
+    got = run(graph := s.graph(*tiling), s.feeds, target)
+    assert mismatch(got, evaluate(graph, s.feeds)) is None
+    tile_group, slot_choice, slot, used = got.values()
+    assert used == sum(-(-np.bincount(chosen) // height)) == slot.max() // height + 1
     assert (tile_group[slot // height] == chosen).all()
     assert (slot_choice.ravel()[slot] == np.arange(len(chosen))).all()
     assert (np.diff(slot.ravel()[np.argsort(chosen, None, "stable")]) > 0).all()
@@ -139,29 +149,63 @@ def test_the_number_of_tokens_may_vary(spelling):
         assert (len(program.kernels) > 4) == (tokens > 3)
 
 
+@pytest.fixture
+def small_experts_stream(monkeypatch):
+    monkeypatch.setattr(grouping, "_FEWEST_STREAMED_BYTES", 0)
+    for module in (matmul, matmul_configs):
+        monkeypatch.setattr(module, "LARGE_MATRIX", 1 << 14)
+
+
+def small_layer(tokens, make=int4_experts):
+    """Its router has ties, zeros of both signs and an infinity."""
+    s = Sketch(DType.F16)
+    logits = s.rng.integers(-2, 3, (tokens, 6)).astype(np.float16) * s.rng.choice([-1, 1], 6)
+    logits[0, 0] = -np.inf
+    routes = routed(s.fed(logits.astype(np.float16)), 2)
+    return s, through_experts(s.input(tokens, 256), *routes, *make(s, 6, 256, 128))
+
+
+@pytest.mark.usefixtures("small_experts_stream")
+@pytest.mark.parametrize("make", [int4_experts, dense_experts])
+@pytest.mark.parametrize("tokens", [3, 5, 40])
+def test_a_gpu_groups_from_two_tokens_on(tokens, make, target):
+    s, result = small_layer(tokens, make)
+    s.check(target, result)
+    launches = passes.plan(s.graph(result), SM_90).launches
+    assert [each.kernel.name for each in launches].count("rank_and_sort") == 1
+    assert sum("is_persistent=True" in each.config for each in launches) == 2
+
+
+@pytest.mark.usefixtures("small_experts_stream")
+@pytest.mark.parametrize("chip", ["sm_80", "gfx942", "gfx1201"])
+def test_chips_without_warp_roles_group_too(chip):
+    s, result = small_layer(9)
+    s.check(replace(named_chip(chip), processors=2), result)
+
+
 def layer(tokens, hidden):
     s = Sketch(DType.F16)
     experts, x = int4_experts(s, 32, hidden, hidden), s.unfed(tokens, hidden)
     return group_by_index(s.graph(through_experts(x, *routed(s.unfed(tokens, 32), 4), *experts)))
 
 
-@pytest.mark.parametrize("tokens", [32, 2048])
-def test_many_tokens_through_large_experts_make_two_matrix_products(tokens):
+@pytest.mark.parametrize("tokens", [2, 32, 2048])
+def test_tokens_through_large_experts_make_two_products_of_narrow_weights(tokens):
     graph = layer(tokens, 2880)
     products = [config for config in configs(graph) if isinstance(config, TiledMatmul)]
     assert len(products) == 2
-    for product in products:
-        for (side, _), staging in product.stagings.items():
-            assert staging.atom is not CopyAtom.VECTOR
-            assert [leaf.fetch.dtype for leaf in staging.leaves] == [(DType.U8, DType.F16)[side]]
+    for each in products:
+        assert each.product.is_narrow and each.product.matmul.is_needed and each.producers
+        assert all(x.atom is not CopyAtom.VECTOR for x in each.stagings.values())
     on_cpu = configs(graph, find_target("cpu").chip)
-    assert sum(isinstance(config, CpuMatmul) for config in on_cpu) == 2
+    assert sum(isinstance(config, CpuMatmul) for config in on_cpu) == 2 * (tokens > 2)
     slots = products[0].product.matmul.batch.size * products[0].product.matmul.column.size
-    assert max(group.buffer.size for group in groups(graph, SM_90)) == slots * 2880
+    sizes = (group.buffer.size for group in groups(graph, SM_90) if hasattr(group, "buffer"))
+    assert max(sizes) == slots * 2880
 
 
-@pytest.mark.parametrize(("tokens", "hidden"), [(31, 2880), (256, 128)])
-def test_few_tokens_or_small_experts_are_not_grouped(tokens, hidden):
+@pytest.mark.parametrize(("tokens", "hidden"), [(1, 2880), (256, 128)])
+def test_one_token_or_small_experts_are_not_grouped(tokens, hidden):
     graph = layer(tokens, hidden)
     assert len(groups(graph)) <= 3
     assert not any(isinstance(config, TiledMatmul) for config in configs(graph))

@@ -98,7 +98,9 @@ def test_every_kind_of_config_is_right(narrow):
     check_config(graph, s.feeds, SMALL_GPU, collect)
     assert len(kinds) >= 4
     for text in kinds.values():
-        check_config(graph, s.feeds, SMALL_GPU, lambda xs, t=text: next(x for x in xs if repr(x) == t))
+        check_config(
+            graph, s.feeds, SMALL_GPU, lambda xs, t=text: next(x for x in xs if repr(x) == t)
+        )
 
 
 @pytest.mark.parametrize("chip", ["sm_90", "sm_80", "gfx942", "gfx1201"])

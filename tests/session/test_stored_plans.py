@@ -21,7 +21,7 @@ from fusewright.runtime.targets import Target
 from fusewright.session import plan_keys, stored_plans
 from fusewright.session.compiler import Compiler
 from fusewright.session.program import executable_of
-from fusewright.target.chips import host_cpu
+from fusewright.target.chips import host_cpu, named_chip
 from tests.models.building import model_of
 from tests.models.large_graphs import GRAPHS
 from tests.support import oracle

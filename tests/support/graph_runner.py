@@ -6,6 +6,7 @@ import numpy as np
 
 from fusewright import passes
 from fusewright.core.dtypes import DType
+from fusewright.fusion.groups import Group
 from fusewright.graph import builder as b
 from fusewright.graph.reference import evaluate
 from fusewright.kernel import ir
@@ -84,7 +85,8 @@ def groups(graph, chip=SM_90):
 
 
 def configs(graph, chip=SM_90):
-    return [candidates(group.algorithm, chip)[0] for group in groups(graph, chip)]
+    fused = (group for group in groups(graph, chip) if isinstance(group, Group))
+    return [candidates(group.algorithm, chip)[0] for group in fused]
 
 
 def only_launch(graph, chip=SM_90):

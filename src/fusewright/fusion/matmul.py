@@ -25,7 +25,8 @@ from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP, factors, product, scale_after_padding
 
 _MOST_SIBLINGS = 2
-# A matrix of so many elements is worth tiles for more than this many vectors.
+# A matrix of so many elements is worth tiles for more than this many vectors, or for two if it
+# has codes, since a matvec's block has no registers to spare while it widens them.
 LARGE_MATRIX, _MOST_VECTORS = 1 << 20, 4
 
 
@@ -77,6 +78,16 @@ def long_sums(nest: Nest) -> list[e.Fold]:
     ]
 
 
+def has_codes(total: e.Fold) -> bool:
+    """Whether a sum multiplies 16-bit values that it makes from integers, as quantised weights."""
+    parts = [each for each in factors(total.body) if total.axis in each.free]
+    nodes = e.walk(*parts, enter=lambda node: isinstance(node, e.Apply))
+    loads = (node for node in nodes if isinstance(node, e.Element) and node.dtype.is_integer)
+    return any(total.axis in each.free for each in loads) and all(
+        each.dtype.is_float and each.dtype.bits == 16 for each in parts
+    )
+
+
 def find_sides(
     sums: Sequence[e.Fold], axes: Sequence[Axis], few: int = FEW_ROWS
 ) -> tuple[list[Axis], list[Axis]] | None:
@@ -96,7 +107,9 @@ def find_sides(
         return None
     fewer, more = sorted(map(size_of, best))
     is_large = more > few and likely(more * sums[0].axis.size) * len(sums) >= LARGE_MATRIX
-    if fewer <= (min(few, _MOST_VECTORS) if is_large else few):
+    if is_large and fewer <= few:
+        few = min(few, 1 if has_codes(sums[0]) else _MOST_VECTORS)
+    if fewer <= few:
         return None
     return best if axes.index(best[0][-1]) < axes.index(best[1][-1]) else best[::-1]
 

@@ -11,7 +11,7 @@ from fusewright.fusion.attention import find_attention
 from fusewright.fusion.contraction import find_contraction
 from fusewright.fusion.cost import FEW_ROWS, bulk, inner_loops, iterations, operations, work
 from fusewright.fusion.inlining import Inliner
-from fusewright.fusion.matmul import find_matmul, find_sides, long_sums
+from fusewright.fusion.matmul import find_matmul, find_sides, has_codes, long_sums
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import SHORT_LOOP
@@ -107,21 +107,26 @@ class Judge:
         done = work(nest)
         repeated = {o: count - self.inliner.order[o].operands[0].size for o, count in done.items()}
         excess = sum(count for count in repeated.values() if count > 0)
-        if excess > (done.total() - excess) // 2 + self.launch_cost:
+        # Widening codes takes all the instructions that their time in memory leaves.
+        is_busy = excess > self.launch_cost and any(map(has_codes, long_sums(nest)))
+        if is_busy or excess > (done.total() - excess) // 2 + self.launch_cost:
             worst = sorted(repeated, key=repeated.__getitem__, reverse=True)
             found += [(o, "inlining would repeat its loop") for o in worst if repeated[o] > 0]
         matvec = find_contraction(nest) if is_dynamic(size_of(nest.columns)) else None
         if matvec and matvec.is_constant:
-            sums = {term.reduce for term in matvec.terms}
-            found += [(loop.origin, _SPREAD) for loop in nest.loops if loop in sums]
+            spread = {term.reduce for term in matvec.terms}
+            found += [(loop.origin, _SPREAD) for loop in nest.loops if loop in spread]
         return found + self._spoiled_products(nest, repeated)
 
     def _large_products(self, nest: Nest) -> list[int]:
+        """A product may be read at several places, as a rotary embedding reads its two halves."""
+        sums = long_sums(nest)
         return [
             loop.origin
-            for loop in long_sums(nest)
+            for loop in sums
+            for parts in [[loop] * sum(each.origin == loop.origin for each in sums)]
             if size_of(loop.free) * loop.axis.size > self.launch_cost
-            and find_sides([loop], [axis for axis in nest.axes if axis in loop.free])
+            and find_sides(parts, [axis for axis in nest.axes if axis in loop.free])
         ]
 
     def _gathered_products(self, node: g.Node) -> list[tuple[int, str]]:

@@ -62,6 +62,11 @@ class _Product:
     point: Point
     bytes: int  # of all its matrices
 
+    @property
+    def spans_choices(self) -> bool:
+        """Whether an axis of its results runs over the choices and their rows."""
+        return any(self.parts[axis] != axis.index for axis in self.chosen)
+
 
 def group_by_index(graph: g.Graph, chip: Chip | None = None) -> g.Graph:
     """Where it pays on any chip, or on this one."""
@@ -80,7 +85,7 @@ def group_by_index(graph: g.Graph, chip: Chip | None = None) -> g.Graph:
             alike = (each for each in layers if each.is_like(product.choice))
             layers[next(alike, product.choice)][total] = product
     made: dict[g.Node, g.Node] = {}
-    paying = (each for each in layers.values() if _pays(each, chip))
+    paying = [each for each in layers.values() if _pays(each, chip) and not _is_paged(each, order)]
     sorters = [_Sorter(each, made, known) for each in paying]
     by_sum = {total: sorter for sorter in sorters for total in sorter.products}
     for node in order if sorters else ():
@@ -129,6 +134,16 @@ def _pays(products: Mapping[g.Node, _Product], chip: Chip | None) -> bool:
     held = {atom.operand for atom in chip.atoms if atom.operand.bits == 16}
     has_atoms = all(_operand_type(total) in held for total in products)
     return may_repeat and has_atoms and choices * size >= _FEWEST_STREAMED_BYTES * matrices
+
+
+def _is_paged(products: Mapping[g.Node, _Product], order: Sequence[g.Node]) -> bool:
+    """Whether the matrices are pages of keys: a softmax runs over the rows of many of them."""
+    scores = set[g.Node]()
+    for node in reversed(order):
+        is_peak = isinstance(node, g.Reduce) and node.op is Op.MAX
+        if is_peak or (node in scores and isinstance(node, g.Map | g.Read)):
+            scores.update(node.operands)
+    return any(total in scores and each.spans_choices for total, each in products.items())
 
 
 def _operand_type(total: g.Node) -> DType:

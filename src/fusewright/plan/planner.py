@@ -28,6 +28,7 @@ from fusewright.plan.launches import Launch, Plan
 from fusewright.plan.variants import Tiled
 from fusewright.schedule.frame import Frame, Overlap, Own, Packed
 from fusewright.schedule.gpu.attention import TiledAttention
+from fusewright.schedule.gpu.beside import beside, together
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.schedule.heuristics import Schedule, candidates, generic
@@ -94,9 +95,9 @@ def schedule(
         run = list(alike)
         rounds = planner.side_by_side([group for group in run if isinstance(group, Group)])
         for steps, overlaps in zip(rounds, _overlaps(rounds, chip), strict=True):
-            first, *others = together = [step.group for step in steps]
+            first, *others = members = [step.group for step in steps]
             launched.append(replace(first, beside=tuple(others)) if others else first)
-            with fitting(*together):
+            with fitting(*members):
                 is_tuned = any(step.nest in tuned for step in steps)
                 launches.append((planner.launch if is_tuned else planner.varied)(steps, overlaps))
         opaque = [group for group in run if isinstance(group, OpaqueGroup)]
@@ -188,21 +189,8 @@ def _factors(group: Group) -> set[e.Source]:
     }
 
 
-def _fits_beside(a: Schedule, b: Schedule) -> bool:
-    if isinstance(a, TiledMatmul) and isinstance(b, TiledMatmul):
-        return len({(each.threads, each.producers, each.resident_blocks) for each in (a, b)}) == 1
-    return isinstance(a, Matvec) and isinstance(b, Matvec) and a.threads == b.threads
-
-
 def _largest(steps: Sequence[_Step]) -> int:
     return max(range(len(steps)), key=lambda n: steps[n].nest.traffic)
-
-
-def _beside(wanted: Schedule, options: Sequence[Sequence[Schedule]]) -> list[Schedule]:
-    """For each nest, its likeliest config that suits one. None, unless each has one."""
-    suited = ((config for config in each if _fits_beside(wanted, config)) for each in options)
-    configs = [config for each in suited for config in itertools.islice(each, 1)]
-    return configs if len(configs) == len(options) else []
 
 
 def _configured(steps: Sequence[_Step], configs: Sequence[Schedule]) -> list[_Step]:
@@ -297,7 +285,7 @@ class _Planner:
         if _factors(steps[0].group).isdisjoint(_factors(steps[-1].group)):
             return []
         options = [self.options[step.nest] for step in steps]
-        return _configured(steps, _beside(options[_largest(steps)][0], options))
+        return _configured(steps, together(options, _largest(steps)))
 
     def varied(self, steps: Sequence[_Step], overlaps: Sequence[Overlap]) -> Launch:
         """A launch with its variants, whose own buffers take no memory unless they are chosen."""
@@ -321,7 +309,7 @@ class _Planner:
             configs: Sequence[Schedule] = [config]
             if len(steps) > 1:
                 with supposing(sizes):
-                    configs = _beside(config, [variants.ranked(step.config) for step in steps])
+                    configs = beside(config, [variants.ranked(step.config) for step in steps])
             with suppress(KernelError):  # it does not fit the chip after all
                 if configs:
                     self._kernel(_configured(steps, configs), overlaps)

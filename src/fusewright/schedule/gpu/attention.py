@@ -30,11 +30,11 @@ from fusewright.schedule.gpu.order import by_chiplet
 from fusewright.schedule.gpu.softmax import RowState
 from fusewright.target.chip import Chip
 
-X = int(__import__("os").environ.get("FW_X", 0))
 _RESERVED_BYTES = 1024
 _LEAST_DEPTH = 16  # of a 16-bit matrix instruction
 _SPLITS = (1, 4, 8, 16, 32)
 _USUAL_KEYS = 1024  # where data says how many there are
+_LATENCY = 1800  # clocks from asking for a tile to its arrival
 _MEETING_STEPS = 3  # that take as long as the meeting of splits
 
 # By rows and keys. They are slow to find, so the configs of one attention share them.
@@ -75,6 +75,12 @@ class TiledAttention:
         found, keys = self.attention, size(self.attention.key.size)
         most = found.band.most_keys(min(self.rows, size(found.row.size)), keys)
         return min(-(-(most - 1) // self.keys) + 1, -(-keys // self.keys))
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether a few queries meet as many keys as data says, which is bound by waiting."""
+        found = self.attention
+        return found.band.follows_data and likely(found.row.size) <= self.atom.warp.m
 
     @property
     def usual_steps(self) -> int:
@@ -164,7 +170,9 @@ def _configs(
         by_registers = chip.registers // (config.threads * registers)
         by_memory = (chip.shared_bytes + _RESERVED_BYTES) // (config.shared_bytes + _RESERVED_BYTES)
         if min(by_registers, by_memory) and (registers < 256 or keys < 128):
-            config = replace(config, resident_blocks=min(by_registers, by_memory, 3))
+            config = replace(
+                config, resident_blocks=min(by_registers, by_memory, 3 + config.is_decoding)
+            )
             most = min(chip.processors // likely(config.blocks()), config.steps())
             # One sequence of a batch may be far longer than the others.
             is_uneven = (
@@ -177,7 +185,15 @@ def _configs(
 
 
 def _clocks(config: TiledAttention) -> float:
-    return estimate(config).clocks(likely(config.blocks()), -(-config.usual_steps // config.splits))
+    blocks, steps, chip = likely(config.blocks()), config.usual_steps, config.chip
+    rough = estimate(config)
+    if not (config.is_decoding and chip.bulk_copy):
+        return rough.clocks(blocks, -(-steps // config.splits))
+    busy = min(config.splits, -(-steps // config.least_share))
+    waves = -(-blocks // config.splits * busy // (chip.processors * config.resident_blocks))
+    together = -(-blocks // config.splits * busy // (chip.processors * waves))
+    step = max(rough.work * together, _LATENCY / config.stages)
+    return waves * (2 * _LATENCY + -(-steps // busy) * step) + rough.meeting
 
 
 def estimate(config: TiledAttention) -> AttentionEstimate:
@@ -273,19 +289,19 @@ class AttentionKernel:
         config, emitter, found = self.config, self.emitter, self.config.attention
         mma, results, frame = self.mma, self.results, emitter.frame
         # The next launch's weights must not overtake a decoding step's keys.
-        is_decoding = found.band.follows_data and likely(found.row.size) <= config.atom.warp.m
+        is_decoding = config.is_decoding
         edges = (index_value(each.base) for each in (*found.band.firsts, *found.band.lasts))
         if not (is_decoding and all(map(frame.may_read, tensors(*edges)))):
-            frame.wait(release=not is_decoding or X & 1)
+            frame.wait(release=not is_decoding)
         self.first, count, busy = self._steps()
         is_busy = config.splits == 1 or emitter.index(self.split) < busy
-        if not frame.waited and not X & 2:
+        if not frame.waited:
             self._prefetch(count)
-        frame.wait(release=X & 1)
+        frame.wait(release=False)
         with emitter.when(is_busy):
             self.queries.start()
             self.pipeline.start(0, count)
-        if is_decoding and not X & 5:
+        if is_decoding:
             lang.launch_dependents()
         parts = Parts(
             results,
@@ -296,8 +312,6 @@ class AttentionKernel:
         )
         with emitter.when(is_busy):
             pv, state = self._attend(count)
-            if X & 4:
-                lang.launch_dependents()
             with emitter.when(config.splits == 1 or busy.eq(1)):
                 results.store(mma, {PV: pv}, state.finish())
             if config.splits > 1:

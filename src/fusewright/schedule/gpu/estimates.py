@@ -44,18 +44,26 @@ class StreamedEstimate:
     work: float  # of a step, when the SM has other tiles to turn to
     alone: float  # and when it has none
     fetched: float  # a step's share of the time of the whole chip's memory
+    early: float  # steps of a block that arrive before the launch before has ended
+    used: float  # the share of tiles that need their product
     epilogue: float
     meeting: float  # of split-K's blocks
 
     def clocks(self, blocks: int, steps: int) -> float:
-        own = -(-blocks // self.processors)
-        rounds, together = -(-own // self.resident_blocks), min(own, self.resident_blocks)
-        busy = steps * max(own * self.work, rounds * self.alone)
-        ends = self.epilogue + self.meeting
-        working = busy + (own - 1) * ends / together
-        memory = blocks * steps * self.fetched
+        def most(places: int) -> float:
+            return -(-blocks // places) if self.used == 1 else max(live / places + 0.5, 1)
+
+        live, slots = blocks * self.used, self.processors * self.resident_blocks
+        own, ends = most(self.processors), self.epilogue + self.meeting
+        working = steps * _overlapped(own * self.work, most(slots) * self.alone)
+        working += (own - 1) * ends / min(own, self.resident_blocks)
+        memory = (live * steps - min(live, slots) * min(self.early, 0.8 * steps)) * self.fetched
         # The ring hides one behind the other, but for the last tile's tail.
-        return math.hypot(working**2, memory**2) ** 0.5 + ends + 0.1 * steps * self.alone
+        return _overlapped(working, memory) + ends + steps * self.alone / 16
+
+
+def _overlapped(a: float, b: float) -> float:
+    return math.sqrt(math.hypot(a * a, b * b))
 
 
 @dataclass(frozen=True)

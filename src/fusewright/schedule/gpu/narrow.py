@@ -48,13 +48,13 @@ class _Lines(Operand):
     def scaled(self, outer: Any, depth: Any) -> tuple[Any, Any]:
         return outer, depth // self.chunk * self.length
 
-    def word(self, read: Read, row: Index, column: Index, bits: int) -> tuple[lang.Value, int]:
+    def word(self, read: Read, row: Index, column: Index, bits: int) -> tuple[lang.Value, Index]:
         """A word for `widen`, and where in its result the pair at a column is."""
         start, fields = column // self.chunk, 32 // bits
         size = 4 if (column // fields % _WORDS).terms else ACCESS_BYTES
         word = read(row, start // size * size, size).view(DType.U32)[int(start % size // 4)]
         word >>= Emitter.current().index(column % fields * bits).to(DType.U32)
-        return word & 0xFFFF | word << 16 - bits & 0xFFFF0000, 0
+        return word & 0xFFFF | word << 16 - bits & 0xFFFF0000, Index.of(0)
 
     def entry(self, read: Read, row: Index, column: Index, dtype: DType) -> lang.Value:
         count = _GROUPS[-1] // self.chunk
@@ -82,16 +82,15 @@ class _PackedLines(_Lines):
     def scaled(self, outer: Any, depth: Any) -> tuple[Any, Any]:
         return super().scaled(outer // TILE_ROWS, depth)
 
-    def word(self, read: Read, row: Index, column: Index, bits: int) -> tuple[lang.Value, int]:
+    def word(self, read: Read, row: Index, column: Index, bits: int) -> tuple[lang.Value, Index]:
         tiling, fields = self.packing.tiling, 32 // bits
         lane, number = tiling.holder(row % TILE_ROWS, column)
         word = number // fields
         start = (word // _WORDS * tiling.lanes + lane) * _WORDS + word % _WORDS
-        if not number.terms:
-            words = read(row // TILE_ROWS, start - word % _WORDS, _WORDS)
-            return words[int(word % _WORDS)], int(number % fields)
-        shift = Emitter.current().index(number % fields // 2 * bits).to(DType.U32)
-        return read(row // TILE_ROWS, start, 1) >> shift, 0
+        if number.terms:  # lanes hold rows in another order than the matvec's instruction does
+            return read(row // TILE_ROWS, start, 1), number % fields
+        words = read(row // TILE_ROWS, start - word % _WORDS, _WORDS)
+        return words[int(word % _WORDS)], number % fields
 
     def entry(self, read: Read, row: Index, column: Index, dtype: DType) -> lang.Value:
         assert self.table is not None
@@ -134,14 +133,20 @@ class NarrowOperand:
         dtype, bits = self.dtype, self.form.bits
         word, first = self.codes.word(reads[self.codes], row, column, bits)
         if self.form.is_minifloat:
-            values = widen_minifloats(word, dtype)
+            values = widen_minifloats(word, dtype, isinstance(self.codes, _PackedLines))
         else:
             offset = lang.literal(self.offset, dtype)
             if self.zero:
                 offset += self.zero.entry(reads[self.zero], row, column, dtype)
             values = widen(word, bits, lang.spread(offset, dtype, 32 // bits), dtype)
         scales = (each.entry(reads[each], row, column, dtype) for each in self.scales)
-        return math.prod(scales, start=values[first : first + 2])
+        low, high = first.bounds
+        pair = values[low : low + 2]
+        for other in range(low + 2, high + 1, 2):
+            pair = lang.select(
+                Emitter.current().below(first, other), pair, values[other : other + 2]
+            )
+        return math.prod(scales, start=pair)
 
 
 def narrow_operands(

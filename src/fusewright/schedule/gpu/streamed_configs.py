@@ -24,9 +24,10 @@ _SPLITS = (1, 2, 3, 4, 6, 8)
 _DEPTH, _MOST_STAGES = 64, 16
 _RESERVED_BYTES = 1024  # of shared memory, for each resident block
 _WARPGROUP = 4
-# Registers: a producer's, and a consumer's besides its accumulators.
-_PRODUCER, _DENSE, _WIDENING, _WITHOUT_GROUPS = 40, 40, 72, 48
-_MEMORY_BYTES, _CACHE_BYTES = 13, 40  # in a clock, for each SM
+# Registers: a producer's, a consumer's besides its accumulators, and those to widen one band.
+_PRODUCER, _CONSUMER, _WIDENING, _WITHOUT_GROUPS = 40, 42, 16, 48
+_MEMORY_BYTES, _CACHE_BYTES = 13, 54  # in a clock, for each SM
+_USED_TILES = 0.8  # of a grouped product's
 
 
 def streamed_configs(product: Product) -> list[TiledMatmul]:
@@ -54,10 +55,13 @@ def _variants(product: Product, shape: Shape) -> Iterator[TiledMatmul]:
     base = TiledMatmul(shape, depth, 0, 1, TileOrder(8), product, is_persistent=True)
     stagings = base.stagings.values()
     per_stage, fixed = sum(each.stage_bytes for each in stagings), base.shared_bytes
-    registers = shape.rows * shape.columns * len(product.operands) // base.threads
-    registers += _WIDENING if product.is_narrow else _DENSE
+    rows = shape.rows * len(product.operands)
+    registers = rows * shape.columns // base.threads + _CONSUMER
+    registers += product.is_narrow * _WIDENING * rows // (shape.warps[0] * product.atom.warp.m)
     registers += 0 if isinstance(product.atom, WgmmaAtom) else _WITHOUT_GROUPS
-    for resident, splits in itertools.product((1, 2, 3, 4), _SPLITS):
+    # Blocks move in where the launch before ends first, so those with unequal work must not pile up.
+    most = 1 if product.matmul.is_needed and chip.dependent_launch else 4
+    for resident, splits in itertools.product(range(1, most + 1), _SPLITS):
         if splits > 1 and (
             likely(base.tiles) * splits > 2 * chip.processors or likely(base.steps) < 3 * splits
         ):
@@ -85,27 +89,33 @@ def _producers(config: TiledMatmul, registers: int, resident: int) -> int | None
     by_tma = all(each.atom is lang.CopyAtom.TILE for each in config.stagings.values())
     if (groups + 1) * registers <= room:
         return 1 if by_tma else _WARPGROUP
-    can_lend = isinstance(config.product.atom, WgmmaAtom)
+    can_lend = resident == 1 and isinstance(config.product.atom, WgmmaAtom)
     return _WARPGROUP if can_lend and groups * registers + _PRODUCER <= room else None
 
 
 def streamed_estimate(config: TiledMatmul) -> StreamedEstimate:
+    """Fitted to 300 configs of 26 products on Hopper."""
     product, shape, chip = config.product, config.shape, config.product.chip
     rows, groups = shape.rows * len(product.operands), shape.warps[0] // _WARPGROUP
     fragments = rows * config.depth / (64 * 16)  # for each of an SM's four schedulers
-    tensor = max(shape.columns / (2 if isinstance(product.atom, WgmmaAtom) else 1), 16)
-    widening = 20 if product.is_narrow else 0
+    tensor = max(shape.columns / (2 if isinstance(product.atom, WgmmaAtom) else 1), 10)
+    left, stagings = product.operands[0][0], config.stagings
+    widening = (20 if left.form.is_minifloat else 16) if isinstance(left, NarrowOperand) else 0
     sizes = [
-        sum(x.stage_bytes or x.shape.bytes for (s, _), x in config.stagings.items() if s == side)
+        sum(x.stage_bytes or x.shape.bytes for (s, _), x in stagings.items() if s == side)
         for side in (0, 1)
     ]
-    computed = sum(x.shape.bytes / 16 for x in config.stagings.values() if not x.is_direct)
-    work = max(fragments * math.hypot(tensor, widening) + computed, sum(sizes) / _CACHE_BYTES)
-    alone = max(work, fragments / groups * (tensor + 1.5 * widening) + 100, 1200 / config.stages)
-    area = shape.rows * shape.columns
+    others = 64 * groups + sum(x.shape.bytes / 16 for x in stagings.values() if not x.is_direct)
+    others += 90 * any(x.atom is not lang.CopyAtom.TILE for x in stagings.values())
+    work = max(fragments * math.hypot(tensor, widening) + others, sum(sizes) / _CACHE_BYTES)
+    alone = max(fragments / groups * (0.7 * tensor + 1.2 * widening) + 140, 2200 / config.stages)
+    # A block that leaves room for others can fill its ring while the launch before still runs.
+    early = config.stages * (0.4 if config.resident_blocks == 1 else 0.8)
     return StreamedEstimate(
         *(chip.processors, config.resident_blocks, work, alone),
         fetched=sizes[0] / likely(config.grid[1]) / (_MEMORY_BYTES * chip.processors),
-        epilogue=600 + area * (1 + product.epilogue_nodes / 8) / 16,
-        meeting=3000 + rows * shape.columns * (1 + config.splits) / 12 if config.splits > 1 else 0,
+        early=0 if product.matmul.is_needed else early,
+        used=_USED_TILES if product.matmul.is_needed else 1,
+        epilogue=1650 + shape.rows * shape.columns * (1 + product.epilogue_nodes / 8) / 32,
+        meeting=1000 + rows * shape.columns * (1 + config.splits) / 11 if config.splits > 1 else 0,
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from fusewright.core.extents import is_dynamic, likely
 from fusewright.fusion import expr as e
 from fusewright.fusion.contraction import Contraction
@@ -18,6 +20,7 @@ from fusewright.target.chip import Chip
 _LONGEST_LONE_BLOCK = 1 << 18  # bytes; past this, a few blocks are better split
 _PIECE_BYTES, _BLOCK_BYTES = 8 << 10, 56 << 10
 _HELD_REGISTERS = 24  # of the vectors, which a lane keeps while weights arrive
+_OTHER_REGISTERS = 40
 _MOST_WARPS, _MOST_OUTPUTS = 12, 4
 
 
@@ -65,6 +68,9 @@ def matvec_configs(
         steps, each = config.steps, config.shares
         latency = steps * (each.chunks + 1) * (4 if all_tiles < chip.processors else 1)
         stalls = 1.5 if chip.bulk_copy and each.stages == 1 < steps else 1
+        # A last, short wave of long blocks takes as long as a whole one.
+        blocks = likely(math.prod(config.grid)) / chip.processors
+        stalls *= 1.5 if config.resident_blocks < blocks <= 4 and chip.bulk_copy else 1
         return stalls * (steps * each.warps * (each.chunks + 1) + latency)
 
     options = (config(w, c) for w in range(1, _MOST_WARPS + 1) for c in range(1, longest + 1))
@@ -106,7 +112,7 @@ def _resident(shares: Shares, tiling: Tiling, packing: Packing, chip: Chip) -> i
     """As many blocks as shared memory holds, as long as their registers fit too."""
     staged = shares.warps * shares.stages * shares.chunks * shares.tiles * packing.chunk_bytes
     # A spill costs more than a block that waits, so this errs on the high side.
-    registers = 40 + shares.vectors * (
+    registers = _OTHER_REGISTERS + shares.vectors * (
         8 + 2 * _vector_registers(tiling, shares.chunks * packing.chunk)
     )
     by_registers = chip.registers // (registers * shares.warps * chip.lanes)

@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fusewright import language as lang
@@ -35,6 +36,11 @@ from fusewright.target.chip import Chip
 ACCESS_BYTES = 16  # of a lane's load, and the unit of a bulk copy
 _LONGEST_GROUP = 128
 _MOST_GROWTH, _FREE_BYTES = 1.5, 1 << 16
+# Where the four bits of each of a word's E2M1 codes go, such that few steps make bfloat16 of them.
+SPREAD_BITS = (
+    *((6, 7, 8, 15), (22, 23, 24, 31), (3, 4, 5, 12), (19, 20, 21, 28)),
+    *((0, 1, 2, 9), (16, 17, 18, 25), (30, 26, 27, 29), (14, 10, 11, 13)),
+)
 
 
 @dataclass(frozen=True)
@@ -204,6 +210,19 @@ def _above(value: e.Expr, lowest: int, dtype: DType) -> e.Expr:
     return e.cast(shifted, dtype)
 
 
+def _shifted(word: e.Expr, places: int) -> e.Expr:
+    op = Op.SHL if places > 0 else Op.SHR
+    return e.apply(op, word, e.const(abs(places), DType.U32)) if places else word
+
+
+def _spread(code: e.Expr, places: Sequence[int]) -> e.Expr:
+    masks = Counter[int]()
+    for bit, place in enumerate(places):
+        masks[place - bit] |= 1 << bit
+    runs = (_shifted(e.apply(Op.AND, code, e.const(m, DType.U32)), n) for n, m in masks.items())
+    return functools.reduce(functools.partial(e.apply, Op.OR), runs)
+
+
 class _Packer:
     def __init__(
         self, contraction: Contraction, tiling: Tiling, chunk_columns: int, group: int = GROUP
@@ -236,12 +255,14 @@ class _Packer:
         code, matrices, matrix = self._enumerated(form.code)
         code = code if dense else _above(code, form.lowest, DType.U32)
         first = load.index * per_load + word.index * len(order)
-        fields = [self._at(code, *self.tiling.matrix_element(lane.index, first + n)) for n in order]
-        shifted = (
-            e.apply(Op.SHL, field, e.const(n * form.bits, DType.U32)) if n else field
-            for n, field in enumerate(fields)
-        )
-        value = functools.reduce(lambda a, b: e.apply(Op.OR, a, b), shifted)
+        parts = []
+        for field, n in enumerate(order):
+            own = self._at(code, *self.tiling.matrix_element(lane.index, first + n))
+            if form.is_minifloat and self.tiling.operand is DType.BF16:
+                parts.append(_spread(own, SPREAD_BITS[n]))
+            else:
+                parts.append(_shifted(own, field * form.bits))
+        value = functools.reduce(functools.partial(e.apply, Op.OR), parts)
         return self._stream(value, matrices, matrix, (load, lane, word))
 
     def _table(self, value: e.Expr) -> Table:

@@ -127,7 +127,9 @@ class Reader:
         if weights.bits == operand.bits:
             return codes
         if weights.is_minifloat:
-            return widen_minifloats(codes, operand)
+            return widen_minifloats(
+                codes, operand, isinstance(weights.codes, Stream) and weights.codes.is_packed
+            )
         if weights.zero is None:
             offsets = lang.spread(weights.offset, operand, len(places))
             return widen(codes, weights.bits, offsets, operand)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+
 import numpy as np
 
 from fusewright import language as lang
@@ -33,26 +36,35 @@ def widen(words: lang.Value, bits: int, offset: lang.Value, dtype: DType) -> lan
     return lang.join(pairs).view(dtype) - (offset + lang.literal(powers, dtype))
 
 
-def widen_minifloats(words: lang.Value, dtype: DType) -> lang.Value:
+def widen_minifloats(words: lang.Value, dtype: DType, is_packed: bool) -> lang.Value:
     """Each four-bit E2M1 number in the uint32 words, in the order that `widen` gives.
 
     Its bits become the sign, the lowest exponent bits and the highest mantissa bit of `dtype`,
     subnormals alike, which leaves only the exponent's bias to correct.
     """
-    low = dtype.mantissa_bits - 1
-    sign, magnitude = 0x8000 * 0x10001, (7 << low) * 0x10001
-    pairs = []
-    for number in range(words.width):
-        for word in (words[number], words[number] >> 8):
-            for place in (0, 4):
-                code = word & (15 << place) * 0x10001
-                up, across = 1 << 12 - place, 1 << low - place
-                if low + 4 <= 12:  # the two copies do not meet, so one product makes both
-                    pairs.append(code * (up + across) & (sign | magnitude))
-                else:
-                    pairs.append(code * up & sign | code * across & magnitude)
+    split = _split_spread if is_packed and dtype is DType.BF16 else _split_fields
+    pairs = [pair for number in range(words.width) for pair in split(words[number], dtype)]
     bias = (1 << 14 - dtype.mantissa_bits) - 1
     return lang.join(pairs).view(dtype) * 2.0 ** (bias - 1)
+
+
+def _split_fields(word: lang.Value, dtype: DType) -> Iterator[lang.Value]:
+    low = dtype.mantissa_bits - 1
+    sign, magnitude = 0x8000 * 0x10001, (7 << low) * 0x10001
+    for half, place in itertools.product((word, word >> 8), (0, 4)):
+        code = half & (15 << place) * 0x10001
+        up, across = 1 << 12 - place, 1 << low - place
+        if low + 4 <= 12:  # the two copies do not meet, so one product makes both
+            yield code * (up + across) & (sign | magnitude)
+        else:
+            yield code * up & sign | code * across & magnitude
+
+
+def _split_spread(word: lang.Value, dtype: DType) -> Iterator[lang.Value]:
+    """From `SPREAD_BITS`. One product gathers the last pair from the bits that the others leave."""
+    turned = word << 6 | word >> 26
+    for each in (word, word << 3, turned, (turned & 0x001B001B) * (1 << 12 | 1 << 7 | 1 << 2)):
+        yield each & 0x81C081C0
 
 
 def _converted(words: lang.Value, bits: int, offset: lang.Value, dtype: DType) -> lang.Value:
