@@ -8,6 +8,7 @@ import pytest
 import fusewright as fw
 from fusewright import passes
 from fusewright.core.dtypes import DType
+from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.fusion import matmul
 from fusewright.graph import builder as b
 from fusewright.graph.reference import evaluate
@@ -168,7 +169,7 @@ def small_layer(tokens, make=int4_experts):
 @pytest.mark.usefixtures("small_experts_stream")
 @pytest.mark.parametrize("make", [int4_experts, dense_experts])
 @pytest.mark.parametrize("tokens", [3, 5, 40])
-def test_a_gpu_groups_from_two_tokens_on(tokens, make, target):
+def test_a_gpu_groups_few_tokens_too(tokens, make, target):
     s, result = small_layer(tokens, make)
     s.check(target, result)
     launches = passes.plan(s.graph(result), SM_90).launches
@@ -209,3 +210,19 @@ def test_one_token_or_small_experts_are_not_grouped(tokens, hidden):
     graph = layer(tokens, hidden)
     assert len(groups(graph)) <= 3
     assert not any(isinstance(config, TiledMatmul) for config in configs(graph))
+
+
+@pytest.mark.usefixtures("small_experts_stream")
+def test_one_saved_plan_groups_any_number_of_tokens_on_a_gpu(target, tmp_path):
+    model, _ = workloads.moe(tokens=9, experts=6, top=2, hidden=256, inner=128)
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "tokens"
+    fw.compile(model, **target, shapes={"x": ((2, 39), 256)}).save(tmp_path / "experts.fw")
+    program = fw.load(tmp_path / "experts.fw")
+    for tokens in (2, 7, 39):
+        feeds = {"x": np.random.default_rng(tokens).standard_normal((tokens, 256), np.float32)}
+        feeds = {"x": feeds["x"].astype(np.float16)}
+        want = evaluate(OnnxModel(model).graph({"x": (tokens, 256)}), feeds)
+        assert mismatch(program.run(feeds), want) is None
+    is_sorted = any(each.name == "sort_by_group" for each in program.kernels)
+    assert is_sorted == (target["target"] != "cpu")

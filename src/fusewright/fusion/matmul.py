@@ -106,7 +106,9 @@ def find_sides(
     if best is None:
         return None
     fewer, more = sorted(map(size_of, best))
-    is_large = more > few and likely(more * sums[0].axis.size) * len(sums) >= LARGE_MATRIX
+    others = [axis for axis in axes if axis not in (*best[0], *best[1])]
+    count = len(sums) * (size_of(others) if e.lookups(*sums) else 1)  # gathered matrices add up
+    is_large = more > few and likely(count * more * sums[0].axis.size) >= LARGE_MATRIX
     if is_large and fewer <= few:
         few = min(few, 1 if has_codes(sums[0]) else _MOST_VECTORS)
     if fewer <= few:

@@ -96,7 +96,8 @@ def _streamed(matmul: Matmul, nest: Nest, chip: Chip, kept: frozenset[e.Source])
         rows, columns, depth = (likely(axis.size) for axis in (side.row, side.column, side.depth))
         is_few = columns <= (_MOST_SLOTS if side.is_needed else _FEW_COLUMNS) < rows
         is_computed = not isinstance(side.dots[0].left, e.Element)
-        if rows * depth * len(side.dots) < LARGE_MATRIX or not (is_few or is_computed):
+        count = len(side.dots) * (likely(side.batch.size) if side.is_needed else 1)
+        if count * rows * depth < LARGE_MATRIX or not (is_few or is_computed):
             continue
         atom = _atom(side, nest, chip)
         if atom.warp.is_fma or atom.warp.operand.bits != 16 or depth > _LONGEST_SUM * 8:

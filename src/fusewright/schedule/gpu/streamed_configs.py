@@ -59,7 +59,7 @@ def _variants(product: Product, shape: Shape) -> Iterator[TiledMatmul]:
     registers = rows * shape.columns // base.threads + _CONSUMER
     registers += product.is_narrow * _WIDENING * rows // (shape.warps[0] * product.atom.warp.m)
     registers += 0 if isinstance(product.atom, WgmmaAtom) else _WITHOUT_GROUPS
-    # Blocks move in where the launch before ends first, so those with unequal work must not pile up.
+    # Blocks move in where the launch before ends first, and unequal work must not pile up.
     most = 1 if product.matmul.is_needed and chip.dependent_launch else 4
     for resident, splits in itertools.product(range(1, most + 1), _SPLITS):
         if splits > 1 and (
