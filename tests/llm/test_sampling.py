@@ -23,14 +23,19 @@ LOGITS = np.random.default_rng(0).normal(-2, 3, SIZE).astype(np.float32)
 def _program(rows, size, target, simulate):
     logits = b.placeholder("logits", DType.F32, [rows, size])
     options = b.placeholder("options", DType.I32, [rows, WORDS + 1])
-    graph = b.finish([logits, options], {"tokens": draw(logits, options)})
+    graph = b.finish(
+        [logits, options], {"tokens": draw(logits, options), "likeliest": draw(logits)}
+    )
     return Executable.from_graph(graph, find_target(target, simulate=simulate))
 
 
 def step(samplings, counter, logits, target="cpu", simulate=False):
     options = np.int32([[*each.words(), counter] for each in samplings])
     program = _program(*logits.shape, target, simulate)
-    return program.loaded.run({"logits": logits, "options": options})["tokens"].tolist()
+    made = program.loaded.run({"logits": logits, "options": options})
+    is_greedy = [each.is_greedy for each in samplings]
+    np.testing.assert_array_equal(made["likeliest"][is_greedy], made["tokens"][is_greedy])
+    return made["tokens"].tolist()
 
 
 def draws(sampling, counters, logits=LOGITS, **target):

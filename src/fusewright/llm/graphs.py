@@ -29,12 +29,12 @@ _I32 = DType.I32
 class StepJob(NamedTuple):
     """What a plan does, and for how many blocks."""
 
-    kind: Literal["prompt", "decode", "sample", "edit"]
+    kind: Literal["prompt", "decode", "sample", "greedy", "edit"]
     blocks: int = 0
 
 
 def jobs(sizes: Sizes) -> Iterator[StepJob]:
-    """All that a generator can need."""
+    """All that a generator can need. "greedy" is a part of "sample" that is quick to compile."""
     yield from (StepJob("decode", rows) for rows in sizes.batches)
     yield from (StepJob("prompt", blocks) for blocks in sizes.prompts)
     yield from (StepJob("sample", rows) for rows in sizes.batches)
@@ -60,7 +60,7 @@ def graph_of(decoder: Decoder, sizes: Sizes, job: StepJob) -> Graph:
             return passes.finished(b.finish(inputs, outputs, made.updates))
         case "edit":
             return _edit_graph(sizes)
-    return _sample_graph(decoder, sizes, job.blocks)
+    return _sample_graph(decoder, sizes, job.blocks, is_greedy=job.kind == "greedy")
 
 
 def decoding(decoder: Decoder, sizes: Sizes, rows: int) -> tuple[list[b.Proxy], Pass]:
@@ -81,14 +81,15 @@ def _prompt_graph(decoder: Decoder, sizes: Sizes, count: int) -> Graph:
     return passes.finished(b.finish([given, *made.caches], made.shared, made.updates))
 
 
-def _sample_graph(decoder: Decoder, sizes: Sizes, rows: int) -> Graph:
+def _sample_graph(decoder: Decoder, sizes: Sizes, rows: int, *, is_greedy: bool) -> Graph:
     """Leaves the next tokens and positions where the decode step found these."""
     logits = b.placeholder("logits", DType.F32, [rows, decoder.vocabulary])
     state, given = b.state("cursors", _I32, [state_words(sizes)["cursors"]]), _seats(sizes)
     seats = _front(given, rows, seat_width(sizes))
     with b.originating_in("sampling"):
         positions = _columns(_front(state, rows, CURSOR), POSITION, 1)
-        chosen = draw(logits, b.concat([_columns(seats, OPTIONS, WORDS), positions], 1))
+        options = b.concat([_columns(seats, OPTIONS, WORDS), positions], 1)
+        chosen = draw(logits, None if is_greedy else options)
         cursors = b.concat([b.unsqueeze(chosen, 1), positions + 1], 1)
         cursors = b.where(_columns(seats, PROMPT, 1) > 0, cursors, 0)  # an empty seat stays so
         moved = b.update(state, b.reshape(cursors, [-1]), 0, b.constant(0))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -58,7 +59,7 @@ class StepRunner:
                 given[:, TABLES : self._width : self._sizes.table] = 1 + np.arange(count)[:, None]
             self.run(StepJob("prompt", count), blocks=given)
         for rows in self._sizes.batches:
-            self._step(rows)
+            self._step(rows, "sample")
         for arrival in [self._fetch() for _ in range(self._device.lookahead + 1)]:
             arrival()
 
@@ -75,14 +76,16 @@ class StepRunner:
         count = next(size for size in self._sizes.batches if size >= len(rows))
         self._seat(rows, count, settle)
         self._send_edits()
-        self._step(count)
+        has_sampler = StepJob("sample", count) in self.plans.made
+        is_greedy = not has_sampler and all(each.request.sampling.is_greedy for each in rows)
+        self._step(count, "greedy" if is_greedy else "sample")
         places = [self._seats[each].number * CURSOR + TOKEN for each in rows]
         arrival = self._fetch()
         return lambda: arrival()[places].tolist()
 
-    def _step(self, count: int) -> None:
+    def _step(self, count: int, choice: Literal["sample", "greedy"]) -> None:
         """The logits' memory is free again at once, so every step has the same addresses."""
-        self.run(StepJob("sample", count), logits=self.run(StepJob("decode", count))["logits"])
+        self.run(StepJob(choice, count), logits=self.run(StepJob("decode", count))["logits"])
 
     def _fetch(self) -> Callable[[], Array]:
         cursors = self._device.front(self.state["cursors"], self._sizes.sequences * CURSOR)

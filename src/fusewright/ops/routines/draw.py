@@ -19,17 +19,18 @@ _BELOW_ONE = 1 - 2.0**-24
 _SMALL = 2.0**-6  # three terms of the logarithm's series are enough below it
 
 
-def draw(logits: b.Proxy, options: b.Proxy) -> b.Proxy:
+def draw(logits: b.Proxy, options: b.Proxy | None = None) -> b.Proxy:
     """The int32 [rows] tokens for float32 [rows, vocabulary] logits.
 
     A row of the int32 `options` has the bits of a temperature and of a p, a k, the two halves of a
-    seed, and a counter. A temperature of 0 takes the first of the greatest logits.
+    seed, and a counter. A temperature of 0, or no options, takes the first of the greatest logits.
     """
     rows, vocabulary = logits.shape
     padded = b.pad(logits, 1, 0, -vocabulary % GROUP, fill=float("-inf"))
     groups = b.reshape(padded, (rows, -1, GROUP))
-    arguments = [groups, b.reduce(Op.MAX, groups, -1), options]
-    (tokens,) = launch(draw_tokens, block_for_each_row, arguments, [(DType.I32, (rows,))])
+    arguments = [groups, b.reduce(Op.MAX, groups, -1), *([] if options is None else [options])]
+    kernel = likeliest_tokens if options is None else draw_tokens
+    (tokens,) = launch(kernel, block_for_each_row, arguments, [(DType.I32, (rows,))])
     # Logits that are not numbers may leave no winner, or one in the padding.
     return b.minimum(tokens.bitcast(DType.U32), vocabulary - 1).bitcast(DType.I32)
 
@@ -107,6 +108,12 @@ def _luckiest(
     row.for_logits(may_win, enter)
 
 
+def _store(row: Row, best: lang.Variable, tokens: lang.Tensor) -> None:
+    winner = row.across_threads(best.get())
+    with lang.when(lang.thread().eq(0)):
+        tokens[lang.block()] = (~winner.to(lang.uint32)).view(lang.int32)
+
+
 def draw_tokens(
     groups: lang.Tensor, peaks: lang.Tensor, options: lang.Tensor, tokens: lang.Tensor
 ) -> None:
@@ -119,6 +126,11 @@ def draw_tokens(
         _luckiest(row, best, clocks, temperature, least_key(row, temperature, p, options[block, 2]))
     else:
         _likeliest(row, best)
-    winner = row.across_threads(best.get())
-    if lang.thread() == 0:
-        tokens[block] = (~winner.to(lang.uint32)).view(lang.int32)
+    _store(row, best, tokens)
+
+
+def likeliest_tokens(groups: lang.Tensor, peaks: lang.Tensor, tokens: lang.Tensor) -> None:
+    lang.manual_barriers()
+    row, best = Row(groups, peaks), lang.Variable(lang.literal(0, lang.uint64))
+    _likeliest(row, best)
+    _store(row, best, tokens)

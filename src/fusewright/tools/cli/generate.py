@@ -34,7 +34,7 @@ def generate(
         str | None, typer.Option(metavar="int4|int8", help="Quantise a checkpoint as it loads.")
     ] = None,
     context: Annotated[
-        int | None, typer.Option(help="The cache's length, if not what the text needs.")
+        int | None, typer.Option(help="The most tokens of prompt and reply together.")
     ] = None,
     target: Annotated[str, typer.Option(help="auto, cpu, cuda[:N] or hip[:N].")] = "auto",
 ) -> None:
