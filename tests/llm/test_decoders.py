@@ -149,3 +149,13 @@ def test_an_exported_decoder_matches_onnx_runtime_past_its_window(name):
     ((tokens, got),) = decoded(engine_of(EXPORTED, name, tokens=32), [prompt], 5)
     want = [oracle.begin(prompt, 32), *(oracle.step([token]) for token in tokens[:-1])]
     assert mismatch({"logits": got}, {"logits": np.stack(want)}) is None
+
+
+def test_an_exported_decoder_s_nan_does_not_reach_its_next_reply():
+    engine = engine_of(EXPORTED, tokens=32)
+    for prompt in (PROMPT[:1], PROMPT[:11]):
+        ((_, want),) = decoded(engine, [prompt], 3)
+        for array in engine.runner.state.values():
+            if array.dtype.kind == "f":
+                array.fill(np.nan)
+        np.testing.assert_array_equal(decoded(engine, [prompt], 3)[0][1], want)

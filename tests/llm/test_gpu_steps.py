@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from fusewright.runtime.targets import find_target
 from fusewright.session.compiler import Compiler
 from fusewright.target.amd.chips import ARCHITECTURES
 from tests.llm.stepping import check, engine_of, untied
-from tests.llm.tiny_checkpoints import END, WINDOW
+from tests.llm.tiny_checkpoints import END, WINDOW, edit
 from tests.support import amd_code
 
 PROMPT = np.random.default_rng(0).integers(END, size=60).tolist()
@@ -66,6 +67,12 @@ def test_attention_over_pages_is_one_launch_with_no_temporary(gpt_oss_20b, job):
     assert compiled.arena.bytes < (1 << 28 if job.kind == "prompt" else 1 << 25)
 
 
+@pytest.mark.parametrize("job", STEPS, ids=name_of)
+def test_pages_keep_tma(gpt_oss_20b, job):
+    for kernel, code in gpt_oss_20b("sm_90", job).code.items():
+        assert not kernel.name.startswith("attention") or "cp.async.bulk.tensor" in code.assembly
+
+
 def test_a_layer_is_six_launches_for_one_sequence_and_sampling_is_five(gpt_oss_20b):
     names = [each.kernel.name for each in gpt_oss_20b("sm_90", STEPS[0]).plan.launches]
     *_, second, third = (n for n, name in enumerate(names) if name.startswith("attention"))
@@ -79,6 +86,16 @@ def test_the_steps_are_right_in_the_simulator(checkpoint, chip):
     prompts = [untied(model, PROMPT, length) for length in (WINDOW + 6, 3)]
     engine = engine_of(folder, chip, simulate=True, sequences=2, prompts=(2,))
     check(engine, model, prompts, 3, DType.BF16.numpy)
+
+
+def test_a_gpu_s_own_pages_are_right_in_the_simulator(checkpoint, tmp_path):
+    """One text goes on into a new page, and another shares its first page."""
+    folder, model = checkpoint("gpt_oss")
+    folder = shutil.copytree(folder, tmp_path / "copy")
+    edit(folder / "config.json", max_position_embeddings=1024)
+    text = untied(model, np.random.default_rng(1).integers(END, size=150).tolist(), 127)
+    engine = engine_of(folder, "sm_90", simulate=True, tokens=1024, sequences=2, prompts=(4,))
+    check(engine, model, [text, text[:64] + untied(model, PROMPT, 20)], 3, DType.BF16.numpy)
 
 
 def test_a_gpu_is_kept_ahead_and_told_nothing_in_a_steady_step(checkpoint, monkeypatch):

@@ -27,13 +27,14 @@ class _Seat:
 class StepRunner:
     """It holds the caches and the seats, and serves one thread at a time.
 
-    Values in the caches are finite, so a table's entry that is out of date does no harm.
+    Values in pages are finite, so a table's entry that is out of date does no harm.
     """
 
     def __init__(self, plans: Plans) -> None:
         self.plans, self._sizes, self._device = plans, plans.sizes, plans.compiler.device
         self._words, self._width = graphs.state_words(self._sizes), graphs.seat_width(self._sizes)
         self.state: dict[str, AnyArray] = {}
+        self._borrower: Running | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -65,6 +66,8 @@ class StepRunner:
 
     def read(self, blocks: Sequence[tuple[Running, int]]) -> None:
         """Fills the caches with blocks of prompts."""
+        if blocks:
+            self._lend_to(blocks[0][0])
         for count in self._sizes.cuts[len(blocks)]:
             self.run(StepJob("prompt", count), blocks=self._block_feed(blocks[:count], count))
             blocks = blocks[count:]
@@ -74,6 +77,7 @@ class StepRunner:
     ) -> Callable[[], list[int]]:
         """Gives what waits for each row's next token. `settle` waits for all the earlier ones."""
         count = next(size for size in self._sizes.batches if size >= len(rows))
+        self._lend_to(rows[0])
         self._seat(rows, count, settle)
         self._send_edits()
         has_sampler = StepJob("sample", count) in self.plans.made
@@ -82,6 +86,13 @@ class StepRunner:
         places = [self._seats[each].number * CURSOR + TOKEN for each in rows]
         arrival = self._fetch()
         return lambda: arrival()[places].tolist()
+
+    def _lend_to(self, each: Running) -> None:
+        """A cache with no pages is a model's own, which may leave NaN in it, so it starts anew."""
+        if not self._sizes.pools and self._borrower is not each:
+            if self._borrower:
+                self.state = {name: self.state[name] for name in self._words}
+            self._borrower = each
 
     def _step(self, count: int, choice: Literal["sample", "greedy"]) -> None:
         """The logits' memory is free again at once, so every step has the same addresses."""
