@@ -52,7 +52,7 @@ def name_of(job):
     return f"{job.kind} {job.blocks}"
 
 
-@pytest.mark.parametrize("job", [*STEPS, StepJob("sample", 64)], ids=name_of)
+@pytest.mark.parametrize("job", [*STEPS, StepJob("decode", 4), StepJob("sample", 64)], ids=name_of)
 @pytest.mark.parametrize("chip", ARCHITECTURES)
 def test_no_kernel_spills_on_an_amd_chip(gpt_oss_20b, chip, job):
     used = {k.name: amd_code.resources(c.binary) for k, c in gpt_oss_20b(chip, job).code.items()}

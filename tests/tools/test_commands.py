@@ -223,11 +223,13 @@ def test_a_closed_pipe_is_quiet(fusewright, child_environment):
 
 
 def test_the_manual_has_every_command_and_option():
-    manual = (Path(__file__).parents[2] / "docs/command-line.md").read_text()
+    pages = Path(__file__).parents[2] / "docs"
+    manual = (pages / "command-line.md").read_text()
     for name, command in typer.main.get_command(commands.application()).commands.items():
         assert f"`fusewright {name}" in manual
         options = [o for each in command.params for o in each.opts if o.startswith("--")]
-        assert name == "generate" or not [each for each in options if f"`{each}" not in manual]
+        page = (pages / "text-generation.md").read_text() if name == "generate" else manual
+        assert not [each for each in options if f"`{each}" not in page]
 
 
 @pytest.mark.parametrize("command", ["run", "verify", "bench", "inspect --html page.html"])
