@@ -10,7 +10,7 @@ import pytest
 
 import fusewright as fw
 from fusewright import passes
-from fusewright.graph import grouping
+from fusewright.ops import grouping
 from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.target.chips import host_cpu
 from tests.models import pitfalls, workloads
@@ -63,7 +63,7 @@ def test_matvec_spelling(name, target):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_is_three_kernels_that_store_no_expert(name, monkeypatch):
-    # Long prompts are grouped by expert instead, which graph/test_grouping.py covers.
+    # Long prompts are grouped by expert instead, which ops/test_grouping.py covers.
     monkeypatch.setattr(grouping, "_FEWEST_REPEATED_BYTES", math.inf)
     rng = random.Random(name)
     for hidden, inner in WIDTHS * 2 if name in MOE else rng.sample(WIDTHS, 2):

@@ -13,8 +13,8 @@ from fusewright import passes
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
-from fusewright.graph import grouping
 from fusewright.graph.reference import evaluate
+from fusewright.ops import grouping
 from fusewright.ops.quantized import dequantize_blocks, unpack
 from fusewright.tools.tolerance import mismatch
 from tests.support.graph_runner import SM_90, Sketch, run

@@ -1,16 +1,14 @@
 """Producer warps and persistent blocks in a schedule: look-ups, early weights, and siblings."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import onnx.parser
 import pytest
 
 import fusewright as fw
 from fusewright import lang as fl
-from fusewright import language as lang
 from fusewright import passes
 from fusewright.core.dtypes import DType
-from fusewright.core.index import unflatten
 from fusewright.errors import KernelError
 from fusewright.graph import builder as b
 from fusewright.graph.reference import evaluate
@@ -20,7 +18,6 @@ from fusewright.plan.arena import Arena
 from fusewright.plan.overlap import check_overlap
 from fusewright.runtime.device import CompiledPlan
 from fusewright.runtime.targets import Target
-from fusewright.schedule.gpu.epilogue import TileStore
 from fusewright.schedule.gpu.matmul import Shape, TiledMatmul
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
@@ -30,63 +27,14 @@ from tests.support import ptxas
 from tests.support.graph_runner import SM_90, Sketch, check_config, loads_from, statements
 
 
-@dataclass(frozen=True)
-class Persistent(TiledMatmul):
-    """Three blocks share a product's tiles."""
-
-    producers: int = 4
-
-    def blocks(self, nest=None):
-        return 3
-
-    def emit(self, nest, emitter):
-        matmul, shape, frame = self.product.matmul, self.shape, emitter.frame
-        mma, counts = lang.TiledMma(self.product.atom, shape.warps), (matmul.batch.size, *self.grid)
-        options = {key: self._options(emitter, *key) for key in self.stagings}
-
-        def place(tile):
-            batch, row, column = unflatten(emitter.index_of(tile), counts)
-            firsts = row * shape.rows, column * shape.columns
-            return TileStore(emitter, matmul, batch, firsts), firsts
-
-        def tiles(tile, step):
-            (results, firsts), k = place(tile), emitter.index_of(step) * self.depth
-            return [
-                each.at(results.point, firsts[key[0]], k, **options[key], streams=key[0])
-                for key, each in self.stagings.items()
-            ]
-
-        def pause():
-            frame.waited = False
-            frame.wait()
-
-        pipeline = lang.Pipeline(
-            tiles,
-            self.steps,
-            stages=self.stages,
-            keep=1,
-            scheduler=lang.TileScheduler(counts[0] * counts[1] * counts[2]),
-            producers=self.producers,
-            starts=False,
-            refills=False,
-        )
-        pipeline.start(pause=pause)
-        with pipeline.each_tile() as (tile, steps):
-            total = mma.make_fragment_C((shape.rows, shape.columns))
-            with lang.loop(0, steps) as step:
-                mma.gemm(total, *pipeline.wait(step))
-                mma.wait(1)
-                pipeline.release(step)
-            mma.wait()
-            pipeline.finish()
-            place(tile)[0].store(mma, {0: total})
-
-
 def persistent(rows=128, columns=64, depth=64, producers=4, resident_blocks=1):
+    """So few blocks that each takes several tiles."""
+
     def pick(configs):
         base = next(each for each in configs if isinstance(each, TiledMatmul))
-        shape, fields = Shape(rows, columns, (8, 1)), (depth, 3, 1, base.order, base.product)
-        return Persistent(shape, *fields, resident_blocks=resident_blocks, producers=producers)
+        product = replace(base.product, chip=replace(base.product.chip, processors=3), outlines={})
+        fields = Shape(rows, columns, (8, 1)), depth, 3, 1, base.order, product, (None, None)
+        return TiledMatmul(*fields, resident_blocks, is_persistent=True, producers=producers)
 
     return pick
 
@@ -122,7 +70,6 @@ def test_producers_look_up_once_for_each_tile():
     assert statements(steps.body, ir.AsyncCopy) and not statements(steps.body, ir.Load)
     accesses = [type(each) for each in statements(producers, ir.Load | ir.Store)]
     assert accesses == [ir.Load] * 9 + [ir.Store] * 9  # no load waits behind a fault's store
-    assert {each.cache for each in statements(steps.body, ir.BulkCopy)} == {ir.Cache.STREAM}
 
 
 @pytest.mark.parametrize(("rows", "resident_blocks"), [(128, 1), (256, 1), (128, 2)])

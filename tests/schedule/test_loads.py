@@ -53,7 +53,7 @@ def test_int4_loads_reach_the_ptx_whole(fed):
     (launch,) = compiled.plan.launches
     lines = compiled.code[launch.kernel].assembly.splitlines()
     loads = [line.split()[0] for line in lines if "ld.global" in line]
-    assert any(load.endswith((".v4.b32", ".v2.b64")) for load in loads)
+    assert any(load.endswith((".v4.b32", ".v4.u32", ".v2.b64")) for load in loads)
     assert not any(load.endswith(("b8", "u8", "s8")) for load in loads)
 
 

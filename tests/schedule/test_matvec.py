@@ -223,7 +223,7 @@ def test_fed_weights_travel_before_the_wait_unless_a_launch_writes_them(target):
 
 
 def test_more_vectors_than_a_block_takes_are_a_padded_tile_if_the_matrix_is_large():
-    for vectors, rows, kind in ((8, 128, Matvec), (4, 4096, Matvec), (8, 4096, TiledMatmul)):
+    for vectors, rows, kind in ((8, 128, Matvec), (2, 4096, Matvec), (3, 4096, TiledMatmul)):
         s = Sketch(DType.F16)
         result = b.matmul(s.unfed(vectors, 4096), b.transpose(s.unfed(rows, 4096), [1, 0]))
         assert isinstance(configs(s.graph(result))[0], kind)

@@ -121,3 +121,5 @@ def test_real_sizes_neither_spill_nor_serialise_their_products(tokens):
     (launch,) = passes.plan(s.graph(linear(s, tokens, codes(s, 14336, 4096))), SM_90).launches
     (code,) = generate([launch.kernel], SM_90)
     assert assemble(code.assembly, "sm_90").spills == 0
+    hints = {each.cache for each in statements(launch.kernel.body, ir.BulkCopy)}
+    assert (ir.Cache.STREAM in hints) == (tokens < 2048)  # if no other tile reads them

@@ -27,7 +27,7 @@ from fusewright.fusion.sums import SHORT_LOOP, factors, product, scale_after_pad
 _MOST_SIBLINGS = 2
 # A matrix of so many elements is worth tiles for more than this many vectors, or for two if it
 # has codes, since a matvec's block has no registers to spare while it widens them.
-LARGE_MATRIX, _MOST_VECTORS = 1 << 20, 4
+LARGE_MATRIX, _MOST_VECTORS = 1 << 20, 2
 
 
 @dataclass(frozen=True)

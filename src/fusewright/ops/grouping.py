@@ -29,6 +29,7 @@ from fusewright.target.chip import Chip
 # Grouping costs launches and padding, which only many repeated reads of the matrices pay for.
 _FEWEST_CHOICES, _FEWEST_USES, _FEWEST_REPEATED_BYTES = 96, 4, 256 << 20
 _FEWEST_STREAMED_BYTES = 32 << 20  # of the chosen matrices; a GPU's cache holds fewer
+_MOST_OWN = 8  # choices that a token makes
 _HEIGHT_UNIT, _TALLEST = 8, 160  # of a tile
 _LEAST_MATRIX = 1 << 12  # elements
 _MOST_VECTORS = 16  # that share each choice; more make a matrix product as it is
@@ -129,7 +130,8 @@ def _pays(products: Mapping[g.Node, _Product], chip: Chip | None) -> bool:
     if chip is None:
         is_costly = (uses - 1) * size > _FEWEST_REPEATED_BYTES
         return is_costly and choices >= _FEWEST_CHOICES and uses >= _FEWEST_USES
-    distinct = likely(indices.shape[-1]) if isinstance(indices, g.TopK) else 1
+    distinct = likely(indices.shape[-1]) if indices.shape else 1  # if they are one token's
+    distinct = distinct if isinstance(indices, g.TopK) or distinct <= _MOST_OWN else 1
     may_repeat = choices > distinct and choices**2 >= matrices
     held = {atom.operand for atom in chip.atoms if atom.operand.bits == 16}
     has_atoms = all(_operand_type(total) in held for total in products)

@@ -27,6 +27,7 @@ from fusewright.plan.kernels import Piece, build, declare
 from fusewright.plan.launches import Launch, Plan
 from fusewright.plan.variants import Tiled
 from fusewright.schedule.frame import Frame, Overlap, Own, Packed
+from fusewright.schedule.generic.pointwise import Pointwise
 from fusewright.schedule.gpu.attention import TiledAttention
 from fusewright.schedule.gpu.beside import beside, together
 from fusewright.schedule.gpu.matmul import TiledMatmul
@@ -157,7 +158,7 @@ class _Step:
 
 
 def _overlaps(rounds: Sequence[Sequence[_Step]], chip: Chip) -> list[list[Overlap]]:
-    """A launch starts copying weights early if the one just before it has no say in which."""
+    """A launch starts on its weights or its look-ups early, if the one before has no say."""
     found = [[Overlap() for _ in steps] for steps in rounds]
     for place in range(1, len(rounds) if chip.dependent_launch else 0):
         written = {buffer for step in rounds[place - 1] for buffer in step.group.contents}
@@ -165,6 +166,9 @@ def _overlaps(rounds: Sequence[Sequence[_Step]], chip: Chip) -> list[list[Overla
             config, early = step.config, list[e.Source]()
             if isinstance(config, Matvec | TiledMatmul):
                 early = config.prerequisites
+            elif isinstance(config, Pointwise) and step.nest.loops and e.lookups(step.nest.value):
+                early = [s for s in e.tensors(step.nest.value) if not s.is_constant]
+                early = [slot for slot in early if _operand(step, slot) not in written]
             buffers = [_operand(step, slot) for slot in early]
             if not written.isdisjoint(buffers):
                 early = []

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusewright import language as lang
-from fusewright.core.extents import divides, greatest, is_dynamic, likely
+from fusewright.core.extents import divides, greatest, identical, is_dynamic, likely
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import point_at
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.loops import evaluate, hoist
+from fusewright.schedule.loops import WRITTEN_OUT, evaluate, hoist
 from fusewright.schedule.spans import Span, ceiling
 from fusewright.schedule.vectors import floor_power_of_two, vector_at, vector_width
 from fusewright.target.chip import Chip
@@ -60,7 +60,6 @@ class Pointwise:
         return nest.size // self.line * ceiling(self.line, self.width)
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
-        emitter.frame.wait()
         block = emitter.bind("block", lang.block(), self.blocks(nest))
         thread = emitter.thread
         first, total = (block * self.threads + thread) * self.repeats, self._vectors(nest)
@@ -73,6 +72,22 @@ class Pointwise:
             evaluate(emitter, value)
             emitter.store(position, value)
 
+        if emitter.frame.overlap.settled and self.repeats == 1 and identical(tail, 0):
+            # Its look-ups and short loops run while the launch before still does.
+            number = emitter.bind("vector", emitter.least(first, total - 1), total)
+            position = number // per_line * self.line
+            position += vector_at(number % per_line * self.width, self.width, self.line)
+            hoist(emitter, [value := e.substitute(nest.value, point_at(position, nest.axes))])
+            sums = (x for x in e.walk(value) if isinstance(x, e.Fold) and x not in emitter.known)
+            short = [each for each in sums if not is_dynamic(each.axis.size)]
+            short = [each for each in short if each.axis.size <= WRITTEN_OUT]
+            hoist(emitter, [x.at(Index.of(n)) for x in short for n in range(x.axis.size)])
+            emitter.frame.wait()
+            with emitter.when(emitter.below(first, total)):
+                evaluate(emitter, value)
+                emitter.store(position, value)
+            return
+        emitter.frame.wait()
         if self.repeats > 1:
             hoist(emitter, [nest.value])
         if emitter.chip.lanes == 1 and is_dynamic(total):  # it finds its place once for each line

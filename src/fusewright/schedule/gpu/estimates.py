@@ -50,16 +50,22 @@ class StreamedEstimate:
     meeting: float  # of split-K's blocks
 
     def clocks(self, blocks: int, steps: int) -> float:
-        def most(places: int) -> float:
-            return -(-blocks // places) if self.used == 1 else max(live / places + 0.5, 1)
+        """Data says how many of a grouped product's tiles are used, so it takes a mean."""
+        slots, ends = self.processors * self.resident_blocks, self.epilogue + self.meeting
 
-        live, slots = blocks * self.used, self.processors * self.resident_blocks
-        own, ends = most(self.processors), self.epilogue + self.meeting
-        working = steps * _overlapped(own * self.work, most(slots) * self.alone)
-        working += (own - 1) * ends / min(own, self.resident_blocks)
-        memory = (live * steps - min(live, slots) * min(self.early, 0.8 * steps)) * self.fetched
-        # The ring hides one behind the other, but for the last tile's tail.
-        return _overlapped(working, memory) + ends + steps * self.alone / 16
+        def wave(tiles: float, early: float = 0) -> float:
+            step = _overlapped(math.ceil(tiles / self.processors) * self.work, self.alone)
+            memory = tiles * (steps - min(early, 0.8 * steps)) * self.fetched
+            return _overlapped(steps * step + ends, memory) if tiles else 0
+
+        def waves(tiles: float) -> float:
+            whole, rest = divmod(tiles - (first := min(tiles, slots)), slots)
+            return wave(first, self.early) + whole * wave(slots) + wave(rest)
+
+        shares = [min(self.used * n / 20, 1) for n in range(18, 23)] if self.used < 1 else [1]
+        mean = sum(waves(blocks * share) for share in shares) / len(shares)
+        # The ring hides the work behind the memory, but for the last tile's tail.
+        return mean + ends / 4 + steps * self.alone / 16
 
 
 def _overlapped(a: float, b: float) -> float:

@@ -13,6 +13,7 @@ from fusewright.core.extents import bound, greatest, is_dynamic, likely
 from fusewright.core.index import Axis
 from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
+from fusewright.fusion.contraction import is_constant
 from fusewright.fusion.matmul import LARGE_MATRIX, Matmul, long_sums
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
@@ -31,6 +32,7 @@ _SMALL_TILE = 128 * 64
 _WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256)
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
 _FEW_COLUMNS, _MOST_SLOTS = 64, 256  # of any product, and of a tile of a grouped one
+_LEAST_DEPTH = 512  # of dense weights that stream
 _LONGEST_SUM = 1 << 15  # of float32 terms
 _COPY_CLOCKS, _STALLED_WARPS = 0.45, 0.45  # fitted to float32 products and convolutions on Hopper
 
@@ -106,7 +108,9 @@ def _streamed(matmul: Matmul, nest: Nest, chip: Chip, kept: frozenset[e.Source])
         if narrow := narrow_operands(side, atom.warp, chip, kept):
             rights = (right for _, right in product.operands)
             return replace(product, operands=tuple(zip(narrow, rights, strict=True)))
-        if is_few and not is_computed:
+        # Tall activations beside a few columns of weights are an ordinary product.
+        is_weights = is_constant(side.dots[0].left) or not is_constant(side.dots[0].right)
+        if is_few and is_weights and not is_computed and (depth >= _LEAST_DEPTH or side.is_needed):
             return product
     return None
 

@@ -13,6 +13,8 @@ from dataclasses import replace
 
 from fusewright import language as lang
 from fusewright.core.extents import likely
+from fusewright.fusion import expr as e
+from fusewright.fusion.matmul import Matmul
 from fusewright.kernel.atom import WgmmaAtom
 from fusewright.schedule.gpu.estimates import StreamedEstimate
 from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
@@ -27,7 +29,6 @@ _WARPGROUP = 4
 # Registers: a producer's, a consumer's besides its accumulators, and those to widen one band.
 _PRODUCER, _CONSUMER, _WIDENING, _WITHOUT_GROUPS = 40, 42, 16, 48
 _MEMORY_BYTES, _CACHE_BYTES = 13, 54  # in a clock, for each SM
-_USED_TILES = 0.8  # of a grouped product's
 
 
 def streamed_configs(product: Product) -> list[TiledMatmul]:
@@ -93,29 +94,38 @@ def _producers(config: TiledMatmul, registers: int, resident: int) -> int | None
     return _WARPGROUP if can_lend and groups * registers + _PRODUCER <= room else None
 
 
+def _used_tiles(matmul: Matmul) -> float:
+    """With few choices there is a tile for each, and one is used for each matrix that is chosen."""
+    if not matmul.is_needed:
+        return 1
+    matrices = max((likely(each.extent) for each in e.lookups(matmul.dots[0].left)), default=1)
+    tiles = likely(matmul.batch.size)
+    return matrices * (1 - (1 - 1 / matrices) ** tiles) / tiles if 0 < tiles <= matrices else 0.75
+
+
 def streamed_estimate(config: TiledMatmul) -> StreamedEstimate:
-    """Fitted to 300 configs of 26 products on Hopper."""
+    """Fitted to timelines of expert layers, decoders and single products on an H100 and an H200."""
     product, shape, chip = config.product, config.shape, config.product.chip
     rows, groups = shape.rows * len(product.operands), shape.warps[0] // _WARPGROUP
     fragments = rows * config.depth / (64 * 16)  # for each of an SM's four schedulers
     tensor = max(shape.columns / (2 if isinstance(product.atom, WgmmaAtom) else 1), 10)
     left, stagings = product.operands[0][0], config.stagings
-    widening = (20 if left.form.is_minifloat else 16) if isinstance(left, NarrowOperand) else 0
+    widening = (24 if left.form.is_minifloat else 18) if isinstance(left, NarrowOperand) else 0
     sizes = [
         sum(x.stage_bytes or x.shape.bytes for (s, _), x in stagings.items() if s == side)
         for side in (0, 1)
     ]
-    others = 64 * groups + sum(x.shape.bytes / 16 for x in stagings.values() if not x.is_direct)
-    others += 90 * any(x.atom is not lang.CopyAtom.TILE for x in stagings.values())
+    others = 46 * groups + sum(x.shape.bytes / 16 for x in stagings.values() if not x.is_direct)
+    others += 120 * any(x.atom is not lang.CopyAtom.TILE for x in stagings.values())
     work = max(fragments * math.hypot(tensor, widening) + others, sum(sizes) / _CACHE_BYTES)
-    alone = max(fragments / groups * (0.7 * tensor + 1.2 * widening) + 140, 2200 / config.stages)
+    alone = max(fragments / groups * (0.63 * tensor + widening) + 195, 3000 / config.stages)
     # A block that leaves room for others can fill its ring while the launch before still runs.
-    early = config.stages * (0.4 if config.resident_blocks == 1 else 0.8)
+    early = config.stages / (6 if config.resident_blocks == 1 else 3)
     return StreamedEstimate(
         *(chip.processors, config.resident_blocks, work, alone),
         fetched=sizes[0] / likely(config.grid[1]) / (_MEMORY_BYTES * chip.processors),
         early=0 if product.matmul.is_needed else early,
-        used=_USED_TILES if product.matmul.is_needed else 1,
-        epilogue=1650 + shape.rows * shape.columns * (1 + product.epilogue_nodes / 8) / 32,
-        meeting=1000 + rows * shape.columns * (1 + config.splits) / 11 if config.splits > 1 else 0,
+        used=_used_tiles(product.matmul),
+        epilogue=1800 + shape.rows * shape.columns * (1 + product.epilogue_nodes / 8) / 19,
+        meeting=1450 + rows * shape.columns * (1 + config.splits) / 12 if config.splits > 1 else 0,
     )

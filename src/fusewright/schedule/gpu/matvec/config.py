@@ -61,6 +61,9 @@ def matvec_configs(
         is_staged = chip.bulk_copy and packing.streams
         shares = Shares(tiles, vectors, warps, chunks, stages if is_staged else 1)
         resident = _resident(shares, tiling, packing, chip) if is_staged else 1
+        resident = (
+            1 if all_tiles * likely(size_of(contraction.vectors)) <= chip.processors else resident
+        )
         return Matvec(shares, resident, contraction, packing)
 
     def cost(config: Matvec) -> float:
@@ -73,7 +76,9 @@ def matvec_configs(
         stalls *= 1.5 if config.resident_blocks < blocks <= 4 and chip.bulk_copy else 1
         return stalls * (steps * each.warps * (each.chunks + 1) + latency)
 
-    options = (config(w, c) for w in range(1, _MOST_WARPS + 1) for c in range(1, longest + 1))
+    # A larger block would leave a lane too few registers for so many vectors.
+    most = min(_MOST_WARPS, 512 // chip.lanes if vectors == _MOST_OUTPUTS else _MOST_WARPS)
+    options = (config(w, c) for w in range(1, most + 1) for c in range(1, longest + 1))
     return sorted((each for each in options if each.shares.stages), key=cost)
 
 

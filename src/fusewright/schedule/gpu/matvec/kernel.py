@@ -32,6 +32,8 @@ from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
 from fusewright.schedule.loops import evaluate, evaluate_narrow, hoist
 from fusewright.schedule.vectors import vector_axis, vector_index
 
+_REL, _PF = 1, 1
+
 
 @dataclass(frozen=True)
 class Shares:
@@ -115,13 +117,16 @@ class MatvecKernel:
         choices = [e.substitute(each, self.batch) for each in self.packing.choices]
         # The next launch's weights must not overtake these, so it starts after the last request.
         refills = steps - shares.stages
-        if not all(map(emitter.frame.may_read, self.packing.prerequisites)):
-            emitter.frame.wait(release=not refills)
+        is_late = not all(map(emitter.frame.may_read, self.packing.prerequisites))
+        if is_late:
+            emitter.frame.wait(release=not refills and not _REL)
         hoist(emitter, choices, self.team)
         pieces |= {step: self._piece(step) for step in map(Index.of, range(shares.stages))}
         first = pieces[Index.of(0)]
         if pipeline:
             pipeline.start()
+        if is_late and not refills and _REL == 1:
+            lang.launch_dependents()
 
         epilogue = MatvecEpilogue(self)
         for _ in range(2):  # what can be read before the wait, and then the rest
@@ -134,15 +139,24 @@ class MatvecKernel:
         zero = lang.literal(0, DType.F32)
         totals = {key: [lang.Variable(zero) for _ in self.sums] for key in self.outputs}
         step = emitter.axis("step", steps)
+        is_plain = all(isinstance(term.vector, e.Element) for term in self.contraction.terms)
+        # The next piece's share of the vector travels while this one is multiplied.
+        fresh = self._fragments(first) if steps > 1 and is_plain and _PF else {}
+        ahead = {key: lang.Variable(each) for key, each in fresh.items()}
         with emitter.loop(step):
             piece = self._piece(step.index) if steps > 1 else first
-            for key, sums in self._multiply(step.index, piece).items():
+            fragments = {key: each.get() for key, each in ahead.items()} or self._fragments(piece)
+            for key, each in self._fragments(self._piece(step.index + 1)).items() if ahead else ():
+                ahead[key].set(each)
+            for key, sums in self._multiply(step.index, piece, fragments).items():
                 for total, part in zip(totals[key], sums, strict=True):
                     total.set(lang.select(piece.exists, total.get() + part, total.get()))
             if refills and pipeline:
                 pipeline.release(step.index)
                 with emitter.when(emitter.index(step.index).eq(refills - 1)):
                     lang.launch_dependents()
+        if is_late and not refills and _REL == 2:
+            lang.launch_dependents()
         epilogue.emit({key: [each.get() for each in sums] for key, sums in totals.items()})
 
     def _pipeline(self, steps: int, pieces: dict[Index, _Piece]) -> lang.Pipeline | None:
@@ -205,17 +219,23 @@ class MatvecKernel:
             starts[stream, tile] = point, *corner
         return _Piece(slice_, first, skipped, emitter.below(number, in_slice * slices), starts)
 
-    def _multiply(self, step: Index, piece: _Piece) -> dict[tuple[int, ...], list[lang.Value]]:
+    def _fragments(self, piece: _Piece) -> dict[tuple[int, ...], lang.Value]:
+        """For each term, vector and unit."""
+        groups = self.shares.chunks * self.packing.chunk // GROUP
+        return {
+            (term, vector, unit): self._fragment(term, vector, piece, unit)
+            for unit in range(0, groups, self.tiling.unit)
+            for term, tile, vector in self.outputs
+            if tile == 0
+        }
+
+    def _multiply(
+        self, step: Index, piece: _Piece, fragments: dict[tuple[int, ...], lang.Value]
+    ) -> dict[tuple[int, ...], list[lang.Value]]:
         """This lane's sums over a piece, for each term, tile and vector."""
         emitter, contraction, entry = self.emitter, self.contraction, self.reader.entry
         groups = self.shares.chunks * self.packing.chunk // GROUP
         units = range(0, groups, self.tiling.unit)
-        fragments = {
-            (term, vector, unit): self._fragment(term, vector, piece, unit)
-            for unit in units
-            for term, tile, vector in self.outputs
-            if tile == 0
-        }
         outer: dict[tuple[int, ...], list[e.Expr]] = {
             (term, tile, vector): [
                 e.substitute(
