@@ -69,6 +69,7 @@ def check_distribution(tokens, wanted):
         Sampling(3.0, top_k=12, top_p=0.999, seed=2),
         Sampling(1.0, top_k=10**12, top_p=0.7, seed=3),
         Sampling(2.0, top_k=30, top_p=0.6, seed=2**63),
+        Sampling(30.0, top_p=0.02, seed=4),  # most winners are turned down
     ],
 )
 def test_draws_follow_the_filtered_softmax(sampling):

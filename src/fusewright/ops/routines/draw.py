@@ -3,6 +3,9 @@
 Each logit gets an exponential clock, and with the clock's logarithm taken off, the greatest is
 distributed as the softmax. A group's earliest clock is drawn first, and as such clocks have no
 memory, the others are fresh ones added to it. That bounds the group's scores, so few are read.
+
+Top-p needs no threshold. If the winner has too much mass above it, so has every lesser logit, and
+the race is run again among the greater ones, with the same clocks. Its chance is 1 - p.
 """
 
 from __future__ import annotations
@@ -13,7 +16,7 @@ from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.ops.routines.launch import launch
 from fusewright.ops.routines.logit_rows import GROUP, Row, block_for_each_row, key_of, logit_of
-from fusewright.ops.routines.thresholds import least_key
+from fusewright.ops.routines.thresholds import kth_key
 
 _BELOW_ONE = 1 - 2.0**-24
 _SMALL = 2.0**-6  # three terms of the logarithm's series are enough below it
@@ -108,10 +111,25 @@ def _luckiest(
     row.for_logits(may_win, enter)
 
 
+def _masses(row: Row, temperature: lang.Value, *keys: lang.Value) -> list[lang.Value]:
+    """Of the logits from each key up, where the likeliest token's is 1."""
+    peak, rate = logit_of(row.top), 1 / temperature
+
+    def terms(x: lang.Value) -> list[lang.Value]:
+        mass, own = lang.exp((x - peak) * rate), key_of(x)
+        return [lang.select(own >= key, mass, 0.0) for key in keys]
+
+    return row.sums(terms, len(keys))
+
+
+def _winner(row: Row, best: lang.Variable) -> lang.Value:
+    return ~row.across_threads(best.get()).to(lang.uint32)
+
+
 def _store(row: Row, best: lang.Variable, tokens: lang.Tensor) -> None:
-    winner = row.across_threads(best.get())
+    winner = _winner(row, best)
     with lang.when(lang.thread().eq(0)):
-        tokens[lang.block()] = (~winner.to(lang.uint32)).view(lang.int32)
+        tokens[lang.block()] = winner.view(lang.int32)
 
 
 def draw_tokens(
@@ -123,7 +141,16 @@ def draw_tokens(
     row = Row(groups, peaks)
     if temperature > 0:
         clocks = _Clocks(*(options[block, n].view(lang.uint32) for n in (3, 4, 5)))
-        _luckiest(row, best, clocks, temperature, least_key(row, temperature, p, options[block, 2]))
+        least = lang.Variable(kth := kth_key(row, options[block, 2]))
+        with lang.repeat(going := lang.Variable(lang.literal(True, lang.bool_))):
+            _luckiest(row, best, clocks, temperature, least.get())
+            going.set(p < 1)
+            with lang.when(p < 1):
+                token = lang.minimum(_winner(row, best), row.count * GROUP - 1).view(lang.int32)
+                key = key_of(row.logit(token // GROUP, token % GROUP))
+                above, total = _masses(row, temperature, key + 1, kth)
+                going.set((above >= total * p.to(lang.float64)) & (above > 0) & (key < row.top))
+                least.set(key + 1)
     else:
         _likeliest(row, best)
     _store(row, best, tokens)

@@ -5,7 +5,8 @@ Logits are ranked by integer keys. Kernels that use this have manual barriers.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from fusewright import language as lang
 from fusewright.core.scalar import Op
@@ -16,6 +17,7 @@ GROUP = 128  # logits
 
 _SIGN = 1 << 31
 _MOST_THREADS = 1024
+_WIDTH, _LOADS = 4, 4  # logits in a load, and loads that a thread has on their way
 
 
 def block_for_each_row(chip: Chip, shape: Shape) -> tuple[int, int]:
@@ -83,16 +85,35 @@ class Row:
         self.for_peaks(lambda group, peak: most.set(lang.maximum(most.get(), of(group, peak))))
         return self.across_threads(most.get())
 
-    def across_threads(self, own: lang.Value) -> lang.Value:
-        """The greatest uint64. `block_reduce` would count on derived barriers."""
+    def sums(
+        self, of: Callable[[lang.Value], Sequence[lang.Value]], count: int
+    ) -> list[lang.Value]:
+        """In float64, of so many functions of each logit. They are given several at a time."""
+        array, threads = self._groups.array, lang.threads_per_block()
+        assert isinstance(array, lang.Array)
+        size, totals = self.count * GROUP, [lang.literal(0, lang.float64)] * count
+        variables = [*map(lang.Variable, totals)]
+        with lang.loop(lang.thread() * _WIDTH, size, threads * _WIDTH * _LOADS) as first:
+            places = [first + n * threads * _WIDTH for n in range(_LOADS)]
+            starts = (lang.block() * size + lang.minimum(at, size - _WIDTH) for at in places)
+            loaded = [array.load(start, _WIDTH, alignment=_WIDTH) for start in starts]
+            pairs = zip(places, loaded, strict=True)
+            logits = lang.join([lang.select(at < size, x, -math.inf) for at, x in pairs])
+            for total, terms in zip(variables, of(logits), strict=True):
+                total.set(total.get() + lang.fold(Op.ADD, terms).to(lang.float64))
+        return [self.across_threads(total.get(), Op.ADD) for total in variables]
+
+    def across_threads(self, own: lang.Value, op: Op = Op.MAX) -> lang.Value:
+        """Of 64-bit values, where 0 is neutral. `block_reduce` would count on derived barriers."""
         lanes, warps = lang.chip().lanes, self.warps
-        own = lang.lane_reduce(Op.MAX, own, lanes)
+        own = lang.lane_reduce(op, own, lanes)
         with lang.when(lang.lane().eq(0)):
-            warps[lang.warp()] = own
+            warps[lang.warp()] = own.view(lang.uint64)
         lang.barrier()
-        most = lang.lane_reduce(Op.MAX, warps[lang.lane() % warps.size], lanes)
+        part = lang.select(lang.lane() < warps.size, warps[lang.lane() % warps.size], 0)
+        whole = lang.lane_reduce(op, part.view(own.dtype), lanes)
         lang.barrier()
-        return most
+        return whole
 
     def _none(self) -> lang.Value:
         return lang.literal(self.count, lang.int32)
