@@ -175,3 +175,10 @@ def test_a_step_does_not_look_through_the_queue(monkeypatch):
     monkeypatch.setattr(TextRequest, "is_over", property(looked.append))
     device.step(), device.step()
     assert len(set(looked)) <= device.sizes.sequences + 1
+
+
+def test_requests_that_will_want_no_more_pages_fill_the_pool():
+    device = Device(3 * PAGE, sequences=3)
+    for token in (1, 2, 3):
+        device.scheduler.add(asking([token], PAGE - 1))
+    assert len(device.scheduler.schedule().rows) == 3

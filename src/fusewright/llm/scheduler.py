@@ -124,9 +124,10 @@ class BatchScheduler:
         keys = [[request.key(n, self._page) for n in range(first, count)] for first in passed]
         pages = -(-len(request.tokens) // self._page)
         for pool, shared, size in zip(self.pools, keys, self._sizes.pools, strict=True):
+            # These will soon want one more, and would take it from this one.
+            growing = sum(len(x.tables[0]) * self._page < x.request.end - 1 for x in self.running)
             needed = sum(map(pool.is_idle, shared)) + min(pages - count, size.held)
-            # Each of the others will soon want one more, and would take it from this one.
-            if self.running and needed + len(self.running) > pool.available:
+            if self.running and needed + growing > pool.available:
                 return False
         tables = [
             [SPARE] * first + [*map(pool.share, shared)]
