@@ -12,6 +12,7 @@ from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.fusion import matmul
 from fusewright.graph import builder as b
 from fusewright.graph.reference import evaluate
+from fusewright.kernel import ir
 from fusewright.lang import CopyAtom
 from fusewright.ops import grouping
 from fusewright.ops.experts import PackedExperts, Projection, swiglu, through_experts
@@ -203,6 +204,22 @@ def test_tokens_through_large_experts_make_two_products_of_narrow_weights(tokens
     slots = products[0].product.matmul.batch.size * products[0].product.matmul.column.size
     sizes = (group.buffer.size for group in groups(graph, SM_90) if hasattr(group, "buffer"))
     assert max(sizes) == slots * 2880
+
+
+def test_the_weighted_sum_finds_its_slots_before_the_wait():
+    *_, last = passes.plan(layer(4, 2880), SM_90).launches
+    kinds = [type(each) for each in ir.walk(last.kernel.body)]
+    wait = kinds.index(ir.GridDependencyWait)
+    assert ir.Load in kinds[:wait] and kinds[wait:].count(ir.Load) <= 2 * 4
+
+
+@pytest.mark.parametrize("is_attention", [False, True])
+def test_pages_of_keys_are_not_taken_for_experts(is_attention):
+    s = Sketch(DType.F16)
+    keys = b.gather(s.unfed(256, 64, 128), s.unfed(64, 32, dtype=DType.I32), 0)
+    scores = b.matmul(s.unfed(64, 8, 128), b.transpose(b.reshape(keys, (64, -1, 128)), [0, 2, 1]))
+    graph = s.graph(b.softmax(scores, -1) if is_attention else scores)
+    assert (group_by_index(graph, SM_90) is graph) == is_attention
 
 
 @pytest.mark.parametrize(("tokens", "hidden"), [(1, 2880), (256, 128)])

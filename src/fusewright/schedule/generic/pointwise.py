@@ -73,19 +73,7 @@ class Pointwise:
             emitter.store(position, value)
 
         if emitter.frame.overlap.settled and self.repeats == 1 and identical(tail, 0):
-            # Its look-ups and short loops run while the launch before still does.
-            number = emitter.bind("vector", emitter.least(first, total - 1), total)
-            position = number // per_line * self.line
-            position += vector_at(number % per_line * self.width, self.width, self.line)
-            hoist(emitter, [value := e.substitute(nest.value, point_at(position, nest.axes))])
-            sums = (x for x in e.walk(value) if isinstance(x, e.Fold) and x not in emitter.known)
-            short = [each for each in sums if not is_dynamic(each.axis.size)]
-            short = [each for each in short if each.axis.size <= WRITTEN_OUT]
-            hoist(emitter, [x.at(Index.of(n)) for x in short for n in range(x.axis.size)])
-            emitter.frame.wait()
-            with emitter.when(emitter.below(first, total)):
-                evaluate(emitter, value)
-                emitter.store(position, value)
+            self._emit_early(nest, emitter, first)
             return
         emitter.frame.wait()
         if self.repeats > 1:
@@ -115,6 +103,21 @@ class Pointwise:
                 )
             with lang.otherwise(), emitter.scope():
                 store(line, Index.of(whole * self.width), tail)
+
+    def _emit_early(self, nest: Nest, emitter: Emitter, first: Index) -> None:
+        """Look-ups and short loops run while the launch before still does."""
+        total, per_line = self._vectors(nest), self.line // self.width
+        number = emitter.bind("vector", emitter.least(first, total - 1), total)
+        position = number // per_line * self.line
+        position += vector_at(number % per_line * self.width, self.width, self.line)
+        hoist(emitter, [value := e.substitute(nest.value, point_at(position, nest.axes))])
+        sums = (x for x in e.walk(value) if isinstance(x, e.Fold) and x not in emitter.known)
+        short = (x for x in sums if not is_dynamic(x.axis.size) and x.axis.size <= WRITTEN_OUT)
+        hoist(emitter, [x.at(Index.of(n)) for x in short for n in range(x.axis.size)])
+        emitter.frame.wait()
+        with emitter.when(emitter.below(first, total)):
+            evaluate(emitter, value)
+            emitter.store(position, value)
 
 
 def _fills(extent: int, width: int) -> bool:

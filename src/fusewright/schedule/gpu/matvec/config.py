@@ -18,7 +18,7 @@ from fusewright.schedule.vectors import floor_power_of_two
 from fusewright.target.chip import Chip
 
 _LONGEST_LONE_BLOCK = 1 << 18  # bytes; past this, a few blocks are better split
-_PIECE_BYTES, _BLOCK_BYTES = 8 << 10, 56 << 10
+_PIECE_BYTES, _BLOCK_BYTES, _BLOCK_CODE_BYTES = 8 << 10, 56 << 10, 40 << 10
 _HELD_REGISTERS = 24  # of the vectors, which a lane keeps while weights arrive
 _OTHER_REGISTERS = 40
 _MOST_WARPS, _MOST_OUTPUTS = 12, 4
@@ -54,16 +54,18 @@ def matvec_configs(
     held = vectors * distinct * _vector_registers(tiling, packing.chunk)
     longest = max(1, min(_HELD_REGISTERS // held, _PIECE_BYTES // chunk_bytes, packing.chunks))
 
+    # Codes take long to widen, so more of them ahead would only hold the launch before back.
+    room = _BLOCK_BYTES if all(term.bits == 16 for term in packing.terms) else _BLOCK_CODE_BYTES
+
     def config(warps: int, chunks: int) -> Matvec:
         pieces = contraction.slice.size * -(-packing.chunks // chunks)
-        stages = min(-(-pieces // warps), _BLOCK_BYTES // (warps * chunks * chunk_bytes))
+        steps = -(-pieces // warps)
+        stages = min(steps, room // (warps * chunks * chunk_bytes))
         # Loads straight from global memory need the registers that stages would have saved.
         is_staged = chip.bulk_copy and packing.streams
         shares = Shares(tiles, vectors, warps, chunks, stages if is_staged else 1)
-        resident = _resident(shares, tiling, packing, chip) if is_staged else 1
-        resident = (
-            1 if all_tiles * likely(size_of(contraction.vectors)) <= chip.processors else resident
-        )
+        is_crowded = all_tiles * likely(size_of(contraction.vectors)) > chip.processors
+        resident = _resident(shares, steps, packing, chip) if is_staged and is_crowded else 1
         return Matvec(shares, resident, contraction, packing)
 
     def cost(config: Matvec) -> float:
@@ -113,12 +115,11 @@ def _vector_registers(tiling: Tiling, columns: int) -> int:
     return columns * tiling.vector_values // (2 * tiling.unit * GROUP)
 
 
-def _resident(shares: Shares, tiling: Tiling, packing: Packing, chip: Chip) -> int:
+def _resident(shares: Shares, steps: int, packing: Packing, chip: Chip) -> int:
     """As many blocks as shared memory holds, as long as their registers fit too."""
     staged = shares.warps * shares.stages * shares.chunks * shares.tiles * packing.chunk_bytes
     # A spill costs more than a block that waits, so this errs on the high side.
-    registers = _OTHER_REGISTERS + shares.vectors * (
-        8 + 2 * _vector_registers(tiling, shares.chunks * packing.chunk)
-    )
+    piece = _vector_registers(packing.tiling, shares.chunks * packing.chunk)
+    registers = _OTHER_REGISTERS + shares.vectors * (8 + (2 if steps == 1 else 4) * piece)
     by_registers = chip.registers // (registers * shares.warps * chip.lanes)
     return max(1, min(chip.shared_bytes // (staged + 2048), by_registers, 8))

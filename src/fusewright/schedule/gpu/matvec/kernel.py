@@ -1,7 +1,7 @@
 """The matvec schedule's kernel.
 
-A block makes a few tiles of rows. Each row is cut into pieces, which its warps take in turn: a
-warp resolves which matrix it needs, asks for the piece, and multiplies it when it arrives. If the
+A block makes a few tiles of rows. Each row is cut into pieces, and each warp takes a run of them:
+it resolves which matrix it needs, asks for the piece, and multiplies it when it arrives. If the
 previous launch has no say in that choice, the weights travel while that launch still runs.
 """
 
@@ -31,8 +31,6 @@ from fusewright.schedule.gpu.matvec.reader import Reader, Starts
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
 from fusewright.schedule.loops import evaluate, evaluate_narrow, hoist
 from fusewright.schedule.vectors import vector_axis, vector_index
-
-_REL, _PF = 1, 1
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ class Matvec:
         return math.prod(self.grid)
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
-        MatvecKernel(self, nest, emitter).emit(self.steps)
+        MatvecKernel(self, nest, emitter).emit()
 
 
 @dataclass(frozen=True)
@@ -98,6 +96,7 @@ class MatvecKernel:
         contraction, tiling, shares = config.contraction, config.tiling, config.shares
         self.nest, self.contraction, self.tiling = nest, contraction, tiling
         self.packing, self.shares, self.emitter = config.packing, shares, emitter
+        self.steps, self.in_slice = config.steps, -(-config.packing.chunks // shares.chunks)
         block = emitter.bind("block", lang.block(), config.blocks(nest))
         batch, tiles, vectors = unflatten(block, config.grid)
         self.batch = point_at(batch, contraction.batch)
@@ -110,29 +109,27 @@ class MatvecKernel:
         counts = len(contraction.terms), shares.tiles, shares.vectors
         self.outputs = list(itertools.product(*map(range, counts)))
 
-    def emit(self, steps: int) -> None:
-        emitter, shares = self.emitter, self.shares
+    def emit(self) -> None:
+        emitter, shares, steps = self.emitter, self.shares, self.steps
         pieces: dict[Index, _Piece] = {}  # of the first steps
         self.pipeline = pipeline = self._pipeline(steps, pieces)
         choices = [e.substitute(each, self.batch) for each in self.packing.choices]
         # The next launch's weights must not overtake these, so it starts after the last request.
         refills = steps - shares.stages
-        is_late = not all(map(emitter.frame.may_read, self.packing.prerequisites))
-        if is_late:
-            emitter.frame.wait(release=not refills and not _REL)
+        if not all(map(emitter.frame.may_read, self.packing.prerequisites)):
+            emitter.frame.wait(release=not refills)
         hoist(emitter, choices, self.team)
         pieces |= {step: self._piece(step) for step in map(Index.of, range(shares.stages))}
         first = pieces[Index.of(0)]
         if pipeline:
             pipeline.start()
-        if is_late and not refills and _REL == 1:
-            lang.launch_dependents()
 
         epilogue = MatvecEpilogue(self)
+        slice_ = None if self.in_slice % steps else first.slice  # if all of its pieces are in one
         for _ in range(2):  # what can be read before the wait, and then the rest
             uniform = (loop for loop in self.nest.loops if loop.free <= self.batch.keys())
             hoist(emitter, [*choices, *(e.substitute(x, self.batch) for x in uniform)], self.team)
-            hoist(emitter, self._operands(first.slice if steps == 1 else None), self.team)
+            hoist(emitter, self._operands(slice_), self.team)
             hoist(emitter, list(epilogue.values.values()))
             emitter.frame.wait(release=not refills)
 
@@ -141,13 +138,14 @@ class MatvecKernel:
         step = emitter.axis("step", steps)
         is_plain = all(isinstance(term.vector, e.Element) for term in self.contraction.terms)
         # The next piece's share of the vector travels while this one is multiplied.
-        fresh = self._fragments(first) if steps > 1 and is_plain and _PF else {}
+        fresh = self._fragments(first) if steps > 1 and pipeline and is_plain else {}
         ahead = {key: lang.Variable(each) for key, each in fresh.items()}
         with emitter.loop(step):
             piece = self._piece(step.index) if steps > 1 else first
             fragments = {key: each.get() for key, each in ahead.items()} or self._fragments(piece)
-            for key, each in self._fragments(self._piece(step.index + 1)).items() if ahead else ():
-                ahead[key].set(each)
+            if ahead:
+                for key, each in self._fragments(self._piece(step.index + 1)).items():
+                    ahead[key].set(each)
             for key, sums in self._multiply(step.index, piece, fragments).items():
                 for total, part in zip(totals[key], sums, strict=True):
                     total.set(lang.select(piece.exists, total.get() + part, total.get()))
@@ -155,8 +153,6 @@ class MatvecKernel:
                 pipeline.release(step.index)
                 with emitter.when(emitter.index(step.index).eq(refills - 1)):
                     lang.launch_dependents()
-        if is_late and not refills and _REL == 2:
-            lang.launch_dependents()
         epilogue.emit({key: [each.get() for each in sums] for key, sums in totals.items()})
 
     def _pipeline(self, steps: int, pieces: dict[Index, _Piece]) -> lang.Pipeline | None:
@@ -198,8 +194,8 @@ class MatvecKernel:
 
     def _piece(self, step: Index) -> _Piece:
         emitter, packing, length = self.emitter, self.packing, self.shares.chunks
-        in_slice, slices = -(-packing.chunks // length), self.contraction.slice.size
-        number = step * self.shares.warps + self.warp
+        in_slice, slices = self.in_slice, self.contraction.slice.size
+        number = self.warp * self.steps + step
         slice_, first = number // in_slice % slices, number % in_slice * length
         skipped = Index.of(0)
         if overhang := in_slice * length - packing.chunks:
