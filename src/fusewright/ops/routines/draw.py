@@ -5,10 +5,12 @@ distributed as the softmax. A group's earliest clock is drawn first, and as such
 memory, the others are fresh ones added to it. That bounds the group's scores, so few are read.
 
 Top-p needs no threshold. If the winner has too much mass above it, so has every lesser logit, and
-the race is run again among the greater ones, with the same clocks. Its chance is 1 - p.
+the race is run again among the greater ones, with the same clocks. That takes 1 - log(p) races.
 """
 
 from __future__ import annotations
+
+import math
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
@@ -113,13 +115,8 @@ def _luckiest(
 
 def _masses(row: Row, temperature: lang.Value, *keys: lang.Value) -> list[lang.Value]:
     """Of the logits from each key up, where the likeliest token's is 1."""
-    peak, rate = logit_of(row.top), 1 / temperature
-
-    def terms(x: lang.Value) -> list[lang.Value]:
-        mass, own = lang.exp((x - peak) * rate), key_of(x)
-        return [lang.select(own >= key, mass, 0.0) for key in keys]
-
-    return row.sums(terms, len(keys))
+    peak, rate = logit_of(row.top), math.log2(math.e) / temperature
+    return row.sums(lambda x: lang.exp2((x - peak) * rate), keys)
 
 
 def _winner(row: Row, best: lang.Variable) -> lang.Value:

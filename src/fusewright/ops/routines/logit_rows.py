@@ -5,6 +5,7 @@ Logits are ranked by integer keys. Kernels that use this have manual barriers.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -86,22 +87,26 @@ class Row:
         return self.across_threads(most.get())
 
     def sums(
-        self, of: Callable[[lang.Value], Sequence[lang.Value]], count: int
+        self, of: Callable[[lang.Value], lang.Value], keys: Sequence[lang.Value]
     ) -> list[lang.Value]:
-        """In float64, of so many functions of each logit. They are given several at a time."""
-        array, threads = self._groups.array, lang.threads_per_block()
+        """For each key, in float64, the sum of a function of the logits from that key up."""
+        array, threads, row = self._groups.array, lang.threads_per_block(), lang.block()
         assert isinstance(array, lang.Array)
-        size, totals = self.count * GROUP, [lang.literal(0, lang.float64)] * count
-        variables = [*map(lang.Variable, totals)]
+        size, least = self.count * GROUP, functools.reduce(lang.minimum, keys)
+        totals = [lang.Variable(lang.literal(0, lang.float64)) for _ in keys]
         with lang.loop(lang.thread() * _WIDTH, size, threads * _WIDTH * _LOADS) as first:
             places = [first + n * threads * _WIDTH for n in range(_LOADS)]
-            starts = (lang.block() * size + lang.minimum(at, size - _WIDTH) for at in places)
-            loaded = [array.load(start, _WIDTH, alignment=_WIDTH) for start in starts]
-            pairs = zip(places, loaded, strict=True)
-            logits = lang.join([lang.select(at < size, x, -math.inf) for at, x in pairs])
-            for total, terms in zip(variables, of(logits), strict=True):
-                total.set(total.get() + lang.fold(Op.ADD, terms).to(lang.float64))
-        return [self.across_threads(total.get(), Op.ADD) for total in variables]
+            starts = [lang.minimum(at, size - _WIDTH) for at in places]
+            peaks = lang.join([self._peaks[row, at // GROUP] for at in starts])
+            with lang.when(lang.fold(Op.MAX, key_of(peaks)) >= least):
+                loaded = [array.load(row * size + at, _WIDTH, alignment=_WIDTH) for at in starts]
+                pairs = zip(places, loaded, strict=True)
+                logits = lang.join([lang.select(at < size, x, -math.inf) for at, x in pairs])
+                terms, own = of(logits), key_of(logits)
+                for total, key in zip(totals, keys, strict=True):
+                    part = lang.fold(Op.ADD, lang.select(own >= key, terms, 0.0))
+                    total.set(total.get() + part.to(lang.float64))
+        return [self.across_threads(total.get(), Op.ADD) for total in totals]
 
     def across_threads(self, own: lang.Value, op: Op = Op.MAX) -> lang.Value:
         """Of 64-bit values, where 0 is neutral. `block_reduce` would count on derived barriers."""
