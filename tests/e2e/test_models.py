@@ -11,6 +11,7 @@ import pytest
 import fusewright as fw
 from fusewright import passes
 from fusewright.ops import grouping
+from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.target.chips import host_cpu
 from tests.models import pitfalls, workloads
@@ -50,6 +51,14 @@ def test_expert_layer_spelling(name, target):
     check(*SPELLINGS[name](), target)
 
 
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_expert_layer_spelling_when_grouped(name, target, monkeypatch):
+    for limit in ("_FEWEST_REPEATED_BYTES", "_FEWEST_STREAMED_BYTES", "_FEWEST_CHOICES"):
+        monkeypatch.setattr(grouping, limit, 0)
+    program = check(*SPELLINGS[name](tokens=9, experts=4, top=2, hidden=128, inner=128), target)
+    assert any("sort" in each.name for each in program.kernels)
+
+
 @pytest.mark.parametrize("name", list(SPELLINGS)[::3])
 def test_expert_layer_of_awkward_sizes(name, target):
     check(*SPELLINGS[name](tokens=3, experts=5, top=3, hidden=70, inner=38, dtype="f4"), target)
@@ -63,8 +72,9 @@ def test_matvec_spelling(name, target):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_is_three_kernels_that_store_no_expert(name, monkeypatch):
-    # Long prompts are grouped by expert instead, which ops/test_grouping.py covers.
+    # Several tokens through large experts are grouped instead, which the next test covers.
     monkeypatch.setattr(grouping, "_FEWEST_REPEATED_BYTES", math.inf)
+    monkeypatch.setattr(grouping, "_FEWEST_STREAMED_BYTES", math.inf)
     rng = random.Random(name)
     for hidden, inner in WIDTHS * 2 if name in MOE else rng.sample(WIDTHS, 2):
         sizes = {
@@ -75,17 +85,27 @@ def test_a_layer_is_three_kernels_that_store_no_expert(name, monkeypatch):
             **({"layers": rng.choice([1, 2, 3])} if name in MOE else {}),
         }
         found = groups(weightless(LAYERS[name], hidden=hidden, inner=inner, **sizes))
-        # Every expert of every token would otherwise normalise its input again.
-        allowed = 4 if name in NORMALISED and tokens > 1 else 3
+        # Every block of every expert would otherwise normalise or route its token again.
+        allowed = 3 + (name in NORMALISED) + (tokens > 1 and sizes["dtype"] is np.float16)
         assert len(found) <= allowed * sizes.get("layers", 1), (hidden, inner, sizes)
         activations = tokens * max(experts, hidden, top * inner)
         assert max(group.buffer.size for group in found) <= activations, (hidden, inner, sizes)
 
 
+@pytest.mark.parametrize("tokens", [4, 300])
+@pytest.mark.parametrize("name", LAYERS)
+def test_several_tokens_stream_real_size_experts_once(name, tokens):
+    graph = weightless(LAYERS[name], tokens=tokens, experts=32, top=4, hidden=2880, inner=2880)
+    found = configs(graph)
+    products = [x.product for x in found if isinstance(x, TiledMatmul) and x.product.is_streamed]
+    assert sum(bool(each.matmul.is_needed) for each in products) == 2
+    assert len(found) <= 6 + (name in NORMALISED)
+
+
 @pytest.mark.parametrize("name", sorted(set(LAYERS) - {"group_16"}))
 def test_real_size_experts_are_matvecs(name):
     graph = weightless(LAYERS[name], experts=32, top=4, hidden=2880, inner=2880)
-    assert [type(config) for config in configs(graph)[1:]] == [Matvec] * 2
+    assert [type(config) for config in configs(graph)[1 + (name == "rms_norm") :]] == [Matvec] * 2
 
 
 @pytest.mark.parametrize("spelling", MOE)

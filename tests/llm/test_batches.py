@@ -29,7 +29,7 @@ def engine(checkpoint, request):
     """Its pages do not hold two of the longest texts, and its window passes many of them."""
     with pytest.MonkeyPatch.context() as patch:
         in_float32(patch)
-        return engine_of(checkpoint("gpt_oss")[0], request.param, tokens=80, **SMALL)
+        return engine_of(checkpoint("gpt_oss")[0], request.param, tokens=64, **SMALL)
 
 
 def alone(engine, order):

@@ -62,6 +62,7 @@ class _Product:
     parts: Mapping[Axis, Index]  # each of those axes, as an index over the sum's own
     point: Point
     bytes: int  # of all its matrices
+    has_one_vector: bool  # for all choices, which are then one token's and do not repeat
 
     @property
     def spans_choices(self) -> bool:
@@ -133,6 +134,7 @@ def _pays(products: Mapping[g.Node, _Product], chip: Chip | None) -> bool:
     distinct = likely(indices.shape[-1]) if indices.shape else 1  # if they are one token's
     distinct = distinct if isinstance(indices, g.TopK) or distinct <= _MOST_OWN else 1
     may_repeat = choices > distinct and choices**2 >= matrices
+    may_repeat &= not any(each.has_one_vector for each in products.values())
     held = {atom.operand for atom in chip.atoms if atom.operand.bits == 16}
     has_atoms = all(_operand_type(total) in held for total in products)
     return may_repeat and has_atoms and choices * size >= _FEWEST_STREAMED_BYTES * matrices
@@ -200,7 +202,7 @@ def _product(total: g.Reduce, gathering: set[g.Node], known: set[g.Node]) -> _Pr
     gathers = list(_gathers(total.source, gathering))
     if not gathers:
         return None
-    gather, at = gathers[0]
+    gather, at = max(gathers, key=lambda each: likely(each[0].source.size))  # not scales or biases
     indices, position = _under_views(gather.operands[1], at)
     # An axis may run over the choices and the rows, or the choices and the columns.
     runs = {a.dividend: a.divisor for a in position.atoms() if isinstance(a, Quotient)}
@@ -234,7 +236,21 @@ def _product(total: g.Reduce, gathering: set[g.Node], known: set[g.Node]) -> _Pr
         *(chosen, rest, summed, parts),
         tuple(each.substitute(flat) for each in point.values()),
         sum(_bytes(each.source, known) for each, _ in gathers),
+        _vector_axes(total.source, gathering).isdisjoint(
+            _under_views(gather.operands[1], at)[1].free
+        ),
     )
+
+
+def _vector_axes(term: g.Node, gathering: set[g.Node]) -> set[Axis]:
+    """Those of a term that its factors vary along, apart from the gathered matrices."""
+    while isinstance(term, g.Map) and term.op is Op.CAST:
+        term = term.operands[0]
+    if not isinstance(term, g.Map):
+        return set(term.axes)
+    point, vectors = tuple(axis.index for axis in term.axes), set(term.operands) - gathering
+    used = (axis for each in vectors for axis in _under_views(each, point)[1].free)
+    return set(used if vectors else term.axes)
 
 
 def _bytes(matrices: g.Node, known: set[g.Node]) -> int:

@@ -10,15 +10,13 @@ the race is run again among the greater ones, with the same clocks. That takes 1
 
 from __future__ import annotations
 
-import math
-
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.ops.routines.launch import launch
 from fusewright.ops.routines.logit_rows import GROUP, Row, block_for_each_row, key_of, logit_of
-from fusewright.ops.routines.thresholds import kth_key
+from fusewright.ops.routines.thresholds import is_past_nucleus, kth_key
 
 _BELOW_ONE = 1 - 2.0**-24
 _SMALL = 2.0**-6  # three terms of the logarithm's series are enough below it
@@ -113,12 +111,6 @@ def _luckiest(
     row.for_logits(may_win, enter)
 
 
-def _masses(row: Row, temperature: lang.Value, *keys: lang.Value) -> list[lang.Value]:
-    """Of the logits from each key up, where the likeliest token's is 1."""
-    peak, rate = logit_of(row.top), math.log2(math.e) / temperature
-    return row.sums(lambda x: lang.exp2((x - peak) * rate), keys)
-
-
 def _winner(row: Row, best: lang.Variable) -> lang.Value:
     return ~row.across_threads(best.get()).to(lang.uint32)
 
@@ -145,8 +137,7 @@ def draw_tokens(
             with lang.when(p < 1):
                 token = lang.minimum(_winner(row, best), row.count * GROUP - 1).view(lang.int32)
                 key = key_of(row.logit(token // GROUP, token % GROUP))
-                above, total = _masses(row, temperature, key + 1, kth)
-                going.set((above >= total * p.to(lang.float64)) & (above > 0) & (key < row.top))
+                going.set(is_past_nucleus(row, key, temperature, p, kth))
                 least.set(key + 1)
     else:
         _likeliest(row, best)

@@ -1,14 +1,16 @@
-"""The least logit that top-k keeps, by a radix select in one block.
+"""The logits that top-k and then top-p keep, as one block finds them.
 
-A pass counts the logits in a range of keys into a histogram, and goes on with the bin in which the
-count from the top reaches k. A group whose greatest logit is below the range is not read, which for
-a small k is nearly every one.
+Top-k is a radix select. A pass counts the logits in a range of keys into a histogram, and goes on
+with the bin in which the count from the top reaches k. A group whose greatest logit is below the
+range is not read, which for a small k is nearly every one.
 """
 
 from __future__ import annotations
 
+import math
+
 from fusewright import language as lang
-from fusewright.ops.routines.logit_rows import GROUP, Row, key_of
+from fusewright.ops.routines.logit_rows import GROUP, Row, key_of, logit_of
 
 _BINS = 1 << 12
 
@@ -34,6 +36,15 @@ def kth_key(row: Row, k: lang.Value) -> lang.Value:
                 variable.set(value)
             going.set(low.get() < high.get())
     return low.get()
+
+
+def is_past_nucleus(
+    row: Row, key: lang.Value, temperature: lang.Value, p: lang.Value, least: lang.Value
+) -> lang.Value:
+    """Whether the logits above a key hold a share p of the mass from the `least` key up."""
+    peak, rate = logit_of(row.top), math.log2(math.e) / temperature
+    above, total = row.sums(lambda x: lang.exp2((x - peak) * rate), [key + 1, least])
+    return (above >= total * p.to(lang.float64)) & (above > 0) & (key < row.top)
 
 
 def _up_to(value: lang.Value) -> lang.Value:
