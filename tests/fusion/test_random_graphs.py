@@ -3,7 +3,7 @@
 import pytest
 
 from fusewright import passes
-from fusewright.schedule import heuristics
+from fusewright.schedule.generic import choice
 from tests.models.random_graphs import RandomGraph
 from tests.support.graph_runner import SM_80, SMALL_GPU, WIDE_WARPS
 
@@ -34,5 +34,5 @@ def test_on_other_chips(chip, first, batch):
 @pytest.mark.parametrize("launch_cost", [0, 1 << 30])
 def test_whatever_the_costs_are(target, launch_cost, monkeypatch):
     monkeypatch.setattr(passes, "launch_cost", lambda chip: launch_cost)
-    monkeypatch.setattr(heuristics, "_SPLIT_WORK", 8)
+    monkeypatch.setattr(choice, "_SPLIT_WORK", 8)
     assert not problems(target, 4000, steps=12)

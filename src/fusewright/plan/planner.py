@@ -27,12 +27,13 @@ from fusewright.plan.kernels import Piece, build, declare
 from fusewright.plan.launches import Launch, Plan
 from fusewright.plan.variants import Tiled
 from fusewright.schedule.frame import Frame, Overlap, Own, Packed
+from fusewright.schedule.generic.choice import generic
 from fusewright.schedule.generic.pointwise import Pointwise
 from fusewright.schedule.gpu.attention import TiledAttention
 from fusewright.schedule.gpu.beside import beside, together
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.matvec.kernel import Matvec
-from fusewright.schedule.heuristics import Schedule, candidates, generic
+from fusewright.schedule.heuristics import Schedule, candidates
 from fusewright.target.chip import Chip
 
 _ROOM_TO_REPACK = 3  # times the weights: both layouts, and as much for all else
