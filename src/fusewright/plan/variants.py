@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fusewright.core.extents import Dimension, greatest, likely, smaller, supposing
 from fusewright.core.index import Index
-from fusewright.schedule.gpu import attention, matmul_configs
+from fusewright.schedule.gpu import attention_configs, matmul_configs
 from fusewright.schedule.gpu.attention import TiledAttention
 from fusewright.schedule.gpu.estimates import Cheapest, Estimate
 from fusewright.schedule.gpu.matmul import TiledMatmul
@@ -37,7 +37,7 @@ class Cost(NamedTuple):
             return Cost(matmul_configs.estimate(config), config.tiles, config.steps)
         tiles = -(-config.attention.key.size // config.keys)
         steps = tiles if config.is_single else smaller(tiles, config.steps(greatest))
-        return Cost(attention.estimate(config), config.blocks(), -(-steps // config.splits))
+        return Cost(attention_configs.estimate(config), config.blocks(), -(-steps // config.splits))
 
     @property
     def clocks(self) -> float:
@@ -49,7 +49,9 @@ def ranked(config: Schedule) -> Sequence[Schedule]:
     if isinstance(config, TiledMatmul):
         return matmul_configs.product_configs(config.product)
     assert isinstance(config, TiledAttention)
-    best, *others = attention.attention_configs(config.attention, config.chip, config.staged)
+    best, *others = attention_configs.attention_configs(
+        config.attention, config.chip, config.staged
+    )
     keys = best.attention.key.size
     is_single = best.splits == 1 and likely(keys) <= best.keys < greatest(keys)
     return [replace(best, is_single=is_single), *others]
