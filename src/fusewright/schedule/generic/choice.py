@@ -14,6 +14,7 @@ from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import SHORT_LOOP
 from fusewright.schedule.generic.pointwise import Pointwise
 from fusewright.schedule.generic.reduction import Reduction, longest_loops
+from fusewright.schedule.generic.transpose import TiledTranspose
 from fusewright.schedule.vectors import contiguous_bytes, floor_power_of_two, vector_width
 from fusewright.target.chip import Chip
 
@@ -23,10 +24,10 @@ _SPLIT_WORK = 1 << 14  # iterations that pay for a block's trip through global m
 
 
 @choosing()
-def generic(nest: Nest, chip: Chip) -> Pointwise | Reduction:
-    """A config that suits any nest, since it reads operands from where they lie."""
+def generic(nest: Nest, chip: Chip) -> Pointwise | Reduction | TiledTranspose:
+    """A config that suits any nest, since it needs little or no shared memory."""
     if not nest.loops:
-        return Pointwise.choose(nest, chip)
+        return TiledTranspose.choose(nest, chip) or Pointwise.choose(nest, chip)
     main = max(nest.loops, key=lambda loop: (loop.axis.size, len(loop.free)))
     rows, columns = size_of(nest.rows), size_of(nest.columns)
     if main.axis.size <= SHORT_LOOP and columns <= SHORT_LOOP:
