@@ -12,6 +12,7 @@ from fusewright.fusion.matmul import Matmul, find_matmul
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.online import in_one_pass
 from fusewright.fusion.thin import ThinMatmul, find_thin_matmul
+from fusewright.fusion.window import SlidingWindow, find_windows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,3 +43,7 @@ class Algorithm(Interned):
     @cached_property
     def matvec(self) -> Contraction | None:
         return find_contraction(self.nest)
+
+    @cached_property
+    def windows(self) -> tuple[SlidingWindow, ...]:
+        return find_windows(self.nest)
