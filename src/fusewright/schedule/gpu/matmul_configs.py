@@ -17,6 +17,7 @@ from fusewright.fusion.contraction import is_constant
 from fusewright.fusion.matmul import LARGE_MATRIX, Matmul, long_sums
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
+from fusewright.schedule.gpu import multiply_adds
 from fusewright.schedule.gpu.atoms import Atom, as_operand, choose_atom
 from fusewright.schedule.gpu.estimates import MatmulEstimate, StreamedEstimate
 from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
@@ -34,7 +35,6 @@ _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
 _FEW_COLUMNS, _MOST_SLOTS = 64, 256  # of any product, and of a tile of a grouped one
 _LEAST_DEPTH = 512  # of dense weights that stream
 _LONGEST_SUM = 1 << 15  # of float32 terms
-_COPY_CLOCKS, _STALLED_WARPS = 0.45, 0.45  # fitted to float32 products and convolutions on Hopper
 
 
 def matmul_configs(
@@ -50,7 +50,8 @@ def product_configs(product: Product) -> list[TiledMatmul]:
     if product.is_streamed:
         return streamed_configs(product)
     chip = product.chip
-    configs = [each for tile in _tiles(product) for each in _variants(product, *tile)]
+    tiles = multiply_adds.tiles(product) if product.atom.warp.is_fma else _tiles(product)
+    configs = [each for tile in tiles for each in _variants(product, *tile)]
     if not configs:
         raise KernelError(f"no tiles of this product fit the shared memory of {chip.name}")
     best, *others = sorted(configs, key=clocks)
@@ -65,6 +66,8 @@ def product_configs(product: Product) -> list[TiledMatmul]:
 
 def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
     product = _prepared(matmul, nest, chip)
+    if product.atom.warp.is_fma:
+        return multiply_adds.prepared(product)
     left, right = (isinstance(x.parts[0].value, e.Element) for x in product.operands[0])
     # Only the first operand can come from registers, so it should be the one that is computed.
     if left and not right and isinstance(product.atom, WgmmaAtom):
@@ -125,7 +128,7 @@ def _tiles(product: Product) -> Iterator[tuple[Shape, int]]:
         layouts = [(groups * atom.warps, 1, bands) for groups, bands in stacks]
     else:
         layouts = [(2, 1, 1), (2, 2, 1), (2, 2, 2), (4, 1, 2), (4, 2, 2), (2, 2, 4), (2, 4, 4)]
-    most = _MOST_ACCUMULATORS // (2 if atom.warp.is_fma else 1) * 4 // warp.accumulator.bytes
+    most = _MOST_ACCUMULATORS * 4 // warp.accumulator.bytes
     for down, across, bands in layouts:
         for columns in _WIDTHS:
             shape = Shape(down * bands * warp.m, columns, (down, across))
@@ -172,6 +175,7 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
     per_stage = sum(staging.stage_bytes for staging in base.stagings.values())
     registers = _accumulators(product, shape) * warp.accumulator.bytes // 4 + _OTHER_REGISTERS
     registers += 0 if isinstance(product.atom, WgmmaAtom) else _OTHER_REGISTERS
+    registers = multiply_adds.registers(base) if warp.is_fma else registers
     fixed = base.shared_bytes
     least, blocks, whole = _least_splits(product), likely(base.tiles), likely(base.steps)
     for splits in (least, *(each for each in _SPLITS if each > least)):
@@ -197,23 +201,16 @@ def clocks(config: TiledMatmul) -> float:
     return estimate(config).clocks(likely(config.tiles), likely(config.steps))
 
 
-def _thread_copies(staging: lang.Staging) -> int:
-    """Those of a step, whose addresses take the instructions that multiply-adds could have."""
-    leaves = (leaf for leaf in staging.leaves if leaf.atom is lang.CopyAtom.ASYNC)
-    return sum(leaf.shape.outer * leaf.shape.depth // leaf.width for leaf in leaves)
-
-
 def estimate(config: TiledMatmul) -> MatmulEstimate | StreamedEstimate:
     if config.product.is_streamed:
         return streamed_estimate(config)
+    if config.product.atom.warp.is_fma:
+        return multiply_adds.estimate(config)
     product, shape, chip = config.product, config.shape, config.product.chip
     warp, area = product.atom.warp, shape.rows * shape.columns * len(product.operands)
     rows_deep = config.depth * warp.operand.bytes // lang.Staging.ROW_BYTES
     if isinstance(product.atom, WgmmaAtom):
         arithmetic = rows_deep * max(area / 32, shape.rows * (64 + shape.columns) / 64)
-    elif warp.is_fma:
-        arithmetic = area * config.depth / 128 * (1 + 24 / _accumulators(product, shape))
-        arithmetic += _COPY_CLOCKS * sum(map(_thread_copies, config.stagings.values()))
     else:
         fragments = shape.rows * shape.warps[1] + shape.columns * shape.warps[0]
         arithmetic = max(area / 20, fragments)
@@ -223,10 +220,7 @@ def estimate(config: TiledMatmul) -> MatmulEstimate | StreamedEstimate:
             slow = not staging.leaves
             arithmetic += staging.shape.outer * config.depth / (6 if slow else 16)
     warps = config.threads * config.resident_blocks / 128  # for each of an SM's four schedulers
-    if warp.is_fma:
-        arithmetic *= (math.ceil(warps) + _STALLED_WARPS) / warps
-    else:
-        arithmetic *= max(1, 1 / warps)
+    arithmetic *= max(1, 1 / warps)
 
     return MatmulEstimate(
         *(chip.processors, config.resident_blocks, config.stages, config.threads, arithmetic),
@@ -237,5 +231,5 @@ def estimate(config: TiledMatmul) -> MatmulEstimate | StreamedEstimate:
         meeting=3600 + area * warp.accumulator.bytes * (1 + config.splits) / 48
         if config.splits > 1
         else 0,
-        has_whole_waves=warp.is_fma,
+        has_whole_waves=False,
     )
