@@ -117,6 +117,20 @@ class Reduce(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Scan(Node):
+    """The running ADD, MUL, MAX or MIN along an axis, which is carried in a wide type.
+
+    Fusion never sees one: `ops/lowering.py` replaces it, in a way that suits the chip.
+    """
+
+    op: Op
+    source: Node
+    axis: int
+    exclusive: bool  # an element does not count towards its own total
+    reverse: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class TopK(Node):
     """The int64 positions of the best values along the last axis of `source`, best first.
 
@@ -321,6 +335,9 @@ def _describe(node: Node, names: Mapping[Node, str]) -> str:
             return f"{node.routine.name}({arguments})[{node.place}]"
         case Reduce():
             return f"reduce {node.op.value}({names[node.source]})"
+        case Scan():
+            flags = " exclusive" * node.exclusive + " reverse" * node.reverse
+            return f"scan{flags} {node.op.value}({names[node.source]}) along {node.axis}"
         case Check():
             return f"fail if {names[node.source]}"
         case TopK():

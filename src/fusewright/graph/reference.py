@@ -30,6 +30,7 @@ from fusewright.graph.nodes import (
     Read,
     Reduce,
     Routine,
+    Scan,
     Shape,
     TopK,
     Update,
@@ -79,7 +80,7 @@ def _parts(node: Node) -> tuple[Node, ...]:
 def _plan(roots: Sequence[Node]) -> dict[Node, set[Node]]:
     """The nodes to store, in order, each with the stored nodes that it reads."""
     order = in_order(roots)
-    whole = (node for node in order if isinstance(node, Update | Opaque))
+    whole = (node for node in order if isinstance(node, Update | Opaque | Scan))
     wanted = {*roots, *(operand for node in whole for operand in node.operands)}
     needed = set(wanted)
     for node in reversed(order):
@@ -150,6 +151,16 @@ def _best(values: Array, count: int, largest: bool) -> Array:
     return np.asarray(values.shape[-1] - 1 - backwards[..., ::-1][..., :count])
 
 
+def _running(node: Scan, values: Array, dtype: DType) -> Array:
+    step, wide = -1 if node.reverse else 1, dtype.wide
+    terms = np.moveaxis(values, node.axis, 0)[::step].astype(wide.numpy)
+    totals = _FOLDS[node.op].accumulate(terms, 0, wide.numpy)
+    if node.exclusive:
+        totals = np.roll(totals, 1, 0)
+        totals[0] = scalar.identity(node.op, wide)
+    return np.moveaxis(totals[::step], 0, node.axis).astype(dtype.numpy)
+
+
 class _Evaluator:
     def __init__(self, feeds: Mapping[str, Array], in_float64: bool) -> None:
         self.feeds = feeds
@@ -197,6 +208,8 @@ class _Evaluator:
                 raise UnsupportedError(
                     f"what {node.routine.name} gives is known only by running it"
                 )
+            case Scan():
+                return _running(node, self.values[node.source], self.working_type(node))
             case Reduce() | TopK():
                 return self.along_rows(node)
         if node.size <= BLOCK:
