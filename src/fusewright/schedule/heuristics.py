@@ -21,7 +21,7 @@ from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.generic.choice import generic
 from fusewright.schedule.generic.reduction import Reduction
 from fusewright.schedule.generic.selection import Selection
-from fusewright.schedule.gpu.attention import attention_configs
+from fusewright.schedule.gpu.attention_configs import attention_configs
 from fusewright.schedule.gpu.matmul_configs import matmul_configs
 from fusewright.schedule.gpu.matvec.config import matvec_configs
 from fusewright.schedule.loops import LONGEST_CHAIN, WRITTEN_OUT
