@@ -36,6 +36,25 @@ def compare(got, want):
     return error, f"{strays} elements are far off" if strays else None
 
 
+def replay_seconds(work, repeats=_REPEATS, unused=_WARM_UP):
+    """The median replay of a CUDA graph, after some that do not count."""
+    for _ in range(_WARM_UP):
+        work()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    times = []
+    for _ in range(unused + repeats):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3)
+    return statistics.median(times[unused:])
+
+
 @dataclass(frozen=True)
 class Load:
     """A run does `count` like things, each of so many bytes or operations."""
@@ -98,18 +117,4 @@ class Bench(Report):
             start = time.perf_counter()
             work()
             return time.perf_counter() - start
-        for _ in range(_WARM_UP):
-            work()
-        self.wait()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            work()
-        times = []
-        for _ in range(_WARM_UP + _REPEATS):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            times.append(start.elapsed_time(end) / 1e3)
-        return statistics.median(times[_WARM_UP:])
+        return replay_seconds(work)

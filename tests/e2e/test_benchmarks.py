@@ -1,8 +1,10 @@
 """The benchmarks' own machinery, at small sizes on the CPU."""
 
 import importlib
+import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -65,3 +67,45 @@ def test_weights_differ_within_a_model_and_are_the_same_in_the_next(module):
     ours, theirs = ([b.normal(64, 64).tobytes() for _ in range(24)] for b in (first, second))
     assert len(set(ours)) == 24
     assert ours == theirs
+
+
+def test_the_zoo_rehearses_every_way_and_keeps_its_figures(tmp_path):
+    kept = tmp_path / "figures.json"
+    printed = script("zoo.py", "rehearsal", "--workers", "1", "--json", kept)
+    assert printed.count("by the geometric mean of 1 of 1") == 3
+    assert set(json.loads(kept.read_text())["small"]) == {
+        "eager",
+        "Inductor",
+        "torch.compile",
+        "ONNX",
+    }
+
+
+def test_the_zoo_s_ratios_are_to_the_faster_peer_and_count_what_is_missing(module):
+    seconds = {
+        "a": {"eager": 4.0, "Inductor": 2.0, "ONNX": 1.0},
+        "b": {"eager": 1.0, "Inductor": 3.0, "ONNX": 8.0},
+        "c": {"eager": 1.0},
+    }
+    *_, last = module("zoo").summary("models", seconds)
+    assert last.startswith("ONNX: 2.00 times")
+    assert last.endswith("2 of 3; at worst 8.00, on b")
+
+
+def test_a_job_of_the_zoo_that_fails_dies_or_is_late_loses_no_other(module):
+    sources = (
+        "'first'",
+        "1 / 0",
+        "__import__('os')._exit(1)",
+        "'last'",
+        "__import__('signal').pause()",
+    )
+    pool = module("zoo_pool").Pool(eval, [(each,) for each in sources], 2)
+    report, answers = module("report").Report(), set()
+    for worker in pool.ready(time.monotonic() + 8):
+        with report.attempt("job"):
+            worker.answer()
+            with pool.alone(worker):
+                answers.add(worker.ask("upper"))
+    assert (answers, len(report.failures)) == ({"FIRST", "LAST"}, 2)
+    assert pool.unfinished == [sources[-1:]]
