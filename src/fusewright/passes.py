@@ -70,7 +70,7 @@ def prepared(graph: Graph, chip: Chip) -> Graph:
 
 def fused(graph: Graph, chip: Chip) -> Fused:
     """The groups as they are at first, before any is found not to fit the chip."""
-    return fuse(prepared(graph, chip), launch_cost(chip))
+    return fuse(prepared(graph, chip), launch_cost(chip), (), chip.lanes > 1)
 
 
 def plan(
@@ -89,7 +89,7 @@ def plan(
     stored: set[Node] = set()
     generic: set[Nest] = set()
     while True:
-        groups = fuse(ready, launch_cost(chip), stored)
+        groups = fuse(ready, launch_cost(chip), stored, chip.lanes > 1)
         check_sizes(groups)
         try:
             made, groups = schedule(groups, chip, tuner, generic, begin)

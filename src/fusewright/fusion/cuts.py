@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
+from fusewright.fusion.convolutions import unpadded
 from fusewright.fusion.cost import bulk
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.splitting import size_of
@@ -27,7 +28,9 @@ def holder(inliner: Inliner, node: g.Node, origin: int) -> g.Node:
         broadcast = next(broadcasts, None)
         if broadcast and (not isinstance(node, g.Map) or is_inflated(inliner, cut)):
             cut = broadcast
-    while isinstance(cut, g.Read) and (cut.size >= cut.source.size or not holds(cut.source)):
+    while isinstance(cut := unpadded(cut), g.Read) and (
+        cut.size >= cut.source.size or not holds(cut.source)
+    ):
         cut = next(filter(holds, cut.operands))
     cut = next(filter(holds, shared(inliner, cut)), cut)
     is_cast = isinstance(cut, g.Map) and cut.op is Op.CAST

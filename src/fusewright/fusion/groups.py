@@ -12,6 +12,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest
+from fusewright.fusion.orders import AxisOrder
 from fusewright.fusion.repeats import RepeatedNest
 from fusewright.graph import nodes as g
 
@@ -29,6 +30,7 @@ class Group:
     holds: g.Node | None = None  # what its buffer has afterwards
     siblings: tuple[Group, ...] = ()  # those that the nest's other stores stand for
     beside: tuple[Group, ...] = ()  # other nests, which the same launch has blocks for
+    order: AxisOrder | None = None  # in which the buffer holds that node, unless row-major
 
     @property
     def nest(self) -> Nest:

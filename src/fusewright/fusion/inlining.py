@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from fusewright.core.index import Index
@@ -10,6 +11,7 @@ from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest
+from fusewright.fusion.orders import AxisOrder, TapOrder
 from fusewright.fusion.regular import formula
 from fusewright.fusion.repeats import Cone, RepeatedNest, Repeats
 from fusewright.fusion.splitting import position_of
@@ -36,6 +38,8 @@ class Inliner:
             node: Buffer(node.name, Role.INPUT, node.dtype, node.shape) for node in graph.inputs
         }
         self.attentions: dict[g.Node, Stretch] = {}  # by each of their nodes
+        self.orders: dict[g.Node, AxisOrder] = {}  # of stored tensors that are not row-major
+        self.tap_orders: dict[g.Node, TapOrder] = {}
         self.repeats = Repeats()
         self._definitions: dict[g.Node, e.Expr] = {}
         self._parts: dict[g.Node, Cone | None] = {}
@@ -44,6 +48,14 @@ class Inliner:
     def store(self, node: g.Node, buffer: Buffer) -> None:
         self.stored[node] = buffer
         self._forget(self.users[node])
+
+    def lay_out(self, node: g.Node, order: AxisOrder, buffer: Buffer) -> None:
+        self.orders[node] = order
+        self.store(node, replace(buffer, shape=order.shape(node.shape)))
+
+    def reorder(self, total: g.Node, order: TapOrder) -> None:
+        self.tap_orders[total] = order
+        self._forget([total])
 
     def release(self, node: g.Node) -> None:
         """Takes a store back."""
@@ -82,7 +94,8 @@ class Inliner:
 
     def _part(self, node: g.Node) -> Cone | None:
         repeats, number = self.repeats, self.number
-        own = repeats.single((operation(node), len(self.users[node])), number[node])
+        kind = operation(node), len(self.users[node]), self.tap_orders.get(node)
+        own = repeats.single(kind, number[node])
         if isinstance(node, g.Constant):
             buffer = Buffer(f"c{number[node]}", Role.CONSTANT, node.dtype, node.shape, node.value)
             repeats.enrol(buffer, number[node])
@@ -96,7 +109,7 @@ class Inliner:
 
     def load_of(self, node: g.Node) -> Cone:
         member = self.repeats.enrol(self.stored[node])
-        return self.repeats.single((node.dtype, node.extents), member)
+        return self.repeats.single((node.dtype, node.extents, self.orders.get(node)), member)
 
     def once(self, question: Callable[[g.Node], T]) -> Callable[[g.Node], T]:
         """Asks about each pattern once. The answer must follow from a node's `part` alone.
@@ -127,7 +140,9 @@ class Inliner:
         if node.size == 0:
             return e.const(0, node.dtype)
         if node in self.stored:
-            return e.load(self.stored[node], position_of(node.axes))
+            order = self.orders.get(node)
+            offset = order.offset(node.axes) if order else position_of(node.axes)
+            return e.load(self.stored[node], offset)
         return self.definition(node)
 
     def definition(self, root: g.Node) -> e.Expr:
@@ -160,11 +175,15 @@ class Inliner:
         return Nest.outline(node.axes, self.definition(node))
 
     def nest(self, node: g.Node) -> Nest:
-        return Nest.over(node.axes, self.definition(node))
+        over = self.orders[node].nest if node in self.orders else Nest.over
+        return over(node.axes, self.definition(node))
 
     def body(self, node: g.Node, make: Callable[[g.Node], Nest]) -> Nest | RepeatedNest:
         """What `make` gives for a node, by way of the first that had its pattern."""
-        body = self.repeats.nest(self.part(node), lambda: make(node))
+        repeats, part = self.repeats, self.part(node)
+        if order := self.orders.get(node):
+            part = repeats.joined([part, repeats.single(order, self.number[node])])
+        body = repeats.nest(part, lambda: make(node))
         assert body is not None
         return body
 
@@ -228,7 +247,11 @@ class Inliner:
                 return e.substitute(self.use(source), at)
             case g.Reduce():
                 reduce = e.reduce if is_plain else flat_reduce
-                return reduce(node.op, node.source.axes[-1], self.use(node.source), origin)
+                total = reduce(node.op, node.source.axes[-1], self.use(node.source), origin)
+                if node in self.tap_orders and isinstance(total, e.Fold):
+                    padded = {self.stored[n] for n, order in self.orders.items() if order.zeros}
+                    return self.tap_orders[node].fold(total, padded)
+                return total
             case g.Check():
                 return e.ZeroDivisor(node.dtype, self.use(node.source))
             case g.TopK():

@@ -9,6 +9,7 @@ from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import find_attention
 from fusewright.fusion.contraction import find_contraction
+from fusewright.fusion.convolutions import is_dense, patches_of, unpadded
 from fusewright.fusion.cost import FEW_ROWS, bulk, inner_loops, iterations, operations, work
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.matmul import find_matmul, find_sides, has_codes, long_sums
@@ -22,6 +23,7 @@ _MOST_DEPTH, _MOST_NODES = 64, 400  # they bound compile time and registers
 _MOST_NESTED = 64  # iterations of the short loops that one thread runs within another loop
 _CHEAP_OPERATIONS = 64  # pointwise work that is cheaper to repeat than to store
 _LONGEST_ROW = 1 << 22  # elements that one block can normalise alone
+_LEAST_STAGED = 16  # times a launch's cost, in terms of a convolution
 _SPREAD = "a run-time extent would spread a matrix product"
 _OWN_KERNEL = "attention is a kernel of its own"
 
@@ -44,10 +46,12 @@ class Judge:
             if found is not None:
                 return found, "the expression grew too large"
         if cuts.repeats(node) and node.operands[0] in inlined:
-            source = node.operands[0]
+            source = unpadded(node.operands[0])
             cost = operations(self.inliner.use(source))
             if cost > _CHEAP_OPERATIONS and cost * (node.size - source.size) > self.launch_cost:
                 return source, "a broadcast would repeat its arithmetic"
+        if image := self._computed_image(node):
+            return image, "a convolution would compute it for each tap"
         looping = [each for each in inlined if self.inliner.loop_origins(each)]
         state = self.row_state(node) if isinstance(node, g.Map) and looping else None
         if state and size_of(value.free) > max(fold.size for fold in state.folds):
@@ -61,6 +65,17 @@ class Judge:
             if any(origin in self.inliner.loop_origins(each) for each in looping):
                 return cuts.holder(self.inliner, node, origin), reason
         return None
+
+    def _computed_image(self, node: g.Node) -> g.Node | None:
+        """A large convolution's input, unless that is a load, or one of a narrower type."""
+        patches = patches_of(node)
+        if not (patches and is_dense(patches) and patches.size > _LEAST_STAGED * self.launch_cost):
+            return None
+        image = unpadded(patches.source)
+        value = self.inliner.use(image)
+        loads = [n for n in e.walk(value) if isinstance(n, e.Element) and n.free == value.free]
+        is_widened = len(loads) == 1 and loads[0].dtype.bits < image.dtype.bits
+        return None if isinstance(value, e.Element | e.Const) or is_widened else image
 
     def allows(self, nest: Nest) -> bool:
         is_small = nest.value.depth <= _MOST_DEPTH and bulk(nest.value) <= _MOST_NODES

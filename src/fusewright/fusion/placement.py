@@ -20,6 +20,7 @@ from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.contraction import is_constant
 from fusewright.fusion.groups import Fused, Group, OpaqueGroup, needed, opaque_group
 from fusewright.fusion.inlining import Inliner
+from fusewright.fusion.layouts import choose_layouts
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.objections import Judge
 from fusewright.fusion.siblings import join_siblings
@@ -36,10 +37,13 @@ _CHECKS = "no result depends on these indices, but they must be in range"
 
 
 @choosing()
-def fuse(graph: g.Graph, launch_cost: int, reliefs: Container[g.Node] = ()) -> Fused:
+def fuse(
+    graph: g.Graph, launch_cost: int, reliefs: Container[g.Node] = (), pads: bool = False
+) -> Fused:
     """`launch_cost` is the number of loop iterations that take as long as one more kernel.
 
     `reliefs` are stored in any case, since an earlier attempt gave kernels that did not fit.
+    With `pads`, a convolution's few channels are filled up to a whole vector.
     """
     placer = _Placer(Inliner(graph), launch_cost, set(graph.outputs.values()))
     outputs = {
@@ -76,6 +80,7 @@ def fuse(graph: g.Graph, launch_cost: int, reliefs: Container[g.Node] = ()) -> F
                 placer.store(node, "it is an output", homes[node])
             elif node in reliefs:
                 placer.store(node, "the kernel that reads it would not fit the chip")
+    groups += choose_layouts(inliner, placer.reasons, launch_cost, pads=pads)
     groups += [group for node in inliner.order for group in placer.groups(node)]
     groups += [
         Group(Nest.over(node.axes, inliner.use(node)), buffer, (), "it is an output", holds=node)
@@ -127,7 +132,14 @@ class _Placer:
                 reason = "an update starts from a copy"
                 yield Group(copy, stored[node], (node.origin,), reason, holds=node.target)
             body, origins = inliner.body(node, self._nest), inliner.origins(node)
-            yield Group(body, stored[node], origins, self.reasons[node], node)
+            yield Group(
+                body,
+                stored[node],
+                origins,
+                self.reasons[node],
+                node,
+                order=inliner.orders.get(node),
+            )
 
     def _nest(self, node: g.Node) -> Nest:
         inliner = self.inliner
