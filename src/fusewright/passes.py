@@ -22,7 +22,7 @@ from fusewright.graph.precision.narrowing import Narrower
 from fusewright.graph.stretches import detach_outputs
 from fusewright.kernel.ir import Kernel
 from fusewright.ops.grouping import group_by_index, rank_while_sorting
-from fusewright.ops.routines.merge_sort import sort_long_rankings
+from fusewright.ops.lowering import lower_scans_and_rankings
 from fusewright.plan.launches import Plan
 from fusewright.plan.planner import Tuner, Unfit, schedule
 from fusewright.target.chip import Chip
@@ -31,12 +31,7 @@ Pass = Callable[[Graph], Graph]
 
 # These are part of what a model means, so the reference sees them too.
 _FINISHING: tuple[Pass, ...] = (expose_overflows, check_divisors, group_by_index)
-_BEFORE_FUSION: tuple[Pass, ...] = (
-    widen_decisions,
-    rank_while_sorting,
-    sort_long_rankings,
-    detach_outputs,
-)
+_BEFORE_FUSION: tuple[Pass, ...] = (widen_decisions, rank_while_sorting)
 
 _LAUNCH_ITERATIONS = 1 << 13  # of one processor's loops, in the time that a launch takes
 
@@ -65,7 +60,8 @@ def _through(passes: Sequence[Pass], graph: Graph) -> Graph:
 
 def prepared(graph: Graph, chip: Chip) -> Graph:
     """The graph that fusion sees. Nothing after this reads a constant, but for its formula."""
-    return _through(_BEFORE_FUSION, group_by_index(graph, chip) if chip.atoms else graph)
+    graph = _through(_BEFORE_FUSION, group_by_index(graph, chip) if chip.atoms else graph)
+    return detach_outputs(lower_scans_and_rankings(graph, chip))
 
 
 def fused(graph: Graph, chip: Chip) -> Fused:
