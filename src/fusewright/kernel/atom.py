@@ -9,6 +9,8 @@ from enum import Enum
 from fusewright.core.dtypes import DType
 from fusewright.core.layout import Layout
 
+TF32_MANTISSA_BITS, TF32_BITS = 10, 0xFFFF_E000  # those of a float32 that TF32 has
+
 
 @dataclass(frozen=True)
 class MmaAtom:
@@ -28,6 +30,7 @@ class MmaAtom:
     b: Layout
     c: Layout
     other_operand: DType | None = None  # the type of `b`, if it is not that of `a`
+    is_tf32: bool = False  # it ignores all but the `TF32_BITS` of its float32 operands
 
     @property
     def operands(self) -> tuple[DType, DType]:
@@ -61,17 +64,30 @@ class MmaAtom:
 _FMA = "fma"
 
 
-def fma_atom(dtype: DType, lanes: int, other: DType | None = None) -> MmaAtom:
+@functools.cache
+def fma_atom(
+    dtype: DType,
+    lanes: int,
+    other: DType | None = None,
+    transposed: tuple[bool, bool] = (False, False),
+) -> MmaAtom:
     """Plain multiply-adds, for the types and chips that have no exact matrix instruction.
 
-    A lane has two rows and two columns, and a vector of 16 bytes of each along `k`.
+    A lane has two rows and two columns, and a vector of 16 bytes of each along `k`. If the lines
+    of an operand's tile are `transposed`, it has four neighbours there, which are one load.
+
+    Lanes that differ in bit 0 share their rows, and those that differ in bit 1 their columns.
+    NVIDIA's shared memory serves 16-byte loads twice as fast to either kind of pair.
     """
-    m, k, quads = lanes // 2, 16 // dtype.bytes, (4, lanes // 4)
-    a = Layout((quads, (k, 2)), ((0, 1), (m, m // 2)))
-    b = Layout((quads, (k, 2)), ((2, 0), (8, 1)))
-    c = Layout((quads, (2, 2)), ((2 * m, 1), (m, m // 2)))
+    k, down = 16 // dtype.bytes, lanes // 4
+    rows, columns = (4 if each else 2 for each in transposed)
+    m, n, grid = rows * down, 4 * columns, (2, down, 2)
+    by_lane, by_value = (rows, 1) if transposed[0] else (1, down)
+    a = Layout((grid, (k, rows)), ((0, by_lane, 0), (m, by_value)))
+    b = Layout((grid, (k, columns)), ((columns, 0, 2 * columns), (n, 1)))
+    c = Layout((grid, (columns, rows)), ((columns * m, by_lane, 2 * columns * m), (m, by_value)))
     total = DType.I32 if dtype.is_integer and dtype.bits < 32 else dtype.wide
-    return MmaAtom(_FMA, m, 8, k, dtype, total, a, b, c, None if other is dtype else other)
+    return MmaAtom(_FMA, m, n, k, dtype, total, a, b, c, None if other is dtype else other)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from fusewright.core.layout import Layout
 from fusewright.core.scalar import Op, evaluate
 from fusewright.kernel import ir
 from fusewright.kernel.atom import SCALE_BLOCK, Format, MmaAtom, ScaledAtom
+from fusewright.simulator.tf32 import truncated
 
 _MATRIX_ROWS = 8
 _MATRIX_LANES = 32
@@ -74,6 +75,8 @@ def multiply_add(
     atom: MmaAtom | ScaledAtom, a: Array, b: Array, c: Array | None, lanes: int
 ) -> Array:
     """`c + a @ b.T` as a run of `c` fragments. Floats round once, and integers wrap around."""
+    if isinstance(atom, MmaAtom) and atom.is_tf32:
+        a, b = truncated(a), truncated(b)
     with np.errstate(all="ignore"):
         # Sums of products of 8-bit integers are exact in float64 too.
         product = b.astype(np.float64) @ a.astype(np.float64).swapaxes(1, 2)

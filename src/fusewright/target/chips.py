@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 import llvmlite.binding as llvm
 
 from fusewright.errors import InputError
+from fusewright.target.amd.atoms import TF32_ATOMS
 from fusewright.target.amd.chips import ARCHITECTURES
-from fusewright.target.chip import Chip
+from fusewright.target.chip import Chip, Family
 from fusewright.target.cpu.chips import CPUS, cpu_chip, usable_cores
+from fusewright.target.nvidia.atoms import TF32_ATOM, TF32_WGMMA_ATOM
 from fusewright.target.nvidia.chips import GENERATIONS
 
 
@@ -29,3 +32,11 @@ def named_chip(name: str) -> Chip:
         return CPUS[name]
     known = ", ".join([*GENERATIONS, *ARCHITECTURES, *CPUS])
     raise InputError(f"there is no chip named {name!r}; the known chips are {known}")
+
+
+def with_tf32(chip: Chip) -> Chip:
+    """The chip with its TF32 instructions, if it has any. Its table leaves them out."""
+    if chip.family is Family.NVIDIA and chip.atoms:
+        groups = chip.group_atoms and (*chip.group_atoms, TF32_WGMMA_ATOM)
+        return replace(chip, atoms=(*chip.atoms, TF32_ATOM), group_atoms=groups)
+    return replace(chip, atoms=(*chip.atoms, *TF32_ATOMS.get(chip.name, ())))

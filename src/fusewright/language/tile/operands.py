@@ -17,7 +17,7 @@ from fusewright.language.tile.shared_tiles import SharedTile, standard_swizzle
 from fusewright.language.tile.tensor import Tensor
 from fusewright.language.tile.tiled_copy import extents
 from fusewright.language.tracer import current, error
-from fusewright.language.values import Value, join
+from fusewright.language.values import Value, join, permute
 
 Tile = Tensor | SharedTile | LazyTile
 
@@ -52,6 +52,8 @@ class Fragments:
         start = Index.of(step) * self._partition.atom.k
         if isinstance(tile, SharedTile) and self._matrices is not None:
             return self._load_matrices(tile, firsts, start, self._matrices)
+        if isinstance(tile, SharedTile) and own.atom.is_fma and _is_transposed(tile):
+            return [self._load_down(tile, top, start) for top in firsts]
         run = min(run_in(own.layout, own.extents[0]), max(SWIZZLE_UNIT // tile.dtype.bytes, 1))
         places = [own.place(self._lane, n) for n in range(0, own.values, run)]
         return [join([tile.read(top + i, start + k, run) for i, k in places]) for top in firsts]
@@ -96,6 +98,17 @@ class Fragments:
         axes = (depth, outer)[: 1 + (tile.dtype.bits == 16)]
         return next((axis is outer for axis in axes if has_runs(offset, axis, unit)), None)
 
+    def _load_down(self, tile: SharedTile, top: Index, start: Index) -> Value:
+        """For multiply-adds, from lines that run along the outer mode."""
+        own, depth = self._partition, self._partition.atom.k
+        count = own.values // depth
+        rows = [top + own.place(self._lane, n * depth)[0] for n in range(count)]
+        run = count if rows[1] is rows[0] + 1 else 1
+        lines = [
+            tile.read(row, start + k, run, down=True) for k in range(depth) for row in rows[::run]
+        ]
+        return permute(lines, [k * count + n for n in range(count) for k in range(depth)])
+
     def _load_matrices(
         self, tile: SharedTile, firsts: Sequence[Index], start: Index, transposed: bool
     ) -> list[Value]:
@@ -113,3 +126,8 @@ class Fragments:
             loaded = load_matrices(tile.array, offset, matrices, transposed=transposed)
             found += [loaded[n : n + count] for n in range(0, loaded.width, count)]
         return found
+
+
+def _is_transposed(tile: SharedTile) -> bool:
+    first = Index.of(0)
+    return tile.plain(first + 1, first) is tile.plain(first, first) + 1

@@ -19,12 +19,14 @@ from fusewright.language.matrices import await_wgmma, mma, wgmma
 from fusewright.language.threads import lane, lane_read, lane_reduce
 from fusewright.language.tile.access import Registers
 from fusewright.language.tile.operands import Fragments, Tile
+from fusewright.language.tile.outer_products import add_outer_products
 from fusewright.language.tile.partitions import Partition
 from fusewright.language.tile.results import Epilogue, FragmentShape, Results, patch_columns
 from fusewright.language.tile.tensor import Tensor, register_tensor
+from fusewright.language.tile.tf32 import to_tf32
 from fusewright.language.tile.tiled_copy import extents
 from fusewright.language.tracer import current, error, expect, require
-from fusewright.language.values import Value, compute, fma, fold, join, spread
+from fusewright.language.values import Value, compute, fold, join, spread
 
 
 class TiledMma:
@@ -140,7 +142,10 @@ class TiledMma:
                 await_wgmma()
             if not accumulate:
                 c.store(0)
-            self._multiply_by_warps(c, left, right, steps)
+            if atom.is_fma:
+                add_outer_products(atom, c, left, right, steps)
+            else:
+                self._multiply_by_warps(c, left, right, steps)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -213,7 +218,7 @@ class TiledMma:
             raise error("rows are reduced only if one warp has all of each")
         atom, distances = self._warp_atom, range(current().chip.lanes.bit_length() - 1)
         partners = [1 << n for n in distances if atom.c(1 << n, 0) % atom.m == 0]
-        if partners[0] == 1:
+        if partners[-1] == 1 << len(partners) - 1:
             return join([lane_reduce(op, each, 2 * partners[-1]) for each in rows])
         for distance in partners:
             rows = compute(op, rows, lane_read(rows, lane() ^ distance))
@@ -238,33 +243,22 @@ class TiledMma:
         return own * atoms
 
     def _multiply_by_warps(self, c: Tensor, a: Fragments, b: Fragments, steps: range) -> None:
-        count, indices = extents(c)[0], IndexEmitter.current()
+        def load(side: Fragments, numbers: Sequence[int], step: int) -> list[Value]:
+            loaded = side.load(numbers, step)
+            return [*map(to_tf32, loaded)] if self._warp_atom.is_tf32 else loaded
 
-        def add(steps: Sequence[Index | int]) -> None:
-            values = c.load()
-            sums = [values[n : n + count] for n in range(0, values.width, count)]
-            for step in steps:
-                rights = b.load(range(b.count), step)
-                for band in range(a.count):
-                    (left,) = a.load([band], step)
-                    own = slice(band, None, a.count)
-                    sums[own] = map(self._instruction, [left] * b.count, rights, sums[own])
-            c.store(join(sums))
-
-        # Multiply-adds are too many to write out, unless registers must be indexed.
-        if self._warp_atom.is_fma and not any(isinstance(each.tile, Tensor) for each in (a, b)):
-            with indices.loop(step := indices.axis("step", len(steps))):
-                add([step.index + steps.start])
-        else:
-            add(steps)
+        count, values = extents(c)[0], c.load()
+        sums = [values[n : n + count] for n in range(0, values.width, count)]
+        for step in steps:
+            rights = load(b, range(b.count), step)
+            for band in range(a.count):
+                (left,) = load(a, [band], step)
+                own = slice(band, None, a.count)
+                sums[own] = map(self._instruction, [left] * b.count, rights, sums[own])
+        c.store(join(sums))
 
     def _instruction(self, a: Value, b: Value, c: Value) -> Value:
         atom = self._warp_atom
-        if atom.is_fma:
-            a, b = a.to(atom.accumulator), b.to(atom.accumulator)
-            for k in range(atom.k):
-                c = fma(a[[k, k, k + atom.k, k + atom.k]], b[[k, k + atom.k] * 2], c)
-            return c
         return mma(self._exchanged, b, a, c) if self._exchanged else mma(atom, a, b, c)
 
     def _multiply_by_groups(
@@ -295,11 +289,15 @@ class TiledMma:
 
 def _best_atom(operands: tuple[DType, DType], grid: Layout | None) -> MmaAtom | WgmmaAtom:
     trace = current()
+
+    def suits(atom: MmaAtom) -> bool:
+        return atom.operands == operands and not atom.is_tf32
+
     for group in trace.chip.group_atoms:
         chosen = grid or _default_grid(group, trace.threads // trace.chip.lanes)
-        if group.warp.operands == operands and _forms_groups(group, chosen):
+        if suits(group.warp) and _forms_groups(group, chosen):
             return group
-    atoms = [atom for atom in trace.chip.atoms if atom.operands == operands]
+    atoms = [*filter(suits, trace.chip.atoms)]
     if not atoms:
         left, right = (fma_atom(dtype, trace.chip.lanes).accumulator for dtype in operands)
         if trace.chip.lanes > 1 and left is right is not DType.BOOL:

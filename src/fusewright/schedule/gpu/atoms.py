@@ -16,12 +16,13 @@ Atom = MmaAtom | WgmmaAtom
 _SIXTEEN_BITS = (DType.F16, DType.BF16)
 _DEEPEST_INTEGER_SUM = 1 << 15  # of products of bytes, that an int32 is sure to hold
 _DEEPEST_COARSE_SUM = 4096
+_LEAST_TF32_DEPTH = 16  # a shorter sum gains little, and may transform coordinates
 
 
 def choose_atom(
     lefts: Sequence[e.Expr], rights: Sequence[e.Expr], total: DType, depth: int, chip: Chip
 ) -> Atom:
-    """Falls back on multiply-adds, so float32 stays exact."""
+    """Falls back on multiply-adds, so float32 stays exact, unless the chip was given TF32."""
     exact = [(n, _exact_types(value)) for n, side in enumerate((lefts, rights)) for value in side]
 
     def suits(atom: Atom) -> bool:
@@ -41,14 +42,24 @@ def choose_atom(
         return sum(operands[side] is not types[0] for side, types in exact), operands[0].bits
 
     atoms: list[Atom] = [*chip.group_atoms, *chip.atoms]
-    return min(filter(suits, atoms), key=cost, default=None) or fma_atom(total.wide, chip.lanes)
+    found = [atom for atom in atoms if suits(atom) and not atom.warp.is_tf32]
+    best = min(found, key=cost, default=None) or fma_atom(total.wide, chip.lanes)
+    if best.warp.operand is DType.F32 and depth >= _LEAST_TF32_DEPTH:
+        return next((atom for atom in atoms if atom.warp.is_tf32 and suits(atom)), best)
+    return best
+
+
+def float32_atom(depth: int, chip: Chip) -> MmaAtom:
+    """For single warps, which can read their operands along either axis."""
+    atoms = (atom for atom in chip.atoms if atom.is_tf32 and depth >= _LEAST_TF32_DEPTH)
+    return next(atoms, fma_atom(DType.F32, chip.lanes))
 
 
 def transposes(atom: Atom, chip: Chip) -> bool:
     """Whether it is well fed from a tile whose lines run across K."""
     if isinstance(atom, WgmmaAtom):
         return atom.transposes
-    return atom.is_fma or (chip.matrix_loads and atom.operand.bits == 16)
+    return atom.is_fma or (chip.matrix_loads and (atom.operand.bits == 16 or atom.is_tf32))
 
 
 def as_operand(value: e.Expr, dtype: DType) -> e.Expr:

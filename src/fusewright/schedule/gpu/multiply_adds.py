@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fusewright import language as lang
+from fusewright.kernel.atom import fma_atom
 from fusewright.schedule.gpu.estimates import MatmulEstimate
 from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
+from fusewright.schedule.gpu.operands import Operand
+from fusewright.target.chip import Chip
 
 _MOST_ACCUMULATORS, _OTHER_REGISTERS = 64, 112
 _SMALL_TILE = 128 * 64
@@ -18,7 +22,14 @@ _COPY_CLOCKS, _STALLED_WARPS = 0.45, 0.45  # fitted to float32 products and conv
 
 def prepared(product: Product) -> Product:
     """With its operands as multiply-adds want them."""
-    return product
+    warp, chip = product.atom.warp, product.chip
+    left, right = (_is_transposed(each, chip) for each in product.operands[0])
+    return replace(product, atom=fma_atom(warp.operand, chip.lanes, None, (left, right)))
+
+
+def _is_transposed(operand: Operand, chip: Chip) -> bool:
+    line = lang.Staging.ROW_BYTES // operand.dtype.bytes
+    return lang.Staging(operand, (line, line), chip).shape.transposed
 
 
 def tiles(product: Product) -> Iterator[tuple[Shape, int]]:

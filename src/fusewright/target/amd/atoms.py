@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fusewright.core.dtypes import DType
 from fusewright.core.layout import Layout
@@ -100,11 +101,18 @@ def _scaled_wmma() -> list[ScaledAtom]:
     return _scaled("v_wmma_scale_f32_16x16x128_f8f6f4", 16, 128, 32, sum_layout(16, 32, 8), scales)
 
 
+def _xf32() -> Iterator[MmaAtom]:
+    """AMD's name for TF32."""
+    for atom in _mfma(8, _SINGLE):
+        yield replace(atom, name=atom.name.removesuffix("f32") + "xf32", is_tf32=True)
+
+
 def _cdna(*float8: _Pair) -> tuple[MmaAtom, ...]:
     return (*_mfma(16, *_HALVES), *_mfma(4, _SINGLE), *_mfma(32, _SIGNED_BYTES, *float8))
 
 
 CDNA3_ATOMS = _cdna(*_FNUZ)
+TF32_ATOMS = {"gfx942": tuple(_xf32())}
 CDNA4_ATOMS = (*_mfma(32, *_HALVES), *_mfma(64, _SIGNED_BYTES), *_cdna(*_OCP))
 RDNA3_ATOMS = tuple(_replicated_wmma(*_HALVES, *_BYTES))
 RDNA4_ATOMS = tuple(_wmma(16, *_HALVES, *_BYTES, *_OCP))

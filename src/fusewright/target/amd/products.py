@@ -41,7 +41,7 @@ def mma(
 
 def _mfma(atom: MmaAtom, a: LlvmValue, b: LlvmValue, c: LlvmValue) -> LlvmValue:
     name, size = _intrinsic(atom.name), a.width * a.dtype.bytes
-    if atom.operand.bits > 8 and size <= 8:  # older than the present way of naming them
+    if atom.operand.bits > 8 and size <= 8 and not atom.is_tf32:  # named in an older way
         name = "".join(name.rsplit(".", 1)) + (".1k" if atom.operand is DType.BF16 else "")
     fragments = [
         x.view(DType.I64) if x.dtype.bits == 8 and size == 8 else _fragment(x, has_bf16=size > 8)

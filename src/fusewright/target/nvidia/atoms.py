@@ -20,15 +20,16 @@ TYPE_NAMES = {
 }
 
 
-def _names(*dtypes: DType) -> str:
-    return ".".join(TYPE_NAMES[dtype] for dtype in dtypes)
+def _names(*operands: DType) -> str:
+    return ".".join("tf32" if dtype is DType.F32 else TYPE_NAMES[dtype] for dtype in operands)
 
 
 def _warp_atom(a: DType, b: DType) -> MmaAtom:
     """A register holds a run along `k`, and eight registers make a row of 32 bytes."""
     run, total = 4 // a.bytes, DType.F32 if a.is_float else DType.I32
+    sums = TYPE_NAMES[total]
     return MmaAtom(
-        name=f"mma.sync.aligned.m16n8k{8 * run}.row.col.{_names(total, a, b, total)}",
+        name=f"mma.sync.aligned.m16n8k{8 * run}.row.col.{sums}.{_names(a, b)}.{sums}",
         m=16,
         n=8,
         k=8 * run,
@@ -38,12 +39,13 @@ def _warp_atom(a: DType, b: DType) -> MmaAtom:
         b=Layout(((4, 8), (run, 2)), ((8 * run, 1), (8, 32 * run))),
         c=Layout(((4, 8), (2, 2)), ((32, 1), (16, 8))),
         other_operand=None if b is a else b,
+        is_tf32=a is DType.F32,
     )
 
 
 def _wgmma_atom(warp: MmaAtom) -> WgmmaAtom:
     """The `N` in its name stands for the number of columns."""
-    types = _names(warp.accumulator, *warp.operands)
+    types = f"{TYPE_NAMES[warp.accumulator]}.{_names(*warp.operands)}"
     return WgmmaAtom(
         name=f"wgmma.mma_async.sync.aligned.m64nNk{warp.k}.{types}",
         warp=warp,
@@ -64,3 +66,5 @@ AMPERE_ATOMS = (
 )
 ADA_ATOMS = AMPERE_ATOMS + _every_pairing(DType.F8E4M3, DType.F8E5M2)
 WGMMA_ATOMS = tuple(map(_wgmma_atom, ADA_ATOMS))
+TF32_ATOM = _warp_atom(DType.F32, DType.F32)
+TF32_WGMMA_ATOM = _wgmma_atom(TF32_ATOM)
