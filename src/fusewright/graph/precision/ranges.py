@@ -12,7 +12,7 @@ import numpy as np
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.scalar import Op
-from fusewright.graph.nodes import Constant, Input, Map, Node, Opaque, Read, Reduce
+from fusewright.graph.nodes import Constant, Input, Map, Node, Opaque, Read, Reduce, Scan
 from fusewright.graph.precision.products import factors_of, unviewed
 
 _HEADROOM = 16
@@ -75,9 +75,9 @@ class Ranges:
         match node:
             case Constant():
                 return self._of_constant(node)
-            case Read() | Reduce(op=Op.MAX | Op.MIN):
+            case Read() | Reduce(op=Op.MAX | Op.MIN) | Scan(op=Op.MAX | Op.MIN):
                 return self[node.source]
-            case Reduce() if not self.can_narrow_product(node):
+            case Reduce() | Scan() if not self.can_narrow_product(node):
                 return max(self[node.source], Magnitude.UNBOUNDED)
             case Map():
                 return self._of_map(node)
