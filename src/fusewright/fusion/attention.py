@@ -13,6 +13,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.band import Band, find_band
 from fusewright.fusion.cost import inner_loops
 from fusewright.fusion.held import held, held_in
+from fusewright.fusion.masks import normal_masks
 from fusewright.fusion.matmul import Dot, split_dot, stand_in
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.normal import ONE, powers_of
@@ -112,7 +113,10 @@ def _attention(nest: Nest, key: Axis, pv: e.Loop, state: list[e.Loop]) -> Attent
     queries = [axis for axis in row_axes if axis not in values.free]
     for total in (node for node in e.walk(score) if isinstance(node, e.Fold) and key in node.free):
         depth = Axis.of("depth", total.axis.extent)
-        found = split_dot(total, depth, queries, [key], _is_temperature)
+        # Heads may share their values, and still have a copy of the keys each.
+        keyed = {axis for part in factors(total.body) if key in part.free for axis in part.free}
+        own = [axis for axis in queries if axis not in keyed] or queries
+        found = split_dot(total, depth, own, [key], _is_temperature)
         if not found or total.op is not Op.ADD or not total.dtype.is_float:
             return None
         stand_ins[total] = stand_in(FIRST_DOT + len(dots), total, found[1], [*row_axes, key])
@@ -149,6 +153,7 @@ def _attention(nest: Nest, key: Axis, pv: e.Loop, state: list[e.Loop]) -> Attent
         return None
     if any(loop.axis.size > SHORT_LOOP for loop in loops):
         return None
+    score = normal_masks(score, key) if rate else score
     band = find_band(score if rate else e.apply(Op.LOG, score), row, key)
     band = Band() if rate and rate < _LEAST_RATE else band
     place, axes = position_of(nest.axes).substitute(point), (batch, row, key, column)

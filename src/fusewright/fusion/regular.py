@@ -11,23 +11,35 @@ from fusewright.core.index import Axis
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.graph.builder import as_progression
+from fusewright.graph.nodes import axes_of
 
 _MOST_INSPECTED = 1 << 16
 _MOST_BANDS = 3
+_CORNER = 4
 
 
 def formula(data: Array, axes: Sequence[Axis]) -> e.Expr | None:
     """A number, an arithmetic progression, or bands along the diagonal, as in a causal mask."""
+    # A corner tells at once that weights have none, so that nothing reads them whole.
+    if data.size > _MOST_INSPECTED and not _may_be_regular(data):
+        return None
     dtype, bits = DType.of(data.dtype), data.view(f"u{data.itemsize}")
-    if data.size <= _MOST_INSPECTED or dtype is DType.BOOL:
-        if (bits == bits.flat[0]).all():
-            return e.const(data.flat[0], dtype)
-        if dtype.is_integer and (progression := _progression(data, axes, dtype)):
-            return progression
+    if (bits == bits.flat[0]).all():
+        return e.const(data.flat[0], dtype)
+    if dtype.is_integer and (progression := _progression(data, axes, dtype)):
+        return progression
     long = [axis for axis in axes if axis.size > 1]
     if len(long) < 2 or min(long[-1].size, long[-2].size) <= _MOST_BANDS:
         return None
     return _bands(bits.reshape(-1, long[-2].size, long[-1].size), long[-2], long[-1], dtype)
+
+
+def _may_be_regular(data: Array) -> bool:
+    corner = np.array(data[(slice(_CORNER),) * data.ndim])
+    if len(np.unique(corner.view(f"u{data.itemsize}"))) <= _MOST_BANDS:
+        return True
+    dtype = DType.of(data.dtype)
+    return dtype.is_integer and _progression(corner, axes_of(corner.shape), dtype) is not None
 
 
 def _progression(data: Array, axes: Sequence[Axis], dtype: DType) -> e.Expr | None:
