@@ -14,19 +14,22 @@ from fusewright.fusion.sums import SHORT_LOOP
 
 FEW_ROWS = 16  # a dot with no more rows than this is bound by reading its weights
 _DIVISION = 64  # of integers, which no vector unit does
+_PERIODIC = 64  # most of it reduces the argument, which may be of any size
 _ROWS_PER_LOOKUP, _ROWS_PER_BLOCK = 32, 8
 
 
 def operations(value: Expr) -> int:
     """A rough instruction count for one element, loops aside."""
     nodes = walk(value, enter=lambda node: isinstance(node, Apply | Several))
-    return sum(_instructions(node) for node in nodes if isinstance(node, Apply | Element))
+    return sum(instructions(node) for node in nodes if isinstance(node, Apply | Element))
 
 
-def _instructions(node: Expr) -> int:
+def instructions(node: Expr) -> int:
     match node:
         case Apply(dtype, Op.DIV | Op.REM, (_, divisor)) if not dtype.is_float:
             return 1 if isinstance(divisor, Const) else _DIVISION
+        case Apply(_, Op.SIN | Op.COS, _):
+            return _PERIODIC
         case Apply(_, op, _) if op in TRANSCENDENTALS:
             return 8
     return 1
