@@ -4,13 +4,25 @@ import numpy as np
 import pytest
 
 import fusewright as fw
+from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.fusion.cost import work
 from fusewright.ops.scans import cumulative, cumulative_log_sum_exp
 from fusewright.session.program import executable_of
+from fusewright.target.chips import host_cpu, named_chip
 from tests.models.building import model_of
 from tests.support import oracle
-from tests.support.graph_runner import Sketch, groups, run
+from tests.support.graph_runner import (
+    SM_90,
+    SMALL_GPU,
+    Sketch,
+    access_bytes,
+    groups,
+    loads_from,
+    only_launch,
+    run,
+)
+from tests.support.one_plan import OnePlan
 from tests.support.onnx_runner import one_node
 
 
@@ -50,7 +62,7 @@ def test_positions_counted_in_floats_stay_exact_at_a_lower_precision():
 
 def test_the_work_is_linear():
     s = Sketch()
-    found = groups(s.graph(cumulative(Op.ADD, s.unfed(1 << 20), 0)))
+    found = groups(s.graph(cumulative(Op.ADD, s.unfed(1 << 20), 0)), host_cpu())
     assert sum(work(group.nest).total() for group in found) < 40 << 20
 
 
@@ -64,3 +76,71 @@ def test_run_time_extents_need_no_compiling(reverse, target):
         assert oracle.mismatch(program.run(feeds), expected(feeds)) is None
         plans.add(id(executable_of(program).plan))
     assert len(plans) == 2
+
+
+WALKS = {  # a shape, its axis, and how many launches it takes
+    "rows": ((70, 200), 1, 1),
+    "odd_rows": ((5, 1031), 1, 1),
+    "short_rows": ((40, 36), 1, 1),
+    "columns": ((2, 300, 24), 1, 1),
+    "odd_columns": ((131, 7), 0, 1),
+    "long_columns": ((4500, 4), 0, 3),
+    "long_row": ((70_001,), 0, 3),
+}
+
+
+@pytest.mark.parametrize("chip", ["sm_90", "gfx942", "gfx1100"])
+@pytest.mark.parametrize("name", WALKS)
+def test_a_gpu_walks_along_any_axis(name, chip):
+    shape, axis, launches = WALKS[name]
+    s = Sketch()
+    x = s.fed(s.rng.integers(-99, 99, shape, np.int32))
+    y = cumulative(Op.ADD, x, axis, exclusive=chip == "gfx1100", reverse=chip != "sm_90")
+    assert len(s.check(named_chip(chip), y).plan.launches) <= launches
+
+
+@pytest.mark.parametrize(
+    ("op", "given", "dtype"),
+    [
+        (Op.ADD, DType.BOOL, DType.I64),
+        (Op.ADD, DType.BF16, DType.BF16),
+        (Op.MUL, DType.F16, DType.F64),
+        (Op.MIN, DType.I8, DType.I8),
+    ],
+)
+def test_the_kernel_converts_what_it_loads(op, given, dtype):
+    s = Sketch()
+    x = s.fed((s.rng.integers(0, 9, (9, 272)) / 4).astype(given.numpy))
+    assert len(s.check(SMALL_GPU, cumulative(op, x.cast(dtype), 1)).plan.launches) == 1
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_large_scan_is_one_pass_in_whole_vectors(axis):
+    s = Sketch()
+    launch = only_launch(s.graph(cumulative(Op.ADD, s.unfed(4096, 8192), axis)))
+    assert launch.kernel.blocks >= SM_90.processors
+    assert {access_bytes(load) for load in loads_from(launch, "x0")} == {16}
+
+
+@pytest.mark.parametrize(("axis", "likely"), [(0, (9000, 3)), (1, (300, 90)), (1, (1, 90_000))])
+def test_one_plan_scans_any_size(axis, likely):
+    model = model_of("(int32[a, b] x) => (int32[a, b] y)", f"y = CumSum (x, ${axis})")
+    plan = OnePlan(
+        model,
+        dict(zip("ab", np.minimum(likely, 65536).tolist(), strict=True)),
+        "sm_90",
+        simulate=True,
+    )
+    for shape in [(1, 1), (3, 9001), (600, 5)]:
+        x = np.random.default_rng(shape).integers(0, 9, shape, np.int32)
+        got = plan.run({"x": x}, dict(zip("ab", shape, strict=True)))["y"]
+        np.testing.assert_array_equal(got, x.cumsum(axis))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((1000, 4100), 0), ((1000, 4100), 1), ((2, 3_000_001), 1)]
+)
+def test_at_real_sizes(shape, axis):
+    s = Sketch()
+    s.check({"target": "cuda"}, cumulative(Op.ADD, abs(s.input(*shape)), axis))

@@ -1,7 +1,7 @@
-"""Running totals along an axis, from masked reductions.
+"""Running totals along an axis: by a routine on a GPU, and otherwise from masked reductions.
 
-A row is cut into chunks. Each element folds the earlier ones of its own chunk, and takes the rest
-from a scan of the chunks' totals. So the work is linear, and the order of a sum never varies.
+For those, a row is cut into chunks. Each element folds the earlier ones of its own chunk, and takes
+the rest from a scan of the chunks' totals. So the work is linear, and a sum's order never varies.
 """
 
 import math
@@ -10,18 +10,24 @@ from dataclasses import dataclass
 from functools import partial
 
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import greatest, is_dynamic, likely
+from fusewright.core.extents import ORIGIN, greatest, is_dynamic, likely
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op, identity
 from fusewright.core.strides import clamped
 from fusewright.errors import ModelError
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
+from fusewright.graph.nodes import Scan
+from fusewright.ops.progressions import keeps_below
+from fusewright.ops.routines.launch import MOST_ELEMENTS
+from fusewright.ops.routines.scan import scanned
+from fusewright.target.chip import Chip
 
 _CHUNK = 16
 _LONGEST_DIRECT = 32  # a row this short is one chunk
 _MOST_TOTALS = 256  # a run-time number of totals stays one chunk up to this, which spares plans
 _MANY_ELEMENTS = 1 << 12
+_FEW_TERMS, _WORTH_A_LAUNCH = 4, 1 << 18
 
 
 @dataclass(frozen=True)
@@ -35,9 +41,24 @@ def cumulative(
     op: Op, x: Proxy, axis: int, *, exclusive: bool = False, reverse: bool = False
 ) -> Proxy:
     """The running ADD, MUL, MAX or MIN. It is carried in a wide type, and rounded once."""
-    carried = x.cast(DType.U8) if x.dtype is DType.BOOL else x.widened()
-    op = Op.MAX if x.dtype is DType.BOOL and op is Op.ADD else op
-    return _directed(_monoid(op, carried.dtype), carried, axis, exclusive, reverse).cast(x.dtype)
+    if x.dtype is DType.BOOL:
+        op, codes = Op.MAX if op is Op.ADD else op, x.cast(DType.U8)
+        return cumulative(op, codes, axis, exclusive=exclusive, reverse=reverse).cast(x.dtype)
+    axis, node = b.resolve_axis(axis, x.rank), x.node
+    if not x.size:
+        return x
+    return Proxy(Scan(x.dtype, node.extents, ORIGIN.get(), op, node, axis, exclusive, reverse))
+
+
+def lowered_scan(node: Scan, chip: Chip) -> Proxy:
+    """Masked reductions fuse with their neighbours, which suits short rows."""
+    x, axis = Proxy(node.source), node.axis
+    is_large = likely(x.shape[axis]) > _FEW_TERMS and likely(x.size) >= _WORTH_A_LAUNCH
+    is_long = likely(x.shape[axis]) > _LONGEST_DIRECT
+    if chip.lanes > 1 and (is_large or is_long) and keeps_below(x.size, MOST_ELEMENTS + 1):
+        return scanned(node, chip, partial(lowered_scan, chip=chip))
+    monoid = _monoid(node.op, x.dtype.wide)
+    return _directed(monoid, x.widened(), axis, node.exclusive, node.reverse).cast(x.dtype)
 
 
 def cumulative_log_sum_exp(

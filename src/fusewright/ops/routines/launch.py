@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,7 +33,7 @@ class _Recipe:
     kernel: Definition
     geometry: Geometry
     types: tuple[Type, ...]
-    constants: tuple[int, ...]
+    constants: tuple[Hashable, ...]
 
     def __call__(self, chip: Chip) -> Traced:
         blocks, threads = self.geometry(chip, self.types[0][1], *self.constants)
@@ -63,7 +63,7 @@ def launch(
     geometry: Geometry,
     arguments: Sequence[Proxy],
     results: Sequence[Type],
-    constants: Sequence[int] = (),
+    constants: Sequence[Hashable] = (),
     meaning: Callable[..., Sequence[Array]] | None = None,
 ) -> list[Proxy]:
     """The kernel takes the arguments, the results and the constants, in that order.

@@ -1,7 +1,8 @@
 """A stable merge sort, which stands in for a top-k that has too many winners to find one by one.
 
-The first launch sorts short runs by counting. Each later one merges pairs of runs: a thread finds
-by bisection where its stretch of the result begins in both, so every thread has the same work.
+The first launch sorts short runs by counting, or on a GPU long ones as a top-k. Each later one
+merges pairs of runs: a thread finds by bisection where its stretch of the result begins in both, so
+every thread has the same work.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from contextlib import contextmanager
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import bound, is_dynamic, likely
+from fusewright.core.extents import bound, likely
 from fusewright.core.index import flatten
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
@@ -20,46 +21,44 @@ from fusewright.ops.progressions import keeps_below
 from fusewright.ops.routines.launch import MOST_ELEMENTS, launch, live
 from fusewright.target.chip import Chip
 
-_FEW_WINNERS, _FEW_STEPS = 64, 1 << 15  # up to either, a pass for each winner is quicker
+SORTED_IN_A_BLOCK = 4096  # on a GPU, by the selection schedule
 _FIRST_RUN = 32
 _GPU_THREADS, _CPU_TASKS = 128, 256  # in a block
 
 
-def sort_long_rankings(graph: g.Graph) -> g.Graph:
-    def rule(node: g.Node) -> g.Node:
-        if not (isinstance(node, g.TopK) and _is_long(node)):
-            return node
-        with b.originating_in(node.origin):
-            return _sorted(b.Proxy(node.source), node.shape, node.largest).node
-
-    rankings = (node for node in g.in_order(graph.roots) if isinstance(node, g.TopK))
-    return graph.rewritten(rule) if any(map(_is_long, rankings)) else graph
+def can_sort(x: b.Proxy, chip: Chip) -> bool:
+    return keeps_below(math.prod(x.shape[:-1]) * _in_whole_runs(x, chip), MOST_ELEMENTS + 1)
 
 
-def _is_long(node: g.TopK) -> bool:
-    """A ranking's loop finds a constant number of winners."""
-    count, length = likely(node.shape[-1]), likely(node.source.shape[-1])
-    is_slow = count > _FEW_WINNERS and count * length > _FEW_STEPS
-    return (is_slow or is_dynamic(node.shape[-1])) and _fits(node.source)
+def _first_run(x: b.Proxy, chip: Chip) -> int:
+    is_long = chip.lanes > 1 and likely(x.shape[-1]) > SORTED_IN_A_BLOCK
+    return SORTED_IN_A_BLOCK // 2 if is_long else _FIRST_RUN
 
 
-def _fits(source: g.Node) -> bool:
-    *rows, length = source.shape
-    return keeps_below(math.prod(rows) * _in_whole_runs(length), MOST_ELEMENTS + 1)
+def _in_whole_runs(x: b.Proxy, chip: Chip) -> int:
+    run = _first_run(x, chip)
+    return (x.shape[-1] + run - 1) // run * run
 
 
-def _in_whole_runs(length: int) -> int:
-    return (length + _FIRST_RUN - 1) // _FIRST_RUN * _FIRST_RUN
+def _sorted_runs(keys: b.Proxy, run: int) -> list[b.Proxy]:
+    """The keys and their positions in their rows, as vectors."""
+    rows, length = keys.shape
+    if run == _FIRST_RUN:
+        results = [(each, (keys.size,)) for each in (keys.dtype, DType.I32)]
+        flat = b.reshape(keys, [keys.size])
+        return launch(sort_runs, _for_each_element, [flat], results, [rows, length])
+    keys, within = b.top_k(b.reshape(keys, (rows, length // run, run)), run, largest=False)
+    positions = (within + b.positions(within.shape, 1) * run).cast(DType.I32)
+    return [b.reshape(each, [keys.size]) for each in (keys, positions)]
 
 
-def _sorted(x: b.Proxy, shape: g.Shape, largest: bool) -> b.Proxy:
+def merge_sorted(x: b.Proxy, shape: g.Shape, largest: bool, chip: Chip) -> b.Proxy:
     """Later places lose ties, so no key of the padding comes before a true one."""
-    rows, length, count = math.prod(shape[:-1]), _in_whole_runs(x.shape[-1]), shape[-1]
+    rows, length, count = math.prod(shape[:-1]), _in_whole_runs(x, chip), shape[-1]
     keys = b.reshape(~b.order_keys(x) if largest else b.order_keys(x), (rows, x.shape[-1]))
     keys = b.pad(keys, 1, 0, length - x.shape[-1], fill=keys.dtype.limits[1])
-    types, run, longest = (keys.dtype, DType.I32), _FIRST_RUN, bound(x.shape[-1])
-    keys, whole = b.reshape(keys, [rows * length]), [(each, (rows * length,)) for each in types]
-    keys, positions = launch(sort_runs, _for_each_element, [keys], whole, [rows, length])
+    types, run, longest = (keys.dtype, DType.I32), _first_run(x, chip), bound(x.shape[-1])
+    keys, positions = _sorted_runs(keys, run)
     width = length
     while run < longest:
         # The length of a run is data, so that all the passes but the last are one kernel.

@@ -1,23 +1,26 @@
-"""Finds the best values of a row, one after another."""
+"""The keys of a row's values, and the best of them one after another."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import is_dynamic
+from fusewright.core.extents import is_dynamic, likely
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.core.strides import clamped
 from fusewright.fusion import expr as e
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.generic.team import Team
-from fusewright.schedule.vectors import vector_axis
+from fusewright.schedule.vectors import vector_axis, vector_index, vector_width
 
 _HELD_IN_REGISTERS = 8
-_NOWHERE = 2**31 - 1
+NOWHERE = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,14 @@ class Candidate:
 
     def beats(self, other: Candidate) -> lang.Value:
         return (self.key > other.key) | (self.key.eq(other.key) & (self.position < other.position))
+
+    def if_else(self, test: lang.Value | bool, other: Candidate) -> Candidate:
+        position = lang.select(test, self.position, other.position)
+        return Candidate(lang.select(test, self.key, other.key), position)
+
+
+def _has_own_loops(ranking: e.Ranking) -> bool:
+    return any(isinstance(x, e.Loop) and ranking.axis in x.free for x in e.walk(ranking.body))
 
 
 @dataclass(frozen=True)
@@ -43,34 +54,67 @@ class Ranker:
         wide = self.ranking.body.dtype.bits == 64 or self.ranking.body.dtype is DType.U32
         dtype, axis = DType.I64 if wide else DType.I32, vector_axis(self.ranking.free)
         width = axis.size if axis else 1
-        position = lang.spread(-1 if best else _NOWHERE, DType.I32, width)
+        position = lang.spread(-1 if best else NOWHERE, DType.I32, width)
         return Candidate(lang.spread(dtype.limits[best], dtype, width), position)
 
     def best_after(self, previous: Candidate | None) -> Candidate:
-        emitter, team, extent = self.emitter, self.team, self.ranking.axis.size
-        worst = self.extreme(best=False)
+        team, extent, worst = self.team, self.ranking.axis.size, self.extreme(best=False)
         key, position = lang.Variable(worst.key), lang.Variable(worst.position)
 
-        def consider(step: Index | int) -> None:
-            # Threads past the end repeat a candidate, which changes nothing.
-            at = clamped(team.rank + step * team.size, extent)
-            place = emitter.index(at).to(DType.I32)
-            new = Candidate(self._key(self.ranking.at(at), worst.key.dtype), place)
-            old = Candidate(key.get(), position.get())
-            better = new.beats(old) if previous is None else new.beats(old) & previous.beats(new)
-            key.set(lang.select(better, new.key, old.key))
-            position.set(lang.select(better, new.position, old.position))
+        def consider(some: list[Candidate]) -> None:
+            best = Candidate(key.get(), position.get())
+            for new in some:
+                better = (
+                    new.beats(best) if previous is None else new.beats(best) & previous.beats(new)
+                )
+                best = new.if_else(better, best)
+            key.set(best.key)
+            position.set(best.position)
 
-        steps = emitter.axis("step", -(-extent // team.size))
-        if not is_dynamic(extent) and steps.size <= _HELD_IN_REGISTERS:
-            for step in range(steps.size):
-                consider(step)
+        if not is_dynamic(extent) and extent <= _HELD_IN_REGISTERS * team.size:
+            consider(self.share())
         else:
-            with emitter.loop(steps, unroll=4):
-                consider(steps.index)
+            with self.stream() as some:
+                consider(some)
         top = team.combine(Op.MAX, key.get())
-        holders = lang.select(key.get().eq(top), position.get(), _NOWHERE)
+        holders = lang.select(key.get().eq(top), position.get(), NOWHERE)
         return Candidate(top, team.combine(Op.MIN, holders))
+
+    def share(self) -> list[Candidate]:
+        """All of this thread's candidates."""
+        return [each for step in range(self._steps) for each in self._at(step)]
+
+    @contextmanager
+    def stream(self) -> Iterator[list[Candidate]]:
+        """A loop over them, a few at a time."""
+        step = self.emitter.axis("step", self._steps)
+        with self.emitter.loop(step, unroll=4), self.emitter.scope():
+            yield self._at(step.index)
+
+    @cached_property
+    def _width(self) -> int:
+        """How many neighbours a thread takes at once."""
+        ranking, chip = self.ranking, self.emitter.chip
+        if chip.lanes == 1 or vector_axis(ranking.free) or _has_own_loops(ranking):
+            return 1
+        widest = math.gcd(
+            vector_width(ranking.body, ranking.axis, chip), ranking.axis.extent.alignment
+        )
+        return widest if widest * self.team.size <= 2 * likely(ranking.axis.size) else 1
+
+    @property
+    def _steps(self) -> int:
+        return -(-(self.ranking.axis.size // self._width) // self.team.size)
+
+    def _at(self, step: Index | int) -> list[Candidate]:
+        """Threads past the end read some other candidates, and get the worst there is."""
+        emitter, worst, width = self.emitter, self.extreme(best=False), self._width
+        number, vectors = self.team.rank + step * self.team.size, self.ranking.axis.size // width
+        first, exists = clamped(number, vectors) * width, emitter.below(number, vectors)
+        keys = self._key(self.ranking.at(first + vector_index(width)), worst.key.dtype)
+        start = emitter.index(first).to(DType.I32)
+        each = [keys] if width == 1 else list(lang.spread(keys, keys.dtype, width))
+        return [Candidate(key, start + n).if_else(exists, worst) for n, key in enumerate(each)]
 
     def _key(self, expr: e.Expr, dtype: DType) -> lang.Value:
         """A signed integer that sorts as the value should."""

@@ -1,20 +1,27 @@
-"""The selection schedule: a block for each row of a long top-k, which stores winners as it goes."""
+"""The selection schedule: a block for each row of a long top-k."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from fusewright import language as lang
+from fusewright.core.extents import greatest, likely
+from fusewright.core.index import Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.generic.ranking import Candidate, Ranker
+from fusewright.schedule.generic.sifting import HELD, Sifter, slots_for
 from fusewright.schedule.generic.team import Team
 from fusewright.schedule.loops import evaluate, hoist
 from fusewright.schedule.vectors import floor_power_of_two
 from fusewright.target.chip import Chip
+
+_FEW_PASSES, _SHORT_ROW = 2, 1024
+_SLOT_BYTES = 12  # a key of 64 bits, and a position
+_MOST_THREADS = 512
 
 
 def _pick(value: e.Expr) -> e.Pick | None:
@@ -28,14 +35,24 @@ def _pick(value: e.Expr) -> e.Pick | None:
 @dataclass(frozen=True)
 class Selection:
     threads: int
+    slots: int = 0  # for sifting. With none, it makes a pass for each winner
 
     @staticmethod
     def choose(nest: Nest, chip: Chip) -> Selection | None:
         pick = _pick(nest.value)
-        if pick is None or pick.ranking.count <= SHORT_LOOP:
+        if pick is None:
             return None
-        threads = floor_power_of_two(pick.ranking.axis.size // 4)
-        return Selection(min(max(threads, chip.lanes), chip.max_threads))
+        count, length = pick.ranking.count, pick.ranking.axis.size
+        slots = slots_for(count, length)
+        is_long = count > SHORT_LOOP or (count > _FEW_PASSES and likely(length) > _SHORT_ROW)
+        if chip.lanes > 1 and is_long and slots * _SLOT_BYTES < chip.shared_bytes:
+            is_busy = likely(nest.size) // count > chip.processors
+            share = HELD if is_busy and slots < greatest(length) else 4
+            threads = floor_power_of_two(max(2 * likely(length) - 1, slots) // share)
+            return Selection(min(max(threads, chip.lanes), _MOST_THREADS), slots)
+        if count <= SHORT_LOOP:
+            return None
+        return Selection(min(max(floor_power_of_two(length // 4), chip.lanes), chip.max_threads))
 
     def blocks(self, nest: Nest) -> int:
         return nest.size // nest.axes[-1].size
@@ -49,6 +66,17 @@ class Selection:
         assert pick is not None
         hoist(emitter, [pick.ranking.body], team)
         ranker = Ranker(emitter, pick.ranking, team, evaluate)
+
+        def store(place: Index, position: lang.Value) -> None:
+            found = emitter.bind("winner", position, ranker.ranking.axis.size)
+            at = position_of(nest.axes).substitute(point | {nest.axes[-1]: place})
+            emitter.store(at, e.index_value(found))
+
+        if self.slots:
+            winners = Sifter(ranker, self.slots).winners()
+            with lang.loop(lang.thread(), pick.ranking.count, self.threads) as place:
+                store(emitter.bind("place", place, pick.ranking.count), winners.load(place))
+            return
         start = ranker.extreme(best=True)
         key, position = lang.Variable(start.key), lang.Variable(start.position)
         with emitter.loop(nest.axes[-1]):
@@ -56,5 +84,4 @@ class Selection:
             key.set(winner.key)
             position.set(winner.position)
             with emitter.when(emitter.below(team.rank, 1)):
-                found = emitter.bind("winner", winner.position, pick.ranking.axis.size)
-                emitter.store(position_of(nest.axes).substitute(point), e.index_value(found))
+                store(nest.axes[-1].index, winner.position)
