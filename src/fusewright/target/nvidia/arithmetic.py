@@ -84,6 +84,8 @@ class NvidiaArithmetic(Arithmetic):
         return self.compute(Op.SUB, [shifted, shifted.like(whole + bias)], dtype)
 
     def widen(self, x: LlvmValue) -> LlvmValue:
+        if x.dtype is DType.BF16 and x.width % 2 == 0:
+            return _widen_pairs(x)
         return super().widen(_float8_to_f16(x) if self._converts_float8(x.dtype) else x)
 
     def narrow(self, x: LlvmValue, dtype: DType) -> LlvmValue:
@@ -125,6 +127,14 @@ def _spread_bytes(words: LlvmValue, dtype: DType) -> LlvmValue:
         for selector in selectors
     ]
     return join(registers).view(dtype)
+
+
+def _widen_pairs(x: LlvmValue) -> LlvmValue:
+    """A register's upper bf16 takes one mask, where taking it out first takes up to three steps."""
+    words = x.view(DType.U32).elements()
+    return join([half for word in words for half in (word << 16, word & 0xFFFF0000)]).view(
+        DType.F32
+    )
 
 
 def _float8_to_f16(x: LlvmValue) -> LlvmValue:
