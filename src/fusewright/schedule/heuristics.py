@@ -24,6 +24,7 @@ from fusewright.schedule.generic.selection import Selection
 from fusewright.schedule.gpu.attention_configs import attention_configs
 from fusewright.schedule.gpu.matmul_configs import matmul_configs
 from fusewright.schedule.gpu.matvec.config import matvec_configs
+from fusewright.schedule.gpu.sliding.configs import sliding_configs
 from fusewright.schedule.loops import LONGEST_CHAIN, WRITTEN_OUT
 from fusewright.target.chip import Chip, Family
 
@@ -57,6 +58,8 @@ def candidates(
     if nest.loops and chip.lanes > 1:
         if algorithm.attention:
             return attention_configs(algorithm.attention, chip)
+        if tilings := sliding_configs(algorithm, chip):
+            return tilings
         if algorithm.matmul:
             return matmul_configs(algorithm.matmul, nest, chip, kept)
         if algorithm.matvec and (configs := _few_vectors(algorithm, algorithm.matvec, chip, kept)):

@@ -1,0 +1,1 @@
+"""Pools and depthwise convolutions on a GPU. Internal."""
