@@ -11,9 +11,8 @@ from functools import cached_property
 import numpy as np
 
 from fusewright.core.dtypes import Array
-from fusewright.core.extents import divides, likely
+from fusewright.core.extents import divides, is_dynamic, likely
 from fusewright.core.index import Axis
-from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.cost import operations
@@ -37,6 +36,7 @@ from fusewright.target.chip import Chip
 
 _MOST_THREADS, _MOST_TOTALS, _MOST_CONFIGS = 512, 32, 8
 _DEEPEST = 16  # a group's channels, in or out; more make a matrix product
+_MOST_COLUMNS = 8  # results that share all their windows, as the pieces of a concatenation do
 _SHORTEST_SPLIT = 8
 _RUNS = (1, 2, 4, 7, 8, 14, 16)
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)  # of threads along one axis
@@ -55,6 +55,8 @@ def sliding_configs(algorithm: Algorithm, chip: Chip) -> list[TiledSliding]:
     nest, windows = algorithm.nest, algorithm.windows
     if not windows or not all(_suits(each, nest) for each in windows):
         return []
+    if size_of(nest.columns) > _MOST_COLUMNS or is_dynamic(size_of(nest.columns)):
+        return []
     nest, windows = _separated(nest, windows)
     found = (each.best() for each in _threads(_Work(nest, windows, chip)))
     ranked = sorted(filter(None, found), key=lambda pair: pair[0])
@@ -65,9 +67,8 @@ def _suits(window: SlidingWindow, nest: Nest) -> bool:
     images = (own for each in window.operands if each.slides for own in each.axes)
     used = {axis for own in images for axis in own.index.free}
     filters = likely(size_of(axis for axis in nest.rows if axis not in used))
-    is_rounded = window.fold.op is Op.ADD and window.fold.dtype.is_float
-    is_long = is_rounded and window.fold.axis.size > LONGEST_CHAIN
-    return max(window.depth, filters) <= _DEEPEST and not is_long
+    trips = window.fold.axis.size // min(written_taps(each.tap.size) for each in window.slides)
+    return max(window.depth, filters) <= _DEEPEST and trips <= LONGEST_CHAIN
 
 
 def _separated(
@@ -92,7 +93,7 @@ class _Work:
 
     @cached_property
     def spacings(self) -> dict[Axis, int]:
-        return {axis: spacing_of(axis, self.nest.axes, self.windows) for axis in self.nest.axes}
+        return {axis: spacing_of(axis, self.nest.rows, self.windows) for axis in self.nest.rows}
 
     def length(self, axis: Axis) -> int:
         """Of the stretches that are cut into tiles."""
@@ -101,7 +102,7 @@ class _Work:
     @cached_property
     def epilogue(self) -> e.Expr:
         folds = (each.fold for each in self.windows)
-        replaced = {fold: held(n, fold.dtype, self.nest.axes) for n, fold in enumerate(folds)}
+        replaced = {fold: held(n, fold.dtype, self.nest.rows) for n, fold in enumerate(folds)}
         return rewrite(self.nest.value, replaced={**replaced})
 
     @cached_property
@@ -115,7 +116,7 @@ class _Work:
 
 
 def _threads(work: _Work) -> Iterator[_Run]:
-    axes = work.nest.axes
+    axes = work.nest.rows
     sliding = {slide.axis for each in work.windows for slide in each.slides}
     widths = [each for each in (1, 2, 4, 8) if divides(each, axes[-1].size)]
     words = sum(max(each.fold.dtype.wide.bytes // 4, 1) for each in work.windows)
@@ -143,7 +144,7 @@ class _Run:
 
     @cached_property
     def own(self) -> dict[Axis, int]:
-        axes = self.work.nest.axes
+        axes = self.work.nest.rows
         return dict.fromkeys(axes, 1) | {axes[-1]: self.width} | {self.along: self.run}
 
     @property
@@ -165,7 +166,7 @@ class _Run:
         if not np.isfinite(cycles[place := int(np.argmin(cycles))]):
             return None
         tile = tuple(int(each[place]) for each in self.tiles.values())
-        shape = work.nest.axes.index(self.along), self.run, self.width, int(resident[place])
+        shape = work.nest.rows.index(self.along), self.run, self.width, int(resident[place])
         return float(cycles[place]), TiledSliding(tile, *shape, work.nest, work.windows, chip)
 
     def estimates(self) -> tuple[Array, Array]:
@@ -174,7 +175,9 @@ class _Run:
         warps = ceiling(math.prod(tiles.values()) // self.results, chip.lanes)
         blocks = math.prod(ceiling(work.length(x), tiles[x]) * work.spacings[x] for x in tiles)
         instructions, wavefronts = self._compute()
-        stored = sum(each.dtype.bytes for each in e.apart(work.nest.value))
+        stored = size_of(work.nest.columns) * sum(
+            each.dtype.bytes for each in e.apart(work.nest.value)
+        )
         sides = [(likely(axis.size), tile) for axis, tile in tiles.items()]
         traffic = _traffic(sides, stored, self._stored_together())
         shared = np.zeros_like(warps)
@@ -218,7 +221,7 @@ class _Run:
         nodes = e.walk(work.epilogue, enter=lambda node: self.along in node.free)
         shared = sum(operations(x) for x in nodes if self.along not in x.free)
         each = work.term_costs + max(operations(work.epilogue) - shared, 1)
-        stores = len(work.nest.stores) * self.results // self.width
+        stores = len(work.nest.stores) * size_of(work.nest.columns) * self.results // self.width
         instructions = _SETUP + each * self.results + shared * self.width + stores * _STORE
         wavefronts = float(stores * max(self.width // 2, 1))
         for window in work.windows:
@@ -232,7 +235,7 @@ class _Run:
 
     def _reads(self, window: SlidingWindow, operand: WindowOperand) -> tuple[int, int]:
         """How many of an operand's elements a thread reads, and how many at once."""
-        last, elements, together = self.work.nest.axes[-1], window.fold.axis.size, 1
+        last, elements, together = self.work.nest.rows[-1], window.fold.axis.size, 1
         for own in operand.axes:
             slide = own.slide
             if slide and slide.axis is self.along:
@@ -274,7 +277,7 @@ class _Run:
 
     def _stored_together(self) -> int | None:
         """A run along the last axis keeps the vectors of neighbouring threads apart."""
-        is_apart = self.along is self.work.nest.axes[-1] and self.run > self.width
+        is_apart = self.along is self.work.nest.rows[-1] and self.run > self.width
         return self.width if is_apart else None
 
 

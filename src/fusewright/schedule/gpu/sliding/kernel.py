@@ -28,7 +28,7 @@ from fusewright.schedule.gpu.sliding.patches import Patch
 from fusewright.schedule.gpu.sliding.reads import SharedReads
 from fusewright.schedule.gpu.sliding.staging import PatchStaging, loads_ready
 from fusewright.schedule.gpu.sliding.tiling import AxisTiling, BlockTiling, spacing_of
-from fusewright.schedule.loops import evaluate, hoist
+from fusewright.schedule.loops import LONGEST_CHAIN, evaluate, hoist
 from fusewright.schedule.spans import rounded_up
 from fusewright.schedule.vectors import vector_index
 from fusewright.target.chip import Chip
@@ -36,12 +36,12 @@ from fusewright.target.chip import Chip
 _LONGEST_ROW = 64  # taps along a run that are written out
 _WRITTEN_OUT = 400  # terms of a thread, up to which the other taps are too
 
-Point = Mapping[Axis, Index]
+Point = Mapping[Axis, Index | int]
 
 
 @dataclass(frozen=True)
 class TiledSliding:
-    tile: tuple[int, ...]  # a block's results along each axis
+    tile: tuple[int, ...]  # a block's results along each axis that the windows use
     along: int  # the axis of a thread's run
     run: int
     width: int  # of a thread's vectors, along the last axis
@@ -52,7 +52,7 @@ class TiledSliding:
 
     @cached_property
     def tiling(self) -> BlockTiling:
-        axes = self.nest.axes
+        axes = self.nest.rows
         own = {len(axes) - 1: self.width} | {self.along: self.run}
         each = tuple(
             AxisTiling(axis, tile, own.get(place, 1), spacing_of(axis, axes, self.windows))
@@ -159,7 +159,7 @@ class _Thread:
 
     def _store(self, value: e.Expr, step: int) -> None:
         emitter, along, point = self.emitter, self.tiling.along, self._point(step)
-        exists = along.is_whole or self._exists(along, step)
+        nest, exists = self.config.nest, along.is_whole or self._exists(along, step)
         if exists is False:
             return
         with emitter.when(exists):
@@ -168,9 +168,10 @@ class _Thread:
                 number = emitter.index(self._start(along, step) // width)
                 point[along.axis] = emitter.bind("place", number, along.axis.size // width) * width
                 point[along.axis] += self.element if width > 1 else 0
-            placed = e.substitute(value, point)
-            evaluate(emitter, placed)
-            emitter.store(position_of(self.config.nest.axes).substitute(point), placed)
+            for column in _points(nest.columns, [range(x.size) for x in nest.columns]):
+                placed = e.substitute(value, {**point, **column})
+                evaluate(emitter, placed)
+                emitter.store(position_of(nest.axes).substitute({**point, **column}), placed)
 
     def _slide(self, window: SlidingWindow) -> None:
         """Leaves each of the thread's totals as the value of the window's stand-in."""
@@ -186,7 +187,8 @@ class _Thread:
                 stack.enter_context(emitter.loop(axis))
             terms = [[e.substitute(x, tap) for x in each] for tap in taps for each in at_points]
             reads = SharedReads(emitter, arrays, [x for each in terms for x in each])
-            sums = [total.get() for total in totals]
+            is_long = fold.axis.size > LONGEST_CHAIN  # so each trip has a sum of its own
+            sums = [blank if is_long else total.get() for total in totals]
             for number, term in zip(itertools.cycle(range(len(points))), terms):
                 reads.fetch(term)
                 first, *others = (evaluate(emitter, each) for each in term)
@@ -196,7 +198,7 @@ class _Thread:
                     else lang.compute(fold.op, sums[number], first)
                 )
             for total, value in zip(totals, sums, strict=True):
-                total.set(value)
+                total.set(lang.compute(fold.op, total.get(), value) if is_long else value)
         for point, total in zip(points, totals, strict=True):
             emitter.known[e.substitute(self.stand_ins[fold], point)] = total.get()
 
@@ -243,5 +245,5 @@ def written_taps(taps: int) -> int:
     return max(count for count in range(1, _LONGEST_ROW + 1) if taps % count == 0)
 
 
-def _points(axes: Sequence[Axis], places: Sequence[Sequence[Index]]) -> Iterator[Point]:
+def _points(axes: Sequence[Axis], places: Sequence[Sequence[Index | int]]) -> Iterator[Point]:
     return (dict(zip(axes, each, strict=True)) for each in itertools.product(*places))
