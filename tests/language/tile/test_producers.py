@@ -68,6 +68,33 @@ def test_every_chip_runs_the_same_source(chip):
     check_sums({"target": chip, "simulate": True}, stages=3, producers=1)
 
 
+@fl.kernel
+def add_to_first(x: fl.Tensor, counts: fl.Tensor, out: fl.Tensor):
+    how = {"scheduler": fl.TileScheduler(counts.shape[0]), "producers": 2, "starts": False}
+    later = fl.Pipeline(
+        lambda tile, step: [fl.local_tile(x, (8, 32), (tile, step))],
+        lambda tile: counts[tile],
+        stages=3,
+        **how,
+    )
+    first = fl.Pipeline(lambda tile, _: [fl.local_tile(x, (8, 32), (tile, 0))], 1, stages=1, **how)
+    later.start(others=[first])
+    share = fl.TiledCopy(*SHARE)
+    for tile, steps in later.each_tile():
+        total = share.partition(first.wait(0)[0]).load()
+        for step in range(steps):
+            total += share.partition(later.wait(step)[0]).load()
+        share.partition(fl.local_tile(out, (8, 32), (tile, 0))).store(total)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_pipelines_may_share_producers_and_tiles(chip):
+    x, out = counting(80, 7 * 32), np.ones((80, 32), np.float32)
+    add_to_first.on(chip, simulate=True)[3, 64](x, COUNTS, out)
+    is_taken = np.arange(7)[:, None] < COUNTS.repeat(8)[:, None, None]
+    assert_array_equal(out, x[:, :32] + (x.reshape(80, 7, 32) * is_taken).sum(1))
+
+
 def test_the_cpu_runs_it_too():
     check_sums({"target": "cpu"}, stages=3, producers=1)
 
@@ -202,6 +229,7 @@ def in_one_warp(x):
         (lambda x: pipeline(x).each_tile(), "pipeline with a scheduler"),
         (lambda x: tiled(x).wait(0), "inside `each_tile`"),
         (lambda x: tiled(x, starts=False).start(1), "`steps` says which"),
+        (lambda x: tiled(x, starts=False).start(others=[tiled(x, starts=False)]), "one scheduler"),
         (lambda x: list(tiled(x).each_tile()), "takes a `with`"),
         (lambda x: fl.Pipeline(lambda _: [x], lambda _: 1, stages=1), "only if there is a sched"),
         (lambda x: fl.Pipeline(lambda _: [x], 1, stages=1, producers=31), "room for 1 to 30"),

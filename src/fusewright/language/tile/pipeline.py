@@ -85,40 +85,55 @@ class Pipeline:
             self.start()
 
     def start(
-        self, first: Step = 0, stop: Step | None = None, *, pause: Callable[[], None] | None = None
+        self,
+        first: Step = 0,
+        stop: Step | None = None,
+        *,
+        pause: Callable[[], None] | None = None,
+        others: Sequence[Pipeline] = (),
     ) -> None:
         """Starts the first copies of a run of steps, which follows on from any run before.
 
-        `pause` is called once the early tiles are on their way: once in each role.
+        `pause` is called once the early tiles are on their way: once in each role. `others` have
+        the same scheduler and producers. They start too, and go through `each_tile` with this one.
         """
-        if self._has_started and (self._tile_runs or self.producers):
+        self._group = group = [self, *others]
+        if any(each._has_started and (each._tile_runs or each.producers) for each in group):
             raise error("a pipeline with producers or a scheduler starts only once")
-        self._has_started, begin = True, to_index(first)
+        kinds = {(each._tile_runs and each._tile_runs.scheduler, each.producers) for each in group}
+        if others and (len(kinds) > 1 or not self._tile_runs):
+            raise error("pipelines that start together have one scheduler, and the same producers")
+        for each in group:
+            each._has_started, each._has_tiled = True, each is not self
+        begin, feeds = to_index(first), list[Any]()
         if self._tile_runs:
             if begin is not Index.of(0) or stop is not None:
                 raise error("with a scheduler, `steps` says which steps a tile has")
-            self._feed.start(self._tile_runs, pause or _nothing)
+            feeds += [(each._feed, each._tile_runs) for each in group]
+            self._feed.start(feeds, pause or _nothing)
             return
         end = self._steps if stop is None else to_index(stop)
         run = StepRun(begin, end, -begin if self.producers else Index.of(0))
-        self._feed.start(OneRun(run), pause or _nothing)
+        feeds.append((self._feed, OneRun(run)))
+        self._feed.start(feeds, pause or _nothing)
         self._begin(run)
 
     def each_tile(self) -> Trips[tuple[Value, Value]]:
         """A loop over the block's tiles, which gives each one's number and count of steps."""
-        runs = self._tile_runs
-        if not runs or not self._has_started or self._has_tiled:
+        if not self._tile_runs or not self._has_started or self._has_tiled:
             raise error("`each_tile` comes once, after the start of a pipeline with a scheduler")
         self._has_tiled = True
 
         @contextmanager
         def tiles() -> Iterator[tuple[Value, Value]]:
-            with runs.each() as run:
-                assert run.tile is not None
-                self._begin(run)
-                yield handed_out(run.tile), handed_out(run.stop)
-                if self._run:
-                    self.finish()
+            with TileRuns.together([x._tile_runs for x in self._group if x._tile_runs]) as runs:
+                for each, run in zip(self._group, runs, strict=True):
+                    each._begin(run)
+                assert runs[0].tile is not None
+                yield handed_out(runs[0].tile), handed_out(runs[0].stop)
+                for each in self._group:
+                    if each._run:
+                        each.finish()
 
         return Trips(tiles())
 

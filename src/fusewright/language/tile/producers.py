@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from fusewright.core.dtypes import DType
@@ -51,17 +51,26 @@ class Producers:
                 self._full.init(stage)
                 self._empty.init(stage)
 
-    def start(self, runs: Runs, pause: Callable[[], None]) -> None:
-        """Forks. What is traced after this is the consumers'."""
-        with role(self._warps, registers=self._registers()):
-            if self._arrivals and any(key.early for key in self._stages.groups):
-                with self._working(), runs.first() as run:
-                    self._fill_early(run)
+    @staticmethod
+    def start(feeds: Sequence[tuple[Producers, Runs]], pause: Callable[[], None]) -> None:
+        """Forks. What is traced after this is the consumers'.
+
+        Several pipelines have a warp each, so that none waits for a stage of another's.
+        """
+        first = feeds[0][0]
+        if len(feeds) > 1 and (len(feeds) > first._warps or any(x._by_threads for x, _ in feeds)):
+            raise error("pipelines that share producers need a warp each, and take no cp.async")
+        busy = [(warp, feed, runs) for warp, (feed, runs) in enumerate(feeds) if feed._arrivals]
+        with role(first._warps, registers=first._registers()):
+            for warp, feed, runs in busy:
+                if any(key.early for key in feed._stages.groups):
+                    with feed._working(warp), runs.first() as run:
+                        feed._fill_early(run)
             pause()
-            if self._arrivals:
-                with self._working(), runs.each() as run:
-                    self._fill(run)
-            if self._by_threads:  # no thread ends before its copies do
+            for warp, feed, runs in busy:
+                with feed._working(warp), runs.each() as run:
+                    feed._fill(run)
+            if first._by_threads:  # no thread ends before its copies do
                 commit_copies()
                 await_copies()
         pause()
@@ -94,9 +103,10 @@ class Producers:
         return _TO_COPY + _FOR_A_LINE * lines if copies else _TO_ASK
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
+    def _working(self, warp: int) -> Iterator[None]:
         """If TMA brings every tile, one thread does all the work."""
-        with when(self._by_threads or self._indices.below(self._indices.thread, 1)):
+        thread = self._indices.index(self._indices.thread)
+        with when(self._by_threads or thread.eq(warp * current().chip.lanes)):
             yield
 
     def _fill_early(self, run: StepRun) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from fusewright.core.index import Index
 from fusewright.language.control import when
@@ -33,10 +33,12 @@ class Refills:
                     for stage in map(Index.of, range(stages.count)):
                         signals.init(self._indices.index(stages.rings[0].slot(stage)))
 
-    def start(self, runs: Runs, pause: Callable[[], None]) -> None:
-        if self._has_early:
-            with runs.first() as run:
-                self._request_early(run)
+    @staticmethod
+    def start(feeds: Sequence[tuple[Refills, Runs]], pause: Callable[[], None]) -> None:
+        for feed, runs in feeds:
+            if feed._has_early:
+                with runs.first() as run:
+                    feed._request_early(run)
         pause()
 
     def begin(self, run: StepRun) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -100,23 +100,33 @@ class TileRuns:
     """A run for each of a block's tiles. The ring goes on from one to the next."""
 
     def __init__(self, scheduler: TileScheduler, steps: Step | Callable[[Value], Step]) -> None:
-        self._scheduler, self._steps, self._indices = scheduler, steps, IndexEmitter.current()
+        self.scheduler, self._steps, self._indices = scheduler, steps, IndexEmitter.current()
         with current().nested():
             self.most_steps = self._stop(scheduler.any_tile()).bounds[1]
 
     @contextmanager
     def first(self) -> Iterator[StepRun]:
-        with self._scheduler.first_tile() as tile:
+        with self.scheduler.first_tile() as tile:
             yield StepRun(Index.of(0), self._stop(tile), Index.of(0), tile)
 
     @contextmanager
     def each(self) -> Iterator[StepRun]:
-        taken = Variable(literal(0, DType.I32))
-        with self._scheduler.tiles() as (tile, follows):
-            before, stop = taken.get(), self._stop(tile)
-            taken.set(before + _int32(stop))
-            turns = self._indices.bind("turns", before, _MOST_TURNS)
-            yield StepRun(Index.of(0), stop, turns, tile, follows)
+        with self.together([self]) as (run,):
+            yield run
+
+    @staticmethod
+    @contextmanager
+    def together(every: Sequence[TileRuns]) -> Iterator[list[StepRun]]:
+        """One loop over the tiles of a scheduler that they share."""
+        counts = [Variable(literal(0, DType.I32)) for _ in every]
+        with every[0].scheduler.tiles() as (tile, follows):
+            runs = []
+            for each, taken in zip(every, counts, strict=True):
+                before, stop = taken.get(), each._stop(tile)
+                taken.set(before + _int32(stop))
+                turns = each._indices.bind("turns", before, _MOST_TURNS)
+                runs.append(StepRun(Index.of(0), stop, turns, tile, follows))
+            yield runs
 
     def _stop(self, tile: Index) -> Index:
         stop = to_index(self._steps(handed_out(tile)) if callable(self._steps) else self._steps)
