@@ -130,3 +130,25 @@ def test_a_split_row_whose_epilogue_needs_the_other_rows():
     dots = b.matmul(s.weights(65536), s.input(65536, 3))
     (launch,) = s.check(SM_90, dots - b.reduce(Op.MAX, dots, 0)).plan.launches
     assert Role.COUNTER in {each.role for each in launch.arguments}
+
+
+@pytest.mark.parametrize("chip", [SM_90, WIDE_WARPS], ids=["sm_90", "wide_warps"])
+def test_lanes_read_misaligned_rows_side_by_side(chip):
+    s = Sketch(DType.F16)
+    y = b.softmax(s.input(3, 1237), 1)
+    assert configs(s.graph(y), chip)[0].striped
+    assert not configs(s.graph(b.softmax(s.input(3, 1240), 1)), chip)[0].striped
+    s.check(chip, y)
+
+
+def test_a_thread_takes_several_vectors_of_many_short_rows():
+    s = Sketch(DType.F16)
+    (config,) = configs(s.graph(b.softmax(s.unfed(100_000, 96), 1)))
+    assert (config.team, config.width) == (4, 8)
+
+
+def test_interleaved_teams_read_each_partial_result_once():
+    s = Sketch()
+    kernel = only_launch(s.graph(b.reduce(Op.ADD, s.unfed(256, 4096), 0))).kernel
+    loads = [x for x in statements(kernel.body, ir.Load) if isinstance(x.memory, ir.Shared)]
+    assert sum(load.result.type.width > 1 for load in loads) == 1

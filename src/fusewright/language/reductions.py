@@ -13,6 +13,7 @@ from fusewright.language.tracer import current, error, expect
 from fusewright.language.values import Value, compute, fold, join
 
 _FRESH_BYTES = 16 << 10
+_FEW_PARTS = 4  # which every thread reads sooner than it passes another barrier
 
 
 def block_reduce(
@@ -59,19 +60,31 @@ def block_reduce(
         scratch.store(at, value.to(dtype), alignment=width & -width)
     if down == width == 1:
         return fold(op, indices.load(scratch, place(0), parts)).to(value.dtype)
+    if interleaved and parts > _FEW_PARTS and teams * width <= trace.threads:
+        return _by_columns(op, scratch, parts, teams * width, team * width, width).to(value.dtype)
     total = indices.load(scratch, place(0), width)
     for part in range(1, parts):
         total = compute(op, total, indices.load(scratch, place(part), width))
     return total.to(value.dtype)
 
 
-def _scratch(dtype: DType, size: int) -> Array:
+def _by_columns(op: Op, table: Array, rows: int, columns: int, own: Index, width: int) -> Value:
+    """One thread combines each column of a table, and then all read the results that they want."""
+    indices, totals = IndexEmitter.current(), _scratch(table.dtype, columns, table)
+    with when(indices.below(indices.thread, columns)):
+        column = indices.thread % columns
+        terms = [indices.load(table, column + row * columns) for row in range(rows)]
+        totals.store(indices.index(column), fold(op, join(terms)))
+    return indices.load(totals, own, width)
+
+
+def _scratch(dtype: DType, size: int, busy: Array | None = None) -> Array:
     """Shared memory for one exchange. A fresh array spares a barrier, while they are few."""
     earlier: list[Array] = current().kept.setdefault(_scratch, [])
     taken = sum(each.memory.size * each.dtype.bytes for each in earlier)
     if taken + size * dtype.bytes > _FRESH_BYTES:
         for each in earlier:
-            if each.dtype is dtype and each.memory.size >= size:
+            if each.dtype is dtype and each.memory.size >= size and each is not busy:
                 return each
     earlier.append(shared("partials", dtype, size))
     return earlier[-1]

@@ -138,6 +138,8 @@ def accumulate(
             total.add(each, valid, emitter.exists(position))
 
     def vector_at(number: Index) -> Index:
+        if team.striped:
+            return team.vector(number, width, vectors)
         return number * width + _element_order(emitter, loops, width)
 
     hoist(emitter, [loop.body for loop in loops])

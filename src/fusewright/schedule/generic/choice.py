@@ -8,9 +8,9 @@ from dataclasses import replace
 from fusewright.core.extents import choosing, likely
 from fusewright.core.index import Axis
 from fusewright.fusion.cost import FEW_ROWS, operations
-from fusewright.fusion.expr import Loop
+from fusewright.fusion.expr import Loop, indices
 from fusewright.fusion.nest import Nest
-from fusewright.fusion.splitting import size_of
+from fusewright.fusion.splitting import periods, size_of
 from fusewright.fusion.sums import SHORT_LOOP
 from fusewright.schedule.generic.pointwise import Pointwise
 from fusewright.schedule.generic.reduction import Reduction, longest_loops
@@ -19,6 +19,8 @@ from fusewright.schedule.vectors import contiguous_bytes, floor_power_of_two, ve
 from fusewright.target.chip import Chip
 
 _GPU_THREADS = 256
+_LEAST_TEAM = 4  # whose vectors are two sectors of memory
+_MOST_TEAM = 1024
 _RESIDENT_THREADS = 1024  # for each processor, enough to hide memory latency
 _SPLIT_WORK = 1 << 14  # iterations that pay for a block's trip through global memory
 
@@ -77,10 +79,26 @@ def _along(nest: Nest, main: Loop, chip: Chip) -> Reduction:
     # A thread takes up to four vectors, which stay in registers, or more if it keeps nothing.
     while team > chip.lanes and rows * team > wanted and (columns == 1 or vectors <= 2 * team):
         team //= 2
-    team = min(team, chip.max_threads if columns > 1 else _GPU_THREADS)
+    # So does one with a short row, or what it does once for each row would set the pace.
+    is_misaligned = _is_misaligned(main, width)
+    least = _LEAST_TEAM * (4 if is_misaligned else 1)
+    while team > least and rows * team > 2 * wanted * registers and vectors <= 2 * team:
+        team //= 2
+    team = min(team, min(chip.max_threads, _MOST_TEAM) if columns > 1 else _GPU_THREADS)
     teams = min(_GPU_THREADS // team, floor_power_of_two(rows // registers // chip.processors))
     teams = max(teams, chip.lanes // team, 1)
-    return _shared_out(nest, main, chip, Reduction(team, teams, width, registers))
+    config = Reduction(team, teams, width, registers, striped=is_misaligned and team >= 8)
+    return _shared_out(nest, main, chip, config)
+
+
+def _is_misaligned(loop: Loop, width: int) -> bool:
+    """Whether a vector of each dense load would take more than two instructions."""
+    dense = [x for x, step in contiguous_bytes(loop.body, loop.axis).items() if step]
+    if not dense or periods(loop.axis, indices(loop)):
+        return False
+    largest = max(dense, key=lambda load: likely(load.tensor.size))
+    start = largest.offset.substitute({loop.axis: 0})
+    return 2 * math.gcd(start.alignment, width) < width
 
 
 def _across(nest: Nest, main: Loop, chip: Chip) -> Reduction:
@@ -90,8 +108,14 @@ def _across(nest: Nest, main: Loop, chip: Chip) -> Reduction:
         registers = math.gcd(last.extent.alignment, registers)
     if chip.lanes == 1:
         return _shared_out(nest, main, chip, Reduction(1, 1, 1, registers, interleaved=True))
-    team = min(32, floor_power_of_two(max(main.axis.size, size_of(nest.columns)) // 2))
-    teams = min(_GPU_THREADS // team, floor_power_of_two(2 * rows // registers - 1))
+    # Teams side by side read a whole line of the cache, as far as the rows go.
+    useful = floor_power_of_two(2 * rows // registers - 1)
+    beside = min(
+        useful, max(8, min(chip.lanes, 8 * vector_width(main.body, last, chip) // registers))
+    )
+    length = max(main.axis.size, size_of(nest.columns))
+    team = min(_GPU_THREADS // beside, floor_power_of_two(length // 2))
+    teams = min(_GPU_THREADS // team, useful)
     teams = max(teams, chip.lanes // team)
     return _shared_out(nest, main, chip, Reduction(team, teams, 1, registers, interleaved=True))
 

@@ -45,7 +45,14 @@ class Pointwise:
         width = floor_power_of_two(min(width, greatest(nest.size)))
         line = 1
         for axis in reversed(nest.axes):
-            line *= axis.size if not is_dynamic(line) and line < width else 1
+            # A GPU's vectors must be aligned, so they run on into the next line instead of ending.
+            is_odd = (
+                chip.lanes > 1
+                and not nest.loops
+                and not is_dynamic(line, axis.size)
+                and line % width
+            )
+            line *= axis.size if not is_dynamic(line) and (line < width or is_odd) else 1
         vectors = greatest(nest.size // line * ceiling(line, width))
         if chip.lanes == 1:
             repeats = max(1, min(vectors, _CPU_BLOCK_WORK // (work * min(width, 16))))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -37,6 +36,7 @@ class Reduction:
     repeats: int = 1  # groups of rows that a block takes in turn
     splits: int = 1  # blocks that share a row's longest loops, if it has no columns
     column_blocks: int = 1  # blocks that share a row's columns, and each repeat its loops
+    striped: bool = False  # rows are not aligned, so neighbouring elements go to other threads
     online: Nest | None = field(default=None, repr=False)  # the nest, with one pass fewer
 
     @property
@@ -66,6 +66,7 @@ class Reduction:
         block = emitter.bind("block", lang.block(), self.blocks(nest))
         thread = emitter.thread
         team = Team.of(thread, self.team, interleaved=self.interleaved, width=self.width)
+        team = replace(team, striped=self.striped)
         sharing, groups = self.splits * self.column_blocks, self._groups(nest.rows)
         repeat = emitter.axis("repeat", self.repeats)
         group = (block // sharing * self.repeats + repeat.index) * self.teams + team.number
@@ -100,8 +101,11 @@ class Reduction:
         writers, writer = team.size * self.column_blocks, part * team.size + team.rank
         rounds, left_over = divmod(vectors, writers)
 
-        def write(first: Index, count: int = width) -> None:
-            write_at(vector_at(first * width, count, columns))
+        def write(number: Index) -> None:
+            write_at(team.vector(number, width, vectors))
+
+        def write_tail(count: int) -> None:
+            write_at(vector_at(Index.of(vectors * width), count, columns))
 
         def write_at(column: Index) -> None:
             point = point_at(column, nest.columns)
@@ -127,7 +131,7 @@ class Reduction:
                 write(number)
             if greatest(tail):
                 with emitter.when(emitter.below(writer, 1), emitter.below(-Index.of(tail), 0)):
-                    write(Index.of(vectors))
+                    write_tail(width)
             return
         if rounds <= WRITTEN_OUT:
             for done in range(rounds):
@@ -141,7 +145,7 @@ class Reduction:
                 write(writer % left_over + rounds * writers)
         if tail:
             with emitter.when(emitter.below(writer, 1)):
-                write(Index.of(vectors), tail)
+                write_tail(tail)
 
     def _emit_split(
         self,
@@ -183,21 +187,18 @@ class Reduction:
         with emitter.when(lang.thread().eq(0)):
             is_last = counters.arrive(emitter.index(block // self.splits), self.splits)
             verdict.store(0, is_last.to(DType.I32))
-        readers = 1 if team.interleaved else math.gcd(team.size, emitter.chip.lanes)
-        with emitter.when(verdict.load(0).eq(1), emitter.below(team.rank, readers)):
+        with emitter.when(verdict.load(0).eq(1)):
             for loop, array, partial in zip(loops, stored, partials, strict=True):
                 blank = lang.spread(identity(loop.op, array.dtype), array.dtype, partial.width)
-                running, step = (
-                    lang.Variable(blank),
-                    emitter.axis("step", -(-self.splits // readers)),
-                )
+                running = lang.Variable(blank)
+                step = emitter.axis("step", ceiling(self.splits, team.size))
                 with emitter.loop(step, unroll=4):
-                    other = step.index * readers + team.rank % readers
+                    other = step.index * team.size + team.rank
                     at = slot(other % self.splits, partial.width)
                     part = emitter.load(array, at, partial.width, cache=lang.Cache.COHERENT)
                     part = lang.select(emitter.below(other, self.splits), part, blank)
                     running.set(lang.compute(loop.op, running.get(), part))
-                emitter.known[loop] = lang.lane_reduce(loop.op, running.get(), readers)
+                emitter.known[loop] = team.combine(loop.op, running.get())
             with emitter.when(lang.all_of(stores, emitter.below(team.rank, 1))):
                 for value, place in zip(values, places, strict=True):
                     evaluate(emitter, value)

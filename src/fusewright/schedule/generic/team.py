@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fusewright import language as lang
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
+from fusewright.schedule.vectors import vector_index
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Team:
     number: Index = Index((), 0)  # noqa: RUF009
     interleaved: bool = False
     width: int | None = None  # steps that a thread takes at once; by default, what loads suit
+    striped: bool = False
 
     @staticmethod
     def of(
@@ -31,6 +33,11 @@ class Team:
         if interleaved:
             return Team(size, thread // teams, teams, thread % teams, True, width)
         return Team(size, thread % size, teams, thread // size, False, width)
+
+    def vector(self, number: Index, width: int, count: int) -> Index:
+        """The places in one of `count` vectors. Lanes read striped ones side by side."""
+        element = vector_index(width)
+        return number + element * count if self.striped else number * width + element
 
     def combine(self, op: Op, value: lang.Value) -> lang.Value:
         """Every thread of the block takes part, and all of a team get the same bits."""
