@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import re
 from html.parser import HTMLParser
 from pathlib import Path
@@ -14,7 +15,9 @@ import fusewright as fw
 from fusewright import passes
 from fusewright.errors import DeviceError
 from fusewright.frontend.onnx.model import OnnxModel
+from fusewright.plan import planner
 from fusewright.runtime.cuda.driver import CudaGpu
+from fusewright.schedule.generic.pointwise import Pointwise
 from fusewright.target.chips import named_chip
 from fusewright.tools.analysis import registers
 from fusewright.tools.analysis.kernels import flops
@@ -65,6 +68,48 @@ def test_it_lists_the_model_and_each_kernel_with_its_nodes_work_and_reason(fusew
     # (2 * 4 * 32 + 32 * 32) * 4 bytes, and 2 * 4 * 32 * 32 + 4 * 32 operations.
     assert len(re.findall(r"5.12 kB +8.32 k +unknown", printed)) == 3
     assert "3 launches of 1 kernel" in printed and "Registers are unknown" in printed
+
+
+@pytest.fixture
+def product():
+    text = "(float16[512, 512] a, float16[512, 512] b) => (float16[] y) { y = MatMul(a, b) }"
+    onnx.save(parsed(text), "product.onnx")
+    return "inspect product.onnx --target sm_90 --html page.html"
+
+
+def test_a_good_schedule_has_an_estimate_and_no_mark(fusewright, product):
+    printed = fusewright(product)[1]
+    assert "estimate, us  roofline, us" in printed and "No kernel is far" in printed
+    assert not Page().having("cliff")
+
+
+def test_a_bad_schedule_is_marked_in_text_json_and_page(fusewright, product, monkeypatch):
+    monkeypatch.setattr(planner, "candidates", lambda *_: [Pointwise(512, 1, 32, 64)])
+    printed = fusewright(product)[1]
+    assert re.search(r"! [\d,.]+ +4.0\n", printed) and "1 launch, 100% of that" in printed
+    assert re.search(r"cliff: +about [\d,]+ us for a roofline of 4.0, mostly for latency", printed)
+    assert len(Page().having("cliff")) == 3  # its box, its dot and its row
+    report = json.loads(fusewright(f"{product} --json")[1])
+    (kernel,) = report["kernels"]
+    assert kernel["estimate"]["is_cliff"] and kernel["flops"] == 2 * 512**3
+    assert kernel["estimate"]["seconds"] == report["estimated_seconds"] > 1e-4
+
+
+def test_a_cpu_s_kernels_have_no_estimate(fusewright):
+    report = json.loads(fusewright("inspect layers.onnx --target cpu --json")[1])
+    assert [each["estimate"] for each in report["kernels"]] == [None] * 3
+    assert report["operators"]["MatMul"] == 3 and report["estimated_seconds"] is None
+
+
+def test_a_wide_graph_shrinks_to_fit_its_pane(fusewright):
+    inputs, outputs = (", ".join(f"float[{n + 1}] {v}{n}" for n in range(8)) for v in "xy")
+    body = " ".join(f"y{n} = Relu(x{n})" for n in range(8))
+    onnx.save(parsed(f"({inputs}) => ({outputs}) {{ {body} }}"), "wide.onnx")
+    assert fusewright("inspect wide.onnx --target gfx942 --html page.html")[0] == 0
+    page = Page()
+    (graph,) = (each for _, each in page.tags if each.get("aria-label") == "The fused graph")
+    assert int(graph["width"]) > 1500 and graph["viewbox"] == "0 0 {width} {height}".format(**graph)
+    assert re.search(r"#graph svg {[^}]*max-width: 100%; height: auto", page.source)
 
 
 def test_masked_attention_counts_only_what_the_mask_leaves():

@@ -8,6 +8,8 @@ from functools import cached_property
 
 from fusewright.errors import InputError
 from fusewright.kernel.printer import show
+from fusewright.target.chip import Family
+from fusewright.tools.analysis.cliffs import Outlook, outlook
 from fusewright.tools.analysis.compilation import Compilation
 from fusewright.tools.analysis.kernels import KernelFacts, kernels_of
 from fusewright.tools.analysis.registers import Registers, count_registers
@@ -31,6 +33,24 @@ class Inspection:
     @cached_property
     def registers(self) -> Registers:
         return count_registers(self.codes, self.compilation.target.chip)
+
+    @cached_property
+    def outlooks(self) -> dict[KernelFacts, Outlook]:
+        """A CPU's kernels have none."""
+        chip = self.compilation.target.chip
+        if chip.family is Family.CPU:
+            return {}
+        alike = {(each.launch.kernel, each.launch.traffic): each for each in self.kernels}
+        found = {key: outlook(each.launch, each.group, chip) for key, each in alike.items()}
+        return {each: found[each.launch.kernel, each.launch.traffic] for each in self.kernels}
+
+    @cached_property
+    def cliffs(self) -> dict[KernelFacts, Outlook]:
+        return {kernel: each for kernel, each in self.outlooks.items() if each.is_cliff}
+
+    @property
+    def estimated_seconds(self) -> float:
+        return sum(each.estimate.seconds * kernel.count for kernel, each in self.outlooks.items())
 
     def select(self, wanted: str | None) -> list[KernelFacts]:
         """All, or by a kernel's number or name, or else by a node that it computes."""

@@ -48,8 +48,7 @@ class KernelFacts:
 
     @property
     def blocks(self) -> int:
-        grid = self.launch.blocks
-        return likely(grid.extent) if grid and grid.extent else self.launch.kernel.blocks
+        return blocks_of(self.launch)
 
     @property
     def code(self) -> Code:
@@ -68,6 +67,11 @@ class KernelFacts:
         """Constants aside. Among them may be its working memory, which no other launch has."""
         others = set(self.launch.arguments) - set(self.results)
         return [b for b in dict.fromkeys(self.launch.arguments) if b in others and b.role in _DATA]
+
+
+def blocks_of(launch: Launch) -> int:
+    grid = launch.blocks
+    return likely(grid.extent) if grid and grid.extent else launch.kernel.blocks
 
 
 class StoreFacts(NamedTuple):
@@ -102,13 +106,13 @@ def kernels_of(compilation: Compilation, repeats: int = 0) -> list[KernelFacts]:
         compilation.run()
     counts, found = Counter(compilation.plans), dict[Launch, KernelFacts]()
     stages = {compiled: stage for stage, compiled in enumerate(counts)}
-    flops_of, unit_for, number = functools.cache(flops), functools.cache(unit_of), 0
+    unit_for, number = functools.cache(unit_of), 0
+    counted: dict[ir.Kernel, int] = {}
     for compiled in compilation.plans:
         fused = compilation.derivation(compiled).fused
         for launch, group in zip(compiled.plan.launches, fused.groups, strict=True):
             if launch not in found:
-                nests = (group, *group.beside) if isinstance(group, Group) else ()
-                work = sum(flops_of(each.algorithm) for each in nests)
+                work = counted[launch.kernel] = counted.get(launch.kernel) or flops_in(group)
                 place = number, counts[compiled], stages[compiled], compiled, launch, group
                 mean = statistics.fmean(times.get(launch, [0]))
                 found[launch] = KernelFacts(
@@ -131,6 +135,11 @@ class Unit(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype} {'matrix' if self.is_matrix else 'FMA'}"
+
+
+def flops_in(group: Group | OpaqueGroup) -> int:
+    nests = (group, *group.beside) if isinstance(group, Group) else ()
+    return sum(flops(each.algorithm) for each in nests)
 
 
 def flops(algorithm: Algorithm) -> int:

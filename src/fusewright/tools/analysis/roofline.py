@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +18,8 @@ from fusewright.kernel.ir import Kernel, Parameter
 from fusewright.kernel.printer import show
 from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.device import CompiledPlan, Device
-from fusewright.target.chip import Chip, Family
+from fusewright.target.cards import card_of
+from fusewright.target.chip import Chip
 from fusewright.tools.analysis import probes
 from fusewright.tools.analysis.kernels import KernelFacts, Unit
 
@@ -104,33 +104,8 @@ def _peak(device: Device, chip: Chip, probe: probes.ArithmeticProbe) -> float:
     return steps * probe.flops_per_step / min(seconds(steps) for _ in range(ROUNDS))
 
 
-class _Card(NamedTuple):
-    name: str
-    terabytes: float  # a second, as are the dense TFLOPs that follow
-    f64: float
-    f32: float
-    matrix16: float
-    matrix8: float
-
-
-_CARDS = {
-    "sm_75": _Card("T4", 0.32, 0.25, 8, 65, 130),
-    "sm_80": _Card("A100", 2.0, 10, 20, 310, 620),
-    "sm_86": _Card("RTX 3090", 0.94, 0.56, 36, 71, 280),
-    "sm_87": _Card("AGX Orin", 0.2, 0.08, 5.3, 43, 85),
-    "sm_89": _Card("RTX 4090", 1.0, 1.3, 83, 165, 660),
-    "sm_90": _Card("H100 SXM", 3.35, 34, 67, 990, 1980),
-    "sm_100": _Card("B200", 8.0, 37, 75, 2250, 4500),
-    "sm_120": _Card("RTX 5090", 1.8, 1.6, 105, 210, 840),
-    "gfx942": _Card("MI300X", 5.3, 82, 163, 1300, 2600),
-    "gfx950": _Card("MI355X", 8.0, 79, 157, 2500, 5000),
-    "gfx1100": _Card("RX 7900 XTX", 0.96, 1, 61, 123, 123),
-    "gfx1201": _Card("RX 9070 XT", 0.64, 0.76, 49, 195, 390),
-}
-
-
 def nominal_roofline(chip: Chip, units: Iterable[Unit]) -> Roofline:
-    card = _CARDS.get(chip.name) or _CARDS["gfx950" if chip.family is Family.AMD else "sm_100"]
+    card = card_of(chip)
 
     def peak(unit: Unit) -> float:
         if unit.is_matrix and unit.dtype.bits < 32:

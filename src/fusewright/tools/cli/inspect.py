@@ -1,5 +1,6 @@
 """The `inspect` command."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +16,7 @@ from fusewright.session.saved.container import is_saved
 from fusewright.session.saved.programs import read_recipe
 from fusewright.tools.analysis.dimensions import dimension_facts
 from fusewright.tools.analysis.inspection import Inspection, Level, listings
-from fusewright.tools.analysis.survey import survey
+from fusewright.tools.analysis.survey import Survey, survey
 from fusewright.tools.cli import display, inspect_report, page
 from fusewright.tools.cli.options import Inputs, Model, Precision, Seed, Shapes, TargetName, Tune
 from fusewright.tools.cli.subject import Subject, check_destination, open_subject
@@ -41,11 +42,16 @@ def inspect(
         Path | None,
         typer.Option(metavar="FILE", help="Write a page with the graph, a roofline and the code."),
     ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON object, and nothing else.")
+    ] = False,
     seed: Seed = 0,
 ) -> None:
     """List a model's inputs, operators and unsupported parts, and the kernels that it becomes."""
     if ir and html:
         raise typer.BadParameter("the page of --html has the IR at every level, so leave out --ir")
+    if ir and as_json:
+        raise typer.BadParameter("--ir prints text, so leave out --json")
     if html:
         check_destination(html, model, inputs)
 
@@ -61,25 +67,35 @@ def inspect(
         return
     if target != "auto":
         find_target(target)
-    found, inspection = survey(_proto(model)), None
-    inspect_report.print_survey(model, found)
-    if not found.has_problems:
-        try:
-            inspection = inspected()
-        except UnsupportedError as error:
-            found = replace(found, other_problems=[str(error)])
-    if inspection:
-        inspect_report.print_kernels(inspection, inspection.select(kernel), found)
-        made = inspection.compilation
-        if made.has_stages or made.executable.askers or made.recipe.signature.static_shapes is None:
-            inspect_report.print_dimensions(dimension_facts(made.recipe, made.target, made.feeds))
-    else:
+    with display.aside(as_json):
+        found, inspection = survey(_proto(model)), None
+        if not as_json:
+            inspect_report.print_survey(model, found)
+        if not found.has_problems:
+            try:
+                inspection = inspected()
+            except UnsupportedError as error:
+                found = replace(found, other_problems=[str(error)])
+        if not as_json:
+            _print(found, inspection, kernel)
+        if html:
+            text = page.render(model.name, found, inspection).encode()
+            with replacing(html) as file:
+                file.write(text)
+            display.say(f"Wrote {html}.")
+    if as_json:
+        report = {"model": str(model)} | inspect_report.as_json(found, inspection, kernel)
+        print(json.dumps(report, indent=2, allow_nan=False))
+
+
+def _print(found: Survey, inspection: Inspection | None, wanted: str | None) -> None:
+    if not inspection:
         inspect_report.print_problems(found)
-    if html:
-        text = page.render(model.name, found, inspection).encode()
-        with replacing(html) as file:
-            file.write(text)
-        display.say(f"Wrote {html}.")
+        return
+    inspect_report.print_kernels(inspection, inspection.select(wanted), found)
+    made = inspection.compilation
+    if made.has_stages or made.executable.askers or made.recipe.signature.static_shapes is None:
+        inspect_report.print_dimensions(dimension_facts(made.recipe, made.target, made.feeds))
 
 
 def _proto(path: Path) -> ModelProto:

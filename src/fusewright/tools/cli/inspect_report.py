@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from fusewright.fusion.buffer import Buffer
+from fusewright.plan.estimate.model import FITTED_TO
+from fusewright.target.cards import card_of
 from fusewright.tools.analysis.inspection import Inspection, Level
 from fusewright.tools.analysis.kernels import KernelFacts
 from fusewright.tools.analysis.survey import Survey
@@ -51,6 +54,11 @@ def figures(facts: KernelFacts, inspection: Inspection) -> dict[str, tuple[str, 
     }
     if inspection.compilation.has_stages:
         found["launches"] = f"{facts.count:,}", facts.count
+    if outlook := inspection.outlooks.get(facts):
+        seconds, least = outlook.estimate.seconds, outlook.least_seconds
+        marks = "!" * outlook.is_cliff + "~" * outlook.estimate.depends_on_data
+        found["estimate, us"] = f"{marks} {microseconds(seconds)}".lstrip(), seconds
+        found["roofline, us"] = microseconds(least), least
     if inspection.roofline:
         share = inspection.roofline.share(facts)
         found["time, us"] = microseconds(facts.seconds), facts.seconds
@@ -93,12 +101,71 @@ def print_kernels(inspection: Inspection, kernels: Sequence[KernelFacts], found:
         listing(f"{indent}  nodes:  ", map(found.labelled, each.launch.origins or ["none"]))
         for store in each.stores:
             say(f"{indent}  stores: {typed(store.buffer)}, because {store.reason}")
+        if each in inspection.cliffs:
+            say(f"{indent}  cliff:  {inspection.cliffs[each]}")
     say()
     say(
         f"{counted(inspection.launches, 'launch')} of {counted(len(inspection.codes), 'kernel')}: "
         f"{amount(inspection.traffic, 'B')} and {amount(inspection.flops, 'FLOP')} in all."
     )
     say(inspection.registers[1])
+    for line in about_estimates(inspection):
+        say(line)
+
+
+def about_estimates(inspection: Inspection) -> list[str]:
+    if not inspection.outlooks:
+        return []
+    card, total = card_of(inspection.compilation.target.chip), inspection.estimated_seconds
+    fitted = "" if card.name == FITTED_TO else f", by a model that is fitted to the {FITTED_TO}"
+    lines = [f"A run is estimated at {microseconds(total)} us on the {card.name}{fitted}."]
+    if not (cliffs := inspection.cliffs):
+        return [*lines, "No kernel is far from its roofline."]
+    share = sum(each.estimate.seconds * kernel.count for kernel, each in cliffs.items()) / total
+    launches = counted(sum(each.count for each in cliffs), "launch")
+    return [
+        *lines,
+        f"Far from the roofline, and marked with !: {launches}, {percent(share)} of that.",
+    ]
+
+
+def as_json(found: Survey, inspection: Inspection | None, wanted: str | None) -> dict[str, Any]:
+    """docs/command-line.md describes the keys."""
+    report: dict[str, Any] = {
+        "inputs": dict(found.inputs),
+        "outputs": dict(found.outputs),
+        "operators": dict(found.operators),
+        "unsupported_operators": dict(found.unsupported_operators),
+        "other_problems": list(found.other_problems),
+    }
+    if inspection:
+        report |= {
+            "target": inspection.compilation.target.chip.name,
+            "bytes": inspection.traffic,
+            "flops": inspection.flops,
+            "estimated_seconds": inspection.estimated_seconds if inspection.outlooks else None,
+            "kernels": [_kernel_json(each, inspection) for each in inspection.select(wanted)],
+        }
+    return report
+
+
+def _kernel_json(facts: KernelFacts, inspection: Inspection) -> dict[str, Any]:
+    kernel, outlook = facts.launch.kernel, inspection.outlooks.get(facts)
+    held = inspection.registers[0].get(kernel)
+    return {
+        "number": facts.number,
+        "name": facts.name,
+        "nodes": list(facts.launch.origins),
+        "config": facts.launch.config,
+        "launches": facts.count,
+        "blocks": facts.blocks,
+        "threads": kernel.threads,
+        "bytes": facts.launch.traffic,
+        "flops": facts.flops,
+        "registers": held and held.count,
+        "shared_bytes": kernel.shared_bytes,
+        "estimate": outlook and outlook.figures,
+    }
 
 
 def print_dimensions(facts: Mapping[str, Sequence[str]]) -> None:

@@ -11,7 +11,7 @@ from importlib import resources
 from fusewright.tools.analysis.inspection import Inspection
 from fusewright.tools.analysis.survey import Survey
 from fusewright.tools.cli.display import amount, counted, microseconds
-from fusewright.tools.cli.inspect_report import STAGES, about_model
+from fusewright.tools.cli.inspect_report import STAGES, about_estimates, about_model
 from fusewright.tools.cli.page.graph import KINDS, draw_graph, kind_of
 from fusewright.tools.cli.page.kernels import TABS, kernel_table, kernel_templates
 from fusewright.tools.cli.page.markup import Content, Markup, definitions, tag
@@ -90,6 +90,9 @@ def _compiled(found: Survey, inspection: Inspection) -> Iterator[Content]:
         "Read and written": amount(inspection.traffic, "B"),
         "Arithmetic": amount(inspection.flops, "FLOP"),
     }
+    if inspection.outlooks:
+        totals["Estimated"] = f"{microseconds(inspection.estimated_seconds)} µs"
+        totals["Far from the roofline"] = f"{sum(each.count for each in inspection.cliffs):,}"
     if inspection.roofline:
         seconds = sum(each.seconds * each.count for each in inspection.kernels)
         totals["Kernels, each timed alone"] = f"{microseconds(seconds)} µs"
@@ -100,7 +103,9 @@ def _compiled(found: Survey, inspection: Inspection) -> Iterator[Content]:
     fed = {name: str(list(array.shape)) for name, array in compilation.feeds.items()}
     yield tag("div", plot, _model(found, fed), id="overview")
     yield _explorer(found, inspection)
-    note = tag("p", inspection.registers[1], class_="note")
+    note = tag(
+        "p", " ".join([inspection.registers[1], *about_estimates(inspection)]), class_="note"
+    )
     yield _card("Kernels", tag("div", kernel_table(inspection, found), class_="wide"), note)
     yield kernel_templates(inspection, found)
 
@@ -112,10 +117,15 @@ def _explorer(found: Survey, inspection: Inspection) -> Markup:
         kernels = list(group)
         if has_stages:
             graphs.append(tag("h3", f"Stage {stage}, run {counted(kernels[0].count, 'time')}"))
-        graphs.append(draw_graph(kernels, found))
+        graphs.append(draw_graph(kernels, found, inspection.cliffs))
     hint = "Find a node or kernel; Enter goes to the next"
     search = tag("input", type="search", id="search", placeholder=hint, aria_label=hint)
     tabs = (tag("button", title, data_level=level.value) for level, title in TABS.items())
     chosen = tag("div", id="about"), tag("nav", tabs), tag("pre", id="code", tabindex=0)
-    graph = _card("Fused graph", search, tag("div", graphs, id="graph", tabindex=0))
+    zoom = tag("label", tag("input", type="checkbox", id="zoom"), " Actual size")
+    graph = _card(
+        "Fused graph",
+        tag("div", search, zoom, id="tools"),
+        tag("div", graphs, id="graph", tabindex=0),
+    )
     return tag("div", graph, tag("section", chosen), id="explorer")

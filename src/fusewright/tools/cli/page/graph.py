@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.tools.analysis.kernels import KernelFacts
@@ -29,16 +29,19 @@ def operators_in(kernel: KernelFacts, found: Survey) -> str:
     return ", ".join(dict.fromkeys(filter(None, kinds)))
 
 
-def draw_graph(kernels: Sequence[KernelFacts], found: Survey) -> Markup:
+def draw_graph(kernels: Sequence[KernelFacts], found: Survey, cliffs: Container[Vertex]) -> Markup:
     sources = _sources(kernels)
     widths = {each: _PORT_WIDTH if isinstance(each, Buffer) else _WIDTH for each in sources}
     spots = lay_out(sources, widths)
     width = max(spot.x + spot.width / 2 for spot in spots) + 2 * _MARGIN
     height = max(spot.row for spot in spots) * _PITCH + _HEIGHT + 2 * _MARGIN
     edges = (edge for spot in spots for edge in _edges(spot))
-    boxes = (_box(spot, found) for spot in spots if spot.width)
+    boxes = (_box(spot, found, spot.vertex in cliffs) for spot in spots if spot.width)
     drawing = tag("g", edges, boxes, transform=f"translate({_MARGIN} {_MARGIN})")
-    return tag("svg", drawing, width=round(width), height=height, aria_label="The fused graph")
+    size = {"width": round(width), "height": height}
+    return tag(
+        "svg", drawing, **size, viewBox=f"0 0 {round(width)} {height}", aria_label="The fused graph"
+    )
 
 
 def _sources(kernels: Sequence[KernelFacts]) -> dict[Vertex, list[Vertex]]:
@@ -68,13 +71,14 @@ def _edges(spot: Spot[Vertex]) -> Iterator[Markup]:
         yield tag("path", hint, d=path, class_="edge", data_from=number)
 
 
-def _box(spot: Spot[Vertex], found: Survey) -> Markup:
+def _box(spot: Spot[Vertex], found: Survey, is_cliff: bool) -> Markup:
     vertex, corner = spot.vertex, f"translate({spot.x - spot.width / 2:.0f} {spot.row * _PITCH})"
     if isinstance(vertex, Buffer):
         lines, letters = (vertex.name, f"{vertex.dtype}{list(vertex.shape)}"), 20
         style, number, radius = "port", None, _HEIGHT // 2
     else:
-        lines, letters = (f"{vertex.number} {vertex.name}", operators_in(vertex, found)), 30
+        name = f"{'! ' * is_cliff}{vertex.number} {vertex.name}"
+        lines, letters = (name, operators_in(vertex, found)), 30
         style, number, radius = f"box {kind_of(vertex)}", vertex.number, 7
     middle = spot.width / 2
     return tag(
@@ -84,6 +88,6 @@ def _box(spot: Spot[Vertex], found: Survey) -> Markup:
         tag("text", shortened(lines[0], letters), x=middle, y=18, class_="first"),
         tag("text", shortened(lines[1], letters + 4), x=middle, y=33, class_="second"),
         transform=corner,
-        class_=style,
+        class_=style + " cliff" * is_cliff,
         data_kernel=number,
     )

@@ -34,6 +34,7 @@ def kernel_table(inspection: Inspection, found: Survey) -> Markup:
             tag("td", "; ".join(dict.fromkeys(store.reason for store in each.stores))),
             (tag("td", text, class_="number", data_value=n) for text, n in figured[each].values()),
             data_kernel=each.number,
+            class_="cliff" if each in inspection.cliffs else None,
         )
         for each in inspection.kernels
     )
@@ -66,9 +67,11 @@ def _about(facts: KernelFacts, inspection: Inspection, found: Survey) -> list[Ma
         tag("li", tag("b", found.operator_of.get(origin, "")), " ", origin)
         for origin in facts.launch.origins
     )
+    cliff = inspection.cliffs.get(facts)
     return [
         tag("h3", tag("i", class_=kind_of(facts)), f"{facts.number} {facts.name}"),
         definitions(texts),
+        *([tag("p", f"Far from its roofline: {cliff}.", class_="bad")] if cliff else []),
         *stored,
         tag("ul", nodes, class_="chips nodes"),
     ]

@@ -78,6 +78,11 @@ byId("search").addEventListener("input", ({ target }) => {
   if (wanted && matches.length) choose(matches[0]);
 });
 
+byId("zoom").addEventListener("change", ({ target }) => {
+  byId("graph").classList.toggle("actual", target.checked);
+  choose(chosen);
+});
+
 byId("search").addEventListener("keydown", ({ key }) => key === "Enter" && step(1));
 
 byId("graph").addEventListener("keydown", (event) => {

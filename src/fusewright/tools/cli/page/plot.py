@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from fusewright.tools.analysis.inspection import Inspection
@@ -43,22 +43,27 @@ class _Scale:
 def roofline_figure(inspection: Inspection) -> Markup:
     chip, kernels = inspection.compilation.target.chip, inspection.kernels
     roofs = inspection.roofline or nominal_roofline(chip, (each.unit for each in kernels))
-    seconds = {k: k.seconds if inspection.roofline else roofs.least_seconds(k) for k in kernels}
+    if inspection.roofline:
+        seconds = {each: each.seconds for each in kernels}
+    else:
+        seconds = {kernel: each.estimate.seconds for kernel, each in inspection.outlooks.items()}
     shown = {each: time for each, time in seconds.items() if each.flops and time > 0}
     if roofs.nominal_for:
         caption = (
             f"Nothing is measured, as no {chip.name} is here. The roofs are round figures for the "
-            f"{roofs.nominal_for}, and each kernel is drawn at the best that it could do."
+            f"{roofs.nominal_for}, and each kernel is drawn at its estimated time."
         )
     else:
         device = inspection.compilation.device.name
         caption = f"The roofs and the kernels are measured on {device}. A larger dot takes longer."
     if left_out := len(kernels) - len(shown):
         caption += f" Left out for doing no arithmetic: {counted(left_out, 'launch')}."
-    return tag("figure", _plot(shown, roofs), tag("figcaption", caption))
+    return tag("figure", _plot(shown, roofs, inspection.cliffs), tag("figcaption", caption))
 
 
-def _plot(seconds: dict[KernelFacts, float], roofs: Roofline) -> Markup:
+def _plot(
+    seconds: dict[KernelFacts, float], roofs: Roofline, cliffs: Container[KernelFacts]
+) -> Markup:
     points = {k: (k.flops / k.launch.traffic, k.flops / time) for k, time in seconds.items()}
     peaks = list(roofs.peaks.values())
     intensities = [1.0, *(p / roofs.bandwidth for p in peaks), *(x for x, _ in points.values())]
@@ -72,7 +77,8 @@ def _plot(seconds: dict[KernelFacts, float], roofs: Roofline) -> Markup:
             cx=across(points[kernel][0]),
             cy=up(points[kernel][1]),
             r=round(4 + 8 * math.sqrt(seconds[kernel] / longest), 1),
-            class_=f"dot {kind_of(kernel)}{' hollow' * bool(roofs.nominal_for)}",
+            class_=f"dot {kind_of(kernel)}{' hollow' * bool(roofs.nominal_for)}"
+            + " cliff" * (kernel in cliffs),
             data_kernel=kernel.number,
         )
         for kernel in sorted(seconds, key=seconds.__getitem__, reverse=True)
@@ -82,7 +88,7 @@ def _plot(seconds: dict[KernelFacts, float], roofs: Roofline) -> Markup:
 
 
 def _about(kernel: KernelFacts, seconds: float, roofs: Roofline) -> str:
-    time = f"{'at least ' * bool(roofs.nominal_for)}{microseconds(seconds)} µs"
+    time = f"{'about ' * bool(roofs.nominal_for)}{microseconds(seconds)} µs"
     return f"{kernel.number} {kernel.name}: {time}, {amount(kernel.flops / seconds, 'FLOP/s')}"
 
 

@@ -1,0 +1,1 @@
+"""Estimates a GPU kernel's time from its IR alone, whatever schedule made it."""
