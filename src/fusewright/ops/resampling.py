@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import is_dynamic
 from fusewright.core.scalar import Op
@@ -61,9 +63,20 @@ def tabulated(x: Proxy) -> Proxy:
     return x if value is None else b.constant(value)
 
 
+def as_stairs(places: Proxy) -> Proxy:
+    """Known positions that each repeat as often, as an index. Nothing then has to look them up."""
+    long = [axis for axis, extent in enumerate(places.shape) if is_dynamic(extent) or extent != 1]
+    if len(long) != 1 or (values := known_value(places)) is None or not values.size:
+        return places
+    first, count = int(values.flat[0]), int(np.count_nonzero(values == values.flat[0]))
+    if not np.array_equal(values.ravel(), first + np.arange(values.size) // count):
+        return places
+    return b.iota(places.shape, first + b.indices_of(places.shape)[long[0]] // count)
+
+
 def pick_nearest(x: Proxy, axis: int, places: Proxy) -> Proxy:
     """`x` at a vector of whole coordinates. Those beyond an edge take the edge."""
-    return b.gather(x, tabulated(clamped(places, x.shape[axis])), axis)
+    return b.gather(x, as_stairs(tabulated(clamped(places, x.shape[axis]))), axis)
 
 
 def interpolate(

@@ -10,6 +10,7 @@ from fusewright.core.scalar import Op, identity
 from fusewright.frontend.aten.registry import Result, Value, converted, lowers, require
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
+from fusewright.ops.resampling import as_stairs
 from fusewright.ops.scans import cumulative, cumulative_log_sum_exp
 from fusewright.ops.scatters import scatter_elements, scatter_mean, scatter_nd
 
@@ -50,7 +51,8 @@ def _chosen(indices: Sequence[Proxy | None]) -> tuple[dict[int, Proxy], int]:
     require(not any(is_mask), "indexing by a mask")
     shape = b.common_shape(*(each.shape for each in given.values()))
     are_adjacent = max(given) - min(given) < len(given)
-    chosen = {axis: b.broadcast_to(each.cast(DType.I64), shape) for axis, each in given.items()}
+    places = {axis: as_stairs(each.cast(DType.I64)) for axis, each in given.items()}
+    chosen = {axis: b.broadcast_to(each, shape) for axis, each in places.items()}
     return chosen, min(given) if are_adjacent else 0
 
 

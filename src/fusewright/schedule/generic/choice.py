@@ -34,7 +34,9 @@ def generic(nest: Nest, chip: Chip) -> Pointwise | Reduction | TiledTranspose:
     rows, columns = size_of(nest.rows), size_of(nest.columns)
     if main.axis.size <= SHORT_LOOP and columns <= SHORT_LOOP:
         return Pointwise.choose(nest, chip)
-    if not nest.rows or nest.rows[-1] is not nest.axes[-1] or not _lies_across(main, nest.rows[-1]):
+    ends_in_rows = bool(nest.rows) and nest.rows[-1] is nest.axes[-1]
+    is_wide = chip.lanes > 1 and columns > 2 * main.axis.size  # so the stores decide
+    if not (ends_in_rows and (is_wide or _lies_across(main, nest.rows[-1]))):
         return _along(nest, main, chip)
     enough = chip.processors * (_RESIDENT_THREADS if chip.lanes > 1 else 64)
     if columns == 1 and (rows >= enough or (chip.lanes == 1 and main.axis.size < _SPLIT_WORK)):

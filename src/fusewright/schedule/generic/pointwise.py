@@ -38,6 +38,8 @@ class Pointwise:
         )
         work = 1 + sum(likely(loop.axis.size) for loop in nest.loops)
         if chip.lanes > 1:
+            if not nest.loops:  # a whole store, even if the loads are gathered or wider
+                width = max(width, chip.vector_bytes // max(nest.value.dtype.bytes, 2))
             while width > 1 and work > 16 and nest.size // width < chip.processors * _GPU_THREADS:
                 width //= 2
         elif work > 16 and _fills(last.size, 4 * width):

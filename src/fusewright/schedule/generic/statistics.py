@@ -62,6 +62,8 @@ def separate_statistics(fused: Fused, chip: Chip) -> Fused:
 @choosing()
 def _cut(algorithm: Algorithm, chip: Chip) -> _Cut | None:
     nest = algorithm.nest
+    if _scales_channels(nest, chip) and not (algorithm.matmul or algorithm.attention):
+        return _Cut((), ())
     if not _has_only_statistics(nest):
         return None
     rows, length = likely(size_of(nest.rows)), likely(nest.loops[0].axis.size)
@@ -93,6 +95,15 @@ def _cut(algorithm: Algorithm, chip: Chip) -> _Cut | None:
         return _Cut(digits, beside, _count(extent, part, unit), unit)
     is_turned = nest.columns and (nest.axes[-1] in nest.rows) != (not inner)
     return _Cut(digits, ()) if is_turned and length > SHORT_LOOP else None
+
+
+def _scales_channels(nest: Nest, chip: Chip) -> bool:
+    """Whether short loops make values along the last axis, which many blocks would repeat."""
+    if not nest.rows or nest.axes[-1] is not nest.rows[-1]:
+        return False
+    longest = max(loop.axis.size for loop in nest.loops)
+    is_large = likely(nest.size) >= _LEAST_ELEMENTS * chip.processors
+    return is_large and size_of(nest.columns) > max(2 * longest, SHORT_LOOP)
 
 
 def _has_only_statistics(nest: Nest) -> bool:
@@ -144,9 +155,8 @@ def _count(extent: int, part: int, unit: int) -> int:
 
 def _separated(group: Group, cut: _Cut) -> Iterator[Group]:
     nest = group.nest
-    load = _main_load(nest.loops, cut.digits)
-    assert load is not None
-    if cut.beside or cut.count > 1:
+    load = _main_load(nest.loops, cut.digits) if cut.digits else None
+    if load and (cut.beside or cut.count > 1):
         part, digits, axes = _part(cut)
         outline = e.substitute(load, digits)
         assert isinstance(outline, e.Element)
@@ -159,7 +169,7 @@ def _separated(group: Group, cut: _Cut) -> Iterator[Group]:
     if nest.columns:
         values = _of_whole_rows(nest)
         with choosing():
-            order = [*_in_memory(nest.rows, load), *_within_a_vector(nest)]
+            order = [*(_in_memory(nest.rows, load) if load else nest.rows), *_within_a_vector(nest)]
         stored, loads = _stored(group, "rows", order, values, "many blocks need a row's statistics")
         yield stored
         pairs = zip(values, loads, strict=True)
