@@ -40,6 +40,18 @@ def test_a_right_model_passes_and_so_does_each_kernel(fusewright, where):
     assert re.findall(r"^  (\w+) .* ok  relative error", printed, re.M) == ["y", "0", "1", "2"]
 
 
+def test_kernels_are_checked_in_the_layouts_that_were_chosen(fusewright, monkeypatch):
+    monkeypatch.setattr(passes, "launch_cost", lambda chip: 1)  # so that small copies pay
+    first, second = np.random.default_rng(0).standard_normal((2, 32, 32, 3, 3), np.float32) / 16
+    body = "a = Conv<pads=[1,1,1,1]>(x, v) r = Relu(a) y = Conv<pads=[1,1,1,1]>(r, w)"
+    save(f"(float[1, 32, 6, 7] x) => (float[] y) {{ {body} }}", v=first, w=second)
+    assert "with its axes in the order [" in fusewright("inspect model.onnx --target sm_80")[1]
+    command = "verify model.onnx --every-kernel --target sm_80 --simulate"
+    assert fusewright(command)[0] == 0
+    inject(monkeypatch, "y_node")
+    assert "y_node" in blamed(fusewright(command)[1])[1]
+
+
 def test_the_first_of_two_wrong_kernels_is_named_with_its_nodes(fusewright, where, monkeypatch):
     inject(monkeypatch, "c_node", "f_node")
     status, printed, error = fusewright(f"verify layers.onnx {where}")

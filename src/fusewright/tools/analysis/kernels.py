@@ -18,6 +18,7 @@ from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.attention import Attention
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.groups import Group, OpaqueGroup
+from fusewright.fusion.orders import AxisOrder
 from fusewright.fusion.splitting import size_of
 from fusewright.graph.nodes import Node
 from fusewright.kernel import ir
@@ -81,12 +82,13 @@ class StoreFacts(NamedTuple):
     node: Node | None  # what it holds afterwards
     reason: str
     origins: tuple[str, ...]  # of its own loop nest, and not of those beside that
+    order: AxisOrder | None = None  # in which it holds the node, unless row-major
 
 
 def stores_of(launch: Launch, group: Group | OpaqueGroup) -> list[StoreFacts]:
     if isinstance(group, Group):
         parts = ((s, nest) for nest in (group, *group.beside) for s in (nest, *nest.siblings))
-        stores = [StoreFacts(each.buffer, each.holds, each.reason, n.origins) for each, n in parts]
+        stores = [StoreFacts(s.buffer, s.holds, s.reason, n.origins, s.order) for s, n in parts]
     else:
         reason = "nothing is fused with this kernel"
         stores = [StoreFacts(*each, reason, group.origins) for each in group.contents.items()]

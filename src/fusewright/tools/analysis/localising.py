@@ -96,17 +96,18 @@ class Localiser:
             except (KernelError, InputError) as error:  # a fault, or an index out of range
                 self._note(launch, Outcome.WRONG, Comparison(str(error)))
                 raise _Stop from None
+            tensors = {s: _tensor(s, results[s.buffer], exact) for s in stores}
             verdicts: dict[StoreFacts | None, tuple[Outcome, Comparison]] = {
-                s: judge(exact[node], results[s.buffer], known, self._tolerance)
+                s: judge(exact[node], tensors[s], known, self._tolerance)
                 for s in stores
                 if (node := s.node)
             } or {None: (Outcome.UNCHECKED, Comparison(None))}
             worst = max(verdicts, key=lambda each: _badness(*verdicts[each]))
             self._note(launch, *verdicts[worst], worst if len(stores) > 1 else None)
             values |= results
-            for buffer, node, *_ in stores:
+            for (buffer, node, *_), tensor in tensors.items():
                 if node and exact[node] not in known:
-                    known[exact[node]] = results[buffer]
+                    known[exact[node]] = tensor
                     holders.setdefault(buffer, []).append(exact[node])
             for buffer in launch.arguments:
                 if buffer.role is Role.TEMPORARY and last_use[buffer] is launch:
@@ -131,6 +132,13 @@ class Localiser:
             self.worst[launch] = step
         if outcome is Outcome.WRONG and not self._past_wrong:
             raise _Stop
+
+
+def _tensor(store: StoreFacts, data: Array, exact: Mapping[Node, Node]) -> Array:
+    """What a buffer holds, with its axes in the model's order."""
+    return (
+        store.order.restored(data, exact[store.node].shape) if store.order and store.node else data
+    )
 
 
 def _badness(outcome: Outcome, comparison: Comparison) -> tuple[Outcome, float]:

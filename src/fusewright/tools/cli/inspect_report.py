@@ -10,7 +10,7 @@ from fusewright.fusion.buffer import Buffer
 from fusewright.plan.estimate.model import FITTED_TO
 from fusewright.target.cards import card_of
 from fusewright.tools.analysis.inspection import Inspection, Level
-from fusewright.tools.analysis.kernels import KernelFacts
+from fusewright.tools.analysis.kernels import KernelFacts, StoreFacts
 from fusewright.tools.analysis.survey import Survey
 from fusewright.tools.cli.display import (
     amount,
@@ -38,6 +38,14 @@ def about_model(found: Survey) -> str:
 
 def typed(buffer: Buffer) -> str:
     return f"{buffer.name} {buffer.dtype}{list(buffer.shape)}"
+
+
+def laid_out(store: StoreFacts) -> str:
+    if not store.order:
+        return ""
+    places, zeros = store.order
+    padded = f" and {counted(zeros, 'zero')} after each run of the last" * bool(zeros)
+    return f", with its axes in the order {list(places)}{padded}"
 
 
 def figures(facts: KernelFacts, inspection: Inspection) -> dict[str, tuple[str, float]]:
@@ -100,7 +108,7 @@ def print_kernels(inspection: Inspection, kernels: Sequence[KernelFacts], found:
         say(line)
         listing(f"{indent}  nodes:  ", map(found.labelled, each.launch.origins or ["none"]))
         for store in each.stores:
-            say(f"{indent}  stores: {typed(store.buffer)}, because {store.reason}")
+            say(f"{indent}  stores: {typed(store.buffer)}{laid_out(store)}, because {store.reason}")
         if each in inspection.cliffs:
             say(f"{indent}  cliff:  {inspection.cliffs[each]}")
     say()

@@ -8,7 +8,7 @@ from fusewright.kernel.ir import Kernel
 from fusewright.tools.analysis.inspection import Inspection, Level, kernel_listing
 from fusewright.tools.analysis.kernels import KernelFacts
 from fusewright.tools.analysis.survey import Survey
-from fusewright.tools.cli.inspect_report import figures, typed
+from fusewright.tools.cli.inspect_report import figures, laid_out, typed
 from fusewright.tools.cli.page.graph import kind_of, operators_in
 from fusewright.tools.cli.page.markup import Markup, definitions, preformatted, tag
 
@@ -60,7 +60,13 @@ def kernel_templates(inspection: Inspection, found: Survey) -> Iterator[Markup]:
 def _about(facts: KernelFacts, inspection: Inspection, found: Survey) -> list[Markup]:
     texts = {title: text for title, (text, _) in figures(facts, inspection).items() if text}
     stored = (
-        tag("p", "Stores ", tag("code", typed(each.buffer)), f", because {each.reason}.")
+        tag(
+            "p",
+            "Stores ",
+            tag("code", typed(each.buffer)),
+            laid_out(each),
+            f", because {each.reason}.",
+        )
         for each in facts.stores
     )
     nodes = (
