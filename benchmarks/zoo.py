@@ -16,10 +16,13 @@ import sys
 import time
 from collections import defaultdict
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import zoo_cases as cases
 from report import Report
+from zoo_jobs import Job
+from zoo_kernels import slowest
 from zoo_pool import Pool
 
 PEERS, OURS = ("eager", "Inductor"), ("torch.compile", "ONNX")
@@ -35,11 +38,9 @@ SETS = {
 _SLOW = "densenet", "swin", "efficientnet", "mobilenet", "regnet", "segformer", "resnet", "convnext"
 
 
-def make_job(name, ways):
-    from zoo_jobs import Job
-
+def make_job(has_kernels, name, ways):
     is_rehearsal = name in cases.REHEARSED_MODELS | cases.REHEARSED_OPERATIONS
-    return Job(name, ways, "cpu" if is_rehearsal else "cuda")
+    return Job(name, ways, "cpu" if is_rehearsal else "cuda", has_kernels)
 
 
 def jobs_for(sets, skipped):
@@ -87,6 +88,7 @@ def parse():
     parser.add_argument("names", nargs="*", default=["models", "operations"], help=what)
     parser.add_argument("--no-peers", action="store_true", help="time only Fusewright")
     parser.add_argument("--no-onnx", action="store_true", help="export nothing")
+    parser.add_argument("--kernels", action="store_true", help="time and estimate each kernel too")
     parser.add_argument("--json", type=Path, help="keep the figures in this file, as they come")
     parser.add_argument("--seconds", type=float, default=1800, help="then give up on the rest")
     parser.add_argument("--workers", type=int, default=min(len(os.sched_getaffinity(0)), 16))
@@ -94,6 +96,8 @@ def parse():
     known = {word for title, names in SETS.items() for word in (title.split()[0], *names)}
     if unknown := set(options.names) - known:
         parser.error(f"there is no suite or case {min(unknown)!r}")
+    if options.kernels and "rehearsal" in options.names:
+        parser.error("--kernels needs a GPU")
     return options
 
 
@@ -105,7 +109,7 @@ def main():
         for title, names in SETS.items()
     }
     skipped = PEERS * options.no_peers + OURS[1:] * options.no_onnx
-    pool = Pool(make_job, jobs_for(sets, skipped), options.workers)
+    pool = Pool(partial(make_job, options.kernels), jobs_for(sets, skipped), options.workers)
     figures = defaultdict(dict)
     for worker in pool.ready(start + options.seconds):
         name, ways = worker.job
@@ -117,6 +121,9 @@ def main():
                     figure = worker.ask("figure", way)
                     (report.ours if way in OURS else report.peer)(figure)
                     figures[name][way] = asdict(figure)
+                if options.kernels and ways[-1] in OURS:
+                    kernels = figures[name][ways[-1]]["kernels"] = worker.ask("kernels", ways[-1])
+                    print(*slowest(kernels), sep="\n", flush=True)
         if options.json:
             options.json.write_text(json.dumps(figures, indent=1))
     report.failures += (f"{name}: {' and '.join(ways)}, late" for name, ways in pool.unfinished)

@@ -11,6 +11,7 @@ from functools import partial
 import checkout  # noqa: F401
 import torch
 import zoo_cases as cases
+import zoo_kernels
 from gpu_bench import replay_seconds
 from report import Figure
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -41,7 +42,7 @@ class _Exported(torch.nn.Module):
 class Job:
     """`ways` are "eager", "Inductor", "torch.compile" and "ONNX". The last two are ours."""
 
-    def __init__(self, name, ways, device):
+    def __init__(self, name, ways, device, has_kernels):
         torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()
@@ -59,13 +60,15 @@ class Job:
         else:
             self._function, self._given, self._named = lambda *x: made[0](*x), made[1:], {}
         self._eager = partial(self._function, *self._given, **self._named)
+        self._rows = {way: [] for way in ways} if has_kernels else None
         self._prepared = {way: self._prepare(way) for way in ways}
         self._wait()
 
     def _prepare(self, way):
         """The call, notes on it, and how its result is wrong."""
         start = time.perf_counter()
-        with self._libraries(way), warnings.catch_warnings(record=True) as said:
+        noting = nullcontext() if self._rows is None else zoo_kernels.estimating(self._rows[way])
+        with noting, self._libraries(way), warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
             call = self._call(way)
             got = torch.from_dlpack(call()["y"]) if way == "ONNX" else _first(call())
@@ -114,6 +117,9 @@ class Job:
             calls = range(_CALLS_IN_A_GRAPH)
             seconds = replay_seconds(lambda: [call() for _ in calls], _REPLAYS, unused=0)
         return Figure(way, seconds / _CALLS_IN_A_GRAPH, notes, problem)
+
+    def kernels(self, way):
+        return zoo_kernels.timed(self._rows[way], self._prepared[way][0])
 
     def _wall_seconds(self, call):
         """The median of some bursts of calls."""
