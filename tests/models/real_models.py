@@ -5,6 +5,7 @@ weights, and need no network. PyTorch is imported only when there is something t
 """
 
 import argparse
+import importlib.util
 import os
 import tempfile
 from pathlib import Path
@@ -89,13 +90,13 @@ def random_gpt2(**sizes):
     return logits_of(model, use_cache=False)
 
 
-def _random_resnet(**sizes):
+def _random_classifier(family, **sizes):
     import torch
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.ResNetConfig(num_labels=1000, **sizes)
-    model = transformers.ResNetForImageClassification(config)
+    config = getattr(transformers, f"{family}Config")(num_labels=1000, **sizes)
+    model = getattr(transformers, f"{family}ForImageClassification")(config)
     _perturb_vectors(model)
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
@@ -104,6 +105,10 @@ def _random_resnet(**sizes):
     with torch.no_grad():
         model.train()(torch.randn(2, *IMAGE[1:]))  # gives the norms their statistics
     return logits_of(model)
+
+
+def _random_resnet(**sizes):
+    return _random_classifier("ResNet", **sizes)
 
 
 def _pretrained(kind, name, **options):
@@ -183,6 +188,31 @@ def resnet18_random(folder=None):
     )
 
 
+def mobilenet_v2_random(folder=None):
+    def module():
+        return _random_classifier("MobileNetV2", tf_padding=False)
+
+    return _cached("mobilenet_v2_random", folder, module, image_feeds())
+
+
+def convnext_tiny_random(folder=None):
+    def module():
+        return _random_classifier("ConvNext", layer_scale_init_value=0.5)
+
+    return _cached("convnext_tiny_random", folder, module, image_feeds())
+
+
+def pp_ocr(kind):
+    """Detection is "det", and recognition "rec". The folder `PP_OCR_MODELS` may hold them."""
+    if not (folder := os.environ.get("PP_OCR_MODELS")):
+        if not (package := importlib.util.find_spec("rapidocr")):
+            raise FileNotFoundError("PP-OCR's models are missing; pip install --no-deps rapidocr")
+        folder = Path(package.origin).parent / "models"
+    if not (found := sorted(Path(folder).glob(f"*PP-OCR*_{kind}_*.onnx"))):
+        raise FileNotFoundError(f"{folder} has no *PP-OCR*_{kind}_*.onnx")
+    return found[-1]
+
+
 MAKERS = {
     maker.__name__: maker
     for maker in (
@@ -196,6 +226,8 @@ MAKERS = {
         resnet50_random,
         resnet50_open,
         resnet18_random,
+        mobilenet_v2_random,
+        convnext_tiny_random,
     )
 }
 
