@@ -8,6 +8,8 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.target.chip import Chip
 from fusewright.target.cpu.chips import has_feature, is_arm
+from fusewright.target.cpu.erf import PIECES, erf
+from fusewright.target.elementary import sigmoidal
 from fusewright.target.llvm import vectors
 from fusewright.target.llvm.arithmetic import Arithmetic
 from fusewright.target.llvm.builder import LlvmValue, Raw
@@ -25,6 +27,17 @@ class CpuArithmetic(Arithmetic):
         super().__init__(converts={DType.F16} if has("f16c") else set())
         self.has_fma, self.has_rounding, self.has_max = has("fma"), has("sse4.1"), False
         self._scales = has_feature(chip.features, "avx512bw")
+        if has_feature(chip.features, "avx2"):
+            self._floating[Op.ERF] = self._erf
+
+    def _erf(self, x: LlvmValue) -> LlvmValue:
+        """Every width takes the same steps, so an element's place does not change its bits."""
+        if x.dtype is not DType.F32:
+            return sigmoidal.erf(self, x)
+        lanes = _LANES if self._scales and x.width > PIECES else PIECES
+        pieces = _pieces([vectors.padded(x, lanes)], lanes)
+        whole = vectors.join([erf(self, piece) for (piece,) in pieces])
+        return whole if whole.width == x.width else vectors.permute([whole], range(x.width))
 
     def compute(self, op: Op, operands: Sequence[LlvmValue], result: DType) -> LlvmValue:
         width = operands[0].width
@@ -42,6 +55,6 @@ class CpuArithmetic(Arithmetic):
         return vectors.join([x.builder.call(a.type, _SCALE, a, b, a, *options) for a, b in pieces])
 
 
-def _pieces(operands: Sequence[LlvmValue]) -> list[list[LlvmValue]]:
-    firsts = range(0, operands[0].width, _LANES)
-    return [[vectors.permute([x], range(n, n + _LANES)) for x in operands] for n in firsts]
+def _pieces(operands: Sequence[LlvmValue], lanes: int = _LANES) -> list[list[LlvmValue]]:
+    firsts = range(0, operands[0].width, lanes)
+    return [[vectors.permute([x], range(n, n + lanes)) for x in operands] for n in firsts]
