@@ -93,7 +93,8 @@ def flat_reduce(op: Op, axis: Axis, body: Expr, origin: int) -> Expr:
     inner = long[0]
     sums = op is Op.ADD and inner.op is Op.ADD and body.dtype.is_float
     # A long axis may be one side of a matrix product, unless it runs over gathered matrices.
-    may_fold = axis.size <= _MOST_FOLDED or any(axis in each.free for each in lookups(inner))
+    most = SHORT_LOOP if _shares_a_matrix(inner, axis) else _MOST_FOLDED
+    may_fold = axis.size <= most or any(axis in each.free for each in lookups(inner))
     if sums and len(long) == 1 and may_fold and (line := _line(body, inner)):
         slope, rest = line
         both = fresh_axis(axis.size * inner.axis.size, {*body.free, inner.axis})
@@ -106,6 +107,13 @@ def flat_reduce(op: Op, axis: Axis, body: Expr, origin: int) -> Expr:
         terms = (substitute(body, {axis: place}) for place in range(axis.size))
         return functools.reduce(lambda a, b: apply(op, a, b), terms)
     return reduce(op, axis, body, origin)
+
+
+def _shares_a_matrix(total: Fold, axis: Axis) -> bool:
+    """Whether all places along an axis meet one matrix, as the pixels under a global pool do."""
+    uses = [each.free for each in factors(total.body) if total.axis in each.free]
+    moved = frozenset[Axis]().union(*(used for used in uses if axis in used))
+    return any(not used <= moved for used in uses)
 
 
 def _line(value: Expr, variable: Expr) -> tuple[Expr, Expr | None] | None:
