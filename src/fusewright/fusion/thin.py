@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import divides
 from fusewright.core.index import Axis
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.contraction import find_contraction, is_constant
 from fusewright.fusion.cost import FEW_ROWS
@@ -18,6 +19,7 @@ from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import position_of, size_of
 
 _ALIGNED = 16  # elements, which the widest vector holds
+_SHALLOWEST, _NARROWEST, _FEWEST_RESULTS = 3, 8, 1 << 12  # of a short product
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,19 @@ def find_thin_matmul(nest: Nest) -> ThinMatmul | None:
     return ThinMatmul(matmul, types.pop(), statistics) if matmul and len(types) == 1 else None
 
 
+def _short_product(nest: Nest) -> list[e.Fold]:
+    """The only loop, if it is a short sum whose results fill tiles, as with few channels."""
+    match [node for node in e.walk(nest.value) if isinstance(node, e.Loop)]:
+        case [e.Fold(op=Op.ADD) as total] if total.free == set(nest.axes):
+            sides = total.axis.size >= _SHALLOWEST and find_sides(
+                [total], nest.axes, _NARROWEST - 1
+            )
+            return [total] if sides and nest.size >= _FEWEST_RESULTS else []
+    return []
+
+
 def _matmul(nest: Nest) -> Matmul | None:
-    if not (sums := sibling_sums(nest)):
+    if not (sums := sibling_sums(nest) or _short_product(nest)):
         return None
     if sides := find_sides(sums, nest.axes, few=1):
         rows, columns = sides

@@ -2,6 +2,7 @@
 
 import pytest
 
+from fusewright import passes
 from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
@@ -80,12 +81,12 @@ IMAGES = {
 
 
 @pytest.mark.parametrize("name", IMAGES)
-def test_an_image_is_read_in_contiguous_vectors_by_one_kernel(name):
+def test_an_image_is_read_in_contiguous_vectors(name):
     s = Sketch()
-    body = only_launch(s.graph(IMAGES[name](s)), AVX512).kernel.body
-    accesses = statements(body, ir.Load | ir.Store)
-    assert all(access.offset.type.width == 1 for access in accesses)
-    assert max(load.result.type.width for load in statements(body, ir.Load)) >= 16
+    for launch in passes.plan(s.graph(IMAGES[name](s)), AVX512).launches:
+        accesses = statements(launch.kernel.body, ir.Load | ir.Store)
+        assert all(access.offset.type.width == 1 for access in accesses)
+        assert max(load.result.type.width for load in statements(launch.kernel.body, ir.Load)) >= 16
 
 
 def test_a_batch_of_images_is_stored_in_contiguous_vectors():
@@ -96,5 +97,5 @@ def test_a_batch_of_images_is_stored_in_contiguous_vectors():
 
 def test_a_small_image_gives_scalars_so_that_vectors_are_full():
     s = Sketch()
-    (config,) = configs(s.graph(convolution(s, (1, 128, 7, 7), 256, 3)), AVX512)
+    *_, config = configs(s.graph(convolution(s, (1, 128, 7, 7), 256, 3)), AVX512)
     assert config.blocking.streams_vectors and not config.streams_columns

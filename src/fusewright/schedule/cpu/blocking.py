@@ -15,6 +15,7 @@ from fusewright.schedule.spans import ceiling, rounded_up
 from fusewright.target.chip import Chip
 
 _LONGEST_CHUNK = 768
+_MOST_ADDRESSES = 10
 _PANEL_SHARE, _SUMS_SHARE = 7 / 16, 1 / 4  # of the cache; the rest is for what streams
 _MOST_SUMS = 1 << 20  # in a block that stores each tile at once
 _BLOCK_CYCLES, _TILE_CYCLES = 1000, 40
@@ -34,6 +35,8 @@ class OperandFacts:
     plain_scalars: bool  # a tile can read it where it lies, as its scalars
     plain_vectors: bool
     run: int | None
+    copies: float | None = None  # as scalars it is staged in strips, so many times each element
+    is_scattered: bool = False  # as scalars, each line needs a register for its address
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Blocking:
     resident: int
     streamed: int
     chunk: int
+    sweeps: bool = False  # each resident tile meets all the block's streamed ones in turn
 
     @property
     def steps(self) -> tuple[int, int]:
@@ -95,24 +99,31 @@ class Problem:
 
     def _candidates(self, chip: Chip) -> Iterator[Blocking]:
         room = chip.cache_bytes // (self.item_bytes * self.dots)
-        chunks = ceiling(self.depth, min(_LONGEST_CHUNK, room // (16 * self.lanes)))
+        longest = longest_chunk(chip, self.item_bytes * self.dots, self.lanes)
+        chunks = ceiling(self.depth, max(longest // self.taps, 1) * self.taps)
         depths = sorted({self._chunk(chunks), self._chunk(2 * chunks)}, reverse=True)
         tiles = RegisterTile.fitting(chip, self.lanes)
         for chunk, tile, streams_vectors in itertools.product(depths, tiles, (True, False)):
-            yield from self._sized(Blocking(tile, streams_vectors, 0, 0, chunk), room, chip)
+            scalars = self.resident if streams_vectors else self.streamed
+            if tile.scalars <= _MOST_ADDRESSES or not scalars.is_scattered:
+                yield from self._sized(Blocking(tile, streams_vectors, 0, 0, chunk), room, chip)
 
     def _sized(self, outline: Blocking, room: int, chip: Chip) -> Iterator[Blocking]:
         """Blocks whose panel and sums fit the cache, which has `room` for so many elements."""
         resident_step, step = outline.steps
         is_turned = outline.streams_vectors != self.streamed.is_columns
+        sweeps = outline.streams_vectors and not is_turned and self._keeps_weights(room)
         sums = int(_SUMS_SHARE * room) if is_turned or outline.chunk < self.depth else sys.maxsize
         most = min(int(_PANEL_SHARE * room) // outline.chunk, sums // step)
         for resident in sorted(self._resident_sizes(resident_step, most, chip.processors)):
             widest = sums // pitch_of(resident, self.lanes)
             for streamed in sorted(_sizes(self.streamed.lines, step, widest, chip.processors)):
-                yield Blocking(
-                    outline.tile, outline.streams_vectors, resident, streamed, outline.chunk
-                )
+                yield replace(outline, resident=resident, streamed=streamed, sweeps=sweeps)
+
+    def _keeps_weights(self, room: int) -> bool:
+        """Whether the streamed operand is the smaller, and stays cached from block to block."""
+        fits = self.streamed.lines * self.depth <= _PANEL_SHARE * room and not self.has_open_depth
+        return fits and self.streamed.plain_vectors and self.streamed.lines <= self.resident.lines
 
     def _chunk(self, chunks: int) -> int:
         unit = self.taps if self.resident.run or self.taps > 1 else 2 * self.lanes
@@ -136,7 +147,8 @@ class Problem:
         arithmetic = self.depth * tile.cycles(scalars, width)
         arithmetic += ceiling(self.depth, blocking.chunk) * tiles * _TILE_CYCLES
         fetched = streamed * self.depth * self.item_bytes
-        cycles = arithmetic + _WAITING * max(fetched / _MEMORY_BYTES_PER_CYCLE - arithmetic, 0)
+        waiting = 0 if blocking.sweeps else fetched / _MEMORY_BYTES_PER_CYCLE - arithmetic
+        cycles = arithmetic + _WAITING * max(waiting, 0)
         cycles += fetched / _CACHE_BYTES_PER_CYCLE + _BLOCK_CYCLES
         cycles += self._staging(self.resident, resident, as_vectors=not streams_vectors)
         if not (self.streamed.plain_vectors if streams_vectors else self.streamed.plain_scalars):
@@ -152,11 +164,17 @@ class Problem:
     def _staging(self, side: OperandFacts, lines: int, *, as_vectors: bool) -> float:
         if side.plain_vectors if as_vectors else side.plain_scalars:
             return lines * self.depth * self.item_bytes / _CACHE_BYTES_PER_CYCLE
+        if side.copies and not as_vectors:
+            return lines * self.depth * side.copies / self.lanes * _COPY_CYCLES
         if side.along_depth:
             cycles = _COPY_CYCLES + _TURN_CYCLES * as_vectors
             return lines * ceiling(self.depth, self.lanes) * cycles
         run = min(side.run or lines, lines)
         return self.depth * lines / run * ceiling(run, self.lanes) * _COPY_CYCLES
+
+
+def longest_chunk(chip: Chip, item_bytes: int, lanes: int) -> int:
+    return min(_LONGEST_CHUNK, chip.cache_bytes // (item_bytes * 16 * lanes))
 
 
 def _cut(lines: int, size: int, most: int, step: int, cores: int) -> int:

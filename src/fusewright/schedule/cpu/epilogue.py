@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fusewright import language as lang
 from fusewright.core.extents import is_dynamic
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
+from fusewright.fusion.cost import operations
 from fusewright.fusion.held import held_in
 from fusewright.fusion.splitting import periods
 from fusewright.schedule.cpu.panel import INTERLEAVED, Panel, Turner, lanes_of
@@ -15,6 +17,8 @@ from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate
 from fusewright.schedule.spans import Span, ceiling, rounded_up
 from fusewright.schedule.vectors import floor_power_of_two, vector_index, within
+
+_LIGHT = 12  # operations
 
 
 @dataclass(frozen=True)
@@ -33,23 +37,12 @@ class CpuEpilogue:
         lanes = min(lanes_of(each.array.dtype, emitter.chip) for each in sums.values())
         found = periods(self.column, [self.place, *e.indices(self.value)])
         # Between blocks of code, LLVM carries three vectors in one as single elements.
-        most = (
-            floor_power_of_two(ceiling(columns.most, lanes)) if columns.is_ragged else INTERLEAVED
-        )
+        most = floor_power_of_two(ceiling(columns.most, lanes))
         native = lanes
         lanes *= 1 if found else min(INTERLEAVED, most)
 
         def store(row: Index, start: Index, width: int, column: Index) -> None:
-            point = {self.row: row, self.column: column}
-            value = e.substitute(self.value, point)
-            for load, number in held_in(value).items():
-                emitter.known[load] = (
-                    sums[number].read(row, start, width)
-                    if number in sums
-                    else self.per_row[number].read(Index.of(0), row, 1)
-                )
-            evaluate(emitter, value)
-            emitter.store(self.place.substitute(point), value)
+            self.store_vector(row, column, {n: x.read(row, start, width) for n, x in sums.items()})
 
         # A vector that stays within a run needs no division of its own.
         for run in [p for p in found if is_dynamic(p)][:1]:
@@ -66,6 +59,24 @@ class CpuEpilogue:
                 own = Span.of(count, columns.first) if count else columns
                 for start, width in own.vectors(emitter, lanes, 1, native):
                     store(row, start, width, start + vector_index(width))
+
+    def store_vector(self, row: Index, column: Index, sums: Mapping[int, lang.Value]) -> None:
+        emitter, point = self.emitter, {self.row: row, self.column: column}
+        value = e.substitute(self.value, point)
+        for load, number in held_in(value).items():
+            emitter.known[load] = (
+                sums[number] if number in sums else self.per_row[number].read(Index.of(0), row, 1)
+            )
+        evaluate(emitter, value)
+        emitter.store(self.place.substitute(point), value)
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it may be written out for each vector of a tile."""
+        if any(isinstance(node, e.Loop) for node in e.walk(self.value)):
+            return False
+        divides = periods(self.column, [self.place, *e.indices(self.value)])
+        return not divides and operations(self.value) <= _LIGHT
 
     def store_turned(self, columns: Span, rows: Span, sums: Mapping[int, Panel]) -> None:
         """From sums whose vectors lie along the rows."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 from fusewright import language as lang
@@ -16,12 +17,13 @@ from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import point_at, size_of
 from fusewright.fusion.thin import Statistic, ThinMatmul
-from fusewright.schedule.cpu.blocking import Blocking, OperandFacts, Problem
+from fusewright.schedule.cpu.blocking import Blocking, OperandFacts, Problem, longest_chunk
 from fusewright.schedule.cpu.epilogue import CpuEpilogue
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.panel import Panel, Read, lanes_of
 from fusewright.schedule.cpu.prefetch import Prefetcher
 from fusewright.schedule.cpu.staging import in_place, staged
+from fusewright.schedule.cpu.strips import Strips
 from fusewright.schedule.cpu.tile import Factors, multiply
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, run_loops
@@ -30,6 +32,7 @@ from fusewright.target.chip import Chip
 
 _OPEN_DEPTH = 256  # at least, for a chunk of a depth that is known only at run time
 _MOST_STATISTICS = 1024
+_SHALLOW = 256  # a depth up to which a trip through memory would slow each tile
 _T = TypeVar("_T")
 
 
@@ -40,13 +43,17 @@ class CpuMatmul:
     run: int | None  # blocks respect the resident operand's runs of this length
     kept: frozenset[e.Source]  # constants that are read in their own layout
     product: ThinMatmul = field(repr=False)
+    stretch: int | None = None  # of depths that the resident operand's scalars have side by side
+    strips: tuple[Strips, ...] = field(default=(), repr=False)  # of the resident one, for each dot
     threads = 1
 
     @staticmethod
     def choose(product: ThinMatmul, chip: Chip, kept: frozenset[e.Source]) -> CpuMatmul | None:
         matmul, dtype, lanes = product.matmul, product.dtype, lanes_of(product.dtype, chip)
         rows, columns = (_operands(matmul, of_columns=each) for each in (False, True))
-        streams_columns = _urge_to_stream(columns[0]) >= _urge_to_stream(rows[0])
+        longest = longest_chunk(chip, max(dtype.bytes, 4) * len(matmul.dots), lanes)
+        stretch, strips = _as_scalars(rows, dtype, longest)
+        streams_columns = bool(strips) or _urge_to_stream(columns[0]) >= _urge_to_stream(rows[0])
         resident, streamed = (rows, columns) if streams_columns else (columns, rows)
         streamed = [each.packed(lanes, kept) for each in streamed]
         if likely(matmul.row.size) == 1 and not all(each.is_packed for each in streamed):
@@ -55,8 +62,14 @@ class CpuMatmul:
         taps = resident[0].taps
         if run is not None and is_dynamic(run, resident[0].line.size):
             run, taps = None, resident[0].window
+        if not streams_columns:
+            is_last = resident[0].lies_along_depth
+            stretch, strips = _as_scalars(resident, dtype, longest) if is_last else (None, ())
+        if stretch:
+            run, taps = None, stretch
+        held = _side(resident, dtype, run, is_columns=not streams_columns)
         sides = (
-            _side(resident, dtype, run, is_columns=not streams_columns),
+            replace(held, copies=strips[0].copies if strips else None, is_scattered=bool(stretch)),
             _side(streamed, dtype, None, is_columns=streams_columns),
         )
         depth = min(greatest(matmul.depth.size), max(likely(matmul.depth.size), _OPEN_DEPTH))
@@ -64,7 +77,7 @@ class CpuMatmul:
         problem = Problem(*sides, *sizes, lanes, max(dtype.bytes, 4), is_dynamic(matmul.depth.size))
         lines = resident[0].line.size, streamed[0].line.size
         blocking = problem.for_any(problem.best(chip), lines, chip)
-        return CpuMatmul(streams_columns, blocking, run, kept, product)
+        return CpuMatmul(streams_columns, blocking, run, kept, product, stretch, strips)
 
     def blocks(self, nest: Nest) -> int:
         return math.prod(self._grid())
@@ -110,6 +123,8 @@ class _Block:
         self.epilogue = CpuEpilogue(emitter, matmul.value, matmul.place, matmul.row, matmul.column)
         self.is_turned = self.blocking.streams_vectors != config.streams_columns
         self.ends_tiles = self.blocking.chunk >= greatest(matmul.depth.size) and not self.is_turned
+        is_shallow = self.ends_tiles and self.blocking.chunk <= _SHALLOW and len(matmul.dots) == 1
+        self.is_direct = is_shallow and self.epilogue.is_light
 
     def emit(self) -> None:
         emitter, blocking, tile = self.emitter, self.blocking, self.blocking.tile
@@ -121,8 +136,11 @@ class _Block:
         ]
         with Span.of(self.matmul.depth.size).pieces(emitter, blocking.chunk) as depths:
             held = self._readers(self.resident, depths, self.residents, is_resident=True)
-            with self.streams.pieces(emitter, blocking.steps[1]) as lines:
-                self._pass_over(held, depths, lines, sums)
+            if blocking.sweeps:
+                self._sweep(held, depths, sums)
+            else:
+                with self.streams.pieces(emitter, blocking.steps[1]) as lines:
+                    self._pass_over(held, depths, lines, sums)
         if not self.ends_tiles:
             finish = self.epilogue.store_turned if self.is_turned else self.epilogue.store
             finish(scalars, vectors, dict(enumerate(sums)))
@@ -135,21 +153,54 @@ class _Block:
             Prefetcher(emitter, each, step, depths.most, self.passes) for each in self.streamed
         ]
         corner = streams[0].following(depths, lines, self.streams)
-        resumes = depths.most < greatest(self.matmul.depth.size) and emitter.index(depths.first) > 0
         with self.residents.pieces(emitter, resident_step) as others:
             done = (others.first - self.residents.first) // resident_step * depths.most
-            scalars, vectors = self._oriented(others, lines)
-            if self.ends_tiles:
-                sums = [each.at(scalars.first, vectors.first) for each in sums]
-            for stream, total, *reads in zip(streams, sums, held, passing, strict=True):
 
-                def prefetch(depth: Index, stream: Prefetcher = stream) -> None:
-                    stream.prefetch(corner, done + depth - depths.first)
+            def prefetch(dot: int, depth: Index) -> None:
+                streams[dot].prefetch(corner, done + depth - depths.first)
 
-                factors, spans = Factors(*self._oriented(*reads)), (scalars, vectors, depths)
-                multiply(emitter, factors, spans, total, resumes=resumes, each_step=prefetch)
-            if self.ends_tiles:
-                self.epilogue.store(scalars, vectors, dict(enumerate(sums)))
+            self._tile((held, passing), (others, lines, depths), sums, prefetch)
+
+    def _sweep(self, held: list[Read], depths: Span, sums: list[Panel]) -> None:
+        """Each resident tile, times every streamed one, so that results are stored in order."""
+        emitter, (resident_step, step) = self.emitter, self.blocking.steps
+        passing = self._readers(self.streamed, depths, self.streams, is_resident=False)
+        with (
+            self.residents.pieces(emitter, resident_step) as others,
+            self.streams.pieces(emitter, step) as lines,
+        ):
+            self._tile((held, passing), (others, lines, depths), sums, lambda *_: None)
+
+    def _tile(
+        self,
+        reads: tuple[list[Read], list[Read]],
+        spans: tuple[Span, Span, Span],
+        sums: list[Panel],
+        each_step: Callable[[int, Index], None],
+    ) -> None:
+        """The resident operand's reads and span come first."""
+        emitter, depths = self.emitter, spans[2]
+        scalars, vectors = self._oriented(*spans[:2])
+        resumes = depths.most < greatest(self.matmul.depth.size) and emitter.index(depths.first) > 0
+        if self.ends_tiles:
+            sums = [each.at(scalars.first, vectors.first) for each in sums]
+        is_direct = self.is_direct and not (scalars.is_ragged or vectors.is_ragged)
+
+        def finish(row: Index, column: Index, total: lang.Value) -> None:
+            self.epilogue.store_vector(row, column, {0: total})
+
+        for dot, (total, *pair) in enumerate(zip(sums, *reads, strict=True)):
+            multiply(
+                emitter,
+                Factors(*self._oriented(*pair), self.config.stretch),
+                (scalars, vectors, depths),
+                total,
+                resumes=resumes,
+                each_step=partial(each_step, dot),
+                finish=finish if is_direct else None,
+            )
+        if self.ends_tiles and not is_direct:
+            self.epilogue.store(scalars, vectors, dict(enumerate(sums)))
 
     def _oriented(self, resident: _T, streamed: _T) -> tuple[_T, _T]:
         """What belongs to a tile's scalars, and what to its vectors."""
@@ -167,6 +218,10 @@ class _Block:
             # A tile that is used once is widened in registers.
             if matrix.is_packed and (plain or self.passes == 1) if for_vectors else plain:
                 return in_place(emitter, matrix, dtype)
+            if is_resident and not for_vectors and self.config.strips:
+                return self.config.strips[matrices.index(matrix)].staged(
+                    emitter, dtype, depths, lines
+                )
             spans = depths, lines
             return staged(emitter, matrix, dtype, spans, for_vectors=for_vectors, by_runs=by_runs)
 
@@ -178,6 +233,20 @@ def _operands(matmul: Matmul, *, of_columns: bool) -> list[Matrix]:
     if of_columns:
         return [Matrix(dot.right, matmul.column, matmul.depth) for dot in matmul.dots]
     return [Matrix(dot.left, matmul.row, matmul.depth) for dot in matmul.dots]
+
+
+def _as_scalars(
+    matrices: Sequence[Matrix], dtype: DType, longest: int
+) -> tuple[int | None, tuple[Strips, ...]]:
+    """An image's stretch, and its strips unless it is read where it lies."""
+    if any(load.tensor.is_constant for each in matrices for load in each.loads):
+        return None, ()
+    if all(each.is_plain(dtype) for each in matrices):
+        stretches = {each.stretch(longest) for each in matrices}
+        return stretches.pop() if len(stretches) == 1 else None, ()
+    strips = tuple(filter(None, (Strips.find(each, longest) for each in matrices)))
+    is_alike = len(strips) == len(matrices) and len({each.stretch for each in strips}) == 1
+    return (strips[0].stretch, strips) if is_alike else (None, ())
 
 
 def _emit_statistics(emitter: Emitter, statistics: Sequence[Statistic]) -> None:

@@ -70,6 +70,13 @@ class Matrix:
         found = periods(self.depth, e.indices(self.value))
         return max((n for n in found if not is_dynamic(n) and n <= _MOST_TAPS), default=1)
 
+    def stretch(self, longest: int) -> int | None:
+        """So many consecutive depths need no division, if all of them do: a tap's channels, say."""
+        found = periods(self.depth, e.indices(self.value))
+        if not found or is_dynamic(found[0], self.depth.size):
+            return None
+        return max(n for n in range(1, longest + 1) if found[0] % n == 0)
+
     def is_plain(self, dtype: DType) -> bool:
         """Whether an element takes only a load, at a line's offset plus a depth's.
 

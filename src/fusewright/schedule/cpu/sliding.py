@@ -18,9 +18,10 @@ from fusewright.fusion.cost import iterations
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, size_of
+from fusewright.schedule.cpu.edges import intervals
 from fusewright.schedule.cpu.matrix import jumps, tests_on
 from fusewright.schedule.cpu.panel import lanes_of
-from fusewright.schedule.cpu.staging import intervals, vector_in_row
+from fusewright.schedule.cpu.staging import vector_in_row
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import hoist
 from fusewright.schedule.spans import Span, block_coordinates, ceiling

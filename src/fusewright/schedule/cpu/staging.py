@@ -13,6 +13,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.extents import greatest, is_dynamic
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
+from fusewright.schedule.cpu.edges import intervals
 from fusewright.schedule.cpu.matrix import Matrix, tests_on
 from fusewright.schedule.cpu.panel import Panel, Read, Turner, copy, lanes_of
 from fusewright.schedule.emitter import Emitter
@@ -169,15 +170,3 @@ def _runs(emitter: Emitter, lines: Span, run: int) -> Iterator[tuple[Index, Inde
         with emitter.when(number >= low, number < high):
             known = (emitter.bind("piece", number - low, high - low) + low) * size
             yield lines.first, lines.first - start + known, min(size, run - low * size)
-
-
-def intervals(value: e.Expr, axis: Axis) -> list[tuple[int, int]]:
-    """Cuts an axis wherever a test on it starts or stops being the same for all other indices."""
-    cuts = {0, axis.size}
-    for test in tests_on(value, axis):
-        rest, moving = test.separate(axis)
-        match moving.terms:
-            case [(atom, step)] if atom is axis:
-                for edge in rest.bounds:
-                    cuts.add(ceiling(-edge, step) if step > 0 else edge // -step + 1)
-    return list(itertools.pairwise(sorted(cut for cut in cuts if 0 <= cut <= axis.size)))

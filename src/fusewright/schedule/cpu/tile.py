@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from fusewright import language as lang
@@ -11,11 +12,13 @@ from fusewright.core.index import Index
 from fusewright.schedule.cpu.panel import Panel, Read, lanes_of
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.spans import Span, ceiling, rounded_up
+from fusewright.schedule.vectors import vector_index
 from fusewright.target.chip import Chip
 
 _PORTS, _LATENCY = 2, 4  # of a core's multiply-adds; it loads as many vectors in a cycle
 _LOAD_CYCLES = 0.025  # what a scalar's load adds to a step even so, and a vector's twice
 _HEIGHTS = 7
+_WRITTEN_OUT = 7  # steps
 _MOST_VECTORS, _MOST_SCALARS = 4, 14
 
 
@@ -62,10 +65,24 @@ class Factors:
 
     scalars: Read
     vectors: Read
+    stretch: int | None = None  # so many depths get a loop of their own, which then divides nothing
 
 
 def _at_most(emitter: Emitter, number: int, limit: Index) -> Index:
     return emitter.bind("line", emitter.least(number, limit), number + 1)
+
+
+def _padded(vector: lang.Value, width: int) -> lang.Value:
+    zeros = width - vector.width
+    return lang.join([vector, lang.spread(0, vector.dtype, zeros)]) if zeros else vector
+
+
+@contextmanager
+def _steps(emitter: Emitter, depths: Span, stretch: int | None, unrolls: bool) -> Iterator[Index]:
+    with depths.pieces(emitter, stretch) if stretch else nullcontext(depths) as inner:
+        unroll = stretch if stretch and stretch <= _WRITTEN_OUT else 2
+        with inner.positions(emitter, unroll if unrolls else 1) as depth:
+            yield depth
 
 
 def multiply(
@@ -76,10 +93,12 @@ def multiply(
     *,
     resumes: lang.Value | bool = False,
     each_step: Callable[[Index], None] = lambda _: None,
+    finish: Callable[[Index, Index, lang.Value], None] | None = None,
 ) -> None:
     """One tile, over spans of scalars, vectors and depth.
 
     Its sums start from zero even if it `resumes`, so that a deep product is summed in blocks.
+    `finish` takes each line's vectors from their registers, in place of `sums`.
     """
     rows, columns, depths = spans
     lanes = lanes_of(sums.array.dtype, emitter.chip)
@@ -95,15 +114,17 @@ def multiply(
         for width in columns.cases(emitter, lanes):
             starts = range(0, width, lanes)
             parts = [(columns.first + n, columns.width(n, lanes, width)) for n in starts]
+            # Accumulators of two widths would be moved from register to register at each step.
+            wide = int(parts[0][1])
             totals = {
-                (line, part): lang.Variable(lang.spread(0, sums.array.dtype, part[1]))
+                (line, part): lang.Variable(lang.spread(0, sums.array.dtype, wide))
                 for line in lines
                 for part in parts
             }
             is_whole = (height, width) == (rows.most, columns.most)
-            with depths.positions(emitter, unroll=2 if is_whole else 1) as depth:
+            with _steps(emitter, depths, factors.stretch, is_whole) as depth:
                 each_step(depth)
-                vectors = [factors.vectors(depth, *part) for part in parts]
+                vectors = [_padded(factors.vectors(depth, *part), wide) for part in parts]
                 for line in lines:
                     scalar = factors.scalars(depth, line, 1)
                     for part, vector in zip(parts, vectors, strict=True):
@@ -112,6 +133,10 @@ def multiply(
             if resumes is not False:
                 with emitter.when(resumes):
                     for (line, part), total in totals.items():
-                        total.set(total.get() + sums.read(line, *part))
+                        total.set(total.get() + _padded(sums.read(line, *part), wide))
             for (line, part), total in totals.items():
-                sums.write(line, part[0], total.get())
+                result = total.get()[: part[1]] if part[1] < wide else total.get()
+                if finish:
+                    finish(line, part[0] + vector_index(part[1]), result)
+                else:
+                    sums.write(line, part[0], result)

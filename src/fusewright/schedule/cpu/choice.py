@@ -1,0 +1,26 @@
+"""Chooses among the CPU's own schedules."""
+
+from __future__ import annotations
+
+from fusewright.fusion.algorithm import Algorithm
+from fusewright.fusion.expr import Source
+from fusewright.schedule.cpu.attention import CpuAttention
+from fusewright.schedule.cpu.matmul import CpuMatmul
+from fusewright.schedule.cpu.pixels import Pixels
+from fusewright.schedule.cpu.sliding import Sliding
+from fusewright.schedule.cpu.transposing import Transposing
+from fusewright.target.chip import Chip
+
+CpuSchedule = CpuAttention | CpuMatmul | Transposing | Pixels | Sliding
+
+
+def cpu_schedule(algorithm: Algorithm, chip: Chip, kept: frozenset[Source]) -> CpuSchedule | None:
+    if algorithm.attention:
+        return CpuAttention.choose(algorithm.attention, chip)
+    product, nest = algorithm.thin_matmul, algorithm.nest
+    return (
+        (product and CpuMatmul.choose(product, chip, kept))
+        or Transposing.choose(nest, chip)
+        or Pixels.choose(nest, algorithm.windows, chip)
+        or Sliding.choose(nest, chip)
+    )
