@@ -13,10 +13,7 @@ from fusewright.fusion.contraction import Contraction
 from fusewright.fusion.expr import Source
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
-from fusewright.schedule.cpu.attention import CpuAttention
-from fusewright.schedule.cpu.matmul import CpuMatmul
-from fusewright.schedule.cpu.sliding import Sliding
-from fusewright.schedule.cpu.transposing import Transposing
+from fusewright.schedule.cpu.choice import cpu_schedule
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.generic.choice import generic
 from fusewright.schedule.generic.reduction import Reduction
@@ -51,7 +48,7 @@ def candidates(
     KernelError if the schedule that the algorithm calls for has no config that fits the chip.
     """
     nest = algorithm.nest
-    if chip.family is Family.CPU and (own := _on_cpu(algorithm, chip, kept)):
+    if chip.family is Family.CPU and (own := cpu_schedule(algorithm, chip, kept)):
         return [own]
     if selection := Selection.choose(nest, chip):
         return [selection]
@@ -71,14 +68,6 @@ def candidates(
         if WRITTEN_OUT < steps <= LONGEST_CHAIN and not config.interleaved:
             config = replace(config, online=algorithm.online)
     return [config]
-
-
-def _on_cpu(algorithm: Algorithm, chip: Chip, kept: frozenset[Source]) -> Schedule | None:
-    if algorithm.attention:
-        return CpuAttention.choose(algorithm.attention, chip)
-    product, nest = algorithm.thin_matmul, algorithm.nest
-    matmul = CpuMatmul.choose(product, chip, kept) if product else None
-    return matmul or Transposing.choose(nest, chip) or Sliding.choose(nest, chip)
 
 
 def _few_vectors(
