@@ -53,7 +53,7 @@ class PlainBox(tuple[int, ...]):
 
 
 def tensor_map(
-    memory: ir.Parameter, extents: Counts, strides: Counts, box: Counts, live: Live = ()
+    memory: ir.Parameter, extents: Counts, strides: Counts, box: Counts, live: Live = (), windows: Sequence[tuple[int, int, int]] = (),
 ) -> Array:
     """Declares the kernel's next argument: the same memory, as TMA cuts it into boxes."""
     dtype, shape = memory.dtype, (tuple(extents), tuple(strides), tuple(box))
@@ -64,7 +64,7 @@ def tensor_map(
         wide = ir.SWIZZLE_ROW if swizzled else f"a multiple of {ir.SWIZZLE_UNIT}"
         raise error(f"a box is {wide} bytes wide and at most 256 long, not {tuple(box)}")
     fields = memory.name, dtype, memory.size, memory.access, *shape, tuple(live), swizzled
-    source = ir.TensorMapped(*fields, varies=memory.varies)
+    source = ir.TensorMapped(*fields, tuple(windows), varies=memory.varies)
     current().parameters.append(source)
     return Array(source)
 

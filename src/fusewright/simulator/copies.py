@@ -152,6 +152,8 @@ def _read_boxes(
     alignment = UNIT_BYTES // source.dtype.bytes
     if (misaligned := corners[:, 0] % alignment != 0).any():
         raise fault(int(misaligned.argmax()), f"is not aligned to {alignment} elements")
+    if (astray := ~tiles.is_position(source, corners)).any():
+        raise fault(int(astray.argmax()), "is at no position of its windows")
     offsets, inside = tiles.box_offsets(source, corners, storage.granule)
     cells = np.where(inside, offsets // storage.granule, -1)
     last = cells.max(axis=1, keepdims=True)

@@ -20,6 +20,8 @@ def swizzled(offsets: Array, dtype: DType) -> Array:
 
 def box_offsets(source: ir.TensorMapped, corners: Array, step: int) -> tuple[Array, Array]:
     """For each corner, where every `step`th element of its box is, and whether it exists."""
+    if source.windows:
+        return _pixel_offsets(source, corners, step)
     offsets, inside = np.zeros((len(corners), 1), np.int64), np.ones((len(corners), 1), bool)
     for axis in reversed(range(len(source.box))):
         along = corners[:, axis, None, None] + np.arange(0, source.box[axis], 1 if axis else step)
@@ -27,6 +29,29 @@ def box_offsets(source: ir.TensorMapped, corners: Array, step: int) -> tuple[Arr
         offsets = (offsets[..., None] + along * source.strides[axis]).reshape(len(corners), -1)
         inside = (inside[..., None] & exists).reshape(len(corners), -1)
     return offsets, inside
+
+
+def is_position(source: ir.TensorMapped, corners: Array) -> Array:
+    """Whether each corner is one of the positions of im2col's windows, with taps in range."""
+    rank, fits = len(source.extents), np.ones(len(corners), bool)
+    for axis, (lower, upper, step) in enumerate(source.windows, 1):
+        at, tap = corners[:, axis], corners[:, rank + axis - 1]
+        fits &= (lower <= at) & (at < source.extents[axis] + upper) & ((at - lower) % step == 0)
+        fits &= tap >> ir.TAP_BITS[rank - 3] == 0
+    return fits
+
+
+def _pixel_offsets(source: ir.TensorMapped, corners: Array, step: int) -> tuple[Array, Array]:
+    rank, carry = len(source.extents), np.arange(source.box[1])[None, :, None]
+    start = corners.T[..., None, None]
+    places = [start[0] + np.arange(0, source.box[0], step)]
+    for axis, (lower, upper, stride) in enumerate(source.windows, 1):
+        count = (source.extents[axis] - 1 + upper - lower) // stride + 1
+        carry, position = np.divmod((start[axis] - lower) // stride + carry, count)
+        places.append(lower + position * stride + start[rank + axis - 1])
+    at = np.stack(np.broadcast_arrays(*places, start[rank - 1] + carry), axis=-1)
+    inside = ((at >= 0) & (at < source.extents)).all(axis=-1)
+    return (at @ source.strides).reshape(len(corners), -1), inside.reshape(len(corners), -1)
 
 
 @cache

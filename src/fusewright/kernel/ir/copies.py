@@ -27,6 +27,7 @@ class TmaTransfer:
 
     A source that is not swizzled goes to any array, from a multiple of 128 bytes. Elements outside
     its extents arrive as zeros. The corner's first coordinate is a multiple of 16 bytes.
+    In im2col mode, the corner ends with a tap for each window, which is added to every position.
     """
 
     destination: Shared

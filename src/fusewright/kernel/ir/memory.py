@@ -42,6 +42,10 @@ class TensorMapped(Parameter):
     a `TmaTransfer` uses one. Dimensions are innermost first, and may overlap. The first stride is
     1, the others are multiples of 16 bytes, and a box is at most 256 long each way. Its width is
     one swizzle row if it arrives `swizzled`, and otherwise any multiple of 16 bytes.
+
+    In im2col mode there are `windows`, one for each dimension between the first and the last. One
+    is `(lower, upper, step)`: its positions go from `lower` to `upper` past the last element, by
+    `step`. A box's lines are then the positions that follow its corner, through all dimensions.
     """
 
     extents: tuple[int, ...]
@@ -49,6 +53,7 @@ class TensorMapped(Parameter):
     box: tuple[int, ...]
     live: tuple[tuple[int, int], ...] = ()  # dimensions whose extent is the launch's nth scalar
     swizzled: bool = True
+    windows: tuple[tuple[int, int, int], ...] = ()
 
     def extents_for(self, scalars: Sequence[float]) -> tuple[int, ...]:
         """Those of one launch. None can be 0, so a kernel must keep out of an empty tensor."""
@@ -59,6 +64,7 @@ class TensorMapped(Parameter):
 SWIZZLE_ROW, SWIZZLE_UNIT, SWIZZLE_ROWS = 128, 16, 8
 """In a swizzled array, the 16-byte unit `u` of the 128-byte row `r` lies at unit `u ^ r % 8`."""
 
+LONGEST_STEP, TAP_BITS = 8, (16, 8, 5)  # of im2col's corners and taps, for one to three windows
 BOX_ALIGNMENT = 128  # in bytes, of where a box that is not swizzled arrives
 
 

@@ -82,7 +82,7 @@ class Ring:
         for leaf, array in zip(tile.staging.leaves, self._arrays, strict=True):
             fetch, shape, first = leaf.fetch, leaf.shape, self.slot(step) * leaf.shape.size
             if leaf.box:
-                sizes = (shape.pitch, box_height(shape), *[1] * (len(leaf.box.corner) - 2))
+                sizes = (shape.pitch, box_height(shape), *[1] * (len(leaf.box.extents) - 2))
                 source = fetch.tensor_map(leaf.box, sizes if shape.swizzles else PlainBox(sizes))
                 for panel in range(shape.panels):
                     for line in range(0, shape.lines, sizes[1]):
@@ -202,4 +202,4 @@ def _box_corner(tile: StagedTile, leaf: Leaf, panel: int, line: int) -> list[Ind
     point[along] += panel * leaf.shape.pitch
     point[across] += line
     assert leaf.box is not None
-    return [index.substitute(point) for index in leaf.box.corner]
+    return [index.substitute(point) for index in (*leaf.box.corner, *leaf.box.taps)]

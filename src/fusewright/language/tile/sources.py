@@ -38,14 +38,21 @@ class Box:
     extents: tuple[Index, ...]
     strides: tuple[int, ...]
     corner: tuple[Index, ...]  # over the matrix's axes
+    windows: tuple[tuple[int, int, int], ...] = ()  # in im2col mode, as `ir.TensorMapped` has them
+    taps: tuple[Index, ...] = ()  # one for each window
 
 
 class Fetch(ABC):
-    """A load from global memory at `offset`. If it `is_guarded`, it is zero in some places."""
+    """A load from global memory at `offset`. If it `is_guarded`, it is zero in some places.
+
+    Where those are known to lie around an image, `padding` has an offset that runs on past the
+    image's edges, and each coordinate that can: its index, its extent and its stride.
+    """
 
     dtype: DType
     offset: Index
     is_guarded: bool
+    padding: tuple[Index, list[tuple[Index, Index, int]]] | None = None
 
     @abstractmethod
     def array(self) -> Array: ...
@@ -73,13 +80,14 @@ class Fetch(ABC):
 
     def box(self, along: Axis, across: Axis, spans: tuple[int, int]) -> Box:
         """Two dimensions for a tile of `spans`, and a third for whatever else moves the offset."""
-        if self.is_guarded:
-            raise Obstacle("a box has no padding")
-        rest, dimensions = self.offset, []
+        rest, edges = self.padding or (self.offset, [])
+        ends, dimensions = {index: extent for index, extent, _ in edges}, []
         for axis, span in zip((along, across), spans, strict=True):
             digit, extent, stride = _lowest_digit(rest, axis, span)
             rest -= digit * stride
-            dimensions.append((Index.of(extent), stride, digit))
+            dimensions.append((ends.pop(digit, Index.of(extent)), stride, digit))
+        if ends or (self.is_guarded and not self.padding):
+            raise Obstacle("a box has no padding")
         if not is_nonnegative(rest):
             raise Obstacle("its strides are not positive")
         if rest.bounds != (0, 0):
@@ -94,12 +102,12 @@ def _lowest_digit(offset: Index, axis: Axis, span: int) -> tuple[Index, int, int
         if atom is axis or (isinstance(atom, Remainder) and atom.dividend is axis.index):
             extent = atom.divisor if isinstance(atom, Remainder) else axis.size
             whole = atom is axis or (divides(span, extent) and divides(span, axis.size))
-            if whole and _is_steady(offset - atom.index * stride, axis, extent):
+            if whole and is_steady(offset - atom.index * stride, axis, extent):
                 return atom.index, extent, stride
     raise Obstacle(f"it is not strided along {axis} for {span} elements at a time")
 
 
-def _is_steady(index: Index, axis: Axis, run: int) -> bool:
+def is_steady(index: Index, axis: Axis, run: int) -> bool:
     """Whether it stays the same along each run of an axis, as the number of a page does."""
     for atom, _ in index.terms:
         if axis not in atom.free:
@@ -108,7 +116,7 @@ def _is_steady(index: Index, axis: Axis, run: int) -> bool:
             if not divides(run, atom.divisor):
                 return False
         elif atom.parts:
-            if not all(_is_steady(part, axis, run) for part in atom.parts):
+            if not all(is_steady(part, axis, run) for part in atom.parts):
                 return False
         elif atom is axis or not identical(run, likely(run)):
             return False

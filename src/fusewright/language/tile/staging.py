@@ -17,6 +17,7 @@ from fusewright.core.strides import is_nonnegative
 from fusewright.core.widths import fits_int32
 from fusewright.errors import KernelError
 from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
+from fusewright.language.tile.pixels import pixel_box
 from fusewright.language.tile.shared_tiles import LONGEST_BOX, TileShape, flipped
 from fusewright.language.tile.sources import Box, Fetch, Obstacle, Point, TileFunction
 from fusewright.language.tile.tiled_copy import CopyAtom
@@ -42,7 +43,8 @@ class Staging:
 
     `transposes` says whether their reader can take lines that run along the outer mode. The lines
     of a `dense` tile have no gaps, so that a layout can describe it. One that is not `swizzled` is
-    row-major, for a reader whose warps each take a run of one line.
+    row-major, for a reader whose warps each take a run of one line. With `im2col`, TMA may also
+    gather a tile from the pixels under a sliding window.
     """
 
     ROW_BYTES = SWIZZLE_ROW  # TMA and wgmma take lines that are multiples of this
@@ -57,9 +59,10 @@ class Staging:
         transposes: bool = True,
         dense: bool = False,
         swizzled: bool = True,
+        im2col: bool = False,
     ) -> None:
         self.source, self._chip, self._wanted, self._dense = source, chip, atom, dense
-        self._swizzled = swizzled
+        self._swizzled, self._im2col = swizzled, im2col and swizzled and chip.bulk_copy
         self.shape = self._shape(source.dtype, extents, False)
         self.leaves: list[Leaf] = []
         self.is_direct = False  # the one leaf is the tile
@@ -163,8 +166,14 @@ class Staging:
         if not (fits and box_height(shape)):
             row = SWIZZLE_ROW if self._swizzled else SWIZZLE_UNIT
             raise Obstacle(f"its lines are not multiples of {row} bytes, in whole boxes")
-        box = fetch.box(along, across, (shape.pitch, shape.lines))
-        if shape.length % shape.pitch and any(along in each.free for each in box.corner[2:]):
+        try:
+            box = fetch.box(along, across, (shape.pitch, shape.lines))
+        except Obstacle:
+            if not self._im2col or shape.transposed or shape.lines > LONGEST_BOX:
+                raise
+            box = pixel_box(fetch, along, across, shape.pitch)
+        runs = (*box.corner[2:], *box.taps)
+        if shape.length % shape.pitch and any(along in each.free for each in runs):
             raise Obstacle("its tiles straddle the end of a run")
         if box.strides[0] != 1 or any(n <= 0 or n % unit for n in box.strides[1:]):
             raise Obstacle(f"its strides are not 1 and positive multiples of {SWIZZLE_UNIT} bytes")

@@ -27,10 +27,16 @@ class TensorMap:
         # The first stride is implied, but the driver wants an array even if that leaves none.
         strides = [stride * size for stride in source.strides[1:]] or [0]
         swizzle = "128B" if source.swizzled else "NONE"
+        self._encode, steps = api.cuTensorMapEncodeTiled, [1] * len(source.box)
+        box: tuple[object, ...] = ([api.cuuint32_t(length) for length in source.box],)
+        if source.windows:
+            self._encode = api.cuTensorMapEncodeIm2col
+            lower, upper, steps[1:-1] = map(list, zip(*source.windows, strict=True))
+            box = lower, upper, *source.box[:2]
         self._shape = (
             [api.cuuint64_t(stride) for stride in strides],
-            [api.cuuint32_t(length) for length in source.box],
-            [api.cuuint32_t(1) for _ in source.box],
+            *box,
+            [api.cuuint32_t(step) for step in steps],
             api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -44,6 +50,6 @@ class TensorMap:
             gpu, start = self._gpu, buffer_address or self.address  # an empty array may have none
             given = *self._kind, start, [*map(gpu.api.cuuint64_t, extents)], *self._shape
             with gpu:
-                encoded = gpu.call(gpu.api.cuTensorMapEncodeTiled, *given)
+                encoded = gpu.call(self._encode, *given)
             ctypes.memmove(self.address, encoded.getPtr(), TENSOR_MAP_BYTES)
             self._described = buffer_address, extents

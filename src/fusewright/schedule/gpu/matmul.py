@@ -113,6 +113,7 @@ class TiledMatmul:
                 self.copies[side],
                 transposes=flips and part.is_swizzled,
                 swizzled=part.is_swizzled,
+                im2col=not self.product.is_streamed,
             )
             for pair in self.product.operands
             for side, operand in enumerate(pair)

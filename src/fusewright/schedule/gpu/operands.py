@@ -19,6 +19,7 @@ from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import position_of
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Own, Packed
+from fusewright.schedule.gpu.padding import padding_of
 from fusewright.schedule.loops import evaluate, evaluate_narrow
 from fusewright.schedule.vectors import contiguous_bytes, vector_index
 
@@ -33,6 +34,7 @@ class ElementFetch(lang.Fetch):
     def __init__(self, load: e.Element, guard: e.Expr | None = None) -> None:
         self.load, self.guard, self.is_guarded = load, guard, guard is not None
         self.dtype, self.offset = load.dtype, load.offset
+        self.padding = padding_of(load.offset, guard)
 
     def __str__(self) -> str:
         return str(self.load)
@@ -41,15 +43,20 @@ class ElementFetch(lang.Fetch):
         return Emitter.current().frame.array(self.load.tensor)
 
     def tensor_map(self, box: Any, sizes: tuple[int, ...]) -> lang.Array:
-        frame, extents = Emitter.current().frame, box.extents
-        return frame.array(self.load.tensor, extents=extents, strides=box.strides, box=sizes)
+        geometry = {"extents": box.extents, "strides": box.strides, "windows": box.windows}
+        return Emitter.current().frame.array(self.load.tensor, box=sizes, **geometry)
 
     def index(self, index: Index) -> lang.Value:
         return evaluate(Emitter.current(), e.index_value(index))
 
     def start(self, point: Point) -> tuple[lang.Value, lang.Value | bool]:
-        start, guard = self.index(self.offset.substitute(point)), self.guard
-        return start, guard is None or evaluate(Emitter.current(), e.substitute(guard, point))
+        if self.guard is None:
+            return self.index(self.offset.substitute(point)), True
+        holds = evaluate(Emitter.current(), e.substitute(self.guard, point))
+        if self.padding is None:
+            return self.index(self.offset.substitute(point)), holds
+        # One select is cheaper than wrapping each coordinate.
+        return lang.select(holds, self.index(self.padding[0].substitute(point)), 0), holds
 
     def guard_varies(self, point: Point, axis: Axis) -> bool:
         return self.guard is not None and axis in e.substitute(self.guard, point).free

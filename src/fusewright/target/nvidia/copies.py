@@ -48,18 +48,18 @@ def bulk_copy(lowering: Lowering, copy: ir.BulkCopy, written: set[ir.Memory], sp
     for transfer, size in zip(copy.transfers, sizes, strict=True):
         source: list[Typed]
         if isinstance(transfer, ir.TmaTransfer):
-            rank = len(transfer.corner)
-            source = [
-                lowering.bases[transfer.source],
-                *map(lowering.values.__getitem__, transfer.corner),
-            ]
-            name = ptx.TILE_COPY.format(rank=rank, space=space)
-            place = f"[$2, {ptx.registers(3, rank)}]"
+            rank, values = len(transfer.source.extents), lowering.values
+            corner, taps = transfer.corner[:rank], transfer.corner[rank:]
+            source = [lowering.bases[transfer.source], *(values[each] for each in corner)]
+            source += (values[each].convert(DType.I16) for each in taps)
+            name = ptx.TILE_COPY.format(rank=rank, space=space, mode=".im2col" * bool(taps))
+            place = f"[$2, {ptx.registers(3, rank)}], [$1]"
+            place += f", {ptx.registers(3 + rank, len(taps))}" * bool(taps)
         else:
             source = [lowering.address(transfer.source, transfer.start), builder.int32(size)]
-            name, place = ptx.BULK_COPY.format(space=space), "[$2], $3"
+            name, place = ptx.BULK_COPY.format(space=space), "[$2], $3, [$1]"
         hint, last = (".L2::cache_hint", f", ${2 + len(source)}") if policy else ("", "")
         to = lowering.address(transfer.destination, transfer.to)
         ptx.effect(
-            builder, f"{name}{hint} [$0], {place}, [$1]{last};", to, mbarrier, *source, *policy
+            builder, f"{name}{hint} [$0], {place}{last};", to, mbarrier, *source, *policy
         )

@@ -56,7 +56,7 @@ ARRIVE_AFTER_COPIES = "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];"
 EXPECT_BYTES = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
 EVICT_FIRST_POLICY = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
 BULK_COPY = "cp.async.bulk.{space}.global.mbarrier::complete_tx::bytes"
-TILE_COPY = "cp.async.bulk.tensor.{rank}d.{space}.global.mbarrier::complete_tx::bytes"
+TILE_COPY = "cp.async.bulk.tensor.{rank}d.{space}.global{mode}.mbarrier::complete_tx::bytes"
 PREFETCH_TENSOR_MAP = "prefetch.tensormap [$0];"
 AWAIT_MBARRIER = (
     "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
