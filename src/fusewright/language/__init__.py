@@ -140,6 +140,7 @@ from fusewright.language.tile.tensor import (
     register_tensor as register_tensor,
     shared_tensor as shared_tensor,
 )
+from fusewright.language.tile.tf32 import RoundedFetch as RoundedFetch, to_tf32 as to_tf32
 from fusewright.language.tile.tiled_copy import (
     CopyAtom as CopyAtom,
     TiledCopy as TiledCopy,

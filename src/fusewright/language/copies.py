@@ -52,8 +52,23 @@ class PlainBox(tuple[int, ...]):
         return hash((PlainBox, *self))
 
 
+class RoundedBox(tuple[int, ...]):
+    """The sizes of a box of float32 that arrives rounded to TF32, and swizzled."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RoundedBox) and tuple(self) == tuple(other)
+
+    def __hash__(self) -> int:
+        return hash((RoundedBox, *self))
+
+
 def tensor_map(
-    memory: ir.Parameter, extents: Counts, strides: Counts, box: Counts, live: Live = (), windows: Sequence[tuple[int, int, int]] = (),
+    memory: ir.Parameter,
+    extents: Counts,
+    strides: Counts,
+    box: Counts,
+    live: Live = (),
+    windows: Sequence[tuple[int, int, int]] = (),
 ) -> Array:
     """Declares the kernel's next argument: the same memory, as TMA cuts it into boxes."""
     dtype, shape = memory.dtype, (tuple(extents), tuple(strides), tuple(box))
@@ -64,7 +79,9 @@ def tensor_map(
         wide = ir.SWIZZLE_ROW if swizzled else f"a multiple of {ir.SWIZZLE_UNIT}"
         raise error(f"a box is {wide} bytes wide and at most 256 long, not {tuple(box)}")
     fields = memory.name, dtype, memory.size, memory.access, *shape, tuple(live), swizzled
-    source = ir.TensorMapped(*fields, tuple(windows), varies=memory.varies)
+    source = ir.TensorMapped(
+        *fields, tuple(windows), isinstance(box, RoundedBox), varies=memory.varies
+    )
     current().parameters.append(source)
     return Array(source)
 

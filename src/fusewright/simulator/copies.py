@@ -11,7 +11,7 @@ from fusewright.core.dtypes import Array
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
 from fusewright.kernel.uses import UNIT_BYTES
-from fusewright.simulator import tiles
+from fusewright.simulator import tf32, tiles
 from fusewright.simulator.batch import Batch
 from fusewright.simulator.flights import End, Flights
 from fusewright.simulator.memory import Storage
@@ -166,4 +166,4 @@ def _read_boxes(
         return np.zeros((*cells.shape, storage.granule), storage.rows.dtype)
     data = storage.rows.take(cells, axis=0)
     data[~inside] = 0
-    return data
+    return tf32.rounded(data) if source.rounded else data

@@ -54,6 +54,7 @@ class TensorMapped(Parameter):
     live: tuple[tuple[int, int], ...] = ()  # dimensions whose extent is the launch's nth scalar
     swizzled: bool = True
     windows: tuple[tuple[int, int, int], ...] = ()
+    rounded: bool = False  # from float32 to the nearest TF32
 
     def extents_for(self, scalars: Sequence[float]) -> tuple[int, ...]:
         """Those of one launch. None can be 0, so a kernel must keep out of an empty tensor."""

@@ -22,7 +22,8 @@ class TensorMap:
         self._source = source
         self._described: tuple[int, tuple[int, ...]] | None = None
         self.address = self._block.address
-        element = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_ELEMENTS[size]}")
+        name = "TFLOAT32" if source.rounded else _ELEMENTS[size]
+        element = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{name}")
         self._kind = element, len(source.extents)
         # The first stride is implied, but the driver wants an array even if that leaves none.
         strides = [stride * size for stride in source.strides[1:]] or [0]

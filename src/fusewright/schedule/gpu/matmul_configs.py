@@ -17,7 +17,7 @@ from fusewright.fusion.contraction import is_constant
 from fusewright.fusion.matmul import LARGE_MATRIX, Matmul, long_sums
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
-from fusewright.schedule.gpu import multiply_adds
+from fusewright.schedule.gpu import multiply_adds, tf32
 from fusewright.schedule.gpu.atoms import Atom, as_operand, choose_atom
 from fusewright.schedule.gpu.estimates import MatmulEstimate, StreamedEstimate
 from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
@@ -68,6 +68,8 @@ def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
     product = _prepared(matmul, nest, chip)
     if product.atom.warp.is_fma:
         return multiply_adds.prepared(product)
+    if tf32.is_needed(product):
+        return tf32.prepared(product)
     left, right = (isinstance(x.parts[0].value, e.Element) for x in product.operands[0])
     # Only the first operand can come from registers, so it should be the one that is computed.
     if left and not right and isinstance(product.atom, WgmmaAtom):

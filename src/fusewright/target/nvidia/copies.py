@@ -60,6 +60,4 @@ def bulk_copy(lowering: Lowering, copy: ir.BulkCopy, written: set[ir.Memory], sp
             name, place = ptx.BULK_COPY.format(space=space), "[$2], $3, [$1]"
         hint, last = (".L2::cache_hint", f", ${2 + len(source)}") if policy else ("", "")
         to = lowering.address(transfer.destination, transfer.to)
-        ptx.effect(
-            builder, f"{name}{hint} [$0], {place}{last};", to, mbarrier, *source, *policy
-        )
+        ptx.effect(builder, f"{name}{hint} [$0], {place}{last};", to, mbarrier, *source, *policy)
