@@ -7,7 +7,7 @@ its machine code.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from fusewright.fusion.groups import Fused, check_sizes
@@ -18,6 +18,7 @@ from fusewright.graph.decisions import widen_decisions
 from fusewright.graph.divisors import check_divisors
 from fusewright.graph.nodes import Graph, Node
 from fusewright.graph.overflows import expose_overflows
+from fusewright.graph.positions import fold_positions
 from fusewright.graph.precision.narrowing import Narrower
 from fusewright.graph.stretches import detach_outputs
 from fusewright.kernel.ir import Kernel
@@ -25,13 +26,14 @@ from fusewright.ops.grouping import group_by_index, rank_while_sorting
 from fusewright.ops.lowering import lower_scans_and_rankings
 from fusewright.plan.launches import Plan
 from fusewright.plan.planner import Tuner, Unfit, schedule
+from fusewright.schedule.generic.statistics import separate_statistics
 from fusewright.target.chip import Chip
 
 Pass = Callable[[Graph], Graph]
 
 # These are part of what a model means, so the reference sees them too.
 _FINISHING: tuple[Pass, ...] = (expose_overflows, check_divisors, group_by_index)
-_BEFORE_FUSION: tuple[Pass, ...] = (widen_decisions, rank_while_sorting)
+_BEFORE_FUSION: tuple[Pass, ...] = (fold_positions, widen_decisions, rank_while_sorting)
 
 _LAUNCH_ITERATIONS = 1 << 13  # of one processor's loops, in the time that a launch takes
 
@@ -66,7 +68,11 @@ def prepared(graph: Graph, chip: Chip) -> Graph:
 
 def fused(graph: Graph, chip: Chip) -> Fused:
     """The groups as they are at first, before any is found not to fit the chip."""
-    return fuse(prepared(graph, chip), launch_cost(chip), (), chip.lanes > 1)
+    return _grouped(prepared(graph, chip), chip)
+
+
+def _grouped(graph: Graph, chip: Chip, stored: Container[Node] = ()) -> Fused:
+    return separate_statistics(fuse(graph, launch_cost(chip), stored, chip.lanes > 1), chip)
 
 
 def plan(
@@ -85,7 +91,7 @@ def plan(
     stored: set[Node] = set()
     generic: set[Nest] = set()
     while True:
-        groups = fuse(ready, launch_cost(chip), stored, chip.lanes > 1)
+        groups = _grouped(ready, chip, stored)
         check_sizes(groups)
         try:
             made, groups = schedule(groups, chip, tuner, generic, begin)

@@ -10,7 +10,9 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.placement import fuse
 from fusewright.graph import builder as b
 from fusewright.ops import activations as f
+from fusewright.ops.windows import max_pool
 from tests.support.graph_runner import SM_90, Sketch, groups
+from tests.support.windows import windows
 
 OUTPUT = "it is an output"
 
@@ -150,3 +152,13 @@ def test_fused_groups_print_with_their_reasons():
     assert str(fuse(s.graph(y), 0)) == (
         "y0: out[i0 < 3] = mul(max[k0 < 20](x0[40*i0 + 2*k0 + 1]), 2)  # it is an output"
     )
+
+
+@pytest.mark.parametrize("is_output", [False, True])
+def test_a_large_window_does_not_run_inside_a_mean(is_output):
+    s = Sketch()
+    y = max_pool(s.unfed(32, 64, 56, 56), windows((56, 56), 3))
+    total = b.reduce(Op.ADD, b.reshape(y, (32, 64, 56 * 56)), -1)
+    pool, mean = groups(s.graph(total, *[y] * is_output))
+    assert pool.algorithm.windows and len(mean.algorithm.nest.loops) == 1
+    assert e.tensors(mean.nest.value) == [pool.buffer]

@@ -65,9 +65,7 @@ def test_a_gpu_splits_a_deep_product_however_many_tiles_it_has(dtype):
 
 @pytest.mark.parametrize("dtype", [DType.F32, DType.F16], ids=str)
 def test_splits_need_not_divide_the_depth(dtype, target, monkeypatch):
-    monkeypatch.setattr(
-        "fusewright.schedule.gpu.matmul_configs._LONGEST_SUM", 256 // 2**dtype.bytes
-    )
+    monkeypatch.setattr("fusewright.schedule.gpu.matmul_configs.LONGEST_SUM", 256 // 2**dtype.bytes)
     s = Sketch(dtype)
     s.check(target, b.matmul(s.input(40, 1000), s.weights(1000, 24)))
 

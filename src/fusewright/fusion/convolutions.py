@@ -7,6 +7,7 @@ import math
 from fusewright.core.extents import likely
 from fusewright.core.index import Axis, Index, Quotient
 from fusewright.core.scalar import Op
+from fusewright.fusion.splitting import periods
 from fusewright.graph import nodes as g
 
 _FEW_FILTERS = 4
@@ -32,6 +33,12 @@ def patches_of(node: g.Node) -> g.Read | None:
             seen.add(part)
             pending += part.operands
     return None
+
+
+def taps_of(patches: g.Read) -> int:
+    """How many terms of the sum each channel has."""
+    indices = (each for each in patches.coordinates if isinstance(each, Index))
+    return max(periods(patches.axes[-1], indices), default=1)
 
 
 def is_dense(patches: g.Read) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.convolutions import unpadded
@@ -13,6 +15,20 @@ from fusewright.graph import nodes as g
 
 def repeats(node: g.Node) -> bool:
     return isinstance(node, g.Read) and node.size > node.source.size
+
+
+def broadcasts(inliner: Inliner, loop: g.Reduce) -> Iterator[g.Read]:
+    """The broadcasts and windows through which a loop reads its operands."""
+    pending, seen = [loop.source], set()
+    while pending:
+        node = pending.pop()
+        if node in seen or node in inliner.stored:
+            continue
+        seen.add(node)
+        if isinstance(node, g.Read) and repeats(node):
+            yield node
+        elif isinstance(node, g.Map | g.Read):
+            pending += node.operands
 
 
 def holder(inliner: Inliner, node: g.Node, origin: int) -> g.Node:

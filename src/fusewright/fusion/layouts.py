@@ -19,11 +19,11 @@ from fusewright.core.scalar import Op
 from fusewright.core.strides import span, terms_of
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.fusion.convolutions import is_dense, patches_of, slides
+from fusewright.fusion.convolutions import is_dense, patches_of, slides, taps_of
 from fusewright.fusion.groups import Group
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.orders import AxisOrder, TapOrder
-from fusewright.fusion.splitting import periods, size_of
+from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import factors
 from fusewright.graph import nodes as g
 
@@ -54,8 +54,11 @@ class _Access:
         assert total is not None
         if self.is_image:
             return self._places(lambda moves: moves <= self.others)
-        found = self._places(lambda moves: total.axis in moves)
-        return found[:1] if self.patches else found
+        if not self.patches:
+            return self._places(lambda moves: total.axis in moves)
+        channel = Axis.of("channel", total.axis.size // (taps := taps_of(self.patches)))
+        first = self.load.offset.substitute({total.axis: channel.index * taps})
+        return tuple(n for n, moves in enumerate(_moves(first, self.tensor)) if channel in moves)
 
     def after(self, inner: Inner) -> Inner:
         """The reader's axes that go with these of the tensor."""
@@ -215,7 +218,7 @@ class _Election:
         ]
         for load in self._stored(value, products):
             tensor = self._nodes[load.tensor]
-            yield _Access(reader, tensor, load, _moves(load, tensor))
+            yield _Access(reader, tensor, load, _moves(load.offset, tensor))
         for total in products:
             patches = patches_of(inliner.order[total.origin])
             beneath = inliner.cone(patches) if patches else []
@@ -225,7 +228,7 @@ class _Election:
                 for load in (each for each in self._stored(side) if total.axis in each.free):
                     tensor = self._nodes[load.tensor]
                     product = total, others, patches, tensor in images
-                    yield _Access(reader, tensor, load, _moves(load, tensor), *product)
+                    yield _Access(reader, tensor, load, _moves(load.offset, tensor), *product)
 
     def _stored(self, value: e.Expr, outside: Container[e.Expr] = ()) -> Iterator[e.Element]:
         nodes = e.walk(value, enter=lambda node: node not in outside)
@@ -242,11 +245,11 @@ def _filters(image: _Access) -> Inner:
     return tuple(place for place, axis in enumerate(image.reader.axes) if axis in image.others)
 
 
-def _moves(load: e.Element, tensor: g.Node) -> tuple[frozenset[Axis], ...]:
+def _moves(offset: Index, tensor: g.Node) -> tuple[frozenset[Axis], ...]:
     """A term of a row-major offset moves the axes whose strides it spans."""
     shape = [*map(likely, tensor.shape)]
     moves = [frozenset[Axis]() for _ in shape]
-    for core, stride in (term for term in terms_of(load.offset) if term[0].free):
+    for core, stride in (term for term in terms_of(offset) if term[0].free):
         step = abs(likely(stride.extent))
         reach = step * max(likely(span(core)[1]), 1)
         for place, extent in enumerate(shape):
@@ -286,8 +289,7 @@ def _order_taps(inliner: Inliner, image: _Access) -> None:
     """A sum follows its image: where a pixel's channels lie together, it takes them together."""
     assert image.patches is not None and image.total is not None
     axis, order = image.patches.axes[-1], inliner.orders.get(image.tensor)
-    indices = (each for each in image.patches.coordinates if isinstance(each, Index))
-    taps = max(periods(axis, indices), default=1)
+    taps = taps_of(image.patches)
     loads = (n for n in e.walk(inliner.use(image.patches)) if isinstance(n, e.Element))
     steps = (n.offset.substitute({axis: taps}) - n.offset.substitute({axis: 0}) for n in loads)
     if not is_dynamic(taps, axis.size) and taps > 1 and ONE in steps:

@@ -25,6 +25,7 @@ from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP, factors, product, scale_after_padding
 
 _MOST_SIBLINGS = 2
+_SHALLOWEST, _MANY_RESULTS = 4, 1 << 18
 # A matrix of so many elements is worth tiles for more than this many vectors, or for two if it
 # has codes, since a matvec's block has no registers to spare while it widens them.
 LARGE_MATRIX, _MOST_VECTORS = 1 << 20, 2
@@ -163,8 +164,17 @@ def sibling_sums(nest: Nest) -> list[e.Fold]:
     return sums if alike and len(sums) == len(long) <= _MOST_SIBLINGS else []
 
 
+def _shallow_sums(nest: Nest) -> list[e.Fold]:
+    """A short sum is still worth tiles, if it has very many results."""
+    match [node for node in e.walk(nest.value) if isinstance(node, e.Loop)]:
+        case [e.Fold(dtype, axis, op=Op.ADD) as total] if dtype.is_float:
+            is_whole = total.free == set(nest.axes) and axis.size >= _SHALLOWEST
+            return [total] if is_whole and likely(nest.size) >= _MANY_RESULTS else []
+    return []
+
+
 def find_matmul(nest: Nest) -> Matmul | None:
-    sums = sibling_sums(nest)
+    sums = sibling_sums(nest) or _shallow_sums(nest)
     sides = find_sides(sums, nest.axes) if sums else None
     return matmul_over(nest, sums, *sides) if sides else None
 

@@ -16,12 +16,13 @@ from fusewright.fusion.matmul import find_matmul, find_sides, has_codes, long_su
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import SHORT_LOOP
+from fusewright.fusion.window import find_window
 from fusewright.graph import nodes as g
 from fusewright.graph.stretches import Stretch
 
 _MOST_DEPTH, _MOST_NODES = 64, 400  # they bound compile time and registers
 _MOST_NESTED = 64  # iterations of the short loops that one thread runs within another loop
-_CHEAP_OPERATIONS = 64  # pointwise work that is cheaper to repeat than to store
+CHEAP_OPERATIONS = 64  # pointwise work that is cheaper to repeat than to store
 _LONGEST_ROW = 1 << 22  # elements that one block can normalise alone
 _LEAST_STAGED = 16  # times a launch's cost, in terms of a convolution
 _SPREAD = "a run-time extent would spread a matrix product"
@@ -48,10 +49,17 @@ class Judge:
         if cuts.repeats(node) and node.operands[0] in inlined:
             source = unpadded(node.operands[0])
             cost = operations(self.inliner.use(source))
-            if cost > _CHEAP_OPERATIONS and cost * (node.size - source.size) > self.launch_cost:
-                return source, "a broadcast would repeat its arithmetic"
+            if cost > CHEAP_OPERATIONS and cost * (node.size - source.size) > self.launch_cost:
+                # Each layer has its own view of a table that they all read.
+                views = (n for n in cuts.shared(self.inliner, source) if n.size == source.size)
+                table = next((n for n in views if operations(self.inliner.use(n)) == cost), source)
+                return table, "a broadcast would repeat its arithmetic"
+            if self._repeats_a_product(node):
+                return source, "a broadcast would repeat a small product"
         if image := self._computed_image(node):
             return image, "a convolution would compute it for each tap"
+        if operand := self._gated_operand(node):
+            return operand, "a product would compute it from several tensors, tile by tile"
         looping = [each for each in inlined if self.inliner.loop_origins(each)]
         state = self.row_state(node) if isinstance(node, g.Map) and looping else None
         if state and size_of(value.free) > max(fold.size for fold in state.folds):
@@ -77,6 +85,30 @@ class Judge:
         is_widened = len(loads) == 1 and loads[0].dtype.bits < image.dtype.bits
         return None if isinstance(value, e.Element | e.Const) or is_widened else image
 
+    def _repeats_a_product(self, node: g.Node) -> bool:
+        """A gate for each channel, say, which each of an image's pixels would work out again."""
+        loops = [self.inliner.order[origin] for origin in self.inliner.loop_origins(node)]
+        depths = [x.source.shape[-1] for x in loops if isinstance(x, g.Reduce) and g.is_dot(x)]
+        if not depths or len(depths) < len(loops):
+            return False
+        is_large = node.size * min(sum(depths), SHORT_LOOP) > _LEAST_STAGED * self.launch_cost
+        return is_large and node.size > _MOST_NESTED * node.operands[0].size > max(depths)
+
+    def _gated_operand(self, node: g.Node) -> g.Node | None:
+        """A large product's factor that is made of several tensors, none of which is codes."""
+        if not (isinstance(node, g.Reduce) and g.is_dot(node)) or node in self.attentions:
+            return None
+        if not node.source.size > _LEAST_STAGED * self.launch_cost or patches_of(node):
+            return None
+        for read in cuts.broadcasts(self.inliner, node):
+            value = self.inliner.use(read.source)
+            loads = [each for each in e.walk(value) if isinstance(each, e.Element)]
+            is_wide = all(x.dtype.is_float and x.dtype.bits >= value.dtype.bits for x in loads)
+            is_shared = not read.size < FEW_ROWS * read.source.size and not e.lookups(value)
+            if is_wide and is_shared and sum(not x.tensor.is_constant for x in loads) > 1:
+                return None if self.inliner.loop_origins(read) else read.source
+        return None
+
     def allows(self, nest: Nest) -> bool:
         is_small = nest.value.depth <= _MOST_DEPTH and bulk(nest.value) <= _MOST_NODES
         return is_small and not self._bad_loops(nest)
@@ -96,9 +128,9 @@ class Judge:
             return False
         if self.inliner.loop_origins(node):
             done = work(self.inliner.outline(node))
-            repeatable = {o for o in done if self._is_routing(o)}
+            repeatable = {o for o in done if self._is_routing(o) and not self._is_window(o)}
             return sum(done[o] for o in done.keys() - repeatable) > self.launch_cost
-        return operations(value) > _CHEAP_OPERATIONS
+        return operations(value) > CHEAP_OPERATIONS
 
     def _bad_loops(self, nest: Nest) -> list[tuple[int, str]]:
         """The origins of loops that do not belong in this nest, the worst first."""
@@ -114,7 +146,9 @@ class Judge:
             (inner.origin, "its loop would run inside another")
             for loop in loops
             for inner in inner_loops(loop)
-            if inner.axis.size > SHORT_LOOP or iterations(inner) > _MOST_NESTED
+            if inner.axis.size > SHORT_LOOP
+            or iterations(inner) > _MOST_NESTED
+            or self._is_window(inner.origin)
         ]
         if size_of(nest.columns) > _LONGEST_ROW:
             long = (loop for loop in nest.loops if loop.axis.size > _LONGEST_ROW)
@@ -168,6 +202,14 @@ class Judge:
             return [(origin, "a matrix product needs a kernel of its own") for origin in ordered]
         again = (origin for origin in large if repeated[origin] > 0)
         return [(origin, "inlining would repeat part of a matrix product") for origin in again]
+
+    def _is_window(self, origin: int) -> bool:
+        """Whether a loop is a large pool's or convolution's, whose results share what they read."""
+        node = self.inliner.order[origin]
+        if not node.operands[0].size > _LEAST_STAGED * self.launch_cost:
+            return False
+        value = self.inliner.definition(node)
+        return isinstance(value, e.Fold) and find_window(value) is not None
 
     def _is_routing(self, origin: int) -> bool:
         """Whether a loop is a short ranking or one of the reductions around it."""

@@ -16,8 +16,10 @@ from fusewright.core.index import Index, flatten
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import WIDEST_HEAD, Attention, find_attention
+from fusewright.fusion.attention_inputs import AttentionInputs
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.contraction import is_constant
+from fusewright.fusion.convolutions import patches_of
 from fusewright.fusion.groups import Fused, Group, OpaqueGroup, needed, opaque_group
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.layouts import choose_layouts
@@ -80,6 +82,8 @@ def fuse(
                 placer.store(node, "it is an output", homes[node])
             elif node in reliefs:
                 placer.store(node, "the kernel that reads it would not fit the chip")
+            for each, reason in placer.attention_inputs.after(node):
+                placer.store(each, reason)
     groups += choose_layouts(inliner, placer.reasons, launch_cost, pads=pads)
     groups += [group for node in inliner.order for group in placer.groups(node)]
     groups += [
@@ -113,7 +117,8 @@ class _Placer:
         self.judge = Judge(inliner, launch_cost)
         self.reasons: dict[g.Node, str] = {}
         self._results: dict[g.Routine, list[g.Opaque]] = {}
-        stretches = filter(_may_be_attention, inliner.stretches)
+        stretches = list(filter(_may_be_attention, inliner.stretches))
+        self.attention_inputs = AttentionInputs(inliner, stretches, launch_cost)
         self._stretches = {node: each for each in stretches for node in each.whole}
         self._inlined: set[g.Node] = set()  # the sums of attention that no kernel holds yet
         self._waiting: set[g.Node] = set()  # for the sum that may make them attention
@@ -261,6 +266,8 @@ def _is_good_attention(inliner: Inliner, pv: g.Node) -> bool:
 
 
 def _may_be_attention(stretch: Stretch) -> bool:
+    if any(map(patches_of, (*stretch.dots, stretch.pv))):
+        return False
     depth = max(dot.source.shape[-1] for dot in stretch.dots)
     return depth <= WIDEST_HEAD and (bool(stretch.folds) or depth < stretch.pv.source.shape[-1])
 

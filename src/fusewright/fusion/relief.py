@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from fusewright.core.extents import choosing
 from fusewright.fusion import cuts
@@ -28,7 +28,9 @@ def reliefs(graph: g.Graph, fused: Fused, groups: Sequence[Group]) -> dict[Group
 def _relief(inliner: Inliner, root: g.Node) -> g.Node | None:
     """The computed operand with the most loads, or else the first of several long loops."""
     loops = _long_loops(inliner, root)
-    operands = (_smallest_form(inliner, each) for loop in loops for each in _reused(inliner, loop))
+    operands = (
+        _smallest_form(inliner, each) for loop in loops for each in cuts.broadcasts(inliner, loop)
+    )
     computed = [each for each in operands if each and not _long_loops(inliner, each)]
     if computed:
         return max(computed, key=lambda each: len(_loads(inliner, each)))
@@ -38,20 +40,6 @@ def _relief(inliner: Inliner, root: g.Node) -> g.Node | None:
 def _long_loops(inliner: Inliner, node: g.Node) -> list[g.Reduce]:
     reductions = (each for each in inliner.cone(node) if isinstance(each, g.Reduce))
     return [each for each in reductions if each.source.shape[-1] > SHORT_LOOP]
-
-
-def _reused(inliner: Inliner, loop: g.Reduce) -> Iterator[g.Node]:
-    """The broadcasts and windows through which a loop reads its operands."""
-    pending, seen = [loop.source], set()
-    while pending:
-        node = pending.pop()
-        if node in seen or node in inliner.stored:
-            continue
-        seen.add(node)
-        if cuts.repeats(node):
-            yield node
-        elif isinstance(node, g.Map | g.Read):
-            pending += node.operands
 
 
 def _smallest_form(inliner: Inliner, node: g.Node) -> g.Node | None:

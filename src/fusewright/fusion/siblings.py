@@ -17,11 +17,11 @@ from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.buffer import Role
-from fusewright.fusion.cost import bulk
+from fusewright.fusion.cost import bulk, operations
 from fusewright.fusion.groups import Group, OpaqueGroup, conflict
 from fusewright.fusion.matmul import long_sums
 from fusewright.fusion.nest import Destination, Nest
-from fusewright.fusion.objections import Judge
+from fusewright.fusion.objections import CHEAP_OPERATIONS, Judge
 from fusewright.fusion.repeats import RepeatedNest
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, position_of, size_of
@@ -115,6 +115,9 @@ def _joined_nest(members: Sequence[Group], host: Group, others: Sequence[Group])
         return None
     values: dict[e.Source, Callable[[Index], e.Expr]] = {}
     for each in members:
+        is_table = each.nest.size < host.nest.size and not each.nest.loops
+        if is_table and operations(each.nest.value) > CHEAP_OPERATIONS:
+            return None  # each of the host's points would compute it again
         if not _read_often(each.nest).isdisjoint(values):
             return None
         values[each.buffer] = _function(each.nest, dict(values))

@@ -33,6 +33,7 @@ from fusewright.schedule.gpu.attention import TiledAttention
 from fusewright.schedule.gpu.beside import beside, together
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.matvec.kernel import Matvec
+from fusewright.schedule.gpu.sliding.kernel import TiledSliding
 from fusewright.schedule.heuristics import Schedule, candidates
 from fusewright.target.chip import Chip
 
@@ -175,7 +176,7 @@ def _overlaps(rounds: Sequence[Sequence[_Step]], chip: Chip) -> list[list[Overla
                 early = []
             elif any(buffer.role is not Role.INPUT for buffer in buffers):
                 found[place - 1] = [replace(x, release_late=True) for x in found[place - 1]]
-            if isinstance(config, TiledMatmul | TiledAttention):
+            if isinstance(config, TiledMatmul | TiledAttention | TiledSliding):
                 # Weights may arrive at run time, and no launch writes an input.
                 slots = e.tensors(step.nest.value)
                 early = early + [s for s in slots if _operand(step, s).role is Role.INPUT]

@@ -12,11 +12,12 @@ from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import greatest
 from fusewright.core.index import Atom, Axis, Index
-from fusewright.core.scalar import COMPARISONS, Op
+from fusewright.core.scalar import Op
 from fusewright.core.strides import is_nonnegative, is_symbolic, unclamped
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
 from fusewright.fusion.ranges import is_exact
+from fusewright.schedule.activations import DISCONTINUOUS, is_coarse, shortcut
 from fusewright.schedule.frame import FAULT, ZERO_DIVISOR, Frame
 from fusewright.schedule.vectors import (
     MOST_STRIDE,
@@ -28,9 +29,6 @@ from fusewright.schedule.vectors import (
     vector_index,
     window,
 )
-
-# A jump in these would tell a widened operand from the same one stored and loaded.
-_DISCONTINUOUS = {*COMPARISONS, Op.FLOOR, Op.CEIL, Op.ROUND, Op.REM, Op.BITCAST}
 
 _UNSIGNED = {DType.I32: DType.U32, DType.I64: DType.U64}
 
@@ -188,7 +186,9 @@ class Emitter(lang.IndexEmitter):
             case e.Apply(_, Op.SELECT, (test, first, second)) if self._branches(*expr.operands):
                 return self._branch(test, first, second)
             case e.Apply(_, op, operands):
-                emit = self.rounded if op in _DISCONTINUOUS else self.value
+                if (short := shortcut(expr, self.value, is_coarse=self._is_coarse)) is not None:
+                    return short
+                emit = self.rounded if op in DISCONTINUOUS else self.value
                 return lang.compute(op, *map(emit, operands))
         raise AssertionError(f"{expr} has not been run")
 
@@ -243,6 +243,10 @@ class Emitter(lang.IndexEmitter):
         axis = vector_axis(index.free)
         is_masked = axis and self.chip.lanes == 1 and is_symbolic(index) and not self._looked_up
         return unclamped(index, axis)[0] if axis and is_masked else index
+
+    @functools.cached_property
+    def _is_coarse(self) -> bool:
+        return self.chip.lanes > 1 and is_coarse(self.frame.nest)
 
     @functools.cached_property
     def _looked_up(self) -> set[e.Source]:

@@ -91,6 +91,9 @@ class Frame:
         """Makes a block's own array stand for a tensor, which then needs no parameter."""
         self._arrays[tensor,] = array
 
+    def has(self, tensor: Source) -> bool:
+        return (tensor,) in self._arrays
+
     def may_read(self, tensor: Source) -> bool:
         if isinstance(tensor, Held):
             return False

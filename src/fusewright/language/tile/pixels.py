@@ -52,10 +52,10 @@ def pixel_box(fetch: Fetch, depth: Axis, pixels: Axis, width: int) -> Box:
     if fetch.padding is None:
         raise Obstacle("its zeros are not those around an image")
     rest, edges = fetch.padding
-    channel, run = _channel(rest, depth, width)
+    channel, run = _channel([*rest.terms, *_alone(edges)], depth, width)
     ragged = [extent for index, extent, _ in edges if index is channel]
     edges = [each for each in edges if each[0] is not channel]
-    rest -= sum((index * stride for index, _, stride in edges), channel)
+    rest -= ZERO if ragged else channel
     found = [_padded(*each, pixels) for each in edges]
     for atom, stride in (term for term in rest.terms if pixels in term[0].free):
         found.append(_Dimension(stride, atom.index, _digit(atom, pixels)[1]))
@@ -80,14 +80,19 @@ def pixel_box(fetch: Fetch, depth: Axis, pixels: Axis, width: int) -> Box:
     )
 
 
-def _channel(offset: Index, depth: Axis, width: int) -> tuple[Index, int]:
+def _alone(edges: list[tuple[Index, Index, int]]) -> Iterator[tuple[Atom, int]]:
+    """The coordinates that are one atom, with their strides."""
+    return ((x.terms[0][0], stride) for x, _, stride in edges if x is x.terms[0][0].index)
+
+
+def _channel(terms: list[tuple[Atom, int]], depth: Axis, width: int) -> tuple[Index, int]:
     """The lowest digit of the depth, and its extent."""
-    for atom, stride in offset.terms:
-        if atom is depth and stride == 1:
+    for atom in (atom for atom, stride in terms if identical(stride, 1)):
+        if atom is depth:
             return depth.index, depth.size
-        if isinstance(atom, Remainder) and atom.dividend is depth.index and stride == 1:
-            if divides(width, atom.divisor):
-                return atom.index, atom.divisor
+        is_lowest = isinstance(atom, Remainder) and atom.dividend is depth.index
+        if is_lowest and divides(width, run := _digit(atom, depth)[1]):
+            return atom.index, run
     raise Obstacle(f"it has no runs of {width} channels")
 
 

@@ -43,13 +43,15 @@ class Epilogue:
     """What becomes of results, in vectors of `width` along a row, or `down` a column.
 
     `take` gets a vector of each result, after the place of its first element in the tile.
-    `prefetch` may start the loads that the vectors at some places will need.
+    `prefetch` may start the loads that the vectors at some places will need. Results are taken
+    in parts, and `meanwhile(n, parts)` is called before the nth, to start other work.
     """
 
     take: Callable[[Index, Index, Sequence[Value]], None]
     width: int
     down: bool
     prefetch: Callable[[Sequence[_Place]], None] = lambda places: None
+    meanwhile: Callable[[int, int], None] = lambda part, parts: None
 
     @staticmethod
     def of(function: Callable[..., None], width: int = 8, down: bool = False) -> Epilogue:
@@ -111,6 +113,7 @@ class Results:
         lists = [self._by_row(len(turned) + n, each, shape[1]) for n, each in enumerate(rows)]
         for done, patch in enumerate(patches):
             self.prefetch(shape, epilogue, dtype, done)
+            epilogue.meanwhile(done, len(patches))
             for scratch, values in zip(turned, matrices, strict=True):
                 self._write(scratch, values, shape, patch)
             count = self._turns(patch, epilogue)

@@ -45,8 +45,8 @@ class Box:
 class Fetch(ABC):
     """A load from global memory at `offset`. If it `is_guarded`, it is zero in some places.
 
-    Where those are known to lie around an image, `padding` has an offset that runs on past the
-    image's edges, and each coordinate that can: its index, its extent and its stride.
+    Where those are known to lie around an image, `padding` has the offset in parts: for each
+    coordinate that may pass an edge its index, its extent and its stride, after all the rest.
     """
 
     dtype: DType
@@ -82,6 +82,7 @@ class Fetch(ABC):
         """Two dimensions for a tile of `spans`, and a third for whatever else moves the offset."""
         rest, edges = self.padding or (self.offset, [])
         ends, dimensions = {index: extent for index, extent, _ in edges}, []
+        rest = sum((index * stride for index, _, stride in edges), rest)
         for axis, span in zip((along, across), spans, strict=True):
             digit, extent, stride = _lowest_digit(rest, axis, span)
             rest -= digit * stride

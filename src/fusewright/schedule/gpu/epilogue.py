@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from fusewright import language as lang
 from fusewright.core.extents import likely
@@ -11,11 +13,31 @@ from fusewright.core.index import Index, has_runs
 from fusewright.core.strides import clamped
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import Attention
+from fusewright.fusion.cost import instructions
 from fusewright.fusion.held import held_in
 from fusewright.fusion.matmul import Matmul
 from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.frame import Own
+from fusewright.schedule.gpu.line_values import LineValues
 from fusewright.schedule.loops import evaluate, hoist
 from fusewright.schedule.vectors import vector_index
+
+
+class EpilogueCost(NamedTuple):
+    """For each result."""
+
+    operations: int
+    loads: int
+    bytes: int  # loaded and stored
+
+    @staticmethod
+    def of(matmul: Matmul) -> EpilogueCost:
+        nodes = e.walk(matmul.value, enter=lambda node: isinstance(node, e.Apply | e.Several))
+        own = [node for node in nodes if node.free >= {matmul.row, matmul.column}]
+        loads = [node for node in own if isinstance(node, e.Element) and not held_in(node)]
+        operations = sum(instructions(node) for node in own if isinstance(node, e.Apply))
+        moved = sum(each.dtype.bytes for each in (*loads, *e.apart(matmul.value)))
+        return EpilogueCost(operations, len(loads), moved)
 
 
 class TileStore:
@@ -40,7 +62,28 @@ class TileStore:
         steps = [abs(likely(found.place.substitute(origin | {axis: 1}))) for axis in self.axes]
         down = runs[0] > runs[1] or (runs[0] == runs[1] and 0 < steps[0] < steps[1])
         self.epilogue = lang.Epilogue(self._take, runs[0 if down else 1], down, self._prefetch)
+        self._is_due: lang.Value | bool = True
+        self._lines: LineValues | None = None
         self._at = functools.cache(self._vector_at)
+
+    def keep_lines(self, shape: tuple[int, int]) -> LineValues:
+        """From now on, what the tile's lines have in common is read from shared memory."""
+        side = not self.epilogue.down
+        self._lines = LineValues(
+            self.emitter, self.value, self.axes, self.axes[side], self.corner[side], shape[side]
+        )
+        return self._lines
+
+    def store_meanwhile(
+        self,
+        mma: lang.TiledMma,
+        totals: Sequence[lang.Tensor],
+        is_due: lang.Value,
+        work: Callable[[int, int], None],
+    ) -> None:
+        """Stores them if that is due, and does the nth of so many parts of `work` in between."""
+        self._is_due, self._numbers = is_due, [*range(len(totals))]
+        mma.store(list(totals), replace(self.epilogue, meanwhile=work))
 
     def store(
         self,
@@ -60,7 +103,13 @@ class TileStore:
         self._take(row, column, list(held.values()))
 
     def _prefetch(self, places: Sequence[tuple[Index, Index]]) -> None:
-        hoist(self.emitter, [self._at(*place)[0] for place in places])
+        values = [self._at(*place)[0] for place in places]
+        if self._lines and self._lines.parts:  # shared memory is near, and not yet written
+            loads = e.walk(*values, enter=lambda node: isinstance(node, e.Apply | e.Several))
+            values = [
+                n for n in loads if isinstance(n, e.Element) and not isinstance(n.tensor, Own)
+            ]
+        hoist(self.emitter, values)
 
     def _take(self, row: Index, column: Index, values: Sequence[lang.Value]) -> None:
         emitter, (value, place) = self.emitter, self._at(row, column)
@@ -68,7 +117,8 @@ class TileStore:
             emitter.known[load] = values[self._numbers.index(number)].to(load.dtype.wide)
         evaluate(emitter, value)
         sides = zip(self.axes, self.corner, (row, column), strict=True)
-        with emitter.when(*(emitter.below(first + at, axis.size) for axis, first, at in sides)):
+        inside = (emitter.below(first + at, axis.size) for axis, first, at in sides)
+        with emitter.when(self._is_due, *inside):
             emitter.store(place, value)
 
     def _vector_at(self, row: Index, column: Index) -> tuple[e.Expr, Index]:
@@ -77,4 +127,5 @@ class TileStore:
         within = (row + vector, column) if self.epilogue.down else (row, column + vector)
         sides = zip(self.axes, self.corner, within, strict=True)
         point = {axis: clamped(first + at, axis.extent) for axis, first, at in sides}
-        return e.substitute(self.value, point), self.place.substitute(point)
+        value = self._lines.at(within[not self.epilogue.down]) if self._lines else self.value
+        return e.substitute(value, point), self.place.substitute(point)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusewright.core.index import Atom, Axis, Index
+from fusewright.schedule.gpu.wgmma_estimate import WgmmaEstimate
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class AttentionEstimate:
 
 _WITHOUT_LOOP = 0.8
 
-Estimate = MatmulEstimate | StreamedEstimate | AttentionEstimate
+Estimate = MatmulEstimate | WgmmaEstimate | StreamedEstimate | AttentionEstimate
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import greatest, identical, smaller
-from fusewright.core.index import Index, unflatten
+from fusewright.core.extents import greatest, identical, likely, smaller
+from fusewright.core.index import Axis, Index, unflatten
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.gpu.atoms import Atom, transposes
-from fusewright.schedule.gpu.epilogue import TileStore
+from fusewright.schedule.gpu.epilogue import EpilogueCost, TileStore
+from fusewright.schedule.gpu.line_values import shared_parts
 from fusewright.schedule.gpu.narrow import NarrowOperand
 from fusewright.schedule.gpu.operands import Operand, copied_from
 from fusewright.schedule.gpu.order import TileOrder, by_chiplet
@@ -62,6 +63,24 @@ class Product:
         return e.tensors(test) if (test := self.matmul.is_needed) else []
 
     @cached_property
+    def line_values(self) -> int:
+        """At most how many values the epilogue keeps for each row or column of a tile."""
+        axes = self.matmul.row, self.matmul.column
+        return max(len(shared_parts(self.matmul.value, axes, each)) for each in axes)
+
+    @cached_property
+    def epilogue_cost(self) -> EpilogueCost:
+        return EpilogueCost.of(self.matmul)
+
+    @property
+    def traffic(self) -> int:
+        """The bytes of its operands, and those that its epilogue moves."""
+        matmul, sides = self.matmul, (x for dot in self.matmul.dots for x in (dot.left, dot.right))
+        results = likely(matmul.batch.size * matmul.row.size * matmul.column.size)
+        read = sum(likely(each.size) * each.dtype.bytes for each in e.tensors(*sides))
+        return read + results * self.epilogue_cost.bytes
+
+    @cached_property
     def epilogue_nodes(self) -> int:
         return len(list(e.walk(self.matmul.value)))
 
@@ -78,6 +97,7 @@ class TiledMatmul:
     resident_blocks: int = 1
     is_persistent: bool = False  # the blocks that fit the chip at once take tiles in turn
     producers: int = 0  # warps that only copy, and that `threads` leaves out
+    overlaps: bool = False  # a tile's epilogue runs between the next tile's steps
 
     @property
     def threads(self) -> int:
@@ -140,8 +160,13 @@ class TiledMatmul:
             for (side, _), each in self.stagings.items()
         )
         scratches = len(self.product.operands) * math.prod(self.shape.warps)
-        return rings + scratches * lang.TiledMma.scratch_bytes(
-            self.product.atom, self.shape.columns
+        lines = (
+            self.product.line_values * max(self.shape.rows, self.shape.columns) * DType.F32.bytes
+        )
+        return (
+            rings
+            + lines
+            + scratches * lang.TiledMma.scratch_bytes(self.product.atom, self.shape.columns)
         )
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
@@ -158,6 +183,7 @@ class MatmulKernel:
     def __init__(self, config: TiledMatmul, emitter: Emitter) -> None:
         self.config, self.emitter, self.matmul = config, emitter, config.product.matmul
         self.mma = lang.TiledMma(config.product.atom, config.shape.warps)
+        self._extents = config.shape.rows, config.shape.columns
         self.options = {key: self._options(*key) for key in config.stagings}
         # An asynchronous product still reads the last step's tiles while the next one starts.
         self.late = self.mma.is_asynchronous and config.stages > 1 and not config.product.is_narrow
@@ -183,10 +209,50 @@ class MatmulKernel:
             **how,
         )
         self.pipeline.start(pause=self._pause)
+        if config.overlaps:
+            self._overlap()
+            return
         with self.pipeline.each_tile() as (turn, count):
             totals = self._multiply(tile := self._taken(turn), count)
             self.pipeline.finish()
             self._finish(tile, totals)
+
+    def _overlap(self) -> None:
+        """A second set of registers keeps a tile's sums while wgmma makes the next one's."""
+        config, emitter, mma = self.config, self.emitter, self.mma
+        held, last = self._zeros(), lang.Variable(lang.literal(-1, DType.I32))
+
+        def earlier() -> TileStore:
+            number = emitter.bind("tile", lang.maximum(last.get(), 0), config.tiles)
+            results = self._locate(number).results
+            results.keep_lines(self._extents)
+            return results
+
+        lines = self._locate(Index.of(0)).results.keep_lines(self._extents)
+        lines.load()
+        lines.write()  # for the first tile, which follows none
+        with self.pipeline.each_tile() as (turn, _):
+            totals, lines = self._zeros(), self._taken(turn).results.keep_lines(self._extents)
+
+            def multiply(part: int, parts: int) -> None:
+                first, stop = (-(-config.steps * n // parts) for n in (part, part + 1))
+                if first < stop:
+                    self._accumulate(totals, emitter.axis("step", stop - first), first)
+                if part == parts - 1:
+                    lines.load()
+
+            earlier().store_meanwhile(mma, held, last.get() >= 0, multiply)
+            mma.wait()
+            self.pipeline.finish()
+            lines.write()
+            for kept, total in zip(held, totals, strict=True):
+                kept.store(total.load() + 0)  # ptxas would rename a plain copy, and run out
+            last.set(emitter.index(emitter.index_of(turn)).to(DType.I32))
+        with emitter.when(last.get() >= 0):
+            earlier().store(mma, dict(enumerate(held)))
+
+    def _zeros(self) -> list[lang.Tensor]:
+        return [self.mma.make_fragment_C(self._extents) for _ in self.matmul.dots]
 
     def _pause(self) -> None:
         self.emitter.frame.waited = False  # each role waits for itself
@@ -246,16 +312,27 @@ class MatmulKernel:
         ]
 
     def _multiply(self, tile: _Tile, count: lang.Value | None) -> list[lang.Tensor]:
-        config, emitter, mma, shape = self.config, self.emitter, self.mma, self.config.shape
-        totals = [mma.make_fragment_C((shape.rows, shape.columns)) for _ in self.matmul.dots]
+        config, mma, totals = self.config, self.mma, self._zeros()
+        lines = tile.results.keep_lines(self._extents)
+        lines.load()
         if sum(each.size for each in totals) <= _EARLY_EPILOGUE and config.splits == 1:
             mma.prefetch(totals[0], tile.results.epilogue)
-        step = (axis := emitter.axis("step", config.steps)).index
-        with emitter.loop(axis, count):
+        self._accumulate(totals, self.emitter.axis("step", config.steps), count=count)
+        mma.wait()
+        lines.write()
+        return totals
+
+    def _accumulate(
+        self,
+        totals: list[lang.Tensor],
+        steps: Axis,
+        first: int = 0,
+        count: lang.Value | None = None,
+    ) -> None:
+        config, step = self.config, steps.index + first
+        with self.emitter.loop(steps, count):
             staged = dict(zip(config.stagings, self.pipeline.wait(step), strict=True))
             (self._add_widened if config.product.is_narrow else self._add)(totals, staged, step)
-        mma.wait()
-        return totals
 
     def _add(self, totals: list[lang.Tensor], staged: Mapping[Any, Any], step: Index) -> None:
         config, depth = self.config, greatest(self.matmul.depth.size)

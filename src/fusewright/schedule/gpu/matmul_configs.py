@@ -9,38 +9,37 @@ from dataclasses import replace
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import bound, greatest, is_dynamic, likely
-from fusewright.core.index import Axis
+from fusewright.core.extents import bound, is_dynamic, likely
 from fusewright.errors import KernelError
 from fusewright.fusion import expr as e
-from fusewright.fusion.contraction import is_constant
-from fusewright.fusion.matmul import LARGE_MATRIX, Matmul, long_sums
+from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
-from fusewright.schedule.gpu import multiply_adds, tf32
-from fusewright.schedule.gpu.atoms import Atom, as_operand, choose_atom
+from fusewright.schedule.gpu import multiply_adds, wgmma_estimate
 from fusewright.schedule.gpu.estimates import MatmulEstimate, StreamedEstimate
 from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
-from fusewright.schedule.gpu.narrow import narrow_operands
-from fusewright.schedule.gpu.operands import Operand, repacked
 from fusewright.schedule.gpu.order import TileOrder
-from fusewright.schedule.gpu.streamed_configs import streamed_configs, streamed_estimate
+from fusewright.schedule.gpu.products import LONGEST_SUM, product_of, streamed_product
+from fusewright.schedule.gpu.streamed_configs import (
+    producer_warps,
+    streamed_configs,
+    streamed_estimate,
+)
+from fusewright.schedule.gpu.wgmma_estimate import WgmmaEstimate
 from fusewright.target.chip import Chip
 
 _MOST_ACCUMULATORS, _MOST_STAGES, _OTHER_REGISTERS = 128, 12, 56
 _RESERVED_BYTES = 1024  # of shared memory, for each resident block
+_BESIDE_TWO_TILES = 40  # registers
 _SMALL_TILE = 128 * 64
 _WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256)
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
-_FEW_COLUMNS, _MOST_SLOTS = 64, 256  # of any product, and of a tile of a grouped one
-_LEAST_DEPTH = 512  # of dense weights that stream
-_LONGEST_SUM = 1 << 15  # of float32 terms
 
 
 def matmul_configs(
     matmul: Matmul, nest: Nest, chip: Chip, kept: frozenset[e.Source] = frozenset()
 ) -> list[TiledMatmul]:
-    streamed = _streamed(matmul, nest, chip, kept)
+    streamed = streamed_product(matmul, nest, chip, kept)
     return (streamed and streamed_configs(streamed)) or product_configs(
         product_of(matmul, nest, chip)
     )
@@ -62,62 +61,6 @@ def product_configs(product: Product) -> list[TiledMatmul]:
         *(replace(best, order=replace(best.order, group=group)) for group in groups),
         *others,
     ]
-
-
-def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
-    product = _prepared(matmul, nest, chip)
-    if product.atom.warp.is_fma:
-        return multiply_adds.prepared(product)
-    if tf32.is_needed(product):
-        return tf32.prepared(product)
-    left, right = (isinstance(x.parts[0].value, e.Element) for x in product.operands[0])
-    # Only the first operand can come from registers, so it should be the one that is computed.
-    if left and not right and isinstance(product.atom, WgmmaAtom):
-        return _prepared(matmul.transposed, nest, chip)
-    return product
-
-
-def _atom(matmul: Matmul, nest: Nest, chip: Chip) -> Atom:
-    lefts, rights = [d.left for d in matmul.dots], [d.right for d in matmul.dots]
-    total = max((each.dtype for each in long_sums(nest)), key=lambda dtype: dtype.bits)
-    return choose_atom(lefts, rights, total, greatest(matmul.depth.size), chip)
-
-
-def _operand(value: e.Expr, outer: Axis, depth: Axis, dtype: DType) -> Operand:
-    return repacked(Operand(as_operand(value, dtype), outer, depth), dtype)
-
-
-def _prepared(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
-    atom, depth = _atom(matmul, nest, chip), matmul.depth
-    a, b = atom.warp.operands
-    operands = (
-        (_operand(dot.left, matmul.row, depth, a), _operand(dot.right, matmul.column, depth, b))
-        for dot in matmul.dots
-    )
-    return Product(matmul, atom, tuple(operands), chip)
-
-
-def _streamed(matmul: Matmul, nest: Nest, chip: Chip, kept: frozenset[e.Source]) -> Product | None:
-    """The product with a large matrix as its rows, if that is narrow or has few vectors."""
-    for side in (matmul, matmul.transposed):
-        rows, columns, depth = (likely(axis.size) for axis in (side.row, side.column, side.depth))
-        is_few = columns <= (_MOST_SLOTS if side.is_needed else _FEW_COLUMNS) < rows
-        is_computed = not isinstance(side.dots[0].left, e.Element)
-        count = len(side.dots) * (likely(side.batch.size) if side.is_needed else 1)
-        if count * rows * depth < LARGE_MATRIX or not (is_few or is_computed):
-            continue
-        atom = _atom(side, nest, chip)
-        if atom.warp.is_fma or atom.warp.operand.bits != 16 or depth > _LONGEST_SUM * 8:
-            continue
-        product = replace(_prepared(side, nest, chip), is_streamed=True)
-        if narrow := narrow_operands(side, atom.warp, chip, kept):
-            rights = (right for _, right in product.operands)
-            return replace(product, operands=tuple(zip(narrow, rights, strict=True)))
-        # Tall activations beside a few columns of weights are an ordinary product.
-        is_weights = is_constant(side.dots[0].left) or not is_constant(side.dots[0].right)
-        if is_few and is_weights and not is_computed and (depth >= _LEAST_DEPTH or side.is_needed):
-            return product
-    return None
 
 
 def _tiles(product: Product) -> Iterator[tuple[Shape, int]]:
@@ -162,7 +105,7 @@ def _with_tensor_copies(config: TiledMatmul) -> TiledMatmul:
 def _least_splits(product: Product) -> int:
     """A very deep sum is made in blocks, since rounding errors pile up in one accumulator."""
     warp, depth = product.atom.warp, product.matmul.depth.size
-    longest = _LONGEST_SUM * (1 if warp.operand.bits >= 32 else 8)
+    longest = LONGEST_SUM * (1 if warp.operand.bits >= 32 else 8)
     depth = bound(depth, longest)
     if warp.accumulator is not DType.F32 or depth <= longest:
         return 1
@@ -186,6 +129,17 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
             continue
         steps, seen = -(-whole // splits), set()
         steps = max(steps, 2) if is_dynamic(base.steps) else steps
+        if isinstance(product.atom, WgmmaAtom) and all(x.leaves for x in base.stagings.values()):
+            split = replace(base, splits=splits)
+            split.__dict__["stagings"] = base.stagings
+            found = [*_persistent(split, registers)]
+            if splits == 1 and _may_overlap(base):
+                sums = _accumulators(product, shape)
+                twice = _persistent(split, 2 * sums + _BESIDE_TWO_TILES)
+                found += (replace(each, overlaps=True) for each in twice)
+            for config in found:
+                config.__dict__["stagings"] = base.stagings
+                yield config
         for resident in range(min(3, -(-blocks * splits // chip.processors)), 0, -1):
             room = (chip.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
             stages = min((room - fixed) // max(per_stage, 1), steps, _MOST_STAGES)
@@ -199,31 +153,56 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
                 yield config
 
 
+def _may_overlap(config: TiledMatmul) -> bool:
+    """Its steps are dealt out among the epilogue's parts, and need nothing of its threads."""
+    product, is_direct = config.product, all(each.is_direct for each in config.stagings.values())
+    has_next = likely(config.tiles) > product.chip.processors
+    return has_next and is_direct and not (is_dynamic(config.steps) or product.matmul.is_needed)
+
+
+def _persistent(base: TiledMatmul, registers: int) -> Iterator[TiledMatmul]:
+    """Producers fill the ring with the next tile's steps while this one's epilogue runs."""
+    chip, stagings = base.product.chip, base.stagings.values()
+    per_stage, tiles = sum(each.stage_bytes for each in stagings), likely(base.tiles)
+    for resident in range(1, min(3, -(-tiles // chip.processors)) + 1):
+        room = (chip.shared_bytes + _RESERVED_BYTES) // resident - 2 * _RESERVED_BYTES
+        in_all = likely(base.steps) * -(-tiles // (chip.processors * resident))
+        stages = min((room - base.shared_bytes) // per_stage, _MOST_STAGES)
+        producers = producer_warps(base, registers, resident)
+        if producers and stages >= 3:
+            stages = max(min(stages, in_all), 2)
+            yield replace(
+                base,
+                stages=stages,
+                resident_blocks=resident,
+                is_persistent=True,
+                producers=producers,
+            )
+
+
 def clocks(config: TiledMatmul) -> float:
     return estimate(config).clocks(likely(config.tiles), likely(config.steps))
 
 
-def estimate(config: TiledMatmul) -> MatmulEstimate | StreamedEstimate:
+def estimate(config: TiledMatmul) -> MatmulEstimate | StreamedEstimate | WgmmaEstimate:
     if config.product.is_streamed:
         return streamed_estimate(config)
     if config.product.atom.warp.is_fma:
         return multiply_adds.estimate(config)
+    is_wgmma = isinstance(config.product.atom, WgmmaAtom)
+    return _by_warpgroups(config) if is_wgmma else _by_warps(config)
+
+
+def _by_warps(config: TiledMatmul) -> MatmulEstimate:
     product, shape, chip = config.product, config.shape, config.product.chip
     warp, area = product.atom.warp, shape.rows * shape.columns * len(product.operands)
-    rows_deep = config.depth * warp.operand.bytes // lang.Staging.ROW_BYTES
-    if isinstance(product.atom, WgmmaAtom):
-        arithmetic = rows_deep * max(area / 32, shape.rows * (64 + shape.columns) / 64)
-    else:
-        fragments = shape.rows * shape.warps[1] + shape.columns * shape.warps[0]
-        arithmetic = max(area / 20, fragments)
+    arithmetic = max(area / 20, shape.rows * shape.warps[1] + shape.columns * shape.warps[0])
     stagings = config.stagings.values()
     for staging in stagings:
         if not staging.is_direct:
-            slow = not staging.leaves
-            arithmetic += staging.shape.outer * config.depth / (6 if slow else 16)
+            arithmetic += staging.shape.outer * config.depth / (16 if staging.leaves else 6)
     warps = config.threads * config.resident_blocks / 128  # for each of an SM's four schedulers
     arithmetic *= max(1, 1 / warps)
-
     return MatmulEstimate(
         *(chip.processors, config.resident_blocks, config.stages, config.threads, arithmetic),
         moved=sum(staging.stage_bytes or staging.shape.bytes for staging in stagings),
@@ -234,4 +213,32 @@ def estimate(config: TiledMatmul) -> MatmulEstimate | StreamedEstimate:
         if config.splits > 1
         else 0,
         has_whole_waves=False,
+    )
+
+
+def _by_warpgroups(config: TiledMatmul) -> WgmmaEstimate:
+    product, shape, fit = config.product, config.shape, wgmma_estimate.FIT
+    chip, stagings, dots = product.chip, config.stagings.values(), len(product.operands)
+    depth = config.depth * product.atom.warp.operand.bytes / lang.Staging.ROW_BYTES
+    groups, area = shape.warps[0] // 4, shape.rows * shape.columns
+    tensor = dots * depth * max(fit.tensor * area / 32, fit.shared * (shape.rows + area / 64))
+    leaves = (x for each in stagings for x in each.leaves if x.atom is lang.CopyAtom.ASYNC)
+    copies = fit.copy * sum(leaf.shape.size / leaf.width for leaf in leaves)
+    sizes = (x.shape.size * (1 if x.leaves else 3) for x in stagings if not x.is_direct)
+    computed, cost = fit.computed * sum(sizes), product.epilogue_cost
+    threads = computed + (0 if config.producers else copies + fit.barrier)
+    patches = dots * area / groups / (64 * 32)
+    partials = fit.meeting + fit.partial * dots * area * (1 + config.splits)
+    return WgmmaEstimate(
+        *(chip.processors, config.resident_blocks, config.stages),
+        work=max(tensor + computed, copies),
+        alone=fit.turn + fit.alone * tensor / groups + threads,
+        moved=sum(each.stage_bytes or each.shape.bytes for each in stagings),
+        epilogue=area * (dots * fit.element + fit.operation * cost.operations) / config.splits,
+        waits=patches * (fit.patch + fit.residual * cost.loads + 10 * cost.operations),
+        stored=area * fit.stored * cost.bytes / config.splits,
+        between=fit.next_tile if config.is_persistent else fit.restart,
+        overlaps=config.overlaps,
+        traffic=product.traffic / likely(config.tiles) / (fit.memory * chip.processors),
+        once=fit.launch + fit.roles * bool(config.producers) + partials * (config.splits > 1),
     )

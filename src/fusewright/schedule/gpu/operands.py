@@ -56,7 +56,8 @@ class ElementFetch(lang.Fetch):
         if self.padding is None:
             return self.index(self.offset.substitute(point)), holds
         # One select is cheaper than wrapping each coordinate.
-        return lang.select(holds, self.index(self.padding[0].substitute(point)), 0), holds
+        offset = sum((index * stride for index, _, stride in self.padding[1]), self.padding[0])
+        return lang.select(holds, self.index(offset.substitute(point)), 0), holds
 
     def guard_varies(self, point: Point, axis: Axis) -> bool:
         return self.guard is not None and axis in e.substitute(self.guard, point).free

@@ -67,7 +67,7 @@ def _variants(product: Product, shape: Shape) -> Iterator[TiledMatmul]:
             likely(base.tiles) * splits > 2 * chip.processors or likely(base.steps) < 3 * splits
         ):
             continue
-        producers = _producers(base, registers, resident)
+        producers = producer_warps(base, registers, resident)
         room = (chip.shared_bytes + _RESERVED_BYTES) // resident - 2 * _RESERVED_BYTES - fixed
         stages = min(room // per_stage, _MOST_STAGES) if per_stage else 2 * (room > 0)
         config = replace(base, splits=splits, resident_blocks=resident)
@@ -78,7 +78,7 @@ def _variants(product: Product, shape: Shape) -> Iterator[TiledMatmul]:
             yield config
 
 
-def _producers(config: TiledMatmul, registers: int, resident: int) -> int | None:
+def producer_warps(config: TiledMatmul, registers: int, resident: int) -> int | None:
     """One warp asks TMA, and a warpgroup makes threads' copies or lends its registers."""
     chip, warps = config.product.chip, config.shape.warps[0]
     room = chip.registers // (resident * chip.lanes * _WARPGROUP)  # for a warp of each warpgroup
@@ -90,7 +90,8 @@ def _producers(config: TiledMatmul, registers: int, resident: int) -> int | None
     by_tma = all(each.atom is lang.CopyAtom.TILE for each in config.stagings.values())
     if (groups + 1) * registers <= room:
         return 1 if by_tma else _WARPGROUP
-    can_lend = resident == 1 and isinstance(config.product.atom, WgmmaAtom)
+    can_lend = isinstance(config.product.atom, WgmmaAtom)
+    can_lend &= resident == 1 or not config.product.is_streamed
     return _WARPGROUP if can_lend and groups * registers + _PRODUCER <= room else None
 
 

@@ -32,7 +32,7 @@ from fusewright.plan.arena import Arena
 from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.cpu import pool
 from fusewright.runtime.device import CompiledPlan
-from fusewright.schedule.gpu import estimates
+from fusewright.schedule.gpu import estimates, wgmma_estimate
 from fusewright.session import snapshot
 from fusewright.session.coverage import Coverage
 from fusewright.session.executable import Executable
@@ -155,7 +155,7 @@ def _record(kind: type, fields: dict[str, Any]) -> Any:
 
 
 _TYPES = _table(
-    (ir, atom, index, extents, strides, estimates, formulas, snapshot, steps),
+    (ir, atom, index, extents, strides, estimates, wgmma_estimate, formulas, snapshot, steps),
     *(Compiled, Pattern, CompiledPlan, Arena, Chip, Family, Code, InputSpec, DType, Op, Layout),
     *(Plan, Launch, Buffer, Role, History, Coverage),
 )

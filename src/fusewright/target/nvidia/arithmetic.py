@@ -53,6 +53,8 @@ class NvidiaArithmetic(Arithmetic):
         if dtype is not DType.F32:
             return super().fast(op, operands)
         match op:
+            case Op.DIV if x.text == x.like(1).text:
+                return each_element(ptx.QUICK_RECIPROCAL, operands[1])
             case Op.DIV:
                 return each_element(ptx.FULL_RANGE_DIVIDE, *operands)
             case Op.EXP:

@@ -26,6 +26,7 @@ PICK_BYTES = "llvm.nvvm.prmt"
 EXP2 = "llvm.nvvm.ex2.approx.f32"
 QUICK_EXP2 = "llvm.nvvm.ex2.approx.ftz.f32"
 QUICK_DIVIDE = "llvm.nvvm.div.approx.ftz.f"
+QUICK_RECIPROCAL = "llvm.nvvm.rcp.approx.ftz.f"
 FULL_RANGE_DIVIDE = "llvm.nvvm.div.full.ftz"
 QUICK_LOG2 = "llvm.nvvm.lg2.approx.ftz.f"
 QUICK_FUNCTIONS = {

@@ -1,0 +1,113 @@
+"""Prepares a matmul for tiles: its atom, which side is which, and the operands as they travel."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import greatest, is_dynamic, likely
+from fusewright.core.index import Axis
+from fusewright.core.scalar import Op
+from fusewright.fusion import expr as e
+from fusewright.fusion.contraction import is_constant
+from fusewright.fusion.matmul import LARGE_MATRIX, Dot, Matmul, long_sums
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.splitting import periods
+from fusewright.kernel.atom import WgmmaAtom
+from fusewright.schedule.gpu import multiply_adds, tf32
+from fusewright.schedule.gpu.atoms import Atom, as_operand, choose_atom
+from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
+from fusewright.schedule.gpu.narrow import narrow_operands
+from fusewright.schedule.gpu.operands import Operand, repacked
+from fusewright.schedule.gpu.order import TileOrder
+from fusewright.target.chip import Chip
+
+_FEW_COLUMNS, _MOST_SLOTS = 64, 256  # of any product, and of a tile of a grouped one
+_LEAST_DEPTH = 512  # of dense weights that stream
+_MOST_GROWTH = 1.5  # of a sum, to which zeros are added for TMA's sake
+LONGEST_SUM = 1 << 15  # of float32 terms
+
+
+def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
+    product = _prepared(matmul, nest, chip)
+    if product.atom.warp.is_fma:
+        return multiply_adds.prepared(product)
+    product = _in_whole_rows(product, nest) or product
+    matmul = product.matmul
+    if tf32.is_needed(product):
+        return tf32.prepared(product)
+    left, right = (isinstance(x.parts[0].value, e.Element) for x in product.operands[0])
+    # Only the first operand can come from registers, so it should be the one that is computed.
+    if left and not right and isinstance(product.atom, WgmmaAtom):
+        return _prepared(matmul.transposed, nest, chip)
+    return product
+
+
+def _in_whole_rows(product: Product, nest: Nest) -> Product | None:
+    """With zeros after each tap's channels, if TMA can then bring all the tiles."""
+    matmul, chip, depth = product.matmul, product.chip, product.matmul.depth
+    row = lang.Staging.ROW_BYTES // product.atom.warp.operand.bytes
+    sides = [side for dot in matmul.dots for side in (dot.left, dot.right)]
+    run = min(periods(depth, e.indices(*sides)), default=row)
+    if not chip.bulk_copy or is_dynamic(run, depth.size):
+        return None
+    if not run < (wide := lang.cdiv(run, row) * row) <= _MOST_GROWTH * run:
+        return None
+    longer = Axis.of(depth.name, depth.size // run * wide)
+    tap, channel = longer.index // wide, longer.index % wide
+
+    def padded(value: e.Expr) -> e.Expr:
+        wrapped = e.substitute(value, {depth: tap * run + channel % run})
+        return e.apply(Op.SELECT, e.negative(channel - run), wrapped, e.const(0, value.dtype))
+
+    dots = tuple(Dot(padded(dot.left), padded(dot.right)) for dot in matmul.dots)
+    found = _prepared(replace(matmul, depth=longer, dots=dots), nest, chip)
+    probe = TiledMatmul(Shape(row, row, (1, 1)), row, 0, 1, TileOrder(1), found)
+    by_tma = (x.is_direct and x.atom is lang.CopyAtom.TILE for x in probe.stagings.values())
+    return found if all(by_tma) else None
+
+
+def _atom(matmul: Matmul, nest: Nest, chip: Chip) -> Atom:
+    lefts, rights = [d.left for d in matmul.dots], [d.right for d in matmul.dots]
+    total = max((each.dtype for each in long_sums(nest) or nest.loops), key=lambda x: x.bits)
+    return choose_atom(lefts, rights, total, greatest(matmul.depth.size), chip)
+
+
+def _operand(value: e.Expr, outer: Axis, depth: Axis, dtype: DType) -> Operand:
+    return repacked(Operand(as_operand(value, dtype), outer, depth), dtype)
+
+
+def _prepared(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
+    atom, depth = _atom(matmul, nest, chip), matmul.depth
+    a, b = atom.warp.operands
+    operands = (
+        (_operand(dot.left, matmul.row, depth, a), _operand(dot.right, matmul.column, depth, b))
+        for dot in matmul.dots
+    )
+    return Product(matmul, atom, tuple(operands), chip)
+
+
+def streamed_product(
+    matmul: Matmul, nest: Nest, chip: Chip, kept: frozenset[e.Source]
+) -> Product | None:
+    """The product with a large matrix as its rows, if that is narrow or has few vectors."""
+    for side in (matmul, matmul.transposed):
+        rows, columns, depth = (likely(axis.size) for axis in (side.row, side.column, side.depth))
+        is_few = columns <= (_MOST_SLOTS if side.is_needed else _FEW_COLUMNS) < rows
+        is_computed = not isinstance(side.dots[0].left, e.Element)
+        count = len(side.dots) * (likely(side.batch.size) if side.is_needed else 1)
+        if count * rows * depth < LARGE_MATRIX or not (is_few or is_computed):
+            continue
+        atom = _atom(side, nest, chip)
+        if atom.warp.is_fma or atom.warp.operand.bits != 16 or depth > LONGEST_SUM * 8:
+            continue
+        product = replace(_prepared(side, nest, chip), is_streamed=True)
+        if narrow := narrow_operands(side, atom.warp, chip, kept):
+            rights = (right for _, right in product.operands)
+            return replace(product, operands=tuple(zip(narrow, rights, strict=True)))
+        # Tall activations beside a few columns of weights are an ordinary product.
+        is_weights = is_constant(side.dots[0].left) or not is_constant(side.dots[0].right)
+        if is_few and is_weights and not is_computed and (depth >= _LEAST_DEPTH or side.is_needed):
+            return product
+    return None

@@ -1,0 +1,71 @@
+"""The time of a matmul by wgmma, in the clocks of one SM, as fitted to an H100."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Fit(NamedTuple):
+    tensor: float = 0.995  # clocks for each that the tensor cores take at their peak
+    shared: float = 1.33  # the same, of wgmma's reads from shared memory
+    cache: float = 54.1  # bytes in a clock from L2, for each SM when all are busy
+    port: float = 99.6  # and for one alone
+    copy: float = 0.217  # a thread's copy
+    computed: float = 0.08  # an operand's element that threads work out
+    turn: float = 150  # a step's waits
+    barrier: float = 45.1  # more, without producers
+    alone: float = 0.311  # of a warpgroup's products, which nothing else in it overlaps
+    latency: float = 1200  # from asking for a tile to its arrival
+    element: float = 0.0708  # a result's way through shared memory
+    operation: float = 0.00546  # one of the epilogue's, for a result
+    stored: float = 0.0378  # a byte that the epilogue moves, when all SMs do
+    patch: float = 160  # a warp's waits for each 32 columns
+    residual: float = 98.9  # more, if it loads a tile
+    neighbours: float = 0.195  # the share of an epilogue that another block's products hide
+    overlapped: float = 0.5  # and that the block's own next tile does
+    restart: float = 810  # between blocks that are not persistent
+    next_tile: float = 460
+    memory: float = 13.2  # bytes in a clock, for each SM
+    launch: float = 2600
+    roles: float = 340
+    meeting: float = 1900  # of split-K's blocks
+    partial: float = 0.133  # a partial sum's trip through L2
+
+
+FIT = Fit()
+
+
+@dataclass(frozen=True)
+class WgmmaEstimate:
+    processors: int
+    resident_blocks: int
+    stages: int
+    work: float  # of a step, when the SM has other blocks to turn to
+    alone: float  # and when it has none
+    moved: int  # bytes, in a step
+    epilogue: float  # its instructions
+    waits: float  # and what it takes one warp at the least
+    stored: float  # its loads and stores, when all SMs make them
+    between: float  # one tile and the next
+    overlaps: bool
+    traffic: float  # each block's share of the time of the chip's memory
+    once: float
+
+    def clocks(self, blocks: int, steps: int) -> float:
+        rounds = -(-blocks // self.processors)
+        together, busy = min(rounds, self.resident_blocks), blocks / rounds / self.processors
+        transfer = self.moved * _longest(1 / FIT.port, busy / FIT.cache)
+        latency = FIT.latency / max(self.stages - 1, 1) if self.stages < steps else 0
+        step = _longest(self.work, transfer, self.alone / together, latency / together)
+        products = steps * step
+        epilogue = _longest(self.epilogue + self.stored * busy, self.waits / together)
+        share = FIT.overlapped if self.overlaps else FIT.neighbours * (together > 1)
+        hidden = share * min(products, epilogue)
+        total = rounds * (products + epilogue + self.between / together) - (rounds - 1) * hidden
+        return _longest(total, blocks * self.traffic) + self.once
+
+
+def _longest(*times: float) -> float:
+    """Of those that overlap, which they do less well the closer they are."""
+    return float(sum(each**4 for each in times) ** 0.25)

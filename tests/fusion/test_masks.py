@@ -1,0 +1,160 @@
+"""However a mask is spelled, it becomes tests on indices, which give attention its band."""
+
+import math
+
+import numpy as np
+import pytest
+
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
+from fusewright.fusion import expr as e
+from fusewright.fusion.held import held_in
+from fusewright.graph import builder as b
+from fusewright.ops import attention
+from fusewright.ops.scans import cumulative
+from tests.support.graph_runner import Sketch, check, groups
+
+F16, F32, I64 = DType.F16, DType.F32, DType.I64
+N = 272  # so that a dense mask is too large to be inspected as a matter of course
+LOWEST = -65504
+
+
+def attended(s, mask, heads=1):
+    q, k, v = (s.input(2, heads, N, 16) for _ in range(3))
+    row, key = (b.positions((N, N), axis) for axis in range(2))
+    scores = b.matmul(q, b.move_axis(k, -1, -2)) * 0.25
+    return s.graph(attention.attend(mask(scores, row, key), v))
+
+
+def only_attention(graph):
+    (group,) = groups(graph)
+    return group.algorithm.attention
+
+
+def loads(found):
+    return set(e.tensors(found.score)) - {dot.tensor for dot in held_in(found.score)}
+
+
+def edges(found):
+    """How far before and after its own position a query looks, if that needs no watching."""
+    band = found.band.certain
+    assert all(edge.slope == 1 for edge in (*band.firsts, *band.lasts))
+    first = max((int(edge.base) for edge in band.firsts), default=None)
+    return first, min((int(edge.base) for edge in band.lasts), default=None)
+
+
+def kept(test):
+    return lambda x, row, key: b.where(test(row, key), x, -math.inf)
+
+
+def added(test):
+    return lambda x, row, key: x + (1 - test(row, key).cast(x.dtype)) * LOWEST
+
+
+def constant(values):
+    return lambda x, row, key: x + b.constant(values(*np.indices((N, N))).astype(np.float16))
+
+
+def by_documents(row, key):
+    """As transformers finds packed texts: one begins wherever the positions do not go up by one."""
+    at = b.positions([N], 0)
+    steps = at - b.concat([b.constant([-1], I64), b.slice_axis(at, 0, 0, N - 1)], 0)
+    texts = cumulative(Op.ADD, (~steps.equals(1)).cast(I64), 0)
+    return (key <= row) & b.gather(texts, row).equals(b.gather(texts, key))
+
+
+def by_counting(row, key):
+    counts = cumulative(Op.ADD, b.full([N], 1, I64), 0)
+    return b.gather(counts, key) <= b.gather(counts, row)
+
+
+def distances():
+    return b.constant(np.subtract.outer(np.arange(N), np.arange(N)))
+
+
+SPELLINGS = {
+    "all true": (kept(lambda row, key: row >= 0), (None, None)),
+    "zeros": (constant(lambda row, key: 0 * row), (None, None)),
+    "floats": (kept(lambda row, key: key.cast(F32) - row.cast(F32) < 1), (None, 0)),
+    "tril": (kept(lambda row, key: ~b.where(key <= row, b.constant(1.0), 0).equals(0)), (None, 0)),
+    "documents": (kept(by_documents), (None, 0)),
+    "counted": (added(by_counting), (None, 0)),
+    "distance": (kept(lambda row, key: abs(row - key) <= 20), (-20, 20)),
+    "finite distance": (added(lambda row, key: abs(row - key) < 20), (-19, 19)),
+    "folded distance": (added(lambda row, key: abs(distances()) <= 20), (-20, 20)),
+    "too far": (kept(lambda row, key: ~(abs(key - row) > 20)), (-20, 20)),
+    "clamped": (kept(lambda row, key: key >= b.maximum(row - 30, 0)), (-30, None)),
+    "finite window": (added(lambda row, key: (key <= row) & (key > row - 40)), (-39, 0)),
+    "folded window": (
+        constant(lambda row, key: np.where((key <= row) & (key > row - 40), 0, LOWEST)),
+        (-39, 0),
+    ),
+    "blocks": (kept(lambda row, key: (key / 16).equals(row / 16)), (-15, 15)),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_mask_of_positions_loads_nothing_and_gives_its_band(name):
+    s, (mask, want) = Sketch(F16), SPELLINGS[name]
+    graph = attended(s, mask)
+    found = only_attention(graph)
+    assert not loads(found) and edges(found) == want
+    check(graph, s.feeds, {"target": "cpu"})
+
+
+@pytest.mark.parametrize("name", ["finite distance", "blocks"])
+def test_a_band_with_two_edges_is_right(name, target):
+    s = Sketch(F16)
+    check(attended(s, SPELLINGS[name][0]), s.feeds, target)
+
+
+@pytest.mark.parametrize("name", ["all true", "zeros"])
+def test_a_mask_that_hides_nothing_leaves_no_trace(name):
+    found = only_attention(attended(Sketch(F16), SPELLINGS[name][0]))
+    assert found.score is only_attention(attended(Sketch(F16), lambda x, *_: x)).score
+
+
+def test_a_finite_window_that_leaves_some_row_no_key_is_not_trusted():
+    s = Sketch(F32)
+    graph = attended(s, lambda x, row, key: b.where(key > row + 100, x, np.finfo(np.float32).min))
+    assert not only_attention(graph).band.certain
+    check(graph, s.feeds, {"target": "cpu"})
+
+
+LENGTHS = {
+    "length": lambda n, row, key: key < n,
+    "not past": lambda n, row, key: ~(n <= key),
+    "offset": lambda n, row, key: key <= row + n,
+    "left padding": lambda n, row, key: key >= n,
+}
+
+
+@pytest.mark.parametrize("name", LENGTHS)
+def test_a_length_from_data_is_an_edge(name, target):
+    s = Sketch(F16)
+    n = b.reshape(s.fed(np.array([70, 200])), (2, 1, 1, 1))
+
+    def mask(x, row, key):
+        return b.where(LENGTHS[name](n, row, key), x, -math.inf)
+
+    graph = attended(s, mask)
+    band = only_attention(graph).band
+    assert band.firsts if name == "left padding" else band.follows_data
+    check(graph, s.feeds, target)
+
+
+@pytest.mark.parametrize("name", LENGTHS)
+def test_a_length_may_be_out_of_range(name):
+    s = Sketch(F16)
+    n = b.reshape(s.fed(np.array([-(2**40), 2**40])), (2, 1, 1, 1))
+    graph = attended(s, lambda x, row, key: b.where(LENGTHS[name](n, row, key), x, -math.inf))
+    check(graph, s.feeds, {"target": "cpu"})
+
+
+def test_a_second_mask_that_is_added_leaves_the_first_its_band():
+    s = Sketch(F16)
+    padding = b.where(s.fed(np.arange(N) < 200), b.constant(0, F16), LOWEST)
+    causal = added(lambda row, key: key <= row)
+    graph = attended(s, lambda x, row, key: causal(x + padding, row, key))
+    assert only_attention(graph).band.lasts
+    check(graph, s.feeds, {"target": "cpu"})
