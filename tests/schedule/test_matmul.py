@@ -261,7 +261,7 @@ def test_the_simulator_finds_the_race_without_the_back_edge_barrier(chip, copy):
 
 def test_a_pipelined_step_has_one_barrier():
     for chip in (SM_90, SM_80):
-        kernel = only_launch(dense(4096, 4096, 1024)[0], chip).kernel
+        kernel = only_launch(dense(1024, 1024, 1024)[0], chip).kernel
         main = next(each for each in kernel.body if isinstance(each, ir.For))
         assert len(statements(main.body, ir.Barrier)) == 1
 

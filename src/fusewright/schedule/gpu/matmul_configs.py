@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -129,15 +130,8 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
             continue
         steps, seen = -(-whole // splits), set()
         steps = max(steps, 2) if is_dynamic(base.steps) else steps
-        if isinstance(product.atom, WgmmaAtom) and all(x.leaves for x in base.stagings.values()):
-            split = replace(base, splits=splits)
-            split.__dict__["stagings"] = base.stagings
-            found = [*_persistent(split, registers)]
-            if splits == 1 and _may_overlap(base):
-                sums = _accumulators(product, shape)
-                twice = _persistent(split, 2 * sums + _BESIDE_TWO_TILES)
-                found += (replace(each, overlaps=True) for each in twice)
-            for config in found:
+        if _may_persist(base, splits):
+            for config in _persistent(base, splits, registers):
                 config.__dict__["stagings"] = base.stagings
                 yield config
         for resident in range(min(3, -(-blocks * splits // chip.processors)), 0, -1):
@@ -153,31 +147,31 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
                 yield config
 
 
-def _may_overlap(config: TiledMatmul) -> bool:
-    """Its steps are dealt out among the epilogue's parts, and need nothing of its threads."""
-    product, is_direct = config.product, all(each.is_direct for each in config.stagings.values())
-    has_next = likely(config.tiles) > product.chip.processors
-    return has_next and is_direct and not (is_dynamic(config.steps) or product.matmul.is_needed)
+def _may_persist(config: TiledMatmul, splits: int) -> bool:
+    """Producers gain nothing if each block has one tile, and TMA brings it."""
+    stagings, product = config.stagings.values(), config.product
+    if not (isinstance(product.atom, WgmmaAtom) and all(each.leaves for each in stagings)):
+        return False
+    by_threads = any(each.atom is lang.CopyAtom.ASYNC for each in stagings)
+    return by_threads or likely(config.tiles) * splits > product.chip.processors
 
 
-def _persistent(base: TiledMatmul, registers: int) -> Iterator[TiledMatmul]:
+def _persistent(base: TiledMatmul, splits: int, registers: int) -> Iterator[TiledMatmul]:
     """Producers fill the ring with the next tile's steps while this one's epilogue runs."""
-    chip, stagings = base.product.chip, base.stagings.values()
-    per_stage, tiles = sum(each.stage_bytes for each in stagings), likely(base.tiles)
-    for resident in range(1, min(3, -(-tiles // chip.processors)) + 1):
+    product, stagings = base.product, base.stagings.values()
+    chip, per_stage = product.chip, sum(each.stage_bytes for each in stagings)
+    tiles, needs = likely(base.tiles) * splits, {False: registers}
+    # The steps are dealt out among an epilogue's parts, and must need nothing of its threads.
+    is_steady = splits == 1 and not (is_dynamic(base.steps) or product.matmul.is_needed)
+    if is_steady and tiles > chip.processors and all(each.is_direct for each in stagings):
+        needs[True] = 2 * _accumulators(product, base.shape) + _BESIDE_TWO_TILES
+    for resident, overlaps in itertools.product((1, 2), needs):
         room = (chip.shared_bytes + _RESERVED_BYTES) // resident - 2 * _RESERVED_BYTES
-        in_all = likely(base.steps) * -(-tiles // (chip.processors * resident))
         stages = min((room - base.shared_bytes) // per_stage, _MOST_STAGES)
-        producers = producer_warps(base, registers, resident)
-        if producers and stages >= 3:
-            stages = max(min(stages, in_all), 2)
-            yield replace(
-                base,
-                stages=stages,
-                resident_blocks=resident,
-                is_persistent=True,
-                producers=producers,
-            )
+        producers = producer_warps(base, needs[overlaps], resident)
+        if producers and stages >= 3 and tiles > (resident - 1) * chip.processors:
+            config = replace(base, stages=stages, splits=splits, resident_blocks=resident)
+            yield replace(config, is_persistent=True, producers=producers, overlaps=overlaps)
 
 
 def clocks(config: TiledMatmul) -> float:
