@@ -8,6 +8,7 @@ import pytest
 import fusewright as fw
 from fusewright import passes
 from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.fusion import matmul
 from fusewright.graph import builder as b
@@ -243,3 +244,11 @@ def test_one_saved_plan_groups_any_number_of_tokens_on_a_gpu(target, tmp_path):
         assert mismatch(program.run(feeds), want) is None
     is_sorted = any(each.name == "sort_by_group" for each in program.kernels)
     assert is_sorted == (target["target"] != "cpu")
+
+
+def test_the_variance_of_rolled_rows_is_no_product_to_group():
+    s = Sketch(DType.F16)
+    rolled = b.gather(s.unfed(8, 56, 56, 96), s.unfed(56, dtype=DType.I64), 2)
+    rows = b.reshape(rolled, (8, 56 * 56, 96))
+    graph = s.graph(b.reduce(Op.ADD, rows * rows, -1))
+    assert group_by_index(graph) is graph

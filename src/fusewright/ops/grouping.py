@@ -200,7 +200,8 @@ def _gathers(term: g.Node, gathering: set[g.Node]) -> Iterator[tuple[g.Read, Poi
 
 def _product(total: g.Reduce, gathering: set[g.Node], known: set[g.Node]) -> _Product | None:
     gathers = list(_gathers(total.source, gathering))
-    if not gathers:
+    # A variance of gathered rows has no vector.
+    if not gathers or len({*map(g.underlying, g.underlying(total.source).operands)}) == 1:
         return None
     gather, at = max(gathers, key=lambda each: likely(each[0].source.size))  # not scales or biases
     indices, position = _under_views(gather.operands[1], at)
