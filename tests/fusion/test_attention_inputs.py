@@ -118,3 +118,25 @@ def test_a_cheap_bias_stays_in_the_kernel():
 def test_the_results_are_right(target):
     s = Sketch(F16)
     check(layers(s, 80, rotary=True, bias=bucketed(s, 80)), s.feeds, target)
+
+
+def gathered(by_position, tokens):
+    """DeBERTa's."""
+    row, key = (b.positions((1, 2, tokens, tokens), axis) for axis in (2, 3))
+    return b.gather_elements(by_position, b.minimum(abs(row - key), tokens - 1), 3)
+
+
+def shifted(by_position, tokens):
+    """Transformer-XL's."""
+    wider = b.reshape(b.pad(by_position, 3, 1, 0), (1, 2, tokens + 1, tokens))
+    return b.reshape(b.slice_axis(wider, 2, 1), by_position.shape)
+
+
+@pytest.mark.parametrize("skew", [gathered, shifted])
+def test_dots_by_relative_position_are_a_bias(skew, target):
+    s = Sketch(F16)
+    q, k, v, places = (s.input(1, 2, 72, 32) for _ in range(4))
+    scores = attention.attention_scores(q, k) + skew(attention.attention_scores(q, places), 72)
+    graph = s.graph(attention.attend(scores, v))
+    assert len(groups(graph)) == 2 and [len(each.dots) for each in attentions(graph)] == [1]
+    check(graph, s.feeds, target)

@@ -10,7 +10,7 @@ from fusewright.core.extents import is_dynamic
 from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
-from fusewright.fusion.band import Band, find_band
+from fusewright.fusion.band import Band, find_band, hardened
 from fusewright.fusion.cost import inner_loops
 from fusewright.fusion.held import held, held_in
 from fusewright.fusion.masks import normal_masks
@@ -153,7 +153,8 @@ def _attention(nest: Nest, key: Axis, pv: e.Loop, state: list[e.Loop]) -> Attent
         return None
     if any(loop.axis.size > SHORT_LOOP for loop in loops):
         return None
-    score = normal_masks(score, key) if rate else score
+    score = normal_masks(score, row, key) if rate else score
+    score = hardened(score, row, key) if rate and rate >= _LEAST_RATE else score
     band = find_band(score if rate else e.apply(Op.LOG, score), row, key)
     band = Band() if rate and rate < _LEAST_RATE else band
     place, axes = position_of(nest.axes).substitute(point), (batch, row, key, column)

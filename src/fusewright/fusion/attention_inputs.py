@@ -16,6 +16,7 @@ from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
+from fusewright.fusion.band import has_fill
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.cost import FEW_ROWS, instructions, operations
 from fusewright.fusion.inlining import Inliner
@@ -31,6 +32,8 @@ _CHEAP_BIAS = 2 * _LOAD - 1  # for each score
 _LARGEST_BIAS = 1 << 30
 _JOINS = Op.ADD, Op.SUB, Op.SELECT, Op.CAST, Op.AND, Op.OR, Op.NOT
 _OPERAND = "attention reads it many times"
+_LENGTH = "it is smaller than the mask that is made from it"
+_SKEWED = "attention reads it by relative position"
 _BIAS = "attention would compute it for each score"
 
 
@@ -45,10 +48,14 @@ class AttentionInputs:
         self._inliner, self._launch_cost = inliner, launch_cost
         self._operands: dict[g.Node, _Reader] = {}
         self._scores: dict[g.Node, Stretch] = {}
+        self._lengths: set[g.Node] = set()
+        self._skewed = {dot for each in stretches for dot in each.skewed}
         self._operations = inliner.once(self._count_operations)
         self._dense = inliner.once(self._dense_parts)
+        self._may_hide = inliner.once(lambda node: _may_hide(inliner.use(node)))
         inside = {node for each in stretches for node in (*each.dots, *each.nodes)}
         for stretch in (each for each in stretches if each.folds):
+            self._lengths |= {n.operands[0] for n in stretch.sides() if _spreads_integers(n)}
             self._scores |= dict.fromkeys(stretch.nodes, stretch)
             for total in (*stretch.dots, stretch.pv):
                 for side in g.underlying(total.source).operands:
@@ -59,6 +66,10 @@ class AttentionInputs:
     def after(self, node: g.Node) -> Iterator[tuple[g.Node, str]]:
         """What to store once placement has come to a node, and why."""
         stored = self._inliner.stored
+        if node in self._lengths and self._inliner.loop_origins(node):
+            yield node, _LENGTH
+        if node in self._skewed and node not in stored:
+            yield node, _SKEWED
         if node in self._operands and node not in stored and self._is_worth_storing(node):
             yield node, _OPERAND
         if (stretch := self._scores.get(node)) and isinstance(node, g.Map):
@@ -117,8 +128,8 @@ class AttentionInputs:
         else:
             assert isinstance(node, g.Map)
             dense = [each for each in node.operands if self._cost(each, plane) >= _LOAD]
-            is_sum = len(dense) > 1 and is_reused and node.op is Op.ADD
-            goes_on = node.op in _JOINS and bool(dense) and not is_sum
+            is_whole = len(dense) > 1 and is_reused and not self._may_hide(node)
+            goes_on = node.op in _JOINS and bool(dense) and not is_whole
         if goes_on:
             for each in node.operands:
                 yield from self._biases(each, stretch, is_shared)
@@ -132,7 +143,7 @@ class AttentionInputs:
     def _dense_parts(self, node: g.Node) -> tuple[tuple[int, int], ...]:
         """For each step of a node's expression, at how many points it differs, and its cost."""
         steps = e.walk(self._inliner.use(node))
-        return tuple((likely(size_of(n.free)), cost) for n in steps if (cost := _step_cost(n)))
+        return tuple((likely(size_of(each.free)), _step_cost(each)) for each in steps)
 
 
 def _reader(stretch: Stretch, total: g.Reduce, operand: g.Node, is_widened: bool) -> _Reader:
@@ -153,12 +164,23 @@ def _rows(stretch: Stretch) -> int:
     return max(math.prod(map(likely, fold.extents[-1:])) for fold in stretch.folds)
 
 
+def _may_hide(value: e.Expr) -> bool:
+    """Whether its tests on indices may give a band."""
+    is_mask = value.dtype is DType.BOOL or has_fill(value)
+    return is_mask and any(isinstance(each, e.Negative) for each in e.walk(value))
+
+
 def _step_cost(step: e.Expr) -> int:
     """Masks count for nothing, as most tiles need none."""
     if isinstance(step, e.Element):
         return _LOAD * (2 if step.children else 1)
     is_free = not isinstance(step, e.Apply) or step.op is Op.CAST or step.dtype is DType.BOOL
     return 0 if is_free else instructions(step)
+
+
+def _spreads_integers(node: g.Node) -> bool:
+    is_view = isinstance(node, g.Read) and len(node.operands) == 1
+    return is_view and not node.dtype.is_float and _size(node) > _size(node.operands[0])
 
 
 def _is_number(node: g.Node) -> bool:

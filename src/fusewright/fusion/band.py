@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index, Quotient
 from fusewright.core.scalar import Op
-from fusewright.core.strides import is_below, span
+from fusewright.core.strides import is_below
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
 from fusewright.fusion.normal import uncast
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.sums import unwidened
 
-_LOWEST_FILL = -6e4  # a mask that fills in more than this is not worth watching
+LOWEST_FILL = -6e4  # a mask that fills in more than this is not worth watching
 _MARGIN = 512  # a row max this many times nearer to zero than a mask leaves it no weight
 
 
@@ -70,72 +70,46 @@ class Band:
         return max(1, min([keys, *widths]))
 
 
+def hardened(score: e.Expr, row: Axis, key: Axis) -> e.Expr:
+    """With minus infinity for the lowest number, if every row has a key that outweighs that."""
+    floor = max((n for n in _numbers(score) if n <= LOWEST_FILL), default=-math.inf)
+    loads = set(e.tensors(score)) - {dot.tensor for dot in held_in(score)}
+    if floor == -math.inf or loads or not _cannot_lift(score, floor):
+        return score
+
+    @functools.cache
+    def hard(part: e.Expr) -> e.Expr:
+        match part:
+            case e.Const(dtype) if part.number <= floor:
+                return e.const(-math.inf, dtype)
+            case e.Apply(dtype, Op.ADD | Op.SELECT | Op.CAST as op, parts) if dtype.is_float:
+                parts = tuple(hard(x) if x.dtype.is_float else x for x in parts)
+                return e.apply(op, *parts, dtype=dtype)
+        return part
+
+    for own in (row.index, row.index + key.extent - row.extent, Index.of(0)):
+        left = _numbers(e.substitute(score, {key: own})) if is_below(own, key.extent) else [floor]
+        if min(left, default=0) > floor / _MARGIN:
+            return hard(score)
+    return score
+
+
 def find_band(score: e.Expr, row: Axis, key: Axis) -> Band:
     """For a score whose masks are in their normal form."""
     firsts, lasts = [], []
-    tests = {node: found for node in e.walk(score) if (found := _tested(node, row, key))}
-    has_key = functools.cache(lambda floor: _has_key(score, floor, row, key))
-    for test, index in tests.items():
+    for test in (node for node in e.walk(score) if isinstance(node, e.Negative)):
         for sign, outcome in itertools.product((1, -1), (True, False)):
             # The test turns where the key passes this.
-            turn = key.index - index * sign
+            turn = key.index - test.index * sign
             known: dict[e.Expr, e.Expr] = {test: e.const(outcome, DType.BOOL)}
             if key in turn.free or not (floor := _masked(rewrite(score, replaced=known))):
                 continue
             base, slope, (least, most) = _along(turn, row)
-            is_certain = floor == -math.inf or has_key(floor)
             if (sign == 1) != outcome:
-                least_max = -math.inf if is_certain else floor / _MARGIN
-                lasts.append(Edge(base + most - (sign == 1), slope, least_max))
-            elif is_certain:
+                lasts.append(Edge(base + most - (sign == 1), slope, floor / _MARGIN))
+            elif floor == -math.inf:
                 firsts.append(Edge(base + least + (sign == -1), slope))
     return Band(tuple(firsts), tuple(lasts))
-
-
-def _tested(test: e.Expr, row: Axis, key: Axis) -> Index | None:
-    """An index that is negative where a test holds. It may look up a length or an offset."""
-    match test:
-        case e.Negative(_, index):
-            return index
-        case e.Apply(_, Op.LT | Op.LE as op, (a, b)) if a.dtype in (DType.I32, DType.I64):
-            (left, on_left), (right, on_right) = _apart(a), _apart(b)
-            data = on_left or on_right
-            if data is None or (on_left and on_right) or key not in (left - right).free:
-                return None
-            if not data.free.isdisjoint((row, key)):
-                return None
-            if on_left:
-                rest = right - left + (op is Op.LE)
-                return (found := _within(data, rest)) and found - rest
-            rest = left - right - (op is Op.LE)
-            return (found := _within(data, rest)) and rest - found
-    return None
-
-
-def _apart(value: e.Expr) -> tuple[Index, e.Expr | None]:
-    """An integer as the sum of an index and data. Narrower sums stay whole, as they may wrap."""
-    if (index := e.as_index(value)) is not None:
-        return index, None
-    match value:
-        case e.Apply(DType.I64, Op.ADD | Op.SUB as op, (a, b)):
-            (left, data), (right, other) = _apart(a), _apart(b)
-            if other is None:
-                return (left + right if op is Op.ADD else left - right), data
-            if data is None and op is Op.ADD:
-                return left + right, other
-    return Index.of(0), value
-
-
-def _within(data: e.Expr, other: Index) -> Index | None:
-    """The data as an index, clamped so little that it compares with `other` as before."""
-    low, high = span(other)
-    low, high = low - 1, high + 1
-    if not (low.is_extent and high.is_extent):
-        return None
-    least, most = e.index_value(low), e.index_value(high)
-    inside = e.apply(Op.MIN, e.apply(Op.MAX, e.cast(data, DType.I64), least), most)
-    from_zero = e.apply(Op.SUB, inside, least)
-    return e.lookup(from_zero, (high - low + 1).number) + low
 
 
 def _along(turn: Index, row: Axis) -> tuple[Index, int, tuple[int, int]]:
@@ -149,14 +123,9 @@ def _along(turn: Index, row: Axis) -> tuple[Index, int, tuple[int, int]]:
     return (base, 1, (0, 0)) if by_row is row.index else (base, 0, by_row.bounds)
 
 
-def _has_key(score: e.Expr, floor: float, row: Axis, key: Axis) -> bool:
-    """Whether every row has a key that no mask hides, and which so outweighs all that one does."""
-    for own in (row.index, row.index + key.extent - row.extent, Index.of(0)):
-        if is_below(own, key.extent) and _cannot_lift(score, floor):
-            left = e.substitute(score, {key: own})
-            if all(number > floor / _MARGIN for number in _numbers(left)):
-                return True
-    return False
+def has_fill(value: e.Expr) -> bool:
+    """Whether it has a number that is low enough to hide a key."""
+    return any(number <= LOWEST_FILL for number in _numbers(value))
 
 
 def _numbers(score: e.Expr) -> list[float]:
@@ -166,7 +135,7 @@ def _numbers(score: e.Expr) -> list[float]:
 def _masked(score: e.Expr) -> float | None:
     """The constant that sinks a score, if one does."""
     match unwidened(uncast(score)):
-        case e.Const() as constant if constant.number <= _LOWEST_FILL:
+        case e.Const() as constant if constant.number <= LOWEST_FILL:
             return constant.number
         case e.Apply(_, Op.ADD, (a, b)):
             for mask, rest in ((a, b), (b, a)):
@@ -192,10 +161,10 @@ def _unmasked(score: e.Expr) -> e.Expr:
 
 
 def _cannot_lift(score: e.Expr, mask: float) -> bool:
-    """Whether a score is made from dots alone, which would have to overflow to undo a mask."""
-    dots = held_in(score)
-    if set(e.tensors(score)) != {dot.tensor for dot in dots}:
-        return False
+    """Whether a score's dots and biases would have to span their types' range to undo a mask."""
     if any(number > -mask / _MARGIN for number in _numbers(score)):
         return False
-    return all(mask <= -0.99 * dot.dtype.largest_finite for dot in dots)
+    return all(
+        each.dtype.is_float and mask <= -0.99 * each.dtype.largest_finite
+        for each in e.tensors(score)
+    )

@@ -10,14 +10,19 @@ import functools
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index, Quotient
 from fusewright.core.scalar import Op
+from fusewright.core.strides import span
 from fusewright.fusion import expr as e
 from fusewright.fusion.rewrite import rewrite
 
 
-def normal_masks(score: e.Expr, key: Axis) -> e.Expr:
+def normal_masks(score: e.Expr, row: Axis, key: Axis) -> e.Expr:
     """The same score, but for the sign of a zero."""
 
-    rules = _without_zero, _through_choice, _on_positions, functools.partial(_undivided, key=key)
+    rules = (
+        *(_without_zero, _through_choice, _on_positions),
+        functools.partial(_undivided, key=key),
+        functools.partial(_against_data, row=row, key=key),
+    )
 
     @functools.cache
     def normal(node: e.Expr) -> e.Expr:
@@ -135,3 +140,40 @@ def _undivided(node: e.Expr, key: Axis) -> e.Expr | None:
         case ((Quotient(dividend, run, is_strided=False), 1 | -1 as sign),):
             return e.negative(dividend * sign + rest * run + (run - 1) * (sign < 0))
     return None
+
+
+def _against_data(node: e.Expr, row: Axis, key: Axis) -> e.Expr | None:
+    """A comparison of the key with a length or an offset is a test on an index that looks it up."""
+    match node:
+        case e.Apply(_, Op.LT | Op.LE as op, (a, b)) if a.dtype in (DType.I32, DType.I64):
+            (left, on_left), (right, on_right) = _apart(a), _apart(b)
+            data = on_left or on_right
+            if not data or (on_left and on_right) or not data.free.isdisjoint((row, key)):
+                return None
+            rest = left - right - (op is Op.LE)
+            if on_left:
+                return e.negative(rest + _clamped(data, -rest))
+            return e.negative(rest - _clamped(data, rest))
+    return None
+
+
+def _apart(value: e.Expr) -> tuple[Index, e.Expr | None]:
+    """An integer as the sum of an index and data. Narrower sums stay whole, as they may wrap."""
+    if (index := e.as_index(value)) is not None:
+        return index, None
+    match value:
+        case e.Apply(DType.I64, Op.ADD | Op.SUB as op, (a, b)):
+            (left, data), (right, other) = _apart(a), _apart(b)
+            if other is None:
+                return (left + right if op is Op.ADD else left - right), data
+            if data is None and op is Op.ADD:
+                return left + right, other
+    return Index.of(0), value
+
+
+def _clamped(data: e.Expr, other: Index) -> Index:
+    """The data as an index, clamped so little that it compares with `other` as before."""
+    low, high = span(other)
+    least, most = e.index_value(low - 1), e.index_value(high + 1)
+    inside = e.apply(Op.MIN, e.apply(Op.MAX, e.cast(data, DType.I64), least), most)
+    return e.lookup(e.apply(Op.SUB, inside, least), (high - low + 3).number) + low - 1

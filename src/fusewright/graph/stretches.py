@@ -26,10 +26,16 @@ class Stretch:
     folds: frozenset[g.Reduce]  # of the scores' rows
     pv: g.Reduce  # the sum that the scores weight
     nodes: frozenset[g.Node]  # all that lie after a dot and before one of those
+    skewed: frozenset[g.Reduce] = frozenset()  # dots that the scores read as a bias
 
     @property
     def whole(self) -> set[g.Node]:
         return {*self.dots, *self.nodes, self.pv}
+
+    def sides(self) -> set[g.Node]:
+        """The nearest views and pointwise maps that its masks and biases are made from."""
+        own = self.whole
+        return _reached([*self.nodes], lambda node: [*set(node.operands) - own]) - own
 
 
 def find_stretches(
@@ -63,7 +69,14 @@ def detach_outputs(graph: g.Graph) -> g.Graph:
 
 
 def _joined(parts: Sequence[Stretch]) -> Stretch:
-    """A sum that is much smaller than the scores, such as a bias for each row, is worth storing."""
+    """A sum that is much smaller than the scores, such as a bias for each row, is worth storing.
+
+    So is one that is shifted or gathered on its way to them, as by relative positions.
+    """
+    common = frozenset.intersection(*(each.nodes for each in parts))
+    straight = [each for each in parts if not any(map(_skews, each.nodes - common))] or parts
+    skewed = frozenset(dot for each in parts if each not in straight for dot in each.dots)
+    parts = straight
     sizes = [max(map(_likely_size, each.dots)) for each in parts]
     rows = [_likely_size(fold.source) for each in parts for fold in each.folds]
     scores = min([*rows, max(sizes)])
@@ -73,7 +86,14 @@ def _joined(parts: Sequence[Stretch]) -> Stretch:
         frozenset(fold for each in kept for fold in each.folds),
         kept[0].pv,
         frozenset(node for each in kept for node in each.nodes),
+        skewed,
     )
+
+
+def _skews(node: g.Node) -> bool:
+    if not isinstance(node, g.Read):
+        return False
+    return len(node.operands) > 1 or _likely_size(node) < _likely_size(node.source)
 
 
 def _likelihood(stretch: Stretch) -> tuple[bool, bool, int]:
