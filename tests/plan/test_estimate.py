@@ -123,7 +123,9 @@ def test_a_product_s_matrix_instructions_add_up_to_its_flops(name):
     (launch,) = planned(product(4096, 4096, 1024, "float16"), chip)
     phases = census(launch.kernel, chip, launch.kernel.blocks).phases
     work = sum(each.work for each in phases).mean(1) * launch.kernel.blocks
-    assert 0.95 < (work[Tally.PRODUCT] + work[Tally.GROUP_PRODUCT]) / (2 * 4096 * 4096 * 1024) < 1.15
+    assert (
+        0.95 < (work[Tally.PRODUCT] + work[Tally.GROUP_PRODUCT]) / (2 * 4096 * 4096 * 1024) < 1.15
+    )
 
 
 _HEADS = ", ".join(f"bfloat16[2,32,4096,64] {name}" for name in "qkv")
