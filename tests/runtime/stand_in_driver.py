@@ -246,7 +246,7 @@ class StandInDriver(QueuedDevice):
         assert all(isinstance(each, driver.cuuint64_t) for each in (*extents, *strides))
         assert all(isinstance(each, driver.cuuint32_t) for each in (*box, *steps))
         assert [int(step) for step in steps] == [1] * rank
-        width = int(element.name.split("UINT")[1]) * int(box[0]) // 8
+        width = int(element.name.replace("TFLOAT", "UINT").split("UINT")[1]) * int(box[0]) // 8
         fits = {"128B": width == SWIZZLE_ROW, "NONE": width % 16 == 0}
         assert fits[modes[1].name.removeprefix("CU_TENSOR_MAP_SWIZZLE_")]
         shape = (tuple(map(int, each)) for each in (extents, strides[: rank - 1], box))

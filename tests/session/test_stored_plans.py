@@ -57,6 +57,24 @@ def layer(body="h = MatMul(x, w) s = Mul(h, scale) y = Add(s, bias)", rows=8, **
     return model_of(f"(float[{rows}, 32] x) => (float[{rows}, 32] y)", body, **weights)
 
 
+def has_tf32(program):
+    return any("f32.tf32" in kernel.assembly for kernel in program.kernels)
+
+
+def test_tf32_has_plans_of_its_own(planned):
+    model = layer(rows=128)
+    for precision in (None, "tf32", None, "tf32"):
+        assert has_tf32(fw.compile(model, "sm_90", precision=precision)) == bool(precision)
+    assert len(planned) == 2
+
+
+def test_a_saved_program_keeps_tf32(tmp_path):
+    model, path = layer(rows=128), tmp_path / "model.fw"
+    fw.compile(model, "sm_90", precision="tf32").save(path)
+    assert has_tf32(fw.load(path, "sm_90")) and has_tf32(fw.load(path, "sm_80"))
+    check_model(model, {"x": normal(128, 32)}, fw.load(path, "cpu"))
+
+
 def check_model(model, feeds=FEEDS, program=None):
     got = (program or fw.compile(model, "cpu")).run(feeds)["y"]
     np.testing.assert_allclose(got, oracle.expected(model, feeds)["y"], rtol=1e-4, atol=1e-4)

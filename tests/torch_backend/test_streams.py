@@ -55,9 +55,13 @@ def machine(monkeypatch):
             api.kernels |= {code.binary: kernel for kernel, code in plan.code.items()}
             return super().load(plan)
 
-    compiler = Compiler(Target(gpu.chip), Device(gpu, is_lent=True))
-    place = region.TorchDevice(compiler, ALIGNMENT, lambda: api.stream)
-    monkeypatch.setattr(region, "place_of", lambda device, tune: place)
+    lent = Device(gpu, is_lent=True)
+
+    def place_of(device, tune, allows_tf32):
+        compiler = Compiler(Target(gpu.chip), lent, allows_tf32=allows_tf32)
+        return region.TorchDevice(compiler, ALIGNMENT, lambda: api.stream)
+
+    monkeypatch.setattr(region, "place_of", place_of)
     yield api
     assert api.depth == 0
 
@@ -178,3 +182,50 @@ def test_a_captured_call_outlives_calls_at_larger_sizes():
     others[1].normal_()
     graph.replay()
     assert_same(got, layers(others[1], w, v))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_cuda])])
+def rounds(request):
+    """Gives a test of whether a compiled call uses TF32, and restores PyTorch's settings."""
+    if request.param == "cpu":
+        request.getfixturevalue("machine")
+
+    def test_of(function, *shapes):
+        given = [torch.randn(shape, device=request.param) for shape in shapes]
+        ours, want = compiled(function), function(*(each.double() for each in given))
+
+        def uses_tf32():
+            error = (ours(*given) - want).norm() / want.norm()
+            assert error < 1e-6 or 1e-4 < error < 1e-3
+            return error > 1e-5
+
+        return uses_tf32
+
+    yield test_of
+    torch.backends.fp32_precision = "none"
+    torch.backends.cudnn.allow_tf32 = True
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
+def test_tf32_follows_the_matmul_precision_from_call_to_call(rounds):
+    uses_tf32 = rounds(torch.matmul, (64, 64), (64, 64))
+    assert not uses_tf32()
+    torch.backends.fp32_precision = "tf32"
+    assert uses_tf32()
+    torch.backends.fp32_precision = "none"
+    for name in ("highest", "high", "highest", "medium", "highest"):
+        torch.set_float32_matmul_precision(name)
+        assert uses_tf32() == (name != "highest")
+    for name in ("tf32", "ieee"):
+        torch.backends.cuda.matmul.fp32_precision = name
+        assert uses_tf32() == (name == "tf32")
+
+
+def test_cudnn_can_forbid_tf32_but_not_allow_it(rounds):
+    uses_tf32 = rounds(torch.conv2d, (1, 8, 10, 10), (32, 8, 3, 3))
+    assert torch.backends.cudnn.allow_tf32 and not uses_tf32()
+    torch.set_float32_matmul_precision("high")
+    assert uses_tf32()
+    torch.backends.cudnn.allow_tf32 = False
+    assert not uses_tf32()

@@ -56,10 +56,11 @@ def tune(
     choices = {nest: every[:_MOST_TRIED] for nest, every in candidates.items() if len(every) > 1}
     console, winners = Console(stderr=True), {}
     show = partial(track, console=console, transient=True, disable=not console.is_terminal)
+    atoms = [atom.name for atom in chip.atoms]  # TF32's may be among them
     for number, (nest, options) in enumerate(choices.items(), 1):
         title = f"Tuning kernel {number} of {len(choices)}"
         shown = show(_timings(nest, options, chip, timer), title, len(options))
-        subject = f"{device} {chip.name} {chip.processors} {nest.digest} {nest}"
+        subject = f"{device} {chip.name} {chip.processors} {atoms} {nest.digest} {nest}"
         if (place := fastest(subject, [*map(repr, options)], shown, _NOISE)) is not None:
             winners[nest] = options[place]
     return winners

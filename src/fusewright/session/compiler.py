@@ -20,6 +20,7 @@ from fusewright.runtime.targets import Target
 from fusewright.session import stored_plans
 from fusewright.session.plan_keys import PlanIdentity
 from fusewright.target.chip import Family
+from fusewright.target.chips import with_tf32
 from fusewright.target.compile import head_start
 
 # Compiling and loading share tables across programs. A run of what is ready takes no part in this.
@@ -42,6 +43,7 @@ class Compiler:
         device: Device | None = None,
         *,
         narrow: passes.Pass = _as_it_is,
+        allows_tf32: bool = False,
         tune: bool = False,
         observe: Callable[[Plan, passes.Derivation], None] | None = None,
     ) -> None:
@@ -50,6 +52,7 @@ class Compiler:
         if device is not None:
             self.device = device
         self.target, self._narrow, self._observe = target, narrow, observe
+        self.chip = with_tf32(target.chip) if allows_tf32 else target.chip
         self._tuned_on = self.device.name if tune else None
         self.stages: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()  # their plans
         self.turn = forking.lock()  # for a run of several stages
@@ -64,20 +67,18 @@ class Compiler:
         # These need the kernels' IR, or what was measured.
         if self.target.simulate or self._observe or self._tuned_on:
             return self._compile(graph, False)
-        graph = passes.prepared(graph, self.target.chip)
-        return stored_plans.recalled(graph, self.target.chip, partial(self._compile, graph, True))
+        graph = passes.prepared(graph, self.chip)
+        return stored_plans.recalled(graph, self.chip, partial(self._compile, graph, True))
 
     @collecting_seldom()
     def compile_described(self, identity: PlanIdentity, build: Callable[[], Graph]) -> CompiledPlan:
         """As `compile`, but the graph is not built if its plan is on disk."""
         if self.target.simulate or self._observe or self._tuned_on or self._narrow is not _as_it_is:
             return self.compile(build())
-        return stored_plans.recalled(
-            identity, self.target.chip, lambda: self._compile(build(), False)
-        )
+        return stored_plans.recalled(identity, self.chip, lambda: self._compile(build(), False))
 
     def _compile(self, graph: Graph, is_prepared: bool) -> CompiledPlan:
-        chip, name = self.target.chip, self._tuned_on
+        chip, name = self.chip, self._tuned_on
         tuner = partial(tuning.tune, chip=chip, device=name, timer=self._timer) if name else None
         begin = None if self.target.simulate else head_start(chip)
         if begin and chip.family is Family.CPU:
@@ -89,4 +90,4 @@ class Compiler:
         return compiled
 
     def _timer(self, plan: Plan) -> Callable[[int], float]:
-        return partial(self.device.load(CompiledPlan(plan, self.target.chip)).time_run, {})
+        return partial(self.device.load(CompiledPlan(plan, self.chip)).time_run, {})

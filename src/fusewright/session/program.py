@@ -84,7 +84,8 @@ def compile(
     as "sm_90" or "x86-64-v3", which only `run` needs.
     `shapes` pins dynamic dimensions, by input name; without it the model is compiled for the
     shapes that `run` meets. `precision` is "f16" or "bf16", and runs a float32 model in that type,
-    with the same inputs and outputs. `tune` times several configs of each kernel on the device,
+    with the same inputs and outputs; or "tf32", which lets a GPU round the operands of float32
+    products for its tensor cores. `tune` times several configs of each kernel on the device,
     and remembers the winners. `simulate` runs the kernels in the simulator, which checks them.
     """
     # Importing ONNX takes longer than loading a saved program, so only this does it.

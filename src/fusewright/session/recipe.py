@@ -53,7 +53,9 @@ class Recipe:
         self.inputs = self.model.inputs if inputs is None else inputs
         self.signature = Signature(self.inputs, shapes)
         self.shapes = self.signature.given
-        self.narrow = passes.narrower(precision)
+        self.allows_tf32 = isinstance(precision, str) and precision == "tf32"
+        self.narrowed_to = None if self.allows_tf32 else precision
+        self.narrow = passes.narrower(self.narrowed_to)
         self.build = this_build()  # now, since the source may change while the program lives
 
     @cached_property
@@ -74,7 +76,8 @@ class Recipe:
         self, target: Target, *, lazy: bool = False, can_tune: bool = True
     ) -> Executable:
         """One that is not `lazy` compiles at once, if its shapes are all known or have ranges."""
-        compiler = Compiler(target, narrow=self.narrow, tune=self.tune and can_tune)
+        tune = self.tune and can_tune
+        compiler = Compiler(target, narrow=self.narrow, allows_tf32=self.allows_tf32, tune=tune)
         made = Executable(self.signature, self.graphs, compiler)
         try:
             return made if lazy else made.ready()

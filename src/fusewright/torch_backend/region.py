@@ -30,6 +30,7 @@ from fusewright.runtime.targets import Target, find_gpu, find_target
 from fusewright.session.compiler import Compiler
 from fusewright.session.history import History
 from fusewright.session.plans import MOST_SIZES, PlanCache, SizedPlan
+from fusewright.torch_backend.precision import tf32_permission
 from fusewright.torch_backend.refusals import Refusals
 
 _MOST_NAMED = 8
@@ -43,13 +44,14 @@ class TorchDevice(NamedTuple):
     current_stream: CurrentStream
 
 
-def place_of(device: torch.device, tune: bool) -> TorchDevice:
+def place_of(device: torch.device, tune: bool, allows_tf32: bool) -> TorchDevice:
     if device.type == "cpu":
         target = find_target("cpu")
         return TorchDevice(Compiler(target, target.open(is_lent=True), tune=tune), 1, lambda: 0)
     gpu = find_gpu("hip" if torch.version.hip else "cuda", device.index)
     gpu.check_shared()
-    compiler = Compiler(Target(gpu.chip), GpuDevice(gpu, is_lent=True), tune=tune)
+    lent = GpuDevice(gpu, is_lent=True)
+    compiler = Compiler(Target(gpu.chip), lent, allows_tf32=allows_tf32, tune=tune)
     return TorchDevice(compiler, ALIGNMENT, torch_stream(device.index))
 
 
@@ -63,17 +65,23 @@ class Region:
     """Its arguments are the model's inputs, and then the values of `symbols`."""
 
     def __init__(
-        self, model: AtenModel, device: torch.device, refusals: Refusals, tune: bool
+        self,
+        model: AtenModel,
+        device: torch.device,
+        refusals: Refusals,
+        tune: bool,
+        allows_tf32: bool = False,
     ) -> None:
         self.model, self.device, self.symbols = model, device, model.symbols
         self._refusals, self._count, self._tune = refusals, len(model.inputs), tune
+        self._allows_tf32 = allows_tf32
         self._refused = Recent[tuple[int, ...], None](MOST_SIZES)  # sizes that PyTorch has to run
         self._last: tuple[object, SizedPlan | None] = None, None  # the latest sizes, and their plan
         self._aligned: list[int] = []  # the latest addresses that were found to be
 
     @functools.cached_property
     def place(self) -> TorchDevice:
-        return place_of(self.device, self._tune)
+        return place_of(self.device, self._tune, self._allows_tf32)
 
     @functools.cached_property
     def plans(self) -> PlanCache:
@@ -87,11 +95,17 @@ class Region:
         history = History({"symbols": [*map(str, symbols)]}, lengths)
         return PlanCache(graph, self.place.compiler, history)
 
+    @functools.cached_property
+    def with_tf32(self) -> Region:
+        return Region(self.model, self.device, self._refusals, self._tune, allows_tf32=True)
+
     def function(self) -> Callable[..., Sequence[torch.Tensor]]:
         """For a graph's generated code, which calls only what has a name."""
+        allows_tf32 = tf32_permission(self.model.nodes)
 
         def fusewright_region(*arguments: Any) -> Sequence[torch.Tensor]:
-            return self.run(arguments[: self._count], arguments[self._count :])
+            region = self.with_tf32 if allows_tf32() else self
+            return region.run(arguments[: self._count], arguments[self._count :])
 
         return fusewright_region
 

@@ -24,7 +24,8 @@ class Narrower:
 
     def __init__(self, precision: str) -> None:
         if not isinstance(precision, str) or precision not in _PRECISIONS:
-            raise InputError(f'the precision must be "f16" or "bf16", not {precision!r}')
+            known = '"f16" or "bf16", or else "tf32"'
+            raise InputError(f"the precision must be {known}, not {precision!r}")
         self._dtype = _PRECISIONS[precision]
         self._weights: dict[int, tuple[weakref.ref[Array], Array]] = {}
 

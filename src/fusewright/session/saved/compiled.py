@@ -61,7 +61,7 @@ class Compiled:
         if self.thread_pool:
             pool.adopt_object(self.chip.triple, self.thread_pool)
         for each in self.snapshot.plans:
-            each.chip = executable.compiler.target.chip
+            each.chip = executable.compiler.chip
         self.snapshot.restore(executable)
 
 

@@ -136,7 +136,7 @@ def _on_this_gpu(path: Path, name: str, code: Compiled | None) -> _Fit:
 def save(path: Path, recipe: Recipe, executable: Executable) -> None:
     if not isinstance(recipe.source, StoredModel):
         destination(path, spared=recipe.source.files)
-    blocks, target = Blocks(recipe.precision), executable.compiler.target
+    blocks, target = Blocks(recipe.narrowed_to), executable.compiler.target
     is_host = target.chip.family is Family.CPU and target.chip not in CPUS.values()
     manifest: dict[str, Any] = {
         "model": blocks.add(zlib.compress(recipe.source.skeleton)),
