@@ -119,8 +119,12 @@ class _Election:
         self._chosen: dict[g.Node, Inner] = {}
 
     def winners(self) -> dict[g.Node, Inner]:
-        chosen = self._chosen
+        chosen, large = self._chosen, [*filter(self._is_worth_a_copy, self.images)]
         waiting = deque(node for each in self.images for node in (each.tensor, each.reader))
+        for image in large:
+            if self._has_vectors(image) and not _has_whole_rows(image):
+                chosen[image.tensor] = image.summed
+                waiting += self._readers[image.tensor]
         while waiting:
             if (node := waiting.popleft()) in chosen or not self._is_free(node):
                 continue
@@ -129,9 +133,7 @@ class _Election:
                 if not _is_plain(node, _order(node, chosen[node])):
                     waiting += self._readers[node]
                     waiting += (each.tensor for each in self._loads(node))
-        for image in filter(self._is_worth_a_copy, self.images):
-            if self._has_vectors(image) and not _has_whole_rows(image):
-                chosen[image.tensor] = image.summed
+        for image in large:
             inner = chosen.get(image.tensor, ())
             is_last = image.summed == _order(image.tensor, inner).places[-len(image.summed) :]
             for weights in self._weights(image) if is_last else ():

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from fusewright.core.extents import is_dynamic
+from fusewright.core.extents import identical, is_dynamic
+from fusewright.core.index import ZERO
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import find_attention
-from fusewright.fusion.contraction import find_contraction
+from fusewright.fusion.contraction import find_contraction, is_constant
 from fusewright.fusion.convolutions import is_dense, patches_of, unpadded
 from fusewright.fusion.cost import FEW_ROWS, bulk, inner_loops, iterations, operations, work
 from fusewright.fusion.inlining import Inliner
@@ -58,6 +59,8 @@ class Judge:
                 return source, "a broadcast would repeat a small product"
         if image := self._computed_image(node):
             return image, "a convolution would compute it for each tap"
+        if weights := self._rearranged_weights(node):
+            return weights, "a convolution would gather these weights"
         if operand := self._gated_operand(node):
             return operand, "a product would compute it from several tensors, tile by tile"
         looping = [each for each in inlined if self.inliner.loop_origins(each)]
@@ -74,10 +77,27 @@ class Judge:
                 return cuts.holder(self.inliner, node, origin), reason
         return None
 
+    def _large_patches(self, node: g.Node) -> g.Read | None:
+        patches = patches_of(node)
+        is_large = patches and patches.size > _LEAST_STAGED * self.launch_cost
+        return patches if patches and is_large and is_dense(patches) else None
+
+    def _rearranged_weights(self, node: g.Node) -> g.Node | None:
+        """Those that arrive at run time, and that a transposed convolution takes apart."""
+        if not (isinstance(node, g.Reduce) and (patches := self._large_patches(node))):
+            return None
+        sources = (x.source for x in cuts.broadcasts(self.inliner, node) if x is not patches)
+        for view in (each for each in sources if isinstance(each, g.Read)):
+            is_permuted = {*view.coordinates} <= {ZERO, *(axis.index for axis in view.axes)}
+            if not (
+                is_permuted or view in self.inliner.stored or is_constant(self.inliner.use(view))
+            ):
+                return view
+        return None
+
     def _computed_image(self, node: g.Node) -> g.Node | None:
         """A large convolution's input, unless that is a load, or one of a narrower type."""
-        patches = patches_of(node)
-        if not (patches and is_dense(patches) and patches.size > _LEAST_STAGED * self.launch_cost):
+        if not (patches := self._large_patches(node)):
             return None
         image = unpadded(patches.source)
         value = self.inliner.use(image)
@@ -91,7 +111,7 @@ class Judge:
         depths = [x.source.shape[-1] for x in loops if isinstance(x, g.Reduce) and g.is_dot(x)]
         if not depths or len(depths) < len(loops):
             return False
-        is_large = node.size * min(sum(depths), SHORT_LOOP) > _LEAST_STAGED * self.launch_cost
+        is_large = node.size * sum(depths) > self.launch_cost
         return is_large and node.size > _MOST_NESTED * node.operands[0].size > max(depths)
 
     def _gated_operand(self, node: g.Node) -> g.Node | None:
@@ -186,6 +206,8 @@ class Judge:
         if node.size * FEW_ROWS < source.size:
             return []
         kept = self._large_products(self.inliner.outline(node))
+        if not identical(node.size, source.size):  # a crop would make each phase a product
+            kept = [each for each in kept if not self._large_patches(self.inliner.order[each])]
         lost = (
             origin
             for origin in self._large_products(self.inliner.outline(source))

@@ -71,19 +71,22 @@ def _convolve_phases(
     pairs = list(zip(spreads, phases, strict=True))
     taps = [len(range(each.start, spread.taps, spread.phases)) for spread, each in pairs]
     channels, filters = weights.shape[0] // groups, weights.shape[1]
-    outer = (groups * filters, *map(len, phases))
-    shape = (x.shape[0], *outer, *(spread.count for spread in spreads))
+    # A phase's filters stay together, as its results do when channels lie last.
+    outer, counts = (groups, *map(len, phases), filters), [spread.count for spread in spreads]
+    shape = (x.shape[0], groups * filters, *outer[1:-1], *counts)
     if 0 in taps:
         return b.full(shape, 0, x.dtype)
     kernel = (math.prod(outer), channels, *taps)
     row, channel, *steps = b.indices_of(kernel)
-    filter_, *phase = unflatten(row, outer)
-    at, windows = [filter_ // filters * channels + channel, filter_ % filters], []
+    group, *phase, filter_ = unflatten(row, outer)
+    at, windows = [group * channels + channel, filter_], []
     for (spread, each), count, offset, step in zip(pairs, taps, phase, steps, strict=True):
         at.append(offset + each.start + (count - 1 - step) * spread.phases)
         before = (count - 1) * spread.step - spread.first
         windows.append(Window(count, 1, spread.step, before, 0, spread.count))
-    return b.reshape(convolve(x, b.read(weights, kernel, at), windows, groups), shape)
+    y = convolve(x, b.read(weights, kernel, at), windows, groups)
+    y = b.reshape(y, (x.shape[0], *outer, *counts))
+    return b.reshape(b.move_axis(y, len(outer), 2), shape)
 
 
 def convolve_transposed(

@@ -7,30 +7,30 @@ from typing import NamedTuple
 
 
 class Fit(NamedTuple):
-    tensor: float = 0.995  # clocks for each that the tensor cores take at their peak
-    shared: float = 1.33  # the same, of wgmma's reads from shared memory
-    cache: float = 54.1  # bytes in a clock from L2, for each SM when all are busy
-    port: float = 99.6  # and for one alone
-    copy: float = 0.217  # a thread's copy
-    computed: float = 0.08  # an operand's element that threads work out
-    turn: float = 150  # a step's waits
-    barrier: float = 45.1  # more, without producers
-    alone: float = 0.311  # of a warpgroup's products, which nothing else in it overlaps
-    latency: float = 1200  # from asking for a tile to its arrival
-    element: float = 0.0708  # a result's way through shared memory
-    operation: float = 0.00546  # one of the epilogue's, for a result
-    stored: float = 0.0378  # a byte that the epilogue moves, when all SMs do
-    patch: float = 160  # a warp's waits for each 32 columns
-    residual: float = 98.9  # more, if it loads a tile
-    neighbours: float = 0.195  # the share of an epilogue that another block's products hide
-    overlapped: float = 0.5  # and that the block's own next tile does
-    restart: float = 810  # between blocks that are not persistent
-    next_tile: float = 460
+    tensor: float = 1  # clocks for each that the tensor cores take at their peak
+    shared: float = 1.37  # the same, of wgmma's reads from shared memory
+    cache: float = 66.6  # bytes in a clock from L2, for each SM when all are busy
+    port: float = 90.3  # and for one alone
+    copy: float = 0.193  # a thread's copy
+    computed: float = 0.0357  # an operand's element that threads work out
+    turn: float = 120  # a step's waits
+    barrier: float = 54.4  # more, without producers
+    alone: float = 0.208  # of a warpgroup's products, which nothing else in it overlaps
+    latency: float = 1000  # from asking for a tile to its arrival
+    element: float = 0.0636  # a result's way through shared memory
+    operation: float = 0.00515  # one of the epilogue's, for a result
+    stored: float = 0.0434  # a byte that the epilogue moves, when all SMs do
+    patch: float = 180  # a warp's waits for each 32 columns
+    residual: float = 100  # more, if it loads a tile
+    neighbours: float = 0.154  # the share of an epilogue that another block's products hide
+    overlapped: float = 0.165  # and that the block's own next tile does
+    restart: float = 1300  # between blocks that are not persistent
+    next_tile: float = 600
     memory: float = 13.2  # bytes in a clock, for each SM
-    launch: float = 2600
-    roles: float = 340
-    meeting: float = 1900  # of split-K's blocks
-    partial: float = 0.133  # a partial sum's trip through L2
+    launch: float = 2300
+    roles: float = 800
+    meeting: float = 2400  # of split-K's blocks
+    partial: float = 0.14  # a partial sum's trip through L2
 
 
 FIT = Fit()
