@@ -11,14 +11,15 @@ from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from fusewright.fusion.groups import Fused, check_sizes
+from fusewright.fusion.measures import measure_masks
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.placement import fuse
+from fusewright.fusion.positions import fold_positions
 from fusewright.fusion.relief import reliefs
 from fusewright.graph.decisions import widen_decisions
 from fusewright.graph.divisors import check_divisors
 from fusewright.graph.nodes import Graph, Node
 from fusewright.graph.overflows import expose_overflows
-from fusewright.graph.positions import fold_positions
 from fusewright.graph.precision.narrowing import Narrower
 from fusewright.graph.stretches import detach_outputs
 from fusewright.kernel.ir import Kernel
@@ -63,6 +64,7 @@ def _through(passes: Sequence[Pass], graph: Graph) -> Graph:
 def prepared(graph: Graph, chip: Chip) -> Graph:
     """The graph that fusion sees. Nothing after this reads a constant, but for its formula."""
     graph = _through(_BEFORE_FUSION, group_by_index(graph, chip) if chip.atoms else graph)
+    graph = measure_masks(graph, launch_cost(chip))
     return detach_outputs(lower_scans_and_rankings(graph, chip))
 
 

@@ -12,7 +12,8 @@ from fusewright.fusion.held import held_in
 from fusewright.graph import builder as b
 from fusewright.ops import attention
 from fusewright.ops.scans import cumulative
-from tests.support.graph_runner import Sketch, check, groups
+from fusewright.tools.tolerance import mismatch
+from tests.support.graph_runner import SMALL_GPU, Sketch, check, groups, run
 
 F16, F32, I64 = DType.F16, DType.F32, DType.I64
 N = 272  # so that a dense mask is too large to be inspected as a matter of course
@@ -64,7 +65,7 @@ def by_documents(row, key):
 
 
 def by_counting(row, key):
-    counts = cumulative(Op.ADD, b.full([N], 1, I64), 0)
+    counts = cumulative(Op.ADD, b.full([N], 1, F32), 0)
     return b.gather(counts, key) <= b.gather(counts, row)
 
 
@@ -158,3 +159,54 @@ def test_a_second_mask_that_is_added_leaves_the_first_its_band():
     graph = attended(s, lambda x, row, key: causal(x + padding, row, key))
     assert only_attention(graph).band.lasts
     check(graph, s.feeds, {"target": "cpu"})
+
+
+def data_masked(s, shape, make, fill=-math.inf):
+    """Two layers of many heads, which share a mask."""
+    given = s.fed(make(*np.indices(shape)))
+    if given.dtype is not DType.BOOL:
+        given = given.equals(b.move_axis(given, -1, -2))
+    x, k, v = s.input(2, 32, N, 16), s.input(2, 1, N, 16), s.input(2, 1, N, 16)
+    for _ in range(2):
+        scores = attention.masked(attention.attention_scores(x, k), given, fill)
+        x = b.where(attention.hidden_rows(scores), 0, attention.attend(scores, v))
+    return s.graph(x)
+
+
+DATA = {
+    "right padding": ((2, 1, 1, N), lambda n, _, row, key: key < 30 + 60 * n),
+    "left padding": ((2, 1, 1, N), lambda n, _, row, key: key >= 180 + 40 * n),
+    "all padding": ((2, 1, 1, N), lambda n, _, row, key: key < 100 * n),
+    "texts": ((2, 1, 1, N), lambda n, _, row, key: key // (20 + 9 * n)),
+    "dense": ((N, N), lambda row, key: (key <= row) & (key % 3 == 0)),
+}
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_a_mask_from_data_is_measured_once(name):
+    s = Sketch(F16)
+    graph = data_masked(s, *DATA[name])
+    every = groups(graph, SMALL_GPU)
+    bands = [each.algorithm.attention.band for each in every if each.algorithm.attention]
+    assert len(bands) == 2 and all(band.firsts and band.follows_data for band in bands)
+    assert all(each.algorithm.attention for each in every[-2:]) and len(every) <= 5
+    check(graph, s.feeds, {"target": "cpu"})
+
+
+def test_keys_past_the_padding_are_never_read():
+    s = Sketch(F16)
+    graph = data_masked(s, *DATA["right padding"], fill=LOWEST)
+    want = run(graph, s.feeds, {"target": "cpu"})
+    s.feeds["x3"][:, :, 256:] = np.nan
+    assert mismatch(run(graph, s.feeds, {"target": "cpu"}), want) is None
+
+
+def test_little_attention_is_not_worth_a_launch_to_measure_its_mask():
+    assert len(groups(data_masked(Sketch(F16), *DATA["right padding"]))) == 2
+
+
+def test_a_length_that_is_summed_is_stored_instead_of_its_mask():
+    s = Sketch(F16)
+    n = b.reduce(Op.ADD, s.fed(np.ones((2, 1, 1, N), np.int64)), -1, keep=True)
+    lengths, last = groups(attended(s, kept(lambda row, key: (key < n) & (key <= row)), heads=8))
+    assert lengths.buffer.size == 2 and len(last.algorithm.attention.band.lasts) == 2
