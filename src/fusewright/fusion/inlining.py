@@ -40,6 +40,7 @@ class Inliner:
         self.attentions: dict[g.Node, Stretch] = {}  # by each of their nodes
         self.orders: dict[g.Node, AxisOrder] = {}  # of stored tensors that are not row-major
         self.tap_orders: dict[g.Node, TapOrder] = {}
+        self._padded: dict[e.Source, tuple[int, int]] = {}
         self.repeats = Repeats()
         self._definitions: dict[g.Node, e.Expr] = {}
         self._parts: dict[g.Node, Cone | None] = {}
@@ -52,6 +53,8 @@ class Inliner:
     def lay_out(self, node: g.Node, order: AxisOrder, buffer: Buffer) -> None:
         self.orders[node] = order
         self.store(node, replace(buffer, shape=order.shape(node.shape)))
+        if order.zeros:
+            self._padded[self.stored[node]] = node.shape[order.places[-1]], order.zeros
 
     def reorder(self, total: g.Node, order: TapOrder) -> None:
         self.tap_orders[total] = order
@@ -249,8 +252,7 @@ class Inliner:
                 reduce = e.reduce if is_plain else flat_reduce
                 total = reduce(node.op, node.source.axes[-1], self.use(node.source), origin)
                 if node in self.tap_orders and isinstance(total, e.Fold):
-                    padded = {self.stored[n] for n, order in self.orders.items() if order.zeros}
-                    return self.tap_orders[node].fold(total, padded)
+                    return self.tap_orders[node].fold(total, self._padded)
                 return total
             case g.Check():
                 return e.ZeroDivisor(node.dtype, self.use(node.source))

@@ -203,7 +203,7 @@ class _Election:
         for reader in self._readers[node]:
             for access in (each for each in self._loads(reader) if each.tensor is node):
                 if access.total:
-                    cast(access.summed, 2 * max(node.size, size_of(access.load.free)))
+                    cast(access.summed, 4 * max(node.size, size_of(access.load.free)))
                 elif reader in chosen:
                     cast(access.before(chosen[reader]), node.size)
         return votes

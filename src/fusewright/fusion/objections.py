@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from fusewright.core.extents import identical, is_dynamic
+from fusewright.core.extents import identical, is_dynamic, likely
 from fusewright.core.index import ZERO
+from fusewright.core.strides import terms_of
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import find_attention
+from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.contraction import find_contraction, is_constant
 from fusewright.fusion.convolutions import is_dense, patches_of, unpadded
 from fusewright.fusion.cost import FEW_ROWS, bulk, inner_loops, iterations, operations, work
@@ -61,8 +63,8 @@ class Judge:
             return image, "a convolution would compute it for each tap"
         if weights := self._rearranged_weights(node):
             return weights, "a convolution would gather these weights"
-        if operand := self._gated_operand(node):
-            return operand, "a product would compute it from several tensors, tile by tile"
+        if found := self._awkward_operand(node):
+            return found
         looping = [each for each in inlined if self.inliner.loop_origins(each)]
         state = self.row_state(node) if isinstance(node, g.Map) and looping else None
         if state and size_of(value.free) > max(fold.size for fold in state.folds):
@@ -114,19 +116,20 @@ class Judge:
         is_large = node.size * sum(depths) > self.launch_cost
         return is_large and node.size > _MOST_NESTED * node.operands[0].size > max(depths)
 
-    def _gated_operand(self, node: g.Node) -> g.Node | None:
-        """A large product's factor that is made of several tensors, none of which is codes."""
+    def _awkward_operand(self, node: g.Node) -> tuple[g.Node, str] | None:
+        """A large product's factor that no copy could bring in whole vectors."""
         if not (isinstance(node, g.Reduce) and g.is_dot(node)) or node in self.attentions:
             return None
         if not node.source.size > _LEAST_STAGED * self.launch_cost or patches_of(node):
             return None
         for read in cuts.broadcasts(self.inliner, node):
             value = self.inliner.use(read.source)
-            loads = [each for each in e.walk(value) if isinstance(each, e.Element)]
-            is_wide = all(x.dtype.is_float and x.dtype.bits >= value.dtype.bits for x in loads)
-            is_shared = not read.size < FEW_ROWS * read.source.size and not e.lookups(value)
-            if is_wide and is_shared and sum(not x.tensor.is_constant for x in loads) > 1:
-                return None if self.inliner.loop_origins(read) else read.source
+            if read.size < FEW_ROWS * read.source.size or e.lookups(value):
+                continue
+            if _is_scattered(value):
+                return read.source, "a product would gather it, tile by tile"
+            if _is_combined(value) and not self.inliner.loop_origins(read):
+                return read.source, "a product would compute it from several tensors, tile by tile"
         return None
 
     def allows(self, nest: Nest) -> bool:
@@ -237,3 +240,18 @@ class Judge:
         """Whether a loop is a short ranking or one of the reductions around it."""
         node = self.inliner.order[origin]
         return isinstance(node, g.TopK) or node.operands[0].shape[-1] <= SHORT_LOOP
+
+
+def _is_scattered(value: e.Expr) -> bool:
+    """Whether it is a view of an input with no two neighbours. Other tensors get a layout."""
+    if not (isinstance(value, e.Element) and isinstance(value.tensor, Buffer)):
+        return False
+    strides = (abs(likely(stride.extent)) for core, stride in terms_of(value.offset) if core.free)
+    return value.tensor.role is Role.INPUT and min(strides, default=1) > 1
+
+
+def _is_combined(value: e.Expr) -> bool:
+    """Whether it is made of several tensors that vary from run to run, none of which is codes."""
+    loads = [each for each in e.walk(value) if isinstance(each, e.Element)]
+    is_wide = all(x.dtype.is_float and x.dtype.bits >= value.dtype.bits for x in loads)
+    return is_wide and sum(not each.tensor.is_constant for each in loads) > 1

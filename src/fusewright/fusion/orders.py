@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fusewright.core.dtypes import Array
@@ -45,15 +45,17 @@ class TapOrder(NamedTuple):
     taps: int
     zeros: int = 0
 
-    def fold(self, total: e.Fold, padded: Container[e.Source]) -> e.Expr:
-        """The `padded` tensors hold those zeros already."""
+    def fold(self, total: e.Fold, padded: Mapping[e.Source, tuple[int, int]]) -> e.Expr:
+        """Some tensors hold those zeros already: `padded` has their channels and their zeros."""
         channel, tap = Axis.of("channel", total.axis.size // self.taps), Axis.of("tap", self.taps)
-        wide = Axis.of("wide", channel.size + self.zeros)
+        wide = Axis.of(channel.name, channel.size + self.zeros)
 
         def widened(node: e.Expr) -> e.Expr:
-            if isinstance(node, e.Element) and self.zeros and node.tensor not in padded:
-                return zero_extended(node, channel, wide)
-            return node
+            if not isinstance(node, e.Element):
+                return node
+            is_ready = padded.get(node.tensor) == (channel.size, self.zeros)
+            is_whole = is_ready and node.offset.separate(channel)[1] is channel.index
+            return node if is_whole else zero_extended(node, channel, wide)
 
         body = rewrite(total.at(channel.index * self.taps + tap.index), widened)
         both = Axis.of("both", self.taps * wide.size).index

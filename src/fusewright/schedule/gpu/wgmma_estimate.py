@@ -23,7 +23,7 @@ class Fit(NamedTuple):
     patch: float = 180  # a warp's waits for each 32 columns
     residual: float = 100  # more, if it loads a tile
     neighbours: float = 0.154  # the share of an epilogue that another block's products hide
-    overlapped: float = 0.165  # and that the block's own next tile does
+    overlapped: float = 0.4  # and that the block's own next tile does
     restart: float = 1300  # between blocks that are not persistent
     next_tile: float = 600
     memory: float = 13.2  # bytes in a clock, for each SM
