@@ -23,12 +23,12 @@ from fusewright.fusion.convolutions import is_dense, patches_of, slides, taps_of
 from fusewright.fusion.groups import Group
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.orders import AxisOrder, TapOrder
+from fusewright.fusion.product_inputs import LARGE
 from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import factors
 from fusewright.graph import nodes as g
 
 _FEW_CHANNELS = 8  # fill no vector, so only padding makes them worth keeping together
-_LEAST_COPIED = 16  # times a launch's cost, in terms of the convolutions that read a copy
 _SHORTEST_RUN, _VECTOR_BYTES = 4, 16
 
 Inner = tuple[int, ...]  # the places of the axes that lie innermost
@@ -105,8 +105,10 @@ def choose_layouts(
 
 class _Election:
     def __init__(self, inliner: Inliner, made: Container[g.Node], launch_cost: int) -> None:
-        self._inliner, self._made, self._least = inliner, made, _LEAST_COPIED * launch_cost
-        self._nodes = {buffer: node for node, buffer in inliner.stored.items()}
+        self._inliner, self._made, self._least = inliner, made, LARGE * launch_cost
+        self._nodes: dict[e.Source, g.Node] = {
+            buffer: node for node, buffer in inliner.stored.items()
+        }
         self._loads = cache(lambda node: list(self._accesses(node)))
         self._readers = defaultdict[g.Node, list[g.Node]](list)
         self.images: list[_Access] = []
@@ -142,7 +144,7 @@ class _Election:
 
     def padded(self, orders: dict[g.Node, AxisOrder]) -> dict[g.Node, AxisOrder]:
         """Of a stem, whose copies of a pixel's channels would otherwise be too short."""
-        found = {}
+        found: dict[g.Node, AxisOrder] = {}
         for image in filter(self._is_worth_a_copy, self.images):
             tensor, unit = image.tensor, _VECTOR_BYTES // image.tensor.dtype.bytes
             count = tensor.shape[image.summed[0]]

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from fusewright.core.extents import identical, is_dynamic, likely
-from fusewright.core.index import ZERO
-from fusewright.core.strides import terms_of
+from fusewright.core.extents import identical, is_dynamic
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import find_attention
-from fusewright.fusion.buffer import Buffer, Role
-from fusewright.fusion.contraction import find_contraction, is_constant
-from fusewright.fusion.convolutions import is_dense, patches_of, unpadded
+from fusewright.fusion.contraction import find_contraction
+from fusewright.fusion.convolutions import unpadded
 from fusewright.fusion.cost import FEW_ROWS, bulk, inner_loops, iterations, operations, work
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.matmul import find_matmul, find_sides, has_codes, long_sums
 from fusewright.fusion.nest import Nest
+from fusewright.fusion.product_inputs import LARGE, ProductInputs
 from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import SHORT_LOOP
 from fusewright.fusion.window import find_window
@@ -27,7 +25,6 @@ _MOST_DEPTH, _MOST_NODES = 64, 400  # they bound compile time and registers
 _MOST_NESTED = 64  # iterations of the short loops that one thread runs within another loop
 CHEAP_OPERATIONS = 64  # pointwise work that is cheaper to repeat than to store
 _LONGEST_ROW = 1 << 22  # elements that one block can normalise alone
-_LEAST_STAGED = 16  # times a launch's cost, in terms of a convolution
 _SPREAD = "a run-time extent would spread a matrix product"
 _OWN_KERNEL = "attention is a kernel of its own"
 
@@ -36,6 +33,7 @@ class Judge:
     def __init__(self, inliner: Inliner, launch_cost: int) -> None:
         self.inliner, self.launch_cost = inliner, launch_cost
         self.attentions = inliner.attentions
+        self._products = ProductInputs(inliner, launch_cost)
         self.objection = inliner.once(self._objection)
         self.is_costly = inliner.once(self._is_costly)
 
@@ -57,14 +55,10 @@ class Judge:
                 views = (n for n in cuts.shared(self.inliner, source) if n.size == source.size)
                 table = next((n for n in views if operations(self.inliner.use(n)) == cost), source)
                 return table, "a broadcast would repeat its arithmetic"
-            if self._repeats_a_product(node):
+            if self._products.repeats_a_product(node):
                 return source, "a broadcast would repeat a small product"
-        if image := self._computed_image(node):
-            return image, "a convolution would compute it for each tap"
-        if weights := self._rearranged_weights(node):
-            return weights, "a convolution would gather these weights"
-        if found := self._awkward_operand(node):
-            return found
+        if awkward := self._products.objection(node):
+            return awkward
         looping = [each for each in inlined if self.inliner.loop_origins(each)]
         state = self.row_state(node) if isinstance(node, g.Map) and looping else None
         if state and size_of(value.free) > max(fold.size for fold in state.folds):
@@ -77,59 +71,6 @@ class Judge:
         ):
             if any(origin in self.inliner.loop_origins(each) for each in looping):
                 return cuts.holder(self.inliner, node, origin), reason
-        return None
-
-    def _large_patches(self, node: g.Node) -> g.Read | None:
-        patches = patches_of(node)
-        is_large = patches and patches.size > _LEAST_STAGED * self.launch_cost
-        return patches if patches and is_large and is_dense(patches) else None
-
-    def _rearranged_weights(self, node: g.Node) -> g.Node | None:
-        """Those that arrive at run time, and that a transposed convolution takes apart."""
-        if not (isinstance(node, g.Reduce) and (patches := self._large_patches(node))):
-            return None
-        sources = (x.source for x in cuts.broadcasts(self.inliner, node) if x is not patches)
-        for view in (each for each in sources if isinstance(each, g.Read)):
-            is_permuted = {*view.coordinates} <= {ZERO, *(axis.index for axis in view.axes)}
-            if not (
-                is_permuted or view in self.inliner.stored or is_constant(self.inliner.use(view))
-            ):
-                return view
-        return None
-
-    def _computed_image(self, node: g.Node) -> g.Node | None:
-        """A large convolution's input, unless that is a load, or one of a narrower type."""
-        if not (patches := self._large_patches(node)):
-            return None
-        image = unpadded(patches.source)
-        value = self.inliner.use(image)
-        loads = [n for n in e.walk(value) if isinstance(n, e.Element) and n.free == value.free]
-        is_widened = len(loads) == 1 and loads[0].dtype.bits < image.dtype.bits
-        return None if isinstance(value, e.Element | e.Const) or is_widened else image
-
-    def _repeats_a_product(self, node: g.Node) -> bool:
-        """A gate for each channel, say, which each of an image's pixels would work out again."""
-        loops = [self.inliner.order[origin] for origin in self.inliner.loop_origins(node)]
-        depths = [x.source.shape[-1] for x in loops if isinstance(x, g.Reduce) and g.is_dot(x)]
-        if not depths or len(depths) < len(loops):
-            return False
-        is_large = node.size * sum(depths) > self.launch_cost
-        return is_large and node.size > _MOST_NESTED * node.operands[0].size > max(depths)
-
-    def _awkward_operand(self, node: g.Node) -> tuple[g.Node, str] | None:
-        """A large product's factor that no copy could bring in whole vectors."""
-        if not (isinstance(node, g.Reduce) and g.is_dot(node)) or node in self.attentions:
-            return None
-        if not node.source.size > _LEAST_STAGED * self.launch_cost or patches_of(node):
-            return None
-        for read in cuts.broadcasts(self.inliner, node):
-            value = self.inliner.use(read.source)
-            if read.size < FEW_ROWS * read.source.size or e.lookups(value):
-                continue
-            if _is_scattered(value):
-                return read.source, "a product would gather it, tile by tile"
-            if _is_combined(value) and not self.inliner.loop_origins(read):
-                return read.source, "a product would compute it from several tensors, tile by tile"
         return None
 
     def allows(self, nest: Nest) -> bool:
@@ -210,7 +151,9 @@ class Judge:
             return []
         kept = self._large_products(self.inliner.outline(node))
         if not identical(node.size, source.size):  # a crop would make each phase a product
-            kept = [each for each in kept if not self._large_patches(self.inliner.order[each])]
+            kept = [
+                each for each in kept if not self._products.large_patches(self.inliner.order[each])
+            ]
         lost = (
             origin
             for origin in self._large_products(self.inliner.outline(source))
@@ -231,7 +174,7 @@ class Judge:
     def _is_window(self, origin: int) -> bool:
         """Whether a loop is a large pool's or convolution's, whose results share what they read."""
         node = self.inliner.order[origin]
-        if not node.operands[0].size > _LEAST_STAGED * self.launch_cost:
+        if not node.operands[0].size > LARGE * self.launch_cost:
             return False
         value = self.inliner.definition(node)
         return isinstance(value, e.Fold) and find_window(value) is not None
@@ -240,18 +183,3 @@ class Judge:
         """Whether a loop is a short ranking or one of the reductions around it."""
         node = self.inliner.order[origin]
         return isinstance(node, g.TopK) or node.operands[0].shape[-1] <= SHORT_LOOP
-
-
-def _is_scattered(value: e.Expr) -> bool:
-    """Whether it is a view of an input with no two neighbours. Other tensors get a layout."""
-    if not (isinstance(value, e.Element) and isinstance(value.tensor, Buffer)):
-        return False
-    strides = (abs(likely(stride.extent)) for core, stride in terms_of(value.offset) if core.free)
-    return value.tensor.role is Role.INPUT and min(strides, default=1) > 1
-
-
-def _is_combined(value: e.Expr) -> bool:
-    """Whether it is made of several tensors that vary from run to run, none of which is codes."""
-    loads = [each for each in e.walk(value) if isinstance(each, e.Element)]
-    is_wide = all(x.dtype.is_float and x.dtype.bits >= value.dtype.bits for x in loads)
-    return is_wide and sum(not each.tensor.is_constant for each in loads) > 1

@@ -58,9 +58,10 @@ class TapOrder(NamedTuple):
             return node if is_whole else zero_extended(node, channel, wide)
 
         body = rewrite(total.at(channel.index * self.taps + tap.index), widened)
-        both = Axis.of("both", self.taps * wide.size).index
-        point = {channel: both % wide.size, wide: both % wide.size, tap: both // wide.size}
-        return e.reduce(total.op, *both.free, e.substitute(body, point), total.origin)
+        both = Axis.of("both", self.taps * wide.size)
+        at, within = both.index // wide.size, both.index % wide.size
+        body = e.substitute(body, {channel: within, wide: within, tap: at})
+        return e.reduce(total.op, both, body, total.origin)
 
 
 def zero_extended(value: e.Expr, axis: Axis, wide: Axis) -> e.Expr:

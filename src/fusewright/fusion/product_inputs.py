@@ -1,0 +1,99 @@
+"""What is stored for a large product or convolution to read, since tiles travel best as loads."""
+
+from __future__ import annotations
+
+from fusewright.core.extents import likely
+from fusewright.core.index import ZERO
+from fusewright.core.strides import terms_of
+from fusewright.fusion import cuts
+from fusewright.fusion import expr as e
+from fusewright.fusion.buffer import Buffer, Role
+from fusewright.fusion.contraction import is_constant
+from fusewright.fusion.convolutions import is_dense, patches_of, unpadded
+from fusewright.fusion.cost import FEW_ROWS
+from fusewright.fusion.inlining import Inliner
+from fusewright.graph import nodes as g
+
+LARGE = 16  # times a launch's cost: the terms of a product that pay for one more kernel
+_MANY_PIXELS = 64
+
+
+class ProductInputs:
+    def __init__(self, inliner: Inliner, launch_cost: int) -> None:
+        self._inliner, self._launch_cost, self._least = inliner, launch_cost, LARGE * launch_cost
+
+    def objection(self, node: g.Node) -> tuple[g.Node, str] | None:
+        """An operand that should be stored before a product uses it, and why."""
+        if image := self._computed_image(node):
+            return image, "a convolution would compute it for each tap"
+        if weights := self._rearranged_weights(node):
+            return weights, "a convolution would gather these weights"
+        return self._awkward_operand(node)
+
+    def large_patches(self, node: g.Node) -> g.Read | None:
+        patches = patches_of(node)
+        is_large = patches and patches.size > self._least
+        return patches if patches and is_large and is_dense(patches) else None
+
+    def _rearranged_weights(self, node: g.Node) -> g.Node | None:
+        """Those that arrive at run time, and that a transposed convolution takes apart."""
+        if not (isinstance(node, g.Reduce) and (patches := self.large_patches(node))):
+            return None
+        sources = (x.source for x in cuts.broadcasts(self._inliner, node) if x is not patches)
+        for view in (each for each in sources if isinstance(each, g.Read)):
+            is_permuted = {*view.coordinates} <= {ZERO, *(axis.index for axis in view.axes)}
+            if not (
+                is_permuted or view in self._inliner.stored or is_constant(self._inliner.use(view))
+            ):
+                return view
+        return None
+
+    def _computed_image(self, node: g.Node) -> g.Node | None:
+        """A large convolution's input, unless that is a load, or one of a narrower type."""
+        if not (patches := self.large_patches(node)):
+            return None
+        image = unpadded(patches.source)
+        value = self._inliner.use(image)
+        loads = [n for n in e.walk(value) if isinstance(n, e.Element) and n.free == value.free]
+        is_widened = len(loads) == 1 and loads[0].dtype.bits < image.dtype.bits
+        return None if isinstance(value, e.Element | e.Const) or is_widened else image
+
+    def repeats_a_product(self, node: g.Node) -> bool:
+        """A gate for each channel, say, which each of an image's pixels would work out again."""
+        loops = [self._inliner.order[origin] for origin in self._inliner.loop_origins(node)]
+        depths = [x.source.shape[-1] for x in loops if isinstance(x, g.Reduce) and g.is_dot(x)]
+        if not depths or len(depths) < len(loops):
+            return False
+        is_large = node.size * sum(depths) > self._launch_cost
+        return is_large and node.size > _MANY_PIXELS * node.operands[0].size > max(depths)
+
+    def _awkward_operand(self, node: g.Node) -> tuple[g.Node, str] | None:
+        """A large product's factor that no copy could bring in whole vectors."""
+        if not (isinstance(node, g.Reduce) and g.is_dot(node)) or node in self._inliner.attentions:
+            return None
+        if not node.source.size > self._least or patches_of(node):
+            return None
+        for read in cuts.broadcasts(self._inliner, node):
+            value = self._inliner.use(read.source)
+            if read.size < FEW_ROWS * read.source.size or e.lookups(value):
+                continue
+            if _is_scattered(value):
+                return read.source, "a product would gather it, tile by tile"
+            if _is_combined(value) and not self._inliner.loop_origins(read):
+                return read.source, "a product would compute it from several tensors, tile by tile"
+        return None
+
+
+def _is_scattered(value: e.Expr) -> bool:
+    """Whether it is a view of an input with no two neighbours. Other tensors get a layout."""
+    if not (isinstance(value, e.Element) and isinstance(value.tensor, Buffer)):
+        return False
+    strides = (abs(likely(stride.extent)) for core, stride in terms_of(value.offset) if core.free)
+    return value.tensor.role is Role.INPUT and min(strides, default=1) > 1
+
+
+def _is_combined(value: e.Expr) -> bool:
+    """Whether it is made of several tensors that vary from run to run, none of which is codes."""
+    loads = [each for each in e.walk(value) if isinstance(each, e.Element)]
+    is_wide = all(x.dtype.is_float and x.dtype.bits >= value.dtype.bits for x in loads)
+    return is_wide and sum(not each.tensor.is_constant for each in loads) > 1
