@@ -10,12 +10,13 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.contraction import is_constant
 from fusewright.fusion.convolutions import is_dense, patches_of, unpadded
-from fusewright.fusion.cost import FEW_ROWS
+from fusewright.fusion.cost import FEW_ROWS, operations
 from fusewright.fusion.inlining import Inliner
 from fusewright.graph import nodes as g
 
 LARGE = 16  # times a launch's cost: the terms of a product that pay for one more kernel
 _MANY_PIXELS = 64
+_UNDER_A_WINDOW = 4  # operations
 
 
 class ProductInputs:
@@ -50,10 +51,12 @@ class ProductInputs:
 
     def _computed_image(self, node: g.Node) -> g.Node | None:
         """A large convolution's input, unless that is a load, or one of a narrower type."""
-        if not (patches := self.large_patches(node)):
+        if not ((patches := patches_of(node)) and patches.size > self._least):
             return None
         image = unpadded(patches.source)
         value = self._inliner.use(image)
+        if not is_dense(patches):  # few results share each load, so a little arithmetic is free
+            return image if operations(value) > _UNDER_A_WINDOW else None
         loads = [n for n in e.walk(value) if isinstance(n, e.Element) and n.free == value.free]
         is_widened = len(loads) == 1 and loads[0].dtype.bits < image.dtype.bits
         return None if isinstance(value, e.Element | e.Const) or is_widened else image
@@ -65,7 +68,7 @@ class ProductInputs:
         if not depths or len(depths) < len(loops):
             return False
         is_large = node.size * sum(depths) > self._launch_cost
-        return is_large and node.size > _MANY_PIXELS * node.operands[0].size > max(depths)
+        return is_large and node.size > _MANY_PIXELS * max(x.size for x in loops) > max(depths)
 
     def _awkward_operand(self, node: g.Node) -> tuple[g.Node, str] | None:
         """A large product's factor that no copy could bring in whole vectors."""

@@ -5,10 +5,10 @@ An image is [batch, channels, *space].
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import ceiling_of, greatest, larger
+from fusewright.core.extents import ceiling_of, greatest, is_dynamic, larger
 from fusewright.core.index import Index, flatten, unflatten
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
@@ -75,8 +75,18 @@ def convolve(x: Proxy, weights: Proxy, windows: Sequence[Window], groups: int = 
     return b.reduce(Op.ADD, patches * filters, -1)
 
 
+def _trimmed(window: Window, size: int) -> Window:
+    """Without the taps that hang over the end at every position, as an outsize pool's do."""
+    if is_dynamic(size, window.taps, window.before):
+        return window
+    return replace(
+        window, taps=min(window.taps, max(-(-(window.before + size) // window.dilation), 1))
+    )
+
+
 def _patches(x: Proxy, windows: Sequence[Window], fill: b.Operand) -> Proxy:
     """[batch, channels, *positions, taps]"""
+    windows = [*map(_trimmed, windows, x.shape[2:])]
     kernel = [window.taps for window in windows]
     shape = (*x.shape[:2], *(window.count for window in windows), math.prod(kernel))
     image, channel, *positions, tap = b.indices_of(shape)

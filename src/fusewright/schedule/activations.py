@@ -10,6 +10,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import COMPARISONS, Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
+from fusewright.target.chip import Chip
 
 # A jump in these would tell a widened operand from the same one stored and loaded.
 DISCONTINUOUS = {*COMPARISONS, Op.FLOOR, Op.CEIL, Op.ROUND, Op.REM, Op.BITCAST}
@@ -24,11 +25,12 @@ _TAMEST = 2.0**60  # a divisor whose reciprocal is far from the ends of float32
 Evaluate = Callable[[e.Expr], lang.Value]
 
 
-def shortcut(node: e.Expr, value: Evaluate, *, is_coarse: bool) -> lang.Value | None:
+def shortcut(node: e.Expr, value: Evaluate, chip: Chip, *, is_coarse: bool) -> lang.Value | None:
     """A node's value by a shorter way, if it has one. Only `is_coarse` allows a few ulp more."""
     if node.dtype.wide is not DType.F32 or not isinstance(node, e.Apply):
         return None
-    if x := _one_plus(Op.ERF, node):
+    has_table = chip.lanes == 1 and chip.vector_bytes >= 32  # x86 looks erf itself up sooner
+    if not has_table and (x := _one_plus(Op.ERF, node)):
         return _one_plus_erf(value(x))
     if not is_coarse:
         return None

@@ -186,7 +186,8 @@ class Emitter(lang.IndexEmitter):
             case e.Apply(_, Op.SELECT, (test, first, second)) if self._branches(*expr.operands):
                 return self._branch(test, first, second)
             case e.Apply(_, op, operands):
-                if (short := shortcut(expr, self.value, is_coarse=self._is_coarse)) is not None:
+                short = shortcut(expr, self.value, self.chip, is_coarse=self._is_coarse)
+                if short is not None:
                     return short
                 emit = self.rounded if op in DISCONTINUOUS else self.value
                 return lang.compute(op, *map(emit, operands))
