@@ -12,6 +12,7 @@ from fusewright.fusion.buffer import Role
 from fusewright.graph import builder as b
 from fusewright.ops import activations as f
 from fusewright.ops.norms import group_norm
+from fusewright.ops.resampling import LINEAR, interpolate
 from fusewright.ops.transposed import Spread, convolve_transposed
 from fusewright.ops.windows import convolve, max_pool
 from fusewright.schedule.gpu.matmul import TiledMatmul
@@ -54,13 +55,20 @@ def skipping(s, x):
     return conv(s, b.concat([top, b.repeat(b.repeat(low, 2, 2, 16), 3, 2, 16)], 1), 24)
 
 
-NETWORKS = [residual, inverted, skipping]
+def resizing(s, x):
+    x = conv(s, conv(s, x, 24), 24, stride=2)
+    for axis in (2, 3):
+        x = interpolate(x, axis, b.arange(16, DType.F32, -0.25, 0.5), LINEAR)
+    return conv(s, conv(s, x, 24), 24)
+
+
+NETWORKS = [residual, inverted, skipping, resizing]
 
 
 def images(graph, chip=TINY):
     """The groups that store one between kernels."""
     found = (each for each in groups(graph, chip) if each.buffer.role is Role.TEMPORARY)
-    return [each for each in found if each.holds and each.holds.shape[2:] in ((8, 8), (16, 16))]
+    return [each for each in found if each.holds and {*each.holds.shape[2:]} & {8, 16}]
 
 
 @pytest.mark.parametrize("network", NETWORKS)
@@ -130,7 +138,7 @@ def test_a_product_over_a_flattened_image_keeps_it_as_it_is():
 def test_a_routine_gets_its_argument_in_row_major_order():
     s = Sketch()
     y = conv(s, conv(s, s.input(1, 8, 8, 8), 24), 24)
-    s.check(TINY, b.top_k(b.reshape(y, (1, -1)), 1500)[0], conv(s, y, 24))
+    s.check(TINY, b.top_k(b.reshape(y, (1, -1)), 1100)[0], conv(s, y, 24))
 
 
 @pytest.mark.parametrize("network", NETWORKS)

@@ -231,7 +231,9 @@ class _Election:
                 others = frozenset().union(*(each.free for each in sides if each is not side))
                 for load in (each for each in self._stored(side) if total.axis in each.free):
                     tensor = self._nodes[load.tensor]
-                    product = total, others, patches, tensor in images
+                    # Weights with no axis of their own only mix neighbours, as a resize's do.
+                    is_mixed = others <= side.free and not patches
+                    product = () if is_mixed else (total, others, patches, tensor in images)
                     yield _Access(reader, tensor, load, _moves(load.offset, tensor), *product)
 
     def _stored(self, value: e.Expr, outside: Container[e.Expr] = ()) -> Iterator[e.Element]:
