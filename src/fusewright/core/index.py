@@ -442,7 +442,17 @@ def _quotient(index: Index, divisor: int) -> Index:
     match index:
         case Index(((Remainder(dividend, modulus), 1),), 0) if _is_multiple(modulus, divisor):
             return dividend // divisor % (modulus // divisor)
-    return Quotient(index, divisor).index
+    return _skewed_quotient(index, divisor) or Quotient(index, divisor).index
+
+
+def _skewed_quotient(index: Index, divisor: int) -> Index | None:
+    """Where a stride is one off the divisor, as when rows are padded and cut to shift them."""
+    for atom, factor in index.terms:
+        if divisor > 2 and abs(factor - divisor) == 1:
+            low, high = (index - atom.index * divisor).bounds
+            if low // divisor == high // divisor:
+                return atom.index + low // divisor
+    return None
 
 
 def _widen_dividend(index: Index, quotient: Quotient) -> Index:
@@ -462,6 +472,8 @@ def _remainder(index: Index, divisor: int) -> Index:
         if isinstance(atom, Remainder) and _is_multiple(atom.divisor * factor, divisor):
             parts = ((index, 1), (atom.index, -factor), (atom.dividend, factor))
             return weighted_sum(parts) % divisor
+    if whole := _skewed_quotient(index, divisor):
+        return index - whole * divisor
     return Remainder(index, divisor).index
 
 
