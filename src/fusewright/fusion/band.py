@@ -13,9 +13,11 @@ from fusewright.core.scalar import Op
 from fusewright.core.strides import is_below
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
+from fusewright.fusion.masks import normal_masks
 from fusewright.fusion.normal import uncast
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.sums import unwidened
+from fusewright.graph.stretches import BOOLEAN_FILL
 
 LOWEST_FILL = -6e4  # a mask that fills in more than this is not worth watching
 _MARGIN = 512  # a row max this many times nearer to zero than a mask leaves it no weight
@@ -102,7 +104,9 @@ def find_band(score: e.Expr, row: Axis, key: Axis) -> Band:
             # The test turns where the key passes this.
             turn = key.index - test.index * sign
             known: dict[e.Expr, e.Expr] = {test: e.const(outcome, DType.BOOL)}
-            if key in turn.free or not (floor := _masked(rewrite(score, replaced=known))):
+            if key in turn.free:
+                continue
+            if not (floor := _masked(normal_masks(rewrite(score, replaced=known), row, key))):
                 continue
             base, slope, (least, most) = _along(turn, row)
             if (sign == 1) != outcome:
@@ -162,6 +166,8 @@ def _unmasked(score: e.Expr) -> e.Expr:
 
 def _cannot_lift(score: e.Expr, mask: float) -> bool:
     """Whether a score's dots and biases would have to span their types' range to undo a mask."""
+    if mask == BOOLEAN_FILL:
+        return True
     if any(number > -mask / _MARGIN for number in _numbers(score)):
         return False
     return all(

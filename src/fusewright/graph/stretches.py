@@ -19,6 +19,12 @@ Users = Mapping[g.Node, Sequence[g.Node]]
 
 _MOST_NODES = 96
 
+BOOLEAN_FILL = -65537.0
+"""Stands for a mask of bool, and so hides a key whatever its score, though it is only added.
+
+A row that has no other keys weighs them by their scores. No 16-bit type holds this number.
+"""
+
 
 @dataclass(frozen=True)
 class Stretch:

@@ -1,25 +1,32 @@
-"""Scaled dot-product attention, under the name of whichever kernel PyTorch would have chosen."""
+"""Attention, under the name of whichever kernel PyTorch would have chosen."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from fusewright.core.dtypes import DType
 from fusewright.core.extents import identical
+from fusewright.core.scalar import Op
 from fusewright.frontend.aten.registry import Result, lowers, require
 from fusewright.graph import builder as b
+from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
-from fusewright.ops import attention
+from fusewright.graph.stretches import BOOLEAN_FILL
+from fusewright.ops import activations, attention, norms
 
 _FLASH = "_scaled_dot_product_flash_attention"
+_CUDNN = "_scaled_dot_product_cudnn_attention"
 _KERNELS = (
     _FLASH,
     "_scaled_dot_product_flash_attention_for_cpu",
     "_scaled_dot_product_efficient_attention",
-    "_scaled_dot_product_cudnn_attention",
+    _CUDNN,
 )
+_PADDING_MASK = 1  # the kind that is [batch, keys]
 
 
 @lowers("_safe_softmax")
@@ -27,6 +34,31 @@ def _safe_softmax(result: Result, x: Proxy, dim: int, dtype: object = None) -> P
     """PyTorch gives zeros for a row that is masked out whole."""
     wide = x.cast(result.dtype.wide)
     return b.where(attention.hidden_rows(wide, dim), 0, b.softmax(wide, dim))
+
+
+def _marked(bias: Proxy) -> Proxy:
+    """For cuDNN, PyTorch turns a mask of bool into float16's lowest number, in any type."""
+    views, node = list[g.Read](), bias.node
+    while node is not g.underlying(node) and len(node.operands) == 1:
+        views += [node] if isinstance(node, g.Read) else []
+        node = node.operands[0]
+    if not (isinstance(node, g.Map) and node.op is Op.SELECT and node.dtype.is_float):
+        return bias
+    test, *sides = node.arguments
+    numbers = [_number(each) for each in sides]
+    if numbers != [0, float(node.dtype.numpy.type(-DType.F16.largest_finite))]:
+        return bias
+    made = b.where(Proxy(test), b.constant(0, DType.F32), BOOLEAN_FILL).node
+    for view in reversed(views):
+        made = replace(view, dtype=DType.F32, source=made)
+    return Proxy(made)
+
+
+def _number(node: g.Node) -> float | None:
+    found = g.underlying(node)
+    if not (isinstance(found, g.Constant) and found.value.size == 1):
+        return None
+    return float(found.value.astype(node.dtype.numpy).flat[0])
 
 
 def _attend(
@@ -37,6 +69,8 @@ def _attend(
     options.update(zip(names, rest, strict=False))
     require(not options.get("dropout_p"), "attention with dropout")
     mask, ahead = options.get("attn_mask", options.get("attn_bias")), 0
+    if kernel == _CUDNN and mask is not None:
+        mask = _marked(mask)
     scores = attention.masked(attention.attention_scores(q, k, options.get("scale")), mask)
     if options.get("is_causal"):
         if kernel == _FLASH:  # it alone aligns the last query with the last key
@@ -50,3 +84,53 @@ def _attend(
 
 for _kernel in _KERNELS:
     lowers(f"{_kernel}.default")(partial(_attend, _kernel))
+
+
+@lowers("_transformer_encoder_layer_fwd.default")
+def _encoder_layer(
+    result: Result,
+    x: Proxy,
+    width: int,
+    heads: int,
+    qkv_weight: Proxy,
+    qkv_bias: Proxy,
+    out_weight: Proxy,
+    out_bias: Proxy,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    first_scale: Proxy,
+    first_shift: Proxy,
+    second_scale: Proxy,
+    second_shift: Proxy,
+    up_weight: Proxy,
+    up_bias: Proxy,
+    down_weight: Proxy,
+    down_bias: Proxy,
+    mask: Proxy | None = None,
+    mask_type: int | None = None,
+) -> Proxy:
+    """What `nn.TransformerEncoderLayer` calls in inference. Its mask hides wherever it is not 0."""
+    if mask is not None:
+        mask = ~(b.unsqueeze(mask, 1, 2) if mask_type == _PADDING_MASK else mask).cast(DType.BOOL)
+
+    def linear(x: Proxy, weight: Proxy, bias: Proxy) -> Proxy:
+        return b.matmul(x, b.move_axis(weight, 0, 1)) + bias
+
+    def attend(x: Proxy) -> Proxy:
+        every = attention.split_heads(linear(x, qkv_weight, qkv_bias), 3 * heads)
+        q, k, v = (b.slice_axis(every, 1, n * heads, (n + 1) * heads) for n in range(3))
+        y = attention.attend(attention.masked(attention.attention_scores(q, k), mask), v)
+        return linear(attention.merge_heads(y), out_weight, out_bias)
+
+    def feed(x: Proxy) -> Proxy:
+        activation = activations.gelu if use_gelu else activations.relu
+        return linear(activation(linear(x, up_weight, up_bias)), down_weight, down_bias)
+
+    blocks = (attend, first_scale, first_shift), (feed, second_scale, second_shift)
+    for block, scale, shift in blocks:
+        if norm_first:
+            x = x + block(norms.standardize(x, -1, eps, scale, shift).value)
+        else:
+            x = norms.standardize(x + block(x), -1, eps, scale, shift).value
+    return x
