@@ -66,6 +66,19 @@ def test_operands_are_stored_narrow_unscaled_and_once_for_each_head(rotary):
         assert [x.tensor.size // (256 * 32) for x in each.operands] == [4, 2, 2]
 
 
+@pytest.mark.parametrize(
+    "scaled", [lambda q: q / 5.7, lambda q: (q.widened() * 0.17).cast(F16)], ids=["divided", "wide"]
+)
+def test_a_scale_of_the_queries_is_left_to_the_scores(scaled):
+    s = Sketch(F16)
+    every = projected(s, s.input(1, 256, 64), 6)
+    q, k, v = (b.slice_axis(every, 1, n, n + 2) for n in (0, 2, 4))
+    graph = s.graph(attention.attend(attention.attention_scores(scaled(q), k, 1), v))
+    (found,) = attentions(graph)
+    assert len({each.tensor for each in found.operands}) == 1
+    check(graph, s.feeds, {"target": "cpu"})
+
+
 def test_all_layers_read_one_table_of_sines():
     graph = layers(Sketch(F16), 256, rotary=True)
     assert kernels_with(Op.SIN, graph) == 1
@@ -128,15 +141,28 @@ def gathered(by_position, tokens):
 
 def shifted(by_position, tokens):
     """Transformer-XL's."""
-    wider = b.reshape(b.pad(by_position, 3, 1, 0), (1, 2, tokens + 1, tokens))
-    return b.reshape(b.slice_axis(wider, 2, 1), by_position.shape)
+    wider = b.reshape(b.pad(by_position, 3, 1, 0), (1, 2, 2 * tokens, tokens))
+    return b.slice_axis(b.reshape(b.slice_axis(wider, 2, 1), by_position.shape), 3, 0, tokens)
 
 
 @pytest.mark.parametrize("skew", [gathered, shifted])
 def test_dots_by_relative_position_are_a_bias(skew, target):
     s = Sketch(F16)
-    q, k, v, places = (s.input(1, 2, 72, 32) for _ in range(4))
+    q, k, v, places = (s.input(1, 2, n, 32) for n in (72, 72, 72, 143))
     scores = attention.attention_scores(q, k) + skew(attention.attention_scores(q, places), 72)
     graph = s.graph(attention.attend(scores, v))
     assert len(groups(graph)) == 2 and [len(each.dots) for each in attentions(graph)] == [1]
+    assert not any(each.divisions for each in e.indices(attentions(graph)[0].score))
     check(graph, s.feeds, target)
+
+
+def test_the_rows_and_columns_of_an_image_are_one_axis_of_queries():
+    """SAM's bias has a term for each, which splits them."""
+    s = Sketch(F16)
+    q, k, v = (s.input(1, 2, 32 * 32, 32) for _ in range(3))
+    bias = b.unsqueeze(b.move_axis(s.input(32, 32, 32), 0, 1), -1)
+    scores = (
+        attention.attention_scores(q, k)
+        + b.reshape(b.broadcast_to(bias, (32, 32, 32, 32)), (1024, 1024)).widened()
+    )
+    assert [each.row.size for each in attentions(s.graph(attention.attend(scores, v)))] == [1024]

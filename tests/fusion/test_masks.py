@@ -11,6 +11,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
 from fusewright.graph import builder as b
 from fusewright.ops import attention
+from fusewright.ops.elementary import floor_divide
 from fusewright.ops.scans import cumulative
 from fusewright.tools.tolerance import mismatch
 from tests.support.graph_runner import SMALL_GPU, Sketch, check, groups, run
@@ -89,6 +90,10 @@ SPELLINGS = {
     "folded window": (
         constant(lambda row, key: np.where((key <= row) & (key > row - 40), 0, LOWEST)),
         (-39, 0),
+    ),
+    "floored blocks": (
+        kept(lambda *both: b.Proxy.equals(*(floor_divide(x, b.constant(16)) for x in both))),
+        (-15, 15),
     ),
     "blocks": (kept(lambda row, key: (key / 16).equals(row / 16)), (-15, 15)),
 }
@@ -210,3 +215,12 @@ def test_a_length_that_is_summed_is_stored_instead_of_its_mask():
     n = b.reduce(Op.ADD, s.fed(np.ones((2, 1, 1, N), np.int64)), -1, keep=True)
     lengths, last = groups(attended(s, kept(lambda row, key: (key < n) & (key <= row)), heads=8))
     assert lengths.buffer.size == 2 and len(last.algorithm.attention.band.lasts) == 2
+
+
+@pytest.mark.parametrize(("block", "most"), [(32, 128 + 2 * 31), (512, 512)])
+def test_blocks_of_any_size_leave_a_tile_of_queries_few_keys(block, most):
+    s = Sketch(F16)
+    q, k, v = (s.unfed(1, 2, 4096, 64) for _ in range(3))
+    row, key = (b.positions((4096, 4096), axis) / block for axis in range(2))
+    scores = attention.masked(attention.attention_scores(q, k), row.equals(key))
+    assert only_attention(s.graph(attention.attend(scores, v))).band.most_keys(128, 4096) == most

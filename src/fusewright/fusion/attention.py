@@ -6,8 +6,8 @@ import functools
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import is_dynamic
-from fusewright.core.index import Axis, Index
+from fusewright.core.extents import is_dynamic, likely
+from fusewright.core.index import Axis, Division, Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.band import Band, find_band, hardened
@@ -16,7 +16,7 @@ from fusewright.fusion.held import held, held_in
 from fusewright.fusion.masks import normal_masks
 from fusewright.fusion.matmul import Dot, split_dot, stand_in
 from fusewright.fusion.nest import Nest
-from fusewright.fusion.normal import ONE, powers_of
+from fusewright.fusion.normal import ONE, powers_of, uncast
 from fusewright.fusion.online import online
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.scales import pinned_factors
@@ -30,8 +30,10 @@ of its weights; and from there on each dot of a query and a key."""
 WIDEST_HEAD = 256
 _MOST_DOTS = 3
 _LONG_AXIS = 32
+_FULL_TILES = 256  # rows
 _LEAST_RATE = 1 / 64  # below it, a finite mask may leave a key some weight
 _MOST_TEMPERATURE = 2.0**64
+_MOST_MOVED = 256  # a scale this mild is not what keeps a dot finite
 _SMOOTH = Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.MAX, Op.MIN, Op.TANH
 
 
@@ -116,15 +118,15 @@ def _attention(nest: Nest, key: Axis, pv: e.Loop, state: list[e.Loop]) -> Attent
         # Heads may share their values, and still have a copy of the keys each.
         keyed = {axis for part in factors(total.body) if key in part.free for axis in part.free}
         own = [axis for axis in queries if axis not in keyed] or queries
-        found = split_dot(total, depth, own, [key], _is_temperature)
+        bare, temperature = _without_temperatures(total)
+        found = split_dot(bare, depth, own, [key], _is_temperature)
         if not found or total.op is not Op.ADD or not total.dtype.is_float:
             return None
-        stand_ins[total] = stand_in(FIRST_DOT + len(dots), total, found[1], [*row_axes, key])
+        factor = e.apply(Op.MUL, found[1], e.const(temperature, found[1].dtype))
+        stand_ins[total] = stand_in(FIRST_DOT + len(dots), total, factor, [*row_axes, key])
         dots.append((depth, found[0]))
     shared = {*columns, *values.free, *(axis for _, dot in dots for axis in dot.right.free)}
-    rows = [axis for axis in nest.axes if axis not in shared]
-    if rows and (longest := max(rows, key=lambda axis: axis.size)).size >= _LONG_AXIS:
-        rows = [longest]  # heads that share keys stay apart, so that a mask keeps its shape
+    rows = _rows([axis for axis in nest.axes if axis not in shared], score, dots)
     batches = [axis for axis in nest.axes if axis not in (*rows, *columns)]
     sizes = map(size_of, (batches, rows, columns))
     batch, row, column = map(Axis.of, ("batch", "row", "column"), sizes)
@@ -160,6 +162,30 @@ def _attention(nest: Nest, key: Axis, pv: e.Loop, state: list[e.Loop]) -> Attent
     place, axes = position_of(nest.axes).substitute(point), (batch, row, key, column)
     score = _undivided(score) if rate else score
     return Attention(*axes, tuple(dots), score, rate, gate, values, value, place, band)
+
+
+def _rows(axes: list[Axis], score: e.Expr, dots: list[tuple[Axis, Dot]]) -> list[Axis]:
+    """Those of the axes that share keys along which a tile of queries runs.
+
+    Heads stay apart, so that a mask and the queries keep their shapes. But the digits that blocks
+    or an image have cut the queries' own axis into go together again.
+    """
+    tests = (n for n in e.walk(score) if isinstance(n, e.Negative) and not e.lookups(n))
+    in_tests = {axis for test in tests for axis in test.free}
+    tested = [axis for axis in axes if axis in in_tests]
+    if len(tested) > 1 and likely(size_of(tested)) >= _LONG_AXIS:
+        return tested[-1:] if likely(tested[-1].size) >= _FULL_TILES else tested
+    if not axes or (longest := max(axes, key=lambda axis: axis.size)).size < _LONG_AXIS:
+        return axes
+    is_digit = not tested and likely(longest.size) < _FULL_TILES and _lie_evenly(axes, dots)
+    return axes if is_digit else [longest]
+
+
+def _lie_evenly(rows: list[Axis], dots: list[tuple[Axis, Dot]]) -> bool:
+    row = Axis.of("row", size_of(rows))
+    merged = (e.substitute(dot.left, point_at(row.index, rows)) for _, dot in dots)
+    atoms = (atom for index in e.indices(*merged) for atom in index.atoms())
+    return not any(isinstance(atom, Division) and row in atom.free for atom in atoms)
 
 
 def _summand(loop: e.Loop, key: Axis) -> tuple[e.Expr, float | None, list[e.Expr]] | None:
@@ -219,6 +245,22 @@ def _undivided(score: e.Expr) -> e.Expr:
         return e.cast(part, DType.F32)
 
     return wide(score)
+
+
+def _without_temperatures(total: e.Fold) -> tuple[e.Fold, float]:
+    """A dot whose sides are not divided by a number, nor scaled in a wider type; and the factor."""
+    parts, temperature = [], 1.0
+    for part in factors(total.body):
+        match uncast(part):
+            case e.Apply(_, Op.MUL | Op.DIV as op, (side, e.Const(number=n))) if (
+                part.dtype.is_float
+            ):
+                if uncast(side).dtype is part.dtype and 1 / _MOST_MOVED < n < _MOST_MOVED:
+                    part = uncast(side)
+                    temperature *= n if op is Op.MUL else 1 / n
+        parts.append(part)
+    body = total.body if temperature == 1 else product(parts, total.dtype)
+    return e.Fold(total.dtype, total.axis, body, total.origin, total.op), temperature
 
 
 def _is_temperature(factor: e.Expr) -> bool:

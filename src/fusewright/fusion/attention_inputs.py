@@ -91,6 +91,8 @@ class AttentionInputs:
                     pass
                 case g.Map(op=Op.MUL, arguments=(scale, part)) if is_scaled and _is_number(scale):
                     pass
+                case g.Map() if is_scaled and (side := _before_temperature(node)):
+                    part = side
                 case _:
                     return node, is_widened
             node = part
@@ -122,6 +124,7 @@ class AttentionInputs:
             return
         is_shared |= len(inliner.users[node]) > 1
         is_reused = 2 * _size(node) <= scores
+        may_store = is_reused or is_shared
         pays = (cost - _LOAD) * scores > self._launch_cost and _size(node) <= _LARGEST_BIAS
         if isinstance(node, g.Read):
             goes_on = len(node.operands) == 1 and (cuts.repeats(node) or _keeps_lines(node))
@@ -129,11 +132,11 @@ class AttentionInputs:
             assert isinstance(node, g.Map)
             dense = [each for each in node.operands if self._cost(each, plane) >= _LOAD]
             is_whole = len(dense) > 1 and is_reused and not self._may_hide(node)
-            goes_on = node.op in _JOINS and bool(dense) and not is_whole
+            goes_on = bool(dense) and not is_whole and (node.op in _JOINS or not may_store)
         if goes_on:
             for each in node.operands:
                 yield from self._biases(each, stretch, is_shared)
-        elif (is_reused or is_shared) and pays:
+        elif may_store and pays:
             yield node
 
     def _cost(self, node: g.Node, plane: int) -> int:
@@ -181,6 +184,20 @@ def _step_cost(step: e.Expr) -> int:
 def _spreads_integers(node: g.Node) -> bool:
     is_view = isinstance(node, g.Read) and len(node.operands) == 1
     return is_view and not node.dtype.is_float and _size(node) > _size(node.operands[0])
+
+
+def _before_temperature(node: g.Node) -> g.Node | None:
+    """What was divided by a number, or scaled in a wider type, to give a node."""
+    match _uncast(node):
+        case g.Map(op=Op.MUL | Op.DIV, arguments=(side, scale)) if _is_number(scale):
+            return _uncast(side) if _uncast(side).dtype is node.dtype else None
+    return None
+
+
+def _uncast(node: g.Node) -> g.Node:
+    while isinstance(node, g.Map) and node.op is Op.CAST and node.arguments[0].dtype.is_float:
+        node = node.arguments[0]
+    return node
 
 
 def _is_number(node: g.Node) -> bool:

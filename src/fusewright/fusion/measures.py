@@ -36,9 +36,12 @@ class _Mask(NamedTuple):
 
 def measure_masks(graph: g.Graph, launch_cost: int) -> g.Graph:
     order, scores = g.in_order(graph.roots), Counter[_Mask]()
-    if not any(map(_fill, order)):
+    if not any(isinstance(node, g.Reduce) and node.op is Op.MAX for node in order):
         return graph
-    for stretch in find_stretches(order, g.users_among(order), set(graph.outputs.values())):
+    stretches = find_stretches(order, g.users_among(order), set(graph.outputs.values()))
+    biases = {each for stretch in stretches if stretch.folds for each in _constants(stretch)}
+    numbers = set(filter(_is_one_number, biases))
+    for stretch in stretches:
         shapes = ([1, *map(likely, fold.source.extents)] for fold in stretch.folds)
         *heads, rows, keys = max(shapes, default=[1, 1])
         for mask in _masks(stretch) if keys >= _FEWEST_KEYS else ():
@@ -46,12 +49,24 @@ def measure_masks(graph: g.Graph, launch_cost: int) -> g.Graph:
     worthy = (mask for mask, count in scores.items() if count >= _LEAST_SCORES * launch_cost)
     masks = {mask.node: mask for mask in sorted(worthy, key=lambda mask: mask[1:])}
     made: dict[g.Node, g.Node] = {}
-    for node in order if masks else ():
+    for node in order if masks or numbers else ():
         made[node] = g.with_operands(node, [made[each] for each in node.operands])
-        if mask := masks.get(node):
-            with b.originating_in(node.origin):
+        with b.originating_in(node.origin):
+            if isinstance(node, g.Constant) and node in numbers:
+                made[node] = b.full(node.shape, node.value.flat[0], node.dtype).node
+            elif mask := masks.get(node):
                 made[node] = _measured(mask._replace(node=made[node]), scores[mask])
-    return graph.rebuilt(made) if masks else graph
+    return graph.rebuilt(made) if made else graph
+
+
+def _constants(stretch: Stretch) -> Iterator[g.Constant]:
+    operands = (each for node in (*stretch.nodes, *stretch.sides()) for each in node.operands)
+    return (each for each in operands if isinstance(each, g.Constant) and each.value.size > 1)
+
+
+def _is_one_number(bias: g.Constant) -> bool:
+    """An exporter folds a mask that hides nothing into zeros."""
+    return bias.dtype.is_float and bool((bias.value == bias.value.flat[0]).all())
 
 
 def _fill(node: g.Node) -> tuple[bool, float] | None:

@@ -24,10 +24,12 @@ def formula(data: Array, axes: Sequence[Axis]) -> e.Expr | None:
     if data.size > _MOST_INSPECTED and not _may_be_regular(data):
         return None
     dtype, bits = DType.of(data.dtype), data.view(f"u{data.itemsize}")
-    if (bits == bits.flat[0]).all():
-        return e.const(data.flat[0], dtype)
-    if dtype.is_integer and (progression := _progression(data, axes, dtype)):
-        return progression
+    # Weights of zeros stay a matrix, as a product's schedule needs one.
+    if data.size <= _MOST_INSPECTED or dtype in (DType.BOOL, DType.I64):
+        if (bits == bits.flat[0]).all():
+            return e.const(data.flat[0], dtype)
+        if dtype.is_integer and (progression := _progression(data, axes, dtype)):
+            return progression
     long = [axis for axis in axes if axis.size > 1]
     if len(long) < 2 or min(long[-1].size, long[-2].size) <= _MOST_BANDS:
         return None

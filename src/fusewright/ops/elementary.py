@@ -36,7 +36,7 @@ def trunc(x: Proxy) -> Proxy:
 def floor_divide(x: Proxy, divisor: Proxy) -> Proxy:
     """From the remainder, because the rounded quotient may reach a whole number too soon."""
     rest = b.apply(Op.REM, x, divisor)
-    whole = (x - rest) / divisor
+    whole = (x - rest if x.dtype.is_float else x) / divisor
     whole = b.where(b.is_opposed(rest, divisor), whole - 1, whole)
     if not x.dtype.is_float:
         return whole
