@@ -34,7 +34,7 @@ from fusewright.schedule.vectors import vector_index
 from fusewright.target.chip import Chip
 
 _LONGEST_ROW = 64  # taps along a run that are written out
-_WRITTEN_OUT = 400  # terms of a thread, up to which the other taps are too
+WRITTEN_TERMS = 400  # terms of a thread, up to which the other taps are too
 
 Point = Mapping[Axis, Index | int]
 
@@ -103,8 +103,7 @@ class _Thread:
         with emitter.when(emitter.below(emitter.thread, tiling.workers), *exist):
             for window in self.config.windows:
                 self._slide(window)
-            for step in tiling.steps:
-                self._store(value, step)
+            self._store(value)
 
     def _stage(self, shared: e.Expr) -> None:
         """What a run's results share, such as a channel's scale, is made while patches arrive."""
@@ -157,21 +156,39 @@ class _Thread:
         point[tiling.last.local] += self.element
         return point | {each.axis: self._position(each, step) for each in tiling.axes}
 
-    def _store(self, value: e.Expr, step: int) -> None:
-        emitter, along, point = self.emitter, self.tiling.along, self._point(step)
-        nest, exists = self.config.nest, along.is_whole or self._exists(along, step)
-        if exists is False:
-            return
-        with emitter.when(exists):
-            if exists is not True:  # it needs no clamp here
-                width = self.tiling.steps.step
-                number = emitter.index(self._start(along, step) // width)
-                point[along.axis] = emitter.bind("place", number, along.axis.size // width) * width
+    def _store(self, value: e.Expr) -> None:
+        """Past the end of its axis, a run makes its last result again.
+
+        Under a branch for each store, LLVM would sink the taps too, and keep all that they read.
+        """
+        emitter, nest, along = self.emitter, self.config.nest, self.tiling.along
+        width, stores, last = self.tiling.steps.step, [], list[lang.Value]()
+        for step in self.tiling.steps:
+            point = self._point(step)
+            totals = [e.substitute(each, point) for each in self.stand_ins.values()]
+            if not along.is_whole:
+                made = [
+                    emitter.index(self._start(along, step) // width),
+                    *map(emitter.value, totals),
+                ]
+                exists = self._exists(along, step)
+                last = (
+                    [lang.select(exists, *x) for x in zip(made, last, strict=True)]
+                    if step
+                    else made
+                )
+                emitter.known.update(zip(totals, last[1:], strict=True))
+                point[along.axis] = emitter.bind("place", last[0], along.axis.size // width) * width
                 point[along.axis] += self.element if width > 1 else 0
             for column in _points(nest.columns, [range(x.size) for x in nest.columns]):
-                placed = e.substitute(value, {**point, **column})
-                evaluate(emitter, placed)
-                emitter.store(position_of(nest.axes).substitute({**point, **column}), placed)
+                at = {**point, **column}
+                stores.append((position_of(nest.axes).substitute(at), e.substitute(value, at)))
+        for load in loads_ready(emitter, [placed for _, placed in stores]):
+            emitter.value(load)
+        for _, placed in stores:  # all before any store, which may be in place
+            evaluate(emitter, placed)
+        for position, placed in stores:
+            emitter.store(position, placed)
 
     def _slide(self, window: SlidingWindow) -> None:
         """Leaves each of the thread's totals as the value of the window's stand-in."""
@@ -230,7 +247,7 @@ class _Thread:
         places: dict[Axis, Sequence[Index]] = {}
         terms = len(self.tiling.steps) * self.tiling.width
         for digit in (*own, *others):
-            count = digit.size if terms * digit.size <= _WRITTEN_OUT else 1
+            count = digit.size if terms * digit.size <= WRITTEN_TERMS else 1
             if digit in own:
                 count = written_taps(digit.size)
             loops.insert(0, self.emitter.axis("tap", digit.size // count))

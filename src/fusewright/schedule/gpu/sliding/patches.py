@@ -9,9 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from fusewright.core.dtypes import DType
+from fusewright.core.dtypes import Array, DType
 from fusewright.core.extents import likely
-from fusewright.core.index import Axis, Index, unflatten, weighted_sum
+from fusewright.core.index import Atom, Axis, Index, unflatten, weighted_sum
 from fusewright.core.scalar import Op
 from fusewright.core.strides import terms_of
 from fusewright.fusion import expr as e
@@ -131,9 +131,10 @@ class Patch:
         """From the innermost on, each gets the padding that leaves the fewest bank conflicts."""
         grain = self.chip.vector_bytes // self.dtype.bytes
         thread = Axis.of("thread", min(self.threads, 2 * self.chip.lanes))
-        firsts, lanes = self.tiling.firsts(thread.index), {thread: np.arange(thread.size)}
+        firsts = self.tiling.firsts(thread.index)
+        lanes: dict[Atom, Array] = {thread: np.arange(thread.size)}
 
-        def visited(places: Sequence[Index]) -> np.ndarray:
+        def visited(places: Sequence[Index]) -> Array:
             at = (x.substitute(dict.fromkeys(x.free - {thread}, 0)).evaluate(lanes) for x in places)
             return np.stack([np.broadcast_to(each, thread.size) for each in at], axis=1)
 
@@ -168,7 +169,7 @@ def _padded(
     return pitches
 
 
-def _wavefronts(addresses: np.ndarray, size: int, chip: Chip) -> int:
+def _wavefronts(addresses: Array, size: int, chip: Chip) -> int:
     """The passes that shared memory takes for threads that each access `size` bytes."""
     together, total = chip.banks * 4 // min(max(size, 4), chip.vector_bytes), 0
     for first in range(0, len(addresses), together):

@@ -60,14 +60,16 @@ class PatchStaging:
             if patch.operand.fill and vector.is_inside is not True:
                 value = lang.select(vector.is_inside, value, patch.operand.fill.number)
             with emitter.when(vector.exists):
-                if _is_run(vector.offset):
-                    start = _first(vector.offset)
-                    self.array.store(
-                        emitter.index(start), value, alignment=emitter.alignment(start)
-                    )
-                else:
-                    self.array.store(emitter.index(vector.offset), value)
+                self._store(vector.offset, value)
         self._loaded = []
+
+    def _store(self, offset: Index, value: lang.Value) -> None:
+        emitter = self.emitter
+        if _is_run(offset):
+            start = _first(offset)
+            self.array.store(emitter.index(start), value, alignment=emitter.alignment(start))
+        else:
+            self.array.store(emitter.index(offset), value)
 
     def _load(self, vector: _Vector) -> None:
         if isinstance(vector.value, e.Element):
@@ -78,14 +80,20 @@ class PatchStaging:
         self._loaded.append((vector, None))
 
     def _copy(self, vector: _Vector) -> None:
-        emitter, load = self.emitter, vector.value
+        emitter, patch, load, fill = self.emitter, self.patch, vector.value, self.patch.operand.fill
         assert isinstance(load, e.Element)
         source = emitter.frame.array(load.tensor)
         to, start = (emitter.index(_first(each)) for each in (vector.offset, load.offset))
-        start = lang.select(vector.is_inside, start, 0)
         with emitter.when(vector.exists):
-            transfer = lang.Transfer(self.array, to, source, start, self.patch.width)
-            lang.copy_async(transfer, vector.is_inside)
+            if not (fill and any(fill.bits)) or vector.is_inside is True:
+                start = lang.select(vector.is_inside, start, 0)
+                transfer = lang.Transfer(self.array, to, source, start, patch.width)
+                lang.copy_async(transfer, vector.is_inside)
+                return
+            with emitter.when(vector.is_inside):  # a copy pads only with zeros
+                lang.copy_async(lang.Transfer(self.array, to, source, start, patch.width))
+            with lang.otherwise():
+                self._store(vector.offset, lang.spread(fill.number, patch.dtype, patch.width))
 
     def _vector(self, number: Index, is_used: Test) -> _Vector:
         patch = self.patch
@@ -114,10 +122,10 @@ class PatchStaging:
         return emitter.bind("position", value, size.number) * side.unit, is_inside
 
     def _can_copy(self) -> bool:
-        """Whether `cp.async` serves, which takes no registers, but pads only with zeros."""
-        patch, chip, fill = self.patch, self.emitter.chip, self.patch.operand.fill
+        """Whether `cp.async` serves, which takes no registers."""
+        patch, chip = self.patch, self.emitter.chip
         load = unwidened(patch.operand.value)
-        if not chip.async_copy or chip.async_copy_in_order or (fill and any(fill.bits)):
+        if not chip.async_copy or chip.async_copy_in_order:
             return False
         if not isinstance(load, e.Element) or load.dtype is not patch.dtype or e.lookups(load):
             return False
