@@ -9,6 +9,7 @@ from fusewright.core.dtypes import DType
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.kernel.ir import Access
 from fusewright.language.memory import parameter
+from fusewright.language.tile.scheduler import TileScheduler
 from fusewright.language.tracer import tracing
 from fusewright.plan.estimate import accesses
 from fusewright.plan.estimate.census import census
@@ -74,6 +75,15 @@ def test_loops_count_for_their_trips_and_branches_for_their_warps():
             y.store(at, x.load(at))
 
     assert counted(body)[Tally.ACCESS] == pytest.approx(32.5 * 2 * 2, rel=0.03)
+
+
+def test_a_persistent_block_counts_for_all_of_its_tiles():
+    def body(x, y, at):
+        with TileScheduler(640).tiles() as (_, follows), lang.when(follows):
+            y.store(at, x.load(at))
+
+    assert not census(traced(body), H100, 64).depends_on_data
+    assert counted(body)[Tally.ACCESS] == pytest.approx(9 * 2 * THREADS / 32, rel=0.12)
 
 
 def test_what_a_loop_does_not_change_counts_once():

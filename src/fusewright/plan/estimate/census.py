@@ -40,6 +40,7 @@ class Phase:
 class Census:
     phases: list[Phase]
     registers: int  # a guess at each thread's
+    tiles: int  # that a block takes in turn, of which a sample has seen one
     depends_on_data: bool  # a loop's trips or a branch around one do, which were guessed
 
 
@@ -84,13 +85,13 @@ def census(kernel: ir.Kernel, chip: Chip, blocks: int) -> Census:
     counter.role(0, kernel.threads, kernel.body, np.ones(SAMPLES))
     variables = {each.variable for each in ir.walk(kernel.body) if isinstance(each, ir.Set)}
     held = sum(each.type.width * each.type.dtype.bytes for each in variables) // 4
-    return Census(counter.phases, _PLAIN_REGISTERS + held, counter.depends_on_data)
+    return Census(counter.phases, _PLAIN_REGISTERS + held, counter.tiles, counter.depends_on_data)
 
 
 class _Counter:
     def __init__(self, kernel: ir.Kernel, chip: Chip, blocks: int) -> None:
         self.phases: list[Phase] = []
-        self.depends_on_data = False
+        self.depends_on_data, self.tiles = False, 1
         self._chip, self._lanes, self._samples = chip, kernel.lanes, Samples(kernel, blocks)
         self._blocks_per_processor = -(-blocks // chip.processors)
         self._literals: dict[ir.Ssa, ir.Literal] = {}
@@ -246,12 +247,11 @@ class _Counter:
         values = self._samples.values
         for body, side in zip(ir.bodies(statement), sides, strict=True):
             changed = {each.variable for each in ir.walk(body) if isinstance(each, ir.Set)}
-            before = {each: values[each] for each in changed if each in values}
+            before = {each: values[each] for each in changed if values.get(each) is not None}
             if body and side.warps.any():
                 self._body(body, side)
-            for variable, old in before.items():
-                if (new := values[variable]) is not None and old is not None and holds is not None:
-                    values[variable] = np.where(side.mask.reshape(len(side.mask), -1, 1), new, old)
+            if holds is not None:
+                self._samples.restore(before, ~side.mask.reshape(1, len(side.mask), -1, 1))
 
     def _by_warp(self, values: Array) -> Array:
         """Splits its last axis, the threads, into warps and lanes."""
@@ -260,9 +260,12 @@ class _Counter:
 
     def _loop(self, loop: ir.Loop, scope: _Scope) -> None:
         trips, mask, unroll = np.full(SAMPLES, _DATA_TRIPS), scope.mask, 1
+        states, self._turn = [], self._turn + 1
         if isinstance(loop, ir.For):
             trips, mask = self._count(loop, scope)
             unroll = loop.unroll
+        elif states := self._samples.states(loop):
+            trips, mask = self._follow(loop, states, scope)
         else:
             self.depends_on_data = True
         self.phases.append(phase := Phase(scope.phase.role, scope.phase.warps))
@@ -270,11 +273,31 @@ class _Counter:
         inner = _Scope(phase, trip, scope.runs * trips, mask, (*scope.outer, scope))
         inner.issue(Tally.BRANCH, 2 / unroll)
         self._trip(loop.body, inner)
+        self._samples.restore(states[-1] if states else {})
         scope.trip.in_flight = 0
+
+    def _follow(
+        self, loop: ir.While, states: list[dict[ir.Register, Any]], scope: _Scope
+    ) -> tuple[Array, Array]:
+        """As `_count`, for a loop whose variables count."""
+        own = self._by_warp(sum(each[loop.going][0, ..., 0].astype(int) for each in states))
+        trips, taken, mask = self._take(own, scope)
+        for trip in np.unique(taken):
+            self._samples.restore(states[trip], (taken == trip).reshape(1, -1, 1, 1))
+        # Persistent blocks end with the one that has most tiles.
+        self.tiles = max(self.tiles, int(trips.max()))
+        return np.where(trips > 0, trips.max(), 0), mask
+
+    def _take(self, own: Array, scope: _Scope) -> tuple[Array, Array, Array]:
+        """From each thread's trips: each sample's, the one that it stands for, and who takes that."""
+        own = own * scope.mask
+        trips = np.broadcast_to(np.maximum(own.max((1, 2)), 0), SAMPLES)
+        taken = (spread(self._turn) * trips).astype(np.int64)
+        return trips, taken, own > taken[:, None, None]
 
     def _count(self, loop: ir.For, scope: _Scope) -> tuple[Array, Array]:
         """Sets its counter. Gives the trips in each sample, and the threads that take this one."""
-        samples, self._turn = self._samples, self._turn + 1
+        samples = self._samples
         self._depths[loop.counter] = len(scope.outer) + 1
         start, stop = samples.known(loop.start), samples.known(loop.stop)
         if start is None or stop is None:
@@ -282,14 +305,13 @@ class _Counter:
             start = np.zeros((1, 1, 1, 1), np.int64) if start is None else start
             stop = start + _DATA_TRIPS * loop.step
         start, stop = (each[:1].astype(np.int64) for each in (start, stop))
-        own = self._by_warp(-((start - stop)[0, ..., 0] // loop.step)) * scope.mask
-        trips = np.broadcast_to(np.maximum(own.max((1, 2)), 0), SAMPLES)
-        taken = (spread(self._turn) * trips).astype(np.int64)
+        own = self._by_warp(-((start - stop)[0, ..., 0] // loop.step))
+        trips, taken, mask = self._take(own, scope)
         is_innermost = not any(isinstance(each, ir.Loop) for each in ir.walk(loop.body))
         both = taken + np.arange(1 + is_innermost)[:, None]
         counter = start + both[..., None, None] * loop.step
         samples.values[loop.counter] = counter.astype(loop.counter.type.dtype.numpy)
-        return trips, own > taken[:, None, None]
+        return trips, mask
 
     def _products(self, batch: ir.WgmmaBatch, scope: _Scope) -> None:
         warp = batch.atom.warp

@@ -38,6 +38,7 @@ class Limit(StrEnum):
     MEMORY = "memory"
     WAITS = "latency"
     IDLE = "too few blocks"
+    BLOCKS = "starting many blocks"
     LAUNCH = "the launch"
 
 
@@ -51,34 +52,35 @@ class Estimate(NamedTuple):
 class Fit:
     """Fitted to an H100. Costs are in an SM's clocks, and shares are of the card's own figures."""
 
-    floats: float = 1.5  # over the cost at the card's peak, as are the next two
+    floats: float = 1  # over the cost at the card's peak, as are the next two
     products: float = 1.6
-    group_products: float = 0.98
-    integer: float = 0.28
-    offset: float = 0.099
-    access: float = 0.44
-    special: float = 5.3
-    wavefront: float = 1.4
-    line: float = 0.24
+    group_products: float = 0.96
+    integer: float = 0.29
+    offset: float = 0.093
+    access: float = 0.43
+    special: float = 4.1
+    wavefront: float = 1.6
+    line: float = 0.2
     turn: float = 0.71
-    capacity: float = 3900  # the lines in use at which half of the hits are lost
-    evicted: float = 3.2
-    request: float = 0.71
-    miss: float = 1.2
-    stored: float = 2.1
-    copied: float = 0.3  # for a sector
-    row: float = 0.61
-    crowding: float = 0.32  # the share of those six that stays when other SMs are idle
+    capacity: float = 4100  # the lines in use at which half of the hits are lost
+    evicted: float = 3.6
+    request: float = 1.5
+    miss: float = 0.55
+    stored: float = 1.5
+    copied: float = 0.28  # for a sector
+    row: float = 0.51
+    crowding: float = 0.27  # the share of those six that stays when other SMs are idle
     memory: float = 1.1  # over the time at the card's peak
-    cached: float = 0.46  # the share of that for a launch that the second cache holds
-    own_issue: float = 2  # from one of a warp's instructions to its next
-    load_wait: float = 460
-    copy_wait: float = 630
-    short_wait: float = 42
-    block: float = 310  # to start and end
-    launch: float = 1100
-    overlap: float = 3.6  # the power of the norm by which units' times add up
-    hiding: float = 1.6  # and that of waits with them
+    cached: float = 0.54  # the share of that for a launch that the second cache holds
+    own_issue: float = 1.4  # from one of a warp's instructions to its next
+    load_wait: float = 480
+    copy_wait: float = 480
+    short_wait: float = 47
+    block: float = 270  # to start and end
+    dispatch: float = 1.6  # between two blocks' starts, anywhere on the chip
+    launch: float = 1800
+    overlap: float = 3.2  # the power of the norm by which units' times add up
+    hiding: float = 1.5  # and that of waits with them
 
 
 def estimate(kernel: Kernel, chip: Chip, blocks: int, traffic: int) -> Estimate:
@@ -137,7 +139,7 @@ def clocks(
     def typical(by_sample: Array) -> Any:
         """Of the slowest SM's blocks: the longest, and the mean for the others."""
         mean, most = by_sample.mean(-1, keepdims=True), by_sample.max(-1, keepdims=True)
-        return mean + (most - mean) / rounds
+        return mean + (most - mean) / (rounds * counted.tiles)
 
     units = _units(work, np.array([[each.lines * together] for each in phases]), chip, busy, fit)
     warps = np.array([[each.warps] for each in phases])
@@ -152,6 +154,7 @@ def clocks(
     parts = {key: rounds * typical(each.sum(-2, keepdims=True)) for key, each in units.items()}
     cached = 1 - (1 - fit.cached) / (1 + (traffic / _CACHED_BYTES) ** 4)
     parts[Limit.MEMORY] = traffic * card.gigahertz / card.terabytes / 1e3 * fit.memory * cached
+    parts[Limit.BLOCKS] = blocks * fit.dispatch
     working, serial = _norm(parts.values(), fit.overlap), alone * rounds / together
     # What a block alone spends on the units counts once.
     stalls = np.maximum(serial**fit.hiding - (working / together) ** fit.hiding, 0)

@@ -8,7 +8,7 @@ the innermost loop and the next. A value that is not known is None.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,6 +24,7 @@ SAMPLES = 8
 Held = ir.Ssa | ir.Register
 
 _GOLDEN = 0.618034
+_MOST_TRIPS = 1024  # that are followed one by one
 
 
 def spread(turn: int) -> Array:
@@ -39,11 +40,13 @@ def operands_of(statement: ir.Statement) -> Iterator[Held]:
         yield from ir.held_in(statement, ir.Register)
 
 
-def _steering(statement: ir.Statement) -> tuple[ir.Ssa | None, ...]:
+def _steering(statement: ir.Statement) -> tuple[Held | None, ...]:
     """What says whether it runs, how often, and where in memory."""
     match statement:
         case ir.If():
             return (statement.condition,)
+        case ir.While():
+            return (statement.going,)
         case ir.For():
             return statement.start, statement.stop
         case ir.Load() | ir.Store() | ir.Atomic() | ir.LoadMatrices():
@@ -59,7 +62,7 @@ class Samples:
         self.guessed: set[Held] = set()  # they stand in for data, and are good only as addresses
         self.threads = kernel.threads + -kernel.threads % kernel.lanes  # of the role that runs
         self._blocks = (spread(0) * blocks).astype(np.int32).reshape(1, -1, 1, 1)
-        sources = defaultdict[Held, list[Held]](list)
+        self._sources = sources = defaultdict[Held, list[Held]](list)
         effects, steering = list[Held](), list[Held]()
         for each in ir.walk(kernel.body):
             if isinstance(each, ir.Set):
@@ -86,8 +89,7 @@ class Samples:
         return None if value in self.guessed else self.values.get(value)
 
     def run(self, statement: ir.Producer | ir.Set) -> None:
-        made = statement.variable if isinstance(statement, ir.Set) else statement.result
-        if made not in self._wanted:
+        if (made := _made(statement)) not in self._wanted:
             return
         operands = list(operands_of(statement))
         given = [self.values.get(each) for each in operands]
@@ -95,6 +97,38 @@ class Samples:
         self.values[made] = self._value(statement, given) if is_known else None
         is_guess = isinstance(statement, ir.Load) or not self.guessed.isdisjoint(operands)
         (self.guessed.add if is_guess else self.guessed.discard)(made)
+
+    def states(self, loop: ir.While) -> list[dict[ir.Register, Array | None]]:
+        """The variables before each trip and after the last, or nothing if data ends the loop.
+
+        Only the statements that step them are run, such as a persistent block's next tile.
+        """
+        sets = (each for each in loop.body if isinstance(each, ir.Set))
+        stepped = self._wanted & {each.variable for each in sets}
+        needed = _reached([*stepped], self._sources)
+        steps = [x for x in loop.body if isinstance(x, ir.Producer | ir.Set) and _made(x) in needed]
+        variables = [each for each in stepped if isinstance(each, ir.Register)]
+        found = [{each: self.values.get(each) for each in variables}]
+        while loop.going in stepped and len(found) < _MOST_TRIPS:
+            if (going := self.known(loop.going)) is None:
+                break
+            if not going.any():
+                return found
+            for each in steps:
+                self.run(each)
+            now = {each: _merged(going, self.values[each], found[-1][each]) for each in variables}
+            self.restore(now)
+            found.append(now)
+        self.restore(found[0])
+        return []
+
+    def restore(
+        self, state: Mapping[ir.Register, Array | None], where: Array | None = None
+    ) -> None:
+        for variable, old in state.items():
+            self.values[variable] = (
+                old if where is None else _merged(where, old, self.values[variable])
+            )
 
     def _value(self, statement: ir.Statement, given: list[Any]) -> Array | None:
         match statement:
@@ -122,6 +156,14 @@ class Samples:
                 # An index that is looked up differs where its address does.
                 return np.asarray(given[0].astype(result.type.dtype.numpy))
         return None
+
+
+def _made(statement: ir.Producer | ir.Set) -> Held:
+    return statement.variable if isinstance(statement, ir.Set) else statement.result
+
+
+def _merged(where: Array, these: Array | None, others: Array | None) -> Array | None:
+    return these if these is None or others is None else np.where(where, these, others)
 
 
 def _reached(roots: list[Held], sources: dict[Held, list[Held]]) -> set[Held]:
