@@ -105,11 +105,14 @@ def test_trips_that_data_decides_are_said_to_be_guessed():
 
 def test_a_copy_is_bound_by_memory_and_a_naive_transpose_by_the_cache():
     def time(place):
-        kernel = traced(lambda x, y, at: y.store(at, x.load(place(at))), SIZE // THREADS)
+        def body(x, y, at):
+            y.store(4 * at, lang.join([x.load(place(4 * at + n)) for n in range(4)]), alignment=4)
+
+        kernel = traced(body, SIZE // THREADS // 4)
         return estimate(kernel, H100, kernel.blocks, 8 * SIZE)
 
     copy, turned = time(lambda at: at), time(lambda at: at % 8192 * 8192 + at // 8192)
-    assert copy.limit in (Limit.MEMORY, Limit.WAITS) and turned.limit is Limit.CACHE
+    assert (copy.limit, turned.limit) == (Limit.MEMORY, Limit.CACHE)
     assert turned.seconds > 2 * copy.seconds > 2 * 8 * SIZE / 3.35e12
 
 

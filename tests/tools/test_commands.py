@@ -47,6 +47,17 @@ def test_precision_rounds_the_weights_and_keeps_the_types(fusewright):
     assert status == 1 and 'must be "f16" or "bf16"' in error
 
 
+def test_tf32_rounds_a_product_and_verifies(fusewright):
+    thirds = np.arange(64 * 64, dtype="f4").reshape(64, 64) + np.float32(1 / 3)
+    model, feeds = one_node("MatMul", np.eye(64, dtype="f4"), thirds)
+    onnx.save(model, "third.onnx")
+    np.savez("eye.npz", **feeds)
+    given = "third.onnx -i eye.npz --target sm_90 --simulate --precision tf32"
+    assert fusewright(f"run {given}")[0] == 0
+    np.testing.assert_array_equal(output("y0"), thirds.astype("f2").astype("f4"))
+    assert fusewright(f"verify {given}")[0] == 0
+
+
 @pytest.mark.parametrize("kind", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
 def test_float8_keeps_its_type_in_an_archive(kind, tmp_path):
     files.write_arrays(tmp_path / "y.npz", {"y": X.astype(kind)})

@@ -44,7 +44,14 @@ class Compilation:
         self.device = device or _Reference(self)
         tune = recipe.tune and device is not None and not target.simulate
         observe = self._derivations.__setitem__
-        compiler = Compiler(target, self.device, narrow=recipe.narrow, tune=tune, observe=observe)
+        compiler = Compiler(
+            target,
+            self.device,
+            narrow=recipe.narrow,
+            allows_tf32=recipe.allows_tf32,
+            tune=tune,
+            observe=observe,
+        )
         self.executable = Executable(recipe.signature, recipe.graphs, compiler)
         if saved:
             Snapshot.of(saved).rewritten(_if_usable).restore(self.executable)

@@ -27,7 +27,7 @@ class Inspection:
         self.roofline: Roofline | None = None
 
     def measure_roofline(self, *, again: bool = False) -> None:
-        device, chip = self.compilation.device, self.compilation.target.chip
+        device, chip = self.compilation.device, self.compilation.executable.compiler.chip
         self.roofline = measure(device, chip, (each.unit for each in self.kernels), again=again)
 
     @cached_property

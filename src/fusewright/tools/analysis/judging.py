@@ -54,10 +54,12 @@ def judge(
     got: Array,
     known: Mapping[g.Node, Array],
     chosen: float | None,
+    has_tf32: bool = False,
 ) -> tuple[Outcome, Comparison]:
     """`known` has the inputs and the stored values."""
     root, feeds = _cut_out(node, known)
     rounding = coarsest_rounding(g.in_order([root]))[root]
+    rounding = coarsest([rounding, DType.F16]) if has_tf32 else rounding  # it has as many bits
     tolerance = tolerance_for(node.dtype, rounding, chosen)
     try:
         want = _reference(root, feeds).reshape(got.shape)

@@ -87,6 +87,7 @@ class Localiser:
         launches = plan.chosen(live.scalars)
         last_use = {buffer: launch for launch in launches for buffer in launch.arguments}
         holders: dict[Buffer, list[Node]] = {}
+        has_tf32 = self._compilation.recipe.allows_tf32
         for launch, group in zip(launches, groups, strict=True):
             stores = stores_of(launch, group)
             try:
@@ -98,7 +99,7 @@ class Localiser:
                 raise _Stop from None
             tensors = {s: _tensor(s, results[s.buffer], exact) for s in stores}
             verdicts: dict[StoreFacts | None, tuple[Outcome, Comparison]] = {
-                s: judge(exact[node], tensors[s], known, self._tolerance)
+                s: judge(exact[node], tensors[s], known, self._tolerance, has_tf32)
                 for s in stores
                 if (node := s.node)
             } or {None: (Outcome.UNCHECKED, Comparison(None))}

@@ -19,7 +19,7 @@ from fusewright.kernel.printer import show
 from fusewright.plan.launches import Launch, Plan
 from fusewright.runtime.device import CompiledPlan, Device
 from fusewright.target.cards import card_of
-from fusewright.target.chip import Chip
+from fusewright.target.chip import Chip, Family
 from fusewright.tools.analysis import probes
 from fusewright.tools.analysis.kernels import KernelFacts, Unit
 
@@ -110,6 +110,8 @@ def nominal_roofline(chip: Chip, units: Iterable[Unit]) -> Roofline:
     def peak(unit: Unit) -> float:
         if unit.is_matrix and unit.dtype.bits < 32:
             return card.matrix8 if unit.dtype.bits == 8 else card.matrix16
+        if unit.is_matrix and unit.dtype is DType.F32 and chip.family is Family.NVIDIA:
+            return card.matrix16 / 2  # TF32
         return card.f64 if unit.dtype is DType.F64 else card.f32
 
     return Roofline(card.terabytes * 1e12, {unit: peak(unit) * 1e12 for unit in units}, card.name)

@@ -13,7 +13,7 @@ from fusewright.tools.analysis.compilation import Compilation
 from fusewright.tools.analysis.judging import coarsest, coarsest_rounding, tolerance_for
 from fusewright.tools.tolerance import Comparison, compare
 
-_PRECISIONS = {None: DType.F64, "f16": DType.F16, "bf16": DType.BF16}
+_PRECISIONS = {None: DType.F64, "f16": DType.F16, "bf16": DType.BF16, "tf32": DType.F16}
 
 
 class Verification:

@@ -32,7 +32,10 @@ Shapes = Annotated[
     ),
 ]
 Precision = Annotated[
-    str | None, typer.Option(metavar="f16|bf16", help="Run a float32 model in this type.")
+    str | None,
+    typer.Option(
+        metavar="f16|bf16|tf32", help="Run a float32 model in this type; tf32 only its products."
+    ),
 ]
 Tune = Annotated[
     bool, typer.Option("--tune", help="Time several configs of each kernel, and keep the best.")
