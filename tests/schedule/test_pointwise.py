@@ -8,7 +8,9 @@ from fusewright.fusion import expr as e
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
 from fusewright.ops.resampling import pick_nearest
+from tests.models.building import model_of
 from tests.support.graph_runner import SM_90, Sketch, groups, only_launch, statements
+from tests.support.one_plan import OnePlan
 
 
 def doubled(x, axis):
@@ -36,3 +38,13 @@ def test_upsampling_by_a_whole_factor_looks_nothing_up():
     s = Sketch()
     (group,) = groups(s.graph(WORK["upsampled"](s)))
     assert not e.lookups(group.nest.value)
+
+
+@pytest.mark.parametrize("chip", ["sm_90", "gfx942"])
+def test_lanes_take_the_elements_of_ragged_lines_in_turn(chip):
+    model = model_of("(float[3, n] x, float[3, 1] r) => (float[3, n] y)", "y = Add (x, r)")
+    plan = OnePlan(model, {"n": 1000}, chip, simulate=True)
+    assert "stripe=32" in plan.compiled.plan.launches[0].config
+    for n in (1, 128, 301):
+        x, r = np.arange(3 * n, dtype=np.float32).reshape(3, n), np.float32([[1], [2], [3]])
+        np.testing.assert_array_equal(plan.run({"x": x, "r": r}, {"n": n})["y"], x + r)

@@ -6,6 +6,7 @@ from fusewright.core.scalar import Op
 from fusewright.fusion.buffer import Role
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
+from fusewright.ops.norms import moments
 from fusewright.schedule.generic.reduction import Reduction
 from fusewright.session.program import Program
 from fusewright.target.chips import host_cpu, named_chip
@@ -13,6 +14,7 @@ from tests.support.graph_runner import (
     SM_90,
     WIDE_WARPS,
     Sketch,
+    access_bytes,
     configs,
     loads_from,
     only_launch,
@@ -152,3 +154,28 @@ def test_interleaved_teams_read_each_partial_result_once():
     kernel = only_launch(s.graph(b.reduce(Op.ADD, s.unfed(256, 4096), 0))).kernel
     loads = [x for x in statements(kernel.body, ir.Load) if isinstance(x.memory, ir.Shared)]
     assert sum(load.result.type.width > 1 for load in loads) == 1
+
+
+def test_a_softmax_divides_once_for_each_row():
+    s = Sketch()
+    kernel = only_launch(s.graph(b.softmax(s.unfed(4096, 512), 1))).kernel
+    quotients = [x for x in statements(kernel.body, ir.Compute) if x.op is Op.DIV]
+    assert [x.result.type.width for x in quotients if x.result.type.dtype.is_float] == [1]
+
+
+def test_powers_may_be_divided_by_a_sum_of_any_size():
+    s = Sketch()
+    powers = b.exp(s.fed(s.normal(3, 40, scale=0.1) + np.float32([[-80], [0], [84]])))
+    s.check(SM_90, powers / b.reduce(Op.ADD, powers, 1, keep=True))
+
+
+def test_a_second_pass_finds_its_row_in_registers():
+    s = Sketch(DType.F16)
+    launch = only_launch(s.graph(moments(s.unfed(4096, 8192), [1])[1]))
+    assert not loops_that_read(launch, "x0")
+
+
+def test_a_short_row_is_read_as_vectors():
+    s = Sketch(DType.F16)
+    launch = only_launch(s.graph(b.reduce(Op.ADD, s.unfed(1 << 20, 16), 1)))
+    assert {access_bytes(load) for load in loads_from(launch, "x0")} == {16}

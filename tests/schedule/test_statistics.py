@@ -33,6 +33,7 @@ CASES = {
     "instances": (lambda s: normalised(s, s.input(1, 1100, 8), 8, 2), [PARTS, ROWS]),
     "softmax": (lambda s: b.softmax(s.input(1, 17001), 1), [PARTS, ROWS]),
     "softmax_down": (lambda s: b.softmax(s.input(1030, 12), 0), [PARTS, ROWS]),
+    "log_softmax": (lambda s: b.log_softmax(s.input(1, 17000), 1), [ROWS, ROWS]),
     "variance": (lambda s: moments(s.input(1200, 8), [0])[1], [PARTS]),
     "turned": (lambda s: b.transpose(standardize(s.input(130, 72), 1, 1e-5).value, (1, 0)), [ROWS]),
 }

@@ -83,6 +83,16 @@ def test_a_block_sifts_any_row(chip):
     assert "slots=32" in config
 
 
+@pytest.mark.parametrize(
+    ("chip", "length", "count"), [("sm_90", 1000, 1000), ("gfx942", 2100, 300)]
+)
+def test_a_block_sorts_many_winners(chip, length, count):
+    rng = np.random.default_rng(0)
+    values = np.array([ROWS[name](rng, length) for name in ("random", "ties")], np.float32)
+    (config,) = ranked(values, count, named_chip(chip))
+    assert config.startswith("Selection")
+
+
 @pytest.mark.parametrize(("largest", "dtype"), [(True, np.float32), (False, np.float16)])
 def test_a_long_row_is_ranked_by_many_blocks(largest, dtype, monkeypatch):
     monkeypatch.setattr(rankings, "_CHUNK", 256)

@@ -14,8 +14,9 @@ def lower_scans_and_rankings(graph: g.Graph, chip: Chip) -> g.Graph:
         if not isinstance(node, g.Scan | g.TopK):
             return node
         with b.originating_in(node.origin):
-            is_scan = isinstance(node, g.Scan)
-            return (lowered_scan(node, chip) if is_scan else lowered_ranking(node, chip)).node
+            if isinstance(node, g.Scan):
+                return lowered_scan(node, chip).node
+            return lowered_ranking(node, chip).node
 
     has_any = any(isinstance(node, g.Scan | g.TopK) for node in g.in_order(graph.roots))
     return graph.rewritten(rule) if has_any else graph

@@ -64,7 +64,7 @@ def merge_sorted(x: b.Proxy, shape: g.Shape, largest: bool, chip: Chip) -> b.Pro
         # The length of a run is data, so that all the passes but the last are one kernel.
         arguments = [keys, positions, b.constant([run], DType.I32)]
         run *= 2
-        width = length if run < longest else count
+        width = length if run < longest else _stretches(chip, count) * _stretch(chip)
         results, sizes = [(each, (rows * width,)) for each in types], [rows, length, count, width]
         keys, positions = launch(merge_runs, _for_each_stretch, arguments, results, sizes)
     at = b.indices_of(shape)
@@ -73,7 +73,7 @@ def merge_sorted(x: b.Proxy, shape: g.Shape, largest: bool, chip: Chip) -> b.Pro
 
 def _stretch(chip: Chip) -> int:
     """How many results one bisection serves. It divides the length of a pair of runs."""
-    return 4 if chip.lanes > 1 else 2 * _FIRST_RUN
+    return 8 if chip.lanes > 1 else 2 * _FIRST_RUN
 
 
 def _geometry(chip: Chip, tasks: int) -> tuple[int, int]:
@@ -164,13 +164,24 @@ def merge_runs(
                 new_positions[new_row + place] = positions[row + source]
 
             i, j = left + low, right + done - low
-            is_all_left = takes_left(i + size - 1, j)
-            is_all_right = (j + size <= right + rights) & ~takes_left(i, j + size - 1)
-            if is_all_left | is_all_right:  # as with equal or presorted keys: no step waits
-                for step in range(size):
-                    move(lang.select(is_all_left, i, j) + step, first + step)
-            else:
-                for step in range(size):
+            if lang.chip().lanes > 1:  # whole vectors, whose end may repeat some element
+                sources = []
+                for step in lang.unrolled(stretch):
                     is_left = takes_left(i, j)
-                    move(lang.select(is_left, i, j), first + step)
+                    sources.append(row + lang.select(step < size, lang.select(is_left, i, j), left))
                     i, j = i + is_left.to(lang.int32), j + (~is_left).to(lang.int32)
+                for old, new in ((keys, new_keys), (positions, new_positions)):
+                    assert isinstance(new.array, lang.Array)
+                    moved = lang.join([old[each] for each in sources])
+                    new.array.store(new_row + first, moved, alignment=stretch)
+            else:
+                is_all_left = takes_left(i + size - 1, j)
+                is_all_right = (j + size <= right + rights) & ~takes_left(i, j + size - 1)
+                if is_all_left | is_all_right:  # as with equal or presorted keys: no step waits
+                    for step in range(size):
+                        move(lang.select(is_all_left, i, j) + step, first + step)
+                else:
+                    for step in range(size):
+                        is_left = takes_left(i, j)
+                        move(lang.select(is_left, i, j), first + step)
+                        i, j = i + is_left.to(lang.int32), j + (~is_left).to(lang.int32)

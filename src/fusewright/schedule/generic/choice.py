@@ -13,14 +13,13 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import periods, size_of
 from fusewright.fusion.sums import SHORT_LOOP
 from fusewright.schedule.generic.pointwise import Pointwise
-from fusewright.schedule.generic.reduction import Reduction, longest_loops
+from fusewright.schedule.generic.reduction import Reduction, longest_loops, rereads
 from fusewright.schedule.generic.transpose import TiledTranspose
 from fusewright.schedule.vectors import contiguous_bytes, floor_power_of_two, vector_width
 from fusewright.target.chip import Chip
 
 _GPU_THREADS = 256
 _LEAST_TEAM = 4  # whose vectors are two sectors of memory
-_MOST_TEAM = 1024
 _RESIDENT_THREADS = 1024  # for each processor, enough to hide memory latency
 _SPLIT_WORK = 1 << 14  # iterations that pay for a block's trip through global memory
 
@@ -37,11 +36,11 @@ def generic(nest: Nest, chip: Chip) -> Pointwise | Reduction | TiledTranspose:
     ends_in_rows = bool(nest.rows) and nest.rows[-1] is nest.axes[-1]
     is_wide = chip.lanes > 1 and columns > 2 * main.axis.size  # so the stores decide
     if not (ends_in_rows and (is_wide or _lies_across(main, nest.rows[-1]))):
-        return _along(nest, main, chip)
+        return along(nest, main, chip)
     enough = chip.processors * (_RESIDENT_THREADS if chip.lanes > 1 else 64)
     if columns == 1 and (rows >= enough or (chip.lanes == 1 and main.axis.size < _SPLIT_WORK)):
         return Pointwise.choose(nest, chip)
-    return _across(nest, main, chip)
+    return across(nest, main, chip)
 
 
 def _lies_across(loop: Loop, row: Axis) -> bool:
@@ -54,7 +53,8 @@ def _lies_across(loop: Loop, row: Axis) -> bool:
     return jumps(row) < jumps(loop.axis)
 
 
-def _along(nest: Nest, main: Loop, chip: Chip) -> Reduction:
+def along(nest: Nest, main: Loop, chip: Chip) -> Reduction:
+    """Vectors lie along the main loop."""
     rows, columns, length = map(likely, (size_of(nest.rows), size_of(nest.columns), main.axis.size))
     width = vector_width(main.body, main.axis, chip)
     if columns > length:
@@ -78,15 +78,16 @@ def _along(nest: Nest, main: Loop, chip: Chip) -> Reduction:
     if rows * chip.lanes < wanted * registers:
         registers = 1
     team = floor_power_of_two(2 * vectors - 1)
+    keeps = columns > 1 or any(rereads(loop) for loop in nest.loops)
     # A thread takes up to four vectors, which stay in registers, or more if it keeps nothing.
-    while team > chip.lanes and rows * team > wanted and (columns == 1 or vectors <= 2 * team):
+    while team > chip.lanes and rows * team > wanted and (not keeps or vectors <= 2 * team):
         team //= 2
     # So does one with a short row, or what it does once for each row would set the pace.
     is_misaligned = _is_misaligned(main, width)
     least = _LEAST_TEAM * (4 if is_misaligned else 1)
     while team > least and rows * team > 2 * wanted * registers and vectors <= 2 * team:
         team //= 2
-    team = min(team, min(chip.max_threads, _MOST_TEAM) if columns > 1 else _GPU_THREADS)
+    team = min(team, chip.max_threads if keeps else _GPU_THREADS)
     teams = min(_GPU_THREADS // team, floor_power_of_two(rows // registers // chip.processors))
     teams = max(teams, chip.lanes // team, 1)
     config = Reduction(team, teams, width, registers, striped=is_misaligned and team >= 8)
@@ -103,7 +104,8 @@ def _is_misaligned(loop: Loop, width: int) -> bool:
     return 2 * math.gcd(start.alignment, width) < width
 
 
-def _across(nest: Nest, main: Loop, chip: Chip) -> Reduction:
+def across(nest: Nest, main: Loop, chip: Chip) -> Reduction:
+    """Vectors lie across neighbouring rows."""
     rows, last = likely(size_of(nest.rows)), nest.rows[-1]
     registers = vector_width(main.body, last, chip)
     if not (chip.lanes == 1 and last.extent.terms):
@@ -128,10 +130,13 @@ def _shared_out(nest: Nest, main: Loop, chip: Chip, config: Reduction) -> Reduct
     columns, length = likely(size_of(nest.columns)), likely(main.axis.size)
     if nest.columns:
         share = max(4 * length, 4 * config.team * config.width, 1024)
+        if config.interleaved and chip.lanes > 1:  # each column is a line for many teams
+            share = max(length, 2 * config.team)
         return replace(config, column_blocks=max(1, min(spare, columns // share)))
     if config.repeats > 1 or not longest_loops([nest.value]):
         return config
     work = length * config.teams * config.registers
     splits = min(spare, work // _SPLIT_WORK, length // (4 * config.team * config.width))
     whole_warps = config.interleaved or config.team >= chip.lanes
-    return replace(config, splits=floor_power_of_two(splits)) if whole_warps else config
+    splits = max(splits, 1) if chip.lanes > 1 else floor_power_of_two(splits)
+    return replace(config, splits=splits) if whole_warps else config

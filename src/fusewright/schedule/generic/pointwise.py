@@ -7,16 +7,22 @@ from dataclasses import dataclass
 from fusewright import language as lang
 from fusewright.core.extents import divides, greatest, identical, is_dynamic, likely
 from fusewright.core.index import Axis, Index
+from fusewright.core.strides import clamped
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import point_at
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import WRITTEN_OUT, evaluate, hoist
 from fusewright.schedule.spans import Span, ceiling
-from fusewright.schedule.vectors import floor_power_of_two, vector_at, vector_width
+from fusewright.schedule.vectors import (
+    contiguous_bytes,
+    floor_power_of_two,
+    vector_at,
+    vector_width,
+)
 from fusewright.target.chip import Chip
 
-_GPU_THREADS = 256
+_GPU_THREADS, _STRIPE = 256, 32
 _CPU_BLOCK_WORK = 1 << 13  # loop iterations or elements that make a block worth handing out
 
 
@@ -28,6 +34,7 @@ class Pointwise:
     width: int
     threads: int
     repeats: int  # consecutive vectors for each thread
+    stripe: int = 1  # so many lanes take a run's elements in turn, since no vector is aligned
 
     @staticmethod
     def choose(nest: Nest, chip: Chip) -> Pointwise:
@@ -40,6 +47,8 @@ class Pointwise:
         if chip.lanes > 1:
             if not nest.loops:  # a whole store, even if the loads are gathered or wider
                 width = max(width, chip.vector_bytes // max(nest.value.dtype.bytes, 2))
+            if any(_is_a_run(loop, last) for loop in nest.loops):
+                width = 1
             while width > 1 and work > 16 and nest.size // width < chip.processors * _GPU_THREADS:
                 width //= 2
         elif work > 16 and _fills(last.size, 4 * width):
@@ -60,13 +69,15 @@ class Pointwise:
             repeats = max(1, min(vectors, _CPU_BLOCK_WORK // (work * min(width, 16))))
             return Pointwise(line, width, 1, repeats)
         threads = min(_GPU_THREADS, -(-vectors // chip.lanes) * chip.lanes)
-        return Pointwise(line, width, threads, 1)
+        is_ragged = is_dynamic(line) and not nest.loops and 2 * Index.of(line).alignment < width
+        stripe = min(_STRIPE, floor_power_of_two(likely(line) // width)) if is_ragged else 1
+        return Pointwise(line, width, threads, 1, stripe)
 
     def blocks(self, nest: Nest) -> int:
         return ceiling(self._vectors(nest), self.threads * self.repeats)
 
     def _vectors(self, nest: Nest) -> int:
-        return nest.size // self.line * ceiling(self.line, self.width)
+        return nest.size // self.line * ceiling(self.line, self.width * self.stripe) * self.stripe
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         block = emitter.bind("block", lang.block(), self.blocks(nest))
@@ -85,6 +96,9 @@ class Pointwise:
             self._emit_early(nest, emitter, first)
             return
         emitter.frame.wait()
+        if self.stripe > 1:
+            self._emit_striped(nest, emitter, first)
+            return
         if self.repeats > 1:
             hoist(emitter, [nest.value])
         if emitter.chip.lanes == 1 and is_dynamic(total):  # it finds its place once for each line
@@ -113,6 +127,22 @@ class Pointwise:
             with lang.otherwise(), emitter.scope():
                 store(line, Index.of(whole * self.width), tail)
 
+    def _emit_striped(self, nest: Nest, emitter: Emitter, first: Index) -> None:
+        """All loads come before the tests, so that they are in flight together."""
+        total, run = self._vectors(nest), self.width * self.stripe
+        with emitter.when(emitter.below(first, total)):
+            number = emitter.bind("vector", emitter.index(first), total)
+            runs = ceiling(self.line, run)
+            line, place = number // self.stripe // runs, number // self.stripe % runs
+            places = [place * run + number % self.stripe + n for n in range(0, run, self.stripe)]
+            positions = [line * self.line + clamped(at, self.line) for at in places]
+            values = [e.substitute(nest.value, point_at(at, nest.axes)) for at in positions]
+            for value in values:
+                evaluate(emitter, value)
+            for at, position, value in zip(places, positions, values, strict=True):
+                with emitter.when(emitter.below(at, self.line)):
+                    emitter.store(position, value)
+
     def _emit_early(self, nest: Nest, emitter: Emitter, first: Index) -> None:
         """Look-ups and short loops run while the launch before still does."""
         total, per_line = self._vectors(nest), self.line // self.width
@@ -127,6 +157,15 @@ class Pointwise:
         with emitter.when(emitter.below(first, total)):
             evaluate(emitter, value)
             emitter.store(position, value)
+
+
+def _is_a_run(loop: e.Loop, last: Axis) -> bool:
+    """Whether a result's own terms lie together, so that its loop reads them as vectors."""
+    if last not in loop.free:
+        return False
+    along, across = (contiguous_bytes(loop.body, axis) for axis in (loop.axis, last))
+    moving = [load for load in across if load in along]
+    return bool(moving) and all(along[load] and not across[load] for load in moving)
 
 
 def _fills(extent: int, width: int) -> bool:

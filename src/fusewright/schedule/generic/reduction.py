@@ -15,6 +15,7 @@ from fusewright.core.strides import clamped
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.nest import Nest
+from fusewright.fusion.reciprocals import with_reciprocals
 from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.frame import Own
@@ -62,6 +63,7 @@ class Reduction:
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         nest = self.online or nest
+        nest = with_reciprocals(nest) if emitter.chip.lanes > 1 else nest
         emitter.frame.wait()
         block = emitter.bind("block", lang.block(), self.blocks(nest))
         thread = emitter.thread
@@ -211,6 +213,11 @@ def _shares(emitter: Emitter, count: int, takers: int, taker: Index) -> Iterator
     step = emitter.axis("step", ceiling(count, takers))
     with emitter.loop(step, emitter.index((count + takers - 1 - taker) // takers)):
         yield emitter.bind("vector", emitter.index(step.index * takers + taker), count)
+
+
+def rereads(loop: e.Loop) -> bool:
+    """Whether a loop is a further pass over a row, which needs an earlier one's result."""
+    return any(isinstance(node, e.Loop) and node.free == loop.free for node in e.walk(loop.body))
 
 
 @choosing()

@@ -20,7 +20,7 @@ from fusewright.schedule.vectors import floor_power_of_two
 from fusewright.target.chip import Chip
 
 _FEW_PASSES, _SHORT_ROW = 2, 1024
-_SLOT_BYTES = 12  # a key of 64 bits, and a position
+_SLOT_BYTES = 14  # a key of 64 bits, a position, and their padding
 _MOST_THREADS = 512
 
 
@@ -47,7 +47,7 @@ class Selection:
         is_long = count > SHORT_LOOP or (count > _FEW_PASSES and likely(length) > _SHORT_ROW)
         if chip.lanes > 1 and is_long and slots * _SLOT_BYTES < chip.shared_bytes:
             is_busy = likely(nest.size) // count > chip.processors
-            share = HELD if is_busy and slots < greatest(length) else 4
+            share = HELD if is_busy and slots < greatest(length) else 8
             threads = floor_power_of_two(max(2 * likely(length) - 1, slots) // share)
             return Selection(min(max(threads, chip.lanes), _MOST_THREADS), slots)
         if count <= SHORT_LOOP:
@@ -73,9 +73,8 @@ class Selection:
             emitter.store(at, e.index_value(found))
 
         if self.slots:
-            winners = Sifter(ranker, self.slots).winners()
-            with lang.loop(lang.thread(), pick.ranking.count, self.threads) as place:
-                store(emitter.bind("place", place, pick.ranking.count), winners.load(place))
+            count = pick.ranking.count
+            Sifter(ranker, self.slots).run(lambda n, at: store(emitter.bind("place", n, count), at))
             return
         start = ranker.extreme(best=True)
         key, position = lang.Variable(start.key), lang.Variable(start.position)

@@ -1,25 +1,26 @@
 """Finds a row's best values all at once, in a GPU's block.
 
 Bisection finds a bar that enough of them pass, but no more than shared memory has slots for. Those
-take slots in any order, and a bitonic sort then gives the one order that there is.
+take slots in any order, and are then sorted into the one order that there is.
 """
 
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import greatest, is_dynamic
+from fusewright.core.extents import greatest, is_dynamic, likely
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.schedule.generic.ranking import NOWHERE, Candidate, Ranker
+from fusewright.schedule.generic.slots import Slots, Store
 
 HELD = 16  # keys that a thread keeps in registers
+_FEW_KEYS = 4  # for each thread, which are as quick to count as their best
 
 Test = Callable[[Candidate], lang.Value]
 
@@ -45,18 +46,14 @@ class Sifter:
         self.ranker, self.slots, self.emitter = ranker, slots, ranker.emitter
         self.worst, self.threads = ranker.extreme(best=False), ranker.team.size
         self.length, self.count = ranker.ranking.axis.size, ranker.ranking.count
-        self.keys = lang.shared("keys", self.worst.key.dtype, slots, disjoint=True)
-        self.positions = lang.shared("positions", DType.I32, slots, disjoint=True)
+        self._slots = Slots(self.worst, slots)
         is_held = not is_dynamic(self.length) and self.length <= HELD * self.threads
         self._held = ranker.share() if is_held else None
 
-    def winners(self) -> lang.Array:
-        """Their positions, the best first."""
+    def run(self, store: Store) -> None:
+        """Gives `store` each winner's place and position, in some thread."""
         taken = self._take_all() if greatest(self.length) <= self.slots else self._take(self._bar())
-        with lang.loop(taken + lang.thread(), self.slots, self.threads) as slot:
-            self._put(slot, self.worst)
-        self._sort()
-        return self.positions
+        self._slots.rank(taken, self.count, store)
 
     @contextmanager
     def _candidates(self) -> Iterator[Sequence[Candidate]]:
@@ -67,22 +64,23 @@ class Sifter:
             with self.ranker.stream() as some:
                 yield some
 
-    def _passing(self, test: Test) -> lang.Value:
+    def _own(self, test: Test) -> lang.Value:
+        """How many of this thread's candidates pass."""
         total = lang.Variable(lang.literal(0, DType.I32))
         with self._candidates() as some:
-            total.set(
-                functools.reduce(operator.add, (test(x).to(DType.I32) for x in some), total.get())
-            )
-        return self.ranker.team.combine(Op.ADD, total.get())
+            total.set(total.get() + _count(test(each) for each in some))
+        return total.get()
+
+    def _passing(self, test: Test) -> lang.Value:
+        return self.ranker.team.combine(Op.ADD, self._own(test))
 
     def _bar(self) -> _Bar:
         lowest, last = self.worst.key, self.emitter.index(Index.of(self.length) - 1).to(DType.I32)
         key, position = lang.Variable(lowest), lang.Variable(last)
         passed = lang.Variable(last + 1)
-        if 2 * self.count <= self.threads:
+        if 2 * self.count <= self.threads and likely(self.length) > _FEW_KEYS * self.threads:
             key.set(self._rough_bar())
-            bar = _Bar(key.get(), last)
-            passed.set(self._passing(bar))
+            passed.set(self._passing(lambda x: x.key >= key.get()))
         with lang.when(passed.get() > self.slots):
             passed.set(last + 1)
             key.set(lowest)
@@ -103,14 +101,21 @@ class Sifter:
         best = lang.Variable(self.worst.key)
         with self._candidates() as some:
             best.set(functools.reduce(lang.maximum, (each.key for each in some), best.get()))
-        key, own = lang.Variable(self.worst.key), best.get()
-        self._bisect(
-            key,
-            lang.Variable(lang.literal(NOWHERE, DType.I32)),
-            lambda bar: self.ranker.team.combine(Op.ADD, (own >= bar).to(DType.I32)),
-            room=(2 * self.count + self.slots) // 3,
-        )
-        return key.get()
+        dtype, lanes = self.worst.key.dtype, self.emitter.chip.lanes
+        bests, found = lang.shared("bests", dtype, self.threads), lang.shared("bar", dtype, 1)
+        bests.store(lang.thread(), best.get())
+        with lang.when(lang.thread() < lanes):  # one warp, which then needs no barriers
+            keys = [bests.load(lang.thread() + first) for first in range(0, self.threads, lanes)]
+            key = lang.Variable(self.worst.key)
+            self._bisect(
+                key,
+                lang.Variable(lang.literal(NOWHERE, DType.I32)),
+                lambda bar: lang.lane_reduce(Op.ADD, _count(x >= bar for x in keys), lanes),
+                room=(2 * self.count + self.slots) // 3,
+            )
+            with lang.when(lang.thread().eq(0)):
+                found.store(0, key.get())
+        return found.load(0)
 
     def _bisect(
         self,
@@ -133,39 +138,27 @@ class Sifter:
             bit.set(bit.get() >> 1)
             going.set((passed.get() > room) & (bit.get() > 0))
 
-    def _put(self, slot: lang.Value, each: Candidate) -> None:
-        self.keys.store(slot, each.key)
-        self.positions.store(slot, each.position)
-
     def _take_all(self) -> lang.Value:
         with self._candidates() as some:
             for each in some:
                 with lang.when(each.position < NOWHERE):
-                    self._put(each.position, each)
+                    self._slots.put(each.position, each)
         return self.emitter.index(Index.of(self.length)).to(DType.I32)
 
     def _take(self, bar: _Bar) -> lang.Value:
         taken = lang.shared("taken", DType.I32, 1)
         with lang.when(lang.thread().eq(0)):
             taken.store(0, 0)
+        slot = lang.Variable(lang.literal(0, DType.I32))
+        with lang.when((own := self._own(bar)) > 0):
+            slot.set(lang.atomic_add(taken, 0, own))
         with self._candidates() as some:
             for each in some:
-                with lang.when(bar(each)):
-                    self._put(lang.atomic_add(taken, 0, 1), each)
+                with lang.when(passes := bar(each)):
+                    self._slots.put(slot.get(), each)
+                slot.set(slot.get() + passes.to(DType.I32))
         return taken.load(0)
 
-    def _sort(self) -> None:
-        pairs = self.slots // 2
-        with lang.loop(0, self.slots.bit_length() - 1) as level, lang.loop(0, level + 1) as done:
-            distance, due = lang.literal(1, DType.I32) << level - done, []
-            for first in range(0, pairs, self.threads):
-                pair = lang.thread() + first
-                low = pair % pairs + (pair % pairs & -distance)
-                # A level starts by mirroring, so that every run is sorted the same way.
-                high = low ^ lang.select(done.eq(0), 2 * distance - 1, distance)
-                a, b = (Candidate(self.keys.load(n), self.positions.load(n)) for n in (low, high))
-                due.append(((pair < pairs) & b.beats(a), low, b, high, a))
-            for swaps, low, better, high, worse in due:
-                with lang.when(swaps):
-                    self._put(low, better)
-                    self._put(high, worse)
+
+def _count(tests: Iterable[lang.Value]) -> lang.Value:
+    return lang.fold(Op.ADD, lang.join([each.to(DType.I32) for each in tests]))

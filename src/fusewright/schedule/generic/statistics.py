@@ -9,6 +9,7 @@ left is pointwise.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,13 +19,14 @@ from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.buffer import Buffer, Role
-from fusewright.fusion.groups import Fused, Group
+from fusewright.fusion.groups import Fused, Group, OpaqueGroup
 from fusewright.fusion.nest import Destination, Nest
 from fusewright.fusion.parts import Part, combinable, in_parts
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import periods, point_at, position_of, size_of
 from fusewright.fusion.sums import SHORT_LOOP
 from fusewright.schedule.generic.crosswise import step_of
+from fusewright.schedule.generic.reduction import rereads
 from fusewright.schedule.vectors import MOST_STRIDE
 from fusewright.target.chip import Chip
 
@@ -36,6 +38,7 @@ _PART, _LEAST_PART = 8192, 2048  # elements along a row
 _PART_ACROSS, _LEAST_PART_ACROSS = 256, 32
 _BUSY_ACROSS = 1 << 15  # elements for each processor, from which parts have their full length
 _VECTOR = 8
+_SHARED = "many blocks need a row's statistics"
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,14 @@ class _Cut:
     beside: tuple[Axis, ...]  # those at each point of which there are other parts
     count: int = 1  # of the parts along the other digits
     unit: int = 1  # which divides their lengths
+    by_passes: bool = False  # no law joins its passes, so each is a launch that blocks can share
 
 
 def separate_statistics(fused: Fused, chip: Chip) -> Fused:
     if chip.lanes == 1:
         return fused
     cut_of = functools.cache(lambda algorithm: _cut(algorithm, chip))
-    groups = []
+    groups: list[Group | OpaqueGroup] = []
     for group in fused.groups:
         cut = cut_of(group.algorithm) if isinstance(group, Group) else None
         groups += _separated(group, cut) if cut and isinstance(group, Group) else [group]
@@ -79,17 +83,20 @@ def _cut(algorithm: Algorithm, chip: Chip) -> _Cut | None:
     inner = order[max((n + 1 for n, axis in enumerate(order) if axis in nest.rows), default=0) :]
     is_short = likely(size_of(inner)) * load.dtype.bytes < _LINE_BYTES and len(inner) < len(digits)
     beside = tuple(inner) if is_short else ()
-    passes = 1 + any(map(_needs_another, nest.loops)) + bool(nest.columns)
+    is_reread = any(map(rereads, nest.loops))
+    has_passes = is_reread or bool(nest.columns)
     along = likely(size_of(axis for axis in digits if axis not in beside))
+    is_slow = rows < chip.processors * (_VECTOR if is_short else 1) and length >= _LONG
     if is_short:
-        wanted = length > _LONG_ACROSS and (passes > 1 or bool(beside))
+        wanted = length > _LONG_ACROSS and (has_passes or bool(beside))
         busy = rows * length / (_BUSY_ACROSS * chip.processors)
         part = max(_LEAST_PART_ACROSS, int(_PART_ACROSS * min(busy, 1)))
     else:
-        is_slow = rows < chip.processors and length >= _LONG
-        wanted = passes > 1 and (is_slow or (passes > 2 and length > _UNCACHED))
+        wanted = has_passes and (is_slow or (is_reread and length > _UNCACHED))
         part = min(max(rows * length // (2 * chip.processors), _LEAST_PART), _PART)
-    if wanted and along > SHORT_LOOP and combinable(nest) and not algorithm.matvec:
+    if wanted and along > SHORT_LOOP and not algorithm.matvec:
+        if not combinable(nest):
+            return _Cut(digits, (), by_passes=True) if is_slow else None
         extent = size_of(axis for axis in digits if axis not in beside)
         unit = 1 if is_short else math.gcd(Index.of(extent).alignment, _VECTOR)
         return _Cut(digits, beside, _count(extent, part, unit), unit)
@@ -116,10 +123,6 @@ def _has_only_statistics(nest: Nest) -> bool:
         for loop in nest.loops
     )
     return all(alike) and (not nest.columns or 2 * size_of(nest.columns) > first.axis.size)
-
-
-def _needs_another(loop: e.Loop) -> bool:
-    return any(isinstance(node, e.Loop) and node.free == loop.free for node in e.walk(loop.body))
 
 
 def _digits(loops: Sequence[e.Loop]) -> tuple[Axis, ...]:
@@ -166,16 +169,26 @@ def _separated(group: Group, cut: _Cut) -> Iterator[Group]:
         stored, loads = _stored(group, "parts", order, partials, "it reduces a part of each row")
         yield stored
         nest = nest.holding(combined(loads, [axis for axis in order if axis in axes]))
+    for number in itertools.count() if cut.by_passes else ():
+        if not any(map(rereads, nest.loops)):
+            break
+        first = [loop for loop in nest.loops if not rereads(loop)]
+        stored, loads = _stored(group, f"pass{number}_", nest.rows, first, _SHARED)
+        yield stored
+        nest = nest.holding(_loading(nest.value, first, loads))
     if nest.columns:
         values = _of_whole_rows(nest)
         with choosing():
             order = [*(_in_memory(nest.rows, load) if load else nest.rows), *_within_a_vector(nest)]
-        stored, loads = _stored(group, "rows", order, values, "many blocks need a row's statistics")
+        stored, loads = _stored(group, "rows", order, values, _SHARED)
         yield stored
-        pairs = zip(values, loads, strict=True)
-        value = rewrite(nest.value, replaced={v: e.cast(load, v.dtype) for v, load in pairs})
-        nest = Nest.over(nest.axes, value, nest.stores)
+        nest = Nest.over(nest.axes, _loading(nest.value, values, loads), nest.stores)
     yield replace(group, body=nest)
+
+
+def _loading(value: e.Expr, stored: Sequence[e.Expr], loads: Sequence[e.Expr]) -> e.Expr:
+    pairs = zip(stored, loads, strict=True)
+    return rewrite(value, replaced={each: e.cast(load, each.dtype) for each, load in pairs})
 
 
 def _part(cut: _Cut) -> tuple[Part, dict[Axis, Index], list[Axis]]:
