@@ -289,7 +289,7 @@ class _Counter:
         return np.where(trips > 0, trips.max(), 0), mask
 
     def _take(self, own: Array, scope: _Scope) -> tuple[Array, Array, Array]:
-        """From each thread's trips: each sample's, the one that it stands for, and who takes that."""
+        """From each thread's trips: each sample's, the one that it stands for, and who takes it."""
         own = own * scope.mask
         trips = np.broadcast_to(np.maximum(own.max((1, 2)), 0), SAMPLES)
         taken = (spread(self._turn) * trips).astype(np.int64)
