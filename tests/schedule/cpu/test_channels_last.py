@@ -11,7 +11,8 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
-from fusewright.ops.windows import average_pool, convolve, max_pool
+from fusewright.ops.activations import gelu
+from fusewright.ops.windows import Window, average_pool, convolve, max_pool
 from fusewright.schedule.cpu.matmul import CpuMatmul
 from fusewright.schedule.cpu.pixels import Pixels
 from fusewright.session.program import executable_of
@@ -184,3 +185,35 @@ def test_every_core_gets_a_block(name, cores):
     s = Sketch()
     (launch,) = passes.plan(s.graph(LAYERS[name](s)), replace(AVX2, processors=cores)).launches
     assert launch.kernel.blocks >= cores
+
+
+def upsampled(x, times):
+    shape = [*x.shape[:2], *(times * each for each in x.shape[2:])]
+    image, channel, *places = b.indices_of(shape)
+    return b.read(x, shape, [image, channel, *(each // times for each in places)])
+
+
+def test_a_window_reads_a_pyramid_s_sum_from_memory():
+    s = Sketch()
+    fine, coarse = image(s, 1, 40, 40, 32), image(s, 1, 20, 20, 32)
+    y = depthwise(s, fine * s.input(32, 1, 1) + upsampled(coarse, 2), 7)
+    assert configs(s.graph(y), AVX2)[-1].pixels > 2
+
+
+def test_a_small_gate_is_not_worked_out_for_each_upsampled_pixel():
+    s = Sketch()
+    gate = b.reshape(b.matmul(s.input(1, 6), s.weights(6, 24)), [24, 1, 1])
+    y = channels_last(upsampled(image(s, 1, 20, 20, 24) * gate, 8))
+    assert not multiply_adds(passes.plan(s.graph(y), AVX2).launches[-1].kernel.body)
+
+
+def test_an_outsize_pool_visits_only_the_image():
+    s = Sketch()
+    y = average_pool(image(s, 1, 7, 7, 8), [Window(640, 640, 1, 0, 0, 1)] * 2, False)
+    assert only_launch(s.graph(y), AVX2).kernel.name.endswith("k49")
+
+
+def test_gelu_looks_its_coefficients_up():
+    s = Sketch()
+    (code,) = generate([only_launch(s.graph(gelu(s.input(64, 64))), AVX2).kernel], AVX2)
+    assert "vpermps" in code.assembly
