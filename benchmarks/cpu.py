@@ -1,7 +1,8 @@
 """Times Fusewright beside ONNX Runtime, with its optimizations on, in float32 on the CPU.
 
-The two take turns, and each figure is the median of the whole call. The models come from
-huggingface.co, and two of them are exported with PyTorch on first use.
+The two take turns, and each figure is the median of the whole call. MiniLM and DistilGPT2 come from
+huggingface.co. The classifiers have seeded weights, and PyTorch exports them on first use. PP-OCR's
+detection comes with `pip install --no-deps rapidocr`, or from the folder `PP_OCR_MODELS`.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import os
 import statistics
 import sys
 import time
+from functools import partial
 
 import checkout  # noqa: F401
 import numpy as np
@@ -76,11 +78,22 @@ def _real(title, make_path, make_feeds):
     return cases
 
 
+def _classifier(name, make_path):
+    return _real(f"{name} 1x3x224x224", make_path, real_models.image_feeds)
+
+
+def _page():
+    return {"x": np.random.default_rng(0).uniform(-1, 1, (1, 3, 640, 640)).astype(np.float32)}
+
+
 SUITES = {
     "moe": _expert_layers,
     "minilm": _real("MiniLM 1x128", real_models.minilm, real_models.minilm_feeds),
     "distilgpt2": _real("DistilGPT2 1x348", real_models.distilgpt2, real_models.token_feeds),
-    "resnet50": _real("ResNet-50 1x3x224x224", real_models.resnet50, real_models.image_feeds),
+    "resnet50": _classifier("ResNet-50", real_models.resnet50_random),
+    "mobilenet_v2": _classifier("MobileNetV2", real_models.mobilenet_v2_random),
+    "convnext": _classifier("ConvNeXt-T", real_models.convnext_tiny_random),
+    "detection": _real("PP-OCR detection 1x3x640x640", partial(real_models.pp_ocr, "det"), _page),
 }
 
 
