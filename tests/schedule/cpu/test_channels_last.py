@@ -217,3 +217,15 @@ def test_gelu_looks_its_coefficients_up():
     s = Sketch()
     (code,) = generate([only_launch(s.graph(gelu(s.input(64, 64))), AVX2).kernel], AVX2)
     assert "vpermps" in code.assembly
+
+
+def test_a_pool_in_a_concatenation_runs_only_for_its_own_channels():
+    def maxima(*others):
+        s = Sketch()
+        pool = max_pool(image(s, 1, 9, 9, 8), windows((9, 9), 3))
+        y = channels_last(b.concat([pool, *(image(s, 1, 9, 9, count) for count in others)], 1))
+        check(s, y, TARGETS["host"], Pixels)
+        body = only_launch(s.graph(y), AVX2).kernel.body
+        return sum(each.op is Op.MAX for each in statements(body, ir.Compute))
+
+    assert maxima(8) == maxima()

@@ -76,6 +76,9 @@ def is_plain_along(value: e.Expr, axis: Axis, lanes: int) -> bool:
 
 def _pieces(value: e.Expr, axis: Axis) -> list[tuple[int, int]]:
     found = intervals(value, axis)
+    for run in periods(axis, tests_on(value, axis))[:1]:
+        cuts = {*range(0, axis.size, run), *(end for _, end in found)}
+        found = list(itertools.pairwise(sorted(cuts)))
     return found if len(found) <= _MOST_PIECES else [(0, axis.size)]
 
 

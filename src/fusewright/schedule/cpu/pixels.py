@@ -117,7 +117,8 @@ class Pixels:
                 at = start + vector_index(width)
                 point = point_at(row, outer) | point_at(at, inner) | {channel: at}
                 places = [point | {along: pixel} for pixel in pixels]
-                for window in windows:
+                needed = set(e.walk(e.substitute(nest.value, places[0])))
+                for window in (x for x in windows if e.substitute(x.fold, places[0]) in needed):
                     totals = _fold(emitter, window, along, places, width)
                     for place, total in zip(places, totals, strict=True):
                         emitter.known[e.substitute(window.fold, place)] = total

@@ -18,7 +18,7 @@ from fusewright.target.chip import Chip
 _PORTS, _LATENCY = 2, 4  # of a core's multiply-adds; it loads as many vectors in a cycle
 _LOAD_CYCLES = 0.025  # what a scalar's load adds to a step even so, and a vector's twice
 _HEIGHTS = 7
-_WRITTEN_OUT = 7  # steps
+_FEW_TAPS = 7
 _MOST_VECTORS, _MOST_SCALARS = 4, 14
 
 
@@ -80,8 +80,9 @@ def _padded(vector: lang.Value, width: int) -> lang.Value:
 @contextmanager
 def _steps(emitter: Emitter, depths: Span, stretch: int | None, unrolls: bool) -> Iterator[Index]:
     with depths.pieces(emitter, stretch) if stretch else nullcontext(depths) as inner:
-        unroll = stretch if stretch and stretch <= _WRITTEN_OUT else 2
-        with inner.positions(emitter, unroll if unrolls else 1) as depth:
+        # Neighbouring taps load the same scalars, which LLVM would keep, and spill sums for.
+        is_long = not stretch or stretch > _FEW_TAPS
+        with inner.positions(emitter, 2 if unrolls and is_long else 1) as depth:
             yield depth
 
 
