@@ -144,3 +144,12 @@ def test_one_plan_scans_any_size(axis, likely):
 def test_at_real_sizes(shape, axis):
     s = Sketch()
     s.check({"target": "cuda"}, cumulative(Op.ADD, abs(s.input(*shape)), axis))
+
+
+@pytest.mark.parametrize(
+    ("flags", "shape"), [("", (3, 5)), ("<reverse = 1, exclusive = 1>", (2, 0))]
+)
+def test_a_running_total_of_extents_is_a_shape(flags, shape):
+    body = f"s = Shape (x)  t = CumSum {flags} (s, $0)  y = ConstantOfShape (t)"
+    plan = OnePlan(model_of("(float[a, b] x) => (float[?, ?] y)", body), {"a": 7, "b": 9})
+    assert plan.run({"x": np.ones((3, 2), np.float32)}, {"a": 3, "b": 2})["y"].shape == shape

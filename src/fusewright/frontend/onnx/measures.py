@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
@@ -25,6 +26,7 @@ from fusewright.graph.nodes import (
     Node,
     Read,
     Reduce,
+    Scan,
     dimensions_of,
     in_order,
 )
@@ -114,7 +116,16 @@ def _elements(node: Node, values: dict[Node, Array]) -> list[Any] | None:
                 for each in values[node.source][point]:
                     results[place] = _OPERATIONS[node.op](results[place], each)
             return results
+        case Scan() if node.dtype.is_integer:
+            return [_running(node, values[node.source], point) for point in points]
     return None
+
+
+def _running(node: Scan, terms: Array, point: tuple[int, ...]) -> Any:
+    own = point[node.axis]
+    line = terms[(*point[: node.axis], slice(None), *point[node.axis + 1 :])]
+    counted = line[own + node.exclusive :] if node.reverse else line[: own + 1 - node.exclusive]
+    return functools.reduce(_OPERATIONS[node.op], counted, scalar.identity(node.op, node.dtype))
 
 
 def _applied(op: Op, operands: list[Any], types: list[DType], dtype: DType) -> Any:
