@@ -7,6 +7,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder.reductions import mean
+from fusewright.plan import second_opinion
 from tests.support.graph_runner import SMALL_GPU, Sketch, configs, run
 
 ROWS = 2_000_003
@@ -70,6 +71,7 @@ def test_splits_need_not_divide_the_depth(dtype, target, monkeypatch):
     s.check(target, b.matmul(s.input(40, 1000), s.weights(1000, 24)))
 
 
-def test_blocks_hold_every_term_in_the_simulator():
+def test_blocks_hold_every_term_in_the_simulator(monkeypatch):
+    monkeypatch.setattr(second_opinion, "rivals", lambda *_: [])  # one thread keeps each sum
     s = Sketch()
     s.check(SMALL_GPU, b.reduce(Op.ADD, s.input(1100, 2048), 0))

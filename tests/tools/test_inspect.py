@@ -15,7 +15,7 @@ import fusewright as fw
 from fusewright import passes
 from fusewright.errors import DeviceError
 from fusewright.frontend.onnx.model import OnnxModel
-from fusewright.plan import planner
+from fusewright.plan import planner, second_opinion
 from fusewright.runtime.cuda.driver import CudaGpu
 from fusewright.schedule.generic.pointwise import Pointwise
 from fusewright.target.chips import named_chip
@@ -85,6 +85,7 @@ def test_a_good_schedule_has_an_estimate_and_no_mark(fusewright, product):
 
 def test_a_bad_schedule_is_marked_in_text_json_and_page(fusewright, product, monkeypatch):
     monkeypatch.setattr(planner, "candidates", lambda *_: [Pointwise(512, 1, 32, 64)])
+    monkeypatch.setattr(second_opinion, "rivals", lambda *_: [])
     printed = fusewright(product)[1]
     assert re.search(r"! [\d,.]+ +4.0\n", printed) and "1 launch, 100% of that" in printed
     assert re.search(r"cliff: +about [\d,]+ us for a roofline of 4.0, mostly for latency", printed)

@@ -49,7 +49,7 @@ class Estimate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fit:
+class Calibration:
     """Fitted to an H100. Costs are in an SM's clocks, and shares are of the card's own figures."""
 
     floats: float = 1  # over the cost at the card's peak, as are the next two
@@ -85,7 +85,7 @@ class Fit:
 
 def estimate(kernel: Kernel, chip: Chip, blocks: int, traffic: int) -> Estimate:
     """Of a launch after another, which must move `traffic` bytes to and from memory."""
-    counted, fit = census(kernel, chip, blocks), Fit()
+    counted, fit = census(kernel, chip, blocks), Calibration()
     total, parts = clocks(counted, kernel, chip, blocks, traffic, fit)
     limit = max(parts, key=lambda each: np.max(parts[each]))
     return Estimate(total.item() / card_of(chip).gigahertz / 1e9, limit, counted.depends_on_data)
@@ -104,7 +104,9 @@ def _resident(counted: Census, kernel: Kernel, chip: Chip) -> int:
     return max(min(by_registers, by_shared, by_warps, _MOST_RESIDENT), 1)
 
 
-def _units(work: Array, lines: Array, chip: Chip, busy: float, fit: Fit) -> dict[Limit, Any]:
+def _units(
+    work: Array, lines: Array, chip: Chip, busy: float, fit: Calibration
+) -> dict[Limit, Any]:
     """The clocks for which some work keeps each unit of an SM busy, if that share of SMs is."""
     card = card_of(chip)
     flop = chip.processors * card.gigahertz / 1e3  # the clocks of one, at 1 TFLOP/s
@@ -128,7 +130,7 @@ def _units(work: Array, lines: Array, chip: Chip, busy: float, fit: Fit) -> dict
 
 
 def clocks(
-    counted: Census, kernel: Kernel, chip: Chip, blocks: int, traffic: int, fit: Fit
+    counted: Census, kernel: Kernel, chip: Chip, blocks: int, traffic: int, fit: Calibration
 ) -> tuple[Array, dict[Limit, Any]]:
     """The whole, and what each limit would take alone. Fitting gives arrays for `fit`'s numbers."""
     card, phases = card_of(chip), counted.phases
