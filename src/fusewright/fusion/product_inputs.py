@@ -67,6 +67,8 @@ class ProductInputs:
         depths = [x.source.shape[-1] for x in loops if isinstance(x, g.Reduce) and g.is_dot(x)]
         if not depths or len(depths) < len(loops):
             return False
+        if any(each.operands[0].size >= node.size for each in loops):
+            return False  # a norm's sum of squares, whose kernel has the whole row at hand
         is_large = node.size * sum(depths) > self._launch_cost
         return is_large and node.size > _MANY_PIXELS * max(x.size for x in loops) > max(depths)
 
