@@ -25,6 +25,7 @@ from fusewright.kernel.ir import Kernel, Scalar
 from fusewright.plan import variants
 from fusewright.plan.kernels import Piece, build, declare
 from fusewright.plan.launches import Launch, Plan
+from fusewright.plan.second_opinion import reconsidered
 from fusewright.plan.variants import Tiled
 from fusewright.schedule.frame import Frame, Overlap, Own, Packed
 from fusewright.schedule.generic.choice import generic
@@ -259,7 +260,15 @@ class _Planner:
         if (nest := algorithm.nest) not in self.options:
             slots = (each for each in e.tensors(nest.value) if isinstance(each, Slot))
             kept = frozenset(slot for slot in slots if operands[slot.number] in self._shared)
-            self.options[nest] = candidates(algorithm, self.chip, kept)
+
+            def trace(config: Schedule) -> Kernel:
+                pieces = self._kernel([_Step(group, nest, operands, config)], [Overlap()])
+                return self._kernels[pieces][0]
+
+            configs = candidates(algorithm, self.chip, kept)
+            if group.buffer.role is not Role.PACKED:  # which is filled only once
+                configs = reconsidered(algorithm, configs, self.chip, kept, trace)
+            self.options[nest] = configs
         return _Step(group, nest, operands, self.options[nest][0])
 
     @choosing()
