@@ -28,12 +28,14 @@ class Edge:
     """The key `base + slope * row`. The base may depend on the batch, and on data.
 
     A finite mask only loses to a higher score. So its edge holds for a row whose greatest score
-    within the band passes `least_max`, which only the kernel can tell.
+    within the band passes `least_max`, which only the kernel can tell. Or else it holds for all
+    but the `exempt` rows, from one to another, which the mask may hide whole.
     """
 
     base: Index
     slope: int
     least_max: float = -math.inf
+    exempt: tuple[Index, Index] | None = None
 
 
 @dataclass(frozen=True)
