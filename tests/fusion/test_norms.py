@@ -1,4 +1,6 @@
-"""Softmax and the normalisations are one kernel, however they are spelled."""
+"""Softmax and the normalisations are one nest, however they are spelled."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from fusewright.graph import builder as b
 from fusewright.ops import activations as f
 from fusewright.ops import elementary
 from fusewright.ops.norms import lp_norm, standardize
+from fusewright.schedule.generic.statistics import BY_PARTS, SHARED
 from fusewright.target.chips import host_cpu
 from tests.support.graph_runner import SM_90, Sketch, groups
 from tests.support.onnx_runner import import_graph, one_node
@@ -108,13 +111,22 @@ SHAPES = [
 ]
 
 
+# A GPU gives the statistics of these few long rows launches of their own.
+SPREAD = [(1, 201088), (4, 4096, 1021), (4096, 1000), (32, 64, 56, 56), (2, 320, 64, 64)]
+
+
+def nests(graph, chip, shape):
+    apart = (BY_PARTS, SHARED) if chip.lanes > 1 and shape in SPREAD else ()
+    return [each for each in groups(graph, chip) if each.reason not in apart]
+
+
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_one_kernel_along_any_axes_at_any_size(spelling):
     for number, (shape, axes) in enumerate(SHAPES):
         s = Sketch([DType.F32, DType.F16][number % 2])
         graph = s.graph(spelling(s.unfed(*shape), axes))
         for chip in (SM_90, host_cpu()):
-            assert len(groups(graph, chip)) == 1, (shape, axes, chip.name)
+            assert len(nests(graph, chip, shape)) == 1, (shape, axes, chip.name)
 
 
 @pytest.mark.parametrize("number", range(len(SPELLINGS)), ids=[s.__name__ for s in SPELLINGS])
@@ -122,6 +134,13 @@ def test_right(number, target):
     for shape, axes in SHAPES[number % 3 : 7 : 3]:
         s = Sketch([DType.F32, DType.F16][number % 2])
         s.check(target, SPELLINGS[number](s.input(*shape), axes))
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_blocks_share_a_long_row(spelling):
+    s = Sketch()
+    compiled = s.check(replace(SM_90, processors=4), spelling(s.input(1, 16400), [1]))
+    assert compiled.plan.launches[-1].kernel.blocks > 4
 
 
 def group_norm(s, x, count):
@@ -137,7 +156,7 @@ def test_group_norm_is_one_kernel(shape, channels_last):
     if channels_last:
         x = b.move_axis(b.reshape(x, [shape[0], *shape[2:], shape[1]]), -1, 1)
     y = group_norm(s, x, 32)
-    assert len(groups(s.graph(b.move_axis(y, 1, -1) if channels_last else y))) == 1
+    assert len(nests(s.graph(b.move_axis(y, 1, -1) if channels_last else y), SM_90, shape)) == 1
 
 
 def test_group_norm_is_right(target):

@@ -9,13 +9,13 @@ from fusewright import passes
 from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.ops.norms import group_norm, moments, standardize
+from fusewright.schedule.generic.statistics import BY_PARTS, SHARED
 from fusewright.target.chips import host_cpu, named_chip
 from tests.models.building import model_of
 from tests.support.graph_runner import SM_90, Sketch, access_bytes, groups, loads_from
 from tests.support.one_plan import OnePlan
 
 FEW_PROCESSORS = replace(SM_90, processors=4)
-PARTS, ROWS = "it reduces a part of each row", "many blocks need a row's statistics"
 
 
 def normalised(s, x, count, axis):
@@ -28,14 +28,17 @@ def reasons(graph, chip):
 
 
 CASES = {
-    "channels_first": (lambda s: normalised(s, s.input(1, 8, 4096), 2, 1), [PARTS, ROWS]),
-    "channels_last": (lambda s: normalised(s, s.input(2, 131, 40), 4, 2), [PARTS, ROWS]),
-    "instances": (lambda s: normalised(s, s.input(1, 1100, 8), 8, 2), [PARTS, ROWS]),
-    "softmax": (lambda s: b.softmax(s.input(1, 17001), 1), [PARTS, ROWS]),
-    "softmax_down": (lambda s: b.softmax(s.input(1030, 12), 0), [PARTS, ROWS]),
-    "log_softmax": (lambda s: b.log_softmax(s.input(1, 17000), 1), [ROWS, ROWS]),
-    "variance": (lambda s: moments(s.input(1200, 8), [0])[1], [PARTS]),
-    "turned": (lambda s: b.transpose(standardize(s.input(130, 72), 1, 1e-5).value, (1, 0)), [ROWS]),
+    "channels_first": (lambda s: normalised(s, s.input(1, 8, 4096), 2, 1), [BY_PARTS, SHARED]),
+    "channels_last": (lambda s: normalised(s, s.input(2, 131, 40), 4, 2), [BY_PARTS, SHARED]),
+    "instances": (lambda s: normalised(s, s.input(1, 1100, 8), 8, 2), [BY_PARTS, SHARED]),
+    "softmax": (lambda s: b.softmax(s.input(1, 17001), 1), [BY_PARTS, SHARED]),
+    "softmax_down": (lambda s: b.softmax(s.input(1030, 12), 0), [BY_PARTS, SHARED]),
+    "log_softmax": (lambda s: b.log_softmax(s.input(1, 17000), 1), [SHARED, SHARED]),
+    "variance": (lambda s: moments(s.input(1200, 8), [0])[1], [BY_PARTS]),
+    "turned": (
+        lambda s: b.transpose(standardize(s.input(130, 72), 1, 1e-5).value, (1, 0)),
+        [SHARED],
+    ),
 }
 
 

@@ -1,5 +1,7 @@
 """Pointwise work whose operands turn around in shared memory."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -57,7 +59,7 @@ def test_permutations(name):
 def test_amd(name, chip):
     dtype, shape, order = PERMUTATIONS[name]
     s = Sketch(dtype)
-    check_exactly(s, b.transpose(s.input(*shape), order), named_chip(chip))
+    check_exactly(s, b.transpose(s.input(*shape), order), replace(named_chip(chip), processors=2))
 
 
 def turned(x):
@@ -87,7 +89,7 @@ def test_run_time_extents():
     model = model_of(
         "(float[n, 24, h] x) => (float[n, h, 24] y)", "y = Transpose <perm = [0, 2, 1]> (x)"
     )
-    plan = OnePlan(model, {"n": 2, "h": 200}, "sm_90", simulate=True)
+    plan = OnePlan(model, {"n": 2, "h": 2000}, "sm_90", simulate=True)
     assert plan.compiled.plan.launches[0].config.startswith("TiledTranspose")
     for n, h in [(1, 1), (2, 67), (3, 128)]:
         x = np.random.default_rng(h).standard_normal((n, 24, h), np.float32)
@@ -117,7 +119,7 @@ def test_a_square_has_no_bank_conflicts():
     assert check_exactly(s, turned(s.input(128, 128)), SMALL_GPU)[1].bank_conflicts == {}
 
 
-@pytest.mark.parametrize(("shape", "order"), [((64, 8, 64), (1, 0, 2)), ((30, 40), (1, 0))])
+@pytest.mark.parametrize(("shape", "order"), [((640, 8, 64), (1, 0, 2)), ((130, 140), (1, 0))])
 def test_whole_sectors_and_small_operands_need_no_turning(shape, order):
     s = Sketch()
     (config,) = configs(s.graph(b.transpose(s.unfed(*shape), order)), SM_90)

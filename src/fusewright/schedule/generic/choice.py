@@ -109,6 +109,7 @@ def across(nest: Nest, main: Loop, chip: Chip) -> Reduction:
     rows, last = likely(size_of(nest.rows)), nest.rows[-1]
     registers = vector_width(main.body, last, chip)
     if not (chip.lanes == 1 and last.extent.terms):
+        registers *= 4 if chip.lanes == 1 and not nest.columns else 1  # whole lines of the cache
         registers = math.gcd(last.extent.alignment, registers)
     if chip.lanes == 1:
         return _shared_out(nest, main, chip, Reduction(1, 1, 1, registers, interleaved=True))

@@ -101,7 +101,8 @@ class Pointwise:
             return
         if self.repeats > 1:
             hoist(emitter, [nest.value])
-        if emitter.chip.lanes == 1 and is_dynamic(total):  # it finds its place once for each line
+        is_intricate = is_dynamic(total) or (len(nest.axes) > 2 and whole > 3)
+        if emitter.chip.lanes == 1 and is_intricate:  # it finds its place once for each line
             own = Span.of(total).piece(emitter, self.repeats, block)
             with own.runs(emitter, per_line, nest.size // self.line) as (line, part):
                 end = emitter.least(part.first + part.count, whole)

@@ -38,7 +38,8 @@ _PART, _LEAST_PART = 8192, 2048  # elements along a row
 _PART_ACROSS, _LEAST_PART_ACROSS = 256, 32
 _BUSY_ACROSS = 1 << 15  # elements for each processor, from which parts have their full length
 _VECTOR = 8
-_SHARED = "many blocks need a row's statistics"
+BY_PARTS = "it reduces a part of each row"
+SHARED = "many blocks need a row's statistics"
 
 
 @dataclass(frozen=True)
@@ -166,21 +167,21 @@ def _separated(group: Group, cut: _Cut) -> Iterator[Group]:
         with choosing():
             order = _in_memory([*nest.rows, *axes], outline)
         partials, combined = in_parts(nest, part)
-        stored, loads = _stored(group, "parts", order, partials, "it reduces a part of each row")
+        stored, loads = _stored(group, "parts", order, partials, BY_PARTS)
         yield stored
         nest = nest.holding(combined(loads, [axis for axis in order if axis in axes]))
     for number in itertools.count() if cut.by_passes else ():
         if not any(map(rereads, nest.loops)):
             break
         first = [loop for loop in nest.loops if not rereads(loop)]
-        stored, loads = _stored(group, f"pass{number}_", nest.rows, first, _SHARED)
+        stored, loads = _stored(group, f"pass{number}_", nest.rows, first, SHARED)
         yield stored
         nest = nest.holding(_loading(nest.value, first, loads))
     if nest.columns:
         values = _of_whole_rows(nest)
         with choosing():
             order = [*(_in_memory(nest.rows, load) if load else nest.rows), *_within_a_vector(nest)]
-        stored, loads = _stored(group, "rows", order, values, _SHARED)
+        stored, loads = _stored(group, "rows", order, values, SHARED)
         yield stored
         nest = Nest.over(nest.axes, _loading(nest.value, values, loads), nest.stores)
     yield replace(group, body=nest)

@@ -24,6 +24,7 @@ from fusewright.target.chip import Chip
 
 _THREADS = 256
 _LEAST_ELEMENTS = 1 << 12  # of an operand. A smaller one stays in the nearest cache
+_LEAST_SHARE = 256  # elements for each processor. With fewer, all can be read at once
 _BOX_BYTES, _LEAST_BOX = 16 << 10, 1 << 10
 _MOST_OPERANDS = 8
 
@@ -38,7 +39,7 @@ class TiledTranspose:
 
     @staticmethod
     def choose(nest: Nest, chip: Chip) -> TiledTranspose | None:
-        if chip.lanes == 1 or nest.loops or likely(nest.size) < _LEAST_ELEMENTS:
+        if chip.lanes == 1 or nest.loops or likely(nest.size) < _LEAST_SHARE * chip.processors:
             return None
         large = (x for x in crosswise(nest) if likely(size_of(x.order)) >= _LEAST_ELEMENTS)
         if not (operands := tuple(large)[:_MOST_OPERANDS]):
