@@ -37,7 +37,7 @@ class Cost(NamedTuple):
             return Cost(matmul_configs.estimate(config), config.tiles, config.steps)
         tiles = -(-config.attention.key.size // config.keys)
         steps = tiles if config.is_single else smaller(tiles, config.steps(greatest))
-        return Cost(attention_configs.estimate(config), config.blocks(), -(-steps // config.splits))
+        return Cost(attention_configs.estimate(config), config.tiles, -(-steps // config.splits))
 
     @property
     def clocks(self) -> float:

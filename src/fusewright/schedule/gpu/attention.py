@@ -1,44 +1,48 @@
-"""The attention schedule: its configs, and a kernel that takes queries past their keys."""
+"""The attention schedule: a kernel that takes tiles of queries past their keys."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import greatest, likely
+from fusewright.core.extents import greatest, likely, smaller
 from fusewright.core.index import Index, unflatten
 from fusewright.core.scalar import Op
 from fusewright.core.strides import is_below
-from fusewright.errors import KernelError
 from fusewright.fusion.attention import PV, Attention
 from fusewright.fusion.band import Band
-from fusewright.fusion.expr import index_value, lookups, tensors
+from fusewright.fusion.expr import index_value, tensors
 from fusewright.fusion.nest import Nest
-from fusewright.kernel.atom import WgmmaAtom, fma_atom
 from fusewright.schedule.bands import visible_tiles
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.gpu.atoms import Atom, as_operand, choose_atom, transposes
+from fusewright.schedule.gpu.atoms import Atom, as_operand, transposes
+from fusewright.schedule.gpu.attention_feeds import Feed, ProducerFeed, SelfFeed, Stagings
+from fusewright.schedule.gpu.attention_order import paired, snaked
+from fusewright.schedule.gpu.attention_results import store_results
 from fusewright.schedule.gpu.epilogue import TileStore
-from fusewright.schedule.gpu.estimates import AttentionEstimate
 from fusewright.schedule.gpu.key_splits import WIDTH, Parts
 from fusewright.schedule.gpu.operands import Operand
 from fusewright.schedule.gpu.order import by_chiplet
-from fusewright.schedule.gpu.softmax import RowState
+from fusewright.schedule.gpu.score_parts import ScoreParts
+from fusewright.schedule.gpu.scores import Scores, line_bytes
+from fusewright.schedule.gpu.softmax import RowSums, Softmax
 from fusewright.target.chip import Chip
 
-_RESERVED_BYTES = 1024
-_LEAST_DEPTH = 16  # of a 16-bit matrix instruction
-_SPLITS = (1, 4, 8, 16, 32)
+_ZERO = Index.of(0)
 _USUAL_KEYS = 1024  # where data says how many there are
-_LATENCY = 1800  # clocks from asking for a tile to its arrival
 _MEETING_STEPS = 3  # that take as long as the meeting of splits
 
-# By rows and keys. They are slow to find, so the configs of one attention share them.
-_Staged = dict[tuple[int, int], tuple[lang.Staging, ...]]
+
+@dataclass(frozen=True)
+class Groundwork:
+    """What is slow to find, so that the configs of one attention share it."""
+
+    parts: ScoreParts
+    stagings: dict[tuple[int, int], Stagings] = field(default_factory=dict)  # by rows and keys
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,15 @@ class TiledAttention:
     attention: Attention = field(repr=False)
     atom: Atom = field(repr=False)
     chip: Chip = field(repr=False)
+    staged: Groundwork = field(repr=False, compare=False)
     resident_blocks: int = 1
     is_single: bool = False  # only for runs with one tile of keys
-    staged: _Staged = field(default_factory=dict, repr=False, compare=False)
+    is_persistent: bool = False  # blocks take tiles in turn, and producer warps feed them
+    stages_masks: bool = True
+    holds_queries: bool = False  # in registers
+    takes_turns: bool = False
+    is_paired: bool = False  # long tiles with short ones, a few heads at a time
+    query_stages: int = 1
 
     @property
     def threads(self) -> int:
@@ -67,8 +77,13 @@ class TiledAttention:
     def columns(self) -> int:
         return lang.cdiv(self.attention.column.size, self.atom.warp.n) * self.atom.warp.n
 
-    def blocks(self, nest: Nest | None = None) -> int:
+    @property
+    def tiles(self) -> int:
         return self.attention.batch.size * -(-self.attention.row.size // self.rows) * self.splits
+
+    def blocks(self, nest: Nest | None = None) -> int:
+        at_once = self.chip.processors * self.resident_blocks
+        return smaller(self.tiles, at_once) if self.is_persistent else self.tiles
 
     def steps(self, size: Callable[[int], int] = likely) -> int:
         """At most how many tiles of keys a tile of queries sees, by some measure of extents."""
@@ -91,308 +106,319 @@ class TiledAttention:
     def least_share(self) -> int:
         """The steps of a split, if the usual number of keys were to fill the chip once."""
         slots = self.chip.processors * self.resident_blocks * self.splits
-        return -(-self.usual_steps * likely(self.blocks()) // slots)
+        return -(-self.usual_steps * likely(self.tiles) // slots)
 
     @property
-    def stagings(self) -> tuple[lang.Staging, ...]:
-        """Of each dot's queries, each dot's keys, and the values."""
-        if (tile := (self.rows, self.keys)) not in self.staged:
-            self.staged[tile] = self._stagings()
-        return self.staged[tile]
+    def stagings(self) -> Stagings:
+        if (tile := (self.rows, self.keys)) not in self.staged.stagings:
+            self.staged.stagings[tile] = self._stagings()
+        found = self.staged.stagings[tile]
+        return found if self.stages_masks else found._replace(masks=())
 
-    def _stagings(self) -> tuple[lang.Staging, ...]:
+    def _stagings(self) -> Stagings:
         found, dtype = self.attention, self.atom.warp.operand
-        row, flips = lang.Staging.ROW_BYTES // dtype.bytes, transposes(self.atom, self.chip)
-        dots = [(k, lang.cdiv(k.size, row) * row, dot) for k, dot in found.dots]
-        operands = (
-            *((dot.left, found.row, k, self.rows, length) for k, length, dot in dots),
-            *((dot.right, found.key, k, self.keys, length) for k, length, dot in dots),
-            (found.values, found.column, found.key, self.columns, self.keys),
-        )
-        return tuple(
+        flips = transposes(self.atom, self.chip)
+
+        def staging(value: Any, outer: Any, along: Any, lines: int, length: int) -> lang.Staging:
+            operand = Operand(as_operand(value, dtype), outer, along)
+            return lang.Staging(operand, (lines, length), self.chip, transposes=flips)
+
+        def whole_rows(length: int, dtype: DType) -> int:
+            row = lang.Staging.ROW_BYTES // dtype.bytes
+            return lang.cdiv(length, row) * row
+
+        dots = [(k, whole_rows(k.size, dtype), dot) for k, dot in found.dots]
+        masks = (
             lang.Staging(
-                Operand(as_operand(value, dtype), outer, along),
-                (lines, length),
+                Operand(load, found.row, found.key),
+                (self.rows, whole_rows(self.keys, load.dtype)),
                 self.chip,
-                transposes=flips,
             )
-            for value, outer, along, lines, length in operands
+            for load in self.staged.parts.dense
+        )
+        return Stagings(
+            [staging(dot.left, found.row, k, self.rows, length) for k, length, dot in dots],
+            [staging(dot.right, found.key, k, self.keys, length) for k, length, dot in dots],
+            staging(found.values, found.column, found.key, self.columns, self.keys),
+            [each for each in masks if each.is_direct],
         )
 
     @property
     def shared_bytes(self) -> int:
         # Where the result's layout is not the operand's, weights go through shared memory.
-        atom, dots = self.atom.warp, len(self.attention.dots)
+        atom, stagings = self.atom.warp, self.stagings
         total = 0 if atom.feeds_itself else self.rows * self.keys * atom.operand.bytes
-        for number, each in enumerate(self.stagings):
-            total += (1 if number < dots else self.stages) * each.stage_bytes + 128
-            total += 0 if each.is_direct else each.shape.bytes
-        return total + self.warps * (lang.TiledMma.scratch_bytes(atom) + 256)
+        total += self.query_stages * sum(each.stage_bytes for each in stagings.queries)
+        total += self.stages * sum(each.stage_bytes for each in stagings.of_a_step)
+        for each in stagings.every:
+            total += 128 * (1 + self.is_persistent) + (0 if each.is_direct else each.shape.bytes)
+        lines = line_bytes(self.staged.parts, atom.m, self.keys, self.chip.lanes)
+        return total + self.warps * (lang.TiledMma.scratch_bytes(atom) + 256 + lines)
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
-        AttentionKernel(self, emitter).emit()
+        kernel = AttentionKernel(self, emitter)
+        kernel.take_tiles() if self.is_persistent else kernel.take_own_tile()
 
 
-def attention_configs(
-    found: Attention, chip: Chip, staged: _Staged | None = None
-) -> list[TiledAttention]:
-    """The likeliest first."""
-    atom = choose_atom(found.operands, found.operands, DType.F32, found.depth, chip)
-    # A head that fills no instruction gains nothing from one, and would have its weights rounded.
-    if atom.warp.operand.bits != 16 or found.depth < _LEAST_DEPTH:
-        atom = fma_atom(DType.F32, chip.lanes)
-    # Wide heads fit into a small shared memory only with fewer keys in a step.
-    for steps in ((32,), (16,), (8,)) if atom.warp.is_fma else ((64, 128), (32,), (16,)):
-        if configs := list(_configs(found, atom, chip, steps, staged or {})):
-            # A step that is longer than a page would lose TMA.
-            fewest = min(map(_without_tma, configs))
-            return sorted((each for each in configs if _without_tma(each) == fewest), key=_clocks)
-    raise KernelError(f"no tiles of this attention fit the shared memory of {chip.name}")
+@dataclass
+class _Tile:
+    """Of queries. Its keys are known once the launch before has ended."""
 
-
-def _without_tma(config: TiledAttention) -> int:
-    stagings = config.stagings if config.chip.bulk_copy else ()
-    sources = (each.source for each in stagings if each.atom is not lang.CopyAtom.TILE)
-    return sum(isinstance(each, Operand) and bool(lookups(each.value)) for each in sources)
-
-
-def _configs(
-    found: Attention, atom: Atom, chip: Chip, steps: Sequence[int], staged: _Staged
-) -> Iterator[TiledAttention]:
-    warps = [n * atom.warps for n in (1, 2, 3)] if isinstance(atom, WgmmaAtom) else [1, 2, 4, 8]
-    for count, keys, stages in itertools.product(warps, steps, (2, 3, 1)):
-        config = TiledAttention(
-            count, keys, stages, 1, chip.chiplets, found, atom, chip, staged=staged
-        )
-        if isinstance(atom, WgmmaAtom) and not config.stagings[-1].shape.has_whole_rows:
-            continue  # wgmma reads whole swizzle rows
-        registers = config.columns // 2 + keys * (2 * len(found.dots) + 1) // 4 + 48
-        by_registers = chip.registers // (config.threads * registers)
-        by_memory = (chip.shared_bytes + _RESERVED_BYTES) // (config.shared_bytes + _RESERVED_BYTES)
-        if min(by_registers, by_memory) and (registers < 256 or keys < 128):
-            config = replace(
-                config, resident_blocks=min(by_registers, by_memory, 3 + config.is_decoding)
-            )
-            most = min(chip.processors // likely(config.blocks()), config.steps())
-            # One sequence of a batch may be far longer than the others.
-            is_uneven = (
-                config.steps() > 4 * config.usual_steps and likely(found.row.size) <= atom.warp.m
-            )
-            least = _SPLITS[is_uneven]
-            yield from (
-                replace(config, splits=n) for n in _SPLITS if least <= n <= max(most, least)
-            )
-
-
-def _clocks(config: TiledAttention) -> float:
-    blocks, steps, chip = likely(config.blocks()), config.usual_steps, config.chip
-    rough = estimate(config)
-    if not (config.is_decoding and chip.bulk_copy):
-        return rough.clocks(blocks, -(-steps // config.splits))
-    busy = min(config.splits, -(-steps // config.least_share))
-    waves = -(-blocks // config.splits * busy // (chip.processors * config.resident_blocks))
-    together = -(-blocks // config.splits * busy // (chip.processors * waves))
-    step = max(rough.work * together, _LATENCY / config.stages)
-    return waves * (2 * _LATENCY + -(-steps // busy) * step) + rough.meeting
-
-
-def estimate(config: TiledAttention) -> AttentionEstimate:
-    found, chip = config.attention, config.chip
-    area, width = config.rows * config.keys, found.depth + config.columns
-    arithmetic = area * width / (64 if config.atom.warp.is_fma else 2048) + area / 24
-    arithmetic *= max(1, 128 / config.threads)
-    moved = sum(each.shape.bytes for each in config.stagings[len(found.dots) :]) / 32
-    return AttentionEstimate(
-        *(chip.processors, config.resident_blocks, config.stages, max(arithmetic, moved)),
-        epilogue=8 * config.rows,
-        meeting=2500 + 40 * config.splits if config.splits > 1 else 0,
-        is_single=config.is_single,
-    )
+    results: TileStore
+    first: Index = _ZERO  # tile of keys
+    count: Index = _ZERO  # of steps
 
 
 class AttentionKernel:
     def __init__(self, config: TiledAttention, emitter: Emitter) -> None:
         self.config, self.emitter, found = config, emitter, config.attention
         self.mma = lang.TiledMma(config.atom, (config.warps, 1))
-        block = by_chiplet(emitter, config.blocks(), config.chiplets)
-        batches, tiles = found.batch.size, -(-found.row.size // config.rows)
-        # Splits that have no keys come last, and so hold up no other block.
-        self.split, block = unflatten(block, (config.splits, batches * tiles))
-        self.tile = block
-        # Under a causal mask the last rows have the most to do, so they go first.
-        if not found.band or config.chiplets > 1:
-            batch, tile = block // tiles, tiles - 1 - block % tiles
-        else:
-            batch, tile = block % batches, tiles - 1 - block // batches
-        self.results = TileStore(
-            emitter, found, batch, (tile * config.rows, Index.of(0)), *[WIDTH] * (config.splits > 1)
-        )
-        self.first_row, self.point = tile * config.rows, self.results.point
-        self.first = Index.of(0)  # tile of keys, which is known once the launch before has ended
         self.key_tiles = 1 if config.is_single else -(-found.key.size // config.keys)
         most = config.steps(greatest)
         shared = max(-(-most // config.splits), min(config.least_share + _MEETING_STEPS, most))
         self.most_steps = 1 if config.is_single else shared
-        dots = len(found.dots)
-        queries, (*keys, values) = config.stagings[:dots], config.stagings[dots:]
+        self.turns: lang.NamedBarriers | None = None
 
-        def tiles_of(step: lang.Value) -> list[lang.StagedTile]:
-            """A step's keys come with the values of the step before."""
-            key = self._first_key(emitter.index_of(step))
-            return [
-                *(each.at(self.point, key, 0) for each in keys),
-                values.at(self.point, 0, key, lag=1),
-            ]
-
-        self.queries = lang.Pipeline(
-            lambda _: [each.at(self.point, self.first_row, 0) for each in queries],
-            1,
-            stages=1,
-            starts=False,
+    def take_tiles(self) -> None:
+        config, emitter = self.config, self.emitter
+        feed = ProducerFeed(
+            config.stagings,
+            lang.TileScheduler(Index.of(config.tiles), Index.of(config.blocks())),
+            lambda turn: self._taken(turn).results,
+            lambda turn, step: self._first_key(self._taken(turn), emitter.index_of(step)),
+            lambda turn: self._taken(turn).count,
+            (config.query_stages, config.stages),
         )
-        steps = self.most_steps if found.band.least_max is None else greatest(self.key_tiles)
-        self.pipeline = lang.Pipeline(
-            tiles_of, steps, stages=config.stages, starts=False, refills=False
+        emitter.frame.wait()
+        feed.start()
+        with self._taking_turns(), feed.steps.each_tile() as (turn, _):
+            tile = self._taken(turn)
+            pv, state = self._attend(feed, tile)
+            store_results(tile.results, self.mma, pv, state.finish(pv))
+
+    def take_own_tile(self) -> None:
+        config, emitter, found = self.config, self.emitter, self.config.attention
+        # Splits that have no keys come last, and so hold up no other block.
+        tiles, frame = config.tiles // config.splits, emitter.frame
+        block = by_chiplet(emitter, config.tiles, config.chiplets)
+        split, number = unflatten(block, (config.splits, tiles))
+        tile = self._locate(number)
+        feed = SelfFeed(
+            config.stagings,
+            tile.results,
+            lambda step: self._first_key(tile, emitter.index_of(step)),
+            self.most_steps if found.band.least_max is None else greatest(self.key_tiles),
+            config.stages,
         )
-
-    def _steps(self) -> tuple[Index, Index, lang.Value]:
-        """This block's first tile of keys, how many it takes, and how many splits take any."""
-        config, emitter, found = self.config, self.emitter, self.config.attention
-        tiles, most, busy = self.key_tiles, self.most_steps, lang.literal(1, DType.I32)
-        if not found.band and config.splits == 1:
-            return Index.of(0), Index.of(tiles), busy
-        first, last = self._tiles(found.band)
-        if config.splits > 1:
-            count, least = last - first + 1, config.least_share
-            share = lang.maximum(lang.compute(Op.DIV, count - 1, config.splits) + 1, least)
-            share = lang.select(count <= least + _MEETING_STEPS, count, share)
-            busy = lang.compute(Op.DIV, count - 1, share) + 1
-            first += share * emitter.index(self.split).to(DType.I32)
-            last = lang.minimum(last, first + share - 1)
-            first = lang.minimum(first, last)
-        start = emitter.bind("first", first, tiles if found.band.firsts or config.splits > 1 else 1)
-        return start, emitter.bind("more", last - first, most) + 1, busy
-
-    def _tiles(self, band: Band) -> tuple[lang.Value, lang.Value]:
-        config, found = self.config, self.config.attention
-        rows = self.first_row, self.first_row + min(config.rows, greatest(found.row.size)) - 1
-        return visible_tiles(self.emitter, band, found.key.size, self.point, rows, config.keys)
-
-    def _first_key(self, step: Index) -> Index:
-        number, tiles = self.first + step, self.key_tiles
-        # Only its bounds can pass the end: no step past the last is taken.
-        if not is_below(number, Index.of(tiles)):
-            number = self.emitter.bind("tile", self.emitter.index(number), tiles)
-        return number * self.config.keys
-
-    def emit(self) -> None:
-        config, emitter, found = self.config, self.emitter, self.config.attention
-        mma, results, frame = self.mma, self.results, emitter.frame
         # The next launch's weights must not overtake a decoding step's keys.
         is_decoding = config.is_decoding
         edges = (index_value(each.base) for each in (*found.band.firsts, *found.band.lasts))
         if not (is_decoding and all(map(frame.may_read, tensors(*edges)))):
             frame.wait(release=not is_decoding)
-        self.first, count, busy = self._steps()
-        is_busy = config.splits == 1 or emitter.index(self.split) < busy
+        busy = self._find_keys(tile, split)
+        is_busy = config.splits == 1 or emitter.index(split) < busy
         if not frame.waited:
-            self._prefetch(count)
+            self._prefetch(tile)
         frame.wait(release=False)
         with emitter.when(is_busy):
-            self.queries.start()
-            self.pipeline.start(0, count)
+            feed.start(tile.count)
         if is_decoding:
             lang.launch_dependents()
-        parts = Parts(
-            results,
-            self.tile,
-            config.blocks() // config.splits,
-            config.splits,
-            (config.rows, config.columns),
-        )
+        parts = Parts(tile.results, number, tiles, config.splits, (config.rows, config.columns))
         with emitter.when(is_busy):
-            pv, state = self._attend(count)
-            with emitter.when(config.splits == 1 or busy.eq(1)):
-                results.store(mma, {PV: pv}, state.finish())
-            if config.splits > 1:
-                with emitter.when(busy > 1):
-                    parts.store(mma, self.split, pv, state.finish())
-        if config.splits > 1:
+            pv, state = self._attend(feed, tile, split)
+            rows = state.finish(pv)
+            if config.splits == 1:
+                store_results(tile.results, self.mma, pv, rows)
+                return
+            with emitter.when(busy.eq(1)):
+                tile.results.store(self.mma, {PV: pv}, rows)
             with emitter.when(busy > 1):
-                parts.merge(found.rate, busy)
+                parts.store(self.mma, split, pv, rows)
+        with emitter.when(busy > 1):
+            parts.merge(found.rate, busy)
 
-    def _prefetch(self, count: Index) -> None:
+    def _taken(self, turn: lang.Value) -> _Tile:
+        config, emitter = self.config, self.emitter
+        number, blocks = emitter.index_of(turn), config.chip.processors * config.resident_blocks
+        if (key := (self, number)) not in emitter.known:
+            if config.attention.band:
+                order = paired if config.is_paired else snaked
+                number = order(emitter, number, config.tiles, blocks)
+            emitter.known[key] = self._locate(number)
+            self._find_keys(emitter.known[key], _ZERO)
+        tile: _Tile = emitter.known[key]
+        return tile
+
+    def _locate(self, number: Index) -> _Tile:
+        config, emitter, found = self.config, self.emitter, self.config.attention
+        batches, tiles = found.batch.size, -(-found.row.size // config.rows)
+        # Under a causal mask the last rows have the most to do, so they go first.
+        if found.band and config.chiplets == 1 and not config.is_paired:
+            batch, tile = number % batches, tiles - 1 - number // batches
+        else:
+            batch, tile = number // tiles, tiles - 1 - number % tiles
+        if config.is_paired:
+            half = emitter.index(number % tiles // 2).to(DType.I32)
+            last = emitter.index(Index.of(tiles - 1)).to(DType.I32)
+            own = lang.select(emitter.index(number % tiles % 2).eq(0), last - half, half)
+            tile = emitter.bind("tile", own, tiles)
+        corner = tile * config.rows, _ZERO
+        return _Tile(TileStore(emitter, found, batch, corner, *[WIDTH] * (config.splits > 1)))
+
+    def _find_keys(self, tile: _Tile, split: Index) -> lang.Value:
+        """Sets a split's first tile of keys and its steps, and gives how many splits take any."""
+        config, emitter, found = self.config, self.emitter, self.config.attention
+        tiles, most, busy = self.key_tiles, self.most_steps, lang.literal(1, DType.I32)
+        if not found.band and config.splits == 1:
+            tile.count = Index.of(tiles)
+            return busy
+        first, last = self._visible(tile, found.band)
+        if config.splits > 1:
+            count, least = last - first + 1, config.least_share
+            share = lang.maximum(lang.compute(Op.DIV, count - 1, config.splits) + 1, least)
+            share = lang.select(count <= least + _MEETING_STEPS, count, share)
+            busy = lang.compute(Op.DIV, count - 1, share) + 1
+            first += share * emitter.index(split).to(DType.I32)
+            last = lang.minimum(last, first + share - 1)
+            first = lang.minimum(first, last)
+        moves = found.band.firsts or config.splits > 1
+        tile.first = emitter.bind("first", first, tiles if moves else 1)
+        tile.count = emitter.bind("more", last - first, most) + 1
+        return busy
+
+    def _visible(self, tile: _Tile, band: Band) -> tuple[lang.Value, lang.Value]:
+        config, found, results = self.config, self.config.attention, tile.results
+        rows = results.corner[0], results.corner[0] + min(config.rows, greatest(found.row.size)) - 1
+        return visible_tiles(self.emitter, band, found.key.size, results.point, rows, config.keys)
+
+    def _first_key(self, tile: _Tile, step: Index) -> Index:
+        number, tiles = tile.first + step, self.key_tiles
+        # Only its bounds can pass the end: no step past the last is taken.
+        if not is_below(number, Index.of(tiles)):
+            number = self.emitter.bind("tile", self.emitter.index(number), tiles)
+        return number * self.config.keys
+
+    def _prefetch(self, tile: _Tile) -> None:
         """The launch before may still write a cache, but L2 keeps up with that."""
         config, emitter = self.config, self.emitter
         step = emitter.axis("step", min(config.stages + 1, self.most_steps))
-        with emitter.loop(step, emitter.least(count, step.size)):
-            key = self._first_key(step.index)
-            for staging in config.stagings[len(config.attention.dots) :]:
+        with emitter.loop(step, emitter.least(tile.count, step.size)):
+            key = self._first_key(tile, step.index)
+            for staging in (*config.stagings.keys, config.stagings.values):
                 assert isinstance(staging.source, Operand)
-                staging.source.prefetch(self.point, config.attention.key, key, config.keys)
+                staging.source.prefetch(tile.results.point, config.attention.key, key, config.keys)
 
-    def _attend(self, count: Index) -> tuple[lang.Tensor, RowState]:
-        config, emitter, found = self.config, self.emitter, self.config.attention
-        mma, pipeline = self.mma, self.pipeline
-        state = RowState(found, self.results, mma, (config.rows, config.keys))
+    @contextmanager
+    def _taking_turns(self) -> Iterator[None]:
+        """Warpgroups start their products in turn, so that one's run during another's softmax."""
+        if not self.config.takes_turns:
+            yield
+            return
+        groups = self.config.warps // 4
+        self.turns = lang.NamedBarriers(groups, warps=8)
+        group = self.emitter.index(self.emitter.thread // 128)
+        with lang.when(group.eq(groups - 1)):
+            self.turns.arrive(0)
+        yield
+        with lang.when(group.eq(0)):
+            self.turns.wait(0)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        group, groups = self.emitter.thread // 128, self.config.warps // 4
+        if self.turns:
+            self.turns.wait(self.emitter.index(group))
+        yield
+        if self.turns:
+            self.turns.arrive(self.emitter.index((group + 1) % groups))
+
+    def _attend(self, feed: Feed, tile: _Tile, split: Index = _ZERO) -> tuple[lang.Tensor, RowSums]:
+        """A step's softmax runs beside the product of the weights before and their values."""
+        config, emitter, found, mma = self.config, self.emitter, self.config.attention, self.mma
+        parts, zero = config.staged.parts, _ZERO
+        masks = [x.source.value for x in config.stagings.masks if isinstance(x.source, Operand)]
+        scores = Scores(parts, masks, tile.results, mma, (config.rows, config.keys))
+        state = (
+            Softmax(mma, scores.tile, found.rate, parts.unscaled[1])
+            if found.rate
+            else RowSums(mma, scores.tile)
+        )
         pv = mma.make_fragment_C((config.rows, config.columns))
 
-        queries, (*keys, _) = self.queries.wait(0), pipeline.wait(0)
-        dots = self._dots(queries, keys)
-        mma.wait()
-        weights = lang.Variable(self._narrow(state.weigh(dots, self._first_key(Index.of(0)))))
+        def weigh(step: Index, dots: Sequence[lang.Tensor], pending: int) -> lang.Value:
+            first_key = self._first_key(tile, step)
+            scores.prepare(first_key, is_first=pending == 0)
+            tiles = feed.masks(step)
+            mma.wait(pending)
+            feed.release("keys", step)
+            own, gates = scores.of(dots, tiles, first_key), scores.gates(tiles, first_key)
+            feed.release("masks", step)
+            weights = state.weigh(own, is_first=step is zero)
+            scores.pass_on(first_key)
+            return weights if gates is None else weights * gates
 
-        step = emitter.axis("step", count.bounds[1] - 1)
+        scores.load_lines(self._first_key(tile, zero))
+        queries = self._queries(feed)
+        dots = self._dots(queries, feed.keys(zero, is_first=True))
+        weights = lang.Variable(self._narrow(weigh(zero, dots, 0)))
+        step = emitter.axis("step", tile.count.bounds[1] - 1)
         if step.size:
-            with lang.loop(0, emitter.index(count - 1)) as counter:
+            with lang.loop(0, emitter.index(tile.count - 1)) as counter:
                 emitter.known[step] = counter
-                # Were this branch last, LLVM would sink the softmax past it, and past the wait.
-                pipeline.release(step.index)
-                *keys, values = pipeline.wait(step.index + 1)
-                dots = self._dots(queries, keys)
-                mma.gemm(pv, weights.get(), values)
-                mma.wait(1)
-                fresh = state.weigh(dots, self._first_key(step.index + 1))
-                mma.wait()
-                weights.set(self._narrow(fresh))
+                # Were these branches last, LLVM would sink the softmax past them, and the wait.
                 state.correct(pv)
+                keys = feed.keys(step.index + 1, is_first=False)
+                with self._turn():
+                    dots = self._dots(queries, keys)
+                    mma.gemm(pv, weights.get(), feed.values(step.index, is_last=False))
+                fresh = weigh(step.index + 1, dots, 1)
+                mma.wait()
+                feed.release("values", step.index)
+                weights.set(self._narrow(fresh))
+        if not config.holds_queries:
+            feed.release("queries", zero)
 
-        pipeline.release(count - 1)
-        mma.gemm(pv, weights.get(), pipeline.wait(count)[-1])
-        mma.wait()
+        def add_last(step: Index, weights: lang.Value) -> None:
+            state.correct(pv)
+            mma.gemm(pv, weights, feed.values(step, is_last=True))
+            mma.wait()
+            feed.release("values", step)
+
+        add_last(tile.count - 1, weights.get())
         if found.band.least_max is not None:
-            self._go_past_band(found.band.least_max, count, state, queries, pv)
+            with self._past_band(tile, split, state.top.get() <= found.band.least_max) as further:
+                feed.steps.start(further, further + 1)
+                dots = self._dots(queries, feed.keys(further, is_first=True))
+                add_last(further, self._narrow(weigh(further, dots, 0)))
         return pv, state
 
-    def _go_past_band(
-        self,
-        least_max: float,
-        count: Index,
-        state: RowState,
-        queries: Sequence[Any],
-        pv: lang.Tensor,
-    ) -> None:
-        """Takes the keys behind a finite mask too, if a row has met none that outweighs them.
+    @contextmanager
+    def _past_band(self, tile: _Tile, split: Index, are_low: lang.Value) -> Iterator[Index]:
+        """A loop over the steps behind a finite mask, if a row has met no key that outweighs them.
 
         That is rare, so these steps do not overlap. The first split takes them all.
         """
-        emitter, found = self.emitter, self.config.attention
-        (_, last), (_, final) = self._tiles(found.band), self._tiles(found.band.certain)
-        is_low = lang.fold(Op.OR, state.row_max.get() <= least_max).to(DType.I32)
-        is_low = lang.block_reduce(Op.MAX, is_low).eq(1)
-        is_needed = lang.all_of(is_low, emitter.below(self.split, 1))
-        more = lang.select(is_needed, final - last, 0)
+        emitter, band = self.emitter, self.config.attention.band
+        (_, last), (_, final) = self._visible(tile, band), self._visible(tile, band.certain)
+        is_low = lang.block_reduce(Op.MAX, lang.fold(Op.OR, are_low).to(DType.I32)).eq(1)
+        more = lang.select(lang.all_of(is_low, emitter.below(split, 1)), final - last, 0)
         with lang.loop(0, more) as counter:
-            step = emitter.bind("step", emitter.index(count) + counter, self.key_tiles)
-            self.first = emitter.bind("tile", last + 1 + counter, self.key_tiles) - step
-            self.pipeline.start(step, step + 1)
-            dots = self._dots(queries, self.pipeline.wait(step)[:-1])
-            self.mma.wait()
-            weights = self._narrow(state.weigh(dots, self._first_key(step)))
-            state.correct(pv)
-            self.pipeline.release(step)
-            self.mma.gemm(pv, weights, self.pipeline.wait(step + 1)[-1])
-            self.mma.wait()
+            step = emitter.bind(
+                "step", emitter.index(tile.count) + counter, max(2, greatest(self.key_tiles))
+            )
+            tile.first = emitter.bind("tile", last + 1 + counter, self.key_tiles) - step
+            yield step
+
+    def _queries(self, feed: Feed) -> Sequence[Any]:
+        tiles = feed.queries()
+        if not self.config.holds_queries:
+            return tiles
+        fragments = [self.mma.make_fragment_A(each.extents) for each in tiles]
+        for fragment, each in zip(fragments, tiles, strict=True):
+            fragment.store(self.mma.load_A(each))
+        feed.release("queries", Index.of(0))
+        return fragments
 
     def _dots(self, queries: Sequence[Any], keys: Sequence[Any]) -> list[lang.Tensor]:
         config, dots = self.config, []

@@ -1,5 +1,190 @@
 """Attention's configs, and the model that ranks them."""
 
-from fusewright.schedule.gpu.attention import attention_configs, estimate
+from __future__ import annotations
 
-__all__ = ["attention_configs", "estimate"]
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import greatest, is_dynamic, likely
+from fusewright.errors import KernelError
+from fusewright.fusion.attention import Attention
+from fusewright.fusion.expr import lookups, tensors
+from fusewright.kernel.atom import WgmmaAtom
+from fusewright.schedule.gpu.atoms import choose_atom, float32_atom
+from fusewright.schedule.gpu.attention import Groundwork, TiledAttention
+from fusewright.schedule.gpu.estimates import AttentionEstimate
+from fusewright.schedule.gpu.operands import Operand
+from fusewright.schedule.gpu.score_parts import ScoreParts
+from fusewright.target.chip import Chip
+
+_RESERVED_BYTES = 1024
+_LEAST_DEPTH = 16  # of a 16-bit matrix instruction
+_SPLITS = (1, 4, 8, 16, 32)
+_CREWS = (2, 1), (3, 1), (4, 1), (1, 2), (1, 3)  # warpgroups that multiply, and resident blocks
+_PRODUCER_REGISTERS = 32
+_RESERVED_REGISTERS = 32  # for the row state and addresses
+_FEW_KEYS = 1024
+_CACHED_BYTES = 36 << 20  # of an H100's L2
+_LATENCY = 1800  # clocks from asking for a tile to its arrival
+
+
+def attention_configs(
+    found: Attention, chip: Chip, staged: Groundwork | None = None
+) -> list[TiledAttention]:
+    """The likeliest first."""
+    atom = choose_atom(found.operands, found.operands, DType.F32, found.depth, chip)
+    # A head that fills no instruction gains nothing from one, and would have its weights rounded.
+    if atom.warp.operand.bits != 16 or found.depth < _LEAST_DEPTH:
+        atom = float32_atom(found.depth, chip)
+    staged = staged or Groundwork(ScoreParts(found))
+    plain = TiledAttention(1, 1, 1, 1, chip.chiplets, found, atom, chip, staged)
+    # Wide heads fit into a small shared memory only with fewer keys in a step.
+    lengths = ((32,), (16,), (8,)) if atom.warp.is_fma else ((64, 128), (32,), (16,))
+    for steps, stages_masks in itertools.product(lengths, (True, False)):
+        if configs := list(_configs(replace(plain, stages_masks=stages_masks), steps)):
+            configs += _persistent(plain)
+            # A step that is longer than a page would lose TMA.
+            fewest = min(map(_without_tma, configs))
+            return sorted((each for each in configs if _without_tma(each) == fewest), key=_clocks)
+    raise KernelError(f"no tiles of this attention fit the shared memory of {chip.name}")
+
+
+def _without_tma(config: TiledAttention) -> int:
+    stagings = config.stagings.every if config.chip.bulk_copy else ()
+    sources = (each.source for each in stagings if each.atom is not lang.CopyAtom.TILE)
+    return sum(isinstance(each, Operand) and bool(lookups(each.value)) for each in sources)
+
+
+def _configs(plain: TiledAttention, steps: Sequence[int]) -> Iterator[TiledAttention]:
+    found, atom, chip = plain.attention, plain.atom, plain.chip
+    warps = [n * atom.warps for n in (1, 2, 3)] if isinstance(atom, WgmmaAtom) else [1, 2, 4, 8]
+    for count, keys, stages in itertools.product(warps, steps, (2, 3, 1)):
+        config = replace(plain, warps=count, keys=keys, stages=stages)
+        if isinstance(atom, WgmmaAtom) and not config.stagings.values.shape.has_whole_rows:
+            continue  # wgmma reads whole swizzle rows
+        registers = _registers(config) + 48
+        by_registers = chip.registers // (config.threads * registers)
+        by_memory = (chip.shared_bytes + _RESERVED_BYTES) // (config.shared_bytes + _RESERVED_BYTES)
+        if min(by_registers, by_memory) and (registers < 256 or keys < 128):
+            config = replace(
+                config, resident_blocks=min(by_registers, by_memory, 3 + config.is_decoding)
+            )
+            most = min(chip.processors // likely(config.tiles), config.steps())
+            # One sequence of a batch may be far longer than the others.
+            is_uneven = (
+                config.steps() > 4 * config.usual_steps and likely(found.row.size) <= atom.warp.m
+            )
+            least = _SPLITS[is_uneven]
+            yield from (
+                replace(config, splits=n) for n in _SPLITS if least <= n <= max(most, least)
+            )
+
+
+def _persistent(plain: TiledAttention) -> Iterator[TiledAttention]:
+    """For wgmma on tiles that TMA brings, if their steps can be told in advance."""
+    found, chip = plain.attention, plain.chip
+    has_rows = likely(found.row.size) > plain.atom.warp.m and found.band.least_max is None
+    if not (isinstance(plain.atom, WgmmaAtom) and chip.moves_registers and has_rows):
+        return
+    for (groups, resident), keys in itertools.product(_CREWS, _step_lengths(found)):
+        config = replace(plain, warps=groups * 4, keys=keys, resident_blocks=resident)
+        config = replace(config, is_persistent=True, takes_turns=groups > 2)
+        stagings = config.stagings
+        if any(each.atom is not lang.CopyAtom.TILE for each in stagings.every):
+            continue
+        at_entry = chip.registers // (resident * 128 * (groups + 1)) // 8 * 8
+        most = min((at_entry * (groups + 1) - _PRODUCER_REGISTERS) // groups // 8 * 8, 232)
+        spare = most - _registers(config) - _RESERVED_REGISTERS
+        # ptxas wants each product to fit the registers that a thread starts with.
+        if spare < 0 or max(keys, config.columns) // 2 + _RESERVED_REGISTERS > at_entry:
+            continue
+        held = sum(lang.cdiv(depth.size, 16) * 4 for depth, _ in found.dots)
+        config = replace(config, holds_queries=held <= spare, is_paired=_is_paired(config))
+        room = (chip.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
+        rings = itertools.product((4, 3, 2), (1,) if config.holds_queries else (2, 1))
+        options = (replace(config, stages=n, query_stages=queries) for n, queries in rings)
+        yield from itertools.islice((each for each in options if each.shared_bytes <= room), 1)
+
+
+def _step_lengths(found: Attention) -> list[int]:
+    """A few keys also get steps that waste little past the last."""
+    keys, lengths = found.key.size, [128, 64]
+    if not is_dynamic(keys) and not found.band and keys <= _FEW_KEYS:
+        lengths += (lang.cdiv(keys, 16 * lang.cdiv(keys, most)) * 16 for most in (256, 128, 80))
+    return list(dict.fromkeys(lengths))
+
+
+def _registers(config: TiledAttention) -> int:
+    """For PV, the dots, the weights of the step before, and masks that are not staged."""
+    found, has_loop = config.attention, config.steps(greatest) > 1 or not config.is_persistent
+    own = len(found.dots) + len(config.staged.parts.dense) - len(config.stagings.masks)
+    return config.columns // 2 + config.keys * (2 * own + has_loop) // 4
+
+
+def _is_paired(config: TiledAttention) -> bool:
+    """If the keys of all heads outgrow the cache, and there are pairs enough to share out."""
+    found, blocks = config.attention, config.chip.processors * config.resident_blocks
+    seen = likely(found.batch.size) * config.usual_steps * config.keys * config.columns
+    sides = (found.values, *(dot.right for _, dot in found.dots))
+    size = sum(min(likely(x.size), seen) * x.dtype.bytes for x in tensors(*sides))
+    rounds = likely(config.tiles) / (2 * blocks)
+    return bool(found.band) and size > _CACHED_BYTES and math.ceil(rounds) < 1.1 * rounds
+
+
+def _clocks(config: TiledAttention) -> float:
+    blocks, steps, chip = likely(config.tiles), config.usual_steps, config.chip
+    rough = estimate(config)
+    if not (config.is_decoding and chip.bulk_copy):
+        return rough.clocks(blocks, -(-steps // config.splits))
+    busy = min(config.splits, -(-steps // config.least_share))
+    waves = -(-blocks // config.splits * busy // (chip.processors * config.resident_blocks))
+    together = -(-blocks // config.splits * busy // (chip.processors * waves))
+    step = max(rough.work * together, _LATENCY / config.stages)
+    return waves * (2 * _LATENCY + -(-steps // busy) * step) + rough.meeting
+
+
+def estimate(config: TiledAttention) -> AttentionEstimate:
+    found, chip = config.attention, config.chip
+    area, width = config.rows * config.keys, found.depth + config.columns
+    arithmetic = area * width / (64 if config.atom.warp.is_fma else 2048) + area / 24
+    arithmetic *= max(1, 128 / config.threads)
+    moved = sum(each.shape.bytes for each in config.stagings.of_a_step) / 32
+    rough = AttentionEstimate(
+        *(chip.processors, config.resident_blocks, config.stages, max(arithmetic, moved)),
+        epilogue=8 * config.rows,
+        meeting=2500 + 40 * config.splits if config.splits > 1 else 0,
+        is_single=config.is_single,
+    )
+    if not isinstance(config.atom, WgmmaAtom) or likely(found.row.size) <= config.atom.warp.m:
+        return rough
+    # Fitted to an H100. A warpgroup's softmax overlaps the products of the others.
+    groups, parts = config.warps // 4, config.staged.parts
+    depth = sum(lang.cdiv(k.size, 16) * 16 for k, _ in found.dots)
+    products = 1.2 * config.keys * (depth + config.columns) / 32
+    products += 0 if config.holds_queries else 0.8 * depth
+    staged = len(config.stagings.masks)
+    loads = len(parts.lines) + 1.5 * staged + 6 * (len(parts.dense) - staged)
+    softmax = config.keys * (6 + loads) + 100
+    work = max(groups * (products**4 + softmax**4) ** 0.25, moved)
+    stalls = (products / 2 + softmax / 4 + 300) / groups**2
+    ends = (500 + 5 * config.columns) * groups
+    if config.is_persistent:
+        return replace(
+            rough, work=work, stalls=stalls, epilogue=ends, taper=_taper(config), start=3500
+        )
+    ends += 2500 / config.resident_blocks
+    stalls += 0.2 * work
+    return replace(rough, work=work, stalls=stalls, epilogue=ends, taper=_taper(config))
+
+
+def _taper(config: TiledAttention) -> float:
+    """Under a causal mask, the tiles of earlier rows take fewer steps."""
+    band, steps = config.attention.band, config.usual_steps
+    if band.firsts or band.follows_data or not any(edge.slope for edge in band.lasts):
+        return 1
+    spread = (likely(config.attention.row.size) - config.rows) / config.keys
+    return 1 - min(max(spread, 0), steps - 1) / 2 / steps

@@ -82,13 +82,21 @@ class AttentionEstimate:
     epilogue: float
     meeting: float  # of the blocks that share keys
     is_single: bool  # it has no loop, and so only one step
+    stalls: float = 300  # in a step, which other blocks fill
+    taper: float = 1  # a tile's mean steps, as a share of the longest's
+    start: float = 0
 
     def clocks(self, blocks: int, steps: int) -> float:
         if self.is_single and steps > 1:
             return math.inf
-        rounds = -(-blocks // self.processors)
-        stalls = (1000 if self.stages == 1 else 300) / min(rounds, self.resident_blocks)
-        total = rounds * (steps * (self.work + stalls) + self.epilogue) + self.meeting + self.stages
+        rounds: float = -(-blocks // self.processors)
+        stalls = (self.stalls + 700 * (self.stages == 1)) / min(rounds, self.resident_blocks)
+        whole = rounds
+        if self.taper < 1:  # short tiles fill the gaps that long ones leave
+            rounds = min(rounds, blocks / self.processors + 0.5)
+            whole = max(1, rounds * self.taper)
+        total = whole * steps * (self.work + stalls) + rounds * self.epilogue
+        total += self.start + self.meeting + self.stages
         return total * _WITHOUT_LOOP if self.is_single else total
 
 

@@ -3,96 +3,108 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from functools import partial
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
-from fusewright.core.strides import clamped
-from fusewright.fusion import expr as e
-from fusewright.fusion.attention import FIRST_DOT, ROW_MAX, ROW_SUM, Attention
-from fusewright.fusion.held import held, held_in
-from fusewright.fusion.normal import ONE
-from fusewright.fusion.rewrite import rewrite
-from fusewright.schedule.gpu.epilogue import TileStore
-from fusewright.schedule.loops import evaluate, finite_or_zero
-from fusewright.schedule.vectors import vector_index
+from fusewright.fusion.attention import ROW_MAX, ROW_SUM
+from fusewright.schedule.loops import finite_or_zero
+
+_SLACK = 8  # doublings: a weight may reach 256 before its row is rescaled
+# The largest exponent of a base that the multiply-add takes, by the bits of a weight.
+_FAR = {16: 4096, 32: 64}
 
 
 def power(score: lang.Value, rate: float | None) -> lang.Value:
     return lang.compute(Op.EXP2, score * (math.log2(math.e) * (rate or 1)))
 
 
-class RowState:
-    """Keeps each row's max so far, and this lane's part of its row sum.
+class RowSums:
+    """The state of attention with no rate, whose weights are its scores."""
 
-    Attention with no rate has a row max of zero, which scales nothing.
-    """
+    def __init__(self, mma: lang.TiledMma, tile: lang.Tensor) -> None:
+        self._mma, self._tile = mma, tile
+        rows = len({mma.place(tile, n)[0] for n in range(tile.shape[0])})
+        self._filled = partial(lang.spread, dtype=DType.F32, width=rows)
+        self._sum = lang.Variable(self._filled(0))  # this lane's part
+        self.top = lang.Variable(self._filled(0))
 
-    def __init__(
-        self, attention: Attention, results: TileStore, mma: lang.TiledMma, shape: tuple[int, int]
-    ) -> None:
-        self.attention, self.results, self.mma = attention, results, mma
-        self._weights = mma.make_fragment_C(shape)
-        self._rows = len({mma.place(self._weights, n)[0] for n in range(self._weights.shape[0])})
-        self._least = -math.inf if attention.rate else 0
-        self.row_max = lang.Variable(lang.spread(self._least, DType.F32, self._rows))
-        self.row_sum = lang.Variable(lang.spread(0, DType.F32, self._rows))
-        self._shrink = lang.spread(1, DType.F32, self._rows)
-
-    def weigh(self, dots: Sequence[lang.Tensor], first_key: Index) -> lang.Value:
-        """A tile's weights times their gates, by the row max that now holds."""
-        found, mma, tile = self.attention, self.mma, self._weights
-        tile.store(self._tile(found.score, [each.load() for each in dots], first_key, self._least))
-        if found.rate:
-            old = self.row_max.get()
-            self.row_max.set(new := lang.maximum(old, mma.reduce_rows(Op.MAX, tile)))
-            base = finite_or_zero(new)
-            tile.store(self._exp(tile.load() - mma.broadcast_rows(base, tile)))
-            self._shrink = self._exp(old - base)
-        own, weights = mma.reduce_rows(Op.ADD, tile, lanes=False), tile.load()
-        self.row_sum.set(lang.fma(self.row_sum.get(), self._shrink, own))
-        return weights if found.gate is ONE else weights * self._tile(found.gate, (), first_key, 0)
+    def weigh(self, scores: lang.Value, *, is_first: bool) -> lang.Value:
+        """A tile's weights."""
+        self._tile.store(scores)
+        self._sum.set(self._sum.get() + self._mma.reduce_rows(Op.ADD, self._tile, lanes=False))
+        return scores
 
     def correct(self, pv: lang.Tensor) -> None:
-        """Brings earlier sums to the latest tile's row max."""
-        pv.store(pv.load() * self.mma.broadcast_rows(self._shrink, pv))
+        """Brings the sums of earlier tiles to the scale of the latest weights."""
 
-    def finish(self) -> dict[int, lang.Value]:
-        """The row max and the row sum, for each of this lane's rows."""
-        row_sum = self.mma.reduce_lanes(Op.ADD, self.row_sum.get())
-        return {ROW_MAX: self.row_max.get(), ROW_SUM: row_sum}
-
-    def _exp(self, value: lang.Value) -> lang.Value:
-        return power(value, self.attention.rate)
-
-    def _tile(
-        self, value: e.Expr, dots: Sequence[lang.Value], first_key: Index, fill: float
-    ) -> lang.Value:
-        """A function of the dots at each place of a tile, or `fill` past the last key."""
-        emitter, found, width = self.results.emitter, self.attention, self._weights.size
-        pairs = []
-        with emitter.scope():
-            for n in range(0, width, 2):
-                (row, key), (_, other) = (self.mma.place(self._weights, n + m) for m in range(2))
-                key += first_key + vector_index(2) * int(other - key)
-                row += self.results.corner[0]
-                point = {**self.results.point, found.row: row, found.key: key}
-                placed = _wrapped(value, point, (found.row, found.key))
-                # Past the end, two places can have the same stand-in, so each pair gets its own.
-                own: dict[e.Expr, e.Expr] = {}
-                for load, number in held_in(placed).items():
-                    own[load] = held(number * width + n, load.dtype, vector_index(2).free)
-                    emitter.known[own[load]] = dots[number - FIRST_DOT][n : n + 2]
-                pair = lang.spread(evaluate(emitter, rewrite(placed, replaced=own)), DType.F32, 2)
-                pairs.append(lang.select(emitter.below(key, found.key.size), pair, fill))
-        return lang.join(pairs)
+    def finish(self, pv: lang.Tensor) -> dict[int, lang.Value]:
+        """The row max and the row sum, for each of this lane's rows. PV comes to suit them."""
+        return {ROW_MAX: self.top.get(), ROW_SUM: self._mma.reduce_lanes(Op.ADD, self._sum.get())}
 
 
-def _wrapped(score: e.Expr, point: Mapping[Axis, Index], ragged: Sequence[Axis]) -> e.Expr:
-    """The score at a point that may lie past the end, which matters only if it loads something."""
-    loads = set(e.tensors(score)) - {load.tensor for load in held_in(score)}
-    return e.substitute(
-        score, {**point, **{axis: clamped(point[axis], axis.extent) for axis in ragged if loads}}
-    )
+class Softmax(RowSums):
+    """Online softmax of scores that come without their `scale`.
+
+    Weights are relative to `top`, a row's max when it was last rescaled. That is seldom, so most
+    tiles take a max, a multiply-add, a power and an addition for each score, and no shuffle.
+    """
+
+    def __init__(self, mma: lang.TiledMma, tile: lang.Tensor, rate: float, scale: float) -> None:
+        super().__init__(mma, tile)
+        self._rate, self._scale, self._doublings = rate, scale, math.log2(math.e) * rate
+        self.top.set(-math.inf)
+        self._max, self._limit = (lang.Variable(self._filled(-math.inf)) for _ in range(2))
+        self._shrink = lang.Variable(self._filled(0))
+        self._is_stale = lang.Variable(lang.literal(False, DType.BOOL))  # PV awaits `_shrink`
+
+    def weigh(self, scores: lang.Value, *, is_first: bool) -> lang.Value:
+        mma, tile = self._mma, self._tile
+        tile.store(scores)
+        own = mma.reduce_rows(Op.MAX, tile, lanes=False) * self._scale
+        self._max.set(lang.maximum(self._max.get(), own))
+        if is_first:
+            self._rebase(own)
+        else:
+            self._is_stale.set(is_stale := _in_any_lane(~(own <= self._limit.get())))
+            with lang.when(is_stale):
+                old = self.top.get()
+                self._shrink.set(power(old - self._rebase(own), self._rate))
+                self._sum.set(self._sum.get() * self._shrink.get())
+        factor = lang.literal(self._scale * self._doublings, DType.F32)
+        is_near = abs(self._limit.get()) < math.inf
+        offset = lang.select(is_near, self.top.get() * -self._doublings, 0)
+        exponents = lang.fma(tile.load(), factor, mma.broadcast_rows(offset, tile))
+        return super().weigh(lang.compute(Op.EXP2, exponents), is_first=is_first)
+
+    def correct(self, pv: lang.Tensor) -> None:
+        with lang.when(self._is_stale.get()):
+            pv.store(pv.load() * self._mma.broadcast_rows(self._shrink.get(), pv))
+
+    def finish(self, pv: lang.Tensor) -> dict[int, lang.Value]:
+        row_max = self._mma.reduce_lanes(Op.MAX, self._max.get())
+        shrink = power(finite_or_zero(self.top.get()) - finite_or_zero(row_max), self._rate)
+        pv.store(pv.load() * self._mma.broadcast_rows(shrink, pv))
+        return {ROW_MAX: row_max, ROW_SUM: super().finish(pv)[ROW_SUM] * shrink}
+
+    def _rebase(self, own: lang.Value) -> lang.Value:
+        """Takes a tile's max into `top`, and gives what is subtracted from scores from now on.
+
+        A base that is far from zero, such as a finite mask, would leave its rounding error in the
+        exponent. So it is subtracted here, which the row asks for again in every tile.
+        """
+        mma, tile = self._mma, self._tile
+        self.top.set(top := lang.maximum(self.top.get(), mma.reduce_lanes(Op.MAX, own)))
+        base = finite_or_zero(top)
+        is_far = abs(base) > _FAR[mma.atom.warp.operand.bits] / self._doublings
+        self._limit.set(lang.select(is_far, -math.inf, top + _SLACK / self._doublings))
+        with lang.when(_in_any_lane(is_far)):
+            shift = mma.broadcast_rows(lang.select(is_far, base, 0), tile)
+            tile.store((tile.load() * self._scale - shift) * (1 / self._scale))
+        return base
+
+
+def _in_any_lane(tests: lang.Value) -> lang.Value:
+    own = lang.fold(Op.OR, tests).to(DType.I32)
+    return lang.lane_reduce(Op.MAX, own, lang.chip().lanes) > 0

@@ -1,0 +1,151 @@
+"""Attention's persistent blocks, its masks and biases, and the arithmetic of its softmax."""
+
+import numpy as np
+import pytest
+
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
+from fusewright.graph import builder as b
+from fusewright.graph.builder.tensor import positions
+from fusewright.kernel import ir
+from fusewright.target.chips import named_chip
+from fusewright.target.compile import generate
+from tests.support import ptxas
+from tests.support.graph_runner import (
+    SM_80,
+    SM_90,
+    SMALL_GPU,
+    Sketch,
+    check,
+    check_config,
+    configs,
+    loads_from,
+    only_launch,
+    statements,
+)
+
+F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
+CHIPS = [SM_90, SM_80, named_chip("gfx942"), named_chip("gfx1100")]
+on_each_chip = pytest.mark.parametrize("chip", CHIPS, ids=lambda chip: chip.name)
+
+
+def distance(x):
+    return positions(x.shape[1:], 1) - positions(x.shape[1:], 0)
+
+
+def kept(s, *shape):
+    return s.fed(s.rng.random(shape) < 0.8)
+
+
+MASKS = {
+    "none": lambda s, x: x,
+    "causal": lambda s, x: b.where(distance(x) <= 0, x, -np.inf),
+    "window": lambda s, x: b.where((distance(x) <= 0) & (distance(x) > -70), x, -np.inf),
+    "bias": lambda s, x: x + s.input(*x.shape),
+    "float32 bias": lambda s, x: x + s.fed(s.normal(*x.shape[1:]).astype("f4")).cast(x.dtype),
+    "turned bias": lambda s, x: x + b.transpose(s.input(*x.shape[:0:-1]), [1, 0]),
+    "bool": lambda s, x: b.where(kept(s, *x.shape[1:]), x, -np.inf),
+    "padding": lambda s, x: b.where(kept(s, x.shape[0], 1, x.shape[2]), x, -np.inf),
+    "int64 padding": lambda s, x: (
+        x + (1 - s.fed(s.rng.integers(0, 2, x.shape[2])).cast(x.dtype)) * -1e4
+    ),
+    "alibi": lambda s, x: x - abs(distance(x)).cast(x.dtype) * s.input(x.shape[0], 1, 1) * 0.1,
+}
+
+
+def attention(mask, heads, rows, keys, width=64, dtype=F16, fed=True):
+    s = Sketch(dtype)
+    q, k, v = ((s.input if fed else s.unfed)(heads, n, width) for n in (rows, keys, keys))
+    scores = b.matmul(q, b.move_axis(k, -1, -2)) * width**-0.5
+    return s.graph(b.matmul(b.softmax(MASKS[mask](s, scores), -1), v)), s.feeds
+
+
+def persistent(warps):
+    return lambda every: next(x for x in every if x.is_persistent and x.warps == warps)
+
+
+@pytest.mark.parametrize(
+    ("mask", "warps", "sizes"),
+    [
+        ("causal", 8, (3, 300, 300)),
+        ("window", 12, (2, 400, 400)),
+        ("none", 8, (3, 197, 197, 72)),
+        ("bias", 8, (2, 150, 400)),
+        ("padding", 12, (3, 150, 300)),
+    ],
+)
+def test_persistent_blocks_take_several_tiles(mask, warps, sizes):
+    kernel, report = check_config(*attention(mask, *sizes), SMALL_GPU, persistent(warps))
+    assert statements(kernel.body, ir.Roles) and report.bank_conflicts == {}
+
+
+@on_each_chip
+@pytest.mark.parametrize("mask", list(MASKS)[3:])
+def test_masks_and_biases_are_right(mask, chip):
+    check(*attention(mask, 2, 40, 144, 32), chip)
+
+
+@pytest.mark.parametrize("chip", [SM_90, SM_80], ids=lambda chip: chip.name)
+@pytest.mark.parametrize("mask", ["bias", "float32 bias", "turned bias", "bool"])
+def test_a_dense_mask_is_staged(mask, chip):
+    launch = only_launch(attention(mask, 2, 512, 512)[0], chip)
+    assert not loads_from(launch, "x3")
+
+
+@on_each_chip
+def test_a_mask_of_keys_is_loaded_once_by_each_warp(chip):
+    graph, _ = attention("padding", 2, 512, 512)
+    (config,), loads = configs(graph, chip), loads_from(only_launch(graph, chip), "x3")
+    # The first tile's are loaded apart, and the next tile's in the first step and in the loop.
+    assert 0 < sum(x.result.type.width for x in loads) <= 3 * lang.cdiv(config.keys, chip.lanes)
+
+
+def test_a_bias_by_distance_is_worked_out_for_each_diagonal():
+    (config,) = configs(attention("alibi", 2, 512, 512)[0])
+    assert list(config.staged.parts.lines.values()) == [1]
+
+
+def unconditional(body):
+    """The float32 operations of a loop's every trip, counted by element."""
+    counts = dict.fromkeys(Op, 0)
+    for each in body:
+        if isinstance(each, ir.Compute) and each.result.type.dtype is F32:
+            counts[each.op] += each.result.type.width
+    return counts
+
+
+@on_each_chip
+@pytest.mark.parametrize("mask", ["none", "causal", "window"])
+def test_most_tiles_neither_test_nor_scale_their_scores(mask, chip):
+    kernel = only_launch(attention(mask, 64, 2000, 2000, fed=False)[0], chip).kernel
+    loops = (unconditional(each.body) for each in statements(kernel.body, ir.For))
+    (counts,) = (each for each in loops if each[Op.EXP2])
+    assert counts[Op.FMA] == counts[Op.EXP2] >= 16
+    assert counts[Op.MUL] + counts[Op.SUB] + counts[Op.SELECT] <= 6  # for a lane's two rows
+
+
+@pytest.mark.parametrize("chip", CHIPS[:3], ids=lambda chip: chip.name)
+@pytest.mark.parametrize(
+    ("dtype", "first", "last"), [(F16, 0, 60), (BF16, 1e9, 2e9), (F32, -1e3, 1e3)]
+)
+def test_scores_may_keep_growing_and_be_huge(dtype, first, last, chip):
+    graph, feeds = attention("none", 1, 20, 400, 16, dtype)
+    feeds["x0"][..., 1:] = 0  # float32 would lose these terms beside the first
+    feeds["x0"][..., 0] = np.linspace(-4, 4, 20)
+    feeds["x1"][..., 0] = np.linspace(first, last, 400)
+    check(graph, feeds, chip)
+
+
+@pytest.mark.parametrize(("mask", "width"), [("none", 128), ("causal", 128), ("causal", 256)])
+def test_long_sequences_have_producers_and_no_spills(mask, width):
+    kernel = only_launch(attention(mask, 64, 4096, 4096, width, BF16, fed=False)[0]).kernel
+    text = generate([kernel], SM_90)[0].assembly
+    assert "setmaxnreg" in text and ptxas.assemble(text, "sm_90").spills == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("sizes", [(40, 640, 640, 64), (36, 500, 500, 128), (150, 197, 197, 64)])
+def test_real_sizes_on_the_gpu(mask, sizes):
+    check(*attention(mask, *sizes), {"target": "cuda"})
