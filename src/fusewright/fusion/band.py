@@ -77,8 +77,7 @@ class Band:
 def hardened(score: e.Expr, row: Axis, key: Axis) -> e.Expr:
     """With minus infinity for the lowest number, if every row has a key that outweighs that."""
     floor = max((n for n in _numbers(score) if n <= LOWEST_FILL), default=-math.inf)
-    loads = set(e.tensors(score)) - {dot.tensor for dot in held_in(score)}
-    if floor == -math.inf or loads or not _cannot_lift(score, floor):
+    if floor == -math.inf or _has_loads(score) or not _cannot_lift(score, floor):
         return score
 
     @functools.cache
@@ -134,6 +133,10 @@ def has_fill(value: e.Expr) -> bool:
     return any(number <= LOWEST_FILL for number in _numbers(value))
 
 
+def _has_loads(score: e.Expr) -> bool:
+    return set(e.tensors(score)) != {dot.tensor for dot in held_in(score)}
+
+
 def _numbers(score: e.Expr) -> list[float]:
     return [n.number for n in e.walk(score) if isinstance(n, e.Const) and n.dtype.is_float]
 
@@ -167,9 +170,11 @@ def _unmasked(score: e.Expr) -> e.Expr:
 
 
 def _cannot_lift(score: e.Expr, mask: float) -> bool:
-    """Whether a score's dots and biases would have to span their types' range to undo a mask."""
+    """Whether a score is made from dots alone, which would have to overflow to undo a mask."""
     if mask == BOOLEAN_FILL:
         return True
+    if _has_loads(score):
+        return False
     if any(number > -mask / _MARGIN for number in _numbers(score)):
         return False
     return all(
