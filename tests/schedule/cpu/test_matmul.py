@@ -198,3 +198,11 @@ def test_weights_are_packed_only_where_memory_has_room_for_it(copies, is_packed)
     graph = s.graph(b.matmul(s.input(40, 256), s.weights(256, 256)))
     chip = replace(AVX512, memory_bytes=copies * 256 * 256 * 4)
     assert bool(passes.plan(graph, chip).setup) == is_packed
+
+
+def test_a_tile_s_rows_do_not_evict_each_other():
+    heights = [
+        configs(layer(Sketch(), 196, depth, 256), AVX512)[0].blocking.tile.scalars
+        for depth in (1024, 1040)
+    ]
+    assert heights[0] <= 8 < heights[1]

@@ -16,6 +16,7 @@ from fusewright.target.chip import Chip
 
 _LONGEST_CHUNK = 768
 _MOST_ADDRESSES = 10
+_WAYS, _WAY_BYTES = 8, 4096
 _PANEL_SHARE, _SUMS_SHARE = 7 / 16, 1 / 4  # of the cache; the rest is for what streams
 _MOST_SUMS = 1 << 20  # in a block that stores each tile at once
 _BLOCK_CYCLES, _TILE_CYCLES = 1000, 40
@@ -36,7 +37,20 @@ class OperandFacts:
     plain_vectors: bool
     run: int | None
     copies: float | None = None  # as scalars it is staged in strips, so many times each element
-    is_scattered: bool = False  # as scalars, each line needs a register for its address
+    stretch: int | None = None  # so many depths of a line lie side by side, where not all do
+    pitch: int | None = None  # the bytes between lines, if a tile reads its scalars in place
+
+    def suits(self, tile: RegisterTile, *, as_vectors: bool) -> bool:
+        """An image's vectors must lie within stretches, and its scalars each take a register.
+
+        Lines that fall in one set of the nearest cache must not evict each other.
+        """
+        if as_vectors:
+            return not self.stretch or (self.along_depth and not self.stretch % tile.lanes)
+        lines = min(tile.scalars, self.lines)
+        if self.pitch and lines > _WAYS * (_WAY_BYTES // math.gcd(self.pitch, _WAY_BYTES)):
+            return False
+        return not self.stretch or lines <= _MOST_ADDRESSES
 
 
 @dataclass(frozen=True)
@@ -104,8 +118,8 @@ class Problem:
         depths = sorted({self._chunk(chunks), self._chunk(2 * chunks)}, reverse=True)
         tiles = RegisterTile.fitting(chip, self.lanes)
         for chunk, tile, streams_vectors in itertools.product(depths, tiles, (True, False)):
-            scalars = self.resident if streams_vectors else self.streamed
-            if tile.scalars <= _MOST_ADDRESSES or not scalars.is_scattered:
+            sides = (self.resident, not streams_vectors), (self.streamed, streams_vectors)
+            if all(side.suits(tile, as_vectors=as_vectors) for side, as_vectors in sides):
                 yield from self._sized(Blocking(tile, streams_vectors, 0, 0, chunk), room, chip)
 
     def _sized(self, outline: Blocking, room: int, chip: Chip) -> Iterator[Blocking]:

@@ -69,7 +69,7 @@ class CpuMatmul:
             run, taps = None, stretch
         held = _side(resident, dtype, run, is_columns=not streams_columns)
         sides = (
-            replace(held, copies=strips[0].copies if strips else None, is_scattered=bool(stretch)),
+            replace(held, copies=strips[0].copies if strips else None, stretch=stretch),
             _side(streamed, dtype, None, is_columns=streams_columns),
         )
         depth = min(greatest(matmul.depth.size), max(likely(matmul.depth.size), _OPEN_DEPTH))
@@ -272,6 +272,5 @@ def _side(
 ) -> OperandFacts:
     first, plain = matrices[0], all(each.is_plain(dtype) for each in matrices)
     packed = all(each.is_packed for each in matrices)
-    return OperandFacts(
-        likely(first.line.size), is_columns, first.lies_along_depth, plain, plain and packed, run
-    )
+    facts = likely(first.line.size), is_columns, first.lies_along_depth, plain, plain and packed
+    return OperandFacts(*facts, run, pitch=first.pitch if plain else None)

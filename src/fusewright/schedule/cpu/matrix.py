@@ -70,6 +70,14 @@ class Matrix:
         found = periods(self.depth, e.indices(self.value))
         return max((n for n in found if not is_dynamic(n) and n <= _MOST_TAPS), default=1)
 
+    @property
+    def pitch(self) -> int | None:
+        """The bytes from the first line of a plain load to the second."""
+        if not isinstance(self.value, e.Element):
+            return None
+        steps = typical_steps(self.value.offset, self.line, 2)
+        return None if steps is None else abs(int(steps[1] - steps[0])) * self.value.dtype.bytes
+
     def stretch(self, longest: int) -> int | None:
         """So many consecutive depths need no division, if all of them do: a tap's channels, say."""
         found = periods(self.depth, e.indices(self.value))

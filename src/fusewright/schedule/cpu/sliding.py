@@ -49,7 +49,9 @@ class Sliding:
         along, width = nest.axes[-1], lanes_of(nest.value.dtype, chip)
         if greatest(along.size) < _SHORTEST_ROW or any(along not in loop.free for loop in loops):
             return None
-        if not tests_on(nest.value, along) and not (loops and jumps(nest.value, along) < 0.5):
+        has_rows = len(nest.axes) > 1  # which blocks share out
+        slides = bool(loops) and has_rows and jumps(nest.value, along) < 0.5
+        if not (slides or tests_on(nest.value, along)):
             return None
         cuts = [] if is_dynamic(along.size) else intervals(_written_out(nest.value), along)
         if len({start // width for start, _ in cuts}) > _MOST_EDGES:
