@@ -86,6 +86,15 @@ def test_a_persistent_block_counts_for_all_of_its_tiles():
     assert counted(body)[Tally.ACCESS] == pytest.approx(9 * 2 * THREADS / 32, rel=0.12)
 
 
+def test_products_side_by_side_count_only_in_their_own_blocks():
+    weights = ", ".join(f"float16[2048,{n}] w{n}" for n in (2048, 512))
+    body = "y = MatMul(x, w2048) z = MatMul(x, w512)"
+    launches = planned(
+        f"(float16[2048,2048] x, {weights}) => (float16[] y, float16[] z) {{{body}}}"
+    )
+    assert seconds(launches) < 1.5 * seconds(planned(product(2048, 2560, 2048)))
+
+
 def test_what_a_loop_does_not_change_counts_once():
     def body(x, y, at):
         value = x.load(at)

@@ -205,9 +205,10 @@ class _Counter:
             case ir.For() | ir.While():
                 self._loop(statement, scope)
             case ir.Roles():
+                runs = np.minimum(scope.runs, scope.warps)
                 for role, warps in statement.members.items():
                     with self._samples.among(warps.start * self._lanes, warps.stop * self._lanes):
-                        self.role(len(self.phases), role.warps * self._lanes, role.body, scope.runs)
+                        self.role(len(self.phases), role.warps * self._lanes, role.body, runs)
             case ir.Store():
                 self._access(statement, statement.value.type, scope)
             case ir.AsyncCopy():
