@@ -1,16 +1,25 @@
 """Attention's persistent blocks, its masks and biases, and the arithmetic of its softmax."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from fusewright import language as lang
+from fusewright import passes
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import Assumptions, assuming
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder.tensor import positions
+from fusewright.graph.reference import evaluate
 from fusewright.kernel import ir
+from fusewright.ops.attention import CausalAttention, from_pages
+from fusewright.runtime.device import CompiledPlan
+from fusewright.runtime.targets import Target
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
+from fusewright.tools.tolerance import mismatch
 from tests.support import ptxas
 from tests.support.graph_runner import (
     SM_80,
@@ -78,6 +87,48 @@ def persistent(warps):
 def test_persistent_blocks_take_several_tiles(mask, warps, sizes):
     kernel, report = check_config(*attention(mask, *sizes), SMALL_GPU, persistent(warps))
     assert statements(kernel.body, ir.Roles) and report.bank_conflicts == {}
+
+
+@pytest.mark.parametrize("is_paired", [False, True])
+def test_each_order_takes_every_tile_at_any_size(is_paired):
+    chip = replace(SM_90, processors=4)
+    with assuming(assumptions := Assumptions({"n": 300})):
+        shape = 3, assumptions.dimension("n", 1, 1024), 64
+
+        def pick(options):
+            return {x: replace(persistent(8)(options[x]), is_paired=is_paired) for x in options}
+
+        plan = passes.plan(attention("causal", 3, shape[1], shape[1], fed=False)[0], chip, pick)
+        compiled = CompiledPlan(plan, chip)
+    loaded = Target(chip, simulate=True).open().load(compiled)
+    for size in (1, 130, 300, 520):  # 3, 6, 9 and 15 tiles
+        graph, feeds = attention("causal", 3, size, size)
+        assert not mismatch(loaded.run(feeds, compiled.at({"n": size})), evaluate(graph, feeds))
+
+
+def test_heads_that_outgrow_the_cache_are_taken_a_few_at_a_time():
+    for heads, is_paired in ((8, False), (64, True)):
+        (config,) = configs(attention("causal", heads, 4096, 4096, 128, fed=False)[0])
+        assert config.is_persistent and config.is_paired == is_paired
+
+
+def test_a_prompt_over_pages_may_be_persistent():
+    s = Sketch(F16)
+    q, table = s.input(2, 2, 150, 64), s.fed(np.int32([[3, 0, 5], [1, 4, 2]]))
+    k, v = (from_pages(s.input(1, 768, 64), table, 128) for _ in range(2))
+    causal = CausalAttention(0.125, 200, s.fed(np.float32([0.5, 3])))
+    graph = s.graph(causal.over_caches(q, k, v, s.fed(np.int32([0, 230]))))
+    check_config(graph, s.feeds, SMALL_GPU, persistent(8))
+
+
+def test_gates_several_dots_and_the_row_state_may_be_persistent_too():
+    s = Sketch(F16)
+    q, k, v, other_q, other_k = (s.input(3, 144, 64) for _ in range(5))
+    scores = sum(b.matmul(x, b.move_axis(y, -1, -2)) for x, y in ((q, k), (other_q, other_k))) / 11
+    top = b.reduce(Op.MAX, scores, -1, keep=True)
+    total = b.reduce(Op.ADD, powers := b.exp(scores - top), -1, keep=True)
+    graph = s.graph(b.matmul(powers / total * s.input(144, 144), v), top, total)
+    check_config(graph, s.feeds, SMALL_GPU, persistent(8))
 
 
 @on_each_chip
