@@ -371,8 +371,12 @@ class AttentionKernel:
                 keys = feed.keys(step.index + 1, is_first=False)
                 with self._turn():
                     dots = self._dots(queries, keys)
-                    mma.gemm(pv, weights.get(), feed.values(step.index, is_last=False))
+                    values = feed.values(step.index, is_last=False)
+                    if mma.is_asynchronous:
+                        mma.gemm(pv, weights.get(), values)
                 fresh = weigh(step.index + 1, dots, 1)
+                if not mma.is_asynchronous:  # or it would sink here, away from its loads
+                    mma.gemm(pv, weights.get(), values)
                 mma.wait()
                 feed.release("values", step.index)
                 weights.set(self._narrow(fresh))
