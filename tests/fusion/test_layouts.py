@@ -11,10 +11,10 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Role
 from fusewright.graph import builder as b
 from fusewright.ops import activations as f
-from fusewright.ops.norms import group_norm
+from fusewright.ops.norms import group_norm, standardize
 from fusewright.ops.resampling import LINEAR, interpolate
 from fusewright.ops.transposed import Spread, convolve_transposed
-from fusewright.ops.windows import convolve, max_pool
+from fusewright.ops.windows import average_pool, convolve, max_pool
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.target.chips import named_chip
 from tests.models.building import ModelBuilder
@@ -196,3 +196,18 @@ def test_at_a_real_size(dtype):
     s = Sketch(dtype)
     x = f.relu(conv(s, s.input(2, 3, 97, 131), 96, 7, stride=2, given=True))
     s.check({"target": "cuda"}, conv(s, f.relu(conv(s, x, 64, given=True)), 40, dilation=2))
+
+
+def test_a_pool_is_not_folded_into_a_large_product():
+    s = Sketch(F16)
+    y = conv(s, s.unfed(16, 256, 14, 14), 128, 1)
+    product, _ = configs(s.graph(average_pool(y, windows((14, 14), 2, 2, padding=0), False)))
+    assert product.product.matmul.depth.size == 256
+
+
+def test_a_product_reads_normed_embeddings_as_plain_loads():
+    s = Sketch(F16)
+    rows = b.gather(s.unfed(1000, 512), s.unfed(1024, dtype=DType.I64))
+    normed = standardize(rows, -1, 1e-6, centre=False).value * s.unfed(512)
+    *_, product = configs(s.graph(b.matmul(normed, s.unfed(512, 512))))
+    assert all(each.is_direct for each in product.stagings.values())

@@ -9,6 +9,7 @@ import pytest
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
+from fusewright.graph.reference import evaluate
 from fusewright.kernel import ir
 from fusewright.ops import activations as f
 from fusewright.ops.norms import batch_norm
@@ -120,6 +121,15 @@ def test_gelu_needs_no_error_function():
     assert count(only_launch(graph).kernel, Op.ERF) == 0
     got = run(graph, s.feeds, {"target": "cpu"})["y0"]
     np.testing.assert_allclose(got, np.vectorize(math.erfc)(-x.astype(float)), 0, 2e-7)
+
+
+@pytest.mark.parametrize("op", [Op.ERF, Op.TANH])
+def test_a_cast_before_the_sum_still_rounds(op):
+    s = Sketch(F16)
+    x = s.fed(np.linspace(-4, -2, 512, dtype=np.float16))
+    graph = s.graph(b.apply(op, x.widened()).cast(F16) + 1)
+    assert count(only_launch(graph).kernel, op) == 0
+    np.testing.assert_array_equal(run(graph, s.feeds, SM_90)["y0"], evaluate(graph, s.feeds)["y0"])
 
 
 @pytest.mark.parametrize(

@@ -67,8 +67,8 @@ class ProductInputs:
         depths = [x.source.shape[-1] for x in loops if isinstance(x, g.Reduce) and g.is_dot(x)]
         if not depths or len(depths) < len(loops):
             return False
-        if any(each.operands[0].size >= node.size for each in loops):
-            return False  # a norm's sum of squares, whose kernel has the whole row at hand
+        if any(each.operands[0].size >= node.size or _is_square(each) for each in loops):
+            return False  # a norm's, whose kernel has the whole row at hand
         is_large = node.size * sum(depths) > self._launch_cost
         return is_large and node.size > _MANY_PIXELS * max(x.size for x in loops) > max(depths)
 
@@ -78,9 +78,11 @@ class ProductInputs:
             return None
         if not node.source.size > self._least or patches_of(node):
             return None
-        for read in cuts.broadcasts(self._inliner, node):
-            value = self._inliner.use(read.source)
-            if read.size < FEW_ROWS * read.source.size or e.lookups(value):
+        values = {x: self._inliner.use(x.source) for x in cuts.broadcasts(self._inliner, node)}
+        if sum(bool(e.lookups(each)) for each in values.values()) > 1:
+            return None  # the rows of a grouped product are gathered where they are used
+        for read, value in values.items():
+            if read.size < FEW_ROWS * read.source.size:
                 continue
             if _is_scattered(value):
                 return read.source, "a product would gather it, tile by tile"
@@ -91,7 +93,7 @@ class ProductInputs:
 
 def _is_scattered(value: e.Expr) -> bool:
     """Whether it is a view of an input with no two neighbours. Other tensors get a layout."""
-    if not (isinstance(value, e.Element) and isinstance(value.tensor, Buffer)):
+    if not (isinstance(value, e.Element) and isinstance(value.tensor, Buffer)) or value.children:
         return False
     strides = (abs(likely(stride.extent)) for core, stride in terms_of(value.offset) if core.free)
     return value.tensor.role is Role.INPUT and min(strides, default=1) > 1
@@ -99,6 +101,11 @@ def _is_scattered(value: e.Expr) -> bool:
 
 def _is_combined(value: e.Expr) -> bool:
     """Whether it is made of several tensors that vary from run to run, none of which is codes."""
-    loads = [each for each in e.walk(value) if isinstance(each, e.Element)]
+    nodes = e.walk(value, enter=lambda node: isinstance(node, e.Apply))
+    loads = [each for each in nodes if isinstance(each, e.Element)]
     is_wide = all(x.dtype.is_float and x.dtype.bits >= value.dtype.bits for x in loads)
     return is_wide and sum(not each.tensor.is_constant for each in loads) > 1
+
+
+def _is_square(total: g.Node) -> bool:
+    return len({*map(g.underlying, g.underlying(total.operands[0]).operands)}) == 1

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import likely
 from fusewright.core.index import Axis
 from fusewright.core.scalar import Op
 from fusewright.fusion.expr import (
@@ -93,7 +94,8 @@ def flat_reduce(op: Op, axis: Axis, body: Expr, origin: int) -> Expr:
     inner = long[0]
     sums = op is Op.ADD and inner.op is Op.ADD and body.dtype.is_float
     # A long axis may be one side of a matrix product, unless it runs over gathered matrices.
-    most = SHORT_LOOP if _shares_a_matrix(inner, axis) else _MOST_FOLDED
+    rows = _sharing_a_matrix(inner, axis)
+    most = _MOST_FOLDED if not rows else SHORT_LOOP if rows <= SHORT_LOOP else 0
     may_fold = axis.size <= most or any(axis in each.free for each in lookups(inner))
     if sums and len(long) == 1 and may_fold and (line := _line(body, inner)):
         slope, rest = line
@@ -109,11 +111,13 @@ def flat_reduce(op: Op, axis: Axis, body: Expr, origin: int) -> Expr:
     return reduce(op, axis, body, origin)
 
 
-def _shares_a_matrix(total: Fold, axis: Axis) -> bool:
-    """Whether all places along an axis meet one matrix, as the pixels under a global pool do."""
+def _sharing_a_matrix(total: Fold, axis: Axis) -> int:
+    """How many results meet one matrix all along an axis, as those of a pool do, or 0."""
     uses = [each.free for each in factors(total.body) if total.axis in each.free]
     moved = frozenset[Axis]().union(*(used for used in uses if axis in used))
-    return any(not used <= moved for used in uses)
+    if all(used <= moved for used in uses):
+        return 0
+    return math.prod(likely(each.size) for each in moved - {axis, total.axis})
 
 
 def _line(value: Expr, variable: Expr) -> tuple[Expr, Expr | None] | None:

@@ -31,15 +31,15 @@ def shortcut(node: e.Expr, value: Evaluate, chip: Chip, *, is_coarse: bool) -> l
         return None
     has_table = chip.lanes == 1 and chip.vector_bytes >= 32  # x86 looks erf itself up sooner
     if not has_table and (x := _one_plus(Op.ERF, node)):
-        return _one_plus_erf(value(x))
+        return _as_rounded(node, _one_plus_erf(value(x)))
     if not is_coarse:
         return None
     if x := _one_plus(Op.TANH, node):
-        return _over_one_plus_exp(2, value(x) * -2)
+        return _as_rounded(node, _over_one_plus_exp(2, value(x) * -2))
     match node:
         case e.Apply(_, Op.DIV, (top, e.Const(number=n))) if 1 / _TAMEST < abs(n) < _TAMEST:
             return value(top) * (1 / n)
-        case e.Apply(_, Op.DIV, (top, bottom)) if x := _one_plus(Op.EXP, bottom):
+        case e.Apply(_, Op.DIV, (top, bottom)) if x := _one_plus(Op.EXP, bottom, casts=False):
             return _over_one_plus_exp(value(top), value(x))
     return None
 
@@ -58,12 +58,26 @@ def _jumps(node: e.Expr) -> bool:
     return isinstance(node, e.Apply) and (node.op in DISCONTINUOUS or is_coarser)
 
 
-def _one_plus(op: Op, node: e.Expr) -> e.Expr | None:
-    """The `x` of `1 + op(x)`."""
+def _added_to_one(node: e.Expr) -> e.Expr | None:
     match node:
         case e.Apply(_, Op.ADD, (e.Const(number=1), inner) | (inner, e.Const(number=1))):
-            return inner.operands[0] if isinstance(inner, e.Apply) and inner.op is op else None
+            return inner
     return None
+
+
+def _one_plus(op: Op, node: e.Expr, *, casts: bool = True) -> e.Expr | None:
+    """The `x` of `1 + op(x)`. PyTorch `casts` the result of each function to its own type."""
+    inner = _added_to_one(node)
+    if casts and isinstance(inner, e.Apply) and inner.op is Op.CAST and inner.dtype.bits == 16:
+        inner = inner.operands[0] if inner.operands[0].dtype is DType.F32 else None
+    return inner.operands[0] if isinstance(inner, e.Apply) and inner.op is op else None
+
+
+def _as_rounded(node: e.Expr, total: lang.Value) -> lang.Value:
+    """With the rounding of any cast that comes before the sum."""
+    inner = _added_to_one(node)
+    is_cast = isinstance(inner, e.Apply) and inner.op is Op.CAST
+    return (total - 1).to(node.dtype).to(DType.F32) + 1 if is_cast else total
 
 
 def _one_plus_erf(x: lang.Value) -> lang.Value:
