@@ -10,7 +10,8 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.placement import fuse
 from fusewright.graph import builder as b
 from fusewright.ops import activations as f
-from fusewright.ops.windows import max_pool
+from fusewright.ops.windows import convolve, max_pool
+from tests.support.cpu_chips import AVX512
 from tests.support.graph_runner import SM_90, Sketch, groups
 from tests.support.windows import windows
 
@@ -162,3 +163,10 @@ def test_a_large_window_does_not_run_inside_a_mean(is_output):
     pool, mean = groups(s.graph(total, *[y] * is_output))
     assert pool.algorithm.windows and len(mean.algorithm.nest.loops) == 1
     assert e.tensors(mean.nest.value) == [pool.buffer]
+
+
+def test_only_a_cpu_stores_the_activation_before_a_depthwise_convolution():
+    s = Sketch()
+    x, weights = s.unfed(32, 64, 56, 56), s.unfed(64, 1, 3, 3)
+    graph = s.graph(convolve(f.swish(x), weights, windows((56, 56), 3), 64))
+    assert [len(groups(graph, chip)) for chip in (SM_90, AVX512)] == [1, 2]

@@ -30,10 +30,10 @@ _OWN_KERNEL = "attention is a kernel of its own"
 
 
 class Judge:
-    def __init__(self, inliner: Inliner, launch_cost: int) -> None:
+    def __init__(self, inliner: Inliner, launch_cost: int, on_gpu: bool) -> None:
         self.inliner, self.launch_cost = inliner, launch_cost
         self.attentions = inliner.attentions
-        self._products = ProductInputs(inliner, launch_cost)
+        self._products = ProductInputs(inliner, launch_cost, on_gpu)
         self.objection = inliner.once(self._objection)
         self.is_costly = inliner.once(self._is_costly)
 

@@ -40,14 +40,14 @@ _CHECKS = "no result depends on these indices, but they must be in range"
 
 @choosing()
 def fuse(
-    graph: g.Graph, launch_cost: int, reliefs: Container[g.Node] = (), pads: bool = False
+    graph: g.Graph, launch_cost: int, reliefs: Container[g.Node] = (), on_gpu: bool = False
 ) -> Fused:
     """`launch_cost` is the number of loop iterations that take as long as one more kernel.
 
     `reliefs` are stored in any case, since an earlier attempt gave kernels that did not fit.
-    With `pads`, a convolution's few channels are filled up to a whole vector.
+    A GPU fills a convolution's few channels up to a whole vector, and stages a window's image.
     """
-    placer = _Placer(Inliner(graph), launch_cost, set(graph.outputs.values()))
+    placer = _Placer(Inliner(graph), launch_cost, set(graph.outputs.values()), on_gpu)
     outputs = {
         Buffer(name, Role.OUTPUT, node.dtype, node.shape): _unreshaped(node)
         for name, node in graph.outputs.items()
@@ -84,7 +84,7 @@ def fuse(
                 placer.store(node, "the kernel that reads it would not fit the chip")
             for each, reason in placer.attention_inputs.after(node):
                 placer.store(each, reason)
-    groups += choose_layouts(inliner, placer.reasons, launch_cost, pads=pads)
+    groups += choose_layouts(inliner, placer.reasons, launch_cost, pads=on_gpu)
     groups += [group for node in inliner.order for group in placer.groups(node)]
     groups += [
         Group(Nest.over(node.axes, inliner.use(node)), buffer, (), "it is an output", holds=node)
@@ -112,9 +112,11 @@ def _unreshaped(node: g.Node) -> g.Node:
 
 
 class _Placer:
-    def __init__(self, inliner: Inliner, launch_cost: int, outputs: set[g.Node]) -> None:
+    def __init__(
+        self, inliner: Inliner, launch_cost: int, outputs: set[g.Node], on_gpu: bool
+    ) -> None:
         self.inliner, self.outputs = inliner, outputs
-        self.judge = Judge(inliner, launch_cost)
+        self.judge = Judge(inliner, launch_cost, on_gpu)
         self.reasons: dict[g.Node, str] = {}
         self._results: dict[g.Routine, list[g.Opaque]] = {}
         stretches = list(filter(_may_be_attention, inliner.stretches))

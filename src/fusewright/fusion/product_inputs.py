@@ -20,7 +20,8 @@ _UNDER_A_WINDOW = 4  # operations
 
 
 class ProductInputs:
-    def __init__(self, inliner: Inliner, launch_cost: int) -> None:
+    def __init__(self, inliner: Inliner, launch_cost: int, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
         self._inliner, self._launch_cost, self._least = inliner, launch_cost, LARGE * launch_cost
 
     def objection(self, node: g.Node) -> tuple[g.Node, str] | None:
@@ -55,8 +56,8 @@ class ProductInputs:
             return None
         image = unpadded(patches.source)
         value = self._inliner.use(image)
-        if not is_dense(patches):  # few results share each load, so a little arithmetic is free
-            return image if operations(value) > _UNDER_A_WINDOW else None
+        if not is_dense(patches):  # a GPU stages each element once, and a CPU can afford a little
+            return image if not self._on_gpu and operations(value) > _UNDER_A_WINDOW else None
         loads = [n for n in e.walk(value) if isinstance(n, e.Element) and n.free == value.free]
         is_widened = len(loads) == 1 and loads[0].dtype.bits < image.dtype.bits
         return None if isinstance(value, e.Element | e.Const) or is_widened else image
