@@ -8,6 +8,7 @@ import pytest
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
+from fusewright.fusion import measures
 from fusewright.fusion.held import held_in
 from fusewright.graph import builder as b
 from fusewright.ops import attention
@@ -224,3 +225,44 @@ def test_blocks_of_any_size_leave_a_tile_of_queries_few_keys(block, most):
     row, key = (b.positions((4096, 4096), axis) / block for axis in range(2))
     scores = attention.masked(attention.attention_scores(q, k), row.equals(key))
     assert only_attention(s.graph(attention.attend(scores, v))).band.most_keys(128, 4096) == most
+
+
+WINDOWS = {
+    "everywhere": None,
+    "causal": lambda row, key: key <= row,
+    "around": lambda row, key: abs(row - key) <= 20,
+}
+
+
+def padded(s, window, heads):
+    """Four texts: with no padding, with some on the left, on the right, and with nothing else."""
+    at = np.arange(N)
+    visible = b.reshape(s.fed(np.stack([at >= 0, at >= 150, at < 90, at < 0])), (4, 1, 1, N))
+    if WINDOWS[window]:
+        visible &= WINDOWS[window](*(b.positions((N, N), axis) for axis in range(2)))
+    q, k, v = s.input(4, heads, N, 16), s.input(4, 1, N, 16), s.input(4, 1, N, 16)
+    scores = attention.attention_scores(q, k) + b.where(visible, b.constant(0.0, F32), LOWEST)
+    return s.graph(attention.attend(scores, v))
+
+
+@pytest.mark.parametrize("window", WINDOWS)
+def test_a_finite_mask_that_is_measured_needs_no_watching(window, target, monkeypatch):
+    monkeypatch.setattr(measures, "_LEAST_SCORES", 0)
+    monkeypatch.setattr(measures, "_LEAST_REUSE", 0)
+    s = Sketch(F16)
+    graph = padded(s, window, heads=1)
+    *before, last = groups(graph)
+    band = last.algorithm.attention.band
+    assert len(before) <= 2 and all(each.buffer.size == 4 for each in before)
+    assert band.least_max is None and len(band.firsts) == 1 + (window == "around")
+    assert len(band.lasts) == 1 + (window != "everywhere")
+    check(graph, s.feeds, target)
+
+
+def test_only_rows_with_no_key_visit_them_all():
+    s = Sketch(F16)
+    graph = padded(s, "around", heads=16)
+    want = run(graph, s.feeds, {"target": "cpu"})["y0"]
+    s.feeds["x3"][:, :, :16] = np.nan
+    got = run(graph, s.feeds, {"target": "cpu"})["y0"]
+    assert np.array_equal(got[:2, :, 256:], want[:2, :, 256:]) and np.isnan(got[2:, :, 256:]).all()

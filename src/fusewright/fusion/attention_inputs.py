@@ -201,8 +201,7 @@ def _uncast(node: g.Node) -> g.Node:
 
 
 def _is_number(node: g.Node) -> bool:
-    number = g.underlying(node)
-    return isinstance(number, g.Constant) and _size(number) == 1
+    return g.number_of(node) is not None
 
 
 def _keeps_lines(view: g.Read) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index, Quotient
@@ -69,7 +69,7 @@ class Band:
         widths = (
             (last.base - first.base).bounds[1] + 1 + last.slope * (rows - 1)
             for first, last in itertools.product(self.firsts, self.lasts)
-            if first.slope == last.slope
+            if first.slope == last.slope and not (first.exempt or last.exempt)
         )
         return max(1, min([keys, *widths]))
 
@@ -99,6 +99,25 @@ def hardened(score: e.Expr, row: Axis, key: Axis) -> e.Expr:
 
 def find_band(score: e.Expr, row: Axis, key: Axis) -> Band:
     """For a score whose masks are in their normal form."""
+    for node in e.walk(score):
+        if exempt := _range_of_rows(node, row, key):
+            others = rewrite(score, replaced={node: e.const(False, DType.BOOL)})
+            if band := _band(others, row, key).certain:
+                sides = band.firsts, band.lasts
+                return Band(*(tuple(replace(x, exempt=exempt) for x in side) for side in sides))
+    return _band(score, row, key)
+
+
+def _range_of_rows(test: e.Expr, row: Axis, key: Axis) -> tuple[Index, Index] | None:
+    """The first and the last row that pass a test, if data gives them."""
+    match test:
+        case e.Apply(_, Op.AND, (e.Negative(_, before), e.Negative(_, after))) if e.lookups(test):
+            first, last = before + row.index + 1, row.index - after - 1
+            return (first, last) if (first.free | last.free).isdisjoint((row, key)) else None
+    return None
+
+
+def _band(score: e.Expr, row: Axis, key: Axis) -> Band:
     firsts, lasts = [], []
     for test in (node for node in e.walk(score) if isinstance(node, e.Negative)):
         for sign, outcome in itertools.product((1, -1), (True, False)):
@@ -177,7 +196,9 @@ def _cannot_lift(score: e.Expr, mask: float) -> bool:
         return False
     if any(number > -mask / _MARGIN for number in _numbers(score)):
         return False
-    return all(
-        each.dtype.is_float and mask <= -0.99 * each.dtype.largest_finite
-        for each in e.tensors(score)
-    )
+    return all(outweighs(mask, each.dtype) for each in e.tensors(score))
+
+
+def outweighs(fill: float, dtype: DType) -> bool:
+    """Whether a mask that adds this hides any score of a type."""
+    return fill == BOOLEAN_FILL or (dtype.is_float and fill <= -0.99 * dtype.largest_finite)

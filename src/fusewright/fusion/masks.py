@@ -26,7 +26,7 @@ def normal_masks(score: e.Expr, row: Axis, key: Axis) -> e.Expr:
 
     @functools.cache
     def normal(node: e.Expr) -> e.Expr:
-        made = (rule(node) for rule in rules if key in node.free)
+        made = (rule(node) for rule in rules if not node.free.isdisjoint((row, key)))
         found = next(filter(None, made), None)
         return rewrite(found, normal) if found else node
 
@@ -143,7 +143,7 @@ def _undivided(node: e.Expr, key: Axis) -> e.Expr | None:
 
 
 def _against_data(node: e.Expr, row: Axis, key: Axis) -> e.Expr | None:
-    """A comparison of the key with a length or an offset is a test on an index that looks it up."""
+    """A comparison with a length or an offset is a test on an index that looks that up."""
     match node:
         case e.Apply(_, Op.LT | Op.LE as op, (a, b)) if a.dtype in (DType.I32, DType.I64):
             (left, on_left), (right, on_right) = _apart(a), _apart(b)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.extents import dimensions_in, fixed
 from fusewright.core.index import Axis, Index
-from fusewright.core.scalar import Op
+from fusewright.core.scalar import Op, evaluate
 
 if TYPE_CHECKING:
     from fusewright.kernel.arguments import Traced
@@ -278,6 +278,33 @@ def underlying(node: Node) -> Node:
     while isinstance(node, Read) or (isinstance(node, Map) and node.op is Op.CAST):
         node = node.operands[0]
     return node
+
+
+def views_of(node: Node) -> tuple[tuple[Read, ...], Node]:
+    """Its views, the outermost first, and what lies under those and conversions between floats."""
+    views: list[Read] = []
+    while len(node.operands) == 1:
+        if isinstance(node, Read):
+            views.append(node)
+        elif not (isinstance(node, Map) and node.op is Op.CAST and node.operands[0].dtype.is_float):
+            break
+        node = node.operands[0]
+    return tuple(views), node
+
+
+def viewed(node: Node, views: Sequence[Read]) -> Node:
+    """Under the views that another node of its shape has."""
+    for view in reversed(views):
+        node = replace(view, dtype=node.dtype, source=node)
+    return node
+
+
+def number_of(node: Node) -> float | None:
+    """The one number that it is a view or a conversion of, as its own type rounds it."""
+    found = underlying(node)
+    if not (isinstance(found, Constant) and found.value.size == 1) or found.dtype.is_coded:
+        return None
+    return float(evaluate(Op.CAST, [found.value], node.dtype).flat[0])
 
 
 @dataclass(frozen=True, eq=False)

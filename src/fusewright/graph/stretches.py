@@ -38,6 +38,10 @@ class Stretch:
     def whole(self) -> set[g.Node]:
         return {*self.dots, *self.nodes, self.pv}
 
+    def before(self, node: g.Node) -> set[g.Node]:
+        """One of its nodes, and those of them that it is made from."""
+        return _reached([node], lambda each: [*self.nodes.intersection(each.operands)])
+
     def sides(self) -> set[g.Node]:
         """The nearest views and pointwise maps that its masks and biases are made from."""
         own = self.whole

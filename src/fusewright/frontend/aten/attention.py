@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -38,27 +37,14 @@ def _safe_softmax(result: Result, x: Proxy, dim: int, dtype: object = None) -> P
 
 def _marked(bias: Proxy) -> Proxy:
     """For cuDNN, PyTorch turns a mask of bool into float16's lowest number, in any type."""
-    views, node = list[g.Read](), bias.node
-    while node is not g.underlying(node) and len(node.operands) == 1:
-        views += [node] if isinstance(node, g.Read) else []
-        node = node.operands[0]
+    views, node = g.views_of(bias.node)
     if not (isinstance(node, g.Map) and node.op is Op.SELECT and node.dtype.is_float):
         return bias
     test, *sides = node.arguments
-    numbers = [_number(each) for each in sides]
-    if numbers != [0, float(node.dtype.numpy.type(-DType.F16.largest_finite))]:
+    if [*map(g.number_of, sides)] != [0, float(node.dtype.numpy.type(-DType.F16.largest_finite))]:
         return bias
-    made = b.where(Proxy(test), b.constant(0, DType.F32), BOOLEAN_FILL).node
-    for view in reversed(views):
-        made = replace(view, dtype=DType.F32, source=made)
-    return Proxy(made)
-
-
-def _number(node: g.Node) -> float | None:
-    found = g.underlying(node)
-    if not (isinstance(found, g.Constant) and found.value.size == 1):
-        return None
-    return float(found.value.astype(node.dtype.numpy).flat[0])
+    marked = b.where(Proxy(test), b.constant(0, DType.F32), BOOLEAN_FILL)
+    return Proxy(g.viewed(marked.node, views))
 
 
 def _attend(
