@@ -96,7 +96,7 @@ def test_many_values_are_sorted_once_for_all_columns():
     nests = [each.nest for each in found if isinstance(each, Group)]
     assert sum(work(nest).total() for nest in nests) < 50 * 8 * count
     sizes = {each.results[0].size for each in found if not isinstance(each, Group)}
-    assert sizes == {count, -(-count // 2048) * 2048}  # the runs that are merged are whole
+    assert sizes == {count, -(-count // 4096) * 4096}  # the runs that are merged are whole
 
 
 @pytest.mark.parametrize(("mode", "starts"), [("linear", [0, 3]), ("circular", [4, 13])])

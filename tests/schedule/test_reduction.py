@@ -10,6 +10,7 @@ from fusewright.ops.norms import moments
 from fusewright.schedule.generic.reduction import Reduction
 from fusewright.session.program import Program
 from fusewright.target.chips import host_cpu, named_chip
+from tests.models.building import model_of
 from tests.support.graph_runner import (
     SM_90,
     WIDE_WARPS,
@@ -20,6 +21,7 @@ from tests.support.graph_runner import (
     only_launch,
     statements,
 )
+from tests.support.one_plan import OnePlan
 
 CHIPS = pytest.mark.parametrize("chip", [SM_90, host_cpu()], ids=["sm_90", "cpu"])
 LENGTHS = [1, 2, 3, 15, 16, 17, 31, 33, 63, 65, 127, 257, 1021, 4099]
@@ -179,3 +181,13 @@ def test_a_short_row_is_read_as_vectors():
     s = Sketch(DType.F16)
     launch = only_launch(s.graph(b.reduce(Op.ADD, s.unfed(1 << 20, 16), 1)))
     assert {access_bytes(load) for load in loads_from(launch, "x0")} == {16}
+
+
+def test_one_striped_plan_serves_rows_shorter_than_a_vector():
+    model = model_of("(float[3, n] x) => (float[3, n] y)", "y = Softmax (x)")
+    plan = OnePlan(model, {"n": 1000}, "sm_90", simulate=True)
+    assert "striped=True" in plan.compiled.plan.launches[0].config
+    for n in (1, 3, 4, 301):
+        x = np.random.default_rng(n).standard_normal((3, n), np.float32)
+        want = np.exp(x) / np.exp(x).sum(1, keepdims=True)
+        np.testing.assert_allclose(plan.run({"x": x}, {"n": n})["y"], want, rtol=1e-5)

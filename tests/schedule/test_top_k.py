@@ -124,7 +124,7 @@ def test_rows_of_any_length_share_a_plan(monkeypatch):
 
 def test_a_gpu_merges_runs_that_its_blocks_have_sorted(monkeypatch):
     for module, name in [(merge_sort, "SORTED_IN_A_BLOCK"), (rankings, "SORTED_IN_A_BLOCK")]:
-        monkeypatch.setattr(module, name, 128)
+        monkeypatch.setattr(module, name, 64)
     monkeypatch.setattr(rankings, "_MOST_WINNERS", 64)
     values = np.random.default_rng(0).integers(0, 50, (2, 200)).astype(np.float32)
     launches = ranked(values, 150, SM_90)

@@ -32,7 +32,7 @@ def can_sort(x: b.Proxy, chip: Chip) -> bool:
 
 def _first_run(x: b.Proxy, chip: Chip) -> int:
     is_long = chip.lanes > 1 and likely(x.shape[-1]) > SORTED_IN_A_BLOCK
-    return SORTED_IN_A_BLOCK // 2 if is_long else _FIRST_RUN
+    return SORTED_IN_A_BLOCK if is_long else _FIRST_RUN
 
 
 def _in_whole_runs(x: b.Proxy, chip: Chip) -> int:

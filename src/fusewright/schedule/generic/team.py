@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusewright import language as lang
+from fusewright.core.extents import larger
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.schedule.vectors import vector_index
@@ -37,7 +38,8 @@ class Team:
     def vector(self, number: Index, width: int, count: int) -> Index:
         """The places in one of `count` vectors. Lanes read striped ones side by side."""
         element = vector_index(width)
-        return number + element * count if self.striped else number * width + element
+        # With no whole vector nothing is read, but a stride of 0 would be assumed away.
+        return number + element * larger(count, 1) if self.striped else number * width + element
 
     def combine(self, op: Op, value: lang.Value) -> lang.Value:
         """Every thread of the block takes part, and all of a team get the same bits."""
