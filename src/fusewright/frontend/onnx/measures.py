@@ -123,7 +123,7 @@ def _elements(node: Node, values: dict[Node, Array]) -> list[Any] | None:
 
 def _running(node: Scan, terms: Array, point: tuple[int, ...]) -> Any:
     own = point[node.axis]
-    line = terms[(*point[: node.axis], slice(None), *point[node.axis + 1 :])]
+    line = np.moveaxis(terms, node.axis, -1)[point[: node.axis] + point[node.axis + 1 :]]
     counted = line[own + node.exclusive :] if node.reverse else line[: own + 1 - node.exclusive]
     return functools.reduce(_OPERATIONS[node.op], counted, scalar.identity(node.op, node.dtype))
 
