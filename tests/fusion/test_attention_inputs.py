@@ -166,3 +166,12 @@ def test_the_rows_and_columns_of_an_image_are_one_axis_of_queries():
         + b.reshape(b.broadcast_to(bias, (32, 32, 32, 32)), (1024, 1024)).widened()
     )
     assert [each.row.size for each in attentions(s.graph(attention.attend(scores, v)))] == [1024]
+
+
+def test_values_in_pages_are_read_in_place():
+    s = Sketch(F16)
+    table = s.unfed(1, 16, dtype=DType.I32)
+    k, v = (attention.from_pages(s.unfed(2, 4096, 128), table, 128) for _ in range(2))
+    causal = attention.CausalAttention(None)
+    y = causal.over_caches(s.unfed(1, 8, 128, 128), k, v, s.unfed(1, dtype=DType.I64))
+    assert len(groups(s.graph(y), SMALL_GPU)) == 1

@@ -96,6 +96,7 @@ SPELLINGS = {
         kept(lambda *both: b.Proxy.equals(*(floor_divide(x, b.constant(16)) for x in both))),
         (-15, 15),
     ),
+    "finite blocks": (added(lambda row, key: (key / 16).equals(row / 16)), (-15, 15)),
     "blocks": (kept(lambda row, key: (key / 16).equals(row / 16)), (-15, 15)),
 }
 

@@ -56,7 +56,7 @@ class AttentionInputs:
         inside = {node for each in stretches for node in (*each.dots, *each.nodes)}
         for stretch in (each for each in stretches if each.folds):
             self._lengths |= {n.operands[0] for n in stretch.sides() if _spreads_integers(n)}
-            self._scores |= dict.fromkeys(stretch.nodes, stretch)
+            self._scores |= dict.fromkeys(stretch.weighing, stretch)
             for total in (*stretch.dots, stretch.pv):
                 for side in g.underlying(total.source).operands:
                     node, is_widened = self._bare(side, is_scaled=total is not stretch.pv)

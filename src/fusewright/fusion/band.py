@@ -90,10 +90,14 @@ def hardened(score: e.Expr, row: Axis, key: Axis) -> e.Expr:
                 return e.apply(op, *parts, dtype=dtype)
         return part
 
+    def decided(node: e.Expr) -> e.Expr:
+        return e.negative(_without_quotients(node.index)) if isinstance(node, e.Negative) else node
+
     for own in (row.index, row.index + key.extent - row.extent, Index.of(0)):
-        left = _numbers(e.substitute(score, {key: own})) if is_below(own, key.extent) else [floor]
-        if min(left, default=0) > floor / _MARGIN:
-            return hard(score)
+        if is_below(own, key.extent):
+            left = rewrite(e.substitute(score, {key: own}), decided)
+            if min(_numbers(left), default=0) > floor / _MARGIN:
+                return hard(score)
     return score
 
 
@@ -138,13 +142,20 @@ def _band(score: e.Expr, row: Axis, key: Axis) -> Band:
 
 def _along(turn: Index, row: Axis) -> tuple[Index, int, tuple[int, int]]:
     """The base and slope of a line that is near `turn`, and the range of `turn` less that line."""
-    base, by_row = turn.separate(row)
-    match by_row.terms:
-        case ((Quotient(dividend, run, is_strided=False), factor),) if factor == run:
-            offset, inner = dividend.separate(row)
-            if inner is row.index:
-                return base + offset, 1, (1 - run, 0)
-    return (base, 1, (0, 0)) if by_row is row.index else (base, 0, by_row.bounds)
+    base, by_row = _without_quotients(turn).separate(row)
+    slope = int(dict(by_row.terms).get(row) == 1)
+    if not slope:
+        base, by_row = turn.separate(row)
+    return base, slope, (by_row - row.index * slope).bounds
+
+
+def _without_quotients(index: Index) -> Index:
+    """`n * (x // n)` as `x - x % n`, whose bounds say how near to `x` it stays."""
+    for atom, factor in index.terms:
+        if isinstance(atom, Quotient) and not atom.is_strided and not factor % atom.divisor:
+            whole = atom.dividend - atom.dividend % atom.divisor
+            index = index - atom.index * factor + whole * (factor // atom.divisor)
+    return index
 
 
 def has_fill(value: e.Expr) -> bool:

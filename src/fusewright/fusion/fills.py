@@ -39,7 +39,7 @@ def hard_masks(stretch: Stretch) -> set[Mask]:
     """The tests that a key must each pass, or have minus infinity for its score."""
     keys = stretch.pv.source.extents[-1:]
     fills = (
-        _fill(each) for each in (*stretch.nodes, *stretch.sides()) if each.extents[-1:] == keys
+        _fill(each) for each in (*stretch.weighing, *stretch.sides()) if each.extents[-1:] == keys
     )
     masks = (fill[0] for fill in fills if fill and fill[1] == -math.inf)
     return {part for mask in masks for part, _ in conjuncts(mask)}
@@ -85,7 +85,7 @@ def _softmax_scores(stretch: Stretch) -> g.Node | None:
 
 def zero_biases(stretch: Stretch) -> Iterator[g.Node]:
     """What exporters fold a mask that hides nothing into."""
-    for node in {each for user in (*stretch.nodes, *stretch.sides()) for each in user.operands}:
+    for node in {each for user in (*stretch.weighing, *stretch.sides()) for each in user.operands}:
         if isinstance(node, g.Constant) and node.value.size > 1 and _is_zero(node):
             yield node
 

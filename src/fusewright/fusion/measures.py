@@ -111,7 +111,7 @@ def _worth_visiting(mask: Mask, scores: int) -> Proxy | None:
         return None
     shape, (*_, row, key) = mask.node.shape, mask.node.axes
     if row not in value.free:
-        if not any(key in each.free for each in _loads(value)):
+        if not (key in value.free and _loads(value)):
             return None
         visible, keys = _compact(mask.visible, value), b.positions(shape, -1)
         is_seen = visible | ~b.reduce(Op.MAX, visible, -1, keep=True)

@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from fusewright.core.extents import likely
 from fusewright.core.scalar import TRANSCENDENTALS
@@ -38,6 +39,12 @@ class Stretch:
     def whole(self) -> set[g.Node]:
         return {*self.dots, *self.nodes, self.pv}
 
+    @cached_property
+    def weighing(self) -> set[g.Node]:
+        """The nodes that make the weights, which have not met the values yet."""
+        factors = self.nodes.intersection(g.underlying(self.pv.source).operands)
+        return {node for each in factors for node in self.before(each)}
+
     def before(self, node: g.Node) -> set[g.Node]:
         """One of its nodes, and those of them that it is made from."""
         return _reached([node], lambda each: [*self.nodes.intersection(each.operands)])
@@ -45,7 +52,7 @@ class Stretch:
     def sides(self) -> set[g.Node]:
         """The nearest views and pointwise maps that its masks and biases are made from."""
         own = self.whole
-        return _reached([*self.nodes], lambda node: [*set(node.operands) - own]) - own
+        return _reached([*self.weighing], lambda node: [*set(node.operands) - own]) - own
 
 
 def find_stretches(
