@@ -12,10 +12,10 @@ from fusewright.schedule.emitter import Emitter
 
 
 def snaked(emitter: Emitter, turn: Index, count: int, blocks: int) -> Index:
-    """For tiles that get shorter and shorter: every other round goes backwards, if it is whole."""
+    """For tiles that get shorter and shorter: every other round goes backwards, not the last."""
     number, end = (emitter.index(Index.of(each)).to(DType.I32) for each in (turn, count))
     rounds = number // blocks
-    is_back = (rounds % 2).eq(1) & ((rounds + 1) * blocks <= end)
+    is_back = (((end - 1) // blocks - rounds) % 2).eq(1)
     own = lang.select(is_back, (2 * rounds + 1) * blocks - 1 - number, number)
     return emitter.bind("tile", own, count)
 
