@@ -56,6 +56,9 @@ MASKS = {
     "turned bias": lambda s, x: x + b.transpose(s.input(*x.shape[:0:-1]), [1, 0]),
     "bool": lambda s, x: b.where(kept(s, *x.shape[1:]), x, -np.inf),
     "padding": lambda s, x: b.where(kept(s, x.shape[0], 1, x.shape[2]), x, -np.inf),
+    "right padding": lambda s, x: (
+        x + s.fed(np.where(np.arange(x.shape[2]) < 135, 0, -6e4).astype("f2"))
+    ),
     "int64 padding": lambda s, x: (
         x + (1 - s.fed(s.rng.integers(0, 2, x.shape[2])).cast(x.dtype)) * -1e4
     ),
@@ -167,13 +170,13 @@ def unconditional(body):
 
 
 @on_each_chip
-@pytest.mark.parametrize("mask", ["none", "causal", "window"])
+@pytest.mark.parametrize("mask", ["none", "causal", "window", "padding", "right padding"])
 def test_most_tiles_neither_test_nor_scale_their_scores(mask, chip):
-    kernel = only_launch(attention(mask, 64, 2000, 2000, fed=False)[0], chip).kernel
+    kernel = passes.plan(attention(mask, 64, 2000, 2000, fed=False)[0], chip).launches[-1].kernel
     loops = (unconditional(each.body) for each in statements(kernel.body, ir.For))
     (counts,) = (each for each in loops if each[Op.EXP2])
     assert counts[Op.FMA] == counts[Op.EXP2] >= 16
-    assert counts[Op.MUL] + counts[Op.SUB] + counts[Op.SELECT] <= 6  # for a lane's two rows
+    assert counts[Op.MUL] + counts[Op.SUB] + counts[Op.SELECT] <= 8  # for rows, and lines
 
 
 @pytest.mark.parametrize("chip", CHIPS[:3], ids=lambda chip: chip.name)

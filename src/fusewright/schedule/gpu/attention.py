@@ -339,11 +339,7 @@ class AttentionKernel:
         parts, zero = config.staged.parts, _ZERO
         masks = [x.source.value for x in config.stagings.masks if isinstance(x.source, Operand)]
         scores = Scores(parts, masks, tile.results, mma, (config.rows, config.keys))
-        state = (
-            Softmax(mma, scores.tile, found.rate, parts.unscaled[1])
-            if found.rate
-            else RowSums(mma, scores.tile)
-        )
+        state = Softmax(mma, scores.tile, found.rate) if found.rate else RowSums(mma, scores.tile)
         pv = mma.make_fragment_C((config.rows, config.columns))
 
         def weigh(step: Index, dots: Sequence[lang.Tensor], pending: int) -> lang.Value:
@@ -354,7 +350,7 @@ class AttentionKernel:
             feed.release("keys", step)
             own, gates = scores.of(dots, tiles, first_key), scores.gates(tiles, first_key)
             feed.release("masks", step)
-            weights = state.weigh(own, is_first=step is zero)
+            weights = state.weigh(*own, is_first=step is zero)
             scores.pass_on(first_key)
             return weights if gates is None else weights * gates
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -24,11 +23,12 @@ from fusewright.target.chip import Chip
 _RESERVED_BYTES = 1024
 _LEAST_DEPTH = 16  # of a 16-bit matrix instruction
 _SPLITS = (1, 4, 8, 16, 32)
-_CREWS = (2, 1), (3, 1), (4, 1), (1, 2), (1, 3)  # warpgroups that multiply, and resident blocks
+_CREWS = (2, 1), (3, 1), (4, 1), (1, 1), (1, 2), (1, 3)  # warpgroups, and resident blocks
 _PRODUCER_REGISTERS = 32
 _RESERVED_REGISTERS = 32  # for the row state and addresses
 _FEW_KEYS = 1024
 _CACHED_BYTES = 36 << 20  # of an H100's L2
+_MEMORY_BYTES = 10.5  # in a clock, for each SM
 _LATENCY = 1800  # clocks from asking for a tile to its arrival
 
 
@@ -103,11 +103,13 @@ def _persistent(plain: TiledAttention) -> Iterator[TiledAttention]:
         if spare < 0 or max(keys, config.columns) // 2 + _RESERVED_REGISTERS > at_entry:
             continue
         held = sum(lang.cdiv(depth.size, 16) * 4 for depth, _ in found.dots)
-        config = replace(config, holds_queries=held <= spare, is_paired=_is_paired(config))
+        config = replace(config, holds_queries=held <= spare)
         room = (chip.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
         rings = itertools.product((4, 3, 2), (1,) if config.holds_queries else (2, 1))
         options = (replace(config, stages=n, query_stages=queries) for n, queries in rings)
-        yield from itertools.islice((each for each in options if each.shared_bytes <= room), 1)
+        for best in itertools.islice((each for each in options if each.shared_bytes <= room), 1):
+            yield from [replace(best, is_paired=True)] * bool(_missed(best))
+            yield best
 
 
 def _step_lengths(found: Attention) -> list[int]:
@@ -125,14 +127,19 @@ def _registers(config: TiledAttention) -> int:
     return config.columns // 2 + config.keys * (2 * own + has_loop) // 4
 
 
-def _is_paired(config: TiledAttention) -> bool:
-    """If the keys of all heads outgrow the cache, and there are pairs enough to share out."""
-    found, blocks = config.attention, config.chip.processors * config.resident_blocks
+def _missed(config: TiledAttention) -> float:
+    """The share of a step's bytes that come from memory, if all heads go on side by side."""
+    found = config.attention
+    if not found.band or config.is_paired:
+        return 0
     seen = likely(found.batch.size) * config.usual_steps * config.keys * config.columns
     sides = (found.values, *(dot.right for _, dot in found.dots))
-    size = sum(min(likely(x.size), seen) * x.dtype.bytes for x in tensors(*sides))
-    rounds = likely(config.tiles) / (2 * blocks)
-    return bool(found.band) and size > _CACHED_BYTES and math.ceil(rounds) < 1.1 * rounds
+    sizes = [(min(likely(x.size), seen), x.dtype.bytes) for x in tensors(*sides)]
+    if sum(size * width for size, width in sizes) <= _CACHED_BYTES:
+        return 0
+    # Blocks that run at once share what they read of one head.
+    heads = likely(found.batch.size) * max(sizes)[0] / seen
+    return min(heads / config.chip.processors, 1)
 
 
 def _clocks(config: TiledAttention) -> float:
@@ -152,7 +159,8 @@ def estimate(config: TiledAttention) -> AttentionEstimate:
     area, width = config.rows * config.keys, found.depth + config.columns
     arithmetic = area * width / (64 if config.atom.warp.is_fma else 2048) + area / 24
     arithmetic *= max(1, 128 / config.threads)
-    moved = sum(each.shape.bytes for each in config.stagings.of_a_step) / 32
+    step_bytes = sum(each.shape.bytes for each in config.stagings.of_a_step)
+    moved = step_bytes / 32
     rough = AttentionEstimate(
         *(chip.processors, config.resident_blocks, config.stages, max(arithmetic, moved)),
         epilogue=8 * config.rows,
@@ -164,21 +172,23 @@ def estimate(config: TiledAttention) -> AttentionEstimate:
     # Fitted to an H100. A warpgroup's softmax overlaps the products of the others.
     groups, parts = config.warps // 4, config.staged.parts
     depth = sum(lang.cdiv(k.size, 16) * 16 for k, _ in found.dots)
-    products = 1.2 * config.keys * (depth + config.columns) / 32
-    products += 0 if config.holds_queries else 0.8 * depth
-    staged = len(config.stagings.masks)
-    loads = len(parts.lines) + 1.5 * staged + 6 * (len(parts.dense) - staged)
-    softmax = config.keys * (6 + loads) + 100
+    products = 1.08 * config.keys * (depth + lang.cdiv(config.columns, 64) * 64) / 32
+    # Queries in shared memory take much of its bandwidth, unless a step has many keys.
+    products += 0 if config.holds_queries else 0.3 * depth * (128 / config.keys) ** 2
+    staged, lines = len(config.stagings.masks), len(parts.lines.keys() - parts.usual.keys())
+    softmax = 40 + config.keys * (5.4 + 2.5 * (lines + staged) + 10 * (len(parts.dense) - staged))
     work = max(groups * (products**4 + softmax**4) ** 0.25, moved)
-    stalls = (products / 2 + softmax / 4 + 300) / groups**2
-    ends = (500 + 5 * config.columns) * groups
-    if config.is_persistent:
-        return replace(
-            rough, work=work, stalls=stalls, epilogue=ends, taper=_taper(config), start=3500
-        )
-    ends += 2500 / config.resident_blocks
-    stalls += 0.2 * work
-    return replace(rough, work=work, stalls=stalls, epilogue=ends, taper=_taper(config))
+    together = min(config.resident_blocks, lang.cdiv(likely(config.tiles), chip.processors))
+    ends = (1700 if config.is_persistent else 3000) / max(together, 1)
+    return replace(
+        rough,
+        work=work,
+        stalls=softmax / groups + (0 if config.is_persistent else 0.13 * work),
+        epilogue=(115 + 2 * config.columns) * groups + ends,
+        taper=_taper(config),
+        round_to=2 * config.resident_blocks if config.is_paired else 1,
+        fetched=_missed(config) * step_bytes / _MEMORY_BYTES,
+    )
 
 
 def _taper(config: TiledAttention) -> float:

@@ -84,7 +84,8 @@ class AttentionEstimate:
     is_single: bool  # it has no loop, and so only one step
     stalls: float = 300  # in a step, which other blocks fill
     taper: float = 1  # a tile's mean steps, as a share of the longest's
-    start: float = 0
+    round_to: int = 1  # tiles that a block takes together
+    fetched: float = 0  # a step's least time, where its keys miss the cache
 
     def clocks(self, blocks: int, steps: int) -> float:
         if self.is_single and steps > 1:
@@ -94,9 +95,11 @@ class AttentionEstimate:
         whole = rounds
         if self.taper < 1:  # short tiles fill the gaps that long ones leave
             rounds = min(rounds, blocks / self.processors + 0.5)
+            if self.round_to > 1:
+                rounds = -(-blocks // (self.processors * self.round_to)) * self.round_to
             whole = max(1, rounds * self.taper)
-        total = whole * steps * (self.work + stalls) + rounds * self.epilogue
-        total += self.start + self.meeting + self.stages
+        total = whole * steps * max(self.work + stalls, self.fetched) + rounds * self.epilogue
+        total += self.meeting + self.stages
         return total * _WITHOUT_LOOP if self.is_single else total
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis
@@ -22,15 +23,25 @@ _SINKS = -1e4  # a constant that is this low is a mask
 _MOST_SCALE = 2.0**20
 
 
+class Scaled(NamedTuple):
+    """A score without a positive factor, which the exponent takes instead."""
+
+    value: e.Expr
+    scale: float
+
+
 @dataclass(frozen=True)
 class ScoreParts:
     attention: Attention
 
     @cached_property
-    def unscaled(self) -> tuple[e.Expr, float]:
-        """The score without a positive factor, which the exponent takes instead, and that."""
-        found = self.attention
-        return _unscaled(found.score) if found.rate else (found.score, 1)
+    def anywhere(self) -> Scaled:
+        return self._scaled(self.attention.score)
+
+    @cached_property
+    def inside(self) -> Scaled:
+        """The score in a tile where all is as `usual`."""
+        return self._scaled(assuming(self.attention.score, self.usual))
 
     @cached_property
     def lines(self) -> dict[e.Expr, int]:
@@ -51,23 +62,27 @@ class ScoreParts:
         return [x for x in loads if axes <= x.free and not held_in(x) and not e.lookups(x)]
 
     @cached_property
-    def usual(self) -> dict[e.Negative, bool]:
-        """Tests on positions, each with its outcome in the tiles that it does not mask."""
-        score, key = self.unscaled[0], self.attention.key
-        nodes = e.walk(score, enter=lambda x: not (x in self.lines or isinstance(x, e.Loop)))
-        tests = [
-            node
-            for node in nodes
-            if isinstance(node, e.Negative) and node not in self.lines
-            if node.index.separate(key)[1] in (key.index, -key.index)
-        ][:_MOST_TESTS]
-        outcomes = itertools.product((True, False), repeat=len(tests))
-        every = (dict(zip(tests, each, strict=True)) for each in outcomes)
+    def usual(self) -> dict[e.Expr, e.Expr]:
+        """Tests on positions and lines that may be masks, each with its value where none hides."""
+        score, key, lines = self.attention.score, self.attention.key, self.lines
+        nodes = list(e.walk(score, enter=lambda x: not (x in lines or isinstance(x, e.Loop))))
+        tests: list[e.Expr] = [x for x in nodes if x in lines and x.dtype is DType.BOOL]
+        for node in nodes:
+            if isinstance(node, e.Negative) and node not in lines:
+                tests += [node] * (node.index.separate(key)[1] in (key.index, -key.index))
+        sums = (x for x in nodes if isinstance(x, e.Apply) and x.op is Op.ADD and held_in(x))
+        zeros = {x: e.const(0, x.dtype) for y in sums for x in y.operands if lines.get(x) == 0}
+        truths = [e.const(each, DType.BOOL) for each in (True, False)]
+        outcomes = itertools.product(truths, repeat=min(len(tests), _MOST_TESTS))
+        every = ({**dict(zip(tests, each, strict=False)), **zeros} for each in outcomes)
         return min(every, key=lambda known: _maskedness(assuming(score, known)))
 
     @property
     def _roots(self) -> tuple[e.Expr, e.Expr]:
-        return self.unscaled[0], self.attention.gate
+        return self.attention.score, self.attention.gate
+
+    def _scaled(self, score: e.Expr) -> Scaled:
+        return Scaled(*_unscaled(score)) if self.attention.rate else Scaled(score, 1)
 
     def _slope(self, node: e.Expr) -> int | None:
         row, key = self.attention.row, self.attention.key
@@ -84,8 +99,7 @@ class ScoreParts:
         return 1 if moved is node else None
 
 
-def assuming(score: e.Expr, outcomes: dict[e.Negative, bool]) -> e.Expr:
-    known: dict[e.Expr, e.Expr] = {x: e.const(is_so, DType.BOOL) for x, is_so in outcomes.items()}
+def assuming(score: e.Expr, known: Mapping[e.Expr, e.Expr]) -> e.Expr:
     return rewrite(score, _without_zero, replaced=known)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -16,7 +17,8 @@ from fusewright.fusion.held import held, held_in
 from fusewright.fusion.normal import ONE
 from fusewright.fusion.rewrite import rewrite
 from fusewright.schedule.gpu.epilogue import TileStore
-from fusewright.schedule.gpu.score_parts import ScoreParts, assuming, contracted
+from fusewright.schedule.gpu.score_parts import ScoreParts, contracted
+from fusewright.schedule.gpu.softmax import in_any_lane
 from fusewright.schedule.loops import evaluate, hoist
 from fusewright.schedule.vectors import vector_index
 
@@ -39,8 +41,8 @@ def _stored(part: e.Expr) -> DType:
 class Scores:
     """Of one tile of queries. The `staged` loads come through shared memory.
 
-    A warp works out each of the `lines` once for each tile of keys. Only at the edge of a band, or
-    at the last key, does it test positions.
+    A warp works out each of the `lines` once for each tile of keys. It applies masks only in the
+    tiles where they hide something.
     """
 
     def __init__(
@@ -69,12 +71,12 @@ class Scores:
         first, axes = FIRST_DOT + len(self._found.dots), (self._found.row, self._found.key)
         numbered = enumerate([*staged, *parts.lines], first)
         stand_ins: dict[e.Expr, e.Expr] = {x: held(n, x.dtype, axes) for n, x in numbered}
-        score = parts.unscaled[0]
+        self._is_usual = lang.Variable(lang.literal(True, DType.BOOL))  # of the lines
         self._edge, self._inner, self._gate = (
             contracted(rewrite(each, replaced=stand_ins))
-            for each in (score, assuming(score, parts.usual), self._found.gate)
+            for each in (parts.anywhere.value, parts.inside.value, self._found.gate)
         )
-        loads = [x for x in e.walk(self._edge, self._gate) if isinstance(x, e.Element)]
+        loads = [x for x in e.walk(self._edge, self._inner, self._gate) if isinstance(x, e.Element)]
         loads = [x for x in loads if x not in held_in(x)]
         self._ragged = {axis for load in loads for axis in axes if axis in load.free}
         self._direct = [x for x in parts.dense if x not in staged]
@@ -105,36 +107,41 @@ class Scores:
             for load in self._direct:
                 self._emitter.value(e.substitute(load, self._point(row, first_key + key)))
 
-    def of(self, dots: Sequence[lang.Tensor], tiles: Sequence[Any], first_key: Index) -> lang.Value:
-        """Without their scale. Past the last key they have no weight."""
-        emitter, found = self._emitter, self._found
+    def of(
+        self, dots: Sequence[lang.Tensor], tiles: Sequence[Any], first_key: Index
+    ) -> tuple[lang.Value, lang.Value]:
+        """The scores without their scale, and that. Past the last key they have no weight."""
+        emitter, found, parts = self._emitter, self._found, self._parts
         sources = self._read(tiles)
         sources |= {n: partial(_two_of, each.load()) for n, each in enumerate(dots, FIRST_DOT)}
-        fill, scores = -float("inf") if found.rate else 0, lang.Variable.unset(*self._type)
-        is_inner = lang.all_of(
+        scores, scale = (lang.Variable.unset(DType.F32, n) for n in (self.tile.size, 1))
+        is_inside = lang.all_of(
             emitter.below(first_key + self._keys - 1, found.key.size),
-            *(self._holds(test, is_so, first_key) for test, is_so in self._parts.usual.items()),
+            *(self._holds(part, value, first_key) for part, value in parts.usual.items()),
         )
-        if isinstance(is_inner, bool):
-            return self._tile(self._inner if is_inner else self._edge, sources, first_key, fill)
-        with lang.when(is_inner):
-            scores.set(self._tile(self._inner, sources, first_key, None))
-        with lang.otherwise():
-            scores.set(self._tile(self._edge, sources, first_key, fill))
-        return scores.get()
+        if is_inside is not False:
+            with lang.when(is_inside):
+                scores.set(self._tile(self._inner, sources, first_key, None))
+                scale.set(parts.inside.scale)
+        if is_inside is not True:
+            with lang.when(True) if is_inside is False else lang.otherwise():
+                scores.set(
+                    self._tile(self._edge, sources, first_key, -math.inf if found.rate else 0)
+                )
+                scale.set(parts.anywhere.scale)
+        return scores.get(), scale.get()
 
     def gates(self, tiles: Sequence[Any], first_key: Index) -> lang.Value | None:
         if self._found.gate is ONE:
             return None
         return self._tile(self._gate, self._read(tiles), first_key, 0)
 
-    @property
-    def _type(self) -> tuple[DType, int]:
-        return DType.F32, self.tile.size
-
-    def _holds(self, test: e.Negative, is_so: bool, first_key: Index) -> lang.Value | bool:
-        """Whether a test has this outcome at every place of the warp's."""
-        row, key = self._found.row, self._found.key
+    def _holds(self, test: e.Expr, value: e.Expr, first_key: Index) -> lang.Value | bool:
+        """Whether a line or a test has this value at every place of the warp's."""
+        if test in self._arrays:
+            return self._is_usual.get()
+        assert isinstance(test, e.Negative) and isinstance(value, e.Const)
+        row, key, is_so = self._found.row, self._found.key, value.number
         rest, by_key = (test.index if is_so else -1 - test.index).separate(key)
         rest, by_row = rest.separate(row)
         if by_row in (row.index, -row.index):
@@ -238,12 +245,17 @@ class Scores:
         return self._emitter.bind(axis.name, nearest, axis.size)
 
     def _write_lines(self, first_key: Index) -> None:
-        emitter, lanes = self._emitter, lang.chip().lanes
+        emitter, lanes, unusual = self._emitter, lang.chip().lanes, []
         for part, array in self._arrays.items():
             start = self._warp * self._length(part) + emitter.thread % lanes
             for number, own in enumerate(self._line(part, first_key)):
                 value = evaluate(emitter, own).to(array.dtype)
                 array.store(emitter.index(start + number * lanes), value)
+                if part in self._parts.usual:
+                    usual = emitter.value(self._parts.usual[part]).to(array.dtype)
+                    unusual.append(~value.eq(usual))
+        if unusual:
+            self._is_usual.set(~in_any_lane(lang.join(unusual)))
 
     def _from_line(self, part: e.Expr, number: int) -> lang.Value:
         (row, key), (_, other) = (self._mma.place(self.tile, number + n) for n in range(2))

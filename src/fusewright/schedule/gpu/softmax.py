@@ -30,7 +30,7 @@ class RowSums:
         self._sum = lang.Variable(self._filled(0))  # this lane's part
         self.top = lang.Variable(self._filled(0))
 
-    def weigh(self, scores: lang.Value, *, is_first: bool) -> lang.Value:
+    def weigh(self, scores: lang.Value, scale: lang.Value, *, is_first: bool) -> lang.Value:
         """A tile's weights."""
         self._tile.store(scores)
         self._sum.set(self._sum.get() + self._mma.reduce_rows(Op.ADD, self._tile, lanes=False))
@@ -51,32 +51,32 @@ class Softmax(RowSums):
     tiles take a max, a multiply-add, a power and an addition for each score, and no shuffle.
     """
 
-    def __init__(self, mma: lang.TiledMma, tile: lang.Tensor, rate: float, scale: float) -> None:
+    def __init__(self, mma: lang.TiledMma, tile: lang.Tensor, rate: float) -> None:
         super().__init__(mma, tile)
-        self._rate, self._scale, self._doublings = rate, scale, math.log2(math.e) * rate
+        self._rate, self._doublings = rate, math.log2(math.e) * rate
         self.top.set(-math.inf)
         self._max, self._limit = (lang.Variable(self._filled(-math.inf)) for _ in range(2))
         self._shrink = lang.Variable(self._filled(0))
         self._is_stale = lang.Variable(lang.literal(False, DType.BOOL))  # PV awaits `_shrink`
 
-    def weigh(self, scores: lang.Value, *, is_first: bool) -> lang.Value:
+    def weigh(self, scores: lang.Value, scale: lang.Value, *, is_first: bool) -> lang.Value:
         mma, tile = self._mma, self._tile
         tile.store(scores)
-        own = mma.reduce_rows(Op.MAX, tile, lanes=False) * self._scale
+        own = mma.reduce_rows(Op.MAX, tile, lanes=False) * scale
         self._max.set(lang.maximum(self._max.get(), own))
         if is_first:
-            self._rebase(own)
+            self._rebase(own, scale)
         else:
-            self._is_stale.set(is_stale := _in_any_lane(~(own <= self._limit.get())))
+            self._is_stale.set(is_stale := in_any_lane(~(own <= self._limit.get())))
             with lang.when(is_stale):
                 old = self.top.get()
-                self._shrink.set(power(old - self._rebase(own), self._rate))
+                self._shrink.set(power(old - self._rebase(own, scale), self._rate))
                 self._sum.set(self._sum.get() * self._shrink.get())
-        factor = lang.literal(self._scale * self._doublings, DType.F32)
+        factor = scale * self._doublings
         is_near = abs(self._limit.get()) < math.inf
         offset = lang.select(is_near, self.top.get() * -self._doublings, 0)
         exponents = lang.fma(tile.load(), factor, mma.broadcast_rows(offset, tile))
-        return super().weigh(lang.compute(Op.EXP2, exponents), is_first=is_first)
+        return super().weigh(lang.compute(Op.EXP2, exponents), scale, is_first=is_first)
 
     def correct(self, pv: lang.Tensor) -> None:
         with lang.when(self._is_stale.get()):
@@ -88,7 +88,7 @@ class Softmax(RowSums):
         pv.store(pv.load() * self._mma.broadcast_rows(shrink, pv))
         return {ROW_MAX: row_max, ROW_SUM: super().finish(pv)[ROW_SUM] * shrink}
 
-    def _rebase(self, own: lang.Value) -> lang.Value:
+    def _rebase(self, own: lang.Value, scale: lang.Value) -> lang.Value:
         """Takes a tile's max into `top`, and gives what is subtracted from scores from now on.
 
         A base that is far from zero, such as a finite mask, would leave its rounding error in the
@@ -99,12 +99,14 @@ class Softmax(RowSums):
         base = finite_or_zero(top)
         is_far = abs(base) > _FAR[mma.atom.warp.operand.bits] / self._doublings
         self._limit.set(lang.select(is_far, -math.inf, top + _SLACK / self._doublings))
-        with lang.when(_in_any_lane(is_far)):
+        with lang.when(in_any_lane(is_far)):
             shift = mma.broadcast_rows(lang.select(is_far, base, 0), tile)
-            tile.store((tile.load() * self._scale - shift) * (1 / self._scale))
+            with lang.fast_math():
+                inverse = 1 / scale
+            tile.store((tile.load() * scale - shift) * inverse)
         return base
 
 
-def _in_any_lane(tests: lang.Value) -> lang.Value:
+def in_any_lane(tests: lang.Value) -> lang.Value:
     own = lang.fold(Op.OR, tests).to(DType.I32)
     return lang.lane_reduce(Op.MAX, own, lang.chip().lanes) > 0
