@@ -13,7 +13,7 @@ from fusewright.graph import builder as b
 from fusewright.kernel import ir
 from fusewright.ops.activations import swish
 from fusewright.ops.windows import average_pool, convolve, max_pool, max_pool_with_places
-from fusewright.schedule.gpu.sliding.kernel import TiledSliding
+from fusewright.schedule.gpu.sliding.kernel import TiledSliding, written_taps
 from fusewright.session.program import executable_of
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
@@ -119,9 +119,11 @@ def nth(place):
     return pick
 
 
-def tiled(graph, tile, run):
+def tiled(graph, tile, run, resident=2):
     """The kernel whose threads each make a run of pairs, down the image."""
-    config = replace(*configs(graph), tile=tile, along=1, run=run, width=2, resident_blocks=2)
+    config = replace(
+        *configs(graph), tile=tile, along=1, run=run, width=2, resident_blocks=resident
+    )
     (launch,) = passes.plan(graph, SM_90, lambda options: dict.fromkeys(options, config)).launches
     return launch.kernel
 
@@ -178,6 +180,15 @@ def test_most_instructions_of_a_large_window_are_its_multiply_adds():
     taps = names[start : len(names) - names[::-1].index("FFMA")]
     assert taps.count("FFMA") > 0.7 * len(taps)
     assert any("LDGSTS" in name for name in names)
+
+
+def test_a_run_that_hangs_over_the_end_spills_nothing():
+    kernel = tiled(built(((16, 384, 14, 14), convolved(7)))[0], (1, 16, 14, 6), 4, resident=6)
+    assert ptxas.assemble(generate([kernel], SM_90)[0].assembly, "sm_90").spills == 0
+
+
+def test_a_long_row_of_taps_is_written_out_in_equal_pieces_or_whole():
+    assert [*map(written_taps, (31, 75, 101, 130))] == [31, 25, 101, 26]
 
 
 def test_a_channels_scale_is_made_once_for_a_thread():

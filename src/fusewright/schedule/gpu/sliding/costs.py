@@ -1,7 +1,8 @@
 """What a tiling of a nest with windows asks of an SM, and the time that this takes.
 
 One kind of thread is costed in many tiles at once, so an array here has an element for each tile.
-The numbers were fitted to timings on an H100. Other chips use the same ones, unmeasured.
+The numbers were fitted to 637 configs of 26 nests on an H100. Other chips use the same ones,
+unmeasured.
 """
 
 from __future__ import annotations
@@ -40,15 +41,17 @@ _MOST_BLOCKS, _SECTOR, _RESERVED_BYTES = 32, 32, 1024
 _PADDED = 2.5  # times a patch's bytes, which padding against bank conflicts stays below
 
 # A thread's instructions: in any case, for a vector that it stages, and for one that it stores.
-_SETUP, _STAGE, _STORE = 65, 9, 2
-_SHARED = 2.8  # times those of the values that a run's results share, which wait for loads
-_ALONE, _FETCH = 2.5, 0.4  # cycles: for an instruction of a warp alone, and for its first fetch
+_SETUP, _STAGE, _STORE = 75, 10, 2
+_SHARED = 2.4  # times those of the values that a run's results share, which wait for loads
 # Cycles of an SM: for a pass over shared memory, a sector, a run of sectors, and to start a block.
-_WAVEFRONT, _PER_SECTOR, _PER_RUN, _DISPATCH = 0.8, 1.4, 0.6, 210
-_LATENCY = 400  # cycles until a block's loads arrive
+_WAVEFRONT, _PER_SECTOR, _PER_RUN, _DISPATCH = 0.6, 1.65, 0.35, 235
+# Cycles that a block waits: for its loads, for each warp at its barrier, and for each read of
+# shared memory by each warp of up to so many.
+_LATENCY, _PER_WARP, _PER_READ, _MOST_WAITING = 840, 23, 0.9, 16
+_FETCH = 0.4  # cycles for the first fetch of an instruction
 _UNEVEN = 0.45  # blocks that the busiest SM has past its share, since it takes them as they fit
-_EXPOSED = 0.4  # of the resident blocks' time in memory, which nothing hides at the launch's ends
-_NORM = 3.3  # how sharply the busiest part decides
+_EXPOSED = 0.55  # of a block's time in memory, which it waits for
+_NORM = 4.5  # how sharply the busiest part decides
 
 Counts = Array | int
 Box = Sequence[tuple[int, Counts]]  # a tensor's size and a block's share along each axis
@@ -189,24 +192,25 @@ class TileCosts:
             _product(extent for _, extent in box) * staged_type(operand).bytes
             for operand, box in self._patches.items()
         )
-        limits = (
+        limits: tuple[Counts, ...] = (
             warps // chip.execution_units * chip.execution_units // self.warps,
             chip.shared_bytes // (shared + _RESERVED_BYTES),
             np.where(_PADDED * shared <= chip.shared_bytes, _MOST_BLOCKS, 0),
         )
-        return np.minimum(np.min(np.broadcast_arrays(*limits), axis=0), self.per_processor)
+        return np.asarray(np.min(np.broadcast_arrays(*limits, self.per_processor), axis=0))
 
     @cached_property
     def cycles(self) -> Array:
         """Of the whole launch. The parts of an SM overlap, but a block's own steps do not."""
         thread, chip = self.thread, self.thread.work.chip
-        blocks = self.per_processor + _UNEVEN * (self.per_processor > 1)
+        blocks = self.per_processor + _UNEVEN * np.minimum(self.per_processor / 2, 1)
         (taps, reads), (staging, writes) = thread.tap_costs, self._staging()
         straight = _SETUP + staging + thread.epilogue_cost
         issue = (straight + taps) * _ceiling(blocks * self.warps, chip.execution_units)
         passes = reads + writes + thread.stores * max(thread.width // 2, 1)
         memory = self._memory()
-        alone = _LATENCY + memory + _ALONE * (straight + taps)
+        alone = _LATENCY + _EXPOSED * memory + _PER_WARP * self.warps + straight + taps
+        alone += _PER_READ * reads * np.minimum(self.warps * self.resident, _MOST_WAITING)
         parts = (
             issue,
             blocks * self.warps * passes * _WAVEFRONT,
@@ -226,7 +230,7 @@ class TileCosts:
             if not (slide := own.slide):
                 return self.tiles.get(own.axis, own.axis.size)
             reach = (slide.tap.size - 1) * slide.dilation // work.spacings[slide.axis]
-            return (self.tiles[slide.axis] - 1) * slide.stride + reach + 1
+            return np.asarray((self.tiles[slide.axis] - 1) * slide.stride + reach + 1)
 
         return {
             operand: [(max(likely(own.axis.size), 1), extent(own)) for own in axes]

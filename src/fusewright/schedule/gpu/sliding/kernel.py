@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from fusewright import language as lang
 from fusewright.core.index import Axis, Index
@@ -33,7 +33,8 @@ from fusewright.schedule.spans import rounded_up
 from fusewright.schedule.vectors import vector_index
 from fusewright.target.chip import Chip
 
-_LONGEST_ROW = 64  # taps along a run that are written out
+_LONGEST_ROW = 64  # taps along a run that are written out, if they can be cut into equal pieces
+_FEW_TAPS = 4  # in a piece, which would share too little
 WRITTEN_TERMS = 400  # terms of a thread, up to which the other taps are too
 
 Point = Mapping[Axis, Index | int]
@@ -79,20 +80,16 @@ class _Thread:
     def __init__(self, config: TiledSliding, emitter: Emitter) -> None:
         self.config, self.emitter, self.tiling = config, emitter, config.tiling
         self.element = vector_index(config.width)
-        self.firsts = {
-            local: self._bound(first, local, each.own)
-            for each in self.tiling.axes
-            for local, first in [(each.local, self.tiling.firsts(emitter.thread)[each.local])]
-        }
+        self.firsts = self.tiling.firsts(emitter.thread)
+        for each in self.tiling.axes:
+            number = emitter.index(self.firsts[each.local] // each.own)
+            self.firsts[each.local] = emitter.bind("first", number, each.threads) * each.own
         locals_ = [each.local for each in self.tiling.axes]
         self.stand_ins: dict[e.Expr, e.Expr] = {
             each.fold: held(number, each.fold.dtype, locals_)
             for number, each in enumerate(config.windows)
         }
         self.stagings: dict[WindowOperand, PatchStaging] = {}
-
-    def _bound(self, first: Index, local: Axis, own: int) -> Index:
-        return self.emitter.bind("first", self.emitter.index(first // own), local.size // own) * own
 
     def emit(self) -> None:
         emitter, tiling = self.emitter, self.tiling
@@ -156,33 +153,31 @@ class _Thread:
         point[tiling.last.local] += self.element
         return point | {each.axis: self._position(each, step) for each in tiling.axes}
 
-    def _store(self, value: e.Expr) -> None:
+    def _stored_points(self) -> Iterator[Point]:
         """Past the end of its axis, a run makes its last result again.
 
         Under a branch for each store, LLVM would sink the taps too, and keep all that they read.
         """
-        emitter, nest, along = self.emitter, self.config.nest, self.tiling.along
-        width, stores, last = self.tiling.steps.step, [], list[lang.Value]()
+        emitter, along, width = self.emitter, self.tiling.along, self.tiling.steps.step
+        last: list[lang.Value] = []  # its place and its totals
         for step in self.tiling.steps:
             point = self._point(step)
-            totals = [e.substitute(each, point) for each in self.stand_ins.values()]
             if not along.is_whole:
-                made = [
-                    emitter.index(self._start(along, step) // width),
-                    *map(emitter.value, totals),
-                ]
-                exists = self._exists(along, step)
-                last = (
-                    [lang.select(exists, *x) for x in zip(made, last, strict=True)]
-                    if step
-                    else made
-                )
+                totals = [e.substitute(each, point) for each in self.stand_ins.values()]
+                own = [emitter.index(self._start(along, step) // width)]
+                own += map(emitter.value, totals)
+                choose = partial(lang.select, self._exists(along, step))
+                last = list(map(choose, own, last)) if last else own
                 emitter.known.update(zip(totals, last[1:], strict=True))
-                point[along.axis] = emitter.bind("place", last[0], along.axis.size // width) * width
-                point[along.axis] += self.element if width > 1 else 0
-            for column in _points(nest.columns, [range(x.size) for x in nest.columns]):
-                at = {**point, **column}
-                stores.append((position_of(nest.axes).substitute(at), e.substitute(value, at)))
+                place = emitter.bind("place", last[0], along.axis.size // width)
+                point[along.axis] = place * width + (self.element if width > 1 else 0)
+            yield point
+
+    def _store(self, value: e.Expr) -> None:
+        emitter, nest = self.emitter, self.config.nest
+        columns = list(_points(nest.columns, [range(each.size) for each in nest.columns]))
+        points = ({**point, **column} for point in self._stored_points() for column in columns)
+        stores = [(position_of(nest.axes).substitute(x), e.substitute(value, x)) for x in points]
         for load in loads_ready(emitter, [placed for _, placed in stores]):
             emitter.value(load)
         for _, placed in stores:  # all before any store, which may be in place
@@ -225,10 +220,8 @@ class _Thread:
         for operand in window.operands:
             number = len(self.stand_ins) + list(self.stagings).index(operand)
             tensor, staging = Held(number, operand.node.dtype), self.stagings[operand]
-            replaced[operand.node], arrays[tensor] = (
-                e.load(tensor, staging.patch.read),
-                staging.array,
-            )
+            replaced[operand.node] = e.load(tensor, staging.patch.read)
+            arrays[tensor] = staging.array
         body = rewrite(window.body, replaced=replaced)
         if window.fold.op is not Op.ADD or not body.dtype.is_float:
             return [body], arrays
@@ -259,7 +252,8 @@ class _Thread:
 
 def written_taps(taps: int) -> int:
     """How many of the taps along a run share what a thread has read."""
-    return max(count for count in range(1, _LONGEST_ROW + 1) if taps % count == 0)
+    most = max(count for count in range(1, _LONGEST_ROW + 1) if taps % count == 0)
+    return taps if most < _FEW_TAPS and taps <= 2 * _LONGEST_ROW else most
 
 
 def _points(axes: Sequence[Axis], places: Sequence[Sequence[Index | int]]) -> Iterator[Point]:
