@@ -113,11 +113,12 @@ class TiledMma:
         accumulate: bool = True,
         start: int = 0,
         depth: int | None = None,
+        unrolled: bool = False,
     ) -> None:
         """Adds `a @ b.T` to an accumulator, or sets it. An operand is a tile or a fragment.
 
         A may also be a vector of results. The sum is over the columns from `start` to `depth`,
-        in whole instructions.
+        in whole instructions. Multiply-adds that are `unrolled` take more code and registers.
         """
         atom = self._warp_atom
         for side, operand, dtype in zip("AB", (a, b), atom.operands, strict=True):
@@ -143,7 +144,7 @@ class TiledMma:
             if not accumulate:
                 c.store(0)
             if atom.is_fma:
-                add_outer_products(atom, c, left, right, steps)
+                add_outer_products(atom, c, left, right, steps, unrolled)
             else:
                 self._multiply_by_warps(c, left, right, steps)
 
@@ -160,6 +161,15 @@ class TiledMma:
         """Waits for all but the latest `pending` products."""
         if self.is_asynchronous:
             await_wgmma(pending)
+
+    def settle(self, c: Tensor) -> None:
+        """Says that a long sum is complete. Multiply-adds are faster for it.
+
+        ptxas would keep their sums in the registers of the vectors that store them, each in the
+        bank of its own element of B. It sees through a plain copy, but not an addition.
+        """
+        if self._warp_atom.is_fma and c.dtype is DType.F32:
+            c.store(c.load() + 0)
 
     def store(
         self,

@@ -7,24 +7,61 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.fusion.matmul import Matmul
 from fusewright.kernel.atom import fma_atom
+from fusewright.schedule.gpu.atoms import as_operand
 from fusewright.schedule.gpu.estimates import MatmulEstimate
 from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
-from fusewright.schedule.gpu.operands import Operand
-from fusewright.target.chip import Chip
+from fusewright.schedule.gpu.operands import Operand, repacked
+from fusewright.target.chip import Chip, Family
 
-_MOST_ACCUMULATORS, _OTHER_REGISTERS = 64, 112
+_Pairs = list[tuple[Operand, Operand]]
+
+_MOST_SUMS, _OTHER_REGISTERS = 64, 96  # of a thread
 _SMALL_TILE = 128 * 64
 _WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256)
-_LAYOUTS = ((2, 1, 1), (2, 2, 1), (2, 2, 2), (4, 1, 2), (4, 2, 2), (2, 2, 4), (2, 4, 4))
-_COPY_CLOCKS, _STALLED_WARPS = 0.45, 0.45  # fitted to float32 products and convolutions on Hopper
+# The warps down and across a tile, and the rows of each lane.
+_LAYOUTS = (
+    *((2, 1, 2), (2, 2, 2), (2, 2, 4), (2, 2, 6), (2, 2, 8)),
+    *((4, 1, 4), (4, 1, 8), (4, 2, 4), (2, 4, 8)),
+)
+# Fitted to float32 products and convolutions on an H100.
+_MULTIPLY_CLOCKS, _LOAD_CLOCKS, _COPY_CLOCKS = 0.95, 2.2, 0.45
+_UNROLLED = 0.96  # times as long for few sums, whose step has no loop
+_ALONE = 1.12  # times as long for a warp that has no other to fill its stalls
 
 
 def prepared(product: Product) -> Product:
-    """With its operands as multiply-adds want them."""
-    warp, chip = product.atom.warp, product.chip
-    left, right = (_is_transposed(each, chip) for each in product.operands[0])
-    return replace(product, atom=fma_atom(warp.operand, chip.lanes, None, (left, right)))
+    """With B's lines across K, where that is to be had for nothing.
+
+    NVIDIA's registers lie in two banks, and each gives one operand a clock. A sum meets every
+    element of a vector along K, half of them in its own bank, but only one of a vector across K.
+    """
+    chip, pairs = product.chip, [(a.parts[0], b) for a, b in product.operands]
+    sides = [(product.matmul, pairs), (product.matmul.transposed, [(b, a) for a, b in pairs])]
+    if _is_measured(product) and not any(_is_transposed(each, chip) for each in pairs[0]):
+        sides = [(matmul, _with_b_across(matmul, own)) for matmul, own in sides]
+    matmul, pairs = next((x for x in sides if _is_transposed(x[1][0][1], chip)), sides[0])
+    left, right = (_is_transposed(each, chip) for each in pairs[0])
+    atom = fma_atom(product.atom.warp.operand, chip.lanes, None, (left, right))
+    return replace(product, matmul=matmul, atom=atom, operands=tuple(pairs))
+
+
+def _is_measured(product: Product) -> bool:
+    """Whether it is float32 on NVIDIA, where the larger tiles have been measured."""
+    return product.chip.family is Family.NVIDIA and product.atom.warp.operand is DType.F32
+
+
+def _with_b_across(matmul: Matmul, pairs: _Pairs) -> _Pairs:
+    """A constant that would be repacked along K stays as it is, or is repacked across it."""
+    found = []
+    for dot, (a, b) in zip(matmul.dots, pairs, strict=True):
+        if (value := as_operand(dot.right, b.dtype)) is not b.value:
+            turned = repacked(Operand(value, matmul.depth, matmul.column), b.dtype)
+            b = Operand(turned.value, turned.depth, turned.outer) if turned.plain else b
+        found.append((a, b))
+    return found
 
 
 def _is_transposed(operand: Operand, chip: Chip) -> bool:
@@ -34,13 +71,15 @@ def _is_transposed(operand: Operand, chip: Chip) -> bool:
 
 def tiles(product: Product) -> Iterator[tuple[Shape, int]]:
     """Each with the depth of a step."""
-    warp, matmul = product.atom.warp, product.matmul
-    most = _MOST_ACCUMULATORS * 4 // warp.accumulator.bytes
-    for down, across, bands in _LAYOUTS:
+    warp, matmul, chip = product.atom.warp, product.matmul, product.chip
+    most = _MOST_SUMS * 4 // warp.accumulator.bytes
+    most *= 2 if _is_measured(product) else 1
+    for down, across, own in _LAYOUTS:
         for columns in _WIDTHS:
-            shape = Shape(down * bands * warp.m, columns, (down, across))
-            fits = columns % (across * warp.n) == 0 and _accumulators(product, shape) <= most
-            small = shape.rows <= 64 or shape.rows < 2 * matmul.row.size
+            shape = Shape(down * own * chip.lanes // 4, columns, (down, across))
+            is_whole = not (shape.rows % (down * warp.m) or columns % (across * warp.n))
+            fits = is_whole and _sums(product, shape) <= most
+            small = shape.rows <= max(64, 2 * warp.m) or shape.rows < 2 * matmul.row.size
             if fits and small and (columns == _WIDTHS[0] or columns < 2 * matmul.column.size):
                 yield shape, lang.Staging.ROW_BYTES // warp.operand.bytes
 
@@ -48,20 +87,25 @@ def tiles(product: Product) -> Iterator[tuple[Shape, int]]:
 def registers(config: TiledMatmul) -> int:
     """That a thread needs."""
     product = config.product
-    words = _accumulators(product, config.shape) * product.atom.warp.accumulator.bytes // 4
+    words = _sums(product, config.shape) * product.atom.warp.accumulator.bytes // 4
     return words + _OTHER_REGISTERS
 
 
 def estimate(config: TiledMatmul) -> MatmulEstimate:
     product, shape, stagings = config.product, config.shape, config.stagings.values()
     area = shape.rows * shape.columns * len(product.operands)
-    arithmetic = area * config.depth / 128 * (1 + 24 / _accumulators(product, shape))
+    # A lane loads a value for each of its rows and each of its columns.
+    loads = (
+        shape.warps[0] * product.chip.lanes / 4 / shape.rows + shape.warps[1] * 4 / shape.columns
+    )
+    arithmetic = area * config.depth / 128 * (_MULTIPLY_CLOCKS + _LOAD_CLOCKS * loads)
+    arithmetic *= _UNROLLED if _sums(product, shape) <= _MOST_SUMS else 1
     arithmetic += _COPY_CLOCKS * sum(map(_thread_copies, stagings))
     for staging in stagings:
         if not staging.is_direct:
             arithmetic += staging.shape.outer * config.depth / (16 if staging.leaves else 6)
     warps = config.threads * config.resident_blocks / 128  # for each of an SM's four schedulers
-    arithmetic *= (math.ceil(warps) + _STALLED_WARPS) / warps
+    arithmetic *= math.ceil(warps) / warps * (_ALONE if warps <= 1 else 1)
     sums = area * product.atom.warp.accumulator.bytes
     return MatmulEstimate(
         *(product.chip.processors, config.resident_blocks, config.stages, config.threads),
@@ -74,7 +118,8 @@ def estimate(config: TiledMatmul) -> MatmulEstimate:
     )
 
 
-def _accumulators(product: Product, shape: Shape) -> int:
+def _sums(product: Product, shape: Shape) -> int:
+    """Of a thread."""
     threads = math.prod(shape.warps) * product.chip.lanes
     return shape.rows * shape.columns * len(product.operands) // threads
 
