@@ -149,10 +149,12 @@ def shifted(by_position, tokens):
 def test_dots_by_relative_position_are_a_bias(skew, target):
     s = Sketch(F16)
     q, k, v, places = (s.input(1, 2, n, 32) for n in (72, 72, 72, 143))
-    scores = attention.attention_scores(q, k) + skew(attention.attention_scores(q, places), 72)
+    scores = attention.attention_scores(q, k) + skew(attention.attention_scores(q, places), 72) / 3
     graph = s.graph(attention.attend(scores, v))
     assert len(groups(graph)) == 2 and [len(each.dots) for each in attentions(graph)] == [1]
-    assert not any(each.divisions for each in e.indices(attentions(graph)[0].score))
+    score = attentions(graph)[0].score
+    assert not any(each.divisions for each in e.indices(score))
+    assert not any(getattr(each, "op", None) is Op.DIV for each in e.walk(score))
     check(graph, s.feeds, target)
 
 

@@ -231,9 +231,13 @@ def _undivided(score: e.Expr) -> e.Expr:
     It stops at whatever could make much of the last bit, such as a floor or a comparison.
     """
 
+    def divides(part: e.Expr) -> bool:
+        steps = e.walk(part, enter=lambda node: isinstance(node, e.Apply))
+        return any(isinstance(step, e.Apply) and step.op is Op.DIV for step in steps)
+
     @functools.cache
     def wide(part: e.Expr) -> e.Expr:
-        match part if part.dtype.wide is DType.F32 and held_in(part) else None:
+        match part if part.dtype.wide is DType.F32 and (held_in(part) or divides(part)) else None:
             case e.Apply(_, Op.DIV, (a, e.Const(number=n))) if 1 < n < _MOST_TEMPERATURE:
                 return e.apply(Op.MUL, wide(a), e.const(1 / n, DType.F32))
             case e.Apply(dtype, Op.CAST, (a,)) if a.dtype.wide is DType.F32:
