@@ -267,3 +267,19 @@ def test_only_rows_with_no_key_visit_them_all():
     s.feeds["x3"][:, :, :16] = np.nan
     got = run(graph, s.feeds, {"target": "cpu"})["y0"]
     assert np.array_equal(got[:2, :, 256:], want[:2, :, 256:]) and np.isnan(got[2:, :, 256:]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fill", [-math.inf, LOWEST])
+@pytest.mark.parametrize("window", WINDOWS)
+def test_padded_batches_at_a_real_size(window, fill):
+    s, at = Sketch(F16), np.arange(1100)
+    texts = np.stack([at >= 0, at >= 600, at < 300, at < 0])
+    visible = b.reshape(s.fed(texts), (4, 1, 1, at.size))
+    if WINDOWS[window]:
+        visible &= WINDOWS[window](*(b.positions((at.size, at.size), axis) for axis in range(2)))
+    q, k, v = (s.input(4, heads, at.size, 64) for heads in (32, 8, 8))
+    scores = attention.attention_scores(q, k) + b.where(visible, b.constant(0.0, F32), fill)
+    graph = s.graph(b.where(attention.hidden_rows(scores), 0, attention.attend(scores, v)))
+    assert groups(graph)[-1].algorithm.attention.band.follows_data
+    check(graph, s.feeds, {"target": "cuda"})
