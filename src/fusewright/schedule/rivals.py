@@ -31,9 +31,9 @@ def is_disputed(algorithm: Algorithm, config: Schedule, chip: Chip) -> bool:
     if isinstance(config, Matvec):  # which is made for large matrices
         assert algorithm.matvec
         return likely(size_of(algorithm.matvec.rows)) <= _SMALL_MATRIX
-    return chip.lanes > 1 and isinstance(
-        config, Pointwise | Reduction | TiledTranspose | TiledSliding
-    )
+    if isinstance(config, TiledSliding):  # with several filters for a window, tiles may win
+        return algorithm.thin_matmul is not None
+    return chip.lanes > 1 and isinstance(config, Pointwise | Reduction | TiledTranspose)
 
 
 @choosing()
