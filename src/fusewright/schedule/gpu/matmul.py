@@ -27,7 +27,7 @@ from fusewright.schedule.gpu.splits import gathered
 from fusewright.schedule.loops import evaluate
 from fusewright.target.chip import Chip
 
-_EARLY_EPILOGUE = 64  # accumulators up to which the epilogue's loads start before the main loop
+_FEW_SUMS = 64  # of a thread, which leave registers for loads that start early
 _MOST_HELD = 8  # vectors of the next tile in one thread's registers
 _BATCH_FRAGMENTS = 4  # that are widened while the products of as many others run
 
@@ -315,10 +315,12 @@ class MatmulKernel:
         config, mma, totals = self.config, self.mma, self._zeros()
         lines = tile.results.keep_lines(self._extents)
         lines.load()
-        if sum(each.size for each in totals) <= _EARLY_EPILOGUE and config.splits == 1:
+        if sum(each.size for each in totals) <= _FEW_SUMS and config.splits == 1:
             mma.prefetch(totals[0], tile.results.epilogue)
         self._accumulate(totals, self.emitter.axis("step", config.steps), count=count)
         mma.wait()
+        for total in totals:
+            mma.settle(total)
         lines.write()
         return totals
 
@@ -336,8 +338,9 @@ class MatmulKernel:
 
     def _add(self, totals: list[lang.Tensor], staged: Mapping[Any, Any], step: Index) -> None:
         config, depth = self.config, greatest(self.matmul.depth.size)
+        is_few = sum(each.size for each in totals) <= _FEW_SUMS
         for total, (a, b) in zip(totals, config.product.operands, strict=True):
-            self.mma.gemm(total, staged[0, a], staged[1, b], depth=depth)
+            self.mma.gemm(total, staged[0, a], staged[1, b], depth=depth, unrolled=is_few)
         # Fragments in registers must not change under a product that is still running.
         in_registers = any(
             not (each.is_direct or self.options[key]["buffers"])
