@@ -21,7 +21,7 @@ from fusewright.ops.grouping import group_by_index
 from fusewright.ops.routines.counting_sort import tiles_by_group
 from fusewright.runtime.targets import find_target
 from fusewright.schedule.cpu.matmul import CpuMatmul
-from fusewright.schedule.gpu import matmul_configs
+from fusewright.schedule.gpu import products
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.target.chips import named_chip
 from fusewright.tools.tolerance import mismatch
@@ -155,7 +155,7 @@ def test_the_number_of_tokens_may_vary(spelling):
 @pytest.fixture
 def small_experts_stream(monkeypatch):
     monkeypatch.setattr(grouping, "_FEWEST_STREAMED_BYTES", 0)
-    for module in (matmul, matmul_configs):
+    for module in (matmul, products):
         monkeypatch.setattr(module, "LARGE_MATRIX", 1 << 14)
 
 
