@@ -17,6 +17,5 @@ def tf32_permission(nodes: Iterable[fx.Node]) -> Callable[[], bool]:
     if torch.backends.cuda.matmul.fp32_precision != "tf32":
         return lambda: False
     if any(node.target is torch.ops.aten.convolution.default for node in nodes):
-        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-        return lambda: bool(convolutions.fp32_precision == "tf32")
+        return lambda: bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
     return lambda: True
