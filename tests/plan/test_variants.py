@@ -9,6 +9,7 @@ from fusewright import passes
 from fusewright.core.extents import Assumptions, assuming, measure
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.fusion.buffer import Role
+from fusewright.language import CopyAtom
 from fusewright.plan.variants import Cost
 from fusewright.runtime.device import CompiledPlan
 from fusewright.runtime.targets import find_target
@@ -60,23 +61,26 @@ CONVOLUTION = OnnxModel(
 
 
 @pytest.mark.parametrize("batch", [3, 8, 21, 32])
-def test_a_float32_convolution_gathers_each_pixel_for_many_filters(batch):
-    """On Hopper, tiles of 32 filters take over twice as long as those of 128."""
+def test_no_thread_gathers_a_float32_convolution_s_pixels(batch):
+    """On Hopper, that takes the instructions that multiply-adds could have."""
     chip = find_target("sm_90").chip
-    (group,) = passes.fused(CONVOLUTION.graph({"x": (batch, 256, 14, 14)}), chip).groups
-    assert candidates(group.algorithm, chip)[0].shape.rows == 128
+    *_, group = passes.fused(CONVOLUTION.graph({"x": (batch, 256, 14, 14)}), chip).groups
+    stagings = candidates(group.algorithm, chip)[0].stagings.values()
+    assert all(each.is_direct and each.atom is CopyAtom.TILE for each in stagings)
 
 
 def test_blocks_that_could_share_an_sm_are_expected_to():
     chip = find_target("sm_90").chip
-    (group,) = passes.fused(CONVOLUTION.graph({"x": (32, 256, 14, 14)}), chip).groups
+    *_, group = passes.fused(CONVOLUTION.graph({"x": (32, 256, 14, 14)}), chip).groups
     config = next(x for x in candidates(group.algorithm, chip) if x.resident_blocks == 2)
     clocks = [Cost.of(config).estimate.clocks(n * chip.processors, 72) for n in (1, 2, 3, 4)]
     assert clocks[0] == clocks[1] < clocks[2] == clocks[3]
 
 
 def test_a_variant_that_is_not_chosen_takes_no_memory():
-    compiled = compiled_for(PRODUCT, find_target("sm_90").chip, 1024)
+    weights = np.tile(WEIGHTS, (4, 1))
+    deep = model_of("(float16[n, 8192] x) => (float16[n, 128] y)", "y = MatMul (x, w)", w=weights)
+    compiled = compiled_for(OnnxModel(deep), find_target("sm_90").chip, 1024)
     own = [(x, b) for x in compiled.plan.variants for b in x.arguments if b.role is Role.TEMPORARY]
     assert own  # some split K
     for size in (200, 1024, 16384):

@@ -12,7 +12,7 @@ from fusewright.graph import builder as b
 from fusewright.kernel import ir
 from fusewright.llm.checkpoint.matrices import Mxfp4
 from fusewright.ops import quantized
-from fusewright.schedule.gpu import matmul_configs
+from fusewright.schedule.gpu import products
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from tests.support.graph_runner import SM_90, SMALL_GPU, Sketch, check_config, configs, statements
@@ -23,7 +23,7 @@ GPUS = ["sm_80", "gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1250"]
 
 @pytest.fixture
 def small_matrices_stream(monkeypatch):
-    for module in (matmul, matmul_configs):
+    for module in (matmul, products):
         monkeypatch.setattr(module, "LARGE_MATRIX", 1 << 14)
 
 

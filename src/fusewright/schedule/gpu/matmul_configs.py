@@ -233,6 +233,6 @@ def _by_warpgroups(config: TiledMatmul) -> WgmmaEstimate:
         stored=area * fit.stored * cost.bytes / config.splits,
         between=fit.next_tile if config.is_persistent else fit.restart,
         overlaps=config.overlaps,
-        traffic=product.traffic / likely(config.tiles) / (fit.memory * chip.processors),
+        traffic=product.traffic / max(likely(config.tiles), 1) / (fit.memory * chip.processors),
         once=fit.launch + fit.roles * bool(config.producers) + partials * (config.splits > 1),
     )

@@ -53,7 +53,7 @@ class WgmmaEstimate:
     once: float
 
     def clocks(self, blocks: int, steps: int) -> float:
-        rounds = -(-blocks // self.processors)
+        rounds = max(-(-blocks // self.processors), 1)
         together, busy = min(rounds, self.resident_blocks), blocks / rounds / self.processors
         transfer = self.moved * _longest(1 / FIT.port, busy / FIT.cache)
         latency = FIT.latency / max(self.stages - 1, 1) if self.stages < steps else 0
