@@ -43,6 +43,12 @@ def distance(x):
     return positions(x.shape[1:], 1) - positions(x.shape[1:], 0)
 
 
+def by_bucket(s, x):
+    """Each row has a value for each of some distances, as in DeBERTa."""
+    bucket = b.apply(Op.MIN, abs(distance(x)).cast(F32) * 0.3, 15).cast(DType.I64) - 8
+    return b.gather_elements(s.input(*x.shape[:2], 16), b.broadcast_to(bucket, x.shape), 2)
+
+
 def kept(s, *shape):
     return s.fed(s.rng.random(shape) < 0.8)
 
@@ -62,6 +68,7 @@ MASKS = {
     "int64 padding": lambda s, x: (
         x + (1 - s.fed(s.rng.integers(0, 2, x.shape[2])).cast(x.dtype)) * -1e4
     ),
+    "buckets": lambda s, x: x + by_bucket(s, x) / 3,
     "alibi": lambda s, x: x - abs(distance(x)).cast(x.dtype) * s.input(x.shape[0], 1, 1) * 0.1,
 }
 
@@ -158,6 +165,12 @@ def test_a_mask_of_keys_is_loaded_once_by_each_warp(chip):
 def test_a_bias_by_distance_is_worked_out_for_each_diagonal():
     (config,) = configs(attention("alibi", 2, 512, 512)[0])
     assert list(config.staged.parts.lines.values()) == [1]
+
+
+def test_places_that_follow_the_distance_are_checked_for_each_diagonal():
+    launch = only_launch(attention("buckets", 2, 512, 512)[0])
+    stores = statements(launch.kernel.body, ir.Store)
+    assert 0 < sum(each.memory.name == "fault" for each in stores) <= 27  # 9 in each of 3 places
 
 
 def unconditional(body):

@@ -123,8 +123,14 @@ def _step_lengths(found: Attention) -> list[int]:
 def _registers(config: TiledAttention) -> int:
     """For PV, the dots, the weights of the step before, and masks that are not staged."""
     found, has_loop = config.attention, config.steps(greatest) > 1 or not config.is_persistent
-    own = len(found.dots) + len(config.staged.parts.dense) - len(config.stagings.masks)
+    own = len(found.dots) + _direct_loads(config)
     return config.columns // 2 + config.keys * (2 * own + has_loop) // 4
+
+
+def _direct_loads(config: TiledAttention) -> int:
+    """From global memory, for each score."""
+    parts = config.staged.parts
+    return len(parts.dense) + len(parts.gathers) - len(config.stagings.masks)
 
 
 def _missed(config: TiledAttention) -> float:
@@ -176,7 +182,7 @@ def estimate(config: TiledAttention) -> AttentionEstimate:
     # Queries in shared memory take much of its bandwidth, unless a step has many keys.
     products += 0 if config.holds_queries else 0.3 * depth * (128 / config.keys) ** 2
     staged, lines = len(config.stagings.masks), len(parts.lines.keys() - parts.usual.keys())
-    softmax = 40 + config.keys * (5.4 + 2.5 * (lines + staged) + 10 * (len(parts.dense) - staged))
+    softmax = 40 + config.keys * (5.4 + 2.5 * (lines + staged) + 10 * _direct_loads(config))
     work = max(groups * (products**4 + softmax**4) ** 0.25, moved)
     together = min(config.resident_blocks, lang.cdiv(likely(config.tiles), chip.processors))
     ends = (1700 if config.is_persistent else 3000) / max(together, 1)

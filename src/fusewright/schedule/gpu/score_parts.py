@@ -10,7 +10,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fusewright.core.dtypes import DType
-from fusewright.core.index import Axis
+from fusewright.core.extents import greatest
+from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import Attention
@@ -62,6 +63,23 @@ class ScoreParts:
         return [x for x in loads if axes <= x.free and not held_in(x) and not e.lookups(x)]
 
     @cached_property
+    def gathers(self) -> list[e.Element]:
+        """The loads along both queries and keys whose places are looked up."""
+        axes = {self.attention.row, self.attention.key}
+        nodes = e.walk(*self._roots, enter=lambda x: x not in self.lines)
+        loads = (node for node in nodes if isinstance(node, e.Element) and node not in self.lines)
+        return [x for x in loads if axes <= x.free and e.lookups(x)]
+
+    @cached_property
+    def places(self) -> dict[e.Expr, e.Lookup]:
+        """The lines that are only looked up, so that their bounds are checked once."""
+        every = [x for x in e.lookups(*self._roots) if x.value in self.lines]
+        every = [x for x in every if greatest(x.extent) < 2**31]
+        rest = (rewrite(x, atoms=dict.fromkeys(every, Index.of(0))) for x in self._roots)
+        others, values = set(e.walk(*rest)), [x.value for x in every]
+        return {x.value: x for x in every if x.value not in others and values.count(x.value) == 1}
+
+    @cached_property
     def usual(self) -> dict[e.Expr, e.Expr]:
         """Tests on positions and lines that may be masks, each with its value where none hides."""
         score, key, lines = self.attention.score, self.attention.key, self.lines
@@ -109,8 +127,21 @@ def contracted(score: e.Expr) -> e.Expr:
         case e.Apply(DType.F32, Op.ADD, (a, b)):
             for scaled, bias in ((a, b), (b, a)):
                 if held_in(scaled) and (found := _factored(scaled)):
-                    return e.apply(Op.FMA, found[0], e.const(found[1], DType.F32), bias)
+                    return e.apply(Op.FMA, found[0], e.const(found[1], DType.F32), _term(bias))
+            return _term(score)
     return score
+
+
+def _term(part: e.Expr) -> e.Expr:
+    """A sum with factors for its temperatures. An exact division branches, so loads take turns."""
+    match part if part.dtype.wide is DType.F32 else None:
+        case e.Apply(_, Op.DIV, (a, e.Const(number=n))) if 1 < n < _MOST_SCALE:
+            return e.apply(Op.MUL, _term(a), e.const(1 / n, DType.F32))
+        case e.Apply(DType.F32, Op.CAST, (a,)) if a.dtype.wide is DType.F32:
+            return _term(a)
+        case e.Apply(_, Op.ADD, terms):
+            return e.apply(Op.ADD, *map(_term, terms))
+    return e.cast(part, DType.F32)
 
 
 def _outermost(roots: Sequence[e.Expr], suits: Callable[[e.Expr], bool]) -> Iterator[e.Expr]:

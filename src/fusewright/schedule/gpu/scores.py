@@ -35,7 +35,7 @@ def line_bytes(parts: ScoreParts, rows: int, keys: int, lanes: int) -> int:
 
 
 def _stored(part: e.Expr) -> DType:
-    return DType.I32 if part.dtype is DType.BOOL else part.dtype.wide
+    return DType.I32 if part.dtype.bits < 32 and not part.dtype.is_float else part.dtype.wide
 
 
 class Scores:
@@ -73,9 +73,12 @@ class Scores:
         stand_ins: dict[e.Expr, e.Expr] = {x: held(n, x.dtype, axes) for n, x in numbered}
         self._is_usual = lang.Variable(lang.literal(True, DType.BOOL))  # of the lines
         self._edge, self._inner, self._gate = (
-            contracted(rewrite(each, replaced=stand_ins))
+            rewrite(each, replaced=stand_ins)
             for each in (parts.anywhere.value, parts.inside.value, self._found.gate)
         )
+        if self._found.rate:
+            self._edge, self._inner = contracted(self._edge), contracted(self._inner)
+        self._places = {x for part in parts.places for x in held_in(stand_ins[part]).values()}
         loads = [x for x in e.walk(self._edge, self._inner, self._gate) if isinstance(x, e.Element)]
         loads = [x for x in loads if x not in held_in(x)]
         self._ragged = {axis for load in loads for axis in axes if axis in load.free}
@@ -172,6 +175,9 @@ class Scores:
                 placed = e.substitute(
                     rewrite(value, replaced=own), self._point(row, first_key + key)
                 )
+                checked = {own[x] for x, at in held_in(value).items() if at in self._places}
+                for lookup in (x for x in e.lookups(placed) if x.value in checked):
+                    emitter.known[lookup] = emitter.known[lookup.value].to(DType.I32)
                 pair = lang.spread(evaluate(emitter, placed), DType.F32, 2)
                 if fill is not None and left is not None:
                     pair = lang.select(emitter.below(key, left), pair, fill)
@@ -249,6 +255,8 @@ class Scores:
         for part, array in self._arrays.items():
             start = self._warp * self._length(part) + emitter.thread % lanes
             for number, own in enumerate(self._line(part, first_key)):
+                if lookup := self._parts.places.get(part):
+                    own = e.index_value(e.lookup(own, lookup.extent))
                 value = evaluate(emitter, own).to(array.dtype)
                 array.store(emitter.index(start + number * lanes), value)
                 if part in self._parts.usual:
@@ -263,7 +271,9 @@ class Scores:
         start += (self._last - row + self._warp * self._rows) * self._parts.lines[part]
         runs = [(key, 2)] if other is key + 1 else [(key, 1), (other, 1)]
         pair = lang.join([self._emitter.load(self._arrays[part], start + at, n) for at, n in runs])
-        return pair > 0 if part.dtype is DType.BOOL else pair
+        if part in self._parts.places:
+            return pair
+        return pair > 0 if part.dtype is DType.BOOL else pair.to(part.dtype.wide)
 
 
 def _two_of(values: lang.Value, number: int) -> lang.Value:
