@@ -19,9 +19,9 @@ from fusewright.fusion.expr import index_value, tensors
 from fusewright.fusion.nest import Nest
 from fusewright.schedule.bands import visible_tiles
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.gpu.atoms import Atom, as_operand, transposes
-from fusewright.schedule.gpu.attention_feeds import Feed, ProducerFeed, SelfFeed, Stagings
-from fusewright.schedule.gpu.attention_order import paired, snaked
+from fusewright.schedule.gpu.atoms import Atom
+from fusewright.schedule.gpu.attention_feeds import GROUP, Feed, ProducerFeed, SelfFeed, Stagings
+from fusewright.schedule.gpu.attention_order import Rota, paired, snaked
 from fusewright.schedule.gpu.attention_results import store_results
 from fusewright.schedule.gpu.epilogue import TileStore
 from fusewright.schedule.gpu.key_splits import WIDTH, Parts
@@ -59,9 +59,9 @@ class TiledAttention:
     resident_blocks: int = 1
     is_single: bool = False  # only for runs with one tile of keys
     is_persistent: bool = False  # blocks take tiles in turn, and producer warps feed them
-    stages_masks: bool = True
+    stages_masks: bool = True  # unless they would not fit
     holds_queries: bool = False  # in registers
-    takes_turns: bool = False
+    takes_turns: bool = False  # its warpgroups, at starting their products
     is_paired: bool = False  # long tiles with short ones, a few heads at a time
     query_stages: int = 1
 
@@ -111,37 +111,11 @@ class TiledAttention:
     @property
     def stagings(self) -> Stagings:
         if (tile := (self.rows, self.keys)) not in self.staged.stagings:
-            self.staged.stagings[tile] = self._stagings()
+            self.staged.stagings[tile] = Stagings.of(
+                self.staged.parts, self.atom, self.chip, (*tile, self.columns)
+            )
         found = self.staged.stagings[tile]
         return found if self.stages_masks else found._replace(masks=())
-
-    def _stagings(self) -> Stagings:
-        found, dtype = self.attention, self.atom.warp.operand
-        flips = transposes(self.atom, self.chip)
-
-        def staging(value: Any, outer: Any, along: Any, lines: int, length: int) -> lang.Staging:
-            operand = Operand(as_operand(value, dtype), outer, along)
-            return lang.Staging(operand, (lines, length), self.chip, transposes=flips)
-
-        def whole_rows(length: int, dtype: DType) -> int:
-            row = lang.Staging.ROW_BYTES // dtype.bytes
-            return lang.cdiv(length, row) * row
-
-        dots = [(k, whole_rows(k.size, dtype), dot) for k, dot in found.dots]
-        masks = (
-            lang.Staging(
-                Operand(load, found.row, found.key),
-                (self.rows, whole_rows(self.keys, load.dtype)),
-                self.chip,
-            )
-            for load in self.staged.parts.dense
-        )
-        return Stagings(
-            [staging(dot.left, found.row, k, self.rows, length) for k, length, dot in dots],
-            [staging(dot.right, found.key, k, self.keys, length) for k, length, dot in dots],
-            staging(found.values, found.column, found.key, self.columns, self.keys),
-            [each for each in masks if each.is_direct],
-        )
 
     @property
     def shared_bytes(self) -> int:
@@ -157,7 +131,7 @@ class TiledAttention:
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         kernel = AttentionKernel(self, emitter)
-        kernel.take_tiles() if self.is_persistent else kernel.take_own_tile()
+        (kernel.take_tiles if self.is_persistent else kernel.take_own_tile)()
 
 
 @dataclass
@@ -177,7 +151,7 @@ class AttentionKernel:
         most = config.steps(greatest)
         shared = max(-(-most // config.splits), min(config.least_share + _MEETING_STEPS, most))
         self.most_steps = 1 if config.is_single else shared
-        self.turns: lang.NamedBarriers | None = None
+        self.rota = Rota(emitter, config.warps // GROUP if config.takes_turns else 0)
 
     def take_tiles(self) -> None:
         config, emitter = self.config, self.emitter
@@ -191,7 +165,7 @@ class AttentionKernel:
         )
         emitter.frame.wait()
         feed.start()
-        with self._taking_turns(), feed.steps.each_tile() as (turn, _):
+        with self.rota.all(), feed.steps.each_tile() as (turn, _):
             tile = self._taken(turn)
             pv, state = self._attend(feed, tile)
             store_results(tile.results, self.mma, pv, state.finish(pv))
@@ -309,36 +283,11 @@ class AttentionKernel:
                 assert isinstance(staging.source, Operand)
                 staging.source.prefetch(tile.results.point, config.attention.key, key, config.keys)
 
-    @contextmanager
-    def _taking_turns(self) -> Iterator[None]:
-        """Warpgroups start their products in turn, so that one's run during another's softmax."""
-        if not self.config.takes_turns:
-            yield
-            return
-        groups = self.config.warps // 4
-        self.turns = lang.NamedBarriers(groups, warps=8)
-        group = self.emitter.index(self.emitter.thread // 128)
-        with lang.when(group.eq(groups - 1)):
-            self.turns.arrive(0)
-        yield
-        with lang.when(group.eq(0)):
-            self.turns.wait(0)
-
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        group, groups = self.emitter.thread // 128, self.config.warps // 4
-        if self.turns:
-            self.turns.wait(self.emitter.index(group))
-        yield
-        if self.turns:
-            self.turns.arrive(self.emitter.index((group + 1) % groups))
-
     def _attend(self, feed: Feed, tile: _Tile, split: Index = _ZERO) -> tuple[lang.Tensor, RowSums]:
         """A step's softmax runs beside the product of the weights before and their values."""
         config, emitter, found, mma = self.config, self.emitter, self.config.attention, self.mma
-        parts, zero = config.staged.parts, _ZERO
         masks = [x.source.value for x in config.stagings.masks if isinstance(x.source, Operand)]
-        scores = Scores(parts, masks, tile.results, mma, (config.rows, config.keys))
+        scores = Scores(config.staged.parts, masks, tile.results, mma, (config.rows, config.keys))
         state = Softmax(mma, scores.tile, found.rate) if found.rate else RowSums(mma, scores.tile)
         pv = mma.make_fragment_C((config.rows, config.columns))
 
@@ -350,14 +299,14 @@ class AttentionKernel:
             feed.release("keys", step)
             own, gates = scores.of(dots, tiles, first_key), scores.gates(tiles, first_key)
             feed.release("masks", step)
-            weights = state.weigh(*own, is_first=step is zero)
+            weights = state.weigh(*own, is_first=step is _ZERO)
             scores.pass_on(first_key)
             return weights if gates is None else weights * gates
 
-        scores.load_lines(self._first_key(tile, zero))
+        scores.load_lines(self._first_key(tile, _ZERO))
         queries = self._queries(feed)
-        dots = self._dots(queries, feed.keys(zero, is_first=True))
-        weights = lang.Variable(self._narrow(weigh(zero, dots, 0)))
+        dots = self._dots(queries, feed.keys(_ZERO, is_first=True))
+        weights = lang.Variable(self._narrow(weigh(_ZERO, dots, 0)))
         step = emitter.axis("step", tile.count.bounds[1] - 1)
         if step.size:
             with lang.loop(0, emitter.index(tile.count - 1)) as counter:
@@ -365,7 +314,7 @@ class AttentionKernel:
                 # Were these branches last, LLVM would sink the softmax past them, and the wait.
                 state.correct(pv)
                 keys = feed.keys(step.index + 1, is_first=False)
-                with self._turn():
+                with self.rota.own():
                     dots = self._dots(queries, keys)
                     values = feed.values(step.index, is_last=False)
                     if mma.is_asynchronous:
@@ -377,7 +326,7 @@ class AttentionKernel:
                 feed.release("values", step.index)
                 weights.set(self._narrow(fresh))
         if not config.holds_queries:
-            feed.release("queries", zero)
+            feed.release("queries", _ZERO)
 
         def add_last(step: Index, weights: lang.Value) -> None:
             state.correct(pv)
@@ -417,7 +366,7 @@ class AttentionKernel:
         fragments = [self.mma.make_fragment_A(each.extents) for each in tiles]
         for fragment, each in zip(fragments, tiles, strict=True):
             fragment.store(self.mma.load_A(each))
-        feed.release("queries", Index.of(0))
+        feed.release("queries", _ZERO)
         return fragments
 
     def _dots(self, queries: Sequence[Any], keys: Sequence[Any]) -> list[lang.Tensor]:

@@ -15,6 +15,7 @@ from fusewright.fusion.expr import lookups, tensors
 from fusewright.kernel.atom import WgmmaAtom
 from fusewright.schedule.gpu.atoms import choose_atom, float32_atom
 from fusewright.schedule.gpu.attention import Groundwork, TiledAttention
+from fusewright.schedule.gpu.attention_feeds import GROUP
 from fusewright.schedule.gpu.estimates import AttentionEstimate
 from fusewright.schedule.gpu.operands import Operand
 from fusewright.schedule.gpu.score_parts import ScoreParts
@@ -24,7 +25,7 @@ _RESERVED_BYTES = 1024
 _LEAST_DEPTH = 16  # of a 16-bit matrix instruction
 _SPLITS = (1, 4, 8, 16, 32)
 _CREWS = (2, 1), (3, 1), (4, 1), (1, 1), (1, 2), (1, 3)  # warpgroups, and resident blocks
-_PRODUCER_REGISTERS = 32
+_PRODUCER_REGISTERS, _MOST_REGISTERS = 32, 248
 _RESERVED_REGISTERS = 32  # for the row state and addresses
 _FEW_KEYS = 1024
 _CACHED_BYTES = 36 << 20  # of an H100's L2
@@ -91,13 +92,15 @@ def _persistent(plain: TiledAttention) -> Iterator[TiledAttention]:
     if not (isinstance(plain.atom, WgmmaAtom) and chip.moves_registers and has_rows):
         return
     for (groups, resident), keys in itertools.product(_CREWS, _step_lengths(found)):
-        config = replace(plain, warps=groups * 4, keys=keys, resident_blocks=resident)
+        config = replace(plain, warps=groups * GROUP, keys=keys, resident_blocks=resident)
         config = replace(config, is_persistent=True, takes_turns=groups > 2)
         stagings = config.stagings
         if any(each.atom is not lang.CopyAtom.TILE for each in stagings.every):
             continue
-        at_entry = chip.registers // (resident * 128 * (groups + 1)) // 8 * 8
-        most = min((at_entry * (groups + 1) - _PRODUCER_REGISTERS) // groups // 8 * 8, 232)
+        at_entry = chip.registers // (resident * GROUP * chip.lanes * (groups + 1)) // 8 * 8
+        most = min(
+            (at_entry * (groups + 1) - _PRODUCER_REGISTERS) // groups // 8 * 8, _MOST_REGISTERS
+        )
         spare = most - _registers(config) - _RESERVED_REGISTERS
         # ptxas wants each product to fit the registers that a thread starts with.
         if spare < 0 or max(keys, config.columns) // 2 + _RESERVED_REGISTERS > at_entry:
@@ -176,7 +179,7 @@ def estimate(config: TiledAttention) -> AttentionEstimate:
     if not isinstance(config.atom, WgmmaAtom) or likely(found.row.size) <= config.atom.warp.m:
         return rough
     # Fitted to an H100. A warpgroup's softmax overlaps the products of the others.
-    groups, parts = config.warps // 4, config.staged.parts
+    groups, parts = config.warps // GROUP, config.staged.parts
     depth = sum(lang.cdiv(k.size, 16) * 16 for k, _ in found.dots)
     products = 1.08 * config.keys * (depth + lang.cdiv(config.columns, 64) * 64) / 32
     # Queries in shared memory take much of its bandwidth, unless a step has many keys.
@@ -189,7 +192,7 @@ def estimate(config: TiledAttention) -> AttentionEstimate:
     return replace(
         rough,
         work=work,
-        stalls=softmax / groups + (0 if config.is_persistent else 0.13 * work),
+        stalls=softmax / max(groups, 1.7) + (0 if config.is_persistent else 0.13 * work),
         epilogue=(115 + 2 * config.columns) * groups + ends,
         taper=_taper(config),
         round_to=2 * config.resident_blocks if config.is_paired else 1,

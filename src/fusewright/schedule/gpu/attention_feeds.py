@@ -1,4 +1,4 @@
-"""The two ways in which attention's operands reach shared memory."""
+"""Attention's operands as tiles, and the two ways in which those reach shared memory."""
 
 from __future__ import annotations
 
@@ -6,10 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fusewright import language as lang
-from fusewright.core.index import Index
+from fusewright.core.dtypes import DType
+from fusewright.core.index import Axis, Index
+from fusewright.fusion.expr import Expr
+from fusewright.schedule.gpu.atoms import Atom, as_operand, transposes
 from fusewright.schedule.gpu.epilogue import TileStore
+from fusewright.schedule.gpu.operands import Operand
+from fusewright.schedule.gpu.score_parts import ScoreParts
+from fusewright.target.chip import Chip
 
-PRODUCERS = 4  # warps: one for each pipeline
+GROUP = 4  # warps of a warpgroup
+_PRODUCERS = 4  # warps: one for each pipeline
 
 
 class Stagings(NamedTuple):
@@ -17,6 +24,35 @@ class Stagings(NamedTuple):
     keys: Sequence[lang.Staging]
     values: lang.Staging
     masks: Sequence[lang.Staging]  # dense loads in the scores
+
+    @staticmethod
+    def of(parts: ScoreParts, atom: Atom, chip: Chip, shape: tuple[int, int, int]) -> Stagings:
+        found, dtype, (rows, keys, columns) = parts.attention, atom.warp.operand, shape
+        flips = transposes(atom, chip)
+
+        def staging(value: Expr, outer: Axis, along: Axis, lines: int, length: int) -> lang.Staging:
+            operand = Operand(as_operand(value, dtype), outer, along)
+            return lang.Staging(operand, (lines, length), chip, transposes=flips)
+
+        def whole_rows(length: int, dtype: DType) -> int:
+            row = lang.Staging.ROW_BYTES // dtype.bytes
+            return lang.cdiv(length, row) * row
+
+        dots = [(k, whole_rows(k.size, dtype), dot) for k, dot in found.dots]
+        masks = (
+            lang.Staging(
+                Operand(load, found.row, found.key),
+                (rows, whole_rows(keys, load.dtype)),
+                chip,
+            )
+            for load in parts.dense
+        )
+        return Stagings(
+            [staging(dot.left, found.row, k, rows, length) for k, length, dot in dots],
+            [staging(dot.right, found.key, k, keys, length) for k, length, dot in dots],
+            staging(found.values, found.column, found.key, columns, keys),
+            [each for each in masks if each.is_direct],
+        )
 
     @property
     def of_a_step(self) -> list[lang.Staging]:
@@ -99,7 +135,7 @@ class ProducerFeed:
         steps: Callable[[lang.Value], Index],
         stages: tuple[int, int],  # of the queries, and of the others
     ) -> None:
-        how: dict[str, Any] = {"scheduler": scheduler, "producers": PRODUCERS}
+        how: dict[str, Any] = {"scheduler": scheduler, "producers": _PRODUCERS}
         how |= {"starts": False, "refills": False}
 
         def pipeline(at: Callable[[TileStore, Index], list[lang.StagedTile]]) -> lang.Pipeline:

@@ -89,8 +89,9 @@ class ScoreParts:
             if isinstance(node, e.Negative) and node not in lines:
                 tests += [node] * (node.index.separate(key)[1] in (key.index, -key.index))
         sums = (x for x in nodes if isinstance(x, e.Apply) and x.op is Op.ADD and held_in(x))
-        zeros = {x: e.const(0, x.dtype) for y in sums for x in y.operands if lines.get(x) == 0}
-        truths = [e.const(each, DType.BOOL) for each in (True, False)]
+        added = (x for each in sums for x in each.operands if lines.get(x) == 0)
+        zeros: dict[e.Expr, e.Expr] = {x: e.const(0, x.dtype) for x in added}
+        truths: list[e.Expr] = [e.const(each, DType.BOOL) for each in (True, False)]
         outcomes = itertools.product(truths, repeat=min(len(tests), _MOST_TESTS))
         every = ({**dict(zip(tests, each, strict=False)), **zeros} for each in outcomes)
         return min(every, key=lambda known: _maskedness(assuming(score, known)))
