@@ -229,3 +229,24 @@ def test_a_pool_in_a_concatenation_runs_only_for_its_own_channels():
         return sum(each.op is Op.MAX for each in statements(body, ir.Compute))
 
     assert maxima(8) == maxima()
+
+
+def test_weights_that_arrive_at_run_time_are_turned_in_place_of_the_image():
+    s = Sketch()
+    y = convolution(s, image(s, 1, 7, 7, 512), 512, 3, fed=True)
+    assert configs(s.graph(y), AVX2)[-1].blocking.streams_vectors
+
+
+def head(s):
+    """Each pixel gives a square of four."""
+    y = b.reshape(b.matmul(s.input(9 * 31, 24), s.weights(24, 4)) + s.weights(4), [9, 31, 2, 2])
+    return b.tanh(b.transpose(y, [0, 2, 1, 3]))
+
+
+@pytest.mark.parametrize("target", ["host", "simulated"])
+def test_few_columns_of_several_rows_share_a_vector(target):
+    s = Sketch()
+    check(s, y := head(s), TARGETS[target], CpuMatmul)
+    body = only_launch(s.graph(y), AVX512).kernel.body
+    assert all(x.result.type.width >= 16 for x in statements(body, ir.Compute) if x.op is Op.TANH)
+    assert all(each.offset.type.width == 1 for each in statements(body, ir.Store))

@@ -117,7 +117,10 @@ class Problem:
         chunks = ceiling(self.depth, max(longest // self.taps, 1) * self.taps)
         depths = sorted({self._chunk(chunks), self._chunk(2 * chunks)}, reverse=True)
         tiles = RegisterTile.fitting(chip, self.lanes)
-        for chunk, tile, streams_vectors in itertools.product(depths, tiles, (True, False)):
+        # An image gives scalars, rather than be turned twice, if its filters fill a vector.
+        is_last = self.resident.stretch and not self.resident.is_columns
+        ways = (True,) if is_last and self.streamed.lines >= self.lanes else (True, False)
+        for chunk, tile, streams_vectors in itertools.product(depths, tiles, ways):
             sides = (self.resident, not streams_vectors), (self.streamed, streams_vectors)
             if all(side.suits(tile, as_vectors=as_vectors) for side, as_vectors in sides):
                 yield from self._sized(Blocking(tile, streams_vectors, 0, 0, chunk), room, chip)
@@ -158,7 +161,7 @@ class Problem:
         streamed = min(blocking.streamed, self.streamed.lines)
         scalars, width = (resident, streamed) if streams_vectors else (streamed, resident)
         tiles = ceiling(scalars, tile.scalars) * ceiling(width, tile.width)
-        arithmetic = self.depth * tile.cycles(scalars, width)
+        arithmetic = self.depth * (step := tile.cycles(scalars, width))
         arithmetic += ceiling(self.depth, blocking.chunk) * tiles * _TILE_CYCLES
         fetched = streamed * self.depth * self.item_bytes
         waiting = 0 if blocking.sweeps else fetched / _MEMORY_BYTES_PER_CYCLE - arithmetic
@@ -172,7 +175,8 @@ class Problem:
             cycles += squares * self.lanes * (_TURN_CYCLES + _COPY_CYCLES)
         blocks = math.prod(blocking.resident_grid(self.resident.lines, self.resident.run))
         blocks *= ceiling(self.streamed.lines, streamed)
-        filled = self.resident.lines * self.streamed.lines / (blocks * resident * streamed)
+        lines = self.resident.lines, self.streamed.lines
+        filled = tile.cycles(*lines[:: 1 if streams_vectors else -1]) / (blocks * step)
         return cycles * (1 + _JITTER + (ceiling(self.batch * blocks, cores) - 1) * filled)
 
     def _staging(self, side: OperandFacts, lines: int, *, as_vectors: bool) -> float:
