@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fusewright import language as lang
 from fusewright.core.extents import is_dynamic
-from fusewright.core.index import Axis, Index
+from fusewright.core.index import ZERO, Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.cost import operations
 from fusewright.fusion.held import held_in
+from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import periods
 from fusewright.schedule.cpu.panel import INTERLEAVED, Panel, Turner, lanes_of
 from fusewright.schedule.emitter import Emitter
@@ -36,6 +38,9 @@ class CpuEpilogue:
         emitter = self.emitter
         lanes = min(lanes_of(each.array.dtype, emitter.chip) for each in sums.values())
         found = periods(self.column, [self.place, *e.indices(self.value)])
+        if self._is_narrow(columns, lanes):
+            self._store_narrow(rows, sums, INTERLEAVED // 2 * lanes, min([*found, columns.most]))
+            return
         # Between blocks of code, LLVM carries three vectors in one as single elements.
         most = floor_power_of_two(ceiling(columns.most, lanes))
         native = lanes
@@ -60,15 +65,46 @@ class CpuEpilogue:
                 for start, width in own.vectors(emitter, lanes, 1, native):
                     store(row, start, width, start + vector_index(width))
 
+    def _is_narrow(self, columns: Span, lanes: int) -> bool:
+        """Whether rows are short, and differ only in their sums, so that they can share vectors."""
+        if is_dynamic(self.column.size) or not 1 < columns.most == self.column.size <= lanes // 2:
+            return False
+        if self.per_row or self.is_light or len(e.apart(self.value)) > 1 or e.lookups(self.value):
+            return False
+        blanks: dict[e.Expr, e.Expr] = {x: e.load(x.tensor, ZERO) for x in held_in(self.value)}
+        return self.row not in rewrite(self.value, replaced=blanks).free
+
+    def _store_narrow(self, rows: Span, sums: Mapping[int, Panel], width: int, run: int) -> None:
+        """Results lie side by side in runs of that length."""
+        emitter, size = self.emitter, self.column.size
+        with rows.pieces(emitter, count := width // size) as band, emitter.scope():
+            last = (emitter.least(n, band.count - 1) for n in range(count))
+            lines = [band.first + emitter.bind("line", each, count) for each in last]
+            joined = {
+                number: lang.join([panel.read(line, Index.of(0), size) for line in lines])
+                for number, panel in sums.items()
+            }
+            point = {self.row: band.first, self.column: vector_index(count * size) % size}
+            whole = evaluate(emitter, self._given(point, joined))
+            for (n, line), start in itertools.product(enumerate(lines), range(0, size, run)):
+                point = {self.row: line, self.column: start + vector_index(run)}
+                value = e.substitute(self.value, point)
+                emitter.known[value] = whole[n * size + start : n * size + start + run]
+                emitter.store(self.place.substitute(point), value)
+
     def store_vector(self, row: Index, column: Index, sums: Mapping[int, lang.Value]) -> None:
-        emitter, point = self.emitter, {self.row: row, self.column: column}
-        value = e.substitute(self.value, point)
+        point = {self.row: row, self.column: column}
+        evaluate(self.emitter, value := self._given(point, sums))
+        self.emitter.store(self.place.substitute(point), value)
+
+    def _given(self, point: Mapping[Axis, Index], sums: Mapping[int, lang.Value]) -> e.Expr:
+        """The value at a point, whose held tensors are now known."""
+        value, row = e.substitute(self.value, point), point[self.row]
         for load, number in held_in(value).items():
-            emitter.known[load] = (
+            self.emitter.known[load] = (
                 sums[number] if number in sums else self.per_row[number].read(Index.of(0), row, 1)
             )
-        evaluate(emitter, value)
-        emitter.store(self.place.substitute(point), value)
+        return value
 
     @property
     def is_light(self) -> bool:
