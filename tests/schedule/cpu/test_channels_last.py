@@ -57,7 +57,7 @@ CONVOLUTIONS = {
     "three_channels": lambda s: convolution(s, image(s, 1, 5, 23, 3), 18, 3),
     "concatenated": lambda s: convolution(s, joined(s, 12, 9), 17, 3),
     "long_rows": lambda s: convolution(s, image(s, 1, 203, 9), 17, 3),
-    "deep": lambda s: convolution(s, image(s, 1, 5, 5, 104), 17, 3),
+    "deep": lambda s: convolution(s, image(s, 1, 5, 5, 40), 17, 3),
     "grouped": lambda s: convolution(s, image(s, 1, 6, 7, 16), 20, 3, groups=2),
     "fed": lambda s: convolution(s, image(s, 1, 6, 7, 8), 20, 3, fed=True),
     "shallow": lambda s: convolution(s, image(s, 1, 15, 15, 8), 20, 1),
@@ -250,3 +250,9 @@ def test_few_columns_of_several_rows_share_a_vector(target):
     body = only_launch(s.graph(y), AVX512).kernel.body
     assert all(x.result.type.width >= 16 for x in statements(body, ir.Compute) if x.op is Op.TANH)
     assert all(each.offset.type.width == 1 for each in statements(body, ir.Store))
+
+
+def test_a_global_pool_reads_whole_lines_of_the_cache():
+    s = Sketch()
+    (config,) = configs(s.graph(b.mean(s.unfed(160 * 160, 96), 0)), AVX2)
+    assert config.registers >= 16

@@ -74,10 +74,8 @@ class Pixels:
         groups = ceiling(_BLOCK_STEPS, steps * pixels * ceiling(count, lanes))
         filters = (x.node for window in windows for x in window.operands if not x.slides)
         if not all(each.is_constant for each in e.tensors(*filters)):
-            groups, count = (
-                max(groups, _TURNING_GROUPS),
-                min(count, 4 * lanes) if is_plain else count,
-            )
+            groups = max(groups, _TURNING_GROUPS)
+            count = min(count, 4 * lanes) if is_plain else count
         return Pixels(pixels, groups, count, along, tuple(windows))
 
     def _axes(self, nest: Nest) -> tuple[tuple[Axis, ...], tuple[Axis, ...]]:
@@ -101,19 +99,19 @@ class Pixels:
         down, across = block_coordinates(emitter, *self._grid(nest))
         groups = Span.of(self._groups(nest)).piece(emitter, self.groups, down)
         channels = Span.of(size_of(inner)).piece(emitter, self.channels, across)
-        (channel, merged), lanes = (
-            _merged(nest.value, inner),
-            lanes_of(nest.value.dtype, emitter.chip),
-        )
+        channel, merged = _merged(nest.value, inner)
+        lanes = lanes_of(nest.value.dtype, emitter.chip)
         is_plain = is_plain_along(merged, channel, lanes)
         layout = Filters(emitter, inner, channel, channels, lanes if is_plain else channel.size)
         windows = [layout.reading(window) for window in self.windows]
 
+        def vectors() -> Iterator[tuple[Index, int]]:
+            if is_plain:
+                return channels.vectors(emitter, lanes, 1)
+            return channel_vectors(emitter, merged, channel, lanes, 1)
+
         def emit_group(row: Index, pixels: list[Index], due: Index | None) -> None:
-            whole = channels.vectors(emitter, lanes, 1)
-            for start, width in (
-                whole if is_plain else channel_vectors(emitter, merged, channel, lanes, 1)
-            ):
+            for start, width in vectors():
                 at = start + vector_index(width)
                 point = point_at(row, outer) | point_at(at, inner) | {channel: at}
                 places = [point | {along: pixel} for pixel in pixels]
