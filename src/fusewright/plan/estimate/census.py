@@ -281,7 +281,8 @@ class _Counter:
         self, loop: ir.While, states: list[dict[ir.Register, Any]], scope: _Scope
     ) -> tuple[Array, Array]:
         """As `_count`, for a loop whose variables count."""
-        own = self._by_warp(sum(each[loop.going][0, ..., 0].astype(int) for each in states))
+        goings = np.broadcast_arrays(*(each[loop.going][0, ..., 0] for each in states))
+        own = self._by_warp(np.sum(goings, 0))
         trips, taken, mask = self._take(own, scope)
         for trip in np.unique(taken):
             self._samples.restore(states[trip], (taken == trip).reshape(1, -1, 1, 1))
