@@ -4,12 +4,21 @@ import pytest
 from fusewright import passes
 from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
+from fusewright.kernel import ir
 from fusewright.ops import rankings
 from fusewright.ops.routines import merge_sort
 from fusewright.schedule.generic.selection import Selection
 from fusewright.target.chips import named_chip
 from tests.models.building import model_of
-from tests.support.graph_runner import SM_90, WIDE_WARPS, Sketch, access_bytes, configs, loads_from
+from tests.support.graph_runner import (
+    SM_90,
+    WIDE_WARPS,
+    Sketch,
+    access_bytes,
+    configs,
+    loads_from,
+    statements,
+)
 from tests.support.one_plan import OnePlan
 
 
@@ -108,6 +117,13 @@ def test_few_long_rows_fill_the_chip(count):
     first = passes.plan(s.graph(b.top_k(s.unfed(32, 150_000), count)[0]), SM_90).launches[0]
     assert first.kernel.blocks >= 2 * SM_90.processors
     assert {access_bytes(load) for load in loads_from(first, "x0")} == {16}
+
+
+def test_only_a_ranking_that_leaves_room_lets_the_next_launch_start_early():
+    s = Sketch()
+    plan = passes.plan(s.graph(b.top_k(s.unfed(32, 150_000), 50)[1]), SM_90)
+    early = [bool(statements(x.kernel.body, ir.LaunchDependents)) for x in plan.launches[:2]]
+    assert early == [False, True]
 
 
 def test_rows_of_any_length_share_a_plan(monkeypatch):

@@ -32,10 +32,6 @@ def _pick(value: e.Expr) -> e.Pick | None:
     return None
 
 
-def _releases(blocks: int, chip: Chip) -> bool:
-    return likely(blocks) <= chip.processors
-
-
 @dataclass(frozen=True)
 class Selection:
     threads: int
@@ -63,7 +59,7 @@ class Selection:
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         # An early start would crowd the next ranking's blocks onto the first SMs that come free.
-        emitter.frame.wait(release=_releases(self.blocks(nest), emitter.chip))
+        emitter.frame.wait(release=likely(self.blocks(nest)) <= emitter.chip.processors)
         rows = nest.axes[:-1]
         point = point_at(emitter.bind("block", lang.block(), size_of(rows)), rows)
         team = Team.of(emitter.thread, self.threads)
