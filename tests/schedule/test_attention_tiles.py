@@ -208,6 +208,7 @@ def test_scores_may_keep_growing_and_be_huge(dtype, first, last, chip):
 def test_long_sequences_have_producers_and_no_spills(mask, width):
     kernel = only_launch(attention(mask, 64, 4096, 4096, width, BF16, fed=False)[0]).kernel
     text = generate([kernel], SM_90)[0].assembly
+    assert statements(kernel.body, ir.NamedBarrier)  # the warpgroups take turns
     assert "setmaxnreg" in text and ptxas.assemble(text, "sm_90").spills == 0
 
 

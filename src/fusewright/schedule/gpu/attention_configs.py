@@ -93,7 +93,9 @@ def _persistent(plain: TiledAttention) -> Iterator[TiledAttention]:
         return
     for (groups, resident), keys in itertools.product(_CREWS, _step_lengths(found)):
         config = replace(plain, warps=groups * GROUP, keys=keys, resident_blocks=resident)
-        config = replace(config, is_persistent=True, takes_turns=groups > 2)
+        # Two groups with narrow heads leave the tensor cores idle anyway, and would only wait.
+        takes_turns = groups > (1 if config.columns > 64 else 2)
+        config = replace(config, is_persistent=True, takes_turns=takes_turns)
         stagings = config.stagings
         if any(each.atom is not lang.CopyAtom.TILE for each in stagings.every):
             continue
