@@ -177,3 +177,12 @@ def test_values_in_pages_are_read_in_place():
     causal = attention.CausalAttention(None)
     y = causal.over_caches(s.unfed(1, 8, 128, 128), k, v, s.unfed(1, dtype=DType.I64))
     assert len(groups(s.graph(y), SMALL_GPU)) == 1
+
+
+def test_a_large_bias_is_gathered_along_its_rows_before_attention():
+    s = Sketch(F16)
+    q, k, v = (s.input(1, 2, 128, 32) for _ in range(3))
+    bias = b.move_axis(gathered(s.input(1, 2, 128, 128), 128), -1, -2).widened()
+    graph = s.graph(attention.attend(attention.attention_scores(q, k) + bias, v))
+    assert not e.lookups(attentions(graph)[0].score)
+    check(graph, s.feeds, {"target": "cpu"})

@@ -127,7 +127,13 @@ class AttentionInputs:
         may_store = is_reused or is_shared
         pays = (cost - _LOAD) * scores > self._launch_cost and _size(node) <= _LARGEST_BIAS
         if isinstance(node, g.Read):
-            goes_on = len(node.operands) == 1 and (cuts.repeats(node) or _keeps_lines(node))
+            is_view = len(node.operands) == 1
+            goes_on = is_view and (cuts.repeats(node) or _keeps_lines(node) or not may_store)
+            if not (is_view or may_store) and pays and _size(node.source) >= plane:
+                # A warp's scores lie in many rows, so it would gather from as many cache lines.
+                for index in node.operands[1:]:
+                    yield from self._biases(index, stretch)
+                may_store = True
         else:
             assert isinstance(node, g.Map)
             dense = [each for each in node.operands if self._cost(each, plane) >= _LOAD]
