@@ -55,7 +55,8 @@ def test_pairs_of_lanes_share_their_loads(transposed):
 def test_a_large_product_loads_few_and_whole_vectors(order):
     counts = Counter(line.split()[0] for line in inner_loop(unfed(4096, 4096, 4096, order)))
     assert [name for name in counts if name.startswith("LDS")] == ["LDS.128"]
-    assert counts["FFMA"] >= 1024 and counts["FFMA"] > 0.94 * counts.total()
+    assert counts["FFMA"] == 128 * (4 if order == "nt" else 8)
+    assert counts["FFMA"] > 0.94 * counts.total()
 
 
 def test_sums_are_free_to_lie_in_the_other_bank():

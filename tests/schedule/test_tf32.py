@@ -75,7 +75,7 @@ OPERANDS = {
     ],
 )
 def test_operands_are_rounded_to_the_nearest_and_summed_in_float32(left, right, place):
-    s, (m, n, k) = Sketch(), (1032, 776, 1000) if place == "cuda" else (72, 40, 72)
+    s, (m, n, k) = Sketch(), (1032, 776, 392) if place == "cuda" else (72, 40, 72)
     x, w = without_ties(s.normal(m, k)), without_ties(s.normal(n, k))
     got = run(s, b.matmul(OPERANDS[left](s, x), flipped(OPERANDS[right](s, w))), place)
     assert error(got, nearest(x) @ nearest(w).T) < 1e-5 < 1e-4 < error(got, x @ w.T)

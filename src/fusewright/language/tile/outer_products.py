@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
-from fusewright.kernel.atom import MmaAtom
+from fusewright.kernel.atom import MmaAtom, run_in
 from fusewright.language.indices import IndexEmitter
 from fusewright.language.tile.operands import Fragments
 from fusewright.language.tile.tensor import Tensor
 from fusewright.language.tracer import current
 from fusewright.language.values import fma, join, permute
 from fusewright.target.chip import Family
+
+_MANY_SUMS = 96  # of a lane
 
 
 def add_outer_products(
@@ -36,7 +38,7 @@ def add_outer_products(
 
     # They are too many to write out, unless registers must be indexed.
     indices, is_indexed = IndexEmitter.current(), any(isinstance(x.tile, Tensor) for x in (a, b))
-    length = _written_out(atom, unrolled)
+    length = _written_out(atom, c.size, unrolled)
     if trips := 0 if is_indexed else len(steps) // length:
         with indices.loop(trip := indices.axis("step", trips)):
             for step in steps[:length]:
@@ -45,8 +47,11 @@ def add_outer_products(
         add(step)
 
 
-def _written_out(atom: MmaAtom, unrolled: bool) -> int:
+def _written_out(atom: MmaAtom, sums: int, unrolled: bool) -> int:
     """The steps in a trip of the loop. ptxas loads for each while it multiplies the one before."""
     if current().chip.family is not Family.NVIDIA or atom.operand is not DType.F32:
+        return 1
+    # With B along K too, it needs its spare registers to move the sums from bank to bank.
+    if sums > _MANY_SUMS and run_in(atom.c, atom.m) < atom.k:
         return 1
     return 8 if unrolled else 2
