@@ -191,6 +191,11 @@ def test_a_long_row_of_taps_is_written_out_in_equal_pieces_or_whole():
     assert [*map(written_taps, (31, 75, 101, 130))] == [31, 25, 101, 26]
 
 
+def test_rows_of_an_odd_length_still_get_runs():
+    (config,) = configs(built(((4, 512, 749), convolved(31)), is_last=False)[0])
+    assert config.run > 1
+
+
 def test_a_channels_scale_is_made_once_for_a_thread():
     assert computed(tiled(built(LAYERS["small 5x5"])[0], (1, 7, 7, 64), 7), Op.SQRT) == 2
 

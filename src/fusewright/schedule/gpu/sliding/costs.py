@@ -266,25 +266,24 @@ class TileCosts:
     def _memory(self) -> Array:
         """The cycles that a block's loads and stores take."""
         thread, nest = self.thread, self.thread.work.nest
-        # A run along the last axis keeps the vectors of neighbouring threads apart.
-        is_apart = thread.along is nest.rows[-1] and thread.run > thread.width
+        # Runs along the last axis keep neighbours' vectors apart, so a sector takes several stores.
+        apart = thread.run // thread.width if thread.along is nest.rows[-1] else 1
         box = [(max(likely(axis.size), 1), tile) for axis, tile in self.tiles.items()]
         total = size_of(nest.columns) * sum(
-            _moving(box, each.dtype.bytes, thread.width if is_apart else None)
-            for each in e.apart(nest.value)
+            _moving(box, size) * min(apart, ceiling(_SECTOR, thread.width * size))
+            for size in (each.dtype.bytes for each in e.apart(nest.value))
         )
         loads = (_moving(box, main_load(x).dtype.bytes) for x, box in self._patches.items())
         return np.asarray(total + sum(loads))
 
 
-def _moving(box: Box, size: int, longest: int | None = None) -> Array:
+def _moving(box: Box, size: int) -> Array:
     """The cycles that a box takes. It is made of runs of memory, which take whole sectors."""
     elements, run, is_whole = np.ones(1, int), np.ones(1, int), np.ones(1, bool)
     for whole, extent in reversed(box):
         part = np.minimum(extent, whole)
         elements, run = elements * part, run * np.where(is_whole, part, 1)
         is_whole = is_whole & (part == whole)
-    run = run if longest is None else np.minimum(run, longest)
     return np.asarray(elements // run * (_ceiling(run * size, _SECTOR) * _PER_SECTOR + _PER_RUN))
 
 
