@@ -135,6 +135,19 @@ def test_a_product_over_a_flattened_image_keeps_it_as_it_is():
     assert first.order.places == LAST and second.order is None
 
 
+@pytest.mark.parametrize("chip", [TINY, {"target": "cpu"}], ids=["sm_90", "cpu"])
+def test_a_reshape_that_merges_channels_with_pixels_changes_nothing(chip):
+    """That is how a group norm is exported."""
+    s = Sketch(F16)
+    x = conv(s, conv(s, s.input(2, 8, 8, 8), 32), 32)
+    y = standardize(f.relu(b.reshape(x, (2, 4, -1))), -1, 1e-5).value
+    graph = s.graph(conv(s, f.swish(b.reshape(y, x.shape)), 32))
+    products = [each for each in configs(graph, TINY) if isinstance(each, TiledMatmul)]
+    assert len(products) == 3
+    assert all(x.is_direct for each in products for x in each.stagings.values())
+    check(graph, s.feeds, chip)
+
+
 def test_a_routine_gets_its_argument_in_row_major_order():
     s = Sketch()
     y = conv(s, conv(s, s.input(1, 8, 8, 8), 24), 24)

@@ -10,11 +10,11 @@ from tests.support.graph_runner import SM_90, Sketch, statements
 
 
 def copied_before_the_wait(launch):
-    body = launch.kernel.body
-    (wait,) = statements(body, ir.GridDependencyWait)
-    early = body[: body.index(wait)]
-    sources = [t.source for copy in statements(early, ir.BulkCopy) for t in copy.transfers]
-    sources += [copy.transfer.source for copy in statements(early, ir.AsyncCopy)]
+    """Producers, if there are any, come first, and wait for themselves."""
+    every = statements(launch.kernel.body, ir.GridDependencyWait | ir.BulkCopy | ir.AsyncCopy)
+    early = every[: [*map(type, every)].index(ir.GridDependencyWait)]
+    sources = [t.source for x in early if isinstance(x, ir.BulkCopy) for t in x.transfers]
+    sources += [x.transfer.source for x in early if isinstance(x, ir.AsyncCopy)]
     buffers = dict(zip(launch.kernel.parameters, launch.arguments, strict=True))
     return {buffers[source].name for source in sources}
 

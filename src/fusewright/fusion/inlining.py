@@ -54,7 +54,7 @@ class Inliner:
         self.orders[node] = order
         self.store(node, replace(buffer, shape=order.shape(node.shape)))
         if order.zeros:
-            self._padded[self.stored[node]] = node.shape[order.places[-1]], order.zeros
+            self._padded[self.stored[node]] = order.shape(node.shape)[-1] - order.zeros, order.zeros
 
     def reorder(self, total: g.Node, order: TapOrder) -> None:
         self.tap_orders[total] = order

@@ -2,41 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from fusewright.core.dtypes import Array
-from fusewright.core.index import Axis, Index, flatten
+from fusewright.core.extents import is_dynamic
+from fusewright.core.index import Axis, Index, flatten, unflatten
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
+from fusewright.fusion.splitting import periods, position_of
+from fusewright.graph.nodes import axes_of
+
+
+class Digits(NamedTuple):
+    """A tensor's axes, each cut into an outer part and inner ones of these `sizes`.
+
+    A reshape may have merged channels with pixels, which a layout has to tell apart.
+    """
+
+    sizes: tuple[tuple[int, ...], ...]
+
+    @staticmethod
+    def of(axes: Sequence[Axis], among: Sequence[Index]) -> Digits:
+        """Those that some indices tell apart."""
+
+        def sizes(axis: Axis) -> Iterator[int]:
+            weight = 1
+            for period in periods(axis, among):
+                if not is_dynamic(period) and period % weight == 0:
+                    yield period // weight
+                    weight = period
+
+        return Digits(tuple(tuple(sizes(axis))[::-1] for axis in axes))
+
+    def shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(size for each in self._shapes(shape) for size in each)
+
+    def at(self, axes: Sequence[Axis]) -> list[Index]:
+        pairs = zip(axes, self._shapes([axis.size for axis in axes]), strict=True)
+        return [
+            x
+            for axis, own in pairs
+            for x in (unflatten(axis.index, own) if own[1:] else [axis.index])
+        ]
+
+    def split(self, axes: Sequence[Axis], value: e.Expr) -> tuple[tuple[Axis, ...], e.Expr]:
+        """An axis for each digit, and the value over those."""
+        shape = [axis.size for axis in axes]
+        digits = axes_of(self.shape(shape))
+        left = iter(digits)
+        parts = (position_of([next(left) for _ in own]) for own in self._shapes(shape))
+        return digits, e.substitute(value, dict(zip(axes, parts, strict=True)))
+
+    def _shapes(self, shape: Sequence[int]) -> list[tuple[int, ...]]:
+        return [(n // math.prod(own), *own) for n, own in zip(shape, self.sizes, strict=True)]
 
 
 class AxisOrder(NamedTuple):
-    """A tensor's axes from the outermost in memory. Zeros follow each run of the innermost."""
+    """A tensor's digits from the outermost in memory. Zeros follow each run of the innermost."""
 
+    digits: Digits
     places: tuple[int, ...]
     zeros: int = 0
 
     def shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        *outer, last = (shape[place] for place in self.places)
+        *outer, last = map(self.digits.shape(shape).__getitem__, self.places)
         return *outer, last + self.zeros
 
     def offset(self, axes: Sequence[Axis]) -> Index:
-        at = [axes[place].index for place in self.places]
+        at = [*map(self.digits.at(axes).__getitem__, self.places)]
         return flatten(at, self.shape([axis.size for axis in axes]))
 
     def nest(self, axes: Sequence[Axis], value: e.Expr) -> Nest:
         """The one that stores a tensor in this order."""
-        *outer, last = (axes[place] for place in self.places)
+        digits, value = self.digits.split(axes, value)
+        *outer, last = (digits[place] for place in self.places)
         wide = Axis.of(last.name, last.size + self.zeros)
         return Nest.over([*outer, wide], zero_extended(value, last, wide))
 
     def restored(self, data: Array, shape: Sequence[int]) -> Array:
         """The tensor that a buffer holds."""
-        laid = data.reshape(self.shape(shape))[..., : shape[self.places[-1]]]
-        return laid.transpose([*map(self.places.index, range(len(shape)))])
+        laid = data.reshape(self.shape(shape))
+        laid = laid[..., : laid.shape[-1] - self.zeros]
+        return laid.transpose(np.argsort(self.places)).reshape(shape)
 
 
 class TapOrder(NamedTuple):

@@ -43,7 +43,7 @@ def typed(buffer: Buffer) -> str:
 def laid_out(store: StoreFacts) -> str:
     if not store.order:
         return ""
-    places, zeros = store.order
+    _, places, zeros = store.order
     padded = f" and {counted(zeros, 'zero')} after each run of the last" * bool(zeros)
     return f", with its axes in the order {list(places)}{padded}"
 
