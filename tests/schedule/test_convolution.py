@@ -36,8 +36,11 @@ def test_a_convolution_is_one_kernel_with_no_buffer_of_patches(name, dtype, targ
     model, feeds = convolution(name, dtype)
     program = fw.compile(model, **target)
     assert oracle.mismatch(program.run(feeds), oracle.expected(model, feeds)) is None
-    (launch,) = executable_of(program).plan.launches
-    assert all(buffer.role is not Role.TEMPORARY for buffer in launch.arguments)
+    *copies, launch = executable_of(program).plan.launches
+    stored = [buffer for buffer in launch.arguments if buffer.role is Role.TEMPORARY]
+    # For the CPU, these are large enough for a copy of the image with its channels last.
+    assert len(copies) == len(stored) == (target["target"] == "cpu" and name == "2-D")
+    assert all((each.name, each.size) == ("x.repacked", feeds["x"].size) for each in stored)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -10,8 +10,10 @@ from tests.support.graph_runner import SM_90, Sketch, statements
 
 
 def copied_before_the_wait(launch):
-    """Producers, if there are any, come first, and wait for themselves."""
-    every = statements(launch.kernel.body, ir.GridDependencyWait | ir.BulkCopy | ir.AsyncCopy)
+    """Producers, if there are any, wait for themselves."""
+    forks = statements(launch.kernel.body, ir.Roles)
+    body = forks[0].roles[-1].body if forks else launch.kernel.body
+    every = statements(body, ir.GridDependencyWait | ir.BulkCopy | ir.AsyncCopy)
     early = every[: [*map(type, every)].index(ir.GridDependencyWait)]
     sources = [t.source for x in early if isinstance(x, ir.BulkCopy) for t in x.transfers]
     sources += [x.transfer.source for x in early if isinstance(x, ir.AsyncCopy)]
