@@ -230,7 +230,7 @@ def test_blocks_of_any_size_leave_a_tile_of_queries_few_keys(block, most):
 
 WINDOWS = {
     "everywhere": None,
-    "causal": lambda row, key: key <= row,
+    "behind": lambda row, key: (key <= row) & (key > row - 100),
     "around": lambda row, key: abs(row - key) <= 20,
 }
 
@@ -255,9 +255,19 @@ def test_a_finite_mask_that_is_measured_needs_no_watching(window, target, monkey
     *before, last = groups(graph)
     band = last.algorithm.attention.band
     assert len(before) <= 2 and all(each.buffer.size == 4 for each in before)
-    assert band.least_max is None and len(band.firsts) == 1 + (window == "around")
+    assert band.least_max is None and len(band.firsts) == 1 + (window != "everywhere")
     assert len(band.lasts) == 1 + (window != "everywhere")
     check(graph, s.feeds, target)
+
+
+@pytest.mark.parametrize("fill", [-math.inf, LOWEST])
+def test_padding_under_a_causal_mask_is_not_worth_measuring(fill):
+    s = Sketch(F16)
+    visible = s.unfed(4, 1, 1, 4096, dtype=DType.BOOL)
+    visible &= b.positions((4096, 4096), 1) <= b.positions((4096, 4096), 0)
+    q, k, v = (s.unfed(4, 32, 4096, 64) for _ in range(3))
+    scores = attention.masked(attention.attention_scores(q, k), visible, fill)
+    assert only_attention(s.graph(attention.attend(scores, v))).band.lasts
 
 
 def test_only_rows_with_no_key_visit_them_all():

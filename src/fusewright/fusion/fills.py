@@ -36,13 +36,12 @@ class SoleMask(NamedTuple):
 
 
 def hard_masks(stretch: Stretch) -> set[Mask]:
-    """The tests that a key must each pass, or have minus infinity for its score."""
+    """Those that give a key minus infinity for its score."""
     keys = stretch.pv.source.extents[-1:]
     fills = (
         _fill(each) for each in (*stretch.weighing, *stretch.sides()) if each.extents[-1:] == keys
     )
-    masks = (fill[0] for fill in fills if fill and fill[1] == -math.inf)
-    return {part for mask in masks for part, _ in conjuncts(mask)}
+    return {_bare(fill[0])[0] for fill in fills if fill and fill[1] == -math.inf}
 
 
 def sole_mask(stretch: Stretch) -> SoleMask | None:

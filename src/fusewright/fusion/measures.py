@@ -46,10 +46,12 @@ def measure_masks(graph: g.Graph, launch_cost: int) -> g.Graph:
     stretches = [each for each in found if each.folds]
     zeros = {bias for each in stretches for bias in zero_biases(each)}
     hard, soft, finite = Counter[Mask](), Counter[Mask](), {}
+    is_causal = functools.cache(_is_causal)
     for stretch in stretches:
         if scores := _scores(stretch):
-            hard.update(dict.fromkeys(hard_masks(stretch), scores))
-            if sole := sole_mask(stretch):
+            wholes = (each for each in hard_masks(stretch) if not is_causal(each))
+            hard.update({part: scores for each in wholes for part, _ in conjuncts(each)})
+            if (sole := sole_mask(stretch)) and not is_causal(sole.mask):
                 soft[sole.mask] += scores
                 finite[sole.scores] = sole
     least = _LEAST_SCORES * launch_cost
@@ -82,6 +84,23 @@ def _scores(stretch: Stretch) -> int:
     """As their time goes; none if they are too few to skip any."""
     *heads, rows, keys = max([1, *map(likely, fold.source.extents)] for fold in stretch.folds)
     return math.prod(heads) * max(rows, _TILE_ROWS) * keys if keys >= _FEWEST_KEYS else 0
+
+
+def _is_causal(mask: Mask) -> bool:
+    """Whether positions hide later keys alone, and data only pads.
+
+    Its band leaves little more to skip, and looking up more edges was a quarter slower on an H100.
+    """
+    if mask.node.rank < 2 or (value := expression_of(mask.node)) is None:
+        return False
+    *_, row, key = mask.node.axes
+    loads = _loads(value)
+    if row not in value.free or any(row in each.free for each in loads):
+        return False
+    corner = e.substitute(value, {row: row.extent - 1, key: 0})
+    return not isinstance(corner, e.Const) and not any(
+        isinstance(each, e.Negative | e.IndexValue) for each in e.walk(corner)
+    )
 
 
 def _measured(mask: Mask, scores: int) -> _Measured | None:
