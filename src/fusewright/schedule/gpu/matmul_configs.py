@@ -141,9 +141,7 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
             if fits and stages >= min(steps, 3 if resident > 1 else 2) and stages not in seen:
                 seen.add(stages)
                 stages = stages if per_stage else min(steps, 2)  # one in registers
-                # Shared memory that is left over lets the next launch start early.
-            in_all = -(-likely(base.steps) // splits) * -(-tiles // (resident * chip.processors))
-            config = replace(base, stages=max(min(stages, in_all), 2), splits=splits, resident_blocks=resident)
+                config = replace(base, stages=stages, splits=splits, resident_blocks=resident)
                 config = replace(config, is_persistent=bool(product.matmul.is_needed))
                 config.__dict__["stagings"] = base.stagings  # they depend on the shape alone
                 yield config
