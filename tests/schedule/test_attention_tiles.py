@@ -1,5 +1,7 @@
 """Attention's persistent blocks, its masks and biases, and the arithmetic of its softmax."""
 
+import itertools
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -210,6 +212,15 @@ def test_long_sequences_have_producers_and_no_spills(mask, width):
     text = generate([kernel], SM_90)[0].assembly
     assert statements(kernel.body, ir.NamedBarrier)  # the warpgroups take turns
     assert "setmaxnreg" in text and ptxas.assemble(text, "sm_90").spills == 0
+
+
+@pytest.mark.parametrize("sizes", [(150, 197, 197), (64, 1024, 1024)], ids=["queries", "bias"])
+def test_loads_from_a_stage_end_before_it_is_freed(sizes):
+    kernel = only_launch(attention("bias", *sizes, fed=False)[0]).kernel
+    text = generate([kernel], SM_90)[0].assembly
+    order = re.findall(r"ldmatrix|fence\.proxy\.async|mbarrier\.arrive\.", text)
+    after_loads = {after for before, after in itertools.pairwise(order) if before == "ldmatrix"}
+    assert after_loads == {"ldmatrix", "fence.proxy.async"}
 
 
 @pytest.mark.gpu

@@ -260,6 +260,25 @@ def test_ordinary_stores_are_fenced_once_before_products_read_them():
     assert order == ["st.shared", "fence.proxy.async", "bar.sync", "wgmma.mma"]
 
 
+@pytest.mark.parametrize("is_refilled", [False, True])
+def test_ordinary_loads_are_fenced_before_tma_overwrites_what_they_read(is_refilled):
+    with tracing("refill", HOPPER, blocks=1, threads=32) as trace:
+        x, y = source(DType.F32, 64), sink(DType.F32, 32)
+        tiles = [lang.shared(name, DType.F32, 32) for name in ("first", "second")]
+        arrived = lang.Signals("arrived", 1)
+        with lang.when(lang.thread().eq(0)):
+            arrived.init(0)
+        for step, tile in enumerate([tiles[0], tiles[not is_refilled]]):
+            with lang.when(lang.thread().eq(0)):
+                arrived.copy(0, [lang.Transfer(tile, 0, x, 32 * step, 32)])
+            arrived.wait(0, step)
+            y.store(lang.thread(), tile.load(lang.thread()))
+    ptx = generate([trace.kernel], HOPPER)[0].assembly
+    order = re.findall(r"ld\.shared|fence\.proxy\.async|cp\.async\.bulk", ptx)
+    between = order[order.index("ld.shared") + 1 : -1]
+    assert between == ["fence.proxy.async"] * is_refilled + ["cp.async.bulk"]
+
+
 def test_only_group_products_tie_a_kernel_to_one_chip():
     with tracing("plain", HOPPER, blocks=1, threads=128) as trace:
         staged(DType.F16, 1024)

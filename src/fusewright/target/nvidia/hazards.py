@@ -41,6 +41,47 @@ def _publishes(statement: ir.Statement) -> bool:
     return isinstance(statement, ir.Barrier | ir.NamedBarrier)
 
 
+def fenced_releases(body: ir.Body) -> set[ir.Statement]:
+    """The bulk copies, and the arrivals that allow them, with loads from a stage still under way.
+
+    Both can overtake their thread's loads, when those queue behind others from global memory.
+    A load is known to have ended once a wgmma has taken its result.
+    """
+    copied = _memories(uses_in(body), UseKind.COPY)
+    fenced: set[ir.Statement] = set()
+    if not copied & _memories(uses_in(body), UseKind.READ):
+        return fenced
+    loads: dict[ir.Ssa, frozenset[ir.Statement]] = {}  # that each value is made from
+
+    def sources(statement: ir.Statement) -> frozenset[ir.Statement]:
+        return frozenset().union(*(loads.get(x, ()) for x in ir.held_in(statement, ir.Ssa)))
+
+    for each in ir.walk(body):
+        if isinstance(each, ir.Producer):
+            is_staged = _memories(uses_of(each), UseKind.READ) & copied
+            loads[each.result] = sources(each) | {each} if is_staged else sources(each)
+
+    def step(statement: ir.Statement, loading: set[ir.Statement]) -> set[ir.Statement]:
+        if isinstance(statement, ir.Producer) and statement in loads[statement.result]:
+            return loading | {statement}
+        if isinstance(statement, ir.WgmmaBatch):
+            return loading - sources(statement)
+        if loading and _frees(statement, loading):
+            fenced.add(statement)
+            return set()
+        return loading
+
+    follow(body, set(), step)
+    return fenced
+
+
+def _frees(statement: ir.Statement, loads: set[ir.Statement]) -> bool:
+    if isinstance(statement, ir.BulkCopy):
+        memories = _memories(uses_in(list(loads)), UseKind.READ)
+        return any(each.destination in memories for each in statement.transfers)
+    return isinstance(statement, ir.ArriveMbarrier) and _publishes(statement)
+
+
 def fenced_waits(body: ir.Body) -> set[ir.Statement]:
     """The waits for threads' copies that a wgmma reads. Their writers go on, and cannot fence."""
     uses = list(uses_in(body))

@@ -28,6 +28,7 @@ class NvidiaLowering(GpuLowering):
         waits = (ir.AwaitMbarrier, *[ir.GridDependencyWait] * chip.dependent_launch)
         self._early = _before_a_wait(kernel.body, waits)
         self._fenced = hazards.fenced_barriers(kernel.body) if chip.group_atoms else set()
+        self._fenced |= hazards.fenced_releases(kernel.body)
         self._fenced_after = hazards.fenced_waits(kernel.body)
         self._fenced_after |= hazards.fenced_initialisations(kernel.body)
         self._roles = RoleLowering(self)
