@@ -83,7 +83,8 @@ class ProductInputs:
         if sum(bool(e.lookups(each)) for each in values.values()) > 1:
             return None  # the rows of a grouped product are gathered where they are used
         for read, value in values.items():
-            if read.size < FEW_ROWS * read.source.size:
+            is_few_rows = not read.source.size > FEW_ROWS * node.source.shape[-1]
+            if is_few_rows or read.size < FEW_ROWS * read.source.size:
                 continue
             if _is_scattered(value):
                 return read.source, "a product would gather it, tile by tile"
