@@ -149,3 +149,12 @@ def test_products_side_by_side_share_their_shared_memory(chip):
     (launch,) = check(graph, s.feeds, chip).plan.launches
     apart = sum(each.size * each.dtype.bytes for each in launch.kernel.shared)
     assert launch.kernel.shared_bytes < apart / 2
+
+
+@pytest.mark.parametrize(("rows", "width"), [(348, 768), (1024, 512), (1500, 384)])
+def test_products_side_by_side_fill_the_chip_once_between_them(rows, width):
+    s = Sketch(DType.F16)
+    x = s.unfed(rows, width)
+    graph = s.graph(*(b.matmul(x, s.unfed(width, width)) for _ in range(3)))
+    (launch,) = passes.plan(graph, SM_90).launches
+    assert SM_90.processors / 2 < launch.kernel.blocks <= SM_90.processors

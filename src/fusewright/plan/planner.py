@@ -88,7 +88,7 @@ def schedule(
     if unfit:
         raise Unfit(unfit)
     if tuner:
-        tuned = tuner(planner.options)
+        tuned = planner.tuned = tuner(planner.options)
         for nest, best in tuned.items():
             planner.options[nest] = [best, *planner.options[nest]]
     launches: list[Launch] = []
@@ -226,6 +226,7 @@ class _Planner:
         self.chip, self._shared = chip, shared
         self.setup: list[Launch] = []
         self.options: dict[Nest, Sequence[Schedule]] = {}  # the first of each is used
+        self.tuned: Container[Nest] = ()
         self.begin: Callable[[Kernel], None] | None = None
         self._kernels: dict[tuple[Piece, ...], tuple[Kernel, list[list[e.Source]]]] = {}
         self._scalars: dict[tuple[Index, DType], Scalar] = {}
@@ -288,7 +289,7 @@ class _Planner:
         return rounds
 
     def _with_one_block_size(self, steps: Sequence[_Step]) -> list[_Step]:
-        """The largest keeps its config, and the others take their likeliest that suits it."""
+        """The steps with configs that can share a launch, if they have any and would gain."""
         if len(steps) > _MOST_BESIDE or not isinstance(steps[-1].config, Matvec | TiledMatmul):
             return []
         # Matmuls that each fill the chip twice over gain nothing, and compete for the cache.
@@ -300,7 +301,8 @@ class _Planner:
         if _factors(steps[0].group).isdisjoint(_factors(steps[-1].group)):
             return []
         options = [self.options[step.nest] for step in steps]
-        return _configured(steps, together(options, _largest(steps)))
+        largest = _largest(steps)
+        return _configured(steps, together(options, largest, steps[largest].nest in self.tuned))
 
     def varied(self, steps: Sequence[_Step], overlaps: Sequence[Overlap]) -> Launch:
         """A launch with its variants, whose own buffers take no memory unless they are chosen."""

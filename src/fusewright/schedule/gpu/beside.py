@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from typing import TypeVar
 
 from fusewright.core.extents import likely
+from fusewright.kernel.atom import WgmmaAtom
+from fusewright.schedule.gpu.estimates import StreamedEstimate
 from fusewright.schedule.gpu.matmul import TiledMatmul
+from fusewright.schedule.gpu.matmul_configs import estimate
 from fusewright.schedule.gpu.matvec.kernel import Matvec
-from fusewright.schedule.gpu.streamed_configs import streamed_estimate
+from fusewright.schedule.gpu.wgmma_estimate import WgmmaEstimate
 
 Config = TypeVar("Config")
 
 
-def together(options: Sequence[Sequence[Config]], largest: int) -> list[Config]:
+def together(options: Sequence[Sequence[Config]], largest: int, is_tuned: bool) -> list[Config]:
     """One config for each product, or none if they have no size of block in common."""
-    streamed = [
-        [x for x in each if isinstance(x, TiledMatmul) and x.product.is_streamed]
-        for each in options
-    ]
-    if not all(streamed):
-        return beside(options[largest][0], options)
-    return [*_sharing_the_chip(streamed)]  # type: ignore[list-item]
+    matmuls = [[x for x in each if isinstance(x, TiledMatmul)] for each in options]
+    streamed = [[x for x in each if x.product.is_streamed] for each in matmuls]
+    by_wgmma = [[x for x in each if isinstance(x.product.atom, WgmmaAtom)] for each in matmuls]
+    if all(alike := streamed if all(streamed) or is_tuned else by_wgmma):
+        return [*_sharing_the_chip(alike)]  # type: ignore[list-item]
+    return beside(options[largest][0], options)
 
 
 def beside(wanted: Config, options: Sequence[Sequence[Config]]) -> list[Config]:
@@ -41,14 +42,19 @@ def _block(config: object) -> Hashable:
 
 
 def _sharing_the_chip(options: Sequence[Sequence[TiledMatmul]]) -> Sequence[TiledMatmul]:
-    """Persistent blocks keep their places, so each product is timed on its share of the SMs."""
+    """Each product is timed on its share of the SMs, so it need not fill them all."""
     matmuls = (each[0].product.matmul for each in options)
-    sizes = [likely(x.batch.size * x.row.size * x.depth.size) * len(x.dots) for x in matmuls]
+    is_streamed = all(each[0].product.is_streamed for each in options)
+    sizes = [
+        likely(x.batch.size * x.row.size * x.depth.size * (1 if is_streamed else x.column.size))
+        * len(x.dots)
+        for x in matmuls
+    ]
 
     def clocks(config: TiledMatmul, size: int) -> float:
-        whole = streamed_estimate(config)
-        own = max(whole.processors * size // sum(sizes), 1)
-        part = replace(whole, processors=own, fetched=whole.fetched * whole.processors / own)
+        whole = estimate(config)
+        assert isinstance(whole, StreamedEstimate | WgmmaEstimate)
+        part = whole.on(max(whole.processors * size // sum(sizes), 1))
         return part.clocks(likely(config.tiles), likely(config.steps))
 
     timed = [

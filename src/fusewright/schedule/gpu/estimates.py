@@ -4,7 +4,7 @@ They are plain numbers, so that a saved plan can still ask which of its kernels 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fusewright.core.index import Atom, Axis, Index
@@ -49,6 +49,11 @@ class StreamedEstimate:
     used: float  # the share of tiles that need their product
     epilogue: float
     meeting: float  # of split-K's blocks
+
+    def on(self, processors: int) -> "StreamedEstimate":
+        """With only so many SMs, and their share of the memory's speed."""
+        fetched = self.fetched * self.processors / processors
+        return replace(self, processors=processors, fetched=fetched)
 
     def clocks(self, blocks: int, steps: int) -> float:
         """Data says how many of a grouped product's tiles are used, so it takes a mean."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -51,6 +51,11 @@ class WgmmaEstimate:
     overlaps: bool
     traffic: float  # each block's share of the time of the chip's memory
     once: float
+
+    def on(self, processors: int) -> WgmmaEstimate:
+        """With only so many SMs, and their share of the memory's speed."""
+        traffic = self.traffic * self.processors / processors
+        return replace(self, processors=processors, traffic=traffic)
 
     def clocks(self, blocks: int, steps: int) -> float:
         rounds = max(-(-blocks // self.processors), 1)
