@@ -8,7 +8,6 @@ that compile. Then the three sides take turns at a few of those sizes. PP-OCR's 
 import argparse
 import functools
 import gc
-import importlib.util
 import json
 import multiprocessing
 import os
@@ -113,12 +112,6 @@ def _images(sizes):
     return [{"x": random.uniform(-1, 1, (n, 3, h, w)).astype(np.float32)} for n, h, w in sizes]
 
 
-def _pp_ocr(kind):
-    if not (package := importlib.util.find_spec("rapidocr")):
-        raise FileNotFoundError("PP-OCR's models are missing; pip install --no-deps rapidocr")
-    return max(Path(package.origin).parent.glob(f"models/*PP-OCR*_{kind}_*.onnx"))
-
-
 def _by_size(calls):
     """The smallest call but the first, which has a plan of its own; a middle one; the largest."""
     order = sorted(range(1, len(calls)), key=lambda at: next(iter(calls[at].values())).size)
@@ -129,14 +122,14 @@ def detection(run):
     """Pages are scaled to multiples of 32."""
     sides = 32 * np.random.default_rng(1).integers(5, 31, (30, 2))
     calls = _images((1, *each) for each in sides.tolist())
-    run("PP-OCR detection", _pp_ocr("det"), calls, _by_size(calls), judge=_roughly(0.01))
+    run("PP-OCR detection", real_models.pp_ocr("det"), calls, _by_size(calls), judge=_roughly(0.01))
 
 
 def recognition(run):
     """Lines are scaled to a height of 48, and come up to six at a time."""
     sizes = np.random.default_rng(2).integers((1, 48, 64), (7, 49, 1000), (30, 3))
     calls = _images(sizes.tolist())
-    run("PP-OCR recognition", _pp_ocr("rec"), calls, _by_size(calls))
+    run("PP-OCR recognition", real_models.pp_ocr("rec"), calls, _by_size(calls))
 
 
 def _roughly(bound):
