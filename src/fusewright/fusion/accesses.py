@@ -24,7 +24,7 @@ Inner = tuple[int, ...]  # the places of the axes that lie innermost
 
 
 @dataclass(frozen=True)
-class Access:
+class TensorLoad:
     """A kernel's load of a stored tensor."""
 
     reader: g.Node
@@ -113,7 +113,7 @@ class Accesses:
         sums = (each for each in loops if patches_of(inliner.order[each.origin]))
         return Digits.of(node.axes, [*e.indices(*sums)])
 
-    def _accesses(self, reader: g.Node) -> Iterator[Access]:
+    def _accesses(self, reader: g.Node) -> Iterator[TensorLoad]:
         inliner = self._inliner
         if isinstance(reader, g.Update):
             return
@@ -125,7 +125,7 @@ class Accesses:
         ]
         for load in self._stored(value, products):
             tensor = self._nodes[load.tensor]
-            yield Access(reader, axes, tensor, self.shape(tensor), load)
+            yield TensorLoad(reader, axes, tensor, self.shape(tensor), load)
         for total in products:
             patches = patches_of(inliner.order[total.origin])
             beneath = inliner.cone(patches) if patches else []
@@ -137,7 +137,7 @@ class Accesses:
                     # Weights with no axis of their own only mix neighbours, as a resize's do.
                     is_mixed = others <= side.free and not patches
                     product = () if is_mixed else (total, others, patches, tensor in images)
-                    yield Access(reader, axes, tensor, self.shape(tensor), load, *product)
+                    yield TensorLoad(reader, axes, tensor, self.shape(tensor), load, *product)
 
     def _stored(self, value: e.Expr, outside: Container[e.Expr] = ()) -> Iterator[e.Element]:
         nodes = e.walk(value, enter=lambda node: node not in outside)

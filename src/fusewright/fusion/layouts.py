@@ -14,7 +14,7 @@ from collections.abc import Container
 from fusewright.core.extents import is_dynamic, likely
 from fusewright.core.index import ONE
 from fusewright.fusion import expr as e
-from fusewright.fusion.accesses import SHORTEST_RUN, Access, Accesses, Inner
+from fusewright.fusion.accesses import SHORTEST_RUN, Accesses, Inner, TensorLoad
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.convolutions import is_dense, patches_of, slides, taps_of
 from fusewright.fusion.groups import Group
@@ -61,7 +61,7 @@ class _Election:
         self._inliner, self._made, self._least = inliner, made, LARGE * launch_cost
         self._accesses = Accesses(inliner)
         self._readers = defaultdict[g.Node, list[g.Node]](list)
-        self.images: list[Access] = []
+        self.images: list[TensorLoad] = []
         for node in (each for each in inliner.order if each in made):
             cone = inliner.cone(node)
             for operand in {each: None for part in cone for each in part.operands}:
@@ -131,15 +131,15 @@ class _Election:
             return not any(isinstance(n, e.Loop) for n in e.walk(self._inliner.definition(node)))
         return self._may_copy(node)
 
-    def _is_worth_a_copy(self, image: Access) -> bool:
+    def _is_worth_a_copy(self, image: TensorLoad) -> bool:
         assert image.patches is not None
         return bool(image.summed) and is_dense(image.patches) and image.patches.size > self._least
 
-    def _has_vectors(self, image: Access) -> bool:
+    def _has_vectors(self, image: TensorLoad) -> bool:
         channels = math.prod(image.shape[place] for place in image.summed)
         return self._may_copy(image.tensor) and channels >= SHORTEST_RUN
 
-    def _weights(self, image: Access) -> list[Access]:
+    def _weights(self, image: TensorLoad) -> list[TensorLoad]:
         """Those that arrive at run time, or that a kernel makes."""
         found = (
             x for x in self._accesses.by(image.reader) if x.total is image.total and not x.is_image
@@ -175,7 +175,7 @@ def _is_plain(node: g.Node, order: AxisOrder) -> bool:
     return not order.zeros and long == sorted(long)
 
 
-def _order_taps(inliner: Inliner, image: Access) -> None:
+def _order_taps(inliner: Inliner, image: TensorLoad) -> None:
     """A sum follows its image: where a pixel's channels lie together, it takes them together."""
     assert image.patches is not None and image.total is not None
     axis, order = image.patches.axes[-1], inliner.orders.get(image.tensor)
