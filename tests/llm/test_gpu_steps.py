@@ -73,10 +73,15 @@ def test_pages_keep_tma(gpt_oss_20b, job):
         assert not kernel.name.startswith("attention") or "cp.async.bulk.tensor" in code.assembly
 
 
-def test_a_layer_is_seven_launches_for_one_sequence_and_sampling_is_five(gpt_oss_20b):
-    names = [each.kernel.name for each in gpt_oss_20b("sm_90", STEPS[0]).plan.launches]
+@pytest.mark.parametrize(("sequences", "launches"), [(1, 7), (8, 11), (64, 12)])
+def test_a_decoding_layer_has_few_launches(gpt_oss_20b, sequences, launches):
+    plan = gpt_oss_20b("sm_90", StepJob("decode", sequences)).plan
+    names = [each.kernel.name for each in plan.launches]
     *_, second, third = (n for n, name in enumerate(names) if name.startswith("attention"))
-    assert third - second <= 7
+    assert third - second <= launches
+
+
+def test_sampling_is_five_launches(gpt_oss_20b):
     assert len(gpt_oss_20b("sm_90", StepJob("sample", 64)).plan.launches) <= 5
 
 

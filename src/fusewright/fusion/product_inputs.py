@@ -83,14 +83,21 @@ class ProductInputs:
         if sum(bool(e.lookups(each)) for each in values.values()) > 1:
             return None  # the rows of a grouped product are gathered where they are used
         for read, value in values.items():
-            is_few_rows = not read.source.size > FEW_ROWS * node.source.shape[-1]
-            if is_few_rows or read.size < FEW_ROWS * read.source.size:
+            if not _is_tiled(read, [each for each in values if each is not read], node):
                 continue
             if _is_scattered(value):
                 return read.source, "a product would gather it, tile by tile"
             if _is_combined(value) and not self._inliner.loop_origins(read):
                 return read.source, "a product would compute it from several tensors, tile by tile"
         return None
+
+
+def _is_tiled(factor: g.Read, others: list[g.Read], dot: g.Reduce) -> bool:
+    """Not so a matvec's vector, nor a decoding step's queries, which are read about once."""
+    if not factor.source.size > FEW_ROWS * dot.source.shape[-1]:
+        return False
+    is_shared = all(each.size > FEW_ROWS * each.source.size for each in others)
+    return is_shared and not factor.size < FEW_ROWS * factor.source.size
 
 
 def _is_scattered(value: e.Expr) -> bool:
