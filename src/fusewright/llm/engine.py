@@ -6,6 +6,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from fusewright.core.system import forking
 from fusewright.llm.plans import Plans
@@ -14,6 +16,13 @@ from fusewright.llm.runner import StepRunner
 from fusewright.llm.scheduler import BatchScheduler
 
 _PATIENCE_SECONDS = 0.5  # in case an interrupt kept the thread that took a step from saying so
+
+
+class EngineLoad(NamedTuple):
+    running: int  # requests
+    waiting: int
+    pages_held: int  # without those that only keep a prefix
+    pages: int  # of all pools
 
 
 class Engine:
@@ -28,30 +37,72 @@ class Engine:
         self._arrivals: deque[TextRequest] = deque()
         self._queued: deque[tuple[list[TextRequest], Callable[[], list[int]]]] = deque()
         self._is_torn = False  # by an exception or a fork, in the middle of a step
-        self._resets = 0
+        self._known = WeakKeyDictionary[TextRequest, None]()  # in order, for a fresh start
+        self._has_dropped, self._is_resting = False, True
+
+    @property
+    def load(self) -> EngineLoad:
+        """Any thread may ask."""
+        scheduler = self.scheduler
+        waiting = sum(not x.is_over for x in (*scheduler.waiting.copy(), *self._arrivals.copy()))
+        pages = sum(pool.size for pool in scheduler.pools)
+        free = sum(pool.available for pool in scheduler.pools)
+        return EngineLoad(len(scheduler.running), waiting, pages - free, pages)
+
+    def submit(self, request: TextRequest) -> None:
+        """Any thread may call, and does not wait. Steps then take the request to its end."""
+        request.wanted = request.end
+        self._arrivals.append(request)
+
+    def drop(self, request: TextRequest) -> None:
+        """Ends a request and takes its pages back, now or when the step under way is done."""
+        request.is_dropped = True
+        if request in self.scheduler:
+            self._has_dropped = True
+            self._sweep()
+
+    def advance(self) -> bool:
+        """Takes a step, or waits for another thread's. False once no request is left in it."""
+        self._advance(self._turns)
+        return not self._is_resting or bool(self._arrivals)
 
     def wait_for(self, requests: Sequence[TextRequest]) -> None:
         """Returns once each has the length that is `wanted` of it, or is over."""
-        left, resets = deque(requests), None
+        left = deque(requests)
         while left:
             turns = self._turns
             if not left[0].is_awaited:
                 left.popleft()
                 continue
-            if resets != self._resets or left[0] not in self.scheduler:
-                resets = self._resets
+            if left[0] not in self.scheduler:
                 self._arrivals.extend(left)
-            if not self._take_turn():
-                with self._news:
-                    if turns == self._turns:
-                        self._news.wait(_PATIENCE_SECONDS)
+            self._advance(turns)
 
-    def _take_turn(self) -> bool:
+    def _advance(self, turns: int) -> None:
+        if self._take_turn(self.step):
+            self._sweep()
+            return
+        with self._news:
+            if turns == self._turns:
+                self._news.wait(_PATIENCE_SECONDS)
+
+    def _sweep(self) -> None:
+        """A reply may be collected, and so dropped, in the middle of its own thread's step."""
+        while self._has_dropped and not self._is_torn and self._take_turn(self._tidy):
+            pass
+
+    def _tidy(self) -> None:
+        if not self._is_torn:
+            self._is_torn, self._has_dropped = True, False
+            self.scheduler.tidy()
+            self._is_torn = False
+
+    def _take_turn(self, work: Callable[[], None]) -> bool:
         """False if another thread has it. None waits for that, as its token may come first."""
         is_mine = True
         try:
             if is_mine := self._turn.acquire(blocking=False):
-                self.step()
+                work()
         finally:
             if is_mine:
                 with suppress(RuntimeError):  # an interrupt came before it was taken
@@ -65,10 +116,14 @@ class Engine:
         """Queues more work, and waits for as little as keeps the device `lookahead` steps ahead."""
         if self._is_torn:
             self._start_afresh()
-        self._is_torn = True
+        self._is_torn, self._is_resting = True, False
         while self._arrivals:
+            self._known[self._arrivals[0]] = None
             self.scheduler.add(self._arrivals.popleft())
         work = self.scheduler.schedule()
+        self._is_resting = not (work.blocks or work.rows or self._queued)
+        if self._is_resting:
+            self.runner.rest()
         self.runner.read(work.blocks)
         if work.rows:
             arrival = self.runner.decode(work.rows, self._collect)
@@ -85,8 +140,10 @@ class Engine:
                 request.add(token, now)
 
     def _start_afresh(self) -> None:
-        """No page can be trusted. Readers ask again, and their texts so far are read anew."""
+        """No page can be trusted. The texts so far are read anew."""
         self._queued.clear()
         self.runner.reset()
+        going = [each for each in self._known if not (each.is_over or each.is_neglected)]
         self.scheduler = BatchScheduler(self.plans.sizes)
-        self._resets += 1
+        for each in going:
+            self.scheduler.add(each)

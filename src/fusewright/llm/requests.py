@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import hashlib
 from array import array
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
 
+from fusewright.llm.grammars import Constraint, Grammar
 from fusewright.llm.sampling import Sampling
 
 MOST_UNREAD = 64  # tokens that are made ahead of a reader, who may never come back
+
+
+class TokenLogprobs(NamedTuple):
+    """Natural logarithms of the model's own probabilities, before any option applies."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens with theirs, in falling order
 
 
 class TextRequest:
@@ -21,10 +31,18 @@ class TextRequest:
         sampling: Sampling,
         stops: Container[int] = (),
         variant: int = 0,
+        grammar: Grammar | None = None,
     ) -> None:
         """Equal tokens have equal keys and values only in requests of one `variant`."""
         self.tokens, self.prompt, self.end = list(prompt), len(prompt), len(prompt) + count
-        self.sampling, self._stops = sampling, stops
+        self.sampling = sampling
+        self._stops = () if sampling.ignore_eos and not grammar else stops  # a grammar must end
+        self.constraint = Constraint(grammar, self.prompt) if grammar else None
+        self.logprobs: list[TokenLogprobs] = []  # of the tokens after the prompt, if asked for
+        self.error: Exception | None = None  # which ended it, and is for its reader to raise
+        # Asked after each token but a stop token, in the thread that takes the step.
+        self.until: Callable[[], bool] | None = None
+        self.is_cut = False  # `until` has said that it is complete
         self.times: list[float] = []  # at which the tokens after the prompt came
         self.wanted = 0  # the length that its reader waits for; any thread may set these two
         self.is_dropped = False
@@ -36,7 +54,8 @@ class TextRequest:
 
     @property
     def is_over(self) -> bool:
-        return self.is_dropped or len(self.tokens) == self.end or self.stopped
+        is_ended = self.is_dropped or self.is_cut or self.error is not None
+        return is_ended or len(self.tokens) == self.end or self.stopped
 
     @property
     def is_awaited(self) -> bool:
@@ -46,11 +65,20 @@ class TextRequest:
     def is_neglected(self) -> bool:
         return len(self.tokens) >= self.wanted + MOST_UNREAD
 
-    def add(self, token: int, time: float) -> None:
+    def add(self, token: int, time: float, logprobs: TokenLogprobs | None = None) -> None:
         """A device that runs ahead makes a few tokens past the end."""
-        if not self.is_over:
-            self.times[len(self.tokens) - self.prompt :] = [time]
-            self.tokens.append(token)
+        if self.is_over:
+            return
+        place = len(self.tokens) - self.prompt
+        self.times[place:] = [time]
+        if logprobs:
+            self.logprobs[place:] = [logprobs]
+        self.tokens.append(token)  # last, since other threads go by it
+        if self.until and not self.stopped:
+            try:
+                self.is_cut = self.until()
+            except Exception as error:  # the thread may be another reply's
+                self.error = error
 
     def key(self, number: int, page: int) -> bytes:
         """Stands for all the tokens up to the end of a page."""

@@ -87,6 +87,10 @@ class StepRunner:
         arrival = self._fetch()
         return lambda: arrival()[places].tolist()
 
+    def rest(self) -> None:
+        """Lets go of the requests that were last seated. The device hears of it with the next."""
+        self._seat([], 0, lambda: None)
+
     def _lend_to(self, each: Running) -> None:
         """A cache with no pages is a model's own, which may leave NaN in it, so it starts anew."""
         if not self._sizes.pools and self._borrower is not each:
