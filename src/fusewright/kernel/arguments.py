@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from enum import Enum
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
@@ -62,6 +63,14 @@ class Placeholder:
         return f"Placeholder({self.shape}, {self.dtype})"
 
 
+class Collective(Enum):
+    """What the ranks of a group make of the tensor that each has."""
+
+    ALL_REDUCE = "all_reduce"
+    ALL_GATHER = "all_gather"
+    BROADCAST = "broadcast"
+
+
 @dataclass(frozen=True, eq=False)
 class Traced:
     """A user's kernel. Its first parameters are its tensors, and any others describe them again.
@@ -76,6 +85,7 @@ class Traced:
     checked: tuple[str, ...]
     most_count: int  # of blocks, and of a dynamic tensor's rows, for which it is right
     blocks: Index | None = None  # of a routine's launch, where run-time extents decide them
+    collective: Collective | None = None  # which runs in the kernel's place
 
     def writes(self, tensor: int) -> bool:
         return self.kernel.parameters[tensor].access is ir.Access.WRITE

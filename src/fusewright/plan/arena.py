@@ -22,6 +22,7 @@ class Arena:
 def plan_arena(launches: Sequence[Launch], size: Callable[[int], int] = likely) -> Arena:
     """Keeps each temporary from its first launch to its last, both included.
 
+    A collective works in place, if it is its operand's last reader.
     `size` gives the room for a number of bytes that is a run-time extent.
     """
 
@@ -33,6 +34,10 @@ def plan_arena(launches: Sequence[Launch], size: Callable[[int], int] = likely) 
     space, offsets = _Space(), dict[Buffer, int]()
     for place, arguments in enumerate(used):
         temporaries = [b for b in dict.fromkeys(arguments) if b.role is Role.TEMPORARY]
+        if launches[place].collective and len(temporaries) == 2:
+            operand, result = temporaries
+            if last_use[operand] == place and operand.bytes == result.bytes:
+                offsets[result], temporaries = offsets[operand], [result]
         for buffer in sorted(temporaries, key=footprint, reverse=True):
             if buffer not in offsets:
                 offsets[buffer] = space.take(footprint(buffer))

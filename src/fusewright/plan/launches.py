@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusewright.fusion.buffer import Buffer
+from fusewright.kernel.arguments import Collective
 from fusewright.kernel.ir import Kernel, Scalar
 
 
@@ -24,6 +25,7 @@ class Launch:
     checked: tuple[str, ...] = ()  # the accesses that its fault flag numbers, from 1
     others: tuple[Launch, ...] = ()  # variants that do the same, and are quicker at other sizes
     choice: Scalar | None = None  # of the plan's: the place among `variants` of the one to run
+    collective: Collective | None = None  # the ranks run it, and the kernel is only its signature
 
     @property
     def variants(self) -> tuple[Launch, ...]:
@@ -60,7 +62,8 @@ class Plan:
 
     def __str__(self) -> str:
         return "\n".join(
-            f"{when} {launch.kernel.name}({', '.join(map(repr, launch.arguments))})"
+            f"{'collective' if launch.collective else when} {launch.kernel.name}"
+            f"({', '.join(map(repr, launch.arguments))})"
             for when, launches in (("at load", self.setup), ("launch", self.launches))
             for launch in launches
         )

@@ -2,7 +2,8 @@
 
 A kernel with `GridDependencyWait` starts once the launch before it has passed `LaunchDependents`,
 or has ended. If that launch releases after its own wait, all launches before it are complete by
-then. If it releases before, only those are that were complete when it started.
+then. If it releases before, only those are that were complete when it started. A collective
+neither waits nor releases, so nothing overlaps it.
 
 The proof is for the likely sizes. It holds for any arena that keeps live buffers apart.
 """

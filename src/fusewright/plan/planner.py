@@ -403,4 +403,4 @@ def opaque_launch(group: OpaqueGroup, traced: Traced) -> Launch:
     traffic = sum(likely(buffer.bytes) for buffer in set(arguments))
     if len(arguments) < len(kernel.parameters):
         arguments.append(Buffer(f"{group.results[0]}.fault", Role.FAULT, DType.U32, (1,)))
-    return Launch(kernel, tuple(arguments), group.origins, traffic)
+    return Launch(kernel, tuple(arguments), group.origins, traffic, collective=traced.collective)

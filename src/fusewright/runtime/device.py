@@ -23,6 +23,7 @@ from fusewright.plan.arena import Arena, plan_arena
 from fusewright.plan.launches import Plan
 from fusewright.plan.overlap import check_overlap
 from fusewright.runtime import dlpack, host
+from fusewright.runtime.peers import Peers
 from fusewright.simulator import Report
 from fusewright.target.chip import Chip
 from fusewright.target.compile import Code, generate
@@ -170,6 +171,7 @@ class Device(Arrays, ABC):
 
     name: str
     lookahead = 0  # runs to queue past the one that is awaited, so that it never idles
+    peers: Peers | None = None  # for the plans that have collectives
 
     @abstractmethod
     def load(self, compiled: CompiledPlan) -> LoadedPlan: ...

@@ -18,6 +18,7 @@ from fusewright.plan.arena import plan_arena
 from fusewright.plan.launches import Launch
 from fusewright.runtime import dlpack, host
 from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
+from fusewright.runtime.peers import Peers, peers_for
 from fusewright.runtime.workspace import Faults, converted
 from fusewright.simulator import Report, simulate
 
@@ -28,13 +29,14 @@ class SimulatorDevice(Device):
     def load(self, compiled: CompiledPlan) -> LoadedPlan:
         if not compiled.plan.has_extents:
             compiled.check_room("the host", host_memory.available_bytes(), compiled.arena, int)
-        return SimulatedPlan(compiled)
+        return SimulatedPlan(compiled, peers_for(compiled.plan, self.peers))
 
 
 class SimulatedPlan(LoadedPlan):
     """`reports` has one for each launch of the latest run."""
 
-    def __init__(self, compiled: CompiledPlan) -> None:
+    def __init__(self, compiled: CompiledPlan, peers: Peers | None = None) -> None:
+        self._peers = peers
         self._plan, self._compiled, self._lock = compiled.plan, compiled, forking.lock()
         self._faults, self._banks = Faults(compiled, host.allocate), compiled.chip.banks
         launches = (*self._plan.setup, *self._plan.variants)
@@ -80,6 +82,8 @@ class SimulatedPlan(LoadedPlan):
             try:
                 for launch in plan.chosen(scalars):
                     reports.append(_launch(launch, arrays, written, numbers, self._banks))
+                    if launch.collective:
+                        self._exchange(launch, arrays, written)
             finally:
                 self._faults.check()
         for buffer in plan.outputs:
@@ -89,6 +93,16 @@ class SimulatedPlan(LoadedPlan):
                     f"of output {buffer.name!r}; the first is at offset {missing[0]}"
                 )
         return reports
+
+    def _exchange(
+        self, step: Launch, arrays: Mapping[Buffer, Array], written: Mapping[Buffer, Array]
+    ) -> None:
+        assert self._peers
+        operand, result = step.arguments
+        if operand in written and not written[operand].all():
+            raise KernelError(f"{step.kernel.name} reads {operand}, which is not all written")
+        self._peers.exchange(step, arrays[operand].ctypes.data, arrays[result].ctypes.data, 0)
+        written[result].fill(True)
 
 
 def _launch(

@@ -19,6 +19,7 @@ from fusewright.runtime.gpu.calls import Calls
 from fusewright.runtime.gpu.driver import (
     BoundFunction,
     Gpu,
+    PlanCall,
     launch_in_turn,
     refuse_inherited,
     unusable,
@@ -72,7 +73,7 @@ def _start(api: Any) -> int:
 class CudaGpu(Gpu):
     """It works in the primary context, which other libraries share."""
 
-    vendor, checks_context = "NVIDIA", True
+    vendor, checks_context, captures = "NVIDIA", True, True
     kinds = dlpack.CUDA, dlpack.CUDA_MANAGED
 
     def __init__(self, api: Any, ordinal: int = 0) -> None:
@@ -193,7 +194,7 @@ class CudaGpu(Gpu):
     def graph_of(self, calls: Sequence[BoundFunction]) -> tuple[Any, list[Any]]:
         if self.version < versions.EARLY_EDGES:
             return super().graph_of(calls)
-        api, graph = self.api, self._capture(calls)
+        api, graph = self.api, self.capture(calls)
         # The driver lists nodes in no promised order, but the edges of one stream form a chain.
         nodes, _ = self.call(api.cuGraphGetNodes, graph, len(calls))
         chain: TopologicalSorter[int] = TopologicalSorter({int(node): () for node in nodes})
@@ -202,7 +203,7 @@ class CudaGpu(Gpu):
             chain.add(int(after), int(before))
         return graph, [api.CUgraphNode(node) for node in chain.static_order()]
 
-    def _capture(self, calls: Sequence[BoundFunction]) -> Any:
+    def capture(self, calls: Sequence[PlanCall]) -> Any:
         api = self.api
         # The default stream cannot be captured. A relaxed capture restricts no other thread.
         stream = self.call(api.cuStreamCreate, int(api.CUstream_flags.CU_STREAM_NON_BLOCKING))

@@ -34,8 +34,10 @@ from fusewright.runtime.gpu.arrays import (
     use_on,
 )
 from fusewright.runtime.gpu.driver import (
+    BoundCollective,
     BoundFunction,
     Gpu,
+    PlanCall,
     RunOrder,
     launch_in_turn,
     load_functions,
@@ -43,6 +45,7 @@ from fusewright.runtime.gpu.driver import (
 )
 from fusewright.runtime.gpu.graphs import Graphs
 from fusewright.runtime.libraries import CurrentStream, stream_of
+from fusewright.runtime.peers import Peers, peers_for
 from fusewright.runtime.workspace import CheckRoom, Workspace, address_table
 
 ALIGNMENT = 16  # of a kernel's parameters
@@ -52,6 +55,7 @@ MOST_SIZED_GRAPHS = 4  # of one set of variants, in a plan with run-time extents
 _MOST_SETS = 32
 
 _Copies = Sequence[tuple[Buffer, AnyArray]]
+_Chosen = tuple[list[PlanCall], Graphs | None]
 
 
 class GpuDevice(Device):
@@ -72,8 +76,9 @@ class GpuDevice(Device):
 
         most = MOST_LENT_GRAPHS if self._is_lent else 1
         most = MOST_SIZED_GRAPHS if compiled.plan.has_extents else most
+        peers = peers_for(compiled.plan, self.peers)
         with self.gpu:
-            return GpuPlan(self.gpu, compiled, self._constants, most, check_room)
+            return GpuPlan(self.gpu, compiled, self._constants, most, check_room, peers)
 
     def zeros(self, dtype: DType, shape: tuple[int, ...]) -> AnyArray:
         with self.gpu:
@@ -148,6 +153,7 @@ class GpuPlan(LoadedPlan):
         constants: Constants,
         most_graphs: int,
         check_room: CheckRoom,
+        peers: Peers | None,
     ) -> None:
         plan = self._plan = compiled.plan
         self._gpu, self._lock = gpu, forking.lock()
@@ -167,16 +173,19 @@ class GpuPlan(LoadedPlan):
         space = self._workspace = Workspace(compiled, placed, *allocators, check_room)
         self._faults = space.faults
         bound = zip(plan.variants, space.arguments, space.grids, strict=True)
-        self._bound = {
-            launch: BoundFunction(gpu, self._functions[launch.kernel], space.words, places, grid)
+        self._bound: dict[Launch, PlanCall] = {
+            launch: BoundCollective(peers, launch, space.words, places)
+            if peers and launch.collective
+            else BoundFunction(gpu, self._functions[launch.kernel], space.words, places, grid)
             for launch, places, grid in bound
         }
         self._calls = [self._bound[launch] for launch in plan.launches]
-        is_graph = plan.launches and not is_users
+        is_capturable = peers is None or (peers.is_capturable and gpu.captures)
+        is_graph = plan.launches and not is_users and is_capturable
         self._graphs = Graphs(gpu, self._calls, space, most_graphs) if is_graph else None
         # Each set of variants has its own graphs.
         self._choices = [plan.scalars.index(each.choice) for each in plan.launches if each.choice]
-        self._by_choices = Recent[tuple[int, ...], tuple[list[BoundFunction], Graphs]](_MOST_SETS)
+        self._by_choices = Recent[tuple[int, ...], _Chosen](_MOST_SETS)
         self._chosen_for: tuple[Any, ...] | None = None
         # One launch on nothing but the caller's memory has no other run to wait for.
         self._is_bare = not is_graph and len(self._calls) == 1 and not space.has_memory
@@ -342,7 +351,7 @@ class GpuPlan(LoadedPlan):
         key = tuple(scalars[place] for place in self._choices)
         if (found := self._by_choices.use(key)) is None:
             calls = [self._bound[launch] for launch in self._plan.chosen(scalars)]
-            graphs = Graphs(self._gpu, calls, self._workspace, MOST_SIZED_GRAPHS)
+            graphs = self._graphs and Graphs(self._gpu, calls, self._workspace, MOST_SIZED_GRAPHS)
             found = self._by_choices.keep(key, (calls, graphs))
         (self._calls, self._graphs), self._chosen_for = found, scalars
 

@@ -15,9 +15,11 @@ from fusewright.core.system import forking
 from fusewright.core.system.threads import in_threads
 from fusewright.errors import DeviceError
 from fusewright.kernel import ir
+from fusewright.plan.launches import Launch
 from fusewright.plan.overlap import is_dependent_launch
 from fusewright.runtime import dlpack
 from fusewright.runtime.gpu.calls import Calls, DriverFunction
+from fusewright.runtime.peers import Peers
 from fusewright.runtime.workspace import address_table
 from fusewright.target.chip import Chip
 from fusewright.target.cpu.chips import usable_cores
@@ -57,6 +59,7 @@ class Gpu(ABC):
     checks_context: bool  # a launch fails, and does no harm, if the context is not current
     pinned_flags: int  # for host memory that kernels can reach
     untimed_flags: int  # for an event that only orders
+    captures = False  # it can make a graph of all that is queued on a stream
     is_inherited = False  # from the process that forked this one
 
     def __init__(self, api: Any, calls: Calls, place: dlpack.DeviceId, name: str) -> None:
@@ -123,6 +126,10 @@ class Gpu(ABC):
             self.calls.destroy_graph(graph)
             raise
         return graph, nodes
+
+    def capture(self, calls: Sequence[PlanCall]) -> Any:
+        """A graph of all that the calls queue, if it `captures`."""
+        raise NotImplementedError
 
     def launch_dependent(self, call: BoundFunction, queue: Any) -> None:
         """A programmatic dependent launch, if the driver has those: it may start early."""
@@ -369,10 +376,28 @@ class BoundFunction:
                 gpu.call(gpu.calls.launch, *arguments)
 
 
-def launch_in_turn(calls: Sequence[BoundFunction], queue: Any) -> None:
-    """The first follows whatever the stream has, so only the others may start early."""
+class BoundCollective:
+    """A collective step, with the places of its two addresses among the `words`."""
+
+    def __init__(self, peers: Peers, step: Launch, words: Array, places: Sequence[int]) -> None:
+        self._peers, self._step, self._words, self._places = peers, step, words.data, places
+
+    def launch(self, queue: Any) -> None:
+        operand, result = (self._words[place] for place in self._places)
+        self._peers.exchange(self._step, operand, result, int(queue))
+
+
+PlanCall = BoundFunction | BoundCollective
+
+
+def launch_in_turn(calls: Sequence[PlanCall], queue: Any) -> None:
+    """Only a kernel that follows another of these may start early."""
+    follows_kernel = False
     for call in calls:
-        if call is not calls[0] and call.may_start_early and call.blocks:
+        if isinstance(call, BoundCollective):
+            call.launch(queue)
+        elif follows_kernel and call.may_start_early and call.blocks:
             call.gpu.launch_dependent(call, queue)
         else:
             call.launch(queue)
+        follows_kernel = isinstance(call, BoundFunction)
