@@ -19,7 +19,7 @@ from fusewright.llm.step import Decoder, Pass, TokenBlocks
 from fusewright.ops.routines.draw import draw
 
 TOKEN, POSITION, CURSOR = range(3)  # a cursor's columns, and their number
-# A seat's columns. A prompt's block has the same, then a cursor's position, and then its tokens.
+# A seat's columns. A prompt's block has the same, then its position, its tokens and their number.
 PROMPT, OPTIONS, TABLES = 0, 1, 1 + WORDS
 EDITS = 256  # of each array, in one run. Those that are not needed go to as many spare words.
 
@@ -68,16 +68,18 @@ def decoding(decoder: Decoder, sizes: Sizes, rows: int) -> tuple[list[b.Proxy], 
     inputs = [b.placeholder(name, _I32, [words]) for name, words in state_words(sizes).items()]
     cursors, seats = _front(inputs[0], rows, CURSOR), _front(inputs[1], rows, seat_width(sizes))
     tokens, starts = _columns(cursors, TOKEN, 1), b.component(cursors, POSITION)
-    made = decoder.forward(_blocks(sizes, seats, starts, tokens), sizes)
+    lengths = b.minimum(b.component(seats, PROMPT), 1)
+    made = decoder.forward(_blocks(sizes, seats, starts, lengths, tokens), sizes)
     return [*inputs, *made.caches], made
 
 
 def _prompt_graph(decoder: Decoder, sizes: Sizes, count: int) -> Graph:
     """It only fills the caches. A prompt's last token goes through the decode step."""
     width = seat_width(sizes)
-    given = b.placeholder("blocks", _I32, [count, width + 1 + sizes.page])
+    given = b.placeholder("blocks", _I32, [count, width + 2 + sizes.page])
     starts, tokens = b.component(given, width), _columns(given, width + 1, sizes.page)
-    made = decoder.forward(_blocks(sizes, given, starts, tokens), sizes)
+    lengths = b.component(given, width + 1 + sizes.page)
+    made = decoder.forward(_blocks(sizes, given, starts, lengths, tokens), sizes)
     return passes.finished(b.finish([given, *made.caches], made.shared, made.updates))
 
 
@@ -109,10 +111,12 @@ def _seats(sizes: Sizes) -> b.Proxy:
     return b.placeholder("seats", _I32, [state_words(sizes)["seats"]])
 
 
-def _blocks(sizes: Sizes, seats: b.Proxy, starts: b.Proxy, tokens: b.Proxy) -> TokenBlocks:
+def _blocks(
+    sizes: Sizes, seats: b.Proxy, starts: b.Proxy, lengths: b.Proxy, tokens: b.Proxy
+) -> TokenBlocks:
     firsts = range(TABLES, seat_width(sizes), sizes.table)
     tables = [_columns(seats, first, sizes.table) for first in firsts]
-    return TokenBlocks(tokens, starts, b.component(seats, PROMPT), tables)
+    return TokenBlocks(tokens, starts, lengths, b.component(seats, PROMPT), tables)
 
 
 def _front(words: b.Proxy, rows: int, width: int) -> b.Proxy:

@@ -167,9 +167,10 @@ class StepRunner:
     def _block_feed(self, blocks: Sequence[tuple[Running, int]], count: int) -> Array:
         """The rows that pad a prompt's last block go to its own slots, which it fills later."""
         page, width = self._sizes.page, self._width
-        feed = np.zeros((count, width + 1 + page), np.int32)
+        feed = np.zeros((count, width + 2 + page), np.int32)
         for row, (each, start) in zip(feed, blocks, strict=False):
             row[PROMPT], row[width] = each.request.prompt, start
+            row[-1] = min(page, each.known - 1 - start)
             tokens = each.request.tokens[start : start + page]
             row[width + 1 : width + 1 + len(tokens)] = tokens
             for place, table in zip(self._tables(0), each.tables, strict=True):

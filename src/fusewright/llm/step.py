@@ -21,6 +21,7 @@ class TokenBlocks:
 
     tokens: b.Proxy  # [blocks, rows]
     starts: b.Proxy  # [blocks]: the position of the first row
+    lengths: b.Proxy  # [blocks]: the rows that are no padding
     prompts: b.Proxy  # [blocks]: the length of the prompt, on which some models' angles depend
     tables: Sequence[b.Proxy]  # [blocks, pages] for each pool
 
