@@ -80,6 +80,12 @@ class BatchScheduler:
             else:  # its reader has come back
                 self.waiting.append(request)
 
+    def purge(self) -> None:
+        """Forgets those that ended as they waited. It looks through the queue, as no step does."""
+        for request in [each for each in self.waiting if each.is_over]:
+            del self._due[request]
+        self.waiting = deque(each for each in self.waiting if each in self._due)
+
     def _advance(self, each: Running, work: Work) -> None:
         """Those that it takes pages from are younger, and so have no part in the work yet."""
         is_first = True
