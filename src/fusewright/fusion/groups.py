@@ -126,7 +126,8 @@ def opaque_group(
 ) -> OpaqueGroup:
     """`nodes` are the results of one routine that the graph uses."""
     routine, origin = nodes[0].routine, nodes[0].origin
-    used = {node.place: stored[node] for node in nodes}
+    used = {place: stored[operands[place]] for place in range(routine.states)}
+    used |= {node.place: stored[node] for node in nodes}
     results = (
         used.get(place) or Buffer(f"{stored[nodes[0]]}.{place}", Role.TEMPORARY, *type_)
         for place, type_ in enumerate(routine.results)

@@ -13,7 +13,9 @@ from fusewright.graph import nodes as g
 
 
 def state_of(node: g.Node) -> g.Input | None:
-    """The mutable input that a chain of updates writes into."""
+    """The mutable input that a chain of updates, or a routine, writes into."""
+    if isinstance(node, g.Opaque) and node.place < node.routine.states:
+        node = node.arguments[node.place]
     while isinstance(node, g.Update):
         node = node.target
     return node if isinstance(node, g.Input) and node.mutable else None

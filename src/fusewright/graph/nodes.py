@@ -64,7 +64,7 @@ def _own_fields(node: Node) -> dict[str, Any]:
 @dataclass(frozen=True, eq=False, repr=False)
 class Input(Node):
     name: str
-    mutable: bool = False  # an `Update` writes into the caller's buffer
+    mutable: bool = False  # an `Update` or a routine writes into the caller's buffer
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -170,6 +170,7 @@ class Routine:
     places: tuple[int, ...]  # of the kernel's tensors, among the arguments and then the results
     trace: Callable[[Chip], Traced]  # equal ones give the same kernel
     meaning: Callable[..., Sequence[Array]] | None = None  # its results in NumPy, for the reference
+    states: int = 0  # its first results are its first arguments, which it changes in place
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fusewright.core.dtypes import Array
@@ -32,7 +33,8 @@ class Template:
             node: places[id(node.value)] for node in constants if id(node.value) in places
         }
         assert set(self._weights.values()) == set(places.values()), "a weight was copied"
-        self.has_routines = any(isinstance(node, Opaque) for node in self._order)
+        self._routines = {node.routine for node in self._order if isinstance(node, Opaque)}
+        self.has_routines = bool(self._routines)
         self._holders = {node: _fields_with_nodes(node) for node in self._order}
         for node in self._order:
             _ = node.shape, node.axes  # so that each copy has them
@@ -41,7 +43,7 @@ class Template:
         self, prefix: str, given: Sequence[Proxy], weights: Sequence[Array] = ()
     ) -> list[Proxy]:
         """Its nodes' origins start with `prefix`."""
-        assert not self.has_routines, "a routine is one launch"
+        launches = {each: replace(each) for each in self._routines}  # a routine is one launch
         made = self._shared | dict(zip(self._given, (each.node for each in given), strict=True))
         for node in self._order:
             # A constructor would take as long as building it, as all that it caches is lost.
@@ -52,6 +54,8 @@ class Template:
                 fields[name] = _moved(fields[name], made)
             if node in self._weights:
                 fields["value"] = weights[self._weights[node]]
+            elif isinstance(node, Opaque):
+                fields["routine"] = launches[node.routine]
         return [Proxy(made[node]) for node in self._results]
 
 

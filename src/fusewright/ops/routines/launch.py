@@ -16,7 +16,9 @@ from fusewright.graph.nodes import Opaque, Routine, Shape
 from fusewright.kernel.arguments import TensorType, Traced
 from fusewright.language.definition import Definition, define
 from fusewright.language.indices import to_value
+from fusewright.language.memory import Array as FlatArray
 from fusewright.language.specialise import specialise
+from fusewright.language.tile.tensor import Tensor
 from fusewright.target.chip import Chip
 
 MOST_ELEMENTS = 1 << 30  # so that offsets have 32 bits
@@ -50,6 +52,12 @@ def _tensor_type(dtype: DType, shape: Shape) -> TensorType:
     return TensorType(dtype, (min(greatest(size), MOST_ELEMENTS),), (1,), varies=True)
 
 
+def array_of(tensor: Tensor) -> FlatArray:
+    """In a kernel, a tensor's elements by their offsets."""
+    assert isinstance(tensor.array, FlatArray)
+    return tensor.array
+
+
 def live(extent: int) -> Any:
     """In a kernel, a constant of its launch as a number, or as an int32 that each run passes."""
     return to_value(Index.of(extent)).to(DType.I32) if is_dynamic(extent) else extent
@@ -65,17 +73,21 @@ def launch(
     results: Sequence[Type],
     constants: Sequence[Hashable] = (),
     meaning: Callable[..., Sequence[Array]] | None = None,
+    states: Sequence[Proxy] = (),
 ) -> list[Proxy]:
-    """The kernel takes the arguments, the results and the constants, in that order.
+    """The kernel takes the arguments, the states, the results and the constants, in that order.
 
+    It changes the `states` in place, so nothing else may read them. They come before the results.
     A vector of up to `MOST_ELEMENTS` may have a run-time extent, and so may a constant.
     `meaning` gives the same results in NumPy, for a launch that the reference may meet.
     """
     kernel = _defined(function)
+    results = (*((each.dtype, each.shape) for each in states), *results)
     types = (*((each.dtype, each.shape) for each in arguments), *results)
     recipe = _Recipe(kernel, geometry, types, tuple(constants))
-    routine = Routine(kernel.name, tuple(results), tuple(range(len(types))), recipe, meaning)
-    nodes = tuple(each.node for each in arguments)
+    places = tuple(range(len(states), len(states) + len(types)))
+    routine = Routine(kernel.name, results, places, recipe, meaning, len(states))
+    nodes = tuple(each.node for each in (*states, *arguments))
     return [
         Proxy(Opaque(dtype, b.extents_of(shape), ORIGIN.get(), routine, nodes, place))
         for place, (dtype, shape) in enumerate(results)

@@ -18,7 +18,7 @@ from fusewright.core.index import Index
 from fusewright.core.scalar import Op, identity
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
-from fusewright.ops.routines.launch import launch, live
+from fusewright.ops.routines.launch import array_of, launch, live
 from fusewright.target.chip import Chip
 
 _THREADS, _MOST_THREADS = 256, 512  # in a block
@@ -155,18 +155,13 @@ def scan_parts(
     _Scanner(walk, x, out, (outer, length, inner), parts, part).run(starts)
 
 
-def _array(tensor: lang.Tensor) -> lang.Array:
-    assert isinstance(tensor.array, lang.Array)
-    return tensor.array
-
-
 class _Scanner:
     """One thread's share of the work on a part of a line."""
 
     def __init__(
         self, walk: _Walk, x: lang.Tensor, out: lang.Tensor, shape: g.Shape, parts: int, part: int
     ) -> None:
-        self.walk, self.source, self.result = walk, _array(x), _array(out)
+        self.walk, self.source, self.result = walk, array_of(x), array_of(out)
         outer, length, inner = shape
         thread, size = lang.thread(), walk.lanes * walk.groups
         self.team = thread % walk.teams if walk.is_across else thread // size
@@ -188,7 +183,7 @@ class _Scanner:
     def run(self, starts: lang.Tensor | None) -> None:
         walk, start = self.walk, self.neutral
         if starts is not None:
-            start = _array(starts).load(self.task * self.width, self.width, alignment=self.width)
+            start = array_of(starts).load(self.task * self.width, self.width, alignment=self.width)
         is_long = walk.op is Op.ADD and greatest(self.steps) > _LONGEST_CHAIN
         carry = lang.Variable(start.to(DType.F64) if is_long and self.dtype.is_float else start)
         blank = lang.spread(0, self.source.dtype, walk.width)
