@@ -34,9 +34,9 @@ def in_float32(patch):
     patch.setattr("fusewright.llm.folders.activation_type", lambda chip: DType.F32)
 
 
-def request_for(engine, prompt, count, sampling=None):
+def request_for(engine, prompt, count, sampling=None, grammar=None, stops=()):
     variant = engine.plans.decoder.variant(len(prompt))
-    request = TextRequest(prompt, count, sampling or Sampling(), (), variant)
+    request = TextRequest(prompt, count, sampling or Sampling(), stops, variant, grammar)
     request.wanted = request.end
     return request
 

@@ -5,7 +5,12 @@ import functools
 import numpy as np
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import InputError
@@ -47,7 +52,8 @@ def chances(sampling):
         None, torch.tensor(LOGITS[None]).double()
     )
     scores = TopKLogitsWarper(sampling.top_k or SIZE)(None, scores)
-    return TopPLogitsWarper(sampling.top_p)(None, scores).softmax(-1)[0].numpy()
+    scores = TopPLogitsWarper(sampling.top_p)(None, scores)
+    return MinPLogitsWarper(sampling.min_p)(None, scores).softmax(-1)[0].numpy()
 
 
 def check_distribution(tokens, wanted):
@@ -70,6 +76,8 @@ def check_distribution(tokens, wanted):
         Sampling(1.0, top_k=10**12, top_p=0.7, seed=3),
         Sampling(2.0, top_k=30, top_p=0.6, seed=2**63),
         Sampling(30.0, top_p=0.02, seed=4),  # most winners are turned down
+        Sampling(2.0, min_p=0.2, seed=5),
+        Sampling(3.0, top_k=200, top_p=0.5, min_p=0.3, seed=6),
     ],
 )
 def test_draws_follow_the_filtered_softmax(sampling):
@@ -109,8 +117,16 @@ def test_thresholds_part_neighbouring_floats_of_either_sign_and_keep_ties():
         assert set(draws(Sampling(1.0, 1, 0.9, seed=0), range(30), logits)) == {3, 1400}
 
 
+@pytest.mark.parametrize("top_k", [2, 5, 100])
+def test_top_k_keeps_to_the_few_tokens_that_a_mask_leaves(top_k):
+    logits = np.full(SIZE, -np.inf, np.float32)
+    logits[[3, 4, 1400]] = -1, -1.5, -0.5
+    assert set(draws(Sampling(2.0, top_k, seed=0), range(60), logits)) == {*[1400, 3, 4][:top_k]}
+
+
 def test_settings_beyond_float32_keep_their_meaning():
     assert draws(Sampling(1e300, 2, 1e-300), range(3)) == [LOGITS.argmax()] * 3
+    assert draws(Sampling(1e300, min_p=1), range(3)) == [LOGITS.argmax()] * 3
 
 
 def test_greedy_takes_the_first_of_the_greatest(target):
@@ -144,7 +160,14 @@ def test_every_target_draws_the_same_tokens(target):
 
 
 @pytest.mark.parametrize(
-    "options", [{"temperature": np.nan}, {"top_k": -1}, {"top_p": 0}, {"seed": 2**64}]
+    "options",
+    [
+        *({"temperature": np.nan}, {"top_k": -1}, {"top_p": 0}, {"seed": 2**64}, {"min_p": 1.1}),
+        *({"repetition_penalty": 0}, {"presence_penalty": 2.5}, {"frequency_penalty": "1"}),
+        *({"logprobs": 21}, {"logprobs": True}, {"ignore_eos": "no"}, {"logit_bias": [(1, 2)]}),
+        *({"logit_bias": each} for each in ({-1: 1}, {"a": 1}, {"9" * 5000: 1}, {1: 101})),
+        {"logit_bias": dict.fromkeys(range(1025), 1)},
+    ],
 )
 def test_impossible_settings_are_refused(options):
     with pytest.raises(InputError, match=next(iter(options))):

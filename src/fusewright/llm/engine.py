@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from fusewright.core.system import forking
 from fusewright.llm.plans import Plans
 from fusewright.llm.requests import TextRequest
-from fusewright.llm.runner import StepRunner
+from fusewright.llm.runner import Arrival, StepRunner
 from fusewright.llm.scheduler import BatchScheduler
 
 _PATIENCE_SECONDS = 0.5  # in case an interrupt kept the thread that took a step from saying so
@@ -35,7 +35,7 @@ class Engine:
         self._turn, self._stepped, self._turns = forking.lock(), forking.lock(), 0
         self._news = threading.Condition(self._stepped)
         self._arrivals: deque[TextRequest] = deque()
-        self._queued: deque[tuple[list[TextRequest], Callable[[], list[int]]]] = deque()
+        self._queued: deque[tuple[list[TextRequest], Arrival]] = deque()
         self._is_torn = False  # by an exception or a fork, in the middle of a step
         self._known = WeakKeyDictionary[TextRequest, None]()  # in order, for a fresh start
         self._has_dropped, self._is_resting = False, True
@@ -68,13 +68,14 @@ class Engine:
 
     def wait_for(self, requests: Sequence[TextRequest]) -> None:
         """Returns once each has the length that is `wanted` of it, or is over."""
-        left = deque(requests)
+        left, is_first = deque(requests), True
         while left:
             turns = self._turns
             if not left[0].is_awaited:
                 left.popleft()
                 continue
-            if left[0] not in self.scheduler:
+            if is_first or left[0] not in self.scheduler:
+                is_first = False
                 self._arrivals.extend(left)
             self._advance(turns)
 
@@ -95,6 +96,7 @@ class Engine:
         if not self._is_torn:
             self._is_torn, self._has_dropped = True, False
             self.scheduler.tidy()
+            self.scheduler.purge()
             self._is_torn = False
 
     def _take_turn(self, work: Callable[[], None]) -> bool:
@@ -118,8 +120,10 @@ class Engine:
             self._start_afresh()
         self._is_torn, self._is_resting = True, False
         while self._arrivals:
-            self._known[self._arrivals[0]] = None
-            self.scheduler.add(self._arrivals.popleft())
+            if not (request := self._arrivals[0]).is_over:
+                self._known[request] = None
+                self.scheduler.add(request)
+            self._arrivals.popleft()  # only now, so that an interrupt does not lose it
         work = self.scheduler.schedule()
         self._is_resting = not (work.blocks or work.rows or self._queued)
         if self._is_resting:
@@ -136,8 +140,8 @@ class Engine:
         while len(self._queued) > leaving:
             requests, arrival = self._queued.popleft()
             tokens, now = arrival(), self.plans.clock()
-            for request, token in zip(requests, tokens, strict=True):
-                request.add(token, now)
+            for request, (token, logprobs) in zip(requests, tokens, strict=True):
+                request.add(token, now, logprobs)
 
     def _start_afresh(self) -> None:
         """No page can be trusted. The texts so far are read anew."""

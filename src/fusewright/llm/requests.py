@@ -7,6 +7,8 @@ from array import array
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
+from fusewright.core.dtypes import Array
+from fusewright.errors import InputError
 from fusewright.llm.grammars import Constraint, Grammar
 from fusewright.llm.sampling import Sampling
 
@@ -38,6 +40,7 @@ class TextRequest:
         self.sampling = sampling
         self._stops = () if sampling.ignore_eos and not grammar else stops  # a grammar must end
         self.constraint = Constraint(grammar, self.prompt) if grammar else None
+        self.changes_logits = bool(grammar or sampling.has_penalties or sampling.logit_bias)
         self.logprobs: list[TokenLogprobs] = []  # of the tokens after the prompt, if asked for
         self.error: Exception | None = None  # which ended it, and is for its reader to raise
         # Asked after each token but a stop token, in the thread that takes the step.
@@ -79,6 +82,15 @@ class TextRequest:
                 self.is_cut = self.until()
             except Exception as error:  # the thread may be another reply's
                 self.error = error
+
+    def allowed(self) -> Array | None:
+        """The mask of its grammar for the next token, or None if it is over, as it then may be."""
+        assert self.constraint
+        try:
+            return None if self.is_over else self.constraint.allowed(self.tokens)
+        except InputError as error:
+            self.error = error.with_traceback(None)
+            return None
 
     def key(self, number: int, page: int) -> bytes:
         """Stands for all the tokens up to the end of a page."""

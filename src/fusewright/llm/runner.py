@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
 
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.fusion.buffer import Role
 from fusewright.llm import graphs
-from fusewright.llm.graphs import CURSOR, EDITS, POSITION, PROMPT, TABLES, TOKEN, StepJob
+from fusewright.llm.graphs import CHUNK, CURSOR, EDITS, POSITION, PROMPT, TABLES, TOKEN, StepJob
 from fusewright.llm.pages import SPARE
 from fusewright.llm.plans import Plans
+from fusewright.llm.requests import TextRequest, TokenLogprobs
 from fusewright.llm.scheduler import Running
 from fusewright.runtime.device import AnyArray
+
+Arrival = Callable[[], list[tuple[int, TokenLogprobs | None]]]
 
 
 @dataclass
@@ -35,6 +38,7 @@ class StepRunner:
         self._words, self._width = graphs.state_words(self._sizes), graphs.seat_width(self._sizes)
         self.state: dict[str, AnyArray] = {}
         self._borrower: Running | None = None
+        self._no_masks: dict[StepJob, AnyArray] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -59,10 +63,16 @@ class StepRunner:
             if self._sizes.pools:
                 given[:, TABLES : self._width : self._sizes.table] = 1 + np.arange(count)[:, None]
             self.run(StepJob("prompt", count), blocks=given)
+        self._send_history(0, np.zeros(CHUNK, np.int32))
         for rows in self._sizes.batches:
-            self._step(rows, "sample")
-        for arrival in [self._fetch() for _ in range(self._device.lookahead + 1)]:
-            arrival()
+            logits = self.run(StepJob("decode", rows))["logits"]
+            self.run(StepJob("sample", rows), logits=logits)
+            for masks in (np.zeros(graphs.mask_shape(self.plans.decoder, rows), np.int32), None):
+                self._penalised(logits, masks)
+            report = self.run(StepJob("logprobs", rows), logits=logits)["logprobs"]
+            fetches = [self._fetch, partial(self._device.fetch, report)]
+            for arrival in [fetch() for fetch in fetches * (self._device.lookahead + 1)]:
+                arrival()
 
     def read(self, blocks: Sequence[tuple[Running, int]]) -> None:
         """Fills the caches with blocks of prompts."""
@@ -72,20 +82,34 @@ class StepRunner:
             self.run(StepJob("prompt", count), blocks=self._block_feed(blocks[:count], count))
             blocks = blocks[count:]
 
-    def decode(
-        self, rows: Sequence[Running], settle: Callable[[], None]
-    ) -> Callable[[], list[int]]:
-        """Gives what waits for each row's next token. `settle` waits for all the earlier ones."""
+    def decode(self, rows: Sequence[Running], settle: Callable[[], None]) -> Arrival:
+        """Gives what waits for each row's next token. `settle` waits for all the earlier ones.
+
+        The logits' memory is free again at once, so every step has the same addresses.
+        """
         count = next(size for size in self._sizes.batches if size >= len(rows))
         self._lend_to(rows[0])
         self._seat(rows, count, settle)
         self._send_edits()
+        requests = {self._seats[each].number: each.request for each in rows}
+        logits = scores = self.run(StepJob("decode", count))["logits"]
+        if any(each.changes_logits for each in requests.values()):
+            scores = self._penalised(logits, self._masks(rows, count, settle))
         has_sampler = StepJob("sample", count) in self.plans.made
-        is_greedy = not has_sampler and all(each.request.sampling.is_greedy for each in rows)
-        self._step(count, "greedy" if is_greedy else "sample")
-        places = [self._seats[each].number * CURSOR + TOKEN for each in rows]
-        arrival = self._fetch()
-        return lambda: arrival()[places].tolist()
+        is_greedy = not has_sampler and all(each.sampling.is_greedy for each in requests.values())
+        self.run(StepJob("greedy" if is_greedy else "sample", count), logits=scores)
+        cursors, places = self._fetch(), [number * CURSOR + TOKEN for number in requests]
+        if all(each.sampling.logprobs is None for each in requests.values()):
+            return lambda: [(token, None) for token in cursors()[places].tolist()]
+        report = self._device.fetch(self.run(StepJob("logprobs", count), logits=logits)["logprobs"])
+        counts = {number: self._reported(each) for number, each in requests.items()}
+
+        def arrival() -> list[tuple[int, TokenLogprobs | None]]:
+            pairs = report()
+            reports = (_logprobs_in(pairs[number, :n]) for number, n in counts.items())
+            return list(zip(cursors()[places].tolist(), reports, strict=True))
+
+        return arrival
 
     def rest(self) -> None:
         """Lets go of the requests that were last seated. The device hears of it with the next."""
@@ -98,9 +122,33 @@ class StepRunner:
                 self.state = {name: self.state[name] for name in self._words}
             self._borrower = each
 
-    def _step(self, count: int, choice: Literal["sample", "greedy"]) -> None:
-        """The logits' memory is free again at once, so every step has the same addresses."""
-        self.run(StepJob(choice, count), logits=self.run(StepJob("decode", count))["logits"])
+    def _masks(
+        self, rows: Sequence[Running], count: int, settle: Callable[[], None]
+    ) -> Array | None:
+        """A grammar needs the last token. The device runs the model while the host asks it."""
+        if not (bound := [each for each in rows if each.request.constraint]):
+            return None
+        if any(len(each.request.tokens) < each.cached for each in bound):
+            settle()
+        masks = np.zeros(graphs.mask_shape(self.plans.decoder, count), np.int32)
+        for each in bound:
+            if (allowed := each.request.allowed()) is not None:
+                masks[self._seats[each].number] = allowed[: masks.shape[1]]
+        return masks
+
+    def _penalised(self, logits: AnyArray, masks: Array | None) -> AnyArray:
+        """Where no mask counts, none is sent, and the device stays ahead."""
+        job = StepJob("penalise", logits.shape[0])
+        if masks is None and job not in self._no_masks:
+            shape = graphs.mask_shape(self.plans.decoder, job.blocks)
+            self._no_masks[job] = self._device.zeros(DType.I32, shape)
+        given = self._no_masks[job] if masks is None else masks
+        return self.run(job, logits=logits, masks=given)["penalised"]
+
+    def _reported(self, request: TextRequest) -> int:
+        """The logprobs of each of its steps, with the chosen token's."""
+        wanted = request.sampling.logprobs
+        return 0 if wanted is None else 1 + min(int(wanted), self.plans.decoder.vocabulary)
 
     def _fetch(self) -> Callable[[], Array]:
         cursors = self._device.front(self.state["cursors"], self._sizes.sequences * CURSOR)
@@ -127,9 +175,21 @@ class StepRunner:
         request, position = each.request, each.cached - 1
         # One that has just turned out to be over has no token there, and any will do.
         self._move(number, request.tokens[min(position, len(request.tokens) - 1)], position)
-        words = [request.prompt, *request.sampling.words().tolist()]
+        sampling = request.sampling
+        options = *sampling.words().tolist(), *sampling.penalty_words().tolist()
+        words = [request.prompt, *options, int(bool(request.constraint)), self._reported(request)]
         self._edits["seats"].update(enumerate(words, number * self._width + PROMPT))
+        if sampling.has_penalties or sampling.logit_bias:
+            text = np.array(request.tokens[:position] if sampling.has_penalties else [], np.int32)
+            self._send_history(number, np.concatenate([sampling.bias_words(), text]))
         self._seats[each] = _Seat(number)
+
+    def _send_history(self, number: int, words: Array) -> None:
+        first = number * graphs.history_chunks(self._sizes)
+        for place, start in enumerate(range(0, len(words), CHUNK), first):
+            chunk, part = np.full(CHUNK + 1, place, np.int32), words[start : start + CHUNK]
+            chunk[: len(part)] = part
+            self.run(StepJob("history"), chunk=chunk)
 
     def _extend(self, each: Running, seat: _Seat) -> None:
         for place, table in zip(self._tables(seat.number), each.tables, strict=True):
@@ -176,3 +236,8 @@ class StepRunner:
             for place, table in zip(self._tables(0), each.tables, strict=True):
                 row[place : place + len(table)] = table
         return feed
+
+
+def _logprobs_in(pairs: Array) -> TokenLogprobs | None:
+    found = list(zip(pairs[:, 0].tolist(), pairs.view(np.float32)[:, 1].tolist(), strict=True))
+    return TokenLogprobs(*found[0], tuple(found[1:])) if found else None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +12,10 @@ import numpy as np
 from fusewright.core.dtypes import Array
 from fusewright.errors import InputError
 from fusewright.llm import arguments
+from fusewright.ops.routines.logprobs import MOST_LOGPROBS
+from fusewright.ops.routines.penalties import MOST_BIASES
 
-WORDS = 5  # of a row's options
-MOST_BIASES, MOST_LOGPROBS = 1024, 20
+WORDS, PENALTY_WORDS = 6, 4  # of a row's options
 
 _COLDEST = 1e-20  # logits divided by less may overflow
 _HOTTEST, _LEAST_SHARE = 1e30, 1e-30  # float32 would make infinity and 0 of more extreme ones
@@ -62,6 +64,10 @@ class Sampling:
     def is_greedy(self) -> bool:
         return float(self.temperature) < _COLDEST
 
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
     def check_tokens(self, vocabulary: int) -> None:
         if (token := max(self.logit_bias or (), default=0)) >= vocabulary:
             raise InputError(
@@ -73,10 +79,28 @@ class Sampling:
         if self.is_greedy:
             return np.zeros(WORDS, np.int32)
         assert self.seed is not None
-        reals = min(float(self.temperature), _HOTTEST), max(float(self.top_p), _LEAST_SHARE)
+        temperature = min(float(self.temperature), _HOTTEST)
+        gap = -temperature * math.log(self.min_p) if self.min_p else math.inf
+        reals = temperature, max(float(self.top_p), _LEAST_SHARE), gap
         wholes = min(int(self.top_k), 2**31 - 1), *divmod(self.seed, 2**32)
-        parts = np.array(reals, np.float32), np.array(wholes, np.uint32)
-        return np.concatenate([each.view(np.int32) for each in parts])
+        return _words(reals, wholes)
+
+    def penalty_words(self) -> Array:
+        """A row of `penalise`'s options, up to the mask's. Zeros change nothing."""
+        repetition = min(max(float(self.repetition_penalty), _LEAST_SHARE), _HOTTEST)
+        reals = repetition, float(self.presence_penalty), float(self.frequency_penalty)
+        return _words(reals if self.has_penalties else (0, 0, 0), [len(self.logit_bias or ())])
+
+    def bias_words(self) -> Array:
+        """The start of a history for `penalise`."""
+        biases, words = self.logit_bias or {}, np.zeros((2, MOST_BIASES), np.int32)
+        words[:, : len(biases)] = _words([*biases.values()], [*biases]).reshape(2, -1)[::-1]
+        return words.reshape(-1)
+
+
+def _words(reals: Sequence[float], wholes: Sequence[int]) -> Array:
+    parts = np.array(reals, np.float32), np.array(wholes, np.uint32)
+    return np.concatenate([each.view(np.int32) for each in parts])
 
 
 def _between(name: str, value: object, least: float, most: float) -> float:

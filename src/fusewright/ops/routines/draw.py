@@ -12,10 +12,18 @@ from __future__ import annotations
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.ops.routines.launch import launch
-from fusewright.ops.routines.logit_rows import GROUP, Row, block_for_each_row, key_of, logit_of
+from fusewright.ops.routines.logit_rows import (
+    GROUP,
+    Row,
+    block_for_each_row,
+    entry_of,
+    grouped,
+    key_of,
+    logit_of,
+    token_of,
+)
 from fusewright.ops.routines.thresholds import is_past_nucleus, kth_key
 
 _BELOW_ONE = 1 - 2.0**-24
@@ -25,13 +33,12 @@ _SMALL = 2.0**-6  # three terms of the logarithm's series are enough below it
 def draw(logits: b.Proxy, options: b.Proxy | None = None) -> b.Proxy:
     """The int32 [rows] tokens for float32 [rows, vocabulary] logits.
 
-    A row of the int32 `options` has the bits of a temperature and of a p, a k, the two halves of a
-    seed, and a counter. A temperature of 0, or no options, takes the first of the greatest logits.
+    A row of the int32 `options` has the bits of a temperature, of a p, and of how far below the
+    greatest a logit may be; then a k, the two halves of a seed, and a counter. A temperature of 0,
+    or no options, takes the first of the greatest logits.
     """
     rows, vocabulary = logits.shape
-    padded = b.pad(logits, 1, 0, -vocabulary % GROUP, fill=float("-inf"))
-    groups = b.reshape(padded, (rows, -1, GROUP))
-    arguments = [groups, b.reduce(Op.MAX, groups, -1), *([] if options is None else [options])]
+    arguments = [*grouped(logits), *([] if options is None else [options])]
     kernel = likeliest_tokens if options is None else draw_tokens
     (tokens,) = launch(kernel, block_for_each_row, arguments, [(DType.I32, (rows,))])
     # Logits that are not numbers may leave no winner, or one in the padding.
@@ -73,10 +80,7 @@ class _Clocks:
 
 
 def _entry(score: lang.Value, group: lang.Value, column: lang.Value) -> lang.Value:
-    """The greatest of these has the greatest score, and then the first token."""
-    token = (group * GROUP + column).view(lang.uint32)
-    entry: lang.Value = key_of(score).to(lang.uint64) << 32 | (~token).to(lang.uint64)
-    return entry
+    return entry_of(score, group * GROUP + column)
 
 
 def _likeliest(row: Row, best: lang.Variable) -> None:
@@ -112,7 +116,7 @@ def _luckiest(
 
 
 def _winner(row: Row, best: lang.Variable) -> lang.Value:
-    return ~row.across_threads(best.get()).to(lang.uint32)
+    return token_of(row.across_threads(best.get()))
 
 
 def _store(row: Row, best: lang.Variable, tokens: lang.Tensor) -> None:
@@ -126,11 +130,12 @@ def draw_tokens(
 ) -> None:
     lang.manual_barriers()
     block, best = lang.block(), lang.Variable(lang.literal(0, lang.uint64))
-    temperature, p = (options[block, n].view(lang.float32) for n in (0, 1))
+    temperature, p, gap = (options[block, n].view(lang.float32) for n in (0, 1, 2))
     row = Row(groups, peaks)
     if temperature > 0:
-        clocks = _Clocks(*(options[block, n].view(lang.uint32) for n in (3, 4, 5)))
-        least = lang.Variable(kth := kth_key(row, options[block, 2]))
+        clocks = _Clocks(*(options[block, n].view(lang.uint32) for n in (4, 5, 6)))
+        kth = kth_key(row, options[block, 3])
+        least = lang.Variable(lang.maximum(kth, key_of(logit_of(row.top) - gap)))
         with lang.repeat(going := lang.Variable(lang.literal(True, lang.bool_))):
             _luckiest(row, best, clocks, temperature, least.get())
             going.set(p < 1)

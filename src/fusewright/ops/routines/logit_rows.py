@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 
 from fusewright import language as lang
 from fusewright.core.scalar import Op
+from fusewright.graph import builder as b
 from fusewright.graph.nodes import Shape
 from fusewright.target.chip import Chip
 
@@ -19,6 +20,14 @@ GROUP = 128  # logits
 _SIGN = 1 << 31
 _MOST_THREADS = 1024
 _WIDTH, _LOADS = 4, 4  # logits in a load, and loads that a thread has on their way
+
+
+def grouped(logits: b.Proxy) -> tuple[b.Proxy, b.Proxy]:
+    """The groups of float32 [rows, vocabulary] logits, and their peaks."""
+    rows, vocabulary = logits.shape
+    padded = b.pad(logits, 1, 0, -vocabulary % GROUP, fill=float("-inf"))
+    groups = b.reshape(padded, (rows, -1, GROUP))
+    return groups, b.reduce(Op.MAX, groups, -1)
 
 
 def block_for_each_row(chip: Chip, shape: Shape) -> tuple[int, int]:
@@ -34,6 +43,17 @@ def key_of(x: lang.Value) -> lang.Value:
 
 def logit_of(key: lang.Value) -> lang.Value:
     return lang.select(key < _SIGN, ~key, key ^ _SIGN).view(lang.float32)
+
+
+def entry_of(score: lang.Value, token: lang.Value) -> lang.Value:
+    """The greatest of these has the greatest score, and then the first token."""
+    place = (~token.view(lang.uint32)).to(lang.uint64)
+    entry: lang.Value = key_of(score).to(lang.uint64) << 32 | place
+    return entry
+
+
+def token_of(entry: lang.Value) -> lang.Value:
+    return ~entry.to(lang.uint32)
 
 
 class Row:

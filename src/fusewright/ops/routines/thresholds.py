@@ -13,16 +13,18 @@ from fusewright import language as lang
 from fusewright.ops.routines.logit_rows import GROUP, Row, key_of, logit_of
 
 _BINS = 1 << 12
+_LEAST_FINITE = 1 << 23  # key: a mask may leave nearly all logits below it, and they need no count
 
 
 def kth_key(row: Row, k: lang.Value) -> lang.Value:
     """It is 0 if all are kept, as they are by a k of 0."""
     bins, low = _Bins(row), lang.Variable(lang.literal(0, lang.uint32))
     with lang.when((k > 0) & (k < row.count * GROUP)):
+        low.set(lang.literal(_LEAST_FINITE, lang.uint32))
         # So many groups' greatest are as many logits, which bounds the kth.
         with lang.when(k <= row.count):
             bottom = ~row.greatest(lambda _, x: (~key_of(x)).to(lang.uint64)).to(lang.uint32)
-            histogram = _Histogram(bins, bottom, row.top)
+            histogram = _Histogram(bins, lang.maximum(bottom, low.get()), row.top)
             row.for_peaks(lambda _, x: histogram.add(x))
             low.set(histogram.narrow(k.view(lang.uint32))[0])
         high, left = lang.Variable(row.top), lang.Variable(k.view(lang.uint32))
