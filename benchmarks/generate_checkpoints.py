@@ -100,11 +100,10 @@ def _octets(least, count):
 def shards(config):
     """Each product keeps its input's size, and a token's embedding outweighs any one layer."""
     width, table = config["hidden_size"], (config["vocab_size"], config["hidden_size"])
-    yield {"model.embed_tokens.weight": Tensor(table, _normal(1))}
-    yield {
-        "lm_head.weight": Tensor(table, _normal(width**-0.5)),
-        "model.norm.weight": Tensor((width,), _normal(0.1, 1)),
-    }
+    head, is_tied = Tensor(table, _normal(width**-0.5)), config.get("tie_word_embeddings")
+    yield {"model.embed_tokens.weight": head if is_tied else Tensor(table, _normal(1))}
+    last = {"model.norm.weight": Tensor((width,), _normal(0.1, 1))}
+    yield last if is_tied else last | {"lm_head.weight": head}
     layer = _layer(config)
     for place in range(config["num_hidden_layers"]):
         yield {f"model.layers.{place}.{name}": tensor for name, tensor in layer.items()}

@@ -109,7 +109,7 @@ class Run:
         self.random, self.texts, self.rates = np.random.default_rng(0), {}, {}
         sizes = self.decoder.weight_bytes / 1e9, self.sizes.cache_bytes / 1e9
         print(
-            f"  {len(self.decoder.weights.layers)} layers, {sizes[0]:.2f} GB,"
+            f"  {len(self.decoder.model.layers)} layers, {sizes[0]:.2f} GB,"
             f" a cache of {sizes[1]:.2f} GB, on {self.plans.compiler.device.name}"
         )
         self._compile()

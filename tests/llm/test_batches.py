@@ -8,7 +8,7 @@ import pytest
 from fusewright.llm.sampling import Sampling
 from fusewright.llm.scheduler import BatchScheduler
 from tests.llm.stepping import engine_of, in_float32, request_for
-from tests.llm.tiny_checkpoints import END, WINDOW, greedy
+from tests.llm.tiny_checkpoints import END, WINDOW, greedy, spoil
 
 CPU, GPU = "cpu", pytest.param("cuda", marks=pytest.mark.gpu)
 SMALL = {"page": 4, "sequences": 4, "prompts": (1, 4), "overhead": 1}
@@ -79,10 +79,7 @@ def test_a_sequence_of_nans_changes_neither_its_neighbours_nor_its_heirs(
 ):
     in_float32(monkeypatch)
     engine = engine_of(checkpoint("gpt_oss")[0], device, tokens=64, page=4, sequences=2)
-    weights = engine.plans.decoder.weights
-    spoilt = weights.embedding.matrix.arrays[0].copy()
-    spoilt[END] = np.nan
-    weights.embedding = type(weights.embedding)(type(weights.embedding.matrix)(spoilt))
+    spoil(engine, {END: np.nan})
     given = [([5, n, 7], 10, Sampling()) for n in range(5)]
     want = [alone(engine, order) for order in given]
     asked = [request_for(engine, *order) for order in given]

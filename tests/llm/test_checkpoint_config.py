@@ -11,7 +11,10 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.graph import builder as b
-from fusewright.llm.checkpoint.config import read_architecture
+from fusewright.llm.blocks.records import contents, replaced
+from fusewright.llm.checkpoint.config import DecoderConfig
+from fusewright.llm.checkpoint.rotary import Rotary
+from fusewright.llm.families import outline
 from fusewright.runtime.targets import find_target
 from fusewright.session.executable import Executable
 
@@ -62,13 +65,13 @@ def test_rotary_tables_match_transformers(rope, top_level):
         theirs = LlamaRotaryEmbedding(transformers.LlamaConfig.from_dict(copy.deepcopy(config)))
         steps = [torch.arange(prompt), *torch.arange(prompt, 80)[:, None]]
         waves = zip(*(theirs(torch.ones(1), places[None]) for places in steps), strict=True)
-        turns = turns_of(read_architecture(config).rotary, np.arange(80), prompt)
+        turns = turns_of(DecoderConfig(config).rotary(), np.arange(80), prompt)
         for got, want in zip(turns, waves, strict=True):
             np.testing.assert_allclose(got, torch.cat(want, 1)[0, :, :32], atol=3e-5)
 
 
 def test_angles_are_accurate_at_the_end_of_a_long_context(target):
-    rotary, places = read_architecture(LLAMA).rotary, np.arange(131072 - 8, 131072)
+    rotary, places = DecoderConfig(LLAMA).rotary(), np.arange(131072 - 8, 131072)
     cos, sin = turns_of(rotary, places, 1, **target)
     angles = places[:, None] * rotary.frequencies
     np.testing.assert_allclose([cos, sin], [np.cos(angles), np.sin(angles)], atol=1e-6)
@@ -76,31 +79,36 @@ def test_angles_are_accurate_at_the_end_of_a_long_context(target):
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "gpt_oss"])
 def test_what_is_left_out_takes_the_family_s_default(family):
-    ours = read_architecture({"model_type": family})
-    theirs = transformers.AutoConfig.for_model(family)
-    assert (ours.width, ours.cache_heads) == (theirs.hidden_size, theirs.num_key_value_heads)
-    assert (ours.context, ours.epsilon) == (theirs.max_position_embeddings, theirs.rms_norm_eps)
-    assert ours.windows[:2] == (128 if family == "gpt_oss" else None, None)
-    assert ours.attention_scale == (1 if family == "granitemoe" else ours.head**-0.5)
+    ours, theirs = outline({"model_type": family}), transformers.AutoConfig.for_model(family)
+    first, second = (layer.attention.block for layer in ours.layers[:2])
+    assert ours.head.matrix.shape == (theirs.vocab_size, theirs.hidden_size)
+    assert len(first.cache_heads) == theirs.num_key_value_heads
+    assert (ours.context, ours.norm.epsilon) == (
+        theirs.max_position_embeddings,
+        theirs.rms_norm_eps,
+    )
+    assert (first.window, second.window) == (128 if family == "gpt_oss" else None, None)
+    assert first.scale == (1 if family == "granitemoe" else first.head**-0.5)
 
 
 def test_options_that_the_family_does_not_read_change_nothing():
     foreign = {"embedding_multiplier": 3.0, "use_qk_norm": True, "sliding_window": 64}
-    plain, other = (vars(read_architecture(LLAMA | each)) for each in ({}, foreign))
-    assert plain | {"rotary": None} == other | {"rotary": None}
+    models = (outline(LLAMA | each) for each in ({}, foreign))
+    plain, other = (contents(replaced(each, Rotary, lambda _: None))[0] for each in models)
+    assert plain == other
 
 
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [
-        ({"model_type": "qwen3"}, UnsupportedError, "model_type 'qwen3'"),
-        ({"hidden_act": "gelu"}, UnsupportedError, "hidden_act = 'gelu'"),
+        ({"model_type": "mamba"}, UnsupportedError, "model_type 'mamba'.*ONNX.*torch.compile"),
+        ({"hidden_act": "mish"}, UnsupportedError, "hidden_act = 'mish'"),
         ({"is_causal": False}, UnsupportedError, "is_causal = False"),
         ({"sliding_window": 4}, UnsupportedError, "llama with sliding_window = 4"),
         ({"rope_scaling": {"rope_type": "spiral"}}, UnsupportedError, "rope_type 'spiral'"),
         ({"rope_scaling": YARN, "partial_rotary_factor": 0.5}, UnsupportedError, "partial_rotary"),
         ({"rope_scaling": {"type": "yarn"}}, ModelError, "factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, UnsupportedError, "method 'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, UnsupportedError, "method 'hqq'"),
         ({"layer_types": ["linear_attention"]}, UnsupportedError, "type 'linear_attention'"),
         ({"hidden_size": "wide"}, ModelError, "hidden_size"),
         ({"vocab_size": 0}, ModelError, "vocab_size is 0"),
@@ -109,4 +117,4 @@ def test_options_that_the_family_does_not_read_change_nothing():
 )
 def test_a_config_is_refused_by_name(change, error, words):
     with pytest.raises(error, match=words):
-        read_architecture(LLAMA | change)
+        outline(LLAMA | change)

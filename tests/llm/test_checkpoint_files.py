@@ -12,10 +12,12 @@ from safetensors.torch import load_file, save_file
 
 from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.llm.checkpoint.decoder import Checkpoint
 from fusewright.llm.checkpoint.files import list_tensors, read_json
-from fusewright.llm.checkpoint.matrices import GROUP, Quantized
+from fusewright.llm.checkpoint.matrices import Dense
+from fusewright.llm.checkpoint.store import TensorStore
+from fusewright.llm.families import read_family
 from fusewright.llm.folders import open_decoder
+from fusewright.llm.quantizing import GROUP, Quantized
 from fusewright.target.chips import named_chip
 from tests.llm.tiny_checkpoints import edit
 
@@ -62,12 +64,13 @@ def test_tensors_take_the_places_that_transformers_gives_them(copied, variant):
     save_file(tensors, copied / "model.safetensors")  # it wins over the index and its shards
     edit(copied / "config.json", **options)
     model = transformers.AutoModelForCausalLM.from_pretrained(copied, dtype=torch.float32)
-    ours, theirs = open_decoder(copied, CHIP).weights, model.requires_grad_(False).model
+    ours, theirs = open_decoder(copied, CHIP).model, model.requires_grad_(False).model
     assert (ours.head is ours.embedding) == (model.lm_head.weight is theirs.embed_tokens.weight)
     pairs = [(ours.embedding, theirs.embed_tokens), (ours.head, model.lm_head)]
     for layer, other in zip(ours.layers, theirs.layers, strict=True):
-        pairs += [(layer.key, other.self_attn.k_proj), (layer.value, other.self_attn.v_proj)]
-        pairs += [(layer.down, other.mlp.down_proj)]
+        attention, projections = layer.attention.block, other.self_attn
+        pairs += [(attention.key, projections.k_proj), (attention.value, projections.v_proj)]
+        pairs += [(layer.feed_forward.block.down, other.mlp.down_proj)]
     for linear, module in pairs:
         (matrix,) = linear.matrix.arrays
         assert np.array_equal(matrix.astype(np.float32), module.weight)
@@ -84,7 +87,7 @@ def test_the_config_may_name_the_file_and_tensors_may_be_named_as_in_memory(chec
     save_file(model.state_dict(), tmp_path / "state.safetensors")
     edit(tmp_path / "config.json", **read_json(folder / "config.json"))
     edit(tmp_path / "config.json", transformers_weights="state.safetensors")
-    both = (open_decoder(each, CHIP).weights.matrices for each in (folder, tmp_path))
+    both = (open_decoder(each, CHIP).matrices for each in (folder, tmp_path))
     for saved, renamed in zip(*both, strict=True):
         assert np.array_equal(saved.arrays[0].astype(np.float32), renamed.arrays[0])
 
@@ -100,7 +103,7 @@ def test_tensors_must_be_those_that_the_config_implies(checkpoint):
         ({"norm.weight": norm, f"{ATTENTION}.q_norm.weight": norm}, UnsupportedError, "q_norm"),
     ]:
         with pytest.raises(error, match=words):
-            Checkpoint(config, tensors | more, DType.F32)
+            read_family(config, TensorStore(tensors | more, config))
 
 
 def test_damaged_files_are_refused(checkpoint, tmp_path):
@@ -150,7 +153,7 @@ def test_weights_are_read_when_loaded_and_held_once(checkpoint, name, weights):
 def test_int4_beats_plain_rounding_over_several_slabs():
     values = np.random.default_rng(0).standard_normal((9000, GROUP)).astype(DType.BF16.numpy)
     values[5] = 0
-    packed, scales = Quantized(values, 4).arrays
+    packed, scales = Quantized(Dense(values), 4).arrays
     codes = np.stack([packed & 15, packed >> 4], -1).reshape(values.shape)
     exact, restored = values.astype(np.float32), (codes - 8.0) * scales.astype(np.float32)
     steps = np.abs(exact).max(-1, keepdims=True) / 7 + 1e-30

@@ -13,7 +13,7 @@ from fusewright.runtime.targets import find_target
 from fusewright.target.chips import named_chip
 from fusewright.tools.tolerance import mismatch
 from tests.llm.stepping import check, decoded, engine_of, request_for, untied
-from tests.llm.tiny_checkpoints import END, WINDOW, edit, logits_of
+from tests.llm.tiny_checkpoints import END, WINDOW, edit, logits_of, spoil
 from tests.support.exported_oracle import Oracle
 
 EXPORTED = Path(__file__).parent.parent / "exports" / "gpt_oss_int4"
@@ -76,11 +76,7 @@ def test_a_prefix_is_reused_past_the_window_and_not_without_its_window(checkpoin
 def test_one_sequence_s_nan_does_not_reach_the_next_that_has_its_pages(checkpoint):
     folder, model = checkpoint("llama")
     engine = engine_of(folder, tokens=32)
-    (embedding,) = engine.plans.decoder.weights.embedding.matrix.arrays
-    weights = engine.plans.decoder.weights
-    spoilt = embedding.copy()
-    spoilt[PROMPT[0]], spoilt[PROMPT[1]] = np.nan, np.inf
-    weights.embedding = type(weights.embedding)(type(weights.embedding.matrix)(spoilt))
+    spoil(engine, {PROMPT[0]: np.nan, PROMPT[1]: np.inf})
     engine.wait_for([request_for(engine, PROMPT[:29], 3)])
     assert np.isnan(engine.runner.state["cache.1.keys"]).any()
     check(engine, model, [PROMPT[2:20]], 3)

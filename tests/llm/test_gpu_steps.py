@@ -12,6 +12,8 @@ import fusewright as fw
 from fusewright.core.dtypes import DType
 from fusewright.llm import sizes
 from fusewright.llm.checkpoint.decoder import Checkpoint
+from fusewright.llm.checkpoint.store import TensorStore
+from fusewright.llm.families import read_family
 from fusewright.llm.graphs import StepJob
 from fusewright.llm.plans import Plans
 from fusewright.runtime.cuda import driver
@@ -37,7 +39,7 @@ def gpt_oss_20b():
         for name, (shape, block) in shard.items():
             is_large = np.prod(shape) > block.size  # such zeros take no memory
             tensors[name] = np.zeros(shape, block.dtype) if is_large else np.resize(block, shape)
-    decoder = Checkpoint(config, tensors, DType.BF16)
+    decoder = Checkpoint(read_family(config, TensorStore(tensors, config)), DType.BF16)
 
     @functools.cache
     def compiled(chip, job):

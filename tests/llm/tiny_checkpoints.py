@@ -1,5 +1,6 @@
 """Tiny random decoders, as transformers computes them and as a checkpoint stores them."""
 
+import dataclasses
 import json
 
 import torch
@@ -7,6 +8,9 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from fusewright.llm.blocks.linear import Linear
+from fusewright.llm.checkpoint.matrices import Dense
 
 WINDOW, END = 8, 256
 TEMPLATE = (
@@ -109,6 +113,15 @@ def granite_moe(folder):
         **_SIZES, **_EXPERTS, **multipliers, attention_multiplier=0.4
     )
     return _saved(_random(config), folder)
+
+
+def spoil(engine, rows):
+    """Sets whole rows of the embedding, and not of a head that is tied to it."""
+    decoder = engine.plans.decoder
+    table = decoder.model.embedding.matrix.arrays[0].copy()
+    for token, value in rows.items():
+        table[token] = value
+    decoder.model = dataclasses.replace(decoder.model, embedding=Linear(Dense(table)))
 
 
 def logits_of(model, tokens):

@@ -69,11 +69,12 @@ def fuse(
             reason = "the state is about to change"
             groups.append(Group(copy_of(buffer, state), before, (), reason, holds=state))
     for node in inliner.order:
-        if isinstance(node, g.Opaque):
-            placer.store_opaque(node, homes.get(node))
-        elif isinstance(node, g.Update):
-            root = state_of(node)
-            placer.store_update(node, states[root] if root else homes.get(node))
+        if isinstance(node, g.Opaque | g.Update):
+            home = states[root] if (root := state_of(node)) else homes.get(node)
+            if isinstance(node, g.Opaque):
+                placer.store_opaque(node, home)
+            else:
+                placer.store_update(node, home)
         elif isinstance(node, g.Check):
             placer.store(node, "a divisor must not be zero")
         elif node.size and node not in inliner.stored:

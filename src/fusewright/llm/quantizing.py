@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -12,6 +15,11 @@ from fusewright.core.system import forking
 from fusewright.graph import builder as b
 from fusewright.graph.nodes import Graph
 from fusewright.llm import arguments
+from fusewright.llm.blocks.linear import Linear
+from fusewright.llm.blocks.model import LanguageModel
+from fusewright.llm.blocks.records import replaced
+from fusewright.llm.checkpoint.matrices import Dense, WeightMatrix
+from fusewright.ops import quantized
 from fusewright.runtime.targets import find_target
 from fusewright.session.executable import Executable
 
@@ -32,6 +40,48 @@ def weight_bits(weights: str | None) -> int | None:
     if not isinstance(weights, str) or weights not in _BITS:
         arguments.refuse("weights", " or ".join(_BITS), weights)
     return _BITS[weights]
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized(WeightMatrix):
+    """Unsigned codes around half their range, times a scale for each group."""
+
+    floats: WeightMatrix
+    bits: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.floats.shape
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) // GROUP * (GROUP * self.bits // 8 + SCALE_TYPE.bytes)
+
+    @property
+    def form(self) -> Hashable:
+        return type(self), self.bits
+
+    def read(self) -> Sequence[Array]:
+        (values,) = self.floats.read()
+        parts = quantize_groups(values.reshape(-1, GROUP), self.bits)
+        return [each.reshape(*values.shape[:-1], -1) for each in parts]
+
+    def decode(self, arrays: Sequence[b.Proxy], dtype: DType) -> b.Proxy:
+        codes, scales = quantized.unpack(arrays[0], self.bits), arrays[1].cast(dtype)
+        return quantized.dequantize_blocks(codes, scales, 2 ** (self.bits - 1), GROUP)
+
+
+def quantized_model(model: LanguageModel, bits: int | None) -> LanguageModel:
+    def change(matrix: WeightMatrix, role: str) -> WeightMatrix:
+        if bits is None or role == "exact" or matrix.form is not Dense or matrix.shape[-1] % GROUP:
+            return matrix
+        return made.setdefault(matrix, Quantized(matrix, bits))
+
+    made: dict[WeightMatrix, WeightMatrix] = {}
+    changed: LanguageModel = replaced(
+        model, Linear, lambda each: replace(each, matrix=change(each.matrix, each.role))
+    )
+    return changed
 
 
 def quantize_groups(groups: Array, bits: int) -> tuple[Array, Array]:

@@ -71,9 +71,9 @@ def through_experts(
     x: Proxy,
     chosen: Proxy,
     shares: Proxy,
-    first: Sequence[Projection],
+    first: Sequence[Callable[[Proxy, Proxy], Proxy]],
     activate: Callable[..., Proxy],
-    down: Projection,
+    down: Callable[[Proxy, Proxy], Proxy],
 ) -> Proxy:
     """Sums `down(activate(*first(x)))` over the [tokens, top] chosen experts, by their shares."""
     outputs = down(activate(*(each(unsqueeze(x, 1), chosen) for each in first)), chosen)

@@ -1,145 +1,102 @@
-"""The decoder that a checkpoint's config.json describes, as transformers understands it."""
+"""A checkpoint's config.json, as transformers understands it."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from fusewright.errors import ModelError, UnsupportedError
+from fusewright.errors import UnsupportedError
 from fusewright.llm.checkpoint.libraries import transformers_reading
 from fusewright.llm.checkpoint.rotary import Rotary, read_rotary
 
-FAMILIES = GPT_OSS, LLAMA, GRANITE_MOE = "gpt_oss", "llama", "granitemoe"
-
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
-@dataclass(frozen=True)
 class DecoderConfig:
-    family: str
-    vocabulary: int
-    width: int
-    inner: int
-    heads: int
-    cache_heads: int
-    head: int
-    windows: tuple[int | None, ...]  # of each layer's attention
-    experts: int  # 0 for a plain feed-forward layer
-    top: int
-    context: int
-    tied: bool
-    attention_bias: bool
-    feed_forward_bias: bool
-    epsilon: float
-    rotary: Rotary
-    swiglu_alpha: float
-    swiglu_limit: float
-    attention_scale: float
-    embedding_scale: float
-    residual_scale: float
-    logit_scale: float
+    """An attribute that it lacks is that of transformers' config of the text, with its default.
 
+    An option that a family does not read has no effect, here as in transformers.
+    """
 
-def read_architecture(options: Mapping[str, Any]) -> DecoderConfig:
-    """An option that the family's model does not read has no effect, here as in transformers."""
-    if (family := options.get("model_type")) not in FAMILIES:
-        raise UnsupportedError(
-            f"the model_type {family!r} is not supported, only {', '.join(FAMILIES)}"
-        )
-    with transformers_reading("config.json") as transformers:
-        config = transformers.AutoConfig.for_model(**copy.deepcopy(dict(options)))
-        config.standardize_rope_params()  # as a model does, to take in the top level's options
-    try:
-        _refuse_what_is_not_implemented(family, options)
-        return _architecture(family, config)
-    except KeyError as error:
-        raise ModelError(f"config.json does not give {error}") from None
-    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise ModelError(f"config.json has a malformed option: {error}") from None
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        with transformers_reading("config.json") as transformers:
+            self._whole = transformers.AutoConfig.for_model(**copy.deepcopy(dict(options)))
+            self._text = getattr(self._whole, "text_config", None) or self._whole
+            self._text.standardize_rope_params()  # as a model does, to take in the top level's
+        self.family: str = options["model_type"]
+        self.is_multimodal = self._text is not self._whole
+        self.is_tied = bool(self._whole.tie_word_embeddings)
+        self._given = options.get("text_config") or {} if self.is_multimodal else options
+        self._rotaries: dict[tuple[str | None, int], Rotary] = {}
+        self.require("is_causal", True)
+        if not self.family.startswith("gemma4"):
+            self.require("per_layer_config", None, {})
+        self.require("use_bidirectional_attention", None, False, "vision")
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._text, name)
 
-def _refuse_what_is_not_implemented(family: str, options: Mapping[str, Any]) -> None:
-    implemented: dict[str, tuple[object, ...]] = {
-        "is_causal": (True,),
-        "per_layer_config": (None, {}),
-    }
-    if family != GPT_OSS:
-        implemented["hidden_act"] = "silu", "swish"
-    for name, values in implemented.items():
-        if name in options and options[name] not in values:
-            raise UnsupportedError(f"{family} with {name} = {options[name]!r} is not supported")
-    method = (options.get("quantization_config") or {}).get("quant_method")
-    if method and (family, method) != (GPT_OSS, "mxfp4"):
-        raise UnsupportedError(f"{family} with the quant_method {method!r} is not supported")
+    def require(self, name: str, *values: object) -> None:
+        if (value := self._given.get(name, values[0])) not in values:
+            raise UnsupportedError(f"{self.family} with {name} = {value!r} is not supported")
 
+    def size(self, name: str, default: int | None = None) -> int:
+        value = getattr(self._text, name, None)
+        value = default if value is None else value
+        if not isinstance(value, int) or value < 1:
+            raise ValueError(f"{name} is {value!r}")
+        return value
 
-def _architecture(family: str, config: Any) -> DecoderConfig:
-    def multiplier(name: str, otherwise: float = 1.0) -> float:
-        return float(getattr(config, name)) if family == GRANITE_MOE else otherwise
+    @property
+    def width(self) -> int:
+        return self.size("hidden_size")
 
-    width, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
-    head, cache_heads = (
-        _size(config, "head_dim", width // heads),
-        _size(config, "num_key_value_heads"),
-    )
-    if heads % cache_heads or head % 2:
-        raise ValueError(f"{heads} heads of {head} cannot share {cache_heads} rotated keys")
-    experts, top = (
-        0 if family == LLAMA else _size(config, name)
-        for name in ("num_local_experts", "num_experts_per_tok")
-    )
-    if top > experts:
-        raise ValueError(f"num_experts_per_tok is {top}, of {experts} experts")
-    rotary = read_rotary(config.rope_parameters, head, _size(config, "max_position_embeddings"))
-    return DecoderConfig(
-        family=family,
-        vocabulary=_size(config, "vocab_size"),
-        width=width,
-        inner=_size(config, "intermediate_size"),
-        heads=heads,
-        cache_heads=cache_heads,
-        head=head,
-        windows=_windows(family, config, rotary.context),
-        experts=experts,
-        top=top,
-        context=rotary.context,
-        tied=config.tie_word_embeddings,
-        attention_bias=config.attention_bias,
-        feed_forward_bias=family == LLAMA and config.mlp_bias,
-        epsilon=config.rms_norm_eps,
-        rotary=rotary,
-        # Older versions of transformers have no fields for these two.
-        swiglu_alpha=float(getattr(config, "swiglu_alpha", 1.702)),
-        swiglu_limit=float(getattr(config, "swiglu_limit", 7)),
-        attention_scale=multiplier("attention_multiplier", head**-0.5),
-        embedding_scale=multiplier("embedding_multiplier"),
-        residual_scale=multiplier("residual_multiplier"),
-        logit_scale=1 / multiplier("logits_scaling"),
-    )
+    @property
+    def head(self) -> int:
+        return self.size("head_dim", self.width // self.size("num_attention_heads"))
 
+    @property
+    def depth(self) -> int:
+        return self.size("num_hidden_layers")
 
-def _size(config: Any, name: str, default: int | None = None) -> int:
-    value = getattr(config, name, None)
-    value = default if value is None else value
-    if not isinstance(value, int) or value < 1:
-        raise ValueError(f"{name} is {value!r}")
-    return value
+    @property
+    def biased(self) -> str:
+        """Attention's projections that have a bias, by their letters."""
+        return "qkvo" if self.attention_bias else ""
 
+    def of_layer(self, place: int) -> DecoderConfig:
+        """With that layer's own sizes, in a family whose layers differ."""
+        layer = object.__new__(DecoderConfig)
+        vars(layer).update(vars(self), _text=self._text.per_layer_config[place])
+        return layer
 
-def _windows(family: str, config: Any, context: int) -> tuple[int | None, ...]:
-    kinds = getattr(config, "layer_types", None) or []
-    if unknown := sorted(set(kinds) - {_FULL, _SLIDING}):
-        raise UnsupportedError(f"the layer type {unknown[0]!r} is not supported")
-    layers = _size(config, "num_hidden_layers")
-    if family == GPT_OSS:
-        return tuple(_size(config, "sliding_window") if k == _SLIDING else None for k in kinds)
-    # These families have no window, but transformers' cache would drop keys once a prompt is read.
-    for name in ("sliding_window", "attention_chunk_size"):
-        if set(kinds) != {_FULL} and (window := _size(config, name, context)) < context:
-            raise UnsupportedError(
-                f"{family} with {name} = {window} is not supported; remove that from config.json "
-                "to attend to every token"
-            )
-    return (None,) * layers
+    def layer_type(self, place: int, *others: str) -> str:
+        if (kind := self.layer_types[place]) not in (FULL, SLIDING, *others):
+            raise UnsupportedError(f"the layer type {kind!r} is not supported")
+        return str(kind)
+
+    def window(self, place: int) -> int | None:
+        """By `layer_types`, or else the same for all layers."""
+        if getattr(self, "layer_types", None):
+            return self.size("sliding_window") if self.layer_type(place) == SLIDING else None
+        return None if self.sliding_window is None else self.size("sliding_window")
+
+    def require_no_window(self) -> None:
+        """For a family with none: transformers' cache would drop keys once a prompt is read."""
+        kinds = {*map(self.layer_type, range(len(getattr(self, "layer_types", None) or ())))}
+        context = self.rotary().context
+        for name in ("sliding_window", "attention_chunk_size"):
+            if kinds != {FULL} and (window := self.size(name, context)) < context:
+                raise UnsupportedError(
+                    f"{self.family} with {name} = {window} is not supported; remove that from "
+                    "config.json to attend to every token"
+                )
+
+    def rotary(self, layer_type: str | None = None, *, partial: bool = False) -> Rotary:
+        """`partial` is for a family that can leave the end of each head as it is."""
+        if (key := (layer_type, self.head)) not in self._rotaries:
+            options = self.rope_parameters[layer_type] if layer_type else self.rope_parameters
+            context = self.size("max_position_embeddings")
+            self._rotaries[key] = read_rotary(options, self.head, context, partial)
+        return self._rotaries[key]

@@ -92,11 +92,15 @@ def list_tensors(folder: Path) -> dict[str, Stored]:
     for shard in weight_files(folder):
         if not (path := folder / shard).is_file():
             raise ModelError(f"{folder} has no {shard}; only safetensors weights are read")
-        try:
-            tensors |= _list_shard(path.absolute())
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ModelError(f"{path} is not a whole safetensors file: {error}") from None
+        tensors |= list_file(path)
     return tensors
+
+
+def list_file(path: Path) -> dict[str, Stored]:
+    try:
+        return _list_shard(path.absolute())
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ModelError(f"{path} is not a whole safetensors file: {error}") from None
 
 
 def _inside(folder: Path, name: object) -> str:

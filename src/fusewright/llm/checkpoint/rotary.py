@@ -66,12 +66,16 @@ class Rotary:
         return prompt if callable(self.longer) else 1
 
 
-def read_rotary(options: Options, head: int, context: int) -> Rotary:
-    """`options` are a config's `rope_parameters`."""
+def read_rotary(options: Options, head: int, context: int, partial: bool = False) -> Rotary:
+    """`options` are a config's `rope_parameters`. Only a `partial` one may leave a head's end."""
     if (kind := options["rope_type"]) not in _KINDS:
         raise UnsupportedError(f"the rope_type {kind!r} is not supported, only {', '.join(_KINDS)}")
     share = options.get("partial_rotary_factor", 1)
-    if kind not in ("default", "proportional") and int(head * share) != head:
+    if partial and kind != "proportional":
+        if not 0 < int(head * share) <= head or int(head * share) % 2:
+            raise ValueError(f"partial_rotary_factor is {share}, for heads of {head}")
+        head = int(head * share)
+    elif kind not in ("default", "proportional") and int(head * share) != head:
         raise UnsupportedError(f"{kind} rope with partial_rotary_factor = {share} is not supported")
     with np.errstate(divide="raise", invalid="raise"):
         plain = float(options["rope_theta"]) ** -(np.arange(0, head, 2) / head)
