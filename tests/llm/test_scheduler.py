@@ -10,7 +10,7 @@ from fusewright.llm.pages import SPARE
 from fusewright.llm.requests import TextRequest
 from fusewright.llm.sampling import Sampling
 from fusewright.llm.scheduler import BatchScheduler
-from fusewright.llm.sizes import Tuning
+from fusewright.llm.sizes import RECURRENT, Tuning
 
 PAGE, STOP, CONTEXT = 4, 0, 64
 
@@ -33,7 +33,10 @@ def asking(prompt, count):
 
 
 class Device:
-    """It fails if a token attends to a slot that was not last written for that same text."""
+    """It fails if a token attends to a slot that was not last written for that same text.
+
+    So it does if a token finds a state that is not that of the text before it.
+    """
 
     def __init__(self, tokens, windows=(None,), sequences=4, lookahead=0):
         tuning = Tuning(PAGE, sequences, (1, 4), 1)
@@ -53,8 +56,10 @@ class Device:
         for each in (*work.rows, *(each for each, _ in work.blocks)):
             self.texts.setdefault(each, each.request.tokens[: each.known])
         self._run(reading)
+        self._recur([(each, position) for each, position in reading if position < each.known - 1])
         self.read += sum(position < each.known - 1 for each, position in reading)
-        self._run([(each, each.cached - 1) for each in work.rows])
+        self._run(decoding := [(each, each.cached - 1) for each in work.rows])
+        self._recur(decoding[::-1])  # in no order, and so in this one too
         for each in work.rows:
             self.texts[each].append(next_token(self.texts[each]))
         self.queued.append([(each.request, self.texts[each][-1]) for each in work.rows])
@@ -75,6 +80,8 @@ class Device:
 
     def _run(self, rows):
         for place, (pool, slots) in enumerate(zip(self.sizes.pools, self.slots, strict=True)):
+            if pool.window == RECURRENT:
+                continue
 
             def slot(each, position, place=place):
                 page = each.tables[place][position // PAGE]
@@ -88,6 +95,13 @@ class Device:
                 for seen in range(position + 1)[-(pool.window or CONTEXT) :]:
                     assert slots[slot(each, seen)] == (seen, self.texts[each][: seen + 1])
 
+    def _recur(self, rows):
+        for each, position in rows if self.sizes.pools[-1].window == RECURRENT else ():
+            states, table, text = self.slots[-1], each.tables[-1], self.texts[each]
+            assert not position or states[table[(position - 1) // PAGE]] == text[:position]
+            assert table[position // PAGE] != SPARE
+            states[table[position // PAGE]] = text[: position + 1]
+
     def _check_holders(self):
         for place, pool in enumerate(self.scheduler.pools):
             held = Counter(page for each in self.scheduler.running for page in each.tables[place])
@@ -95,11 +109,12 @@ class Device:
             assert held == pool._holders and pool.available + len(held) == pool.size
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(90))
 def test_arrivals_drops_and_prefixes_spoil_no_reply_and_every_page_comes_back(seed, monkeypatch):
     monkeypatch.setattr(requests, "MOST_UNREAD", 5)
     rng = random.Random(seed)
-    windows = rng.choice([(None,), (6, None), (1, 9)])
+    recurrent = [(RECURRENT, None), (RECURRENT,), (6, RECURRENT)]
+    windows = rng.choice([(None,), (6, None), (1, 9)] if seed < 60 else recurrent)
     device = Device(rng.choice([16, 64, 100, 400]), windows, rng.choice([1, 3, 8]), seed % 3)
     texts, asked, most = [[1]], [], device.sizes.context
     for _ in range(300):
@@ -134,6 +149,42 @@ def test_a_chat_s_next_turn_reads_only_what_is_new(windows):
     device.read = 0
     device.finish([asking(first.tokens + [2] * 5, 1)])
     assert 0 < device.read < 5 + PAGE
+
+
+@pytest.mark.parametrize("lookahead", [0, 2])
+def test_snapshots_of_a_prompt_and_of_its_reply_outlast_a_long_reply(lookahead):
+    device = Device(128, (RECURRENT, None), lookahead=lookahead)
+    first, other = TextRequest([1] * 25, 11, Sampling()), TextRequest([2], 60, Sampling())
+    device.finish([first]), device.finish([other])
+    for prompt, reused in ((first.tokens + [3] * 5, 32), (first.tokens[:21] + [4] * 9, 16)):
+        device.read = 0
+        device.finish([asking(prompt, 1)])
+        assert device.read == len(prompt) - 1 - reused
+
+
+def test_a_state_is_kept_where_two_texts_have_parted():
+    device, reads = Device(256, (RECURRENT, None)), []
+    for n in range(2, 5):
+        device.read = 0
+        device.finish([asking([1] * 16 + [n] * 21, 1)])
+        reads.append(device.read)
+    assert reads == [36, 36, 20]
+
+
+def test_a_full_batch_needs_only_one_state_for_each():
+    device = Device(64, (RECURRENT,), sequences=3)
+    assert device.scheduler.pools[0].size == 3
+    for n in range(3):
+        device.scheduler.add(TextRequest([n], 20, Sampling()))
+    assert all(len(device.step().rows) == 3 for _ in range(20))
+
+
+def test_states_count_towards_the_cache_and_shrink_with_it():
+    model = Tuning(64, 64, (1, 32), 4), {RECURRENT: 63 << 20, None: 20 << 10}, 1 << 18
+    for room, states in ((1 << 35, 192), (1 << 30, 12)):
+        found = sizes.by_default(*model, 512, room)
+        assert found.slots(found.pools[-1]) == states
+        assert states * (63 << 20) < found.cache_bytes <= room
 
 
 def test_prompts_that_come_together_read_their_common_start_once():

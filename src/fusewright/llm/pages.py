@@ -24,13 +24,9 @@ class PagePool:
 
     def take(self) -> int:
         """An empty page. One must be available."""
-        if self._free:
-            page = self._free.pop()
-        else:
-            page, _ = self._idle.popitem(last=False)
-            del self._found[self._keys.pop(page)]
-        self._holders[page] = 1
-        return page
+        if not self._free:
+            self.forget(self._keys[next(iter(self._idle))])
+        return self.hold(self._free.pop())
 
     def publish(self, page: int, key: bytes) -> None:
         """Lets others find a page that is full. Of two with the same contents, the first counts."""
@@ -40,11 +36,24 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._found.get(key)
 
+    def is_published(self, page: int) -> bool:
+        return page in self._keys
+
     def share(self, key: bytes) -> int:
-        page = self._found[key]
+        return self.hold(self._found[key])
+
+    def hold(self, page: int) -> int:
+        """Once more, which takes one more release."""
         self._idle.pop(page, None)
         self._holders[page] += 1
         return page
+
+    def forget(self, key: bytes) -> None:
+        """Frees the page with this key, if there is an idle one."""
+        if key in self._found and self.is_idle(key):
+            page = self._found.pop(key)
+            del self._idle[page], self._keys[page]
+            self._free.append(page)
 
     def is_idle(self, key: bytes) -> bool:
         return self._found[key] in self._idle

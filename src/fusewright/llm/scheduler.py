@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 
 from fusewright.llm.pages import SPARE, PagePool
 from fusewright.llm.requests import TextRequest
-from fusewright.llm.sizes import Sizes
+from fusewright.llm.sizes import RECURRENT, Sizes
+
+_OPENING = 8  # of a prompt's last tokens, which open a reply and may differ in a chat's next turn
 
 
 @dataclass(eq=False)
@@ -20,6 +22,9 @@ class Running:
     cached: int  # tokens whose keys and values are in its pages
     published: int  # pages
     known: int  # the tokens that it came with. The last of them starts the decoding.
+    # Borders, in pages, at which later texts are likely to part from this one.
+    forks: tuple[int, ...] = ()
+    latest: bytes = b""  # the key of its last snapshot at any other border
 
 
 @dataclass
@@ -34,11 +39,16 @@ class BatchScheduler:
     """First come, first served. When pages run out, the youngest gives its own up, and waits.
 
     Steps run in order, so a page may change hands while the steps that used it are still queued.
+
+    A recurrent state changes in place. To leave a snapshot at a page's border, it goes on in a new
+    slot, and the old one is published as a full page is. Only from there can a prefix be reused.
     """
 
     def __init__(self, sizes: Sizes) -> None:
         self._sizes, self._page = sizes, sizes.page
         self.pools = [PagePool(range(sizes.spare, each.pages)) for each in sizes.pools]
+        is_recurrent = any(each.window == RECURRENT for each in sizes.pools)
+        self._states = self.pools[-1] if is_recurrent else None
         self.running: list[Running] = []  # the oldest first
         self.waiting: deque[TextRequest] = deque()
         self._leaving: list[TextRequest] = []  # with no pages, but with tokens still on their way
@@ -104,7 +114,8 @@ class BatchScheduler:
         """Whether it has pages for its next position, or could get them."""
         if not self.pools or each.cached < len(each.tables[0]) * self._page:
             return True
-        while not all(pool.available for pool in self.pools):
+        kept = self._states if self._keeps_its_slot(each) else None
+        while not all(pool.available or pool is kept for pool in self.pools):
             if not may_evict:
                 return False
             self._evict(youngest := self.running[-1])
@@ -112,8 +123,16 @@ class BatchScheduler:
             if youngest is each:
                 return False
         for pool, table in zip(self.pools, each.tables, strict=True):
-            table.append(pool.take())
+            table.append(pool.hold(table[-1]) if pool is kept else pool.take())
         return True
+
+    def _keeps_its_slot(self, each: Running) -> bool:
+        """At a border. A snapshot is never written to, and nobody is evicted to make one."""
+        table = each.tables[-1]
+        if not self._states or not table or self._states.is_published(table[-1]):
+            return False
+        is_wanted = len(table) in each.forks or len(table) >= (each.known - 1) // self._page
+        return not (is_wanted and self._states.available)
 
     def _admit(self) -> bool:
         """Only once the prompts before it have all their pages, so that what is left is known."""
@@ -133,39 +152,52 @@ class BatchScheduler:
             # These will soon want one more, and would take it from this one.
             growing = sum(len(x.tables[0]) * self._page < x.request.end - 1 for x in self.running)
             needed = sum(map(pool.is_idle, shared)) + min(pages - count, size.held)
-            if self.running and needed + growing > pool.available:
+            if self.running and needed + growing * (pool is not self._states) > pool.available:
                 return False
         tables = [
             [SPARE] * first + [*map(pool.share, shared)]
             for pool, first, shared in zip(self.pools, passed, keys, strict=True)
         ]
         self.waiting.popleft()
-        cached = count * self._page
-        self.running.append(Running(request, tables, passed, cached, count, len(request.tokens)))
+        each = Running(request, tables, passed, count * self._page, count, len(request.tokens))
+        if self._states:
+            common = self._found(request, self.pools[:-1])
+            each.forks = common, (request.prompt - _OPENING) // self._page
+        self.running.append(each)
         return True
 
     def _reusable(self, request: TextRequest) -> int:
-        """The most pages from the start after which every pool has all that its window sees."""
-        best, found_from = 0, [0] * len(self.pools)
-        for number in range((len(request.tokens) - 1) // self._page if self.pools else 0):
+        return self._found(request, self.pools)
+
+    def _found(self, request: TextRequest, pools: list[PagePool]) -> int:
+        """The most pages from the start after which the first pools have all that they look at."""
+        best, found_from = 0, [0] * len(pools)
+        for number in range((len(request.tokens) - 1) // self._page if pools else 0):
             key = request.key(number, self._page)
-            for place, pool in enumerate(self.pools):
+            for place, pool in enumerate(pools):
                 if pool.find(key) is None:
                     found_from[place] = number + 1
             passed = self._sizes.passed((number + 1) * self._page)
-            if all(found <= first for found, first in zip(found_from, passed, strict=True)):
+            if all(found <= first for found, first in zip(found_from, passed, strict=False)):
                 best = number + 1
         return best
 
     def _publish(self, each: Running) -> None:
-        while each.published < min(each.cached, len(each.request.tokens)) // self._page:
+        """Only the page after a state's slot can tell that the state has left it."""
+        done = min(each.cached - 1 if self._states else each.cached, len(each.request.tokens))
+        for number in range(each.published, done // self._page if self.pools else 0):
+            key, each.published = each.request.key(number, self._page), number + 1
             for pool, table in zip(self.pools, each.tables, strict=True):
-                if (page := table[each.published]) != SPARE:
-                    pool.publish(page, each.request.key(each.published, self._page))
-            each.published += 1
+                if table[number] not in (SPARE, *table[number + 1 : number + 2]):
+                    pool.publish(table[number], key)
+                    if pool is self._states and each.published not in each.forks:
+                        pool.forget(each.latest)  # lest one reply push out all others' snapshots
+                        each.latest = key
 
     def _slide(self, each: Running) -> None:
         passed = self._sizes.passed(each.cached)
+        if self._states:  # a snapshot's key waits for tokens that are on their way
+            passed[-1] = min(passed[-1], each.published)
         if passed != each.passed:
             for pool, table, old, new in zip(
                 self.pools, each.tables, each.passed, passed, strict=True

@@ -12,6 +12,9 @@ from typing import NamedTuple
 from fusewright.target.chip import Chip, Family
 
 USUAL_TOKENS = 2048  # of a sequence, for the cache's default size
+# In the place of a window, for layers that have one state for a sequence, and nothing for a token.
+RECURRENT = 0
+_STATES = 3  # for each usual sequence: its own, and snapshots of its prompt and of its reply
 
 
 class Tuning(NamedTuple):
@@ -29,7 +32,11 @@ def tuning_for(chip: Chip) -> Tuning:
 
 
 class PoolSize(NamedTuple):
-    """The pages of all layers that have one window."""
+    """The pages of all layers that have one window.
+
+    A page of the `RECURRENT` pool is a slot for one state, of `token_bytes`. A table names the slot
+    in which each stretch of the text leaves the state, which is mostly the same as before.
+    """
 
     window: int | None
     pages: int  # with the spare ones
@@ -44,7 +51,7 @@ class Sizes:
     sequences: int
     prompts: tuple[int, ...]
     overhead: int
-    pools: tuple[PoolSize, ...] = ()
+    pools: tuple[PoolSize, ...] = ()  # a recurrent one comes last
 
     @property
     def table(self) -> int:
@@ -72,13 +79,18 @@ class Sizes:
         padding = max(sum(cut) - count for count, cut in enumerate(self.cuts))
         return max(padding, -(-self.sequences // self.page))
 
+    def slots(self, pool: PoolSize) -> int:
+        """For tokens, or for states. Padding writes no state, so their spare ones do not exist."""
+        return pool.pages - self.spare if pool.window == RECURRENT else pool.pages * self.page
+
     @property
     def cache_bytes(self) -> int:
-        return self.page * sum(pool.pages * pool.token_bytes for pool in self.pools)
+        return sum(self.slots(pool) * pool.token_bytes for pool in self.pools)
 
     def passed(self, position: int) -> list[int]:
         """For each pool, the pages that no token from this position on attends to."""
-        windows = (pool.window for pool in self.pools)
+        # A state is read where the token before has left it.
+        windows = (2 if pool.window == RECURRENT else pool.window for pool in self.pools)
         return [max(position - each + 1, 0) // self.page if each else 0 for each in windows]
 
 
@@ -97,11 +109,20 @@ def holding(
     sizes = Sizes(page, min(context, pages * page), tuning.sequences, prompts, tuning.overhead)
     pools = []
     for window, size in token_bytes.items():
+        if window == RECURRENT:
+            continue
         held = min(-(-(window - 1) // page) + 1, sizes.table) if window else sizes.table
         # Twice what a full batch and a prompt step hold, so that as much again stays for reuse.
         count = min(pages, 2 * (held * sizes.sequences + prompts[-1])) if window else pages
         pools.append(PoolSize(window, sizes.spare + count, held, size))
+    if RECURRENT in token_bytes:
+        count = _STATES * min(-(-tokens // _usual(tuning, context)), sizes.sequences)
+        pools.append(PoolSize(RECURRENT, sizes.spare + count, 1, token_bytes[RECURRENT]))
     return replace(sizes, pools=tuple(pools))
+
+
+def _usual(tuning: Tuning, context: int) -> int:
+    return -(-min(context, USUAL_TOKENS) // tuning.page) * tuning.page
 
 
 def within(
@@ -120,8 +141,7 @@ def by_default(
     tuning: Tuning, token_bytes: Mapping[int | None, int], context: int, least: int, room: int
 ) -> Sizes:
     """Halved until it fits, down to `least` tokens: plans are kept on disk for each size."""
-    usual = -(-min(context, USUAL_TOKENS) // tuning.page) * tuning.page
-    tokens = max(context, tuning.sequences * usual)
+    tokens = max(context, tuning.sequences * _usual(tuning, context))
     while (sizes := holding(tuning, token_bytes, context, tokens)).cache_bytes > room:
         if tokens <= least:
             break

@@ -35,6 +35,18 @@ class TokenBlocks:
         from_the_end = b.reshape(b.arange(own.size, dtype, own.size - 1, -1), shape)
         return b.reshape(b.where(chosen.equals(SPARE), from_the_end, own), [-1])
 
+    def runs(self, table: b.Proxy, sizes: Sizes) -> b.Proxy:
+        """The slots that each block's state comes from and goes to, and the block's length.
+
+        `table` is the recurrent pool's. A text's first block comes from no slot, which is -1.
+        """
+        starts, bits = b.unsqueeze(self.starts, 1), sizes.page.bit_length() - 1
+        source, target = (
+            b.gather_elements(table, position >> bits, 1) - sizes.spare
+            for position in (b.maximum(starts - 1, 0), starts)
+        )
+        return b.concat([b.where(starts > 0, source, -1), target, b.unsqueeze(self.lengths, 1)], 1)
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -52,7 +64,7 @@ class Decoder(Protocol):
     context: int  # the most tokens that it can attend to
     vocabulary: int
     weight_bytes: int
-    # What a token takes in the caches of the layers with each window.
+    # What a token takes in the caches of the layers with each window; if `RECURRENT`, a sequence.
     token_bytes: Mapping[int | None, int]
     is_paged: bool  # if not, it holds one sequence, and a step's blocks follow each other
 
