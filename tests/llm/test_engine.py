@@ -4,6 +4,7 @@ import gc
 import json
 import random
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,10 +12,15 @@ import torch
 import transformers
 
 from fusewright.errors import InputError
+from fusewright.llm import sizes
 from fusewright.llm.grammars import ANY_OBJECT, Grammars, json_rule
 from fusewright.llm.plans import Plans
+from fusewright.llm.requests import TextRequest
+from fusewright.llm.runner import StepRunner
 from fusewright.llm.sampling import Sampling
-from fusewright.llm.scheduler import BatchScheduler
+from fusewright.llm.scheduler import BatchScheduler, Running
+from fusewright.runtime.targets import find_target
+from fusewright.session.compiler import Compiler
 from tests.llm.stepping import engine_of, in_float32, request_for
 from tests.llm.test_penalties import penalised
 from tests.llm.tiny_checkpoints import END, logits_of
@@ -274,8 +280,30 @@ def test_a_model_cannot_fill_its_json_with_spaces(engine, grammars, tokenizer):
         ({"type": "string", "pattern": "(?=a)"}, "look-ahead"),
         ({"type": "integer", "minimum": 3, "maximum": 1}, "Unsatisfiable"),
         ({"$ref": "#"}, "no text can follow it"),
+        ({"enum": [*range(10_000)]}, "more than 10,000 values"),
     ],
 )
 def test_a_schema_that_cannot_be_followed_is_refused_with_the_cause(grammars, schema, cause):
     with pytest.raises(InputError, match=f"^json_schema .*{cause}"):
         grammars.compile(f"start: {json_rule(schema)}")
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(grammars):
+    links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(4900)}
+    schema = {"$defs": links | {"d4900": {"type": "null"}}, "$ref": "#/$defs/d0"}
+    assert grammars.compile(f"start: {json_rule(schema)}").matcher().compute_ff_bytes() == b"null"
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_history_of_several_chunks_reaches_its_own_seat(device):
+    """With no model: each token of the text, and no other, is penalised."""
+    decoder = SimpleNamespace(vocabulary=5000, description=lambda: None)
+    chosen = sizes.holding(sizes.Tuning(16, 2, (1,), 1), {}, 4200, 4200)
+    runner = StepRunner(Plans(decoder, chosen, Compiler(find_target(device))))
+    texts = [[*range(4200, 0, -1)][:-1], [*range(2048)]]
+    for number, text in enumerate(texts):
+        request = TextRequest(text, 1, Sampling(repetition_penalty=2))
+        runner._take(Running(request, [], [], len(text), 0, len(text)), number)
+    runner._send_edits()
+    got = np.asarray(runner._penalised(np.ones((2, 5000), np.float32), None))
+    assert [np.flatnonzero(row == 0.5).tolist() for row in got] == [sorted(x) for x in texts]

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fusewright.core.dtypes import Array
+from fusewright.core.system import forking
 from fusewright.errors import InputError, UnsupportedError
 from fusewright.llm import arguments
 from fusewright.llm.checkpoint.libraries import extra
@@ -21,6 +24,9 @@ ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
 _LAYOUT = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 _PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
 _MOST_REASON = 300  # characters
+# llguidance recurses through a schema, up to 4 KB for each value, and an overflow ends the process.
+_MOST_VALUES, _STACK_BYTES = 10_000, 1 << 28
+_starting = forking.lock()  # the size of new stacks is the whole process's
 
 
 def json_rule(schema: object, name: str = "json_schema") -> str:
@@ -31,6 +37,12 @@ def json_rule(schema: object, name: str = "json_schema") -> str:
         text = json.dumps({"x-guidance": _LAYOUT, **schema}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{name} is not JSON: {error}") from None
+    values: list[object] = [schema]
+    for value in values:
+        if isinstance(value, Mapping | list | tuple):
+            values += value.values() if isinstance(value, Mapping) else value
+        if len(values) > _MOST_VALUES:
+            raise InputError(f"{name} has more than {_MOST_VALUES:,} values")
     return f"%json {text}"
 
 
@@ -46,7 +58,10 @@ class Grammars:
         """Of llguidance's Lark. A stop token may come, and ends the reply, where it is complete."""
         library = extra("llguidance")
         limits = library.LLParserLimits(verbose_errors=False)  # they would quote the reply
-        matcher = library.LLMatcher(self.tokens, lark, log_level=0, limits=limits)
+        tokens = self.tokens
+        matcher = _on_a_deep_stack(
+            lambda: library.LLMatcher(tokens, lark, log_level=0, limits=limits)
+        )
         matcher.compute_bitmask()  # some grammars fail only here
         if matcher.is_error():
             raise InputError(f"{name} cannot be used: {_reason(matcher)}")
@@ -91,6 +106,17 @@ class Constraint:
             raise InputError(f"the reply cannot go on in its grammar: {_reason(matcher)}")
         self._place = matcher, len(tokens)
         return np.frombuffer(mask, np.int32)
+
+
+def _on_a_deep_stack(work: Callable[[], Any]) -> Any:
+    with ThreadPoolExecutor(1) as pool:
+        with _starting:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = pool.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 def _reason(matcher: Any) -> str:
