@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from fusewright.errors import UnsupportedError
 from fusewright.graph import builder as b
-from fusewright.ops.collectives import all_reduce
+from fusewright.ops.collectives import all_gather, all_reduce
+
+_ROWS = 128  # of a block of scales, and of a tile
 
 
 class Share(NamedTuple):
@@ -25,3 +27,22 @@ class Share(NamedTuple):
 
     def summed(self, x: b.Proxy) -> b.Proxy:
         return all_reduce(x) if self.in_group else x
+
+    def tokens(self, vocabulary: int) -> range:
+        """Its rows of the embedding and of the head. Only the last rank may have fewer."""
+        most = self._most_tokens(vocabulary)
+        if most * (self.count - 1) >= vocabulary:
+            raise UnsupportedError(f"{self.count} ranks cannot share {vocabulary} tokens")
+        return range(vocabulary)[self.rank * most :][:most]
+
+    def gathered(self, logits: b.Proxy, vocabulary: int) -> b.Proxy:
+        """Those of all ranks' `tokens`, side by side."""
+        if not self.in_group:
+            return logits
+        rows, own = logits.shape
+        every = all_gather(b.pad(logits, 1, 0, self._most_tokens(vocabulary) - own), self.count)
+        return b.slice_axis(b.reshape(b.transpose(every, (1, 0, 2)), [rows, -1]), 1, 0, vocabulary)
+
+    def _most_tokens(self, vocabulary: int) -> int:
+        step = _ROWS if vocabulary >= _ROWS * self.count**2 else 1
+        return min(-(-vocabulary // (self.count * step)) * step, vocabulary)

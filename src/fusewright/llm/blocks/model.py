@@ -14,6 +14,7 @@ from fusewright.llm.blocks.norms import NormReader, RmsNorm
 from fusewright.llm.blocks.records import WeightRecord
 from fusewright.llm.checkpoint.config import DecoderConfig
 from fusewright.llm.checkpoint.weights import WeightReader
+from fusewright.llm.share import Share
 from fusewright.ops.attention import softcapped
 from fusewright.ops.elementary import scaled
 
@@ -27,17 +28,25 @@ class LanguageModel(WeightRecord):
     norm: RmsNorm
     head: Linear
     context: int  # unless its rotary embeddings reach further
+    vocabulary: int
+    share: Share  # whose tokens the embedding and the head have
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
     layer_inputs: LayerInputs | None = None
 
     def embed(self, tokens: b.Proxy, dtype: DType) -> b.Proxy:
-        return scaled(self.embedding.embed(tokens, dtype), self.embedding_scale)
+        if self.share.count == 1:
+            return scaled(self.embedding.embed(tokens, dtype), self.embedding_scale)
+        own = self.share.tokens(self.vocabulary)
+        is_own = (tokens >= own.start) & (tokens < own.stop)
+        rows = self.embedding.embed(b.where(is_own, tokens - own.start, 0), dtype)
+        rows = self.share.summed(b.where(b.unsqueeze(is_own, 1), rows, 0))
+        return scaled(rows, self.embedding_scale)
 
     def logits(self, x: b.Proxy) -> b.Proxy:
         logits = scaled(self.head(self.norm(x)).widened(), self.logit_scale)
-        return softcapped(logits, self.logit_cap)
+        return self.share.gathered(softcapped(logits, self.logit_cap), self.vocabulary)
 
 
 def read_model(
@@ -47,10 +56,20 @@ def read_model(
     norm: NormReader | None = None,
 ) -> LanguageModel:
     """`layer` reads the layer at a place."""
-    embedding, head = _ends(c, w)
+    vocabulary = c.size("vocab_size")
+    embedding, head = _own_rows(_ends(c, w), w.share.tokens(vocabulary))
     layers = tuple(layer(place, w / f"model.layers.{place}") for place in range(c.depth))
     last = (norm or NormReader(c.rms_norm_eps))(w, "model.norm", c.width)
-    return LanguageModel(embedding, layers, last, head, c.size("max_position_embeddings"))
+    context = c.size("max_position_embeddings")
+    return LanguageModel(embedding, layers, last, head, context, vocabulary, w.share)
+
+
+def _own_rows(ends: tuple[Linear, Linear], own: range) -> list[Linear]:
+    """Tied weights stay one matrix, even if an adapter tells them apart."""
+    cut = {each: each.rows(own) for each in ends}
+    if ends[0].matrix is ends[1].matrix:
+        cut[ends[1]] = replace(cut[ends[1]], matrix=cut[ends[0]].matrix)
+    return [cut[each] for each in ends]
 
 
 def _ends(c: DecoderConfig, w: WeightReader) -> tuple[Linear, Linear]:
