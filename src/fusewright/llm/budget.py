@@ -24,9 +24,11 @@ class Budget:
         tuning: Tuning,
         context: int | None,
         cache_bytes: int | None,
+        room: int | None = None,
     ) -> None:
+        """`room` is for the weights and the cache, if they cannot have all that is free."""
         self._decoder, self._tuning = decoder, tuning
-        self._device, self.room = device.name, device.free_bytes()
+        self._device, self.room = device.name, device.free_bytes() if room is None else room
         self._pooled = self._paged(context, cache_bytes) if decoder.is_paged else None
         self.context = self._pooled.context if self._pooled else self._limit(context, cache_bytes)
 

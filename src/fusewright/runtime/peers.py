@@ -14,6 +14,9 @@ class Peers(Protocol):
     def exchange(self, step: Launch, operand: int, result: int, stream: int) -> None:
         """Takes the addresses of the step's two buffers, which may be the same."""
 
+    def check(self) -> None:
+        """Raises DeviceError if a queued step may have been cut short."""
+
 
 def peers_for(plan: Plan, peers: Peers | None) -> Peers | None:
     """None if the plan has no use for them."""

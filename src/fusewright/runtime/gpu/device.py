@@ -115,7 +115,10 @@ class GpuDevice(Device):
         return array_in(gpu, block, first.dtype, shape, current_stream_of(rows))
 
     def fetch(self, tensor: AnyArray) -> Callable[[], Array]:
-        return self._fetcher(tensor) if isinstance(tensor, DeviceArray) else super().fetch(tensor)
+        if not isinstance(tensor, DeviceArray):
+            return super().fetch(tensor)
+        arrival = self._fetcher(tensor)
+        return partial(_checked, arrival, self.peers) if self.peers else arrival
 
     def free_bytes(self) -> int:
         with self.gpu:
@@ -366,6 +369,13 @@ class GpuPlan(LoadedPlan):
     def _launch_once(self, launch: Launch, addresses: list[int]) -> None:
         call = BoundFunction(self._gpu, self._functions[launch.kernel], address_table(addresses))
         call.launch(self._gpu.stream)
+
+
+def _checked(arrival: Callable[[], Array], peers: Peers) -> Array:
+    """A collective that is aborted lets its stream go on, with whatever it had so far."""
+    contents = arrival()
+    peers.check()
+    return contents
 
 
 def _on_device(feeds: Feeds) -> list[DeviceArray]:
