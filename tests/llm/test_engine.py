@@ -5,6 +5,7 @@ import json
 import random
 import weakref
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from fusewright.llm.plans import Plans
 from fusewright.llm.requests import TextRequest
 from fusewright.llm.runner import StepRunner
 from fusewright.llm.sampling import Sampling
-from fusewright.llm.scheduler import BatchScheduler, Running
+from fusewright.llm.scheduler import BatchScheduler
 from fusewright.runtime.targets import find_target
 from fusewright.session.compiler import Compiler
 from tests.llm.stepping import engine_of, in_float32, request_for
@@ -57,9 +58,9 @@ def engine(checkpoint, request):
     with pytest.MonkeyPatch.context() as patch:
         in_float32(patch)
         made = engine_of(checkpoint("llama")[0], request.param, tokens=64, page=4, sequences=3)
-        made.runner.warm()
-        patch.delattr(Plans, "compile")
-        yield made
+    made.runner.warm()
+    made.plans.compile = None
+    return made
 
 
 @pytest.fixture
@@ -303,7 +304,7 @@ def test_a_history_of_several_chunks_reaches_its_own_seat(device):
     texts = [[*range(4200, 0, -1)][:-1], [*range(2048)]]
     for number, text in enumerate(texts):
         request = TextRequest(text, 1, Sampling(repetition_penalty=2))
-        runner._take(Running(request, [], [], len(text), 0, len(text)), number)
+        runner._take(Mock(request=request, cached=len(text)), number)
     runner._send_edits()
     got = np.asarray(runner._penalised(np.ones((2, 5000), np.float32), None))
     assert [np.flatnonzero(row == 0.5).tolist() for row in got] == [sorted(x) for x in texts]
