@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.core.dtypes import Array
-from fusewright.core.system import host_memory
+from fusewright.core.system import forking, host_memory
 from fusewright.plan.arena import Arena
 from fusewright.plan.launches import Launch
 from fusewright.runtime import host
@@ -20,6 +20,7 @@ from fusewright.runtime.constants import Constants
 from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cpu.pool import LONG_SECONDS, TURN, interruptibly, launch_table, launcher
 from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, LiveSizes, LoadedPlan
+from fusewright.runtime.peers import Peers, peers_for
 from fusewright.runtime.workspace import CheckRoom, Workspace, address_table
 
 _WARM_UP = 2
@@ -38,6 +39,8 @@ class CpuDevice(Device):
             if not self._is_lent:
                 compiled.check_room("the host", host_memory.available_bytes(), arena, size)
 
+        if peers := peers_for(compiled.plan, self.peers):
+            return CpuCollectivePlan(compiled, self._constants, self._threads, check_room, peers)
         return CpuPlan(compiled, self._constants, self._threads, check_room)
 
 
@@ -135,6 +138,49 @@ class CpuPlan(LoadedPlan):
         table = launch_table([self._row(launch, arguments)])
         with TURN:
             launcher(self._threads)(table.ctypes.data, 1)
+
+
+class CpuCollectivePlan(CpuPlan):
+    """One foreign call runs the launches between two collectives."""
+
+    def __init__(
+        self,
+        compiled: CompiledPlan,
+        constants: Constants,
+        threads: int,
+        check_room: CheckRoom,
+        peers: Peers,
+    ) -> None:
+        super().__init__(compiled, constants, threads, check_room)
+        self._peers, self._lock = peers, forking.lock()
+        self._steps = [(n, each) for n, each in enumerate(self._plan.launches) if each.collective]
+
+    def run(self, feeds: Feeds, live: LiveSizes = LiveSizes()) -> dict[str, AnyArray]:
+        """It returns to Python often enough for Ctrl-C."""
+        with self._lock:
+            arrays = self._arrays(feeds, live)
+            self.run_at(_addresses(arrays), live.scalars, 0)
+        return {buffer.name: arrays[n] for n, buffer in enumerate(self._plan.outputs)}
+
+    def run_at(
+        self, addresses: list[int], scalars: tuple[Any, ...], stream: int, stop: int = 0
+    ) -> None:
+        """Other plans get the cores while it waits, as its peers may be waiting in one of those."""
+        space, first = self._workspace, 0
+        with self._lock:
+            self._bind(addresses, scalars)
+            for place, step in self._steps:
+                self._run_rows(first, place)
+                operand, result = space.words[space.arguments[place]].tolist()
+                self._peers.exchange(step, operand, result, 0)
+                first = place + 1
+            self._run_rows(first, len(self._plan.launches))
+            space.faults.check()
+
+    def _run_rows(self, first: int, end: int) -> None:
+        address = self._rows.address + first * self._rows.array.strides[0]
+        with TURN:
+            launcher(self._threads)(address, end - first)
 
 
 def _addresses(arrays: list[Array]) -> list[int]:
