@@ -14,6 +14,11 @@ import numpy as np
 from fusewright.errors import InputError
 
 Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Messages | Sequence[int]
+
+
+class ContextError(InputError):
+    """A prompt leaves no room for a reply."""
 
 
 def refuse(name: str, wanted: str, value: object) -> NoReturn:
@@ -45,27 +50,25 @@ def flag(name: str, value: object) -> bool:
 
 
 def prompts(value: object) -> Sequence[Any]:
-    """One prompt is a sequence too, of characters or of messages."""
+    """One prompt is a sequence too, of characters, messages or tokens."""
     is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
-    if not isinstance(value, Sequence) or not is_list or any(isinstance(x, Mapping) for x in value):
-        refuse("prompts", "a list of prompts, each a string or a list of messages", value)
+    if (
+        not isinstance(value, Sequence)
+        or not is_list
+        or any(isinstance(x, Mapping | Integral) for x in value)
+    ):
+        refuse("prompts", "a list of prompts, each a string or a list of messages or ids", value)
     return value
 
 
-def messages(prompt: object) -> list[dict[str, Any]]:
-    """A template would write what is missing as nothing, and anything else as Python prints it."""
+def token_ids(prompt: object) -> list[int] | None:
+    """None if the prompt is a string or a list of messages."""
+    if isinstance(prompt, np.ndarray) and prompt.ndim == 1:
+        prompt = prompt.tolist()
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray):
-        refuse("the prompt", "a string or a list of messages", prompt)
-    if not prompt:
-        raise InputError("the prompt is empty")
-    for place, message in enumerate(prompt):
-        name = f"prompt[{place}]"
-        if not isinstance(message, Mapping):
-            refuse(name, 'a message such as {"role": "user", "content": "Hello"}', message)
-        if not isinstance(role := message.get("role"), str):
-            refuse(f'the "role" of {name}', "a string", role)
-        content = message.get("content")
-        parts = isinstance(content, list | tuple) and all(isinstance(p, Mapping) for p in content)
-        if not (isinstance(content, str) or parts or (content is None and "tool_calls" in message)):
-            refuse(f'the "content" of {name}', "a string or a list of parts", content)
-    return [dict(message) for message in prompt]
+        refuse("the prompt", "a string or a list of messages or of token ids", prompt)
+    if isinstance(prompt, str) or (prompt and not isinstance(prompt[0], Integral)):
+        return None
+    if all(type(token) is int and token >= 0 for token in prompt):
+        return list(prompt)
+    return [whole(f"prompt[{place}]", token, 0) for place, token in enumerate(prompt)]

@@ -6,24 +6,27 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from fusewright.core.system import forking
 from fusewright.core.system.threads import in_threads
 from fusewright.errors import InputError
 from fusewright.llm import arguments
-from fusewright.llm.arguments import Messages
+from fusewright.llm.arguments import ContextError, Prompt
 from fusewright.llm.budget import Budget
-from fusewright.llm.engine import Engine
+from fusewright.llm.chat.lark import LarkWriter
+from fusewright.llm.engine import Engine, EngineLoad
 from fusewright.llm.folders import find_folder, open_decoder
+from fusewright.llm.grammars import Grammars
+from fusewright.llm.options import MOST_CHOICES, ReplyOptions
 from fusewright.llm.plans import Plans
 from fusewright.llm.progress import Progress
-from fusewright.llm.replies import Completion, LatestStatistics, Reply, Statistics
+from fusewright.llm.ranks.joining import join
+from fusewright.llm.records import Completion, Statistics
+from fusewright.llm.replies import LatestStatistics, Reply, Transcript, completions
 from fusewright.llm.requests import TextRequest
-from fusewright.llm.sampling import Sampling
 from fusewright.llm.sizes import Sizes, tuning_for
 from fusewright.llm.text import Text
-from fusewright.runtime.targets import find_target
-from fusewright.session.compiler import Compiler
 from fusewright.target.cpu.chips import usable_cores
 
 _MOST_SEQUENCES = 1024
@@ -39,104 +42,119 @@ class Generator:
         target: str = "auto",
         *,
         weights: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
         context: int | None = None,
         cache_bytes: int | None = None,
         max_sequences: int | None = None,
         warm: bool = False,
         progress: bool = False,
+        shard: bool = True,
     ) -> None:
-        """`model` is a hub name, a checkpoint's folder, or one from ONNX Runtime's model builder.
+        """`model` is a hub name, a checkpoint's folder, a GGUF file, or an ONNX builder's folder.
 
-        `weights` is "int4" or "int8", and quantises a checkpoint as it is loaded. `context` limits
-        one sequence's tokens, `cache_bytes` the KV cache that all share, and `max_sequences` how
-        many are in a batch. `warm` makes every plan now, and not when it is first needed.
-        `progress` shows the slow steps on the standard error stream.
+        `weights` is "int4", "int8" or "mixed", and quantises a checkpoint as it is loaded.
+        `adapter` is a PEFT LoRA's folder or hub name. `context` limits one sequence's tokens,
+        `cache_bytes` the KV cache that all share, and `max_sequences` how many are in a batch.
+        `warm` makes every plan now, and not when it is first needed. `progress` shows the slow
+        steps on the standard error stream. Under torchrun the ranks share one model and must make
+        the same calls, unless `shard` is off.
         """
         if not isinstance(target, str):
             arguments.refuse("the target", 'a name such as "cpu"', target)
-        self._progress = Progress(arguments.flag("progress", progress))
+        progress, shard = arguments.flag("progress", progress), arguments.flag("shard", shard)
         warm = arguments.flag("warm", warm)
         if cache_bytes is not None:
             cache_bytes = arguments.whole("cache_bytes", cache_bytes, 1)
         if max_sequences is not None:
             max_sequences = arguments.whole("max_sequences", max_sequences, 1, _MOST_SEQUENCES)
-        found, folder = find_target(target), find_folder(model)
-        self._compiler = Compiler(found, found.open())
-        decoder = self._decoder = open_decoder(folder, found.chip, weights)
-        if context is not None:
-            context = arguments.whole("the context", context, 2, decoder.context)
-        tuning = tuning_for(found.chip)
-        tuning = tuning._replace(sequences=max_sequences or tuning.sequences)
-        self._budget = Budget(decoder, self._compiler.device, tuning, context, cache_bytes)
-        first = self._budget.sizes_for(self._budget.context if context or warm else 1)
-        self._text = self._load(folder)
         self._latest, self._growing = LatestStatistics(), forking.lock()
-        self._engine = self._engine_with(first)
-        if warm:
-            self._engine.runner.warm()
+        ranks = self._ranks = join(shard)
+        self.rank, self._progress = ranks.rank, Progress(progress and ranks.rank == 0)
+        with ranks.failing_together():
+            self._compiler, folder = ranks.compiler(target), find_folder(model)
+            chip, device = self._compiler.target.chip, self._compiler.device
+            is_local = isinstance(adapter, str | os.PathLike) and os.path.isdir(adapter)
+            lora, name = (Path(adapter), None) if adapter and is_local else (None, adapter)
+            ranks.agree(folder, lora, weights=weights, warm=warm, adapter=name)
+            decoder = open_decoder(folder, chip, weights, adapter, ranks.share)
+            decoder = self._decoder = ranks.part(decoder)
+            if context is not None:
+                context = arguments.whole("the context", context, 2, decoder.context)
+            tuning, room = tuning_for(chip), ranks.room(device, decoder)
+            tuning = tuning._replace(sequences=max_sequences or tuning.sequences)
+            self._budget = Budget(decoder, device, tuning, context, cache_bytes, room)
+            first = self._budget.sizes_for(self._budget.context if context or warm else 1)
+            text = self._text = self._load(folder)
+            self._grammars = Grammars(text.tokenizer, decoder.vocabulary, text.stop_tokens)
+            self._engine = self._engine_with(first, warm)
 
     @property
     def statistics(self) -> Statistics:
         """Of the reply that this thread last asked for or read, or else of any thread's latest."""
         return self._latest.get()
 
-    def stream(
-        self,
-        prompt: str | Messages,
-        *,
-        max_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        chat: bool = True,
-    ) -> Reply:
-        """The reply in pieces, until a stop token, `max_tokens` or the end of the context.
+    @property
+    def context(self) -> int:
+        """The most tokens of one prompt and its reply."""
+        return self._budget.context
 
-        `prompt` is a list of messages, or a string: the user's message, or with `chat=False` the
-        text to continue. A temperature of 0 takes the likeliest token, and a `top_k` of 0 is off.
+    @property
+    def max_sequences(self) -> int:
+        return self._engine.plans.sizes.sequences
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The model's own sampling options. They apply only where a caller passes them on."""
+        return self._text.config.sampling()
+
+    @property
+    def load(self) -> EngineLoad:
+        """How many replies run and wait, and how many of the cache's pages they hold."""
+        return self._engine.load
+
+    def stream(self, prompt: Prompt, **options: Any) -> Reply:
+        """The reply in pieces, until a stop token or string, `max_tokens` or the context's end.
+
+        `prompt` is a list of messages or of token ids, or a string: the user's message, or with
+        `chat=False` the text to continue. `ReplyOptions` and `Sampling` list the options.
         """
-        sampling = Sampling(temperature, top_k, top_p, seed)
-        max_tokens = arguments.whole("max_tokens", max_tokens, 1)
-        chat = arguments.flag("chat", chat)
-        request = self._request(prompt, max_tokens, sampling, chat)
-        return Reply(self._engine_for(request.end), request, self._text, self._latest)
+        return self._replies([self._transcripts(prompt, 1, ReplyOptions(**options))])[0]
+
+    def replies(self, prompt: Prompt, *, n: int = 1, **options: Any) -> list[Reply]:
+        """`n` streams for one prompt, whose seeds count up from `seed`."""
+        n = arguments.whole("n", n, 1, MOST_CHOICES)
+        return self._replies([self._transcripts(prompt, n, ReplyOptions(**options))])
 
     def generate(
-        self,
-        prompts: Sequence[str | Messages],
-        *,
-        max_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        chat: bool = True,
+        self, prompts: Sequence[Prompt], *, n: int = 1, **options: Any
     ) -> list[Completion]:
-        """For each prompt, the whole of what `stream` would give. They are written together."""
-        Sampling(temperature, top_k, top_p, seed)  # refused even with no prompts
-        max_tokens = arguments.whole("max_tokens", max_tokens, 1)
-        chat = arguments.flag("chat", chat)
-        requests = []
+        """For each prompt in turn, the whole of its `n` replies. All are written together."""
+        n, chosen = arguments.whole("n", n, 1, MOST_CHOICES), ReplyOptions(**options)
+        transcripts = []
         for place, prompt in enumerate(arguments.prompts(prompts)):
-            sampling = Sampling(temperature, top_k, top_p, seed)  # with no seed, each draws its own
             try:
-                requests.append(self._request(prompt, max_tokens, sampling, chat))
+                transcripts.append(self._transcripts(prompt, n, chosen))
             except InputError as error:
-                raise InputError(f"prompts[{place}]: {error}") from None
-        engine = self._engine_for(max((each.end for each in requests), default=1))
-        start = engine.plans.clock()
-        try:
-            for each in requests:
-                each.wanted = each.end
-            engine.wait_for(requests)
-        finally:
-            for each in requests:
-                each.is_dropped = True
-        replies = [Completion.of(each, self._text, start) for each in requests]
-        if replies:
-            self._latest.set(replies[-1].statistics)
-        return replies
+                raise type(error)(f"prompts[{place}]: {error}") from None
+        return completions(self._replies(transcripts))
+
+    def step(self) -> bool:
+        """Takes one step for the replies that have been started. False once none is left."""
+        return self._engine.advance()
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._text.decode(self._known(arguments.token_ids(tokens)))
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._text.token_bytes(*self._known([arguments.whole("the token", token, 0)]))
+
+    def follow(self) -> None:
+        """On a rank other than 0: takes its part in rank 0's replies, until that has ended."""
+        self._ranks.follow(self._engine)
+
+    def check(self) -> None:
+        """Raises DeviceError if another rank has ended, which an idle rank would not notice."""
+        self._ranks.check()
 
     def _load(self, folder: Path) -> Text:
         """The tokenizer is read beside the weights."""
@@ -152,28 +170,45 @@ class Generator:
             in_threads(lambda task: task(), tasks, min(usable_cores(), _MOST_LOADERS))
         return texts[0]
 
-    def _request(
-        self, prompt: str | Messages, max_tokens: int, sampling: Sampling, chat: bool
-    ) -> TextRequest:
-        tokens, decoder, limit = (
-            self._text.encode(prompt, chat),
-            self._decoder,
-            self._budget.context,
-        )
+    def _transcripts(self, prompt: Prompt, n: int, options: ReplyOptions) -> list[Transcript]:
+        text, decoder, limit = self._text, self._decoder, self.context
+        options.sampling.check_tokens(decoder.vocabulary)
+        tokens, template, splitter = text.prompt(prompt, options, limit)
         if not tokens:
             raise InputError("the prompt is empty")
         if len(tokens) >= limit:
             cure = "" if limit == decoder.context else "; see `context` and `cache_bytes`"
-            raise InputError(
+            raise ContextError(
                 f"the prompt has {len(tokens):,} tokens, which leaves no room for a reply in the "
                 f"context limit of {limit:,}{cure}"
             )
-        if not 0 <= min(tokens) <= max(tokens) < decoder.vocabulary:
-            raise InputError(
-                f"the prompt has tokens past the {decoder.vocabulary:,} known to the model"
+        self._known(tokens)
+        count, variant = min(options.max_tokens, limit - len(tokens)), decoder.variant(len(tokens))
+        stops, grammar = text.stop_tokens | (template.stop_tokens if template else set()), None
+        if options.is_constrained:
+            lark = LarkWriter(template.added if template else {})
+            start = splitter.grammar(lark, options.json_schema, max(count // 2, 1))
+            name = "the schema of a tool or of the reply" if options.tools else "json_schema"
+            grammar = self._grammars.compile(lark.grammar(start), name)
+        transcripts = []
+        for choice in range(n):
+            request = TextRequest(
+                tokens, count, options.sampling_of(choice), stops, variant, grammar
             )
-        count, variant = min(max_tokens, limit - len(tokens)), decoder.variant(len(tokens))
-        return TextRequest(tokens, count, sampling, self._text.stop_tokens, variant)
+            self._ranks.note(request, (options.given, choice))
+            transcripts.append(Transcript(request, text, options.stop, splitter))
+        return transcripts
+
+    def _known(self, tokens: list[int] | None) -> list[int]:
+        if tokens is None:
+            raise InputError("tokens must be a list of token ids")
+        if max(tokens, default=0) >= (vocabulary := self._decoder.vocabulary):
+            raise InputError(f"the prompt has tokens past the {vocabulary:,} known to the model")
+        return tokens
+
+    def _replies(self, groups: list[list[Transcript]]) -> list[Reply]:
+        engine = self._engine_for(max((group[0].request.end for group in groups), default=1))
+        return [Reply(engine, each, self._latest) for group in groups for each in group]
 
     def _engine_for(self, tokens: int) -> Engine:
         with self._growing:
@@ -181,5 +216,6 @@ class Generator:
                 self._engine = self._engine_with(self._budget.sizes_for(tokens))
             return self._engine
 
-    def _engine_with(self, chosen: Sizes) -> Engine:
-        return Engine(Plans(self._decoder, chosen, self._compiler, self._progress))
+    def _engine_with(self, chosen: Sizes, warm: bool = False) -> Engine:
+        plans = Plans(self._decoder, chosen, self._compiler, self._progress)
+        return self._ranks.engine(plans, warm)

@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
+import hashlib
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from copy import copy
 
 from fusewright.core.system import forking
+from fusewright.llm.chat.calls import FunctionCall
+from fusewright.llm.chat.splitting import ReplySplitter
 from fusewright.llm.engine import Engine
+from fusewright.llm.records import (
+    Completion,
+    Delta,
+    FinishReason,
+    Statistics,
+    TokenLogprob,
+    ToolCall,
+)
 from fusewright.llm.requests import TextRequest
-from fusewright.llm.text import Cursor, Text
-
-
-@dataclass
-class Statistics:
-    """Of one prompt so far, by the wall clock and without compiling."""
-
-    prompt_tokens: int = 0
-    tokens: int = 0  # a stop token counts
-    stopped: bool = False  # the model ended its text
-    first_token_seconds: float = 0.0
-    tokens_per_second: float = 0.0  # after the first
-
-    def record(self, request: TextRequest, tokens: int, start: float) -> None:
-        first, last = request.times[0], request.times[tokens - 1]
-        self.tokens, self.first_token_seconds = tokens, first - start
-        self.tokens_per_second = (tokens - 1) / (last - first) if last > first else 0.0
-        self.stopped = request.stopped and request.prompt + tokens == len(request.tokens)
+from fusewright.llm.stop_strings import StoppedText
+from fusewright.llm.text import Text
 
 
 class LatestStatistics:
@@ -43,22 +37,67 @@ class LatestStatistics:
         self._any = self._thread.statistics = statistics
 
 
-@dataclass(frozen=True)
-class Completion:
-    """A whole reply."""
+class Transcript:
+    """Turns a request's tokens into deltas, and keeps them."""
 
-    text: str
-    tokens: list[int]  # with the stop token, which is no part of the text
-    finish_reason: Literal["stop", "length"]
-    statistics: Statistics
+    def __init__(
+        self, request: TextRequest, text: Text, stops: Sequence[str], splitter: ReplySplitter
+    ) -> None:
+        self.request, self.statistics = request, Statistics(request.prompt)
+        self.deltas, self.length, self.is_done = list[Delta](), request.prompt, False
+        self._text, self._splitter, self._calls = text, copy(splitter), 0
+        self._shown = StoppedText(text, request.tokens, stops)
+        if stops:  # the reader may lag, so the engine follows the text by itself
+            request.until = StoppedText(text, request.tokens, stops).is_complete
 
-    @staticmethod
-    def of(request: TextRequest, text: Text, start: float) -> Completion:
-        statistics, tokens = Statistics(request.prompt), request.tokens[request.prompt :]
-        statistics.record(request, len(tokens), start)
-        shown = request.tokens[:-1] if request.stopped else request.tokens
-        whole, _ = text.piece(shown, Cursor(0, request.prompt), last=True)
-        return Completion(whole, tokens, "stop" if request.stopped else "length", statistics)
+    def read(self, most: int, start: float) -> Delta | None:
+        """Of the tokens that have come, up to `most`. Another thread may be adding to them."""
+        request, first = self.request, self.length
+        end = min(len(request.tokens), first + most)
+        is_over = request.is_over and end == len(request.tokens)
+        if is_over and request.error and end == first:
+            self.is_done = True
+            raise request.error
+        last = is_over and not request.error
+        if end == first and not last:
+            return None
+        has_stop_token = last and request.stopped
+        text = self._shown.read(end - has_stop_token, last)
+        has_stopped = has_stop_token or self._shown.has_stopped
+        parts = self._splitter.feed(text, last or has_stopped)
+        calls = [self._call(each) for each in parts.calls]
+        reason: FinishReason | None = "length" if last else None
+        if has_stopped:
+            reason = "tool_calls" if self._calls else "stop"
+        tokens, logprobs = request.tokens[first:end], self._logprobs(first, end)
+        delta = Delta(text, parts.reasoning, parts.content, calls, tokens, logprobs, reason)
+        self.statistics.record(request, end - request.prompt, start)
+        self.length, self.is_done, self.statistics.stopped = end, bool(reason), has_stopped
+        self.deltas.append(delta)
+        return delta
+
+    def _call(self, call: FunctionCall) -> ToolCall:
+        """Its id differs from those of earlier turns, and is the same on every rank."""
+        prompt, self._calls = self.request.tokens[: self.request.prompt], self._calls + 1
+        digest = hashlib.sha256(repr((prompt, self._calls, call)).encode()).hexdigest()
+        return ToolCall(f"call_{digest[:24]}", *call)
+
+    def _logprobs(self, first: int, end: int) -> list[TokenLogprob] | None:
+        request = self.request
+        if request.sampling.logprobs is None:
+            return None
+        return [
+            self._described(token, logprob, tuple(self._described(*each) for each in top))
+            for token, logprob, top in request.logprobs[
+                first - request.prompt : end - request.prompt
+            ]
+        ]
+
+    def _described(
+        self, token: int, logprob: float, top: tuple[TokenLogprob, ...] = ()
+    ) -> TokenLogprob:
+        raw = self._text.token_bytes(token)
+        return TokenLogprob(token, raw.decode(errors="replace"), raw, logprob, top)
 
 
 class Reply(Iterator[str]):
@@ -67,44 +106,75 @@ class Reply(Iterator[str]):
     It joins the batch when it is first read.
     """
 
-    def __init__(
-        self, engine: Engine, request: TextRequest, text: Text, latest: LatestStatistics
-    ) -> None:
-        self.statistics = Statistics(request.prompt)
-        self._engine, self._request, self._text, self._latest = engine, request, text, latest
+    def __init__(self, engine: Engine, transcript: Transcript, latest: LatestStatistics) -> None:
+        self._engine, self._transcript, self._request = engine, transcript, transcript.request
+        self.statistics, self._latest = transcript.statistics, latest
         self._lock = forking.lock()
         self._start: float | None = None
-        # The tokens that have been read, the text that has been given, and whether that is all.
-        self._progress = request.prompt, Cursor(0, request.prompt), False
         latest.set(self.statistics)
 
     def __next__(self) -> str:
-        self._latest.set(self.statistics)
-        with self._lock:
-            while not self._progress[-1]:
-                if piece := self._read_token():
-                    return piece
+        while delta := self._read(1):
+            if delta.text:
+                return delta.text
         raise StopIteration
+
+    def deltas(self) -> Iterator[Delta]:
+        """In place of the text: its parts, tokens and logprobs, and at last the finish reason."""
+        while delta := self._read(1):
+            yield delta
+
+    def completion(self) -> Completion:
+        """Waits for the rest, and gives the whole, with what has been read before."""
+        while self._read(self._request.end):
+            pass
+        return Completion.of(self._transcript.deltas, self.statistics)
+
+    def start(self) -> None:
+        """Joins the batch now, and is written to its end by any steps that are taken."""
+        self._started()
+        self._engine.submit(self._request)
+
+    def ready(self) -> list[Delta]:
+        """What has come since the last call. It neither waits for a token nor takes a step."""
+        with self._lock:
+            delta = self._take(self._request.end)
+        return [delta] if delta else []
 
     def close(self) -> None:
         """Ends the reply, whose pages then go to others."""
-        self._request.is_dropped = True
+        self._engine.drop(self._request)
 
     def __del__(self) -> None:
         self.close()
 
-    def _read_token(self) -> str:
-        request, (read, cursor, _) = self._request, self._progress
+    def _started(self) -> float:
         if self._start is None:
             self._start = self._engine.plans.clock()
-        request.wanted = read + 1
-        self._engine.wait_for([request])
-        if request.is_dropped:
-            raise StopIteration
-        last = read == len(request.tokens) or request.tokens[read] in self._text.stop_tokens
-        if read < len(request.tokens):
-            self.statistics.record(request, read + 1 - request.prompt, self._start)
-        read += not last
-        piece, cursor = self._text.piece(request.tokens, cursor, last, read)
-        self._progress = read, cursor, last
-        return piece
+        return self._start
+
+    def _read(self, most: int) -> Delta | None:
+        self._latest.set(self.statistics)
+        with self._lock:
+            request = self._request
+            if not self._transcript.is_done:
+                self._started()
+                request.wanted = min(self._transcript.length + most, request.end)
+                self._engine.wait_for([request])
+            return self._take(most)
+
+    def _take(self, most: int) -> Delta | None:
+        if self._transcript.is_done or self._request.is_dropped:
+            return None
+        return self._transcript.read(most, self._started())
+
+
+def completions(replies: Sequence[Reply]) -> list[Completion]:
+    """Writes the replies together."""
+    try:
+        for each in replies:
+            each.start()
+        return [each.completion() for each in replies]
+    finally:
+        for each in replies:
+            each.close()

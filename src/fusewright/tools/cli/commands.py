@@ -14,6 +14,7 @@ FUNCTIONS = {
     "inspect": "inspect",
     "bench": "bench",
     "generate": "generate",
+    "chat": "chat",
 }
 
 

@@ -1,76 +1,79 @@
 """The `generate` command. Only the text goes to the standard output."""
 
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from fusewright.llm.generator import Generator
-from fusewright.llm.replies import Statistics
-from fusewright.llm.sampling import Sampling
-from fusewright.tools.cli.display import printable
-
-_LAYOUT = "\n\t"
+from fusewright.llm.options import ReplyOptions
+from fusewright.tools.cli import language_models as shared
+from fusewright.tools.cli.language_models import without_terminal_codes as _without_terminal_codes
 
 
 def generate(
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL", help="A hub name, a checkpoint's folder, or an ONNX builder's folder."
-        ),
-    ],
+    model: shared.LanguageModel,
     prompt: Annotated[str, typer.Option("--prompt", "-p", help="The user's message.")],
-    system: Annotated[str | None, typer.Option(help="A system message to put first.")] = None,
+    system: shared.System = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")
     ] = False,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 256,
-    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
-    top_k: Annotated[int, typer.Option(min=0, help="Sample from this many; 0 for all.")] = 0,
-    top_p: Annotated[float, typer.Option(help="Sample from this share of probability.")] = 1.0,
-    seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
-    weights: Annotated[
-        str | None, typer.Option(metavar="int4|int8", help="Quantise a checkpoint as it loads.")
+    max_tokens: shared.MaxTokens = 256,
+    temperature: shared.Temperature = 0.0,
+    top_k: shared.TopK = 0,
+    top_p: shared.TopP = 1.0,
+    min_p: shared.MinP = 0.0,
+    repetition_penalty: shared.RepetitionPenalty = 1.0,
+    presence_penalty: shared.PresencePenalty = 0.0,
+    frequency_penalty: shared.FrequencyPenalty = 0.0,
+    seed: shared.SamplingSeed = None,
+    stop: shared.Stop = None,
+    ignore_eos: Annotated[
+        bool, typer.Option("--ignore-eos", help="Go on past a stop token.")
+    ] = False,
+    json_schema: Annotated[
+        str | None,
+        typer.Option(metavar="JSON|FILE", help="Reply with JSON that follows this schema."),
     ] = None,
-    context: Annotated[
-        int | None, typer.Option(help="The most tokens of prompt and reply together.")
-    ] = None,
-    target: Annotated[str, typer.Option(help="auto, cpu, cuda[:N] or hip[:N].")] = "auto",
+    template_args: shared.TemplateArgs = None,
+    weights: shared.Weights = None,
+    adapter: shared.Adapter = None,
+    context: shared.Context = None,
+    target: shared.Target = "auto",
+    shard: shared.Shard = True,
 ) -> None:
     """Write a language model's reply to a prompt."""
     if raw and system is not None:
         raise typer.BadParameter("--system needs the chat template, which --raw turns off")
-    Sampling(temperature, top_k, top_p, seed)  # refused before the model is loaded
-    if "transformers" not in sys.modules:
-        # It would import PyTorch, which takes longer than all the rest, and which nothing needs.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    generator = Generator(model, target, weights=weights, context=context, progress=True)
-    messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": prompt}]
-    for piece in generator.stream(
-        prompt if system is None else messages,
+    options = shared.given(
         max_tokens=max_tokens,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
         seed=seed,
+        stop=stop,
+        ignore_eos=ignore_eos,
+        json_schema=_schema(json_schema),
+        template_args=shared.json_option("--template-args", template_args),
         chat=not raw,
-    ):
+    )
+    ReplyOptions(**options)  # refused before the model is loaded
+    generator = shared.open_generator(
+        model, target, weights=weights, adapter=adapter, context=context, shard=shard
+    )
+    messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": prompt}]
+    for piece in generator.stream(prompt if system is None else messages, **options):
         print(_without_terminal_codes(piece), end="", flush=True)
     print(flush=True)
-    print(_summary(generator.statistics), file=sys.stderr)
+    print(shared.summary(generator.statistics), file=sys.stderr)
 
 
-def _without_terminal_codes(text: str) -> str:
-    def is_control(each: str) -> bool:
-        return each not in _LAYOUT and (each < " " or "\x7f" <= each <= "\x9f")
-
-    return "".join(printable(each) if is_control(each) else each for each in text)
-
-
-def _summary(counts: Statistics) -> str:
-    cut = "" if counts.stopped else " The reply was cut short at its limit."
-    return (
-        f"Read {counts.prompt_tokens:,} tokens in {counts.first_token_seconds:.2f} s, and wrote "
-        f"{counts.tokens:,} at {counts.tokens_per_second:,.1f} tokens/s.{cut}"
+def _schema(given: str | None) -> Any:
+    is_file = given is not None and not given.lstrip().startswith("{")
+    return shared.json_option(
+        "--json-schema", Path(given).read_bytes() if given and is_file else given
     )
