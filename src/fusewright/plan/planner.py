@@ -135,11 +135,11 @@ def repeated(
 def _kept_constants(fused: Fused, groups: Sequence[Group], chip: Chip) -> frozenset[e.Source]:
     """Those that a second layout would cost too much memory for."""
     shared, every = (_shared_constants(groups, readers) for readers in (2, 1))
+    # A model with state is one of several programs, which agree only on a GPU's layout of codes.
+    has_state = any(each.role is Role.STATE for each in fused.inputs)
     if chip.lanes == 1:
         weights = sum(each.size * each.dtype.bytes for each in every)
-        return every if 0 < chip.memory_bytes < _ROOM_TO_REPACK * weights else shared
-    # A model with state is one of several programs, which agree only on the layout of codes.
-    has_state = any(each.role is Role.STATE for each in fused.inputs)
+        return every if has_state or 0 < chip.memory_bytes < _ROOM_TO_REPACK * weights else shared
     return shared | {each for each in every if has_state and each.dtype.is_float}
 
 
