@@ -37,21 +37,22 @@ class Engine:
         self._arrivals: deque[TextRequest] = deque()
         self._queued: deque[tuple[list[TextRequest], Arrival]] = deque()
         self._is_torn = False  # by an exception or a fork, in the middle of a step
-        self._known = WeakKeyDictionary[TextRequest, None]()  # in order, for a fresh start
+        self._submitted = WeakKeyDictionary[TextRequest, None]()  # in order, for a fresh start
         self._has_dropped, self._is_resting = False, True
 
     @property
     def load(self) -> EngineLoad:
         """Any thread may ask."""
         scheduler = self.scheduler
-        waiting = sum(not x.is_over for x in (*scheduler.waiting.copy(), *self._arrivals.copy()))
+        coming = {each for each in self._arrivals.copy() if each not in scheduler}
+        waiting = sum(not each.is_over for each in coming.union(scheduler.waiting.copy()))
         pages = sum(pool.size for pool in scheduler.pools)
         free = sum(pool.available for pool in scheduler.pools)
         return EngineLoad(len(scheduler.running), waiting, pages - free, pages)
 
     def submit(self, request: TextRequest) -> None:
         """Any thread may call, and does not wait. Steps then take the request to its end."""
-        request.wanted = request.end
+        request.wanted, self._submitted[request] = request.end, None
         self._arrivals.append(request)
 
     def drop(self, request: TextRequest) -> None:
@@ -121,7 +122,6 @@ class Engine:
         self._is_torn, self._is_resting = True, False
         while self._arrivals:
             if not (request := self._arrivals[0]).is_over:
-                self._known[request] = None
                 self.scheduler.add(request)
             self._arrivals.popleft()  # only now, so that an interrupt does not lose it
         work = self.scheduler.schedule()
@@ -144,10 +144,9 @@ class Engine:
                 request.add(token, now, logprobs)
 
     def _start_afresh(self) -> None:
-        """No page can be trusted. The texts so far are read anew."""
+        """No page can be trusted. Readers ask again, and the texts so far are read anew."""
         self._queued.clear()
         self.runner.reset()
-        going = [each for each in self._known if not (each.is_over or each.is_neglected)]
+        submitted = [each() for each in self._submitted.keyrefs()]  # other threads may add to it
+        self._arrivals.extendleft(filter(None, reversed(submitted)))
         self.scheduler = BatchScheduler(self.plans.sizes)
-        for each in going:
-            self.scheduler.add(each)
