@@ -119,7 +119,7 @@ def read_attention(
         if "v" in stored:
             value = w.linear("v_proj", key_rows, c.width, "value", "v" in biased)
     output = w.linear("o_proj", c.width, heads * head, "output", "o" in biased)
-    own, own_keys, copies = _own_heads(w, output, heads, cache_heads)
+    own, own_keys, copies = own_heads(w, output, heads, cache_heads)
     return SelfAttention(
         query.rows(own, query_rows),
         key and key.rows(own_keys, head),
@@ -130,7 +130,7 @@ def read_attention(
     )
 
 
-def _own_heads(
+def own_heads(
     w: WeightReader, output: Linear, heads: int, cache_heads: int
 ) -> tuple[range, range, int]:
     """A rank has whole groups of queries. With more ranks than groups, several share each."""

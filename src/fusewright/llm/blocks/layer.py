@@ -9,7 +9,7 @@ from fusewright.graph import builder as b
 from fusewright.llm.blocks.linear import Linear
 from fusewright.llm.blocks.norms import NormReader, RmsNorm
 from fusewright.llm.blocks.records import WeightRecord, parts_of
-from fusewright.llm.blocks.step import DecoderBlock, LayerStep, PagedCache
+from fusewright.llm.blocks.step import DecoderBlock, LayerCache, LayerStep
 from fusewright.llm.checkpoint.config import DecoderConfig
 from fusewright.llm.checkpoint.weights import WeightReader
 from fusewright.ops.activations import sigmoid
@@ -68,7 +68,7 @@ class DecoderLayer(WeightRecord):
                     x += scaled(branch(x, step), self.branch_scale)
         return x if self.scale is None else x * b.constant(self.scale).cast(x.dtype)
 
-    def caches(self) -> dict[str, PagedCache]:
+    def caches(self) -> dict[str, LayerCache]:
         blocks = parts_of(self, DecoderBlock)  # type: ignore[type-abstract]
         return {name: cache for block in blocks for name, cache in block.caches().items()}
 

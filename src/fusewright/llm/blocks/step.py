@@ -7,11 +7,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
+from fusewright.graph.nodes import Shape
 from fusewright.llm.blocks.records import WeightRecord
 from fusewright.llm.checkpoint.rotary import Rotary
 from fusewright.llm.share import Share
-from fusewright.llm.sizes import Sizes
+from fusewright.llm.sizes import RECURRENT, Sizes
 from fusewright.llm.step import TokenBlocks
 
 
@@ -21,6 +23,26 @@ class PagedCache(NamedTuple):
     window: int | None
     heads: int
     width: int
+
+    def layout(self, slots: int, activations: DType) -> tuple[DType, Shape]:
+        return activations, (self.heads, slots, self.width)
+
+
+class RecurrentState(NamedTuple):
+    """[slots, *shape], with a slot for a whole sequence."""
+
+    shape: Shape
+    dtype: DType | None = None  # if not that of the activations
+
+    @property
+    def window(self) -> int:
+        return RECURRENT
+
+    def layout(self, slots: int, activations: DType) -> tuple[DType, Shape]:
+        return self.dtype or activations, (slots, *self.shape)
+
+
+LayerCache = PagedCache | RecurrentState
 
 
 class Places:
@@ -36,7 +58,11 @@ class Places:
             # Cosines and sines, as [blocks, rows, pairs].
             self.turns = {each: each.turns(positions, prompts, sizes.context) for each in rotaries}
             self.tables = dict(zip((p.window for p in sizes.pools), blocks.tables, strict=True))
-            self.slots = {w: blocks.slots(table, sizes.page) for w, table in self.tables.items()}
+            # Where each row's keys and values go, or where each block's state does.
+            self.slots = {
+                w: blocks.runs(table, sizes) if w == RECURRENT else blocks.slots(table, sizes.page)
+                for w, table in self.tables.items()
+            }
 
     @property
     def stored(self) -> dict[str, b.Proxy]:
@@ -70,6 +96,6 @@ class DecoderBlock(WeightRecord, ABC):
     def __call__(self, x: b.Proxy, step: LayerStep) -> b.Proxy:
         """Takes [tokens, width] to the same."""
 
-    def caches(self) -> Mapping[str, PagedCache]:
+    def caches(self) -> Mapping[str, LayerCache]:
         """Those that it writes."""
         return {}

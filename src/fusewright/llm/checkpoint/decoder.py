@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
@@ -35,7 +36,8 @@ class Checkpoint:
         self.weight_bytes = sum(matrix.bytes for matrix in self.matrices)
         sizes = Counter[int | None]()
         for cache in (each for layer in model.layers for each in layer.caches().values()):
-            sizes[cache.window] += cache.heads * cache.width * dtype.bytes
+            kind, shape = cache.layout(1, dtype)
+            sizes[cache.window] += math.prod(shape) * kind.bytes
         self.token_bytes: Mapping[int | None, int] = dict(sizes)
 
     def loads(self) -> Sequence[Callable[[], int]]:
@@ -73,10 +75,10 @@ class Checkpoint:
         return Pass(logits, state, updates, places.stored, routes)
 
     def _caches(self, layer: DecoderLayer, place: int, sizes: Sizes) -> dict[str, b.Proxy]:
-        slots = {pool.window: pool.pages * sizes.page for pool in sizes.pools}
+        slots = {pool.window: sizes.slots(pool) for pool in sizes.pools}
         return {
-            name: b.state(f"cache.{place}.{name}", self._dtype, (heads, slots[window], width))
-            for name, (window, heads, width) in layer.caches().items()
+            name: b.state(f"cache.{place}.{name}", *cache.layout(slots[cache.window], self._dtype))
+            for name, cache in layer.caches().items()
         }
 
     def _repeated(
@@ -95,8 +97,6 @@ class Checkpoint:
             first, *others = map(b.Proxy, stand_ins)
             made = self._layer(layer, places, first, dict(zip(given, others, strict=True)))
             templates[form] = Template(stand_ins, made, places.tensors, arrays)
-        if templates[form].has_routines:  # each is a launch of its own, and cannot be copied
-            return self._layer(layer, places, x, given)
         return templates[form].copy(prefix, tensors, arrays)
 
     def _layer(

@@ -15,7 +15,17 @@ from fusewright.llm.checkpoint.config import DecoderConfig
 from fusewright.llm.checkpoint.matrices import Dense, WeightMatrix
 from fusewright.llm.checkpoint.store import TensorStore
 from fusewright.llm.checkpoint.weights import WeightReader
-from fusewright.llm.families import gemma, gpt_oss, granite, llama, mistral, olmo, phi, qwen
+from fusewright.llm.families import (
+    gemma,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    olmo,
+    phi,
+    qwen,
+    qwen3_5,
+)
 from fusewright.llm.share import Share
 
 # By `model_type`.
@@ -36,6 +46,10 @@ FAMILIES: dict[str, Callable[[DecoderConfig, WeightReader], LanguageModel]] = {
     "phi3": phi.phi3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_moe": qwen3_5.qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
+    "qwen3_5_text": qwen3_5.qwen3_5,
     "qwen3_moe": qwen.qwen3_moe,
     "smollm3": llama.smollm3,
 }
