@@ -71,7 +71,7 @@ def graph_of(decoder: Decoder, sizes: Sizes, job: StepJob) -> Graph:
             return _prompt_graph(decoder, sizes, job.blocks)
         case "decode":
             inputs, made = decoding(decoder, sizes, job.blocks)
-            outputs = {"logits": made.logits, **made.shared}
+            outputs = {**made.shared, "logits": made.logits}  # nodes are placed in this order
             return passes.finished(b.finish(inputs, outputs, made.updates))
         case "edit":
             return _edit_graph(sizes)
