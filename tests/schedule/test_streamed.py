@@ -10,8 +10,7 @@ from fusewright.core.dtypes import DType
 from fusewright.fusion import matmul
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
-from fusewright.llm.checkpoint.matrices import Mxfp4
-from fusewright.ops import quantized
+from fusewright.ops import packed, quantized
 from fusewright.schedule.gpu import products
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
@@ -29,16 +28,17 @@ def small_matrices_stream(monkeypatch):
 
 def codes(s, rows, columns, bits=4, group=32, *, zeros=False, fed=False):
     given = s.fed if fed else b.constant
-    packed = s.rng.integers(0, 256, (rows, columns * bits // 8), np.uint8)
+    fields = s.rng.integers(0, 256, (rows, columns * bits // 8), np.uint8)
     scales = given(s.normal(rows, -(-columns // group), scale=0.02))
     zero = given(s.rng.integers(0, 1 << bits, scales.shape, np.uint8)) if zeros else 1 << bits - 1
     zero = zero & (1 << bits) - 1 if zeros else zero  # whose range then shows
-    return quantized.dequantize_blocks(quantized.unpack(given(packed), bits), scales, zero, group)
+    return quantized.dequantize_blocks(quantized.unpack(given(fields), bits), scales, zero, group)
 
 
 def mxfp4(s, rows, columns):
-    blocks = s.rng.integers(0, 256, (rows, columns // 32, 16), np.uint8)
-    return Mxfp4(blocks, s.rng.integers(120, 126, blocks.shape[:2], np.uint8)).tensor(s.dtype)
+    pairs = s.rng.integers(0, 256, (rows, columns // 2), np.uint8)
+    powers = s.rng.integers(120, 126, (rows, columns // 32), np.uint8)
+    return packed.MXFP4.decode([b.constant(pairs), b.constant(powers)], columns, s.dtype)[0]
 
 
 def linear(s, tokens, weights):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.ops.quantized import e2m1, unpack
+from fusewright.ops.quantized import bit_fields, e2m1
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Encoding:
         float32 too and rounded once, so a scale loses none of its bits to a narrow `dtype`.
         """
         rest = iter(arrays)
-        weights, gains = self._centred(rest, columns), []
+        weights, gains = self._centred(rest, columns, dtype), []
         for table in self.scales:
             entries = _numbers(next(rest), table, dtype)
             if table.columns or self.offsets:
@@ -81,10 +81,10 @@ class Encoding:
             weights -= functools.reduce(operator.mul, offsets)
         return weights.cast(dtype), functools.reduce(operator.mul, gains) if gains else None
 
-    def _centred(self, arrays: Iterator[Proxy], columns: int) -> Proxy:
-        codes, *high = (unpack(next(arrays), bits, columns) for bits in self.planes)
+    def _centred(self, arrays: Iterator[Proxy], columns: int, dtype: DType) -> Proxy:
+        codes, *high = (bit_fields(next(arrays), bits, columns) for bits in self.planes)
         if self.floats is DType.F4E2M1:
-            return e2m1(codes, DType.F32)
+            return e2m1(codes, dtype).widened()
         if self.floats:
             return codes.bitcast(self.floats).widened()
         values = (codes | high[0] * 16 if high else codes).cast(DType.F32)
@@ -92,6 +92,9 @@ class Encoding:
             zeros = next(arrays) & (1 << self.bits) - 1  # whose range then shows
             return values - self.zero.spread(zeros.cast(DType.F32), columns)
         return values - self.zero if self.zero else values
+
+
+MXFP4 = Encoding(4, scales=(Table(DType.F8E8M0, 32),), floats=DType.F4E2M1)
 
 
 def _numbers(entries: Proxy, table: Table, dtype: DType) -> Proxy:

@@ -21,13 +21,19 @@ def unpack(packed: Proxy, bits: int, count: int | None = None, signed: bool = Fa
     """The first `count` fields along the last axis, lowest bits first, as uint8 or int8."""
     if packed.dtype is not DType.U8 or not packed.rank:
         raise ModelError(f"packed values must be rows of uint8, not {packed}")
-    fields = fields_per_byte(bits)
-    words = b.repeat(packed, -1, fields, packed.shape[-1] * fields if count is None else count)
+    whole = packed.shape[-1] * fields_per_byte(bits)
+    field = bit_fields(packed, bits, whole if count is None else count)
+    if not signed:
+        return field
+    return field.bitcast(DType.I8) if bits == 8 else sign_extended(field, bits)
+
+
+def bit_fields(packed: Proxy, bits: int, count: int) -> Proxy:
+    words = b.repeat(packed, -1, fields := 8 // bits, count)
     if fields == 1:
-        return words.bitcast(DType.I8) if signed else words
+        return words
     shifts = b.iota(words.shape, b.indices_of(words.shape)[-1] % fields * bits).cast(DType.U8)
-    field = (words >> shifts) & ((1 << bits) - 1)
-    return sign_extended(field, bits) if signed else field
+    return (words >> shifts) & ((1 << bits) - 1)
 
 
 def sign_extended(field: Proxy, bits: int) -> Proxy:

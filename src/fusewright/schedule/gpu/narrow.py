@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import is_dynamic
 from fusewright.core.index import Axis, Index
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.contraction import Contraction, Term
 from fusewright.fusion.matmul import Matmul
@@ -24,10 +26,18 @@ from fusewright.fusion.sums import factors
 from fusewright.kernel.atom import MmaAtom
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.gpu.matvec.forms import Form, form_of, plain_codes, shared_by
-from fusewright.schedule.gpu.matvec.packing import ACCESS_BYTES, Packing, Stream, Table, pack
+from fusewright.schedule.gpu.matvec.packing import (
+    ACCESS_BYTES,
+    Packing,
+    Stream,
+    Table,
+    field_bits,
+    high_place,
+    pack,
+)
 from fusewright.schedule.gpu.matvec.reader import entry_value
-from fusewright.schedule.gpu.matvec.tiling import TILE_ROWS, tiling_for
-from fusewright.schedule.gpu.matvec.widening import widen, widen_minifloats
+from fusewright.schedule.gpu.matvec.tiling import TILE_ROWS
+from fusewright.schedule.gpu.matvec.widening import widen, widen_floats, widen_planes
 from fusewright.schedule.gpu.operands import Operand
 from fusewright.target.chip import Chip
 
@@ -58,7 +68,7 @@ class _Lines(Operand):
 
     def entry(self, read: Read, row: Index, column: Index, dtype: DType) -> lang.Value:
         count = _GROUPS[-1] // self.chunk
-        return read(row, Index.of(0), count)[int(column // self.chunk)]
+        return read(row, Index.of(0), count)[int(column // self.chunk)].to(dtype)
 
 
 @dataclass(unsafe_hash=True)
@@ -69,7 +79,9 @@ class _PackedLines(_Lines):
     table: Table | None
 
     @staticmethod
-    def of(packing: Packing, stream: Stream | e.Expr | None, table: Table | None = None) -> _Lines:
+    def of(
+        packing: Packing, stream: Stream | e.Expr | None, table: Table | None = None
+    ) -> _PackedLines:
         assert isinstance(stream, Stream)
         tile, along = map(
             Axis.of, ("tile", "along"), (packing.tiles, packing.chunks * stream.per_chunk)
@@ -92,28 +104,46 @@ class _PackedLines(_Lines):
         words = read(row // TILE_ROWS, start - word % _WORDS, _WORDS)
         return words[int(word % _WORDS)], number % fields
 
+    def high(self, read: Read, row: Index, column: Index, bits: int) -> tuple[lang.Value, int]:
+        """The word with the high bits of a word's codes, and where in it they start."""
+        tiling, extra = self.packing.tiling, bits - 4
+        lane, number = tiling.holder(row % TILE_ROWS, column)
+        word = number // 8
+        start, (which, place) = (
+            word // _WORDS * tiling.lanes + lane,
+            high_place(word % _WORDS, bits),
+        )
+        if number.terms:
+            loaded = read(row // TILE_ROWS, start * extra + which, 1)
+            return loaded >> Emitter.current().index(place).to(DType.U32), 0
+        return read(row // TILE_ROWS, start * extra, extra)[int(which)], int(place)
+
     def entry(self, read: Read, row: Index, column: Index, dtype: DType) -> lang.Value:
         assert self.table is not None
         count = self.chunk // self.table.columns
         start = (column // self.chunk * TILE_ROWS + row % TILE_ROWS) * count
-        stored = read(row // TILE_ROWS, start, count)[int(column // self.table.columns % count)]
-        return entry_value(Emitter.current(), self.table, stored, dtype)
+        values = entry_value(
+            Emitter.current(), self.table, read(row // TILE_ROWS, start, count), dtype
+        )
+        return values[int(column // self.table.columns % count)]
 
 
 @dataclass(frozen=True)
 class NarrowOperand:
-    """`(code - offset - zero) * scales`, with each product rounded as the model rounds it."""
+    """`(code - zero) * scales - offsets`, worked in its own type."""
 
     dtype: DType
     form: Form
-    offset: int
     codes: _Lines
-    zero: _Lines | None
+    zero: _Lines | int
     scales: tuple[_Lines, ...]
+    offsets: tuple[_Lines, ...]
+    high: _PackedLines | None = None
 
     @property
     def parts(self) -> list[Operand]:
-        return [each for each in (self.codes, self.zero, *self.scales) if each]
+        found = self.codes, self.high, self.zero, *self.scales, *self.offsets
+        return [each for each in found if isinstance(each, _Lines)]
 
     @property
     def depth(self) -> int:
@@ -131,22 +161,35 @@ class NarrowOperand:
 
     def _pair(self, reads: Mapping[Operand, Read], row: Index, column: Index) -> lang.Value:
         dtype, bits = self.dtype, self.form.bits
-        word, first = self.codes.word(reads[self.codes], row, column, bits)
-        if self.form.is_minifloat:
-            values = widen_minifloats(word, dtype, isinstance(self.codes, _PackedLines))
+        word, first = self.codes.word(reads[self.codes], row, column, field_bits(bits))
+
+        def entries(tables: Sequence[_Lines]) -> list[lang.Value]:
+            """Factors in bfloat16, which has the range of their product, are rounded as one."""
+            own = DType.F32 if dtype is DType.BF16 and len(tables) > 1 else dtype
+            found = [each.entry(reads[each], row, column, own) for each in tables]
+            return found if own is dtype else [functools.reduce(operator.mul, found).to(dtype)]
+
+        (zero,) = entries([self.zero]) if isinstance(self.zero, _Lines) else [self.zero]
+        zeros = lang.spread(zero, dtype, 32 // field_bits(bits))
+        if floats := self.form.floats:
+            values = widen_floats(word, floats, dtype, isinstance(self.codes, _PackedLines))
+        elif self.high:
+            high = self.high.high(reads[self.high], row, column, bits)
+            values = widen_planes(word, *high, bits, zeros, dtype)
         else:
-            offset = lang.literal(self.offset, dtype)
-            if self.zero:
-                offset += self.zero.entry(reads[self.zero], row, column, dtype)
-            values = widen(word, bits, lang.spread(offset, dtype, 32 // bits), dtype)
-        scales = (each.entry(reads[each], row, column, dtype) for each in self.scales)
+            values = widen(word, bits, zeros, dtype)
         low, high = first.bounds
         pair = values[low : low + 2]
         for other in range(low + 2, high + 1, 2):
             pair = lang.select(
                 Emitter.current().below(first, other), pair, values[other : other + 2]
             )
-        return math.prod(scales, start=pair)
+        scales, offsets = entries(self.scales), entries(self.offsets)
+        if not offsets:
+            return math.prod(scales, start=pair)
+        *others, last = scales or [lang.literal(1, dtype)]
+        offset = lang.spread(-functools.reduce(operator.mul, offsets), dtype, 2)
+        return lang.fma(math.prod(others, start=pair), lang.spread(last, dtype, 2), offset)
 
 
 def narrow_operands(
@@ -175,16 +218,19 @@ def _packed(forms: list[Form], matmul: Matmul, atom: MmaAtom, chip: Chip) -> lis
     terms = tuple(Term(d.left, tuple(factors(d.left)), d.right, ()) for d in matmul.dots)
     sides = (matmul.row,), (matmul.column,), (matmul.batch,)
     contraction = Contraction(*sides, Axis.of("slice", 1), matmul.depth, terms)
-    tiling = tiling_for(atom.operand, chip) if contraction.is_constant else None
-    packing = pack(contraction, tiling, chip, frozenset(), _GROUPS[0]) if tiling else None
-    if packing is None or len({form.bits for form in forms}) > 1:
+    packing = (
+        pack(contraction, atom.operand, chip, frozenset()) if contraction.is_constant else None
+    )
+    if packing is None:
         return []
     lines = functools.partial(_PackedLines.of, packing)
     return [
         NarrowOperand(
-            *(atom.operand, form, each.offset, lines(each.codes)),
-            zero=lines(each.zero.stream, each.zero) if each.zero else None,
+            *(atom.operand, form, lines(each.codes)),
+            zero=lines(each.zero.stream, each.zero) if isinstance(each.zero, Table) else each.zero,
             scales=tuple(lines(table.stream, table) for table in each.scales),
+            offsets=tuple(lines(table.stream, table) for table in each.offsets),
+            high=lines(each.high) if each.high else None,
         )
         for form, each in zip(forms, packing.terms, strict=True)
     ]
@@ -207,5 +253,8 @@ def _in_place(form: Form, matmul: Matmul, dtype: DType) -> NarrowOperand | None:
         codes.depth, 4
     ):
         return None
-    zero = table(form.zero) if form.zero else None
-    return NarrowOperand(dtype, form, -form.lowest, codes, zero, tuple(map(table, form.scales)))
+    lowest = e.const(form.lowest, DType.F32)
+    zero = form.zero and e.apply(Op.SUB, e.cast(form.zero, DType.F32), lowest)
+    zero = zero if form.lowest else form.zero
+    scales, offsets = (tuple(map(table, each)) for each in (form.scales, form.offsets))
+    return NarrowOperand(dtype, form, codes, table(zero) if zero else -form.lowest, scales, offsets)

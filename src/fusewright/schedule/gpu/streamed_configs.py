@@ -111,7 +111,7 @@ def streamed_estimate(config: TiledMatmul) -> StreamedEstimate:
     fragments = rows * config.depth / (64 * 16)  # for each of an SM's four schedulers
     tensor = max(shape.columns / (2 if isinstance(product.atom, WgmmaAtom) else 1), 10)
     left, stagings = product.operands[0][0], config.stagings
-    widening = (24 if left.form.is_minifloat else 18) if isinstance(left, NarrowOperand) else 0
+    widening = (24 if left.form.floats else 18) if isinstance(left, NarrowOperand) else 0
     sizes = [
         sum(x.stage_bytes or x.shape.bytes for (s, _), x in stagings.items() if s == side)
         for side in (0, 1)

@@ -13,7 +13,7 @@ from fusewright.fusion.splitting import size_of
 from fusewright.fusion.sums import SHORT_LOOP
 from fusewright.schedule.gpu.matvec.kernel import Matvec, Shares
 from fusewright.schedule.gpu.matvec.packing import Packing, pack
-from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling, tiling_for
+from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
 from fusewright.schedule.vectors import floor_power_of_two
 from fusewright.target.chip import Chip
 
@@ -30,9 +30,7 @@ def matvec_configs(
     """The likeliest first, and none if another schedule suits it better."""
     dtypes = {term.vector.dtype for term in contraction.terms}
     suits = len(dtypes) == 1 and _suits(nest, contraction)
-    tiling = tiling_for(dtypes.pop(), chip) if suits else None
-    packing = pack(contraction, tiling, chip, kept) if tiling else None
-    if tiling is None or packing is None:
+    if not (packing := pack(contraction, dtypes.pop(), chip, kept) if suits else None):
         return []
     tile_bytes = packing.chunk_bytes * packing.chunks * contraction.slice.size
     all_tiles = packing.tiles * likely(size_of(contraction.batch))
@@ -51,7 +49,7 @@ def matvec_configs(
     if chunk_bytes > _BLOCK_BYTES // 2:
         return []
     distinct = len({term.vector for term in contraction.terms})
-    held = vectors * distinct * _vector_registers(tiling, packing.chunk)
+    held = vectors * distinct * _vector_registers(packing.tiling, packing.chunk)
     longest = max(1, min(_HELD_REGISTERS // held, _PIECE_BYTES // chunk_bytes, packing.chunks))
 
     # Codes take long to widen, so more of them ahead would only hold the launch before back.
@@ -112,7 +110,7 @@ def _suits(nest: Nest, contraction: Contraction) -> bool:
 
 
 def _vector_registers(tiling: Tiling, columns: int) -> int:
-    return columns * tiling.vector_values // (2 * tiling.unit * GROUP)
+    return columns * tiling.vector_values // (2 * tiling.unit * tiling.group)
 
 
 def _resident(shares: Shares, steps: int, packing: Packing, chip: Chip) -> int:

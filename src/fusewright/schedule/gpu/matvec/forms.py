@@ -1,13 +1,13 @@
-"""What a matrix is made of: codes, a zero point and scales.
+"""What a matrix is made of: codes, a zero point, scales and offsets.
 
 Nothing here knows how a model spells quantisation. A factor that takes few values is a code, and
-one that is the same along a group is a scale or a zero point.
+one that is the same along a group is a scale, a zero point or an offset.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,21 +16,31 @@ from fusewright.core.index import Axis, in_runs
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.ranges import integer_range, outcomes
-from fusewright.fusion.sums import product
+from fusewright.fusion.sums import factors, product
+from fusewright.ops.quantized import FLOAT8
 
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).reshape(-1)
 
 
 @dataclass(frozen=True)
 class Form:
-    """`(code - zero) * scales`. The code takes `bits` bits once `lowest` is taken off it."""
+    """`(code - zero) * scales - offsets`, of which the last two are products, or absent.
+
+    The code takes `bits` bits once `lowest` is taken off it.
+    """
 
     code: e.Expr
     bits: int
     lowest: int
     zero: e.Expr | None
     scales: tuple[e.Expr, ...]
-    is_minifloat: bool = False  # the code is the four bits of an E2M1 number
+    floats: DType | None = None  # the code is the bits of such a number
+    offsets: tuple[e.Expr, ...] = ()
+
+    @property
+    def shared(self) -> list[e.Expr]:
+        """All that a group of columns shares."""
+        return [each for each in (self.zero, *self.scales, *self.offsets) if each]
 
 
 @dataclass(frozen=True)
@@ -92,20 +102,56 @@ def form_of(matrix: Sequence[e.Expr], column: Axis, operand: DType, group: int) 
     fine = [factor for factor in matrix if factor not in scales]
     if not fine:
         return None
-    if len(fine) == 1 and (fields := fields_of(fine[0], column)) and fields.holds(_E2M1):
-        return Form(fields.code(column), 4, 0, None, scales, is_minifloat=True)
-    exact = 1 << operand.mantissa_bits + 1
-    whole = integer_range(fine[0]) if len(fine) == 1 else None
-    if whole is None or max(map(abs, whole)) > exact:
-        dense = all(factor.dtype is operand for factor in fine)
-        return Form(product(fine, operand), operand.bits, 0, None, scales) if dense else None
-    found = _without_zero(fine[0], whole, column, group)
-    code, zero, (low, high) = found or (fine[0], None, whole)
-    bits = next((bits for bits in (2, 4, 8) if high - low < 1 << bits), None)
+    if len(fine) == 1 and (form := _coded(fine[0], column, operand, group)):
+        offsets = form.offsets and (*form.offsets, *scales)
+        return replace(form, scales=(*form.scales, *scales), offsets=offsets)
+    dense = all(factor.dtype is operand for factor in fine)
+    return Form(product(fine, operand), operand.bits, 0, None, scales) if dense else None
+
+
+def _coded(value: e.Expr, column: Axis, operand: DType, group: int) -> Form | None:
+    if (fields := fields_of(value, column)) and fields.holds(_E2M1):
+        return Form(fields.code(column), 4, 0, None, (), DType.F4E2M1)
+    if value.dtype in FLOAT8:
+        match value:
+            case e.Apply(_, Op.BITCAST, (bits,)) if bits.dtype is DType.U8:
+                pass
+            case _:
+                bits = e.apply(Op.BITCAST, value, dtype=DType.U8)
+        return Form(bits, 8, 0, None, (), value.dtype)
+    whole = integer_range(value)
+    if whole and max(map(abs, whole)) <= 2 << operand.mantissa_bits:
+        return _integers(value, whole, column, operand, group)
+
+    def within(part: e.Expr) -> Form | None:
+        form = form_of(factors(part), column, operand, group)
+        return form if form and form.bits < operand.bits else None
+
+    match value:
+        # Rounding weights to bfloat16 may be left out, or be done to their scales, since it has
+        # float32's range.
+        case e.Apply(dtype, Op.CAST, (source,)) if dtype is operand and (
+            dtype is DType.BF16 or source.dtype in FLOAT8
+        ):
+            return within(source) if source.dtype.wide is DType.F32 else None
+        case e.Apply(dtype, Op.SUB | Op.ADD, (scaled, offset)) if dtype.is_float:
+            form = within(scaled) if shared_by(offset, column, group) else None
+            first, *others = factors(offset)
+            first = first if value.op is Op.SUB else e.apply(Op.NEG, first)
+            return replace(form, offsets=(first, *others)) if form and not form.offsets else None
+    return None
+
+
+def _integers(
+    value: e.Expr, whole: tuple[int, int], column: Axis, operand: DType, group: int
+) -> Form | None:
+    exact = 2 << operand.mantissa_bits
+    code, zero, (low, high) = _without_zero(value, whole, column, group) or (value, None, whole)
+    bits = next((bits for bits in (2, 4, 5, 6, 8) if high - low < 1 << bits), None)
     shift = max(abs(each - low) for each in (integer_range(zero) if zero else None) or (0,))
     if bits is None or (bits <= operand.mantissa_bits and shift > exact // 2):
         return None
-    return Form(code, bits, low, zero, scales)
+    return Form(code, bits, low, zero, ())
 
 
 def _without_zero(

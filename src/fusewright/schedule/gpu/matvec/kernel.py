@@ -28,7 +28,7 @@ from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.generic.team import Team
 from fusewright.schedule.gpu.matvec.packing import Packing, Weights
 from fusewright.schedule.gpu.matvec.reader import Reader, Starts
-from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
+from fusewright.schedule.gpu.matvec.tiling import TILE_ROWS, Tiling
 from fusewright.schedule.loops import evaluate, evaluate_narrow, hoist
 from fusewright.schedule.vectors import vector_axis, vector_index
 
@@ -217,7 +217,7 @@ class MatvecKernel:
 
     def _fragments(self, piece: _Piece) -> dict[tuple[int, ...], lang.Value]:
         """For each term, vector and unit."""
-        groups = self.shares.chunks * self.packing.chunk // GROUP
+        groups = self.shares.chunks * self.packing.chunk // self.tiling.group
         return {
             (term, vector, unit): self._fragment(term, vector, piece, unit)
             for unit in range(0, groups, self.tiling.unit)
@@ -230,7 +230,7 @@ class MatvecKernel:
     ) -> dict[tuple[int, ...], list[lang.Value]]:
         """This lane's sums over a piece, for each term, tile and vector."""
         emitter, contraction, entry = self.emitter, self.contraction, self.reader.entry
-        groups = self.shares.chunks * self.packing.chunk // GROUP
+        groups = self.shares.chunks * self.packing.chunk // self.tiling.group
         units = range(0, groups, self.tiling.unit)
         outer: dict[tuple[int, ...], list[e.Expr]] = {
             (term, tile, vector): [
@@ -252,20 +252,28 @@ class MatvecKernel:
             units, enumerate(self.packing.terms), range(self.shares.tiles)
         ):
             vectors = [fragments[term, vector, unit] for vector in range(self.shares.vectors)]
-            dots = self._unit(weights, tile, unit, min(groups - unit, self.tiling.unit), vectors)
+            count = min(groups - unit, self.tiling.unit)
+            dots = self._unit(weights, tile, unit, count, vectors)
+            totals = [self.tiling.group_sums(x) for x in vectors if weights.offsets]
             for number, each in enumerate(self.sums):
                 group = each.group + unit
-                skipped = piece.skipped * (self.packing.chunk // GROUP)
+                skipped = piece.skipped * (self.packing.chunk // self.tiling.group)
                 counts = lang.all_of(
                     emitter.below(group, groups), emitter.below(skipped, group + 1)
                 )
-                scales = [entry(table, tile, each.row, group % groups) for table in weights.scales]
-                scale = math.prod(scales, start=lang.literal(1, DType.F32))
+                scale, offset = (
+                    math.prod(
+                        (entry(table, tile, each.row, group % groups) for table in tables),
+                        start=lang.literal(1, DType.F32),
+                    )
+                    for tables in (weights.scales, weights.offsets)
+                )
                 for vector, dot in enumerate(dots):
                     old = sums[term, tile, vector][number]
-                    sums[term, tile, vector][number] = lang.select(
-                        counts, lang.fma(dot[number], scale, old), old
-                    )
+                    new = lang.fma(dot[number], scale, old)
+                    if totals:
+                        new = lang.fma(totals[vector][each.value], -offset, new)
+                    sums[term, tile, vector][number] = lang.select(counts, new, old)
         return {
             key: [
                 part * emitter.value(factor) for part, factor in zip(parts, outer[key], strict=True)
@@ -276,7 +284,7 @@ class MatvecKernel:
     def _fragment(self, term: int, vector: int, piece: _Piece, unit: int) -> lang.Value:
         """This lane's share of a vector for a unit."""
         tiling, value = self.tiling, self.contraction.terms[term].vector
-        run = unit * GROUP + vector_index(tiling.vector_run)
+        run = unit * self.tiling.group + vector_index(tiling.vector_run)
         starts = tiling.vector_starts(self.lane)
         loaded = lang.join([self._load(piece, value, Index.of(0), run + n, vector) for n in starts])
         return loaded[self.reader.vector_order(self.packing.terms[term])]

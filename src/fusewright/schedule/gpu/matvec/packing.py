@@ -12,7 +12,8 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
@@ -28,7 +29,14 @@ from fusewright.fusion.splitting import point_at, position_of, size_of
 from fusewright.fusion.sums import product
 from fusewright.schedule.frame import Packed
 from fusewright.schedule.gpu.matvec.forms import Form, form_of, plain_codes, shared_by
-from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, DotTiling, Tiling
+from fusewright.schedule.gpu.matvec.tiling import (
+    GROUP,
+    SHORT_GROUP,
+    TILE_ROWS,
+    DotTiling,
+    Tiling,
+    tiling_for,
+)
 from fusewright.schedule.gpu.operands import Operand
 from fusewright.schedule.vectors import contiguous_bytes
 from fusewright.target.chip import Chip
@@ -81,22 +89,25 @@ class Table:
 
 @dataclass(frozen=True)
 class Weights:
-    """`(code - offset - zero) * scales`. A packed chunk is [loads, lanes, one load's worth].
+    """`(code - zero) * scales - offsets`. A packed chunk is [loads, lanes, one load's worth].
 
-    Codes narrower than the operand are fields of uint32 words, packed in `field_order`.
+    Codes narrower than the operand are fields of uint32 words, packed in `field_order`. Those of 5
+    or 6 bits have four there, and the rest in `high`, where `high_place` says.
     """
 
     codes: Stream | e.Expr
     bits: int
-    offset: int
-    zero: Table | None
-    scales: tuple[Table, ...]
-    is_minifloat: bool
+    zero: Table | int = 0
+    scales: tuple[Table, ...] = ()
+    offsets: tuple[Table, ...] = ()
+    floats: DType | None = None
+    high: Stream | None = None
 
     @property
     def streams(self) -> list[Stream]:
-        tables = (table.stream for table in (self.zero, *self.scales) if table)
-        return [each for each in (self.codes, *tables) if isinstance(each, Stream)]
+        tables = (self.zero, *self.scales, *self.offsets)
+        found = self.codes, self.high, *(x.stream for x in tables if isinstance(x, Table))
+        return [each for each in found if isinstance(each, Stream)]
 
 
 @dataclass(frozen=True)
@@ -137,32 +148,45 @@ def field_order(bits: int) -> list[int]:
     return [2 * (field % half) + field // half for field in range(2 * half)]
 
 
+def field_bits(bits: int) -> int:
+    return 4 if bits in (5, 6) else bits
+
+
+def high_place(word: Any, bits: int) -> tuple[Any, Any]:
+    """Which of a load's words of high bits serves one of its words of codes, and from which bit.
+
+    In each byte, those of the same byte's first code start there, and those of its second follow.
+    """
+    place = word * 2 * (bits - 4)
+    return place // 8, place % 8
+
+
 def pack(
-    contraction: Contraction,
-    tiling: Tiling,
-    chip: Chip,
-    kept: frozenset[e.Source],
-    group: int = GROUP,
+    contraction: Contraction, operand: DType, chip: Chip, kept: frozenset[e.Source]
 ) -> Packing | None:
     """None if the matrices would grow, as they would where they had to be dequantised."""
-    column, terms = contraction.column, contraction.terms
-    found = [form_of(term.matrix, column, tiling.operand, group) for term in terms]
-    forms = [form for form in found if form]
-    if len(forms) < len(found):
+    if operand not in (DType.F16, DType.BF16):
         return None
-    products = max(-(-8 * ACCESS_BYTES // (form.bits * tiling.matrix_values)) for form in forms)
-    grouped = any(form.zero or form.scales for form in forms)
-    chunk = max(products * tiling.stacked * GROUP, _LONGEST_GROUP if grouped else 0)
-    boxed = max(chunk, *(8 * lang.Staging.ROW_BYTES // form.bits for form in forms))
-    lines = [_lines(form, contraction, boxed, chip) for form in forms]
+    column, terms = contraction.column, contraction.terms
     is_fed = not contraction.is_constant
-    stays = all(each and (is_fed or each.tensor in kept) for each in lines)
+    least = GROUP if is_fed else SHORT_GROUP
+    forms = [form for term in terms if (form := form_of(term.matrix, column, operand, least))]
+    shared = [each for form in forms for each in form.shared]
+    group = GROUP if all(shared_by(each, column, GROUP) for each in shared) else SHORT_GROUP
+    if len(forms) < len(terms) or not (tiling := tiling_for(operand, chip, group)):
+        return None
+    bits = min(field_bits(form.bits) for form in forms)
+    products = -(-8 * ACCESS_BYTES // (bits * tiling.matrix_values))
+    chunk = max(products * tiling.stacked * group, _LONGEST_GROUP if shared else 0)
+    boxed = max(chunk, 8 * lang.Staging.ROW_BYTES // bits)
+    lines = [_lines(form, contraction, boxed, chip) for form in forms]
+    stays = group == GROUP and all(each and (is_fed or each.tensor in kept) for each in lines)
     if isinstance(tiling, DotTiling) or not stays:
         if is_fed:
             return _in_place(contraction, tiling, forms)
         lines = [None] * len(forms)
         tiling = tiling.natural() if any(form.bits < 16 for form in forms) else tiling
-    packer = _Packer(contraction, tiling, boxed if all(lines) else chunk, group)
+    packer = _Packer(contraction, tiling, boxed if all(lines) else chunk)
     packing = packer.packing(map(packer.weights, forms, lines))
     made = {each.tensor for each in packing.streams if each.is_packed}
     sources = e.tensors(*(factor for term in contraction.terms for factor in term.matrix))
@@ -179,12 +203,13 @@ def _in_place(contraction: Contraction, tiling: Tiling, forms: list[Form]) -> Pa
     if 2 * run < ACCESS_BYTES and size_of(contraction.vectors) == 1:
         return None
     terms = []
-    for term, form in zip(contraction.terms, forms, strict=True):
-        codes = product([each for each in term.matrix if each not in form.scales], tiling.operand)
+    for term in contraction.terms:
+        scales = [each for each in term.matrix if shared_by(each, contraction.column, GROUP)]
+        codes = product([each for each in term.matrix if each not in scales], tiling.operand)
         if None in contiguous_bytes(codes, contraction.column).values():
             return None
-        scales = tuple(Table(None, GROUP, each) for each in form.scales)
-        terms.append(Weights(codes, tiling.operand.bits, 0, None, scales, False))
+        tables = tuple(Table(None, GROUP, each) for each in scales)
+        terms.append(Weights(codes, tiling.operand.bits, scales=tables))
     return _Packer(contraction, tiling, tiling.unit * GROUP).packing(terms)
 
 
@@ -224,10 +249,7 @@ def _spread(code: e.Expr, places: Sequence[int]) -> e.Expr:
 
 
 class _Packer:
-    def __init__(
-        self, contraction: Contraction, tiling: Tiling, chunk_columns: int, group: int = GROUP
-    ) -> None:
-        self.group = group
+    def __init__(self, contraction: Contraction, tiling: Tiling, chunk_columns: int) -> None:
         self.contraction, self.tiling, self.chunk_columns = contraction, tiling, chunk_columns
         self.tile = Axis.of("tile", -(-size_of(contraction.rows) // TILE_ROWS))
         self.chunk = Axis.of("chunk", -(-contraction.column.size // chunk_columns))
@@ -238,32 +260,52 @@ class _Packer:
         )
 
     def weights(self, form: Form, lines: Stream | None) -> Weights:
-        zero, offset = None, -form.lowest
-        if form.zero and (zeros := integer_range(form.zero)):
-            zero, offset = self._table(_above(form.zero, zeros[0], DType.U8)), offset + zeros[0]
-        scales = tuple(map(self._table, form.scales))
-        return Weights(
-            lines or self._codes(form), form.bits, offset, zero, scales, form.is_minifloat
-        )
+        codes, high = (lines, None) if lines else self._codes(form)
+        scales, offsets = (tuple(map(self._table, each)) for each in (form.scales, form.offsets))
+        return Weights(codes, form.bits, self._zero(form), scales, offsets, form.floats, high)
 
-    def _codes(self, form: Form) -> Stream:
-        lanes, per_load = self.tiling.lanes, 8 * ACCESS_BYTES // form.bits
-        dense = form.bits == self.tiling.operand.bits
-        order = [0] if dense else field_order(form.bits)
+    def _zero(self, form: Form) -> Table | int:
+        if not (form.zero and (zeros := integer_range(form.zero))):
+            return -form.lowest
+        operand, column = self.tiling.operand, self.contraction.column
+        # A chunk's bytes would be too few for a copy, so they have room to be ready for use.
+        if is_constant(form.zero) and shared_by(form.zero, column, _LONGEST_GROUP):
+            return self._held(_above(form.zero, form.lowest, operand), held(0, operand, ()))
+        table = self._table(_above(form.zero, zeros[0], DType.U8))
+        return replace(table, value=_above(table.value, form.lowest - zeros[0], DType.I32))
+
+    def _codes(self, form: Form) -> tuple[Stream, Stream | None]:
+        bits = field_bits(form.bits)
+        lanes, per_load = self.tiling.lanes, 8 * ACCESS_BYTES // bits
+        dense = bits == self.tiling.operand.bits
+        order = [0] if dense else field_order(bits)
         load = Axis.of("load", self.chunk_columns * TILE_ROWS // lanes // per_load)
         lane, word = Axis.of("lane", lanes), Axis.of("word", per_load // len(order))
         code, matrices, matrix = self._enumerated(form.code)
         code = code if dense else _above(code, form.lowest, DType.U32)
-        first = load.index * per_load + word.index * len(order)
-        parts = []
-        for field, n in enumerate(order):
-            own = self._at(code, *self.tiling.matrix_element(lane.index, first + n))
-            if form.is_minifloat and self.tiling.operand is DType.BF16:
-                parts.append(_spread(own, SPREAD_BITS[n]))
-            else:
-                parts.append(_shifted(own, field * form.bits))
-        value = functools.reduce(functools.partial(e.apply, Op.OR), parts)
-        return self._stream(value, matrices, matrix, (load, lane, word))
+
+        def fields(word: Index) -> list[e.Expr]:
+            first = load.index * per_load + word * len(order)
+            places = (self.tiling.matrix_element(lane.index, first + n) for n in order)
+            return [self._at(code, *place) for place in places]
+
+        def stream(parts: Iterable[e.Expr], word: Axis) -> Stream:
+            value = functools.reduce(functools.partial(e.apply, Op.OR), parts)
+            return self._stream(value, matrices, matrix, (load, lane, word))
+
+        own = fields(word.index)
+        if form.floats is DType.F4E2M1 and self.tiling.operand is DType.BF16:
+            return stream(map(_spread, own, (SPREAD_BITS[n] for n in order)), word), None
+        if not (extra := form.bits - bits):
+            return stream((_shifted(x, n * bits) for n, x in enumerate(own)), word), None
+        upper, sharing = Axis.of("word", extra), word.size // extra
+        low = (_spread(x, range(n * bits, (n + 1) * bits)) for n, x in enumerate(own))
+        high = (
+            _shifted(_shifted(x, -bits), high_place(at, form.bits)[1] + n // 2 * 8 + n % 2 * extra)
+            for at in range(sharing)
+            for n, x in enumerate(fields(upper.index * sharing + at))
+        )
+        return stream(low, word), stream(high, upper)
 
     def _table(self, value: e.Expr) -> Table:
         """A value that is made from one narrower load is stored as that, and made again."""
@@ -274,10 +316,12 @@ class _Packer:
         stored = (
             leaves[0] if len(leaves) == 1 and leaves[0].dtype.bits < value.dtype.bits else value
         )
-        value, made = stored, rewrite(value, replaced={stored: held(0, stored.dtype, ())})
+        return self._held(stored, rewrite(value, replaced={stored: held(0, stored.dtype, ())}))
+
+    def _held(self, value: e.Expr, made: e.Expr) -> Table:
         most = self.chunk_columns * TILE_ROWS * value.dtype.bytes // ACCESS_BYTES
-        doublings = int(math.log2(min(most, self.chunk_columns) // self.group))
-        sizes = (self.group << n for n in range(doublings + 1))
+        doublings = int(math.log2(min(most, self.chunk_columns) // self.tiling.group))
+        sizes = (self.tiling.group << n for n in range(doublings + 1))
         columns = max(n for n in sizes if shared_by(value, self.contraction.column, n))
         group, row = Axis.of("group", self.chunk_columns // columns), Axis.of("row", TILE_ROWS)
         value, matrices, matrix = self._enumerated(value)

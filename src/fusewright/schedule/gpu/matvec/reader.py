@@ -18,10 +18,12 @@ from fusewright.schedule.gpu.matvec.packing import (
     Stream,
     Table,
     Weights,
+    field_bits,
     field_order,
+    high_place,
 )
-from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS
-from fusewright.schedule.gpu.matvec.widening import widen, widen_minifloats
+from fusewright.schedule.gpu.matvec.tiling import TILE_ROWS
+from fusewright.schedule.gpu.matvec.widening import widen, widen_floats, widen_planes
 from fusewright.schedule.vectors import vector_index
 
 LineColumn = tuple[Index, Index]  # a row of the tile, and a column of the piece
@@ -33,7 +35,7 @@ Load = Callable[[e.Expr, Index, Index], lang.Value]  # at a block's row and a pi
 def entry_value(emitter: Emitter, table: Table, stored: lang.Value, dtype: DType) -> lang.Value:
     """A scale or a zero point, from what its table holds."""
     if isinstance(table.value, e.Element):
-        return stored.to(dtype)
+        return (stored if stored.dtype is dtype else stored.to(stored.dtype.wide)).to(dtype)
     with emitter.scope():
         emitter.known.update(dict.fromkeys(held_in(table.value), stored.to(stored.dtype.wide)))
         match table.value:
@@ -65,28 +67,44 @@ class Reader:
     def matrix(self, weights: Weights, tile: int, product: int) -> lang.Value:
         """This lane's weights for one product of the piece."""
         tiling, start = self.tiling, product * self.tiling.matrix_values
-        numbers = range(start, start + tiling.matrix_values)
-        places = [(row, column + product * tiling.stacked * GROUP) for row, column in self._places]
+        stop = start + tiling.matrix_values
         if isinstance(weights.codes, e.Expr) or not weights.codes.is_packed:
-            return self._from_rows(weights, tile, places)
-        per_load = 8 * ACCESS_BYTES // weights.bits
-        words = ACCESS_BYTES // weights.codes.tensor.dtype.bytes
-        count, parts = min(per_load, len(places)), []
-        for first in numbers[::count]:
-            at = (self.lane + first // per_load * tiling.lanes) * words
-            word = first % per_load * words // per_load
-            codes = self._read((weights.codes, tile), at, words)
-            codes = codes[word : word + count * words // per_load]
-            parts.append(self._widened(weights, tile, codes, places[first - start :][:count]))
-        return lang.join(parts)
+            return self._from_rows(weights, tile, [*map(self._place, range(start, stop))])
+        bits, part = field_bits(weights.bits), (weights.codes, tile)
+        fields = weights.codes.tensor.dtype.bits // bits  # in a word
+        words = ACCESS_BYTES // weights.codes.tensor.dtype.bytes  # in a load
+        count, parts = 1 if weights.high else min(words, -(-(stop - start) // fields)), []
+        for first in range(start - start % fields, stop, count * fields):
+            load, word = divmod(first // fields, words)
+            at = self.lane + load * tiling.lanes
+            codes = self._read(part, at * words, words)[word : word + count]
+            places = [*map(self._place, range(first, first + count * fields))]
+            if weights.high:
+                extra, (which, place) = weights.bits - bits, high_place(word, weights.bits)
+                high = self._read((weights.high, tile), at * extra, extra)[which]
+                zeros = self._zeros(weights, tile, places)
+                parts.append(widen_planes(codes, high, place, weights.bits, zeros, tiling.operand))
+            else:
+                parts.append(self._widened(weights, tile, codes, places))
+        return lang.join(parts)[start % fields :][: stop - start]
 
-    def entry(self, table: Table, tile: int, row: Index, group: Index) -> lang.Value:
+    def _place(self, number: int) -> LineColumn:
+        """Of this lane's nth weight."""
+        product, within = divmod(number, self.tiling.matrix_values)
+        row, column = self._places[within]
+        return row, column + product * self.tiling.stacked * self.tiling.group
+
+    def entry(
+        self, table: Table, tile: int, row: Index, group: Index, dtype: DType = DType.F32
+    ) -> lang.Value:
         if table.stream is None:
-            return self.load(table.value, tile * TILE_ROWS + row, group * GROUP).to(DType.F32)
+            return self.load(table.value, tile * TILE_ROWS + row, group * self.tiling.group).to(
+                dtype
+            )
         entries = self.chunk // table.columns  # of a row, in a chunk
-        number = group // (table.columns // GROUP)
+        number = group // (table.columns // self.tiling.group)
         at = (number // entries * TILE_ROWS + row) * entries + number % entries
-        return entry_value(self.emitter, table, self._read((table.stream, tile), at), DType.F32)
+        return entry_value(self.emitter, table, self._read((table.stream, tile), at), dtype)
 
     def _read(self, part: Part, offset: Index, count: int = 1, row: Index | int = 0) -> lang.Value:
         key, known, stream = (self, part, row, offset, count), self.emitter.known, part[0]
@@ -126,17 +144,15 @@ class Reader:
         operand = self.tiling.operand
         if weights.bits == operand.bits:
             return codes
-        if weights.is_minifloat:
-            return widen_minifloats(
-                codes, operand, isinstance(weights.codes, Stream) and weights.codes.is_packed
-            )
-        if weights.zero is None:
-            offsets = lang.spread(weights.offset, operand, len(places))
-            return widen(codes, weights.bits, offsets, operand)
-        groups = [(row, column // GROUP) for row, column in places]
-        zeros = {
-            group: (self.entry(weights.zero, tile, *group) + weights.offset).to(operand)
-            for group in dict.fromkeys(groups)
-        }
-        offsets = lang.permute(list(zeros.values()), map(list(zeros).index, groups))
-        return widen(codes, weights.bits, offsets, operand)
+        if weights.floats:
+            is_packed = isinstance(weights.codes, Stream) and weights.codes.is_packed
+            return widen_floats(codes, weights.floats, operand, is_packed)
+        return widen(codes, weights.bits, self._zeros(weights, tile, places), operand)
+
+    def _zeros(self, weights: Weights, tile: int, places: Sequence[LineColumn]) -> lang.Value:
+        operand, table = self.tiling.operand, weights.zero
+        if not isinstance(table, Table):
+            return lang.spread(table, operand, len(places))
+        groups = [(row, column // self.tiling.group) for row, column in places]
+        zeros = {x: self.entry(table, tile, *x, operand) for x in dict.fromkeys(groups)}
+        return lang.permute(list(zeros.values()), map(list(zeros).index, groups))

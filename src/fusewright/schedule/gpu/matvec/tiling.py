@@ -1,7 +1,7 @@
 """How a warp multiplies a tile of a matrix by a vector.
 
-A *tile* is a few rows of the matrix, and a *group* is 32 columns, which may share a scale. One
-load of the vector by each lane serves a *unit* of groups, which the warp works through in
+A *tile* is a few rows of the matrix, and a *group* is 32 or 16 columns, which may share a scale.
+One load of the vector by each lane serves a *unit* of groups, which the warp works through in
 *products*. Each product leaves the sums of a few groups, to which their scales are applied once.
 """
 
@@ -20,7 +20,7 @@ from fusewright.kernel.atom import MmaAtom, run_in
 from fusewright.target.chip import Chip
 
 TILE_ROWS = 8
-GROUP = 32
+GROUP, SHORT_GROUP = 32, 16
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ def divmod_of(index: Index | int, divisor: int) -> tuple[Index, Index]:
     return Index.of(index) // divisor, Index.of(index) % divisor
 
 
-def tiling_for(dtype: DType, chip: Chip) -> Tiling | None:
-    if dtype not in (DType.F16, DType.BF16) or chip.lanes < TILE_ROWS:
+def tiling_for(dtype: DType, chip: Chip, group: int = GROUP) -> Tiling | None:
+    if chip.lanes < TILE_ROWS:
         return None
-    tilings = (Tiling(atom) for atom in chip.atoms if atom.operands == (dtype, dtype))
-    return next((each for each in tilings if each.works), None) or DotTiling(dtype, chip.lanes)
+    tilings = (Tiling(atom, group) for atom in chip.atoms if atom.operands == (dtype, dtype))
+    return next((x for x in tilings if x.works), None) or DotTiling(dtype, chip.lanes, group)
 
 
 class Tiling:
@@ -56,9 +56,10 @@ class Tiling:
 
     is_natural = False
 
-    def __init__(self, atom: MmaAtom) -> None:
+    def __init__(self, atom: MmaAtom, group: int) -> None:
+        self.group = group
         self.atom, self.operand, self.lanes = atom, atom.operand, atom.a.modes[0].size
-        self.unit, self.stacked, self.steps = atom.n, atom.m // TILE_ROWS, GROUP // atom.k
+        self.unit, self.stacked, self.steps = atom.n, atom.m // TILE_ROWS, group // atom.k
         self.a_values, self.b_values = atom.a.modes[1].size, atom.b.modes[1].size
         self.vector_values = self.steps * self.b_values  # that a lane holds for a unit
         self.matrix_values = self.steps * self.a_values  # and for one product
@@ -74,7 +75,7 @@ class Tiling:
         row, neighbour = Axis.of("row", TILE_ROWS), Axis.of("neighbour", self.lanes // TILE_ROWS)
         kept = self.sums(row.index * neighbour.size + neighbour.index)
         rows = {each.row for each in kept}
-        is_all = len(kept) * neighbour.size == self.unit and GROUP % self.atom.k == 0
+        is_all = len(kept) * neighbour.size == self.unit and self.group % self.atom.k == 0
         return is_all and len(rows) == 1 and neighbour not in rows.pop().free
 
     def matrix_element(self, lane: Index, number: Index) -> tuple[Index, Index]:
@@ -83,12 +84,12 @@ class Tiling:
         place = Index.of(self.atom.a(lane, number % self.a_values))
         m, k = place % self.atom.m, place // self.atom.m
         group = instruction // self.steps * self.stacked + m // TILE_ROWS
-        return self._row(m), group * GROUP + self._column(k, instruction % self.steps)
+        return self._row(m), group * self.group + self._column(k, instruction % self.steps)
 
     def holder(self, row: Index, column: Index) -> tuple[Index, Index]:
         """The inverse of `matrix_element`, in the natural order."""
-        atom, (product, group) = self.atom, divmod_of(column // GROUP, self.stacked)
-        step, k = divmod_of(column % GROUP, atom.k)
+        atom, (product, group) = self.atom, divmod_of(column // self.group, self.stacked)
+        step, k = divmod_of(column % self.group, atom.k)
         value, lane = divmod_of(
             right_inverse(atom.a)(row + group * TILE_ROWS + k * atom.m), self.lanes
         )
@@ -104,7 +105,7 @@ class Tiling:
         for number in range(0, self.vector_values, self.vector_run):
             step, value = divmod(number, self.b_values)
             k, n = divmod_of(self.atom.b(lane, value), self.atom.n)
-            yield n * GROUP + self._column(k, Index.of(step))
+            yield n * self.group + self._column(k, Index.of(step))
 
     def sums(self, lane: Index) -> list[Sum]:
         """The result values that a lane keeps."""
@@ -124,6 +125,10 @@ class Tiling:
             total = lang.mma(self.atom, a, b, total)
         return total
 
+    def group_sums(self, vector: lang.Value) -> lang.Value:
+        """Of all of a unit's groups at once, in the places that `sums` gives."""
+        return self.multiply(lang.spread(1, self.operand, self.matrix_values), vector)
+
     def _row(self, m: Index) -> Index:
         """Reversed bits put neighbouring lanes' rows in other banks of a swizzled tile."""
         return m % TILE_ROWS if self.is_natural else m % 2 * 4 + m // 2 % 2 * 2 + m // 4 % 2
@@ -142,19 +147,19 @@ class Tiling:
 class DotTiling(Tiling):
     """Each lane has a whole group of one row, and sums it with packed dot products."""
 
-    def __init__(self, dtype: DType, lanes: int) -> None:
+    def __init__(self, dtype: DType, lanes: int, group: int) -> None:
         unit = lanes // TILE_ROWS
-        a = Layout(((unit, TILE_ROWS), GROUP), ((TILE_ROWS, 1), lanes))
-        b = Layout(((unit, TILE_ROWS), GROUP), ((1, 0), unit))
+        a = Layout(((unit, TILE_ROWS), group), ((TILE_ROWS, 1), lanes))
+        b = Layout(((unit, TILE_ROWS), group), ((1, 0), unit))
         c = Layout(((unit, TILE_ROWS), 1), ((TILE_ROWS + lanes, 1), 0))
-        super().__init__(MmaAtom("dot2", lanes, unit, GROUP, dtype, DType.F32, a, b, c))
+        super().__init__(MmaAtom("dot2", lanes, unit, group, dtype, DType.F32, a, b, c), group)
 
     def sums(self, lane: Index) -> list[Sum]:
         return [Sum(0, lane // self.unit, lane % self.unit)]
 
     def multiply(self, matrix: lang.Value, vector: lang.Value) -> lang.Value:
         total = lang.literal(0, DType.F32)
-        for first in range(0, GROUP, 2):
+        for first in range(0, self.group, 2):
             total = lang.dot2(matrix[first : first + 2], vector[first : first + 2], total)
         return total
 

@@ -1,4 +1,4 @@
-"""Widens packed integer codes to 16-bit floats, two at a time and without conversions."""
+"""Widens packed codes to 16-bit floats, two at a time, and mostly without conversions."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def widen(words: lang.Value, bits: int, offset: lang.Value, dtype: DType) -> lan
     """
     room = dtype.mantissa_bits
     if bits > room:
-        return _converted(words, bits, offset, dtype)
+        return _bytes(words).to(DType.F32).to(dtype) - offset
     pairs, powers = [], []
     for number in range(words.width):
         shifted = 0
@@ -36,12 +36,34 @@ def widen(words: lang.Value, bits: int, offset: lang.Value, dtype: DType) -> lan
     return lang.join(pairs).view(dtype) - (offset + lang.literal(powers, dtype))
 
 
-def widen_minifloats(words: lang.Value, dtype: DType, is_packed: bool) -> lang.Value:
-    """Each four-bit E2M1 number in the uint32 words, in the order that `widen` gives.
+def widen_planes(
+    word: lang.Value, high: lang.Value, place: int, bits: int, offset: lang.Value, dtype: DType
+) -> lang.Value:
+    """`widen` for a word of four bits of each code, whose others start at a `place` in `high`.
 
-    Its bits become the sign, the lowest exponent bits and the highest mantissa bit of `dtype`,
+    They are first joined into bytes, which serves four codes at a time.
+    """
+    power = 2.0**dtype.mantissa_bits
+    mask, fill = (1 << bits) - 1, int(np.array(power, dtype.numpy).view(np.uint16))
+    joined = []
+    for low, first in (word, place), (word >> 4, place + bits - 4):
+        upper = high << 4 - first if first < 4 else high >> first - 4
+        joined.append(upper ^ (upper ^ low) & 0x0F0F0F0F)
+    halves = (*joined, *(each >> 8 for each in joined))
+    pairs = [lang.merge_bits(each, mask * 0x10001, fill * 0x10001) for each in halves]
+    return lang.join(pairs).view(dtype) - (offset + power)
+
+
+def widen_floats(words: lang.Value, floats: DType, dtype: DType, is_packed: bool) -> lang.Value:
+    """Each number in the uint32 words, in the order that `widen` gives.
+
+    E2M1's bits become the sign, the lowest exponent bits and the highest mantissa bit of `dtype`,
     subnormals alike, which leaves only the exponent's bias to correct.
     """
+    if floats is not DType.F4E2M1:
+        return (
+            _bytes(words).view(floats).to(DType.F16 if dtype is DType.F16 else DType.F32).to(dtype)
+        )
     split = _split_spread if is_packed and dtype is DType.BF16 else _split_fields
     pairs = [pair for number in range(words.width) for pair in split(words[number], dtype)]
     bias = (1 << 14 - dtype.mantissa_bits) - 1
@@ -67,7 +89,7 @@ def _split_spread(word: lang.Value, dtype: DType) -> Iterator[lang.Value]:
         yield each & 0x81C081C0
 
 
-def _converted(words: lang.Value, bits: int, offset: lang.Value, dtype: DType) -> lang.Value:
-    order = field_order(bits)
+def _bytes(words: lang.Value) -> lang.Value:
+    order = field_order(8)
     picks = [w * len(order) + order.index(n) for w in range(words.width) for n in range(len(order))]
-    return words.view(DType.U8)[picks].to(DType.F32).to(dtype) - offset
+    return words.view(DType.U8)[picks]
