@@ -18,6 +18,7 @@ from fusewright.fusion.positions import fold_positions
 from fusewright.fusion.relief import reliefs
 from fusewright.graph.decisions import widen_decisions
 from fusewright.graph.divisors import check_divisors
+from fusewright.graph.gathers import share_gathers
 from fusewright.graph.nodes import Graph, Node
 from fusewright.graph.overflows import expose_overflows
 from fusewright.graph.precision.narrowing import Narrower
@@ -34,7 +35,12 @@ Pass = Callable[[Graph], Graph]
 
 # These are part of what a model means, so the reference sees them too.
 _FINISHING: tuple[Pass, ...] = (expose_overflows, check_divisors, group_by_index)
-_BEFORE_FUSION: tuple[Pass, ...] = (fold_positions, widen_decisions, rank_while_sorting)
+_BEFORE_FUSION: tuple[Pass, ...] = (
+    share_gathers,
+    fold_positions,
+    widen_decisions,
+    rank_while_sorting,
+)
 
 _LAUNCH_ITERATIONS = 1 << 13  # of one processor's loops, in the time that a launch takes
 

@@ -13,6 +13,7 @@ from fusewright.fusion.convolutions import is_dense, patches_of, unpadded
 from fusewright.fusion.cost import FEW_ROWS, operations
 from fusewright.fusion.inlining import Inliner
 from fusewright.graph import nodes as g
+from fusewright.graph.gathers import reorders_columns
 
 LARGE = 16  # times a launch's cost: the terms of a product that pay for one more kernel
 _MANY_PIXELS = 64
@@ -30,7 +31,36 @@ class ProductInputs:
             return image, "a convolution would compute it for each tap"
         if weights := self._rearranged_weights(node):
             return weights, "a convolution would gather these weights"
+        if self._reorders_codes(node):
+            return node.operands[0], "a gather would take a matrix product apart"
+        if vector := self._gathered_vector(node):
+            return vector, "each row of a product would gather it"
         return self._awkward_operand(node)
+
+    def _reorders_codes(self, node: g.Node) -> bool:
+        """Whether a gather takes all of a product's results, whose packed rows lie in tiles."""
+        if not reorders_columns(node) or node.operands[0] in self._inliner.stored:
+            return False
+        loops = map(self._inliner.order.__getitem__, self._inliner.loop_origins(node.operands[0]))
+        dots = (x for x in loops if isinstance(x, g.Reduce) and g.is_dot(x) and not _is_square(x))
+        return node.size * FEW_ROWS >= node.operands[0].size and any(dots)
+
+    def _gathered_vector(self, node: g.Node) -> g.Node | None:
+        """A factor whose columns are looked up one by one, as an activation order has them."""
+        if not (isinstance(node, g.Reduce) and g.is_dot(node)):
+            return None
+        for read in cuts.broadcasts(self._inliner, node):
+            vector = read.source
+            while (
+                isinstance(vector, g.Read)
+                and len(vector.operands) == 1
+                and vector not in self._inliner.stored
+            ):
+                vector = vector.source
+            is_repeated = read.size > FEW_ROWS * vector.size
+            if is_repeated and reorders_columns(vector) and vector not in self._inliner.stored:
+                return vector
+        return None
 
     def large_patches(self, node: g.Node) -> g.Read | None:
         patches = patches_of(node)

@@ -15,7 +15,8 @@ from fusewright.core.system import reading
 from fusewright.errors import ModelError, UnsupportedError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_TYPES = {"BF16": DType.BF16, "F16": DType.F16, "F32": DType.F32, "U8": DType.U8}
+_TYPES = {name: DType[name] for name in ("BF16", "F16", "F32", "U8", "I8", "I32", "I64")}
+_TYPES |= {"F8_E4M3": DType.F8E4M3, "F8_E5M2": DType.F8E5M2, "F8_E8M0": DType.F8E8M0}
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # the format's limit
 _COMPARED_BYTES = 1 << 22
@@ -42,18 +43,20 @@ class Stored:
         return _TYPES[self.format].numpy
 
     def __array__(self, dtype: None = None, copy: bool | None = None) -> Array:
-        return self._read(0, self.nbytes).view(self.dtype).reshape(self.shape)
+        return self.read_bytes(0, self.nbytes).view(self.dtype).reshape(self.shape)
 
     def is_copy_of(self, other: Stored) -> bool:
         return (self.format, self.shape) == (other.format, other.shape) and all(
-            np.array_equal(self._read(at, _COMPARED_BYTES), other._read(at, _COMPARED_BYTES))
+            np.array_equal(
+                self.read_bytes(at, _COMPARED_BYTES), other.read_bytes(at, _COMPARED_BYTES)
+            )
             for at in range(0, self.nbytes, _COMPARED_BYTES)
         )
 
-    def _read(self, offset: int, most: int) -> Array:
+    def read_bytes(self, offset: int, most: int) -> Array:
         with reading.opened(self.path) as file:
             data = file.read(self.start + offset, min(most, self.nbytes - offset))
-            if _version(self.path) != self.version:
+            if version_of(self.path) != self.version:
                 raise ModelError(f"{self.path} changed while it was read; try again")
         return data
 
@@ -109,14 +112,14 @@ def _inside(folder: Path, name: object) -> str:
     return name
 
 
-def _version(path: Path) -> tuple[int, int]:
+def version_of(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
 
 def _list_shard(path: Path) -> dict[str, Stored]:
     with reading.opened(path) as file:
-        version, size = _version(path), file.size
+        version, size = version_of(path), file.size
         length = int.from_bytes(file.front(_LENGTH_BYTES), "little")
         front = file.front(_LENGTH_BYTES + length) if length < _LONGEST_HEADER else b""
     if (body := _LENGTH_BYTES + length) > len(front):

@@ -1,21 +1,24 @@
-"""The formats that a checkpoint's matrices are held in. Kernels decode them as they read."""
+"""A checkpoint's matrices, which are read late. Kernels decode them as they multiply."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from fusewright.core.dtypes import Array, DType
+from fusewright.errors import UnsupportedError
 from fusewright.graph import builder as b
 from fusewright.llm.checkpoint.files import Stored
-from fusewright.ops import experts, quantized
+from fusewright.ops import experts
 
 Source = Array | Stored
-MXFP4_GROUP = 32
+
+_SLAB_BYTES = 1 << 22
+_MIXED = "are not supported within one layer"
 
 
 class WeightMatrix(ABC):
@@ -39,6 +42,11 @@ class WeightMatrix(ABC):
         """All that its graph depends on, beside its arrays' types and shapes."""
         return type(self)
 
+    @property
+    def storage(self) -> Hashable:
+        """Matrices can be stacked if they agree in this."""
+        return self.form
+
     @cached_property
     def arrays(self) -> Sequence[Array]:
         return self.read()
@@ -46,6 +54,11 @@ class WeightMatrix(ABC):
     @abstractmethod
     def read(self) -> Sequence[Array]:
         """Makes its arrays anew."""
+
+    def slabs(self) -> Iterator[Array]:
+        """All rows of a matrix of floats in order, a few at a time."""
+        (values,) = self.read()
+        yield values.reshape(-1, self.shape[-1])
 
     @abstractmethod
     def decode(self, arrays: Sequence[b.Proxy], dtype: DType) -> b.Proxy: ...
@@ -63,7 +76,14 @@ class WeightMatrix(ABC):
 
     def part(self, axis: int, start: int, stop: int) -> WeightMatrix:
         """Some of its rows (axis -2) or of its columns (-1)."""
-        return self if stop - start == self.shape[axis] else _Cut(self, axis, start, stop)
+        return self if stop - start == self.shape[axis] else self._part(axis, start, stop)
+
+    def _part(self, axis: int, start: int, stop: int) -> WeightMatrix:
+        return _Cut(self, axis, start, stop)
+
+    def stack(self, matrices: Sequence[WeightMatrix]) -> WeightMatrix:
+        """It is the first of them."""
+        return _Stacked(matrices)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,47 +104,25 @@ class Dense(WeightMatrix):
         values = np.asarray(self.source)
         return [np.ascontiguousarray(values.swapaxes(-1, -2)) if self.transposed else values]
 
+    def slabs(self) -> Iterator[Array]:
+        source, (rows, columns) = self.source, self.shape[-2:]
+        if not isinstance(source, Stored):
+            yield from super().slabs()
+            return
+        line = columns * source.dtype.itemsize
+        size = line * (rows if self.transposed else -(-_SLAB_BYTES // line))
+        for start in range(0, source.nbytes, size):
+            values = source.read_bytes(start, size).view(source.dtype)
+            yield values.reshape(columns, -1).T if self.transposed else values.reshape(-1, columns)
+
     def decode(self, arrays: Sequence[b.Proxy], dtype: DType) -> b.Proxy:
         return arrays[0].cast(dtype)
 
 
-@dataclass(frozen=True, eq=False)
-class Mxfp4(WeightMatrix):
-    blocks: Source  # uint8 [..., groups, 16]: pairs of E2M1 numbers, low nibble first
-    exponents: Source  # uint8 [..., groups]: a group's scale is 2 ** (exponent - 127)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return *self.exponents.shape[:-1], self.exponents.shape[-1] * MXFP4_GROUP
-
-    @property
-    def bytes(self) -> int:
-        return self.blocks.nbytes + self.exponents.nbytes
-
-    @property
-    def unit(self) -> int:
-        return MXFP4_GROUP
-
-    def read(self) -> Sequence[Array]:
-        blocks, exponents = np.asarray(self.blocks), np.asarray(self.exponents)
-        return blocks.reshape(*exponents.shape[:-1], -1), exponents
-
-    def decode(self, arrays: Sequence[b.Proxy], dtype: DType) -> b.Proxy:
-        blocks, exponents = arrays
-        values = quantized.e2m1(quantized.unpack(blocks, 4), dtype)
-        bits = exponents.cast(DType.U16 if dtype is DType.BF16 else DType.U32)
-        scales = (bits * (1 << dtype.mantissa_bits)).bitcast(dtype)
-        return values * b.repeat(scales, -1, MXFP4_GROUP, values.shape[-1])
-
-
 class _Rearranged(WeightMatrix):
-    """It has the format of another."""
+    """It has the floats of another."""
 
     like: WeightMatrix
-
-    @property
-    def unit(self) -> int:
-        return self.like.unit
 
     @property
     def form(self) -> Hashable:
@@ -152,13 +150,22 @@ class _Cut(_Rearranged):
         return self.like.bytes * (self.stop - self.start) // self.like.shape[self.axis]
 
     def read(self) -> Sequence[Array]:
-        def cut(array: Array) -> Array:
-            size, whole = array.shape[self.axis], self.like.shape[self.axis]
-            return array.take(
-                range(self.start * size // whole, self.stop * size // whole), self.axis
-            )
+        whole, done = None, 0
+        for slab in self.slabs():
+            whole = np.empty(self.shape, slab.dtype) if whole is None else whole
+            whole.reshape(-1, self.shape[-1])[done : done + len(slab)] = slab
+            done += len(slab)
+        assert whole is not None
+        return [whole]
 
-        return [*map(cut, self.like.read())]
+    def slabs(self) -> Iterator[Array]:
+        done = 0
+        for slab in self.like.slabs():
+            rows, done = np.arange(done, done + len(slab)) % self.like.shape[-2], done + len(slab)
+            if self.axis == -1:
+                yield slab[:, self.start : self.stop]
+            elif (own := (self.start <= rows) & (rows < self.stop)).any():
+                yield slab[own]
 
 
 class _Stacked(_Rearranged):
@@ -174,9 +181,27 @@ class _Stacked(_Rearranged):
         return sum(each.bytes for each in self._matrices)
 
     def read(self) -> Sequence[Array]:
-        return [*map(np.stack, zip(*(each.read() for each in self._matrices), strict=True))]
+        return read_stacked(self._matrices)
+
+    def slabs(self) -> Iterator[Array]:
+        return (slab for each in self._matrices for slab in each.slabs())
+
+
+def read_stacked(matrices: Sequence[WeightMatrix]) -> list[Array]:
+    """It holds only one of them twice."""
+    wholes: list[Array] = []
+    for place, matrix in enumerate(matrices):
+        arrays = matrix.read()
+        wholes = wholes or [np.empty((len(matrices), *x.shape), x.dtype) for x in arrays]
+        for whole, array in zip(wholes, arrays, strict=True):
+            if whole.dtype != array.dtype:
+                raise UnsupportedError(f"experts of both {whole.dtype} and {array.dtype} {_MIXED}")
+            whole[place] = array
+    return wholes
 
 
 def stacked(matrices: Sequence[WeightMatrix]) -> WeightMatrix:
     """Experts that are stored one by one, as [experts, rows, columns]."""
-    return _Stacked(matrices)
+    if len({each.storage for each in matrices}) > 1:
+        raise UnsupportedError(f"experts that are quantised in different ways {_MIXED}")
+    return matrices[0].stack(matrices)

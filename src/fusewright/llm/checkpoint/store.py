@@ -8,15 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.core.dtypes import Array, DType
-from fusewright.errors import ModelError, UnsupportedError
+from fusewright.core.dtypes import Array
+from fusewright.errors import UnsupportedError
 from fusewright.llm.checkpoint.files import Stored
-from fusewright.llm.checkpoint.matrices import MXFP4_GROUP, Dense, Mxfp4, Source, WeightMatrix
+from fusewright.llm.checkpoint.formats import format_of
+from fusewright.llm.checkpoint.formats.floats import Mxfp4
+from fusewright.llm.checkpoint.formats.tensors import FLOATS, NamedTensors
+from fusewright.llm.checkpoint.matrices import Dense, Source, WeightMatrix
 
 # Of a multimodal model's text, and of a model that was saved with or without its head.
 _PREFIXES = re.compile(r"^(model\.|language_model\.)*")
 # Biases that the config turns off, and the tables and masks that old versions saved.
 _LEFT_OVER = re.compile(r"\.rotary_emb\.|[._]bias$")
+# What quantises activations and the KV cache, which stay in floats here.
+_FOR_ACTIVATIONS = re.compile(
+    r"[._](input|output|activation|[qkv]|kv|prob)_(scale(_ub)?|global_scale|zero_point)$"
+    r"|(input|output|bmm)_quantizer\._amax$"
+)
 
 
 def usual_name(name: str) -> str:
@@ -29,31 +37,37 @@ class TensorStore:
 
     def __init__(self, tensors: Mapping[str, Source], options: Mapping[str, Any]) -> None:
         """`options` are those of config.json."""
-        method = (options.get("quantization_config") or {}).get("quant_method")
-        if method not in (None, "mxfp4"):
-            raise UnsupportedError(f"the quant_method {method!r} is not supported")
+        self._format = format_of(options)
         self._tensors = {usual_name(name): tensor for name, tensor in tensors.items()}
         self._unread = set(self._tensors)
 
     def has(self, name: str) -> bool:
-        return name in self._tensors or f"{name}_blocks" in self._tensors
+        packed = f"{name}_blocks", f"{name}_packed", name.removesuffix("weight") + "qweight"
+        return any(each in self._tensors for each in (name, *packed))
 
     def vector(self, name: str, *shape: int) -> Array:
-        return np.asarray(self._take(name, *shape))
+        return np.asarray(self._named(name).take("", FLOATS, shape))
 
     def matrix(self, name: str, *shape: int, transposed: bool = False) -> WeightMatrix:
         """`name` is that of its floats, which lie as [..., columns, rows] if `transposed`."""
-        *batch, rows, columns = shape
-        if f"{name}_blocks" in self._tensors:
-            groups = *batch, rows, -(-columns // MXFP4_GROUP)
-            blocks = self._take(f"{name}_blocks", *groups, MXFP4_GROUP // 2, packed=True)
-            return Mxfp4(blocks, self._take(f"{name}_scales", *groups, packed=True))
-        return Dense(
-            self._take(name, *((*batch, columns, rows) if transposed else shape)), transposed
-        )
+        own, (*batch, rows, columns) = self._named(name), shape
+        if matrix := self._format.matrix(own, shape):
+            if transposed and not isinstance(self._format, Mxfp4):
+                raise UnsupportedError(f"{name} in {self._format.name} is not supported")
+            return matrix
+        signs = f"{name}_packed", f"{name}_scale", f"{name}_scale_inv"
+        for each in *signs, name.removesuffix("weight") + "qweight":
+            if each in self._tensors:
+                raise UnsupportedError(
+                    f"{each} is not supported: it is of no format that config.json names"
+                )
+        stored = (*batch, columns, rows) if transposed else shape
+        return Dense(own.take("", FLOATS, stored), transposed)
 
     def are_copies(self, *names: str) -> bool:
         first, second = map(self._tensors.get, names)
+        if any(f"{name}_scale" in self._tensors for name in names):  # equal codes say too little
+            return False
         return isinstance(first, Stored) and isinstance(second, Stored) and first.is_copy_of(second)
 
     def skip(self, module: str) -> None:
@@ -62,16 +76,8 @@ class TensorStore:
 
     def unread(self) -> Iterator[str]:
         """Those that would have mattered to the model that was saved."""
-        return (name for name in sorted(self._unread) if not _LEFT_OVER.search(name))
+        names = sorted(self._unread)
+        return (x for x in names if not (_LEFT_OVER.search(x) or _FOR_ACTIVATIONS.search(x)))
 
-    def _take(self, name: str, *shape: int, packed: bool = False) -> Source:
-        if (tensor := self._tensors.get(name)) is None:
-            raise ModelError(f"the checkpoint has no tensor {name!r}")
-        if tensor.shape != shape:
-            raise ModelError(
-                f"{name} is {list(tensor.shape)}, but its config makes it {list(shape)}"
-            )
-        if (dtype := DType.of(tensor.dtype)).is_float == packed:
-            raise UnsupportedError(f"{name} is stored as {dtype}, which is not supported")
-        self._unread.discard(name)
-        return tensor
+    def _named(self, stem: str) -> NamedTensors:
+        return NamedTensors(self._tensors, self._unread, stem)
