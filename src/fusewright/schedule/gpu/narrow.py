@@ -30,7 +30,7 @@ from fusewright.schedule.gpu.matvec.packing import (
     ACCESS_BYTES,
     Packing,
     Stream,
-    Table,
+    TableStream,
     field_bits,
     high_place,
     pack,
@@ -76,11 +76,11 @@ class _PackedLines(_Lines):
     """A line is a tile of rows."""
 
     packing: Packing
-    table: Table | None
+    table: TableStream | None
 
     @staticmethod
     def of(
-        packing: Packing, stream: Stream | e.Expr | None, table: Table | None = None
+        packing: Packing, stream: Stream | e.Expr | None, table: TableStream | None = None
     ) -> _PackedLines:
         assert isinstance(stream, Stream)
         tile, along = map(
@@ -227,7 +227,9 @@ def _packed(forms: list[Form], matmul: Matmul, atom: MmaAtom, chip: Chip) -> lis
     return [
         NarrowOperand(
             *(atom.operand, form, lines(each.codes)),
-            zero=lines(each.zero.stream, each.zero) if isinstance(each.zero, Table) else each.zero,
+            zero=lines(each.zero.stream, each.zero)
+            if isinstance(each.zero, TableStream)
+            else each.zero,
             scales=tuple(lines(table.stream, table) for table in each.scales),
             offsets=tuple(lines(table.stream, table) for table in each.offsets),
             high=lines(each.high) if each.high else None,

@@ -17,7 +17,6 @@ from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.ranges import integer_range, outcomes
 from fusewright.fusion.sums import factors, product
-from fusewright.ops.quantized import FLOAT8
 
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).reshape(-1)
 
@@ -112,7 +111,7 @@ def form_of(matrix: Sequence[e.Expr], column: Axis, operand: DType, group: int) 
 def _coded(value: e.Expr, column: Axis, operand: DType, group: int) -> Form | None:
     if (fields := fields_of(value, column)) and fields.holds(_E2M1):
         return Form(fields.code(column), 4, 0, None, (), DType.F4E2M1)
-    if value.dtype in FLOAT8:
+    if _is_float8(value):
         match value:
             case e.Apply(_, Op.BITCAST, (bits,)) if bits.dtype is DType.U8:
                 pass
@@ -131,7 +130,7 @@ def _coded(value: e.Expr, column: Axis, operand: DType, group: int) -> Form | No
         # Rounding weights to bfloat16 may be left out, or be done to their scales, since it has
         # float32's range.
         case e.Apply(dtype, Op.CAST, (source,)) if dtype is operand and (
-            dtype is DType.BF16 or source.dtype in FLOAT8
+            dtype is DType.BF16 or _is_float8(source)
         ):
             return within(source) if source.dtype.wide is DType.F32 else None
         case e.Apply(dtype, Op.SUB | Op.ADD, (scaled, offset)) if dtype.is_float:
@@ -140,6 +139,10 @@ def _coded(value: e.Expr, column: Axis, operand: DType, group: int) -> Form | No
             first = first if value.op is Op.SUB else e.apply(Op.NEG, first)
             return replace(form, offsets=(first, *others)) if form and not form.offsets else None
     return None
+
+
+def _is_float8(value: e.Expr) -> bool:
+    return value.dtype.is_float and value.dtype.bits == 8
 
 
 def _integers(

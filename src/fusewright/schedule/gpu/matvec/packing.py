@@ -79,7 +79,7 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Table:
+class TableStream:
     """A chunk is [rows of the tile, groups of `columns`]."""
 
     stream: Stream | None  # None if it is read where it lies
@@ -97,16 +97,16 @@ class Weights:
 
     codes: Stream | e.Expr
     bits: int
-    zero: Table | int = 0
-    scales: tuple[Table, ...] = ()
-    offsets: tuple[Table, ...] = ()
+    zero: TableStream | int = 0
+    scales: tuple[TableStream, ...] = ()
+    offsets: tuple[TableStream, ...] = ()
     floats: DType | None = None
     high: Stream | None = None
 
     @property
     def streams(self) -> list[Stream]:
         tables = (self.zero, *self.scales, *self.offsets)
-        found = self.codes, self.high, *(x.stream for x in tables if isinstance(x, Table))
+        found = self.codes, self.high, *(x.stream for x in tables if isinstance(x, TableStream))
         return [each for each in found if isinstance(each, Stream)]
 
 
@@ -208,7 +208,7 @@ def _in_place(contraction: Contraction, tiling: Tiling, forms: list[Form]) -> Pa
         codes = product([each for each in term.matrix if each not in scales], tiling.operand)
         if None in contiguous_bytes(codes, contraction.column).values():
             return None
-        tables = tuple(Table(None, GROUP, each) for each in scales)
+        tables = tuple(TableStream(None, GROUP, each) for each in scales)
         terms.append(Weights(codes, tiling.operand.bits, scales=tables))
     return _Packer(contraction, tiling, tiling.unit * GROUP).packing(terms)
 
@@ -264,7 +264,7 @@ class _Packer:
         scales, offsets = (tuple(map(self._table, each)) for each in (form.scales, form.offsets))
         return Weights(codes, form.bits, self._zero(form), scales, offsets, form.floats, high)
 
-    def _zero(self, form: Form) -> Table | int:
+    def _zero(self, form: Form) -> TableStream | int:
         if not (form.zero and (zeros := integer_range(form.zero))):
             return -form.lowest
         operand, column = self.tiling.operand, self.contraction.column
@@ -307,10 +307,10 @@ class _Packer:
         )
         return stream(low, word), stream(high, upper)
 
-    def _table(self, value: e.Expr) -> Table:
+    def _table(self, value: e.Expr) -> TableStream:
         """A value that is made from one narrower load is stored as that, and made again."""
         if not is_constant(value):
-            return Table(None, GROUP, value)
+            return TableStream(None, GROUP, value)
         nodes = e.walk(value, enter=lambda node: isinstance(node, e.Apply))
         leaves = [node for node in nodes if not isinstance(node, e.Apply | e.Const)]
         stored = (
@@ -318,7 +318,7 @@ class _Packer:
         )
         return self._held(stored, rewrite(value, replaced={stored: held(0, stored.dtype, ())}))
 
-    def _held(self, value: e.Expr, made: e.Expr) -> Table:
+    def _held(self, value: e.Expr, made: e.Expr) -> TableStream:
         most = self.chunk_columns * TILE_ROWS * value.dtype.bytes // ACCESS_BYTES
         doublings = int(math.log2(min(most, self.chunk_columns) // self.tiling.group))
         sizes = (self.tiling.group << n for n in range(doublings + 1))
@@ -326,7 +326,7 @@ class _Packer:
         group, row = Axis.of("group", self.chunk_columns // columns), Axis.of("row", TILE_ROWS)
         value, matrices, matrix = self._enumerated(value)
         value = self._at(value, row.index, group.index * columns)
-        return Table(self._stream(value, matrices, matrix, (row, group)), columns, made)
+        return TableStream(self._stream(value, matrices, matrix, (row, group)), columns, made)
 
     def _enumerated(self, value: e.Expr) -> tuple[e.Expr, list[Axis], Index]:
         """The value over an axis for each thing that chooses a matrix, and the choice made."""

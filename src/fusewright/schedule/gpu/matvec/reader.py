@@ -16,7 +16,7 @@ from fusewright.schedule.gpu.matvec.packing import (
     ACCESS_BYTES,
     Packing,
     Stream,
-    Table,
+    TableStream,
     Weights,
     field_bits,
     field_order,
@@ -32,7 +32,9 @@ Starts = dict[Part, tuple[Mapping[Axis, Index], Index, Index]]  # a point, and a
 Load = Callable[[e.Expr, Index, Index], lang.Value]  # at a block's row and a piece's column
 
 
-def entry_value(emitter: Emitter, table: Table, stored: lang.Value, dtype: DType) -> lang.Value:
+def entry_value(
+    emitter: Emitter, table: TableStream, stored: lang.Value, dtype: DType
+) -> lang.Value:
     """A scale or a zero point, from what its table holds."""
     if isinstance(table.value, e.Element):
         return (stored if stored.dtype is dtype else stored.to(stored.dtype.wide)).to(dtype)
@@ -95,7 +97,7 @@ class Reader:
         return row, column + product * self.tiling.stacked * self.tiling.group
 
     def entry(
-        self, table: Table, tile: int, row: Index, group: Index, dtype: DType = DType.F32
+        self, table: TableStream, tile: int, row: Index, group: Index, dtype: DType = DType.F32
     ) -> lang.Value:
         if table.stream is None:
             return self.load(table.value, tile * TILE_ROWS + row, group * self.tiling.group).to(
@@ -151,7 +153,7 @@ class Reader:
 
     def _zeros(self, weights: Weights, tile: int, places: Sequence[LineColumn]) -> lang.Value:
         operand, table = self.tiling.operand, weights.zero
-        if not isinstance(table, Table):
+        if not isinstance(table, TableStream):
             return lang.spread(table, operand, len(places))
         groups = [(row, column // self.tiling.group) for row, column in places]
         zeros = {x: self.entry(table, tile, *x, operand) for x in dict.fromkeys(groups)}
