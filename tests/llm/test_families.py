@@ -1,0 +1,44 @@
+"""Each family, against transformers."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from fusewright.core.dtypes import DType
+from tests.llm.family_checkpoints import CONFIGS, saved
+from tests.llm.stepping import check, decoded, engine_of, in_float32
+from tests.llm.tiny_checkpoints import END, WINDOW, greedy
+
+PROMPT = np.random.default_rng(0).integers(END, size=100).tolist()
+
+
+@pytest.fixture(scope="module")
+def family(tmp_path_factory):
+    @functools.cache
+    def made(name):
+        folder = tmp_path_factory.mktemp("family")
+        return folder, saved(name, folder)
+
+    return made
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_family_gives_transformers_tokens_past_its_window(family, name):
+    folder, model = family(name)
+    engine, prompt = engine_of(folder), PROMPT[: 2 * WINDOW + 5]
+    check(engine, model, [prompt], WINDOW + 4)
+    want = greedy(model, prompt, WINDOW + 4)
+    assert decoded(engine, [prompt], len(want))[0][0] == want
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_family_gives_transformers_logits_on_a_gpu(family, name, monkeypatch):
+    """Rounding may rightly settle a near tie between experts either way, so they get float32."""
+    folder, model = family(name)
+    has_experts = any("expert" in each for each in model.state_dict())
+    if has_experts:
+        in_float32(monkeypatch)
+    engine = engine_of(folder, "cuda", tokens=512, sequences=2, prompts=(4,))
+    check(engine, model, [PROMPT, PROMPT[5:8]], 4, np.float32 if has_experts else DType.BF16.numpy)
