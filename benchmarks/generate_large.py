@@ -305,4 +305,13 @@ SUITES = {
     ),
     "llama-8b": suite(*_LLAMA, "bf16", parts=_BRIEF),
     "llama-8b-int4": suite(*_LLAMA, "int4", "int4", parts=_BRIEF),
+    "qwen3-8b": suite("Qwen3-8B's shape", checkpoints.QWEN3, "bf16", parts=_BRIEF),
+    "qwen3-8b-awq": suite(
+        "Qwen3-8B's shape", checkpoints.QWEN3 | checkpoints.AWQ, "AWQ", parts=_BRIEF
+    ),
+    "qwen3-30b-a3b": suite(
+        "Qwen3-30B-A3B's shape", checkpoints.QWEN3_MOE | checkpoints.GPTQ, "GPTQ int4", parts=_BRIEF
+    ),
+    "gemma3-12b": suite("Gemma-3-12B's shape", checkpoints.GEMMA3, "bf16", parts=_BRIEF),
+    "gemma4-e4b": suite("Gemma-4-E4B's shape", checkpoints.GEMMA4, "bf16", parts=_BRIEF),
 }
