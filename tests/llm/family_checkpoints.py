@@ -81,6 +81,8 @@ def saved(name, folder, **changes):
         size = 0.2 if is_gain else 0.06 if "gemma" in family or "embed" not in key else 0.3
         if weight.is_floating_point():
             weight.copy_(size * torch.randn_like(weight) + (weight.mean() if is_gain else 0))
+        if "gemma4" in family and "k_norm" in key:  # these gains are its attention's only scale
+            weight *= 0.2
     model.bfloat16().save_pretrained(folder)
     write_tokenizer(folder)
     return loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")

@@ -32,6 +32,16 @@ def test_a_family_gives_transformers_tokens_past_its_window(family, name):
     assert decoded(engine, [prompt], len(want))[0][0] == want
 
 
+@pytest.mark.parametrize(
+    ("name", "chip"),
+    [("qwen3", "gfx942"), ("gemma4, with shared keys and layers' inputs", "sm_90")],
+)
+def test_norms_of_heads_and_shared_keys_are_right_in_the_simulator(family, name, chip):
+    folder, model = family(name)
+    engine = engine_of(folder, chip, simulate=True, page=16)
+    check(engine, model, [PROMPT[: WINDOW + 3]], 2, DType.BF16.numpy)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_family_gives_transformers_logits_on_a_gpu(family, name, monkeypatch):

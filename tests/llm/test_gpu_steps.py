@@ -28,17 +28,16 @@ PROMPT = np.random.default_rng(0).integers(END, size=60).tolist()
 STEPS = [StepJob("decode", 1), StepJob("decode", 8), StepJob("decode", 64), StepJob("prompt", 32)]
 
 
-@pytest.fixture(scope="module")
-def gpt_oss_20b():
-    """A layer of each kind, and one more since a prompt step leaves most of the last out."""
+def at_real_widths(model, **changes):
+    """Compiles the steps of a model of the benchmarks."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
         shapes = importlib.import_module("generate_checkpoints")
-    config, tensors = shapes.GPT_OSS | {"num_hidden_layers": 3}, {}
+    config, tensors = getattr(shapes, model) | changes, {}
     for shard in shapes.shards(config):
         for name, (shape, block) in shard.items():
-            is_large = np.prod(shape) > block.size  # such zeros take no memory
-            tensors[name] = np.zeros(shape, block.dtype) if is_large else np.resize(block, shape)
+            tensors[name] = np.zeros(shape, block.dtype)  # which take no memory
+            tensors[name].reshape(-1)[:4096] = block[: min(tensors[name].size, 4096)]
     decoder = Checkpoint(read_family(config, TensorStore(tensors, config)), DType.BF16)
 
     @functools.cache
@@ -48,6 +47,18 @@ def gpt_oss_20b():
         return Plans(decoder, sizes.by_default(*model, 512, 1 << 34), Compiler(target)).compile(job)
 
     return compiled
+
+
+@pytest.fixture(scope="module")
+def gpt_oss_20b():
+    """A layer of each kind, and one more since a prompt step leaves most of the last out."""
+    return at_real_widths("GPT_OSS", num_hidden_layers=3)
+
+
+def launches_of_a_layer(compiled):
+    names = [each.kernel.name for each in compiled.plan.launches]
+    *_, before, last = (n for n, name in enumerate(names) if name.startswith("attention"))
+    return last - before
 
 
 def name_of(job):
@@ -77,10 +88,13 @@ def test_pages_keep_tma(gpt_oss_20b, job):
 
 @pytest.mark.parametrize(("sequences", "launches"), [(1, 7), (8, 11), (64, 12)])
 def test_a_decoding_layer_has_few_launches(gpt_oss_20b, sequences, launches):
-    plan = gpt_oss_20b("sm_90", StepJob("decode", sequences)).plan
-    names = [each.kernel.name for each in plan.launches]
-    *_, second, third = (n for n, name in enumerate(names) if name.startswith("attention"))
-    assert third - second <= launches
+    assert launches_of_a_layer(gpt_oss_20b("sm_90", StepJob("decode", sequences))) <= launches
+
+
+@pytest.mark.parametrize(("sequences", "launches"), [(1, 6), (8, 8)])
+def test_the_norms_of_queries_and_keys_share_a_launch(sequences, launches):
+    compiled = at_real_widths("QWEN3", num_hidden_layers=2, vocab_size=4096)
+    assert launches_of_a_layer(compiled("sm_90", StepJob("decode", sequences))) <= launches
 
 
 def test_sampling_is_five_launches(gpt_oss_20b):

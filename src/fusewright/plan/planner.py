@@ -31,7 +31,7 @@ from fusewright.schedule.frame import Frame, Overlap, Own, Packed
 from fusewright.schedule.generic.choice import generic
 from fusewright.schedule.generic.pointwise import Pointwise
 from fusewright.schedule.gpu.attention import TiledAttention
-from fusewright.schedule.gpu.beside import beside, together
+from fusewright.schedule.gpu.beside import beside, in_one_wave, together
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.schedule.gpu.sliding.kernel import TiledSliding
@@ -274,14 +274,16 @@ class _Planner:
 
     @choosing()
     def side_by_side(self, groups: Sequence[Group]) -> list[list[_Step]]:
-        """Products of one operand share a launch, as Q, K and V do, if they need no order."""
+        """Nests that need no order share a launch: Q, K and V do, and then so do their norms."""
         rounds: list[list[_Step]] = []
         for step in map(self.step, groups):
-            for steps in reversed(rounds[-_WINDOW:]):
+            for place in reversed(range(max(len(rounds) - _WINDOW, 0), len(rounds))):
+                steps, before = rounds[place], rounds[place - 1] if place else []
                 if any(conflict(each.group, step.group) for each in steps):
                     rounds.append([step])
                     break
-                if alike := self._with_one_block_size([*steps, step]):
+                joined = [*steps, step]
+                if alike := self._with_one_block_size(joined) or self._small(joined, before):
                     steps[:] = alike
                     break
             else:
@@ -303,6 +305,14 @@ class _Planner:
         options = [self.options[step.nest] for step in steps]
         largest = _largest(steps)
         return _configured(steps, together(options, largest, steps[largest].nest in self.tuned))
+
+    def _small(self, steps: Sequence[_Step], before: Sequence[_Step]) -> list[_Step]:
+        """Likewise for what follows nests that were side by side, if its time is all waiting."""
+        written = {buffer for step in before for buffer in step.group.contents}
+        follows = all(not written.isdisjoint(step.group.operands) for step in steps)
+        if len(steps) > _MOST_BESIDE or len(before) < 2 or not follows:
+            return []
+        return _configured(steps, in_one_wave([(s.nest, s.config) for s in steps], self.chip))
 
     def varied(self, steps: Sequence[_Step], overlaps: Sequence[Overlap]) -> Launch:
         """A launch with its variants, whose own buffers take no memory unless they are chosen."""

@@ -1,20 +1,26 @@
-"""The configs of products that share a launch, whose blocks must be of one size."""
+"""The configs of nests that share a launch, whose blocks must be of one size."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from fusewright.core.extents import likely
+from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
+from fusewright.schedule.generic.reduction import Reduction
 from fusewright.schedule.gpu.estimates import StreamedEstimate
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.matmul_configs import estimate
 from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.schedule.gpu.wgmma_estimate import WgmmaEstimate
+from fusewright.target.chip import Chip
 
 Config = TypeVar("Config")
+
+_RESIDENT_THREADS = 2048  # for each SM
 
 
 def together(options: Sequence[Sequence[Config]], largest: int, is_tuned: bool) -> list[Config]:
@@ -33,6 +39,17 @@ def beside(wanted: Config, options: Sequence[Sequence[Config]]) -> list[Config]:
     suited = ((config for config in each if size and _block(config) == size) for each in options)
     configs = [config for each in suited for config in itertools.islice(each, 1)]
     return configs if len(configs) == len(options) else []
+
+
+def in_one_wave(nests: Sequence[tuple[Nest, object]], chip: Chip) -> list[Reduction]:
+    """For reductions whose blocks can all run at once. None, if they are anything else."""
+    configs = [config for _, config in nests if isinstance(config, Reduction)]
+    if len(configs) < len(nests) or any(each.splits > 1 for each in configs):
+        return []
+    threads = max(each.threads for each in configs)
+    configs = [replace(each, teams=threads // each.team) for each in configs]
+    blocks = sum(likely(each.blocks(nest)) for each, (nest, _) in zip(configs, nests, strict=True))
+    return configs if blocks * threads <= chip.processors * _RESIDENT_THREADS else []
 
 
 def _block(config: object) -> Hashable:
