@@ -133,6 +133,23 @@ def test_a_prompt_over_pages_may_be_persistent():
     check_config(graph, s.feeds, SMALL_GPU, persistent(8))
 
 
+def wide_heads(rows, pages, dtype=F16):
+    s = Sketch(dtype)
+    table = s.fed(np.int32([[2, 0], [1, 3]]).repeat(pages // 2, 1))
+    k, v = (from_pages(s.input(1, 256, 512), table, 64) for _ in range(2))
+    q, starts = s.input(2, 2, rows, 512), s.fed(np.int32([0, 70]))
+    return s.graph(CausalAttention(0.04).over_caches(q, k, v, starts)), s.feeds
+
+
+@pytest.mark.parametrize("name", ["sm_90", "sm_80", "gfx942", "gfx1100"])
+def test_a_head_of_512_over_pages_stores_no_scores(name):
+    chip = named_chip(name)
+    for rows in (1, 64):
+        launch = only_launch(wide_heads(rows, 2048)[0], chip)
+        assert launch.kernel.name.startswith("attention")
+    check(*wide_heads(3, 2), chip)
+
+
 def test_gates_several_dots_and_the_row_state_may_be_persistent_too():
     s = Sketch(F16)
     q, k, v, other_q, other_k = (s.input(3, 144, 64) for _ in range(5))

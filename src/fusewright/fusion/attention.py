@@ -28,6 +28,8 @@ PV, ROW_MAX, ROW_SUM, FIRST_DOT = range(4)
 of its weights; and from there on each dot of a query and a key."""
 
 WIDEST_HEAD = 256
+# Stored scores would span all that a page table can hold, so there a head may be wider.
+WIDEST_PAGED_HEAD = 512
 _MOST_DOTS = 3
 _LONG_AXIS = 32
 _FULL_TILES = 256  # rows
@@ -128,10 +130,19 @@ def _attention(nest: Nest, key: Axis, pv: e.Loop, state: list[e.Loop]) -> Attent
     shared = {*columns, *values.free, *(axis for _, dot in dots for axis in dot.right.free)}
     rows = _rows([axis for axis in nest.axes if axis not in shared], score, dots)
     batches = [axis for axis in nest.axes if axis not in (*rows, *columns)]
-    sizes = map(size_of, (batches, rows, columns))
+    width = size_of(columns)
+    widest = WIDEST_PAGED_HEAD if rate and e.lookups(values) else WIDEST_HEAD
+    widths = width, *(depth.size for depth, _ in dots)
+    if is_dynamic(*widths) or max(widths) > widest:
+        return None
+    # The sums of a wider head would not fit in registers, so each half finds the scores for itself.
+    halves = 2 if width > WIDEST_HEAD else 1
+    if width % halves:
+        return None
+    sizes = size_of(batches) * halves, size_of(rows), width // halves
     batch, row, column = map(Axis.of, ("batch", "row", "column"), sizes)
-    point = point_at(batch.index, batches) | point_at(row.index, rows)
-    point |= point_at(column.index, columns)
+    point = point_at(batch.index // halves, batches) | point_at(row.index, rows)
+    point |= point_at(batch.index % halves * column.size + column.index, columns)
 
     def placed(part: e.Expr) -> e.Expr:
         return e.substitute(rewrite(part, replaced=stand_ins), point)
@@ -145,13 +156,7 @@ def _attention(nest: Nest, key: Axis, pv: e.Loop, state: list[e.Loop]) -> Attent
         or any(number < FIRST_DOT for number in held_in(score).values())
         or any(number >= FIRST_DOT for number in held_in(value).values())
     )
-    widths = column.size, *(depth.size for depth, _ in dots)
-    if (
-        is_misplaced
-        or is_dynamic(*widths)
-        or max(widths) > WIDEST_HEAD
-        or not 0 < len(dots) <= _MOST_DOTS
-    ):
+    if is_misplaced or not 0 < len(dots) <= _MOST_DOTS:
         return None
     if any(loop.axis.size > SHORT_LOOP for loop in loops):
         return None

@@ -15,7 +15,7 @@ from fusewright.core.extents import choosing
 from fusewright.core.index import Index, flatten
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
-from fusewright.fusion.attention import WIDEST_HEAD, Attention, find_attention
+from fusewright.fusion.attention import WIDEST_HEAD, WIDEST_PAGED_HEAD, Attention, find_attention
 from fusewright.fusion.attention_inputs import AttentionInputs
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.contraction import is_constant
@@ -272,7 +272,9 @@ def _may_be_attention(stretch: Stretch) -> bool:
     if any(map(patches_of, (*stretch.dots, stretch.pv))):
         return False
     depth = max(dot.source.shape[-1] for dot in stretch.dots)
-    return depth <= WIDEST_HEAD and (bool(stretch.folds) or depth < stretch.pv.source.shape[-1])
+    if stretch.folds:
+        return depth <= WIDEST_PAGED_HEAD
+    return depth <= WIDEST_HEAD and depth < stretch.pv.source.shape[-1]
 
 
 def _spares_traffic(found: Attention, stretch: Stretch) -> bool:
