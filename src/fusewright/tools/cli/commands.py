@@ -15,6 +15,7 @@ FUNCTIONS = {
     "bench": "bench",
     "generate": "generate",
     "chat": "chat",
+    "serve": "serve",
 }
 
 

@@ -1,0 +1,1 @@
+"""A generator behind OpenAI's protocol."""
