@@ -2,13 +2,17 @@
 
 import codecs
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from fusewright.errors import InputError, ModelError
-from fusewright.llm.text import Cursor, Text
+from fusewright.llm.arguments import ContextError
+from fusewright.llm.options import ReplyOptions
+from fusewright.llm.stop_strings import StoppedText
+from fusewright.llm.text import Text
 from tests.llm.tiny_checkpoints import END, TEMPLATE, edit, write_tokenizer
 
 WORDS = ["<unk>", "<s>", "</s>", "▁", "▁a", *"a.,'nts", "▁n", "'t"]
@@ -47,7 +51,7 @@ def write_sentencepiece(folder, unigram=False, **settings):
 
 
 def pieces(text, prompt, reply):
-    tokens, cursor, found = list(prompt), Cursor(0, len(prompt)), []
+    tokens, cursor, found = list(prompt), text.cursor_after(prompt), []
     for token in reply:
         tokens.append(token)
         piece, cursor = text.piece(tokens, cursor, last=False)
@@ -90,7 +94,9 @@ def test_the_pieces_of_any_reply_add_up_to_what_transformers_decodes(tmp_path, k
     cat, rng = theirs.encode("猫")[-3:], random.Random(0)
     runs = [cat, cat[:1], cat[1:], [theirs.eos_token_id], [9999], *([n] for n in range(len(WORDS)))]
     for _ in range(400):
-        prompt = theirs.encode(rng.choice(["a", "a 猫", "a\n", "a\N{REPLACEMENT CHARACTER}"]))
+        prompt = theirs.encode(
+            rng.choice(["a", "a 猫", "a\n", "a\N{REPLACEMENT CHARACTER}", "猫" * 9])
+        )
         reply = [token for run in rng.choices(runs, k=rng.randrange(9)) for token in run]
         want = theirs.decode(prompt + reply)[len(theirs.decode(prompt)) :]
         assert "".join(pieces(ours, prompt, reply)) == want
@@ -143,3 +149,84 @@ def test_a_tokenizer_with_no_vocabulary_is_refused(tmp_path, name):
     edit(tmp_path / "tokenizer_config.json", tokenizer_class=name)
     with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
         Text(tmp_path)
+
+
+def test_a_multimodal_checkpoint_s_stop_tokens_and_template_are_found(tmp_path):
+    write_tokenizer(tmp_path, None)
+    edit(tmp_path / "config.json", model_type="gemma3", text_config={"eos_token_id": [1, 2]})
+    edit(tmp_path / "chat_template.json", chat_template=TEMPLATE)
+    text = Text(tmp_path)
+    assert text.stop_tokens == {END, 1, 2}
+    assert text.decode(text.encode("Hi")) == "[user]Hi<end>[assistant]"
+
+
+@pytest.mark.parametrize(
+    ("settings", "want"),
+    [
+        ({}, {"temperature": 0}),
+        ({"do_sample": True, "top_p": None}, {"temperature": 1}),
+        ({"temperature": 0.6, "top_k": -1}, {"temperature": 0.6, "top_k": 0}),
+        (
+            {"do_sample": False, "temperature": 0.6, "top_k": 1, "repetition_penalty": 1.1},
+            {"temperature": 0, "repetition_penalty": 1.1},
+        ),
+    ],
+)
+def test_a_model_s_own_sampling_options_are_read(tmp_path, settings, want):
+    write_tokenizer(tmp_path)
+    edit(tmp_path / "generation_config.json", **settings)
+    assert Text(tmp_path).config.sampling() == want
+    edit(tmp_path / "generation_config.json", do_sample=True, top_p=7)
+    text = Text(tmp_path)  # which `stream` can still use
+    with pytest.raises(ModelError, match=r"generation_config\.json: top_p must be"):
+        text.config.sampling()
+    edit(tmp_path / "genai_config.json", model={}, search=settings)
+    assert Text(tmp_path).config.sampling() == want
+
+
+@pytest.mark.parametrize("write", [write_tokenizer, write_sentencepiece])
+def test_the_bytes_of_tokens_add_up_to_their_text(tmp_path, write):
+    write(tmp_path)
+    text, words = Text(tmp_path), "a né 猫\n🎉 \N{REPLACEMENT CHARACTER}\xad\x7f"
+    tokens = text.tokenizer.encode(words, add_special_tokens=False)
+    raw = b"".join(map(text.token_bytes, [*tokens, 9999, text.tokenizer.eos_token_id]))
+    assert raw.decode().removeprefix(" ") == words + text.tokenizer.eos_token
+
+
+@pytest.mark.parametrize("write", [write_tokenizer, write_sentencepiece])
+def test_a_reply_ends_on_the_token_that_completes_a_stop_string(tmp_path, write):
+    write(tmp_path)
+    text, rng, letters = Text(tmp_path), random.Random(0), "aant \n猫"
+    for _ in range(300):
+        stops = ["".join(rng.choices(letters, k=rng.randint(1, 3))) for _ in range(2)]
+        tokens = text.encode(".", chat=False)
+        whole = text.encode("." + "".join(rng.choices(letters, k=12)), chat=False)
+        reader, engine, got = StoppedText(text, tokens, stops), StoppedText(text, tokens, stops), ""
+        for token in whole[len(tokens) :]:
+            tokens.append(token)
+            want = text.decode(tokens).partition(".")[2]
+            found = [want.index(each) for each in stops if each in want]
+            assert engine.is_complete() == bool(found)
+            got += reader.read(len(tokens), last=bool(found) or tokens == whole)
+            if found:
+                break
+        assert (got, reader.has_stopped) == (want[: min(found, default=None)], bool(found))
+
+
+def test_a_text_far_past_the_context_is_refused_before_it_is_tokenised(tmp_path, monkeypatch):
+    write_tokenizer(tmp_path)
+    text = Text(tmp_path)
+    monkeypatch.delattr(type(text.template), "tokens")
+    with pytest.raises(ContextError, match=r"characters, .* context limit of 64"):
+        text.prompt("x" * 1_000_000, ReplyOptions(), 64)
+
+
+def test_threads_may_tokenise_and_decode_at_once(tmp_path):
+    write_sentencepiece(tmp_path)  # whose file turns truncation on
+    text, prompts = Text(tmp_path), ["a 猫" * size for size in range(1, 200)]
+
+    def work(prompt):
+        return text.decode(text.encode(prompt, chat=len(prompt) % 2))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, prompts)) == list(map(work, prompts))

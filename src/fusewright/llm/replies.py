@@ -55,6 +55,8 @@ class Transcript:
         request, first = self.request, self.length
         end = min(len(request.tokens), first + most)
         is_over = request.is_over and end == len(request.tokens)
+        if self.is_done or request.is_dropped:
+            return None
         if is_over and request.error and end == first:
             self.is_done = True
             raise request.error
@@ -138,7 +140,7 @@ class Reply(Iterator[str]):
     def ready(self) -> list[Delta]:
         """What has come since the last call. It neither waits for a token nor takes a step."""
         with self._lock:
-            delta = self._take(self._request.end)
+            delta = self._transcript.read(self._request.end, self._started())
         return [delta] if delta else []
 
     def close(self) -> None:
@@ -156,17 +158,11 @@ class Reply(Iterator[str]):
     def _read(self, most: int) -> Delta | None:
         self._latest.set(self.statistics)
         with self._lock:
-            request = self._request
-            if not self._transcript.is_done:
-                self._started()
-                request.wanted = min(self._transcript.length + most, request.end)
+            request, transcript, start = self._request, self._transcript, self._started()
+            if not transcript.is_done:
+                request.wanted = min(transcript.length + most, request.end)
                 self._engine.wait_for([request])
-            return self._take(most)
-
-    def _take(self, most: int) -> Delta | None:
-        if self._transcript.is_done or self._request.is_dropped:
-            return None
-        return self._transcript.read(most, self._started())
+            return transcript.read(most, start)
 
 
 def completions(replies: Sequence[Reply]) -> list[Completion]:

@@ -52,7 +52,14 @@ class TemplateAbilities:
 
     @cached_property
     def takes_later_system(self) -> bool:
-        return self._shows([_said("system"), _said("system", _SOUGHT), _said("user")])
+        system, user = _said("system", _SOUGHT), _said("user")
+        text = self._text([system, system, user, _said("assistant"), system, user])
+        return text.count(_SOUGHT) >= 3
+
+    @cached_property
+    def takes_system_before_results(self) -> bool:
+        """Mistral's older templates write it only into a last message of the user's."""
+        return self._shows([_said("system", _SOUGHT), *_calling("text")], [_tool()])
 
     @cached_property
     def takes_tools(self) -> bool:

@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 
 from fusewright.llm.chat.lark import SPACE, LarkWriter
 from fusewright.llm.chat.scanning import CallScanner
-from fusewright.llm.chat.tools import NAME, Schema, Toolbox, parameters_of, referred, types_of
+from fusewright.llm.chat.tools import (
+    NAME,
+    Schema,
+    Toolbox,
+    of_plain_text,
+    parameters_of,
+    type_of,
+    types_of,
+    values_of,
+)
 
 Functions = Mapping[str, Schema]
 
@@ -59,7 +68,7 @@ class CallSyntax(ABC):
 
     def grammar(self, lark: LarkWriter, tools: Toolbox) -> str:
         call = lark.either(self._rule(lark, *each) for each in tools.functions.items())
-        return self._calls_rule(lark, call, tools.is_parallel)
+        return self._calls_rule(lark, call, tools)
 
     def written(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """For a template that leaves the calls in a history out. Such models write JSON."""
@@ -77,9 +86,9 @@ class CallSyntax(ABC):
     def _scanner(self, text: str, at: int) -> CallScanner:
         return CallScanner(text, at)
 
-    def _calls_rule(self, lark: LarkWriter, call: str, is_parallel: bool) -> str:
+    def _calls_rule(self, lark: LarkWriter, call: str, tools: Toolbox) -> str:
         block = lark.rule(f"{lark.words(self.openers[0])} {call} {lark.words(self.closer)}")
-        return f'{block} ("\\n"? {block})*' if is_parallel else block
+        return f'{block} ("\\n"? {block})*' if tools.is_parallel else block
 
     @abstractmethod
     def _read(self, scanner: CallScanner, functions: Functions) -> list[tuple[object, object]]:
@@ -109,10 +118,11 @@ class _Objects(CallSyntax):
         head = lark.words(f'{{"name": "{name}", "{self.key}": ')
         return f'{head} {lark.arguments(function)} "}}"'
 
-    def _calls_rule(self, lark: LarkWriter, call: str, is_parallel: bool) -> str:
+    def _calls_rule(self, lark: LarkWriter, call: str, tools: Toolbox) -> str:
         if self.closer:
-            return super()._calls_rule(lark, f"{SPACE} {call} {SPACE}", is_parallel)
-        return f"{lark.words(self.openers[0])}? {call}"  # Llama writes one call at a time
+            return super()._calls_rule(lark, f"{SPACE} {call} {SPACE}", tools)
+        # Llama writes one call at a time. With no opener, it would be all that "{" could start.
+        return f"{lark.words(self.openers[0])}{'?' * tools.is_required} {call}"
 
 
 @dataclass(frozen=True)
@@ -122,8 +132,8 @@ class _Lists(_Objects):
     def written(self, calls: Sequence[Mapping[str, Any]]) -> str:
         return f"{self.openers[0]}{_json(calls)}{self.closer}"
 
-    def _calls_rule(self, lark: LarkWriter, call: str, is_parallel: bool) -> str:
-        calls = f'{call} (", " {call})*' if is_parallel else call
+    def _calls_rule(self, lark: LarkWriter, call: str, tools: Toolbox) -> str:
+        calls = f'{call} (", " {call})*' if tools.is_parallel else call
         return f'{lark.words(self.openers[0])} " "? "[" {calls} "]" {lark.words(self.closer)}'
 
 
@@ -156,7 +166,7 @@ class _Elements(CallSyntax):
         while scanner.takes("<parameter="):
             key = scanner.until(">")
             text = scanner.until("</parameter>").removeprefix("\n").removesuffix("\n")
-            given[key] = _typed(text, types_of(schema.get("properties", {}).get(key), schema))
+            given[key] = _typed(text, schema.get("properties", {}).get(key), schema)
         scanner.expect("</function>")
         return [(name, given)]
 
@@ -203,7 +213,7 @@ class _Python(CallSyntax):
 
     def _read(self, scanner: CallScanner, functions: Functions) -> list[tuple[object, object]]:
         calls = list[tuple[object, object]]()
-        while not scanner.is_at_end and not scanner.text[scanner.at :].lstrip().startswith("<"):
+        while not scanner.is_at_end and not scanner.sees(self.closer):
             name = scanner.match(NAME)
             scanner.expect("(")
             calls.append((name, scanner.pairs("=", ")")))
@@ -215,8 +225,9 @@ class _Python(CallSyntax):
 
         return f'{lark.words(f"{name}(")} {_parameters(lark, function, parameter, ", ")} ")"'
 
-    def _calls_rule(self, lark: LarkWriter, call: str, is_parallel: bool) -> str:
-        return super()._calls_rule(lark, f'{call} ("\\n" {call})*' if is_parallel else call, False)
+    def _calls_rule(self, lark: LarkWriter, call: str, tools: Toolbox) -> str:
+        calls = f'{call} ("\\n" {call})*' if tools.is_parallel else call
+        return f"{lark.words(self.openers[0])} {calls} {lark.words(self.closer)}"
 
 
 HERMES = _Objects(("<tool_call>",), "</tool_call>")
@@ -249,11 +260,12 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _typed(text: str, types: set[str]) -> Any:
+def _typed(text: str, schema: object, root: Schema) -> Any:
     with suppress(ValueError):
-        value = (scanner := CallScanner(text)).value()
-        is_other = "string" not in types or (value is None and "null" in types)
-        if scanner.is_at_end and (is_other or (isinstance(value, dict | list) and len(types) > 1)):
+        value, types = (scanner := CallScanner(text)).value(), types_of(schema, root)
+        kind = "number" if type(value) is int and "number" in types else type_of(value)
+        is_quotation = kind == "string" and of_plain_text(schema, root)
+        if scanner.is_at_end and (kind in types or "string" not in types) and not is_quotation:
             return value
     return text
 
@@ -270,16 +282,10 @@ def _parameters(
 
 def _string(lark: LarkWriter, function: Schema, schema: object, end: str) -> str | None:
     """A string with no quotes or escapes, and then `end`. None if the value may be another."""
-    root = parameters_of(function)
-    schema = referred(schema, root)
-    if not isinstance(schema, Mapping) or types_of(schema, root) - {"null"} != {"string"}:
+    if not (schema := of_plain_text(schema, parameters_of(function))):
         return None
-    for each in schema.get("anyOf") or ():
-        if types_of(each, root) == {"string"}:
-            return _string(lark, function, each, end)
-    values = schema.get("enum", [schema["const"]] if "const" in schema else None)
-    if isinstance(values, list):
-        return lark.either(lark.words(x, end) for x in values if isinstance(x, str))
+    if values := values_of(schema):
+        return lark.either(lark.words(each, end) for each in values if isinstance(each, str))
     least, most = (schema.get(key) for key in ("minLength", "maxLength"))
     span = ",".join(str(each) if isinstance(each, int) else "" for each in (least or 0, most))
     return lark.until(end, f".{{{span}}}")

@@ -43,11 +43,16 @@ def with_tools(
 def with_instructions(messages: list[Message], template: TemplateAbilities) -> list[Message]:
     """System messages are joined and put first, or before the user's words, where they must be."""
     places = [n for n, each in enumerate(messages) if each["role"] in _INSTRUCTIONS]
-    if not places or (template.takes_later_system if any(places) else template.takes_system):
+    if not places:
+        return messages
+    is_shown = template.takes_system
+    if messages[-1]["role"] == "tool" and template.takes_calls:
+        is_shown = template.takes_system_before_results
+    if is_shown and (places == [0] or template.takes_later_system):
         return messages
     text = _joined(*(messages[place]["content"] for place in places))
     others = [each for each in messages if each["role"] not in _INSTRUCTIONS]
-    if template.takes_system:
+    if is_shown:
         return [messages[places[0]] | {"content": text}, *others]
     if others and others[0]["role"] == "user":
         return [others[0] | {"content": _joined(text, others[0]["content"])}, *others[1:]]

@@ -53,9 +53,10 @@ class LarkWriter:
     def arguments(self, function: Schema, schema: object = None) -> str:
         """The JSON of all of them, or of the one that has this `schema`."""
         whole = parameters_of(function)
-        shared = {key: whole[key] for key in ("$defs", "definitions") if key in whole}
         own = whole if schema is None else schema if isinstance(schema, Mapping) else {}
-        return self.rule(json_rule(shared | dict(own), "tools"))
+        if "$ref" in str(own):
+            own = {key: whole[key] for key in ("$defs", "definitions") if key in whole} | dict(own)
+        return self.rule(json_rule(own, "the schema of a tool"))
 
     def in_order(self, items: Sequence[tuple[str, bool]], between: str = "") -> str:
         """Each item comes with whether it is required."""

@@ -24,9 +24,12 @@ class CallScanner:
     def is_at_end(self) -> bool:
         return self._next() == len(self.text)
 
+    def sees(self, word: str | tuple[str, ...]) -> bool:
+        return self.text.startswith(word, self._next())
+
     def takes(self, word: str) -> bool:
-        if is_there := self.text.startswith(word, at := self._next()):
-            self.at = at + len(word)
+        if is_there := self.sees(word):
+            self.at = self._next() + len(word)
         return is_there
 
     def expect(self, word: str) -> None:
@@ -71,7 +74,7 @@ class CallScanner:
     def pairs(self, sign: str, closer: str) -> dict[str, Any]:
         found = {}
         for _ in self._items(closer):
-            is_quoted = self.text.startswith(('"', "'", self._quote or '"'), self._next())
+            is_quoted = self.sees(('"', "'", self._quote or '"'))
             key = self.value() if is_quoted else self.match(_BARE_KEY).strip()
             self.expect(sign)
             found[key] = self.value()

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from fusewright.errors import InputError, ModelError
+from fusewright.llm.arguments import Messages
 from fusewright.llm.chat import harmony, history
 from fusewright.llm.chat.abilities import TemplateAbilities
 from fusewright.llm.chat.calls import HERMES, CallSyntax, syntax_of
@@ -43,8 +44,8 @@ class ChatTemplate:
         self._source: str = "".join(given.values()) if isinstance(given, dict) else given
         self.added: dict[str, int] = tokenizer.get_added_vocab()
         self._tags = tags_of(self._source, " ".join(self.added))
-        has_channels = harmony.CHANNEL in self._source or harmony.CHANNEL in self.added
-        self._is_harmony = has_channels and harmony.MESSAGE in self._source
+        marks = harmony.CHANNEL, harmony.MESSAGE
+        self._is_harmony = all(each in self._source or each in self.added for each in marks)
         self._abilities = TemplateAbilities(lambda *chat: self.text(FittedChat(*chat, {})))
 
     @cached_property
@@ -62,13 +63,15 @@ class ChatTemplate:
         return frozenset(self.added[name] for name in names if name in self.added)
 
     def fit(
-        self, prompt: Sequence[object], tools: Toolbox | None, arguments: Mapping[str, Any]
+        self, prompt: Messages, tools: Toolbox | None, arguments: Mapping[str, Any]
     ) -> FittedChat:
         own = {*inspect.signature(self._tokenizer.apply_chat_template).parameters} - _FOR_CALLERS
         if taken := sorted(arguments.keys() & {*own, "self", "messages", "conversations"}):
             raise InputError(f"template_args cannot set {taken[0]!r}")
         template, listed = self._abilities, None
         messages = checked_messages(prompt, "" if template.takes_parts else "\n")
+        if not tools and not template.takes_strings:  # it has its own idea of content
+            return FittedChat(_in_parts(prompt, messages, template), None, arguments)
         if not re.search("""['"]developer['"]""", self._source):
             messages = [x | {"role": "system"} if x["role"] == "developer" else x for x in messages]
         for place, each in enumerate(messages):
@@ -80,8 +83,6 @@ class ChatTemplate:
         if tools:
             messages, listed = history.with_tools(messages, tools.listed, template)
         messages = history.with_instructions(messages, template)
-        if not template.takes_strings and template.takes_parts:
-            messages = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in messages]
         return FittedChat(messages, listed, arguments)
 
     def text(self, chat: FittedChat) -> str:
@@ -144,6 +145,18 @@ class ChatTemplate:
             if is_refusal or (not is_plain and self._abilities.takes_strings):
                 raise InputError(f"the chat template refuses these messages: {error}") from None
             raise ModelError(f"the chat template failed on this prompt: {error}") from None
+
+
+def _in_parts(
+    given: Messages, checked: list[Message], template: TemplateAbilities
+) -> list[Message]:
+    def content(original: object, text: str) -> object:
+        if isinstance(original, list | tuple):
+            return original
+        return [{"type": "text", "text": text}] if template.takes_parts else text
+
+    pairs = zip(given, checked, strict=True)
+    return [each | {"content": content(x.get("content"), each["content"])} for x, each in pairs]
 
 
 def _continues(arguments: Mapping[str, Any]) -> bool:

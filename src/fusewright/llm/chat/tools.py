@@ -15,6 +15,10 @@ NAME = r"[\w.:/-]+"  # of a function; nothing in it can end a name in any model'
 
 Schema = Mapping[str, Any]
 
+_COMPOSING = "$ref", "allOf", "anyOf", "oneOf"
+_TYPES: dict[type, str] = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_TYPES |= {list: "array", dict: "object", type(None): "null"}
+
 
 @dataclass(frozen=True)
 class Toolbox:
@@ -84,27 +88,47 @@ def _is_of_an_object(schema: object) -> bool:
 def parameters_of(function: Schema) -> dict[str, Any]:
     """The schema of its arguments. As in a signature, there are only those that it lists."""
     schema = {"type": "object", **function.get("parameters", {})}
-    is_composed = any(key in schema for key in ("$ref", "allOf", "anyOf", "oneOf"))
+    is_composed = any(key in schema for key in _COMPOSING)
     is_listed = all(str(key) in schema.get("properties", ()) for key in schema.get("required", ()))
     return {"additionalProperties": False, **schema} if is_listed and not is_composed else schema
 
 
-def types_of(schema: object, root: Schema, depth: int = 8) -> set[str]:
+def types_of(schema: object, root: Schema) -> set[str]:
     """The JSON types that a value may have; none if the schema does not say."""
-    if not isinstance(schema, Mapping) or not depth:
-        return set()
-    if "type" in schema:
-        return set(map(str, kinds if isinstance(kinds := schema["type"], list) else [kinds]))
-    if isinstance(values := schema.get("enum", [schema.get("const")]), list) and any(values):
-        return {"string" if isinstance(each, str) else "number" for each in values}
-    lists = (schema.get(key) for key in ("anyOf", "oneOf", "allOf"))
-    options = next((each for each in lists if isinstance(each, list)), None)
-    if options is None:
-        return types_of(referred(schema, root), root, depth - 1) if "$ref" in schema else set()
-    return {kind for each in options for kind in types_of(each, root, depth // 2)}
+    types, left, seen = set[str](), [schema], set[int]()
+    while left:
+        if isinstance(each := left.pop(), Mapping) and id(each) not in seen:
+            seen.add(id(each))
+            types |= {*map(str, _listed(each, "type")), *map(type_of, values_of(each))}
+            left += [*_listed(each, "anyOf"), *_listed(each, "oneOf"), *_listed(each, "allOf")]
+            left.append(_referred(each, root))
+    return types
 
 
-def referred(schema: object, root: Schema) -> object:
+def type_of(value: object) -> str:
+    return _TYPES[type(value)]
+
+
+def values_of(schema: Schema) -> list[object]:
+    """The only ones that it allows, if it lists them."""
+    return [schema["const"]] if "const" in schema else _listed(schema, "enum")
+
+
+def of_plain_text(schema: object, root: Schema) -> Schema | None:
+    """The schema itself, if it wants a string or null, and limits only its length or values."""
+    if isinstance(schema, Mapping):
+        options = [each for each in _listed(schema, "anyOf") if each != {"type": "null"}]
+        schema = _referred(options[0] if len(options) == 1 else schema, root)
+    if not isinstance(schema, Mapping) or schema.keys() & {"pattern", "format", *_COMPOSING}:
+        return None
+    return schema if types_of(schema, root) - {"null"} == {"string"} else None
+
+
+def _listed(schema: Schema, key: str) -> list[object]:
+    return given if isinstance(given := schema.get(key, []), list) else [given]
+
+
+def _referred(schema: object, root: Schema) -> object:
     """What a `$ref` points to, or else the schema itself."""
     if not isinstance(schema, Mapping) or "$ref" not in schema:
         return schema

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from io import TextIOWrapper
 from typing import Any
 
 from fusewright.errors import InputError
@@ -19,7 +20,6 @@ _GREETING = (
     "A line that ends in \\ goes on."
 )
 _FAINT, _PLAIN = "\x1b[2m", "\x1b[0m"
-_REPLY_SHARE = 4  # earlier turns give way until a quarter of the context is left for the reply
 
 
 def chat(
@@ -68,7 +68,9 @@ def chat(
     )
     options = {"max_tokens": generator.context} | generator.defaults | options
     conversation, is_terminal = Conversation(generator, system, options), sys.stdin.isatty()
-    for line in _typed() if is_terminal else (each.rstrip("\r\n") for each in sys.stdin):
+    if isinstance(sys.stdin, TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # such a message is then refused
+    for line in _typed() if is_terminal else _piped():
         if line.strip() == "/exit":
             break
         if line.strip() == "/clear":
@@ -107,12 +109,13 @@ class Conversation:
             _note("The reply was cut short at its limit.")
 
     def _with_room(self, message: dict[str, Any]) -> Reply:
+        """A new start is read afresh, so half of the context is freed at once."""
         context = self._generator.context
-        room = min(self._options["max_tokens"], context // _REPLY_SHARE)
+        room = min(self._options["max_tokens"], context // 4)
         for first in range(0, len(self.turns), 2):
             with suppress(ContextError):
                 reply = self._reply([*self.turns[first:], message])
-                if reply.statistics.prompt_tokens + room <= context:
+                if reply.statistics.prompt_tokens + (context // 2 if first else room) <= context:
                     break
         else:
             first, reply = len(self.turns), self._reply([message])
@@ -123,6 +126,10 @@ class Conversation:
 
     def _reply(self, messages: list[dict[str, Any]]) -> Reply:
         return self._generator.stream([*self._system, *messages], **self._options)
+
+
+def _piped() -> Iterator[str]:
+    return (line.rstrip("\r\n").removeprefix("\N{BYTE ORDER MARK}") for line in sys.stdin)
 
 
 def _typed() -> Iterator[str]:
