@@ -11,12 +11,16 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import fusewright as fw
+from fusewright import passes
 from fusewright.core.dtypes import DType
 from fusewright.llm import sizes
+from fusewright.llm.checkpoint.decoder import Checkpoint
 from fusewright.llm.families import outline
+from fusewright.llm.graphs import StepJob, graph_of
 from fusewright.llm.scheduler import BatchScheduler
 from tests.llm.stepping import check, engine_of, in_float32, request_for
 from tests.llm.tiny_checkpoints import END, greedy, spoil, write_tokenizer
+from tests.support.graph_runner import SM_90
 
 PROMPT = np.random.default_rng(0).integers(END, size=150).tolist()
 LINEAR, FULL = "linear_attention", "full_attention"
@@ -175,3 +179,14 @@ def test_tensors_for_further_tokens_are_left_alone(qwen, tmp_path):
 def test_a_config_that_cannot_run_is_refused_by_name(change, error):
     with pytest.raises(fw.FusewrightError, match=error):
         outline({"model_type": "qwen3_5_text"} | change)
+
+
+@pytest.mark.parametrize(("family", "launches"), [("qwen3_5_text", 7), ("qwen3_5_moe_text", 9)])
+def test_a_real_layer_decodes_in_few_launches_and_streams_every_matrix(family, launches):
+    model = outline({"model_type": family, "num_hidden_layers": 1, "vocab_size": 1024})
+    decoder = Checkpoint(model, DType.BF16)
+    chosen = sizes.holding(sizes.tuning_for(SM_90), decoder.token_bytes, 1024, 1024)
+    plan = passes.plan(graph_of(decoder, chosen, StepJob("decode", 1)), SM_90)
+    assert len(plan.launches) <= launches + 2  # with the states' slots, and the head
+    large = (each for each in plan.launches if each.config and each.traffic > 1 << 20)
+    assert all(each.kernel.name.startswith("matvec") for each in large)

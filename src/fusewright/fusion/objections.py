@@ -8,15 +8,15 @@ from fusewright.core.extents import identical, is_dynamic
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import find_attention
-from fusewright.fusion.contraction import find_contraction
+from fusewright.fusion.contraction import find_contraction, is_constant
 from fusewright.fusion.convolutions import unpadded
 from fusewright.fusion.cost import FEW_ROWS, bulk, inner_loops, iterations, operations, work
 from fusewright.fusion.inlining import Inliner
-from fusewright.fusion.matmul import find_matmul, find_sides, has_codes, long_sums
+from fusewright.fusion.matmul import LARGE_MATRIX, find_matmul, find_sides, has_codes, long_sums
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.product_inputs import LARGE, ProductInputs
 from fusewright.fusion.splitting import size_of
-from fusewright.fusion.sums import SHORT_LOOP
+from fusewright.fusion.sums import SHORT_LOOP, factors
 from fusewright.fusion.window import find_window
 from fusewright.graph import nodes as g
 from fusewright.graph.stretches import Stretch
@@ -32,7 +32,7 @@ _OWN_KERNEL = "attention is a kernel of its own"
 class Judge:
     def __init__(self, inliner: Inliner, launch_cost: int, on_gpu: bool) -> None:
         self.inliner, self.launch_cost = inliner, launch_cost
-        self.attentions = inliner.attentions
+        self.attentions, self._on_gpu = inliner.attentions, on_gpu
         self._products = ProductInputs(inliner, launch_cost, on_gpu)
         self.objection = inliner.once(self._objection)
         self.is_costly = inliner.once(self._is_costly)
@@ -129,7 +129,8 @@ class Judge:
         if matvec and matvec.is_constant:
             spread = {term.reduce for term in matvec.terms}
             found += [(loop.origin, _SPREAD) for loop in nest.loops if loop in spread]
-        return found + self._spoiled_products(nest, repeated)
+        found += self._spoiled_products(nest, repeated)
+        return found + _spoiled_matvecs(nest) if self._on_gpu else found
 
     def _large_products(self, nest: Nest) -> list[int]:
         """A product may be read at several places, as a rotary embedding reads its two halves."""
@@ -183,3 +184,19 @@ class Judge:
         """Whether a loop is a short ranking or one of the reductions around it."""
         node = self.inliner.order[origin]
         return isinstance(node, g.TopK) or node.operands[0].shape[-1] <= SHORT_LOOP
+
+
+def _spoiled_matvecs(nest: Nest) -> list[tuple[int, str]]:
+    """A matvec's kernel runs no other long loop along its rows, but for sums like its own."""
+    found = []
+    for total in sorted(long_sums(nest), key=lambda each: size_of(each.free) * each.axis.size):
+        vectors = (each for each in factors(total.body) if not is_constant(each))
+        rows = total.free.difference(*(each.free for each in vectors))
+        if size_of(rows) * total.axis.size >= LARGE_MATRIX and any(
+            loop.axis.size > SHORT_LOOP
+            and not loop.free.isdisjoint(rows)
+            and (loop.axis, loop.free) != (total.axis, total.free)
+            for loop in nest.loops
+        ):
+            found.append((total.origin, "a matrix product needs a kernel of its own"))
+    return found

@@ -51,7 +51,8 @@ class GatedDeltaNet(DecoderBlock):
         mixed, held["inputs"] = convolved(mixed, b.constant(self.taps), held["inputs"], runs)
         y, held["state"] = delta_rule(mixed, decays, rates, held["state"], runs, self.heads)
         y = self.norm(b.reshape(y, [-1, self.heads.value_width]))
-        return self.output(b.reshape(y, [x.shape[0], -1]) * swish(self.gate(x)))
+        # As the first factor, the gate is made before the routines, beside the other projections.
+        return self.output(swish(self.gate(x)) * b.reshape(y, [x.shape[0], -1]))
 
 
 def read_delta_net(c: DecoderConfig, w: WeightReader) -> GatedDeltaNet:

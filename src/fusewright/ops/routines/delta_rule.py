@@ -65,7 +65,8 @@ def delta_rule(
 
     `decays` and `rates` are float32 [blocks, rows, value heads].
     """
-    given, results = [mixed, decays, rates, runs], [(mixed.dtype, (*mixed.shape[:2], heads.values))]
+    # The gates come first, so that they are made beside whatever leads to `mixed`.
+    given, results = [decays, rates, mixed, runs], [(mixed.dtype, (*mixed.shape[:2], heads.values))]
     updated, out = launch(gated_delta_rule, _geometry, given, results, [heads], states=[states])
     return out, updated
 
@@ -98,9 +99,9 @@ def _geometry(chip: Chip, shape: Shape, heads: DeltaHeads) -> tuple[int, int]:
 
 
 def gated_delta_rule(
-    mixed: lang.Tensor,
     decays: lang.Tensor,
     rates: lang.Tensor,
+    mixed: lang.Tensor,
     runs: lang.Tensor,
     states: lang.Tensor,
     out: lang.Tensor,
@@ -223,13 +224,15 @@ class _Stage:
         for token, units, gates in zip(
             self._tokens, self._coming_units, self._coming_gates, strict=True
         ):
+            is_own = t.stage % t.teams == 0 or token < t.stage
             for which, vectors in enumerate(units):
                 raw = [lang.select(token < count, x.get(), 0).to(lang.float32) for x in vectors]
-                factor = lang.rsqrt(team.summed(_dot(raw, raw)) + _EPSILON) * scales[which]
-                with lang.when(token < t.stage):
+                with lang.fast_math():
+                    factor = lang.rsqrt(team.summed(_dot(raw, raw)) + _EPSILON) * scales[which]
+                with lang.when(is_own):
                     for at, vector in zip(self._unit_places(token, which), raw, strict=True):
                         self._units.store(at, vector * factor, alignment=t.width)
-            with lang.when((token < t.stage) & (team.rank == 0)):
+            with lang.when(lang.all_of(is_own, team.rank == 0)):
                 neutral = lang.literal([1, 0], lang.float32)
                 factors = lang.select(token < count, gates.get(), neutral)
                 self._factors.store(token * 2, factors, alignment=2)
