@@ -14,13 +14,15 @@ import fusewright as fw
 from fusewright import passes
 from fusewright.core.dtypes import DType
 from fusewright.llm import sizes
+from fusewright.llm.blocks.records import replaced
 from fusewright.llm.checkpoint.decoder import Checkpoint
+from fusewright.llm.checkpoint.matrices import Dense, WeightMatrix
 from fusewright.llm.families import outline
 from fusewright.llm.graphs import StepJob, graph_of
 from fusewright.llm.scheduler import BatchScheduler
 from tests.llm.stepping import check, engine_of, in_float32, request_for
 from tests.llm.tiny_checkpoints import END, greedy, spoil, write_tokenizer
-from tests.support.graph_runner import SM_90
+from tests.support.graph_runner import SM_90, Sketch
 
 PROMPT = np.random.default_rng(0).integers(END, size=150).tolist()
 LINEAR, FULL = "linear_attention", "full_attention"
@@ -183,7 +185,9 @@ def test_a_config_that_cannot_run_is_refused_by_name(change, error):
 
 @pytest.mark.parametrize(("family", "launches"), [("qwen3_5_text", 7), ("qwen3_5_moe_text", 9)])
 def test_a_real_layer_decodes_in_few_launches_and_streams_every_matrix(family, launches):
-    model = outline({"model_type": family, "num_hidden_layers": 1, "vocab_size": 1024})
+    sized = {"num_hidden_layers": 1, "vocab_size": 1024, "hidden_size": 2048, "num_experts": 16}
+    model, block = outline({"model_type": family} | sized), Sketch(DType.BF16).normal(1009)
+    model = replaced(model, WeightMatrix, lambda each: Dense(np.resize(block, each.shape)))
     decoder = Checkpoint(model, DType.BF16)
     chosen = sizes.holding(sizes.tuning_for(SM_90), decoder.token_bytes, 1024, 1024)
     plan = passes.plan(graph_of(decoder, chosen, StepJob("decode", 1)), SM_90)
