@@ -8,6 +8,7 @@ from copy import copy
 import numpy as np
 import pytest
 
+from fusewright.errors import InputError
 from fusewright.llm.chat.lark import LarkWriter
 from fusewright.llm.grammars import Constraint, Grammars
 from fusewright.llm.options import ReplyOptions
@@ -222,3 +223,13 @@ def test_a_schema_binds_the_content_and_leaves_the_reasoning_free(family, argume
     assert any(reasoning for reasoning, _, _ in replies) == reasons
     either = list(any_replies(family, True, 12, tools=TOOLS, **options))
     assert {(bool(content), bool(calls)) for _, content, calls in either} == {(1, 0), (0, 1)}
+
+
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced():
+    unique = {"type": "array", "items": {"type": "null"}, "maxItems": 1, "uniqueItems": True}
+    tool = {"name": "f", "parameters": {"properties": {"a": unique}}}
+    assert next(any_replies("hermes", True, 1, tools=[tool], tool_choice="required"))[2]
+    with pytest.raises(InputError, match="uniqueItems"):
+        next(
+            any_replies("hermes", True, 1, tools=[tool | {"strict": True}], tool_choice="required")
+        )

@@ -29,12 +29,16 @@ _MOST_VALUES, _STACK_BYTES = 10_000, 1 << 28
 _starting = forking.lock()  # the size of new stacks is the whole process's
 
 
-def json_rule(schema: object, name: str = "json_schema") -> str:
-    """For a Lark grammar, what stands for the JSON that follows a schema."""
+def json_rule(schema: object, name: str = "json_schema", lenient: bool = False) -> str:
+    """For a Lark grammar, what stands for the JSON that follows a schema.
+
+    If `lenient`, keywords and formats that llguidance cannot enforce are ignored.
+    """
     if not isinstance(schema, Mapping):
         arguments.refuse(name, 'a JSON schema, such as {"type": "object"}', schema)
     try:
-        text = json.dumps({"x-guidance": _LAYOUT, **schema}, allow_nan=False)
+        options = {**_LAYOUT, "lenient": lenient}
+        text = json.dumps({"x-guidance": options, **schema}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{name} is not JSON: {error}") from None
     values: list[object] = [schema]

@@ -56,7 +56,7 @@ class LarkWriter:
         own = whole if schema is None else schema if isinstance(schema, Mapping) else {}
         if "$ref" in str(own):
             own = {key: whole[key] for key in ("$defs", "definitions") if key in whole} | dict(own)
-        return self.rule(json_rule(own, "the schema of a tool"))
+        return self.rule(json_rule(own, "the schema of a tool", not function.get("strict")))
 
     def in_order(self, items: Sequence[tuple[str, bool]], between: str = "") -> str:
         """Each item comes with whether it is required."""
