@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -67,7 +67,7 @@ class StepRunner:
         for rows in self._sizes.batches:
             logits = self.run(StepJob("decode", rows))["logits"]
             self.run(StepJob("sample", rows), logits=logits)
-            for masks in (np.zeros(graphs.mask_shape(self.plans.decoder, rows), np.int32), None):
+            for masks in (self._mask_feed[:rows], None):
                 self._penalised(logits, masks)
             report = self.run(StepJob("logprobs", rows), logits=logits)["logprobs"]
             fetches = [self._fetch, partial(self._device.fetch, report)]
@@ -105,8 +105,9 @@ class StepRunner:
         counts = {number: self._reported(each) for number, each in requests.items()}
 
         def arrival() -> list[tuple[int, TokenLogprobs | None]]:
-            pairs = report()
-            reports = (_logprobs_in(pairs[number, :n]) for number, n in counts.items())
+            pairs = report()[:, : max(counts.values())]
+            tokens, values = pairs[..., 0].tolist(), pairs.view(np.float32)[..., 1].tolist()
+            reports = (_logprobs(tokens[at][:n], values[at][:n]) for at, n in counts.items())
             return list(zip(cursors()[places].tolist(), reports, strict=True))
 
         return arrival
@@ -130,11 +131,16 @@ class StepRunner:
             return None
         if any(len(each.request.tokens) < each.cached for each in bound):
             settle()
-        masks = np.zeros(graphs.mask_shape(self.plans.decoder, count), np.int32)
+        masks = self._mask_feed[:count]
         for each in bound:
             if (allowed := each.request.allowed()) is not None:
                 masks[self._seats[each].number] = allowed[: masks.shape[1]]
         return masks
+
+    @cached_property
+    def _mask_feed(self) -> Array:
+        """It is kept, since fresh memory is slow. A row that is out of date does not count."""
+        return np.zeros(graphs.mask_shape(self.plans.decoder, self._sizes.sequences), np.int32)
 
     def _penalised(self, logits: AnyArray, masks: Array | None) -> AnyArray:
         """Where no mask counts, none is sent, and the device stays ahead."""
@@ -238,6 +244,6 @@ class StepRunner:
         return feed
 
 
-def _logprobs_in(pairs: Array) -> TokenLogprobs | None:
-    found = list(zip(pairs[:, 0].tolist(), pairs.view(np.float32)[:, 1].tolist(), strict=True))
-    return TokenLogprobs(*found[0], tuple(found[1:])) if found else None
+def _logprobs(tokens: list[int], values: list[float]) -> TokenLogprobs | None:
+    found = tuple(zip(tokens, values, strict=True))
+    return TokenLogprobs(*found[0], found[1:]) if found else None

@@ -36,7 +36,7 @@ def logprobs(logits: b.Proxy, options: b.Proxy) -> b.Proxy:
     """
     groups, peaks = grouped(logits)
     shifted = groups - b.unsqueeze(b.maximum(peaks, _LEAST_FLOAT), -1)
-    arguments = [groups, peaks, b.reduce(Op.ADD, b.exp(shifted), -1), options]
+    arguments = [options, groups, peaks, b.reduce(Op.ADD, b.exp(shifted), -1)]
     result = DType.I32, (logits.shape[0], 1 + MOST_LOGPROBS, 2)
     return launch(top_logprobs, _geometry, arguments, [result])[0]
 
@@ -73,10 +73,10 @@ def _likeliest_groups(row: Row, count: lang.Value) -> lang.Tensor:
 
 
 def top_logprobs(
+    options: lang.Tensor,
     groups: lang.Tensor,
     peaks: lang.Tensor,
     masses: lang.Tensor,
-    options: lang.Tensor,
     out: lang.Tensor,
 ) -> None:
     lang.manual_barriers()
