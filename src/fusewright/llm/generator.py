@@ -152,6 +152,10 @@ class Generator:
         """On a rank other than 0: takes its part in rank 0's replies, until that has ended."""
         self._ranks.follow(self._engine)
 
+    def leave(self) -> None:
+        """Ends this rank's part before its process does. On rank 0, that lets followers return."""
+        self._ranks.leave()
+
     def check(self) -> None:
         """Raises DeviceError if another rank has ended, which an idle rank would not notice."""
         self._ranks.check()

@@ -51,5 +51,8 @@ class Alone:
     def check(self) -> None:
         """Raises DeviceError if another rank has ended."""
 
+    def leave(self) -> None:
+        """Ends its part in good order."""
+
     def follow(self, engine: Engine) -> None:
         raise InputError("only a rank other than 0 can follow")

@@ -92,7 +92,7 @@ class RankGroup:
         except RuntimeError as error:
             raise DeviceError(f"the ranks could not connect: {error}") from None
         self._tensor = functools.lru_cache(4096)(_tensor)
-        weakref.finalize(self, self._links.leave)
+        self.leave = weakref.finalize(self, self._links.leave)
 
     def use_gpu(self, place: dlpack.DeviceId, *, is_shared: bool) -> None:
         """NCCL refuses ranks that share a GPU, which gloo serves through the host."""

@@ -86,6 +86,9 @@ class Together(Alone):
         if ending := self._group.ending:
             raise DeviceError(ending.reason)
 
+    def leave(self) -> None:
+        self._group.leave()
+
     def follow(self, engine: Engine) -> None:
         """A launcher signals every rank, and rank 0 needs the others to finish its replies."""
         if not isinstance(engine, FollowingEngine):
