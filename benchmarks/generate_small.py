@@ -11,7 +11,7 @@ import numpy as np
 from report import Figure
 
 import fusewright as fw
-from fusewright.llm.folders import find_folder
+from fusewright.llm.locations import find_model
 from fusewright.llm.text import Text
 from fusewright.runtime.targets import find_target
 
@@ -58,7 +58,7 @@ def _onnx_runtime(folder):
 def beside_onnx_runtime(report, arguments):
     report.begin(f"SmolLM2-135M in int4 on the CPU, for each of {_TOKENS} greedy tokens")
     source, scratch = (
-        find_folder(arguments.model),
+        find_model(arguments.model),
         tempfile.TemporaryDirectory(prefix="fusewright-"),
     )
     exported = arguments.exported or _export(source, Path(scratch.name))

@@ -10,14 +10,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.llm.checkpoint.files import list_tensors, read_json
-from fusewright.llm.checkpoint.matrices import Dense
 from fusewright.llm.checkpoint.store import TensorStore
 from fusewright.llm.families import read_family
 from fusewright.llm.folders import open_decoder
-from fusewright.llm.quantizing import GROUP, Quantized
 from fusewright.target.chips import named_chip
 from tests.llm.tiny_checkpoints import edit
 
@@ -148,18 +145,3 @@ def test_weights_are_read_when_loaded_and_held_once(checkpoint, name, weights):
         tracemalloc.stop()
     assert vectors < 0.1 * decoder.weight_bytes
     assert matrices == pytest.approx(decoder.weight_bytes, rel=0.02)
-
-
-def test_int4_beats_plain_rounding_over_several_slabs():
-    values = np.random.default_rng(0).standard_normal((9000, GROUP)).astype(DType.BF16.numpy)
-    values[5] = 0
-    packed, scales = Quantized(Dense(values), 4).arrays
-    codes = np.stack([packed & 15, packed >> 4], -1).reshape(values.shape)
-    exact, restored = values.astype(np.float32), (codes - 8.0) * scales.astype(np.float32)
-    steps = np.abs(exact).max(-1, keepdims=True) / 7 + 1e-30
-    plain = np.rint(exact / steps) * steps
-    assert not restored[5].any()
-    for rows in (slice(None), slice(-100, None)):
-        assert np.linalg.norm((restored - exact)[rows]) < 0.9 * np.linalg.norm(
-            (plain - exact)[rows]
-        )

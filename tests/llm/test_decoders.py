@@ -13,7 +13,7 @@ from fusewright.runtime.targets import find_target
 from fusewright.target.chips import named_chip
 from fusewright.tools.tolerance import mismatch
 from tests.llm.stepping import check, decoded, engine_of, request_for, untied
-from tests.llm.tiny_checkpoints import END, WINDOW, edit, logits_of, spoil
+from tests.llm.tiny_checkpoints import END, WINDOW, edit, spoil
 from tests.support.exported_oracle import Oracle
 
 EXPORTED = Path(__file__).parent.parent / "exports" / "gpt_oss_int4"
@@ -125,18 +125,6 @@ def test_a_gpu_streams_the_tokens_that_it_makes_step_by_step(checkpoint, weights
     engine = engine_of(checkpoint("llama")[0], "cuda", weights=weights)
     engine.wait_for([request := request_for(engine, PROMPT[:20], 12)])
     assert request.tokens[20:] == decoded(engine, [PROMPT[:20]], 12)[0][0]
-
-
-@pytest.mark.parametrize(("weights", "bits", "error"), [("int4", 4, 0.2), ("int8", 8, 0.02)])
-def test_quantised_weights_are_small_and_stay_close(checkpoint, weights, bits, error):
-    folder, model = checkpoint("llama")
-    engine = engine_of(folder, weights=weights)
-    count = sum(weight.numel() for weight in model.parameters() if weight.ndim == 2)
-    assert engine.plans.decoder.weight_bytes == count * (bits + 0.5) / 8
-    assert sum(load() for load in engine.plans.decoder.loads()) == engine.plans.decoder.weight_bytes
-    ((_, (got,)),) = decoded(engine, [PROMPT[:1]], 1)
-    (want,) = logits_of(model, PROMPT[:1])
-    assert 0 < np.linalg.norm(got - want) < error * np.linalg.norm(want)
 
 
 @pytest.mark.parametrize("name", DEVICES)

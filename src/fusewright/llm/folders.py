@@ -1,55 +1,44 @@
-"""Finds a model's folder, here or on the Hugging Face Hub, and the decoder in it."""
+"""Opens the decoder and the text of a model's folder, or of its GGUF file."""
 
 from __future__ import annotations
 
-import os
-import re
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from fusewright.core.dtypes import DType
 from fusewright.core.system import reading
 from fusewright.errors import InputError, ModelError
-from fusewright.llm import arguments
 from fusewright.llm.checkpoint import adapters
 from fusewright.llm.checkpoint.decoder import Checkpoint
 from fusewright.llm.checkpoint.files import list_tensors, read_json, weight_files
+from fusewright.llm.checkpoint.formats import with_side_files
+from fusewright.llm.checkpoint.gguf.naming import splits
 from fusewright.llm.checkpoint.libraries import extra
 from fusewright.llm.checkpoint.store import TensorStore
-from fusewright.llm.families import outline, read_family
-from fusewright.llm.quantizing import quantized_model, weight_bits
+from fusewright.llm.families import read_family
+from fusewright.llm.generation_config import EXPORTED
+from fusewright.llm.locations import Location, find_adapter
+from fusewright.llm.quantizing import WeightOrigin, quantized_model, read_recipe
 from fusewright.llm.share import Share
 from fusewright.llm.step import Decoder
-from fusewright.llm.text import EXPORTED
+from fusewright.llm.text import Text
 from fusewright.target.chip import Chip, Family
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-
-
-def find_folder(model: str | os.PathLike[str]) -> Path:
-    if not isinstance(model, str | os.PathLike) or not isinstance(os.fspath(model), str):
-        arguments.refuse("the model", "a folder or a hub name", model)
-    if os.path.isdir(model):
-        return Path(model)
-    if not isinstance(model, str) or os.path.exists(model) or not _HUB_NAME.fullmatch(model):
-        raise InputError(f"{model} is neither a folder nor a hub name such as owner/model")
-    folder = _download(model, "*.json", "*.jinja", "merges.txt")
-    if (folder / EXPORTED).exists():
-        return _download(model, "*.onnx", "*.onnx.data")
-    outline(_config(folder))  # refuses a model before its weights are fetched
-    return _download(model, "model.safetensors", *weight_files(folder))  # an index may be stale
+if TYPE_CHECKING:
+    from fusewright.llm.checkpoint.gguf.header import GgufHeader
 
 
 def open_decoder(
-    folder: Path,
+    path: Path,
     chip: Chip,
     weights: str | None = None,
-    adapter: str | os.PathLike[str] | None = None,
+    adapter: Location | None = None,
     share: Share | None = None,
 ) -> Decoder:
     """A checkpoint's matrices are not read until its `loads` are called."""
-    bits = weight_bits(weights)
-    if (folder / EXPORTED).exists():
-        if bits:
+    recipe = read_recipe(weights)
+    if (path / EXPORTED).exists():
+        if recipe:
             raise InputError(
                 "`weights` quantises a checkpoint; an ONNX model runs as it was exported"
             )
@@ -57,40 +46,57 @@ def open_decoder(
             raise InputError("an ONNX model takes no adapter, and runs on one rank")
         from fusewright.llm.exported import ExportedDecoder  # importing ONNX is slow
 
-        return ExportedDecoder(folder, read_json(folder / EXPORTED))
-    options = _config(folder)
-    adapted = None if adapter is None else adapters.Adapter(_adapter_folder(adapter))
-    model = read_family(options, TensorStore(list_tensors(folder), options), share, adapted)
-    decoder = Checkpoint(quantized_model(model, bits), activation_type(chip), share)
-    reading.require_room(decoder.weight_bytes, folder)
+        return ExportedDecoder(path, read_json(path / EXPORTED))
+    folder = None if adapter is None else find_adapter(adapter)
+    files = _files(path) + ([folder / name for name in adapters.FILES] if folder else [])
+    origin = WeightOrigin.of(files, share)  # before any is read, so that a later change shows
+    options, store = _open_checkpoint(path) if path.is_dir() else _open_gguf(path)
+    model = read_family(options, store, share, adapters.Adapter(folder) if folder else None)
+    if recipe:
+        model = quantized_model(model, recipe, origin)
+    decoder = Checkpoint(model, activation_type(chip), share)
+    reading.require_room(decoder.weight_bytes, path)
     return decoder
+
+
+def open_text(path: Path) -> Text:
+    if path.is_dir():
+        return Text(path)
+    metadata = _header(path).metadata
+    from fusewright.llm.checkpoint.gguf.vocabulary import read_text
+
+    return Text(path, read_text(metadata, path))
 
 
 def activation_type(chip: Chip) -> DType:
     return DType.F32 if chip.family is Family.CPU else DType.BF16
 
 
-def _adapter_folder(adapter: str | os.PathLike[str]) -> Path:
-    if not isinstance(adapter, str | os.PathLike) or not isinstance(os.fspath(adapter), str):
-        arguments.refuse("the adapter", "a folder or a hub name", adapter)
-    if os.path.isdir(adapter):
-        return Path(adapter)
-    if not isinstance(adapter, str) or os.path.exists(adapter) or not _HUB_NAME.fullmatch(adapter):
-        raise InputError(f"{adapter} is neither a folder nor a hub name such as owner/adapter")
-    return _download(adapter, *adapters.FILES)
+def _files(path: Path) -> list[Path]:
+    if path.is_dir():
+        return [path / name for name in ("config.json", *weight_files(path))]
+    return [path.with_name(name) for name in splits(path.name)]
 
 
-def _config(folder: Path) -> dict[str, object]:
+def _open_checkpoint(folder: Path) -> tuple[dict[str, Any], TensorStore]:
     if not (config := read_json(folder / "config.json")):
-        raise ModelError(f"{folder} has neither a config.json nor a {EXPORTED}")
-    return config
+        raise ModelError(f"{folder} has neither a config.json nor a {EXPORTED}, nor a GGUF file")
+    options = with_side_files(folder, config)
+    return options, TensorStore(list_tensors(folder), options)
 
 
-def _download(name: str, *patterns: str) -> Path:
-    """Subfolders hold the same weights in other formats."""
-    hub = extra("huggingface_hub")
-    try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
-    except Exception as error:  # its own, its HTTP library's, and the file system's
-        reason = (str(error).strip() or repr(error)).splitlines()[0]
-        raise InputError(f"{name} is no folder, and the hub did not give it: {reason}") from None
+def _open_gguf(path: Path) -> tuple[dict[str, Any], TensorStore]:
+    header = _header(path)
+    from fusewright.llm.checkpoint.gguf.config import read_config
+    from fusewright.llm.checkpoint.gguf.store import GgufStore
+
+    options = read_config(header)
+    return options, GgufStore(header, options)
+
+
+def _header(path: Path) -> GgufHeader:
+    """What reads GGUF is imported late, since it imports that package."""
+    extra("gguf")
+    from fusewright.llm.checkpoint.gguf.header import read_header
+
+    return read_header(path)

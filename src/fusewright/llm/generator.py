@@ -16,8 +16,9 @@ from fusewright.llm.arguments import ContextError, Prompt
 from fusewright.llm.budget import Budget
 from fusewright.llm.chat.lark import LarkWriter
 from fusewright.llm.engine import Engine, EngineLoad
-from fusewright.llm.folders import find_folder, open_decoder
+from fusewright.llm.folders import open_decoder, open_text
 from fusewright.llm.grammars import Grammars
+from fusewright.llm.locations import find_model
 from fusewright.llm.options import MOST_CHOICES, ReplyOptions
 from fusewright.llm.plans import Plans
 from fusewright.llm.progress import Progress
@@ -71,7 +72,7 @@ class Generator:
         ranks = self._ranks = join(shard)
         self.rank, self._progress = ranks.rank, Progress(progress and ranks.rank == 0)
         with ranks.failing_together():
-            self._compiler, folder = ranks.compiler(target), find_folder(model)
+            self._compiler, folder = ranks.compiler(target), find_model(model)
             chip, device = self._compiler.target.chip, self._compiler.device
             is_local = isinstance(adapter, str | os.PathLike) and os.path.isdir(adapter)
             lora, name = (Path(adapter), None) if adapter and is_local else (None, adapter)
@@ -169,7 +170,7 @@ class Generator:
                 done.append(weights())
                 show(f"{sum(done) / self._decoder.weight_bytes:.0%}")
 
-            tasks: list[Callable[[], None]] = [lambda: texts.append(Text(folder))]
+            tasks: list[Callable[[], None]] = [lambda: texts.append(open_text(folder))]
             tasks += (partial(load, each) for each in self._decoder.loads())
             in_threads(lambda task: task(), tasks, min(usable_cores(), _MOST_LOADERS))
         return texts[0]

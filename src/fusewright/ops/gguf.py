@@ -19,7 +19,7 @@ from fusewright.graph.builder import (
 from fusewright.ops.codes import power_of_two
 from fusewright.ops.quantized import e2m1
 
-_NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 def _fields(blocks: Proxy, start: int, count: int, bits: int = 8, run: int = 1) -> Proxy:
@@ -58,7 +58,7 @@ def _scaled(scales: Proxy, values: Proxy, offsets: Proxy | None = None) -> Proxy
 
 
 def _nonlinear(codes: Proxy) -> Proxy:
-    return gather(constant(_NONLINEAR, DType.F32), codes.cast(DType.I32))
+    return gather(constant(NONLINEAR, DType.F32), codes.cast(DType.I32))
 
 
 def _simple(bits: int, has_offset: bool, b: Proxy) -> Proxy:

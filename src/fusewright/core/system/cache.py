@@ -10,7 +10,13 @@ from pathlib import Path
 
 from fusewright.core.system import writing
 
-MOST_BYTES = {"code": 512 << 20, "plans": 512 << 20, "tuning": 64 << 20, "roofline": 1 << 20}
+MOST_BYTES = {
+    "code": 512 << 20,
+    "plans": 512 << 20,
+    "tuning": 64 << 20,
+    "roofline": 1 << 20,
+    "weights": 64 << 30,
+}
 
 _SEAL_BYTES = 32
 _LEAST_BYTES = 4096  # that a file takes on disk
@@ -42,15 +48,15 @@ def read(entry: Path) -> bytes | None:
     return data
 
 
-def write(entry: Path, data: bytes) -> None:
+def write(entry: Path, *parts: bytes | memoryview) -> None:
     """A reader sees all of it or none."""
     home = entry.parent
     with suppress(OSError):
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         with writing.whole(entry) as file:
-            file.write(data)
+            file.writelines(parts)
     most_bytes = MOST_BYTES[home.name]
-    _allowances[home] = _allowances.get(home, 0) - max(len(data), _LEAST_BYTES)
+    _allowances[home] = _allowances.get(home, 0) - max(sum(map(len, parts)), _LEAST_BYTES)
     if _allowances[home] < 0:
         _allowances[home] = most_bytes // _TRIMS_TO_FILL
         _trim(home, most_bytes - _allowances[home])

@@ -1,0 +1,28 @@
+"""Puts a matrix's arrays together from slabs, so that only a slab is ever held twice."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from fusewright.core.dtypes import Array
+from fusewright.core.system.array_cache import ArrayLayout
+from fusewright.ops.packed import Encoding
+
+
+def layout_of(encoding: Encoding, shape: Sequence[int]) -> ArrayLayout:
+    *rows, columns = shape
+    return [(table.held, (*rows, table.entries(columns))) for table in encoding.tables]
+
+
+def filled(layout: ArrayLayout, slabs: Iterable[Iterable[Array]]) -> list[Array]:
+    """Each slab has the next values of every array."""
+    arrays = [np.empty(shape, dtype.numpy) for dtype, shape in layout]
+    rests = [array.reshape(-1) for array in arrays]
+    for slab in slabs:
+        for place, values in enumerate(slab):
+            rests[place][: values.size] = values.reshape(-1)
+            rests[place] = rests[place][values.size :]
+    assert not any(map(len, rests))
+    return arrays
