@@ -40,15 +40,15 @@ _OVERSHOOTS = np.linspace(-1, 0.875, 16, dtype=np.float32)
 _compiling = forking.lock()  # several threads load a checkpoint
 
 
-class Recipe(NamedTuple):
+class WeightRecipe(NamedTuple):
     bits: int
     finer: Mapping[WeightRole, int]  # the bits of the matrices whose errors matter most
 
 
 WEIGHTS = {
-    "int4": Recipe(4, {"head": 8}),
-    "int8": Recipe(8, {}),
-    "mixed": Recipe(5, {"head": 6, "key": 6, "value": 6, "down": 6}),
+    "int4": WeightRecipe(4, {"head": 8}),
+    "int8": WeightRecipe(8, {}),
+    "mixed": WeightRecipe(5, {"head": 6, "key": 6, "value": 6, "down": 6}),
 }
 
 
@@ -66,7 +66,7 @@ class WeightOrigin(NamedTuple):
         return cls(repr((paths, options)), repr((states, this_build())))
 
 
-def read_recipe(weights: str | None) -> Recipe | None:
+def read_recipe(weights: str | None) -> WeightRecipe | None:
     if weights is None:
         return None
     if not isinstance(weights, str) or weights not in WEIGHTS:
@@ -74,7 +74,9 @@ def read_recipe(weights: str | None) -> Recipe | None:
     return WEIGHTS[weights]
 
 
-def quantized_model(model: LanguageModel, recipe: Recipe, origin: WeightOrigin) -> LanguageModel:
+def quantized_model(
+    model: LanguageModel, recipe: WeightRecipe, origin: WeightOrigin
+) -> LanguageModel:
     """A matrix that has several uses, as a tied one has, is still one matrix."""
     bits: dict[WeightMatrix, int] = {}
     for linear in parts_of(model, Linear):
