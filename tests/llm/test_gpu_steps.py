@@ -86,6 +86,13 @@ def test_pages_keep_tma(gpt_oss_20b, job):
         assert not kernel.name.startswith("attention") or "cp.async.bulk.tensor" in code.assembly
 
 
+def test_decoding_attention_knows_its_first_pages_before_its_wait_ends(gpt_oss_20b):
+    for kernel, code in gpt_oss_20b("sm_90", StepJob("decode", 1)).code.items():
+        if kernel.name.startswith("attention"):
+            start = code.assembly.partition("griddepcontrol.wait")[2].partition("wgmma")[0]
+            assert "cp.async.bulk.tensor" in start and "ld.global" not in start
+
+
 @pytest.mark.parametrize(("sequences", "launches"), [(1, 7), (8, 11), (64, 12)])
 def test_a_decoding_layer_has_few_launches(gpt_oss_20b, sequences, launches):
     assert launches_of_a_layer(gpt_oss_20b("sm_90", StepJob("decode", sequences))) <= launches

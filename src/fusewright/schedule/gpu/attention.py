@@ -15,7 +15,7 @@ from fusewright.core.scalar import Op
 from fusewright.core.strides import is_below
 from fusewright.fusion.attention import PV, Attention
 from fusewright.fusion.band import Band
-from fusewright.fusion.expr import index_value, tensors
+from fusewright.fusion.expr import index_value, substitute, tensors
 from fusewright.fusion.nest import Nest
 from fusewright.schedule.bands import visible_tiles
 from fusewright.schedule.emitter import Emitter
@@ -30,6 +30,7 @@ from fusewright.schedule.gpu.order import by_chiplet
 from fusewright.schedule.gpu.score_parts import ScoreParts
 from fusewright.schedule.gpu.scores import Scores, line_bytes
 from fusewright.schedule.gpu.softmax import RowSums, Softmax
+from fusewright.schedule.loops import hoist
 from fusewright.target.chip import Chip
 
 _ZERO = Index.of(0)
@@ -141,6 +142,7 @@ class _Tile:
     results: TileStore
     first: Index = _ZERO  # tile of keys
     count: Index = _ZERO  # of steps
+    early: dict[Index, Index] = field(default_factory=dict)  # the first steps' first keys
 
 
 class AttentionKernel:
@@ -193,6 +195,7 @@ class AttentionKernel:
         is_busy = config.splits == 1 or emitter.index(split) < busy
         if not frame.waited:
             self._prefetch(tile)
+            self._look_up_pages(tile)
         frame.wait(release=False)
         with emitter.when(is_busy):
             feed.start(tile.count)
@@ -267,6 +270,8 @@ class AttentionKernel:
         return visible_tiles(self.emitter, band, found.key.size, results.point, rows, config.keys)
 
     def _first_key(self, tile: _Tile, step: Index) -> Index:
+        if step in tile.early:
+            return tile.early[step]
         number, tiles = tile.first + step, self.key_tiles
         # Only its bounds can pass the end: no step past the last is taken.
         if not is_below(number, Index.of(tiles)):
@@ -282,6 +287,17 @@ class AttentionKernel:
             for staging in (*config.stagings.keys, config.stagings.values):
                 assert isinstance(staging.source, Operand)
                 staging.source.prefetch(tile.results.point, config.attention.key, key, config.keys)
+
+    def _look_up_pages(self, tile: _Tile) -> None:
+        """Those of the first steps, whose copies can then start as soon as the wait ends."""
+        config, emitter, found = self.config, self.emitter, self.config.attention
+        for step in range(min(config.stages, self.most_steps)):
+            taken = lang.minimum(emitter.index(tile.count - 1), step)
+            own = emitter.bind("step", taken, self.most_steps) if step else _ZERO
+            key = tile.early[Index.of(step)] = self._first_key(tile, own)
+            point = {**tile.results.point, found.key: key}
+            sides = found.values, *(dot.right for _, dot in found.dots)
+            hoist(emitter, [substitute(each, point) for each in sides])
 
     def _attend(self, feed: Feed, tile: _Tile, split: Index = _ZERO) -> tuple[lang.Tensor, RowSums]:
         """A step's softmax runs beside the product of the weights before and their values."""

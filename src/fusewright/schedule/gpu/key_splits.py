@@ -1,7 +1,7 @@
 """Blocks that share the keys of one tile of queries meet in global memory.
 
-The last to arrive merges all parts, always in the same order. Each of its threads takes one short
-vector of results from every part at once, so merging is a single trip to memory.
+The last to arrive merges all parts, always in the same order. Each of its threads takes a few
+results from every part at once, so merging is a single trip to memory.
 """
 
 from __future__ import annotations
@@ -64,42 +64,48 @@ class Parts:
         lang.barrier()
         with emitter.when(emitter.below(emitter.thread, 1)):
             is_last.store(0, counters.arrive(emitter.index(self._tile), self._splits).to(DType.I32))
-        count = rows * columns // width
+        # Neighbours in a row share its state, so a thread can afford two in one trip.
+        is_paired = rows * columns > width * threads and not self._epilogue.down
+        run = 2 * width if is_paired and columns % (2 * width) == 0 else width
+        count = rows * columns // run
         turn = emitter.axis("turn", -(-count // threads))
         with emitter.when(is_last.load(0).eq(1)), emitter.loop(turn):
             number = emitter.thread + turn.index * threads
-            at = number % count * width
+            at = number % count * run
             row, column = (
                 (at % rows, at // rows) if self._epilogue.down else (at // columns, at % columns)
             )
             with emitter.when(emitter.below(number, count)):
-                self._results.take(row, column, self._merged(rate, busy, row, column))
+                own = [column + first for first in range(0, run, width)]
+                for each, sums in zip(own, self._merged(rate, busy, row, own), strict=True):
+                    self._results.take(row, each, sums)
 
     def _merged(
-        self, rate: float | None, busy: lang.Value, row: Index, column: Index
-    ) -> dict[int, lang.Value]:
+        self, rate: float | None, busy: lang.Value, row: Index, columns: Sequence[Index]
+    ) -> list[dict[int, lang.Value]]:
         emitter, width = self._emitter, self._epilogue.width
         load = partial(emitter.load, self._memory, cache=lang.Cache.COHERENT)
-        found: list[list[lang.Value]] = []
+        found: list[list[lang.Value]] = []  # of each part: PV's vectors, the row sum, the row max
         for first in range(0, self._splits, _IN_FLIGHT):
             for split in range(first, min(first + _IN_FLIGHT, self._splits)):
                 own = emitter.bind("split", lang.minimum(busy - 1, split), self._splits)
-                pv, top, total = (load(*place) for place in self._places(own, row, column))
-                found.append([lang.select(busy > split, x, 0) for x in (pv, total)] + [top])
-            top = found[0][2]
+                pvs = [load(*self._places(own, row, column)[0]) for column in columns]
+                top, total = (load(*place) for place in self._places(own, row, columns[0])[1:])
+                found.append([lang.select(busy > split, x, 0) for x in (*pvs, total)] + [top])
+            top = found[0][-1]
             for *_, other in found[1:]:
                 top = lang.compute(Op.MAX, top, other)
-            weights = [power(each[2] - finite_or_zero(top), rate) for each in found]
-            pv, total = (
+            weights = [power(each[-1] - finite_or_zero(top), rate) for each in found]
+            sums = (
                 sum(
                     (each[n] * w for each, w in zip(found, weights, strict=True)),
                     start=lang.literal(0, DType.F32),
                 )
-                for n in range(2)
+                for n in range(len(columns) + 1)
             )
-            found = [[pv, total, top]]
-        numbered = zip((PV, ROW_SUM, ROW_MAX), found[0], strict=True)
-        return {number: lang.spread(each, DType.F32, width) for number, each in numbered}
+            found = [[*sums, top]]
+        *pvs, total, top = (lang.spread(each, DType.F32, width) for each in found[0])
+        return [{PV: pv, ROW_SUM: total, ROW_MAX: top} for pv in pvs]
 
     def _places(self, split: Index, row: Index, column: Index) -> list[tuple[Index, int]]:
         """Where a vector of PV and its rows' state start, and their widths."""
