@@ -181,10 +181,10 @@ def test_a_full_batch_needs_only_one_state_for_each():
 
 def test_states_count_towards_the_cache_and_shrink_with_it():
     model = Tuning(64, 64, (1, 32), 4), {RECURRENT: 63 << 20, None: 20 << 10}, 1 << 18
-    for room, states in ((1 << 35, 192), (1 << 30, 12)):
-        found = sizes.by_default(*model, 512, room)
-        assert found.slots(found.pools[-1]) == states
-        assert states * (63 << 20) < found.cache_bytes <= room
+    for room, least, states in ((1 << 35, 512, 192), (1 << 30, 512, 12), (1 << 30, 1 << 15, 3)):
+        for found in sizes.by_default(*model, least, room), sizes.within(*model, room, least):
+            assert found.slots(found.pools[-1]) == states and found.context >= least
+            assert states * (63 << 20) < found.cache_bytes <= room
 
 
 def test_prompts_that_come_together_read_their_common_start_once():

@@ -126,15 +126,20 @@ def _usual(tuning: Tuning, context: int) -> int:
 
 
 def within(
-    tuning: Tuning, token_bytes: Mapping[int | None, int], context: int, cache_bytes: int
+    tuning: Tuning,
+    token_bytes: Mapping[int | None, int],
+    context: int,
+    cache_bytes: int,
+    least: int = 1,
 ) -> Sizes:
-    """The largest cache of at most so many bytes, or else the smallest there is."""
+    """The largest cache of at most so many bytes, or else the smallest for `least` tokens."""
 
     def of(pages: int) -> Sizes:
         return holding(tuning, token_bytes, context, pages * tuning.page)
 
     counts = range(1, min(cache_bytes, (1 << 30) // tuning.page) + 1)  # a slot is an int32
-    return of(max(bisect_right(counts, cache_bytes, key=lambda n: of(n).cache_bytes), 1))
+    pages = bisect_right(counts, cache_bytes, key=lambda n: of(n).cache_bytes)
+    return _with_fewer_states(of(max(pages, -(-least // tuning.page))), cache_bytes)
 
 
 def by_default(
@@ -144,6 +149,15 @@ def by_default(
     tokens = max(context, tuning.sequences * _usual(tuning, context))
     while (sizes := holding(tuning, token_bytes, context, tokens)).cache_bytes > room:
         if tokens <= least:
-            break
+            return _with_fewer_states(sizes, room)
         tokens = max(1 << ((tokens - 1).bit_length() - 1), least)
+    return sizes
+
+
+def _with_fewer_states(sizes: Sizes, room: int) -> Sizes:
+    """For a cache that must keep its pages. Fewer sequences can then run at once."""
+    *others, last = sizes.pools
+    while last.window == RECURRENT and sizes.cache_bytes > room and sizes.slots(last) > _STATES:
+        last = last._replace(pages=sizes.spare + max(sizes.slots(last) // 2, _STATES))
+        sizes = replace(sizes, pools=(*others, last))
     return sizes
