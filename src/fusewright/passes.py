@@ -34,13 +34,8 @@ from fusewright.target.chip import Chip
 Pass = Callable[[Graph], Graph]
 
 # These are part of what a model means, so the reference sees them too.
-_FINISHING: tuple[Pass, ...] = (expose_overflows, check_divisors, group_by_index)
-_BEFORE_FUSION: tuple[Pass, ...] = (
-    share_gathers,
-    fold_positions,
-    widen_decisions,
-    rank_while_sorting,
-)
+_FINISHING: tuple[Pass, ...] = (expose_overflows, check_divisors, share_gathers, group_by_index)
+_BEFORE_FUSION: tuple[Pass, ...] = (fold_positions, widen_decisions, rank_while_sorting)
 
 _LAUNCH_ITERATIONS = 1 << 13  # of one processor's loops, in the time that a launch takes
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from fusewright import passes
 from fusewright.core.dtypes import DType
 from fusewright.errors import UnsupportedError
 from fusewright.fusion import matmul
@@ -111,7 +112,7 @@ def test_products_with_one_order_share_a_gather_which_is_stored():
     gate, down = (random_matrix("reordered", (512, 512), s.rng) for _ in range(2))
     up = Reordered(random_matrix("symmetric", (512, 512), s.rng), lambda: gate.order().copy())
     x = s.input(1, 512)
-    graph = s.graph(down.times(experts.swiglu(gate.times(x), up.times(x))))
+    graph = passes.finished(s.graph(down.times(experts.swiglu(gate.times(x), up.times(x)))))
     assert [is_quick(each) for each in configs(graph)] == [False, True, False, True]
     assert len({term.vector for term in configs(graph)[1].contraction.terms}) == 1
 

@@ -51,15 +51,10 @@ class ProductInputs:
             return None
         for read in cuts.broadcasts(self._inliner, node):
             vector = read.source
-            while (
-                isinstance(vector, g.Read)
-                and len(vector.operands) == 1
-                and vector not in self._inliner.stored
-            ):
+            while isinstance(vector, g.Read) and vector not in self._inliner.stored:
+                if reorders_columns(vector) and read.size > FEW_ROWS * vector.size:
+                    return vector
                 vector = vector.source
-            is_repeated = read.size > FEW_ROWS * vector.size
-            if is_repeated and reorders_columns(vector) and vector not in self._inliner.stored:
-                return vector
         return None
 
     def large_patches(self, node: g.Node) -> g.Read | None:

@@ -23,6 +23,7 @@ from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder.shapes import extents_of
 from fusewright.graph.builder.tensor import indices_of, positions
+from fusewright.graph.gathers import reorders_columns
 from fusewright.ops.routines import counting_sort
 from fusewright.target.chip import Chip
 
@@ -78,6 +79,8 @@ def group_by_index(graph: g.Graph, chip: Chip | None = None) -> g.Graph:
         if isinstance(node, g.Constant | g.Iota | g.Map | g.Read):
             if known.issuperset(node.operands):
                 known.add(node)
+            elif reorders_columns(node) and node.operands[0] not in gathering:
+                continue
             elif _gathers_matrices(node) or not gathering.isdisjoint(node.operands):
                 gathering.add(node)
     sums = (n for n in order if isinstance(n, g.Reduce) and g.is_dot(n) and n.source in gathering)
@@ -136,7 +139,7 @@ def _pays(products: Mapping[g.Node, _Product], chip: Chip | None) -> bool:
     may_repeat = choices > distinct and choices**2 >= matrices
     may_repeat &= not any(each.has_one_vector for each in products.values())
     held = {atom.operand for atom in chip.atoms if atom.operand.bits == 16}
-    has_atoms = all(_operand_type(total) in held for total in products)
+    has_atoms = all(_operand_types(total) & held for total in products)
     return may_repeat and has_atoms and choices * size >= _FEWEST_STREAMED_BYTES * matrices
 
 
@@ -150,8 +153,10 @@ def _is_paged(products: Mapping[g.Node, _Product], order: Sequence[g.Node]) -> b
     return any(total in scores and each.spans_choices for total, each in products.items())
 
 
-def _operand_type(total: g.Node) -> DType:
-    return g.underlying(g.underlying(total.operands[0]).operands[0]).dtype
+def _operand_types(total: g.Node) -> set[DType]:
+    """Before and after any conversion: weights may be widened, or be decoded wide and rounded."""
+    operand = g.underlying(total.operands[0]).operands[0]
+    return {operand.dtype, g.underlying(operand).dtype}
 
 
 def _height(choices: int, matrices: int) -> int:
@@ -357,6 +362,8 @@ class _Sorter:
 
     def _is_moved(self, node: g.Node, depth: int) -> bool:
         """Whether it needs the choice, or may do without an axis that its shape has."""
+        if reorders_columns(node):  # which is done once for each choice, and not for each slot
+            return False
         if isinstance(node, g.Read) or node in self._known:
             return depth > 0
         return self._needs_choice(node, depth)

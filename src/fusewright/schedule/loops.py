@@ -18,7 +18,7 @@ from fusewright.fusion.scales import pinned_factors
 from fusewright.fusion.splitting import periods
 from fusewright.fusion.sums import SHORT_LOOP, factors, product, unwidened
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.generic.ranking import Candidate, Ranker
+from fusewright.schedule.generic.ranking import Ranker
 from fusewright.schedule.generic.team import SOLO, Team
 from fusewright.schedule.vectors import contiguous_bytes, vector_axis, vector_index, vector_width
 
@@ -105,10 +105,7 @@ def run_loops(emitter: Emitter, values: Sequence[e.Expr], team: Team = SOLO) -> 
 
 def _rank(emitter: Emitter, ranking: e.Ranking, team: Team) -> None:
     hoist(emitter, [ranking.body])
-    ranker = Ranker(emitter, ranking, team, evaluate)
-    winners: list[Candidate] = []
-    for _ in range(ranking.count):
-        winners.append(ranker.best_after(winners[-1] if winners else None))
+    winners = Ranker(emitter, ranking, team, evaluate).winners()
     emitter.known[ranking] = [winner.position for winner in winners]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -57,8 +58,37 @@ class Ranker:
         position = lang.spread(-1 if best else NOWHERE, DType.I32, width)
         return Candidate(lang.spread(dtype.limits[best], dtype, width), position)
 
+    def winners(self) -> list[Candidate]:
+        """A thread that holds its candidates sorts them once, and then only offers its first."""
+        found: list[Candidate] = []
+        if not self._is_held:
+            for _ in range(self.ranking.count):
+                found.append(self.best_after(found[-1] if found else None))
+            return found
+        own, worst = self.share(), self.extreme(best=False)
+        for first in range(self.ranking.count):
+            for at in reversed(range(first, len(own) - 1)):
+                earlier, later = own[at : at + 2]
+                swaps = later.key > earlier.key  # of equals, the earlier stays ahead
+                own[at : at + 2] = later.if_else(swaps, earlier), earlier.if_else(swaps, later)
+        for _ in range(self.ranking.count):
+            found.append(self._best_of_team(own[0]))
+            has_won = own[0].position.eq(found[-1].position)
+            own = [new.if_else(has_won, old) for old, new in itertools.pairwise([*own, worst])]
+        return found
+
+    @property
+    def _is_held(self) -> bool:
+        extent = self.ranking.axis.size
+        return not is_dynamic(extent) and extent <= _HELD_IN_REGISTERS * self.team.size
+
+    def _best_of_team(self, own: Candidate) -> Candidate:
+        top = self.team.combine(Op.MAX, own.key)
+        holders = lang.select(own.key.eq(top), own.position, NOWHERE)
+        return Candidate(top, self.team.combine(Op.MIN, holders))
+
     def best_after(self, previous: Candidate | None) -> Candidate:
-        team, extent, worst = self.team, self.ranking.axis.size, self.extreme(best=False)
+        worst = self.extreme(best=False)
         key, position = lang.Variable(worst.key), lang.Variable(worst.position)
 
         def consider(some: list[Candidate]) -> None:
@@ -71,14 +101,12 @@ class Ranker:
             key.set(best.key)
             position.set(best.position)
 
-        if not is_dynamic(extent) and extent <= _HELD_IN_REGISTERS * team.size:
+        if self._is_held:
             consider(self.share())
         else:
             with self.stream() as some:
                 consider(some)
-        top = team.combine(Op.MAX, key.get())
-        holders = lang.select(key.get().eq(top), position.get(), NOWHERE)
-        return Candidate(top, team.combine(Op.MIN, holders))
+        return self._best_of_team(Candidate(key.get(), position.get()))
 
     def share(self) -> list[Candidate]:
         """All of this thread's candidates."""
