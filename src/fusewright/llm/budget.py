@@ -47,9 +47,9 @@ class Budget:
             room = int((self.room - decoder.weight_bytes) * _CACHE_SHARE)
             found = sizes.by_default(*model, context or min(_LEAST_CAPACITY, decoder.context), room)
         else:
-            found, tokens = sizes.within(*model, cache_bytes), context or 2
+            found = sizes.within(*model, cache_bytes, tokens := context or 2)
             if found.cache_bytes > cache_bytes or found.context < tokens:
-                _refuse_cache(cache_bytes, sizes.holding(*model, tokens).cache_bytes, tokens)
+                _refuse_cache(cache_bytes, found.cache_bytes, tokens)
         self._check_memory(found.cache_bytes, found.context)
         return found
 
