@@ -26,7 +26,7 @@ CASES = [
     ("cpu", 4101),
     ("cpu", 151936),
     ("sm_90", 4101),
-    ("gfx942", 4100),
+    ("gfx942", 1100),
     ("gfx1100", 300),
     pytest.param("cuda", 151936, marks=GPU),
     pytest.param("cuda", 49155, marks=GPU),

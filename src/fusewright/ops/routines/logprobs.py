@@ -9,23 +9,21 @@ from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
-from fusewright.graph.nodes import Shape
 from fusewright.ops.routines.launch import launch
 from fusewright.ops.routines.logit_rows import (
     GROUP,
     Row,
+    block_for_each_row,
     entry_of,
     grouped,
     logit_of,
     token_of,
 )
-from fusewright.target.chip import Chip
 
 MOST_LOGPROBS = 20
 LEAST_LOGPROB = -9999.0  # as in OpenAI's protocol, since JSON has no infinity
 
 _LEAST_FLOAT = -3.4e38
-_THREADS = 256  # few, since they meet twice for each token
 
 
 def logprobs(logits: b.Proxy, options: b.Proxy) -> b.Proxy:
@@ -36,13 +34,9 @@ def logprobs(logits: b.Proxy, options: b.Proxy) -> b.Proxy:
     """
     groups, peaks = grouped(logits)
     shifted = groups - b.unsqueeze(b.maximum(peaks, _LEAST_FLOAT), -1)
-    arguments = [options, groups, peaks, b.reduce(Op.ADD, b.exp(shifted), -1)]
+    arguments = [groups, peaks, b.reduce(Op.ADD, b.exp(shifted), -1), options]
     result = DType.I32, (logits.shape[0], 1 + MOST_LOGPROBS, 2)
-    return launch(top_logprobs, _geometry, arguments, [result])[0]
-
-
-def _geometry(chip: Chip, shape: Shape) -> tuple[int, int]:
-    return shape[0], _THREADS if chip.lanes > 1 else 1
+    return launch(top_logprobs, block_for_each_row, arguments, [result])[0]
 
 
 def _below(entry: lang.Value, last: lang.Value) -> lang.Value:
@@ -73,10 +67,10 @@ def _likeliest_groups(row: Row, count: lang.Value) -> lang.Tensor:
 
 
 def top_logprobs(
-    options: lang.Tensor,
     groups: lang.Tensor,
     peaks: lang.Tensor,
     masses: lang.Tensor,
+    options: lang.Tensor,
     out: lang.Tensor,
 ) -> None:
     lang.manual_barriers()
