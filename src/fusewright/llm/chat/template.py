@@ -46,7 +46,9 @@ class ChatTemplate:
         self._tags = tags_of(self._source, " ".join(self.added))
         marks = harmony.CHANNEL, harmony.MESSAGE
         self._is_harmony = all(each in self._source or each in self.added for each in marks)
-        self._abilities = TemplateAbilities(lambda *chat: self.text(FittedChat(*chat, {})))
+        self._abilities = TemplateAbilities(
+            lambda said, tools: self.text(FittedChat(said, tools, {}))
+        )
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
