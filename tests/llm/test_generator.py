@@ -170,7 +170,11 @@ def test_an_exported_decoder_s_replies_take_turns_and_its_cache_grows(tmp_path, 
     generator, options = fw.Generator(exported, "cpu"), {"chat": False, "max_tokens": 6}
     left = generator.stream("ab", **options)
     first, prompts = next(left), ["ab", "c" * 19, "ab"]
+    (started := generator.stream("ab", **options)).start()
     short, long, again = generator.generate(prompts, **options)
+    while generator.step():
+        pass
+    assert [delta.text for delta in started.ready()] == [short.text]
     assert short.text == again.text == first + "".join(left) != long.text
     assert long.text == "".join(generator.stream(prompts[1], **options))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from fusewright.core.system import forking
 from fusewright.core.system.threads import in_threads
@@ -69,6 +70,7 @@ class Generator:
         if max_sequences is not None:
             max_sequences = arguments.whole("max_sequences", max_sequences, 1, _MOST_SEQUENCES)
         self._latest, self._growing = LatestStatistics(), forking.lock()
+        self._engines = WeakSet[Engine]()  # one that was outgrown lasts as long as its replies
         ranks = self._ranks = join(shard)
         self.rank, self._progress = ranks.rank, Progress(progress and ranks.rank == 0)
         with ranks.failing_together():
@@ -141,7 +143,9 @@ class Generator:
 
     def step(self) -> bool:
         """Takes one step for the replies that have been started. False once none is left."""
-        return self._engine.advance()
+        with self._growing:
+            engines = list(self._engines)
+        return sum(each.advance() for each in engines) > 0
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._text.decode(self._known(arguments.token_ids(tokens)))
@@ -223,4 +227,5 @@ class Generator:
 
     def _engine_with(self, chosen: Sizes, warm: bool = False) -> Engine:
         plans = Plans(self._decoder, chosen, self._compiler, self._progress)
-        return self._ranks.engine(plans, warm)
+        self._engines.add(engine := self._ranks.engine(plans, warm))
+        return engine

@@ -16,10 +16,8 @@ from fusewright.llm.chat.splitting import ReplySplitter
 from fusewright.llm.chat.template import ChatTemplate
 from fusewright.llm.checkpoint.files import read_json
 from fusewright.llm.checkpoint.libraries import transformers_reading
-from fusewright.llm.generation_config import EXPORTED, GenerationConfig
+from fusewright.llm.generation_config import GenerationConfig
 from fusewright.llm.options import ReplyOptions
-
-__all__ = ["EXPORTED", "Cursor", "EncodedPrompt", "Text"]
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
