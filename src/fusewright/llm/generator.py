@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
+
 from fusewright.core.system import forking
 from fusewright.core.system.threads import in_threads
-from fusewright.errors import InputError
+from fusewright.errors import InputError, UnsupportedError
 from fusewright.llm import arguments
 from fusewright.llm.arguments import ContextError, Prompt
 from fusewright.llm.budget import Budget
@@ -49,6 +53,7 @@ class Generator:
         cache_bytes: int | None = None,
         max_sequences: int | None = None,
         warm: bool = False,
+        resident: bool = False,
         progress: bool = False,
         shard: bool = True,
     ) -> None:
@@ -57,14 +62,15 @@ class Generator:
         `weights` is "int4", "int8" or "mixed", and quantises a checkpoint as it is loaded.
         `adapter` is a PEFT LoRA's folder or hub name. `context` limits one sequence's tokens,
         `cache_bytes` the KV cache that all share, and `max_sequences` how many are in a batch.
-        `warm` makes every plan now, and not when it is first needed. `progress` shows the slow
-        steps on the standard error stream. Under torchrun the ranks share one model and must make
-        the same calls, unless `shard` is off.
+        `warm` makes every plan now, and not when it is first needed. `resident` does so too, and
+        takes the memory that later replies would: the CPU's whole cache, and what schemas need.
+        `progress` shows the slow steps on the standard error stream. Under torchrun the ranks
+        share one model and must make the same calls, unless `shard` is off.
         """
         if not isinstance(target, str):
             arguments.refuse("the target", 'a name such as "cpu"', target)
         progress, shard = arguments.flag("progress", progress), arguments.flag("shard", shard)
-        warm = arguments.flag("warm", warm)
+        warm = arguments.flag("warm", warm) | arguments.flag("resident", resident)
         if cache_bytes is not None:
             cache_bytes = arguments.whole("cache_bytes", cache_bytes, 1)
         if max_sequences is not None:
@@ -90,6 +96,8 @@ class Generator:
             text = self._text = self._load(folder)
             self._grammars = Grammars(text.tokenizer, decoder.vocabulary, text.stop_tokens)
             self._engine = self._engine_with(first, warm)
+            if resident:
+                self._occupy()
 
     @property
     def statistics(self) -> Statistics:
@@ -178,6 +186,14 @@ class Generator:
             tasks += (partial(load, each) for each in self._decoder.loads())
             in_threads(lambda task: task(), tasks, min(usable_cores(), _MOST_LOADERS))
         return texts[0]
+
+    def _occupy(self) -> None:
+        """A host lends memory as it is first written, and kept prefixes write it all in time."""
+        for array in self._engine.runner.state.values():
+            if isinstance(array, np.ndarray):
+                array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] |= 0
+        with suppress(UnsupportedError):  # which a request with a schema will hear of
+            _ = self._grammars.tokens
 
     def _transcripts(self, prompt: Prompt, n: int, options: ReplyOptions) -> list[Transcript]:
         text, decoder, limit = self._text, self._decoder, self.context
