@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import divides
-from fusewright.core.index import Axis
+from fusewright.core.extents import divides, is_dynamic
+from fusewright.core.index import Axis, Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
-from fusewright.fusion.contraction import find_contraction, is_constant
+from fusewright.fusion.contraction import Contraction, find_contraction, is_constant
 from fusewright.fusion.cost import FEW_ROWS
-from fusewright.fusion.held import held_in
-from fusewright.fusion.matmul import Matmul, find_sides, long_sums, matmul_over, sibling_sums
+from fusewright.fusion.held import held, held_in
+from fusewright.fusion.matmul import Dot, Matmul, find_sides, long_sums, matmul_over, sibling_sums
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
-from fusewright.fusion.splitting import position_of, size_of
+from fusewright.fusion.splitting import point_at, position_of, size_of
+from fusewright.fusion.sums import SHORT_LOOP, product
 
 _ALIGNED = 16  # elements, which the widest vector holds
+_MOST_DOTS = 4
 _SHALLOWEST, _NARROWEST, _FEWEST_RESULTS = 3, 8, 1 << 12  # of a short product
 
 
@@ -58,6 +61,63 @@ def find_thin_matmul(nest: Nest) -> ThinMatmul | None:
     matmul = _matmul(nest.holding(rewrite(nest.value, replaced=stand_ins)))
     types = {load.dtype.wide for load in held_in(matmul.value)} if matmul else set()
     return ThinMatmul(matmul, types.pop(), statistics) if matmul and len(types) == 1 else None
+
+
+@dataclass(frozen=True)
+class RowDots:
+    """Dots of matrices' rows with vectors, over slices and columns. `value` is stored at `place`.
+
+    In it, the nth held tensor is the nth dot. Results along `echo` use the same dots, as the two
+    of a rotary pair do.
+    """
+
+    batch: Axis
+    vector: Axis
+    row: Axis
+    echo: Axis
+    slice: Axis
+    column: Axis
+    dots: tuple[Dot, ...]  # a vector on the left, and a matrix on the right
+    sums: tuple[e.Expr, ...]  # the same, as the nest has them
+    value: e.Expr
+    place: Index
+
+
+def find_row_dots(nest: Nest, found: Contraction) -> RowDots | None:
+    groups = found.batch, found.vectors, found.rows, nest.columns
+    sums, rows = [term.reduce for term in found.terms], set(found.rows)
+    if is_dynamic(*map(size_of, groups), found.slice.size, found.column.size):
+        return None
+    if len(sums) > _MOST_DOTS or any(each.dtype.wide is not DType.F32 for each in sums):
+        return None
+    loops = (n for n in e.walk(nest.value) if isinstance(n, e.Loop) and n not in sums)
+    if any(each.axis.size > SHORT_LOOP and each.free & rows for each in loops):
+        return None
+    axes = [*map(Axis.of, ("batch", "vector", "row", "echo"), map(size_of, groups))]
+    point: dict[Axis, Index] = {}
+    for axis, group in zip(axes, groups, strict=True):
+        point |= point_at(axis.index, group)
+
+    def side(parts: Iterable[e.Expr]) -> e.Expr:
+        return e.substitute(product([*parts], DType.F32), point)
+
+    dots = tuple(
+        Dot(
+            side([term.vector, *(each for each in term.outer if not each.free & rows)]),
+            side([*term.matrix, *(each for each in term.outer if each.free & rows)]),
+        )
+        for term in found.terms
+    )
+    if any(axes[1] in dot.right.free or axes[2] in dot.left.free for dot in dots):
+        return None
+    stand_ins: dict[e.Expr, e.Expr] = {x: held(n, x.dtype, nest.axes) for n, x in enumerate(sums)}
+    value, *placed = (
+        e.substitute(each, point) for each in (rewrite(nest.value, replaced=stand_ins), *sums)
+    )
+    batch, vector, row, echo = axes
+    place = position_of(nest.axes).substitute(point)
+    every = batch, vector, row, echo, found.slice, found.column
+    return RowDots(*every, dots, tuple(placed), value, place)
 
 
 def _short_product(nest: Nest) -> list[e.Fold]:

@@ -48,5 +48,6 @@ class Chip:
     tensor_copy: bool = False  # by AMD's TDM, which each warp instructs: padded boxes
     streams_atomics: bool = False  # an atomic can have a cache policy
     dependent_launch: bool = False  # programmatic: a kernel may start before the last has ended
+    quick_subnormals: bool = False  # a multiply-add takes a subnormal factor at full speed
     features: str = ""  # as LLVM spells them
     triple: str = ""  # LLVM's name for the architecture and system

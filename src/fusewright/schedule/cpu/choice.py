@@ -4,22 +4,26 @@ from __future__ import annotations
 
 from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.expr import Source
+from fusewright.fusion.thin import find_row_dots
 from fusewright.schedule.cpu.attention import CpuAttention
 from fusewright.schedule.cpu.matmul import CpuMatmul
+from fusewright.schedule.cpu.matvec import CpuMatvec
 from fusewright.schedule.cpu.pixels import Pixels
 from fusewright.schedule.cpu.sliding import Sliding
 from fusewright.schedule.cpu.transposing import Transposing
 from fusewright.target.chip import Chip
 
-CpuSchedule = CpuAttention | CpuMatmul | Transposing | Pixels | Sliding
+CpuSchedule = CpuAttention | CpuMatvec | CpuMatmul | Transposing | Pixels | Sliding
 
 
 def cpu_schedule(algorithm: Algorithm, chip: Chip, kept: frozenset[Source]) -> CpuSchedule | None:
     if algorithm.attention:
         return CpuAttention.choose(algorithm.attention, chip)
     product, nest = algorithm.thin_matmul, algorithm.nest
+    dots = algorithm.matvec and find_row_dots(nest, algorithm.matvec)
     return (
-        (product and CpuMatmul.choose(product, chip, kept))
+        (dots and CpuMatvec.choose(dots, chip, kept))
+        or (product and CpuMatmul.choose(product, chip, kept))
         or Transposing.choose(nest, chip)
         or Pixels.choose(nest, algorithm.windows, chip)
         or Sliding.choose(nest, chip)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,11 +19,12 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import point_at, size_of
 from fusewright.fusion.thin import Statistic, ThinMatmul
 from fusewright.schedule.cpu.blocking import Blocking, OperandFacts, Problem, longest_chunk
+from fusewright.schedule.cpu.codes import CodedMatrix
 from fusewright.schedule.cpu.epilogue import CpuEpilogue
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.panel import Panel, Read, lanes_of
 from fusewright.schedule.cpu.prefetch import Prefetcher
-from fusewright.schedule.cpu.staging import in_place, staged
+from fusewright.schedule.cpu.staging import CODED_WIDTH, in_place, staged
 from fusewright.schedule.cpu.strips import Strips
 from fusewright.schedule.cpu.tile import Factors, multiply
 from fusewright.schedule.emitter import Emitter
@@ -67,6 +69,8 @@ class CpuMatmul:
             stretch, strips = _as_scalars(resident, dtype, longest) if is_last else (None, ())
         if stretch:
             run, taps = None, stretch
+        if run is None and taps == 1 and CodedMatrix.find(streamed[0].value, matmul.depth, chip):
+            taps = CODED_WIDTH
         held = _side(resident, dtype, run, is_columns=not streams_columns)
         sides = (
             replace(held, copies=strips[0].copies if strips else None, stretch=stretch),
@@ -153,11 +157,16 @@ class _Block:
             Prefetcher(emitter, each, step, depths.most, self.passes) for each in self.streamed
         ]
         corner = streams[0].following(depths, lines, self.streams)
+        by_lines = [x.lies_along_depth and not x.is_plain(self.dtype) for x in self.streamed]
+        for each in itertools.compress(streams, by_lines):
+            each.prefetch_lines(corner)
+            lang.scheduling_barrier()  # the tiles need the registers that staging had
         with self.residents.pieces(emitter, resident_step) as others:
             done = (others.first - self.residents.first) // resident_step * depths.most
 
             def prefetch(dot: int, depth: Index) -> None:
-                streams[dot].prefetch(corner, done + depth - depths.first)
+                if not by_lines[dot]:
+                    streams[dot].prefetch(corner, done + depth - depths.first)
 
             self._tile((held, passing), (others, lines, depths), sums, prefetch)
 

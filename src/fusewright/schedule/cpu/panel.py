@@ -31,6 +31,11 @@ def pitch_of(minors: int, lanes: int) -> int:
     return (vectors | 1 if vectors > 4 else vectors) * lanes
 
 
+def padded(vector: lang.Value, width: int) -> lang.Value:
+    zeros = width - vector.width
+    return lang.join([vector, lang.spread(0, vector.dtype, zeros)]) if zeros else vector
+
+
 @dataclass(frozen=True)
 class Panel:
     """A window on a matrix, which is addressed by the matrix's own positions."""

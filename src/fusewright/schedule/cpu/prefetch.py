@@ -12,6 +12,7 @@ from fusewright.fusion import expr as e
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.spans import Span, ceiling
+from fusewright.schedule.vectors import contiguous_bytes
 
 CACHE_LINE = 64
 
@@ -56,6 +57,19 @@ class Prefetcher:
             start = self._offset(load, *corner) + step * stride
             for skip in range(0, stride, CACHE_LINE // load.dtype.bytes):
                 array.prefetch(self.emitter.index(start + skip))
+
+    def prefetch_lines(self, corner: tuple[Index, Index]) -> None:
+        """All of the tile at `corner` at once, if its lines lie apart."""
+        matrix, emitter = self.matrix, self.emitter
+        for load, step in contiguous_bytes(matrix.value, matrix.depth).items():
+            is_gathered = any({matrix.line, matrix.depth} & x.free for x in e.lookups(load))
+            if step is None or is_gathered or load not in matrix.loads:
+                continue
+            array = emitter.frame.array(load.tensor)
+            with Span.of(self.size, corner[1]).positions(emitter) as line:
+                start = self._offset(load, corner[0], line)
+                for skip in range(0, int(self.chunk * step) + CACHE_LINE - 1, CACHE_LINE):
+                    array.prefetch(emitter.index(start + skip // load.dtype.bytes))
 
     def _offset(self, load: e.Element, depth: Index | int, line: Index | int) -> Index:
         return load.offset.substitute({self.matrix.depth: depth, self.matrix.line: line})

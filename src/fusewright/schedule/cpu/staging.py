@@ -13,6 +13,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.extents import greatest, is_dynamic
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
+from fusewright.schedule.cpu.codes import CodedMatrix
 from fusewright.schedule.cpu.edges import intervals
 from fusewright.schedule.cpu.matrix import Matrix, tests_on
 from fusewright.schedule.cpu.panel import Panel, Read, Turner, copy, lanes_of
@@ -21,6 +22,7 @@ from fusewright.schedule.loops import evaluate
 from fusewright.schedule.spans import Span, ceiling, rounded_up
 from fusewright.schedule.vectors import Ragged, vector_index
 
+CODED_WIDTH = 32  # depths of a quantised matrix that are widened at once
 _MOST_UNCLEAR = 8  # vectors at each end of a row
 
 
@@ -54,7 +56,8 @@ def staged(
     if matrix.lies_along_depth:
         rows = Panel.new(emitter, "panel", dtype, lines.most, depths.most)
         rows = rows.at(lines.first, depths.first)
-        copy(emitter, lines, depths, lanes, in_place(emitter, matrix.crosswise, dtype), rows.write)
+        read, width = _along_depth(emitter, matrix, dtype)
+        copy(emitter, lines, depths, width, read, rows.write)
         return lambda depth, line, _: rows.read(line, depth, 1)
     if matrix.run is not None and is_dynamic(matrix.run, matrix.line.size):
         return _stage_ragged_runs(emitter, matrix, matrix.run, dtype, spans).read_whole
@@ -72,8 +75,27 @@ def turned(emitter: Emitter, matrix: Matrix, dtype: DType, spans: tuple[Span, Sp
     (depths, lines), turner = spans, Turner(emitter, dtype)
     panel = Panel.new(emitter, "panel", dtype, rounded_up(depths.most, turner.lanes), lines.most)
     panel = panel.at(depths.first, lines.first)
-    turner.turn(lines, depths, in_place(emitter, matrix.crosswise, dtype), panel)
+    turner.turn(lines, depths, _along_depth(emitter, matrix, dtype)[0], panel)
     return panel
+
+
+def _along_depth(emitter: Emitter, matrix: Matrix, dtype: DType) -> tuple[Read, int]:
+    """A reader by line and depth, and its best width. Codes' scales serve several registers."""
+    plain, lanes = in_place(emitter, matrix.crosswise, dtype), lanes_of(dtype, emitter.chip)
+    if not (coded := CodedMatrix.find(matrix.value, matrix.depth, emitter.chip)):
+        return plain, lanes
+    coded.prepare(emitter)
+    widest = min(CODED_WIDTH, coded.in_word * lanes)
+
+    def read(line: Index, depth: Index, width: int) -> lang.Value:
+        is_aligned = width <= math.gcd(depth.alignment, widest) and not width % 8
+        if is_aligned and not isinstance(width, Ragged):
+            point = {matrix.line: line, matrix.depth: depth}
+            number = e.substitute(coded.number, point | {matrix.depth: depth + vector_index(width)})
+            emitter.known[number] = coded.in_order(emitter, point, width)
+        return plain(line, depth, width)
+
+    return read, widest
 
 
 def _stage_runs(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from fusewright import language as lang
 from fusewright.core.index import Index
-from fusewright.schedule.cpu.panel import Panel, Read, lanes_of
+from fusewright.schedule.cpu.panel import Panel, Read, lanes_of, padded
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.spans import Span, ceiling, rounded_up
 from fusewright.schedule.vectors import vector_index
@@ -72,11 +72,6 @@ def _at_most(emitter: Emitter, number: int, limit: Index) -> Index:
     return emitter.bind("line", emitter.least(number, limit), number + 1)
 
 
-def _padded(vector: lang.Value, width: int) -> lang.Value:
-    zeros = width - vector.width
-    return lang.join([vector, lang.spread(0, vector.dtype, zeros)]) if zeros else vector
-
-
 @contextmanager
 def _steps(emitter: Emitter, depths: Span, stretch: int | None, unrolls: bool) -> Iterator[Index]:
     with depths.pieces(emitter, stretch) if stretch else nullcontext(depths) as inner:
@@ -125,7 +120,7 @@ def multiply(
             is_whole = (height, width) == (rows.most, columns.most)
             with _steps(emitter, depths, factors.stretch, is_whole) as depth:
                 each_step(depth)
-                vectors = [_padded(factors.vectors(depth, *part), wide) for part in parts]
+                vectors = [padded(factors.vectors(depth, *part), wide) for part in parts]
                 for line in lines:
                     scalar = factors.scalars(depth, line, 1)
                     for part, vector in zip(parts, vectors, strict=True):
@@ -134,7 +129,7 @@ def multiply(
             if resumes is not False:
                 with emitter.when(resumes):
                     for (line, part), total in totals.items():
-                        total.set(total.get() + _padded(sums.read(line, *part), wide))
+                        total.set(total.get() + padded(sums.read(line, *part), wide))
             for (line, part), total in totals.items():
                 result = total.get()[: part[1]] if part[1] < wide else total.get()
                 if finish:

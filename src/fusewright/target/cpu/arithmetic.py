@@ -47,6 +47,16 @@ class CpuArithmetic(Arithmetic):
         compute = super().compute
         return vectors.join([compute(op, piece, result) for piece in _pieces(operands)])
 
+    def widen(self, x: LlvmValue) -> LlvmValue:
+        """An 8-bit float is the top of an f16, for which there is an instruction."""
+        if x.dtype not in (DType.F8E4M3, DType.F8E5M2) or DType.F16 not in self._converts:
+            return super().widen(x)
+        if x.dtype is DType.F8E5M2:
+            return super().widen((x.bits().convert(DType.U16) << 8).view(DType.F16))
+        bits = (x.view(DType.I8).convert(DType.I16).bits() << 7) & 0xBF80
+        bits |= (bits + 0x80) & 0x4000  # only a NaN carries
+        return super().widen(bits.view(DType.F16)) * 2.0**8
+
     def doubled(self, x: LlvmValue, times: LlvmValue, count: LlvmValue) -> LlvmValue:
         if not self._scales or x.dtype is not DType.F32 or x.width % _LANES:
             return super().doubled(x, times, count)

@@ -12,6 +12,7 @@ from fusewright.target.chip import Chip, Family
 MOST_THREADS = 1024  # in a block of a user's kernel; they take turns on one core
 _STACK_BYTES = 2 << 20  # a block's shared arrays live on its thread's stack
 _MOST_NAMED = 6
+_QUICK_SUBNORMALS = {"znver3"}  # as measured; on others, one may take a hundred cycles
 
 # A named CPU's kernels are cut into enough blocks for so many cores, and run on all that there are.
 _NAMED_CORES = 16
@@ -41,6 +42,7 @@ def cpu_chip(triple: str, name: str, features: str, cores: int) -> Chip:
         shared_bytes=_STACK_BYTES,
         registers=vector_registers * width // 4,
         cache_bytes=(1 << 20) if width == 64 else (1 << 19),
+        quick_subnormals=name in _QUICK_SUBNORMALS,
         features=features,
         triple=triple,
     )

@@ -6,13 +6,14 @@ code calls nothing outside itself, unless it prints.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.target.chip import Chip
 from fusewright.target.cpu.arithmetic import CpuArithmetic
-from fusewright.target.cpu.chips import MOST_THREADS, has_feature
+from fusewright.target.cpu.chips import MOST_THREADS, has_feature, is_arm
 from fusewright.target.cpu.threads import Turns
 from fusewright.target.llvm import atomics
 from fusewright.target.llvm.builder import LlvmValue, Raw, listed, spell
@@ -26,7 +27,12 @@ LLVM_OPTIONS = ("-enable-shrink-wrap=false",)
 
 _INT32 = ir.Type(DType.I32)
 _SHARED_ALIGNMENT = 128
-_WITHOUT_EFFECT = ir.Barrier | ir.GridDependencyWait | ir.LaunchDependents | ir.SchedulingBarrier
+_SHUFFLES = {  # by a vector's bytes
+    16: "llvm.aarch64.neon.tbl1.v16i8",
+    32: "llvm.x86.avx2.pshuf.b",
+    64: "llvm.x86.avx512.pshuf.b.512",
+}
+_WITHOUT_EFFECT = ir.Barrier | ir.GridDependencyWait | ir.LaunchDependents
 
 
 class CpuLowering(Lowering):
@@ -67,7 +73,19 @@ class CpuLowering(Lowering):
             return self._block.get()
         return self._turns.thread if self._turns else self.builder.int32(0)
 
+    def permute(self, sources: Sequence[LlvmValue], picks: Sequence[int]) -> LlvmValue:
+        """AVX2 is slow to move floats between a register's halves, but a load can fill both."""
+        first, lanes = sources[0], self.chip.vector_bytes // 4
+        is_spread = len(sources) == 1 and first.width in (2, 4) and len(picks) == lanes == 8
+        if not is_spread or first.dtype is not DType.F32 or len(set(picks)) == 1:
+            return super().permute(sources, picks)
+        copies = super().permute(sources, [n % first.width for n in range(lanes)])
+        kept = self.builder.call(copies.type, "llvm.arithmetic.fence", copies)
+        return super().permute([kept], [n // 4 * 4 + pick for n, pick in enumerate(picks)])
+
     def load(self, load: ir.Load, type: ir.Type) -> LlvmValue:
+        if (looked_up := self._looked_up(load)) is not None:
+            return looked_up
         address = self.address(load.memory, load.offset)
         if load.mask:
             kind = "gather" if load.offset.type.width > 1 else "load"
@@ -83,6 +101,20 @@ class CpuLowering(Lowering):
             return self.permute([loaded], range(type.width))
         suffix = f", align {_alignment(load)}{INVARIANT if is_constant(load.memory) else ''}"
         return self.builder.define(type, f"load {spell(type)}, {address.typed}{suffix}")
+
+    def _looked_up(self, load: ir.Load) -> LlvmValue | None:
+        """A block's table of 16 bytes fits a register, where one shuffle reads it for all lanes."""
+        memory, lanes = load.memory, self.chip.vector_bytes
+        is_small = isinstance(memory, ir.Shared) and (memory.dtype, memory.size) == (DType.U8, 16)
+        shuffle = _SHUFFLES.get(lanes) if lanes > 16 or is_arm(self.chip.triple) else None
+        if not (is_small and shuffle and load.offset.type.width == lanes) or load.mask:
+            return None
+        whole = ir.Type(DType.U8, 16)
+        table = self.builder.define(whole, f"load {spell(whole)}, {self.bases[memory].typed}")
+        copies = self.permute([table], [n % 16 for n in range(lanes)])
+        return self.builder.call(
+            copies.type, shuffle, copies, self.values[load.offset].convert(DType.U8)
+        )
 
     def store(self, store: ir.Store, value: LlvmValue) -> None:
         address = self.address(store.memory, store.offset)
@@ -132,6 +164,13 @@ class CpuLowering(Lowering):
         arguments = listed([builder.int32(1), text, *numbers])
         builder.define(_INT32, f"call i32 (i32, ptr, ...) @dprintf({arguments})")
 
+    def _free_registers(self) -> None:
+        """LLVM would keep one loop's constants in registers, and spill the next loop's sums."""
+        count = self.chip.registers * 4 // self.chip.vector_bytes
+        name = "v" if is_arm(self.chip.triple) else "xmm"
+        changed = ",".join(f"~{{{name}{n}}}" for n in range(count))
+        self.builder.emit(f'call void asm sideeffect "", "{changed}"() nounwind')
+
     def define_on_target(self, definition: ir.Producer) -> LlvmValue:
         if isinstance(definition, ir.LaneRead | ir.LaneReduce):
             return self.values[definition.value]
@@ -142,6 +181,8 @@ class CpuLowering(Lowering):
             for_reading, into_every_level, as_data = map(self.builder.int32, (0, 3, 1))
             address = self.address(statement.memory, statement.offset)
             self.builder.run("llvm.prefetch", address, for_reading, into_every_level, as_data)
+        elif isinstance(statement, ir.SchedulingBarrier):
+            self._free_registers()
         elif isinstance(statement, ir.Print):
             self._print(statement)
         elif not isinstance(statement, _WITHOUT_EFFECT):

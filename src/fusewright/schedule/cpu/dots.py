@@ -1,0 +1,256 @@
+"""Dots of a few rows with a few vectors, in registers that lie along the columns."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import likely
+from fusewright.core.index import Axis, Index
+from fusewright.core.scalar import Op
+from fusewright.fusion import expr as e
+from fusewright.fusion.matmul import Dot
+from fusewright.fusion.thin import RowDots
+from fusewright.schedule.cpu.codes import CodedMatrix
+from fusewright.schedule.cpu.matrix import Matrix
+from fusewright.schedule.cpu.panel import Panel, lanes_of, padded
+from fusewright.schedule.cpu.prefetch import CACHE_LINE
+from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.loops import evaluate, hoist
+from fusewright.schedule.spans import Span, ceiling, rounded_up
+from fusewright.schedule.vectors import contiguous_bytes, vector_index
+
+_F32 = DType.F32
+_AHEAD = 4096  # bytes of a matrix that are on their way, at least
+_LOAD_REGISTERS = 2  # that a matrix's elements are widened in at once
+_SUBNORMAL_UNIT = 2.0**-45  # with which elements up to 2**24 stay finite
+LEAST_EXACT = 2.0**-56  # a sum in that unit which is smaller may have lost bits
+
+Totals = dict[tuple[Index, Index], lang.Variable]  # by vector and row
+
+
+@dataclass
+class _Dots:
+    """For one chunk of the columns. Making one stages the vectors."""
+
+    emitter: Emitter
+    product: RowDots
+    dot: Dot
+    columns: Span
+
+    @property
+    def lanes(self) -> int:
+        return lanes_of(_F32, self.emitter.chip)
+
+    def add_tile(self, rows: Sequence[Index], width: int, sums: Panel) -> None:
+        """These neighbouring rows times all the vectors, `width` of them at a time."""
+        emitter = self.emitter
+        with Span.of(self.product.vector.size).pieces(emitter, width) as group:
+            for count in group.cases(emitter, 1):
+                vectors = [group.first + n for n in range(count)]
+                zeros = lang.spread(0, _F32, self.lanes)
+                totals = {at: lang.Variable(zeros) for at in itertools.product(vectors, rows)}
+                self._accumulate(vectors, rows, totals)
+                for vector in vectors:
+                    made = lane_sums([totals[vector, row].get() for row in rows])
+                    sums.write(vector, rows[0], sums.read(vector, rows[0], len(rows)) + made)
+
+    def _accumulate(self, vectors: Sequence[Index], rows: Sequence[Index], totals: Totals) -> None:
+        raise NotImplementedError
+
+    def _panel(self, name: str, lines: int, sharing: int = 1) -> Panel:
+        """With a column for each `sharing` of the chunk's."""
+        size = rounded_up(self.columns.most, self._step) // sharing
+        panel = Panel.new(self.emitter, name, _F32, lines, size)
+        return panel.at(Index.of(0), self.columns.first // sharing)
+
+    @property
+    def _step(self) -> int:
+        raise NotImplementedError
+
+    def _vectors(self) -> Iterator[tuple[Index, Index, lang.Value]]:
+        """Loops over the vectors and the steps: each one's number, first column and elements."""
+        emitter, product = self.emitter, self.product
+        with Span.of(product.vector.size).positions(emitter) as vector:
+            hoist(emitter, [own := e.substitute(self.dot.left, {product.vector: vector})])
+            for start, count in self.columns.vectors(emitter, self._step, 1):
+                yield vector, start, self._evaluated(own, {product.column: start}, count)
+
+    def _evaluated(
+        self, value: e.Expr, point: dict[Axis, Index], count: int, stride: int = 1
+    ) -> lang.Value:
+        """At so many columns from a point on."""
+        column = self.product.column
+        along = point | {column: point[column] + vector_index(count) * stride}
+        made = evaluate(self.emitter, e.substitute(value, along))
+        return lang.spread(made.to(_F32), _F32, count)
+
+    def _prefetch(self, value: e.Expr, rows: Sequence[Index], start: Index, count: int) -> None:
+        """The same columns of a later tile. A core's own prefetcher loses several short rows."""
+        product = self.product
+        loads = Matrix(self.dot.right, product.row, product.column).loads
+        sizes = contiguous_bytes(self.dot.right, product.column)
+        tile_bytes = len(rows) * self.columns.most * max(sizes[load] or 1 for load in loads)
+        ahead = ceiling(_AHEAD, int(tile_bytes)) * len(rows)
+        for load in Matrix(value, product.row, product.column).loads:
+            array, size = self.emitter.frame.array(load.tensor), likely(load.tensor.size)
+            if (
+                not load.tensor.is_constant
+                and size * load.dtype.bytes <= self.emitter.chip.cache_bytes
+            ):
+                continue
+            for row in rows:
+                at = load.offset.substitute({product.row: row + ahead, product.column: start})
+                for skip in range(0, int(count * min(sizes[load] or 0, 4)) or 1, CACHE_LINE):
+                    array.prefetch(self.emitter.index(at + skip // load.dtype.bytes))
+
+
+class PlainDots(_Dots):
+    """Of any matrix, which is evaluated as it is read."""
+
+    def __init__(self, emitter: Emitter, product: RowDots, dot: Dot, columns: Span) -> None:
+        super().__init__(emitter, product, dot, columns)
+        if (key := (PlainDots, dot.left)) not in emitter.known:
+            emitter.known[key] = self._panel("vectors", product.vector.size)
+            for vector, start, elements in self._vectors():
+                emitter.known[key].write(vector, start, padded(elements, self._step))
+        self._staged: Panel = emitter.known[key]
+
+    @property
+    def _step(self) -> int:
+        return 2 * _LOAD_REGISTERS * self.lanes
+
+    def _accumulate(self, vectors: Sequence[Index], rows: Sequence[Index], totals: Totals) -> None:
+        product, lanes, width = self.product, self.lanes, _LOAD_REGISTERS * self.lanes
+        for start, count in self.columns.vectors(self.emitter, self._step, 1):
+            self._prefetch(self.dot.right, rows, start, count)
+            for first, row in itertools.product(range(0, count, width), rows):
+                point, size = {product.row: row, product.column: start + first}, count - first
+                weights = self._evaluated(self.dot.right, point, min(size, width))
+                for at, vector in itertools.product(range(0, weights.width, lanes), vectors):
+                    elements = self._staged.read(vector, start + first + at, lanes)
+                    total, own = totals[vector, row], padded(weights[at : at + lanes], lanes)
+                    total.set(lang.fma(own, elements, total.get()))
+
+
+class CodedDots(_Dots):
+    """Of a quantised matrix. A weight costs a mask, a conversion and a multiply-add.
+
+    All else is done to the vectors: they are put in the order of the words' fields and divided by
+    the fields' gains, and their sums stand in for the centre and the rest.
+    """
+
+    def __init__(
+        self, emitter: Emitter, product: RowDots, dot: Dot, columns: Span, coded: CodedMatrix
+    ) -> None:
+        super().__init__(emitter, product, dot, columns)
+        self.coded = coded
+        coded.prepare(emitter)
+        key = CodedDots, dot.left, coded.gains, coded.centre, coded.rest and coded.run
+        if key not in emitter.known:
+            emitter.known[key] = self._stage()
+        self._staged, self._starts, self._sums = emitter.known[key]
+
+    @property
+    def _step(self) -> int:
+        return self.coded.in_word * self.lanes
+
+    @property
+    def _unit(self) -> float:
+        """Of the sums. Elements are only ever made larger, so that none loses a bit."""
+        return _SUBNORMAL_UNIT if self.coded.is_subnormal else max(self.coded.gains)
+
+    def _stage(self) -> tuple[Panel, Panel, Panel | None]:
+        coded, count, unit = self.coded, self.product.vector.size, self._unit
+        staged, starts = self._panel("vectors", count), self._panel("starts", count, coded.in_word)
+        sums = self._panel("run_sums", count, coded.run) if coded.rest else None
+        for vector, start, elements in self._vectors():
+            whole = padded(elements, self._step)
+            fields = [whole[n :: coded.in_word] for n in range(coded.in_word)]
+            for n, (each, gain) in enumerate(zip(fields, coded.gains, strict=True)):
+                staged.write(vector, start + n * self.lanes, each * (unit / gain))
+            # If a thread takes subnormal numbers for zero, all is zero, which is then repaired.
+            total = functools.reduce(operator.add, fields) * (unit / coded.gains[0])
+            total = lang.fma(total, coded.code([lang.literal(1, DType.U32)], 0), 0)
+            starts.write(vector, start // coded.in_word, total * -coded.centre)
+            if sums:
+                while total.width > self._step // coded.run:
+                    total = total[::2] + total[1::2]
+                sums.write(vector, start // coded.run, total)
+        return staged, starts, sums
+
+    def add_tile(self, rows: Sequence[Index], width: int, sums: Panel) -> None:
+        coded, product = self.coded, self.product
+        tables = [coded.scale, *filter(None, [coded.rest])]
+        self._tables = [self._panel("scales", len(rows), coded.run) for _ in tables]
+        for run, count in self._runs():
+            self._prefetch(e.together(tables), rows, run * coded.run, 1)
+            for (line, row), (value, panel) in itertools.product(
+                enumerate(rows), zip(tables, self._tables, strict=True)
+            ):
+                point = {product.row: row, product.column: run * coded.run}
+                panel.write(Index.of(line), run, self._evaluated(value, point, count, coded.run))
+        super().add_tile(rows, width, sums)
+
+    def _runs(self) -> Iterator[tuple[Index, int]]:
+        run = self.coded.run
+        for start, count in self.columns.vectors(self.emitter, run * self.lanes, 1):
+            yield start // run, count // run
+
+    def _accumulate(self, vectors: Sequence[Index], rows: Sequence[Index], totals: Totals) -> None:
+        for run, count in self._runs() if self._sums else ():
+            for vector, (line, row) in itertools.product(vectors, enumerate(rows)):
+                pair = (
+                    self._tables[1].read(Index.of(line), run, count),
+                    self._sums.read(vector, run, count),
+                )
+                total = totals[vector, row]
+                total.set(lang.fma(*(padded(each, self.lanes) for each in pair), total.get()))
+        for start, count in self.columns.vectors(self.emitter, self._step, 1):
+            self._add_step(vectors, rows, start, count, totals)
+        for total in totals.values():
+            total.set(total.get() * (1 / self._unit))
+
+    def _add_step(
+        self,
+        vectors: Sequence[Index],
+        rows: Sequence[Index],
+        start: Index,
+        count: int,
+        totals: Totals,
+    ) -> None:
+        emitter, coded, product, lanes = self.emitter, self.coded, self.product, self.lanes
+        self._prefetch(e.together([each.load for each in coded.planes]), rows, start, count)
+        points = ({product.row: row, product.column: start} for row in rows)
+        words = [coded.words(emitter, point, count // coded.in_word, lanes) for point in points]
+        starts = {each: self._starts.read(each, start // coded.in_word, lanes) for each in vectors}
+        partial = {(vector, row): starts[vector] for vector, row in totals}
+        for n in range(coded.in_word):
+            elements = {each: self._staged.read(each, start + n * lanes, lanes) for each in vectors}
+            for row, own in zip(rows, words, strict=True):
+                code = coded.code(own, n)
+                for vector in vectors:
+                    partial[vector, row] = lang.fma(code, elements[vector], partial[vector, row])
+        runs = count // coded.run
+        picks = [min(lane * coded.in_word // coded.run, runs - 1) for lane in range(lanes)]
+        for line, row in enumerate(rows):
+            scales = self._tables[0].read(Index.of(line), start // coded.run, runs)[picks]
+            for vector in vectors:
+                total = totals[vector, row]
+                total.set(lang.fma(partial[vector, row], scales, total.get()))
+
+
+def lane_sums(vectors: Sequence[lang.Value]) -> lang.Value:
+    """The sum of each vector's elements, side by side. Vectors share the steps."""
+    count, width = len(vectors), vectors[0].width
+    whole = lang.join(vectors)
+    while width > 1:
+        width //= 2
+        low = [2 * width * line + n for line in range(count) for n in range(width)]
+        whole = lang.compute(Op.ADD, whole[low], whole[[each + width for each in low]])
+    return whole

@@ -1,0 +1,151 @@
+"""The CPU's product of a matrix and a few vectors. It reads the matrix's rows where they lie."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from fusewright import language as lang
+from fusewright.core.dtypes import DType
+from fusewright.fusion import expr as e
+from fusewright.fusion.matmul import Dot
+from fusewright.fusion.nest import Nest
+from fusewright.fusion.thin import RowDots
+from fusewright.schedule.cpu.codes import CodedMatrix
+from fusewright.schedule.cpu.dots import LEAST_EXACT, CodedDots, PlainDots
+from fusewright.schedule.cpu.epilogue import CpuEpilogue
+from fusewright.schedule.cpu.matrix import Matrix
+from fusewright.schedule.cpu.panel import Panel, lanes_of
+from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.loops import evaluate, hoist
+from fusewright.schedule.spans import Span, block_coordinates, ceiling, rounded_up
+from fusewright.schedule.vectors import contiguous_bytes
+from fusewright.target.chip import Chip
+
+_F32 = DType.F32
+_MOST_VECTORS = 8  # more are worth widening the matrix into a panel
+_LEAST_MATRIX, _LEAST_COLUMNS = 1 << 14, 64
+_CHUNK_UNIT, _STAGED = 512, 8192  # columns, and elements of all vectors
+# A block stages the vectors for itself, which takes as long as about eight rows do.
+_ROW_UNIT, _USUAL_ROWS, _LEAST_WORK = 16, 512, 1 << 15
+
+
+@dataclass(frozen=True)
+class CpuMatvec:
+    """A block has `rows` rows, and takes `chunk` columns at a time, in tiles of rows by vectors."""
+
+    rows: int
+    chunk: int
+    tile: tuple[int, int]
+    product: RowDots = field(repr=False)
+    coded: tuple[CodedMatrix | None, ...] = field(repr=False)  # for each dot
+    threads = 1
+
+    @staticmethod
+    def choose(product: RowDots, chip: Chip, kept: frozenset[e.Source]) -> CpuMatvec | None:
+        rows, vectors, column = product.row.size, product.vector.size, product.column
+        lanes = lanes_of(_F32, chip)
+        if vectors > _MOST_VECTORS or column.size < _LEAST_COLUMNS:
+            return None
+        matrices = [Matrix(dot.right, product.row, column) for dot in product.dots]
+        if rows * column.size < _LEAST_MATRIX or not all(map(_has_whole_rows, matrices)):
+            return None
+        coded = tuple(CodedMatrix.find(each.value, column, chip) for each in matrices)
+        if not any(coded) and all(each.packed(lanes, kept).is_packed for each in matrices):
+            return None
+        longest = max(_STAGED // vectors // _CHUNK_UNIT, 1) * _CHUNK_UNIT
+        chunk = rounded_up(ceiling(column.size, ceiling(column.size, longest)), _CHUNK_UNIT)
+        tile = _tile(vectors, chip.registers * 4 // chip.vector_bytes)
+        return CpuMatvec(_rows(product, chip.processors), chunk, tile, product, coded)
+
+    def blocks(self, nest: Nest) -> int:
+        return self.product.batch.size * ceiling(self.product.row.size, self.rows)
+
+    def emit(self, nest: Nest, emitter: Emitter) -> None:
+        emitter.frame.wait()
+        product = self.product
+        grid = product.batch.size, ceiling(product.row.size, self.rows)
+        batch, down = block_coordinates(emitter, *grid)
+        emitter.known[product.batch] = emitter.index(batch)
+        rows = Span.of(product.row.size).piece(emitter, self.rows, down)
+        vectors = Span.of(product.vector.size)
+        sums = [
+            Panel.new(emitter, "sums", _F32, vectors.most, rows.most).at(vectors.first, rows.first)
+            for _ in product.dots
+        ]
+        hoist(emitter, [product.value, *product.sums])
+        self._multiply(emitter, vectors, rows, sums)
+        for total, coded, panel in zip(product.sums, self.coded, sums, strict=True):
+            if coded:
+                least = LEAST_EXACT if coded.is_subnormal else 0
+                self._repair(emitter, (vectors, rows), total, least, panel)
+        epilogue = CpuEpilogue(emitter, product.value, product.place, product.vector, product.row)
+        with emitter.loop(product.echo), emitter.scope():
+            epilogue.store(vectors, rows, dict(enumerate(sums)))
+
+    def _multiply(self, emitter: Emitter, vectors: Span, rows: Span, sums: list[Panel]) -> None:
+        product, (height, width) = self.product, self.tile
+        for panel in sums:
+            with vectors.positions(emitter) as vector:
+                for row, count in rows.vectors(emitter, lanes_of(_F32, emitter.chip), 1):
+                    panel.write(vector, row, lang.spread(0, _F32, count))
+        with (
+            emitter.loop(product.slice),
+            Span.of(product.column.size).pieces(emitter, self.chunk) as columns,
+            emitter.scope(),
+        ):
+            hoist(emitter, [dot.right for dot in product.dots])
+            dots = [
+                self._dots(emitter, *x, columns) for x in zip(product.dots, self.coded, strict=True)
+            ]
+            with rows.pieces(emitter, height) as tile:
+                for count in tile.cases(emitter, 1):
+                    lines = [tile.first + n for n in range(count)]
+                    for each, panel in zip(dots, sums, strict=True):
+                        each.add_tile(lines, width, panel)
+
+    def _dots(
+        self, emitter: Emitter, dot: Dot, coded: CodedMatrix | None, columns: Span
+    ) -> CodedDots | PlainDots:
+        if coded:
+            return CodedDots(emitter, self.product, dot, columns, coded)
+        return PlainDots(emitter, self.product, dot, columns)
+
+    def _repair(
+        self, emitter: Emitter, spans: tuple[Span, Span], total: e.Expr, least: float, sums: Panel
+    ) -> None:
+        """Sums that came near the ends of float32's range are made again, as the nest has them.
+
+        The codes' gains narrow that range, and codes that are not centred make an infinity NaN.
+        """
+        vectors, rows = spans
+        with vectors.positions(emitter) as vector, rows.positions(emitter) as row:
+            point = {self.product.vector: vector, self.product.row: row}
+            size = abs(sums.read(vector, row, 1))
+            with emitter.when(~((size >= least) & (size < math.inf))):
+                sums.write(vector, row, evaluate(emitter, e.substitute(total, point)))
+
+
+def _has_whole_rows(matrix: Matrix) -> bool:
+    steps = contiguous_bytes(matrix.value, matrix.depth)
+    is_near = all(step is not None for step in steps.values())
+    return is_near and matrix.lies_along_depth and not any(map(_tests, e.walk(matrix.value)))
+
+
+def _tests(node: e.Expr) -> bool:
+    return isinstance(node, e.Negative)
+
+
+def _tile(vectors: int, registers: int) -> tuple[int, int]:
+    """Half the registers hold sums."""
+    width = ceiling(vectors, ceiling(vectors, registers // 4))
+    return min(4, 1 << (registers // 2 // width).bit_length() - 1), width
+
+
+def _rows(product: RowDots, cores: int) -> int:
+    """As many blocks for each core."""
+    rows, batch = product.row.size, product.batch.size
+    share = cores // math.gcd(cores, batch)
+    pieces = rounded_up(max(rows // _USUAL_ROWS, 1), share)
+    least = _LEAST_WORK // (product.column.size * product.slice.size * product.vector.size)
+    return rounded_up(max(ceiling(rows, pieces), least), _ROW_UNIT)
