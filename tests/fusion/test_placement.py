@@ -170,3 +170,19 @@ def test_only_a_cpu_stores_the_activation_before_a_depthwise_convolution():
     x, weights = s.unfed(32, 64, 56, 56), s.unfed(64, 1, 3, 3)
     graph = s.graph(convolve(f.swish(x), weights, windows((56, 56), 3), 64))
     assert [len(groups(graph, chip)) for chip in (SM_90, AVX512)] == [1, 2]
+
+
+def test_a_large_matvec_shares_no_kernel_with_a_norm_of_its_rows():
+    s = Sketch(DType.BF16)
+    heads, gates = s.unfed(8, 128), b.matmul(s.unfed(1, 1024), s.weights(1024, 1024))
+    normed = heads / b.reduce(Op.ADD, heads * heads, -1, keep=True)
+    (_, reason), _ = stored(s.graph(b.reshape(gates, [8, 128]) * normed))
+    assert reason == "a matrix product needs a kernel of its own"
+
+
+@pytest.mark.parametrize(("tokens", "kernels"), [(1, 1), (2, 2)])
+def test_a_gate_for_each_of_a_matvec_s_vectors_is_stored(tokens, kernels):
+    s = Sketch(DType.BF16)
+    gates = f.sigmoid(b.matmul(s.unfed(tokens, 1024), s.weights(1024, 1)))
+    y = b.matmul(s.unfed(tokens, 64), s.weights(64, 1024)) * gates
+    assert len(stored(s.graph(y))) == kernels

@@ -25,6 +25,7 @@ _MOST_DEPTH, _MOST_NODES = 64, 400  # they bound compile time and registers
 _MOST_NESTED = 64  # iterations of the short loops that one thread runs within another loop
 CHEAP_OPERATIONS = 64  # pointwise work that is cheaper to repeat than to store
 _LONGEST_ROW = 1 << 22  # elements that one block can normalise alone
+_LONGEST_EPILOGUE = 256  # iterations, which take one thread about as long as a launch
 _SPREAD = "a run-time extent would spread a matrix product"
 _OWN_KERNEL = "attention is a kernel of its own"
 
@@ -187,16 +188,17 @@ class Judge:
 
 
 def _spoiled_matvecs(nest: Nest) -> list[tuple[int, str]]:
-    """A matvec's kernel runs no other long loop along its rows, but for sums like its own."""
+    """Beside sums like its own, a matvec's kernel suits only the long loops of its vectors."""
     found = []
     for total in sorted(long_sums(nest), key=lambda each: size_of(each.free) * each.axis.size):
         vectors = (each for each in factors(total.body) if not is_constant(each))
-        rows = total.free.difference(*(each.free for each in vectors))
-        if size_of(rows) * total.axis.size >= LARGE_MATRIX and any(
-            loop.axis.size > SHORT_LOOP
-            and not loop.free.isdisjoint(rows)
-            and (loop.axis, loop.free) != (total.axis, total.free)
-            for loop in nest.loops
-        ):
-            found.append((total.origin, "a matrix product needs a kernel of its own"))
+        rows, within = total.free.difference(*(each.free for each in vectors)), {*e.walk(total)}
+        for loop in nest.loops if size_of(rows) > FEW_ROWS else ():
+            if loop.axis.size <= SHORT_LOOP or (loop.axis, loop.free) == (total.axis, total.free):
+                continue
+            if not loop.free.isdisjoint(rows):
+                if size_of(rows) * total.axis.size >= LARGE_MATRIX:
+                    found.append((total.origin, "a matrix product needs a kernel of its own"))
+            elif loop.free and loop not in within and loop.axis.size > _LONGEST_EPILOGUE:
+                found.append((loop.origin, "one thread would run its loop after a product"))
     return found
