@@ -1,6 +1,7 @@
 """Ranks as processes, under torchrun and with nothing to watch over them."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -9,12 +10,28 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+import transformers
 
 from tests.llm.ranks import program
 from tests.llm.tiny_checkpoints import logits_of
 
 MODELS = "llama", "gpt_oss"  # a dense one, and one with experts
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+
+# The command, whose steps wait for a file once a reply has begun.
+PACED = """
+import os, time
+from fusewright.llm.generator import Generator
+from fusewright.tools.cli import main
+
+def paced(self, step=Generator.step):
+    while self.load.running and not os.path.exists(os.environ["GO_ON"]):
+        time.sleep(0.01)
+    return step(self)
+
+Generator.step = paced
+main()
+"""
 
 
 def torchrun(count):
@@ -59,6 +76,31 @@ def test_two_gloo_ranks_give_one_ranks_tokens_and_one_does_not_outlive_the_other
         assert tokens == [*map(one_ranks_tokens, models)], errors
     assert [each.returncode for each in ranks] == [1, -signal.SIGKILL]
     assert "DeviceError: a rank has died" in outputs[0][1]
+
+
+def test_torchruns_sigterm_lets_a_served_reply_finish(checkpoint, started, tmp_path):
+    pytest.importorskip("fastapi")
+    from tests.tools.server.serving import COMPLETIONS, Caller, eventually, finish
+
+    (folder, model), script, go_on = checkpoint("gpt_oss"), tmp_path / "paced.py", tmp_path / "go"
+    script.write_text(PACED)
+    options = ["--port", "0", "--target", "cpu", "--max-sequences", "1", "--context", "32"]
+    child = started([*torchrun(2), script, "serve", folder, *options], GO_ON=str(go_on))
+    before = [next(child.stderr)]
+    while not before[-1].startswith("Serving"):
+        before.append(next(child.stderr))
+    server = Caller(int(re.search(r":(\d+)/v1", before[-1])[1]))
+    body = {"prompt": program.PROMPT, "max_tokens": program.COUNT, "temperature": 0}
+    request = server.begin(COMPLETIONS, body | {"ignore_eos": True})
+    server.until(replies_running=1)
+    child.terminate()
+    eventually(lambda: not server.is_listening())
+    go_on.touch()
+    text = transformers.AutoTokenizer.from_pretrained(folder).decode(one_ranks_tokens(model))
+    assert json.loads(finish(request)[1])["choices"][0]["text"] == text
+    after = child.stderr.read()
+    assert "DeviceError" not in after and "SIGKILL" not in after
+    assert sum(line.startswith("Loading the weights") for line in before) == 1
 
 
 @pytest.mark.gpu

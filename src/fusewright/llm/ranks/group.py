@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import os
 import pickle
 import struct
-import sys
-import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -21,8 +17,9 @@ import torch.distributed as dist
 from fusewright.core.dtypes import DType
 from fusewright.errors import DeviceError
 from fusewright.kernel.arguments import Collective
+from fusewright.llm.ranks.links import RankLinks
 from fusewright.llm.ranks.meeting import Meeting
-from fusewright.llm.ranks.pulse import Ending, Pulse, sever, tensor_of
+from fusewright.llm.ranks.pulse import Ending, tensor_of
 from fusewright.plan.launches import Launch
 from fusewright.runtime import dlpack
 
@@ -36,49 +33,6 @@ _FRAME = 2048  # bytes of a message that go with its length. A longer one takes 
 _Value = TypeVar("_Value")
 
 
-class _Links:
-    """What must be closed once the group has gone, and so cannot refer to it."""
-
-    def __init__(self, meeting: Meeting) -> None:
-        self.nccl: Any = None
-        self.gpu: int | None = None
-        self.process, self.gloo = os.getpid(), meeting.gloo("steps")
-        self.pulse = Pulse(meeting, self._on_end)
-
-    def leave(self) -> None:
-        if os.getpid() != self.process:
-            return
-        is_exiting = not threading.main_thread().is_alive()
-        if is_exiting and (error := getattr(sys, "last_value", None)):
-            self.fail(error)
-        elif self.nccl and not self.has_failed:
-            torch.cuda.default_stream(self.gpu).synchronize()  # the others need what is queued
-        self.pulse.end()
-        sever(self.gloo)
-        if is_exiting:
-            self.pulse.join()
-            # NCCL cannot shut down while the plans' CUDA graphs live.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.nccl))
-        elif self.nccl and not self.has_failed:
-            threading.Thread(target=self.nccl.shutdown, daemon=True).start()
-
-    @property
-    def has_failed(self) -> bool:
-        return self.pulse.ending is not None and self.pulse.ending.leaver is None
-
-    def fail(self, error: BaseException) -> Ending | None:
-        ending = self.pulse.end(f"{type(error).__name__}: {error}".removesuffix(": "))
-        sever(self.gloo)
-        return ending
-
-    def _on_end(self, ending: Ending) -> None:
-        """After a rank has left in good order, the others may still be finishing its last step."""
-        if ending.leaver is None:
-            sever(self.gloo)
-            if self.nccl:
-                self.nccl.abort()
-
-
 class RankGroup:
     """One thread at a time may use it. Once a rank has failed, all of it raises DeviceError."""
 
@@ -88,22 +42,23 @@ class RankGroup:
         self.rank, self.count = meeting.rank, len(meeting.members)
         self._meeting, self._place = meeting, dlpack.DeviceId(dlpack.CPU, 0)
         try:
-            self._links = _Links(meeting)
+            self._links = RankLinks(meeting)
         except RuntimeError as error:
             raise DeviceError(f"the ranks could not connect: {error}") from None
         self._tensor = functools.lru_cache(4096)(_tensor)
-        self.leave = weakref.finalize(self, self._links.leave)
+        self.leave = self._links.leave
+        weakref.finalize(self, self._links.release)
 
     def use_gpu(self, place: dlpack.DeviceId, *, is_shared: bool) -> None:
         """NCCL refuses ranks that share a GPU, which gloo serves through the host."""
-        self._place, links = place, self._links
+        self._place, self.is_capturable = place, not is_shared
         if not is_shared:
             store = dist.PrefixStore("nccl", self._meeting.store)
             with self._talking(), torch.cuda.device(place.ordinal):
-                links.nccl = dist.ProcessGroupNCCL(store, self.rank, self.count, PATIENCE)
-                links.gpu, self.is_capturable = place.ordinal, True
+                nccl = dist.ProcessGroupNCCL(store, self.rank, self.count, PATIENCE)
+                self._links.adopt_nccl(nccl, place.ordinal)
                 # It connects on first use, which must not be during a capture.
-                links.nccl.allreduce([torch.zeros(1, device="cuda")]).wait()
+                nccl.allreduce([torch.zeros(1, device="cuda")]).wait()
                 torch.cuda.current_stream().synchronize()
 
     @property
@@ -112,7 +67,7 @@ class RankGroup:
 
     def check(self) -> None:
         """Raises if a rank has failed, after which no collective's result can be trusted."""
-        if os.getpid() != self._links.process:
+        if self._links.is_inherited:
             raise DeviceError("a forked process cannot use its parent's ranks")
         if (ending := self.ending) and ending.leaver is None:
             raise DeviceError(ending.reason)

@@ -33,7 +33,7 @@ class Pulse:
         self.ending: Ending | None = None
         self._group, self._on_end = meeting.gloo("pulse"), on_end
         self._own = bytes([_ALIVE])
-        self._has_news, self._is_over = threading.Event(), threading.Event()
+        self._has_news = threading.Event()
         self._thread = threading.Thread(target=self._run, name="fusewright pulse", daemon=True)
         self._thread.start()
 
@@ -44,13 +44,11 @@ class Pulse:
             self._own = bytes([_FAILED if failure else _LEFT]) + words
             self._has_news.set()
         if threading.current_thread() is not self._thread:  # where the collector may call too
-            if not self._is_over.wait(_FAREWELL_SECONDS):
+            self._thread.join(_FAREWELL_SECONDS)
+            if self._thread.is_alive():
                 sever(self._group)
-            self._is_over.wait()
+                self._thread.join()
         return self.ending
-
-    def join(self) -> None:
-        self._thread.join(_FAREWELL_SECONDS)
 
     def _run(self) -> None:
         try:
@@ -61,7 +59,6 @@ class Pulse:
         except RuntimeError:
             self.ending = self.ending or Ending("a rank has died, or cannot be reached")
         sever(self._group)  # for those that wait on this rank, and not on the dead one
-        self._is_over.set()
         self._on_end(self.ending)
 
     def _beat(self) -> Ending | None:
