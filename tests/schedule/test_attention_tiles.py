@@ -141,7 +141,7 @@ def wide_heads(rows, pages, dtype=F16):
     return s.graph(CausalAttention(0.04).over_caches(q, k, v, starts)), s.feeds
 
 
-@pytest.mark.parametrize("name", ["sm_90", "sm_80", "gfx942", "gfx1100"])
+@pytest.mark.parametrize("name", ["sm_90", "sm_80", "gfx942", "gfx1100", "x86-64-v3"])
 def test_a_head_of_512_over_pages_stores_no_scores(name):
     chip = named_chip(name)
     for rows in (1, 64):

@@ -61,7 +61,8 @@ class CpuAttention:
         tile = min(RegisterTile.fitting(chip, lanes_of(_F32, chip)), key=cycles)
         if is_dynamic(found.key.size):
             keys = min(greatest(found.key.size), _SCORES // tile.width)
-        chunks = ceiling(keys * tile.width, _SCORES)
+        staged_bytes = keys * (found.depth + found.column.size) * _F32.bytes
+        chunks = max(ceiling(keys * tile.width, _SCORES), ceiling(staged_bytes, chip.cache_bytes))
         return CpuAttention(tile, rounded_up(ceiling(keys, chunks), tile.scalars), found)
 
     def blocks(self, nest: Nest) -> int:
@@ -75,6 +76,11 @@ class CpuAttention:
         emitter.known[found.batch] = emitter.index(batch)
         rows = Span.of(found.row.size).piece(emitter, width, down).masked(self.tile.lanes)
         _Block(self, found, emitter, rows).emit()
+
+
+def final_maximum(most: lang.Value, total: lang.Value) -> lang.Value:
+    """A row max that passed over NaN, with the NaN that its row sum shows."""
+    return lang.select(total.eq(total) | most.eq(math.inf), most, math.nan)
 
 
 class _Block:
@@ -227,9 +233,7 @@ class _Block:
         emitter, found = self.emitter, self.found
         for row, width in self.rows.vectors(emitter, self.tile.width):
             most, total = (each.read(_ONLY, row, width) for each in (self.row_max, self.row_sum))
-            self.row_max.write(
-                _ONLY, row, lang.select(total.eq(total) | most.eq(math.inf), most, math.nan)
-            )
+            self.row_max.write(_ONLY, row, final_maximum(most, total))
         per_row = {ROW_MAX: self.row_max, ROW_SUM: self.row_sum}
         epilogue = CpuEpilogue(emitter, found.value, found.place, found.row, found.column, per_row)
         epilogue.store_turned(self.columns, self.rows, {PV: self.pv})

@@ -6,6 +6,7 @@ from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.expr import Source
 from fusewright.fusion.thin import find_row_dots
 from fusewright.schedule.cpu.attention import CpuAttention
+from fusewright.schedule.cpu.decoding import CpuAttentionStep
 from fusewright.schedule.cpu.matmul import CpuMatmul
 from fusewright.schedule.cpu.matvec import CpuMatvec
 from fusewright.schedule.cpu.pixels import Pixels
@@ -13,12 +14,14 @@ from fusewright.schedule.cpu.sliding import Sliding
 from fusewright.schedule.cpu.transposing import Transposing
 from fusewright.target.chip import Chip
 
-CpuSchedule = CpuAttention | CpuMatvec | CpuMatmul | Transposing | Pixels | Sliding
+CpuSchedule = (
+    CpuAttention | CpuAttentionStep | CpuMatvec | CpuMatmul | Transposing | Pixels | Sliding
+)
 
 
 def cpu_schedule(algorithm: Algorithm, chip: Chip, kept: frozenset[Source]) -> CpuSchedule | None:
-    if algorithm.attention:
-        return CpuAttention.choose(algorithm.attention, chip)
+    if found := algorithm.attention:
+        return CpuAttentionStep.choose(found, chip) or CpuAttention.choose(found, chip)
     product, nest = algorithm.thin_matmul, algorithm.nest
     dots = algorithm.matvec and find_row_dots(nest, algorithm.matvec)
     return (

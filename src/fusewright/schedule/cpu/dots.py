@@ -12,13 +12,12 @@ from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import likely
 from fusewright.core.index import Axis, Index
-from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Dot
 from fusewright.fusion.thin import RowDots
 from fusewright.schedule.cpu.codes import CodedMatrix
 from fusewright.schedule.cpu.matrix import Matrix
-from fusewright.schedule.cpu.panel import Panel, lanes_of, padded
+from fusewright.schedule.cpu.panel import Panel, lane_sums, lanes_of, padded
 from fusewright.schedule.cpu.prefetch import CACHE_LINE
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, hoist
@@ -243,14 +242,3 @@ class CodedDots(_Dots):
             for vector in vectors:
                 total = totals[vector, row]
                 total.set(lang.fma(partial[vector, row], scales, total.get()))
-
-
-def lane_sums(vectors: Sequence[lang.Value]) -> lang.Value:
-    """The sum of each vector's elements, side by side. Vectors share the steps."""
-    count, width = len(vectors), vectors[0].width
-    whole = lang.join(vectors)
-    while width > 1:
-        width //= 2
-        low = [2 * width * line + n for line in range(count) for n in range(width)]
-        whole = lang.compute(Op.ADD, whole[low], whole[[each + width for each in low]])
-    return whole

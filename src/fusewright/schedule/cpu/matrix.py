@@ -16,7 +16,7 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import periods, position_of, size_of
 from fusewright.schedule.frame import Packed
 from fusewright.schedule.spans import ceiling
-from fusewright.schedule.vectors import typical_steps
+from fusewright.schedule.vectors import contiguous_bytes, typical_steps
 
 _NEAR = 4  # elements between neighbours that one wide load and a shuffle still serve
 _SHORTEST_RUN, _MOST_TAPS = 4, 11
@@ -47,6 +47,13 @@ class Matrix:
     @cached_property
     def lies_along_depth(self) -> bool:
         return jumps(self.value, self.depth) < jumps(self.value, self.line)
+
+    @property
+    def has_whole_lines(self) -> bool:
+        """Whether a vector along the depth takes plain loads, with no padding and no pieces."""
+        steps = contiguous_bytes(self.value, self.depth).values()
+        is_tested = any(isinstance(node, e.Negative) for node in e.walk(self.value))
+        return self.lies_along_depth and None not in steps and not is_tested
 
     @cached_property
     def run(self) -> int | None:

@@ -19,7 +19,6 @@ from fusewright.schedule.cpu.panel import Panel, lanes_of
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, hoist
 from fusewright.schedule.spans import Span, block_coordinates, ceiling, rounded_up
-from fusewright.schedule.vectors import contiguous_bytes
 from fusewright.target.chip import Chip
 
 _F32 = DType.F32
@@ -48,7 +47,7 @@ class CpuMatvec:
         if vectors > _MOST_VECTORS or column.size < _LEAST_COLUMNS:
             return None
         matrices = [Matrix(dot.right, product.row, column) for dot in product.dots]
-        if rows * column.size < _LEAST_MATRIX or not all(map(_has_whole_rows, matrices)):
+        if rows * column.size < _LEAST_MATRIX or not all(x.has_whole_lines for x in matrices):
             return None
         coded = tuple(CodedMatrix.find(each.value, column, chip) for each in matrices)
         if not any(coded) and all(each.packed(lanes, kept).is_packed for each in matrices):
@@ -124,16 +123,6 @@ class CpuMatvec:
             size = abs(sums.read(vector, row, 1))
             with emitter.when(~((size >= least) & (size < math.inf))):
                 sums.write(vector, row, evaluate(emitter, e.substitute(total, point)))
-
-
-def _has_whole_rows(matrix: Matrix) -> bool:
-    steps = contiguous_bytes(matrix.value, matrix.depth)
-    is_near = all(step is not None for step in steps.values())
-    return is_near and matrix.lies_along_depth and not any(map(_tests, e.walk(matrix.value)))
-
-
-def _tests(node: e.Expr) -> bool:
-    return isinstance(node, e.Negative)
 
 
 def _tile(vectors: int, registers: int) -> tuple[int, int]:

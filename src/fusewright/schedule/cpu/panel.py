@@ -115,3 +115,14 @@ def transposed(rows: Sequence[lang.Value]) -> list[lang.Value]:
         ]
         bit *= 2
     return list(rows)
+
+
+def lane_sums(vectors: Sequence[lang.Value]) -> lang.Value:
+    """The sum of each vector's elements, side by side. Vectors share the steps."""
+    count, width = len(vectors), vectors[0].width
+    whole = lang.join(vectors)
+    while width > 1:
+        width //= 2
+        low = [2 * width * line + n for line in range(count) for n in range(width)]
+        whole = whole[low] + whole[[each + width for each in low]]
+    return whole

@@ -61,15 +61,19 @@ class Prefetcher:
     def prefetch_lines(self, corner: tuple[Index, Index]) -> None:
         """All of the tile at `corner` at once, if its lines lie apart."""
         matrix, emitter = self.matrix, self.emitter
-        for load, step in contiguous_bytes(matrix.value, matrix.depth).items():
-            is_gathered = any({matrix.line, matrix.depth} & x.free for x in e.lookups(load))
-            if step is None or is_gathered or load not in matrix.loads:
-                continue
-            array = emitter.frame.array(load.tensor)
+        if not any({matrix.line, matrix.depth} & each.free for each in e.lookups(matrix.value)):
             with Span.of(self.size, corner[1]).positions(emitter) as line:
-                start = self._offset(load, corner[0], line)
-                for skip in range(0, int(self.chunk * step) + CACHE_LINE - 1, CACHE_LINE):
-                    array.prefetch(emitter.index(start + skip // load.dtype.bytes))
+                prefetch_line(emitter, matrix, line, corner[0], self.chunk)
 
     def _offset(self, load: e.Element, depth: Index | int, line: Index | int) -> Index:
         return load.offset.substitute({self.matrix.depth: depth, self.matrix.line: line})
+
+
+def prefetch_line(emitter: Emitter, matrix: Matrix, line: Index, depth: Index, count: int) -> None:
+    """So many depths of one line. What it looks up must be in range."""
+    for load, step in contiguous_bytes(matrix.value, matrix.depth).items():
+        if step is not None and load in matrix.loads:
+            start = load.offset.substitute({matrix.line: line, matrix.depth: depth})
+            for skip in range(0, max(int(count * step), 1), CACHE_LINE):
+                at = emitter.index(start + skip // load.dtype.bytes)
+                emitter.frame.array(load.tensor).prefetch(at)
