@@ -90,6 +90,7 @@ def test_decoding_attention_knows_its_first_pages_before_its_wait_ends(gpt_oss_2
     for kernel, code in gpt_oss_20b("sm_90", StepJob("decode", 1)).code.items():
         if kernel.name.startswith("attention"):
             start = code.assembly.partition("griddepcontrol.wait")[2].partition("wgmma")[0]
+            assert code.assembly.index("launch_dependents") < code.assembly.index("cp.async.bulk")
             assert "cp.async.bulk.tensor" in start and "ld.global" not in start
 
 

@@ -186,20 +186,20 @@ class AttentionKernel:
             self.most_steps if found.band.least_max is None else greatest(self.key_tiles),
             config.stages,
         )
-        # The next launch's weights must not overtake a decoding step's keys.
-        is_decoding = config.is_decoding
         edges = (index_value(each.base) for each in (*found.band.firsts, *found.band.lasts))
-        if not (is_decoding and all(map(frame.may_read, tensors(*edges)))):
-            frame.wait(release=not is_decoding)
+        is_early = config.is_decoding and all(map(frame.may_read, tensors(*edges)))
+        if not is_early:
+            frame.wait(release=not config.is_decoding)
         busy = self._find_keys(tile, split)
         is_busy = config.splits == 1 or emitter.index(split) < busy
-        if not frame.waited:
+        if is_early:
             self._prefetch(tile)
             self._look_up_pages(tile)
-        frame.wait(release=False)
+            frame.wait()
         with emitter.when(is_busy):
             feed.start(tile.count)
-        if is_decoding:
+        # The next launch's weights must not overtake a decoding step's keys.
+        if config.is_decoding and not is_early:
             lang.launch_dependents()
         parts = Parts(tile.results, number, tiles, config.splits, (config.rows, config.columns))
         with emitter.when(is_busy):
