@@ -13,6 +13,7 @@ from functools import partial
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import choosing
 from fusewright.core.index import Index, flatten
+from fusewright.core.scalar import Op
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import WIDEST_HEAD, WIDEST_PAGED_HEAD, Attention, find_attention
@@ -233,6 +234,17 @@ class _Placer:
             node.shape[-1] > SHORT_LOOP or node.source.shape[-1] > _LONGEST_RANKING
         ):
             self.store(node, "the ranking is too long to repeat")
+        elif self._results and self._is_running_sum(node):
+            self.store(node, "later kernels would each add up the same routines' results")
+
+    def _is_running_sum(self, node: g.Node) -> bool:
+        """A residual that collectives add to is no kernel's epilogue, and would only grow."""
+        inliner, is_sum = self.inliner, isinstance(node, g.Map) and node.op is Op.ADD
+        if not is_sum or node in inliner.stored or len(inliner.users[node]) < 2:
+            return False
+        read = {operand for each in inliner.cone(node) for operand in each.operands}
+        terms = (each for each in read if isinstance(each, g.Opaque) and each.dtype.is_float)
+        return sum(each.extents == node.extents for each in terms) > 1
 
     def store(self, node: g.Node, reason: str, buffer: Buffer | None = None) -> None:
         self._store_shared(node)

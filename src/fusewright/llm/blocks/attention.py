@@ -140,8 +140,8 @@ def own_heads(
         return own, range(own.start // group, own.stop // group), 1
     teams = (Share(n, cache_heads).of(count, 1, "ranks") for n in range(cache_heads))
     number, team = next(each for each in enumerate(teams) if rank in each[1])
-    if count > heads or (output.matrix.shape[-1] // heads) % output.matrix.unit:
-        raise UnsupportedError(f"{count} ranks cannot share {heads} heads in this format")
+    if count > heads:
+        raise UnsupportedError(f"{count} ranks cannot share {heads} heads")
     within = Share(team.index(rank), len(team)).of(group, 1, "heads")
     own = range(number * group + within.start, number * group + within.stop)
     return own, range(number, number + 1), len(team)

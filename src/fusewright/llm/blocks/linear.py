@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -19,14 +20,22 @@ WeightRole = Literal[
     "embedding", "head", "query", "key", "value", "output", "gate", "up", "down", "other", "exact"
 ]
 
+_ALIGNED = 32  # columns: kernels read whole vectors, and quantising keeps its groups
+
 
 @dataclass(frozen=True, eq=False)
 class Linear(WeightRecord):
     matrix: WeightMatrix
     bias: Array | None = None
     adapter: tuple[WeightMatrix, WeightMatrix] | None = None  # adds the second times the first
+    margins: tuple[int, int] = (0, 0)  # the matrix's first and last columns, which meet zeros
     role: WeightRole = field(default="other", compare=False)
     name: str = field(default="", compare=False)
+
+    @property
+    def unit(self) -> int:
+        """The columns that stay together."""
+        return math.lcm(self.matrix.unit, _ALIGNED)
 
     def __call__(self, x: b.Proxy, chosen: b.Proxy | None = None) -> b.Proxy:
         """With `chosen`, it takes [a, b, columns] through the experts [a, b]."""
@@ -34,7 +43,7 @@ class Linear(WeightRecord):
         def through(matrix: WeightMatrix, x: b.Proxy) -> b.Proxy:
             return matrix.times(x) if chosen is None else matrix.of_experts(x, chosen)
 
-        y = through(self.matrix, x)
+        y = through(self.matrix, b.pad(x, -1, *self.margins) if any(self.margins) else x)
         if self.adapter:
             y += through(self.adapter[1], through(self.adapter[0], x))
         if self.bias is None:
@@ -61,11 +70,16 @@ class Linear(WeightRecord):
         )
 
     def columns(self, span: range, size: int = 1) -> Linear:
-        """The parts' results add up to the whole's, so only the first has the bias."""
-        start, stop = span.start * size, span.stop * size
+        """The parts' results add up to the whole's, so only the first has the bias.
+
+        A part keeps all of any `unit` that it cuts.
+        """
+        start, stop, unit = span.start * size, span.stop * size, self.unit
+        first, last = start - start % unit, min(stop + -stop % unit, self.matrix.shape[-1])
         return replace(
             self,
-            matrix=self.matrix.part(-1, start, stop),
+            matrix=self.matrix.part(-1, first, last),
+            margins=(start - first, last - stop),
             bias=None if start else self.bias,
             adapter=self.adapter and (self.adapter[0].part(-1, start, stop), self.adapter[1]),
         )

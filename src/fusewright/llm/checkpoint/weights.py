@@ -12,8 +12,6 @@ from fusewright.llm.checkpoint.matrices import WeightMatrix
 from fusewright.llm.checkpoint.store import TensorStore
 from fusewright.llm.share import Share
 
-_ALIGNED = 32  # columns: kernels read whole vectors, and quantising keeps its groups
-
 
 @dataclass(frozen=True)
 class WeightReader:
@@ -68,12 +66,9 @@ class WeightReader:
     def own(self, reader: Linear, things: int, what: str, group: int = 1) -> range:
         """This rank's part of the `things` in the columns of a matrix, in whole `group`s."""
         size = reader.matrix.shape[-1] // things
-        least, aligned = (
-            math.lcm(reader.matrix.unit, size * group, each) // size for each in (1, _ALIGNED)
-        )
-        return self.share.of(
-            things, aligned if things >= aligned * self.share.count else least, what
-        )
+        aligned = math.lcm(reader.unit, size * group) // size
+        step = aligned if things >= aligned * self.share.count else group
+        return self.share.of(things, step, what)
 
     def _holder(self, name: str) -> TensorStore:
         if self.adapter is None or not self.is_replaced(name):
