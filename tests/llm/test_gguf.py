@@ -7,6 +7,9 @@ import torch
 import fusewright as fw
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.llm.checkpoint.packed import PackedMatrix
+from fusewright.llm.folders import activation_type
+from fusewright.runtime.targets import find_target
+from tests.llm.packed_matrices import weights_of
 from tests.llm.stepping import check, engine_of
 from tests.llm.tiny_checkpoints import END, WINDOW, greedy
 
@@ -108,18 +111,6 @@ def packed(tensors, kinds):
     return blocks, floats
 
 
-def values_of(matrix):
-    planes, encoding, columns = [*matrix.arrays], matrix.encoding, matrix.shape[-1]
-    codes = 0.0
-    for place, bits in enumerate(encoding.planes):
-        plane = planes.pop(0)
-        fields = np.stack([plane >> at & (1 << bits) - 1 for at in range(0, 8, bits)], -1)
-        codes += fields.reshape(matrix.shape) * 16.0**place
-    tables = [x.astype(float).repeat(columns // x.shape[-1], -1) for x in planes]
-    scales, offsets = tables[: len(encoding.scales)], tables[len(encoding.scales) :]
-    return (codes - encoding.zero) * np.prod(scales, 0) - (np.prod(offsets, 0) if offsets else 0)
-
-
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return case("llama", tmp_path_factory.mktemp("llama"))
@@ -158,7 +149,7 @@ def test_experts_may_be_stored_one_by_one(tmp_path):
     assert list(differences(model_of(path), model_of(tmp_path))) == []
 
 
-@pytest.mark.parametrize("kind", [each for each in REARRANGEMENTS if each != "MXFP4"])
+@pytest.mark.parametrize("kind", REARRANGEMENTS)
 def test_blocks_keep_their_values_when_rows_and_columns_are_put_back(kind, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
     _, metadata, tensors = case("qwen35", tmp_path, **sizes)
@@ -169,13 +160,14 @@ def test_blocks_keep_their_values_when_rows_and_columns_are_put_back(kind, tmp_p
     pairs = zip(*(tiny_gguf.matrices_of(model) for model in (ours, theirs)), strict=True)
     for got, want in pairs:
         assert isinstance(got, PackedMatrix) and got.bytes == sum(x.nbytes for x in got.arrays)
-        np.testing.assert_allclose(values_of(got), want.arrays[0], 1e-6, 1e-9)
+        np.testing.assert_allclose(weights_of(got), want.arrays[0], 1e-6, 1e-9)
 
 
 @pytest.mark.parametrize(
     ("name", "kinds"), [("llama", ["Q6_K", "Q4_K", "Q5_K", "Q8_0", "Q4_0"]), ("gpt-oss", ["MXFP4"])]
 )
-def test_packed_matrices_give_the_logits_of_their_values(name, kinds, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_packed_matrices_give_the_logits_of_their_values(name, kinds, device, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
     model, metadata, tensors = case(name, tmp_path, **sizes)
     metadata[f"{name}.expert_feed_forward_length"] = 256
@@ -189,7 +181,8 @@ def test_packed_matrices_give_the_logits_of_their_values(name, kinds, tmp_path):
             for each, places in moved.items():
                 if places.min() >= 0:
                     weight.view(-1)[places.ravel()] = torch.tensor(floats[each].ravel())
-    check(engine_of(write(tmp_path / "model.gguf", metadata, blocks)), model, [[3, 1, 4]], 3)
+    engine = engine_of(write(tmp_path / "model.gguf", metadata, blocks), device)
+    check(engine, model, [[3]], 3, activation_type(find_target(device).chip).numpy)
 
 
 def test_a_generator_needs_nothing_but_the_file(llama, tmp_path):

@@ -51,6 +51,11 @@ def test_sentencepiece_follows_its_flags(tmp_path):
     assert pieces(text_of(tmp_path, "phi3", **options), "a<|end|> b") == ["a", "<|end|>", "b"]
 
 
+def test_an_ordinary_token_that_pads_is_still_merged(tmp_path):
+    text = text_of(tmp_path, **sentencepiece(ab=-1.0), padding_token_id=261)
+    assert pieces(text, "ab") == ["<s>", "▁", "ab"]
+
+
 def test_gemma_4_has_merges_in_place_of_scores(tmp_path):
     options = sentencepiece(ab=-2.0, bc=-1.0) | {"model": "gemma4", "merges": ["a b", "b c"]}
     assert pieces(text_of(tmp_path, **options, bos_token_id=1), "abc") == ["<s>", "ab", "c"]
@@ -59,6 +64,7 @@ def test_gemma_4_has_merges_in_place_of_scores(tmp_path):
 @pytest.mark.parametrize(
     ("pre", "words"),
     [
+        (..., ["aB", "'", "s", "Ġ", "123", "4", "Ċ"]),
         ("gpt-2", ["aB", "'s", "Ġ1234", "Ċ"]),
         ("smollm", ["aB", "'s", "Ġ", *"1234", "Ċ"]),
         ("llama-bpe", ["aB", "'s", "Ġ", "123", "4", "Ċ"]),

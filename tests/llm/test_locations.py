@@ -12,7 +12,7 @@ from fusewright.llm.locations import find_model
 SPLIT = [f"Q6_K/m-Q6_K-0000{n}-of-00002.gguf" for n in (1, 2)]
 FILES = ["m-BF16.gguf", "m-F16.gguf", "m.Q4_K_M.gguf", "m-Q4_K_S.gguf", "mmproj-F16.gguf", *SPLIT]
 CHOICES = {
-    "": ["m.Q4_K_M.gguf"],
+    ":Q4_K_M": ["m.Q4_K_M.gguf"],
     ":f16": ["m-F16.gguf"],
     ":m-Q4_K_S.gguf": ["m-Q4_K_S.gguf"],
     ":Q6_K": SPLIT,
@@ -41,7 +41,10 @@ def hub(tmp_path, monkeypatch):
     return library
 
 
-@pytest.mark.parametrize(("ending", "files"), [*CHOICES.items(), ("/m-F16.gguf", ["m-F16.gguf"])])
+@pytest.mark.parametrize(
+    ("ending", "files"),
+    [*CHOICES.items(), ("", ["m.Q4_K_M.gguf"]), ("/m-F16.gguf", ["m-F16.gguf"])],
+)
 def test_only_the_chosen_files_of_a_repository_are_fetched(hub, tmp_path, ending, files):
     assert find_model(f"owner/model{ending}") == tmp_path / files[0]
     assert sorted(tmp_path.rglob("*.gguf")) == [tmp_path / each for each in files]
@@ -71,7 +74,7 @@ def test_a_file_is_known_by_its_suffix_or_its_first_bytes(tmp_path):
 
 
 def test_a_choice_that_is_not_clear_lists_the_files(tmp_path):
-    touch(tmp_path, FILES[:2])
+    touch(tmp_path, FILES[:3])
     for ending, problem in {"": "several", ":m": "several", ":Q4_0": "no GGUF file for"}.items():
         with pytest.raises(InputError, match=rf"{problem}.*m-BF16\.gguf, m-F16\.gguf"):
             find_model(f"{tmp_path}{ending}")

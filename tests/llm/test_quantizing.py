@@ -18,20 +18,11 @@ from fusewright.llm.folders import open_decoder
 from fusewright.llm.quantizing import GROUP, quantized_matrix
 from fusewright.llm.share import Share
 from fusewright.target.chips import named_chip
+from tests.llm.packed_matrices import weights_of
 from tests.llm.stepping import decoded, engine_of
 from tests.llm.tiny_checkpoints import logits_of
 
 CHIP = named_chip("sm_90")
-
-
-def restored(matrix):
-    *planes, scales = matrix.arrays
-    fields = [
-        np.stack([plane >> at & (1 << bits) - 1 for at in range(0, 8, bits)], -1).reshape(-1, GROUP)
-        for plane, bits in zip(planes, matrix.encoding.planes, strict=True)
-    ]
-    codes = sum(each * 16.0**place for place, each in enumerate(fields)) - matrix.encoding.zero
-    return (codes * scales.astype(np.float32).reshape(-1, 1)).reshape(matrix.shape)
 
 
 def arrays_of(folder, weights="int4", **options):
@@ -56,10 +47,13 @@ def made(monkeypatch, tmp_path):
         ("mixed", 5, dict.fromkeys(("embed", "k_proj", "v_proj", "down_proj"), 6), 0.08),
     ],
 )
-def test_quantised_weights_are_small_and_stay_close(checkpoint, weights, bits, finer, error):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_quantised_weights_are_small_and_stay_close(
+    checkpoint, device, weights, bits, finer, error
+):
     """Its embedding is also its head, and is held once."""
     folder, model = checkpoint("llama")
-    engine = engine_of(folder, weights=weights)
+    engine = engine_of(folder, device, weights=weights)
     assert engine.plans.decoder.weight_bytes == sum(
         weight.numel() * (next((n for part, n in finer.items() if part in name), bits) + 0.5) / 8
         for name, weight in model.named_parameters()
@@ -75,7 +69,7 @@ def test_quantised_weights_are_small_and_stay_close(checkpoint, weights, bits, f
 def test_the_chosen_scales_beat_plain_rounding_over_several_slabs(bits):
     values = np.random.default_rng(0).standard_normal((18000, GROUP)).astype(DType.BF16.numpy)
     values[5] = 0
-    exact, got = values.astype(np.float32), restored(quantized_matrix(Dense(values), bits))
+    exact, got = values.astype(np.float32), weights_of(quantized_matrix(Dense(values), bits))
     steps = np.abs(exact).max(-1, keepdims=True) / (2 ** (bits - 1) - 1) + 1e-30
     plain = np.rint(exact / steps) * steps
     assert not got[5].any()
@@ -94,6 +88,7 @@ def test_experts_are_quantised_without_holding_their_floats(tmp_path):
     got, (_, peak) = together.arrays, tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak - together.bytes < values.nbytes
+    assert not any(array.ctypes.data % 64 for array in got)
     assert all(np.array_equal(ours[3], theirs) for ours, theirs in zip(got, want, strict=True))
 
 

@@ -19,6 +19,7 @@ from fusewright.llm.generation_config import EXPORTED
 
 Location = str | os.PathLike[str]
 
+_USUAL_FILES = "Q4_K_M", "Q8_0"  # as in llama.cpp
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_MODEL = re.compile(rf"({_HUB_NAME.pattern})(?::(.+)|/(.+\.gguf))?")
 
@@ -99,7 +100,7 @@ def _from_hub(name: str, tag: str | None) -> Path:
         files = _gguf_files(folder)
     if tag is None and not naming.models_among(files):
         return folder
-    chosen = naming.choose(files, tag, name)
+    chosen = naming.choose(files, tag, name, _USUAL_FILES)
     return _download(name, *map(glob.escape, naming.splits(chosen)), nested=True) / chosen
 
 

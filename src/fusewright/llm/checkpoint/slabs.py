@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
-
-import numpy as np
 
 from fusewright.core.dtypes import Array
 from fusewright.core.system.array_cache import ArrayLayout
 from fusewright.ops.packed import Encoding
+from fusewright.runtime import host
 
 
 def layout_of(encoding: Encoding, shape: Sequence[int]) -> ArrayLayout:
@@ -18,8 +18,8 @@ def layout_of(encoding: Encoding, shape: Sequence[int]) -> ArrayLayout:
 
 def filled(layout: ArrayLayout, slabs: Iterable[Iterable[Array]]) -> list[Array]:
     """Each slab has the next values of every array."""
-    arrays = [np.empty(shape, dtype.numpy) for dtype, shape in layout]
-    rests = [array.reshape(-1) for array in arrays]
+    rests = [host.allocate(math.prod(s) * t.bytes).array.view(t.numpy) for t, s in layout]
+    arrays = [rest.reshape(shape) for rest, (_, shape) in zip(rests, layout, strict=True)]
     for slab in slabs:
         for place, values in enumerate(slab):
             rests[place][: values.size] = values.reshape(-1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.ops.gguf import NONLINEAR
-from fusewright.ops.packed import Encoding, Table
+from fusewright.ops.packed import MXFP4, Encoding, Table
 
 _BLOCK, _SUPER_BLOCK = Table(DType.F16, 32), Table(DType.F16, 256)
 _NONLINEAR = (np.array(NONLINEAR) + 128).astype(np.uint8)
@@ -127,8 +127,5 @@ REARRANGEMENTS = {
         Encoding(8, 128, (_BLOCK,)), lambda b: [_NONLINEAR[_fields(b, 2, 32, 4, 16)], _half(b, 0)]
     ),
     "IQ4_XS": Rearrangement(_centred(8, 32), _iq4_xs),
-    "MXFP4": Rearrangement(
-        Encoding(4, scales=(Table(DType.F8E8M0, 32),), floats=DType.F4E2M1),
-        lambda b: [_in_order(b, 1, 32, 4, 16), b[:, :1]],
-    ),
+    "MXFP4": Rearrangement(MXFP4, lambda b: [_in_order(b, 1, 32, 4, 16), b[:, :1]]),
 }

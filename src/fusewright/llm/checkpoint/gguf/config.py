@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.llm.checkpoint.gguf.header import GgufHeader
+from fusewright.llm.checkpoint.gguf.header import GgufHeader, trusting_metadata
 
 Config = dict[str, Any]
 
@@ -86,14 +86,12 @@ def read_config(header: GgufHeader) -> Config:
         )
     if rotated := [key for key in header.metadata if ".hadamard." in key]:
         raise UnsupportedError(f"a GGUF file with {rotated[0]} is not supported")
-    try:
+    with trusting_metadata(header):
         keys = _Keys(header)
         for key, value in _ONLY.items():
             keys.require(key, value)
         keys.require("attention.value_length", keys.head)
         return _shared(keys) | architecture(keys)
-    except (TypeError, ValueError, LookupError, ArithmeticError) as error:
-        raise ModelError(f"{header.path} has malformed metadata: {error}") from None
 
 
 def _shared(keys: _Keys) -> Config:
@@ -228,8 +226,9 @@ def _gpt_oss(keys: _Keys) -> Config:
 
 
 def _qwen_experts(keys: _Keys) -> Config:
-    inner = keys.common("expert_feed_forward_length")
-    return _experts(keys, "num_experts") | {"moe_intermediate_size": inner}
+    config, inner = _experts(keys, "num_experts"), keys.common("expert_feed_forward_length", 0)
+    inner = inner or keys.common("feed_forward_length") // config["num_experts_per_tok"]
+    return config | {"moe_intermediate_size": inner}
 
 
 def _qwen3_5(keys: _Keys, family: str, **options: Any) -> Config:
@@ -246,8 +245,9 @@ def _qwen3_5(keys: _Keys, family: str, **options: Any) -> Config:
 
 
 def _qwen3_5_moe(keys: _Keys) -> Config:
-    shared = {"shared_expert_intermediate_size": keys("expert_shared_feed_forward_length")}
-    return _qwen3_5(keys, "qwen3_5_moe_text", **_qwen_experts(keys), **shared)
+    inner = keys("expert_shared_feed_forward_length", 0) or keys.common("feed_forward_length")
+    experts = _qwen_experts(keys) | {"shared_expert_intermediate_size": inner}
+    return _qwen3_5(keys, "qwen3_5_moe_text", **experts)
 
 
 def _gemma(keys: _Keys, family: str, largest: int) -> Config:

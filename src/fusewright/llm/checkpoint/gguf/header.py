@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,6 +61,15 @@ class GgufHeader:
     @property
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture"))
+
+
+@contextmanager
+def trusting_metadata(header: GgufHeader) -> Iterator[None]:
+    """Blames the file for what comes of values of the wrong type or size."""
+    try:
+        yield
+    except (TypeError, ValueError, LookupError, ArithmeticError, MemoryError) as error:
+        raise ModelError(f"{header.path} has malformed metadata: {error}") from None
 
 
 def read_header(path: Path) -> GgufHeader:

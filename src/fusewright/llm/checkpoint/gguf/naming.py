@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
 from fusewright.errors import InputError
@@ -12,7 +12,6 @@ SUFFIX, MAGIC = ".gguf", b"GGUF"
 
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _SIDECAR = re.compile(r"mmproj|imatrix|^mtp-|^\.", re.IGNORECASE)
-_USUAL = "Q4_K_M", "Q8_0"
 
 
 def splits(name: str) -> list[str]:
@@ -29,19 +28,25 @@ def models_among(names: Iterable[str]) -> list[str]:
     return sorted({splits(n)[0] for n in files if not _SIDECAR.search(PurePosixPath(n).name)})
 
 
-def choose(names: Iterable[str], tag: str | None, place: object) -> str:
-    """A `tag` is a file's name, or a part of one such as Q4_K_M."""
+def choose(names: Sequence[str], tag: str | None, place: object, usual: Sequence[str] = ()) -> str:
+    """A `tag` is a file's name, or a part of one such as Q4_K_M. The `usual` ones stand in."""
+    if tag in names and tag.endswith(SUFFIX):
+        return splits(tag)[0]
     if not (models := models_among(names)):
         raise InputError(f"{place} has no GGUF file of a model")
-    if tag is None and len(models) == 1:
-        return models[0]
-    for each in _USUAL if tag is None else [tag]:
-        word = re.compile(rf"(^|[-./]){re.escape(splits(each)[0])}([-.]|$)", re.IGNORECASE)
-        found = [name for name in models if name == each] or list(filter(word.search, models))
-        if len(found) == 1:
-            return found[0]
-        if found:
-            models = found
-            break
-    problem = "several GGUF files" if found or tag is None else f"no GGUF file for {tag!r}"
-    raise InputError(f"{place} has {problem}; put one of these after a colon: {', '.join(models)}")
+    if tag is None:
+        found = next(filter(None, (_tagged(models, each) for each in usual)), models)
+    else:
+        found = _tagged(models, splits(tag)[0])
+    if len(found) == 1:
+        return found[0]
+    problem = "several GGUF files" if found else f"no GGUF file for {tag!r}"
+    raise InputError(
+        f"{place} has {problem}; put one of these after a colon: {', '.join(found or models)}"
+    )
+
+
+def _tagged(names: Iterable[str], tag: str) -> list[str]:
+    """F16 is not BF16, nor is Q2_K Q2_K_L."""
+    word = re.compile(rf"(^|[-_./]){re.escape(tag)}([-.]|$)", re.IGNORECASE)
+    return [*filter(word.search, names)]

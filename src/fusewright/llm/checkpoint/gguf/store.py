@@ -14,7 +14,7 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.graph import builder as b
 from fusewright.llm.checkpoint.gguf.blocks import REARRANGEMENTS, Rearrangement
-from fusewright.llm.checkpoint.gguf.header import FLOATS, GgufHeader
+from fusewright.llm.checkpoint.gguf.header import FLOATS, GgufHeader, trusting_metadata
 from fusewright.llm.checkpoint.gguf.names import Restored, restored_tensors
 from fusewright.llm.checkpoint.matrices import Dense, WeightMatrix
 from fusewright.llm.checkpoint.packed import PackedMatrix
@@ -29,7 +29,8 @@ _CACHED_BYTES = 1 << 18  # rearranging is twice as quick if it stays within the 
 class GgufStore(TensorStore):
     def __init__(self, header: GgufHeader, config: Mapping[str, Any]) -> None:
         super().__init__({}, config)
-        self._restored = restored_tensors(header, config)
+        with trusting_metadata(header):
+            self._restored = restored_tensors(header, config)
         self._unread = set(self._restored)
 
     def has(self, name: str) -> bool:

@@ -22,6 +22,7 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _SUFFIXES = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_CJK = "[\u0800-\u9fa5\uac00-\ud7ff]+"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 
@@ -49,6 +50,8 @@ class _Splitting(NamedTuple):
 _SPLITTINGS = {
     name: each
     for each in (
+        _Splitting("default", [r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"]),
+        _Splitting("deepseek-coder", [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT]),
         _Splitting("gpt-2 phi-2 olmo mellum trillion granite-docling", [_GPT2]),
         _Splitting("smollm starcoder refact minerva-7b", [_DIGIT, _GPT2]),
         _Splitting("llama3 llama-v3 llama-bpe falcon3 midm-2.0", [_words(_DIGITS)], True, True),
@@ -83,10 +86,13 @@ def read_text(metadata: Metadata, what: object) -> tuple[Any, dict[str, Any]]:
         if options.get("model") == "llama":
             options = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | options
         tokens = options["tokens"]
+        kinds = options.setdefault("token_type", [TokenType.NORMAL] * len(tokens))
+        # A named token is cut out of any text, and some files pad with an ordinary one.
         named = {
             f"{role[:3]}_token": tokens[place]
             for role in ("bos", "eos", "unknown", "padding")
             if (place := options.get(f"{role}_token_id", -1)) in range(len(tokens))
+            and (role in ("bos", "eos") or kinds[place] != TokenType.NORMAL)
         }
         backend, starts = _backend(options, metadata["general.architecture"], named)
         bos = named.get("bos_token") if options.get("add_bos_token", starts) else None
@@ -106,15 +112,14 @@ def _under(prefix: str, metadata: Metadata) -> dict[str, Any]:
 
 def _backend(options: Metadata, architecture: str, named: Mapping[str, str]) -> tuple[Any, bool]:
     """The tokenizer, and whether its kind starts a text with BOS."""
-    tokens, model = options["tokens"], options.get("model")
-    kinds = options.get("token_type") or [TokenType.NORMAL] * len(tokens)
+    tokens, kinds, model = options["tokens"], options["token_type"], options.get("model")
     # The rest only pad the vocabulary to the embedding's size.
     count = 1 + max(place for place, kind in enumerate(kinds) if kind != TokenType.UNUSED)
     places = {token: place for place, token in enumerate(tokens[:count])}
     if model == "gpt2":
-        if (splitting := _SPLITTINGS.get(options.get("pre", ""))) is None:
+        if (splitting := _SPLITTINGS.get(options.get("pre") or "default")) is None:
             raise UnsupportedError(
-                f"the pre-tokenizer {options.get('pre', 'default')!r} is not supported, only "
+                f"the pre-tokenizer {options['pre']!r} is not supported, only "
                 + ", ".join(_SPLITTINGS)
             )
         backend, starts = _byte_level(options, places, splitting), splitting.bos
@@ -148,7 +153,8 @@ def _byte_level(options: Metadata, places: dict[str, int], splitting: _Splitting
 
 def _sentencepiece(options: Metadata, places: dict[str, int], unknown: str | None) -> Any:
     scored = options["model"] == "llama"
-    merges = _scored_merges(places, options["scores"]) if scored else _listed_merges(options)
+    scores = options.get("scores") or [0] * len(options["tokens"])
+    merges = _scored_merges(places, scores) if scored else _listed_merges(options)
     backend = Tokenizer(BPE(places, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     encoding: list[Any] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
