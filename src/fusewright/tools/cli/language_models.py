@@ -1,7 +1,9 @@
 """What the commands for language models share: their options, and how a model's text is shown."""
 
 import json
+import os
 import sys
+import warnings
 from typing import Annotated, Any
 
 import typer
@@ -65,6 +67,9 @@ def open_generator(model: str, target: str, **options: Any) -> Generator:
     if "transformers" not in sys.modules and not launched.is_rank():
         # It would import PyTorch, which takes longer than all the rest, and which nothing needs.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    if launched.rank() and options.get("shard", True):
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+        warnings.simplefilter("ignore")
     generator = Generator(model, target, progress=True, **options)
     if generator.rank:
         generator.follow()
