@@ -13,7 +13,7 @@ _ROWS = 128  # of a block of scales, and of a tile
 
 class Share(NamedTuple):
     rank: int = 0
-    count: int = 1
+    count: int = 1  # type: ignore[assignment]
     in_group: bool = False  # a group of one rank still runs its collectives
 
     def of(self, things: int, step: int, what: str) -> range:
