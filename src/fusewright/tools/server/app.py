@@ -59,6 +59,5 @@ def application(driver: BatchDriver, settings: ServerSettings) -> FastAPI:
 
     app.add_middleware(RequestGate, settings, driver.metrics)
     if settings.origins:  # outermost, since a preflight has no key and errors need its headers
-        anything = {"allow_methods": ["*"], "allow_headers": ["*"]}
-        app.add_middleware(CORSMiddleware, settings.origins, **anything)
+        app.add_middleware(CORSMiddleware, settings.origins, allow_methods=["*"], allow_headers=["*"])
     return app

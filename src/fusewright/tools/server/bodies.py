@@ -247,7 +247,7 @@ def _biases(given: Mapping[str, Any]) -> dict[int, float]:
     return {int(token): bias for token, bias in given.items()}
 
 
-def _stop_strings(given: object) -> list[str]:
+def _stop_strings(given: Any) -> list[str]:
     strings = given if isinstance(given, list) else [given]
     if not all(isinstance(each, str) for each in strings):
         raise invalid("stop", "must be a string or a list of strings")
