@@ -9,6 +9,7 @@ address; on one that you already have, pass `replicas(...)` to `serve.run`.
 
 import argparse
 import os
+import secrets
 import signal
 import site
 import tempfile
@@ -16,9 +17,12 @@ import threading
 from pathlib import Path
 from unittest import mock
 
-# Ray reads these as it is imported. Without the second it takes the machine's outer address.
-os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+if __name__ == "__main__":
+    # Ray reads these as it is imported. Without the second it takes the machine's outer address.
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
 
 import ray
 from ray import serve
@@ -34,7 +38,7 @@ from fusewright.tools.server.settings import MAX_QUEUE, ServerSettings
 class Replica:
     def __init__(self, model, target, **options):
         self.settings = ServerSettings([model], os.environ.get("FUSEWRIGHT_API_KEY"))
-        generator = fw.Generator(model, target, warm=True, **options)
+        generator = fw.Generator(model, target, resident=True, **options)
         self.driver = BatchDriver(generator, self.settings.max_queue)
 
     def __serve_build_asgi_app__(self):
@@ -71,6 +75,7 @@ def main():
     parser.add_argument("--target", default="cpu", choices=["cpu", "cuda", "hip"])
     parser.add_argument("--max-sequences", type=int, default=16)
     parser.add_argument("--context", type=int)
+    parser.add_argument("--cache-bytes", type=int, help="of each replica")
     parser.add_argument("--weights")
     options = vars(parser.parse_args())
     port, count = options.pop("port"), options.pop("replicas")

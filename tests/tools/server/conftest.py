@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def generator(folder):
-    made = fw.Generator(folder, "cpu", max_sequences=2, warm=True)
+    made = fw.Generator(folder, "cpu", max_sequences=2, resident=True)
     made._engine.plans.compile = None  # no request may need it
     return made
 

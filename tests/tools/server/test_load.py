@@ -1,7 +1,9 @@
 """Clients that leave, wait or stall, and engines that fail."""
 
+import ctypes
 import gc
 import json
+import mmap
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -56,6 +58,16 @@ def test_nothing_is_left_of_requests_that_ended_in_any_way(server):
         list(pool.map(ask, range(200)))
     server.until(**IDLE)
     eventually(lambda: remains() <= before)
+
+
+def test_the_cache_is_in_memory_from_the_start(generator):
+    """Or the process would grow as kept prefixes fill it."""
+    caches = [each for each in generator._engine.runner.state.values() if each.nbytes > 1 << 16]
+    assert caches and "tokens" in vars(generator._grammars)
+    for cache in caches:
+        pages = ctypes.create_string_buffer(cache.nbytes // mmap.PAGESIZE)
+        span = ctypes.c_void_p(cache.ctypes.data), ctypes.c_size_t(len(pages) * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mincore(*span, pages) == 0 and all(x & 1 for x in pages.raw)
 
 
 def test_a_reader_that_stalls_holds_up_nobody(server):

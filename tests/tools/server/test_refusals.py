@@ -89,6 +89,11 @@ def test_a_large_body_is_refused_whether_or_not_it_states_its_length(start):
     assert finish(server.begin(CHAT, b"", {"content-length": "1001"}))[0] == 413  # unread
 
 
+def test_a_body_of_too_many_parts_is_not_parsed(server):
+    status, error = server.refusal(CHAT, SHORT | {"metadata": [[]] * 70_000})
+    assert status == 413 and "66,048 lists" in error["message"]
+
+
 def test_a_body_that_never_comes_is_given_up(server, monkeypatch):
     monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.01)
     assert server.refusal(CHAT, b"{", {"content-length": "9"})[0] == 408

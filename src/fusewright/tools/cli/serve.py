@@ -77,7 +77,7 @@ def serve(
         context=context,
         cache_bytes=cache_bytes,
         max_sequences=max_sequences,
-        warm=True,
+        resident=True,
     )
     if launched.rank():
         load()  # which follows rank 0 to its end

@@ -59,5 +59,7 @@ def application(driver: BatchDriver, settings: ServerSettings) -> FastAPI:
 
     app.add_middleware(RequestGate, settings, driver.metrics)
     if settings.origins:  # outermost, since a preflight has no key and errors need its headers
-        app.add_middleware(CORSMiddleware, settings.origins, allow_methods=["*"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware, settings.origins, allow_methods=["*"], allow_headers=["*"]
+        )
     return app

@@ -27,6 +27,7 @@ from fusewright.tools.server.refusals import (
 from fusewright.tools.server.settings import PATIENCE_SECONDS, ServerSettings
 
 _LARGE_BYTES = 256 << 10  # such bodies take turns on a thread of their own
+_SPARE_PARTS = 1 << 16  # beyond those that a prompt's own text may seem to have
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -103,7 +104,9 @@ class Exchanges:
 
     def _prepared(self, kind: type[RequestBody], data: bytes) -> tuple[Answer, list[Reply]]:
         """Parsing, templates, tokenising and schemas can all be slow, so a thread does them."""
-        body, generator = kind.parse(data), self._driver.generator
+        generator = self._driver.generator
+        _check_parts(data, _SPARE_PARTS + 2 * generator.context)
+        body = kind.parse(data)
         model, prompts = self.known(body.model), body.prompts()
         if len(prompts) * body.n > self._driver.capacity:
             reason = f"times the prompts must be at most {self._driver.capacity:,}; see --max-queue"
@@ -131,6 +134,13 @@ class _Deferred(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._respond(scope, receive, send)
+
+
+def _check_parts(data: bytes, most: int) -> None:
+    """The parser holds the GIL, and would take a second over millions."""
+    if sum(map(data.count, (b"[", b"{", b'":'))) > most:
+        reason = f"the body has more than {most:,} lists, objects and keys"
+        raise HttpRefusal(413, reason, "request_too_large")
 
 
 async def _stream(answer: Answer, group: ReplyGroup, send: Send) -> None:
