@@ -36,7 +36,10 @@ from fusewright.tools.server.settings import MAX_QUEUE, ServerSettings
 @serve.deployment(graceful_shutdown_timeout_s=600)
 @serve.ingress()
 class Replica:
-    def __init__(self, model, target, **options):
+    def __init__(self, model, target, count, **options):
+        if target == "cpu":  # Ray counts cores, but does not hand them out
+            cores, place = sorted(os.sched_getaffinity(0)), serve.get_replica_context().rank
+            os.sched_setaffinity(0, cores[place.local_rank :: count])
         self.settings = ServerSettings([model], os.environ.get("FUSEWRIGHT_API_KEY"))
         generator = fw.Generator(model, target, resident=True, **options)
         self.driver = BatchDriver(generator, self.settings.max_queue)
@@ -55,7 +58,7 @@ def replicas(model, count, target="cpu", max_sequences=16, **options):
         num_replicas=count,
         ray_actor_options={"num_cpus": 1, "num_gpus": int(target != "cpu")},
         max_ongoing_requests=max_sequences + MAX_QUEUE,  # Ray's default would starve the batch
-    ).bind(model, target, max_sequences=max_sequences, **options)
+    ).bind(model, target, count, max_sequences=max_sequences, **options)
 
 
 def start_a_local_cluster(folder):

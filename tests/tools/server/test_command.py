@@ -59,12 +59,12 @@ def test_sigterm_lets_replies_finish_and_nothing_is_logged(command):
         whole = server.begin(CHAT, body, key)
         eventually(lambda: b"replies_running 1" in server.call("/metrics", headers=key)[1])
         queued = server.begin(CHAT, body | {"stream": True, "n": 2}, key).getresponse()
-        late = server.begin(CHAT, b"{", key | {"content-length": "2"})
+        late, stalled = (server.begin(CHAT, b"{", key | {"content-length": "2"}) for _ in "ab")
         assert server.call("/health")[0] == 200
         child.send_signal(signal.SIGTERM)
         eventually(lambda: not server.is_listening())
         late.send(b"}")
-        assert finish(late)[0] == 503
+        assert finish(late)[0] == finish(stalled)[0] == 503
         print(file=child.stdin, flush=True)
         assert json.loads(finish(whole)[1])["usage"]["completion_tokens"] == 20
         reasons = [each["choices"][0]["finish_reason"] for each in chunks_of(queued.read())]

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fusewright.errors import DeviceError
+from fusewright.errors import DeviceError, InputError
 from fusewright.llm.requests import TextRequest
 from fusewright.tools.server.driver import ReplyGroup
 from tests.tools.server.serving import CHAT, COMPLETIONS, ENDLESS, chunks_of, eventually, finish
@@ -101,19 +101,39 @@ def test_large_prompts_hold_up_only_each_other(server, generator, monkeypatch):
     assert {finish(each)[0] for each in large} == {400}
 
 
-def test_tokens_that_the_loop_finds_together_go_in_one_chunk(server, generator, monkeypatch):
+@pytest.fixture
+def lagging(server, generator, monkeypatch):
+    """A server whose loop stands still while there are steps to take."""
+
     def all_steps(step=generator.step):
         looking = threading.Event()
-        if generator.load.waiting:
-            server.driver._loop.call_soon_threadsafe(looking.wait)
-            while step():
-                pass
+        if not generator.load.waiting:
+            return False
+        server.driver._loop.call_soon_threadsafe(looking.wait)
+        while step():
+            pass
         looking.set()
         return False
 
     monkeypatch.setattr(generator, "step", all_steps)
+    return server
+
+
+def test_tokens_that_the_loop_finds_together_go_in_one_chunk(lagging):
     body = {"prompt": "a", "max_tokens": 50, "ignore_eos": True, "stream": True}
-    assert len(chunks_of(server.call(COMPLETIONS, body)[1])) == 1
+    assert len(chunks_of(lagging.call(COMPLETIONS, body)[1])) == 1
+
+
+def test_a_replys_own_error_follows_its_tokens(lagging, monkeypatch):
+    def add(request, *token, real=TextRequest.add):
+        real(request, *token)
+        request.error = InputError("too hard a schema") if len(request.times) == 3 else None
+
+    monkeypatch.setattr(TextRequest, "add", add)
+    body = {"prompt": "a", "logit_bias": {"40": 100}, "stream": True}
+    text, last = chunks_of(lagging.call(COMPLETIONS, body)[1])
+    assert (text["choices"][0]["text"], last["error"]["message"]) == ("III", "too hard a schema")
+    assert lagging.refusal(COMPLETIONS, body | {"stream": False})[0] == 400
 
 
 def test_a_failed_step_ends_its_replies_and_no_later_one(pace, server, generator, caplog):

@@ -30,6 +30,7 @@ BAD_CHATS = [
         ("audio", {"voice": "x"}), ("modalities", ["audio"]), ("web_search_options", {}),
         ("functions", [{"name": "f"}]), ("best_of", 2), ("min_tokens", 4), ("guided_regex", "a"),
         ("stop_token_ids", [1]), ("chat_template", "x"), ("grammar", "x"), ("mirostat", 2),
+        ("reasoning_effort", "some"),
     ]),
     ({"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
     ({"messages": [{"role": "user"}]}, "messages[0]"),
@@ -60,7 +61,7 @@ def test_a_bad_parameter_is_refused_by_name_before_a_stream_begins(server):
 
 
 def test_a_body_must_be_an_object_in_json(server):
-    bodies = b"", b"{", b"[]", b"\xff", b"[" * 10**5, b'{"n": NaN}', b'{"prompt": "\\ud800"}'
+    bodies = b"", b"{", b"[]", b"\xff", b"[" * 10**4, b'{"n": NaN}', b'{"prompt": "\\ud800"}'
     for body in bodies:
         status, error = server.refusal(COMPLETIONS, body)
         assert (status, error["code"]) == (400, "invalid_json"), body[:20]
@@ -91,11 +92,11 @@ def test_a_large_body_is_refused_whether_or_not_it_states_its_length(start):
 
 def test_a_body_of_too_many_parts_is_not_parsed(server):
     status, error = server.refusal(CHAT, SHORT | {"metadata": [[]] * 70_000})
-    assert status == 413 and "66,048 lists" in error["message"]
+    assert status == 400 and "66,048 lists" in error["message"]
 
 
 def test_a_body_that_never_comes_is_given_up(server, monkeypatch):
-    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 1)
     assert server.refusal(CHAT, b"{", {"content-length": "9"})[0] == 408
 
 

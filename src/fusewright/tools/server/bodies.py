@@ -28,7 +28,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("allowed_token_ids", "bad_words", "stop_token_ids", "structured_outputs"), ()),
     **dict.fromkeys(("chat_template", "documents", "logits_processors", "prompt_embeds"), ()),
     **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "thinking_token_budget"), ()),
-    **dict.fromkeys(("grammar", "json_schema", "lora", "reasoning"), ()),
+    **dict.fromkeys(("cache_salt", "grammar", "json_schema", "lora", "reasoning"), ()),
     **dict.fromkeys(("include_stop_str_in_output", "use_beam_search", "min_tokens"), (0,)),
     **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "n_probs"), (0,)),
     **dict.fromkeys(("dry_multiplier", "dynatemp_range", "mirostat", "mirostat_mode"), (0,)),
@@ -42,6 +42,7 @@ _Item = TypeVar("_Item")
 _List = Annotated[list[_Item], Field(fail_fast=True)]  # or a million bad items are a million errors
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Alternatives = Annotated[int, Field(ge=0, le=20)]
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Count = Annotated[int, Field(ge=1)]
 
 
@@ -164,7 +165,7 @@ class ChatBody(RequestBody):
     tools: _List[dict[str, Any]] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
+    reasoning_effort: _Effort | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None

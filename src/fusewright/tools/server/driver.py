@@ -100,13 +100,12 @@ class BatchDriver:
             raise HttpRefusal(429, message, "queue_full", headers={"retry-after": "1"})
 
     def _end(self, group: ReplyGroup, reason: str, failure: HttpRefusal | None = None) -> None:
-        if group.going:
-            self._has_work.set()
-        for reply in group.going.values():
-            reply.close()
-            self.metrics.replies.labels(reason).inc()
-        group.places, group.going, group.failure = 0, {}, failure
+        going, group.going, group.places, group.failure = group.going, {}, 0, failure
         group.has_news.set()
+        for reply in going.values():
+            self.metrics.replies.labels(reason).inc()
+            reply.close()
+            self._has_work.set()
 
     def _drive(self) -> None:
         has_failed = False
@@ -146,7 +145,7 @@ class BatchDriver:
         for group in self._groups:
             try:
                 for number, reply in [*group.going.items()]:
-                    if deltas := reply.ready():
+                    while deltas := reply.ready():  # an error comes after its tokens
                         self._record(group, number, deltas)
             except InputError as error:  # such as a schema that turns out to be too hard
                 self._end(group, "error", HttpRefusal(400, str(error), "invalid_value"))

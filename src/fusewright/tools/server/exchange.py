@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -54,7 +54,7 @@ class Exchanges:
     async def _exchange(
         self, kind: type[RequestBody], scope: Scope, receive: Receive, send: Send
     ) -> None:
-        if (data := await self._body(scope, receive)) is None:
+        if (data := await self._awaited(self._body(scope, receive))) is None:
             return
         answering = asyncio.create_task(self._answer(kind, data, scope, receive, send))
         leaving = asyncio.create_task(_until_disconnected(receive))
@@ -66,17 +66,25 @@ class Exchanges:
         if answering.done():
             answering.result()
 
+    async def _awaited(self, body: Coroutine[None, None, bytes | None]) -> bytes | None:
+        """A client that never sends it holds no memory for ever, and keeps no server running."""
+        reading = asyncio.create_task(body)
+        try:
+            for _ in range(PATIENCE_SECONDS):
+                if (await asyncio.wait([reading], timeout=1))[0]:
+                    return reading.result()
+                self._driver.check_health()
+        finally:
+            reading.cancel()
+        reason = f"the body took more than {PATIENCE_SECONDS} s to come"
+        raise HttpRefusal(408, reason, headers={"connection": "close"})
+
     async def _body(self, scope: Scope, receive: Receive) -> bytes | None:
         """None if the client has left."""
         limit, data = self._settings.max_body_bytes, bytearray()
         stated = Headers(scope=scope).get("content-length", "")
         while max(len(data), int(stated) if stated.isdecimal() else 0) <= limit:
-            try:
-                async with asyncio.timeout(PATIENCE_SECONDS):
-                    message = await receive()
-            except TimeoutError:
-                reason = f"no more of the body came for {PATIENCE_SECONDS} s"
-                raise HttpRefusal(408, reason, headers={"connection": "close"}) from None
+            message = await receive()
             if message["type"] == "http.disconnect":
                 return None
             data += message.get("body", b"")
@@ -140,7 +148,7 @@ def _check_parts(data: bytes, most: int) -> None:
     """The parser holds the GIL, and would take a second over millions."""
     if sum(map(data.count, (b"[", b"{", b'":'))) > most:
         reason = f"the body has more than {most:,} lists, objects and keys"
-        raise HttpRefusal(413, reason, "request_too_large")
+        raise HttpRefusal(400, reason, "invalid_json")
 
 
 async def _stream(answer: Answer, group: ReplyGroup, send: Send) -> None:

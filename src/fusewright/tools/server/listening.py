@@ -34,7 +34,9 @@ def run(generator: Generator, settings: ServerSettings, listener: socket.socket)
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, server.handle_exit)
     addresses.listen(listener)
-    print(f"Serving {settings.names[0]!r} at {addresses.url_of(listener)}/v1", file=sys.stderr)
+    name, key = settings.names[0], "no" if settings.api_key is None else "an"
+    url = addresses.url_of(listener)
+    print(f"Serving {name!r} at {url}/v1 with {key} API key.", file=sys.stderr)
     try:
         server.run([listener])
     finally:
@@ -52,6 +54,7 @@ class DrainingServer(uvicorn.Server):
     def __init__(self, driver: BatchDriver, settings: ServerSettings) -> None:
         config = uvicorn.Config(
             application(driver, settings),
+            http="h11",  # whatever else is installed
             ws="none",
             lifespan="off",
             log_config=None,

@@ -9,7 +9,7 @@ from fusewright.errors import InputError
 
 MAX_QUEUE = 512
 MAX_BODY_BYTES = 8 << 20
-PATIENCE_SECONDS = 60  # with a client that neither sends nor reads
+PATIENCE_SECONDS = 60  # with a body that does not come, or a client that does not read
 
 
 @dataclass(frozen=True)
