@@ -164,8 +164,8 @@ def test_a_code_costs_a_mask_and_a_multiply_add():
     graph = s.graph(times(s.unfed(1, 512), packed(s, "q4_0", 64, 512)))
     loops = (re.split(r"\n\.LBB", assembly(graph, chip)) for chip in (ZEN3, AVX2))
     zen, other = (max(each, key=lambda text: text.count("vfmadd")) for each in loops)
-    assert (zen.count("vcvtdq2ps"), other.count("vcvtdq2ps")) == (0, 32)
-    assert zen.count("vfmadd") == 36 and not re.search("vperm[pq]|vpshufb|vpmovzx", zen)
+    assert (zen.count("vcvtdq2ps"), other.count("vcvtdq2ps")) == (0, 64)
+    assert zen.count("vfmadd") == 72 and not re.search("vperm[pq]|vpshufb|vpmovzx", zen)
 
 
 @pytest.mark.parametrize(

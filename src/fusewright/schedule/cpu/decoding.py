@@ -23,7 +23,7 @@ from fusewright.schedule.cpu.epilogue import CpuEpilogue
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.panel import Panel, copy, lane_sums, lanes_of, padded
 from fusewright.schedule.cpu.prefetch import prefetch_line
-from fusewright.schedule.cpu.staging import in_place
+from fusewright.schedule.cpu.staging import in_place, look_up
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, finite_or_zero
 from fusewright.schedule.spans import Span, block_coordinates, ceiling
@@ -117,7 +117,7 @@ class _Queries:
             )
             scores = self.scores.at(ZERO, keys.first)
             fading = self._weigh(row, keys, scores, last)
-            self._mix(row, keys, scores, fading)
+            self._mix(row, keys, scores, fading, last)
         with rows.positions(emitter) as row:
             state = (each.read(ZERO, row, 1) for each in (self.row_max, self.row_sum))
             self.row_max.write(ZERO, row, final_maximum(*state))
@@ -137,7 +137,8 @@ class _Queries:
         before = self.row_max.read(ZERO, row, 1)
         most = lang.Variable(lang.spread(before, _F32, lanes))
         with keys.pieces(emitter, lanes) as tile, emitter.scope():
-            self._prefetch(row, tile.first, last)
+            for each in self.keys:
+                self._enter(each, row, tile.first, last, ZERO, each.depth.size)
             for load, number in held_in(score := placed(found.score, tile)).items():
                 emitter.known[load] = self._dots(number - FIRST_DOT, row, tile.first)
             scores.write(
@@ -171,28 +172,34 @@ class _Queries:
                 )
         return lane_sums([each.get() for each in totals])
 
-    def _mix(self, row: Index, keys: Span, weights: Panel, fading: lang.Value) -> None:
+    def _mix(
+        self, row: Index, keys: Span, weights: Panel, fading: lang.Value, last: lang.Value
+    ) -> None:
         emitter, lanes, size = self.emitter, self.lanes, self.found.column.size
         read = in_place(emitter, self.values.crosswise, _F32)
         for start, count in Span.of(size).vectors(emitter, _SUMS * lanes, 1):
             parts = [(start + n, min(lanes, count - n)) for n in range(0, count, lanes)]
             totals = [lang.Variable(lang.spread(0, _F32, width)) for _, width in parts]
-            with keys.pieces(emitter, lanes) as tile, tile.positions(emitter, 2) as key:
-                weight = weights.read(ZERO, key, 1)
-                for part, total in zip(parts, totals, strict=True):
-                    total.set(lang.fma(weight, read(key, *part), total.get()))
+            with keys.pieces(emitter, lanes) as tile, emitter.scope():
+                self._enter(self.values, row, tile.first, last, start, count)
+                with tile.positions(emitter, 4) as key:
+                    weight = weights.read(ZERO, key, 1)
+                    for part, total in zip(parts, totals, strict=True):
+                        total.set(lang.fma(weight, read(key, *part), total.get()))
             for part, total in zip(parts, totals, strict=True):
                 self.pv.write(row, part[0], lang.fma(self.pv.read(row, *part), fading, total.get()))
 
-    def _prefetch(self, row: Index, first: Index, last: lang.Value) -> None:
-        """A row's share of the same tile of the next chunk, which may lie on any page."""
+    def _enter(
+        self, matrix: Matrix, row: Index, first: Index, last: lang.Value, start: Index, count: int
+    ) -> None:
+        """Finds a tile's page, and asks for a row's share of the same tile in the next chunk."""
         emitter, lanes = self.emitter, self.lanes
+        look_up(emitter, matrix, first)
         following = lang.minimum(emitter.index((first + self.chunk) // lanes).to(last.dtype), last)
         tile = emitter.bind("ahead", following, self.found.key.size // lanes) * lanes
+        look_up(emitter, matrix, tile)
         share = ceiling(lanes, self.rows.most)
         skipped = emitter.least((row - self.rows.first) * share, lanes - share)
-        with Span.of(share, emitter.bind("share", skipped, lanes - share + 1)).positions(
-            emitter
-        ) as key:
-            for matrix in (*self.keys, self.values):
-                prefetch_line(emitter, matrix, tile + key, ZERO, matrix.depth.size)
+        keys = Span.of(share, emitter.bind("share", skipped, lanes - share + 1))
+        with keys.positions(emitter) as key:
+            prefetch_line(emitter, matrix, tile + key, start, count)

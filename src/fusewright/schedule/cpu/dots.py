@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from fusewright.core.extents import likely
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Dot
+from fusewright.fusion.splitting import periods
 from fusewright.fusion.thin import RowDots
 from fusewright.schedule.cpu.codes import CodedMatrix
 from fusewright.schedule.cpu.matrix import Matrix
@@ -21,11 +23,12 @@ from fusewright.schedule.cpu.panel import Panel, lane_sums, lanes_of, padded
 from fusewright.schedule.cpu.prefetch import CACHE_LINE
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, hoist
-from fusewright.schedule.spans import Span, ceiling, rounded_up
+from fusewright.schedule.spans import Span, rounded_up
 from fusewright.schedule.vectors import contiguous_bytes, vector_index
 
 _F32 = DType.F32
 _AHEAD = 4096  # bytes of a matrix that are on their way, at least
+_TABLE_COLUMNS = 256  # whose scales are worked out at once, since those may have a scale in common
 _LOAD_REGISTERS = 2  # that a matrix's elements are widened in at once
 _SUBNORMAL_UNIT = 2.0**-45  # with which elements up to 2**24 stay finite
 LEAST_EXACT = 2.0**-56  # a sum in that unit which is smaller may have lost bits
@@ -90,23 +93,39 @@ class _Dots:
         return lang.spread(made.to(_F32), _F32, count)
 
     def _prefetch(self, value: e.Expr, rows: Sequence[Index], start: Index, count: int) -> None:
-        """The same columns of a later tile. A core's own prefetcher loses several short rows."""
-        product = self.product
-        loads = Matrix(self.dot.right, product.row, product.column).loads
-        sizes = contiguous_bytes(self.dot.right, product.column)
-        tile_bytes = len(rows) * self.columns.most * max(sizes[load] or 1 for load in loads)
-        ahead = ceiling(_AHEAD, int(tile_bytes)) * len(rows)
+        """As much of a later tile as so many columns of this one take.
+
+        A core's own prefetcher loses several short rows that are read at once. Memory serves each
+        row's stream beside the others, but narrow codes gain more from asking less often.
+        """
+        emitter, product, columns = self.emitter, self.product, self.columns
+        matrix = Matrix(self.dot.right, product.row, product.column)
+        sizes = {load: _bytes_per_column(load, product.column) for load in matrix.loads}
+        ahead = math.ceil(_AHEAD / (len(rows) * columns.most * max(sizes.values()))) * len(rows)
         for load in Matrix(value, product.row, product.column).loads:
-            array, size = self.emitter.frame.array(load.tensor), likely(load.tensor.size)
+            array, item = emitter.frame.array(load.tensor), load.dtype.bytes
             if (
                 not load.tensor.is_constant
-                and size * load.dtype.bytes <= self.emitter.chip.cache_bytes
+                and likely(load.tensor.size) * item <= emitter.chip.cache_bytes
             ):
                 continue
-            for row in rows:
-                at = load.offset.substitute({product.row: row + ahead, product.column: start})
-                for skip in range(0, int(count * min(sizes[load] or 0, 4)) or 1, CACHE_LINE):
-                    array.prefetch(self.emitter.index(at + skip // load.dtype.bytes))
+
+            def offset(row: Index, column: Index, load: e.Element = load) -> Index:
+                return load.offset.substitute({product.row: row, product.column: column})
+
+            starts, size = [offset(row + ahead, start) for row in rows], count * sizes[load]
+            pitch = offset(rows[-1], start) - offset(rows[0], start)
+            is_whole = pitch is Index.of((len(rows) - 1) * columns.most * sizes[load] // item)
+            if is_whole and sizes[load] < 1:
+                corner = offset(rows[0] + ahead, columns.first)
+                starts, size = [corner + (starts[0] - corner) * len(rows)], size * len(rows)
+            for first, skip in itertools.product(starts, range(0, math.ceil(size), CACHE_LINE)):
+                array.prefetch(emitter.index(first + skip // item))
+
+
+def _bytes_per_column(load: e.Element, column: Axis) -> float:
+    shared = max(periods(column, [load.offset]), default=1)
+    return (contiguous_bytes(load, column)[load] or 1) if shared == 1 else load.dtype.bytes / shared
 
 
 class PlainDots(_Dots):
@@ -187,8 +206,8 @@ class CodedDots(_Dots):
         coded, product = self.coded, self.product
         tables = [coded.scale, *filter(None, [coded.rest])]
         self._tables = [self._panel("scales", len(rows), coded.run) for _ in tables]
-        for run, count in self._runs():
-            self._prefetch(e.together(tables), rows, run * coded.run, 1)
+        for run, count in self._runs(max(self.lanes, _TABLE_COLUMNS // coded.run)):
+            self._prefetch(e.together(tables), rows, run * coded.run, count * coded.run)
             for (line, row), (value, panel) in itertools.product(
                 enumerate(rows), zip(tables, self._tables, strict=True)
             ):
@@ -196,13 +215,13 @@ class CodedDots(_Dots):
                 panel.write(Index.of(line), run, self._evaluated(value, point, count, coded.run))
         super().add_tile(rows, width, sums)
 
-    def _runs(self) -> Iterator[tuple[Index, int]]:
+    def _runs(self, width: int) -> Iterator[tuple[Index, int]]:
         run = self.coded.run
-        for start, count in self.columns.vectors(self.emitter, run * self.lanes, 1):
+        for start, count in self.columns.vectors(self.emitter, run * width, 1):
             yield start // run, count // run
 
     def _accumulate(self, vectors: Sequence[Index], rows: Sequence[Index], totals: Totals) -> None:
-        for run, count in self._runs() if self._sums else ():
+        for run, count in self._runs(self.lanes) if self._sums else ():
             for vector, (line, row) in itertools.product(vectors, enumerate(rows)):
                 pair = (
                     self._tables[1].read(Index.of(line), run, count),
@@ -210,8 +229,13 @@ class CodedDots(_Dots):
                 )
                 total = totals[vector, row]
                 total.set(lang.fma(*(padded(each, self.lanes) for each in pair), total.get()))
-        for start, count in self.columns.vectors(self.emitter, self._step, 1):
-            self._add_step(vectors, rows, start, count, totals)
+        codes, step = e.together([each.load for each in self.coded.planes]), self._step
+        # A line of each row at a time, where that leaves registers enough.
+        steps = max(CACHE_LINE // (4 * self.lanes * len(self.coded.planes) * len(vectors)), 1)
+        for start, count in self.columns.vectors(self.emitter, steps * step, 1):
+            self._prefetch(codes, rows, start, count)
+            for first in range(0, count, step):
+                self._add_step(vectors, rows, start + first, min(count - first, step), totals)
         for total in totals.values():
             total.set(total.get() * (1 / self._unit))
 
@@ -224,7 +248,6 @@ class CodedDots(_Dots):
         totals: Totals,
     ) -> None:
         emitter, coded, product, lanes = self.emitter, self.coded, self.product, self.lanes
-        self._prefetch(e.together([each.load for each in coded.planes]), rows, start, count)
         points = ({product.row: row, product.column: start} for row in rows)
         words = [coded.words(emitter, point, count // coded.in_word, lanes) for point in points]
         starts = {each: self._starts.read(each, start // coded.in_word, lanes) for each in vectors}

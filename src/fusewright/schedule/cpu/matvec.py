@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Dot
 from fusewright.fusion.nest import Nest
@@ -26,7 +27,7 @@ _MOST_VECTORS = 8  # more are worth widening the matrix into a panel
 _LEAST_MATRIX, _LEAST_COLUMNS = 1 << 14, 64
 _CHUNK_UNIT, _STAGED = 512, 8192  # columns, and elements of all vectors
 # A block stages the vectors for itself, which takes as long as about eight rows do.
-_ROW_UNIT, _USUAL_ROWS, _LEAST_WORK = 16, 512, 1 << 15
+_ROW_UNIT, _USUAL_ROWS, _LEAST_WORK = 16, 1024, 1 << 15
 
 
 @dataclass(frozen=True)
@@ -118,10 +119,20 @@ class CpuMatvec:
         The codes' gains narrow that range, and codes that are not centred make an infinity NaN.
         """
         vectors, rows = spans
-        with vectors.positions(emitter) as vector, rows.positions(emitter) as row:
-            point = {self.product.vector: vector, self.product.row: row}
-            size = abs(sums.read(vector, row, 1))
-            with emitter.when(~((size >= least) & (size < math.inf))):
+
+        def is_sound(values: lang.Value) -> lang.Value:
+            return lang.fold(Op.AND, (abs(values) >= least) & (abs(values) < math.inf))
+
+        with vectors.positions(emitter) as vector:
+            are_sound = lang.Variable(lang.literal(True, DType.BOOL))
+            for row, count in rows.vectors(emitter, lanes_of(_F32, emitter.chip), 1):
+                are_sound.set(are_sound.get() & is_sound(sums.read(vector, row, count)))
+            with (
+                emitter.when(~are_sound.get()),
+                rows.positions(emitter) as row,
+                emitter.when(~is_sound(sums.read(vector, row, 1))),
+            ):
+                point = {self.product.vector: vector, self.product.row: row}
                 sums.write(vector, row, evaluate(emitter, e.substitute(total, point)))
 
 

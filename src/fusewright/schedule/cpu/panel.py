@@ -72,9 +72,16 @@ class Panel:
 
 
 def copy(
-    emitter: Emitter, majors: Span, minors: Span, lanes: int, read: Read, write: Write
+    emitter: Emitter,
+    majors: Span,
+    minors: Span,
+    lanes: int,
+    read: Read,
+    write: Write,
+    begin: Callable[[Index], None] = lambda _: None,
 ) -> None:
     with majors.positions(emitter) as major:
+        begin(major)
         for minor, width in minors.vectors(emitter, lanes):
             write(major, minor, read(major, minor, width))
 

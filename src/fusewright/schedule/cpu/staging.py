@@ -18,7 +18,7 @@ from fusewright.schedule.cpu.edges import intervals
 from fusewright.schedule.cpu.matrix import Matrix, tests_on
 from fusewright.schedule.cpu.panel import Panel, Read, Turner, copy, lanes_of
 from fusewright.schedule.emitter import Emitter
-from fusewright.schedule.loops import evaluate
+from fusewright.schedule.loops import evaluate, run_loops
 from fusewright.schedule.spans import Span, ceiling, rounded_up
 from fusewright.schedule.vectors import Ragged, vector_index
 
@@ -34,6 +34,14 @@ def in_place(emitter: Emitter, matrix: Matrix, dtype: DType) -> Read:
         return lang.spread(value.to(dtype), dtype, width)
 
     return read
+
+
+def look_up(emitter: Emitter, matrix: Matrix, line: Index) -> None:
+    """The indices that a line settles. Their checks keep LLVM from taking them out of loops."""
+    for each in e.lookups(e.substitute(matrix.value, {matrix.line: line})):
+        if emitter.is_bound(each.free):
+            run_loops(emitter, [each.value])
+            emitter.atom(each)
 
 
 def staged(
@@ -57,7 +65,7 @@ def staged(
         rows = Panel.new(emitter, "panel", dtype, lines.most, depths.most)
         rows = rows.at(lines.first, depths.first)
         read, width = _along_depth(emitter, matrix, dtype)
-        copy(emitter, lines, depths, width, read, rows.write)
+        copy(emitter, lines, depths, width, read, rows.write, partial(look_up, emitter, matrix))
         return lambda depth, line, _: rows.read(line, depth, 1)
     if matrix.run is not None and is_dynamic(matrix.run, matrix.line.size):
         return _stage_ragged_runs(emitter, matrix, matrix.run, dtype, spans).read_whole
@@ -66,7 +74,8 @@ def staged(
     if by_runs and matrix.run:
         _stage_runs(emitter, matrix, matrix.run, spans, panel)
     else:
-        copy(emitter, depths, lines, lanes, in_place(emitter, matrix, dtype), panel.write)
+        read, begin = in_place(emitter, matrix, dtype), partial(look_up, emitter, matrix.crosswise)
+        copy(emitter, depths, lines, lanes, read, panel.write, begin)
     return panel.read_whole
 
 
