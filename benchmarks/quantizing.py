@@ -1,6 +1,6 @@
 """What quantising costs: the bytes of the weights, and the KL divergence from the stored model.
 
-Every model is made to follow the same text through the CPU's decode step, in pieces of 512 tokens.
+Every model follows the same text through the CPU's decode step, in several pieces at once.
 The divergence of its next token's distribution is averaged over all positions.
 """
 
@@ -17,12 +17,10 @@ from fusewright.llm.locations import find_model
 from fusewright.llm.quantizing import WEIGHTS
 from tests.llm.stepping import engine_of, request_for
 
-_PIECE = 512
-
 
 def logprobs(engine, pieces):
     """For each position, those of all pieces. A step is handed the text's own next token."""
-    requests = [request_for(engine, piece[:1], _PIECE) for piece in pieces.tolist()]
+    requests = [request_for(engine, piece[:1], len(piece) - 1) for piece in pieces.tolist()]
     runner, run, seen = engine.runner, engine.runner.run, []
 
     def following(job, **feeds):
@@ -49,15 +47,16 @@ def main():
     parser.add_argument("--model", default=SMOLLM2)
     parser.add_argument("--text", type=Path, help="in place of Python's language reference")
     parser.add_argument("--pieces", type=int, default=4)
+    parser.add_argument("--length", type=int, default=512, help="of a piece, in tokens")
     arguments = parser.parse_args()
-    source, count = find_model(arguments.model), arguments.pieces
+    source, count, length = find_model(arguments.model), arguments.pieces, arguments.length
     text = arguments.text.read_text() if arguments.text else "".join(topics.values())
     tokens = open_text(source).encode(text, chat=False)
-    starts = np.linspace(0, len(tokens) - _PIECE - 1, count, dtype=int)
-    pieces, reference = np.array([tokens[at : at + _PIECE + 1] for at in starts]), None
+    starts = np.linspace(0, len(tokens) - length - 1, count, dtype=int)
+    pieces, reference = np.array([tokens[at : at + length + 1] for at in starts]), None
     for name in [None, *(arguments.others or WEIGHTS)]:
         path, weights = (source, name) if name in (None, *WEIGHTS) else (find_model(name), None)
-        engine = engine_of(path, weights=weights, tokens=2 * count * _PIECE, sequences=count)
+        engine = engine_of(path, weights=weights, tokens=2 * count * length, sequences=count)
         made = logprobs(engine, pieces)
         reference = reference or made
         pairs = zip(reference, made, strict=True)

@@ -12,6 +12,7 @@ from fusewright.errors import InputError
 from fusewright.llm import arguments
 from fusewright.llm.checkpoint import adapters
 from fusewright.llm.checkpoint.files import read_json, weight_files
+from fusewright.llm.checkpoint.formats import with_side_files
 from fusewright.llm.checkpoint.gguf import naming
 from fusewright.llm.checkpoint.libraries import extra
 from fusewright.llm.families import outline
@@ -90,7 +91,7 @@ def _from_hub(name: str, tag: str | None) -> Path:
     if tag is None and (folder / EXPORTED).exists():
         return _download(name, "*.onnx", "*.onnx.data")
     if tag is None and (options := read_json(folder / "config.json")):
-        outline(options)  # refuses a model before its weights are fetched
+        outline(with_side_files(folder, options))  # refuses it before its weights are fetched
         # An index may be stale.
         if _is_whole(folder := _download(name, "model.safetensors", *weight_files(folder))):
             return folder

@@ -10,15 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.errors import ModelError, UnsupportedError
+from fusewright.errors import UnsupportedError
 from fusewright.llm.checkpoint.gguf.header import GgufHeader, trusting_metadata
-
-Config = dict[str, Any]
+from fusewright.llm.checkpoint.gguf.keys import TRAINED, Config, GgufKeys, read_rope
 
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
-_TRAINED = "original_max_position_embeddings"
-_YARN = {"attn_factor": "attention_factor"} | {k: k for k in ("beta_fast", "beta_slow", "truncate")}
-_NEEDED = object()
 _STILL = 1e29  # a frequency that is divided by more stands for a pair that does not turn
 # Keys whose other values would change the model in ways that no family here follows.
 _ONLY = {
@@ -29,51 +25,6 @@ _ONLY = {
     "rope.scaling.yarn_ext_factor": 1,
     "rope.scaling.yarn_log_multiplier": 0,
 }
-
-
-class _Keys:
-    """The metadata under the architecture's name."""
-
-    def __init__(self, header: GgufHeader) -> None:
-        self._header, self.tensors = header, header.tensors
-        self.layers: int = (count := self("block_count")) - self("nextn_predict_layers", 0)
-        if not 0 < self.layers <= count <= len(self.tensors):
-            raise ValueError(f"{len(self.tensors)} tensors cannot make {count} layers")
-        self.width, self.context = self("embedding_length"), self("context_length")
-        self.heads = self.common("attention.head_count")
-        self.head = self("attention.key_length", self.width // self.heads)
-
-    def __call__(self, key: str, default: Any = _NEEDED) -> Any:
-        name = f"{self._header.architecture}.{key}"
-        if (value := self._header.metadata.get(name, default)) is _NEEDED:
-            raise ModelError(f"{self._header.path} does not give {name}")
-        return value
-
-    def each(self, key: str, default: Any = _NEEDED) -> list[Any]:
-        """A key has one value for all layers, or one for each."""
-        value = self(key, default)
-        return value[: self.layers] if isinstance(value, list) else [value] * self.layers
-
-    def common(self, key: str, default: Any = _NEEDED) -> Any:
-        first, *others = values = self.each(key, default)
-        if any(other != first for other in others):
-            self.refuse(key, values)
-        return first
-
-    def require(self, key: str, value: object) -> None:
-        if (given := self(key, value)) != value:
-            self.refuse(key, given)
-
-    def refuse(self, key: str, value: object) -> None:
-        raise UnsupportedError(f"{self._header.architecture}.{key} = {value!r} is not supported")
-
-    def has(self, ending: str) -> bool:
-        return any(name.endswith(ending) for name in self.tensors)
-
-    def factors(self, name: str) -> list[float] | None:
-        if (found := self.tensors.get(f"{name}.weight")) is None:
-            return None
-        return [*map(float, np.asarray(found.data).view(found.floats().numpy))]
 
 
 def read_config(header: GgufHeader) -> Config:
@@ -87,14 +38,14 @@ def read_config(header: GgufHeader) -> Config:
     if rotated := [key for key in header.metadata if ".hadamard." in key]:
         raise UnsupportedError(f"a GGUF file with {rotated[0]} is not supported")
     with trusting_metadata(header):
-        keys = _Keys(header)
+        keys = GgufKeys(header)
         for key, value in _ONLY.items():
             keys.require(key, value)
         keys.require("attention.value_length", keys.head)
         return _shared(keys) | architecture(keys)
 
 
-def _shared(keys: _Keys) -> Config:
+def _shared(keys: GgufKeys) -> Config:
     if (embedding := keys.tensors.get("token_embd.weight")) is None:
         raise ValueError("there is no tensor token_embd.weight")
     return {
@@ -111,8 +62,8 @@ def _shared(keys: _Keys) -> Config:
     }
 
 
-def _plain(keys: _Keys, family: str, *, partly_rotated: bool = False, **options: Any) -> Config:
-    rope, rotated = _rope(keys), keys("rope.dimension_count", keys.head)
+def _plain(keys: GgufKeys, family: str, *, partly_rotated: bool = False, **options: Any) -> Config:
+    rope, rotated = read_rope(keys), keys("rope.dimension_count", keys.head)
     if partly_rotated:
         rope["partial_rotary_factor"] = _share(rotated, keys.head)
     else:
@@ -132,63 +83,32 @@ def _share(part: int, whole: int) -> float:
     return part / whole if int(part / whole * whole) == part else (part + 0.5) / whole
 
 
-def _rope(keys: _Keys) -> Config:
-    """Llama 3's scaling comes as a factor for each frequency, which LongRoPE can say."""
-    rope = {"rope_theta": float(keys("rope.freq_base", 10_000))}
-    kind = keys("rope.scaling.type", "linear")
-    given = keys("rope.scaling.factor", keys("rope.scale_linear", 0))
-    factor = float(given) if given and kind != "none" else 1.0
-    gain = float(keys("rope.scaling.attn_factor", 1))
-    trained = keys("rope.scaling.original_context_length", keys.context)
-    short = keys.factors("rope_freqs") or keys.factors("rope_factors_short")
-    long = keys.factors("rope_freqs") or keys.factors("rope_factors_long")
-    if short and long and kind != "yarn":
-        return rope | {
-            "rope_type": "longrope",
-            "short_factor": [each * factor for each in short],
-            "long_factor": [each * factor for each in long],
-            "attention_factor": gain,
-            "factor": keys.context / trained,
-            _TRAINED: trained,
-        }
-    keys.require("rope.scaling.attn_factor", 1)
-    if kind not in ("none", "linear", "yarn") or short or long:
-        keys.refuse("rope.scaling.type", kind)
-    if factor == 1:
-        return rope | {"rope_type": "default"}
-    rope |= {"rope_type": kind, "factor": factor}
-    if kind == "yarn":
-        yarn = {name: keys(f"rope.scaling.yarn_{key}", None) for key, name in _YARN.items()}
-        rope |= {_TRAINED: trained} | {name: x for name, x in yarn.items() if x is not None}
-    return rope
-
-
-def _pattern(keys: _Keys, key: str, period: int) -> list[bool]:
+def _pattern(keys: GgufKeys, key: str, period: int) -> list[bool]:
     """A flag for each layer, or a period whose last layer lacks it."""
     if isinstance(given := keys(key, period), list):
         return [bool(flag) for flag in given[: keys.layers]]
     return [not given or (place + 1) % given != 0 for place in range(keys.layers)]
 
 
-def _windows(keys: _Keys, period: int, default: int = 0) -> Config:
+def _windows(keys: GgufKeys, period: int, default: int = 0) -> Config:
     window = keys("attention.sliding_window", default)
     flags = _pattern(keys, "attention.sliding_window_pattern", period)
     kinds = [_SLIDING if window and flag else _FULL for flag in flags]
     return {"sliding_window": window or keys.context, "layer_types": kinds}
 
 
-def _experts(keys: _Keys, count: str = "num_local_experts") -> Config:
+def _experts(keys: GgufKeys, count: str = "num_local_experts") -> Config:
     return {count: keys("expert_count"), "num_experts_per_tok": keys.common("expert_used_count")}
 
 
-def _llama(keys: _Keys) -> Config:
+def _llama(keys: GgufKeys) -> Config:
     """Mistral's files are Llama's, and give no window."""
     if keys("expert_count", 0):
         return _plain(keys, "mixtral", **_experts(keys))
     return _plain(keys, "llama", mlp_bias=keys.has("ffn_up.bias") or keys.has("ffn_down.bias"))
 
 
-def _granite(keys: _Keys) -> Config:
+def _granite(keys: GgufKeys) -> Config:
     keys.require("rope.scaling.finetuned", True)  # its switch for rotary embeddings
     config = _llama(keys)
     return config | {
@@ -200,38 +120,38 @@ def _granite(keys: _Keys) -> Config:
     }
 
 
-def _smollm3(keys: _Keys) -> Config:
+def _smollm3(keys: GgufKeys) -> Config:
     turned = [int(flag) for flag in _pattern(keys, "attention.rope_pattern", 4)]
     return _llama(keys) | {"model_type": "smollm3", "no_rope_layers": turned}
 
 
-def _olmo2(keys: _Keys) -> Config:
+def _olmo2(keys: GgufKeys) -> Config:
     keys.require("attention.sliding_window", 0)  # or it is Olmo 3
     return _plain(keys, "olmo2")
 
 
-def _phi3(keys: _Keys) -> Config:
+def _phi3(keys: GgufKeys) -> Config:
     config = _plain(keys, "phi3", partly_rotated=True)
     return config | {
         "sliding_window": keys("attention.sliding_window", 0) or None,
-        _TRAINED: config["rope_parameters"].get(_TRAINED, keys.context),
+        TRAINED: config["rope_parameters"].get(TRAINED, keys.context),
     }
 
 
-def _gpt_oss(keys: _Keys) -> Config:
+def _gpt_oss(keys: GgufKeys) -> Config:
     config = _plain(keys, "gpt_oss", **_experts(keys), **_windows(keys, 2))
     if config["rope_parameters"]["rope_type"] == "yarn":  # older files lack the key
         config["rope_parameters"].setdefault("truncate", False)
     return config | {"intermediate_size": keys.common("expert_feed_forward_length")}
 
 
-def _qwen_experts(keys: _Keys) -> Config:
+def _qwen_experts(keys: GgufKeys) -> Config:
     config, inner = _experts(keys, "num_experts"), keys.common("expert_feed_forward_length", 0)
     inner = inner or keys.common("feed_forward_length") // config["num_experts_per_tok"]
     return config | {"moe_intermediate_size": inner}
 
 
-def _qwen3_5(keys: _Keys, family: str, **options: Any) -> Config:
+def _qwen3_5(keys: GgufKeys, family: str, **options: Any) -> Config:
     recurrent = _pattern(keys, "attention.recurrent_layers", keys("full_attention_interval", 4))
     values = keys("ssm.time_step_rank")
     return _plain(keys, family, partly_rotated=True, **options) | {
@@ -244,19 +164,19 @@ def _qwen3_5(keys: _Keys, family: str, **options: Any) -> Config:
     }
 
 
-def _qwen3_5_moe(keys: _Keys) -> Config:
+def _qwen3_5_moe(keys: GgufKeys) -> Config:
     inner = keys("expert_shared_feed_forward_length", 0) or keys.common("feed_forward_length")
     experts = _qwen_experts(keys) | {"shared_expert_intermediate_size": inner}
     return _qwen3_5(keys, "qwen3_5_moe_text", **experts)
 
 
-def _gemma(keys: _Keys, family: str, largest: int) -> Config:
+def _gemma(keys: GgufKeys, family: str, largest: int) -> Config:
     """No key has the scale of attention, which differs in the model with `largest` layers."""
     scalar = keys.width // keys.heads if keys.layers == largest else keys.head
     return _plain(keys, family, query_pre_attn_scalar=scalar)
 
 
-def _gemma2(keys: _Keys) -> Config:
+def _gemma2(keys: GgufKeys) -> Config:
     caps = {
         "attn_logit_softcapping": keys("attn_logit_softcapping", 50.0),
         "final_logit_softcapping": keys("final_logit_softcapping", 30.0),
@@ -264,7 +184,7 @@ def _gemma2(keys: _Keys) -> Config:
     return _gemma(keys, "gemma2", 46) | _windows(keys, 2, 4096) | caps
 
 
-def _two_ropes(keys: _Keys, full: Config) -> Config:
+def _two_ropes(keys: GgufKeys, full: Config) -> Config:
     local = {"rope_type": "default", "rope_theta": float(keys("rope.freq_base_swa", 10_000))}
     full = full | {"rope_theta": float(keys("rope.freq_base"))}
     return _windows(keys, 6) | {
@@ -273,11 +193,11 @@ def _two_ropes(keys: _Keys, full: Config) -> Config:
     }
 
 
-def _gemma3(keys: _Keys) -> Config:
-    return _gemma(keys, "gemma3_text", 62) | _two_ropes(keys, _rope(keys))
+def _gemma3(keys: GgufKeys) -> Config:
+    return _gemma(keys, "gemma3_text", 62) | _two_ropes(keys, read_rope(keys))
 
 
-def _gemma4(keys: _Keys) -> Config:
+def _gemma4(keys: GgufKeys) -> Config:
     factors, head = np.array(keys.factors("rope_freqs") or [1.0]), keys("attention.key_length_swa")
     if (factors[: (turning := int((factors < _STILL).sum()))] != 1).any():
         raise UnsupportedError("gemma4 with scaled frequencies in rope_freqs is not supported")
@@ -312,7 +232,7 @@ def _gemma4(keys: _Keys) -> Config:
     }
 
 
-_ARCHITECTURES: dict[str, Callable[[_Keys], Config]] = {
+_ARCHITECTURES: dict[str, Callable[[GgufKeys], Config]] = {
     "gemma2": _gemma2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
