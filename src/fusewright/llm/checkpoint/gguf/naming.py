@@ -30,7 +30,7 @@ def models_among(names: Iterable[str]) -> list[str]:
 
 def choose(names: Sequence[str], tag: str | None, place: object, usual: Sequence[str] = ()) -> str:
     """A `tag` is a file's name, or a part of one such as Q4_K_M. The `usual` ones stand in."""
-    if tag in names and tag.endswith(SUFFIX):
+    if tag and tag in names and tag.endswith(SUFFIX):
         return splits(tag)[0]
     if not (models := models_among(names)):
         raise InputError(f"{place} has no GGUF file of a model")
