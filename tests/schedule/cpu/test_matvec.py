@@ -95,6 +95,23 @@ def test_signed_codes():
         assert check(s, y, TARGETS["host"], CpuMatvec).coded[0].spelling.is_signed
 
 
+@pytest.mark.parametrize("target", ["host", "simulated"])
+@pytest.mark.parametrize("name", ["q4_k", "q6_k"])
+def test_scales_of_scales_are_widened_a_vector_at_a_time(name, target):
+    s = Sketch()
+    y = times(s.input(3, 2816), packed(s, name, 19, 2816))
+    check(s, y, TARGETS[target], CpuMatvec)
+    loads = statements(only_launch(s.graph(y), AVX2).kernel.body, ir.Load)
+    assert any(each.memory.dtype is F16 and each.result.type.width > 1 for each in loads)
+
+
+def test_a_block_reads_each_quarter_of_its_rows_as_one_stream():
+    s = Sketch()
+    text = assembly(s.graph(times(s.unfed(1, 512), s.unfed(256, 512))), AVX2)
+    starts = {int(each) for each in re.findall(r"vfmadd\w+\t(-?\d+)\(%r(?!sp)", text)}
+    assert max(starts) - min(starts) >= 3 * 32 * 512 * 4
+
+
 def test_long_rows_are_summed_in_chunks():
     s = Sketch()
     y = times(s.input(8, 2400), packed(s, "awq", 20, 2400))
@@ -128,14 +145,15 @@ def test_a_thread_that_flushes_subnormals_gets_the_same():
         torch.set_flush_denormal(False)
 
 
-def test_a_rotary_pair_shares_its_dots_and_the_norm_is_fused():
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_a_rotary_pair_shares_its_dots_and_the_norm_is_fused(tokens):
     s = Sketch()
-    x = rms_norm(s.input(1, 256), s.weights(256), 1e-6)
-    heads = b.reshape(times(x, packed(s, "q4_0", 128, 256)), [2, 64])
-    y = attention.rotary(heads, s.input(1, 32), s.input(1, 32))
+    x = rms_norm(s.input(tokens, 256), s.weights(256), 1e-6)
+    heads = b.reshape(times(x, packed(s, "q4_0", 128, 256)), [tokens, 2, 64])
+    y = attention.rotary(heads, s.input(tokens, 1, 32), s.input(tokens, 1, 32))
     config = check(s, y, TARGETS["host"], CpuMatvec)
     assert (config.product.row.size, config.product.echo.size) == (64, 2)
-    assert len(configs(s.graph(y), AVX2)) == 1
+    assert tokens > 1 or len(configs(s.graph(y), AVX2)) == 1
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
@@ -184,3 +202,11 @@ def test_widening_leaves_a_tile_its_registers():
     text = assembly(graph, ZEN3)
     tile = max(re.split(r"\n\.LBB", text), key=lambda each: each.count("vfmadd"))
     assert "vpsrlvd" in text and not re.search(r"vmovaps\t%ymm\d+, .*rsp", tile.split("\tj")[0])
+
+
+@pytest.mark.parametrize("dtype", [DType.F8E4M3, DType.F8E5M2], ids=str)
+def test_every_8_bit_float_is_widened_exactly(dtype):
+    s, codes = Sketch(), np.arange(256, dtype=np.uint8)
+    graph = s.graph(s.fed(codes).bitcast(dtype).widened())
+    got = results(graph, s.feeds, TARGETS["host"])["y0"]
+    np.testing.assert_array_equal(got, codes.view(dtype.numpy).astype(np.float32))

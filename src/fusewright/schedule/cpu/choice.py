@@ -8,7 +8,7 @@ from fusewright.fusion.thin import find_row_dots
 from fusewright.schedule.cpu.attention import CpuAttention
 from fusewright.schedule.cpu.decoding import CpuAttentionStep
 from fusewright.schedule.cpu.matmul import CpuMatmul
-from fusewright.schedule.cpu.matvec import CpuMatvec
+from fusewright.schedule.cpu.matvec import FEW_VECTORS, CpuMatvec
 from fusewright.schedule.cpu.pixels import Pixels
 from fusewright.schedule.cpu.sliding import Sliding
 from fusewright.schedule.cpu.transposing import Transposing
@@ -24,9 +24,12 @@ def cpu_schedule(algorithm: Algorithm, chip: Chip, kept: frozenset[Source]) -> C
         return CpuAttentionStep.choose(found, chip) or CpuAttention.choose(found, chip)
     product, nest = algorithm.thin_matmul, algorithm.nest
     dots = algorithm.matvec and find_row_dots(nest, algorithm.matvec)
+    matvec = dots and CpuMatvec.choose(dots, chip, kept)
+    if matvec and matvec.product.vector.size <= FEW_VECTORS:
+        return matvec
     return (
-        (dots and CpuMatvec.choose(dots, chip, kept))
-        or (product and CpuMatmul.choose(product, chip, kept))
+        (product and CpuMatmul.choose(product, chip, kept))
+        or matvec
         or Transposing.choose(nest, chip)
         or Pixels.choose(nest, algorithm.windows, chip)
         or Sliding.choose(nest, chip)

@@ -6,16 +6,15 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import likely
-from fusewright.core.index import Axis, Index
+from fusewright.core.index import Axis, Index, in_runs
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Dot
-from fusewright.fusion.splitting import periods
 from fusewright.fusion.thin import RowDots
 from fusewright.schedule.cpu.codes import CodedMatrix
 from fusewright.schedule.cpu.matrix import Matrix
@@ -23,12 +22,12 @@ from fusewright.schedule.cpu.panel import Panel, lane_sums, lanes_of, padded
 from fusewright.schedule.cpu.prefetch import CACHE_LINE
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, hoist
-from fusewright.schedule.spans import Span, rounded_up
+from fusewright.schedule.spans import Span, ceiling, rounded_up
 from fusewright.schedule.vectors import contiguous_bytes, vector_index
 
 _F32 = DType.F32
-_AHEAD = 4096  # bytes of a matrix that are on their way, at least
-_TABLE_COLUMNS = 256  # whose scales are worked out at once, since those may have a scale in common
+_AHEAD = 1024  # bytes
+_SHARED_RUN = 256  # columns that a scale of scales serves
 _LOAD_REGISTERS = 2  # that a matrix's elements are widened in at once
 _SUBNORMAL_UNIT = 2.0**-45  # with which elements up to 2**24 stay finite
 LEAST_EXACT = 2.0**-56  # a sum in that unit which is smaller may have lost bits
@@ -49,25 +48,26 @@ class _Dots:
     def lanes(self) -> int:
         return lanes_of(_F32, self.emitter.chip)
 
-    def add_tile(self, rows: Sequence[Index], width: int, sums: Panel) -> None:
-        """These neighbouring rows times all the vectors, `width` of them at a time."""
-        emitter = self.emitter
+    def add_tile(self, rows: Mapping[Index, Index], width: int, sums: Panel) -> None:
+        """Rows, by their places in `sums`, times all the vectors, `width` of them at a time."""
+        emitter, lines = self.emitter, [*rows.values()]
         with Span.of(self.product.vector.size).pieces(emitter, width) as group:
             for count in group.cases(emitter, 1):
                 vectors = [group.first + n for n in range(count)]
                 zeros = lang.spread(0, _F32, self.lanes)
-                totals = {at: lang.Variable(zeros) for at in itertools.product(vectors, rows)}
-                self._accumulate(vectors, rows, totals)
+                totals = {at: lang.Variable(zeros) for at in itertools.product(vectors, lines)}
+                self._accumulate(vectors, lines, totals)
                 for vector in vectors:
-                    made = lane_sums([totals[vector, row].get() for row in rows])
-                    sums.write(vector, rows[0], sums.read(vector, rows[0], len(rows)) + made)
+                    made = lane_sums([totals[vector, row].get() for row in lines])
+                    for place, total in zip(rows, made, strict=True):
+                        sums.write(vector, place, sums.read(vector, place, 1) + total)
 
     def _accumulate(self, vectors: Sequence[Index], rows: Sequence[Index], totals: Totals) -> None:
         raise NotImplementedError
 
     def _panel(self, name: str, lines: int, sharing: int = 1) -> Panel:
         """With a column for each `sharing` of the chunk's."""
-        size = rounded_up(self.columns.most, self._step) // sharing
+        size = ceiling(rounded_up(self.columns.most, self._step), sharing)
         panel = Panel.new(self.emitter, name, _F32, lines, size)
         return panel.at(Index.of(0), self.columns.first // sharing)
 
@@ -92,40 +92,32 @@ class _Dots:
         made = evaluate(self.emitter, e.substitute(value, along))
         return lang.spread(made.to(_F32), _F32, count)
 
-    def _prefetch(self, value: e.Expr, rows: Sequence[Index], start: Index, count: int) -> None:
-        """As much of a later tile as so many columns of this one take.
-
-        A core's own prefetcher loses several short rows that are read at once. Memory serves each
-        row's stream beside the others, but narrow codes gain more from asking less often.
-        """
-        emitter, product, columns = self.emitter, self.product, self.columns
-        matrix = Matrix(self.dot.right, product.row, product.column)
-        sizes = {load: _bytes_per_column(load, product.column) for load in matrix.loads}
-        ahead = math.ceil(_AHEAD / (len(rows) * columns.most * max(sizes.values()))) * len(rows)
+    def _prefetch(
+        self,
+        value: e.Expr,
+        rows: Sequence[Index],
+        start: Index,
+        count: int,
+        but: Container[e.Expr] = (),
+    ) -> None:
+        """What follows so many columns. Some cores' own prefetchers stop at each page's end."""
+        emitter, product = self.emitter, self.product
         for load in Matrix(value, product.row, product.column).loads:
-            array, item = emitter.frame.array(load.tensor), load.dtype.bytes
-            if (
-                not load.tensor.is_constant
-                and likely(load.tensor.size) * item <= emitter.chip.cache_bytes
-            ):
+            item, step = load.dtype.bytes, contiguous_bytes(load, product.column)[load] or 0
+            is_small = likely(load.tensor.size) * item <= emitter.chip.cache_bytes
+            if load in but or (is_small and not load.tensor.is_constant):
                 continue
-
-            def offset(row: Index, column: Index, load: e.Element = load) -> Index:
-                return load.offset.substitute({product.row: row, product.column: column})
-
-            starts, size = [offset(row + ahead, start) for row in rows], count * sizes[load]
-            pitch = offset(rows[-1], start) - offset(rows[0], start)
-            is_whole = pitch is Index.of((len(rows) - 1) * columns.most * sizes[load] // item)
-            if is_whole and sizes[load] < 1:
-                corner = offset(rows[0] + ahead, columns.first)
-                starts, size = [corner + (starts[0] - corner) * len(rows)], size * len(rows)
-            for first, skip in itertools.product(starts, range(0, math.ceil(size), CACHE_LINE)):
-                array.prefetch(emitter.index(first + skip // item))
+            for row, skip in itertools.product(rows, range(0, math.ceil(count * step), CACHE_LINE)):
+                at = load.offset.substitute({product.row: row, product.column: start})
+                ahead = emitter.index(at + (_AHEAD + skip) // item)
+                emitter.frame.array(load.tensor).prefetch(ahead)
 
 
-def _bytes_per_column(load: e.Element, column: Axis) -> float:
-    shared = max(periods(column, [load.offset]), default=1)
-    return (contiguous_bytes(load, column)[load] or 1) if shared == 1 else load.dtype.bytes / shared
+def _is_shared(load: e.Element, column: Axis) -> bool:
+    """Whether it is a scale of scales, which would be widened alone if it had no table."""
+    point, within = in_runs(column, _SHARED_RUN)
+    is_whole = load.dtype.wide is _F32 and not column.size % _SHARED_RUN
+    return is_whole and within not in e.substitute(load, point).free
 
 
 class PlainDots(_Dots):
@@ -202,26 +194,45 @@ class CodedDots(_Dots):
                 sums.write(vector, start // coded.run, total)
         return staged, starts, sums
 
-    def add_tile(self, rows: Sequence[Index], width: int, sums: Panel) -> None:
-        coded, product = self.coded, self.product
+    def add_tile(self, rows: Mapping[Index, Index], width: int, sums: Panel) -> None:
+        coded, product, lines = self.coded, self.product, [*rows.values()]
         tables = [coded.scale, *filter(None, [coded.rest])]
-        self._tables = [self._panel("scales", len(rows), coded.run) for _ in tables]
-        for run, count in self._runs(max(self.lanes, _TABLE_COLUMNS // coded.run)):
-            self._prefetch(e.together(tables), rows, run * coded.run, count * coded.run)
-            for (line, row), (value, panel) in itertools.product(
-                enumerate(rows), zip(tables, self._tables, strict=True)
-            ):
-                point = {product.row: row, product.column: run * coded.run}
-                panel.write(Index.of(line), run, self._evaluated(value, point, count, coded.run))
+        shared = {
+            load: self._tabulate([load], lines, _SHARED_RUN, self.lanes, {})[0]
+            for load in Matrix(e.together(tables), product.row, product.column).loads
+            if coded.run < _SHARED_RUN and _is_shared(load, product.column)
+        }
+        width = _SHARED_RUN // coded.run if shared else self.lanes
+        self._tables = self._tabulate(tables, lines, coded.run, width, shared)
         super().add_tile(rows, width, sums)
 
-    def _runs(self, width: int) -> Iterator[tuple[Index, int]]:
-        run = self.coded.run
+    def _tabulate(
+        self,
+        values: Sequence[e.Expr],
+        rows: Sequence[Index],
+        run: int,
+        width: int,
+        known: Mapping[e.Element, Panel],
+    ) -> list[Panel]:
+        """Each value for each row and each run of columns, `width` runs at a time."""
+        product, panels = self.product, [self._panel("scales", len(rows), run) for _ in values]
+        for first, count in self._runs(run, width):
+            self._prefetch(e.together(values), rows, first * run, count * run, known)
+            for line, row in zip(map(Index.of, itertools.count()), rows, strict=False):
+                point = {product.row: row, product.column: first * run}
+                for load, panel in known.items():
+                    entry = panel.read(line, first * run // _SHARED_RUN, 1)
+                    self.emitter.known[e.substitute(load, point)] = entry
+                for value, panel in zip(values, panels, strict=True):
+                    panel.write(line, first, self._evaluated(value, point, count, run))
+        return panels
+
+    def _runs(self, run: int, width: int) -> Iterator[tuple[Index, int]]:
         for start, count in self.columns.vectors(self.emitter, run * width, 1):
             yield start // run, count // run
 
     def _accumulate(self, vectors: Sequence[Index], rows: Sequence[Index], totals: Totals) -> None:
-        for run, count in self._runs(self.lanes) if self._sums else ():
+        for run, count in self._runs(self.coded.run, self.lanes) if self._sums else ():
             for vector, (line, row) in itertools.product(vectors, enumerate(rows)):
                 pair = (
                     self._tables[1].read(Index.of(line), run, count),

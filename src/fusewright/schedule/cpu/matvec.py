@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
+from fusewright.fusion.cost import FEW_ROWS
 from fusewright.fusion.matmul import Dot
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.thin import RowDots
@@ -23,7 +27,7 @@ from fusewright.schedule.spans import Span, block_coordinates, ceiling, rounded_
 from fusewright.target.chip import Chip
 
 _F32 = DType.F32
-_MOST_VECTORS = 8  # more are worth widening the matrix into a panel
+FEW_VECTORS = 8  # more are worth widening the matrix into a panel, where a matmul can
 _LEAST_MATRIX, _LEAST_COLUMNS = 1 << 14, 64
 _CHUNK_UNIT, _STAGED = 512, 8192  # columns, and elements of all vectors
 # A block stages the vectors for itself, which takes as long as about eight rows do.
@@ -45,7 +49,7 @@ class CpuMatvec:
     def choose(product: RowDots, chip: Chip, kept: frozenset[e.Source]) -> CpuMatvec | None:
         rows, vectors, column = product.row.size, product.vector.size, product.column
         lanes = lanes_of(_F32, chip)
-        if vectors > _MOST_VECTORS or column.size < _LEAST_COLUMNS:
+        if vectors > FEW_ROWS or column.size < _LEAST_COLUMNS:
             return None
         matrices = [Matrix(dot.right, product.row, column) for dot in product.dots]
         if rows * column.size < _LEAST_MATRIX or not all(x.has_whole_lines for x in matrices):
@@ -69,8 +73,9 @@ class CpuMatvec:
         emitter.known[product.batch] = emitter.index(batch)
         rows = Span.of(product.row.size).piece(emitter, self.rows, down)
         vectors = Span.of(product.vector.size)
+        room = rounded_up(rows.most, self.tile[0])
         sums = [
-            Panel.new(emitter, "sums", _F32, vectors.most, rows.most).at(vectors.first, rows.first)
+            Panel.new(emitter, "sums", _F32, vectors.most, room).at(vectors.first, rows.first)
             for _ in product.dots
         ]
         hoist(emitter, [product.value, *product.sums])
@@ -85,9 +90,10 @@ class CpuMatvec:
 
     def _multiply(self, emitter: Emitter, vectors: Span, rows: Span, sums: list[Panel]) -> None:
         product, (height, width) = self.product, self.tile
+        room = Span.of(rounded_up(rows.most, height), rows.first)
         for panel in sums:
             with vectors.positions(emitter) as vector:
-                for row, count in rows.vectors(emitter, lanes_of(_F32, emitter.chip), 1):
+                for row, count in room.vectors(emitter, lanes_of(_F32, emitter.chip), 1):
                     panel.write(vector, row, lang.spread(0, _F32, count))
         with (
             emitter.loop(product.slice),
@@ -98,11 +104,9 @@ class CpuMatvec:
             dots = [
                 self._dots(emitter, *x, columns) for x in zip(product.dots, self.coded, strict=True)
             ]
-            with rows.pieces(emitter, height) as tile:
-                for count in tile.cases(emitter, 1):
-                    lines = [tile.first + n for n in range(count)]
-                    for each, panel in zip(dots, sums, strict=True):
-                        each.add_tile(lines, width, panel)
+            with _tiles(emitter, rows, height, product.row.size) as tile:
+                for each, panel in zip(dots, sums, strict=True):
+                    each.add_tile(tile, width, panel)
 
     def _dots(
         self, emitter: Emitter, dot: Dot, coded: CodedMatrix | None, columns: Span
@@ -134,6 +138,23 @@ class CpuMatvec:
             ):
                 point = {self.product.vector: vector, self.product.row: row}
                 sums.write(vector, row, evaluate(emitter, e.substitute(total, point)))
+
+
+@contextmanager
+def _tiles(emitter: Emitter, rows: Span, height: int, extent: int) -> Iterator[dict[Index, Index]]:
+    """A loop that takes a row from each of `height` parts of a span, by their places.
+
+    Each part is then one stream, which memory serves far better than neighbouring rows at once.
+    Places past the end have the last row again.
+    """
+    part = (rows.count + height - 1) // height
+    number = emitter.axis("tile", ceiling(rows.most, height))
+    with emitter.loop(number, emitter.index(part)), emitter.scope():
+        places = [rows.first + number.index + part * n for n in range(height)]
+        if not part.terms and not rows.most % height:
+            yield {each: each for each in places}
+        else:
+            yield {x: emitter.bind("row", emitter.least(x, extent - 1), extent) for x in places}
 
 
 def _tile(vectors: int, registers: int) -> tuple[int, int]:

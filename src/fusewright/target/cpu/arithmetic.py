@@ -53,8 +53,10 @@ class CpuArithmetic(Arithmetic):
             return super().widen(x)
         if x.dtype is DType.F8E5M2:
             return super().widen((x.bits().convert(DType.U16) << 8).view(DType.F16))
-        bits = (x.view(DType.I8).convert(DType.I16).bits() << 7) & 0xBF80
-        bits |= (bits + 0x80) & 0x4000  # only a NaN carries
+        bits = x.view(DType.I8).convert(DType.I16).bits() << 7
+        bits ^= (
+            bits + 0x80
+        ) & 0x4000  # the sign's copy goes, and only a NaN carries into its place
         return super().widen(bits.view(DType.F16)) * 2.0**8
 
     def doubled(self, x: LlvmValue, times: LlvmValue, count: LlvmValue) -> LlvmValue:
