@@ -206,3 +206,15 @@ def test_a_tile_s_rows_do_not_evict_each_other():
         for depth in (1024, 1040)
     ]
     assert heights[0] <= 8 < heights[1]
+
+
+@pytest.mark.parametrize("target", ["cramped", "simulated"])
+def test_a_batch_that_nothing_needs_is_skipped(target):
+    s = Sketch()
+    products = b.matmul(s.input(3, 20, 41), s.input(3, 41, 35))
+    is_used = b.reshape(s.fed(np.array([True, False, True])), [3, 1, 1])
+    y = b.where(is_used, products, 0) + s.input(35)
+    check(s, y, TARGETS[target], CpuMatmul)
+    branches = statements(only_launch(s.graph(y), TARGETS[target].chip).kernel.body, ir.If)
+    loads = ([len(statements(side, ir.Load)) for side in ir.bodies(each)] for each in branches)
+    assert any(0 < skipped < taken / 4 for taken, skipped in loads)

@@ -16,6 +16,7 @@ from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
+from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import point_at, size_of
 from fusewright.fusion.thin import Statistic, ThinMatmul
 from fusewright.schedule.cpu.blocking import Blocking, OperandFacts, Problem, longest_chunk
@@ -30,6 +31,7 @@ from fusewright.schedule.cpu.tile import Factors, multiply
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, run_loops
 from fusewright.schedule.spans import Span, block_coordinates, ceiling
+from fusewright.schedule.vectors import vector_index
 from fusewright.target.chip import Chip
 
 _OPEN_DEPTH = 256  # at least, for a chunk of a depth that is known only at run time
@@ -109,7 +111,14 @@ class CpuMatmul:
         streams = Span.of(streamed.size).piece(emitter, blocking.streamed, across)
         if product.statistics:
             _emit_statistics(emitter, product.statistics)
-        _Block(self, emitter, residents, streams).emit()
+        if (is_needed := product.matmul.is_needed) is None:
+            _Block(self, emitter, residents, streams).emit()
+            return
+        with emitter.when(evaluate(emitter, is_needed)):
+            _Block(self, emitter, residents, streams).emit()
+        with lang.otherwise():  # as for a tile of experts' tokens that stayed empty
+            spans = (residents, streams) if self.streams_columns else (streams, residents)
+            _emit_without_dots(emitter, product, is_needed, *spans)
 
 
 class _Block:
@@ -256,6 +265,17 @@ def _as_scalars(
     strips = tuple(filter(None, (Strips.find(each, longest) for each in matrices)))
     is_alike = len(strips) == len(matrices) and len({each.stretch for each in strips}) == 1
     return (strips[0].stretch, strips) if is_alike else (None, ())
+
+
+def _emit_without_dots(
+    emitter: Emitter, product: ThinMatmul, is_needed: e.Expr, rows: Span, columns: Span
+) -> None:
+    matmul = product.matmul
+    value = rewrite(matmul.value, replaced={is_needed: e.const(False, DType.BOOL)})
+    epilogue = CpuEpilogue(emitter, value, matmul.place, matmul.row, matmul.column)
+    with rows.positions(emitter) as row:
+        for start, width in columns.vectors(emitter, lanes_of(product.dtype, emitter.chip), 1):
+            epilogue.store_vector(row, start + vector_index(width), {})
 
 
 def _emit_statistics(emitter: Emitter, statistics: Sequence[Statistic]) -> None:
