@@ -5,10 +5,11 @@ import functools
 import numpy as np
 import pytest
 
+import fusewright as fw
 from fusewright.core.dtypes import DType
 from tests.llm.family_checkpoints import CONFIGS, saved
 from tests.llm.stepping import check, decoded, engine_of, in_float32
-from tests.llm.tiny_checkpoints import END, WINDOW, greedy
+from tests.llm.tiny_checkpoints import END, WINDOW, greedy, logits_of
 
 PROMPT = np.random.default_rng(0).integers(END, size=100).tolist()
 
@@ -30,6 +31,21 @@ def test_a_family_gives_transformers_tokens_past_its_window(family, name):
     check(engine, model, [prompt], WINDOW + 4)
     want = greedy(model, prompt, WINDOW + 4)
     assert decoded(engine, [prompt], len(want))[0][0] == want
+
+
+def test_phi3_reads_a_text_again_when_it_outgrows_the_trained_length(tmp_path):
+    """The prompts share their first pages, whose keys differ on the two sides of that length."""
+    model = saved("phi3", tmp_path, original_max_position_embeddings=40, sliding_window=None)
+    generator = fw.Generator(tmp_path, "cpu", max_sequences=2)
+
+    def uncached(tokens):
+        for _ in range(12):
+            tokens = [*tokens, int(logits_of(model, tokens)[-1].argmax())]
+        return tokens[-12:]
+
+    prompts = [PROMPT[:35], PROMPT[:41], PROMPT[:40], PROMPT[:35]]
+    replies = generator.generate(prompts, max_tokens=12, ignore_eos=True)
+    assert [each.tokens for each in replies] == [*map(uncached, prompts)]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from fusewright.llm.step import Pass, TokenBlocks
 
 
 class ExportedDecoder:
-    is_paged = False
+    is_paged, renewal = False, 0
 
     def __init__(self, folder: Path, config: Mapping[str, Any]) -> None:
         try:

@@ -218,7 +218,7 @@ class Generator:
         transcripts = []
         for choice in range(n):
             request = TextRequest(
-                tokens, count, options.sampling_of(choice), stops, variant, grammar
+                tokens, count, options.sampling_of(choice), stops, variant, grammar, decoder.renewal
             )
             self._ranks.note(request, (options.given, choice))
             transcripts.append(Transcript(request, text, options.stop, splitter))

@@ -34,8 +34,12 @@ class TextRequest:
         stops: Container[int] = (),
         variant: int = 0,
         grammar: Grammar | None = None,
+        renewal: int = 0,
     ) -> None:
-        """Equal tokens have equal keys and values only in requests of one `variant`."""
+        """Equal tokens have equal keys and values only in requests of one `variant`.
+
+        A text that grows to the length `renewal` is read again, as a prompt of the next variant.
+        """
         self.tokens, self.prompt, self.end = list(prompt), len(prompt), len(prompt) + count
         self.sampling = sampling
         self._stops = () if sampling.ignore_eos and not grammar else stops  # a grammar must end
@@ -49,7 +53,9 @@ class TextRequest:
         self.times: list[float] = []  # at which the tokens after the prompt came
         self.wanted = 0  # the length that its reader waits for; any thread may set these two
         self.is_dropped = False
-        self._digests = [variant.to_bytes(32, "little")]
+        self.renewal = renewal if renewal > self.prompt else 0
+        self.read_as = self.prompt  # the length of prompt that its keys are made for
+        self._variant, self._digests = variant, list[bytes]()
 
     @property
     def stopped(self) -> bool:
@@ -92,9 +98,16 @@ class TextRequest:
             self.error = error.with_traceback(None)
             return None
 
+    def renew(self) -> None:
+        """If it is due. It must hold no pages."""
+        if len(self.tokens) == self.renewal:
+            self._variant, self._digests = self._variant + 1, []
+            self.read_as, self.renewal = self.renewal, 0
+
     def key(self, number: int, page: int) -> bytes:
         """Stands for all the tokens up to the end of a page."""
-        while (done := len(self._digests) - 1) <= number:
+        while (done := len(self._digests)) <= number:
+            before = self._digests[-1] if done else self._variant.to_bytes(32, "little")
             tokens = array("i", self.tokens[done * page : (done + 1) * page])
-            self._digests.append(hashlib.sha256(self._digests[-1] + tokens.tobytes()).digest())
-        return self._digests[number + 1]
+            self._digests.append(hashlib.sha256(before + tokens.tobytes()).digest())
+        return self._digests[number]

@@ -235,7 +235,7 @@ class StepRunner:
         page, width = self._sizes.page, self._width
         feed = np.zeros((count, width + 2 + page), np.int32)
         for row, (each, start) in zip(feed, blocks, strict=False):
-            row[PROMPT], row[width] = each.request.prompt, start
+            row[PROMPT], row[width] = each.request.read_as, start
             row[-1] = min(page, each.known - 1 - start)
             tokens = each.request.tokens[start : start + page]
             row[width + 1 : width + 1 + len(tokens)] = tokens

@@ -76,7 +76,8 @@ class BatchScheduler:
         for each in list(self.running):
             request = each.request
             self._publish(each)
-            if request.is_over or request.is_neglected or self._due[request] == request.end:
+            is_due = self._due[request] in (request.end, request.renewal)
+            if request.is_over or request.is_neglected or is_due:
                 self._evict(each)
                 self._leaving.append(request)
             else:
@@ -87,6 +88,8 @@ class BatchScheduler:
                 self._leaving.append(request)
             elif request.is_over or request.is_neglected:
                 del self._due[request]
+            elif len(request.tokens) == request.renewal:  # it keeps its turn
+                self.waiting.appendleft(request)
             else:  # its reader has come back
                 self.waiting.append(request)
 
@@ -144,6 +147,7 @@ class BatchScheduler:
         is_reading = any(each.cached < each.known for each in self.running)
         if is_reading or self._due[request] > len(request.tokens):
             return False
+        request.renew()
         count = self._reusable(request)
         passed = self._sizes.passed(count * self._page)
         keys = [[request.key(n, self._page) for n in range(first, count)] for first in passed]

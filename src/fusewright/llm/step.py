@@ -66,6 +66,7 @@ class Decoder(Protocol):
     weight_bytes: int
     # What a token takes in the caches of the layers with each window; if `RECURRENT`, a sequence.
     token_bytes: Mapping[int | None, int]
+    renewal: int  # the length at which a growing text must be read again, or 0
     is_paged: bool  # if not, it holds one sequence, and a step's blocks follow each other
 
     def loads(self) -> Sequence[Callable[[], int]]:

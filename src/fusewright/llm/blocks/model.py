@@ -34,6 +34,7 @@ class LanguageModel(WeightRecord):
     logit_scale: float = 1.0
     logit_cap: float | None = None
     layer_inputs: LayerInputs | None = None
+    renewal: int = 0  # the length at which a growing text is read again
 
     def embed(self, tokens: b.Proxy, dtype: DType) -> b.Proxy:
         if self.share.count == 1:

@@ -32,7 +32,7 @@ class Checkpoint:
         self.matrices = [*dict.fromkeys(parts_of(model, WeightMatrix))]  # type: ignore[type-abstract]
         self._rotaries = [*dict.fromkeys(parts_of(model, Rotary))]
         self.context = min((each.context for each in self._rotaries), default=model.context)
-        self.vocabulary = model.vocabulary
+        self.vocabulary, self.renewal = model.vocabulary, model.renewal
         self.weight_bytes = sum(matrix.bytes for matrix in self.matrices)
         sizes = Counter[int | None]()
         for cache in (each for layer in model.layers for each in layer.caches().values()):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fusewright.llm.blocks.attention import read_attention
 from fusewright.llm.blocks.feed_forward import (
     read_feed_forward,
@@ -19,4 +21,6 @@ def phi3(c: DecoderConfig, w: WeightReader) -> LanguageModel:
         attention = read_attention(c, w / "self_attn", rotary, c.window(place), stored="fused")
         return pre_norm_layer(c, w, attention, read_feed_forward(c, w / "mlp", fused=True))
 
-    return read_model(c, w, layer)
+    # Once its angles change, the keys that it has made are of no use to it.
+    renewal = 0 if rotary.longer is None else int(rotary.steady) + 1
+    return replace(read_model(c, w, layer), renewal=renewal)

@@ -23,6 +23,7 @@ class Shard:
         self._decoder, self.token_bytes = decoder, token_bytes
         self.context, self.vocabulary = decoder.context, decoder.vocabulary
         self.weight_bytes, self.is_paged = decoder.weight_bytes, decoder.is_paged
+        self.renewal = decoder.renewal
 
     def loads(self) -> Sequence[Callable[[], int]]:
         return self._decoder.loads()
