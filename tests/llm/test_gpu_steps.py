@@ -105,6 +105,14 @@ def test_the_norms_of_queries_and_keys_share_a_launch(sequences, launches):
     assert launches_of_a_layer(compiled("sm_90", StepJob("decode", sequences))) <= launches
 
 
+def test_a_residual_that_norms_add_to_is_stored_so_that_layers_repeat():
+    def kernels(layers):
+        compiled = at_real_widths("GEMMA3", num_hidden_layers=layers, vocab_size=4096)
+        return {each.kernel for each in compiled("sm_90", StepJob("decode", 1)).plan.launches}
+
+    assert len(kernels(3)) == len(kernels(5))
+
+
 def test_sampling_is_five_launches(gpt_oss_20b):
     assert len(gpt_oss_20b("sm_90", StepJob("sample", 64)).plan.launches) <= 5
 

@@ -234,15 +234,20 @@ class _Placer:
             node.shape[-1] > SHORT_LOOP or node.source.shape[-1] > _LONGEST_RANKING
         ):
             self.store(node, "the ranking is too long to repeat")
-        elif self._results and self._is_running_sum(node):
-            self.store(node, "later kernels would each add up the same routines' results")
+        elif self._is_running_sum(node):
+            self.store(node, "later kernels would each add up its terms again")
 
     def _is_running_sum(self, node: g.Node) -> bool:
-        """A residual that collectives add to is no kernel's epilogue, and would only grow."""
+        """A residual that norms or collectives add to is no kernel's epilogue, and only grows."""
         inliner, is_sum = self.inliner, isinstance(node, g.Map) and node.op is Op.ADD
         if not is_sum or node in inliner.stored or len(inliner.users[node]) < 2:
             return False
-        read = {operand for each in inliner.cone(node) for operand in each.operands}
+        fresh = [each for each in node.operands if len(inliner.users[each]) == 1]
+        if len(fresh) == 1 and node not in self._stretches:
+            loops = (inliner.order[each] for each in inliner.loop_origins(fresh[0]))
+            if any(each.size < each.operands[0].size == node.size for each in loops):
+                return True
+        read = {x for each in inliner.cone(node) for x in each.operands} if self._results else ()
         terms = (each for each in read if isinstance(each, g.Opaque) and each.dtype.is_float)
         return sum(each.extents == node.extents for each in terms) > 1
 
