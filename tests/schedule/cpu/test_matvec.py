@@ -134,6 +134,16 @@ def test_activations_keep_all_their_bits_and_their_range(name):
         assert np.linalg.norm(mine - exact) < 1e-6 * np.linalg.norm(exact)
 
 
+def test_a_weight_of_zero_hides_a_huge_activation():
+    s = Sketch()
+    codes, x = s.rng.integers(0, 256, (64, 256), np.uint8), s.normal(1, 512)
+    codes[:, 3], x[0, 6] = 0x88, 3e6
+    matrix = quantized.dequantize_blocks(
+        quantized.unpack(b.constant(codes), 4), s.weights(64, 16), 8, 32
+    )
+    check(s, times(s.fed(x), matrix), TARGETS["host"], CpuMatvec)
+
+
 def test_a_thread_that_flushes_subnormals_gets_the_same():
     torch, s = pytest.importorskip("torch"), Sketch()
     y = times(s.input(1, 512), packed(s, "q4_k", 32, 512))

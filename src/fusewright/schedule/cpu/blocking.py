@@ -14,7 +14,7 @@ from fusewright.schedule.cpu.tile import RegisterTile
 from fusewright.schedule.spans import ceiling, rounded_up
 from fusewright.target.chip import Chip
 
-_LONGEST_CHUNK = 768
+LONGEST_CHUNK = 768
 _MOST_ADDRESSES = 10
 _WAYS, _WAY_BYTES = 8, 4096
 _PANEL_SHARE, _SUMS_SHARE = 7 / 16, 1 / 4  # of the cache; the rest is for what streams
@@ -192,7 +192,7 @@ class Problem:
 
 
 def longest_chunk(chip: Chip, item_bytes: int, lanes: int) -> int:
-    return min(_LONGEST_CHUNK, chip.cache_bytes // (item_bytes * 16 * lanes))
+    return min(LONGEST_CHUNK, chip.cache_bytes // (item_bytes * 16 * lanes))
 
 
 def _cut(lines: int, size: int, most: int, step: int, cores: int) -> int:

@@ -6,13 +6,14 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import likely
 from fusewright.core.index import Axis, Index, in_runs
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Dot
 from fusewright.fusion.thin import RowDots
@@ -26,10 +27,11 @@ from fusewright.schedule.spans import Span, ceiling, rounded_up
 from fusewright.schedule.vectors import contiguous_bytes, vector_index
 
 _F32 = DType.F32
-_AHEAD = 1024  # bytes
+_AHEAD = 2048  # bytes
 _SHARED_RUN = 256  # columns that a scale of scales serves
 _LOAD_REGISTERS = 2  # that a matrix's elements are widened in at once
 _SUBNORMAL_UNIT = 2.0**-45  # with which elements up to 2**24 stay finite
+_WIDEST = 2.0**14  # a ratio of elements past which the sums are repaired
 LEAST_EXACT = 2.0**-56  # a sum in that unit which is smaller may have lost bits
 
 Totals = dict[tuple[Index, Index], lang.Variable]  # by vector and row
@@ -75,13 +77,12 @@ class _Dots:
     def _step(self) -> int:
         raise NotImplementedError
 
-    def _vectors(self) -> Iterator[tuple[Index, Index, lang.Value]]:
-        """Loops over the vectors and the steps: each one's number, first column and elements."""
+    def _steps(self, vector: Index) -> Iterator[tuple[Index, lang.Value]]:
+        """A loop over a vector's steps: each one's first column, and its elements."""
         emitter, product = self.emitter, self.product
-        with Span.of(product.vector.size).positions(emitter) as vector:
-            hoist(emitter, [own := e.substitute(self.dot.left, {product.vector: vector})])
-            for start, count in self.columns.vectors(emitter, self._step, 1):
-                yield vector, start, self._evaluated(own, {product.column: start}, count)
+        hoist(emitter, [own := e.substitute(self.dot.left, {product.vector: vector})])
+        for start, count in self.columns.vectors(emitter, self._step, 1):
+            yield start, padded(self._evaluated(own, {product.column: start}, count), self._step)
 
     def _evaluated(
         self, value: e.Expr, point: dict[Axis, Index], count: int, stride: int = 1
@@ -102,14 +103,15 @@ class _Dots:
     ) -> None:
         """What follows so many columns. Some cores' own prefetchers stop at each page's end."""
         emitter, product = self.emitter, self.product
+        down, onward = (0, _AHEAD) if self.columns.most == product.column.size else (1, 0)
         for load in Matrix(value, product.row, product.column).loads:
             item, step = load.dtype.bytes, contiguous_bytes(load, product.column)[load] or 0
             is_small = likely(load.tensor.size) * item <= emitter.chip.cache_bytes
             if load in but or (is_small and not load.tensor.is_constant):
                 continue
             for row, skip in itertools.product(rows, range(0, math.ceil(count * step), CACHE_LINE)):
-                at = load.offset.substitute({product.row: row, product.column: start})
-                ahead = emitter.index(at + (_AHEAD + skip) // item)
+                at = load.offset.substitute({product.row: row + down, product.column: start})
+                ahead = emitter.index(at + (onward + skip) // item)
                 emitter.frame.array(load.tensor).prefetch(ahead)
 
 
@@ -127,8 +129,9 @@ class PlainDots(_Dots):
         super().__init__(emitter, product, dot, columns)
         if (key := (PlainDots, dot.left)) not in emitter.known:
             emitter.known[key] = self._panel("vectors", product.vector.size)
-            for vector, start, elements in self._vectors():
-                emitter.known[key].write(vector, start, padded(elements, self._step))
+            with Span.of(product.vector.size).positions(emitter) as vector:
+                for start, elements in self._steps(vector):
+                    emitter.known[key].write(vector, start, elements)
         self._staged: Panel = emitter.known[key]
 
     @property
@@ -176,23 +179,40 @@ class CodedDots(_Dots):
         return _SUBNORMAL_UNIT if self.coded.is_subnormal else max(self.coded.gains)
 
     def _stage(self) -> tuple[Panel, Panel, Panel | None]:
-        coded, count, unit = self.coded, self.product.vector.size, self._unit
+        coded, count = self.coded, self.product.vector.size
         staged, starts = self._panel("vectors", count), self._panel("starts", count, coded.in_word)
         sums = self._panel("run_sums", count, coded.run) if coded.rest else None
-        for vector, start, elements in self._vectors():
-            whole = padded(elements, self._step)
-            fields = [whole[n :: coded.in_word] for n in range(coded.in_word)]
-            for n, (each, gain) in enumerate(zip(fields, coded.gains, strict=True)):
-                staged.write(vector, start + n * self.lanes, each * (unit / gain))
-            # If a thread takes subnormal numbers for zero, all is zero, which is then repaired.
-            total = functools.reduce(operator.add, fields) * (unit / coded.gains[0])
-            total = lang.fma(total, coded.code([lang.literal(1, DType.U32)], 0), 0)
-            starts.write(vector, start // coded.in_word, total * -coded.centre)
-            if sums:
-                while total.width > self._step // coded.run:
-                    total = total[::2] + total[1::2]
-                sums.write(vector, start // coded.run, total)
+        with Span.of(count).positions(self.emitter) as vector:
+            peaks = lang.Variable(lang.spread(0, _F32, self.lanes))
+            for start, elements in self._steps(vector):
+                total = self._put_in_order(elements, functools.partial(staged.write, vector), start)
+                peaks.set(lang.select(abs(total) > peaks.get(), abs(total), peaks.get()))
+                starts.write(vector, start // coded.in_word, total * -coded.centre)
+                if sums:
+                    while total.width > self._step // coded.run:
+                        total = total[::2] + total[1::2]
+                    sums.write(vector, start // coded.run, total)
+            # An element that dwarfs the others would leave its rounding where its weight is zero.
+            is_dwarfed = (peaks.get() > 0) & (
+                peaks.get() * _WIDEST < lang.fold(Op.MAX, peaks.get())
+            )
+            with self.emitter.when(lang.fold(Op.OR, is_dwarfed)):
+                starts.write(
+                    vector, self.columns.first // coded.in_word, lang.literal(math.nan, _F32)
+                )
         return staged, starts, sums
+
+    def _put_in_order(
+        self, elements: lang.Value, write: Callable[[Index, lang.Value], None], start: Index
+    ) -> lang.Value:
+        """Gives the sum of each lane's elements, in the sums' unit."""
+        coded, unit = self.coded, self._unit
+        fields = [elements[n :: coded.in_word] for n in range(coded.in_word)]
+        for n, (each, gain) in enumerate(zip(fields, coded.gains, strict=True)):
+            write(start + n * self.lanes, each * (unit / gain))
+        # If a thread takes subnormal numbers for zero, all is zero, which is then repaired.
+        total = functools.reduce(operator.add, fields) * (unit / coded.gains[0])
+        return lang.fma(total, coded.code([lang.literal(1, DType.U32)], 0), 0)
 
     def add_tile(self, rows: Mapping[Index, Index], width: int, sums: Panel) -> None:
         coded, product, lines = self.coded, self.product, [*rows.values()]
@@ -234,12 +254,9 @@ class CodedDots(_Dots):
     def _accumulate(self, vectors: Sequence[Index], rows: Sequence[Index], totals: Totals) -> None:
         for run, count in self._runs(self.coded.run, self.lanes) if self._sums else ():
             for vector, (line, row) in itertools.product(vectors, enumerate(rows)):
-                pair = (
-                    self._tables[1].read(Index.of(line), run, count),
-                    self._sums.read(vector, run, count),
-                )
-                total = totals[vector, row]
-                total.set(lang.fma(*(padded(each, self.lanes) for each in pair), total.get()))
+                rests = padded(self._tables[1].read(Index.of(line), run, count), self.lanes)
+                elements = padded(self._sums.read(vector, run, count), self.lanes)
+                totals[vector, row].set(lang.fma(rests, elements, totals[vector, row].get()))
         codes, step = e.together([each.load for each in self.coded.planes]), self._step
         # A line of each row at a time, where that leaves registers enough.
         steps = max(CACHE_LINE // (4 * self.lanes * len(self.coded.planes) * len(vectors)), 1)

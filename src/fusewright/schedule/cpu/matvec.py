@@ -16,6 +16,7 @@ from fusewright.fusion.cost import FEW_ROWS
 from fusewright.fusion.matmul import Dot
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.thin import RowDots
+from fusewright.schedule.cpu.blocking import LONGEST_CHUNK
 from fusewright.schedule.cpu.codes import CodedMatrix
 from fusewright.schedule.cpu.dots import LEAST_EXACT, CodedDots, PlainDots
 from fusewright.schedule.cpu.epilogue import CpuEpilogue
@@ -57,7 +58,8 @@ class CpuMatvec:
         coded = tuple(CodedMatrix.find(each.value, column, chip) for each in matrices)
         if not any(coded) and all(each.packed(lanes, kept).is_packed for each in matrices):
             return None
-        longest = max(_STAGED // vectors // _CHUNK_UNIT, 1) * _CHUNK_UNIT
+        most = _STAGED // vectors if all(coded) else min(_STAGED // vectors, LONGEST_CHUNK * lanes)
+        longest = max(most // _CHUNK_UNIT, 1) * _CHUNK_UNIT
         chunk = rounded_up(ceiling(column.size, ceiling(column.size, longest)), _CHUNK_UNIT)
         tile = _tile(vectors, chip.registers * 4 // chip.vector_bytes)
         return CpuMatvec(_rows(product, chip.processors), chunk, tile, product, coded)
