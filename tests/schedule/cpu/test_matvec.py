@@ -196,6 +196,12 @@ def test_a_code_costs_a_mask_and_a_multiply_add():
     assert zen.count("vfmadd") == 72 and not re.search("vperm[pq]|vpshufb|vpmovzx", zen)
 
 
+def test_eight_vectors_take_turns_at_the_registers():
+    s = Sketch()
+    text = assembly(s.graph(times(s.unfed(8, 512), packed(s, "q4_0", 64, 512))), AVX2)
+    assert max(each.count("vfmadd") for each in re.split(r"\n\.LBB", text)) == 2 * 4 * 9
+
+
 @pytest.mark.parametrize(
     ("name", "chip", "instruction"),
     [("nvfp4", AVX2, "vpshufb"), ("nvfp4", NEON, "tbl"), ("e4m3", AVX2, "vcvtph2ps")],

@@ -222,8 +222,8 @@ class CodedDots(_Dots):
             for load in Matrix(e.together(tables), product.row, product.column).loads
             if coded.run < _SHARED_RUN and _is_shared(load, product.column)
         }
-        width = _SHARED_RUN // coded.run if shared else self.lanes
-        self._tables = self._tabulate(tables, lines, coded.run, width, shared)
+        runs = _SHARED_RUN // coded.run if shared else self.lanes
+        self._tables = self._tabulate(tables, lines, coded.run, runs, shared)
         super().add_tile(rows, width, sums)
 
     def _tabulate(
