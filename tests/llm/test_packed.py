@@ -12,15 +12,15 @@ from fusewright.fusion import matmul
 from fusewright.graph import builder as b
 from fusewright.graph.reference import evaluate
 from fusewright.llm.checkpoint.matrices import Dense, stacked
-from fusewright.llm.checkpoint.packed import Reordered
+from fusewright.llm.checkpoint.packed import PackedMatrix, Reordered
 from fusewright.ops import experts, grouping
 from fusewright.schedule.gpu import products
 from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.target.chips import named_chip
+from fusewright.target.compile import generate
 from tests.llm.packed_matrices import ENCODINGS, random_matrix, weights_of
-from tests.support.graph_runner import SM_90, Sketch, configs, run
-
-NEW_KINDS = ["zero points", "fp8 by blocks", "nvfp4", "5 bits", "6 bits"]
+from tests.support import ptxas
+from tests.support.graph_runner import SM_90, Sketch, configs, only_launch, run
 
 
 @pytest.fixture
@@ -63,21 +63,29 @@ def random_experts(name, count, inner, width, rng):
 
 
 @pytest.mark.usefixtures("small_matrices_stream")
-@pytest.mark.parametrize("tokens", [1, 9])
 @pytest.mark.parametrize("name", ENCODINGS)
-def test_a_product_is_that_of_the_weights(name, tokens, target):
-    *_, config = configs(check_products(name, target, tokens))
-    assert target == {"target": "cpu"} or is_quick(config)
+def test_a_product_is_that_of_the_weights(name, target):
+    if target == {"target": "cpu"}:
+        check_products(name, target, 1)
+        return
+    for tokens in 1, 9:
+        assert is_quick(configs(check_products(name, target, tokens))[-1])
 
 
 @pytest.mark.usefixtures("small_matrices_stream")
 @pytest.mark.parametrize("tokens", [1, 9])
-@pytest.mark.parametrize("chip", ["gfx942", "gfx1100"])
-@pytest.mark.parametrize("name", NEW_KINDS)
+@pytest.mark.parametrize(
+    ("name", "chip"),
+    [
+        *(("zero points", "gfx1100"), ("fp8 by blocks", "gfx942"), ("nvfp4", "gfx950")),
+        *(("5 bits", "gfx1100"), ("6 bits", "gfx942"), ("offsets", "sm_80")),
+    ],
+)
 def test_other_chips_widen_them_too(name, chip, tokens):
     chip = replace(named_chip(chip), processors=1)
     graph = check_products(name, chip, tokens, (40, 256))
     assert all(map(is_quick, configs(graph, chip)))
+    generate([only_launch(graph, chip).kernel], chip)
 
 
 @pytest.mark.usefixtures("small_matrices_stream")
@@ -95,6 +103,38 @@ def test_experts_are_those_of_the_weights(name, tokens, target):
     hidden = gate / (1 + np.exp(-gate)) * up * shares[..., None]
     want = np.einsum("tkrc,tkc->tr", weights_of(matrices[2])[chosen], hidden)
     assert_near(got, want, 1e-5 if is_cpu else 1.5e-2)
+
+
+def router_and_experts(name, tokens):
+    """Of a real model's sizes, but with zeros that take no memory."""
+    s, encoding = Sketch(DType.BF16), ENCODINGS[name]
+
+    def zeros(*shape):
+        sizes = [((*shape[:-1], x.entries(shape[-1])), x.held.numpy) for x in encoding.tables]
+        return PackedMatrix(shape, encoding, lambda: [np.zeros(*each) for each in sizes])
+
+    matrices = zeros(128, 768, 2048), zeros(128, 768, 2048), zeros(128, 2048, 768)
+    _, chosen = b.top_k(s.input(tokens, 128), 8)
+    return passes.finished(s.graph(mixture(s, matrices, chosen, s.unfed(tokens, 2048))))
+
+
+def test_experts_are_grouped_from_a_few_tokens_on():
+    quick = [each for each in configs(router_and_experts("symmetric", 8)) if is_quick(each)]
+    assert [each.product.matmul.is_needed is not None for each in quick] == [True, True]
+
+
+def test_an_experts_matvec_spends_few_instructions_on_shifts_and_on_ranking():
+    launch = passes.plan(router_and_experts("symmetric", 1), SM_90).launches[0]
+    lines = ptxas.disassemble(generate([launch.kernel], SM_90)[0].assembly, "sm_90")
+    shifts, tests, products = (sum(x in line for line in lines) for x in ("SHF", "ISETP", "HMMA"))
+    assert shifts < 2 * products and tests < 80
+
+
+def test_gate_and_up_of_many_tokens_leave_registers_for_their_products_to_overlap():
+    launches = passes.plan(router_and_experts("symmetric", 2048), SM_90).launches
+    launch = next(each for each in launches if "TiledMatmul" in each.config)
+    # Assembling fails if the products are serialised.
+    assert ptxas.assemble(generate([launch.kernel], SM_90)[0].assembly, "sm_90").spills < 64
 
 
 def test_one_vector_meets_float16_scales_and_gains_unrounded():

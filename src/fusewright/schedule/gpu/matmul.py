@@ -362,7 +362,11 @@ class MatmulKernel:
             if isinstance(a, NarrowOperand)
         ]
         bands = len(dots) * config.shape.rows // (config.shape.warps[0] * atom.m)
-        length = min(max(_BATCH_FRAGMENTS // bands, 1) * atom.k, config.depth // 2)
+        # Producers that copy for themselves leave fewer registers beside a large tile's sums.
+        copies = any(each.atom is lang.CopyAtom.ASYNC for each in config.stagings.values())
+        is_tight = copies and sum(each.size for each in totals) > 2 * _FEW_SUMS
+        fragments = _BATCH_FRAGMENTS // (2 if is_tight else 1)
+        length = min(max(fragments // bands, 1) * atom.k, config.depth // 2)
         for start in range(0, config.depth, length):
             with mma.together():
                 for dot in dots:

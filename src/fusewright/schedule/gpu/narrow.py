@@ -37,7 +37,7 @@ from fusewright.schedule.gpu.matvec.packing import (
 )
 from fusewright.schedule.gpu.matvec.reader import entry_value
 from fusewright.schedule.gpu.matvec.tiling import TILE_ROWS
-from fusewright.schedule.gpu.matvec.widening import widen, widen_floats, widen_planes
+from fusewright.schedule.gpu.matvec.widening import shortfall, widen, widen_floats, widen_planes
 from fusewright.schedule.gpu.operands import Operand
 from fusewright.target.chip import Chip
 
@@ -45,6 +45,16 @@ _GROUPS = (16, 32, 64, 128)  # columns that share a scale
 _WORDS = ACCESS_BYTES // 4
 
 Read = Callable[[Index, Index, int], lang.Value]  # so many elements of a staged tile's line
+
+
+def _picked(values: lang.Value, first: Index, count: int = 1) -> lang.Value:
+    """Some elements, whose place may depend on the lane."""
+    low, high = first.bounds
+    found = values[low : low + count]
+    for other in range(low + count, high + 1, count):
+        is_earlier = Emitter.current().below(first, other)
+        found = lang.select(is_earlier, found, values[other : other + count])
+    return found
 
 
 @dataclass(unsafe_hash=True)
@@ -68,7 +78,7 @@ class _Lines(Operand):
 
     def entry(self, read: Read, row: Index, column: Index, dtype: DType) -> lang.Value:
         count = _GROUPS[-1] // self.chunk
-        return read(row, Index.of(0), count)[int(column // self.chunk)].to(dtype)
+        return _picked(read(row, Index.of(0), count), column // self.chunk).to(dtype)
 
 
 @dataclass(unsafe_hash=True)
@@ -125,7 +135,7 @@ class _PackedLines(_Lines):
         values = entry_value(
             Emitter.current(), self.table, read(row // TILE_ROWS, start, count), dtype
         )
-        return values[int(column // self.table.columns % count)]
+        return _picked(values, column // self.table.columns % count)
 
 
 @dataclass(frozen=True)
@@ -178,13 +188,10 @@ class NarrowOperand:
             values = widen_planes(word, *high, bits, zeros, dtype)
         else:
             values = widen(word, bits, zeros, dtype)
-        low, high = first.bounds
-        pair = values[low : low + 2]
-        for other in range(low + 2, high + 1, 2):
-            pair = lang.select(
-                Emitter.current().below(first, other), pair, values[other : other + 2]
-            )
+        pair = _picked(values, first, 2)
         scales, offsets = entries(self.scales), entries(self.offsets)
+        if (gain := shortfall(bits, self.form.floats, dtype)) > 1:
+            scales = [math.prod(scales, start=lang.literal(gain, dtype))]
         if not offsets:
             return math.prod(scales, start=pair)
         *others, last = scales or [lang.literal(1, dtype)]

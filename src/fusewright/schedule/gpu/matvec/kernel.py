@@ -229,7 +229,7 @@ class MatvecKernel:
         self, step: Index, piece: _Piece, fragments: dict[tuple[int, ...], lang.Value]
     ) -> dict[tuple[int, ...], list[lang.Value]]:
         """This lane's sums over a piece, for each term, tile and vector."""
-        emitter, contraction, entry = self.emitter, self.contraction, self.reader.entry
+        emitter, contraction = self.emitter, self.contraction
         groups = self.shares.chunks * self.packing.chunk // self.tiling.group
         units = range(0, groups, self.tiling.unit)
         outer: dict[tuple[int, ...], list[e.Expr]] = {
@@ -261,13 +261,7 @@ class MatvecKernel:
                 counts = lang.all_of(
                     emitter.below(group, groups), emitter.below(skipped, group + 1)
                 )
-                scale, offset = (
-                    math.prod(
-                        (entry(table, tile, each.row, group % groups) for table in tables),
-                        start=lang.literal(1, DType.F32),
-                    )
-                    for tables in (weights.scales, weights.offsets)
-                )
+                scale, offset = self.reader.factors(weights, tile, each.row, group % groups)
                 for vector, dot in enumerate(dots):
                     old = sums[term, tile, vector][number]
                     new = lang.fma(dot[number], scale, old)

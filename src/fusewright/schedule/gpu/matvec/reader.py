@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from fusewright.schedule.gpu.matvec.packing import (
     high_place,
 )
 from fusewright.schedule.gpu.matvec.tiling import TILE_ROWS
-from fusewright.schedule.gpu.matvec.widening import widen, widen_floats, widen_planes
+from fusewright.schedule.gpu.matvec.widening import shortfall, widen, widen_floats, widen_planes
 from fusewright.schedule.vectors import vector_index
 
 LineColumn = tuple[Index, Index]  # a row of the tile, and a column of the piece
@@ -96,8 +97,20 @@ class Reader:
         row, column = self._places[within]
         return row, column + product * self.tiling.stacked * self.tiling.group
 
-    def entry(
-        self, table: TableStream, tile: int, row: Index, group: Index, dtype: DType = DType.F32
+    def factors(
+        self, weights: Weights, tile: int, row: Index, group: Index
+    ) -> tuple[lang.Value, lang.Value]:
+        """A group's scale for its widened codes, and its offset if it has one."""
+
+        def product(tables: Sequence[TableStream], first: int) -> lang.Value:
+            entries = (self._entry(table, tile, row, group, DType.F32) for table in tables)
+            return math.prod(entries, start=lang.literal(first, DType.F32))
+
+        gain = shortfall(weights.bits, weights.floats, self.tiling.operand)
+        return product(weights.scales, gain), product(weights.offsets, 1)
+
+    def _entry(
+        self, table: TableStream, tile: int, row: Index, group: Index, dtype: DType
     ) -> lang.Value:
         if table.stream is None:
             return self.load(table.value, tile * TILE_ROWS + row, group * self.tiling.group).to(
@@ -156,5 +169,5 @@ class Reader:
         if not isinstance(table, TableStream):
             return lang.spread(table, operand, len(places))
         groups = [(row, column // self.tiling.group) for row, column in places]
-        zeros = {x: self.entry(table, tile, *x, operand) for x in dict.fromkeys(groups)}
+        zeros = {x: self._entry(table, tile, *x, operand) for x in dict.fromkeys(groups)}
         return lang.permute(list(zeros.values()), map(list(zeros).index, groups))

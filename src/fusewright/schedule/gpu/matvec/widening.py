@@ -12,8 +12,13 @@ from fusewright.core.dtypes import DType
 from fusewright.schedule.gpu.matvec.packing import field_order
 
 
+def shortfall(bits: int, floats: DType | None, dtype: DType) -> int:
+    """The factor by which widened codes are too small, and which their scale must make up."""
+    return 4 if (bits, floats, dtype) == (4, None, DType.BF16) else 1
+
+
 def widen(words: lang.Value, bits: int, offset: lang.Value, dtype: DType) -> lang.Value:
-    """`code - offset` for each code in the uint32 words, exactly.
+    """`code - offset` for each code in the uint32 words, exactly, but for its `shortfall`.
 
     `offset` is one integer-valued element of `dtype` for each code. A code is placed in the
     mantissa of the power of two at which it counts ones, and that power is subtracted again.
@@ -21,6 +26,8 @@ def widen(words: lang.Value, bits: int, offset: lang.Value, dtype: DType) -> lan
     room = dtype.mantissa_bits
     if bits > room:
         return _bytes(words).to(DType.F32).to(dtype) - offset
+    if shortfall(bits, None, dtype) > 1:
+        return _quarters(words, offset)
     pairs, powers = [], []
     for number in range(words.width):
         shifted = 0
@@ -34,6 +41,19 @@ def widen(words: lang.Value, bits: int, offset: lang.Value, dtype: DType) -> lan
             pairs.append(lang.merge_bits(word, mask * 0x10001, fill * 0x10001))
             powers += [power, power]
     return lang.join(pairs).view(dtype) - (offset + lang.literal(powers, dtype))
+
+
+def _quarters(words: lang.Value, offset: lang.Value) -> lang.Value:
+    """A byte's upper code ends in bfloat16's lowest exponent bit. It still counts evenly there, as
+    subnormal numbers do, so it needs no shift. But the greatest factor only makes quarters of it.
+    """
+    pairs = list[lang.Value]()
+    for n, half in enumerate(each for word in words for each in (word, word >> 8)):
+        lower = lang.merge_bits(half, 0x000F000F, 0x42004200).view(DType.BF16)  # 32 + code / 4
+        upper = (half & 0x00F000F0).view(DType.BF16)
+        first, second = offset[4 * n : 4 * n + 2], offset[4 * n + 2 : 4 * n + 4]
+        pairs += lower + lang.fma(first, -0.25, -32), lang.fma(upper, 2.0**127, second * -0.25)
+    return lang.join(pairs)
 
 
 def widen_planes(
