@@ -25,7 +25,8 @@ def cpu_schedule(algorithm: Algorithm, chip: Chip, kept: frozenset[Source]) -> C
     product, nest = algorithm.thin_matmul, algorithm.nest
     dots = algorithm.matvec and find_row_dots(nest, algorithm.matvec)
     matvec = dots and CpuMatvec.choose(dots, chip, kept)
-    if matvec and matvec.product.vector.size <= FEW_VECTORS:
+    is_grouped = product and product.matmul.is_needed  # of which a matmul skips the empty tiles
+    if matvec and matvec.product.vector.size <= FEW_VECTORS and not is_grouped:
         return matvec
     return (
         (product and CpuMatmul.choose(product, chip, kept))

@@ -59,8 +59,7 @@ class CpuMatvec:
         if not any(coded) and all(each.packed(lanes, kept).is_packed for each in matrices):
             return None
         most = _STAGED // vectors if all(coded) else min(_STAGED // vectors, LONGEST_CHUNK * lanes)
-        longest = max(most // _CHUNK_UNIT, 1) * _CHUNK_UNIT
-        chunk = rounded_up(ceiling(column.size, ceiling(column.size, longest)), _CHUNK_UNIT)
+        chunk = _chunk(column.size, most)
         tile = _tile(vectors, chip.registers * 4 // chip.vector_bytes)
         return CpuMatvec(_rows(product, chip.processors), chunk, tile, product, coded)
 
@@ -157,6 +156,14 @@ def _tiles(emitter: Emitter, rows: Span, height: int, extent: int) -> Iterator[d
             yield {each: each for each in places}
         else:
             yield {x: emitter.bind("row", emitter.least(x, extent - 1), extent) for x in places}
+
+
+def _chunk(columns: int, most: int) -> int:
+    """Equal chunks share their code."""
+    units = ceiling(columns, _CHUNK_UNIT)
+    fewest = ceiling(units, max(most // _CHUNK_UNIT, 1))
+    count = next((n for n in (fewest, fewest + 1) if not units % n), fewest)
+    return ceiling(units, count) * _CHUNK_UNIT
 
 
 def _tile(vectors: int, registers: int) -> tuple[int, int]:
