@@ -10,18 +10,17 @@ many tokens/s, so what is left is the host's work: the scheduler, text and HTTP.
 
 import argparse
 import asyncio
+import http.client
 import itertools
 import json
 import re
 import subprocess
 import sys
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import closing, contextmanager
 
-import checkout  # noqa: F401
+import checkout
 
 TOPICS = ("rain", "tea", "Mars", "bees", "chess", "salt", "owls", "Rome")
 ASKS = ("What is {}?", "Write a poem about {}.", "Give three facts on {}.", "Why study {}?")
@@ -36,7 +35,9 @@ def paced_server(seconds, line):
     def opened(*given, real=serve.open_generator, **options):
         generator = real(*given, **options)
         type(generator._compiler.device).lookahead = 2
-        prose.extend(generator._text.encode(Path("README.md").read_text(), chat=False))
+        prose.extend(
+            generator._text.encode((checkout.ROOT / "README.md").read_text("utf-8"), chat=False)
+        )
         return generator
 
     def decode(self, rows, settle):
@@ -69,8 +70,9 @@ def served(model, options, step_seconds):
 
 
 def metrics(port):
-    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as response:
-        lines = response.read().decode().splitlines()
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/metrics")
+        lines = connection.getresponse().read().decode().splitlines()
     pairs = (each.rsplit(" ", 1) for each in lines if not each.startswith("#"))
     return {name.removeprefix("fusewright_"): float(value) for name, value in pairs}
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -112,3 +113,9 @@ def test_help_imports_none_of_the_extra(child_environment):
     ran = subprocess.run(line, env=child_environment, capture_output=True, text=True, check=True)
     assert "serve" in ran.stdout
     assert not re.search(r"\| +(fastapi|uvicorn|pydantic|prometheus_client)$", ran.stderr, re.M)
+
+
+def test_the_benchmark_rehearses(folder):
+    line = [sys.executable, Path(__file__).parents[3] / "benchmarks" / "serve.py", "speed", folder]
+    line += ["--paced", "10000", "--streams", "2", "--tokens", "8", "--target", "cpu"]
+    assert subprocess.check_output(line, text=True).count("2 streams:") == 3

@@ -33,7 +33,8 @@ def serve(
         str | None, typer.Option(envvar="FUSEWRIGHT_API_KEY", help="A key that clients must send.")
     ] = None,
     served_model_name: Annotated[
-        list[str] | None, typer.Option(help="What requests call the model, if not MODEL.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="What requests call the model, if not MODEL."),
     ] = None,
     max_queue: Annotated[
         int, typer.Option(min=0, help="The most replies that wait for the batch; more get 429.")
@@ -42,10 +43,12 @@ def serve(
         int, typer.Option(min=1, help="The largest request; a larger one gets 413.")
     ] = MAX_BODY_BYTES,
     allow_origin: Annotated[
-        list[str] | None, typer.Option(help="An origin whose web pages may call the server.")
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="An origin whose web pages may call the server."),
     ] = None,
     allow_host: Annotated[
-        list[str] | None, typer.Option(help="A public name that leads to a loopback server.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A public name that leads to a loopback server."),
     ] = None,
     weights: Weights = None,
     adapter: Adapter = None,

@@ -102,8 +102,9 @@ class RequestBody(_Strict):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        try:
-            given = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        data = data.removeprefix(codecs.BOM_UTF8)
+        try:  # its cache of strings would keep thousands of short prompts
+            given = from_json(data, allow_inf_nan=False, cache_strings=False)
         except ValueError as error:
             raise HttpRefusal(400, f"the body is not JSON: {error}", "invalid_json") from None
         if not isinstance(given, dict):
