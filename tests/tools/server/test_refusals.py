@@ -1,14 +1,16 @@
 """Bad requests, strangers and web pages."""
 
+import gc
 import json
 import logging
+import weakref
 
 import pytest
 
 from fusewright.errors import InputError
 from fusewright.tools.server import exchange
 from fusewright.tools.server.settings import ServerSettings
-from tests.tools.server.serving import CHAT, COMPLETIONS, HELLO, finish
+from tests.tools.server.serving import CHAT, COMPLETIONS, HELLO, eventually, finish
 
 SHORT = {"messages": HELLO, "max_tokens": 1}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
@@ -85,9 +87,25 @@ def test_a_large_body_is_refused_whether_or_not_it_states_its_length(start):
     assert server.call(CHAT, body.ljust(1000))[0] == 200
     assert server.call(CHAT, iter([body, b" " * (1000 - len(body))]))[0] == 200
     for large in (body.ljust(1001), body.ljust(1 << 24), iter([body, *[b" " * 100] * 10])):
-        status, error = server.refusal(CHAT, large)
+        status, error = server.refusal(CHAT, large, {"connection": "close"})  # as urllib says
         assert status == 413 and "1,000 bytes" in error["message"]
     assert finish(server.begin(CHAT, b"", {"content-length": "1001"}))[0] == 413  # unread
+
+
+def test_a_refused_body_is_freed_with_no_search_for_garbage(server, generator, monkeypatch):
+    def refuse(prompt, **options):
+        held = set(prompt)
+        left.append(weakref.ref(held))
+        raise InputError("no")
+
+    left = []
+    monkeypatch.setattr(generator, "replies", refuse)
+    gc.disable()
+    try:
+        assert server.refusal(COMPLETIONS, {"prompt": "a"})[0] == 400
+        eventually(lambda: left[0]() is None)
+    finally:
+        gc.enable()
 
 
 def test_a_body_of_too_many_parts_is_not_parsed(server):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import hmac
 import ipaddress
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -13,6 +15,7 @@ from fusewright.tools.server.metrics import ServerMetrics
 from fusewright.tools.server.refusals import HttpRefusal, refusal_for
 from fusewright.tools.server.settings import ServerSettings
 
+_LINGER_SECONDS = 10
 _PRIVATE_DOMAINS = (".localhost", ".local", ".internal")  # public DNS has no such names
 _OF_PROXIES = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
@@ -24,7 +27,14 @@ class RequestGate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        status = None
+        headers, status = Headers(scope=scope), None
+        is_unread = headers.get("content-length", "0") != "0" or "transfer-encoding" in headers
+
+        async def receiving() -> Message:
+            nonlocal is_unread
+            message = await receive()
+            is_unread = message.get("more_body", False)
+            return message
 
         async def sending(message: Message) -> None:
             nonlocal status
@@ -32,18 +42,23 @@ class RequestGate:
                 status = message["status"]
                 route = getattr(scope.get("route"), "name", "none")
                 self._metrics.responses.labels(route, status).inc()
+            elif is_unread and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                await _discard_body(receive)
+                message = {"type": "http.response.body"}
             await send(message)
 
         try:
-            self._check(scope)
-            await self._app(scope, receive, sending)
+            self._check(scope, headers)
+            await self._app(scope, receiving, sending)
         except Exception as error:  # further out, it would be logged with its message
             refusal = refusal_for(error)
+            error.__traceback__ = error.__context__ = None  # cycles, which hold the whole body
             if status is None:
                 await refusal.response()(scope, receive, sending)
 
-    def _check(self, scope: Scope) -> None:
-        headers, key = Headers(scope=scope), self._settings.api_key
+    def _check(self, scope: Scope, headers: Headers) -> None:
+        key = self._settings.api_key
         if scope["path"].removeprefix(scope.get("root_path", "")) == "/health":
             return
         if key is not None:  # which no stranger's page has
@@ -81,6 +96,14 @@ class RequestGate:
                 f"this server is not known as {name}; see --allow-host, or --api-key",
                 "host_not_allowed",
             )
+
+
+async def _discard_body(receive: Receive) -> None:
+    """A client that is cut off while it sends would never read why it was refused."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LINGER_SECONDS):
+            while (await asyncio.wait_for(receive(), 1)).get("more_body"):
+                pass
 
 
 def _check_key(authorization: str, key: str) -> None:

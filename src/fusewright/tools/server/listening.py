@@ -19,7 +19,7 @@ from fusewright.tools.server.driver import BatchDriver
 from fusewright.tools.server.settings import ServerSettings
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they close first
-_YOUNG_OBJECTS = 2_000  # few, since a cycle may hold a whole body
+_YOUNG_OBJECTS = 2_000  # compiling had many, and their garbage would look like a leak
 _SWITCH_SECONDS = 0.0005  # the longest that a busy thread keeps the one that steps from the GIL
 
 
