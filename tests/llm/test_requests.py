@@ -29,6 +29,13 @@ def letters(generator):
     return dict.fromkeys(generator._text.encode("abc", chat=False), 100)
 
 
+def test_an_unknown_option_is_named_beside_the_known_ones(generator):
+    with pytest.raises(TypeError, match=r"no option 'max_new_tokens', only max_tokens, .* top_p"):
+        generator.stream("x", max_new_tokens=3)
+    with pytest.raises(TypeError, match="`replies` and `generate` take n"):
+        generator.stream("x", n=2)
+
+
 def test_a_stop_string_cuts_text_tokens_logprobs_and_statistics_alike(generator):
     options = DRAWN | {"logit_bias": letters(generator), "logprobs": 0}
     (whole,) = generator.generate(["x"], **options)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 from fusewright.errors import InputError
@@ -33,6 +33,7 @@ class ReplyOptions:
         json_schema: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> None:
+        _refuse_unknown(sampling)
         self.sampling, self._is_seeded = Sampling(**sampling), sampling.get("seed") is not None
         self.max_tokens = arguments.whole("max_tokens", max_tokens, 1)
         self.chat, self.stop = arguments.flag("chat", chat), _stop_strings(stop)
@@ -53,6 +54,20 @@ class ReplyOptions:
         assert self.sampling.seed is not None
         seed = (self.sampling.seed + choice) % 2**64 if self._is_seeded else None
         return replace(self.sampling, seed=seed)
+
+
+def option_names() -> list[str]:
+    own = ReplyOptions.__init__.__kwdefaults__ or {}
+    return [*own, *(each.name for each in fields(Sampling))]
+
+
+def _refuse_unknown(given: Collection[str]) -> None:
+    """As Python refuses any unknown keyword, but it would blame `Sampling`."""
+    known = option_names()
+    if "n" in given:
+        raise TypeError("a stream is one reply; `replies` and `generate` take n")
+    if unknown := [name for name in given if name not in known]:
+        raise TypeError(f"a reply has no option {unknown[0]!r}, only {', '.join(known)}")
 
 
 def _stop_strings(given: object) -> tuple[str, ...]:

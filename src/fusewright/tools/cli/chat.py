@@ -7,10 +7,11 @@ from contextlib import closing, suppress
 from io import TextIOWrapper
 from typing import Any
 
+import typer
+
 from fusewright.errors import InputError
 from fusewright.llm.arguments import ContextError
 from fusewright.llm.generator import Generator
-from fusewright.llm.options import ReplyOptions
 from fusewright.llm.replies import Reply
 from fusewright.tools.cli import language_models as shared
 from fusewright.tools.cli.display import counted, printable
@@ -23,6 +24,7 @@ _FAINT, _PLAIN = "\x1b[2m", "\x1b[0m"
 
 
 def chat(
+    command: typer.Context,
     model: shared.LanguageModel,
     system: shared.System = None,
     max_tokens: shared.MaxTokens = None,
@@ -43,20 +45,7 @@ def chat(
     shard: shared.Shard = True,
 ) -> None:
     """Chat with a language model. Sampling options that are left out are the model's own."""
-    options = shared.given(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        seed=seed,
-        stop=stop,
-        template_args=shared.json_option("--template-args", template_args),
-    )
-    ReplyOptions(**options)  # refused before the model is loaded
+    options = shared.reply_options(command)
     generator = shared.open_generator(
         model,
         target,

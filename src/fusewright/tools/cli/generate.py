@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from fusewright.llm.options import ReplyOptions
 from fusewright.tools.cli import language_models as shared
 from fusewright.tools.cli.language_models import without_terminal_codes as _without_terminal_codes
 
 
 def generate(
+    command: typer.Context,
     model: shared.LanguageModel,
     prompt: Annotated[str, typer.Option("--prompt", "-p", help="The user's message.")],
     system: shared.System = None,
@@ -45,23 +45,7 @@ def generate(
     """Write a language model's reply to a prompt."""
     if raw and system is not None:
         raise typer.BadParameter("--system needs the chat template, which --raw turns off")
-    options = shared.given(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        seed=seed,
-        stop=stop,
-        ignore_eos=ignore_eos,
-        json_schema=_schema(json_schema),
-        template_args=shared.json_option("--template-args", template_args),
-        chat=not raw,
-    )
-    ReplyOptions(**options)  # refused before the model is loaded
+    options = shared.reply_options(command, json_schema=_schema(json_schema), chat=not raw)
     generator = shared.open_generator(
         model, target, weights=weights, adapter=adapter, context=context, shard=shard
     )

@@ -10,6 +10,7 @@ import typer
 
 from fusewright.errors import InputError
 from fusewright.llm.generator import Generator
+from fusewright.llm.options import ReplyOptions, option_names
 from fusewright.llm.ranks import launched
 from fusewright.llm.records import Statistics
 from fusewright.tools.cli.display import printable
@@ -77,8 +78,13 @@ def open_generator(model: str, target: str, **options: Any) -> Generator:
     return generator
 
 
-def given(**options: object) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+def reply_options(command: typer.Context, **own: object) -> dict[str, Any]:
+    """Those of a command's options that are a reply's. A wrong one is refused before any load."""
+    template_args = json_option("--template-args", command.params["template_args"])
+    given = command.params | {"template_args": template_args} | own
+    options = {name: given[name] for name in option_names() if given.get(name) is not None}
+    ReplyOptions(**options)
+    return options
 
 
 def json_option(name: str, text: str | bytes | None) -> Any:
