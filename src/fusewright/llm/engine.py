@@ -22,7 +22,7 @@ class EngineLoad(NamedTuple):
     running: int  # requests
     waiting: int
     pages_held: int  # without those that only keep a prefix
-    pages: int  # of all pools
+    pages: int  # for all windows; recurrent states are none
 
 
 class Engine:
@@ -46,8 +46,8 @@ class Engine:
         scheduler = self.scheduler
         coming = {each for each in self._arrivals.copy() if each not in scheduler}
         waiting = sum(not each.is_over for each in coming.union(scheduler.waiting.copy()))
-        pages = sum(pool.size for pool in scheduler.pools)
-        free = sum(pool.available for pool in scheduler.pools)
+        pools = [pool for pool in scheduler.pools if pool is not scheduler.states]
+        pages, free = sum(pool.size for pool in pools), sum(pool.available for pool in pools)
         return EngineLoad(len(scheduler.running), waiting, pages - free, pages)
 
     def submit(self, request: TextRequest) -> None:

@@ -48,7 +48,7 @@ class BatchScheduler:
         self._sizes, self._page = sizes, sizes.page
         self.pools = [PagePool(range(sizes.spare, each.pages)) for each in sizes.pools]
         is_recurrent = any(each.window == RECURRENT for each in sizes.pools)
-        self._states = self.pools[-1] if is_recurrent else None
+        self.states = self.pools[-1] if is_recurrent else None
         self.running: list[Running] = []  # the oldest first
         self.waiting: deque[TextRequest] = deque()
         self._leaving: list[TextRequest] = []  # with no pages, but with tokens still on their way
@@ -117,7 +117,7 @@ class BatchScheduler:
         """Whether it has pages for its next position, or could get them."""
         if not self.pools or each.cached < len(each.tables[0]) * self._page:
             return True
-        kept = self._states if self._keeps_its_slot(each) else None
+        kept = self.states if self._keeps_its_slot(each) else None
         while not all(pool.available or pool is kept for pool in self.pools):
             if not may_evict:
                 return False
@@ -132,10 +132,10 @@ class BatchScheduler:
     def _keeps_its_slot(self, each: Running) -> bool:
         """At a border. A snapshot is never written to, and nobody is evicted to make one."""
         table = each.tables[-1]
-        if not self._states or not table or self._states.is_published(table[-1]):
+        if not self.states or not table or self.states.is_published(table[-1]):
             return False
         is_wanted = len(table) in each.forks or len(table) >= (each.known - 1) // self._page
-        return not (is_wanted and self._states.available)
+        return not (is_wanted and self.states.available)
 
     def _admit(self) -> bool:
         """Only once the prompts before it have all their pages, so that what is left is known."""
@@ -156,7 +156,7 @@ class BatchScheduler:
             # These will soon want one more, and would take it from this one.
             growing = sum(len(x.tables[0]) * self._page < x.request.end - 1 for x in self.running)
             needed = sum(map(pool.is_idle, shared)) + min(pages - count, size.held)
-            if self.running and needed + growing * (pool is not self._states) > pool.available:
+            if self.running and needed + growing * (pool is not self.states) > pool.available:
                 return False
         tables = [
             [SPARE] * first + [*map(pool.share, shared)]
@@ -164,7 +164,7 @@ class BatchScheduler:
         ]
         self.waiting.popleft()
         each = Running(request, tables, passed, count * self._page, count, len(request.tokens))
-        if self._states:
+        if self.states:
             common = self._found(request, self.pools[:-1])
             each.forks = common, (request.prompt - _OPENING) // self._page
         self.running.append(each)
@@ -188,19 +188,19 @@ class BatchScheduler:
 
     def _publish(self, each: Running) -> None:
         """Only the page after a state's slot can tell that the state has left it."""
-        done = min(each.cached - 1 if self._states else each.cached, len(each.request.tokens))
+        done = min(each.cached - 1 if self.states else each.cached, len(each.request.tokens))
         for number in range(each.published, done // self._page if self.pools else 0):
             key, each.published = each.request.key(number, self._page), number + 1
             for pool, table in zip(self.pools, each.tables, strict=True):
                 if table[number] not in (SPARE, *table[number + 1 : number + 2]):
                     pool.publish(table[number], key)
-                    if pool is self._states and each.published not in each.forks:
+                    if pool is self.states and each.published not in each.forks:
                         pool.forget(each.latest)  # lest one reply push out all others' snapshots
                         each.latest = key
 
     def _slide(self, each: Running) -> None:
         passed = self._sizes.passed(each.cached)
-        if self._states:  # a snapshot's key waits for tokens that are on their way
+        if self.states:  # a snapshot's key waits for tokens that are on their way
             passed[-1] = min(passed[-1], each.published)
         if passed != each.passed:
             for pool, table, old, new in zip(
