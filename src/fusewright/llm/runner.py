@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -70,8 +70,8 @@ class StepRunner:
             for masks in (self._mask_feed[:rows], None):
                 self._penalised(logits, masks)
             report = self.run(StepJob("logprobs", rows), logits=logits)["logprobs"]
-            fetches = [self._fetch, partial(self._device.fetch, report)]
-            for arrival in [fetch() for fetch in fetches * (self._device.lookahead + 1)]:
+            steps = range(self._device.lookahead + 1)
+            for arrival in [x for _ in steps for x in (self._fetch(), self._device.fetch(report))]:
                 arrival()
 
     def read(self, blocks: Sequence[tuple[Running, int]]) -> None:

@@ -50,7 +50,7 @@ class SelfAttention(DecoderBlock):
             q, gates = (b.reshape(each, [x.shape[0], -1]) for each in both)
         q = self._turned(self._by_heads(q, self.query_norm, self.heads, 1, step), step)
         if self.key:
-            self._remember(self.key(x), self.value and self.value(x), step)
+            self._remember(self.key(x), self.value(x) if self.value else None, step)
         k, v = (
             attention.from_pages(step.tensors[name], at.tables[self.window], at.sizes.page)
             for name in ("keys", "values")

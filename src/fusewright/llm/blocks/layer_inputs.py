@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from fusewright.graph import builder as b
@@ -26,7 +27,8 @@ class LayerInputs(WeightRecord):
         shape = x.shape[0], -1, self.width
         looked_up = b.reshape(self.table.embed(tokens, x.dtype), shape).widened()
         projected = b.reshape(self.projection(x), shape).widened() * x.shape[1] ** -0.5
-        return ((self.norm(projected) + looked_up * self.width**0.5) * 0.5**0.5).cast(x.dtype)
+        both = self.norm(projected) + looked_up * math.sqrt(self.width)
+        return (both * math.sqrt(0.5)).cast(x.dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,7 +55,7 @@ class Checkpoint:
         model, (count, rows) = self.model, blocks.tokens.shape
         places, tokens = Places(blocks, sizes, self._rotaries), b.reshape(blocks.tokens, [-1])
         x = model.embed(tokens, self._dtype)
-        inputs = model.layer_inputs and model.layer_inputs(tokens, x)
+        inputs = model.layer_inputs(tokens, x) if model.layer_inputs else None
         state, routes, written = list[b.Proxy](), list[b.Proxy](), list[dict[str, b.Proxy]]()
         templates: dict[Hashable, Template] = {}
         for place, layer in enumerate(model.layers):
