@@ -65,6 +65,17 @@ def test_a_generator_takes_an_adapter(qwen):
         assert reply.tokens != greedy(model, PROMPT, 12)
 
 
+def test_factors_for_keys_that_a_layer_borrows_are_left_alone(tmp_path):
+    saved("gemma4, with shared keys and layers' inputs", tmp_path)
+    factors = {"A": torch.ones(2, 128), "B": torch.ones(64, 2)}
+    name = "base_model.model.model.layers.{}.self_attn.k_proj.lora_{}.weight"
+    tensors = {name.format(n, x): factors[x].clone() for n in (0, 2) for x in "AB"}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    edit(tmp_path / "adapter_config.json", peft_type="LORA")
+    layers = open_decoder(tmp_path, named_chip("sm_90"), adapter=tmp_path).model.layers
+    assert layers[0].attention.block.key.adapter and layers[2].attention.block.key is None
+
+
 def test_an_adapter_that_is_not_read_is_refused_by_name(qwen, tmp_path):
     def refused(error, words, options=(), change=None):
         folder = shutil.copytree(qwen[0] / "adapter", tmp_path / "copy", dirs_exist_ok=True)
@@ -84,6 +95,10 @@ def test_an_adapter_that_is_not_read_is_refused_by_name(qwen, tmp_path):
     refused(ModelError, "layers.7.*fits no matrix", change=renamed("layers.1.", "layers.7."))
     refused(ModelError, "do not fit the model's", change=renamed("up_proj", "down_proj"))
     refused(ModelError, "no tensor .*lora_B", change=renamed("lora_B", "other"))
+    longer = {"base_model.model.lm_head.weight": torch.zeros(END + 9, 128)}
+    refused(ModelError, r"adapter does not fit.*\[265, 128\].*adds tokens", change=longer.__or__)
+    with pytest.raises(ModelError, match="holds an adapter and no model"):
+        open_decoder(qwen[0] / "adapter", named_chip("sm_90"))
     with pytest.raises(ModelError, match=r"no adapter_config\.json"):
         open_decoder(qwen[0] / "model", named_chip("sm_90"), adapter=qwen[0] / "model")
     with pytest.raises(InputError, match="neither a folder"):

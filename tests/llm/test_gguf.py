@@ -218,6 +218,7 @@ def test_weights_quantises_what_is_still_floats(llama, tmp_path):
         ({"llama.attention.head_count_kv": [2, 1]}, {}, UnsupportedError, r"kv = \[2, 1\]"),
         ({"llama.context_length": ...}, {}, ModelError, "does not give llama.context_length"),
         ({"llama.block_count": "two"}, {}, ModelError, "malformed metadata"),
+        ({"llama.attention.head_count_kv": 3}, {}, ModelError, r"metadata of .*model\.gguf has a"),
         ({"llama.block_count": 1 << 30}, {}, ModelError, "cannot make"),
         ({"llama.block_count": 3}, {}, ModelError, r"no tensor for 'model\.layers\.2"),
         ({"llama.block_count": 1}, {}, UnsupportedError, r"the tensor 'blk\.1"),

@@ -20,7 +20,7 @@ from fusewright.llm.share import Share
 from fusewright.target.chips import named_chip
 from tests.llm.packed_matrices import weights_of
 from tests.llm.stepping import decoded, engine_of
-from tests.llm.tiny_checkpoints import logits_of
+from tests.llm.tiny_checkpoints import edit, logits_of
 
 CHIP = named_chip("sm_90")
 
@@ -112,6 +112,22 @@ def test_the_result_is_made_once_for_each_recipe_and_rank(copied, made):
     assert made and len({tuple(each) for each in first}) == len(ways)
     made.clear()
     assert [arrays_of(copied, **each) for each in ways] == first and not made
+
+
+def test_adapters_share_the_result_unless_they_bring_whole_matrices(copied, made, tmp_path):
+    def arrays_with(name, tensors):
+        (folder := tmp_path / name).mkdir()
+        edit(folder / "adapter_config.json", peft_type="LORA")
+        save_file(tensors, folder / "adapter_model.safetensors")
+        return set(arrays_of(copied, adapter=folder))
+
+    plain, module = set(arrays_of(copied)), "base_model.model.model.layers.0.self_attn.q_proj"
+    ones = np.ones((128, 128), np.float32)
+    made.clear()
+    assert plain < arrays_with("factors", {f"{module}.lora_{x}.weight": ones for x in "AB"})
+    assert not made
+    first, second = (arrays_with(f"whole{n}", {f"{module}.weight": n * ones}) for n in (1, 2))
+    assert plain != first != second
 
 
 def test_a_changed_checkpoint_takes_the_place_of_its_old_result(copied, made):

@@ -161,6 +161,15 @@ def test_no_arrival_drop_eviction_prefix_or_nan_changes_a_reply(
     assert len(running) > len({each.request for each in running}), "none lost its pages"
 
 
+def test_a_multimodal_config_may_tie_its_head_only_in_its_text():
+    model = outline({"model_type": "qwen3_5", "text_config": {"tie_word_embeddings": True}})
+    assert model.head.matrix is model.embedding.matrix
+
+
+def test_states_do_not_count_as_pages(engine):
+    assert engine.load.pages == 64 // engine.plans.sizes.page
+
+
 def test_tensors_for_further_tokens_are_left_alone(qwen, tmp_path):
     folder, model = qwen("odd, tied, with no attention")
     path = shutil.copytree(folder, tmp_path / "copy") / "model.safetensors"

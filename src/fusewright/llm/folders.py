@@ -42,18 +42,26 @@ def open_decoder(
             raise InputError(
                 "`weights` quantises a checkpoint; an ONNX model runs as it was exported"
             )
-        if adapter is not None or share:
-            raise InputError("an ONNX model takes no adapter, and runs on one rank")
+        if adapter is not None:
+            raise InputError("an ONNX model takes no adapter; merge it before the export")
+        if share:
+            raise InputError(
+                "an ONNX model cannot be cut over ranks; with shard=False, or --no-shard, "
+                "each has a whole one"
+            )
         from fusewright.llm.exported import ExportedDecoder  # importing ONNX is slow
 
         return ExportedDecoder(path, read_json(path / EXPORTED))
     folder = None if adapter is None else find_adapter(adapter)
-    files = _files(path) + ([folder / name for name in adapters.FILES] if folder else [])
-    origin = WeightOrigin.of(files, share)  # before any is read, so that a later change shows
+    files, added = _files(path), [folder / name for name in adapters.FILES] if folder else []
+    # Before any is read, so that a later change shows.
+    plain, adapted = WeightOrigin.of(files, share), WeightOrigin.of(files + added, share)
     options, store = _open_checkpoint(path) if path.is_dir() else _open_gguf(path)
-    model = read_family(options, store, share, adapters.Adapter(folder) if folder else None)
+    source = "config.json" if path.is_dir() else f"the metadata of {path}"
+    lora = adapters.Adapter(folder) if folder else None
+    model = read_family(options, store, share, lora, source)
     if recipe:
-        model = quantized_model(model, recipe, origin)
+        model = quantized_model(model, recipe, adapted if lora and lora.has_whole else plain)
     decoder = Checkpoint(model, activation_type(chip), share)
     reading.require_room(decoder.weight_bytes, path)
     return decoder
@@ -80,6 +88,11 @@ def _files(path: Path) -> list[Path]:
 
 def _open_checkpoint(folder: Path) -> tuple[dict[str, Any], TensorStore]:
     if not (config := read_json(folder / "config.json")):
+        if (folder / adapters.FILES[0]).exists():
+            raise ModelError(
+                f"{folder} holds an adapter and no model; give it as `adapter`, or --adapter, "
+                "with the model that it was trained on"
+            )
         raise ModelError(f"{folder} has neither a config.json nor a {EXPORTED}, nor a GGUF file")
     options = with_side_files(folder, config)
     return options, TensorStore(list_tensors(folder), options)

@@ -49,7 +49,10 @@ def find_adapter(adapter: Location) -> Path:
     if os.path.isdir(name := _spelled(adapter, "the adapter")):
         return Path(name)
     if not isinstance(adapter, str) or os.path.exists(name) or not _HUB_NAME.fullmatch(name):
-        raise InputError(f"{name} is neither a folder nor a hub name such as owner/adapter")
+        raise InputError(
+            f"{name} is neither a folder nor a hub name such as owner/adapter; an adapter is the "
+            "whole folder that PEFT saves"
+        )
     return _download(name, *adapters.FILES)
 
 

@@ -49,9 +49,8 @@ class Adapter:
             raise ModelError(f"{folder / _WEIGHTS} has no weights for a language model")
         self._read = set[str]()
         # The modules that were trained whole.
-        self.whole = TensorStore(
-            {_bare(n): t for n, t in tensors.items() if _is_of_the_text(n)}, {}
-        )
+        whole = {_bare(n): each for n, each in tensors.items() if _is_of_the_text(n)}
+        self.whole, self.has_whole = TensorStore(whole, {}), bool(whole)
         try:
             self._scale("", int(options.get("r", 8)))
         except (TypeError, ValueError, AttributeError, ArithmeticError, re.error) as error:
@@ -79,6 +78,10 @@ class Adapter:
             scale = self._scale(f"{path}.{parameter}" if batch else path, first.shape[-2])
             return Dense(np.ascontiguousarray(first)), Dense(np.ascontiguousarray(second * scale))
         return None
+
+    def skip(self, module: str) -> None:
+        """For a module that older versions of transformers had, and never ran."""
+        self._pairs.pop(_key(module), None)
 
     def require_all_read(self) -> None:
         factors = (first.name for pairs in self._pairs.values() for _, first, _ in pairs)

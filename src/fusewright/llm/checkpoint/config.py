@@ -19,14 +19,14 @@ class DecoderConfig:
     An option that a family does not read has no effect, here as in transformers.
     """
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        with transformers_reading("config.json") as transformers:
+    def __init__(self, options: Mapping[str, Any], source: str = "config.json") -> None:
+        with transformers_reading(source) as transformers:
             self._whole = transformers.AutoConfig.for_model(**copy.deepcopy(dict(options)))
             self._text = getattr(self._whole, "text_config", None) or self._whole
             self._text.standardize_rope_params()  # as a model does, to take in the top level's
         self.family: str = options["model_type"]
         self.is_multimodal = self._text is not self._whole
-        self.is_tied = bool(self._whole.tie_word_embeddings)
+        self.is_tied = any(getattr(x, "tie_word_embeddings", 0) for x in (self._whole, self._text))
         self._given = options.get("text_config") or {} if self.is_multimodal else options
         self._rotaries: dict[tuple[str | None, int], Rotary] = {}
         self.require("is_causal", True)

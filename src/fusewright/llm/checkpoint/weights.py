@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from fusewright.core.dtypes import Array
+from fusewright.errors import ModelError
 from fusewright.llm.blocks.linear import Linear, WeightRole
 from fusewright.llm.checkpoint.adapters import Adapter
 from fusewright.llm.checkpoint.matrices import WeightMatrix
@@ -31,6 +32,8 @@ class WeightReader:
     def skip(self, *modules: str) -> None:
         for module in modules:
             self.store.skip(self.prefix + module)
+            if self.adapter:
+                self.adapter.skip(self.prefix + module)
 
     def vector(self, name: str, *shape: int) -> Array:
         return self._holder(name).vector(self.prefix + name, *shape)
@@ -48,7 +51,15 @@ class WeightReader:
     ) -> Linear:
         """One that is no module's `weight`, such as all experts' in one tensor."""
         whole = self.prefix + name
-        matrix = self._holder(name).matrix(whole, *shape, transposed=transposed)
+        try:
+            matrix = self._holder(name).matrix(whole, *shape, transposed=transposed)
+        except ModelError as error:
+            if not self.is_replaced(name):
+                raise
+            raise ModelError(
+                f"the adapter does not fit the model: {error}; one that adds tokens must be "
+                "merged into its model"
+            ) from None
         return self.adapted(Linear(matrix, role=role, name=whole), name)
 
     def low_rank(self, name: str, *shape: int) -> tuple[WeightMatrix, WeightMatrix] | None:
@@ -73,5 +84,5 @@ class WeightReader:
     def _holder(self, name: str) -> TensorStore:
         if self.adapter is None or not self.is_replaced(name):
             return self.store
-        self.skip(name.removesuffix(".weight"))
+        self.store.skip(self.prefix + name.removesuffix(".weight"))
         return self.adapter.whole

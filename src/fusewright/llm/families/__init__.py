@@ -60,8 +60,9 @@ def read_family(
     store: TensorStore,
     share: Share | None = None,
     adapter: Adapter | None = None,
+    source: str = "config.json",
 ) -> LanguageModel:
-    """The model that a config.json describes.
+    """The model that a config describes, whose faults are blamed on `source`.
 
     Tensors of other heads and of further layers are left alone. An unknown one within a layer is
     refused, since the model that was saved is then not the one that its config names.
@@ -73,13 +74,13 @@ def read_family(
             "to ONNX with ONNX Runtime's model builder and give that folder, or run it in "
             'transformers under torch.compile(model, backend="fusewright")'
         )
-    config = DecoderConfig(options)
+    config = DecoderConfig(options, source)
     try:
         model = FAMILIES[family](config, WeightReader(store, share or Share(), adapter))
     except KeyError as error:
-        raise ModelError(f"config.json does not give {error}") from None
+        raise ModelError(f"{source} does not give {error}") from None
     except (TypeError, ValueError, AttributeError, ArithmeticError, IndexError) as error:
-        raise ModelError(f"config.json has a malformed option: {error}") from None
+        raise ModelError(f"{source} has a malformed option: {error}") from None
     within = tuple(f"model.layers.{place}." for place in range(len(model.layers)))
     if name := next((each for each in store.unread() if each.startswith(within)), None):
         raise UnsupportedError(f"{family} with the tensor {name!r} is not supported")
