@@ -11,6 +11,7 @@ from fusewright.kernel import ir
 from fusewright.ops import activations as f
 from fusewright.ops.quantized import dequantize_blocks, e2m1, unpack
 from fusewright.schedule.gpu.matmul import TiledMatmul
+from fusewright.schedule.gpu.matvec import kernel
 from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.target.chips import named_chip
 from tests.support import ptxas
@@ -22,6 +23,7 @@ from tests.support.graph_runner import (
     check,
     configs,
     executable,
+    only_launch,
     statements,
 )
 
@@ -132,6 +134,29 @@ def test_right_with_other_shares(chip, size):
     y = projection(s, (4, 32, True), *size)
     assert is_matvec(s, y, chip)
     s.check(chip, y)
+
+
+@pytest.mark.parametrize("size", [(1, 104, 2048), (1, 24, 12288)], ids=str)
+def test_the_first_blocks_ask_for_their_weights_in_turns(size, monkeypatch):
+    def waits_before_the_launch_before(chip):
+        body = only_launch(s.graph(y), chip).kernel.body
+        kinds = [type(each) for each in ir.walk(body)]
+        return ir.AwaitMbarrier in kinds[: kinds.index(ir.GridDependencyWait)]
+
+    s = Sketch(DType.BF16)
+    y = projection(s, (4, 128, True), *size)
+    assert not waits_before_the_launch_before(SMALL_GPU)
+    monkeypatch.setattr(kernel, "_ROUND_BYTES", 1 << 12)
+    assert waits_before_the_launch_before(SMALL_GPU)
+    s.check(SMALL_GPU, y)
+
+
+def test_codes_that_fill_the_chip_once_get_two_tiles_a_block():
+    for rows, tiles in (16, 1), (56, 2), (96, 1):
+        s = Sketch(DType.BF16)
+        y = projection(s, (4, 128, True), 1, rows, 4096)
+        assert configs(s.graph(y), SMALL_GPU)[0].shares.tiles == tiles
+        s.check(SMALL_GPU, y)
 
 
 def test_siblings_with_chosen_matrices_and_a_mixture(target):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.kernel.ir import Cache
 from fusewright.language.control import Trips
@@ -16,7 +17,7 @@ from fusewright.language.tile.scheduler import OneRun, Step, StepRun, TileRuns, 
 from fusewright.language.tile.stages import Described, Stages
 from fusewright.language.tile.tiled_copy import CopyAtom
 from fusewright.language.tracer import MOST_COUNT, current, error
-from fusewright.language.values import Value
+from fusewright.language.values import Value, spread
 
 
 class Pipeline:
@@ -29,6 +30,9 @@ class Pipeline:
     `start` and `release` let copies start, and `wait` awaits them. The pipeline calls the first
     two itself, unless it is told not to. On a chip with warp roles, the block gains so many warps
     of `producers` to make the copies.
+
+    With `per_warp`, each warp has stages of its own. With `turns` too, those are first filled one
+    after another, each in so many turns of the warps, so that fewer bytes are on their way at once.
 
     With a `scheduler`, the steps are those of `each_tile`: `tiles` takes the tile's number and
     then the step, and `steps` may be a function of that number.
@@ -47,12 +51,15 @@ class Pipeline:
         starts: bool = True,
         refills: bool = True,
         per_warp: bool = False,
+        turns: Value | int = 0,
         cache: Cache = Cache.DEFAULT,
     ) -> None:
         if not 0 <= keep < stages:
             raise error(f"a pipeline that keeps {keep:d} steps cannot have {stages} stages")
         if producers < 0 or (producers and per_warp):
             raise error(f"this pipeline cannot have {producers} producers")
+        if (is_paced := isinstance(turns, Value) or turns > 0) and (scheduler or not per_warp):
+            raise error("only warps with pipelines of their own, and no scheduler, take turns")
         self._tile_runs = scheduler and TileRuns(scheduler, steps)
         if self._tile_runs:
             self._steps = Index.of(self._tile_runs.most_steps)
@@ -78,7 +85,13 @@ class Pipeline:
             self._feed = Producers(self._stages, producers, keep, in_wait=refills)
         else:
             ahead = most + self._stages.lag if most <= stages else stages - keep - refills
-            self._feed = Refills(self._stages, ahead, in_wait=refills, per_warp=per_warp)
+            self._feed = Refills(
+                self._stages,
+                ahead,
+                in_wait=refills,
+                per_warp=per_warp,
+                turns=spread(turns, DType.I32) if is_paced else None,
+            )
         self._run: StepRun | None = None
         self._has_started = self._has_tiled = False
         if starts:

@@ -5,21 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from fusewright.core.index import Index
-from fusewright.language.control import when
+from fusewright.language.control import loop, when
 from fusewright.language.copies import Signals, await_copies, await_tensor_copies, commit_copies
 from fusewright.language.indices import IndexEmitter
+from fusewright.language.threads import barrier
 from fusewright.language.tile.scheduler import Runs, StepRun
 from fusewright.language.tile.stages import Stages
 from fusewright.language.tile.tiled_copy import CopyAtom
 from fusewright.language.tracer import current
+from fusewright.language.values import Value, maximum
 
 
 class Refills:
     """Copies run `ahead` of the step in use. Derived barriers say when a stage is free."""
 
-    def __init__(self, stages: Stages, ahead: int, *, in_wait: bool, per_warp: bool) -> None:
+    def __init__(
+        self, stages: Stages, ahead: int, *, in_wait: bool, per_warp: bool, turns: Value | None
+    ) -> None:
         trace, self._indices = current(), IndexEmitter.current()
         self._stages, self._ahead, self._in_wait = stages, ahead, in_wait
+        self._turns = turns
         self._has_early = any(key.early for key in stages.groups)
         self._signals = {
             key: Signals(f"arrived{len(trace.shared)}", rings[0].slots, per_warp=per_warp)
@@ -46,8 +51,24 @@ class Refills:
             with when(run.follows):
                 self._request_early(run)
         for number in range(self._ahead):
-            self._request(run, run.first + number, early=False)
+            if self._turns is None:
+                self._request(run, run.first + number, early=False)
+            else:
+                self._request_in_turns(run, number, self._turns)
             self._commit()
+
+    def _request_in_turns(self, run: StepRun, number: int, turns: Value) -> None:
+        """Warps ask for their tiles once those of the turn before have arrived."""
+        trace, step = current(), run.first + number
+        warp = self._indices.index(self._indices.thread // trace.chip.lanes)
+        with loop(0, maximum(turns, 1)) as turn:
+            is_awaited = turn < turns - int(number == self._ahead - 1)  # none follows the last
+            with when(turn.eq(warp * turns // (trace.threads // trace.chip.lanes))):
+                self._request(run, step, early=False)
+                with when(is_awaited & self._indices.below(step, run.stop)):
+                    self._await_signals(run, step)
+            with when(is_awaited):
+                barrier()
 
     def wait(self, run: StepRun, now: Index) -> None:
         # With the wait first, one barrier both publishes this step and frees the stage to refill.
@@ -57,6 +78,9 @@ class Refills:
             self.release(run, now)
         if not self._ahead:
             self._await(run, now, 0)
+        self._await_signals(run, now)
+
+    def _await_signals(self, run: StepRun, now: Index) -> None:
         index, stages = self._indices.index, self._stages
         for key, signals in self._signals.items():
             if not run.is_past(own := now - key.lag):

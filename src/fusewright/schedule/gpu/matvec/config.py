@@ -45,6 +45,12 @@ def matvec_configs(
         and all_tiles >= 8 * tiles * chip.processors
     ):
         tiles *= 2
+    # Blocks that all run at once take half the registers with two tiles each, which lets those of
+    # the next launch move in beside them.
+    has_codes = any(term.bits < 16 for term in packing.terms)
+    is_paired = has_codes and chip.dependent_launch and size_of(contraction.vectors) == 1
+    is_paired &= 2 * tile_bytes <= _BLOCK_BYTES and 1.9 <= all_tiles / chip.processors <= 4
+    tiles = 2 if is_paired else tiles
     chunk_bytes = tiles * packing.chunk_bytes
     if chunk_bytes > _BLOCK_BYTES // 2:
         return []
@@ -53,7 +59,7 @@ def matvec_configs(
     longest = max(1, min(_HELD_REGISTERS // held, _PIECE_BYTES // chunk_bytes, packing.chunks))
 
     # Codes take long to widen, so more of them ahead would only hold the launch before back.
-    room = _BLOCK_BYTES if all(term.bits == 16 for term in packing.terms) else _BLOCK_CODE_BYTES
+    room = _BLOCK_CODE_BYTES if has_codes and not is_paired else _BLOCK_BYTES
 
     def config(warps: int, chunks: int) -> Matvec:
         pieces = contraction.slice.size * -(-packing.chunks // chunks)
@@ -64,6 +70,8 @@ def matvec_configs(
         shares = Shares(tiles, vectors, warps, chunks, stages if is_staged else 1)
         is_crowded = all_tiles * likely(size_of(contraction.vectors)) > chip.processors
         resident = _resident(shares, steps, packing, chip) if is_staged and is_crowded else 1
+        if is_paired:  # room for its own blocks, and as many again
+            resident = min(resident, 2 * -(-all_tiles // (2 * chip.processors)))
         return Matvec(shares, resident, contraction, packing)
 
     def cost(config: Matvec) -> float:
@@ -115,7 +123,7 @@ def _vector_registers(tiling: Tiling, columns: int) -> int:
 
 def _resident(shares: Shares, steps: int, packing: Packing, chip: Chip) -> int:
     """As many blocks as shared memory holds, as long as their registers fit too."""
-    staged = shares.warps * shares.stages * shares.chunks * shares.tiles * packing.chunk_bytes
+    staged = shares.staged_bytes(packing)
     # A spill costs more than a block that waits, so this errs on the high side.
     piece = _vector_registers(packing.tiling, shares.chunks * packing.chunk)
     registers = _OTHER_REGISTERS + shares.vectors * (8 + (2 if steps == 1 else 4) * piece)

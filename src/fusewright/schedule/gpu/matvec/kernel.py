@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import likely
 from fusewright.core.index import Axis, Index, unflatten
 from fusewright.core.scalar import Op
 from fusewright.core.strides import clamped
@@ -32,6 +33,9 @@ from fusewright.schedule.gpu.matvec.tiling import TILE_ROWS, Tiling
 from fusewright.schedule.loops import evaluate, evaluate_narrow, hoist
 from fusewright.schedule.vectors import vector_axis, vector_index
 
+# About what keeps an H100's memory busy with no queue. Each round costs a trip to it.
+_ROUND_BYTES, _MOST_ROUNDS = 3 << 20, 4
+
 
 @dataclass(frozen=True)
 class Shares:
@@ -42,6 +46,9 @@ class Shares:
     warps: int
     chunks: int  # in a piece
     stages: int  # pieces that a warp has on their way
+
+    def staged_bytes(self, packing: Packing) -> int:
+        return self.warps * self.stages * self.chunks * self.tiles * packing.chunk_bytes
 
 
 @dataclass(frozen=True)
@@ -97,8 +104,9 @@ class MatvecKernel:
         self.nest, self.contraction, self.tiling = nest, contraction, tiling
         self.packing, self.shares, self.emitter = config.packing, shares, emitter
         self.steps, self.in_slice = config.steps, -(-config.packing.chunks // shares.chunks)
-        block = emitter.bind("block", lang.block(), config.blocks(nest))
-        batch, tiles, vectors = unflatten(block, config.grid)
+        self.blocks, self.resident_blocks = config.blocks(nest), config.resident_blocks
+        self.block = emitter.bind("block", lang.block(), self.blocks)
+        batch, tiles, vectors = unflatten(self.block, config.grid)
         self.batch = point_at(batch, contraction.batch)
         self.first_tile, self.first_vector = tiles * shares.tiles, vectors * shares.vectors
         self.warp = emitter.bind("warp", lang.warp(), shares.warps)
@@ -174,8 +182,20 @@ class MatvecKernel:
             starts=False,
             refills=False,
             per_warp=True,
+            turns=self._turns(),
             cache=lang.Cache.STREAM,
         )
+
+    def _turns(self) -> lang.Value | int:
+        """Every access waits behind those that came before it. So the blocks that start while the
+        previous launch runs ask for their weights bit by bit, and do not hold that launch up."""
+        emitter, shares = self.emitter, self.shares
+        early = min(likely(self.blocks), self.resident_blocks * emitter.chip.processors)
+        rounds = min(-(-early * shares.staged_bytes(self.packing) // _ROUND_BYTES), _MOST_ROUNDS)
+        if rounds < 2 or not all(map(emitter.frame.may_read, self.packing.prerequisites)):
+            return 0
+        turns = lang.literal(max(min(rounds // shares.stages, shares.warps), 1), DType.I32)
+        return lang.select(emitter.below(self.block, early), turns, 0)
 
     def point(self, row: Index, vector: Index | int) -> dict[Axis, Index]:
         """The output's axes at one of the block's rows and vectors."""
