@@ -72,7 +72,7 @@ def layer_starts(plan):
     starts = {}
     for place, launch in enumerate(plan.launches):
         for buffer in launch.arguments:
-            if buffer in plan.inputs and buffer.name.endswith((".keys", ".values")):
+            if buffer in plan.inputs and buffer.name.startswith("cache."):
                 starts.setdefault(buffer.name.rpartition(".")[0], place)
     return sorted(starts.values())
 
