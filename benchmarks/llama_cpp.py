@@ -1,11 +1,13 @@
 """Decodes a 1B model in 4 bits on the CPU, with `fusewright generate` and with llama.cpp.
 
-Each turn is a whole process, which gives its time for a token and its peak resident memory. The
-model has Llama-3.2-1B's shape and random weights, and takes 7 GB of disk.
+Each turn is a whole process, which gives its time for a token and its peak resident memory.
+llama-bench, which has no prompt and does not sample, takes turns too. The model has Llama-3.2-1B's
+shape and random weights, and takes 7 GB of disk.
 """
 
 import argparse
 import itertools
+import json
 import os
 import re
 import statistics
@@ -112,30 +114,39 @@ def _turn(command):
     return 1 / float(rate.replace(",", "")), peak
 
 
+def _bench(arguments, path):
+    command = [arguments.binaries / "llama-bench", "-m", path, "-p", "0", "-r", "1", "-o", "json"]
+    command += ["-n", str(arguments.tokens), "-t", str(usable_cores())]
+    (result,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return 1 / result["avg_ts"]
+
+
 def _compare(report, arguments, path, checkpoint):
     tokens, context, prompt = str(arguments.tokens), str(arguments.context), arguments.prompt
     peer = [arguments.binaries / "llama-completion", "-m", path, "-p", prompt, "-n", tokens]
     peer += ["-c", context, "-t", str(usable_cores()), "--temp", "0", "--ignore-eos", "-no-cnv"]
     ours = [sys.executable, "-m", "fusewright", "generate", "-p", prompt, "--max-tokens", tokens]
     ours += ["--context", context, "--target", "cpu", "--raw", "--ignore-eos"]
-    commands = {"llama.cpp": peer, "fusewright, the same file": [*ours, path]}
+    commands = {"llama-completion": peer, "fusewright, the same file": [*ours, path]}
     if checkpoint:
         commands["fusewright, --weights int4"] = [*ours, checkpoint, "--weights", "int4"]
     # They take turns, so that a busy machine slows all alike. The first fills the caches.
     first, *turns = (
         {name: _turn(command) for name, command in commands.items()}
+        | {"llama-bench": _bench(arguments, path)}
         for _ in range(1 + arguments.turns)
     )
+    report.peer(Figure("llama-bench", statistics.median(each["llama-bench"] for each in turns)))
     for name in commands:
         seconds, peak = map(statistics.median, zip(*(each[name] for each in turns), strict=True))
         memory = f"{peak / 1e6:,.0f} MB, and {first[name][1] / 1e6:,.0f} MB at first"
         figure = Figure(name, seconds, f"{1 / seconds:.1f} tokens/s; {memory}")
-        (report.peer if name == "llama.cpp" else report.ours)(figure)
+        (report.peer if name == "llama-completion" else report.ours)(figure)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("binaries", type=Path, help="has llama-quantize and llama-completion")
+    parser.add_argument("binaries", type=Path, help="has llama-quantize, -completion and -bench")
     parser.add_argument(
         "--model", nargs=2, metavar=("CHECKPOINT", "GGUF"), help="another model, in 16 bits"
     )

@@ -122,8 +122,7 @@ class CodedMatrix:
         centre = spelling.centre
         if rest is not None:  # small codes and a small rest cancel least
             centre = 2 ** (sum(each.bits for each in planes) - 1)
-            moved = e.apply(Op.MUL, scale, e.const(centre - spelling.centre, _F32))
-            rest = e.apply(Op.ADD, rest, moved)
+            rest = e.apply(Op.FMA, scale, e.const(centre - spelling.centre, _F32), rest)
         for run in (step >> n for n in range(lanes.bit_length())):
             point, within = in_runs(column, run)
             shared = e.substitute(e.together([scale, rest or scale]), point)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusewright import language as lang
@@ -93,21 +93,14 @@ class _Dots:
         made = evaluate(self.emitter, e.substitute(value, along))
         return lang.spread(made.to(_F32), _F32, count)
 
-    def _prefetch(
-        self,
-        value: e.Expr,
-        rows: Sequence[Index],
-        start: Index,
-        count: int,
-        but: Container[e.Expr] = (),
-    ) -> None:
+    def _prefetch(self, value: e.Expr, rows: Sequence[Index], start: Index, count: int) -> None:
         """What follows so many columns. Some cores' own prefetchers stop at each page's end."""
         emitter, product = self.emitter, self.product
         down, onward = (0, _AHEAD) if self.columns.most == product.column.size else (1, 0)
         for load in Matrix(value, product.row, product.column).loads:
             item, step = load.dtype.bytes, contiguous_bytes(load, product.column)[load] or 0
             is_small = likely(load.tensor.size) * item <= emitter.chip.cache_bytes
-            if load in but or (is_small and not load.tensor.is_constant):
+            if is_small and not load.tensor.is_constant:
                 continue
             for row, skip in itertools.product(rows, range(0, math.ceil(count * step), CACHE_LINE)):
                 at = load.offset.substitute({product.row: row + down, product.column: start})
@@ -217,6 +210,7 @@ class CodedDots(_Dots):
     def add_tile(self, rows: Mapping[Index, Index], width: int, sums: Panel) -> None:
         coded, product, lines = self.coded, self.product, [*rows.values()]
         tables = [coded.scale, *filter(None, [coded.rest])]
+        self._prefetch(e.together(tables), lines, self.columns.first, self.columns.most)
         shared = {
             load: self._tabulate([load], lines, _SHARED_RUN, self.lanes, {})[0]
             for load in Matrix(e.together(tables), product.row, product.column).loads
@@ -237,7 +231,6 @@ class CodedDots(_Dots):
         """Each value for each row and each run of columns, `width` runs at a time."""
         product, panels = self.product, [self._panel("scales", len(rows), run) for _ in values]
         for first, count in self._runs(run, width):
-            self._prefetch(e.together(values), rows, first * run, count * run, known)
             for line, row in zip(map(Index.of, itertools.count()), rows, strict=False):
                 point = {product.row: row, product.column: first * run}
                 for load, panel in known.items():
@@ -259,7 +252,7 @@ class CodedDots(_Dots):
                 totals[vector, row].set(lang.fma(rests, elements, totals[vector, row].get()))
         codes, step = e.together([each.load for each in self.coded.planes]), self._step
         # A line of each row at a time, where that leaves registers enough.
-        steps = max(CACHE_LINE // (4 * self.lanes * len(self.coded.planes) * len(vectors)), 1)
+        steps = max(CACHE_LINE // (4 * self.lanes * len(vectors)), 1)
         for start, count in self.columns.vectors(self.emitter, steps * step, 1):
             self._prefetch(codes, rows, start, count)
             for first in range(0, count, step):
