@@ -187,6 +187,14 @@ def test_codes_are_not_repacked():
     assert statements(only_launch(graph, AVX2).kernel.body, ir.Prefetch)
 
 
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_a_model_with_state_holds_its_weights_once(tokens):
+    s, cache = Sketch(), b.state("cache", DType.F32, [128, 64])
+    hidden = times(s.unfed(tokens, 512), packed(s, "q4_k", 256, 512))
+    stored = b.update(cache, times(hidden, s.weights(64, 256)), 0, b.constant(0))
+    assert not passes.plan(b.finish([*s.inputs, cache], {}, [stored]), AVX2).setup
+
+
 def test_a_code_costs_a_mask_and_a_multiply_add():
     s = Sketch()
     graph = s.graph(times(s.unfed(1, 512), packed(s, "q4_0", 64, 512)))
