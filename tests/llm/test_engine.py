@@ -14,7 +14,7 @@ import transformers
 
 from fusewright.errors import InputError
 from fusewright.llm import sizes
-from fusewright.llm.grammars import ANY_OBJECT, Grammars, json_rule
+from fusewright.llm.grammars import Grammars, json_rule
 from fusewright.llm.plans import Plans
 from fusewright.llm.requests import TextRequest
 from fusewright.llm.runner import StepRunner
@@ -27,6 +27,7 @@ from tests.llm.test_penalties import penalised
 from tests.llm.tiny_checkpoints import END, logits_of
 
 PROMPT = [3, 1, 4, 1, 5, 9, 2, 6]
+OBJECT = {"type": "object"}
 
 
 class Ladder:
@@ -252,7 +253,7 @@ def test_replies_follow_a_schema_and_then_stop(engine, grammars, tokenizer):
         "n": {"type": "integer", "minimum": 3, "maximum": 12},
     }
     schema = {"properties": properties, "required": ["é", "n"], "additionalProperties": False}
-    grammar = grammars.compile(f'start: /[a-z]{{3}}/ "|" {json_rule(schema | ANY_OBJECT)}')
+    grammar = grammars.compile(f'start: /[a-z]{{3}}/ "|" {json_rule(schema | OBJECT)}')
     spaces = dict.fromkeys(tokenizer.encode(" \n\r\t"), -100)
     samplings = [Sampling(9.0, seed=n, logit_bias=spaces, ignore_eos=n % 2) for n in range(8)]
     asked = finished(engine, *(([1], 60, each, grammar, {END}) for each in samplings))
@@ -266,7 +267,7 @@ def test_replies_follow_a_schema_and_then_stop(engine, grammars, tokenizer):
 def test_a_model_cannot_fill_its_json_with_spaces(engine, grammars, tokenizer):
     (space,), (end,) = tokenizer.encode(" "), tokenizer.encode("}")
     sampling = Sampling(logit_bias={space: 100, end: 50})
-    grammar = grammars.compile(f"start: {json_rule(ANY_OBJECT)}")
+    grammar = grammars.compile(f"start: {json_rule(OBJECT)}")
     (request,) = finished(engine, ([1], 60, sampling, grammar, {END}))
     assert request.stopped and json.loads(tokenizer.decode(request.tokens[1:-1])) == {}
 

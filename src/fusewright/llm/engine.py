@@ -27,11 +27,8 @@ class EngineLoad(NamedTuple):
 
 class Engine:
     def __init__(self, plans: Plans) -> None:
-        self.plans, self.runner, self.scheduler = (
-            plans,
-            StepRunner(plans),
-            BatchScheduler(plans.sizes),
-        )
+        self.plans, self.runner = plans, StepRunner(plans)
+        self.scheduler = BatchScheduler(plans.sizes)
         self._turn, self._stepped, self._turns = forking.lock(), forking.lock(), 0
         self._news = threading.Condition(self._stepped)
         self._arrivals: deque[TextRequest] = deque()

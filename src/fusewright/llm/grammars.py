@@ -18,8 +18,6 @@ from fusewright.errors import InputError, UnsupportedError
 from fusewright.llm import arguments
 from fusewright.llm.checkpoint.libraries import extra
 
-ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
-
 # With no bound, a model that would rather write something else writes spaces to the end.
 _LAYOUT = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 _PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")

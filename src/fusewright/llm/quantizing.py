@@ -114,10 +114,8 @@ def quantized_matrix(floats: WeightMatrix, bits: int) -> PackedMatrix:
 
 
 def _kept(matrix: PackedMatrix, place: int, origin: WeightOrigin) -> PackedMatrix:
-    key, layout = (
-        repr((origin.key, place, matrix.encoding)),
-        layout_of(matrix.encoding, matrix.shape),
-    )
+    key = repr((origin.key, place, matrix.encoding))
+    layout = layout_of(matrix.encoding, matrix.shape)
     read = partial(array_cache.kept, key, origin.version, layout, matrix.read)
     return PackedMatrix(matrix.shape, matrix.encoding, read)
 

@@ -8,12 +8,7 @@ import numpy as np
 
 from fusewright.llm.blocks.attention import SelfAttention, read_attention
 from fusewright.llm.blocks.experts import MixtureOfExperts, Router, read_experts
-from fusewright.llm.blocks.feed_forward import (
-    FeedForward,
-    Gating,
-    read_feed_forward,
-    read_gating,
-)
+from fusewright.llm.blocks.feed_forward import FeedForward, Gating, read_feed_forward, read_gating
 from fusewright.llm.blocks.layer import Both, DecoderLayer, Normed
 from fusewright.llm.blocks.layer_inputs import LayerInputGate, LayerInputs
 from fusewright.llm.blocks.model import LanguageModel, read_model

@@ -7,9 +7,7 @@ from dataclasses import dataclass, replace
 from fusewright.graph import builder as b
 from fusewright.llm.blocks.attention import read_attention
 from fusewright.llm.blocks.experts import MixtureOfExperts, Router
-from fusewright.llm.blocks.feed_forward import (
-    FeedForward,
-)
+from fusewright.llm.blocks.feed_forward import FeedForward
 from fusewright.llm.blocks.layer import DecoderLayer, pre_norm_layer
 from fusewright.llm.blocks.linear import Linear, WeightRole
 from fusewright.llm.blocks.model import LanguageModel, read_model
@@ -45,15 +43,11 @@ def _experts(c: DecoderConfig, w: WeightReader) -> MixtureOfExperts:
         return replace(matrix, bias=w.vector(f"experts.{name}_bias", count, rows))
 
     scores = w.linear("router", count, c.width, "exact", biased=True)
-    both, down = (
-        read("gate_up_proj", 2 * inner, c.width, "up"),
-        read("down_proj", c.width, inner, "down"),
-    )
+    both = read("gate_up_proj", 2 * inner, c.width, "up")
+    down = read("down_proj", c.width, inner, "down")
     # Older versions of transformers have no fields for these two.
     alpha, limit = getattr(c, "swiglu_alpha", 1.702), getattr(c, "swiglu_limit", 7)
-    own, gating = (
-        w.own(down, inner, "inner columns"),
-        _InterleavedSwiglu(float(alpha), float(limit)),
-    )
+    own = w.own(down, inner, "inner columns")
+    gating = _InterleavedSwiglu(float(alpha), float(limit))
     experts = FeedForward((both.rows(own, 2),), gating, down.columns(own))
     return MixtureOfExperts(Router(scores, c.size("num_experts_per_tok")), experts)

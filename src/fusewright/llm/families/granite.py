@@ -7,11 +7,7 @@ from dataclasses import replace
 
 from fusewright.llm.blocks.attention import read_attention
 from fusewright.llm.blocks.experts import MixtureOfExperts, Router, read_experts
-from fusewright.llm.blocks.feed_forward import (
-    feed_forward_of,
-    read_feed_forward,
-    read_gating,
-)
+from fusewright.llm.blocks.feed_forward import feed_forward_of, read_feed_forward, read_gating
 from fusewright.llm.blocks.layer import DecoderLayer, pre_norm_layer
 from fusewright.llm.blocks.model import LanguageModel, read_model
 from fusewright.llm.blocks.step import DecoderBlock

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from fusewright.llm.blocks.attention import read_attention
-from fusewright.llm.blocks.feed_forward import (
-    read_feed_forward,
-)
+from fusewright.llm.blocks.feed_forward import read_feed_forward
 from fusewright.llm.blocks.layer import DecoderLayer, pre_norm_layer
 from fusewright.llm.blocks.model import LanguageModel, read_model
 from fusewright.llm.checkpoint.config import DecoderConfig

@@ -5,9 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fusewright.llm.blocks.attention import read_attention
-from fusewright.llm.blocks.feed_forward import (
-    read_feed_forward,
-)
+from fusewright.llm.blocks.feed_forward import read_feed_forward
 from fusewright.llm.blocks.layer import DecoderLayer, pre_norm_layer
 from fusewright.llm.blocks.model import LanguageModel, read_model
 from fusewright.llm.checkpoint.config import DecoderConfig
