@@ -17,9 +17,12 @@ from fusewright.core.system import host_memory
 from fusewright.errors import DeviceError, InputError, ModelError, UnsupportedError
 from fusewright.llm.checkpoint.files import Stored
 from fusewright.llm.engine import Engine
+from fusewright.llm.folders import open_decoder
 from fusewright.llm.plans import Plans
+from fusewright.llm.share import Share
 from fusewright.llm.text import Text
 from fusewright.runtime.cpu.device import CpuDevice
+from fusewright.runtime.targets import find_target
 from fusewright.tools.cli.generate import _without_terminal_codes
 from tests.llm.tiny_checkpoints import END, edit, greedy, write_tokenizer
 
@@ -177,6 +180,11 @@ def test_an_exported_decoder_s_replies_take_turns_and_its_cache_grows(tmp_path, 
     assert [delta.text for delta in started.ready()] == [short.text]
     assert short.text == again.text == first + "".join(left) != long.text
     assert long.text == "".join(generator.stream(prompts[1], **options))
+
+
+def test_an_exported_decoder_says_how_to_run_under_a_launcher():
+    with pytest.raises(InputError, match="shard=False"):
+        open_decoder(EXPORTED, find_target("cpu").chip, share=Share(0, 2))
 
 
 def test_a_model_that_is_too_large_is_refused_before_its_matrices_are_read(folder, monkeypatch):

@@ -64,7 +64,7 @@ class Row:
         self.warps = lang.shared_tensor(lang.uint64, lang.threads_per_block() // lang.chip().lanes)
         self.top = self.greatest(lambda _, peak: key_of(peak).to(lang.uint64)).to(lang.uint32)
 
-    def logit(self, group: lang.Value, column: lang.Value) -> lang.Value:
+    def logit(self, group: lang.Value, column: lang.Value | int) -> lang.Value:
         found: lang.Value = self._groups[lang.block(), group, column]
         return found
 

@@ -78,7 +78,7 @@ def open_generator(model: str, target: str, **options: Any) -> Generator:
     return generator
 
 
-def reply_options(command: typer.Context, **own: object) -> dict[str, Any]:
+def reply_options(command: typer.Context, **own: Any) -> dict[str, Any]:
     """Those of a command's options that are a reply's. A wrong one is refused before any load."""
     template_args = json_option("--template-args", command.params["template_args"])
     given = command.params | {"template_args": template_args} | own
