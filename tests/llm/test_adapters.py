@@ -92,6 +92,7 @@ def test_an_adapter_that_is_not_read_is_refused_by_name(qwen, tmp_path):
     refused(UnsupportedError, "peft_type = 'IA3'", {"peft_type": "IA3"})
     refused(UnsupportedError, "'pissa'", {"init_lora_weights": "pissa"})
     refused(ModelError, "malformed option", {"lora_alpha": "much"})
+    refused(ModelError, r"adapter_config\.json has a malformed", {"alpha_pattern": {"v_proj": "x"}})
     refused(ModelError, "layers.7.*fits no matrix", change=renamed("layers.1.", "layers.7."))
     refused(ModelError, "do not fit the model's", change=renamed("up_proj", "down_proj"))
     refused(ModelError, "no tensor .*lora_B", change=renamed("lora_B", "other"))

@@ -100,7 +100,7 @@ class Adapter:
         return first.reshape(experts, -1, first.shape[1]), by_expert
 
     def _scale(self, path: str, rank: int) -> float:
-        patterns = (self._options.get("alpha_pattern") or {}).items()
+        patterns = [(k, float(x)) for k, x in (self._options.get("alpha_pattern") or {}).items()]
         matching = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", path))
         alpha = float(next(matching, self._options.get("lora_alpha", 8)))
         return alpha / (math.sqrt(rank) if self._options.get("use_rslora") else rank)
