@@ -122,6 +122,9 @@ def test_damaged_files_are_refused(checkpoint, tmp_path):
                 list_tensors(tmp_path)
             with pytest.raises(ModelError, match="changed while it was read"):
                 np.asarray(listed[EMBEDDING])
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ModelError, match="git lfs pull"):
+        list_tensors(tmp_path)
 
 
 @pytest.mark.parametrize("weights", [None, "int4"])

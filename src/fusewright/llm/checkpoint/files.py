@@ -14,6 +14,8 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.core.system import reading
 from fusewright.errors import ModelError, UnsupportedError
 
+LFS_POINTER = b"version https://git-lfs"
+
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _TYPES = {name: DType[name] for name in ("BF16", "F16", "F32", "U8", "I8", "I32", "I64")}
 _TYPES |= {"F8_E4M3": DType.F8E4M3, "F8_E5M2": DType.F8E5M2, "F8_E8M0": DType.F8E8M0}
@@ -120,6 +122,8 @@ def version_of(path: Path) -> tuple[int, int]:
 def _list_shard(path: Path) -> dict[str, Stored]:
     with reading.opened(path) as file:
         version, size = version_of(path), file.size
+        if file.front(len(LFS_POINTER)) == LFS_POINTER:
+            raise ModelError(f"{path} is a Git LFS pointer; fetch it with `git lfs pull`")
         length = int.from_bytes(file.front(_LENGTH_BYTES), "little")
         front = file.front(_LENGTH_BYTES + length) if length < _LONGEST_HEADER else b""
     if (body := _LENGTH_BYTES + length) > len(front):

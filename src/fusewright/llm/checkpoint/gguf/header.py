@@ -16,12 +16,11 @@ import numpy as np
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.system import reading
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.llm.checkpoint.files import Stored, version_of
+from fusewright.llm.checkpoint.files import LFS_POINTER, Stored, version_of
 from fusewright.llm.checkpoint.gguf.naming import MAGIC, splits
 
 FLOATS = {"F32": DType.F32, "F16": DType.F16, "BF16": DType.BF16}
 
-_LFS = b"version https://git-lfs"
 _ARRAY, _LENGTH = struct.Struct("<IQ"), struct.Struct("<Q")
 
 
@@ -94,10 +93,11 @@ def read_header(path: Path) -> GgufHeader:
 
 def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
     with reading.opened(path) as file:
-        version, front = version_of(path), file.front(len(_LFS))
+        version, front = version_of(path), file.front(len(LFS_POINTER))
+    if front == LFS_POINTER:
+        raise ModelError(f"{path} is a Git LFS pointer; fetch it with `git lfs pull`")
     if not front.startswith(MAGIC):
-        kind = "a Git LFS pointer; fetch it with git lfs pull" if front == _LFS else "not GGUF"
-        raise ModelError(f"{path} is {kind if front else 'empty'}")
+        raise ModelError(f"{path} is {'not GGUF' if front else 'empty'}")
     try:
         reader = _Reader(path)
         metadata = {key: _value(field) for key, field in reader.fields.items()}
