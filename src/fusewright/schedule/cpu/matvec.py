@@ -102,12 +102,11 @@ class CpuMatvec:
             emitter.scope(),
         ):
             hoist(emitter, [dot.right for dot in product.dots])
-            dots = [
-                self._dots(emitter, *x, columns) for x in zip(product.dots, self.coded, strict=True)
-            ]
-            with _tiles(emitter, rows, height, product.row.size) as tile:
-                for each, panel in zip(dots, sums, strict=True):
-                    each.add_tile(tile, width, panel)
+            # One matrix after the other, since all their streams at once would be too many.
+            for dot, coded, panel in zip(product.dots, self.coded, sums, strict=True):
+                dots = self._dots(emitter, dot, coded, columns)
+                with _tiles(emitter, rows, height, product.row.size) as tile:
+                    dots.add_tile(tile, width, panel)
 
     def _dots(
         self, emitter: Emitter, dot: Dot, coded: CodedMatrix | None, columns: Span
