@@ -16,6 +16,7 @@ from fusewright import Generator, passes  # noqa: E402
 from fusewright.llm import generator as module  # noqa: E402
 from fusewright.llm.plans import Plans  # noqa: E402
 from fusewright.llm.runner import StepRunner  # noqa: E402
+from fusewright.runtime.targets import Target  # noqa: E402
 
 spans = {}
 
@@ -33,9 +34,9 @@ def watch(owner, attribute, name):
     setattr(owner, attribute, timed)
 
 
-watch(module, "find_target", "finding the device")
+watch(Target, "open", "opening the device")
 watch(module, "open_decoder", "transformers, the config and the vectors")
-watch(module, "Text", "the tokenizer")
+watch(module, "open_text", "the tokenizer")
 watch(Generator, "_load", "reading the weights and the tokenizer")
 watch(Plans, "compile", "finding the plans")
 watch(Plans, "_load", "loading the plans and the weights")

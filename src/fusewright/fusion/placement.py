@@ -243,7 +243,8 @@ class _Placer:
         if not is_sum or node in inliner.stored or len(inliner.users[node]) < 2:
             return False
         fresh = [each for each in node.operands if len(inliner.users[each]) == 1]
-        if len(fresh) == 1 and node not in self._stretches:
+        is_residual = not any(cuts.is_inflated(inliner, each) for each in node.operands)
+        if len(fresh) == 1 and is_residual and node not in self._stretches:
             loops = (inliner.order[each] for each in inliner.loop_origins(fresh[0]))
             if any(each.size < each.operands[0].size == node.size for each in loops):
                 return True

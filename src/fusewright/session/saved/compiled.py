@@ -27,6 +27,7 @@ from fusewright.frontend import steps
 from fusewright.frontend.inputs import InputSpec
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.kernel import atom, ir
+from fusewright.kernel.arguments import Collective
 from fusewright.kernel.outline import outline
 from fusewright.plan.arena import Arena
 from fusewright.plan.launches import Launch, Plan
@@ -157,7 +158,7 @@ def _record(kind: type, fields: dict[str, Any]) -> Any:
 _TYPES = _table(
     (ir, atom, index, extents, strides, estimates, wgmma_estimate, formulas, snapshot, steps),
     *(Compiled, Pattern, CompiledPlan, Arena, Chip, Family, Code, InputSpec, DType, Op, Layout),
-    *(Plan, Launch, Buffer, Role, History, Coverage),
+    *(Plan, Launch, Buffer, Role, History, Coverage, Collective),
 )
 
 
