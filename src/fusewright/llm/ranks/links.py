@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from fusewright.core.system import forking
 from fusewright.llm.ranks.meeting import Meeting
 from fusewright.llm.ranks.pulse import Ending, Pulse, sever
 
@@ -23,7 +24,8 @@ class RankLinks:
 
     def __init__(self, meeting: Meeting) -> None:
         self.nccl: Any = None
-        self._gpu, self._aborted, self._process = 0, threading.Lock(), os.getpid()
+        self._gpu, self._process = 0, os.getpid()
+        self._lock, self._is_aborted = forking.lock(), False
         self.gloo = meeting.gloo("steps")
         self.pulse = Pulse(meeting, self._on_end)
 
@@ -38,7 +40,7 @@ class RankLinks:
     def leave(self) -> None:
         if self.is_inherited:
             return
-        if self.nccl and not self._aborted.locked():
+        if self.nccl and not self._is_aborted:
             torch.cuda.default_stream(self._gpu).synchronize()  # the others need what is queued
         self.pulse.end()
         sever(self.gloo)
@@ -68,7 +70,10 @@ class RankLinks:
     def _break_off(self) -> None:
         """NCCL's kernels end at once, but `abort` returns only when the CUDA graphs have gone."""
         sever(self.gloo)
-        if self.nccl and self._aborted.acquire(blocking=False):
+        with self._lock:
+            is_due = self.nccl and not self._is_aborted
+            self._is_aborted |= bool(is_due)
+        if is_due:
             thread = threading.Thread(target=self.nccl.abort, daemon=True)
             with suppress(RuntimeError):  # Python is shutting down, which ends the kernels too
                 thread.start()
