@@ -30,7 +30,9 @@ def work_to_plan(name, nodes, varies):
         graph = OnnxModel(model).graph({"x": (rows, width)})
         with cProfile.Profile() as profile:
             passes.plan(graph, SM_90)
-    calls = ((getattr(each.code, "co_name", ""), each.callcount) for each in profile.getstats())
+    # A library that is imported on first use has a `split` too.
+    ours = (x for x in profile.getstats() if "fusewright" in getattr(x.code, "co_filename", ""))
+    calls = ((each.code.co_name, each.callcount) for each in ours)
     return Counter({function: count for function, count in calls if function in WORK})
 
 

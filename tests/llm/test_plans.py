@@ -1,14 +1,19 @@
 """A checkpoint's plans are found on disk by its description, with no graph built."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from fusewright.core.dtypes import DType
+from fusewright.graph.nodes import Constant, in_order
 from fusewright.llm import plans
+from fusewright.llm.graphs import StepJob, graph_of
 from fusewright.session import stored_plans
+from tests.llm.family_checkpoints import CONFIGS, saved
 from tests.llm.stepping import check, engine_of
 from tests.llm.tiny_checkpoints import edit
 
@@ -54,6 +59,25 @@ def test_a_checkpoint_with_other_values_has_the_same_plans(checkpoint, name, tmp
     rewrite(folder, shuffle)
     check(engine_of(folder), opened(folder), [PROMPT], 2)
     assert not built
+
+
+def holds_no_weight(plans):
+    """A described plan keeps every constant that is not on loan, so none may come from a file."""
+    lent = {*map(id, plans._identity.lent)}
+    graph = graph_of(plans.decoder, plans.sizes, StepJob("decode", 1))
+    kept = (x for x in in_order(graph.roots) if isinstance(x, Constant) and id(x.value) not in lent)
+    return all(not each.shape or each.dtype is DType.F64 for each in kept)  # or rotary frequencies
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_family_has_a_description_that_lends_all_its_weights(name, tmp_path):
+    saved(name, tmp_path)
+    assert holds_no_weight(engine_of(tmp_path).plans)
+
+
+def test_so_has_each_format():
+    folders = [path.parent for path in Path(__file__).parent.glob("quantized/*/config.json")]
+    assert folders and all(holds_no_weight(engine_of(each).plans) for each in folders)
 
 
 def test_all_that_a_plan_depends_on_tells_it_apart(copied):

@@ -127,6 +127,7 @@ class _Placer:
         self._inlined: set[g.Node] = set()  # the sums of attention that no kernel holds yet
         self._waiting: set[g.Node] = set()  # for the sum that may make them attention
         self._shared = inliner.once(partial(cuts.shared, inliner))
+        self._is_inflated = inliner.once(partial(cuts.is_inflated, inliner))
         self._is_view = inliner.once(partial(_is_view, inliner))
         self._is_good_attention = inliner.once(partial(_is_good_attention, inliner))
 
@@ -243,7 +244,7 @@ class _Placer:
         if not is_sum or node in inliner.stored or len(inliner.users[node]) < 2:
             return False
         fresh = [each for each in node.operands if len(inliner.users[each]) == 1]
-        is_residual = not any(cuts.is_inflated(inliner, each) for each in node.operands)
+        is_residual = not any(map(self._is_inflated, node.operands))
         if len(fresh) == 1 and is_residual and node not in self._stretches:
             loops = (inliner.order[each] for each in inliner.loop_origins(fresh[0]))
             if any(each.size < each.operands[0].size == node.size for each in loops):

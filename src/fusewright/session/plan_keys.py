@@ -87,7 +87,7 @@ class _Speller:
         self.names: dict[object, str] = {node: f"%{place}" for node, place in number.items()}
 
     def spell(self, value: Any) -> str:
-        if value is None or type(value) in (bool, int, float, str, bytes):
+        if value is None or type(value) in (bool, int, float, str, bytes, range):
             return repr(value)
         if isinstance(value, np.generic):
             return repr(value.item())
