@@ -70,7 +70,9 @@ def _configs(plain: TiledAttention, steps: Sequence[int]) -> Iterator[TiledAtten
         registers = _registers(config) + 48
         by_registers = chip.registers // (config.threads * registers)
         by_memory = (chip.shared_bytes + _RESERVED_BYTES) // (config.shared_bytes + _RESERVED_BYTES)
-        if min(by_registers, by_memory) and (registers < 256 or keys < 128):
+        # Decoding has few warps to copy a step, and on AMD they then have no registers to spare.
+        is_tight = registers >= 256 or (config.is_decoding and not atom.warp.feeds_itself)
+        if min(by_registers, by_memory) and (not is_tight or keys < 128):
             config = replace(
                 config, resident_blocks=min(by_registers, by_memory, 3 + config.is_decoding)
             )
