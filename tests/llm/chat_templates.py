@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fusewright.llm.text import Text
+from tests.llm.tiny_checkpoints import byte_tokenizer
 
 
 def _turns(call="", result="{{ m.content }}", thought="", opening="", first="", hint=""):
@@ -99,11 +99,7 @@ TOOLS = [
 
 def tokenizer_of(template, has_marks=True):
     """A token for each byte, and one for each of the template's marks."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: place for place, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<end>"])
+    tokenizer = byte_tokenizer()
     if has_marks:
         marks = re.findall(r'<\|[\w"/]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]', template)
         tokenizer.add_special_tokens(sorted(set(marks)))

@@ -32,14 +32,18 @@ _SIZES = {
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 
-def write_tokenizer(folder, template=TEMPLATE):
+def byte_tokenizer():
     """A token for each byte, so that other scripts take several for a character."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: place for place, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<end>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
+
+
+def write_tokenizer(folder, template=TEMPLATE):
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"chat_template": template, "eos_token": "<end>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 

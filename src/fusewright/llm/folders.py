@@ -62,7 +62,7 @@ def open_decoder(
     model = read_family(options, store, share, lora, source)
     if recipe:
         model = quantized_model(model, recipe, adapted if lora and lora.has_whole else plain)
-    decoder = Checkpoint(model, activation_type(chip), share)
+    decoder = Checkpoint(model, activation_type(chip))
     reading.require_room(decoder.weight_bytes, path)
     return decoder
 

@@ -61,7 +61,7 @@ def standardize(
     return Standardized(affine(centred * inverse, scale, bias).cast(x.dtype), average, inverse)
 
 
-def rms_norm(x: Proxy, gains: Proxy, epsilon: float) -> Proxy:
+def rms_norm(x: Proxy, gains: Proxy | None, epsilon: float) -> Proxy:
     return standardize(x, -1, epsilon, gains, centre=False).value
 
 

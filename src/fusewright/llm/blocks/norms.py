@@ -12,7 +12,7 @@ from fusewright.graph import builder as b
 from fusewright.llm.blocks.records import WeightRecord
 from fusewright.llm.checkpoint.weights import WeightReader
 from fusewright.llm.share import Share
-from fusewright.ops.norms import affine, standardize
+from fusewright.ops.norms import affine, rms_norm
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class RmsNorm(WeightRecord):
 
     def __call__(self, x: b.Proxy) -> b.Proxy:
         gains = None if self.gains is None else b.constant(self.gains)
-        return standardize(x, -1, self.epsilon, gains, centre=False).value
+        return rms_norm(x, gains, self.epsilon)
 
     def over_ranks(self, x: b.Proxy, span: range, share: Share, weight: float) -> b.Proxy:
         """For a `span` of the columns. `weight` is less than 1 if other ranks have it too."""

@@ -17,7 +17,6 @@ from fusewright.llm.blocks.records import contents, parts_of
 from fusewright.llm.blocks.step import LayerStep, Places
 from fusewright.llm.checkpoint.matrices import WeightMatrix
 from fusewright.llm.checkpoint.rotary import Rotary
-from fusewright.llm.share import Share
 from fusewright.llm.sizes import Sizes
 from fusewright.llm.step import Pass, TokenBlocks
 
@@ -27,8 +26,8 @@ class Checkpoint:
 
     is_paged = True
 
-    def __init__(self, model: LanguageModel, dtype: DType, share: Share | None = None) -> None:
-        self.model, self._dtype, self._share = model, dtype, share or Share()
+    def __init__(self, model: LanguageModel, dtype: DType) -> None:
+        self.model, self._dtype = model, dtype
         self.matrices = [*dict.fromkeys(parts_of(model, WeightMatrix))]  # type: ignore[type-abstract]
         self._rotaries = [*dict.fromkeys(parts_of(model, Rotary))]
         self.context = min((each.context for each in self._rotaries), default=model.context)
@@ -46,7 +45,7 @@ class Checkpoint:
     def description(self) -> tuple[object, Sequence[Array]] | None:
         form, arrays = contents(self.model)
         lenders = [layer.lender for layer in self.model.layers]
-        return (type(self), self._dtype, self._share, lenders, form), arrays
+        return (type(self), self._dtype, lenders, form), arrays
 
     def variant(self, prompt: int) -> int:
         return max((each.variant(prompt) for each in self._rotaries), default=0)
@@ -103,7 +102,7 @@ class Checkpoint:
         self, layer: DecoderLayer, places: Places, x: b.Proxy, given: dict[str, b.Proxy]
     ) -> list[b.Proxy]:
         """Its result, its updated caches, and the experts that it chose, if it has any."""
-        step = LayerStep(places, self._share, dict(given))
+        step = LayerStep(places, self.model.share, dict(given))
         return [layer(x, step), *(step.tensors[name] for name in layer.caches()), *step.routes]
 
 
