@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test lint clean-install
+.PHONY: run test test-slow lint clean-install
 
 run: .venv/installed
 	$(BIN)/fusewright demo
 
 test: .venv/installed-for-tests
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+test-slow: .venv/installed-for-tests
+	$(PYTEST) -m slow
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check
