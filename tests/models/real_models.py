@@ -20,7 +20,7 @@ def cache_folder():
 
 
 def logits_of(model, **options):
-    """A module that takes one tensor to the logits of a transformers model."""
+    """A module that takes one tensor to the first result of a transformers model."""
     import torch
 
     class Logits(torch.nn.Module):
@@ -29,7 +29,7 @@ def logits_of(model, **options):
             self.model = model
 
         def forward(self, x):
-            return self.model(x, **options).logits
+            return self.model(x, **options)[0]
 
     return Logits().eval()
 
@@ -131,6 +131,13 @@ def minilm_int8(folder=None):
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", name, local_dir=folder))
 
 
+def bert(folder=None):
+    def module():
+        return _pretrained("AutoModel", "google-bert/bert-base-uncased")
+
+    return _cached("bert", folder, module, token_feeds(128, 30000))
+
+
 def distilgpt2(folder=None):
     def module():
         return _pretrained("AutoModelForCausalLM", "distilbert/distilgpt2", use_cache=False)
@@ -218,6 +225,7 @@ MAKERS = {
     for maker in (
         minilm,
         minilm_int8,
+        bert,
         distilgpt2,
         distilgpt2_random,
         distilgpt2_f16_random,
