@@ -1,0 +1,95 @@
+"""The tiles of a matmul by wgmma, its persistent configs, and their estimate."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusewright import language as lang
+from fusewright.core.extents import is_dynamic, likely
+from fusewright.schedule.gpu import wgmma_estimate
+from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
+from fusewright.schedule.gpu.streamed_configs import producer_warps
+from fusewright.schedule.gpu.tile_sizes import (
+    MOST_STAGES,
+    OTHER_REGISTERS,
+    RESERVED_BYTES,
+    SMALL_TILE,
+    shapes,
+    sum_registers,
+)
+from fusewright.schedule.gpu.wgmma_estimate import WgmmaEstimate
+
+_LAYOUTS = (4, 1, 1), (8, 1, 1), (12, 1, 1), (8, 1, 2)
+_BESIDE_TWO_TILES = 40  # registers
+
+
+def tiles(product: Product) -> Iterator[tuple[Shape, int]]:
+    """A step is a swizzle row deep, or two where one would be too little work for its waits."""
+    row = lang.Staging.ROW_BYTES // product.atom.warp.operand.bytes
+    for shape in shapes(product, _LAYOUTS):
+        yield shape, row
+        if product.matmul.depth.size >= 8 * row and shape.rows * shape.columns <= SMALL_TILE:
+            yield shape, 2 * row
+
+
+def registers(config: TiledMatmul) -> int:
+    return sum_registers(config.product, config.shape) + OTHER_REGISTERS
+
+
+def _may_persist(config: TiledMatmul, splits: int) -> bool:
+    """Producers gain nothing if each block has one tile, and TMA brings it."""
+    stagings, product = config.stagings.values(), config.product
+    if not all(each.leaves for each in stagings):
+        return False
+    by_threads = any(each.atom is lang.CopyAtom.ASYNC for each in stagings)
+    return by_threads or likely(config.tiles) * splits > product.chip.processors
+
+
+def persistent(base: TiledMatmul, splits: int) -> Iterator[TiledMatmul]:
+    """Producers fill the ring with the next tile's steps while this one's epilogue runs."""
+    if not _may_persist(base, splits):
+        return
+    product, stagings = base.product, base.stagings.values()
+    chip, per_stage = product.chip, sum(each.stage_bytes for each in stagings)
+    tiles, needs = likely(base.tiles) * splits, {False: registers(base)}
+    # The steps are dealt out among an epilogue's parts, and must need nothing of its threads.
+    is_steady = splits == 1 and not (is_dynamic(base.steps) or product.matmul.is_needed)
+    if is_steady and tiles > chip.processors and all(each.is_direct for each in stagings):
+        needs[True] = 2 * sum_registers(product, base.shape) + _BESIDE_TWO_TILES
+    for resident, overlaps in itertools.product((1, 2), needs):
+        room = (chip.shared_bytes + RESERVED_BYTES) // resident - 2 * RESERVED_BYTES
+        stages = min((room - base.shared_bytes) // per_stage, MOST_STAGES)
+        producers = producer_warps(base, needs[overlaps], resident)
+        if producers and stages >= 3 and tiles > (resident - 1) * chip.processors:
+            config = replace(base, stages=stages, splits=splits, resident_blocks=resident)
+            yield replace(config, is_persistent=True, producers=producers, overlaps=overlaps)
+
+
+def estimate(config: TiledMatmul) -> WgmmaEstimate:
+    product, shape, fit = config.product, config.shape, wgmma_estimate.FIT
+    chip, stagings, dots = product.chip, config.stagings.values(), len(product.operands)
+    depth = config.depth * product.atom.warp.operand.bytes / lang.Staging.ROW_BYTES
+    groups, area = shape.warps[0] // 4, shape.rows * shape.columns
+    tensor = dots * depth * max(fit.tensor * area / 32, fit.shared * (shape.rows + area / 64))
+    leaves = (x for each in stagings for x in each.leaves if x.atom is lang.CopyAtom.ASYNC)
+    copies = fit.copy * sum(leaf.shape.size / leaf.width for leaf in leaves)
+    sizes = (x.shape.size * (1 if x.leaves else 3) for x in stagings if not x.is_direct)
+    computed, cost = fit.computed * sum(sizes), product.epilogue_cost
+    threads = computed + (0 if config.producers else copies + fit.barrier)
+    patches = dots * area / groups / (64 * 32)
+    partials = fit.meeting + fit.partial * dots * area * (1 + config.splits)
+    return WgmmaEstimate(
+        *(chip.processors, config.resident_blocks, config.stages),
+        work=max(tensor + computed, copies),
+        alone=fit.turn + fit.alone * tensor / groups + threads,
+        moved=sum(each.stage_bytes or each.shape.bytes for each in stagings),
+        epilogue=area * (dots * fit.element + fit.operation * cost.operations) / config.splits,
+        waits=patches * (fit.patch + fit.residual * cost.loads + 10 * cost.operations),
+        stored=area * fit.stored * cost.bytes / config.splits,
+        between=fit.next_tile if config.is_persistent else fit.restart,
+        overlaps=config.overlaps,
+        traffic=product.traffic / max(likely(config.tiles), 1) / (fit.memory * chip.processors),
+        once=fit.launch + fit.roles * bool(config.producers) + partials * (config.splits > 1),
+    )
