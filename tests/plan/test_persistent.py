@@ -18,7 +18,8 @@ from fusewright.plan.arena import Arena
 from fusewright.plan.overlap import check_overlap
 from fusewright.runtime.device import CompiledPlan
 from fusewright.runtime.targets import Target
-from fusewright.schedule.gpu.matmul import Shape, TiledMatmul
+from fusewright.schedule.gpu.matmul import TiledMatmul
+from fusewright.schedule.gpu.tiling import Shape
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from fusewright.target.nvidia.chips import needs_own_chip

@@ -16,7 +16,7 @@ from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
 from fusewright.schedule.gpu import multiply_adds, wgmma_configs
 from fusewright.schedule.gpu.estimates import MatmulEstimate, StreamedEstimate
-from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
+from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.order import TileOrder
 from fusewright.schedule.gpu.products import LONGEST_SUM, product_of, streamed_product
 from fusewright.schedule.gpu.streamed_configs import (
@@ -31,6 +31,7 @@ from fusewright.schedule.gpu.tile_sizes import (
     shapes,
     sum_registers,
 )
+from fusewright.schedule.gpu.tiling import Product, Shape
 from fusewright.schedule.gpu.wgmma_estimate import WgmmaEstimate
 from fusewright.target.chip import Chip
 

@@ -12,8 +12,9 @@ from fusewright.fusion.matmul import Matmul
 from fusewright.kernel.atom import fma_atom
 from fusewright.schedule.gpu.atoms import as_operand
 from fusewright.schedule.gpu.estimates import MatmulEstimate
-from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
+from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.operands import Operand, repacked
+from fusewright.schedule.gpu.tiling import Product, Shape
 from fusewright.target.chip import Chip, Family
 
 _Pairs = list[tuple[Operand, Operand]]

@@ -17,10 +17,11 @@ from fusewright.fusion.splitting import periods
 from fusewright.kernel.atom import WgmmaAtom
 from fusewright.schedule.gpu import multiply_adds, tf32
 from fusewright.schedule.gpu.atoms import Atom, as_operand, choose_atom
-from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
+from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.narrow import narrow_operands
 from fusewright.schedule.gpu.operands import Operand, repacked
 from fusewright.schedule.gpu.order import TileOrder
+from fusewright.schedule.gpu.tiling import Product, Shape
 from fusewright.target.chip import Chip
 
 _FEW_COLUMNS, _MOST_SLOTS = 64, 256  # of any product, and of a tile of a grouped one

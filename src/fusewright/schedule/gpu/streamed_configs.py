@@ -17,9 +17,10 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Matmul
 from fusewright.kernel.atom import WgmmaAtom
 from fusewright.schedule.gpu.estimates import StreamedEstimate
-from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
+from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.narrow import NarrowOperand
 from fusewright.schedule.gpu.order import TileOrder
+from fusewright.schedule.gpu.tiling import Product, Shape
 
 _WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _SPLITS = (1, 2, 3, 4, 6, 8)

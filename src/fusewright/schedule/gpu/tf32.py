@@ -7,8 +7,8 @@ from typing import Any
 
 from fusewright import language as lang
 from fusewright.kernel.atom import WgmmaAtom
-from fusewright.schedule.gpu.matmul import Product
 from fusewright.schedule.gpu.operands import Operand
+from fusewright.schedule.gpu.tiling import Product
 from fusewright.target.chip import Chip
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
-from fusewright.schedule.gpu.matmul import Product, Shape
+from fusewright.schedule.gpu.tiling import Product, Shape
 
 MOST_STAGES, OTHER_REGISTERS = 12, 56
 RESERVED_BYTES = 1024  # of shared memory, for each resident block

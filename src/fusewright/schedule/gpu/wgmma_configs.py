@@ -9,7 +9,7 @@ from dataclasses import replace
 from fusewright import language as lang
 from fusewright.core.extents import is_dynamic, likely
 from fusewright.schedule.gpu import wgmma_estimate
-from fusewright.schedule.gpu.matmul import Product, Shape, TiledMatmul
+from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.streamed_configs import producer_warps
 from fusewright.schedule.gpu.tile_sizes import (
     MOST_STAGES,
@@ -19,6 +19,7 @@ from fusewright.schedule.gpu.tile_sizes import (
     shapes,
     sum_registers,
 )
+from fusewright.schedule.gpu.tiling import Product, Shape
 from fusewright.schedule.gpu.wgmma_estimate import WgmmaEstimate
 
 _LAYOUTS = (4, 1, 1), (8, 1, 1), (12, 1, 1), (8, 1, 2)
