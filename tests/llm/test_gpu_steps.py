@@ -19,10 +19,10 @@ from fusewright.llm.plans import Plans
 from fusewright.runtime.cuda import driver
 from fusewright.runtime.targets import find_target
 from fusewright.session.compiler import Compiler
-from fusewright.target.amd.chips import ARCHITECTURES
 from tests.llm.stepping import check, engine_of, untied
 from tests.llm.tiny_checkpoints import END, WINDOW, edit
 from tests.support import amd_code
+from tests.support.sweeps import AMD_CHIPS
 
 PROMPT = np.random.default_rng(0).integers(END, size=60).tolist()
 STEPS = [StepJob("decode", 1), StepJob("decode", 8), StepJob("decode", 64), StepJob("prompt", 32)]
@@ -66,7 +66,7 @@ def name_of(job):
 
 
 @pytest.mark.parametrize("job", [*STEPS, StepJob("decode", 4), StepJob("sample", 64)], ids=name_of)
-@pytest.mark.parametrize("chip", ARCHITECTURES)
+@pytest.mark.parametrize("chip", AMD_CHIPS)
 def test_no_kernel_spills_on_an_amd_chip(gpt_oss_20b, chip, job):
     used = {k.name: amd_code.resources(c.binary) for k, c in gpt_oss_20b(chip, job).code.items()}
     assert not {name: each for name, each in used.items() if each.spills or each.scratch}
@@ -117,7 +117,7 @@ def test_sampling_is_five_launches(gpt_oss_20b):
     assert len(gpt_oss_20b("sm_90", StepJob("sample", 64)).plan.launches) <= 5
 
 
-@pytest.mark.parametrize("chip", ARCHITECTURES)
+@pytest.mark.parametrize("chip", AMD_CHIPS)
 def test_the_steps_are_right_in_the_simulator(checkpoint, chip):
     folder, model = checkpoint("gpt_oss")
     prompts = [untied(model, PROMPT, length) for length in (WINDOW + 6, 3)]

@@ -20,6 +20,7 @@ from fusewright.session.compiler import Compiler
 from fusewright.session.executable import Executable
 from fusewright.target.amd.chips import ARCHITECTURES
 from tests.support import amd_code
+from tests.support.sweeps import AMD_CHIPS
 
 GPU = pytest.mark.gpu
 CASES = [
@@ -111,7 +112,7 @@ def test_logits_that_are_not_finite_give_real_tokens_and_finite_logprobs(spoiler
     assert 0 <= got[..., 0].min() <= got[..., 0].max() < 4101
 
 
-@pytest.mark.parametrize("chip", ["sm_90", *ARCHITECTURES])
+@pytest.mark.parametrize("chip", ["sm_90", *AMD_CHIPS])
 def test_the_plans_are_few_launches_and_copy_no_history(chip):
     decoder, target = SimpleNamespace(vocabulary=151936), find_target(chip)
     chosen = sizes.holding(sizes.tuning_for(target.chip), {None: 1}, 32768, 32768)

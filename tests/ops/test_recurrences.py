@@ -13,6 +13,7 @@ from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.tools.tolerance import mismatch
 from tests.support import amd_code, ptxas
 from tests.support.graph_runner import Sketch
+from tests.support.sweeps import AMD_CHIPS
 
 SLOTS, SPOILT = 7, 3  # the slot that holds NaN
 REAL, ODD = DeltaHeads(16, 32, 128, 128), DeltaHeads(2, 6, 6, 5)
@@ -131,7 +132,7 @@ def test_a_real_layer_on_a_gpu(rows):
 
 
 @pytest.mark.parametrize(("blocks", "rows"), [(64, 1), (32, 64)])
-@pytest.mark.parametrize("chip", ["sm_75", "sm_90", *ARCHITECTURES])
+@pytest.mark.parametrize("chip", ["sm_75", "sm_90", *AMD_CHIPS])
 def test_a_real_layer_spills_nothing(chip, blocks, rows):
     s = Sketch(DType.BF16)
     runs, gates = s.unfed(blocks, 3, dtype=DType.I32), s.unfed(blocks, rows, 32, dtype=DType.F32)

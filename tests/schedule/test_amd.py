@@ -15,7 +15,6 @@ from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
 from fusewright.lang import CopyAtom
-from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from tests.models import real_models, workloads
@@ -31,13 +30,14 @@ from tests.support.graph_runner import (
     statements,
 )
 from tests.support.planning_only import weightless
+from tests.support.sweeps import AMD_CHIPS
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
 WIDE_LOAD = re.compile(r"(global|buffer)_load_(\w+_)?(dwordx4|b128)|tensor_load_to_lds")
 MATRIX_INSTRUCTION = re.compile(r"v_(mfma|wmma)_f32_16x16x\d+_?b?f16")
 
 
-@pytest.fixture(params=ARCHITECTURES)
+@pytest.fixture(params=AMD_CHIPS)
 def chip(request):
     return named_chip(request.param)
 

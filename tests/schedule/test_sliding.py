@@ -15,7 +15,6 @@ from fusewright.ops.activations import swish
 from fusewright.ops.windows import average_pool, convolve, max_pool, max_pool_with_places
 from fusewright.schedule.gpu.sliding.kernel import TiledSliding, written_taps
 from fusewright.session.program import executable_of
-from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from fusewright.target.nvidia.chips import GENERATIONS
@@ -30,6 +29,7 @@ from tests.support.graph_runner import (
     only_launch,
     statements,
 )
+from tests.support.sweeps import AMD_CHIPS
 from tests.support.windows import channels_first, channels_last, depthwise, windows
 
 CHIPS = {name: replace(named_chip(name), processors=2) for name in ("sm_90", "gfx942", "gfx1100")}
@@ -163,7 +163,7 @@ def test_layers_on_a_gpu(name, is_last):
     check(*built(LAYERS[name], is_last, DType.BF16), {"target": "cuda"})
 
 
-@pytest.mark.parametrize("chip", [*GENERATIONS, *ARCHITECTURES])
+@pytest.mark.parametrize("chip", [*GENERATIONS, *AMD_CHIPS])
 def test_it_compiles_for_every_chip(chip):
     graph, _ = built(CASES["7x7"], dtype=DType.BF16)
     launch = only_launch(graph, named_chip(chip))
