@@ -1,10 +1,16 @@
-"""ONNX Runtime's MultiHeadAttention, and its Attention, which projects its own input."""
+"""ONNX Runtime's MultiHeadAttention, and Attention and QAttention, which project their input."""
 
 import math
 
 from fusewright.core.extents import same
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator, shaped
+from fusewright.frontend.onnx.operators.quantization import (
+    beside_product,
+    eight_bit_operand,
+    integer_matmul,
+    zero_point,
+)
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.ops.attention import (
@@ -63,8 +69,10 @@ def _is_open(mask: Proxy, scores: Proxy) -> Proxy:
     raise UnsupportedError(f"a key_padding_mask of {mask} is not supported for scores of {scores}")
 
 
-def _attended(call: Call, q: Proxy, k: Proxy, v: Proxy, past: int, mask: Proxy | None) -> Proxy:
-    scores, bias = attention_scores(q, k, call.real("scale", 0.0) or None), call.optional(5)
+def _attended(
+    call: Call, q: Proxy, k: Proxy, v: Proxy, past: int, mask: Proxy | None, bias: Proxy | None
+) -> Proxy:
+    scores = attention_scores(q, k, call.real("scale", 0.0) or None)
     penalty = b.constant(call.real("mask_filter_value", -10000.0), scores.dtype)
     if mask is not None:
         scores += b.where(_is_open(mask, scores), 0, penalty)
@@ -86,7 +94,7 @@ def _multi_head_attention(call: Call) -> list[Proxy]:
     if call.has_input(6) or call.has_input(7):
         past = call.input(6).shape[2]
         k, v = b.concat([call.input(6), k], 2), b.concat([call.input(7), v], 2)
-    return [_attended(call, q, k, v, past, call.optional(4)), k, v]
+    return [_attended(call, q, k, v, past, call.optional(4), call.optional(5)), k, v]
 
 
 def _hidden_sizes(call: Call, weights: Proxy) -> list[int]:
@@ -97,21 +105,38 @@ def _hidden_sizes(call: Call, weights: Proxy) -> list[int]:
     return sizes
 
 
-@operator("Attention", MICROSOFT)
-def _attention(call: Call) -> list[Proxy]:
+def _self_attention(
+    call: Call, projected: Proxy, mask: Proxy | None, cache: Proxy | None, bias: Proxy | None
+) -> list[Proxy]:
     call.require("do_rotary", 0)
     call.require("past_present_share_buffer", 0)
     call.without_effect("rotary_embedding_dim")
-    projected = call.plus(b.matmul(call.input(0), call.input(1)), 2)
     heads, sizes = call.integer("num_heads"), _hidden_sizes(call, call.input(1))
     q, k, v = (split_heads(each, heads) for each in b.split(projected, -1, sizes))
     past = 0
-    if (cache := call.optional(4)) is not None:
+    if cache is not None:
         if cache.rank != 5 or cache.shape[0] != 2:
             raise ModelError(f"the past must be [2, batch, heads, tokens, width], not {cache}")
         keys, values = (b.gather(cache, b.constant(member)) for member in range(2))
         past, k, v = cache.shape[3], b.concat([keys, k], 2), b.concat([values, v], 2)
-    y = _attended(call, q, k, v, past, call.optional(3))
+    y = _attended(call, q, k, v, past, mask, bias)
     if call.output_count < 2:
         return [y]
     return [y, b.concat([b.unsqueeze(each, 0) for each in (k, v)], 0)]
+
+
+@operator("Attention", MICROSOFT)
+def _attention(call: Call) -> list[Proxy]:
+    projected = call.plus(b.matmul(call.input(0), call.input(1)), 2)
+    return _self_attention(call, projected, *map(call.optional, (3, 4, 5)))
+
+
+@operator("QAttention", MICROSOFT)
+def _quantized_attention(call: Call) -> list[Proxy]:
+    x, weights, bias = eight_bit_operand(call, 0), eight_bit_operand(call, 1), call.floats(2)
+    total = integer_matmul(x, weights, zero_point(call, 6, x), zero_point(call, 7, weights))
+    scale = beside_product(call.floats(3).widened(), x, weights, summed=-1)
+    scale *= beside_product(call.floats(4).widened(), weights, x, summed=-2)
+    projected = total.cast(scale.dtype) * scale + b.broadcast_to(bias.widened(), total.shape)
+    projected = projected.cast(bias.dtype)
+    return _self_attention(call, projected, call.optional(5), call.optional(8), None)

@@ -1,5 +1,7 @@
 """Normalisation layers."""
 
+from collections.abc import Callable
+
 from onnx import TensorProto
 
 from fusewright.core.dtypes import DType
@@ -7,11 +9,13 @@ from fusewright.core.extents import same
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.frontend.onnx.call import MICROSOFT, Call, operator
+from fusewright.frontend.onnx.operators.quantization import eight_bit_operand, zero_point
 from fusewright.frontend.onnx.tensors import element_type
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.ops import norms
 from fusewright.ops.activations import swish
+from fusewright.ops.quantized import dequantize
 
 _EPSILON = 9.999999747378752e-06  # 1e-5 as a float32 attribute
 _SKIP_EPSILON = 9.999999960041972e-13
@@ -76,27 +80,48 @@ def _skip_simplified_layer_norm(call: Call) -> list[Proxy]:
     return _skip_norm(call, None, bias_at=3, centre=False)
 
 
-@operator("EmbedLayerNormalization", MICROSOFT)
-def _embed_layer_norm(call: Call) -> list[Proxy]:
+def _embedded(
+    call: Call, positions: Proxy | None, values: Callable[[int, Proxy], Proxy]
+) -> list[Proxy]:
+    """`values` gives the floats of some elements of the input at a place."""
     words, mask, places = call.input(0), call.optional(7), call.input(3)
     call.without_effect("mask_index_type")  # it only guides shape inference
     if words.rank != 2:
         raise ModelError(f"the input ids must be [batch, tokens], not {words}")
-    total = b.gather(call.input(2), words)
-    if call.has_input(8):
-        places = b.gather(places, call.input(8))
+    total = values(2, b.gather(call.input(2), words))
+    if positions is not None:
+        places = b.gather(places, positions)
     elif not same((places := b.slice_axis(places, 0, 0, words.shape[1])).shape[0], words.shape[1]):
         raise ModelError(f"{words} has more tokens than the {places.shape[0]} positions")
-    total += b.broadcast_to(places, total.shape)
+    total += b.broadcast_to(values(3, places), total.shape)
     if call.has_input(1) or call.has_input(4):
-        total += b.broadcast_to(b.gather(call.input(4), call.input(1)), total.shape)
-    _, gamma, beta = b.of_one_type(total, call.input(5), call.input(6))
+        total += b.broadcast_to(values(4, b.gather(call.input(4), call.input(1))), total.shape)
+    _, gamma, beta = b.of_one_type(total, values(5, call.input(5)), values(6, call.input(6)))
     y = norms.standardize(total, -1, call.real("epsilon", _SKIP_EPSILON), gamma, beta).value
     if mask is None:
         lengths = b.full(words.shape[:1], 0, DType.I32)
     else:
         lengths = b.reduce(Op.ADD, b.broadcast_to(mask, words.shape).equals(1).cast(DType.I32), 1)
     return [y, lengths, total]
+
+
+@operator("EmbedLayerNormalization", MICROSOFT)
+def _embed_layer_norm(call: Call) -> list[Proxy]:
+    return _embedded(call, call.optional(8), lambda _, rows: rows)
+
+
+@operator("QEmbedLayerNormalization", MICROSOFT)
+def _quantized_embed_layer_norm(call: Call) -> list[Proxy]:
+    def values(place: int, codes: Proxy) -> Proxy:
+        scale = call.floats(place + 6)
+        zero = zero_point(call, place + 11, eight_bit_operand(call, place))
+        if scale.size != 1 or (zero is not None and zero.size != 1):
+            raise ModelError(f"input {place} must have one scale and one zero point")
+        return dequantize(
+            codes, b.reshape(scale, ()), None if zero is None else b.reshape(zero, ())
+        )
+
+    return _embedded(call, None, values)[:2]
 
 
 @operator("BatchNormalization")

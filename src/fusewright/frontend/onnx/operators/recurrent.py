@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import is_dynamic
+from fusewright.core.scalar import Op
 from fusewright.errors import ModelError, UnsupportedError
-from fusewright.frontend.onnx.call import Call, Repeated, operator, shaped
+from fusewright.frontend.onnx.call import MICROSOFT, Call, Repeated, operator, shaped
 from fusewright.frontend.onnx.operators.activations import ACTIVATIONS, Activation
+from fusewright.frontend.onnx.operators.quantization import eight_bit_operand, zero_point
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
+from fusewright.ops.quantized import integer_dot, quantize_dynamically
 
 _MOST_UNROLLED = 4  # steps; a streaming model then stays one graph
 
@@ -46,14 +49,45 @@ def _row(x: Proxy, place: int) -> Proxy:
     return b.squeeze(b.slice_axis(x, 0, place, place + 1), 0)
 
 
-def _project(x: Proxy, weights: Proxy) -> Proxy:
-    """In the wide type, of operands in the weights' own."""
-    return b.matmul(x.cast(weights.dtype), b.transpose(weights, (1, 0))).widened()
+def _project(
+    x: Proxy, weights: Proxy, scale: Proxy | None = None, zero: Proxy | None = None
+) -> Proxy:
+    """In the wide type, of operands in the weights' own: codes, if the weights have a scale."""
+    columns = b.transpose(weights, (1, 0))
+    if scale is None:
+        return b.matmul(x.cast(weights.dtype), columns).widened()
+    codes, x_scale, x_zero = quantize_dynamically(x)
+    total = integer_dot(*b.matmul_factors(codes, columns), x_zero, zero)
+    return total.cast(scale.dtype) * (x_scale * scale)
+
+
+def _float_matrix(call: Call, place: int) -> list[Proxy]:
+    return [call.input(place)]
+
+
+def _quantized_matrix(call: Call, place: int) -> list[Proxy]:
+    """The codes with a row for each output, as floats have; their scales; and any zero points."""
+    codes, name = eight_bit_operand(call, place), "XWR"[place]
+    if codes.rank != 3:
+        raise ModelError(f"{name} must have rank 3, but is {codes}")
+    scale, zero = call.floats(6 + 2 * place).cast(DType.F32), zero_point(call, 7 + 2 * place, codes)
+    parts = [scale] if zero is None else [scale, zero]
+    for each in parts:
+        shaped(each, f"a scale or zero point of {name}", codes.shape[::2][: max(each.rank, 1)])
+    return [b.transpose(codes, (0, 2, 1)), *parts]
+
+
+class _Weights(NamedTuple):
+    """One direction's recurrent weights."""
+
+    matrix: Sequence[Proxy]  # as `_project` takes it
+    bias: Proxy
+    peepholes: Proxy | None = None
 
 
 @dataclass(frozen=True)
 class _Cell:
-    """One step. `own` holds the recurrent weights, their bias and any peepholes."""
+    """One step."""
 
     gates: ClassVar[int] = 1
     states: ClassVar[int] = 1
@@ -65,21 +99,21 @@ class _Cell:
         return x if self.limit is None else b.clip(x, -self.limit, self.limit)
 
     def __call__(
-        self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[b.Unary]
+        self, x: Proxy, state: Sequence[Proxy], own: _Weights, act: Sequence[b.Unary]
     ) -> list[Proxy]:
-        return [act[0](self.clipped(x + _project(state[0], own[0]) + own[1]))]
+        return [act[0](self.clipped(x + _project(state[0], *own.matrix) + own.bias))]
 
 
 class _Gru(_Cell):
     gates, usual = 3, ("Sigmoid", "Tanh")
 
     def __call__(
-        self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[b.Unary]
+        self, x: Proxy, state: Sequence[Proxy], own: _Weights, act: Sequence[b.Unary]
     ) -> list[Proxy]:
-        (h,), (weights, bias) = state, own
+        (h,), (weights,) = state, own.matrix
         xz, xr, xh = b.split(x, -1, 3)
         rz, rr, rh = b.split(weights, 0, 3)
-        bz, br, bh = b.split(bias, -1, 3)
+        bz, br, bh = b.split(own.bias, -1, 3)
         update = act[0](self.clipped(xz + _project(h, rz) + bz))
         reset = act[0](self.clipped(xr + _project(h, rr) + br))
         past = reset * (_project(h, rh) + bh) if self.is_variant else _project(reset * h, rh) + bh
@@ -90,11 +124,11 @@ class _Lstm(_Cell):
     gates, states, usual = 4, 2, ("Sigmoid", "Tanh", "Tanh")
 
     def __call__(
-        self, x: Proxy, state: Sequence[Proxy], own: Sequence[Proxy], act: Sequence[b.Unary]
+        self, x: Proxy, state: Sequence[Proxy], own: _Weights, act: Sequence[b.Unary]
     ) -> list[Proxy]:
         h, c = state
-        enter, leave, forget, new = b.split(x + _project(h, own[0]) + own[1], -1, 4)
-        peepholes = b.split(own[2], -1, 3) if len(own) > 2 else None
+        enter, leave, forget, new = b.split(x + _project(h, *own.matrix) + own.bias, -1, 4)
+        peepholes = None if own.peepholes is None else b.split(own.peepholes, -1, 3)
 
         def gate(total: Proxy, place: int, c: Proxy) -> Proxy:
             return act[0](self.clipped(total + peepholes[place] * c if peepholes else total))
@@ -110,6 +144,7 @@ class _Layer:
     """What is fixed is each direction's projected inputs and own weights, and then any lengths."""
 
     cell: _Cell
+    matrix_parts: int
     backwards: Sequence[bool]
     activations: Sequence[Sequence[b.Unary]]
     has_lengths: bool
@@ -124,7 +159,12 @@ class _Layer:
         for at, activations in enumerate(self.activations):
             projected, *own = fixed[at * share : (at + 1) * share]
             state = given[1 + at * count : 1 + (at + 1) * count]
-            new = self.cell(b.gather(projected, counter), state, own, activations)
+            weights = _Weights(own[: self.matrix_parts], *own[self.matrix_parts :])
+            h = state[0]
+            if lengths is not None and self.matrix_parts > 1:
+                # As in ONNX Runtime, a sequence leaves the range of the codes a step after its end.
+                h = b.where(b.unsqueeze(counter <= lengths, 1), h, 0)
+            new = self.cell(b.gather(projected, counter), [h, *state[1:]], weights, activations)
             if lengths is not None:
                 alive = b.unsqueeze(counter < lengths, 1)
                 new = [b.where(alive, one, old) for one, old in zip(new, state, strict=True)]
@@ -155,21 +195,32 @@ class _Layer:
             return x
         if lengths is None:
             return b.slice_axis(x, 0, step=-1)
-        mirrored = b.unsqueeze(lengths, 1) - 1 - b.positions(x.shape, 0)
-        return b.gather_elements(x, b.maximum(mirrored, 0), 0)
+        time = b.positions(x.shape, 0)
+        mirrored = b.unsqueeze(lengths, 1) - 1 - time
+        return b.gather_elements(x, b.where(mirrored < 0, time, mirrored), 0)
 
 
-def _recurrent(call: Call, kind: type[_Cell], is_variant: bool) -> list[Proxy] | Repeated:
+def _recurrent(
+    call: Call,
+    kind: type[_Cell],
+    is_variant: bool,
+    matrix: Callable[[Call, int], list[Proxy]] = _float_matrix,
+) -> list[Proxy] | Repeated:
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     backwards, is_batch_first = call.choice("direction", ways, "forward"), call.flag("layout")
-    x, weights, recurrent, ways_count = call.input(0), call.input(1), call.input(2), len(backwards)
-    if x.rank != 3 or recurrent.rank != 3:
-        raise ModelError(f"X and R must have rank 3, but are {x} and {recurrent}")
+    x, weights, recurrent, ways_count = (
+        call.input(0),
+        matrix(call, 1),
+        matrix(call, 2),
+        len(backwards),
+    )
+    if x.rank != 3 or recurrent[0].rank != 3:
+        raise ModelError(f"X and R must have rank 3, but are {x} and {recurrent[0]}")
     x = b.move_axis(x, 0, 1) if is_batch_first else x
-    (steps, batch, features), width = x.shape, call.integer("hidden_size", recurrent.shape[2])
+    (steps, batch, features), width = x.shape, call.integer("hidden_size", recurrent[0].shape[2])
     wide, rows = x.dtype.wide, kind.gates * width
-    shaped(weights, "W", (ways_count, rows, features))
-    shaped(recurrent, "R", (ways_count, rows, width))
+    shaped(weights[0], "W", (ways_count, rows, features))
+    shaped(recurrent[0], "R", (ways_count, rows, width))
 
     def optional(place: int, name: str, *shape: int, swapped: bool = False) -> Proxy:
         if (given := call.optional(place)) is None:
@@ -179,6 +230,8 @@ def _recurrent(call: Call, kind: type[_Cell], is_variant: bool) -> list[Proxy] |
     bias = optional(3, "B", ways_count, 2 * rows)
     lengths = call.optional(4)
     lengths = None if lengths is None else shaped(lengths, "sequence_lens", [batch]).cast(DType.I64)
+    if lengths is not None and len(weights) > 1:  # steps that none takes are not in the range
+        x = b.where(b.positions(x.shape, 0) < b.reduce(Op.MAX, lengths, 0), x, 0)
     initial = [
         optional(5 + at, "the initial state", ways_count, batch, width, swapped=is_batch_first)
         for at in range(kind.states)
@@ -187,12 +240,15 @@ def _recurrent(call: Call, kind: type[_Cell], is_variant: bool) -> list[Proxy] |
     peepholes = [optional(7, "P", ways_count, 3 * width)] if has_peepholes else []
     cell = kind(call.real("clip") if call.has("clip") else None, is_variant)
     activations = _activations(call, kind.usual, ways_count)
-    layer = _Layer(cell, backwards, activations, lengths is not None, is_batch_first, x.dtype)
+    layer = _Layer(
+        cell, len(recurrent), backwards, activations, lengths is not None, is_batch_first, x.dtype
+    )
     carried, fixed = [_row(each, at) for at in range(ways_count) for each in initial], []
     for at in range(ways_count):
         input_bias, own_bias = b.split(_row(bias, at), -1, 2)
-        projected = _project(layer.in_order(x, at, lengths), _row(weights, at)) + input_bias
-        fixed += [projected, _row(recurrent, at), own_bias, *(_row(p, at) for p in peepholes)]
+        projected = _project(layer.in_order(x, at, lengths), *(_row(w, at) for w in weights))
+        fixed += [projected + input_bias, *(_row(r, at) for r in recurrent), own_bias]
+        fixed += [_row(p, at) for p in peepholes]
     kept = [] if lengths is None else [lengths]
     if is_dynamic(steps) or not 0 < steps <= _MOST_UNROLLED:
         return Repeated(
@@ -226,3 +282,8 @@ def _gru(call: Call) -> list[Proxy] | Repeated:
 @operator("LSTM")
 def _lstm(call: Call) -> list[Proxy] | Repeated:
     return _recurrent(call, _Lstm, call.flag("input_forget"))
+
+
+@operator("DynamicQuantizeLSTM", MICROSOFT)
+def _dynamic_quantize_lstm(call: Call) -> list[Proxy] | Repeated:
+    return _recurrent(call, _Lstm, call.flag("input_forget"), _quantized_matrix)
