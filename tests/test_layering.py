@@ -15,7 +15,7 @@ ROOT = Path(fusewright.__file__).parent
 LAYERS = [
     *("errors", "core", "kernel", "target", "simulator", "language", "graph", "ops", "fusion"),
     *("schedule", "plan", "passes", "runtime", "frontend", "session", "lang", "onnx_backend"),
-    *("torch_backend", "llm", "tools", "__init__", "__main__"),
+    *("calibration", "torch_backend", "llm", "tools", "__init__", "__main__"),
 ]
 
 # Parts that are lower, but none of its business.

@@ -13,9 +13,10 @@ else:
         "run it on Linux, or under WSL 2"
     )
 
-__all__ = ["FusewrightError", "Generator", "Program", "compile", "load"]
+__all__ = ["FusewrightError", "Generator", "Program", "compile", "load", "quantize"]
 
 if TYPE_CHECKING:
+    from fusewright.calibration.quantizer import quantize
     from fusewright.llm.generator import Generator
     from fusewright.session.program import Program, compile, load
 else:
@@ -27,6 +28,10 @@ else:
             from fusewright.llm.generator import Generator
 
             return Generator
+        if name == "quantize":
+            from fusewright.calibration.quantizer import quantize
+
+            return quantize
         from fusewright.session import program
 
         return getattr(program, name)

@@ -37,7 +37,7 @@ def no_gpu(monkeypatch):
 
 
 def test_the_public_names_are_few():
-    assert fw.__all__ == ["FusewrightError", "Generator", "Program", "compile", "load"]
+    assert fw.__all__ == ["FusewrightError", "Generator", "Program", "compile", "load", "quantize"]
     assert [name for name in dir(fw.Program) if name[0] != "_"] == [
         "inputs",
         "kernels",

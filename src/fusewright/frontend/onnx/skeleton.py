@@ -14,7 +14,7 @@ from fusewright.frontend.onnx.file import blaming
 from fusewright.frontend.onnx.nodes import origin_of
 from fusewright.frontend.onnx.tensors import external_span, read_weight
 
-_MOST_INLINE = 64  # elements
+MOST_INLINE = 64  # elements
 
 
 class Skeleton:
@@ -57,7 +57,7 @@ class Skeleton:
 
     def _outside(self, tensor: TensorProto, subject: str, body: Array | None = None) -> TensorProto:
         is_inline = tensor.data_location != TensorProto.EXTERNAL and body is None
-        if is_inline and math.prod(tensor.dims) <= _MOST_INLINE:
+        if is_inline and math.prod(tensor.dims) <= MOST_INLINE:
             return tensor
         with blaming(subject):
             array = read_weight(tensor, self._external, body).array

@@ -1,0 +1,1 @@
+"""Calibration: from a float model and samples of its inputs to a QDQ model."""
