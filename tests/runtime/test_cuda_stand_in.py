@@ -79,7 +79,12 @@ def test_the_chip_has_the_real_number_of_multiprocessors(machine):
 
 
 def test_an_unlisted_chip_runs_the_code_of_the_one_before_it():
-    assert Machine(COMPUTE_CAPABILITY_MAJOR=12, COMPUTE_CAPABILITY_MINOR=1).chip.name == "sm_120"
+    listed, later = (
+        Machine(COMPUTE_CAPABILITY_MAJOR=12, COMPUTE_CAPABILITY_MINOR=minor).chip
+        for minor in (1, 2)
+    )
+    assert listed.name == later.name == "sm_121"
+    assert listed.scaled_atoms and not later.scaled_atoms
     with pytest.raises(DeviceError, match="is sm_60, and sm_75 is the oldest"):
         Machine(COMPUTE_CAPABILITY_MAJOR=6)
 

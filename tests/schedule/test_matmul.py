@@ -204,7 +204,7 @@ def test_float32_uses_no_matrix_instruction():
 
 
 def test_a_chip_without_atoms_or_copies_multiplies_by_hand():
-    check(*dense(40, 56, 100), named_chip("sm_75"))
+    check(*dense(40, 56, 100, DType.BF16), named_chip("sm_75"))
 
 
 def test_few_deep_tiles_are_split_with_the_same_bits_each_time(target):

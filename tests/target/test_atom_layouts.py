@@ -11,7 +11,7 @@ from fusewright.target.nvidia.chips import GENERATIONS
 atoms_nv = pytest.importorskip("tensor_layouts.atoms_nv", reason="pip install tensor-layouts")
 
 CHIPS = [generation.chip for generation in GENERATIONS.values()]
-ATOMS = list(dict.fromkeys(atom for chip in CHIPS for atom in chip.atoms))
+ATOMS = list(dict.fromkeys(atom for chip in CHIPS[1:] for atom in chip.atoms))  # not sm_75
 GROUP_ATOMS = list(dict.fromkeys(atom for chip in CHIPS for atom in chip.group_atoms))
 THEIRS = {each.ptx: each for each in vars(atoms_nv).values() if isinstance(each, atoms_nv.MMAAtom)}
 

@@ -47,7 +47,7 @@ def test_other_chips_are_refused(name, message):
 def test_each_generation_has_its_atoms():
     chips = map(named_chip, ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100"])
     counts = [(len(chip.atoms), len(chip.group_atoms)) for chip in chips]
-    assert counts == [(0, 0), (6, 0), (10, 0), (10, 10), (10, 0)]
+    assert counts == [(5, 0), (6, 0), (10, 0), (10, 10), (10, 0)]
 
 
 def test_8_bit_layouts_match_their_formulas():

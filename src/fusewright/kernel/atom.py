@@ -155,8 +155,8 @@ class ScaleSet(Enum):
 class ScaledAtom:
     """An `MmaAtom` into float32 whose operands are multiplied by a scale for each block of `k`.
 
-    Each lane has four bytes of scales for each operand. `scales` maps `(row, block, set)` to four
-    times the lane plus the byte that holds that scale.
+    Each lane has four bytes of scales for each operand. That operand's layout in `scales` maps
+    `(row, block, set)` to four times the lane plus the byte that holds that scale.
     """
 
     name: str
@@ -167,9 +167,9 @@ class ScaledAtom:
     a: Layout
     b: Layout
     c: Layout
-    scales: Layout
+    scales: tuple[Layout, Layout]
     accumulator = DType.F32
 
     @property
     def scale_sets(self) -> tuple[ScaleSet, ...]:
-        return tuple(ScaleSet)[: self.scales.modes[2].size]
+        return tuple(ScaleSet)[: self.scales[0].modes[2].size]

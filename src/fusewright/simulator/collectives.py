@@ -114,7 +114,8 @@ def scaled_mma(product: ir.ScaledMma, values: Mapping[ir.Ssa, Array], lanes: int
         rows, registers = layout.size // atom.k, values[product.scales[side]]
         elements = matrix(_decoded(values[fragment], atom.formats[side]), layout, rows, lanes)
         row, k = np.indices((rows, atom.k))
-        lane, byte = np.divmod(atom.scales(row, k // SCALE_BLOCK, product.sets[side].value), 4)
+        place = atom.scales[side](row, k // SCALE_BLOCK, product.sets[side].value)
+        lane, byte = np.divmod(place, 4)
         with np.errstate(invalid="ignore"):
             operands.append(elements * _SCALES[registers[:, lane % registers.shape[1], byte]])
     return multiply_add(atom, operands[0], operands[1], values[product.c], lanes)

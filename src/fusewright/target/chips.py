@@ -36,7 +36,7 @@ def named_chip(name: str) -> Chip:
 
 def with_tf32(chip: Chip) -> Chip:
     """The chip with its TF32 instructions, if it has any. Its table leaves them out."""
-    if chip.family is Family.NVIDIA and chip.atoms:
+    if chip.family is Family.NVIDIA and GENERATIONS[chip.name].is_ampere_or_later:
         groups = chip.group_atoms and (*chip.group_atoms, TF32_WGMMA_ATOM)
         return replace(chip, atoms=(*chip.atoms, TF32_ATOM), group_atoms=groups)
     return replace(chip, atoms=(*chip.atoms, *TF32_ATOMS.get(chip.name, ())))

@@ -1,5 +1,6 @@
 """What a user's kernel shares with the compiler's: computed tiles, epilogues, and any chip."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -114,15 +115,15 @@ def test_an_epilogue_gets_several_results_and_stores_what_it_likes(chip):
     [
         ("sm_90", np.float32),
         ("sm_80", np.float64),
-        ("sm_75", np.float16),
-        ("sm_75", np.int8),
+        ("sm_75", ml_dtypes.bfloat16),
+        ("sm_75", np.int16),
         ("gfx1201", np.float32),
     ],
 )
 def test_multiply_adds_stand_in_for_a_matrix_instruction(chip, dtype):
     a, b = small_integers(50, 70, dtype=dtype), small_integers(70, 30, dtype=dtype).T
     a += 4096 if a.itemsize >= 4 else 0  # which TF32 would not hold
-    wide = {np.float64: np.float64, np.int8: np.int32}.get(dtype, np.float32)
+    wide = {np.float64: np.float64, np.int16: np.int32}.get(dtype, np.float32)
     out, again = np.zeros((50, 30), wide), np.zeros((50, 30), wide)
 
     def body(a, b, out, again):

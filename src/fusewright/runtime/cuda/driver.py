@@ -116,6 +116,8 @@ class CudaGpu(Gpu):
         generation = max(known, key=lambda generation: generation.capability)
         self._check_reads(generation.oldest_ptx, f"the {self.name} needs", "")
         chip = replace(generation, ptx=min(generation.ptx, versions.ptx(self.version))).chip
+        if generation.capability != self.capability:  # no later chip runs these
+            chip = replace(chip, group_atoms=(), scaled_atoms=(), moves_registers=False)
         shared = min(chip.shared_bytes, self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         return replace(chip, processors=self.attribute("MULTIPROCESSOR_COUNT"), shared_bytes=shared)
 

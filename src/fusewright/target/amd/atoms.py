@@ -83,7 +83,7 @@ def _scaled(
     """One for each pair of formats. Here the order of `k` matters, and is the hardware's own."""
     inputs = {each: fragment_layout(size, k, lanes, 8 * _RUN_BYTES // each.bits) for each in Format}
     return [
-        ScaledAtom(name, size, size, k, (a, b), inputs[a], inputs[b], c, scales)
+        ScaledAtom(name, size, size, k, (a, b), inputs[a], inputs[b], c, (scales, scales))
         for a, b in itertools.product(Format, repeat=2)
     ]
 

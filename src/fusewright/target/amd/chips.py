@@ -16,7 +16,9 @@ SIMDS = 4  # in a CU on CDNA, and in a work-group processor (WGP) on the others
 class Isa(Enum):
     """The generation of the encoding, which decides counters, barriers and cache bits."""
 
+    GFX90A = 8  # which has no cache bits for scopes, as later CDNA chips do
     GFX9 = 9
+    GFX10 = 10
     GFX11 = 11
     GFX12 = 12
 
@@ -45,7 +47,12 @@ class Architecture:
 
     @property
     def is_cdna(self) -> bool:
-        return self.isa is Isa.GFX9
+        return self.isa in (Isa.GFX90A, Isa.GFX9)
+
+    @property
+    def adds_floats(self) -> bool:
+        """Atomically, in global memory, by one instruction."""
+        return self.isa is not Isa.GFX10
 
     @property
     def is_gfx1250(self) -> bool:

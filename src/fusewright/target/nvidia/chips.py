@@ -7,7 +7,13 @@ from dataclasses import dataclass
 from fusewright.kernel import ir
 from fusewright.kernel.roles import moves_registers
 from fusewright.target.chip import Chip, Family
-from fusewright.target.nvidia.atoms import ADA_ATOMS, AMPERE_ATOMS, WGMMA_ATOMS
+from fusewright.target.nvidia.atoms import (
+    ADA_ATOMS,
+    AMPERE_ATOMS,
+    SCALED_ATOMS,
+    TURING_ATOMS,
+    WGMMA_ATOMS,
+)
 
 LANES = 32
 
@@ -68,8 +74,9 @@ class Generation:
             thread_registers=255,
             resident_warps=self.resident_threads // LANES,
             streams_atomics=self.ptx >= 74,
-            atoms=atoms if self.is_ampere_or_later else (),
+            atoms=atoms if self.is_ampere_or_later else TURING_ATOMS,
             group_atoms=group_atoms if self.capability == 90 else (),
+            scaled_atoms=SCALED_ATOMS if self.capability // 10 == 12 else (),
             matrix_loads=True,
             async_copy=self.is_ampere_or_later,
             bulk_copy=self.is_hopper_or_later,
@@ -82,9 +89,11 @@ class Generation:
 
 
 def needs_own_chip(kernel: ir.Kernel) -> bool:
-    """Whether it has wgmma or setmaxnreg, which no later chip runs."""
-    products = (isinstance(each, ir.WgmmaBatch | ir.AwaitWgmma) for each in ir.walk(kernel.body))
-    return any(products) or moves_registers(kernel)
+    """Whether it has wgmma, a scaled product or setmaxnreg, which no later chip runs."""
+    products = ir.WgmmaBatch | ir.AwaitWgmma | ir.ScaledMma
+    return any(isinstance(each, products) for each in ir.walk(kernel.body)) or moves_registers(
+        kernel
+    )
 
 
 def ptx_of(chip: Chip) -> int:
@@ -101,4 +110,5 @@ GENERATIONS = {
     "sm_90": Generation(90, 84, 132, 227, 2048, 32),  # H100
     "sm_100": Generation(100, 86, 148, 227, 2048, 32),  # B200
     "sm_120": Generation(120, 87, 170, 99, 1536, 24),  # RTX 5090
+    "sm_121": Generation(121, 88, 48, 99, 1536, 24),  # DGX Spark
 }

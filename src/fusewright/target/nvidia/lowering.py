@@ -11,7 +11,7 @@ from fusewright.target.llvm.gpu import GLOBAL, SHARED, GpuLowering
 from fusewright.target.llvm.lowering import INVARIANT, is_constant
 from fusewright.target.llvm.offsets import advance
 from fusewright.target.llvm.vectors import join
-from fusewright.target.nvidia import atomics, copies, hazards, ptx, warp, wgmma
+from fusewright.target.nvidia import atomics, copies, hazards, products, ptx, warp, wgmma
 from fusewright.target.nvidia.arithmetic import NvidiaArithmetic
 from fusewright.target.nvidia.chips import GENERATIONS
 from fusewright.target.nvidia.roles import RoleLowering
@@ -130,7 +130,9 @@ class NvidiaLowering(GpuLowering):
             case ir.LaneReduce(op=op, value=value, lanes=lanes):
                 return warp.reduce(self._generation, self.arithmetic, op, values[value], lanes)
             case ir.Mma(atom=atom, a=a, b=b, c=c):
-                return warp.mma(atom, values[a], values[b], values[c])
+                return products.mma(atom, values[a], values[b], values[c])
+            case ir.ScaledMma(atom=scaled) if scaled in self.chip.scaled_atoms:
+                return products.scaled_mma(definition, values)
             case ir.LoadMatrices(result=result, transposed=transposed):
                 row = self.address(definition.memory, definition.offset)
                 return warp.load_matrices(self.builder, row, result.type, transposed)

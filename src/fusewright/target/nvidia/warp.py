@@ -1,10 +1,9 @@
-"""What the lanes of a warp do together: shuffles, reductions and matrix instructions."""
+"""What the lanes of a warp do together: shuffles, reductions and loads of matrices."""
 
 from __future__ import annotations
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
-from fusewright.kernel.atom import MmaAtom
 from fusewright.kernel.ir import Type
 from fusewright.target.llvm import conversions
 from fusewright.target.llvm.arithmetic import Arithmetic
@@ -45,17 +44,6 @@ def reduce(
         # Only f64 arithmetic passes on an operand's NaN, whose bits may differ between lanes.
         return value.is_nan().select(float("nan"), value)
     return value
-
-
-def mma(atom: MmaAtom, a: LlvmValue, b: LlvmValue, c: LlvmValue) -> LlvmValue:
-    fragments = [a.view(DType.U32).elements(), b.view(DType.U32).elements(), c.elements()]
-    lists, first = [], 0
-    for count in (c.width, *map(len, fragments)):
-        lists.append(ptx.registers(first, count))
-        first += count
-    inputs = [register for fragment in fragments for register in fragment]
-    text = f"{atom.name} {', '.join(lists)};"
-    return join(ptx.pure(c.builder, text, c.type, *inputs, warp_wide=True))
 
 
 def load_matrices(builder: Builder, row: Raw, type: Type, transposed: bool) -> LlvmValue:
