@@ -9,7 +9,7 @@ from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.kernel.ir import AtomicOp, Type
 from fusewright.target.amd import gcn
-from fusewright.target.amd.chips import ARCHITECTURES
+from fusewright.target.amd.chips import ARCHITECTURES, Architecture
 from fusewright.target.llvm.builder import LlvmValue, Raw, Typed, listed
 from fusewright.target.llvm.lowering import Lowering
 from fusewright.target.llvm.pieces import accesses, words_of
@@ -23,11 +23,12 @@ def fits(memory: ir.Memory) -> bool:
     return isinstance(memory, ir.Parameter) and memory.size * memory.dtype.bytes < _OUT_OF_RANGE
 
 
-def atomic_name(atomic: ir.Atomic) -> str | None:
-    """Of the buffer instruction, if every chip has one."""
+def atomic_name(atomic: ir.Atomic, architecture: Architecture) -> str | None:
+    """Of the buffer instruction, if there is one."""
     op, dtype = atomic.op, atomic.result.type.dtype
     if dtype.is_float:
-        return "fadd" if (op, dtype) == (AtomicOp.ADD, DType.F32) else None
+        is_sum = (op, dtype) == (AtomicOp.ADD, DType.F32)
+        return "fadd" if is_sum and architecture.adds_floats else None
     if op in (AtomicOp.MIN, AtomicOp.MAX):
         return f"{'s' if dtype.is_signed else 'u'}{op.value}"
     return {AtomicOp.EXCHANGE: "swap", AtomicOp.COMPARE_EXCHANGE: "cmpswap"}.get(op, op.value)
@@ -40,7 +41,7 @@ class BufferAccess:
         self, lowering: Lowering, memory: ir.Memory, offset: ir.Ssa, valid: LlvmValue | None
     ) -> None:
         builder, architecture = lowering.builder, ARCHITECTURES[lowering.chip.name]
-        self._builder, self._bits = builder, gcn.CACHE_BITS[architecture.isa]
+        self._builder, self._architecture = builder, architecture
         size = builder.constant(Type(DType.I64), [memory.size * memory.dtype.bytes])
         flags = gcn.buffer_flags(architecture.isa, has_long_descriptors=architecture.is_gfx1250)
         arguments = listed([lowering.bases[memory], builder.int16(0), size, builder.int32(flags)])
@@ -66,7 +67,7 @@ class BufferAccess:
             self._builder.run(gcn.BUFFER_STORE, words, *place)
 
     def update(self, atomic: ir.Atomic, values: list[LlvmValue]) -> LlvmValue:
-        function = gcn.BUFFER_ATOMIC.format(atomic_name(atomic))
+        function = gcn.BUFFER_ATOMIC.format(atomic_name(atomic, self._architecture))
         place = self._place(atomic, self._bytes())
         return self._builder.call(values[0].type, function, *values, *place)
 
@@ -81,5 +82,5 @@ class BufferAccess:
         return at if self._valid is None else self._valid.select(at, _OUT_OF_RANGE)
 
     def _place(self, access: ir.Load | ir.Store | ir.Atomic, at: LlvmValue) -> list[Typed]:
-        policy = self._bits[type(access)].get(access.cache, 0)
+        policy = gcn.CACHE_BITS[self._architecture.isa][type(access)].get(access.cache, 0)
         return [self._descriptor, at, self._builder.int32(0), self._builder.int32(policy)]

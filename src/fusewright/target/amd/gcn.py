@@ -83,10 +83,20 @@ _GLC, _SLC, _DLC = 1, 2, 4
 _TH_NT, _TH_ATOMIC_NT, _SCOPE_DEV = 1, 2, 16
 # A buffer instruction's cache operand, unless it is 0. An atomic is one among the whole device.
 CACHE_BITS: dict[Isa, dict[type[Statement], dict[Cache, int]]] = {
+    Isa.GFX90A: {
+        Load: {Cache.STREAM: _GLC | _SLC, Cache.COHERENT: _GLC},
+        Store: {Cache.STREAM: _GLC | _SLC},
+        Atomic: {Cache.STREAM: _SLC},
+    },
     Isa.GFX9: {
         Load: {Cache.STREAM: _NT, Cache.COHERENT: _SC1},
         Store: {Cache.STREAM: _NT, Cache.COHERENT: _SC1},
         Atomic: {Cache.STREAM: _NT},
+    },
+    Isa.GFX10: {
+        Load: {Cache.STREAM: _SLC, Cache.COHERENT: _GLC | _DLC},
+        Store: {Cache.STREAM: _GLC | _SLC},
+        Atomic: {Cache.STREAM: _SLC},
     },
     Isa.GFX11: {
         Load: {Cache.STREAM: _SLC | _DLC, Cache.COHERENT: _GLC},
@@ -111,4 +121,6 @@ def buffer_flags(isa: Isa, *, has_long_descriptors: bool) -> int:
     """A descriptor's last word: 32-bit data, with offsets checked against its size in bytes."""
     if has_long_descriptors:
         return 0
-    return 4 << 15 if isa is Isa.GFX9 else 3 << 28 | 1 << 24 | 4 << 12
+    if isa in (Isa.GFX90A, Isa.GFX9):
+        return 4 << 15
+    return 3 << 28 | 1 << 24 | (20 if isa is Isa.GFX10 else 4) << 12

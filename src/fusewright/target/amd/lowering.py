@@ -29,7 +29,7 @@ class AmdLowering(GpuLowering):
         self.builder.rare_function = "alwaysinline"  # a call would need scratch memory
         self._barriers = barriers.Barriers(self.builder, kernel, architecture)
         self._copies = copies.Copies(self, architecture)
-        self._guards = guards(kernel) if chip.buffer_accesses else set()
+        self._guards = guards(kernel, architecture) if chip.buffer_accesses else set()
         self._valid: LlvmValue | None = None  # the condition of the guard that is being lowered
         self.thread = self.special_register(ir.Coordinate.THREAD)
         if kernel.threads > kernel.lanes:
@@ -115,7 +115,8 @@ class AmdLowering(GpuLowering):
     def atomic(self, atomic: ir.Atomic) -> LlvmValue:
         # Only a buffer instruction takes a cache policy.
         needs_buffer = self._valid is not None or atomic.cache is ir.Cache.STREAM
-        if needs_buffer and buffers.fits(atomic.memory) and buffers.atomic_name(atomic):
+        has_instruction = buffers.atomic_name(atomic, self._architecture)
+        if needs_buffer and buffers.fits(atomic.memory) and has_instruction:
             operands = [self.values[each] for each in (atomic.value, atomic.expected) if each]
             return self._buffer(atomic).update(atomic, operands)
         address = self.address(atomic.memory, atomic.offset)
