@@ -59,7 +59,9 @@ def transposes(atom: Atom, chip: Chip) -> bool:
     """Whether it is well fed from a tile whose lines run across K."""
     if isinstance(atom, WgmmaAtom):
         return atom.transposes
-    return atom.is_fma or (chip.matrix_loads and (atom.operand.bits == 16 or atom.is_tf32))
+    if atom.is_fma:
+        return atom not in chip.atoms  # which are packed dot products along K
+    return chip.matrix_loads and (atom.operand.bits == 16 or atom.is_tf32)
 
 
 def as_operand(value: e.Expr, dtype: DType) -> e.Expr:
