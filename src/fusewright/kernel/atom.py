@@ -170,6 +170,13 @@ class ScaledAtom:
     scales: tuple[Layout, Layout]
     accumulator = DType.F32
 
+    @functools.cached_property
+    def warp(self) -> MmaAtom:
+        """As a tiled product sees it, without its scales."""
+        left, right = (each.dtype for each in self.formats)
+        sizes, layouts = (self.m, self.n, self.k), (self.a, self.b, self.c)
+        return MmaAtom(self.name, *sizes, left, self.accumulator, *layouts, right).warp
+
     @property
     def scale_sets(self) -> tuple[ScaleSet, ...]:
         return tuple(ScaleSet)[: self.scales[0].modes[2].size]

@@ -54,6 +54,42 @@ def test_every_group_atom(atom):
     assert multiply("sm_90", atom, (4, 1), (64, 48, 128), dtypes=dtypes).all(ir.WgmmaBatch)
 
 
+def scaled_operand(form, rows, k, seed):
+    """Its bytes, their scales, and the numbers that those make."""
+    rng = np.random.default_rng(seed)
+    codes = rng.integers(0, 16, (rows, k), np.uint8)
+    powers = rng.integers(125, 130, (rows, k // 32), np.uint8)
+    values = codes.view(DType.F4E2M1.numpy).astype(np.float32)
+    stored = codes[:, ::2] | codes[:, 1::2] << 4 if form.bits == 4 else values
+    return stored.astype(form.dtype.numpy), powers, values * 2.0 ** (powers.repeat(32, 1) - 127.0)
+
+
+def every_scaled_atom():
+    return [
+        pytest.param(name, atom, id=f"{name}-{atom.m}-{a.value}-{b.value}")
+        for name in ("sm_120", "gfx950", "gfx1250")
+        for atom in named_chip(name).scaled_atoms
+        for a, b in [atom.formats]
+        if a is not fl.Format.E5M2 and b is not fl.Format.E4M3
+    ]
+
+
+@pytest.mark.parametrize(("chip", "atom"), every_scaled_atom())
+def test_every_scaled_atom(chip, atom):
+    m, n, k = 2 * atom.m, 4 * atom.n, 256
+    (a, down, left), (b, across, right) = map(scaled_operand, atom.formats, (m, n), (k, k), (0, 1))
+    c = np.zeros((m, n), np.float32)
+
+    def body(a, b, down, across, c):
+        mma = fl.TiledMma(atom, (1, 2))
+        total = mma.make_fragment_C((m, n))
+        mma.gemm(total, *staged(a, b), scales=(down, across))
+        mma.store(total, c)
+
+    run(body, chip, 2 * named_chip(chip).lanes, a=a, b=b, down=down, across=across, c=c)
+    assert_array_equal(c, left @ right.T)
+
+
 @pytest.mark.parametrize("orders", ["CCC", "FCF", "CFC"])
 @pytest.mark.parametrize("chip", ["sm_90", "sm_80", "gfx942"])
 def test_either_way_round_by_the_best_means(chip, orders):

@@ -91,7 +91,8 @@ class Fragments:
         assert isinstance(tile, SharedTile)
         unit = SWIZZLE_UNIT // tile.dtype.bytes
         suits = current().chip.matrix_loads and tile.dtype.bits == atom.operand.bits
-        if not suits or atom.is_fma or tile.unit < unit:
+        run = run_in(self._partition.layout, self._partition.extents[0]) * tile.dtype.bytes
+        if not suits or atom.is_fma or tile.unit < unit or run > _REGISTER_BYTES:
             return None
         outer, depth = map(Axis.of, ("outer", "depth"), tile.extents)
         offset = tile.start + tile.plain(outer.index, depth.index)

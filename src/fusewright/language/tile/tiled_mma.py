@@ -13,11 +13,12 @@ from fusewright.core.index import Index
 from fusewright.core.layout import Layout
 from fusewright.core.scalar import Op
 from fusewright.kernel import ir
-from fusewright.kernel.atom import MmaAtom, WgmmaAtom, fma_atom
+from fusewright.kernel.atom import MmaAtom, ScaledAtom, WgmmaAtom, fma_atom
 from fusewright.language.indices import IndexEmitter, thread_index
-from fusewright.language.matrices import await_wgmma, mma, wgmma
+from fusewright.language.matrices import await_wgmma, mma, scaled_mma, wgmma
 from fusewright.language.threads import lane, lane_read, lane_reduce
 from fusewright.language.tile.access import Registers
+from fusewright.language.tile.block_scales import BlockScales, in_bytes
 from fusewright.language.tile.operands import Fragments, Tile
 from fusewright.language.tile.outer_products import add_outer_products
 from fusewright.language.tile.partitions import Partition
@@ -27,6 +28,8 @@ from fusewright.language.tile.tf32 import to_tf32
 from fusewright.language.tile.tiled_copy import extents
 from fusewright.language.tracer import current, error, expect, require
 from fusewright.language.values import Value, compute, fold, join, spread
+
+_Atom = MmaAtom | WgmmaAtom | ScaledAtom
 
 
 class TiledMma:
@@ -38,7 +41,7 @@ class TiledMma:
 
     def __init__(
         self,
-        atom: MmaAtom | WgmmaAtom | DType | tuple[DType, DType],
+        atom: _Atom | DType | tuple[DType, DType],
         warps: Layout | tuple[int, int] | None = None,
     ) -> None:
         trace = current()
@@ -46,10 +49,11 @@ class TiledMma:
         grid = warps if warps is None or isinstance(warps, Layout) else Layout(warps)
         if grid and (len(grid.modes) != 2 or not grid.size == right_inverse(grid).size == count):
             raise error(f"{grid} is not a grid of two modes that numbers the block's {count} warps")
-        self._is_named = isinstance(atom, MmaAtom | WgmmaAtom)
-        if not isinstance(atom, MmaAtom | WgmmaAtom):
+        self._is_named = isinstance(atom, _Atom)
+        if not isinstance(atom, _Atom):
             atom = _best_atom(atom if isinstance(atom, tuple) else (atom, atom), grid)
-        require(atom.warp.is_fma or atom in (*trace.chip.atoms, *trace.chip.group_atoms), atom.name)
+        offered = *trace.chip.atoms, *trace.chip.group_atoms, *trace.chip.scaled_atoms
+        require(atom.warp.is_fma or atom in offered, atom.name)
         grid = grid or _default_grid(atom, count)
         if isinstance(atom, WgmmaAtom) and not _forms_groups(atom, grid):
             raise error(f"{atom.name} needs runs of {atom.warps} warps along m, unlike {grid}")
@@ -60,11 +64,12 @@ class TiledMma:
         if isinstance(atom, MmaAtom) and atom.warp is not atom:
             alike = (each for each in trace.chip.atoms if (each.m, each.k) == (atom.m, atom.k))
             self._exchanged = next(each for each in alike if each.operands == atom.operands[::-1])
-        self._a, self._b, self._c = (Partition(side, atom.warp, grid) for side in "ABC")
+        seen = [in_bytes(atom, n) if isinstance(atom, ScaledAtom) else atom.warp for n in (0, 1)]
+        self._a, self._b, self._c = map(Partition, "ABC", [*seen, atom.warp], [grid] * 3)
         self._results = Results(self._a, self._b, self._c)
 
     @staticmethod
-    def scratch_bytes(atom: MmaAtom | WgmmaAtom, columns: int = 256) -> int:
+    def scratch_bytes(atom: _Atom, columns: int = 256) -> int:
         """The shared memory that each warp needs for each accumulator that it stores."""
         dtype = atom.warp.accumulator
         return atom.warp.m * min(patch_columns(dtype), columns) * dtype.bytes
@@ -90,11 +95,11 @@ class TiledMma:
     def make_fragment_B(self, shape: tuple[int, int]) -> Tensor:
         return register_tensor(self._warp_atom.operands[1], self._b.fragment_shape(shape))
 
-    def make_fragment_C(self, shape: tuple[int, int]) -> Tensor:
-        """An accumulator of zeros."""
+    def make_fragment_C(self, shape: tuple[int, int], dtype: DType | None = None) -> Tensor:
+        """An accumulator of zeros. One of another type can take scaled partial sums."""
         count, bands, atoms = sizes = self._c.fragment_shape(shape)
         # wgmma updates a whole band of rows in place.
-        registers = Registers(self._warp_atom.accumulator, math.prod(sizes), count * atoms)
+        registers = Registers(dtype or self._warp_atom.accumulator, math.prod(sizes), count * atoms)
         return Tensor(registers, Layout((count, bands, atoms), (1, count * atoms, count)))
 
     def load_A(self, tile: Tensor) -> Value:
@@ -114,13 +119,17 @@ class TiledMma:
         start: int = 0,
         depth: int | None = None,
         unrolled: bool = False,
+        scales: tuple[Tile | None, Tile | None] = (None, None),
     ) -> None:
         """Adds `a @ b.T` to an accumulator, or sets it. An operand is a tile or a fragment.
 
         A may also be a vector of results. The sum is over the columns from `start` to `depth`,
         in whole instructions. Multiply-adds that are `unrolled` take more code and registers.
+        A scaled atom takes each operand's `scales`, with a byte for each block of a row.
         """
         atom = self._warp_atom
+        if not isinstance(self.atom, ScaledAtom) and any(each is not None for each in scales):
+            raise error(f"{self.atom.name} takes no scales")
         for side, operand, dtype in zip("AB", (a, b), atom.operands, strict=True):
             if (given := getattr(operand, "dtype", dtype)) is not dtype:
                 raise error(f"{side} of {self.atom.name} is {dtype}, not {given}")
@@ -145,6 +154,8 @@ class TiledMma:
                 c.store(0)
             if atom.is_fma:
                 add_outer_products(atom, c, left, right, steps, unrolled)
+            elif isinstance(self.atom, ScaledAtom):
+                self._multiply_scaled(self.atom, c, left, right, steps, scales)
             else:
                 self._multiply_by_warps(c, left, right, steps)
 
@@ -271,6 +282,31 @@ class TiledMma:
         atom = self._warp_atom
         return mma(self._exchanged, b, a, c) if self._exchanged else mma(atom, a, b, c)
 
+    def _multiply_scaled(
+        self,
+        atom: ScaledAtom,
+        c: Tensor,
+        a: Fragments,
+        b: Fragments,
+        steps: range,
+        scales: Sequence[Tile | None],
+    ) -> None:
+        down, across = map(BlockScales, [atom] * 2, (self._a, self._b), (a, b), scales)
+        order = 1 if atom.c == atom.warp.c else -1  # else it takes B first
+        alike = (each for each in current().chip.scaled_atoms if each.c == atom.c)
+        used = next(each for each in alike if each.formats == atom.formats[::order])
+        count, values = extents(c)[0], c.load()
+        sums = [values[n : n + count] for n in range(0, values.width, count)]
+        for step in steps:
+            lefts = [(a.load([n], step)[0], *down.load(n, step)) for n in range(a.count)]
+            rights = [
+                (x, *across.load(n, step)) for n, x in enumerate(b.load(range(b.count), step))
+            ]
+            for n, (right, left) in enumerate(itertools.product(rights, lefts)):
+                operands, registers, sets = zip(*(left, right)[::order], strict=True)
+                sums[n] = scaled_mma(used, operands[0], operands[1], sums[n], registers, sets)
+        c.store(join(sums))
+
     def _multiply_by_groups(
         self, atom: WgmmaAtom, c: Tensor, a: Fragments, b: Fragments, steps: range, accumulate: bool
     ) -> str | None:
@@ -317,7 +353,7 @@ def _best_atom(operands: tuple[DType, DType], grid: Layout | None) -> MmaAtom | 
     return min(atoms, key=lambda atom: (atom.m, -atom.k))
 
 
-def _default_grid(atom: MmaAtom | WgmmaAtom, count: int) -> Layout:
+def _default_grid(atom: _Atom, count: int) -> Layout:
     """Groups share B as it is. Single warps load least when their grid is about square."""
     if isinstance(atom, WgmmaAtom):
         return Layout((count, 1))
