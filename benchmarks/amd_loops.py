@@ -38,7 +38,7 @@ def accesses(lines):
         f"{8 * access_bytes(x)}{'t' * ('_tr' in x)}{'d' * bool(re.search(r'[ _]lds', x))}"
         for x in lines
     )
-    return " + ".join(f"{count}×{kind}" for kind, count in kinds.most_common()) or "0"
+    return " + ".join(f"{count}x{kind}" for kind, count in kinds.most_common()) or "0"
 
 
 def figures(assembly, lds=None):
