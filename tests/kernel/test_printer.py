@@ -92,7 +92,7 @@ kernel probe(blocks=3, threads=384, lanes=32, resident_blocks=1, most_registers=
     ArriveMbarrier(mbarriers=full, slot=0, by=warp)"""
 
 # No one chip has these as well as Hopper's statements.
-ONLY_ON_AMD = {ir.ScaledMma, ir.Dot2, ir.TensorCopy, ir.AwaitTensorCopies}
+ONLY_ON_AMD = {ir.ScaledMma, ir.Dot2, ir.IntegerDot, ir.TensorCopy, ir.AwaitTensorCopies}
 
 
 def _kinds(base):

@@ -111,6 +111,18 @@ class Dot2(Producer):
 
 
 @dataclass(frozen=True, eq=False)
+class IntegerDot(Producer):
+    """Adds to each element of `c` the products of its equal share of `a` and `b`.
+
+    Their sum saturates if `c` is of int16, and its addition wraps.
+    """
+
+    a: Ssa
+    b: Ssa
+    c: Ssa
+
+
+@dataclass(frozen=True, eq=False)
 class Permute(Producer):
     """Picks elements from the concatenation of `sources`: splat, extract, join and shuffle."""
 
