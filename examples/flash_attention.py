@@ -44,6 +44,9 @@ def attention_kernel(
     KEYS: fl.Const[int],
     CAUSAL: fl.Const[bool],
 ):
+    mma = fl.TiledMma(q.dtype, warps=(ROWS // WARP_ROWS, 1))
+    if mma.atom.warp.is_fma:  # with no matrix instruction, each lane holds whole rows of weights
+        KEYS //= 2
     # Under a causal mask the last rows have the most to do, so they go first.
     tile, head, batch = fl.blocks(0) - 1 - fl.block(0), fl.block(1), fl.block(2)
     _, key_heads, length, width = k.shape
@@ -63,7 +66,6 @@ def attention_kernel(
             fl.local_tile(v[batch, key_head, :, :], (KEYS, width), (step - 1, 0)),
         )
 
-    mma = fl.TiledMma(q.dtype, warps=(ROWS // WARP_ROWS, 1))
     scores, pv = mma.make_fragment_C((ROWS, KEYS)), mma.make_fragment_C((ROWS, width))
     weights = mma.make_fragment_A((ROWS, KEYS))
     once = fl.Pipeline(lambda _: [own_rows(q)], 1, stages=1)

@@ -120,10 +120,12 @@ def test_the_chip_has_the_real_sizes(library, processors, chiplets):
 
 
 def test_a_chip_that_is_not_in_the_table_is_refused(library):
-    library.architecture = "gfx90a:sramecc+:xnack-"
-    with pytest.raises(DeviceError, match=r"Stand-in is gfx90a, .* supported are gfx942, gfx950"):
+    library.architecture = "gfx906:sramecc+:xnack-"
+    with pytest.raises(
+        DeviceError, match=r"Stand-in is gfx906, .* supported are gfx90a, gfx942, gfx950"
+    ):
         fw.compile(models.difference(), target="hip")
-    with pytest.warns(UserWarning, match="the CPU is used in place of this GPU: .* is gfx90a"):
+    with pytest.warns(UserWarning, match="the CPU is used in place of this GPU: .* is gfx906"):
         assert find_target("auto").chip.lanes == 1
 
 

@@ -37,7 +37,7 @@ def test_a_quota_limits_the_cores(files, cores, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("gfx90a", "no chip named .gfx90a.*gfx942, gfx950"), ("sm_91", "sm_89, sm_90")],
+    [("gfx906", "no chip named .gfx906.*gfx942, gfx950"), ("sm_91", "sm_89, sm_90")],
 )
 def test_other_chips_are_refused(name, message):
     with pytest.raises(InputError, match=message):

@@ -31,14 +31,11 @@ class MmaAtom:
     c: Layout
     other_operand: DType | None = None  # the type of `b`, if it is not that of `a`
     is_tf32: bool = False  # it ignores all but the `TF32_BITS` of its float32 operands
+    is_fma: bool = False  # each lane has all the terms of its own sums, and adds them up alone
 
     @property
     def operands(self) -> tuple[DType, DType]:
         return self.operand, self.other_operand or self.operand
-
-    @property
-    def is_fma(self) -> bool:
-        return self.name == _FMA
 
     @property
     def warp(self) -> MmaAtom:
@@ -59,9 +56,6 @@ class MmaAtom:
             for lane in range(lanes)
             for n in range(needed)
         )
-
-
-_FMA = "fma"
 
 
 @functools.cache
@@ -87,7 +81,8 @@ def fma_atom(
     b = Layout((grid, (k, columns)), ((columns, 0, 2 * columns), (n, 1)))
     c = Layout((grid, (columns, rows)), ((columns * m, by_lane, 2 * columns * m), (m, by_value)))
     total = DType.I32 if dtype.is_integer and dtype.bits < 32 else dtype.wide
-    return MmaAtom(_FMA, m, n, k, dtype, total, a, b, c, None if other is dtype else other)
+    other = None if other is dtype else other
+    return MmaAtom("fma", m, n, k, dtype, total, a, b, c, other, is_fma=True)
 
 
 @functools.cache

@@ -11,9 +11,11 @@ from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from tests.support.amd_code import instructions
+from tests.support.sweeps import sweep
 
-CHIPS = list(ARCHITECTURES)
-every_chip = pytest.mark.parametrize("name", CHIPS)
+# The others have the instructions of one of these.
+DISTINCT = ["gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201", "gfx1250"]
+every_chip = pytest.mark.parametrize("name", sweep(ARCHITECTURES, quick=DISTINCT))
 
 
 def traced(name, body, *, waves=1, blocks=1, **options):
@@ -47,5 +49,7 @@ def simulated(kernel, *arrays):
     return zeros[-1]
 
 
-def per_chip(name, cdna, gfx11, gfx12, gfx1250=None):
-    return {"gfx1100": gfx11, "gfx1201": gfx12, "gfx1250": gfx1250 or gfx12}.get(name, cdna)
+def per_chip(name, cdna, gfx11, gfx12, gfx1250=None, **others):
+    """Unless they are named, gfx90a is as later CDNA chips are, and gfx1030 as gfx11."""
+    usual = {"gfx10": gfx11, "gfx11": gfx11, "gfx12": gfx12}.get(name[:5], cdna)
+    return ({"gfx1250": gfx1250 or gfx12} | others).get(name, usual)

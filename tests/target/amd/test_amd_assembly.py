@@ -15,6 +15,7 @@ from fusewright.lang import Crossing
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate, lower
+from fusewright.target.workers import POOL, Job
 from tests.support.amd_code import resources
 from tests.target import operations
 from tests.target.amd.amd_support import compiled, count, every_chip, listing, per_chip, traced
@@ -170,6 +171,16 @@ def test_resident_blocks_ask_for_waves_as_far_as_they_fit(name):
     assert asked(hungry(name, 4, resident_blocks=99)) == architecture.resident_waves
     large = hungry(name, 4, lambda: lang.shared("x", DType.U8, 1 << 16), resident_blocks=8)
     assert asked(large) == architecture.processor_lds_kib // 64
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_table_has_llvms_number_of_registers(name):
+    """LLVM gives each of seven waves its share, and spills the rest."""
+    chip, table = named_chip(name), ARCHITECTURES[name]
+    job = Job(lower(hungry(name, 220, resident_blocks=7), chip), chip.triple, name, "", (), False)
+    found = resources(POOL.run({job: "a test"})[job].assembly)
+    share = table.simd_registers // 7 // table.register_granule * table.register_granule
+    assert found.spills and share - 4 < found.vgprs + found.agprs <= share
 
 
 @pytest.mark.parametrize("name", ["gfx942", "gfx1201"])

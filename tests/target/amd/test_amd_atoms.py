@@ -23,7 +23,7 @@ def places(layout, lanes, rows):
     return lane, value, row, column
 
 
-@pytest.mark.parametrize("name", ["gfx942", "gfx950"])
+@pytest.mark.parametrize("name", ["gfx90a", "gfx942", "gfx950"])
 def test_mfma_layouts_match_their_formulas(name):
     for atom in named_chip(name).atoms:
         lane, value, row, k = places(atom.a, 64, atom.m)

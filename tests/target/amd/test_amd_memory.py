@@ -65,8 +65,12 @@ def copying(name, cache, *, guarded, size=256):
 def test_pointers_and_buffers_carry_the_same_cache_bits(name, cache):
     wanted = {
         Cache.DEFAULT: "",
-        Cache.STREAM: per_chip(name, "nt", "slc dlc", "th:TH_LOAD_NT"),
-        Cache.COHERENT: per_chip(name, "sc1", "glc", "scope:SCOPE_DEV"),
+        Cache.STREAM: per_chip(
+            name, "nt", "slc dlc", "th:TH_LOAD_NT", gfx90a="glc slc", gfx1030="slc"
+        ),
+        Cache.COHERENT: per_chip(
+            name, "sc1", "glc", "scope:SCOPE_DEV", gfx90a="glc", gfx1030="glc dlc"
+        ),
     }[cache]
     pointers, buffers = (listing_of(name, copying(name, cache, guarded=g)) for g in (False, True))
     assert cache_bits("global_load", pointers) == cache_bits("buffer_load", buffers) == wanted
@@ -109,7 +113,8 @@ def test_a_guarded_atomic_is_a_buffer_instruction_with_its_policy(name, cache):
             lang.atomic_max(total, 0, lang.thread(), cache=cache)
 
     assert simulated(traced(name, body)).tolist() == [8]
-    wanted = per_chip(name, "nt", "slc", "th:TH_ATOMIC_NT") if cache is Cache.STREAM else ""
+    streaming = per_chip(name, "nt", "slc", "th:TH_ATOMIC_NT", gfx90a="slc")
+    wanted = streaming if cache is Cache.STREAM else ""
     wanted += per_chip(name, "", "", " scope:SCOPE_DEV")
     assert cache_bits("buffer_atomic_(?:smax|max_i32)", listing(name, body)) == wanted.strip()
 
@@ -120,7 +125,8 @@ def test_atomics_are_single_instructions(name, place):
     updates = [lang.atomic_add, lang.atomic_min, lang.atomic_max, lang.atomic_and, lang.atomic_or]
     updates += [lang.atomic_xor, lang.atomic_exchange]
     updates += [lambda array, at, x: lang.atomic_compare_exchange(array, at, 3, x)]
-    cases = [(u, d) for u in updates for d in (DType.I32, DType.U64)] + [(updates[0], DType.F32)]
+    cases = [(u, d) for u in updates for d in (DType.I32, DType.U64)]
+    cases += [(updates[0], DType.F32)] * (name != "gfx1030" or place == "ds")
 
     def body():
         for update, dtype in cases:
@@ -143,6 +149,14 @@ def test_other_float_atomics_are_loops(name):
     assert count("global_atomic_cmpswap", listing(name, body)) == 4
 
 
+def test_gfx1030_adds_floats_in_a_loop_even_under_a_guard():
+    def body():
+        with lang.when(lang.thread() < 9):
+            lang.atomic_add(sink(DType.F32), lang.thread(), 1.0, cache=Cache.STREAM)
+
+    assert count("global_atomic_cmpswap", listing("gfx1030", body)) == 1
+
+
 @every_chip
 def test_an_arrival_reaches_the_other_chiplets(name):
     def body():
@@ -157,6 +171,7 @@ def test_an_arrival_reaches_the_other_chiplets(name):
         ["s_waitcnt_vscnt null, 0x0", "global_atomic_inc", "buffer_gl1_inv", "buffer_gl0_inv"],
         ["s_wait_storecnt 0x0", "global_atomic_inc.*SCOPE_DEV", "global_inv scope:SCOPE_DEV"],
         ["global_wb scope:SCOPE_DEV", "global_atomic_inc.*SCOPE_DEV", "global_inv scope:SCOPE_DEV"],
+        gfx90a=[r"vmcnt\(0\)", "global_atomic_inc", "buffer_wbinvl1_vol"],
     )
     order = r"[\s\S]*".join(["global_store", *steps, "_load"])
     assert re.search(order, listing(name, body, blocks=2))

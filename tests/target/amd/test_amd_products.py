@@ -49,6 +49,10 @@ def test_each_atom_multiplies_and_is_its_instruction(name):
         given = [fragments(x, y, chip.lanes) for x, y in ((a, atom.a), (b, atom.b), (c, atom.c))]
         wanted = fragments(c + a.astype(float) @ b.astype(float).T, atom.c, chip.lanes)
         assert simulated(kernel, *given).tolist() == wanted.ravel().tolist()
+        if atom.is_fma:  # four sums, of four registers each; a `c` marks the short encoding
+            dots = re.findall(r"(v_dot\d)c?(_[a-z]32_[a-z]\d+)", listing_of(name, kernel))
+            assert [*map("".join, dots)] == [atom.name] * 16
+            continue
         (line,) = re.findall(r"v_(?:mfma|wmma).*", listing_of(name, kernel))
         assert line.split()[0] == atom.name
         if atom.name.endswith("iu8"):  # these modifiers say which operands are signed

@@ -40,6 +40,8 @@ def prepared(product: Product) -> Product:
     element of a vector along K, half of them in its own bank, but only one of a vector across K.
     """
     chip, pairs = product.chip, [(a.parts[0], b) for a, b in product.operands]
+    if product.atom in chip.atoms:  # packed dot products want both operands along K
+        return product
     sides = [(product.matmul, pairs), (product.matmul.transposed, [(b, a) for a, b in pairs])]
     if _is_measured(product) and not any(_is_transposed(each, chip) for each in pairs[0]):
         sides = [(matmul, _with_b_across(matmul, own)) for matmul, own in sides]

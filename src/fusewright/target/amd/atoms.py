@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from fusewright.core.dtypes import DType
 from fusewright.core.layout import Layout
-from fusewright.kernel.atom import SCALE_BLOCK, Format, MmaAtom, ScaledAtom
+from fusewright.kernel.atom import SCALE_BLOCK, Format, MmaAtom, ScaledAtom, fma_atom
 
 OCP = (DType.F8E4M3, DType.F8E5M2)
 FNUZ = (DType.F8E4M3FNUZ, DType.F8E5M2FNUZ)
@@ -101,6 +101,17 @@ def _scaled_wmma() -> list[ScaledAtom]:
     return _scaled("v_wmma_scale_f32_16x16x128_f8f6f4", 16, 128, 32, sum_layout(16, 32, 8), scales)
 
 
+def older_name(atom: MmaAtom) -> str:
+    """What gfx90a calls an MFMA, as LLVM's intrinsic for it still does."""
+    suffix = "_1k" if atom.operand is DType.BF16 else ""
+    return f"v_mfma_{atom.accumulator}_{atom.m}x{atom.n}x{atom.k}{atom.operand}{suffix}"
+
+
+def _dots(dtype: DType, name: str) -> MmaAtom:
+    """Multiply-adds, of which one instruction does a register's worth."""
+    return replace(fma_atom(dtype, 32), name=name)
+
+
 def _xf32() -> Iterator[MmaAtom]:
     """AMD's name for TF32."""
     for atom in _mfma(8, _SINGLE):
@@ -111,9 +122,18 @@ def _cdna(*float8: _Pair) -> tuple[MmaAtom, ...]:
     return (*_mfma(16, *_HALVES), *_mfma(4, _SINGLE), *_mfma(32, _SIGNED_BYTES, *float8))
 
 
+CDNA2_ATOMS = tuple(
+    replace(each, name=older_name(each))
+    for each in (*_mfma(16, *_HALVES), *_mfma(4, _SINGLE), *_mfma(16, _SIGNED_BYTES))
+)
 CDNA3_ATOMS = _cdna(*_FNUZ)
 TF32_ATOMS = {"gfx942": tuple(_xf32())}
 CDNA4_ATOMS = (*_mfma(32, *_HALVES), *_mfma(64, _SIGNED_BYTES), *_cdna(*_OCP))
+RDNA2_ATOMS = (
+    _dots(DType.F16, "v_dot2_f32_f16"),
+    _dots(DType.I8, "v_dot4_i32_i8"),
+    _dots(DType.U8, "v_dot4_u32_u8"),
+)
 RDNA3_ATOMS = tuple(_replicated_wmma(*_HALVES, *_BYTES))
 RDNA4_ATOMS = tuple(_wmma(16, *_HALVES, *_BYTES, *_OCP))
 GFX1250_ATOMS = (*_wmma(32, *_HALVES), *_wmma(4, _SINGLE), *_wmma(64, *_BYTES, *_OCP))

@@ -112,6 +112,16 @@ _MI300X = Architecture(
     packed_dots=(DType.F16,),
     copy_bytes=(4,),
 )
+_MI250X = replace(  # one of its two dies, each of which is a device
+    _MI300X,
+    name="gfx90a",
+    isa=Isa.GFX90A,
+    processors=110,
+    chiplets=1,
+    last_cache_mib=0,
+    atoms=atoms.CDNA2_ATOMS,
+    float8=(),
+)
 _MI355X = replace(
     _MI300X,
     name="gfx950",
@@ -143,6 +153,26 @@ _RX_7900_XTX = Architecture(
     atoms=atoms.RDNA3_ATOMS,
     packed_dots=(DType.F16, DType.BF16),
 )
+_RX_7800_XT = replace(_RX_7900_XTX, name="gfx1101", processors=30, last_cache_mib=64)
+_RADEON_8060S = replace(_RX_7900_XTX, name="gfx1151", processors=20, last_cache_mib=32)
+_RX_7600 = replace(  # the smaller chips have two thirds of the registers
+    _RX_7900_XTX,
+    name="gfx1102",
+    processors=16,
+    last_cache_mib=32,
+    simd_registers=1024,
+    register_granule=16,
+)
+_RADEON_890M = replace(_RX_7600, name="gfx1150", processors=8, last_cache_mib=0)
+_RX_6900_XT = replace(
+    _RX_7600,
+    name="gfx1030",
+    isa=Isa.GFX10,
+    processors=40,
+    last_cache_mib=128,
+    atoms=atoms.RDNA2_ATOMS,
+    packed_dots=(DType.F16,),
+)
 _RX_9070_XT = replace(
     _RX_7900_XTX,
     name="gfx1201",
@@ -152,6 +182,7 @@ _RX_9070_XT = replace(
     atoms=atoms.RDNA4_ATOMS,
     float8=atoms.OCP,
 )
+_RX_9060_XT = replace(_RX_9070_XT, name="gfx1200", processors=16, last_cache_mib=32)
 _MI455X = Architecture(  # its CUs, chiplets, banks and cache are provisional
     "gfx1250",
     Isa.GFX12,
@@ -173,4 +204,11 @@ _MI455X = Architecture(  # its CUs, chiplets, banks and cache are provisional
     copy_bytes=(4, 8, 16),
 )
 
-ARCHITECTURES = {each.name: each for each in (_MI300X, _MI355X, _RX_7900_XTX, _RX_9070_XT, _MI455X)}
+ARCHITECTURES = {
+    each.name: each
+    for each in (
+        *(_MI250X, _MI300X, _MI355X),
+        *(_RX_6900_XT, _RX_7900_XTX, _RX_7800_XT, _RX_7600, _RADEON_890M, _RADEON_8060S),
+        *(_RX_9060_XT, _RX_9070_XT, _MI455X),
+    )
+}

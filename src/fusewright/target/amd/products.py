@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.kernel.atom import Format, MmaAtom
-from fusewright.target.amd import gcn
+from fusewright.target.amd.atoms import CDNA2_ATOMS, older_name
 from fusewright.target.amd.chips import Architecture
 from fusewright.target.llvm.builder import LlvmValue, Typed
 from fusewright.target.llvm.conversions import to_native
+from fusewright.target.llvm.vectors import join
 
 _FORMATS = {Format.E4M3: 0, Format.E5M2: 1, Format.E2M1: 4}
+_OLDER_NAMES = {each.name for each in CDNA2_ATOMS}
+_PACKED_DOTS = {
+    DType.F16: "llvm.amdgcn.fdot2",
+    DType.BF16: "llvm.amdgcn.fdot2.f32.bf16",
+    DType.I8: "llvm.amdgcn.sdot4",
+    DType.U8: "llvm.amdgcn.udot4",
+}
 _E8M0 = 0  # the format of gfx1250's scales
 
 
 def mma(
     architecture: Architecture, atom: MmaAtom, a: LlvmValue, b: LlvmValue, c: LlvmValue
 ) -> LlvmValue:
+    if atom.is_fma:
+        return _dots(a, b, c)
     if architecture.is_cdna:
         return _mfma(atom, a, b, c)
     builder = c.builder
@@ -40,15 +51,24 @@ def mma(
 
 
 def _mfma(atom: MmaAtom, a: LlvmValue, b: LlvmValue, c: LlvmValue) -> LlvmValue:
-    name, size = _intrinsic(atom.name), a.width * a.dtype.bytes
-    if atom.operand.bits > 8 and size <= 8 and not atom.is_tf32:  # named in an older way
-        name = "".join(name.rsplit(".", 1)) + (".1k" if atom.operand is DType.BF16 else "")
+    older, size = older_name(atom), a.width * a.dtype.bytes
+    name = _intrinsic(older if older in _OLDER_NAMES and not atom.is_tf32 else atom.name)
     fragments = [
         x.view(DType.I64) if x.dtype.bits == 8 and size == 8 else _fragment(x, has_bf16=size > 8)
         for x in (a, b)
     ]
     no_broadcasts = [c.builder.int32(0)] * 3
     return c.builder.call(c.type, name, *fragments, c, *no_broadcasts)
+
+
+def _dots(a: LlvmValue, b: LlvmValue, c: LlvmValue) -> LlvmValue:
+    """A lane has two rows and two columns. Its sums take turns, so none waits for itself."""
+    rows, columns = ([word.view(x.dtype) for word in x.view(DType.U32).elements()] for x in (a, b))
+    sums, words = c.elements(), len(rows) // 2
+    for k, row, column in itertools.product(range(words), range(2), range(2)):
+        at = 2 * row + column
+        sums[at] = packed_dot(rows[row * words + k], columns[column * words + k], sums[at])
+    return join(sums)
 
 
 def scaled_mma(
@@ -72,7 +92,8 @@ def scaled_mma(
 
 def packed_dot(a: LlvmValue, b: LlvmValue, c: LlvmValue) -> LlvmValue:
     no_clamp = c.builder.flag(False)
-    return c.builder.call(c.type, gcn.PACKED_DOTS[a.dtype], to_native(a), to_native(b), c, no_clamp)
+    factors = (to_native(x) if x.dtype.is_float else x.view(DType.I32) for x in (a, b))
+    return c.builder.call(c.type, _PACKED_DOTS[a.dtype], *factors, c, no_clamp)
 
 
 def _intrinsic(mnemonic: str) -> str:
