@@ -70,8 +70,10 @@ class NvidiaArithmetic(Arithmetic):
         return super().fast(op, operands)
 
     def cast(self, x: LlvmValue, dtype: DType) -> LlvmValue:
-        if dtype is DType.F16 and self._converts_float8(x.dtype):
+        if dtype is DType.F16 and self.converts_float8(x.dtype):
             return _float8_to_f16(x)
+        if x.dtype is DType.F32 and dtype in (DType.I8, DType.U8):
+            return saturated(x, dtype)
         # Small integers avoid the conversion unit, which is far slower than the adder.
         is_fast = dtype in (DType.F16, DType.F32) and x.dtype.is_integer
         if not is_fast or x.dtype.bits > dtype.mantissa_bits:
@@ -88,14 +90,12 @@ class NvidiaArithmetic(Arithmetic):
     def widen(self, x: LlvmValue) -> LlvmValue:
         if x.dtype is DType.BF16 and x.width % 2 == 0:
             return _widen_pairs(x)
-        return super().widen(_float8_to_f16(x) if self._converts_float8(x.dtype) else x)
+        return super().widen(_float8_to_f16(x) if self.converts_float8(x.dtype) else x)
 
     def narrow(self, x: LlvmValue, dtype: DType) -> LlvmValue:
-        return (
-            _f32_to_float8(x, dtype) if self._converts_float8(dtype) else super().narrow(x, dtype)
-        )
+        return _f32_to_float8(x, dtype) if self.converts_float8(dtype) else super().narrow(x, dtype)
 
-    def _converts_float8(self, dtype: DType) -> bool:
+    def converts_float8(self, dtype: DType) -> bool:
         return dtype in (DType.F8E4M3, DType.F8E5M2) and self._generation.is_ada_or_later
 
     def quick_divide(self, a: LlvmValue, b: LlvmValue) -> LlvmValue:
@@ -147,13 +147,21 @@ def _float8_to_f16(x: LlvmValue) -> LlvmValue:
     return permute([join(words).view(DType.F16)], range(x.width))
 
 
+def saturated(x: LlvmValue, dtype: DType) -> LlvmValue:
+    """From f32 to 8 bits, with the nearest finite value for any that is out of range.
+
+    ptxas makes one instruction for each pair, and folds a rounding before it into that.
+    """
+    text = (ptx.TO_FOUR_FLOAT8 if dtype.is_float else ptx.TO_FOUR_BYTES) % {
+        "type": TYPE_NAMES[dtype]
+    }
+    elements = padded(x, 4).elements()
+    fours = (elements[n : n + 4] for n in range(0, len(elements), 4))
+    words = [ptx.pure(x.builder, text, Type(DType.U32), *each)[0] for each in fours]
+    return permute([join(words).view(dtype)], range(x.width))
+
+
 def _f32_to_float8(x: LlvmValue, dtype: DType) -> LlvmValue:
     """The instruction saturates. The next code up is what an overflow gives: NaN or infinity."""
-    text, elements = ptx.TO_FLOAT8_PAIR.format(type=TYPE_NAMES[dtype]), padded(x, 2).elements()
-    pairs = []
-    for both in zip(elements[::2], elements[1::2], strict=True):
-        (pair,) = ptx.pure(x.builder, text, Type(DType.U16), *both)
-        for element, step in zip(both, (1, 1 << 8), strict=True):
-            pair = (abs(element) >= _FLOAT8_OVERFLOWS[dtype]).select(pair + step, pair)
-        pairs.append(pair)
-    return permute([join(pairs).view(dtype)], range(x.width))
+    codes = saturated(x, dtype).bits()
+    return (abs(x) >= _FLOAT8_OVERFLOWS[dtype]).select(codes + 1, codes).view(dtype)

@@ -15,6 +15,7 @@ from fusewright.target.nvidia import atomics, copies, hazards, products, ptx, wa
 from fusewright.target.nvidia.arithmetic import NvidiaArithmetic
 from fusewright.target.nvidia.chips import GENERATIONS
 from fusewright.target.nvidia.roles import RoleLowering
+from fusewright.target.nvidia.saturation import ByteCasts
 
 _SHARED_MEMORY = "@__fusewright_shared"
 
@@ -24,7 +25,8 @@ class NvidiaLowering(GpuLowering):
 
     def __init__(self, kernel: ir.Kernel, chip: Chip) -> None:
         self._generation = GENERATIONS[chip.name]
-        super().__init__(kernel, chip, NvidiaArithmetic(self._generation))
+        super().__init__(kernel, chip, arithmetic := NvidiaArithmetic(self._generation))
+        self._casts = ByteCasts(kernel.body, arithmetic, self.values)
         waits = (ir.AwaitMbarrier, *[ir.GridDependencyWait] * chip.dependent_launch)
         self._early = _before_a_wait(kernel.body, waits)
         self._fenced = hazards.fenced_barriers(kernel.body) if chip.group_atoms else set()
@@ -74,6 +76,10 @@ class NvidiaLowering(GpuLowering):
                 for each in maps:
                     ptx.effect(self.builder, ptx.PREFETCH_TENSOR_MAP, each)
         return declarations + [scalar.typed for scalar in self.scalars.values()]
+
+    def _define(self, definition: ir.Producer) -> LlvmValue:
+        short = self._casts.shortened(definition) if isinstance(definition, ir.Compute) else None
+        return super()._define(definition) if short is None else short
 
     def merge_bits(self, word: LlvmValue, mask: int, fill: int) -> LlvmValue:
         # LLVM would split this into two instructions, which ptxas does not join again.

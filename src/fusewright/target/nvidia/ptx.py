@@ -76,7 +76,15 @@ WGMMA_FENCE = "wgmma.fence.sync.aligned;"
 COMMIT_PRODUCTS = "wgmma.commit_group.sync.aligned;"
 AWAIT_PRODUCTS = "wgmma.wait_group.sync.aligned {pending};"
 SCHEDULING_FENCE = "pmevent 0;"  # only a profiler sees it, but ptxas moves no work across it
-TO_FLOAT8_PAIR = "cvt.rn.satfinite.{type}x2.f32 $0, $2, $1;"
+TO_FOUR_FLOAT8 = (
+    "{ .reg .b16 a, b; cvt.rn.satfinite.%(type)sx2.f32 a, $2, $1; "
+    "cvt.rn.satfinite.%(type)sx2.f32 b, $4, $3; mov.b32 $0, {a, b}; }"
+)
+TO_FOUR_BYTES = (
+    "{ .reg .b32 a, b, c, d; cvt.rzi.s32.f32 a, $1; cvt.rzi.s32.f32 b, $2; "
+    "cvt.rzi.s32.f32 c, $3; cvt.rzi.s32.f32 d, $4; cvt.pack.sat.%(type)s.s32.b32 c, d, c, 0; "
+    "cvt.pack.sat.%(type)s.s32.b32 $0, b, a, c; }"
+)
 FROM_FLOAT8_PAIR = "cvt.rn.f16x2.{type}x2 $0, $1;"
 
 _REGISTER_CLASSES = {"i16": "h", "i32": "r", "i64": "l", "float": "f"}
