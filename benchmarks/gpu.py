@@ -2,7 +2,7 @@
 
 Every figure is the median replay of a CUDA graph, on random data. Memory-bound work walks through
 distinct weights, many times the size of L2. Needs PyTorch; moe also needs nvcc and sm_90,
-moe-tokens and int4-rows need humming-kernels, and distilgpt2 needs transformers and onnxscript.
+moe-tokens and int4-rows need humming-kernels, and the models need transformers and onnxscript.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import checkout  # noqa: F401
 import gpu_experts
 import gpu_models
 import gpu_products
+import gpu_quantized
 import gpu_tokens
 import torch
 from gpu_bench import Bench
@@ -30,6 +31,9 @@ SUITES = {
     "rows": gpu_products.few_rows,
     "attention": gpu_products.attention,
     "distilgpt2": gpu_models.distilgpt2,
+    "fp8-gemm": gpu_quantized.gemm,
+    "fp8-bert": gpu_quantized.bert,
+    "int8-resnet": gpu_quantized.resnet,
 }
 
 

@@ -29,7 +29,7 @@ def script(name, *arguments):
 
 
 def test_every_gpu_suite_rehearses():
-    assert script("gpu.py", "--rehearse").count("compiled and loaded") == 13
+    assert script("gpu.py", "--rehearse").count("compiled and loaded") == 14
 
 
 def test_the_examples_race_the_compiler_in_a_rehearsal():
