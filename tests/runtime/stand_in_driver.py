@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from cuda.bindings import driver
 
-from fusewright.kernel.ir import SWIZZLE_ROW, TensorMapped
+from fusewright.kernel.ir import SWIZZLE_WIDTHS, TensorMapped
 from fusewright.runtime import host
 from fusewright.simulator import simulate
 from tests.runtime.queued_device import QueuedDevice
@@ -247,7 +247,7 @@ class StandInDriver(QueuedDevice):
         assert all(isinstance(each, driver.cuuint32_t) for each in (*box, *steps))
         assert [int(step) for step in steps] == [1] * rank
         width = int(element.name.replace("TFLOAT", "UINT").split("UINT")[1]) * int(box[0]) // 8
-        fits = {"128B": width == SWIZZLE_ROW, "NONE": width % 16 == 0}
+        fits = {f"{n}B": width == n for n in SWIZZLE_WIDTHS} | {"NONE": width % 16 == 0}
         assert fits[modes[1].name.removeprefix("CU_TENSOR_MAP_SWIZZLE_")]
         shape = (tuple(map(int, each)) for each in (extents, strides[: rank - 1], box))
         self.tensor_maps[handle := next(self.handles)] = (address, *shape)

@@ -75,8 +75,8 @@ def tensor_map(
     if strides[0] != 1 or any(stride <= 0 or stride * dtype.bytes % 16 for stride in strides[1:]):
         raise error(f"strides {tuple(strides)} are not 1 and then multiples of 16 bytes")
     swizzled, width = not isinstance(box, PlainBox), box[0] * dtype.bytes
-    if (width != ir.SWIZZLE_ROW if swizzled else width % ir.SWIZZLE_UNIT) or max(box) > 256:
-        wide = ir.SWIZZLE_ROW if swizzled else f"a multiple of {ir.SWIZZLE_UNIT}"
+    if (width not in ir.SWIZZLE_WIDTHS if swizzled else width % ir.SWIZZLE_UNIT) or max(box) > 256:
+        wide = "32, 64 or 128" if swizzled else f"a multiple of {ir.SWIZZLE_UNIT}"
         raise error(f"a box is {wide} bytes wide and at most 256 long, not {tuple(box)}")
     fields = memory.name, dtype, memory.size, memory.access, *shape, tuple(live), swizzled
     source = ir.TensorMapped(

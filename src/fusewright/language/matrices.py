@@ -37,12 +37,16 @@ def load_matrices(array: Array, offset: Value, count: int, *, transposed: bool =
 
 
 def descriptor(
-    array: Array, offset: Value | int, transposed: bool = False, panel: int = 0
+    array: Array,
+    offset: Value | int,
+    transposed: bool = False,
+    panel: int = 0,
+    row_bytes: int = ir.SWIZZLE_ROW,
 ) -> ir.MatrixDescriptor:
     """An operand in a swizzled array: rows of `k`, or if `transposed`, panels of rows of `mn`."""
     if not (isinstance(array.memory, ir.Shared) and array.memory.swizzled):
         raise error(f"wgmma reads a swizzled shared array, unlike {array.memory.name}")
-    return ir.MatrixDescriptor(array.memory, as_offset(offset).ir, transposed, panel)
+    return ir.MatrixDescriptor(array.memory, as_offset(offset).ir, transposed, panel, row_bytes)
 
 
 def wgmma(atom: WgmmaAtom, products: Sequence[ir.Wgmma]) -> None:

@@ -129,10 +129,11 @@ def _box_cells(
     storage: Storage, threads: Threads, offset: Array, box: ir.TmaTransfer, line: str
 ) -> Array:
     dtype, granule, swizzled = storage.memory.dtype, storage.granule, box.source.swizzled
-    alignment = tiles.SWIZZLE_PERIOD if swizzled else ir.BOX_ALIGNMENT
+    row_bytes = box.source.box[0] * dtype.bytes
+    alignment = row_bytes * ir.SWIZZLE_ROWS if swizzled else ir.BOX_ALIGNMENT
     first = storage.locate(threads, offset, box.count, alignment // dtype.bytes, line)
     places = np.arange(0, box.count, granule)
-    within = (tiles.swizzled(places, dtype) if swizzled else places) // granule
+    within = (tiles.swizzled(places, dtype, row_bytes) if swizzled else places) // granule
     return np.asarray(threads.select(first) + within)
 
 

@@ -9,13 +9,12 @@ import numpy as np
 from fusewright.core.dtypes import Array, DType
 from fusewright.kernel import ir
 
-SWIZZLE_PERIOD = ir.SWIZZLE_ROW * ir.SWIZZLE_ROWS
 
-
-def swizzled(offsets: Array, dtype: DType) -> Array:
+def swizzled(offsets: Array, dtype: DType, row_bytes: int) -> Array:
     """The true offsets of elements in a swizzled array."""
     rows = offsets // (ir.SWIZZLE_ROW // dtype.bytes)
-    return np.asarray(offsets ^ rows % ir.SWIZZLE_ROWS * (ir.SWIZZLE_UNIT // dtype.bytes))
+    units = row_bytes // ir.SWIZZLE_UNIT
+    return np.asarray(offsets ^ rows % units * (ir.SWIZZLE_UNIT // dtype.bytes))
 
 
 def box_offsets(source: ir.TensorMapped, corners: Array, step: int) -> tuple[Array, Array]:
@@ -56,10 +55,10 @@ def _pixel_offsets(source: ir.TensorMapped, corners: Array, step: int) -> tuple[
 
 @cache
 def operand_offsets(
-    dtype: DType, rows: int, depth: int, step: int, *, transposed: bool, panel: int
+    dtype: DType, rows: int, depth: int, step: int, *, transposed: bool, panel: int, row_bytes: int
 ) -> Array:
     """Every `step`th element before swizzling, in `[mn, k]` order, or `[k, mn]` if transposed."""
-    width = ir.SWIZZLE_ROW // dtype.bytes
+    width = row_bytes // dtype.bytes
     if transposed:
         k, mn = np.ogrid[:depth, :rows:step]
         return np.ravel(mn // width * panel + k * width + mn % width)

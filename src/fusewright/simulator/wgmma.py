@@ -41,9 +41,15 @@ def start(
             offset = offset[:1]
         dtype, step = operand.memory.dtype, storage.granule
         within = tiles.operand_offsets(
-            dtype, rows, warp.k, step, transposed=operand.transposed, panel=operand.panel
+            dtype,
+            rows,
+            warp.k,
+            step,
+            transposed=operand.transposed,
+            panel=operand.panel,
+            row_bytes=operand.row_bytes,
         )
-        places = tiles.swizzled(offset + within, dtype)[:, None]
+        places = tiles.swizzled(offset + within, dtype, operand.row_bytes)[:, None]
         cells = storage.locate(threads.only([0]), places, rows * warp.k, 1, line)
         flights.start(threads, line, storage.start_reading(threads, cells, line), total)
         if operand.transposed:
@@ -67,10 +73,10 @@ def _offset(threads: Threads, operand: ir.MatrixDescriptor, offset: Array, line:
     """Checks an operand's offset, and gives it as `[blocks, 1]`."""
     offset = offset[..., 0].astype(np.int64)
     unit = ir.SWIZZLE_ROW if operand.transposed else _OPERAND_ALIGNMENT_BYTES
-    within = offset * operand.memory.dtype.bytes % tiles.SWIZZLE_PERIOD
+    within = offset * operand.memory.dtype.bytes % (operand.row_bytes * ir.SWIZZLE_ROWS)
     for bad, problem in (
         (offset != offset[:, :1], "is not uniform"),
-        (within >= ir.SWIZZLE_ROW, f"is not aligned to {ir.SWIZZLE_ROWS} rows"),
+        (within >= operand.row_bytes, f"is not aligned to {ir.SWIZZLE_ROWS} rows"),
         (within % unit != 0, f"is not aligned to {unit} bytes"),
     ):
         if those := threads.where(bad):

@@ -41,7 +41,7 @@ class TensorMapped(Parameter):
     The kernel's argument is a tensor map, which the runtime makes from the buffer's address. Only
     a `TmaTransfer` uses one. Dimensions are innermost first, and may overlap. The first stride is
     1, the others are multiples of 16 bytes, and a box is at most 256 long each way. Its width is
-    one swizzle row if it arrives `swizzled`, and otherwise any multiple of 16 bytes.
+    in `SWIZZLE_WIDTHS` if it arrives `swizzled`, and otherwise any multiple of 16 bytes.
 
     In im2col mode there are `windows`, one for each dimension between the first and the last. One
     is `(lower, upper, step)`: its positions go from `lower` to `upper` past the last element, by
@@ -64,6 +64,9 @@ class TensorMapped(Parameter):
 
 SWIZZLE_ROW, SWIZZLE_UNIT, SWIZZLE_ROWS = 128, 16, 8
 """In a swizzled array, the 16-byte unit `u` of the 128-byte row `r` lies at unit `u ^ r % 8`."""
+
+SWIZZLE_WIDTHS = SWIZZLE_ROW, 64, 32
+"""Tiles may have shorter lines, of 4 or 2 units. That number then takes the place of the 8."""
 
 LONGEST_STEP, TAP_BITS = 8, (16, 8, 5)  # of im2col's corners and taps, for one to three windows
 BOX_ALIGNMENT = 128  # in bytes, of where a box that is not swizzled arrives

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fusewright.core.scalar import Op
 from fusewright.kernel.atom import MmaAtom, ScaledAtom, ScaleSet, WgmmaAtom
-from fusewright.kernel.ir.memory import Shared
+from fusewright.kernel.ir.memory import SWIZZLE_ROW, Shared
 from fusewright.kernel.ir.values import Producer, Register, Ssa, Statement
 
 
@@ -79,6 +79,7 @@ class MatrixDescriptor:
     offset: Ssa
     transposed: bool = False
     panel: int = 0
+    row_bytes: int = SWIZZLE_ROW  # only these may be `transposed`
 
 
 @dataclass(frozen=True)

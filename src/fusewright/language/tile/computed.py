@@ -165,6 +165,8 @@ class TileSource:
         unit = ir.SWIZZLE_UNIT // tensor.dtype.bytes
         steps = tuple(s if n > 1 else unit for n, s in zip(extents, strides, strict=True))
         whole, sizes = Box(tuple(map(Index.of, extents)), steps, ()), [box[n] for n in self._order]
+        if sizes[0] * tensor.dtype.bytes != ir.SWIZZLE_ROW:
+            raise error(f"a box is {ir.SWIZZLE_ROW} bytes wide, not {tuple(box)} of {tensor.dtype}")
         self._source = _tensor_map(tensor, whole, tuple(sizes))
 
     def transfer(self, corner: Sequence[Value | int], into: Tensor | Array) -> TileTransfer:

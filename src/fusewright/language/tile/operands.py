@@ -7,7 +7,13 @@ from collections.abc import Sequence
 
 from fusewright.core.index import Axis, Index, has_runs
 from fusewright.kernel.atom import WgmmaAtom, run_in
-from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT, MatrixDescriptor
+from fusewright.kernel.ir import (
+    SWIZZLE_ROW,
+    SWIZZLE_ROWS,
+    SWIZZLE_UNIT,
+    SWIZZLE_WIDTHS,
+    MatrixDescriptor,
+)
 from fusewright.language.indices import thread_index, to_value
 from fusewright.language.matrices import descriptor, load_matrices
 from fusewright.language.tile.access import Registers
@@ -64,11 +70,14 @@ class Fragments:
     def in_place(self, atom: WgmmaAtom, number: int, step: int) -> MatrixDescriptor | None:
         """A warpgroup's band of A or all its B, at a step along K, if wgmma can read it there."""
         tile, depth = self.tile, atom.warp.k
-        if not isinstance(tile, SharedTile) or tile.swizzles != (standard_swizzle(tile.dtype),):
+        if not isinstance(tile, SharedTile):
+            return None
+        widths = (n for n in SWIZZLE_WIDTHS if tile.swizzles == (standard_swizzle(tile.dtype, n),))
+        if not (row_bytes := next(widths, 0)):
             return None
         lines = atom.m if self._partition.side == "A" else self.count * atom.warp.n
         first = self._partition.first(self.count, number) // lines * lines
-        row, start = SWIZZLE_ROW // tile.dtype.bytes, Index.of(step * depth)
+        row, start = row_bytes // tile.dtype.bytes, Index.of(step * depth)
         line, k = Axis.of("line", lines).index, Axis.of("k", depth).index
         corner, period = tile.plain(first, start), row * SWIZZLE_ROWS
         offset, moves = tile.start + corner, tile.plain(first + line, start + k) - corner
@@ -77,9 +86,10 @@ class Fragments:
             return None
         if moves is line * row + k:
             fits = within % depth == 0 and within < row
-            return descriptor(tile.array, to_value(offset)) if fits else None
+            return descriptor(tile.array, to_value(offset), row_bytes=row_bytes) if fits else None
         panel = (tile.plain(first + row, start) - corner).constant if lines > row else period
         is_transposed = moves is line // row * panel + line % row + k * row
+        is_transposed &= row_bytes == SWIZZLE_ROW
         if atom.transposes and is_transposed and not within and panel % period == 0:
             return descriptor(tile.array, to_value(offset), True, panel)
         return None

@@ -45,6 +45,9 @@ class Epilogue:
     `take` gets a vector of each result, after the place of its first element in the tile.
     `prefetch` may start the loads that the vectors at some places will need. Results are taken
     in parts, and `meanwhile(n, parts)` is called before the nth, to start other work.
+
+    With `in_place`, a lane's own sums are its vectors. B's rows must be interleaved for that:
+    the lanes that share a row of results take turns at runs of `width` columns.
     """
 
     take: Callable[[Index, Index, Sequence[Value]], None]
@@ -52,6 +55,7 @@ class Epilogue:
     down: bool
     prefetch: Callable[[Sequence[_Place]], None] = lambda places: None
     meanwhile: Callable[[int, int], None] = lambda part, parts: None
+    in_place: bool = False
 
     @staticmethod
     def of(function: Callable[..., None], width: int = 8, down: bool = False) -> Epilogue:
@@ -90,6 +94,10 @@ class Results:
         self, shape: FragmentShape, epilogue: Epilogue, dtype: DType, done: int = 0
     ) -> None:
         places = []
+        if epilogue.in_place:
+            parts = self._own_vectors(shape, epilogue.width)[done : done + 2 * _LOOKAHEAD]
+            epilogue.prefetch([place for part in parts for place, _ in part])
+            return
         for patch in self._patches(shape, dtype)[done : done + _LOOKAHEAD]:
             if (turns := self._turns(patch, epilogue)) <= _WRITTEN_OUT:
                 numbers = (self._lane + turn * self._lanes for turn in range(turns))
@@ -106,6 +114,14 @@ class Results:
         """Each of `rows` has a value for each of a lane's rows."""
         atom, indices, down, width = self._atom, self._indices, epilogue.down, epilogue.width
         dtype = matrices[0].dtype
+        if epilogue.in_place:
+            for done, part in enumerate(parts := self._own_vectors(shape, width)):
+                self.prefetch(shape, epilogue, dtype, done)
+                epilogue.meanwhile(done, len(parts))
+                with indices.scope():
+                    for place, picks in part:
+                        epilogue.take(*place, [each[picks] for each in matrices])
+            return
         patches = self._patches(shape, dtype)
         if width < 1 or any((atom.m if down else columns) % width for *_, columns in patches):
             raise error(f"vectors of {width} do not divide each warp's results")
@@ -173,6 +189,27 @@ class Results:
         tile = SharedTile(array, sizes, lambda i, k: own.layout(i % rows, k), own.swizzles, start)
         self._write(tile, values, shape, (band, 0, columns))
         return tile
+
+    def _own_vectors(
+        self, shape: FragmentShape, width: int
+    ) -> list[list[tuple[_Place, list[int]]]]:
+        """Each one's place and its elements' numbers, in parts that have the same columns."""
+        (count, bands, atoms), numbers, run = shape, Layout(shape), self._run
+        if width % run or atoms % (together := width // run):
+            raise error(f"vectors of {width} do not divide each lane's results")
+
+        def vector(band: int, first: int, n: int) -> tuple[_Place, list[int]]:
+            row, column = self._c.place(self._lane, n)
+            place = (
+                self._a.first(bands, band) + row,
+                self._b.first(atoms, first) + column * together,
+            )
+            return place, [numbers(n + at % run, band, first + at // run) for at in range(width)]
+
+        return [
+            [vector(band, first, n) for n in range(0, count, run)]
+            for first, band in itertools.product(range(0, atoms, together), range(bands))
+        ]
 
     def _patches(self, shape: FragmentShape, dtype: DType) -> list[_Patch]:
         """The last of a band are narrower by halves."""

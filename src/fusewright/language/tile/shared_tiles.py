@@ -14,7 +14,13 @@ from fusewright.core.index import Index
 from fusewright.core.layout import Layout, make_layout
 from fusewright.core.swizzle import Swizzle, swizzled
 from fusewright.kernel.atom import fma_atom, run_in
-from fusewright.kernel.ir import BOX_ALIGNMENT, SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
+from fusewright.kernel.ir import (
+    BOX_ALIGNMENT,
+    SWIZZLE_ROW,
+    SWIZZLE_ROWS,
+    SWIZZLE_UNIT,
+    SWIZZLE_WIDTHS,
+)
 from fusewright.language.indices import IndexEmitter
 from fusewright.language.memory import Array
 from fusewright.language.values import Value, permute
@@ -31,10 +37,10 @@ def flipped(flip: bool, a: T, b: T) -> tuple[T, T]:
     return (b, a) if flip else (a, b)
 
 
-def standard_swizzle(dtype: DType) -> Swizzle:
+def standard_swizzle(dtype: DType, row_bytes: int = SWIZZLE_ROW) -> Swizzle:
     """The one that TMA writes and wgmma reads."""
-    bits = SWIZZLE_ROWS.bit_length() - 1
-    return Swizzle(bits, (SWIZZLE_UNIT // dtype.bytes).bit_length() - 1, bits)
+    counts = row_bytes // SWIZZLE_UNIT, SWIZZLE_UNIT // dtype.bytes, SWIZZLE_ROWS
+    return Swizzle(*(each.bit_length() - 1 for each in counts))
 
 
 def spreading(
@@ -87,12 +93,20 @@ class TileShape:
     alignment: int = 1  # of each panel, if it has no swizzle
 
     @staticmethod
-    def of(dtype: DType, outer: int, depth: int, transposed: bool, dense: bool) -> TileShape:
+    def of(
+        dtype: DType,
+        outer: int,
+        depth: int,
+        transposed: bool,
+        dense: bool,
+        row_bytes: int = SWIZZLE_ROW,
+    ) -> TileShape:
         """As TMA and wgmma have it. A `dense` tile's lines are not rounded up to swizzle rows."""
-        row, length = SWIZZLE_ROW // dtype.bytes, outer if transposed else depth
+        row_bytes, length = (SWIZZLE_ROW, outer) if transposed else (row_bytes, depth)
+        row, swizzle = row_bytes // dtype.bytes, standard_swizzle(dtype, row_bytes)
         is_whole = length % row if dense else row % length == 0 and not transposed
         pitch = length if is_whole else row
-        return TileShape(dtype, outer, depth, transposed, pitch, (standard_swizzle(dtype),))
+        return TileShape(dtype, outer, depth, transposed, pitch, (swizzle,))
 
     @staticmethod
     def plain(dtype: DType, outer: int, depth: int, transposed: bool) -> TileShape:
@@ -115,7 +129,9 @@ class TileShape:
 
     @property
     def has_whole_rows(self) -> bool:
-        return self.pitch * self.dtype.bytes == SWIZZLE_ROW
+        row = self.pitch * self.dtype.bytes
+        is_short = row in SWIZZLE_WIDTHS and self.swizzles == (standard_swizzle(self.dtype, row),)
+        return row == SWIZZLE_ROW or is_short
 
     @functools.cached_property
     def panel(self) -> int:

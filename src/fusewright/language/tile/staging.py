@@ -16,7 +16,7 @@ from fusewright.core.index import Index
 from fusewright.core.strides import is_nonnegative
 from fusewright.core.widths import fits_int32
 from fusewright.errors import KernelError
-from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT
+from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT, SWIZZLE_WIDTHS
 from fusewright.language.tile.pixels import pixel_box
 from fusewright.language.tile.shared_tiles import LONGEST_BOX, TileShape, flipped
 from fusewright.language.tile.sources import Box, Fetch, Obstacle, Point, TileFunction
@@ -44,10 +44,11 @@ class Staging:
     `transposes` says whether their reader can take lines that run along the outer mode. The lines
     of a `dense` tile have no gaps, so that a layout can describe it. One that is not `swizzled` is
     row-major, for a reader whose warps each take a run of one line. With `im2col`, TMA may also
-    gather a tile from the pixels under a sliding window.
+    gather a tile from the pixels under a sliding window. Its lines are cut into `row_bytes`.
     """
 
-    ROW_BYTES = SWIZZLE_ROW  # TMA and wgmma take lines that are multiples of this
+    ROWS = SWIZZLE_WIDTHS  # TMA and wgmma take lines that are multiples of so many bytes
+    ROW_BYTES = SWIZZLE_ROW
 
     def __init__(
         self,
@@ -60,7 +61,9 @@ class Staging:
         dense: bool = False,
         swizzled: bool = True,
         im2col: bool = False,
+        row_bytes: int = SWIZZLE_ROW,
     ) -> None:
+        self._row = row_bytes
         self.source, self._chip, self._wanted, self._dense = source, chip, atom, dense
         self._swizzled, self._im2col = swizzled, im2col and swizzled and chip.bulk_copy
         self.shape = self._shape(source.dtype, extents, False)
@@ -109,7 +112,7 @@ class Staging:
     def _shape(self, dtype: DType, extents: tuple[int, int], transposed: bool) -> TileShape:
         chip = self._chip
         if self._swizzled:
-            return TileShape.of(dtype, *extents, transposed, self._dense).suited_to(chip)
+            return TileShape.of(dtype, *extents, transposed, self._dense, self._row).suited_to(chip)
         shape = TileShape.plain(dtype, *extents, transposed)
         if chip.async_copy_in_order:  # only whole warps copy
             return replace(shape, alignment=chip.lanes * chip.vector_bytes // dtype.bytes)
@@ -151,7 +154,8 @@ class Staging:
         for transposed in turns:
             shape = TileShape.plain(fetch.dtype, tile.outer, tile.depth, transposed)
             if self._swizzled:
-                shape = TileShape.of(fetch.dtype, tile.outer, tile.depth, transposed, self._dense)
+                extents = tile.outer, tile.depth
+                shape = TileShape.of(fetch.dtype, *extents, transposed, self._dense, self._row)
                 shape = replace(shape, swizzles=(), padding=unit) if chip.tensor_copy else shape
             try:
                 return Leaf(fetch, CopyAtom.TILE, shape, box=self._box(fetch, shape))

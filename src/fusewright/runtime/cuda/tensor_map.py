@@ -27,7 +27,7 @@ class TensorMap:
         self._kind = element, len(source.extents)
         # The first stride is implied, but the driver wants an array even if that leaves none.
         strides = [stride * size for stride in source.strides[1:]] or [0]
-        swizzle = "128B" if source.swizzled else "NONE"
+        swizzle = f"{source.box[0] * size}B" if source.swizzled else "NONE"
         self._encode, steps = api.cuTensorMapEncodeTiled, [1] * len(source.box)
         box: tuple[object, ...] = ([api.cuuint32_t(length) for length in source.box],)
         if source.windows:

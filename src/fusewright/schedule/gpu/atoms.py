@@ -15,7 +15,6 @@ Atom = MmaAtom | WgmmaAtom
 
 _SIXTEEN_BITS = (DType.F16, DType.BF16)
 _DEEPEST_INTEGER_SUM = 1 << 15  # of products of bytes, that an int32 is sure to hold
-_DEEPEST_COARSE_SUM = 4096
 _LEAST_TF32_DEPTH = 16  # a shorter sum gains little, and may transform coordinates
 
 
@@ -28,10 +27,7 @@ def choose_atom(
     def suits(atom: Atom) -> bool:
         warp = atom.warp
         if warp.accumulator.is_float:
-            # Groups keep only about 14 bits of a sum of 8-bit floats.
-            coarse = isinstance(atom, WgmmaAtom) and warp.operand.bits == 8
-            wanted = total.bits == 16 and depth <= _DEEPEST_COARSE_SUM if coarse else True
-            fits = total.wide is warp.accumulator and wanted
+            fits = total.wide is warp.accumulator
         else:
             fits = total is warp.accumulator or depth <= _DEEPEST_INTEGER_SUM
         return fits and all(warp.operands[side] in types for side, types in exact)

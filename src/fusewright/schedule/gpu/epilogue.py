@@ -50,6 +50,7 @@ class TileStore:
         batch: Index,
         corner: tuple[Index, Index],
         widest: int = 8,
+        lane_width: int = 0,
     ) -> None:
         self.emitter, self.corner, self.point = emitter, corner, {found.batch: batch}
         self.axes = found.row, found.column
@@ -62,6 +63,8 @@ class TileStore:
         steps = [abs(likely(found.place.substitute(origin | {axis: 1}))) for axis in self.axes]
         down = runs[0] > runs[1] or (runs[0] == runs[1] and 0 < steps[0] < steps[1])
         self.epilogue = lang.Epilogue(self._take, runs[0 if down else 1], down, self._prefetch)
+        if lane_width:
+            self.epilogue = replace(self.epilogue, width=lane_width, down=False, in_place=True)
         self._is_due: lang.Value | bool = True
         self._lines: LineValues | None = None
         self._at = functools.cache(self._vector_at)

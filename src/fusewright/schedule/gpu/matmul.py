@@ -16,6 +16,7 @@ from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.gpu.epilogue import TileStore
 from fusewright.schedule.gpu.operands import Operand, copied_from
 from fusewright.schedule.gpu.order import by_chiplet
+from fusewright.schedule.gpu.promoted_steps import PromotedSteps, is_promoted
 from fusewright.schedule.gpu.splits import gathered
 from fusewright.schedule.gpu.steps import FEW_SUMS, PlainSteps
 from fusewright.schedule.gpu.tiling import MatmulTiling
@@ -30,7 +31,9 @@ class TiledMatmul(MatmulTiling):
     @property
     def kind(self) -> type[PlainSteps]:
         """How a step's tiles are multiplied into the totals."""
-        return WidenedSteps if self.product.is_narrow else PlainSteps
+        if self.product.is_narrow:
+            return WidenedSteps
+        return PromotedSteps if is_promoted(self.product) else PlainSteps
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         MatmulKernel(self, emitter).emit()
@@ -156,7 +159,9 @@ class MatmulKernel:
         batch, tile, split = unflatten(number, counts)
         row, column = config.order.locate(self.emitter, tile, *config.grid)
         corner = row * shape.rows, column * shape.columns
-        return _Tile(number, TileStore(self.emitter, self.matmul, batch, corner), split)
+        width = config.product.lane_width
+        results = TileStore(self.emitter, self.matmul, batch, corner, lane_width=width)
+        return _Tile(number, results, split)
 
     def _steps(self, tile: _Tile) -> Index:
         emitter, steps = self.emitter, Index.of(self.config.steps)

@@ -133,16 +133,21 @@ def copied_from(staging: lang.Staging) -> list[e.Source]:
 def repacked(operand: Operand, dtype: DType) -> Operand:
     """A constant operand as aligned lines along depth, unless it is that already or would grow."""
     value, unit = operand.value, _ALIGNMENT // dtype.bytes
-    if not is_constant(value) or e.lookups(value) or any(map(is_symbolic, e.indices(value))):
-        return operand
     if isinstance(value, e.Element) and ElementFetch(value).has_runs(operand.depth, unit):
         return operand
+    return packed(operand, dtype) or operand
+
+
+def packed(operand: Operand, dtype: DType) -> Operand | None:
+    value, unit = operand.value, _ALIGNMENT // dtype.bytes
+    if not is_constant(value) or e.lookups(value) or any(map(is_symbolic, e.indices(value))):
+        return None
     depth = Axis.of(operand.depth.name, -(-operand.depth.size // unit) * unit)
     wrapped = e.substitute(e.cast(value, dtype), {operand.depth: depth.index % operand.depth.size})
     inside = e.negative(depth.index - operand.depth.size)
     axes = [*sorted(value.free - {operand.outer, operand.depth}, key=str), operand.outer, depth]
-    packed = Packed(Nest.over(axes, e.apply(Op.SELECT, inside, wrapped, e.const(0, dtype))))
+    copy = Packed(Nest.over(axes, e.apply(Op.SELECT, inside, wrapped, e.const(0, dtype))))
     before = sum(tensor.size * tensor.dtype.bytes for tensor in e.tensors(value))
-    if packed.size * dtype.bytes > _MOST_GROWTH * before:
-        return operand
-    return Operand(e.load(packed, position_of(axes)), operand.outer, depth)
+    if copy.size * dtype.bytes > _MOST_GROWTH * before:
+        return None
+    return Operand(e.load(copy, position_of(axes)), operand.outer, depth)

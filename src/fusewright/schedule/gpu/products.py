@@ -4,29 +4,25 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import greatest, is_dynamic, likely
+from fusewright.core.extents import greatest, likely
 from fusewright.core.index import Axis
-from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.contraction import is_constant
-from fusewright.fusion.matmul import LARGE_MATRIX, Dot, Matmul, long_sums
+from fusewright.fusion.matmul import LARGE_MATRIX, Matmul, long_sums
 from fusewright.fusion.nest import Nest
-from fusewright.fusion.splitting import periods
 from fusewright.kernel.atom import WgmmaAtom
 from fusewright.schedule.gpu import multiply_adds, tf32
 from fusewright.schedule.gpu.atoms import Atom, as_operand, choose_atom
-from fusewright.schedule.gpu.matmul import TiledMatmul
+from fusewright.schedule.gpu.interleaving import interleaved
 from fusewright.schedule.gpu.narrow import narrow_operands
 from fusewright.schedule.gpu.operands import Operand, repacked
-from fusewright.schedule.gpu.order import TileOrder
-from fusewright.schedule.gpu.tiling import Product, Shape
+from fusewright.schedule.gpu.rows import in_whole_rows, travels_by_tma
+from fusewright.schedule.gpu.tiling import Product
 from fusewright.target.chip import Chip
 
 _FEW_COLUMNS, _MOST_SLOTS = 64, 256  # of any product, and of a tile of a grouped one
 _LEAST_DEPTH = 512  # of dense weights that stream
-_MOST_GROWTH = 1.5  # of a sum, to which zeros are added for TMA's sake
 LONGEST_SUM = 1 << 15  # of float32 terms
 
 
@@ -34,39 +30,16 @@ def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
     product = _prepared(matmul, nest, chip)
     if product.atom.warp.is_fma:
         return multiply_adds.prepared(product)
-    product = _in_whole_rows(product, nest) or product
+    cuts = (replace(_prepared(x, nest, chip), row_bytes=row) for x, row in in_whole_rows(product))
+    product = next(filter(travels_by_tma, cuts), product)
     matmul = product.matmul
     if tf32.is_needed(product):
         return tf32.prepared(product)
     left, right = (isinstance(x.parts[0].value, e.Element) for x in product.operands[0])
     # Only the first operand can come from registers, so it should be the one that is computed.
     if left and not right and isinstance(product.atom, WgmmaAtom):
-        return _prepared(matmul.transposed, nest, chip)
-    return product
-
-
-def _in_whole_rows(product: Product, nest: Nest) -> Product | None:
-    """With zeros after each tap's channels, if TMA can then bring all the tiles."""
-    matmul, chip, depth = product.matmul, product.chip, product.matmul.depth
-    row = lang.Staging.ROW_BYTES // product.atom.warp.operand.bytes
-    sides = [side for dot in matmul.dots for side in (dot.left, dot.right)]
-    run = min(periods(depth, e.indices(*sides)), default=row)
-    if not chip.bulk_copy or is_dynamic(run, depth.size):
-        return None
-    if not run < (wide := lang.cdiv(run, row) * row) <= _MOST_GROWTH * run:
-        return None
-    longer = Axis.of(depth.name, depth.size // run * wide)
-    tap, channel = longer.index // wide, longer.index % wide
-
-    def padded(value: e.Expr) -> e.Expr:
-        wrapped = e.substitute(value, {depth: tap * run + channel % run})
-        return e.apply(Op.SELECT, e.negative(channel - run), wrapped, e.const(0, value.dtype))
-
-    dots = tuple(Dot(padded(dot.left), padded(dot.right)) for dot in matmul.dots)
-    found = _prepared(replace(matmul, depth=longer, dots=dots), nest, chip)
-    probe = TiledMatmul(Shape(row, row, (1, 1)), row, 0, 1, TileOrder(1), found)
-    by_tma = (x.is_direct and x.atom is lang.CopyAtom.TILE for x in probe.stagings.values())
-    return found if all(by_tma) else None
+        product = _prepared(matmul.transposed, nest, chip)
+    return interleaved(product)
 
 
 def _atom(matmul: Matmul, nest: Nest, chip: Chip) -> Atom:

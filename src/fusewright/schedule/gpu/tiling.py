@@ -41,6 +41,8 @@ class Product:
     operands: tuple[tuple[Operand | NarrowOperand, Operand], ...]
     chip: Chip
     is_streamed: bool = False  # its rows are weights that are narrow, or that few columns share
+    row_bytes: int = lang.Staging.ROW_BYTES  # of its tiles in shared memory
+    lane_width: int = 0  # if its columns are interleaved, the neighbours that a lane has sums for
     # A config with no stages for each shape and depth, whose stagings are slow to work out.
     outlines: dict[tuple[Shape, int], Any] = field(default_factory=dict, compare=False)
 
@@ -129,6 +131,7 @@ class MatmulTiling:
                 transposes=flips and part.is_swizzled,
                 swizzled=part.is_swizzled,
                 im2col=not self.product.is_streamed,
+                row_bytes=self.product.row_bytes,
             )
             for pair in self.product.operands
             for side, operand in enumerate(pair)
@@ -154,7 +157,8 @@ class MatmulTiling:
             self.stages * each.stage_bytes + self.buffers(side, each) * each.shape.bytes + 128
             for (side, _), each in self.stagings.items()
         )
-        scratches = len(self.product.operands) * math.prod(self.shape.warps)
+        turned = 0 if self.product.lane_width else len(self.product.operands)
+        scratches = turned * math.prod(self.shape.warps)
         lines = (
             self.product.line_values * max(self.shape.rows, self.shape.columns) * DType.F32.bytes
         )

@@ -8,8 +8,10 @@ from dataclasses import replace
 
 from fusewright import language as lang
 from fusewright.core.extents import is_dynamic, likely
+from fusewright.kernel.atom import run_in
 from fusewright.schedule.gpu import wgmma_estimate
 from fusewright.schedule.gpu.matmul import TiledMatmul
+from fusewright.schedule.gpu.promoted_steps import is_promoted, partial_columns
 from fusewright.schedule.gpu.streamed_configs import producer_warps
 from fusewright.schedule.gpu.tile_sizes import (
     MOST_STAGES,
@@ -23,20 +25,44 @@ from fusewright.schedule.gpu.tiling import Product, Shape
 from fusewright.schedule.gpu.wgmma_estimate import WgmmaEstimate
 
 _LAYOUTS = (4, 1, 1), (8, 1, 1), (12, 1, 1), (8, 1, 2)
+_TALL = 4, 1, 2
 _BESIDE_TWO_TILES = 40  # registers
 
 
 def tiles(product: Product) -> Iterator[tuple[Shape, int]]:
-    """A step is a swizzle row deep, or two where one would be too little work for its waits."""
-    row = lang.Staging.ROW_BYTES // product.atom.warp.operand.bytes
-    for shape in shapes(product, _LAYOUTS):
-        yield shape, row
-        if product.matmul.depth.size >= 8 * row and shape.rows * shape.columns <= SMALL_TILE:
-            yield shape, 2 * row
+    atom = product.atom.warp
+    group = max(product.lane_width // run_in(atom.c, atom.m), 1) * atom.n
+    layouts = (*_LAYOUTS, *[_TALL] * (atom.operand.bits == 8))
+    depths, chip = _depths(product), product.chip
+    for shape in shapes(product, layouts):
+        room = chip.registers // (shape.warps[0] * chip.lanes)
+        if shape.columns % group == 0 and _sums(product, shape) + _BESIDE_TWO_TILES <= room:
+            is_small = shape.rows * shape.columns <= SMALL_TILE
+            yield from ((shape, depth) for depth in depths[: 1 + is_small])
+
+
+def _depths(product: Product) -> list[int]:
+    """Of a step: a swizzle row, or two where one would be too little work for its waits.
+
+    Short rows are a window's taps, and a step has several, of which none is past the last.
+    """
+    size, depth = product.atom.warp.operand.bytes, product.matmul.depth.size
+    row, full = product.row_bytes // size, lang.Staging.ROW_BYTES // size
+    if row == full:
+        return [row, 2 * row] if depth >= 8 * row else [row]
+    whole = [n for n in range(row, 3 * full, row) if depth % n == 0] or [row]
+    return [n for n in whole if 2 * n > full][:2] or whole[-1:]
 
 
 def registers(config: TiledMatmul) -> int:
-    return sum_registers(config.product, config.shape) + OTHER_REGISTERS
+    others = _BESIDE_TWO_TILES if is_promoted(config.product) else OTHER_REGISTERS
+    return _sums(config.product, config.shape) + others
+
+
+def _sums(product: Product, shape: Shape) -> int:
+    """The registers of the totals, and of any partial sums."""
+    partial = partial_columns(shape) // 2 if is_promoted(product) else 0
+    return sum_registers(product, shape) + partial
 
 
 def _may_persist(config: TiledMatmul, splits: int) -> bool:
@@ -58,7 +84,9 @@ def persistent(base: TiledMatmul, splits: int) -> Iterator[TiledMatmul]:
     # The steps are dealt out among an epilogue's parts, and must need nothing of its threads.
     is_steady = splits == 1 and not (is_dynamic(base.steps) or product.matmul.is_needed)
     if is_steady and tiles > chip.processors and all(each.is_direct for each in stagings):
-        needs[True] = 2 * sum_registers(product, base.shape) + _BESIDE_TWO_TILES
+        needs[True] = (
+            _sums(product, base.shape) + sum_registers(product, base.shape) + _BESIDE_TWO_TILES
+        )
     for resident, overlaps in itertools.product((1, 2), needs):
         room = (chip.shared_bytes + RESERVED_BYTES) // resident - 2 * RESERVED_BYTES
         stages = min((room - base.shared_bytes) // per_stage, MOST_STAGES)

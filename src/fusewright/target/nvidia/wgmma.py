@@ -16,7 +16,10 @@ from fusewright.target.nvidia import ptx
 # between panels. Its high word has the distance between groups of 8 rows, and the kind of swizzle.
 _UNIT = 16
 _ADDRESS_MASK = 0x3FFFF
-_HIGH_WORD = 1 << 30 | ir.SWIZZLE_ROW * ir.SWIZZLE_ROWS // _UNIT
+_HIGH_WORDS = {
+    row: kind << 30 | row * ir.SWIZZLE_ROWS // _UNIT
+    for kind, row in enumerate(ir.SWIZZLE_WIDTHS, 1)
+}
 
 
 def waits_after_work(body: ir.Body) -> set[ir.Statement]:
@@ -86,7 +89,8 @@ def start_batch(
             words, place = lower(operand).view(DType.U32).elements(), len(slots) + len(inputs)
             inputs += words
             if isinstance(operand, ir.MatrixDescriptor):
-                lines.append(f"mov.b64 {name}, {{${place}, {_HIGH_WORD:#x}}};")
+                high = _HIGH_WORDS[operand.row_bytes]
+                lines.append(f"mov.b64 {name}, {{${place}, {high:#x}}};")
                 names.append(name)
             else:
                 names.append(ptx.registers(place, len(words)))

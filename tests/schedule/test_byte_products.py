@@ -1,0 +1,126 @@
+"""Matmuls and convolutions of int8 and fp8 on NVIDIA's tensor cores."""
+
+import random
+
+import numpy as np
+import pytest
+
+from fusewright import lang
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
+from fusewright.graph import builder as b
+from fusewright.kernel import ir
+from fusewright.ops.quantized import from_steps
+from fusewright.ops.windows import Window, convolution_factors
+from fusewright.target.chips import named_chip
+from fusewright.target.compile import generate
+from tests.support import ptxas
+from tests.support.graph_runner import (
+    SM_90,
+    SMALL_GPU,
+    Sketch,
+    check,
+    check_config,
+    configs,
+    only_launch,
+    statements,
+)
+
+U8, I8, F8, F16, F32 = DType.U8, DType.I8, DType.F8E4M3, DType.F16, DType.F32
+
+
+def codes(s, dtype, *shape):
+    """So small that every sum is exact."""
+    return s.rng.integers(0 if dtype is U8 else -3, 4, shape).astype(dtype.numpy)
+
+
+def layer(dtype, image, filters, size=1, result=None, *, stride=1, zero=0, residual=True):
+    """A convolution with its channels last, and with powers of two for its factors."""
+    s, total = Sketch(), DType.I32 if dtype.is_integer else F32 if dtype is F8 else dtype
+    x = b.move_axis(s.fed(codes(s, dtype, *image)), -1, 1)
+    w = b.constant(codes(s, I8 if dtype is U8 else dtype, filters, image[-1], size, size))
+    windows = [Window(size, stride, 1, size // 2, size // 2, -(-n // stride)) for n in image[1:3]]
+    x, w = (each.cast(total) for each in convolution_factors(x, w, windows, 1))
+    y = b.move_axis(b.reduce(Op.ADD, x * w, -1), 1, -1).cast(F32)
+    y = y * b.constant(2 ** s.rng.integers(-2, 3, filters).astype(np.float32))
+    y += b.constant(codes(s, F32, filters))
+    if residual:
+        y += s.fed(codes(s, dtype, *y.shape)).cast(F32) * 0.5
+    if (result := result or dtype).bits > 8:
+        return s.graph(y.cast(result)), s.feeds
+    return s.graph(from_steps(y, b.constant(np.array(zero, result.numpy)), result)), s.feeds
+
+
+def machine_code(graph, chip=SM_90):
+    text = generate([only_launch(graph, chip).kernel], chip)[0].assembly
+    return [line.split()[line.startswith("@")] for line in ptxas.disassemble(text, chip.name)]
+
+
+def count(code, *names):
+    return sum(each.startswith(names) for each in code)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "filters", "size", "result", "zero"),
+    [
+        (U8, 64, 64, 3, U8, 0),
+        (I8, 32, 96, 3, I8, -7),
+        (F8, 48, 64, 3, F8, 0),
+        (F8, 64, 40, 1, F16, 0),
+    ],
+    ids=str,
+)
+def test_a_quantised_layer_is_exact(dtype, channels, filters, size, result, zero, target):
+    check(*layer(dtype, (2, 7, 6, channels), filters, size, result, zero=zero), target)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 24))]
+)
+def test_every_config_is_right(seed):
+    rng = random.Random(seed)
+    dtype, channels = [U8, F8][seed % 2], rng.choice([16, 48, 32, 64, 96, 128, 320])
+    sizes = (2, 13, 12, channels), rng.choice([48, 96, 128, 256]), rng.choice([1, 3])
+    built = layer(dtype, *sizes, rng.choice([dtype, F16, F32]), stride=rng.choice([1, 2]))
+    check_config(*built, SMALL_GPU, rng.choice)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "row"), [(U8, 32, 32), (F8, 48, 64), (I8, 64, 64), (F16, 16, 32)], ids=str
+)
+def test_tma_brings_short_runs_of_channels(dtype, channels, row):
+    (config,) = configs(layer(dtype, (8, 28, 28, channels), 64, 3)[0])
+    assert {each.atom for each in config.stagings.values()} == {lang.CopyAtom.TILE}
+    assert config.product.row_bytes == row and config.product.matmul.depth.size % config.depth == 0
+
+
+def test_a_short_sum_takes_a_short_step():
+    (config,) = configs(layer(U8, (8, 28, 28, 64), 256)[0])
+    assert config.depth == 64
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [(U8, 0), (I8, -128), (F8, 0)], ids=str)
+def test_results_are_packed_in_registers_and_stored_as_whole_vectors(dtype, zero):
+    code = machine_code(layer(dtype, (8, 32, 32, 128), 128, zero=zero)[0])
+    stores = count(code, "STG")
+    assert stores == count(code, "STG.E.128") and not count(code, "LDG.E.U8", "LDG.E.S8")
+    assert count(code, "F2IP", "F2FP.SATFINITE") == 8 * stores
+    assert not count(code, "F2I.", "FRND", "FMNMX", "FSETP", "STS.64")
+
+
+def deep_product(depth, rows=72, columns=64):
+    s = Sketch()
+    a, w = (np.abs(s.normal(n, depth)).astype(F8.numpy) for n in (rows, columns))
+    return s.graph(b.matmul(s.fed(a).cast(F32), b.transpose(s.fed(w), [1, 0]).cast(F32))), s.feeds
+
+
+def test_wgmma_sums_at_most_128_products_of_fp8():
+    batches = statements(only_launch(deep_product(8192)[0]).kernel.body, ir.WgmmaBatch)
+    assert batches and all(each.atom.warp.operand is F8 for each in batches)
+    assert all(len(each.products) <= 4 and each.products[0].overwrites for each in batches)
+
+
+@pytest.mark.parametrize("name", ["sm_89", "sm_90"])
+def test_an_fp8_convolution_uses_fp8_instructions(name):
+    (config,) = configs(layer(F8, (2, 14, 14, 512), 64, 3)[0], named_chip(name))
+    assert config.product.atom.warp.operands == (F8, F8)
