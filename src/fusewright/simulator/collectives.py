@@ -128,6 +128,14 @@ def _decoded(fragment: Array, kind: Format) -> Array:
     return np.asarray(_E2M1[nibbles.reshape(*fragment.shape[:2], -1)])
 
 
+def integer_dot(a: Array, b: Array, c: Array) -> Array:
+    products = a.astype(np.int64) * b
+    sums = products.reshape(*products.shape[:2], c.shape[2], -1).sum(axis=3)
+    if c.dtype == np.int16:
+        sums = sums.clip(*DType.I16.limits)
+    return np.asarray(sums + c).astype(c.dtype)
+
+
 def dot2(a: Array, b: Array, c: Array) -> Array:
     with np.errstate(all="ignore"):
         products = a.astype(np.float64) * b.astype(np.float64)

@@ -183,6 +183,8 @@ class Warp:
                 return np.asarray(values[word] & np.uint32(mask) ^ np.uint32(fill))
             case ir.Dot2(a=a, b=b, c=c):
                 return collectives.dot2(values[a], values[b], values[c])
+            case ir.IntegerDot(a=a, b=b, c=c):
+                return collectives.integer_dot(values[a], values[b], values[c])
             case ir.Position(place=place):
                 return self._positions[place]
             case ir.Argument(scalar=scalar):

@@ -37,6 +37,7 @@ class Chip:
     group_atoms: tuple[WgmmaAtom, ...] = ()  # wgmma
     scaled_atoms: tuple[ScaledAtom, ...] = ()
     packed_dots: tuple[DType, ...] = ()  # the types whose `Dot2` is one instruction
+    integer_dots: tuple[tuple[DType, DType, DType], ...] = ()  # each `IntegerDot`'s a, b and c
     buffer_accesses: bool = False  # a guarded access to global memory needs no branch
     matrix_loads: bool = False
     async_copy: bool = False  # by each thread
