@@ -7,11 +7,10 @@ import pytest
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
-from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
 from fusewright.ops.quantized import from_steps
-from fusewright.ops.windows import Window, convolution_factors
+from fusewright.ops.windows import Window, convolve
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from tests.support import ptxas
@@ -39,9 +38,9 @@ def layer(dtype, image, filters, size=1, result=None, *, stride=1, zero=0, resid
     s, total = Sketch(), DType.I32 if dtype.is_integer else F32 if dtype is F8 else dtype
     x = b.move_axis(s.fed(codes(s, dtype, *image)), -1, 1)
     w = b.constant(codes(s, I8 if dtype is U8 else dtype, filters, image[-1], size, size))
-    windows = [Window(size, stride, 1, size // 2, size // 2, -(-n // stride)) for n in image[1:3]]
-    x, w = (each.cast(total) for each in convolution_factors(x, w, windows, 1))
-    y = b.move_axis(b.reduce(Op.ADD, x * w, -1), 1, -1).cast(F32)
+    x = b.pad(b.pad(x, 2, size // 2, size // 2), 3, size // 2, size // 2)
+    windows = [Window(size, stride, 1, 0, 0, -(-n // stride)) for n in image[1:3]]
+    y = b.move_axis(convolve(x.cast(total), w.cast(total), windows), 1, -1).cast(F32)
     y = y * b.constant(2 ** s.rng.integers(-2, 3, filters).astype(np.float32))
     y += b.constant(codes(s, F32, filters))
     if residual:
