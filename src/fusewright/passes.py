@@ -15,6 +15,7 @@ from fusewright.fusion.measures import measure_masks
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.placement import fuse
 from fusewright.fusion.positions import fold_positions
+from fusewright.fusion.quantized import compute_in_codes
 from fusewright.fusion.relief import reliefs
 from fusewright.graph.decisions import widen_decisions
 from fusewright.graph.divisors import check_divisors
@@ -64,7 +65,8 @@ def _through(passes: Sequence[Pass], graph: Graph) -> Graph:
 
 def prepared(graph: Graph, chip: Chip) -> Graph:
     """The graph that fusion sees. Nothing after this reads a constant, but for its formula."""
-    graph = _through(_BEFORE_FUSION, group_by_index(graph, chip) if chip.atoms else graph)
+    graph = group_by_index(graph, chip) if chip.atoms else graph
+    graph = _through(_BEFORE_FUSION, compute_in_codes(graph, chip))
     graph = measure_masks(graph, launch_cost(chip))
     return detach_outputs(lower_scans_and_rankings(graph, chip))
 

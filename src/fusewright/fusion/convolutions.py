@@ -57,7 +57,7 @@ def is_dense(patches: g.Read) -> bool:
 def unpadded(node: g.Node) -> g.Node:
     """The tensor that a node only surrounds with a number, or else the node itself."""
     inner = node
-    while isinstance(inner, g.Map) and inner.op is Op.SELECT and _is_positional(inner.arguments[0]):
+    while isinstance(inner, g.Map) and inner.op is Op.SELECT and is_positional(inner.arguments[0]):
         kept = [each for each in inner.arguments[1:] if g.underlying(each).size > 1]
         if len(kept) != 1:
             break
@@ -69,7 +69,7 @@ def unpadded(node: g.Node) -> g.Node:
     return node
 
 
-def _is_positional(test: g.Node) -> bool:
+def is_positional(test: g.Node) -> bool:
     parts = [*map(g.underlying, test.operands)]
     is_plain = all(isinstance(each, g.Iota) or each.size == 1 for each in parts)
     return isinstance(test, g.Map) and is_plain

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
+from fusewright.fusion.contraction import is_constant
 from fusewright.fusion.convolutions import unpadded
-from fusewright.fusion.cost import bulk
+from fusewright.fusion.cost import bulk, operations
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.splitting import size_of
 from fusewright.graph import nodes as g
+from fusewright.ops.quantized import CODES
+
+_DEQUANTIZING = frozenset({Op.CAST, Op.ADD, Op.SUB, Op.MUL, Op.DIV})
+_LONGEST_CONVERSION = 32  # nodes
+_CHEAP = 4  # operations
 
 
 def repeats(node: g.Node) -> bool:
@@ -51,6 +58,33 @@ def holder(inliner: Inliner, node: g.Node, origin: int) -> g.Node:
     cut = next(filter(holds, shared(inliner, cut)), cut)
     is_cast = isinstance(cut, g.Map) and cut.op is Op.CAST
     return cut.operands[0] if is_cast and cut.operands[0].dtype.bits < cut.dtype.bits else cut
+
+
+def narrowest(inliner: Inliner, node: g.Node) -> g.Node:
+    """If it only dequantises: its codes or its scales, while they are still to be computed."""
+    pending, codes, others = [node], list[g.Node](), list[g.Node]()
+    for part in islice(pending, _LONGEST_CONVERSION):
+        if part.dtype in CODES or repeats(part):
+            (codes if part.dtype in CODES and not repeats(part) else others).append(part)
+        elif part in inliner.stored:
+            return node
+        elif isinstance(part, g.Read) or (isinstance(part, g.Map) and part.op in _DEQUANTIZING):
+            pending += part.operands
+        elif not isinstance(part, g.Constant):
+            return node
+    if len(codes) != 1 or len(pending) > _LONGEST_CONVERSION or codes[0] is node:
+        return node
+    for part in (*codes, *others):
+        while (
+            isinstance(part, g.Read)
+            and part not in inliner.stored
+            and part.size >= part.source.size
+        ):
+            part = part.source
+        value = inliner.use(part)
+        if not is_constant(value) and (inliner.loop_origins(part) or operations(value) > _CHEAP):
+            return part
+    return node
 
 
 def is_inflated(inliner: Inliner, node: g.Node) -> bool:

@@ -300,10 +300,43 @@ def apply(op: Op, *operands: Expr, dtype: DType | None = None) -> Expr:
             return other if bool(known.number) == (op is Op.AND) else known
         case Op.CAST, (source,) if source.dtype is dtype:
             return source
+        case Op.CAST, (Apply(DType.I8 | DType.U8 as narrow, Op.CAST, (number,)),):
+            if number.dtype is dtype and _is_code_of(narrow, number):
+                return number
         case (Op.MUL, (Const() as one, other)) | (Op.MUL | Op.DIV, (other, Const() as one)):
             if one.number == 1:
                 return other
     return _on_indices(op, operands, dtype) or Apply(dtype, op, operands)
+
+
+def _is_code_of(dtype: DType, value: Expr) -> bool:
+    """Whether a float is one of a type's integers already, as it is between two quantised steps."""
+    match value:
+        case Apply(_, Op.MIN, (Apply(_, Op.MAX, (whole, Const() as low)), Const() as high)):
+            least, most = dtype.limits
+            fits = all(least <= x.number <= most and not x.number % 1 for x in (low, high))
+            return fits and _is_whole(whole) and not any(map(_may_make_nan, walk(whole)))
+    return False
+
+
+def _is_whole(value: Expr) -> bool:
+    match value:
+        case Apply(_, Op.ADD, operands):
+            return all(map(_is_whole, operands))
+        case Apply(_, Op.CAST, (source,)):
+            return source.dtype.is_integer
+        case Const():
+            return not value.number % 1
+    return isinstance(value, Apply) and value.op is Op.ROUND
+
+
+def _may_make_nan(node: Expr) -> bool:
+    match node:
+        case Apply(_, Op.DIV, (Const() as dividend, _)):
+            return not dividend.number
+        case Apply(dtype, op, _):
+            return dtype.is_float and op in (Op.DIV, Op.REM, Op.LOG, Op.SQRT, Op.POW, Op.BITCAST)
+    return isinstance(node, Element) and node.dtype.is_float and not node.tensor.is_constant
 
 
 def _on_indices(op: Op, operands: tuple[Expr, ...], dtype: DType) -> Expr | None:

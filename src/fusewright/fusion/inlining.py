@@ -234,7 +234,7 @@ class Inliner:
             case g.Constant():
                 self.part(node)
                 load = e.load(self.repeats.buffers[origin], position_of(node.axes))
-                return formula(node.value, node.axes) or load
+                return _formula(node) or load
             case g.Iota():
                 return e.index_value(node.index)
             case g.Refined() if is_plain:
@@ -280,10 +280,17 @@ def _stretches_first(order: list[g.Node], stretches: Sequence[Stretch]) -> list[
 def operation(node: g.Node) -> tuple[Any, ...]:
     """All that fusion sees of a node but its operands. Of a constant, that is its formula."""
     if isinstance(node, g.Constant):
-        found = formula(node.value, node.axes) if node.value.size else None
-        return g.Constant, node.dtype, node.extents, found
+        return g.Constant, node.dtype, node.extents, _formula(node)
     fields = (getattr(node, name) for name in node.__dataclass_fields__ if name != "origin")
     return type(node), *map(_without_nodes, fields)
+
+
+def _formula(node: g.Constant) -> e.Expr | None:
+    return (
+        formula(node.value, node.axes)
+        if node.value.size and not isinstance(node, g.Sealed)
+        else None
+    )
 
 
 def _without_nodes(field: Any) -> Any:

@@ -128,6 +128,7 @@ class _Placer:
         self._waiting: set[g.Node] = set()  # for the sum that may make them attention
         self._shared = inliner.once(partial(cuts.shared, inliner))
         self._is_inflated = inliner.once(partial(cuts.is_inflated, inliner))
+        self._narrowest = inliner.once(partial(cuts.narrowest, inliner))
         self._is_view = inliner.once(partial(_is_view, inliner))
         self._is_good_attention = inliner.once(partial(_is_good_attention, inliner))
 
@@ -225,7 +226,7 @@ class _Placer:
 
     def _settle(self, node: g.Node) -> None:
         while found := self.judge.objection(node):
-            cut, reason = found
+            cut, reason = self._narrowest(found[0]), found[1]
             if (stretch := self.judge.row_state(cut)) and stretch.pv in self._inlined:
                 self.store(stretch.pv, "other kernels need its row state")
             # Once what it shares is stored, it may be a mere view of that.
@@ -267,7 +268,7 @@ class _Placer:
             elif costly := next(filter(self.judge.is_costly, shared), None):
                 pending.append(costly)
             elif (ready := pending.pop()) is not node:
-                self._store(ready, "several kernels need it, and it is costly")
+                self._store(self._narrowest(ready), "several kernels need it, and it is costly")
         return len(self.reasons) > before
 
     def _store(self, node: g.Node, reason: str, buffer: Buffer | None = None) -> None:

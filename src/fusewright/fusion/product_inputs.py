@@ -14,10 +14,11 @@ from fusewright.fusion.cost import FEW_ROWS, operations
 from fusewright.fusion.inlining import Inliner
 from fusewright.graph import nodes as g
 from fusewright.graph.gathers import reorders_columns
+from fusewright.ops.quantized import CODES
 
 LARGE = 16  # times a launch's cost: the terms of a product that pay for one more kernel
 _MANY_PIXELS = 64
-_UNDER_A_WINDOW = 4  # operations
+_FEW_OPERATIONS = 4
 
 
 class ProductInputs:
@@ -82,7 +83,7 @@ class ProductInputs:
         image = unpadded(patches.source)
         value = self._inliner.use(image)
         if not is_dense(patches):  # a GPU stages each element once, and a CPU can afford a little
-            return image if not self._on_gpu and operations(value) > _UNDER_A_WINDOW else None
+            return image if not self._on_gpu and operations(value) > _FEW_OPERATIONS else None
         loads = [n for n in e.walk(value) if isinstance(n, e.Element) and n.free == value.free]
         is_widened = len(loads) == 1 and loads[0].dtype.bits < image.dtype.bits
         return None if isinstance(value, e.Element | e.Const) or is_widened else image
@@ -112,7 +113,11 @@ class ProductInputs:
                 continue
             if _is_scattered(value):
                 return read.source, "a product would gather it, tile by tile"
-            if _is_combined(value) and not self._inliner.loop_origins(read):
+            if self._inliner.loop_origins(read):
+                continue
+            if _is_requantized(value):
+                return read.source, "a product would quantise it, tile by tile"
+            if _is_combined(value):
                 return read.source, "a product would compute it from several tensors, tile by tile"
         return None
 
@@ -139,6 +144,11 @@ def _is_combined(value: e.Expr) -> bool:
     loads = [each for each in nodes if isinstance(each, e.Element)]
     is_wide = all(x.dtype.is_float and x.dtype.bits >= value.dtype.bits for x in loads)
     return is_wide and sum(not each.tensor.is_constant for each in loads) > 1
+
+
+def _is_requantized(value: e.Expr) -> bool:
+    """Whether it is codes that take more to make than a load and a change of sign."""
+    return value.dtype in CODES and not is_constant(value) and operations(value) > _FEW_OPERATIONS
 
 
 def _is_square(total: g.Node) -> bool:

@@ -73,6 +73,11 @@ class Constant(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Sealed(Constant):
+    """A constant that kernels load, however regular it is, so their code does not depend on it."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Iota(Node):
     """An index over this node's axes, as int64 data."""
 

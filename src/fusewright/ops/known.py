@@ -19,7 +19,7 @@ _FED: WeakKeyDictionary[Node, bool] = WeakKeyDictionary()
 
 def is_fed(root: Node) -> bool:
     """Whether an input or a kernel leads to it. Every layer may ask, so answers are kept."""
-    for node in in_order([root], without=_FED):
+    for node in () if root in _FED else in_order([root], without=_FED):
         _FED[node] = isinstance(node, Input | Opaque) or any(_FED[each] for each in node.operands)
     return _FED[root]
 

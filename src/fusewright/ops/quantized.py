@@ -1,14 +1,14 @@
 """Bit fields in bytes, and linear quantisation."""
 
 from fusewright.core.dtypes import DType
-from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError, UnsupportedError
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.nodes import Read
 
 FLOAT8 = (DType.F8E4M3, DType.F8E5M2, DType.F8E4M3FNUZ, DType.F8E5M2FNUZ)
+BYTES = (DType.I8, DType.U8)
+CODES = (*BYTES, *FLOAT8)
 
 
 def fields_per_byte(bits: int) -> int:
@@ -124,28 +124,18 @@ def quantize_dynamically(x: Proxy) -> tuple[Proxy, Proxy, Proxy]:
     return quantize(x, scale, zero, DType.U8), scale, zero
 
 
-def _row_sums(x: Proxy) -> Proxy:
-    """Int32 sums along the last axis, with extent 1 where a read repeats the same row."""
-    if isinstance(x.node, Read) and len(x.node.operands) == 1:
-        used = {a for each in x.node.coordinates if isinstance(each, Index) for a in each.free}
-        rows = zip(x.node.axes[:-1], x.shape, strict=False)
-        shape = [extent if axis in used else 1 for axis, extent in rows] + [x.shape[-1]]
-        x = b.read(x, shape, b.indices_of(shape))
-    return b.reduce(Op.ADD, x.cast(DType.I32), -1)
+def centred(codes: Proxy, zero_point: Proxy | None) -> Proxy:
+    return (
+        codes.cast(DType.I32)
+        if zero_point is None
+        else codes.cast(DType.I32) - zero_point.cast(DType.I32)
+    )
 
 
 def integer_dot(x: Proxy, y: Proxy, x_zero: Proxy | None, y_zero: Proxy | None) -> Proxy:
     """The int32 sum of `(x - x_zero) * (y - y_zero)` along the last axis.
 
-    The zero points broadcast against the result. They are multiplied out, which leaves a product
-    of raw 8-bit values for a matrix instruction.
+    The zero points broadcast against the result.
     """
-    total = b.reduce(Op.ADD, x.cast(DType.I32) * y.cast(DType.I32), -1)
-    if y_zero is not None:
-        total -= _row_sums(x) * y_zero.cast(DType.I32)
-    if x_zero is not None:
-        centred = _row_sums(y)
-        if y_zero is not None:
-            centred -= y_zero.cast(DType.I32) * y.shape[-1]
-        total -= centred * x_zero.cast(DType.I32)
-    return total
+    x_zero, y_zero = (None if each is None else b.unsqueeze(each, -1) for each in (x_zero, y_zero))
+    return b.reduce(Op.ADD, centred(x, x_zero) * centred(y, y_zero), -1)

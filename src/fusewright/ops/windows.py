@@ -53,10 +53,8 @@ def _covered(
     return [at * w.stride + tap * w.dilation + (w.front - w.before) for w, at, tap in steps]
 
 
-def convolution_factors(
-    x: Proxy, weights: Proxy, windows: Sequence[Window], groups: int, fill: b.Operand = 0
-) -> tuple[Proxy, Proxy]:
-    """Two reads of [batch, filters, *positions, depth], with depth in the order of the weights."""
+def convolve(x: Proxy, weights: Proxy, windows: Sequence[Window], groups: int = 1) -> Proxy:
+    """Its depth is in the order of the weights."""
     filters, *depth = weights.shape
     if groups < 1 or filters % groups or depth[0] * groups != x.shape[1]:
         raise ModelError(f"the weights {weights} do not fit {x} in {groups} groups")
@@ -65,14 +63,8 @@ def convolution_factors(
     channel, *taps = unflatten(summed, depth)
     first_channel = filter_ // larger(filters // groups, 1) * depth[0]
     at = [image, first_channel + channel, *_covered(windows, positions, taps)]
-    return b.read(_padded(x, windows, fill), shape, at), b.read(
-        weights, shape, [filter_, channel, *taps]
-    )
-
-
-def convolve(x: Proxy, weights: Proxy, windows: Sequence[Window], groups: int = 1) -> Proxy:
-    patches, filters = convolution_factors(x, weights, windows, groups)
-    return b.reduce(Op.ADD, patches * filters, -1)
+    patches = b.read(_padded(x, windows, 0), shape, at)
+    return b.reduce(Op.ADD, patches * b.read(weights, shape, [filter_, channel, *taps]), -1)
 
 
 def _trimmed(window: Window, size: int) -> Window:

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+from fusewright import passes
 from fusewright.core.scalar import Op
 from fusewright.errors import ModelError
 from fusewright.graph.nodes import Map, Reduce, in_order
+from fusewright.target.chips import named_chip
 from tests.support import oracle
 from tests.support.onnx_runner import import_graph, one_node, run
 
@@ -63,7 +65,9 @@ def test_a_zero_point_along_the_summed_axis_is_refused():
 
 def test_zero_points_cost_one_sum_for_each_row_and_column():
     inputs = codes("u1", 5, 9), codes("i1", 9, 7), np.uint8(3), np.int8(-2)
-    sums = [n for n in nodes_of(one_node("MatMulInteger", *inputs)) if isinstance(n, Reduce)]
+    graph = import_graph(*one_node("MatMulInteger", *inputs, fed=2))
+    ready = passes.prepared(graph, named_chip("sm_90"))
+    sums = [n for n in in_order(ready.roots) if isinstance(n, Reduce)]
     assert sorted(node.shape for node in sums) == [(1, 7), (5, 1), (5, 7)]
 
 

@@ -12,13 +12,12 @@ from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.ops.elementary import power
 from fusewright.ops.norms import per_channel
-from fusewright.ops.quantized import integer_dot
+from fusewright.ops.quantized import centred
 from fusewright.ops.scatters import scatter_elements
 from fusewright.ops.transposed import Spread, convolve_transposed, overlap_add
 from fusewright.ops.windows import (
     Window,
     average_pool,
-    convolution_factors,
     convolve,
     lp_pool,
     max_pool,
@@ -149,13 +148,12 @@ def _conv_integer(call: Call) -> Proxy:
     x, weights = eight_bit_operand(call, 0), eight_bit_operand(call, 1)
     x_zero, weight_zero = zero_point(call, 2, x), zero_point(call, 3, weights)
     x_zero = None if x_zero is None else b.reshape(x_zero, ())
-    windows, groups = filter_windows(call, x, weights), call.integer("group", 1)
-    factors = convolution_factors(x, weights, windows, groups, 0 if x_zero is None else x_zero)
     if weight_zero is not None and weight_zero.size != 1:
-        weight_zero = per_channel(weight_zero, factors[0].shape[:-1])
+        weight_zero = b.arrange(b.reshape(weight_zero, [-1]), weights.shape, [0])
     elif weight_zero is not None:
         weight_zero = b.reshape(weight_zero, ())
-    return integer_dot(*factors, x_zero, weight_zero)
+    windows, groups = filter_windows(call, x, weights), call.integer("group", 1)
+    return convolve(centred(x, x_zero), centred(weights, weight_zero), windows, groups)
 
 
 def _pool_windows(call: Call) -> list[Window]:

@@ -1,0 +1,183 @@
+"""Sums are linear: scales and zero points leave a sum of products, which then has raw codes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from fusewright.core.dtypes import DType
+from fusewright.core.extents import choosing
+from fusewright.core.scalar import Op
+from fusewright.fusion.convolutions import is_dense, patches_of
+from fusewright.fusion.quantized.borders import sums_inside
+from fusewright.fusion.quantized.forms import Dequantized, dequantized, is_code
+from fusewright.fusion.quantized.parameters import (
+    compact,
+    folded,
+    is_single,
+    number_in,
+    unless_zero,
+)
+from fusewright.fusion.quantized.rewriting import Uses, rewritten
+from fusewright.fusion.quantized.signs import OTHER, SHIFT, byte_pairs, turned
+from fusewright.graph import builder as b
+from fusewright.graph import nodes as g
+from fusewright.graph.builder import Proxy
+from fusewright.ops.known import is_fed
+from fusewright.ops.quantized import BYTES, CODES
+from fusewright.target.chip import Chip
+
+_DEEPEST_SUM = (2**31 - 1) // 255**2  # of centred bytes, that an int32 is sure to hold
+
+
+@dataclass(frozen=True)
+class _Factor:
+    """Its zero point and its scale are compact, and do not vary along the sum."""
+
+    form: Dequantized
+    codes: Proxy
+    zero: Proxy | None
+    scale: Proxy | None
+
+    @cached_property
+    def laid_out(self) -> Proxy:
+        return self.form.laid_out(self.codes)
+
+    @property
+    def is_known(self) -> bool:
+        return not is_fed(self.codes.node)
+
+    def as_type(self, dtype: DType) -> _Factor:
+        if dtype is self.codes.dtype:
+            return self
+        shift = b.constant(SHIFT[self.codes.dtype], DType.I32)
+        zero = unless_zero(shift if self.zero is None else self.zero + shift)
+        return _Factor(self.form, turned(self.codes), zero, self.scale)
+
+
+def _factors(node: g.Node) -> tuple[_Factor, _Factor] | None:
+    """The activations, and then the weights or whatever stands for them."""
+    match node:
+        case g.Reduce(op=Op.ADD, source=g.Map(op=Op.MUL, arguments=(left, right))) if is_fed(node):
+            is_exact = node.dtype is DType.I32 or node.dtype.wide is DType.F32
+            if is_exact and (x := _factor(left)) and (y := _factor(right)):
+                return (y, x) if x.is_known else (x, y)
+    return None
+
+
+def _factor(node: g.Node) -> _Factor | None:
+    if not (form := dequantized(node)):
+        return None
+    zero, scale = (each and compact(each) for each in (form.zero, form.scale))
+    if not all(x is None or is_single(x.shape[-1]) for x in (zero, scale)):
+        return None
+    if form.paddings and zero is not None and not (is_single(zero.size) and _holds(form, zero)):
+        return None
+    zero = None if zero is None else unless_zero(b.squeeze(zero, -1))
+    return _Factor(form, Proxy(form.codes), zero, None if scale is None else b.squeeze(scale, -1))
+
+
+def _holds(form: Dequantized, zero: Proxy) -> bool:
+    """Whether the zero point is one of the codes, so that it could pad them."""
+    low, high = form.codes.dtype.limits
+    number = number_in(zero.node)
+    return is_code(zero.node, form.codes.dtype) if number is None else low <= number <= high
+
+
+def has_coded_products(graph: g.Graph) -> bool:
+    order = g.in_order(graph.roots)
+    casts = (x.arguments[0] for x in order if isinstance(x, g.Map) and x.op is Op.CAST)
+    return any(x.dtype in CODES and is_fed(x) for x in casts) and any(map(_factors, order))
+
+
+def multiply_codes(graph: g.Graph, chip: Chip) -> g.Graph:
+    pairs = byte_pairs(chip)
+
+    def rule(node: g.Node, _: Uses) -> g.Node:
+        if not (factors := _factors(node)):
+            return node
+        x, y = factors
+        if {x.codes.dtype, y.codes.dtype} <= {*BYTES} and _suits_integers(node):
+            total = _integer_sum(*_with_best_signs(x, y, pairs))
+        else:
+            dtype = node.dtype.wide
+            total = _dot(_centred(x, dtype), _centred(y, dtype))
+        total = total.cast(node.dtype.wide)
+        if scales := [each.scale.cast(total.dtype) for each in factors if each.scale is not None]:
+            total *= folded(scales[0] * scales[1] if scales[1:] else scales[0])
+        return total.cast(node.dtype).node
+
+    return rewritten(graph, rule)
+
+
+def _suits_integers(node: g.Node) -> bool:
+    """A depthwise convolution has no matrix to multiply, and floats hold its short sums."""
+    with choosing():
+        if (patches := patches_of(node)) and not is_dense(patches):
+            return False
+    return node.dtype is DType.I32 or node.operands[0].shape[-1] <= _DEEPEST_SUM
+
+
+def _dot(x: Proxy, y: Proxy) -> Proxy:
+    return b.reduce(Op.ADD, x * y, -1)
+
+
+def _centred(factor: _Factor, dtype: DType) -> Proxy:
+    if factor.zero is None:
+        return factor.laid_out.cast(dtype)
+    if not factor.form.paddings:
+        return factor.laid_out.cast(dtype) - b.unsqueeze(factor.zero, -1).cast(dtype)
+    return factor.form.laid_out(factor.codes.cast(dtype) - b.reshape(factor.zero, ()).cast(dtype))
+
+
+def _with_best_signs(
+    x: _Factor, y: _Factor, pairs: set[tuple[DType, ...]]
+) -> tuple[_Factor, _Factor]:
+    """Constants turn over at no cost, and their zero point costs a sum of the activations."""
+
+    def cost(pair: tuple[_Factor, _Factor]) -> tuple[int, ...]:
+        turns = [new is not old for new, old in zip(pair, (x, y), strict=True)]
+        has_sums = pair[1].zero is not None
+        return turns[0], turns[1] and not y.is_known, has_sums, turns[1]
+
+    options = [
+        (x.as_type(left), y.as_type(right))
+        for left in (x.codes.dtype, OTHER[x.codes.dtype])
+        for right in (y.codes.dtype, OTHER[y.codes.dtype])
+        if (left, right) in pairs
+    ]
+    return min(options, key=cost)
+
+
+def _integer_sum(x: _Factor, y: _Factor) -> Proxy:
+    """`sum(x y) - zy sum(x) - zx sum(y - zy)`, with `x` padded by zeros, which copies can make.
+
+    The last sum then leaves out the padding. If that is no small table, the padding is `zx`.
+    """
+    left, right, correction = x.laid_out.cast(DType.I32), _filled(y), None
+    if x.zero is not None:
+        weights = right if y.zero is None else right - b.unsqueeze(y.zero, -1)
+        if x.form.paddings:
+            correction = sums_inside(_line(weights), x.form.paddings, left.node.axes, x.zero)
+        if correction is None:
+            left, correction = _filled(x), folded(folded(_sum(weights)) * x.zero)
+    total = _dot(left, right)
+    total = total if y.zero is None else total - _sum(left) * y.zero
+    return total if correction is None else total - correction
+
+
+def _filled(factor: _Factor) -> Proxy:
+    if factor.zero is None or not factor.form.paddings:
+        return factor.laid_out.cast(DType.I32)
+    fill = folded(b.reshape(factor.zero, ()).cast(factor.codes.dtype))
+    return factor.form.laid_out(factor.codes, fill).cast(DType.I32)
+
+
+def _line(factor: Proxy) -> Proxy:
+    """Compact, but for the summed axis."""
+    small = compact(factor.node)
+    return b.broadcast_to(small, (*small.shape[:-1], factor.shape[-1]))
+
+
+def _sum(factor: Proxy) -> Proxy:
+    return b.reduce(Op.ADD, _line(factor), -1)
