@@ -102,6 +102,7 @@ from fusewright.language.hints import (
     scheduling_barrier as scheduling_barrier,
 )
 from fusewright.language.indices import IndexEmitter as IndexEmitter
+from fusewright.language.integers import even_and_odd as even_and_odd, integer_dot as integer_dot
 from fusewright.language.matrices import dot2 as dot2, mma as mma, scaled_mma as scaled_mma
 from fusewright.language.memory import Array as Array, shared as shared
 from fusewright.language.printing import print as print

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from fusewright.core.extents import greatest, is_dynamic, likely, smaller
 from fusewright.schedule.cpu.panel import pitch_of
-from fusewright.schedule.cpu.tile import RegisterTile
+from fusewright.schedule.cpu.tile import MultiplyAdd, RegisterTile
 from fusewright.schedule.spans import ceiling, rounded_up
 from fusewright.target.chip import Chip
 
@@ -90,6 +90,7 @@ class Problem:
     lanes: int
     item_bytes: int
     has_open_depth: bool = False
+    kind: MultiplyAdd = MultiplyAdd.PLAIN
 
     def best(self, chip: Chip) -> Blocking:
         return min(self._candidates(chip), key=lambda each: self._cycles(each, chip.processors))
@@ -116,10 +117,12 @@ class Problem:
         longest = longest_chunk(chip, self.item_bytes * self.dots, self.lanes)
         chunks = ceiling(self.depth, max(longest // self.taps, 1) * self.taps)
         depths = sorted({self._chunk(chunks), self._chunk(2 * chunks)}, reverse=True)
-        tiles = RegisterTile.fitting(chip, self.lanes)
+        tiles = RegisterTile.fitting(chip, self.lanes, self.kind)
         # An image gives scalars, rather than be turned twice, if its filters fill a vector.
         is_last = self.resident.stretch and not self.resident.is_columns
         ways = (True,) if is_last and self.streamed.lines >= self.lanes else (True, False)
+        if self.kind is MultiplyAdd.GUARDED:  # the guard is on the resident lines
+            ways = (True,)
         for chunk, tile, streams_vectors in itertools.product(depths, tiles, ways):
             sides = (self.resident, not streams_vectors), (self.streamed, streams_vectors)
             if all(side.suits(tile, as_vectors=as_vectors) for side, as_vectors in sides):
@@ -160,9 +163,10 @@ class Problem:
         resident = min(blocking.resident, self.resident.lines)
         streamed = min(blocking.streamed, self.streamed.lines)
         scalars, width = (resident, streamed) if streams_vectors else (streamed, resident)
+        floors = self.depth * tile.cycles(1, width) / 2 if self.kind is MultiplyAdd.GUARDED else 0
         tiles = ceiling(scalars, tile.scalars) * ceiling(width, tile.width)
         arithmetic = self.depth * (step := tile.cycles(scalars, width))
-        arithmetic += ceiling(self.depth, blocking.chunk) * tiles * _TILE_CYCLES
+        arithmetic += ceiling(self.depth, blocking.chunk) * tiles * _TILE_CYCLES + floors
         fetched = streamed * self.depth * self.item_bytes
         waiting = 0 if blocking.sweeps else fetched / _MEMORY_BYTES_PER_CYCLE - arithmetic
         cycles = arithmetic + _WAITING * max(waiting, 0)

@@ -111,6 +111,8 @@ class CpuEpilogue:
         """Whether it may be written out for each vector of a tile."""
         if any(isinstance(node, e.Loop) for node in e.walk(self.value)):
             return False
+        if self.value.dtype.bits == 8:  # several vectors are packed into one
+            return False
         divides = periods(self.column, [self.place, *e.indices(self.value)])
         return not divides and operations(self.value) <= _LIGHT
 

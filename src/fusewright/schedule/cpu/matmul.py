@@ -11,9 +11,10 @@ from typing import TypeVar
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import bound, greatest, is_dynamic, likely
+from fusewright.core.extents import bound, divides, greatest, is_dynamic, likely
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
+from fusewright.fusion.contraction import is_constant
 from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
@@ -22,12 +23,23 @@ from fusewright.fusion.thin import Statistic, ThinMatmul
 from fusewright.schedule.cpu.blocking import Blocking, OperandFacts, Problem, longest_chunk
 from fusewright.schedule.cpu.codes import CodedMatrix
 from fusewright.schedule.cpu.epilogue import CpuEpilogue
-from fusewright.schedule.cpu.matrix import Matrix
+from fusewright.schedule.cpu.guard import Guard
+from fusewright.schedule.cpu.matrix import OCTET, QUAD, Matrix
 from fusewright.schedule.cpu.panel import Panel, Read, lanes_of
 from fusewright.schedule.cpu.prefetch import Prefetcher
+from fusewright.schedule.cpu.quads import (
+    QuadFactors,
+    along_depth,
+    flat_rows,
+    of_bytes,
+    packed_quads,
+    scalar_quads,
+    turned_quads,
+    zipped_quads,
+)
 from fusewright.schedule.cpu.staging import CODED_WIDTH, in_place, staged
 from fusewright.schedule.cpu.strips import Strips
-from fusewright.schedule.cpu.tile import Factors, multiply
+from fusewright.schedule.cpu.tile import Factors, MultiplyAdd, multiply
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, run_loops
 from fusewright.schedule.spans import Span, block_coordinates, ceiling
@@ -37,7 +49,11 @@ from fusewright.target.chip import Chip
 _OPEN_DEPTH = 256  # at least, for a chunk of a depth that is known only at run time
 _MOST_STATISTICS = 1024
 _SHALLOW = 256  # a depth up to which a trip through memory would slow each tile
+_LEAST_GUARDED = 3, 16  # rows and columns that make up for sorting the steps
+_GUARD_COPIES = 2.0
 _T = TypeVar("_T")
+
+Source = Read | Guard
 
 
 @dataclass(frozen=True)
@@ -51,15 +67,25 @@ class CpuMatmul:
     strips: tuple[Strips, ...] = field(default=(), repr=False)  # of the resident one, for each dot
     threads = 1
 
+    @property
+    def has_integer_dots(self) -> bool:
+        """Whether it multiplies bytes by instructions that sum several products."""
+        return self.blocking.tile.kind is not MultiplyAdd.PLAIN
+
     @staticmethod
     def choose(product: ThinMatmul, chip: Chip, kept: frozenset[e.Source]) -> CpuMatmul | None:
+        kind, product = multiply_add(product, chip)
         matmul, dtype, lanes = product.matmul, product.dtype, lanes_of(product.dtype, chip)
         rows, columns = (_operands(matmul, of_columns=each) for each in (False, True))
-        longest = longest_chunk(chip, max(dtype.bytes, 4) * len(matmul.dots), lanes)
-        stretch, strips = _as_scalars(rows, dtype, longest)
+        step = 1 if kind is MultiplyAdd.PLAIN else QUAD  # depths, which the blocking takes for one
+        longest = step * longest_chunk(chip, max(dtype.bytes, 4) * len(matmul.dots), lanes)
+        stretch, strips = _as_scalars(rows, _held_as(rows[0], kind, dtype), longest)
+        is_guarded = kind is MultiplyAdd.GUARDED
         streams_columns = bool(strips) or _urge_to_stream(columns[0]) >= _urge_to_stream(rows[0])
+        streams_columns |= is_guarded
         resident, streamed = (rows, columns) if streams_columns else (columns, rows)
-        streamed = [each.packed(lanes, kept) for each in streamed]
+        streamed = [_packed(each, kind, lanes, kept) for each in streamed]
+        held_as, passed_as = (_held_as(each[0], kind, dtype) for each in (resident, streamed))
         if likely(matmul.row.size) == 1 and not all(each.is_packed for each in streamed):
             return None  # a reduction reads it as it lies
         run = resident[0].run if len({(each.run, each.taps) for each in resident}) == 1 else None
@@ -68,21 +94,24 @@ class CpuMatmul:
             run, taps = None, resident[0].window
         if not streams_columns:
             is_last = resident[0].lies_along_depth
-            stretch, strips = _as_scalars(resident, dtype, longest) if is_last else (None, ())
+            stretch, strips = _as_scalars(resident, held_as, longest) if is_last else (None, ())
         if stretch:
             run, taps = None, stretch
-        if run is None and taps == 1 and CodedMatrix.find(streamed[0].value, matmul.depth, chip):
+        if step > 1:
+            taps = math.lcm(taps, OCTET) // step if taps > 1 or run else 1
+        elif run is None and taps == 1 and CodedMatrix.find(streamed[0].value, matmul.depth, chip):
             taps = CODED_WIDTH
-        held = _side(resident, dtype, run, is_columns=not streams_columns)
-        sides = (
-            replace(held, copies=strips[0].copies if strips else None, stretch=stretch),
-            _side(streamed, dtype, None, is_columns=streams_columns),
-        )
+        held = _side(resident, held_as, run, is_columns=not streams_columns)
+        held = replace(held, copies=strips[0].copies if strips else None, stretch=stretch)
+        if is_guarded:
+            held = replace(held, plain_scalars=False, copies=_GUARD_COPIES, pitch=None)
+        sides = held, _side(streamed, passed_as, None, is_columns=streams_columns)
         depth = min(greatest(matmul.depth.size), max(likely(matmul.depth.size), _OPEN_DEPTH))
-        sizes = likely(matmul.batch.size), depth, taps, len(matmul.dots)
-        problem = Problem(*sides, *sizes, lanes, max(dtype.bytes, 4), is_dynamic(matmul.depth.size))
+        sizes = likely(matmul.batch.size), ceiling(depth, step), taps, len(matmul.dots), lanes
+        problem = Problem(*sides, *sizes, max(dtype.bytes, 4), is_dynamic(matmul.depth.size), kind)
         lines = resident[0].line.size, streamed[0].line.size
         blocking = problem.for_any(problem.best(chip), lines, chip)
+        blocking = replace(blocking, chunk=step * blocking.chunk)
         return CpuMatmul(streams_columns, blocking, run, kept, product, stretch, strips)
 
     def blocks(self, nest: Nest) -> int:
@@ -130,10 +159,11 @@ class _Block:
         self.passes = ceiling(held, self.blocking.steps[0])
         self.resident = _operands(matmul, of_columns=not config.streams_columns)
         self.streamed = [
-            each.packed(self.blocking.steps[1], config.kept)
+            _packed(each, self.blocking.tile.kind, self.blocking.steps[1], config.kept)
             for each in _operands(matmul, of_columns=config.streams_columns)
         ]
         self.epilogue = CpuEpilogue(emitter, matmul.value, matmul.place, matmul.row, matmul.column)
+        self.kind = self.blocking.tile.kind
         self.is_turned = self.blocking.streams_vectors != config.streams_columns
         self.ends_tiles = self.blocking.chunk >= greatest(matmul.depth.size) and not self.is_turned
         is_shallow = self.ends_tiles and self.blocking.chunk <= _SHALLOW and len(matmul.dots) == 1
@@ -158,45 +188,48 @@ class _Block:
             finish = self.epilogue.store_turned if self.is_turned else self.epilogue.store
             finish(scalars, vectors, dict(enumerate(sums)))
 
-    def _pass_over(self, held: list[Read], depths: Span, lines: Span, sums: list[Panel]) -> None:
+    def _pass_over(self, held: list[Source], depths: Span, lines: Span, sums: list[Panel]) -> None:
         """One streamed tile, times every resident one."""
         emitter, (resident_step, step) = self.emitter, self.blocking.steps
-        passing = self._readers(self.streamed, depths, lines, is_resident=False)
+        factors = self._factors(held, depths, lines)
         streams = [
             Prefetcher(emitter, each, step, depths.most, self.passes) for each in self.streamed
         ]
         corner = streams[0].following(depths, lines, self.streams)
-        by_lines = [x.lies_along_depth and not x.is_plain(self.dtype) for x in self.streamed]
+        by_lines = [
+            x.lies_along_depth and not (x.is_packed or x.is_plain(self.dtype))
+            for x in self.streamed
+        ]
         for each in itertools.compress(streams, by_lines):
             each.prefetch_lines(corner)
             lang.scheduling_barrier()  # the tiles need the registers that staging had
         with self.residents.pieces(emitter, resident_step) as others:
             done = (others.first - self.residents.first) // resident_step * depths.most
 
-            def prefetch(dot: int, depth: Index) -> None:
+            def prefetch(dot: int, depth: Index, count: int) -> None:
                 if not by_lines[dot]:
-                    streams[dot].prefetch(corner, done + depth - depths.first)
+                    streams[dot].prefetch(corner, done + depth - depths.first, count)
 
-            self._tile((held, passing), (others, lines, depths), sums, prefetch)
+            self._tile(factors, (others, lines, depths), sums, prefetch)
 
-    def _sweep(self, held: list[Read], depths: Span, sums: list[Panel]) -> None:
+    def _sweep(self, held: list[Source], depths: Span, sums: list[Panel]) -> None:
         """Each resident tile, times every streamed one, so that results are stored in order."""
         emitter, (resident_step, step) = self.emitter, self.blocking.steps
-        passing = self._readers(self.streamed, depths, self.streams, is_resident=False)
+        factors = self._factors(held, depths, self.streams)
         with (
             self.residents.pieces(emitter, resident_step) as others,
             self.streams.pieces(emitter, step) as lines,
         ):
-            self._tile((held, passing), (others, lines, depths), sums, lambda *_: None)
+            self._tile(factors, (others, lines, depths), sums, lambda *_: None)
 
     def _tile(
         self,
-        reads: tuple[list[Read], list[Read]],
+        factors: Sequence[Factors],
         spans: tuple[Span, Span, Span],
         sums: list[Panel],
-        each_step: Callable[[int, Index], None],
+        each_step: Callable[[int, Index, int], None],
     ) -> None:
-        """The resident operand's reads and span come first."""
+        """The resident operand's span comes first."""
         emitter, depths = self.emitter, spans[2]
         scalars, vectors = self._oriented(*spans[:2])
         resumes = depths.most < greatest(self.matmul.depth.size) and emitter.index(depths.first) > 0
@@ -207,10 +240,10 @@ class _Block:
         def finish(row: Index, column: Index, total: lang.Value) -> None:
             self.epilogue.store_vector(row, column, {0: total})
 
-        for dot, (total, *pair) in enumerate(zip(sums, *reads, strict=True)):
+        for dot, (total, pair) in enumerate(zip(sums, factors, strict=True)):
             multiply(
                 emitter,
-                Factors(*self._oriented(*pair), self.config.stretch),
+                pair,
                 (scalars, vectors, depths),
                 total,
                 resumes=resumes,
@@ -224,14 +257,60 @@ class _Block:
         """What belongs to a tile's scalars, and what to its vectors."""
         return (resident, streamed) if self.blocking.streams_vectors else (streamed, resident)
 
+    def _factors(self, held: list[Source], depths: Span, lines: Span) -> list[Factors]:
+        """For each dot, with these streamed lines."""
+        passing = self._readers(self.streamed, depths, lines, is_resident=False)
+        stretch = self.config.stretch
+
+        def pair(dot: int, resident: Source, streamed: Source) -> Factors:
+            assert not isinstance(streamed, Guard)
+            if isinstance(resident, Guard):
+                return resident.factors(streamed, lines, self.blocking.tile.width)
+            reads = self._oriented(resident, streamed)
+            if self.kind is MultiplyAdd.PLAIN:
+                return Factors(*reads, stretch)
+            types = self._oriented(self.resident[dot].value.dtype, self.streamed[dot].value.dtype)
+            return QuadFactors(*reads, None if (stretch or 0) % QUAD else stretch, types)
+
+        return [*map(pair, itertools.count(), held, passing)]
+
+    def _quads(self, matrix: Matrix, depths: Span, lines: Span, *, is_resident: bool) -> Source:
+        emitter, config, dtype = self.emitter, self.config, matrix.value.dtype
+        for_vectors, spans = self.blocking.streams_vectors != is_resident, (depths, lines)
+        stretch, strips = (config.stretch, config.strips) if is_resident else (None, ())
+        if matrix.is_packed:
+            return packed_quads(emitter, matrix)
+        if strips:
+            read = strips[self.resident.index(matrix)].staged(emitter, dtype, depths, lines)
+        elif matrix.lies_along_depth or stretch:
+            read = along_depth(emitter, matrix)
+        elif matrix.run is None:
+            return zipped_quads(emitter, in_place(emitter, matrix, dtype), spans)
+        else:
+            by_runs = is_resident and config.run is not None
+            read = staged(emitter, matrix, dtype, spans, for_vectors=True, by_runs=by_runs)
+            return zipped_quads(emitter, read, spans)
+        is_guarded = is_resident and self.kind is MultiplyAdd.GUARDED
+        is_whole = divides(QUAD, stretch or matrix.depth.size)
+        if is_whole and (strips or matrix.is_plain(dtype)) and not (for_vectors or is_guarded):
+            return scalar_quads(read)
+        rows = flat_rows(emitter, matrix, read, spans, stretch)
+        if is_guarded:
+            return Guard(emitter, rows, spans, self.blocking.tile.scalars)
+        if for_vectors:
+            return turned_quads(emitter, rows, spans)
+        return scalar_quads(lambda depth, line, width: rows.read(line, depth, width))
+
     def _readers(
         self, matrices: Sequence[Matrix], depths: Span, lines: Span, *, is_resident: bool
-    ) -> list[Read]:
+    ) -> list[Source]:
         emitter, dtype = self.emitter, self.dtype
         for_vectors = self.blocking.streams_vectors != is_resident
         by_runs = is_resident and self.config.run is not None
 
-        def reader(matrix: Matrix) -> Read:
+        def reader(matrix: Matrix) -> Source:
+            if self.kind is not MultiplyAdd.PLAIN:
+                return self._quads(matrix, depths, lines, is_resident=is_resident)
             plain = matrix.is_plain(dtype)
             # A tile that is used once is widened in registers.
             if matrix.is_packed and (plain or self.passes == 1) if for_vectors else plain:
@@ -251,6 +330,34 @@ def _operands(matmul: Matmul, *, of_columns: bool) -> list[Matrix]:
     if of_columns:
         return [Matrix(dot.right, matmul.column, matmul.depth) for dot in matmul.dots]
     return [Matrix(dot.left, matmul.row, matmul.depth) for dot in matmul.dots]
+
+
+def multiply_add(product: ThinMatmul, chip: Chip) -> tuple[MultiplyAdd, ThinMatmul]:
+    """The quickest kind that is exact, and the product with its operands in the types for it."""
+    native, matmul = {*chip.integer_dots}, product.dtype is DType.I32 and of_bytes(product.matmul)
+    if not matmul:
+        return MultiplyAdd.PLAIN, product
+    narrow = replace(product, matmul=matmul)
+    pairs = {(dot.left.dtype, dot.right.dtype) for dot in matmul.dots}
+    if all({(a, b, DType.I32), (b, a, DType.I32)} & native for a, b in pairs):
+        return MultiplyAdd.DOT, narrow
+    if (DType.I16, DType.I16, DType.I32) not in native:
+        return MultiplyAdd.PLAIN, product
+    rows, sizes = _operands(matmul, of_columns=False), (matmul.row.size, matmul.column.size)
+    suits = all((*pair, DType.I16) in native for pair in pairs) and all(
+        each.lies_along_depth and not is_constant(each.value) for each in rows
+    )
+    is_large = all(likely(size) >= least for size, least in zip(sizes, _LEAST_GUARDED, strict=True))
+    return MultiplyAdd.GUARDED if suits and is_large else MultiplyAdd.WIDENED, narrow
+
+
+def _held_as(matrix: Matrix, kind: MultiplyAdd, dtype: DType) -> DType:
+    """The type in which a tile reads an operand."""
+    return dtype if kind is MultiplyAdd.PLAIN else matrix.value.dtype
+
+
+def _packed(matrix: Matrix, kind: MultiplyAdd, size: int, kept: frozenset[e.Source]) -> Matrix:
+    return matrix.packed(size, kept) if kind is MultiplyAdd.PLAIN else matrix.in_quads(size, kept)
 
 
 def _as_scalars(

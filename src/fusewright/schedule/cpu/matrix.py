@@ -10,14 +10,16 @@ import numpy as np
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import greatest, is_dynamic
 from fusewright.core.index import ONE, Axis, Index
+from fusewright.core.scalar import Op
 from fusewright.core.strides import is_symbolic
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import periods, position_of, size_of
 from fusewright.schedule.frame import Packed
-from fusewright.schedule.spans import ceiling
+from fusewright.schedule.spans import ceiling, rounded_up
 from fusewright.schedule.vectors import contiguous_bytes, typical_steps
 
+QUAD, OCTET = 4, 8  # depths of bytes that a lane multiplies at once, and that a step takes at most
 _NEAR = 4  # elements between neighbours that one wide load and a shuffle still serve
 _SHORTEST_RUN, _MOST_TAPS = 4, 11
 _MOST_GROWTH = 1.25
@@ -33,6 +35,11 @@ class Matrix:
 
     def at(self, depth: Index, line: Index) -> e.Expr:
         return e.substitute(self.value, {self.depth: depth, self.line: line})
+
+    def or_zero(self, depth: Index, line: Index) -> e.Expr:
+        """Zero past the last depth."""
+        value, exists = self.at(depth % self.depth.size, line), e.negative(depth - self.depth.size)
+        return e.apply(Op.SELECT, exists, value, e.const(0, value.dtype))
 
     @property
     def crosswise(self) -> Matrix:
@@ -128,24 +135,42 @@ class Matrix:
 
         return replace(self, value=repacked(self.value))
 
-    def _tiled(self, value: e.Expr, size: int, kept: frozenset[e.Source]) -> e.Expr | None:
+    def in_quads(self, size: int, kept: frozenset[e.Source]) -> Matrix:
+        """A constant's bytes as [tile of `size` lines, quad, line, depth], made up with zeros."""
+        value, depth = self.value, self.depth
+        if is_dynamic(self.line.size, depth.size) or not {self.line, depth} <= value.free:
+            return self
+        tiled = self._tiled(value, min(size, self.line.size), kept, QUAD)
+        return replace(self, value=tiled or value)
+
+    def _tiled(
+        self, value: e.Expr, size: int, kept: frozenset[e.Source], together: int = 1
+    ) -> e.Expr | None:
+        """So many depths of a line stay `together`."""
         sources = e.tensors(value)
         if e.lookups(value) or not all(each.is_constant and each not in kept for each in sources):
             return None
         if any(map(is_symbolic, e.indices(value))):
             return None
-        shared = self._depths_sharing(value)
+        shared = self._depths_sharing(value) if together == 1 else 1
         batches = sorted(value.free - {self.line, self.depth}, key=str)
         group = Axis.of("group", ceiling(self.depth.size, shared))
         needed = size_of([*batches, group, self.line]) * value.dtype.bytes
         if needed > _MOST_GROWTH * sum(each.size * each.dtype.bytes for each in sources):
             return None
         tile, within = Axis.of("tile", ceiling(self.line.size, size)), Axis.of("within", size)
-        axes = [*batches, tile, group, within]
         wrapped = (tile.index * size + within.index) % self.line.size
-        placed = e.substitute(value, {self.line: wrapped, self.depth: group.index * shared})
         line, depth = self.line.index, self.depth.index
-        point = {tile: line // size, group: depth // shared, within: line % size}
+        point = {tile: line // size, within: line % size}
+        if together == 1:
+            axes = [*batches, tile, group, within]
+            placed = e.substitute(value, {self.line: wrapped, self.depth: group.index * shared})
+            point[group] = depth // shared
+        else:
+            group = Axis.of("group", rounded_up(self.depth.size, OCTET) // together)
+            axes = [*batches, tile, group, within, member := Axis.of("member", together)]
+            placed = self.or_zero(position_of([group, member]), wrapped)
+            point |= {group: depth // together, member: depth % together}
         return e.load(Packed(Nest.over(axes, placed)), position_of(axes).substitute(point))
 
     def _depths_sharing(self, value: e.Expr) -> int:

@@ -25,6 +25,11 @@ def lanes_of(dtype: DType, chip: Chip) -> int:
     return chip.arithmetic_bytes // max(dtype.wide.bytes, 4)
 
 
+def filling(dtype: DType, chip: Chip) -> int:
+    """The elements that fill a register. Arithmetic widens narrow ones, but a copy does not."""
+    return chip.arithmetic_bytes // dtype.wide.bytes
+
+
 def pitch_of(minors: int, lanes: int) -> int:
     """Whole vectors. Long rows get an odd number, so that they fall in different cache sets."""
     vectors = ceiling(minors, lanes)
@@ -47,7 +52,7 @@ class Panel:
 
     @staticmethod
     def new(emitter: Emitter, name: str, dtype: DType, majors: int, minors: int) -> Panel:
-        pitch = pitch_of(minors, lanes_of(dtype, emitter.chip))
+        pitch = pitch_of(minors, filling(dtype, emitter.chip))
         return Panel(emitter, lang.shared(name, dtype, majors * pitch), pitch, Index.of(0))
 
     def at(self, major: Index, minor: Index) -> Panel:

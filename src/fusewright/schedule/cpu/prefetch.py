@@ -45,16 +45,16 @@ class Prefetcher:
             emitter.bind("tile", next_tile, line.bounds[1] // self.size + 1) * self.size,
         )
 
-    def prefetch(self, corner: tuple[Index, Index], step: Index) -> None:
-        """The share of the tile at `corner` that falls to a step, counted over all passes."""
+    def prefetch(self, corner: tuple[Index, Index], step: Index, count: int) -> None:
+        """The share of the tile at `corner` that falls to so many depths, of all passes' ones."""
         matrix, steps = self.matrix, self.passes * self.chunk
         for load in matrix.loads:
             last = self.chunk - 1, min(self.size, greatest(matrix.line.size)) - 1
             extent = (self._offset(load, *last) - self._offset(load, 0, 0)).bounds[1] + 1
             if e.lookups(load) or not 0 < extent <= self.size * self.chunk:
                 continue  # the tile is not in one piece
-            stride, array = ceiling(extent, steps), self.emitter.frame.array(load.tensor)
-            start = self._offset(load, *corner) + step * stride
+            stride, array = ceiling(count * extent, steps), self.emitter.frame.array(load.tensor)
+            start = self._offset(load, *corner) + step // count * stride
             for skip in range(0, stride, CACHE_LINE // load.dtype.bytes):
                 array.prefetch(self.emitter.index(start + skip))
 

@@ -19,7 +19,7 @@ from fusewright.fusion.splitting import periods, size_of
 from fusewright.fusion.window import Slide, find_window
 from fusewright.schedule.cpu.edges import channel_vectors, clear_stretch
 from fusewright.schedule.cpu.matrix import Matrix, jumps
-from fusewright.schedule.cpu.panel import Panel, Read, lanes_of
+from fusewright.schedule.cpu.panel import Panel, Read, filling
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, hoist
 from fusewright.schedule.spans import Span, ceiling
@@ -71,7 +71,7 @@ class Strips:
         return (self.stride + (self.taps - self.stride) / likely(self.length)) / self.taps
 
     def staged(self, emitter: Emitter, dtype: DType, depths: Span, lines: Span) -> Read:
-        """The depths are whole stretches."""
+        """The depths are whole stretches, along which the reader's vectors lie."""
         stretch, channels, margin = self.stretch, self.channel.size, self.taps - self.stride
         runs = lines.most if is_dynamic(self.length) else ceiling(lines.most - 1, self.length) + 1
         room = (lines.most * self.stride + runs * margin) * channels
@@ -97,7 +97,7 @@ class Strips:
 
         def read(depth: Index, line: Index, width: int) -> lang.Value:
             start = slot(line, line // self.length) * channels
-            return panel.read(depth // stretch, start + depth % stretch, 1)
+            return panel.read(depth // stretch, start + depth % stretch, width)
 
         return read
 
@@ -105,7 +105,7 @@ class Strips:
         self, emitter: Emitter, value: e.Expr, dtype: DType, first: Index, lines: Index
     ) -> Iterator[tuple[Index, int, e.Expr]]:
         """The place, the width and the value of each vector that so many lines need of a strip."""
-        lanes, channels = lanes_of(dtype, emitter.chip), self.channel.size
+        lanes, channels = filling(dtype, emitter.chip), self.channel.size
         start, end = first, first + (lines - 1) * self.stride + self.taps
         if channels >= _FEWEST_CHANNELS:
             for at, _ in clear_stretch(emitter, value, self.position, start, end, 1):

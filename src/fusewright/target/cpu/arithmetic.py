@@ -9,8 +9,8 @@ from fusewright.core.scalar import Op
 from fusewright.target.chip import Chip
 from fusewright.target.cpu.chips import has_feature, is_arm
 from fusewright.target.cpu.erf import PIECES, erf
+from fusewright.target.cpu.registers import by_registers
 from fusewright.target.elementary import sigmoidal
-from fusewright.target.llvm import vectors
 from fusewright.target.llvm.arithmetic import Arithmetic
 from fusewright.target.llvm.builder import LlvmValue, Raw
 
@@ -35,9 +35,7 @@ class CpuArithmetic(Arithmetic):
         if x.dtype is not DType.F32:
             return sigmoidal.erf(self, x)
         lanes = _LANES if self._scales and x.width > PIECES else PIECES
-        pieces = _pieces([vectors.padded(x, lanes)], lanes)
-        whole = vectors.join([erf(self, piece) for (piece,) in pieces])
-        return whole if whole.width == x.width else vectors.permute([whole], range(x.width))
+        return by_registers(lambda piece: erf(self, piece), [x], lanes)
 
     def compute(self, op: Op, operands: Sequence[LlvmValue], result: DType) -> LlvmValue:
         width = operands[0].width
@@ -45,7 +43,7 @@ class CpuArithmetic(Arithmetic):
             return super().compute(op, operands, result)
         # x86 cannot shift bytes by different counts, and within a piece they are often the same.
         compute = super().compute
-        return vectors.join([compute(op, piece, result) for piece in _pieces(operands)])
+        return by_registers(lambda *piece: compute(op, piece, result), operands, _LANES)
 
     def widen(self, x: LlvmValue) -> LlvmValue:
         """An 8-bit float is the top of an f16, for which there is an instruction."""
@@ -63,10 +61,7 @@ class CpuArithmetic(Arithmetic):
         if not self._scales or x.dtype is not DType.F32 or x.width % _LANES:
             return super().doubled(x, times, count)
         options = _EVERY_LANE, _CURRENT_ROUNDING
-        pieces = _pieces([x, times])
-        return vectors.join([x.builder.call(a.type, _SCALE, a, b, a, *options) for a, b in pieces])
-
-
-def _pieces(operands: Sequence[LlvmValue], lanes: int = _LANES) -> list[list[LlvmValue]]:
-    firsts = range(0, operands[0].width, lanes)
-    return [[vectors.permute([x], range(n, n + lanes)) for x in operands] for n in firsts]
+        call = x.builder.call
+        return by_registers(
+            lambda a, b: call(a.type, _SCALE, a, b, a, *options), [x, times], _LANES
+        )

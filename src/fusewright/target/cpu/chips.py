@@ -6,6 +6,7 @@ import math
 import os
 from pathlib import Path
 
+from fusewright.core.dtypes import DType
 from fusewright.core.system.control_groups import folders, read
 from fusewright.target.chip import Chip, Family
 
@@ -28,6 +29,15 @@ def is_arm(triple: str) -> bool:
     return triple.startswith(("aarch64", "arm64"))
 
 
+def _integer_dots(triple: str, features: str) -> tuple[tuple[DType, DType, DType], ...]:
+    u8, i8, i16, i32 = DType.U8, DType.I8, DType.I16, DType.I32
+    if is_arm(triple):
+        return ((i8, i8, i32), (u8, u8, i32)) if has_feature(features, "dotprod") else ()
+    vnni = "avx512vnni" if has_feature(features, "avx512bw") else "avxvnni"
+    optional = {vnni: (u8, i8, i32), "avx2": (u8, i8, i16)}
+    return *(types for x, types in optional.items() if has_feature(features, x)), (i16, i16, i32)
+
+
 def cpu_chip(triple: str, name: str, features: str, cores: int) -> Chip:
     width = 64 if has_feature(features, "avx512bw") else 32 if has_feature(features, "avx2") else 16
     vector_registers = 32 if width == 64 or is_arm(triple) else 16
@@ -42,6 +52,7 @@ def cpu_chip(triple: str, name: str, features: str, cores: int) -> Chip:
         shared_bytes=_STACK_BYTES,
         registers=vector_registers * width // 4,
         cache_bytes=(1 << 20) if width == 64 else (1 << 19),
+        integer_dots=_integer_dots(triple, features),
         quick_subnormals=name in _QUICK_SUBNORMALS,
         features=features,
         triple=triple,
@@ -55,14 +66,18 @@ def _named(name: str, architecture: str, features: str) -> Chip:
 
 CPUS = {
     "x86-64-v3": _named("x86-64-v3", "x86_64", _V3),
+    "x86-64-v3+vnni": _named("x86-64-v3+vnni", "x86_64", f"{_V3} avxvnni"),
     "x86-64-v4": _named("x86-64-v4", "x86_64", _V4),
+    "x86-64-v4+vnni": _named("x86-64-v4+vnni", "x86_64", f"{_V4} avx512vnni"),
     "aarch64": _named("aarch64", "aarch64", "fp-armv8 neon"),
+    "aarch64+dotprod": _named("aarch64+dotprod", "aarch64", "fp-armv8 neon dotprod"),
 }
 
 
 def llvm_name(chip: Chip) -> str:
     """LLVM has no processor that is named for its architecture."""
-    return "generic" if chip.name == "aarch64" else chip.name
+    base = chip.name.partition("+")[0]
+    return "generic" if base == "aarch64" else base
 
 
 def system_of(triple: str) -> str:

@@ -14,6 +14,8 @@ from fusewright.kernel import ir
 from fusewright.target.chip import Chip
 from fusewright.target.cpu.arithmetic import CpuArithmetic
 from fusewright.target.cpu.chips import MOST_THREADS, has_feature, is_arm
+from fusewright.target.cpu.integers import integer_dot
+from fusewright.target.cpu.requantising import Requantising
 from fusewright.target.cpu.threads import Turns
 from fusewright.target.llvm import atomics
 from fusewright.target.llvm.builder import LlvmValue, Raw, listed, spell
@@ -40,6 +42,8 @@ class CpuLowering(Lowering):
         super().__init__(kernel, replace(chip, max_threads=MOST_THREADS), CpuArithmetic(chip))
         self._block = self.builder.slot(_INT32)
         self._turns = Turns(self) if kernel.threads > 1 else None
+        producers = (each for each in ir.walk(kernel.body) if isinstance(each, ir.Producer))
+        self._definitions = {each.result: each for each in producers}
 
     def module(self) -> str:
         builder = self.builder
@@ -67,6 +71,12 @@ class CpuLowering(Lowering):
     def _run_block(self, block: LlvmValue) -> None:
         self._block.set(block)
         (self._turns or self).lower(self.kernel.body)
+
+    def _define(self, definition: ir.Producer) -> LlvmValue:
+        found = not is_arm(self.chip.triple) and Requantising.find(definition, self._definitions)
+        if found and self.kernel.threads == 1:  # turns keep only the values that the kernel reads
+            return found.of(self.values[found.source], self.chip)
+        return super()._define(definition)
 
     def position(self, place: ir.Coordinate) -> LlvmValue:
         if place is ir.Coordinate.BLOCK:
@@ -174,6 +184,9 @@ class CpuLowering(Lowering):
     def define_on_target(self, definition: ir.Producer) -> LlvmValue:
         if isinstance(definition, ir.LaneRead | ir.LaneReduce):
             return self.values[definition.value]
+        if isinstance(definition, ir.IntegerDot):
+            operands = definition.a, definition.b, definition.c
+            return integer_dot(self.chip, *(self.values[each] for each in operands))
         raise self.lacks(definition)
 
     def run_on_target(self, statement: ir.Statement) -> None:

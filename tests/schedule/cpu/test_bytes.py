@@ -1,0 +1,226 @@
+"""The CPU's products of bytes: exact for any values, and made of integer dot instructions."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
+from fusewright.graph import builder as b
+from fusewright.graph.reference import evaluate
+from fusewright.ops.windows import convolution_factors
+from fusewright.runtime.targets import Target
+from fusewright.schedule.cpu.matmul import CpuMatmul
+from fusewright.schedule.cpu.tile import MultiplyAdd
+from fusewright.target.chips import host_cpu, named_chip
+from fusewright.target.compile import generate
+from fusewright.target.cpu.chips import CPUS, cpu_chip, is_arm, shortfall
+from tests.models.building import model_of
+from tests.support.cpu_chips import AVX2, TARGETS, results
+from tests.support.graph_runner import Sketch, configs, only_launch
+from tests.support.one_plan import OnePlan
+from tests.support.windows import channels_first, channels_last, windows
+
+U8, I8, I32 = np.uint8, np.int8, DType.I32
+CRAMPED = {"cache_bytes": 12 << 10, "processors": 3}
+
+
+def codes(s, dtype, *shape, centre=0):
+    """Mostly near the centre, as activations are, with runs of the type's extremes."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    near = np.clip(s.rng.normal(centre, 20 if low == 0 else 60, shape), low, high).astype(dtype)
+    flat = near.reshape(-1)
+    for start in s.rng.integers(0, flat.size, flat.size // 150 + 1):
+        flat[start : start + 6] = s.rng.choice([low, high])
+    return near
+
+
+def fed(s, *shape, dtype=U8, centre=0):
+    return s.fed(codes(s, dtype, *shape, centre=centre))
+
+
+def weights(s, *shape, dtype=I8):
+    return b.constant(codes(s, dtype, *shape))
+
+
+def product(x, y):
+    return b.matmul(x.cast(I32), y.cast(I32))
+
+
+def transposed(x):
+    return b.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+def image(s, *shape, centre=0):
+    return channels_first(fed(s, *shape, centre=centre))
+
+
+def convolution(s, x, filters, taps, *, groups=1, order=channels_last, make=weights, **options):
+    each = windows(x.shape[2:], taps, **options)
+    w = make(s, filters, x.shape[1] // groups, *(window.taps for window in each), dtype=I8)
+    patches, filters = convolution_factors(x, w, each, groups)
+    return order(b.reduce(Op.ADD, patches.cast(I32) * filters.cast(I32), -1))
+
+
+def siblings(s):
+    x = fed(s, 21, 72, centre=200)
+    return product(x, weights(s, 72, 35)) * product(x, weights(s, 72, 35))
+
+
+def quantised_on_the_way(s):
+    x = b.clip(b.apply(Op.ROUND, s.input(19, 77) * 20) + 100, 0, 255).cast(DType.U8)
+    return product(x, weights(s, 77, 33))
+
+
+PRODUCTS = {
+    "weights": lambda s: product(fed(s, 37, 101), weights(s, 101, 83)),
+    "floor": lambda s: product(fed(s, 22, 300, centre=180), weights(s, 300, 41)),
+    "two_inputs": lambda s: product(fed(s, 2, 18, 75, centre=90), fed(s, 2, 75, 21, dtype=I8)),
+    "along_depth": lambda s: product(fed(s, 19, 70), transposed(fed(s, 37, 70, dtype=I8))),
+    "padded": lambda s: convolution(s, image(s, 2, 7, 7, 12, centre=120), 20, 3),
+    "stem": lambda s: convolution(s, fed(s, 1, 3, 9, 37), 17, 5, stride=2),
+}
+MORE_PRODUCTS = {
+    "one_row": lambda s: product(fed(s, 1, 96), weights(s, 96, 45)),
+    "few_columns": lambda s: product(fed(s, 45, 70), weights(s, 70, 3)),
+    "shallow": lambda s: product(fed(s, 90, 3), weights(s, 3, 50)),
+    "weights_first": lambda s: product(weights(s, 70, 67), fed(s, 67, 49)),
+    "both_transposed": lambda s: product(
+        transposed(fed(s, 71, 35)), transposed(fed(s, 50, 71, dtype=I8))
+    ),
+    "siblings": siblings,
+    "computed": quantised_on_the_way,
+    "gathered": lambda s: product(
+        b.gather(fed(s, 30, 41), s.fed(s.rng.integers(0, 30, 23)), 0), weights(s, 41, 35)
+    ),
+    "unpadded": lambda s: convolution(s, image(s, 1, 8, 9, 8), 19, 3, padding=0),
+    "strided": lambda s: convolution(s, image(s, 1, 9, 14, 9), 17, 3, stride=2),
+    "dilated": lambda s: convolution(s, image(s, 1, 8, 9, 8), 17, 3, dilation=2),
+    "deep": lambda s: convolution(s, image(s, 1, 5, 5, 70), 17, 3),
+    "grouped": lambda s: convolution(s, image(s, 1, 6, 7, 24), 40, 3, groups=2),
+    "fed_filters": lambda s: convolution(s, image(s, 1, 6, 7, 12), 18, 3, make=fed),
+    "channels_first": lambda s: convolution(s, fed(s, 1, 5, 9, 21), 6, 3, order=lambda y: y),
+    "concatenated": lambda s: convolution(
+        s, b.concat([image(s, 1, 7, 9, count) for count in (12, 9)], 1), 17, 1
+    ),
+}
+
+
+def check(s, output, target):
+    graph = s.graph(output)
+    assert np.array_equal(results(graph, s.feeds, target)["y0"], evaluate(graph, s.feeds)["y0"])
+    (config,) = (each for each in configs(graph, target.chip) if isinstance(each, CpuMatmul))
+    return config
+
+
+def simulated(name):
+    return Target(replace(named_chip(name), **CRAMPED), simulate=True)
+
+
+def narrower_hosts():
+    """This CPU, and each named one that it can stand in for."""
+    here = host_cpu()
+    chips = [here, *(each for each in CPUS.values() if not shortfall(here, each))]
+    if not is_arm(here.triple):
+        chips.append(cpu_chip(here.triple, "x86-64", "+sse2", 2))
+    return [pytest.param(Target(replace(each, **CRAMPED)), id=each.name) for each in chips]
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_are_exact(name):
+    s = Sketch()
+    check(s, PRODUCTS[name](s), Target(replace(host_cpu(), **CRAMPED)))
+
+
+@pytest.mark.parametrize(
+    ("name", "chip", "kind"),
+    [
+        ("floor", "x86-64-v3", MultiplyAdd.GUARDED),
+        ("padded", "x86-64-v4+vnni", MultiplyAdd.DOT),
+        ("one_row", "x86-64-v3", MultiplyAdd.WIDENED),
+    ],
+)
+def test_each_kind_of_multiply_add_in_the_simulator(name, chip, kind):
+    s = Sketch()
+    config = check(s, (PRODUCTS | MORE_PRODUCTS)[name](s), simulated(chip))
+    assert config.has_integer_dots
+    assert config.blocking.tile.kind is kind
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", narrower_hosts())
+@pytest.mark.parametrize("name", PRODUCTS | MORE_PRODUCTS)
+def test_more_products_on_each_cpu_that_runs_here(name, target):
+    s = Sketch()
+    check(s, (PRODUCTS | MORE_PRODUCTS)[name](s), target)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["x86-64-v4", "x86-64-v4+vnni"])
+@pytest.mark.parametrize("name", PRODUCTS | MORE_PRODUCTS)
+def test_more_products_in_the_simulator(name, chip):
+    s = Sketch()
+    assert check(s, (PRODUCTS | MORE_PRODUCTS)[name](s), simulated(chip)).has_integer_dots
+
+
+@pytest.mark.parametrize("types", [(U8, U8), (I8, I8), (I8, U8)], ids=str)
+def test_any_signs(types):
+    s = Sketch()
+    y = product(fed(s, 18, 40, dtype=types[0]), weights(s, 40, 20, dtype=types[1]))
+    check(s, y, TARGETS["host"])
+
+
+@pytest.mark.parametrize("weight", [-128, 127])
+def test_sums_at_the_edge_of_int16_do_not_saturate(weight):
+    """Rows of small steps and of the least large ones, with no floor and around each one."""
+    s, rows = Sketch(), []
+    for floor in (0, 100):
+        for last in (64, 65, 255 - floor, -1 if floor else 0):
+            row = np.full((4, 64), floor + 32 * bool(floor))
+            row[:, [0, 1, 4, 5]] = floor + np.array([64, 64, 64, last])
+            row[:, 8:16] = floor
+            rows.append(row)
+    x = s.fed(np.stack(rows).astype(U8))
+    check(s, product(x, s.fed(np.full((len(rows), 64, 32), weight, I8))), TARGETS["host"])
+
+
+def test_one_plan_takes_any_rows_depth_and_columns():
+    s, sizes = Sketch(), {"m": 40, "k": 70, "n": 50}
+    model = model_of("(uint8[m, k] x, int8[k, n] w) => (int32[m, n] y)", "y = MatMulInteger(x, w)")
+    plan = OnePlan(model, sizes)
+    for m, k, n in ((40, 70, 50), (17, 301, 33), (131, 19, 100)):
+        x, w = codes(s, U8, m, k, centre=150), codes(s, I8, k, n)
+        y = plan.run({"x": x, "w": w}, {"m": m, "k": k, "n": n})["y"]
+        assert np.array_equal(y, x.astype(np.int32) @ w)
+
+
+def hottest_loop(assembly, instruction):
+    blocks = re.split(r"\.LBB\w+", assembly)  # at labels and at branches
+    return max(blocks, key=lambda text: text.count(instruction))
+
+
+@pytest.mark.parametrize(
+    ("chip", "types", "instruction", "least"),
+    [
+        ("x86-64-v3", (U8, I8), "vpmaddubsw", 16),
+        ("x86-64-v3+vnni", (U8, I8), "vpdpbusd", 20),
+        ("x86-64-v4+vnni", (U8, I8), "vpdpbusd", 40),
+        ("aarch64+dotprod", (I8, I8), "sdot", 40),
+    ],
+)
+def test_the_main_loop_is_of_dot_instructions(chip, types, instruction, least):
+    s, chip = Sketch(), replace(named_chip(chip), processors=2)
+    x = s.unfed(120, 256, dtype=DType.of(np.dtype(types[0])))
+    graph = s.graph(product(x, weights(s, 256, 384, dtype=types[1])))
+    loop = hottest_loop(generate([only_launch(graph, chip).kernel], chip)[0].assembly, instruction)
+    assert loop.count(instruction) >= least
+    spills = re.findall(r"mov\w+\s+%[yz]mm\d+, .*\(%r[sb]p\)", loop)
+    assert len(spills) <= (instruction == "vpmaddubsw")  # whose tile is one register short
+
+
+def test_floats_have_no_integer_dots():
+    s = Sketch()
+    (config,) = configs(s.graph(b.matmul(s.unfed(40, 50), s.weights(50, 60))), AVX2)
+    assert not config.has_integer_dots
