@@ -17,7 +17,7 @@ from fusewright.core.strides import is_nonnegative, is_symbolic, unclamped
 from fusewright.fusion import expr as e
 from fusewright.fusion.held import held_in
 from fusewright.fusion.ranges import is_exact
-from fusewright.schedule.activations import DISCONTINUOUS, is_coarse, shortcut
+from fusewright.schedule.activations import DISCONTINUOUS, kept_bits, shortcut
 from fusewright.schedule.frame import FAULT, ZERO_DIVISOR, Frame
 from fusewright.schedule.vectors import (
     MOST_STRIDE,
@@ -186,7 +186,7 @@ class Emitter(lang.IndexEmitter):
             case e.Apply(_, Op.SELECT, (test, first, second)) if self._branches(*expr.operands):
                 return self._branch(test, first, second)
             case e.Apply(_, op, operands):
-                short = shortcut(expr, self.value, self.chip, is_coarse=self._is_coarse)
+                short = shortcut(expr, self.value, self.chip, self._kept_bits)
                 if short is not None:
                     return short
                 emit = self.rounded if op in DISCONTINUOUS else self.value
@@ -246,8 +246,8 @@ class Emitter(lang.IndexEmitter):
         return unclamped(index, axis)[0] if axis and is_masked else index
 
     @functools.cached_property
-    def _is_coarse(self) -> bool:
-        return self.chip.lanes > 1 and is_coarse(self.frame.nest)
+    def _kept_bits(self) -> int:
+        return kept_bits(self.frame.nest) if self.chip.lanes > 1 else DType.F32.bits
 
     @functools.cached_property
     def _looked_up(self) -> set[e.Source]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -69,11 +70,24 @@ class TileStore:
         self._lines: LineValues | None = None
         self._at = functools.cache(self._vector_at)
 
+    @functools.cached_property
+    def _tiles(self) -> list[e.Element]:
+        """The loads that have an element for each result, and can start before the product ends."""
+        nodes = e.walk(self.value, enter=lambda node: isinstance(node, e.Apply | e.Several))
+        loads = (n for n in nodes if isinstance(n, e.Element) and n.free >= {*self.axes})
+        return [each for each in loads if not held_in(each) and not e.lookups(each)]
+
     def keep_lines(self, shape: tuple[int, int]) -> LineValues:
         """From now on, what the tile's lines have in common is read from shared memory."""
         side = not self.epilogue.down
         self._lines = LineValues(
-            self.emitter, self.value, self.axes, self.axes[side], self.corner[side], shape[side]
+            self.emitter,
+            self.value,
+            self.axes,
+            self.axes[side],
+            self.corner[side],
+            shape[side],
+            self.epilogue.in_place,
         )
         return self._lines
 
@@ -106,6 +120,10 @@ class TileStore:
         self._take(row, column, list(held.values()))
 
     def _prefetch(self, places: Sequence[tuple[Index, Index]]) -> None:
+        if self.epilogue.in_place:  # its long vectors would fill the registers if they were widened
+            for place, load in itertools.product(places, self._tiles):
+                self.emitter.narrow(self._at(*place, load)[0])
+            return
         values = [self._at(*place)[0] for place in places]
         if self._lines and self._lines.parts:  # shared memory is near, and not yet written
             loads = e.walk(*values, enter=lambda node: isinstance(node, e.Apply | e.Several))
@@ -124,11 +142,14 @@ class TileStore:
         with emitter.when(self._is_due, *inside):
             emitter.store(place, value)
 
-    def _vector_at(self, row: Index, column: Index) -> tuple[e.Expr, Index]:
+    def _vector_at(
+        self, row: Index, column: Index, value: e.Expr | None = None
+    ) -> tuple[e.Expr, Index]:
         """Its value and its place. One that is past an end stands for another."""
         vector = vector_index(self.epilogue.width)
         within = (row + vector, column) if self.epilogue.down else (row, column + vector)
         sides = zip(self.axes, self.corner, within, strict=True)
         point = {axis: clamped(first + at, axis.extent) for axis, first, at in sides}
-        value = self._lines.at(within[not self.epilogue.down]) if self._lines else self.value
+        if value is None:
+            value = self._lines.at(within[not self.epilogue.down]) if self._lines else self.value
         return e.substitute(value, point), self.place.substitute(point)

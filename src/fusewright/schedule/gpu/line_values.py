@@ -21,8 +21,8 @@ _MOST_PARTS = 6
 _COSTLY = {*TRANSCENDENTALS, Op.DIV, Op.SQRT}
 
 
-def shared_parts(value: e.Expr, axes: Sequence[Axis], along: Axis) -> list[e.Expr]:
-    """The largest that vary along one of the axes alone, if any takes many instructions."""
+def shared_parts(value: e.Expr, axes: Sequence[Axis], along: Axis, always: bool) -> list[e.Expr]:
+    """The largest that vary along one of the axes alone, `always` or if any is costly."""
 
     def is_shared(node: e.Expr) -> bool:
         return node.free & {*axes} == {along} and node.dtype is DType.F32 and not held_in(node)
@@ -32,7 +32,7 @@ def shared_parts(value: e.Expr, axes: Sequence[Axis], along: Axis) -> list[e.Exp
     inside = [*e.walk(*parts)]
     is_costly = any(isinstance(node, e.Apply) and node.op in _COSTLY for node in inside)
     is_plain = not any(isinstance(node, e.Loop) for node in inside) and not e.lookups(*parts)
-    return parts if is_costly and is_plain and len(parts) <= _MOST_PARTS else []
+    return parts if (always or is_costly) and is_plain and len(parts) <= _MOST_PARTS else []
 
 
 class LineValues:
@@ -46,9 +46,10 @@ class LineValues:
         along: Axis,
         first: Index,
         length: int,
+        always: bool,
     ) -> None:
         self._emitter, self._value, self._along, self._length = emitter, value, along, length
-        self._first, self.parts = first, shared_parts(value, axes, along)
+        self._first, self.parts = first, shared_parts(value, axes, along, always)
         self._own = own = Own(Role.TEMPORARY, "lines", DType.F32, length * len(self.parts))
         if self.parts and not emitter.frame.has(own):
             emitter.frame.provide(own, lang.shared(own.name, own.dtype, own.size, disjoint=True))

@@ -12,6 +12,7 @@ from fusewright.fusion.contraction import is_constant
 from fusewright.fusion.matmul import LARGE_MATRIX, Matmul, long_sums
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
+from fusewright.schedule.activations import contracted
 from fusewright.schedule.gpu import multiply_adds, tf32
 from fusewright.schedule.gpu.atoms import Atom, as_operand, choose_atom
 from fusewright.schedule.gpu.interleaving import interleaved
@@ -55,6 +56,8 @@ def _operand(value: e.Expr, outer: Axis, depth: Axis, dtype: DType) -> Operand:
 def _prepared(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
     atom, depth = _atom(matmul, nest, chip), matmul.depth
     a, b = atom.warp.operands
+    if a.bits == 8:  # the product is over so soon that each of the epilogue's instructions shows
+        matmul = replace(matmul, value=contracted(matmul.value))
     operands = (
         (_operand(dot.left, matmul.row, depth, a), _operand(dot.right, matmul.column, depth, b))
         for dot in matmul.dots

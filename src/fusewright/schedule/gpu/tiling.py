@@ -63,7 +63,9 @@ class Product:
     def line_values(self) -> int:
         """At most how many values the epilogue keeps for each row or column of a tile."""
         axes = self.matmul.row, self.matmul.column
-        return max(len(shared_parts(self.matmul.value, axes, each)) for each in axes)
+        return max(
+            len(shared_parts(self.matmul.value, axes, each, self.lane_width > 0)) for each in axes
+        )
 
     @cached_property
     def epilogue_cost(self) -> EpilogueCost:

@@ -40,10 +40,10 @@ class ByteCasts:
                 return saturated(self._unclipped(source, -most, most, is_whole=False), dtype)
         return None
 
-    def _with_number(self, value: ir.Ssa) -> tuple[Op, ir.Ssa, float] | None:
-        """The operation that makes it from another value and a number."""
+    def _clip(self, value: ir.Ssa) -> tuple[Op, ir.Ssa, float] | None:
+        """The maximum or minimum that makes it from another value and a number."""
         maker = self._makers.get(value)
-        if isinstance(maker, ir.Compute) and maker.op in (Op.MAX, Op.MIN, Op.ADD):
+        if isinstance(maker, ir.Compute) and maker.op in (Op.MAX, Op.MIN):
             for x, other in maker.operands, maker.operands[::-1]:
                 if (number := self._number(other)) is not None:
                     return maker.op, x, number
@@ -58,8 +58,8 @@ class ByteCasts:
         return None
 
     def _bounds(self, value: ir.Ssa) -> tuple[float, float]:
-        match self._with_number(value):
-            case ((Op.MAX | Op.MIN) as op, x, number):
+        match self._clip(value):
+            case (op, x, number):
                 pick, (low, high) = max if op is Op.MAX else min, self._bounds(x)
                 return pick(low, number), pick(high, number)
         return -float("inf"), float("inf")
@@ -68,15 +68,31 @@ class ByteCasts:
         self, value: ir.Ssa, low: float, high: float, *, is_whole: bool = True
     ) -> LlvmValue:
         """What is equal to it, once both are clipped."""
-        match self._with_number(value):
-            case ((Op.MAX | Op.MIN) as op, x, number):
+        match self._clip(value):
+            case (op, x, number):
                 inner = self._unclipped(x, low, high, is_whole=is_whole)
                 if number <= low if op is Op.MAX else number >= high:
                     return inner
                 return self._arithmetic.compute(op, [inner, inner.like(number)], DType.F32)
-            case (Op.ADD, x, zero) if is_whole and abs(zero) < _LARGEST_ZERO and zero % 1 == 0:
-                maker = self._makers.get(x)
-                if isinstance(maker, ir.Compute) and maker.op is Op.ROUND:
+        match self._makers.get(value):
+            case ir.Compute(op=Op.ADD, operands=(steps, zero)) if is_whole and self._is_zero_point(
+                zero
+            ):
+                if (
+                    isinstance(maker := self._makers.get(steps), ir.Compute)
+                    and maker.op is Op.ROUND
+                ):
                     # Rounding by itself is for the conversion unit, at an eighth of the speed.
-                    return self._values[maker.operands[0]] + _NO_FRACTION + (zero - _NO_FRACTION)
+                    whole = self._values[maker.operands[0]] + _NO_FRACTION
+                    return whole + (self._values[zero] - _NO_FRACTION)
         return self._values[value]
+
+    def _is_zero_point(self, value: ir.Ssa) -> bool:
+        """Whether it is a small whole number."""
+        match self._makers.get(value):
+            case ir.Permute(sources=(source,)):
+                return self._is_zero_point(source)
+            case ir.Compute(op=Op.CAST, operands=(source,)):
+                return source.type.dtype.is_integer and source.type.dtype.bits <= 16
+        number = self._number(value)
+        return number is not None and abs(number) < _LARGEST_ZERO and number % 1 == 0
