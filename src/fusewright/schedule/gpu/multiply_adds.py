@@ -101,7 +101,8 @@ def estimate(config: TiledMatmul) -> MatmulEstimate:
     loads = (
         shape.warps[0] * product.chip.lanes / 4 / shape.rows + shape.warps[1] * 4 / shape.columns
     )
-    arithmetic = area * config.depth / 128 * (_MULTIPLY_CLOCKS + _LOAD_CLOCKS * loads)
+    packed = 4 // product.atom.warp.operand.bytes if product.atom in product.chip.atoms else 1
+    arithmetic = area * config.depth / packed / 128 * (_MULTIPLY_CLOCKS + _LOAD_CLOCKS * loads)
     arithmetic *= _UNROLLED if _sums(product, shape) <= _MOST_SUMS else 1
     arithmetic += _COPY_CLOCKS * sum(map(_thread_copies, stagings))
     for staging in stagings:
