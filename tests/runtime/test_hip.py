@@ -129,6 +129,12 @@ def test_a_chip_that_is_not_in_the_table_is_refused(library):
         assert find_target("auto").chip.lanes == 1
 
 
+def test_a_chip_that_is_like_a_listed_one_is_told_the_cure(library):
+    library.architecture = "gfx1032"
+    with pytest.raises(DeviceError, match=r"is gfx1032, .*HSA_OVERRIDE_GFX_VERSION=10\.3\.0"):
+        find_target("hip")
+
+
 def test_gfx1250_is_compiled_for_and_never_run(library, tmp_path):
     library.architecture, words = "gfx1250", "gfx1250, whose code can be compiled but not run"
     feeds = dict.fromkeys(("left", "right"), np.ones((2, 3), np.float32))

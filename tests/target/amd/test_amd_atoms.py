@@ -31,7 +31,10 @@ def test_mfma_layouts_match_their_formulas(name):
         assert (k == lane // atom.m * value.shape[1] + value).all()
         lane, value, row, column = places(atom.c, 64, atom.m)
         assert (column == lane % atom.n).all()
-        assert (row == 8 * (value // 4) + 4 * (lane // atom.n) + value % 4).all()
+        if atom.operand is DType.F64:
+            assert (row == 4 * value + lane // 16).all()
+        else:
+            assert (row == 8 * (value // 4) + 4 * (lane // atom.n) + value % 4).all()
 
 
 def test_rdna3_repeats_operands_and_interleaves_rows():
@@ -47,9 +50,26 @@ def test_gfx12_splits_operands_and_rows_between_half_waves(name):
     for atom in named_chip(name).atoms:
         lane, value, row, k = places(atom.a, 32, 16)
         assert atom.a == atom.b and (row == lane % 16).all()
-        assert sorted(k[[0, 16]].flat) == list(range(atom.k))
+        run = min(16 // atom.operand.bytes, atom.k // 2)
+        assert (k == value // run * 2 * run + lane // 16 * run + value % run).all()
         lane, value, row, column = places(atom.c, 32, 16)
         assert (column == lane % 16).all() and (row == 8 * (lane // 16) + value).all()
+
+
+@pytest.mark.parametrize("name", ["gfx950", "gfx1250"])
+def test_scaled_layouts_match_their_formulas(name):
+    """Whatever the format, groups of lanes take turns to hold 16 bytes, as in Triton's layouts."""
+    chip = named_chip(name)
+    for atom in chip.scaled_atoms:
+        assert atom.c == next(each.c for each in chip.atoms if each.m == atom.m)
+        for layout, kind, scales in zip((atom.a, atom.b), atom.formats, atom.scales, strict=True):
+            lane, value, row, k = places(layout, chip.lanes, atom.m)
+            run, group, groups = 128 // kind.bits, lane // atom.m, chip.lanes // atom.m
+            assert (row == lane % atom.m).all()
+            assert (k == (value // run * groups + group) * run + value % run).all()
+            row, block, chosen = np.indices((atom.m, atom.k // 32, len(atom.scale_sets)))
+            by_lane, by_byte = (block, chosen) if name == "gfx950" else (chosen, block)
+            assert (scales(row, block, chosen) == 4 * (row + atom.m * by_lane) + by_byte).all()
 
 
 def fastest_first(layout):

@@ -172,7 +172,7 @@ class _Counter:
                 for kind in Tally.ACCESS, Tally.WAVEFRONT, Tally.FLOAT:
                     scope.issue(kind, steps)
                 scope.wait(Tally.SHORT_WAIT, steps / 2)
-            case ir.Mma(atom=atom) if atom.is_fma or (atom.operand.bits >= 32 and not atom.is_tf32):
+            case ir.Mma(atom=atom) if atom.operand.bits >= 32 and not atom.is_tf32:
                 kind = Tally.DOUBLE if atom.operand is DType.F64 else Tally.FLOAT
                 scope.issue(kind, atom.m * atom.n * atom.k / self._lanes)
             case ir.Mma() | ir.ScaledMma():

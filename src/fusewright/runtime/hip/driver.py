@@ -21,6 +21,8 @@ from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chip import Chip
 
 _DEVICE_FILE = Path("/dev/kfd")
+# For each series, the listed chip that has the instructions and registers of the unlisted ones.
+_KINDRED = {"gfx103": "10.3.0", "gfx110": "11.0.2", "gfx115": "11.5.0"}
 
 
 @functools.cache
@@ -97,7 +99,10 @@ class HipGpu(Gpu):
         it_is = f"the {self.name} is {self._architecture}"
         if self._architecture not in ARCHITECTURES:
             names = ", ".join(name for name, each in ARCHITECTURES.items() if each.may_run)
-            raise DeviceError(f"{it_is}, and the AMD chips that are supported are {names}")
+            cure = ""
+            if version := _KINDRED.get(self._architecture[:-1]):
+                cure = f"; with HSA_OVERRIDE_GFX_VERSION={version}, ROCm presents it as one of them"
+            raise DeviceError(f"{it_is}, and the AMD chips that are supported are {names}{cure}")
         if not ARCHITECTURES[self._architecture].may_run:
             raise DeviceError(
                 f"{it_is}, whose code can be compiled but not run: LLVM 22 lacks workarounds for "

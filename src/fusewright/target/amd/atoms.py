@@ -49,7 +49,7 @@ def sum_layout(size: int, lanes: int, run: int) -> Layout:
 
 
 def _atom(kind: str, size: int, k: int, a: DType, b: DType, inputs: Layout, c: Layout) -> MmaAtom:
-    total = DType.F32 if a.is_float else DType.I32
+    total = a.wide if a.is_float else DType.I32
     if a in FLOAT8_NAMES:
         types = f"{FLOAT8_NAMES[a]}_{FLOAT8_NAMES[b]}"
     else:
@@ -63,6 +63,12 @@ def _mfma(k: int, *pairs: _Pair) -> Iterator[MmaAtom]:
     for (a, b), (size, depth) in itertools.product(pairs, ((16, k), (32, k // 2))):
         inputs = fragment_layout(size, depth, 64, k // 4)
         yield _atom("mfma", size, depth, a, b, inputs, sum_layout(size, 64, 4))
+
+
+def _double_mfma() -> MmaAtom:
+    """Its groups of lanes take turns at each row of the sum."""
+    inputs = fragment_layout(16, 4, 64, 1)
+    return _atom("mfma", 16, 4, DType.F64, DType.F64, inputs, sum_layout(16, 64, 1))
 
 
 def _wmma(k: int, *pairs: _Pair) -> Iterator[MmaAtom]:
@@ -119,12 +125,22 @@ def _xf32() -> Iterator[MmaAtom]:
 
 
 def _cdna(*float8: _Pair) -> tuple[MmaAtom, ...]:
-    return (*_mfma(16, *_HALVES), *_mfma(4, _SINGLE), *_mfma(32, _SIGNED_BYTES, *float8))
+    return (
+        *_mfma(16, *_HALVES),
+        *_mfma(4, _SINGLE),
+        *_mfma(32, _SIGNED_BYTES, *float8),
+        _double_mfma(),
+    )
 
 
 CDNA2_ATOMS = tuple(
     replace(each, name=older_name(each))
-    for each in (*_mfma(16, *_HALVES), *_mfma(4, _SINGLE), *_mfma(16, _SIGNED_BYTES))
+    for each in (
+        *_mfma(16, *_HALVES),
+        *_mfma(4, _SINGLE),
+        *_mfma(16, _SIGNED_BYTES),
+        _double_mfma(),
+    )
 )
 CDNA3_ATOMS = _cdna(*_FNUZ)
 TF32_ATOMS = {"gfx942": tuple(_xf32())}
