@@ -7,6 +7,7 @@ import pytest
 
 from fusewright import lang
 from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
 from fusewright.ops.quantized import from_steps
@@ -93,6 +94,15 @@ def test_tma_brings_short_runs_of_channels(dtype, channels, row):
     assert config.product.row_bytes == row and config.product.matmul.depth.size % config.depth == 0
 
 
+@pytest.mark.parametrize("name", ["sm_89", "sm_90", "gfx942"])
+@pytest.mark.parametrize("channels", [3, 16])
+def test_few_filters_still_take_matrix_instructions(channels, name):
+    graph, feeds = layer(I8, (1, 12, 12, channels), 16, 3)
+    (config,) = configs(graph, named_chip(name))
+    assert config.product.atom.warp.operands == (I8, I8) and not config.product.atom.warp.is_fma
+    check(graph, feeds, named_chip(name))
+
+
 def test_a_short_sum_takes_a_short_step():
     (config,) = configs(layer(U8, (8, 28, 28, 64), 256)[0])
     assert config.depth == 64
@@ -105,6 +115,13 @@ def test_results_are_packed_in_registers_and_stored_as_whole_vectors(dtype, zero
     assert stores == count(code, "STG.E.128") and not count(code, "LDG.E.U8", "LDG.E.S8")
     assert count(code, "F2IP", "F2FP.SATFINITE") == 8 * stores
     assert not count(code, "F2I.", "FRND", "FMNMX", "FSETP", "STS.64")
+
+
+def test_a_quantised_activation_divides_only_by_a_reciprocal():
+    s = Sketch()
+    y = b.matmul(*(s.fed(codes(s, I8, 128, 128)).cast(DType.I32) for _ in "ab")).cast(F32) * 0.1
+    code = machine_code(s.graph(from_steps(y / (1 + b.apply(Op.EXP, -y)) + y * 0.3, None, I8)))
+    assert count(code, "MUFU.RCP") and count(code, "FFMA") and not count(code, "FCHK")
 
 
 def deep_product(depth, rows=72, columns=64):

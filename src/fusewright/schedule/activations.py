@@ -56,7 +56,7 @@ def kept_bits(nest: Nest) -> int:
     After a product of codes, quantising is no such jump, unless it rounds a quotient.
     """
     results = [each.dtype for each in e.apart(nest.value)]
-    nodes, has_codes = [*e.walk(*nest.roots)], any(map(_multiplies_codes, nest.loops))
+    nodes, has_codes = [*e.walk(*nest.roots)], multiplies_codes(nest)
     if not all((x.is_float and x.bits == 16) or (has_codes and x in _CODES) for x in results):
         return DType.F32.bits
     jumps = [node for node in nodes if isinstance(node, e.Ranking) or _jumps(node)]
@@ -87,9 +87,14 @@ def _is_float(node: e.Expr, *ops: Op) -> bool:
     return isinstance(node, e.Apply) and node.dtype.is_float and node.op in ops
 
 
-def _multiplies_codes(loop: e.Loop) -> bool:
-    loads = [n for n in e.walk(loop.body) if isinstance(n, e.Element) and loop.axis in n.free]
-    return len(loads) > 1 and all(each.dtype in _CODES for each in loads)
+def multiplies_codes(nest: Nest) -> bool:
+    """Whether it has a sum of products of bytes."""
+
+    def does(loop: e.Loop) -> bool:
+        loads = [n for n in e.walk(loop.body) if isinstance(n, e.Element) and loop.axis in n.free]
+        return len(loads) > 1 and all(each.dtype in _CODES for each in loads)
+
+    return any(map(does, nest.loops))
 
 
 def _quantizes(node: e.Expr) -> bool:

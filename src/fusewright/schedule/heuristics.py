@@ -11,8 +11,10 @@ from fusewright.core.extents import choosing, likely
 from fusewright.fusion.algorithm import Algorithm
 from fusewright.fusion.contraction import Contraction
 from fusewright.fusion.expr import Source
+from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
+from fusewright.schedule.activations import multiplies_codes
 from fusewright.schedule.cpu.choice import cpu_schedule
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.generic.choice import generic
@@ -27,6 +29,7 @@ from fusewright.target.chip import Chip, Family
 
 # Elements of a matrix. On an H100 the matvec wins for 8x4096x4096, and loses for 8x14336x4096.
 _LEAST_TILED, _LEAST_READ_AGAIN = 1 << 20, 1 << 25
+_FEWEST_LINES = 8  # of a product of bytes that takes tiles
 
 
 class Schedule(Protocol):
@@ -55,12 +58,15 @@ def candidates(
     if nest.loops and chip.lanes > 1:
         if algorithm.attention:
             return attention_configs(algorithm.attention, chip)
-        if tilings := sliding_configs(algorithm, chip):
+        of_codes = _thin_product_of_codes(algorithm, chip)
+        if not of_codes and (tilings := sliding_configs(algorithm, chip)):
             return tilings
         if algorithm.matmul:
             return matmul_configs(algorithm.matmul, nest, chip, kept)
         if algorithm.matvec and (configs := _few_vectors(algorithm, algorithm.matvec, chip, kept)):
             return configs
+        if of_codes:
+            return matmul_configs(of_codes, nest, chip, kept)
     config = generic(nest, chip)
     if chip.lanes > 1 and isinstance(config, Reduction) and config.splits == 1:
         # A row that does not stay in registers is read again for each pass.
@@ -68,6 +74,15 @@ def candidates(
         if WRITTEN_OUT < steps <= LONGEST_CHAIN and not config.interleaved:
             config = replace(config, online=algorithm.online)
     return [config]
+
+
+def _thin_product_of_codes(algorithm: Algorithm, chip: Chip) -> Matmul | None:
+    """Threads would widen each byte, so tiles win even with few filters or few rows."""
+    thin = algorithm.thin_matmul if chip.atoms and multiplies_codes(algorithm.nest) else None
+    if not thin or thin.statistics:
+        return None
+    fewer = min(likely(thin.matmul.row.size), likely(thin.matmul.column.size))
+    return thin.matmul if fewer >= _FEWEST_LINES else None
 
 
 def _few_vectors(
