@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
+from fusewright.core.dtypes import DType
 from fusewright.fusion.groups import Fused, check_sizes
 from fusewright.fusion.measures import measure_masks
 from fusewright.fusion.nest import Nest
@@ -27,6 +28,7 @@ from fusewright.graph.stretches import detach_outputs
 from fusewright.kernel.ir import Kernel
 from fusewright.ops.grouping import group_by_index, rank_while_sorting
 from fusewright.ops.lowering import lower_scans_and_rankings
+from fusewright.ops.quantized import BYTES
 from fusewright.plan.launches import Plan
 from fusewright.plan.planner import Tuner, Unfit, schedule
 from fusewright.schedule.generic.statistics import separate_statistics
@@ -66,9 +68,15 @@ def _through(passes: Sequence[Pass], graph: Graph) -> Graph:
 def prepared(graph: Graph, chip: Chip) -> Graph:
     """The graph that fusion sees. Nothing after this reads a constant, but for its formula."""
     graph = group_by_index(graph, chip) if chip.atoms else graph
-    graph = _through(_BEFORE_FUSION, compute_in_codes(graph, chip))
+    graph = _through(_BEFORE_FUSION, compute_in_codes(graph, _byte_pairs(chip)))
     graph = measure_masks(graph, launch_cost(chip))
     return detach_outputs(lower_scans_and_rankings(graph, chip))
+
+
+def _byte_pairs(chip: Chip) -> set[tuple[DType, ...]]:
+    """The types of activations and weights that it multiplies. A CPU's are VNNI's."""
+    found = {tuple(atom.operands) for atom in chip.atoms if atom.operand in BYTES}
+    return found or {(DType.U8, DType.I8)}
 
 
 def fused(graph: Graph, chip: Chip) -> Fused:

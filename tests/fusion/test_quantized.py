@@ -66,7 +66,7 @@ def products(found):
     folds = (x for x in nodes(found) if isinstance(x, e.Fold) and x.op is Op.ADD)
     sums = ([each for each in factors(x.body) if x.axis in each.free] for x in folds)
     return [
-        tuple((x.operands[0] if getattr(x, "op", None) is Op.CAST else x).dtype for x in pair)
+        tuple((x if x.dtype.bits == 8 else x.children[0]).dtype for x in pair)
         for pair in sums
         if len(pair) == 2
     ]
@@ -189,3 +189,41 @@ def test_layers_with_other_scales_share_their_kernels():
         return len({each.algorithm.nest for each in groups(*b.done(x), "x86-64-v3")})
 
     assert kernels(6) == kernels(3)
+
+
+@pytest.mark.parametrize("layer", ["Conv", "LayerNormalization"])
+def test_a_dynamic_range_is_read_in_the_order_of_memory(layer):
+    b = QdqBuilder()
+    x, codes = b.input("x", 2, 16, 24, 24), b.octets(16, 16, 3, 3).view(np.int8)
+    x = b.op(layer, x, b.normal(16, 16, 3, 3) if layer == "Conv" else b.normal(24))
+    x = b.op("Transpose", x, perm=[0, 1, 3, 2])
+    x, _, zero = b.op_with_outputs("DynamicQuantizeLinear", 3, x)
+    model, feeds = b.done(b.op("ConvInteger", x, codes, zero, pads=[1] * 4))
+    found = nodes(groups(model, feeds, "x86-64-v3"))
+    extremes = [x for x in found if isinstance(x, e.Fold) and x.op in (Op.MAX, Op.MIN)]
+    assert extremes and all(each.body.offset is each.axis.index for each in extremes)
+    ((got,), (want,)) = (
+        fw.compile(model, "cpu").run(feeds).values(),
+        oracle.expected(model, feeds).values(),
+    )
+    assert (
+        np.mean(got == want) > 0.9 and np.abs(got - want).max() <= 2 * 128
+    )  # a code may round the other way
+
+
+def test_of_two_products_that_are_added_the_quantised_one_is_stored():
+    b = QdqBuilder()
+    x = b.rounded(b.input("x", 8, 128, 32, 32))
+    y = b.conv(b.rounded(b.conv(x, 128, 64, 1, 1)), 64, 256, 1, 1)
+    y = b.op("Add", y, b.rounded(b.conv(x, 128, 256, 1, 1)))
+    assert {each.buffer.dtype.bits for each in groups(*b.done(b.rounded(y)))[:-1]} == {8}
+
+
+def test_a_16_bit_result_is_rounded_once():
+    b = QdqBuilder(FP8, zero=0, dtype=np.float16)
+    x = b.input("x", 64, 64)
+    found = nodes(groups(*b.done(b.op("Add", b.linear(b.rounded(x), 64, 64), x)))[-1:])
+    rounded = [
+        x for x in found if isinstance(x, e.Apply) and (x.op, x.dtype) == (Op.CAST, DType.F16)
+    ]
+    assert [each for each in rounded if each.operands[0].dtype is DType.F32] == found[-1:]

@@ -11,6 +11,7 @@ class QdqBuilder(ModelBuilder):
         self.codes, self.zero, self.weight_zero = codes, zero, weight_zero
 
     def rounded(self, x, scale=2.0**-5, zero=None):
+        zero = zero if np.dtype(self.codes).kind in "iu" else 0
         parameters = (
             self.dtype.type(scale),
             np.array(self.zero if zero is None else zero, self.codes),

@@ -49,7 +49,8 @@ def holder(inliner: Inliner, node: g.Node, origin: int) -> g.Node:
         # A reduction's operand may be an outer product, which must never be stored.
         broadcasts = (n for n in inliner.cone(cut) if repeats(n) and holds(n))
         broadcast = next(broadcasts, None)
-        if broadcast and (not isinstance(node, g.Map) or is_inflated(inliner, cut)):
+        is_own = isinstance(node, g.Map) or g.is_extreme(node)
+        if broadcast and (not is_own or is_inflated(inliner, cut)):
             cut = broadcast
     while isinstance(cut := unpadded(cut), g.Read) and (
         cut.size >= cut.source.size or not holds(cut.source)

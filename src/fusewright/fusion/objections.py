@@ -20,6 +20,7 @@ from fusewright.fusion.sums import SHORT_LOOP, factors
 from fusewright.fusion.window import find_window
 from fusewright.graph import nodes as g
 from fusewright.graph.stretches import Stretch
+from fusewright.ops.quantized import CODES
 
 _MOST_DEPTH, _MOST_NODES = 64, 400  # they bound compile time and registers
 _MOST_NESTED = 64  # iterations of the short loops that one thread runs within another loop
@@ -67,12 +68,15 @@ class Judge:
             return cuts.holder(self.inliner, node, origin), _OWN_KERNEL
         if not looping or (isinstance(node, g.Map) and len(looping) == 1):
             return None
-        for origin, reason in self._gathered_products(node) + self._bad_loops(
-            self.inliner.outline(node)
-        ):
-            if any(origin in self.inliner.loop_origins(each) for each in looping):
-                return cuts.holder(self.inliner, node, origin), reason
-        return None
+        bad = self._gathered_products(node) + self._bad_loops(self.inliner.outline(node))
+        own = {origin for each in looping for origin in self.inliner.loop_origins(each)}
+        if not (bad := [each for each in bad if each[0] in own]):
+            return None
+        reason = bad[0][1]
+        # Of several that would do, codes cost least to store.
+        found = [cuts.holder(self.inliner, node, origin) for origin, why in bad if why == reason]
+        codes = (x for x in found if cuts.narrowest(self.inliner, x).dtype in CODES)
+        return next(codes, found[0]) if found[1:] else found[0], reason
 
     def allows(self, nest: Nest) -> bool:
         is_small = nest.value.depth <= _MOST_DEPTH and bulk(nest.value) <= _MOST_NODES

@@ -12,7 +12,6 @@ from functools import partial
 
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import choosing
-from fusewright.core.index import Index, flatten
 from fusewright.core.scalar import Op
 from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
@@ -27,7 +26,6 @@ from fusewright.fusion.layouts import choose_layouts
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.objections import Judge
 from fusewright.fusion.siblings import join_siblings
-from fusewright.fusion.splitting import position_of
 from fusewright.fusion.sums import SHORT_LOOP, unwidened
 from fusewright.fusion.updates import copy_of, needs_snapshot, scattering, state_buffer, state_of
 from fusewright.graph import nodes as g
@@ -105,10 +103,7 @@ def fuse(
 
 def _unreshaped(node: g.Node) -> g.Node:
     """The tensor that has the same elements in the same order."""
-    while isinstance(node, g.Read) and node.size == node.source.size:
-        at = [each for each in node.coordinates if isinstance(each, Index)]
-        if len(at) < node.source.rank or flatten(at, node.source.shape) != position_of(node.axes):
-            break
+    while g.is_reshape(node):
         node = node.source
     return node
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.extents import dimensions_in, fixed
-from fusewright.core.index import Axis, Index
+from fusewright.core.index import Axis, Index, flatten
 from fusewright.core.scalar import Op, evaluate
 
 if TYPE_CHECKING:
@@ -277,6 +277,26 @@ def is_dot(node: Reduce) -> bool:
     term = underlying(node.source)
     is_product = isinstance(term, Map) and term.op is Op.MUL
     return node.op is Op.ADD and is_product
+
+
+def is_extreme(node: Node) -> bool:
+    """Whether it is the least or the greatest element of a whole tensor."""
+    return isinstance(node, Reduce) and node.op in (Op.MAX, Op.MIN) and not node.rank
+
+
+def is_reshape(node: Node) -> TypeGuard[Read]:
+    """Whether it has its source's elements, in the same order."""
+    if not isinstance(node, Read) or node.size != node.source.size or len(node.operands) > 1:
+        return False
+    at = [each for each in node.coordinates if isinstance(each, Index)]
+    return flatten(at, node.source.shape) == flatten([x.index for x in node.axes], node.shape)
+
+
+def is_transpose(node: Node) -> TypeGuard[Read]:
+    if not isinstance(node, Read) or node.rank != node.source.rank:
+        return False
+    own = Counter((axis.index, axis.extent) for axis in node.axes)
+    return own == Counter(zip(node.coordinates, node.source.extents, strict=True))
 
 
 def underlying(node: Node) -> Node:

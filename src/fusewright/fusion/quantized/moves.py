@@ -21,6 +21,7 @@ from fusewright.fusion.quantized.rewriting import Uses, rewritten
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
+from fusewright.graph.precision.products import unviewed
 from fusewright.ops.known import is_fed
 from fusewright.ops.quantized import BYTES, CODES
 
@@ -35,8 +36,12 @@ def move_codes(graph: g.Graph) -> g.Graph:
         if not quantizer(node):
             return node
         source, steps = _rising(node, lambda each: uses[each] <= 1)
-        is_moved = is_fed(source) and moved(source)
-        return _converted(source, steps, uses, _LONGEST) if is_moved else _same(node) or node
+        if not (is_fed(source) and moved(source)):
+            return _same(node) or node
+        # Before views alone it gains nothing, and after them it is stored as its readers want it.
+        under = unviewed(source)
+        gains = moved(under) or _same(_applied(steps, under).node)
+        return _converted(source, steps, uses, _LONGEST) if gains else node
 
     return rewritten(graph, rule)
 
@@ -81,13 +86,18 @@ def _converted(node: g.Node, steps: list[Step], uses: Uses, depth: int) -> g.Nod
     """The steps, applied as early as nothing else needs the values that they are applied to."""
     if depth and is_fed(node) and uses[node] <= 1 and (sources := moved(node)):
         return with_moved(node, [_converted(each, steps, uses, depth - 1) for each in sources])
-    x = Proxy(node)
-    for step, number in steps:
-        arguments = [x] if number is None else [x, number]
-        x = x.cast(step.dtype) if step.op is Op.CAST else b.apply(step.op, *arguments)
+    x = _applied(steps, node)
     if number_in(node) is not None:
         return b.broadcast_to(folded(x), node.shape).node
     return _same(x.node) or x.node
+
+
+def _applied(steps: list[Step], node: g.Node) -> Proxy:
+    x = Proxy(node)
+    for step, number in steps:
+        arguments: list[b.Operand] = [x] if number is None else [x, number]
+        x = x.cast(step.dtype) if step.op is Op.CAST else b.apply(step.op, *arguments)
+    return x
 
 
 def _same(node: g.Node) -> g.Node | None:

@@ -17,15 +17,15 @@ from fusewright.fusion.quantized.parameters import (
     is_single,
     number_in,
     unless_zero,
+    value_of,
 )
 from fusewright.fusion.quantized.rewriting import Uses, rewritten
-from fusewright.fusion.quantized.signs import OTHER, SHIFT, byte_pairs, turned
+from fusewright.fusion.quantized.signs import OTHER, SHIFT, Pairs, turned
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
 from fusewright.ops.known import is_fed
 from fusewright.ops.quantized import BYTES, CODES
-from fusewright.target.chip import Chip
 
 _DEEPEST_SUM = (2**31 - 1) // 255**2  # of centred bytes, that an int32 is sure to hold
 
@@ -90,24 +90,63 @@ def has_coded_products(graph: g.Graph) -> bool:
     return any(x.dtype in CODES and is_fed(x) for x in casts) and any(map(_factors, order))
 
 
-def multiply_codes(graph: g.Graph, chip: Chip) -> g.Graph:
-    pairs = byte_pairs(chip)
+def multiply_codes(graph: g.Graph, pairs: Pairs) -> g.Graph:
+    rounded: set[g.Node] = set()  # the casts that give results their 16-bit type back
 
-    def rule(node: g.Node, _: Uses) -> g.Node:
-        if not (factors := _factors(node)):
-            return node
-        x, y = factors
-        if {x.codes.dtype, y.codes.dtype} <= {*BYTES} and _suits_integers(node):
-            total = _integer_sum(*_with_best_signs(x, y, pairs))
-        else:
-            dtype = node.dtype.wide
-            total = _dot(_centred(x, dtype), _centred(y, dtype))
-        total = total.cast(node.dtype.wide)
-        if scales := [each.scale.cast(total.dtype) for each in factors if each.scale is not None]:
-            total *= folded(scales[0] * scales[1] if scales[1:] else scales[0])
-        return total.cast(node.dtype).node
+    def rule(node: g.Node, uses: Uses) -> g.Node:
+        total = (
+            _product(node, pairs)
+            if isinstance(node, g.Reduce)
+            else _before_rounding(node, rounded, uses)
+        )
+        if total is None:
+            return _with_one_correction(node)
+        if (result := total.cast(node.dtype)) is not total:
+            rounded.add(result.node)
+        return result.node
 
     return rewritten(graph, rule)
+
+
+def _before_rounding(node: g.Node, rounded: set[g.Node], uses: Uses) -> Proxy | None:
+    """A bias or a residual is added in float32 too, as it is after a product of floats."""
+    if not (isinstance(node, g.Map) and node.op in (Op.ADD, Op.SUB, Op.MUL)):
+        return None
+    if not any(each in rounded and uses[each] == 1 for each in node.arguments):
+        return None
+
+    def wide(each: g.Node) -> Proxy:
+        if each in rounded and uses[each] == 1:
+            return Proxy(each.operands[0])
+        return Proxy(each).widened() if is_fed(each) else folded(Proxy(each).widened())
+
+    return b.apply(node.op, *map(wide, node.arguments))
+
+
+def _product(node: g.Node, pairs: Pairs) -> Proxy | None:
+    """In the wide type of the node, if that is a product of codes."""
+    if not (factors := _factors(node)):
+        return None
+    x, y = factors
+    if {x.codes.dtype, y.codes.dtype} <= {*BYTES} and _suits_integers(node):
+        total = _integer_sum(*_with_best_signs(x, y, pairs))
+    else:
+        dtype = node.dtype.wide
+        total = _dot(_centred(x, dtype), _centred(y, dtype))
+    total = total.cast(node.dtype.wide)
+    if scales := [each.scale.cast(total.dtype) for each in factors if each.scale is not None]:
+        total *= folded(scales[0] * scales[1] if scales[1:] else scales[0])
+    return total
+
+
+def _with_one_correction(node: g.Node) -> g.Node:
+    """An integer bias joins the correction that comes before it."""
+    match node:
+        case g.Map(DType.I32, op=Op.ADD, arguments=(g.Map(op=Op.SUB) as before, bias)):
+            total, correction = map(Proxy, before.arguments)
+            if value_of(both := correction - Proxy(bias)) is not None:
+                return (total - folded(both)).node
+    return node
 
 
 def _suits_integers(node: g.Node) -> bool:
@@ -130,9 +169,7 @@ def _centred(factor: _Factor, dtype: DType) -> Proxy:
     return factor.form.laid_out(factor.codes.cast(dtype) - b.reshape(factor.zero, ()).cast(dtype))
 
 
-def _with_best_signs(
-    x: _Factor, y: _Factor, pairs: set[tuple[DType, ...]]
-) -> tuple[_Factor, _Factor]:
+def _with_best_signs(x: _Factor, y: _Factor, pairs: Pairs) -> tuple[_Factor, _Factor]:
     """Constants turn over at no cost, and their zero point costs a sum of the activations."""
 
     def cost(pair: tuple[_Factor, _Factor]) -> tuple[int, ...]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import identical
 from fusewright.core.scalar import Op
-from fusewright.fusion.quantized.forms import dequantized, quantizer
+from fusewright.fusion.quantized.forms import dequantized, is_code, quantizer
 from fusewright.fusion.quantized.parameters import number_in
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
@@ -20,49 +23,49 @@ _CLIPPING = frozenset({Op.CAST, Op.MAX, Op.MIN, Op.ROUND})
 
 def seal_scales(graph: g.Graph) -> g.Graph:
     order = g.in_order(graph.roots)
-    sealed = (_after_codes(order) | _before_codes(order)) - _operands(order)
+    starts = _after_codes(order)
+    sealed = (starts.keys() | _before_codes(order)) - _operands(order)
     made: dict[g.Node, g.Node] = {}
+
+    @cache  # so that codes which are dequantised twice are still converted once
+    def datum(number: float, dtype: DType, start: g.Node) -> Proxy:
+        return Proxy(g.Sealed(dtype, (), start.origin, np.asarray(number, dtype.numpy)))
+
     for node in order:
         operands = [made[each] for each in node.operands]
         if node in sealed and isinstance(node, g.Map) and node.op in _LINEAR:
-            first = g.underlying(node.arguments[0])
-            is_zero_point = node.op is Op.ADD and isinstance(first, g.Map) and first.op is Op.ROUND
-            operands = [_sealed(each, is_zero_point) for each in operands]
+            for place, number in enumerate(map(number_in, operands)):
+                if number is not None:
+                    value = datum(number, _type_of(number, node), starts.get(node, node))
+                    with b.originating_in(node.origin):
+                        operands[place] = b.broadcast_to(value.cast(node.dtype), node.shape).node
         made[node] = g.with_operands(node, operands)
     return graph.rebuilt(made)
 
 
-def _sealed(node: g.Node, is_zero_point: bool) -> g.Node:
-    """A zero point's type says that it is whole."""
-    if (number := number_in(node)) is None:
-        return node
-    dtype = (
-        DType.I16 if is_zero_point and abs(number) < 2**15 and number.is_integer() else node.dtype
-    )
-    value = Proxy(g.Sealed(dtype, (), node.origin, np.asarray(number, dtype.numpy)))
-    return b.broadcast_to(value.cast(node.dtype), node.shape).node
+def _type_of(number: float, node: g.Map) -> DType:
+    """That of a zero point which follows rounding says that it is whole."""
+    first = g.underlying(node.arguments[0])
+    follows = node.op is Op.ADD and isinstance(first, g.Map) and first.op is Op.ROUND
+    return DType.I16 if follows and abs(number) < 2**15 and number.is_integer() else node.dtype
 
 
-def _after_codes(order: list[g.Node]) -> set[g.Node]:
-    """The arithmetic that follows codes, or a sum of their products."""
-    found: set[g.Node] = set()
-    for node in order:
+def _after_codes(order: list[g.Node]) -> dict[g.Node, g.Node]:
+    """The arithmetic that follows codes or a sum of their products, with what it follows."""
+    starts: dict[g.Node, g.Node] = {}
+    for node in filter(is_fed, order):
         if isinstance(node, g.Reduce) and g.is_dot(node):
-            if all(_is_raw(each) for each in g.underlying(node.source).operands):
-                found.add(node)
-        elif isinstance(node, g.Map) and is_fed(node):
+            if all(is_code(each, *CODES) for each in g.underlying(node.source).operands):
+                starts[node] = node
+        elif isinstance(node, g.Map) and node.op in (*_LINEAR, Op.CAST):
             first, *rest = node.arguments
-            starts = node.op is Op.CAST and first.dtype in CODES
-            goes_on = node.op in (*_LINEAR, Op.CAST) and (
-                node.dtype is DType.I32 or not any(map(is_fed, rest))
-            )
-            if starts or (goes_on and first in found):
-                found.add(node)
-    return found
-
-
-def _is_raw(factor: g.Node) -> bool:
-    return g.underlying(factor).dtype in CODES
+            if first.dtype in CODES:
+                starts[node] = first
+            elif first in starts:
+                computed = [g.underlying(each) for each in rest if is_fed(each)]
+                if not any(identical(each.size, node.size) for each in computed):
+                    starts |= dict.fromkeys([node, *computed], starts[first])
+    return starts
 
 
 def _before_codes(order: list[g.Node]) -> set[g.Node]:

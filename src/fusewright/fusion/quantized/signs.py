@@ -5,6 +5,8 @@ Those whose zero point is 0 need no correction, and some chips multiply only one
 
 from __future__ import annotations
 
+from collections.abc import Set
+
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.fusion.quantized.forms import Quantizer, quantizer
@@ -16,24 +18,19 @@ from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
 from fusewright.ops.known import is_fed
 from fusewright.ops.quantized import BYTES
-from fusewright.target.chip import Chip
 
 OTHER = {DType.I8: DType.U8, DType.U8: DType.I8}
 SHIFT = {DType.I8: 128, DType.U8: -128}  # what a code gains as the other type
 
-
-def byte_pairs(chip: Chip) -> set[tuple[DType, ...]]:
-    """The types of activations and weights that it multiplies. A CPU's are VNNI's."""
-    found = {tuple(atom.operands) for atom in chip.atoms if atom.operand in BYTES}
-    return found or {(DType.U8, DType.I8)}
+Pairs = Set[tuple[DType, ...]]  # the types of activations and weights that a chip multiplies
 
 
 def turned(codes: Proxy) -> Proxy:
     return (codes.bitcast(DType.U8) ^ 0x80).bitcast(OTHER[codes.dtype])
 
 
-def choose_signs(graph: g.Graph, chip: Chip) -> g.Graph:
-    allowed = {left for left, _ in byte_pairs(chip)}
+def choose_signs(graph: g.Graph, pairs: Pairs) -> g.Graph:
+    allowed = {left for left, _ in pairs}
     twins: dict[g.Node, Proxy] = {}  # the same codes as the other type, which is the one to store
     shifted: dict[g.Node, tuple[Proxy, int]] = {}  # their numbers, as a twin's less the shift
 
