@@ -2,10 +2,12 @@
 
 import math
 import random
+import weakref
 
 import numpy as np
 import pytest
 
+from fusewright.core.dtypes import DType
 from fusewright.core.index import (
     Axis,
     Index,
@@ -16,6 +18,9 @@ from fusewright.core.index import (
     flatten,
     unflatten,
 )
+from fusewright.core.swizzle import xor
+from fusewright.fusion import expr
+from fusewright.fusion.buffer import Buffer, Role
 
 SEEDS = range(8)
 FACTORS = [-32, -6, -4, -3, -2, -1, 0, 1, 1, 2, 2, 3, 4, 4, 6, 8, 12, 16, 32]
@@ -217,3 +222,24 @@ def test_divisors_are_positive(divisor):
 def test_an_index_prints_largest_factor_first():
     row, column = Axis.of("row", 4), Axis.of("column", 9)
     assert str(row.index * 8 - (column.index + 1) // 2 - 3) == "8*row - 1*((column + 1) // 2) - 3"
+
+
+def test_arithmetic_on_plain_indices_is_worked_out_once(monkeypatch):
+    x, y = Axis.of("x", 96).index, Axis.of("y", 7).index
+
+    def digest():
+        return ((x * 7 + y + 5) // 4 % 6).digest
+
+    want = digest()
+    monkeypatch.setattr(Index, "__init__", lambda *_: pytest.fail("an index was made again"))
+    assert digest() == want
+
+
+def test_arithmetic_keeps_no_tensor_alive():
+    table = Buffer("table", Role.CONSTANT, DType.I32, (8,), np.arange(8, dtype=np.int32))
+    row = expr.lookup(expr.load(table, Axis.of("x", 8).index), 64)
+    for index in (row, Axis.of("ragged", row).index, row // 4, xor(row, Axis.of("y", 4).index)):
+        assert coarsen((index * 6 + 5 + index * 2) // 2 % 64 * 2)
+    kept = weakref.ref(table)
+    del table, row, index
+    assert kept() is None

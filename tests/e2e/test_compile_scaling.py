@@ -9,6 +9,7 @@ import pytest
 
 import fusewright as fw
 from fusewright import passes
+from fusewright.core import index
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.fusion.buffer import Role
 from fusewright.runtime.device import CompiledPlan
@@ -24,6 +25,9 @@ NODES = {"transformer": 54, "quantized_layers": 40, "long_skips": 60, "shape_ari
 
 def calls_to_plan(model):
     """By function, as one that is quadratic would be lost in the total of a small model."""
+    for each in vars(index).values():
+        if hasattr(each, "cache_clear"):
+            each.cache_clear()  # or what an earlier model worked out would not count
     gc.collect()  # or the freeing of an earlier model's expressions would count
     with cProfile.Profile() as profile:
         source, chip = OnnxModel(model), named_chip("sm_90")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -58,18 +59,20 @@ class DType(Enum):
 
     @staticmethod
     def of(dtype: DTypeLike) -> DType:
-        name = np.dtype(dtype).name
+        if found := _BY_NUMPY.get(dtype := np.dtype(dtype)):
+            return found
+        name = dtype.name  # which is slow, and the same in either byte order
         try:
             return DType(name)
         except ValueError:
             raise UnsupportedError(f"the element type {name} is not supported") from None
 
-    @property
+    @cached_property
     def wide(self) -> DType:
         """The type that arithmetic on this one is done in."""
         return DType.F32 if self.is_float and self.bits < 32 else self
 
-    @property
+    @cached_property
     def limits(self) -> tuple[float, float]:
         """The least and the greatest value, infinities included."""
         if self is DType.F8E4M3 or self.is_fnuz:
@@ -81,7 +84,7 @@ class DType(Enum):
         info = np.iinfo(self.numpy)
         return int(info.min), int(info.max)
 
-    @property
+    @cached_property
     def largest_finite(self) -> float:
         """The greatest number of a float type."""
         return float(self._float_info.max)
@@ -99,4 +102,5 @@ class DType(Enum):
         return self.name.lower()
 
 
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
 ARITHMETIC_TYPES = tuple(dtype for dtype in DType if not dtype.is_coded)

@@ -9,13 +9,17 @@ A stride, a divisor or an axis's size may be `Symbolic`. It then brings its own 
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from fusewright.core.interning import Interned
+
+_Result = TypeVar("_Result")
+_REMEMBERED = 1 << 12  # results of each operation
 
 
 class Atom(Interned):
@@ -48,6 +52,11 @@ class Atom(Interned):
         return bool(self.parts) and all(part.is_extent for part in self.parts)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it holds no tensor, and arithmetic on it assumes nothing about a run's sizes."""
+        return False
+
+    @property
     def limit(self) -> Index | None:
         """An extent that it stays below, if it is never negative."""
         return None
@@ -65,8 +74,7 @@ class Atom(Interned):
 
     @property
     def index(self) -> Index:
-        low, high = self.bounds
-        return Index((), low) if low == high else Index(((self, 1),), 0)
+        return _plain_index(self) if self.is_plain else _index(self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +96,10 @@ class Axis(Atom):
     @property
     def limit(self) -> Index:
         return self.extent
+
+    @property
+    def is_plain(self) -> bool:
+        return self.extent.is_plain
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
@@ -117,6 +129,10 @@ class Size(Atom):
         return self.least, self.most
 
     @property
+    def is_plain(self) -> bool:
+        return True
+
+    @property
     def free(self) -> frozenset[Axis]:
         return frozenset()
 
@@ -140,6 +156,10 @@ class Division(Atom):
     @property
     def parts(self) -> tuple[Index, ...]:
         return (self.dividend,)
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.is_strided and self.dividend.is_plain
 
     def applied(self, *parts: Any) -> Any:
         return parts[0] // self.divisor if isinstance(self, Quotient) else parts[0] % self.divisor
@@ -185,12 +205,18 @@ class Index(Interned):
 
     terms: tuple[tuple[Atom, int], ...]
     constant: int
+    is_plain = True  # as all its atoms are
+
+    def __post_init__(self) -> None:
+        for atom, _ in self.terms:
+            if not atom.is_plain:
+                object.__setattr__(self, "is_plain", False)
 
     @staticmethod
     def of(value: Index | int) -> Index:
         if isinstance(value, Index):
             return value
-        return value.index if isinstance(value, Symbolic) else Index((), int(value))
+        return value.index if isinstance(value, Symbolic) else _number(int(value))
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
@@ -265,8 +291,8 @@ class Index(Interned):
         return self.constant
 
     def __add__(self, other: Index | int) -> Index:
-        if not isinstance(other, (Index, Symbolic)):
-            return Index(self.terms, self.constant + int(other))
+        if type(other) is int or not isinstance(other, (Index, Symbolic)):
+            return _shifted(self, int(other)) if other else self
         return weighted_sum(((self, 1), (Index.of(other), 1)))
 
     __radd__ = __add__
@@ -274,9 +300,7 @@ class Index(Interned):
     def __mul__(self, factor: int) -> Index:
         if isinstance(factor, Symbolic):
             return NotImplemented
-        factor = int(factor)
-        terms = tuple((atom, old * factor) for atom, old in self.terms) if factor else ()
-        return Index(terms, self.constant * factor)
+        return self if factor == 1 else _scaled(self, int(factor))
 
     __rmul__ = __mul__
 
@@ -292,13 +316,12 @@ class Index(Interned):
     def __floordiv__(self, divisor: int) -> Index:
         if isinstance(divisor, Symbolic):
             return NotImplemented
-        whole, rest = _take_multiples(self, int(divisor))
-        return whole + _quotient(rest, int(divisor))
+        return _floor_quotient(self, int(divisor))
 
     def __mod__(self, divisor: int) -> Index:
         if isinstance(divisor, Symbolic):
             return NotImplemented
-        return _remainder(_take_multiples(self, int(divisor))[1], int(divisor))
+        return _floor_remainder(self, int(divisor))
 
     def __str__(self) -> str:
         terms = sorted(self.terms, key=lambda term: -abs(term[1]))
@@ -308,6 +331,52 @@ class Index(Interned):
         return " + ".join(parts).replace("+ -", "- ")
 
     __repr__ = __str__
+
+
+def _remembered(operation: Callable[[Index, int], _Result]) -> Callable[[Index, int], _Result]:
+    """Tracing a tile works out the same few indices for element after element."""
+    remembered = functools.lru_cache(_REMEMBERED)(operation)
+
+    @functools.wraps(remembered, ["cache_clear"], [])
+    def either(index: Index, number: int) -> _Result:
+        return (remembered if index.is_plain else operation)(index, number)
+
+    return either
+
+
+@functools.lru_cache(_REMEMBERED)
+def _number(value: int) -> Index:
+    return Index((), value)
+
+
+def _index(atom: Atom) -> Index:
+    low, high = atom.bounds
+    return _number(low) if low == high else Index(((atom, 1),), 0)
+
+
+_plain_index = functools.lru_cache(_REMEMBERED)(_index)
+
+
+@_remembered
+def _shifted(index: Index, number: int) -> Index:
+    return Index(index.terms, index.constant + number)
+
+
+@_remembered
+def _scaled(index: Index, factor: int) -> Index:
+    terms = tuple([(atom, old * factor) for atom, old in index.terms]) if factor else ()
+    return Index(terms, index.constant * factor)
+
+
+@_remembered
+def _floor_quotient(index: Index, divisor: int) -> Index:
+    whole, rest = _take_multiples(index, divisor)
+    return whole + _quotient(rest, divisor)
+
+
+@_remembered
+def _floor_remainder(index: Index, divisor: int) -> Index:
+    return _remainder(_take_multiples(index, divisor)[1], divisor)
 
 
 ZERO, ONE = Index.of(0), Index.of(1)
@@ -344,6 +413,13 @@ class Substitution:
 
 
 def weighted_sum(parts: Sequence[tuple[Index, int]]) -> Index:
+    for index, weight in parts:
+        if not index.is_plain or type(weight) is not int:
+            return _weighted_sum(parts)
+    return _plain_sum(tuple(parts))
+
+
+def _weighted_sum(parts: Sequence[tuple[Index, int]]) -> Index:
     terms: Terms = {}
     constant = 0
     for index, weight in parts:
@@ -352,6 +428,9 @@ def weighted_sum(parts: Sequence[tuple[Index, int]]) -> Index:
             terms[atom] = terms.get(atom, 0) + factor * weight
     total = _join_digits(_sum(terms, constant))
     return Symbolic.kind.joined(total) if any(atom.is_strided for atom in terms) else total
+
+
+_plain_sum = functools.lru_cache(_REMEMBERED)(_weighted_sum)
 
 
 def flatten(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
@@ -394,6 +473,11 @@ def coarsen(index: Index, divisor: int = 0) -> tuple[Index, int] | None:
 
     The step is the largest that divides `divisor`. Returns `(coarse, step)`.
     """
+    return _coarsened(index, divisor)
+
+
+@_remembered
+def _coarsened(index: Index, divisor: int) -> tuple[Index, int] | None:
     steps, step = [], divisor
     for factor in sorted((abs(factor) for _, factor in index.terms), reverse=True):
         step = math.gcd(step, factor)

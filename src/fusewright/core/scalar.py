@@ -51,6 +51,8 @@ class Op(Enum):
     CAST = "cast"  # rounds once, to nearest even; to an integer truncates and saturates, NaN is 0
     BITCAST = "bitcast"  # the same bits as another type, little-endian
 
+    __hash__ = object.__hash__  # an Enum's own is slow
+
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
 TRANSCENDENTALS = frozenset({Op.POW, Op.EXP, Op.LOG, Op.TANH, Op.ERF, Op.SIN, Op.COS})
@@ -101,6 +103,8 @@ def _to_odd_float32(value: Array) -> Array:
 
 def _rounded(value: Array, dtype: DType) -> Array:
     """Some versions of ml_dtypes go through float32, and so round twice."""
+    if value.dtype is dtype.numpy:
+        return value
     is_from_ml_dtypes = dtype.wide is not dtype and dtype is not DType.F16
     if is_from_ml_dtypes and value.itemsize >= 4 and value.dtype != np.float32:
         value = _to_odd_float32(value)
@@ -158,10 +162,10 @@ _MEANINGS: dict[Op, Callable[..., Any]] = {
 }
 
 
+@np.errstate(all="ignore")
 def evaluate(op: Op, operands: Sequence[Array], dtype: DType) -> Array:
     """Applies an operation elementwise, and rounds the result to `dtype`."""
-    with np.errstate(all="ignore"):
-        if op is Op.BITCAST:
-            return np.asarray(operands[0], order="C").view(dtype.numpy)
-        result = _cast(operands[0], dtype) if op is Op.CAST else _MEANINGS[op](*operands)
-        return _rounded(np.asarray(result), dtype)
+    if op is Op.BITCAST:
+        return np.asarray(operands[0], order="C").view(dtype.numpy)
+    result = _cast(operands[0], dtype) if op is Op.CAST else _MEANINGS[op](*operands)
+    return _rounded(np.asarray(result), dtype)

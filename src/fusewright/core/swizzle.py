@@ -28,6 +28,10 @@ class Xor(Atom):
     def free(self) -> frozenset[Axis]:
         return self.a.free | self.b.free
 
+    @property
+    def is_plain(self) -> bool:
+        return self.a.is_plain and self.b.is_plain
+
     def substituted(self, substitution: Substitution) -> Index:
         result: Index = xor(substitution.index(self.a), substitution.index(self.b))
         return result

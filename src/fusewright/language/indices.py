@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections import ChainMap
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -29,7 +28,7 @@ from fusewright.language import control
 from fusewright.language.memory import Array
 from fusewright.language.ranges import range_of
 from fusewright.language.threads import thread
-from fusewright.language.tracer import current, error
+from fusewright.language.tracer import Scopes, current, error
 from fusewright.language.values import Value, compute, literal
 
 _DEEPEST = 64  # operations to look through; a longer chain is taken as it is
@@ -148,7 +147,7 @@ class IndexEmitter:
         return found
 
     @property
-    def known(self) -> ChainMap[Hashable, Any]:
+    def known(self) -> Scopes:
         return self._trace.known
 
     @property
@@ -333,12 +332,15 @@ class IndexEmitter:
         return max(map(abs, atom.bounds))
 
     def _depth(self, atom: Atom) -> int:
-        scopes = self.known.maps[::-1]
+        """How many bodies deep its axes all have values."""
+        scopes = self.known.maps
         if self._sources(atom):
             return len(scopes)
-        axes = atom.free - {self._thread}
-        depths = (next((d for d, s in enumerate(scopes) if a in s), len(scopes)) for a in axes)
-        return max(depths, default=0)
+        missing = atom.free - {self._thread}
+        for depth, scope in enumerate(reversed(scopes)):
+            if not (missing := frozenset([axis for axis in missing if axis not in scope])):
+                return depth
+        return len(scopes)
 
 
 def to_value(index: Index, *, wide: bool = False) -> Value:

@@ -33,6 +33,16 @@ class TracedBody(list[ir.Statement]):
         self.values: list[ir.Ssa] = []
 
 
+class Scopes(ChainMap[Hashable, Any]):
+    """Most of its look-ups fail, which a ChainMap is slow to find."""
+
+    def get(self, key: Hashable, default: Any = None) -> Any:
+        for scope in self.maps:
+            if key in scope:
+                return scope[key]
+        return default
+
+
 class Trace:
     """A kernel in the making. `kernel` is set when its `tracing` block ends."""
 
@@ -62,9 +72,9 @@ class Trace:
         # The largest of those in this launch, and in any that the kernel is right for.
         self.launched_count = self.most_count = MOST_COUNT
         # What the language's own parts remember: to the end of the body, and of the kernel.
-        self.known: ChainMap[Hashable, Any] = ChainMap()
+        self.known = Scopes()
         self.kept: dict[Hashable, Any] = {}
-        self._pure: ChainMap[Hashable, ir.Ssa] = ChainMap()
+        self._pure = Scopes()
         self._visible: dict[ir.Ssa, None] = {}  # in the order of their definitions
 
     def add(self, kind: Callable[..., ir.Statement], *fields: Any) -> None:
@@ -112,10 +122,10 @@ class Trace:
                         "this value was made in a branch, a loop or a kernel that has ended: "
                         "keep it in a `Variable`"
                     )
-            elif isinstance(field, ir.Part):
-                self._check_visible(tuple(vars(field).values()))
             elif isinstance(field, tuple):
                 self._check_visible(field)
+            elif type(field) is not int and isinstance(field, ir.Part):
+                self._check_visible(tuple(vars(field).values()))
 
     def new_value(self, type_: ir.Type) -> ir.Ssa:
         """A value that is visible to the end of the current body."""
@@ -134,8 +144,8 @@ class Trace:
     ) -> ir.Ssa:
         """Like `define`, but reuses an equal value that is still visible."""
         # -0.0 == 0.0, so literals are told apart by their text.
-        key = (kind, type_, repr(fields) if kind is ir.Literal else fields)
-        result = self._pure.get(key)
+        key = kind, type_.dtype, type_.width, repr(fields) if kind is ir.Literal else fields
+        result: ir.Ssa | None = self._pure.get(key)
         if result is None:
             result = self._pure[key] = self.define(kind, type_, *fields)
         return result
@@ -160,10 +170,8 @@ class Trace:
         outer = self.threads
         with self.nested() as body:
             self.threads = threads
-            fields = ir.Type(DType.I32), ir.Coordinate.THREAD
-            number = self._pure[ir.Position, fields[0], fields[1:]] = self.define(
-                ir.Position, *fields
-            )
+            number = self.define(ir.Position, ir.Type(DType.I32), ir.Coordinate.THREAD)
+            self._pure[ir.Position, DType.I32, 1, (ir.Coordinate.THREAD,)] = number
             self.ranges[number] = 0, threads - 1
             try:
                 yield body

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +25,7 @@ _OF_FLOATS = TRANSCENDENTALS | {Op.FMA, Op.EXP2, Op.SQRT, Op.FLOOR, Op.CEIL, Op.
 _OF_INTEGERS = {Op.SHL, Op.SHR}
 _OF_BITS = {Op.AND, Op.OR, Op.XOR, Op.NOT}
 _OF_NUMBERS = {Op.SUB, Op.NEG, Op.DIV, Op.REM}
+_type = functools.cache(ir.Type)
 
 
 class RunTimeValueError(KernelError):
@@ -160,7 +163,7 @@ class Value:
     eq = _operator(Op.EQ)
 
     def __mul__(self, other: Operand) -> Value:
-        are_bools = all(isinstance(x, Value) and x.dtype is DType.BOOL for x in (self, other))
+        are_bools = isinstance(other, Value) and self.dtype is other.dtype is DType.BOOL
         return (_operator if are_bools else _arithmetic)(Op.MUL)(self, other)
 
     __rmul__ = __mul__
@@ -227,12 +230,14 @@ class Value:
         return self if dtype is self.dtype else self._convert(Op.BITCAST, dtype, width)
 
     def _convert(self, op: Op, dtype: DType, width: int) -> Value:
-        return Value(current().define_pure(ir.Compute, ir.Type(dtype, width), op, (self.ir,)))
+        return Value(current().define_pure(ir.Compute, _type(dtype, width), op, (self.ir,)))
 
 
 def literal(elements: float | Iterable[float], dtype: DType) -> Value:
-    listed = list(elements) if isinstance(elements, Iterable) else [elements]
     least, most = dtype.limits
+    if type(elements) is int and dtype.is_integer and least <= elements <= most:
+        return Value(current().define_pure(ir.Literal, _type(dtype), (elements,)))
+    listed = list(elements) if isinstance(elements, Iterable) else [elements]
     for number in () if dtype.is_float else listed:
         if not least <= number <= most or number != int(number):
             raise error(f"expected {dtype}, got {number}")
@@ -242,7 +247,7 @@ def literal(elements: float | Iterable[float], dtype: DType) -> Value:
     for number, held in zip(listed, numbers, strict=True) if dtype.wide is not dtype else ():
         if math.isfinite(number) and not math.isfinite(held):
             raise error(f"{number} overflows {dtype}: convert with `to`, or write an infinity")
-    return Value(current().define_pure(ir.Literal, ir.Type(dtype, len(numbers)), numbers))
+    return Value(current().define_pure(ir.Literal, _type(dtype, len(numbers)), numbers))
 
 
 def spread(value: Operand, dtype: DType, width: int = 1) -> Value:
@@ -250,24 +255,25 @@ def spread(value: Operand, dtype: DType, width: int = 1) -> Value:
     if not isinstance(value, Value):
         if not isinstance(value, _NUMBERS):
             raise error(f"expected {ir.Type(dtype, width)}, got a {type(value).__name__}")
-        return literal([value] * width, dtype)
-    if value.dtype is not dtype or value.width not in (1, width):
-        raise error(f"expected {ir.Type(dtype, width)}, got {value.ir.type}")
-    return value if value.width == width else value[[0] * width]
+        return literal(value if width == 1 else [value] * width, dtype)
+    own = value.ir.type
+    if own.dtype is not dtype or own.width not in (1, width):
+        raise error(f"expected {ir.Type(dtype, width)}, got {own}")
+    return value if own.width == width else value[[0] * width]
 
 
 def permute(sources: Sequence[Value], picks: Iterable[int]) -> Value:
     """Picks elements from the concatenation of `sources`."""
-    chosen, total = tuple(picks), sum(source.width for source in sources)
+    chosen, total = tuple(picks), sum([source.width for source in sources])
     if not chosen:
         raise error("a vector has at least one element")
     if len({source.dtype for source in sources}) != 1:
         raise error("a vector is made from values of one type")
-    if not all(0 <= pick < total for pick in chosen):
+    if min(chosen) < 0 or max(chosen) >= total:
         raise error(f"picks {chosen} do not lie within {total} elements")
     if len(sources) == 1 and chosen == tuple(range(total)):
         return sources[0]
-    type_ = ir.Type(sources[0].dtype, len(chosen))
+    type_ = _type(sources[0].dtype, len(chosen))
     return Value(current().define_pure(ir.Permute, type_, tuple(s.ir for s in sources), chosen))
 
 
@@ -278,23 +284,28 @@ def join(parts: Sequence[Value]) -> Value:
 def compute(op: Op, *operands: Operand) -> Value:
     """Any elementwise operation but a cast, for which there are `to` and `view`."""
     conditions = 1 if op is Op.SELECT else 0
-    typed = [each for each in operands[conditions:] if isinstance(each, Value)]
-    if not typed:
+    dtype, width = None, 1
+    for place, each in enumerate(operands):
+        if isinstance(each, Value):
+            width = max(width, each.ir.type.width)
+            if dtype is None and place >= conditions:
+                dtype = each.ir.type.dtype
+    if dtype is None:
         raise error(f"{op.value} needs a run-time operand to take its type from")
-    width = max(each.width for each in operands if isinstance(each, Value))
-    dtypes = [DType.BOOL] * conditions + [typed[0].dtype] * (len(operands) - conditions)
-    if not _is_defined(op, dtypes[-1]):
-        raise error(f"{op.value} is not defined on {dtypes[-1]}; convert with `to`")
-    if op in (Op.SHL, Op.SHR) and not isinstance(count := operands[1], Value) and count < 0:
+    if not _is_defined(op, dtype):
+        raise error(f"{op.value} is not defined on {dtype}; convert with `to`")
+    if op in _OF_INTEGERS and not isinstance(count := operands[1], Value) and count < 0:
         raise error(f"a shift's count is not negative, unlike {count}")
-    values = tuple(spread(*pair, width).ir for pair in zip(operands, dtypes, strict=True))
+    dtypes = [DType.BOOL] * conditions + [dtype] * (len(operands) - conditions)
+    values = [each.ir for each in map(spread, operands, dtypes, itertools.repeat(width))]
     if conditions and isinstance(operands[0], bool):
         return Value(values[1 if operands[0] else 2])
-    type_ = ir.Type(result_type(op, dtypes), width)
-    fast = current().fast_math and type_.dtype.is_float
-    return Value(current().define_pure(ir.Compute, type_, op, values, fast))
+    trace, type_ = current(), _type(result_type(op, dtypes), width)
+    fast = trace.fast_math and type_.dtype.is_float
+    return Value(trace.define_pure(ir.Compute, type_, op, tuple(values), fast))
 
 
+@functools.cache
 def _is_defined(op: Op, dtype: DType) -> bool:
     if dtype.is_float:
         return op not in _OF_INTEGERS and op not in _OF_BITS

@@ -6,10 +6,11 @@ floats are held as integers, because LLVM calls helpers for them on some chips w
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -30,7 +31,12 @@ def vector_of(element: str, width: int) -> str:
 
 
 def spell(type: Type) -> str:
-    return vector_of(_ELEMENTS.get(type.dtype, f"i{type.dtype.bits}"), type.width)
+    return _spelling(type.dtype, type.width)
+
+
+@functools.cache
+def _spelling(dtype: DType, width: int) -> str:
+    return vector_of(_ELEMENTS.get(dtype, f"i{dtype.bits}"), width)
 
 
 def _spell_number(number: float, dtype: DType) -> str:
@@ -137,7 +143,9 @@ class LlvmValue:
         return (self < 0).select(-self, self) if self.dtype.is_signed else self
 
     def _compare(self, instruction: str, other: Term) -> LlvmValue:
-        return replace(self.binary(instruction, other), type=Type(DType.BOOL, self.width))
+        return LlvmValue(
+            self.builder, Type(DType.BOOL, self.width), self.binary(instruction, other).text
+        )
 
     def __lt__(self, other: Term) -> LlvmValue:
         return self._compare(self._pick("fcmp olt", "icmp slt", "icmp ult"), other)
@@ -193,7 +201,7 @@ class LlvmValue:
         """As in C: a float out of an integer's range gives poison. Not for narrow floats."""
         source, result = self.dtype, Type(dtype, self.width)
         if spell(result) == spell(self.type):
-            return replace(self, type=result)
+            return LlvmValue(self.builder, result, self.text)
         if source.is_float and dtype.is_float:
             instruction = "fpext" if dtype.bits > source.bits else "fptrunc"
         elif source.is_float:
@@ -210,7 +218,7 @@ class LlvmValue:
         """The same bits as another type. Not for bool."""
         result = Type(dtype, self.width * self.dtype.bits // dtype.bits)
         if spell(result) == spell(self.type):
-            return replace(self, type=result)
+            return LlvmValue(self.builder, result, self.text)
         return self.builder.define(result, f"bitcast {self.typed} to {spell(result)}")
 
     def bits(self) -> LlvmValue:
@@ -260,12 +268,15 @@ class Builder:
         self._lines.append(f"  {instruction}")
 
     def raw(self, spelling: str, instruction: str) -> Raw:
+        return Raw(spelling, self._assign(instruction))
+
+    def _assign(self, instruction: str) -> str:
         name = self._fresh("%v")
-        self.emit(f"{name} = {instruction}")
-        return Raw(spelling, name)
+        self._lines.append(f"  {name} = {instruction}")
+        return name
 
     def define(self, type: Type, instruction: str) -> LlvmValue:
-        return LlvmValue(self, type, self.raw("", instruction).text)
+        return LlvmValue(self, type, self._assign(instruction))
 
     def constant(self, type: Type, numbers: Sequence[float]) -> LlvmValue:
         """One number fills the whole width."""
