@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,16 @@ from fusewright.session import stored_plans
 
 settings.register_profile("repeatable", derandomize=True, deadline=None)
 settings.load_profile("repeatable")
+
+
+def pytest_configure():
+    # Each worker has one core, where the idle threads of PyTorch and BLAS would spin.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    gc.set_threshold(50_000)  # importing and compiling make many objects, and few cycles
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would search all of PyTorch
 
 
 @pytest.fixture(scope="session", autouse=True)
