@@ -51,7 +51,7 @@ class CodeFormat:
 
 FORMATS = {
     "int8": CodeFormat(DType.U8, DType.I8, 127, 13),
-    "fp8": CodeFormat(DType.F8E4M3, DType.F8E4M3, 448, 19),
+    "fp8": CodeFormat(DType.F8E4M3, DType.F8E4M3, 448, 21),
 }
 NARROW_OPSET = 19  # the first whose QuantizeLinear takes 16-bit floats
 

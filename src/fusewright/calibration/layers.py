@@ -9,6 +9,7 @@ from onnx import NodeProto
 
 from fusewright.calibration.editing import EditedModel, Wiring, attribute, key_of, kind_of, label_of
 from fusewright.core.dtypes import Array, DType
+from fusewright.graph.nodes import Shape
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _FLOATS = (DType.F32, DType.F16, DType.BF16)
@@ -22,7 +23,7 @@ class WeightedLayer:
     activation: str
     weight: str
     dtype: DType
-    rank: int  # the weight's
+    shape: Shape  # the weight's
     axis: int  # the weight's, along which the output channels lie
 
     @property
@@ -51,7 +52,7 @@ def _layer(node: NodeProto, wiring: Wiring) -> WeightedLayer | None:
         is_flipped = bool(attribute(node, "transA" if is_left else "transB", 0))
         axis = tensor.rank - 1 - (is_left != is_flipped)
     names = key_of(node), label_of(node), kind, activation, weight
-    return WeightedLayer(*names, tensor.dtype, tensor.rank, axis)
+    return WeightedLayer(*names, tensor.dtype, tensor.shape, axis)
 
 
 def bias_of(node: NodeProto) -> str:

@@ -28,6 +28,7 @@ _POINTWISE = {
     *("Add", "BatchNormalization", "Clip", "Div", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish"),
     *("LeakyRelu", "Mish", "Mul", "PRelu", "Relu", "Sigmoid", "Softplus", "Sub", "Swish", "Tanh"),
 }
+_CLAMPS = {"Clip", "Relu"}
 _MEASURING = {"Shape", "Size"}
 
 
@@ -71,11 +72,14 @@ class _Placer:
         self._depths = self._trunk()
         self._leading: set[str] = set()  # on the way to a quantised tensor of the trunk
         for node in reversed(wiring.nodes.values()):
-            if results and key_of(node) in self._convolutions:
-                self._fixed.add(key := key_of(node))
-                self._readers[key] = [*map(key_of, wiring.readers[key])]
             if label_of(node) not in skipped:
                 self._visit(node)
+        for key in self._convolutions if results else ():
+            readers = [each for each in wiring.readers[key] if label_of(each) not in skipped]
+            # Integer kernels take in a clamp that is quantised next.
+            if not all(kind_of(x) in _CLAMPS and self._is_quantized(key_of(x)) for x in readers):
+                self._fixed.add(key)
+                self._readers[key] = [*map(key_of, readers)]
 
     def _data(self, node: NodeProto) -> list[str]:
         """Its operands, but for sizes, axes and the like."""
@@ -135,9 +139,9 @@ class _Placer:
         for name in filter(self._is_quantized, dict.fromkeys(order)):
             keys = [*dict.fromkeys(self._readers[name])]
             nodes = [wiring.nodes[key] for key in keys]
-            later = {id(g): g for node in nodes for each in node.output if (g := groups.get(each))}
-            if all(map(_is_moving, nodes)) and len(later) == 1:
-                (groups[name],) = later.values()
+            later = [groups.get(each) for node in nodes for each in node.output]
+            if all(map(_is_moving, nodes)) and later[0] and all(x is later[0] for x in later):
+                groups[name] = later[0]
             else:
                 groups[name] = ScaleGroup(name, self._types[name])
             groups[name].readers[name] = keys

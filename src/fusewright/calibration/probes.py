@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,52 +15,59 @@ from fusewright.core.dtypes import Array
 class Probes:
     """A probe gives a row of numbers each time that its graph runs: never, once, or in a loop."""
 
-    def __init__(self, model: EditedModel, width: int) -> None:
+    def __init__(self, model: EditedModel) -> None:
         self.model = model.copy()
-        self.wiring, self._width = Wiring(self.model), width
-        self._outputs: dict[str, str] = {}
+        self.wiring = Wiring(self.model)
+        self._outputs: dict[Hashable, str] = {}
         self._owners = {  # the wiring keeps each body's object alive
             id(body): (node, self.wiring.homes[key])
             for key, node in self.wiring.nodes.items()
             for body in bodies_of(node)
         }
         self._one_row = self.model.constant("one_row", [1, -1])
-        self._all_rows = self.model.constant("all_rows", [-1, width + 1])
         self._has_run = self.model.constant("has_run", np.ones((1, 1), np.float32))
-        self._no_row = self.model.constant("no_row", np.zeros((1, width + 1), np.float32))
+
+    def __contains__(self, subject: Hashable) -> bool:
+        return subject in self._outputs
 
     def add(self, graph: GraphProto, kind: str, *inputs: str, **given: Any) -> str:
         return self.model.add(graph, kind, inputs, f"calibration/{kind}", **given)
 
+    def as_float(self, graph: GraphProto, name: str) -> str:
+        return self.add(graph, "Cast", name, to=TensorProto.FLOAT)
+
     def as_row(self, graph: GraphProto, name: str) -> str:
         return self.add(graph, "Reshape", name, self._one_row)
 
-    def watch(self, subject: str, graph: GraphProto, parts: Sequence[str]) -> None:
-        """`parts` are float32, and have `width` elements in all."""
+    def watch(self, subject: Hashable, graph: GraphProto, parts: Sequence[str], count: int) -> None:
+        """`parts` are float32, and have `count` elements in all."""
         pieces = (self.as_row(graph, each) for each in parts)
-        rows = self.add(graph, "Concat", self._has_run, *pieces, axis=1)
+        rows, width = self.add(graph, "Concat", self._has_run, *pieces, axis=1), 1 + count
         while id(graph) in self._owners:
             owner, outer = self._owners[id(graph)]
-            self._lift(rows, graph, owner)
-            rows, graph = self.add(outer, "Reshape", owner.output[-1], self._all_rows), outer
-        graph.output.append(self._declared(rows))
+            self._lift(rows, width, graph, owner)
+            flat = self.model.constant("all_rows", [-1, width])
+            rows, graph = self.add(outer, "Reshape", owner.output[-1], flat), outer
+        _give(graph, rows, width)
         self._outputs[subject] = rows
 
-    def _lift(self, rows: str, body: GraphProto, owner: NodeProto) -> None:
+    def _lift(self, rows: str, width: int, body: GraphProto, owner: NodeProto) -> None:
         """Makes the rows of a body the last result of its node. A loop stacks them."""
         results = len(body.output) - (kind_of(owner) == "Loop")
         owner.output.extend([*[""] * (results - len(owner.output)), self.model.fresh(rows)])
-        for each in bodies_of(owner):
-            given = rows if each is body else self.add(each, "Identity", self._no_row)
-            each.output.append(self._declared(given))
+        _give(body, rows, width)
+        for other in (each for each in bodies_of(owner) if each is not body):
+            blank = self.model.constant("no_row", np.zeros((1, width), np.float32))
+            _give(other, self.add(other, "Identity", blank), width)
         for each in owner.attribute:
             if each.name in ("scan_output_axes", "scan_output_directions"):
                 each.ints.append(0)
 
-    def _declared(self, rows: str) -> Any:
-        return helper.make_tensor_value_info(rows, TensorProto.FLOAT, [None, self._width + 1])
-
-    def rows(self, outputs: Mapping[str, Any]) -> dict[str, Array]:
+    def rows(self, outputs: Mapping[str, Any]) -> dict[Hashable, Array]:
         """Those of one run, by subject."""
         found = {key: np.asarray(outputs[name], np.float64) for key, name in self._outputs.items()}
         return {key: rows[rows[:, 0] > 0, 1:] for key, rows in found.items()}
+
+
+def _give(graph: GraphProto, rows: str, width: int) -> None:
+    graph.output.append(helper.make_tensor_value_info(rows, TensorProto.FLOAT, [None, width]))

@@ -16,6 +16,7 @@ from fusewright.calibration import ranges
 from fusewright.calibration.codes import FORMATS, NARROW_OPSET
 from fusewright.calibration.editing import EditedModel, Wiring, label_of
 from fusewright.calibration.layers import WeightedLayer, fold_norms, layers_of
+from fusewright.calibration.means import ChannelMeans, is_correctable
 from fusewright.calibration.placement import place
 from fusewright.calibration.probes import Probes
 from fusewright.calibration.reading import read_model, with_opset
@@ -34,7 +35,7 @@ def quantize(
     dtype: str = "int8",
     *,
     method: str = METHOD,
-    percentile: float = PERCENTILE,
+    percentile: float | None = None,
     skip: Iterable[str] = (),
     quantize_results: bool = False,
     target: str = "auto",
@@ -72,7 +73,7 @@ class Calibrator:
         model: Any,
         dtype: str,
         method: str,
-        percentile: float,
+        percentile: float | None,
         skip: Iterable[str],
         results: bool,
         target: str,
@@ -83,28 +84,39 @@ class Calibrator:
         ):
             if not (isinstance(given, str) and given in choices):
                 raise InputError(f"{name} is one of {', '.join(map(repr, choices))}, not {given!r}")
-        if not (isinstance(percentile, Real) and 50 <= percentile <= 100):
+        share = PERCENTILE if percentile is None else percentile
+        if not (isinstance(share, Real) and 50 <= share <= 100):
             raise InputError(f"percentile is from 50 to 100, such as 99.99, not {percentile!r}")
-        self.codes, self._method, self._percentile = FORMATS[dtype], method, float(percentile)
+        if percentile is not None and method != "percentile":
+            raise InputError(f"percentile goes with the method 'percentile', not with {method!r}")
+        self.codes, self._method, self._percentile = FORMATS[dtype], method, float(share)
         self.target, self.model = find_target(target), read_model(model)
         is_narrow = any(each.dtype is not DType.F32 for each in layers_of(Wiring(self.model)))
-        self.model = with_opset(self.model, NARROW_OPSET if is_narrow else self.codes.opset)
+        self.model = with_opset(self.model, max(self.codes.opset, NARROW_OPSET * is_narrow))
         fold_norms(self.model)
         wiring = Wiring(self.model)
         skipped = _matching(skip, [*map(label_of, wiring.nodes.values())])
         self._layers = _chosen(layers_of(wiring), skipped)
+        for layer in self._layers:
+            _check_weight(layer, wiring)
         self._groups = place(wiring, self._layers, skipped, results)
         self._histograms: dict[str, ranges.Histogram] = {}
-        self._probes = Probes(self.model, ranges.row_width(method))
+        self._probes = Probes(self.model)
         del self._probes.model.proto.graph.output[:]
         for group in self._groups:
             ranges.watch_values(self._probes, group.measured, method)
+        self.means = {
+            each.key: ChannelMeans(self._probes, each)
+            for each in self._layers
+            if is_correctable(each, wiring.nodes[each.key])
+        }
         self.runner, self._count = SampleRunner(self._probes.model, self.target), 0
 
     def observe(self, feeds: Sample) -> None:
         self.runner.check(feeds)
-        for name, rows in self._probes.rows(self.runner.run(feeds)).items():
-            if not (rows < np.inf).all():
+        found = self._probes.rows(self.runner.run(feeds))
+        for name in (each.measured for each in self._groups):
+            if not ((rows := found[name]) < np.inf).all():
                 readers = (each.label for each in self._layers if each.activation == name)
                 cure = f", or skip the layer {label!r}" if (label := next(readers, "")) else ""
                 raise InputError(
@@ -113,6 +125,9 @@ class Calibrator:
                 )
             for row in rows[rows[:, 0] > -np.inf]:  # or else the tensor is empty
                 self._histograms.setdefault(name, ranges.Histogram()).add(row)
+        for means in self.means.values():
+            for row in found[means.subject]:
+                means.add(row)
         self._count += 1
 
     def scalings(self) -> dict[str, Scaling]:
@@ -137,9 +152,11 @@ class Calibrator:
     def quantized(self) -> EditedModel:
         if not self._count:
             raise InputError("there are no samples; give some real inputs, at best a few hundred")
+        if not self.layers:
+            raise InputError("no sample gives any layer a value; give some that are not empty")
         model, scalings = self.model.copy(), self.scalings()
         wiring = Wiring(model)
-        writer = QdqWriter(model, wiring, self.codes)
+        writer = QdqWriter(model, wiring, self.codes, self.means)
         for layer in self.layers:
             step = scalings[layer.activation][0]
             writer.weights(wiring.homes[layer.key], wiring.nodes[layer.key], layer, step)
@@ -149,6 +166,14 @@ class Calibrator:
                     writer.activation(wiring.homes[key], wiring.nodes[key], name, scalings[name])
         model.tidy()
         return model
+
+
+def _check_weight(layer: WeightedLayer, wiring: Wiring) -> None:
+    if not np.isfinite(wiring.value(layer.weight)).all():
+        raise ModelError(
+            f"the weight {layer.weight!r} has NaN or infinity, which 8 bits cannot hold; "
+            f"skip the layer {layer.label!r}"
+        )
 
 
 def _matching(skip: Iterable[str], labels: Sequence[str]) -> set[str]:

@@ -7,7 +7,6 @@ added up on one grid of magnitudes, so a sample is read once, and nothing grows 
 from __future__ import annotations
 
 import numpy as np
-from onnx import TensorProto
 
 from fusewright.calibration.codes import CodeFormat
 from fusewright.calibration.probes import Probes
@@ -22,26 +21,21 @@ _BINS_PER_OCTAVE = 16
 _EDGES = np.arange(-64 * _BINS_PER_OCTAVE, 128 * _BINS_PER_OCTAVE + 1) / _BINS_PER_OCTAVE  # log2
 
 
-def row_width(method: str) -> int:
-    return 2 if method == "max" else 3 + 2 * len(_FRACTIONS)
-
-
 def watch_values(probes: Probes, name: str, method: str) -> None:
     """Its row has the size of each extreme, and then the count of all values and of each tail."""
     graph = probes.wiring.homes[name]
-    x = probes.add(graph, "Cast", name, to=TensorProto.FLOAT)
+    x = probes.as_float(graph, name)
     sides = probes.add(graph, "Neg", x), x
     parts = [probes.add(graph, "ReduceMax", each, keepdims=0) for each in sides]
     if method != "max":
         fractions = probes.model.constant("fractions", _FRACTIONS.astype(np.float32)[:, None])
         along = probes.model.constant("along", [1])
-        parts.append(probes.add(graph, "Cast", probes.add(graph, "Size", x), to=TensorProto.FLOAT))
+        parts.append(probes.as_float(graph, probes.add(graph, "Size", x)))
         for side, peak in zip(sides, parts[:2], strict=True):
             marks = probes.add(graph, "Mul", peak, fractions)
             is_beyond = probes.add(graph, "Greater", probes.as_row(graph, side), marks)
-            ones = probes.add(graph, "Cast", is_beyond, to=TensorProto.FLOAT)
-            parts.append(probes.add(graph, "ReduceSum", ones, along))
-    probes.watch(name, graph, parts)
+            parts.append(probes.add(graph, "ReduceSum", probes.as_float(graph, is_beyond), along))
+    probes.watch(name, graph, parts, 2 if method == "max" else 3 + 2 * len(_FRACTIONS))
 
 
 class Histogram:
