@@ -10,6 +10,7 @@ from fusewright.ops.routines.delta_rule import DeltaHeads, delta_rule
 from fusewright.runtime.targets import find_target
 from fusewright.session.compiler import Compiler
 from fusewright.target.amd.chips import ARCHITECTURES
+from fusewright.tools.check.routines import convolution_step, delta_step, stepped
 from fusewright.tools.tolerance import mismatch
 from tests.support import amd_code, ptxas
 from tests.support.graph_runner import Sketch
@@ -29,25 +30,6 @@ def runs_for(rows):
     return [*first, (SPOILT, 4, 2), (0, 0, rows - 1), (-1, -1, 0)]
 
 
-def convolution(state, x, taps):
-    inputs = np.concatenate([state, x[None]])
-    total = (inputs * taps).sum(0)
-    return inputs[1:], total / (1 + np.exp(-total))
-
-
-def rule(state, mixed, decay, rate, heads):
-    q, k, v = np.split(mixed, [heads.keys, 2 * heads.keys])
-    q, k = (
-        np.repeat(x.reshape(heads.key_heads, -1), heads.value_heads // heads.key_heads, 0)
-        for x in (q, k)
-    )
-    q, k = (x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
-    state = state * decay[:, None, None]
-    error = v.reshape(heads.value_heads, -1) - np.einsum("hvk,hk->hv", state, k)
-    state = state + np.einsum("h,hv,hk->hvk", rate, error, k)
-    return state, np.einsum("hvk,hk->hv", state, q).ravel() / heads.key_width**0.5
-
-
 def check(place, s, build, step, tokens, state, dtype):
     """`tokens` are [blocks, rows, ...], and get NaN in their padding."""
     runs = np.int32(runs_for(tokens[0].shape[1]))
@@ -56,13 +38,7 @@ def check(place, s, build, step, tokens, state, dtype):
         each[~is_real] = np.nan
     states = s.normal(SLOTS, *state).astype(dtype.numpy)
     states[SPOILT] = np.nan
-    want, results = states.astype(float), []
-    for block, (source, target, length) in enumerate(runs):
-        held = want[source] if source >= 0 else np.zeros(state)
-        for row in range(length):
-            held, result = step(held, *(each[block, row].astype(float) for each in tokens))
-            want[target] = held
-            results.append(result)
+    results, want = stepped(step, tokens, states, runs)
 
     given = b.state("states", dtype, states.shape)
     out, updated = build(*map(s.fed, tokens), given, s.fed(runs))
@@ -72,7 +48,7 @@ def check(place, s, build, step, tokens, state, dtype):
     )
     held = compiler.device.copy_of(states)
     got = np.asarray(loaded.run(s.feeds | {"states": held})["y"])
-    wanted = {"y": np.array(results).astype(got.dtype), "states": want.astype(dtype.numpy)}
+    wanted = {"y": results.astype(got.dtype), "states": want.astype(dtype.numpy)}
     assert mismatch({"y": got[is_real], "states": np.asarray(held)}, wanted) is None
 
 
@@ -84,7 +60,7 @@ def check_convolution(place, dtype, rows, channels, count):
         return convolved(x, b.constant(taps), states, runs)
 
     def step(state, x):
-        return convolution(state, x, taps.astype(float))
+        return convolution_step(state, x, taps.astype(float))
 
     check(place, s, build, step, [x], (count - 1, channels), dtype)
 
@@ -93,7 +69,7 @@ def check_rule(place, dtype, rows, heads):
     s, blocks = Sketch(dtype), len(runs_for(rows))
     gates = s.rng.random((2, blocks, rows, heads.value_heads), np.float32) ** 0.2
     tokens = [s.normal(blocks, rows, heads.channels), *gates]
-    build, step = (lambda *given, f=f: f(*given, heads) for f in (delta_rule, rule))
+    build, step = (lambda *given, f=f: f(*given, heads) for f in (delta_rule, delta_step))
     check(place, s, build, step, tokens, heads.state, DType.F32)
 
 

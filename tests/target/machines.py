@@ -7,20 +7,23 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from fusewright.core.dtypes import DType
 from fusewright.kernel.ir import Access
-from fusewright.language.memory import parameter
 from fusewright.runtime.cpu.jit import Library
 from fusewright.runtime.cuda.driver import first_gpu
 from fusewright.runtime.gpu import memory
 from fusewright.runtime.gpu.driver import BoundFunction, Function
+from fusewright.runtime.targets import find_target
 from fusewright.runtime.workspace import address_table
 from fusewright.simulator import simulate
 from fusewright.target.chip import Chip, Family
 from fusewright.target.chips import host_cpu, named_chip
 from fusewright.target.compile import generate
 from fusewright.target.cpu.chips import cpu_chip, has_feature
+from fusewright.tools.check.atoms import operand_names
+from fusewright.tools.check.kernels import random_bits, sink, small_integers, source
 from tests.support import ptxas
+
+__all__ = ["operand_names", "random_bits", "sink", "small_integers", "source"]
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 EVERY_MACHINE = ["host", "avx2", "sse2", GPU]
@@ -78,6 +81,14 @@ def machine_named(name):
     return Machine(chip)
 
 
+def assert_passes(machine, trial):
+    """One of `fusewright check`'s, on either of the `WARP_MACHINES`."""
+    if is_simulated := isinstance(machine, AssembledAndSimulated):
+        for code in trial.compiled.code.values():
+            assert ptxas.assemble(code.assembly, "sm_90").spills == 0
+    trial.run(find_target("cuda", simulate=is_simulated))
+
+
 def run_in_place(kernel, chip, arrays, blocks=None):
     (code,) = generate([kernel], chip)
     library = Library(code.binary, code.name)
@@ -95,33 +106,3 @@ def _run_on_gpu(kernel, chip, arrays):
         for declared, block, array in zip(kernel.parameters, blocks, arrays, strict=True):
             if declared.access is Access.WRITE:
                 memory.download(gpu, block.address, array)
-
-
-def source(dtype, size=1 << 16, access=Access.READ):
-    return parameter("source", dtype, size, access)
-
-
-def sink(dtype, size=1 << 16):
-    return parameter("sink", dtype, size, Access.WRITE)
-
-
-def operand_names(atom):
-    return "-".join(map(str, atom.operands))
-
-
-def small_integers(dtype, shape, seed=0):
-    """Sums of their products are exact. Unsigned ones use the top bit, which shows their type."""
-    return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype.numpy)
-
-
-def random_bits(dtype, count, seed=0):
-    """Every bit pattern is as likely as any other."""
-    raw = np.random.default_rng(seed).integers(0, 256, count * dtype.bytes, np.uint8)
-    return raw > 127 if dtype is DType.BOOL else raw.view(dtype.numpy)
-
-
-def swizzled(array):
-    """Its elements in a row, with the 128-byte swizzle, which is its own inverse."""
-    units = np.ascontiguousarray(array).reshape(-1, 8, 16 // array.itemsize)
-    rows = np.arange(len(units))[:, None]
-    return units[rows, np.arange(8) ^ rows % 8].ravel()

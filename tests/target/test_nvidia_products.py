@@ -11,12 +11,14 @@ from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.lang import Format, ScaleSet
+from fusewright.runtime.targets import find_target
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
+from fusewright.tools.check.atoms import fragments, scaled_kernel, warp_product
+from fusewright.tools.check.kernels import keep
 from tests.support import ptxas
 from tests.target.amd.amd_support import simulated, traced
-from tests.target.amd.test_amd_products import fragments, keep, product_kernel, scaled_kernel
-from tests.target.machines import Machine, operand_names, small_integers
+from tests.target.machines import operand_names
 
 TURING, BLACKWELL = named_chip("sm_75"), named_chip("sm_120")
 every_turing_atom = pytest.mark.parametrize("atom", TURING.atoms, ids=operand_names)
@@ -24,7 +26,7 @@ every_turing_atom = pytest.mark.parametrize("atom", TURING.atoms, ids=operand_na
 
 @every_turing_atom
 def test_a_turing_atom_is_the_fewest_instructions(atom):
-    (code,) = generate([product_kernel("sm_75", atom)], TURING)
+    (code,) = generate([warp_product(TURING, atom).kernel], TURING)
     found = [x.split()[0] for x in ptxas.disassemble(code.assembly, "sm_75") if "MMA" in x]
     signs = ".".join("S8" if each.is_signed else "U8" for each in atom.operands)
     assert found == (["HMMA.1688.F32"] * 2 if atom.operand.is_float else [f"IMMA.8816.{signs}"] * 4)
@@ -33,13 +35,7 @@ def test_a_turing_atom_is_the_fewest_instructions(atom):
 @pytest.mark.gpu
 @every_turing_atom
 def test_a_turing_atom_multiplies_on_a_gpu(atom):
-    a = small_integers(atom.operands[0], (atom.m, atom.k), 1)
-    b = small_integers(atom.operands[1], (atom.n, atom.k), 2)
-    c = small_integers(atom.accumulator, (atom.m, atom.n), 3)
-    given = [fragments(x, y, 32).ravel() for x, y in ((a, atom.a), (b, atom.b), (c, atom.c))]
-    wanted = fragments(c + a.astype(float) @ b.astype(float).T, atom.c, 32)
-    got = Machine(TURING).run(product_kernel("sm_75", atom), *given)[-1]
-    assert got.tolist() == wanted.ravel().tolist()
+    warp_product(TURING, atom).trial(TURING).run(find_target("sm_75"))
 
 
 def dealt_to_lanes(matrix, kind, *, is_mixed):
@@ -79,7 +75,7 @@ def test_scaled_products_apply_each_blocks_scale():
         ]
         left, right = (np.repeat(2.0 ** (each - 127), 32, axis=1) for each in scales)
         wanted = fragments(1 + (a * left) @ (b * right).T, atom.c, 32)
-        kernel = scaled_kernel("sm_120", atom, sets)
+        kernel = scaled_kernel(named_chip("sm_120"), atom, sets)
         got = simulated(kernel, *operands, *map(scale_registers, scales, sets))
         assert got.tolist() == wanted.ravel().tolist()
 
@@ -88,7 +84,7 @@ def test_scaled_products_apply_each_blocks_scale():
 def test_a_scaled_product_is_one_instruction_with_its_selectors(name):
     cases = list(scaled_cases())
     assert [atom.formats for atom, _ in cases] == list(itertools.product(Format, repeat=2))
-    codes = generate([scaled_kernel(name, *each) for each in cases], named_chip(name))
+    codes = generate([scaled_kernel(named_chip(name), *each) for each in cases], named_chip(name))
     for (atom, sets), code in zip(cases, codes, strict=True):
         assert f".target {name}a" in code.assembly
         selectors = re.findall(r"\{(\d), 0\}", code.assembly)
@@ -123,6 +119,6 @@ def test_beside_bytes_each_nibble_goes_to_the_middle_of_a_byte(formats):
 def test_an_earlier_chip_has_no_scaled_product():
     atom, sets = BLACKWELL.scaled_atoms[0], (ScaleSet.FIRST, ScaleSet.FIRST)
     with pytest.raises(KernelError, match=r"sm_100 has no mma.*block_scale"):
-        scaled_kernel("sm_100", atom, sets)
+        scaled_kernel(named_chip("sm_100"), atom, sets)
     with pytest.raises(KernelError, match="sm_100 has no ScaledMma"):
-        generate([scaled_kernel("sm_120", atom, sets)], named_chip("sm_100"))
+        generate([scaled_kernel(named_chip("sm_120"), atom, sets)], named_chip("sm_100"))

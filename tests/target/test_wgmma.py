@@ -21,15 +21,16 @@ from fusewright.language.matrices import (
 from fusewright.language.tracer import tracing
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
+from fusewright.tools.check.atoms import OperandForm, group_product, staged, store_sums
 from tests.support import ptxas
 from tests.target.machines import (
     WARP_MACHINES,
+    assert_passes,
     machine_named,
     operand_names,
     sink,
     small_integers,
     source,
-    swizzled,
 )
 
 HOPPER = named_chip("sm_90")
@@ -43,37 +44,6 @@ def machine(request):
     if not made.chip.group_atoms:
         pytest.skip("needs wgmma")
     return made
-
-
-def staged(dtype, size):
-    """The next parameter, copied to shared memory as it is."""
-    x, tile, run = (
-        source(dtype, size),
-        lang.shared("tile", dtype, size, swizzled=True),
-        16 // dtype.bytes,
-    )
-    with lang.loop(lang.thread() * run, size, 128 * run) as at:
-        tile.store(at, x.load(at, run, alignment=run), alignment=run)
-    return tile
-
-
-def in_panels(matrix):
-    """64 columns of the transpose after another."""
-    padded = np.pad(matrix, ((0, -len(matrix) % 64), (0, 0)))
-    return padded.reshape(-1, 64, 64).swapaxes(1, 2)
-
-
-def places(layout, count, stride):
-    """Where `count` fragments, side by side, lie in rows of `stride`. A warp has 16 rows."""
-    found = [layout(lang.lane(), value) for value in range(layout.size // 32)]
-    first = lang.join([(lang.warp() * 16 + at % 16) * stride + at // 16 for at in found])
-    return [first + each * layout.size // 16 for each in range(count)]
-
-
-def store_result(atom, total, columns, rows=64):
-    y, values = sink(atom.warp.accumulator, rows * columns), total.get()
-    for index, at in enumerate(places(atom.warp.c, columns // 8, columns)):
-        y.store(at, values[4 * index : 4 * index + 4])
 
 
 @pytest.mark.parametrize(
@@ -91,31 +61,8 @@ def store_result(atom, total, columns, rows=64):
     ids=lambda each: operand_names(each.warp) if hasattr(each, "warp") else str(each),
 )
 def test_a_group_multiplies_in_its_layouts(machine, atom, columns, a_form, b_form):
-    warp, depth = atom.warp, STEPS * atom.warp.k
-    a, b = map(small_integers, warp.operands, [(64, depth), (columns, depth)], [1, 2])
-    inputs = [
-        x.ravel() if form == "registers" else swizzled(in_panels(x) if form == "panels" else x)
-        for x, form in ((a, a_form), (b, b_form))
-    ]
-
-    def operands(data, form):
-        dtype = DType.of(data.dtype)
-        if form == "registers":
-            array = source(dtype, data.size)
-            return [array.load(each).ir for each in places(warp.a, STEPS, depth)]
-        tile, starts = staged(dtype, data.size), range(0, depth, warp.k)
-        if form == "panels":
-            return [descriptor(tile, k * 64, transposed=True, panel=64 * 64) for k in starts]
-        return [descriptor(tile, k) for k in starts]
-
-    with tracing("product", machine.chip, blocks=1, threads=128) as trace:
-        pairs = enumerate(zip(*map(operands, inputs, (a_form, b_form)), strict=True))
-        total = lang.Variable(lang.spread(99, warp.accumulator, columns // 2))
-        wgmma(atom, [ir.Wgmma(total.ir, *both, overwrites=k == 0) for k, both in pairs])
-        await_wgmma()
-        store_result(atom, total, columns)
-    wanted = a.astype(np.float64) @ b.astype(np.float64).T
-    assert machine.run(trace.kernel, *inputs)[-1].tolist() == wanted.ravel().tolist()
+    exercise = group_product(machine.chip, atom, columns, *map(OperandForm, (a_form, b_form)))
+    assert_passes(machine, exercise.trial(machine.chip))
 
 
 def pipeline(columns, copier, tiles=5):
@@ -169,7 +116,7 @@ def pipeline(columns, copier, tiles=5):
             fetch(k + 2)
         await_wgmma()
         lang.await_copies()
-        store_result(F16, total, columns, rows=128)
+        store_sums(F16, total, columns, rows=128)
     return trace.kernel
 
 

@@ -10,10 +10,12 @@ from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel.printer import show
+from fusewright.runtime.targets import Target
 from fusewright.target.amd.in_flight import spared_copies
 from fusewright.target.chips import named_chip
+from fusewright.tools.check.copies import tensor_copy, thread_copies
 from tests.target.amd.amd_support import compiled, count, listing_of, simulated, traced
-from tests.target.machines import random_bits, sink, source
+from tests.target.machines import sink, source
 
 COPYING = ["gfx942", "gfx950", "gfx1250"]
 COPIES = {
@@ -44,12 +46,9 @@ def swizzled_copy(name, words, *, size=None, to=lambda thread: thread):
 
 @pytest.mark.parametrize(("name", "words"), COPIES)
 def test_a_copy_is_one_instruction_and_gives_zeros_unless_valid(name, words):
-    kernel = swizzled_copy(name, words)
-    data = random_bits(DType.U32, kernel.parameters[0].size).reshape(-1, words)
-    wanted = data[np.arange(len(data)) ^ 1]
-    wanted[::3] = 0
-    assert simulated(kernel, data).tolist() == wanted[::-1].ravel().tolist()
-    text = listing_of(name, kernel)
+    chip = named_chip(name)
+    thread_copies(chip, words).trial(chip).run(Target(chip, simulate=True))
+    text = listing_of(name, swizzled_copy(name, words))
     assert count(COPIES[name, words], text) == 1
     assert not count(r"ds_(write|store)|s_cbranch", text)
     assert re.search(r"(vmcnt\(0\)|s_wait_asynccnt 0x0)[\s\S]*s_barrier[\s\S]*ds_(read|load)", text)
@@ -146,29 +145,14 @@ def test_copies_in_loops_count_as_often_as_they_surely_run():
     assert list(counts.values()) == [(5, 5), (0, 63), (63, 63)]
 
 
-def box_kernel(*, name="gfx1250", padding=8, wait=True, start=lambda: 3 * 200 + 16):
-    """Each of two waves copies 8 rows of 64. Only 11 rows and 50 columns exist."""
-    pitch = 64 + padding
-
-    def body():
-        tile, x = lang.shared("tile", DType.F16, 16 * pitch), source(DType.F16, 14 * 200)
-        first = lang.warp() * 8
-        row = lang.Transfer(tile, first * pitch, x, start() + first * 200, 64)
-        lang.copy_tensor(row, rows=8, stride=200, padding=padding, inside=(11 - first, 50))
-        if wait:
-            lang.await_tensor_copies()
-        y = sink(DType.F16, 16 * 64)
-        for at in range(16):
-            y.store(at * 64 + lang.thread(), tile.load(at * pitch + lang.thread()))
-
-    return traced(name, body, waves=2)
+def box_kernel(name="gfx1250", **options):
+    return tensor_copy(named_chip(name), **options).kernel
 
 
 def test_a_tensor_copy_pads_rows_and_fills_with_zeros():
-    x, wanted = np.arange(14 * 200).reshape(14, 200).astype(np.float16), np.zeros((16, 64))
-    wanted[:11, :50] = x[3:, 16:66]
-    assert simulated(box_kernel(), x).tolist() == wanted.ravel().tolist()
-    assert "rows=8, stride=200, padding=8" in show(box_kernel())
+    kernel, inputs, (wanted,), _ = tensor_copy(named_chip("gfx1250"))
+    assert simulated(kernel, *inputs).tolist() == wanted.ravel().tolist()
+    assert "rows=8, stride=200, padding=8" in show(kernel)
 
 
 def test_a_tensor_copy_is_one_instruction_with_its_descriptor():
@@ -187,7 +171,7 @@ def test_a_tensor_copy_is_one_instruction_with_its_descriptor():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"wait": False}, "is not awaited"),
+        ({"wait": lambda: None}, "is not awaited"),
         ({"start": lambda: lang.lane() // 16}, "thread 16 .* disagrees with lane 0"),
         ({"start": lambda: 4 * 200}, "out of bounds"),
         ({"padding": 1}, "a gap is a multiple of 4 bytes"),

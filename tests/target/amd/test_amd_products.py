@@ -6,49 +6,23 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.errors import KernelError
 from fusewright.kernel.printer import show
 from fusewright.lang import Format, ScaleSet
+from fusewright.runtime.targets import Target
 from fusewright.target.chips import named_chip
-from tests.target.amd.amd_support import compiled, count, every_chip, listing_of, simulated, traced
-from tests.target.machines import sink, small_integers, source
-
-
-def fragments(matrix, layout, lanes):
-    return matrix.T.ravel()[layout(*np.indices((lanes, layout.size // lanes)))]
-
-
-def own_part(dtype, width):
-    lanes = lang.chip().lanes
-    return source(dtype, lanes * width).load(lang.lane() * width, width, alignment=width)
-
-
-def keep(value):
-    lanes = lang.chip().lanes
-    sink(value.dtype, lanes * value.width).store(lang.lane() * value.width, value)
-
-
-def product_kernel(name, atom):
-    lanes = named_chip(name).lanes
-    types = zip((*atom.operands, atom.accumulator), (atom.a, atom.b, atom.c), strict=True)
-    return traced(
-        name, lambda: keep(lang.mma(atom, *(own_part(d, x.size // lanes) for d, x in types)))
-    )
+from fusewright.tools.check.atoms import fragments, packed_dot, scaled_kernel, warp_product
+from tests.target.amd.amd_support import compiled, count, every_chip, listing_of, simulated
 
 
 @every_chip
 def test_each_atom_multiplies_and_is_its_instruction(name):
     chip = named_chip(name)
     for atom in chip.atoms:
-        kernel = product_kernel(name, atom)
-        a = small_integers(atom.operands[0], (atom.m, atom.k), 1)
-        b = small_integers(atom.operands[1], (atom.n, atom.k), 2)
-        c = small_integers(atom.accumulator, (atom.m, atom.n), 3)
-        given = [fragments(x, y, chip.lanes) for x, y in ((a, atom.a), (b, atom.b), (c, atom.c))]
-        wanted = fragments(c + a.astype(float) @ b.astype(float).T, atom.c, chip.lanes)
-        assert simulated(kernel, *given).tolist() == wanted.ravel().tolist()
+        exercise = warp_product(chip, atom)
+        exercise.trial(chip).run(Target(chip, simulate=True))
+        kernel = exercise.kernel
         if atom.is_fma:  # four sums, of four registers each; a `c` marks the short encoding
             dots = re.findall(r"(v_dot\d)c?(_[a-z]32_[a-z]\d+)", listing_of(name, kernel))
             assert [*map("".join, dots)] == [atom.name] * 16
@@ -58,19 +32,6 @@ def test_each_atom_multiplies_and_is_its_instruction(name):
         if atom.name.endswith("iu8"):  # these modifiers say which operands are signed
             signs = ",".join(str(int(dtype.is_signed)) for dtype in atom.operands)
             assert line.split()[5:] == ([] if signs == "0,0" else [f"neg_lo:[{signs},0]"])
-
-
-def scaled_kernel(name, atom, sets):
-    def body():
-        lanes = named_chip(name).lanes
-        a, b = (
-            own_part(kind.dtype, layout.size * kind.bits // 8 // lanes)
-            for kind, layout in zip(atom.formats, (atom.a, atom.b), strict=True)
-        )
-        scales = own_part(DType.U8, 4), own_part(DType.U8, 4)
-        keep(lang.scaled_mma(atom, a, b, 1, scales, sets))
-
-    return traced(name, body)
 
 
 def dealt_to_lanes(matrix, kind, lanes):
@@ -112,14 +73,14 @@ def test_scaled_products_apply_each_blocks_scale(name):
         registers = [scale_registers(name, *each) for each in zip(scales, sets, strict=True)]
         factors = np.repeat(2.0 ** (scales - 127), 32, axis=2)
         wanted = fragments(1 + (a * factors[0]) @ (b * factors[1]).T, atom.c, lanes)
-        got = simulated(scaled_kernel(name, atom, sets), *operands, *registers)
+        got = simulated(scaled_kernel(named_chip(name), atom, sets), *operands, *registers)
         assert got.tolist() == wanted.ravel().tolist()
 
 
 def test_scaled_mfma_encodes_its_formats_and_selectors():
     codes, shapes = {Format.E4M3: 0, Format.E5M2: 1, Format.E2M1: 4}, set()
     for atom, (first, second) in scaled_cases("gfx950"):
-        text = listing_of("gfx950", scaled_kernel("gfx950", atom, (first, second)))
+        text = listing_of("gfx950", scaled_kernel(named_chip("gfx950"), atom, (first, second)))
         (line,) = re.findall(rf"{atom.name} .*", text)
         fields = {"op_sel": "[0,0,0]", "cbsz": "0", "blgp": "0"}
         fields |= dict(re.findall(r"(\w+):(\[\d,\d,\d\]|\d)", line))
@@ -133,7 +94,7 @@ def test_scaled_mfma_encodes_its_formats_and_selectors():
 def test_scaled_wmma_encodes_its_formats_and_selectors():
     codes = {Format.E5M2: "BF8", Format.E2M1: "FP4"}
     for atom, sets in scaled_cases("gfx1250"):
-        text = listing_of("gfx1250", scaled_kernel("gfx1250", atom, sets))
+        text = listing_of("gfx1250", scaled_kernel(named_chip("gfx1250"), atom, sets))
         (line,) = re.findall(rf"{atom.name} .*", text)
         sides = list(zip("ab", atom.formats, sets, strict=True))
         wanted = {f"matrix_{x}_fmt:MATRIX_FMT_{codes[f]}" for x, f, _ in sides if f in codes}
@@ -144,39 +105,31 @@ def test_scaled_wmma_encodes_its_formats_and_selectors():
 @pytest.mark.parametrize(("name", "chosen"), [("gfx1250", ScaleSet.THIRD), ("gfx950", 4)])
 def test_a_selector_out_of_range_is_refused(name, chosen):
     with pytest.raises(KernelError, match=r"one of ScaleSet\.FIRST"):
-        scaled_kernel(name, named_chip(name).scaled_atoms[0], (ScaleSet.FIRST, chosen))
+        scaled_kernel(named_chip(name), named_chip(name).scaled_atoms[0], (ScaleSet.FIRST, chosen))
 
 
 def test_another_chips_product_never_reaches_llvm():
     newer, first = named_chip("gfx950"), (ScaleSet.FIRST, ScaleSet.FIRST)
     with pytest.raises(KernelError, match="gfx942 has no v_mfma_scale"):
-        scaled_kernel("gfx942", newer.scaled_atoms[0], first)
-    scaled = scaled_kernel("gfx950", newer.scaled_atoms[0], first)
+        scaled_kernel(named_chip("gfx942"), newer.scaled_atoms[0], first)
+    scaled = scaled_kernel(named_chip("gfx950"), newer.scaled_atoms[0], first)
     assert "ScaledMma(atom=v_mfma_scale_f32_16x16x128_f8f6f4, " in show(scaled)
     ocp = next(atom for atom in newer.atoms if atom.operand is DType.F8E4M3)
-    for kernel in (scaled, product_kernel("gfx950", ocp), dot_kernel("gfx950", DType.BF16)):
+    for kernel in (scaled, warp_product(newer, ocp).kernel, packed_dot(newer, DType.BF16).kernel):
         with pytest.raises(KernelError, match="gfx942 has no"):
             compiled("gfx942", kernel)
-
-
-def dot_kernel(name, dtype):
-    return traced(
-        name,
-        lambda: keep(lang.dot2(own_part(dtype, 4), own_part(dtype, 4), own_part(DType.F32, 2))),
-    )
 
 
 @pytest.mark.parametrize("dtype", [DType.F16, DType.BF16], ids=str)
 @every_chip
 def test_dot2_is_one_instruction_where_the_chip_has_it(name, dtype):
-    chip, kernel = named_chip(name), dot_kernel(name, dtype)
-    a, b = (small_integers(dtype, (2 * chip.lanes, 2), seed) for seed in (1, 2))
-    c = small_integers(DType.F32, 2 * chip.lanes)
-    assert (simulated(kernel, a, b, c) == c + (a.astype(float) * b.astype(float)).sum(1)).all()
+    chip = named_chip(name)
+    kernel, inputs, (wanted,), _ = packed_dot(chip, dtype)
+    assert (simulated(kernel, *inputs) == wanted).all()
     dots = count(rf"v_(?:dual_)?dot2(?:a?c+)?_f32_{dtype}", listing_of(name, kernel))
     assert dots == (2 if dtype in chip.packed_dots else 0)
 
 
 def test_dot2_takes_only_pairs_of_16_bit_floats():
     with pytest.raises(KernelError, match="pairs of float16 or bfloat16, not f32x4"):
-        dot_kernel("gfx942", DType.F32)
+        packed_dot(named_chip("gfx942"), DType.F32)

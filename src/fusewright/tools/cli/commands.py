@@ -13,6 +13,7 @@ FUNCTIONS = {
     "verify": "verify",
     "inspect": "inspect",
     "bench": "bench",
+    "check": "check",
     "generate": "generate",
     "chat": "chat",
     "serve": "serve",
