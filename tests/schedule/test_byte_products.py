@@ -103,6 +103,19 @@ def test_few_filters_still_take_matrix_instructions(channels, name):
     check(graph, feeds, named_chip(name))
 
 
+@pytest.mark.parametrize("is_made", [False, True])
+def test_bytes_that_lie_across_the_sum_are_stored_along_it(is_made):
+    s = Sketch()
+    x, y = s.fed(codes(s, I8, 512, 256)), s.fed(codes(s, I8, 256, 144))
+    if is_made:  # as a quantised attention's values are
+        first = b.constant(codes(s, I8, 144, 144)).cast(DType.I32)
+        y = from_steps(b.matmul(y.cast(DType.I32), first).cast(F32) * 0.25, None, I8)
+    graph = s.graph(b.matmul(x.cast(DType.I32), y.cast(DType.I32)))
+    _, config = configs(graph, SMALL_GPU)
+    assert all(each.is_direct for each in config.stagings.values())
+    check(graph, s.feeds, SMALL_GPU)
+
+
 def test_a_short_sum_takes_a_short_step():
     (config,) = configs(layer(U8, (8, 28, 28, 64), 256)[0])
     assert config.depth == 64

@@ -2,7 +2,7 @@
 
 Convolutions start it, for they want their channels together. The choice then spreads through
 whatever reads or writes those tensors, until it meets a model's inputs and outputs. An input gets a
-copy in the chosen order if that pays.
+copy in the chosen order if that pays. On a GPU, bytes that are multiplied lie along their sum.
 """
 
 from __future__ import annotations
@@ -11,8 +11,9 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Container
 
-from fusewright.core.extents import is_dynamic, likely
+from fusewright.core.extents import divides, is_dynamic, likely
 from fusewright.core.index import ONE
+from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.accesses import SHORTEST_RUN, Accesses, Inner, TensorLoad
 from fusewright.fusion.buffer import Buffer, Role
@@ -23,18 +24,22 @@ from fusewright.fusion.orders import AxisOrder, TapOrder
 from fusewright.fusion.product_inputs import LARGE
 from fusewright.fusion.splitting import size_of
 from fusewright.graph import nodes as g
+from fusewright.ops.quantized import CODES
 
 _FEW_CHANNELS = 8  # fill no vector, so only padding makes them worth keeping together
 _VECTOR_BYTES = 16
+_MANY_USES = 512  # of each element of an input, which pay for turning it
+_CODES_TOGETHER = "tensor cores read bytes only along their sum"
 
 
 def choose_layouts(
     inliner: Inliner, made: Container[g.Node], launch_cost: int, *, pads: bool
 ) -> list[Group]:
     """Lays out the tensors that nests have `made`, and gives the copies of inputs."""
-    if not any(map(slides, inliner.order)):
+    of_codes = {node for node in inliner.order if pads and _multiplies_codes(node)}
+    if not of_codes and not any(map(slides, inliner.order)):
         return []
-    election = _Election(inliner, made, launch_cost)
+    election = _Election(inliner, made, launch_cost, of_codes)
     orders = {node: election.order(node, inner) for node, inner in election.winners().items()}
     if pads:
         orders |= election.padded()
@@ -47,7 +52,8 @@ def choose_layouts(
             nest = order.nest(node.axes, inliner.use(node))
             buffer = Buffer(f"{node.name}.repacked", Role.TEMPORARY, node.dtype, node.shape)
             inliner.lay_out(node, order, buffer)
-            reason = "a convolution wants its channels together"
+            is_codes = any(each.tensor is node for each in election.codes)
+            reason = _CODES_TOGETHER if is_codes else "a convolution wants its channels together"
             copies.append(Group(nest, inliner.stored[node], (), reason, node, order=order))
         else:
             inliner.lay_out(node, order, buffer)
@@ -57,17 +63,22 @@ def choose_layouts(
 
 
 class _Election:
-    def __init__(self, inliner: Inliner, made: Container[g.Node], launch_cost: int) -> None:
+    def __init__(
+        self, inliner: Inliner, made: Container[g.Node], launch_cost: int, of_codes: set[g.Node]
+    ) -> None:
         self._inliner, self._made, self._least = inliner, made, LARGE * launch_cost
         self._accesses = Accesses(inliner)
         self._readers = defaultdict[g.Node, list[g.Node]](list)
         self.images: list[TensorLoad] = []
+        self.codes: list[TensorLoad] = []  # the factors of other products of bytes
         for node in (each for each in inliner.order if each in made):
             cone = inliner.cone(node)
             for operand in {each: None for part in cone for each in part.operands}:
                 self._readers[operand].append(node)
             if any(map(patches_of, cone)):
                 self.images += (each for each in self._accesses.by(node) if each.is_image)
+            elif not of_codes.isdisjoint(cone):
+                self.codes += filter(self._is_worth_turning, self._accesses.by(node))
         self._chosen: dict[g.Node, Inner] = {}
 
     def winners(self) -> dict[g.Node, Inner]:
@@ -90,6 +101,8 @@ class _Election:
             is_last = image.summed == self.order(image.tensor, inner).places[-len(image.summed) :]
             for weights in self._weights(image) if is_last else ():
                 chosen[weights.tensor] = weights.summed
+        for factor in self.codes:
+            chosen.setdefault(factor.tensor, factor.summed)
         return chosen
 
     def padded(self) -> dict[g.Node, AxisOrder]:
@@ -135,6 +148,15 @@ class _Election:
         assert image.patches is not None
         return bool(image.summed) and is_dense(image.patches) and image.patches.size > self._least
 
+    def _is_worth_turning(self, factor: TensorLoad) -> bool:
+        if not factor.total or factor.tensor.dtype not in CODES or not factor.summed:
+            return False
+        if not divides(_VECTOR_BYTES, factor.total.axis.size):  # its lines would be out of step
+            return False
+        uses = likely(size_of(factor.others - factor.load.free))
+        is_large = uses >= _MANY_USES and uses * likely(factor.tensor.size) > self._least
+        return self._is_free(factor.tensor) or (is_large and self._may_copy(factor.tensor))
+
     def _has_vectors(self, image: TensorLoad) -> bool:
         channels = math.prod(image.shape[place] for place in image.summed)
         return self._may_copy(image.tensor) and channels >= SHORTEST_RUN
@@ -167,6 +189,13 @@ class _Election:
                 elif reader in chosen:
                     cast(access.before(chosen[reader]), node.size)
         return votes
+
+
+def _multiplies_codes(node: g.Node) -> bool:
+    if not (isinstance(node, g.Reduce) and g.is_dot(node)):
+        return False
+    casts = (x for x in g.underlying(node.source).operands if isinstance(x, g.Map))
+    return sum(x.op is Op.CAST and x.operands[0].dtype in CODES for x in casts) == 2
 
 
 def _is_plain(node: g.Node, order: AxisOrder) -> bool:
