@@ -11,7 +11,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.nodes import Constant, Map, Read
+from fusewright.graph.nodes import Map, Read
 from fusewright.ops.quantized import e2m1, from_steps, sign_extended
 
 INTEGERS = (DType.I4, DType.U4, DType.I2, DType.U2)
@@ -59,9 +59,6 @@ def _unlabelled(x: Proxy) -> Proxy:
     match x.node:
         case Map(op=Op.BITCAST, arguments=(Map(op=Op.AND, arguments=(fields, _)),)):
             return Proxy(fields)
-        case Constant(value=value) if x.dtype in INTEGERS:
-            dtype = field_type(x.dtype)
-            return Proxy(replace(x.node, dtype=dtype, value=value.astype(dtype.numpy)))
     return _low_bits(x.bitcast(DType.U8), x.dtype)
 
 
@@ -83,7 +80,7 @@ def decoded(x: Proxy) -> Proxy:
     if x.dtype is DType.F8E8M0:
         return b.where(fields.equals(_E8M0_NAN), float("nan"), power_of_two(fields))
     if x.dtype is DType.F4E2M1:
-        return e2m1(fields, DType.F32)
+        return e2m1(fields & 15, DType.F32)  # whose range then shows
     if x.dtype not in _MANTISSA_BITS:
         return fields
     # As the sign and the lowest exponent bits of a float16, only the bias is wrong.

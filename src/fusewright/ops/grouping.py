@@ -24,6 +24,7 @@ from fusewright.graph import nodes as g
 from fusewright.graph.builder.shapes import extents_of
 from fusewright.graph.builder.tensor import indices_of, positions
 from fusewright.graph.gathers import reorders_columns
+from fusewright.ops.quantized import CODES
 from fusewright.ops.routines import counting_sort
 from fusewright.target.chip import Chip
 
@@ -35,6 +36,7 @@ _HEIGHT_UNIT, _TALLEST = 8, 160  # of a tile
 _LEAST_MATRIX = 1 << 12  # elements
 _MOST_VECTORS = 16  # that share each choice; more make a matrix product as it is
 _DEEPEST = 48  # nodes before a product that move into the sorted order
+_DECODING = frozenset({Op.CAST, Op.BITCAST, Op.SUB, Op.MUL, Op.DIV, Op.AND, Op.OR})
 
 Point = tuple[Index, ...]
 
@@ -139,7 +141,9 @@ def _pays(products: Mapping[g.Node, _Product], chip: Chip | None) -> bool:
     may_repeat = choices > distinct and choices**2 >= matrices
     may_repeat &= not any(each.has_one_vector for each in products.values())
     held = {atom.operand for atom in chip.atoms if atom.operand.bits == 16}
-    has_atoms = all(_operand_types(total) & held for total in products)
+    has_atoms = all(
+        _operand_types(total) & held or (held and _multiplies_codes(total)) for total in products
+    )
     return may_repeat and has_atoms and choices * size >= _FEWEST_STREAMED_BYTES * matrices
 
 
@@ -159,6 +163,22 @@ def _operand_types(total: g.Node) -> set[DType]:
     return {operand.dtype, g.underlying(operand).dtype}
 
 
+def _multiplies_codes(total: g.Node) -> bool:
+    """Whether both operands are dequantised, which spares even float32 its multiply-adds."""
+
+    def is_decoded(node: g.Node, depth: int) -> bool:
+        if node.dtype in CODES or not depth:
+            return node.dtype in CODES
+        if isinstance(node, g.Map) and node.op in _DECODING:
+            wide = (
+                x for x in node.operands if not (isinstance(x, g.Read) and x.size > x.source.size)
+            )
+            return any(is_decoded(each, depth - 1) for each in wide)
+        return isinstance(node, g.Read) and is_decoded(node.source, depth - 1)
+
+    return all(is_decoded(each, _DEEPEST // 2) for each in g.underlying(total.operands[0]).operands)
+
+
 def _height(choices: int, matrices: int) -> int:
     """A few tiles hold what most matrices get, which is two deviations over the mean."""
     mean = choices / matrices
@@ -173,6 +193,11 @@ def _gathers_matrices(node: g.Node) -> bool:
         return False
     pairs = zip(node.source.extents, node.coordinates, strict=True)
     return math.prod(likely(n) for n, at in pairs if isinstance(at, Index)) >= _LEAST_MATRIX
+
+
+def _is_statistic(node: g.Node) -> bool:
+    """A bound, from which a row or a block between two products gets its scale."""
+    return isinstance(node, g.Reduce) and node.op in (Op.MAX, Op.MIN)
 
 
 def _at(index: Index, node: g.Node, point: Point) -> Index:
@@ -372,7 +397,8 @@ class _Sorter:
         if node in self._sums or g.are_alike(node, self._choice.indices):
             return True
         if (node, depth) not in self._follows:
-            operands = node.operands if isinstance(node, g.Map | g.Read) and depth else ()
+            is_passed = isinstance(node, g.Map | g.Read) or _is_statistic(node)
+            operands = node.operands if is_passed and depth else ()
             self._follows[node, depth] = any(
                 self._needs_choice(each, depth - 1) for each in operands
             )
@@ -404,6 +430,12 @@ class _Sorter:
             if len(plain) == len(at):
                 return self._move(node.source, plain, depth)
             return _read(b.Proxy(self._made[node.source]), at)
+        if _is_statistic(node) and any(choice.axis in each.free for each in point):
+            assert isinstance(node, g.Reduce)
+            along = Axis.of(f"along{depth}", node.source.shape[-1])
+            terms = self._move(node.source, (*point, along.index), depth)
+            kept = tuple(axis for axis in terms.axes if axis is not along)
+            return _Named(b.reduce(node.op, terms.over([*kept, along]), -1), kept)
         if node in self._sums:
             product = self.products[node]
             at_axis = {axis: _at(part, node, point) for axis, part in product.parts.items()}

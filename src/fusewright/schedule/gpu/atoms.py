@@ -8,12 +8,13 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.ranges import integer_range
-from fusewright.kernel.atom import MmaAtom, WgmmaAtom, fma_atom
+from fusewright.kernel.atom import MmaAtom, ScaledAtom, WgmmaAtom, fma_atom
 from fusewright.target.chip import Chip
 
 Atom = MmaAtom | WgmmaAtom
 
 _SIXTEEN_BITS = (DType.F16, DType.BF16)
+_E4M3 = (DType.F8E4M3, DType.F8E4M3FNUZ)
 _DEEPEST_INTEGER_SUM = 1 << 15  # of products of bytes, that an int32 is sure to hold
 _LEAST_TF32_DEPTH = 16  # a shorter sum gains little, and may transform coordinates
 
@@ -25,12 +26,8 @@ def choose_atom(
     exact = [(n, _exact_types(value)) for n, side in enumerate((lefts, rights)) for value in side]
 
     def suits(atom: Atom) -> bool:
-        warp = atom.warp
-        if warp.accumulator.is_float:
-            fits = total.wide is warp.accumulator
-        else:
-            fits = total is warp.accumulator or depth <= _DEEPEST_INTEGER_SUM
-        return fits and all(warp.operands[side] in types for side, types in exact)
+        holds = all(atom.warp.operands[side] in types for side, types in exact)
+        return holds and can_sum(atom.warp, total, depth)
 
     def cost(atom: Atom) -> tuple[int, int]:
         """Its conversions, and then its width."""
@@ -45,27 +42,34 @@ def choose_atom(
     return best
 
 
+def can_sum(atom: MmaAtom, total: DType, depth: int) -> bool:
+    if atom.accumulator.is_float:
+        return total.wide is atom.accumulator
+    return total is atom.accumulator or depth <= _DEEPEST_INTEGER_SUM
+
+
 def float32_atom(depth: int, chip: Chip) -> MmaAtom:
     """For single warps, which can read their operands along either axis."""
     atoms = (atom for atom in chip.atoms if atom.is_tf32 and depth >= _LEAST_TF32_DEPTH)
     return next(atoms, fma_atom(DType.F32, chip.lanes))
 
 
-def transposes(atom: Atom, chip: Chip) -> bool:
+def transposes(atom: Atom | ScaledAtom, chip: Chip) -> bool:
     """Whether it is well fed from a tile whose lines run across K."""
     if isinstance(atom, WgmmaAtom):
         return atom.transposes
+    atom = atom.warp
     if atom.is_fma:
         return atom not in chip.atoms  # which are packed dot products along K
     return chip.matrix_loads and (atom.operand.bits == 16 or atom.is_tf32)
 
 
 def as_operand(value: e.Expr, dtype: DType) -> e.Expr:
-    narrow = _narrowed(value)
+    narrow = narrowed(value)
     return narrow if narrow.dtype is dtype else e.cast(value, dtype)
 
 
-def _narrowed(value: e.Expr) -> e.Expr:
+def narrowed(value: e.Expr) -> e.Expr:
     """The value under casts that widen it."""
     while isinstance(value, e.Apply) and value.op is Op.CAST:
         source, wider = value.operands[0].dtype, value.dtype
@@ -78,11 +82,12 @@ def _narrowed(value: e.Expr) -> e.Expr:
 
 def _exact_types(value: e.Expr) -> list[DType]:
     """The types that hold an operand as the model defines it, its own first."""
-    own = _narrowed(value).dtype
+    own = narrowed(value).dtype
     if own.is_float and own.bits == 8:
         return [own, *_SIXTEEN_BITS]
     if not (found := integer_range(value)):
         return [own]
     low, high = found
     integers = (d for d in (DType.I8, DType.U8) if d.limits[0] <= low and high <= d.limits[1])
-    return [own, *integers, *(d for d in _SIXTEEN_BITS if max(-low, high) <= 2 << d.mantissa_bits)]
+    floats = (*_E4M3, *_SIXTEEN_BITS)
+    return [own, *integers, *(d for d in floats if max(-low, high) <= 2 << d.mantissa_bits)]

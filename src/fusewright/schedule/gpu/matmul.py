@@ -12,11 +12,13 @@ from fusewright.core.extents import greatest, identical
 from fusewright.core.index import Index, unflatten
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
+from fusewright.kernel.atom import ScaledAtom
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.gpu.epilogue import TileStore
 from fusewright.schedule.gpu.operands import Operand, copied_from
 from fusewright.schedule.gpu.order import by_chiplet
 from fusewright.schedule.gpu.promoted_steps import PromotedSteps, is_promoted
+from fusewright.schedule.gpu.quantized.steps import BlockScaledSteps, GroupScaledSteps
 from fusewright.schedule.gpu.splits import gathered
 from fusewright.schedule.gpu.steps import FEW_SUMS, PlainSteps
 from fusewright.schedule.gpu.tiling import MatmulTiling
@@ -31,9 +33,12 @@ class TiledMatmul(MatmulTiling):
     @property
     def kind(self) -> type[PlainSteps]:
         """How a step's tiles are multiplied into the totals."""
-        if self.product.is_narrow:
-            return WidenedSteps
-        return PromotedSteps if is_promoted(self.product) else PlainSteps
+        product = self.product
+        if product.scaling:
+            return BlockScaledSteps if isinstance(product.atom, ScaledAtom) else GroupScaledSteps
+        if is_promoted(product):
+            return PromotedSteps
+        return WidenedSteps if product.is_narrow else PlainSteps
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         MatmulKernel(self, emitter).emit()
@@ -120,7 +125,8 @@ class MatmulKernel:
         return self.config.kind(self.config, self.emitter, self.mma, self.pipeline)
 
     def _zeros(self) -> list[lang.Tensor]:
-        return [self.mma.make_fragment_C(self._extents) for _ in self.matmul.dots]
+        dtype = DType.F32 if self.config.product.scaling else None
+        return [self.mma.make_fragment_C(self._extents, dtype) for _ in self.matmul.dots]
 
     def _pause(self) -> None:
         self.emitter.frame.waited = False  # each role waits for itself

@@ -47,7 +47,7 @@ _WORDS = ACCESS_BYTES // 4
 Read = Callable[[Index, Index, int], lang.Value]  # so many elements of a staged tile's line
 
 
-def _picked(values: lang.Value, first: Index, count: int = 1) -> lang.Value:
+def picked(values: lang.Value, first: Index, count: int = 1) -> lang.Value:
     """Some elements, whose place may depend on the lane."""
     low, high = first.bounds
     found = values[low : low + count]
@@ -58,7 +58,7 @@ def _picked(values: lang.Value, first: Index, count: int = 1) -> lang.Value:
 
 
 @dataclass(unsafe_hash=True)
-class _Lines(Operand):
+class Lines(Operand):
     """Codes or scales as a matrix, of which `length` elements of a line serve `chunk` columns."""
 
     chunk: int
@@ -78,11 +78,11 @@ class _Lines(Operand):
 
     def entry(self, read: Read, row: Index, column: Index, dtype: DType) -> lang.Value:
         count = _GROUPS[-1] // self.chunk
-        return _picked(read(row, Index.of(0), count), column // self.chunk).to(dtype)
+        return picked(read(row, Index.of(0), count), column // self.chunk).to(dtype)
 
 
 @dataclass(unsafe_hash=True)
-class _PackedLines(_Lines):
+class _PackedLines(Lines):
     """A line is a tile of rows."""
 
     packing: Packing
@@ -135,7 +135,7 @@ class _PackedLines(_Lines):
         values = entry_value(
             Emitter.current(), self.table, read(row // TILE_ROWS, start, count), dtype
         )
-        return _picked(values, column // self.table.columns % count)
+        return picked(values, column // self.table.columns % count)
 
 
 @dataclass(frozen=True)
@@ -143,17 +143,18 @@ class NarrowOperand:
     """`(code - zero) * scales - offsets`, worked in its own type."""
 
     dtype: DType
-    form: Form
-    codes: _Lines
-    zero: _Lines | int
-    scales: tuple[_Lines, ...]
-    offsets: tuple[_Lines, ...]
+    bits: int
+    floats: DType | None  # the codes are the bits of such numbers
+    codes: Lines
+    zero: Lines | int
+    scales: tuple[Lines, ...]
+    offsets: tuple[Lines, ...]
     high: _PackedLines | None = None
 
     @property
     def parts(self) -> list[Operand]:
         found = self.codes, self.high, self.zero, *self.scales, *self.offsets
-        return [each for each in found if isinstance(each, _Lines)]
+        return [each for each in found if isinstance(each, Lines)]
 
     @property
     def depth(self) -> int:
@@ -170,27 +171,27 @@ class NarrowOperand:
         return lang.LazyTile(self.dtype, (rows, self.depth), read)
 
     def _pair(self, reads: Mapping[Operand, Read], row: Index, column: Index) -> lang.Value:
-        dtype, bits = self.dtype, self.form.bits
+        dtype, bits = self.dtype, self.bits
         word, first = self.codes.word(reads[self.codes], row, column, field_bits(bits))
 
-        def entries(tables: Sequence[_Lines]) -> list[lang.Value]:
+        def entries(tables: Sequence[Lines]) -> list[lang.Value]:
             """Factors in bfloat16, which has the range of their product, are rounded as one."""
             own = DType.F32 if dtype is DType.BF16 and len(tables) > 1 else dtype
             found = [each.entry(reads[each], row, column, own) for each in tables]
             return found if own is dtype else [functools.reduce(operator.mul, found).to(dtype)]
 
-        (zero,) = entries([self.zero]) if isinstance(self.zero, _Lines) else [self.zero]
+        (zero,) = entries([self.zero]) if isinstance(self.zero, Lines) else [self.zero]
         zeros = lang.spread(zero, dtype, 32 // field_bits(bits))
-        if floats := self.form.floats:
+        if floats := self.floats:
             values = widen_floats(word, floats, dtype, isinstance(self.codes, _PackedLines))
         elif self.high:
             high = self.high.high(reads[self.high], row, column, bits)
             values = widen_planes(word, *high, bits, zeros, dtype)
         else:
             values = widen(word, bits, zeros, dtype)
-        pair = _picked(values, first, 2)
+        pair = picked(values, first, 2)
         scales, offsets = entries(self.scales), entries(self.offsets)
-        if (gain := shortfall(bits, self.form.floats, dtype)) > 1:
+        if (gain := shortfall(bits, self.floats, dtype)) > 1:
             scales = [math.prod(scales, start=lang.literal(gain, dtype))]
         if not offsets:
             return math.prod(scales, start=pair)
@@ -218,22 +219,31 @@ def narrow_operands(
     in_place = in_place if len(in_place) == len(forms) else []
     if in_place and not kept.isdisjoint(e.tensors(*(form.code for form in forms))):
         return in_place
-    return _packed(forms, matmul, atom, chip) or in_place
+    return packed_operands([*map(factors, lefts)], matmul, dtype, chip) or in_place
 
 
-def _packed(forms: list[Form], matmul: Matmul, atom: MmaAtom, chip: Chip) -> list[NarrowOperand]:
-    terms = tuple(Term(d.left, tuple(factors(d.left)), d.right, ()) for d in matmul.dots)
+def packed_operands(
+    matrices: Sequence[Sequence[e.Expr]],
+    matmul: Matmul,
+    dtype: DType,
+    chip: Chip,
+    in_bytes: bool = False,
+) -> list[NarrowOperand]:
+    """From the factors of each dot's left side, as the matvec has them for vectors of `dtype`."""
+    pairs = zip(matmul.dots, matrices, strict=True)
+    terms = tuple(Term(dot.left, tuple(matrix), dot.right, ()) for dot, matrix in pairs)
     sides = (matmul.row,), (matmul.column,), (matmul.batch,)
     contraction = Contraction(*sides, Axis.of("slice", 1), matmul.depth, terms)
-    packing = (
-        pack(contraction, atom.operand, chip, frozenset()) if contraction.is_constant else None
-    )
-    if packing is None:
+    chosen = e.lookups(*(factor for matrix in matrices for factor in matrix))
+    if not contraction.is_constant or any(not each.free <= {matmul.batch} for each in chosen):
+        return []
+    packing = pack(contraction, dtype, chip, frozenset(), in_bytes)
+    if packing is None or bool(packing.tiling.byte_run) != in_bytes:
         return []
     lines = functools.partial(_PackedLines.of, packing)
     return [
         NarrowOperand(
-            *(atom.operand, form, lines(each.codes)),
+            *(dtype, each.bits, each.floats, lines(each.codes)),
             zero=lines(each.zero.stream, each.zero)
             if isinstance(each.zero, TableStream)
             else each.zero,
@@ -241,20 +251,20 @@ def _packed(forms: list[Form], matmul: Matmul, atom: MmaAtom, chip: Chip) -> lis
             offsets=tuple(lines(table.stream, table) for table in each.offsets),
             high=lines(each.high) if each.high else None,
         )
-        for form, each in zip(forms, packing.terms, strict=True)
+        for each in packing.terms
     ]
 
 
 def _in_place(form: Form, matmul: Matmul, dtype: DType) -> NarrowOperand | None:
     depth = matmul.depth
 
-    def lines(value: e.Expr, columns: int) -> _Lines:
+    def lines(value: e.Expr, columns: int) -> Lines:
         along = Axis.of("along", -(-depth.size // columns))
-        return _Lines(
+        return Lines(
             e.substitute(value, {depth: along.index * columns}), matmul.row, along, columns, 1
         )
 
-    def table(value: e.Expr) -> _Lines:
+    def table(value: e.Expr) -> Lines:
         return lines(e.cast(value, dtype), max(n for n in _GROUPS if shared_by(value, depth, n)))
 
     load = plain_codes(form, depth)
@@ -266,4 +276,5 @@ def _in_place(form: Form, matmul: Matmul, dtype: DType) -> NarrowOperand | None:
     zero = form.zero and e.apply(Op.SUB, e.cast(form.zero, DType.F32), lowest)
     zero = zero if form.lowest else form.zero
     scales, offsets = (tuple(map(table, each)) for each in (form.scales, form.offsets))
-    return NarrowOperand(dtype, form, codes, table(zero) if zero else -form.lowest, scales, offsets)
+    zeros = table(zero) if zero else -form.lowest
+    return NarrowOperand(dtype, form.bits, form.floats, codes, zeros, scales, offsets)

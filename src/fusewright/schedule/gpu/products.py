@@ -18,6 +18,7 @@ from fusewright.schedule.gpu.atoms import Atom, as_operand, choose_atom
 from fusewright.schedule.gpu.interleaving import interleaved
 from fusewright.schedule.gpu.narrow import narrow_operands
 from fusewright.schedule.gpu.operands import Operand, repacked
+from fusewright.schedule.gpu.quantized.products import quantized_product, weights_first
 from fusewright.schedule.gpu.rows import in_whole_rows, travels_by_tma
 from fusewright.schedule.gpu.tiling import Product
 from fusewright.target.chip import Chip
@@ -45,8 +46,35 @@ def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
 
 def _atom(matmul: Matmul, nest: Nest, chip: Chip) -> Atom:
     lefts, rights = [d.left for d in matmul.dots], [d.right for d in matmul.dots]
-    total = max((each.dtype for each in long_sums(nest) or nest.loops), key=lambda x: x.bits)
-    return choose_atom(lefts, rights, total, greatest(matmul.depth.size), chip)
+    return choose_atom(lefts, rights, _total(nest), greatest(matmul.depth.size), chip)
+
+
+def _total(nest: Nest) -> DType:
+    return max((each.dtype for each in long_sums(nest) or nest.loops), key=lambda x: x.bits)
+
+
+def _is_large(side: Matmul) -> bool:
+    count = len(side.dots) * (likely(side.batch.size) if side.is_needed else 1)
+    return count * likely(side.row.size * side.depth.size) >= LARGE_MATRIX
+
+
+def _has_few_columns(side: Matmul) -> bool:
+    most = _MOST_SLOTS if side.is_needed else _FEW_COLUMNS
+    return likely(side.column.size) <= most < likely(side.row.size)
+
+
+def _of_codes(matmul: Matmul, nest: Nest, chip: Chip, kept: frozenset[e.Source]) -> Product | None:
+    """Plain bytes with many vectors are an ordinary product."""
+    if not (found := weights_first(matmul)) or matmul.depth.size > LONGEST_SUM * 8:
+        return None
+    side, pairs = found
+    is_plain = all(
+        not (x.scales or x.gains or x.floats is DType.F4E2M1) for xs in pairs for x in xs
+    )
+    is_few = _has_few_columns(side) and (side.depth.size >= _LEAST_DEPTH or side.is_needed)
+    if is_plain and not (_is_large(side) and (is_few or pairs[0][0].is_nibbles)):
+        return None
+    return quantized_product(side, pairs, _total(nest), chip, kept)
 
 
 def _operand(value: e.Expr, outer: Axis, depth: Axis, dtype: DType) -> Operand:
@@ -69,12 +97,12 @@ def streamed_product(
     matmul: Matmul, nest: Nest, chip: Chip, kept: frozenset[e.Source]
 ) -> Product | None:
     """The product with a large matrix as its rows, if that is narrow or has few vectors."""
+    if product := _of_codes(matmul, nest, chip, kept):
+        return product
     for side in (matmul, matmul.transposed):
-        rows, columns, depth = (likely(axis.size) for axis in (side.row, side.column, side.depth))
-        is_few = columns <= (_MOST_SLOTS if side.is_needed else _FEW_COLUMNS) < rows
+        depth, is_few = likely(side.depth.size), _has_few_columns(side)
         is_computed = not isinstance(side.dots[0].left, e.Element)
-        count = len(side.dots) * (likely(side.batch.size) if side.is_needed else 1)
-        if count * rows * depth < LARGE_MATRIX or not (is_few or is_computed):
+        if not (_is_large(side) and (is_few or is_computed)):
             continue
         atom = _atom(side, nest, chip)
         if atom.warp.is_fma or atom.warp.operand.bits != 16 or depth > LONGEST_SUM * 8:

@@ -7,8 +7,9 @@ adds, another has the tensor cores.
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusewright import language as lang
 from fusewright.core.extents import greatest, smaller
@@ -31,35 +32,61 @@ def partial_columns(shape: Shape) -> int:
     return shape.columns // lang.cdiv(shape.columns, _WIDEST_PARTIAL)
 
 
+class PartialSum(NamedTuple):
+    """Where a partial sum lies in a step."""
+
+    start: int
+    left: int
+    top: int
+    dot: int
+
+
 class PromotedSteps(PlainSteps):
     @classmethod
     def is_late(cls, config: MatmulTiling) -> bool:
         return False
 
+    @classmethod
+    def partial_shape(cls, config: MatmulTiling) -> tuple[int, int, int]:
+        """Its rows, its columns and its depth."""
+        rows = config.shape.warps[0] * config.product.atom.warp.m
+        return rows, partial_columns(config.shape), _PARTIAL_DEPTH
+
     def add(self, totals: list[lang.Tensor], staged: Staged, step: Index) -> None:
         config, mma, atom = self.config, self.mma, self.config.product.atom.warp
-        rows, columns = config.shape.warps[0] * atom.m, partial_columns(config.shape)
+        rows, columns, length = self.partial_shape(config)
         depth = greatest(smaller(config.depth, config.product.matmul.depth.size))
-        partial = mma.make_fragment_C((rows, columns))
-        *_, last = pieces = [
-            *itertools.product(
-                range(len(totals)),
-                range(0, config.shape.rows, rows),
-                range(0, config.shape.columns, columns),
-                range(0, depth, _PARTIAL_DEPTH),
-            )
-        ]
+        partial, bands = (
+            mma.make_fragment_C((rows, columns)),
+            rows // (config.shape.warps[0] * atom.m),
+        )
+        tiles = [config.tiles_of(staged, dot) for dot in range(len(totals))]
+        corners = itertools.product(
+            range(0, depth, length),
+            range(0, config.shape.columns, columns),
+            range(0, config.shape.rows, rows),
+            range(len(totals)),
+        )
+        *_, last = pieces = [*map(PartialSum._make, corners)]
         for piece in pieces:
-            dot, top, left, start = piece
-            a, b = config.product.operands[dot]
-            sides = _lines(staged[0, a], top, rows), _lines(staged[1, b], left, columns)
-            end = min(start + _PARTIAL_DEPTH, depth)
-            mma.gemm(partial, *sides, accumulate=False, start=start, depth=end)
+            (start, left, top, dot), (a, b) = piece, tiles[piece.dot]
+            end = min(start + length, depth)
+            self.multiply(partial, _lines(a, top, rows), _lines(b, left, columns), start, end)
+            factors = self.factors(staged, piece, partial)
             mma.wait()
             if piece == last and config.is_persistent:
                 self.pipeline.release(step)
-            own = totals[dot][:, top // rows, left // atom.n : (left + columns) // atom.n]
-            own.store(own.load() + partial.load())
+            band, first = top // rows * bands, left // atom.n
+            own = totals[dot][:, band : band + bands, first : first + columns // atom.n]
+            part = math.prod(factors[1:], start=partial.load().to(own.dtype))
+            own.store(lang.fma(part, factors[0], own.load()) if factors else own.load() + part)
+
+    def multiply(self, partial: lang.Tensor, a: Any, b: Any, start: int, end: int) -> None:
+        self.mma.gemm(partial, a, b, accumulate=False, start=start, depth=end)
+
+    def factors(self, staged: Staged, piece: PartialSum, partial: lang.Tensor) -> list[lang.Value]:
+        """What multiplies a partial sum. They are loaded while it is made."""
+        return []
 
 
 def _lines(tile: Any, first: int, count: int) -> Any:

@@ -15,16 +15,18 @@ from fusewright import language as lang
 from fusewright.core.extents import likely
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Matmul
-from fusewright.kernel.atom import WgmmaAtom
+from fusewright.kernel.atom import ScaledAtom, WgmmaAtom
 from fusewright.schedule.gpu.estimates import StreamedEstimate
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.narrow import NarrowOperand
 from fusewright.schedule.gpu.order import TileOrder
+from fusewright.schedule.gpu.promoted_steps import PromotedSteps
+from fusewright.schedule.gpu.quantized.factors import GROUPS
 from fusewright.schedule.gpu.tiling import Product, Shape
 
 _WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _SPLITS = (1, 2, 3, 4, 6, 8)
-_DEPTH, _MOST_STAGES = 64, 16
+_MOST_STAGES = 16
 _RESERVED_BYTES = 1024  # of shared memory, for each resident block
 _WARPGROUP = 4
 # Registers: a producer's, a consumer's besides its accumulators, and those to widen one band.
@@ -51,14 +53,32 @@ def _shapes(product: Product) -> Iterator[Shape]:
             yield Shape(warps * bands * warp.m, columns, (warps, 1))
 
 
+def _depth(product: Product) -> int:
+    """Of a step: a row of the activations' tile, and whole chunks of codes and groups of scales."""
+    left, atom = product.operands[0][0], product.atom
+    if isinstance(left, NarrowOperand):
+        return left.depth
+    is_scaled = isinstance(atom, ScaledAtom)
+    bits = max(each.bits for each in atom.formats) if is_scaled else atom.warp.operand.bits
+    return max(8 * lang.Staging.ROW_BYTES // bits, GROUPS[-1] if product.scaling else 0)
+
+
+def _partial_registers(config: TiledMatmul) -> int:
+    """Of partial sums, and of their columns' scales."""
+    if not issubclass(kind := config.kind, PromotedSteps):
+        return 0
+    (rows, columns, _), scaling = kind.partial_shape(config), config.product.scaling
+    has_scales = bool(scaling and scaling.tables[0][1])
+    return rows * columns // config.threads + has_scales * columns // 4
+
+
 def _variants(product: Product, shape: Shape) -> Iterator[TiledMatmul]:
-    chip, (left, _) = product.chip, product.operands[0]
-    depth = left.depth if isinstance(left, NarrowOperand) else _DEPTH
-    base = TiledMatmul(shape, depth, 0, 1, TileOrder(8), product, is_persistent=True)
+    chip = product.chip
+    base = TiledMatmul(shape, _depth(product), 0, 1, TileOrder(8), product, is_persistent=True)
     stagings = base.stagings.values()
     per_stage, fixed = sum(each.stage_bytes for each in stagings), base.shared_bytes
     rows = shape.rows * len(product.operands)
-    registers = rows * shape.columns // base.threads + _CONSUMER
+    registers = rows * shape.columns // base.threads + _CONSUMER + _partial_registers(base)
     registers += product.is_narrow * _WIDENING * rows // (shape.warps[0] * product.atom.warp.m)
     registers += 0 if isinstance(product.atom, WgmmaAtom) else _WITHOUT_GROUPS
     # Blocks move in where the launch before ends first, and unequal work must not pile up.
@@ -109,10 +129,15 @@ def streamed_estimate(config: TiledMatmul) -> StreamedEstimate:
     """Fitted to timelines of expert layers, decoders and single products on an H100 and an H200."""
     product, shape, chip = config.product, config.shape, config.product.chip
     rows, groups = shape.rows * len(product.operands), shape.warps[0] // _WARPGROUP
-    fragments = rows * config.depth / (64 * 16)  # for each of an SM's four schedulers
+    k = 32 // product.atom.warp.operand.bytes
+    fragments = rows * config.depth / (64 * k)  # for each of an SM's four schedulers
     tensor = max(shape.columns / (2 if isinstance(product.atom, WgmmaAtom) else 1), 10)
     left, stagings = product.operands[0][0], config.stagings
-    widening = (24 if left.form.floats else 18) if isinstance(left, NarrowOperand) else 0
+    widening: float = (24 if left.floats else 18) if isinstance(left, NarrowOperand) else 0
+    if issubclass(config.kind, PromotedSteps):  # each sum is converted, scaled twice and added
+        is_scaled = bool(product.scaling and product.scaling.tables[0][1])
+        operations = 1 + product.atom.warp.operand.is_integer + 1.5 * is_scaled
+        widening += operations * shape.columns / 2 * k / config.kind.partial_shape(config)[2]
     sizes = [
         sum(x.stage_bytes or x.shape.bytes for (s, _), x in stagings.items() if s == side)
         for side in (0, 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,13 +14,14 @@ from fusewright.core.extents import likely, smaller
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
-from fusewright.kernel.atom import WgmmaAtom
+from fusewright.kernel.atom import ScaledAtom, WgmmaAtom
 from fusewright.schedule.gpu.atoms import Atom, transposes
 from fusewright.schedule.gpu.epilogue import EpilogueCost
 from fusewright.schedule.gpu.line_values import shared_parts
 from fusewright.schedule.gpu.narrow import NarrowOperand
 from fusewright.schedule.gpu.operands import Operand, copied_from
 from fusewright.schedule.gpu.order import TileOrder
+from fusewright.schedule.gpu.quantized.scales import Scaling
 from fusewright.target.chip import Chip
 
 
@@ -37,12 +39,13 @@ class Product:
     """A matmul with its atom, and each dot's operands as that atom takes them."""
 
     matmul: Matmul
-    atom: Atom
+    atom: Atom | ScaledAtom
     operands: tuple[tuple[Operand | NarrowOperand, Operand], ...]
     chip: Chip
     is_streamed: bool = False  # its rows are weights that are narrow, or that few columns share
     row_bytes: int = lang.Staging.ROW_BYTES  # of its tiles in shared memory
     lane_width: int = 0  # if its columns are interleaved, the neighbours that a lane has sums for
+    scaling: Scaling | None = None  # of codes, if that varies along the sum
     # A config with no stages for each shape and depth, whose stagings are slow to work out.
     outlines: dict[tuple[Shape, int], Any] = field(default_factory=dict, compare=False)
 
@@ -53,6 +56,13 @@ class Product:
     @property
     def is_asynchronous(self) -> bool:
         return isinstance(self.atom, WgmmaAtom)
+
+    def parts(self) -> Iterator[tuple[int, Operand]]:
+        """What is staged, each with its side."""
+        for pair in self.operands:
+            yield from ((side, part) for side, each in enumerate(pair) for part in each.parts)
+        for tables in self.scaling.tables if self.scaling else ():
+            yield from ((side, part) for side, each in enumerate(tables) for part in each)
 
     @property
     def deciders(self) -> list[e.Source]:
@@ -135,10 +145,15 @@ class MatmulTiling:
                 im2col=not self.product.is_streamed,
                 row_bytes=self.product.row_bytes,
             )
-            for pair in self.product.operands
-            for side, operand in enumerate(pair)
-            for part in operand.parts
+            for side, part in self.product.parts()
         }
+
+    def tiles_of(self, staged: Mapping[Any, Any], dot: int) -> tuple[Any, Any]:
+        """A dot's operands in a step, from what is staged by side and part."""
+        a, b = self.product.operands[dot]
+        if isinstance(a, NarrowOperand):
+            return a.tile({x: staged[0, x] for x in a.parts}, self.shape.rows), staged[1, b]
+        return staged[0, a], staged[1, b]
 
     @property
     def prerequisites(self) -> list[e.Source]:

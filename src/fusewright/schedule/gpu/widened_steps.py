@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from fusewright import language as lang
 from fusewright.core.index import Index
-from fusewright.schedule.gpu.narrow import NarrowOperand
 from fusewright.schedule.gpu.steps import FEW_SUMS, PlainSteps, Staged
 from fusewright.schedule.gpu.tiling import MatmulTiling
 
@@ -19,12 +18,7 @@ class WidenedSteps(PlainSteps):
     def add(self, totals: list[lang.Tensor], staged: Staged, step: Index) -> None:
         """A batch of weights is widened while the batch before it is multiplied."""
         config, mma, atom = self.config, self.mma, self.config.product.atom.warp
-        parts = {part: tile for (side, part), tile in staged.items() if side == 0}
-        dots = [
-            (total, a.tile(parts, config.shape.rows), staged[1, b])
-            for total, (a, b) in zip(totals, config.product.operands, strict=True)
-            if isinstance(a, NarrowOperand)
-        ]
+        dots = [(total, *config.tiles_of(staged, dot)) for dot, total in enumerate(totals)]
         bands = len(dots) * config.shape.rows // (config.shape.warps[0] * atom.m)
         # Producers that copy for themselves leave fewer registers beside a large tile's sums.
         copies = any(each.atom is lang.CopyAtom.ASYNC for each in config.stagings.values())

@@ -1,19 +1,22 @@
-"""The configs that a matvec may have: matrices times a few 16-bit vectors."""
+"""The configs that a matvec may have: matrices times a few vectors of 16 bits, or of codes."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
+from fusewright.core.dtypes import DType
 from fusewright.core.extents import is_dynamic, likely
 from fusewright.fusion import expr as e
-from fusewright.fusion.contraction import Contraction
+from fusewright.fusion.contraction import Contraction, Term
 from fusewright.fusion.cost import FEW_ROWS
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
-from fusewright.fusion.sums import SHORT_LOOP
+from fusewright.fusion.sums import SHORT_LOOP, product
 from fusewright.schedule.gpu.matvec.kernel import Matvec, Shares
 from fusewright.schedule.gpu.matvec.packing import Packing, pack
 from fusewright.schedule.gpu.matvec.tiling import GROUP, TILE_ROWS, Tiling
+from fusewright.schedule.gpu.quantized.factors import coded_factor
 from fusewright.schedule.vectors import floor_power_of_two
 from fusewright.target.chip import Chip
 
@@ -28,9 +31,15 @@ def matvec_configs(
     contraction: Contraction, nest: Nest, chip: Chip, kept: frozenset[e.Source]
 ) -> list[Matvec]:
     """The likeliest first, and none if another schedule suits it better."""
-    dtypes = {term.vector.dtype for term in contraction.terms}
-    suits = len(dtypes) == 1 and _suits(nest, contraction)
-    if not (packing := pack(contraction, dtypes.pop(), chip, kept) if suits else None):
+    if not _suits(nest, contraction):
+        return []
+    dtypes, codes = {term.vector.dtype for term in contraction.terms}, _of_codes(contraction)
+    packing = codes and pack(codes, DType.F16, chip, kept, in_bytes=True)
+    if codes and packing:
+        contraction = codes
+    elif dtypes in ({DType.F16}, {DType.BF16}):
+        packing = pack(contraction, dtypes.pop(), chip, kept)
+    if not packing:
         return []
     tile_bytes = packing.chunk_bytes * packing.chunks * contraction.slice.size
     all_tiles = packing.tiles * likely(size_of(contraction.batch))
@@ -88,6 +97,24 @@ def matvec_configs(
     most = min(_MOST_WARPS, 512 // chip.lanes if vectors == _MOST_OUTPUTS else _MOST_WARPS)
     options = (config(w, c) for w in range(1, most + 1) for c in range(1, longest + 1))
     return sorted((each for each in options if each.shares.stages), key=cost)
+
+
+def _of_codes(contraction: Contraction) -> Contraction | None:
+    """If the vectors are quantised too, float16 holds their codes, whatever the model's type.
+
+    Their scales join the outer factors, and may then vary from one group of columns to the next.
+    """
+    terms, column = [], contraction.column
+    for term in contraction.terms:
+        matrix = coded_factor(product(term.matrix, term.reduce.dtype.wide), column)
+        vector = coded_factor(term.vector, column)
+        if not (matrix and vector) or vector.group < GROUP:
+            return None
+        outer = *term.outer, *matrix.gains, *vector.gains, *vector.scales
+        codes = e.cast(vector.centred, DType.F16)
+        terms.append(Term(term.reduce, (matrix.centred, *matrix.scales), codes, outer))
+    is_alike = {term.reduce.dtype.wide for term in terms} in ({DType.F32}, {DType.I32})
+    return replace(contraction, terms=tuple(terms)) if is_alike else None
 
 
 def _suits(nest: Nest, contraction: Contraction) -> bool:

@@ -6,6 +6,7 @@ one that is the same along a group is a scale, a zero point or an offset.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -89,6 +90,29 @@ def plain_codes(form: Form, column: Axis) -> e.Element | None:
     return fields.load if fields and is_whole and fields.holds(in_order) else None
 
 
+def e2m1_in(value: e.Expr, column: Axis) -> tuple[e.Expr, float] | None:
+    """Four bits and a power of two, if a value is that multiple of the E2M1 with those bits."""
+    if fields := fields_of(value, column):
+        code, values = fields.code(column), fields.values
+    if not fields or fields.bits != 4:  # they lie one in a byte, or along another axis
+        nodes = e.walk(value, enter=lambda node: not _is_nibble(node))
+        code = next(filter(_is_nibble, nodes), value)
+        found = (
+            outcomes(value, {code: np.arange(16, dtype=np.uint8)}) if code is not value else None
+        )
+        values = np.zeros(1) if found is None else found.astype(np.float64)
+    gain = float(values[2]) if values.size == _E2M1.size else 0
+    is_e2m1 = math.frexp(gain)[0] == 0.5 and np.array_equal(values, _E2M1 * gain)
+    return (code, gain) if is_e2m1 else None
+
+
+def _is_nibble(value: e.Expr) -> bool:
+    match value:
+        case e.Apply(DType.U8, Op.AND, (_, e.Const(number=15))):
+            return True
+    return False
+
+
 def shared_by(value: e.Expr, column: Axis, columns: int) -> bool:
     """Whether a value is the same along each run of so many columns."""
     point, within = in_runs(column, columns)
@@ -109,8 +133,8 @@ def form_of(matrix: Sequence[e.Expr], column: Axis, operand: DType, group: int) 
 
 
 def _coded(value: e.Expr, column: Axis, operand: DType, group: int) -> Form | None:
-    if (fields := fields_of(value, column)) and fields.holds(_E2M1):
-        return Form(fields.code(column), 4, 0, None, (), DType.F4E2M1)
+    if (found := e2m1_in(value, column)) and found[1] == 1:
+        return Form(found[0], 4, 0, None, (), DType.F4E2M1)
     if _is_float8(value):
         match value:
             case e.Apply(_, Op.BITCAST, (bits,)) if bits.dtype is DType.U8:

@@ -113,6 +113,8 @@ class MatvecKernel:
         self.lane = emitter.bind("lane", lang.lane(), tiling.lanes)
         self.team = Team(tiling.lanes, self.lane)
         self.sums = tiling.sums(self.lane)
+        # A group's float32 sum of integers is exact, and is added up as an integer.
+        self.dtype = contraction.terms[0].reduce.dtype.wide
         self.reader = Reader(emitter, self.packing, self.lane)
         counts = len(contraction.terms), shares.tiles, shares.vectors
         self.outputs = list(itertools.product(*map(range, counts)))
@@ -141,7 +143,7 @@ class MatvecKernel:
             hoist(emitter, list(epilogue.values.values()))
             emitter.frame.wait(release=not refills)
 
-        zero = lang.literal(0, DType.F32)
+        zero = lang.literal(0, self.dtype)
         totals = {key: [lang.Variable(zero) for _ in self.sums] for key in self.outputs}
         step = emitter.axis("step", steps)
         is_plain = all(isinstance(term.vector, e.Element) for term in self.contraction.terms)
@@ -252,10 +254,19 @@ class MatvecKernel:
         emitter, contraction = self.emitter, self.contraction
         groups = self.shares.chunks * self.packing.chunk // self.tiling.group
         units = range(0, groups, self.tiling.unit)
+        steady, by_group = (
+            [
+                product(
+                    [f for f in term.outer if (contraction.column in f.free) == varies], self.dtype
+                )
+                for term in contraction.terms
+            ]
+            for varies in (False, True)
+        )
         outer: dict[tuple[int, ...], list[e.Expr]] = {
             (term, tile, vector): [
                 e.substitute(
-                    product(contraction.terms[term].outer, DType.F32),
+                    steady[term],
                     self.point(each.row + tile * TILE_ROWS, vector)
                     | {contraction.slice: piece.slice},
                 )
@@ -264,10 +275,18 @@ class MatvecKernel:
             for term, tile, vector in self.outputs
         }
         hoist(emitter, [factor for factors in outer.values() for factor in factors])
+        vector_scales = {
+            (term, vector, unit, number): self._load(
+                piece, by_group[term], Index.of(0), (each.group + unit) * self.tiling.group, vector
+            )
+            for (term, tile, vector), unit in itertools.product(self.outputs, units)
+            for number, each in enumerate(self.sums)
+            if tile == 0 and by_group[term].free
+        }
         tiles = self.pipeline.wait(step) if self.pipeline else ()
         self.reader.receive(piece.starts, tiles, functools.partial(self._load, piece))
 
-        sums = {key: [lang.literal(0, DType.F32)] * len(self.sums) for key in self.outputs}
+        sums = {key: [lang.literal(0, self.dtype)] * len(self.sums) for key in self.outputs}
         for unit, (term, weights), tile in itertools.product(
             units, enumerate(self.packing.terms), range(self.shares.tiles)
         ):
@@ -284,7 +303,9 @@ class MatvecKernel:
                 scale, offset = self.reader.factors(weights, tile, each.row, group % groups)
                 for vector, dot in enumerate(dots):
                     old = sums[term, tile, vector][number]
-                    new = lang.fma(dot[number], scale, old)
+                    own = vector_scales.get((term, vector, unit, number))
+                    factor = (scale if own is None else scale * own).to(self.dtype)
+                    new = lang.fma(dot[number].to(self.dtype), factor, old)
                     if totals:
                         new = lang.fma(totals[vector][each.value], -offset, new)
                     sums[term, tile, vector][number] = lang.select(counts, new, old)
@@ -356,7 +377,7 @@ class MatvecEpilogue:
         kernel, team, emitter = self.kernel, self.team, self.kernel.emitter
         lanes, warps = kernel.tiling.lanes, kernel.shares.warps
         size = len(totals) * lanes  # for each warp: [term, tile, vector, lane]
-        scratch = lang.shared("sums", DType.F32, warps * size)
+        scratch = lang.shared("sums", kernel.dtype, warps * size)
         places = [
             emitter.index(kernel.warp * size + kernel.lane + n) for n in range(0, size, lanes)
         ]

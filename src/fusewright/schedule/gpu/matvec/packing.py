@@ -162,11 +162,16 @@ def high_place(word: Any, bits: int) -> tuple[Any, Any]:
 
 
 def pack(
-    contraction: Contraction, operand: DType, chip: Chip, kept: frozenset[e.Source]
+    contraction: Contraction,
+    operand: DType,
+    chip: Chip,
+    kept: frozenset[e.Source],
+    in_bytes: bool = False,
 ) -> Packing | None:
-    """None if the matrices would grow, as they would where they had to be dequantised."""
-    if operand not in (DType.F16, DType.BF16):
-        return None
+    """None if the matrices would grow, as they would where they had to be dequantised.
+
+    Codes lie `in_bytes` if the vectors are codes too, for which a matmul takes 8-bit instructions.
+    """
     column, terms = contraction.column, contraction.terms
     is_fed = not contraction.is_constant
     least = GROUP if is_fed else SHORT_GROUP
@@ -185,7 +190,7 @@ def pack(
         if is_fed:
             return _in_place(contraction, tiling, forms)
         lines = [None] * len(forms)
-        tiling = tiling.natural() if any(form.bits < 16 for form in forms) else tiling
+        tiling = tiling.natural(in_bytes) if any(form.bits < 16 for form in forms) else tiling
     packer = _Packer(contraction, tiling, boxed if all(lines) else chunk)
     packing = packer.packing(map(packer.weights, forms, lines))
     made = {each.tensor for each in packing.streams if each.is_packed}
@@ -228,6 +233,27 @@ def _lines(form: Form, contraction: Contraction, chunk: int, chip: Chip) -> Stre
     per_chunk, matrix = TILE_ROWS * chunk // sharing, start.substitute({row: 0})
     lines = Stream(load.tensor, row, start, per_chunk, matrix, along.size)
     return lines if any(leaf.box for leaf in lines.staging(1, chip).leaves) else None
+
+
+def as_stored(value: e.Expr) -> tuple[e.Expr, e.Expr]:
+    """What a table holds, and its value from that. One narrower load is held as it is."""
+    nodes = e.walk(value, enter=lambda node: isinstance(node, e.Apply))
+    leaves = [node for node in nodes if not isinstance(node, e.Apply | e.Const)]
+    stored = leaves[0] if len(leaves) == 1 and leaves[0].dtype.bits < value.dtype.bits else value
+    return stored, rewrite(value, replaced={stored: held(0, stored.dtype, ())})
+
+
+def enumerated(value: e.Expr) -> tuple[e.Expr, dict[Axis, Index]]:
+    """The value over an axis for each index that it looks up, and those indices."""
+    chosen: dict[Axis, Index] = {}
+    replaced: dict[e.Lookup, Index] = {}
+    nodes = e.walk(value, enter=lambda node: isinstance(node, e.Apply))
+    for index in (part for node in nodes for part in node.parts if isinstance(part, Index)):
+        for atom in index.atoms():
+            if isinstance(atom, e.Lookup) and atom not in replaced:
+                axis = Axis.of(f"choice{len(chosen)}", atom.extent)
+                chosen[axis], replaced[atom] = atom.index, axis.index
+    return rewrite(value, atoms=replaced), chosen
 
 
 def _above(value: e.Expr, lowest: int, dtype: DType) -> e.Expr:
@@ -308,15 +334,9 @@ class _Packer:
         return stream(low, word), stream(high, upper)
 
     def _table(self, value: e.Expr) -> TableStream:
-        """A value that is made from one narrower load is stored as that, and made again."""
-        if not is_constant(value):
-            return TableStream(None, GROUP, value)
-        nodes = e.walk(value, enter=lambda node: isinstance(node, e.Apply))
-        leaves = [node for node in nodes if not isinstance(node, e.Apply | e.Const)]
-        stored = (
-            leaves[0] if len(leaves) == 1 and leaves[0].dtype.bits < value.dtype.bits else value
+        return (
+            self._held(*as_stored(value)) if is_constant(value) else TableStream(None, GROUP, value)
         )
-        return self._held(stored, rewrite(value, replaced={stored: held(0, stored.dtype, ())}))
 
     def _held(self, value: e.Expr, made: e.Expr) -> TableStream:
         most = self.chunk_columns * TILE_ROWS * value.dtype.bytes // ACCESS_BYTES
@@ -330,19 +350,7 @@ class _Packer:
 
     def _enumerated(self, value: e.Expr) -> tuple[e.Expr, list[Axis], Index]:
         """The value over an axis for each thing that chooses a matrix, and the choice made."""
-        chosen: dict[Axis, Index] = {}
-        replaced: dict[e.Lookup, Index] = {}
-        for index in (
-            part
-            for node in e.walk(value, enter=lambda node: isinstance(node, e.Apply))
-            for part in node.parts
-            if isinstance(part, Index)
-        ):
-            for atom in index.atoms():
-                if isinstance(atom, e.Lookup) and atom not in replaced:
-                    axis = Axis.of(f"choice{len(chosen)}", atom.extent)
-                    chosen[axis], replaced[atom] = atom.index, axis.index
-        value = rewrite(value, atoms=replaced)
+        value, chosen = enumerated(value)
         direct = (*self.contraction.batch, self.contraction.slice)
         chosen |= {axis: axis.index for axis in direct if axis in value.free}
         return value, list(chosen), position_of(list(chosen)).substitute(chosen)

@@ -63,9 +63,7 @@ class Reader:
         is_dealt = isinstance(weights.codes, Stream) and not weights.codes.is_packed
         order = field_order(weights.bits) if is_dealt and weights.bits < 16 else [0]
         count = len(order)
-        return [
-            n // count * count + order.index(n % count) for n in range(self.tiling.vector_values)
-        ]
+        return [n // count * count + order.index(n % count) for n in self.tiling.vector_order]
 
     def matrix(self, weights: Weights, tile: int, product: int) -> lang.Value:
         """This lane's weights for one product of the piece."""

@@ -8,11 +8,12 @@ One load of the vector by each lane serves a *unit* of groups, which the warp wo
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fusewright import language as lang
-from fusewright.core.algebra import right_inverse
+from fusewright.core.algebra import coalesce, right_inverse
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
 from fusewright.core.layout import Layout
@@ -21,6 +22,7 @@ from fusewright.target.chip import Chip
 
 TILE_ROWS = 8
 GROUP, SHORT_GROUP = 32, 16
+_WORD_CODES = 8
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,11 @@ class Tiling:
 
     Rows and columns are dealt out to suit loads, unless it `is_natural`: then they are in the
     instruction's own order, which is the only one in which a matmul can read the same weights.
+    For a matmul of bytes, every other field of a word holds four neighbouring columns instead.
     """
 
     is_natural = False
+    byte_run = 0  # of a lane's columns, if they are dealt out for an 8-bit instruction
 
     def __init__(self, atom: MmaAtom, group: int) -> None:
         self.group = group
@@ -64,10 +68,34 @@ class Tiling:
         self.vector_values = self.steps * self.b_values  # that a lane holds for a unit
         self.matrix_values = self.steps * self.a_values  # and for one product
 
-    def natural(self) -> Tiling:
+    def natural(self, in_bytes: bool = False) -> Tiling:
         other = copy.copy(self)
         other.is_natural = True
+        if in_bytes and self.group == GROUP:
+            word = (other.matrix_element(Index.of(0), Index.of(n)) for n in range(_WORD_CODES))
+            other.byte_run = sum(int(row) == 0 and int(column) < GROUP for row, column in word)
         return other
+
+    @functools.cached_property
+    def _byte_order(self) -> Layout:
+        """From a column of a group in the instruction's own order, to the one that it holds."""
+        run, holders = self.byte_run, self.group // self.vector_values
+
+        def column(own: int) -> int:
+            step, k = divmod_of(own, self.atom.k)
+            holder, value = divmod(int(self._dealt(k, step)), self.vector_values)
+            return (value // run * holders + holder) * run + self.vector_order[value] % run
+
+        strides = tuple(column(1 << bit) for bit in range(self.group.bit_length() - 1))
+        return coalesce(Layout((2,) * len(strides), strides))
+
+    @property
+    def vector_order(self) -> list[int]:
+        """Where each of a lane's values of the vector is among the runs that it loads."""
+        run, values = self.byte_run, range(self.vector_values)
+        if not run:
+            return list(values)
+        return [n - n % run + n % (run // 2) * 2 + n % run // (run // 2) for n in values]
 
     @property
     def works(self) -> bool:
@@ -89,7 +117,10 @@ class Tiling:
     def holder(self, row: Index, column: Index) -> tuple[Index, Index]:
         """The inverse of `matrix_element`, in the natural order."""
         atom, (product, group) = self.atom, divmod_of(column // self.group, self.stacked)
-        step, k = divmod_of(column % self.group, atom.k)
+        column %= self.group
+        step, k = divmod_of(
+            right_inverse(self._byte_order)(column) if self.byte_run else column, atom.k
+        )
         value, lane = divmod_of(
             right_inverse(atom.a)(row + group * TILE_ROWS + k * atom.m), self.lanes
         )
@@ -98,7 +129,8 @@ class Tiling:
     @property
     def vector_run(self) -> int:
         """How many of a lane's columns of a unit are consecutive."""
-        return run_in(self.atom.b, self.atom.n) if self.is_natural else self.vector_values
+        own = run_in(self.atom.b, self.atom.n) if self.is_natural else self.vector_values
+        return self.byte_run or own
 
     def vector_starts(self, lane: Index) -> Iterator[Index]:
         """The first column of each such run."""
@@ -134,9 +166,13 @@ class Tiling:
         return m % TILE_ROWS if self.is_natural else m % 2 * 4 + m // 2 % 2 * 2 + m // 4 % 2
 
     def _column(self, k: Index, step: Index) -> Index:
+        own = step * self.atom.k + k
+        if self.byte_run:
+            return Index.of(self._byte_order(own))
+        return own if self.is_natural else self._dealt(k, step)
+
+    def _dealt(self, k: Index, step: Index) -> Index:
         """The order of a sum is free, so columns are dealt out to give each lane a run of them."""
-        if self.is_natural:
-            return step * self.atom.k + k
         holder, n = right_inverse(self.atom.b), self.atom.n
         lanes = {holder(each * n) % self.lanes for each in range(self.atom.k)}
         place = Index.of(holder(k * n))

@@ -1,0 +1,1 @@
+"""Products whose weights and activations are both quantised."""
