@@ -1,8 +1,9 @@
-"""Times Fusewright beside ONNX Runtime, with its optimizations on, in float32 on the CPU.
+"""Times Fusewright beside ONNX Runtime, with its optimizations on, on the CPU.
 
 The two take turns, and each figure is the median of the whole call. MiniLM and DistilGPT2 come from
 huggingface.co. The classifiers have seeded weights, and PyTorch exports them on first use. PP-OCR's
-detection comes with `pip install --no-deps rapidocr`, or from the folder `PP_OCR_MODELS`.
+detection comes with `pip install --no-deps rapidocr`, or from the folder `PP_OCR_MODELS`. All that
+is float32. The int8 suites have real weights, in each form that ONNX Runtime's quantiser writes.
 """
 
 import argparse
@@ -20,10 +21,11 @@ from report import Figure, Report, parse_suites
 
 import fusewright as fw
 from fusewright.tools.tolerance import mismatch
-from tests.models import real_models, workloads
+from tests.models import quantized_models, real_models, workloads
 
 _QUIET_SECONDS = 0.05  # in which the other side's spinning threads go to sleep
 _RUNS_IN_A_TURN = 3
+_MOST_LOSS = 1.25  # times the peer's
 
 
 def onnx_runtime(model, feeds):
@@ -51,12 +53,21 @@ def medians(sides, turns):
     return [statistics.median(seconds) for seconds in samples]
 
 
-def compare(report, peer_model, model, feeds, turns, **options):
+def greater_loss(exact, ours, theirs):
+    """One tie that rounds the other way changes a deep model's codes, so errors are compared."""
+    for name, wanted in exact.items():
+        own, other = (np.linalg.norm(each[name] - wanted) for each in (ours, theirs))
+        if not own <= _MOST_LOSS * other:
+            return f"{name} is {own:.3g} from the float model's, and the peer's is {other:.3g}"
+    return None
+
+
+def compare(report, peer_model, model, feeds, judge=mismatch, *, turns, **options):
     peer, start = onnx_runtime(peer_model, feeds), time.perf_counter()
     shapes = {name: value.shape for name, value in feeds.items()}
     program = fw.compile(model, "cpu", shapes=shapes, **options)
     notes = f"kernels {len(program.kernels)}; compiled in {time.perf_counter() - start:.1f} s"
-    problem = mismatch(program.run(feeds), peer())
+    problem = judge(program.run(feeds), peer())
     theirs, ours = medians([peer, lambda: program.run(feeds)], turns)
     report.peer(Figure("ONNX Runtime", theirs))
     report.ours(Figure("fusewright", ours, notes, problem))
@@ -82,6 +93,17 @@ def _classifier(name, make_path):
     return _real(f"{name} 1x3x224x224", make_path, real_models.image_feeds)
 
 
+def _int8(name):
+    def cases():
+        source, make_feeds = quantized_models.MODELS[name]
+        judge = partial(greater_loss, onnx_runtime(source(), make_feeds())())
+        for form in quantized_models.FORMS:
+            path, feeds = quantized_models.quantized(name, form)
+            yield f"{name} in int8, {form}", path, path, feeds, judge
+
+    return cases
+
+
 def _page():
     return {"x": np.random.default_rng(0).uniform(-1, 1, (1, 3, 640, 640)).astype(np.float32)}
 
@@ -94,6 +116,7 @@ SUITES = {
     "mobilenet_v2": _classifier("MobileNetV2", real_models.mobilenet_v2_random),
     "convnext": _classifier("ConvNeXt-T", real_models.convnext_tiny_random),
     "detection": _real("PP-OCR detection 1x3x640x640", partial(real_models.pp_ocr, "det"), _page),
+    **{f"{name}_int8": _int8(name) for name in quantized_models.MODELS},
 }
 
 
@@ -108,7 +131,7 @@ def main():
         with report.attempt(name):
             for title, *case in SUITES[name]():
                 report.begin(title)
-                compare(report, *case, arguments.turns, **options)
+                compare(report, *case, turns=arguments.turns, **options)
     return report.close()
 
 

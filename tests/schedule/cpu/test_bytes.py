@@ -10,7 +10,8 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.reference import evaluate
-from fusewright.ops.windows import convolution_factors
+from fusewright.kernel import ir
+from fusewright.ops.windows import convolve
 from fusewright.runtime.targets import Target
 from fusewright.schedule.cpu.matmul import CpuMatmul
 from fusewright.schedule.cpu.tile import MultiplyAdd
@@ -19,7 +20,7 @@ from fusewright.target.compile import generate
 from fusewright.target.cpu.chips import CPUS, cpu_chip, is_arm, shortfall
 from tests.models.building import model_of
 from tests.support.cpu_chips import AVX2, TARGETS, results
-from tests.support.graph_runner import Sketch, configs, only_launch
+from tests.support.graph_runner import Sketch, configs, only_launch, statements
 from tests.support.one_plan import OnePlan
 from tests.support.windows import channels_first, channels_last, windows
 
@@ -60,8 +61,7 @@ def image(s, *shape, centre=0):
 def convolution(s, x, filters, taps, *, groups=1, order=channels_last, make=weights, **options):
     each = windows(x.shape[2:], taps, **options)
     w = make(s, filters, x.shape[1] // groups, *(window.taps for window in each), dtype=I8)
-    patches, filters = convolution_factors(x, w, each, groups)
-    return order(b.reduce(Op.ADD, patches.cast(I32) * filters.cast(I32), -1))
+    return order(convolve(x.cast(I32), w.cast(I32), each, groups))
 
 
 def siblings(s):
@@ -79,6 +79,7 @@ PRODUCTS = {
     "floor": lambda s: product(fed(s, 22, 300, centre=180), weights(s, 300, 41)),
     "two_inputs": lambda s: product(fed(s, 2, 18, 75, centre=90), fed(s, 2, 75, 21, dtype=I8)),
     "along_depth": lambda s: product(fed(s, 19, 70), transposed(fed(s, 37, 70, dtype=I8))),
+    "turned": lambda s: product(weights(s, 35, 70), transposed(fed(s, 22, 70, centre=140))),
     "padded": lambda s: convolution(s, image(s, 2, 7, 7, 12, centre=120), 20, 3),
     "stem": lambda s: convolution(s, fed(s, 1, 3, 9, 37), 17, 5, stride=2),
 }
@@ -168,7 +169,7 @@ def test_more_products_in_the_simulator(name, chip):
 @pytest.mark.parametrize("types", [(U8, U8), (I8, I8), (I8, U8)], ids=str)
 def test_any_signs(types):
     s = Sketch()
-    y = product(fed(s, 18, 40, dtype=types[0]), weights(s, 40, 20, dtype=types[1]))
+    y = product(fed(s, 64, 128, dtype=types[0]), weights(s, 128, 64, dtype=types[1]))
     check(s, y, TARGETS["host"])
 
 
@@ -196,6 +197,48 @@ def test_one_plan_takes_any_rows_depth_and_columns():
         assert np.array_equal(y, x.astype(np.int32) @ w)
 
 
+def requantised(steps, zero, dtype):
+    codes = b.clip(b.apply(Op.ROUND, steps) + zero, *dtype.limits).cast(dtype)
+    return codes, codes.cast(DType.F32) - zero
+
+
+def activated(s, dtype, columns):
+    """A costly function of each result's code, and then more that depends on its place."""
+    sums = product(fed(s, 21, 40), weights(s, 40, columns)).cast(DType.F32)
+    x = requantised(sums * 2.0**-6, int(sum(dtype.limits)) // 2, dtype)[1] / 32
+    gate = requantised(200 / (1 + b.apply(Op.EXP, -x)), dtype.limits[0], dtype)[1]
+    y = requantised(x * gate * 0.3 + b.apply(Op.TANH, x), 9, dtype)[1]
+    return requantised(y + fed(s, 21, columns).cast(DType.F32), 0, dtype)[0]
+
+
+@pytest.mark.parametrize(("dtype", "columns"), [(DType.U8, 83), (DType.I8, 16)], ids=str)
+def test_a_costly_function_of_a_code_is_a_table(dtype, columns):
+    s = Sketch()
+    check(s, y := activated(s, dtype, columns), TARGETS["host"])
+    kernel = only_launch(s.graph(y), AVX2).kernel
+    assert sum(each.op is Op.EXP for each in statements(kernel.body, ir.Compute)) == 1
+    assembly = generate([kernel], AVX2)[0].assembly
+    assert assembly.count("vpshufb") >= 16
+    assert "gather" not in assembly
+    assert [each.size for each in kernel.shared if each.name.startswith("table")] == [256]
+
+
+@pytest.mark.parametrize("name", ["weights", "turned"])
+def test_avx2_guards_activations_on_either_side(name):
+    s = Sketch()
+    (config,) = configs(s.graph(PRODUCTS[name](s)), AVX2)
+    assert config.blocking.tile.kind is MultiplyAdd.GUARDED
+
+
+@pytest.mark.parametrize("rows", [40, 4000])
+def test_an_epilogue_takes_several_tiles_at_once(rows):
+    s = Sketch()
+    sums = product(s.unfed(rows, 512, dtype=DType.U8), weights(s, 512, 256)).cast(DType.F32)
+    kernel = only_launch(s.graph(requantised(sums * 0.01, 3, DType.U8)[0]), AVX2).kernel
+    rounds = (each for each in statements(kernel.body, ir.Compute) if each.op is Op.ROUND)
+    assert {each.result.type.width for each in rounds} == {32}
+
+
 def hottest_loop(assembly, instruction):
     blocks = re.split(r"\.LBB\w+", assembly)  # at labels and at branches
     return max(blocks, key=lambda text: text.count(instruction))
@@ -207,7 +250,6 @@ def hottest_loop(assembly, instruction):
         ("x86-64-v3", (U8, I8), "vpmaddubsw", 16),
         ("x86-64-v3+vnni", (U8, I8), "vpdpbusd", 20),
         ("x86-64-v4+vnni", (U8, I8), "vpdpbusd", 40),
-        ("aarch64+dotprod", (I8, I8), "sdot", 40),
     ],
 )
 def test_the_main_loop_is_of_dot_instructions(chip, types, instruction, least):

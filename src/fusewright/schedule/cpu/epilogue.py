@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fusewright import language as lang
@@ -15,6 +15,7 @@ from fusewright.fusion.held import held_in
 from fusewright.fusion.rewrite import rewrite
 from fusewright.fusion.splitting import periods
 from fusewright.schedule.cpu.panel import INTERLEAVED, Panel, Turner, lanes_of
+from fusewright.schedule.cpu.tables import CodeTable
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate
 from fusewright.schedule.spans import Span, ceiling, rounded_up
@@ -33,6 +34,7 @@ class CpuEpilogue:
     row: Axis
     column: Axis
     per_row: Mapping[int, Panel] = field(default_factory=dict)  # each is one line, of all rows
+    tables: Sequence[CodeTable] = ()
 
     def store(self, rows: Span, columns: Span, sums: Mapping[int, Panel]) -> None:
         emitter = self.emitter
@@ -104,6 +106,8 @@ class CpuEpilogue:
             self.emitter.known[load] = (
                 sums[number] if number in sums else self.per_row[number].read(Index.of(0), row, 1)
             )
+        for table in self.tables:
+            table.look_up(self.emitter, point)
         return value
 
     @property

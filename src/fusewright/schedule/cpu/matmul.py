@@ -39,10 +39,11 @@ from fusewright.schedule.cpu.quads import (
 )
 from fusewright.schedule.cpu.staging import CODED_WIDTH, in_place, staged
 from fusewright.schedule.cpu.strips import Strips
+from fusewright.schedule.cpu.tables import code_tables
 from fusewright.schedule.cpu.tile import Factors, MultiplyAdd, multiply
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, run_loops
-from fusewright.schedule.spans import Span, block_coordinates, ceiling
+from fusewright.schedule.spans import Span, block_coordinates, ceiling, rounded_up
 from fusewright.schedule.vectors import vector_index
 from fusewright.target.chip import Chip
 
@@ -51,6 +52,7 @@ _MOST_STATISTICS = 1024
 _SHALLOW = 256  # a depth up to which a trip through memory would slow each tile
 _LEAST_GUARDED = 3, 16  # rows and columns that make up for sorting the steps
 _GUARD_COPIES = 2.0
+_BAND = 64  # columns
 _T = TypeVar("_T")
 
 Source = Read | Guard
@@ -82,7 +84,8 @@ class CpuMatmul:
         stretch, strips = _as_scalars(rows, _held_as(rows[0], kind, dtype), longest)
         is_guarded = kind is MultiplyAdd.GUARDED
         streams_columns = bool(strips) or _urge_to_stream(columns[0]) >= _urge_to_stream(rows[0])
-        streams_columns |= is_guarded
+        if is_guarded:
+            streams_columns = rows[0].value.dtype is DType.U8
         resident, streamed = (rows, columns) if streams_columns else (columns, rows)
         streamed = [_packed(each, kind, lanes, kept) for each in streamed]
         held_as, passed_as = (_held_as(each[0], kind, dtype) for each in (resident, streamed))
@@ -162,17 +165,25 @@ class _Block:
             _packed(each, self.blocking.tile.kind, self.blocking.steps[1], config.kept)
             for each in _operands(matmul, of_columns=config.streams_columns)
         ]
-        self.epilogue = CpuEpilogue(emitter, matmul.value, matmul.place, matmul.row, matmul.column)
+        placed = matmul.value, matmul.place, matmul.row, matmul.column
+        self.epilogue = CpuEpilogue(emitter, *placed, tables=code_tables(emitter, matmul.value))
         self.kind = self.blocking.tile.kind
         self.is_turned = self.blocking.streams_vectors != config.streams_columns
         self.ends_tiles = self.blocking.chunk >= greatest(matmul.depth.size) and not self.is_turned
         is_shallow = self.ends_tiles and self.blocking.chunk <= _SHALLOW and len(matmul.dots) == 1
         self.is_direct = is_shallow and self.epilogue.is_light
+        # Bytes are multiplied so fast that their epilogue needs long rows, of several tiles.
+        is_quick = self.kind is not MultiplyAdd.PLAIN and self.blocking.streams_vectors
+        self.ends_bands = is_quick and self.ends_tiles and not self.is_direct
+        self.ends_tiles &= not self.ends_bands
 
     def emit(self) -> None:
         emitter, blocking, tile = self.emitter, self.blocking, self.blocking.tile
         scalars, vectors = self._oriented(self.residents, self.streams)
         size = (tile.scalars, tile.width) if self.ends_tiles else (scalars.most, vectors.most)
+        band = rounded_up(_BAND, tile.width)
+        if self.ends_bands:
+            size = (tile.scalars, vectors.most) if blocking.sweeps else (scalars.most, band)
         sums = [
             Panel.new(emitter, "sums", self.dtype, *size).at(scalars.first, vectors.first)
             for _ in self.matmul.dots
@@ -181,10 +192,16 @@ class _Block:
             held = self._readers(self.resident, depths, self.residents, is_resident=True)
             if blocking.sweeps:
                 self._sweep(held, depths, sums)
+            elif self.ends_bands:
+                with self.streams.pieces(emitter, band) as columns:
+                    own = [each.at(scalars.first, columns.first) for each in sums]
+                    with columns.pieces(emitter, tile.width) as lines:
+                        self._pass_over(held, depths, lines, own)
+                    self.epilogue.store(scalars, columns, dict(enumerate(own)))
             else:
                 with self.streams.pieces(emitter, blocking.steps[1]) as lines:
                     self._pass_over(held, depths, lines, sums)
-        if not self.ends_tiles:
+        if not (self.ends_tiles or self.ends_bands):
             finish = self.epilogue.store_turned if self.is_turned else self.epilogue.store
             finish(scalars, vectors, dict(enumerate(sums)))
 
@@ -216,11 +233,13 @@ class _Block:
         """Each resident tile, times every streamed one, so that results are stored in order."""
         emitter, (resident_step, step) = self.emitter, self.blocking.steps
         factors = self._factors(held, depths, self.streams)
-        with (
-            self.residents.pieces(emitter, resident_step) as others,
-            self.streams.pieces(emitter, step) as lines,
-        ):
-            self._tile(factors, (others, lines, depths), sums, lambda *_: None)
+        with self.residents.pieces(emitter, resident_step) as others:
+            if self.ends_bands:
+                sums = [each.at(others.first, self.streams.first) for each in sums]
+            with self.streams.pieces(emitter, step) as lines:
+                self._tile(factors, (others, lines, depths), sums, lambda *_: None)
+            if self.ends_bands:
+                self.epilogue.store(others, self.streams, dict(enumerate(sums)))
 
     def _tile(
         self,
@@ -343,10 +362,11 @@ def multiply_add(product: ThinMatmul, chip: Chip) -> tuple[MultiplyAdd, ThinMatm
         return MultiplyAdd.DOT, narrow
     if (DType.I16, DType.I16, DType.I32) not in native:
         return MultiplyAdd.PLAIN, product
+    if matmul.dots[0].left.dtype is not DType.U8:
+        matmul = matmul.transposed
     rows, sizes = _operands(matmul, of_columns=False), (matmul.row.size, matmul.column.size)
-    suits = all((*pair, DType.I16) in native for pair in pairs) and all(
-        each.lies_along_depth and not is_constant(each.value) for each in rows
-    )
+    suits = all((dot.left.dtype, dot.right.dtype, DType.I16) in native for dot in matmul.dots)
+    suits &= all(each.lies_along_depth and not is_constant(each.value) for each in rows)
     is_large = all(likely(size) >= least for size, least in zip(sizes, _LEAST_GUARDED, strict=True))
     return MultiplyAdd.GUARDED if suits and is_large else MultiplyAdd.WIDENED, narrow
 

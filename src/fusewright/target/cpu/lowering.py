@@ -15,12 +15,14 @@ from fusewright.target.chip import Chip
 from fusewright.target.cpu.arithmetic import CpuArithmetic
 from fusewright.target.cpu.chips import MOST_THREADS, has_feature, is_arm
 from fusewright.target.cpu.integers import integer_dot
-from fusewright.target.cpu.requantising import Requantising
+from fusewright.target.cpu.registers import by_registers
+from fusewright.target.cpu.requantising import requantised
 from fusewright.target.cpu.threads import Turns
 from fusewright.target.llvm import atomics
 from fusewright.target.llvm.builder import LlvmValue, Raw, listed, spell
 from fusewright.target.llvm.loops import CountedLoop
 from fusewright.target.llvm.lowering import INVARIANT, Lowering, is_constant
+from fusewright.target.llvm.makers import Makers
 from fusewright.target.llvm.offsets import advance
 
 # On x86-64 the stack probe of a large frame overwrites r11, which is free only on entry. So the
@@ -42,8 +44,7 @@ class CpuLowering(Lowering):
         super().__init__(kernel, replace(chip, max_threads=MOST_THREADS), CpuArithmetic(chip))
         self._block = self.builder.slot(_INT32)
         self._turns = Turns(self) if kernel.threads > 1 else None
-        producers = (each for each in ir.walk(kernel.body) if isinstance(each, ir.Producer))
-        self._definitions = {each.result: each for each in producers}
+        self._makers = Makers(kernel.body)
 
     def module(self) -> str:
         builder = self.builder
@@ -73,9 +74,11 @@ class CpuLowering(Lowering):
         (self._turns or self).lower(self.kernel.body)
 
     def _define(self, definition: ir.Producer) -> LlvmValue:
-        found = not is_arm(self.chip.triple) and Requantising.find(definition, self._definitions)
-        if found and self.kernel.threads == 1:  # turns keep only the values that the kernel reads
-            return found.of(self.values[found.source], self.chip)
+        # Threads that take turns keep only the values that the kernel itself reads.
+        if isinstance(definition, ir.Compute) and not (self._turns or is_arm(self.chip.triple)):
+            codes = requantised(definition, self._makers, self.values, self.chip)
+            if codes is not None:
+                return codes
         return super()._define(definition)
 
     def position(self, place: ir.Coordinate) -> LlvmValue:
@@ -113,18 +116,27 @@ class CpuLowering(Lowering):
         return self.builder.define(type, f"load {spell(type)}, {address.typed}{suffix}")
 
     def _looked_up(self, load: ir.Load) -> LlvmValue | None:
-        """A block's table of 16 bytes fits a register, where one shuffle reads it for all lanes."""
+        """A shuffle reads 16 bytes of a block's table for all lanes. High bits pick among such."""
         memory, lanes = load.memory, self.chip.vector_bytes
-        is_small = isinstance(memory, ir.Shared) and (memory.dtype, memory.size) == (DType.U8, 16)
+        is_small = isinstance(memory, ir.Shared) and memory.dtype is DType.U8
+        is_small = is_small and memory.size in (16, 256)
         shuffle = _SHUFFLES.get(lanes) if lanes > 16 or is_arm(self.chip.triple) else None
-        if not (is_small and shuffle and load.offset.type.width == lanes) or load.mask:
+        if not (is_small and shuffle and load.offset.type.width > 1) or load.mask:
             return None
         whole = ir.Type(DType.U8, 16)
-        table = self.builder.define(whole, f"load {spell(whole)}, {self.bases[memory].typed}")
-        copies = self.permute([table], [n % 16 for n in range(lanes)])
-        return self.builder.call(
-            copies.type, shuffle, copies, self.values[load.offset].convert(DType.U8)
-        )
+
+        def read(places: LlvmValue, first: int, count: int) -> LlvmValue:
+            if half := count // 32 * 16:
+                low, high = (read(places, first + n, half) for n in (0, half))
+                return (places & half).equals(0).select(low, high)
+            address = advance(self.bases[memory], self.builder.int32(first))
+            piece = self.builder.define(whole, f"load {spell(whole)}, {address.typed}")
+            within = places & 15 if memory.size > 16 else places
+            copies = self.permute([piece], [n % 16 for n in range(lanes)])
+            return self.builder.call(copies.type, shuffle, copies, within)
+
+        places = self.values[load.offset].convert(DType.U8)
+        return by_registers(lambda each: read(each, 0, memory.size), [places], lanes)
 
     def store(self, store: ir.Store, value: LlvmValue) -> None:
         address = self.address(store.memory, store.offset)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
@@ -11,76 +10,43 @@ from fusewright.kernel import ir
 from fusewright.target.chip import Chip
 from fusewright.target.cpu.registers import by_registers
 from fusewright.target.llvm.builder import LlvmValue, Raw
+from fusewright.target.llvm.makers import Makers
 
-_FARTHEST = 1 << 10  # of a zero point or a bound
 _ROUNDS = {4: "sse2.cvtps2dq", 8: "avx.cvt.ps2dq.256", 16: "avx512.mask.cvtps2dq.512"}
 _EVERY_LANE, _TO_NEAREST = Raw("i16", "-1"), Raw("i32", "8")
 
 
-@dataclass(frozen=True)
-class Requantising:
-    """`clip(source + zero, low, high)` as `dtype`, with the source rounded or else truncated."""
-
-    source: ir.Ssa
-    dtype: DType
-    low: int
-    high: int
-    zero: int = 0
-    rounds: bool = False
-
-    @staticmethod
-    def find(cast: ir.Producer, definitions: Mapping[ir.Ssa, ir.Producer]) -> Requantising | None:
-        """Takes in as much of what comes before a cast as the instructions do anyway."""
-        dtype = cast.result.type.dtype
-        if not (isinstance(cast, ir.Compute) and cast.op is Op.CAST and dtype.is_integer):
-            return None
-        if dtype.bits != 8 or cast.operands[0].type.dtype is not DType.F32:
-            return None
-        found = Requantising(cast.operands[0], dtype, *map(int, dtype.limits))
-        while step := _with_integer(found.source, definitions):
-            op, source, number = step
-            if op is Op.MAX and number <= found.high:
-                found = replace(found, source=source, low=max(found.low, number))
-            elif op is Op.MIN and number >= found.low:
-                found = replace(found, source=source, high=min(found.high, number))
-            elif op is Op.ADD and (steps := _rounded(source, definitions)):
-                return replace(found, source=steps, zero=number, rounds=True)
-            else:
-                break
-        steps = _rounded(found.source, definitions)
-        return replace(found, source=steps, rounds=True) if steps else found
-
-    def of(self, x: LlvmValue, chip: Chip) -> LlvmValue:
-        """What is too low or NaN converts to the least int32, which is right for a whole uint8."""
-        x = x.at_most(float(self.high - self.zero))
-        if self.dtype.is_signed or self.low or not self.rounds:
-            x = x.is_nan().select(float(-self.zero), x.at_least(float(self.low - self.zero)))
-        whole = _nearest(x, chip) if self.rounds else x.convert(DType.I32)
-        short = _packed(whole, DType.I16)
-        return _packed(short.intrinsic("sadd.sat", self.zero), self.dtype)
-
-
-def _with_integer(
-    value: ir.Ssa, definitions: Mapping[ir.Ssa, ir.Producer]
-) -> tuple[Op, ir.Ssa, int] | None:
-    """An operation on a value and a small whole number."""
-    made = definitions.get(value)
-    if not isinstance(made, ir.Compute) or len(made.operands) != 2:
+def requantised(
+    cast: ir.Compute, makers: Makers, values: Mapping[ir.Ssa, LlvmValue], chip: Chip
+) -> LlvmValue | None:
+    """A cast from float32 to a byte, with any clips, zero point and rounding that lead to it."""
+    source, dtype = cast.operands[0], cast.result.type.dtype
+    if (cast.op, source.type.dtype) != (Op.CAST, DType.F32) or dtype not in (DType.U8, DType.I8):
         return None
-    for source, other in (made.operands, made.operands[::-1]):
-        literal = definitions.get(other)
-        if isinstance(literal, ir.Permute) and len(literal.sources) == 1:
-            literal = definitions.get(literal.sources[0])
-        if isinstance(literal, ir.Literal) and len(set(literal.elements)) == 1:
-            number = literal.elements[0]
-            if abs(number) <= _FARTHEST and number == int(number):
-                return made.op, source, int(number)
-    return None
+    low, high = dtype.limits
+    while (clip := makers.clip(source)) and low <= clip[2] <= high and not clip[2] % 1:
+        op, source, number = clip
+        low, high = (number, high) if op is Op.MAX else (low, number)
+    takes_nan = not dtype.is_signed and not low  # to its lowest code, which is then 0
+    if steps := makers.steps(source):
+        x, zero = (values[each] for each in steps)
+        x = _clipped(x, low - zero, high - zero, None if takes_nan else -zero)
+        whole = _nearest(x, chip) + zero.convert(DType.I32)
+    else:
+        rounded = makers.operands(source, Op.ROUND)
+        x = values[(*rounded, source)[0]]
+        if rounded and takes_nan:  # which converts to the least int32, as whatever is too low does
+            x = x.at_most(high)
+        else:
+            x = _clipped(x, x.like(low), x.like(high), None if takes_nan else x.like(0))
+        whole = _nearest(x, chip) if rounded else x.convert(DType.I32)
+    return _packed(_packed(whole, DType.I16), dtype)
 
 
-def _rounded(value: ir.Ssa, definitions: Mapping[ir.Ssa, ir.Producer]) -> ir.Ssa | None:
-    made = definitions.get(value)
-    return made.operands[0] if isinstance(made, ir.Compute) and made.op is Op.ROUND else None
+def _clipped(x: LlvmValue, low: LlvmValue, high: LlvmValue, nan: LlvmValue | None) -> LlvmValue:
+    """A NaN becomes `nan`, or else `low`."""
+    inside = (x > low).select(x, low).at_most(high)
+    return inside if nan is None else x.is_nan().select(nan, inside)
 
 
 def _nearest(x: LlvmValue, chip: Chip) -> LlvmValue:
