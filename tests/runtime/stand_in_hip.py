@@ -125,6 +125,9 @@ class StandInHip(QueuedDevice):
 
     hipMemcpyHtoDAsync = hipMemcpyDtoHAsync = hipMemcpyDtoDAsync = _queue_copy
 
+    def hipRuntimeGetVersion(self, where):
+        _give(where, 70253211, ctypes.c_int)
+
     def hipInit(self, flags):
         assert _low(flags) == [0]
 

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -27,6 +28,8 @@ from fusewright.runtime.hip.driver import HipGpu, first_gpu
 from fusewright.runtime.targets import find_target
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
+from fusewright.tools.check.catalog import cases_of
+from fusewright.tools.check.machine import examined
 from tests.runtime import models, plans, stand_in_hip
 from tests.runtime.plans import SIZE, ramp
 
@@ -321,3 +324,11 @@ def test_a_missing_library_or_extra_is_reported(monkeypatch):
     with pytest.raises(DeviceError, match="the `hip` extra"):
         find_target("hip")
     assert find_target("hip", simulate=True).chip.name == "gfx942"
+
+
+def test_the_check_describes_the_card_and_runs_cases_that_were_compiled_elsewhere(library):
+    target, facts = examined("auto", simulate=False)
+    assert (facts["driver"], facts["chip"]["name"]) == ("HIP 70253211", "gfx942")
+    for name in ("atom/16x16x16-f16-f16", "routine/causal-convolution"):
+        trial = pickle.loads(pickle.dumps(cases_of(target)[name].prepare()))
+        assert trial.run(target)["relative_error"] < 1e-6

@@ -43,7 +43,8 @@ class Draws:
     def __call__(self, *shape: int, scale: float = 1.0, dtype: DType | None = None) -> Array:
         dtype = dtype or self.dtype
         if dtype.is_integer:
-            return self.rng.integers(*dtype.limits, shape, dtype.numpy, endpoint=True)
+            low, high = map(int, dtype.limits)
+            return self.rng.integers(low, high + 1, shape).astype(dtype.numpy)
         values = scale * self.rng.standard_normal(shape, np.float32)
         return values.astype(np.float16).astype(dtype.numpy)
 

@@ -83,4 +83,4 @@ def swizzled(array: Array, row_bytes: int = SWIZZLE_ROW) -> Array:
     """Its elements in a row, with the swizzle for lines of this length, which undoes itself."""
     units = np.ascontiguousarray(array).reshape(-1, SWIZZLE_ROWS, SWIZZLE_UNIT // array.itemsize)
     rows = np.arange(len(units))[:, None]
-    return units[rows, np.arange(SWIZZLE_ROWS) ^ rows % (row_bytes // SWIZZLE_UNIT)].ravel()
+    return np.ravel(units[rows, np.arange(SWIZZLE_ROWS) ^ rows % (row_bytes // SWIZZLE_UNIT)])

@@ -194,5 +194,5 @@ def _convolution() -> Workload:
 def _delta_rule() -> Workload:
     values, heads = Draws(), DeltaHeads(1, 2, 64, 16)
     tokens = [values(3, 8, heads.channels), *values.rng.random((2, 3, 8, 2), np.float32)]
-    build, step = (partial(each, heads=heads) for each in (delta_rule.delta_rule, delta_step))
+    build, step = partial(delta_rule.delta_rule, heads=heads), partial(delta_step, heads=heads)
     return _recurrent(build, step, tokens, values(3, *heads.state))

@@ -126,16 +126,24 @@ def _matmuls(chip: Chip) -> Iterator[_Row]:
     yield "matmul-int4", partial(w.int4_linear, F16, 48, 256, 512), halves()
     if any(atom.operand is F16 and not atom.is_fma for atom in chip.atoms):
         yield "experts-grouped", partial(w.experts, F16, 80, 384), halves(_is_grouped)
+        few = partial(w.linear, F16, 24, 1024, 1024)
+        yield "matmul-streamed", few, halves(lambda c: c.product.is_streamed)
     if chip.group_atoms:
+        windows = Takes(TiledMatmul, _is_window, has=_has_im2col)
+        yield "convolution-im2col", partial(w.convolutions, F16, 128, 8), windows
         wide = partial(w.linear, F16, 640, 512, 256)
         yield "matmul-producers", wide, halves(lambda c: c.producers and not c.overlaps)
         yield "matmul-overlapped", wide, halves(lambda c: c.overlaps)
         narrow = partial(w.int4_linear, BF16, 16, 1024, 1024)
-        yield "matmul-streamed", narrow, Takes(TiledMatmul, steps=WidenedSteps)
+        yield "matmul-widened", narrow, Takes(TiledMatmul, steps=WidenedSteps)
 
 
 def _is_window(config: TiledMatmul) -> bool:
     return config.product.matmul.depth.size % 9 == 0
+
+
+def _has_im2col(kernel: ir.Kernel) -> bool:
+    return any(isinstance(each, ir.TensorMapped) and each.windows for each in kernel.parameters)
 
 
 def _is_grouped(config: TiledMatmul) -> bool:
@@ -147,6 +155,7 @@ def _attentions(chip: Chip) -> Iterator[_Row]:
         takes = Takes(TiledAttention, has=_multiplies(chip, dtype, dtype))
         yield f"attention-{dtype}", partial(w.attention, dtype, 2, 200, 200, is_causal=True), takes
     yield "attention-wide", partial(w.attention, F16, 2, 100, 150, 128), Takes(TiledAttention)
+    yield "attention-masked", partial(w.masked_attention, F16), Takes(TiledAttention)
     step = partial(w.attention, F16, 1, 4, 2048)
     yield "attention-split", step, Takes(TiledAttention, lambda c: c.splits > 1)
     if chip.group_atoms:

@@ -34,7 +34,7 @@ def value_cases(chip: Chip) -> Iterator[Case]:
         for dtype in (DType.F32, DType.F16, DType.I32, DType.I64):
             yield kernel_case(f"value/lanes-{dtype}", lane_traffic, chip, dtype)
         for dtype in (DType.F32, DType.F16, DType.BF16, DType.I32, DType.I64):
-            yield kernel_case(f"value/atomics-{dtype}", shared_atomics, chip, dtype)
+            yield kernel_case(f"value/atomics-{dtype}", atomics, chip, dtype)
 
 
 def conversions(chip: Chip, dtype: DType) -> Exercise:
@@ -73,19 +73,20 @@ def lane_traffic(chip: Chip, dtype: DType) -> Exercise:
     return Exercise(trace.kernel, [data], wanted)
 
 
-def shared_atomics(chip: Chip, dtype: DType) -> Exercise:
-    """Four threads of two warps meet at each element. Schedules' cases have global ones."""
-    places = chip.lanes // 2
-    data = small_integers(dtype, (4, places))
-    with tracing("atomics", chip, blocks=1, threads=4 * places) as trace:
-        x, at = own_part(dtype, 1), lang.thread() % places
+def atomics(chip: Chip, dtype: DType) -> Exercise:
+    """Four threads of two warps meet at each element, in shared memory and in global memory."""
+    threads, places = 2 * chip.lanes, chip.lanes // 2
+    with tracing("atomics", chip, blocks=1, threads=threads) as trace:
+        x, thread = own_part(dtype, 1), lang.thread()
         for update in (lang.atomic_add, lang.atomic_max):
-            cells = lang.shared("cells", dtype, 4 * places)
-            cells.store(lang.thread(), lang.spread(1, dtype))
+            shared = lang.shared("cells", dtype, threads)
+            for cells in (sink(dtype, threads), shared):
+                cells.store(thread, 1)
+                lang.barrier()
+                update(cells, thread % places, x)
             lang.barrier()
-            update(cells, at, x)
-            lang.barrier()
-            keep(cells.load(at))
-    exact = data.astype(np.int64)
-    wanted = [np.tile(each, 4) for each in (1 + exact.sum(0), np.maximum(exact.max(0), 1))]
+            keep(shared.load(thread))
+    data = small_integers(DType.I64, (4, places))
+    results = 1 + data.sum(0), np.maximum(data.max(0), 1)
+    wanted = [np.pad(x, (0, threads - places), constant_values=1) for x in np.repeat(results, 2, 0)]
     return Exercise(trace.kernel, [data], wanted)

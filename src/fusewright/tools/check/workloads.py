@@ -109,3 +109,11 @@ def attention(
     lengths = {"q": queries, "k": keys, "v": keys}
     feeds = {name: draw(1, heads, length, width) for name, length in lengths.items()}
     return written(f"y = Attention<is_causal = {int(is_causal)}>(q, k, v)", feeds)
+
+
+def masked_attention(dtype: DType) -> Workload:
+    """Two heads share each key, and a mask arrives as data."""
+    draw = Draws(dtype)
+    feeds = {"q": draw(2, 4, 70, 64), "k": draw(2, 2, 150, 64), "v": draw(2, 2, 150, 64)}
+    mask = draw.rng.random((2, 1, 70, 150)) < 0.7
+    return written("y = Attention(q, k, v, mask)", feeds | {"mask": mask})

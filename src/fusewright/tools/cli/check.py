@@ -42,7 +42,7 @@ def check(
     ] = None,
     timeout: Annotated[
         int, typer.Option(min=1, max=86400, help="The seconds after which a case has hung.")
-    ] = 120,
+    ] = 60,
 ) -> None:
     """Check a GPU's instructions, copies and schedules, and write a report."""
     if not lists:

@@ -10,6 +10,7 @@ FUNCTIONS = {
     "demo": "demo",
     "run": "run",
     "compile": "compile_model",
+    "quantize": "quantize",
     "verify": "verify",
     "inspect": "inspect",
     "bench": "bench",
