@@ -116,6 +116,14 @@ def test_bytes_that_lie_across_the_sum_are_stored_along_it(is_made):
     check(graph, s.feeds, SMALL_GPU)
 
 
+@pytest.mark.parametrize(("channels", "size", "stride"), [(3, 7, 2), (3, 3, 2), (1, 7, 4)])
+def test_tma_brings_a_stem_in_squares_of_pixels(channels, size, stride):
+    graph, feeds = layer(U8, (3, 37, 34, channels), 32, size, stride=stride)
+    _, config = configs(graph, SMALL_GPU)
+    assert {each.atom for each in config.stagings.values()} == {lang.CopyAtom.TILE}
+    check(graph, feeds, SMALL_GPU)
+
+
 def test_a_short_sum_takes_a_short_step():
     (config,) = configs(layer(U8, (8, 28, 28, 64), 256)[0])
     assert config.depth == 64
