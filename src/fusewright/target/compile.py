@@ -110,7 +110,8 @@ def _kernel_job(kernel: Kernel, chip: Chip) -> Job:
         return begun[1]
     job = _job(lower(kernel, chip), chip)
     # Code for "sm_90a" runs on no later chip, so only a kernel that needs it asks for it.
-    return job._replace(cpu=f"{chip.name}a") if needs_own_chip(kernel) else job
+    is_tied = chip.family is Family.NVIDIA and needs_own_chip(kernel)
+    return job._replace(cpu=f"{chip.name}a") if is_tied else job
 
 
 def _job(text: str, chip: Chip) -> Job:
