@@ -53,6 +53,7 @@ def _type_of(number: float, node: g.Map) -> DType:
 def _after_codes(order: list[g.Node]) -> dict[g.Node, g.Node]:
     """The arithmetic that follows codes or a sum of their products, with what it follows."""
     starts: dict[g.Node, g.Node] = {}
+    scaled: set[g.Node] = set()  # a further factor is an activation's, and the same in every layer
     for node in filter(is_fed, order):
         if isinstance(node, g.Reduce) and g.is_dot(node):
             if all(is_code(each, *CODES) for each in g.underlying(node.source).operands):
@@ -61,7 +62,9 @@ def _after_codes(order: list[g.Node]) -> dict[g.Node, g.Node]:
             first, *rest = node.arguments
             if first.dtype in CODES:
                 starts[node] = first
-            elif first in starts:
+            elif first in starts and not (first in scaled and node.op in (Op.MUL, Op.DIV)):
+                if first in scaled or node.op in (Op.MUL, Op.DIV):
+                    scaled.add(node)
                 computed = [g.underlying(each) for each in rest if is_fed(each)]
                 if not any(identical(each.size, node.size) for each in computed):
                     starts |= dict.fromkeys([node, *computed], starts[first])
