@@ -138,6 +138,21 @@ def test_results_are_packed_in_registers_and_stored_as_whole_vectors(dtype, zero
     assert not count(code, "F2I.", "FRND", "FMNMX", "FSETP", "STS.64")
 
 
+@pytest.mark.parametrize(
+    ("dtype", "zero", "low"),
+    [(U8, 0, None), (I8, 0, 0), (I8, -7, None), (U8, 3, 3), (F8, 0, 0)],
+    ids=str,
+)
+def test_ties_overflows_and_nan_are_quantised_as_the_reference_does(dtype, zero, low, target):
+    s, odd = Sketch(), [np.nan, np.inf, 2.0**22 + 0.5, 1.5 * 2**23, 2.0**31, 1e30, 448.5, 1e-40]
+    x = s.fed(np.concatenate([np.arange(-300, 300, 0.25), odd, np.negative(odd)]).astype("f"))
+    steps = x if dtype is F8 else b.apply(Op.ROUND, x) + zero
+    least, most = (-448, 448) if dtype is F8 else dtype.limits
+    graph = s.graph(b.clip(steps, least if low is None else low, most).cast(dtype))
+    check(graph, s.feeds, target)
+    assert not count(machine_code(graph), "FRND", "F2I.")
+
+
 def test_a_quantised_activation_divides_only_by_a_reciprocal():
     s = Sketch()
     y = b.matmul(*(s.fed(codes(s, I8, 128, 128)).cast(DType.I32) for _ in "ab")).cast(F32) * 0.1

@@ -2,97 +2,61 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.kernel import ir
 from fusewright.target.llvm.builder import LlvmValue
+from fusewright.target.llvm.makers import Makers
 from fusewright.target.nvidia.arithmetic import NvidiaArithmetic, saturated
 
 _NO_FRACTION = 1.5 * 2.0**23  # a sum of this size is rounded to a whole number
-_LARGEST_ZERO = 1 << 16  # beside which whatever that rounds wrongly still saturates
 
 
 class ByteCasts:
     def __init__(
         self, body: ir.Body, arithmetic: NvidiaArithmetic, values: Mapping[ir.Ssa, LlvmValue]
     ) -> None:
-        self._arithmetic, self._values = arithmetic, values
-        self._makers = {
-            each.result: each for each in ir.walk(body) if isinstance(each, ir.Producer)
-        }
+        self._arithmetic, self._values, self._makers = arithmetic, values, Makers(body)
 
     def shortened(self, cast: ir.Compute) -> LlvmValue | None:
         """Its value, if it is a cast that has a shorter way."""
         source, dtype = cast.operands[0], cast.result.type.dtype
         if cast.op is not Op.CAST or source.type.dtype is not DType.F32 or dtype.bits != 8:
             return None
-        maker = self._makers.get(source)
-        if isinstance(maker, ir.Compute) and maker.op is Op.CAST:
-            (first,) = maker.operands
+        for first in self._makers.operands(source, Op.CAST):
             return self._values[first] if first.type.dtype is dtype else None
+        source, low, high = self._unclipped(source)
         if dtype.is_integer:
-            return self._arithmetic.cast(self._unclipped(source, *dtype.limits), dtype)
-        if self._arithmetic.converts_float8(dtype):
-            most, (low, high) = dtype.largest_finite, self._bounds(source)
-            if -most <= low and high <= most:
-                return saturated(self._unclipped(source, -most, most, is_whole=False), dtype)
+            return self._integers(source, low, high, dtype)
+        most = dtype.largest_finite
+        if self._arithmetic.converts_float8(dtype) and -most <= low and high <= most:
+            return saturated(self._clipped(self._values[source], low, high, (-most, most)), dtype)
         return None
 
-    def _clip(self, value: ir.Ssa) -> tuple[Op, ir.Ssa, float] | None:
-        """The maximum or minimum that makes it from another value and a number."""
-        maker = self._makers.get(value)
-        if isinstance(maker, ir.Compute) and maker.op in (Op.MAX, Op.MIN):
-            for x, other in maker.operands, maker.operands[::-1]:
-                if (number := self._number(other)) is not None:
-                    return maker.op, x, number
-        return None
+    def _integers(self, source: ir.Ssa, low: float, high: float, dtype: DType) -> LlvmValue:
+        """A rounding on its own is for the conversion unit, at an eighth of the adder's speed."""
+        is_whole = all(math.isinf(each) or each % 1 == 0 for each in (low, high))
+        if is_whole and (unrounded := self._makers.operands(source, Op.ROUND)):
+            inside = self._clipped(self._values[unrounded[0]], low, high, dtype.limits)
+            return saturated(self._arithmetic.round(inside), dtype)
+        value = self._values[source]
+        if steps := self._makers.steps(source):  # whatever this rounds wrongly still saturates
+            value = self._values[steps[0]] + _NO_FRACTION + (self._values[steps[1]] - _NO_FRACTION)
+        return saturated(self._clipped(value, low, high, dtype.limits), dtype)
 
-    def _number(self, value: ir.Ssa) -> float | None:
-        match self._makers.get(value):
-            case ir.Literal(elements=(first, *others)) if set(others) <= {first}:
-                return first
-            case ir.Permute(sources=(source,)):
-                return self._number(source)
-        return None
+    def _unclipped(self, value: ir.Ssa) -> tuple[ir.Ssa, float, float]:
+        """What it clips, and to which bounds."""
+        if not (clip := self._makers.clip(value)) or math.isnan(number := clip[2]):
+            return value, -math.inf, math.inf
+        pick, (source, low, high) = max if clip[0] is Op.MAX else min, self._unclipped(clip[1])
+        return source, pick(low, number), pick(high, number)
 
-    def _bounds(self, value: ir.Ssa) -> tuple[float, float]:
-        match self._clip(value):
-            case (op, x, number):
-                pick, (low, high) = max if op is Op.MAX else min, self._bounds(x)
-                return pick(low, number), pick(high, number)
-        return -float("inf"), float("inf")
-
-    def _unclipped(
-        self, value: ir.Ssa, low: float, high: float, *, is_whole: bool = True
+    def _clipped(
+        self, x: LlvmValue, low: float, high: float, limits: tuple[float, float]
     ) -> LlvmValue:
-        """What is equal to it, once both are clipped."""
-        match self._clip(value):
-            case (op, x, number):
-                inner = self._unclipped(x, low, high, is_whole=is_whole)
-                if number <= low if op is Op.MAX else number >= high:
-                    return inner
-                return self._arithmetic.compute(op, [inner, inner.like(number)], DType.F32)
-        match self._makers.get(value):
-            case ir.Compute(op=Op.ADD, operands=(steps, zero)) if is_whole and self._is_zero_point(
-                zero
-            ):
-                if (
-                    isinstance(maker := self._makers.get(steps), ir.Compute)
-                    and maker.op is Op.ROUND
-                ):
-                    # Rounding by itself is for the conversion unit, at an eighth of the speed.
-                    whole = self._values[maker.operands[0]] + _NO_FRACTION
-                    return whole + (self._values[zero] - _NO_FRACTION)
-        return self._values[value]
-
-    def _is_zero_point(self, value: ir.Ssa) -> bool:
-        """Whether it is a small whole number."""
-        match self._makers.get(value):
-            case ir.Permute(sources=(source,)):
-                return self._is_zero_point(source)
-            case ir.Compute(op=Op.CAST, operands=(source,)):
-                return source.type.dtype.is_integer and source.type.dtype.bits <= 16
-        number = self._number(value)
-        return number is not None and abs(number) < _LARGEST_ZERO and number % 1 == 0
+        """As far as a cast with these limits will not do it."""
+        x = self._arithmetic.maximum(x, x.like(low)) if low > limits[0] else x
+        return self._arithmetic.minimum(x, x.like(high)) if high < limits[1] else x
