@@ -6,17 +6,20 @@ float's bits. Operators work on the fields, so a label is left only at a program
 
 from dataclasses import replace
 from enum import Enum
+from itertools import islice
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.nodes import Map, Read
-from fusewright.ops.quantized import e2m1, from_steps, sign_extended
+from fusewright.graph.nodes import Map, Node, Read, Reduce, is_dot, underlying
+from fusewright.ops.quantized import CODES, e2m1, from_steps, sign_extended
 
 INTEGERS = (DType.I4, DType.U4, DType.I2, DType.U2)
 _MANTISSA_BITS = {DType.F4E2M1: 1, DType.F6E2M3: 3, DType.F6E3M2: 2}
 _E8M0_BIAS, _E8M0_NAN = 127, 255
+DECODING = frozenset({Op.CAST, Op.BITCAST, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.AND, Op.OR})
+_LONGEST_DECODING = 32  # nodes
 
 
 class Rounding(Enum):
@@ -88,6 +91,34 @@ def decoded(x: Proxy) -> Proxy:
     size = (wide & sign - 1) * (1 << 10 - _MANTISSA_BITS[x.dtype])
     tiny = (size | (wide & sign) * (0x8000 // sign)).bitcast(DType.F16)
     return tiny.widened() * 2.0 ** (15 - _bias(x.dtype))
+
+
+def codes_under(node: Node) -> Node | None:
+    """What a tensor is dequantised from, under any views, gathers and masks."""
+    pending = [node]
+    for part in islice(pending, _LONGEST_DECODING):
+        if isinstance(part, Read):
+            pending.append(part.source)
+        elif part.dtype in CODES and not (isinstance(part, Map) and part.op is Op.AND):
+            return part
+        elif isinstance(part, Map) and part.op in DECODING:
+            pending += (each for each in part.operands if not _is_spread(each))
+    return None
+
+
+def _is_spread(node: Node) -> bool:
+    """As a scale is, which may be codes too."""
+    while isinstance(node, Read) and (node.operands[1:] or not node.size > node.source.size):
+        node = node.source
+    return isinstance(node, Read)
+
+
+def multiplied_codes(total: Node) -> list[Node]:
+    """Those of both operands, if it is a sum of products of dequantised tensors."""
+    if not (isinstance(total, Reduce) and is_dot(total)):
+        return []
+    found = [codes for each in underlying(total.source).operands if (codes := codes_under(each))]
+    return found if len(found) == 2 else []
 
 
 def power_of_two(biased: Proxy) -> Proxy:

@@ -24,7 +24,7 @@ from fusewright.graph import nodes as g
 from fusewright.graph.builder.shapes import extents_of
 from fusewright.graph.builder.tensor import indices_of, positions
 from fusewright.graph.gathers import reorders_columns
-from fusewright.ops.quantized import CODES
+from fusewright.ops.codes import multiplied_codes
 from fusewright.ops.routines import counting_sort
 from fusewright.target.chip import Chip
 
@@ -35,8 +35,7 @@ _MOST_OWN = 8  # choices that a token makes
 _HEIGHT_UNIT, _TALLEST = 8, 160  # of a tile
 _LEAST_MATRIX = 1 << 12  # elements
 _MOST_VECTORS = 16  # that share each choice; more make a matrix product as it is
-_DEEPEST = 48  # nodes before a product that move into the sorted order
-_DECODING = frozenset({Op.CAST, Op.BITCAST, Op.SUB, Op.MUL, Op.DIV, Op.AND, Op.OR})
+_DEEPEST = 96  # nodes before a product that move into the sorted order
 
 Point = tuple[Index, ...]
 
@@ -142,7 +141,7 @@ def _pays(products: Mapping[g.Node, _Product], chip: Chip | None) -> bool:
     may_repeat &= not any(each.has_one_vector for each in products.values())
     held = {atom.operand for atom in chip.atoms if atom.operand.bits == 16}
     has_atoms = all(
-        _operand_types(total) & held or (held and _multiplies_codes(total)) for total in products
+        _operand_types(total) & held or (held and multiplied_codes(total)) for total in products
     )
     return may_repeat and has_atoms and choices * size >= _FEWEST_STREAMED_BYTES * matrices
 
@@ -161,22 +160,6 @@ def _operand_types(total: g.Node) -> set[DType]:
     """Before and after any conversion: weights may be widened, or be decoded wide and rounded."""
     operand = g.underlying(total.operands[0]).operands[0]
     return {operand.dtype, g.underlying(operand).dtype}
-
-
-def _multiplies_codes(total: g.Node) -> bool:
-    """Whether both operands are dequantised, which spares even float32 its multiply-adds."""
-
-    def is_decoded(node: g.Node, depth: int) -> bool:
-        if node.dtype in CODES or not depth:
-            return node.dtype in CODES
-        if isinstance(node, g.Map) and node.op in _DECODING:
-            wide = (
-                x for x in node.operands if not (isinstance(x, g.Read) and x.size > x.source.size)
-            )
-            return any(is_decoded(each, depth - 1) for each in wide)
-        return isinstance(node, g.Read) and is_decoded(node.source, depth - 1)
-
-    return all(is_decoded(each, _DEEPEST // 2) for each in g.underlying(total.operands[0]).operands)
 
 
 def _height(choices: int, matrices: int) -> int:
@@ -378,12 +361,24 @@ class _Sorter:
         if (node, point) not in self._moved:
             with b.originating_in(node.origin):
                 found = (
-                    self._moved_inside(node, point, depth - 1)
-                    if self._is_moved(node, depth)
-                    else None
+                    self._moved_whole(node, point, depth) if self._is_moved(node, depth) else None
                 )
                 self._moved[node, point] = found or _read(b.Proxy(self._made[node]), point)
         return self._moved[node, point]
+
+    def _moved_whole(self, node: g.Node, point: Point, depth: int) -> _Named | None:
+        """Arithmetic keeps its own axes beside the choice, so that its readers still share it."""
+        pairs = zip(node.extents, point, strict=True)
+        own = tuple(
+            at if self._choice.axis in at.free else Axis.of(f"own{place}", extent).index
+            for place, (extent, at) in enumerate(pairs)
+        )
+        is_mixed = any(len(each.free) > 1 for each in own)
+        if own == point or is_mixed or isinstance(node, g.Read) or node in self._known:
+            return self._moved_inside(node, point, depth - 1)
+        whole = self._move(node, own, depth)
+        at = dict(zip(own, point, strict=True))
+        return _read(whole.tensor, [at.get(axis.index, axis.index) for axis in whole.axes])
 
     def _is_moved(self, node: g.Node, depth: int) -> bool:
         """Whether it needs the choice, or may do without an axis that its shape has."""
@@ -432,7 +427,7 @@ class _Sorter:
             return _read(b.Proxy(self._made[node.source]), at)
         if _is_statistic(node) and any(choice.axis in each.free for each in point):
             assert isinstance(node, g.Reduce)
-            along = Axis.of(f"along{depth}", node.source.shape[-1])
+            along = Axis.of(f"own{node.rank}", node.source.extents[-1])
             terms = self._move(node.source, (*point, along.index), depth)
             kept = tuple(axis for axis in terms.axes if axis is not along)
             return _Named(b.reduce(node.op, terms.over([*kept, along]), -1), kept)
