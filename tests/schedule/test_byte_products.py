@@ -124,6 +124,12 @@ def test_tma_brings_a_stem_in_squares_of_pixels(channels, size, stride):
     check(graph, feeds, SMALL_GPU)
 
 
+def test_an_infinity_stays_in_its_windows_under_the_deepest_step():
+    graph, feeds = layer(F16, (1, 12, 12, 64), 32, 3, residual=False)
+    feeds["x0"][0, 6, 5] = np.inf
+    check_config(graph, feeds, SMALL_GPU, lambda options: max(options, key=lambda x: x.depth))
+
+
 def test_a_short_sum_takes_a_short_step():
     (config,) = configs(layer(U8, (8, 28, 28, 64), 256)[0])
     assert config.depth == 64

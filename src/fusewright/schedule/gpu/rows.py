@@ -18,11 +18,16 @@ from fusewright.schedule.gpu.tiling import MatmulTiling, Product, Shape
 _MOST_GROWTH = 1.5  # of a sum, to which zeros are added for TMA's sake
 
 
+def run_of(matmul: Matmul) -> int:
+    """How many terms lie together before a factor jumps, as to a window's next tap."""
+    sides = [side for dot in matmul.dots for side in (dot.left, dot.right)]
+    return min(periods(matmul.depth, e.indices(*sides)), default=matmul.depth.size)
+
+
 def in_whole_rows(product: Product) -> Iterator[tuple[Matmul, int]]:
     """Ways to cut it into rows of so many bytes, the longest first. Zeros may follow each run."""
     matmul, depth, size = product.matmul, product.matmul.depth, product.atom.warp.operand.bytes
-    sides = [side for dot in matmul.dots for side in (dot.left, dot.right)]
-    run = min(periods(depth, e.indices(*sides)), default=depth.size)
+    run = run_of(matmul)
     if not product.chip.bulk_copy or is_dynamic(run, depth.size):
         return
     longest, *shorter = lang.Staging.ROWS

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusewright import language as lang
-from fusewright.core.extents import is_dynamic, likely
+from fusewright.core.extents import divides, identical, is_dynamic, likely
 from fusewright.kernel.atom import run_in
 from fusewright.schedule.gpu import wgmma_estimate
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.promoted_steps import is_promoted, partial_columns
+from fusewright.schedule.gpu.rows import run_of
 from fusewright.schedule.gpu.streamed_configs import producer_warps
 from fusewright.schedule.gpu.tile_sizes import (
     MOST_STAGES,
@@ -44,12 +45,14 @@ def tiles(product: Product) -> Iterator[tuple[Shape, int]]:
 def _depths(product: Product) -> list[int]:
     """Of a step: a swizzle row, or two where one would be too little work for its waits.
 
-    Short rows are a window's taps, and a step has several, of which none is past the last.
+    A step has several short rows. None may be past a window's last tap, where TMA finds no zeros.
     """
     size, depth = product.atom.warp.operand.bytes, product.matmul.depth.size
     row, full = product.row_bytes // size, lang.Staging.ROW_BYTES // size
     if row == full:
-        return [row, 2 * row] if depth >= 8 * row else [row]
+        run = run_of(product.matmul)
+        overruns = not identical(run, depth) and divides(row, run) and not divides(2 * row, depth)
+        return [row, 2 * row] if depth >= 8 * row and not overruns else [row]
     whole = [n for n in range(row, 3 * full, row) if depth % n == 0] or [row]
     return [n for n in whole if 2 * n > full][:2] or whole[-1:]
 
