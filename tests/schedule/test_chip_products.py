@@ -92,7 +92,7 @@ def test_turings_code_is_right_on_a_gpu(build):
     check(*build(), {"target": "sm_75"})
 
 
-@pytest.mark.parametrize("dtype", [F16, I8, U8], ids=str)
+@pytest.mark.parametrize("dtype", [F16, I8], ids=str)
 def test_gfx1030_feeds_its_dot_products_whole_vectors(dtype):
     chip, s = named_chip("gfx1030"), Sketch()
     a, w = (s.unfed(256, 256, dtype=dtype) for _ in range(2))

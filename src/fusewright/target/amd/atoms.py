@@ -145,11 +145,7 @@ CDNA2_ATOMS = tuple(
 CDNA3_ATOMS = _cdna(*_FNUZ)
 TF32_ATOMS = {"gfx942": tuple(_xf32())}
 CDNA4_ATOMS = (*_mfma(32, *_HALVES), *_mfma(64, _SIGNED_BYTES), *_cdna(*_OCP))
-RDNA2_ATOMS = (
-    _dots(DType.F16, "v_dot2_f32_f16"),
-    _dots(DType.I8, "v_dot4_i32_i8"),
-    _dots(DType.U8, "v_dot4_u32_u8"),
-)
+RDNA2_ATOMS = _dots(DType.F16, "v_dot2_f32_f16"), _dots(DType.I8, "v_dot4_i32_i8")
 RDNA3_ATOMS = tuple(_replicated_wmma(*_HALVES, *_BYTES))
 RDNA4_ATOMS = tuple(_wmma(16, *_HALVES, *_BYTES, *_OCP))
 GFX1250_ATOMS = (*_wmma(32, *_HALVES), *_wmma(4, _SINGLE), *_wmma(64, *_BYTES, *_OCP))

@@ -20,7 +20,6 @@ _PACKED_DOTS = {
     DType.F16: "llvm.amdgcn.fdot2",
     DType.BF16: "llvm.amdgcn.fdot2.f32.bf16",
     DType.I8: "llvm.amdgcn.sdot4",
-    DType.U8: "llvm.amdgcn.udot4",
 }
 _E8M0 = 0  # the format of gfx1250's scales
 
