@@ -43,8 +43,14 @@ def streamed_configs(product: Product) -> list[TiledMatmul]:
 
 def _shapes(product: Product) -> Iterator[Shape]:
     warp, count = product.atom.warp, likely(product.matmul.column.size)
-    whole = -(-count // warp.n) * warp.n
-    widths = {n for n in (*_WIDTHS, whole) if n % warp.n == 0 and n <= _WIDTHS[-1]}
+    offered = range(warp.n, _WIDTHS[-1] + 1, warp.n)
+    offered = product.atom.widths if isinstance(product.atom, WgmmaAtom) else offered
+    whole, half = (
+        next((n for n in offered if n * parts >= count), -(-count // warp.n) * warp.n)
+        for parts in (1, 2)
+    )
+    # Partial sums leave room for narrower tiles only.
+    widths = {*_WIDTHS, whole, *[half] * (warp.operand.bits == 8)}.intersection(offered)
     fitting = [
         n for n in sorted(widths) if n <= whole and -count % n <= max(count // 4, whole - count)
     ]
