@@ -68,6 +68,7 @@ def test_skipped_nodes_read_floats():
         assert not any(reads_codes(made, name))
     assert all(reads_codes(made, "short"))
     assert scalings(made).keys() == {"pooled", "inner", "block", "flat"}
+    assert qdq.operators(made)["BatchNormalization"] == 1
 
 
 def test_a_transformer_keeps_attention_norms_and_its_residual_in_float(tmp_path):

@@ -40,6 +40,12 @@ def test_a_percentile_does_not_clip_away_a_sparse_tensor():
     assert range_of(values, method="percentile", percentile=99) == pytest.approx((0, 3))
 
 
+def test_a_percentile_drops_a_lone_value_of_the_other_sign():
+    values = abs(VALUES)
+    values[7, 7] = -500
+    assert range_of(values, method="percentile", percentile=99.9)[0] == 0
+
+
 def test_mse_is_near_the_least_error_that_any_range_has():
     def error(low, high):
         step = (high - low) / 255

@@ -55,7 +55,8 @@ def test_a_stack_of_matrices_has_scales_that_onnxruntime_takes(dtype, scales):
 
 
 def test_a_weight_may_be_a_constant_node_or_an_input_too():
-    model, expected = qdq.dense(), qdq.constants(quantized(qdq.dense(), [ROWS]))
+    model = qdq.dense(opset=8, ir_version=3)
+    expected = qdq.constants(quantized(qdq.dense(), [ROWS]))
     weight = model.graph.initializer.pop(0)
     model.graph.node.append(helper.make_node("Constant", [], ["w"], value=weight))  # out of order
     model.graph.input.append(helper.make_tensor_value_info("b", 1, [4]))

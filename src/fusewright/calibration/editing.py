@@ -12,13 +12,13 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from fusewright.core.dtypes import Array
 from fusewright.frontend.onnx.external import ExternalData, external_tensors
-from fusewright.frontend.onnx.folding import value_of
 from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.frontend.onnx.nodes import domain_name
 from fusewright.frontend.onnx.operators.draws import RANDOM_OPERATORS
 from fusewright.frontend.onnx.skeleton import MOST_INLINE
 from fusewright.frontend.onnx.tensors import read_weight
 from fusewright.graph.builder import Proxy
+from fusewright.ops.known import folded
 
 # What comes from these is no float weight: it is quantised already, or differs from run to run.
 _NOT_WEIGHTS = {"DequantizeLinear", *RANDOM_OPERATORS}
@@ -216,4 +216,4 @@ class Wiring:
         return Proxy(OnnxModel(part, self._model.stored).graph({}).outputs[name])
 
     def value(self, name: str) -> Array:
-        return value_of(self.tensor(name))
+        return folded(self.tensor(name).node)

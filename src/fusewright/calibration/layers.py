@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,12 +60,14 @@ def bias_of(node: NodeProto) -> str:
     return str(node.input[2]) if len(node.input) > 2 else ""
 
 
-def fold_norms(model: EditedModel) -> None:
+def fold_norms(model: EditedModel, skipped: Collection[str]) -> None:
     """Moves each BatchNormalization into the convolution before it, whose scales absorb it."""
     wiring = Wiring(model)
     for layer in layers_of(wiring):
         node, norm = wiring.nodes[layer.key], wiring.sole_reader(layer.key)
         if not (layer.is_convolution and norm and kind_of(norm) == "BatchNormalization"):
+            continue
+        if layer.label in skipped or label_of(norm) in skipped:
             continue
         is_training = attribute(norm, "training_mode", 0) or any(norm.output[1:])
         if is_training or len(wiring.operands(norm)) + len(wiring.operands(node)) > 2:

@@ -58,7 +58,8 @@ class ChannelMeans:
         by_output = np.moveaxis(errors, self._layer.axis, 0)
         by_group = by_output.reshape(self._groups, len(by_output) // self._groups, -1)
         means = np.reshape(self._sums / self._count, (self._groups, -1)).astype(errors.dtype)
-        return np.einsum("gok,gk->go", by_group, means).reshape(-1)
+        shifts = np.einsum("gok,gk->go", by_group, means).reshape(-1)
+        return np.where(np.isfinite(shifts), shifts, 0)  # finite inputs can still overflow a sum
 
 
 def _coverage(node: NodeProto, sizes: Sequence[int], window: Sequence[int]) -> Array:

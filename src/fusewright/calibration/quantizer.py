@@ -93,9 +93,9 @@ class Calibrator:
         self.target, self.model = find_target(target), read_model(model)
         is_narrow = any(each.dtype is not DType.F32 for each in layers_of(Wiring(self.model)))
         self.model = with_opset(self.model, max(self.codes.opset, NARROW_OPSET * is_narrow))
-        fold_norms(self.model)
+        skipped = _matching(skip, [*map(label_of, Wiring(self.model).nodes.values())])
+        fold_norms(self.model, skipped)
         wiring = Wiring(self.model)
-        skipped = _matching(skip, [*map(label_of, wiring.nodes.values())])
         self._layers = _chosen(layers_of(wiring), skipped)
         for layer in self._layers:
             _check_weight(layer, wiring)

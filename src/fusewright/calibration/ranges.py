@@ -65,10 +65,11 @@ class Histogram:
         return -float(ends[0]), float(ends[1])
 
     def _holding(self, percentile: float) -> Array:
-        """Each tail loses half of what is left out, unless that is all that it has."""
+        """The tails share what is left out, unless only zeros would remain."""
         spare = self._total * (1 - percentile / 100) / np.count_nonzero(self._peaks).clip(1)
         first = (self._beyond <= spare).argmax(1)
-        return np.where(first, np.minimum(np.exp2(_EDGES[first]), self._peaks), self._peaks)
+        ends = np.where(first, np.minimum(np.exp2(_EDGES[first]), self._peaks), 0)
+        return ends if ends.any() else self._peaks
 
     def _least_error(self, codes: CodeFormat) -> Array:
         """Tries pairs of ends, for the least sum of the squared errors of clipping and rounding."""

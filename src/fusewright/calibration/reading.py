@@ -31,6 +31,7 @@ from fusewright.frontend.onnx.support import check_operators
 
 _DESCRIPTIONS = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
 _SOFTMAX_OPSET = 13  # from which a softmax has one axis
+_IR_OF_CONSTANTS = 4  # from which an initializer need not be an input
 _ASIDE = "fusewright.unconverted"
 _ONNX_ERRORS = (
     *(RuntimeError, version_converter.ConvertError),
@@ -119,7 +120,7 @@ def _normal(proto: ModelProto, stored: dict[str, Any]) -> EditedModel:
         del graph.input[:]
         graph.input.extend(fed)
     least = helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
-    proto.ir_version = max(proto.ir_version, least)
+    proto.ir_version = max(proto.ir_version, least, _IR_OF_CONSTANTS)
     model = EditedModel(proto, stored)
     _separate(model, proto.graph, {}, set())
     model.tidy()
