@@ -6,7 +6,6 @@ Taking that off the bias costs nothing when the model runs.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -66,12 +65,13 @@ def _coverage(node: NodeProto, sizes: Sequence[int], window: Sequence[int]) -> A
     """For each tap of a convolution, the share of its results for which that is not padding."""
     rank, mode = len(window), attribute(node, "auto_pad", b"NOTSET")
     strides, dilations = (attribute(node, x, [1] * rank) for x in ("strides", "dilations"))
-    pads, shares = attribute(node, "pads", [0] * 2 * rank), [np.ones(1)]
+    pads = attribute(node, "pads", [0] * 2 * rank)
+    shares: Array = np.ones(1)
     for axis, (size, taps, stride) in enumerate(zip(sizes, window, strides, strict=True)):
         offsets, (before, after) = np.arange(taps) * dilations[axis], pads[axis::rank]
         if mode.startswith(b"SAME"):
             total = max((size - 1) // stride * stride + offsets[-1] + 1 - size, 0)
             after = total - (before := (total + (mode == b"SAME_LOWER")) // 2)
         places = np.arange(-before, size + after - offsets[-1], stride)[:, None] + offsets
-        shares.append(((places >= 0) & (places < size)).sum(0) / max(len(places), 1))
-    return functools.reduce(np.outer, shares).reshape(-1)
+        shares = np.kron(shares, ((places >= 0) & (places < size)).sum(0) / max(len(places), 1))
+    return shares

@@ -89,9 +89,7 @@ class _Placer:
 
     def _trunk(self) -> dict[str, int]:
         """What flows between convolutions, with the most of those that lie before it."""
-        depths: dict[str, int] = {}
-        for layer in self._convolutions.values():
-            depths[layer.activation] = 0
+        depths = {each.activation: 0 for each in self._convolutions.values()}
         for key, node in self._wiring.nodes.items():
             if layer := self._convolutions.get(key):
                 depths[key], self._types[key] = depths[layer.activation] + 1, layer.dtype

@@ -6,7 +6,6 @@ import difflib
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -85,7 +84,7 @@ class Calibrator:
             if not (isinstance(given, str) and given in choices):
                 raise InputError(f"{name} is one of {', '.join(map(repr, choices))}, not {given!r}")
         share = PERCENTILE if percentile is None else percentile
-        if not (isinstance(share, Real) and 50 <= share <= 100):
+        if not (isinstance(share, int | float | np.number) and 50 <= share <= 100):
             raise InputError(f"percentile is from 50 to 100, such as 99.99, not {percentile!r}")
         if percentile is not None and method != "percentile":
             raise InputError(f"percentile goes with the method 'percentile', not with {method!r}")
