@@ -59,8 +59,8 @@ def with_wrong_sums(chip):
 
 
 def _astray(chip):
-    with tracing("astray", chip, blocks=1, threads=1) as trace:
-        sink(DType.I32, 1).store(lang.literal(1 << 40, DType.I64), 1)
+    with tracing("astray", chip, blocks=1, threads=chip.lanes) as trace:
+        sink(DType.I32, 1).store(lang.thread().to(DType.I64) + (1 << 40), 1)
     return Exercise(trace.kernel, [], [np.ones(1)])
 
 
