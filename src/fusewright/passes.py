@@ -76,8 +76,9 @@ def prepared(graph: Graph, chip: Chip) -> Graph:
 
 
 def _byte_pairs(chip: Chip) -> set[tuple[DType, ...]]:
-    """The types of activations and weights that it multiplies. A CPU's are VNNI's."""
+    """The types of activations and weights that it multiplies. Failing any, they are VNNI's."""
     found = {tuple(atom.operands) for atom in chip.atoms if atom.operand in BYTES}
+    found |= {(a, b) for a, b, sums in chip.integer_dots if a in BYTES and sums is DType.I32}
     return found or {(DType.U8, DType.I8)}
 
 

@@ -250,6 +250,7 @@ def hottest_loop(assembly, instruction):
         ("x86-64-v3", (U8, I8), "vpmaddubsw", 16),
         ("x86-64-v3+vnni", (U8, I8), "vpdpbusd", 20),
         ("x86-64-v4+vnni", (U8, I8), "vpdpbusd", 40),
+        ("aarch64+dotprod", (I8, I8), "sdot", 40),
     ],
 )
 def test_the_main_loop_is_of_dot_instructions(chip, types, instruction, least):
