@@ -1,5 +1,6 @@
 """The CPU's products of bytes: exact for any values, and made of integer dot instructions."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from fusewright.ops.windows import convolve
 from fusewright.runtime.targets import Target
 from fusewright.schedule.cpu.matmul import CpuMatmul
 from fusewright.schedule.cpu.tile import MultiplyAdd
+from fusewright.simulator import collectives
 from fusewright.target.chips import host_cpu, named_chip
 from fusewright.target.compile import generate
 from fusewright.target.cpu.chips import CPUS, cpu_chip, is_arm, shortfall
@@ -175,16 +177,27 @@ def test_any_signs(types):
 
 @pytest.mark.parametrize("weight", [-128, 127])
 def test_sums_at_the_edge_of_int16_do_not_saturate(weight):
-    """Rows of small steps and of the least large ones, with no floor and around each one."""
+    """Bytes that add up to about 256 in fours or in pairs, with no floor and above one."""
     s, rows = Sketch(), []
-    for floor in (0, 100):
-        for last in (64, 65, 255 - floor, -1 if floor else 0):
-            row = np.full((4, 64), floor + 32 * bool(floor))
-            row[:, [0, 1, 4, 5]] = floor + np.array([64, 64, 64, last])
-            row[:, 8:16] = floor
-            rows.append(row)
+    for floor, common in ((0, 0), (100, 132)):
+        for first, last in itertools.product((64, 128), range(-3, 4)):
+            for step in ([first, first, 64, 64 + last], [first, first + last, 0, last]):
+                rows.append(np.full((4, 512), common))
+                rows[-1][1, [0, 1, 4, 5]] = floor + np.array(step)
     x = s.fed(np.stack(rows).astype(U8))
-    check(s, product(x, s.fed(np.full((len(rows), 64, 32), weight, I8))), TARGETS["host"])
+    check(s, product(x, s.fed(np.full((len(rows), 512, 32), weight, I8))), TARGETS["host"])
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "share"), [(0, 60, 2 / 3), (200, 215, 2 / 3), (0, 128, 1 / 2), (0, 255, 0)]
+)
+def test_small_bytes_are_summed_in_int16_wherever_they_lie(low, high, share, monkeypatch):
+    """Of all dots, this share takes bytes, and the others widen their sums or take int16."""
+    s, types, dot = Sketch(), [], collectives.integer_dot
+    monkeypatch.setattr(collectives, "integer_dot", lambda *x: types.append(x[0].dtype) or dot(*x))
+    x = s.fed(s.rng.choice([low, high], (16, 64)).astype(U8))
+    check(s, product(x, weights(s, 64, 64)), Target(replace(AVX2, processors=1), simulate=True))
+    assert types.count(U8) / len(types) == pytest.approx(share, abs=0.06)
 
 
 def test_one_plan_takes_any_rows_depth_and_columns():
@@ -239,11 +252,6 @@ def test_an_epilogue_takes_several_tiles_at_once(rows):
     assert {each.result.type.width for each in rounds} == {32}
 
 
-def hottest_loop(assembly, instruction):
-    blocks = re.split(r"\.LBB\w+", assembly)  # at labels and at branches
-    return max(blocks, key=lambda text: text.count(instruction))
-
-
 @pytest.mark.parametrize(
     ("chip", "types", "instruction", "least"),
     [
@@ -257,10 +265,12 @@ def test_the_main_loop_is_of_dot_instructions(chip, types, instruction, least):
     s, chip = Sketch(), replace(named_chip(chip), processors=2)
     x = s.unfed(120, 256, dtype=DType.of(np.dtype(types[0])))
     graph = s.graph(product(x, weights(s, 256, 384, dtype=types[1])))
-    loop = hottest_loop(generate([only_launch(graph, chip).kernel], chip)[0].assembly, instruction)
-    assert loop.count(instruction) >= least
+    assembly = generate([only_launch(graph, chip).kernel], chip)[0].assembly
+    blocks = re.split(r"\.LBB\w+", assembly)  # at labels and at branches
+    loop = "".join(each for each in blocks if each.count(instruction) >= least)
+    assert loop
     spills = re.findall(r"mov\w+\s+%[yz]mm\d+, .*\(%r[sb]p\)", loop)
-    assert len(spills) <= (instruction == "vpmaddubsw")  # whose tile is one register short
+    assert not spills
 
 
 def test_floats_have_no_integer_dots():

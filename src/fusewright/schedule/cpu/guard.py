@@ -1,14 +1,15 @@
 """Exact products of bytes at the speed of x86's `pmaddubsw`, whose int16 sums can saturate.
 
-Four products with int8 fit an int16 if their uint8 add up to 256 at most. Quantised activations
+Products with int8 fit an int16 together if their uint8 add up to 256 at most. Quantised activations
 mostly do, once their common *floor* is taken off. So a block sorts each tile's steps of eight
-depths: *small* ones are summed in int16 first, and the others are widened, at half the speed.
+depths by how many products it may sum in int16, and each kind has a loop of its own.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -18,60 +19,69 @@ from fusewright.core.index import ZERO, Index
 from fusewright.core.scalar import Op
 from fusewright.schedule.cpu.matrix import OCTET, QUAD
 from fusewright.schedule.cpu.panel import Panel, Read, filling, padded
-from fusewright.schedule.cpu.quads import QuadFactors
-from fusewright.schedule.cpu.tile import EachStep, Factors, Totals, multiply, starts
+from fusewright.schedule.cpu.quads import QuadFactors, scalar_quads
+from fusewright.schedule.cpu.tile import EachStep, Factors, RegisterTile, Totals, multiply, starts
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.spans import Span, ceiling, rounded_up
 
-_U8, _I8, _I16, _I32, _WORD = DType.U8, DType.I8, DType.I16, DType.I32, DType.U32
+_U8, _I8, _I16, _I32, _WORD, _U64 = DType.U8, DType.I8, DType.I16, DType.I32, DType.U32, DType.U64
+_KINDS = _FOURS, _PAIRS, _WIDENED = range(3)  # which take 5, 6 and about 10 instructions
 _MOST_SUM = 256
-_LEAST_MEAN, _BELOW_MEAN = 56, 32  # from which bytes get a floor, and how far down it lies
+_FIELD = 16  # bits of one kind's count
+# The floor lies some mean deviations below the mean, within these bounds. A low one is left out.
+_DEVIATIONS, _NEAREST, _FARTHEST, _LEAST_FLOOR = 3.5, 32, 80, 24
 _EVEN_AND_ODD = (0, 2, 1, 3, 4, 6, 5, 7)
 
 
 class Guard:
-    """Takes the floor off `flat_rows` of uint8, and sorts the steps of each tile of so many."""
+    """Takes the floor off `flat_rows` of uint8, and sorts the steps of each tile."""
 
-    def __init__(self, emitter: Emitter, rows: Panel, spans: tuple[Span, Span], height: int):
-        self.emitter, self.rows, self.height = emitter, rows, height
+    def __init__(self, emitter: Emitter, rows: Panel, spans: tuple[Span, Span], tile: RegisterTile):
+        self.emitter, self.rows, self.height, self.width = emitter, rows, tile.scalars, tile.width
+        height = tile.scalars
         self.depths, self.lines = depths, lines = spans
         self.lanes = filling(_U8, emitter.chip)
-        self.steps = emitter.index((depths.count + OCTET - 1) // OCTET).to(_I32)
         self.most_steps = most = ceiling(depths.most, OCTET)
         tiles = ceiling(lines.most, height)
-        # For each tile: its small steps, then the others from the back, then how many are small.
-        self.order = Panel.new(emitter, "order", _I32, tiles, most + 1)
+        # For each tile: a list of steps for each kind, and then where each list ends.
+        self.order = Panel.new(emitter, "order", _I16, tiles, len(_KINDS) * most + 64 // _FIELD)
         self.widened = Panel.new(emitter, "widened", _I16, tiles, most * height * OCTET)
+        # Each sum reads its own ones. LLVM would keep common ones in a register, and spill a sum.
+        self.ones = Panel.new(emitter, "ones", _I16, height * tile.vectors, self.lanes // 2)
+        with Span.of(height * tile.vectors).positions(emitter) as each:
+            self.ones.write(each, ZERO, lang.spread(1, _I16, self.lanes // 2))
         self.floor = self._floor()
-        with lines.pieces(emitter, height) as tile:
-            own = [tile.first + self._held(n, tile) for n in range(height)]
-            self._sort(self.tile_of(tile.first), self._lowered(own))
-            self._widen(self.tile_of(tile.first), own)
+        with lines.pieces(emitter, height) as piece:
+            own = [piece.first + self._held(n, piece) for n in range(height)]
+            self._sort(self.tile_of(piece.first), self._lowered(own))
+            self._widen(self.tile_of(piece.first), own)
 
     def tile_of(self, line: Index) -> Index:
         return (line - self.lines.first) // self.height
 
     @contextmanager
-    def small_steps(self, tile: Index, unroll: int) -> Iterator[Index]:
-        """A loop over their first depths."""
-        with lang.loop(0, self._small(tile), unroll=unroll) as counter, self.emitter.scope():
-            yield self._depth(tile, counter)
+    def steps(self, tile: Index, kind: int) -> Iterator[tuple[Index, Index]]:
+        """A loop over a kind's first depths, and where each step's bytes begin if widened."""
+        emitter, most = self.emitter, self.most_steps
+        end = self.order.read(tile, Index.of(len(_KINDS) * most + kind), 1).to(_I32)
+        with lang.loop(0, end - kind * most) as counter, emitter.scope():
+            place = emitter.bind("place", counter, most)
+            step = emitter.bind(
+                "step", self.order.read(tile, place + kind * most, 1).to(_I32), most
+            )
+            yield self.depths.first + step * OCTET, place * self.height * OCTET
 
-    @contextmanager
-    def other_steps(self, tile: Index) -> Iterator[tuple[Index, Index]]:
-        """A loop over their first depths, and where their widened bytes begin."""
+    def factors(self, vectors: Read, columns: Span) -> GuardedFactors:
+        """With vectors of int8, whose sums make up for the floor."""
         emitter = self.emitter
-        with lang.loop(0, self.steps - self._small(tile)) as counter, emitter.scope():
-            place = emitter.bind("place", counter, self.most_steps) * self.height * OCTET
-            yield self._depth(tile, self.steps - 1 - counter), place
+        sums = Panel.new(emitter, "floors", _I32, 1, columns.most).at(ZERO, columns.first)
+        with emitter.when(self.floor != 0), columns.pieces(emitter, self.width) as tile:
+            floors = _Floors(lambda *_: self.floor.to(_I16), vectors)
+            multiply(emitter, floors, (Span.of(1), tile, self.depths), sums)
+        return GuardedFactors(scalar_quads(self._bytes), vectors, guard=self, floors=sums)
 
-    def _small(self, tile: Index) -> lang.Value:
-        return self.order.read(tile, Index.of(self.most_steps), 1)
-
-    def _depth(self, tile: Index, place: lang.Value) -> Index:
-        bind, most = self.emitter.bind, self.most_steps
-        step = self.order.read(tile, bind("place", place, most), 1)
-        return self.depths.first + bind("step", step, most) * OCTET
+    def _bytes(self, depth: Index, line: Index, width: int) -> lang.Value:
+        return self.rows.read(line, depth, width)
 
     def _held(self, number: int, tile: Span) -> Index:
         """A short tile has its last line again."""
@@ -83,58 +93,62 @@ class Guard:
         """Any is right. It is judged by one line, from the middle, where no padding is."""
         emitter, lines, ones = self.emitter, self.lines, lang.spread(1, _I8, self.lanes)
         line = lines.first + emitter.bind("line", emitter.index(lines.count // 2), lines.most)
-        total = lang.Variable(lang.spread(0, _I32, self.lanes // QUAD))
-        with starts(emitter, self.depths, self.lanes) as depth:
-            total.set(lang.integer_dot(self.rows.read(line, depth, self.lanes), ones, total.get()))
-        mean = lang.fold(Op.ADD, total.get()) // emitter.index(self.depths.count).to(_I32)
-        return lang.select(mean >= _LEAST_MEAN, mean - _BELOW_MEAN, 0).to(_U8)
+
+        def mean_of(part: Callable[[lang.Value], lang.Value]) -> lang.Value:
+            total = lang.Variable(lang.spread(0, _I32, self.lanes // QUAD))
+            with starts(emitter, self.depths, self.lanes) as depth:
+                own = part(self.rows.read(line, depth, self.lanes))
+                total.set(lang.integer_dot(own, ones, total.get()))
+            count = emitter.index(self.depths.count).to(DType.F32)
+            return lang.fold(Op.ADD, total.get()).to(DType.F32) / count
+
+        mean = mean_of(lambda x: x)
+        deviation = 2 * mean_of(lambda x: x - lang.minimum(x, mean.to(_U8)))
+        floor = mean - lang.minimum(lang.maximum(_DEVIATIONS * deviation, _NEAREST), _FARTHEST)
+        return lang.select(floor >= _LEAST_FLOOR, floor, 0).to(_U8)
 
     def _lowered(self, lines: list[Index]) -> Panel:
-        """Gives two words for each step, of which the first is zero if the step is small."""
+        """Gives each step's kind, times `_FIELD`."""
         emitter, lanes, first = self.emitter, self.lanes, self.depths.first
-        flags = Panel.new(emitter, "flags", _WORD, 1, rounded_up(self.depths.most, lanes) // QUAD)
+        kinds = Panel.new(emitter, "kinds", _U64, 1, rounded_up(self.depths.most, lanes) // OCTET)
         ones, zeros = lang.spread(1, _I8, lanes), lang.spread(0, _I16, lanes // 2)
+
+        def excess(sums: list[lang.Value]) -> lang.Value:
+            largest = functools.reduce(lang.maximum, sums)
+            return (largest - lang.minimum(largest, _MOST_SUM)).view(_U64)
+
         with starts(emitter, self.depths, lanes) as depth:
             vectors = [self.rows.read(line, depth, lanes) for line in lines]
-            fours = []
             for line, vector in zip(lines, vectors, strict=True):
                 self.rows.write(line, depth, vector - self.floor)
-                pairs = lang.integer_dot(vector - self.floor, ones, zeros)
-                fours.append(pairs + (pairs.view(DType.U64) >> 32).view(_I16))
-            is_large = functools.reduce(lang.maximum, fours) > _MOST_SUM
-            is_under = functools.reduce(lang.minimum, vectors) < self.floor
-            under = lang.select(is_under, lang.spread(1, _U8, lanes), 0).view(DType.U64)
-            large = lang.select(is_large, lang.spread(1, _I16, lanes // 2), 0).view(DType.U64)
-            flags.write(ZERO, (depth - first) // QUAD, (large | under | under >> 32).view(_WORD))
-        return flags
+            pairs = [lang.integer_dot(each - self.floor, ones, zeros) for each in vectors]
+            fours = [each + (each.view(_U64) >> 32).view(_I16) for each in pairs]
+            under = self.floor - functools.reduce(lang.minimum, vectors, self.floor)
+            kind = lang.spread(_FOURS * _FIELD, _U64, lanes // OCTET)
+            kind = lang.select(excess(fours) == 0, kind, _PAIRS * _FIELD)
+            kind = lang.select((excess(pairs) | under.view(_U64)) == 0, kind, _WIDENED * _FIELD)
+            kinds.write(ZERO, (depth - first) // OCTET, kind)
+        return kinds
 
-    def _sort(self, tile: Index, flags: Panel) -> None:
-        emitter, small = self.emitter, lang.Variable(lang.literal(0, _I32))
-        with lang.loop(0, self.steps, unroll=2) as step, emitter.scope():
-            is_small = flags.read(ZERO, emitter.bind("step", step, self.most_steps) * 2, 1) == 0
-            place = small.get() + lang.select(is_small, 0, self.steps - 1 - step)
-            self.order.write(tile, emitter.bind("place", place, self.most_steps), step)
-            small.set(small.get() + is_small)
-        self.order.write(tile, Index.of(self.most_steps), small.get())
+    def _sort(self, tile: Index, kinds: Panel) -> None:
+        """The lists' ends are fields of one register, so that no step takes a branch."""
+        emitter, most = self.emitter, self.most_steps
+        ends = lang.Variable(lang.literal(sum(n * most << n * _FIELD for n in _KINDS), _U64))
+        with starts(emitter, self.depths, OCTET, 2) as depth:
+            step = (depth - self.depths.first) // OCTET
+            field = kinds.read(ZERO, step, 1) & 63
+            end = (ends.get() >> field).to(DType.U16).to(_I32)
+            place = emitter.bind("place", end, len(_KINDS) * most)
+            self.order.write(tile, place, emitter.index(step).to(_I16))
+            ends.set(ends.get() + (1 << field))
+        self.order.write(tile, Index.of(len(_KINDS) * most), ends.get().view(_I16))
 
     def _widen(self, tile: Index, lines: list[Index]) -> None:
-        with self.other_steps(tile) as (depth, place):
+        with self.steps(tile, _WIDENED) as (depth, place):
             for number, line in enumerate(lines):
                 raw = self.rows.read(line, depth, OCTET) + self.floor
                 wide = raw[_EVEN_AND_ODD].to(_I16) - self.floor.to(_I16)
                 self.widened.write(tile, place + number * OCTET, wide)
-
-    def factors(self, vectors: Read, columns: Span, width: int) -> GuardedFactors:
-        """With vectors of int8, in tiles of that width. Their sums make up for the floor."""
-        emitter = self.emitter
-        sums = Panel.new(emitter, "floors", _I32, 1, columns.most).at(ZERO, columns.first)
-        with emitter.when(self.floor != 0), columns.pieces(emitter, width) as tile:
-            floors = _Floors(lambda *_: self.floor.to(_I16), vectors)
-            multiply(emitter, floors, (Span.of(1), tile, self.depths), sums)
-        return GuardedFactors(self._quad, vectors, guard=self, floors=sums)
-
-    def _quad(self, depth: Index, line: Index, width: int) -> lang.Value:
-        return self.rows.read(line, depth, QUAD).view(_WORD)
 
 
 class _Floors(QuadFactors):
@@ -143,8 +157,8 @@ class _Floors(QuadFactors):
     def _multiply_add(
         self, scalar: lang.Value, vector: lang.Value, total: lang.Value
     ) -> lang.Value:
-        ones, zeros = lang.spread(1, _U8, QUAD * total.width), lang.spread(0, _I16, 2 * total.width)
-        return lang.integer_dot(lang.integer_dot(ones, vector.view(_I8), zeros), scalar, total)
+        ones = lang.spread(1, _U8, QUAD * total.width)
+        return lang.integer_dot(_dots([ones], [vector.view(_I8)], _I16), scalar, total)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,35 +169,47 @@ class GuardedFactors(Factors):
     def add(
         self, emitter: Emitter, totals: Totals, depths: Span, unrolls: bool, each_step: EachStep
     ) -> None:
-        guard, wide = self.guard, totals.wide
-        tile = guard.tile_of(totals.lines[0])
-
-        def vectors(depth: Index) -> list[lang.Value]:
-            return [padded(self.vectors(depth, *part), wide).view(_I8) for part in totals.parts]
-
+        guard, tile = self.guard, self.guard.tile_of(totals.lines[0])
         with emitter.when(guard.floor != 0):
             for (_, part), total in totals.sums.items():
-                total.set(padded(self.floors.read_whole(ZERO, *part), wide))
-        with guard.other_steps(tile) as (depth, place):
+                total.set(padded(self.floors.read_whole(ZERO, *part), totals.wide))
+        with guard.steps(tile, _WIDENED) as (depth, place):
             each_step(depth, OCTET)
             with starts(emitter, Span.of(OCTET), QUAD) as quad:  # written out, it would spill sums
-                halves = [*map(lang.even_and_odd, vectors(depth + quad))]
-                for number, line in enumerate(totals.lines):
-                    at = place + number * OCTET + quad
-                    pairs = (guard.widened.read(tile, at + n, 2).view(_WORD) for n in (0, 2))
-                    scalars = [lang.spread(each, _WORD, wide).view(_I16) for each in pairs]
-                    for part, own in zip(totals.parts, halves, strict=True):
-                        total = totals.sums[line, part]
-                        total.set(total.get() + _dots(scalars, own, _I32))
-        with guard.small_steps(tile, 1) as depth:
+                self._add_widened(totals, depth + quad, tile, place + quad)
+        with guard.steps(tile, _PAIRS) as (depth, _):
             each_step(depth, OCTET)
-            both = list(zip(vectors(depth), vectors(depth + QUAD), strict=True))
-            for line in totals.lines:
-                quads = (self.scalars(depth + quad, line, 1) for quad in (0, QUAD))
-                scalars = [lang.spread(each, _WORD, wide).view(_U8) for each in quads]
-                for part, own in zip(totals.parts, both, strict=True):
-                    total, ones = totals.sums[line, part], lang.spread(1, _I16, 2 * wide)
-                    total.set(lang.integer_dot(_dots(scalars, own, _I16), ones, total.get()))
+            for quad in (0, QUAD):
+                self._add_short(totals, [depth + quad])
+        with guard.steps(tile, _FOURS) as (depth, _):
+            each_step(depth, OCTET)
+            self._add_short(totals, [depth, depth + QUAD])
+
+    def _vectors(self, totals: Totals, depth: Index) -> list[lang.Value]:
+        return [padded(self.vectors(depth, *part), totals.wide).view(_I8) for part in totals.parts]
+
+    def _add_short(self, totals: Totals, quads: Sequence[Index]) -> None:
+        """These share a sum of int16."""
+        vectors = [*zip(*(self._vectors(totals, depth) for depth in quads), strict=True)]
+        numbers = map(Index.of, itertools.count())
+        for line in totals.lines:
+            lang.scheduling_barrier(lang.Crossing.ARITHMETIC)  # every register is taken
+            words = (self.scalars(depth, line, 1) for depth in quads)
+            scalars = [lang.spread(each, _WORD, totals.wide).view(_U8) for each in words]
+            for part, own in zip(totals.parts, vectors, strict=True):
+                ones = self.guard.ones.read(next(numbers), ZERO, 2 * totals.wide)
+                total = totals.sums[line, part]
+                total.set(lang.integer_dot(_dots(scalars, own, _I16), ones, total.get()))
+
+    def _add_widened(self, totals: Totals, depth: Index, tile: Index, place: Index) -> None:
+        vectors = [*map(lang.even_and_odd, self._vectors(totals, depth))]
+        for number, line in enumerate(totals.lines):
+            lang.scheduling_barrier(lang.Crossing.ARITHMETIC)
+            pairs = (self.guard.widened.read(tile, place + number * OCTET + n, 2) for n in (0, 2))
+            scalars = [lang.spread(x.view(_WORD), _WORD, totals.wide).view(_I16) for x in pairs]
+            for part, own in zip(totals.parts, vectors, strict=True):
+                total = totals.sums[line, part]
+                total.set(total.get() + _dots(scalars, own, _I32))
 
 
 def _dots(scalars: Sequence[lang.Value], vectors: Sequence[lang.Value], dtype: DType) -> lang.Value:

@@ -284,7 +284,7 @@ class _Block:
         def pair(dot: int, resident: Source, streamed: Source) -> Factors:
             assert not isinstance(streamed, Guard)
             if isinstance(resident, Guard):
-                return resident.factors(streamed, lines, self.blocking.tile.width)
+                return resident.factors(streamed, lines)
             reads = self._oriented(resident, streamed)
             if self.kind is MultiplyAdd.PLAIN:
                 return Factors(*reads, stretch)
@@ -315,7 +315,7 @@ class _Block:
             return scalar_quads(read)
         rows = flat_rows(emitter, matrix, read, spans, stretch)
         if is_guarded:
-            return Guard(emitter, rows, spans, self.blocking.tile.scalars)
+            return Guard(emitter, rows, spans, self.blocking.tile)
         if for_vectors:
             return turned_quads(emitter, rows, spans)
         return scalar_quads(lambda depth, line, width: rows.read(line, depth, width))

@@ -186,11 +186,13 @@ class CpuLowering(Lowering):
         arguments = listed([builder.int32(1), text, *numbers])
         builder.define(_INT32, f"call i32 (i32, ptr, ...) @dprintf({arguments})")
 
-    def _free_registers(self) -> None:
-        """LLVM would keep one loop's constants in registers, and spill the next loop's sums."""
+    def _scheduling_barrier(self, crossing: ir.Crossing) -> None:
+        """LLVM would load early, or keep one loop's constants in registers, and so spill sums."""
         count = self.chip.registers * 4 // self.chip.vector_bytes
         name = "v" if is_arm(self.chip.triple) else "xmm"
         changed = ",".join(f"~{{{name}{n}}}" for n in range(count))
+        if crossing is ir.Crossing.ARITHMETIC:
+            changed = "~{memory}"
         self.builder.emit(f'call void asm sideeffect "", "{changed}"() nounwind')
 
     def define_on_target(self, definition: ir.Producer) -> LlvmValue:
@@ -207,7 +209,7 @@ class CpuLowering(Lowering):
             address = self.address(statement.memory, statement.offset)
             self.builder.run("llvm.prefetch", address, for_reading, into_every_level, as_data)
         elif isinstance(statement, ir.SchedulingBarrier):
-            self._free_registers()
+            self._scheduling_barrier(statement.crossing)
         elif isinstance(statement, ir.Print):
             self._print(statement)
         elif not isinstance(statement, _WITHOUT_EFFECT):
