@@ -59,7 +59,7 @@ def built(function: Callable[..., b.Proxy | Sequence[b.Proxy]], *arrays: Array) 
 
 def onnx_model(nodes: str, feeds: Mapping[str, Array], **weights: Array) -> ModelProto:
     """From nodes in ONNX's syntax, of which one gives `y`."""
-    header = '<ir_version: 11, opset_import: ["" : 23, "com.microsoft" : 1]>'
+    header = '<ir_version: 12, opset_import: ["" : 24, "com.microsoft" : 1]>'
     model = parser.parse_model(f"{header} check () => (y) {{ {nodes} }}")
     for name, x in feeds.items():
         kind = helper.np_dtype_to_tensor_dtype(x.dtype)
@@ -84,7 +84,7 @@ def products_of(kernel: ir.Kernel) -> set[tuple[DType, ...]]:
     """The types of the operands of each of its matrix instructions."""
     found: set[tuple[DType, ...]] = set()
     for each in ir.walk(kernel.body):
-        if isinstance(each, ir.Mma | ir.WgmmaBatch):
+        if isinstance(each, ir.Mma | ir.WgmmaBatch | ir.ScaledMma):
             found.add(each.atom.warp.operands)
     return found
 

@@ -22,6 +22,7 @@ from fusewright.schedule.gpu.attention import TiledAttention
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.schedule.gpu.promoted_steps import PromotedSteps
+from fusewright.schedule.gpu.quantized.steps import BlockScaledSteps, GroupScaledSteps
 from fusewright.schedule.gpu.sliding.kernel import TiledSliding
 from fusewright.schedule.gpu.steps import PlainSteps
 from fusewright.schedule.gpu.widened_steps import WidenedSteps
@@ -94,6 +95,7 @@ def _on_gpu(chip: Chip) -> Iterator[_Row]:
     yield "matvec-int4", partial(w.int4_linear, F16, 2, 256, 1024), Takes(Matvec)
     yield "experts-one-token", partial(w.experts, F16, 1), Takes(Matvec)
     yield from _matmuls(chip)
+    yield from _scaled_matmuls(chip)
     yield "depthwise", partial(w.depthwise, F16, 8, 40), Takes(TiledSliding)
     yield "depthwise-channels-last", partial(w.convolutions, F16, 32, 12, 32), Takes(TiledSliding)
     yield from _attentions(chip)
@@ -136,6 +138,22 @@ def _matmuls(chip: Chip) -> Iterator[_Row]:
         yield "matmul-overlapped", wide, halves(lambda c: c.overlaps)
         narrow = partial(w.int4_linear, BF16, 16, 1024, 1024)
         yield "matmul-widened", narrow, Takes(TiledMatmul, steps=WidenedSteps)
+
+
+def _scaled_matmuls(chip: Chip) -> Iterator[_Row]:
+    fp4, fp8, powers = DType.F4E2M1, DType.F8E4M3, DType.F8E8M0
+    known = {atom.operand for atom in chip.atoms if not atom.is_fma}
+    by_groups = Takes(TiledMatmul, steps=GroupScaledSteps, has=_multiplies_bytes)
+    if DType.I8 in known:
+        yield "matmul-w4a8-i8", partial(w.scaled_linear, DType.I4, DType.I8, 128, F16), by_groups
+        yield "matmul-mxfp4-i8", partial(w.scaled_linear, fp4, DType.I8, 32, powers), by_groups
+    if fp8 in known:
+        yield "matmul-w4a8-fp8", partial(w.scaled_linear, DType.I4, fp8, 128, F16), by_groups
+        yield "matmul-fp8-blocks", partial(w.scaled_linear, fp8, fp8, 128, F16), by_groups
+    if chip.scaled_atoms:
+        by_blocks = Takes(TiledMatmul, steps=BlockScaledSteps, has=products_of)
+        for name, a, b in (("mxfp4", fp4, fp4), ("mxfp4-mxfp8", fp4, fp8), ("mxfp8", fp8, fp8)):
+            yield f"matmul-{name}", partial(w.scaled_linear, a, b, 32, powers), by_blocks
 
 
 def _is_window(config: TiledMatmul) -> bool:

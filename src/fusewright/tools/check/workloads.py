@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fusewright.core.dtypes import DType
+from fusewright.core.dtypes import Array, DType
 from fusewright.tools import workloads
 from fusewright.tools.check.graphs import Draws, Workload, imported, onnx_code, written
 
@@ -51,6 +51,30 @@ def int4_linear(dtype: DType, m: int, n: int, k: int) -> Workload:
     nodes = f"y = com.microsoft.MatMulNBits<K = {k}, N = {n}, block_size = 32>(x, codes, scales)"
     codes, scales = draw(n, k // 32, 16, dtype=DType.U8), draw(n, k // 32, scale=0.02)
     return written(nodes, {"x": draw(m, k)}, codes=codes, scales=scales)
+
+
+def scaled_linear(weights: DType, activations: DType, group: int, scales: DType) -> Workload:
+    """Codes times codes, with a scale for each group of weights. Floats have as many."""
+    draw, (m, n, k) = Draws(), (48, 256, 512)
+    own = k if activations.is_integer else group
+
+    def codes(dtype: DType, rows: int) -> Array:
+        if dtype in (DType.I4, DType.I8):
+            half = 1 << dtype.code_bits - 1
+            return draw.rng.integers(-half, half, (rows, k)).astype(dtype.numpy)
+        return draw(rows, k, scale=2).astype(dtype.numpy)
+
+    def table(rows: int, block: int) -> Array:
+        return (2 ** draw.rng.uniform(-5, -2, (rows, k // block))).astype(scales.numpy)
+
+    to = f"axis = 1, output_dtype = {onnx_code(DType.F16)}"
+    nodes = f"""
+        a = DequantizeLinear<{to}, block_size = {own}>(x, x_scales)
+        b = DequantizeLinear<{to}, block_size = {group}>(w, w_scales)
+        y = Gemm<transB = 1>(a, b)
+    """
+    feeds = {"x": codes(activations, m), "x_scales": table(m, own)}
+    return written(nodes, feeds, w=codes(weights, n), w_scales=table(n, group))
 
 
 def experts(dtype: DType, tokens: int, width: int = 128) -> Workload:
