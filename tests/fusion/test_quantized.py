@@ -11,8 +11,11 @@ from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.sums import factors
+from fusewright.graph.builder import placeholder
 from fusewright.graph.reference import evaluate
+from fusewright.ops.quantized import from_steps
 from fusewright.target.chips import named_chip
+from fusewright.tools.analysis.judging import Outcome, judge
 from tests.models import qdq
 from tests.models.qdq import QdqBuilder
 from tests.support import onnx_runner, oracle
@@ -227,3 +230,11 @@ def test_a_16_bit_result_is_rounded_once():
         x for x in found if isinstance(x, e.Apply) and (x.op, x.dtype) == (Op.CAST, DType.F16)
     ]
     assert [each for each in rounded if each.operands[0].dtype is DType.F32] == found[-1:]
+
+
+def test_verify_blames_no_kernel_for_a_code_on_a_step():
+    x = placeholder("x", DType.I32, [4])
+    codes = from_steps(x.cast(DType.F32) * 0.1, None, DType.I8).node
+    known = {x.node: np.int32([5, 15, 27, 31])}
+    assert judge(codes, np.int8([0, 1, 3, 3]), known, None)[0] is Outcome.SENSITIVE
+    assert judge(codes, np.int8([0, 1, 2, 3]), known, None)[0] is Outcome.WRONG

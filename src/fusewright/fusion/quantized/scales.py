@@ -27,12 +27,14 @@ class _Line(NamedTuple):
 
     terms: list[tuple[Proxy, Array]]
     offset: Array
+    origin: str | None = None  # of the model's node that adds terms
 
     def made(self) -> Proxy:
         total = b.constant(self.offset, DType.F32) if self.offset.any() else None
         for term, factor in reversed(self.terms):
             term = term if (factor == 1).all() else term * b.constant(factor, DType.F32)
-            total = term if total is None else term + total
+            with b.originating_in(self.origin or term.node.origin):
+                total = term if total is None else term + total
         assert total is not None
         return total
 
@@ -81,11 +83,11 @@ def _line(node: g.Node, factor: Array, uses: Uses, depth: int) -> _Line:
         case Op.CAST if first.dtype in (DType.F16, DType.BF16, DType.F32):
             return inner(first)
         case Op.ADD | Op.SUB if known is not None and _is_moderate(known, 0):
-            terms, offset = inner(first, factor * signs[0])
-            return _Line(terms, offset + known * factor * signs[1])
+            terms, offset, origin = inner(first, factor * signs[0])
+            return _Line(terms, offset + known * factor * signs[1], origin or node.origin)
         case Op.ADD | Op.SUB if known is None and is_fed(first):
             one, other = inner(first, factor * signs[0]), inner(rest[0], factor * signs[1])
-            return _Line(one.terms + other.terms, one.offset + other.offset)
+            return _Line(one.terms + other.terms, one.offset + other.offset, node.origin)
         case Op.MUL if known is not None and _is_moderate(factor * known, 0):
             return inner(first, factor * known)
         case Op.DIV if known is not None and first is node.arguments[0] and _is_moderate(known):

@@ -11,12 +11,15 @@ from fusewright.core.dtypes import Array, DType
 from fusewright.core.scalar import Op
 from fusewright.errors import InputError, UnsupportedError
 from fusewright.graph import nodes as g
+from fusewright.graph.builder import Proxy, placeholder
 from fusewright.graph.reference import evaluate
+from fusewright.ops.quantized import FLOAT8
 from fusewright.tools.tolerance import TOLERANCE, Comparison, are_same, compare
 
 _NUDGES = 3  # pairs of opposite ones, of which one crosses any jump that is near
 _MARGIN = 2  # times as far as a nudge moves an element
 _SUM_ERROR = 16  # units in the last place that a float32 or float64 sum may well be off by
+_CANCELLED = 16  # steps of a quantiser, that a zero point or a bias may have taken off
 
 
 class Outcome(IntEnum):
@@ -104,6 +107,7 @@ def _within_reach(
     That covers a near tie in a ranking, a value on a quantiser's step, and cancellation.
     """
     random, excused = np.random.default_rng(0), np.zeros(got.shape, bool)
+    root, feeds = _with_loose_steps(root, feeds)
     types = {name: DType.of(each.dtype) for name, each in feeds.items()}
     steps = {
         name: _step(coarsest([t, rounding])) for name, t in types.items() if t.value in TOLERANCE
@@ -126,6 +130,23 @@ def _within_reach(
                     np.isfinite(reach) & (gap < _MARGIN * reach) & root.dtype.is_float
                 )
     return excused
+
+
+def _with_loose_steps(root: g.Node, feeds: Mapping[str, Array]) -> tuple[g.Node, dict[str, Array]]:
+    """Feeds of ones that move what is quantised, whose own operands may all be integers."""
+    more = dict(feeds)
+
+    def loosened(node: g.Node) -> g.Node:
+        rounds = isinstance(node, g.Map) and (
+            node.op is Op.ROUND or (node.op is Op.CAST and node.dtype in FLOAT8)
+        )
+        if not (rounds and (x := Proxy(node.operands[0])).dtype.is_float and x.dtype.bits > 8):
+            return node
+        more[name := str(len(more))] = np.ones(x.shape, x.dtype.numpy)
+        nudge = placeholder(name, x.dtype, x.shape) - 1
+        return g.with_operands(node, [(x + nudge * (abs(x) + _CANCELLED)).node])
+
+    return g.Graph((), {"": root}).rewritten(loosened).outputs[""], more
 
 
 def _step(dtype: DType) -> float:
