@@ -17,6 +17,7 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.placement import fuse
 from fusewright.fusion.positions import fold_positions
 from fusewright.fusion.quantized import compute_in_codes
+from fusewright.fusion.quantized.fnuz import halve_into_fnuz
 from fusewright.fusion.quantized.stems import fold_strides
 from fusewright.fusion.relief import reliefs
 from fusewright.graph.decisions import widen_decisions
@@ -69,6 +70,7 @@ def _through(passes: Sequence[Pass], graph: Graph) -> Graph:
 def prepared(graph: Graph, chip: Chip) -> Graph:
     """The graph that fusion sees. Nothing after this reads a constant, but for its formula."""
     graph = group_by_index(graph, chip) if chip.atoms else graph
+    graph = halve_into_fnuz(graph) if any(each.operand.is_fnuz for each in chip.atoms) else graph
     graph = _through(_BEFORE_FUSION, compute_in_codes(graph, _byte_pairs(chip)))
     graph = fold_strides(graph, launch_cost(chip)) if chip.lanes > 1 else graph
     graph = measure_masks(graph, launch_cost(chip))

@@ -13,9 +13,9 @@ from fusewright.fusion.cost import bulk, operations
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.splitting import size_of
 from fusewright.graph import nodes as g
+from fusewright.ops.codes import DECODING, codes_under
 from fusewright.ops.quantized import CODES
 
-_DEQUANTIZING = frozenset({Op.CAST, Op.ADD, Op.SUB, Op.MUL, Op.DIV})
 _LONGEST_CONVERSION = 32  # nodes
 _CHEAP = 4  # operations
 
@@ -69,13 +69,14 @@ def narrowest(inliner: Inliner, node: g.Node) -> g.Node:
             (codes if part.dtype in CODES and not repeats(part) else others).append(part)
         elif part in inliner.stored:
             return node
-        elif isinstance(part, g.Read) or (isinstance(part, g.Map) and part.op in _DEQUANTIZING):
-            pending += part.operands
+        elif isinstance(part, g.Read) or (isinstance(part, g.Map) and part.op in DECODING):
+            pending += (each for each in part.operands if each not in pending)
         elif not isinstance(part, g.Constant):
             return node
     if len(codes) != 1 or len(pending) > _LONGEST_CONVERSION or codes[0] is node:
         return node
-    for part in (*codes, *others):
+    masked = isinstance(codes[0], g.Map) and codes[0].op is Op.AND and codes_under(codes[0])
+    for part in (masked or codes[0], *others):  # a mask stays with its reader, to show the range
         while (
             isinstance(part, g.Read)
             and part not in inliner.stored

@@ -14,7 +14,7 @@ from fusewright.fusion.cost import FEW_ROWS, operations
 from fusewright.fusion.inlining import Inliner
 from fusewright.graph import nodes as g
 from fusewright.graph.gathers import reorders_columns
-from fusewright.ops.quantized import CODES
+from fusewright.ops.codes import codes_under
 
 LARGE = 16  # times a launch's cost: the terms of a product that pay for one more kernel
 _MANY_PIXELS = 64
@@ -106,18 +106,23 @@ class ProductInputs:
         if not node.source.size > self._least or patches_of(node):
             return None
         values = {x: self._inliner.use(x.source) for x in cuts.broadcasts(self._inliner, node)}
+        tiled = [
+            x for x in values if _is_tiled(x, [each for each in values if each is not x], node)
+        ]
+        for read in (each for each in tiled if not self._inliner.loop_origins(each)):
+            codes = codes_under(read)
+            if (
+                codes
+                and _is_requantized(self._inliner.use(codes))
+                and codes in self._inliner.cone(read)
+            ):
+                return codes, "a product would quantise it, tile by tile"
         if sum(bool(e.lookups(each)) for each in values.values()) > 1:
             return None  # the rows of a grouped product are gathered where they are used
-        for read, value in values.items():
-            if not _is_tiled(read, [each for each in values if each is not read], node):
-                continue
+        for read, value in ((each, values[each]) for each in tiled):
             if _is_scattered(value):
                 return read.source, "a product would gather it, tile by tile"
-            if self._inliner.loop_origins(read):
-                continue
-            if _is_requantized(value):
-                return read.source, "a product would quantise it, tile by tile"
-            if _is_combined(value):
+            if _is_combined(value) and not self._inliner.loop_origins(read):
                 return read.source, "a product would compute it from several tensors, tile by tile"
         return None
 
@@ -148,7 +153,7 @@ def _is_combined(value: e.Expr) -> bool:
 
 def _is_requantized(value: e.Expr) -> bool:
     """Whether it is codes that take more to make than a load and a change of sign."""
-    return value.dtype in CODES and not is_constant(value) and operations(value) > _FEW_OPERATIONS
+    return not is_constant(value) and operations(value) > _FEW_OPERATIONS
 
 
 def _is_square(total: g.Node) -> bool:
