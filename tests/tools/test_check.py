@@ -26,6 +26,7 @@ from fusewright.tools.check.case import CaseFailure
 from fusewright.tools.check.catalog import cases_of
 from fusewright.tools.check.report import anonymous
 from fusewright.tools.cli import check
+from tests.support.sweeps import sweep
 from tests.tools import mishaps
 
 GPUS = [*GENERATIONS, *ARCHITECTURES]
@@ -76,10 +77,10 @@ def test_every_atom_in_the_table_has_a_case(name):
     assert sum("-n16-" in each for each in by_groups) == len(chip.group_atoms)
 
 
-def assert_all_pass(target, kinds=""):
+def assert_all_pass(target, kind=""):
     problems = {}
     for name, case in cases_of(target).items():
-        if name.startswith(kinds):
+        if name.startswith(kind):
             try:
                 case.prepare().run(target)
             except CaseFailure as failure:
@@ -87,8 +88,11 @@ def assert_all_pass(target, kinds=""):
     assert not problems
 
 
-def test_the_cpus_cases_pass():
-    assert_all_pass(find_target("cpu"), ("value", "atom", "schedule", "routine"))
+@pytest.mark.parametrize(
+    "kind", sweep(["value", "atom", "schedule", "routine"], ["atom", "schedule"])
+)
+def test_the_cpus_cases_pass(kind):
+    assert_all_pass(find_target("cpu"), kind)
 
 
 @pytest.mark.slow

@@ -42,6 +42,9 @@ class Case(NamedTuple):
     is_timed: bool = False  # so it runs alone
 
 
+Catalog = Callable[[Target], Mapping[str, Case]]
+
+
 @dataclass(frozen=True)
 class PlanTrial:
     compiled: CompiledPlan

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-
 from fusewright.runtime.targets import Target
 from fusewright.tools.check.atoms import atom_cases
 from fusewright.tools.check.case import Case
@@ -13,8 +11,6 @@ from fusewright.tools.check.routines import routine_cases
 from fusewright.tools.check.schedules import schedule_cases
 from fusewright.tools.check.speeds import speed_cases
 from fusewright.tools.check.values import value_cases
-
-Catalog = Callable[[Target], Mapping[str, Case]]
 
 
 def cases_of(target: Target) -> dict[str, Case]:

@@ -19,6 +19,7 @@ from fusewright.runtime.targets import GPU_TARGETS, Target, find_gpu, find_targe
 from fusewright.target.chip import Family
 from fusewright.target.chips import host_cpu
 from fusewright.tools.check.case import Facts
+from fusewright.tools.check.report import anonymous
 
 _PACKAGES = "fusewright llvmlite numpy ml_dtypes onnx cuda-bindings rocm-bindings-hip"
 
@@ -60,6 +61,6 @@ def _versions() -> Facts:
     return found | {
         "llvm": ".".join(map(str, llvm.llvm_version_info)),
         "python": platform.python_version(),
-        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "system": anonymous(f"{platform.system()} {platform.release()} {platform.machine()}"),
         "cpu": host_cpu().name,
     }

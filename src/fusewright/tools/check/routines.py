@@ -1,4 +1,4 @@
-"""Each routine: the kernels that are written by hand in the kernel language."""
+"""Each routine: the kernels that are written in the kernel language, and not scheduled."""
 
 from __future__ import annotations
 

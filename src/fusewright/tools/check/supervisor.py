@@ -16,8 +16,7 @@ from typing import NamedTuple
 
 from fusewright.core.system.collector import collecting_seldom
 from fusewright.runtime.targets import Target
-from fusewright.tools.check.case import CaseFailure, Facts
-from fusewright.tools.check.catalog import Catalog
+from fusewright.tools.check.case import CaseFailure, Catalog, Facts
 from fusewright.tools.check.worker import PATIENCE, CheckWorker
 
 Note = Callable[[str, Facts], None]  # takes news of a case, with its "status"
