@@ -78,7 +78,7 @@ def _is_integer(value: Array) -> bool:
 
 
 def _remainder(a: Array, b: Array) -> Any:
-    if not _is_integer(a):
+    if a.dtype.kind != "i":
         return np.fmod(a, b)
     return np.fmod(a, np.where((b == 0) | (b == -1), 1, b).astype(b.dtype))
 
@@ -86,6 +86,8 @@ def _remainder(a: Array, b: Array) -> Any:
 def _divide(a: Array, b: Array) -> Any:
     if not _is_integer(a):
         return a / b
+    if a.dtype.kind == "u":
+        return a // b  # NumPy too gives 0 for a zero divisor
     return np.where(b == 0, 0, (a - _remainder(a, b)) // np.where(b == 0, 1, b).astype(b.dtype))
 
 
@@ -162,10 +164,15 @@ _MEANINGS: dict[Op, Callable[..., Any]] = {
 }
 
 
-@np.errstate(all="ignore")
+_SILENT_ON_INTEGERS = {Op.ADD, Op.SUB, Op.MUL, Op.AND, Op.OR, Op.SHL, Op.SHR, Op.XOR}
+
+
 def evaluate(op: Op, operands: Sequence[Array], dtype: DType) -> Array:
     """Applies an operation elementwise, and rounds the result to `dtype`."""
     if op is Op.BITCAST:
         return np.asarray(operands[0], order="C").view(dtype.numpy)
-    result = _cast(operands[0], dtype) if op is Op.CAST else _MEANINGS[op](*operands)
-    return _rounded(np.asarray(result), dtype)
+    if op in _SILENT_ON_INTEGERS and dtype.is_integer:  # `errstate` takes longer than these do
+        return _rounded(np.asarray(_MEANINGS[op](*operands)), dtype)
+    with np.errstate(all="ignore"):
+        result = _cast(operands[0], dtype) if op is Op.CAST else _MEANINGS[op](*operands)
+        return _rounded(np.asarray(result), dtype)
