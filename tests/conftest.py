@@ -9,6 +9,7 @@ from fusewright import passes
 from fusewright.errors import DeviceError
 from fusewright.runtime.cuda.driver import first_gpu
 from fusewright.session import stored_plans
+from tests.support import sweeps
 
 settings.register_profile("repeatable", derandomize=True, deadline=None)
 settings.load_profile("repeatable")
@@ -18,6 +19,11 @@ def pytest_configure():
     # Each worker has one core, where the idle threads of PyTorch and BLAS would spin.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     gc.set_threshold(50_000)  # importing and compiling make many objects, and few cycles
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    sweeps.mark_repeats(items)
 
 
 def pytest_collection_finish():
@@ -39,6 +45,14 @@ def recalled():
         real = stored_plans.recalled
         patch.setattr(stored_plans, "recalled", lambda graph, chip, make: make())
         yield real
+
+
+@pytest.fixture(scope="module")
+def reused_plans(recalled):
+    """For a module that compiles the same models often, and does not look into planning."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stored_plans, "recalled", recalled)
+        yield
 
 
 def pytest_runtest_setup(item):
