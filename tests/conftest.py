@@ -63,13 +63,7 @@ def pytest_runtest_setup(item):
             pytest.skip(str(error))
 
 
-@pytest.fixture(
-    params=[
-        pytest.param({"target": "cpu"}, id="cpu"),
-        pytest.param({"target": "sm_90", "simulate": True}, id="simulator"),
-        pytest.param({"target": "cuda"}, id="gpu", marks=pytest.mark.gpu),
-    ]
-)
+@pytest.fixture(params=sweeps.targets())
 def target(request):
     """Keyword arguments for `fw.compile`."""
     return dict(request.param)

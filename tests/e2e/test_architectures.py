@@ -4,6 +4,8 @@ import itertools
 import subprocess
 import sys
 
+import pytest
+
 from tests.e2e import architecture_sweep as sweep
 
 
@@ -12,6 +14,7 @@ def test_the_sweep_has_every_case_once():
     assert sorted(sweep.cases()) == sorted(itertools.product(sweep.MODELS, sweep.TYPES, targets))
 
 
+@pytest.mark.slow
 def test_a_sample_compiles_and_agrees_with_onnx_runtime(tmp_path):
     sample = "--models densenet mobilenet llama --targets cpu sm_89 gfx942 --sample 7 --seed 9"
     command = [

@@ -28,6 +28,7 @@ def script(name, *arguments):
     return ran.stdout
 
 
+@pytest.mark.slow
 def test_every_gpu_suite_rehearses():
     assert script("gpu.py", "--rehearse").count("compiled and loaded") == 14
 
@@ -36,6 +37,7 @@ def test_the_examples_race_the_compiler_in_a_rehearsal():
     assert script("examples.py", "--rehearse").count("of the compiler's speed") == 3
 
 
+@pytest.mark.slow
 def test_generation_rehearses():
     printed = script("generate.py", "gpt-oss-20b", "--rehearse", "--profile")
     for words in ("RANDOM", "a layer", "sampling", "prompt:", "TB/s", "distinct", "made no more"):
@@ -69,6 +71,7 @@ def test_weights_differ_within_a_model_and_are_the_same_in_the_next(module):
     assert ours == theirs
 
 
+@pytest.mark.slow
 def test_the_zoo_rehearses_every_way_and_keeps_its_figures(tmp_path):
     kept = tmp_path / "figures.json"
     printed = script("zoo.py", "rehearsal", "--workers", "1", "--json", kept)

@@ -17,6 +17,7 @@ from fusewright.session.history import History
 from fusewright.session.patterns import Request
 from fusewright.target.chips import named_chip
 from tests.models.large_graphs import GRAPHS, feeds_for, uneven_concat
+from tests.support.sweeps import sweep
 
 GROWTH = 3
 # Up to 450 nodes, all of shape_arithmetic is one expression, whose walks grow with it.
@@ -39,7 +40,9 @@ def calls_to_plan(model):
     return Counter({entry.code: entry.callcount for entry in profile.getstats()})
 
 
-@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize(
+    "name", sweep(GRAPHS, quick=["pointwise_chain", "transformer", "wide_concat", "views"])
+)
 def test_no_function_is_called_ever_more_for_each_node(name):
     nodes = NODES.get(name, 150)
     few, many = (calls_to_plan(GRAPHS[name](count)) for count in (nodes, GROWTH * nodes))

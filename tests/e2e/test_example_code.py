@@ -100,6 +100,7 @@ def test_on_ampere(assembly, name):
     assert all(word in ptx for word in ("cp.async.cg", "ldmatrix", "mma.sync"))
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("chip", [chip for chip in CHIPS if chip.startswith("gfx")])
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_on_amd(assembly, name, chip):

@@ -14,6 +14,7 @@ from fusewright.session.executable import Executable
 from fusewright.session.program import Program, executable_of
 from tests.support import oracle
 from tests.support.graph_runner import configs, groups
+from tests.support.sweeps import simulator_is_slow
 
 EXPORTS = Path(__file__).parents[1] / "exports"
 INT4, TORCH, PREPACKED = (
@@ -40,6 +41,7 @@ def continued(outputs):
     return {past: outputs[present] for past, present in CACHES.items()}
 
 
+@simulator_is_slow
 def test_int4_with_a_growing_cache(target):
     program, ids = fw.compile(INT4, **target), tokens(WINDOW)
     ours = theirs = empty_caches(0)
@@ -71,6 +73,7 @@ def test_attention_is_one_kernel_although_its_position_is_a_sum_of_the_mask():
     assert sum("Attention" in name for name in names) == 2
 
 
+@simulator_is_slow
 def test_torch_export_copies_no_expert(target):
     program, feeds = fw.compile(TORCH, **target), {"input_ids": tokens(12)}
     assert oracle.mismatch(program.run(feeds), oracle.expected(TORCH, feeds)) is None

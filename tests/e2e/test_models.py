@@ -36,6 +36,7 @@ def check(model, feeds, target, want=None):
     return program
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("spelling", MOE)
 @pytest.mark.parametrize(
     "sizes",
@@ -46,11 +47,13 @@ def test_expert_layer(spelling, sizes, target):
     check(*MOE[spelling](experts=8, hidden=64, inner=96, **sizes), target)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_expert_layer_spelling(name, target):
     check(*SPELLINGS[name](), target)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_expert_layer_spelling_when_grouped(name, target, monkeypatch):
     for limit in ("_FEWEST_REPEATED_BYTES", "_FEWEST_STREAMED_BYTES", "_FEWEST_CHOICES"):
@@ -92,6 +95,7 @@ def test_a_layer_is_three_kernels_that_store_no_expert(name, monkeypatch):
         assert max(group.buffer.size for group in found) <= activations, (hidden, inner, sizes)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("tokens", [4, 300])
 @pytest.mark.parametrize("name", LAYERS)
 def test_several_tokens_stream_real_size_experts_once(name, tokens):

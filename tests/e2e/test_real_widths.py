@@ -9,9 +9,10 @@ import fusewright as fw
 from tests.models.building import model_of
 from tests.models.random_networks import Network
 from tests.support import oracle
+from tests.support.sweeps import sweep
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", sweep(range(8), quick=[0, 1]))
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_random_network_agrees_at_every_size(device, seed):
     assert Network(seed).problem(target=device) is None

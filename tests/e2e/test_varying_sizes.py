@@ -3,6 +3,7 @@
 import pytest
 
 from tests.models.varying_graphs import STEPS, VaryingGraph
+from tests.support.sweeps import sweep
 
 _NAMES = list(STEPS)
 # Between them, these have every step.
@@ -16,7 +17,7 @@ def test_every_step(steps, device):
     assert VaryingGraph(0, 24, steps).check(target=device) >= _LEAST_SHARED
 
 
-@pytest.mark.parametrize("seed", [0, 1, 208, 268])
+@pytest.mark.parametrize("seed", sweep([0, 1, 208, 268], quick=[208, 268]))
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_random_graph(seed, device):
     assert VaryingGraph(seed).check(target=device) >= _LEAST_SHARED

@@ -21,6 +21,7 @@ SEEDED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("name", TRAINED)
 def test_real_weights_on_the_cpu(name):

@@ -18,6 +18,7 @@ from fusewright.frontend.aten.specs import TORCH_TYPES
 from fusewright.target.chips import named_chip
 from fusewright.tools.analysis.cliffs import outlook
 from fusewright.torch_backend import backend, region
+from tests.support.sweeps import sweep
 
 H100 = named_chip("sm_90")
 
@@ -128,7 +129,9 @@ def cliffs(monkeypatch):
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("name", zoo.MODELS)
+@pytest.mark.parametrize(
+    "name", sweep(zoo.MODELS, quick=["bert_32x512", "llama_1x2048", "resnet50_32"])
+)
 def test_no_kernel_of_a_model_is_marked(cliffs, name):
     with torch.device("meta"):
         model, given, dtype = MODELS[name]()

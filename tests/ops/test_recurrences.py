@@ -107,6 +107,7 @@ def test_a_real_layer_on_a_gpu(rows):
     check_rule("cuda", DType.BF16, rows, REAL)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(("blocks", "rows"), [(64, 1), (32, 64)])
 @pytest.mark.parametrize("chip", ["sm_75", "sm_90", *AMD_CHIPS])
 def test_a_real_layer_spills_nothing(chip, blocks, rows):

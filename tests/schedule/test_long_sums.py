@@ -64,6 +64,7 @@ def test_a_gpu_splits_a_deep_product_however_many_tiles_it_has(dtype):
     assert config.steps * config.depth <= (8192 if dtype is DType.F32 else 65536)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("dtype", [DType.F32, DType.F16], ids=str)
 def test_splits_need_not_divide_the_depth(dtype, target, monkeypatch):
     monkeypatch.setattr("fusewright.schedule.gpu.matmul_configs.LONGEST_SUM", 256 // 2**dtype.bytes)

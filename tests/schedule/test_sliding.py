@@ -133,6 +133,7 @@ def computed(kernel, op):
     return sum(x.result.type.width for x in statements(kernel.body, ir.Compute) if x.op is op)
 
 
+@pytest.mark.each_once
 @layouts
 @pytest.mark.parametrize("name", CASES)
 def test_results(name, is_last):

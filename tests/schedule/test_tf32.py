@@ -99,6 +99,7 @@ def attention(s):
     return s.graph(b.matmul(b.softmax(b.matmul(q, b.move_axis(k, -1, -2)) / 8, -1), v))
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("name", MNEMONICS)
 @pytest.mark.parametrize("make", [linear, attention])
 def test_a_chip_uses_its_instruction_only_if_it_may(make, name):

@@ -14,6 +14,7 @@ from tests.models.dynamic_models import STEPS, chain, decoder, encoder
 from tests.models.real_models import minilm
 from tests.support import oracle
 from tests.support.onnx_runner import run
+from tests.support.sweeps import simulator_is_slow
 
 GPT_OSS = Path(__file__).parents[1] / "exports" / "gpt_oss_int4" / "model.onnx"
 SIMULATED = {"target": "sm_90", "simulate": True}
@@ -36,6 +37,7 @@ def sentences(batch, length):
     return {"ids": random.integers(0, 64, (batch, length)), "mask": mask}
 
 
+@simulator_is_slow
 def test_an_encoder_is_compiled_exactly_and_then_once_for_all_sizes(target, plans):
     model = encoder()
     program = fw.compile(model, **target)
@@ -196,6 +198,7 @@ def test_random_chains_match_the_exact_graphs(seed):
         assert a == 1 or executable_of(program).latest.coverage.free
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_minilm_at_fifty_shapes_compiles_at_most_four_times(plans):
     path, random = minilm(), np.random.default_rng(0)

@@ -1,5 +1,6 @@
 """One check over many cases, of which `make test` runs a few, and `make test-slow` the others."""
 
+import re
 from collections import Counter, defaultdict
 
 import pytest
@@ -8,10 +9,10 @@ from fusewright.target.amd.chips import ARCHITECTURES
 
 
 def sweep(cases, quick):
-    """The cases as parameters, marked slow but for the `quick` ones."""
+    """The cases as parameters, marked slow but for the `quick` ones. A tuple has several values."""
     assert all(case in cases for case in quick)
     return [
-        pytest.param(*_values(case), marks=() if case in quick else pytest.mark.slow)
+        case if case in quick else pytest.param(*_values(case), marks=pytest.mark.slow)
         for case in cases
     ]
 
@@ -20,6 +21,15 @@ def _values(case):
     return case if isinstance(case, tuple) else (case,)
 
 
+def targets(simulator_marks=()):
+    return [
+        pytest.param({"target": "cpu"}, id="cpu"),
+        pytest.param({"target": "sm_90", "simulate": True}, id="simulator", marks=simulator_marks),
+        pytest.param({"target": "cuda"}, id="gpu", marks=pytest.mark.gpu),
+    ]
+
+
+simulator_is_slow = pytest.mark.parametrize("target", targets(pytest.mark.slow), indirect=True)
 AMD_CHIPS = sweep(ARCHITECTURES, quick=["gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1250"])
 
 
@@ -43,6 +53,6 @@ def _choices(item):
     """What it has from each `parametrize`, and from each fixture that has parameters."""
     values = dict(item.callspec.params)
     groups = (mark.args[0] for mark in item.iter_markers("parametrize"))
-    groups = [(each,) if isinstance(each, str) else tuple(each) for each in groups]
+    groups = [(*re.findall(r"\w+", str(each)),) for each in groups]
     together = [(group, *(id(values.pop(name)) for name in group)) for group in groups]
     return together + [(name, id(value)) for name, value in values.items()]

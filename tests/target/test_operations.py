@@ -135,7 +135,12 @@ def fill_and_copy(chip):
 
 @pytest.mark.parametrize(
     ("chip", "widths"),
-    [(host_cpu(), WIDTHS["host"]), (AVX2, WIDTHS["avx2"]), (SSE2, WIDTHS["sse2"]), (AARCH64, (3,))],
+    [
+        (host_cpu(), WIDTHS["host"]),
+        pytest.param(AVX2, WIDTHS["avx2"], marks=pytest.mark.slow),
+        pytest.param(SSE2, WIDTHS["sse2"], marks=pytest.mark.slow),
+        (AARCH64, (3,)),
+    ],
     ids=["host", "avx2", "sse2", "aarch64"],
 )
 def test_cpu_objects_need_no_library(chip, widths):

@@ -10,6 +10,8 @@ from fusewright.llm.text import Text
 from tests.llm import tiny_checkpoints
 from tests.llm.tiny_checkpoints import END, edit
 
+pytestmark = pytest.mark.usefixtures("reused_plans")
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -55,6 +55,7 @@ def moved(given, device, dtype=torch.float32):
     return {k: v.to(device, dtype if v.is_floating_point() else None) for k, v in given.items()}
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["f32", "f16"])
 @pytest.mark.parametrize("build", MODELS, ids=lambda build: build.__name__)
 def test_a_model_is_one_region_that_matches_eager(build, dtype, device, monkeypatch):

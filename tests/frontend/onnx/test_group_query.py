@@ -231,6 +231,7 @@ def test_only_a_continued_cache_is_updated_in_place():
         model.graph({}, in_place={"x3": "z", "x4": "y2"})
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(
     "case",
     [

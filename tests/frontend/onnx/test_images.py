@@ -110,6 +110,7 @@ FAMILIES = [
 ]
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 def test_seeded_options(family, target):
     for seed in range(2 if target.get("simulate") else 6):

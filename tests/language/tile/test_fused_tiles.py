@@ -140,6 +140,7 @@ def test_multiply_adds_stand_in_for_a_matrix_instruction(chip, dtype):
     assert_array_equal(again, a[:, :32].astype(wide) @ b[:, :32].T)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("orders", ["CCC", "FFF"])
 @pytest.mark.parametrize(
     ("dtype", "depth"), [(np.float16, 32), (np.float16, 64), (np.int8, 128), (np.float32, 16)]
