@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -18,6 +19,7 @@ class Banks:
     def __init__(self, count: int, width_bytes: int) -> None:
         self._count, self._width_bytes = count, width_bytes
         self.conflicts: Counter[str] = Counter()
+        self._known: dict[Hashable, int] = {}
 
     def access(
         self,
@@ -28,11 +30,24 @@ class Banks:
         alignment: int,
         line: str,
     ) -> None:
-        """A vector takes as many instructions as its alignment forces."""
-        blocks, lanes = threads.grid.shape
         if offset.shape[1] == 1:  # a broadcast
             return
-        piece = memory.dtype.bytes
+        form = memory.dtype.bytes, width, alignment
+        if threads.mask is not None or len(offset) > 1:
+            extra = self._extra(threads, offset, *form)
+        else:  # a loop makes the same access on every trip
+            key = offset.shape, offset.tobytes(), threads.grid.shape, form
+            if key not in self._known:
+                self._known[key] = self._extra(threads, offset, *form)
+            extra = self._known[key]
+        if extra:
+            self.conflicts[line] += extra
+
+    def _extra(
+        self, threads: Threads, offset: Array, piece: int, width: int, alignment: int
+    ) -> int:
+        """A vector takes as many instructions as its alignment forces."""
+        blocks, lanes = threads.grid.shape
         addresses = offset.astype(np.int64) * piece
         if offset.shape[2] == 1:
             length = width * piece
@@ -46,8 +61,7 @@ class Banks:
             words = np.where(threads.mask[..., None], words, -1)
         phases = np.full((len(words), words.shape[2], lanes + -lanes % runs), -1)
         phases[..., :lanes] = words.transpose(0, 2, 1)
-        if extra := _extra_wavefronts(phases.reshape(-1, runs)):
-            self.conflicts[line] += extra * (blocks // len(words))
+        return _extra_wavefronts(phases.reshape(-1, runs)) * (blocks // len(words))
 
 
 def _extra_wavefronts(phases: Array) -> int:
