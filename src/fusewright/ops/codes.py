@@ -13,10 +13,11 @@ from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Map, Node, Read, Reduce, is_dot, underlying
-from fusewright.ops.quantized import CODES, e2m1, from_steps, sign_extended
+from fusewright.ops.quantized import CODES, dequantize, e2m1, from_steps, quantize, sign_extended
 
 INTEGERS = (DType.I4, DType.U4, DType.I2, DType.U2)
 _MANTISSA_BITS = {DType.F4E2M1: 1, DType.F6E2M3: 3, DType.F6E3M2: 2}
+MX_BLOCK = 32  # elements that share a power of two
 _E8M0_BIAS, _E8M0_NAN = 127, 255
 DECODING = frozenset({Op.CAST, Op.BITCAST, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.AND, Op.OR})
 _LONGEST_DECODING = 32  # nodes
@@ -151,6 +152,15 @@ def coded_steps(steps: Proxy, zero_point: Proxy | None, dtype: DType) -> Proxy:
         return labelled(b.clip(fields, *integer_limits(dtype)), dtype)
     steps = steps.widened()
     return encoded(steps if zero_point is None else steps + zero_point.cast(steps.dtype), dtype)
+
+
+def rounded_to_mxfp8(x: Proxy) -> Proxy:
+    """To E4M3, with the least power of two that holds each block along the last axis."""
+    *rows, columns = x.shape
+    blocks = b.reshape(x.widened(), (*rows, columns // MX_BLOCK, MX_BLOCK))
+    peaks = b.reduce(Op.MAX, abs(blocks), -1) / DType.F8E4M3.largest_finite
+    scales = b.repeat(decoded(encoded(peaks, DType.F8E8M0)), -1, MX_BLOCK, columns)
+    return dequantize(quantize(x, scales, None, DType.F8E4M3), scales).cast(x.dtype)
 
 
 def _exponents(x: Proxy, saturate: bool, rounding: Rounding) -> Proxy:

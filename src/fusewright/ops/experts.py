@@ -3,14 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph.builder.functions import clip
 from fusewright.graph.builder.gathers import gather
 from fusewright.graph.builder.reductions import matmul, reduce
 from fusewright.graph.builder.tensor import Proxy
-from fusewright.graph.builder.views import squeeze, unsqueeze
+from fusewright.graph.builder.views import repeat, squeeze, unsqueeze
 from fusewright.ops.activations import swish
-from fusewright.ops.quantized import dequantize, dequantize_blocks, unpack
+from fusewright.ops.codes import decoded
+from fusewright.ops.packed import times_gains
+from fusewright.ops.quantized import dequantize, dequantize_blocks, e2m1, unpack
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,34 @@ class PackedExperts:
 
 
 @dataclass(frozen=True)
+class FloatExperts:
+    """Small floats, with a scale for each block of rows and columns, or with none."""
+
+    codes: Proxy  # [experts, rows, columns]: fp8, or the bits of E2M1 as uint8
+    scales: Proxy | None  # [experts, blocks down, blocks across]
+    block: tuple[int, int]
+    dtype: DType
+
+    def select(self, chosen: Proxy) -> Proxy:
+        codes = gather(self.codes, chosen)
+        values = e2m1(codes, self.dtype) if codes.dtype is DType.U8 else codes.cast(self.dtype)
+        if self.scales is None:
+            return values
+        scales = gather(self.scales, chosen)
+        # A scale of 8 bits or fewer loses none of them in 16.
+        scales = decoded(scales).cast(self.dtype) if scales.dtype.bits == 8 else scales
+        for axis, size in zip((-2, -1), self.block, strict=True):
+            scales = repeat(scales, axis, size, codes.shape[axis])
+        if scales.dtype is self.dtype:
+            return values * scales
+        return (values.widened() * scales.widened()).cast(self.dtype)
+
+
+@dataclass(frozen=True)
 class Projection:
-    weights: Proxy | PackedExperts  # [experts, rows, columns]
+    weights: Proxy | PackedExperts | FloatExperts  # [experts, rows, columns]
     bias: Proxy | None  # [experts, rows]
+    gains: Proxy | None = None  # [experts], in float32
 
     def __call__(self, x: Proxy, chosen: Proxy) -> Proxy:
         """Takes [a, b, columns] through the experts [a, b] to [a, b, rows]. Either b may be 1."""
@@ -48,6 +76,8 @@ class Projection:
         else:
             matrices = self.weights.select(chosen)
         product = squeeze(matmul(matrices, unsqueeze(x, -1)), -1)
+        if self.gains is not None:
+            product = times_gains(product, unsqueeze(gather(self.gains, chosen), -1))
         return product if self.bias is None else product + gather(self.bias, chosen).cast(x.dtype)
 
 

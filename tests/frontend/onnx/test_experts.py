@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+from fusewright.core.dtypes import DType
 from fusewright.errors import ModelError, UnsupportedError
+from fusewright.target.chips import named_chip
 from tests.support import oracle
-from tests.support.onnx_runner import one_node, run
+from tests.support.graph_runner import check
+from tests.support.onnx_runner import import_graph, one_node, run
 
 EXPERTS, HIDDEN, INNER = 4, 64, 96
 RNG = np.random.default_rng(0)
@@ -150,7 +153,9 @@ def test_square_weights_that_cuda_could_have_prepacked_must_say_that_they_are_no
     [
         ({"weights_prepacked": 1}, UnsupportedError, "prepacked"),
         ({"use_sparse_mixer": 1}, UnsupportedError, "use_sparse_mixer=1"),
-        ({"quant_type": "fp4"}, UnsupportedError, "quant_type='fp4'"),
+        ({"quant_type": "fp6"}, UnsupportedError, "quant_type='fp6'"),
+        ({"quant_type": "fp4"}, ModelError, r"fc1_experts_weights must have shape \[4, 64, 48\]"),
+        ({"quant_type": "fp8"}, ModelError, "fc1_experts_weights must have shape"),
         ({"expert_weight_bits": 3}, UnsupportedError, "3-bit"),
         ({"activation_alpha": 2.0}, UnsupportedError, "activation_alpha"),
         ({"activation_type": "swiglu"}, ModelError, "needs fc3"),
@@ -162,3 +167,58 @@ def test_refusals(options, error, message):
     inputs = *quantized(INNER, HIDDEN)[0], *quantized(HIDDEN, INNER)[0]
     with pytest.raises(error, match=message):
         run(*layer("QMoE", *inputs, **{"block_size": 32} | options))
+
+
+def small_floats(kind, rows, columns, block=0, in_rows=False):
+    """(codes, scales, bias), the global scale, and the equivalent (weights, bias)."""
+    gains, bias = RNG.uniform(0.02, 0.04, EXPERTS).astype(np.float32), normal(EXPERTS, rows)
+    if kind == "fp8":
+        codes = normal(EXPERTS, rows, columns, scale=4).astype(DType.F8E4M3.numpy)
+        if not block:
+            return (
+                (codes, None, bias),
+                gains,
+                (codes.astype(np.float32) * gains[:, None, None], bias),
+            )
+        scales = normal(EXPERTS, -(-rows // block), -(-columns // block), scale=0.03)
+        spread = scales.repeat(block, 1).repeat(block, 2)[:, :rows, :columns]
+        return (codes, scales, bias), None, (codes.astype(np.float32) * spread, bias)
+    block, dtype = (16, DType.F8E4M3) if kind == "nvfp4" else (32, DType.F8E8M0)
+    bits = RNG.integers(0, 16, (EXPERTS, rows, columns), np.uint8)
+    scales = RNG.uniform(0.5, 2, (EXPERTS, rows, columns // block)).astype(dtype.numpy)
+    weights = bits.view(DType.F4E2M1.numpy).astype(np.float32) * gains[:, None, None]
+    weights *= scales.astype(np.float32).repeat(block, 2)
+    packed = pack(bits if in_rows else bits.swapaxes(1, 2), 4).reshape(EXPERTS, columns, -1)
+    return (packed, scales, bias), gains, (weights, bias)
+
+
+def float_layer(kind, *scales, **options):
+    """It, and the same layer with plain weights."""
+    sizes = options.get("block_size", 0), options.get("weights_prepacked") == 1
+    first, first_gains, first_dense = small_floats(kind, 2 * INNER, HIDDEN, *sizes)
+    second, second_gains, second_dense = small_floats(kind, HIDDEN, INNER, *sizes)
+    common = {"activation_type": "swiglu", "swiglu_fusion": 1, **SWIGLU}
+    inputs = *first, *second, *[None] * 7, first_gains, second_gains, *scales
+    ours = layer("QMoE", *inputs, quant_type=kind, **common, **options)
+    return ours, layer("MoE", *first_dense, *second_dense, **common)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("fp8", {"expert_weight_bits": 8}),
+        ("fp8", {"expert_weight_bits": 8, "block_size": 64}),
+        ("fp4", {}),
+        ("nvfp4", {}),
+        ("nvfp4", {"weights_prepacked": 1}),
+    ],
+)
+def test_weights_that_are_small_floats(kind, options):
+    assert_same(*float_layer(kind, **options))
+
+
+def test_wfp4afp8_rounds_its_activations_to_mxfp8():
+    ours, plain = float_layer("wfp4afp8", np.ones(1, np.float32), np.ones(EXPERTS, np.float32))
+    got, want = run(*ours)["y0"], oracle.expected(*plain)["y0"]
+    assert 1e-3 < np.linalg.norm(got - want) / np.linalg.norm(want) < 0.05
+    check(import_graph(*ours), ours[1], named_chip("gfx950"))

@@ -1,6 +1,5 @@
 """ONNX Runtime's mixture-of-experts operators, MoE and QMoE."""
 
-import functools
 import math
 
 from fusewright.core.dtypes import DType
@@ -11,9 +10,10 @@ from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
 from fusewright.graph.nodes import Shape
 from fusewright.ops import activations
+from fusewright.ops.codes import MX_BLOCK, decoded, rounded_to_mxfp8
 from fusewright.ops.elementary import power
-from fusewright.ops.experts import PackedExperts, Projection, swiglu, through_experts
-from fusewright.ops.quantized import fields_per_byte
+from fusewright.ops.experts import FloatExperts, PackedExperts, Projection, swiglu, through_experts
+from fusewright.ops.quantized import fields_per_byte, unpack
 
 _ACTIVATIONS: dict[str, b.Unary] = {
     "relu": activations.relu,
@@ -26,7 +26,8 @@ _ACTIVATIONS: dict[str, b.Unary] = {
 
 # Where QMoE has the weights, scales, bias and zero points of each projection.
 _QUANTIZED_INPUTS = {"fc1": (2, 3, 4, 11), "fc2": (5, 6, 7, 12), "fc3": (8, 9, 10, 13)}
-_ROUTER_WEIGHTS = 14
+_ROUTER_WEIGHTS, _GLOBAL_SCALES, _ACTIVATION_SCALES = 14, {"fc1": 15, "fc2": 16}, (17, 18)
+_KINDS, _NVFP4_BLOCK = ("int", "fp8", "fp4", "nvfp4", "wfp4afp8"), 16
 
 _PREPACKED = (
     "the expert weights are prepacked for CUTLASS, which is not supported; "
@@ -90,7 +91,7 @@ def _activate(call: Call, gate: Proxy, up: Proxy | None = None) -> Proxy:
 
 def _shapes(call: Call, first_weights: Proxy, rows: int) -> dict[str, Shape]:
     """[experts, rows, columns] of each projection, given how many rows fc1 has."""
-    x, logits = call.input(0), call.input(1)
+    x, logits = call.floats(0), call.floats(1)
     if x.rank not in (2, 3) or first_weights.rank != 3:
         raise ModelError(f"the input {x} must have rank 2 or 3, and fc1 {first_weights} rank 3")
     experts, hidden = first_weights.shape[0], x.shape[-1]
@@ -111,13 +112,21 @@ def _bias(call: Call, name: str, place: int, shape: Shape) -> Proxy | None:
 
 
 def _layer(
-    call: Call, projections: dict[str, Projection], dtype: DType, router_weights: Proxy | None
+    call: Call,
+    projections: dict[str, Projection],
+    dtype: DType,
+    router_weights: Proxy | None,
+    rounded: b.Unary = lambda x: x,
 ) -> Proxy:
+    """Each projection's input is `rounded`."""
     x, logits = call.input(0), call.input(1)
     chosen, shares = _route(call, logits, router_weights)
-    tokens = b.reshape(x, (logits.shape[0], x.shape[-1])).cast(dtype)
+    tokens = rounded(b.reshape(x, (logits.shape[0], x.shape[-1])).cast(dtype))
     first = [projections[name] for name in ("fc1", "fc3") if name in projections]
-    activate = functools.partial(_activate, call)
+
+    def activate(*parts: Proxy) -> Proxy:
+        return rounded(_activate(call, *parts))
+
     mixed = through_experts(tokens, chosen, shares.cast(dtype), first, activate, projections["fc2"])
     return b.reshape(mixed.cast(x.dtype), x.shape)
 
@@ -149,14 +158,76 @@ def _packed_projection(call: Call, name: str, shape: Shape, dtype: DType) -> Pro
     *outer, count = shaped(scales, f"{name}_scales", (experts, rows, *blocks)).shape
     if zeros is not None:
         shaped(zeros, f"{name}_zero_points", (*outer, -(-count // fields)))
-    weights = PackedExperts(packed, bits, columns, block, scales.cast(dtype), zeros)
+    weights = PackedExperts(packed, bits, columns, block, decoded(scales).cast(dtype), zeros)
     return Projection(weights, _bias(call, name, bias_at, shape))
 
 
-@operator("QMoE", MICROSOFT)
+def _gains(call: Call, name: str, experts: int) -> Proxy:
+    if name not in _GLOBAL_SCALES:
+        raise UnsupportedError("fc3 has no global scale, so gate and up must be fused in fc1")
+    return shaped(call.input(_GLOBAL_SCALES[name]), f"{name}_global_scale", (experts,))
+
+
+def _typed(x: Proxy, name: str, *dtypes: DType) -> Proxy:
+    if x.dtype not in dtypes:
+        raise ModelError(f"{name} must be {' or '.join(map(str, dtypes))}, not {x.dtype}")
+    return x
+
+
+def _fp8_projection(call: Call, name: str, shape: Shape) -> Projection:
+    weights_at, scales_at, bias_at, _ = _QUANTIZED_INPUTS[name]
+    codes = shaped(call.input(weights_at), label := f"{name}_experts_weights", shape)
+    codes, block, scales = _typed(codes, label, DType.F8E4M3), call.integer("block_size", 0), None
+    if block > 0:
+        blocks = shape[0], *(-(-each // block) for each in shape[1:])
+        scales = shaped(call.input(scales_at), label := f"{name}_scales", blocks)
+        _typed(scales, label, DType.F32, DType.F16, DType.BF16)
+    weights = FloatExperts(codes, scales, (block, block), call.input(0).dtype)
+    gains = None if block > 0 else _gains(call, name, shape[0])
+    return Projection(weights, _bias(call, name, bias_at, shape), gains)
+
+
+def _fp4_projection(call: Call, name: str, shape: Shape) -> Projection:
+    """A byte holds two rows of one column, unless NVFP4 is prepacked into rows."""
+    weights_at, scales_at, bias_at, _ = _QUANTIZED_INPUTS[name]
+    (experts, rows, columns), is_nvfp4 = shape, call.text("quant_type") == "nvfp4"
+    block, dtype = (_NVFP4_BLOCK, DType.F8E4M3) if is_nvfp4 else (MX_BLOCK, DType.F8E8M0)
+    if call.integer("block_size", 0) not in (0, block) or columns % block or rows % 2:
+        raise ModelError(f"{name} must have pairs of rows, in whole blocks of {block} columns")
+    label, by_column = f"{name}_experts_weights", (experts, columns, rows // 2)
+    packed = _typed(shaped(call.input(weights_at), label, by_column), label, DType.U8)
+    if call.integer("weights_prepacked", -1) == 1 and is_nvfp4:
+        codes = unpack(b.reshape(packed, (experts, rows, columns // 2)), 4)
+    else:
+        codes = b.transpose(unpack(packed, 4), (0, 2, 1))
+    label, blocks = f"{name}_scales", (experts, rows, columns // block)
+    scales = _typed(shaped(call.input(scales_at), label, blocks), label, dtype)
+    weights = FloatExperts(codes, scales, (1, block), call.input(0).dtype)
+    return Projection(weights, _bias(call, name, bias_at, shape), _gains(call, name, experts))
+
+
+def _float_layer(call: Call, kind: str) -> Proxy:
+    bits, dtype = 8 if kind == "fp8" else 4, call.input(0).dtype
+    for name in ("", "fc1_", "fc2_", "fc3_"):
+        if (given := call.integer(f"{name}expert_weight_bits", bits)) != bits:
+            raise ModelError(f"{kind} has {bits} bits, but {name}expert_weight_bits is {given}")
+    call.without_effect("weights_prepacked")
+    shapes = _shapes(call, call.input(2), math.prod(call.input(2 if bits == 8 else 3).shape[1:2]))
+    make = _fp8_projection if bits == 8 else _fp4_projection
+    names = (name for name in shapes if name != "fc3" or call.has_input(_QUANTIZED_INPUTS[name][0]))
+    projections = {name: make(call, name, shapes[name]) for name in names}
+    if kind != "wfp4afp8":
+        return _layer(call, projections, dtype, call.optional(_ROUTER_WEIGHTS))
+    for place in _ACTIVATION_SCALES:  # ONNX Runtime finds each block's own, and uses none of these
+        call.optional(place)
+    return _layer(call, projections, dtype, call.optional(_ROUTER_WEIGHTS), rounded_to_mxfp8)
+
+
+@operator("QMoE", MICROSOFT, coded=True)
 def _qmoe(call: Call) -> Proxy:
-    call.require("quant_type", "int")
     call.without_effect("accuracy_level")  # a permission to be less exact
+    if (kind := call.word("quant_type", _KINDS, "int")) != "int":
+        return _float_layer(call, kind)
     if call.choice("weights_prepacked", {-1: False, 0: False, 1: True}, -1):
         raise UnsupportedError(_PREPACKED)
     x, scales = call.input(0), call.input(3)
