@@ -78,20 +78,22 @@ def weights(b, shape, scheme):
     return b.op("DequantizeLinear", drawn(*shape), scales, *zeros, **options)
 
 
-def _finish(b, y, *shape):
-    return b.finish_several({"y": y}, shape, opset=24)
+def _finish(b, y, result, *shape):
+    """`result` is the output's type, if that is not the model's."""
+    b.dtype = np.dtype(result or b.dtype)
+    return b.finish_several({"y": b.op("Cast", y, to=_kind(b.dtype)) if result else y}, shape, 24)
 
 
-def dense(weight, activation, tokens, rows, columns, dtype=np.float16):
+def dense(weight, activation, tokens, rows, columns, dtype=np.float16, result=None):
     b = ModelBuilder(dtype)
     x = quantized(b, b.input("x", 1, tokens, columns), columns, activation)
     product = b.op("MatMul", x, b.op("Transpose", weights(b, (rows, columns), weight)))
-    return _finish(b, b.op("Add", product, b.normal(rows)), 1, tokens, rows)
+    return _finish(b, b.op("Add", product, b.normal(rows)), result, 1, tokens, rows)
 
 
-def experts(weight, activation, tokens, count, top, hidden, inner, dtype=np.float16, data=None):
+def experts(weight, activation, tokens, count, top, hidden, inner, dtype=np.float16, result=None):
     """SwiGLU experts. The router's logits are an input, so that no rounding changes its choices."""
-    b = ModelBuilder(dtype, data=data)
+    b = ModelBuilder(dtype)
     x, logits = b.input("x", tokens, 1, hidden), b.input("logits", tokens, count)
     scores, chosen = b.op_with_outputs("TopK", 2, logits, [top])
 
@@ -105,4 +107,4 @@ def experts(weight, activation, tokens, count, top, hidden, inner, dtype=np.floa
     outputs = project(quantized(b, active, inner, activation), hidden, inner)
     shares = b.op("Unsqueeze", b.op("Softmax", scores), [2])
     mixed = b.op("ReduceSum", b.op("Mul", outputs, shares), [1])
-    return _finish(b, b.op("Add", x, mixed), tokens, 1, hidden)
+    return _finish(b, b.op("Add", x, mixed), result, tokens, 1, hidden)

@@ -161,14 +161,14 @@ class NarrowOperand:
         """Of a step."""
         return max(self.codes.chunk, _GROUPS[-1])
 
-    def tile(self, staged: Mapping[Operand, Any], rows: int) -> lang.LazyTile:
+    def tile(self, staged: Mapping[Operand, Any], extents: tuple[int, int]) -> lang.LazyTile:
         """One step's weights, from the tiles of its parts. Each word is loaded once."""
         reads = {part: functools.cache(staged[part].read) for part in self.parts}
 
         def read(row: Index, column: Index, width: int) -> lang.Value:
             return lang.join([self._pair(reads, row, column + n) for n in range(0, width, 2)])
 
-        return lang.LazyTile(self.dtype, (rows, self.depth), read)
+        return lang.LazyTile(self.dtype, extents, read)
 
     def _pair(self, reads: Mapping[Operand, Read], row: Index, column: Index) -> lang.Value:
         dtype, bits = self.dtype, self.bits

@@ -65,7 +65,7 @@ def _has_few_columns(side: Matmul) -> bool:
 
 def _of_codes(matmul: Matmul, nest: Nest, chip: Chip, kept: frozenset[e.Source]) -> Product | None:
     """Plain bytes with many vectors are an ordinary product."""
-    if not (found := weights_first(matmul)) or matmul.depth.size > LONGEST_SUM * 8:
+    if not (found := weights_first(matmul)) or matmul.depth.size > LONGEST_SUM * 2:
         return None
     side, pairs = found
     is_plain = all(

@@ -152,7 +152,8 @@ class MatmulTiling:
         """A dot's operands in a step, from what is staged by side and part."""
         a, b = self.product.operands[dot]
         if isinstance(a, NarrowOperand):
-            return a.tile({x: staged[0, x] for x in a.parts}, self.shape.rows), staged[1, b]
+            parts = {each: staged[0, each] for each in a.parts}
+            return a.tile(parts, (self.shape.rows, self.depth)), staged[1, b]
         return staged[0, a], staged[1, b]
 
     @property

@@ -219,11 +219,14 @@ def _with_gains(matmul: Matmul, sides: Sides, typed: Sequence[_Pair]) -> Matmul:
     replaced: dict[e.Expr, e.Expr] = {}
     for load, dot in held_in(matmul.value).items():
         (left, right), (a, b) = sides[dot], typed[dot]
+        if load.dtype.is_integer:
+            replaced[load] = e.apply(Op.DIV, load, e.const(round(1 / a.gain), load.dtype))
+            continue
         total = times(load, a.gain * b.gain)
         if b.zero:
             total = e.apply(Op.SUB, total, e.apply(Op.MUL, b.zero, _row_sums(left, matmul.depth)))
         total = e.apply(Op.MUL, total, product([*left.gains, *right.gains], DType.F32))
-        if load.dtype.is_float and total is not e.cast(load, DType.F32):
+        if total is not e.cast(load, DType.F32):
             assert isinstance(total, e.Apply)
             replaced[load] = e.Apply(load.dtype, total.op, total.operands)  # which rounds nothing
     return replace(matmul, value=rewrite(matmul.value, replaced=replaced))

@@ -16,7 +16,7 @@ from fusewright.schedule.gpu.narrow import Lines, NarrowOperand, Read, picked
 from fusewright.schedule.gpu.operands import Operand
 
 _ONES = 0x01010101
-_SIGNS, _SIZES = 0x80 * _ONES, 0x7F * _ONES
+_SIGNS, _SIZES, _LOW = 0x80 * _ONES, 0x7F * _ONES, 0x0F * _ONES
 
 
 @dataclass(frozen=True)
@@ -27,44 +27,66 @@ class ByteOperand(NarrowOperand):
     def gain(self) -> float:
         """The factor by which its bytes are too small. Four bits count in subnormal steps."""
         if not self.dtype.is_float or self.bits == 8:
-            return 0.5 if self.floats is DType.F4E2M1 else 1
+            return 1 / 16 if self._is_symmetric else 0.5 if self.floats is DType.F4E2M1 else 1
         per_step = 2.0 ** (10 if self.dtype.is_fnuz else 9)
         return per_step / 8 if self.floats else per_step
 
-    def tile(self, staged: Mapping[Operand, Any], rows: int) -> lang.LazyTile:
+    @property
+    def _is_symmetric(self) -> bool:
+        return self.bits == 4 and self.zero == 8
+
+    def tile(self, staged: Mapping[Operand, Any], extents: tuple[int, int]) -> lang.LazyTile:
         reads = {part: functools.cache(staged[part].read) for part in self.parts}
 
         def read(row: Index, column: Index, width: int) -> lang.Value:
             words = [self._word(reads, row, column + n) for n in range(0, width, 4)]
             return lang.join(words).view(self.dtype)
 
-        return lang.LazyTile(self.dtype, (rows, self.depth), read)
+        return lang.LazyTile(self.dtype, extents, read)
 
     def _word(self, reads: Mapping[Operand, Read], row: Index, column: Index) -> lang.Value:
-        codes = self._codes(reads[self.codes], row, column)
+        """The layout keeps four neighbouring nibbles in every other field of a word."""
+        read, zero = reads[self.codes], self.zero
+        if self.bits == 8:
+            places = (self.codes.word(read, row, column + n, 8) for n in range(4))
+            found = [picked(word.view(DType.U8)[field_order(8)], at) for word, at in places]
+            codes = lang.join(found).view(DType.U32)
+        else:
+            word, first = self.codes.word(read, row, column, 4)
+            if self._is_symmetric:
+                return _from_symmetric(word, 2 * first, self.dtype)
+            codes = _shifted(word, 2 * first) & _LOW
         if self.floats is DType.F4E2M1:
             return _from_e2m1(codes, self.dtype)
-        if self.floats or self.zero == 0:
-            return codes
-        zero = self.zero
         if isinstance(zero, Lines):
             entry = zero.entry(reads[zero], row, column, DType.I32)
-            biased = codes + (0x80 - entry).to(DType.U32) * _ONES
-        else:
-            biased = codes + (0x80 - zero) * _ONES % 2**32
-        if not self.dtype.is_float:
-            return biased ^ _SIGNS
-        is_negative = (~biased & _SIGNS) >> 7
-        return (biased ^ _SIGNS ^ is_negative * 0x7F) + is_negative
+            return _centred(codes + (0x80 - entry).to(DType.U32) * _ONES, self.dtype)
+        return _centred(codes + (0x80 - zero) * _ONES % 2**32, self.dtype) if zero else codes
 
-    def _codes(self, read: Read, row: Index, column: Index) -> lang.Value:
-        """One in each byte. The layout keeps four neighbours in every other field of a word."""
-        if self.bits == 4:
-            word, first = self.codes.word(read, row, column, 4)
-            return word >> Emitter.current().index(2 * first).to(DType.U32) & 0x0F * _ONES
-        places = (self.codes.word(read, row, column + n, 8) for n in range(4))
-        found = [picked(word.view(DType.U8)[field_order(8)], at) for word, at in places]
-        return lang.join(found).view(DType.U32)
+
+def _shifted(word: lang.Value, down: Index) -> lang.Value:
+    return word >> Emitter.current().index(down).to(DType.U32)
+
+
+def _centred(biased: lang.Value, dtype: DType) -> lang.Value:
+    """From bytes that are too large by 128."""
+    if not dtype.is_float:
+        return biased ^ _SIGNS
+    is_negative = (~biased & _SIGNS) >> 7
+    return (biased ^ _SIGNS ^ is_negative * 0x7F) + is_negative
+
+
+def _from_symmetric(word: lang.Value, place: Index, dtype: DType) -> lang.Value:
+    """The nibbles at one place in their bytes, less 8. Both places share most of the work."""
+
+    def upper(nibbles: lang.Value) -> lang.Value:
+        return nibbles << Emitter.current().index(4 - place).to(DType.U32)
+
+    if not dtype.is_float:
+        return lang.merge_bits(upper(word), _LOW << 4, _SIGNS)
+    signs = ~word & 0x88888888
+    sizes = (word & 0x77777777 ^ signs - (signs >> 3)) + (signs >> 3)
+    return upper(signs) ^ (upper(signs) ^ _shifted(sizes, place)) & _LOW
 
 
 def _from_e2m1(codes: lang.Value, dtype: DType) -> lang.Value:
