@@ -9,9 +9,11 @@ from fusewright import lang
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
+from fusewright.graph.reference import evaluate
 from fusewright.kernel import ir
 from fusewright.ops.quantized import from_steps
 from fusewright.ops.windows import Window, convolve
+from fusewright.schedule.generic.pointwise import Pointwise
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from tests.support import ptxas
@@ -23,6 +25,7 @@ from tests.support.graph_runner import (
     check_config,
     configs,
     only_launch,
+    run,
     statements,
 )
 
@@ -35,9 +38,10 @@ def codes(s, dtype, *shape):
 
 
 def layer(dtype, image, filters, size=1, result=None, *, stride=1, zero=0, residual=True):
-    """A convolution with its channels last, and with powers of two for its factors."""
+    """A convolution with its channels last unless they are few, and powers of two for its factors."""
     s, total = Sketch(), DType.I32 if dtype.is_integer else F32 if dtype is F8 else dtype
-    x = b.move_axis(s.fed(codes(s, dtype, *image)), -1, 1)
+    x = codes(s, dtype, *image)
+    x = s.fed(np.moveaxis(x, -1, 1).copy()) if image[-1] < 4 else b.move_axis(s.fed(x), -1, 1)
     w = b.constant(codes(s, I8 if dtype is U8 else dtype, filters, image[-1], size, size))
     x = b.pad(b.pad(x, 2, size // 2, size // 2), 3, size // 2, size // 2)
     windows = [Window(size, stride, 1, 0, 0, -(-n // stride)) for n in image[1:3]]
@@ -86,7 +90,9 @@ def test_every_config_is_right(seed):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "channels", "row"), [(U8, 32, 32), (F8, 48, 64), (I8, 64, 64), (F16, 16, 32)], ids=str
+    ("dtype", "channels", "row"),
+    [(U8, 96, 128), (F8, 64, 64), (I8, 64, 64), (F16, 32, 64)],
+    ids=str,
 )
 def test_tma_brings_short_runs_of_channels(dtype, channels, row):
     (config,) = configs(layer(dtype, (8, 28, 28, channels), 64, 3)[0])
@@ -117,10 +123,11 @@ def test_bytes_that_lie_across_the_sum_are_stored_along_it(is_made):
 
 
 @pytest.mark.parametrize(("channels", "size", "stride"), [(3, 7, 2), (3, 3, 2), (1, 7, 4)])
-def test_tma_brings_a_stem_in_squares_of_pixels(channels, size, stride):
+def test_a_stem_travels_in_squares_of_pixels(channels, size, stride):
     graph, feeds = layer(U8, (3, 37, 34, channels), 32, size, stride=stride)
-    _, config = configs(graph, SMALL_GPU)
-    assert {each.atom for each in config.stagings.values()} == {lang.CopyAtom.TILE}
+    copy, config = configs(graph, SMALL_GPU)
+    leaves = (leaf for each in config.stagings.values() for leaf in each.leaves)
+    assert all(leaf.box or leaf.width == 16 for leaf in leaves) and isinstance(copy, Pointwise)
     check(graph, feeds, SMALL_GPU)
 
 
@@ -176,6 +183,18 @@ def test_wgmma_sums_at_most_128_products_of_fp8():
     batches = statements(only_launch(deep_product(8192)[0]).kernel.body, ir.WgmmaBatch)
     assert batches and all(each.atom.warp.operand is F8 for each in batches)
     assert all(len(each.products) <= 4 and each.products[0].overwrites for each in batches)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [128, 8192, 65536])
+def test_the_error_of_an_fp8_sum_does_not_grow_with_its_depth(depth):
+    """Its terms are all positive. In one accumulator, the error at 8,192 would be 7%."""
+    graph, feeds = deep_product(depth)
+    (got,), (want,) = (
+        run(graph, feeds, {"target": "cuda"}).values(),
+        evaluate(graph, feeds).values(),
+    )
+    assert np.abs(got / want - 1).max() < 2**-9
 
 
 @pytest.mark.parametrize("name", ["sm_89", "sm_90"])

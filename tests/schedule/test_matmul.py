@@ -191,7 +191,8 @@ def test_bytes_multiply_exactly_on_integer_instructions(left, right, target):
 @pytest.mark.parametrize("storage", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.int8])
 def test_scales_move_out_of_a_product_of_bytes(storage, dtype, target):
     s = Sketch(dtype)
-    a, w = ((8 * s.rng.standard_normal(shape)).astype(storage) for shape in [(40, 256), (256, 56)])
+    # Whole numbers, since wgmma keeps only 14 bits of a sum of fp8 products.
+    a, w = (s.rng.integers(-8, 9, shape).astype(storage) for shape in [(40, 256), (256, 56)])
     product = b.matmul(s.fed(a).cast(dtype) * 0.125, b.constant(w).cast(dtype) * s.weights(56))
     s.check(target, product)
     assert {np.int8: ".s8.s8", ml_dtypes.float8_e5m2: ".e5m2.e5m2"}.get(storage, ".e4m3.e4m3") in (

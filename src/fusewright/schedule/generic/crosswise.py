@@ -15,6 +15,7 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.splitting import size_of
 from fusewright.schedule.vectors import MOST_STRIDE, typical_steps
 
+_FEW_BYTES = 16
 _SECTOR_BYTES = 32  # the least that memory delivers
 
 
@@ -68,6 +69,12 @@ def _order(load: e.Element, nest: Nest) -> tuple[Axis, ...]:
     common = next((n for n in range(len(read)) if read[~n] is not written[~n]), None)
     if common is None or steps[read[-1]] > MOST_STRIDE:
         return ()
+    if nest.value.dtype.bytes == 1 and any(
+        0 < steps.get(axis, 0) <= MOST_STRIDE < likely(axis.size)
+        and likely(size_of(nest.axes[place + 1 :])) <= _FEW_BYTES
+        for place, axis in enumerate(nest.axes)
+    ):
+        return ()  # a thread gathers one vector, and its neighbours read beside it
     # These axes are innermost in both orders, or else the load stays put along them.
     kept = nest.axes[nest.axes.index(written[~common]) + 1 :]
     run = size_of(kept)

@@ -12,6 +12,7 @@ from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Dot, Matmul
 from fusewright.fusion.splitting import periods
+from fusewright.schedule.gpu.atoms import as_operand
 from fusewright.schedule.gpu.order import TileOrder
 from fusewright.schedule.gpu.tiling import MatmulTiling, Product, Shape
 
@@ -30,18 +31,21 @@ def in_whole_rows(product: Product) -> Iterator[tuple[Matmul, int]]:
     run = run_of(matmul)
     if not product.chip.bulk_copy or is_dynamic(run, depth.size):
         return
-    longest, *shorter = lang.Staging.ROWS
-    shorter = shorter if product.is_asynchronous and size <= 2 else []
+    longest, half, _ = lang.Staging.ROWS
+    takes_short = product.is_asynchronous and size <= 2
     if run == depth.size:  # zeros follow it anyway
-        yield from ((matmul, row) for row in reversed(shorter) if run * size <= row)
+        rows = (row for row in lang.Staging.ROWS[:0:-1] if takes_short and run * size <= row)
+        yield from ((matmul, row) for row in rows)
     elif run * size % longest:
-        for row in longest, *shorter:
-            if (wide := lang.cdiv(run * size, row) * row // size) <= _MOST_GROWTH * run:
-                yield (matmul if wide == run else _widened(matmul, run, wide)), row
+        if (wide := lang.cdiv(run * size, longest) * longest // size) <= _MOST_GROWTH * run:
+            yield _widened(product, run, wide), longest
+        # im2col takes three clocks for a row of any length, in which threads copy 64 bytes.
+        if takes_short and run * size % half == 0:
+            yield matmul, half
 
 
-def _widened(matmul: Matmul, run: int, wide: int) -> Matmul:
-    depth = matmul.depth
+def _widened(product: Product, run: int, wide: int) -> Matmul:
+    matmul, depth, (a, b) = product.matmul, product.matmul.depth, product.atom.warp.operands
     longer = Axis.of(depth.name, depth.size // run * wide)
     tap, channel = longer.index // wide, longer.index % wide
 
@@ -49,7 +53,8 @@ def _widened(matmul: Matmul, run: int, wide: int) -> Matmul:
         wrapped = e.substitute(value, {depth: tap * run + channel % run})
         return e.apply(Op.SELECT, e.negative(channel - run), wrapped, e.const(0, value.dtype))
 
-    dots = tuple(Dot(padded(dot.left), padded(dot.right)) for dot in matmul.dots)
+    pairs = ((as_operand(dot.left, a), as_operand(dot.right, b)) for dot in matmul.dots)
+    dots = tuple(Dot(*map(padded, pair)) for pair in pairs)
     return replace(matmul, depth=longer, dots=dots)
 
 

@@ -86,35 +86,47 @@ def persistent(base: TiledMatmul, splits: int) -> Iterator[TiledMatmul]:
     tiles, needs = likely(base.tiles) * splits, {False: registers(base)}
     # The steps are dealt out among an epilogue's parts, and must need nothing of its threads.
     is_steady = splits == 1 and not (is_dynamic(base.steps) or product.matmul.is_needed)
+    # Beside bytes, a second set of sums gains nothing, and makes ptxas serialise integer wgmma.
+    is_steady &= product.atom.warp.operand.bits > 8
     if is_steady and tiles > chip.processors and all(each.is_direct for each in stagings):
-        needs[True] = (
-            _sums(product, base.shape) + sum_registers(product, base.shape) + _BESIDE_TWO_TILES
-        )
+        needs[True] = 2 * sum_registers(product, base.shape) + _BESIDE_TWO_TILES
     for resident, overlaps in itertools.product((1, 2), needs):
         room = (chip.shared_bytes + RESERVED_BYTES) // resident - 2 * RESERVED_BYTES
         stages = min((room - base.shared_bytes) // per_stage, MOST_STAGES)
         producers = producer_warps(base, needs[overlaps], resident)
-        if producers and stages >= 3 and tiles > (resident - 1) * chip.processors:
+        # One instruction's sums must fit the registers that a thread starts with.
+        first = chip.registers // resident // (base.threads + (producers or 0) * chip.lanes)
+        if (
+            producers
+            and stages >= 3
+            and base.shape.columns // 2 < first
+            and tiles > (resident - 1) * chip.processors
+        ):
             config = replace(base, stages=stages, splits=splits, resident_blocks=resident)
             yield replace(config, is_persistent=True, producers=producers, overlaps=overlaps)
 
 
 def estimate(config: TiledMatmul) -> WgmmaEstimate:
-    product, shape, fit = config.product, config.shape, wgmma_estimate.FIT
+    product, shape = config.product, config.shape
+    fit = wgmma_estimate.BYTE_FIT if product.atom.warp.operand.bits == 8 else wgmma_estimate.FIT
     chip, stagings, dots = product.chip, config.stagings.values(), len(product.operands)
     depth = config.depth * product.atom.warp.operand.bytes / lang.Staging.ROW_BYTES
     groups, area = shape.warps[0] // 4, shape.rows * shape.columns
     tensor = dots * depth * max(fit.tensor * area / 32, fit.shared * (shape.rows + area / 64))
     leaves = (x for each in stagings for x in each.leaves if x.atom is lang.CopyAtom.ASYNC)
     copies = fit.copy * sum(leaf.shape.size / leaf.width for leaf in leaves)
+    boxes = (x.shape for each in stagings for x in each.leaves if x.box and x.box.windows)
+    is_short = product.row_bytes < lang.Staging.ROW_BYTES  # or else the cache sets the pace
+    pixels = is_short * fit.pixel * sum(each.lines * each.panels for each in boxes)
     sizes = (x.shape.size * (1 if x.leaves else 3) for x in stagings if not x.is_direct)
     computed, cost = fit.computed * sum(sizes), product.epilogue_cost
     threads = computed + (0 if config.producers else copies + fit.barrier)
+    threads += is_promoted(product) * fit.promotion * dots * depth * area / groups
     patches = dots * area / groups / (64 * 32)
     partials = fit.meeting + fit.partial * dots * area * (1 + config.splits)
     return WgmmaEstimate(
         *(chip.processors, config.resident_blocks, config.stages),
-        work=max(tensor + computed, copies),
+        work=max(tensor + computed, copies, pixels),
         alone=fit.turn + fit.alone * tensor / groups + threads,
         moved=sum(each.stage_bytes or each.shape.bytes for each in stagings),
         epilogue=area * (dots * fit.element + fit.operation * cost.operations) / config.splits,

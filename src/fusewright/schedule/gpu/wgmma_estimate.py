@@ -12,6 +12,8 @@ class Fit(NamedTuple):
     cache: float = 66.6  # bytes in a clock from L2, for each SM when all are busy
     port: float = 90.3  # and for one alone
     copy: float = 0.193  # a thread's copy
+    pixel: float = 2.9  # a row that TMA's im2col mode gathers, however short
+    promotion: float = 0.02  # a partial sum's addition, which other warpgroups' products hide
     computed: float = 0.0357  # an operand's element that threads work out
     turn: float = 120  # a step's waits
     barrier: float = 54.4  # more, without producers
@@ -34,6 +36,7 @@ class Fit(NamedTuple):
 
 
 FIT = Fit()
+BYTE_FIT = Fit()
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,8 @@ class ByteCasts:
         source, low, high = self._unclipped(source)
         if dtype.is_integer:
             return self._integers(source, low, high, dtype)
-        most = dtype.largest_finite
-        if self._arithmetic.converts_float8(dtype) and -most <= low and high <= most:
+        if self._arithmetic.converts_float8(dtype) and max(-low, high) <= dtype.largest_finite:
+            most = dtype.largest_finite
             return saturated(self._clipped(self._values[source], low, high, (-most, most)), dtype)
         return None
 
