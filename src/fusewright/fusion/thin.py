@@ -82,13 +82,19 @@ class RowDots:
     value: e.Expr
     place: Index
 
+    @property
+    def dtype(self) -> DType:
+        """Of its sums."""
+        return self.sums[0].dtype.wide
+
 
 def find_row_dots(nest: Nest, found: Contraction) -> RowDots | None:
     groups = found.batch, found.vectors, found.rows, nest.columns
     sums, rows = [term.reduce for term in found.terms], set(found.rows)
     if is_dynamic(*map(size_of, groups), found.slice.size, found.column.size):
         return None
-    if len(sums) > _MOST_DOTS or any(each.dtype.wide is not DType.F32 for each in sums):
+    dtype, *others = {each.dtype.wide for each in sums}
+    if len(sums) > _MOST_DOTS or others or dtype not in (DType.F32, DType.I32):
         return None
     loops = (n for n in e.walk(nest.value) if isinstance(n, e.Loop) and n not in sums)
     if any(each.axis.size > SHORT_LOOP and each.free & rows for each in loops):
@@ -99,7 +105,7 @@ def find_row_dots(nest: Nest, found: Contraction) -> RowDots | None:
         point |= point_at(axis.index, group)
 
     def side(parts: Iterable[e.Expr]) -> e.Expr:
-        return e.substitute(product([*parts], DType.F32), point)
+        return e.substitute(product([*parts], dtype), point)
 
     dots = tuple(
         Dot(

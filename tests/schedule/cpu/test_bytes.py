@@ -15,6 +15,7 @@ from fusewright.kernel import ir
 from fusewright.ops.windows import convolve
 from fusewright.runtime.targets import Target
 from fusewright.schedule.cpu.matmul import CpuMatmul
+from fusewright.schedule.cpu.matvec import CpuMatvec
 from fusewright.schedule.cpu.tile import MultiplyAdd
 from fusewright.simulator import collectives
 from fusewright.target.chips import host_cpu, named_chip
@@ -200,6 +201,33 @@ def test_small_bytes_are_summed_in_int16_wherever_they_lie(low, high, share, mon
     assert types.count(U8) / len(types) == pytest.approx(share, abs=0.06)
 
 
+@pytest.mark.parametrize(("vectors", "target"), [(1, "host"), (3, "cramped"), (2, "simulated")])
+def test_few_vectors_read_a_matrix_where_it_lies(vectors, target):
+    s, target = Sketch(), TARGETS[target]
+    graph = s.graph(product(fed(s, vectors, 333), transposed(fed(s, 70, 333, dtype=I8))))
+    assert np.array_equal(results(graph, s.feeds, target)["y0"], evaluate(graph, s.feeds)["y0"])
+    (config,) = configs(graph, AVX2)
+    assert isinstance(config, CpuMatvec)
+    assert config.has_integer_dots
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("channels", [3, 20])
+def test_one_plan_takes_any_images(channels):
+    s = Sketch()
+    w = codes(s, I8, 24, channels, 3, 3)
+    signature = f"(uint8[n, {channels}, h, w] x) => (int32[n, 24, h, w] y)"
+    model = model_of(signature, "y = ConvInteger<pads = [1, 1, 1, 1]>(x, f)", f=w)
+    plan = OnePlan(model, {"n": 2, "h": 30, "w": 40})
+    assert "PLAIN" not in plan.compiled.plan.launches[-1].config
+    for n, h, width in ((2, 30, 40), (3, 7, 19), (2, 45, 5)):
+        x = codes(s, U8, n, channels, h, width, centre=60)
+        y = plan.run({"x": x}, {"n": n, "h": h, "w": width})["y"]
+        padded = np.pad(x.astype(np.int32), [(0, 0), (0, 0), (1, 1), (1, 1)])
+        patches = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+        assert np.array_equal(y, np.einsum("nchwij,fcij->nfhw", patches, w))
+
+
 def test_one_plan_takes_any_rows_depth_and_columns():
     s, sizes = Sketch(), {"m": 40, "k": 70, "n": 50}
     model = model_of("(uint8[m, k] x, int8[k, n] w) => (int32[m, n] y)", "y = MatMulInteger(x, w)")
@@ -271,6 +299,16 @@ def test_the_main_loop_is_of_dot_instructions(chip, types, instruction, least):
     assert loop
     spills = re.findall(r"mov\w+\s+%[yz]mm\d+, .*\(%r[sb]p\)", loop)
     assert not spills
+
+
+@pytest.mark.parametrize("chip", ["x86-64-v3", "x86-64-v4"])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1 << 18, 8, 64), (1 << 14, 448, 1 << 14)])
+def test_a_block_fits_the_stack(rows, depth, columns, chip):
+    s, chip = Sketch(), replace(named_chip(chip), processors=1)
+    sums = product(s.unfed(rows, depth, dtype=DType.U8), s.unfed(depth, columns, dtype=DType.I8))
+    launch = only_launch(s.graph(sums.cast(DType.I8)), chip)
+    assert "GUARDED" in launch.config
+    assert launch.kernel.shared_bytes <= chip.shared_bytes
 
 
 def test_floats_have_no_integer_dots():

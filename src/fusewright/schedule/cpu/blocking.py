@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from fusewright.core.extents import greatest, is_dynamic, likely, smaller
 from fusewright.schedule.cpu.panel import pitch_of
@@ -19,11 +20,13 @@ _MOST_ADDRESSES = 10
 _WAYS, _WAY_BYTES = 8, 4096
 _PANEL_SHARE, _SUMS_SHARE = 7 / 16, 1 / 4  # of the cache; the rest is for what streams
 _MOST_SUMS = 1 << 20  # in a block that stores each tile at once
+_MOST_BYTE_LINES = 1024  # on each side of a block, whose bands of sums lie on the stack
 _BLOCK_CYCLES, _TILE_CYCLES = 1000, 40
 _COPY_CYCLES, _TURN_CYCLES = 4, 4  # for a vector
 _MEMORY_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE = 5, 64
 _WAITING = 0.9  # short of all, so that less arithmetic wins even where memory sets the pace
 _JITTER = 0.03  # of a block: how long the others wait for the core that is last
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,10 @@ class Blocking:
         sizes = self.tile.scalars, self.tile.width
         return sizes if self.streams_vectors else sizes[::-1]
 
+    def oriented(self, resident: _T, streamed: _T) -> tuple[_T, _T]:
+        """What belongs to a tile's scalars, and what to its vectors."""
+        return (resident, streamed) if self.streams_vectors else (streamed, resident)
+
     def resident_grid(self, lines: int, run: int | None) -> tuple[int, int]:
         """The stretches that no block may straddle, and the blocks in each."""
         stretch = run if run and self.resident < run else lines
@@ -105,12 +112,16 @@ class Problem:
         if is_deep and not is_turned:
             streamed = min(streamed, max(sums // pitch_of(resident, self.lanes) // step, 1) * step)
         if is_dynamic(lines[0]):
-            most = min(int(_PANEL_SHARE * room) // best.chunk, sums // streamed)
+            most = min(int(_PANEL_SHARE * room) // best.chunk, sums // streamed, self._most_lines)
             resident = _cut(lines[0], resident, most, resident_step, chip.processors)
         if is_dynamic(lines[1]):
-            most = sums // pitch_of(greatest(resident), self.lanes)
+            most = min(sums // pitch_of(greatest(resident), self.lanes), self._most_lines)
             streamed = _cut(lines[1], streamed, most, step, chip.processors)
         return replace(best, resident=resident, streamed=streamed)
+
+    @property
+    def _most_lines(self) -> int:
+        return sys.maxsize if self.kind is MultiplyAdd.PLAIN else _MOST_BYTE_LINES
 
     def _candidates(self, chip: Chip) -> Iterator[Blocking]:
         room = chip.cache_bytes // (self.item_bytes * self.dots)
@@ -134,9 +145,9 @@ class Problem:
         is_turned = outline.streams_vectors != self.streamed.is_columns
         sweeps = outline.streams_vectors and not is_turned and self._keeps_weights(room)
         sums = int(_SUMS_SHARE * room) if is_turned or outline.chunk < self.depth else sys.maxsize
-        most = min(int(_PANEL_SHARE * room) // outline.chunk, sums // step)
+        most = min(int(_PANEL_SHARE * room) // outline.chunk, sums // step, self._most_lines)
         for resident in sorted(self._resident_sizes(resident_step, most, chip.processors)):
-            widest = sums // pitch_of(resident, self.lanes)
+            widest = min(sums // pitch_of(resident, self.lanes), self._most_lines)
             for streamed in sorted(_sizes(self.streamed.lines, step, widest, chip.processors)):
                 yield replace(outline, resident=resident, streamed=streamed, sweeps=sweeps)
 

@@ -18,9 +18,10 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Dot
 from fusewright.fusion.thin import RowDots
 from fusewright.schedule.cpu.codes import CodedMatrix
-from fusewright.schedule.cpu.matrix import Matrix
+from fusewright.schedule.cpu.matrix import QUAD, Matrix
 from fusewright.schedule.cpu.panel import Panel, lane_sums, lanes_of, padded
 from fusewright.schedule.cpu.prefetch import CACHE_LINE
+from fusewright.schedule.cpu.quads import along_depth, flat_rows
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, hoist
 from fusewright.schedule.spans import Span, ceiling, rounded_up
@@ -56,7 +57,7 @@ class _Dots:
         with Span.of(self.product.vector.size).pieces(emitter, width) as group:
             for count in group.cases(emitter, 1):
                 vectors = [group.first + n for n in range(count)]
-                zeros = lang.spread(0, _F32, self.lanes)
+                zeros = lang.spread(0, self.product.dtype, self.lanes)
                 totals = {at: lang.Variable(zeros) for at in itertools.product(vectors, lines)}
                 self._accumulate(vectors, lines, totals)
                 for vector in vectors:
@@ -142,6 +143,28 @@ class PlainDots(_Dots):
                     elements = self._staged.read(vector, start + first + at, lanes)
                     total, own = totals[vector, row], padded(weights[at : at + lanes], lanes)
                     total.set(lang.fma(own, elements, total.get()))
+
+
+class ByteDots(_Dots):
+    """Of bytes, of which a lane takes four at a time."""
+
+    def __init__(self, emitter: Emitter, product: RowDots, dot: Dot, columns: Span) -> None:
+        super().__init__(emitter, product, dot, columns)
+        left = Matrix(dot.left, product.vector, product.column)
+        spans = columns, Span.of(product.vector.size)
+        self._staged = flat_rows(emitter, left, along_depth(emitter, left), spans, None)
+
+    def _accumulate(self, vectors: Sequence[Index], rows: Sequence[Index], totals: Totals) -> None:
+        product, width = self.product, QUAD * self.lanes
+        read = along_depth(self.emitter, Matrix(self.dot.right, product.row, product.column))
+        for start, count in self.columns.vectors(self.emitter, max(width, CACHE_LINE), 1):
+            self._prefetch(self.dot.right, rows, start, count)
+            for first, row in itertools.product(range(0, count, width), rows):
+                weights = padded(read(start + first, row, min(count - first, width)), width)
+                for vector in vectors:
+                    elements = self._staged.read(vector, start + first, width)
+                    total = totals[vector, row]
+                    total.set(lang.integer_dot(elements, weights, total.get()))
 
 
 class CodedDots(_Dots):

@@ -19,7 +19,7 @@ from fusewright.core.index import ZERO, Index
 from fusewright.core.scalar import Op
 from fusewright.schedule.cpu.matrix import OCTET, QUAD
 from fusewright.schedule.cpu.panel import Panel, Read, filling, padded
-from fusewright.schedule.cpu.quads import QuadFactors, scalar_quads
+from fusewright.schedule.cpu.quads import QuadFactors
 from fusewright.schedule.cpu.tile import EachStep, Factors, RegisterTile, Totals, multiply, starts
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.spans import Span, ceiling, rounded_up
@@ -71,17 +71,14 @@ class Guard:
             )
             yield self.depths.first + step * OCTET, place * self.height * OCTET
 
-    def factors(self, vectors: Read, columns: Span) -> GuardedFactors:
+    def factors(self, scalars: Read, vectors: Read, columns: Span) -> GuardedFactors:
         """With vectors of int8, whose sums make up for the floor."""
         emitter = self.emitter
         sums = Panel.new(emitter, "floors", _I32, 1, columns.most).at(ZERO, columns.first)
         with emitter.when(self.floor != 0), columns.pieces(emitter, self.width) as tile:
             floors = _Floors(lambda *_: self.floor.to(_I16), vectors)
             multiply(emitter, floors, (Span.of(1), tile, self.depths), sums)
-        return GuardedFactors(scalar_quads(self._bytes), vectors, guard=self, floors=sums)
-
-    def _bytes(self, depth: Index, line: Index, width: int) -> lang.Value:
-        return self.rows.read(line, depth, width)
+        return GuardedFactors(scalars, vectors, guard=self, floors=sums)
 
     def _held(self, number: int, tile: Span) -> Index:
         """A short tile has its last line again."""

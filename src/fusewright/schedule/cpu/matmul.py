@@ -7,14 +7,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
-from fusewright.core.extents import bound, divides, greatest, is_dynamic, likely
+from fusewright.core.extents import bound, greatest, is_dynamic, likely
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
-from fusewright.fusion.contraction import is_constant
 from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
@@ -23,21 +21,14 @@ from fusewright.fusion.thin import Statistic, ThinMatmul
 from fusewright.schedule.cpu.blocking import Blocking, OperandFacts, Problem, longest_chunk
 from fusewright.schedule.cpu.codes import CodedMatrix
 from fusewright.schedule.cpu.epilogue import CpuEpilogue
-from fusewright.schedule.cpu.guard import Guard
 from fusewright.schedule.cpu.matrix import OCTET, QUAD, Matrix
-from fusewright.schedule.cpu.panel import Panel, Read, lanes_of
+from fusewright.schedule.cpu.panel import Panel, lanes_of
 from fusewright.schedule.cpu.prefetch import Prefetcher
 from fusewright.schedule.cpu.quads import (
-    QuadFactors,
-    along_depth,
-    flat_rows,
-    of_bytes,
-    packed_quads,
-    scalar_quads,
-    turned_quads,
-    zipped_quads,
+    multiply_add,
 )
-from fusewright.schedule.cpu.staging import CODED_WIDTH, in_place, staged
+from fusewright.schedule.cpu.readers import BlockOperand, ChunkReaders
+from fusewright.schedule.cpu.staging import CODED_WIDTH
 from fusewright.schedule.cpu.strips import Strips
 from fusewright.schedule.cpu.tables import code_tables
 from fusewright.schedule.cpu.tile import Factors, MultiplyAdd, multiply
@@ -50,12 +41,8 @@ from fusewright.target.chip import Chip
 _OPEN_DEPTH = 256  # at least, for a chunk of a depth that is known only at run time
 _MOST_STATISTICS = 1024
 _SHALLOW = 256  # a depth up to which a trip through memory would slow each tile
-_LEAST_GUARDED = 3, 16  # rows and columns that make up for sorting the steps
 _GUARD_COPIES = 2.0
 _BAND = 64  # columns
-_T = TypeVar("_T")
-
-Source = Read | Guard
 
 
 @dataclass(frozen=True)
@@ -160,26 +147,32 @@ class _Block:
         self.residents, self.streams = residents, streams
         held = min(likely(self.blocking.resident), likely(config.axes[0].size))
         self.passes = ceiling(held, self.blocking.steps[0])
-        self.resident = _operands(matmul, of_columns=not config.streams_columns)
+        resident = _operands(matmul, of_columns=not config.streams_columns)
         self.streamed = [
             _packed(each, self.blocking.tile.kind, self.blocking.steps[1], config.kept)
             for each in _operands(matmul, of_columns=config.streams_columns)
         ]
+        gives_vectors, by_runs = self.blocking.streams_vectors, config.run is not None
+        self.sides = (
+            BlockOperand(
+                resident, not gives_vectors, False, by_runs, config.stretch, config.strips
+            ),
+            BlockOperand(self.streamed, gives_vectors, is_used_once=self.passes == 1),
+        )
         placed = matmul.value, matmul.place, matmul.row, matmul.column
         self.epilogue = CpuEpilogue(emitter, *placed, tables=code_tables(emitter, matmul.value))
-        self.kind = self.blocking.tile.kind
         self.is_turned = self.blocking.streams_vectors != config.streams_columns
         self.ends_tiles = self.blocking.chunk >= greatest(matmul.depth.size) and not self.is_turned
         is_shallow = self.ends_tiles and self.blocking.chunk <= _SHALLOW and len(matmul.dots) == 1
         self.is_direct = is_shallow and self.epilogue.is_light
         # Bytes are multiplied so fast that their epilogue needs long rows, of several tiles.
-        is_quick = self.kind is not MultiplyAdd.PLAIN and self.blocking.streams_vectors
+        is_quick = config.has_integer_dots and gives_vectors
         self.ends_bands = is_quick and self.ends_tiles and not self.is_direct
         self.ends_tiles &= not self.ends_bands
 
     def emit(self) -> None:
         emitter, blocking, tile = self.emitter, self.blocking, self.blocking.tile
-        scalars, vectors = self._oriented(self.residents, self.streams)
+        scalars, vectors = self.blocking.oriented(self.residents, self.streams)
         size = (tile.scalars, tile.width) if self.ends_tiles else (scalars.most, vectors.most)
         band = rounded_up(_BAND, tile.width)
         if self.ends_bands:
@@ -189,26 +182,28 @@ class _Block:
             for _ in self.matmul.dots
         ]
         with Span.of(self.matmul.depth.size).pieces(emitter, blocking.chunk) as depths:
-            held = self._readers(self.resident, depths, self.residents, is_resident=True)
+            readers = ChunkReaders(
+                emitter, blocking, self.dtype, self.sides, (depths, self.residents)
+            )
             if blocking.sweeps:
-                self._sweep(held, depths, sums)
+                self._sweep(readers, sums)
             elif self.ends_bands:
                 with self.streams.pieces(emitter, band) as columns:
                     own = [each.at(scalars.first, columns.first) for each in sums]
                     with columns.pieces(emitter, tile.width) as lines:
-                        self._pass_over(held, depths, lines, own)
+                        self._pass_over(readers, lines, own)
                     self.epilogue.store(scalars, columns, dict(enumerate(own)))
             else:
                 with self.streams.pieces(emitter, blocking.steps[1]) as lines:
-                    self._pass_over(held, depths, lines, sums)
+                    self._pass_over(readers, lines, sums)
         if not (self.ends_tiles or self.ends_bands):
             finish = self.epilogue.store_turned if self.is_turned else self.epilogue.store
             finish(scalars, vectors, dict(enumerate(sums)))
 
-    def _pass_over(self, held: list[Source], depths: Span, lines: Span, sums: list[Panel]) -> None:
+    def _pass_over(self, readers: ChunkReaders, lines: Span, sums: list[Panel]) -> None:
         """One streamed tile, times every resident one."""
         emitter, (resident_step, step) = self.emitter, self.blocking.steps
-        factors = self._factors(held, depths, lines)
+        factors, depths = readers.factors(lines), readers.depths
         streams = [
             Prefetcher(emitter, each, step, depths.most, self.passes) for each in self.streamed
         ]
@@ -229,10 +224,10 @@ class _Block:
 
             self._tile(factors, (others, lines, depths), sums, prefetch)
 
-    def _sweep(self, held: list[Source], depths: Span, sums: list[Panel]) -> None:
+    def _sweep(self, readers: ChunkReaders, sums: list[Panel]) -> None:
         """Each resident tile, times every streamed one, so that results are stored in order."""
         emitter, (resident_step, step) = self.emitter, self.blocking.steps
-        factors = self._factors(held, depths, self.streams)
+        factors, depths = readers.factors(self.streams), readers.depths
         with self.residents.pieces(emitter, resident_step) as others:
             if self.ends_bands:
                 sums = [each.at(others.first, self.streams.first) for each in sums]
@@ -250,7 +245,7 @@ class _Block:
     ) -> None:
         """The resident operand's span comes first."""
         emitter, depths = self.emitter, spans[2]
-        scalars, vectors = self._oriented(*spans[:2])
+        scalars, vectors = self.blocking.oriented(*spans[:2])
         resumes = depths.most < greatest(self.matmul.depth.size) and emitter.index(depths.first) > 0
         if self.ends_tiles:
             sums = [each.at(scalars.first, vectors.first) for each in sums]
@@ -272,103 +267,11 @@ class _Block:
         if self.ends_tiles and not is_direct:
             self.epilogue.store(scalars, vectors, dict(enumerate(sums)))
 
-    def _oriented(self, resident: _T, streamed: _T) -> tuple[_T, _T]:
-        """What belongs to a tile's scalars, and what to its vectors."""
-        return (resident, streamed) if self.blocking.streams_vectors else (streamed, resident)
-
-    def _factors(self, held: list[Source], depths: Span, lines: Span) -> list[Factors]:
-        """For each dot, with these streamed lines."""
-        passing = self._readers(self.streamed, depths, lines, is_resident=False)
-        stretch = self.config.stretch
-
-        def pair(dot: int, resident: Source, streamed: Source) -> Factors:
-            assert not isinstance(streamed, Guard)
-            if isinstance(resident, Guard):
-                return resident.factors(streamed, lines)
-            reads = self._oriented(resident, streamed)
-            if self.kind is MultiplyAdd.PLAIN:
-                return Factors(*reads, stretch)
-            types = self._oriented(self.resident[dot].value.dtype, self.streamed[dot].value.dtype)
-            return QuadFactors(*reads, None if (stretch or 0) % QUAD else stretch, types)
-
-        return [*map(pair, itertools.count(), held, passing)]
-
-    def _quads(self, matrix: Matrix, depths: Span, lines: Span, *, is_resident: bool) -> Source:
-        emitter, config, dtype = self.emitter, self.config, matrix.value.dtype
-        for_vectors, spans = self.blocking.streams_vectors != is_resident, (depths, lines)
-        stretch, strips = (config.stretch, config.strips) if is_resident else (None, ())
-        if matrix.is_packed:
-            return packed_quads(emitter, matrix)
-        if strips:
-            read = strips[self.resident.index(matrix)].staged(emitter, dtype, depths, lines)
-        elif matrix.lies_along_depth or stretch:
-            read = along_depth(emitter, matrix)
-        elif matrix.run is None:
-            return zipped_quads(emitter, in_place(emitter, matrix, dtype), spans)
-        else:
-            by_runs = is_resident and config.run is not None
-            read = staged(emitter, matrix, dtype, spans, for_vectors=True, by_runs=by_runs)
-            return zipped_quads(emitter, read, spans)
-        is_guarded = is_resident and self.kind is MultiplyAdd.GUARDED
-        is_whole = divides(QUAD, stretch or matrix.depth.size)
-        if is_whole and (strips or matrix.is_plain(dtype)) and not (for_vectors or is_guarded):
-            return scalar_quads(read)
-        rows = flat_rows(emitter, matrix, read, spans, stretch)
-        if is_guarded:
-            return Guard(emitter, rows, spans, self.blocking.tile)
-        if for_vectors:
-            return turned_quads(emitter, rows, spans)
-        return scalar_quads(lambda depth, line, width: rows.read(line, depth, width))
-
-    def _readers(
-        self, matrices: Sequence[Matrix], depths: Span, lines: Span, *, is_resident: bool
-    ) -> list[Source]:
-        emitter, dtype = self.emitter, self.dtype
-        for_vectors = self.blocking.streams_vectors != is_resident
-        by_runs = is_resident and self.config.run is not None
-
-        def reader(matrix: Matrix) -> Source:
-            if self.kind is not MultiplyAdd.PLAIN:
-                return self._quads(matrix, depths, lines, is_resident=is_resident)
-            plain = matrix.is_plain(dtype)
-            # A tile that is used once is widened in registers.
-            if matrix.is_packed and (plain or self.passes == 1) if for_vectors else plain:
-                return in_place(emitter, matrix, dtype)
-            if is_resident and not for_vectors and self.config.strips:
-                return self.config.strips[matrices.index(matrix)].staged(
-                    emitter, dtype, depths, lines
-                )
-            spans = depths, lines
-            return staged(emitter, matrix, dtype, spans, for_vectors=for_vectors, by_runs=by_runs)
-
-        readers = {matrix: reader(matrix) for matrix in dict.fromkeys(matrices)}
-        return [readers[matrix] for matrix in matrices]
-
 
 def _operands(matmul: Matmul, *, of_columns: bool) -> list[Matrix]:
     if of_columns:
         return [Matrix(dot.right, matmul.column, matmul.depth) for dot in matmul.dots]
     return [Matrix(dot.left, matmul.row, matmul.depth) for dot in matmul.dots]
-
-
-def multiply_add(product: ThinMatmul, chip: Chip) -> tuple[MultiplyAdd, ThinMatmul]:
-    """The quickest kind that is exact, and the product with its operands in the types for it."""
-    native, matmul = {*chip.integer_dots}, product.dtype is DType.I32 and of_bytes(product.matmul)
-    if not matmul:
-        return MultiplyAdd.PLAIN, product
-    narrow = replace(product, matmul=matmul)
-    pairs = {(dot.left.dtype, dot.right.dtype) for dot in matmul.dots}
-    if all({(a, b, DType.I32), (b, a, DType.I32)} & native for a, b in pairs):
-        return MultiplyAdd.DOT, narrow
-    if (DType.I16, DType.I16, DType.I32) not in native:
-        return MultiplyAdd.PLAIN, product
-    if matmul.dots[0].left.dtype is not DType.U8:
-        matmul = matmul.transposed
-    rows, sizes = _operands(matmul, of_columns=False), (matmul.row.size, matmul.column.size)
-    suits = all((dot.left.dtype, dot.right.dtype, DType.I16) in native for dot in matmul.dots)
-    suits &= all(each.lies_along_depth and not is_constant(each.value) for each in rows)
-    is_large = all(likely(size) >= least for size, least in zip(sizes, _LEAST_GUARDED, strict=True))
-    return MultiplyAdd.GUARDED if suits and is_large else MultiplyAdd.WIDENED, narrow
 
 
 def _held_as(matrix: Matrix, kind: MultiplyAdd, dtype: DType) -> DType:

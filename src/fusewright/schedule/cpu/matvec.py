@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
@@ -18,10 +18,11 @@ from fusewright.fusion.nest import Nest
 from fusewright.fusion.thin import RowDots
 from fusewright.schedule.cpu.blocking import LONGEST_CHUNK
 from fusewright.schedule.cpu.codes import CodedMatrix
-from fusewright.schedule.cpu.dots import LEAST_EXACT, CodedDots, PlainDots
+from fusewright.schedule.cpu.dots import LEAST_EXACT, ByteDots, CodedDots, PlainDots
 from fusewright.schedule.cpu.epilogue import CpuEpilogue
 from fusewright.schedule.cpu.matrix import Matrix
 from fusewright.schedule.cpu.panel import Panel, lanes_of
+from fusewright.schedule.cpu.quads import of_bytes
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate, hoist
 from fusewright.schedule.spans import Span, block_coordinates, ceiling, rounded_up
@@ -46,16 +47,27 @@ class CpuMatvec:
     coded: tuple[CodedMatrix | None, ...] = field(repr=False)  # for each dot
     threads = 1
 
+    @property
+    def has_integer_dots(self) -> bool:
+        return self.product.dtype is DType.I32
+
     @staticmethod
     def choose(product: RowDots, chip: Chip, kept: frozenset[e.Source]) -> CpuMatvec | None:
         rows, vectors, column = product.row.size, product.vector.size, product.column
         lanes = lanes_of(_F32, chip)
         if vectors > FEW_ROWS or column.size < _LEAST_COLUMNS:
             return None
+        if product.dtype is DType.I32:
+            if not (dots := of_bytes(product.dots, chip)):
+                return None
+            product = replace(product, dots=dots)
         matrices = [Matrix(dot.right, product.row, column) for dot in product.dots]
         if rows * column.size < _LEAST_MATRIX or not all(x.has_whole_lines for x in matrices):
             return None
-        coded = tuple(CodedMatrix.find(each.value, column, chip) for each in matrices)
+        coded = tuple(
+            CodedMatrix.find(each.value, column, chip) if product.dtype is _F32 else None
+            for each in matrices
+        )
         if not any(coded) and all(each.packed(lanes, kept).is_packed for each in matrices):
             return None
         most = _STAGED // vectors if all(coded) else min(_STAGED // vectors, LONGEST_CHUNK * lanes)
@@ -76,7 +88,9 @@ class CpuMatvec:
         vectors = Span.of(product.vector.size)
         room = rounded_up(rows.most, self.tile[0])
         sums = [
-            Panel.new(emitter, "sums", _F32, vectors.most, room).at(vectors.first, rows.first)
+            Panel.new(emitter, "sums", product.dtype, vectors.most, room).at(
+                vectors.first, rows.first
+            )
             for _ in product.dots
         ]
         hoist(emitter, [product.value, *product.sums])
@@ -95,7 +109,7 @@ class CpuMatvec:
         for panel in sums:
             with vectors.positions(emitter) as vector:
                 for row, count in room.vectors(emitter, lanes_of(_F32, emitter.chip), 1):
-                    panel.write(vector, row, lang.spread(0, _F32, count))
+                    panel.write(vector, row, lang.spread(0, product.dtype, count))
         with (
             emitter.loop(product.slice),
             Span.of(product.column.size).pieces(emitter, self.chunk) as columns,
@@ -110,7 +124,9 @@ class CpuMatvec:
 
     def _dots(
         self, emitter: Emitter, dot: Dot, coded: CodedMatrix | None, columns: Span
-    ) -> CodedDots | PlainDots:
+    ) -> ByteDots | CodedDots | PlainDots:
+        if self.has_integer_dots:
+            return ByteDots(emitter, self.product, dot, columns)
         if coded:
             return CodedDots(emitter, self.product, dot, columns, coded)
         return PlainDots(emitter, self.product, dot, columns)

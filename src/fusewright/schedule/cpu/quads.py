@@ -2,33 +2,65 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.extents import likely
 from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
-from fusewright.fusion.matmul import Dot, Matmul
+from fusewright.fusion.contraction import is_constant
+from fusewright.fusion.matmul import Dot
+from fusewright.fusion.thin import ThinMatmul
 from fusewright.schedule.cpu.matrix import OCTET, QUAD, Matrix
 from fusewright.schedule.cpu.panel import Panel, Read, Turner, filling, lanes_of
 from fusewright.schedule.cpu.staging import in_place, look_up
-from fusewright.schedule.cpu.tile import Factors, starts
+from fusewright.schedule.cpu.tile import Factors, MultiplyAdd, starts
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.loops import evaluate
 from fusewright.schedule.spans import Span, rounded_up
 from fusewright.schedule.vectors import vector_index
+from fusewright.target.chip import Chip
 
 _WORD = DType.U32
 _BYTES = DType.U8, DType.I8
+_GUARDED_ROWS, _GUARDED_COLUMNS = 3, 16  # that make up for sorting the steps
 _NARROWEST_ZIP = 16  # lines, whose bytes at one depth fill the smallest register
 
 
-def of_bytes(matmul: Matmul) -> Matmul | None:
-    """The same product with its operands as bytes, if all of them are."""
-    pairs = [(_narrowed(dot.left), _narrowed(dot.right)) for dot in matmul.dots]
-    dots = tuple(Dot(left, right) for left, right in pairs if left and right)
-    return replace(matmul, dots=dots) if len(dots) == len(pairs) else None
+def of_bytes(dots: Sequence[Dot], chip: Chip) -> tuple[Dot, ...] | None:
+    """The same dots with their operands as bytes, if all are, and the chip has dots for them."""
+    pairs = [(_narrowed(dot.left), _narrowed(dot.right)) for dot in dots]
+    narrow = tuple(Dot(left, right) for left, right in pairs if left and right)
+    widens = (DType.I16, DType.I16, DType.I32) in chip.integer_dots
+    return narrow if len(narrow) == len(dots) and (widens or _are_native(narrow, chip)) else None
+
+
+def multiply_add(product: ThinMatmul, chip: Chip) -> tuple[MultiplyAdd, ThinMatmul]:
+    """The quickest kind that is exact, and the product with its operands in the types for it."""
+    if product.dtype is not DType.I32 or not (dots := of_bytes(product.matmul.dots, chip)):
+        return MultiplyAdd.PLAIN, product
+    product = replace(product, matmul=replace(product.matmul, dots=dots))
+    if _are_native(dots, chip):
+        return MultiplyAdd.DOT, product
+    matmul = product.matmul if dots[0].left.dtype is DType.U8 else product.matmul.transposed
+    suits = all(
+        (dot.left.dtype, dot.right.dtype, DType.I16) in chip.integer_dots
+        and Matrix(dot.left, matmul.row, matmul.depth).lies_along_depth
+        and not is_constant(dot.left)
+        for dot in matmul.dots
+    )
+    is_large = (
+        likely(matmul.row.size) >= _GUARDED_ROWS and likely(matmul.column.size) >= _GUARDED_COLUMNS
+    )
+    return MultiplyAdd.GUARDED if suits and is_large else MultiplyAdd.WIDENED, product
+
+
+def _are_native(dots: Sequence[Dot], chip: Chip) -> bool:
+    pairs = [{a, b} for a, b, sums in chip.integer_dots if sums is DType.I32]
+    return all({dot.left.dtype, dot.right.dtype} in pairs for dot in dots)
 
 
 def _narrowed(value: e.Expr) -> e.Expr | None:
