@@ -88,6 +88,7 @@ def test_constants_are_read_across_k(side, columns, repackings):
     assert len(passes.plan(s.graph(y), SM_90).setup) == repackings
 
 
+@pytest.mark.each_once
 @ORDERS
 @pytest.mark.parametrize("name", ["sm_80", "sm_90", "gfx1100"])
 def test_the_largest_tiles_are_right_and_have_no_bank_conflict(name, order):
