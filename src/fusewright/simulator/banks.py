@@ -61,7 +61,7 @@ class Banks:
             words = np.where(threads.mask[..., None], words, -1)
         phases = np.full((len(words), words.shape[2], lanes + -lanes % runs), -1)
         phases[..., :lanes] = words.transpose(0, 2, 1)
-        return _extra_wavefronts(phases.reshape(-1, runs)) * (blocks // len(words))
+        return _extra_wavefronts(phases.reshape(-1, runs)) * int(blocks // len(words))
 
 
 def _extra_wavefronts(phases: Array) -> int:
