@@ -38,7 +38,7 @@ def codes(s, dtype, *shape):
 
 
 def layer(dtype, image, filters, size=1, result=None, *, stride=1, zero=0, residual=True):
-    """A convolution with its channels last unless they are few, and powers of two for its factors."""
+    """A convolution with channels last unless they are few, whose factors are powers of two."""
     s, total = Sketch(), DType.I32 if dtype.is_integer else F32 if dtype is F8 else dtype
     x = codes(s, dtype, *image)
     x = s.fed(np.moveaxis(x, -1, 1).copy()) if image[-1] < 4 else b.move_axis(s.fed(x), -1, 1)

@@ -13,7 +13,7 @@ class Fit(NamedTuple):
     port: float = 90.3  # and for one alone
     copy: float = 0.193  # a thread's copy
     pixel: float = 2.9  # a row that TMA's im2col mode gathers, however short
-    promotion: float = 0.02  # a partial sum's addition, which other warpgroups' products hide
+    promotion: float = 0.0419  # a partial sum's addition, which other warpgroups' products hide
     computed: float = 0.0357  # an operand's element that threads work out
     turn: float = 120  # a step's waits
     barrier: float = 54.4  # more, without producers
@@ -36,7 +36,25 @@ class Fit(NamedTuple):
 
 
 FIT = Fit()
-BYTE_FIT = Fit()
+# For products of bytes whose results are stored from registers. Their tensors mostly stay in L2.
+INTERLEAVED_FIT = Fit(
+    tensor=1.05,
+    shared=1.44,
+    turn=150,
+    barrier=187,
+    alone=0.072,
+    element=0.0162,
+    operation=0.00232,
+    stored=0.0618,
+    patch=38.4,
+    residual=289,
+    restart=1120,
+    next_tile=286,
+    memory=24.2,
+    launch=1490,
+    roles=205,
+    meeting=4480,
+)
 
 
 @dataclass(frozen=True)
