@@ -238,3 +238,11 @@ def test_verify_blames_no_kernel_for_a_code_on_a_step():
     known = {x.node: np.int32([5, 15, 27, 31])}
     assert judge(codes, np.int8([0, 1, 3, 3]), known, None)[0] is Outcome.SENSITIVE
     assert judge(codes, np.int8([0, 1, 2, 3]), known, None)[0] is Outcome.WRONG
+
+
+def test_a_convolution_of_few_filters_is_no_part_of_a_concatenation():
+    b = QdqBuilder()
+    x = b.input("x", 1, 16, 80, 80)
+    y = b.op("Concat", x, x, b.conv(b.rounded(x), 16, 16, 3, 3, pads=[1] * 4), axis=1)
+    nests = [each.algorithm.nest for each in groups(*b.done(y), "x86-64-v3")]
+    assert [nest.size for nest in nests if nest.loops] == [16 * 80 * 80]

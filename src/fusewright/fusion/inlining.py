@@ -11,7 +11,7 @@ from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Buffer, Role
 from fusewright.fusion.nest import Nest
-from fusewright.fusion.orders import AxisOrder, TapOrder
+from fusewright.fusion.orders import AxisOrder, TapOrder, in_memory_order
 from fusewright.fusion.regular import formula
 from fusewright.fusion.repeats import Cone, RepeatedNest, Repeats
 from fusewright.fusion.splitting import position_of
@@ -227,22 +227,6 @@ class Inliner:
                 if index is e.Lookup(self.use(chosen), axis.size).index:
                     yield index, axis in self.use(node.source).free
 
-    def _as_it_lies(self, row: g.Node) -> e.Expr | None:
-        """A row's elements in memory's order, if it is a whole stored tensor in any other."""
-        node, maps = row, list[g.Map]()
-        while node not in self.stored:
-            if isinstance(node, g.Map) and len(node.arguments) == 1:
-                maps.append(node)
-            elif not (g.is_reshape(node) or g.is_transpose(node)):
-                return None
-            node = node.operands[0]
-        if (buffer := self.stored[node]) in self._padded:
-            return None
-        value: e.Expr = e.load(buffer, row.axes[0].index)
-        for each in reversed(maps):
-            value = e.apply(each.op, value, dtype=each.dtype)
-        return value
-
     def _define(self, node: g.Node) -> e.Expr:
         origin, stretch = self.number[node], self.attentions.get(node)
         is_plain = stretch and node not in stretch.dots
@@ -264,8 +248,10 @@ class Inliner:
                     for axis, each in zip(source.axes, node.coordinates, strict=True)
                 }
                 return e.substitute(self.use(source), at)
-            case g.Reduce() if g.is_extreme(node) and (term := self._as_it_lies(node.source)):
-                return e.reduce(node.op, node.source.axes[-1], term, origin)
+            case g.Reduce() if g.is_extreme(node):
+                axis = node.source.axes[-1]
+                term = in_memory_order(self.use(node.source), axis)
+                return flat_reduce(node.op, axis, term, origin)
             case g.Reduce():
                 reduce = e.reduce if is_plain else flat_reduce
                 total = reduce(node.op, node.source.axes[-1], self.use(node.source), origin)

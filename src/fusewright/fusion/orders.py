@@ -9,13 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fusewright.core.dtypes import Array
-from fusewright.core.extents import is_dynamic
+from fusewright.core.extents import is_dynamic, likely
 from fusewright.core.index import Axis, Index, flatten, unflatten
 from fusewright.core.scalar import Op
+from fusewright.core.strides import terms_of
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
-from fusewright.fusion.splitting import periods, position_of
+from fusewright.fusion.splitting import periods, point_at, position_of, split
 from fusewright.graph.nodes import axes_of
 
 
@@ -123,3 +124,16 @@ def zero_extended(value: e.Expr, axis: Axis, wide: Axis) -> e.Expr:
         return value
     wrapped = e.substitute(value, {axis: wide.index % axis.size})
     return e.apply(Op.SELECT, e.negative(wide.index - axis.size), wrapped, e.const(0, value.dtype))
+
+
+def in_memory_order(term: e.Expr, axis: Axis) -> e.Expr:
+    """The same terms of a reduction over one axis, in the order in which its largest load lies."""
+    if any(isinstance(each, e.Loop) for each in e.walk(term)):
+        return term
+    parted, digits = split(term, [axis])
+    loads = (each for each in e.walk(parted) if isinstance(each, e.Element))
+    if not (load := max(loads, key=lambda each: likely(size_of(each.free)), default=None)):
+        return term
+    strides = {core: abs(likely(stride.extent)) for core, stride in terms_of(load.offset)}
+    ordered = sorted(digits, key=lambda each: -strides.get(each.index, math.inf))
+    return term if tuple(ordered) == digits else e.substitute(parted, point_at(axis.index, ordered))

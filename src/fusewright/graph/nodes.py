@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -290,13 +290,6 @@ def is_reshape(node: Node) -> TypeGuard[Read]:
         return False
     at = [each for each in node.coordinates if isinstance(each, Index)]
     return flatten(at, node.source.shape) == flatten([x.index for x in node.axes], node.shape)
-
-
-def is_transpose(node: Node) -> TypeGuard[Read]:
-    if not isinstance(node, Read) or node.rank != node.source.rank:
-        return False
-    own = Counter((axis.index, axis.extent) for axis in node.axes)
-    return own == Counter(zip(node.coordinates, node.source.extents, strict=True))
 
 
 def underlying(node: Node) -> Node:
