@@ -16,7 +16,7 @@ from fusewright.core.strides import terms_of
 from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
 from fusewright.fusion.rewrite import rewrite
-from fusewright.fusion.splitting import periods, point_at, position_of, split
+from fusewright.fusion.splitting import periods, point_at, position_of, size_of, split
 from fusewright.graph.nodes import axes_of
 
 
