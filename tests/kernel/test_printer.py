@@ -93,6 +93,7 @@ kernel probe(blocks=3, threads=384, lanes=32, resident_blocks=1, most_registers=
 
 # No one chip has these as well as Hopper's statements.
 ONLY_ON_AMD = {ir.ScaledMma, ir.Dot2, ir.IntegerDot, ir.TensorCopy, ir.AwaitTensorCopies}
+ONLY_ON_AMD |= {ir.LoadTransposed}
 
 
 def _kinds(base):

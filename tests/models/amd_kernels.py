@@ -47,8 +47,7 @@ KERNELS = {
 def main_launch(graph, chip):
     """The only one, or an expert layer's first grouped product."""
     launches = passes.plan(graph, chip).launches
-    products = (each for each in launches if hasattr(each.config, "product"))
-    return next((each for each in products if each.config.product.matmul.is_needed), launches[0])
+    return next((each for each in launches if "is_persistent=True" in each.config), launches[0])
 
 
 def main_code(graph, chip):

@@ -34,7 +34,7 @@ from tests.support.sweeps import AMD_CHIPS
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
 WIDE_LOAD = re.compile(r"(global|buffer)_load_(\w+_)?(dwordx4|b128)|tensor_load_to_lds")
-MATRIX_INSTRUCTION = re.compile(r"v_(mfma|wmma)_f32_16x16x\d+_?b?f16")
+MATRIX_INSTRUCTION = re.compile(r"v_(mfma|wmma)_f32_16x16x\d+_?b?f16|v_dot2c_f32_f16")
 
 
 @pytest.fixture(params=AMD_CHIPS)

@@ -80,6 +80,11 @@ class _Placer:
         self._kernel = kernel
         self._uniformity = Uniformity(kernel)
         self._uses: dict[ir.Statement, list[_Use]] = {}
+        self._overlaid = {
+            array: kernel.shared[:first]
+            for first in kernel.overlays
+            for array in kernel.shared[first:]
+        }
         self._collect(kernel.body, (), dict.fromkeys(uses_in(kernel.body)))
 
     def place(self, body: ir.Body, pending: _Pending, control: Scope) -> tuple[ir.Body, _Pending]:
@@ -200,7 +205,7 @@ class _Placer:
         self, body: ir.Body, branches: tuple[ir.Body, ...], own: Iterable[MemoryUse]
     ) -> None:
         """`own` are all the uses by the threads that run the body."""
-        one_warp = self._kernel.threads <= self._kernel.lanes
+        block = Scope.WARP if self._kernel.threads <= self._kernel.lanes else Scope.BLOCK
         for statement in body:
             for inner in ir.bodies(statement):
                 around = (*branches, inner) if isinstance(statement, ir.If) else branches
@@ -208,9 +213,14 @@ class _Placer:
                 self._collect(inner, around, dict.fromkeys(uses_in(inner)) if is_role else own)
             for array, kind, _, _ in _touches(statement, own):
                 if isinstance(array, ir.Shared):
-                    scope = Scope.WARP if one_warp or array.per_warp else Scope.BLOCK
+                    scope = Scope.WARP if array.per_warp else block
                     use = _Use(array, kind, scope, statement, branches)
                     self._uses.setdefault(statement, []).append(use)
+                    # Updates conflict with any use of the arrays beneath, but not with each other.
+                    self._uses[statement] += (
+                        _Use(each, UseKind.UPDATE, block, statement, branches)
+                        for each in self._overlaid.get(array, ())
+                    )
 
 
 def _touches(statement: ir.Statement, own: Iterable[MemoryUse]) -> Iterable[MemoryUse]:

@@ -57,6 +57,8 @@ def uses_of(statement: ir.Statement) -> Iterator[MemoryUse]:
             yield MemoryUse(memory, UseKind.UPDATE)
         case ir.LoadMatrices():
             yield _in_units(statement.memory, UseKind.READ)
+        case ir.LoadTransposed(memory=memory, result=value):
+            yield MemoryUse(memory, UseKind.READ, value.type.width, value.type.width)
         case ir.InitMbarrier():
             yield MemoryUse(statement.mbarriers, UseKind.INIT)
         case ir.AwaitMbarrier() | ir.ArriveMbarrier():

@@ -97,14 +97,20 @@ from fusewright.language.functions import (
 )
 from fusewright.language.hints import (
     Occupancy as Occupancy,
+    hoist_from_loop as hoist_from_loop,
     occupancy as occupancy,
     prefetch as prefetch,
     scheduling_barrier as scheduling_barrier,
 )
+from fusewright.kernel.regrouping import fed_by_results as fed_by_results, in_vectors as in_vectors
 from fusewright.language.indices import IndexEmitter as IndexEmitter
 from fusewright.language.integers import even_and_odd as even_and_odd, integer_dot as integer_dot
 from fusewright.language.matrices import dot2 as dot2, mma as mma, scaled_mma as scaled_mma
-from fusewright.language.memory import Array as Array, shared as shared
+from fusewright.language.memory import (
+    Array as Array,
+    overlay_shared as overlay_shared,
+    shared as shared,
+)
 from fusewright.language.printing import print as print
 from fusewright.language.reductions import block_reduce as block_reduce
 from fusewright.language.roles import NamedBarriers as NamedBarriers, role as role
@@ -131,6 +137,7 @@ from fusewright.language.tile.computed import Computed as Computed, TileSource a
 from fusewright.language.tile.pipeline import Pipeline as Pipeline
 from fusewright.language.tile.results import Epilogue as Epilogue
 from fusewright.language.tile.rings import LazyTile as LazyTile
+from fusewright.language.tile.rolling import RollingMma as RollingMma
 from fusewright.language.tile.scheduler import TileScheduler as TileScheduler
 from fusewright.language.tile.sources import Fetch as Fetch, TileFunction as TileFunction
 from fusewright.language.tile.staging import StagedTile as StagedTile, Staging as Staging

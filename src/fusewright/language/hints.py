@@ -6,6 +6,7 @@ from enum import Enum
 from typing import Any
 
 from fusewright.kernel import ir
+from fusewright.kernel.invariants import hoisted
 from fusewright.kernel.ir import CacheLevel, Crossing
 from fusewright.language.memory import Array
 from fusewright.language.roles import LEAST_REGISTERS
@@ -54,6 +55,15 @@ def prefetch(target: Tensor | Array, index: Any, level: CacheLevel = CacheLevel.
     """Starts to bring an element's line of global memory into a cache. It need not exist."""
     array, offset = locate(target, index)
     array.prefetch(offset, level)
+
+
+def hoist_from_loop() -> None:
+    """Moves what all its trips repeat, such as look-ups, before the loop that has just ended.
+
+    That loop has a trip at least, and nothing changes what it loads from global memory.
+    """
+    trace = current()
+    trace.statements += hoisted(expect(trace.statements.pop(), ir.For))
 
 
 def scheduling_barrier(crossing: Crossing = Crossing.NOTHING) -> None:

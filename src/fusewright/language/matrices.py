@@ -36,6 +36,16 @@ def load_matrices(array: Array, offset: Value, count: int, *, transposed: bool =
     return Value(trace.define(ir.LoadMatrices, type_, array.memory, offset.ir, transposed))
 
 
+def load_transposed(array: Array, offset: Value) -> Value:
+    """Each 16 lanes name the rows of a matrix, 8 bytes at a time, and each gets a column."""
+    trace = current()
+    require(trace.chip.transposing_loads, "transposing loads")
+    if not isinstance(array.memory, ir.Shared) or array.dtype.bits not in (8, 16):
+        raise error("a transposing load reads 8-bit or 16-bit elements from shared memory")
+    type_ = ir.Type(array.dtype, ir.TRANSPOSED_BYTES // array.dtype.bytes)
+    return Value(trace.define(ir.LoadTransposed, type_, array.memory, offset.ir))
+
+
 def descriptor(
     array: Array,
     offset: Value | int,

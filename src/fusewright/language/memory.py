@@ -156,3 +156,12 @@ def shared(
     memory = ir.Shared(name, dtype, size, per_warp, disjoint, swizzled)
     current().add_shared(memory)
     return Array(memory)
+
+
+def overlay_shared() -> None:
+    """The arrays that are declared from here on take the same memory as the earlier ones.
+
+    So using any of them loses what those hold, and the reverse. Barriers are derived between them.
+    """
+    trace = current()
+    trace.overlays += (len(trace.shared),)

@@ -52,6 +52,7 @@ class Trace:
         self.chip, self.blocks, self.threads = chip, blocks, threads
         self.parameters: list[ir.Parameter] = []
         self.shared: list[ir.Shared] = []
+        self.overlays: tuple[int, ...] = ()
         self.scalars: list[ir.Scalar] = []
         self.statements: list[ir.Statement] = []
         self.grid: Sequence[ir.Ssa] = ()  # the blocks along each axis, if the launch says
@@ -83,7 +84,9 @@ class Trace:
 
     def add_shared(self, array: ir.Shared) -> None:
         self.shared.append(array)
-        needed = ir.Kernel("", (), tuple(self.shared), (), 1, 1, 1).shared_bytes
+        needed = ir.Kernel(
+            "", (), tuple(self.shared), (), 1, 1, 1, overlays=self.overlays
+        ).shared_bytes
         if self.chip.shared_bytes and needed > self.chip.shared_bytes:
             raise error(
                 f"with {array.name}, the kernel needs {needed} bytes of shared memory, "
@@ -243,6 +246,7 @@ def tracing(
         resident_blocks=trace.resident_blocks,
         scalars=tuple(trace.scalars),
         most_registers=trace.most_registers,
+        overlays=trace.overlays,
     )
     if trace.added_warps:
         warps = threads // chip.lanes + trace.added_warps

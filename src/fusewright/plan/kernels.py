@@ -78,11 +78,16 @@ def build(pieces: Sequence[Piece], chip: Chip) -> tuple[Kernel, list[list[e.Sour
     with tracing(name, chip, blocks=blocks, threads=kernels[0].threads) as trace:
         trace.scalars = scalars
         _choose(kernels, starts[1:])
+    firsts = itertools.accumulate((len(kernel.shared) for kernel in kernels), initial=0)
     return replace(
         trace.kernel,
         parameters=tuple(each for kernel in kernels for each in kernel.parameters),
         shared=tuple(each for kernel in kernels for each in kernel.shared),
-        overlays=tuple(itertools.accumulate(len(kernel.shared) for kernel in kernels[:-1])),
+        overlays=tuple(
+            first + each
+            for first, kernel in zip(firsts, kernels, strict=False)
+            for each in (0, *kernel.overlays)
+        )[1:],
         resident_blocks=min(kernel.resident_blocks for kernel in kernels),
         most_registers=max(kernel.most_registers for kernel in kernels),
     ), tensors

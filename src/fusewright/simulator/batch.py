@@ -60,6 +60,14 @@ class Batch:
         read = storage.read(namers, cells, load.line)
         return collectives.distribute_matrices(read, transposed=load.transposed)
 
+    def load_transposed(self, threads: Threads, load: ir.LoadTransposed, offset: Array) -> Array:
+        storage, width = self.shared[load.memory], load.result.type.width
+        offset = np.broadcast_to(offset, (len(offset), self.launch.kernel.lanes, 1))
+        cells = storage.cells(threads, offset, width, width, load.line)
+        read = storage.read(threads, cells, load.line)
+        matrices = read.reshape(len(read), -1, width, ir.TRANSPOSED_COLUMNS)
+        return matrices.swapaxes(2, 3).reshape(read.shape)
+
     def pass_barrier(self, threads: Threads, *, warp_only: bool) -> None:
         """For a block's barrier, any one of its warps stands for the rest."""
         ordering, blocks = self.launch.ordering, threads.active[:, 0]

@@ -25,7 +25,7 @@ _MOST_TRIPS = 100_000  # of a While
 _BY_WHOLE_WARPS = (
     *(ir.Barrier, ir.LaneRead, ir.LaneReduce, ir.Mma, ir.ScaledMma, ir.LoadMatrices),
     *(ir.TensorCopy, ir.AwaitTensorCopies, ir.WgmmaBatch, ir.AwaitWgmma),
-    *(ir.Roles, ir.NamedBarrier),
+    *(ir.Roles, ir.NamedBarrier, ir.LoadTransposed),
 )
 
 
@@ -206,6 +206,8 @@ class Warp:
                 return collectives.scaled_mma(statement, values, self._lanes)
             case ir.LoadMatrices(offset=offset):
                 return self._batch.load_matrices(threads, statement, values[offset])
+            case ir.LoadTransposed(offset=offset):
+                return self._batch.load_transposed(threads, statement, values[offset])
             case ir.LaneReduce(op=op, value=value, lanes=group):
                 return collectives.lane_reduce(op, values[value], dtype, group, self._lanes)
             case ir.LaneRead(value=value, lane=lane):

@@ -25,6 +25,7 @@ class Chip:
     vector_bytes: int  # one thread's widest memory access
     arithmetic_bytes: int  # one thread's widest arithmetic
     shared_bytes: int = 0  # the most that a block can have
+    pooled_shared_bytes: int = 0  # that an AMD CU's or WGP's resident blocks divide
     banks: int = 32  # of shared memory, each 4 bytes wide
     chiplets: int = 1  # each has its own L2 cache, and block `b` runs on chiplet `b % chiplets`
     registers: int = 0  # of 32 bits, that an SM's resident threads share
@@ -40,6 +41,7 @@ class Chip:
     integer_dots: tuple[tuple[DType, DType, DType], ...] = ()  # each `IntegerDot`'s a, b and c
     buffer_accesses: bool = False  # a guarded access to global memory needs no branch
     matrix_loads: bool = False
+    transposing_loads: bool = False  # from shared memory, as `ir.LoadTransposed` has them
     async_copy: bool = False  # by each thread
     async_copy_bytes: tuple[int, ...] = (4, 8, 16)  # the sizes that such a copy can have
     async_copy_in_order: bool = False  # lane `l` of a whole warp writes the `l`th run of a row

@@ -25,7 +25,7 @@ class Kernel:
     resident_blocks: int = 1  # how many should fit one SM or CU at a time, which caps registers
     scalars: tuple[Scalar, ...] = ()  # passed after the parameters, each aligned to its size
     most_registers: int = 0  # a cap for each thread, or 0 for none
-    overlays: tuple[int, ...] = ()  # where `shared` starts again: a block uses only one such run
+    overlays: tuple[int, ...] = ()  # where `shared` starts again: one such run is in use at a time
 
     @property
     def shared_offsets(self) -> dict[Shared, int]:

@@ -66,6 +66,21 @@ class LoadMatrices(Producer):
     transposed: bool
 
 
+TRANSPOSED_BYTES, TRANSPOSED_COLUMNS = 8, 16
+
+
+@dataclass(frozen=True, eq=False)
+class LoadTransposed(Producer):
+    """Each 16 lanes read a matrix of 16 columns from shared memory, and each gets one column.
+
+    A lane gives the aligned `offset` of 8 bytes, of 8-bit or 16-bit elements. In the order of the
+    lanes, those are the matrix row by row.
+    """
+
+    memory: Shared
+    offset: Ssa
+
+
 @dataclass(frozen=True)
 class MatrixDescriptor:
     """One instruction's operand in a swizzled array. `offset` is before swizzling, and uniform.

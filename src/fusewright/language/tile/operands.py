@@ -12,10 +12,12 @@ from fusewright.kernel.ir import (
     SWIZZLE_ROWS,
     SWIZZLE_UNIT,
     SWIZZLE_WIDTHS,
+    TRANSPOSED_BYTES,
+    TRANSPOSED_COLUMNS,
     MatrixDescriptor,
 )
 from fusewright.language.indices import thread_index, to_value
-from fusewright.language.matrices import descriptor, load_matrices
+from fusewright.language.matrices import descriptor, load_matrices, load_transposed
 from fusewright.language.tile.access import Registers
 from fusewright.language.tile.partitions import Partition
 from fusewright.language.tile.rings import LazyTile
@@ -58,6 +60,8 @@ class Fragments:
         start = Index.of(step) * self._partition.atom.k
         if isinstance(tile, SharedTile) and self._matrices is not None:
             return self._load_matrices(tile, firsts, start, self._matrices)
+        if isinstance(tile, SharedTile) and self._transposes:
+            return [self._load_transposed(tile, top, start) for top in firsts]
         if isinstance(tile, SharedTile) and own.atom.is_fma and _is_transposed(tile):
             return [self._load_down(tile, top, start) for top in firsts]
         run = min(run_in(own.layout, own.extents[0]), max(SWIZZLE_UNIT // tile.dtype.bytes, 1))
@@ -108,6 +112,29 @@ class Fragments:
         offset = tile.start + tile.plain(outer.index, depth.index)
         axes = (depth, outer)[: 1 + (tile.dtype.bits == 16)]
         return next((axis is outer for axis in axes if has_runs(offset, axis, unit)), None)
+
+    @functools.cached_property
+    def _transposes(self) -> bool:
+        """Whether its lines run along the outer mode, and transposing loads can read them."""
+        tile, own = self.tile, self._partition
+        assert isinstance(tile, SharedTile)
+        if not current().chip.transposing_loads or own.atom.is_fma or tile.dtype.bits > 16:
+            return False
+        width = TRANSPOSED_BYTES // tile.dtype.bytes
+        outer, depth = map(Axis.of, ("outer", "depth"), tile.extents)
+        offset = tile.start + tile.plain(outer.index, depth.index)
+        fits = tile.unit >= width and run_in(own.layout, own.extents[0]) % width == 0
+        return fits and has_runs(offset, outer, width)
+
+    def _load_transposed(self, tile: SharedTile, top: Index, start: Index) -> Value:
+        own, width = self._partition, TRANSPOSED_BYTES // tile.dtype.bytes
+        within, parts = self._lane % TRANSPOSED_COLUMNS, []
+        line, along = (within * width // TRANSPOSED_COLUMNS, within * width % TRANSPOSED_COLUMNS)
+        for number in range(0, own.values, width):
+            row, k = own.place(self._lane - within, number)
+            offset = tile.offset(top + row + along, start + k + line)
+            parts.append(load_transposed(tile.array, to_value(offset)))
+        return join(parts)
 
     def _load_down(self, tile: SharedTile, top: Index, start: Index) -> Value:
         """For multiply-adds, from lines that run along the outer mode."""

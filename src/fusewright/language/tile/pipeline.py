@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from fusewright.core.dtypes import DType
@@ -81,10 +82,13 @@ class Pipeline:
         )
         self.atoms = self._stages.atoms
         self._feed: Producers | Refills
+        self.reach = 1  # how many steps past the one that is waited for may start to travel
         if self.producers:
             self._feed = Producers(self._stages, producers, keep, in_wait=refills)
         else:
             ahead = most + self._stages.lag if most <= stages else stages - keep - refills
+            if any(each is not CopyAtom.VECTOR for each in self.atoms):
+                self.reach = max(ahead, 1)
             self._feed = Refills(
                 self._stages,
                 ahead,
@@ -149,6 +153,10 @@ class Pipeline:
                         each.finish()
 
         return Trips(tiles())
+
+    def assume_whole(self) -> None:
+        """Promises that the run goes on to the last step that any can have, which spares tests."""
+        self._run = replace(self._current(), stop=Index.of(self._stages.most))
 
     def wait(self, step: Step) -> tuple[Any, ...]:
         """A step's tiles in shared memory. The whole block waits for each step once, in order."""

@@ -7,11 +7,10 @@ from contextlib import contextmanager
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
-from fusewright.kernel import ir
-from fusewright.kernel.invariants import hoisted
 from fusewright.kernel.ir import ArrivalKind
 from fusewright.language.control import all_of, loop, when
 from fusewright.language.copies import Signals, await_copies, commit_copies
+from fusewright.language.hints import hoist_from_loop
 from fusewright.language.indices import IndexEmitter
 from fusewright.language.roles import role
 from fusewright.language.tile.rings import Ring
@@ -19,7 +18,7 @@ from fusewright.language.tile.scheduler import Runs, StepRun
 from fusewright.language.tile.stages import Stages
 from fusewright.language.tile.staging import StagedTile
 from fusewright.language.tile.tiled_copy import CopyAtom
-from fusewright.language.tracer import current, error, expect
+from fusewright.language.tracer import current, error
 from fusewright.language.values import Value
 
 # A producer's registers: to ask TMA, to make copies of its own, and for each line that it copies.
@@ -132,11 +131,11 @@ class Producers:
     @contextmanager
     def _steps(self, run: StepRun, stop: Value) -> Iterator[Index]:
         """A loop, before which go the look-ups that all its steps share."""
-        trace, indices = current(), self._indices
+        indices = self._indices
         with when(indices.below(run.first, run.stop)):
             with loop(indices.index(run.first), stop.to(DType.I32)) as counter:
                 yield indices.bind("step", counter, self._stages.most)
-            trace.statements += hoisted(expect(trace.statements.pop(), ir.For))
+            hoist_from_loop()
 
     def _request(
         self,

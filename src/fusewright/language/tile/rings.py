@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index, weighted_sum
 from fusewright.core.layout import Layout, make_layout
-from fusewright.kernel.ir import SWIZZLE_UNIT
 from fusewright.language.control import Variable, all_of, when
 from fusewright.language.copies import PlainBox, TileTransfer, Transfer, copy_async, copy_tensor
 from fusewright.language.indices import IndexEmitter
 from fusewright.language.memory import Array, shared
 from fusewright.language.tile.shared_tiles import SharedTile, TileShape, flipped
+from fusewright.language.tile.shares import TileShares
 from fusewright.language.tile.staging import Leaf, StagedTile, box_height
 from fusewright.language.tile.tensor import Tensor
 from fusewright.language.tile.tiled_copy import CopyAtom
@@ -59,11 +58,10 @@ class Ring:
         self._buffers = 0 if staging.is_direct else sample.buffers
         if self._buffers:
             self._computed = declare("computed", staging.shape, self._buffers)
-        shape = staging.shape
-        self._width = math.gcd(SWIZZLE_UNIT // shape.dtype.bytes, shape.depth)
-        self._turns = -(-shape.outer * shape.depth // (self._width * trace.threads))
-        holds = not staging.leaves and self._turns <= sample.held
-        self.held = [Variable.unset(shape.dtype, self._width) for _ in range(self._turns * holds)]
+        self._shares = shares = TileShares(staging, trace.threads)
+        turns = shares.turns if not staging.leaves and shares.vectors <= sample.held else 0
+        (count, width), dtype = shares.loads, staging.shape.dtype
+        self.held = [[Variable.unset(dtype, width) for _ in range(count)] for _ in range(turns)]
 
     @property
     def _thread(self) -> Index:
@@ -105,29 +103,25 @@ class Ring:
 
     def hold(self, tile: StagedTile, step: Index) -> None:
         """Loads a tile that goes through registers, for the next `receive`."""
-        for number, variable in enumerate(self.held):
-            variable.set(self._lazy(tile, step).read(*self._share(number), self._width))
+        for number, kept in enumerate(self.held):
+            loaded = self._shares.load(tile, self._lazy(tile, step).read, number)
+            for variable, vector in zip(kept, loaded, strict=True):
+                variable.set(vector)
 
     def receive(self, tile: StagedTile, step: Index) -> SharedTile | LazyTile:
         """A step's tile, once its copies have arrived."""
-        shape, indices = self.sample.staging.shape, self._indices
+        shape, indices, shares = self.sample.staging.shape, self._indices, self._shares
         if self.sample.staging.is_direct:
             return shape.slot(self._arrays[0], self.slot(step))
         if not self._buffers:
             return self._lazy(tile, step)
         result = shape.slot(self._computed, step % self._buffers)
-
-        def write(turn: Index | int, value: Callable[[Index, Index], Value]) -> None:
-            number, place = self._thread + turn * self._threads, self._share(turn)
-            with when(indices.below(number, shape.outer * shape.depth // self._width)):
-                result.write(*place, value(*place))
-
-        for number, variable in enumerate(self.held):
-            write(number, lambda *_, kept=variable: kept.get())
+        for number, kept in enumerate(self.held):
+            shares.store(result, number, lambda kept=kept: [each.get() for each in kept])
         if not self.held:
-            read, turn = self._lazy(tile, step).read, indices.axis("turn", self._turns)
+            read, turn = self._lazy(tile, step).read, indices.axis("turn", shares.turns)
             with indices.loop(turn, unroll=2):
-                write(turn.index, lambda outer, depth: read(outer, depth, self._width))
+                shares.store(result, turn.index, lambda: shares.load(tile, read, turn.index))
         return result
 
     def tensor(self, step: Index) -> Tensor:
@@ -147,14 +141,6 @@ class Ring:
         }
         read = functools.partial(source.read, tile.corner, staged)
         return LazyTile(shape.dtype, (shape.outer, shape.depth), read)
-
-    def _share(self, turn: Index | int) -> tuple[Index, Index]:
-        """Where this thread's nth vector of a computed tile is. Neighbours take near inputs."""
-        source, shape = self.sample.staging.source, self.sample.staging.shape
-        number, in_line = self._thread + turn * self._threads, shape.depth // self._width
-        if source.jumps(source.outer) <= source.jumps(source.depth) != 0:
-            return number % shape.outer, number // shape.outer % in_line * self._width
-        return number // in_line % shape.outer, number % in_line * self._width
 
     def _copy_runs(
         self, tile: StagedTile, leaf: Leaf, array: Array, first: Index, is_due: Value | bool

@@ -13,13 +13,15 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.core.layout import Layout, make_layout
 from fusewright.core.swizzle import Swizzle, swizzled
-from fusewright.kernel.atom import fma_atom, run_in
+from fusewright.kernel.atom import MmaAtom, fma_atom, run_in
 from fusewright.kernel.ir import (
     BOX_ALIGNMENT,
     SWIZZLE_ROW,
     SWIZZLE_ROWS,
     SWIZZLE_UNIT,
     SWIZZLE_WIDTHS,
+    TRANSPOSED_BYTES,
+    TRANSPOSED_COLUMNS,
 )
 from fusewright.language.indices import IndexEmitter
 from fusewright.language.memory import Array
@@ -31,6 +33,8 @@ WarpAccess = tuple[int, Callable[[int], int]]  # a vector's length, and each lan
 
 _BANK_BYTES = 4
 LONGEST_BOX = 256
+# A thread that turns a block has so many lines of it, and so many neighbours share those lines.
+TURNED_DEPTH, TURNING_LANES = 4, 8
 
 
 def flipped(flip: bool, a: T, b: T) -> tuple[T, T]:
@@ -116,8 +120,13 @@ class TileShape:
         alignment = BOX_ALIGNMENT // dtype.bytes
         return TileShape(dtype, outer, depth, transposed, pitch, alignment=alignment)
 
-    def suited_to(self, chip: Chip) -> TileShape:
-        return self if chip.matrix_loads or chip.lanes == 1 else _for_plain_loads(self, chip)
+    def suited_to(
+        self, chip: Chip, reader: MmaAtom | None = None, *, is_turned: bool = False
+    ) -> TileShape:
+        """By default, its reader is the chip's usual atom. Threads may write it turned."""
+        if chip.matrix_loads or chip.lanes == 1:
+            return self
+        return _for_plain_loads(self, chip, reader, is_turned)
 
     @property
     def lines(self) -> int:
@@ -174,12 +183,15 @@ class TileShape:
 
 
 @functools.lru_cache(maxsize=1024)
-def _for_plain_loads(shape: TileShape, chip: Chip) -> TileShape:
+def _for_plain_loads(
+    shape: TileShape, chip: Chip, reader: MmaAtom | None, is_turned: bool
+) -> TileShape:
     """Without ldmatrix, the swizzle must suit the atom's lanes, whichever way they read a tile."""
     dtype, length = shape.dtype, shape.length
     pitch = shape.pitch if length & length - 1 else length
     atoms = (each.warp for each in chip.atoms if each.operand is dtype)
-    atom = min(atoms, key=lambda each: (each.m, -each.k), default=fma_atom(dtype, chip.lanes))
+    usual = min(atoms, key=lambda each: (each.m, -each.k), default=fma_atom(dtype, chip.lanes))
+    atom = reader if reader and reader.operand.bits == dtype.bits else usual
     width = math.gcd(SWIZZLE_UNIT // dtype.bytes, length)
     accesses: list[WarpAccess] = [
         (run_in(atom.a, atom.m), lambda n: atom.a(n, 0) % atom.m * pitch + atom.a(n, 0) // atom.m),
@@ -189,6 +201,23 @@ def _for_plain_loads(shape: TileShape, chip: Chip) -> TileShape:
         (width, lambda n: n * pitch),
         (1, lambda n: n // pitch * width * pitch + n % pitch),
     ]
+    if is_turned:
+
+        def in_blocks(across: int) -> WarpAccess:
+            side = TURNING_LANES
+            return TURNED_DEPTH, lambda n: n % side * across * pitch + n // side * TURNED_DEPTH
+
+        accesses[1:] = (in_blocks(width >> n) for n in range(width.bit_length() - 1))
+    elif chip.transposing_loads and dtype.bits <= 16 and not atom.is_fma:
+        run, columns = TRANSPOSED_BYTES // dtype.bytes, TRANSPOSED_COLUMNS
+
+        def named(lane: int) -> int:
+            line, along = divmod(lane % columns * run, columns)
+            k, row = divmod(atom.a(lane - lane % columns, 0), atom.m)
+            return (k + line) * pitch + row + along
+
+        accesses[1] = run, named
+        accesses[:2] = flipped(shape.transposed, *accesses[:2])
     swizzles = spreading(accesses, dtype, shape.lines * pitch, chip)
     return replace(shape, pitch=pitch, swizzles=swizzles)
 

@@ -21,7 +21,7 @@ from fusewright.core.strides import clamped, is_nonnegative
 from fusewright.core.strides import span as span_of
 from fusewright.language.memory import Array
 from fusewright.language.tile.shared_tiles import SharedTile
-from fusewright.language.values import Value
+from fusewright.language.values import Value, join
 
 Point = Mapping[Axis, Index]
 Staged = Mapping["Fetch", SharedTile]
@@ -160,3 +160,7 @@ class TileFunction(ABC):
 
         Some of its loads may be `staged`, as tiles with the same corner.
         """
+
+    def read_down(self, corner: Point, outer: Index, depth: Index, width: int) -> Value:
+        """A vector along the outer mode."""
+        return join([self.read(corner, {}, outer + n, depth, 1) for n in range(width)])

@@ -8,6 +8,7 @@ on the way out of shared memory.
 from __future__ import annotations
 
 import copy
+import math
 from dataclasses import dataclass, replace
 
 from fusewright.core.dtypes import DType
@@ -16,9 +17,10 @@ from fusewright.core.index import Index
 from fusewright.core.strides import is_nonnegative
 from fusewright.core.widths import fits_int32
 from fusewright.errors import KernelError
+from fusewright.kernel.atom import MmaAtom
 from fusewright.kernel.ir import SWIZZLE_ROW, SWIZZLE_ROWS, SWIZZLE_UNIT, SWIZZLE_WIDTHS
 from fusewright.language.tile.pixels import pixel_box
-from fusewright.language.tile.shared_tiles import LONGEST_BOX, TileShape, flipped
+from fusewright.language.tile.shared_tiles import LONGEST_BOX, TURNED_DEPTH, TileShape, flipped
 from fusewright.language.tile.sources import Box, Fetch, Obstacle, Point, TileFunction
 from fusewright.language.tile.tiled_copy import CopyAtom
 from fusewright.target.chip import Chip
@@ -44,7 +46,8 @@ class Staging:
     `transposes` says whether their reader can take lines that run along the outer mode. The lines
     of a `dense` tile have no gaps, so that a layout can describe it. One that is not `swizzled` is
     row-major, for a reader whose warps each take a run of one line. With `im2col`, TMA may also
-    gather a tile from the pixels under a sliding window. Its lines are cut into `row_bytes`.
+    gather a tile from the pixels under a sliding window. Its lines are cut into `row_bytes`, and
+    its swizzle suits the `reader`.
     """
 
     ROWS = SWIZZLE_WIDTHS  # TMA and wgmma take lines that are multiples of so many bytes
@@ -62,16 +65,38 @@ class Staging:
         swizzled: bool = True,
         im2col: bool = False,
         row_bytes: int = SWIZZLE_ROW,
+        reader: MmaAtom | None = None,
     ) -> None:
         self._row = row_bytes
         self.source, self._chip, self._wanted, self._dense = source, chip, atom, dense
         self._swizzled, self._im2col = swizzled, im2col and swizzled and chip.bulk_copy
+        self._reader = reader
         self.shape = self._shape(source.dtype, extents, False)
         self.leaves: list[Leaf] = []
         self.is_direct = False  # the one leaf is the tile
-        if atom is CopyAtom.VECTOR:
-            return
-        reasons = []
+        if atom is not CopyAtom.VECTOR:
+            self._find_leaves(transposes)
+        # Where threads load runs along the outer mode, and turn them in registers: their length.
+        self.across = 1 if self.leaves or chip.matrix_loads or not swizzled else self._run_across()
+        if self.across > 1:
+            self.shape = self.shape.suited_to(chip, reader, is_turned=True)
+
+    def _run_across(self) -> int:
+        source, shape = self.source, self.shape
+        loads = [x for x in source.fetches if {source.outer, source.depth} <= x.offset.free]
+        if (
+            not loads
+            or any(x.has_runs(source.depth, 2) for x in loads)
+            or shape.depth % TURNED_DEPTH
+        ):
+            return 1
+        run = math.gcd(SWIZZLE_UNIT // shape.dtype.bytes, shape.outer)
+        while run > 1 and not all(each.has_runs(source.outer, run) for each in loads):
+            run //= 2
+        return run
+
+    def _find_leaves(self, transposes: bool) -> None:
+        source, atom, reasons = self.source, self._wanted, []
 
         def takes(fetch: Fetch, transposes: bool, sharings: tuple[int, ...]) -> bool:
             try:
@@ -112,7 +137,8 @@ class Staging:
     def _shape(self, dtype: DType, extents: tuple[int, int], transposed: bool) -> TileShape:
         chip = self._chip
         if self._swizzled:
-            return TileShape.of(dtype, *extents, transposed, self._dense, self._row).suited_to(chip)
+            shape = TileShape.of(dtype, *extents, transposed, self._dense, self._row)
+            return shape.suited_to(chip, self._reader)
         shape = TileShape.plain(dtype, *extents, transposed)
         if chip.async_copy_in_order:  # only whole warps copy
             return replace(shape, alignment=chip.lanes * chip.vector_bytes // dtype.bytes)

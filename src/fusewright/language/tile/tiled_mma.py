@@ -14,6 +14,7 @@ from fusewright.core.layout import Layout
 from fusewright.core.scalar import Op
 from fusewright.kernel import ir
 from fusewright.kernel.atom import MmaAtom, ScaledAtom, WgmmaAtom, fma_atom
+from fusewright.kernel.regrouping import RegroupedAtom
 from fusewright.language.indices import IndexEmitter, thread_index
 from fusewright.language.matrices import await_wgmma, mma, scaled_mma, wgmma
 from fusewright.language.threads import lane, lane_read, lane_reduce
@@ -28,6 +29,7 @@ from fusewright.language.tile.tf32 import to_tf32
 from fusewright.language.tile.tiled_copy import extents
 from fusewright.language.tracer import current, error, expect, require
 from fusewright.language.values import Value, compute, fold, join, spread
+from fusewright.target.chip import Family
 
 _Atom = MmaAtom | WgmmaAtom | ScaledAtom
 
@@ -53,16 +55,17 @@ class TiledMma:
         if not isinstance(atom, _Atom):
             atom = _best_atom(atom if isinstance(atom, tuple) else (atom, atom), grid)
         offered = *trace.chip.atoms, *trace.chip.group_atoms, *trace.chip.scaled_atoms
-        require(atom.warp.is_fma or atom in offered, atom.name)
+        real = atom.instruction if isinstance(atom, RegroupedAtom) else atom
+        require(atom.warp.is_fma or real in offered, atom.name)
         grid = grid or _default_grid(atom, count)
         if isinstance(atom, WgmmaAtom) and not _forms_groups(atom, grid):
             raise error(f"{atom.name} needs runs of {atom.warps} warps along m, unlike {grid}")
         self.atom, self.warps = atom, grid
-        self._warp_atom = atom.warp
+        self._warp_atom, self._real = atom.warp, real.warp
         self._together: list[ir.Wgmma] | None = None
         self._exchanged = None  # the instruction that takes B first, and so gives the transpose
-        if isinstance(atom, MmaAtom) and atom.warp is not atom:
-            alike = (each for each in trace.chip.atoms if (each.m, each.k) == (atom.m, atom.k))
+        if isinstance(real, MmaAtom) and real.warp is not real:
+            alike = (each for each in trace.chip.atoms if (each.m, each.k) == (real.m, real.k))
             self._exchanged = next(each for each in alike if each.operands == atom.operands[::-1])
         seen = [in_bytes(atom, n) if isinstance(atom, ScaledAtom) else atom.warp for n in (0, 1)]
         self._a, self._b, self._c = map(Partition, "ABC", [*seen, atom.warp], [grid] * 3)
@@ -98,8 +101,9 @@ class TiledMma:
     def make_fragment_C(self, shape: tuple[int, int], dtype: DType | None = None) -> Tensor:
         """An accumulator of zeros. One of another type can take scaled partial sums."""
         count, bands, atoms = sizes = self._c.fragment_shape(shape)
-        # wgmma updates a whole band of rows in place.
-        registers = Registers(dtype or self._warp_atom.accumulator, math.prod(sizes), count * atoms)
+        # wgmma updates a whole band of rows in place. On AMD a variable takes adjacent registers.
+        chunk = count if current().chip.family is Family.AMD else count * atoms
+        registers = Registers(dtype or self._warp_atom.accumulator, math.prod(sizes), chunk)
         return Tensor(registers, Layout((count, bands, atoms), (1, count * atoms, count)))
 
     def load_A(self, tile: Tensor) -> Value:
@@ -275,12 +279,18 @@ class TiledMma:
             for band in range(a.count):
                 (left,) = load(a, [band], step)
                 own = slice(band, None, a.count)
-                sums[own] = map(self._instruction, [left] * b.count, rights, sums[own])
+                sums[own] = self._band(left, rights, sums[own])
         c.store(join(sums))
 
+    def _band(self, left: Value, rights: Sequence[Value], sums: list[Value]) -> list[Value]:
+        """No instruction needs the result of the one before."""
+        count = self._warp_atom.k // self._real.k
+        for a, *bs in zip(*(_cut(each, count) for each in (left, *rights)), strict=True):
+            sums = [*map(self._instruction, [a] * len(bs), bs, sums)]
+        return sums
+
     def _instruction(self, a: Value, b: Value, c: Value) -> Value:
-        atom = self._warp_atom
-        return mma(self._exchanged, b, a, c) if self._exchanged else mma(atom, a, b, c)
+        return mma(self._exchanged, b, a, c) if self._exchanged else mma(self._real, a, b, c)
 
     def _multiply_scaled(
         self,
@@ -331,6 +341,11 @@ class TiledMma:
         else:
             self._together += products
         return None
+
+
+def _cut(vector: Value, count: int) -> list[Value]:
+    length = vector.width // count
+    return [vector[n * length : (n + 1) * length] for n in range(count)] if count > 1 else [vector]
 
 
 def _best_atom(operands: tuple[DType, DType], grid: Layout | None) -> MmaAtom | WgmmaAtom:

@@ -164,7 +164,7 @@ class _Counter:
             case ir.Arrive():
                 self._odds[result] = 1 / statement.expected
                 scope.wait(Tally.LOAD_WAIT, 2)
-            case ir.LoadMatrices():
+            case ir.LoadMatrices() | ir.LoadTransposed():
                 scope.issue(Tally.ACCESS, 1)
                 scope.issue(Tally.WAVEFRONT, result.type.width * result.type.dtype.bytes / 4)
             case ir.LaneRead() | ir.LaneReduce():

@@ -49,7 +49,7 @@ def _steering(statement: ir.Statement) -> tuple[Held | None, ...]:
             return (statement.going,)
         case ir.For():
             return statement.start, statement.stop
-        case ir.Load() | ir.Store() | ir.Atomic() | ir.LoadMatrices():
+        case ir.Load() | ir.Store() | ir.Atomic() | ir.LoadMatrices() | ir.LoadTransposed():
             return (statement.offset,)
         case ir.AsyncCopy():
             return statement.transfer.start, statement.transfer.to, statement.valid

@@ -58,9 +58,12 @@ def transposes(atom: Atom | ScaledAtom, chip: Chip) -> bool:
     """Whether it is well fed from a tile whose lines run across K."""
     if isinstance(atom, WgmmaAtom):
         return atom.transposes
-    atom = atom.warp
+    if isinstance(atom, ScaledAtom):
+        return False
     if atom.is_fma:
         return atom not in chip.atoms  # which are packed dot products along K
+    if chip.transposing_loads:
+        return atom.operand.bits <= 16
     return chip.matrix_loads and (atom.operand.bits == 16 or atom.is_tf32)
 
 

@@ -20,7 +20,14 @@ from fusewright.fusion.nest import Nest
 from fusewright.schedule.bands import visible_tiles
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.gpu.atoms import Atom
-from fusewright.schedule.gpu.attention_feeds import GROUP, Feed, ProducerFeed, SelfFeed, Stagings
+from fusewright.schedule.gpu.attention_feeds import (
+    GROUP,
+    Feed,
+    ProducerFeed,
+    SelfFeed,
+    Stagings,
+    readers,
+)
 from fusewright.schedule.gpu.attention_order import Rota, paired, snaked
 from fusewright.schedule.gpu.attention_results import store_results
 from fusewright.schedule.gpu.epilogue import TileStore
@@ -28,10 +35,10 @@ from fusewright.schedule.gpu.key_splits import WIDTH, Parts
 from fusewright.schedule.gpu.operands import Operand
 from fusewright.schedule.gpu.order import by_chiplet
 from fusewright.schedule.gpu.score_parts import ScoreParts
-from fusewright.schedule.gpu.scores import Scores, line_bytes
+from fusewright.schedule.gpu.scores import Scores, line_bytes, spanned_rows
 from fusewright.schedule.gpu.softmax import RowSums, Softmax
 from fusewright.schedule.loops import hoist
-from fusewright.target.chip import Chip
+from fusewright.target.chip import Chip, Family
 
 _ZERO = Index.of(0)
 _USUAL_KEYS = 1024  # where data says how many there are
@@ -43,12 +50,12 @@ class Groundwork:
     """What is slow to find, so that the configs of one attention share it."""
 
     parts: ScoreParts
-    stagings: dict[tuple[int, int], Stagings] = field(default_factory=dict)  # by rows and keys
+    stagings: dict[tuple[int, int, bool], Stagings] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class TiledAttention:
-    warps: int  # each has one band of rows
+    warps: int
     keys: int  # in a step
     stages: int
     splits: int  # blocks that share the keys of a tile of queries
@@ -65,6 +72,8 @@ class TiledAttention:
     takes_turns: bool = False  # its warpgroups, at starting their products
     is_paired: bool = False  # long tiles with short ones, a few heads at a time
     query_stages: int = 1
+    bands: int = 1  # of rows, for each warp
+    held: int = 0  # the most vectors of a tile that a thread loads a step ahead
 
     @property
     def threads(self) -> int:
@@ -72,7 +81,7 @@ class TiledAttention:
 
     @property
     def rows(self) -> int:
-        return self.warps * self.atom.warp.m
+        return self.warps * self.bands * self.atom.warp.m
 
     @property
     def columns(self) -> int:
@@ -110,25 +119,39 @@ class TiledAttention:
         return -(-self.usual_steps * likely(self.tiles) // slots)
 
     @property
+    def is_on_matrix_cores(self) -> bool:
+        """Of an AMD chip. Its epilogue then takes the memory of its steps."""
+        return self.chip.family is Family.AMD and not self.atom.warp.is_fma
+
+    @property
+    def loads_queries(self) -> bool:
+        """Straight into the registers that hold them."""
+        return self.holds_queries and self.is_on_matrix_cores
+
+    @property
     def stagings(self) -> Stagings:
-        if (tile := (self.rows, self.keys)) not in self.staged.stagings:
-            self.staged.stagings[tile] = Stagings.of(
-                self.staged.parts, self.atom, self.chip, (*tile, self.columns)
+        if (key := (self.rows, self.keys, self.loads_queries)) not in self.staged.stagings:
+            shape = self.rows, self.keys, self.columns
+            self.staged.stagings[key] = Stagings.of(
+                self.staged.parts, self.atom, self.chip, shape, self.loads_queries
             )
-        found = self.staged.stagings[tile]
+        found = self.staged.stagings[key]
         return found if self.stages_masks else found._replace(masks=())
 
     @property
     def shared_bytes(self) -> int:
         # Where the result's layout is not the operand's, weights go through shared memory.
-        atom, stagings = self.atom.warp, self.stagings
-        total = 0 if atom.feeds_itself else self.rows * self.keys * atom.operand.bytes
+        atom, stagings = readers(self.atom, self.chip)[1].warp, self.stagings
+        total = 0 if atom.feeds_itself else self.warps * atom.m * self.keys * atom.operand.bytes
         total += self.query_stages * sum(each.stage_bytes for each in stagings.queries)
         total += self.stages * sum(each.stage_bytes for each in stagings.of_a_step)
-        for each in stagings.every:
-            total += 128 * (1 + self.is_persistent) + (0 if each.is_direct else each.shape.bytes)
-        lines = line_bytes(self.staged.parts, atom.m, self.keys, self.chip.lanes)
-        return total + self.warps * (lang.TiledMma.scratch_bytes(atom) + 256 + lines)
+        staged = stagings.of_a_step if self.loads_queries else stagings.every
+        total += sum(each.shape.bytes for each in staged if not each.is_direct)
+        rows = spanned_rows(self.rows, self.warps, atom.m)
+        total += self.warps * line_bytes(self.staged.parts, rows, self.keys, self.chip.lanes)
+        ending = self.warps * (lang.TiledMma.scratch_bytes(atom) + 256 * self.bands)
+        ending += 128 * (1 + self.is_persistent) * len(staged)
+        return max(total, ending) if self.is_on_matrix_cores else total + ending
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
         kernel = AttentionKernel(self, emitter)
@@ -148,7 +171,8 @@ class _Tile:
 class AttentionKernel:
     def __init__(self, config: TiledAttention, emitter: Emitter) -> None:
         self.config, self.emitter, found = config, emitter, config.attention
-        self.mma = lang.TiledMma(config.atom, (config.warps, 1))
+        atoms = readers(config.atom, config.chip)
+        self._scorer, self.mma = (lang.TiledMma(each, (config.warps, 1)) for each in atoms)
         self.key_tiles = 1 if config.is_single else -(-found.key.size // config.keys)
         most = config.steps(greatest)
         shared = max(-(-most // config.splits), min(config.least_share + _MEETING_STEPS, most))
@@ -185,6 +209,8 @@ class AttentionKernel:
             lambda step: self._first_key(tile, emitter.index_of(step)),
             self.most_steps if found.band.least_max is None else greatest(self.key_tiles),
             config.stages,
+            held=config.held,
+            loads_queries=config.loads_queries,
         )
         edges = (index_value(each.base) for each in (*found.band.firsts, *found.band.lasts))
         is_early = config.is_decoding and all(map(frame.may_read, tensors(*edges)))
@@ -205,6 +231,8 @@ class AttentionKernel:
         with emitter.when(is_busy):
             pv, state = self._attend(feed, tile, split)
             rows = state.finish(pv)
+            if config.is_on_matrix_cores:
+                lang.overlay_shared()
             if config.splits == 1:
                 store_results(tile.results, self.mma, pv, rows)
                 return
@@ -379,9 +407,9 @@ class AttentionKernel:
         tiles = feed.queries()
         if not self.config.holds_queries:
             return tiles
-        fragments = [self.mma.make_fragment_A(each.extents) for each in tiles]
+        fragments = [self._scorer.make_fragment_A(each.extents) for each in tiles]
         for fragment, each in zip(fragments, tiles, strict=True):
-            fragment.store(self.mma.load_A(each))
+            fragment.store(self._scorer.load_A(each))
         feed.release("queries", _ZERO)
         return fragments
 
@@ -389,7 +417,7 @@ class AttentionKernel:
         config, dots = self.config, []
         for left, right, (depth, _) in zip(queries, keys, config.attention.dots, strict=True):
             dots.append(self.mma.make_fragment_C((config.rows, config.keys)))
-            self.mma.gemm(dots[-1], left, right, accumulate=False, depth=depth.size)
+            self._scorer.gemm(dots[-1], left, right, accumulate=False, depth=depth.size)
         return dots
 
     def _narrow(self, weights: lang.Value) -> lang.Value:

@@ -13,6 +13,7 @@ from fusewright.errors import KernelError
 from fusewright.fusion.attention import Attention
 from fusewright.fusion.expr import lookups, tensors
 from fusewright.kernel.atom import WgmmaAtom
+from fusewright.schedule.gpu import attention_waves
 from fusewright.schedule.gpu.atoms import choose_atom, float32_atom
 from fusewright.schedule.gpu.attention import Groundwork, TiledAttention
 from fusewright.schedule.gpu.attention_feeds import GROUP
@@ -45,6 +46,7 @@ def attention_configs(
     plain = TiledAttention(1, 1, 1, 1, chip.chiplets, found, atom, chip, staged)
     # Wide heads fit into a small shared memory only with fewer keys in a step.
     lengths = ((32,), (16,), (8,)) if atom.warp.is_fma else ((64, 128), (32,), (16,))
+    lengths = ((64, 32), (16,)) if plain.is_on_matrix_cores else lengths
     for steps, stages_masks in itertools.product(lengths, (True, False)):
         if configs := list(_configs(replace(plain, stages_masks=stages_masks), steps)):
             configs += _persistent(plain)
@@ -64,18 +66,8 @@ def _configs(plain: TiledAttention, steps: Sequence[int]) -> Iterator[TiledAtten
     found, atom, chip = plain.attention, plain.atom, plain.chip
     warps = [n * atom.warps for n in (1, 2, 3)] if isinstance(atom, WgmmaAtom) else [1, 2, 4, 8]
     for count, keys, stages in itertools.product(warps, steps, (2, 3, 1)):
-        config = replace(plain, warps=count, keys=keys, stages=stages)
-        if isinstance(atom, WgmmaAtom) and not config.stagings.values.shape.has_whole_rows:
-            continue  # wgmma reads whole swizzle rows
-        registers = _registers(config) + 48
-        by_registers = chip.registers // (config.threads * registers)
-        by_memory = (chip.shared_bytes + _RESERVED_BYTES) // (config.shared_bytes + _RESERVED_BYTES)
-        # Decoding has few warps to copy a step, and on AMD they then have no registers to spare.
-        is_tight = registers >= 256 or (config.is_decoding and not atom.warp.feeds_itself)
-        if min(by_registers, by_memory) and (not is_tight or keys < 128):
-            config = replace(
-                config, resident_blocks=min(by_registers, by_memory, 3 + config.is_decoding)
-            )
+        base = replace(plain, warps=count, keys=keys, stages=stages)
+        for config in (attention_waves.variants if base.is_on_matrix_cores else _resident)(base):
             most = min(chip.processors // likely(config.tiles), config.steps())
             # One sequence of a batch may be far longer than the others.
             is_uneven = (
@@ -85,6 +77,20 @@ def _configs(plain: TiledAttention, steps: Sequence[int]) -> Iterator[TiledAtten
             yield from (
                 replace(config, splits=n) for n in _SPLITS if least <= n <= max(most, least)
             )
+
+
+def _resident(config: TiledAttention) -> Iterator[TiledAttention]:
+    """With as many blocks as share an SM, if one fits."""
+    atom, chip = config.atom, config.chip
+    if isinstance(atom, WgmmaAtom) and not config.stagings.values.shape.has_whole_rows:
+        return  # wgmma reads whole swizzle rows
+    registers = _registers(config) + 48
+    by_registers = chip.registers // (config.threads * registers)
+    by_memory = (chip.shared_bytes + _RESERVED_BYTES) // (config.shared_bytes + _RESERVED_BYTES)
+    # Decoding has few warps to copy a step, which then have no registers to spare.
+    is_tight = registers >= 256 or (config.is_decoding and not atom.warp.feeds_itself)
+    if min(by_registers, by_memory) and (not is_tight or config.keys < 128):
+        yield replace(config, resident_blocks=min(by_registers, by_memory, 3 + config.is_decoding))
 
 
 def _persistent(plain: TiledAttention) -> Iterator[TiledAttention]:
@@ -180,6 +186,11 @@ def estimate(config: TiledAttention) -> AttentionEstimate:
         meeting=2500 + 40 * config.splits if config.splits > 1 else 0,
         is_single=config.is_single,
     )
+    if config.is_on_matrix_cores:
+        work = max(attention_waves.work(config), moved)
+        return replace(
+            rough, work=work, stalls=attention_waves.stalls(config), taper=_taper(config)
+        )
     if not isinstance(config.atom, WgmmaAtom) or likely(found.row.size) <= config.atom.warp.m:
         return rough
     # Fitted to an H100. A warpgroup's softmax overlaps the products of the others.

@@ -9,14 +9,22 @@ from fusewright import language as lang
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
 from fusewright.fusion.expr import Expr
+from fusewright.kernel.atom import MmaAtom
 from fusewright.schedule.gpu.atoms import Atom, as_operand, transposes
 from fusewright.schedule.gpu.epilogue import TileStore
 from fusewright.schedule.gpu.operands import Operand
 from fusewright.schedule.gpu.score_parts import ScoreParts
-from fusewright.target.chip import Chip
+from fusewright.target.chip import Chip, Family
 
 GROUP = 4  # warps of a warpgroup
 _PRODUCERS = 4  # warps: one for each pipeline
+
+
+def readers(atom: Atom, chip: Chip) -> tuple[Atom, Atom]:
+    """The atom as it makes scores, and as it takes their weights."""
+    if chip.family is Family.AMD and isinstance(atom, MmaAtom):
+        return lang.in_vectors(atom), lang.fed_by_results(atom)
+    return atom, atom
 
 
 class Stagings(NamedTuple):
@@ -26,13 +34,19 @@ class Stagings(NamedTuple):
     masks: Sequence[lang.Staging]  # dense loads in the scores
 
     @staticmethod
-    def of(parts: ScoreParts, atom: Atom, chip: Chip, shape: tuple[int, int, int]) -> Stagings:
+    def of(
+        parts: ScoreParts, atom: Atom, chip: Chip, shape: tuple[int, int, int], loads_queries: bool
+    ) -> Stagings:
         found, dtype, (rows, keys, columns) = parts.attention, atom.warp.operand, shape
-        flips = transposes(atom, chip)
+        flips, (scorer, weigher) = transposes(atom, chip), readers(atom, chip)
 
         def staging(value: Expr, outer: Axis, along: Axis, lines: int, length: int) -> lang.Staging:
             operand = Operand(as_operand(value, dtype), outer, along)
-            return lang.Staging(operand, (lines, length), chip, transposes=flips)
+            copy = lang.CopyAtom.VECTOR if loads_queries and outer is found.row else None
+            reader = (weigher if along is found.key else scorer).warp
+            return lang.Staging(
+                operand, (lines, length), chip, copy, transposes=flips, reader=reader
+            )
 
         def whole_rows(length: int, dtype: DType) -> int:
             row = lang.Staging.ROW_BYTES // dtype.bytes
@@ -62,17 +76,17 @@ class Stagings(NamedTuple):
     def every(self) -> list[lang.Staging]:
         return [*self.queries, *self.of_a_step]
 
-    def queries_at(self, results: TileStore) -> list[lang.StagedTile]:
-        return [each.at(results.point, results.corner[0], 0) for each in self.queries]
+    def queries_at(self, results: TileStore, **how: int) -> list[lang.StagedTile]:
+        return [each.at(results.point, results.corner[0], 0, **how) for each in self.queries]
 
-    def keys_at(self, results: TileStore, key: Index) -> list[lang.StagedTile]:
-        return [each.at(results.point, key, 0) for each in self.keys]
+    def keys_at(self, results: TileStore, key: Index, **how: int) -> list[lang.StagedTile]:
+        return [each.at(results.point, key, 0, **how) for each in self.keys]
 
     def masks_at(self, results: TileStore, key: Index) -> list[lang.StagedTile]:
         return [each.at(results.point, results.corner[0], key) for each in self.masks]
 
-    def values_at(self, results: TileStore, key: Index, lag: int = 0) -> list[lang.StagedTile]:
-        return [self.values.at(results.point, 0, key, lag=lag)]
+    def values_at(self, results: TileStore, key: Index, **how: int) -> list[lang.StagedTile]:
+        return [self.values.at(results.point, 0, key, **how)]
 
 
 class SelfFeed:
@@ -86,15 +100,21 @@ class SelfFeed:
         first_key: Callable[[lang.Value], Index],
         steps: int,
         stages: int,
+        *,
+        held: int,  # the most vectors of a tile that a thread loads a step ahead
+        loads_queries: bool,
     ) -> None:
         def tiles(step: lang.Value) -> list[lang.StagedTile]:
             key = first_key(step)
-            scored = *stagings.keys_at(results, key), *stagings.masks_at(results, key)
-            return [*scored, *stagings.values_at(results, key, lag=1)]
+            scored = *stagings.keys_at(results, key, held=held), *stagings.masks_at(results, key)
+            return [*scored, *stagings.values_at(results, key, lag=1, held=held)]
 
         self._dots, self._tiles = len(stagings.keys), tuple[Any, ...]()
         self._queries = lang.Pipeline(
-            lambda _: stagings.queries_at(results), 1, stages=1, starts=False
+            lambda _: stagings.queries_at(results, buffers=not loads_queries),
+            1,
+            stages=1,
+            starts=False,
         )
         self.steps = lang.Pipeline(tiles, steps, stages=stages, starts=False, refills=False)
 

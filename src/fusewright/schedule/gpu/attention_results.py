@@ -36,7 +36,7 @@ def store_results(
     match value:
         case e.Apply(_, Op.CAST, (wide,)) if wide.dtype.wide is DType.F32:
             value = wide  # rounded last, so that neighbours are packed at once
-    sums, count, own = pv.load(), pv.shape[0], dict[Index, list[int]]()
+    sums, count, own = pv.load(), pv.shape[0] * pv.shape[1], dict[Index, list[int]]()
     for number in range(pv.size):
         own.setdefault(mma.place(pv, number % count)[0], []).append(number)
     made: dict[int, lang.Value] = {}

@@ -14,6 +14,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import ScaledAtom
 from fusewright.schedule.emitter import Emitter
+from fusewright.schedule.gpu.deferred_steps import DeferredSteps
 from fusewright.schedule.gpu.epilogue import TileStore
 from fusewright.schedule.gpu.operands import Operand, copied_from
 from fusewright.schedule.gpu.order import by_chiplet
@@ -38,6 +39,8 @@ class TiledMatmul(MatmulTiling):
             return BlockScaledSteps if isinstance(product.atom, ScaledAtom) else GroupScaledSteps
         if is_promoted(product):
             return PromotedSteps
+        if product.is_deferred:
+            return DeferredSteps
         return WidenedSteps if product.is_narrow else PlainSteps
 
     def emit(self, nest: Nest, emitter: Emitter) -> None:
@@ -53,7 +56,7 @@ class _Tile(NamedTuple):
 class MatmulKernel:
     def __init__(self, config: TiledMatmul, emitter: Emitter) -> None:
         self.config, self.emitter, self.matmul = config, emitter, config.product.matmul
-        self.mma = lang.TiledMma(config.product.atom, config.shape.warps)
+        self.mma = lang.TiledMma(config.product.reader, config.shape.warps)
         self._extents = config.shape.rows, config.shape.columns
         self.options = {key: self._options(*key) for key in config.stagings}
         self.late = config.kind.is_late(config)
@@ -75,7 +78,7 @@ class MatmulKernel:
             lambda turn: self._steps(self._taken(turn)),
             scheduler=lang.TileScheduler(Index.of(config.tiles), Index.of(config.blocks())),
             producers=config.producers,
-            refills=False,
+            refills=config.product.is_deferred,
             **how,
         )
         self.pipeline.start(pause=self._pause)
@@ -139,7 +142,7 @@ class MatmulKernel:
         needed = *copied_from(staging), *product.deciders
         return {
             "buffers": config.buffers(side, staging),
-            "held": 0 if operand.jumps(operand.depth) else _MOST_HELD,
+            "held": 0 if operand.jumps(operand.depth) and staging.across == 1 else _MOST_HELD,
             "early": frame.chip.dependent_launch and all(map(frame.may_read, needed)),
             "streams": product.is_streamed and side == 0 and identical(config.grid[1], 1),
         }
@@ -189,6 +192,8 @@ class MatmulKernel:
 
     def _multiply(self, tile: _Tile, count: lang.Value | None) -> list[lang.Tensor]:
         config, mma, totals = self.config, self.mma, self._zeros()
+        if config.product.is_deferred:
+            lang.overlay_shared()
         lines = tile.results.keep_lines(self._extents)
         lines.load()
         if sum(each.size for each in totals) <= FEW_SUMS and config.splits == 1:

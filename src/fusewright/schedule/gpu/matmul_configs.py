@@ -14,7 +14,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
 from fusewright.kernel.atom import WgmmaAtom
-from fusewright.schedule.gpu import multiply_adds, wgmma_configs
+from fusewright.schedule.gpu import multiply_adds, wave_configs, wgmma_configs
 from fusewright.schedule.gpu.estimates import MatmulEstimate, StreamedEstimate
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.order import TileOrder
@@ -36,6 +36,7 @@ from fusewright.schedule.gpu.wgmma_estimate import WgmmaEstimate
 from fusewright.target.chip import Chip
 
 _LAYOUTS = (2, 1, 1), (2, 2, 1), (2, 2, 2), (4, 1, 2), (4, 2, 2), (2, 2, 4), (2, 4, 4)
+_FEW_COLUMNS = 64  # with more, waves that each read them all are bound by LDS
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32)
 
 
@@ -43,6 +44,8 @@ def matmul_configs(
     matmul: Matmul, nest: Nest, chip: Chip, kept: frozenset[e.Source] = frozenset()
 ) -> list[TiledMatmul]:
     streamed = streamed_product(matmul, nest, chip, kept)
+    if streamed and streamed.is_deferred and likely(streamed.matmul.column.size) > _FEW_COLUMNS:
+        return product_configs(replace(streamed, is_streamed=False))
     return (streamed and streamed_configs(streamed)) or product_configs(
         product_of(matmul, nest, chip)
     )
@@ -70,6 +73,8 @@ def _tiles(product: Product) -> Iterable[tuple[Shape, int]]:
         return multiply_adds.tiles(product)
     if isinstance(product.atom, WgmmaAtom):
         return wgmma_configs.tiles(product)
+    if product.is_deferred:
+        return wave_configs.tiles(product)
     row = lang.Staging.ROW_BYTES // product.atom.warp.operand.bytes
     return ((shape, row) for shape in shapes(product, _LAYOUTS))
 
@@ -118,6 +123,9 @@ def _variants(product: Product, shape: Shape, depth: int) -> Iterator[TiledMatmu
             continue
         steps, seen = -(-whole // splits), set()
         steps = max(steps, 2) if is_dynamic(base.steps) else steps
+        if product.is_deferred:
+            yield from wave_configs.variants(base, splits, steps)
+            continue
         if isinstance(product.atom, WgmmaAtom):
             for config in wgmma_configs.persistent(base, splits):
                 config.__dict__["stagings"] = base.stagings
@@ -144,6 +152,8 @@ def estimate(config: TiledMatmul) -> MatmulEstimate | StreamedEstimate | WgmmaEs
         return streamed_estimate(config)
     if config.product.atom.warp.is_fma:
         return multiply_adds.estimate(config)
+    if config.product.is_deferred:
+        return wave_configs.estimate(config)
     is_wgmma = isinstance(config.product.atom, WgmmaAtom)
     return wgmma_configs.estimate(config) if is_wgmma else _by_warps(config)
 

@@ -112,7 +112,14 @@ class Operand(lang.TileFunction):
     def read(
         self, corner: Point, staged: Mapping[Any, Any], outer: Index, depth: Index, width: int
     ) -> lang.Value:
-        depth += vector_index(width)
+        return self._vector(corner, staged, outer, depth + vector_index(width), width)
+
+    def read_down(self, corner: Point, outer: Index, depth: Index, width: int) -> lang.Value:
+        return self._vector(corner, {}, outer + vector_index(width), depth, width)
+
+    def _vector(
+        self, corner: Point, staged: Mapping[Any, Any], outer: Index, depth: Index, width: int
+    ) -> lang.Value:
         emitter, reads = Emitter.current(), dict[e.Expr, e.Expr]()
         for fetch, tile in staged.items():
             stages = Own(Role.TEMPORARY, tile.array.memory.name, tile.dtype, tile.array.memory.size)

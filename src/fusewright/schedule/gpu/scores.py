@@ -18,7 +18,7 @@ from fusewright.fusion.normal import ONE
 from fusewright.fusion.rewrite import rewrite
 from fusewright.schedule.gpu.epilogue import TileStore
 from fusewright.schedule.gpu.score_parts import ScoreParts, contracted
-from fusewright.schedule.gpu.softmax import in_any_lane
+from fusewright.schedule.gpu.softmax import in_any_lane, own_rows
 from fusewright.schedule.loops import evaluate, hoist
 from fusewright.schedule.vectors import vector_index
 
@@ -32,6 +32,11 @@ def line_bytes(parts: ScoreParts, rows: int, keys: int, lanes: int) -> int:
         lang.cdiv(keys + slope * rows, lanes) * lanes * _stored(part).bytes
         for part, slope in parts.lines.items()
     )
+
+
+def spanned_rows(rows: int, warps: int, height: int) -> int:
+    """From a warp's first row to its last. The warps take bands of that height in turn."""
+    return rows - (warps - 1) * height
 
 
 def _stored(part: e.Expr) -> DType:
@@ -55,9 +60,10 @@ class Scores:
     ) -> None:
         self._parts, self._staged, self._results, self._mma = parts, staged, results, mma
         self._found, self._emitter, self._keys = parts.attention, results.emitter, shape[1]
-        self.tile, self._rows = mma.make_fragment_C(shape), mma.atom.warp.m
+        self.tile, height = mma.make_fragment_C(shape), mma.atom.warp.m
         self._warp = self._emitter.thread // lang.chip().lanes
-        self._first_row = results.corner[0] + self._warp * self._rows
+        self._top, self._rows = self._warp * height, spanned_rows(shape[0], mma.warps.size, height)
+        self._first_row = results.corner[0] + self._top
         self._arrays = {
             part: lang.shared(
                 f"line{number}",
@@ -84,7 +90,7 @@ class Scores:
         self._ragged = {axis for load in loads for axis in axes if axis in load.free}
         self._direct = [x for x in parts.dense if x not in staged]
         # What a row loads is the same for all its keys.
-        for row in {mma.place(self.tile, n)[0]: 0 for n in range(self.tile.shape[0])}:
+        for row in own_rows(mma, self.tile):
             point = self._point(row, self._found.key.index)
             by_row = (x for x in loads if x.free <= {self._found.batch, self._found.row})
             hoist(self._emitter, [e.substitute(x, point) for x in by_row if not held_in(x)])
@@ -215,7 +221,8 @@ class Scores:
 
     def _tile_reader(self, tile: Any) -> _Pairs:
         atom, mma = self._mma.atom.warp, self._mma
-        if atom.feeds_itself and tile.dtype.bits == atom.operand.bits:
+        is_in_order = atom.feeds_itself and (self.tile.shape[1] == 1 or atom.k == atom.n)
+        if is_in_order and tile.dtype.bits == atom.operand.bits:
             whole = mma.load_A(tile)  # by ldmatrix, in an accumulator's order
             return lambda n: whole[n : n + 2].to(tile.dtype.wide)
 
@@ -268,7 +275,7 @@ class Scores:
     def _from_line(self, part: e.Expr, number: int) -> lang.Value:
         (row, key), (_, other) = (self._mma.place(self.tile, number + n) for n in range(2))
         start = self._warp * self._length(part)
-        start += (self._last - row + self._warp * self._rows) * self._parts.lines[part]
+        start += (self._last - row + self._top) * self._parts.lines[part]
         runs = [(key, 2)] if other is key + 1 else [(key, 1), (other, 1)]
         pair = lang.join([self._emitter.load(self._arrays[part], start + at, n) for at, n in runs])
         if part in self._parts.places:

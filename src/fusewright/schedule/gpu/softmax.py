@@ -7,6 +7,7 @@ from functools import partial
 
 from fusewright import language as lang
 from fusewright.core.dtypes import DType
+from fusewright.core.index import Index
 from fusewright.core.scalar import Op
 from fusewright.fusion.attention import ROW_MAX, ROW_SUM
 from fusewright.schedule.loops import finite_or_zero
@@ -20,12 +21,17 @@ def power(score: lang.Value, rate: float | None) -> lang.Value:
     return lang.compute(Op.EXP2, score * (math.log2(math.e) * (rate or 1)))
 
 
+def own_rows(mma: lang.TiledMma, tile: lang.Tensor) -> list[Index]:
+    """Those of a lane's scores, in the block's tile."""
+    return list({mma.place(tile, n)[0]: 0 for n in range(tile.shape[0] * tile.shape[1])})
+
+
 class RowSums:
     """The state of attention with no rate, whose weights are its scores."""
 
     def __init__(self, mma: lang.TiledMma, tile: lang.Tensor) -> None:
         self._mma, self._tile = mma, tile
-        rows = len({mma.place(tile, n)[0] for n in range(tile.shape[0])})
+        rows = len(own_rows(mma, tile))
         self._filled = partial(lang.spread, dtype=DType.F32, width=rows)
         self._sum = lang.Variable(self._filled(0))  # this lane's part
         self.top = lang.Variable(self._filled(0))

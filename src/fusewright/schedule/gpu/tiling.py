@@ -22,7 +22,9 @@ from fusewright.schedule.gpu.narrow import NarrowOperand
 from fusewright.schedule.gpu.operands import Operand, copied_from
 from fusewright.schedule.gpu.order import TileOrder
 from fusewright.schedule.gpu.quantized.scales import Scaling
-from fusewright.target.chip import Chip
+from fusewright.target.chip import Chip, Family
+
+_ALIGNMENT = 1024  # of a swizzled array
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,17 @@ class Product:
             yield from ((side, part) for side, each in enumerate(pair) for part in each.parts)
         for tables in self.scaling.tables if self.scaling else ():
             yield from ((side, part) for side, each in enumerate(tables) for part in each)
+
+    @property
+    def is_deferred(self) -> bool:
+        """Whether its steps are `DeferredSteps`, and its epilogue takes its stages' memory."""
+        is_plain = not (self.atom.warp.is_fma or self.is_narrow or self.scaling)
+        return self.chip.family is Family.AMD and is_plain
+
+    @property
+    def reader(self) -> Atom:
+        """The atom as it takes its operands from tiles."""
+        return lang.in_vectors(self.atom) if self.is_deferred else self.atom
 
     @property
     def deciders(self) -> list[e.Source]:
@@ -144,6 +157,7 @@ class MatmulTiling:
                 swizzled=part.is_swizzled,
                 im2col=not self.product.is_streamed,
                 row_bytes=self.product.row_bytes,
+                reader=self.product.reader.warp,
             )
             for side, part in self.product.parts()
         }
@@ -171,17 +185,13 @@ class MatmulTiling:
 
     @property
     def shared_bytes(self) -> int:
-        rings = sum(
-            self.stages * each.stage_bytes + self.buffers(side, each) * each.shape.bytes + 128
-            for (side, _), each in self.stagings.items()
-        )
-        turned = 0 if self.product.lane_width else len(self.product.operands)
-        scratches = turned * math.prod(self.shape.warps)
-        lines = (
-            self.product.line_values * max(self.shape.rows, self.shape.columns) * DType.F32.bytes
-        )
-        return (
-            rings
-            + lines
-            + scratches * lang.TiledMma.scratch_bytes(self.product.atom, self.shape.columns)
-        )
+        product, stagings = self.product, self.stagings.items()
+        sizes = [self.stages * leaf.shape.bytes for _, each in stagings for leaf in each.leaves]
+        sizes += (self.buffers(side, each) * each.shape.bytes for (side, _), each in stagings)
+        turned = 0 if product.lane_width else len(product.operands) * math.prod(self.shape.warps)
+        lines = product.line_values * max(self.shape.rows, self.shape.columns) * DType.F32.bytes
+        scratch = lang.TiledMma.scratch_bytes(product.atom, self.shape.columns)
+        ending = lines + turned * scratch + 128 * len(stagings)
+        if product.is_deferred:
+            return max(sum(lang.cdiv(each, _ALIGNMENT) * _ALIGNMENT for each in sizes), ending)
+        return sum(sizes) + ending

@@ -8,6 +8,7 @@ from __future__ import annotations
 from fusewright.core.dtypes import DType
 from fusewright.kernel import ir
 from fusewright.kernel.ir import AtomicOp, Type
+from fusewright.kernel.uniformity import Scope, Uniformity
 from fusewright.target.amd import gcn
 from fusewright.target.amd.chips import ARCHITECTURES, Architecture
 from fusewright.target.llvm.builder import LlvmValue, Raw, Typed, listed
@@ -21,6 +22,28 @@ _OUT_OF_RANGE = 2**31
 def fits(memory: ir.Memory) -> bool:
     """Offsets have 32 bits, and half of them must be out of range."""
     return isinstance(memory, ir.Parameter) and memory.size * memory.dtype.bytes < _OUT_OF_RANGE
+
+
+def feeding_products(kernel: ir.Kernel) -> set[ir.Load]:
+    """The loads that move on with each trip of a loop of matrix instructions, and differ by lane.
+
+    A buffer's offset takes one register and one addition, where an address takes two of each.
+    """
+    loads: set[ir.Load] = set()
+    for loop in (each for each in ir.walk(kernel.body) if isinstance(each, ir.For)):
+        if any(isinstance(each, ir.Mma) for each in loop.body):
+            moving = {loop.counter}
+            for each in ir.walk(loop.body):
+                if isinstance(each, ir.Producer) and not moving.isdisjoint(
+                    ir.held_in(each, ir.Ssa)
+                ):
+                    moving.add(each.result)
+                    loads |= {each} if isinstance(each, ir.Load) else set()
+    loads = {x for x in loads if fits(x.memory) and x.offset.type.width == 1 and not x.mask}
+    if not loads:
+        return loads
+    uniformity = Uniformity(kernel)
+    return {load for load in loads if uniformity.of(load.offset) is Scope.THREAD}
 
 
 def atomic_name(atomic: ir.Atomic, architecture: Architecture) -> str | None:

@@ -44,6 +44,7 @@ class Architecture:
     float8: tuple[DType, ...] = ()  # the flavour that it converts and multiplies
     packed_dots: tuple[DType, ...] = ()
     copy_bytes: tuple[int, ...] = ()  # the sizes of a lane's copy from global memory to LDS
+    transposing_loads: bool = False  # of 64 bits, from LDS
 
     @property
     def is_cdna(self) -> bool:
@@ -76,6 +77,7 @@ class Architecture:
             vector_bytes=16,
             arithmetic_bytes=4,
             shared_bytes=self.lds_kib * 1024,
+            pooled_shared_bytes=self.processor_lds_kib * 1024,
             banks=self.banks,
             registers=SIMDS * self.simd_registers * self.lanes,
             thread_registers=self.thread_registers,
@@ -85,6 +87,7 @@ class Architecture:
             scaled_atoms=self.scaled_atoms,
             packed_dots=self.packed_dots,
             buffer_accesses=True,
+            transposing_loads=self.transposing_loads,
             async_copy=bool(self.copy_bytes),
             async_copy_bytes=self.copy_bytes,
             async_copy_in_order=self.is_cdna,
@@ -135,6 +138,7 @@ _MI355X = replace(
     float8=atoms.OCP,
     packed_dots=(DType.F16, DType.BF16),
     copy_bytes=(4, 16),
+    transposing_loads=True,
 )
 _RX_7900_XTX = Architecture(
     "gfx1100",

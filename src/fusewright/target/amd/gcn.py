@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
+
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.kernel.ir import (
@@ -13,6 +15,7 @@ from fusewright.kernel.ir import (
     Load,
     Statement,
     Store,
+    Type,
 )
 from fusewright.target.amd.chips import Isa
 
@@ -32,7 +35,6 @@ RECIPROCAL = "llvm.amdgcn.rcp"  # within 1 ulp
 QUICK_FUNCTIONS = {op: f"llvm.{op.value}" for op in (Op.EXP, Op.LOG, Op.SQRT, Op.SIN, Op.COS)}
 FROM_FLOAT8_PAIR = "llvm.amdgcn.cvt.pk.f32.{type}"
 TO_FLOAT8_PAIR = "llvm.amdgcn.cvt.pk.{type}.f32"
-PACKED_DOTS = {DType.F16: "llvm.amdgcn.fdot2", DType.BF16: "llvm.amdgcn.fdot2.f32.bf16"}
 
 READ_LANE = "llvm.amdgcn.readlane"
 READ_FIRST_LANE = "llvm.amdgcn.readfirstlane"
@@ -45,6 +47,11 @@ DPP = "llvm.amdgcn.update.dpp"
 # Each pairs a lane with one in the other half of its group of 2, 4, 8 and 16.
 DPP_PARTNERS = 0b10_11_00_01, 0b01_00_11_10, 0x141, 0x140
 DPP_BROADCASTS = 0x142, 0x143  # on CDNA: lane 15 to the next row, and lane 31 to the last two
+
+TRANSPOSING_LOADS = {  # by the bits of an element, with the type that each gives
+    8: ("llvm.amdgcn.ds.read.tr8.b64", Type(DType.I32, 2)),
+    16: ("llvm.amdgcn.ds.read.tr16.b64", Type(DType.I16, 4)),
+}
 
 MAKE_BUFFER = "llvm.amdgcn.make.buffer.rsrc.p8.p1"
 BUFFER_LOAD = "llvm.amdgcn.raw.ptr.buffer.load"
@@ -72,6 +79,8 @@ CROSSINGS = {  # a bit for each kind of instruction that may cross it
     Crossing.ARITHMETIC: 0x002 | 0x004 | 0x400,  # vector, scalar and transcendental
     Crossing.MEMORY: 0x070 | 0x380,  # vector memory and LDS, reads and writes
 }
+SCHEDULING_GROUP = "llvm.amdgcn.sched.group.barrier"
+USE = "llvm.fake.use"  # it makes no instruction
 WAIT = "llvm.amdgcn.s.waitcnt"
 WAIT_FOR_ASYNC = "llvm.amdgcn.s.wait.asynccnt"
 WAIT_FOR_TENSORS = "llvm.amdgcn.s.wait.tensorcnt"
@@ -109,6 +118,14 @@ CACHE_BITS: dict[Isa, dict[type[Statement], dict[Cache, int]]] = {
         Atomic: dict.fromkeys(Cache, _SCOPE_DEV) | {Cache.STREAM: _SCOPE_DEV | _TH_ATOMIC_NT},
     },
 }
+
+
+class InstructionKind(IntEnum):
+    """The kinds of instruction that a `SCHEDULING_GROUP` takes."""
+
+    MATRIX = 0x008
+    GLOBAL_READ = 0x020
+    LDS_WRITE = 0x200
 
 
 def cdna_wait(*, memory: int = MOST_PENDING, lds: int = 15) -> int:

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from fusewright.errors import KernelError
 from fusewright.kernel import ir
-from fusewright.target.amd import barriers, buffers, copies, gcn, lanes, products
+from fusewright.target.amd import (
+    barriers,
+    buffers,
+    copies,
+    gcn,
+    interleaving,
+    lanes,
+    products,
+    variables,
+)
 from fusewright.target.amd.arithmetic import AmdArithmetic
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.amd.guards import guards
@@ -29,7 +38,9 @@ class AmdLowering(GpuLowering):
         self.builder.rare_function = "alwaysinline"  # a call would need scratch memory
         self._barriers = barriers.Barriers(self.builder, kernel, architecture)
         self._copies = copies.Copies(self, architecture)
+        self.variables.update(variables.packed_slots(self.builder, kernel))
         self._guards = guards(kernel, architecture) if chip.buffer_accesses else set()
+        self._by_buffer = buffers.feeding_products(kernel) if chip.buffer_accesses else set()
         self._valid: LlvmValue | None = None  # the condition of the guard that is being lowered
         self.thread = self.special_register(ir.Coordinate.THREAD)
         if kernel.threads > kernel.lanes:
@@ -66,7 +77,9 @@ class AmdLowering(GpuLowering):
         return pointers + [scalar.typed for scalar in self.scalars.values()]
 
     def lower(self, body: ir.Body) -> None:
-        for statement in body:
+        for place, statement in enumerate(body):
+            if isinstance(statement, ir.SchedulingBarrier):
+                interleaving.arrange(self, body[:place], self._guards)
             if isinstance(statement, ir.If) and statement in self._guards:
                 self._valid = self.values[statement.condition]
                 super().lower(statement.then)
@@ -78,7 +91,9 @@ class AmdLowering(GpuLowering):
         return buffers.BufferAccess(self, access.memory, access.offset, self._valid)
 
     def load(self, load: ir.Load, type: ir.Type) -> LlvmValue:
-        return self._buffer(load).load(load, type) if self._valid else super().load(load, type)
+        if self._valid or load in self._by_buffer:
+            return self._buffer(load).load(load, type)
+        return super().load(load, type)
 
     def store(self, store: ir.Store, value: LlvmValue) -> None:
         if self._valid:
@@ -135,8 +150,16 @@ class AmdLowering(GpuLowering):
                 return lanes.read(values[value], values[lane])
             case ir.LaneReduce(op=op, value=value, lanes=group):
                 return lanes.reduce(architecture, self.arithmetic, op, values[value], group)
+            case ir.LoadTransposed(memory=memory, offset=offset) if self.chip.transposing_loads:
+                name, type = gcn.TRANSPOSING_LOADS[memory.dtype.bits]
+                call = f"call {spell(type)} @{name}({self.address(memory, offset).typed})"
+                return self.builder.define(type, call + self._copies.lds_notes).view(memory.dtype)
             case ir.Mma(atom=atom, a=a, b=b, c=c):
-                return products.mma(architecture, atom, values[a], values[b], values[c])
+                total = products.mma(architecture, atom, values[a], values[b], values[c])
+                if not (architecture.is_cdna or atom.is_fma):
+                    # Or LLVM sinks it to the branch that stores it, and spills its operands.
+                    self.builder.emit(f"call void (...) @{gcn.USE}({total.typed})")
+                return total
             case ir.ScaledMma(atom=scaled) if scaled in self.chip.scaled_atoms:
                 return products.scaled_mma(architecture, definition, values)
             case ir.Dot2(a=a, b=b, c=c) if a.type.dtype in self.chip.packed_dots:
