@@ -15,6 +15,7 @@ from fusewright.frontend.onnx.model import OnnxModel
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
 from fusewright.lang import CopyAtom
+from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from tests.models import real_models, workloads
@@ -30,7 +31,7 @@ from tests.support.graph_runner import (
     statements,
 )
 from tests.support.planning_only import weightless
-from tests.support.sweeps import AMD_CHIPS
+from tests.support.sweeps import AMD_CHIPS, sweep
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
 WIDE_LOAD = re.compile(r"(global|buffer)_load_(\w+_)?(dwordx4|b128)|tensor_load_to_lds")
@@ -66,6 +67,7 @@ def attention(heads, length, dtype=F16):
     return s.graph(b.matmul(shares, v)), s.feeds
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("spelling", ["qmoe", "standard"])
 def test_the_real_expert_layer_is_three_lean_kernels(spelling, chip):
     made = codes(weightless(workloads.moe, spelling), chip)
@@ -86,12 +88,14 @@ def distilgpt2():
     return OnnxModel(real_models.distilgpt2_f16_random()).graph({})
 
 
+@pytest.mark.parametrize("chip", sweep(ARCHITECTURES, quick=["gfx942"]), indirect=True)
 def test_distilgpt2_compiles_to_matrix_instructions(chip):
     products = [c for c in codes(distilgpt2(), chip) if c.name.startswith(("matmul", "attention"))]
     assert len(products) >= 6
     assert all(MATRIX_INSTRUCTION.search(code.assembly) for code in products)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(
     "build",
     [
@@ -110,12 +114,14 @@ def test_a_small_workload_is_right(build, chip):
     assert oracle.mismatch(got, oracle.expected(model, feeds)) is None
 
 
+@pytest.mark.parametrize("chip", sweep(ARCHITECTURES, quick=["gfx1201"]), indirect=True)
 def test_a_tiny_gpt2_is_right(chip):
     path, feeds = real_models.tiny_gpt2(), real_models.tiny_gpt2_feeds()
     got = fw.compile(path, chip.name, simulate=True).run(feeds)
     assert oracle.mismatch(got, oracle.expected(path, feeds)) is None
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
 def test_any_config_of_a_product_and_of_attention_is_right(dtype, chip):
     pick = random.Random(chip.name + str(dtype)).choice
@@ -123,6 +129,7 @@ def test_any_config_of_a_product_and_of_attention_is_right(dtype, chip):
     check_config(*attention(1, 150, dtype), chip, pick)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("storage", [DType.I8, DType.U8, DType.F8E4M3], ids=str)
 def test_bytes_multiply_right_whatever_the_chips_own_flavour(storage, chip):
     s, dtype = Sketch(), F32 if storage.is_float else DType.I32

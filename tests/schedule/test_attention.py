@@ -85,6 +85,7 @@ def only_attention(graph):
     return find_attention(group.nest)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_each_spelling_is_one_kernel(spelling, target):
     graph, feeds = attention(spelling)

@@ -35,6 +35,7 @@ from tests.support.graph_runner import (
     only_launch,
     statements,
 )
+from tests.support.sweeps import sweep
 
 F16, BF16, F32 = DType.F16, DType.BF16, DType.F32
 CHIPS = [SM_90, SM_80, named_chip("gfx942"), named_chip("gfx1100")]
@@ -141,7 +142,13 @@ def wide_heads(rows, pages, dtype=F16):
     return s.graph(CausalAttention(0.04).over_caches(q, k, v, starts)), s.feeds
 
 
-@pytest.mark.parametrize("name", ["sm_90", "sm_80", "gfx942", "gfx1100", "x86-64-v3"])
+@pytest.mark.parametrize(
+    "name",
+    sweep(
+        ["sm_90", "sm_80", "gfx942", "gfx1100", "x86-64-v3"],
+        quick=["sm_90", "gfx1100", "x86-64-v3"],
+    ),
+)
 def test_a_head_of_512_over_pages_stores_no_scores(name):
     chip = named_chip(name)
     for rows in (1, 64):
@@ -160,6 +167,7 @@ def test_gates_several_dots_and_the_row_state_may_be_persistent_too():
     check_config(graph, s.feeds, SMALL_GPU, persistent(8))
 
 
+@pytest.mark.each_once
 @on_each_chip
 @pytest.mark.parametrize("mask", list(MASKS)[3:])
 def test_masks_and_biases_are_right(mask, chip):

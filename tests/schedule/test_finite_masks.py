@@ -54,6 +54,7 @@ def test_a_row_of_left_padding_weighs_all_keys_alike(dtype, fill, target):
     np.testing.assert_allclose(y[1, 5].astype(np.float32), mean, atol=2e-3)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("chip", [SM_90, SM_80, named_chip("gfx942")], ids=lambda chip: chip.name)
 @pytest.mark.parametrize("seed", range(4))
 def test_every_config_goes_past_the_band(seed, chip):
@@ -79,6 +80,7 @@ def test_scores_may_be_as_large_as_the_mask(spelling, fill, target):
     check(graph, s.feeds, target)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("spelling", ["padded", "added"])
 def test_rows_with_a_key_still_skip_tiles(spelling, target):
     s = Sketch(F32)
