@@ -57,6 +57,7 @@ def assembly(graph, chip=SM_90):
     return generate([only_launch(graph, chip).kernel], chip)[0].assembly
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("dtype", [F16, BF16, F32, DType.F64], ids=str)
 @pytest.mark.parametrize(
     ("sizes", "options"),
@@ -78,6 +79,7 @@ def test_batches_broadcast(target):
     s.check(target, b.matmul(s.input(2, 1, 40, 64), s.input(3, 64, 48)))
 
 
+@pytest.mark.each_once
 @CHIPS
 @pytest.mark.parametrize("seed", range(12))
 def test_every_config_is_right(seed, chip):
