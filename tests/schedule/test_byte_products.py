@@ -185,6 +185,15 @@ def test_wgmma_sums_at_most_128_products_of_fp8():
     assert all(len(each.products) <= 4 and each.products[0].overwrites for each in batches)
 
 
+def test_a_large_fp8_product_takes_the_widest_tile_and_spills_nothing():
+    s = Sketch(F8)
+    a, w = (s.unfed(8192, 8192).cast(F32) for _ in "aw")
+    graph = s.graph(b.matmul(a, b.transpose(w, [1, 0])).cast(F16))
+    (config,) = configs(graph)
+    assert config.shape.rows * config.shape.columns == 128 * 256 and config.producers
+    assert not count(machine_code(graph), "STL")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("depth", [128, 8192, 65536])
 def test_the_error_of_an_fp8_sum_does_not_grow_with_its_depth(depth):

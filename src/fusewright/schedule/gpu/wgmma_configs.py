@@ -108,7 +108,8 @@ def persistent(base: TiledMatmul, splits: int) -> Iterator[TiledMatmul]:
 
 def estimate(config: TiledMatmul) -> WgmmaEstimate:
     product, shape = config.product, config.shape
-    fit = wgmma_estimate.INTERLEAVED_FIT if product.lane_width else wgmma_estimate.FIT
+    of_bytes = wgmma_estimate.INTERLEAVED_FIT if product.lane_width else wgmma_estimate.BYTE_FIT
+    fit = of_bytes if product.atom.warp.operand.bits == 8 else wgmma_estimate.FIT
     chip, stagings, dots = product.chip, config.stagings.values(), len(product.operands)
     depth = config.depth * product.atom.warp.operand.bytes / lang.Staging.ROW_BYTES
     groups, area = shape.warps[0] // 4, shape.rows * shape.columns

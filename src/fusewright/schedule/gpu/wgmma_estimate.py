@@ -55,6 +55,7 @@ INTERLEAVED_FIT = Fit(
     roles=205,
     meeting=4480,
 )
+BYTE_FIT = INTERLEAVED_FIT._replace(element=FIT.element, patch=FIT.patch)  # and for the others
 
 
 @dataclass(frozen=True)
