@@ -30,6 +30,7 @@ from fusewright.fusion.sums import SHORT_LOOP, unwidened
 from fusewright.fusion.updates import copy_of, needs_snapshot, scattering, state_buffer, state_of
 from fusewright.graph import nodes as g
 from fusewright.graph.stretches import Stretch
+from fusewright.ops.quantized import CODES
 
 _LONGEST_RANKING = 1024  # candidates that every block can rank for itself
 _MOST_SHARED = 256  # nodes that kernel after kernel may inline again, which bounds compile time
@@ -286,6 +287,9 @@ def _is_good_attention(inliner: Inliner, pv: g.Node) -> bool:
 def _may_be_attention(stretch: Stretch) -> bool:
     if any(map(patches_of, (*stretch.dots, stretch.pv))):
         return False
+    is_quantised = any(node.dtype in CODES for node in stretch.nodes)
+    if is_quantised and all(fold.op is not Op.ADD for fold in stretch.folds):
+        return False  # an MLP, whose bounds only give a scale
     depth = max(dot.source.shape[-1] for dot in stretch.dots)
     if stretch.folds:
         return depth <= WIDEST_PAGED_HEAD

@@ -17,6 +17,7 @@ from fusewright.graph.gathers import reorders_columns
 from fusewright.ops.codes import codes_under
 
 LARGE = 16  # times a launch's cost: the terms of a product that pay for one more kernel
+_ON_A_GPU = 4  # the same, where each block of a product would quantise its operand
 _MANY_PIXELS = 64
 _FEW_OPERATIONS = 4
 
@@ -36,6 +37,8 @@ class ProductInputs:
             return node.operands[0], "a gather would take a matrix product apart"
         if vector := self._gathered_vector(node):
             return vector, "each row of a product would gather it"
+        if codes := self._computed_codes(node):
+            return codes, "a product would quantise it, tile by tile"
         return self._awkward_operand(node)
 
     def _reorders_codes(self, node: g.Node) -> bool:
@@ -99,6 +102,22 @@ class ProductInputs:
         is_large = node.size * sum(depths) > self._launch_cost
         return is_large and node.size > _MANY_PIXELS * max(x.size for x in loops) > max(depths)
 
+    def _computed_codes(self, node: g.Node) -> g.Node | None:
+        """A large product's codes, if they take more to make than a load and a change of sign."""
+        if not (isinstance(node, g.Reduce) and g.is_dot(node)) or node in self._inliner.attentions:
+            return None
+        least = _ON_A_GPU * self._launch_cost if self._on_gpu else self._least
+        if not node.source.size > least or patches_of(node):
+            return None
+        inliner, reads = self._inliner, [*cuts.broadcasts(self._inliner, node)]
+        for read in reads:
+            is_reused = self._on_gpu or _is_tiled(read, [x for x in reads if x is not read], node)
+            codes = codes_under(read) if is_reused else None
+            value = codes and codes in inliner.cone(read) and inliner.use(codes)
+            if value and not is_constant(value) and operations(value) > _FEW_OPERATIONS:
+                return codes
+        return None
+
     def _awkward_operand(self, node: g.Node) -> tuple[g.Node, str] | None:
         """A large product's factor that no copy could bring in whole vectors."""
         if not (isinstance(node, g.Reduce) and g.is_dot(node)) or node in self._inliner.attentions:
@@ -106,20 +125,11 @@ class ProductInputs:
         if not node.source.size > self._least or patches_of(node):
             return None
         values = {x: self._inliner.use(x.source) for x in cuts.broadcasts(self._inliner, node)}
-        tiled = [
-            x for x in values if _is_tiled(x, [each for each in values if each is not x], node)
-        ]
-        for read in (each for each in tiled if not self._inliner.loop_origins(each)):
-            codes = codes_under(read)
-            if (
-                codes
-                and _is_requantized(self._inliner.use(codes))
-                and codes in self._inliner.cone(read)
-            ):
-                return codes, "a product would quantise it, tile by tile"
         if sum(bool(e.lookups(each)) for each in values.values()) > 1:
             return None  # the rows of a grouped product are gathered where they are used
-        for read, value in ((each, values[each]) for each in tiled):
+        for read, value in values.items():
+            if not _is_tiled(read, [each for each in values if each is not read], node):
+                continue
             if _is_scattered(value):
                 return read.source, "a product would gather it, tile by tile"
             if _is_combined(value) and not self._inliner.loop_origins(read):
@@ -149,11 +159,6 @@ def _is_combined(value: e.Expr) -> bool:
     loads = [each for each in nodes if isinstance(each, e.Element)]
     is_wide = all(x.dtype.is_float and x.dtype.bits >= value.dtype.bits for x in loads)
     return is_wide and sum(not each.tensor.is_constant for each in loads) > 1
-
-
-def _is_requantized(value: e.Expr) -> bool:
-    """Whether it is codes that take more to make than a load and a change of sign."""
-    return not is_constant(value) and operations(value) > _FEW_OPERATIONS
 
 
 def _is_square(total: g.Node) -> bool:
