@@ -81,6 +81,7 @@ def test_channels_stay_last_from_the_first_convolution_to_the_last(network, is_l
     assert sum(each.reason == COPY for each in found) == (not is_last)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("network", NETWORKS)
 @pytest.mark.parametrize("chip", ["cpu", "sm_90", "gfx942", "gfx1100"])
 def test_results(network, chip):

@@ -79,6 +79,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(("rows", "keys", "dtype"), [(70, 150, F16), (1, 700, F16), (33, 45, F32)])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_it_is_one_kernel(layer, rows, keys, dtype, target):

@@ -6,6 +6,7 @@ from fusewright import passes
 from fusewright.schedule.generic import choice
 from tests.models.random_graphs import RandomGraph
 from tests.support.graph_runner import SM_80, SMALL_GPU, WIDE_WARPS
+from tests.support.sweeps import sweep
 
 BATCHES, BATCH = range(4), 20
 
@@ -15,12 +16,12 @@ def problems(target, first, steps=None):
     return {seed: problem for seed, problem in found.items() if problem}
 
 
-@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("batch", sweep(BATCHES, quick=[0, 1]))
 def test_on_each_target(target, batch):
     assert not problems(target, batch * BATCH)
 
 
-@pytest.mark.parametrize("batch", BATCHES[:3])
+@pytest.mark.parametrize("batch", sweep(BATCHES[:3], quick=[0]))
 @pytest.mark.parametrize(
     ("chip", "first"),
     [(SM_80, 1000), (WIDE_WARPS, 2000), (SMALL_GPU, 3000)],
@@ -30,6 +31,7 @@ def test_on_other_chips(chip, first, batch):
     assert not problems(chip, first + batch * BATCH)
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("target", [{"target": "cpu"}, SMALL_GPU], ids=["cpu", "simulator"])
 @pytest.mark.parametrize("launch_cost", [0, 1 << 30])
 def test_whatever_the_costs_are(target, launch_cost, monkeypatch):

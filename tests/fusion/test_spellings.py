@@ -18,6 +18,7 @@ from fusewright.ops import grouping
 from fusewright.ops.quantized import dequantize_blocks, unpack
 from fusewright.tools.tolerance import mismatch
 from tests.support.graph_runner import SM_90, Sketch, run
+from tests.support.sweeps import sweep
 
 
 def exp(x):
@@ -219,18 +220,20 @@ def kinds(graph, chip):
     return [launch.kernel.name.partition("_")[0] for launch in launches]
 
 
+@pytest.mark.parametrize("seeds", sweep([SEEDS[:1], SEEDS[1:]], quick=[SEEDS[:1]]), ids=str)
 @pytest.mark.parametrize(("layer", "small", "large", "variant"), LAYERS)
-def test_the_kinds_of_kernel_do_not_change(layer, small, large, variant):
+def test_the_kinds_of_kernel_do_not_change(layer, small, large, variant, seeds):
     want = kinds(written(layer, large, variant, None)[0], SM_90)
     if layer != "experts":
         assert want == [{"attention": "attention", "norm": "reduction"}[layer]]
     else:
         assert want.count("matvec" if large == 1 else "matmul") == 2
-    for seed in SEEDS:
+    for seed in seeds:
         seed = f"{variant} {seed}"
         assert kinds(written(layer, large, variant, seed)[0], SM_90) == want, seed
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize(("layer", "small", "large", "variant"), LAYERS)
 def test_nor_do_the_results(layer, small, large, variant, target):
     want = evaluate(*written(layer, small, variant, None))
