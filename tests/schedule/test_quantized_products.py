@@ -129,7 +129,7 @@ def test_experts_on_a_gpu(case, tokens):
 
 @pytest.mark.parametrize("activations", [INT8, OFFSET, MXFP8, MXFP4])
 def test_an_expert_layer_stores_codes_and_one_activation(activations):
-    graph = import_graph(*experts(MXFP4, activations, 512, 8, 2, 640, 512))
+    graph = import_graph(*experts(MXFP4, activations, 512, 8, 2, 512, 512))
     tiled = [each for each in groups(graph) if isinstance(each, Group) and each.algorithm.matmul]
     assert [len(each.algorithm.matmul.dots) for each in tiled] == [2, 1]
     for each in tiled:
@@ -187,6 +187,13 @@ def test_the_cpu_is_right(case):
 
 def test_activations_that_the_model_leaves_alone_stay_in_16_bits():
     assert_uses(passes.plan(import_graph(*dense(INT4, None, 64, 1024, 1024)), SM_90), r"f16\.f16")
+
+
+@pytest.mark.parametrize(("tokens", "kind"), [(1, "Matvec"), (9, "producers=1")])
+@pytest.mark.usefixtures("small_layers_count")
+def test_e2m1_weights_of_a_float16_model_stay_packed(tokens, kind, plans):
+    checked(dense(MXFP4, None, tokens, 72, 256), small("sm_90"))
+    assert kind in plans[0].launches[0].config and len(plans[0].setup) == 2
 
 
 def test_fnuz_halves_keep_every_code():

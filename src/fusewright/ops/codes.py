@@ -12,7 +12,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
-from fusewright.graph.nodes import Map, Node, Read, Reduce, is_dot, underlying
+from fusewright.graph.nodes import Constant, Map, Node, Read, Reduce, is_dot, underlying
 from fusewright.ops.quantized import CODES, dequantize, e2m1, from_steps, quantize, sign_extended
 
 INTEGERS = (DType.I4, DType.U4, DType.I2, DType.U2)
@@ -63,6 +63,9 @@ def _unlabelled(x: Proxy) -> Proxy:
     match x.node:
         case Map(op=Op.BITCAST, arguments=(Map(op=Op.AND, arguments=(fields, _)),)):
             return Proxy(fields)
+        case Constant(value=value) if x.dtype in INTEGERS:
+            dtype = field_type(x.dtype)
+            return Proxy(replace(x.node, dtype=dtype, value=value.astype(dtype.numpy)))
     return _low_bits(x.bitcast(DType.U8), x.dtype)
 
 

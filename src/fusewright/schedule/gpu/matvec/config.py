@@ -106,8 +106,8 @@ def _of_codes(contraction: Contraction) -> Contraction | None:
     """
     terms, column = [], contraction.column
     for term in contraction.terms:
-        matrix = coded_factor(product(term.matrix, term.reduce.dtype.wide), column)
         vector = coded_factor(term.vector, column)
+        matrix = vector and coded_factor(product(term.matrix, term.reduce.dtype.wide), column)
         if not (matrix and vector) or vector.group < GROUP:
             return None
         outer = *term.outer, *matrix.gains, *vector.gains, *vector.scales

@@ -125,6 +125,14 @@ def form_of(matrix: Sequence[e.Expr], column: Axis, operand: DType, group: int) 
     fine = [factor for factor in matrix if factor not in scales]
     if not fine:
         return None
+    numbers = [each.number for each in scales if isinstance(each, e.Const)]
+    if (
+        len(fine) == 1
+        and (found := e2m1_in(fine[0], column))
+        and math.prod(numbers) * found[1] == 1
+    ):
+        others = tuple(each for each in scales if not isinstance(each, e.Const))
+        return Form(found[0], 4, 0, None, others, DType.F4E2M1)
     if len(fine) == 1 and (form := _coded(fine[0], column, operand, group)):
         offsets = form.offsets and (*form.offsets, *scales)
         return replace(form, scales=(*form.scales, *scales), offsets=offsets)
@@ -157,6 +165,11 @@ def _coded(value: e.Expr, column: Axis, operand: DType, group: int) -> Form | No
             dtype is DType.BF16 or _is_float8(source)
         ):
             return within(source) if source.dtype.wide is DType.F32 else None
+        # One product by a float16 is the same in either type.
+        case e.Apply(DType.F16, Op.CAST, (source,)) if operand is DType.F16:
+            form = within(source) if source.dtype is DType.F32 else None
+            is_same = form and not form.offsets and [x.dtype for x in form.scales] == [operand]
+            return form if is_same else None
         case e.Apply(dtype, Op.SUB | Op.ADD, (scaled, offset)) if dtype.is_float:
             form = within(scaled) if shared_by(offset, column, group) else None
             first, *others = factors(offset)
