@@ -11,14 +11,15 @@ from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.sums import factors
-from fusewright.graph.builder import placeholder
+from fusewright.graph.builder import matmul, placeholder, transpose
 from fusewright.graph.reference import evaluate
-from fusewright.ops.quantized import from_steps
+from fusewright.ops.quantized import dequantize, from_steps, unpack
 from fusewright.target.chips import named_chip
 from fusewright.tools.analysis.judging import Outcome, judge
 from tests.models import qdq
 from tests.models.qdq import QdqBuilder
 from tests.support import onnx_runner, oracle
+from tests.support.graph_runner import Sketch
 from tests.support.one_plan import OnePlan
 
 CHIPS = "sm_90", "gfx942", "x86-64-v3"
@@ -246,3 +247,13 @@ def test_a_convolution_of_few_filters_is_no_part_of_a_concatenation():
     y = b.op("Concat", x, x, b.conv(b.rounded(x), 16, 16, 3, 3, pads=[1] * 4), axis=1)
     nests = [each.algorithm.nest for each in groups(*b.done(y), "x86-64-v3")]
     assert [nest.size for nest in nests if nest.loops] == [16 * 80 * 80]
+
+
+def test_packed_weights_that_arrive_at_run_time_stay_packed():
+    s = Sketch(DType.F16)
+    codes = unpack(s.unfed(4096, 2048, dtype=DType.U8), 4, signed=True)
+    weights = transpose(dequantize(codes, s.unfed(4096, 1)), (1, 0))
+    assert (
+        len(passes.fused(s.graph(matmul(s.unfed(1, 4096), weights)), named_chip("sm_90")).groups)
+        == 1
+    )

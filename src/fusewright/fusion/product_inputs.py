@@ -114,7 +114,7 @@ class ProductInputs:
             is_reused = self._on_gpu or _is_tiled(read, [x for x in reads if x is not read], node)
             codes = codes_under(read) if is_reused else None
             value = codes and codes in inliner.cone(read) and inliner.use(codes)
-            if value and not is_constant(value) and operations(value) > _FEW_OPERATIONS:
+            if value and _is_requantized(value):
                 return codes
         return None
 
@@ -159,6 +159,12 @@ def _is_combined(value: e.Expr) -> bool:
     loads = [each for each in nodes if isinstance(each, e.Element)]
     is_wide = all(x.dtype.is_float and x.dtype.bits >= value.dtype.bits for x in loads)
     return is_wide and sum(not each.tensor.is_constant for each in loads) > 1
+
+
+def _is_requantized(codes: e.Expr) -> bool:
+    """Not so those that are only unpacked, which travel best as they lie."""
+    is_made = len(e.tensors(codes)) > 1 or any(each.dtype.is_float for each in e.walk(codes))
+    return is_made and not is_constant(codes) and operations(codes) > _FEW_OPERATIONS
 
 
 def _is_square(total: g.Node) -> bool:
