@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from fusewright import lang
+from fusewright import lang, passes
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.graph import builder as b
@@ -135,6 +135,15 @@ def test_an_infinity_stays_in_its_windows_under_the_deepest_step():
     graph, feeds = layer(F16, (1, 12, 12, 64), 32, 3, residual=False)
     feeds["x0"][0, 6, 5] = np.inf
     check_config(graph, feeds, SMALL_GPU, lambda options: max(options, key=lambda x: x.depth))
+
+
+def test_weights_that_another_kernel_reads_are_not_stored_again():
+    s = Sketch()
+    table = b.constant(codes(s, I8, 256, 128))
+    product = b.matmul(s.unfed(512, 128, dtype=I8).cast(F32), b.transpose(table, [1, 0]).cast(F32))
+    rows = b.gather(table, s.unfed(5, dtype=DType.I64), 0)
+    launches = passes.plan(s.graph(product, rows), SM_90).launches
+    assert len({x for each in launches for x in each.arguments if x.is_constant}) == 1
 
 
 def test_a_short_sum_takes_a_short_step():

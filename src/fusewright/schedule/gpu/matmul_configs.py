@@ -47,7 +47,7 @@ def matmul_configs(
     if streamed and streamed.is_deferred and likely(streamed.matmul.column.size) > _FEW_COLUMNS:
         return product_configs(replace(streamed, is_streamed=False))
     return (streamed and streamed_configs(streamed)) or product_configs(
-        product_of(matmul, nest, chip)
+        product_of(matmul, nest, chip, kept)
     )
 
 

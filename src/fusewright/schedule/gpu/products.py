@@ -28,7 +28,7 @@ _LEAST_DEPTH = 512  # of dense weights that stream
 LONGEST_SUM = 1 << 15  # of float32 terms
 
 
-def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
+def product_of(matmul: Matmul, nest: Nest, chip: Chip, kept: frozenset[e.Source]) -> Product:
     product = _prepared(matmul, nest, chip)
     if product.atom.warp.is_fma:
         return multiply_adds.prepared(product)
@@ -41,7 +41,8 @@ def product_of(matmul: Matmul, nest: Nest, chip: Chip) -> Product:
     # Only the first operand can come from registers, so it should be the one that is computed.
     if left and not right and isinstance(product.atom, WgmmaAtom):
         product = _prepared(matmul.transposed, nest, chip)
-    return interleaved(product)
+    weights = e.tensors(*(right.value for _, right in product.operands))
+    return interleaved(product) if kept.isdisjoint(weights) else product
 
 
 def _atom(matmul: Matmul, nest: Nest, chip: Chip) -> Atom:
