@@ -77,6 +77,7 @@ PIXELS = {
 }
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("target", ["cramped", "simulated"])
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolutions(name, target):

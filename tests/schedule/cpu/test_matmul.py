@@ -75,6 +75,7 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("target", ["cramped", "simulated"])
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products(name, target):

@@ -67,6 +67,7 @@ def test_every_encoding(name, vectors):
     assert all(config.coded) == (name not in ("e4m3", "e5m2"))
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("name", ["q2", "q4_k", "q5_k", "q6_k", "nvfp4"])
 @pytest.mark.parametrize("chip", [ZEN3, AVX512, NEON], ids=["zen3", "avx512", "neon"])
 def test_other_chips_take_other_words(name, chip):

@@ -23,6 +23,7 @@ def varied(body, shapes, simulate, **weights):
     return program
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("simulate", [False, True])
 @pytest.mark.parametrize("pads", ["[0, 0, 0, 0]", "[1, 1, 1, 1]", "[0, 2, 0, 0]"])
 @pytest.mark.parametrize("stride", [1, 2, 3, 4])
