@@ -119,23 +119,28 @@ def theirs(model, samples, path, **options):
 
 
 _PER_CHANNEL = partial(theirs, per_channel=True)
-_PRODUCTS = partial(
-    _PER_CHANNEL, op_types_to_quantize=["MatMul"], extra_options={"MatMulConstBOnly": True}
-)
 _PERCENTILE = {"calibrate_method": quantization.CalibrationMethod.Percentile}
-QUANTIZERS = {
+_MATMULS = partial(_PER_CHANNEL, op_types_to_quantize=["MatMul"])
+_WEIGHTED = {"MatMulConstBOnly": True}
+_INPUTS = {**_WEIGHTED, "OpTypesToExcludeOutputQuantization": ["MatMul"]}
+FOR_ALL = {
     "fw-max": partial(ours, method="max"),
     "fw-percentile": partial(ours, method="percentile"),
     "fw-mse": partial(ours, method="mse"),
-    "fw-results": partial(ours, quantize_results=True),
     "fw-fp8": partial(ours, dtype="fp8"),
     "ort-default": theirs,
     "ort-channels": _PER_CHANNEL,
     "ort-channels-7bit": partial(_PER_CHANNEL, reduce_range=True),
-    "ort-channels-percentile": partial(_PER_CHANNEL, **_PERCENTILE),
-    "ort-matmuls": _PRODUCTS,
-    "ort-matmuls-percentile": partial(_PRODUCTS, **_PERCENTILE),
 }
+FOR_CONVOLUTIONS = {
+    "fw-results": partial(ours, quantize_results=True),
+    "ort-channels-percentile": partial(_PER_CHANNEL, **_PERCENTILE),  # which fails on a mask
+}
+FOR_TRANSFORMERS = {
+    "ort-matmuls": partial(_MATMULS, extra_options=_WEIGHTED),
+    "ort-matmul-inputs": partial(_MATMULS, extra_options=_INPUTS),
+}
+QUANTIZERS = FOR_ALL | FOR_CONVOLUTIONS | FOR_TRANSFORMERS
 
 
 def in_onnxruntime(path, is_exact=False):
@@ -157,8 +162,8 @@ RUNTIMES = {
     "fusewright": in_fusewright,
 }
 MODELS = {
-    "resnet50": (real_models.resnet50, images, judge_logits),
-    "minilm": (real_models.minilm, sentences, judge_embeddings),
+    "resnet50": (real_models.resnet50, images, judge_logits, FOR_CONVOLUTIONS),
+    "minilm": (real_models.minilm, sentences, judge_embeddings, FOR_TRANSFORMERS),
 }
 
 
@@ -173,13 +178,11 @@ def main():
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     for name in arguments.models:
-        make, gather, judge = MODELS[name]
+        make, gather, judge, own = MODELS[name]
         model, (samples, others) = make(), gather(arguments.folder)
         expected = np.concatenate([*map(in_onnxruntime(model), others)])
         print(f"{name}: calibrated on {len(samples)} feeds, judged on {len(others)}", flush=True)
-        for quantizer in arguments.quantizers:
-            if "matmuls" in quantizer and name != "minilm":
-                continue
+        for quantizer in filter((FOR_ALL | own).get, arguments.quantizers):
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(arguments.files or folder, f"{name}-{quantizer}.onnx")
                 if not path.exists():

@@ -69,9 +69,9 @@ def relative(found, expected):
 
 
 def loss(made, model, feeds, *, fused=False):
-    rewritten = in_onnxruntime(made, feeds, fused=True)  # which must run in any case
-    found = rewritten if fused else in_onnxruntime(made, feeds)
-    return relative(found, in_onnxruntime(model, feeds))
+    if any(each.dtype == np.int8 for each in constants(made).values()):
+        in_onnxruntime(made, feeds, fused=True)  # its integer kernels must take the model
+    return relative(in_onnxruntime(made, feeds, fused=fused), in_onnxruntime(model, feeds))
 
 
 def operators(model):

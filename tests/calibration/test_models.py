@@ -6,6 +6,9 @@ import pytest
 from onnx import parser
 
 import fusewright as fw
+from fusewright.calibration.opsets import with_opset
+from fusewright.calibration.reading import read_model
+from fusewright.errors import UnsupportedError
 from tests.calibration import qdq
 from tests.calibration.qdq import normal, quantized
 from tests.models.building import parsed
@@ -51,6 +54,25 @@ def test_an_old_opset_is_raised_and_keeps_its_meaning(dtype, opset):
     assert [each.version for each in made.opset_import] == [opset]
     assert qdq.operators(made)["Flatten"] == 1  # only that of the planes
     assert qdq.loss(made, model, feeds) < 0.05
+
+
+@pytest.mark.parametrize(
+    "node", ["Resize(x, $[1.0,1.0,0.6,0.5])", "Resize(x, $[1.0,1.0,1.4,3.0])", "Hardmax<axis=2>(x)"]
+)
+def test_what_onnxs_converter_would_change_is_mended(node):
+    model = parsed(f"(float[2,3,6,6] x) => (float[2,3,h,w] y) {{ y = {node} }}", opset=10)
+    converted, feeds = with_opset(read_model(model), 13).whole(), {"x": normal(2, 3, 6, 6)}
+    assert qdq.loss(converted, model, feeds) == 0
+
+
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [(10, "Resize(x, $[1.0,1.0,0.5,2.0])"), (18, "GroupNormalization<num_groups=1>(x, g, g)")],
+)
+def test_what_cannot_be_converted_is_refused(opset, node):
+    text = f"(float[2,3,6,6] x) => (float[2,3,h,w] y) {{ [old] y = {node} }}"
+    with pytest.raises(UnsupportedError, match=r"export it with opset 21 or later \('old'"):
+        fw.quantize(parsed(text, opset=opset, g=normal(1)), [], "fp8", target="cpu")
 
 
 def test_an_operator_that_onnxruntime_writes_in_an_old_opset_is_kept():

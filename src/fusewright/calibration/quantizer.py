@@ -16,9 +16,10 @@ from fusewright.calibration.codes import FORMATS, NARROW_OPSET
 from fusewright.calibration.editing import EditedModel, Wiring, label_of
 from fusewright.calibration.layers import WeightedLayer, fold_norms, layers_of
 from fusewright.calibration.means import ChannelMeans, is_correctable
+from fusewright.calibration.opsets import with_opset
 from fusewright.calibration.placement import place
 from fusewright.calibration.probes import Probes
-from fusewright.calibration.reading import read_model, with_opset
+from fusewright.calibration.reading import read_model
 from fusewright.calibration.rewriting import QdqWriter, Scaling
 from fusewright.calibration.samples import Sample, SampleRunner, about
 from fusewright.core.dtypes import DType
