@@ -17,11 +17,11 @@ from fusewright.core.index import ZERO, Index, unflatten
 from fusewright.core.scalar import Op
 from fusewright.fusion.convolutions import is_dense, patches_of
 from fusewright.fusion.product_inputs import LARGE
-from fusewright.fusion.quantized.forms import BYTES
 from fusewright.fusion.quantized.parameters import value_of
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
+from fusewright.ops.quantized import BYTES
 
 _VECTOR_BYTES, _LARGEST_SQUARE = 16, 64
 _MOST_GROWTH = 2.5  # of the sum
