@@ -62,7 +62,7 @@ def greater_loss(exact, ours, theirs):
     return None
 
 
-def compare(report, peer_model, model, feeds, judge=mismatch, *, turns, **options):
+def compare(report, peer_model, model, feeds, turns, judge=mismatch, **options):
     peer, start = onnx_runtime(peer_model, feeds), time.perf_counter()
     shapes = {name: value.shape for name, value in feeds.items()}
     program = fw.compile(model, "cpu", shapes=shapes, **options)
@@ -129,9 +129,9 @@ def main():
     print(f"{len(os.sched_getaffinity(0))} threads, ONNX Runtime {ort.__version__}")
     for name in arguments.suites:
         with report.attempt(name):
-            for title, *case in SUITES[name]():
+            for title, peer_model, model, feeds, *judge in SUITES[name]():
                 report.begin(title)
-                compare(report, *case, turns=arguments.turns, **options)
+                compare(report, peer_model, model, feeds, arguments.turns, *judge, **options)
     return report.close()
 
 

@@ -62,6 +62,12 @@ def test_a_wrong_result_or_an_error_fails_the_run_but_not_what_follows(module, c
     assert (printed.count("x ONNX Runtime"), printed.count("WRONG")) == (2, 1)
 
 
+def test_a_quantised_result_is_wrong_if_it_loses_more_than_the_peer_s(module):
+    exact, near, far, nan = ({"y": np.full(4, each)} for each in (0, 1, 2, np.nan))
+    judged = [module("cpu").greater_loss(exact, ours, near) for ours in (exact, near, far, nan)]
+    assert [bool(each) for each in judged] == [False, False, True, True]
+
+
 def test_weights_differ_within_a_model_and_are_the_same_in_the_next(module):
     weights = module("weights")
     folder = weights.WeightFolder()

@@ -176,8 +176,8 @@ class GuardedFactors(Factors):
                 self._add_widened(totals, depth + quad, tile, place + quad)
         with guard.steps(tile, _PAIRS) as (depth, _):
             each_step(depth, OCTET)
-            for quad in (0, QUAD):
-                self._add_short(totals, [depth + quad])
+            for first in (depth, depth + QUAD):
+                self._add_short(totals, [first])
         with guard.steps(tile, _FOURS) as (depth, _):
             each_step(depth, OCTET)
             self._add_short(totals, [depth, depth + QUAD])
