@@ -257,3 +257,10 @@ def test_packed_weights_that_arrive_at_run_time_stay_packed():
         len(passes.fused(s.graph(matmul(s.unfed(1, 4096), weights)), named_chip("sm_90")).groups)
         == 1
     )
+
+
+def test_nor_does_it_keep_the_sum_that_its_weights_zero_point_needs():
+    built = qdq.convolution(
+        QdqBuilder(**KINDS["all_with_zeros"]), (3, 64, 11, 41), filters=64, group=4
+    )
+    assert [len(each.algorithm.nest.loops) for each in groups(*built, "x86-64-v3")][-1] == 1

@@ -170,9 +170,10 @@ class Judge:
     def _spoiled_products(self, nest: Nest, repeated: Mapping[int, int]) -> list[tuple[int, str]]:
         """A large matrix product is worth a kernel that is shaped for it, and no work twice."""
         large = self._large_products(nest)
-        if nest.columns:  # a piece of a concatenation, say, whose few filters still want tiles
-            origins = (loop.origin for loop in long_sums(nest))
-            large += (o for o in origins if self._products.large_patches(self.inliner.order[o]))
+        sums = {loop.origin for loop in long_sums(nest)}
+        windows = {o for o in sums if self._products.large_patches(self.inliner.order[o])}
+        if nest.columns or windows != sums:  # few filters want tiles too, and nothing beside them
+            large += sorted(windows)
         if large and not find_matmul(nest):
             long = {loop.origin for loop in nest.loops if loop.axis.size > SHORT_LOOP}
             ordered = sorted(long, key=lambda origin: (origin in large, origin))
