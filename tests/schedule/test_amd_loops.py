@@ -81,6 +81,14 @@ def test_grouped_experts_look_their_tokens_up_before_the_loop(chip):
     assert used.occupancy >= 2 and not used.spills
 
 
+@pytest.mark.parametrize("chip", sweep(["gfx942", "gfx950"], quick=["gfx942"]))
+def test_int4_experts_widen_each_weight_with_few_instructions_and_look_nothing_up(chip):
+    loop, used = compiled(chip, "experts_int4")
+    work = loop.products / UNIT
+    assert {access_bytes(each) for each in loop.global_loads} == {16} and not used.spills
+    assert work / len(loop.lds_reads) > 2.6 and len(loop.other_vector) < 3 * work
+
+
 def product(dtype, rows, columns, depth, turned=(False, False)):
     s = Sketch(dtype)
 

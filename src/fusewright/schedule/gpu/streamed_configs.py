@@ -16,6 +16,7 @@ from fusewright.core.extents import likely
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Matmul
 from fusewright.kernel.atom import ScaledAtom, WgmmaAtom
+from fusewright.schedule.gpu import waves
 from fusewright.schedule.gpu.estimates import StreamedEstimate
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.narrow import NarrowOperand
@@ -23,6 +24,7 @@ from fusewright.schedule.gpu.order import TileOrder
 from fusewright.schedule.gpu.promoted_steps import PromotedSteps
 from fusewright.schedule.gpu.quantized.factors import GROUPS
 from fusewright.schedule.gpu.tiling import Product, Shape
+from fusewright.target.chip import Family
 
 _WIDTHS = (8, 16, 32, 48, 64, 96, 128, 192, 256)
 _SPLITS = (1, 2, 3, 4, 6, 8)
@@ -150,6 +152,8 @@ def streamed_estimate(config: TiledMatmul) -> StreamedEstimate:
     ]
     others = 46 * groups + sum(x.shape.bytes / 16 for x in stagings.values() if not x.is_direct)
     others += 120 * any(x.atom is not lang.CopyAtom.TILE for x in stagings.values())
+    if chip.family is Family.AMD:  # each wave reads all of the columns' tile
+        others += waves.lds_clocks(chip, shape.warps[0] * sizes[1], stagings.values())
     work = max(fragments * math.hypot(tensor, widening) + others, sum(sizes) / _CACHE_BYTES)
     alone = max(fragments / groups * (0.63 * tensor + widening) + 195, 3000 / config.stages)
     # A block that leaves room for others can fill its ring while the launch before still runs.

@@ -14,7 +14,7 @@ from fusewright.core.extents import likely, smaller
 from fusewright.fusion import expr as e
 from fusewright.fusion.matmul import Matmul
 from fusewright.fusion.nest import Nest
-from fusewright.kernel.atom import ScaledAtom, WgmmaAtom
+from fusewright.kernel.atom import MmaAtom, ScaledAtom, WgmmaAtom
 from fusewright.schedule.gpu.atoms import Atom, transposes
 from fusewright.schedule.gpu.epilogue import EpilogueCost
 from fusewright.schedule.gpu.line_values import shared_parts
@@ -75,7 +75,10 @@ class Product:
     @property
     def reader(self) -> Atom:
         """The atom as it takes its operands from tiles."""
-        return lang.in_vectors(self.atom) if self.is_deferred else self.atom
+        is_free = self.chip.family is Family.AMD and not self.scaling
+        return (
+            lang.in_vectors(self.atom) if is_free and isinstance(self.atom, MmaAtom) else self.atom
+        )
 
     @property
     def deciders(self) -> list[e.Source]:

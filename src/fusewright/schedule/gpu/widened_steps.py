@@ -17,7 +17,7 @@ class WidenedSteps(PlainSteps):
 
     def add(self, totals: list[lang.Tensor], staged: Staged, step: Index) -> None:
         """A batch of weights is widened while the batch before it is multiplied."""
-        config, mma, atom = self.config, self.mma, self.config.product.atom.warp
+        config, mma, atom = self.config, self.mma, self.mma.atom.warp
         dots = [(total, *config.tiles_of(staged, dot)) for dot, total in enumerate(totals)]
         bands = len(dots) * config.shape.rows // (config.shape.warps[0] * atom.m)
         # Producers that copy for themselves leave fewer registers beside a large tile's sums.
