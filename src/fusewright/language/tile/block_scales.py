@@ -17,7 +17,7 @@ from fusewright.language.tile.shared_tiles import SharedTile
 from fusewright.language.tile.tensor import Tensor
 from fusewright.language.tile.tiled_copy import extents
 from fusewright.language.tracer import current, error
-from fusewright.language.values import Value, join, spread
+from fusewright.language.values import Value, join, permute, spread
 
 _ONE, _REGISTER_BYTES = 127, 4
 
@@ -72,7 +72,8 @@ class BlockScales:
             run = join([tile[row, block + n] for n in range(self._run)])
         else:
             run = tile.read(row, block, self._run)
-        return run[[n % self._run for n in range(_REGISTER_BYTES)]]
+        unused = spread(0, DType.U8)
+        return permute([run, unused], (min(n, self._run) for n in range(_REGISTER_BYTES)))
 
 
 def _coordinate(mode: Layout, offset: Index) -> Index:

@@ -78,7 +78,7 @@ class MatmulKernel:
             lambda turn: self._steps(self._taken(turn)),
             scheduler=lang.TileScheduler(Index.of(config.tiles), Index.of(config.blocks())),
             producers=config.producers,
-            refills=config.product.is_deferred,
+            refills=config.refills_in_wait,
             **how,
         )
         self.pipeline.start(pause=self._pause)

@@ -53,13 +53,11 @@ class PromotedSteps(PlainSteps):
         return rows, partial_columns(config.shape), _PARTIAL_DEPTH
 
     def add(self, totals: list[lang.Tensor], staged: Staged, step: Index) -> None:
+        """A single warp adds each partial sum while it makes the next."""
         config, mma, atom = self.config, self.mma, self.config.product.atom.warp
         rows, columns, length = self.partial_shape(config)
         depth = greatest(smaller(config.depth, config.product.matmul.depth.size))
-        partial, bands = (
-            mma.make_fragment_C((rows, columns)),
-            rows // (config.shape.warps[0] * atom.m),
-        )
+        bands = rows // (config.shape.warps[0] * atom.m)
         tiles = [config.tiles_of(staged, dot) for dot in range(len(totals))]
         corners = itertools.product(
             range(0, depth, length),
@@ -68,18 +66,29 @@ class PromotedSteps(PlainSteps):
             range(len(totals)),
         )
         *_, last = pieces = [*map(PartialSum._make, corners)]
-        for piece in pieces:
-            (start, left, top, dot), (a, b) = piece, tiles[piece.dot]
-            end = min(start + length, depth)
-            self.multiply(partial, _lines(a, top, rows), _lines(b, left, columns), start, end)
+
+        def promote(piece: PartialSum, partial: lang.Tensor) -> None:
             factors = self.factors(staged, piece, partial)
             mma.wait()
-            if piece == last and config.is_persistent:
+            if piece == last and config.is_persistent and not config.refills_in_wait:
                 self.pipeline.release(step)
-            band, first = top // rows * bands, left // atom.n
-            own = totals[dot][:, band : band + bands, first : first + columns // atom.n]
+            band, first = piece.top // rows * bands, piece.left // atom.n
+            own = totals[piece.dot][:, band : band + bands, first : first + columns // atom.n]
             part = math.prod(factors[1:], start=partial.load().to(own.dtype))
             own.store(lang.fma(part, factors[0], own.load()) if factors else own.load() + part)
+
+        waiting = list[tuple[PartialSum, lang.Tensor]]()
+        for piece in pieces:
+            (start, left, top, dot), partial = piece, mma.make_fragment_C((rows, columns))
+            a, b = _lines(tiles[dot][0], top, rows), _lines(tiles[dot][1], left, columns)
+            self.multiply(partial, a, b, start, min(start + length, depth))
+            waiting.append((piece, partial))
+            if mma.is_asynchronous or waiting[1:]:
+                promote(*waiting.pop(0))
+            if not mma.is_asynchronous:
+                lang.scheduling_barrier()  # or all products come first, and their sums spill
+        for each in waiting:
+            promote(*each)
 
     def multiply(self, partial: lang.Tensor, a: Any, b: Any, start: int, end: int) -> None:
         self.mma.gemm(partial, a, b, accumulate=False, start=start, depth=end)

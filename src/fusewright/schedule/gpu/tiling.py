@@ -174,6 +174,12 @@ class MatmulTiling:
         return staged[0, a], staged[1, b]
 
     @property
+    def refills_in_wait(self) -> bool:
+        """Then no branch follows a step's products, past which LLVM would sink their sums."""
+        is_scaled = bool(self.product.scaling) and not self.producers
+        return self.product.is_deferred or is_scaled
+
+    @property
     def prerequisites(self) -> list[e.Source]:
         """What must be complete before streamed weights travel: they, and all that chooses them."""
         rows = [each for (side, _), each in self.stagings.items() if side == 0]

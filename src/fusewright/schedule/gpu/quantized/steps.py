@@ -28,7 +28,8 @@ class BlockScaledSteps(PlainSteps):
         for dot, tables in enumerate(product.scaling.tables):
             down, across = (staged[n, each[0]] if each else None for n, each in enumerate(tables))
             self.mma.gemm(totals[dot], *self.config.tiles_of(staged, dot), scales=(down, across))
-        self.pipeline.release(step)
+        if not self.config.refills_in_wait:
+            self.pipeline.release(step)
 
 
 class GroupScaledSteps(PromotedSteps):
