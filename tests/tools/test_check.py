@@ -12,6 +12,7 @@ import pytest
 
 from fusewright import schedule
 from fusewright.errors import DeviceError
+from fusewright.kernel import ir
 from fusewright.ops import routines
 from fusewright.runtime.targets import Target, find_gpu, find_target
 from fusewright.schedule.gpu.steps import PlainSteps
@@ -21,10 +22,13 @@ from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip, with_tf32
 from fusewright.target.nvidia.chips import GENERATIONS
 from fusewright.tools.check import graphs
-from fusewright.tools.check.atoms import warp_product
+from fusewright.tools.check.atoms import atom_cases, warp_product
 from fusewright.tools.check.case import CaseFailure
 from fusewright.tools.check.catalog import cases_of
+from fusewright.tools.check.copies import copy_cases
+from fusewright.tools.check.kernels import Exercise
 from fusewright.tools.check.report import anonymous
+from fusewright.tools.check.values import value_cases
 from fusewright.tools.cli import check
 from tests.support.sweeps import sweep
 from tests.tools import mishaps
@@ -66,6 +70,21 @@ def test_every_schedule_kind_of_step_and_routine_has_a_case():
     targets = [find_target("cpu"), *map(simulated, GPUS)]
     covered = {x for target in targets for case in cases_of(target).values() for x in case.covers}
     assert (schedules | steps | kernels) - covered == set()
+
+
+def test_every_copy_and_instruction_of_a_warp_has_a_case(monkeypatch):
+    monkeypatch.setattr(Exercise, "trial", lambda self, chip: self.kernel)
+    chips = map(named_chip, ("sm_90", "gfx950", "gfx1250"))
+    cases = (
+        x for chip in chips for kind in (value_cases, copy_cases, atom_cases) for x in kind(chip)
+    )
+    used = {type(each) for case in cases for each in ir.walk(case.prepare().body)}
+    kinds = {
+        each
+        for each in defined_in(ir)
+        if each.__module__.endswith((".copies", ".warps")) and issubclass(each, ir.Statement)
+    }
+    assert kinds - used == {ir.ArriveMbarrier}  # which the schedules with producers have
 
 
 @pytest.mark.parametrize("name", GPUS)

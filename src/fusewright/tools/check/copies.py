@@ -14,7 +14,7 @@ from fusewright.kernel import ir
 from fusewright.kernel.atom import TF32_BITS
 from fusewright.kernel.ir import Access, Cache
 from fusewright.language.copies import PlainBox, RoundedBox, tensor_map
-from fusewright.language.matrices import load_matrices
+from fusewright.language.matrices import load_matrices, load_transposed
 from fusewright.language.tracer import tracing
 from fusewright.target.chip import Chip, Family
 from fusewright.tools.check.case import Case
@@ -70,6 +70,8 @@ def copy_cases(chip: Chip) -> Iterator[Case]:
         for count, transposed in ((n, t) for n in (1, 2, 4) for t in (False, True)):
             name = f"copy/ldmatrix-{count}{'-transposed' * transposed}"
             yield kernel_case(name, matrix_load, chip, DType.U16, count, transposed)
+    for dtype in (DType.U8, DType.U16) if chip.transposing_loads else ():
+        yield kernel_case(f"copy/transposed-{dtype}", transposing_load, chip, dtype)
     if chip.bulk_copy:
         for cache in (Cache.DEFAULT, Cache.STREAM):
             yield kernel_case(f"copy/bulk-{cache.value}", bulk_copies, chip, cache)
@@ -135,6 +137,17 @@ def matrix_load(chip: Chip, dtype: DType, count: int, transposed: bool) -> Exerc
     by_lane = (matrices.swapaxes(1, 2) if transposed else matrices).reshape(count, 32, -1)
     instruction = rf"ldmatrix.*x{count}{'.trans' * transposed}"
     return Exercise(trace.kernel, [data], [by_lane.swapaxes(0, 1)], instruction)
+
+
+def transposing_load(chip: Chip, dtype: DType) -> Exercise:
+    run, lanes, columns = ir.TRANSPOSED_BYTES // dtype.bytes, chip.lanes, ir.TRANSPOSED_COLUMNS
+    with tracing("columns", chip, blocks=1, threads=lanes) as trace:
+        tile, lane = lang.shared("tile", dtype, lanes * run), lang.lane()
+        tile.store(lane * run, own_part(dtype, run), alignment=run)
+        keep(load_transposed(tile, lane * 5 % lanes * run))
+    data = random_bits(dtype, lanes * run)
+    matrices = data.reshape(lanes, run)[np.arange(lanes) * 5 % lanes].reshape(-1, run, columns)
+    return Exercise(trace.kernel, [data], [matrices.swapaxes(1, 2)], r"ds_\w+_tr")
 
 
 def bulk_copies(chip: Chip, cache: Cache) -> Exercise:

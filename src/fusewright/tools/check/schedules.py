@@ -19,6 +19,7 @@ from fusewright.schedule.generic.reduction import Reduction
 from fusewright.schedule.generic.selection import Selection
 from fusewright.schedule.generic.transpose import TiledTranspose
 from fusewright.schedule.gpu.attention import TiledAttention
+from fusewright.schedule.gpu.deferred_steps import DeferredSteps
 from fusewright.schedule.gpu.matmul import TiledMatmul
 from fusewright.schedule.gpu.matvec.kernel import Matvec
 from fusewright.schedule.gpu.promoted_steps import PromotedSteps
@@ -26,7 +27,7 @@ from fusewright.schedule.gpu.quantized.steps import BlockScaledSteps, GroupScale
 from fusewright.schedule.gpu.sliding.kernel import TiledSliding
 from fusewright.schedule.gpu.steps import PlainSteps
 from fusewright.schedule.gpu.widened_steps import WidenedSteps
-from fusewright.target.chip import Chip
+from fusewright.target.chip import Chip, Family
 from fusewright.target.chips import with_tf32
 from fusewright.tools.check import workloads as w
 from fusewright.tools.check.case import Case
@@ -111,13 +112,20 @@ def _multiplies_bytes(kernel: ir.Kernel) -> bool:
     return any(a.bits == 8 for a, _ in products_of(kernel))
 
 
+def _steps(chip: Chip, a: DType, b: DType) -> type[PlainSteps] | None:
+    """Those of a product that the chip has a matrix instruction for."""
+    if not any(atom.operands == (a, b) and not atom.is_fma for atom in chip.atoms):
+        return None
+    if chip.family is Family.AMD:
+        return DeferredSteps
+    return PromotedSteps if chip.group_atoms and a.is_float and a.bits == 8 else PlainSteps
+
+
 def _matmuls(chip: Chip) -> Iterator[_Row]:
     pairs = [(each, each) for each in (F32, F16, BF16, DType.I8)]
     pairs += (atom.operands for atom in chip.atoms)
     for a, b in dict.fromkeys(pairs):
-        is_promoted = chip.group_atoms and a.is_float and a.bits == 8
-        steps = PromotedSteps if is_promoted else PlainSteps
-        takes = Takes(TiledMatmul, steps=steps, has=_multiplies(chip, a, b))
+        takes = Takes(TiledMatmul, steps=_steps(chip, a, b), has=_multiplies(chip, a, b))
         yield f"matmul-{a}-{b}", partial(_matmul, a, b), takes
     halves = partial(Takes, TiledMatmul, has=_multiplies(chip, F16, F16))
     yield "matmul-ragged", partial(w.linear, F16, 131, 77, 203), halves()
@@ -150,6 +158,8 @@ def _scaled_matmuls(chip: Chip) -> Iterator[_Row]:
     if fp8 in known:
         yield "matmul-w4a8-fp8", partial(w.scaled_linear, DType.I4, fp8, 128, F16), by_groups
         yield "matmul-fp8-blocks", partial(w.scaled_linear, fp8, fp8, 128, F16), by_groups
+    if {fp8, DType.F8E4M3FNUZ} & known:
+        yield "matmul-qdq-fp8", w.fp8_linear, Takes(TiledMatmul, has=_multiplies_bytes)
     if chip.scaled_atoms:
         by_blocks = Takes(TiledMatmul, steps=BlockScaledSteps, has=products_of)
         for name, a, b in (("mxfp4", fp4, fp4), ("mxfp4-mxfp8", fp4, fp8), ("mxfp8", fp8, fp8)):

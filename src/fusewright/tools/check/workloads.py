@@ -77,6 +77,19 @@ def scaled_linear(weights: DType, activations: DType, group: int, scales: DType)
     return written(nodes, feeds, w=codes(weights, n), w_scales=table(n, group))
 
 
+def fp8_linear() -> Workload:
+    """In QDQ, with OCP's codes, which a chip whose own are FNUZ has to convert."""
+    draw = Draws(DType.F16)
+    nodes = f"""
+        codes = QuantizeLinear<output_dtype = {onnx_code(DType.F8E4M3)}>(x, scale)
+        a = DequantizeLinear(codes, scale)
+        b = DequantizeLinear(w, scale)
+        y = MatMul(a, b)
+    """
+    weights, scale = draw(320, 136, scale=64, dtype=DType.F8E4M3), np.array(2**-6, np.float16)
+    return written(nodes, {"x": draw(200, 320)}, w=weights, scale=scale)
+
+
 def experts(dtype: DType, tokens: int, width: int = 128) -> Workload:
     """Each token favours two experts by far, so that no rounding can change its route."""
     count, draw = 8, Draws(dtype)
