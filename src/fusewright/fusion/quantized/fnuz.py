@@ -5,10 +5,13 @@ from __future__ import annotations
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.fusion.quantized.forms import Quantizer, quantizer
+from fusewright.fusion.quantized.moves import with_moved
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
 from fusewright.ops.codes import multiplied_codes
+
+_WIDER = (DType.F16, DType.BF16, DType.F32)
 
 
 def halve_into_fnuz(graph: g.Graph) -> g.Graph:
@@ -26,11 +29,9 @@ def halve_into_fnuz(graph: g.Graph) -> g.Graph:
             if node in wanted:
                 halves[node] = _halved(plain).node
             elif half and isinstance(node, g.Read):
-                halves[node] = g.with_operands(plain, [half, *plain.operands[1:]], half.dtype)
-            elif half and isinstance(node, g.Map) and node.op is Op.CAST and node.dtype.is_float:
-                made[node] = (
-                    (Proxy(half).cast(node.dtype) * 2).node if node.dtype.bits > 8 else plain
-                )
+                halves[node] = with_moved(plain, [half])
+            elif half and isinstance(node, g.Map) and node.op is Op.CAST and node.dtype in _WIDER:
+                made[node] = (Proxy(half).cast(node.dtype) * 2).node
     return graph.rebuilt(made) if wanted else graph
 
 

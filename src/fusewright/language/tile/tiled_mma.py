@@ -66,7 +66,7 @@ class TiledMma:
         self._exchanged = None  # the instruction that takes B first, and so gives the transpose
         if isinstance(real, MmaAtom) and real.warp is not real:
             alike = (each for each in trace.chip.atoms if (each.m, each.k) == (real.m, real.k))
-            self._exchanged = next(each for each in alike if each.operands == atom.operands[::-1])
+            self._exchanged = next(each for each in alike if each.operands == real.operands[::-1])
         seen = [in_bytes(atom, n) if isinstance(atom, ScaledAtom) else atom.warp for n in (0, 1)]
         self._a, self._b, self._c = map(Partition, "ABC", [*seen, atom.warp], [grid] * 3)
         self._results = Results(self._a, self._b, self._c)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fusewright import language as lang
@@ -45,7 +45,7 @@ def streamed_configs(product: Product) -> list[TiledMatmul]:
 
 def _shapes(product: Product) -> Iterator[Shape]:
     warp, count = product.atom.warp, likely(product.matmul.column.size)
-    offered = range(warp.n, _WIDTHS[-1] + 1, warp.n)
+    offered: Sequence[int] = range(warp.n, _WIDTHS[-1] + 1, warp.n)
     offered = product.atom.widths if isinstance(product.atom, WgmmaAtom) else offered
     whole, half = (
         next((n for n in offered if n * parts >= count), -(-count // warp.n) * warp.n)
@@ -66,8 +66,8 @@ def _depth(product: Product) -> int:
     left, atom = product.operands[0][0], product.atom
     if isinstance(left, NarrowOperand):
         return left.depth
-    is_scaled = isinstance(atom, ScaledAtom)
-    bits = max(each.bits for each in atom.formats) if is_scaled else atom.warp.operand.bits
+    kinds = atom.formats if isinstance(atom, ScaledAtom) else atom.warp.operands
+    bits = max(each.bits for each in kinds)
     return max(8 * lang.Staging.ROW_BYTES // bits, GROUPS[-1] if product.scaling else 0)
 
 

@@ -59,7 +59,8 @@ def coded_factor(value: e.Expr, depth: Axis) -> CodedFactor | None:
         return None
     parts = _unrounded_factors(value, depth)
     scales = [each for each in parts if shared_by(each, depth, GROUPS[0])]
-    if len(fine := [each for each in parts if each not in scales]) != 1:
+    fine = [each for each in parts if each not in scales]
+    if len(fine) != 1 or not all(each.dtype.is_float for each in scales):
         return None
     centred, floats, limits = fine[0], None, (0, 0)
     numbers = [each.number for each in scales if isinstance(each, e.Const)]
@@ -87,7 +88,7 @@ def exponent_of(scale: e.Expr) -> e.Expr | None:
     )
     byte = next((each for each in nodes if each.dtype is DType.U8 and each.free), None)
     every = np.arange(256, dtype=np.uint8)
-    found = byte and outcomes(e.cast(scale, DType.F32), {byte: every})
+    found = outcomes(e.cast(scale, DType.F32), {byte: every}) if byte else None
     if found is None or found.size != every.size or np.isfinite(found[-1]):
         return None
     powers = np.exp2(every[1:-1] - 127.0)

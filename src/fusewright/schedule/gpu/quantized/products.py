@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import likely
@@ -14,47 +13,19 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.contraction import is_constant
 from fusewright.fusion.held import held_in
 from fusewright.fusion.matmul import Matmul
-from fusewright.fusion.nest import Nest
 from fusewright.fusion.normal import uncast
-from fusewright.fusion.rewrite import rewrite
-from fusewright.fusion.splitting import position_of
-from fusewright.fusion.sums import product
-from fusewright.kernel.atom import SCALE_BLOCK, Format, MmaAtom, WgmmaAtom
-from fusewright.schedule.frame import Packed
+from fusewright.kernel.atom import MmaAtom, WgmmaAtom
 from fusewright.schedule.gpu.atoms import as_operand, can_sum, narrowed
-from fusewright.schedule.gpu.matvec.forms import Form, e2m1_in, plain_codes
-from fusewright.schedule.gpu.matvec.packing import enumerated
 from fusewright.schedule.gpu.matvec.tiling import GROUP
 from fusewright.schedule.gpu.narrow import Lines, packed_operands
 from fusewright.schedule.gpu.operands import Operand
-from fusewright.schedule.gpu.quantized.factors import CodedFactor, coded_factor, exponent_of, times
+from fusewright.schedule.gpu.quantized.block_scaled import block_scaled
+from fusewright.schedule.gpu.quantized.factors import CodedFactor, coded_factor, times
+from fusewright.schedule.gpu.quantized.gains import Sides, TypedCodes, TypedPair, with_gains
 from fusewright.schedule.gpu.quantized.scales import Scaling, in_lines, scale_lines
 from fusewright.schedule.gpu.quantized.widening import ByteOperand
 from fusewright.schedule.gpu.tiling import Product
 from fusewright.target.chip import Chip
-
-_FORMATS = {DType.F4E2M1: Format.E2M1, DType.F8E4M3: Format.E4M3, DType.F8E5M2: Format.E5M2}
-
-Sides = Sequence[tuple[CodedFactor, CodedFactor]]  # of each dot
-
-
-class _Typed(NamedTuple):
-    """A factor's codes are `(value - zero) * gain`."""
-
-    value: e.Expr
-    gain: float = 1
-    zero: e.Expr | None = None
-
-
-_Pair = tuple[_Typed, _Typed]
-
-
-@dataclass(unsafe_hash=True)
-class _Nibbles(Operand):
-    """E2M1 codes, two in a byte."""
-
-    def scaled(self, outer: Any, depth: Any) -> tuple[Any, Any]:
-        return outer, depth // 2
 
 
 def weights_first(matmul: Matmul) -> tuple[Matmul, Sides] | None:
@@ -77,7 +48,9 @@ def quantized_product(
     matmul: Matmul, sides: Sides, total: DType, chip: Chip, kept: frozenset[e.Source]
 ) -> Product | None:
     """None if the chip has no instruction for these codes, and 16 bits hold their products."""
-    if total.wide is DType.F32 and (found := _block_scaled(matmul, sides, chip)):
+    if {load.dtype.wide for load in held_in(matmul.value)} not in ({DType.F32}, {DType.I32}):
+        return None
+    if total.is_float and (found := block_scaled(matmul, sides, chip)):
         return found
     group = min(each.group for pair in sides for each in pair)
     is_scaled = any(each.scales for pair in sides for each in pair)
@@ -94,22 +67,36 @@ def quantized_product(
     if not options:
         return None
     atom = min(options, key=cost)
-    lefts = _packed(matmul, sides, atom.warp, chip, kept)
-    operands, tables, typed = [], [], []
-    for dot, ((left, right), (a, b)) in enumerate(zip(sides, options[atom], strict=True)):
-        down, across = (
-            tuple(scale_lines(each, outer, matmul.depth) for each in factor.scales)
-            for factor, outer in ((left, matmul.row), (right, matmul.column))
-        )
-        weights = (
-            replace(lefts[dot], scales=()) if lefts else in_lines(a.value, matmul.row, matmul.depth)
-        )
-        operands.append((weights, in_lines(b.value, matmul.column, matmul.depth)))
-        tables.append((lefts[dot].scales if lefts else down, across))
-        typed.append((a._replace(gain=lefts[dot].gain) if lefts else a, b))
-    scaling = Scaling(group, tuple(tables)) if is_scaled else None
-    matmul = _with_gains(matmul, sides, typed)
-    return Product(matmul, atom, tuple(operands), chip, is_streamed=True, scaling=scaling)
+    product = _prepared(matmul, sides, options[atom], atom, chip, kept)
+    return product if is_scaled else replace(product, scaling=None)
+
+
+def _prepared(
+    matmul: Matmul,
+    sides: Sides,
+    typed: Sequence[TypedPair],
+    atom: MmaAtom | WgmmaAtom,
+    chip: Chip,
+    kept: frozenset[e.Source],
+) -> Product:
+    row, column, depth = matmul.row, matmul.column, matmul.depth
+
+    def tables(factor: CodedFactor, outer: Axis) -> list[Lines]:
+        return [scale_lines(each, outer, depth) for each in factor.scales]
+
+    lefts: Sequence[Operand | ByteOperand]
+    downs: Sequence[Sequence[Lines]]
+    if packed := _packed(matmul, sides, atom.warp, chip, kept):
+        lefts, downs = [replace(x, scales=()) for x in packed], [x.scales for x in packed]
+        typed = [(a._replace(gain=x.gain), b) for x, (a, b) in zip(packed, typed, strict=True)]
+    else:
+        lefts = [in_lines(a.value, row, depth) for a, _ in typed]
+        downs = [tables(left, row) for left, _ in sides]
+    operands = tuple(zip(lefts, (in_lines(b.value, column, depth) for _, b in typed), strict=True))
+    both = tuple(zip(downs, (tables(right, column) for _, right in sides), strict=True))
+    scaling = Scaling(min(each.group for pair in sides for each in pair), both)
+    matmul = with_gains(matmul, sides, typed)
+    return Product(matmul, atom, operands, chip, is_streamed=True, scaling=scaling)
 
 
 def _atoms(chip: Chip, group: int, total: DType) -> list[MmaAtom | WgmmaAtom]:
@@ -124,7 +111,7 @@ def _atoms(chip: Chip, group: int, total: DType) -> list[MmaAtom | WgmmaAtom]:
     return [each for each in atoms if suits(each.warp) and not each.warp.is_fma]
 
 
-def _all_typed(sides: Sides, atom: MmaAtom, depth: Axis, total: DType) -> list[_Pair] | None:
+def _all_typed(sides: Sides, atom: MmaAtom, depth: Axis, total: DType) -> list[TypedPair] | None:
     found = []
     for left, right in sides:
         a, b = map(_typed, (left, right), atom.operands)
@@ -136,29 +123,31 @@ def _all_typed(sides: Sides, atom: MmaAtom, depth: Axis, total: DType) -> list[_
     return found
 
 
-def _typed(factor: CodedFactor, dtype: DType) -> _Typed | None:
+def _typed(factor: CodedFactor, dtype: DType) -> TypedCodes | None:
     if not factor.fits(dtype):
         return None
     if factor.floats is DType.F4E2M1 and dtype.is_integer:
-        return _Typed(e.cast(times(factor.centred, 2), dtype), 0.5)
-    return _Typed(as_operand(factor.centred, dtype))
+        return TypedCodes(e.cast(times(factor.centred, 2), dtype), 0.5)
+    return TypedCodes(as_operand(factor.centred, dtype))
 
 
-def _uncentred(factor: CodedFactor, other: CodedFactor, dtype: DType, depth: Axis) -> _Typed | None:
+def _uncentred(
+    factor: CodedFactor, other: CodedFactor, dtype: DType, depth: Axis
+) -> TypedCodes | None:
     """Raw bytes, if their zero point can multiply sums of the other side that are made at load."""
     if factor.floats or factor.scales or not dtype.is_integer:
         return None
-    code, zero = factor.centred, e.const(0, DType.F32)
+    code, zero = factor.centred, None
     if isinstance(centred := uncast(code), e.Apply) and centred.op is Op.SUB:
         code, zero = centred.operands[0], e.cast(centred.operands[1], DType.F32)
     code, are_known = narrowed(code), all(map(is_constant, (other.centred, *other.scales)))
-    if code.dtype not in (DType.I8, DType.U8) or depth in zero.free or not are_known:
+    if code.dtype not in (DType.I8, DType.U8) or (zero and depth in zero.free) or not are_known:
         return None
     if code.dtype is dtype:
-        return _Typed(code, 1, zero)
+        return TypedCodes(code, 1, zero)
     turned = e.apply(Op.XOR, e.cast(code, DType.U8), e.const(0x80, DType.U8))
     shift = e.const(dtype.limits[0] - code.dtype.limits[0], DType.F32)
-    return _Typed(e.cast(turned, dtype), 1, e.apply(Op.ADD, zero, shift))
+    return TypedCodes(e.cast(turned, dtype), 1, e.apply(Op.ADD, zero, shift) if zero else shift)
 
 
 def _packed(
@@ -172,68 +161,4 @@ def _packed(
     found = packed_operands(matrices, matmul, DType.F16, chip, in_bytes=True)
     if not all(each.bits in (4, 8) for each in found):
         return []
-    return [ByteOperand(**vars(each) | {"dtype": atom.operand}) for each in found]
-
-
-def _block_scaled(matmul: Matmul, sides: Sides, chip: Chip) -> Product | None:
-    """If each side is small floats, whose scales are powers of two. Plain fp8 has ones."""
-    formats = {tuple(_FORMATS.get(each.floats or DType.I8) for each in pair) for pair in sides}
-    atom = next((each for each in chip.scaled_atoms if formats == {each.formats}), None)
-    factors, depth = [each for pair in sides for each in pair], matmul.depth
-    powers = {x: exponent_of(x) for each in factors for x in each.scales}
-    if not (atom and all(powers.values())) or any(each.scales[1:] for each in factors):
-        return None
-    if depth.size % 2 or any(each.group < SCALE_BLOCK for each in factors):
-        return None
-    if not (powers or Format.E2M1 in atom.formats):
-        return None
-
-    def codes(factor: CodedFactor, outer: Axis) -> Operand:
-        if not (found := e2m1_in(factor.centred, depth)):
-            return in_lines(factor.centred, outer, depth)
-        lines = in_lines(_two_in_a_byte(found[0], depth), outer, depth, 2)
-        return _Nibbles(lines.value, outer, lines.depth)
-
-    def scales(factor: CodedFactor, outer: Axis) -> list[Lines]:
-        exponents = (powers[each] for each in factor.scales)
-        return [scale_lines(each, outer, depth, SCALE_BLOCK) for each in exponents if each]
-
-    row, column = matmul.row, matmul.column
-    operands = tuple((codes(left, row), codes(right, column)) for left, right in sides)
-    tables = tuple((scales(left, row), scales(right, column)) for left, right in sides)
-    typed = [(_Typed(left.centred), _Typed(right.centred)) for left, right in sides]
-    matmul, scaling = _with_gains(matmul, sides, typed), Scaling(SCALE_BLOCK, tables)
-    return Product(matmul, atom, operands, chip, is_streamed=True, scaling=scaling)
-
-
-def _two_in_a_byte(code: e.Expr, depth: Axis) -> e.Expr:
-    """At each even column."""
-    if load := plain_codes(Form(code, 4, 0, None, ()), depth):
-        return load
-    following = e.substitute(code, {depth: depth.index // 2 * 2 + 1})
-    return e.apply(Op.OR, code, e.apply(Op.SHL, following, e.const(4, DType.U8)))
-
-
-def _with_gains(matmul: Matmul, sides: Sides, typed: Sequence[_Pair]) -> Matmul:
-    """Whatever does not vary along the sums joins the epilogue."""
-    replaced: dict[e.Expr, e.Expr] = {}
-    for load, dot in held_in(matmul.value).items():
-        (left, right), (a, b) = sides[dot], typed[dot]
-        if load.dtype.is_integer:
-            replaced[load] = e.apply(Op.DIV, load, e.const(round(1 / a.gain), load.dtype))
-            continue
-        total = times(load, a.gain * b.gain)
-        if b.zero:
-            total = e.apply(Op.SUB, total, e.apply(Op.MUL, b.zero, _row_sums(left, matmul.depth)))
-        total = e.apply(Op.MUL, total, product([*left.gains, *right.gains], DType.F32))
-        if total is not e.cast(load, DType.F32):
-            assert isinstance(total, e.Apply)
-            replaced[load] = e.Apply(load.dtype, total.op, total.operands)  # which rounds nothing
-    return replace(matmul, value=rewrite(matmul.value, replaced=replaced))
-
-
-def _row_sums(weights: CodedFactor, depth: Axis) -> e.Expr:
-    terms, chosen = enumerated(product([weights.centred, *weights.scales], DType.F32))
-    sums = e.reduce(Op.ADD, depth, terms, 0)
-    axes = sorted(sums.free, key=str)
-    return e.load(Packed(Nest.over(axes, sums)), position_of(axes).substitute(chosen))
+    return [replace(ByteOperand(**vars(each)), dtype=atom.operand) for each in found]

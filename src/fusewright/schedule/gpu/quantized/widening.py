@@ -59,19 +59,20 @@ class ByteOperand(NarrowOperand):
         if self.floats is DType.F4E2M1:
             return _from_e2m1(codes, self.dtype)
         if isinstance(zero, Lines):
-            entry = zero.entry(reads[zero], row, column, DType.I32)
-            return _centred(codes + (0x80 - entry).to(DType.U32) * _ONES, self.dtype)
-        return _centred(codes + (0x80 - zero) * _ONES % 2**32, self.dtype) if zero else codes
+            return _centred(codes, zero.entry(reads[zero], row, column, DType.I32), self.dtype)
+        return _centred(codes, lang.literal(zero, DType.I32), self.dtype) if zero else codes
 
 
 def _shifted(word: lang.Value, down: Index) -> lang.Value:
     return word >> Emitter.current().index(down).to(DType.U32)
 
 
-def _centred(biased: lang.Value, dtype: DType) -> lang.Value:
-    """From bytes that are too large by 128."""
+def _centred(codes: lang.Value, zero: lang.Value, dtype: DType) -> lang.Value:
+    """A bias keeps a byte that falls below zero from borrowing."""
+    bias = 0 if dtype is DType.U8 else 0x80
+    biased = codes + (bias - zero).to(DType.U32) * _ONES
     if not dtype.is_float:
-        return biased ^ _SIGNS
+        return biased ^ bias * _ONES
     is_negative = (~biased & _SIGNS) >> 7
     return (biased ^ _SIGNS ^ is_negative * 0x7F) + is_negative
 
