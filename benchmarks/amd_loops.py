@@ -3,11 +3,15 @@
 import argparse
 import re
 from collections import Counter
+from dataclasses import replace
 
 import checkout  # noqa: F401
 
+from fusewright import passes
+from fusewright.lang import CopyAtom
 from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
+from fusewright.target.compile import generate
 from tests.models.amd_kernels import GROUP, HEAD, KERNELS, SIZE, main_code
 from tests.support.amd_code import resources
 from tests.support.amd_loops import access_bytes, inner_loop
@@ -30,6 +34,20 @@ def peer_code(name, chip):
         case "attention":
             return amd_peers.attention_code(chip, SIZE, HEAD)
     return amd_peers.experts_code(chip, SIZE, GROUP if name == "experts_int4" else 0)
+
+
+def direct_code(chip):
+    """The GEMM by copies straight to LDS, in the largest square tile of which two stages fit."""
+
+    def pick(options):
+        square = next(
+            x for x in options if x.shape.rows == x.shape.columns == 128 and x.splits == 1
+        )
+        return replace(square, copies=(CopyAtom.ASYNC,) * 2, stages=2, resident_blocks=1)
+
+    plan = passes.plan(KERNELS["gemm"](), chip, lambda x: {n: pick(each) for n, each in x.items()})
+    (code,) = generate([plan.launches[0].kernel], chip)
+    return code.assembly
 
 
 def accesses(lines):
@@ -71,7 +89,10 @@ def main():
             rows = {"ours": figures(main_code(KERNELS[name](), named_chip(chip)).assembly)}
             if arguments.triton:
                 rows["Triton"] = figures(*peer_code(name, chip))
-            for label, (who, cells) in zip((f"`{name}`", ""), rows.items(), strict=False):
+            if (chip, name) == ("gfx942", "gemm"):
+                rows["ours, direct"] = figures(direct_code(named_chip(chip)))
+            for number, (who, cells) in enumerate(rows.items()):
+                label = "" if number else f"`{name}`"
                 print(f"| {label} | {who} | {' | '.join(map(str, cells))} |", flush=True)
 
 

@@ -10,7 +10,6 @@ import checkout  # noqa: F401
 
 from fusewright.core.dtypes import DType
 from fusewright.graph import builder as b
-from fusewright.target.amd.chips import ARCHITECTURES
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
 from tests.models import workloads
@@ -19,7 +18,8 @@ from tests.support.graph_runner import Sketch, generic_launch, only_launch
 from tests.support.planning_only import weightless
 
 MATVEC = 1, 14336, 4096
-PRODUCTS = MATVEC, (512, 512, 512), (4096, 4096, 4096)
+PRODUCTS = MATVEC, (4096, 4096, 4096)
+CHIPS = "gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1250"
 COLUMNS = "Threads", "Vector registers", "Scalar registers", "Spills", "LDS bytes", "Occupancy"
 
 _MLIR = """
@@ -119,7 +119,7 @@ def show_expansion(chips):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("iree_compile", nargs="?", help="its path; without it, IREE is left out")
-    compiler, chips = parser.parse_args().iree_compile, [*map(named_chip, ARCHITECTURES)]
+    compiler, chips = parser.parse_args().iree_compile, [*map(named_chip, CHIPS)]
     if compiler:
         compare(compiler, chips)
     show_constant_weights(chips)
