@@ -10,6 +10,7 @@ import pytest
 
 from fusewright import passes
 from fusewright.core.dtypes import DType
+from fusewright.core.swizzle import swizzled
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
 from fusewright.target.chips import named_chip
@@ -19,7 +20,7 @@ from tests.schedule.test_attention_tiles import MASKS, attention
 from tests.schedule.test_byte_products import layer
 from tests.support.amd_code import resources
 from tests.support.amd_loops import access_bytes, inner_loop
-from tests.support.graph_runner import Sketch, check, check_config, statements
+from tests.support.graph_runner import Sketch, check, check_config, configs, statements
 from tests.support.sweeps import sweep
 
 F16, I8, U8, I32 = DType.F16, DType.I8, DType.U8, DType.I32
@@ -87,6 +88,20 @@ def test_int4_experts_widen_each_weight_with_few_instructions_and_look_nothing_u
     work = loop.products / UNIT
     assert {access_bytes(each) for each in loop.global_loads} == {16} and not used.spills
     assert work / len(loop.lds_reads) > 2.6 and len(loop.other_vector) < 3 * work
+
+
+@pytest.mark.parametrize("chip", [GFX942, GFX950], ids=lambda chip: chip.name)
+@pytest.mark.parametrize("name", ["gemm", "gemm_int8"])
+def test_the_lanes_that_cdna_serves_together_read_different_banks(name, chip):
+    """The simulator counts conflicts among neighbours, which 16-byte reads there are not."""
+    together = [*range(4), *range(20, 24), *[*range(12, 16), *range(24, 28)] * (chip.banks > 32)]
+    (config,) = configs(KERNELS[name](), chip)
+    atom = config.product.reader.warp
+    for tile in (each.shape for each in config.stagings.values()):
+        places = (divmod(atom.a(lane, 0), atom.m)[::-1] for lane in together)
+        offsets = (swizzled(tile.layout(*place), tile.swizzles) for place in places)
+        banks = {each * tile.dtype.bytes // 4 % chip.banks for each in offsets}
+        assert len(banks) == len(together)
 
 
 def product(dtype, rows, columns, depth, turned=(False, False)):

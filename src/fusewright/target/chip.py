@@ -27,6 +27,8 @@ class Chip:
     shared_bytes: int = 0  # the most that a block can have
     pooled_shared_bytes: int = 0  # that an AMD CU's or WGP's resident blocks divide
     banks: int = 32  # of shared memory, each 4 bytes wide
+    # If not neighbours, the lanes whose 16-byte reads are served together: any XOR of these.
+    read_together: tuple[int, ...] = ()
     chiplets: int = 1  # each has its own L2 cache, and block `b` runs on chiplet `b % chiplets`
     registers: int = 0  # of 32 bits, that an SM's resident threads share
     thread_registers: int = 0  # the most that one thread can have

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -67,16 +68,29 @@ def spreading(
                 banks |= {each ^ move for each in banks}
             reached.append((moves, banks))
         for bit in range(span.bit_length() - 1, (size - 1).bit_length()):
-            taken = [banks for moves, banks in reached if 1 << bit in moves]
-            mask = min(range(0, span, unit), key=lambda mask: [mask in each for each in taken])
-            misses += sum(mask in each for each in taken)
-            for banks in taken:
-                banks |= {each ^ mask for each in banks}
+            # The moves whose highest bit this is, each with the bank that its lower bits reach.
+            taken = [
+                (banks, _bank(move ^ 1 << bit, flips, span))
+                for moves, banks in reached
+                for move in moves
+                if move >> bit == 1
+            ]
+            mask = min(
+                range(0, span, unit), key=lambda mask: [mask ^ x in used for used, x in taken]
+            )
+            misses += sum(mask ^ rest in banks for banks, rest in taken)
+            for banks, rest in taken:
+                banks |= {each ^ mask ^ rest for each in banks}
             flips += [(bit - low, low) for low in range(mask.bit_length()) if mask >> low & 1]
         best.append((misses, -unit, sorted(flips)))
     runs = itertools.groupby(enumerate(min(best)[2]), lambda n: (n[1][0], n[1][1] - n[0]))
     fields = ([flip for _, flip in run] for _, run in runs)
     return tuple(Swizzle(len(field), field[0][1], field[0][0]) for field in fields)
+
+
+def _bank(offset: int, flips: Sequence[tuple[int, int]], span: int) -> int:
+    flipped_bits = ((offset >> shift + low & 1) << low for shift, low in flips)
+    return functools.reduce(operator.xor, flipped_bits, offset % span)
 
 
 @dataclass(frozen=True)
@@ -201,6 +215,7 @@ def _for_plain_loads(
         (width, lambda n: n * pitch),
         (1, lambda n: n // pitch * width * pitch + n % pitch),
     ]
+    along = accesses[0]
     if is_turned:
 
         def in_blocks(across: int) -> WarpAccess:
@@ -218,6 +233,9 @@ def _for_plain_loads(
 
         accesses[1] = run, named
         accesses[:2] = flipped(shape.transposed, *accesses[:2])
+    if chip.read_together and along[0] * dtype.bytes == SWIZZLE_UNIT and not shape.transposed:
+        lanes = {1 << bit: lane for bit, lane in enumerate(chip.read_together)}
+        accesses.insert(0, (along[0], lambda n: along[1](lanes.get(n, 0))))
     swizzles = spreading(accesses, dtype, shape.lines * pitch, chip)
     return replace(shape, pitch=pitch, swizzles=swizzles)
 

@@ -12,6 +12,8 @@ from fusewright.target.chip import Chip, Family
 
 SIMDS = 4  # in a CU on CDNA, and in a work-group processor (WGP) on the others
 
+_READ_TOGETHER = {32: (1, 2, 20), 64: (1, 2, 12, 20)}  # by CDNA's `ds_read_b128`, for its banks
+
 
 class Isa(Enum):
     """The generation of the encoding, which decides counters, barriers and cache bits."""
@@ -79,6 +81,7 @@ class Architecture:
             shared_bytes=self.lds_kib * 1024,
             pooled_shared_bytes=self.processor_lds_kib * 1024,
             banks=self.banks,
+            read_together=_READ_TOGETHER[self.banks] if self.is_cdna else (),
             registers=SIMDS * self.simd_registers * self.lanes,
             thread_registers=self.thread_registers,
             resident_warps=SIMDS * self.resident_waves,
