@@ -12,7 +12,7 @@ from fusewright.fusion import matmul, product_inputs
 from fusewright.fusion.groups import Group
 from fusewright.graph import builder as b
 from fusewright.kernel import ir
-from fusewright.ops import grouping, quantized
+from fusewright.ops import codes, grouping, packed, quantized
 from fusewright.schedule.gpu import products
 from fusewright.target.chips import named_chip
 from fusewright.target.compile import generate
@@ -155,8 +155,8 @@ def test_sums_of_plain_codes_stay_exact(tokens, target):
         b.constant(s.rng.integers(0, 256, (80, 1024), np.uint8)), 4, signed=True
     )
     octets = b.constant(s.rng.integers(100, 128, (80, 2048), np.int8))
-    for codes in (nibbles, octets):
-        result = b.matmul(x, b.transpose(codes.cast(DType.I32), (1, 0)))
+    for weights in (nibbles, octets):
+        result = b.matmul(x, b.transpose(weights.cast(DType.I32), (1, 0)))
         s.check(target, result)
         (launch,) = passes.plan(s.graph(result), SM_90).launches
         assert ("Matvec" if tokens == 1 else "is_persistent=True") in launch.config
@@ -172,6 +172,16 @@ def test_codes_and_scales_may_all_arrive_at_run_time(chip, plans):
     w = quantized.dequantize_blocks(w, b.repeat(across, 0, 128, 136), None, 128).cast(s.dtype)
     s.check(small(chip), b.matmul(x, b.transpose(w, (1, 0))))
     assert_uses(plans[0], FLOATS)
+
+
+def test_a_power_of_two_that_is_decoded_once_is_stored_as_its_byte(plans):
+    s = Sketch()
+    pairs = b.constant(s.rng.integers(0, 256, (72, 128), np.uint8))
+    powers = b.constant(s.rng.integers(120, 126, (72, 8), np.uint8))
+    weights, _ = packed.MXFP4.decode([pairs, powers], 256, s.dtype)
+    x = codes.rounded_to_mxfp8(s.input(20, 256))
+    s.check(small("gfx950"), b.matmul(x, b.transpose(weights, (1, 0))))
+    assert_uses(plans[0], SCALED)
 
 
 @pytest.mark.parametrize("chip", ["sm_80", "gfx1100"])

@@ -16,6 +16,7 @@ from fusewright.graph import nodes as g
 from fusewright.ops.codes import DECODING, codes_under
 from fusewright.ops.quantized import CODES
 
+_DEQUANTIZING = DECODING | {Op.SELECT, Op.EQ, Op.MAX}  # which E8M0 takes too
 _LONGEST_CONVERSION = 32  # nodes
 _CHEAP = 4  # operations
 
@@ -69,7 +70,7 @@ def narrowest(inliner: Inliner, node: g.Node) -> g.Node:
             (codes if part.dtype in CODES and not repeats(part) else others).append(part)
         elif part in inliner.stored:
             return node
-        elif isinstance(part, g.Read) or (isinstance(part, g.Map) and part.op in DECODING):
+        elif isinstance(part, g.Read) or (isinstance(part, g.Map) and part.op in _DEQUANTIZING):
             pending += (each for each in part.operands if each not in pending)
         elif not isinstance(part, g.Constant):
             return node
@@ -85,7 +86,7 @@ def narrowest(inliner: Inliner, node: g.Node) -> g.Node:
             part = part.source
         value = inliner.use(part)
         if not is_constant(value) and (inliner.loop_origins(part) or operations(value) > _CHEAP):
-            return part
+            return narrowest(inliner, part)  # a scale may be decoded from a byte
     return node
 
 
