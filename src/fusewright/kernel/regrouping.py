@@ -7,7 +7,7 @@ whole vector along `k` for two instructions, or the very elements that its own r
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 
 from fusewright.core.layout import Layout
 from fusewright.kernel.atom import MmaAtom, run_in
@@ -43,5 +43,6 @@ def _regrouped(atom: MmaAtom, run: int) -> MmaAtom:
     groups, turns = lanes // rows, max(values // run, 1)
     layout = Layout(((rows, groups), (run, turns)), ((1, rows * run), (rows, rows * run * groups)))
     own = {each.name: getattr(atom, each.name) for each in fields(atom)}
-    changes = {"k": groups * run * turns, "a": layout, "b": layout}
-    return RegroupedAtom(**own | changes, instruction=atom)
+    return replace(
+        RegroupedAtom(**own, instruction=atom), k=groups * run * turns, a=layout, b=layout
+    )

@@ -117,7 +117,7 @@ class Ring:
             return self._lazy(tile, step)
         result = shape.slot(self._computed, step % self._buffers)
         for number, kept in enumerate(self.held):
-            shares.store(result, number, lambda kept=kept: [each.get() for each in kept])
+            shares.store(result, number, functools.partial(map, Variable.get, kept))
         if not self.held:
             read, turn = self._lazy(tile, step).read, indices.axis("turn", shares.turns)
             with indices.loop(turn, unroll=2):

@@ -59,7 +59,7 @@ def spreading(
     span, best = chip.banks * _BANK_BYTES // dtype.bytes, []
     # Half a vector is the last resort, and none where asynchronous copies write whole ones.
     for unit in (16,) if chip.async_copy and 16 in chip.async_copy_bytes else (16, 8):
-        unit, reached, flips, misses = unit // dtype.bytes, [], [], 0
+        unit, reached, flips, misses = unit // dtype.bytes, [], list[tuple[int, int]](), 0
         for length, offset in accesses:
             word = max(min(length, unit), _BANK_BYTES // dtype.bytes)
             moves = {offset(1 << n) for n in range(min(span // word, chip.lanes).bit_length() - 1)}
@@ -229,7 +229,7 @@ def _for_plain_loads(
         def named(lane: int) -> int:
             line, along = divmod(lane % columns * run, columns)
             k, row = divmod(atom.a(lane - lane % columns, 0), atom.m)
-            return (k + line) * pitch + row + along
+            return int((k + line) * pitch + row + along)
 
         accesses[1] = run, named
         accesses[:2] = flipped(shape.transposed, *accesses[:2])

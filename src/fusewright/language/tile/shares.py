@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from fusewright.core.index import Index
 from fusewright.kernel.ir import SWIZZLE_UNIT
@@ -64,10 +64,12 @@ class TileShares:
             return [_guarded(tile, *place, length) for place in places]
         return [read(*place, length) for place in places]
 
-    def store(self, to: SharedTile, turn: Index | int, loaded: Callable[[], list[Value]]) -> None:
+    def store(
+        self, to: SharedTile, turn: Index | int, loaded: Callable[[], Iterable[Value]]
+    ) -> None:
         (outer, depth), indices = self._place(turn), IndexEmitter.current()
         with when(indices.below(indices.thread + turn * current().threads, self._count)):
-            block = join(loaded())
+            block = join([*loaded()])
             for line in range(self.across):
                 to.write(outer + line, depth, block[line :: self.across])
 

@@ -73,7 +73,7 @@ class Product:
         return self.chip.family is Family.AMD and is_plain
 
     @property
-    def reader(self) -> Atom:
+    def reader(self) -> Atom | ScaledAtom:
         """The atom as it takes its operands from tiles."""
         is_free = self.chip.family is Family.AMD and not self.scaling
         return (
