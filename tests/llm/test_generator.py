@@ -135,7 +135,7 @@ def test_a_wrong_argument_is_named_before_anything_is_compiled(folder, tmp_path,
     with pytest.raises(ModelError, match=r"neither a config\.json"):
         fw.Generator(tmp_path, "cpu")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(UnsupportedError, match='extra "generate": pip install transformers'):
+    with pytest.raises(UnsupportedError, match=r'needs transformers.* install "\.\[generate]"'):
         fw.Generator(folder, "cpu")
 
 

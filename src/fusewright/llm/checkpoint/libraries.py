@@ -20,7 +20,8 @@ def extra(name: str) -> ModuleType:
         return importlib.import_module(name)
     except ImportError as error:
         raise UnsupportedError(
-            f'generating text needs {name}, of the extra "generate": pip install {name} ({error})'
+            f'generating text needs {name}, of the extra "generate": '
+            f'run pip install ".[generate]" in a checkout ({error})'
         ) from None
 
 
