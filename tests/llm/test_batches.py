@@ -10,6 +10,8 @@ from fusewright.llm.scheduler import BatchScheduler
 from tests.llm.stepping import engine_of, in_float32, request_for
 from tests.llm.tiny_checkpoints import END, WINDOW, greedy, spoil
 
+pytestmark = pytest.mark.usefixtures("reused_plans")
+
 CPU, GPU = "cpu", pytest.param("cuda", marks=pytest.mark.gpu)
 SMALL = {"page": 4, "sequences": 4, "prompts": (1, 4), "overhead": 1}
 

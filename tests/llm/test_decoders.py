@@ -15,6 +15,9 @@ from fusewright.tools.tolerance import mismatch
 from tests.llm.stepping import check, decoded, engine_of, request_for, untied
 from tests.llm.tiny_checkpoints import END, WINDOW, edit, spoil
 from tests.support.exported_oracle import Oracle
+from tests.support.sweeps import simulator_is_slow
+
+pytestmark = pytest.mark.usefixtures("reused_plans")
 
 EXPORTED = Path(__file__).parent.parent / "exports" / "gpt_oss_int4"
 PROMPT = np.random.default_rng(0).integers(END, size=60).tolist()
@@ -25,6 +28,7 @@ def type_on(target):
     return activation_type(find_target(target).chip).numpy
 
 
+@simulator_is_slow
 def test_gpt_oss_with_mxfp4_experts_matches_transformers_past_its_window(checkpoint, target):
     folder, model = checkpoint("gpt_oss")
     dtype = type_on(target["target"])

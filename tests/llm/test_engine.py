@@ -26,6 +26,8 @@ from tests.llm.stepping import engine_of, in_float32, request_for
 from tests.llm.test_penalties import penalised
 from tests.llm.tiny_checkpoints import END, logits_of
 
+pytestmark = pytest.mark.usefixtures("reused_plans")
+
 PROMPT = [3, 1, 4, 1, 5, 9, 2, 6]
 OBJECT = {"type": "object"}
 

@@ -10,6 +10,7 @@ from fusewright.core.dtypes import DType
 from tests.llm.family_checkpoints import CONFIGS, saved
 from tests.llm.stepping import check, decoded, engine_of, in_float32
 from tests.llm.tiny_checkpoints import END, WINDOW, greedy, logits_of
+from tests.support.sweeps import sweep
 
 PROMPT = np.random.default_rng(0).integers(END, size=100).tolist()
 
@@ -24,7 +25,20 @@ def family(tmp_path_factory):
     return made
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    "name",
+    sweep(
+        CONFIGS,
+        quick=[
+            "qwen3_moe",
+            "mixtral",
+            "gemma2",
+            "gemma4, multimodal, with experts",
+            "phi3",
+            "olmo2",
+        ],
+    ),
+)
 def test_a_family_gives_transformers_tokens_past_its_window(family, name):
     folder, model = family(name)
     engine, prompt = engine_of(folder), PROMPT[: 2 * WINDOW + 5]
@@ -50,7 +64,10 @@ def test_phi3_reads_a_text_again_when_it_outgrows_the_trained_length(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "chip"),
-    [("qwen3", "gfx942"), ("gemma4, with shared keys and layers' inputs", "sm_90")],
+    sweep(
+        [("qwen3", "gfx942"), ("gemma4, with shared keys and layers' inputs", "sm_90")],
+        quick=[("qwen3", "gfx942")],
+    ),
 )
 def test_norms_of_heads_and_shared_keys_are_right_in_the_simulator(family, name, chip):
     folder, model = family(name)

@@ -26,6 +26,8 @@ from fusewright.runtime.targets import find_target
 from fusewright.tools.cli.generate import _without_terminal_codes
 from tests.llm.tiny_checkpoints import END, edit, greedy, write_tokenizer
 
+pytestmark = pytest.mark.usefixtures("reused_plans")
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXPORTED = Path(__file__).parent.parent / "exports" / "gpt_oss_int4"
 
@@ -240,6 +242,7 @@ def test_smollm2_gives_transformers_greedy_tokens():
     assert got == tokenizer.decode(greedy(model, prompt, 24))
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_smollm2_answers_sensibly_in_int4():
     generator = fw.Generator(SMOLLM2, "cpu", weights="int4")

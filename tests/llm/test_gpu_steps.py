@@ -3,6 +3,7 @@
 import functools
 import importlib
 import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,11 @@ from fusewright.llm.plans import Plans
 from fusewright.runtime.cuda import driver
 from fusewright.runtime.targets import find_target
 from fusewright.session.compiler import Compiler
+from fusewright.target.amd.chips import ARCHITECTURES
 from tests.llm.stepping import check, engine_of, untied
 from tests.llm.tiny_checkpoints import END, WINDOW, edit
 from tests.support import amd_code
-from tests.support.sweeps import AMD_CHIPS
+from tests.support.sweeps import sweep
 
 PROMPT = np.random.default_rng(0).integers(END, size=60).tolist()
 STEPS = [StepJob("decode", 1), StepJob("decode", 8), StepJob("decode", 64), StepJob("prompt", 32)]
@@ -65,8 +67,14 @@ def name_of(job):
     return f"{job.kind} {job.blocks}"
 
 
-@pytest.mark.parametrize("job", [*STEPS, StepJob("decode", 4), StepJob("sample", 64)], ids=name_of)
-@pytest.mark.parametrize("chip", AMD_CHIPS)
+@pytest.mark.parametrize(
+    ("chip", "job"),
+    sweep(
+        [*product(ARCHITECTURES, [*STEPS, StepJob("decode", 4), StepJob("sample", 64)])],
+        quick=[("gfx1100", STEPS[0]), ("gfx942", STEPS[1])],
+    ),
+    ids=lambda each: name_of(each) if isinstance(each, StepJob) else each,
+)
 def test_no_kernel_spills_on_an_amd_chip(gpt_oss_20b, chip, job):
     used = {k.name: amd_code.resources(c.binary) for k, c in gpt_oss_20b(chip, job).code.items()}
     assert not {name: each for name, each in used.items() if each.spills or each.scratch}
@@ -117,7 +125,7 @@ def test_sampling_is_five_launches(gpt_oss_20b):
     assert len(gpt_oss_20b("sm_90", StepJob("sample", 64)).plan.launches) <= 5
 
 
-@pytest.mark.parametrize("chip", AMD_CHIPS)
+@pytest.mark.parametrize("chip", sweep(ARCHITECTURES, quick=["gfx950", "gfx1201"]))
 def test_the_steps_are_right_in_the_simulator(checkpoint, chip):
     folder, model = checkpoint("gpt_oss")
     prompts = [untied(model, PROMPT, length) for length in (WINDOW + 6, 3)]

@@ -9,6 +9,8 @@ from fusewright.errors import InputError
 from fusewright.llm.options import ReplyOptions
 from tests.llm.chat_templates import TEMPLATES, TOOLS, text_of
 
+pytestmark = pytest.mark.usefixtures("reused_plans")
+
 
 def said(role, content, **more):
     return {"role": role, "content": content, **more}

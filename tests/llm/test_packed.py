@@ -72,6 +72,7 @@ def test_a_product_is_that_of_the_weights(name, target):
         assert is_quick(configs(check_products(name, target, tokens))[-1])
 
 
+@pytest.mark.each_once
 @pytest.mark.usefixtures("small_matrices_stream")
 @pytest.mark.parametrize("tokens", [1, 9])
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from fusewright.llm import requests
 from fusewright.llm.runner import StepRunner
 from tests.llm.stepping import in_float32
 
+pytestmark = pytest.mark.usefixtures("reused_plans")
+
 PROMPTS, COUNT = ["my pin is 1234", "where is Paris, then?", "x"], 24
 
 

@@ -16,6 +16,8 @@ from fusewright.llm.runner import StepRunner
 from tests.llm.chat_templates import TEMPLATES, TOOLS, tokenizer_of
 from tests.llm.tiny_checkpoints import END, edit, logits_of
 
+pytestmark = pytest.mark.usefixtures("reused_plans")
+
 DRAWN = {"chat": False, "temperature": 3.0, "seed": 5, "max_tokens": 20}
 
 

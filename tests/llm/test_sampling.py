@@ -20,6 +20,8 @@ from fusewright.ops.routines.draw import draw
 from fusewright.runtime.targets import find_target
 from fusewright.session.executable import Executable
 
+pytestmark = pytest.mark.usefixtures("reused_plans")
+
 SIZE, DRAWS = 1500, 2000
 LOGITS = np.random.default_rng(0).normal(-2, 3, SIZE).astype(np.float32)
 
@@ -143,6 +145,7 @@ def test_each_row_has_its_own_options_and_draws_as_it_would_alone():
         assert step(rows, counter, logits) == alone
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("spoiler", [np.nan, np.inf, -np.inf])
 def test_logits_that_are_not_finite_still_give_a_token(spoiler, target):
     for places in ([SIZE - 1], slice(None)):

@@ -28,6 +28,7 @@ from fusewright.tools.tolerance import mismatch
 from tests.models import workloads
 from tests.support import oracle
 from tests.support.graph_runner import SM_90, SMALL_GPU, Sketch, configs, groups, run
+from tests.support.sweeps import simulator_is_slow
 
 RNG = np.random.default_rng(0)
 CHOICES = {
@@ -94,6 +95,7 @@ def check_grouped(s, result, target, products):
     return graph
 
 
+@pytest.mark.each_once
 @pytest.mark.usefixtures("small_matrices_pay")
 @pytest.mark.parametrize(
     ("make", "dtype", "tokens"),
@@ -168,6 +170,7 @@ def small_layer(tokens, make=int4_experts):
     return s, through_experts(s.input(tokens, 256), *routes, *make(s, 6, 256, 128))
 
 
+@pytest.mark.each_once
 @pytest.mark.usefixtures("small_experts_stream")
 @pytest.mark.parametrize("make", [int4_experts, dense_experts])
 @pytest.mark.parametrize("tokens", [3, 5, 40])
@@ -230,6 +233,7 @@ def test_one_token_or_small_experts_are_not_grouped(tokens, hidden):
     assert not any(isinstance(config, TiledMatmul) for config in configs(graph))
 
 
+@simulator_is_slow
 @pytest.mark.usefixtures("small_experts_stream")
 def test_one_saved_plan_groups_any_number_of_tokens_on_a_gpu(target, tmp_path):
     model, _ = workloads.moe(tokens=9, experts=6, top=2, hidden=256, inner=128)

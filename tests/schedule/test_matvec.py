@@ -84,6 +84,7 @@ def test_four_bit_floats_repacked(chip):
     s.check(chip, b.matmul(s.input(1, 352), b.transpose(mxfp4(s, 40, 352), [1, 0])))
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("form", ["mxfp4", *FORMATS[:1], *FORMATS[2:5]], ids=str)
 def test_weights_that_another_kernel_reads_are_read_where_they_lie(form, target):
     s = Sketch(DType.F16)
@@ -118,6 +119,7 @@ def test_few_rows_are_a_matvec(form, dtype):
         assert is_matvec(s, projection(s, form, tokens, 256, 1024)), tokens
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("number", range(len(FORMATS)), ids=list(map(str, FORMATS)))
 def test_right(number, target):
     for turn, dtype in enumerate([DType.F16, DType.BF16]):

@@ -59,6 +59,7 @@ FORMS = {
 }
 
 
+@pytest.mark.each_once
 @pytest.mark.usefixtures("small_matrices_stream")
 @pytest.mark.parametrize("name", FORMS)
 def test_narrow_weights_are_the_register_operand(name, target):
@@ -72,6 +73,7 @@ def test_narrow_weights_are_the_register_operand(name, target):
     assert "is_persistent=True" in launch.config and "producers=0" not in launch.config
 
 
+@pytest.mark.each_once
 @pytest.mark.usefixtures("small_matrices_stream")
 @pytest.mark.parametrize("name", ["int4", "mxfp4", "fed int4"])
 @pytest.mark.parametrize("chip", GPUS)
@@ -103,6 +105,7 @@ def test_every_kind_of_config_is_right(narrow):
         )
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("chip", ["sm_90", "sm_80", "gfx942", "gfx1201"])
 @pytest.mark.parametrize("make", [codes, mxfp4])
 def test_any_number_of_tokens_reads_one_layout(make, chip):
