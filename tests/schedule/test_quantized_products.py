@@ -162,6 +162,17 @@ def test_sums_of_plain_codes_stay_exact(tokens, target):
         assert ("Matvec" if tokens == 1 else "is_persistent=True") in launch.config
 
 
+@pytest.mark.usefixtures("small_layers_count")
+def test_integer_factors_and_wrapping_sums_are_no_scales():
+    s = Sketch()
+    x, factors = (s.fed(s.rng.integers(-99, 99, (24, n), np.int8)) for n in (256, 8))
+    fields = b.constant(s.rng.integers(0, 256, (72, 128), np.uint8))
+    weights = b.transpose(quantized.unpack(fields, 4, signed=True), (1, 0))
+    scaled = x.cast(DType.I32) * b.repeat(factors.cast(DType.I32) * 1001, 1, 32, 256)
+    s.check(small("sm_90"), b.matmul(scaled, weights.cast(DType.I32)))
+    s.check(small("sm_90"), b.matmul(x, weights))
+
+
 @pytest.mark.parametrize("chip", ["sm_90", "gfx950"])
 def test_codes_and_scales_may_all_arrive_at_run_time(chip, plans):
     """As PyTorch has them: scaled in float32, and rounded to the model's type."""
@@ -209,7 +220,7 @@ def test_e2m1_weights_of_a_float16_model_stay_packed(tokens, kind, plans):
 def test_fnuz_halves_keep_every_code():
     s, every = Sketch(), np.arange(256, dtype=np.uint8).view(DType.F8E4M3.numpy)
     x = s.fed(np.eye(32, dtype=np.float32)).cast(DType.F8E4M3).widened()
-    weights = b.constant(np.repeat(every[None], 32, 0))
+    weights = b.transpose(b.constant(np.repeat(every[:, None], 32, 1)), (1, 0))
     result = b.matmul(x, weights.widened())
     s.check(small("gfx942"), result)
     assert_uses(passes.plan(s.graph(result), small("gfx942")), FLOATS)
