@@ -19,6 +19,7 @@ from fusewright.target.cpu import lowering as cpu
 from fusewright.target.cpu.chips import llvm_name
 from fusewright.target.llvm.lowering import Lowering
 from fusewright.target.nvidia.chips import needs_own_chip
+from fusewright.target.nvidia.errata import with_integers_apart
 from fusewright.target.nvidia.lowering import NvidiaLowering
 from fusewright.target.nvidia.ptx import LLVM_OPTIONS
 from fusewright.target.workers import POOL, Job
@@ -64,6 +65,7 @@ def generate(kernels: Sequence[Kernel], chip: Chip) -> list[Code]:
     codes = {}
     for kernel, job in jobs.items():
         assembly, binary = outputs[job]
+        assembly = with_integers_apart(assembly) if chip.family is Family.NVIDIA else assembly
         binary = linker.link(binary) if chip.family is Family.AMD else binary
         codes[kernel] = Code(kernel.name, assembly, binary or assembly.encode() + b"\0", job.text)
     if chip.family is Family.AMD:
