@@ -8,6 +8,7 @@ import pytest
 
 from fusewright import passes
 from fusewright.core.dtypes import DType
+from fusewright.core.scalar import Op
 from fusewright.fusion import matmul, product_inputs
 from fusewright.fusion.groups import Group
 from fusewright.graph import builder as b
@@ -137,6 +138,28 @@ def test_an_expert_layer_stores_codes_and_one_activation(activations):
             max((x for x in each.operands if not x.is_constant), key=lambda x: x.size).dtype.bits
             == 8
         )
+
+
+@pytest.mark.usefixtures("small_layers_count")
+def test_blocks_may_be_spelled_as_rows_of_their_own(plans):
+    """As PyTorch code has it, with the experts' weights as inputs."""
+    s = Sketch()
+
+    def rounded(x):
+        blocks = b.reshape(x, (x.size // 64, 64))
+        scales = b.reduce(Op.MAX, abs(blocks), 1, keep=True) / 440 + 1e-6
+        return b.reshape((blocks / scales).cast(DType.F8E4M3).widened() * scales, x.shape)
+
+    def project(x, chosen):
+        weights = s.fed(s.normal(4, 128, 128).astype(DType.F8E4M3.numpy))
+        matrices = b.gather(weights, chosen).widened() * 0.1
+        return b.squeeze(b.matmul(matrices, b.unsqueeze(rounded(x), -1)), -1)
+
+    chosen = b.top_k(s.input(24, 4), 2)[1]
+    hidden = b.maximum(project(s.input(24, 1, 128), chosen), 0)
+    s.check(small("sm_90"), b.reduce(Op.ADD, project(hidden, chosen), 1))
+    assert_uses(plans[0], FLOATS)
+    assert sum("TiledMatmul" in each.config for each in plans[0].launches) == 2
 
 
 @pytest.mark.parametrize("chip", ["sm_90", "gfx942"])

@@ -17,8 +17,9 @@ from typing import NamedTuple
 
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import divides, is_dynamic, likely
-from fusewright.core.index import Axis, Index, Quotient, flatten, unflatten
+from fusewright.core.index import ZERO, Axis, Index, Quotient, flatten, unflatten
 from fusewright.core.scalar import Op
+from fusewright.core.strides import is_symbolic
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder.shapes import extents_of
@@ -368,17 +369,25 @@ class _Sorter:
 
     def _moved_whole(self, node: g.Node, point: Point, depth: int) -> _Named | None:
         """Arithmetic keeps its own axes beside the choice, so that its readers still share it."""
-        pairs = zip(node.extents, point, strict=True)
-        own = tuple(
-            at if self._choice.axis in at.free else Axis.of(f"own{place}", extent).index
-            for place, (extent, at) in enumerate(pairs)
-        )
-        is_mixed = any(len(each.free) > 1 for each in own)
-        if own == point or is_mixed or isinstance(node, g.Read) or node in self._known:
+        choice, own, inner = self._choice.axis, list[Index](), dict[Axis, Index]()
+        for place, (extent, at) in enumerate(zip(node.extents, point, strict=True)):
+            start = (
+                at.substitute(dict.fromkeys(at.free - {choice}, 0)) if choice in at.free else ZERO
+            )
+            rest = at - start  # of an axis that may run over the choices and their columns
+            if choice in at.free and rest.terms:
+                is_run = choice not in rest.free and not is_symbolic(rest) and rest.bounds[0] == 0
+                if not is_run or is_dynamic(*(each.size for each in rest.free)):
+                    return self._moved_inside(node, point, depth - 1)
+                extent = Index.of(rest.bounds[1] + 1)
+            if rest.terms or choice not in at.free:
+                inner[axis := Axis.of(f"own{place}", extent)] = rest
+                start += axis.index
+            own.append(start)
+        if tuple(own) == point or isinstance(node, g.Read) or node in self._known:
             return self._moved_inside(node, point, depth - 1)
-        whole = self._move(node, own, depth)
-        at = dict(zip(own, point, strict=True))
-        return _read(whole.tensor, [at.get(axis.index, axis.index) for axis in whole.axes])
+        whole = self._move(node, tuple(own), depth)
+        return _read(whole.tensor, [inner.get(axis, axis.index) for axis in whole.axes])
 
     def _is_moved(self, node: g.Node, depth: int) -> bool:
         """Whether it needs the choice, or may do without an axis that its shape has."""
@@ -425,9 +434,11 @@ class _Sorter:
             if len(plain) == len(at):
                 return self._move(node.source, plain, depth)
             return _read(b.Proxy(self._made[node.source]), at)
-        if _is_statistic(node) and any(choice.axis in each.free for each in point):
-            assert isinstance(node, g.Reduce)
-            along = Axis.of(f"own{node.rank}", node.source.extents[-1])
+        free = {axis for each in point for axis in each.free}
+        if isinstance(node, g.Reduce) and _is_statistic(node) and choice.axis in free:
+            names = (f"own{n}" for n in itertools.count(node.rank))
+            name = next(each for each in names if all(each != axis.name for axis in free))
+            along = Axis.of(name, node.source.extents[-1])
             terms = self._move(node.source, (*point, along.index), depth)
             kept = tuple(axis for axis in terms.axes if axis is not along)
             return _Named(b.reduce(node.op, terms.over([*kept, along]), -1), kept)
