@@ -126,8 +126,8 @@ def test_bytes_that_lie_across_the_sum_are_stored_along_it(is_made):
 def test_a_stem_travels_in_squares_of_pixels(channels, size, stride):
     graph, feeds = layer(U8, (3, 37, 34, channels), 32, size, stride=stride)
     copy, config = configs(graph, SMALL_GPU)
-    leaves = (leaf for each in config.stagings.values() for leaf in each.leaves)
-    assert all(leaf.box or leaf.width == 16 for leaf in leaves) and isinstance(copy, Pointwise)
+    image, _ = config.stagings.values()
+    assert [leaf.width for leaf in image.leaves] == [16] and isinstance(copy, Pointwise)
     check(graph, feeds, SMALL_GPU)
 
 

@@ -1,7 +1,7 @@
 """A strided convolution of a few channels of bytes, as one over squares of pixels.
 
 A pixel's own bytes are too few for a GPU's copies. With each square of a stride's size stored
-together, and the padding stored too, a row of the window is one aligned run that TMA can bring.
+together, and the padding stored too, a row of the window is one run of whole vectors.
 The window grows to whole squares, with weights of zero, which is harmless only to integers.
 """
 

@@ -61,4 +61,9 @@ def _widened(product: Product, run: int, wide: int) -> Matmul:
 def travels_by_tma(product: Product) -> bool:
     row = product.row_bytes // product.atom.warp.operand.bytes
     probe = MatmulTiling(Shape(row, row, (1, 1)), row, 0, 1, TileOrder(1), product)
-    return all(x.is_direct and x.atom is lang.CopyAtom.TILE for x in probe.stagings.values())
+    stagings = probe.stagings.values()
+    if not all(each.is_direct and each.atom is lang.CopyAtom.TILE for each in stagings):
+        return False
+    # Short rows that overlap one another take im2col twice as long.
+    steps = (x.box.strides[1] for each in stagings for x in each.leaves if x.box and x.box.windows)
+    return product.row_bytes == lang.Staging.ROW_BYTES or all(step >= row for step in steps)
