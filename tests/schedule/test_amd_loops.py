@@ -178,7 +178,13 @@ def decoding(heads, shared, width, keys):
     return s.graph(b.matmul(b.softmax(b.matmul(q, b.move_axis(k, -1, -2)) * width**-0.5, -1), v))
 
 
+def ragged():
+    s = Sketch(F16)
+    return s.graph(b.matmul(s.unfed(4000, 1000), s.unfed(1000, 4040)) + s.unfed(4000, 4040))
+
+
 TIGHT = {
+    "ragged": ragged,
     "bytes": bytes_with_a_zero_point,
     "short_cache": functools.partial(decoding, 4, 2, 64, 301),
     "long_cache": functools.partial(decoding, 32, 8, 128, 2048),

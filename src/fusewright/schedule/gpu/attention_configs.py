@@ -46,7 +46,7 @@ def attention_configs(
     plain = TiledAttention(1, 1, 1, 1, chip.chiplets, found, atom, chip, staged)
     # Wide heads fit into a small shared memory only with fewer keys in a step.
     lengths = [[32], [16], [8]] if atom.warp.is_fma else [[64, 128], [32], [16]]
-    lengths = [[64, 32], [16]] if plain.is_on_matrix_cores else lengths
+    lengths = [[64, 32, 16]] if plain.is_on_matrix_cores else lengths
     for steps, stages_masks in itertools.product(lengths, (True, False)):
         if configs := list(_configs(replace(plain, stages_masks=stages_masks), steps)):
             configs += _persistent(plain)

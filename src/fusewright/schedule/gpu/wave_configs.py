@@ -23,6 +23,7 @@ _LAYOUTS = (  # the waves down and across, and the bands of each
 )
 _MOST_STAGES = 4
 _ADDRESSES, _IRREGULAR = 40, 16  # registers, and more for tiles that are turned, padded or computed
+_FEW_HELD = 32  # registers; with more of such tiles, their addresses and tests spill
 _CACHE_BYTES = 32  # in a clock, for each CU
 
 
@@ -52,19 +53,16 @@ def variants(base: TiledMatmul, splits: int, steps: int) -> Iterator[TiledMatmul
 
 def _registers(config: TiledMatmul) -> int:
     """For its sums, the fragments that wait, and the next tiles if they go through registers."""
-    atom, stagings = config.product.reader.warp, config.stagings.values()
-    held = sum(each.shape.bytes for each in stagings if not each.leaves) // config.threads
-    fragments = sum(
-        count if side else min(count, lang.RollingMma.MOST_BANDS) for side, count in _atoms(config)
-    )
-    operands = (fragments * waves.fragment(atom) + held) // 4
-    is_regular = all(
+    product, stagings, most = config.product, config.stagings.values(), lang.RollingMma.MOST_BANDS
+    held = sum(each.shape.bytes for each in stagings if not each.leaves) // (4 * config.threads)
+    fragments = sum(count if side else min(count, most) for side, count in _atoms(config))
+    operands = fragments * waves.fragment(product.reader.warp) // 4 + held
+    others = _ADDRESSES + 2 * waves.fragment(product.atom.warp) // 4
+    if not all(
         x.across == 1 and x.source.plain and not x.source.plain.is_guarded for x in stagings
-    )
-    others = (
-        _ADDRESSES + _IRREGULAR * (not is_regular) + waves.fragment(config.product.atom.warp) // 2
-    )
-    return sum_registers(config.product, config.shape) + operands + others
+    ):
+        others += _IRREGULAR + 2 * max(held - _FEW_HELD, 0)
+    return sum_registers(product, config.shape) + operands + others
 
 
 def _atoms(config: TiledMatmul) -> list[tuple[int, int]]:

@@ -22,9 +22,13 @@ def fragment(atom: MmaAtom) -> int:
     return atom.a.modes[1].size * atom.operand.bytes
 
 
+def most_registers(chip: Chip) -> int:
+    return max(_MOST_REGISTERS, chip.thread_registers // 2)
+
+
 def resident_blocks(chip: Chip, threads: int, registers: int) -> int:
     """As far as registers and slots for waves allow. There are none if it would spill."""
-    if registers > max(_MOST_REGISTERS, chip.thread_registers // 2):
+    if registers > most_registers(chip):
         return 0
     by_slots = chip.resident_warps * chip.lanes // threads
     return min(chip.registers // (threads * registers), by_slots, _MOST_RESIDENT)
