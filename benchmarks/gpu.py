@@ -13,6 +13,7 @@ import sys
 from contextlib import suppress
 
 import checkout  # noqa: F401
+import gpu_expert_codes
 import gpu_experts
 import gpu_models
 import gpu_products
@@ -25,6 +26,7 @@ from report import parse_suites
 SUITES = {
     "moe": gpu_experts.moe,
     "moe-tokens": gpu_tokens.experts,
+    "moe-codes": gpu_expert_codes.expert_codes,
     "int4-rows": gpu_tokens.dense,
     "matvec": gpu_products.matvec,
     "gemm": gpu_products.gemm,
