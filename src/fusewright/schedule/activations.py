@@ -14,7 +14,7 @@ from fusewright.fusion.rewrite import rewrite
 from fusewright.target.chip import Chip
 
 # A jump in these would tell a widened operand from the same one stored and loaded.
-DISCONTINUOUS = {*COMPARISONS, TRANSCENDENTALS, Op.FLOOR, Op.CEIL, Op.ROUND, Op.REM, Op.BITCAST}
+DISCONTINUOUS = {*COMPARISONS, Op.FLOOR, Op.CEIL, Op.ROUND, Op.REM, Op.BITCAST}
 
 # log2(erfc(x)) / x from the highest power down, to within 6e-8 of erfc. It falls for ever.
 _LOG_ERFC = (

@@ -26,7 +26,7 @@ from fusewright.schedule.gpu.tiling import Product, Shape
 from fusewright.schedule.gpu.wgmma_estimate import WgmmaEstimate
 
 _LAYOUTS = (4, 1, 1), (8, 1, 1), (12, 1, 1), (8, 1, 2)
-_TALL = 4, 1, 2
+_TALL = 4, 1, 2  # of which two blocks take turns at epilogues, which last longer beside bytes
 _BESIDE_TWO_TILES = 40  # registers
 
 
