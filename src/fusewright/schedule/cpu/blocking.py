@@ -24,6 +24,7 @@ _MOST_BYTE_LINES = 1024  # on each side of a block, whose bands of sums lie on t
 _BLOCK_CYCLES, _TILE_CYCLES = 1000, 40
 _COPY_CYCLES, _TURN_CYCLES = 4, 4  # for a vector
 _MEMORY_BYTES_PER_CYCLE, _CACHE_BYTES_PER_CYCLE = 5, 64
+_SHARED_ROW_CYCLES = 0.3  # for each result, if another core has the next ones of its row
 _WAITING = 0.9  # short of all, so that less arithmetic wins even where memory sets the pace
 _JITTER = 0.03  # of a block: how long the others wait for the core that is last
 _T = TypeVar("_T")
@@ -182,6 +183,8 @@ class Problem:
         waiting = 0 if blocking.sweeps else fetched / _MEMORY_BYTES_PER_CYCLE - arithmetic
         cycles = arithmetic + _WAITING * max(waiting, 0)
         cycles += fetched / _CACHE_BYTES_PER_CYCLE + _BLOCK_CYCLES
+        if self.kind is not MultiplyAdd.PLAIN and streamed < self.streamed.lines:
+            cycles += resident * streamed * _SHARED_ROW_CYCLES
         cycles += self._staging(self.resident, resident, as_vectors=not streams_vectors)
         if not (self.streamed.plain_vectors if streams_vectors else self.streamed.plain_scalars):
             cycles += self._staging(self.streamed, streamed, as_vectors=streams_vectors)
