@@ -264,6 +264,16 @@ def test_a_costly_function_of_a_code_is_a_table(dtype, columns):
     assert [each.size for each in kernel.shared if each.name.startswith("table")] == [256]
 
 
+def test_a_table_looks_up_no_index_for_codes_that_never_occur():
+    s = Sketch()
+    sums = product(fed(s, 21, 40), weights(s, 40, 32)).cast(DType.F32)
+    code = b.clip(b.apply(Op.ROUND, sums * 2.0**-8), 0, 9).cast(DType.U8)
+    x = b.gather(s.weights(10), code.cast(I32), 0) + code.cast(DType.F32)
+    for _ in range(3):
+        x = b.apply(Op.TANH, x)
+    check(s, requantised(x * 90, 100, DType.U8)[0], TARGETS["host"])
+
+
 @pytest.mark.parametrize("name", ["weights", "turned"])
 def test_avx2_guards_activations_on_either_side(name):
     s = Sketch()
@@ -309,6 +319,12 @@ def test_a_block_fits_the_stack(rows, depth, columns, chip):
     launch = only_launch(s.graph(sums.cast(DType.I8)), chip)
     assert "GUARDED" in launch.config
     assert launch.kernel.shared_bytes <= chip.shared_bytes
+
+
+def test_two_cores_do_not_share_the_rows_of_a_shallow_product():
+    s = Sketch()
+    graph = s.graph(product(s.unfed(196, 256, dtype=DType.U8), weights(s, 256, 1024)))
+    assert configs(graph, AVX2)[0].blocking.streamed == 1024
 
 
 def test_floats_have_no_integer_dots():

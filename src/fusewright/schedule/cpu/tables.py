@@ -50,7 +50,9 @@ def code_tables(emitter: Emitter, value: e.Expr) -> list[CodeTable]:
             byte = e.index_value(each.index, DType.U8)
             stand_in = e.cast(e.apply(Op.BITCAST, byte, dtype=_as_byte(code).dtype), code.dtype)
             function = rewrite(_as_byte(result), replaced={code: stand_in})
-            if function.free == {each} and operations(function) >= _LEAST_OPERATIONS:
+            # An index could be out of range for a code that never occurs.
+            is_closed = function.free == {each} and not e.lookups(function)
+            if is_closed and operations(function) >= _LEAST_OPERATIONS:
                 tables.append(CodeTable(code, result, _filled(emitter, function, each)))
                 covered |= {*e.walk(result)} - {*e.walk(code)}
                 break
