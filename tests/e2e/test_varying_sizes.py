@@ -25,7 +25,10 @@ def test_a_random_graph(seed, device):
 
 @pytest.mark.parametrize(
     ("chip", "seed"),
-    [("sm_90", 100), ("sm_90", 101), ("sm_80", 102), ("gfx942", 103), ("gfx1100", 104)],
+    sweep(
+        [("sm_90", 100), ("sm_90", 101), ("sm_80", 102), ("gfx942", 103), ("gfx1100", 104)],
+        quick=[("sm_90", 100), ("gfx942", 103)],
+    ),
 )
 def test_a_random_graph_in_the_simulator(chip, seed):
     assert VaryingGraph(seed, 12).check(target=chip, simulate=True) >= _LEAST_SHARED

@@ -30,6 +30,7 @@ def convolution(name, dtype):
     return b.finish(b.op("Relu", result), *[None] * len(image))
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 @pytest.mark.parametrize("name", CASES)
 def test_a_convolution_is_one_kernel_with_no_buffer_of_patches(name, dtype, target):

@@ -63,6 +63,7 @@ def test_threads_copy_whole_vectors_of_channels_without_tma(name):
     assert copies(convolution(*CASES[name]), "sm_80") == {lang.CopyAtom.ASYNC}
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("name", CASES)
 def test_results(name, target):
     model, feeds = convolution(*CASES[name], weights_vary=name in ("96 channels", "3-D"))

@@ -81,6 +81,7 @@ def test_a_growing_cache_causes_no_recompilation(target, plans):
     assert executable_of(program).latest.coverage.free == ["past"]
 
 
+@pytest.mark.slow
 def test_an_exported_decoder_compiles_nothing_as_its_cache_grows(plans):
     program, expected = fw.compile(GPT_OSS, "cpu"), oracle.loaded(GPT_OSS)
     random = np.random.default_rng(0)

@@ -31,6 +31,7 @@ def errors_by_rank(ranks, environment):
     return {(int(rank), device): float(error) for rank, device, error in found}
 
 
+@pytest.mark.slow
 @needs_install
 def test_two_gloo_ranks_give_the_single_process_result(child_environment):
     errors = errors_by_rank(2, child_environment | {"CUDA_VISIBLE_DEVICES": ""})
