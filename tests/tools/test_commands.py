@@ -239,7 +239,11 @@ def test_the_manual_has_every_command_and_option():
     for name, command in typer.main.get_command(commands.application()).commands.items():
         assert f"`fusewright {name}" in manual
         options = [o for each in command.params for o in each.opts if o.startswith("--")]
-        own = {"generate": "text-generation.md", "serve": "serving.md"}
+        own = {
+            "generate": "text-generation.md",
+            "quantize": "quantization.md",
+            "serve": "serving.md",
+        }
         page = (pages / own[name]).read_text() if name in own else manual
         assert not [each for each in options if f"`{each}" not in page]
 
