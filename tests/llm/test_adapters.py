@@ -15,6 +15,7 @@ from fusewright.target.chips import named_chip
 from tests.llm.family_checkpoints import saved
 from tests.llm.stepping import check, engine_of
 from tests.llm.tiny_checkpoints import END, edit, greedy
+from tests.support.sweeps import sweep
 
 PROMPT = np.random.default_rng(0).integers(END, size=7).tolist()
 PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"layers\.1\.mlp\.up_proj": 40}}
@@ -45,7 +46,7 @@ def qwen(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", [*ADAPTERS][1:])
+@pytest.mark.parametrize("name", sweep([*ADAPTERS][1:], quick=["mixtral"]))
 def test_an_adapter_gives_peft_s_logits(tmp_path, name, monkeypatch):
     model = adapted(name, tmp_path)
 

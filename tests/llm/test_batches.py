@@ -40,6 +40,7 @@ def alone(engine, order):
     return request.tokens
 
 
+@pytest.mark.each_once
 @pytest.mark.parametrize("lookahead", [0, 2])
 @pytest.mark.parametrize("seed", range(3))
 def test_arrivals_drops_and_prefixes_change_no_reply(engine, seed, lookahead, monkeypatch):

@@ -232,6 +232,7 @@ def test_a_checkpoint_s_code_is_neither_run_nor_a_reason_to_refuse(copied, monke
     assert fw.Generator(copied, "cpu").stream("Hi").statistics.prompt_tokens == 20
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_smollm2_gives_transformers_greedy_tokens():
     messages = [{"role": "user", "content": "Explain why the sky is blue."}]
