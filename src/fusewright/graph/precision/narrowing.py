@@ -25,7 +25,8 @@ class Narrower:
     def __init__(self, precision: str) -> None:
         if not isinstance(precision, str) or precision not in _PRECISIONS:
             known = '"f16" or "bf16", or else "tf32"'
-            raise InputError(f"the precision must be {known}, not {precision!r}")
+            cure = "; `fw.quantize` makes such a model" * (str(precision) in ("int8", "fp8"))
+            raise InputError(f"the precision must be {known}, not {precision!r}{cure}")
         self._dtype = _PRECISIONS[precision]
         self._weights: dict[int, tuple[weakref.ref[Array], Array]] = {}
 
