@@ -253,3 +253,11 @@ def test_a_model_in_stages_is_checked_through_its_loop(fusewright, where, monkey
     inject(monkeypatch, "g_node")
     status, printed, _ = fusewright(f"verify looping.onnx {where}")
     assert status == 1 and blamed(printed)[1] == "g_node (MatMul), k_node (Tanh)"
+
+
+@pytest.mark.gpu
+def test_the_short_sums_of_fp8_products_are_not_blamed(fusewright):
+    codes = np.random.default_rng(0).random((1024, 256)).astype(DType.F8E4M3.numpy)
+    body = "a = Abs(x) q = Cast<to=17>(a) f = Cast<to=1>(q) g = Cast<to=1>(w) y = MatMul(f, g)"
+    save(f"(float[256, 1024] x) => (float[] y) {{ {body} }}", w=codes)
+    assert fusewright("verify model.onnx --every-kernel --target cuda")[0] == 0

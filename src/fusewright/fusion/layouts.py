@@ -10,9 +10,10 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Container
+from functools import partial
 
 from fusewright.core.extents import divides, is_dynamic, likely
-from fusewright.core.index import ONE
+from fusewright.core.index import ONE, ZERO
 from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.accesses import SHORTEST_RUN, Accesses, Inner, TensorLoad
@@ -33,15 +34,16 @@ _CODES_TOGETHER = "tensor cores read bytes only along their sum"
 
 
 def choose_layouts(
-    inliner: Inliner, made: Container[g.Node], launch_cost: int, *, pads: bool
+    inliner: Inliner, made: Container[g.Node], launch_cost: int, *, on_gpu: bool
 ) -> list[Group]:
     """Lays out the tensors that nests have `made`, and gives the copies of inputs."""
-    of_codes = {node for node in inliner.order if pads and _multiplies_codes(node)}
+    is_across = inliner.once(partial(_reads_codes_across, inliner))
+    of_codes = {node for node in inliner.order if on_gpu and node in made and is_across(node)}
     if not of_codes and not any(map(slides, inliner.order)):
         return []
     election = _Election(inliner, made, launch_cost, of_codes)
     orders = {node: election.order(node, inner) for node, inner in election.winners().items()}
-    if pads:
+    if on_gpu:
         orders |= election.padded()
     copies = []
     for node, order in orders.items():
@@ -77,7 +79,7 @@ class _Election:
                 self._readers[operand].append(node)
             if any(map(patches_of, cone)):
                 self.images += (each for each in self._accesses.by(node) if each.is_image)
-            elif not of_codes.isdisjoint(cone):
+            elif node in of_codes:
                 self.codes += filter(self._is_worth_turning, self._accesses.by(node))
         self._chosen: dict[g.Node, Inner] = {}
 
@@ -189,6 +191,19 @@ class _Election:
                 elif reader in chosen:
                     cast(access.before(chosen[reader]), node.size)
         return votes
+
+
+def _reads_codes_across(inliner: Inliner, node: g.Node) -> bool:
+    """Whether a product of codes in it reads a tensor that does not lie along its sum."""
+    origins = {inliner.number[each] for each in inliner.cone(node) if _multiplies_codes(each)}
+    parts = e.walk(inliner.definition(node)) if origins and not isinstance(node, g.Update) else ()
+    return any(
+        load.offset.separate(total.axis)[1] not in (ZERO, total.axis.index)
+        for total in parts
+        if isinstance(total, e.Fold) and total.origin in origins
+        for load in e.walk(total.body)
+        if isinstance(load, e.Element) and not load.tensor.is_constant
+    )
 
 
 def _multiplies_codes(node: g.Node) -> bool:

@@ -85,7 +85,7 @@ def fuse(
                 placer.store(node, "the kernel that reads it would not fit the chip")
             for each, reason in placer.attention_inputs.after(node):
                 placer.store(each, reason)
-    groups += choose_layouts(inliner, placer.reasons, launch_cost, pads=on_gpu)
+    groups += choose_layouts(inliner, placer.reasons, launch_cost, on_gpu=on_gpu)
     groups += [group for node in inliner.order for group in placer.groups(node)]
     groups += [
         Group(Nest.over(node.axes, inliner.use(node)), buffer, (), "it is an output", holds=node)

@@ -13,7 +13,9 @@ from fusewright.errors import InputError, UnsupportedError
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy, placeholder
 from fusewright.graph.reference import evaluate
+from fusewright.kernel import ir
 from fusewright.ops.quantized import FLOAT8
+from fusewright.plan.launches import Launch
 from fusewright.tools.tolerance import TOLERANCE, Comparison, are_same, compare
 
 _NUDGES = 3  # pairs of opposite ones, of which one crosses any jump that is near
@@ -45,6 +47,12 @@ def coarsest_rounding(order: Iterable[g.Node]) -> dict[g.Node, DType]:
     return found
 
 
+def has_coarse_sums(launch: Launch) -> bool:
+    """Whether it multiplies fp8 by wgmma, which keeps about 14 bits of a sum."""
+    batches = (each for each in ir.walk(launch.kernel.body) if isinstance(each, ir.WgmmaBatch))
+    return any(each.atom.warp.operand in FLOAT8 for each in batches)
+
+
 def tolerance_for(dtype: DType, rounding: DType, chosen: float | None) -> float | None:
     """A float32 result of f16 arithmetic is only as good as f16. Integers must be equal."""
     if chosen is not None and dtype.is_float:
@@ -57,12 +65,12 @@ def judge(
     got: Array,
     known: Mapping[g.Node, Array],
     chosen: float | None,
-    has_tf32: bool = False,
+    is_coarse: bool = False,
 ) -> tuple[Outcome, Comparison]:
-    """`known` has the inputs and the stored values."""
+    """`known` has the inputs and the stored values. A coarse product has about f16's bits."""
     root, feeds = _cut_out(node, known)
     rounding = coarsest_rounding(g.in_order([root]))[root]
-    rounding = coarsest([rounding, DType.F16]) if has_tf32 else rounding  # it has as many bits
+    rounding = coarsest([rounding, DType.F16]) if is_coarse else rounding
     tolerance = tolerance_for(node.dtype, rounding, chosen)
     try:
         want = _reference(root, feeds).reshape(got.shape)

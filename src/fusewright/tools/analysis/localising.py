@@ -21,7 +21,7 @@ from fusewright.runtime.device import AnyArray, CompiledPlan, Device, Feeds, Liv
 from fusewright.runtime.simulator import SimulatorDevice
 from fusewright.session.plans import SizedPlan
 from fusewright.tools.analysis.compilation import Compilation
-from fusewright.tools.analysis.judging import Outcome, judge
+from fusewright.tools.analysis.judging import Outcome, has_coarse_sums, judge
 from fusewright.tools.analysis.kernels import StoreFacts, stores_of
 from fusewright.tools.tolerance import Comparison, compare
 
@@ -97,9 +97,10 @@ class Localiser:
             except (KernelError, InputError) as error:  # a fault, or an index out of range
                 self._note(launch, Outcome.WRONG, Comparison(str(error)))
                 raise _Stop from None
+            is_coarse = has_tf32 or has_coarse_sums(launch)
             tensors = {s: _tensor(s, results[s.buffer], exact) for s in stores}
             verdicts: dict[StoreFacts | None, tuple[Outcome, Comparison]] = {
-                s: judge(exact[node], tensors[s], known, self._tolerance, has_tf32)
+                s: judge(exact[node], tensors[s], known, self._tolerance, is_coarse)
                 for s in stores
                 if (node := s.node)
             } or {None: (Outcome.UNCHECKED, Comparison(None))}

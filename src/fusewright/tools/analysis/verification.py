@@ -10,7 +10,12 @@ from fusewright.errors import InputError, KernelError
 from fusewright.graph.nodes import in_order
 from fusewright.session import stages
 from fusewright.tools.analysis.compilation import Compilation
-from fusewright.tools.analysis.judging import coarsest, coarsest_rounding, tolerance_for
+from fusewright.tools.analysis.judging import (
+    coarsest,
+    coarsest_rounding,
+    has_coarse_sums,
+    tolerance_for,
+)
 from fusewright.tools.tolerance import Comparison, compare
 
 _PRECISIONS = {None: DType.F64, "f16": DType.F16, "bf16": DType.BF16, "tf32": DType.F16}
@@ -43,6 +48,8 @@ class Verification:
         graphs = [compilation.derivation(each).graph for each in dict.fromkeys(compilation.plans)]
         found = coarsest_rounding(in_order(root for graph in graphs for root in graph.roots))
         asked, anywhere = _PRECISIONS[compilation.recipe.precision], coarsest(found.values())
+        if any(has_coarse_sums(x) for each in compilation.plans for x in each.plan.variants):
+            asked = coarsest([asked, DType.F16])
 
         def rounding(name: str) -> DType:
             own = anywhere if compilation.has_stages else found[graphs[0].outputs[name]]
