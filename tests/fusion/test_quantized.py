@@ -12,6 +12,7 @@ from fusewright.fusion import expr as e
 from fusewright.fusion.buffer import Role
 from fusewright.fusion.sums import factors
 from fusewright.graph.builder import matmul, placeholder, transpose
+from fusewright.graph.nodes import Reduce, in_order, is_dot
 from fusewright.graph.reference import evaluate
 from fusewright.ops.quantized import dequantize, from_steps, unpack
 from fusewright.target.chips import named_chip
@@ -95,6 +96,50 @@ def test_a_pad_of_its_own_and_a_transposed_convolution(mode):
     x = b.rounded(b.conv(x, 8, 8, 3, 3, pads=[1] * 4))
     y = b.op("ConvTranspose", x, b.coded(8, 6, 4, 4, axis=1), strides=[2, 2], pads=[1] * 4)
     assert_passes_keep(*b.done(y))
+
+
+BETWEEN = {
+    "pool": lambda b, x: b.op("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4),
+    "relu": lambda b, x: b.op("Relu", x),
+    "reflection": lambda b, x: b.op("Pad", x, [0, 0, 1, 2] * 2, mode="reflect"),
+    "join": lambda b, x: b.op("Concat", x, b.rounded(b.op("Neg", x)), axis=2),
+}
+
+
+@pytest.mark.parametrize("between", BETWEEN)
+def test_values_that_are_still_codes_need_no_second_quantising(between):
+    b = QdqBuilder()
+    x = BETWEEN[between](b, b.rounded(b.input("x", 1, 8, 6, 6)))
+    built = b.done(b.conv(x, 8, 8, 3, 3, pads=[1] * 4))
+    assert_passes_keep(*built)
+    graph = passes.prepared(onnx_runner.import_graph(*built), named_chip("sm_90"))
+    assert {x.dtype for x in in_order(graph.roots) if isinstance(x, Reduce) and is_dot(x)} == {
+        DType.I32
+    }
+
+
+def test_codes_of_two_scales_are_not_joined():
+    b = QdqBuilder()
+    x = b.op("Concat", b.rounded(b.input("x", 8, 16)), b.rounded("x", 0.25), axis=1)
+    assert_passes_keep(*b.done(b.linear(x, 32, 8)))
+
+
+def test_a_sum_over_two_axes_takes_codes():
+    b = QdqBuilder(weight_zero=100)
+    x, weights = b.rounded(b.input("x", 2, 5, 4, 8)), b.coded(4, 8, 16, axis=2)
+    built = b.done(b.op("Einsum", x, weights, equation="bshd,hdo->bso"))
+    assert_passes_keep(*built)
+    assert products(groups(*built)) == [(DType.I8, DType.U8)]
+
+
+@pytest.mark.parametrize("other", [1.0, "kept"])
+def test_a_mask_cancels_before_it_meets_a_sum(other):
+    b = QdqBuilder()
+    b.feeds["mask"] = (b.normal(8, 16) > -1).astype(np.float32)
+    b.feeds["kept"] = np.ones((8, 16), np.float32)
+    mask = b.op("Mul", b.op("Sub", other, "mask"), -1e9)
+    y = b.linear(b.rounded(b.input("x", 8, 32)), 32, 16)
+    assert_passes_keep(*b.done(b.rounded(b.op("Add", mask, y))))
 
 
 def test_a_scale_along_the_sum_stays_inside():

@@ -6,6 +6,7 @@ from fusewright.frontend.aten import (  # noqa: F401 (they register their operat
     factories,
     indexing,
     layers,
+    quantization,
     reductions,
     views,
     windows,

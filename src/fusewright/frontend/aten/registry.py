@@ -53,7 +53,8 @@ def lowers(names: str) -> Callable[[Lowering], Lowering]:
 def lowering_of(target: Any) -> Callable[..., Any] | None:
     if not isinstance(target, torch._ops.OpOverload) or target._schema.is_mutable:
         return None
-    return LOWERINGS.get(target) or LOWERINGS.get(target.overloadpacket)
+    keys = target, target.overloadpacket, target._schema.name
+    return next(filter(None, map(LOWERINGS.get, keys)), None)
 
 
 def require(condition: object, otherwise: str) -> None:

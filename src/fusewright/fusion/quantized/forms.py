@@ -15,6 +15,7 @@ from fusewright.fusion.quantized.parameters import compact, number_in
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
+from fusewright.ops.known import is_fed
 from fusewright.ops.quantized import BYTES, CODES
 
 _DEEPEST = 32  # nodes between codes and their product
@@ -60,6 +61,17 @@ class Dequantized:
             else:
                 found.append(step)
         return found
+
+
+def factors_of(node: g.Node) -> tuple[g.Node, ...]:
+    """Those of a sum of products that an input leads to, with what is summed as their last axis."""
+    if not (isinstance(node, g.Reduce) and node.op is Op.ADD and is_fed(node)):
+        return ()
+    views = [node.source] if isinstance(node.source, g.Read) else []
+    terms = views[0].source if views else node.source
+    if not (isinstance(terms, g.Map) and terms.op is Op.MUL):
+        return ()
+    return tuple(g.viewed(each, views) for each in terms.arguments)
 
 
 def dequantized(root: g.Node) -> Dequantized | None:

@@ -10,7 +10,7 @@ from fusewright.core.extents import choosing
 from fusewright.core.scalar import Op
 from fusewright.fusion.convolutions import is_dense, patches_of
 from fusewright.fusion.quantized.borders import sums_inside
-from fusewright.fusion.quantized.forms import Dequantized, dequantized, is_code
+from fusewright.fusion.quantized.forms import Dequantized, dequantized, factors_of, is_code
 from fusewright.fusion.quantized.parameters import (
     compact,
     folded,
@@ -25,7 +25,7 @@ from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
 from fusewright.ops.known import is_fed
-from fusewright.ops.quantized import BYTES, CODES
+from fusewright.ops.quantized import BYTES
 
 _DEEPEST_SUM = (2**31 - 1) // 255**2  # of centred bytes, that an int32 is sure to hold
 
@@ -57,11 +57,10 @@ class _Factor:
 
 def _factors(node: g.Node) -> tuple[_Factor, _Factor] | None:
     """The activations, and then the weights or whatever stands for them."""
-    match node:
-        case g.Reduce(op=Op.ADD, source=g.Map(op=Op.MUL, arguments=(left, right))) if is_fed(node):
-            is_exact = node.dtype is DType.I32 or node.dtype.wide is DType.F32
-            if is_exact and (x := _factor(left)) and (y := _factor(right)):
-                return (y, x) if x.is_known else (x, y)
+    is_exact = node.dtype is DType.I32 or node.dtype.wide is DType.F32
+    pair = factors_of(node) if is_exact else ()
+    if pair and (x := _factor(pair[0])) and (y := _factor(pair[1])):
+        return (y, x) if x.is_known else (x, y)
     return None
 
 
@@ -85,9 +84,7 @@ def _holds(form: Dequantized, zero: Proxy) -> bool:
 
 
 def has_coded_products(graph: g.Graph) -> bool:
-    order = g.in_order(graph.roots)
-    casts = (x.arguments[0] for x in order if isinstance(x, g.Map) and x.op is Op.CAST)
-    return any(x.dtype in CODES and is_fed(x) for x in casts) and any(map(_factors, order))
+    return any(map(_factors, g.in_order(graph.roots)))
 
 
 def multiply_codes(graph: g.Graph, pairs: Pairs) -> g.Graph:

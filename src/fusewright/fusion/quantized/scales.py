@@ -8,7 +8,7 @@ import numpy as np
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.scalar import Op
-from fusewright.fusion.quantized.forms import Quantizer, quantizer, unclipped
+from fusewright.fusion.quantized.forms import Quantizer, is_code, quantizer, unclipped
 from fusewright.fusion.quantized.parameters import number_in, value_of
 from fusewright.fusion.quantized.rewriting import Uses, rewritten
 from fusewright.graph import builder as b
@@ -19,6 +19,7 @@ from fusewright.ops.quantized import CODES
 
 _DEEPEST = 24
 _SMALLEST, _LARGEST = 2.0**-60, 2.0**60  # factors that are far from float32's limits
+_MOST_STEPS = 2.0**14  # of an offset, which may cancel against a term and leave its rounding
 _LINEAR = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV})
 
 
@@ -28,6 +29,12 @@ class _Line(NamedTuple):
     terms: list[tuple[Proxy, Array]]
     offset: Array
     origin: str | None = None  # of the model's node that adds terms
+
+    @property
+    def is_of_codes(self) -> bool:
+        """Whether each term is made of codes or of a sum."""
+        nodes = (term.node for term, _ in self.terms)
+        return all(is_code(x, *CODES, DType.I32) or isinstance(x, g.Reduce) for x in nodes)
 
     def made(self) -> Proxy:
         total = b.constant(self.offset, DType.F32) if self.offset.any() else None
@@ -82,12 +89,13 @@ def _line(node: g.Node, factor: Array, uses: Uses, depth: int) -> _Line:
     match node.op:
         case Op.CAST if first.dtype in (DType.F16, DType.BF16, DType.F32):
             return inner(first)
-        case Op.ADD | Op.SUB if known is not None and _is_moderate(known, 0):
+        case Op.ADD | Op.SUB if known is not None and (abs(known * factor) < _MOST_STEPS).all():
             terms, offset, origin = inner(first, factor * signs[0])
             return _Line(terms, offset + known * factor * signs[1], origin or node.origin)
         case Op.ADD | Op.SUB if known is None and is_fed(first):
             one, other = inner(first, factor * signs[0]), inner(rest[0], factor * signs[1])
-            return _Line(one.terms + other.terms, one.offset + other.offset, node.origin)
+            if one.is_of_codes or other.is_of_codes:  # two floats may be large, and cancel
+                return _Line(one.terms + other.terms, one.offset + other.offset, node.origin)
         case Op.MUL if known is not None and _is_moderate(factor * known, 0):
             return inner(first, factor * known)
         case Op.DIV if known is not None and first is node.arguments[0] and _is_moderate(known):
