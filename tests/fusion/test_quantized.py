@@ -62,6 +62,10 @@ def groups(model, feeds, chip="sm_90"):
     return passes.fused(onnx_runner.import_graph(model, feeds), named_chip(chip)).groups
 
 
+def types_of_sums(graph):
+    return {x.dtype for x in in_order(graph.roots) if isinstance(x, Reduce) and is_dot(x)}
+
+
 def nodes(found):
     return [node for group in found for node in e.walk(group.algorithm.nest.value)]
 
@@ -113,9 +117,7 @@ def test_values_that_are_still_codes_need_no_second_quantising(between):
     built = b.done(b.conv(x, 8, 8, 3, 3, pads=[1] * 4))
     assert_passes_keep(*built)
     graph = passes.prepared(onnx_runner.import_graph(*built), named_chip("sm_90"))
-    assert {x.dtype for x in in_order(graph.roots) if isinstance(x, Reduce) and is_dot(x)} == {
-        DType.I32
-    }
+    assert types_of_sums(graph) == {DType.I32}
 
 
 def test_codes_of_two_scales_are_not_joined():
@@ -167,6 +169,23 @@ def test_signed_matrix_instructions_take_unsigned_codes():
     assert set(products(groups(model, feeds, "gfx942"))) == {(DType.I8, DType.I8)}
     got = fw.compile(model, "gfx942", simulate=True).run(feeds)
     assert_equal(got, oracle.expected(model, feeds))
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("zero", ["dynamic", np.int8, np.uint8])
+def test_codes_that_turn_over_take_their_zero_points_along(zero, chip):
+    b = QdqBuilder()
+    x = b.input("x", 8, 32)
+    if zero == "dynamic":
+        b.feeds[x] = b.feeds[x].clip(-1, 1 - 2**-7)  # whose scale is a power of two
+        x = b.op("DequantizeLinear", *b.op_with_outputs("DynamicQuantizeLinear", 3, x))
+    else:
+        by_row = np.full(8, 2**-5, np.float32), b.octets(8).view(zero)
+        x = b.op("DequantizeLinear", b.op("QuantizeLinear", x, *by_row, axis=0), *by_row, axis=0)
+    model, feeds = b.done(b.linear(x, 32, 16))
+    graph = passes.prepared(onnx_runner.import_graph(model, feeds), named_chip(chip))
+    assert types_of_sums(graph) == {DType.I32}
+    assert_equal(evaluate(graph, feeds), oracle.expected(model, feeds))
 
 
 def test_one_plan_serves_images_of_any_size():

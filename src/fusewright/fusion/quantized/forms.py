@@ -164,7 +164,7 @@ def quantizer(node: g.Node) -> Quantizer | None:
         saturates = is_wide and -largest <= low <= high <= largest
         return Quantizer(Proxy(value), None, low, high, node.dtype) if saturates else None
     low, high, zero = max(low, node.dtype.limits[0]), min(high, node.dtype.limits[1]), None
-    if isinstance(value, g.Map) and value.op is Op.ADD and _is_whole(value.arguments[1]):
+    if isinstance(value, g.Map) and value.op is Op.ADD and is_whole(value.arguments[1]):
         value, zero = _unwidened(value.arguments[0]), compact(value.arguments[1])
     if (
         isinstance(value, g.Map)
@@ -176,7 +176,7 @@ def quantizer(node: g.Node) -> Quantizer | None:
     return None
 
 
-def _is_whole(node: g.Node) -> bool:
+def is_whole(node: g.Node) -> bool:
     return is_code(node, *BYTES) if (number := number_in(node)) is None else number.is_integer()
 
 

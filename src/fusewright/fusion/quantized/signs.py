@@ -9,9 +9,15 @@ from collections.abc import Set
 
 from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
-from fusewright.fusion.quantized.forms import Quantizer, quantizer
+from fusewright.fusion.quantized.forms import Quantizer, is_code, is_whole, quantizer
 from fusewright.fusion.quantized.moves import moved, with_moved
-from fusewright.fusion.quantized.parameters import folded, is_single, number_in, unless_zero
+from fusewright.fusion.quantized.parameters import (
+    compact,
+    folded,
+    is_single,
+    number_in,
+    unless_zero,
+)
 from fusewright.fusion.quantized.rewriting import Uses, rewritten
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
@@ -32,7 +38,7 @@ def turned(codes: Proxy) -> Proxy:
 def choose_signs(graph: g.Graph, pairs: Pairs) -> g.Graph:
     allowed = {left for left, _ in pairs}
     twins: dict[g.Node, Proxy] = {}  # the same codes as the other type, which is the one to store
-    shifted: dict[g.Node, tuple[Proxy, int]] = {}  # their numbers, as a twin's less the shift
+    shifted: dict[g.Node, tuple[Proxy, DType]] = {}  # a twin's numbers, and the codes' own type
 
     def twin_of(node: g.Node) -> Proxy | None:
         if (found := quantizer(node)) and is_fed(node) and not is_single(node.size):
@@ -58,14 +64,12 @@ def choose_signs(graph: g.Graph, pairs: Pairs) -> g.Graph:
                 and (dtype.is_float or dtype.is_signed)
                 and dtype.bits > 8
             ):
-                numbers, shift = twins[first].cast(dtype), SHIFT[first.dtype]
-                node = (numbers - shift).node
-                shifted[node] = numbers, shift
-            elif (
-                node.op is Op.SUB and first in shifted and number_in(node.arguments[1]) is not None
-            ):
-                numbers, shift = shifted[first]
-                zero = unless_zero(Proxy(node.arguments[1]) + shift)
+                numbers = twins[first].cast(dtype)
+                node = (numbers - SHIFT[first.dtype]).node
+                shifted[node] = numbers, first.dtype
+            elif node.op is Op.SUB and first in shifted and is_whole(node.arguments[1]):
+                numbers, codes = shifted[first]
+                zero = _shifted_zero(Proxy(node.arguments[1]), codes)
                 node = (numbers if zero is None else numbers - zero).node
         return node
 
@@ -81,8 +85,20 @@ def _is_better_turned(found: Quantizer, allowed: set[DType]) -> bool:
 
 def _turned_over(found: Quantizer) -> Proxy:
     shift, dtype = SHIFT[found.dtype], OTHER[found.dtype]
-    zero = b.constant(shift, DType.F32) if found.zero is None else unless_zero(found.zero + shift)
+    zero = (
+        b.constant(shift, DType.F32)
+        if found.zero is None
+        else _shifted_zero(found.zero, found.dtype)
+    )
     return Quantizer(found.steps, zero, found.low + shift, found.high + shift, dtype).codes()
+
+
+def _shifted_zero(zero: Proxy, codes: DType) -> Proxy | None:
+    """A zero point that is one of the codes stays one, which is how products know it."""
+    if number_in(zero.node) is not None or not is_code(zero.node, codes):
+        return unless_zero(zero + SHIFT[codes])
+    other = unless_zero(turned(compact(zero.node).cast(codes)))
+    return None if other is None else other.cast(zero.dtype)
 
 
 def _turned_constant(node: g.Node) -> Proxy:
