@@ -39,7 +39,7 @@ def in_whole_rows(product: Product) -> Iterator[tuple[Matmul, int]]:
     elif run * size % longest:
         if (wide := lang.cdiv(run * size, longest) * longest // size) <= _MOST_GROWTH * run:
             yield _widened(product, run, wide), longest
-        # im2col takes three clocks for a row of any length, in which threads copy 64 bytes.
+        # im2col takes as long over a row of any length as threads take to copy 64 bytes.
         if takes_short and run * size % half == 0:
             yield matmul, half
 

@@ -116,9 +116,9 @@ def estimate(config: TiledMatmul) -> WgmmaEstimate:
     tensor = dots * depth * max(fit.tensor * area / 32, fit.shared * (shape.rows + area / 64))
     leaves = (x for each in stagings for x in each.leaves if x.atom is lang.CopyAtom.ASYNC)
     copies = fit.copy * sum(leaf.shape.size / leaf.width for leaf in leaves)
-    boxes = (x.shape for each in stagings for x in each.leaves if x.box and x.box.windows)
-    is_short = product.row_bytes < lang.Staging.ROW_BYTES  # or else the cache sets the pace
-    pixels = is_short * fit.pixel * sum(each.lines * each.panels for each in boxes)
+    boxes = [(x.box, x.shape) for each in stagings for x in each.leaves if x.box]
+    is_short = product.row_bytes < lang.Staging.ROW_BYTES and any(box.windows for box, _ in boxes)
+    rows = is_short * fit.short_row * sum(each.lines * each.panels for _, each in boxes)
     sizes = (x.shape.size * (1 if x.leaves else 3) for x in stagings if not x.is_direct)
     computed, cost = fit.computed * sum(sizes), product.epilogue_cost
     threads = computed + (0 if config.producers else copies + fit.barrier)
@@ -127,7 +127,7 @@ def estimate(config: TiledMatmul) -> WgmmaEstimate:
     partials = fit.meeting + fit.partial * dots * area * (1 + config.splits)
     return WgmmaEstimate(
         *(chip.processors, config.resident_blocks, config.stages),
-        work=max(tensor + computed, copies, pixels),
+        work=max(tensor + computed, copies, rows),
         alone=fit.turn + fit.alone * tensor / groups + threads,
         moved=sum(each.stage_bytes or each.shape.bytes for each in stagings),
         epilogue=area * (dots * fit.element + fit.operation * cost.operations) / config.splits,

@@ -12,7 +12,7 @@ class Fit(NamedTuple):
     cache: float = 66.6  # bytes in a clock from L2, for each SM when all are busy
     port: float = 90.3  # and for one alone
     copy: float = 0.193  # a thread's copy
-    pixel: float = 2.9  # a row that TMA's im2col mode gathers, however short
+    short_row: float = 2.2  # of either operand of a convolution, which TMA is slower at than L2
     promotion: float = 0.0419  # a partial sum's addition, which other warpgroups' products hide
     computed: float = 0.0357  # an operand's element that threads work out
     turn: float = 120  # a step's waits
