@@ -74,9 +74,9 @@ class Judge:
             return None
         reason = bad[0][1]
         # Of several that would do, codes cost least to store.
-        found = [cuts.holder(self.inliner, node, origin) for origin, why in bad if why == reason]
-        codes = (x for x in found if cuts.narrowest(self.inliner, x).dtype in CODES)
-        return next(codes, found[0]) if found[1:] else found[0], reason
+        held = [cuts.holder(self.inliner, node, origin) for origin, why in bad if why == reason]
+        codes = (x for x in held if cuts.narrowest(self.inliner, x).dtype in CODES)
+        return next(codes, held[0]) if held[1:] else held[0], reason
 
     def allows(self, nest: Nest) -> bool:
         is_small = nest.value.depth <= _MOST_DEPTH and bulk(nest.value) <= _MOST_NODES

@@ -49,16 +49,18 @@ def sums_inside(
     if values is None or math.prod([*counts, *values.shape[:-1]]) > _LARGEST_TABLE:
         return None
     inside = np.ones((math.prod(counts), axes[-1].size), bool)
-    for row, case in zip(inside, itertools.product(*(x.distances for x in edges)), strict=True):
-        for edge, distance in zip(edges, case, strict=True):
+    for row, distances in zip(
+        inside, itertools.product(*(x.distances for x in edges)), strict=True
+    ):
+        for edge, distance in zip(edges, distances, strict=True):
             row &= distance + edge.offsets >= 0
     table = np.tensordot(inside.astype(np.float64), values.astype(np.float64), (1, -1))
     moved = frozenset[Axis]().union(*(edge.distance.free for edge in edges))
     border = [axis.size if axis in moved else 1 for axis in axes[:-1]]
     case = b.constant(0, DType.I32)
     for edge, count in zip(edges, counts, strict=True):
-        distance = b.iota(border, edge.distance - edge.distances[0]).cast(DType.I32)
-        case = case * count + b.clip(distance, 0, count - 1)
+        past = b.iota(border, edge.distance - edge.distances[0]).cast(DType.I32)
+        case = case * count + b.clip(past, 0, count - 1)
     own = values.shape[:-1]
     shape = [ours if is_single(n) else n for ours, n in zip(border, own, strict=True)]
     filter_ = flatten(

@@ -184,7 +184,7 @@ def unclipped(node: g.Node) -> tuple[g.Node, float, float]:
     """A value, and the bounds that it is clipped to."""
     low, high = -float("inf"), float("inf")
     while isinstance(node := _unwidened(node), g.Map) and node.op in (Op.MAX, Op.MIN):
-        value, edge = node.arguments[:: -1 if number_in(node.arguments[1]) is None else 1]
+        value, edge = node.operands[:: -1 if number_in(node.operands[1]) is None else 1]
         if (number := number_in(edge)) is None or number != number:
             break
         number = min(max(number, low), high)

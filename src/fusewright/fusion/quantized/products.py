@@ -67,7 +67,7 @@ def _factors(node: g.Node) -> tuple[_Factor, _Factor] | None:
 def _factor(node: g.Node) -> _Factor | None:
     if not (form := dequantized(node)):
         return None
-    zero, scale = (each and compact(each) for each in (form.zero, form.scale))
+    zero, scale = (compact(each) if each else None for each in (form.zero, form.scale))
     if not all(x is None or is_single(x.shape[-1]) for x in (zero, scale)):
         return None
     if form.paddings and zero is not None and not (is_single(zero.size) and _holds(form, zero)):
