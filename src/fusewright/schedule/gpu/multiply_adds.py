@@ -20,6 +20,7 @@ from fusewright.target.chip import Chip, Family
 _Pairs = list[tuple[Operand, Operand]]
 
 _MOST_SUMS, _OTHER_REGISTERS = 64, 96  # of a thread
+_MOST_KEPT = 112  # registers of sums and of tiles on their way
 _SMALL_TILE = 128 * 64
 _WIDTHS = (32, 48, 64, 96, 128, 160, 192, 256)
 # The warps down and across a tile, and the rows of each lane.
@@ -81,10 +82,17 @@ def tiles(product: Product) -> Iterator[tuple[Shape, int]]:
         for columns in _WIDTHS:
             shape = Shape(down * own * chip.lanes // 4, columns, (down, across))
             is_whole = not (shape.rows % (down * warp.m) or columns % (across * warp.n))
-            fits = is_whole and _sums(product, shape) <= most
+            fits = is_whole and _sums(product, shape) <= most and _has_room_to_copy(product, shape)
             small = shape.rows <= max(64, 2 * warp.m) or shape.rows < 2 * matmul.row.size
             if fits and small and (columns == _WIDTHS[0] or columns < 2 * matmul.column.size):
                 yield shape, lang.Staging.ROW_BYTES // warp.operand.bytes
+
+
+def _has_room_to_copy(product: Product, shape: Shape) -> bool:
+    """Beside packed dot products, each thread holds its share of the next step's tiles."""
+    lines = shape.rows + shape.columns * len(product.operands)
+    held = lines * lang.Staging.ROW_BYTES // 4 // (math.prod(shape.warps) * product.chip.lanes)
+    return product.atom not in product.chip.atoms or _sums(product, shape) + held <= _MOST_KEPT
 
 
 def registers(config: TiledMatmul) -> int:
