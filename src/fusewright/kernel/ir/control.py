@@ -105,6 +105,7 @@ class SchedulingBarrier(Statement):
     """Hints that the compiler moves no instruction across it, but those of `crossing`."""
 
     crossing: Crossing
+    finished: tuple[Ssa, ...] = ()  # computed before it, however late their first use is
 
 
 @dataclass(frozen=True, eq=False)
