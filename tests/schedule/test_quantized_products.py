@@ -28,7 +28,7 @@ from tests.models.quantized_layers import (
     experts,
 )
 from tests.support.amd_code import resources
-from tests.support.graph_runner import SM_90, Sketch, check, groups, statements
+from tests.support.graph_runner import SM_90, Sketch, check, check_config, groups, statements
 from tests.support.onnx_runner import import_graph
 from tests.support.ptxas import assemble
 
@@ -183,6 +183,25 @@ def test_sums_of_plain_codes_stay_exact(tokens, target):
         s.check(target, result)
         (launch,) = passes.plan(s.graph(result), SM_90).launches
         assert ("Matvec" if tokens == 1 else "is_persistent=True") in launch.config
+
+
+@pytest.mark.parametrize(("tokens", "rows", "widths"), [(80, 256, {80}), (112, 256, {48, 64})])
+def test_partial_sums_fit_beside_two_bands_of_totals(tokens, rows, widths):
+    s = Sketch()
+    fields = quantized.unpack(b.constant(s.rng.integers(0, 256, (rows, 128), np.uint8)), 4)
+    weights = quantized.dequantize_blocks(fields, s.weights(rows, 2), 8, 128)
+    x = s.fed(s.rng.integers(-128, 128, (tokens, 256), np.int8)).cast(s.dtype)
+    graph = s.graph(b.matmul(x, b.transpose(weights, (1, 0))))
+
+    def pick(options):
+        return next(
+            x for x in options if (x.shape.rows, x.shape.columns, x.threads) == (rows, tokens, 256)
+        )
+
+    kernel, _ = check_config(graph, s.feeds, SM_90, pick)
+    batches = statements(kernel.body, ir.WgmmaBatch)
+    assert {2 * x.products[0].accumulator.type.width for x in batches} == widths
+    assert max(x.pending for x in statements(kernel.body, ir.AwaitWgmma)) == (tokens == 80)
 
 
 @pytest.mark.usefixtures("small_layers_count")

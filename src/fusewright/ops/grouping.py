@@ -34,6 +34,7 @@ _FEWEST_CHOICES, _FEWEST_USES, _FEWEST_REPEATED_BYTES = 96, 4, 256 << 20
 _FEWEST_STREAMED_BYTES = 32 << 20  # of the chosen matrices; a GPU's cache holds fewer
 _MOST_OWN = 8  # choices that a token makes
 _HEIGHT_UNIT, _TALLEST = 8, 160  # of a tile
+_TALLEST_OF_CODES = 128  # which leaves registers for partial sums
 _LEAST_MATRIX = 1 << 12  # elements
 _MOST_VECTORS = 16  # that share each choice; more make a matrix product as it is
 _DEEPEST = 96  # nodes before a product that move into the sorted order
@@ -163,11 +164,11 @@ def _operand_types(total: g.Node) -> set[DType]:
     return {operand.dtype, g.underlying(operand).dtype}
 
 
-def _height(choices: int, matrices: int) -> int:
+def _height(choices: int, matrices: int, tallest: int) -> int:
     """A few tiles hold what most matrices get, which is two deviations over the mean."""
     mean = choices / matrices
     most = mean + 2 * math.sqrt(mean)
-    even = most / math.ceil(most / _TALLEST)
+    even = most / math.ceil(most / tallest)
     unit = _HEIGHT_UNIT if even <= _HEIGHT_UNIT else 2 * _HEIGHT_UNIT
     return math.ceil(even / unit) * unit
 
@@ -329,7 +330,8 @@ class _Sorter:
         )
         if not (isinstance(indices, g.TopK) and indices.source.shape[-1] == count):
             chosen = b.position(chosen, count)  # which checks it, and counts back a negative one
-        height = _height(likely(chosen.size), count)
+        tallest = _TALLEST_OF_CODES if any(map(multiplied_codes, self.products)) else _TALLEST
+        height = _height(likely(chosen.size), count, tallest)
         tiles = counting_sort.tiles_by_group(chosen, count, height)
         shape = tiles.tile_group.size, height
         tile, slot = map(Axis.of, ("tile", "slot"), extents_of(shape))

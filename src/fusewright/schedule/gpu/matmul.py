@@ -38,7 +38,7 @@ class TiledMatmul(MatmulTiling):
         if product.scaling:
             return BlockScaledSteps if isinstance(product.atom, ScaledAtom) else GroupScaledSteps
         if is_promoted(product):
-            return PromotedSteps
+            return GroupScaledSteps if product.is_narrow else PromotedSteps
         if product.is_deferred:
             return DeferredSteps
         return WidenedSteps if product.is_narrow else PlainSteps

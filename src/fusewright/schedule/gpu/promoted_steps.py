@@ -52,43 +52,50 @@ class PromotedSteps(PlainSteps):
         rows = config.shape.warps[0] * config.product.atom.warp.m
         return rows, partial_columns(config.shape), _PARTIAL_DEPTH
 
+    @classmethod
+    def in_flight(cls, config: MatmulTiling) -> int:
+        """With two, each partial sum is added while the next is made."""
+        return 1
+
     def add(self, totals: list[lang.Tensor], staged: Staged, step: Index) -> None:
-        """A single warp adds each partial sum while it makes the next."""
         config, mma, atom = self.config, self.mma, self.config.product.atom.warp
-        rows, columns, length = self.partial_shape(config)
+        (rows, columns, length), shape = self.partial_shape(config), config.shape
         depth = greatest(smaller(config.depth, config.product.matmul.depth.size))
-        bands = rows // (config.shape.warps[0] * atom.m)
+        bands = rows // (shape.warps[0] * atom.m)
         tiles = [config.tiles_of(staged, dot) for dot in range(len(totals))]
         corners = itertools.product(
             range(0, depth, length),
-            range(0, config.shape.columns, columns),
-            range(0, config.shape.rows, rows),
+            range(0, shape.columns, columns),
+            range(0, shape.rows, rows),
             range(len(totals)),
         )
-        *_, last = pieces = [*map(PartialSum._make, corners)]
+        pieces = [*map(PartialSum._make, corners)]
+        if mma.is_asynchronous:  # only A is in registers, and it leaves them soonest so
+            pieces.sort(key=lambda each: (each.start, each.dot, each.top))
+        waiting = list[tuple[PartialSum, lang.Tensor, int]]()
 
-        def promote(piece: PartialSum, partial: lang.Tensor) -> None:
+        def promote(piece: PartialSum, partial: lang.Tensor, width: int) -> None:
             factors = self.factors(staged, piece, partial)
-            mma.wait()
-            if piece == last and config.is_persistent and not config.refills_in_wait:
+            mma.wait(len(waiting))
+            if piece == pieces[-1] and config.is_persistent and not config.refills_in_wait:
                 self.pipeline.release(step)
             band, first = piece.top // rows * bands, piece.left // atom.n
-            own = totals[piece.dot][:, band : band + bands, first : first + columns // atom.n]
+            own = totals[piece.dot][:, band : band + bands, first : first + width // atom.n]
             part = math.prod(factors[1:], start=partial.load().to(own.dtype))
             own.store(lang.fma(part, factors[0], own.load()) if factors else own.load() + part)
 
-        waiting = list[tuple[PartialSum, lang.Tensor]]()
         for piece in pieces:
-            (start, left, top, dot), partial = piece, mma.make_fragment_C((rows, columns))
-            a, b = _lines(tiles[dot][0], top, rows), _lines(tiles[dot][1], left, columns)
+            (start, left, top, dot), width = piece, min(columns, shape.columns - piece.left)
+            partial = mma.make_fragment_C((rows, width))
+            a, b = _lines(tiles[dot][0], top, rows), _lines(tiles[dot][1], left, width)
             self.multiply(partial, a, b, start, min(start + length, depth))
-            waiting.append((piece, partial))
-            if mma.is_asynchronous or waiting[1:]:
+            waiting.append((piece, partial, width))
+            if len(waiting) == self.in_flight(config):
                 promote(*waiting.pop(0))
             if not mma.is_asynchronous:
                 lang.scheduling_barrier()  # or all products come first, and their sums spill
-        for each in waiting:
-            promote(*each)
+        while waiting:
+            promote(*waiting.pop(0))
 
     def multiply(self, partial: lang.Tensor, a: Any, b: Any, start: int, end: int) -> None:
         self.mma.gemm(partial, a, b, accumulate=False, start=start, depth=end)

@@ -71,13 +71,19 @@ def _depth(product: Product) -> int:
     return max(8 * lang.Staging.ROW_BYTES // bits, GROUPS[-1] if product.scaling else 0)
 
 
-def _partial_registers(config: TiledMatmul) -> int:
-    """Of partial sums, and of their columns' scales."""
-    if not issubclass(kind := config.kind, PromotedSteps):
-        return 0
-    (rows, columns, _), scaling = kind.partial_shape(config), config.product.scaling
-    has_scales = bool(scaling and scaling.tables[0][1])
-    return rows * columns // config.threads + has_scales * columns // 4
+def _passing_registers(config: TiledMatmul) -> int:
+    """Of weights that are being widened, of partial sums, and of their columns' scales."""
+    product, shape, kind = config.product, config.shape, config.kind
+    bands = shape.rows * len(product.operands) // (shape.warps[0] * product.atom.warp.m)
+    if not issubclass(kind, PromotedSteps):
+        return product.is_narrow * _WIDENING * bands
+    rows, columns, group = kind.partial_shape(config)
+    partials = kind.in_flight(config) * rows * columns // config.threads
+    is_whole = group == GROUPS[-1]  # else words of codes, and of scales, wait for their groups
+    scales = columns // 8 if is_whole else shape.columns // 3
+    has_scales = bool(product.scaling and product.scaling.tables[0][1])
+    widening = _WIDENING * (1 if product.is_asynchronous and is_whole else bands)
+    return product.is_narrow * widening + partials + has_scales * scales
 
 
 def _variants(product: Product, shape: Shape) -> Iterator[TiledMatmul]:
@@ -86,8 +92,7 @@ def _variants(product: Product, shape: Shape) -> Iterator[TiledMatmul]:
     stagings = base.stagings.values()
     per_stage, fixed = sum(each.stage_bytes for each in stagings), base.shared_bytes
     rows = shape.rows * len(product.operands)
-    registers = rows * shape.columns // base.threads + _CONSUMER + _partial_registers(base)
-    registers += product.is_narrow * _WIDENING * rows // (shape.warps[0] * product.atom.warp.m)
+    registers = rows * shape.columns // base.threads + _CONSUMER + _passing_registers(base)
     registers += 0 if isinstance(product.atom, WgmmaAtom) else _WITHOUT_GROUPS
     # Blocks move in where the launch before ends first, and unequal work must not pile up.
     most = 1 if product.matmul.is_needed and chip.dependent_launch else 4

@@ -82,7 +82,8 @@ def _prepared(
     row, column, depth = matmul.row, matmul.column, matmul.depth
 
     def tables(factor: CodedFactor, outer: Axis) -> list[Lines]:
-        return [scale_lines(each, outer, depth) for each in factor.scales]
+        """A thread has few rows and many columns, and would decode each column's scale."""
+        return [scale_lines(each, outer, depth, decoded=outer is column) for each in factor.scales]
 
     lefts: Sequence[Operand | ByteOperand]
     downs: Sequence[Sequence[Lines]]

@@ -10,6 +10,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Axis, Index
 from fusewright.fusion import expr as e
 from fusewright.fusion.contraction import is_constant
+from fusewright.fusion.held import held
 from fusewright.schedule.emitter import Emitter
 from fusewright.schedule.gpu.matvec.forms import shared_by
 from fusewright.schedule.gpu.matvec.packing import ACCESS_BYTES, TableStream, as_stored, enumerated
@@ -29,7 +30,7 @@ class Scaling:
 
 @dataclass(unsafe_hash=True)
 class ScaleLines(Lines):
-    """It travels as narrow as it is stored, and each reader makes the scale from that."""
+    """Each reader makes the scale from what travels, as the table says."""
 
     table: TableStream
 
@@ -38,10 +39,12 @@ class ScaleLines(Lines):
         return entry_value(Emitter.current(), self.table, stored, dtype)
 
 
-def scale_lines(scale: e.Expr, outer: Axis, depth: Axis, most: int = GROUPS[-1]) -> ScaleLines:
-    """With an entry for so many columns at most."""
+def scale_lines(
+    scale: e.Expr, outer: Axis, depth: Axis, most: int = GROUPS[-1], *, decoded: bool = False
+) -> ScaleLines:
+    """With an entry for so many columns at most. If it is `decoded`, the block does that once."""
     columns = max(n for n in GROUPS if n <= most and shared_by(scale, depth, n))
-    stored, made = as_stored(scale)
+    stored, made = (scale, held(0, scale.dtype, ())) if decoded else as_stored(scale)
     lines = in_lines(stored, outer, depth, columns)
     table = TableStream(None, columns, made)
     return ScaleLines(lines.value, outer, lines.depth, columns, 1, table)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -13,10 +12,12 @@ from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
 from fusewright.schedule.gpu.narrow import Lines
 from fusewright.schedule.gpu.promoted_steps import PartialSum, PromotedSteps, partial_columns
+from fusewright.schedule.gpu.quantized.factors import GROUPS
 from fusewright.schedule.gpu.steps import PlainSteps, Staged
 from fusewright.schedule.gpu.tiling import MatmulTiling
 
-_WARP_COLUMNS = 32  # of a partial sum by single warps
+_WARP_COLUMNS, _PART_COLUMNS = 32, 64  # of a partial sum by single warps, and beside many totals
+_MOST_PAIRED, _MOST_WHOLE, _TWO_GROUPS = 80, 96, 256  # a tile's columns, twice, and its threads
 
 
 class BlockScaledSteps(PlainSteps):
@@ -33,18 +34,26 @@ class BlockScaledSteps(PlainSteps):
 
 
 class GroupScaledSteps(PromotedSteps):
-    """Each group has a partial sum, which its row's and its column's scales multiply."""
+    """Each group has a partial sum, which any scales of its row and its column multiply."""
 
     @classmethod
     def partial_shape(cls, config: MatmulTiling) -> tuple[int, int, int]:
         """Single warps load each fragment of B once, for all their bands."""
         product, shape = config.product, config.shape
-        assert product.scaling
-        if product.is_asynchronous:
-            rows, columns = shape.warps[0] * product.atom.warp.m, partial_columns(shape)
-        else:
-            rows, columns = shape.rows, math.gcd(shape.columns, _WARP_COLUMNS)
-        return rows, columns, product.scaling.group
+        group = product.scaling.group if product.scaling else GROUPS[-1]
+        if not product.is_asynchronous:
+            return shape.rows, min(shape.columns, _WARP_COLUMNS), group
+        rows = shape.warps[0] * product.atom.warp.m
+        is_crowded = shape.rows * len(product.operands) > rows and shape.columns > _MOST_WHOLE
+        return rows, _PART_COLUMNS if is_crowded else partial_columns(shape), group
+
+    @classmethod
+    def in_flight(cls, config: MatmulTiling) -> int:
+        """On an H100 a second one helps only among several that are narrow and deep."""
+        product, shape, (rows, _, group) = config.product, config.shape, cls.partial_shape(config)
+        are_several = shape.rows * len(product.operands) > rows and config.threads <= _TWO_GROUPS
+        pays = are_several and shape.columns <= _MOST_PAIRED and group == GROUPS[-1]
+        return 2 if pays or not product.is_asynchronous else 1
 
     def multiply(self, partial: lang.Tensor, a: Any, b: Any, start: int, end: int) -> None:
         """An instruction that is deeper than a group gets zeros for the other weights."""
@@ -58,8 +67,8 @@ class GroupScaledSteps(PromotedSteps):
         super().multiply(partial, own, b, start, end)
 
     def factors(self, staged: Staged, piece: PartialSum, partial: lang.Tensor) -> list[lang.Value]:
-        scaling = self.config.product.scaling
-        assert scaling
+        if not (scaling := self.config.product.scaling):
+            return []
         places = [self.mma.place(partial, n) for n in range(partial.size)]
 
         def scale(side: int, tables: Sequence[Lines], line: Index) -> lang.Value:
