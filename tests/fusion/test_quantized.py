@@ -213,6 +213,12 @@ def test_fp8_products_take_their_codes():
     assert_equal(fw.compile(model, "cpu").run(feeds), oracle.expected(model, feeds))
 
 
+def test_a_padded_fp8_convolution_is_halved_into_fnuz():
+    model, feeds = qdq.network(QdqBuilder(FP8, zero=0), channels=16, side=4)
+    assert set(products(groups(model, feeds, "gfx942"))) == {(DType.F8E4M3FNUZ,) * 2}
+    assert_passes_keep(model, feeds)
+
+
 def test_requantising_divides_nothing_and_padding_stays_zero():
     model, feeds = qdq.convolution(QdqBuilder(), (16, 64, 32, 32), filters=64, pads=[1] * 4)
     found = [x for x in nodes(groups(model, feeds)[-1:]) if isinstance(x, e.Apply)]
