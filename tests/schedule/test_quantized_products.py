@@ -185,8 +185,10 @@ def test_sums_of_plain_codes_stay_exact(tokens, target):
         assert ("Matvec" if tokens == 1 else "is_persistent=True") in launch.config
 
 
-@pytest.mark.parametrize(("tokens", "rows", "widths"), [(80, 256, {80}), (112, 256, {48, 64})])
-def test_partial_sums_fit_beside_two_bands_of_totals(tokens, rows, widths):
+@pytest.mark.parametrize(
+    ("tokens", "rows", "widths"), [(80, 256, {80}), (112, 256, {48, 64}), (208, 128, {16, 64})]
+)
+def test_partial_sums_fit_beside_the_totals(tokens, rows, widths):
     s = Sketch()
     fields = quantized.unpack(b.constant(s.rng.integers(0, 256, (rows, 128), np.uint8)), 4)
     weights = quantized.dequantize_blocks(fields, s.weights(rows, 2), 8, 128)

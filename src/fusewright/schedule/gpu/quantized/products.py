@@ -93,7 +93,7 @@ def _prepared(
     else:
         lefts = [in_lines(a.value, row, depth) for a, _ in typed]
         downs = [tables(left, row) for left, _ in sides]
-    operands = tuple(zip(lefts, (in_lines(b.value, column, depth) for _, b in typed), strict=True))
+    operands = tuple((lefts[n], in_lines(b.value, column, depth)) for n, (_, b) in enumerate(typed))
     both = tuple(zip(downs, (tables(right, column) for _, right in sides), strict=True))
     scaling = Scaling(min(each.group for pair in sides for each in pair), both)
     matmul = with_gains(matmul, sides, typed)

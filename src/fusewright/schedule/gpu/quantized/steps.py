@@ -45,7 +45,8 @@ class GroupScaledSteps(PromotedSteps):
             return shape.rows, min(shape.columns, _WARP_COLUMNS), group
         rows = shape.warps[0] * product.atom.warp.m
         is_crowded = shape.rows * len(product.operands) > rows and shape.columns > _MOST_WHOLE
-        return rows, _PART_COLUMNS if is_crowded else partial_columns(shape), group
+        is_cut = is_crowded or partial_columns(shape) < shape.columns  # wgmma may lack a half
+        return rows, _PART_COLUMNS if is_cut else shape.columns, group
 
     @classmethod
     def in_flight(cls, config: MatmulTiling) -> int:
