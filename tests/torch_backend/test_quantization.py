@@ -38,6 +38,11 @@ def faked(x, weights, scales, zeros):
     )
 
 
+def faked_by_tensors(x, weights, scales, zeros):
+    given = scales[3:4], zeros[3:4].int(), -128, 127
+    return F.linear(*(torch.fake_quantize_per_tensor_affine(each, *given) for each in (x, weights)))
+
+
 def operands():
     torch.manual_seed(0)
     return (
@@ -48,7 +53,7 @@ def operands():
     )
 
 
-@pytest.mark.parametrize("layer", [pairs, pairs_by_tensors, faked])
+@pytest.mark.parametrize("layer", [pairs, pairs_by_tensors, faked, faked_by_tensors])
 def test_a_quantised_layer_sums_integers(layer, monkeypatch):
     graphs, prepare = [], passes.prepared
     monkeypatch.setattr(passes, "prepared", lambda *x: graphs.append(prepare(*x)) or graphs[-1])

@@ -16,6 +16,7 @@ from fusewright.frontend.aten.registry import (
 )
 from fusewright.graph import builder as b
 from fusewright.graph.builder import Proxy
+from fusewright.graph.nodes import number_of
 from fusewright.ops.quantized import BYTES, FLOAT8, dequantize
 
 
@@ -80,6 +81,16 @@ def _fake_quantize(result: Result, x: Proxy, scale: Value, zero: Value, *rest: i
     axis, dtype = next(iter(axes), None), next(fitting, DType.I32)
     scale = converted(scale, DType.F32)
     return [_values(_codes(x, scale, zero, axis, low, high, dtype), scale, zero, axis)]
+
+
+@lowers("_fake_quantize_per_tensor_affine_cachemask_tensor_qparams")
+def _fake_quantize_by_tensors(
+    result: Result, x: Proxy, scale: Proxy, zero: Proxy, is_on: Proxy, low: int, high: int
+) -> list[Proxy]:
+    (rounded,) = _fake_quantize(result, x, scale, zero, low, high)
+    if number_of(is_on.node) == 1:
+        return [rounded]
+    return [b.where(b.reshape(is_on, ()) >= 1, rounded.cast(x.dtype), x)]
 
 
 @lowers("_scaled_mm.default")
