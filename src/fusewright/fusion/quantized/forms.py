@@ -165,7 +165,7 @@ def quantizer(node: g.Node) -> Quantizer | None:
         return Quantizer(Proxy(value), None, low, high, node.dtype) if saturates else None
     low, high, zero = max(low, node.dtype.limits[0]), min(high, node.dtype.limits[1]), None
     if isinstance(value, g.Map) and value.op is Op.ADD and is_whole(value.arguments[1]):
-        value, zero = _unwidened(value.arguments[0]), compact(value.arguments[1])
+        zero, value = compact(value.arguments[1]), _unwidened(value.arguments[0])
     if (
         isinstance(value, g.Map)
         and value.op is Op.ROUND
