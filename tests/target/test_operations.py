@@ -11,6 +11,7 @@ from fusewright.language.tracer import tracing
 from fusewright.target.chips import host_cpu, named_chip
 from fusewright.target.compile import generate
 from tests.support import ptxas
+from tests.support.sweeps import sweep
 from tests.target import operations
 from tests.target.machines import (
     AARCH64,
@@ -154,7 +155,11 @@ def test_cpu_objects_need_no_library(chip, widths):
 
 
 @pytest.mark.parametrize(
-    ("name", "width"), [("sm_75", 1), ("sm_80", 3), ("sm_89", 3), ("sm_90", 1), ("sm_90", 8)]
+    ("name", "width"),
+    sweep(
+        [("sm_75", 1), ("sm_80", 3), ("sm_89", 3), ("sm_90", 1), ("sm_90", 8)],
+        quick=[("sm_75", 1), ("sm_89", 3), ("sm_90", 8)],
+    ),
 )
 def test_ptxas_accepts_every_operation(name, width):
     chip = named_chip(name)

@@ -22,7 +22,8 @@ def multiply(chip, atom, warps, shape, orders="CCC", dtypes=(np.float16, np.floa
     a = small_integers(m, k, dtype=dtypes[0]).copy(orders[0])
     b = abs(small_integers(n, k + 1)[:, 1:]).astype(dtypes[1], orders[1])
     a = abs(a) if a.dtype.kind == "u" else a
-    c = np.zeros((m, n), np.int32 if a.dtype.kind in "iu" else np.float32, orders[2])
+    sums = np.int32 if a.dtype.kind in "iu" else np.float64 if a.itemsize == 8 else np.float32
+    c = np.zeros((m, n), sums, orders[2])
 
     def body(a, b, c):
         mma = fl.TiledMma(atom, warps)
