@@ -101,13 +101,17 @@ def quantize(
     return from_steps(x.cast(scale.dtype) / scale, zero_point, dtype, saturate)
 
 
+def unclipped_codes(steps: Proxy, zero_point: Proxy | None, dtype: DType) -> Proxy:
+    """As wide floats. Only those of an integer type are rounded."""
+    steps = (steps if dtype.is_float else b.apply(Op.ROUND, steps)).widened()
+    return steps if zero_point is None else steps + zero_point.cast(steps.dtype)
+
+
 def from_steps(
     steps: Proxy, zero_point: Proxy | None, dtype: DType, saturate: bool = True
 ) -> Proxy:
     """The codes of values that are divided by their scale already."""
-    steps = (steps if dtype.is_float else b.apply(Op.ROUND, steps)).widened()
-    if zero_point is not None:
-        steps += zero_point.cast(steps.dtype)
+    steps = unclipped_codes(steps, zero_point, dtype)
     if dtype.is_float:
         return saturating_cast(steps, dtype) if saturate else steps.cast(dtype)
     return b.clip(steps, *dtype.limits).cast(dtype)

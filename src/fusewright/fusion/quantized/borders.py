@@ -17,7 +17,7 @@ from fusewright.core.index import Axis, Index, flatten
 from fusewright.fusion import expr as e
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.quantized.forms import Padding
-from fusewright.fusion.quantized.parameters import folded, is_single
+from fusewright.fusion.quantized.parameters import is_single, precomputed
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
@@ -70,7 +70,7 @@ def sums_inside(
     at: list[Index | Proxy] = [b.broadcast_to(case, shape), filter_]
     if is_fed(factor.node):
         return b.read(rows, shape, at) * factor
-    return b.read(folded(rows * b.reshape(factor, ())), shape, at)
+    return b.read(precomputed(rows * b.reshape(factor, ())), shape, at)
 
 
 def _edges(paddings: Sequence[Padding], summed: Axis) -> list[_Edge] | None:

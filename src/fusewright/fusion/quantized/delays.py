@@ -13,7 +13,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.fusion.quantized.forms import dequantized, factors_of
 from fusewright.fusion.quantized.moves import moved, with_moved
-from fusewright.fusion.quantized.parameters import folded, number_in
+from fusewright.fusion.quantized.parameters import number_in, precomputed
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
@@ -30,7 +30,7 @@ class _Grid(NamedTuple):
 
     def code_of(self, number: float) -> Proxy:
         steps = b.constant(number / self.scale + self.zero, DType.F32)
-        return folded(from_steps(steps, None, self.dtype))
+        return precomputed(from_steps(steps, None, self.dtype))
 
 
 def delay_dequantizing(graph: g.Graph) -> g.Graph:

@@ -16,7 +16,7 @@ from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
 from fusewright.ops.known import is_fed
-from fusewright.ops.quantized import BYTES, CODES
+from fusewright.ops.quantized import BYTES, CODES, unclipped_codes
 
 _DEEPEST = 32  # nodes between codes and their product
 
@@ -150,8 +150,7 @@ class Quantizer(NamedTuple):
     dtype: DType
 
     def codes(self) -> Proxy:
-        value = (self.steps if self.dtype.is_float else b.apply(Op.ROUND, self.steps)).widened()
-        value = value if self.zero is None else value + self.zero.cast(value.dtype)
+        value = unclipped_codes(self.steps, self.zero, self.dtype)
         return b.clip(value, self.low, self.high).cast(self.dtype)
 
 

@@ -16,7 +16,7 @@ from fusewright.core.dtypes import Array
 from fusewright.core.scalar import Op
 from fusewright.fusion.convolutions import is_positional
 from fusewright.fusion.quantized.forms import quantizer
-from fusewright.fusion.quantized.parameters import folded, number_in
+from fusewright.fusion.quantized.parameters import number_in, precomputed
 from fusewright.fusion.quantized.rewriting import Uses, rewritten
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
@@ -88,7 +88,7 @@ def _converted(node: g.Node, steps: list[Step], uses: Uses, depth: int) -> g.Nod
         return with_moved(node, [_converted(each, steps, uses, depth - 1) for each in sources])
     x = _applied(steps, node)
     if number_in(node) is not None:
-        return b.broadcast_to(folded(x), node.shape).node
+        return b.broadcast_to(precomputed(x), node.shape).node
     return _same(x.node) or x.node
 
 

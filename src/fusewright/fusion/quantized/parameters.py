@@ -81,12 +81,12 @@ def number_in(node: g.Node) -> float | None:
     return None if value is None else float(value.flat[0])
 
 
-def folded(x: Proxy) -> Proxy:
+def precomputed(x: Proxy) -> Proxy:
     """In compact form, and as one constant if it can be."""
     value = value_of(x)
     return compact(x.node) if value is None else b.constant(value)
 
 
 def unless_zero(x: Proxy) -> Proxy | None:
-    small = folded(x)
+    small = precomputed(x)
     return None if isinstance(small.node, g.Constant) and not small.node.value.any() else small

@@ -13,9 +13,9 @@ from fusewright.fusion.quantized.borders import sums_inside
 from fusewright.fusion.quantized.forms import Dequantized, dequantized, factors_of, is_code
 from fusewright.fusion.quantized.parameters import (
     compact,
-    folded,
     is_single,
     number_in,
+    precomputed,
     unless_zero,
     value_of,
 )
@@ -115,7 +115,7 @@ def _before_rounding(node: g.Node, rounded: set[g.Node], uses: Uses) -> Proxy | 
     def wide(each: g.Node) -> Proxy:
         if each in rounded and uses[each] == 1:
             return Proxy(each.operands[0])
-        return Proxy(each).widened() if is_fed(each) else folded(Proxy(each).widened())
+        return Proxy(each).widened() if is_fed(each) else precomputed(Proxy(each).widened())
 
     return b.apply(node.op, *map(wide, node.arguments))
 
@@ -132,7 +132,7 @@ def _product(node: g.Node, pairs: Pairs) -> Proxy | None:
         total = _dot(_centred(x, dtype), _centred(y, dtype))
     total = total.cast(node.dtype.wide)
     if scales := [each.scale.cast(total.dtype) for each in factors if each.scale is not None]:
-        total *= folded(scales[0] * scales[1] if scales[1:] else scales[0])
+        total *= precomputed(scales[0] * scales[1] if scales[1:] else scales[0])
     return total
 
 
@@ -142,7 +142,7 @@ def _with_one_correction(node: g.Node) -> g.Node:
         case g.Map(DType.I32, op=Op.ADD, arguments=(g.Map(op=Op.SUB) as before, bias)):
             total, correction = map(Proxy, before.arguments)
             if value_of(both := correction - Proxy(bias)) is not None:
-                return (total - folded(both)).node
+                return (total - precomputed(both)).node
     return node
 
 
@@ -194,7 +194,7 @@ def _integer_sum(x: _Factor, y: _Factor) -> Proxy:
         if x.form.paddings:
             correction = sums_inside(_line(weights), x.form.paddings, left.node.axes, x.zero)
         if correction is None:
-            left, correction = _filled(x), folded(folded(_sum(weights)) * x.zero)
+            left, correction = _filled(x), precomputed(precomputed(_sum(weights)) * x.zero)
     total = _dot(left, right)
     total = total if y.zero is None else total - _sum(left) * y.zero
     return total if correction is None else total - correction
@@ -203,7 +203,7 @@ def _integer_sum(x: _Factor, y: _Factor) -> Proxy:
 def _filled(factor: _Factor) -> Proxy:
     if factor.zero is None or not factor.form.paddings:
         return factor.laid_out.cast(DType.I32)
-    fill = folded(b.reshape(factor.zero, ()).cast(factor.codes.dtype))
+    fill = precomputed(b.reshape(factor.zero, ()).cast(factor.codes.dtype))
     return factor.form.laid_out(factor.codes, fill).cast(DType.I32)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusewright.core.dtypes import Array, DType
 from fusewright.core.scalar import Op
-from fusewright.fusion.quantized.forms import Quantizer, is_code, quantizer, unclipped
+from fusewright.fusion.quantized.forms import Quantizer, dequantized, is_code, quantizer, unclipped
 from fusewright.fusion.quantized.parameters import number_in, value_of
 from fusewright.fusion.quantized.rewriting import Uses, rewritten
 from fusewright.graph import builder as b
@@ -20,7 +20,6 @@ from fusewright.ops.quantized import CODES
 _DEEPEST = 24
 _SMALLEST, _LARGEST = 2.0**-60, 2.0**60  # factors that are far from float32's limits
 _MOST_STEPS = 2.0**14  # of an offset, which may cancel against a term and leave its rounding
-_LINEAR = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.DIV})
 
 
 class _Line(NamedTuple):
@@ -75,7 +74,7 @@ def _with_steps(found: Quantizer, steps: Proxy) -> Quantizer:
 def _line(node: g.Node, factor: Array, uses: Uses, depth: int) -> _Line:
     """`node * factor`. It looks into nothing that others need too, unless that only dequantises."""
     plain = _Line([(Proxy(node).widened(), factor)], np.zeros(()))
-    if not (depth and isinstance(node, g.Map) and (uses[node] <= 1 or _codes_under(node))):
+    if not (depth and isinstance(node, g.Map) and (uses[node] <= 1 or dequantized(node))):
         return plain
 
     def inner(operand: g.Node, by: Array = factor) -> _Line:
@@ -110,10 +109,3 @@ def _line(node: g.Node, factor: Array, uses: Uses, depth: int) -> _Line:
 
 def _is_moderate(values: Array, least: float = _SMALLEST) -> bool:
     return bool(((least <= abs(values)) & (abs(values) <= _LARGEST)).all())
-
-
-def _codes_under(node: g.Node) -> bool:
-    """Whether only arithmetic with constants lies between it and codes."""
-    while isinstance(node, g.Map) and node.op in _LINEAR and not is_fed(node.arguments[1]):
-        node = node.arguments[0]
-    return isinstance(node, g.Map) and node.op is Op.CAST and node.arguments[0].dtype in CODES

@@ -13,9 +13,9 @@ from fusewright.fusion.quantized.forms import Quantizer, is_code, is_whole, quan
 from fusewright.fusion.quantized.moves import moved, with_moved
 from fusewright.fusion.quantized.parameters import (
     compact,
-    folded,
     is_single,
     number_in,
+    precomputed,
     unless_zero,
 )
 from fusewright.fusion.quantized.rewriting import Uses, rewritten
@@ -102,4 +102,4 @@ def _shifted_zero(zero: Proxy, codes: DType) -> Proxy | None:
 
 
 def _turned_constant(node: g.Node) -> Proxy:
-    return b.broadcast_to(folded(turned(Proxy(node))), node.shape)
+    return b.broadcast_to(precomputed(turned(Proxy(node))), node.shape)
