@@ -6,6 +6,7 @@ import itertools
 
 from fusewright.core.dtypes import DType
 from fusewright.core.index import Index
+from fusewright.kernel import ir
 from fusewright.kernel.atom import MmaAtom, run_in
 from fusewright.language.indices import IndexEmitter
 from fusewright.language.matrices import mma
@@ -32,6 +33,9 @@ def add_outer_products(
                 add(atom, c, a, b, trip.index * length + step)
     for step in steps[trips * length :]:
         add(atom, c, a, b, step)
+        if current().chip.family is Family.AMD:  # or LLVM keeps the operands until a sum is stored
+            sums = tuple(each.ir for each in c.load())
+            current().add(ir.SchedulingBarrier, ir.Crossing.NOTHING, sums)
 
 
 def _add_dots(atom: MmaAtom, c: Tensor, a: Fragments, b: Fragments, step: Index | int) -> None:

@@ -173,7 +173,9 @@ class AmdLowering(GpuLowering):
                 self._barriers.emit(statement)
             case ir.GridDependencyWait() | ir.LaunchDependents():
                 pass  # there is no programmatic dependent launch
-            case ir.SchedulingBarrier(crossing=crossing):
+            case ir.SchedulingBarrier(crossing=crossing, finished=finished):
+                for value in finished:
+                    self.builder.emit(f"call void (...) @{gcn.USE}({self.values[value].typed})")
                 mask = self.builder.int32(gcn.CROSSINGS[crossing])
                 self.builder.run(gcn.SCHEDULING_BARRIER, mask)
             case ir.Prefetch(level=level):
