@@ -28,7 +28,15 @@ from tests.models.quantized_layers import (
     experts,
 )
 from tests.support.amd_code import resources
-from tests.support.graph_runner import SM_90, Sketch, check, check_config, groups, statements
+from tests.support.graph_runner import (
+    SM_90,
+    Sketch,
+    check,
+    check_config,
+    configs,
+    groups,
+    statements,
+)
 from tests.support.onnx_runner import import_graph
 from tests.support.ptxas import assemble
 
@@ -290,3 +298,15 @@ def test_large_experts_do_not_spill(case, chip):
         assert (
             resources(code.binary) if is_amd else assemble(code.assembly, chip.name)
         ).spills == 0
+
+
+def test_a_zero_point_of_gathered_nibbles_costs_no_sum_of_the_activations():
+    s = Sketch()
+    fields = b.constant(s.rng.integers(0, 256, (4, 40, 128), np.uint8))
+    nibbles = quantized.unpack(b.gather(fields, s.fed(np.int64(2))), 4)
+    x = s.fed(s.rng.integers(-128, 128, (256, 1), np.int8)).cast(s.dtype)
+    result = b.matmul(quantized.dequantize(nibbles, s.weights(40, 1), 8), x)
+    s.check(small("sm_90"), result)
+    (config,) = configs(s.graph(result))
+    assert [each.bits for each in config.packing.terms] == [4]
+    assert len(groups(s.graph(result))[0].nest.loops) == 1

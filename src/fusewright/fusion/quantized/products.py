@@ -73,7 +73,17 @@ def _factor(node: g.Node) -> _Factor | None:
     if form.paddings and zero is not None and not (is_single(zero.size) and _holds(form, zero)):
         return None
     zero = None if zero is None else unless_zero(b.squeeze(zero, -1))
-    return _Factor(form, Proxy(form.codes), zero, None if scale is None else b.squeeze(scale, -1))
+    codes, number = Proxy(form.codes), None if zero is None else number_in(zero.node)
+    if number is not None and 0 < number < 128 and _is_field(form.codes):
+        codes, zero = codes.cast(DType.I8) - int(number), None  # which spares a sum of the others
+    return _Factor(form, codes, zero, None if scale is None else b.squeeze(scale, -1))
+
+
+def _is_field(codes: g.Node) -> bool:
+    """Whether a mask keeps them below 128."""
+    node = g.underlying(codes)
+    mask = number_in(node.arguments[1]) if isinstance(node, g.Map) and node.op is Op.AND else None
+    return mask is not None and 0 <= mask < 128
 
 
 def _holds(form: Dequantized, zero: Proxy) -> bool:

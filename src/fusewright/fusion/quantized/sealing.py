@@ -14,6 +14,7 @@ from fusewright.fusion.quantized.parameters import number_in
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
+from fusewright.ops.codes import multiplied_codes
 from fusewright.ops.known import is_fed
 from fusewright.ops.quantized import CODES
 
@@ -86,7 +87,10 @@ def _operands(order: list[g.Node]) -> set[g.Node]:
     """What products compute from codes. Their schedules must see which values that can have."""
     terms = (g.underlying(x.source) for x in order if isinstance(x, g.Reduce) and g.is_dot(x))
     found = {factor for term in terms for factor in term.operands if dequantized(factor)}
-    for node in reversed(order):
-        if node in found and node.dtype not in CODES and isinstance(node, g.Map | g.Read):
-            found.update(node.operands)
+    found.update(
+        x for dot in filter(multiplied_codes, order) for x in g.underlying(dot.operands[0]).operands
+    )
+    for node in (each for each in reversed(order) if each in found):
+        if isinstance(node, g.Map | g.Read):  # gathered codes may be unpacked on the way
+            found.update(x for x in node.operands if node.dtype not in CODES or x.dtype in CODES)
     return found
