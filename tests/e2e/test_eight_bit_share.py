@@ -9,7 +9,7 @@ from tests.models import qdq, quantized_models
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_a_small_network(chip):
-    assert share(*qdq.network(qdq.QdqBuilder(), side=16), chip) > 0.95
+    assert share(*qdq.network(qdq.QdqBuilder(), batch=8, side=16), chip) > 0.95
 
 
 @pytest.mark.slow

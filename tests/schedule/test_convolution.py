@@ -50,8 +50,8 @@ def test_all_but_depthwise_are_matrix_products(name):
     assert isinstance(config, TiledMatmul) == (name != "depthwise")
 
 
-@pytest.mark.parametrize(("zero", "bits"), [(np.int8(0), 8), (np.uint8(128), 8), (np.uint8(5), 16)])
-def test_padding_and_zero_points_keep_a_quantised_one_on_matrix_instructions(zero, bits, target):
+@pytest.mark.parametrize("zero", [np.int8(0), np.uint8(128), np.uint8(5)])
+def test_padding_and_zero_points_keep_a_quantised_one_on_matrix_instructions(zero, target):
     b = ModelBuilder(np.float32, 0)
     codes = b.op("QuantizeLinear", b.input("x", 1, 8, 7, 7), 0.0625, np.asarray(zero))
     filters = b.rng.integers(-128, 128, (24, 8, 3, 3), np.int8)
@@ -61,4 +61,4 @@ def test_padding_and_zero_points_keep_a_quantised_one_on_matrix_instructions(zer
     got = fw.compile(model, **target).run(feeds)
     assert oracle.mismatch(got, oracle.expected(model, feeds)) is None
     (config,) = configs(import_graph(model, feeds))
-    assert config.product.atom.warp.operand.bits == bits
+    assert config.product.atom.warp.operand.bits == 8

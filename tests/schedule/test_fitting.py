@@ -110,7 +110,7 @@ def test_an_operand_that_fits_stays_fused():
 def test_a_quantised_operand_is_stored_as_its_codes():
     s = Sketch()
     codes = b.concat([s.unfed(64, 32, dtype=DType.I8) for _ in range(24)], 1)
-    graph = s.graph(b.matmul(codes.cast(F32) * 0.01, s.weights(768, 64)))
+    graph = s.graph(b.matmul(codes.cast(F32) * 0.01, s.weights(768, 48)))
     found = {}
     plan = passes.plan(graph, replace(SM_86, shared_bytes=32 << 10), observe=found.__setitem__)
     stored, _ = found[plan].fused.groups

@@ -142,7 +142,7 @@ def test_planning_looks_at_a_constant_only_where_the_key_does(monkeypatch):
     monkeypatch.setattr(Buffer, "data", spy("data"))
     for chip in (host_cpu(), SM_90):
         passes.plan(graph, chip, None, None, True)
-    assert readers == {"operation", "_part", "_define"}
+    assert readers == {"_formula", "_part"}
 
 
 def test_constants_that_shared_an_array_are_not_taken_to_share_one():

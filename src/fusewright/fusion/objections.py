@@ -9,7 +9,7 @@ from fusewright.fusion import cuts
 from fusewright.fusion import expr as e
 from fusewright.fusion.attention import find_attention
 from fusewright.fusion.contraction import find_contraction, is_constant
-from fusewright.fusion.convolutions import unpadded
+from fusewright.fusion.convolutions import is_dense, patches_of, unpadded
 from fusewright.fusion.cost import FEW_ROWS, bulk, inner_loops, iterations, operations, work
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.matmul import LARGE_MATRIX, find_matmul, find_sides, has_codes, long_sums
@@ -171,7 +171,8 @@ class Judge:
         """A large matrix product is worth a kernel that is shaped for it, and no work twice."""
         large = self._large_products(nest)
         sums = {loop.origin for loop in long_sums(nest)}
-        windows = {o for o in sums if self._products.large_patches(self.inliner.order[o])}
+        patches = ((o, patches_of(self.inliner.order[o])) for o in sums)
+        windows = {o for o, x in patches if x and x.size > self.launch_cost and is_dense(x)}
         if nest.columns or windows != sums:  # few filters want tiles too, and nothing beside them
             large += sorted(windows)
         if large and not find_matmul(nest):

@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from fusewright import passes
 from fusewright.core.dtypes import DType
 from fusewright.core.index import flatten
 from fusewright.core.scalar import Op
@@ -13,6 +14,7 @@ from fusewright.errors import ModelError, UnsupportedError
 from fusewright.graph.nodes import Constant, Map, Read, Reduce, in_order
 from fusewright.graph.reference import evaluate
 from tests.support import oracle
+from tests.support.graph_runner import SM_90
 from tests.support.onnx_runner import import_graph, one_node, run
 
 RNG = np.random.default_rng(0)
@@ -86,7 +88,9 @@ def test_a_convolution_is_one_sum_that_reads_the_weights_in_order():
 
 def test_zero_points_leave_a_product_of_raw_bytes_and_small_sums():
     inputs = codes("u1", 1, 4, 6, 6), codes("i1", 8, 4, 3, 3), np.uint8(9), np.int8(5)
-    *small, main = sorted(reductions(*one_node("ConvInteger", *inputs)), key=lambda n: n.size)
+    graph = passes.prepared(import_graph(*one_node("ConvInteger", *inputs, fed=2)), SM_90)
+    sums = (node for node in in_order(graph.roots) if isinstance(node, Reduce))
+    *small, main = sorted(sums, key=lambda n: n.size)
     assert [node.shape for node in small] == [(1, 8, 1, 1), (1, 1, 4, 4)]
     factors = main.source.arguments
     assert all(isinstance(each, Map) and each.op is Op.CAST for each in factors)

@@ -71,7 +71,7 @@ def _order(load: e.Element, nest: Nest) -> tuple[Axis, ...]:
         return ()
     if nest.value.dtype.bytes == 1 and any(
         0 < steps.get(axis, 0) <= MOST_STRIDE < likely(axis.size)
-        and likely(size_of(nest.axes[place + 1 :])) <= _FEW_BYTES
+        and 1 < likely(size_of(nest.axes[place + 1 :])) <= _FEW_BYTES
         for place, axis in enumerate(nest.axes)
     ):
         return ()  # a thread gathers one vector, and its neighbours read beside it
