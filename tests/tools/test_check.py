@@ -6,6 +6,7 @@ import inspect
 import json
 import pkgutil
 import platform
+import signal
 from pathlib import Path
 
 import pytest
@@ -191,7 +192,9 @@ def test_no_mishap_loses_the_report_or_another_case(fusewright, monkeypatch):
         assert str(Path(mishaps.__file__).parent) not in text
 
 
-def test_ctrl_c_leaves_the_report_so_far(fusewright, monkeypatch):
+def test_ctrl_c_leaves_the_report_so_far(fusewright, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setattr(check, "cases_of", mishaps.catalog)
     status, out, err = fusewright("check --target cpu --simulate --jobs 1 --only 'run/[fiu]*'")
     assert (status, err) == (130, "") and "Wrote fusewright-check.json" in out
