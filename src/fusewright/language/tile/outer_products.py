@@ -33,7 +33,8 @@ def add_outer_products(
                 add(atom, c, a, b, trip.index * length + step)
     for step in steps[trips * length :]:
         add(atom, c, a, b, step)
-        if current().chip.family is Family.AMD:  # or LLVM keeps the operands until a sum is stored
+        if add is _add_products and current().chip.family is Family.AMD:
+            # Or LLVM keeps the widened operands until a sum is stored.
             sums = tuple(each.ir for each in c.load())
             current().add(ir.SchedulingBarrier, ir.Crossing.NOTHING, sums)
 
