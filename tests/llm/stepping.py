@@ -67,7 +67,8 @@ def check(engine, model, prompts, count, dtype=np.float32):
     for prompt, (tokens, got) in zip(prompts, decoded(engine, prompts, count), strict=True):
         want = logits_of(model, prompt + tokens[:-1])[-count:]
         for ours, theirs in zip(got.astype(dtype), want.astype(dtype), strict=True):
-            assert mismatch({"logits": ours}, {"logits": theirs}) is None
+            problem = mismatch({"logits": ours}, {"logits": theirs})
+            assert problem is None, f"after {len(prompt)} tokens, {problem}"
 
 
 def untied(model, tokens, length):

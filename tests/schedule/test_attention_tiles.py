@@ -215,8 +215,9 @@ def test_most_tiles_neither_test_nor_scale_their_scores(mask, chip):
     kernel = passes.plan(attention(mask, 64, 2000, 2000, fed=False)[0], chip).launches[-1].kernel
     loops = (unconditional(each.body) for each in statements(kernel.body, ir.For))
     (counts,) = (each for each in loops if each[Op.EXP2])
-    assert counts[Op.FMA] == counts[Op.EXP2] >= 16
-    assert counts[Op.MUL] + counts[Op.SUB] + counts[Op.SELECT] <= 8  # for rows, and lines
+    assert counts[Op.FMA] == counts[Op.EXP2] >= 8  # AMD takes a narrow window by 16 keys
+    others = counts[Op.MUL] + counts[Op.SUB] + counts[Op.SELECT]  # for rows, and lines
+    assert others <= min(8, counts[Op.EXP2] // 2)
 
 
 @pytest.mark.parametrize("chip", CHIPS[:3], ids=lambda chip: chip.name)
