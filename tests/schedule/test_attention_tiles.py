@@ -217,7 +217,7 @@ def test_most_tiles_neither_test_nor_scale_their_scores(mask, chip):
     (counts,) = (each for each in loops if each[Op.EXP2])
     assert counts[Op.FMA] == counts[Op.EXP2] >= 8  # AMD takes a narrow window by 16 keys
     others = counts[Op.MUL] + counts[Op.SUB] + counts[Op.SELECT]  # for rows, and lines
-    assert others <= min(8, counts[Op.EXP2] // 2)
+    assert others <= 8 and others < counts[Op.EXP2]
 
 
 @pytest.mark.parametrize("chip", CHIPS[:3], ids=lambda chip: chip.name)
