@@ -310,3 +310,9 @@ def test_a_zero_point_of_gathered_nibbles_costs_no_sum_of_the_activations():
     (config,) = configs(s.graph(result))
     assert [each.bits for each in config.packing.terms] == [4]
     assert len(groups(s.graph(result))[0].nest.loops) == 1
+
+
+def test_one_token_s_experts_fold_into_one_sum_and_find_no_scale_again():
+    graph = import_graph(*experts(Scheme(DType.I4), INT8, 1, 5, 4, 2048, 1024))
+    sums = [[x.op for x in each.nest.loops if x.axis.size > 16] for each in groups(graph)]
+    assert sums == [[Op.MAX], [Op.ADD, Op.ADD], [Op.MAX], [Op.ADD]]

@@ -261,11 +261,16 @@ class _Placer:
             shared = self._shared(pending[-1])
             if len(shared) > _MOST_SHARED:
                 self._store(shared[_MOST_SHARED // 2], "it ends a long chain that others read")
-            elif costly := next(filter(self.judge.is_costly, shared), None):
+            elif costly := next(filter(partial(self._is_kept_with, node), shared), None):
                 pending.append(costly)
             elif (ready := pending.pop()) is not node:
                 self._store(self._narrowest(ready), "several kernels need it, and it is costly")
         return len(self.reasons) > before
+
+    def _is_kept_with(self, node: g.Node, part: g.Node) -> bool:
+        """A scale that is found for codes is stored by their launch, at no cost."""
+        is_scale = node.dtype in CODES and part.size < node.size and self.inliner.loop_origins(part)
+        return bool(is_scale) or self.judge.is_costly(part)
 
     def _store(self, node: g.Node, reason: str, buffer: Buffer | None = None) -> None:
         name = f"t{self.inliner.number[node]}"

@@ -25,7 +25,7 @@ from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
 from fusewright.ops.known import is_fed
-from fusewright.ops.quantized import BYTES
+from fusewright.ops.quantized import BYTES, CODES
 
 _DEEPEST_SUM = (2**31 - 1) // 255**2  # of centred bytes, that an int32 is sure to hold
 
@@ -46,6 +46,18 @@ class _Factor:
     @property
     def is_known(self) -> bool:
         return not is_fed(self.codes.node)
+
+    @property
+    def is_chosen_once(self) -> bool:
+        """Whether it is matrices that are looked up, each for one vector."""
+        node = self.laid_out.node
+        if not b.has_shape(compact(node), node.shape):
+            return False
+        while isinstance(node, g.Read | g.Map) and node.dtype in CODES:
+            if isinstance(node, g.Read) and node.operands[1:]:
+                return True
+            node = node.operands[0]
+        return False
 
     def as_type(self, dtype: DType) -> _Factor:
         if dtype is self.codes.dtype:
@@ -134,6 +146,8 @@ def _product(node: g.Node, pairs: Pairs) -> Proxy | None:
     """In the wide type of the node, if that is a product of codes."""
     if not (factors := _factors(node)):
         return None
+    if node.dtype.is_float and any(each.is_chosen_once for each in factors):
+        return None  # one token's experts fold into one sum, which an integer's conversion stops
     x, y = factors
     if {x.codes.dtype, y.codes.dtype} <= {*BYTES} and _suits_integers(node):
         total = _integer_sum(*_with_best_signs(x, y, pairs))
