@@ -65,7 +65,8 @@ def _without_tma(config: TiledAttention) -> int:
 def _configs(plain: TiledAttention, steps: Sequence[int]) -> Iterator[TiledAttention]:
     found, atom, chip = plain.attention, plain.atom, plain.chip
     warps = [n * atom.warps for n in (1, 2, 3)] if isinstance(atom, WgmmaAtom) else [1, 2, 4, 8]
-    for count, keys, stages in itertools.product(warps, steps, (2, 3, 1)):
+    whole = [each for each in steps if each >= atom.warp.k]  # as PV's instruction takes its keys
+    for count, keys, stages in itertools.product(warps, whole, (2, 3, 1)):
         base = replace(plain, warps=count, keys=keys, stages=stages)
         for config in (attention_waves.variants if base.is_on_matrix_cores else _resident)(base):
             most = min(chip.processors // likely(config.tiles), config.steps())

@@ -49,7 +49,8 @@ def _registers(config: TiledAttention) -> int:
     """For PV, the dots and their masks, the last step's weights, the queries and the next tiles."""
     atom, parts = config.atom.warp, config.staged.parts
     loads = len(parts.dense) + len(parts.gathers) - len(config.stagings.masks)
-    sums = config.columns + config.keys * (len(config.attention.dots) + loads + 1 / 2)
+    copies = atom.a.modes[1].size * config.chip.lanes / (atom.m * atom.k)  # two on RDNA 3
+    sums = config.columns + config.keys * (len(config.attention.dots) + loads + copies / 2)
     queries = config.holds_queries * config.bands * _depth(config) / atom.k * waves.fragment(atom)
     held = sum(size for size in _through_registers(config) if size <= config.held)
     passing = _PASSING * (atom.c.modes[1].size + waves.fragment(atom) // 4)
