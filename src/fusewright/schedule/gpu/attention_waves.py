@@ -49,11 +49,12 @@ def _registers(config: TiledAttention) -> int:
     """For PV, the dots and their masks, the last step's weights, the queries and the next tiles."""
     atom, parts = config.atom.warp, config.staged.parts
     loads = len(parts.dense) + len(parts.gathers) - len(config.stagings.masks)
-    copies = atom.a.modes[1].size * config.chip.lanes / (atom.m * atom.k)  # two on RDNA 3
-    sums = config.columns + config.keys * (len(config.attention.dots) + loads + copies / 2)
+    sums = config.columns + config.keys * (len(config.attention.dots) + loads + 1 / 2)
     queries = config.holds_queries * config.bands * _depth(config) / atom.k * waves.fragment(atom)
     held = sum(size for size in _through_registers(config) if size <= config.held)
     passing = _PASSING * (atom.c.modes[1].size + waves.fragment(atom) // 4)
+    if atom.a.modes[1].size * config.chip.lanes > atom.m * atom.k:  # RDNA 3 holds weights twice
+        passing += (config.bands - 1) * config.keys // 2
     addresses = _ADDRESSES + max(_depth(config) + config.columns - _USUAL_WIDTH, 0) // 12
     return int(config.rows * sums / config.threads + queries / 4) + 4 * held + passing + addresses
 
