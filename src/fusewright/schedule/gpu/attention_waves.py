@@ -54,7 +54,7 @@ def _registers(config: TiledAttention) -> int:
     held = sum(size for size in _through_registers(config) if size <= config.held)
     passing = _PASSING * (atom.c.modes[1].size + waves.fragment(atom) // 4)
     if atom.a.modes[1].size * config.chip.lanes > atom.m * atom.k:  # RDNA 3 holds weights twice
-        passing += (config.bands - 1) * config.keys // 2
+        passing += config.bands * waves.fragment(atom) // 4
     addresses = _ADDRESSES + max(_depth(config) + config.columns - _USUAL_WIDTH, 0) // 12
     return int(config.rows * sums / config.threads + queries / 4) + 4 * held + passing + addresses
 
