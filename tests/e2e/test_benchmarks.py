@@ -33,6 +33,7 @@ def test_every_gpu_suite_rehearses():
     assert script("gpu.py", "--rehearse").count("compiled and loaded") == 14
 
 
+@pytest.mark.slow
 def test_the_examples_race_the_compiler_in_a_rehearsal():
     assert script("examples.py", "--rehearse").count("of the compiler's speed") == 3
 
@@ -44,6 +45,7 @@ def test_generation_rehearses():
         assert words in printed
 
 
+@pytest.mark.slow
 def test_the_sanitizer_s_programs_are_checked():
     cases = "gathers", "matvec_tails", "producers_cp_async"
     printed = script("sanitize.py", "--target", "sm_90", "--simulate", *cases)
@@ -101,6 +103,7 @@ def test_the_zoo_s_ratios_are_to_the_faster_peer_and_count_what_is_missing(modul
     assert last.endswith("2 of 3; at worst 8.00, on b")
 
 
+@pytest.mark.slow
 def test_a_job_of_the_zoo_that_fails_dies_or_is_late_loses_no_other(module):
     sources = (
         "'first'",

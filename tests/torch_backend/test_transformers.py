@@ -65,6 +65,7 @@ def test_a_model_is_one_region_that_matches_eager(build, dtype, device, monkeypa
     assert len(regions) == 1
 
 
+@pytest.mark.slow
 def test_lengths_and_batches_may_vary(device):
     model = bert().to(device).eval()
     run = compiled(model, dynamic=True)

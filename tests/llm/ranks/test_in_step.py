@@ -121,6 +121,7 @@ def test_the_rank_with_the_least_memory_decides_the_cache(made, monkeypatch):
     assert first == second < 1024
 
 
+@pytest.mark.slow
 def test_a_follower_bears_idleness_and_returns_once_rank_0_is_done(made, monkeypatch):
     def program(rank):
         generator = made()

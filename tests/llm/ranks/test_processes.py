@@ -78,6 +78,7 @@ def test_two_gloo_ranks_give_one_ranks_tokens_and_one_does_not_outlive_the_other
     assert "DeviceError: a rank has died" in outputs[0][1]
 
 
+@pytest.mark.slow
 def test_torchruns_sigterm_lets_a_served_reply_finish(checkpoint, started, tmp_path):
     pytest.importorskip("fastapi")
     from tests.tools.server.serving import COMPLETIONS, Caller, eventually, finish
