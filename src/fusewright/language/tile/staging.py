@@ -176,7 +176,7 @@ class Staging:
         if is_line and chip.bulk_copy and not self._dense and fetch.has_runs(depth, unit):
             line = TileShape(fetch.dtype, 1, tile.depth, False, tile.depth)
             return Leaf(fetch, CopyAtom.TILE, line)
-        obstacles = []
+        reasons = []  # an exception that is kept would keep every caller's frame
         for transposed in turns:
             shape = TileShape.plain(fetch.dtype, tile.outer, tile.depth, transposed)
             if self._swizzled:
@@ -186,8 +186,8 @@ class Staging:
             try:
                 return Leaf(fetch, CopyAtom.TILE, shape, box=self._box(fetch, shape))
             except Obstacle as obstacle:
-                obstacles.append(obstacle)
-        raise obstacles[0]
+                reasons.append(str(obstacle))
+        raise Obstacle(reasons[0])
 
     def _box(self, fetch: Fetch, shape: TileShape) -> Box:
         along, across = flipped(shape.transposed, self.source.depth, self.source.outer)

@@ -232,6 +232,7 @@ class TunedKernel:
                 refusals.append(refusal)
         if not candidates:
             raise refusals[0]
+        refusals.clear()  # their tracebacks hold the caller's frame, and so its arrays
         if len(candidates) == 1 or self.handle[2]:  # the simulator has no clock
             return candidates[0]
         runners = [runner for _, _, runner in candidates]
