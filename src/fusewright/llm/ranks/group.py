@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import pickle
 import struct
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -15,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from fusewright.core.dtypes import DType
+from fusewright.core.system.collector import when_gone
 from fusewright.errors import DeviceError
 from fusewright.kernel.arguments import Collective
 from fusewright.llm.ranks.links import RankLinks
@@ -47,7 +47,7 @@ class RankGroup:
             raise DeviceError(f"the ranks could not connect: {error}") from None
         self._tensor = functools.lru_cache(4096)(_tensor)
         self.leave = self._links.leave
-        weakref.finalize(self, self._links.release)
+        when_gone(self, self._links.release, at_exit=True)
 
     def use_gpu(self, place: dlpack.DeviceId, *, is_shared: bool) -> None:
         """NCCL refuses ranks that share a GPU, which gloo serves through the host."""

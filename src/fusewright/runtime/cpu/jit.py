@@ -8,6 +8,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from fusewright.core.system.collector import hidden
 from fusewright.errors import DeviceError
 
 _serials = itertools.count()
@@ -28,9 +29,9 @@ class Library:
         for symbol in symbols:
             builder.export_symbol(symbol)
         try:
-            self._tracker = builder.link(_linker(), f"library{next(_serials)}")
+            self._tracker = hidden(builder.link(_linker(), f"library{next(_serials)}"))
         except RuntimeError as error:
             raise DeviceError(f"cannot load {symbols[0]} into this process: {error}") from None
 
     def __getitem__(self, symbol: str) -> int:
-        return int(self._tracker[symbol])
+        return int(self._tracker.item()[symbol])

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fusewright.core.dtypes import Array
+from fusewright.core.system.collector import hidden
 from fusewright.fusion.buffer import Buffer
 from fusewright.runtime import dlpack
 from fusewright.runtime.gpu.driver import Gpu, RunOrder
@@ -105,8 +106,8 @@ def use_on(gpu: Gpu, arrays: Sequence[DeviceArray], stream: int) -> list[DeviceA
     borrowed, writers = [], set()
     for array in arrays:
         writers.add(array._origin.writer)
-        if type(owner := array._view.owner) is _Lease:
-            owner.slot.readers.add(stream)
+        if type(lease := array._view.owner) is np.ndarray:
+            lease.item().slot.readers.add(stream)
         else:
             borrowed.append(array)
     if stream != dlpack.UNORDERED:
@@ -135,6 +136,12 @@ class _Slot:
         self.block = block
         self.readers: set[int] = set()  # the streams that may still read it
 
+    def lend(
+        self, dtype: np.dtype[Any], shape: tuple[int, ...], free: list[_Slot]
+    ) -> dlpack.ExportedMemory:
+        lease = hidden(_Lease(self, free))
+        return dlpack.ExportedMemory(self.block.address, dtype, shape, None, lease)
+
 
 class _Lease:
     """Returns a slot to its pool when the array and every consumer's view of it are gone."""
@@ -156,8 +163,7 @@ def array_in(
     current_stream: CurrentStream | None = None,
 ) -> DeviceArray:
     """It owns the block, which the default stream has written."""
-    view = dlpack.ExportedMemory(block.address, dtype, shape, None, _Lease(_Slot(block), []))
-    return DeviceArray(gpu, view, Origin(0, current_stream))
+    return DeviceArray(gpu, _Slot(block).lend(dtype, shape, []), Origin(0, current_stream))
 
 
 class OutputPool:
@@ -177,9 +183,7 @@ class OutputPool:
             if slot.readers != {stream} or stream == _PER_THREAD:
                 self._gpu.follow_all_streams(stream)
             slot.readers.clear()
-        lease = _Lease(slot, self._free)
-        view = dlpack.ExportedMemory(slot.block.address, buffer.dtype.numpy, shape, None, lease)
-        return DeviceArray(self._gpu, view, origin)
+        return DeviceArray(self._gpu, slot.lend(buffer.dtype.numpy, shape, self._free), origin)
 
 
 class _Landing:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from fusewright.core.dtypes import Array
 from fusewright.core.system import forking
+from fusewright.core.system.collector import when_gone
 from fusewright.core.system.threads import in_threads
 from fusewright.errors import DeviceError
 from fusewright.kernel import ir
@@ -163,7 +164,7 @@ class Gpu(ABC):
 
     def release_with(self, owner: object, release: Callable[[Any], Any], handle: Any) -> None:
         """Releases a handle once its owner is gone and the work queued until then is done."""
-        weakref.finalize(owner, self._release, release, handle).atexit = False
+        when_gone(owner, self._release, release, handle, at_exit=False)
 
     def _release(self, release: Callable[[Any], Any], handle: Any) -> None:
         if not self.is_inherited:
