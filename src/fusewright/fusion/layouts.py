@@ -14,7 +14,6 @@ from functools import partial
 
 from fusewright.core.extents import divides, is_dynamic, likely
 from fusewright.core.index import ONE, ZERO
-from fusewright.core.scalar import Op
 from fusewright.fusion import expr as e
 from fusewright.fusion.accesses import SHORTEST_RUN, Accesses, Inner, TensorLoad
 from fusewright.fusion.buffer import Buffer, Role
@@ -23,6 +22,7 @@ from fusewright.fusion.groups import Group
 from fusewright.fusion.inlining import Inliner
 from fusewright.fusion.orders import AxisOrder, TapOrder
 from fusewright.fusion.product_inputs import LARGE
+from fusewright.fusion.quantized.forms import multiplies_raw_codes
 from fusewright.fusion.splitting import size_of
 from fusewright.graph import nodes as g
 from fusewright.ops.quantized import CODES
@@ -195,7 +195,7 @@ class _Election:
 
 def _reads_codes_across(inliner: Inliner, node: g.Node) -> bool:
     """Whether a product of codes in it reads a tensor that does not lie along its sum."""
-    origins = {inliner.number[each] for each in inliner.cone(node) if _multiplies_codes(each)}
+    origins = {inliner.number[each] for each in filter(multiplies_raw_codes, inliner.cone(node))}
     parts = e.walk(inliner.definition(node)) if origins and not isinstance(node, g.Update) else ()
     return any(
         load.offset.separate(total.axis)[1] not in (ZERO, total.axis.index)
@@ -204,13 +204,6 @@ def _reads_codes_across(inliner: Inliner, node: g.Node) -> bool:
         for load in e.walk(total.body)
         if isinstance(load, e.Element) and not load.tensor.is_constant
     )
-
-
-def _multiplies_codes(node: g.Node) -> bool:
-    if not (isinstance(node, g.Reduce) and g.is_dot(node)):
-        return False
-    casts = (x for x in g.underlying(node.source).operands if isinstance(x, g.Map))
-    return sum(x.op is Op.CAST and x.operands[0].dtype in CODES for x in casts) == 2
 
 
 def _is_plain(node: g.Node, order: AxisOrder) -> bool:

@@ -14,6 +14,7 @@ from fusewright.core.scalar import Op
 from fusewright.fusion.quantized.forms import dequantized, factors_of
 from fusewright.fusion.quantized.moves import moved, with_moved
 from fusewright.fusion.quantized.parameters import number_in, precomputed
+from fusewright.fusion.quantized.rewriting import remade
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
@@ -34,8 +35,8 @@ class _Grid(NamedTuple):
 
 
 def delay_dequantizing(graph: g.Graph) -> g.Graph:
-    order, wanted = g.in_order(graph.roots), set[g.Node]()
-    for pair in filter(None, map(factors_of, order)):
+    wanted = set[g.Node]()
+    for pair in filter(None, map(factors_of, g.in_order(graph.roots))):
         floats = [each for each in pair if not dequantized(each)]
         wanted.update(map(_under_padding, floats) if len(floats) == 1 else ())
 
@@ -64,15 +65,14 @@ def delay_dequantizing(graph: g.Graph) -> g.Graph:
         )
         return with_moved(node, [*sources]), grid
 
-    made: dict[g.Node, g.Node] = {}
-    for node in order if wanted else ():
-        made[node] = g.with_operands(node, [made[each] for each in node.operands])
-        with b.originating_in(node.origin):
-            if node in wanted and is_fed(node) and (found := coded(made[node], _DEEPEST, False)):
-                codes, (_, zero, scale) = found
-                values = dequantize(Proxy(codes), b.constant(scale, DType.F32), int(zero) or None)
-                made[node] = values.cast(node.dtype).node
-    return graph.rebuilt(made) if wanted else graph
+    def rule(old: g.Node, node: g.Node) -> g.Node:
+        if not (old in wanted and is_fed(old) and (found := coded(node, _DEEPEST, False))):
+            return node
+        codes, (_, zero, scale) = found
+        values = dequantize(Proxy(codes), b.constant(scale, DType.F32), int(zero) or None)
+        return values.cast(node.dtype).node
+
+    return remade(graph, rule) if wanted else graph
 
 
 def _under_padding(node: g.Node) -> g.Node:

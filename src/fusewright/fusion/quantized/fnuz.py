@@ -6,7 +6,7 @@ from fusewright.core.dtypes import DType
 from fusewright.core.scalar import Op
 from fusewright.fusion.quantized.forms import Quantizer, dequantized, factors_of, quantizer
 from fusewright.fusion.quantized.moves import with_moved
-from fusewright.graph import builder as b
+from fusewright.fusion.quantized.rewriting import remade
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
 from fusewright.ops.codes import multiplied_codes
@@ -16,23 +16,22 @@ _WIDER = (DType.F16, DType.BF16, DType.F32)
 
 def halve_into_fnuz(graph: g.Graph) -> g.Graph:
     """Codes that are inputs stay, since converting them in each run would cost what it gains."""
-    order = g.in_order(graph.roots)
-    pairs = map(_codes_of, order)
+    pairs = map(_codes_of, g.in_order(graph.roots))
     sides = ([each for each in pair if each.dtype is DType.F8E4M3] for pair in pairs)
     wanted = {x for each in sides if not any(isinstance(x, g.Input) for x in each) for x in each}
-    made: dict[g.Node, g.Node] = {}
     halves: dict[g.Node, g.Node] = {}
-    for node in order if wanted else ():
-        plain = made[node] = g.with_operands(node, [made[each] for each in node.operands])
-        half = halves.get(node.operands[0]) if node.operands else None
-        with b.originating_in(node.origin):
-            if node in wanted:
-                halves[node] = _halved(plain).node
-            elif half and isinstance(node, g.Read):
-                halves[node] = with_moved(plain, [half])
-            elif half and isinstance(node, g.Map) and node.op is Op.CAST and node.dtype in _WIDER:
-                made[node] = (Proxy(half).cast(node.dtype) * 2).node
-    return graph.rebuilt(made) if wanted else graph
+
+    def rule(old: g.Node, node: g.Node) -> g.Node:
+        half = halves.get(old.operands[0]) if old.operands else None
+        if old in wanted:
+            halves[old] = _halved(node).node
+        elif half and isinstance(old, g.Read):
+            halves[old] = with_moved(node, [half])
+        elif half and isinstance(old, g.Map) and old.op is Op.CAST and old.dtype in _WIDER:
+            return (Proxy(half).cast(old.dtype) * 2).node
+        return node
+
+    return remade(graph, rule) if wanted else graph
 
 
 def _codes_of(total: g.Node) -> list[g.Node]:

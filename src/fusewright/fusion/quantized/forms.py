@@ -129,6 +129,13 @@ def is_code(node: g.Node, *dtypes: DType) -> bool:
     return node.dtype in dtypes
 
 
+def multiplies_raw_codes(node: g.Node) -> bool:
+    """Whether it is a sum of products that no scale or zero point is left in."""
+    if not (isinstance(node, g.Reduce) and g.is_dot(node)):
+        return False
+    return all(is_code(each, *CODES) for each in g.underlying(node.source).operands)
+
+
 def _scaled(
     op: Op, arguments: tuple[g.Node, ...], inner: Callable[[g.Node], Dequantized | None]
 ) -> Dequantized | None:

@@ -1,4 +1,4 @@
-"""Applies a rule that may look at how many users a node has."""
+"""Applies a rule to each node of a graph. What it makes has that node's origin."""
 
 from __future__ import annotations
 
@@ -11,13 +11,22 @@ from fusewright.graph.builder import originating_in
 Uses = Counter[g.Node]
 
 
-def rewritten(graph: g.Graph, rule: Callable[[g.Node, Uses], g.Node]) -> g.Graph:
-    """As `Graph.rewritten`. What a rule makes has its node's origin, and takes over its users."""
-    order = g.in_order(graph.roots)
-    before = Uses([*graph.roots, *(each for node in order for each in node.operands)])
-    made, uses = dict[g.Node, g.Node](), Uses()
-    for node in order:
+def remade(graph: g.Graph, rule: Callable[[g.Node, g.Node], g.Node]) -> g.Graph:
+    """The rule gets each node as it was, and then with its new operands."""
+    made: dict[g.Node, g.Node] = {}
+    for node in g.in_order(graph.roots):
         with originating_in(node.origin):
-            made[node] = rule(g.with_operands(node, [made[each] for each in node.operands]), uses)
-        uses[made[node]] += before[node]
+            made[node] = rule(node, g.with_operands(node, [made[each] for each in node.operands]))
     return graph.rebuilt(made)
+
+
+def rewritten(graph: g.Graph, rule: Callable[[g.Node, Uses], g.Node]) -> g.Graph:
+    """The rule may look at how many users a node has. What it makes takes those over."""
+    operands = (each for node in g.in_order(graph.roots) for each in node.operands)
+    before, uses = Uses([*graph.roots, *operands]), Uses()
+
+    def counted(old: g.Node, node: g.Node) -> g.Node:
+        uses[made := rule(node, uses)] += before[old]
+        return made
+
+    return remade(graph, counted)

@@ -9,8 +9,9 @@ import numpy as np
 from fusewright.core.dtypes import DType
 from fusewright.core.extents import identical
 from fusewright.core.scalar import Op
-from fusewright.fusion.quantized.forms import dequantized, is_code, quantizer
+from fusewright.fusion.quantized.forms import dequantized, multiplies_raw_codes, quantizer
 from fusewright.fusion.quantized.parameters import number_in
+from fusewright.fusion.quantized.rewriting import remade
 from fusewright.graph import builder as b
 from fusewright.graph import nodes as g
 from fusewright.graph.builder import Proxy
@@ -26,22 +27,22 @@ def seal_scales(graph: g.Graph) -> g.Graph:
     order = g.in_order(graph.roots)
     starts = _after_codes(order)
     sealed = (starts.keys() | _before_codes(order)) - _operands(order)
-    made: dict[g.Node, g.Node] = {}
 
     @cache  # so that codes which are dequantised twice are still converted once
     def datum(number: float, dtype: DType, start: g.Node) -> Proxy:
         return Proxy(g.Sealed(dtype, (), start.origin, np.asarray(number, dtype.numpy)))
 
-    for node in order:
-        operands = [made[each] for each in node.operands]
-        if node in sealed and isinstance(node, g.Map) and node.op in _LINEAR:
-            for place, number in enumerate(map(number_in, operands)):
-                if number is not None:
-                    value = datum(number, _type_of(number, node), starts.get(node, node))
-                    with b.originating_in(node.origin):
-                        operands[place] = b.broadcast_to(value.cast(node.dtype), node.shape).node
-        made[node] = g.with_operands(node, operands)
-    return graph.rebuilt(made)
+    def rule(old: g.Node, node: g.Node) -> g.Node:
+        if not (old in sealed and isinstance(old, g.Map) and old.op in _LINEAR):
+            return node
+        operands = [*node.operands]
+        for place, number in enumerate(map(number_in, operands)):
+            if number is not None:
+                value = datum(number, _type_of(number, old), starts.get(old, old))
+                operands[place] = b.broadcast_to(value.cast(node.dtype), node.shape).node
+        return g.with_operands(node, operands)
+
+    return remade(graph, rule)
 
 
 def _type_of(number: float, node: g.Map) -> DType:
@@ -56,9 +57,8 @@ def _after_codes(order: list[g.Node]) -> dict[g.Node, g.Node]:
     starts: dict[g.Node, g.Node] = {}
     scaled: set[g.Node] = set()  # a further factor is an activation's, and the same in every layer
     for node in filter(is_fed, order):
-        if isinstance(node, g.Reduce) and g.is_dot(node):
-            if all(is_code(each, *CODES) for each in g.underlying(node.source).operands):
-                starts[node] = node
+        if multiplies_raw_codes(node):
+            starts[node] = node
         elif isinstance(node, g.Map) and node.op in (*_LINEAR, Op.CAST):
             first, *rest = node.arguments
             if first.dtype in CODES:
