@@ -8,7 +8,7 @@ import pytest
 
 import fusewright as fw
 from fusewright.runtime.targets import find_target
-from tests.models.building import ModelBuilder
+from tests.models.building import ModelBuilder, model_of
 from tests.runtime import plans
 from tests.runtime.plans import ramp
 from tests.runtime.test_cuda_stand_in import Machine
@@ -85,11 +85,16 @@ def _compiling():
     fw.compile(b.finish(product, 131, 75)[0], "sm_90", simulate=True)
 
 
+def _refusing_some_sizes():
+    model = model_of("(float[n] x) => (float[?, 4] y)", "y = Reshape (x, $[-1,4])")
+    fw.compile(model, "cpu", shapes={"x": [(1, 14)]})
+
+
 def _tuning():
     tuned().on("sm_90", simulate=True)[GEOMETRY](ramp(128), 1)
 
 
-@pytest.mark.parametrize("work", [_compiling, _tuning])
+@pytest.mark.parametrize("work", [_compiling, _refusing_some_sizes, _tuning])
 def test_no_frame_waits_for_the_collector(work):
     """One would keep its callers' frames, and all the arrays that those name."""
 

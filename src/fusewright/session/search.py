@@ -93,13 +93,15 @@ class PlanSearch:
                     self._attempt(*found)
             except Unbounded as gap:
                 self._findings.gaps[str(gap)] = None
+            if self._errors and not (
+                self._cache.plans or self._arrival.handover or self._findings.gaps
+            ):
+                raise self._errors[0]
         except Unbounded as gap:
             self._findings.gaps[str(gap)] = None
             return []
-        if self._errors and not (
-            self._cache.plans or self._arrival.handover or self._findings.gaps
-        ):
-            raise self._errors[0]
+        finally:
+            self._errors.clear()  # their tracebacks hold the caller's frame, and so its model
         masks = ((plan, self.grid.holds(plan.coverage) & self.grid.valid) for plan in self._plans())
         return [(plan, mask) for plan, mask in masks if mask.any()]
 
