@@ -31,6 +31,7 @@ def blaming(subject: str) -> Iterator[None]:
     try:
         yield
     except (ModelError, UnsupportedError) as error:
+        error.__traceback__ = None  # from Python 3.12 on, it is in a cycle with contextlib's frame
         raise type(error)(f"{subject}: {error}") from error.__cause__
 
 
