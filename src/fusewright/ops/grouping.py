@@ -20,8 +20,8 @@ from fusewright.ops.codes import multiplied_codes
 from fusewright.ops.routines import counting_sort
 from fusewright.ops.sorted_products import (
     DEEPEST,
-    Choice,
     ChosenProduct,
+    MatrixChoice,
     Point,
     Sorter,
     at_point,
@@ -51,7 +51,7 @@ def group_by_index(graph: g.Graph, chip: Chip | None = None) -> g.Graph:
             elif _gathers_matrices(node) or not gathering.isdisjoint(node.operands):
                 gathering.add(node)
     sums = (n for n in order if isinstance(n, g.Reduce) and g.is_dot(n) and n.source in gathering)
-    layers: defaultdict[Choice, dict[g.Node, ChosenProduct]] = defaultdict(dict)
+    layers: defaultdict[MatrixChoice, dict[g.Node, ChosenProduct]] = defaultdict(dict)
     for total in sums:
         if product := _product(total, gathering, known):
             alike = (each for each in layers if each.is_like(product.choice))
@@ -186,7 +186,7 @@ def _product(total: g.Reduce, gathering: set[g.Node], known: set[g.Node]) -> Cho
     flat = dict(zip(chosen, unflatten(axis.index, shape_of(chosen)), strict=True))
     count = gather.source.shape[gather.coordinates.index(gather.operands[1])]
     return ChosenProduct(
-        Choice(indices, position.substitute(flat), axis, count),
+        MatrixChoice(indices, position.substitute(flat), axis, count),
         *(chosen, rest, summed, parts),
         tuple(each.substitute(flat) for each in point.values()),
         sum(_bytes(each.source, known) for each, _ in gathers),

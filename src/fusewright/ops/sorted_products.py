@@ -33,7 +33,7 @@ DEEPEST = 96  # nodes before a product that move into the sorted order
 Point = tuple[Index, ...]
 
 
-class Choice(NamedTuple):
+class MatrixChoice(NamedTuple):
     """The nth choice is the element of `indices` at `position`, which is over `axis`."""
 
     indices: g.Node
@@ -41,7 +41,7 @@ class Choice(NamedTuple):
     axis: Axis
     matrices: int
 
-    def is_like(self, other: Choice) -> bool:
+    def is_like(self, other: MatrixChoice) -> bool:
         """Each gather may check the same indices for itself."""
         return self[1:] == other[1:] and g.are_alike(self.indices, other.indices)
 
@@ -50,7 +50,7 @@ class Choice(NamedTuple):
 class ChosenProduct:
     """A sum whose terms are at `point`, over the choice, the `rest`, and then the summed axis."""
 
-    choice: Choice
+    choice: MatrixChoice
     chosen: tuple[Axis, ...]  # the axes of its results that the choice stands for
     rest: tuple[Axis, ...]
     summed: Axis
@@ -245,7 +245,7 @@ class Sorter:
             for each, extent in zip(node.coordinates, node.source.shape, strict=True):
                 if isinstance(each, Index):
                     at.append(at_point(each, node, point))
-                elif choice.is_like(Choice(*under_views(each, point), choice.axis, extent)):
+                elif choice.is_like(MatrixChoice(*under_views(each, point), choice.axis, extent)):
                     at.append(self._matrix.index)
                 else:
                     at.append(self._move(each, point, depth))

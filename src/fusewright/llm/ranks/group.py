@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from fusewright.core.dtypes import DType
-from fusewright.core.system.collector import when_gone
+from fusewright.core.system.lifetimes import when_gone
 from fusewright.errors import DeviceError
 from fusewright.kernel.arguments import Collective
 from fusewright.llm.ranks.links import RankLinks

@@ -8,7 +8,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from fusewright.core.system.collector import hidden
+from fusewright.core.system.lifetimes import hidden
 from fusewright.errors import DeviceError
 
 _serials = itertools.count()

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fusewright.core.dtypes import Array
-from fusewright.core.system.collector import hidden
+from fusewright.core.system.lifetimes import hidden
 from fusewright.fusion.buffer import Buffer
 from fusewright.runtime import dlpack
 from fusewright.runtime.gpu.driver import Gpu, RunOrder

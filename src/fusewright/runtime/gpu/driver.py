@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from fusewright.core.dtypes import Array
 from fusewright.core.system import forking
-from fusewright.core.system.collector import when_gone
+from fusewright.core.system.lifetimes import when_gone
 from fusewright.core.system.threads import in_threads
 from fusewright.errors import DeviceError
 from fusewright.kernel import ir
