@@ -1,6 +1,7 @@
 """What the garbage collector may free, and when."""
 
 import gc
+from functools import partial
 from types import FrameType
 
 import numpy as np
@@ -26,7 +27,7 @@ def loader(request):
     else:
         found = find_target(request.param)
         chip, device = found.chip, found.open()
-        load = lambda plan: plans.load(found, plan, device)  # noqa: E731
+        load = partial(plans.load, found, device=device)
 
     def program():
         loaded = load(plans.doubling(chip))

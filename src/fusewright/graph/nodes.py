@@ -344,9 +344,13 @@ class Graph:
 
     def rewritten(self, rule: Callable[[Node], Node]) -> Graph:
         """Each node gives way to what `rule` makes of it, once its operands have."""
+        return self.remade(lambda _, node: rule(node))
+
+    def remade(self, rule: Callable[[Node, Node], Node]) -> Graph:
+        """As `rewritten`, but the rule gets each node as it was, and then with its new operands."""
         made: dict[Node, Node] = {}
         for node in in_order(self.roots):
-            made[node] = rule(with_operands(node, [made[each] for each in node.operands]))
+            made[node] = rule(node, with_operands(node, [made[each] for each in node.operands]))
         return self.rebuilt(made)
 
     def __str__(self) -> str:

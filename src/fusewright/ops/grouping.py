@@ -69,26 +69,26 @@ def group_by_index(graph: g.Graph, chip: Chip | None = None) -> g.Graph:
 
 def rank_while_sorting(graph: g.Graph) -> g.Graph:
     """A router's top-k joins the launch that sorts its winners."""
-    order = g.in_order(graph.roots)
     sorts: dict[g.Node, g.Opaque] = {}  # by their rankings
-    for sort in (node for node in order if isinstance(node, g.Opaque)):
+    for sort in (node for node in g.in_order(graph.roots) if isinstance(node, g.Opaque)):
         if counting_sort.is_sort(sort):
             (chosen,), (axis,) = sort.arguments, sort.arguments[0].axes
             ranking, position = under_views(chosen, (axis.index,))
             if isinstance(ranking, g.TopK) and position is axis.index:
                 sorts |= {ranking: sort} if ranking.extents and chosen.size == ranking.size else {}
-    made: dict[g.Node, g.Node] = {}
     joined: dict[g.Routine, list[b.Proxy]] = {}
-    for node in order if sorts else ():
-        plain = made[node] = g.with_operands(node, [made[each] for each in node.operands])
-        if isinstance(plain, g.TopK) and node in sorts:
-            with b.originating_in(sorts[node].origin):
-                if results := counting_sort.with_ranking(sorts[node], plain):
-                    joined[sorts[node].routine] = results
-                    made[node] = b.reshape(results[-1], node.shape).node
-        elif isinstance(node, g.Opaque) and node.routine in joined:
-            made[node] = joined[node.routine][node.place].node
-    return graph.rebuilt(made) if joined else graph
+
+    def rule(old: g.Node, node: g.Node) -> g.Node:
+        if isinstance(node, g.TopK) and old in sorts:
+            with b.originating_in(sorts[old].origin):
+                if results := counting_sort.with_ranking(sorts[old], node):
+                    joined[sorts[old].routine] = results
+                    return b.reshape(results[-1], old.shape).node
+        elif isinstance(old, g.Opaque) and old.routine in joined:
+            return joined[old.routine][old.place].node
+        return node
+
+    return graph.remade(rule) if sorts else graph
 
 
 def _pays(products: Mapping[g.Node, ChosenProduct], chip: Chip | None) -> bool:

@@ -12,12 +12,11 @@ Uses = Counter[g.Node]
 
 
 def remade(graph: g.Graph, rule: Callable[[g.Node, g.Node], g.Node]) -> g.Graph:
-    """The rule gets each node as it was, and then with its new operands."""
-    made: dict[g.Node, g.Node] = {}
-    for node in g.in_order(graph.roots):
-        with originating_in(node.origin):
-            made[node] = rule(node, g.with_operands(node, [made[each] for each in node.operands]))
-    return graph.rebuilt(made)
+    def with_origin(old: g.Node, node: g.Node) -> g.Node:
+        with originating_in(old.origin):
+            return rule(old, node)
+
+    return graph.remade(with_origin)
 
 
 def rewritten(graph: g.Graph, rule: Callable[[g.Node, Uses], g.Node]) -> g.Graph:
